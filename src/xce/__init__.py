@@ -1,0 +1,1 @@
+"""XCE: a batch scheduler that explains itself."""

@@ -1,0 +1,86 @@
+"""How a command talks to the shell that runs it.
+
+A command is a generator: it yields effects, is sent each one's answer, and returns its exit code. The daemon and the
+simulator's shell both drive these generators. The daemon performs no effect until all that the command has changed is
+durable, and serves others between two effects, so a long listing comes as many `Out`s.
+"""
+
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from xce.model.job import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One run of a command. Text that is not UTF-8 is carried, here and in effects, by `surrogateescape`."""
+
+    command: str
+    words: list[str]
+    user: str
+    host: str
+    cwd: str = "/"
+    environment: Mapping[str, str] = field(default_factory=dict)
+    umask: int = 0o022
+    stdin_is_terminal: bool = False
+    stderr_is_terminal: bool = False
+    key: str | None = None  # the same in a client's retries
+    conf_dir: str = ""  # where the cluster keeps lsf.conf
+
+
+@dataclass(frozen=True, slots=True)
+class Out:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Err:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """Have the client read a regular file, or its standard input if `path` is None.
+
+    Answer: the first `limit` bytes, or a str that says why it cannot be read.
+    """
+
+    path: str | None
+    limit: int
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Sleep until one of these jobs changes, or the cluster's clock reaches `until`. Callers check and wait again."""
+
+    jobs: frozenset[int]
+    until: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Peek:
+    """Copy what a started job has written to the client's stdout; with `follow`, until the job ends.
+
+    Answer: None, or a str that says why it cannot be read.
+    """
+
+    job: Job
+    stream: Literal["stdout", "stderr"]
+    follow: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Attach:
+    """Connect the client to an interactive job until it ends. The job is killed if the client goes away first."""
+
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Reconfigure:
+    """Read the configuration file again. Answer: None, or a str that says what is wrong with it."""
+
+
+Effect = Out | Err | Read | Wait | Peek | Attach | Reconfigure
+Steps = Generator[Effect, Any, int]

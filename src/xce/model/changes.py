@@ -1,0 +1,64 @@
+"""What the controller hands the journal, and gets back at start-up."""
+
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from msgspec import Struct
+
+from xce.model.job import Job
+from xce.model.selection import Selection
+
+
+class Standing(Struct, omit_defaults=True):
+    """All that must outlive a restart and belongs to no one job."""
+
+    next_id: int = 1
+    top_rank: int = 0  # the latest rank that btop gave
+    bottom_rank: int = 0
+    closed_hosts: dict[str, bool] = {}  # an administrator's word, which overrides the configuration
+    open_queues: dict[str, bool] = {}
+    active_queues: dict[str, bool] = {}
+
+
+class PastUse(Struct, frozen=True, array_like=True):
+    """Decayed slot-seconds of one user in one project and group, as they stood at `time`."""
+
+    project: str
+    group: str
+    user: str
+    amount: float
+    time: float
+
+
+class Changes(Struct):
+    """One atomic step of the journal. Each record replaces the one stored under its `Job.key`."""
+
+    jobs: list[Job] = []  # a finished one moves to the history
+    revived: list[tuple[int, int]] = []  # keys that leave the history, before `jobs` are written
+    contents: dict[bytes, bytes] = {}  # scripts and environments by digest
+    submissions: dict[str, int] = {}  # job ids by the client's submission key
+    past_use: list[PastUse] = []
+    standing: Standing | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.revived or self.past_use or self.standing)
+
+
+class Snapshot(Struct):
+    standing: Standing
+    jobs: Iterable[Job]  # the unfinished ones, in key order
+    past_use: Iterable[PastUse] = ()
+
+
+class History(Protocol):
+    """What has been committed and no longer lives in the controller's memory."""
+
+    def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
+        """The finished records of one job in key order; with an index, only the one that holds it."""
+
+    def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
+        """The finished records that `selection.matches`, in key order. Commits may happen between two of them."""
+
+    def submitted_as(self, key: str) -> int | None: ...
+
+    def content(self, digest: bytes) -> bytes: ...

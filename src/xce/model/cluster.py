@@ -1,0 +1,117 @@
+"""What commands may ask of a cluster, live or simulated. Every refusal is an `XceError`."""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from xce.model.config import Config, Host, Queue
+from xce.model.dependency import Condition
+from xce.model.job import Job, State
+from xce.model.reasons import Reason
+from xce.model.selection import JobRef, Selection
+from xce.model.spec import JobSpec
+
+
+class Truth(Enum):
+    MET = "met"
+    NOT_YET = "not yet"
+    NEVER = "never"
+
+
+class HostStatus(Struct, frozen=True):
+    host: Host
+    status: Literal["ok", "closed_Adm", "closed_Full", "closed_Excl"]
+    tasks: Mapping[State, int]  # in RUN, USUSP and SSUSP
+    free: Mapping[str, int]  # slots and each consumable, in the units of `resreq.names.scale`
+    reserved: Mapping[str, int]
+    load: Mapping[str, float]
+
+
+class QueueStatus(Struct, frozen=True):
+    queue: Queue
+    open: bool
+    active: bool  # false outside its run windows too
+    tasks: Mapping[State, int]  # of unfinished jobs
+
+
+class LimitUse(Struct, frozen=True):
+    limit: str
+    consumer: Mapping[str, str]  # the value of each `per` dimension
+    resource: str
+    used: int
+    allowed: int
+
+
+class Cluster(Protocol):
+    """`by` is the user whom the shell has identified. Only a job's owner and the administrators may change it."""
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def now(self) -> float: ...
+
+    def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
+        """Admit a job, with its script and environment by digest. A key seen before gives the same job again."""
+
+    def find(self, ref: JobRef) -> list[Job]:
+        """The records of a job, finished long ago or not, cut down to the indices asked for, in key order."""
+
+    def select(self, selection: Selection) -> Iterator[Job]:
+        """Unfinished records in key order, then finished ones. The cluster may move on between two of them."""
+
+    def counts(self, job_id: int) -> Mapping[State, int]:
+        """A job's elements by state, without reading each of them. Empty if there is no such job."""
+
+    def content(self, digest: bytes) -> bytes: ...
+
+    def kill(self, by: str, ref: JobRef, *, as_done: bool = False) -> None: ...
+
+    def signal(self, by: str, ref: JobRef, number: int) -> None:
+        """STOP and CONT are `stop` and `resume`. INT, TERM and KILL also end a job that has not started."""
+
+    def stop(self, by: str, ref: JobRef) -> None: ...
+
+    def resume(self, by: str, ref: JobRef) -> None: ...
+
+    def requeue(self, by: str, ref: JobRef, *, states: frozenset[State], hold: bool = False) -> None:
+        """Send back to the queue those of its elements that are in `states`, which may be finished ones."""
+
+    def modify(self, by: str, ref: JobRef, spec: JobSpec) -> None:
+        """Apply the fields in which `spec` differs from that of `find(ref)`'s last unfinished record: all or none."""
+
+    def move(self, by: str, ref: JobRef, *, to_top: bool) -> None: ...
+
+    def reasons(self, job: Job) -> list[Reason]:
+        """Why a waiting record waits, weightiest first. Never empty."""
+
+    def never(self, job: Job) -> str | None:
+        """A sentence if no idle cluster of this shape could run the job."""
+
+    def requirement(self, job: Job) -> str:
+        """The job's requirement merged with its queue's, in canonical form."""
+
+    def resolve(self, by: str, dependency: str) -> Condition:
+        """Read a dependency and turn the names of `by`'s jobs into ids."""
+
+    def truth(self, condition: Condition) -> Truth: ...
+
+    def hosts(self) -> list[HostStatus]: ...
+
+    def queues(self) -> list[QueueStatus]:
+        """Highest priority first."""
+
+    def users(self) -> Mapping[str, Mapping[State, int]]:
+        """The tasks of each user's unfinished jobs."""
+
+    def shared(self) -> Mapping[str, tuple[int, int]]:
+        """The free and the total amount of each shared resource."""
+
+    def limits(self) -> list[LimitUse]:
+        """The limits that are in use."""
+
+    def set_host(self, by: str, name: str, *, closed: bool) -> None: ...
+
+    def set_queue(self, by: str, name: str, *, open: bool | None = None, active: bool | None = None) -> None: ...

@@ -1,0 +1,155 @@
+"""A cluster's configuration, after it has been read and checked. Times are seconds and sizes are bytes."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from xce.resreq.names import BUILT_IN, Kind
+from xce.resreq.tree import Scope
+
+Backfill = Literal["none", "greedy", "easy"]
+Dimension = Literal["user", "group", "queue", "project", "host"]
+
+WEEK = 7 * 24 * 3600
+MAX_GPUS = 62
+
+
+class Gpu(Struct, frozen=True):
+    id: str  # as CUDA_VISIBLE_DEVICES names it
+    model: str = ""
+    memory: int = 0
+
+
+class Cpu(Struct, frozen=True):
+    """A hardware thread. Core, socket and NUMA numbers are unique within the host."""
+
+    id: int
+    core: int
+    socket: int = 0
+    numa: int = 0
+
+
+class Host(Struct, frozen=True):
+    name: str
+    slots: int
+    mem: int
+    swap: int = 0
+    tmp: int = 0
+    type: str = "X86_64"
+    model: str = "generic"
+    cpuf: float = 1.0
+    gpus: tuple[Gpu, ...] = ()
+    cpus: tuple[Cpu, ...] = ()  # empty: one socket with a core for each slot
+    resources: dict[str, bool | float | str] = {}
+    closed: bool = False
+    measured: frozenset[str] = frozenset()  # of mem, swp and tmp: those probed, so that other programs' use counts
+
+
+class Resource(Struct, frozen=True):
+    type: Literal["number", "boolean", "string"]
+    shared: float | None = None  # the cluster-wide amount; None: each host has its own
+    per: Scope | None = None  # what rusage means without a suffix; None: job if shared, else host
+    description: str = ""
+
+
+class Queue(Struct, frozen=True):
+    name: str
+    priority: int = 30
+    description: str = ""
+    open: bool = True  # takes submissions
+    active: bool = True  # starts jobs
+    requirement: str = ""
+    picker: str | None = None  # None: the cluster's
+    accept_interval: float = 0  # between two of this queue's starts on one host
+    scheduling_delay: float = 0  # between a submission and its first session
+    users: tuple[str, ...] = ()  # users or groups; empty: all
+    hosts: tuple[str, ...] = ()  # hosts or host groups; empty: all
+    run_windows: tuple[tuple[int, int], ...] = ()  # [start, end) in seconds since Monday 00:00, local time
+    exclusive: bool = True  # whether jobs may ask for whole hosts, sockets or compute units
+    default_run_limit: int | None = None
+    max_run_limit: int | None = None
+    default_mem_limit: int | None = None
+    max_mem_limit: int | None = None
+    max_tasks: int | None = None
+    preempts: tuple[str, ...] = ()  # queues of lower priority whose jobs give way to this one's
+    when_preempted: Literal["suspend", "requeue"] = "suspend"
+    requeue_exit_codes: tuple[int, ...] = ()
+    max_requeues: int = 5  # automatic ones, for each job
+    memory_retry: float | None = None  # after a memory kill, run again with this many times the memory
+
+
+class Limit(Struct, frozen=True):
+    """A ceiling on the jobs that match every non-empty list: on their sum, or on each value of the `per` dimensions."""
+
+    name: str
+    amounts: dict[str, int]  # `slots`, `jobs` or a resource, in the units of `resreq.names.scale`
+    users: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    queues: tuple[str, ...] = ()
+    projects: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()  # hosts or host groups
+    per: tuple[Dimension, ...] = ()
+
+
+class Group(Struct, frozen=True):
+    members: tuple[str, ...] = ()
+    shares: float = 1.0
+
+
+class Project(Struct, frozen=True):
+    priority: int = 0
+    shares: float = 1.0
+
+
+class Weights(Struct, frozen=True):
+    """Of the terms in a host's score."""
+
+    perf: float = 1.0
+    load: float = 0.3
+    mem: float = 0.2
+    spread: float = 0.0
+
+
+class Config(Struct, frozen=True):
+    hosts: dict[str, Host]  # a host's place here is its id
+    queues: dict[str, Queue]
+    default_queue: str
+    name: str = "xce"
+    resources: dict[str, Resource] = {}  # the site's own
+    scopes: dict[str, Scope] = {}  # what rusage means without a suffix, for built-in resources
+    limits: tuple[Limit, ...] = ()
+    host_groups: dict[str, tuple[str, ...]] = {}
+    groups: dict[str, Group] = {}
+    projects: dict[str, Project] = {}
+    user_shares: dict[str, float] = {}
+    admins: tuple[str, ...] = ()
+    weights: Weights = Weights()
+    picker: str = "fcfs"
+    allocators: tuple[str, ...] = ("serial", "parallel")  # the first that accepts a request places it
+    observers: tuple[str, ...] = ()
+    backfill: Backfill = "easy"
+    reservation_depth: int = 1
+    search_limit: int = 20_000  # steps of backtracking in one attempt
+    half_life: float = WEEK  # of past use, in fair share
+    starvation_age: float = 24 * 3600  # past it, `smallest` lets a job go first
+    compute_unit: str = "rack"  # the string resource that `cu` means without a type
+    kill_grace: float = 10  # between the signals that end a job
+    job_report: bool = True
+    notify_command: str | None = None
+
+    def known_resources(self) -> dict[str, Kind]:
+        kinds = {"boolean": Kind.BOOLEAN, "string": Kind.STRING, "number": Kind.CONSUMABLE}
+        own = {name: kinds[r.type] if r.shared is None else Kind.SHARED for name, r in self.resources.items()}
+        return {**BUILT_IN, **own}
+
+    def default_scope(self, resource: str) -> Scope:
+        own = self.resources.get(resource)
+        if own is None:
+            return self.scopes.get(resource, "host")
+        return own.per or ("host" if own.shared is None else "job")
+
+    def expand_hosts(self, names: tuple[str, ...]) -> set[str]:
+        return {host for name in names for host in self.host_groups.get(name, (name,))}
+
+    def groups_of(self, user: str) -> list[str]:
+        return [name for name, group in self.groups.items() if user in group.members]

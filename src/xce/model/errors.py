@@ -1,0 +1,23 @@
+"""Errors whose message is written for the user."""
+
+
+class XceError(Exception):
+    """A request that XCE refuses. The message names the cause."""
+
+
+class ConfigError(XceError):
+    pass
+
+
+class NoSuchJob(XceError):
+    def __init__(self, message: str = "No matching job found") -> None:
+        super().__init__(message)
+
+
+class WrongState(XceError):
+    """The job exists, but the request makes no sense for it now."""
+
+
+class NotPermitted(XceError):
+    def __init__(self, message: str = "User permission denied") -> None:
+        super().__init__(message)

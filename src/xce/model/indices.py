@@ -1,0 +1,110 @@
+"""Sets of array indices, kept as ranges so that a million elements cost what one does."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
+
+from msgspec import Struct
+
+from xce.model.errors import XceError
+
+MAX_ELEMENTS = 1_000_000
+MAX_INDEX = 2**31 - 1
+
+_ITEM = re.compile(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18})(?:\s*:\s*([0-9]{1,18}))?)?\s*")
+
+
+class Indices(Struct, frozen=True, array_like=True, gc=False):
+    """Ascending runs of (first, last, step). `last` is a member, and each run ends before the next begins."""
+
+    runs: tuple[tuple[int, int, int], ...]
+
+    @classmethod
+    def one(cls, index: int) -> Indices:
+        return cls(((index, index, 1),))
+
+    @classmethod
+    def of(cls, ascending: Iterable[int]) -> Indices:
+        runs: list[tuple[int, int, int]] = []
+        for index in ascending:
+            if runs and (runs[-1][0] == runs[-1][1] or index - runs[-1][1] == runs[-1][2]):
+                runs[-1] = (runs[-1][0], index, index - runs[-1][1])
+            else:
+                runs.append((index, index, 1))
+        return cls(tuple(runs))
+
+    @classmethod
+    def parse(cls, text: str) -> Indices:
+        """Read `1-100:2,200`."""
+        ranges = sorted((_read_item(item) for item in text.split(",")), key=lambda item: item[0])
+        size = sum(map(len, ranges))
+        if size > MAX_ELEMENTS:
+            raise XceError(f"An array may have {MAX_ELEMENTS:,} elements; this one has {size:,}")
+        if all(before[-1] < after[0] for before, after in pairwise(ranges)):
+            return cls(_runs(ranges))
+        members = sorted(chain.from_iterable(ranges))
+        for before, after in pairwise(members):
+            if before == after:
+                raise XceError(f"Array index {before} is given twice")
+        return cls.of(members)
+
+    @property
+    def first(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def last(self) -> int:
+        return self.runs[-1][1]
+
+    def ranges(self) -> Iterator[range]:
+        return (range(first, last + 1, step) for first, last, step in self.runs)
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self.ranges())
+
+    def __len__(self) -> int:
+        return sum([(last - first) // step + 1 for first, last, step in self.runs])
+
+    def __bool__(self) -> bool:
+        return bool(self.runs)
+
+    def __contains__(self, index: int) -> bool:
+        return any(index in run for run in self.ranges())
+
+    def __str__(self) -> str:
+        return ",".join(
+            str(first) if first == last else f"{first}-{last}" + (f":{step}" if step > 1 else "")
+            for first, last, step in self.runs
+        )
+
+    def without(self, index: int) -> Indices:
+        for place, run in enumerate(self.ranges()):
+            if index in run:
+                at = run.index(index)
+                return Indices(self.runs[:place] + _runs([run[:at], run[at + 1 :]]) + self.runs[place + 1 :])
+        return self
+
+    def split(self, chosen: Indices) -> tuple[Indices, Indices]:
+        """The members that are in `chosen`, and the rest."""
+        if len(chosen) == 1:
+            return (chosen, self.without(chosen.first)) if chosen.first in self else (Indices(()), self)
+        if len(self) == 1:
+            return (self, Indices(())) if self.first in chosen else (Indices(()), self)
+        wanted = set(chosen)
+        return Indices.of(i for i in self if i in wanted), Indices.of(i for i in self if i not in wanted)
+
+
+def _runs(ranges: Iterable[range]) -> tuple[tuple[int, int, int], ...]:
+    return tuple((run[0], run[-1], run.step if len(run) > 1 else 1) for run in ranges if run)
+
+
+def _read_item(item: str) -> range:
+    match = _ITEM.fullmatch(item)
+    if not match:
+        raise XceError(f"Array indices are written as START, START-END or START-END:STEP, not {item[:40]!r}")
+    first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+    if not 1 <= first <= last <= MAX_INDEX or step < 1:
+        raise XceError(f"Array indices must rise, from 1 to at most {MAX_INDEX}: {item.strip()}")
+    return range(first, last + 1, step)

@@ -1,0 +1,212 @@
+"""A job's record: the unit that the controller changes and the journal stores.
+
+These structures are stored by field name: add fields with defaults, and never rename one.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from xce.model.dependency import Condition
+from xce.model.indices import Indices
+from xce.model.spec import JobSpec
+
+
+class State(StrEnum):
+    PEND = "PEND"
+    PSUSP = "PSUSP"  # held before it started
+    RUN = "RUN"
+    USUSP = "USUSP"  # stopped by a user
+    SSUSP = "SSUSP"  # stopped by the scheduler
+    DONE = "DONE"
+    EXIT = "EXIT"
+
+
+WAITING = frozenset({State.PEND, State.PSUSP})
+STARTED = frozenset({State.RUN, State.USUSP, State.SSUSP})
+FINISHED = frozenset({State.DONE, State.EXIT})
+
+
+class Term(StrEnum):
+    """Why XCE ended a job."""
+
+    OWNER = "TERM_OWNER"
+    ADMIN = "TERM_ADMIN"
+    RUNLIMIT = "TERM_RUNLIMIT"
+    MEMLIMIT = "TERM_MEMLIMIT"
+    CPULIMIT = "TERM_CPULIMIT"
+    DEADLINE = "TERM_DEADLINE"
+    PREEMPT = "TERM_PREEMPT"
+    REQUEUE = "TERM_REQUEUE_OWNER"
+    CWD_NOTEXIST = "TERM_CWD_NOTEXIST"
+    PRE_EXEC_FAIL = "TERM_PRE_EXEC_FAIL"
+    ORPHAN = "TERM_ORPHAN_SYSTEM"
+    LOST = "TERM_ZOMBIE"  # its launcher or its host went away
+
+
+class Stored(Struct, omit_defaults=True, frozen=True, gc=False):
+    pass
+
+
+class Hold(Stored, frozen=True):
+    """An amount that is reserved. If it changes with time, `phases` has (amount, seconds or None, decay)."""
+
+    resource: str
+    amount: int
+    phases: tuple[tuple[int, int | None, bool], ...] = ()
+
+
+class Bucket(Stored, frozen=True):
+    """Some of a job's tasks on one host, and what they hold there. Each term of a compound has its own buckets."""
+
+    host: str
+    tasks: int
+    slots: int  # more than `tasks` where the job has the host to itself
+    holds: tuple[Hold, ...] = ()
+    gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
+    cpus: tuple[int, ...] = ()  # hardware threads that no other pinned job gets
+    pinned: tuple[tuple[int, ...], ...] = ()  # the threads that each task may run on
+    memory_nodes: tuple[int, ...] = ()  # NUMA nodes that memory must come from; empty: any
+
+
+class Allocation(Stored, frozen=True):
+    buckets: tuple[Bucket, ...]  # the job's command runs on the first one's host
+    shared: tuple[Hold, ...] = ()
+    requirement: str = ""  # the branch that was placed, merged with the queue's
+
+    @property
+    def tasks(self) -> int:
+        return sum([bucket.tasks for bucket in self.buckets])
+
+    def tasks_by_host(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for bucket in self.buckets:
+            if bucket.tasks:
+                counts[bucket.host] = counts.get(bucket.host, 0) + bucket.tasks
+        return counts
+
+
+class Choice(Stored, frozen=True):
+    """Why the first host won: the terms of its score, or the `order` keys that ranked it."""
+
+    ranked_by: str
+    values: tuple[float, ...]
+
+
+class Run(Stored, frozen=True):
+    """One start of a job."""
+
+    started: float
+    allocation: Allocation
+    choice: Choice | None = None
+
+
+class Usage(Stored, frozen=True):
+    cpu_time: float = 0.0
+    mem: int = 0
+    peak_mem: int = 0
+    processes: int = 0
+    pid: int = 0
+
+
+class Outcome(Stored, frozen=True):
+    ended: float
+    exit_code: int | None = None  # 128 + n after signal n; None if the command never ran
+    signal: int | None = None
+    term: Term | None = None
+    detail: str = ""  # a sentence on the cause: the limit and the peak, the file that could not be opened
+
+
+class Happening(StrEnum):
+    HELD = "held"
+    RELEASED = "released"
+    STOPPED = "stopped"
+    PREEMPTED = "preempted"
+    RESUMED = "resumed"
+    SIGNALLED = "signalled"
+    KILLED = "killed"
+    MODIFIED = "modified"
+    SWITCHED = "switched"
+    MOVED = "moved"
+    STARTED = "started"  # of an earlier attempt; the latest is in `Job.run`
+    REQUEUED = "requeued"
+
+
+class Event(Stored, frozen=True):
+    """Something that happened to a job between its submission and its end."""
+
+    time: float
+    what: Happening
+    state: State  # after it
+    by: str = ""  # a user, or the job that displaced this one
+    detail: str = ""
+
+
+class Ending(Stored, frozen=True):
+    """A request to end a started job, kept until its processes are gone."""
+
+    term: Term
+    then: State  # EXIT, DONE (`bkill -d`), or PEND or PSUSP to requeue
+    detail: str = ""
+
+
+class Job(Struct, omit_defaults=True, gc=False):
+    """A plain job, one element of an array, or many elements that so far share one history.
+
+    A record that has started always stands for one element.
+    """
+
+    id: int
+    spec: JobSpec
+    submitted: float
+    indices: Indices | None = None
+    state: State = State.PEND
+    rank: int = 0  # btop and bbot: lower goes first
+    condition: Condition | None = None  # the dependency with names turned into ids, until it is met
+    attempt: int = 0  # starts so far
+    run: Run | None = None
+    usage: Usage | None = None
+    paused: float = 0.0  # seconds of this run spent suspended, up to the last resumption
+    ending: Ending | None = None
+    outcome: Outcome | None = None
+    events: tuple[Event, ...] = ()  # the latest MAX_EVENTS
+    waits: tuple[tuple[str, float], ...] = ()  # seconds spent waiting, by cause
+
+    @property
+    def index(self) -> int:
+        """The first element's index, or 0 outside arrays."""
+        return 0 if self.indices is None else self.indices.runs[0][0]
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """Unique among records. It uses the last index, which stays put while elements start from the first."""
+        return (self.id, 0 if self.indices is None else self.indices.runs[-1][1])
+
+    @property
+    def count(self) -> int:
+        return 1 if self.indices is None else len(self.indices)
+
+    @property
+    def label(self) -> str:
+        """`7`, `7[3]` or `7[4-100]`."""
+        return str(self.id) if self.indices is None else f"{self.id}[{self.indices}]"
+
+    def run_time(self, now: float) -> float:
+        """Seconds that the latest attempt has run, less suspensions."""
+        if self.run is None:
+            return 0.0
+        until = self.outcome.ended if self.outcome else self.suspended_since or now
+        return max(0.0, until - self.run.started - self.paused)
+
+    @property
+    def suspended_since(self) -> float | None:
+        since = None
+        if self.state in (State.USUSP, State.SSUSP):
+            for event in reversed(self.events):
+                if event.state not in (State.USUSP, State.SSUSP):
+                    break
+                since = event.time
+        return since
+
+
+MAX_EVENTS = 64

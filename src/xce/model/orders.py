@@ -1,0 +1,66 @@
+"""What passes between the controller and a worker. An order leaves only once its cause is durable."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from xce.model.job import Job, Outcome, Term, Usage
+
+
+class AttemptId(NamedTuple):
+    job: int
+    element: int  # the array index, or 0
+    attempt: int
+
+    @classmethod
+    def of(cls, job: Job) -> "AttemptId":
+        return cls(job.id, job.index, job.attempt)
+
+
+class _Message(Struct, frozen=True, tag=True):
+    attempt: AttemptId
+
+
+class Launch(_Message, frozen=True):
+    job: Job
+
+
+class Terminate(_Message, frozen=True):
+    """Catchable signals first, then KILL."""
+
+    term: Term
+    detail: str = ""
+
+
+class Signal(_Message, frozen=True):
+    number: int
+
+
+class Suspend(_Message, frozen=True):
+    """Stop every process, and the run limit's clock."""
+
+
+class Resume(_Message, frozen=True):
+    pass
+
+
+class SetLimits(_Message, frozen=True):
+    run_limit: int | None
+    mem_limit: int | None
+
+
+Order = Launch | Terminate | Signal | Suspend | Resume | SetLimits
+
+
+class Running(_Message, frozen=True):
+    usage: Usage
+
+
+class Ended(_Message, frozen=True):
+    """Sent when no process is left and the job's files are complete, and again until it is acknowledged."""
+
+    outcome: Outcome
+    usage: Usage
+
+
+Report = Running | Ended

@@ -1,0 +1,71 @@
+"""Ways to name jobs."""
+
+from __future__ import annotations
+
+import re
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from xce.model.errors import XceError
+from xce.model.indices import Indices
+from xce.model.job import Job, State
+
+_REFERENCE = re.compile(r"([0-9]{1,18})(?:\[(.+)\])?")
+
+
+class JobRef(Struct, frozen=True):
+    """A job or a whole array, or some of an array's elements."""
+
+    id: int
+    indices: Indices | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> JobRef:
+        """Read `7`, `7[3]` or `7[3-9]`."""
+        match = _REFERENCE.fullmatch(text)
+        if not match:
+            raise XceError(f"{text}: Illegal job ID")
+        return cls(int(match[1]), None if match[2] in (None, "0", "*") else Indices.parse(match[2]))
+
+    def __str__(self) -> str:
+        return str(self.id) if self.indices is None else f"{self.id}[{self.indices}]"
+
+
+class Selection(Struct, frozen=True):
+    """The jobs that pass every filter that is given."""
+
+    users: frozenset[str] | None = None
+    states: frozenset[State] | None = None
+    queue: str | None = None
+    project: str | None = None
+    name: str | None = None  # `*` matches anything
+    job_group: str | None = None  # with the groups below it
+    hosts: frozenset[str] | None = None
+    ended_after: float | None = None  # of finished jobs; unfinished ones pass
+
+    def matches(self, job: Job) -> bool:
+        spec, request = job.spec, job.spec.request
+        return (
+            (self.users is None or request.user in self.users)
+            and (self.states is None or job.state in self.states)
+            and (self.queue is None or request.queue == self.queue)
+            and (self.project is None or request.project == self.project)
+            and (self.name is None or fnmatchcase(job_name(job), as_glob(self.name)))
+            and (self.job_group is None or f"{spec.job_group}/".startswith(self.job_group.rstrip("/") + "/"))
+            and (self.ended_after is None or job.outcome is None or job.outcome.ended >= self.ended_after)
+            and (
+                self.hosts is None
+                or (job.run is not None and any(bucket.host in self.hosts for bucket in job.run.allocation.buckets))
+            )
+        )
+
+
+def job_name(job: Job) -> str:
+    """The name without indices. A job that was given none goes by its command."""
+    return job.spec.name or ("" if job.spec.array else job.spec.program.command.decode(errors="backslashreplace"))
+
+
+def as_glob(pattern: str) -> str:
+    """A glob, for fnmatch or SQLite, in which only `*` is special."""
+    return pattern.replace("[", "[[]").replace("?", "[?]")

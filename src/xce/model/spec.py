@@ -1,0 +1,86 @@
+"""What a user submits. Times are seconds and sizes are bytes.
+
+Whatever reaches the job's process is bytes, so that it arrives unchanged whatever its encoding.
+These structures are stored by field name: add fields with defaults, and never rename one.
+"""
+
+from hashlib import blake2b
+from typing import Literal
+
+from msgspec import Struct
+
+from xce.model.indices import Indices
+
+DEFAULT_PROJECT = "default"
+DEFAULT_PRIORITY = 50
+MAX_PRIORITY = 100
+MAX_TASKS = 10_000_000
+MAX_SCRIPT_BYTES = 16 * 2**20
+
+
+class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
+    """All that the scheduler knows of a job. Jobs with equal requests form a request class."""
+
+    user: str
+    queue: str = ""  # empty until admission fills in the default
+    project: str = DEFAULT_PROJECT
+    group: str = ""  # -G
+    tasks: tuple[int, int] | None = None  # -n min,max
+    requirements: tuple[str, ...] = ()  # each -R, as written
+    gpu: str | None = None  # -gpu, as written
+    hosts: tuple[str, ...] = ()  # -m: hosts or host groups
+    host_count: int | None = None  # -nnodes
+    exclusive: bool = False
+    run_limit: int | None = None
+    run_estimate: int | None = None
+    mem_limit: int | None = None
+    priority: int = DEFAULT_PRIORITY
+
+
+class Program(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the worker runs. Paths may hold %J and %I; relative ones start from the job's directory."""
+
+    command: bytes  # shell text; for a script, a short form of it to show
+    submit_dir: bytes = b"/"
+    environment: bytes | None = None  # digest of NAME=value entries joined by NUL
+    script: bytes | None = None  # digest of a spooled script, which then runs in place of the command
+    arguments: tuple[bytes, ...] = ()  # the script's
+    umask: int = 0o022
+    cwd: bytes | None = None  # relative to submit_dir
+    stdin: bytes | None = None
+    stdout: bytes | None = None  # None: kept in the spool
+    stderr: bytes | None = None  # None: joins stdout
+    overwrite_stdout: bool = False
+    overwrite_stderr: bool = False
+    outdir: bytes | None = None
+    interactive: Literal["pipe", "terminal"] | None = None
+    login_shell: bytes | None = None
+    pre_exec: bytes | None = None
+    post_exec: bytes | None = None
+    cpu_limit: int | None = None
+    warning: tuple[int, int] | None = None  # (signal, seconds before the run limit)
+
+
+class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
+    request: Request
+    program: Program
+    name: str = ""  # without the array's indices; empty: the command stands for it
+    array: Indices | None = None
+    array_limit: int | None = None  # elements that may run at once
+    from_host: str = ""
+    dependency: str | None = None  # -w, as written
+    end_if_orphaned: bool = False  # -ti
+    hold: bool = False
+    begin: float | None = None
+    deadline: float | None = None
+    rerunnable: bool = False
+    job_group: str = ""  # -g
+    description: str = ""
+    notify: tuple[Literal["start", "end", "failure"], ...] = ()
+    notify_address: str = ""
+    ignored: tuple[str, ...] = ()  # options that were accepted and have no effect
+
+
+def digest(content: bytes) -> bytes:
+    """The name under which a script or an environment is stored once."""
+    return blake2b(content, digest_size=20).digest()

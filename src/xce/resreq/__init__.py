@@ -1,0 +1,1 @@
+"""The requirement language: `select[..] rusage[..] span[..]` and the rest."""

@@ -1,0 +1,44 @@
+"""The resources that every cluster has, and the units that amounts are counted in."""
+
+from collections.abc import Mapping
+from enum import Enum
+
+MB = 2**20
+FIXED_POINT = 1000
+GPUS = "ngpus_physical"
+
+
+class Kind(Enum):
+    BOOLEAN = "boolean"
+    STRING = "string"
+    STATIC = "static number"
+    LOAD = "load index"
+    CONSUMABLE = "host resource"
+    SHARED = "shared resource"
+
+
+Known = Mapping[str, Kind]
+
+# Load indices that grow when a host is busy: `order` puts the lowest first, and `rusage` adds to them.
+RISING = ("r15s", "r1m", "r15m", "ut", "pg", "io", "ls")
+
+BUILT_IN: Known = {
+    **dict.fromkeys((*RISING, "it"), Kind.LOAD),
+    **dict.fromkeys(("slots", "mem", "swp", "tmp", GPUS), Kind.CONSUMABLE),
+    **dict.fromkeys(("ncpus", "nprocs", "ncores", "nthreads", "ndisks", "ngpus", "cpuf", "rexpri"), Kind.STATIC),
+    **dict.fromkeys(("maxmem", "maxswp", "maxtmp", "maxslots", "gpu_mtotal0", "gpu_maxfactor"), Kind.STATIC),
+    **dict.fromkeys(("type", "model", "hname", "status", "gpu_model0"), Kind.STRING),
+    **dict.fromkeys(("server", "affinity"), Kind.BOOLEAN),
+}
+
+ALIASES = {"swap": "swp", "idle": "it", "login": "ls", "cpu": "r1m"} | dict.fromkeys(
+    ("ngpus_shared", "ngpus_excl_p", "ngpus_excl_t"), GPUS
+)
+
+SIZES = frozenset({"mem", "swp", "tmp", "maxmem", "maxswp", "maxtmp", "gpu_mtotal0"})
+COUNTS = frozenset({"slots", "jobs", GPUS})
+
+
+def scale(resource: str) -> int:
+    """The integer units in a written 1: sizes are held in bytes, counts as they are, the rest in thousandths."""
+    return MB if resource in SIZES else 1 if resource in COUNTS else FIXED_POINT
