@@ -1,0 +1,37 @@
+"""Unix sockets under a path of any length: the kernel takes 108 bytes, so the folder is named by a descriptor."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def listen(path: Path) -> socket.socket:
+    """A blocking, listening socket. It replaces whatever is at `path`, so hold a lock that makes the path yours."""
+    path.unlink(missing_ok=True)
+    with _socket_for(path) as (sock, address):
+        sock.bind(address)
+        sock.listen(socket.SOMAXCONN)
+    return sock
+
+
+def connect(path: Path) -> socket.socket:
+    """A blocking, connected socket. FileNotFoundError or ConnectionRefusedError means that nobody listens."""
+    with _socket_for(path) as (sock, address):
+        sock.connect(address)
+    return sock
+
+
+@contextmanager
+def _socket_for(path: Path) -> Iterator[tuple[socket.socket, str]]:
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            yield sock, f"/proc/self/fd/{folder}/{path.name}"
+        except BaseException:
+            sock.close()
+            raise
+    finally:
+        os.close(folder)
