@@ -1,1 +1,67 @@
 """The requirement language: `select[..] rusage[..] span[..]` and the rest."""
+
+from xce.resreq.demand import amount_at, branches, terms, unhonoured
+from xce.resreq.errors import ResreqError
+from xce.resreq.merging import effective
+from xce.resreq.names import Kind, Known
+from xce.resreq.parser import parse
+from xce.resreq.printing import canonical, expression_text
+from xce.resreq.tree import (
+    Affinity,
+    Alternative,
+    Branch,
+    Compound,
+    ComputeUnit,
+    Defined,
+    Expression,
+    Name,
+    Number,
+    Operation,
+    OrderKey,
+    Phase,
+    Primary,
+    Requirement,
+    Scope,
+    Span,
+    Term,
+    Text,
+    Unary,
+    Usage,
+)
+from xce.resreq.units import format_amount, parse_size
+
+__all__ = [
+    "Affinity",
+    "Alternative",
+    "Branch",
+    "Compound",
+    "ComputeUnit",
+    "Defined",
+    "Expression",
+    "Kind",
+    "Known",
+    "Name",
+    "Number",
+    "Operation",
+    "OrderKey",
+    "Phase",
+    "Primary",
+    "Requirement",
+    "ResreqError",
+    "Scope",
+    "Span",
+    "Term",
+    "Text",
+    "Unary",
+    "Usage",
+    "amount_at",
+    "branches",
+    "canonical",
+    "effective",
+    "expression_text",
+    "format_amount",
+    "parse",
+    "parse_size",
+    "terms",
+    "unhonoured",
+]

@@ -1,0 +1,64 @@
+"""Errors that point at the fault in what the user wrote."""
+
+from collections.abc import Iterable
+
+_REACH = 60  # characters shown on each side of a fault
+
+
+class ResreqError(Exception):
+    """A requirement that cannot be read or met. The first line of `str()` stands alone; a caret may follow."""
+
+    def __init__(self, message: str, text: str = "", position: int | None = None) -> None:
+        super().__init__(message, text, position)
+        self.message = message
+        self.text = text
+        self.position = position
+
+    def __str__(self) -> str:
+        return self.message if self.position is None else f"{self.message}\n{point_at(self.text, self.position)}"
+
+
+class Fault(Exception):
+    """Raised by a reader that sees only its own tokens; whoever holds the whole text reports it."""
+
+    def __init__(self, at: object, message: str) -> None:
+        super().__init__(message)
+        self.position: int = at if isinstance(at, int) else getattr(at, "start_pos", 0)
+        self.message = message
+
+
+def point_at(text: str, position: int) -> str:
+    """Two lines: the text around `position`, and a caret under it."""
+    start, end = max(0, position - _REACH), position + _REACH
+    before = ("..." if start else "") + text[start:position]
+    after = text[position:end] + ("..." if end < len(text) else "")
+    return f"  {_printable(before + after)}\n  {' ' * len(before)}^"
+
+
+def quote(word: str) -> str:
+    return f'"{_printable(word[:_REACH])}{"..." if len(word) > _REACH else ""}"'
+
+
+def either(choices: Iterable[str]) -> str:
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def nearest(name: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that `name` most likely stands for, if any is close."""
+    from difflib import get_close_matches
+
+    by_lower = {candidate.lower(): candidate for candidate in names}
+    word = name[:100].lower()
+    close = get_close_matches(word, by_lower, n=1) or [c for c in by_lower if len(word) > 2 and word in c]
+    return by_lower[close[0]] if close else None
+
+
+def did_you_mean(name: str, names: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing."""
+    match = nearest(name, names)
+    return f" Did you mean {quote(match)}?" if match else ""
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)

@@ -1,0 +1,55 @@
+"""LALR grammars that are built on first use, since importing Lark costs more than most commands take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lark import Lark
+
+# A Lark Tree, or a Token: a str that knows its `start_pos`. Which of them stands where is the grammar's business.
+Parsed = Any
+
+
+class Unexpected(Exception):
+    """`found` is empty at the end of the text. `expected` holds the names of terminals."""
+
+    def __init__(self, position: int, found: str, expected: set[str]) -> None:
+        super().__init__(found)
+        self.position = position
+        self.found = found
+        self.expected = expected
+
+    def wanted(self, phrases: Mapping[str, str]) -> list[str]:
+        return list(dict.fromkeys(phrase for terminal, phrase in phrases.items() if terminal in self.expected))
+
+
+class Grammar:
+    def __init__(self, rules: str, *starts: str) -> None:
+        self._rules = rules
+        self._starts = list(starts)
+
+    @cached_property
+    def _parser(self) -> Lark:
+        from lark import Lark
+
+        return Lark(self._rules, parser="lalr", start=self._starts)
+
+    def parse(self, text: str, start: str) -> Parsed:
+        from lark import UnexpectedCharacters, UnexpectedToken
+
+        try:
+            return self._parser.parse(text, start)
+        except UnexpectedCharacters as error:
+            raise Unexpected(error.pos_in_stream or 0, error.char, error.interactive_parser.accepts()) from None
+        except UnexpectedToken as error:
+            position = len(text.rstrip()) if error.token.type == "$END" else error.token.start_pos
+            raise Unexpected(position, str(error.token), error.interactive_parser.accepts()) from None
+
+
+def first_token(node: Parsed) -> Parsed:
+    while not isinstance(node, str):
+        node = next(child for child in node.children if child is not None)
+    return node
