@@ -1,0 +1,75 @@
+"""From bytes to TOML tables, and from a key back to its line."""
+
+import codecs
+import json
+import re
+import tomllib
+from bisect import bisect_left
+
+from xce.model.configfile.values import Invalid, Table
+from xce.model.errors import ConfigError
+from xce.resreq.errors import point_at
+
+MAX_BYTES = 16 * 2**20
+
+_PLACE = re.compile(r"(.*) \(at line (\d+), column (\d+)\)", re.DOTALL)
+_MAY_CLOSE = re.compile(r"""\]|\"\"\"|'''""")
+
+
+class Source:
+    def __init__(self, data: bytes, name: str) -> None:
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"{name}: a configuration may have {MAX_BYTES >> 20} MB; this one is larger")
+        self._name = name
+        self._lines = re.split(r"\r*\n|\r", _decode(data))
+
+    def tables(self) -> Table:
+        try:
+            return tomllib.loads("\n".join([*self._lines, ""]))
+        except RecursionError:
+            raise ConfigError(f"{self._name}: lists or tables nest too deeply") from None
+        except ValueError as error:
+            place = _PLACE.fullmatch(str(error))
+            if not place:
+                raise ConfigError(f"{self._name}: not valid TOML: {error}") from None
+            line, column = int(place[2]), int(place[3])
+            hint = "; text, sizes and durations go in straight quotes" if _lacks_quotes(self._lines[line - 1]) else ""
+            caret = point_at(self._lines[line - 1], column - 1)
+            raise ConfigError(f"{self._name}:{line}: not valid TOML: {place[1][:200]}{hint}\n{caret}") from None
+
+    def error(self, invalid: Invalid) -> ConfigError:
+        # tomllib keeps no positions, but a key's line is the first by which the file has that key.
+        line = 1 + bisect_left(range(len(self._lines)), True, key=lambda last: self._has(invalid.path, last))
+        keys = (key if re.fullmatch(r"[\w-]{1,80}", key) else json.dumps(key[:80]) for key in invalid.path)
+        return ConfigError(f"{self._name}:{line}: {'.'.join(keys)}: {invalid}")
+
+    def _has(self, path: tuple[str, ...], last: int) -> bool:
+        """Whether the statements that begin on lines up to `last` define `path`."""
+        for end in range(last, len(self._lines)):
+            if end > last and not _MAY_CLOSE.search(self._lines[end]):
+                continue
+            try:
+                value = tomllib.loads("\n".join(self._lines[: end + 1]))
+            except ValueError:
+                continue
+            for key in path:
+                if not isinstance(value, dict):
+                    break
+                if key not in value:
+                    return False
+                value = value[key]
+            return True
+        return True
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _lacks_quotes(line: str) -> bool:
+    return bool(re.search(r"""=\s*(?!true\b|false\b)(?:[^\s\d"'\[{+-]|[\d.]+[A-Za-z])""", line))
