@@ -1,0 +1,182 @@
+"""A b* command: pass the words to the daemon, and do for it what only the user's own process may."""
+
+import os
+import stat
+import sys
+import time
+
+from xce.client import wire
+from xce.client.wire import Channel, ClientError, ConnectionLost
+
+# The build makes a script of each.
+COMMANDS = (
+    "bacct", "badmin", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blimits", "bmod", "bparams", "bpeek", "bqueues",
+    "brequeue", "bresume", "bstop", "bsub", "bswitch", "btop", "busers", "bwait",
+    "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
+)  # fmt: skip
+
+# After a lost connection most commands run again if they have printed nothing. These say the same each time, so they
+# go on from where they were...
+_RESUMABLE = ("bsub", "bwait")
+# ...and these would act twice.
+_UNREPEATABLE = ("bkill", "brequeue", "bresume", "bstop", "bswitch")
+_MAX_QUICK_LOSSES = 10
+_SITE_PATIENCE = 60  # seconds for which a cluster that was there a moment ago may be away
+
+FAILED = 255
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def main(name: str) -> None:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if stream is None:  # or the socket would take the closed descriptor's number
+            os.open(os.devnull, os.O_RDWR)
+    try:
+        code = Command(name, sys.argv[1:]).run()
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    except BrokenPipeError:
+        code = PIPE_CLOSED
+    except (ClientError, OSError) as error:
+        code = FAILED
+        try:
+            write(2, f"{name}: {error}\n".encode(errors="backslashreplace"))
+        finally:
+            os._exit(code)
+    os._exit(code)
+
+
+def write(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            import select
+
+            select.select([], [descriptor], [])
+
+
+class Command:
+    def __init__(self, name: str, words: list[str]) -> None:
+        self._name = name
+        self._call = _describe_call(name, words)
+        self._has_printed = False
+        self._printed: list[tuple[bytes, bytes]] = []  # by a resumable command
+        self._read: dict[bytes, tuple[bytes, bytes]] = {}
+
+    def run(self) -> int:
+        channel = wire.connect()
+        quick_losses = 0
+        while True:
+            began = time.monotonic()
+            try:
+                return self._converse(channel)
+            except ConnectionLost as lost:
+                channel.close()
+                quick_losses = quick_losses + 1 if time.monotonic() - began < 1 else 0
+                if self._name in _UNREPEATABLE:
+                    raise ClientError(f"{lost}. See with bjobs whether the request took effect") from None
+                if quick_losses > _MAX_QUICK_LOSSES or (self._has_printed and self._name not in _RESUMABLE):
+                    raise
+            channel = _reconnect()
+
+    def _converse(self, channel: Channel) -> int:
+        already_printed = self._printed.copy()
+        channel.send(wire.CALL, self._call)
+        while True:
+            kind, payload = channel.receive()
+            if kind == wire.EXIT:
+                return int(payload)
+            if (kind, payload) in already_printed:
+                already_printed.remove((kind, payload))
+            elif kind in (wire.OUT, wire.ERR):
+                self._print(kind, payload)
+            elif kind == wire.READ:
+                if payload not in self._read:
+                    self._read[payload] = _read(payload)
+                channel.send(*self._read[payload])
+            elif kind == wire.PEEK:
+                from xce.client.streams import peek
+
+                self._has_printed = True
+                channel.send(*peek(channel, payload, write))
+            elif kind == wire.ATTACH:
+                from xce.client.streams import attach
+
+                attach(channel, payload == b"terminal", write)
+            else:
+                raise ClientError("What answers is not a daemon of this version of XCE")
+
+    def _print(self, kind: bytes, text: bytes) -> None:
+        self._has_printed = True
+        if self._name in _RESUMABLE:
+            self._printed.append((kind, text))
+        try:
+            write(1 if kind == wire.OUT else 2, text)
+        except BrokenPipeError:
+            if self._name not in _RESUMABLE + _UNREPEATABLE:  # `bkill 0 | head -1` still kills every job
+                raise
+
+
+def _reconnect() -> Channel:
+    deadline = time.monotonic() + (_SITE_PATIENCE if wire.site_socket() else 0)
+    while True:
+        time.sleep(0.05)
+        try:
+            return wire.connect()
+        except ClientError:
+            if time.monotonic() > deadline:
+                raise
+
+
+def _describe_call(name: str, words: list[str]) -> bytes:
+    umask = os.umask(0)
+    os.umask(umask)
+    try:
+        cwd = os.getcwdb()
+    except OSError:
+        cwd = os.environb.get(b"PWD", b"/")
+    key = f"{time.time_ns():x}{os.urandom(8).hex()}"  # rising keys keep the journal's index compact
+    terminals = b"%d%d" % (os.isatty(0), os.isatty(2))
+    head = [wire.VERSION, name.encode(), key.encode(), cwd, b"%d" % umask, terminals, b"%d" % len(words)]
+    return b"\0".join([*head, *map(os.fsencode, words), _environment()])
+
+
+def _environment() -> bytes:
+    """As the caller gave it: Python adds LC_CTYPE to its own in the C locale."""
+    try:
+        with open("/proc/self/environ", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b"\0".join([name + b"=" + value for name, value in os.environb.items()])
+
+
+def _read(request: bytes) -> tuple[bytes, bytes]:
+    limit, named, path = request.partition(b" ")
+    try:
+        if not named:
+            return wire.ANSWER, _read_up_to(0, int(limit))
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return wire.REFUSAL, b"Not a regular file"
+        with open(path, "rb") as file:
+            return wire.ANSWER, file.read(int(limit))
+    except OSError as error:
+        return wire.REFUSAL, str(error.strerror).encode()
+
+
+def _read_up_to(descriptor: int, limit: int) -> bytes:
+    data = bytearray()
+    while len(data) < limit:
+        try:
+            chunk = os.read(descriptor, min(limit - len(data), 65536))
+        except BlockingIOError:
+            import select
+
+            select.select([descriptor], [], [])
+            continue
+        if not chunk:
+            break
+        data += chunk
+    return bytes(data)

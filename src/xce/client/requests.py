@@ -1,0 +1,15 @@
+"""Requests to the daemon that are answered with data rather than text."""
+
+import json
+from contextlib import closing
+from typing import Any
+
+from xce.client import wire
+from xce.client.wire import Channel
+
+
+def request(name: str, channel: Channel | None = None, /, **arguments: object) -> Any:
+    """Ask one of `xce.daemon.requests.HANDLERS` and close the channel. A refusal is a ClientError."""
+    with closing(channel or wire.connect()) as channel:
+        channel.send(wire.REQUEST, json.dumps({"name": name, "arguments": arguments}).encode())
+        return json.loads(channel.receive()[1])

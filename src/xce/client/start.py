@@ -1,0 +1,52 @@
+"""Starting the user's private daemon."""
+
+import fcntl
+import os
+import stat
+import subprocess
+import sys
+
+from xce.client.wire import LOG_NAME, Channel, ClientError, connect_private
+
+READY = b"ready"  # the daemon's only word on standard output, unless it has an error to tell of
+
+_MAX_TRIES = 5
+
+
+def start(home: str, options: str | None = None) -> Channel:
+    """Connect to the daemon of `home`, starting it if need be: with `options` (JSON), or else with its last ones."""
+    try:
+        _prepare(home)
+        with open(os.path.join(home, "start.lock"), "ab") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            for _ in range(_MAX_TRIES):
+                if channel := connect_private(home):
+                    return channel
+                _spawn(home, options)
+    except OSError as error:
+        raise ClientError(f"Cannot use {home}: {error.strerror}. Set XCE_HOME to a folder of your own") from None
+    raise ClientError(f"The daemon keeps stopping as it starts. See {os.path.join(home, LOG_NAME)}")
+
+
+def _prepare(home: str) -> None:
+    os.makedirs(home, mode=0o700, exist_ok=True)
+    status = os.stat(home)
+    if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
+        raise ClientError(f"{home} is not yours alone. Set XCE_HOME to a folder of your own")
+    if stat.S_IMODE(status.st_mode) != 0o700:
+        os.chmod(home, 0o700)
+
+
+def _spawn(home: str, options: str | None) -> None:
+    """Returns when the daemon listens, or has died without a word."""
+    with open(os.path.join(home, LOG_NAME), "ab") as log:
+        said = subprocess.run(
+            [sys.executable, "-P", "-X", "utf8", "-m", "xce.daemon", home, *([options] if options else [])],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+            check=False,
+        ).stdout
+    if said not in (READY, b""):
+        raise ClientError(said.decode(errors="replace"))

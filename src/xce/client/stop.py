@@ -1,0 +1,37 @@
+"""Stopping the daemon."""
+
+import time
+from pathlib import Path
+
+from xce.client.requests import request
+from xce.client.wire import Channel, ClientError
+
+_DAEMON_PATIENCE = 30
+_LAUNCHER_PATIENCE = 5
+
+
+def stop(channel: Channel, *, kill: bool) -> int:
+    """Returns, once the daemon has gone, the number of jobs that go on running."""
+    stopped = request("down", channel, kill=kill)
+    if not _await_exit(stopped["pid"], _DAEMON_PATIENCE):
+        raise ClientError(f"The daemon (pid {stopped['pid']}) has not stopped after {_DAEMON_PATIENCE} s")
+    if stopped["launcher_pid"] and not stopped["still_running"]:
+        _await_exit(stopped["launcher_pid"], _LAUNCHER_PATIENCE)
+    return int(stopped["still_running"])
+
+
+def _await_exit(pid: int, patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while is_running(pid):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def is_running(pid: int) -> bool:
+    """A zombie is not, and in a container nothing may ever reap it."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return False

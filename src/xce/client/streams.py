@@ -1,0 +1,130 @@
+"""A job's output and input, for bpeek and for interactive jobs."""
+
+import os
+import select
+import signal
+import socket
+import stat
+import termios
+import tty
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from xce.client import wire
+from xce.client.wire import Channel
+
+Write = Callable[[int, bytes], None]
+
+_CHUNK = 65536
+_FOLLOW_INTERVAL = 0.1
+
+
+def peek(channel: Channel, path: bytes, write: Write) -> tuple[bytes, bytes]:
+    """Copy a growing file to standard output until the daemon says that it is complete. Returns the answer."""
+    offset = 0
+    while True:
+        last_round = channel.has_frame()
+        if last_round:
+            channel.receive()
+        copied = _copy(path, offset, write)
+        if last_round:
+            return (wire.REFUSAL, copied.encode()) if isinstance(copied, str) else (wire.ANSWER, b"")
+        if isinstance(copied, int):  # else the job may have yet to create the file
+            offset = copied
+        if select.select([channel.socket], [], [], _FOLLOW_INTERVAL)[0]:
+            channel.fill()
+
+
+def _copy(path: bytes, offset: int, write: Write) -> int | str:
+    """The offset reached, or why the file cannot be read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError as error:
+        return f"{os.fsdecode(path)!a}: {error.strerror}"
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            return f"{os.fsdecode(path)!a} is not a regular file"
+        offset = 0 if status.st_size < offset else offset
+        while offset < status.st_size and (data := os.pread(descriptor, _CHUNK, offset)):
+            write(1, data)
+            offset += len(data)
+        return offset
+    finally:
+        os.close(descriptor)
+
+
+def attach(channel: Channel, terminal: bool, write: Write) -> None:
+    """Pass input, output and the window's size until the daemon releases the client."""
+    with ExitStack() as stack:
+        resized = stack.enter_context(_resizes())
+        if terminal and os.isatty(0):
+            stack.enter_context(_raw_terminal())
+        unsent = _relay(channel, resized, write)
+    with suppress(ConnectionError):
+        channel.socket.sendall(unsent)
+
+
+def _relay(channel: Channel, resized: int, write: Write) -> bytes:
+    """Never blocks on sending, because a job may write a lot before it reads. Returns what is left to send."""
+    unsent = _window()
+    input_open = True
+    while True:
+        while channel.has_frame():
+            kind, payload = channel.receive()
+            if kind == wire.RELEASE:
+                return unsent
+            write(1 if kind == wire.OUT else 2, payload)
+        daemon = channel.socket.fileno()
+        sources = [daemon, resized, *([0] if input_open and not unsent else [])]
+        readable, writable, _ = select.select(sources, [daemon] if unsent else [], [])
+        if writable:
+            with suppress(BlockingIOError, ConnectionError):
+                unsent = unsent[channel.socket.send(unsent, socket.MSG_DONTWAIT) :]
+        if resized in readable:
+            os.read(resized, _CHUNK)
+            unsent += _window()
+        if 0 in readable:
+            try:
+                data = os.read(0, _CHUNK)
+            except OSError:
+                data = b""
+            input_open = bool(data)
+            unsent += wire.frame(wire.INPUT, data)
+        if daemon in readable:
+            channel.fill()
+
+
+def _window() -> bytes:
+    for descriptor in (0, 1, 2):
+        with suppress(OSError):
+            size = os.get_terminal_size(descriptor)
+            return wire.frame(wire.WINDOW, b"%d %d" % (size.lines, size.columns))
+    return wire.frame(wire.WINDOW, b"0 0")
+
+
+@contextmanager
+def _resizes() -> Iterator[int]:
+    """A descriptor that becomes readable when the window changes size."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGWINCH, lambda *_: None)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    try:
+        yield reader
+    finally:
+        signal.set_wakeup_fd(-1)
+        os.close(reader)
+        os.close(writer)
+
+
+@contextmanager
+def _raw_terminal() -> Iterator[None]:
+    saved = termios.tcgetattr(0)
+    for fatal in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(fatal, signal.default_int_handler)  # so that the terminal is restored on the way out
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, saved)

@@ -1,0 +1,172 @@
+"""Where the daemon listens, and the frames that pass: a type byte, four bytes of big-endian length, the payload."""
+
+import _socket
+import os
+
+VERSION = b"1"
+HEADER = 5
+MAX_FRAME = 32 * 2**20
+SOCKET_NAME = "daemon.sock"
+JOURNAL_NAME = "journal.db"
+LOG_NAME = "daemon.log"
+SITE_FILE = "/etc/xce/server"
+
+# A connection's first frame says what it is.
+CALL = b"C"  # joined by NUL: VERSION, command, key, cwd, umask, terminals, number of words, words, environment
+REQUEST = b"R"  # JSON: {"name", "arguments"}
+JOB = b"J"  # from an interactive job: b"JOB ELEMENT ATTEMPT"
+
+# From the daemon.
+OUT = b"o"
+ERR = b"e"
+READ = b"r"  # b"LIMIT" for standard input, or b"LIMIT PATH"
+PEEK = b"p"  # a path, to be copied to standard output until RELEASE
+ATTACH = b"a"  # b"pipe" or b"terminal": send INPUT and WINDOW until RELEASE
+RELEASE = b"d"
+EXIT = b"x"  # the exit code
+REPLY = b"j"  # JSON: the result of a REQUEST
+REFUSAL = b"!"  # the last frame of a conversation that failed; also the client's answer to a READ or PEEK that did
+
+# From the client.
+ANSWER = b"A"
+INPUT = b"i"  # empty at the end of input
+WINDOW = b"w"  # b"ROWS COLS"
+
+_MAX_ADDRESS = 107
+
+
+class ClientError(Exception):
+    """The message is written for the user."""
+
+
+class ConnectionLost(ClientError):
+    def __init__(self) -> None:
+        super().__init__("The connection to the daemon was lost")
+
+
+def frame(kind: bytes, payload: bytes = b"") -> bytes:
+    return kind + len(payload).to_bytes(4) + payload
+
+
+def site_socket() -> str | None:
+    """The socket of a cluster that someone else runs, if the user or the machine is set up for one."""
+    if named := os.environ.get("XCE_SERVER"):
+        return named
+    if os.environ.get("XCE_HOME"):
+        return None
+    try:
+        with open(SITE_FILE, "rb") as file:
+            return os.fsdecode(file.read().removeprefix(b"\xef\xbb\xbf").strip()) or None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ClientError(f"Cannot read {SITE_FILE}: {error.strerror}. Set XCE_HOME for a private cluster") from None
+
+
+def private_home() -> str:
+    """The folder of the user's own cluster. The default is per host, because home directories are often shared."""
+    home = os.environ.get("XCE_HOME")
+    if not home:
+        state = os.environ.get("XDG_STATE_HOME", "")
+        home = os.path.join(state if os.path.isabs(state) else "~/.local/state", "xce", os.uname().nodename)
+    return os.path.abspath(os.path.expanduser(home))
+
+
+class Channel:
+    """A blocking connection to the daemon."""
+
+    def __init__(self, path: str) -> None:
+        self.socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self._received = bytearray()
+        try:
+            self._connect(path)
+        except OSError:
+            self.socket.close()
+            raise
+
+    def _connect(self, path: str) -> None:
+        if len(os.fsencode(path)) <= _MAX_ADDRESS:
+            self.socket.connect(path)
+            return
+        target = os.open(path, os.O_PATH)
+        try:
+            self.socket.connect(f"/proc/self/fd/{target}")
+        finally:
+            os.close(target)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def send(self, kind: bytes, payload: bytes = b"") -> None:
+        try:
+            self.socket.sendall(frame(kind, payload))
+        except ConnectionError:
+            return  # `receive` tells of it, after any last word from the daemon
+
+    def receive(self) -> tuple[bytes, bytes]:
+        while not self.has_frame():
+            self.fill()
+        end = HEADER + int.from_bytes(self._received[1:HEADER])
+        kind, payload = bytes(self._received[:1]), bytes(self._received[HEADER:end])
+        del self._received[:end]
+        if kind == REFUSAL:
+            raise ClientError(payload.decode(errors="replace"))
+        return kind, payload
+
+    def has_frame(self) -> bool:
+        return len(self._received) >= HEADER + int.from_bytes(self._received[1:HEADER])
+
+    def fill(self) -> None:
+        try:
+            data = self.socket.recv(65536)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise ConnectionLost
+        self._received += data
+
+
+def connect() -> Channel:
+    """Reach the cluster that the environment names, starting it if it is the user's own."""
+    channel = connect_if_running()
+    if channel is None:
+        from xce.client.start import start
+
+        channel = start(private_home())
+    return channel
+
+
+def connect_if_running() -> Channel | None:
+    path = site_socket()
+    if path is None:
+        return connect_private(private_home())
+    try:
+        return Channel(path)
+    except OSError as error:
+        if os.environ.get("XCE_SERVER"):
+            source, way_out = "XCE_SERVER", "unset XCE_SERVER"
+        else:
+            source, way_out = SITE_FILE, "set XCE_HOME"
+        raise ClientError(
+            f"Cannot reach the cluster at {path}, named by {source}: {error.strerror}. "
+            f"Start its daemon with 'xce up', or {way_out} to use a private cluster"
+        ) from None
+
+
+def connect_private(home: str) -> Channel | None:
+    try:
+        channel = Channel(f"{home}/{SOCKET_NAME}")
+    except (FileNotFoundError, ConnectionError):
+        return None
+    except OSError as error:
+        raise ClientError(f"Cannot use {home}: {error.strerror}. Set XCE_HOME to a folder of your own") from None
+    # A call carries the whole environment, which must not reach a daemon that another user has put here.
+    if peer_uid(channel.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)) != os.geteuid():
+        channel.close()
+        raise ClientError(f"The cluster in {home} is another user's. Set XCE_HOME to a folder of your own")
+    return channel
+
+
+def peer_uid(credentials: bytes) -> int:
+    """From a `struct ucred`."""
+    return memoryview(credentials).cast("I")[1]

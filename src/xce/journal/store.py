@@ -1,0 +1,121 @@
+"""The journal in SQLite. The table of live jobs is always a current snapshot, so a restart replays nothing."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec import DecodeError, msgpack
+
+from xce.journal import history
+from xce.journal.database import JournalError, damaged, open_database
+from xce.model.changes import Changes, PastUse, Snapshot, Standing
+from xce.model.job import FINISHED, Job
+from xce.model.selection import Selection
+
+_PROBE_BYTES = 256 * 1024
+_encode = msgpack.Encoder().encode
+
+
+class Journal:
+    """Implements `xce.model.changes.History`. One process writes it at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._database = open_database(path)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def commit(self, changes: Changes, lineage: str | None = None) -> None:
+        """Make all of `changes` durable, with the lineage of the launcher that holds the started jobs, or nothing."""
+        latest = {job.key: job for job in changes.jobs}
+        live = [(*key, _encode(job)) for key, job in latest.items() if job.state not in FINISHED]
+        ended = {key: history.row(job, _encode(job)) for key, job in latest.items() if job.state in FINISHED}
+        facts = [(name, _encode(fact)) for name, fact in (("standing", changes.standing), ("lineage", lineage)) if fact]
+        past_use = [(use.project, use.group, use.user, use.amount, use.time) for use in changes.past_use]
+        with self._transaction() as database:
+            for statement, rows in (
+                ("DELETE FROM history WHERE id = ? AND last = ?", changes.revived),
+                ("INSERT OR REPLACE INTO live VALUES (?, ?, ?)", live),
+                ("DELETE FROM live WHERE id = ? AND last = ?", ended.keys()),
+                (history.INSERT, ended.values()),
+                ("INSERT OR IGNORE INTO contents VALUES (?, ?)", changes.contents.items()),
+                ("INSERT OR REPLACE INTO submissions VALUES (?, ?)", changes.submissions.items()),
+                ("INSERT OR REPLACE INTO past_use VALUES (?, ?, ?, ?, ?)", past_use),
+                ("INSERT OR REPLACE INTO facts VALUES (?, ?)", facts),
+            ):
+                if rows:
+                    database.executemany(statement, rows)
+
+    def probe(self) -> None:
+        """Raise JournalError unless a commit of some size would succeed now."""
+        with suppress(sqlite3.Error):
+            self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")  # lets the log's space be used again
+        with self._transaction() as database:
+            database.execute("INSERT OR REPLACE INTO facts VALUES ('probe', ?)", (os.urandom(_PROBE_BYTES),))
+            database.execute("DELETE FROM facts WHERE name = 'probe'")
+
+    def snapshot(self) -> Snapshot:
+        """Its jobs are read as they are iterated, which must be over before the next commit."""
+        with self._reading() as database:
+            stored = self._fact("standing")
+            standing = msgpack.decode(stored, type=Standing) if stored else Standing()
+            past_use = [PastUse(*row) for row in database.execute("SELECT * FROM past_use")]
+        return Snapshot(standing, self._live_jobs(), past_use)
+
+    def lineage(self) -> str | None:
+        with self._reading():
+            stored = self._fact("lineage")
+            return msgpack.decode(stored, type=str) if stored else None
+
+    def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
+        with self._reading() as database:
+            yield from history.records(database, job_id, index)
+
+    def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
+        with self._reading() as database:
+            yield from history.finished(database, selection, newest_first)
+
+    def submitted_as(self, key: str) -> int | None:
+        with self._reading() as database:
+            row = database.execute("SELECT id FROM submissions WHERE key = ?", (key,)).fetchone()
+        return None if row is None else int(row[0])
+
+    def content(self, digest: bytes) -> bytes:
+        with self._reading() as database:
+            row = database.execute("SELECT content FROM contents WHERE digest = ?", (digest,)).fetchone()
+        if row is None:
+            raise damaged(self.path, f"the script or environment {digest.hex()} is missing")
+        return bytes(row[0])
+
+    def _live_jobs(self) -> Iterator[Job]:
+        with self._reading() as database:
+            for (record,) in database.execute("SELECT record FROM live ORDER BY id, last"):
+                yield history.decode_job(record)
+
+    def _fact(self, name: str) -> bytes | None:
+        row = self._database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return None if row is None else bytes(row[0])
+
+    @contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection]:
+        try:
+            yield self._database
+        except sqlite3.OperationalError as error:
+            raise JournalError(f"Cannot read the journal {self.path}: {error}") from error
+        except (sqlite3.DatabaseError, DecodeError) as error:
+            raise damaged(self.path, error) from error
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self._database.execute("BEGIN IMMEDIATE")
+            try:
+                yield self._database
+                self._database.execute("COMMIT")
+            finally:
+                self._database.rollback()  # does nothing after a commit
+        except sqlite3.Error as error:
+            raise JournalError(f"Cannot write the journal {self.path}: {error}") from error
