@@ -1,0 +1,116 @@
+"""One machine, 16 slots, a durable journal: each figure beside a baseline that is measured in the same run."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+SLOTS = 16
+BIN = Path(sys.executable).parent
+EMPTY_PYTHON = (sys.executable, "-c", "pass")
+
+
+def run(*words, **options):
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def seconds(*words, **options):
+    began = time.perf_counter()
+    run(*words, **options)
+    return time.perf_counter() - began
+
+
+def submit(*words):
+    return run(BIN / "bsub", *words).split("<")[1].split(">")[0]
+
+
+def wait(job):
+    run(BIN / "bwait", "-w", f"done({job})")
+
+
+def array_seconds(jobs):
+    began = time.perf_counter()
+    wait(submit("-J", f"array[1-{jobs}]", "/bin/true"))
+    return time.perf_counter() - began
+
+
+def throughput(jobs, rounds):
+    xargs = ("xargs", f"-P{SLOTS}", "-n1", "sh", "-c", "/bin/true")
+    pairs = [(array_seconds(jobs), seconds(*xargs, input="x\n" * jobs)) for _ in range(rounds)]
+    ours, theirs = (jobs / statistics.median(times) for times in zip(*pairs, strict=True))
+    return f"array of {jobs:,} jobs", f"{ours:,.0f} jobs/s", f"xargs {theirs:,.0f}/s", ours / theirs, ">= 0.5"
+
+
+def start_delay():
+    """From before bsub's process exists to the time that the job's command reads."""
+    began = time.time()
+    wait(submit("date +%s.%N > started"))
+    return float(Path("started").read_text()) - began
+
+
+def bsub_seconds():
+    began = time.perf_counter()
+    job = submit("/bin/true")
+    elapsed = time.perf_counter() - began
+    wait(job)
+    return elapsed
+
+
+def beside_python(name, measure, rounds, target):
+    """The two take turns, so that other load on the machine hits both alike."""
+    pairs = [(measure(), seconds(*EMPTY_PYTHON)) for _ in range(rounds)]
+    ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
+    return name, f"{ours * 1000:.1f} ms", f"python -c pass {theirs * 1000:.1f} ms", ours / theirs, target
+
+
+def idle(duration):
+    status = json.loads(run(BIN / "xce", "status", "--json"))
+    processes = {"daemon": psutil.Process(status["pid"]), "launcher": psutil.Process(status["launcher_pid"])}
+    before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+    time.sleep(duration)
+    for name, process in processes.items():
+        share = (sum(process.cpu_times()[:2]) - before[name]) / duration
+        print(f"idle {name}: {process.memory_info().rss / 1e6:.0f} MB resident, {share:.2%} of a core")
+
+
+def report(name, ours, baseline, ratio, target):
+    print(f"{name:<22}{ours:>14}   {baseline:<26}{ratio:>6.2f}   {target}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=2000, help="elements of the array")
+    parser.add_argument("--rounds", type=int, default=100, help="runs of each command")
+    parser.add_argument("--idle", type=float, default=20, help="seconds to watch the idle daemon")
+    parser.add_argument("--folder", default="/var/tmp", help="where the journal goes: on a disk, not in memory")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        os.chdir(folder)
+        os.environ["XCE_HOME"] = f"{folder}/cluster"
+        os.environ.pop("XCE_SERVER", None)
+        run(BIN / "xce", "up", "--slots", str(SLOTS))
+        try:
+            tracking = json.loads(run(BIN / "xce", "status", "--json"))["tracking"]
+            print(f"{len(os.sched_getaffinity(0))} cores, {SLOTS} slots, tracking by {tracking}; medians\n")
+            print(f"{'':<22}{'XCE':>14}   {'baseline':<26}{'ratio':>6}   target")
+            report(*throughput(arguments.jobs, rounds=3))
+            report(*beside_python("bsub", bsub_seconds, arguments.rounds, "<= 1.6"))
+            held = submit("-H", "true")
+            report(*beside_python("bjobs", lambda: seconds(BIN / "bjobs"), arguments.rounds, "<= 1.6"))
+            run(BIN / "bkill", held)
+            report(*beside_python("bsub to job's start", start_delay, arguments.rounds, "< 4"))
+            print()
+            idle(arguments.idle)
+        finally:
+            run(BIN / "xce", "down", "--kill")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from xce.cli import main
+
+main()

@@ -1,0 +1,125 @@
+"""Starting, stopping and inspecting the cluster."""
+
+import os
+import shlex
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+from cyclopts import App
+
+from xce.client import wire
+from xce.client.requests import request
+from xce.client.start import start
+from xce.client.stop import stop
+from xce.model.errors import XceError
+
+_HOSTS_SHOWN = 8
+
+config = App(name="config", help="Work with the running cluster's configuration.")
+
+
+def up(*, config: Path | None = None, slots: int | None = None, reset: bool = False) -> None:
+    """Start your private cluster. Without flags, it starts as it last did.
+
+    Parameters
+    ----------
+    config
+        The configuration file. Default: xce.toml in XCE_HOME, if there is one.
+    slots
+        The number of slots on this machine. Default: one for each core.
+    reset
+        Forget the flags of the last start.
+    """
+    if slots is not None and slots < 1:
+        raise XceError("--slots must be at least 1")
+    if site := wire.site_socket():
+        raise XceError(f"Your commands go to the cluster at {site}. For a private one, set XCE_HOME and not XCE_SERVER")
+    given = {"config": config and os.path.abspath(config.expanduser()), "slots": slots}
+    wanted = {flag: value for flag, value in given.items() if value is not None}
+    explicit = bool(wanted) or reset
+    home = wire.private_home()
+    running = wire.connect_private(home)
+    daemon = request("options", running or start(home, dumps(wanted) if explicit else None))
+    flags = " ".join(f"--{flag} {shlex.quote(str(value))}" for flag, value in daemon["options"].items())
+    if explicit and daemon["options"] != wanted:
+        raise XceError(f"The cluster is already up with {flags or 'no flags'}. Run 'xce down' first; jobs are kept")
+    print(f"XCE is {'already up' if running else 'up'}{f' with {flags}' if flags else ''} (pid {daemon['pid']})")
+
+
+def down(*, kill: bool = False) -> None:
+    """Stop the daemon. Running jobs go on, and waiting ones are kept for the next start.
+
+    Parameters
+    ----------
+    kill
+        End every running and waiting job first.
+    """
+    channel = wire.connect_if_running()
+    if channel is None and kill and Path(wire.private_home(), wire.JOURNAL_NAME).exists():
+        channel = wire.connect()  # jobs outlive the daemon
+    if channel is None:
+        print("XCE is not running")
+        return
+    if left := stop(channel, kill=kill):
+        print(f"XCE is down. {left} running {'job goes' if left == 1 else 'jobs go'} on; 'xce down --kill' ends jobs")
+    else:
+        print("XCE is down")
+
+
+def status(*, json: bool = False) -> int:
+    """Show whether the cluster is up, and what it holds. The exit code is 1 if it is not.
+
+    Parameters
+    ----------
+    json
+        Print one JSON object.
+    """
+    channel = wire.connect_if_running()
+    if channel is None:
+        home = wire.private_home()
+        print(dumps({"running": False, "pid": None, "home": home}) if json else f"XCE is not running in {home}")
+        return 1
+    facts = request("status", channel)
+    print(dumps(facts) if json else _describe(facts))
+    return 0
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    hosts = facts["hosts"]
+    names = [host["name"] for host in hosts[:_HOSTS_SHOWN]]
+    more = f" and {len(hosts) - len(names)} more" if len(hosts) > len(names) else ""
+    rows = {
+        "Problem": facts["problem"],
+        "Home": facts["home"],
+        "Config": facts["config"] or "none (this machine, one queue)",
+        "Tracking": facts["tracking"] or "no launcher is connected",
+        "Hosts": ", ".join(names) + more,
+        "Slots": f"{sum(host['free_slots'] for host in hosts)} free of {sum(host['slots'] for host in hosts)}",
+        "Jobs": ", ".join(f"{count} {state}" for state, count in facts["jobs"].items() if count) or "none unfinished",
+    }
+    title = f"XCE {facts['version']} is up: cluster {facts['cluster']}, pid {facts['pid']}"
+    return "\n".join([title, *(f"{label + ':':<10}{value}" for label, value in rows.items() if value)])
+
+
+@config.command
+def reload() -> None:
+    """Read the configuration file again. If it is wrong, nothing changes."""
+    request("reload")
+    print("The configuration is reloaded")
+
+
+def env(*, json: bool = False) -> None:
+    """Print the variables with which LSF's clients find the cluster, for eval "$(xce env)".
+
+    Parameters
+    ----------
+    json
+        Print one JSON object.
+    """
+    variables = request("environment")
+    if json:
+        print(dumps(variables))
+    else:
+        for name, value in variables.items():
+            print(f"export {name}={shlex.quote(value)}")

@@ -1,0 +1,107 @@
+"""One connection to the daemon's socket, as frames with back-pressure both ways."""
+
+import asyncio
+import select
+import socket
+from collections.abc import Callable
+from typing import cast
+
+from xce.client import wire
+from xce.model.errors import XceError
+
+_READ_AHEAD = 256 * 1024
+_HANG_UP_INTERVAL = 0.25
+
+
+class Gone(Exception):
+    """The other side has closed the connection."""
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, on_open: Callable[["Connection"], None]) -> None:
+        self.on_hang_up: Callable[[], object] | None = None
+        self._on_open = on_open
+        self._received = bytearray()
+        self._wanted = 0
+        self._arrived = asyncio.Event()
+        self._writable = asyncio.Event()
+        self._writable.set()
+        self._next_look: asyncio.TimerHandle | None = None
+        self.is_lost = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._socket: socket.socket = transport.get_extra_info("socket")
+        self.uid = wire.peer_uid(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        self._on_open(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if len(self._received) >= self._wanted:
+            self._arrived.set()
+            if len(self._received) > _READ_AHEAD:
+                self._transport.pause_reading()
+                self._look_for_hang_up()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_lost = True
+        self._arrived.set()
+        self._writable.set()
+        self._hang_up()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    async def receive(self, kinds: bytes) -> tuple[bytes, bytes]:
+        """The next frame, which must be of one of `kinds`. Frames that came before a hang-up are still delivered."""
+        await self._fill(wire.HEADER)
+        kind, size = bytes(self._received[:1]), int.from_bytes(self._received[1 : wire.HEADER])
+        if kind not in kinds:
+            raise XceError("This is not XCE's protocol")
+        if size > wire.MAX_FRAME:
+            raise XceError(f"A message may have {wire.MAX_FRAME // 2**20} MiB; this one has {size:,} bytes")
+        await self._fill(wire.HEADER + size)
+        payload = bytes(self._received[wire.HEADER : wire.HEADER + size])
+        del self._received[: wire.HEADER + size]
+        return kind, payload
+
+    def post(self, kind: bytes, payload: bytes = b"") -> None:
+        if not self._transport.is_closing():
+            self._transport.write(wire.frame(kind, payload))
+
+    async def send(self, kind: bytes, payload: bytes = b"") -> None:
+        self.post(kind, payload)
+        await self._writable.wait()
+
+    def close(self) -> None:
+        self.on_hang_up = None
+        self._transport.close()
+
+    async def _fill(self, size: int) -> None:
+        self._wanted = size
+        while len(self._received) < size:
+            if self.is_lost:
+                raise Gone
+            self._arrived.clear()
+            self._transport.resume_reading()
+            await self._arrived.wait()
+
+    def _look_for_hang_up(self) -> None:
+        """While it does not read, the event loop cannot see the other side go."""
+        if self.on_hang_up and not self._transport.is_reading() and not self._transport.is_closing():
+            poll = select.poll()
+            poll.register(self._socket.fileno(), select.POLLHUP)
+            if poll.poll(0):
+                self._hang_up()
+            else:
+                if self._next_look:
+                    self._next_look.cancel()
+                self._next_look = asyncio.get_running_loop().call_later(_HANG_UP_INTERVAL, self._look_for_hang_up)
+
+    def _hang_up(self) -> None:
+        on_hang_up, self.on_hang_up = self.on_hang_up, None
+        if on_hang_up:
+            on_hang_up()

@@ -1,0 +1,174 @@
+"""One run of a b* command: steps its generator, and performs each effect once what came before it is durable."""
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import Any, assert_never, cast
+
+from msgspec import msgpack
+
+from xce.client import wire
+from xce.daemon.connection import Connection
+from xce.daemon.engine import Engine
+from xce.daemon.service import Service
+from xce.daemon.waiting import until_over
+from xce.lsf import commands
+from xce.lsf.effects import Attach, Call, Effect, Err, Out, Peek, Read, Reconfigure, Wait
+from xce.model.cluster import Cluster
+from xce.model.errors import XceError
+from xce.model.job import Job
+from xce.model.selection import JobRef
+from xce.model.spec import JobSpec
+from xce.worker.spool import output_path
+
+_CHANGING = frozenset({"kill", "signal", "stop", "resume", "requeue", "move", "set_host", "set_queue"})
+
+
+class ClusterView:
+    """The engine's controller of the moment, for a command that may outlive it. It notes what the command does."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.has_changes = False
+        self.interactive_job: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _CHANGING:
+            self.has_changes = True
+        return getattr(self._engine.controller, name)
+
+    def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
+        self._admit(spec)
+        job = self._engine.controller.submit(spec, contents, key)
+        if spec.program.interactive:
+            self.interactive_job = job.id
+        return job
+
+    def modify(self, by: str, ref: JobRef, spec: JobSpec) -> None:
+        self._admit(spec)
+        self._engine.controller.modify(by, ref, spec)
+
+    def _admit(self, spec: JobSpec) -> None:
+        """What cannot be stored must not get as far as a commit that others share."""
+        try:
+            msgpack.encode(spec)
+        except UnicodeEncodeError:
+            raise XceError("Names and descriptions must be UTF-8") from None
+        except OverflowError:
+            raise XceError("A number is too large") from None
+        self.has_changes = True
+
+
+class Conversation:
+    def __init__(self, service: Service, client: Connection, user: str, payload: bytes) -> None:
+        self._service = service
+        self._engine = service.engine
+        self._client = client
+        self._call = _read_call(payload, user, service.machine.name, str(service.home.conf_dir))
+        self._view = ClusterView(service.engine)
+
+    async def run(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        if self._client.is_lost:
+            return
+        self._client.on_hang_up = task.cancel
+        try:
+            code = await self._drive()
+        except BaseException:
+            if self._view.interactive_job is not None:
+                self._service.switchboard.abandon(self._call.user, JobRef(self._view.interactive_job))
+            raise
+        self._client.post(wire.EXIT, b"%d" % code)
+
+    async def _drive(self) -> int:
+        with closing(commands.run(self._call, cast(Cluster, self._view))) as steps:
+            answer = None
+            while True:
+                self._engine.current()
+                try:
+                    effect = steps.send(answer)
+                except StopIteration as end:
+                    await self._settle()
+                    return int(end.value)
+                answer = await self._perform(effect)
+
+    async def _settle(self) -> None:
+        failure = await self._engine.settled()
+        if failure and self._view.has_changes:
+            self._view.interactive_job = None  # its id may yet go to another job
+            raise failure
+        self._view.has_changes = False
+
+    async def _perform(self, effect: Effect) -> bytes | str | None:
+        if isinstance(effect, Wait):
+            await self._wait(effect)
+            return None
+        await self._settle()
+        match effect:
+            case Out(text) | Err(text):
+                await self._client.send(wire.OUT if isinstance(effect, Out) else wire.ERR, os.fsencode(text))
+            case Read(path, limit):
+                self._client.post(wire.READ, os.fsencode(str(limit) if path is None else f"{limit} {path}"))
+                return await self._answer()
+            case Peek():
+                return await self._peek(effect)
+            case Attach(job):
+                await self._service.switchboard.attach(self._client, job)
+            case Reconfigure():
+                try:
+                    self._service.reload()
+                except XceError as error:
+                    return str(error)
+            case _:
+                assert_never(effect)
+        return None
+
+    async def _wait(self, wait: Wait) -> None:
+        with self._engine.watching(wait.jobs) as changed:  # before the commit, whose session may be the awaited change
+            await self._settle()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if wait.until is None else wait.until - time.time()):
+                    await changed.wait()
+
+    async def _peek(self, peek: Peek) -> str | None:
+        self._client.post(wire.PEEK, os.fsencode(output_path(self._service.home.path, peek.job, peek.stream)))
+        if peek.follow:
+            await until_over(self._engine, peek.job)
+        self._client.post(wire.RELEASE)
+        answer = await self._answer()
+        return answer if isinstance(answer, str) else None
+
+    async def _answer(self) -> bytes | str:
+        kind, payload = await self._client.receive(wire.ANSWER + wire.REFUSAL)
+        return payload if kind == wire.ANSWER else os.fsdecode(payload)
+
+
+def _read_call(payload: bytes, user: str, host: str, conf_dir: str) -> Call:
+    version, *fields = os.fsdecode(payload).split("\0")
+    if version != wire.VERSION.decode():
+        raise XceError("The daemon is of another version of XCE. Restart it with 'xce down' and 'xce up'")
+    try:
+        command, key, cwd, umask, terminals, count, *rest = fields
+        words, entries, mask = rest[: int(count)], rest[int(count) :], int(umask) & 0o777
+        if not (key.isascii() and 0 < len(key) <= 64):
+            raise ValueError(key)
+    except ValueError:
+        raise XceError("This is not XCE's protocol") from None
+    if command not in commands.COMMANDS:
+        raise XceError(f"The daemon has no command {command[:40]!a}")
+    return Call(
+        command=command,
+        words=words,
+        user=user,
+        host=host,
+        cwd=cwd,
+        environment=dict(entry.split("=", 1) for entry in entries if "=" in entry),
+        umask=mask,
+        stdin_is_terminal=terminals.startswith("1"),
+        stderr_is_terminal=terminals.endswith("1"),
+        key=f"{user}:{key}",
+        conf_dir=conf_dir,
+    )

@@ -1,0 +1,80 @@
+"""Joins an interactive job's connection to its client's, whichever comes first."""
+
+import asyncio
+from contextlib import suppress
+
+from xce.client import wire
+from xce.daemon.connection import Connection, Gone
+from xce.daemon.engine import Engine
+from xce.daemon.waiting import until_over
+from xce.model.errors import XceError
+from xce.model.indices import Indices
+from xce.model.job import Job
+from xce.model.selection import JobRef
+
+CLIENT_PATIENCE = 30  # seconds for which a started job waits for a client that may have died while the daemon was down
+
+
+class Switchboard:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._clients: dict[tuple[int, int], Connection] = {}
+        self._client_came = asyncio.Condition()
+        self._splices: dict[tuple[int, int], asyncio.Task[None]] = {}
+
+    async def attach(self, client: Connection, job: Job) -> None:
+        """The client's side: returns when the job has ended and all that it wrote has been passed on."""
+        place = (job.id, job.index)
+        client.post(wire.ATTACH, (job.spec.program.interactive or "pipe").encode())
+        self._clients[place] = client
+        try:
+            async with self._client_came:
+                self._client_came.notify_all()
+            await until_over(self._engine, job)
+            if splice := self._splices.get(place):
+                await asyncio.wait([splice])
+        finally:
+            self._clients.pop(place, None)
+            if splice := self._splices.get(place):
+                splice.cancel()
+        client.post(wire.RELEASE)
+
+    async def offer(self, job_side: Connection, user: str, payload: bytes) -> None:
+        """The job's side: returns when either side has gone."""
+        try:
+            job_id, element, _attempt = map(int, payload.split())
+        except ValueError:
+            raise XceError("This is not XCE's protocol") from None
+        place = (job_id, element)
+        try:
+            async with asyncio.timeout(CLIENT_PATIENCE), self._client_came:
+                client = await self._client_came.wait_for(lambda: self._clients.get(place))
+        except TimeoutError:
+            self.abandon(user, JobRef(job_id, Indices.one(element) if element else None))
+            return
+        assert client
+        splice = self._splices[place] = asyncio.create_task(_splice(client, job_side))
+        try:
+            await asyncio.wait([splice])
+        finally:
+            if self._splices.get(place) is splice:
+                del self._splices[place]
+
+    def abandon(self, user: str, ref: JobRef) -> None:
+        """Kill an interactive job whose client has gone."""
+        with suppress(XceError):  # it may have finished
+            self._engine.current().kill(user, ref)
+
+
+async def _splice(client: Connection, job_side: Connection) -> None:
+    inward = asyncio.create_task(_pass_frames(client, job_side, wire.INPUT + wire.WINDOW))
+    try:
+        await _pass_frames(job_side, client, wire.OUT + wire.ERR)
+    finally:
+        inward.cancel()
+
+
+async def _pass_frames(source: Connection, target: Connection, kinds: bytes) -> None:
+    with suppress(Gone, XceError):
+        while True:
+            await target.send(*await source.receive(kinds))

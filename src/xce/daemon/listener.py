@@ -1,0 +1,75 @@
+"""The daemon's socket: who may connect, and what each connection is for."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from xce.client import wire
+from xce.daemon import requests
+from xce.daemon.connection import Connection, Gone
+from xce.daemon.conversation import Conversation
+from xce.daemon.service import Service, user_name
+from xce.model.errors import XceError
+from xce.worker.sockets import listen
+
+log = logging.getLogger("xce")
+
+FIRST_FRAME_PATIENCE = 60
+_BACKLOG = 4096
+
+
+@asynccontextmanager
+async def serve(service: Service) -> AsyncIterator[None]:
+    tasks: set[asyncio.Task[None]] = set()
+
+    def on_open(connection: Connection) -> None:
+        task = asyncio.create_task(_attend(service, connection))
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+
+    server = await asyncio.get_running_loop().create_unix_server(
+        lambda: Connection(on_open), sock=listen(service.home.socket), backlog=_BACKLOG
+    )
+    try:
+        yield
+    finally:
+        server.close()
+        await service.engine.settled()  # commands whose changes are durable get their answer
+        await service.engine.settled()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _attend(service: Service, connection: Connection) -> None:
+    try:
+        await _dispatch(service, connection)
+    except (Gone, TimeoutError):
+        pass
+    except XceError as error:
+        connection.post(wire.REFUSAL, str(error).encode(errors="backslashreplace"))
+    except asyncio.CancelledError:
+        if service.stopping.is_set():  # a waiting command would otherwise start the daemon again
+            connection.post(wire.REFUSAL, b"The cluster was shut down")
+        raise
+    except Exception as error:
+        log.exception("A request failed")
+        connection.post(wire.REFUSAL, f"Internal error ({error!a}). See the daemon's log".encode())
+    finally:
+        connection.close()
+
+
+async def _dispatch(service: Service, connection: Connection) -> None:
+    if connection.uid != os.geteuid():
+        raise XceError(f"This is the private cluster of {service.user}")
+    async with asyncio.timeout(FIRST_FRAME_PATIENCE):
+        kind, payload = await connection.receive(wire.CALL + wire.REQUEST + wire.JOB)
+    user = user_name(connection.uid)
+    if kind == wire.CALL:
+        await Conversation(service, connection, user, payload).run()
+    elif kind == wire.REQUEST:
+        connection.post(wire.REPLY, await requests.answer(service, user, payload))
+    else:
+        await service.switchboard.offer(connection, user, payload)

@@ -1,0 +1,104 @@
+"""The daemon as a process: its lock, its log, its signals and its word to the command that started it."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import resource
+import signal
+import time
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from xce.client.start import READY
+from xce.client.wire import connect_private
+from xce.daemon.home import Home, Options
+from xce.daemon.listener import serve
+from xce.daemon.service import Service
+from xce.model.errors import XceError
+
+log = logging.getLogger("xce")
+
+_LOCK_PATIENCE = 60
+_MAX_DESCRIPTORS = 65536  # each waiting command holds one
+
+
+def run(folder: Path, options: str | None) -> int:
+    starter = _Starter()
+    home = Home(folder)
+    try:
+        _log_to(home.log)
+        lock = _lock(home)
+        if lock is None:
+            starter.tell(READY)
+            return 0
+        _allow_many_descriptors()
+        asyncio.run(_serve(home, home.last_options() if options is None else Options.decode(options), lock, starter))
+    except (XceError, OSError) as error:
+        log.error("%s", error)
+        starter.tell(str(error).encode(errors="backslashreplace"))
+        return 1
+    except Exception as error:
+        log.exception("The daemon failed")
+        starter.tell(f"The daemon failed to start: {error!a}. See {home.log}".encode(errors="replace"))
+        return 1
+    return 0
+
+
+class _Starter:
+    """Standard output, on which the starting command waits for one message. No child process may inherit it."""
+
+    def __init__(self) -> None:
+        self._pipe = os.fdopen(os.dup(1), "wb", buffering=0)
+        os.dup2(2, 1)
+
+    def tell(self, message: bytes) -> None:
+        if not self._pipe.closed:
+            with suppress(BrokenPipeError), self._pipe:
+                self._pipe.write(message)
+
+
+async def _serve(home: Home, options: Options, lock: int, starter: _Starter) -> None:
+    service = Service(home, options)
+    await service.start()
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, service.stopping.set)
+    loop.add_signal_handler(signal.SIGHUP, service.reload_or_log)
+    async with serve(service):
+        log.info("Serving %s as process %d", home.path, os.getpid())
+        starter.tell(READY)
+        while not service.stopping.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(service.stopping.wait(), 5)
+            if os.fstat(lock).st_nlink == 0:
+                return  # the folder was deleted: nobody can reach this daemon, and its paths may be another's by now
+    await service.close()
+    log.info("Stopped")
+
+
+def _lock(home: Home) -> int | None:
+    """Held until the process ends. None if another daemon serves; one that is starting or stopping is waited for."""
+    lock = os.open(home.lock, os.O_RDWR | os.O_CREAT, 0o600)
+    deadline = time.monotonic() + _LOCK_PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return lock
+        if channel := connect_private(str(home.path)):
+            channel.close()
+            return None
+        time.sleep(0.02)
+    raise XceError(f"Another daemon holds {home.lock} and does not answer. Each host needs an XCE_HOME of its own")
+
+
+def _log_to(path: Path) -> None:
+    handler = RotatingFileHandler(path, maxBytes=10 * 2**20, backupCount=2, errors="backslashreplace")
+    logging.basicConfig(handlers=[handler], level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.raiseExceptions = False  # a full disk
+
+
+def _allow_many_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_DESCRIPTORS)), hard))

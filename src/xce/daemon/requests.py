@@ -1,0 +1,143 @@
+"""The requests that are answered with data. A handler's result becomes JSON, and an XceError a refusal."""
+
+import asyncio
+import json
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import msgspec
+
+from xce.daemon.service import Service
+from xce.model.errors import WrongState, XceError
+from xce.model.job import STARTED, WAITING, State
+from xce.model.selection import JobRef, Selection
+
+T = TypeVar("T")
+
+_BATCH = 2000  # records between two turns of the event loop
+_KILL_PATIENCE = 30  # seconds, beyond those that the signals take
+
+
+@dataclass(frozen=True)
+class Request:
+    service: Service
+    user: str
+    arguments: dict[str, Any]
+
+    def argument(self, name: str, kind: type[T], default: T | None = None) -> T:
+        try:
+            return msgspec.convert(self.arguments.get(name, default), kind)
+        except msgspec.ValidationError as error:
+            raise XceError(f"The argument {name!r} is wrong: {error}") from None
+
+    async def settle(self) -> None:
+        """Wait until the request's changes are durable."""
+        if failure := await self.service.engine.settled():
+            raise failure
+
+
+async def status(request: Request) -> object:
+    service, engine = request.service, request.service.engine
+    jobs = Counter({state: 0 for state in State if state in WAITING | STARTED})
+    for place, job in enumerate(engine.current().select(Selection(states=WAITING | STARTED)), 1):
+        jobs[job.state] += job.count
+        if place % _BATCH == 0:
+            await asyncio.sleep(0)
+    config_file = service.home.config_file(service.options)
+    return {
+        "running": True,
+        "pid": os.getpid(),
+        "version": VERSION,
+        "started": service.started,
+        "cluster": engine.controller.config.name,
+        "home": str(service.home.path),
+        "config": config_file and str(config_file),
+        "log": str(service.home.log),
+        "launcher_pid": engine.worker and engine.worker.pid,
+        "tracking": engine.worker and engine.worker.tracking,
+        "problem": engine.failure and str(engine.failure),
+        "hosts": [
+            {"name": each.host.name, "status": each.status, "slots": each.host.slots, "free_slots": each.free["slots"]}
+            for each in engine.controller.hosts()
+        ],
+        "jobs": {state.value: count for state, count in jobs.items() if state in WAITING | STARTED},
+    }
+
+
+async def options(request: Request) -> object:
+    """The flags with which the daemon was started."""
+    return {"pid": os.getpid(), "options": request.service.options}
+
+
+async def environment(request: Request) -> object:
+    return request.service.environment()
+
+
+async def reload(request: Request) -> None:
+    request.service.reload()
+    await request.settle()
+
+
+async def down(request: Request) -> object:
+    engine = request.service.engine
+    if request.argument("kill", bool, False):
+        engine.dispatching = False
+        try:
+            await _kill_everything(request)
+        except BaseException:
+            engine.dispatching = True
+            raise
+    engine.dispatching = False
+    request.service.stopping.set()
+    return {
+        "pid": os.getpid(),
+        "launcher_pid": engine.worker and engine.worker.pid,
+        "still_running": len(engine.controller.started()),
+    }
+
+
+async def _kill_everything(request: Request) -> None:
+    engine = request.service.engine
+    unfinished = sorted({job.id for job in engine.current().select(Selection(states=WAITING | STARTED))})
+    for start in range(0, len(unfinished), _BATCH):
+        for job_id in unfinished[start : start + _BATCH]:
+            with suppress(WrongState):
+                engine.current().kill(request.user, JobRef(job_id))
+        await request.settle()
+    with engine.watching(job.id for job in engine.controller.started()) as changed, suppress(TimeoutError):
+        async with asyncio.timeout(3 * engine.controller.config.kill_grace + _KILL_PATIENCE):
+            while engine.controller.started():
+                await changed.wait()
+                changed.clear()
+
+
+VERSION = version("xce")  # of the code that is running, whatever is installed later
+
+HANDLERS: dict[str, Callable[[Request], Awaitable[object]]] = {
+    "down": down,
+    "environment": environment,
+    "options": options,
+    "reload": reload,
+    "status": status,
+}
+
+
+class _Message(msgspec.Struct):
+    name: str
+    arguments: dict[str, Any] = {}
+
+
+async def answer(service: Service, user: str, payload: bytes) -> bytes:
+    try:
+        message = msgspec.json.decode(payload, type=_Message)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise XceError(f"The request cannot be read: {error}") from None
+    if message.name not in HANDLERS:
+        raise XceError(f"The daemon has no request {message.name[:40]!a}. If XCE was upgraded, restart it")
+    result = await HANDLERS[message.name](Request(service, user, message.arguments))
+    return json.dumps(msgspec.to_builtins(result)).encode()  # unlike msgspec, json can carry a path that is not UTF-8
