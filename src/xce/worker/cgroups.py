@@ -1,0 +1,224 @@
+"""Control groups: one for each keeper, always below the launcher's own.
+
+A group lists a job's processes cheaply and, with the memory controller, lets the kernel stop a runaway at once.
+"""
+
+import errno
+import os
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from xce.worker.linux import read, read_counters
+
+_SERVICE = "xce-service"
+
+
+class Dialect(NamedTuple):
+    """The names that differ between the two versions."""
+
+    title: str
+    join: str
+    limit: str
+    swap_limit: str
+    peak: str
+    events: str
+    held: tuple[bytes, ...]
+
+
+V1 = Dialect(
+    "cgroup v1",
+    "tasks",  # a thread that moves itself skips a machine-wide lock, which takes milliseconds
+    "memory.limit_in_bytes",
+    "memory.memsw.limit_in_bytes",
+    "memory.max_usage_in_bytes",
+    "memory.oom_control",
+    (b"total_rss", b"total_shmem"),
+)
+V2 = Dialect(
+    "cgroup v2", "cgroup.procs", "memory.max", "memory.swap.max", "memory.peak", "memory.events", (b"anon", b"shmem")
+)
+
+
+class Hierarchy(NamedTuple):
+    dialect: Dialect
+    base: str  # groups are made here
+    outside: str  # where a keeper is when it is not in its group
+    has_memory: bool
+
+
+class Group:
+    """Entering a group is slow, so its keeper stays inside from job to job, and leaves only for a memory limit."""
+
+    def __init__(self, hierarchy: Hierarchy, name: str) -> None:
+        self.path = f"{hierarchy.base}/xce-{name}"
+        self.has_memory = hierarchy.has_memory
+        self.was_limited = False
+        self._hierarchy = hierarchy
+        self._dialect = hierarchy.dialect
+        self._inside = False
+        self._ceiling: int | None = None
+
+    def enter(self) -> None:
+        """Be inside, with no ceiling, so that children start there."""
+        if not self._inside:
+            if self._ceiling is not None:
+                self.set_ceiling(None)
+            with suppress(FileExistsError):
+                os.mkdir(self.path)
+            _write(f"{self.path}/{self._dialect.join}", 0)
+            self._inside = True
+
+    def remove(self) -> None:
+        self._leave()
+        remove(self.path)
+        self._ceiling = None
+        self.was_limited = False
+
+    def members(self) -> list[int]:
+        me = os.getpid()
+        return [pid for pid in members(self.path) if pid != me]
+
+    def set_ceiling(self, ceiling: int | None) -> None:
+        """Have the kernel kill past `ceiling` bytes. The keeper steps out first, so it is never the victim."""
+        self._leave()
+        v1 = self._dialect is V1
+        unlimited = -1 if v1 else "max"
+        memory = unlimited if ceiling is None else ceiling
+        writes = [(self._dialect.limit, memory), (self._dialect.swap_limit, memory if v1 or ceiling is None else 0)]
+        if ceiling is None or (self._ceiling is not None and ceiling > self._ceiling):
+            writes.reverse()  # version 1 wants memory <= memory + swap at every step
+        self._ceiling = ceiling
+        self.was_limited = True
+        for name, value in writes:
+            with suppress(OSError):  # no swap accounting, or the job is past it already: sampling then ends it
+                _write(f"{self.path}/{name}", value)
+
+    def own_memory(self) -> int:
+        """Bytes in use, less the cache of files."""
+        sizes = read_counters(f"{self.path}/memory.stat")
+        return sum(sizes.get(name, 0) for name in self._dialect.held)
+
+    def killed_at(self) -> int | None:
+        """The bytes in use when the kernel killed a member at the ceiling, if it has."""
+        try:
+            if self._ceiling is None or not read_counters(f"{self.path}/{self._dialect.events}").get(b"oom_kill"):
+                return None
+        except OSError:
+            return None
+        try:
+            peak = int(read(f"{self.path}/{self._dialect.peak}"))
+        except OSError:
+            return self._ceiling
+        return peak if peak > self._ceiling * 0.95 else None  # else the whole machine ran out
+
+    def _leave(self) -> None:
+        if self._inside:
+            _write(f"{self._hierarchy.outside}/{self._dialect.join}", 0)
+            self._inside = False
+
+
+def members(path: str) -> list[int]:
+    """The processes in a group, and in any that they have made below it."""
+    pids: list[int] = []
+    with suppress(OSError):
+        pids += map(int, read(f"{path}/cgroup.procs").split())
+        for child in _children(path):
+            pids += members(child)
+    return [pid for pid in pids if pid]  # 0 stands for a process of another namespace
+
+
+def remove(path: str) -> bool:
+    """Remove a group with those below it, and say whether it is gone."""
+    try:
+        for child in _children(path):
+            remove(child)
+        os.rmdir(path)
+    except OSError as error:
+        return error.errno != errno.EBUSY
+    return True
+
+
+def own_groups(proc: str = "/proc/self") -> dict[str, list[str]]:
+    """The folders of this process's group and of its ancestors, by version 1 controller, and under "" for version 2."""
+    try:
+        memberships, mounts = (os.fsdecode(read(f"{proc}/{name}")).splitlines() for name in ("cgroup", "mountinfo"))
+    except OSError:
+        return {}
+    paths = {}
+    for line in memberships:
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    found: dict[str, list[str]] = {}
+    for line in mounts:
+        fields = line.split(" ")
+        root, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field) for field in fields[3:5])
+        controllers_here = {"cgroup2": [""], "cgroup": fields[-1].split(",")}.get(fields[-3], [])
+        for controller in paths.keys() & controllers_here:
+            parts = [part for part in os.path.relpath(paths[controller], root).split("/") if part != "."]
+            if ".." not in parts:
+                found[controller] = [os.path.join(point, *parts[:depth]) for depth in range(len(parts), -1, -1)]
+    return found
+
+
+def detect(name: str, service: set[int]) -> Hierarchy | None:
+    """The best hierarchy in which groups can be made and joined. `service` is XCE's own processes."""
+    choice = os.environ.get("XCE_TRACKING")
+    if choice == "process":
+        return None
+    own = own_groups()
+    candidates = []
+    if "" in own:
+        candidates.append(_unified(own[""][0], service))
+    if "memory" in own and choice != "v2":
+        candidates.append(Hierarchy(V1, own["memory"][0], own["memory"][0], True))
+    return next((h for h in sorted(candidates, key=lambda h: not h.has_memory) if _usable(h, name)), None)
+
+
+def _unified(own: str, service: set[int]) -> Hierarchy:
+    """Version 2 gives the memory controller only to the children of a group that has no process of its own.
+
+    So if XCE has its group to itself, as under systemd's Delegate=yes, it moves into a leaf of it.
+    """
+    base = own.removesuffix(f"/{_SERVICE}")
+
+    def lists_memory(name: str) -> bool:
+        return b"memory" in read(f"{base}/{name}").split()
+
+    try:
+        if lists_memory("cgroup.controllers") and not lists_memory("cgroup.subtree_control"):
+            residents = set(map(int, read(f"{base}/cgroup.procs").split()))
+            if residents <= service:
+                os.makedirs(f"{base}/{_SERVICE}", exist_ok=True)
+                for pid in residents:
+                    _write(f"{base}/{_SERVICE}/cgroup.procs", pid)
+                own = f"{base}/{_SERVICE}"
+                _write(f"{base}/cgroup.subtree_control", "+memory")
+        return Hierarchy(V2, base, own, lists_memory("cgroup.subtree_control"))
+    except OSError:
+        return Hierarchy(V2, base, own, False)
+
+
+def _usable(hierarchy: Hierarchy, name: str) -> bool:
+    trial = f"{hierarchy.base}/xce-{name}"
+    try:
+        os.mkdir(trial)
+        os.rmdir(trial)
+    except OSError:
+        return False
+    doors = (f"{folder}/{hierarchy.dialect.join}" for folder in (hierarchy.base, hierarchy.outside))
+    return all(os.access(door, os.W_OK) for door in doors)
+
+
+def _children(path: str) -> list[str]:
+    if os.stat(path).st_nlink == 2:
+        return []
+    return [entry.path for entry in os.scandir(path) if entry.is_dir()]
+
+
+def _write(path: str, value: int | str) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)

@@ -1,0 +1,123 @@
+"""The environment that a job starts with."""
+
+import os
+import pwd
+from functools import cache, lru_cache
+
+from xce.model.job import Allocation, Job
+from xce.worker.spool import KeeperFiles, job_path, working_directory
+from xce.worker.wire import Settings
+
+MAX_HOSTS_VARIABLE = 4096  # past it LSF leaves LSB_HOSTS unset
+MAX_VARIABLE = 100_000  # the kernel refuses to start a program with one past 128 KiB
+
+# Variables that describe one job and are not always set: a job submitted by a job must not inherit them.
+_OF_ONE_JOB = frozenset(
+    b"LSB_HOSTS LSB_MCPU_HOSTS LSB_JOBINDEX_END LSB_JOBINDEX_STEP LSB_OUTPUTFILE LSB_ERRORFILE LSB_OUTDIR "
+    b"LSB_JOBFILENAME LSB_RESTART LSB_INTERACTIVE LSB_JOBGROUP LSB_BIND_CPU_LIST LSB_BIND_MEM_LIST "
+    b"LSB_AFFINITY_HOSTFILE LSB_JOBEXIT_STAT LSB_JOBEXIT_INFO LSB_REMOTEJID LSB_REMOTEINDEX LS_JOBPID".split()
+)
+
+
+def job_environment(
+    job: Job, allocation: Allocation, submitted: bytes, settings: Settings, files: KeeperFiles
+) -> dict[bytes, bytes]:
+    spec, program = job.spec, job.spec.program
+    directory = working_directory(job)
+    user = spec.request.user.encode()
+    tasks = b"%d" % allocation.tasks
+    variables = _inherited(submitted) | settings.environment
+    variables |= {
+        b"PWD": directory,
+        b"LS_SUBCWD": program.submit_dir,
+        b"LS_EXECCWD": directory,
+        b"LSB_JOBID": b"%d" % job.id,
+        b"LSB_JOBINDEX": b"%d" % job.index,
+        b"LSB_BATCH_JID": b"%d%s" % (job.id, _subscript(job)),
+        b"LSB_JOBNAME": job_name(job),
+        b"LSB_QUEUE": spec.request.queue.encode(),
+        b"LSB_PROJECT_NAME": spec.request.project.encode(),
+        b"LSB_SUB_HOST": spec.from_host.encode(),
+        b"LSB_EXEC_CLUSTER": settings.cluster.encode(),
+        b"LSB_JOB_EXECUSER": user,
+        b"LSFUSER": user,
+        b"LSB_EFFECTIVE_RSRCREQ": allocation.requirement.encode()[:MAX_VARIABLE],
+        b"LSB_EXIT_PRE_ABORT": b"99",
+        b"LSB_DJOB_NUMPROC": tasks,
+        b"LSB_MAX_NUM_PROCESSORS": tasks,
+        b"LSB_DJOB_HOSTFILE": files.hosts,
+        b"LSB_DJOB_RANKFILE": files.hosts,
+        **_placement(allocation),
+    }
+    if spec.array is not None:
+        variables[b"LSB_JOBINDEX_END"] = b"%d" % spec.array.runs[-1][1]
+        step = next((step for _, last, step in spec.array.runs if job.index <= last), 1)
+        variables[b"LSB_JOBINDEX_STEP"] = b"%d" % step
+    if program.outdir is not None:
+        variables[b"LSB_OUTDIR"] = job_path(job, program.outdir)
+    if program.interactive:
+        variables[b"LSB_INTERACTIVE"] = b"Y"
+    if spec.job_group:
+        variables[b"LSB_JOBGROUP"] = spec.job_group.encode()
+    if job.attempt > 1:
+        variables[b"LSB_RESTART"] = b"Y"
+    return variables
+
+
+def job_name(job: Job) -> bytes:
+    name = job.spec.name.encode() or job.spec.program.command
+    return name[:4094].replace(b"\0", b"") + _subscript(job)
+
+
+@lru_cache(maxsize=1)
+def host_file(allocation: Allocation) -> bytes:
+    """A line for each task, in the order of their ranks."""
+    return b"".join(f"{bucket.host}\n".encode() * bucket.tasks for bucket in allocation.buckets)
+
+
+@lru_cache(maxsize=1)
+def pinning(allocation: Allocation) -> tuple[frozenset[int], frozenset[int]]:
+    """The hardware threads and the NUMA nodes that the job has on its first host. Empty: any."""
+    here = [bucket for bucket in allocation.buckets if bucket.host == allocation.buckets[0].host]
+    threads = frozenset(thread for bucket in here for task in bucket.pinned for thread in task)
+    return threads, frozenset(node for bucket in here for node in bucket.memory_nodes)
+
+
+@lru_cache(maxsize=1)
+def _placement(allocation: Allocation) -> dict[bytes, bytes]:
+    counts = allocation.tasks_by_host()
+    first = allocation.buckets[0].host
+    gpus = dict.fromkeys(gpu for bucket in allocation.buckets if bucket.host == first for gpu in bucket.gpus)
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    if len(listed := " ".join(f"{host} {count}" for host, count in counts.items())) <= MAX_VARIABLE:
+        variables["LSB_MCPU_HOSTS"] = listed
+    if sum((len(host) + 1) * count for host, count in counts.items()) <= MAX_HOSTS_VARIABLE:
+        variables["LSB_HOSTS"] = " ".join(bucket.host for bucket in allocation.buckets for _ in range(bucket.tasks))
+    for name, numbers in zip(("LSB_BIND_CPU_LIST", "LSB_BIND_MEM_LIST"), pinning(allocation), strict=True):
+        if numbers:
+            variables[name] = ",".join(map(str, sorted(numbers)))
+    return {name.encode(): value.encode() for name, value in variables.items()}
+
+
+@lru_cache(maxsize=1)
+def _inherited(submitted: bytes) -> dict[bytes, bytes]:
+    entries = (entry.partition(b"=") for entry in submitted.split(b"\0"))
+    return account_defaults() | {
+        name: value for name, sign, value in entries if name and sign and name not in _OF_ONE_JOB
+    }
+
+
+@cache
+def account_defaults() -> dict[bytes, bytes]:
+    """What a job has even when it was submitted with no environment."""
+    variables = {b"PATH": b"/usr/local/bin:/usr/bin:/bin"}
+    try:
+        account = pwd.getpwuid(os.getuid())
+    except KeyError:  # a container's user may have no name
+        return variables
+    name = os.fsencode(account.pw_name)
+    return variables | {b"HOME": os.fsencode(account.pw_dir), b"USER": name, b"LOGNAME": name}
+
+
+def _subscript(job: Job) -> bytes:
+    return b"" if job.indices is None else b"[%d]" % job.index

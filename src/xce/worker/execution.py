@@ -1,0 +1,240 @@
+"""One attempt at a job, from opening its files to its result. This runs in a keeper."""
+
+import errno
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from xce.model.job import Job, Outcome, Term
+from xce.model.orders import AttemptId, Ended
+from xce.worker import report
+from xce.worker.environment import MAX_VARIABLE, host_file, job_environment, job_name, pinning
+from xce.worker.line import Line
+from xce.worker.linux import bind_memory
+from xce.worker.relay import Relay
+from xce.worker.spool import KeeperFiles, working_directory
+from xce.worker.streams import CannotStart, Streams, cannot, enter_directory
+from xce.worker.tree import FileAction, Tree
+from xce.worker.watch import Abandoned, Watch, exit_code_and_signal
+from xce.worker.wire import Settings
+
+SHELL = b"/bin/sh"
+POST_EXEC_LIMIT = 3600
+
+
+class Bench:
+    """What a keeper has to run jobs with. It lasts from one job to the next."""
+
+    def __init__(self, home: Path, files: KeeperFiles, line: Line, tree: Tree) -> None:
+        self.home = home
+        self.files = files
+        self.line = line
+        self.tree = tree
+        self.settings = Settings()
+        self.environment = b""
+        self.script: bytes | None = None
+        self.spent = False  # the last job left threads or descriptors behind, so this keeper must go
+        self._written: dict[bytes, tuple[bytes, int]] = {}
+
+    def provide(self, path: bytes, content: bytes) -> None:
+        """Have `content` in one of the keeper's files. The elements of an array find it there already."""
+        with suppress(FileNotFoundError):
+            if self._written.get(path) == (content, os.stat(path).st_ctime_ns):
+                return
+            os.unlink(path)
+        try:
+            with open(path, "wb") as file:
+                os.fchmod(file.fileno(), 0o500)
+                file.write(content)
+            self._written[path] = (content, os.stat(path).st_ctime_ns)
+        except OSError as error:
+            raise CannotStart(cannot("write", path, error)) from None
+
+
+class Execution:
+    def __init__(self, bench: Bench, attempt: AttemptId, job: Job) -> None:
+        assert job.run is not None
+        self._bench = bench
+        self._attempt = attempt
+        self._job = job
+        self._run = job.run
+        self._program = job.spec.program
+        self._tree = bench.tree
+        self._watch = Watch(attempt, job, bench.settings.kill_grace, bench.line, bench.tree)
+        self._streams = Streams(bench.home, job)
+        self._variables = job_environment(job, job.run.allocation, bench.environment, bench.settings, bench.files)
+        self._relay: Relay | None = None
+        self._has_report = False
+
+    def run(self) -> Ended:
+        tree, watch = self._tree, self._watch
+        tree.reset(limited=self._job.spec.request.mem_limit is not None)
+        try:
+            with watch.interruptible():
+                self._prepare()
+            outcome = self._run_commands()
+        except CannotStart as failure:
+            watch.clear_out()
+            outcome = Outcome(time.time(), failure.exit_code, term=failure.term, detail=str(failure))
+        except Abandoned:
+            self._bench.spent = True
+            detail = f"{watch.detail} The job was still waiting to open its files.".lstrip()
+            outcome = Outcome(time.time(), term=watch.term, detail=detail)
+        outcome = self._finish(outcome)
+        return Ended(self._attempt, outcome, tree.usage())
+
+    def _prepare(self) -> None:
+        """Every path of the user's is touched from here on, so this is where a keeper would become that user."""
+        bench, job, program = self._bench, self._job, self._program
+        if program.interactive:
+            self._connect_client()
+        os.umask(program.umask)
+        enter_directory(job)
+        self._streams.open()
+        for stream, path in self._streams.paths.items():
+            if stream == 2 or program.stdout is not None:
+                self._variables[b"LSB_OUTPUTFILE" if stream == 1 else b"LSB_ERRORFILE"] = path
+        if self._wants_report():
+            home, directory = self._variables.get(b"HOME", b""), working_directory(job)
+            self._streams.write(report.header(job, self._run, job_name(job), bench.settings.cluster, home, directory))
+            self._has_report = True
+        bench.provide(bench.files.hosts, host_file(self._run.allocation))
+
+    def _connect_client(self) -> None:
+        bench = self._bench
+        bench.spent = True
+        try:
+            terminal = self._program.interactive == "terminal"
+            self._relay = Relay(bench.settings.daemon_socket, self._attempt, terminal=terminal)
+        except OSError as error:
+            raise CannotStart(f"Cannot reach the interactive client: {error.strerror}.") from None
+        bench.line.watch_client(self._relay.socket)
+        self._relay.wait_for_client()
+
+    def _wants_report(self) -> bool:
+        return (
+            self._program.stdout is not None
+            and self._bench.settings.job_report
+            and self._variables.get(b"LSB_JOB_REPORT_MAIL", b"").upper() != b"N"
+            and self._streams.is_file(1)
+        )
+
+    def _run_commands(self) -> Outcome:
+        program, watch = self._program, self._watch
+        argv = self._command()
+        if program.pre_exec is not None:
+            self._spawn([SHELL, b"-c", program.pre_exec], with_input=False)
+            code, number = exit_code_and_signal(watch.follow_command())
+            if code or watch.term:
+                watch.clear_out()
+                detail = watch.detail if watch.term else f"The pre-execution command exited with code {code}."
+                return Outcome(time.time(), code, number, watch.term or Term.PRE_EXEC_FAIL, detail)
+        self._spawn(argv)
+        status = watch.follow_command()
+        term = watch.term  # what befalls its leftovers is not the cause of the job's end
+        watch.clear_out()
+        code, number = exit_code_and_signal(status)
+        outcome = Outcome(time.time(), code, number, term, watch.detail if term else self._explain(code))
+        return outcome if program.post_exec is None else self._post_exec(program.post_exec, status, outcome)
+
+    def _post_exec(self, command: bytes, status: int, outcome: Outcome) -> Outcome:
+        """It runs however the job ended, under a watch of its own, and cannot change the job's exit code."""
+        bench, spec = self._bench, self._job.spec
+        request = replace(spec.request, run_limit=POST_EXEC_LIMIT)
+        program = replace(spec.program, warning=None, cpu_limit=None)
+        job = replace(self._job, spec=replace(spec, request=request, program=program))
+        watch = Watch(self._attempt, job, bench.settings.kill_grace, bench.line, self._tree)
+        self._variables[b"LSB_JOBEXIT_STAT"] = b"%d" % status
+        try:
+            self._spawn([SHELL, b"-c", command], with_input=False)
+        except CannotStart as failure:
+            return _noting(outcome, str(failure))
+        code, _ = exit_code_and_signal(watch.follow_command())
+        watch.clear_out()
+        return _noting(outcome, f"The post-execution command exited with code {code}.") if code else outcome
+
+    def _command(self) -> list[bytes]:
+        bench, program = self._bench, self._program
+        script = bench.script
+        if script is None and len(program.command) <= MAX_VARIABLE:
+            return [SHELL, b"-c", program.command]
+        bench.provide(bench.files.script, program.command if script is None else script)
+        self._variables[b"LSB_JOBFILENAME"] = bench.files.script
+        # The interpreter is run by name, because the cluster's folder may be mounted noexec.
+        interpreter = (
+            script[2:4096].partition(b"\n")[0].strip().split(None, 1) if script and script[:2] == b"#!" else []
+        )
+        return [*(interpreter or [SHELL]), bench.files.script, *program.arguments]
+
+    def _spawn(self, argv: list[bytes], *, with_input: bool = True) -> None:
+        path = argv[0]
+        if (shell := self._program.login_shell) is not None:
+            # A leading dash makes a login shell of every family; csh refuses -l beside -c.
+            path = shell
+            argv = [b"-" + os.path.basename(shell), b"-c", os.fsencode("exec " + shlex.join(map(os.fsdecode, argv)))]
+        try:
+            with _pinned(*pinning(self._run.allocation)):
+                self._tree.spawn(path, argv, self._variables, self._file_actions(with_input))
+        except (OSError, ValueError) as error:
+            code = 127 if getattr(error, "errno", None) == errno.ENOENT else 126
+            raise CannotStart(cannot("run", path, error), exit_code=code) from None
+
+    def _file_actions(self, with_input: bool) -> list[FileAction]:
+        fds = self._streams.fds if self._relay is None else self._relay.fds | self._streams.fds
+        actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, fds[1], 1), (os.POSIX_SPAWN_DUP2, fds.get(2, fds[1]), 2)]
+        if with_input and 0 in fds:  # else it has the keeper's, which is /dev/null
+            actions.append((os.POSIX_SPAWN_DUP2, fds[0], 0))
+        if self._relay and self._relay.terminal:  # a new session takes the first terminal that it opens as its own
+            actions += [(os.POSIX_SPAWN_OPEN, 3, self._relay.terminal, os.O_RDWR, 0), (os.POSIX_SPAWN_CLOSE, 3)]
+        return actions
+
+    def _explain(self, code: int) -> str:
+        """The shell's two codes for a command that it could not run, with its own words if they can be found."""
+        if code not in (126, 127):
+            return ""
+        cause = "A command was not found" if code == 127 else "A command could not be executed"
+        words = self._streams.last_error_line()
+        signs = ("not found", "No such file", "Permission denied", "Is a directory", "format error")
+        return f"{cause}: {words}" if any(sign in words for sign in signs) else f"{cause} (exit code {code})."
+
+    def _finish(self, outcome: Outcome) -> Outcome:
+        tree, streams = self._tree, self._streams
+        if self._has_report:
+            figures = (tree.usage(), self._watch.run_time, tree.peak_count, streams.paths.get(2))
+            try:
+                streams.write(report.summary(self._job, self._run, outcome, *figures))
+            except CannotStart as failure:
+                outcome = _noting(outcome, str(failure))
+        streams.close()
+        os.chdir("/")  # else the job's file system could not be unmounted
+        if relay := self._relay:
+            relay.close_job_side()
+            self._watch.wait_for(relay.delivered)
+            relay.close()
+        return outcome
+
+
+def _noting(outcome: Outcome, sentence: str) -> Outcome:
+    return replace(outcome, detail=f"{outcome.detail} {sentence}".lstrip())
+
+
+@contextmanager
+def _pinned(threads: frozenset[int], nodes: frozenset[int]) -> Iterator[None]:
+    """Pin the keeper for as long as it takes a child to inherit that. Threads that this machine lacks are left out."""
+    allowed = os.sched_getaffinity(0) if threads else set()
+    if usable := allowed & threads:
+        os.sched_setaffinity(0, usable)
+    if nodes:
+        bind_memory(nodes)
+    try:
+        yield
+    finally:
+        if usable:
+            os.sched_setaffinity(0, allowed)
+        if nodes:
+            bind_memory(())

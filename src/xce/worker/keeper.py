@@ -1,0 +1,63 @@
+"""A keeper: a process forked from the launcher that runs one job at a time.
+
+It is the reaper of all that its job forks, so it knows exactly when nothing is left. A path that hangs stops this
+keeper alone. Being reused, it costs a job neither a fork of Python nor a move between control groups.
+"""
+
+import os
+import shutil
+import socket
+from contextlib import suppress
+
+from msgspec import msgpack
+
+from xce.model.job import Job
+from xce.worker.cgroups import Group, Hierarchy
+from xce.worker.execution import Bench, Execution
+from xce.worker.line import Line
+from xce.worker.linux import become_reaper
+from xce.worker.spool import KeeperFiles, Layout
+from xce.worker.tree import Tree
+from xce.worker.wire import Close, Environment, Script, Settings, Start
+
+_decode_job = msgpack.Decoder(Job).decode
+
+
+def keep(sock: socket.socket, layout: Layout, files: KeeperFiles, hierarchy: Hierarchy | None) -> None:
+    become_reaper(b"xce-keeper")
+    group = Group(hierarchy, files.name) if hierarchy else None
+    with suppress(OSError):  # on a full disk, each job is told which file could not be written
+        files.folder.mkdir()
+        if group:
+            os.symlink(group.path, files.cgroup)
+    line = Line(sock, files)
+    _serve(Bench(layout.home, files, line, Tree(group)))
+    if group:
+        group.remove()
+    if not (line.orphaned and line.save_result()):
+        shutil.rmtree(files.folder, ignore_errors=True)
+
+
+def _serve(bench: Bench) -> None:
+    line = bench.line
+    while line.inbox or not line.orphaned:
+        if not line.inbox:
+            line.wait(None)
+            if line.told_to_quit and not line.inbox:
+                return
+            continue
+        match line.inbox.popleft():
+            case Start(attempt, job):
+                result = Execution(bench, attempt, _decode_job(job)).run()
+                last = bench.spent or line.told_to_quit or line.orphaned
+                line.finish(result, last=last)
+                if last:
+                    return
+            case Settings() as settings:
+                bench.settings = settings
+            case Environment(entries):
+                bench.environment = entries
+            case Script(text):
+                bench.script = text
+            case Close():
+                return

@@ -1,0 +1,185 @@
+"""The launcher: the process that outlives the daemon, hands jobs to keepers, and holds results until acknowledged."""
+
+import fcntl
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from msgspec import DecodeError
+
+from xce.model.job import Outcome, Term, Usage
+from xce.model.orders import Ended, Report, Signal, Terminate
+from xce.worker import cgroups, sockets
+from xce.worker.environment import account_defaults
+from xce.worker.ledger import Given, Ledger
+from xce.worker.linux import become_reaper, signal_pipe
+from xce.worker.poller import Poller
+from xce.worker.pool import Pool
+from xce.worker.spool import Layout
+from xce.worker.wire import (
+    Acknowledge,
+    Channel,
+    Close,
+    Downward,
+    Environment,
+    Hello,
+    Script,
+    Settings,
+    Start,
+    decode_downward,
+)
+
+LINGER = 2.0  # with nothing to do, for a daemon that has died to come back
+_BACKLOG = 2**20  # bytes that the daemon may be behind before usage reports are dropped
+
+
+class Launcher:
+    def __init__(self, layout: Layout, lock: int, listener: socket.socket, hierarchy: cgroups.Hierarchy | None) -> None:
+        self._lock = lock
+        self._listener = listener
+        self._tracking = hierarchy.dialect.title if hierarchy else "process tracking"
+        self._ledger = Ledger(layout)
+        self._poller = Poller()
+        self._pool = Pool(layout, os.urandom(4).hex(), hierarchy, self._poller, self._report)
+        self._daemon: Channel[Downward] | None = None
+        self._greeted = False
+        self._closing = False
+        self._leave_at = monotonic() + 5 * LINGER
+        self._settings, self._environment, self._script = Settings(), Environment(), Script()
+        self._signals = signal_pipe(signal.SIGCHLD)
+        listener.setblocking(False)
+        self._poller.watch(self._signals, self._reap)
+        self._poller.watch(listener.fileno(), self._accept)
+        self._pool.adopt(self._ledger.running)
+
+    def run(self) -> None:
+        pool = self._pool
+        while True:
+            attended = self._daemon is not None and not self._closing
+            deleted = not attended and os.fstat(self._lock).st_nlink == 0
+            if deleted:
+                self._end_all_jobs()
+            leaving = not attended and not pool.busy and (deleted or monotonic() >= self._leave_at)
+            timeout = pool.tend(closing=leaving)
+            self._ledger.flush()  # before any keeper hears of a job, or the daemon of a result
+            if leaving and pool.is_empty:
+                if deleted or self._ledger.hand_on() or not self._ledger.results:
+                    return
+                self._hang_up()  # the disk is full: hold the results until a daemon comes or there is room
+            self._poller.turn(timeout if attended else min(timeout or 0.5, 0.5))
+
+    def _reap(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self._signals, 4096)
+        self._pool.reap()
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except OSError:
+            return
+        self._hang_up()  # what a dead daemon had sent and we have not read is not `known`, so it is sent again
+        self._daemon = Channel(sock, decode_downward)
+        self._poller.watch(self._daemon.fd, self._read)
+        ledger = self._ledger
+        hello = Hello(os.getpid(), self._tracking, ledger.lineage, [*ledger.running, *ledger.results])
+        self._poller.send(self._daemon, hello)
+
+    def _hang_up(self) -> None:
+        if self._daemon:
+            self._poller.close(self._daemon)
+            self._leave_at = monotonic() + (0 if self._closing else LINGER)
+        self._daemon = None
+        self._greeted = self._closing = False
+        self._environment, self._script = Environment(), Script()
+
+    def _read(self) -> None:
+        assert self._daemon
+        try:
+            messages = self._daemon.receive()
+        except DecodeError:
+            messages = None
+        if messages is None:
+            self._hang_up()
+        for message in messages or ():
+            self._obey(message)
+
+    def _obey(self, message: Downward) -> None:
+        match message:
+            case Start():
+                self._start(message)
+            case Acknowledge():
+                self._ledger.record(message)
+            case Environment():
+                self._environment = message
+            case Script():
+                self._script = message
+            case Settings():
+                self._configure(message)
+            case Close():
+                # With no job running, the connection stays until the exit, which the daemon thus waits for.
+                self._closing, self._leave_at = True, 0
+                if self._pool.busy:
+                    self._hang_up()
+            case _:
+                self._pool.forward(message)
+
+    def _configure(self, settings: Settings) -> None:
+        self._settings = settings
+        if self._daemon and not self._greeted:
+            self._greeted = True
+            for result in self._ledger.results.values():
+                self._poller.send(self._daemon, result)
+            self._pool.warm_up()
+
+    def _start(self, start: Start) -> None:
+        if start.attempt in self._ledger:
+            return
+        try:
+            keeper, channel = self._pool.assign(start.attempt, self._settings)
+        except OSError as error:
+            outcome = Outcome(time.time(), detail=f"Cannot start a process for the job: {error.strerror}.")
+            self._report(Ended(start.attempt, outcome, Usage()))
+        else:
+            self._ledger.record(Given(start.attempt, keeper))
+            channel.put_start(start, self._environment, self._script)
+
+    def _report(self, report: Report) -> None:
+        ended = isinstance(report, Ended)
+        if isinstance(report, Ended):
+            self._ledger.record(report)
+        if self._daemon and self._greeted and (ended or len(self._daemon.unsent) < _BACKLOG):
+            self._poller.send(self._daemon, report)
+
+    def _end_all_jobs(self) -> None:
+        """Nobody can ask for their results any more, or stop them."""
+        for attempt, keeper in self._pool.busy.items():
+            if keeper.ending is None:
+                self._pool.forward(Terminate(attempt, Term.LOST, "The cluster's folder was deleted."))
+            elif monotonic() - keeper.since > 1:
+                self._pool.forward(Signal(attempt, signal.SIGKILL))
+
+
+def main(home: str) -> None:
+    """Exits once a launcher listens, and leaves that launcher running as nobody's child."""
+    layout = Layout(Path(home))
+    os.umask(0o077)
+    lock = os.open(layout.lock, os.O_RDWR | os.O_CREAT)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return
+    layout.keepers.mkdir(exist_ok=True)
+    listener = sockets.listen(layout.socket)
+    hierarchy = cgroups.detect(os.urandom(4).hex(), {os.getpid(), os.getppid()})
+    if os.fork() == 0:
+        become_reaper(b"xce-launcher")
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        account_defaults()  # looked up once, for all keepers
+        Launcher(layout, lock, listener, hierarchy).run()
+        os.close(lock)  # before the daemon sees its connection close, and starts another
+    os._exit(0)

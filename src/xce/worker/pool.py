@@ -1,0 +1,201 @@
+"""The launcher's keepers: forking, adopting, retiring and burying them."""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from time import monotonic
+
+from xce.model.job import Outcome, Term, Usage
+from xce.model.orders import AttemptId, Ended, Report, Running, Terminate
+from xce.worker import remains, sockets
+from xce.worker.cgroups import Hierarchy
+from xce.worker.keeper import keep
+from xce.worker.poller import Poller
+from xce.worker.spool import KeeperFiles, Layout
+from xce.worker.wire import Channel, Close, Control, Settings, Upward, decode_upward
+
+IDLE_LIFE = 5.0
+SILENCE = 30.0  # a keeper reports every few seconds unless the kernel holds it, as on a dead file server
+BURIAL = 10.0  # for killed processes to go
+
+
+class Keeper:
+    def __init__(self, files: KeeperFiles, pid: int | None, channel: Channel[Upward] | None) -> None:
+        self.files = files
+        self.pid = pid  # None if an earlier launcher forked it
+        self.channel = channel
+        self.reusable = pid is not None
+        self.settings: Settings | None = None
+        self.attempt: AttemptId | None = None
+        self.usage = Usage()
+        self.ending: Terminate | None = None
+        self.since = monotonic()  # when it last spoke, was told to end its job, or died
+
+
+class Pool:
+    def __init__(
+        self, layout: Layout, name: str, hierarchy: Hierarchy | None, poller: Poller, report: Callable[[Report], None]
+    ) -> None:
+        self.busy: dict[AttemptId, Keeper] = {}
+        self._layout = layout
+        self._names = (f"{name}-{number}" for number in count(1))
+        self._hierarchy = hierarchy
+        self._poller = poller
+        self._report = report
+        self._living: set[Keeper] = set()
+        self._idle: list[Keeper] = []  # the one that worked last is last
+        self._ending: set[Keeper] = set()
+        self._dead: list[Keeper] = []
+        self._children: set[int] = set()
+        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # a socket for each keeper; jobs get the old limit back
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limit[1],) * 2)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._living or self._dead or self._children)
+
+    def adopt(self, running: dict[AttemptId, str]) -> None:
+        """Take over what earlier launchers have left."""
+        attempts = {name: attempt for attempt, name in running.items()}
+        for name in attempts.keys() | os.listdir(self._layout.keepers):
+            keeper = Keeper(KeeperFiles(self._layout, name), None, None)
+            if name in attempts:
+                keeper.attempt = attempts[name]
+                self.busy[attempts[name]] = keeper
+            try:
+                self._connect(keeper, sockets.connect(keeper.files.socket))
+            except OSError:
+                self._dead.append(keeper)
+
+    def warm_up(self) -> None:
+        if not self._idle:
+            with suppress(OSError):
+                self._idle.append(self._fork())
+
+    def assign(self, attempt: AttemptId, settings: Settings) -> tuple[str, Channel[Upward]]:
+        """The name and the channel of a keeper that is ready for this job."""
+        keeper = self._idle.pop() if self._idle else self._fork()
+        assert keeper.channel
+        if keeper.settings is not settings:
+            keeper.settings = settings
+            keeper.channel.put(settings)
+        keeper.attempt, keeper.usage = attempt, Usage()
+        self.busy[attempt] = keeper
+        self._poller.flush_later(keeper.channel)
+        return keeper.files.name, keeper.channel
+
+    def forward(self, order: Control) -> None:
+        keeper = self.busy.get(order.attempt)
+        if keeper and keeper.channel:
+            self._poller.send(keeper.channel, order)
+            if isinstance(order, Terminate) and keeper.ending is None:
+                keeper.ending, keeper.since = order, monotonic()
+                self._ending.add(keeper)
+
+    def reap(self) -> None:
+        with suppress(ChildProcessError):
+            while pid := os.waitpid(-1, os.WNOHANG)[0]:
+                self._children.discard(pid)
+
+    def tend(self, *, closing: bool) -> float | None:
+        """Do what has come due, and return the seconds until more may. One idle keeper stays until `closing`."""
+        now = monotonic()
+        spare = 0 if closing else 1
+        while len(self._idle) > spare and (closing or now - self._idle[0].since > IDLE_LIFE):
+            if channel := self._idle.pop(0).channel:
+                self._poller.send(channel, Close())
+        for keeper in self._ending:
+            if keeper.pid is not None and now - keeper.since > SILENCE:
+                os.kill(keeper.pid, signal.SIGKILL)
+        if self._dead:
+            self._dead = [keeper for keeper in self._dead if not self._bury(keeper)]
+            return 0.02
+        return 1.0 if self._ending or len(self._idle) > spare else None
+
+    def _fork(self) -> Keeper:
+        files = KeeperFiles(self._layout, next(self._names))
+        ours, theirs = socket.socketpair()
+        with theirs:
+            gc.freeze()  # so that the child's collector leaves shared pages alone
+            pid = os.fork()
+            if pid == 0:
+                self._become_keeper(theirs, files)
+        keeper = Keeper(files, pid, None)
+        self._children.add(pid)
+        self._connect(keeper, ours)
+        return keeper
+
+    def _become_keeper(self, sock: socket.socket, files: KeeperFiles) -> None:
+        try:
+            signal.set_wakeup_fd(-1)
+            os.dup2(sock.fileno(), 3, inheritable=False)
+            os.closerange(4, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
+            keep(socket.socket(fileno=3), self._layout, files, self._hierarchy)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+
+    def _connect(self, keeper: Keeper, sock: socket.socket) -> None:
+        keeper.channel = Channel(sock, decode_upward)
+        self._living.add(keeper)
+        self._poller.watch(keeper.channel.fd, lambda: self._read(keeper))
+
+    def _read(self, keeper: Keeper) -> None:
+        assert keeper.channel
+        messages = keeper.channel.receive()
+        keeper.since = monotonic()
+        if messages is None:
+            self._poller.close(keeper.channel)
+            keeper.channel = None
+            self._living.remove(keeper)
+            self._ending.discard(keeper)
+            if keeper in self._idle:
+                self._idle.remove(keeper)
+            self._dead.append(keeper)
+        for message in messages or ():
+            match message:
+                case Close():
+                    keeper.reusable = False
+                case Running():
+                    keeper.usage = message.usage
+                    self._report(message)
+                case Ended() if message.attempt == keeper.attempt:
+                    self._release(keeper, message)
+                    if keeper.reusable:
+                        self._idle.append(keeper)
+
+    def _release(self, keeper: Keeper, result: Ended) -> None:
+        del self.busy[result.attempt]
+        self._ending.discard(keeper)
+        keeper.attempt = keeper.ending = None
+        self._report(result)
+
+    def _bury(self, keeper: Keeper) -> bool:
+        """Say whether it is over. A job is reported as lost only once its processes have gone."""
+        patient = monotonic() - keeper.since < BURIAL
+        if keeper.attempt is not None:
+            result = remains.saved_result(keeper.files)
+            if result is None or result.attempt != keeper.attempt:
+                if remains.kill_strays(keeper.files, self._children) and patient:
+                    return False
+                result = Ended(keeper.attempt, _lost(keeper.ending), keeper.usage)
+            self._release(keeper, result)
+            return False  # the ledger takes the result before its file goes
+        return remains.remove(keeper.files) or not patient
+
+
+def _lost(ending: Terminate | None) -> Outcome:
+    if ending:
+        return Outcome(time.time(), term=ending.term, detail=ending.detail)
+    detail = "The process that watched the job was killed, or its host restarted, so the job's result is unknown."
+    return Outcome(time.time(), term=Term.LOST, detail=detail)

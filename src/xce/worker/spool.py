@@ -1,0 +1,73 @@
+"""Where the worker keeps its files, and where a job's files are."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from xce.model.job import Job
+
+_PLACEHOLDER = re.compile(rb"%[JI]")
+
+
+class Layout:
+    """The worker's private files in a cluster's folder."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.folder = home / "worker"
+        self.lock = self.folder / "lock"
+        self.socket = self.folder / "socket"
+        self.log = self.folder / "log"
+        self.ledger = self.folder / "ledger"
+        self.lineage = self.folder / "lineage"
+        self.keepers = self.folder / "keepers"
+
+
+class KeeperFiles:
+    """One keeper's folder. It lasts as long as anything of the keeper may be left."""
+
+    def __init__(self, layout: Layout, name: str) -> None:
+        self.name = name
+        self.folder = layout.keepers / name
+        self.socket = self.folder / "socket"  # by which a later launcher adopts it
+        self.cgroup = self.folder / "cgroup"  # a link to its group
+        self.result = self.folder / "result"  # written only if its launcher has died
+        self.script = os.fsencode(self.folder / "script")
+        self.hosts = os.fsencode(self.folder / "hosts")
+
+
+def output_path(home: Path, job: Job, stream: Literal["stdout", "stderr"]) -> bytes | None:
+    """The file that a started job writes `stream` to. None if it joins the other stream or goes to the client."""
+    program = job.spec.program
+    name = program.stdout if stream == "stdout" else program.stderr
+    if name is None:
+        if stream == "stderr" or program.interactive:
+            return None
+        return b"%s/spool/%d/%s.out" % (os.fsencode(home), job.id // 1000, _stem(job))
+    path = job_path(job, name)
+    if path.endswith(b"/") or os.path.isdir(path):
+        return os.path.join(path, _stem(job) + (b".out" if stream == "stdout" else b".err"))
+    return path
+
+
+def working_directory(job: Job) -> bytes:
+    program = job.spec.program
+    return program.submit_dir if program.cwd is None else os.path.join(program.submit_dir, _expand(job, program.cwd))
+
+
+def job_path(job: Job, name: bytes) -> bytes:
+    """A path that the user gave, made absolute and with %J and %I filled in."""
+    return os.path.join(working_directory(job), _expand(job, name))
+
+
+def has_placeholder(name: bytes) -> bool:
+    return _PLACEHOLDER.search(name) is not None
+
+
+def _expand(job: Job, name: bytes) -> bytes:
+    return _PLACEHOLDER.sub(lambda found: b"%d" % (job.id if found[0] == b"%J" else job.index), name)
+
+
+def _stem(job: Job) -> bytes:
+    return b"%d" % job.id if job.indices is None else b"%d.%d" % (job.id, job.index)

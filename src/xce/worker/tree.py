@@ -1,0 +1,118 @@
+"""All the processes of a keeper's present job, as one thing to start, measure and signal."""
+
+import os
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from xce.model.job import Usage
+from xce.worker import processes
+from xce.worker.cgroups import Group
+from xce.worker.processes import Descendants, Process
+
+FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int, int]
+
+MB = 2**20
+_CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+
+
+class Tree:
+    def __init__(self, group: Group | None) -> None:
+        self._group = group
+        self._descendants = Descendants()
+        self.reset(limited=False)
+
+    def reset(self, *, limited: bool) -> None:
+        """Get ready for another job, which may be `limited` in memory."""
+        self.pid = 0  # of the command that was started last
+        self.status: int | None = None  # its wait status, once it has ended
+        self.empty = True
+        self.cpu_time = 0.0
+        self.memory = 0
+        self.peak_memory = 0
+        self.count = 0
+        self.peak_count = 0
+        self._reaped_cpu_time = 0.0
+        self._limited = limited
+
+    def spawn(
+        self, path: bytes, argv: Sequence[bytes], environment: Mapping[bytes, bytes], actions: Sequence[FileAction]
+    ) -> None:
+        """Start a program in a session of its own, with every signal at its default."""
+        if self._group:
+            try:
+                if self.empty and self._group.has_memory and (self._limited or self._group.was_limited):
+                    self._group.remove()  # a new one is not charged for what earlier jobs left
+                self._group.enter()
+            except OSError:  # the machine's limit on groups, say: being the reaper is enough
+                self._group = None
+        self.pid = os.posix_spawn(
+            path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
+        )
+        self.status = None
+        self.empty = False
+
+    def reap(self) -> None:
+        while not self.empty:
+            try:
+                pid, status, used = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.empty = True
+                self.memory = self.count = 0
+                return
+            if not pid:
+                return
+            if pid == self.pid and self.status is None:
+                self.status = status
+            self._reaped_cpu_time += used.ru_utime + used.ru_stime
+            self.cpu_time = max(self.cpu_time, self._reaped_cpu_time)
+            # A child's peak starts at its parent's, so it is the job's own only when it is above the keeper's.
+            if used.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024:
+                self.peak_memory = max(self.peak_memory, used.ru_maxrss * 1024)
+
+    def members(self) -> list[Process]:
+        found = processes.inspect(self._group.members()) if self._group else []
+        # A privileged job can leave its group, but not its reaper.
+        return found or self._descendants.find()
+
+    def measure(self, limit: int | None) -> None:
+        members = self.members()
+        self.count = sum(not process.dead for process in members)
+        self.cpu_time = max(self.cpu_time, self._reaped_cpu_time + sum(process.cpu_time for process in members))
+        self.memory = sum(process.resident for process in members)
+        # That sum counts shared pages many times, and mapped files. Look closer where it matters.
+        if (self.count > 1 and self.memory > 32 * MB) or (limit is not None and self.memory > limit):
+            self.memory = min(self.memory, self._own_memory(members))
+        self.peak_memory = max(self.peak_memory, self.memory)
+        self.peak_count = max(self.peak_count, self.count)
+
+    def limit_memory(self, limit: int | None) -> None:
+        """Have the kernel kill a little past `limit`, which leaves a job that grows slowly a catchable signal."""
+        if self._group and self._group.has_memory:
+            with suppress(OSError):
+                self._group.set_ceiling(None if limit is None else min(limit + max(limit // 10, 8 * MB), 2**62))
+
+    def killed_for_memory(self) -> bool:
+        peak = self._group.killed_at() if self._group else None
+        self.peak_memory = max(self.peak_memory, peak or 0)
+        return peak is not None
+
+    def signal(self, number: int) -> None:
+        """Signal every process once. STOP and KILL also catch those that are forked meanwhile."""
+        reached: set[int] = set()
+        for _ in range(100 if number in (signal.SIGSTOP, signal.SIGKILL) else 1):
+            pids = [process.pid for process in self.members() if process.pid not in reached]
+            if not pids:
+                break
+            processes.send(pids, number)
+            reached.update(pids)
+
+    def usage(self) -> Usage:
+        return Usage(self.cpu_time, self.memory, self.peak_memory, self.count, self.pid)
+
+    def _own_memory(self, members: list[Process]) -> int:
+        if self._group and self._group.has_memory:
+            with suppress(OSError):
+                return self._group.own_memory()
+        return processes.own_memory(members)

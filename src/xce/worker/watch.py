@@ -1,0 +1,230 @@
+"""Watching one running job: its orders, its limits, and the signals that end it."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from signal import (
+    ITIMER_REAL,
+    SIG_IGN,
+    SIGALRM,
+    SIGCONT,
+    SIGHUP,
+    SIGINT,
+    SIGKILL,
+    SIGSTOP,
+    SIGTERM,
+    SIGUSR2,
+    SIGXCPU,
+    setitimer,
+    signal,
+)
+from time import monotonic, process_time
+
+from xce.model.job import Job, Term
+from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
+from xce.worker.line import Line
+from xce.worker.report import duration, size
+from xce.worker.tree import Tree
+
+REPORT_INTERVAL = 2.0
+FIRST_SAMPLE = 0.05
+SETTLE = 0.2  # for what a finished command leaves behind, such as a `tee`, to end by itself
+SHORT_GRACE = 1.0  # for those leftovers, and for a job that is eating other jobs' memory
+
+_FIRST_SIGNAL = {Term.RUNLIMIT: SIGUSR2, Term.DEADLINE: SIGUSR2, Term.CPULIMIT: SIGXCPU}
+
+
+class Abandoned(Exception):
+    """The job was ended while a call on its behalf was blocked."""
+
+
+class Watch:
+    def __init__(self, attempt: AttemptId, job: Job, grace: float, line: Line, tree: Tree) -> None:
+        self.term: Term | None = None
+        self._detail = ""
+        self._attempt = attempt
+        self._line = line
+        self._tree = tree
+        self._grace = grace
+        self._run_limit = job.spec.request.run_limit
+        self._mem_limit = job.spec.request.mem_limit
+        self._cpu_limit = job.spec.program.cpu_limit
+        self._warning = job.spec.program.warning
+        now = monotonic()
+        self._clock_zero = now  # moves forward by the length of each suspension
+        self._suspended_at: float | None = None
+        self._next_sample = now + FIRST_SAMPLE
+        self._next_report = now + REPORT_INTERVAL
+        self._signals: list[int] = []  # still to send
+        self._last_signal: int | None = None
+        self._next_signal = math.inf
+        self._signal_gap = grace
+
+    @property
+    def run_time(self) -> float:
+        return (self._suspended_at or monotonic()) - self._clock_zero
+
+    @property
+    def detail(self) -> str:
+        if self.term is Term.MEMLIMIT and self._mem_limit is not None and not self._detail:
+            return f"The job reached {size(self._tree.peak_memory)} of memory; its limit is {size(self._mem_limit)}."
+        return self._detail
+
+    def follow_command(self) -> int:
+        """Watch until the command that has just been started ends, and return its wait status."""
+        tree = self._tree
+        if self._mem_limit is not None:
+            tree.limit_memory(self._mem_limit)
+        if self._suspended_at is not None:
+            tree.signal(SIGSTOP)
+        while tree.status is None:
+            self._step(math.inf)
+        return tree.status
+
+    def clear_out(self) -> None:
+        """Return when no process is left."""
+        tree = self._tree
+        if not tree.empty and not self._signals:
+            self._escalate(SIGTERM, min(self._grace, SHORT_GRACE), delay=SETTLE)
+        pause = 0.005
+        while not tree.empty:
+            # A shell's background commands ignore INT, so their grace would be spent for nothing.
+            if (last := self._last_signal) and all(member.ignores(last) for member in tree.members()):
+                self._next_signal = min(self._next_signal, monotonic())
+            self._step(pause)
+            pause = min(pause * 2, 0.5)
+        self._signals, self._last_signal, self._next_signal = [], None, math.inf
+
+    def wait_for(self, condition: Callable[[], bool]) -> None:
+        """Wait with no process left. Once the job has been told to end, wait only briefly."""
+        give_up = math.inf
+        pause = 0.001
+        while not condition() and monotonic() < give_up:
+            self._step(pause)
+            pause = min(pause * 2, 0.1)
+            if self.term:
+                give_up = min(give_up, monotonic() + 2 * SHORT_GRACE)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Keep watch during calls that may block, such as opening a FIFO, and break them off if the job is ended."""
+
+        def look_up(*_: object) -> None:
+            self._step(0)
+            if self.term:
+                raise Abandoned
+            setitimer(ITIMER_REAL, 0.1)
+
+        signal(SIGALRM, look_up)
+        setitimer(ITIMER_REAL, 0.1)
+        try:
+            yield
+        finally:
+            signal(SIGALRM, SIG_IGN)
+            setitimer(ITIMER_REAL, 0)
+
+    def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
+        if self.term is None:
+            self.term, self._detail = term, detail
+            gap = min(self._grace, SHORT_GRACE) if term is Term.MEMLIMIT else self._grace
+            self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
+
+    def _step(self, longest: float) -> None:
+        line, tree = self._line, self._tree
+        if not line.inbox:
+            due = min(self._next_sample, self._next_report, self._next_signal, self._next_run_limit_event())
+            line.wait(min(longest, due - monotonic()))
+        tree.reap()
+        if self._mem_limit is not None and tree.killed_for_memory():
+            self.end(Term.MEMLIMIT)
+        if tree.empty and tree.status is not None and longest == math.inf:
+            return  # the command has ended by itself, whatever else has come due
+        while line.inbox:
+            self._obey(line.inbox.popleft())
+        if line.client_gone:
+            self.end(Term.OWNER, "The interactive client went away.", SIGHUP)
+        if line.told_to_quit:
+            self.end(Term.LOST, "The job's keeper was told to quit, as when a host shuts down.", SIGTERM)
+        self._do_what_is_due(monotonic())
+
+    def _obey(self, order: object) -> None:
+        if getattr(order, "attempt", None) != self._attempt:
+            return
+        match order:
+            case Terminate():
+                self.end(order.term, order.detail)
+            case Signal():
+                if 0 < order.number <= 64:
+                    self._tree.signal(order.number)
+            case Suspend() if self._suspended_at is None and not self._signals:
+                self._suspended_at = monotonic()
+                self._tree.signal(SIGSTOP)
+            case Resume():
+                self._resume()
+            case SetLimits():
+                self._run_limit = order.run_limit
+                if order.mem_limit != self._mem_limit and self.term is None:
+                    self._mem_limit = order.mem_limit
+                    self._tree.limit_memory(order.mem_limit)
+                    self._next_sample = monotonic()
+
+    def _do_what_is_due(self, now: float) -> None:
+        if now >= self._next_sample:
+            self._sample(now)
+        if now >= self._next_run_limit_event() and self._run_limit is not None:
+            if self._warning:
+                self._tree.signal(self._warning[0])
+                self._warning = None
+            else:
+                self.end(Term.RUNLIMIT, f"The job reached its run limit of {duration(self._run_limit)}.")
+        if monotonic() >= self._next_signal:
+            self._send_next_signal()
+        if now >= self._next_report:
+            self._next_report = now + REPORT_INTERVAL
+            self._line.report(Running(self._attempt, self._tree.usage()))
+            if self._line.is_forsaken():
+                self._grace = min(self._grace, SHORT_GRACE)
+                self.end(Term.LOST, "The cluster's folder was deleted.")
+
+    def _sample(self, now: float) -> None:
+        tree = self._tree
+        cost = -process_time()
+        if not tree.empty:
+            tree.measure(self._mem_limit)
+        cost += process_time()
+        # Often while the job is young, and never for more than a twentieth of a core.
+        longest = 1.0 if self._mem_limit is None else 0.25
+        self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, longest), min(20 * cost, 10))
+        if self._mem_limit is not None and tree.memory > self._mem_limit:
+            self.end(Term.MEMLIMIT)
+        elif self._cpu_limit is not None and tree.cpu_time > self._cpu_limit:
+            self.end(Term.CPULIMIT, f"The job reached its CPU time limit of {duration(self._cpu_limit)}.")
+
+    def _next_run_limit_event(self) -> float:
+        if self._run_limit is None or self._suspended_at is not None or self.term:
+            return math.inf
+        return self._clock_zero + self._run_limit - (self._warning[1] if self._warning else 0)
+
+    def _escalate(self, first: int, gap: float, delay: float = 0) -> None:
+        self._signals = list(dict.fromkeys([first, SIGTERM, SIGKILL]))
+        self._signal_gap = gap
+        self._next_signal = monotonic() + delay
+
+    def _send_next_signal(self) -> None:
+        self._last_signal = number = self._signals.pop(0) if len(self._signals) > 1 else SIGKILL
+        if not self._tree.empty:
+            self._tree.signal(number)
+        self._resume()  # a stopped process cannot catch it
+        self._next_signal = monotonic() + (0.1 if number == SIGKILL else self._signal_gap)
+
+    def _resume(self) -> None:
+        if self._suspended_at is not None:
+            self._clock_zero += monotonic() - self._suspended_at
+            self._suspended_at = None
+            self._tree.signal(SIGCONT)
+
+
+def exit_code_and_signal(status: int) -> tuple[int, int | None]:
+    code = os.waitstatus_to_exitcode(status)
+    return (code, None) if code >= 0 else (128 - code, -code)
