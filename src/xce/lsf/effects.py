@@ -50,6 +50,10 @@ class Read:
     limit: int
 
 
+class NotExecutable(bytes):
+    """The answer to a `Read` of a file that the user may read but not run."""
+
+
 @dataclass(frozen=True, slots=True)
 class Wait:
     """Sleep until one of these jobs changes, or the cluster's clock reaches `until`. Callers check and wait again."""

@@ -1,0 +1,114 @@
+"""badmin, lsadmin and bparams."""
+
+from collections.abc import Callable
+from functools import partial
+
+from xce.lsf import text
+from xce.lsf.command import Asked, Command
+from xce.lsf.conffiles import lsb_params, lsf_conf
+from xce.lsf.effects import Out, Reconfigure, Steps
+from xce.lsf.selectors import known_hosts, known_queue
+from xce.lsf.words import Option, clip, nearest
+from xce.model.errors import NotPermitted, XceError
+
+Subcommand = Callable[[Asked, list[str]], Steps]
+
+
+def _settings(settings: dict[str, str]) -> str:
+    return "".join(f"\t{key} = {value}\n" for key, value in settings.items())
+
+
+def _showconf(daemon: str, asked: Asked, _: list[str]) -> Steps:
+    settings = _settings(lsf_conf(asked.cluster.config, asked.call.conf_dir))
+    yield Out(f"{daemon} configuration at {text.long_time(asked.cluster.now)}\n{settings}")
+    return 0
+
+
+def _reconfig(asked: Asked, _: list[str]) -> Steps:
+    if asked.call.user not in asked.cluster.config.admins:
+        raise NotPermitted()
+    if problem := (yield Reconfigure()):
+        raise XceError(f"{problem}\nThe configuration is unchanged.")
+    yield Out("No errors found.\nReconfiguration is done.\n")
+    return 0
+
+
+def _set_hosts(asked: Asked, names: list[str], *, closed: bool) -> Steps:
+    config = asked.cluster.config
+    chosen = known_hosts(config, names or [asked.call.host])
+    hosts = [host for host in config.hosts if host in chosen]
+    for host in hosts:
+        asked.cluster.set_host(asked.call.user, host, closed=closed)
+    yield Out("".join(f"{'Close' if closed else 'Open'} <{host}> ...... done\n" for host in hosts))
+    return 0
+
+
+def _set_queues(asked: Asked, names: list[str], *, reply: str, **change: bool) -> Steps:
+    config = asked.cluster.config
+    queues = list(config.queues) if names == ["all"] else [known_queue(config, name) for name in names]
+    queues = queues or [config.default_queue]
+    for queue in queues:
+        asked.cluster.set_queue(asked.call.user, queue, **change)
+    yield Out("".join(f"Queue <{queue}> is {reply}\n" for queue in queues))
+    return 0
+
+
+def _dispatcher(subcommands: dict[str, Subcommand]) -> Callable[[Asked], Steps]:
+    def dispatch(asked: Asked) -> Steps:
+        if not asked.operands:
+            raise XceError(f"Expected one of: {', '.join(subcommands)}")
+        name, *names = asked.operands
+        if name not in subcommands:
+            advice = nearest(name, subcommands) or f"; expected one of: {', '.join(subcommands)}"
+            raise XceError(f"{clip(name)}: Invalid command{advice}")
+        return subcommands[name](asked, names)
+
+    return dispatch
+
+
+def _bparams(asked: Asked) -> Steps:
+    config = asked.cluster.config
+    if asked.has("-a", "-l"):
+        yield Out(f"lsb.params configuration at {text.long_time(asked.cluster.now)}\n{_settings(lsb_params(config))}")
+    else:
+        yield Out(f"Default Queues:  {config.default_queue}\n")
+    return 0
+
+
+_BADMIN: dict[str, Subcommand] = {
+    "showconf": partial(_showconf, "MBD"),
+    "reconfig": _reconfig,
+    "mbdrestart": _reconfig,
+    "hopen": partial(_set_hosts, closed=False),
+    "hclose": partial(_set_hosts, closed=True),
+    "qopen": partial(_set_queues, reply="opened", open=True),
+    "qclose": partial(_set_queues, reply="closed", open=False),
+    "qact": partial(_set_queues, reply="activated", active=True),
+    "qinact": partial(_set_queues, reply="inactivated", active=False),
+}
+_UNASKED = Option("-f", "", "accepted: nothing asks for confirmation")
+
+ADMIN = (
+    Command(
+        "badmin",
+        "showconf | reconfig | {hopen|hclose} [HOST]... | {qopen|qclose|qact|qinact} [QUEUE]...",
+        "Show or reload the configuration, and open or close hosts and queues. A closed queue takes no new jobs;\n"
+        "an inactive one starts none. Only showconf is for everyone.",
+        _dispatcher(_BADMIN),
+        (_UNASKED, Option("-C", "COMMENT", "ignored")),
+    ),
+    Command(
+        "lsadmin",
+        "showconf | reconfig",
+        "Show the settings of lsf.conf, or reload the configuration.",
+        _dispatcher({"showconf": partial(_showconf, "LIM"), "reconfig": _reconfig}),
+        (_UNASKED,),
+    ),
+    Command(
+        "bparams",
+        "",
+        "Show the settings of lsb.params.",
+        _bparams,
+        (Option("-a", "", "all of them"), Option("-l", "", "as -a")),
+    ),
+)

@@ -1,0 +1,139 @@
+"""The `ls*` commands, which describe the machines: lsid, lsclusters, lshosts, lsload and lsinfo."""
+
+from functools import cache
+from importlib.metadata import version
+from itertools import chain
+
+from xce.lsf import text
+from xce.lsf.command import Asked, Command
+from xce.lsf.effects import Out, Steps
+from xce.lsf.status import WIDE, chosen_hosts, print_table
+from xce.lsf.words import Option, clip, nearest
+from xce.model.cluster import HostStatus
+from xce.model.config import Config, Host
+from xce.model.errors import XceError
+from xce.resreq.names import RISING, Kind
+
+_BUILT_IN = {
+    "r15s": "15-second run queue length",
+    "r1m": "1-minute run queue length",
+    "r15m": "15-minute run queue length",
+    "ut": "CPU utilisation, from 0 to 1",
+    "pg": "Paging rate",
+    "io": "Disk I/O rate",
+    "ls": "Login sessions",
+    "it": "Idle time in minutes",
+    "slots": "Free job slots",
+    "mem": "Free memory (MB)",
+    "swp": "Free swap space (MB)",
+    "tmp": "Free temporary space (MB)",
+    "ngpus_physical": "Free GPUs",
+    "ngpus": "Number of GPUs",
+    "ncpus": "Number of CPUs",
+    "nprocs": "Number of sockets",
+    "ncores": "Cores in a socket",
+    "nthreads": "Threads in a core",
+    "cpuf": "CPU speed factor",
+    "maxmem": "Total memory (MB)",
+    "maxswp": "Total swap space (MB)",
+    "maxtmp": "Total temporary space (MB)",
+    "maxslots": "Total job slots",
+    "type": "Host type",
+    "model": "Host model",
+    "hname": "Host name",
+    "status": "Host status",
+}
+
+
+@cache
+def product() -> str:
+    return f"XCE {version('xce')}"
+
+
+def _master(config: Config) -> str | None:
+    return next(iter(config.hosts), None)
+
+
+def _lsid(asked: Asked) -> Steps:
+    config = asked.cluster.config
+    yield Out(f"{product()}\n\nMy cluster name is {config.name}\nMy master name is {_master(config) or '-'}\n")
+    return 0
+
+
+def _lsclusters(asked: Asked) -> Steps:
+    config = asked.cluster.config
+    row = (config.name, "ok", _master(config), next(iter(config.admins), None), len(config.hosts), len(config.hosts))
+    header = "CLUSTER_NAME   STATUS   MASTER_HOST               ADMIN    HOSTS  SERVERS"
+    return print_table(asked, text.table(header, "{:<14} {:<8} {:<18} {:>12} {:>8} {:>8}", [row]))
+
+
+def _lshosts(asked: Asked) -> Steps:
+    header = "HOST_NAME      type    model  cpuf ncpus maxmem maxswp server RESOURCES"
+    names = "{:<11} {:>7} {:>8}" if asked.has("-w", "-l") else "{:<11.11} {:>7.7} {:>8.8}"
+    rows = (_host_row(status.host, in_full=asked.has("-l")) for status in chosen_hosts(asked))
+    return print_table(asked, text.table(header, names + " {:>5.1f} {:>5} {:>6} {:>6}    Yes ({})", rows))
+
+
+def _host_row(host: Host, *, in_full: bool) -> tuple[object, ...]:
+    features = [
+        name if value is True else f"{name}={value}"
+        for name, value in host.resources.items()
+        if value is True or (in_full and value is not False)
+    ]
+    sizes = [text.size(amount) if amount else None for amount in (host.mem, host.swap)]
+    return host.name, host.type, host.model, host.cpuf, len(host.cpus) or host.slots, *sizes, " ".join(features)
+
+
+def _lsload(asked: Asked) -> Steps:
+    header = "HOST_NAME       status  r15s   r1m  r15m   ut    pg  ls    it   tmp   swp   mem"
+    name = "{:<15}" if asked.has("-w", "-l") else "{:<15.15}"
+    layout = name + " {:>6} {:>5.1f} {:>5.1f} {:>5.1f} {:>4.0%} {:>5.1f} {:>3.0f} {:>5.0f} {:>5} {:>5} {:>5}"
+    return print_table(asked, text.table(header, layout, map(_load_row, chosen_hosts(asked))))
+
+
+def _load_row(status: HostStatus) -> tuple[object, ...]:
+    load = [status.load.get(index, 0.0) for index in ("r15s", "r1m", "r15m", "ut", "pg", "ls", "it")]
+    free = [text.size(max(0, status.free.get(resource, 0))) for resource in ("tmp", "swp", "mem")]
+    return status.host.name, "lockU" if status.status == "closed_Excl" else "ok", *load, *free
+
+
+def _lsinfo(asked: Asked) -> Steps:
+    config = asked.cluster.config
+    known = config.known_resources()
+    for name in asked.operands:
+        if name not in known:
+            raise XceError(f"{clip(name)}: No such resource{nearest(name, known)}")
+    rows = []
+    for name in asked.operands or known:
+        kind = {Kind.BOOLEAN: "Boolean", Kind.STRING: "String"}.get(known[name], "Numeric")
+        order = "N/A" if kind != "Numeric" else "Inc" if name in RISING else "Dec"
+        description = config.resources[name].description if name in config.resources else _BUILT_IN.get(name, "")
+        rows.append((name, kind, order, description))
+    models = {host.model: host.cpuf for host in config.hosts.values()}
+    types = [[name] for name in dict.fromkeys(host.type for host in config.hosts.values())]
+    tables = {
+        "-r": text.table("RESOURCE_NAME   TYPE   ORDER  DESCRIPTION", "{:<13} {:>7}   {:>3}   {}", rows),
+        "-t": text.table("TYPE_NAME", "{}", types),
+        "-m": text.table("MODEL_NAME      CPU_FACTOR", "{:<15} {:>10.2f}", models.items()),
+    }
+    chosen = [flag for flag in tables if asked.has(flag)] or (["-r"] if asked.operands else list(tables))
+    return print_table(asked, chain.from_iterable(chain("\n" * (n > 0), tables[f]) for n, f in enumerate(chosen)))
+
+
+_HOSTS = "[HOST | HOST_GROUP]..."
+
+BASE = (
+    Command("lsid", "", "Print XCE's version and the cluster's name.", _lsid),
+    Command("lsclusters", "", "Describe the cluster.", _lsclusters, (WIDE,)),
+    Command(
+        "lshosts", _HOSTS, "List what hosts have.", _lshosts, (WIDE, Option("-l", "", "with every resource's value"))
+    ),
+    Command("lsload", _HOSTS, "List hosts' load and free memory.", _lsload, (WIDE, Option("-l", "", "as -w"))),
+    Command(
+        "lsinfo",
+        "[RESOURCE]...",
+        "List the names that a requirement may use.",
+        _lsinfo,
+        (Option("-r", "", "resources"), Option("-t", "", "host types"), Option("-m", "", "host models"), WIDE),
+    ),
+)

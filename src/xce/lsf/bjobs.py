@@ -1,0 +1,165 @@
+"""bjobs: list jobs."""
+
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from xce.lsf import causes, detail, text
+from xce.lsf.command import FAILURE, Asked, Command, stream
+from xce.lsf.effects import Effect, Err, Out, Steps
+from xce.lsf.fields import shown_name
+from xce.lsf.formats import Format
+from xce.lsf.selectors import FILTERS, JOBS, RECENT, Chooser
+from xce.lsf.words import Option
+from xce.model.errors import XceError
+from xce.model.job import FINISHED, STARTED, WAITING, Job, State
+
+_HEADER = "JOBID   USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME\n"
+_HOST_INDENT = " " * _HEADER.index("EXEC_HOST")
+_ARRAY_HEADER = "JOBID       ARRAY_SPEC  OWNER   NJOBS PEND DONE  RUN EXIT SSUSP USUSP PSUSP\n"
+_ARRAY_STATES = (State.PEND, State.DONE, State.RUN, State.EXIT, State.SSUSP, State.USUSP, State.PSUSP)
+_PENDING_FLAGS = ("-p", "-p0", "-p1", "-p2", "-p3")
+
+# Each flag's states, and what such jobs are called when there are none.
+_STATE_FLAGS = {
+    "-a": (frozenset(State), ""),
+    "-d": (FINISHED, "recently finished "),
+    **dict.fromkeys(_PENDING_FLAGS, (WAITING, "pending ")),
+    "-r": (frozenset({State.RUN}), "running "),
+    "-s": (frozenset({State.PSUSP, State.USUSP, State.SSUSP}), "suspended "),
+}
+
+
+def _bjobs(asked: Asked) -> Steps:
+    flagged = [_STATE_FLAGS[name] for name in asked.values if name in _STATE_FLAGS]
+    states = frozenset[State]().union(*(states for states, _ in flagged))
+    by_id = bool(asked.operands) and "0" not in asked.operands
+    chooser = Chooser(
+        asked, asked.operands, states or (None if by_id else WAITING | STARTED), asked.cluster.now - RECENT
+    )
+    if asked.has("-json"):
+        if not asked.has("-o") or asked.has("-noheader"):
+            raise XceError("-json needs -o, and does not go with -noheader")
+        layout = Format(asked.values["-o"])
+        yield from stream(layout.json(list(map(replace, chooser.records())), chooser.missing, asked))
+        return 0
+
+    listed = yield from _list(asked, chooser.records())
+    if chooser.missing:
+        yield Err("".join(f"Job <{ref}> is not found\n" for ref in chooser.missing))
+    elif not listed:
+        kind = "array " if asked.has("-A") else flagged[0][1] if len(flagged) == 1 else "" if flagged else "unfinished "
+        name = asked.values.get("-J")
+        yield Err(f"No {kind}job found\n" if name is None else f"Job <{name}> is not found\n")
+    if asked.call.environment.get("LSB_BJOBS_CONSISTENT_EXIT_CODE", "").upper() == "Y":
+        return FAILURE if chooser.missing or not listed else 0
+    return FAILURE if chooser.missing and len(chooser.refs) > 1 else 0
+
+
+def _list(asked: Asked, jobs: Iterator[Job]) -> Generator[Effect, Any, int]:
+    if asked.has("-l", "-UF"):
+        return (yield from stream(detail.ruled(detail.described(jobs, asked)), size=detail.JOBS_IN_CHUNK))
+    if asked.has("-sum"):
+        return (yield from _summary(jobs))
+    chosen = asked.values.get("-o", None if asked.has("-w") else asked.call.environment.get("LSB_BJOBS_FORMAT") or None)
+    if asked.has("-A") and not asked.has("-o"):
+        header, rows = _ARRAY_HEADER, _array_rows(jobs, asked)
+    elif chosen is not None:
+        layout = Format(chosen)
+        header, rows = layout.header(), layout.lines(_one_per_array(jobs) if asked.has("-A") else jobs, asked)
+    else:
+        header, rows = _HEADER, _rows(jobs, asked)
+    return (yield from stream(rows, "" if asked.has("-noheader") else header))
+
+
+def _rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
+    """The standard columns. Long queues pass through here, so what neighbouring rows share is formatted once."""
+    wide, with_reasons = asked.has("-w"), asked.has("-s", *_PENDING_FLAGS)
+    columns = "{:<7} {:<5} {:<10} {:<11} {:<11}" if wide else "{:<7.7} {:<5} {:<10.10} {:<11.11} {:<11.11}"
+    no_hosts = ["-" if wide else ""]
+    minute, submitted = -1.0, ""
+    cells: tuple[str, ...] = ()
+    middle = ""
+    for job in jobs:
+        spec, hosts = job.spec, no_hosts
+        if job.submitted // 60 != minute:
+            minute, submitted = job.submitted // 60, text.short_time(job.submitted) + "\n"
+        end = submitted
+        if job.run:
+            hosts = [":".join(text.exec_hosts(job))] if wide else text.exec_hosts(job)
+            end += "".join(f"{_HOST_INDENT}{host}\n" for host in hosts[1:])
+        if with_reasons:
+            end += _reasons(job, asked, wide)
+        if cells != (cells := (spec.request.user, job.state, spec.request.queue, spec.from_host or "-", hosts[0])):
+            middle = columns.format(*cells)
+        name = shown_name(job, asked)
+        if job.indices is None:
+            yield f"{job.id:<7} {middle} {name if wide else text.tail(name):<10} {end}"
+            continue
+        start = f"{job.id:<7} {middle}"
+        for index in job.indices:
+            element = f"{name}[{index}]"
+            yield f"{start} {element if wide else text.tail(element):<10} {end}"
+
+
+def _reasons(job: Job, asked: Asked, wide: bool) -> str:
+    # Programs read -w, and some take any line's first number for a job id.
+    waiting = job.state in WAITING
+    lines = causes.pending_lines(asked.cluster.reasons(job), counted=not wide) if waiting else [causes.suspension(job)]
+    return "".join(f" {line}\n" for line in lines if line)
+
+
+def _one_per_array(jobs: Iterable[Job]) -> Iterator[Job]:
+    seen: set[int] = set()
+    for job in jobs:
+        if job.indices and job.id not in seen:
+            seen.add(job.id)
+            yield next(detail.elements(job))
+
+
+def _array_rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
+    layout = "{:<11} {:<10} {:<8} {:>5} {:>4} {:>4} {:>4} {:>4} {:>5} {:>5} {:>5}\n"
+    for job in _one_per_array(jobs):
+        spec, counts = job.spec, asked.cluster.counts(job.id)
+        name = f"{text.one_line(spec.name)}[{spec.array}]" + (f"%{spec.array_limit}" if spec.array_limit else "")
+        name, user = (name, spec.request.user) if asked.has("-w") else (name[:8], spec.request.user[:8])
+        yield layout.format(job.id, name, user, sum(counts.values()), *(counts.get(s, 0) for s in _ARRAY_STATES))
+
+
+def _summary(jobs: Iterable[Job]) -> Generator[Effect, Any, int]:
+    tasks = Counter[str]()
+    for job in jobs:
+        each = job.run.allocation.tasks if job.run else (job.spec.request.tasks or (1, 1))[0]
+        tasks[State.PEND if job.state in WAITING else job.state] += each * job.count
+    names = ("RUN", "SSUSP", "USUSP", "UNKNOWN", "PEND", "FWD_PEND")
+    layout = " ".join(["{:<10}"] * len(names))
+    yield Out("".join(text.table(layout.format(*names).rstrip(), layout, [[tasks[name] for name in names]])))
+    return 1
+
+
+BJOBS = Command(
+    "bjobs",
+    JOBS,
+    "List jobs: your unfinished ones by default. An id finds its job however long ago it ended.",
+    _bjobs,
+    (
+        Option("-a", "", "all states, with jobs that ended in the last hour"),
+        Option("-d", "", "jobs that ended in the last hour"),
+        Option("-p", "", "pending jobs, with their reasons"),
+        Option("-r", "", "running jobs"),
+        Option("-s", "", "suspended jobs, with their reasons"),
+        Option("-A", "", "one row for each array"),
+        Option("-sum", "", "count tasks by state"),
+        Option("-w", "", "cut nothing, and keep each job on one line"),
+        Option("-l", "", "all about each job"),
+        Option("-UF", "", "as -l, without cutting long lines"),
+        Option("-o", "FORMAT", "chosen fields: \"jobid stat:6 name:-20 delimiter=','\", or all", True),
+        Option("-json", "", "with -o, print JSON"),
+        Option("-hms", "", "with -o, print times as hh:mm:ss"),
+        Option("-noheader", "", "leave out the header"),
+        *(Option(name, "", "") for name in (*_PENDING_FLAGS[1:], "-X")),
+        *FILTERS,
+    ),
+)

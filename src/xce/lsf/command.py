@@ -1,0 +1,76 @@
+"""What every command is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from xce.lsf.effects import Call, Effect, Out, Steps
+from xce.lsf.words import Given, Option
+from xce.model.cluster import Cluster
+from xce.model.job import Job
+
+FAILURE = 255
+ROWS_IN_CHUNK = 400
+
+_ALWAYS = (Option("-h", "", "print this help"), Option("-V", "", "print the version"))
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    operands: str  # as the help shows them; empty if it takes none
+    summary: str
+    act: Callable[[Asked], Steps]
+    options: tuple[Option, ...] = ()
+    refusal: str = ""  # the sentence that ends each of its errors
+    mixed: bool = True  # whether options may follow operands
+
+    @cached_property
+    def table(self) -> dict[str, Option]:
+        return {option.name: option for option in (*self.options, *_ALWAYS)}
+
+    def help(self) -> str:
+        forms = [(f"{option.name} {option.value}", option.help) for option in self.table.values() if option.help]
+        width = max(len(form) for form, _ in forms)
+        usage = f"Usage: {self.name} [options] {self.operands}".rstrip()
+        return f"{usage}\n{self.summary}\n\n" + "".join(f"  {form:<{width}}  {text}\n" for form, text in forms)
+
+
+class Asked:
+    """One call, with its words read."""
+
+    def __init__(self, call: Call, cluster: Cluster, given: list[Given], operands: list[str]) -> None:
+        self.call = call
+        self.cluster = cluster
+        self.given = given
+        self.operands = operands
+        self.values = {option.name: option.value for option in given}
+        self._is_admin = call.user in cluster.config.admins
+
+    def has(self, *names: str) -> bool:
+        return any(name in self.values for name in names)
+
+    def may_see(self, job: Job) -> bool:
+        """Whether the caller may read the job's commands and output."""
+        return self._is_admin or job.spec.request.user == self.call.user
+
+
+def stream(rows: Iterable[str], header: str = "", size: int = ROWS_IN_CHUNK) -> Generator[Effect, Any, int]:
+    """Print rows in chunks, under a header if there are any, and return how many there were."""
+    rest, count = iter(rows), 0
+    while chunk := list(islice(rest, size)):
+        yield Out(("" if count else header) + "".join(chunk))
+        count += len(chunk)
+    return count
+
+
+def closed(message: str, refusal: str) -> str:
+    """A message with the sentence that says what did not happen. One with a caret keeps its lines to itself."""
+    message = message.rstrip()
+    if not refusal or message.endswith(refusal):
+        return message
+    return message + ("\n" if "\n" in message else " " if message.endswith((".", "?")) else ". ") + refusal

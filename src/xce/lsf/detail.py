@@ -1,0 +1,184 @@
+"""The long form of a job, whose parts `bjobs -l`, `bhist -l` and `bacct -l` share."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from xce.lsf import causes, text
+from xce.lsf.command import Asked
+from xce.lsf.fields import exec_cwd, private, shown_path, slots
+from xce.lsf.text import capitalised, one_line
+from xce.model.indices import Indices
+from xce.model.job import WAITING, Job, State
+from xce.model.spec import DEFAULT_PRIORITY
+
+RULE = "-" * 78 + "\n"
+JOBS_IN_CHUNK = 40
+
+_THRESHOLDS = """
+ SCHEDULING PARAMETERS:
+           r15s   r1m  r15m   ut      pg    io   ls    it    tmp    swp    mem
+ loadSched   -     -     -     -       -     -    -     -     -      -      -
+ loadStop    -     -     -     -       -     -    -     -     -      -      -
+"""
+
+
+def elements(record: Job) -> Iterator[Job]:
+    """Each element as the record stands now, however it changes while they are printed."""
+    record = replace(record)
+    if record.indices is None:
+        return iter([record])
+    return (replace(record, indices=Indices.one(index)) for index in record.indices)
+
+
+def ruled(texts: Iterable[str]) -> Iterator[str]:
+    return (RULE + entry if place else entry for place, entry in enumerate(texts))
+
+
+class Detail:
+    """Lines about one plain job or one element."""
+
+    def __init__(self, job: Job, asked: Asked) -> None:
+        self._job = job
+        self._asked = asked
+        self._cut = not asked.has("-UF")
+
+    def event(self, moment: float, *clauses: str, end: str = ";") -> str:
+        first, *rest = map(one_line, clauses)
+        return text.wrapped([f"{text.long_time(moment)}: {first}", *rest], end, cut=self._cut)
+
+    def heading(self, *, status: bool = True) -> str:
+        job, spec, request = self._job, self._job.spec, self._job.spec.request
+        clauses = _labelled(
+            ("Job", job.label),
+            ("Job Name", f"{spec.name}[{job.index}]" if job.indices else spec.name),
+            ("User", request.user),
+            ("Project", request.project),
+            ("User Group", request.group),
+            ("Job Group", spec.job_group),
+            ("Mail", spec.notify_address),
+            ("Status", status and job.state),
+            ("Queue", status and request.queue),
+            ("Job Priority", request.priority != DEFAULT_PRIORITY and request.priority),
+            ("Command", private(job, self._asked, spec.program.command)),
+            ("Job Description", spec.description),
+        )
+        if spec.program.interactive:
+            clauses.insert(-1, "Interactive mode")
+        return "\n" + text.wrapped(clauses, cut=self._cut)
+
+    def submitted(self, *, queue: bool = False, tasks: str = "Task(s)") -> str:
+        job, spec, request, program = self._job, self._job.spec, self._job.spec.request, self._job.spec.program
+        least, most = request.tasks or (1, 1)
+        clauses = _labelled(
+            ("Submitted from host", spec.from_host or "-"),
+            ("to Queue", queue and request.queue),
+            ("CWD", one_line(program.submit_dir)),
+            ("Specified CWD", shown_path(job, program.cwd)),
+            ("Input File", shown_path(job, program.stdin)),
+            ("Output File" + " (overwrite)" * program.overwrite_stdout, shown_path(job, program.stdout)),
+            ("Error File" + " (overwrite)" * program.overwrite_stderr, shown_path(job, program.stderr)),
+            ("Output Directory", shown_path(job, program.outdir)),
+        )
+        clauses += ["Exclusive Execution"] * request.exclusive + ["Re-runnable"] * spec.rerunnable
+        clauses += [f"{least if least == most else f'{least}-{most}'} {tasks}"] * (most > 1)
+        clauses += _labelled(
+            ("Requested Resources", " ".join(request.requirements)),
+            ("Requested GPU", request.gpu),
+            ("Requested Hosts", request.host_count),
+            ("Specified Hosts", ">, <".join(request.hosts)),
+            ("Dependency Condition", spec.dependency),
+            ("Specified Start Time", spec.begin and text.long_time(spec.begin)),
+            ("Specified Termination Time", spec.deadline and text.long_time(spec.deadline)),
+            ("Pre-execute Command", private(job, self._asked, program.pre_exec)),
+            ("Post-execute Command", private(job, self._asked, program.post_exec)),
+            ("Login Shell", one_line(program.login_shell)),
+            ("Ignored Options", self._asked.may_see(job) and " ".join(spec.ignored)),
+        )
+        return self.event(job.submitted, *clauses)
+
+    def hosts(self) -> str:
+        return " ".join(f"<{host}>" for host in text.exec_hosts(self._job))
+
+    def started(self) -> str:
+        job = self._job
+        if job.run is None:
+            return ""
+        tasks, hosts = job.run.allocation.tasks, self.hosts()
+        clauses = [f"Started on {hosts}"]
+        if tasks > 1:
+            where = f"on Host(s) {hosts}"
+            clauses = [f"Started {tasks} Task(s) {where}", f"Allocated {slots(job)} Slot(s) {where}"]
+        return self.event(job.run.started, *clauses, f"Execution CWD <{exec_cwd(job)}>")
+
+    def ended(self, end: str = ".") -> str:
+        job, outcome = self._job, self._job.outcome
+        if outcome is None:
+            return ""
+        used = f" The CPU time used is {job.usage.cpu_time if job.usage else 0:.1f} seconds"
+        if job.state is State.DONE:
+            return self.event(outcome.ended, "Done successfully." + used, end=end)
+        if outcome.exit_code is None:
+            return self.event(outcome.ended, "Exited", end=end) + self.completed(end)
+        exited = f"Exited with exit code {outcome.exit_code}."
+        return self.event(outcome.ended, exited + used, end=end) + self.completed(end)
+
+    def completed(self, end: str = ".") -> str:
+        job, outcome = self._job, self._job.outcome
+        if outcome is None:
+            return ""
+        words = "; ".join(filter(None, (f"Completed <{job.state.lower()}>", causes.termination(job))))
+        cause = outcome.detail.rstrip(".") if self._asked.may_see(job) else ""
+        return self.event(outcome.ended, words, end=end) + (f" CAUSE: {one_line(cause)}.\n" if cause else "")
+
+    def limits(self) -> str:
+        request, cpu_limit = self._job.spec.request, self._job.spec.program.cpu_limit
+        times = (("RUNLIMIT", request.run_limit), ("RUNTIME", request.run_estimate), ("CPULIMIT", cpu_limit))
+        blocks = [f"\n {name}\n {seconds / 60:.1f} min\n" for name, seconds in times if seconds is not None]
+        if request.mem_limit is not None:
+            blocks.append(f"\n MEMLIMIT\n {text.size(request.mem_limit, gap=' ')}\n")
+        return "".join(blocks)
+
+    def memory(self) -> str:
+        usage = self._job.usage
+        return f"\n MEMORY USAGE:\n MAX MEM: {text.memory(usage.peak_mem)};\n" if usage else ""
+
+    def usage(self) -> str:
+        usage = self._job.usage
+        if usage is None or self._job.outcome:
+            return ""
+        return (
+            self.event(self._asked.cluster.now, "Resource usage collected", end=".")
+            + f"{text.INDENT}The CPU time used is {usage.cpu_time:.0f} seconds.\n"
+            + f"{text.INDENT}MEM: {text.memory(usage.mem)};  PROCESSES: {usage.processes};  PID: {usage.pid}\n"
+        )
+
+
+def described(records: Iterable[Job], asked: Asked) -> Iterator[str]:
+    """`bjobs -l` for each element."""
+    for record in records:
+        why = _why(record, asked)
+        effective = record.run.allocation.requirement if record.run else ""
+        requirements = (
+            "\n RESOURCE REQUIREMENT DETAILS:\n"
+            f" Combined: {one_line(asked.cluster.requirement(record)) or '-'}\n"
+            f" Effective: {one_line(effective) or '-'}\n"
+        )
+        for job in elements(record):
+            detail = Detail(job, asked)
+            story = detail.heading() + detail.submitted() + detail.started() + detail.usage() + detail.ended()
+            yield story + why + detail.limits() + detail.memory() + _THRESHOLDS + requirements
+
+
+def _why(job: Job, asked: Asked) -> str:
+    if job.state not in WAITING:
+        return f" SUSPENDING REASONS:\n {suspension}\n" if (suspension := causes.suspension(job)) else ""
+    lines = [" PENDING REASONS:\n"]
+    for reason in asked.cluster.reasons(job):
+        where = f" ({reason.where})" if reason.where else ""
+        lines.append(f" {causes.pending_line(reason)}\n   {capitalised(one_line(reason.text))}{where}.\n")
+    return "".join(lines)
+
+
+def _labelled(*pairs: tuple[str, object]) -> list[str]:
+    return [f"{label} <{one_line(str(value))}>" for label, value in pairs if value]

@@ -1,0 +1,212 @@
+"""The field table: every field of `bjobs -o`. An empty value prints as `-`, and as "" in JSON."""
+
+import os.path
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xce.lsf import causes, text
+from xce.lsf.command import Asked
+from xce.lsf.text import one_line
+from xce.model.job import FINISHED, STARTED, WAITING, Happening, Job, State
+
+HIDDEN = "(hidden)"
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    name: str
+    width: int  # for `name:` without a number
+    get: Callable[[Job, Asked], object]  # None, "" or False where it has no value
+    aliases: tuple[str, ...] = ()
+    for_element: Callable[[str, int], str] | None = None  # from the record's value and one of its indices
+
+
+def private(job: Job, asked: Asked, command: bytes | None) -> str:
+    return one_line(command) if not command or asked.may_see(job) else HIDDEN
+
+
+def shown_name(job: Job, asked: Asked) -> str:
+    """Without indices. A job that was given no name goes by its command."""
+    spec = job.spec
+    return one_line(spec.name) if spec.name or spec.array else private(job, asked, spec.program.command)
+
+
+def shown_path(job: Job, path: bytes | None) -> str:
+    shown = one_line(path).replace("%J", str(job.id))
+    return shown.replace("%I", str(job.index)) if job.count == 1 else shown
+
+
+def exec_cwd(job: Job) -> str:
+    program = job.spec.program
+    directory = one_line(program.submit_dir)
+    return os.path.normpath(os.path.join(directory, shown_path(job, program.cwd))) if program.cwd else directory
+
+
+def _seconds(asked: Asked, seconds: float, decimals: int = 0) -> str:
+    if asked.has("-hms"):
+        return f"{int(seconds) // 3600:02}:{int(seconds) // 60 % 60:02}:{int(seconds) % 60:02}"
+    return f"{seconds:.{decimals}f} second(s)"
+
+
+def _allowance(job: Job) -> tuple[int, str] | None:
+    """How long a started job may (L) or is expected to (E) run."""
+    request = job.spec.request
+    if job.run is None:
+        return None
+    if request.run_estimate is not None:
+        return request.run_estimate, "E"
+    return None if request.run_limit is None else (request.run_limit, "L")
+
+
+def _time_left(job: Job, asked: Asked) -> tuple[float, str] | None:
+    allowance = _allowance(job) if job.state in STARTED else None
+    return allowance and (max(0, allowance[0] - job.run_time(asked.cluster.now)), allowance[1])
+
+
+def _finish_time(job: Job, asked: Asked) -> str | None:
+    if job.outcome:
+        return text.short_time(job.outcome.ended)
+    left = _time_left(job, asked)
+    return left and f"{text.short_time(asked.cluster.now + left[0])} {left[1]}"
+
+
+def _time_left_text(job: Job, asked: Asked) -> str | None:
+    left = _time_left(job, asked)
+    return left and f"{int(left[0]) // 3600}:{int(left[0]) // 60 % 60:02} {left[1]}"
+
+
+def _complete(job: Job, asked: Asked) -> str | None:
+    allowance = _allowance(job)
+    if allowance is None:
+        return None
+    return f"{min(100, 100 * job.run_time(asked.cluster.now) / max(allowance[0], 1)):.2f}% {allowance[1]}"
+
+
+def pend_time(job: Job, now: float) -> float:
+    return max(0, (job.run.started if job.run else job.outcome.ended if job.outcome else now) - job.submitted)
+
+
+def slots(job: Job) -> int | None:
+    return sum(bucket.slots for bucket in job.run.allocation.buckets) if job.run else None
+
+
+def _alloc_slot(job: Job, _: Asked) -> str:
+    return ":".join(b.host for b in job.run.allocation.buckets for _ in range(b.slots)) if job.run else ""
+
+
+def _gpu_alloc(job: Job, _: Asked) -> str:
+    buckets = job.run.allocation.buckets if job.run else ()
+    return ";".join(f"{bucket.host}:{','.join(bucket.gpus)}" for bucket in buckets if bucket.gpus)
+
+
+def _pend_reason(job: Job, asked: Asked) -> str:
+    return " ".join(causes.pending_lines(asked.cluster.reasons(job))) if job.state in WAITING else ""
+
+
+def _kill_event(job: Job, part: str) -> str:
+    event = next((event for event in reversed(job.events) if event.what is Happening.KILLED), None)
+    return getattr(event, part) if event and job.state in FINISHED else ""
+
+
+def _exit_code(job: Job, _: Asked) -> int | None:
+    return job.outcome.exit_code if job.outcome and job.state is State.EXIT else None
+
+
+def _minutes(seconds: int | None) -> str:
+    return "" if seconds is None else f"{seconds / 60:.1f}"
+
+
+def _moment(moment: float | None) -> str:
+    return "" if moment is None else text.short_time(moment)
+
+
+def _limit(amount: int | None) -> str:
+    return "" if amount is None else text.size(amount, gap=" ")
+
+
+def _elements(name: str, *states: State) -> Field:
+    def count(job: Job, asked: Asked) -> int | None:
+        if job.indices is None:
+            return None
+        return sum(n for state, n in asked.cluster.counts(job.id).items() if state in states or not states)
+
+    return Field(name, 6, count)
+
+
+def _nothing(name: str, *aliases: str) -> Field:
+    """A field about something that XCE lacks, so that formats which name it still work."""
+    return Field(name, 10, lambda *_: None, aliases)
+
+
+_FIELDS = (
+    Field("jobid", 7, lambda job, _: job.id, ("id",)),
+    Field("jobindex", 8, lambda *_: 0, (), lambda _, index: str(index)),
+    Field("stat", 5, lambda job, _: job.state),
+    Field("user", 7, lambda job, _: job.spec.request.user),
+    Field("user_group", 15, lambda job, _: job.spec.request.group, ("ugroup",)),
+    Field("queue", 10, lambda job, _: job.spec.request.queue),
+    Field("job_name", 10, shown_name, ("name",), lambda name, index: f"{name}[{index}]"),
+    Field("job_description", 17, lambda job, _: job.spec.description, ("description",)),
+    Field("proj_name", 11, lambda job, _: job.spec.request.project, ("proj", "project")),
+    Field("job_group", 10, lambda job, _: job.spec.job_group, ("group",)),
+    Field("job_priority", 12, lambda job, _: job.spec.request.priority, ("priority",)),
+    Field("dependency", 15, lambda job, _: job.spec.dependency),
+    Field("command", 15, lambda job, asked: private(job, asked, job.spec.program.command), ("cmd",)),
+    Field("pre_exec_command", 16, lambda job, asked: private(job, asked, job.spec.program.pre_exec), ("pre_cmd",)),
+    Field("post_exec_command", 17, lambda job, asked: private(job, asked, job.spec.program.post_exec), ("post_cmd",)),
+    Field("pids", 20, lambda job, _: job.usage and (job.usage.pid or None)),
+    Field("exit_code", 10, _exit_code),
+    Field("exit_reason", 50, lambda job, _: causes.termination(job)),
+    Field("pend_reason", 11, _pend_reason),
+    Field("suspend_reason", 50, lambda job, _: causes.suspension(job)),
+    Field("kill_reason", 50, lambda job, _: _kill_event(job, "detail")),
+    Field("kill_issue_user", 15, lambda job, _: _kill_event(job, "by")),
+    Field("interactive", 11, lambda job, _: "Y" if job.spec.program.interactive else "N"),
+    Field("exclusive", 9, lambda job, _: "Y" if job.spec.request.exclusive else "N"),
+    Field("from_host", 11, lambda job, _: job.spec.from_host),
+    Field("first_host", 11, lambda job, _: job.run and job.run.allocation.buckets[0].host),
+    Field("exec_host", 11, lambda job, _: ":".join(text.exec_hosts(job))),
+    Field("nexec_host", 10, lambda job, _: len(text.exec_hosts(job)) or None),
+    Field("ask_hosts", 30, lambda job, _: " ".join(job.spec.request.hosts)),
+    Field("alloc_slot", 20, _alloc_slot),
+    Field("nalloc_slot", 10, lambda job, _: slots(job) or 0),
+    Field("slots", 5, lambda job, _: slots(job)),
+    Field("nreq_slot", 10, lambda job, _: (job.spec.request.tasks or (1, 1))[0]),
+    Field("min_req_proc", 12, lambda job, _: (job.spec.request.tasks or (1, 1))[0]),
+    Field("max_req_proc", 12, lambda job, _: (job.spec.request.tasks or (1, 1))[1]),
+    Field("gpu_alloc", 30, _gpu_alloc),
+    Field("submit_time", 15, lambda job, _: text.short_time(job.submitted)),
+    Field("start_time", 15, lambda job, _: job.run and text.short_time(job.run.started)),
+    Field("finish_time", 16, _finish_time),
+    Field("specified_start_time", 20, lambda job, _: _moment(job.spec.begin), ("sstart_time",)),
+    Field("specified_terminate_time", 24, lambda job, _: _moment(job.spec.deadline), ("sterminate_time",)),
+    Field("time_left", 11, _time_left_text),
+    Field("%complete", 11, _complete),
+    Field("pend_time", 12, lambda job, asked: int(pend_time(job, asked.cluster.now))),
+    Field("run_time", 15, lambda job, asked: _seconds(asked, int(job.run_time(asked.cluster.now)))),
+    Field("cpu_used", 10, lambda job, asked: job.usage and _seconds(asked, job.usage.cpu_time, 1)),
+    Field("runtimelimit", 12, lambda job, _: _minutes(job.spec.request.run_limit), ("rtlimit",)),
+    Field("estimated_run_time", 20, lambda job, _: _minutes(job.spec.request.run_estimate), ("ertime",)),
+    Field("mem", 10, lambda job, _: job.usage and text.memory(job.usage.mem)),
+    Field("max_mem", 10, lambda job, _: job.usage and text.memory(job.usage.peak_mem)),
+    Field("memlimit", 10, lambda job, _: _limit(job.spec.request.mem_limit)),
+    Field("input_file", 10, lambda job, _: shown_path(job, job.spec.program.stdin)),
+    Field("output_file", 11, lambda job, _: shown_path(job, job.spec.program.stdout)),
+    Field("error_file", 10, lambda job, _: shown_path(job, job.spec.program.stderr)),
+    Field("output_dir", 15, lambda job, _: shown_path(job, job.spec.program.outdir)),
+    Field("sub_cwd", 10, lambda job, _: one_line(job.spec.program.submit_dir)),
+    Field("exec_cwd", 10, lambda job, _: job.run and exec_cwd(job)),
+    Field("combined_resreq", 20, lambda job, asked: asked.cluster.requirement(job), ("cresreq",)),
+    Field("effective_resreq", 20, lambda job, _: job.run and job.run.allocation.requirement, ("eresreq",)),
+    _elements("njobs"),
+    _elements("npend", State.PEND),
+    _elements("nrun", State.RUN),
+    _elements("ndone", State.DONE),
+    _elements("nexit", State.EXIT),
+    _nothing("application", "app"),
+    _nothing("service_class", "sla"),
+    _nothing("estimated_start_time", "estart_time"),
+    *map(_nothing, ("avg_mem", "swap", "swaplimit", "nthreads", "exec_home", "rsvid", "forward_cluster")),
+)
+
+FIELDS = {name: field for field in _FIELDS for name in (field.name, *field.aliases)}

@@ -1,0 +1,241 @@
+"""The commands that act on jobs: bkill, bstop, bresume, brequeue, btop, bbot, bmod and bswitch."""
+
+import re
+import signal
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from msgspec.structs import fields, replace
+
+from xce.lsf import values
+from xce.lsf.command import FAILURE, Asked, Command, closed
+from xce.lsf.effects import Err, Out, Steps
+from xce.lsf.options import JOB_OPTIONS, Settings
+from xce.lsf.selectors import FILTERS, JOBS, Chooser, known_queue
+from xce.lsf.submission import Draft
+from xce.lsf.text import to_bytes
+from xce.lsf.words import Option
+from xce.model.errors import NoSuchJob, WrongState, XceError
+from xce.model.job import FINISHED, STARTED, WAITING, State
+from xce.model.selection import JobRef
+from xce.model.spec import JobSpec, Program, Request
+
+JOBS_IN_STEP = 200
+
+_UNFINISHED = WAITING | STARTED
+_SUSPENDED = frozenset({State.PSUSP, State.USUSP, State.SSUSP})
+_STAT = {"run": frozenset({State.RUN}), "pend": WAITING, "susp": frozenset({State.USUSP, State.SSUSP})}
+_NO_ID = "Job ID or one of '-J', '-u', '-q', '-g' and '-m' must be specified; 0 stands for all of your jobs"
+
+Action = Callable[[JobRef], None]
+
+
+def _targets(asked: Asked, operands: list[str], states: frozenset[State]) -> list[JobRef]:
+    """As in LSF, filters other than -J reach only the latest job that they match, unless the id 0 is given."""
+    filtered = asked.has("-stat", *(option.name for option in FILTERS))
+    if not operands and not filtered:
+        raise XceError(_NO_ID)
+    chooser = Chooser(asked, operands, states)
+    if chooser.refs and not filtered:
+        return chooser.refs
+    in_part = asked.has("-m", "-stat", "-q") or chooser.indices is not None or any(r.indices for r in chooser.refs)
+    refs = list(dict.fromkeys(JobRef(job.id, job.indices if in_part else None) for job in chooser.records()))
+    if refs and not operands and not asked.has("-J", "-stat"):
+        latest = max(ref.id for ref in refs)
+        refs = [ref for ref in refs if ref.id == latest]
+    if not refs and not chooser.missing:
+        name = asked.values.get("-J")
+        raise NoSuchJob() if name is None else NoSuchJob(f"Job <{name}> is not found")
+    return refs + chooser.missing
+
+
+def _each(refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Steps:
+    """Act on every job, whichever of them fail."""
+    code, rest = 0, iter(refs)
+    while step := list(islice(rest, JOBS_IN_STEP)):
+        done, failed = [], []
+        for ref in step:
+            try:
+                act(ref)
+                done.append(reply.replace("{}", str(ref), 1) + "\n")
+            except XceError as error:
+                failed.append(f"Job <{ref}>: {closed(str(error), refusal)}\n")
+        if done:
+            yield Out("".join(done))
+        if failed:
+            yield Err("".join(failed))
+            code = FAILURE
+    return code
+
+
+def _bkill(asked: Asked) -> Steps:
+    cluster, user = asked.cluster, asked.call.user
+    if asked.has("-l"):
+        yield Out(" ".join(s.name.removeprefix("SIG") for s in sorted(signal.Signals) if s < signal.SIGRTMIN) + "\n")
+        return 0
+    states = _STAT.get(asked.values["-stat"]) if asked.has("-stat") else _UNFINISHED
+    if states is None:
+        raise XceError("-stat takes run, pend or susp")
+    if not asked.has("-s"):
+        refs, as_done = _targets(asked, asked.operands, states), asked.has("-d")
+        return (
+            yield from _each(refs, lambda r: cluster.kill(user, r, as_done=as_done), "Job <{}> is being terminated")
+        )
+    number = values.signal_number(asked.values["-s"])
+    refs = _targets(asked, asked.operands, states)
+    return (yield from _each(refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled"))
+
+
+def _bstop(asked: Asked) -> Steps:
+    refs = _targets(asked, asked.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
+    return _each(refs, lambda ref: asked.cluster.stop(asked.call.user, ref), "Job <{}> is being stopped")
+
+
+def _bresume(asked: Asked) -> Steps:
+    refs = _targets(asked, asked.operands, _SUSPENDED - {State.SSUSP})
+    return _each(refs, lambda ref: asked.cluster.resume(asked.call.user, ref), "Job <{}> is being resumed")
+
+
+def _brequeue(asked: Asked) -> Steps:
+    flags = {"-d": {State.DONE}, "-e": {State.EXIT}, "-r": STARTED, "-a": STARTED | FINISHED}
+    states = frozenset[State]().union(*(flags[name] for name in asked.values if name in flags)) or STARTED
+
+    def requeue(ref: JobRef) -> None:
+        asked.cluster.requeue(asked.call.user, ref, states=states, hold=asked.has("-H"))
+
+    return _each(_targets(asked, asked.operands, states), requeue, "Job <{}> is being requeued")
+
+
+def _mover(end: str) -> Callable[[Asked], Steps]:
+    def move(asked: Asked) -> Steps:
+        if asked.operands[1:] not in ([], ["1"]):
+            raise XceError(f"Give one job: it moves to the very {end}, and to no other position")
+        return _each(
+            _targets(asked, asked.operands[:1], WAITING),
+            lambda ref: asked.cluster.move(asked.call.user, ref, to_top=end == "top"),
+            f"Job <{{}}> has been moved to position 1 from {end}.",
+        )
+
+    return move
+
+
+def _modify(asked: Asked, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
+    records = asked.cluster.find(ref)
+    if not records:
+        raise NoSuchJob()
+    unfinished = [job for job in records if job.state not in FINISHED]
+    if not unfinished:
+        raise WrongState("Job has already finished")
+    asked.cluster.modify(asked.call.user, ref, change(unfinished[-1].spec))
+
+
+def _bswitch(asked: Asked) -> Steps:
+    if not asked.operands:
+        raise XceError("The destination queue must be specified")
+    queue = known_queue(asked.cluster.config, asked.operands[0])
+
+    def switch(ref: JobRef) -> None:
+        _modify(asked, ref, lambda spec: replace(spec, request=replace(spec.request, queue=queue)))
+
+    return _each(_targets(asked, asked.operands[1:], _UNFINISHED), switch, f"Job <{{}}> is switched to queue <{queue}>")
+
+
+_DEFAULTS = {field.name: field.default for part in (Request, Program, JobSpec) for field in fields(part)}
+_MODIFIABLE = [option for option in JOB_OPTIONS.values() if option.fields or option.read is None]
+_RESETS = {f"{o.name}n": o.fields for o in _MODIFIABLE if f"{o.name}n" not in JOB_OPTIONS and o.name != "-rn"}
+
+
+def _bmod(asked: Asked) -> Steps:
+    if not asked.operands:
+        raise XceError("Job ID must be specified")
+    if not asked.given:
+        raise XceError("No option says what to change")
+    draft = _changes(asked)
+
+    def change(spec: JobSpec) -> JobSpec:
+        changed = draft.apply(spec)
+        if changed.array != spec.array:
+            raise XceError("An array's indices cannot be changed")
+        if changed.array_limit and not changed.array:
+            raise XceError("Only an array has a limit on running elements")
+        return changed
+
+    # Here -J, -q and the like are changes, so only the operands choose jobs.
+    refs = _targets(Asked(asked.call, asked.cluster, [], asked.operands), asked.operands, _UNFINISHED)
+    reply = "Parameters of job <{}> are being changed"
+    code = yield from _each(refs, lambda ref: _modify(asked, ref, change), reply, BMOD.refusal)
+    if asked.call.stderr_is_terminal and (notices := dict.fromkeys(draft.notices())):
+        yield Err("".join(f"Note: {notice}.\n" for notice in notices))
+    return code
+
+
+def _changes(asked: Asked) -> Draft:
+    draft = Draft(asked.cluster.now)
+    for given in asked.given:
+        if given.name in _RESETS:
+            draft.settings |= {field: _DEFAULTS.get(field) for field in _RESETS[given.name]}
+        elif given.name == "-Z":
+            draft.settings |= {"command": to_bytes(given.value), "script": None, "arguments": ()}
+        elif given.name == "-J":
+            draft.settings |= dict(_renaming(given.value))
+        else:
+            draft.take([given])
+    return draft
+
+
+def _renaming(text: str) -> Iterator[tuple[str, object]]:
+    """Only what is written changes: `new`, `%5` or `new[1-9]%5`."""
+    if re.fullmatch(r"%[0-9]+", text):
+        yield "array_limit", values.whole(text[1:], 10**9)
+        return
+    parts: Settings = dict(zip(("name", "array", "array_limit"), values.job_name(text), strict=True))
+    yield from ((field, value) for field, value in parts.items() if value is not None)
+
+
+BMOD = Command(
+    "bmod",
+    JOBS,
+    "Change jobs with bsub's options. An option followed by n, such as -Wn, takes its setting away.",
+    _bmod,
+    (*_MODIFIABLE, Option("-Z", "COMMAND", "replace the command"), *(Option(name, "", "") for name in _RESETS)),
+    refusal="Job not modified.",
+)
+
+JOB_CONTROL = (
+    Command(
+        "bkill",
+        JOBS,
+        "End jobs, or signal them. Without an id or -J, filters reach only the latest job; with 0, all that match.",
+        _bkill,
+        (
+            Option("-s", "SIGNAL", "send this signal, by name or number", True),
+            Option("-d", "", "record the job as DONE"),
+            Option("-l", "", "list the signals' names"),
+            Option("-stat", "STATE", "jobs that are in run, pend or susp"),
+            Option("-r", "", "accepted: a job that ignores the first signals is always killed"),
+            Option("-b", "", "accepted: many jobs are always killed in bulk"),
+            Option("-C", "REASON", "ignored"),
+            *FILTERS,
+        ),
+    ),
+    Command("bstop", JOBS, "Suspend running jobs and hold pending ones.", _bstop, FILTERS),
+    Command("bresume", JOBS, "Resume jobs that were stopped or held.", _bresume, FILTERS),
+    Command(
+        "brequeue",
+        JOBS,
+        "Send jobs back to their queue: those that have started, by default.",
+        _brequeue,
+        (
+            Option("-r", "", "running and suspended jobs"),
+            Option("-d", "", "jobs that ended as DONE"),
+            Option("-e", "", "jobs that ended as EXIT"),
+            Option("-a", "", "all of these"),
+            Option("-H", "", "hold them until bresume"),
+            *FILTERS,
+        ),
+    ),
+    Command("btop", "ID", "Move a pending job to the front.", _mover("top"), FILTERS),
+    Command("bbot", "ID", "Move a pending job to the back.", _mover("bottom"), FILTERS),
+    Command("bswitch", f"QUEUE {JOBS}", "Move unfinished jobs to another queue.", _bswitch, FILTERS),
+    BMOD,
+)

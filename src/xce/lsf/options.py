@@ -1,0 +1,194 @@
+"""The option table: every option of LSF 10.1's bsub. bsub, bmod, #BSUB lines and the help all read it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from xce.lsf import values
+from xce.lsf.text import to_bytes
+from xce.lsf.words import Option
+from xce.model.errors import XceError
+from xce.model.spec import MAX_TASKS
+
+# Settings go by the name of their field in JobSpec, Request or Program. `submission` turns the few others into fields.
+Settings = dict[str, Any]
+Reader = Callable[[str, float], Settings]  # from the option's value and the time now
+
+ACCUMULATING = frozenset({"requirements", "env", "notify"})
+
+
+@dataclass(frozen=True, slots=True)
+class JobOption(Option):
+    read: Reader | None = None  # None: accepted and ignored
+    fields: tuple[str, ...] = ()  # those that bmod's `n` form resets; empty: bmod does not take the option
+    continues: str = ""  # a pattern for the unquoted words on a #BSUB line that still belong to its value
+
+
+def _value(
+    name: str, value: str, field: str, read: Callable[[str], Any], help: str, *, names: bool = False, more: str = ""
+) -> JobOption:
+    return JobOption(name, value, help, names, lambda text, _: {field: read(text)}, (field,), more)
+
+
+def _flag(name: str, help: str, *, modifiable: bool = True, **settings: Any) -> JobOption:
+    return JobOption(name, "", help, False, lambda *_: settings, tuple(settings) if modifiable else ())
+
+
+def _time(name: str, field: str, help: str) -> JobOption:
+    return JobOption(name, "TIME", help, False, lambda text, now: {field: values.moment(text, now)}, (field,))
+
+
+def _output(name: str, stream: str, help: str, *, overwrite: bool) -> JobOption:
+    fields = (stream, f"overwrite_{stream}")
+    return JobOption(name, "FILE", help, False, lambda t, _: {stream: values.path(t), fields[1]: overwrite}, fields)
+
+
+def _interactive(name: str, kind: str, help: str) -> JobOption:
+    return _flag(name, help, modifiable=False, interactive=kind)
+
+
+def _ignored(name: str, value: str, what: str) -> JobOption:
+    return JobOption(name, value, f"ignored: {what}")
+
+
+def _read_name(text: str, _: float) -> Settings:
+    return dict(zip(("name", "array", "array_limit"), values.job_name(text), strict=True))
+
+
+def _read_queue(text: str) -> str:
+    if not text.strip():
+        raise XceError("Expected a queue's name")
+    return values.label(text.split()[0])
+
+
+def _read_project(text: str) -> str:
+    return values.label(text) or "default"
+
+
+def _read_env(text: str, _: float) -> Settings:
+    return {"env": values.environment_items(text)}
+
+
+def _read_command(text: str) -> bytes:
+    if "\0" in text:
+        raise XceError("A command cannot hold a NUL character")
+    return to_bytes(text)
+
+
+_ANY = ".*"
+_MINUTES = "[H:]M"
+
+_HONOURED = (
+    JobOption("-J", "NAME", "name the job; NAME[1-100:2]%5 makes an array", True, _read_name, ("name",)),
+    _value("-Jd", "TEXT", "description", values.label, "describe the job", more=_ANY),
+    _value("-q", "QUEUE", "queue", _read_queue, "the queue; of several, the first", names=True),
+    _value("-P", "PROJECT", "project", _read_project, "the project", names=True),
+    _value("-G", "GROUP", "group", values.label, "the user group, for fair share and limits", names=True),
+    _value("-g", "/GROUP", "job_group", values.job_group, "the job group"),
+    _value("-sp", "1-100", "priority", values.priority, "priority within the queue; 50 by default"),
+    _value("-n", "MIN[,MAX]", "tasks", values.tasks, "the number of tasks", more=",.*|[0-9]+"),
+    _value("-nnodes", "N", "host_count", lambda text: values.whole(text, MAX_TASKS), "the number of hosts"),
+    _value(
+        "-R", "REQUIREMENT", "requirements", lambda text: (values.plain(text),), "resources; several -R merge",
+        names=True, more=_ANY,
+    ),
+    _value("-gpu", "SPEC", "gpu", values.plain, "GPUs, such as num=2:gmem=16G; - for one"),
+    _value("-m", "HOSTS", "hosts", values.hosts, "run only on these hosts or host groups", names=True, more=_ANY),
+    _flag("-x", "have each host to itself", exclusive=True),
+    _value("-W", _MINUTES, "run_limit", values.duration, "end the job after it has run this long", more="(?i)h|hours?"),
+    _value("-We", _MINUTES, "run_estimate", values.duration, "the expected run time, for backfill"),
+    _value("-c", _MINUTES, "cpu_limit", values.duration, "end the job after this much CPU time"),
+    _value("-M", "SIZE", "mem_limit", values.memory, "end the job above this memory; bare: MB", more="(?i)[KMGT]i?B?"),
+    _flag("-hl", "the memory limit covers all of the job's processes, as it always does"),
+    _value("-wa", "SIGNAL", "warning_signal", values.signal_number, "the signal that warns of the run limit"),
+    _value("-wt", _MINUTES, "warning_time", values.duration, "how long before the run limit to send it"),
+    _value("-w", "CONDITION", "dependency", values.plain, "wait for other jobs: done(7) && ended(prep)", more=_ANY),
+    _flag("-ti", "end the job if its dependency can never be met", end_if_orphaned=True),
+    _time("-b", "begin", "start no earlier than [[[year:]month:]day:]hour:minute"),
+    _time("-t", "deadline", "end the job at this time"),
+    _flag("-H", "hold the job until bresume", modifiable=False, hold=True),
+    _flag("-r", "run the job again if its host fails", rerunnable=True),
+    _flag("-rn", "never run the job again", rerunnable=False),
+    _output("-o", "stdout", "append output to FILE; %J is the id, %I the index", overwrite=False),
+    _output("-oo", "stdout", "write output over FILE", overwrite=True),
+    _output("-e", "stderr", "append errors to FILE; without it they join the output", overwrite=False),
+    _output("-eo", "stderr", "write errors over FILE", overwrite=True),
+    _value("-i", "FILE", "stdin", values.path, "read input from FILE"),
+    _value("-is", "FILE", "stdin", values.path, "as -i: the file is not copied"),
+    _value("-cwd", "DIR", "cwd", values.path, "run in DIR"),
+    _value("-outdir", "DIR", "outdir", values.path, "the job's output directory"),
+    JobOption("-env", "LIST", "variables to pass: all, none, NAME, ~NAME, NAME=value", False, _read_env, (), _ANY),
+    _value("-L", "SHELL", "login_shell", values.path, "start from a login shell's environment"),
+    _value("-E", "COMMAND", "pre_exec", _read_command, "run COMMAND before the job", more=_ANY),
+    _value("-Ep", "COMMAND", "post_exec", _read_command, "run COMMAND after the job", more=_ANY),
+    _flag("-Zs", "run a copy of the script as it is now", modifiable=False, spool=True),
+    _flag("-K", "wait for the job and exit with its code", modifiable=False, wait=True),
+    _interactive("-I", "pipe", "connect the job to this command's input and output"),
+    _interactive("-Ip", "terminal", "as -I, with a terminal"),
+    _interactive("-Is", "terminal", "as -Ip, for shells"),
+    _interactive("-IS", "pipe", "as -I"),
+    _interactive("-ISp", "terminal", "as -Ip"),
+    _interactive("-ISs", "terminal", "as -Is"),
+    _interactive("-IX", "pipe", "as -I: X11 is not forwarded"),
+    _flag("-B", "notify when the job starts", notify=("start",)),
+    _flag("-N", "notify when the job ends", notify=("end",)),
+    _flag("-Ne", "notify if the job fails", notify=("failure",)),
+    _value("-notify", "STATES", "notify", values.notices, "notify on start, done or exit", more=_ANY),
+    _value("-u", "ADDRESS", "notify_address", values.label, "whom to notify", names=True),
+)  # fmt: skip
+
+_IGNORED = (
+    _ignored("-a", "ESUB", "site submission scripts"),
+    _ignored("-alloc_flags", "FLAGS", "CSM allocation flags"),
+    _ignored("-app", "PROFILE", "application profiles"),
+    _ignored("-ar", "", "resizable jobs"),
+    _ignored("-C", "SIZE", "core file limit"),
+    _ignored("-clusters", "NAMES", "other clusters"),
+    _ignored("-cn_cu", "SPEC", "CSM compute units"),
+    _ignored("-cn_mem", "SIZE", "CSM node memory"),
+    _ignored("-core_isolation", "N", "CSM core isolation"),
+    _ignored("-csm", "y|n", "CSM expert mode"),
+    _ignored("-D", "SIZE", "data segment limit"),
+    _ignored("-data", "FILES", "data staging"),
+    _ignored("-datachk", "", "data staging"),
+    _ignored("-datagrp", "GROUP", "data staging"),
+    _ignored("-eptl", _MINUTES, "eligible pending time limit"),
+    _ignored("-ext", "OPTIONS", "external schedulers"),
+    _ignored("-extsched", "OPTIONS", "external schedulers"),
+    _ignored("-F", "SIZE", "file size limit"),
+    _ignored("-f", "COPY", "copying files between hosts"),
+    _ignored("-freq", "HZ", "CPU frequency"),
+    _ignored("-hostfile", "FILE", "a file of hosts; use -m"),
+    _ignored("-jobaff", "SPEC", "affinity to other jobs"),
+    _ignored("-jsdl", "FILE", "options from a JSDL file"),
+    _ignored("-jsdl_strict", "FILE", "options from a JSDL file"),
+    _ignored("-jsm", "y|n|d", "the job step manager"),
+    _ignored("-json", "FILE", "options from a JSON file"),
+    _ignored("-k", "DIR", "checkpoints"),
+    _ignored("-ln_mem", "SIZE", "CSM launch node memory"),
+    _ignored("-ln_slots", "N", "CSM launch node slots"),
+    _ignored("-Lp", "PROJECT", "License Scheduler projects"),
+    _ignored("-mig", "MINUTES", "migration"),
+    _ignored("-network", "SPEC", "IBM PE networks"),
+    _ignored("-p", "N", "process limit"),
+    _ignored("-pack", "FILE", "many jobs from a file; use an array"),
+    _ignored("-ptl", _MINUTES, "pending time limit"),
+    _ignored("-Q", "CODES", "requeue exit codes, which the queue sets"),
+    _ignored("-rcacct", "NAME", "resource connector accounts"),
+    _ignored("-rnc", "COMMAND", "resizable jobs"),
+    _ignored("-S", "SIZE", "stack limit"),
+    _ignored("-s", "SIGNAL", "a signal when the run window closes"),
+    _ignored("-sla", "CLASS", "service classes"),
+    _ignored("-smt", "N", "CSM threads per core"),
+    _ignored("-stage", "SPEC", "burst buffers"),
+    _ignored("-step_cgroup", "y|n", "CSM step cgroups"),
+    _ignored("-T", "N", "thread limit"),
+    _ignored("-tty", "", "output to both the screen and a file"),
+    _ignored("-U", "RESERVATION", "advance reservations"),
+    _ignored("-ul", "", "passing on the shell's limits"),
+    _ignored("-v", "SIZE", "swap limit"),
+    _ignored("-XF", "", "X11 forwarding"),
+    _ignored("-yaml", "FILE", "options from a YAML file"),
+)
+
+JOB_OPTIONS = {option.name: option for option in (*_HONOURED, *_IGNORED)}

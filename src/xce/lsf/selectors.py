@@ -1,0 +1,104 @@
+"""Choosing jobs by id and by filter, the same way in every command."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from xce.lsf import values
+from xce.lsf.command import Asked
+from xce.lsf.text import to_label
+from xce.lsf.words import Option, clip, nearest
+from xce.model.config import Config
+from xce.model.errors import XceError
+from xce.model.indices import Indices
+from xce.model.job import Job, State
+from xce.model.selection import JobRef, Selection
+
+JOBS = "[ID | ID[INDICES] | 0]..."
+RECENT = 3600  # how long a finished job stays in listings
+
+FILTERS = (
+    Option("-J", "NAME", "jobs of this name; * matches anything, and NAME[1-9] picks elements", True),
+    Option("-u", "USER", "jobs of this user or user group, or of all; yours by default", True),
+    Option("-q", "QUEUE", "jobs in this queue", True),
+    Option("-P", "PROJECT", "jobs of this project", True),
+    Option("-G", "GROUP", "jobs submitted with this -G", True),
+    Option("-g", "/GROUP", "jobs in this job group or below it"),
+    Option("-m", "HOSTS", "jobs that started on these hosts or host groups", True),
+)
+
+
+class Chooser:
+    """The jobs that a command's operands and filters name. Ids reach any user's jobs, however old."""
+
+    def __init__(
+        self, asked: Asked, operands: list[str], states: frozenset[State] | None = None, since: float | None = None
+    ) -> None:
+        self._asked = asked
+        refs = dict.fromkeys(JobRef.parse(word) for operand in operands for word in operand.split() or [operand])
+        self.everything = JobRef(0) in refs
+        self.refs = [] if self.everything else list(refs)
+        self.missing: list[JobRef] = []
+        config, given = asked.cluster.config, {name: to_label(value) for name, value in asked.values.items()}
+        self.indices: Indices | None = None
+        if name := given.get("-J"):
+            name, self.indices, _ = values.job_name(name.removesuffix("[*]"))
+        self._group = given.get("-G")
+        self.selection = Selection(
+            users=users(config, given["-u"]) if "-u" in given else None if self.refs else frozenset({asked.call.user}),
+            states=states,
+            queue=known_queue(config, given["-q"]) if "-q" in given else None,
+            project=given.get("-P"),
+            name=name,
+            job_group=given.get("-g"),
+            hosts=frozenset(known_hosts(config, given["-m"].split())) if "-m" in given else None,
+            ended_after=None if self.refs else since,
+        )
+
+    def records(self) -> Iterator[Job]:
+        """Also notes in `missing` the ids that name no job."""
+        if not self.refs:
+            yield from self._narrowed(self._asked.cluster.select(self.selection))
+        for ref in self.refs:
+            yield from self.records_of(ref)
+
+    def records_of(self, ref: JobRef) -> Iterable[Job]:
+        found = self._asked.cluster.find(ref)
+        if not found:
+            self.missing.append(ref)
+        return self._narrowed(filter(self.selection.matches, found))
+
+    def _narrowed(self, jobs: Iterable[Job]) -> Iterable[Job]:
+        if self._group is not None:
+            jobs = (job for job in jobs if job.spec.request.group == self._group)
+        if self.selection.name is not None:  # or patterns could spell out another user's command
+            jobs = (job for job in jobs if job.spec.name or self._asked.may_see(job))
+        if (wanted := self.indices) is not None:
+            cut = (replace(job, indices=job.indices.split(wanted)[0]) for job in jobs if job.indices)
+            jobs = (job for job in cut if job.indices)
+        return jobs
+
+
+def users(config: Config, text: str) -> frozenset[str] | None:
+    """None stands for everyone."""
+    names = text.split()
+    if "all" in names:
+        return None
+    return frozenset(names).union(*(config.groups[name].members for name in names if name in config.groups))
+
+
+def known_queue(config: Config, name: str) -> str:
+    if name not in config.queues:
+        raise XceError(f"{clip(name)}: No such queue{nearest(name, config.queues)}")
+    return name
+
+
+def known_hosts(config: Config, names: Iterable[str]) -> set[str]:
+    names = tuple(names)
+    if "all" in names and "all" not in config.host_groups:
+        return set(config.hosts)
+    for name in names:
+        if name not in config.hosts and name not in config.host_groups:
+            advice = nearest(name, [*config.hosts, *config.host_groups][:2000])
+            raise XceError(f"{clip(name)}: Bad host name, host group name or cluster name{advice}")
+    return config.expand_hosts(names)

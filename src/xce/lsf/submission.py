@@ -1,0 +1,90 @@
+"""From options to a JobSpec."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from xce.lsf.options import ACCUMULATING, JOB_OPTIONS, Settings
+from xce.lsf.text import to_label
+from xce.lsf.words import Given, clip
+from xce.model.errors import XceError
+from xce.model.spec import JobSpec
+
+
+@dataclass
+class Draft:
+    """What the options have said so far."""
+
+    now: float
+    settings: Settings = field(default_factory=dict)
+    ignored: list[Given] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _sources: dict[str, Given] = field(default_factory=dict)
+
+    def take(self, options: Iterable[Given]) -> None:
+        """Later options win, and those on the command line replace all that a script has said of their setting."""
+        for given in options:
+            read = JOB_OPTIONS[given.name].read
+            if read is None:
+                self.ignored.append(given)
+                continue
+            try:
+                settings = read(given.value, self.now)
+            except XceError as error:
+                raise XceError(f"{describe(given)}: {error}") from None
+            overridden = [self._set(name, value, given) for name, value in settings.items()]
+            if earlier := next(filter(None, overridden), None):
+                winner = f"line {given.line}" if given.line else "the command line"
+                self.notes.append(f"{describe(earlier)} is overridden by {winner}")
+
+    def _set(self, name: str, value: Any, given: Given) -> Given | None:
+        """Returns the directive that this one overrides."""
+        earlier = self._sources.get(name)
+        self._sources[name] = given
+        if earlier and name in ACCUMULATING and (name == "notify" or bool(earlier.line) == bool(given.line)):
+            self.settings[name] += value
+            return None
+        changed = self.settings.get(name) != value
+        self.settings[name] = value
+        return earlier if earlier and earlier.line and changed else None
+
+    def apply(self, spec: JobSpec) -> JobSpec:
+        settings = self.settings | self._warning(spec)
+        if "notify" in settings:
+            settings["notify"] = tuple(dict.fromkeys(settings["notify"]))
+        if self.ignored:
+            written = [to_label(clip(f"{given.name} {given.value}".strip(), 200)) for given in self.ignored]
+            settings["ignored"] = tuple(dict.fromkeys([*spec.ignored, *written]))
+
+        def fields_of(part: Any) -> Settings:
+            return {name: value for name, value in settings.items() if name in part.__struct_fields__}
+
+        request, program = (replace(part, **fields_of(part)) for part in (spec.request, spec.program))
+        spec = replace(spec, request=request, program=program, **fields_of(spec))
+        if spec.program.interactive and (spec.array or settings.get("wait")):
+            raise XceError("An interactive job can be neither an array nor submitted with -K")
+        if spec.begin and spec.deadline and spec.deadline <= spec.begin:
+            raise XceError("The time to end the job (-t) is not after the time to begin it (-b)")
+        return spec
+
+    def _warning(self, spec: JobSpec) -> Settings:
+        """-wa and -wt make one field, and neither means anything alone."""
+        names = ("warning_signal", "warning_time")
+        before = spec.program.warning or (None, None)
+        parts = tuple(self.settings.get(name, old) for name, old in zip(names, before, strict=True))
+        if None not in parts:
+            return {"warning": parts}
+        if alone := next(filter(None, map(self._sources.get, names)), None):
+            self.ignored.append(alone)
+            self.notes.append(f"{describe(alone)} needs both -wa and -wt")
+        return {"warning": None}
+
+    def notices(self) -> list[str]:
+        return [*self.notes, *(f"{describe(given)} is ignored" for given in self.ignored)]
+
+
+def describe(given: Given) -> str:
+    written = clip(f"{given.name} {given.value}".strip())
+    return f"Line {given.line}: {written}" if given.line else written

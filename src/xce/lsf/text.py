@@ -1,0 +1,94 @@
+"""LSF's ways of printing times, sizes, hosts and long lines."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from xce.model.job import Job
+
+LINE_WIDTH = 79
+INDENT = " " * 21
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def to_label(text: str) -> str:
+    """Valid UTF-8, as everything that is stored as text must be."""
+    return to_bytes(text).decode(errors="backslashreplace")
+
+
+def one_line(text: str | bytes | None) -> str:
+    """A user's text in a form that can neither add a row to a listing nor steer a terminal."""
+    if not isinstance(text, str):
+        text = (text or b"").decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
+    text = text.strip("\n").replace("\n", ";").replace("\t", " ")
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def short_time(moment: float) -> str:
+    return time.strftime("%b %e %H:%M", time.localtime(moment))
+
+
+def long_time(moment: float) -> str:
+    return time.strftime("%a %b %e %H:%M:%S", time.localtime(moment))
+
+
+def size(amount: float, suffix: str = "", gap: str = "") -> str:
+    """`512M`, `15.4G`; with a gap and a suffix, `9 Mbytes`."""
+    value, unit = amount / 2**20, "M"
+    for larger in "GT":
+        if value >= 1024:
+            value, unit = value / 1024, larger
+    return f"{f'{value:.1f}'.removesuffix('.0')}{gap}{unit}{suffix}"
+
+
+def memory(amount: float) -> str:
+    return size(amount, "bytes", " ")
+
+
+def exec_hosts(job: Job) -> list[str]:
+    """`8*h1`, and a bare name for one task."""
+    if job.run is None:
+        return []
+    return [host if tasks == 1 else f"{tasks}*{host}" for host, tasks in job.run.allocation.tasks_by_host().items()]
+
+
+def tail(name: str, width: int = 10) -> str:
+    return name if len(name) <= width else "*" + name[1 - width :]
+
+
+def wrapped(clauses: Sequence[str], end: str = "", *, cut: bool = True) -> str:
+    """Clauses joined by commas and cut to LSF's width. Unlike LSF, it keeps whole each clause that fits on a line.
+
+    As with LSF, joining the lines without their indent gives the uncut text.
+    """
+    pieces = [f"{clause}, " for clause in clauses[:-1]] + [clauses[-1] + end]
+    if not cut:
+        return "".join(pieces) + "\n"
+    room = LINE_WIDTH - len(INDENT)
+    lines = [""]
+    for piece in pieces:
+        left = LINE_WIDTH - len(lines[-1])
+        if left < len(piece) <= room:
+            lines.append(INDENT + piece)
+        else:
+            lines[-1] += piece[:left]
+            lines += [INDENT + piece[start : start + room] for start in range(left, len(piece), room)]
+    return "\n".join(lines) + "\n"
+
+
+def table(header: str, layout: str, rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """The header, then each row in `layout`, with `-` for what is None."""
+    yield header + "\n"
+    for row in rows:
+        yield layout.format(*["-" if cell is None else cell for cell in row]).rstrip() + "\n"

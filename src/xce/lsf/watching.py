@@ -1,0 +1,89 @@
+"""bwait and bpeek: watching a job from outside."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from xce.lsf import values
+from xce.lsf.command import Asked, Command
+from xce.lsf.effects import Err, Out, Peek, Steps, Wait
+from xce.lsf.selectors import FILTERS, RECENT, Chooser
+from xce.lsf.words import Option
+from xce.model.cluster import Truth
+from xce.model.dependency import Condition, Not, Test
+from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
+
+TIMED_OUT = 1
+NEVER_SATISFIED = 2
+
+
+def _bwait(asked: Asked) -> Steps:
+    cluster = asked.cluster
+    if not asked.has("-w"):
+        raise XceError("A condition must be specified, such as -w 'ended(7)'")
+    written = values.plain(asked.values["-w"])
+    try:
+        until = cluster.now + values.duration(asked.values["-t"]) if asked.has("-t") else None
+    except XceError as error:
+        raise XceError(f"-t: {error}") from None
+    condition = cluster.resolve(asked.call.user, written)
+    jobs = frozenset(_job_ids(condition))
+    while (truth := cluster.truth(condition)) is Truth.NOT_YET:
+        if until is not None and cluster.now >= until:
+            yield Err(f"{written}: Wait condition is not satisfied before the timeout\n")
+            return TIMED_OUT
+        yield Wait(jobs, until)
+    if truth is Truth.NEVER:
+        yield Err(f"{written}: Wait condition is never satisfied\n")
+        return NEVER_SATISFIED
+    return 0
+
+
+def _job_ids(condition: Condition) -> Iterator[int]:
+    if isinstance(condition, Test):
+        yield int(condition.job)
+    else:
+        for operand in [condition.operand] if isinstance(condition, Not) else condition.operands:
+            yield from _job_ids(operand)
+
+
+def _bpeek(asked: Asked) -> Steps:
+    if len(asked.operands) > 1:
+        raise XceError("Give one job at a time")
+    chooser = Chooser(asked, asked.operands, since=asked.cluster.now - RECENT)
+    job = max(chooser.records(), key=lambda job: (job.id, job.run is not None, job.index), default=None)
+    if job is None:
+        raise NoSuchJob(f"Job <{chooser.missing[0]}> is not found") if chooser.missing else NoSuchJob()
+    if not asked.may_see(job):
+        raise NotPermitted(f"Job <{job.label}>: User permission denied")
+    if job.run is None:
+        raise WrongState(f"Job <{job.label}>: " + ("Job ended before it started" if job.outcome else "Not yet started"))
+    program = job.spec.program
+    streams: list[Literal["stdout", "stderr"]] = ["stdout"]
+    if program.stderr not in (None, program.stdout):
+        streams.append("stderr")
+    for name in streams:
+        yield Out(("\n" if name == "stderr" else "") + f"<< output from {name} >>\n")
+        if problem := (yield Peek(job, name, follow=asked.has("-f"))):
+            raise XceError(f"Job <{job.label}>: {problem}")
+    return 0
+
+
+WATCHING = (
+    Command(
+        "bwait",
+        "",
+        "Wait for a condition on jobs. Exits with 0 when it holds, 1 on timeout and 2 if it never can.",
+        _bwait,
+        (
+            Option("-w", "CONDITION", "as for bsub -w: done(7) && ended(prep)"),
+            Option("-t", "MINUTES", "give up after this long"),
+        ),
+    ),
+    Command(
+        "bpeek",
+        "[ID | ID[INDEX]]",
+        "Print a job's output, while it runs or afterwards: your latest job's by default.",
+        _bpeek,
+        (Option("-f", "", "keep printing until the job ends"), *FILTERS),
+    ),
+)
