@@ -10,13 +10,13 @@ from xce.client.command import PIPE_CLOSED
 from xce.client.wire import ClientError
 from xce.model.errors import XceError
 
-# A command's module is imported when the command is used. Each returns its exit code, or None for 0.
+# A command's module is imported only when it is used, so its summary is here. Each returns an exit code or None.
 COMMANDS = {
-    "up": "xce.cli.cluster:up",
-    "down": "xce.cli.cluster:down",
-    "status": "xce.cli.cluster:status",
-    "config": "xce.cli.cluster:config",
-    "env": "xce.cli.cluster:env",
+    "up": ("xce.cli.cluster:up", "Start your private cluster."),
+    "down": ("xce.cli.cluster:down", "Stop the daemon. Running jobs go on, and waiting ones are kept."),
+    "status": ("xce.cli.cluster:status", "Show whether the cluster is up, and what it holds."),
+    "config": ("xce.cli.cluster:config", "Work with the running cluster's configuration."),
+    "env": ("xce.cli.cluster:env", "Print the variables with which LSF's clients find the cluster."),
 }
 
 FAILED = 1
@@ -31,8 +31,8 @@ def main() -> None:
         default_parameter=Parameter(negative=()),
         result_action="return_int_as_exit_code_else_zero",
     )
-    for name, target in COMMANDS.items():
-        app.command(target, name=name)
+    for place, (name, (target, summary)) in enumerate(COMMANDS.items()):
+        app.command(target, name=name, help=summary, sort_key=place)
     sys.exit(_run(app))
 
 

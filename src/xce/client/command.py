@@ -161,7 +161,7 @@ def _read(request: bytes) -> tuple[bytes, bytes]:
         if not stat.S_ISREG(os.stat(path).st_mode):
             return wire.REFUSAL, b"Not a regular file"
         with open(path, "rb") as file:
-            return wire.ANSWER, file.read(int(limit))
+            return wire.ANSWER if os.access(path, os.X_OK) else wire.NOT_EXECUTABLE, file.read(int(limit))
     except OSError as error:
         return wire.REFUSAL, str(error.strerror).encode()
 

@@ -29,6 +29,7 @@ REFUSAL = b"!"  # the last frame of a conversation that failed; also the client'
 
 # From the client.
 ANSWER = b"A"
+NOT_EXECUTABLE = b"N"  # an ANSWER with the content of a file that the user may not run
 INPUT = b"i"  # empty at the end of input
 WINDOW = b"w"  # b"ROWS COLS"
 

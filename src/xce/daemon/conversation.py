@@ -15,7 +15,7 @@ from xce.daemon.engine import Engine
 from xce.daemon.service import Service
 from xce.daemon.waiting import until_over
 from xce.lsf import commands
-from xce.lsf.effects import Attach, Call, Effect, Err, Out, Peek, Read, Reconfigure, Wait
+from xce.lsf.effects import Attach, Call, Effect, Err, NotExecutable, Out, Peek, Read, Reconfigure, Wait
 from xce.model.cluster import Cluster
 from xce.model.errors import XceError
 from xce.model.job import Job
@@ -134,7 +134,10 @@ class Conversation:
                     await changed.wait()
 
     async def _peek(self, peek: Peek) -> str | None:
-        self._client.post(wire.PEEK, os.fsencode(output_path(self._service.home.path, peek.job, peek.stream)))
+        path = output_path(self._service.home.path, peek.job, peek.stream)
+        if path is None:
+            return f"The job's {peek.stream} does not go to a file of its own"
+        self._client.post(wire.PEEK, path)
         if peek.follow:
             await until_over(self._engine, peek.job)
         self._client.post(wire.RELEASE)
@@ -142,8 +145,10 @@ class Conversation:
         return answer if isinstance(answer, str) else None
 
     async def _answer(self) -> bytes | str:
-        kind, payload = await self._client.receive(wire.ANSWER + wire.REFUSAL)
-        return payload if kind == wire.ANSWER else os.fsdecode(payload)
+        kind, payload = await self._client.receive(wire.ANSWER + wire.NOT_EXECUTABLE + wire.REFUSAL)
+        if kind == wire.REFUSAL:
+            return os.fsdecode(payload)
+        return payload if kind == wire.ANSWER else NotExecutable(payload)
 
 
 def _read_call(payload: bytes, user: str, host: str, conf_dir: str) -> Call:

@@ -33,7 +33,6 @@ def run(folder: Path, options: str | None) -> int:
         if lock is None:
             starter.tell(READY)
             return 0
-        _allow_many_descriptors()
         asyncio.run(_serve(home, home.last_options() if options is None else Options.decode(options), lock, starter))
     except (XceError, OSError) as error:
         log.error("%s", error)
@@ -62,6 +61,7 @@ class _Starter:
 async def _serve(home: Home, options: Options, lock: int, starter: _Starter) -> None:
     service = Service(home, options)
     await service.start()
+    _allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, service.stopping.set)

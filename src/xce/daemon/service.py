@@ -99,7 +99,8 @@ class Service:
 
     def _worker_settings(self) -> Settings:
         config = self.engine.controller.config
-        return Settings(config.name, config.kill_grace, config.job_report, self.environment(), str(self.home.socket))
+        environment = {os.fsencode(name): os.fsencode(value) for name, value in self.environment().items()}
+        return Settings(config.name, config.kill_grace, config.job_report, environment, self.home.socket)
 
     async def _connect_worker(self) -> None:
         settings = self._worker_settings()

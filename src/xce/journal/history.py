@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from xce.model.job import FINISHED, Job
-from xce.model.selection import Selection, job_name
+from xce.model.selection import Selection, as_glob, job_name
 
 PAGE = 256
 FEW = 10_000  # up to this many matches are taken from an index and sorted; more are worth a scan in key order
@@ -67,6 +67,9 @@ def _filters(selection: Selection) -> list[_Filter]:
             filters.append(_Filter("name = ?", (prefix,), indexed=True))
         elif prefix:
             filters.append(_Filter("name BETWEEN ? AND ?", (prefix, prefix + "\U0010ffff"), indexed=True))
+        if star:
+            pattern = as_glob(_storable(selection.name))
+            filters.append(_Filter(f"(name GLOB ? OR length(name) = {NAME_PREFIX})", (pattern,)))
     if selection.ended_after is not None:
         filters.append(_Filter("ended >= ?", (selection.ended_after,), indexed=True))
     for column, values in (("user", selection.users), ("state", selection.states)):
