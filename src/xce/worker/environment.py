@@ -5,7 +5,7 @@ import pwd
 from functools import cache, lru_cache
 
 from xce.model.job import Allocation, Job
-from xce.worker.spool import KeeperFiles, job_path, working_directory
+from xce.worker.spool import job_path, working_directory
 from xce.worker.wire import Settings
 
 MAX_HOSTS_VARIABLE = 4096  # past it LSF leaves LSB_HOSTS unset
@@ -19,9 +19,8 @@ _OF_ONE_JOB = frozenset(
 )
 
 
-def job_environment(
-    job: Job, allocation: Allocation, submitted: bytes, settings: Settings, files: KeeperFiles
-) -> dict[bytes, bytes]:
+def job_environment(job: Job, allocation: Allocation, submitted: bytes, settings: Settings) -> dict[bytes, bytes]:
+    """All but the variables that name files, which are added as those are opened."""
     spec, program = job.spec, job.spec.program
     directory = working_directory(job)
     user = spec.request.user.encode()
@@ -45,8 +44,6 @@ def job_environment(
         b"LSB_EXIT_PRE_ABORT": b"99",
         b"LSB_DJOB_NUMPROC": tasks,
         b"LSB_MAX_NUM_PROCESSORS": tasks,
-        b"LSB_DJOB_HOSTFILE": files.hosts,
-        b"LSB_DJOB_RANKFILE": files.hosts,
         **_placement(allocation),
     }
     if spec.array is not None:

@@ -41,19 +41,24 @@ class Bench:
         self.spent = False  # the last job left threads or descriptors behind, so this keeper must go
         self._written: dict[bytes, tuple[bytes, int]] = {}
 
-    def provide(self, path: bytes, content: bytes) -> None:
-        """Have `content` in one of the keeper's files. The elements of an array find it there already."""
-        with suppress(FileNotFoundError):
+    def provide(self, path: bytes, content: bytes) -> bytes:
+        """A file with `content`: one of the keeper's, where the elements of an array find it already.
+
+        On a full disk it is a file in memory instead, which lasts as long as the keeper.
+        """
+        with suppress(OSError):
             if self._written.get(path) == (content, os.stat(path).st_ctime_ns):
-                return
+                return path
             os.unlink(path)
         try:
-            with open(path, "wb") as file:
-                os.fchmod(file.fileno(), 0o500)
-                file.write(content)
+            _fill(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL), content)
             self._written[path] = (content, os.stat(path).st_ctime_ns)
-        except OSError as error:
-            raise CannotStart(cannot("write", path, error)) from None
+        except OSError:
+            self.spent = True
+            fd = os.memfd_create("xce")
+            _fill(os.dup(fd), content)
+            return b"/proc/%d/fd/%d" % (os.getpid(), fd)
+        return path
 
 
 class Execution:
@@ -67,7 +72,7 @@ class Execution:
         self._tree = bench.tree
         self._watch = Watch(attempt, job, bench.settings.kill_grace, bench.line, bench.tree)
         self._streams = Streams(bench.home, job)
-        self._variables = job_environment(job, job.run.allocation, bench.environment, bench.settings, bench.files)
+        self._variables = job_environment(job, job.run.allocation, bench.environment, bench.settings)
         self._relay: Relay | None = None
         self._has_report = False
 
@@ -103,7 +108,8 @@ class Execution:
             home, directory = self._variables.get(b"HOME", b""), working_directory(job)
             self._streams.write(report.header(job, self._run, job_name(job), bench.settings.cluster, home, directory))
             self._has_report = True
-        bench.provide(bench.files.hosts, host_file(self._run.allocation))
+        hosts = bench.provide(bench.files.hosts, host_file(self._run.allocation))
+        self._variables[b"LSB_DJOB_HOSTFILE"] = self._variables[b"LSB_DJOB_RANKFILE"] = hosts
 
     def _connect_client(self) -> None:
         bench = self._bench
@@ -163,13 +169,13 @@ class Execution:
         script = bench.script
         if script is None and len(program.command) <= MAX_VARIABLE:
             return [SHELL, b"-c", program.command]
-        bench.provide(bench.files.script, program.command if script is None else script)
-        self._variables[b"LSB_JOBFILENAME"] = bench.files.script
+        path = bench.provide(bench.files.script, program.command if script is None else script)
+        self._variables[b"LSB_JOBFILENAME"] = path
         # The interpreter is run by name, because the cluster's folder may be mounted noexec.
         interpreter = (
             script[2:4096].partition(b"\n")[0].strip().split(None, 1) if script and script[:2] == b"#!" else []
         )
-        return [*(interpreter or [SHELL]), bench.files.script, *program.arguments]
+        return [*(interpreter or [SHELL]), path, *program.arguments]
 
     def _spawn(self, argv: list[bytes], *, with_input: bool = True) -> None:
         path = argv[0]
@@ -217,6 +223,12 @@ class Execution:
             self._watch.wait_for(relay.delivered)
             relay.close()
         return outcome
+
+
+def _fill(fd: int, content: bytes) -> None:
+    with open(fd, "wb") as file:
+        os.fchmod(fd, 0o500)
+        file.write(content)
 
 
 def _noting(outcome: Outcome, sentence: str) -> Outcome:

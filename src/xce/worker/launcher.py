@@ -149,10 +149,11 @@ class Launcher:
             channel.put_start(start, self._environment, self._script)
 
     def _report(self, report: Report) -> None:
-        ended = isinstance(report, Ended)
         if isinstance(report, Ended):
             self._ledger.record(report)
-        if self._daemon and self._greeted and (ended or len(self._daemon.unsent) < _BACKLOG):
+        elif self._daemon and len(self._daemon.unsent) > _BACKLOG:
+            return
+        if self._daemon and self._greeted:
             self._poller.send(self._daemon, report)
 
     def _end_all_jobs(self) -> None:

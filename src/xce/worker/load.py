@@ -28,7 +28,7 @@ class MemoryLimit(NamedTuple):
         """The cache of files counts as free, since the kernel gives it up on demand."""
         _, usage, *cache = _FILES[self.controller]
         sizes = read_counters(f"{self.folder}/memory.stat")
-        used = int(read(f"{self.folder}/{usage!s}")) - sum(sizes.get(name, 0) for name in cache)
+        used = int(read(f"{self.folder}/{usage}")) - sum(sizes.get(name, 0) for name in cache)
         return max(0, self.amount - used)
 
 

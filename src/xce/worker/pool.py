@@ -113,7 +113,7 @@ class Pool:
             if channel := self._idle.pop(0).channel:
                 self._poller.send(channel, Close())
         for keeper in self._ending:
-            if keeper.pid is not None and now - keeper.since > SILENCE:
+            if keeper.pid and keeper.pid in self._children and now - keeper.since > SILENCE:
                 os.kill(keeper.pid, signal.SIGKILL)
         if self._dead:
             self._dead = [keeper for keeper in self._dead if not self._bury(keeper)]

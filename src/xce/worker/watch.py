@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from signal import (
     ITIMER_REAL,
+    NSIG,
     SIG_IGN,
     SIGALRM,
     SIGCONT,
@@ -78,9 +79,11 @@ class Watch:
             tree.limit_memory(self._mem_limit)
         if self._suspended_at is not None:
             tree.signal(SIGSTOP)
-        while tree.status is None:
-            self._step(math.inf)
-        return tree.status
+        while True:
+            self._sleep(math.inf)
+            if tree.status is not None:  # it has ended by itself, whatever else has come due
+                return tree.status
+            self._act()
 
     def clear_out(self) -> None:
         """Return when no process is left."""
@@ -131,6 +134,10 @@ class Watch:
             self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
 
     def _step(self, longest: float) -> None:
+        self._sleep(longest)
+        self._act()
+
+    def _sleep(self, longest: float) -> None:
         line, tree = self._line, self._tree
         if not line.inbox:
             due = min(self._next_sample, self._next_report, self._next_signal, self._next_run_limit_event())
@@ -138,8 +145,9 @@ class Watch:
         tree.reap()
         if self._mem_limit is not None and tree.killed_for_memory():
             self.end(Term.MEMLIMIT)
-        if tree.empty and tree.status is not None and longest == math.inf:
-            return  # the command has ended by itself, whatever else has come due
+
+    def _act(self) -> None:
+        line = self._line
         while line.inbox:
             self._obey(line.inbox.popleft())
         if line.client_gone:
@@ -154,9 +162,11 @@ class Watch:
         match order:
             case Terminate():
                 self.end(order.term, order.detail)
-            case Signal():
-                if 0 < order.number <= 64:
-                    self._tree.signal(order.number)
+            case Signal() if self._tree.empty:
+                if order.number in (SIGINT, SIGTERM, SIGKILL):  # with no process to take it, it would be lost
+                    self.end(Term.OWNER)
+            case Signal() if 0 < order.number < NSIG:
+                self._tree.signal(order.number)
             case Suspend() if self._suspended_at is None and not self._signals:
                 self._suspended_at = monotonic()
                 self._tree.signal(SIGSTOP)
