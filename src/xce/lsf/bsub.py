@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Generator
-from contextlib import suppress
 from typing import Any
 
 from xce.lsf import values
@@ -100,18 +99,12 @@ def _script_from_file(asked: Asked) -> Generator[Effect, Any, Script | None]:
 def _follow(asked: Asked, job: Job) -> Steps:
     """Stay until the job ends, and give its exit code."""
     cluster, ref, interactive = asked.cluster, JobRef(job.id), job.spec.program.interactive
-    try:
-        yield Err("<<Waiting for dispatch ...>>\n")
-        while set(_states(cluster, job)) <= WAITING:
-            yield Wait(frozenset({job.id}))
-        started = next((record for record in cluster.find(ref) if record.run), None)
-        if started and started.run:
-            yield Err(f"<<Starting on {started.run.allocation.buckets[0].host}>>\n")
-    except GeneratorExit:
-        if interactive:  # nobody is left to talk to it
-            with suppress(XceError):
-                cluster.kill(asked.call.user, ref)
-        raise
+    yield Err("<<Waiting for dispatch ...>>\n")
+    while set(_states(cluster, job)) <= WAITING:
+        yield Wait(frozenset({job.id}))
+    started = next((record for record in cluster.find(ref) if record.run), None)
+    if started and started.run:
+        yield Err(f"<<Starting on {started.run.allocation.buckets[0].host}>>\n")
     if interactive and started:
         yield Attach(started)
     while not set(_states(cluster, job)) <= FINISHED:

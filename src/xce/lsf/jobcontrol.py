@@ -175,6 +175,8 @@ def _changes(asked: Asked) -> Draft:
         if given.name in _RESETS:
             draft.settings |= {field: _DEFAULTS.get(field) for field in _RESETS[given.name]}
         elif given.name == "-Z":
+            if not given.value.strip():
+                raise XceError("-Z: No command is specified")
             draft.settings |= {"command": to_bytes(given.value), "script": None, "arguments": ()}
         elif given.name == "-J":
             draft.settings |= dict(_renaming(given.value))

@@ -14,22 +14,22 @@ from xce.model.errors import XceError
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Program, Request, digest
 
 MAX_DIRECTIVES = 10_000
-MAX_DIRECTIVE_LENGTH = 2**17
+MAX_DIRECTIVE_TEXT = 2**17  # characters in all of them
+MAX_HERE_DOCUMENTS = 1000  # later ones are not told from other lines
 SHOWN_BYTES = 512
 
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _BLANK = r"[ \t\xa0\u200b\ufeff\udca0]"
-_DIRECTIVE = re.compile(rf"^{_BLANK}*+#({_BLANK}*+)((?i:BSUB))(?!\w)((?:[^\n]*\\\n)*+[^\n]*)", re.MULTILINE)
+_DIRECTIVE = re.compile(rf"#({_BLANK}*+)((?i:BSUB))(?!\w)((?:[^\n]*\\\n)*+[^\n]*)")
+_INDENT = re.compile(f"{_BLANK}*")
 _CONTINUATION = re.compile(r"\\\n[ \t]*(?:#[ \t]*BSUB)?")
-_HERE_DOCUMENT = re.compile(r"""^[^#\n]*?(?<!<)<<-?[ \t]*['"\\]?([A-Za-z_]\w*)""", re.MULTILINE)
+_HERE_DOCUMENT = re.compile(r"""<<(?<!<<<)-?[ \t]*+['"\\]?([A-Za-z_]\w{0,99})[^\n]*""")
 _COMMAND_LINE = re.compile(rb"^[ \t]*+([^#\s][^\n]*)", re.MULTILINE)
 _SPACES = str.maketrans({"\udca0": " ", "\u200b": None, "\ufeff": None})
 
-_QUOTES = f"\"'{DOUBLE_QUOTES}{SINGLE_QUOTES}"
-_QUOTED = "|".join(
-    [r'"(?:\\"|[^"])*+"', "'[^']*'"]
-    + [f"[{curly}][^{curly}]*[{curly}]" for curly in ('"' + DOUBLE_QUOTES, "'" + SINGLE_QUOTES)]
-)
+_DOUBLE, _SINGLE = '"' + DOUBLE_QUOTES, "'" + SINGLE_QUOTES
+_QUOTES = _DOUBLE + _SINGLE
+_QUOTED = rf'[{_DOUBLE}](?:\\"|[^{_DOUBLE}])*+[{_DOUBLE}]|[{_SINGLE}][^{_SINGLE}]*+[{_SINGLE}]'
 # Quotes count only at the start of a value: `span[ptile='!']` keeps its own.
 _WORD = re.compile(rf"([-{DASHES}][A-Za-z]+)?(?=[{_QUOTES}])((?:{_QUOTED})(?:{_QUOTED}|[^\s#{_QUOTES}])*+)?|\S+")
 
@@ -99,8 +99,6 @@ def read_script(data: bytes) -> Script:
             options += _read_directive(line, text, notes)
         except XceError as error:
             raise XceError(f"Line {line}: {error}") from None
-        if len(options) > MAX_DIRECTIVES:
-            raise XceError(f"Line {line}: A script may have {MAX_DIRECTIVES:,} directives")
     return Script(content, options, notes)
 
 
@@ -127,27 +125,39 @@ def _as_unix_text(data: bytes, notes: list[str]) -> bytes:
     return data
 
 
+def _line_before(text: str, place: int) -> str:
+    return text[text.rfind("\n", 0, place) + 1 : place]
+
+
 def _here_documents(text: str) -> Iterator[range]:
     place = 0
-    while start := _HERE_DOCUMENT.search(text, place):
-        end = re.compile(rf"^\t*{start[1]}$", re.MULTILINE).search(text, start.end())
-        if end is None:
+    for _ in range(MAX_HERE_DOCUMENTS):
+        start = _HERE_DOCUMENT.search(text, place)
+        if start is None:
             return
-        yield range(start.end(), place := end.end())
+        place = start.end()
+        if "#" not in _line_before(text, start.start()):
+            end = re.compile(rf"\n\t*+{start[1]}(?![^\n])").search(text, place)
+            if end is None:
+                return
+            yield range(place, place := end.end())
 
 
 def _directive_lines(text: str, notes: list[str]) -> Iterator[tuple[int, str]]:
     """Each live directive's line number, and what follows its #BSUB."""
-    documents = _here_documents(text if "<<" in text else "")
+    documents = _here_documents(text)
     document: range | None = range(0)
-    line, counted = 1, 0
+    line, counted, size = 1, 0, 0
     for seen, match in enumerate(_DIRECTIVE.finditer(text)):
         line += text.count("\n", counted, match.start())
         counted = match.start()
         gap, keyword, rest = match.groups()
-        if seen == MAX_DIRECTIVES or len(rest) > MAX_DIRECTIVE_LENGTH:
-            limits = f"{MAX_DIRECTIVES:,} #BSUB lines of {MAX_DIRECTIVE_LENGTH:,} characters each"
+        size += len(rest)
+        if seen == MAX_DIRECTIVES or size > MAX_DIRECTIVE_TEXT:
+            limits = f"{MAX_DIRECTIVES:,} #BSUB lines, with {MAX_DIRECTIVE_TEXT:,} characters in all"
             raise XceError(f"Line {line}: A script may have {limits}")
+        if not _INDENT.fullmatch(_line_before(text, counted)):
+            continue
         rest = _CONTINUATION.sub(" ", rest).translate(_SPACES).strip()
         while document is not None and document.stop <= counted:
             document = next(documents, None)

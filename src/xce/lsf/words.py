@@ -19,7 +19,11 @@ _FOREIGN = {
     **dict.fromkeys(("name", "job-name"), "-J"),
     **dict.fromkeys(("cpus", "ntasks", "np"), "-n"),
     **dict.fromkeys(("user", "mail"), "-u"),
-    "output": "-o", "error": "-e", "project": "-P", "Project": "-P", "Group": "-G",
+    "output": "-o",
+    "error": "-e",
+    "project": "-P",
+    "Project": "-P",
+    "Group": "-G",
 }
 _NAME_LIKE = re.compile(r"[A-Za-z_-]+(?:=.*)?")
 
