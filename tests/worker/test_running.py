@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from xce.model.job import Bucket, Hold, Term
-from xce.model.orders import Running, Terminate
+from xce.model.orders import Running, Signal, Terminate
 
 
 def variables(output):
@@ -201,3 +201,10 @@ def test_pre_and_post_exec(rig):
     assert (outcome.exit_code, outcome.term, output) == (9, Term.PRE_EXEC_FAIL, b"")
     outcome, output = rig.run("sleep 60", post_exec="echo tidy", run_limit=0)
     assert (outcome.term, output) == (Term.RUNLIMIT, b"tidy\n")
+
+
+def test_a_kill_signal_reaches_a_job_that_is_still_opening_its_files(rig):
+    os.mkfifo(rig.work / "fifo")
+    job = rig.start("true", stdout="fifo")
+    rig.send(Signal, job, signal.SIGKILL)
+    assert rig.ended(job).outcome.term == Term.OWNER

@@ -1,6 +1,8 @@
 """What is kept when the daemon, the launcher or a keeper dies."""
 
+import asyncio
 import os
+import random
 import shutil
 import subprocess
 
@@ -177,3 +179,29 @@ def test_a_full_disk_loses_no_result(small_disk, unconnected):
     (small_disk / "filler").unlink()
     assert rig.connect().lineage == lineage
     assert rig.ended(running).outcome.exit_code == 7
+
+
+def test_every_job_runs_once_whenever_the_daemon_or_the_launcher_dies(rig):
+    dice = random.Random(1)
+    jobs = []
+    for _ in range(12):
+        lineage = rig.worker.lineage
+        batch = [rig.start(f"echo ran; sleep 0.0{dice.randrange(5)}; exit 9") for _ in range(8)]
+        rig.loop.run_until_complete(asyncio.sleep(dice.random() / 30))
+        if dice.random() < 0.5:
+            kill(rig, rig.launchers[-1])
+        rig.crash()
+        worker = rig.connect()
+        for job in batch:
+            if AttemptId.of(job) in worker.known:
+                jobs.append(job)
+            elif worker.lineage == lineage:
+                worker.launch(job, b"", None)
+                jobs.append(job)
+            else:
+                assert rig.output(job) == b""
+    results = [(rig.ended(job).outcome, rig.output(job)) for job in jobs]
+    for outcome, output in results:
+        # A launcher may die between noting a job and handing it over.
+        assert (outcome.exit_code, outcome.term, output) in [(9, None, b"ran\n"), (None, Term.LOST, b"")]
+    assert sum(outcome.exit_code == 9 for outcome, _ in results) > 40

@@ -80,8 +80,7 @@ class Execution:
         tree, watch = self._tree, self._watch
         tree.reset(limited=self._job.spec.request.mem_limit is not None)
         try:
-            with watch.interruptible():
-                self._prepare()
+            watch.during(self._prepare)
             outcome = self._run_commands()
         except CannotStart as failure:
             watch.clear_out()

@@ -5,6 +5,7 @@ import select
 import signal
 import socket
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from xce.model.orders import Ended, Running
@@ -24,6 +25,8 @@ class Line:
         self.client_gone = False
         self._files = files
         self._signals = signal_pipe(signal.SIGCHLD, signal.SIGTERM)
+        self._on_alarm: Callable[[], None] | None = None
+        signal.signal(signal.SIGALRM, lambda *_: self._on_alarm and self._on_alarm())
         self._poll = select.poll()
         self._poll.register(self._signals, select.POLLIN)
         self._channel: Channel[Downward] | None = None
@@ -36,6 +39,11 @@ class Line:
 
     def watch_client(self, client: socket.socket) -> None:
         self._poll.register(client, select.POLLRDHUP)
+
+    def set_alarm(self, callback: Callable[[], None] | None) -> None:
+        """Call back in a moment, even from inside a blocked system call, which an exception then breaks off."""
+        self._on_alarm = callback
+        signal.setitimer(signal.ITIMER_REAL, 0.1 if callback else 0)
 
     def wait(self, seconds: float | None) -> None:
         for fd, _ in self._poll.poll(None if seconds is None else max(0.0, seconds * 1000)):

@@ -2,24 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from signal import (
-    ITIMER_REAL,
-    NSIG,
-    SIG_IGN,
-    SIGALRM,
-    SIGCONT,
-    SIGHUP,
-    SIGINT,
-    SIGKILL,
-    SIGSTOP,
-    SIGTERM,
-    SIGUSR2,
-    SIGXCPU,
-    setitimer,
-    signal,
-)
+from collections.abc import Callable
+from signal import NSIG, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR2, SIGXCPU
 from time import monotonic, process_time
 
 from xce.model.job import Job, Term
@@ -109,29 +93,25 @@ class Watch:
             if self.term:
                 give_up = min(give_up, monotonic() + 2 * SHORT_GRACE)
 
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """Keep watch during calls that may block, such as opening a FIFO, and break them off if the job is ended."""
-
-        def look_up(*_: object) -> None:
-            self._step(0)
-            if self.term:
-                raise Abandoned
-            setitimer(ITIMER_REAL, 0.1)
-
-        signal(SIGALRM, look_up)
-        setitimer(ITIMER_REAL, 0.1)
+    def during(self, work: Callable[[], None]) -> None:
+        """Keep watch during work that may block, such as opening a FIFO, and break it off if the job is ended."""
+        self._line.set_alarm(self._look_up)
         try:
-            yield
+            work()
         finally:
-            signal(SIGALRM, SIG_IGN)
-            setitimer(ITIMER_REAL, 0)
+            self._line.set_alarm(None)
 
     def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
         if self.term is None:
             self.term, self._detail = term, detail
             gap = min(self._grace, SHORT_GRACE) if term is Term.MEMLIMIT else self._grace
             self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
+
+    def _look_up(self) -> None:
+        self._step(0)
+        if self.term:
+            raise Abandoned
+        self._line.set_alarm(self._look_up)
 
     def _step(self, longest: float) -> None:
         self._sleep(longest)
