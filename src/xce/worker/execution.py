@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,13 +16,13 @@ from xce.worker.environment import MAX_VARIABLE, host_file, job_environment, job
 from xce.worker.line import Line
 from xce.worker.linux import bind_memory
 from xce.worker.relay import Relay
+from xce.worker.shell import command_words, interpreter_words, login_words
 from xce.worker.spool import KeeperFiles, working_directory
 from xce.worker.streams import CannotStart, Streams, cannot, enter_directory
 from xce.worker.tree import FileAction, Tree
 from xce.worker.watch import Abandoned, Watch, exit_code_and_signal
 from xce.worker.wire import Settings
 
-SHELL = b"/bin/sh"
 POST_EXEC_LIMIT = 3600
 
 
@@ -133,7 +132,7 @@ class Execution:
         program, watch = self._program, self._watch
         argv = self._command()
         if program.pre_exec is not None:
-            self._spawn([SHELL, b"-c", program.pre_exec], with_input=False)
+            self._spawn(command_words(program.pre_exec, self._variables), with_input=False)
             code, number = exit_code_and_signal(watch.follow_command())
             if code or watch.term:
                 watch.clear_out()
@@ -156,7 +155,7 @@ class Execution:
         watch = Watch(self._attempt, job, bench.settings.kill_grace, bench.line, self._tree)
         self._variables[b"LSB_JOBEXIT_STAT"] = b"%d" % status
         try:
-            self._spawn([SHELL, b"-c", command], with_input=False)
+            self._spawn(command_words(command, self._variables), with_input=False)
         except CannotStart as failure:
             return _noting(outcome, str(failure))
         code, _ = exit_code_and_signal(watch.follow_command())
@@ -167,21 +166,15 @@ class Execution:
         bench, program = self._bench, self._program
         script = bench.script
         if script is None and len(program.command) <= MAX_VARIABLE:
-            return [SHELL, b"-c", program.command]
+            return command_words(program.command, self._variables)
         path = bench.provide(bench.files.script, program.command if script is None else script)
         self._variables[b"LSB_JOBFILENAME"] = path
-        # The interpreter is run by name, because the cluster's folder may be mounted noexec.
-        interpreter = (
-            script[2:4096].partition(b"\n")[0].strip().split(None, 1) if script and script[:2] == b"#!" else []
-        )
-        return [*(interpreter or [SHELL]), path, *program.arguments]
+        return [*interpreter_words(script or b""), path, *program.arguments]
 
     def _spawn(self, argv: list[bytes], *, with_input: bool = True) -> None:
         path = argv[0]
         if (shell := self._program.login_shell) is not None:
-            # A leading dash makes a login shell of every family; csh refuses -l beside -c.
-            path = shell
-            argv = [b"-" + os.path.basename(shell), b"-c", os.fsencode("exec " + shlex.join(map(os.fsdecode, argv)))]
+            path, argv = shell, login_words(shell, argv)
         try:
             with _pinned(*pinning(self._run.allocation)):
                 self._tree.spawn(path, argv, self._variables, self._file_actions(with_input))

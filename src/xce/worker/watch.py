@@ -183,9 +183,9 @@ class Watch:
         if not tree.empty:
             tree.measure(self._mem_limit)
         cost += process_time()
-        # Often while the job is young, and never for more than a twentieth of a core.
-        longest = 1.0 if self._mem_limit is None else 0.25
-        self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, longest), min(20 * cost, 10))
+        # Often while the job is young or has a memory limit, and less often where a sample is dear.
+        settled = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
+        self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, settled), min(20 * cost, 10))
         if self._mem_limit is not None and tree.memory > self._mem_limit:
             self.end(Term.MEMLIMIT)
         elif self._cpu_limit is not None and tree.cpu_time > self._cpu_limit:
