@@ -13,8 +13,6 @@ class Standing(Struct, omit_defaults=True):
     """All that must outlive a restart and belongs to no one job."""
 
     next_id: int = 1
-    top_rank: int = 0  # the latest rank that btop gave
-    bottom_rank: int = 0
     closed_hosts: dict[str, bool] = {}  # an administrator's word, which overrides the configuration
     open_queues: dict[str, bool] = {}
     active_queues: dict[str, bool] = {}

@@ -161,7 +161,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     submitted: float
     indices: Indices | None = None
     state: State = State.PEND
-    rank: int = 0  # btop and bbot: lower goes first
+    rank: int = 0  # the place in the queue that btop or bbot gave it; 0: the one that its id gives
     condition: Condition | None = None  # the dependency with names turned into ids, until it is met
     attempt: int = 0  # starts so far
     run: Run | None = None

@@ -35,6 +35,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     run_estimate: int | None = None
     mem_limit: int | None = None
     priority: int = DEFAULT_PRIORITY
+    origin: str = ""  # the submission host, filled in only where a requirement says `local`
 
 
 class Program(Struct, frozen=True, omit_defaults=True, gc=False):

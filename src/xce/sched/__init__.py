@@ -1,0 +1,1 @@
+"""One scheduling session: pick, plan, rank, limit, reserve, trace. No I/O and no clock."""

@@ -1,0 +1,309 @@
+"""Turns a request into a demand: merges its requirement with the queue's, and binds names to columns and accounts."""
+
+import math
+from collections.abc import Iterator, Sequence
+from enum import Flag, auto
+from functools import lru_cache
+from itertools import islice, product
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from xce.model.config import Queue
+from xce.model.errors import XceError
+from xce.model.reasons import Code
+from xce.model.spec import Request
+from xce.resreq import ResreqError, branches, canonical, effective, expression_text, terms
+from xce.resreq.names import GPUS, RISING, Kind, scale
+from xce.resreq.tree import Alternative, Compound, Expression, Name, Number, Operation, Primary, Scope, Span, Usage
+from xce.sched.affinity import Cores
+from xce.sched.allocators import Allocator, Ask, Parallel, Serial
+from xce.sched.books import Books, Quota
+from xce.sched.constraints import Amount, Filter, HostLimit, PoolNeed, Rate, Supply, mask_filter
+from xce.sched.demand import Demand, Option, Part
+from xce.sched.gpus import Gpus
+from xce.sched.hosts import Counts, number_groups
+from xce.sched.ledger import POOLS, SLOTS, Ledger
+from xce.sched.limits import Limits
+from xce.sched.ranking import Ranking
+from xce.sched.select import compile_expression, conjuncts, names_in
+
+MAX_OPTIONS = 256
+_MAX_AMOUNT = 2**62
+
+
+class Ignore(Flag):
+    """What a question about a request leaves out."""
+
+    NOTHING = 0
+    ACCEPT_INTERVAL = auto()
+    LIMITS = auto()
+    CIRCUMSTANCES = auto()  # load, and hosts that are closed
+
+
+class _Shape(NamedTuple):
+    queue: str
+    requirements: tuple[str, ...]
+    gpu: str | None
+    tasks: tuple[int, int] | None
+    hosts: tuple[str, ...]
+    host_count: int | None
+    exclusive: bool
+    origin: str
+    quotas: tuple[Quota, ...]
+    ignore: Ignore
+
+
+class PluginError(Exception):
+    """A plugin raised or broke its contract. It fails one job's attempt."""
+
+
+class Compiler:
+    def __init__(self, books: Books, limits: Limits, ranking: Ranking, allocators: Sequence[Allocator]) -> None:
+        self._books, self._table, self._config = books, books.table, books.table.config
+        self._limits, self._ranking, self._allocators = limits, ranking, allocators
+        self._demand = lru_cache(maxsize=4096)(self._compile)
+        self._effective = lru_cache(maxsize=1024)(lambda *strings: effective(*strings, known=self._table.known))
+
+    def demand(self, request: Request, ignore: Ignore = Ignore.NOTHING) -> Demand:
+        """Raises XceError if the request names something that the cluster lacks, or PluginError."""
+        quotas = self._limits.quotas(request)
+        return self._demand(
+            request.queue,
+            request.requirements,
+            request.gpu,
+            request.tasks,
+            request.hosts,
+            request.host_count,
+            request.exclusive,
+            request.origin,
+            () if quotas and Ignore.LIMITS in ignore else quotas,
+            None if ignore is Ignore.NOTHING else ignore.value,  # a Flag is slow to hash
+        )
+
+    def _compile(self, *fields: object) -> Demand:
+        shape = _Shape._make((*fields[:-1], Ignore(fields[-1] or 0)))
+        queue = self._config.queues.get(shape.queue)
+        if queue is None:
+            raise XceError(f"Queue {shape.queue} no longer exists")
+        try:
+            requirement = self._effective(shape.requirements, shape.gpu, queue.requirement)
+            options: list[Option] = []
+            delay, is_alternative = 0, isinstance(requirement, Alternative)
+            for number, branch in enumerate(branches(requirement), 1):
+                delay += branch.delay
+                options += self._options(shape, queue, branch.requirement, f"branch {number}" * is_alternative, delay)
+        except ResreqError as error:
+            raise XceError(str(error)) from None
+        parts = tuple(part for option in options for part in option.parts)
+        return Demand(
+            tuple(options),
+            parts,
+            shape.quotas,
+            shape.exclusive,
+            min(option.min_tasks for option in options),
+            canonical(requirement),
+            is_alternative,
+            uses_pools=any(part.pools for part in parts),
+            volatile=any(map(_is_volatile, parts)),
+        )
+
+    def _options(
+        self, shape: _Shape, queue: Queue, requirement: Primary | Compound, where: str, delay: int
+    ) -> Iterator[Option]:
+        asks = _asks(requirement, shape)
+        choices = list(islice(product(*(ask.sections.rusage or ((),) for ask in asks)), MAX_OPTIONS + 1))
+        if len(choices) > MAX_OPTIONS:
+            raise XceError(f"A requirement may have {MAX_OPTIONS} combinations of rusage options")
+        same = requirement.same if isinstance(requirement, Compound) else ()
+        for number, choice in enumerate(choices, 1):
+            here = _join(where, f"rusage option {number}" * (len(choices) > 1))
+            parts = tuple(
+                self._part(shape, queue, ask, usages, _join(here, f"term {term}" * (len(asks) > 1)), first=term == 1)
+                for term, (ask, usages) in enumerate(zip(asks, choice, strict=True), 1)
+            )
+            chosen = requirement
+            if isinstance(requirement, Primary) and len(choices) > 1:
+                chosen = replace(requirement, rusage=choice)
+            groups = self._table.groups(same) if same else None
+            yield Option(parts, canonical(chosen), here, delay, groups, sum(ask.min_tasks for ask in asks))
+
+    def _part(self, shape: _Shape, queue: Queue, ask: Ask, usages: tuple[Usage, ...], where: str, first: bool) -> Part:
+        table, books, sections = self._table, self._books, ask.sections
+        fixed, filters = self._filters(shape, queue, sections)
+        allowed = np.ones(table.size, np.bool_)
+        for check in fixed:
+            allowed &= check.passing(books.idle, table.size)
+        part = Part(ask, where, self._allocator_for(ask), fixed, allowed, filters, supplies=())
+        self._add_supplies(part, usages, shape.quotas, first)
+        self._add_layout(part)
+        could_serve = allowed.copy()
+        for supply in part.supplies:
+            could_serve &= supply.rooms(books.idle, False) >= part.smallest
+        part.handicap = None if could_serve.all() else self._ranking.handicap(could_serve)
+        return part
+
+    def _allocator_for(self, ask: Ask) -> Allocator | None:
+        for allocator in self._allocators:
+            try:
+                if not hasattr(allocator, "accepts") or allocator.accepts(ask):
+                    return allocator
+            except Exception as error:
+                raise PluginError(f"allocator {type(allocator).__name__} failed: {error!r}") from error
+        return None
+
+    def _filters(self, shape: _Shape, queue: Queue, sections: Primary) -> tuple[tuple[Filter, ...], tuple[Filter, ...]]:
+        """Those that never change, and those that do."""
+        table, ideal = self._table, Ignore.CIRCUMSTANCES in shape.ignore
+        fixed, filters = [], []
+        if shape.hosts:
+            fixed.append(mask_filter(Code.HOST_NOT_ASKED, "not among the hosts asked for", table.mask(shape.hosts)))
+        if queue.hosts:
+            fixed.append(mask_filter(Code.HOST_NOT_IN_QUEUE, f"not in queue {queue.name}", table.mask(queue.hosts)))
+        for condition in conjuncts(sections.select):
+            kinds = {table.known[name] for name in names_in(condition)}
+            if not (ideal and Kind.LOAD in kinds):
+                changes = kinds & {Kind.LOAD, Kind.CONSUMABLE, Kind.SHARED}
+                (filters if changes else fixed).append(self._select(condition, shape.origin))
+        if sections.cu:
+            unit = self._unit_resource(sections)
+            fixed.append(mask_filter(Code.COMPUTE_UNIT, f"in no {unit}", table.column(unit) != ""))
+        if table.closed.any() and not ideal:
+            fixed.append(mask_filter(Code.HOST_CLOSED, "closed by an administrator", ~table.closed))
+        if queue.accept_interval and Ignore.ACCEPT_INTERVAL not in shape.ignore:
+            resting = table.resting[queue.name]
+            complaint = f"started a job of queue {queue.name} within the last {queue.accept_interval:g} s"
+            filters.append(Filter(Code.ACCEPT_INTERVAL, complaint, lambda ledger, at: ~resting[at]))
+        if shape.exclusive or (sections.cu and sections.cu.exclusive):
+            every_slot = self._books.idle.vector(SLOTS)
+            complaint = "in use, and the job wants hosts to itself"
+            filters.append(
+                Filter(Code.EXCLUSIVE, complaint, lambda ledger, at: ledger.vector(SLOTS)[at] >= every_slot[at])
+            )
+        filters += [
+            _job_count_filter(quota) for quota in shape.quotas if quota.resource == "jobs" and not _is_global(quota)
+        ]
+        return tuple(fixed), tuple(filters)
+
+    def _select(self, condition: Expression, origin: str) -> Filter:
+        floor = None
+        match condition:
+            case Operation(">" | ">=" as sign, (Name(name), Number(value))) if name not in RISING:
+                if name in self._books.accounts and abs(value) * scale(name) < _MAX_AMOUNT:
+                    amount = value * scale(name)
+                    floor = (self._books.accounts[name], math.floor(amount) + 1 if sign == ">" else math.ceil(amount))
+        test = compile_expression(condition, self._books, origin)
+        subject = " ".join(sorted(names_in(condition)))
+        return Filter(Code.SELECT, f"select[{expression_text(condition)}] is false", test, subject, floor)
+
+    def _unit_resource(self, sections: Primary) -> str:
+        assert sections.cu
+        name = sections.cu.type or self._config.compute_unit
+        if self._table.known.get(name) is not Kind.STRING:
+            raise XceError(f"cu[] groups hosts by the string resource {name}, which this cluster does not declare")
+        return name
+
+    def _add_supplies(self, part: Part, usages: tuple[Usage, ...], quotas: tuple[Quota, ...], first: bool) -> None:
+        books = self._books
+        rates = {"slots": Rate(per_task=1)}
+        supplies: list[Supply] = [Amount(Code.SLOTS, "slots", SLOTS, rates["slots"])]
+        pools = []
+        for usage in usages:
+            name, scope = usage.resource, usage.scope or self._config.default_scope(usage.resource)
+            if not usage.amount:
+                continue
+            if usage.amount * part.ask.max_tasks > _MAX_AMOUNT:
+                raise XceError(f"The amount of {name} is too large")
+            rate = rates[name] = _rate(usage.amount, scope)
+            if name in books.pools:
+                part.shared_usage += ((usage, scope),)
+                pools.append(PoolNeed(books.pools[name], name, rate))
+                continue
+            part.host_usage += ((usage, scope),)
+            account = books.account(name)
+            assert account is not None
+            if name == GPUS:
+                part.gpus = Gpus(self._table, usage, rate)
+                supplies.append(part.gpus)
+            elif name not in RISING:
+                supplies.append(Amount(Code.RESOURCE, name, account, rate))
+            part.has_lead |= scope == "job"
+        if part.ask.sections.affinity:
+            part.cores = Cores(self._table, part.ask.sections.affinity)
+            supplies.append(part.cores)
+        for quota in quotas:
+            if quota.resource == "jobs" and _is_global(quota) and first:
+                pools.append(PoolNeed(quota.pool, "jobs", Rate(once=1), quota))
+            elif quota.resource in rates and _is_global(quota):
+                pools.append(PoolNeed(quota.pool, quota.resource, rates[quota.resource], quota))
+            elif quota.resource in rates:
+                supplies.append(limit := HostLimit(quota, rates[quota.resource]))
+                part.summed += (limit,) if quota.account == POOLS else ()
+        part.supplies, part.pools = tuple(supplies), tuple(pools)
+
+    def _add_layout(self, part: Part) -> None:
+        table, ask = self._table, part.ask
+        sections, span = ask.sections, ask.sections.span
+        if sections.same:
+            part.groups = table.groups(sections.same)
+        if sections.cu:
+            part.units = table.groups((self._unit_resource(sections),))
+        if span is None:
+            return
+        if span.kind == "ptile" and (span.size is None or span.tiles):
+            part.tiles = self._tiles(span)
+            part.groups = number_groups([part.tiles] if part.groups is None else [part.tiles, part.groups])
+        elif span.kind == "hosts" and span.size == 1:
+            part.smallest = ask.min_tasks
+        elif span.kind == "block" and span.size:
+            part.smallest = span.size
+        elif span.kind == "ptile" and span.size and ask.min_tasks == ask.max_tasks:
+            part.smallest = ask.min_tasks % span.size or span.size
+
+    def _tiles(self, span: Span) -> Counts:
+        named = dict(span.tiles)
+        tiles = [named.get(h.model) or named.get(h.type) or span.size or h.slots or 1 for h in self._table.hosts]
+        return np.array(tiles, dtype=np.int64)
+
+
+def _asks(requirement: Primary | Compound, shape: _Shape) -> list[Ask]:
+    tasks, hosts = shape.tasks, shape.host_count
+    if hosts and isinstance(requirement, Primary):
+        span = requirement.span
+        tile = span.size if span and span.kind == "ptile" else None
+        tasks = tasks or (hosts * (tile or 1),) * 2
+        if not tile:
+            requirement = replace(requirement, span=Span("hosts", hosts))
+    return [Ask(*term) for term in terms(requirement, tasks)]
+
+
+def _is_volatile(part: Part) -> bool:
+    return bool(
+        part.summed
+        or part.units is not None
+        or not isinstance(part.allocator, Serial | Parallel)
+        or any(check.code in (Code.SELECT, Code.HOST_LIMIT) and not check.floor for check in part.filters)
+    )
+
+
+def _rate(amount: int, scope: Scope) -> Rate:
+    return Rate(amount * (scope == "task"), amount * (scope == "host"), amount * (scope == "job"))
+
+
+def _is_global(quota: Quota) -> bool:
+    return quota.account == POOLS and quota.hosts is None
+
+
+def _job_count_filter(quota: Quota) -> Filter:
+    """A job counts once however many of its terms share a host, so this is a filter and not a supply."""
+
+    def test(ledger: Ledger, at: int | slice) -> object:
+        free = ledger.free[POOLS][quota.pool] if quota.account == POOLS else ledger.vector(quota.account)[at]
+        return free > 0 if quota.hosts is None else (free > 0) | ~quota.hosts[at]
+
+    return Filter(Code.HOST_LIMIT, f"{quota.label} allows no more jobs (at most {quota.allowed})", test, quota.limit)
+
+
+def _join(*places: str) -> str:
+    return ", ".join(filter(None, places))

@@ -1,0 +1,147 @@
+"""A request in the form that the runner works on, compiled once for each shape of request."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from xce.model.job import Hold
+from xce.model.reasons import Reason
+from xce.resreq.tree import Scope, Usage
+from xce.sched.affinity import Cores
+from xce.sched.allocators import Allocator, Ask
+from xce.sched.books import Quota
+from xce.sched.constraints import Filter, HostLimit, PoolNeed, Supply
+from xce.sched.gpus import Gpus
+from xce.sched.hosts import Counts, Floats, Mask
+from xce.sched.ledger import POOLS, SLOTS, Ledger
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """One primary, with one choice among its rusage options."""
+
+    ask: Ask
+    where: str  # "branch 2, term 1", or empty
+    allocator: Allocator | None  # None: no allocator accepts it
+    fixed: tuple[Filter, ...]  # those whose answer never changes
+    allowed: Mask  # the hosts that pass them
+    filters: tuple[Filter, ...]
+    supplies: tuple[Supply, ...]  # slots first
+    pools: tuple[PoolNeed, ...] = ()
+    host_usage: tuple[tuple[Usage, Scope], ...] = ()
+    shared_usage: tuple[tuple[Usage, Scope], ...] = ()
+    gpus: Gpus | None = None
+    cores: Cores | None = None
+    summed: tuple[HostLimit, ...] = ()  # supplies that the hosts of a plan draw on together
+    has_lead: bool = False  # whether the first host must bear more than the others
+    tiles: Counts | None = None  # for each host, where ptile depends on the host
+    groups: Counts | None = None  # hosts of one plan must have equal numbers here
+    units: Counts | None = None  # each host's compute unit
+    smallest: int = 1  # no plan has a smaller bucket
+    handicap: Floats | None = None  # sinks the hosts that are too small even when idle; None if there are none
+    _holds: dict[tuple[int, bool], tuple[Hold, ...]] = field(default_factory=dict)
+
+    def room(self, ledger: Ledger, seen: Ledger, host: int, lead: bool = False) -> int:
+        """The tasks that a host can take. Filters read `seen`; supplies read `ledger`."""
+        room = ledger.free[SLOTS][host]
+        if room <= 0 or not self.allowed[host]:
+            return 0
+        for supply in self.supplies[1:]:
+            if (offered := supply.room(ledger, host, lead)) < room:
+                room = offered
+        for check in self.filters:
+            if not check.test(seen, host):
+                return 0
+        return room
+
+    def rooms(self, ledger: Ledger, seen: Ledger, lead: bool = False) -> Counts:
+        passing = self.allowed
+        for check in self.filters:
+            passing = passing & check.passing(seen, len(passing))
+        rooms: Counts = ledger.vector(SLOTS) * passing
+        for supply in self.supplies[1:]:
+            np.minimum(rooms, supply.rooms(ledger, lead), out=rooms)
+        np.maximum(rooms, 0, out=rooms)
+        return rooms
+
+    def short_pools(self, ledger: Ledger) -> list[PoolNeed]:
+        """The pools that cannot serve even the smallest placement."""
+        free = ledger.free[POOLS]
+        return [need for need in self.pools if need.rate.total(self.ask.min_tasks) > free[need.pool]]
+
+    def holds(self, tasks: int, lead: bool) -> tuple[Hold, ...]:
+        """What a bucket reserves on its host. Equal buckets share one value."""
+        if (tasks, lead) not in self._holds:
+            self._holds[tasks, lead] = _holds(self.host_usage, {"task": tasks, "host": 1, "job": int(lead)})
+        return self._holds[tasks, lead]
+
+    def shared_holds(self, tasks: int, hosts: int) -> tuple[Hold, ...]:
+        return _holds(self.shared_usage, {"task": tasks, "host": hosts, "job": 1})
+
+
+def _holds(usages: tuple[tuple[Usage, Scope], ...], factors: dict[Scope, int]) -> tuple[Hold, ...]:
+    holds = []
+    for usage, scope in usages:
+        if factor := factors[scope]:
+            changes = usage.phases[0].duration is not None
+            phases = tuple((phase.amount * factor, phase.duration, phase.decay) for phase in usage.phases)
+            holds.append(Hold(usage.resource, usage.amount * factor, phases if changes else ()))
+    return tuple(holds)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Option:
+    """One whole way to satisfy a request: a branch of the alternative, with one rusage option for each term."""
+
+    parts: tuple[Part, ...]
+    text: str
+    where: str
+    delay: float  # how long the job must have been eligible
+    groups: Counts | None  # a compound's `same`
+    min_tasks: int
+
+
+@dataclass(slots=True, eq=False)
+class Refusal:
+    """An attempt that found no placement."""
+
+    cause: str  # in a word, for the job's receipt: a reason code, then perhaps a colon and its subject
+    short: int = 0  # tasks for which hosts must gain room before another attempt can succeed
+    notes: tuple[Reason, ...] = ()  # what only the attempt knows: a plugin's word, or that the search was cut off
+    # Kept by the scheduler's cache:
+    open_options: int = 0
+    version: int = -1
+    gains_seen: int = 0
+    pool_gains_seen: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Demand:
+    options: tuple[Option, ...]  # most preferred first, so with delays rising
+    parts: tuple[Part, ...]  # of all options
+    quotas: tuple[Quota, ...]
+    exclusive: bool
+    min_tasks: int
+    text: str
+    is_alternative: bool
+    uses_pools: bool
+    volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
+    refusal: Refusal | None = None  # the latest, on the live ledger
+    fits_drained: tuple[int, bool] = (-1, False)  # with the version of the circumstances that it was found in
+
+    def open_options(self, waited: float) -> int:
+        """How many options are in play for a job that has been eligible this long."""
+        if not self.options[-1].delay:
+            return len(self.options)
+        return sum(option.delay <= waited for option in self.options)
+
+    def gain_on(self, host: int, ledger: Ledger, seen: Ledger) -> int:
+        """An upper bound on the tasks that any one term could put on a host."""
+        best = 0
+        for part in self.parts:
+            room = part.room(ledger, seen, host)
+            if room > best and room >= part.smallest:
+                best = room
+        return best

@@ -1,0 +1,111 @@
+"""The reasons for a refusal, in full. Sessions only decide; this runs when somebody asks, or for the trace."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from xce.model.reasons import Code, Reason
+from xce.resreq import canonical, format_amount
+from xce.resreq.tree import Primary
+from xce.sched.allocators import Parallel, Serial
+from xce.sched.books import Books
+from xce.sched.constraints import PoolNeed, quantity
+from xce.sched.demand import Demand, Option, Part, Refusal
+from xce.sched.field import Field
+from xce.sched.ledger import POOLS, Ledger
+from xce.sched.ranking import Ranking
+from xce.sched.runner import NO_REASON_GIVEN, Attempt
+from xce.sched.verdicts import always_leads, host_reasons, typical_bucket
+
+
+def diagnose(
+    books: Books, ranking: Ranking, demand: Demand, ledger: Ledger, refusal: Refusal, waited: float
+) -> list[Reason]:
+    """Branch by branch and term by term; within each, causes that hold everywhere, then those of the most hosts."""
+    reasons: list[Reason] = []
+    for option in demand.options:
+        if option.delay > waited:
+            text = f"not in play until the job has waited {option.delay / 60:g} min"
+            reasons.append(Reason(Code.BRANCH_DELAY, text, where=option.where))
+        elif noted := [note for note in refusal.notes if note.where == option.where]:
+            reasons += noted
+        else:
+            reasons += _option_reasons(books, Attempt(books, ranking, demand, ledger, ledger), option, ledger)
+    return reasons
+
+
+def _option_reasons(books: Books, attempt: Attempt, option: Option, ledger: Ledger) -> Iterator[Reason]:
+    failing = option.parts if len(option.parts) == 1 else [p for p in option.parts if not attempt.fits_alone(p)]
+    if not failing:
+        alike = ", on hosts that agree as `same` asks" if option.groups is not None else ""
+        yield Reason(Code.COMPOUND, f"each term fits by itself, but not all together{alike}", where=option.where)
+    for part in failing:
+        if part.allocator is None:
+            yield Reason(Code.NO_ALLOCATOR, "none of the cluster's allocators accepts this request", where=part.where)
+        elif short := part.short_pools(ledger):
+            yield from (_pool_reason(need, part, books, ledger, hosts=1) for need in short)
+            if not _has_plan(attempt.field(part)):
+                yield from _host_reasons(books, attempt.field(part))
+        else:
+            yield from _host_reasons(books, attempt.field(part))
+
+
+def _host_reasons(books: Books, field: Field) -> list[Reason]:
+    part = field.part
+    by_host = sorted(host_reasons(part, books.table, field.ledger, field.seen), key=lambda reason: -reason.hosts)
+    if sum(reason.hosts for reason in by_host) == books.table.size and by_host:
+        return by_host
+    return [_together(books, field), *by_host]
+
+
+def _has_plan(field: Field) -> bool:
+    """Whether the hosts alone would do, by the built-in rules."""
+    if field.part.tiles is not None:
+        return bool(field.rooms.sum() >= field.min_tasks)
+    return field.has_host_for(1) if field.max_tasks == 1 else next(Parallel().plans(field), None) is not None
+
+
+def _together(books: Books, field: Field) -> Reason:
+    """Why the hosts that pass are not enough."""
+    part, sections, tasks = field.part, field.ask.sections, field.min_tasks
+    room = int(field.rooms.sum())
+    passing = field.hosts_with(int(np.min(typical_bucket(part))))
+    those = f"the {passing:,} usable hosts have" if passing != 1 else "the one usable host has"
+
+    def reason(code: Code, text: str, subject: str = "") -> Reason:
+        return Reason(code, text, 0, subject, part.where)
+
+    if room < tasks and not sections.span:
+        return reason(Code.TOO_FEW_SLOTS, f"needs {tasks:,} tasks; {those} room for {room:,}")
+    if not _has_plan(field):
+        span = canonical(Primary(span=sections.span)) if sections.span else "its span"
+        return reason(Code.SPAN, f"{tasks:,} tasks cannot be laid out as {span} asks on the {passing:,} usable hosts")
+    if part.has_lead and not always_leads(part) and field.for_lead().best(part.smallest) is None:
+        return reason(Code.RESOURCE, "no usable host has the amounts that are charged to the job's first host")
+    field.fit_to_pools()
+    if field.max_tasks < tasks or field.max_hosts < 1 or not _has_plan(field):
+        for need in part.pools:
+            if need.rate.per_host:
+                return _pool_reason(need, part, books, field.ledger, hosts=max(0, field.max_hosts) + 1)
+    if part.summed:
+        quota = part.summed[0].quota
+        return reason(Code.HOST_LIMIT, f"{quota.label} leaves too little on its hosts together", quota.limit)
+    if not isinstance(part.allocator, Serial | Parallel):
+        return reason(Code.PLUGIN, NO_REASON_GIVEN, type(part.allocator).__name__)
+    if sections.cu:
+        asked = canonical(Primary(cu=sections.cu, same=sections.same))
+        return reason(Code.COMPUTE_UNIT, f"no compute units can hold {tasks:,} tasks as {asked} asks")
+    if part.groups is not None:
+        agree = " and ".join(sections.same) or "their ptile"
+        return reason(Code.SAME, f"no set of hosts that agree on {agree} has room for {tasks:,} tasks")
+    return reason(Code.SPAN, f"{those} room for {room:,} tasks, but in no layout that the requirement allows")
+
+
+def _pool_reason(need: PoolNeed, part: Part, books: Books, ledger: Ledger, hosts: int) -> Reason:
+    name, total, free = need.resource, books.idle.free[POOLS][need.pool], ledger.free[POOLS][need.pool]
+    wanted = quantity(name, need.rate.total(part.ask.min_tasks, hosts))
+    if need.quota is None:
+        text = f"needs {wanted}; {format_amount(name, max(0, free))} of {format_amount(name, total)} free"
+        return Reason(Code.SHARED, text, 0, name, part.where)
+    text = f"needs {wanted}; {need.quota.label} allows {quantity(name, total)}, with {format_amount(name, total - free)} in use"
+    return Reason(Code.LIMIT, text, 0, need.quota.limit, part.where)

@@ -1,0 +1,58 @@
+"""Choosing a host's GPUs. Each one goes to one job alone."""
+
+import re
+
+import numpy as np
+
+from xce.model.config import Gpu
+from xce.model.reasons import Code
+from xce.resreq import format_amount
+from xce.resreq.names import GPUS
+from xce.resreq.tree import Usage
+from xce.sched.constraints import Rate
+from xce.sched.hosts import Counts, HostTable
+from xce.sched.ledger import GPU_BITS, Ledger
+
+
+def _plain(model: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", model.lower())
+
+
+class Gpus:
+    code = Code.GPU
+    subject = GPUS
+
+    def __init__(self, table: HostTable, usage: Usage, rate: Rate) -> None:
+        self._hosts, self._usage, self._rate = table.hosts, usage, rate
+        bits = {gpus: self._suitable_bits(gpus) for gpus in {host.gpus for host in table.hosts}}
+        self._suitable = np.array([bits[host.gpus] for host in table.hosts], dtype=np.int64)
+
+    def _suitable_bits(self, gpus: tuple[Gpu, ...]) -> int:
+        # Sites spell models in many ways (TeslaV100_SXM2_32GB, V100), so any part of the name will do.
+        model, memory = _plain(self._usage.gpu_model or ""), self._usage.gpu_memory or 0
+        return sum(1 << bit for bit, gpu in enumerate(gpus) if model in _plain(gpu.model) and gpu.memory >= memory)
+
+    def _free_bits(self, ledger: Ledger, host: int) -> int:
+        return ledger.free[GPU_BITS][host] & self._suitable.item(host)
+
+    def room(self, ledger: Ledger, host: int, lead: bool) -> int:
+        return self._rate.room(self._free_bits(ledger, host).bit_count(), lead)
+
+    def rooms(self, ledger: Ledger, lead: bool) -> Counts:
+        return self._rate.rooms(np.bitwise_count(ledger.vector(GPU_BITS) & self._suitable).astype(np.int64), lead)
+
+    def wanted(self, tasks: int, lead: bool) -> str:
+        usage, count = self._usage, self._rate.total(tasks, lead=lead)
+        model = f"{usage.gpu_model} " if usage.gpu_model else ""
+        memory = f" with {format_amount('mem', usage.gpu_memory)}" if usage.gpu_memory else ""
+        return f"{count} {model}GPU{'s' * (count != 1)}{memory}"
+
+    def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
+        count = self._free_bits(ledger, host).bit_count()
+        return count, str(count)
+
+    def choose(self, ledger: Ledger, host: int, tasks: int, lead: bool) -> tuple[str, ...]:
+        """The smallest cards that will do, which leaves the large ones for jobs that need them."""
+        gpus, free = self._hosts[host].gpus, self._free_bits(ledger, host)
+        bits = sorted((bit for bit in range(len(gpus)) if free >> bit & 1), key=lambda bit: gpus[bit].memory)
+        return tuple(gpus[bit].id for bit in sorted(bits[: self._rate.total(tasks, lead=lead)]))

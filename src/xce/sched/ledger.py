@@ -1,0 +1,105 @@
+"""What is free, as accounts of integers.
+
+Slots, memory, licences, limits, GPU ids and hardware threads are all accounts, and whatever a job holds is a list of
+charges against them. Taking, giving back, and looking ahead on a copy therefore work the same way for all of them.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from xce.sched.hosts import Counts
+
+# POOLS has an entry for each cluster-wide amount; every other account has one for each host.
+# In the two BITS accounts an entry is a bit set, so subtracting a job's bits takes those very devices.
+SLOTS, POOLS, GPU_BITS, CPU_BITS = range(4)
+ALL_BITS = -1
+
+Charge = tuple[int, int, int]  # account, entry, amount
+
+
+class Sparse(dict[int, int]):
+    """An account whose entries nearly all keep their first value."""
+
+    __slots__ = ("default",)
+
+    def __init__(self, default: int, entries: Mapping[int, int] | None = None) -> None:
+        super().__init__(entries or ())
+        self.default = default
+
+    def __missing__(self, entry: int) -> int:
+        return self.default
+
+    def __copy__(self) -> Sparse:
+        return Sparse(self.default, self)
+
+
+class Ledger:
+    """Dense accounts are `array`s: one entry reads at Python's speed, and NumPy sees them all without a copy."""
+
+    __slots__ = ("free", "free_slots")
+
+    def __init__(self, free: list[array[int] | Sparse], free_slots: int) -> None:
+        self.free = free
+        self.free_slots = free_slots  # over all hosts
+
+    def vector(self, account: int) -> Counts:
+        entries = self.free[account]
+        if isinstance(entries, array):
+            return np.frombuffer(entries, np.int64)
+        vector = np.full(len(self.free[SLOTS]), entries.default, np.int64)
+        vector[list(entries)] = list(entries.values())
+        return vector
+
+    def take(self, charges: Iterable[Charge], sign: int = 1) -> None:
+        free = self.free
+        for account, entry, amount in charges:
+            before = free[account][entry]
+            free[account][entry] = after = before - sign * amount
+            if account == SLOTS:
+                self.free_slots += (after if after > 0 else 0) - (before if before > 0 else 0)
+
+    def give(self, charges: Iterable[Charge]) -> None:
+        self.take(charges, -1)
+
+    def covers(self, charges: Iterable[Charge]) -> bool:
+        """Whether these charges could be taken together."""
+        totals: dict[tuple[int, int], int] = {}
+        for account, entry, amount in charges:
+            totals[account, entry] = totals.get((account, entry), 0) + amount
+        return all(
+            self.free[account][entry] & amount == amount
+            if account in (GPU_BITS, CPU_BITS)
+            else self.free[account][entry] >= amount or _only_counts(self.free[account])
+            for (account, entry), amount in totals.items()
+        )
+
+    def copy(self) -> Ledger:
+        return Ledger([entries.__copy__() for entries in self.free], self.free_slots)
+
+    def with_pools(self, ceilings: Mapping[int, int]) -> Ledger:
+        """A view in which some pools hold no more than a ceiling. It shares the other accounts, so only read it."""
+        view = Ledger(self.free.copy(), self.free_slots)
+        pools = view.free[POOLS] = self.free[POOLS].__copy__()
+        for pool, ceiling in ceilings.items():
+            pools[pool] = min(pools[pool], ceiling)
+        return view
+
+    def lower_to(self, other: Ledger, charges: Iterable[Charge]) -> None:
+        """In the entries that `charges` names, keep only what is free in `other` too."""
+        for account, entry, _ in charges:
+            mine, theirs = self.free[account][entry], other.free[account][entry]
+            if account in (GPU_BITS, CPU_BITS):
+                self.free[account][entry] = mine & theirs
+            elif theirs < mine:
+                self.free[account][entry] = theirs
+                if account == SLOTS and mine > 0:
+                    self.free_slots -= mine - theirs if theirs > 0 else mine
+
+
+def _only_counts(account: array[int] | Sparse) -> bool:
+    """Reserved load is counted down from zero, and cannot run out."""
+    return isinstance(account, Sparse) and account.default == 0

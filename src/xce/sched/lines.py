@@ -1,0 +1,113 @@
+"""Request classes. Jobs that the scheduler cannot tell apart wait in one line, and only its head needs a decision."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections import deque
+from operator import attrgetter
+from typing import NamedTuple
+
+from xce.model.job import Job
+from xce.model.reasons import Code, Reason
+from xce.model.spec import Request
+from xce.sched.demand import Demand
+
+# Room between the places of two consecutive ids, for the jobs that btop and bbot move.
+PLACES_PER_ID = 2**20
+
+Waits = dict[str, float]
+
+
+def place_of(job: Job) -> int:
+    return job.rank or job.id * PLACES_PER_ID
+
+
+class Clock(NamedTuple):
+    """How long a line has waited on each cause. Jobs share these values, so a change of cause costs one, not one each."""
+
+    cause: str
+    since: float
+    before: Waits
+
+    def at(self, time: float) -> Waits:
+        return {**self.before, self.cause: self.before.get(self.cause, 0.0) + time - self.since}
+
+
+# Place, id, last index; the job; when it joined the line, and the line's clock at that time.
+Entry = tuple[int, int, int, Job, float, Clock]
+
+
+class Line:
+    __slots__ = ("again", "blocker", "cause", "clock", "cursor", "demand", "entries", "gate", "order", "precedence", "request", "tier")  # fmt: skip
+
+    def __init__(self, request: Request, now: float) -> None:
+        self.request = request
+        self.entries: deque[Entry] = deque()
+        self.cause: str = Code.NEW
+        self.clock = Clock(Code.NEW, now, {})
+        self.blocker: Reason | None = None  # what held it back in the latest session, if it would otherwise fit
+        self.demand: Demand | None = None
+        self.gate: Reason | None = None  # why sessions pass it by
+        self.tier: Tier | None = None
+        self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
+        self.order: tuple[int, ...] = ()  # its head's, which is the key of its tier's list
+        self.cursor = 0  # the entry that the session is at. It leaves 0 only while blocked jobs are being traced
+        self.again = False  # set by the session: the picker is to offer this line once more
+
+    @property
+    def job(self) -> Job:
+        return self.entries[self.cursor][3]
+
+    def current_order(self) -> tuple[int, ...]:
+        return self.precedence + self.entries[self.cursor][:3]
+
+    def blame(self, cause: str, now: float) -> None:
+        clock = self.clock
+        self.cause, self.clock = cause, Clock(cause, now, clock.at(now) if now > clock.since else clock.before)
+
+    def add(self, job: Job, since: float) -> None:
+        entries = self.entries
+        entry = (place_of(job), *job.key, job, since, self.clock)
+        if not entries or entries[-1][:3] < entry[:3]:
+            entries.append(entry)
+        else:
+            entries.insert(bisect_left(entries, entry[:3]), entry)
+
+    def find(self, job: Job) -> int | None:
+        entries = self.entries
+        if entries and entries[0][3] is job:
+            return 0
+        at = bisect_left(entries, (place_of(job), *job.key))
+        return at if at < len(entries) and entries[at][3] is job else None
+
+    def waits(self, entry: Entry, now: float) -> Waits:
+        """How long a job has waited in this line, by cause."""
+        since, then = entry[4:]
+        if then is self.clock:
+            return {self.cause: now - since} if now > since else {}
+        earlier = then.at(since)
+        spent = {cause: total - earlier.get(cause, 0.0) for cause, total in self.clock.at(now).items()}
+        return {cause: seconds for cause, seconds in spent.items() if seconds > 0}
+
+
+_ORDER = attrgetter("order")
+
+
+class Tier:
+    """The lines of the queues that share a priority and a picker, kept in first-come order."""
+
+    __slots__ = ("lines", "picker", "priority")
+
+    def __init__(self, priority: int, picker: str) -> None:
+        self.priority, self.picker = priority, picker
+        self.lines: list[Line] = []
+
+    def refile(self, line: Line) -> None:
+        """Call when a line's head may have changed. An empty line leaves."""
+        order = line.precedence + line.entries[0][:3] if line.entries else ()
+        if order != line.order:
+            if line.order:
+                del self.lines[bisect_left(self.lines, line.order, key=_ORDER)]
+            line.order = order
+            if order:
+                insort(self.lines, line, key=_ORDER)

@@ -1,0 +1,163 @@
+"""What started jobs hold on the live ledger, when they are expected to end, and where room has been gained."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import count
+
+from sortedcontainers import SortedList
+
+from xce.model.job import Job, State
+from xce.sched.books import Books
+from xce.sched.fairshare import FairShare
+from xce.sched.ledger import POOLS, SLOTS, Charge
+from xce.sched.limits import Limits
+from xce.sched.pickers import expected_length
+from xce.sched.ranking import Ranking
+
+# A job of unknown length is taken to end beyond any known time, and the older of two such jobs first. A wide job
+# therefore waits only for jobs that were already running, and newer ones cannot starve it.
+FAR = 1e15
+_REMEMBERED_GAINS = 64
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    job: Job
+    number: int  # rises with each start
+    charges: list[Charge]
+    end: float = 0.0
+    used_mem: int = 0  # as last reported
+    share: tuple[tuple[str, str, str], int] | None = None  # the fair-share account and the slots it is paying for
+
+
+class Occupancy:
+    def __init__(self, books: Books, limits: Limits, ranking: Ranking, fair_share: FairShare) -> None:
+        self._books, self._limits, self._ranking, self._fair_share = books, limits, ranking, fair_share
+        self.tenants: dict[tuple[int, int], Tenant] = {}
+        self.by_end: SortedList[tuple[float, int, Tenant]] = SortedList()
+        self.licensed: dict[tuple[int, int], Tenant] = {}  # those with shared resources
+        self.suspended: dict[tuple[int, int], Tenant] = {}  # by preemption
+        self._numbers = count()
+        self._foreign: dict[tuple[int, int], int] = {}
+        self._used_mem = [0] * books.table.size
+        self.version = 0  # rises with every change to the live ledger or the hosts
+        self.circumstances = 0  # rises with every change that no job made
+        self.gains: list[int] = []  # the latest hosts to gain room
+        self.gain_count = 0  # all such gains so far
+        self.pool_gain_count = 0
+
+    def enter(self, job: Job, now: float, *, restored: bool = False) -> Tenant:
+        tenant = self.tenants[job.key] = Tenant(job, next(self._numbers), [])
+        self._settle(tenant, now, restored)
+        if job.run and job.run.allocation.shared:
+            self.licensed[job.key] = tenant
+        return tenant
+
+    def update(self, job: Job, now: float) -> None:
+        """Follow a change in a started job's state, limits or use, or the passing of time."""
+        tenant = self.tenants[job.key]
+        before = tenant.charges
+        self._withdraw(tenant, now)
+        self._settle(tenant, now, False)
+        if tenant.charges != before:
+            self._gained(before)
+
+    def leave(self, job: Job, now: float) -> None:
+        key = job.key
+        tenant = self.tenants.pop(key)
+        self._withdraw(tenant, now)
+        self._gained(tenant.charges)
+        self.licensed.pop(key, None)
+
+    def hand_over(self, now: float) -> list[Job]:
+        """Stop paying for the tenants, oldest first, so that another set of books can take them."""
+        for tenant in self.tenants.values():
+            self._withdraw(tenant, now)
+        return [tenant.job for tenant in self.tenants.values()]
+
+    def _settle(self, tenant: Tenant, now: float, restored: bool) -> None:
+        job = tenant.job
+        assert job.run
+        request, allocation, gave_way = job.spec.request, job.run.allocation, job.state is State.SSUSP
+        quotas = self._limits.quotas(request)
+        charges = self._books.charges(allocation, quotas, now - job.run.started, with_slots=not gave_way)
+        if job.usage and job.usage.mem:
+            self._charge_excess_memory(tenant, job.usage.mem, charges)
+        tenant.charges = charges
+        self._books.live.take(charges)
+        self._changed(charges)
+        length = expected_length(request)
+        if job.ending:
+            tenant.end = 0.0
+        elif length is None or job.state is not State.RUN:
+            tenant.end = FAR + tenant.number
+        else:
+            tenant.end = job.run.started + job.paused + length
+        self.by_end.add((tenant.end, tenant.number, tenant))
+        if gave_way:
+            self.suspended[job.key] = tenant
+        else:
+            tenant.share = (self._fair_share.path(request), sum([bucket.slots for bucket in allocation.buckets]))
+            self._fair_share.run(*tenant.share, None if restored else now)
+
+    def _withdraw(self, tenant: Tenant, now: float) -> None:
+        self._books.live.give(tenant.charges)
+        self._changed(tenant.charges)
+        self.by_end.remove((tenant.end, tenant.number, tenant))
+        if tenant.share:
+            self._fair_share.run(tenant.share[0], -tenant.share[1], now)
+            tenant.share = None
+        else:
+            del self.suspended[tenant.job.key]
+        if tenant.used_mem:
+            self._used_mem[tenant.charges[-1][1]] -= tenant.used_mem
+            tenant.used_mem = 0
+
+    def _charge_excess_memory(self, tenant: Tenant, used: int, charges: list[Charge]) -> None:
+        """Memory that a job uses beyond its reservation is not there for others either. This charge comes last."""
+        assert tenant.job.run
+        host = self._books.table.ids.get(tenant.job.run.allocation.buckets[0].host)
+        if host is not None:
+            mem = self._books.accounts["mem"]
+            reserved = sum(amount for account, entry, amount in charges if account == mem and entry == host)
+            charges.append((mem, host, max(0, used - reserved)))
+            tenant.used_mem = used
+            self._used_mem[host] += used
+
+    def report_load(self, host: int, load: Mapping[str, float]) -> None:
+        books = self._books
+        for name, value in load.items():
+            if name in books.table.load:
+                books.table.load[name][host] = value
+            elif name in books.table.hosts[host].measured:
+                account = books.accounts[name]
+                by_jobs = self._used_mem[host] if name == "mem" else 0
+                foreign = max(0, books.idle.free[account][host] - int(value) - by_jobs)
+                change = [(account, host, foreign - self._foreign.get((account, host), 0))]
+                self._foreign[account, host] = foreign
+                books.live.take(change)
+                books.drained.take(change)
+        self.host_changed(host)
+
+    def host_changed(self, host: int) -> None:
+        self.circumstances += 1
+        self._changed([(SLOTS, host, 0)])
+        self._gained([(SLOTS, host, 0)])
+
+    def _changed(self, charges: Iterable[Charge]) -> None:
+        self.version += 1
+        stale = self._ranking.stale
+        for account, entry, _ in charges:
+            if account != POOLS:
+                stale.add(entry)
+
+    def _gained(self, charges: Iterable[Charge]) -> None:
+        gains, last = self.gains, -1
+        for account, entry, _ in charges:
+            if account == POOLS:
+                self.pool_gain_count += 1
+            elif entry != last:
+                gains.append(last := entry)
+                self.gain_count += 1
+        if len(gains) > 2 * _REMEMBERED_GAINS:
+            del gains[:-_REMEMBERED_GAINS]

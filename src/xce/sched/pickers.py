@@ -1,0 +1,114 @@
+"""The order in which a session considers jobs."""
+
+import logging
+from collections.abc import Callable, Iterator
+from heapq import heappop, heappush
+from typing import Any, Protocol
+
+from xce.model.config import Config
+from xce.model.job import Job
+from xce.model.spec import Request
+from xce.sched.lines import Line
+
+log = logging.getLogger(__name__)
+
+_UNKNOWN_LENGTH = 24 * 3600  # what `smallest` takes a job with neither limit nor estimate to last
+
+
+class Picker(Protocol):
+    def key(self, job: Job, now: float) -> Any:
+        """Lower keys go first, and equal ones in order of arrival. Only the first job of each request class is asked."""
+
+
+class Order(Protocol):
+    """How the session sees a picker."""
+
+    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
+        """Offer lines, which come in first-come order. Offer one again, in its new place, if `again` gets set."""
+
+    def describe(self, line: Line, now: float) -> str: ...
+
+
+def expected_length(request: Request) -> int | None:
+    estimate, limit = request.run_estimate, request.run_limit
+    return limit if estimate is None or (limit is not None and limit < estimate) else estimate
+
+
+def merge(ordered: list[Line], key: Callable[[Line], Any]) -> Iterator[Line]:
+    """Offer lines that are sorted by `key`, and fit those that go on back in among them."""
+    returning: list[tuple[Any, Line]] = []
+    for line in [*ordered, None]:
+        while returning and (line is None or returning[0][0] < key(line)):
+            earlier = heappop(returning)[1]
+            yield earlier
+            if earlier.again:
+                heappush(returning, (key(earlier), earlier))
+        if line is not None:
+            yield line
+            if line.again:
+                heappush(returning, (key(line), line))
+
+
+class FirstCome:
+    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
+        return merge(lines, Line.current_order)
+
+    def describe(self, line: Line, now: float) -> str:
+        moved = ", moved by btop or bbot" if line.job.rank else ""
+        return f"project priority {-line.precedence[0]}, job priority {line.request.priority}{moved}"
+
+
+class Smallest:
+    def __init__(self, config: Config) -> None:
+        self._age = config.starvation_age
+
+    def _area(self, line: Line, now: float) -> int:
+        if now - line.entries[line.cursor][4] > self._age:
+            return 0
+        length = expected_length(line.request)
+        return (line.demand.min_tasks if line.demand else 1) * (_UNKNOWN_LENGTH if length is None else length)
+
+    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
+        by_area = sorted(lines, key=lambda line: self._area(line, now))
+        return merge(by_area, lambda line: (self._area(line, now), line.current_order()))
+
+    def describe(self, line: Line, now: float) -> str:
+        area = self._area(line, now)
+        return f"tasks x time is {area / 3600:,.2f} slot-hours" if area else "it has waited long enough to go first"
+
+
+class ByKey:
+    """Runs a plugin's picker. A job for which it fails goes last, and the other jobs keep their order."""
+
+    def __init__(self, picker: Picker) -> None:
+        self._picker = picker
+
+    def _key(self, line: Line, now: float) -> tuple[Any, ...]:
+        try:
+            return (0, _Comparable(self._picker.key(line.job, now)), line.current_order())
+        except Exception:
+            log.exception("picker %s failed on job %s", type(self._picker).__name__, line.job.label)
+            return (1, 0, line.current_order())
+
+    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
+        return merge(sorted(lines, key=lambda line: self._key(line, now)), lambda line: self._key(line, now))
+
+    def describe(self, line: Line, now: float) -> str:
+        failed, key, _ = self._key(line, now)
+        return "the picker failed on it, so it goes last" if failed else f"key {key.value!r}"
+
+
+class _Comparable:
+    """Keys that cannot be compared count as equal."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __lt__(self, other: "_Comparable") -> bool:
+        try:
+            return bool(self.value < other.value)
+        except Exception:
+            return False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Comparable) and not self < other and not other < self

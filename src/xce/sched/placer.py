@@ -1,0 +1,108 @@
+"""Attempts on the live ledger and on copies of it, and the cache of refusals."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from xce.model.reasons import Reason
+from xce.sched.books import Books
+from xce.sched.demand import Demand, Refusal
+from xce.sched.diagnosis import diagnose
+from xce.sched.ledger import POOLS, Charge, Ledger
+from xce.sched.occupancy import Occupancy
+from xce.sched.ranking import Ranking
+from xce.sched.runner import Attempt, Placement
+from xce.sched.trace import Recorder
+
+Step = TypeVar("Step")
+
+_GAINS_WORTH_CHECKING = 24  # beyond this many hosts, a fresh attempt is cheaper than asking each
+
+
+class Placer:
+    def __init__(self, books: Books, ranking: Ranking, occupancy: Occupancy) -> None:
+        self._books, self._ranking, self._occupancy = books, ranking, occupancy
+        self.caching = True
+        self._reasons: dict[tuple[Demand, int], list[Reason]] = {}
+        self._reasons_version = -1
+
+    def on(
+        self,
+        ledger: Ledger,
+        demand: Demand,
+        open_options: int,
+        seen: Ledger | None = None,
+        trace: Recorder | None = None,
+        cancelled: Callable[[], bool] | None = None,
+    ) -> Placement | Refusal:
+        return Attempt(self._books, self._ranking, demand, ledger, seen or ledger, trace, cancelled).run(open_options)
+
+    def live(self, demand: Demand, open_options: int, trace: Recorder | None = None) -> Placement | Refusal:
+        """A fresh attempt, whose refusal is remembered."""
+        result, occupancy = self.on(self._books.live, demand, open_options, None, trace), self._occupancy
+        if isinstance(result, Refusal):
+            result.open_options, result.version = open_options, occupancy.version
+            result.gains_seen, result.pool_gains_seen = occupancy.gain_count, occupancy.pool_gain_count
+            demand.refusal = result
+        else:
+            demand.refusal = None
+        return result
+
+    def still_refused(self, demand: Demand, open_options: int) -> Refusal | None:
+        """The last refusal, unless something has happened since that could help."""
+        refusal, occupancy = demand.refusal, self._occupancy
+        if refusal is None or refusal.open_options != open_options or not self.caching:
+            return None
+        if refusal.version == occupancy.version:
+            return refusal
+        unseen = occupancy.gain_count - refusal.gains_seen
+        if demand.volatile or refusal.notes or unseen > _GAINS_WORTH_CHECKING:
+            return None
+        gain, live = 0, self._books.live
+        for host in occupancy.gains[-unseen:] if unseen else ():
+            gain += demand.gain_on(host, live, live)
+        pools_gained = demand.uses_pools and refusal.pool_gains_seen != occupancy.pool_gain_count
+        if gain >= refusal.short and (gain or pools_gained):
+            return None
+        refusal.short -= gain
+        refusal.version, refusal.gains_seen = occupancy.version, occupancy.gain_count
+        refusal.pool_gains_seen = occupancy.pool_gain_count
+        return refusal
+
+    def reasons(self, demand: Demand, refusal: Refusal, waited: float) -> list[Reason]:
+        """The full reasons for a refusal on the live ledger. They are kept until anything changes their numbers."""
+        if self._reasons_version != self._occupancy.version or not self.caching:
+            self._reasons, self._reasons_version = {}, self._occupancy.version
+        key = (demand, demand.open_options(waited))
+        if key not in self._reasons:
+            self._reasons[key] = diagnose(self._books, self._ranking, demand, self._books.live, refusal, waited)
+        return self._reasons[key]
+
+    def fits_drained(self, demand: Demand) -> bool:
+        """Whether the job could start if every other job ended."""
+        circumstances = self._occupancy.circumstances
+        if demand.fits_drained[0] != circumstances or not self.caching:
+            fits = isinstance(self.on(self._books.drained, demand, len(demand.options)), Placement)
+            demand.fits_drained = (circumstances, fits)
+        return demand.fits_drained[1]
+
+    def worth_trying(
+        self, demand: Demand, ledger: Ledger, steps: Iterable[tuple[Step, list[Charge] | None]], last: list[Refusal]
+    ) -> Iterator[Step]:
+        """Follow a ledger as its caller frees more and more of it, and pass on only the steps that could help.
+
+        Each step comes with the charges that it freed, or None if it must be tried. The caller keeps its latest
+        refusal in `last`.
+        """
+        gain, pools_gained = 0, False
+        for step, freed in steps:
+            if ledger.free_slots < demand.min_tasks:
+                last.clear()
+                continue
+            if last and freed is not None and not demand.volatile:
+                hosts = {entry for account, entry, _ in freed if account != POOLS}
+                gain += sum(demand.gain_on(host, ledger, ledger) for host in hosts)
+                pools_gained |= demand.uses_pools and any(account == POOLS for account, _, _ in freed)
+                if gain < last[0].short or not (gain or pools_gained):
+                    continue
+            gain, pools_gained = 0, False
+            yield step

@@ -1,0 +1,131 @@
+"""The order in which hosts are offered: by `order[]`, else by score. Ties go to the lower host id."""
+
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from xce.model.job import Choice
+from xce.resreq.names import RISING, Kind
+from xce.resreq.tree import OrderKey
+from xce.sched.books import Books
+from xce.sched.hosts import Floats, Mask
+from xce.sched.ledger import SLOTS
+from xce.sched.select import EVERY_HOST, compile_resource
+
+SCORE = "score"
+_CHANGING = (Kind.CONSUMABLE, Kind.SHARED, Kind.LOAD)
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """A host's score as the sum of its weighted terms."""
+
+    perf: float = 0.0
+    load: float = 0.0
+    mem: float = 0.0
+    spread: float = 0.0
+    cpu_after: float = 0.0  # the share of the host's CPU in use with one more task on it
+    perf_source: str = ""
+
+    @property
+    def total(self) -> float:
+        return self.perf + self.load + self.mem + self.spread
+
+    def __str__(self) -> str:
+        return (
+            f"{self.total:.3f} = perf {self.perf:.2f} load {self.load:.2f} mem {self.mem:.2f} "
+            f"spread {self.spread:.2f} ({self.perf_source}, cpu after {self.cpu_after:.2f})"
+        )
+
+
+def describe_choice(choice: Choice) -> str:
+    if choice.ranked_by == SCORE:
+        perf, load, mem, spread, cpu_after, cpuf = choice.values
+        return f"score {Score(perf, load, mem, spread, cpu_after, f'cpuf {cpuf:g}')}"
+    keys = [key.lstrip("-") for key in choice.ranked_by.split(":")]
+    values = ", ".join(f"{key} {value:g}" for key, value in zip(keys, choice.values, strict=True))
+    return f"order[{choice.ranked_by}] with {values}"
+
+
+class Ranking:
+    """Gives each ordering as a column of merits, highest best, that is always true of the live ledger.
+
+    The score does not depend on the request, so all request classes share one column, and a change to one host costs
+    one entry's update.
+    """
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        table = books.table
+        self._weights = table.config.weights
+        self._slots, self._mem = books.live.free[SLOTS], books.live.free[books.accounts["mem"]]
+        self._fastest = max((host.cpuf for host in table.hosts), default=1) or 1
+        self._widest = max((host.slots for host in table.hosts), default=1) or 1
+        self._scores: Floats = np.zeros(table.size)
+        self._orders: dict[tuple[OrderKey, ...], Floats] = {}
+        self._handicaps: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
+        self.stale = set(range(table.size))  # hosts that have changed since the columns were read
+
+    def merits(self, order: tuple[OrderKey, ...]) -> Floats:
+        if self.stale:
+            self._refresh()
+        if not order:
+            return self._scores
+        if order not in self._orders:
+            self._orders[order] = self._merits_by(order)
+        return self._orders[order]
+
+    def handicap(self, hosts: Mask) -> Floats:
+        """A column that, added to merits, sinks every other host. Adding is several times faster than masking."""
+        key = hosts.tobytes()
+        found = self._handicaps.get(key)
+        if found is None:
+            found = self._handicaps[key] = np.where(hosts, 0.0, -np.inf)
+        return found
+
+    def score(self, host: int) -> Score:
+        perf, load, mem, spread, cpu_after, cpuf = self._terms(host)
+        return Score(perf, load, mem, spread, cpu_after, f"cpuf {cpuf:g}")
+
+    def choice(self, order: tuple[OrderKey, ...], host: int) -> Choice:
+        if not order:
+            return Choice(SCORE, self._terms(host))
+        values = [float(compile_resource(key.name, self._books)(self._books.live, host)) for key in order]
+        return Choice(":".join("-" * key.reverse + key.name for key in order), tuple(values))
+
+    def _terms(self, number: int) -> tuple[float, ...]:
+        table, weights = self._books.table, self._weights
+        host, free, mem = table.hosts[number], self._slots[number], self._mem[number]
+        slots = host.slots or 1
+        busy, measured = 1 - free / slots, table.load["ut"].item(number)
+        cpu_after = (busy if busy > measured else measured) + 1 / slots
+        return (
+            weights.perf * host.cpuf / self._fastest,
+            weights.load * (1 - cpu_after) if cpu_after < 1 else 0.0,
+            weights.mem * mem / host.mem if mem > 0 else 0.0,
+            weights.spread * free / self._widest,
+            cpu_after,
+            host.cpuf,
+        )
+
+    def _refresh(self) -> None:
+        for host in self.stale:
+            perf, load, mem, spread, _, _ = self._terms(host)
+            # Full hosts sink, so that the best host is nearly always one that can be used.
+            self._scores[host] = perf + load + mem + spread - (0 if self._slots[host] > 0 else 1e9)
+        self.stale.clear()
+        known = self._books.table.known
+        for order in [order for order in self._orders if any(known[key.name] in _CHANGING for key in order)]:
+            del self._orders[order]
+
+    def _merits_by(self, order: tuple[OrderKey, ...]) -> Floats:
+        size, columns = self._books.table.size, []
+        for key in order:
+            values = np.broadcast_to(compile_resource(key.name, self._books)(self._books.live, EVERY_HOST), size)
+            columns.append(-values if (key.name in RISING) != key.reverse else +values)
+        if len(columns) == 1:
+            return np.asarray(columns[0], np.float64)
+        merits = np.empty(size)
+        merits[np.lexsort([-column for column in reversed(columns)])] = np.arange(size, 0, -1)
+        return merits

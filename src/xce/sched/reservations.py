@@ -1,0 +1,177 @@
+"""Backfill: what one session holds back for the first jobs that did not fit.
+
+A reservation is the ledger as it will stand at the moment when its job can start, with that job charged. A later job
+that would still be running at that moment must fit that ledger as well as today's.
+"""
+
+import math
+from bisect import insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+from heapq import merge
+
+from xce.model.job import Job
+from xce.sched.books import Books
+from xce.sched.demand import Demand, Refusal
+from xce.sched.ledger import POOLS, Charge, Ledger
+from xce.sched.occupancy import FAR, Occupancy
+from xce.sched.pickers import expected_length
+from xce.sched.placer import Placer
+from xce.sched.runner import Placement
+
+
+@dataclass(slots=True, eq=False)
+class Reservation:
+    job: Job
+    moment: float  # FAR or more if it waits for jobs of unknown length
+    end: float
+    charges: list[Charge]
+    ledger: Ledger
+    placement: Placement | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Embargo:
+    """Shared resources alone, held back for a job that lacks them. It keeps no host idle."""
+
+    job: Job
+    moment: float
+    spare: dict[int, int]  # by pool: what jobs that outlast the moment may still take
+
+
+def expected_end(job: Job, start: float) -> float:
+    length = expected_length(job.spec.request)
+    return math.inf if length is None or start >= FAR else start + length
+
+
+class Reservations:
+    def __init__(self, books: Books, occupancy: Occupancy, placer: Placer, now: float) -> None:
+        self._books, self._occupancy, self._placer, self._now = books, occupancy, placer, now
+        self.held: list[Reservation] = []  # by moment
+        self.embargoes: list[Embargo] = []
+        self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
+
+    def view(self, end: float) -> Ledger | None:
+        """What a job that starts now and ends then may take, or None if nothing is held back from it."""
+        overlapping = 0
+        for reservation in self.held:
+            overlapping += reservation.moment < end
+        view = self._views.get(overlapping)
+        if view is None and overlapping:
+            view = self._views[overlapping] = self._lowered(self._books.live, self.held[:overlapping])
+        if self.embargoes:
+            ceilings = {pool: spare for e in self.embargoes if e.moment < end for pool, spare in e.spare.items()}
+            if ceilings:
+                return (view or self._books.live).with_pools(ceilings)
+        return view
+
+    def _lowered(self, ledger: Ledger, reservations: list[Reservation]) -> Ledger:
+        # A future ledger can be below today's only where some reservation is charged.
+        view = ledger.copy()
+        for reservation in reservations:
+            for other in self.held:
+                view.lower_to(reservation.ledger, other.charges)
+        return view
+
+    def started(self, charges: list[Charge], end: float) -> None:
+        """Account for a job that has just been charged to the live ledger."""
+        for reservation in self.held:
+            if reservation.moment < end:
+                reservation.ledger.take(charges)
+        for overlapping, view in self._views.items():
+            view.lower_to(self._books.live, charges)
+            for reservation in self.held[:overlapping]:
+                view.lower_to(reservation.ledger, charges)
+        for embargo in self.embargoes:
+            for account, pool, amount in charges if embargo.moment < end else ():
+                if account == POOLS and pool in embargo.spare:
+                    embargo.spare[pool] -= amount
+
+    def live_ledger_grew(self) -> None:
+        self._views.clear()
+
+    def hold_now(self, job: Job, charges: list[Charge]) -> None:
+        """Keep these amounts from every later job of the session."""
+        ledger = self._books.live.copy()
+        for earlier in self.held:
+            if earlier.moment == -math.inf:
+                ledger.take(earlier.charges)
+        self._add(Reservation(job, -math.inf, math.inf, charges, ledger))
+
+    def reserve(self, job: Job, demand: Demand, open_options: int) -> Reservation | None:
+        """Hold the earliest placement that delays no earlier reservation."""
+        ledger = self._books.live.copy()
+        last: list[Refusal] = []
+        for moment in self._placer.worth_trying(demand, ledger, self._future(ledger), last):
+            end = expected_end(job, moment)
+            ahead = [other for other in self.held if moment < other.moment < end]
+            result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
+            if isinstance(result, Placement):
+                charges = self._books.charges(result.allocation, demand.quotas)
+                return self._add(Reservation(job, moment, end, charges + _floors(result, charges), ledger, result))
+            last[:] = [result]
+        return None
+
+    def _add(self, reservation: Reservation) -> Reservation:
+        reservation.ledger.take(reservation.charges)
+        for other in self.held:
+            if reservation.moment <= other.moment < reservation.end:
+                other.ledger.take(reservation.charges)
+        insort(self.held, reservation, key=lambda held: held.moment)
+        self._views.clear()
+        return reservation
+
+    def _future(self, ledger: Ledger) -> Iterator[tuple[float, list[Charge] | None]]:
+        """Carry a ledger forward, and yield each moment at which it has changed, with what was freed."""
+        now = self._now
+        events: Iterator[tuple[float, int, list[Charge]]]
+        events = ((end if end > now else now, -1, tenant.charges) for end, _, tenant in self._occupancy.by_end)
+        if self.held:
+            starts = [(max(held.moment, now), 1, held.charges) for held in self.held]
+            ends = [(held.end, -1, held.charges) for held in self.held if held.end < math.inf]
+            # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
+            ends += [(2 * FAR + n, -1, held.charges) for n, held in enumerate(self.held) if held.end == math.inf]
+            events = merge(events, sorted(starts + ends, key=lambda event: event[0]), key=lambda event: event[0])
+        current = None
+        freed: list[Charge] | None = []
+        for moment, sign, charges in events:
+            if moment != current:
+                if current is not None:
+                    yield current, freed
+                current, freed = moment, []
+            ledger.take(charges, sign)
+            if sign > 0:
+                freed = None
+            elif freed is not None:
+                freed += charges
+        if current is not None:
+            yield current, freed
+
+    def embargo(self, job: Job, wanted: dict[int, int]) -> Embargo | None:
+        """Hold shared resources for the first job that lacks them."""
+        if any(not wanted.keys().isdisjoint(embargo.spare) for embargo in self.embargoes):
+            return None
+        spare = {pool: self._books.live.free[POOLS][pool] - amount for pool, amount in wanted.items()}
+        moment = self._now
+        for tenant in sorted(self._occupancy.licensed.values(), key=lambda tenant: tenant.end):
+            if tenant.end > moment and min(spare.values()) >= 0:
+                break
+            moment = max(moment, tenant.end)
+            for account, pool, amount in tenant.charges:
+                if account == POOLS and pool in spare:
+                    spare[pool] += amount
+        self.embargoes.append(Embargo(job, moment, spare))
+        return self.embargoes[-1]
+
+
+def _floors(placement: Placement, charges: list[Charge]) -> list[Charge]:
+    """What must be held back, beyond the job's own amounts, for `select[mem>..]` to be true when its moment comes."""
+    needed: dict[tuple[int, int], int] = {}
+    for piece in placement.pieces:
+        for account, amount in (check.floor for check in piece.part.filters if check.floor):
+            for host, _ in piece.seats:
+                needed[account, host] = max(amount, needed.get((account, host), 0))
+    for account, host, amount in charges if needed else ():
+        if (account, host) in needed:
+            needed[account, host] -= amount
+    return [(account, host, amount) for (account, host), amount in needed.items() if amount > 0]

@@ -1,0 +1,144 @@
+import subprocess
+
+import pytest
+
+from xce.lsf.bsub import FIRST_READ
+from xce.lsf.effects import Attach, Read
+from xce.model.spec import JobSpec, Program, Request
+
+
+def test_the_reply_names_the_queue(sh):
+    assert sh("bsub true") == ("Job <1> is submitted to default queue <normal>.\n", "", 0)
+    assert sh("bsub -q short true") == ("Job <2> is submitted to queue <short>.\n", "", 0)
+
+
+def test_several_words_reach_the_job_as_they_were(sh):
+    words = ["a b", "$HOME", "it's", "", "*", "\udcff", "-n"]
+    sh(["bsub", "printf", "<%s>", *words])
+    printed = subprocess.run(["sh", "-c", sh.spec(1).program.command], capture_output=True, check=True).stdout
+    assert printed == b"<a b><$HOME><it's><><*><\xff><-n>"
+
+
+def test_one_word_is_shell_text_and_costs_no_read(sh):
+    sh(["bsub", "make && ./test > log"])
+    assert sh.spec(1).program.command == b"make && ./test > log"
+    assert not any(isinstance(effect, Read) for effect in sh.effects)
+
+
+def test_every_field_of_a_spec_can_be_set(sh):
+    sh.save("job.sh", "#BSUB -J 'a[1-3]%2'\ntrue\n")
+    sh.submit(
+        "-Is true",
+        "-q short -P p -G g -n 2 -R cs -m h1 -nnodes 1 -x -W 9 -We 5 -M 1G -sp 70 -cwd d -i i -oo o -eo e -outdir od "
+        "-L /bin/bash -E pre -Ep post -c 3 -wa URG -wt 2 -w 'done(1)' -ti -H -b 2099:1:1:0:0 -t 2099:1:2:0:0 -r "
+        "-g /g -Jd text -B -u me -app x job.sh argument",
+        "-gpu num=1 true",
+        umask=0o077,
+    )
+    specs = [sh.spec(job) for job in (1, 2, 3)]
+    for kind, parts in ((JobSpec, specs), (Request, [s.request for s in specs]), (Program, [s.program for s in specs])):
+        names = kind.__struct_fields__[-len(kind.__struct_defaults__) :]
+        defaults = dict(zip(names, kind.__struct_defaults__, strict=True))
+        unset = {name for name, default in defaults.items() if all(getattr(part, name) == default for part in parts)}
+        assert unset <= {"origin"}
+
+
+def test_the_command_line_beats_the_script_option_by_option(sh):
+    sh("bsub -n 3 -R cs -oo new", stdin="#BSUB -n 2 -q short -o old\n#BSUB -R rusage[mem=1]\n#BSUB -R order[ut]\ntrue")
+    request, program = sh.spec(1).request, sh.spec(1).program
+    assert (request.tasks, request.queue, request.requirements) == ((3, 3), "short", ("cs",))
+    assert (program.stdout, program.overwrite_stdout) == (b"new", True)
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "executable", "spooled"),
+    [
+        ("./job", "#BSUB -n 2\ndate\n", True, True),
+        ("./job", "#!/bin/sh\ndate\n", True, False),
+        ("./job", "date\n", False, True),
+        ("job.sh", "date\n", False, True),
+        ("sort", "some data\n", False, False),
+        ("./tool", "\x7fELF\0" + "#BSUB -n 2\n" * 10**5, True, False),
+    ],
+    ids=["directives", "runs in place", "not executable", "bare name", "data file", "binary"],
+)
+def test_which_files_are_spooled(sh, path, text, executable, spooled):
+    sh.save(path, text, executable=executable)
+    sh.submit(f"{path} 'a b'")
+    assert [effect.limit for effect in sh.effects if isinstance(effect, Read)] == [FIRST_READ]
+    program = sh.spec(1).program
+    assert program.command == f"{path} 'a b'".encode()
+    if spooled:
+        assert (sh.cluster.controller.content(program.script), program.arguments) == (text.encode(), (b"a b",))
+    else:
+        assert (program.script, program.arguments) == (None, ())
+
+
+def test_a_long_script_is_spooled_whole(sh):
+    text = "#BSUB -n 2\n" + "echo\n" * FIRST_READ + "#BSUB -q short\n"
+    sh.save("long.sh", text)
+    sh.submit("long.sh")
+    assert (sh.cluster.controller.content(sh.spec(1).program.script), sh.spec(1).request.queue) == (
+        text.encode(),
+        "short",
+    )
+
+
+def test_equal_environments_are_stored_once_and_bytes_survive(sh):
+    sh("bsub true", environment={"A": "\udcff", "B": "2"})
+    sh(["bsub", "-J", "n\udcff", "-o", "o\udcff", "true"], environment={"B": "2", "A": "\udcff"})
+    first, second = sh.spec(1), sh.spec(2)
+    assert first.program.environment == second.program.environment
+    assert sh.cluster.controller.content(first.program.environment) == b"A=\xff\0B=2"
+    assert (second.name, second.program.stdout) == ("n\\xff", b"o\xff")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("-q nosuch true", "No such queue"),
+        ("-nodes 2 true", "did you mean -nnodes?"),
+        ("-n 4,2 true", "-n 4,2"),
+        ("-M lots true", "MEMLIMIT value <lots> is not valid"),
+        ("-J 'a[3-1]' true", "Bad job name"),
+        ("-J 'a[1-2000000]' true", "1,000,000"),
+        ("-R 'rusage[mem=]' true", "^"),
+        ("-w 'done(99)' true", "99"),
+        ("-I -K true", "interactive"),
+        ("-n 2", "No command"),
+        ("-pack jobs.txt", "does not read the file of -pack"),
+        ("-n", "-n needs a value"),
+    ],
+)
+def test_a_refusal_is_one_message_and_no_job(sh, line, cause):
+    reply = sh(f"bsub {line}")
+    assert (reply.out, reply.code) == ("", 255)
+    assert cause in reply.err
+    assert reply.err.endswith("Job not submitted.\n")
+    assert reply.err.count("Job not submitted") == 1
+    assert sh("bjobs -a").out == ""
+
+
+def test_notices_go_only_to_a_terminal(sh):
+    assert sh("bsub -n 99 -app x true").err == ""
+    notes = sh("bsub -n 99 -app x true", stderr_is_terminal=True).err.splitlines()
+    assert notes[0] == "Note: -app x is ignored."
+    assert len(notes) == 2
+
+
+def test_a_retry_gives_the_same_job(sh):
+    assert sh("bsub true", key="k") == sh("bsub true", key="k")
+
+
+@pytest.mark.parametrize("code", [0, 42])
+def test_waiting_gives_the_exit_code(sh, code):
+    sh.while_waiting = [lambda: None, sh.cluster.session, lambda: sh.finish(1, code)]
+    reply = sh("bsub -K work")
+    assert reply.err == "<<Waiting for dispatch ...>>\n<<Starting on h1>>\n<<Job is finished>>\n"
+    assert reply.code == code
+
+
+def test_an_interactive_job_is_attached_once_it_starts(sh):
+    sh.while_waiting = [sh.cluster.session, lambda: sh.finish(1, 3)]
+    assert sh("bsub -Is bash").code == 3
+    assert [effect.job.id for effect in sh.effects if isinstance(effect, Attach)] == [1]

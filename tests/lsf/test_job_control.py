@@ -1,0 +1,119 @@
+import pytest
+
+from xce.lsf.effects import Peek, Reconfigure
+
+
+def test_bkill_handles_each_id_whichever_fail(sh):
+    sh.start("work", "-H work")
+    sh.finish(1)
+    assert sh("bkill 1 2 9") == (
+        "Job <2> is being terminated\n",
+        "Job <1>: Job has already finished\nJob <9>: No matching job found\n",
+        255,
+    )
+    assert sh.state(2) == "EXIT"
+
+
+@pytest.mark.parametrize(
+    ("choice", "left"),
+    [
+        ("0", "theirs"),
+        ("1[2-3]", "a[1] b c theirs"),
+        ("-J a", "b c theirs"),
+        ("-J 'a[1]'", "a[2] a[3] b c theirs"),
+        ("-q short", "a[1] a[2] a[3] b theirs"),
+        ("-q short 0", "a[1] a[2] a[3] theirs"),
+        ("-g /g 0", "a[1] a[2] a[3] c theirs"),
+        ("-u all 0", "theirs"),
+        ("-J nosuch", "a[1] a[2] a[3] b c theirs"),
+        ("", "a[1] a[2] a[3] b c theirs"),
+    ],
+)
+def test_bkill_reaches_only_the_jobs_named(sh, choice, left):
+    sh.submit("-J 'a[1-3]' work", "-J b -q short -g /g work", "-J c -q short work")
+    sh.submit("-J theirs -q short work", user="bob")
+    sh(f"bkill {choice}")
+    assert sh("bjobs -u all -noheader -o name").out.split() == left.split()
+
+
+def test_stop_and_resume(sh):
+    sh.start("work", "-n 8 work")
+    assert sh("bstop 0").out == "Job <1> is being stopped\nJob <2> is being stopped\n"
+    assert (sh.state(1), sh.state(2)) == ("USUSP", "PSUSP")
+    assert sh("bresume 1 2").out == "Job <1> is being resumed\nJob <2> is being resumed\n"
+    assert (sh.state(1), sh.state(2)) == ("RUN", "PEND")
+    assert sh("bstop 1", user="bob") == ("", "Job <1>: User permission denied\n", 255)
+
+
+def test_bmod_changes_and_resets_only_what_is_named(sh):
+    sh.submit("-J 'a[1-9]%2' -W 5 -M 1G -R cs -oo out -P p work")
+    assert sh("bmod -J %4 -Wn -n 2 -on -R 'rusage[mem=1]' 1") == ("Parameters of job <1> are being changed\n", "", 0)
+    assert sh("bmod -J b -Pn -Z 'other work' 1").code == 0
+    spec, request = sh.spec(1), sh.spec(1).request
+    assert (spec.name, len(spec.array), spec.array_limit, spec.program.command) == ("b", 9, 4, b"other work")
+    assert (request.run_limit, request.mem_limit, request.tasks, request.project) == (None, 2**30, (2, 2), "default")
+    assert (request.requirements, spec.program.stdout) == (("rusage[mem=1]",), None)
+
+
+@pytest.mark.parametrize("change", ["-R 'rusage[' -n 2", "-q nosuch", "-J 'a[1-3]'", "-W soon"])
+def test_a_bad_change_leaves_the_job_as_it_was(sh, change):
+    sh.submit("-R cs work")
+    before = sh.spec(1)
+    reply = sh(f"bmod {change} 1")
+    assert (reply.code, reply.err.count("Job not modified.")) == (255, 1)
+    assert "not submitted" not in reply.err
+    assert sh.spec(1) == before
+
+
+def test_bswitch(sh):
+    sh.submit("work", "work")
+    assert sh("bswitch short 2").out == "Job <2> is switched to queue <short>\n"
+    assert sh("bjobs -noheader -o queue").out.split() == ["normal", "short"]
+    assert sh("bswitch short 9") == ("", "Job <9>: No matching job found\n", 255)
+    assert sh("bswitch shrot 1").err == "shrot: No such queue; did you mean short?\n"
+
+
+@pytest.mark.parametrize("move", ["btop 2", "bbot 1"])
+def test_moving_changes_who_starts(sh, move):
+    sh.submit("-n 8 work", "-n 8 work")
+    assert "has been moved to position 1" in sh(move).out
+    sh.cluster.session()
+    assert (sh.state(1), sh.state(2)) == ("PEND", "RUN")
+
+
+def test_requeueing_the_failed_elements(sh):
+    sh.start("-J 'a[1-2]' work")
+    sh.finish("1[1]")
+    sh.finish("1[2]", 1)
+    assert sh("brequeue -e -H 1").out == "Job <1> is being requeued\n"
+    assert sh.state(1).split() == ["DONE", "PSUSP"]
+
+
+def test_bwait(sh):
+    sh.start("-J first work", "work")
+    sh.while_waiting = [lambda: sh.finish(1), lambda: sh.finish(2, 1)]
+    assert sh("bwait -w 'done(first) && ended(2)'") == ("", "", 0)
+    assert not sh.while_waiting
+    assert sh("bwait -w 'done(2)'") == ("", "done(2): Wait condition is never satisfied\n", 2)
+    sh.submit("-H work")
+    sh.while_waiting = [lambda: sh.cluster.advance(60)]
+    assert sh("bwait -t 1 -w 'done(3)'").code == 1
+
+
+def test_bpeek(sh):
+    sh.start("-o out -e err work", "-H work")
+    assert sh("bpeek 1").out == "<< output from stdout >>\n\n<< output from stderr >>\n"
+    assert [effect.stream for effect in sh.effects if isinstance(effect, Peek)] == ["stdout", "stderr"]
+    assert sh("bpeek") == ("", "Job <2>: Not yet started\n", 255)
+    assert sh("bpeek 1", user="bob") == ("", "Job <1>: User permission denied\n", 255)
+
+
+def test_badmin(sh):
+    assert sh("badmin hclose h1", user="root").out == "Close <h1> ...... done\n"
+    assert sh("badmin qinact short", user="root").out == "Queue <short> is inactivated\n"
+    assert sh("badmin qclose short", user="root").code == 0
+    assert (sh("bhosts -w").rows[1][1], sh("bqueues short").rows[1][2]) == ("closed_Adm", "Closed:Inact")
+    assert sh("badmin reconfig", user="root").code == 0
+    assert sh.effects[0] == Reconfigure()
+    for line in ("badmin reconfig", "badmin hopen h1", "badmin qopen short"):
+        assert sh(line) == ("", "User permission denied\n", 255)
