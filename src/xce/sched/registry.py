@@ -23,7 +23,12 @@ class Plugins:
         self._extra, self._earlier = extra, earlier._made if earlier else {}
         self._made: dict[tuple[str, str], Any] = {}
         first_come = FirstCome()
-        pickers = {"fcfs": first_come, "builtin_fcfs": first_come, "fairshare": fair_share, "smallest": Smallest(config)}
+        pickers = {
+            "fcfs": first_come,
+            "builtin_fcfs": first_come,
+            "fairshare": fair_share,
+            "smallest": Smallest(config),
+        }
         self.pickers: dict[str, Order] = {
             name: pickers.get(name) or ByKey(self._make("pickers", name, pickers, "key"))  # type: ignore[misc]
             for name in dict.fromkeys([config.picker, *(queue.picker for queue in config.queues.values())])

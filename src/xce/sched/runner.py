@@ -105,7 +105,9 @@ class Attempt:
     def _traced(self, option: Option, number: int) -> list[Piece] | None:
         assert self._trace
         options = len(self._demand.options)
-        with self._inside(f"alternative {number} of {options}" * (options > 1 or self._demand.is_alternative), option.text):
+        with self._inside(
+            f"alternative {number} of {options}" * (options > 1 or self._demand.is_alternative), option.text
+        ):
             with self._inside("compound" * (len(option.parts) > 1), f"{len(option.parts)} terms"):
                 return self._most_tasks(option)
 
@@ -143,7 +145,9 @@ class Attempt:
                 return found
             # An early term may have taken what a later one cannot do without, so let the neediest choose first.
             fields = [self.field(part, None, at_least * (part is parts[-1]), scope) for part in parts]
-            fields.sort(key=lambda field: (field.ask.min_tasks < field.ask.max_tasks, field.rooms.sum() / field.min_tasks))
+            fields.sort(
+                key=lambda field: (field.ask.min_tasks < field.ask.max_tasks, field.rooms.sum() / field.min_tasks)
+            )
             if self._may_fit_together(fields):
                 found = self._descend([field.part for field in fields], self._ledger.copy(), scope, at_least)
                 if found:

@@ -207,7 +207,9 @@ class Seating:
         ahead = np.ones(len(merits), np.bool_) if field.scope is None else field.scope.copy()
         if chosen is not None:
             ahead &= merits > merits[chosen]
-            ahead[:chosen] |= (merits[:chosen] == merits[chosen]) & (True if field.scope is None else field.scope[:chosen])
+            ahead[:chosen] |= (merits[:chosen] == merits[chosen]) & (
+                True if field.scope is None else field.scope[:chosen]
+            )
         hosts = np.flatnonzero(ahead)
         if not self.trace.has_room:
             self.trace.omit(len(hosts))
@@ -249,7 +251,10 @@ def _pools_allow(field: Field, plan: Sequence[int]) -> bool:
 def _summed_limits_allow(field: Field, seats: Seats) -> bool:
     for limit in field.part.summed:
         inside = [(place, tasks) for place, (host, tasks) in enumerate(seats) if limit.applies(host)]
-        if sum(limit.rate.total(n, lead=place == 0) for place, n in inside) > field.ledger.free[POOLS][limit.quota.pool]:
+        if (
+            sum(limit.rate.total(n, lead=place == 0) for place, n in inside)
+            > field.ledger.free[POOLS][limit.quota.pool]
+        ):
             return False
     return True
 
