@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
+CLIENTS := .venv-clients
 
-.PHONY: install demo test test-install lint bench
+.PHONY: install demo test test-install test-clients lint bench
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -25,6 +26,16 @@ test: install
 
 test-install: install
 	$(VENV)/bin/pytest -m install tests/daemon/test_install.py
+
+# The workflow tools are large and have their own needs, so they get an environment of their own.
+test-clients: $(CLIENTS)/.installed
+	$(CLIENTS)/bin/pytest -n 2 tests/integration
+
+$(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $(wildcard tests/integration/*.txt)
+	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
+		--constraint tests/integration/constraints.txt --requirement tests/integration/requirements.txt
+	@touch "$@"
 
 lint: install
 	$(VENV)/bin/ruff check .
