@@ -9,9 +9,8 @@ from pathlib import Path
 import msgspec
 
 from xce.client.wire import JOURNAL_NAME, LOG_NAME, SOCKET_NAME
+from xce.model.configfile.source import MAX_BYTES
 from xce.model.errors import ConfigError
-
-MAX_CONFIG_BYTES = 64 * 2**20
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -76,8 +75,8 @@ def read_config_file(path: Path) -> bytes:
     try:
         if path.exists() and not path.is_file():  # it is read again at each restart, and a pipe would block
             raise ConfigError(f"The configuration {path} is not a regular file")
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ConfigError(f"The configuration {path} is larger than {MAX_CONFIG_BYTES // 2**20} MiB")
+        if path.stat().st_size > MAX_BYTES:
+            raise ConfigError(f"The configuration {path} is larger than {MAX_BYTES // 2**20} MiB")
         return path.read_bytes()
     except OSError as error:
         raise ConfigError(
