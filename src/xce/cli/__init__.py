@@ -16,7 +16,10 @@ COMMANDS = {
     "down": ("xce.cli.cluster:down", "Stop the daemon. Running jobs go on, and waiting ones are kept."),
     "status": ("xce.cli.cluster:status", "Show whether the cluster is up, and what it holds."),
     "config": ("xce.cli.cluster:config", "Work with the running cluster's configuration."),
+    "resreq": ("xce.cli.resreq:resreq", "Show how a requirement string is read, and what it reserves."),
+    "check": ("xce.cli.resreq:check", "Show how a job script is read, without submitting it."),
     "env": ("xce.cli.cluster:env", "Print the variables with which LSF's clients find the cluster."),
+    "sim": ("xce.cli.sim:sim", "Try jobs and policies on virtual hosts and time."),
 }
 
 FAILED = 1

@@ -1,0 +1,39 @@
+"""The configuration of a simulation."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from xce.model.config import Config, Host
+from xce.model.configfile import read_config
+from xce.model.configfile.hosts import MAX_SLOTS
+from xce.model.configfile.source import MAX_BYTES
+from xce.model.errors import ConfigError
+
+POOL = "pool"
+_MEMORY_OF_SLOT = 4 * 2**30
+
+
+def load_config(path: Path | str | None, machine: Host | None = None, slots: int | None = None) -> Config:
+    """With no path, the defaults: one queue, and no host but `machine`."""
+    data = b""
+    if path is not None:
+        try:
+            with open(Path(path).expanduser(), "rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise ConfigError(f"Cannot read the configuration {path}: {error.strerror}") from None
+    return read_config(data, str(path), machine, slots)
+
+
+def on_one_pool(config: Config, slots: int) -> Config:
+    """The same policy on one host, without what it says of particular hosts."""
+    if not 1 <= slots <= MAX_SLOTS:
+        raise ConfigError(f"The number of processors must be from 1 to {MAX_SLOTS:,}, not {slots}")
+    return replace(
+        config,
+        hosts={POOL: Host(POOL, slots, slots * _MEMORY_OF_SLOT)},
+        host_groups={},
+        queues={name: replace(queue, hosts=()) for name, queue in config.queues.items()},
+        limits=tuple(limit for limit in config.limits if not limit.hosts),
+    )

@@ -1,0 +1,71 @@
+"""What stands in for the journal."""
+
+from collections.abc import Iterator
+
+from xce.model.changes import Changes, History
+from xce.model.errors import XceError
+from xce.model.job import FINISHED, Job
+from xce.model.selection import Selection
+
+
+class MemoryHistory:
+    """Implements `xce.model.changes.History`. What it lacks it reads from `base`, which it never changes."""
+
+    def __init__(self, base: History | None = None) -> None:
+        self._base = base
+        self._jobs: dict[int, dict[int, Job]] = {}  # by the two parts of the key
+        self._revived: set[tuple[int, int]] = set()
+        self._contents: dict[bytes, bytes] = {}
+        self._submissions: dict[str, int] = {}
+
+    def commit(self, changes: Changes) -> None:
+        for job_id, last in changes.revived:
+            self._jobs.get(job_id, {}).pop(last, None)
+            self._revived.add((job_id, last))
+        for job in changes.jobs:
+            if job.state in FINISHED:
+                self._jobs.setdefault(job.id, {})[job.key[1]] = job
+        self._contents.update(changes.contents)
+        self._submissions.update(changes.submissions)
+
+    def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
+        own = self._jobs.get(job_id, {})
+        if index is None:
+            found = list(own.values())
+        elif index in own:
+            found = [own[index]]
+        else:
+            found = [job for job in own.values() if job.indices and index in job.indices]
+        if self._base:
+            found += self._still_finished(self._base.records(job_id, index))
+        return _in_order(found)
+
+    def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
+        found = [job for records in self._jobs.values() for job in records.values() if selection.matches(job)]
+        if self._base:
+            found += self._still_finished(self._base.finished(selection))
+        return _in_order(found, newest_first)
+
+    def submitted_as(self, key: str) -> int | None:
+        return self._submissions.get(key)
+
+    def content(self, digest: bytes) -> bytes:
+        if digest in self._contents:
+            return self._contents[digest]
+        if self._base:
+            return self._base.content(digest)
+        raise XceError("The job's script and environment were not copied into the simulation")
+
+    def _still_finished(self, jobs: Iterator[Job]) -> list[Job]:
+        return [job for job in jobs if job.key not in self._revived and job.key[1] not in self._jobs.get(job.id, ())]
+
+
+class NoHistory(MemoryHistory):
+    """Keeps nothing, for a replay whose jobs never refer to one another."""
+
+    def commit(self, changes: Changes) -> None:
+        pass
+
+
+def _in_order(jobs: list[Job], newest_first: bool = False) -> Iterator[Job]:
+    return iter(sorted(jobs, key=lambda job: job.key, reverse=newest_first))

@@ -1,0 +1,153 @@
+"""A cluster whose hosts and clock are virtual. It drives the controller as the daemon does."""
+
+import time
+from collections.abc import Callable
+from math import inf
+
+from xce.control import Controller
+from xce.model.changes import Changes, History, Snapshot
+from xce.model.config import Config
+from xce.model.errors import NoSuchJob, WrongState
+from xce.model.job import STARTED, WAITING
+from xce.model.orders import AttemptId
+from xce.model.selection import JobRef
+from xce.sched.registry import Factories
+from xce.sim.history import MemoryHistory
+from xce.sim.worker import LengthOf, ResultOf, VirtualWorker, sleep_length
+
+_FIRST_DAY = (2024, 1, 1, 0, 0, 0, 0, 1, -1)  # a Monday at 00:00, so that run windows are easy to follow
+
+
+class VirtualCluster:
+    """Only `session`, `advance` and `step` schedule.
+
+    With a `snapshot`, it goes on from another controller's state, started jobs included.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        length_of: LengthOf = sleep_length,
+        *,
+        result_of: ResultOf | None = None,
+        now: float | None = None,
+        utc_offset: float | None = None,
+        snapshot: Snapshot | None = None,
+        history: MemoryHistory | None = None,
+        plugins: Factories | None = None,
+    ) -> None:
+        now = time.mktime(_FIRST_DAY) if now is None else now
+        utc_offset = time.localtime(now).tm_gmtoff if utc_offset is None else utc_offset
+        self.history = history or MemoryHistory()
+        self.controller = Controller(config, self.history, now, snapshot, utc_offset, plugins or {})
+        self.on_commit: Callable[[Changes], None] | None = None
+        self._worker = VirtualWorker(length_of, result_of)
+        for job in sorted(self.controller.started(), key=lambda job: job.run.started if job.run else now):
+            if ended := self._worker.adopt(job, now):
+                self.controller.report(ended)
+        self.settle()
+
+    @classmethod
+    def fork(cls, original: Controller, history: History, length_of: LengthOf = sleep_length) -> "VirtualCluster":
+        """A copy of a controller, with its hosts' load. Nothing done to it reaches the original or its history."""
+        copy = cls(
+            original.config,
+            length_of,
+            now=original.now,
+            utc_offset=original.utc_offset,
+            snapshot=original.snapshot(),
+            history=MemoryHistory(history),
+        )
+        for status in original.hosts():
+            if status.load:
+                copy.controller.report_load(status.host.name, status.load)
+        return copy
+
+    @property
+    def now(self) -> float:
+        return self.controller.now
+
+    def settle(self) -> None:
+        """Record what has changed and carry out the orders, such as a kill. Call it after using the controller."""
+        controller = self.controller
+        again = True
+        while again:
+            again = False
+            changes, orders = controller.drain()
+            self.history.commit(changes)
+            if self.on_commit:
+                self.on_commit(changes)
+            for order in orders:
+                if ended := self._worker.obey(order, controller.now):
+                    controller.report(ended)
+                    again = True
+
+    def session(self) -> None:
+        """Start all that can start now."""
+        self.settle()
+        self.controller.schedule()
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Hold sessions for as long as the controller asks for one."""
+        controller = self.controller
+        while True:
+            if controller.needs_session:
+                controller.schedule()
+            self.settle()
+            if not controller.needs_session:
+                return
+
+    def next_event(self) -> float:
+        """When a job next ends or a timer fires; infinity if never."""
+        end, timer = self._worker.next_end(), self.controller.next_timer
+        return end if timer is None or end <= timer else max(timer, self.controller.now)
+
+    def next_end(self) -> float:
+        return self._worker.next_end()
+
+    def move_to(self, moment: float) -> None:
+        """Set the clock, to `next_event` at the latest, and end the jobs that are due. Nothing is scheduled."""
+        controller, worker = self.controller, self._worker
+        controller.advance(moment)
+        while worker.next_end() <= moment:
+            controller.report(worker.end_next())
+
+    def step(self, until: float = inf) -> bool:
+        """Go to the next event and schedule. False, with the clock unmoved, if there is none up to `until`."""
+        moment = self.next_event()
+        if moment == inf or moment > until:
+            return False
+        self.move_to(moment)
+        self.catch_up()
+        return True
+
+    def advance(self, seconds: float) -> None:
+        """Let time pass, with a session now and at each event on the way."""
+        until = self.now + seconds
+        self.session()
+        while self.step(until):
+            pass
+        self.move_to(until)
+        self.catch_up()
+
+    def finish(self, ref: JobRef, code: int = 0, peak_mem: int = 0) -> None:
+        """End the started elements of a job as if their command had exited."""
+        self.settle()
+        records = self.controller.find(ref)
+        if not records:
+            raise NoSuchJob(f"Job <{ref}> is not found")
+        started = [job for job in records if job.state in STARTED]
+        if not started:
+            waits = any(job.state in WAITING for job in records)
+            raise WrongState(f"Job <{ref}> has {'not started' if waits else 'already finished'}")
+        for job in started:
+            self.controller.report(self._worker.finish(AttemptId.of(job), self.now, code, peak_mem))
+        self.settle()
+
+    def lose_jobs_on(self, host: str) -> None:
+        for job in list(self.controller.started()):
+            if job.run and host in job.run.allocation.tasks_by_host():
+                self._worker.forget(AttemptId.of(job))
+                self.controller.lost(job, f"The host {host} failed")
+        self.settle()

@@ -1,0 +1,150 @@
+"""A worker without processes. It obeys the same orders and limits as the real one, and a signal acts at once."""
+
+import re
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from signal import SIGCHLD, SIGCONT, SIGINT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGUSR2, SIGWINCH
+
+from msgspec import Struct
+
+from xce.model.job import Job, Outcome, State, Term, Usage
+from xce.model.orders import AttemptId, Ended, Launch, Order, Resume, SetLimits, Signal, Suspend, Terminate
+from xce.resreq import format_amount
+
+LengthOf = Callable[[Job], float | None]  # the seconds that a job runs if nothing ends it; None: for ever
+ResultOf = Callable[[Job], tuple[int, int]]  # its exit code and peak memory when it ends by itself
+
+_SLEEP = re.compile(rb"\s*(?:/usr)?(?:/bin/)?sleep\s+([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)([smhd]?)\s*;?\s*")
+_SLEEP_UNITS = {b"": 1, b"s": 1, b"m": 60, b"h": 3600, b"d": 86400}
+_HARMLESS = frozenset({0, SIGCHLD, SIGCONT, SIGURG, SIGWINCH, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU})
+_NO_USAGE = Usage()
+
+
+def sleep_length(job: Job) -> float | None:
+    """N if the command, or a script's only one, is `sleep N`."""
+    match = _SLEEP.fullmatch(job.spec.program.command)
+    return float(match[1]) * _SLEEP_UNITS[match[2]] if match else None
+
+
+class _Process(Struct, gc=False):
+    attempt: AttemptId
+    job: Job
+    turn: int  # ends at one instant come in the order of the starts
+    length: float
+    run_limit: int | None
+    mem_limit: int | None
+    clock_zero: float  # moves forward by the length of each suspension
+    suspended_at: float | None = None
+    due: float = inf
+
+
+class VirtualWorker:
+    def __init__(self, length_of: LengthOf, result_of: ResultOf | None = None) -> None:
+        self._length_of = length_of
+        self._result_of = result_of
+        self._processes: dict[AttemptId, _Process] = {}
+        self._ends: list[tuple[float, int, AttemptId]] = []  # a heap, whose outdated entries are skipped
+        self._turns = count()
+
+    def adopt(self, job: Job, now: float) -> Ended | None:
+        """Take over a job that started earlier."""
+        process = self._launch(job, now - job.run_time(now), now)
+        if job.ending:
+            return self.obey(Terminate(process.attempt, job.ending.term, job.ending.detail), now)
+        return None if job.state is State.RUN else self.obey(Suspend(process.attempt), now)
+
+    def obey(self, order: Order, now: float) -> Ended | None:
+        if type(order) is Launch:
+            self._launch(order.job, now, now)
+            return None
+        process = self._processes.get(order.attempt)
+        if process is None:
+            return None
+        match order:
+            case Terminate(_, term, detail):
+                return self._kill(process, now, SIGUSR2 if term is Term.DEADLINE else SIGINT, term, detail)
+            case Signal(_, number) if number not in _HARMLESS:
+                return self._kill(process, now, number)
+            case Suspend() if process.suspended_at is None:
+                process.suspended_at = now
+            case Resume() if process.suspended_at is not None:
+                process.clock_zero += now - process.suspended_at
+                process.suspended_at = None
+            case SetLimits(_, run_limit, mem_limit):
+                process.run_limit, process.mem_limit = run_limit, mem_limit
+        self._plan_end(process, now)
+        return None
+
+    def next_end(self) -> float:
+        ends = self._ends
+        while ends:
+            due, _, attempt = ends[0]
+            process = self._processes.get(attempt)
+            if process is not None and process.due == due:
+                return due
+            heappop(ends)
+        return inf
+
+    def end_next(self) -> Ended:
+        """End the job whose time `next_end` has just given."""
+        now, _, attempt = heappop(self._ends)
+        process = self._processes[attempt]
+        if process.run_limit is not None and process.length > process.run_limit:
+            detail = f"The job reached its run limit of {process.run_limit:,} s."
+            return self._kill(process, now, SIGUSR2, Term.RUNLIMIT, detail)
+        if self._result_of:
+            return self.finish(attempt, now, *self._result_of(process.job))
+        del self._processes[attempt]
+        return Ended(attempt, Outcome(now, 0), _NO_USAGE)
+
+    def finish(self, attempt: AttemptId, now: float, code: int, peak_mem: int = 0) -> Ended:
+        """End a job now: with this exit code, or for its memory if the peak is over its limit."""
+        process = self._processes[attempt]
+        usage = Usage(peak_mem=peak_mem)
+        if process.mem_limit is not None and peak_mem > process.mem_limit:
+            peak, limit = (format_amount("mem", amount) for amount in (peak_mem, process.mem_limit))
+            detail = f"The job reached {peak} of memory; its limit is {limit}."
+            return self._kill(process, now, SIGINT, Term.MEMLIMIT, detail, usage)
+        del self._processes[attempt]
+        return Ended(attempt, Outcome(now, code), usage)
+
+    def forget(self, attempt: AttemptId) -> None:
+        self._processes.pop(attempt, None)
+
+    def _launch(self, job: Job, clock_zero: float, now: float) -> _Process:
+        attempt, request, length = AttemptId.of(job), job.spec.request, self._length_of(job)
+        process = self._processes[attempt] = _Process(
+            attempt,
+            job,
+            next(self._turns),
+            inf if length is None else length,
+            request.run_limit,
+            request.mem_limit,
+            clock_zero,
+        )
+        self._plan_end(process, now)
+        return process
+
+    def _plan_end(self, process: _Process, now: float) -> None:
+        length = process.length
+        if process.run_limit is not None and process.run_limit < length:
+            length = process.run_limit
+        if process.suspended_at is not None or length == inf:
+            process.due = inf
+        else:
+            process.due = due = max(now, process.clock_zero + length)
+            heappush(self._ends, (due, process.turn, process.attempt))
+
+    def _kill(
+        self,
+        process: _Process,
+        now: float,
+        signal: int,
+        term: Term | None = None,
+        detail: str = "",
+        usage: Usage = _NO_USAGE,
+    ) -> Ended:
+        del self._processes[process.attempt]
+        return Ended(process.attempt, Outcome(now, 128 + signal, int(signal), term, detail), usage)
