@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from itertools import chain, pairwise
 from math import ceil
 
+from msgspec.structs import replace
+
 from xce.resreq.errors import ResreqError
-from xce.resreq.tree import Alternative, Branch, Compound, Primary, Requirement
+from xce.resreq.tree import Alternative, Branch, Compound, Primary, Requirement, Span
 
 _INSTEAD = {
     "mps": "XCE starts no MPS server, and gives each GPU to one job",
@@ -29,9 +31,16 @@ def primaries(requirement: Requirement) -> list[Primary]:
     return [term.primary for term in requirement.terms] if isinstance(requirement, Compound) else [requirement]
 
 
-def terms(requirement: Primary | Compound, asked: tuple[int, int] | None) -> list[tuple[Primary, int, int]]:
-    """Each primary with its least and most tasks, given the range in -n or None without it."""
+def terms(
+    requirement: Primary | Compound, asked: tuple[int, int] | None, hosts: int | None = None
+) -> list[tuple[Primary, int, int]]:
+    """Each primary with its least and most tasks, given the range in -n and the count in -nnodes, if given."""
     if isinstance(requirement, Primary):
+        if hosts:
+            span = requirement.span
+            tile = span.size if span and span.kind == "ptile" else None
+            asked = asked or (hosts * (tile or 1),) * 2
+            requirement = requirement if tile else replace(requirement, span=Span("hosts", hosts))
         return [_in_blocks(requirement, *(asked or (1, 1)))]
     counted = [_in_blocks(term.primary, term.count, term.count) for term in requirement.terms if term.count]
     total = sum(least for _, least, _ in counted)

@@ -43,10 +43,14 @@ class Grammar:
         try:
             return self._parser.parse(text, start)
         except UnexpectedCharacters as error:
-            raise Unexpected(error.pos_in_stream or 0, error.char, error.interactive_parser.accepts()) from None
+            raise Unexpected(error.pos_in_stream or 0, error.char, _accepted(error)) from None
         except UnexpectedToken as error:
             position = len(text.rstrip()) if error.token.type == "$END" else error.token.start_pos
-            raise Unexpected(position, str(error.token), error.interactive_parser.accepts()) from None
+            raise Unexpected(position, str(error.token), _accepted(error)) from None
+
+
+def _accepted(error: Any) -> set[str]:
+    return set(error.interactive_parser.accepts())
 
 
 def first_token(node: Parsed) -> Parsed:

@@ -1,0 +1,152 @@
+"""A requirement as it is shown to its author: each part with its tasks, and what they reserve.
+
+These structures are the JSON of `xce resreq`. Amounts are as they are written, so sizes are MB; times are seconds.
+"""
+
+from collections.abc import Callable
+from decimal import Decimal
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from xce.resreq.demand import terms
+from xce.resreq.names import MB, scale
+from xce.resreq.printing import section_texts
+from xce.resreq.tree import Alternative, Compound, Primary, Requirement, Scope, Span, Usage
+from xce.resreq.units import amount_text
+
+Range = tuple[int, int]  # least and most
+
+
+class Accounting(NamedTuple):
+    """How a cluster counts a resource."""
+
+    shared: bool = False
+    default_scope: Scope = "host"
+
+
+class PhaseOutline(Struct):
+    amount: float
+    duration: int | None
+    decay: bool
+
+
+class UsageOutline(Struct, omit_defaults=True):
+    resource: str
+    scope: Scope
+    phases: list[PhaseOutline]
+    per_host: tuple[float, float] | None  # at the start; None: the resource is shared, or the tasks are not known
+    total: tuple[float, float] | None
+    gpu_model: str | None = None
+    gpu_memory: float | None = None
+
+
+class PrimaryOutline(Struct, tag="primary", tag_field="kind"):
+    tasks: Range | None  # None: only -n can tell
+    hosts: Range | None
+    tasks_per_host: Range | None
+    sections: dict[str, str]
+    rusage: list[list[UsageOutline]]  # the `||` options
+
+
+class CompoundOutline(Struct, tag="compound", tag_field="kind"):
+    tasks: Range | None
+    same: tuple[str, ...]
+    terms: list[PrimaryOutline]
+
+
+class BranchOutline(Struct):
+    delay: int  # since the job became eligible
+    requirement: PrimaryOutline | CompoundOutline
+
+
+class AlternativeOutline(Struct, tag="alternative", tag_field="kind"):
+    branches: list[BranchOutline]
+
+
+Outline = PrimaryOutline | CompoundOutline | AlternativeOutline
+
+
+class Outliner:
+    def __init__(self, accounting: Callable[[str], Accounting] = lambda _: Accounting()) -> None:
+        self._accounting = accounting
+
+    def written(self, requirement: Requirement) -> Outline:
+        """With no tasks but those that a compound counts."""
+        return self._outline(requirement, _written_terms)
+
+    def for_job(self, requirement: Requirement, tasks: Range | None, hosts: int | None = None) -> Outline:
+        """With the job's -n and -nnodes, or None where it has none. Raises ResreqError if they do not suit it."""
+        return self._outline(requirement, lambda part: [(p, (a, b)) for p, a, b in terms(part, tasks, hosts)])
+
+    def _outline(
+        self, requirement: Requirement, divide: Callable[[Primary | Compound], list[tuple[Primary, Range | None]]]
+    ) -> Outline:
+        def branch_outline(part: Primary | Compound) -> PrimaryOutline | CompoundOutline:
+            outlines = [self._primary(*term) for term in divide(part)]
+            if isinstance(part, Primary):
+                return outlines[0]
+            counts = [term.tasks for term in outlines if term.tasks]
+            total = (sum(least for least, _ in counts), sum(most for _, most in counts))
+            return CompoundOutline(total if len(counts) == len(outlines) else None, part.same, outlines)
+
+        if not isinstance(requirement, Alternative):
+            return branch_outline(requirement)
+        branches, delay = [], 0
+        for branch in requirement.branches:
+            delay += branch.delay
+            branches.append(BranchOutline(delay, branch_outline(branch.requirement)))
+        return AlternativeOutline(branches)
+
+    def _primary(self, primary: Primary, tasks: Range | None) -> PrimaryOutline:
+        hosts, each = layout(primary.span, *tasks) if tasks else (None, None)
+        outline = PrimaryOutline(tasks, hosts, each, section_texts(primary), [])
+        outline.rusage = [[self._usage(usage, outline) for usage in option] for option in primary.rusage]
+        return outline
+
+    def _usage(self, usage: Usage, part: PrimaryOutline) -> UsageOutline:
+        def written(units: int, times: int = 1) -> float:
+            return _number(Decimal(amount_text(units, scale(usage.resource))) * times)
+
+        def between(factors: Range) -> tuple[float, float]:
+            return written(usage.amount, factors[0]), written(usage.amount, factors[1])
+
+        accounting = self._accounting(usage.resource)
+        scope = usage.scope or accounting.default_scope
+        per_host = total = None
+        if part.tasks and part.hosts and part.tasks_per_host:
+            total = between({"task": part.tasks, "host": part.hosts, "job": (1, 1)}[scope])
+            # Only the first host bears what is charged to the job.
+            on_one = {"task": part.tasks_per_host, "host": (1, 1), "job": (int(part.hosts[1] == 1), 1)}[scope]
+            per_host = None if accounting.shared else between(on_one)
+        phases = [PhaseOutline(written(phase.amount), phase.duration, phase.decay) for phase in usage.phases]
+        memory = _number(Decimal(amount_text(usage.gpu_memory, MB))) if usage.gpu_memory else None
+        return UsageOutline(usage.resource, scope, phases, per_host, total, usage.gpu_model, memory)
+
+
+def layout(span: Span | None, least: int, most: int) -> tuple[Range, Range]:
+    """Bounds on the hosts that `least` to `most` tasks take, and on the tasks that one of them gets."""
+    kind, size = (span.kind, span.size) if span and not span.tiles else ("any", None)
+    if kind == "hosts" and size:
+        return (min(size, least), min(size, most)), (least if size == 1 else 1, max(1, most - size + 1))
+    if kind == "ptile" and size:
+        hosts = (-(-least // size), -(-most // size))
+        return hosts, ((least - 1) % size + 1 if hosts[0] == hosts[1] else 1, min(size, most))
+    if kind == "block" and size:
+        return (1, most // size), (size, most)
+    if kind == "stripe" and size:
+        return (-(-least // size), most), (1, min(size, most))
+    return (1, most), (1, most)
+
+
+def _written_terms(requirement: Primary | Compound) -> list[tuple[Primary, Range | None]]:
+    if isinstance(requirement, Primary):
+        return [(requirement, None)]
+    return [
+        (term.primary, terms(term.primary, (term.count, term.count))[0][1:] if term.count else None)
+        for term in requirement.terms
+    ]
+
+
+def _number(value: Decimal) -> float:
+    return int(value) if value == int(value) else float(value)
