@@ -112,7 +112,7 @@ class Compiler:
     def _options(
         self, shape: _Shape, queue: Queue, requirement: Primary | Compound, where: str, delay: int
     ) -> Iterator[Option]:
-        asks = _asks(requirement, shape)
+        asks = [Ask(*term) for term in terms(requirement, shape.tasks, shape.host_count)]
         choices = list(islice(product(*(ask.sections.rusage or ((),) for ask in asks)), MAX_OPTIONS + 1))
         if len(choices) > MAX_OPTIONS:
             raise XceError(f"A requirement may have {MAX_OPTIONS} combinations of rusage options")
@@ -265,17 +265,6 @@ class Compiler:
         named = dict(span.tiles)
         tiles = [named.get(h.model) or named.get(h.type) or span.size or h.slots or 1 for h in self._table.hosts]
         return np.array(tiles, dtype=np.int64)
-
-
-def _asks(requirement: Primary | Compound, shape: _Shape) -> list[Ask]:
-    tasks, hosts = shape.tasks, shape.host_count
-    if hosts and isinstance(requirement, Primary):
-        span = requirement.span
-        tile = span.size if span and span.kind == "ptile" else None
-        tasks = tasks or (hosts * (tile or 1),) * 2
-        if not tile:
-            requirement = replace(requirement, span=Span("hosts", hosts))
-    return [Ask(*term) for term in terms(requirement, tasks)]
 
 
 def _is_volatile(part: Part) -> bool:
