@@ -79,6 +79,17 @@ class Indices(Struct, frozen=True, array_like=True, gc=False):
             for first, last, step in self.runs
         )
 
+    def position(self, index: int) -> int:
+        """How many members come before this one."""
+        return sum([len(range(first, min(last + 1, index), step)) for first, last, step in self.runs])
+
+    def at(self, position: int) -> int:
+        for run in self.ranges():
+            if position < len(run):
+                return run[position]
+            position -= len(run)
+        raise IndexError(position)
+
     def without(self, index: int) -> Indices:
         for place, run in enumerate(self.ranges()):
             if index in run:

@@ -148,6 +148,7 @@ class Ending(Stored, frozen=True):
     term: Term
     then: State  # EXIT, DONE (`bkill -d`), or PEND or PSUSP to requeue
     detail: str = ""
+    by: str = ""  # the user who asked for it
 
 
 class Job(Struct, omit_defaults=True, gc=False):
@@ -164,6 +165,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     rank: int = 0  # the place in the queue that btop or bbot gave it; 0: the one that its id gives
     condition: Condition | None = None  # the dependency with names turned into ids, until it is met
     attempt: int = 0  # starts so far
+    retries: int = 0  # of those, the ones that XCE granted by itself after a failure
     run: Run | None = None
     usage: Usage | None = None
     paused: float = 0.0  # seconds of this run spent suspended, up to the last resumption
@@ -197,6 +199,13 @@ class Job(Struct, omit_defaults=True, gc=False):
             return 0.0
         until = self.outcome.ended if self.outcome else self.suspended_since or now
         return max(0.0, until - self.run.started - self.paused)
+
+    @property
+    def gave_way(self) -> bool:
+        """Whether the scheduler has taken its slots. It stays so if its owner stops it meanwhile."""
+        if self.state is not State.USUSP:
+            return self.state is State.SSUSP
+        return next((e.state for e in reversed(self.events) if e.state is not State.USUSP), None) is State.SSUSP
 
     @property
     def suspended_since(self) -> float | None:

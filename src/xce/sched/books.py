@@ -86,10 +86,10 @@ class Books:
                 charges.append((POOLS, self.pools[hold.resource], _held(hold, elapsed)))
         for quota in quotas:
             if with_slots or quota.resource != "slots":
-                charges += self._against(quota, allocation, elapsed)
+                charges += self.against(quota, allocation, elapsed)
         return charges
 
-    def _against(self, quota: Quota, allocation: Allocation, elapsed: float) -> Iterator[Charge]:
+    def against(self, quota: Quota, allocation: Allocation, elapsed: float) -> Iterator[Charge]:
         used: dict[int, int] = {}
         for bucket in allocation.buckets:
             host = self.table.ids.get(bucket.host)

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from xce.model.job import Job
-from xce.model.reasons import Code, Reason
+from xce.model.reasons import Reason
 from xce.model.spec import Request
 from xce.sched.demand import Demand
 
@@ -38,20 +38,19 @@ Entry = tuple[int, int, int, Job, float, Clock]
 
 
 class Line:
-    __slots__ = ("again", "blocker", "cause", "clock", "cursor", "demand", "entries", "gate", "order", "precedence", "request", "tier")  # fmt: skip
+    __slots__ = ("again", "cause", "clock", "cursor", "demand", "entries", "gate", "order", "precedence", "request", "tier")  # fmt: skip
 
-    def __init__(self, request: Request, now: float) -> None:
+    def __init__(self, request: Request, now: float, cause: str) -> None:
         self.request = request
         self.entries: deque[Entry] = deque()
-        self.cause: str = Code.NEW
-        self.clock = Clock(Code.NEW, now, {})
-        self.blocker: Reason | None = None  # what held it back in the latest session, if it would otherwise fit
+        self.cause = cause
+        self.clock = Clock(cause, now, {})
         self.demand: Demand | None = None
         self.gate: Reason | None = None  # why sessions pass it by
         self.tier: Tier | None = None
         self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
         self.order: tuple[int, ...] = ()  # its head's, which is the key of its tier's list
-        self.cursor = 0  # the entry that the session is at. It leaves 0 only while blocked jobs are being traced
+        self.cursor = 0  # the entry that the session is at. It is 0 between sessions
         self.again = False  # set by the session: the picker is to offer this line once more
 
     @property

@@ -6,7 +6,7 @@ from itertools import count
 
 from sortedcontainers import SortedList
 
-from xce.model.job import Job, State
+from xce.model.job import Allocation, Bucket, Job, State
 from xce.sched.books import Books
 from xce.sched.fairshare import FairShare
 from xce.sched.ledger import POOLS, SLOTS, Charge
@@ -69,6 +69,13 @@ class Occupancy:
         self._gained(tenant.charges)
         self.licensed.pop(key, None)
 
+    def given_up(self, job: Job) -> list[Charge]:
+        """What a job that gave way must get back before it runs again."""
+        assert job.run
+        slots = Allocation(tuple(Bucket(each.host, each.tasks, each.slots) for each in job.run.allocation.buckets))
+        quotas = [quota for quota in self._limits.quotas(job.spec.request) if quota.resource == "slots"]
+        return self._books.charges(slots, quotas)
+
     def hand_over(self, now: float) -> list[Job]:
         """Stop paying for the tenants, oldest first, so that another set of books can take them."""
         for tenant in self.tenants.values():
@@ -78,7 +85,7 @@ class Occupancy:
     def _settle(self, tenant: Tenant, now: float, restored: bool) -> None:
         job = tenant.job
         assert job.run
-        request, allocation, gave_way = job.spec.request, job.run.allocation, job.state is State.SSUSP
+        request, allocation, gave_way = job.spec.request, job.run.allocation, job.gave_way
         quotas = self._limits.quotas(request)
         charges = self._books.charges(allocation, quotas, now - job.run.started, with_slots=not gave_way)
         if job.usage and job.usage.mem:

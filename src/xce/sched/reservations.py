@@ -17,7 +17,7 @@ from xce.sched.ledger import POOLS, Charge, Ledger
 from xce.sched.occupancy import FAR, Occupancy
 from xce.sched.pickers import expected_length
 from xce.sched.placer import Placer
-from xce.sched.runner import Placement
+from xce.sched.runner import Placement, describe_hosts
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +42,13 @@ class Embargo:
 def expected_end(job: Job, start: float) -> float:
     length = expected_length(job.spec.request)
     return math.inf if length is None or start >= FAR else start + length
+
+
+def describe_hold(held: Reservation | Embargo, now: float) -> str:
+    when = "when the jobs in its way have ended" if held.moment >= FAR else f"in {held.moment - now:,.0f} s"
+    if isinstance(held, Reservation) and held.placement:
+        return f"holds {describe_hosts(held.placement.allocation)}, to start {when}"
+    return f"holds the shared resources that it lacks, which are free {when}"
 
 
 class Reservations:
@@ -89,6 +96,9 @@ class Reservations:
 
     def live_ledger_grew(self) -> None:
         self._views.clear()
+
+    def holds_for(self, job: Job) -> bool:
+        return any(reservation.job is job for reservation in self.held)
 
     def hold_now(self, job: Job, charges: list[Charge]) -> None:
         """Keep these amounts from every later job of the session."""

@@ -1,0 +1,117 @@
+"""What a queue accepts, and the defaults that it fills in."""
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from xce.model.changes import Standing
+from xce.model.config import Config, Queue
+from xce.model.errors import NotPermitted, XceError
+from xce.model.spec import DEFAULT_PROJECT, JobSpec, Request
+from xce.resreq import format_amount
+from xce.resreq.errors import nearest
+from xce.sched.compiler import PluginError
+from xce.sched.demand import Demand
+from xce.sched.scheduler import Scheduler
+
+_REMEMBERED_REQUESTS = 16_384
+
+
+class Admission:
+    """Holds for one version of the configuration. Equal requests come out as one object."""
+
+    def __init__(self, scheduler: Scheduler, standing: Standing) -> None:
+        self._scheduler, self._standing, self._config = scheduler, standing, scheduler.config
+        self._admitted: dict[Request, Request] = {}
+
+    def admit(self, spec: JobSpec, now: float) -> JobSpec:
+        request = self.request(spec)
+        self.check_open(request.queue)
+        if spec.deadline is not None:
+            check_times(spec, now)
+        return replace(spec, request=request)
+
+    def check_open(self, queue: str) -> None:
+        if not self._standing.open_queues.get(queue, self._config.queues[queue].open):
+            raise XceError(f"{queue}: Queue has been closed")
+
+    def request(self, spec: JobSpec) -> Request:
+        request = self._admitted.get(spec.request)
+        if request is None:
+            request = self._completed(spec.request, spec.from_host)
+            if not request.origin:
+                if len(self._admitted) >= _REMEMBERED_REQUESTS:
+                    self._admitted.clear()
+                self._admitted[spec.request] = request
+        return request
+
+    def _completed(self, request: Request, from_host: str) -> Request:
+        config = self._config
+        queue = known_queue(config, request.queue or config.default_queue)
+        if queue.users and {request.user, *config.groups_of(request.user)}.isdisjoint(queue.users):
+            raise NotPermitted(f"User {request.user} cannot use the queue {queue.name}")
+        if request.hosts:
+            _check_hosts(config, queue, request.hosts)
+        run_limit = request.run_limit or queue.default_run_limit or queue.max_run_limit
+        if run_limit and queue.max_run_limit and run_limit > queue.max_run_limit:
+            raise _too_much("RUNLIMIT", queue, f"{queue.max_run_limit / 60:g} minutes")
+        mem_limit = request.mem_limit or queue.default_mem_limit or queue.max_mem_limit
+        if mem_limit and queue.max_mem_limit and mem_limit > queue.max_mem_limit:
+            raise _too_much("MEMLIMIT", queue, format_amount("mem", queue.max_mem_limit))
+        tasks = request.tasks
+        if tasks and queue.max_tasks and tasks[0] <= queue.max_tasks < tasks[1]:
+            tasks = (tasks[0], queue.max_tasks)
+        request = replace(
+            request,
+            queue=queue.name,
+            project=request.project or DEFAULT_PROJECT,
+            tasks=tasks,
+            run_limit=run_limit,
+            mem_limit=mem_limit,
+            origin=from_host if "local" in " ".join((queue.requirement, *request.requirements)) else "",
+        )
+        with suppress(PluginError):  # not the user's fault: the job waits, and says why
+            _check_demand(queue, self._scheduler.machinery.compiler.demand(request))
+        return request
+
+
+def known_queue(config: Config, name: str) -> Queue:
+    if name not in config.queues:
+        raise XceError(f"{name[:100]}: No such queue{_suggestion(name, [*config.queues])}")
+    return config.queues[name]
+
+
+def check_host(config: Config, name: str) -> None:
+    if name not in config.hosts and name not in config.host_groups:
+        known = [*config.host_groups, *config.hosts]
+        raise XceError(f"{name[:100]}: Bad host name, host group name or cluster name{_suggestion(name, known)}")
+
+
+def check_times(spec: JobSpec, now: float) -> None:
+    if spec.deadline is not None and spec.deadline <= max(now, spec.begin or now):
+        raise XceError("The termination time must lie after the begin time, and in the future")
+
+
+def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
+    for name in names:
+        check_host(config, name)
+    if queue.hosts and config.expand_hosts(names).isdisjoint(config.expand_hosts(queue.hosts)):
+        raise XceError(f"Host or host group is not used by the queue {queue.name}")
+
+
+def _check_demand(queue: Queue, demand: Demand) -> None:
+    if queue.max_tasks and any(option.min_tasks > queue.max_tasks for option in demand.options):
+        raise XceError(f"Too many tasks requested: queue {queue.name} allows {queue.max_tasks:,}")
+    if not queue.exclusive:
+        sections = [part.ask.sections for part in demand.parts]
+        if demand.exclusive or any(each.cu and each.cu.exclusive for each in sections):
+            raise XceError(f"Queue {queue.name} does not accept EXCLUSIVE jobs")
+
+
+def _too_much(limit: str, queue: Queue, most: str) -> XceError:
+    return XceError(f"{limit}: Cannot exceed queue's hard limit(s): {queue.name} allows {most}")
+
+
+def _suggestion(name: str, known: list[str]) -> str:
+    close = nearest(name, known)
+    return f"; did you mean {close}?" if close else ""

@@ -1,0 +1,258 @@
+"""What owners and administrators do to jobs: kill, signal, stop, resume, requeue, move and modify."""
+
+import signal
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from xce.control.admission import Admission, check_times
+from xce.control.dependencies import Dependencies
+from xce.control.gates import Gates
+from xce.control.lifecycle import Lifecycle
+from xce.control.records import Records
+from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
+from xce.model.job import FINISHED, STARTED, WAITING, Ending, Happening, Job, State, Term
+from xce.model.orders import AttemptId, SetLimits, Signal
+from xce.model.selection import JobRef
+from xce.model.spec import JobSpec, Request
+from xce.sched.lines import place_of
+from xce.sched.scheduler import Scheduler
+from xce.sched.timers import Timers
+
+Part = TypeVar("Part", bound=Struct)
+
+_UNFINISHED = WAITING | STARTED
+_FATAL = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+_CHANGEABLE_ONCE_STARTED = frozenset(
+    {"queue", "project", "group", "priority", "run_limit", "run_estimate", "mem_limit"}
+    | {
+        "name",
+        "description",
+        "job_group",
+        "array_limit",
+        "deadline",
+        "rerunnable",
+        "notify",
+        "notify_address",
+        "ignored",
+    }
+)
+
+
+class Commands:
+    def __init__(
+        self,
+        records: Records,
+        dependencies: Dependencies,
+        gates: Gates,
+        lifecycle: Lifecycle,
+        scheduler: Scheduler,
+        timers: Timers,
+    ) -> None:
+        self._records, self._dependencies, self._gates = records, dependencies, gates
+        self._lifecycle, self._scheduler, self._timers = lifecycle, scheduler, timers
+
+    def _check_owner(self, by: str, job: Job) -> None:
+        if by != job.spec.request.user and by not in self._scheduler.config.admins:
+            raise NotPermitted()
+
+    def _targets(self, by: str, ref: JobRef, states: Iterable[State] = _UNFINISHED, otherwise: str = "") -> list[Job]:
+        jobs = self._records.unfinished(ref)
+        if not jobs:
+            raise WrongState("Job has already finished") if self._records.finished(ref) else NoSuchJob()
+        self._check_owner(by, jobs[0])
+        jobs = [job for job in jobs if job.state in states]
+        if not jobs:
+            raise WrongState(otherwise)
+        return jobs
+
+    def _take(self, job: Job, ref: JobRef) -> Job:
+        """Withdraw the elements of a waiting record that `ref` names. The others go on waiting."""
+        self._gates.withdraw(job)
+        if job.indices is None or ref.indices is None:
+            return job
+        chosen, rest = job.indices.split(ref.indices)
+        if not rest:
+            return job
+        part = self._records.split(job, chosen, rest)
+        self._gates.admit(job)
+        return part
+
+    def _change_waiting(self, job: Job, ref: JobRef, change: Callable[[Job], None]) -> None:
+        job = self._take(job, ref)
+        change(job)
+        self._gates.admit(job)
+
+    def kill(self, by: str, ref: JobRef, as_done: bool) -> None:
+        lifecycle, then = self._lifecycle, State.DONE if as_done else State.EXIT
+        for job in self._targets(by, ref):
+            if job.run is None:
+                self._kill_waiting(by, job, ref, then)
+            elif job.ending is None or job.ending.then in WAITING:
+                lifecycle.note(job, Happening.KILLED, by)
+                lifecycle.terminate(job, Ending(_killer(by, job), then, by=by))
+
+    def _kill_waiting(self, by: str, job: Job, ref: JobRef, then: State) -> None:
+        job = self._take(job, ref)
+        self._lifecycle.note(job, Happening.KILLED, by)
+        self._lifecycle.finish_unstarted(job, then, _killer(by, job))
+
+    def signal(self, by: str, ref: JobRef, number: int) -> None:
+        if number == signal.SIGSTOP:
+            return self.stop(by, ref)
+        if number == signal.SIGCONT:
+            return self.resume(by, ref)
+        for job in self._targets(by, ref, _UNFINISHED if number in _FATAL else STARTED, "Job has not started yet"):
+            if job.run is None:
+                self._kill_waiting(by, job, ref, State.EXIT)
+            else:
+                self._lifecycle.note(job, Happening.SIGNALLED, by, _signal_name(number))
+                self._lifecycle.orders.append(Signal(AttemptId.of(job), number))
+        return None
+
+    def stop(self, by: str, ref: JobRef) -> None:
+        lifecycle = self._lifecycle
+        for job in self._targets(by, ref, (State.PEND, State.RUN, State.SSUSP), "Job is already suspended"):
+            if job.run is None:
+                self._change_waiting(job, ref, lambda job: lifecycle.note(job, Happening.HELD, by, state=State.PSUSP))
+            elif not job.ending:
+                lifecycle.suspend(job, Happening.STOPPED, by, State.USUSP)
+
+    def resume(self, by: str, ref: JobRef) -> None:
+        lifecycle = self._lifecycle
+        for job in self._targets(by, ref, (State.PSUSP, State.USUSP), "Job has not been suspended by a user"):
+            if job.run is None:
+                self._change_waiting(
+                    job, ref, lambda job: lifecycle.note(job, Happening.RELEASED, by, state=State.PEND)
+                )
+            elif job.gave_way:
+                lifecycle.suspend(job, Happening.RESUMED, by, State.SSUSP, "It waits for its slots.")
+            else:
+                lifecycle.carry_on(job, by)
+
+    def requeue(self, by: str, ref: JobRef, states: frozenset[State], hold: bool) -> None:
+        records, then = self._records, State.PSUSP if hold else State.PEND
+        jobs = records.unfinished(ref)
+        jobs += records.finished(ref) if states & FINISHED or not jobs else []
+        if not jobs:
+            raise NoSuchJob()
+        self._check_owner(by, jobs[0])
+        chosen = [job for job in jobs if job.state in states - WAITING]
+        if not chosen:
+            now_is = ", ".join(sorted({job.state for job in jobs}))
+            raise WrongState(f"Only jobs in {', '.join(sorted(states))} were to be requeued, and it is in {now_is}")
+        if chosen[0].spec.program.interactive:
+            raise WrongState("An interactive job cannot be requeued")
+        for job in chosen:
+            if job.state in FINISHED:
+                revived = records.revive(job, ref.indices, then)
+                revived.retries = 0
+                self._lifecycle.requeue(revived, then, "", by)
+            else:
+                self._lifecycle.terminate(job, Ending(Term.REQUEUE, then, by=by))
+
+    def move(self, by: str, ref: JobRef, to_top: bool) -> None:
+        """An owner reorders only their own jobs; an administrator's job passes everybody's."""
+        jobs = self._targets(by, ref, WAITING, "Job has already started")
+        lines = self._scheduler.backlog.lines.values()
+        if to_top and by not in self._scheduler.config.admins:
+            ends = [line.entries[0][0] for line in lines if line.request.user == by]
+        else:
+            ends = [line.entries[0 if to_top else -1][0] for line in lines]
+        places = [*ends, *map(place_of, jobs)]
+        place = (min(places) - 1 or -1) if to_top else (max(places) + 1 or 1)
+
+        def move(job: Job) -> None:
+            job.rank = place
+            self._lifecycle.note(job, Happening.MOVED, by, "to the top" if to_top else "to the bottom")
+
+        for job in jobs:
+            self._change_waiting(job, ref, move)
+
+    def modify(self, by: str, ref: JobRef, spec: JobSpec, admission: Admission) -> None:
+        jobs, now = self._targets(by, ref), self._timers.now
+        old = jobs[-1].spec
+        changes = _differences(old, spec) | _differences(old.request, spec.request)
+        changes |= _differences(old.program, spec.program)
+        changes.pop("request", None)
+        changes.pop("program", None)
+        if fixed := changes.keys() & {"user", "array", "hold", "interactive"}:
+            raise XceError(f"A job's {' and '.join(sorted(fixed))} cannot be changed")
+        if "array_limit" in changes and ref.indices:
+            raise XceError("The limit on running elements belongs to the whole array")
+        live = {name: value for name, value in changes.items() if name in _CHANGEABLE_ONCE_STARTED}
+        if live != changes and all(job.run for job in jobs):
+            raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
+        specs = [self._changed_spec(job, live if job.run else changes, admission) for job in jobs]
+        condition = None
+        if "dependency" in changes and spec.dependency:
+            condition = self._dependencies.resolve(old.request.user, spec.dependency, now, old.array, ref.id)
+        for job, new in zip(jobs, specs, strict=True):
+            if job.run is None:
+                taken = self._take(job, ref)
+                taken.condition = condition if "dependency" in changes else taken.condition
+                self._apply(taken, new, by, changes)
+                self._gates.admit(taken)
+            elif live:
+                self._apply(job, new, by, live)
+                self._scheduler.update(job)
+                if live.keys() & {"run_limit", "mem_limit", "queue"}:
+                    self._lifecycle.orders.append(
+                        SetLimits(AttemptId.of(job), new.request.run_limit, new.request.mem_limit)
+                    )
+
+    def _changed_spec(self, job: Job, changes: dict[str, Any], admission: Admission) -> JobSpec:
+        old = job.spec
+        spec = replace(_with(old, changes), request=_with(old.request, changes), program=_with(old.program, changes))
+        if spec.request != old.request:
+            spec = replace(spec, request=admission.request(spec))
+            if spec.request.queue != old.request.queue:
+                admission.check_open(spec.request.queue)
+            if job.run:
+                self._check_room(job, spec.request)
+        if changes.keys() & {"begin", "deadline"}:
+            check_times(spec, self._timers.now)
+        return spec
+
+    def _check_room(self, job: Job, request: Request) -> None:
+        """A started job may not move to where its hosts are not used, or where a limit has no room for it."""
+        assert job.run
+        machinery, allocation = self._scheduler.machinery, job.run.allocation
+        hosts = machinery.config.queues[request.queue].hosts
+        if hosts and not machinery.config.expand_hosts(hosts).issuperset(allocation.tasks_by_host()):
+            raise XceError(f"The job runs on a host that is not used by the queue {request.queue}")
+        held = machinery.limits.quotas(job.spec.request)
+        for quota in machinery.limits.quotas(request):
+            if quota not in held and not machinery.books.live.covers(machinery.books.against(quota, allocation, 0)):
+                raise XceError(f"There is no room for the job under {quota.label}")
+
+    def _apply(self, job: Job, spec: JobSpec, by: str, changes: dict[str, Any]) -> None:
+        before, job.spec = job.spec, spec
+        if changes.keys() == {"queue"}:
+            self._lifecycle.note(
+                job, Happening.SWITCHED, by, f"from <{before.request.queue}> to <{spec.request.queue}>"
+            )
+        else:
+            self._lifecycle.note(job, Happening.MODIFIED, by, ", ".join(changes).replace("_", " "))
+        self._records.note_name(job)
+        self._lifecycle.announce(job)
+        if "deadline" in changes:
+            self._lifecycle.watch_deadline(job)
+
+
+def _killer(by: str, job: Job) -> Term:
+    return Term.OWNER if by == job.spec.request.user else Term.ADMIN
+
+
+def _differences(old: Struct, new: Struct) -> dict[str, Any]:
+    return {name: getattr(new, name) for name in old.__struct_fields__ if getattr(old, name) != getattr(new, name)}
+
+
+def _with(part: Part, changes: dict[str, Any]) -> Part:
+    return replace(part, **{name: value for name, value in changes.items() if name in part.__struct_fields__})
+
+
+def _signal_name(number: int) -> str:
+    return next((each.name.removeprefix("SIG") for each in signal.Signals if each == number), str(number))

@@ -1,0 +1,303 @@
+"""The core's one door. Events go in; changes for the journal and orders for the workers come out at `drain`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy, deepcopy
+
+from xce.control import status
+from xce.control.admission import Admission, check_host, known_queue
+from xce.control.commands import Commands
+from xce.control.dependencies import Dependencies
+from xce.control.gates import Gates, add_waits
+from xce.control.lifecycle import Lifecycle, orders_for
+from xce.control.records import Records
+from xce.model.changes import Changes, History, Snapshot, Standing
+from xce.model.cluster import HostStatus, LimitUse, QueueStatus, Truth
+from xce.model.config import Config
+from xce.model.dependency import Condition
+from xce.model.errors import NotPermitted, XceError
+from xce.model.job import WAITING, Job, Outcome, State, Term
+from xce.model.orders import Ended, Order, Report
+from xce.model.reasons import Code, Reason
+from xce.model.selection import JobRef, Selection
+from xce.model.spec import JobSpec
+from xce.sched.compiler import PluginError
+from xce.sched.registry import Factories
+from xce.sched.scheduler import Scheduler
+from xce.sched.timers import Timers
+
+
+class Controller:
+    """Implements `Cluster`. What `drain` returns must be in the history before the controller is used again."""
+
+    def __init__(
+        self,
+        config: Config,
+        history: History,
+        now: float,
+        snapshot: Snapshot | None = None,
+        utc_offset: float = 0,
+        plugins: Factories | None = None,
+    ) -> None:
+        snapshot = snapshot or Snapshot(Standing(), ())
+        self.history, self.standing = history, snapshot.standing
+        self._timers = timers = Timers(now)
+        self.scheduler = scheduler = Scheduler(config, timers, self.standing, snapshot.past_use, plugins or {})
+        scheduler.utc_offset = utc_offset
+        self._records = records = Records(history)
+        self._dependencies = Dependencies(records)
+        self._admission = Admission(scheduler, self.standing)
+        self._gates = Gates(records, self._dependencies, scheduler, timers)
+        self._lifecycle = Lifecycle(records, self._gates, scheduler, timers)
+        self._commands = Commands(records, self._dependencies, self._gates, self._lifecycle, scheduler, timers)
+        self._changes = Changes()
+        self._restore(snapshot.jobs)
+
+    def _restore(self, stored: Iterable[Job]) -> None:
+        jobs = list(stored)
+        for job in jobs:
+            self._records.add(job)
+            self._lifecycle.watch_deadline(job)
+        for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run):
+            self.scheduler.enter(job, restored=True)
+        for job in jobs:
+            if job.run is None:
+                accounted = job.submitted + sum([seconds for _, seconds in job.waits]) if job.waits else job.submitted
+                self._gates.admit(job, min(self.now, max(accounted, job.events[-1].time if job.events else accounted)))
+        self._lifecycle.settle()
+
+    # For the shell
+
+    @property
+    def config(self) -> Config:
+        return self.scheduler.config
+
+    @property
+    def now(self) -> float:
+        return self._timers.now
+
+    @property
+    def utc_offset(self) -> float:
+        return self.scheduler.utc_offset
+
+    @utc_offset.setter
+    def utc_offset(self, seconds: float) -> None:
+        self.scheduler.utc_offset = seconds
+
+    @property
+    def next_timer(self) -> float | None:
+        return self._timers.next
+
+    @property
+    def needs_session(self) -> bool:
+        return self.scheduler.needs_session
+
+    @property
+    def pending(self) -> int:
+        """Waiting jobs and array elements."""
+        return self._records.pending
+
+    def advance(self, now: float) -> None:
+        self._timers.advance(now)
+        self._lifecycle.settle()
+
+    def schedule(self, should_stop: Callable[[], bool] | None = None) -> None:
+        """Run one session. `should_stop` is asked after each start; a session that is cut short needs another."""
+        self.scheduler.run_session(self._lifecycle, should_stop)
+        self._lifecycle.settle()
+
+    def report(self, report: Report) -> None:
+        """A report about an earlier attempt, or a repeated one, is ignored."""
+        job_id, index, attempt = report.attempt
+        job = self._records.holder(job_id, index)
+        if job is None or job.run is None or job.attempt != attempt:
+            return
+        if isinstance(report, Ended):
+            self._lifecycle.ended(job, report.outcome, report.usage)
+            self._lifecycle.settle()
+        else:
+            job.usage = report.usage
+            self.scheduler.update(job)
+            self.scheduler.machinery.plugins.tell("usage_reported", job, report.usage)
+
+    def report_load(self, host: str, load: Mapping[str, float]) -> None:
+        self.scheduler.report_load(host, load)
+
+    def lost(self, job: Job, detail: str) -> None:
+        """End a started job that no worker will report on."""
+        if job.run and self._records.holder(job.id, job.index) is job:
+            self._lifecycle.ended(job, Outcome(self.now, term=Term.LOST, detail=detail), job.usage)
+            self._lifecycle.settle()
+
+    def started(self) -> list[Job]:
+        """In the order of their starts."""
+        return [tenant.job for tenant in self.scheduler.machinery.occupancy.tenants.values()]
+
+    def orders_for(self, job: Job) -> list[Order]:
+        return orders_for(job)
+
+    def reconfigure(self, config: Config) -> None:
+        """A setting that the new file changes overrides what an administrator had ordered."""
+        before, standing, kept = self.config, self.standing, deepcopy(self.standing)
+        for ordered, old, new, setting in (
+            (standing.closed_hosts, before.hosts, config.hosts, "closed"),
+            (standing.open_queues, before.queues, config.queues, "open"),
+            (standing.active_queues, before.queues, config.queues, "active"),
+        ):
+            for name in list(ordered):
+                if getattr(old.get(name), setting, None) != getattr(new.get(name), setting, None):
+                    del ordered[name]
+        try:
+            self.scheduler.reconfigure(config)
+        except XceError:
+            standing.closed_hosts, standing.open_queues = kept.closed_hosts, kept.open_queues
+            standing.active_queues = kept.active_queues
+            raise
+        self._changes.standing = standing
+        self._admission = Admission(self.scheduler, standing)
+        self._gates.review_timed()
+
+    def drain(self) -> tuple[Changes, list[Order]]:
+        changes, self._changes = self._changes, Changes()
+        changes.jobs, changes.revived = self._records.drain()
+        changes.past_use = self.scheduler.fair_share.drain()
+        orders, self._lifecycle.orders = self._lifecycle.orders, []
+        return changes, orders
+
+    def snapshot(self) -> Snapshot:
+        """A copy, from which another controller can go its own way."""
+        jobs = [self.with_waits(job) for job in self._records]
+        return Snapshot(deepcopy(self.standing), jobs, self.scheduler.fair_share.everything())
+
+    def with_waits(self, job: Job) -> Job:
+        """A copy of a record whose `waits` reach to this moment."""
+        result = copy(job)
+        if job.state in WAITING and (held := self._records.holder(job.id, job.index)):
+            add_waits(result, self._gates.waits(held))
+        return result
+
+    # Submitting and reading
+
+    def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
+        changes, now = self._changes, self._timers.now
+        if key is not None and (known := changes.submissions.get(key) or self.history.submitted_as(key)):
+            earlier = self.find(JobRef(known))
+            if earlier and earlier[0].spec.request.user == spec.request.user:
+                return earlier[0]
+        spec = self._admission.admit(spec, now)
+        job = Job(self.standing.next_id, spec, now, spec.array, State.PSUSP if spec.hold else State.PEND)
+        if spec.dependency:
+            job.condition = self._dependencies.resolve(spec.request.user, spec.dependency, now, spec.array)
+        self.standing.next_id += 1
+        changes.standing = self.standing
+        changes.contents.update(contents)
+        if key is not None:
+            changes.submissions[key] = job.id
+        self._records.add(job, is_new=True)
+        self._records.touch(job)
+        self._lifecycle.announce(job)
+        self._gates.admit(job)
+        self._lifecycle.watch_deadline(job)
+        self._lifecycle.settle()
+        return job
+
+    def find(self, ref: JobRef) -> list[Job]:
+        return self._records.find(ref)
+
+    def select(self, selection: Selection) -> Iterator[Job]:
+        return self._records.select(selection)
+
+    def counts(self, job_id: int) -> Mapping[State, int]:
+        return self._records.counts(job_id)
+
+    def content(self, digest: bytes) -> bytes:
+        found = self._changes.contents.get(digest)
+        return self.history.content(digest) if found is None else found
+
+    def reasons(self, job: Job) -> list[Reason]:
+        held = self._records.holder(job.id, job.index)
+        if held is None or held.run:
+            return [Reason(Code.NEW, "it has just left the queue")]
+        return self._gates.reasons(held, job.index) or self.scheduler.reasons(held)
+
+    def never(self, job: Job) -> str | None:
+        reasons = self.scheduler.never(job.spec.request)
+        return f"This job cannot run even on the idle cluster: {reasons[0].text}" if reasons else None
+
+    def requirement(self, job: Job) -> str:
+        try:
+            return self.scheduler.machinery.compiler.demand(job.spec.request).text
+        except (XceError, PluginError):
+            return " ".join(job.spec.request.requirements)
+
+    def resolve(self, by: str, dependency: str) -> Condition:
+        return self._dependencies.resolve(by, dependency, self.now)
+
+    def truth(self, condition: Condition) -> Truth:
+        return self._dependencies.verdict(condition).truth
+
+    def hosts(self) -> list[HostStatus]:
+        return status.hosts(self.scheduler)
+
+    def queues(self) -> list[QueueStatus]:
+        return status.queues(self.scheduler, self.standing, self._records)
+
+    def users(self) -> Mapping[str, Mapping[State, int]]:
+        return status.tasks_by(lambda request: request.user, self.scheduler, self._records)
+
+    def shared(self) -> Mapping[str, tuple[int, int]]:
+        return status.shared(self.scheduler)
+
+    def limits(self) -> list[LimitUse]:
+        return self.scheduler.machinery.limits.in_use()
+
+    # Changing
+
+    def kill(self, by: str, ref: JobRef, *, as_done: bool = False) -> None:
+        self._commands.kill(by, ref, as_done)
+        self._lifecycle.settle()
+
+    def signal(self, by: str, ref: JobRef, number: int) -> None:
+        self._commands.signal(by, ref, number)
+        self._lifecycle.settle()
+
+    def stop(self, by: str, ref: JobRef) -> None:
+        self._commands.stop(by, ref)
+        self._lifecycle.settle()
+
+    def resume(self, by: str, ref: JobRef) -> None:
+        self._commands.resume(by, ref)
+        self._lifecycle.settle()
+
+    def requeue(self, by: str, ref: JobRef, *, states: frozenset[State], hold: bool = False) -> None:
+        self._commands.requeue(by, ref, states, hold)
+        self._lifecycle.settle()
+
+    def modify(self, by: str, ref: JobRef, spec: JobSpec) -> None:
+        self._commands.modify(by, ref, spec, self._admission)
+        self._lifecycle.settle()
+
+    def move(self, by: str, ref: JobRef, *, to_top: bool) -> None:
+        self._commands.move(by, ref, to_top)
+        self._lifecycle.settle()
+
+    def set_host(self, by: str, name: str, *, closed: bool) -> None:
+        self._check_admin(by)
+        check_host(self.config, name)
+        for host in self.config.expand_hosts((name,)):
+            self.standing.closed_hosts[host] = closed
+            self.scheduler.set_closed(host, closed)
+        self._changes.standing = self.standing
+
+    def set_queue(self, by: str, name: str, *, open: bool | None = None, active: bool | None = None) -> None:
+        self._check_admin(by)
+        known_queue(self.config, name)
+        if open is not None:
+            self.standing.open_queues[name] = open
+        if active is not None:
+            self.standing.active_queues[name] = active
+        self._changes.standing = self.standing
+        self.scheduler.queue_changed(name)
+
+    def _check_admin(self, by: str) -> None:
+        if by not in self.config.admins:
+            raise NotPermitted()

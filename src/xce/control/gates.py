@@ -1,0 +1,229 @@
+"""Which waiting jobs the scheduler gets to see. The others are parked, each until the event that it waits for."""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from xce.control.dependencies import Dependencies, tests_in
+from xce.control.records import Key, Records
+from xce.model.cluster import Truth
+from xce.model.dependency import Condition
+from xce.model.indices import Indices
+from xce.model.job import Job, State
+from xce.model.reasons import Code, Reason
+from xce.model.selection import JobRef
+from xce.sched.lines import Waits
+from xce.sched.scheduler import Scheduler
+from xce.sched.timers import Timers
+
+UNRECORDED = "unrecorded"  # the cause of the waiting that a restart has wiped out
+OTHER = "other"
+MAX_CAUSES = 12
+
+
+class Parking(NamedTuple):
+    cause: Code
+    since: float
+    watched: tuple[int, ...] = ()  # the jobs whose changes may let it go
+
+
+class Gates:
+    def __init__(self, records: Records, dependencies: Dependencies, scheduler: Scheduler, timers: Timers) -> None:
+        self._records, self._dependencies, self._scheduler, self._timers = records, dependencies, scheduler, timers
+        self._parked: dict[Key, Parking] = {}
+        self._watchers: dict[int, dict[Key, Job]] = {}
+        self._limited: dict[int, dict[Key, Job]] = {}  # by array
+        self.news: dict[int, list[Job]] = {}  # changed records that somebody waits on
+        self.orphans: list[Job] = []  # to be ended; they are neither parked nor queued
+
+    def admit(self, job: Job, since: float | None = None, positions: Iterable[int] | None = None) -> None:
+        """Queue or park a waiting record. `since` is given for one that was waiting before a restart."""
+        now, spec = self._timers.now, job.spec
+        if job.state is State.PSUSP:
+            self._park(job, Code.HELD, since)
+        elif job.condition is not None:
+            self._admit_dependent(job, job.condition, since, positions)
+        elif (wait := self._timed_wait(job)) is not None:
+            self._park(job, wait[0], since)
+            self._timers.at(wait[1], partial(self._wake, job.id))
+        elif spec.array_limit and self.is_at_limit(job):
+            self._park(job, Code.ARRAY_LIMIT, since)
+            self._limited.setdefault(job.id, {})[job.key] = job
+        elif since is None:
+            self._scheduler.enqueue(job, now)
+        else:
+            self._scheduler.enqueue(job, since, UNRECORDED)
+
+    def withdraw(self, job: Job) -> None:
+        """Take a waiting record from wherever it waits, and note for how long it did."""
+        key = job.key
+        parking = self._parked.pop(key, None)
+        if parking is None:
+            add_waits(job, self._scheduler.dequeue(job))
+            return
+        add_waits(job, {parking.cause: self._timers.now - parking.since})
+        for job_id in parking.watched:
+            _discard(self._watchers, job_id, key)
+        if parking.cause is Code.ARRAY_LIMIT:
+            _discard(self._limited, job.id, key)
+
+    def waits(self, job: Job) -> Waits:
+        """The waiting that is not yet in the record."""
+        parking = self._parked.get(job.key)
+        return {parking.cause: self._timers.now - parking.since} if parking else self._scheduler.waits(job)
+
+    def is_at_limit(self, job: Job) -> bool:
+        return job.spec.array_limit is not None and 0 < job.spec.array_limit <= self._records.running(job.id)
+
+    def reasons(self, job: Job, index: int) -> list[Reason]:
+        """Why an element of this record is not the scheduler's to start. Empty if it is."""
+        reasons = []
+        if job.state is State.PSUSP:
+            reasons.append(Reason(Code.HELD, "it is held until bresume releases it"))
+        if job.condition is not None:
+            reasons += self._dependencies.reasons(self.condition_of(job, index))
+        if wait := self._timed_wait(job):
+            why = "its begin time is" if wait[0] is Code.BEGIN_TIME else "its queue's scheduling delay ends"
+            reasons.append(Reason(wait[0], f"{why} in {_span(wait[1] - self._timers.now)}"))
+        if self.is_at_limit(job):
+            reasons.append(Reason(Code.ARRAY_LIMIT, f"its array may run {job.spec.array_limit:,} at once, and does"))
+        return reasons
+
+    def condition_of(self, job: Job, index: int) -> Condition:
+        assert job.condition is not None
+        array = job.spec.array
+        return self._dependencies.for_element(job.condition, array.position(index)) if array else job.condition
+
+    def notice(self, job: Job) -> None:
+        """Call when a record's state has changed."""
+        if job.id in self._watchers or job.id in self._limited:
+            self.news.setdefault(job.id, []).append(job)
+
+    def review(self) -> None:
+        """Look again at the parked jobs that the news concerns."""
+        news, self.news = self.news, {}
+        concerned = {key: job for job_id in news for key, job in self._watchers.get(job_id, {}).items()}
+        for _, job in sorted(concerned.items()):
+            self.withdraw(job)
+            self.admit(job, positions=_positions_concerned(job, news))
+        for job_id in news.keys() & self._limited.keys():
+            waiting = self._limited[job_id]
+            room = (next(iter(waiting.values())).spec.array_limit or 0) - self._records.running(job_id)
+            for job in list(islice(waiting.values(), max(0, room))):
+                self.withdraw(job)
+                self.admit(job)
+
+    def review_timed(self) -> None:
+        """Queues' scheduling delays may have changed."""
+        for job_id in {key[0] for key, parking in self._parked.items() if parking.cause is Code.SCHEDULING_DELAY}:
+            self._wake(job_id)
+
+    def _park(self, job: Job, cause: Code, since: float | None, watched: Iterable[int] = ()) -> None:
+        parking = self._parked[job.key] = Parking(cause, self._timers.now if since is None else since, tuple(watched))
+        for job_id in parking.watched:
+            self._watchers.setdefault(job_id, {})[job.key] = job
+
+    def _timed_wait(self, job: Job) -> tuple[Code, float] | None:
+        now, begin = self._timers.now, job.spec.begin
+        if begin is not None and begin > now:
+            return Code.BEGIN_TIME, begin
+        queue = self._scheduler.config.queues.get(job.spec.request.queue)
+        if queue and queue.scheduling_delay and job.submitted + queue.scheduling_delay > now:
+            return Code.SCHEDULING_DELAY, job.submitted + queue.scheduling_delay
+        return None
+
+    def _wake(self, job_id: int) -> None:
+        for job in self._records.unfinished(JobRef(job_id)):
+            parking = self._parked.get(job.key)
+            if parking and parking.cause in (Code.BEGIN_TIME, Code.SCHEDULING_DELAY):
+                self.withdraw(job)
+                self.admit(job)
+
+    def _admit_dependent(
+        self, job: Job, condition: Condition, since: float | None, positions: Iterable[int] | None
+    ) -> None:
+        if job.indices and any(test.pairwise for test in tests_in(condition)):
+            if not self._release_elements(job, positions):
+                self._park(job, Code.DEPENDENCY, since, _ids(condition))
+        elif (obstacle := self._dependencies.obstacle(condition)) is None:
+            self._release(job)
+        elif not job.spec.end_if_orphaned:
+            self._park(job, Code.DEPENDENCY, since, _ids(obstacle))
+        elif self._dependencies.verdict(condition).truth is Truth.NEVER:
+            self.orphans.append(job)
+        else:
+            self._park(job, Code.DEPENDENCY, since, _ids(condition))
+
+    def _release(self, job: Job) -> None:
+        job.condition = None
+        self._records.touch(job)
+        self.admit(job)
+
+    def _release_elements(self, job: Job, positions: Iterable[int] | None) -> bool:
+        """Split off the elements whose own conditions are decided. Returns whether that was all of them."""
+        truths = self._element_truths(job, positions)
+        for truth in (Truth.MET, Truth.NEVER) if job.spec.end_if_orphaned else (Truth.MET,):
+            assert job.indices
+            chosen, rest = job.indices.split(Indices.of(sorted(truths[truth]))) if truths[truth] else (None, None)
+            if chosen:
+                part = self._records.split(job, chosen, rest) if rest else job
+                self._release(part) if truth is Truth.MET else self.orphans.append(part)
+                if not rest:
+                    return True
+        return False
+
+    def _element_truths(self, job: Job, positions: Iterable[int] | None) -> dict[Truth, list[int]]:
+        array, indices, dependencies = job.spec.array, job.indices, self._dependencies
+        assert array and indices and job.condition
+        truths: dict[Truth, list[int]] = {truth: [] for truth in Truth}
+        stirred = dependencies.positions_stirred(job.condition) if positions is None else positions
+        singled_out = {index for index in map(array.at, stirred) if index in indices}
+        for index in singled_out:
+            truths[dependencies.verdict(self.condition_of(job, index)).truth].append(index)
+        if positions is None and (other := next((i for i in indices if i not in singled_out), None)):
+            # The counterparts of all the others are alike, so one speaks for them.
+            truth = dependencies.verdict(self.condition_of(job, other)).truth
+            truths[truth] += [] if truth is Truth.NOT_YET else [i for i in indices if i not in singled_out]
+        return truths
+
+
+def add_waits(job: Job, waits: Waits) -> None:
+    if waits:
+        totals = dict(job.waits)
+        for cause, seconds in waits.items():
+            if seconds > 0:
+                name = str(cause) if cause in totals or len(totals) < MAX_CAUSES else OTHER
+                totals[name] = totals.get(name, 0.0) + seconds
+        job.waits = tuple(totals.items())
+
+
+def _positions_concerned(job: Job, news: dict[int, list[Job]]) -> set[int] | None:
+    """The positions whose counterparts have changed, or None if the news may concern every element."""
+    positions: set[int] = set()
+    for test in tests_in(job.condition) if job.condition else ():
+        for changed in news.get(int(test.job), ()):
+            if not test.pairwise or changed.spec.array is None or changed.count > 1:
+                return None
+            positions.add(changed.spec.array.position(changed.index))
+    return positions
+
+
+def _ids(condition: Condition) -> set[int]:
+    return {int(test.job) for test in tests_in(condition)}
+
+
+def _discard(groups: dict[int, dict[Key, Job]], job_id: int, key: Key) -> None:
+    del groups[job_id][key]
+    if not groups[job_id]:
+        del groups[job_id]
+
+
+def _span(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )

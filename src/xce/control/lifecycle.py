@@ -1,0 +1,179 @@
+"""The steps of a job's life, whoever causes them: each changes the record, the scheduler's books and the worker."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from xce.control.gates import Gates, add_waits
+from xce.control.records import Records
+from xce.control.retries import automatic_retry
+from xce.model.indices import Indices
+from xce.model.job import MAX_EVENTS, WAITING, Ending, Event, Happening, Job, Outcome, Run, State, Term, Usage
+from xce.model.orders import AttemptId, Launch, Order, Resume, SetLimits, Suspend, Terminate
+from xce.model.selection import JobRef
+from xce.sched.lines import Waits
+from xce.sched.runner import describe_hosts
+from xce.sched.scheduler import Scheduler
+from xce.sched.session import Readiness
+from xce.sched.timers import Timers
+
+_DEADLINE_PASSED = "The job's termination time has passed."
+
+
+class Lifecycle:
+    """Implements the scheduler's `Clerk`."""
+
+    def __init__(self, records: Records, gates: Gates, scheduler: Scheduler, timers: Timers) -> None:
+        self._records, self._gates, self._scheduler, self._timers = records, gates, scheduler, timers
+        self.orders: list[Order] = []
+
+    def settle(self) -> None:
+        """Follow the latest changes through to the jobs that depend on them."""
+        gates = self._gates
+        while gates.news or gates.orphans:
+            gates.review()
+            orphans, gates.orphans = gates.orphans, []
+            for job in orphans:
+                self.finish_unstarted(job, State.EXIT, Term.ORPHAN, "Its dependency can never be met.")
+
+    def set_state(self, job: Job, state: State) -> None:
+        self._records.set_state(job, state)
+        self._gates.notice(job)
+        self.announce(job)
+
+    def announce(self, job: Job) -> None:
+        plugins = self._scheduler.machinery.plugins
+        if plugins.hooks["job_updated"]:
+            plugins.tell("job_updated", job)
+
+    def note(self, job: Job, what: Happening, by: str = "", detail: str = "", state: State | None = None) -> None:
+        """Add to the job's history, and go into `state` if one is given."""
+        job.events = (*job.events[1 - MAX_EVENTS :], Event(self._timers.now, what, state or job.state, by, detail))
+        if state:
+            self.set_state(job, state)
+        else:
+            self._records.touch(job)
+
+    # Waiting
+
+    def watch_deadline(self, job: Job) -> None:
+        if job.spec.deadline is not None:
+            self._timers.at(job.spec.deadline, partial(self._meet_deadline, job.id))
+
+    def _meet_deadline(self, job_id: int) -> None:
+        self.settle()
+        for job in self._records.unfinished(JobRef(job_id)):
+            if job.spec.deadline is None or job.spec.deadline > self._timers.now:
+                continue
+            if job.run:
+                self.terminate(job, Ending(Term.DEADLINE, State.EXIT, _DEADLINE_PASSED))
+            else:
+                self._gates.withdraw(job)
+                self.finish_unstarted(job, State.EXIT, Term.DEADLINE, _DEADLINE_PASSED)
+
+    def finish_unstarted(self, job: Job, state: State, term: Term, detail: str = "") -> None:
+        """The record must have been withdrawn."""
+        job.outcome = Outcome(self._timers.now, term=term, detail=detail)
+        self.set_state(job, state)
+
+    # What a session decides
+
+    def readiness(self, job: Job) -> Readiness:
+        if self._records.holder(*job.key) is not job:
+            return "job_not_found"
+        if job.state is not State.PEND or (job.spec.array_limit and self._gates.is_at_limit(job)):
+            return "nothing_to_schedule"
+        return "ready"
+
+    def set_aside(self, job: Job) -> None:
+        self._gates.withdraw(job)
+        if job.state in WAITING:
+            self._gates.admit(job)
+
+    def start(self, job: Job, run: Run, waits: Waits) -> Job:
+        indices = job.indices
+        if indices is not None and indices.first < indices.last:
+            job = self._records.split(job, Indices.one(indices.first), indices.without(indices.first))
+        job.run = run
+        job.attempt += 1
+        add_waits(job, waits)
+        self.set_state(job, State.RUN)
+        self._scheduler.enter(job)
+        self.orders.append(Launch(AttemptId.of(job), job))
+        return job
+
+    def preempt(self, victim: Job, by: Job | None, *, requeue: bool) -> None:
+        """`by` is None when the queue's run window closes."""
+        label = "" if by is None else f"{by.id}[{by.index}]" if by.indices else by.label
+        if by is None:
+            detail = f"The run window of queue {victim.spec.request.queue} has closed."
+        else:
+            detail = f"Displaced by job {label} of {by.spec.request.user} in queue {by.spec.request.queue}."
+        if requeue:
+            self.note(victim, Happening.PREEMPTED, label, detail)
+            self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
+        else:
+            self.suspend(victim, Happening.PREEMPTED if by else Happening.STOPPED, label, State.SSUSP, detail)
+
+    def carry_on(self, job: Job, by: str = "") -> None:
+        job.paused += self._timers.now - (job.suspended_since or self._timers.now)
+        self.note(job, Happening.RESUMED, by, state=State.RUN)
+        self._scheduler.update(job)
+        self.orders.append(Resume(AttemptId.of(job)))
+
+    # Running
+
+    def suspend(self, job: Job, what: Happening, by: str, state: State, detail: str = "") -> None:
+        if job.state is State.RUN:
+            self.orders.append(Suspend(AttemptId.of(job)))
+        self.note(job, what, by, detail, state)
+        self._scheduler.update(job)
+
+    def terminate(self, job: Job, ending: Ending) -> None:
+        """A kill overrides a requeue that is under way; nothing overrides a kill."""
+        if job.ending is None or job.ending.then in WAITING:
+            job.ending = ending
+            self._records.touch(job)
+            self._scheduler.update(job)
+            self.orders.append(Terminate(AttemptId.of(job), ending.term, ending.detail))
+
+    def ended(self, job: Job, outcome: Outcome, usage: Usage | None) -> None:
+        self._scheduler.leave(job)
+        if job.state is not State.RUN:
+            job.paused += max(0.0, outcome.ended - (job.suspended_since or outcome.ended))
+        ending, job.ending, job.usage = job.ending, None, usage
+        succeeded = outcome.exit_code == 0 and outcome.term is None
+        if ending and (ending.term is Term.REQUEUE or not succeeded):  # else it finished before the order reached it
+            if ending.then in WAITING:
+                self.requeue(job, ending.then, ending.detail, ending.by)
+                return
+            job.outcome = replace(outcome, term=ending.term, detail=ending.detail or outcome.detail)
+            self.set_state(job, ending.then)
+        elif not succeeded and (retry := automatic_retry(job, outcome, self._scheduler)):
+            job.spec = replace(job.spec, request=retry.request)
+            job.retries += 1
+            self.requeue(job, State.PEND, retry.why)
+        else:
+            job.outcome = outcome
+            self.set_state(job, State.DONE if succeeded else State.EXIT)
+
+    def requeue(self, job: Job, state: State, why: str, by: str = "") -> None:
+        """Begin again with a record that holds nothing and waits nowhere."""
+        if job.run:
+            start = Event(job.run.started, Happening.STARTED, State.RUN, "", describe_hosts(job.run.allocation))
+            at = max((place + 1 for place, event in enumerate(job.events) if event.state in WAITING), default=0)
+            job.events = (*job.events[:at], start, *job.events[at:])
+        job.run = job.usage = job.outcome = None
+        job.paused = 0.0
+        self.note(job, Happening.REQUEUED, by, why, state)
+        self._gates.admit(job)
+        self.watch_deadline(job)
+
+
+def orders_for(job: Job) -> list[Order]:
+    """All that a worker must be told to bring a started job to where its record stands."""
+    attempt, request = AttemptId.of(job), job.spec.request
+    orders: list[Order] = [Launch(attempt, job), SetLimits(attempt, request.run_limit, request.mem_limit)]
+    if job.ending:
+        return [*orders, Terminate(attempt, job.ending.term, job.ending.detail)]
+    return [*orders, Resume(attempt) if job.state is State.RUN else Suspend(attempt)]

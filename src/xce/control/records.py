@@ -1,0 +1,272 @@
+"""Every job's records: the unfinished ones in memory, and the finished ones in the history."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from heapq import merge
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from xce.model.changes import History
+from xce.model.indices import Indices
+from xce.model.job import FINISHED, STARTED, WAITING, Job, State
+from xce.model.selection import JobRef, Selection, as_glob, job_name
+
+Key = tuple[int, int]
+
+_KEY = attrgetter("key")
+_REMEMBERED_COUNTS = 4096
+
+
+class Family:
+    """An array's unfinished records, by their last index."""
+
+    __slots__ = ("counts", "ranges", "records", "whole")
+
+    def __init__(self) -> None:
+        self.records: dict[int, Job] = {}
+        self.ranges: dict[int, Job] = {}  # those that may stand for several elements
+        self.counts: Counter[State] = Counter()
+        self.whole = False  # whether `counts` has the elements that were finished when it came into memory
+
+
+class Records:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._live: dict[int, Job | Family] = {}
+        self._changed: dict[Key, Job] = {}  # since the last drain
+        self._ended: dict[int, dict[Key, Job]] = {}  # finished, and not yet in the history
+        self._revived: set[Key] = set()  # still in the history, and no longer true there
+        self._final_counts: dict[int, Counter[State]] = {}
+        self._names: dict[tuple[str, str], set[int]] | None = None  # by user and name; built when first needed
+        self.pending = 0
+
+    def drain(self) -> tuple[list[Job], list[Key]]:
+        drained = list(self._changed.values()), list(self._revived)
+        self._changed.clear()
+        self._ended.clear()
+        self._revived.clear()
+        return drained
+
+    # Changing
+
+    def add(self, job: Job, *, is_new: bool = False) -> None:
+        """Take an unfinished record into memory. `is_new` says that its job has no history."""
+        if job.indices is None:
+            self._live[job.id] = job
+            self.pending += job.state in WAITING
+        else:
+            family = self._live.get(job.id) or Family()
+            assert isinstance(family, Family)
+            self._live[job.id] = family
+            family.whole |= is_new
+            family.counts[job.state] += job.count
+            self.pending += job.count * (job.state in WAITING)
+            _file(family, job)
+        if self._names is not None:
+            self.note_name(job)
+
+    def touch(self, job: Job) -> None:
+        self._changed[job.key] = job
+
+    def set_state(self, job: Job, state: State) -> None:
+        key, count, was = job.key, job.count, job.state
+        self._changed[key] = job
+        self.pending += count * ((state in WAITING) - (was in WAITING))
+        job.state = state
+        family = self._live[job.id]
+        if isinstance(family, Family):
+            family.counts[was] -= count
+            family.counts[state] += count
+        if state not in FINISHED:
+            return
+        self._ended.setdefault(job.id, {})[key] = job
+        if isinstance(family, Family):
+            del family.records[key[1]]
+            family.ranges.pop(key[1], None)
+            if family.records:
+                return
+            if family.whole:
+                self._remember_counts(job.id, family.counts)
+        del self._live[job.id]
+        if self._names is not None:
+            self._forget_name(job)
+
+    def split(self, job: Job, chosen: Indices, rest: Indices) -> Job:
+        """Give some of an unfinished record's elements a record of their own. `job` keeps the rest."""
+        family = self._live[job.id]
+        assert isinstance(family, Family)
+        part = replace(job, indices=chosen)
+        job.indices = rest
+        for each in (part, job):
+            _file(family, each)
+            self._changed[each.key] = each
+        return part
+
+    def revive(self, finished: Job, chosen: Indices | None, state: State) -> Job:
+        """Bring a finished record, or some of its elements, back into memory."""
+        self._revived.add(finished.key)
+        self._ended.get(finished.id, {}).pop(finished.key, None)
+        self._final_counts.pop(finished.id, None)
+        job = replace(finished, state=state)
+        if finished.indices and chosen:
+            job.indices, rest = finished.indices.split(chosen)
+            if rest:
+                remainder = replace(finished, indices=rest)
+                self._changed[remainder.key] = self._ended.setdefault(job.id, {})[remainder.key] = remainder
+        family = self._live.get(job.id)
+        if isinstance(family, Family):
+            family.counts[finished.state] -= job.count
+        self.add(job)
+        self.touch(job)
+        return job
+
+    # Reading
+
+    def holder(self, job_id: int, index: int) -> Job | None:
+        """The unfinished record that stands for an element. A plain job's index is 0."""
+        found = self._live.get(job_id)
+        if not isinstance(found, Family):
+            return None if index else found
+        if index in found.records:
+            return found.records[index]
+        return next((job for job in found.ranges.values() if job.indices and index in job.indices), None)
+
+    def any_unfinished(self, job_id: int) -> Job | None:
+        found = self._live.get(job_id)
+        return next(reversed(found.records.values())) if isinstance(found, Family) else found
+
+    def unfinished(self, ref: JobRef) -> list[Job]:
+        """Whole records, which may stand for more elements than `ref` names."""
+        found = self._live.get(ref.id)
+        if not isinstance(found, Family):
+            return [found] if found and ref.indices is None else []
+        if ref.indices and len(ref.indices) == 1:
+            return list(filter(None, [self.holder(ref.id, ref.indices.first)]))
+        return [job for _, job in sorted(found.records.items()) if _overlaps(job, ref.indices)]
+
+    def finished(self, ref: JobRef) -> list[Job]:
+        """Whole records, likewise."""
+        if isinstance(self._live.get(ref.id), Job):
+            return []
+        index = ref.indices.first if ref.indices and len(ref.indices) == 1 else None
+        stored = [job for job in self._history.records(ref.id, index) if job.key not in self._revived]
+        every = sorted([*stored, *self._ended.get(ref.id, {}).values()], key=_KEY)
+        return [job for job in every if _overlaps(job, ref.indices)]
+
+    def find(self, ref: JobRef) -> list[Job]:
+        jobs = self.unfinished(ref)
+        if not (jobs and ref.indices and len(ref.indices) == 1):
+            jobs += self.finished(ref)
+        if ref.indices:
+            jobs = [_cut(job, ref.indices) for job in jobs]
+        return sorted(jobs, key=_KEY)
+
+    def counts(self, job_id: int) -> Mapping[State, int]:
+        found = self._live.get(job_id)
+        if isinstance(found, Job):
+            return {found.state: 1}
+        if found is None:
+            counts = self._final_counts.get(job_id) or self._remember_counts(job_id, self._finished_counts(job_id))
+            return +counts
+        if not found.whole:
+            finished = self._finished_counts(job_id)
+            for state in FINISHED:
+                found.counts[state] = finished[state]
+            found.whole = True
+        return +found.counts
+
+    def running(self, job_id: int) -> int:
+        """An array's elements that have started and not finished."""
+        found = self._live.get(job_id)
+        return sum([found.counts[state] for state in STARTED]) if isinstance(found, Family) else 0
+
+    def _finished_counts(self, job_id: int) -> Counter[State]:
+        counts: Counter[State] = Counter()
+        for job in self.finished(JobRef(job_id)):
+            counts[job.state] += job.count
+        return counts
+
+    def _remember_counts(self, job_id: int, counts: Counter[State]) -> Counter[State]:
+        if len(self._final_counts) >= _REMEMBERED_COUNTS:
+            self._final_counts.clear()
+        self._final_counts[job_id] = counts
+        return counts
+
+    def __iter__(self) -> Iterator[Job]:
+        """The unfinished records in key order. They may change between two steps."""
+        for job_id in sorted(self._live):
+            found = self._live.get(job_id)
+            if isinstance(found, Family):
+                yield from [job for _, job in sorted(found.records.items())]
+            elif found:
+                yield found
+
+    def select(self, selection: Selection) -> Iterator[Job]:
+        seen: set[Key] = set()  # those that may finish, and so come up again, while the caller reads on
+        if selection.states is None or selection.states - FINISHED:
+            for job in self:
+                if job.state not in FINISHED and selection.matches(job):
+                    if job.run:
+                        seen.add(job.key)
+                    yield job
+        if selection.states is None or selection.states & FINISHED:
+            recent = {key: job for jobs in self._ended.values() for key, job in jobs.items() if selection.matches(job)}
+            hidden = self._revived | recent.keys()
+            stored = (job for job in self._history.finished(selection) if job.key not in hidden)
+            for job in merge(stored, sorted(recent.values(), key=_KEY), key=_KEY):
+                if job.key not in seen:
+                    yield job
+
+    # Names
+
+    def unfinished_named(self, user: str, pattern: str) -> dict[int, str]:
+        """The ids and names of a user's unfinished jobs that match."""
+        if self._names is None:
+            self._names = {}
+            for job in self:
+                self.note_name(job)
+        glob = as_glob(pattern)
+        wide = (name for owner, name in self._names if owner == user and fnmatchcase(name, glob))
+        return {
+            job_id: name
+            for name in (wide if "*" in pattern else [pattern])
+            for job_id in self._names.get((user, name), ())
+            if (job := self.any_unfinished(job_id)) and job_name(job) == name  # it may have been renamed
+        }
+
+    def latest_finished(self, selection: Selection) -> Job | None:
+        return next(self._history.finished(selection, newest_first=True), None)
+
+    def note_name(self, job: Job) -> None:
+        if self._names is not None:
+            self._names.setdefault((job.spec.request.user, job_name(job)), set()).add(job.id)
+
+    def _forget_name(self, job: Job) -> None:
+        assert self._names is not None
+        key = (job.spec.request.user, job_name(job))
+        ids = self._names.get(key, set())
+        ids.discard(job.id)
+        if not ids:
+            self._names.pop(key, None)
+
+
+def _file(family: Family, job: Job) -> None:
+    assert job.indices
+    first, last = job.indices.first, job.indices.last
+    family.records[last] = job
+    if first < last:
+        family.ranges[last] = job
+    else:
+        family.ranges.pop(last, None)
+
+
+def _overlaps(job: Job, indices: Indices | None) -> bool:
+    return indices is None or (job.indices is not None and bool(job.indices.split(indices)[0]))
+
+
+def _cut(job: Job, indices: Indices) -> Job:
+    assert job.indices
+    inside, outside = job.indices.split(indices)
+    return replace(job, indices=inside) if outside else job

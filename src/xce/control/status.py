@@ -1,0 +1,78 @@
+"""The state of hosts, queues, users and shared resources, summed up when somebody asks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Literal
+
+from xce.model.changes import Standing
+from xce.model.cluster import HostStatus, QueueStatus
+from xce.model.errors import XceError
+from xce.model.job import Job, State
+from xce.model.spec import Request
+from xce.resreq.names import RISING
+from xce.sched.compiler import PluginError
+from xce.sched.ledger import POOLS
+from xce.sched.scheduler import Scheduler
+
+
+def hosts(scheduler: Scheduler) -> list[HostStatus]:
+    table, books = scheduler.machinery.table, scheduler.machinery.books
+    tasks: dict[str, Counter[State]] = defaultdict(Counter)
+    reserved: dict[str, Counter[str]] = defaultdict(Counter)
+    taken_whole = set()
+    for tenant in scheduler.machinery.occupancy.tenants.values():
+        job = tenant.job
+        assert job.run
+        for bucket in job.run.allocation.buckets:
+            tasks[bucket.host][job.state] += bucket.tasks
+            reserved[bucket.host].update({hold.resource: hold.amount for hold in bucket.holds})
+            if not job.gave_way and (job.spec.request.exclusive or bucket.slots > bucket.tasks):
+                taken_whole.add(bucket.host)
+    accounts = {name: books.live.free[account] for name, account in books.accounts.items() if name not in RISING}
+    statuses = []
+    for number, host in enumerate(table.hosts):
+        free = {name: max(0, entries[number]) for name, entries in accounts.items()}
+        status: Literal["ok", "closed_Adm", "closed_Full", "closed_Excl"] = "ok" if free["slots"] else "closed_Full"
+        if table.closed[number] or host.name in taken_whole:
+            status = "closed_Adm" if table.closed[number] else "closed_Excl"
+        statuses.append(
+            HostStatus(host, status, tasks[host.name], free, reserved[host.name], scheduler.load(host.name))
+        )
+    return statuses
+
+
+def queues(scheduler: Scheduler, standing: Standing, jobs: Iterable[Job]) -> list[QueueStatus]:
+    tasks = tasks_by(lambda request: request.queue, scheduler, jobs)
+    return [
+        QueueStatus(
+            queue,
+            standing.open_queues.get(queue.name, queue.open),
+            scheduler.queue_gate(queue.name) is None,
+            tasks.get(queue.name, Counter()),
+        )
+        for queue in sorted(scheduler.config.queues.values(), key=lambda queue: -queue.priority)
+    ]
+
+
+def tasks_by(owner: Callable[[Request], str], scheduler: Scheduler, jobs: Iterable[Job]) -> dict[str, Counter[State]]:
+    """A waiting job counts with the fewest tasks that it could start with."""
+    tasks: dict[str, Counter[State]] = defaultdict(Counter)
+    waiting: Counter[tuple[Request, State]] = Counter()
+    for job in jobs:
+        if job.run:
+            tasks[owner(job.spec.request)][job.state] += job.run.allocation.tasks
+        else:
+            waiting[job.spec.request, job.state] += job.count
+    for (request, state), count in waiting.items():
+        each = request.tasks[0] if request.tasks else 1
+        with suppress(XceError, PluginError):
+            each = scheduler.machinery.compiler.demand(request).min_tasks
+        tasks[owner(request)][state] += count * each
+    return dict(tasks)
+
+
+def shared(scheduler: Scheduler) -> Mapping[str, tuple[int, int]]:
+    books = scheduler.machinery.books
+    live, idle = books.live.free[POOLS], books.idle.free[POOLS]
+    return {name: (max(0, live[pool]), idle[pool]) for name, pool in books.pools.items()}

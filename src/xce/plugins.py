@@ -1,0 +1,25 @@
+"""What a plugin is written against. A package offers one through the entry points `xce.allocators`, `xce.pickers` or
+`xce.observers`, and the configuration chooses it by name."""
+
+from typing import Protocol
+
+from xce.model.config import Queue
+from xce.model.job import Allocation, Job, Usage
+from xce.sched.allocators import Allocator, Ask, Offer, Pend, Plan
+from xce.sched.pickers import Picker
+
+
+class Observer(Protocol):
+    """The hooks. Any plugin may have any of them. They must not change what they are given."""
+
+    def prepare_allocation(self, job: Job, allocation: Allocation) -> None:
+        """Called before a job starts, and before others are preempted for it. Raise `Pend` to keep it waiting."""
+
+    def job_updated(self, job: Job) -> None: ...
+
+    def queue_updated(self, queue: Queue) -> None: ...
+
+    def usage_reported(self, job: Job, usage: Usage) -> None: ...
+
+
+__all__ = ["Allocation", "Allocator", "Ask", "Job", "Observer", "Offer", "Pend", "Picker", "Plan", "Queue", "Usage"]

@@ -1,0 +1,31 @@
+"""All that the scheduler derives from one version of the configuration."""
+
+from xce.model.config import Config
+from xce.sched.books import Books
+from xce.sched.compiler import Compiler
+from xce.sched.fairshare import FairShare
+from xce.sched.hosts import HostTable
+from xce.sched.limits import Limits
+from xce.sched.occupancy import Occupancy
+from xce.sched.placer import Placer
+from xce.sched.ranking import Ranking
+from xce.sched.registry import Plugins
+
+
+class Machinery:
+    def __init__(self, config: Config, plugins: Plugins, fair_share: FairShare) -> None:
+        self.config, self.plugins = config, plugins
+        self.table = HostTable(config)
+        self.books = Books(self.table)
+        self.limits = Limits(self.books)
+        self.ranking = Ranking(self.books)
+        self.occupancy = Occupancy(self.books, self.limits, self.ranking, fair_share)
+        self.placer = Placer(self.books, self.ranking, self.occupancy)
+        self.compiler = Compiler(self.books, self.limits, self.ranking, plugins.allocators)
+        self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
+
+    def set_closed(self, host: int, closed: bool) -> None:
+        """Demands compiled before this are out of date."""
+        self.table.closed[host] = closed
+        self.compiler = Compiler(self.books, self.limits, self.ranking, self.plugins.allocators)
+        self.occupancy.host_changed(host)

@@ -1,0 +1,268 @@
+"""The scheduler as the controller sees it: waiting jobs go in, sessions run, and started jobs are accounted for."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import accumulate
+
+from xce.model.changes import PastUse, Standing
+from xce.model.config import Config
+from xce.model.errors import XceError
+from xce.model.job import Job, State
+from xce.model.reasons import Code, Reason
+from xce.model.spec import Request
+from xce.sched import windows
+from xce.sched.backlog import Backlog
+from xce.sched.compiler import Ignore, PluginError
+from xce.sched.demand import Refusal
+from xce.sched.diagnosis import diagnose
+from xce.sched.fairshare import FairShare
+from xce.sched.lines import Entry, Line, Waits
+from xce.sched.machinery import Machinery
+from xce.sched.registry import Factories, Plugins
+from xce.sched.session import Clerk, Findings, Session
+from xce.sched.timers import Timers
+from xce.sched.trace import Tracer
+from xce.sched.tracing import Tracing
+
+DECAY_STEP = 60  # seconds between updates of an amount that decays
+_NEXT_SESSION = Reason(Code.NEW, "what it needs is free, and it waits for the next scheduling session")
+
+
+class Scheduler:
+    def __init__(
+        self, config: Config, timers: Timers, standing: Standing, past: Iterable[PastUse], extra: Factories
+    ) -> None:
+        self._timers, self._standing, self._extra = timers, standing, extra
+        self.utc_offset = 0.0
+        self.fair_share = FairShare(config, past)
+        self.tracer = Tracer()
+        self.sessions = 0
+        self.findings = Findings()
+        self._due = False
+        self._wakes: set[float] = set()
+        self._loads: dict[str, Mapping[str, float]] = {}
+        self._resting: dict[tuple[str, str], float] = {}  # by queue and host: until when
+        self._shut: set[str] = set()  # queues outside their run windows
+        self._newly_shut: set[str] = set()
+        self._install(config, Plugins(config, self.fair_share, extra, None))
+        self.backlog = Backlog(self.machinery)
+
+    def _install(self, config: Config, plugins: Plugins) -> None:
+        self.config, self.machinery = config, Machinery(config, plugins, self.fair_share)
+        self._windowed = [queue for queue in config.queues.values() if queue.run_windows]
+        self._resting_queues = self.machinery.table.resting
+        table = self.machinery.table
+        for name, closed in self._standing.closed_hosts.items():
+            if name in table.ids:
+                table.closed[table.ids[name]] = closed
+        self._needs_refit = self._due = True
+
+    def reconfigure(self, config: Config) -> None:
+        """Raises ConfigError, and then nothing has changed."""
+        plugins = Plugins(config, self.fair_share, self._extra, self.machinery.plugins)
+        now, earlier = self._timers.now, self.machinery
+        started = earlier.occupancy.hand_over(now)
+        self.fair_share.configure(config)
+        self._install(config, plugins)
+        self.machinery.placer.caching = earlier.placer.caching
+        for job in started:
+            self.machinery.occupancy.enter(job, now)
+        for host, load in self._loads.items():
+            self.report_load(host, load)
+        for queue, host in self._resting:
+            self._set_resting(queue, host, True)
+        self._catch_up()
+        for name, queue_now in config.queues.items():
+            if queue_now != earlier.config.queues.get(name):
+                plugins.tell("queue_updated", queue_now)
+
+    # Hosts and queues
+
+    def report_load(self, host: str, load: Mapping[str, float]) -> None:
+        if host in self.machinery.table.ids:
+            self._loads[host] = load
+            self.machinery.occupancy.report_load(self.machinery.table.ids[host], load)
+            self._due = True
+
+    def load(self, host: str) -> Mapping[str, float]:
+        return self._loads.get(host, {})
+
+    def set_closed(self, host: str, closed: bool) -> None:
+        self.machinery.set_closed(self.machinery.table.ids[host], closed)
+        self._needs_refit = self._due = True
+
+    def queue_changed(self, name: str) -> None:
+        self._needs_refit = self._due = True
+        self.machinery.plugins.tell("queue_updated", self.config.queues[name])
+
+    def queue_gate(self, name: str) -> Reason | None:
+        queue = self.config.queues[name]
+        if not self._standing.active_queues.get(name, queue.active):
+            return Reason(Code.QUEUE_INACTIVE, f"queue {name} is inactive: it starts no jobs", subject=name)
+        if not windows.is_open(queue, self._timers.now + self.utc_offset):
+            return Reason(Code.RUN_WINDOW, f"queue {name} is outside its run windows", subject=name)
+        return None
+
+    def _catch_up(self) -> None:
+        if self._windowed or self._shut:
+            local_time = self._timers.now + self.utc_offset
+            shut = {queue.name for queue in self._windowed if not windows.is_open(queue, local_time)}
+            if shut != self._shut:
+                self._newly_shut = (self._newly_shut | (shut - self._shut)) & shut
+                self._shut, self._needs_refit, self._due = shut, True, True
+        if self._needs_refit:
+            self._needs_refit = False
+            gates = {name: gate for name in self.config.queues if (gate := self.queue_gate(name))}
+            self.backlog.refit(self.machinery, gates, self._timers.now)
+
+    def _set_resting(self, queue: str, host: str, resting: bool) -> None:
+        ids = self.machinery.table.ids
+        if queue in self._resting_queues and host in ids:
+            self._resting_queues[queue][ids[host]] = resting
+            self.machinery.occupancy.host_changed(ids[host])
+
+    def _end_rest(self, queue: str, host: str) -> None:
+        if self._resting.get((queue, host), self._timers.now) <= self._timers.now:
+            self._resting.pop((queue, host), None)
+            self._set_resting(queue, host, False)
+            self._due = True
+
+    # Waiting jobs
+
+    def enqueue(self, job: Job, since: float, cause: str = Code.NEW) -> None:
+        if self._needs_refit:
+            self._catch_up()
+        self.backlog.add(job, since, cause)
+        self._due = True
+
+    def dequeue(self, job: Job) -> Waits:
+        self._due = True
+        self.findings.by_job.pop(job.key, None)
+        return self.backlog.remove(job, self._timers.now)
+
+    def waits(self, job: Job) -> Waits:
+        found = self.backlog.locate(job)
+        return found[0].waits(found[1], self._timers.now) if found else {}
+
+    def reasons(self, job: Job) -> list[Reason]:
+        self._catch_up()
+        found = self.backlog.locate(job)
+        return self._reasons(*found) if found else [_NEXT_SESSION]
+
+    def _reasons(self, line: Line, entry: Entry) -> list[Reason]:
+        findings, placer = self.findings, self.machinery.placer
+        if own := line.gate or findings.by_job.get(entry[1:3]):
+            return [own]
+        assert line.demand
+        waited = self._timers.now - entry[4]
+        open_options = line.demand.open_options(waited)
+        blocker = findings.by_line.get(line)
+        try:
+            found = placer.still_refused(line.demand, open_options) or placer.live(line.demand, open_options)
+            lacks = placer.reasons(line.demand, found, waited) if isinstance(found, Refusal) else []
+        except PluginError as error:
+            return [Reason(Code.ERROR, str(error))]
+        if blocker and blocker.code is Code.PREEMPTING:
+            return [blocker, *lacks]
+        return lacks or [blocker or findings.barrier or _NEXT_SESSION]
+
+    def never(self, request: Request) -> list[Reason]:
+        """Why no idle cluster of this shape could run the request. Empty if one could, or if that is not known."""
+        books, ranking = self.machinery.books, self.machinery.ranking
+        try:
+            demand = self.machinery.compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL)
+            found = self.machinery.placer.on(books.idle, demand, len(demand.options))
+            if not isinstance(found, Refusal) or found.notes:
+                return []
+            return diagnose(books, ranking, demand, books.idle, found, float("inf"))
+        except XceError as error:
+            return [Reason(Code.INVALID, str(error).partition("\n")[0].rstrip("."))]
+        except PluginError:
+            return []
+
+    # Started jobs
+
+    def enter(self, job: Job, *, restored: bool = False) -> None:
+        assert job.run
+        tenant = self.machinery.occupancy.enter(job, self._timers.now, restored=restored)
+        allocation, queue = job.run.allocation, job.spec.request.queue
+        if queue in self._resting_queues:
+            until = job.run.started + self.config.queues[queue].accept_interval
+            for host in allocation.tasks_by_host() if until > self._timers.now else ():
+                self._resting[queue, host] = until
+                self._set_resting(queue, host, True)
+                self._timers.at(until, partial(self._end_rest, queue, host))
+        if len(tenant.charges) > len(allocation.buckets):
+            self._await_next_phase(job)
+
+    def update(self, job: Job) -> None:
+        self.machinery.occupancy.update(job, self._timers.now)
+        self._due = True
+
+    def leave(self, job: Job) -> None:
+        self.machinery.occupancy.leave(job, self._timers.now)
+        self._due = True
+
+    def _await_next_phase(self, job: Job) -> None:
+        assert job.run
+        now = self._timers.now
+        moment = min(_phase_changes(job, now), default=None)
+        if moment is not None:
+            self._timers.at(moment, partial(self._next_phase, job.key, job.attempt))
+
+    def _next_phase(self, key: tuple[int, int], attempt: int) -> None:
+        tenant = self.machinery.occupancy.tenants.get(key)
+        if tenant and tenant.job.attempt == attempt:
+            self.update(tenant.job)
+            self._await_next_phase(tenant.job)
+
+    # Sessions
+
+    @property
+    def needs_session(self) -> bool:
+        return self._due and bool(self.backlog.lines or self.machinery.occupancy.suspended or self._windowed)
+
+    def run_session(self, clerk: Clerk, should_stop: Callable[[], bool] | None) -> None:
+        machinery, now, settings = self.machinery, self._timers.now, self.tracer.settings
+        self._catch_up()
+        if self._newly_shut:
+            self._suspend_outside_windows(clerk)
+        self.sessions += 1
+        self.findings = findings = Findings()
+        tracing = settings and Tracing(self.tracer, settings, machinery, self.sessions, now)
+        session = Session(machinery, self.backlog, clerk, now, findings, self._reasons, tracing)
+        self._due = not session.run(self._shut, should_stop)
+        if findings.wake_at:
+            self._wake_at(findings.wake_at)
+        for queue in self._windowed:
+            if machinery.occupancy.tenants or (queue.name in self._shut and self.backlog.lines):
+                self._wake_at(round(now + windows.until_next_edge(queue, now + self.utc_offset)))
+
+    def _suspend_outside_windows(self, clerk: Clerk) -> None:
+        shut, self._newly_shut = self._newly_shut, set()
+        for tenant in list(self.machinery.occupancy.tenants.values()):
+            job = tenant.job
+            if job.spec.request.queue in shut and job.state is State.RUN and not job.ending:
+                clerk.preempt(job, None, requeue=False)
+
+    def _wake_at(self, time: float) -> None:
+        if time not in self._wakes:
+            self._wakes.add(time)
+            self._timers.at(time, partial(self._wake, time))
+
+    def _wake(self, time: float) -> None:
+        self._wakes.remove(time)
+        self._due = True
+
+
+def _phase_changes(job: Job, now: float) -> Iterator[float]:
+    """The coming moments at which an amount that the job holds is due to change."""
+    assert job.run
+    allocation = job.run.allocation
+    holds = {*allocation.shared, *(hold for bucket in allocation.buckets for hold in bucket.holds)}
+    for hold in holds:
+        ends = accumulate(duration or 0 for _, duration, _ in hold.phases)
+        for (_, duration, decay), end in zip(hold.phases, ends, strict=True):
+            if duration and job.run.started + end > now:
+                yield min(job.run.started + end, now + DECAY_STEP) if decay else job.run.started + end
+                break

@@ -1,0 +1,348 @@
+"""One scheduling session: tier by tier, the picker offers lines, and each line's next job starts or stays."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from xce.model.job import Job, Run, State
+from xce.model.reasons import Code, Reason
+from xce.sched.allocators import Pend
+from xce.sched.backfill import Backfill
+from xce.sched.backlog import Backlog
+from xce.sched.compiler import PluginError
+from xce.sched.demand import Demand, Refusal
+from xce.sched.ledger import Ledger
+from xce.sched.lines import Entry, Line, Tier, Waits
+from xce.sched.machinery import Machinery
+from xce.sched.preemption import Preemption
+from xce.sched.reservations import describe_hold, expected_end
+from xce.sched.runner import NO_REASON_GIVEN, Placement, describe_hosts
+from xce.sched.trace import Record, Recorder
+from xce.sched.tracing import Tracing
+
+log = logging.getLogger(__name__)
+
+Readiness = Literal["ready", "job_not_found", "nothing_to_schedule"]
+_SLOTS = Code.SLOTS
+
+
+class Clerk(Protocol):
+    """Carries out a session's decisions. It leaves the backlog alone, apart from the job that it is told to set aside."""
+
+    def readiness(self, job: Job) -> Readiness: ...
+
+    def set_aside(self, job: Job) -> None:
+        """Take a job that has nothing to schedule out of the backlog."""
+
+    def start(self, job: Job, run: Run, waits: Waits) -> Job:
+        """Returns the record that has started: `job`, or the first element, split off from it."""
+
+    def preempt(self, victim: Job, by: Job | None, *, requeue: bool) -> None: ...
+
+    def carry_on(self, job: Job) -> None:
+        """Resume a job that gave way."""
+
+
+@dataclass(slots=True)
+class Findings:
+    """What held jobs back in a session, beyond what the live ledger shows."""
+
+    by_line: dict[Line, Reason] = field(default_factory=dict)
+    by_job: dict[tuple[int, int], Reason] = field(default_factory=dict)
+    barrier: Reason | None = None
+    wake_at: float | None = None  # when a blocked job's next alternative comes into play
+
+
+class Session:
+    def __init__(
+        self,
+        machinery: Machinery,
+        backlog: Backlog,
+        clerk: Clerk,
+        now: float,
+        findings: Findings,
+        reasons: Callable[[Line, Entry], list[Reason]],
+        tracing: Tracing | None,
+    ) -> None:
+        self._machinery, self._backlog, self._clerk, self._now = machinery, backlog, clerk, now
+        self._findings, self._reasons, self._tracing = findings, reasons, tracing
+        self._live = machinery.books.live
+        self._backfill = Backfill(machinery, now, self._is_ready)
+        self._stuck: dict[Line, int] = {}  # the lines whose cursor has moved, and how many of their jobs are blocked
+
+    def _is_ready(self, job: Job) -> bool:
+        return self._clerk.readiness(job) == "ready"
+
+    def run(self, paused_queues: set[str], should_stop: Callable[[], bool] | None) -> bool:
+        """Returns False if it was told to stop before its end."""
+        suspended = self._machinery.occupancy.suspended
+        try:
+            for tier in self._backlog.tiers:
+                if suspended:
+                    self._resume(tier, paused_queues)
+                if tier.lines and not self._serve(tier, should_stop):
+                    return False
+        finally:
+            for line in self._stuck:
+                line.cursor = 0
+        for line in self._backlog.unseen:
+            line.blame(Code.ORDER if self._findings.barrier else _SLOTS, self._now)
+        self._backlog.unseen.clear()
+        return True
+
+    def _serve(self, tier: Tier, should_stop: Callable[[], bool] | None) -> bool:
+        live, now, backfill, unseen = self._live, self._now, self._backfill, self._backlog.unseen
+        may_skip = not self._tracing and not self._machinery.preempting
+        only_heads = may_skip and backfill.depth <= 1 and not backfill.strict
+        blocked = backfill.blocked
+        for line in self._machinery.plugins.pickers[tier.picker].order(tier.lines, now):
+            if (may_skip and not live.free_slots) or (backfill.barrier and not self._tracing):
+                break
+            line.again = False
+            if unseen:
+                unseen.pop(line, None)
+            demand = line.demand
+            assert demand
+            if only_heads and demand.min_tasks > live.free_slots:
+                if line.cause is not _SLOTS:
+                    line.blame(_SLOTS, now)
+                blocked.append((demand, line.entries[line.cursor]))
+            elif self._consider(line, demand) and should_stop and should_stop():
+                return False
+        return True
+
+    def _consider(self, line: Line, demand: Demand) -> bool:
+        """Decide on the job at the line's cursor. Returns whether it started."""
+        entry, tracing = line.entries[line.cursor], self._tracing
+        job = decided = entry[3]
+        record = tracing.open(line) if tracing else None
+        readiness = self._clerk.readiness(job)
+        if tracing and record and readiness != "job_not_found":
+            tracing.note_selection(record, line)
+        started = None
+        if readiness == "ready":
+            trace = None
+            if tracing and record:
+                tracing.note_limits(record, line)
+                trace = tracing.recorder(record)
+            started = self._decide(line, demand, entry, record, trace)
+            decided = started or job
+        else:
+            if record:
+                record.outcome = readiness
+            self._drop(line, job, readiness)
+        if tracing:
+            tracing.close(record, decided)
+        line.again = line.again and line.cursor < len(line.entries)
+        return started is not None
+
+    def _drop(self, line: Line, job: Job, readiness: Readiness) -> None:
+        if readiness == "job_not_found":
+            log.error("Job %s was queued, but has no record", job.label)
+            self._backlog.remove_at(line, line.cursor)
+        else:
+            self._clerk.set_aside(job)
+        line.again = True
+
+    def _decide(
+        self, line: Line, demand: Demand, entry: Entry, record: Record | None, trace: Recorder | None
+    ) -> Job | None:
+        job, run = entry[3], None
+        try:
+            found = self._place(line, demand, entry, trace)
+            if isinstance(found, Placement):
+                run = self._prepare(job, found)
+            else:
+                self._block(line, demand, entry, found, trace)
+        except Pend as pend:
+            self._pass_over(line, job, Reason(Code.PLUGIN, str(pend) or NO_REASON_GIVEN), trace)
+        except Exception as error:
+            cause = str(error) if isinstance(error, PluginError) else f"the scheduler failed: {error!r}"
+            log.error("Job %s: %s", job.label, cause, exc_info=not isinstance(error, PluginError))
+            self._pass_over(line, job, Reason(Code.ERROR, cause), trace)
+        if run is None:
+            if record:
+                self._record_pend(record, line, entry)
+            return None
+        if record:
+            record.outcome, record.hosts = "dispatch", run.allocation.tasks_by_host()
+        if trace:
+            trace.note("commit", describe_hosts(run.allocation))
+        return self._start(line, entry, run)
+
+    def _place(self, line: Line, demand: Demand, entry: Entry, trace: Recorder | None) -> Placement | str:
+        """A placement that may be taken now, or the cause of waiting."""
+        backfill, placer = self._backfill, self._machinery.placer
+        if backfill.barrier:
+            return Code.ORDER
+        if self._stuck.get(line):
+            self._trace_cache_hit(line, entry, trace)
+            return line.cause
+        open_options = demand.open_options(self._now - entry[4])
+        preempts = line.request.queue in self._machinery.preempting
+        if not trace and not preempts and demand.min_tasks > self._live.free_slots:
+            return _SLOTS
+        refusal = placer.still_refused(demand, open_options)
+        if refusal:
+            self._trace_cache_hit(line, entry, trace)
+            if not preempts:
+                return refusal.cause
+        if backfill.blocked:
+            backfill.settle()
+        end = expected_end(entry[3], self._now)
+        view = backfill.reservations.view(end)
+        found: Placement | Refusal | None = refusal
+        if not refusal and (trace or view is None or demand.min_tasks <= view.free_slots):
+            found = placer.live(demand, open_options, trace)
+            if view and isinstance(found, Placement):
+                found = self._around_reservations(found, demand, open_options, view, trace)
+        if isinstance(found, Placement):
+            return found
+        if preempts and (made := self._preempt(line, demand, entry[3], open_options, view or self._live, trace)):
+            return made
+        if found:
+            return found.cause
+        self._findings.by_line[line] = reason = backfill.reason(demand, end)
+        if trace:
+            trace.note("reservation", reason.text)
+        return Code.RESERVED
+
+    def _around_reservations(
+        self, best: Placement, demand: Demand, open_options: int, view: Ledger, trace: Recorder | None
+    ) -> Placement | None:
+        books = self._machinery.books
+        if view.covers(books.charges(best.allocation, demand.quotas)):
+            return best
+        if trace:
+            trace.note("rollback", f"{describe_hosts(best.allocation)} is reserved; trying what is not")
+        other = self._machinery.placer.on(view, demand, open_options, view if demand.exclusive else self._live, trace)
+        fits = isinstance(other, Placement) and view.covers(books.charges(other.allocation, demand.quotas))
+        return other if fits and isinstance(other, Placement) else None
+
+    def _preempt(
+        self, line: Line, demand: Demand, job: Job, open_options: int, available: Ledger, trace: Recorder | None
+    ) -> Placement | str | None:
+        machinery, reservations = self._machinery, self._backfill.reservations
+        if not machinery.placer.fits_drained(demand):
+            return None
+        preemption = Preemption(machinery.books, machinery.occupancy, machinery.placer, self._now)
+        eviction = preemption.plan(machinery.config.queues[line.request.queue], demand, open_options, available)
+        if eviction is None:
+            return None
+        if eviction.victims:
+            self._prepare(job, eviction.placement)  # nobody gives way to a job that a plugin would hold back
+        for victim in eviction.victims:
+            self._clerk.preempt(victim.tenant.job, job, requeue=victim.requeue)
+            if trace:
+                how = "requeued" if victim.requeue else "suspended"
+                trace.note(
+                    "preemption", f"job {victim.tenant.job.label} is {how}, after {victim.work:,.0f} slot-seconds"
+                )
+        reservations.live_ledger_grew()
+        if eviction.at_once:
+            return eviction.placement
+        reservations.hold_now(job, machinery.books.charges(eviction.placement.allocation, demand.quotas))
+        self._findings.by_line[line] = Reason(
+            Code.PREEMPTING, "it starts when the jobs that are making room have ended"
+        )
+        return Code.PREEMPTING
+
+    def _prepare(self, job: Job, placement: Placement) -> Run:
+        for hook in self._machinery.plugins.hooks["prepare_allocation"]:
+            try:
+                hook(job, placement.allocation)
+            except Pend:
+                raise
+            except Exception as error:
+                raise PluginError(f"a plugin's prepare_allocation failed: {error!r}") from error
+        first = placement.pieces[0]
+        choice = self._machinery.ranking.choice(first.part.ask.sections.order, first.seats[0][0])
+        return Run(self._now, placement.allocation, choice)
+
+    def _start(self, line: Line, entry: Entry, run: Run) -> Job:
+        job, reservations = entry[3], self._backfill.reservations
+        started = self._clerk.start(job, run, line.waits(entry, self._now))
+        if started is job:
+            self._backlog.remove_at(line, line.cursor)
+        elif job.spec.array_limit and not self._is_ready(job):
+            self._clerk.set_aside(job)
+        if reservations.held or reservations.embargoes:
+            charges = self._machinery.occupancy.tenants[started.key].charges
+            reservations.started(charges, expected_end(started, self._now))
+        line.again = True
+        return started
+
+    def _block(self, line: Line, demand: Demand, entry: Entry, cause: str, trace: Recorder | None) -> None:
+        """The job stays, and so do those behind it in its line. They are visited only for reservations or the trace."""
+        backfill, findings = self._backfill, self._findings
+        if line.cause != cause:
+            line.blame(cause, self._now)
+        blocked = self._stuck.get(line, 0) + 1
+        if blocked <= backfill.depth and cause != Code.PREEMPTING and not backfill.barrier:
+            backfill.blocked.append((demand, entry))
+            if trace or backfill.strict:
+                held = backfill.settle()
+                findings.barrier = backfill.barrier
+                if trace and held:
+                    trace.note("reservation", describe_hold(held, self._now))
+        if demand.options[-1].delay:
+            moments = [
+                entry[4] + option.delay for option in demand.options[demand.open_options(self._now - entry[4]) :]
+            ]
+            findings.wake_at = min([*moments, *filter(None, [findings.wake_at])], default=None)
+        if blocked < backfill.depth or (self._tracing and not self._tracing.is_full):
+            self._stuck[line] = blocked
+            line.cursor += 1
+            line.again = True
+
+    def _pass_over(self, line: Line, job: Job, reason: Reason, trace: Recorder | None) -> None:
+        """A plugin's word, or a failure, is about one job: the next in its line gets its own chance."""
+        self._findings.by_job[job.key] = reason
+        if trace:
+            trace.note("rollback", reason.text)
+        line.blame(reason.code, self._now)
+        self._stuck.setdefault(line, 0)
+        line.cursor += 1
+        line.again = True
+
+    def _trace_cache_hit(self, line: Line, entry: Entry, trace: Recorder | None) -> None:
+        if trace:
+            trace.note("cache_hit", "; ".join(reason.text for reason in self._reasons_or_error(line, entry)))
+
+    def _reasons_or_error(self, line: Line, entry: Entry) -> list[Reason]:
+        """A failure to explain must not change a decision."""
+        try:
+            return self._reasons(line, entry)
+        except Exception as error:
+            log.exception("The reasons of job %s could not be found", entry[3].label)
+            return [Reason(Code.ERROR, f"the reasons could not be found: {error!r}")]
+
+    def _record_pend(self, record: Record, line: Line, entry: Entry) -> None:
+        record.reasons = self._reasons_or_error(line, entry)
+        first = record.reasons[0]
+        if first.code is Code.ERROR:
+            record.outcome, record.error = "internal_error", first.text
+        else:
+            record.outcome = "pend_without_reason" if first.text == NO_REASON_GIVEN else "pend"
+
+    def _resume(self, tier: Tier, paused_queues: set[str]) -> None:
+        """Jobs that gave way go before their tier's waiting jobs.
+
+        They ignore reservations for later, which may be waiting for the very memory that a suspended job holds.
+        """
+        machinery, reservations = self._machinery, self._backfill.reservations
+        queues, is_last = machinery.config.queues, tier is self._backlog.tiers[-1]
+        for tenant in sorted(machinery.occupancy.suspended.values(), key=lambda tenant: tenant.number):
+            job, queue = tenant.job, queues.get(tenant.job.spec.request.queue)
+            if job.state is not State.SSUSP or job.ending or job.spec.request.queue in paused_queues:
+                continue
+            if not (queue.priority == tier.priority if queue else is_last) or reservations.holds_for(job):
+                continue
+            self._backfill.settle()
+            charges = machinery.occupancy.given_up(job)
+            if (reservations.view(self._now) or self._live).covers(charges):
+                self._clerk.carry_on(job)
+                reservations.started(charges, expected_end(job, self._now))
+            else:
+                reservations.hold_now(job, charges)
