@@ -233,7 +233,7 @@ class Records:
             job_id: name
             for name in (wide if "*" in pattern else [pattern])
             for job_id in self._names.get((user, name), ())
-            if (job := self.any_unfinished(job_id)) and job_name(job) == name  # it may have been renamed
+            if (held := self.any_unfinished(job_id)) and job_name(held) == name  # it may have been renamed
         }
 
     def latest_finished(self, selection: Selection) -> Job | None:

@@ -52,7 +52,7 @@ class Backfill:
             if all(shortages):
                 # It could not use hosts that were kept for it. Licences are worth keeping; a limit is its own affair.
                 licences = next((short for short in shortages if not any(need.quota for need, _ in short)), None)
-                return licences and self.reservations.embargo(job, {need.pool: n for need, n in licences}) or None
+                return self.reservations.embargo(job, {need.pool: n for need, n in licences}) if licences else None
         if not self._left or (demand.quotas and self._only_host_limits_block(job, demand, open_options)):
             return None
         if self.strict:

@@ -107,5 +107,6 @@ def _pool_reason(need: PoolNeed, part: Part, books: Books, ledger: Ledger, hosts
     if need.quota is None:
         text = f"needs {wanted}; {format_amount(name, max(0, free))} of {format_amount(name, total)} free"
         return Reason(Code.SHARED, text, 0, name, part.where)
-    text = f"needs {wanted}; {need.quota.label} allows {quantity(name, total)}, with {format_amount(name, total - free)} in use"
+    used = format_amount(name, total - free)
+    text = f"needs {wanted}; {need.quota.label} allows {quantity(name, total)}, with {used} in use"
     return Reason(Code.LIMIT, text, 0, need.quota.limit, part.where)

@@ -23,7 +23,7 @@ def place_of(job: Job) -> int:
 
 
 class Clock(NamedTuple):
-    """How long a line has waited on each cause. Jobs share these values, so a change of cause costs one, not one each."""
+    """How long a line has waited on each cause. Its jobs share these values, so a change of cause is cheap."""
 
     cause: str
     since: float
@@ -38,7 +38,19 @@ Entry = tuple[int, int, int, Job, float, Clock]
 
 
 class Line:
-    __slots__ = ("again", "cause", "clock", "cursor", "demand", "entries", "gate", "order", "precedence", "request", "tier")  # fmt: skip
+    __slots__ = (
+        "again",
+        "cause",
+        "clock",
+        "cursor",
+        "demand",
+        "entries",
+        "gate",
+        "order",
+        "precedence",
+        "request",
+        "tier",
+    )
 
     def __init__(self, request: Request, now: float, cause: str) -> None:
         self.request = request

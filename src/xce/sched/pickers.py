@@ -17,7 +17,7 @@ _UNKNOWN_LENGTH = 24 * 3600  # what `smallest` takes a job with neither limit no
 
 class Picker(Protocol):
     def key(self, job: Job, now: float) -> Any:
-        """Lower keys go first, and equal ones in order of arrival. Only the first job of each request class is asked."""
+        """Lower keys go first, and equal ones in order of arrival. Only each request class's first job is asked."""
 
 
 class Order(Protocol):

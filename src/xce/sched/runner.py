@@ -105,11 +105,10 @@ class Attempt:
     def _traced(self, option: Option, number: int) -> list[Piece] | None:
         assert self._trace
         options = len(self._demand.options)
-        with self._inside(
-            f"alternative {number} of {options}" * (options > 1 or self._demand.is_alternative), option.text
-        ):
-            with self._inside("compound" * (len(option.parts) > 1), f"{len(option.parts)} terms"):
-                return self._most_tasks(option)
+        alternative = f"alternative {number} of {options}" * (options > 1 or self._demand.is_alternative)
+        compound = "compound" * (len(option.parts) > 1)
+        with self._inside(alternative, option.text), self._inside(compound, f"{len(option.parts)} terms"):
+            return self._most_tasks(option)
 
     def _inside(self, name: str, text: str) -> AbstractContextManager[None]:
         return self._trace.inside(name, text) if self._trace and name else _OUTSIDE_ANY_TRACE

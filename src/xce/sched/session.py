@@ -28,7 +28,7 @@ _SLOTS = Code.SLOTS
 
 
 class Clerk(Protocol):
-    """Carries out a session's decisions. It leaves the backlog alone, apart from the job that it is told to set aside."""
+    """Carries out a session's decisions. It leaves the backlog alone, except in `set_aside`."""
 
     def readiness(self, job: Job) -> Readiness: ...
 
