@@ -1,37 +1,229 @@
 """The simulator's commands."""
 
-import getpass
+import gc
+import os
+import pwd
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from json import dumps
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cyclopts import App
 
-from xce.model.config import Config
+from xce.client import wire
+from xce.client.requests import request
+from xce.model.config import Backfill, Config
+from xce.model.configfile import parse_duration
+from xce.model.errors import XceError
+from xce.sim import files, summary
+from xce.sim.compare import compare as compare_setups
 from xce.sim.configs import load_config, on_one_pool
+from xce.sim.readers import read_workload
+from xce.sim.replay import Setup
+from xce.sim.report import write_report
+from xce.sim.study import Progress, set_up, study
 from xce.sim.virtual import VirtualCluster
+from xce.sim.workload import Workload
+
+if TYPE_CHECKING:
+    from xce.sim.live import LiveCopy
+
+WORSE = 3  # the exit code of a comparison that finds harm
+LAST_WEEK = "7d"
 
 _SHELL_SLOTS = 8
+_SHELL_PAST = "1d"
+_BAR = 30
 
 sim = App(name="sim", help="Try jobs and policies on virtual hosts and time.")
 
 
 @sim.command
-def shell(*, config: Path | None = None) -> None:
+def shell(*, config: Path | None = None, live: bool = False) -> None:
     """Type bsub, bjobs and the rest at a virtual cluster, or pipe in a script. 'help' lists the commands.
 
     Parameters
     ----------
     config
-        The cluster's configuration. Default: one host with 8 slots.
+        The cluster's configuration. Default: one host with 8 slots, or the live cluster's.
+    live
+        Start from a copy of the running cluster, which nothing typed here can touch.
     """
     from xce.sim.shell import Shell
     from xce.sim.terminal import run_script, run_terminal
 
+    copy = copy_live(_SHELL_PAST) if live else None
+
     def read(path: str | None) -> Config:
         nonlocal config
-        found = load_config(path or config)
+        found = copy.read_config(path or config) if copy else load_config(path or config)
         config = Path(path) if path else config
         return found if found.hosts else on_one_pool(found, _SHELL_SLOTS)
 
-    opened = Shell(VirtualCluster(read(None)), user=getpass.getuser(), read_config=read)
+    cluster = copy.fork() if copy else VirtualCluster(read(None))
+    if copy and config:
+        cluster.controller.reconfigure(read(None))
+    opened = Shell(cluster, user=copy.circumstances.user if copy else _login_name(), read_config=read)
     (run_terminal if sys.stdin.isatty() else run_script)(opened)
+
+
+@sim.command
+def run(
+    log: Path | None = None,
+    /,
+    *,
+    live: bool = False,
+    since: str | None = None,
+    config: Path | None = None,
+    procs: int | None = None,
+    picker: str | None = None,
+    backfill: Backfill | None = None,
+    json: bool = False,
+    starts: Path | None = None,
+    csv: Path | None = None,
+    html: Path | None = None,
+) -> None:
+    """Replay a log of jobs through the real scheduler, and report waits, slowdown and utilisation.
+
+    Parameters
+    ----------
+    log
+        Standard Workload Format, 'sacct -P' output, lsb.acct or CSV, plain or gzip; - is standard input.
+    live
+        Replay the running cluster's recent jobs and present queue in place of a log.
+    since
+        How far back --live reaches. Default: 7d.
+    config
+        The cluster to replay on. Default: one host as large as the log's machine.
+    procs
+        Replay on one host with this many slots.
+    picker
+        The order of jobs in every queue: fcfs, fairshare, smallest or a plugin's name.
+    backfill
+        Whether later jobs may pass one that has to wait.
+    json
+        Print one JSON object.
+    starts
+        Write each job's id and start time to this file.
+    csv
+        Write a row for each job to this file.
+    html
+        Write a report with charts to this file.
+    """
+    wall, cpu = time.perf_counter(), time.process_time()
+    if live == (log is not None) or (since and not live):
+        raise XceError("Name a log to replay, or give --live, which alone takes --since")
+    writers = [(starts, files.write_starts), (csv, files.write_jobs), (html, write_report)]
+    outputs = [(path.expanduser(), write) for path, write in writers if path]
+    _check_outputs([path for path, _ in outputs], [path for path in (log, config) if path])
+    if log:
+        chosen, workload = load_config(config), read_workload(log)
+    else:
+        copy = copy_live(since or LAST_WEEK)
+        chosen, workload = copy.read_config(config), copy.workload()
+    with _progress() as progress:
+        done = study(
+            workload, set_up(workload, chosen, procs, picker, backfill), keep_results=bool(outputs), progress=progress
+        )
+    facts = done.facts()
+    facts |= {"wall_s": round(time.perf_counter() - wall, 2), "cpu_s": round(time.process_time() - cpu, 2)}
+    for path, write in outputs:
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            write(done, file)
+    if not facts["jobs"]:
+        raise XceError("\n".join(["No job could run", *summary.remarks(facts)]))
+    print(dumps(facts) if json else summary.describe_run(facts))
+
+
+@sim.command
+def compare(
+    log: Path, old: Path, new: Path, /, *, procs: int | None = None, tolerance: float | None = None, json: bool = False
+) -> int:
+    """Replay a log under two configurations. The exit code is 3 if a job no longer gets through.
+
+    Parameters
+    ----------
+    log
+        Any log that 'xce sim run' reads.
+    old
+        The configuration before the change.
+    new
+        The configuration after it.
+    procs
+        Replay both on one host with this many slots.
+    tolerance
+        Also exit with 3 if the mean wait grows by more than this many percent.
+    json
+        Print one JSON object.
+    """
+    configs, workload = [load_config(old), load_config(new)], read_workload(log)
+    before, after = (set_up(workload, config, procs) for config in configs)
+    return show_comparison(workload, (str(old), before), (str(new), after), tolerance, json)
+
+
+def show_comparison(
+    workload: Workload, old: tuple[str, Setup], new: tuple[str, Setup], tolerance: float | None, json: bool
+) -> int:
+    """Each side comes with its name."""
+    if tolerance is not None and not tolerance >= 0:
+        raise XceError("--tolerance is a percentage, 0 or more")
+    with _progress() as progress:
+        facts = compare_setups(workload, old[1], new[1], tolerance, progress)
+    print(dumps(facts) if json else summary.describe_comparison(facts, old[0], new[0]))
+    return 0 if facts["ok"] else WORSE
+
+
+def copy_live(since: str) -> "LiveCopy":
+    from xce.sim.live import LiveCopy
+
+    try:
+        seconds = parse_duration(since)
+    except ValueError as error:
+        raise XceError(f"--since: {error}") from None
+    channel = wire.connect_if_running()
+    if channel is None:
+        raise XceError("XCE is not running; start it with 'xce up'")
+    return LiveCopy(request("export", channel, seconds=seconds))
+
+
+def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
+    """Before a long replay rather than after it."""
+    taken = [path.expanduser().resolve() for path in inputs]
+    for path in outputs:
+        if path.resolve() in taken and (path.is_file() or not path.exists()):
+            raise XceError(f"{path} is named twice, and would be overwritten")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise XceError(f"Cannot write {path}: it must be a file, in a folder that exists and that you may write to")
+        taken.append(path.resolve())
+
+
+def _login_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:  # common in containers
+        return str(os.geteuid())
+
+
+@contextmanager
+def _progress() -> Iterator[Progress | None]:
+    """A bar on a terminal."""
+    gc.freeze()  # or each full collection of a long replay would walk every module
+    if not sys.stderr.isatty():
+        yield None
+        return
+    furthest = 0.0
+
+    def show(part: float) -> None:
+        nonlocal furthest
+        furthest = max(furthest, part)
+        print(
+            f"\rReplaying [{'#' * round(furthest * _BAR):{_BAR}}] {furthest:4.0%}", end="", file=sys.stderr, flush=True
+        )
+
+    try:
+        yield show
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from xce.daemon.exports import export
 from xce.daemon.service import Service
 from xce.model.errors import WrongState, XceError
 from xce.model.job import STARTED, WAITING, State
@@ -121,6 +122,7 @@ VERSION = version("xce")  # of the code that is running, whatever is installed l
 HANDLERS: dict[str, Callable[[Request], Awaitable[object]]] = {
     "down": down,
     "environment": environment,
+    "export": export,
     "options": options,
     "reload": reload,
     "status": status,

@@ -1,0 +1,160 @@
+"""Waits, slowdown and use, gathered in memory that does not grow with the number of jobs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from math import ceil, inf, log10
+from typing import Any
+
+from xce.model.job import Term
+from xce.sim.replay import Result
+
+SHORTEST = 10  # seconds: bounded slowdown counts a shorter job as this long
+PERCENTILES = (50, 90, 95, 99)
+LIMITS = frozenset({Term.RUNLIMIT, Term.MEMLIMIT, Term.DEADLINE})
+
+_EXAMPLES = 10
+_MAX_REASONS = 200
+
+
+def size_class(tasks: int) -> int:
+    """The classes are 1, 2-4, 5-16, 17-64 and so on."""
+    return ((tasks - 1).bit_length() + 1) // 2
+
+
+def size_name(size: int) -> str:
+    return f"{4 ** (size - 1) + 1}-{4**size}" if size else "1"
+
+
+def plain(seconds: float) -> float:
+    """Rounded, and an int where it is whole."""
+    rounded = round(seconds, 3)
+    return int(rounded) if rounded == int(rounded) else rounded
+
+
+class Tally:
+    """Of some jobs that ran."""
+
+    __slots__ = ("jobs", "longest", "slowdown", "wait", "waits", "work")
+
+    def __init__(self, parts: Iterable["Tally"] = ()) -> None:
+        self.jobs = 0
+        self.wait = self.slowdown = self.work = self.longest = 0.0
+        self.waits: dict[float, int] = {}  # how many jobs had each wait above 0, cut to three significant digits
+        for part in parts:
+            self.jobs += part.jobs
+            self.wait += part.wait
+            self.slowdown += part.slowdown
+            self.work += part.work
+            self.longest = max(self.longest, part.longest)
+            for wait, count in part.waits.items():
+                self.waits[wait] = self.waits.get(wait, 0) + count
+
+    def percentiles(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        waits = iter(sorted(self.waits.items()))
+        wait, seen = 0.0, self.jobs - sum(self.waits.values())
+        for percent in PERCENTILES:
+            while seen < ceil(self.jobs * percent / 100):
+                wait, count = next(waits)
+                seen += count
+            found[f"p{percent}_wait"] = plain(wait)
+        return found
+
+    def facts(self, capacity: float) -> dict[str, Any]:
+        """`capacity` is the slot-seconds that the cluster offered."""
+        jobs = self.jobs or 1
+        return {
+            "jobs": self.jobs,
+            "mean_wait": round(self.wait / jobs, 2),
+            "mean_bsld": round(self.slowdown / jobs, 3),
+            **self.percentiles(),
+            "max_wait": plain(self.longest),
+            "utilisation": round(self.work / capacity, 4) if capacity else 0.0,
+        }
+
+
+class Reasons:
+    """Jobs counted by a reason, with the first few of each."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, reason: str, job: str) -> None:
+        if reason not in self._counts and len(self._counts) >= _MAX_REASONS:
+            reason = "other reasons"
+        self.total += 1
+        self._counts[reason] += 1
+        if len(self._examples[reason]) < _EXAMPLES:
+            self._examples[reason].append(job)
+
+    def facts(self) -> list[dict[str, Any]]:
+        return [{"reason": why, "jobs": n, "examples": self._examples[why]} for why, n in self._counts.most_common()]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.users: dict[str, Tally] = defaultdict(Tally)
+        self.queues: dict[str, Tally] = defaultdict(Tally)
+        self.sizes: dict[int, Tally] = defaultdict(Tally)
+        self.causes: dict[str, float] = defaultdict(float)
+        self.never_ran = Reasons()
+        self.killed = 0  # at a limit
+        self.first_submit, self.last_end = inf, -inf
+
+    def add(self, result: Result) -> None:
+        if not result.ending:
+            self.never_ran.add(result.why_not, result.id)
+            return
+        wait, run = result.wait, result.run
+        slowdown = (wait + run) / (run if run > SHORTEST else SHORTEST)
+        if slowdown < 1:
+            slowdown = 1
+        work = run * result.tasks
+        tallies = (self.users[result.user], self.queues[result.queue], self.sizes[size_class(result.tasks)])
+        for tally in tallies:
+            tally.jobs += 1
+            tally.slowdown += slowdown
+            tally.work += work
+        if wait > 0:
+            step = 10 ** int(log10(wait) - 2) if wait >= 1000 else 1
+            cut = wait // step * step if wait >= 100 else float(f"{wait:.3g}")
+            for tally in tallies:
+                tally.wait += wait
+                tally.waits[cut] = tally.waits.get(cut, 0) + 1
+                if wait > tally.longest:
+                    tally.longest = wait
+            for cause, seconds in result.causes:
+                self.causes[cause] += seconds
+        if result.submit < self.first_submit:
+            self.first_submit = result.submit
+        if result.end > self.last_end:
+            self.last_end = result.end
+        if result.ending in LIMITS:
+            self.killed += 1
+
+    @property
+    def makespan(self) -> float:
+        return max(0.0, self.last_end - self.first_submit)
+
+    def overall(self) -> Tally:
+        return Tally(self.sizes.values())
+
+    def facts(self, slots: int) -> dict[str, Any]:
+        capacity = slots * self.makespan
+
+        def heaviest_first(tallies: dict[str, Tally]) -> dict[str, Any]:
+            ranked = sorted(tallies.items(), key=lambda item: (-item[1].work, item[0]))
+            return {name or "default": tally.facts(capacity) for name, tally in ranked}
+
+        return {
+            **self.overall().facts(capacity),
+            "makespan": plain(self.makespan),
+            "killed_at_limit": self.killed,
+            "never_ran": self.never_ran.facts(),
+            "wait_causes": {cause: plain(s) for cause, s in sorted(self.causes.items(), key=lambda item: -item[1])},
+            "by_size": {size_name(size): tally.facts(capacity) for size, tally in sorted(self.sizes.items())},
+            "by_queue": heaviest_first(self.queues),
+            "by_user": heaviest_first(self.users),
+        }

@@ -1,0 +1,80 @@
+"""Reads a log of jobs, telling its format from its content."""
+
+import codecs
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, cast
+
+from xce.model.errors import XceError
+from xce.sim.readers import lsbacct, swf, table
+from xce.sim.readers.values import BadLine
+from xce.sim.workload import Arrival, Workload
+
+MAX_LINE = 2**24  # characters; a line of lsb.acct names a host for each task
+HEAD_LINES = 2000  # that are looked at to tell the format, and the order of day and month
+
+# Bytes that are not UTF-8 are taken for Windows' usual encoding.
+codecs.register_error("xce-cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[attr-defined]
+
+
+def read_workload(path: Path) -> Workload:
+    """Read a whole log, so that a fault is found before a replay begins. `-` is standard input."""
+    workload = Workload(path.name.encode(errors="replace").decode())
+    try:
+        with ExitStack() as stack:
+            file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path.expanduser(), "rb"))
+            workload.arrivals.extend(_arrivals(_lines(cast(io.BufferedReader, file)), workload))
+    except BadLine as error:
+        raise XceError(f"{path}{f':{error.line}' if error.line else ''}: {error}") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise XceError(f"{path}: the compressed file is damaged or cut short ({error})") from None
+    except OSError as error:
+        raise XceError(f"Cannot read {path}: {error.strerror or error}") from None
+    if not len(workload.arrivals):
+        dropped = ", ".join(f"{count:,} {why}" for why, count in workload.dropped.items())
+        raise XceError(f"{path}: there is no job to replay{f' ({dropped})' if dropped else ''}")
+    return workload
+
+
+def _lines(file: io.BufferedReader) -> Iterator[str]:
+    raw: IO[bytes] = file
+    start = file.peek(2)[:2]
+    if start == b"\x1f\x8b":
+        unzipped = gzip.GzipFile(fileobj=file)
+        raw, start = cast(IO[bytes], unzipped), unzipped.peek(2)[:2]
+    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        text = io.TextIOWrapper(raw, "utf-16", "replace")
+    else:
+        text = io.TextIOWrapper(raw, "utf-8-sig", "xce-cp1252")
+    for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), 1):
+        if len(line) == MAX_LINE or "\0" in line:
+            raise BadLine(
+                number, "this is not a text file" if "\0" in line else f"a line may have {MAX_LINE:,} characters"
+            )
+        yield line
+
+
+def _arrivals(lines: Iterator[str], workload: Workload) -> Iterator[Arrival]:
+    head = list(islice(lines, HEAD_LINES))
+    lines = chain(head, lines)
+    for line in head:
+        if lsbacct.is_record(line):
+            return lsbacct.read(lines, workload)
+        if table.is_header(line):
+            return table.read(lines, head, workload)
+        if swf.is_record(line):
+            return swf.read(lines, workload)
+    if not any(line.strip() and not line.startswith((";", "#")) for line in head):
+        return iter(())
+    raise BadLine(
+        0,
+        "this is no log that XCE knows. It reads the Standard Workload Format, lsb.acct, 'sacct -P' with its header "
+        "line, and CSV whose header has the columns submit, and run or both start and end",
+    )

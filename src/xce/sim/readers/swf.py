@@ -1,0 +1,74 @@
+"""The Standard Workload Format of the Parallel Workloads Archive: a line of 18 numbers for each job."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from xce.sim.readers import values
+from xce.sim.readers.values import MAX_SECONDS, BadLine
+from xce.sim.workload import NO_SIZE, NO_SUBMISSION, NO_TIME, Arrival, Workload
+
+_NEEDED = 12  # fields, up to the user
+_QUEUE = 14
+_USED = {0: "job", 1: "submit time", 3: "run time", 4: "allocated processors", 7: "processors", 8: "requested time"}
+_SEPARATORS = re.compile(r"\s*[,;]\s*|\s+")
+_SETTING = re.compile(r"[;#\s]+(MaxProcs|UnixStartTime|TimeZone|Queue)\s*:\s*(-?[0-9]{1,11})\b(?:\s+([\w.-]+))?", re.I)
+
+
+def is_record(line: str) -> bool:
+    fields = _SEPARATORS.split(line.strip(), _NEEDED)[:_NEEDED]
+    return len(fields) == _NEEDED and all(re.fullmatch(r"-?[0-9][0-9.]*", field) for field in fields[:5])
+
+
+def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
+    dropped = workload.dropped
+    queues = {"-1": ""}
+    begun = False
+    for number, line in enumerate(lines, 1):
+        fields = line.split()
+        try:
+            job, submit, run = int(fields[0]), int(fields[1]), int(fields[3])
+            allocated, size, limit, user = int(fields[4]), int(fields[7]), int(fields[8]), fields[11]
+        except (ValueError, IndexError):
+            if not fields or fields[0][0] in ";#":
+                _take_setting(line, workload, queues)
+                continue
+            if not begun and not fields[0][0].isdigit():  # a title
+                continue
+            fields = _SEPARATORS.split(line.strip()) if len(fields) < _NEEDED or "," in fields[0] else fields
+            job, submit, run, allocated, size, limit = _numbers(number, fields)
+            user = fields[11]
+        begun = True
+        if size <= 0:
+            size = allocated
+        if limit <= 0:
+            limit = run
+        if size <= 0 or run <= 0 or submit < 0:
+            dropped[NO_SIZE if size <= 0 else NO_TIME if run <= 0 else NO_SUBMISSION] += 1
+        elif submit > MAX_SECONDS or run > MAX_SECONDS or limit > MAX_SECONDS or size > MAX_SECONDS:
+            raise BadLine(number, "a number is too large")
+        else:
+            queue = fields[_QUEUE] if len(fields) > _QUEUE else ""
+            yield Arrival(str(job), submit, run, size, limit, user, queues.get(queue, queue))
+
+
+def _numbers(line: int, fields: list[str]) -> list[int]:
+    if len(fields) < _NEEDED:
+        raise BadLine(line, f"a job has 18 fields, and this line has {len(fields)}")
+    found = []
+    for place, name in _USED.items():
+        try:
+            found.append(int(values.number(fields[place])))
+        except ValueError as error:
+            raise BadLine(line, f"field {place + 1} ({name}): {error}") from None
+    return found
+
+
+def _take_setting(line: str, workload: Workload, queues: dict[str, str]) -> None:
+    if match := _SETTING.match(line):
+        key, value = match[1].lower(), int(match[2])
+        if key == "maxprocs":
+            workload.procs = workload.procs or (value if value > 0 else None)
+        elif key == "queue":
+            queues.setdefault(match[2], match[3] or match[2])
+        else:
+            workload.utc_offset += value

@@ -1,0 +1,215 @@
+"""Logs with a header line: Slurm's `sacct -P`, and CSV."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+from math import ceil
+from typing import TypeVar
+
+from xce.model.spec import DEFAULT_PROJECT
+from xce.resreq import parse_size
+from xce.resreq.errors import quote
+from xce.sim.readers import values
+from xce.sim.readers.values import BadLine, Clock
+from xce.sim.workload import NO_SIZE, NO_SUBMISSION, NO_TIME, NOT_FINISHED, NOT_STARTED, Arrival, Workload
+
+T = TypeVar("T")
+
+# The names that a column may have, without case, blanks or marks. Of several columns, the first that is filled counts.
+COLUMNS = {
+    "id": ("id", "jobid", "job", "jobidraw"),
+    "submit": ("submit", "submittime", "submitted", "submissiontime", "arrival", "arrivaltime"),
+    "start": ("start", "starttime", "started"),
+    "end": ("end", "endtime", "ended", "finish", "finishtime"),
+    "run": ("run", "runtime", "elapsedraw", "elapsed", "duration"),
+    "tasks": (
+        "tasks",
+        "slots",
+        "procs",
+        "processors",
+        "cpus",
+        "cores",
+        "size",
+        "alloccpus",
+        "ncpus",
+        "reqcpus",
+        "ntasks",
+    ),
+    "limit": ("limit", "runlimit", "timelimit", "requestedtime", "walltime"),
+    "limit_minutes": ("timelimitraw",),
+    "user": ("user", "username", "uid", "userid"),
+    "queue": ("queue", "partition"),
+    "project": ("project", "account"),
+    "mem": ("mem", "memory", "reqmem"),
+    "gpus": ("gpus",),
+    "hosts": ("hosts", "nodes", "nnodes", "allocnodes"),
+    "requirement": ("requirement", "resreq"),
+    "resources": ("alloctres", "reqtres"),
+    "state": ("state",),
+    "exit": ("exitcode",),
+    "name": ("jobname", "name"),
+}
+_DELIMITERS = "|,;\t"
+_NOTHING = frozenset({"", "-", "unknown", "none", "n/a", "#n/a", "na", "null", "nan", "unlimited", "partition_limit"})
+_UNFINISHED = ("running", "suspended", "completing", "configuring")
+_STEP = re.compile(r"[0-9]+(?:[_+][0-9]+)?\.\S+")
+_UNIT = re.compile(r"\s*[(\[](?:s|sec|secs|seconds)[)\]]$|[_ ](?:s|sec|secs|seconds)$", re.IGNORECASE)
+_MB = 2**20
+
+
+def is_header(line: str) -> bool:
+    return _header(line) is not None
+
+
+def _header(line: str) -> tuple[str, list[str]] | None:
+    """The delimiter and the plain names of the columns, if this line has the columns that a replay needs."""
+    if len(line) < 100_000 and not line.startswith("; "):
+        for delimiter in (*_DELIMITERS, " "):
+            cells = line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter), [])
+            names = [re.sub(r"[\W_]", "", _UNIT.sub("", cell.strip())).lower() for cell in cells]
+            has = {column for column, known in COLUMNS.items() if not set(known).isdisjoint(names)}
+            if "submit" in has and ("run" in has or {"start", "end"} <= has) and (delimiter != " " or "jobid" in names):
+                return delimiter, names
+    return None
+
+
+def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterator[Arrival]:
+    before, header = next((place, line) for place, line in enumerate(lines) if is_header(line))
+    delimiter, names = _header(header) or ("", [])
+    if delimiter == " ":
+        raise BadLine(before + 1, "columns that are only lined up cannot be told apart; run sacct with -P")
+    table = _Table(names, delimiter == "|" or "JobID" in header, Clock(sample), workload)
+    quoting = csv.QUOTE_NONE if delimiter == "|" and '"' not in header else csv.QUOTE_MINIMAL
+    rows = csv.reader(chain([header], lines), delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t")
+    try:
+        titles = next(rows)
+        for cells in rows:
+            if cells != titles and (arrival := table.arrival(cells, delimiter)):
+                yield arrival
+    except (ValueError, csv.Error) as error:
+        raise BadLine(before + rows.line_num, str(error)) from None
+    workload.dated = bool(table.clock.dated)
+    workload.utc_offset = table.clock.utc_offset or 0
+    if not table.places["tasks"] and not table.places["resources"]:
+        workload.notes.append("The log has no column of tasks, so each job has one")
+
+
+class _Table:
+    def __init__(self, names: list[str], is_sacct: bool, clock: Clock, workload: Workload) -> None:
+        self.places = {column: [names.index(n) for n in known if n in names] for column, known in COLUMNS.items()}
+        self.clock = clock
+        self._names = names
+        self._width = max(place for place, name in enumerate(names) if name) + 1
+        self._is_sacct = is_sacct
+        self._dropped = workload.dropped
+        self._cells: list[str] = []
+        self._count = 0
+
+    def arrival(self, cells: list[str], delimiter: str) -> Arrival | None:
+        filled = [cell for cell in cells if cell.strip()]
+        if not filled or cells[0].startswith("#"):
+            return None
+        self._cells = self._fitted(cells, delimiter)
+        label = self._text("id")
+        if self._is_sacct and _STEP.fullmatch(label):
+            return None
+        self._count += 1
+        submit, start, end = (self._value(column, self.clock.read) for column in ("submit", "start", "end"))
+        length = self._value("run", self._seconds)
+        if length is None and start is not None and end is not None:
+            length = end - start
+        resources = dict(item.split("=", 1) for item in self._text("resources").split(",") if "=" in item)
+        tasks = self._tasks(resources)
+        state = self._text("state").lower()
+        if state.startswith("pend") or (start is None and self.places["start"] and not length):
+            why = NOT_STARTED
+        elif state in _UNFINISHED or length is None or (self._is_sacct and self.places["end"] and end is None):
+            why = NOT_FINISHED
+        elif submit is None or submit < 0 or length <= 0 or tasks <= 0:
+            why = NO_TIME if length <= 0 else NO_SIZE if tasks <= 0 else NO_SUBMISSION
+        else:
+            return Arrival(
+                id=label or str(self._count),
+                submit=submit,
+                length=length,
+                tasks=tasks,
+                run_limit=self._limit(),
+                user=self._text("user", names=True) or "unknown",
+                queue=self._text("queue", names=True).partition(",")[0],
+                started=start,
+                project=self._text("project", names=True) or DEFAULT_PROJECT,
+                exit_code=self._value("exit", _exit_code) or 0,
+                requirement=self._text("requirement") or self._requirement(tasks, resources),
+            )
+        self._dropped[why] += 1
+        return None
+
+    def _fitted(self, cells: list[str], delimiter: str) -> list[str]:
+        extra = len(cells) - len(self._names)
+        if extra > 0 and delimiter == "|" and self.places["name"]:  # sacct does not escape a | in a job's name
+            at = self.places["name"][0]
+            return cells[: at + 1] + cells[at + 1 + extra :]
+        needed = (
+            self._width if self._is_sacct else 1 + max(chain(*(self.places[c] for c in ("submit", "run", "tasks"))))
+        )
+        if len(cells) < needed or any(cell.strip() for cell in cells[len(self._names) :]):
+            raise ValueError(f"the header has {self._width} columns, and this line has {len(cells)}")
+        return cells + [""] * -extra
+
+    def _text(self, column: str, *, names: bool = False) -> str:
+        for place in self.places[column]:
+            if (text := self._cells[place].strip()) and (names or text.lower() not in _NOTHING):
+                return text
+        return ""
+
+    def _value(self, column: str, read: Callable[[str], T]) -> T | None:
+        text = self._text(column)
+        try:
+            return read(text) if text else None
+        except ValueError as error:
+            raise ValueError(f"{self._names[self.places[column][0]]}: {error}") from None
+
+    def _seconds(self, text: str) -> float:
+        return values.seconds(text, slurm=self._is_sacct)
+
+    def _tasks(self, resources: dict[str, str]) -> int:
+        tasks = self._value("tasks", _count)
+        if tasks is None and "cpu" in resources:
+            return _count(resources["cpu"])
+        return (0 if self.places["tasks"] else 1) if tasks is None else tasks
+
+    def _limit(self) -> int | None:
+        limit = self._value("limit", self._seconds) or 60 * (self._value("limit_minutes", values.number) or 0)
+        return ceil(limit) if limit > 0 else None
+
+    def _requirement(self, tasks: int, resources: dict[str, str]) -> str:
+        """The job's totals, shared evenly among its tasks and hosts."""
+        hosts = self._value("hosts", _count) or _count(resources.get("node", "0"))
+        memory = self._value("mem", lambda text: _memory(text, tasks, hosts or 1))
+        memory = memory or _memory(resources.get("mem", "0"), tasks, hosts or 1)
+        gpus = self._value("gpus", values.whole) or _count(resources.get("gres/gpu", "0"))
+        if gpus > 0 and hosts <= 0:
+            hosts = 1
+        amounts = [f"mem={max(1, memory // tasks // _MB)}/task"] * (memory > 0)
+        amounts += [f"ngpus_physical={ceil(gpus / hosts)}/host"] if gpus > 0 else []
+        span = "" if hosts <= 0 or tasks == 1 else "hosts=1" if hosts == 1 else f"ptile={ceil(tasks / hosts)}"
+        return " ".join([f"rusage[{':'.join(amounts)}]"] * bool(amounts) + [f"span[{span}]"] * bool(span))
+
+
+def _count(text: str) -> int:
+    """sacct writes 1024 as 1K."""
+    return round(values.number(text[:-1]) * 1024) if text.endswith("K") else values.whole(text)
+
+
+def _memory(text: str, tasks: int, hosts: int) -> int:
+    """In all. Older Slurms add `c` for each processor, or `n` for each node."""
+    times = {"c": tasks, "n": hosts}.get(text[-1:], 1)
+    return 0 if text.startswith("-") else parse_size(text.rstrip("cn?")) * times
+
+
+def _exit_code(text: str) -> int:
+    code, _, signal = text.partition(":")
+    if not (code.isdecimal() and (signal or "0").isdecimal()):
+        raise ValueError(f"{quote(text)} is not an exit code")
+    return (int(code) or (int(signal or 0) and 128 + int(signal))) % 256

@@ -1,0 +1,206 @@
+"""Submits a workload's jobs to a virtual cluster at their times, and says what became of each."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from math import inf
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from xce.model.changes import Changes
+from xce.model.config import WEEK, Config
+from xce.model.errors import XceError
+from xce.model.job import FINISHED, STARTED, WAITING, Job
+from xce.model.selection import Selection
+from xce.model.spec import JobSpec, Program, Request
+from xce.sim.history import MemoryHistory, NoHistory
+from xce.sim.virtual import VirtualCluster
+from xce.sim.workload import Arrival, Element, Workload
+
+PATIENCE = 2 * WEEK  # with nothing running or to come, for a run window or a delay to let a job start
+_PROGRESS_EVERY = 1024  # jobs
+_PROGRAM = Program(b"replayed")
+
+
+class Result(Struct, array_like=True, gc=False):
+    """What became of a job, or of one element of an array."""
+
+    turn: int  # its place among the arrivals
+    index: int
+    id: str
+    user: str
+    queue: str
+    tasks: int
+    submit: float
+    start: float = 0  # of its last attempt
+    end: float = 0
+    run: float = 0
+    wait: float = 0  # before its last attempt, and suspended in it
+    ending: str = ""  # DONE, EXIT or a TERM_ name; empty if it never ran
+    causes: tuple[tuple[str, float], ...] = ()
+    why_not: str = ""
+
+
+@dataclass
+class Setup:
+    """The cluster on which a workload is replayed."""
+
+    config: Config
+    is_pool: bool = False  # one host that has only slots, on which requirements mean nothing
+    queues: Container[str] = ()  # besides the configuration's, those that must not fall back on the default one
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def slots(self) -> int:
+        return sum(host.slots for host in self.config.hosts.values())
+
+
+class Replay:
+    """At one instant: the ends in the order of their starts, then the arrivals, then one session."""
+
+    def __init__(self, workload: Workload, setup: Setup, on_result: Callable[[Result], None]) -> None:
+        self.too_wide = 0  # jobs that were left out because the pool is smaller than they are
+        self.foreign_queues: set[str] = set()
+        self._workload = workload
+        self._setup = setup
+        self._on_result = on_result
+        self._unfinished: dict[int, tuple[int, Arrival]] = {}  # by job id, with the turn
+        self._last_begin = -inf
+        self._cluster = VirtualCluster(
+            setup.config,
+            self._length,
+            result_of=self._result,
+            now=next(iter(workload.arrivals)).submit,
+            utc_offset=workload.utc_offset,
+            history=MemoryHistory() if workload.is_live else NoHistory(),
+        )
+        self._cluster.on_commit = self._collect
+
+    def run(self, on_progress: Callable[[float], None]) -> None:
+        cluster, total = self._cluster, len(self._workload.arrivals)
+        widest = self._setup.slots if self._setup.is_pool else inf
+        now = cluster.now
+        for turn, arrival in enumerate(self._workload.arrivals):
+            if arrival.tasks > widest:
+                self.too_wide += 1
+                continue
+            if arrival.submit > now:
+                now = arrival.submit
+                cluster.catch_up()
+                while (moment := cluster.next_event()) < now:
+                    cluster.move_to(moment)
+                    cluster.catch_up()
+                cluster.move_to(now)
+            self._submit(turn, arrival)
+            if not turn % _PROGRESS_EVERY:
+                on_progress((turn - len(self._unfinished) / 2) / total)
+        cluster.catch_up()
+        steps, busy_until = 0, max(now, self._last_begin)
+        while self._unfinished and cluster.step(inf if (busy := cluster.next_end() < inf) else busy_until + PATIENCE):
+            if busy:
+                busy_until = max(busy_until, cluster.now)
+            if not (steps := steps + 1) % _PROGRESS_EVERY:
+                on_progress(1 - len(self._unfinished) / 2 / total)
+        self._give_up()
+
+    def _submit(self, turn: int, arrival: Arrival) -> None:
+        try:
+            job = self._submit_as_it_was(arrival, arrival.spec) if arrival.spec else self._submit_logged(arrival)
+        except XceError as error:
+            why = "refused: " + str(error).partition("\n")[0]
+            for index in (arrival.spec and arrival.spec.array) or (0,):
+                self._on_result(_not_run(turn, index, arrival, why))
+        else:
+            self._unfinished[job.id] = (turn, arrival)
+
+    def _submit_logged(self, arrival: Arrival) -> Job:
+        setup, queue = self._setup, arrival.queue
+        if queue and queue not in setup.config.queues and queue not in setup.queues:
+            self.foreign_queues.add(queue)
+            queue = ""
+        request = Request(
+            arrival.user,
+            queue or setup.config.default_queue,
+            arrival.project,
+            tasks=(arrival.tasks, arrival.tasks),
+            requirements=(arrival.requirement,) if arrival.requirement and not setup.is_pool else (),
+            run_limit=arrival.run_limit,
+        )
+        return self._cluster.controller.submit(JobSpec(request, _PROGRAM), {})
+
+    def _submit_as_it_was(self, arrival: Arrival, spec: JobSpec) -> Job:
+        controller = self._cluster.controller
+        controller.standing.next_id = max(controller.standing.next_id, int(arrival.id))
+        self._last_begin = max(self._last_begin, spec.begin or -inf)
+        try:
+            return controller.submit(spec, {})
+        except XceError:
+            if spec.dependency is None:
+                raise
+        return controller.submit(replace(spec, dependency=None), {})  # it names a job from before the replay
+
+    def _as_it_ran(self, job: Job) -> Arrival | Element:
+        arrival = self._unfinished[job.id][1]
+        return arrival.elements.get(job.index, arrival) if arrival.elements else arrival
+
+    def _length(self, job: Job) -> float:
+        return self._as_it_ran(job).length
+
+    def _result(self, job: Job) -> tuple[int, int]:
+        ran = self._as_it_ran(job)
+        return ran.exit_code, ran.peak_mem
+
+    def _collect(self, changes: Changes) -> None:
+        arrays = set()
+        for job in changes.jobs:
+            outcome, run = job.outcome, job.run
+            if outcome is None or job.state not in FINISHED:
+                continue
+            if job.indices is None:
+                turn, arrival = self._unfinished.pop(job.id)
+                index, label = 0, arrival.id
+            else:
+                turn, arrival = self._unfinished[job.id]
+                index, label = job.index, job.label
+                arrays.add(job.id)
+            if run is None:
+                self._report_not_run(job, turn, arrival, outcome.detail or str(outcome.term))
+                continue
+            length, wait = outcome.ended - run.started - job.paused, run.started - arrival.submit + job.paused
+            self._on_result(
+                Result(
+                    turn,
+                    index,
+                    label,
+                    arrival.user,
+                    arrival.queue,
+                    run.allocation.tasks if arrival.spec else arrival.tasks,
+                    arrival.submit,
+                    run.started,
+                    outcome.ended,
+                    length,
+                    wait,
+                    outcome.term or job.state,
+                    job.waits,
+                )
+            )
+        for job_id in arrays:
+            if not any(n for state, n in self._cluster.controller.counts(job_id).items() if state not in FINISHED):
+                del self._unfinished[job_id]
+
+    def _give_up(self) -> None:
+        controller = self._cluster.controller
+        for job in controller.select(Selection(states=WAITING | STARTED)):
+            why = "was never resumed"
+            if job.state in WAITING:
+                why = controller.never(job) or controller.reasons(job)[0].text
+            self._report_not_run(job, *self._unfinished[job.id], why)
+
+    def _report_not_run(self, job: Job, turn: int, arrival: Arrival, why: str) -> None:
+        for index in job.indices or (0,):
+            self._on_result(_not_run(turn, index, arrival, why))
+
+
+def _not_run(turn: int, index: int, arrival: Arrival, why: str) -> Result:
+    label = f"{arrival.id}[{index}]" if index else arrival.id
+    return Result(turn, index, label, arrival.user, arrival.queue, arrival.tasks, arrival.submit, why_not=why)

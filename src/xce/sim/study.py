@@ -1,0 +1,92 @@
+"""One replay from start to finish: the cluster that it runs on, and all that is learnt from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from msgspec.structs import replace
+
+from xce.model.config import Backfill, Config
+from xce.model.errors import XceError
+from xce.sim.configs import on_one_pool
+from xce.sim.metrics import Metrics
+from xce.sim.replay import Replay, Result, Setup
+from xce.sim.spool import Spool
+from xce.sim.workload import Workload
+
+Progress = Callable[[float], None]  # is given the part that is done, from 0 to 1
+
+_NAMED = 5
+
+
+@dataclass
+class Study:
+    workload: Workload
+    setup: Setup
+    metrics: Metrics
+    results: Spool[Result]  # in the order of arrival; empty unless they were asked for
+    dropped: dict[str, int]
+    notes: list[str]
+
+    @property
+    def policy(self) -> str:
+        """`easy` is first come, first served with EASY backfill, and `fcfs` the same with none."""
+        picker, backfill = self.setup.config.picker.removeprefix("builtin_"), self.setup.config.backfill
+        return f"{picker}+{backfill}" if picker != "fcfs" else "fcfs" if backfill == "none" else backfill
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "trace": self.workload.name,
+            "policy": self.policy,
+            "procs": self.setup.slots,
+            "dropped": self.dropped,
+            "notes": self.notes,
+            **self.metrics.facts(self.setup.slots),
+        }
+
+
+def set_up(
+    workload: Workload,
+    config: Config,
+    procs: int | None = None,
+    picker: str | None = None,
+    backfill: Backfill | None = None,
+) -> Setup:
+    """The configuration's hosts, or else one pool of `procs` slots, or of the size that the log tells."""
+    if picker:
+        queues = {name: replace(queue, picker=None) for name, queue in config.queues.items()}
+        config = replace(config, picker=picker, queues=queues)
+    config = replace(config, backfill=backfill or config.backfill)
+    if config.hosts and procs is None:
+        return Setup(config)
+    notes = []
+    if procs is None and (procs := workload.procs) is None:
+        procs = workload.peak_use()
+        notes.append(f"The machine is taken to have {procs:,} processors, the most that the log had in use")
+        if not procs:
+            raise XceError(
+                f"{workload.name} does not tell the size of its machine (MaxProcs); give --procs or --config"
+            )
+    return Setup(on_one_pool(config, procs), is_pool=True, notes=notes)
+
+
+def study(workload: Workload, setup: Setup, *, keep_results: bool = False, progress: Progress | None = None) -> Study:
+    metrics = Metrics()
+    results = Spool(Result, attrgetter("turn", "index"))
+
+    def count_and_keep(result: Result) -> None:
+        metrics.add(result)
+        results.add(result)
+
+    replay = Replay(workload, setup, count_and_keep if keep_results else metrics.add)
+    replay.run(progress or (lambda _: None))
+    dropped = dict(sorted(workload.dropped.items()))
+    if replay.too_wide:
+        dropped["asked for more processors than the machine has"] = replay.too_wide
+    notes = [*workload.notes, *setup.notes]
+    if replay.foreign_queues and len(setup.config.queues) > 1:
+        names = sorted(replay.foreign_queues)
+        listed = ", ".join(names[:_NAMED]) + (", ..." if len(names) > _NAMED else "")
+        notes.append(f"Jobs of queues that the configuration lacks ({listed}) went to {setup.config.default_queue}")
+    return Study(workload, setup, metrics, results, dropped, notes)

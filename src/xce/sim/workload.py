@@ -1,0 +1,66 @@
+"""Jobs to replay, wherever they came from."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
+
+from msgspec import Struct
+
+from xce.model.spec import DEFAULT_PROJECT, JobSpec
+from xce.sim.spool import Spool
+
+NO_SIZE = "asked for no processor"
+NO_TIME = "ran for no time"
+NO_SUBMISSION = "had no submission time"
+NOT_STARTED = "never started"
+NOT_FINISHED = "had not finished"
+
+
+class Element(Struct, array_like=True, gc=False):
+    """How one element of an array ran."""
+
+    length: float
+    exit_code: int
+    peak_mem: int
+
+
+class Arrival(Struct, array_like=True, omit_defaults=True, gc=False):
+    id: str
+    submit: float
+    length: float  # the seconds that it runs if no limit ends it
+    tasks: int
+    run_limit: int | None
+    user: str
+    queue: str = ""
+    started: float | None = None  # in the log
+    project: str = DEFAULT_PROJECT
+    exit_code: int = 0
+    requirement: str = ""
+    peak_mem: int = 0
+    spec: JobSpec | None = None  # of a live cluster's job, which is submitted as it was and under its own id
+    elements: dict[int, Element] | None = None
+
+
+@dataclass
+class Workload:
+    name: str
+    arrivals: Spool[Arrival] = field(default_factory=lambda: Spool(Arrival, attrgetter("submit")))
+    procs: int | None = None  # the size of the machine, if the log says
+    utc_offset: float = 0  # added to its times, it gives the local time since 1970
+    dated: bool = False  # whether its times are dates rather than seconds from a start
+    is_live: bool = False
+    dropped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    def peak_use(self) -> int:
+        """The most processors that the log's own schedule had in use."""
+        steps = Spool(tuple[float, int], itemgetter(0, 1))
+        for arrival in self.arrivals:
+            if arrival.started is not None:
+                steps.add((arrival.started, arrival.tasks))
+                steps.add((arrival.started + arrival.length, -arrival.tasks))
+        used = peak = 0
+        for _, change in steps:
+            used += change
+            peak = max(peak, used)
+        return peak
