@@ -50,7 +50,8 @@ class Grammar:
 
 
 def _accepted(error: Any) -> set[str]:
-    return set(error.interactive_parser.accepts())
+    # A stray closer can finish the whole text, and Lark then accepts nothing at all.
+    return set(error.interactive_parser.accepts()) or {"$END"}
 
 
 def first_token(node: Parsed) -> Parsed:
