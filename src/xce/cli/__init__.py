@@ -18,6 +18,7 @@ COMMANDS = {
     "config": ("xce.cli.cluster:config", "Work with the running cluster's configuration."),
     "resreq": ("xce.cli.resreq:resreq", "Show how a requirement string is read, and what it reserves."),
     "check": ("xce.cli.resreq:check", "Show how a job script is read, without submitting it."),
+    "import-lsf": ("xce.cli.import_lsf:import_lsf", "Make an xce.toml from an LSF site's configuration files."),
     "env": ("xce.cli.cluster:env", "Print the variables with which LSF's clients find the cluster."),
     "sim": ("xce.cli.sim:sim", "Try jobs and policies on virtual hosts and time."),
 }

@@ -16,6 +16,7 @@ from xce.resreq.errors import quote
 MAX_HOSTS = 100_000
 MAX_SLOTS = 10_000_000
 MAX_CPUS = 8192
+SIMULATED_SLOTS = 8  # where there is no machine to take the number from
 LOCAL = "localhost"
 
 _GB = 2**30
@@ -105,9 +106,8 @@ def _blank(given: Table, machine: Host | None) -> Host:
     """What a host has where its table is silent."""
     if machine:
         return Host(LOCAL, machine.slots, machine.mem, machine.swap, machine.tmp, machine.type, machine.model)
-    if "slots" not in given:
-        raise Invalid("slots is missing; a simulated host has no machine to take it from")
-    return Host(LOCAL, given["slots"], mem=4 * _GB * given["slots"], swap=16 * _GB, tmp=100 * _GB)
+    slots = given.get("slots", SIMULATED_SLOTS)
+    return Host(LOCAL, slots, mem=4 * _GB * slots, swap=16 * _GB, tmp=100 * _GB)
 
 
 def _host(given: Table, base: Host) -> Host:

@@ -113,13 +113,13 @@ def _resources(value: object) -> tuple[dict[str, Resource], dict[str, Scope]]:
         with under(written):
             name = GPUS if written == "gpus" else ALIASES.get(written, written)
             if name in BUILT_IN:
-                scopes[name] = _built_in_scope(name, _RESOURCE(table))
+                scopes[name] = built_in_scope(name, _RESOURCE(table))
             else:
-                resources[name] = _own_resource(name, _RESOURCE(table))
+                resources[name] = own_resource(name, _RESOURCE(table))
     return resources, scopes
 
 
-def _built_in_scope(name: str, given: Table) -> Any:
+def built_in_scope(name: str, given: Table) -> Any:
     if name == "slots" or not (BUILT_IN[name] is Kind.CONSUMABLE or name in RISING):
         raise Invalid(f"{name} is built in; choose another name")
     if list(given) != ["per"]:
@@ -129,7 +129,7 @@ def _built_in_scope(name: str, given: Table) -> Any:
     return given["per"]
 
 
-def _own_resource(name: str, given: Table) -> Resource:
+def own_resource(name: str, given: Table) -> Resource:
     if not NAME.fullmatch(name):
         raise Invalid("a resource's name has letters, digits and underscores, and does not start with a digit")
     if name in _RESERVED:

@@ -21,7 +21,7 @@ class Source:
         if len(data) > MAX_BYTES:
             raise ConfigError(f"{name}: a configuration may have {MAX_BYTES >> 20} MB; this one is larger")
         self._name = name
-        self._lines = re.split(r"\r*\n|\r", _decode(data))
+        self._lines = text_lines(data)
 
     def tables(self) -> Table:
         try:
@@ -60,6 +60,11 @@ class Source:
                 value = value[key]
             return True
         return True
+
+
+def text_lines(data: bytes) -> list[str]:
+    """The lines of a file, however an editor saved it."""
+    return re.split(r"\r*\n|\r", _decode(data))
 
 
 def _decode(data: bytes) -> str:

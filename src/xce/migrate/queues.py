@@ -1,0 +1,206 @@
+"""Queues: lsb.queues, and the defaults that lsb.params gives them."""
+
+import re
+from collections.abc import Callable
+from math import log10
+
+from xce.migrate.settings import Record, Setting
+from xce.migrate.site import NO, YES, Site, duration_text, items, new_name, number, size, whole
+from xce.migrate.users import give_shares
+from xce.model.configfile import values as v
+from xce.model.configfile.times import HOUR, parse_windows
+from xce.model.configfile.values import Table
+from xce.resreq import canonical, effective, parse, unhonoured
+from xce.resreq.errors import quote
+from xce.resreq.names import RISING
+
+_LSF_PRIORITY = 1
+_LSF_SLEEP = 60  # MBD_SLEEP_TIME
+_FALLING = ("it", "mem", "swp", "tmp")
+_TIME = re.compile(r"(?:([0-9]{1,9}):)?([0-9]{1,9})(/\S+)?")
+_BARE_SIZES = re.compile(r"(\b(?:max)?(?:mem|swp|swap)\s*(?:[<>=!]=?)\s*)(\([^()]*\)|[0-9.]+(?![\w.]))")
+_PREEMPTION = re.compile(r"\s*(PREEMPTIVE|PREEMPTABLE)\s*(?:\[([^\[\]]*)\])?\s*", re.IGNORECASE)
+
+
+def read_queues(site: Site, records: list[Record], params: Record) -> None:
+    sleep = _read_cluster_params(site, params)
+    defaults = _inheritable(params, sleep)
+    named: dict[str, Record] = {}
+    for record in records:
+        if name := new_name(record, "QUEUE_NAME", site.queues):
+            named[name] = record
+            site.queues[name] = queue = {"priority": _LSF_PRIORITY, "exclusive": False}
+            for read in (_read_basics, _read_access, _read_requirement, _read_job_limits, _read_windows):
+                read(site, record, queue)
+            queue |= {key: value for key, value in (defaults | _inheritable(record, sleep)).items() if value != "0s"}
+            site.slot_limit(record.take("QJOB_LIMIT"), f"queue_{name}", queues=[name])
+            site.slot_limit(record.take("UJOB_LIMIT"), f"queue_{name}_per_user", queues=[name], per=["user"])
+            site.slot_limit(record.take("HJOB_LIMIT"), f"queue_{name}_per_host", queues=[name], per=["host"])
+    for name, record in named.items():
+        if setting := record.take("PREEMPTION"):
+            with setting.reading():
+                _read_preemption(site, name, setting)
+    _choose_default(site, params.take("DEFAULT_QUEUE"))
+
+
+def _read_cluster_params(site: Site, params: Record) -> int:
+    """Returns the seconds that LSF's intervals are counted in."""
+    params.accept("ABS_RUNLIMIT", *YES)
+    _copy(params.take("JOB_TERMINATE_INTERVAL"), site.cluster, "kill_grace", lambda text: duration_text(whole(text)))
+    # Use fades to a tenth in HIST_HOURS.
+    _copy(params.take("HIST_HOURS"), site.cluster, "half_life", lambda t: duration_text(whole(t, 1) * HOUR * log10(2)))
+    sleep = {"seconds": _LSF_SLEEP}
+    _copy(params.take("MBD_SLEEP_TIME"), sleep, "seconds", whole)
+    return sleep["seconds"]
+
+
+def _inheritable(record: Record, sleep: int) -> Table:
+    given: Table = {}
+    _copy(record.take("JOB_ACCEPT_INTERVAL"), given, "accept_interval", lambda text: duration_text(whole(text) * sleep))
+    _copy(record.take("MAX_JOB_REQUEUE"), given, "max_requeues", whole)
+    return given
+
+
+def _copy(setting: Setting | None, table: Table, key: str, read: Callable[[str], object]) -> None:
+    if setting:
+        with setting.reading() as text:
+            table[key] = read(text)
+
+
+def _read_basics(site: Site, record: Record, queue: Table) -> None:
+    _copy(record.take("PRIORITY"), queue, "priority", lambda text: whole(text, most=v.MAX_WHOLE))
+    _copy(record.take("DESCRIPTION"), queue, "description", lambda text: v.text(" ".join(text.split())))
+    _copy(record.take("NEW_JOB_SCHED_DELAY"), queue, "scheduling_delay", lambda text: duration_text(whole(text)))
+    _copy(record.take("EXCLUSIVE"), queue, "exclusive", lambda text: text.upper() not in NO)
+    if codes := record.take("REQUEUE_EXIT_VALUES"):
+        _copy(codes, queue, "requeue_exit_codes", lambda _: _exit_codes(codes))
+    if shares := record.take("FAIRSHARE"):
+        queue["picker"] = "fairshare"
+        give_shares(site, shares)
+    record.accept("INTERACTIVE", *YES)
+    record.accept("RERUNNABLE", *NO)
+    record.accept("BACKFILL", *YES)
+    record.accept("NICE", "0")
+
+
+def _exit_codes(setting: Setting) -> list[int]:
+    plain, excluding = re.subn(r"EXCLUDE\s*\(([^()]*)\)", r" \1 ", setting.text, flags=re.IGNORECASE)
+    chosen: set[int] = set()
+    spared = {0}
+    for word in items(plain):
+        codes = range(256) if word == "all" else [whole(word.removeprefix("~"), 0, 255)]
+        (spared if word.startswith("~") else chosen).update(codes)
+    if excluding:
+        setting.differs("a requeued job may return to the host that it failed on")
+    if "0" in items(plain):
+        setting.differs("a job that exits with 0 is never requeued")
+    return sorted(chosen - spared)
+
+
+def _read_access(site: Site, record: Record, queue: Table) -> None:
+    """An empty list would mean everyone and everywhere, so a queue that is left with one is shut."""
+    for key, read, switch, effect in (
+        ("users", site.user_names, "open", "no user is left, so the queue is closed"),
+        ("hosts", site.host_names, "active", "no host is left, so the queue is inactive"),
+    ):
+        if (setting := record.take(key.upper())) and (names := read(setting)) is not None:
+            queue |= {key: names} if names else {switch: False}
+            if not names:
+                setting.lose(effect)
+
+
+def _read_requirement(site: Site, record: Record, queue: Table) -> None:
+    known = site.known_resources()
+    if setting := record.take("RES_REQ"):
+        with setting.reading() as text:
+            text = _with_units(text if setting.value.startswith('"') else setting.value, site.unit)
+            for sentence in unhonoured(parse(text, known)):
+                setting.differs(sentence.rstrip("."))
+            queue["requirement"] = v.text(text)
+    for index in (*RISING, *_FALLING):
+        if threshold := record.take(index.upper()):
+            with threshold.reading() as text:
+                start, _, stop = (part.strip() for part in text.partition("/"))
+                if start in ("", "-"):
+                    raise ValueError("XCE does not suspend jobs for load")
+                condition = f"{index}{'<=' if index in RISING else '>='}{number(start)}"
+                merged = effective([queue.get("requirement", "")], None, _with_units(condition, site.unit), known)
+                queue["requirement"] = canonical(merged)
+                if stop not in ("", "-"):
+                    threshold.differs("jobs start only within the first threshold, but XCE does not suspend for load")
+
+
+def _with_units(text: str, unit: str) -> str:
+    if unit == "M":
+        return text
+    return _BARE_SIZES.sub(lambda match: match[1] + re.sub(r"[0-9.]+(?![\w.])", rf"\g<0>{unit}", match[2]), text)
+
+
+def _read_job_limits(site: Site, record: Record, queue: Table) -> None:
+    if run := record.take("RUNLIMIT"):
+        with run.reading() as text:
+            _default_and_most(queue, "run_limit", [_run_time(run, word) for word in text.split()], v.duration)
+    if memory := record.take("MEMLIMIT"):
+        with memory.reading() as text:
+            written = re.sub(r"\s+(?=[A-Za-z])", "", text.replace("!", "")).split()
+            _default_and_most(queue, "mem_limit", [size(word, site.limit_unit or "M") for word in written], v.size)
+            if site.limit_unit is None and any(word[-1].isdigit() for word in written):
+                memory.differs("it is read as MB: there is no lsf.conf to give LSF_UNIT_FOR_LIMITS")
+    if tasks := record.take("TASKLIMIT", "PROCLIMIT"):
+        with tasks.reading() as text:
+            *smaller, queue["max_tasks"] = (whole(word, 1) for word in text.split())
+            if set(smaller) - {1}:
+                tasks.differs("XCE's queues have no least or default number of tasks")
+
+
+def _run_time(setting: Setting, word: str) -> str:
+    match = _TIME.fullmatch(word)
+    if not match:
+        raise ValueError(f"expected [hours:]minutes, not {quote(word)}")
+    if match[3]:
+        setting.differs("XCE does not scale limits by a host's speed")
+    return duration_text(int(match[1] or 0) * HOUR + int(match[2]) * 60)
+
+
+def _default_and_most(queue: Table, limit: str, written: list[str], measure: Callable[[object], float]) -> None:
+    if len(written) not in (1, 2) or not 0 < measure(written[0]) <= measure(written[-1]):
+        raise ValueError("expected a maximum above zero, or a default and then a maximum")
+    queue |= {f"default_{limit}": written[0], f"max_{limit}": written[-1]}
+
+
+def _read_windows(site: Site, record: Record, queue: Table) -> None:
+    """With both kinds, the dispatch window is left untaken."""
+    if setting := record.take("RUN_WINDOW", "DISPATCH_WINDOW"):
+        with setting.reading() as text:
+            windows = [word for word in text.split() if not re.fullmatch(r"[A-Z]{3,5}", word)]
+            parse_windows([" ".join(windows)])
+            queue["run_windows"] = [" ".join(windows)]
+            if len(windows) < len(text.split()):
+                setting.differs("the time zone is left out: XCE's windows are in local time")
+            if setting.key.upper() == "RUN_WINDOW":
+                setting.differs("jobs start only in the window, but XCE does not suspend them when it closes")
+
+
+def _read_preemption(site: Site, name: str, setting: Setting) -> None:
+    if _PREEMPTION.sub("", setting.text):
+        raise ValueError("expected PREEMPTIVE or PREEMPTABLE, each perhaps with [queues]")
+    for kind, listed in _PREEMPTION.findall(setting.text):
+        if "+" in listed:
+            setting.differs("XCE has no preferences among the queues that give way")
+        for other in [word.partition("+")[0] for word in items(listed)] or site.queues:
+            high, low = (name, other) if kind.upper() == "PREEMPTIVE" else (other, name)
+            if other in site.queues and site.queues[high]["priority"] > site.queues[low]["priority"]:
+                site.queues[high]["preempts"] = list(dict.fromkeys([*site.queues[high].get("preempts", ()), low]))
+            elif listed.strip():
+                setting.differs(f"{quote(other)} is left out: a queue gives way only to one of higher priority")
+
+
+def _choose_default(site: Site, setting: Setting | None) -> None:
+    written = items(setting.text) if setting else ["default"]
+    found = [name for name in written if name in site.queues]
+    if found:
+        site.queues[found[0]]["default"] = True
+    if setting and not found:
+        setting.lose("lsb.queues has no such queue")
+    elif setting and len(written) > 1:
+        setting.differs(f"XCE has one default queue: {found[0]}")
