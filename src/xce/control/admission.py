@@ -52,7 +52,7 @@ class Admission:
             raise NotPermitted(f"User {request.user} cannot use the queue {queue.name}")
         if request.hosts:
             _check_hosts(config, queue, request.hosts)
-        run_limit = request.run_limit or queue.default_run_limit or queue.max_run_limit
+        run_limit = (queue.default_run_limit or queue.max_run_limit) if request.run_limit is None else request.run_limit
         if run_limit and queue.max_run_limit and run_limit > queue.max_run_limit:
             raise _too_much("RUNLIMIT", queue, f"{queue.max_run_limit / 60:g} minutes")
         mem_limit = request.mem_limit or queue.default_mem_limit or queue.max_mem_limit
