@@ -33,9 +33,9 @@ def over_time(
     for place, (value, time) in enumerate(zip(values, times, strict=True)):
         box = f'x="{_LEFT + place * width:.1f}" y="{_TOP}" width="{width:.1f}" height="{_HEIGHT - _TOP - _BOTTOM}"'
         parts.append(f'<rect class="probe" {box}><title>{escape(time)}: {escape(label(value))}</title></rect>')
-    for place, text in marks:
-        anchor = "end" if place > 0.96 else "middle"
-        parts.append(_text(_LEFT + place * (_WIDE - _LEFT - _RIGHT), _HEIGHT - 6, anchor, text))
+    for along, text in marks:
+        anchor = "end" if along > 0.96 else "middle"
+        parts.append(_text(_LEFT + along * (_WIDE - _LEFT - _RIGHT), _HEIGHT - 6, anchor, text))
     return _chart(name, _WIDE, _grid(_WIDE, ticks, label) + parts)
 
 
@@ -45,21 +45,22 @@ def columns(name: str, values: dict[str, float], label: Label) -> str:
     parts = _grid(_NARROW, ticks, label)
     for place, (text, value) in enumerate(values.items()):
         top = _y(value, ticks)
-        box = f'x="{_LEFT + (place + 0.12) * room:.1f}" y="{top:.1f}" width="{0.76 * room:.1f}" height="{_y(0, ticks) - top:.1f}"'
+        left, height = _LEFT + (place + 0.12) * room, _y(0, ticks) - top
+        box = f'x="{left:.1f}" y="{top:.1f}" width="{0.76 * room:.1f}" height="{height:.1f}"'
         parts.append(f'<rect class="bar" {box}><title>{escape(text)}: {escape(label(value))}</title></rect>')
         parts.append(_text(_LEFT + (place + 0.5) * room, _HEIGHT - 6, "middle", text))
     return _chart(name, _NARROW, parts)
 
 
 def shares(name: str, values: dict[str, float]) -> str:
-    """A bar for each value, as a part of their sum."""
-    total, most = sum(values.values()), max(values.values())
+    """A bar for each of the first few values, which are parts of 1."""
+    most = max(values.values())
     parts = []
     for place, (text, value) in enumerate(list(values.items())[:5]):
         top, length = 42 * place + 18, (_NARROW - 50) * value / most
         parts.append(_text(0, top - 5, "start", text))
         parts.append(f'<rect class="bar" x="0" y="{top}" width="{length:.1f}" height="16"/>')
-        parts.append(_text(length + 6, top + 12, "start", f"{value / total:.0%}"))
+        parts.append(_text(length + 6, top + 12, "start", f"{value:.0%}"))
     return _chart(name, _NARROW, parts)
 
 

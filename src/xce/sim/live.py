@@ -15,6 +15,7 @@ from xce.model.config import Config, Host
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, Happening, Job, State
+from xce.model.spec import Request
 from xce.sim.configs import load_config
 from xce.sim.history import MemoryHistory
 from xce.sim.virtual import VirtualCluster
@@ -76,7 +77,7 @@ class LiveCopy:
             raise XceError("The cluster has no recent or waiting job to replay")
         if guessed := sum(job.count for job in self.jobs if job.state not in FINISHED):
             workload.notes.append(
-                f"Unfinished jobs ({guessed:,}) are taken to run for their estimate or limit, or as long as most jobs do"
+                f"Unfinished jobs ({guessed:,}) are taken to run for their estimate or limit, or for the usual time"
             )
         return workload
 
@@ -96,6 +97,7 @@ class LiveCopy:
             releases = [event.time for event in last.events if event.what is Happening.RELEASED]
             spec = replace(
                 last.spec,
+                request=self._as_asked(request),
                 array=last.indices and Indices.of(sorted(chain.from_iterable(job.indices or () for job in kept))),
                 hold=False,
                 begin=max(filter(None, [last.spec.begin, *releases]), default=None),
@@ -112,6 +114,15 @@ class LiveCopy:
                 spec=spec,
                 elements={job.index: self._element(job, length) for job in kept if job.run},
             )
+
+    def _as_asked(self, request: Request) -> Request:
+        """Without the limits that its queue must have filled in, so that another configuration gives its own."""
+        queue = self.circumstances.config.queues.get(request.queue)
+        if queue and request.run_limit == (queue.default_run_limit or queue.max_run_limit):
+            request = replace(request, run_limit=None)
+        if queue and request.mem_limit == (queue.default_mem_limit or queue.max_mem_limit):
+            request = replace(request, mem_limit=None)
+        return request
 
     def _element(self, job: Job, guess: float) -> Element:
         ran, peak = job.run_time(self.circumstances.now), job.usage.peak_mem if job.usage else 0

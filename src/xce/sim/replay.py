@@ -69,7 +69,7 @@ class Replay:
         self._cluster = VirtualCluster(
             setup.config,
             self._length,
-            result_of=self._result,
+            result_of=self._result if workload.has_outcomes else None,
             now=next(iter(workload.arrivals)).submit,
             utc_offset=workload.utc_offset,
             history=MemoryHistory() if workload.is_live else NoHistory(),

@@ -16,7 +16,15 @@ from xce.sim.summary import Facts, duration
 _STEPS = 300
 _ROWS = 15
 _DAY = 86400
-_WAIT_CLASSES = {"none": 0.005, "< 1m": 60, "< 10m": 600, "< 1h": 3600, "< 6h": 21600, "< 1d": _DAY, "< 3d": 3 * _DAY}
+_WAIT_CLASSES = {
+    "none": 0.005,
+    "< 1m": 60,
+    "1-10m": 600,
+    "10-60m": 3600,
+    "1-6h": 21600,
+    "6-24h": _DAY,
+    "1-3d": 3 * _DAY,
+}
 _MARK_GAPS = (
     1,
     5,
@@ -64,8 +72,8 @@ def write_report(study: Study, file: TextIO) -> None:
     )
     if study.metrics.makespan:
         file.write(_charts(study, facts))
-        for name, key in (("size in tasks", "by_size"), ("queue", "by_queue"), ("user", "by_user")):
-            file.write(f"<h2>By {name}</h2>{_table(name, facts[key])}\n")
+        for name, key in (("size", "by_size"), ("queue", "by_queue"), ("user", "by_user")):
+            file.write(f"<h2>By {name}</h2>{_table('tasks' if key == 'by_size' else name, facts[key])}\n")
     file.write("</body></html>\n")
 
 
@@ -81,14 +89,14 @@ def _charts(study: Study, facts: Facts) -> str:
                 used.add(job.start, job.end, job.tasks / slots * job.run / (job.end - job.start))
     times = [_moment(study, begin + span * place / _STEPS, "%a %d %b %Y %H:%M") for place in range(_STEPS)]
     marks, lengths = _marks(study), waiting.heights()
-    causes = {summary.cause_name(cause): seconds for cause, seconds in facts["wait_causes"].items() if seconds}
+    causes = summary.cause_shares(facts)
     use = charts.over_time("Utilisation", used.heights(), (0, 0.25, 0.5, 0.75, 1), "{:.0%}".format, times, marks)
     queue = charts.over_time("Queue length", lengths, charts.round_ticks(max(lengths)), _amount, times, marks)
     waits = charts.columns("Waits", dict(zip([*_WAIT_CLASSES, "longer"], counts, strict=True)), _amount)
     why = charts.shares("Causes of waiting", causes) if causes else "<p>No job waited.</p>"
     step = duration(span / _STEPS)
     return (
-        f'<h2>Utilisation</h2><p>The share of slots in use, as a mean over each {step}</p><div class="wide">{use}</div>\n'
+        f'<h2>Utilisation</h2><p>Slots in use, as a mean over each {step}</p><div class="wide">{use}</div>\n'
         f'<h2>Queue length</h2><p>Jobs waiting, as a mean over each {step}</p><div class="wide">{queue}</div>\n'
         f'<div class="pair"><section><h2>Waits</h2><p>Jobs by how long they waited</p>{waits}</section>\n'
         f"<section><h2>Causes of waiting</h2><p>The share of all the time spent waiting</p>{why}</section></div>\n"

@@ -11,24 +11,29 @@ Facts = Mapping[str, Any]
 COLUMNS = ("jobs", "mean wait", "median", "95%", "longest", "slowdown", "utilisation")
 
 _ROWS = 8
-_CAUSES = {
-    Code.SLOTS: "no free slots",
-    Code.TOO_FEW_SLOTS: "too few free slots",
+_CAUSES: dict[str, str] = {
+    Code.SLOTS: "too few free slots",
     Code.ORDER: "an earlier job went first",
-    Code.RESERVED: "slots reserved for an earlier job",
-    Code.RESOURCE: "memory or another resource",
-    Code.SHARED: "a licence or another shared resource",
-    Code.GPU: "no free GPU",
-    Code.LIMIT: "a limit",
-    Code.HOST_LIMIT: "a limit on a host",
+    Code.RESERVED: "reserved for an earlier job",
+    Code.RESOURCE: "too little free {}",
+    Code.SHARED: "too little free {}",
+    Code.GPU: "too few free GPUs",
+    Code.LIMIT: "the limit {}",
+    Code.HOST_LIMIT: "the limit {} on hosts",
     Code.RUN_WINDOW: "outside the run window",
     Code.SPAN: "no hosts of the shape asked for",
     Code.DEPENDENCY: "a dependency",
 }
 
 
-def cause_name(cause: str) -> str:
-    return _CAUSES.get(cause, cause.replace("_", " "))  # type: ignore[call-overload, no-any-return]
+def cause_shares(facts: Facts) -> dict[str, float]:
+    """The causes of waiting in words, each with its share of the time. Those too small to show are left out."""
+    total, shares = sum(facts["wait_causes"].values()), {}
+    for cause, seconds in facts["wait_causes"].items():
+        code, _, subject = cause.partition(":")
+        if seconds > total / 200:
+            shares[_CAUSES.get(code, code.replace("_", " ") + " {}").format(subject).strip()] = seconds / total
+    return shares
 
 
 def duration(seconds: float) -> str:
@@ -58,7 +63,7 @@ def headline(facts: Facts) -> dict[str, str]:
         "Median wait": duration(facts["p50_wait"]),
         "95% start within": duration(facts["p95_wait"]),
         "Longest wait": duration(facts["max_wait"]),
-        "Bounded slowdown": f"{facts['mean_bsld']:,.1f}",
+        "Mean slowdown": f"{facts['mean_bsld']:,.1f}",
         "Utilisation": f"{facts['utilisation']:.1%}",
         "Makespan": duration(facts["makespan"]),
     }
@@ -75,8 +80,7 @@ def remarks(facts: Facts) -> list[str]:
 
 def describe_run(facts: Facts) -> str:
     parts = [[f"{facts['trace']}: {title(facts)}", *remarks(facts)], _table(list(headline(facts).items()))]
-    if total := sum(facts["wait_causes"].values()):
-        shares = [(cause_name(cause), f"{seconds / total:.0%}") for cause, seconds in facts["wait_causes"].items()]
+    if shares := [(cause, f"{share:.0%}") for cause, share in cause_shares(facts).items()]:
         parts.append(_table([("Cause of waiting", "share"), *shares[:_ROWS]]))
     for name, key in (("Tasks", "by_size"), ("Queue", "by_queue"), ("User", "by_user")):
         if len(facts[key]) > 1:
@@ -95,7 +99,8 @@ def describe_comparison(facts: Facts, old: str, new: str) -> str:
         [f"{before['trace']}: before is {old}, after is {new}", *notes],
         _table([("", "before", "after"), ("Policy", before["policy"], after["policy"]), *sizes, *figures]),
         [
-            f"Of {counted(facts['jobs'], 'job')} that ran both times, {facts['sooner']:,} start sooner and {facts['later']:,} later"
+            f"Of {counted(facts['jobs'], 'job')} that ran both times, "
+            f"{facts['sooner']:,} start sooner and {facts['later']:,} later"
         ],
     ]
     if facts["sooner"] or facts["later"]:
@@ -131,7 +136,8 @@ def _shifts(name: str, groups: Sequence[tuple[str, Facts]]) -> list[str]:
 
 
 def _left_out(facts: Facts) -> list[str]:
-    return [f"Dropped: {counted(count, 'job')} that {why}" for why, count in facts["dropped"].items()] + facts["notes"]
+    dropped = (f"Dropped: {counted(count, 'job')} that {why}" for why, count in facts["dropped"].items())
+    return [*dropped, *facts["notes"]]
 
 
 def _by_reason(label: str, reasons: Sequence[Facts]) -> list[str]:

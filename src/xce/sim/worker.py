@@ -50,14 +50,14 @@ class VirtualWorker:
 
     def adopt(self, job: Job, now: float) -> Ended | None:
         """Take over a job that started earlier."""
-        process = self._launch(job, now - job.run_time(now), now)
+        process = self._launch(AttemptId.of(job), job, now - job.run_time(now), now)
         if job.ending:
             return self.obey(Terminate(process.attempt, job.ending.term, job.ending.detail), now)
         return None if job.state is State.RUN else self.obey(Suspend(process.attempt), now)
 
     def obey(self, order: Order, now: float) -> Ended | None:
         if type(order) is Launch:
-            self._launch(order.job, now, now)
+            self._launch(order.attempt, order.job, now, now)
             return None
         process = self._processes.get(order.attempt)
         if process is None:
@@ -102,7 +102,7 @@ class VirtualWorker:
     def finish(self, attempt: AttemptId, now: float, code: int, peak_mem: int = 0) -> Ended:
         """End a job now: with this exit code, or for its memory if the peak is over its limit."""
         process = self._processes[attempt]
-        usage = Usage(peak_mem=peak_mem)
+        usage = Usage(peak_mem=peak_mem) if peak_mem else _NO_USAGE
         if process.mem_limit is not None and peak_mem > process.mem_limit:
             peak, limit = (format_amount("mem", amount) for amount in (peak_mem, process.mem_limit))
             detail = f"The job reached {peak} of memory; its limit is {limit}."
@@ -113,8 +113,8 @@ class VirtualWorker:
     def forget(self, attempt: AttemptId) -> None:
         self._processes.pop(attempt, None)
 
-    def _launch(self, job: Job, clock_zero: float, now: float) -> _Process:
-        attempt, request, length = AttemptId.of(job), job.spec.request, self._length_of(job)
+    def _launch(self, attempt: AttemptId, job: Job, clock_zero: float, now: float) -> _Process:
+        request, length = job.spec.request, self._length_of(job)
         process = self._processes[attempt] = _Process(
             attempt,
             job,

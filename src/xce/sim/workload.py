@@ -49,6 +49,7 @@ class Workload:
     utc_offset: float = 0  # added to its times, it gives the local time since 1970
     dated: bool = False  # whether its times are dates rather than seconds from a start
     is_live: bool = False
+    has_outcomes: bool = True  # exit codes or peaks of memory
     dropped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 

@@ -21,7 +21,7 @@ MAX_LINE = 2**24  # characters; a line of lsb.acct names a host for each task
 HEAD_LINES = 2000  # that are looked at to tell the format, and the order of day and month
 
 # Bytes that are not UTF-8 are taken for Windows' usual encoding.
-codecs.register_error("xce-cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[attr-defined]
+codecs.register_error("xce-cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[union-attr]
 
 
 def read_workload(path: Path) -> Workload:

@@ -42,7 +42,8 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
 
 def _records(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Each JOB_FINISH record with its line number. A command may hold line breaks."""
-    start, parts = 0, []
+    start = 0
+    parts: list[str] = []
     for number, line in enumerate(lines, 1):
         if is_record(line):
             if parts:

@@ -20,7 +20,7 @@ def is_record(line: str) -> bool:
 
 
 def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
-    dropped = workload.dropped
+    dropped, workload.has_outcomes = workload.dropped, False
     queues = {"-1": ""}
     begun = False
     for number, line in enumerate(lines, 1):

@@ -80,8 +80,13 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
     if delimiter == " ":
         raise BadLine(before + 1, "columns that are only lined up cannot be told apart; run sacct with -P")
     table = _Table(names, delimiter == "|" or "JobID" in header, Clock(sample), workload)
-    quoting = csv.QUOTE_NONE if delimiter == "|" and '"' not in header else csv.QUOTE_MINIMAL
-    rows = csv.reader(chain([header], lines), delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t")
+    unquoted = delimiter == "|" and '"' not in header  # as sacct writes it
+    rows = csv.reader(
+        chain([header], lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        skipinitialspace=delimiter != "\t",
+    )
     try:
         titles = next(rows)
         for cells in rows:
