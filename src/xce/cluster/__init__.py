@@ -1,0 +1,1 @@
+"""Many machines: replicated controllers and host agents, over NATS JetStream."""

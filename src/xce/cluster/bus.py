@@ -1,0 +1,181 @@
+"""A connection to NATS that never stalls and never delivers late.
+
+The library's own reconnection waits half a minute for a silent server, and sends afterwards what was published
+meanwhile. So it is turned off: a connection that fails is thrown away with all that it holds, and a new one is made.
+"""
+
+import asyncio
+import logging
+import random
+import re
+import ssl
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from itertools import cycle
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.errors import Error as NatsError
+
+from xce.cluster.node import Node
+from xce.model.errors import ConfigError, XceError
+
+log = logging.getLogger("xce")
+
+OLDEST_SERVER = (2, 10, 27)
+MAX_PAYLOAD = 512 * 1024  # well under the server's limit, which counts headers although the library does not
+_CONNECT_PATIENCE = 3
+_PING_INTERVAL = 1
+_MISSED_PINGS = 3
+
+Listener = Callable[[str, bytes], None]
+
+
+class Unreachable(XceError):
+    """NATS did not answer. What was asked of it may or may not have happened."""
+
+
+def server_version(client: Client) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", client._server_info.get("version", ""))[:3]))
+
+
+def tls_context(node: Node) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=node.ca)
+        context.load_cert_chain(node.certificate, node.key)
+    except OSError as error:
+        raise ConfigError(f"Cannot load the certificates in {node.folder}: {error}") from None
+    return context
+
+
+async def connect(
+    node: Node, url: str, on_lost: Callable[[], None] = lambda: None, ping_interval: float = _PING_INTERVAL
+) -> Client:
+    """One try at one server. Raises Unreachable with the cause."""
+    client, context = Client(), tls_context(node)
+
+    async def on_error(error: Exception) -> None:
+        if "permissions violation" in str(error).lower():  # a refused publication raises nothing
+            log.error("%s", error)
+
+    async def on_closed() -> None:
+        on_lost()
+
+    try:
+        async with asyncio.timeout(_CONNECT_PATIENCE):
+            await client.connect(
+                url,
+                name=node.name,
+                tls=context,
+                inbox_prefix=node.subjects.inbox(node.token),
+                allow_reconnect=False,
+                ping_interval=ping_interval,  # type: ignore[arg-type]
+                max_outstanding_pings=_MISSED_PINGS,
+                error_cb=on_error,
+                closed_cb=on_closed,
+            )
+    except BaseException as error:
+        abandon(client)
+        if isinstance(error, (NatsError, OSError, TimeoutError, EOFError)):
+            raise Unreachable(f"Cannot connect to NATS at {url}: {str(error) or 'it does not answer'}") from None
+        raise
+    if (version := server_version(client)) < OLDEST_SERVER:
+        abandon(client)
+        found, oldest = (".".join(map(str, numbers)) for numbers in (version, OLDEST_SERVER))
+        raise Unreachable(f"NATS at {url} is version {found}, and XCE needs {oldest} or later")
+    return client
+
+
+def abandon(client: Client) -> None:
+    """Cut the socket without TLS's farewell, which a silent server never answers. The library then cleans up."""
+    writer = getattr(client._transport, "_io_writer", None)
+    if writer:
+        writer.transport.abort()
+
+
+class Bus:
+    """Delivers each message at most once, and only while it is fresh."""
+
+    def __init__(self, node: Node, ping_interval: float = _PING_INTERVAL) -> None:
+        self.node = node
+        self.problem: str | None = "Not yet connected to NATS"
+        self._ping_interval = ping_interval
+        self._client: Client | None = None
+        self._listeners: dict[str, Listener] = {}
+        self._outbox: list[tuple[str, bytes]] = []
+        self._has_work = asyncio.Event()
+
+    @property
+    def client(self) -> Client:
+        if self._client is None or not self._client.is_connected:
+            raise Unreachable(self.problem or "The connection to NATS was lost")
+        return self._client
+
+    def listen(self, subject: str, listener: Listener | None) -> None:
+        """Listeners are not shown the reply address: a sender may name any subject there."""
+        if listener:
+            self._listeners[subject] = listener
+        else:
+            self._listeners.pop(subject, None)
+        self._has_work.set()
+
+    def send(self, subject: str, payload: bytes) -> None:
+        if self._client:
+            self._outbox.append((subject, payload))
+            self._has_work.set()
+
+    async def run(self) -> None:
+        """Stay connected, to one server after another."""
+        servers = random.sample(self.node.settings.servers, len(self.node.settings.servers))
+        failures, logged = 0, set()
+        for url in cycle(servers):
+            try:
+                client = await connect(self.node, url, self._has_work.set, self._ping_interval)
+            except Unreachable as error:
+                self.problem, failures = str(error), failures + 1
+                if self.problem not in logged:
+                    logged.add(self.problem)
+                    log.warning("%s", error)
+                await asyncio.sleep(random.uniform(0.5, 1) * min(0.05 * failures, 1))
+                continue
+            log.info("Connected to NATS at %s", url)
+            self._client, self.problem, failures, logged = client, None, 0, set()
+            try:
+                await self._serve(client)
+            finally:
+                self._client, self.problem = None, f"The connection to NATS at {url} was lost"
+                self._outbox.clear()
+                abandon(client)
+            log.warning("%s", self.problem)
+
+    async def _serve(self, client: Client) -> None:
+        pump = asyncio.create_task(self._pump(client))
+        try:
+            while client.is_connected and not pump.done():  # the pump itself may be stuck in a write
+                await asyncio.wait([pump], timeout=self._ping_interval / 2)
+        finally:
+            pump.cancel()
+
+    async def _pump(self, client: Client) -> None:
+        subscriptions = {}
+        with suppress(NatsError, OSError):
+            while client.is_connected:
+                self._has_work.clear()
+                for subject in self._listeners.keys() - subscriptions.keys():
+                    subscriptions[subject] = await client.subscribe(subject, cb=self._receiver(subject))
+                for subject in subscriptions.keys() - self._listeners.keys():
+                    await subscriptions.pop(subject).unsubscribe()
+                outbox, self._outbox = self._outbox, []
+                for subject, payload in outbox:
+                    await client.publish(subject, payload)
+                await self._has_work.wait()
+
+    def _receiver(self, pattern: str) -> Callable[[Msg], Coroutine[None, None, None]]:
+        async def receive(message: Msg) -> None:
+            if listener := self._listeners.get(pattern):
+                try:
+                    listener(message.subject, message.data)
+                except Exception:
+                    log.exception("A message on %s could not be handled", message.subject)
+
+        return receive
