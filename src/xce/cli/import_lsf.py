@@ -53,7 +53,11 @@ def _report(imported: migrate.Imported) -> Iterator[str]:
             if len(notes) > _LISTED_SINGLY:
                 yield f"  {file}:{_line_ranges(notes)}: {setting}: {reason}"
             else:
-                yield from (f"  {file}:{n.line}: {f'{setting} {clip(n.value)}'.strip()}: {reason}" for n in notes)
+                yield from (f"  {file}:{note.line}: {_written(note)}: {reason}" for note in notes)
+
+
+def _written(note: migrate.Note) -> str:
+    return f"{note.setting} = {clip(note.value)}" if note.value else note.setting
 
 
 def _line_ranges(notes: list[migrate.Note]) -> str:

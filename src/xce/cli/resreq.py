@@ -1,5 +1,6 @@
 """Showing how requirements and job scripts are read. No daemon is asked."""
 
+import getpass
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +14,13 @@ from cyclopts import Parameter
 from xce.lsf import values
 from xce.lsf.script import Checked, check_script
 from xce.lsf.text import one_line, to_label
+from xce.model.changes import Standing
 from xce.model.config import Config, Queue
 from xce.model.configfile import read_config
 from xce.model.configfile.source import MAX_BYTES as MAX_CONFIG_BYTES
 from xce.model.dependency_syntax import dependency_text, parse_dependency
 from xce.model.errors import XceError
-from xce.model.spec import MAX_SCRIPT_BYTES
+from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Request
 from xce.resreq import Kind, Requirement, ResreqError, canonical, effective, format_amount, parse, unhonoured
 from xce.resreq.demand import primaries
 from xce.resreq.errors import did_you_mean, quote
@@ -159,7 +161,7 @@ def _requirement_lines(reading: Reading) -> Iterator[str]:
 
 
 def _read_script(path: str, cluster: Config | None) -> Reading:
-    checked = check_script(_head(path, MAX_SCRIPT_BYTES), now=time.time())
+    checked = check_script(_head(path, MAX_SCRIPT_BYTES), user=getpass.getuser(), now=time.time())
     spec, request = checked.spec, checked.spec.request
     queue = _queue(checked, cluster) if cluster else None
     dependency = None
@@ -174,6 +176,9 @@ def _read_script(path: str, cluster: Config | None) -> Reading:
         raise XceError(f"{_line_at_fault(checked, error)}{error}") from None
 
     reading = _requirement_reading(requirement, tree, cluster)
+    if cluster:
+        request, obstacles = _admit(spec, cluster)
+        reading["notes"] += obstacles
     ignored = [f"Line {d.line}: {d.option} is accepted and has no effect" for d in checked.directives if not d.honoured]
     return {
         "directives": checked.directives,
@@ -186,6 +191,18 @@ def _read_script(path: str, cluster: Config | None) -> Reading:
         **reading,
         "notes": [f"{note.rstrip('.')}." for note in (*checked.notes, *ignored, *reading["notes"])],
     }
+
+
+def _admit(spec: JobSpec, cluster: Config) -> tuple[Request, list[str]]:
+    """The request as the idle cluster would take it, and why it could never run there."""
+    from xce.control.admission import Admission  # these load NumPy
+    from xce.sched.scheduler import Scheduler
+    from xce.sched.timers import Timers
+
+    now, standing = time.time(), Standing()
+    scheduler = Scheduler(cluster, Timers(now), standing, (), {})
+    request = Admission(scheduler, standing).admit(spec, now).request
+    return request, [f"This job cannot run even on the idle cluster: {r.text}" for r in scheduler.never(request)[:1]]
 
 
 def _queue(checked: Checked, cluster: Config) -> Queue:

@@ -81,6 +81,7 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     queues.read_queues(site, files.take("lsb.queues", "queue"), params)
     limits.read_limits(site, files.take("lsb.resources", "limit"))
 
+    files.take(CLUSTER_FILE, "parameters")  # so that each is listed, and not just the section
     _note_unsized(site, declared)
     files.note_the_rest()
     toml = _toml(site)
@@ -92,9 +93,7 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
 class _Files:
     def __init__(self, folder: Folder) -> None:
         self._sections: dict[str, list[Section]] = {
-            name: read_sections(folder, folder.lines(path))
-            for name, path in folder.paths.items()
-            if name not in ("lsf.conf", "lsb.events", "lsb.acct", "lsb.stream")
+            name: read_sections(folder, folder.lines(path)) for name, path in folder.paths.items() if name != "lsf.conf"
         }
 
     def take(self, file: str, name: str) -> list[Record]:
@@ -106,12 +105,13 @@ class _Files:
     def note_the_rest(self) -> None:
         for section in (section for sections in self._sections.values() for section in sections):
             if section.records and not section.place.taken:
+                section.place.value = next((first.value for first in section.records[0].settings.values()), "")
                 section.place.lose("XCE has nothing like this section, so all of it is left out")
                 continue
             for record in section.records:
                 for key, setting in record.settings.items():
                     if not (setting.taken or setting.is_blank):
-                        setting.lose(_REASONS.get(key, "XCE has no such setting"))
+                        setting.lose(_REASONS.get(key, "XCE has no equivalent"))
 
 
 def _read_units(site: Site, folder: Folder) -> None:

@@ -18,6 +18,7 @@ MAX_FILES = 10_000
 CLUSTER_FILE = "lsf.cluster"
 BATCH_FILES = ("lsb.params", "lsb.hosts", "lsb.users", "lsb.queues", "lsb.resources")
 
+_FOREIGN_FILES = ("lsb.applications", "lsb.serviceclasses", "lsb.globalpolicies", "lsb.modules")  # only to be listed
 _COMMENT = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\\#|(#.*)")
 _INCLUDE = re.compile(r"""\s*#(?:INCLUDE\s+|(?i:include)\s*(?=["']))["']?([^"'\0]+)["']?\s*(?:#.*)?""")
 _BRANCH = re.compile(r"\s*#(?:(if|elif)\s+\(?\s*time\b|(else|endif)\s*(?:$|#))", re.IGNORECASE)
@@ -38,13 +39,13 @@ class Folder:
             raise XceError(f"{root} is not a folder; name the one that holds lsf.shared or lsb.queues")
         self._root, self._notes = root, notes
         self._bytes_left, self._files_left = MAX_BYTES, MAX_FILES
-        conf = root / "conf" if (root / "conf").is_dir() and not any(root.glob("ls[bf].*s")) else root
+        conf = root / "conf" if (root / "conf").is_dir() and not any(root.glob("lsb.*")) else root
         self.cluster = _choose_cluster(conf, cluster)
         self.paths: dict[str, Path] = {}  # by LSF's name for the file
         for folder in (conf / "lsbatch" / (self.cluster or "") / "configdir", conf / "configdir", conf):
-            for path in sorted(folder.glob("lsb.*")):
-                if path.name.count(".") == 1 and not _BACKUP.search(path.name):
-                    self.paths.setdefault(path.name, path)
+            for name in (*BATCH_FILES, *_FOREIGN_FILES):
+                if os.path.lexists(folder / name):
+                    self.paths.setdefault(name, folder / name)
         own = {name: conf / name for name in ("lsf.conf", "lsf.shared")}
         own[CLUSTER_FILE] = conf / f"{CLUSTER_FILE}.{self.cluster}"
         self.paths |= {name: path for name, path in own.items() if os.path.lexists(path)}

@@ -113,7 +113,7 @@ def _read_requirement(site: Site, record: Record, queue: Table) -> None:
     known = site.known_resources()
     if setting := record.take("RES_REQ"):
         with setting.reading() as text:
-            text = _with_units(text if setting.value.startswith('"') else setting.value, site.unit)
+            text = _with_units(text, site.unit)
             for sentence in unhonoured(parse(text, known)):
                 setting.differs(sentence.rstrip("."))
             queue["requirement"] = v.text(text)
@@ -165,7 +165,7 @@ def _run_time(setting: Setting, word: str) -> str:
 def _default_and_most(queue: Table, limit: str, written: list[str], measure: Callable[[object], float]) -> None:
     if len(written) not in (1, 2) or not 0 < measure(written[0]) <= measure(written[-1]):
         raise ValueError("expected a maximum above zero, or a default and then a maximum")
-    queue |= {f"default_{limit}": written[0], f"max_{limit}": written[-1]}
+    queue |= ({f"default_{limit}": written[0]} if len(written) == 2 else {}) | {f"max_{limit}": written[-1]}
 
 
 def _read_windows(site: Site, record: Record, queue: Table) -> None:

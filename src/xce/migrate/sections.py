@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from xce.migrate.files import Folder, Line
-from xce.migrate.settings import Record, Setting
+from xce.migrate.settings import Record, Setting, words
 
 _BORDER = re.compile(r"(begin|end)\s+(\w+)", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"([\w/]+)\s*=\s*(.*)")
-_TOKEN = re.compile(r"[()\[\]]|\s+|[^\s()\[\]]+")
 _OPEN_ENDED = ("LOCATION", "DESCRIPTION", "SERVERS", "RESOURCES")  # last columns that need no parentheses
 
 
@@ -66,18 +65,3 @@ def read_table(folder: Folder, lines: list[Line]) -> Iterator[Record]:
             place.differs(f"{mismatch}; they are read from the left")
         pairs = zip(columns, cells, strict=False)
         yield Record(place, {key.upper(): folder.setting(line, key, cell) for key, cell in pairs}, is_row=True)
-
-
-def words(text: str) -> list[str]:
-    """Split at blanks, but not inside brackets. A list in parentheses is a word by itself."""
-    found: list[list[str]] = [[]]
-    depth = 0
-    for token in _TOKEN.findall(text):
-        if not depth and (token.isspace() or token == "("):
-            found.append([])
-        depth = max(0, depth + (token in "([") - (token in ")]"))
-        if depth or not token.isspace():
-            found[-1].append(token)
-        if not depth and token == ")":
-            found.append([])
-    return ["".join(tokens) for tokens in found if tokens]

@@ -1,5 +1,6 @@
 """LSF's settings with their places, and the account of those that were not carried over whole."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -7,10 +8,10 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from xce.model.configfile.values import Invalid
-from xce.model.errors import XceError
 from xce.resreq import ResreqError
 
-_BLANKS = ("", "-", "()")
+_BLANKS = ("", "-", "()", "-/-")
+_TOKEN = re.compile(r"[()\[\]]|\s+|[^\s()\[\]]+")
 
 
 class Note(Struct, frozen=True):
@@ -38,8 +39,9 @@ class Setting:
     @property
     def text(self) -> str:
         """Without the parentheses or quotes around it."""
-        enclosed = self.value[:1] + self.value[1:][-1:] in ("()", '""') and self.value[0] not in self.value[1:-1]
-        return self.value[1:-1].strip() if enclosed else self.value
+        value = self.value
+        enclosed = re.fullmatch(r'"[^"]*"', value) or (value[:1] + value[-1:] == "()" and len(words(value)) == 1)
+        return value[1:-1].strip() if enclosed else value
 
     def lose(self, reason: str) -> None:
         self._note(reason, carried=False)
@@ -57,7 +59,7 @@ class Setting:
         self.taken = True
         try:
             yield self.text
-        except (ValueError, Invalid, ResreqError, XceError) as error:
+        except (ValueError, Invalid, ResreqError) as error:
             self.lose(str(error).splitlines()[0].rstrip("."))
 
 
@@ -86,3 +88,18 @@ class Record:
         for setting in self.settings.values():
             setting.taken = True
         (blame or self.place).lose(reason)
+
+
+def words(text: str) -> list[str]:
+    """Split at blanks, but not inside brackets. A list in parentheses is a word by itself."""
+    found: list[list[str]] = [[]]
+    depth = 0
+    for token in _TOKEN.findall(text):
+        if not depth and (token.isspace() or token == "("):
+            found.append([])
+        depth = max(0, depth + (token in "([") - (token in ")]"))
+        if depth or not token.isspace():
+            found[-1].append(token)
+        if not depth and token == ")":
+            found.append([])
+    return ["".join(tokens) for tokens in found if tokens]

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import filter as matching
 
-from xce.migrate.sections import words
-from xce.migrate.settings import Record, Setting
+from xce.migrate.settings import Record, Setting, words
 from xce.model.config import Config, Resource
 from xce.model.configfile import values as v
 from xce.model.configfile.hosts import MAX_HOSTS, MAX_SLOTS, expand_names
@@ -71,6 +70,8 @@ class Site:
             return self.host_groups[word]
         if word in ("all", "others"):
             return list(self.hosts)
+        if word in ("none", "allremote"):
+            return []
         if "*" in word:
             return [name for pattern in _patterns(word) for name in matching(self.hosts, pattern)]
         names = host_range(word)

@@ -74,6 +74,32 @@ def read_hosts(
     return hosts
 
 
+def read_members(value: object, resources: Mapping[str, Resource], members: Mapping[str, Host]) -> dict[str, Host]:
+    """The hosts of many machines: those declared, then the other members. A table amends a member's probe."""
+    read = _host_reader(resources)
+    hosts: dict[str, Host] = {}
+    for pattern, table in v.table(value).items():
+        with under(pattern):
+            given = read(table)
+            for name in expand_names(pattern):
+                if name in hosts:
+                    raise Invalid(f"host {name} is declared twice")
+                probed = members.get(name) or Host(name, slots=0, mem=0)
+                hosts[name] = _host(given, _with_known(probed, resources), strict=False)  # its GPUs may yet be found
+            if len(hosts) > MAX_HOSTS:
+                raise Invalid(f"a cluster may have {MAX_HOSTS:,} hosts")
+    return hosts | {name: _with_known(host, resources) for name, host in members.items() if name not in hosts}
+
+
+def _with_known(host: Host, resources: Mapping[str, Resource]) -> Host:
+    """What a host once reported may since have been withdrawn, or given another type."""
+    if not host.resources:
+        return host
+    types = {"boolean": bool, "number": float, "string": str}
+    own = {name: types[resource.type] for name, resource in resources.items() if resource.shared is None}
+    return replace(host, resources={name: each for name, each in host.resources.items() if type(each) is own.get(name)})
+
+
 def _host_reader(resources: Mapping[str, Resource]) -> v.Reader[Table]:
     return v.record(
         {
@@ -110,11 +136,11 @@ def _blank(given: Table, machine: Host | None) -> Host:
     return Host(LOCAL, slots, mem=4 * _GB * slots, swap=16 * _GB, tmp=100 * _GB)
 
 
-def _host(given: Table, base: Host) -> Host:
+def _host(given: Table, base: Host, *, strict: bool = True) -> Host:
     host = replace(base, **{key: value for key, value in given.items() if key in Host.__struct_fields__})
     return replace(
         host,
-        gpus=_gpus(given, base.gpus),
+        gpus=_gpus(given, base.gpus, strict),
         cpus=_cpus(given, host.slots) if any(key in given for key in _TOPOLOGY) else base.cpus,
         resources=base.resources | host.resources,
         measured=base.measured - {resource for key, resource in _PROBED.items() if key in given},
@@ -130,7 +156,7 @@ def _listed_gpus(value: object) -> list[Table]:
     return [read(item) for item in value]
 
 
-def _gpus(given: Table, probed: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+def _gpus(given: Table, probed: tuple[Gpu, ...], strict: bool) -> tuple[Gpu, ...]:
     """The nth GPU in the file amends the nth that was probed, unless it names another."""
     by_id = {gpu.id: gpu for gpu in probed}
     gpus: dict[str, Gpu] = {}
@@ -142,7 +168,7 @@ def _gpus(given: Table, probed: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
         model, memory = given.get("gpu_model", base.model), given.get("gpu_mem", base.memory)
         gpus[id] = Gpu(id, own.get("model", model), own.get("mem", memory))
     for key in ("gpu_model", "gpu_mem"):
-        if key in given and "gpus" not in given and not gpus:
+        if key in given and "gpus" not in given and not gpus and strict:
             raise Invalid("this host has no GPUs; say how many with gpus", key)
     return tuple(gpus.values())
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from xce.model.config import Backfill, Config, Dimension, Group, Host, Limit, Project, Queue, Resource, Weights
 from xce.model.configfile import values as v
-from xce.model.configfile.hosts import LOCAL, MAX_SLOTS, HostNames, read_hosts
+from xce.model.configfile.hosts import LOCAL, MAX_SLOTS, HostNames, read_hosts, read_members
 from xce.model.configfile.source import Source
 from xce.model.configfile.times import parse_windows
 from xce.model.configfile.values import Invalid, Table, under
@@ -67,7 +67,18 @@ def read_config(data: bytes, source: str, machine: Host | None = None, slots: in
         raise file.error(invalid) from None
 
 
-def _read(document: Table, machine: Host | None, slots: int | None) -> Config:
+def read_cluster_config(data: bytes, source: str, members: Mapping[str, Host]) -> Config:
+    """Check the file of a cluster of many machines, whose `members` are hosts whether it names them or not."""
+    file = Source(data, source)
+    try:
+        return _read(file.tables(), None, None, members)
+    except Invalid as invalid:
+        raise file.error(invalid) from None
+
+
+def _read(
+    document: Table, machine: Host | None, slots: int | None, members: Mapping[str, Host] | None = None
+) -> Config:
     tables = v.record(dict.fromkeys(_TABLES, v.table))(document)
 
     def section(key: str, reader: v.Reader[v.T]) -> v.T:
@@ -78,7 +89,10 @@ def _read(document: Table, machine: Host | None, slots: int | None) -> Config:
         return section(key, lambda value: v.named(reader, value))
 
     resources, scopes = section("resources", _resources)
-    hosts = section("hosts", lambda value: read_hosts(value, resources, machine, slots))
+    if members is None:
+        hosts = section("hosts", lambda value: read_hosts(value, resources, machine, slots))
+    else:
+        hosts = section("hosts", lambda value: read_members(value, resources, members))
     host_names = section("host_groups", lambda value: HostNames(hosts, machine.name if machine else LOCAL, value))
     config = Config(
         hosts=hosts,

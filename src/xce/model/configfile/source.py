@@ -5,6 +5,7 @@ import json
 import re
 import tomllib
 from bisect import bisect_left
+from collections.abc import Iterator
 
 from xce.model.configfile.values import Invalid, Table
 from xce.model.errors import ConfigError
@@ -13,6 +14,7 @@ from xce.resreq.errors import point_at
 MAX_BYTES = 16 * 2**20
 
 _PLACE = re.compile(r"(.*) \(at line (\d+), column (\d+)\)", re.DOTALL)
+_CLOSERS = ("", "]", "]}", '"""', "'''")
 _MAY_CLOSE = re.compile(r"""\]|\"\"\"|'''""")
 
 
@@ -33,7 +35,7 @@ class Source:
             if not place:
                 raise ConfigError(f"{self._name}: not valid TOML: {error}") from None
             line, column = int(place[2]), int(place[3])
-            hint = "; text, sizes and durations go in straight quotes" if _lacks_quotes(self._lines[line - 1]) else ""
+            hint = _hint(self._lines[line - 1], column - 1)
             caret = point_at(self._lines[line - 1], column - 1)
             raise ConfigError(f"{self._name}:{line}: not valid TOML: {place[1][:200]}{hint}\n{caret}") from None
 
@@ -45,11 +47,9 @@ class Source:
 
     def _has(self, path: tuple[str, ...], last: int) -> bool:
         """Whether the statements that begin on lines up to `last` define `path`."""
-        for end in range(last, len(self._lines)):
-            if end > last and not _MAY_CLOSE.search(self._lines[end]):
-                continue
+        for text in self._completions(last):
             try:
-                value = tomllib.loads("\n".join(self._lines[: end + 1]))
+                value = tomllib.loads(text)
             except ValueError:
                 continue
             for key in path:
@@ -60,6 +60,14 @@ class Source:
                 value = value[key]
             return True
         return True
+
+    def _completions(self, last: int) -> Iterator[str]:
+        """The lines up to `last`, with what may end their last statement. Guessing spares a parse for each line."""
+        start = "\n".join([*self._lines[: last + 1], ""])
+        yield from (start + closer for closer in _CLOSERS)
+        for end in range(last + 1, len(self._lines)):
+            if _MAY_CLOSE.search(self._lines[end]):
+                yield "\n".join(self._lines[: end + 1])
 
 
 def text_lines(data: bytes) -> list[str]:
@@ -76,5 +84,9 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
-def _lacks_quotes(line: str) -> bool:
-    return bool(re.search(r"""=\s*(?!true\b|false\b)(?:[^\s\d"'\[{+-]|[\d.]+[A-Za-z])""", line))
+def _hint(line: str, place: int) -> str:
+    if line[place : place + 1] in ("\xa0", "\u200b", "\u202f", "\u3000", "\ufeff"):
+        return f"; this is the invisible character U+{ord(line[place]):04X}, not a plain space"
+    if re.search(r"""=\s*(?!true\b|false\b)(?:[^\s\d"'\[{+-]|[\d.]+[A-Za-z])""", line):
+        return "; text, sizes and durations go in straight quotes"
+    return ""

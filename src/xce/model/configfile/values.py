@@ -99,7 +99,8 @@ def one_of(what: str, valid: Collection[str]) -> Reader[str]:
 def whole(least: int = 0, most: int = MAX_WHOLE) -> Reader[int]:
     def read(value: object) -> int:
         if type(value) is not int or not least <= value <= most:
-            raise expected(f"a whole number from {least:,} to {most:,}", value)
+            quoted = isinstance(value, str) and value.isdigit()
+            raise expected("a number without quotes" if quoted else f"a whole number from {least:,} to {most:,}", value)
         return value
 
     return read
