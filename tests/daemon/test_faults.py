@@ -155,7 +155,7 @@ def test_a_full_disk_loses_nothing_and_passes_by_itself(xce_cluster):
 
 
 def test_a_submission_that_is_sent_again_gives_the_same_job():
-    call = _describe_call("bsub", ["true"])
+    call = _describe_call("bsub", ["/bin/true"])
     replies = []
     for _ in range(2):
         with closing(wire.connect()) as channel:

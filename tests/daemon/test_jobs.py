@@ -37,6 +37,7 @@ END
     """
     run("sh", "-c", pipeline)
     assert "total 500500" in Path("report.3").read_text()
+    assert "User input\n#!/bin/sh\n#BSUB -J total\ncat sum" in Path("report.3").read_text()
     assert field("stat") == ["DONE"] * 7
 
 

@@ -25,6 +25,8 @@ def plan(job):
 
 if __name__ == "__main__":
     with Toil(Job.Runner.getDefaultArgumentParser().parse_args()) as toil:
+        # Only with no level does Toil leave out its log server, which listens on every interface.
+        toil.options.realTimeLogging, toil.options.logLevel = True, None
         print(toil.start(Job.wrapJobFn(plan, **NEEDS)))
 """
 
@@ -37,5 +39,6 @@ def test_a_workflow_in_which_a_job_fails_once(xce_cluster, jobs, tmp_path):
     result = xce_cluster.run(sys.executable, "workflow.py", "file:store", *options, *folders)
 
     assert result.stdout == "25\n"
+    assert "real-time logging" not in result.stderr
     assert "Job failed with exit value 3" in result.stderr
     assert sorted(jobs("stat exit_code")) == [*[("DONE", "")] * 4, ("EXIT", "3")]

@@ -27,6 +27,7 @@ def test_one_word_is_shell_text_and_costs_no_read(sh):
 
 def test_every_field_of_a_spec_can_be_set(sh):
     sh.save("job.sh", "#BSUB -J 'a[1-3]%2'\ntrue\n")
+    sh.while_waiting += [sh.cluster.session, lambda: sh.finish(1)]
     sh.submit(
         "-Is true",
         "-q short -P p -G g -n 2 -R cs -m h1 -nnodes 1 -x -W 9 -We 5 -M 1G -sp 70 -cwd d -i i -oo o -eo e -outdir od "

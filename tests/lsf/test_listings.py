@@ -159,8 +159,8 @@ def test_hosts_queues_users_and_limits(sh):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("lshosts h1", "h1           X86_64  generic   1.0     4    16G      -    Yes (cs)\n"),
-        ("lsload h2", "h2                  ok   0.0   0.0   0.0   0%   0.0   0     0    0M    0M   64G\n"),
+        ("lshosts h1", "h1           X86_64  generic   1.0     4    16G    16G    Yes (cs)\n"),
+        ("lsload h2", "h2                  ok   0.0   0.0   0.0   0%   0.0   0     0  100G   16G   64G\n"),
         ("lsclusters", "demo           ok       h1                         root        2        2\n"),
         ("lsid", "My cluster name is demo\n"),
         ("lsinfo", "cs            Boolean   N/A\n"),

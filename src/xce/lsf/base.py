@@ -94,7 +94,7 @@ def _lsload(asked: Asked) -> Steps:
 def _load_row(status: HostStatus) -> tuple[object, ...]:
     load = [status.load.get(index, 0.0) for index in ("r15s", "r1m", "r15m", "ut", "pg", "ls", "it")]
     free = [text.size(max(0, status.free.get(resource, 0))) for resource in ("tmp", "swp", "mem")]
-    return status.host.name, "lockU" if status.status == "closed_Excl" else "ok", *load, *free
+    return status.host.name, {"closed_Excl": "lockU", "unavail": "unavail"}.get(status.status, "ok"), *load, *free
 
 
 def _lsinfo(asked: Asked) -> Steps:

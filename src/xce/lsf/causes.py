@@ -28,6 +28,8 @@ PENDING = {
     Code.HOST_NOT_ASKED: "Not specified in job submission",
     Code.HOST_NOT_IN_QUEUE: "Not usable to the queue",
     Code.HOST_CLOSED: "Closed by LSF administrator",
+    Code.HOST_UNAVAILABLE: "Unable to reach slave batch server",
+    Code.HOST_QUARANTINED: "Host is closed because jobs fail to start on it",
     Code.SELECT: _UNSATISFIED,
     Code.ACCEPT_INTERVAL: "Just started a job recently",
     Code.EXCLUSIVE: "Job's requirement for exclusive execution not satisfied",

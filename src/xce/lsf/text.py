@@ -10,6 +10,7 @@ LINE_WIDTH = 79
 INDENT = " " * 21
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_WORD = re.compile(r"[^ ]+ ?| ")
 
 
 def to_bytes(text: str) -> bytes:
@@ -68,7 +69,7 @@ def tail(name: str, width: int = 10) -> str:
 
 
 def wrapped(clauses: Sequence[str], end: str = "", *, cut: bool = True) -> str:
-    """Clauses joined by commas and cut to LSF's width. Unlike LSF, it keeps whole each clause that fits on a line.
+    """Clauses joined by commas and cut to LSF's width. Unlike LSF, it keeps whole each clause or word that fits.
 
     As with LSF, joining the lines without their indent gives the uncut text.
     """
@@ -79,11 +80,13 @@ def wrapped(clauses: Sequence[str], end: str = "", *, cut: bool = True) -> str:
     lines = [""]
     for piece in pieces:
         left = LINE_WIDTH - len(lines[-1])
-        if left < len(piece) <= room:
-            lines.append(INDENT + piece)
-        else:
-            lines[-1] += piece[:left]
-            lines += [INDENT + piece[start : start + room] for start in range(left, len(piece), room)]
+        for part in [piece] if len(piece) <= max(left, room) else _WORD.findall(piece):
+            left = LINE_WIDTH - len(lines[-1])
+            if left < len(part) <= room:
+                lines.append(INDENT + part)
+            else:
+                lines[-1] += part[:left]
+                lines += [INDENT + part[start : start + room] for start in range(left, len(part), room)]
     return "\n".join(lines) + "\n"
 
 

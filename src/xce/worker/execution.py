@@ -104,7 +104,8 @@ class Execution:
                 self._variables[b"LSB_OUTPUTFILE" if stream == 1 else b"LSB_ERRORFILE"] = path
         if self._wants_report():
             home, directory = self._variables.get(b"HOME", b""), working_directory(job)
-            self._streams.write(report.header(job, self._run, job_name(job), bench.settings.cluster, home, directory))
+            where = (bench.settings.cluster, home, directory)
+            self._streams.write(report.header(job, self._run, job_name(job), bench.script, *where))
             self._has_report = True
         hosts = bench.provide(bench.files.hosts, host_file(self._run.allocation))
         self._variables[b"LSB_DJOB_HOSTFILE"] = self._variables[b"LSB_DJOB_RANKFILE"] = hosts

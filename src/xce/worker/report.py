@@ -10,6 +10,8 @@ import time
 from xce.model.job import Job, Outcome, Run, Term, Usage
 
 _RULE = "-" * 60
+_SCRIPT_LINES = 50
+_SCRIPT_BYTES = 8192
 _MEANINGS = {
     Term.OWNER: "job killed by owner",
     Term.ADMIN: "job killed by root or an administrator",
@@ -23,7 +25,7 @@ _MEANINGS = {
 }
 
 
-def header(job: Job, run: Run, name: bytes, cluster: str, home: bytes, directory: bytes) -> bytes:
+def header(job: Job, run: Run, name: bytes, script: bytes | None, cluster: str, home: bytes, directory: bytes) -> bytes:
     request = job.spec.request
     hosts = " ".join(f"<{n}*{host}>" if n > 1 else f"<{host}>" for host, n in run.allocation.tasks_by_host().items())
     title = " ".join(os.fsdecode(name).splitlines())
@@ -42,12 +44,17 @@ Your job looked like:
 
 {_RULE}
 # LSBATCH: User input
-{os.fsdecode(job.spec.program.command).rstrip()}
+{os.fsdecode(job.spec.program.command if script is None else _opening(script)).rstrip()}
 {_RULE}
 
 The output (if any) follows:
 
 """)
+
+
+def _opening(script: bytes) -> bytes:
+    shown = b"".join(script[:_SCRIPT_BYTES].partition(b"\0")[0].splitlines(keepends=True)[:_SCRIPT_LINES])
+    return shown if len(shown) == len(script) else shown.rstrip() + b"\n(... more ...)"
 
 
 def summary(
