@@ -21,7 +21,7 @@ def read_cluster_hosts(site: Site, rows: list[Record]) -> dict[str, Setting]:
         elif server and server.text.upper() in ("0", *NO):
             row.lose("a client runs no jobs, and XCE need not know of it", name)
         else:
-            with name.reading() as text:
+            with row.hanging_on(name) as text:
                 names = [host for host in host_range(text) if host not in site.hosts]
                 if not names:
                     raise ValueError("this host is declared already")

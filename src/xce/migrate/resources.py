@@ -24,12 +24,9 @@ def read_resources(site: Site, rows: list[Record]) -> set[str]:
         if name is None:
             row.lose("it has no RESOURCENAME")
             continue
-        if _is_built_in(name.text):
-            row.lose("XCE has its own resource of this name", name)
-            continue
         row.accept("INCREASING", *NO)
         row.accept("CONSUMABLE", *YES)
-        with name.reading() as text:
+        with row.hanging_on(name) as text:
             given = {"type": _TYPES[v.one_of("type", _TYPES)(kind.text.lower() if kind else "boolean")]}
             site.declare(text, given | ({"description": v.text(description.text)} if description else {}))
             if interval := row.take("INTERVAL"):

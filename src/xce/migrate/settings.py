@@ -85,9 +85,22 @@ class Record:
             setting.taken = True
 
     def lose(self, reason: str, blame: Setting | None = None) -> None:
+        self._take_all()
+        (blame or self.place).lose(reason)
+
+    @contextmanager
+    def hanging_on(self, name: Setting) -> Iterator[str]:
+        """As `name.reading`, but if the name is lost, that one note stands for the whole record."""
+        with name.reading() as text:
+            try:
+                yield text
+            except Exception:
+                self._take_all()
+                raise
+
+    def _take_all(self) -> None:
         for setting in self.settings.values():
             setting.taken = True
-        (blame or self.place).lose(reason)
 
 
 def words(text: str) -> list[str]:

@@ -132,7 +132,7 @@ def _blank(given: Table, machine: Host | None) -> Host:
     """What a host has where its table is silent."""
     if machine:
         return Host(LOCAL, machine.slots, machine.mem, machine.swap, machine.tmp, machine.type, machine.model)
-    slots = given.get("slots", SIMULATED_SLOTS)
+    slots: int = given.get("slots", SIMULATED_SLOTS)
     return Host(LOCAL, slots, mem=4 * _GB * slots, swap=16 * _GB, tmp=100 * _GB)
 
 
@@ -174,8 +174,9 @@ def _gpus(given: Table, probed: tuple[Gpu, ...], strict: bool) -> tuple[Gpu, ...
 
 
 def _cpus(given: Table, slots: int) -> tuple[Cpu, ...]:
-    sockets, threads = given.get("sockets", 1), given.get("threads", 1)
-    cores = given.get("cores", max(1, -(-slots // sockets)))
+    sockets: int = given.get("sockets", 1)
+    threads: int = given.get("threads", 1)
+    cores: int = given.get("cores", max(1, -(-slots // sockets)))
     nodes, all_cores = given.get("numa", sockets), sockets * cores
     if all_cores * threads > MAX_CPUS:
         raise Invalid(f"a host may have {MAX_CPUS:,} hardware threads")
