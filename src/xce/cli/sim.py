@@ -135,7 +135,7 @@ def run(
             write(done, file)
     if not facts["jobs"]:
         raise XceError("\n".join(["No job could run", *summary.remarks(facts)]))
-    print(dumps(facts) if json else summary.describe_run(facts))
+    _say(dumps(facts) if json else summary.describe_run(facts))
 
 
 @sim.command
@@ -172,7 +172,7 @@ def show_comparison(
         raise XceError("--tolerance is a percentage, 0 or more")
     with _progress() as progress:
         facts = compare_setups(workload, old[1], new[1], tolerance, progress)
-    print(dumps(facts) if json else summary.describe_comparison(facts, old[0], new[0]))
+    _say(dumps(facts) if json else summary.describe_comparison(facts, old[0], new[0]))
     return 0 if facts["ok"] else WORSE
 
 
@@ -198,6 +198,11 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise XceError(f"Cannot write {path}: it must be a file, in a folder that exists and that you may write to")
         taken.append(path.resolve())
+
+
+def _say(text: str) -> None:
+    """A name from a log may hold letters that the terminal's encoding lacks."""
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 def _login_name() -> str:

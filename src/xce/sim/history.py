@@ -1,11 +1,15 @@
 """What stands in for the journal."""
 
 from collections.abc import Iterator
+from heapq import merge
+from operator import attrgetter
 
 from xce.model.changes import Changes, History
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, Job
 from xce.model.selection import Selection
+
+_KEY = attrgetter("key")
 
 
 class MemoryHistory:
@@ -38,13 +42,16 @@ class MemoryHistory:
             found = [job for job in own.values() if job.indices and index in job.indices]
         if self._base:
             found += self._still_finished(self._base.records(job_id, index))
-        return _in_order(found)
+        return iter(sorted(found, key=_KEY))
 
     def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
-        found = [job for records in self._jobs.values() for job in records.values() if selection.matches(job)]
-        if self._base:
-            found += self._still_finished(self._base.finished(selection))
-        return _in_order(found, newest_first)
+        own = (
+            job
+            for job_id in sorted(self._jobs, reverse=newest_first)
+            for job in sorted(filter(selection.matches, self._jobs[job_id].values()), key=_KEY, reverse=newest_first)
+        )
+        older = self._still_finished(self._base.finished(selection, newest_first)) if self._base else ()
+        return merge(own, older, key=_KEY, reverse=newest_first)
 
     def submitted_as(self, key: str) -> int | None:
         return self._submissions.get(key)
@@ -56,8 +63,8 @@ class MemoryHistory:
             return self._base.content(digest)
         raise XceError("The job's script and environment were not copied into the simulation")
 
-    def _still_finished(self, jobs: Iterator[Job]) -> list[Job]:
-        return [job for job in jobs if job.key not in self._revived and job.key[1] not in self._jobs.get(job.id, ())]
+    def _still_finished(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        return (job for job in jobs if job.key not in self._revived and job.key[1] not in self._jobs.get(job.id, ()))
 
 
 class NoHistory(MemoryHistory):
@@ -65,7 +72,3 @@ class NoHistory(MemoryHistory):
 
     def commit(self, changes: Changes) -> None:
         pass
-
-
-def _in_order(jobs: list[Job], newest_first: bool = False) -> Iterator[Job]:
-    return iter(sorted(jobs, key=lambda job: job.key, reverse=newest_first))

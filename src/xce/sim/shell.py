@@ -131,7 +131,9 @@ class Shell:
     def _answer(self, effect: Effect, stdin: str | None) -> bytes | str | None:
         match effect:
             case Read(None, limit):
-                return "write 'bsub < FILE'" if stdin is None else _read(stdin, limit)
+                if stdin is None:
+                    return "write 'bsub < FILE'"
+                return f"{clip(stdin)}: {data}" if isinstance(data := _read(stdin, limit), str) else data
             case Read(str(path), limit):
                 return _read(path, limit)
             case Peek():

@@ -11,6 +11,7 @@ from xce.sim.spool import Spool
 
 NO_SIZE = "asked for no processor"
 NO_TIME = "ran for no time"
+NO_LENGTH = "had no run time"
 NO_SUBMISSION = "had no submission time"
 NOT_STARTED = "never started"
 NOT_FINISHED = "had not finished"

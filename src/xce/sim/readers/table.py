@@ -12,7 +12,7 @@ from xce.resreq import parse_size
 from xce.resreq.errors import quote
 from xce.sim.readers import values
 from xce.sim.readers.values import BadLine, Clock
-from xce.sim.workload import NO_SIZE, NO_SUBMISSION, NO_TIME, NOT_FINISHED, NOT_STARTED, Arrival, Workload
+from xce.sim.workload import NO_LENGTH, NO_SIZE, NO_SUBMISSION, NO_TIME, NOT_FINISHED, NOT_STARTED, Arrival, Workload
 
 T = TypeVar("T")
 
@@ -55,6 +55,7 @@ _NOTHING = frozenset({"", "-", "unknown", "none", "n/a", "#n/a", "na", "null", "
 _UNFINISHED = ("running", "suspended", "completing", "configuring")
 _STEP = re.compile(r"[0-9]+(?:[_+][0-9]+)?\.\S+")
 _UNIT = re.compile(r"\s*[(\[](?:s|sec|secs|seconds)[)\]]$|[_ ](?:s|sec|secs|seconds)$", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _MB = 2**20
 
 
@@ -79,7 +80,7 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
     delimiter, names = _header(header) or ("", [])
     if delimiter == " ":
         raise BadLine(before + 1, "columns that are only lined up cannot be told apart; run sacct with -P")
-    table = _Table(names, delimiter == "|" or "JobID" in header, Clock(sample), workload)
+    table = _Table(names, delimiter, delimiter == "|" or "JobID" in header, Clock(sample), workload)
     unquoted = delimiter == "|" and '"' not in header  # as sacct writes it
     rows = csv.reader(
         chain([header], lines),
@@ -90,10 +91,12 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
     try:
         titles = next(rows)
         for cells in rows:
-            if cells != titles and (arrival := table.arrival(cells, delimiter)):
+            if cells != titles and (arrival := table.arrival(cells)):
                 yield arrival
     except (ValueError, csv.Error) as error:
         raise BadLine(before + rows.line_num, str(error)) from None
+    if table.clock.has_day_numbers:
+        raise BadLine(before + 2, "the times look like a spreadsheet's day numbers; save them like 2024-03-01 14:30:00")
     workload.dated = bool(table.clock.dated)
     workload.utc_offset = table.clock.utc_offset or 0
     if not table.places["tasks"] and not table.places["resources"]:
@@ -101,21 +104,21 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
 
 
 class _Table:
-    def __init__(self, names: list[str], is_sacct: bool, clock: Clock, workload: Workload) -> None:
+    def __init__(self, names: list[str], delimiter: str, is_sacct: bool, clock: Clock, workload: Workload) -> None:
         self.places = {column: [names.index(n) for n in known if n in names] for column, known in COLUMNS.items()}
         self.clock = clock
         self._names = names
+        self._delimiter = delimiter
         self._width = max(place for place, name in enumerate(names) if name) + 1
         self._is_sacct = is_sacct
         self._dropped = workload.dropped
         self._cells: list[str] = []
         self._count = 0
 
-    def arrival(self, cells: list[str], delimiter: str) -> Arrival | None:
-        filled = [cell for cell in cells if cell.strip()]
-        if not filled or cells[0].startswith("#"):
+    def arrival(self, cells: list[str]) -> Arrival | None:
+        if not "".join(cells).strip() or (cells[0].startswith("#") and len(cells) != len(self._names)):
             return None
-        self._cells = self._fitted(cells, delimiter)
+        self._cells = self._fitted(cells)
         label = self._text("id")
         if self._is_sacct and _STEP.fullmatch(label):
             return None
@@ -127,12 +130,14 @@ class _Table:
         resources = dict(item.split("=", 1) for item in self._text("resources").split(",") if "=" in item)
         tasks = self._tasks(resources)
         state = self._text("state").lower()
-        if state.startswith("pend") or (start is None and self.places["start"] and not length):
+        if submit is None or submit < 0:
+            why = NO_SUBMISSION
+        elif state.startswith("pend") or (start is None and self.places["start"] and not length):
             why = NOT_STARTED
-        elif state in _UNFINISHED or length is None or (self._is_sacct and self.places["end"] and end is None):
+        elif state in _UNFINISHED or (self.places["end"] and end is None and (self._is_sacct or length is None)):
             why = NOT_FINISHED
-        elif submit is None or submit < 0 or length <= 0 or tasks <= 0:
-            why = NO_TIME if length <= 0 else NO_SIZE if tasks <= 0 else NO_SUBMISSION
+        elif length is None or length <= 0 or tasks <= 0:
+            why = NO_LENGTH if length is None else NO_TIME if length <= 0 else NO_SIZE
         else:
             return Arrival(
                 id=label or str(self._count),
@@ -150,9 +155,9 @@ class _Table:
         self._dropped[why] += 1
         return None
 
-    def _fitted(self, cells: list[str], delimiter: str) -> list[str]:
+    def _fitted(self, cells: list[str]) -> list[str]:
         extra = len(cells) - len(self._names)
-        if extra > 0 and delimiter == "|" and self.places["name"]:  # sacct does not escape a | in a job's name
+        if extra > 0 and self._delimiter == "|" and self.places["name"]:  # sacct does not escape a | in a job's name
             at = self.places["name"][0]
             return cells[: at + 1] + cells[at + 1 + extra :]
         needed = (
@@ -171,6 +176,8 @@ class _Table:
     def _value(self, column: str, read: Callable[[str], T]) -> T | None:
         text = self._text(column)
         try:
+            if self._delimiter == ";" and _THOUSANDS.fullmatch(text):  # where a comma is the decimal mark
+                raise ValueError(f"{quote(text)} can be read in two ways; write it without a thousands separator")
             return read(text) if text else None
         except ValueError as error:
             raise ValueError(f"{self._names[self.places[column][0]]}: {error}") from None

@@ -15,6 +15,7 @@ _GROUPED = re.compile(r"[0-9]{1,3}(?:[ '’_\u00a0\u202f][0-9]{3})+(?:[.,][0-9]+
 _WITH_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
 _CLOCK = re.compile(r"(?:([0-9]{1,5})(?:-| days?,? ))?([0-9]{1,6}):([0-9]{1,2})(?::([0-9]{1,2}))?(\.[0-9]+)?")
 _SLASHED = re.compile(r"(?<![0-9/.:-])([0-9]{1,2})[/-]([0-9]{1,2})[/-](?:[0-9]{4}|[0-9]{2})(?![0-9:])")
+_DAY_NUMBERS = range(32874, 73051)  # the years 1990 to 2099
 _DAYS = ("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 _MORE_DAYS = ("%d-%b-%Y", "%d-%b-%y", "%d/%b/%Y", "%a %d %b %Y", "%a %b %d %Y", "%A %B %d %Y", "%A %d %B %Y")
 _TIMES = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S.%f", " %H:%M:%S %z", " %H:%M:%S%z", "")
@@ -67,6 +68,7 @@ class Clock:
     def __init__(self, sample: Iterable[str]) -> None:
         self.dated: bool | None = None
         self.utc_offset: float | None = None
+        self._all_like_days, self._any_fine = True, False
         pairs = [(int(first), int(second)) for line in sample for first, second in _SLASHED.findall(line)]
         day_first, month_first = (any(12 < pair[place] < 32 for pair in pairs) for place in (0, 1))
         orders = [] if day_first == month_first else ["%d/%m/" if day_first else "%m/%d/"]
@@ -75,9 +77,17 @@ class Clock:
         self._layouts = [day + time for day in (*slashed, *_DAYS, *_MORE_DAYS) for time in _TIMES]
         self._layouts.append("%a %b %d %H:%M:%S %Y")
 
+    @property
+    def has_day_numbers(self) -> bool:
+        """Whether the times so far seem to be dates that a spreadsheet has turned into 45364.3333."""
+        return self._all_like_days and self._any_fine
+
     def read(self, text: str) -> float:
         dated = not (_NUMBER.fullmatch(text) or _GROUPED.fullmatch(text) or _WITH_COMMA.fullmatch(text))
         value = self._date(text) if dated else number(text)
+        if not dated and self._all_like_days:
+            self._all_like_days = int(value) in _DAY_NUMBERS
+            self._any_fine |= len(text.partition("." if "." in text else ",")[2]) > 3
         if self.dated is None:
             self.dated = dated
         elif dated != self.dated and value >= 0:
