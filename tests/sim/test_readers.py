@@ -51,7 +51,7 @@ SAVED = {
     "crlf and bom": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "utf-16": lambda text: text.encode("utf-16"),
     "cp1252": lambda text: text.encode("cp1252"),
-    "title and blank lines": lambda text: "Jobs of March, by submit time\n\n" + text.replace("\n", "\n\n"),
+    "title and blank lines": lambda text: "2024 jobs of March, by submit time\n\n" + text.replace("\n", "\n\n"),
     "unsorted": backwards,
 }
 

@@ -97,6 +97,12 @@ def test_figures_and_starts(xce):
     assert xce("sim", "run", LOGS / "jobs.swf", "--json", "--backfill", "none")["policy"] == "fcfs"
 
 
+def test_a_log_can_be_piped_in(xce, monkeypatch):
+    with open(LOGS / "sacct.txt") as file:
+        monkeypatch.setattr("sys.stdin", file)
+        assert xce("sim", "run", "-", "--json")["jobs"] == 5
+
+
 def test_the_size_of_the_machine_comes_from_the_flag_the_header_or_the_log_s_own_schedule(xce):
     small = xce("sim", "run", LOGS / "jobs.swf", "--json", "--procs", 6)
     assert (small["jobs"], small["dropped"]["asked for more processors than the machine has"]) == (4, 1)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from xce.client import wire
 from xce.client.requests import request
@@ -37,6 +37,7 @@ LAST_WEEK = "7d"
 _SHELL_SLOTS = 8
 _SHELL_PAST = "1d"
 _BAR = 30
+_MAY_BE_STDIN = Parameter(allow_leading_hyphen=True)
 
 sim = App(name="sim", help="Try jobs and policies on virtual hosts and time.")
 
@@ -52,6 +53,7 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
     live
         Start from a copy of the running cluster, which nothing typed here can touch.
     """
+    from xce.explain.shell import COMMANDS
     from xce.sim.shell import Shell
     from xce.sim.terminal import run_script, run_terminal
 
@@ -66,13 +68,13 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
     cluster = copy.fork() if copy else VirtualCluster(read(None))
     if copy and config:
         cluster.controller.reconfigure(read(None))
-    opened = Shell(cluster, user=copy.circumstances.user if copy else _login_name(), read_config=read)
+    opened = Shell(cluster, COMMANDS, user=copy.circumstances.user if copy else _login_name(), read_config=read)
     (run_terminal if sys.stdin.isatty() else run_script)(opened)
 
 
 @sim.command
 def run(
-    log: Path | None = None,
+    log: Annotated[Path | None, _MAY_BE_STDIN] = None,
     /,
     *,
     live: bool = False,
@@ -140,7 +142,14 @@ def run(
 
 @sim.command
 def compare(
-    log: Path, old: Path, new: Path, /, *, procs: int | None = None, tolerance: float | None = None, json: bool = False
+    log: Annotated[Path, _MAY_BE_STDIN],
+    old: Path,
+    new: Path,
+    /,
+    *,
+    procs: int | None = None,
+    tolerance: float | None = None,
+    json: bool = False,
 ) -> int:
     """Replay a log under two configurations. The exit code is 3 if a job no longer gets through.
 

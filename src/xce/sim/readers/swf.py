@@ -32,7 +32,7 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
             if not fields or fields[0][0] in ";#":
                 _take_setting(line, workload, queues)
                 continue
-            if not begun and not fields[0][0].isdigit():  # a title
+            if not begun and _is_title(fields):
                 continue
             fields = _SEPARATORS.split(line.strip()) if len(fields) < _NEEDED or "," in fields[0] else fields
             job, submit, run, allocated, size, limit = _numbers(number, fields)
@@ -49,6 +49,10 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
         else:
             queue = fields[_QUEUE] if len(fields) > _QUEUE else ""
             yield Arrival(str(job), submit, run, size, limit, user, queues.get(queue, queue))
+
+
+def _is_title(fields: list[str]) -> bool:
+    return fields[0][0] not in "-0123456789" or (len(fields) < _NEEDED and any(map(str.isalpha, fields)))
 
 
 def _numbers(line: int, fields: list[str]) -> list[int]:

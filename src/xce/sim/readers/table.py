@@ -51,7 +51,9 @@ COLUMNS = {
     "name": ("jobname", "name"),
 }
 _DELIMITERS = "|,;\t"
-_NOTHING = frozenset({"", "-", "unknown", "none", "n/a", "#n/a", "na", "null", "nan", "unlimited", "partition_limit"})
+_NOTHING = frozenset(
+    {"", "-", "unknown", "none", "n/a", "#n/a", "na", "null", "nan", "unlimited", "partition_limit", "invalid"}
+)
 _UNFINISHED = ("running", "suspended", "completing", "configuring")
 _STEP = re.compile(r"[0-9]+(?:[_+][0-9]+)?\.\S+")
 _UNIT = re.compile(r"\s*[(\[](?:s|sec|secs|seconds)[)\]]$|[_ ](?:s|sec|secs|seconds)$", re.IGNORECASE)
