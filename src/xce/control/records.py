@@ -33,7 +33,7 @@ class Family:
 
 class Records:
     def __init__(self, history: History) -> None:
-        self._history = history
+        self.history = history
         self._live: dict[int, Job | Family] = {}
         self._changed: dict[Key, Job] = {}  # since the last drain
         self._ended: dict[int, dict[Key, Job]] = {}  # finished, and not yet in the history
@@ -151,7 +151,7 @@ class Records:
         if isinstance(self._live.get(ref.id), Job):
             return []
         index = ref.indices.first if ref.indices and len(ref.indices) == 1 else None
-        stored = [job for job in self._history.records(ref.id, index) if job.key not in self._revived]
+        stored = [job for job in self.history.records(ref.id, index) if job.key not in self._revived]
         every = sorted([*stored, *self._ended.get(ref.id, {}).values()], key=_KEY)
         return [job for job in every if _overlaps(job, ref.indices)]
 
@@ -214,7 +214,7 @@ class Records:
         if selection.states is None or selection.states & FINISHED:
             recent = {key: job for jobs in self._ended.values() for key, job in jobs.items() if selection.matches(job)}
             hidden = self._revived | recent.keys()
-            stored = (job for job in self._history.finished(selection) if job.key not in hidden)
+            stored = (job for job in self.history.finished(selection) if job.key not in hidden)
             for job in merge(stored, sorted(recent.values(), key=_KEY), key=_KEY):
                 if job.key not in seen:
                     yield job
@@ -237,7 +237,7 @@ class Records:
         }
 
     def latest_finished(self, selection: Selection) -> Job | None:
-        return next(self._history.finished(selection, newest_first=True), None)
+        return next(self.history.finished(selection, newest_first=True), None)
 
     def note_name(self, job: Job) -> None:
         if self._names is not None:

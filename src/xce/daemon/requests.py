@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from xce.daemon import explaining
 from xce.daemon.exports import export
 from xce.daemon.service import Service
 from xce.model.errors import WrongState, XceError
@@ -125,7 +126,10 @@ HANDLERS: dict[str, Callable[[Request], Awaitable[object]]] = {
     "export": export,
     "options": options,
     "reload": reload,
+    "shares": explaining.shares,
     "status": status,
+    "trace": explaining.trace,
+    "why": explaining.why,
 }
 
 

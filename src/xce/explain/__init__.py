@@ -1,0 +1,1 @@
+"""Reasons, advice and estimates, by asking a copy of the state."""

@@ -1,0 +1,75 @@
+"""What `xce why` says. These fields are its JSON keys. Times are seconds, and sizes are bytes."""
+
+from msgspec import Struct
+
+from xce.model.job import State
+
+
+class Cause(Struct, frozen=True):
+    code: str
+    text: str
+    hosts: int = 0  # how many it rules out
+    where: str = ""  # the branch and term
+
+
+class Advice(Struct, frozen=True):
+    text: str
+    command: str
+
+
+class Holder(Struct, frozen=True):
+    job: str
+    user: str
+    holds: str
+    until: float | None
+
+
+class Place(Struct, frozen=True):
+    ahead: int  # jobs that a session considers before it
+    text: str
+
+
+class Pick(Struct, frozen=True):
+    host: str
+    system: int  # the host's place in the configuration
+    eligible: bool
+    text: str  # its explained score, or why it is rejected
+    where: str = ""
+
+
+class Wait(Struct, frozen=True):
+    cause: str
+    text: str
+    seconds: float
+
+
+class Use(Struct, frozen=True):
+    resource: str  # mem, time or cpu
+    asked: float | None
+    used: float | None
+
+
+class Receipt(Struct, frozen=True):
+    hosts: dict[str, int]
+    choice: str  # why the first host won
+    use: list[Use]
+    events: list[str]
+    ending: str
+
+
+class Explanation(Struct, kw_only=True):
+    job: str
+    state: State
+    summary: str
+    never: bool = False
+    reasons: list[Cause] = []
+    advice: list[Advice] = []
+    start_estimate: float | None = None
+    estimate_basis: str = ""  # what the estimate assumes, or why there is none
+    never_reasons: list[Cause] = []  # on the idle cluster
+    holders: list[Holder] = []
+    place: Place | None = None
+    waits: list[Wait] = []
+    receipt: Receipt | None = None
+    notes: list[str] = []
+    picks: list[Pick] = []

@@ -1,0 +1,96 @@
+"""Runs a copy of the controller forward. Everything here changes the controller that it is given."""
+
+from collections.abc import Callable
+from itertools import takewhile
+from math import inf
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from xce.control import Controller
+from xce.explain.case import Case, live_record
+from xce.explain.words import Clock, counted, duration
+from xce.model.job import Job, Outcome, Usage
+from xce.model.orders import AttemptId, Ended
+from xce.model.selection import JobRef
+from xce.sched.occupancy import FAR
+from xce.sim.history import MemoryHistory
+
+HORIZON = 366 * 86400
+
+_WATCHING_HOOKS = ("job_updated", "queue_updated", "usage_reported")
+_KILLED = 130
+
+
+class Estimate(NamedTuple):
+    start: float | None
+    basis: str
+
+
+def detach(controller: Controller, history: MemoryHistory) -> None:
+    """What happens from here on is make-believe: it must reach neither the journal nor the plugins that watch."""
+    controller.use_history(history)
+    controller.scheduler.tracer.settings = None
+    controller.scheduler.machinery.plugins.hooks.update({hook: [] for hook in _WATCHING_HOOKS})
+
+
+def has_started(controller: Controller, element: JobRef) -> bool:
+    job = live_record(controller, element)
+    return job is not None and job.run is not None
+
+
+def end(controller: Controller, job: Job) -> None:
+    outcome = Outcome(controller.now, _KILLED if job.ending else 0)
+    controller.report(Ended(AttemptId.of(job), outcome, Usage()))
+
+
+def estimate(controller: Controller, case: Case, is_late: Callable[[], bool]) -> Estimate:
+    clock, element = Clock(controller.now, controller.utc_offset), case.first
+    by_end = controller.scheduler.machinery.occupancy.by_end
+    _forget_passed_estimates(controller)
+    controller.schedule(lambda: has_started(controller, element) or is_late())
+    while not has_started(controller, element):
+        case.history.commit(controller.drain()[0])
+        if live_record(controller, element) is None:
+            return Estimate(None, f"it would be ended at {clock.at(controller.now)}, before it could start")
+        if is_late():
+            reached = (
+                f"not before {clock.at(controller.now)}, as far as" if controller.now > clock.now else "later than"
+            )
+            return Estimate(None, f"{reached} there was time to simulate")
+        if not controller.needs_session:
+            timer = controller.next_timer
+            moment = min(by_end[0][0] if by_end and by_end[0][0] < FAR else inf, inf if timer is None else timer)
+            if moment > clock.now + HORIZON:
+                return Estimate(None, _no_ground(controller))
+            controller.advance(max(moment, controller.now))
+        while by_end and by_end[0][0] <= controller.now and not is_late():
+            end(controller, by_end[0][2].job)
+        controller.schedule(lambda: has_started(controller, element) or is_late())
+    if controller.now == clock.now:
+        return Estimate(clock.now, "if nothing is submitted ahead of it")
+    endless = ", jobs with neither keep running," if by_end[-1][0] >= FAR and _endless(controller, element) else ""
+    return Estimate(controller.now, f"if each job takes its whole -We or -W{endless} and none is submitted ahead of it")
+
+
+def _forget_passed_estimates(controller: Controller) -> None:
+    """A job that has outlived its -We is known only to end at its limit."""
+    overdue = takewhile(lambda entry: entry[0] < controller.now, controller.scheduler.machinery.occupancy.by_end)
+    for job in [tenant.job for _, _, tenant in overdue if tenant.job.spec.request.run_estimate]:
+        job.spec = replace(job.spec, request=replace(job.spec.request, run_estimate=None))
+        controller.scheduler.update(job)
+
+
+def _endless(controller: Controller, besides: JobRef | None = None) -> int:
+    occupancy = controller.scheduler.machinery.occupancy
+    own = live_record(controller, besides) if besides else None
+    count = len(occupancy.by_end) - occupancy.by_end.bisect_left((FAR,))  # type: ignore[arg-type]
+    return count - (own is not None and occupancy.tenants[own.key].end >= FAR)
+
+
+def _no_ground(controller: Controller) -> str:
+    if endless := _endless(controller):
+        return (
+            f"nothing that has a known end frees its way, and {counted(endless, 'job')} would have none (no -W or -We)"
+        )
+    return f"nothing that is due to happen in the next {duration(HORIZON)} lets it start"

@@ -1,0 +1,85 @@
+"""Who holds what a job waits for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from xce.explain.explanation import Holder
+from xce.explain.words import counted
+from xce.model.reasons import Code, Reason
+from xce.resreq.names import GPUS, RISING
+from xce.sched.books import Books
+from xce.sched.constraints import Amount, quantity
+from xce.sched.demand import Demand
+from xce.sched.hosts import Mask
+from xce.sched.ledger import POOLS, SLOTS
+from xce.sched.machinery import Machinery
+from xce.sched.occupancy import FAR, Tenant
+from xce.sched.verdicts import always_leads, typical_bucket
+
+_ABOUT_SLOTS = frozenset(
+    {Code.EXCLUSIVE, Code.AFFINITY, Code.TOO_FEW_SLOTS, Code.SPAN, Code.SAME, Code.COMPUTE_UNIT, Code.COMPOUND}
+)
+
+
+@dataclass(frozen=True)
+class _Lack:
+    resource: str
+    account: int
+    entries: frozenset[int]  # hosts, or one pool
+    under: str = ""  # a limit
+
+
+def holders(machinery: Machinery, demand: Demand, reasons: list[Reason]) -> Iterator[Holder]:
+    """Those that are expected to end soonest come first."""
+    lacks: dict[int, list[_Lack]] = {}
+    for lack in _lacks(machinery.books, demand, reasons):
+        if lack.entries:
+            lacks.setdefault(lack.account, []).append(lack)
+    for end, _, tenant in machinery.occupancy.by_end if lacks else ():
+        for account, entry, amount in tenant.charges:
+            if amount and account in lacks and any(entry in lack.entries for lack in lacks[account]):
+                holds = _describe(tenant, lacks, machinery.table.names)
+                yield Holder(tenant.job.label, tenant.job.spec.request.user, holds, end if end < FAR else None)
+                break
+
+
+def _lacks(books: Books, demand: Demand, reasons: list[Reason]) -> Iterator[_Lack]:
+    usable = np.logical_or.reduce([p.rooms(books.idle, books.idle) >= typical_bucket(p) for p in demand.parts])
+    short: dict[str, Mask] = {}
+
+    def add(resource: str, hosts: Mask) -> None:
+        short[resource] = short.get(resource, False) | (hosts & usable)
+
+    for code, subject in dict.fromkeys((reason.code, reason.subject) for reason in reasons):
+        if code is Code.SHARED and subject in books.pools:
+            yield _Lack(subject, POOLS, frozenset({books.pools[subject]}))
+        elif code in (Code.LIMIT, Code.HOST_LIMIT):
+            for quota in (quota for quota in demand.quotas if quota.limit == subject):
+                entries = [quota.pool] if quota.account == POOLS else np.flatnonzero(usable).tolist()
+                yield _Lack(quota.resource, quota.account, frozenset(entries), quota.limit)
+        elif code in (Code.SLOTS, Code.RESOURCE):
+            for part in demand.parts:
+                for supply in (each for each in part.supplies if isinstance(each, Amount) and each.subject == subject):
+                    add(subject, supply.rooms(books.live, always_leads(part)) < typical_bucket(part))
+        elif code is Code.SELECT:
+            for name in (name for name in subject.split() if name in books.accounts and name not in RISING):
+                add(name, usable)
+        elif code is Code.GPU or code in _ABOUT_SLOTS:
+            add(GPUS if code is Code.GPU else "slots", usable)
+    for resource, hosts in short.items():
+        yield _Lack(resource, books.accounts.get(resource, SLOTS), frozenset(np.flatnonzero(hosts).tolist()))
+
+
+def _describe(tenant: Tenant, lacks: dict[int, list[_Lack]], names: list[str]) -> str:
+    amounts: dict[_Lack, int] = {}
+    hosts: dict[int, None] = {}
+    for account, entry, amount in tenant.charges:
+        for lack in lacks.get(account, ()):
+            if amount and entry in lack.entries:
+                amounts[lack] = amounts.get(lack, 0) + amount
+                hosts |= {} if account == POOLS else {entry: None}
+    where = ", ".join(names[host] for host in hosts) if len(hosts) <= 3 else counted(len(hosts), "host")
+    texts = [quantity(lack.resource, n) + f" of limit {lack.under}" * bool(lack.under) for lack, n in amounts.items()]
+    return ", ".join(texts) + f" on {where}" * bool(hosts)

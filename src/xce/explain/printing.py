@@ -1,0 +1,135 @@
+"""An explanation as text."""
+
+import textwrap
+from collections.abc import Iterator
+from itertools import groupby
+
+from xce.explain.explanation import Cause, Explanation, Holder, Receipt, Use
+from xce.explain.picks import pick_lines
+from xce.explain.words import Clock, columns, counted, duration, page
+from xce.model.job import WAITING
+from xce.resreq import format_amount
+
+_WIDTH = 100
+_LABEL = 8
+
+
+def explanation_text(told: Explanation, clock: Clock) -> str:
+    if told.receipt:
+        blocks = [_receipt(told, told.receipt)]
+    else:
+        blocks = [_reasons(told), _holders(told.holders, clock), _outlook(told, clock), _advice(told)]
+    lines = [told.summary]
+    for block in (*blocks, iter(told.notes), _picks(told)):
+        if written := list(block):
+            lines += ["", *written]
+    return page(lines)
+
+
+def _labelled(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=label.ljust(_LABEL),
+        subsequent_indent=" " * _LABEL,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _reasons(told: Explanation) -> Iterator[str]:
+    if told.never_reasons:
+        yield "Even on the idle cluster"
+        yield from _causes(told.never_reasons)
+    # What hosts lack at present is beside the point for a job that they could never run.
+    known = {cause.code for cause in told.never_reasons}
+    causes = [each for each in told.reasons if not known or not (each.hosts or each.where or each.code in known)]
+    only_repeats = len(causes) == 1 and not causes[0].hosts and causes[0].text in told.summary
+    if causes and not only_repeats and (known or [cause.code for cause in causes] not in (["new"], ["held"])):
+        yield "Besides" if known else "Why"
+        yield from _causes(causes)
+
+
+def _causes(causes: list[Cause]) -> Iterator[str]:
+    rows = [
+        (counted(cause.hosts, "host").ljust(len(f"{cause.hosts:,}") + 6) * bool(cause.hosts), cause.text)
+        for cause in causes
+    ]
+    where = ""
+    for cause, line in zip(causes, columns(rows, right=[0]), strict=True):
+        if cause.where and cause.where != where:
+            yield f"  {cause.where}:"
+        where = cause.where
+        yield "  " * bool(where) + (line if cause.hosts else f"  {cause.text}")
+
+
+def _holders(holders: list[Holder], clock: Clock) -> Iterator[str]:
+    def ends(until: float | None) -> str:
+        if until is None:
+            return "no known end"
+        return f"ends {clock.coming(until)}" if until > clock.now else "due to end"
+
+    if holders:
+        yield "In its way"
+        yield from columns([(f"job {each.job}", each.user, each.holds, ends(each.until)) for each in holders])
+
+
+def _outlook(told: Explanation, clock: Clock) -> Iterator[str]:
+    yield from _waited(told)
+    if told.place:
+        yield from _labelled("Place", told.place.text)
+    if told.start_estimate is not None:
+        when = clock.coming(told.start_estimate) if told.start_estimate > clock.now else "now"
+        yield from _labelled("Start", f"{when}, {told.estimate_basis}.")
+    elif not told.never:
+        yield from _labelled("Start", f"unknown: {told.estimate_basis}.")
+
+
+def _waited(told: Explanation) -> Iterator[str]:
+    waits = [wait for wait in told.waits if wait.seconds >= 0.05]
+    if len(waits) == 1:
+        yield from _labelled("Waited", f"{duration(waits[0].seconds)} {waits[0].text}")
+    elif waits:
+        yield from _labelled("Waited", duration(sum(wait.seconds for wait in waits)))
+        yield from columns([(duration(wait.seconds), wait.text) for wait in waits], [0], " " * (_LABEL + 2))
+    elif told.state not in WAITING:
+        yield from _labelled("Waited", "no time")
+
+
+def _advice(told: Explanation) -> Iterator[str]:
+    if told.advice:
+        yield f"To start it now ({'each ' * (len(told.advice) > 1)}tried on a copy of the cluster)"
+    for advice in told.advice:
+        yield f"  {advice.text}:"
+        yield f"    {advice.command}"
+
+
+def _receipt(told: Explanation, receipt: Receipt) -> Iterator[str]:
+    yield from _waited(told)
+    if receipt.choice:
+        yield f"{'Host':<{_LABEL}}{receipt.choice}"
+    for use in receipt.use:
+        if text := _use(use):
+            yield from _labelled({"mem": "Memory", "time": "Time", "cpu": "CPU"}[use.resource], text)
+    for place, event in enumerate(receipt.events):
+        yield from _labelled("" if place else "Events", event)
+    yield from _labelled("Ended", receipt.ending)
+
+
+def _use(use: Use) -> str:
+    def amount(value: float) -> str:
+        if use.resource == "cpu":
+            return f"{value:g} core{'s' * (value != 1)}"
+        return format_amount("mem", int(value)) if use.resource == "mem" else duration(value)
+
+    if use.used is None:
+        return f"asked for {amount(use.asked)}; no use was measured" if use.asked and use.resource == "mem" else ""
+    used = f"{'peaked at' if use.resource == 'mem' else 'used'} {amount(use.used)}"
+    return f"asked for {amount(use.asked)}, {used} ({use.used / use.asked:.0%})" if use.asked else used
+
+
+def _picks(told: Explanation) -> Iterator[str]:
+    when = "" if told.state in WAITING else " as they stand now"
+    for where, picks in groupby(told.picks, lambda pick: pick.where):
+        yield f"Hosts{f' for {where}' if where else ''}{when}, best first"
+        yield from (f"  {line}" for line in pick_lines(picks))

@@ -1,0 +1,57 @@
+"""The one plain sentence on a waiting job."""
+
+from xce.explain.words import counted, listed
+from xce.model.reasons import Code, Reason
+
+# Hosts that fail these were never in the running, so they are seldom what the asker wants to hear about.
+_RULED_OUT = frozenset({Code.HOST_NOT_ASKED, Code.HOST_NOT_IN_QUEUE, Code.SELECT})
+_TROUBLE = {
+    Code.SLOTS: "too few free slots",
+    Code.RESOURCE: "too little free {}",
+    Code.GPU: "too few free GPUs",
+    Code.AFFINITY: "too few free cores",
+    Code.HOST_LIMIT: "limit {} reached",
+    Code.HOST_CLOSED: "closed",
+    Code.EXCLUSIVE: "other jobs",
+    Code.ACCEPT_INTERVAL: "a job just started",
+}
+
+
+def on_idle(reason: Reason) -> str:
+    """A reason found on the idle cluster, where what is free is all there is."""
+    text = reason.text.replace("the most free is", "the most is").replace("none is free", "there is none")
+    if reason.code is Code.SHARED:
+        return f"{text.partition(';')[0]}; the cluster has {text.rpartition(' of ')[2].removesuffix(' free')}"
+    return text.removesuffix(", with 0 in use").removesuffix(", with 0 MB in use")
+
+
+def pending(label: str, reasons: list[Reason], hosts: int) -> str:
+    if reasons[0].code is Code.HELD:
+        return f"Job {label} is on hold until bresume releases it."
+    if reasons[0].code is Code.DEPENDENCY_NEVER:
+        return f"Job {label} will never start: {reasons[0].text}."
+    return f"Job {label} is pending: {gist(reasons, hosts)}."
+
+
+def gist(reasons: list[Reason], hosts: int) -> str:
+    where = reasons[0].where
+    own = [reason for reason in reasons if reason.where == where]
+    telling = [reason for reason in own if reason.code not in _RULED_OUT] or own
+    first = telling[0]
+    if first.hosts and len(telling) > 1:
+        causes = [f"{_trouble(reason)} ({counted(reason.hosts, 'host')})" for reason in telling[:3]]
+        text = f"no host fits: {listed(causes)}"
+    elif first.text.startswith(("needs ", "waits ")):
+        others = " on the hosts that it may use" if first.hosts and first.hosts < hosts else ""
+        text = f"it {first.text}{others * first.text.endswith(('none is free', 'there is none'))}"
+    elif first.hosts:
+        scope = "every host" if first.hosts == hosts else "every host that it may use"
+        text = f"{first.text} on {scope}" if first.code is Code.SELECT else f"{scope} is ruled out: {first.text}"
+    else:
+        text = first.text
+    more = len({reason.where for reason in reasons}) > 1
+    return f"in {where}, {text}{', and the rest is below' * more}" if where else text
+
+
+def _trouble(reason: Reason) -> str:
+    return _TROUBLE[reason.code].format(reason.subject) if reason.code in _TROUBLE else reason.text

@@ -1,0 +1,169 @@
+"""Puts an explanation together. The controller must be a copy: it is run forward for the estimate."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from math import inf
+
+from msgspec.structs import replace
+
+from xce.control import Controller
+from xce.explain import order, receipts, sentences
+from xce.explain.advice import Advisor, InCopy
+from xce.explain.case import Case, live_record
+from xce.explain.explanation import Cause, Explanation
+from xce.explain.future import detach, estimate
+from xce.explain.holders import holders
+from xce.explain.knobs import knobs, reserved_memory
+from xce.explain.picks import picks
+from xce.explain.words import Clock, counted, listed
+from xce.model.errors import XceError
+from xce.model.job import WAITING, Happening, State
+from xce.model.reasons import Code, Reason
+from xce.resreq import format_amount
+from xce.sched import windows
+from xce.sched.compiler import PluginError
+from xce.sched.demand import Demand
+from xce.sched.occupancy import FAR
+from xce.sched.reservations import Reservation
+
+# CPU seconds, counted from the start
+ADVICE_EFFORT = 0.35
+TOTAL_EFFORT = 0.5
+_LEAST_FOR_EACH = 0.1
+
+_HOLDERS_SHOWN = 5
+_FAR_BELOW = 0.5  # of the memory asked for
+_ONLY_BY_HAND = {Code.HELD: "it starts only when released", Code.QUEUE_INACTIVE: "its queue must first be activated"}
+
+
+def explain(
+    controller: Controller, case: Case, in_copy: InCopy, effort: Callable[[], float], *, with_picks: bool = False
+) -> Explanation:
+    detach(controller, case.history)
+    job, clock = case.job, Clock(controller.now, controller.utc_offset)
+    told = Explanation(job=job.label, state=job.state, summary="", waits=receipts.waits(job))
+    if sum(case.elements.values()) > job.count:
+        counts = [f"{case.elements[state]:,} {state}" for state in State if case.elements.get(state)]
+        told.notes.append(f"Array {job.id} has {listed(counts)}.")
+    try:
+        demand = controller.scheduler.machinery.compiler.demand(job.spec.request)
+    except (XceError, PluginError):
+        demand = None
+    if job.state in WAITING:
+        _Inquiry(controller, case, demand, told).run(in_copy, effort, with_picks)
+    else:
+        told.summary, told.reasons = receipts.summary(job, clock), receipts.suspension(job)
+        told.receipt = receipts.receipt(job, clock, case.is_privileged)
+        if with_picks and demand:
+            told.picks = [pick for part in demand.parts for pick in picks(controller.scheduler.machinery, part)]
+    return told
+
+
+class _Inquiry:
+    """Into a job that waits."""
+
+    def __init__(self, controller: Controller, case: Case, demand: Demand | None, told: Explanation) -> None:
+        self._controller, self._case, self._demand, self._told = controller, case, demand, told
+        self._scheduler, self._machinery = controller.scheduler, controller.scheduler.machinery
+        self._clock = Clock(controller.now, controller.utc_offset)
+        self._reasons = case.dependency_reasons or controller.reasons(case.job)
+        self._codes = {reason.code for reason in self._reasons}
+        self._on_idle = self._scheduler.never(case.job.spec.request)
+        self._reservation = order.reservation_against(controller, self._reasons)
+
+    def run(self, in_copy: InCopy, effort: Callable[[], float], with_picks: bool) -> None:
+        told, demand = self._told, self._demand
+        self._give_reasons()
+        if demand and not told.never:
+            self._give_holders(demand)
+            self._give_place()
+        if demand and with_picks:
+            told.picks = [pick for part in demand.parts for pick in picks(self._machinery, part, self._reservation)]
+        told.notes += self._notes()
+        if self._case.is_privileged:
+            limit = max(ADVICE_EFFORT, effort() + _LEAST_FOR_EACH)
+            self._give_advice(in_copy, lambda: effort() > limit)
+        total = max(TOTAL_EFFORT, effort() + _LEAST_FOR_EACH)
+        self._give_estimate(lambda: effort() > total)
+
+    def _give_reasons(self) -> None:
+        told, label, hosts = self._told, self._case.job.label, self._machinery.table.size
+        told.reasons = [_cause(reason) for reason in self._reasons]
+        told.never = bool(self._on_idle) or Code.DEPENDENCY_NEVER in self._codes
+        if self._on_idle:
+            reworded = [replace(reason, text=sentences.on_idle(reason)) for reason in self._on_idle]
+            told.never_reasons = [_cause(reason) for reason in reworded]
+            told.summary = f"Job {label} can never run on this cluster: {sentences.gist(reworded, hosts)}."
+        else:
+            told.summary = sentences.pending(label, self._reasons, hosts)
+
+    def _give_holders(self, demand: Demand) -> None:
+        found = list(islice(holders(self._machinery, demand, self._reasons), _HOLDERS_SHOWN + 1))
+        self._told.holders = found[:_HOLDERS_SHOWN]
+        if len(found) > _HOLDERS_SHOWN:
+            self._told.notes.append(f"Of the jobs in its way, only the {_HOLDERS_SHOWN} that end soonest are shown.")
+
+    def _give_place(self) -> None:
+        record, now = live_record(self._controller, self._case.first), self._clock.now
+        found = self._scheduler.backlog.locate(record) if record else None
+        place = found and order.place(self._scheduler, *found, self._case.job.index, now)
+        if found and place:
+            is_blocked = not self._codes & {Code.NEW, Code.RESERVED, Code.PREEMPTING, Code.PLUGIN, Code.ERROR}
+            kept = order.kept_for(self._scheduler, *found, not place.ahead, now) if is_blocked else ""
+            self._told.place = replace(place, text=f"{place.text} {kept}".rstrip())
+
+    def _notes(self) -> Iterator[str]:
+        job, earlier, clock = self._case.job, self._case.earlier, self._clock
+        if self._reservation:
+            yield _describe_reservation(self._reservation, clock)
+        if Code.RUN_WINDOW in self._codes:
+            queue = self._machinery.config.queues[job.spec.request.queue]
+            opening = clock.now + windows.until_next_edge(queue, clock.now + clock.utc_offset)
+            yield f"The next run window of queue {queue.name} opens {clock.coming(opening)}."
+        requeued = next((event for event in reversed(job.events) if event.what is Happening.REQUEUED), None)
+        if requeued:
+            why = f" {requeued.detail}" if requeued.detail and self._case.is_privileged else ""
+            yield f"It has run before, and was requeued at {clock.at(requeued.time)}.{why}"
+        asked = reserved_memory(self._demand) if self._demand else 0
+        if 0 < earlier.peak_mem <= asked * _FAR_BELOW:
+            yield (
+                f"It asks for {format_amount('mem', asked)} of memory, but peaked at "
+                f"{format_amount('mem', earlier.peak_mem)} in {counted(earlier.count, 'earlier run')}."
+            )
+
+    def _give_advice(self, in_copy: InCopy, is_late: Callable[[], bool]) -> None:
+        told, case, demand = self._told, self._case, self._demand
+        until = self._reservation.moment if self._reservation else inf
+        request, now = case.job.spec.request, self._clock.now
+        ways = knobs(self._machinery, request, demand, case.earlier, now, until) if demand else []
+        advisor = Advisor(self._controller, case, self._reasons, in_copy, is_late)
+        told.advice = advisor.advise(ways)
+        if self._on_idle and not told.advice and (change := advisor.to_fit_at_all(ways)):
+            told.notes.append(f"To make it fit, though not at once, {change.text}: {change.command}")
+        if advisor.was_cut_short:
+            told.notes.append("There was no time to try every change.")
+
+    def _give_estimate(self, is_late: Callable[[], bool]) -> None:
+        told = self._told
+        if told.never:
+            told.estimate_basis = "it cannot start as it is"
+        elif by_hand := [why for code, why in _ONLY_BY_HAND.items() if code in self._codes]:
+            told.estimate_basis = by_hand[0]
+        else:
+            told.start_estimate, told.estimate_basis = estimate(self._controller, self._case, is_late)
+        if self._codes == {Code.NEW}:
+            is_next = told.start_estimate == self._clock.now
+            outlook = "which will start it" if is_next else "in which other jobs will go first"
+            told.summary = f"Job {told.job} is waiting for the next scheduling session, {outlook}."
+
+
+def _cause(reason: Reason) -> Cause:
+    return Cause(reason.code, reason.text, reason.hosts, reason.where)
+
+
+def _describe_reservation(reservation: Reservation, clock: Clock) -> str:
+    job = reservation.job
+    whose = f"Job {job.label} of {job.spec.request.user}"
+    if reservation.moment >= FAR:
+        return f"{whose} waits for jobs of unknown length. Any job that has a -W or -We may pass it."
+    return f"{whose} is due to start {clock.coming(reservation.moment)}. A job that ends by then may pass it."
