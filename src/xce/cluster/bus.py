@@ -15,6 +15,7 @@ from itertools import cycle
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 
 from xce.cluster.node import Node
@@ -157,7 +158,7 @@ class Bus:
             pump.cancel()
 
     async def _pump(self, client: Client) -> None:
-        subscriptions = {}
+        subscriptions: dict[str, Subscription] = {}
         with suppress(NatsError, OSError):
             while client.is_connected:
                 self._has_work.clear()

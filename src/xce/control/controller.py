@@ -9,6 +9,7 @@ from xce.control.commands import Commands
 from xce.control.dependencies import Dependencies
 from xce.control.gates import Gates, add_waits
 from xce.control.lifecycle import Lifecycle, orders_for
+from xce.control.quarantine import Quarantine
 from xce.control.records import Records
 from xce.model.changes import Changes, History, Snapshot, Standing
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus, Truth
@@ -16,7 +17,7 @@ from xce.model.config import Config
 from xce.model.dependency import Condition
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import WAITING, Job, Outcome, State, Term
-from xce.model.orders import Ended, Order, Report
+from xce.model.orders import AttemptId, Ended, Order, Report
 from xce.model.reasons import Code, Reason
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
@@ -49,6 +50,7 @@ class Controller:
         self._gates = Gates(records, self._dependencies, scheduler, timers)
         self._lifecycle = Lifecycle(records, self._gates, scheduler, timers)
         self._commands = Commands(records, self._dependencies, self._gates, self._lifecycle, scheduler, timers)
+        self._quarantine = Quarantine()
         self._changes = Changes()
         self._restore(snapshot.jobs)
 
@@ -107,17 +109,35 @@ class Controller:
 
     def report(self, report: Report) -> None:
         """A report about an earlier attempt, or a repeated one, is ignored."""
-        job_id, index, attempt = report.attempt
-        job = self._records.holder(job_id, index)
-        if job is None or job.run is None or job.attempt != attempt:
+        job = self.running(report.attempt)
+        if job is None:
             return
         if isinstance(report, Ended):
+            if len(self.config.hosts) > 1:  # the only host has no better one to leave its jobs to
+                self._judge_host(job, report.outcome)
             self._lifecycle.ended(job, report.outcome, report.usage)
             self._lifecycle.settle()
         else:
             job.usage = report.usage
             self.scheduler.update(job)
             self.scheduler.machinery.plugins.tell("usage_reported", job, report.usage)
+
+    def running(self, attempt: AttemptId) -> Job | None:
+        """The job, if this attempt is the one under way."""
+        job = self._records.holder(attempt.job, attempt.element)
+        return job if job and job.run and job.attempt == attempt.attempt else None
+
+    def _judge_host(self, job: Job, outcome: Outcome) -> None:
+        assert job.run
+        host = job.run.allocation.buckets[0].host
+        if why := self._quarantine.judge(host, job, outcome):
+            self.standing.quarantined_hosts[host] = why
+            self._changes.standing = self.standing
+            self.scheduler.set_quarantined(host, True)
+
+    def set_unavailable(self, host: str, why: str | None) -> None:
+        """While there is a reason, the host gets no jobs. Those that it has are left as they are."""
+        self.scheduler.set_unavailable(host, why)
 
     def report_load(self, host: str, load: Mapping[str, float]) -> None:
         self.scheduler.report_load(host, load)
@@ -168,6 +188,10 @@ class Controller:
         jobs = [self.with_waits(job) for job in self._records]
         return Snapshot(deepcopy(self.standing), jobs, self.scheduler.fair_share.everything())
 
+    def use_history(self, history: History) -> None:
+        """For a forked copy, which must not read through its parent's connection."""
+        self.history = self._records.history = history
+
     def with_waits(self, job: Job) -> Job:
         """A copy of a record whose `waits` reach to this moment."""
         result = copy(job)
@@ -203,6 +227,10 @@ class Controller:
     def find(self, ref: JobRef) -> list[Job]:
         return self._records.find(ref)
 
+    def unfinished(self, ref: JobRef) -> list[Job]:
+        """Whole records, which may stand for more elements than `ref` names. The history is not read."""
+        return self._records.unfinished(ref)
+
     def select(self, selection: Selection) -> Iterator[Job]:
         return self._records.select(selection)
 
@@ -236,7 +264,7 @@ class Controller:
         return self._dependencies.verdict(condition).truth
 
     def hosts(self) -> list[HostStatus]:
-        return status.hosts(self.scheduler)
+        return status.hosts(self.scheduler, self.standing)
 
     def queues(self) -> list[QueueStatus]:
         return status.queues(self.scheduler, self.standing, self._records)
@@ -286,6 +314,8 @@ class Controller:
         for host in self.config.expand_hosts((name,)):
             self.standing.closed_hosts[host] = closed
             self.scheduler.set_closed(host, closed)
+            if not closed and self.standing.quarantined_hosts.pop(host, None):
+                self.scheduler.set_quarantined(host, False)
         self._changes.standing = self.standing
 
     def set_queue(self, by: str, name: str, *, open: bool | None = None, active: bool | None = None) -> None:

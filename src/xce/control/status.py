@@ -3,10 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Literal
 
 from xce.model.changes import Standing
-from xce.model.cluster import HostStatus, QueueStatus
+from xce.model.cluster import HostState, HostStatus, QueueStatus
 from xce.model.errors import XceError
 from xce.model.job import Job, State
 from xce.model.spec import Request
@@ -16,7 +15,7 @@ from xce.sched.ledger import POOLS
 from xce.sched.scheduler import Scheduler
 
 
-def hosts(scheduler: Scheduler) -> list[HostStatus]:
+def hosts(scheduler: Scheduler, standing: Standing) -> list[HostStatus]:
     table, books = scheduler.machinery.table, scheduler.machinery.books
     tasks: dict[str, Counter[State]] = defaultdict(Counter)
     reserved: dict[str, Counter[str]] = defaultdict(Counter)
@@ -33,11 +32,14 @@ def hosts(scheduler: Scheduler) -> list[HostStatus]:
     statuses = []
     for number, host in enumerate(table.hosts):
         free = {name: max(0, entries[number]) for name, entries in accounts.items()}
-        status: Literal["ok", "closed_Adm", "closed_Full", "closed_Excl"] = "ok" if free["slots"] else "closed_Full"
-        if table.closed[number] or host.name in taken_whole:
+        status: HostState = "ok" if free["slots"] else "closed_Full"
+        trouble = scheduler.unavailable.get(host.name) or standing.quarantined_hosts.get(host.name, "")
+        if trouble:
+            status = "unavail" if table.unavailable[number] else "closed_Fail"
+        elif table.closed[number] or host.name in taken_whole:
             status = "closed_Adm" if table.closed[number] else "closed_Excl"
         statuses.append(
-            HostStatus(host, status, tasks[host.name], free, reserved[host.name], scheduler.load(host.name))
+            HostStatus(host, status, tasks[host.name], free, reserved[host.name], scheduler.load(host.name), trouble)
         )
     return statuses
 

@@ -91,6 +91,8 @@ def _host_in_full(status: HostStatus) -> str:
     header = "STATUS           CPUF  JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV DISPATCH_WINDOW"
     row = (status.status, status.host.cpuf, *_host_counts(status), None)
     lines = [f"HOST  {status.host.name}\n", *text.table(header, "{:<14} {:>6.2f} {:>5}" + " {:>6}" * 7, [row])]
+    if status.trouble:
+        lines.append(f"\n REASON: {status.trouble}\n")
     layout = " {:<9}" + "".join(f" {{:>{max(len(name), 8)}}}" for name in status.free)
     rows = [
         (title, *(amount(name, amounts.get(name, 0)) for name in status.free))

@@ -16,6 +16,7 @@ class Standing(Struct, omit_defaults=True):
     closed_hosts: dict[str, bool] = {}  # an administrator's word, which overrides the configuration
     open_queues: dict[str, bool] = {}
     active_queues: dict[str, bool] = {}
+    quarantined_hosts: dict[str, str] = {}  # with the reason
 
 
 class PastUse(Struct, frozen=True, array_like=True):

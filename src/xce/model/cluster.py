@@ -20,13 +20,17 @@ class Truth(Enum):
     NEVER = "never"
 
 
+HostState = Literal["ok", "unavail", "closed_Adm", "closed_Fail", "closed_Full", "closed_Excl"]
+
+
 class HostStatus(Struct, frozen=True):
     host: Host
-    status: Literal["ok", "closed_Adm", "closed_Full", "closed_Excl"]
+    status: HostState
     tasks: Mapping[State, int]  # in RUN, USUSP and SSUSP
     free: Mapping[str, int]  # slots and each consumable, in the units of `resreq.names.scale`
     reserved: Mapping[str, int]
     load: Mapping[str, float]
+    trouble: str = ""  # why it is unavailable or quarantined
 
 
 class QueueStatus(Struct, frozen=True):

@@ -115,6 +115,7 @@ class Outcome(Stored, frozen=True):
     signal: int | None = None
     term: Term | None = None
     detail: str = ""  # a sentence on the cause: the limit and the peak, the file that could not be opened
+    host_fault: bool = False  # it could not start, and nothing that its owner gave was the cause
 
 
 class Happening(StrEnum):

@@ -29,6 +29,8 @@ class Code(StrEnum):
     HOST_NOT_ASKED = "host_not_asked"
     HOST_NOT_IN_QUEUE = "host_not_in_queue"
     HOST_CLOSED = "host_closed"
+    HOST_UNAVAILABLE = "host_unavailable"
+    HOST_QUARANTINED = "host_quarantined"
     SELECT = "select"
     ACCEPT_INTERVAL = "accept_interval"
     EXCLUSIVE = "exclusive"

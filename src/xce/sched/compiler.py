@@ -169,8 +169,13 @@ class Compiler:
         if sections.cu:
             unit = self._unit_resource(sections)
             fixed.append(mask_filter(Code.COMPUTE_UNIT, f"in no {unit}", table.column(unit) != ""))
-        if table.closed.any() and not ideal:
-            fixed.append(mask_filter(Code.HOST_CLOSED, "closed by an administrator", ~table.closed))
+        for code, complaint, barred in (
+            (Code.HOST_UNAVAILABLE, "not in touch with the controller", table.unavailable),
+            (Code.HOST_CLOSED, "closed by an administrator", table.closed),
+            (Code.HOST_QUARANTINED, "quarantined, because job after job failed to start there", table.quarantined),
+        ):
+            if not ideal and barred.any():
+                fixed.append(mask_filter(code, complaint, ~barred))
         if queue.accept_interval and Ignore.ACCEPT_INTERVAL not in shape.ignore:
             resting = table.resting[queue.name]
             complaint = f"started a job of queue {queue.name} within the last {queue.accept_interval:g} s"

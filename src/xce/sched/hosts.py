@@ -74,6 +74,8 @@ class HostTable:
         self.load = {name: np.zeros(self.size) for name, kind in BUILT_IN.items() if kind is Kind.LOAD}
         self.load["it"][:] = _IDLE_MINUTES_OF_A_SILENT_HOST
         self.closed: Mask = np.array([host.closed for host in self.hosts], dtype=np.bool_)
+        self.unavailable: Mask = np.zeros(self.size, np.bool_)
+        self.quarantined: Mask = np.zeros(self.size, np.bool_)
         # For each queue with an accept interval, the hosts that started one of its jobs too recently.
         self.resting: dict[str, Mask] = {
             name: np.zeros(self.size, np.bool_) for name, queue in config.queues.items() if queue.accept_interval

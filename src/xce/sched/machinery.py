@@ -4,7 +4,7 @@ from xce.model.config import Config
 from xce.sched.books import Books
 from xce.sched.compiler import Compiler
 from xce.sched.fairshare import FairShare
-from xce.sched.hosts import HostTable
+from xce.sched.hosts import HostTable, Mask
 from xce.sched.limits import Limits
 from xce.sched.occupancy import Occupancy
 from xce.sched.placer import Placer
@@ -24,8 +24,8 @@ class Machinery:
         self.compiler = Compiler(self.books, self.limits, self.ranking, plugins.allocators)
         self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
 
-    def set_closed(self, host: int, closed: bool) -> None:
-        """Demands compiled before this are out of date."""
-        self.table.closed[host] = closed
+    def bar(self, host: int, kind: Mask, barred: bool) -> None:
+        """Set the host's entry in one of the table's masks. Demands compiled before this are out of date."""
+        kind[host] = barred
         self.compiler = Compiler(self.books, self.limits, self.ranking, self.plugins.allocators)
         self.occupancy.host_changed(host)

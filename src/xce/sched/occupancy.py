@@ -7,6 +7,7 @@ from itertools import count
 from sortedcontainers import SortedList
 
 from xce.model.job import Allocation, Bucket, Job, State
+from xce.resreq.names import scale
 from xce.sched.books import Books
 from xce.sched.fairshare import FairShare
 from xce.sched.ledger import POOLS, SLOTS, Charge
@@ -144,7 +145,20 @@ class Occupancy:
                 self._foreign[account, host] = foreign
                 books.live.take(change)
                 books.drained.take(change)
+            elif name in books.pools:
+                self._report_free(POOLS, books.pools[name], round(value * scale(name)))
+            elif name in books.table.config.resources and name in books.accounts:
+                self._report_free(books.accounts[name], host, round(value * scale(name)))
         self.host_changed(host)
+
+    def _report_free(self, account: int, entry: int, free: int) -> None:
+        """Of a site's own resource, whatever is neither free nor reserved is in use outside XCE."""
+        books, before = self._books, self._foreign.get((account, entry), 0)
+        self._foreign[account, entry] = foreign = max(0, books.live.free[account][entry] + before - free)
+        change = [(account, entry, foreign - before)]
+        books.live.take(change)
+        books.drained.take(change)
+        self._gained(change)
 
     def host_changed(self, host: int) -> None:
         self.circumstances += 1

@@ -16,6 +16,7 @@ from xce.sched.compiler import Ignore, PluginError
 from xce.sched.demand import Refusal
 from xce.sched.diagnosis import diagnose
 from xce.sched.fairshare import FairShare
+from xce.sched.hosts import Mask
 from xce.sched.lines import Entry, Line, Waits
 from xce.sched.machinery import Machinery
 from xce.sched.registry import Factories, Plugins
@@ -38,6 +39,7 @@ class Scheduler:
         self.tracer = Tracer()
         self.sessions = 0
         self.findings = Findings()
+        self.unavailable: dict[str, str] = {}  # hosts that are out of touch, and why
         self._due = False
         self._wakes: set[float] = set()
         self._loads: dict[str, Mapping[str, float]] = {}
@@ -55,6 +57,8 @@ class Scheduler:
         for name, closed in self._standing.closed_hosts.items():
             if name in table.ids:
                 table.closed[table.ids[name]] = closed
+        table.unavailable[:] = table.mask(self.unavailable)
+        table.quarantined[:] = table.mask(self._standing.quarantined_hosts)
         self._needs_refit = self._due = True
 
     def reconfigure(self, config: Config) -> None:
@@ -88,8 +92,23 @@ class Scheduler:
         return self._loads.get(host, {})
 
     def set_closed(self, host: str, closed: bool) -> None:
-        self.machinery.set_closed(self.machinery.table.ids[host], closed)
-        self._needs_refit = self._due = True
+        self._bar(host, self.machinery.table.closed, closed)
+
+    def set_unavailable(self, host: str, why: str | None) -> None:
+        if why is None:
+            self.unavailable.pop(host, None)
+        else:
+            self.unavailable[host] = why
+        self._bar(host, self.machinery.table.unavailable, why is not None)
+
+    def set_quarantined(self, host: str, quarantined: bool) -> None:
+        self._bar(host, self.machinery.table.quarantined, quarantined)
+
+    def _bar(self, host: str, kind: Mask, barred: bool) -> None:
+        number = self.machinery.table.ids.get(host)
+        if number is not None and kind[number] != barred:
+            self.machinery.bar(number, kind, barred)
+            self._needs_refit = self._due = True
 
     def queue_changed(self, name: str) -> None:
         self._needs_refit = self._due = True
