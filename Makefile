@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 CLIENTS := .venv-clients
 
-.PHONY: install demo test test-install test-clients lint bench
+.PHONY: install demo test test-cluster nats-server test-install test-clients lint bench
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -23,6 +23,13 @@ demo: install
 
 test: install
 	$(VENV)/bin/pytest -n 2
+
+# One test at a time: they hold leases of a few seconds.
+test-cluster: install
+	XCE_TEST_CLUSTER=required $(VENV)/bin/pytest -m 'not install' tests/cluster
+
+nats-server: install
+	.ci/fetch-nats-server "$(BIN)"
 
 test-install: install
 	$(VENV)/bin/pytest -m install tests/daemon/test_install.py

@@ -23,6 +23,11 @@ COMMANDS = {
     "check": ("xce.cli.resreq:check", "Show how a job script is read, without submitting it."),
     "import-lsf": ("xce.cli.import_lsf:import_lsf", "Make an xce.toml from an LSF site's configuration files."),
     "env": ("xce.cli.cluster:env", "Print the variables with which LSF's clients find the cluster."),
+    "cluster": ("xce.cli.site:cluster", "Make a cluster of many machines, and change who belongs to it."),
+    "join": ("xce.cli.site:join", "Make this machine a node of a cluster, and start it."),
+    "doctor": ("xce.cli.doctor:doctor", "Check this machine and its cluster, and say how to mend what is wrong."),
+    "backup": ("xce.cli.backup:backup", "Copy the journal to a file."),
+    "restore": ("xce.cli.backup:restore", "Put a backup in the place of a lost journal."),
     "sim": ("xce.cli.sim:sim", "Try jobs and policies on virtual hosts and time."),
 }
 

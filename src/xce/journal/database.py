@@ -59,6 +59,16 @@ def open_database(path: Path) -> sqlite3.Connection:
     return database
 
 
+def check_journal(path: Path) -> None:
+    """Raise JournalError unless `path` is a journal that this XCE can read. It is not changed."""
+    try:
+        _check(path)
+    except (sqlite3.OperationalError, OSError) as error:
+        raise JournalError(f"Cannot open the journal {path}: {error}") from error
+    except sqlite3.DatabaseError as error:
+        raise damaged(path, error) from error
+
+
 def _create(path: Path) -> None:
     """The file appears whole or not at all, so an empty one means damage, never a fresh start that reuses ids."""
     draft = Path(f"{path}.new")

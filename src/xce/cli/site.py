@@ -1,0 +1,221 @@
+"""Making and keeping a cluster of many machines."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterable
+from json import dumps
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from xce.client import wire
+from xce.cluster.node import DEFAULT_FOLDER, Node, Role
+from xce.model.configfile.hosts import expand_names
+from xce.model.configfile.values import Invalid
+from xce.model.errors import XceError
+
+try:
+    from xce.cluster.setup import joining, local, making, natsconf, service
+    from xce.cluster.setup.authority import DEFAULT_FOLDER as AUTHORITY
+    from xce.cluster.setup.authority import Authority
+    from xce.cluster.setup.plan import Plan
+except ModuleNotFoundError as error:
+    raise XceError(f"A cluster needs {error.name}. Install XCE with its extra: pip install '.[cluster]'") from None
+
+cluster = App(name="cluster", help="Make a cluster of many machines, and change who belongs to it.")
+
+Folder = Annotated[
+    Path | None,
+    Parameter(name="--dir", help="The folder of this machine's node. Default: the one your commands go to."),
+]
+Keys = Annotated[Path, Parameter(help="The folder of the cluster's signing keys.")]
+Names = Annotated[str, Parameter(help="Host names, or ranges such as 'n[001-200]'.")]
+_HERE = Path()
+
+
+@cluster.command(sort_key=1)
+def init(
+    name: str,
+    /,
+    *,
+    server: tuple[str, ...] = (),
+    controller: tuple[str, ...] = (),
+    no_jobs: bool = False,
+    config: Path | None = None,
+    source: Annotated[Path | None, Parameter(name="--from")] = None,
+    nats: tuple[str, ...] = (),
+    nats_ca: Path | None = None,
+    authority: Keys = AUTHORITY,
+) -> None:
+    """Make a cluster's keys, and here a bundle for each of its first machines.
+
+    Parameters
+    ----------
+    name
+        The cluster's name.
+    server
+        A machine that runs NATS, as NAME or NAME=ADDRESS:PORT. Give one or three. Default: this machine.
+    controller
+        A machine that runs a controller. Give any number. Default: the servers.
+    no_jobs
+        The servers and controllers run no jobs.
+    config
+        The configuration to start with.
+    source
+        A stopped private cluster's folder, or a backup, whose jobs and history the cluster takes over.
+    nats
+        ADDRESS:PORT of one of the site's own NATS servers, instead of --server. Give each of them.
+    nats_ca
+        The certificate of the authority that signed the site's servers.
+    """
+    if bool(nats) != bool(nats_ca):
+        raise XceError("--nats and --nats-ca go together: XCE must know whom to trust as the site's servers")
+    machine = os.uname().nodename
+    short = machine.partition(".")[0]
+    servers = server if server or nats else (f"{short}={machine}",)
+    plan = Plan.make(name, servers, nats, controller or ((short,) if nats else ()), not no_jobs)
+    keys = making.init(plan, authority, _HERE, config=config, source=source, site_ca=nats_ca)
+
+    print(f"The keys of {name} are in {authority}. Keep a copy: they admit hosts.")
+    if source and source.is_dir():
+        print(f"The journal has moved into {making.bundle_path(_HERE, plan.first_controller.name)}.")
+    if nats:
+        print(f"\nCopy ca.pem and {natsconf.ACCOUNT_FILE} from {keys.folder} to each NATS server, and merge this in:\n")
+        print(natsconf.for_site(name))
+    print("\nCopy each bundle to its machine, and run there as root:\n")
+    for member in plan.founders:
+        print(f"  xce join {making.bundle_path(_HERE, member.name)}    # {', '.join(member.roles)}")
+
+
+@cluster.command(sort_key=2)
+def add_host(
+    *names: Names, controller: bool = False, no_jobs: bool = False, authority: Keys = AUTHORITY, folder: Folder = None
+) -> None:
+    """Admit hosts to the running cluster, and write here a bundle for each.
+
+    Parameters
+    ----------
+    controller
+        They also run a standby controller.
+    no_jobs
+        They run no jobs. Their users can still submit them.
+    """
+    held: dict[Role, bool] = {"controller": controller, "host": not no_jobs}
+    wanted, keys, node = _expanded(names), Authority(authority), local.require_node(folder)
+    _announce(making.add_hosts(node, keys, wanted, [role for role in held if held[role]], _HERE))
+    _update_site_nats(node, keys)
+
+
+@cluster.command(sort_key=3)
+def renew(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
+    """Write here new bundles, with new certificates, for hosts that are in the cluster."""
+    _announce(making.renew(local.find_node(folder), Authority(authority), _expanded(names), _HERE))
+
+
+@cluster.command(sort_key=4)
+def revoke(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
+    """Put hosts out of the cluster. Their certificates never work again."""
+    wanted, node = _expanded(names), local.require_node(folder)
+    keys = Authority(authority) if Plan.read(node.folder).site_servers else None
+    if keys:
+        making.require_same_cluster(node, keys)
+    for name in making.revoke(node, wanted):
+        print(f"{name} is revoked")
+    if keys:
+        _update_site_nats(node, keys)
+
+
+@cluster.command(sort_key=5)
+def hosts(*, json: bool = False, folder: Folder = None) -> None:
+    """List the cluster's machines, with their roles and their health.
+
+    Parameters
+    ----------
+    json
+        Print one JSON list.
+    """
+    roster = local.ask(local.require_node(folder), "roster")
+    latest = {member["name"]: member for member in sorted(roster["members"], key=lambda member: not member["revoked"])}
+    keys = ("name", "roles", "status", "problem", "version", "last_seen")
+    rows = [{**{key: latest[name][key] for key in keys}, "leader": name == roster["leader"]} for name in sorted(latest)]
+    if json:
+        print(dumps(rows))
+        return
+    table = [("NAME", "STATUS", "ROLES", "VERSION", "NOTE"), *map(_cells, rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        print("  ".join(map(str.ljust, cells, widths)).rstrip())
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    roles = ["leader" if role == "controller" and row["leader"] else role for role in row["roles"]]
+    silent = row["status"] == "unavail" and row["last_seen"]
+    note = row["problem"] or (time.strftime("last heard %b %d %H:%M:%S", time.localtime(silent)) if silent else "")
+    return row["name"], row["status"], ",".join(roles) or "-", row["version"] or "-", note
+
+
+@cluster.command(sort_key=6)
+def start(*, folder: Folder = None) -> None:
+    """Start this machine's node, and wait until it has joined."""
+    _start(local.require_node(folder))
+
+
+@cluster.command(sort_key=7)
+def stop(*, folder: Folder = None) -> None:
+    """Stop this machine's node. Its running jobs go on."""
+    node = local.require_node(folder)
+    print(f"{node.name} has stopped" if service.stop(node) else f"{node.name} is not running")
+
+
+def join(
+    bundle: Path, /, *, folder: Annotated[Path, Parameter(name="--dir")] = DEFAULT_FOLDER, no_start: bool = False
+) -> None:
+    """Make this machine a node of a cluster, and start it.
+
+    Parameters
+    ----------
+    bundle
+        The file that 'xce cluster init', 'add-host' or 'renew' wrote for this machine.
+    folder
+        Where the node keeps its keys and its state. With another than the default, nothing outside it is changed.
+    no_start
+        Leave the start to 'xce cluster start'.
+    """
+    node = joining.install(bundle, Path(os.path.abspath(folder.expanduser())))
+    print(f"{node.name} is set up in {node.folder}. Delete every copy of {bundle.name}: it holds the node's key")
+    if node.folder != DEFAULT_FOLDER and wire.site_socket() != str(node.socket):
+        print(f"For commands to reach it: export XCE_SERVER={shlex.quote(str(node.socket))}")
+    if not no_start:
+        _start(node)
+
+
+def _start(node: Node) -> None:
+    sys.stdout.flush()
+    service.start(node)
+    if awaited := joining.await_cluster(node):
+        print(f"{node.name} has started. The cluster comes up once these have joined too: {', '.join(awaited)}")
+    else:
+        print(f"{node.name} is up in the cluster {node.settings.cluster}")
+
+
+def _expanded(patterns: Iterable[str]) -> list[str]:
+    try:
+        names = list(dict.fromkeys(name for pattern in patterns for name in expand_names(pattern)))
+    except Invalid as invalid:
+        raise XceError(f"That does not name hosts: {invalid}") from None
+    if not names:
+        raise XceError("Name at least one host")
+    return names
+
+
+def _announce(bundles: Iterable[Path]) -> None:
+    for path in bundles:
+        print(f"Copy {path} to {path.stem}, and run there as root: xce join {path}")
+
+
+def _update_site_nats(node: Node, keys: Authority) -> None:
+    if keys.plan.site_servers:
+        print(f"Copy {keys.write_site_account(making.members(node))} to each NATS server, and reload it")

@@ -1,0 +1,135 @@
+"""Checks of this machine, and of a private cluster. They need none of a cluster's libraries."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+from msgspec import Struct
+
+from xce.client import wire
+from xce.client.requests import request
+from xce.daemon.home import Home, read_config_file
+from xce.journal.database import JournalError, check_journal
+from xce.model.configfile import read_config
+from xce.model.errors import XceError
+from xce.worker import cgroups
+from xce.worker.probe import probe_host
+
+VERSION = version("xce")
+
+_PATIENCE = 10
+_LITTLE_ROOM, _NO_ROOM = 2**30, 2**26
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.glusterfs")
+
+
+class Finding(Struct, frozen=True):
+    check: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str | None = None
+
+
+def check_private(home: Home) -> Iterator[Finding]:
+    yield check_commands()
+    status = None
+    try:
+        status = _status(home)
+    except wire.ClientError as error:
+        yield Finding("daemon", "fail", str(error), f"See {home.log}")
+    except TimeoutError:
+        yield Finding("daemon", "fail", f"It has not answered in {_PATIENCE} s", f"See {home.log}")
+    else:
+        yield _check_daemon(home, status)
+    running = status["version"] if status else VERSION
+    if running == VERSION:
+        yield Finding("version", "ok", f"XCE {VERSION}")
+    else:
+        yield Finding("version", "warn", f"{VERSION} is installed, and {running} runs", "Run 'xce down' and 'xce up'")
+    yield _check_config(home)
+    if home.journal.exists():
+        yield _check_journal(home)
+    yield check_disk(home.path, "Set XCE_HOME to a folder on a local disk")
+    yield check_tracking(status["tracking"] if status else None)
+
+
+def _status(home: Home) -> Any:
+    channel = wire.connect_private(str(home.path))
+    if channel:
+        channel.socket.settimeout(_PATIENCE)
+    return channel and request("status", channel)
+
+
+def _check_daemon(home: Home, status: dict[str, Any] | None) -> Finding:
+    if status is None:
+        return Finding("daemon", "ok", f"It is not running in {home.path}. The first command starts it")
+    if status["problem"]:
+        return Finding("daemon", "fail", status["problem"], f"Make room on the disk of {home.path}, and see {home.log}")
+    return Finding("daemon", "ok", f"It is up in {home.path} (pid {status['pid']})")
+
+
+def _check_config(home: Home) -> Finding:
+    try:
+        options = home.last_options()
+        path = home.config_file(options)
+        if path:
+            read_config(read_config_file(path), str(path), probe_host(), options.slots)
+    except (XceError, OSError) as error:
+        return Finding("configuration", "fail", str(error), "Correct it: the daemon will not start as it is")
+    return Finding("configuration", "ok", str(path or "None: this machine, one queue"))
+
+
+def _check_journal(home: Home) -> Finding:
+    try:
+        check_journal(home.journal)
+    except JournalError as error:
+        return Finding("journal", "fail", str(error), "If it is damaged, run 'xce restore --replace BACKUP'")
+    return Finding("journal", "ok", str(home.journal))
+
+
+def check_commands() -> Finding:
+    found = shutil.which("bsub")
+    fix = "Put the folder that holds XCE's xce and bsub first on PATH"
+    if found is None:
+        return Finding("commands", "warn", "bsub is not on PATH", fix)
+    with suppress(OSError), open(found, "rb") as file:
+        if b"xce" in file.read(4096):
+            return Finding("commands", "ok", f"bsub is {found}")
+    return Finding("commands", "warn", f"The first bsub on PATH, {found}, is not XCE's", fix)
+
+
+def check_disk(folder: Path, move: str) -> Finding:
+    place = next(each for each in (folder, *folder.parents) if os.path.exists(each)).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    free = shutil.disk_usage(place).free
+    room = f"{free / 2**30:,.1f} GB free for {folder}"
+    if free < _LITTLE_ROOM:
+        fix = "Make room: no job starts while the journal cannot be written. Old output lies in its spool folder"
+        return Finding("disk", "fail" if free < _NO_ROOM else "warn", f"Only {room}", fix)
+    if kind.startswith(_NETWORK_FILE_SYSTEMS):
+        return Finding("disk", "warn", f"{folder} is on {kind}, where locks and syncs may not hold", move)
+    if kind in ("tmpfs", "ramfs"):
+        return Finding("disk", "warn", f"{folder} is in memory, and is lost with the machine's power", move)
+    return Finding("disk", "ok", room)
+
+
+def check_tracking(in_use: str | None = None) -> Finding:
+    """`in_use` is what a running launcher has said. Otherwise this process tries for itself."""
+    if in_use is None:
+        hierarchy = cgroups.detect(f"doctor-{os.getpid()}", set())
+        in_use = hierarchy.dialect.title if hierarchy else ""
+    if in_use.startswith("cgroup"):
+        return Finding("cgroups", "ok", f"Jobs are tracked by {in_use}")
+    return Finding(
+        "cgroups",
+        "warn",
+        "XCE makes no control groups here, so a job can overshoot its memory limit between two samples",
+        "Unset XCE_TRACKING"
+        if os.environ.get("XCE_TRACKING")
+        else "Start XCE as root, or under 'systemd-run --user --scope -p Delegate=yes'",
+    )

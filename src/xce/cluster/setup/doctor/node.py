@@ -1,0 +1,176 @@
+"""Checks of a node, and of its cluster as seen from there."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from xce.cluster.node import Node
+from xce.cluster.setup import binary
+from xce.cluster.setup.certificates import Credential, read_certificate
+from xce.cluster.setup.doctor.machine import VERSION, Finding, check_commands, check_disk, check_tracking
+from xce.cluster.setup.local import ask, holder
+from xce.cluster.setup.plan import Plan
+from xce.cluster.setup.survey import Survey, survey
+from xce.model.errors import XceError
+
+_PATIENCE = 5
+_EXPIRY_NOTICE = timedelta(days=60)
+_CLOCK_TOLERANCE = 2  # seconds
+_NAMES_SHOWN = 8
+_SYNC_CLOCKS = "Keep every machine's clock by NTP, as with 'timedatectl set-ntp true'"
+
+
+def check_node(node: Node) -> Iterator[Finding]:
+    yield check_commands()
+    if os.access(node.key, os.R_OK) or node.folder.stat().st_uid == os.geteuid():
+        yield from _check_as_owner(node)
+    else:
+        yield Finding("node", "warn", "Its certificates and NATS were not checked", "Run 'xce doctor' as root")
+    yield check_disk(node.folder, "Put the node's folder on a local disk")
+    if node.socket.exists():
+        yield from _check_roster(node)
+
+
+def _check_as_owner(node: Node) -> Iterator[Finding]:
+    if pid := holder(node.lock):
+        yield Finding("node", "ok", f"{node.name} runs in {node.folder} (pid {pid})")
+    else:
+        yield Finding("node", "fail", f"{node.name} is not running", "Run 'xce cluster start'")
+    if "host" in node.roles:
+        yield check_tracking()
+    if "server" in node.roles:
+        try:
+            yield Finding("nats-server", "ok", binary.find()[0])
+        except XceError as error:
+            detail, _, fix = str(error).partition(". ")
+            yield Finding("nats-server", "warn" if pid else "fail", detail, fix)  # the service may have another PATH
+    certificates = check_certificates(node, datetime.now(UTC))
+    yield certificates
+    if certificates.status != "fail":
+        plan = Plan.read(node.folder)
+        yield from check_nats(node, plan, survey(node, settings=bool(plan.servers)))
+
+
+def check_certificates(node: Node, now: datetime) -> Finding:
+    renew = f"Run 'xce cluster renew {node.name}' where the cluster's keys are, and 'xce join' here with the new bundle"
+    pairs = [(node.certificate, node.key)]
+    if "server" in node.roles:
+        stems = ("server", "route") if len(node.settings.servers) > 1 else ("server",)
+        pairs += [(node.folder / f"{stem}.pem", node.folder / f"{stem}.key") for stem in stems]
+    try:
+        held = {path: Credential.load(path, key).certificate for path, key in pairs}
+        held[node.ca] = read_certificate(node.ca)
+    except (XceError, OSError) as error:
+        return Finding("certificates", "fail", str(error), renew)
+    for path, certificate in held.items():
+        if now < certificate.not_valid_before_utc:
+            detail = f"{path} is not valid until {certificate.not_valid_before_utc:%Y-%m-%d}, so this clock is behind"
+            return Finding("certificates", "fail", detail, _SYNC_CLOCKS)
+    end, path = min((certificate.not_valid_after_utc, path) for path, certificate in held.items())
+    if end < now:
+        return Finding("certificates", "fail", f"{path} expired on {end:%Y-%m-%d}", renew)
+    for _, key in pairs:
+        if key.stat().st_mode & 0o077:
+            fix = f"Run 'chmod 600 {key}'. If it may have been copied, revoke the host and add it again"
+            return Finding("certificates", "fail", f"Other users may use {key}", fix)
+    if end < now + _EXPIRY_NOTICE:
+        return Finding("certificates", "warn", f"{path} expires on {end:%Y-%m-%d}", renew)
+    return Finding("certificates", "ok", f"Valid until {end:%Y-%m-%d}")
+
+
+def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
+    for url in node.settings.servers:
+        if cause := found.failures.get(url):
+            serves = 2 * len(found.versions) > len(node.settings.servers)
+            yield Finding("nats", "warn" if serves else "fail", cause, _way_in(node, plan, url, cause))
+        elif (version := found.versions[url]) < binary.ADVISED:
+            detail = f"{url} is version {binary.dotted(version)}, which has known faults of authentication"
+            yield Finding("nats", "warn", detail, f"Upgrade it to {binary.dotted(binary.ADVISED)} or later")
+        else:
+            yield Finding("nats", "ok", f"{url} is version {binary.dotted(version)}")
+    if "controller" in node.roles and found.versions:
+        yield _check_sync(plan, found)
+        yield _check_stream(node, found)
+    if astray := [name for name, each in found.settings.items() if abs(each.clock_offset) > _CLOCK_TOLERANCE]:
+        yield Finding("clocks", "warn", f"This clock differs from that of the server {_listed(astray)}", _SYNC_CLOCKS)
+
+
+def _way_in(node: Node, plan: Plan, url: str, cause: str) -> str:
+    if "authorization" in cause.lower():
+        if plan.site_servers:
+            return "Give the server the xce-account.conf from the cluster's keys, and reload it"
+        return f"If 'xce cluster hosts' shows {node.name} as revoked, add it again with 'xce cluster add-host'"
+    if "certificate" in cause.lower() or "ssl" in cause.lower():
+        return "Run 'xce doctor' on that server, and check that the address leads to this cluster's"
+    if "version" in cause:
+        return f"Upgrade it to {binary.dotted(binary.ADVISED)} or later"
+    start = "Start that server" if plan.site_servers else "Run 'xce cluster start' on that server"
+    return f"{start}, and check that its name resolves and that no firewall bars port {url.rpartition(':')[2]}"
+
+
+def _check_sync(plan: Plan, found: Survey) -> Finding:
+    if lax := [name for name, each in found.settings.items() if not each.syncs_always]:
+        detail = f"{_listed(lax)} acknowledges writes before they are on disk"
+        return Finding("sync", "fail", detail, "Run 'xce cluster stop' and 'start' there, which rewrites nats.conf")
+    if not found.settings:
+        detail = "A site's servers do not tell how they sync" if plan.site_servers else "No server told how it syncs"
+        return Finding("sync", "warn", detail, "Check that each has 'sync_interval: always' under jetstream")
+    return Finding("sync", "ok", f"Each write is synced on {_listed(sorted(found.settings))}")
+
+
+def _check_stream(node: Node, found: Survey) -> Finding:
+    if found.has_journal is None or (not found.has_journal and node.seed.exists()):
+        fix = "Start the other servers, and let them reach each other 2000 above the clients' port (6222)"
+        return Finding("journal", "fail", "JetStream does not answer, or has too few servers", fix)
+    if not found.has_journal:
+        fix = "In a new cluster, start the first controller. Otherwise run 'xce restore' on the one that last led"
+        return Finding("journal", "fail", "Its stream does not exist", fix)
+    if found.lagging:
+        return Finding("journal", "warn", f"The copy on {_listed(found.lagging)} is behind", "Run 'xce doctor' there")
+    return Finding("journal", "ok", "Every copy of its stream is current")
+
+
+def _check_roster(node: Node) -> Iterator[Finding]:
+    before = time.time()
+    try:
+        roster = ask(node, "roster", _PATIENCE)
+    except XceError as error:
+        yield Finding("leader", "fail", str(error), "Mend what is listed above, then run 'xce doctor' on a controller")
+    else:
+        yield from check_members(node, roster, before, time.time())
+
+
+def check_members(node: Node, roster: dict[str, Any], asked: float, answered: float) -> Iterator[Finding]:
+    members = [member for member in roster["members"] if not member["revoked"]]
+    heard = [member for member in members if member["status"] == "ok"]
+    yield Finding("leader", "ok", f"{roster['leader']} leads")
+
+    for status, detail, fix in (
+        ("unavail", "Not heard from lately", "Run 'xce doctor' there"),
+        ("never_joined", "Yet to join", "Run 'xce join BUNDLE' there, or 'xce cluster revoke' here"),
+        ("refused", "Refused", "'xce cluster hosts' has the reason"),
+    ):
+        if names := [member["name"] for member in members if member["status"] == status]:
+            yield Finding("hosts", "warn", f"{detail}: {_listed(names)}", fix)
+    if len(heard) == len(members):
+        yield Finding("hosts", "ok", f"{len(heard)} of {len(members)} are heard from")
+
+    if other := [f"{member['name']} ({member['version']})" for member in heard if member["version"] != VERSION]:
+        fix = "Install one version everywhere, then run 'xce cluster stop' and 'start' on those machines"
+        yield Finding("version", "warn", f"XCE {VERSION} is installed here, and another runs on {_listed(other)}", fix)
+    else:
+        yield Finding("version", "ok", f"XCE {VERSION}")
+
+    offsets = {member["name"]: member["clock_offset"] or 0 for member in heard}
+    offsets[node.name] = min(max(asked - roster["now"], 0), answered - roster["now"])  # the least that it can be
+    if astray := [f"{name} ({offset:+.0f} s)" for name, offset in offsets.items() if abs(offset) > _CLOCK_TOLERANCE]:
+        yield Finding("clocks", "warn", f"Apart from the leader's: {_listed(astray)}", _SYNC_CLOCKS)
+    else:
+        yield Finding("clocks", "ok", f"Within {_CLOCK_TOLERANCE} s of the leader's")
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -1,0 +1,62 @@
+"""Writing files that hold keys."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
+    """The file appears whole and durable, or not at all, and is never open to more than `mode` allows."""
+    try:
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".xce-")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+            os.fchmod(descriptor, mode)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def write(path: Path, content: bytes, mode: int = 0o600) -> None:
+    with replacing(path, mode) as file:
+        file.write(content)
+
+
+def make_folder(path: Path, mode: int) -> None:
+    """Missing parents are open to all, whatever the umask: users reach a node's socket through them."""
+    if not path.parent.exists():
+        make_folder(path.parent, 0o755)
+    path.mkdir(mode, exist_ok=True)
+    path.chmod(mode)
+
+
+@contextmanager
+def scratch(parent: Path) -> Iterator[Path]:
+    """A private folder on the disk of `parent`, since /tmp may be too small for a journal."""
+    try:
+        folder = tempfile.mkdtemp(dir=parent, prefix=".xce-")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(parent)) from None
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

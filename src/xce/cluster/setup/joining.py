@@ -1,0 +1,104 @@
+"""Making this machine a node."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+from xce.client import wire
+from xce.cluster.node import DEFAULT_FOLDER, FILE_NAME, Node
+from xce.cluster.setup import binary, bundle, files, service
+from xce.cluster.setup.local import ask
+from xce.cluster.setup.plan import Address, Plan
+from xce.model.errors import XceError
+
+_PATIENCE = 40
+_FOUNDING_PATIENCE = 300
+
+
+def install(path: Path, folder: Path) -> Node:
+    """Unpack a bundle in `folder`. A node that runs there is stopped, to take its new certificates."""
+    if not path.is_file():
+        raise XceError(f"There is no bundle at {path}")
+    present = Node.read(folder) if (folder / FILE_NAME).exists() else None
+    if not present and folder.exists() and any(entry.name != "lost+found" for entry in folder.iterdir()):
+        raise XceError(f"{folder} is neither empty nor a node's folder. Name another with --dir")
+    if folder.exists() and folder.stat().st_uid != os.geteuid():
+        raise XceError(f"{folder} is another user's. Run this as its owner, or name another folder with --dir")
+    try:
+        files.make_folder(folder, 0o711 if os.geteuid() == 0 else 0o700)  # root serves all users, through its socket
+    except PermissionError:
+        raise XceError(f"Only root may write {folder}. For a cluster of your own, name a folder with --dir") from None
+    with bundle.unpacked(path, folder) as new:
+        if "server" in new.roles:
+            binary.find()
+        if present:
+            _require_same(present, new)
+            service.stop(present)
+        node = bundle.install(new, folder)
+    service.install(node)
+    if node.folder == DEFAULT_FOLDER:
+        site_file = Path(wire.SITE_FILE)
+        files.make_folder(site_file.parent, 0o755)
+        files.write(site_file, os.fsencode(node.socket) + b"\n", 0o644)
+    return node
+
+
+def _require_same(present: Node, new: Node) -> None:
+    if Plan.read(present.folder).founders != Plan.read(new.folder).founders:
+        whose = f"{present.name} of another cluster, {present.settings.cluster}"
+    elif present.name != new.name:
+        whose = f"{present.name}, and the bundle is for {new.name}"
+    else:
+        return
+    raise XceError(f"{present.folder} holds the node {whose}. Stop it and move the folder away, or give another --dir")
+
+
+def await_cluster(node: Node) -> list[str]:
+    """Wait until the leader has heard from the node. Or return the founders without which there is no leader yet."""
+    plan = Plan.read(node.folder)
+    if node.token in (founder.token for founder in plan.founders) and (awaited := _awaited(node, plan)):
+        return awaited
+    deadline, cause = time.monotonic() + _PATIENCE, "no controller has answered"
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            own = next((each for each in ask(node, "roster", left)["members"] if each["token"] == node.token), None)
+        except XceError as error:
+            cause = str(error)
+        else:
+            if own and own["status"] == "ok":
+                return []
+            cause = (own and own["problem"]) or "the controller has not heard from it"
+        time.sleep(0.2)
+    raise XceError(
+        f"{node.name} runs and keeps trying, but has not joined after {_PATIENCE} s ({cause}). "
+        f"Run 'xce doctor', and see {service.log_of(node)}"
+    )
+
+
+def _awaited(node: Node, plan: Plan) -> list[str]:
+    absent = [name for name, address in plan.servers.items() if name != node.name and not _is_open(address)]
+    first = plan.first_controller.name
+    if first in absent and not node.journal.exists():
+        return absent
+    # A new stream needs all of its servers, and one that exists a majority.
+    return absent if node.seed.exists() or 2 * len(absent) > len(plan.servers) else []
+
+
+def _is_open(address: Address) -> bool:
+    try:
+        socket.create_connection((address.host, address.port), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def await_founding(node: Node) -> None:
+    """Start a controller that has a seed, and wait until the cluster serves from it."""
+    service.start(node)
+    deadline = time.monotonic() + _FOUNDING_PATIENCE
+    while node.seed.exists():
+        if time.monotonic() > deadline:
+            raise XceError(f"The stream is not rebuilt yet. {node.name} keeps trying; see {service.log_of(node)}")
+        time.sleep(0.1)
+    await_cluster(node)

@@ -1,0 +1,62 @@
+"""This machine's node: where it is, whether it runs, and how to ask it something."""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xce.client import wire
+from xce.client.requests import request
+from xce.cluster.node import DEFAULT_FOLDER, FILE_NAME, Node
+from xce.model.errors import XceError
+
+PATIENCE = 60  # outlasts a failover
+
+
+def find_node(folder: Path | None) -> Node | None:
+    """The node in `folder`, or else the one that this user's commands go to. None means a private cluster."""
+    if folder:
+        return Node.read(folder.expanduser())
+    socket = wire.site_socket()
+    if socket is None:
+        joined = not os.environ.get("XCE_HOME") and os.path.exists(DEFAULT_FOLDER / FILE_NAME)
+        return Node.read(DEFAULT_FOLDER) if joined else None
+    for candidate in (Path(socket).parent, DEFAULT_FOLDER):
+        if os.path.exists(candidate / FILE_NAME) and (node := Node.read(candidate)).socket == Path(socket).absolute():
+            return node
+    raise XceError(f"Your commands go to {socket}, which is not in a node's folder. Name the folder with --dir")
+
+
+def require_node(folder: Path | None) -> Node:
+    node = find_node(folder)
+    if node is None:
+        raise XceError("This machine has joined no cluster. Run 'xce join BUNDLE', or name a node's folder with --dir")
+    return node
+
+
+def holder(lock: Path) -> int | None:
+    """The id of the process that holds a lock file, or 0 if it has yet to write it."""
+    with suppress(FileNotFoundError), lock.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return int(file.read().strip() or 0)
+    return None
+
+
+def ask(node: Node, name: str, patience: float = PATIENCE, /, **arguments: object) -> Any:
+    """A request to the leader, through the node's socket. Every failure is an XceError."""
+    try:
+        channel = wire.Channel(str(node.socket))
+    except OSError as error:
+        raise XceError(
+            f"Cannot reach {node.socket}: {error.strerror}. Start the node with 'xce cluster start'"
+        ) from None
+    channel.socket.settimeout(patience)
+    try:
+        return request(name, channel, **arguments)
+    except TimeoutError:
+        raise XceError(f"No controller has answered in {patience:g} s") from None
+    except wire.ClientError as error:
+        raise XceError(str(error)) from None

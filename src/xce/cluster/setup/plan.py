@@ -1,0 +1,142 @@
+"""What is decided when a cluster is made: its name, its NATS servers and its first machines."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from xce.cluster.node import Role
+from xce.model.errors import XceError
+
+FILE_NAME = "plan.json"
+DEFAULT_PORT = 4222
+ROUTE_OFFSET = 2000  # servers reach each other this far above the clients' port, as NATS's own 4222 and 6222
+
+_CLUSTER = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
+_LABEL = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+_HOST = re.compile(rf"{_LABEL}(\.{_LABEL})*")
+_MAX_HOST = 240  # leaves room for the bundle's suffix in a file name
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^:\[\]]+))(?::(?P<port>[0-9]{1,5}))?")
+
+
+class Member(Struct, frozen=True):
+    """A line of the roster, as far as NATS is concerned."""
+
+    token: str
+    name: str
+    roles: tuple[Role, ...]
+    revoked: bool = False
+
+    @classmethod
+    def new(cls, name: str, roles: Sequence[Role]) -> Member:
+        """Each token is new, so adding a name again does not revive its revoked certificate."""
+        return cls(f"{host_name(name).replace('.', '-')[:48]}-{secrets.token_hex(4)}", name, tuple(roles))
+
+
+class Address(Struct, frozen=True):
+    host: str
+    port: int = DEFAULT_PORT
+
+    @classmethod
+    def parse(cls, text: str) -> Address:
+        match = _ADDRESS.fullmatch(re.sub(r"^(tls|nats)://", "", text))
+        host = match and (match["v6"] or match["host"])
+        if not match or not host or not (_is_ip(host) or (_HOST.fullmatch(host) and len(host) <= _MAX_HOST)):
+            raise XceError(f"{text!a} is not an address. Write it as head1, 192.0.2.1:4222 or [2001:db8::1]:4222")
+        port = int(match["port"] or DEFAULT_PORT)
+        if not 0 < port < 2**16 - ROUTE_OFFSET:
+            raise XceError(f"The port in {text!a} must be from 1 to {2**16 - ROUTE_OFFSET - 1}")
+        return cls(host, port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def route(self) -> Address:
+        return Address(self.host, self.port + ROUTE_OFFSET)
+
+    @property
+    def listener(self) -> Address:
+        """Every interface, since the address may be a router's or an alias. Only loopback stays as it is."""
+        if self.host == "localhost" or (_is_ip(self.host) and ipaddress.ip_address(self.host).is_loopback):
+            return self
+        return Address("::" if ":" in self.host else "0.0.0.0", self.port)
+
+
+class Plan(Struct, frozen=True):
+    cluster: str
+    servers: dict[str, Address]  # those that XCE runs, by node
+    site_servers: tuple[Address, ...]  # or those that the site runs
+    founders: tuple[Member, ...]
+
+    @classmethod
+    def make(
+        cls, cluster: str, servers: Sequence[str], site_servers: Sequence[str], controllers: Sequence[str], jobs: bool
+    ) -> Plan:
+        """From the words of `xce cluster init`. A server is NAME or NAME=ADDRESS."""
+        if not _CLUSTER.fullmatch(cluster):
+            raise XceError(f"{cluster!a} cannot name a cluster. Use up to 40 letters, digits, dashes and underscores")
+        own = dict(map(_server, servers))
+        site = tuple(map(Address.parse, site_servers))
+        if own and site:
+            raise XceError("Give --server for NATS servers that XCE runs, or --nats for the site's own, but not both")
+        taken = [*site, *own.values(), *(address.route for address in own.values())]
+        if len(own) < len(servers) or len(set(taken)) < len(taken):
+            raise XceError("Each server needs a name and an address of its own")
+        if not site and len(own) not in (1, 3):
+            raise XceError(f"A cluster has one server, or three to survive the loss of one. You named {len(own)}")
+        leading = controllers or list(own)
+        founders = []
+        for name in dict.fromkeys([*leading, *own]):
+            held: dict[Role, bool] = {"server": name in own, "controller": name in leading, "host": jobs}
+            founders.append(Member.new(name, [role for role in held if held[role]]))
+        return cls(cluster, own, site, tuple(founders))
+
+    @classmethod
+    def read(cls, folder: Path) -> Plan:
+        try:
+            return msgspec.json.decode((folder / FILE_NAME).read_bytes(), type=cls)
+        except msgspec.DecodeError as error:
+            raise XceError(f"{folder / FILE_NAME} is damaged: {error}") from None
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        return tuple(f"tls://{address}" for address in self.site_servers or self.servers.values())
+
+    @property
+    def first_controller(self) -> Member:
+        """The one that carries the seed, and so makes the journal."""
+        return self.founders[0]
+
+
+def host_name(text: str) -> str:
+    if not _HOST.fullmatch(text) or len(text) > _MAX_HOST:
+        raise XceError(f"{text[:80]!a} cannot name a host. Use letters, digits, dots, dashes and underscores")
+    if text == "localhost":
+        raise XceError("A host cannot be named localhost. Give it a name of its own; for a server, NAME=localhost")
+    return text
+
+
+def _server(text: str) -> tuple[str, Address]:
+    name, named, address = text.partition("=")
+    parsed = Address.parse(address if named else name)
+    if not named and _is_ip(parsed.host):
+        raise XceError(f"Give the server at {text} a name, as in --server head={text}")
+    return host_name(name if named else parsed.host), parsed
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return "%" not in host

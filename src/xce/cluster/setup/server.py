@@ -1,0 +1,97 @@
+"""The server role: runs nats-server, and keeps its users the same as the roster."""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from xce.cluster.node import Node
+from xce.cluster.setup import binary, files, natsconf
+from xce.cluster.setup.local import ask
+from xce.cluster.setup.plan import Member, Plan
+from xce.model.errors import XceError
+
+log = logging.getLogger("xce")
+
+CONFIG_FILE = "nats.conf"
+_MEMBERS_FILE = "nats-members.json"
+_POLL_INTERVAL = 2
+_PATIENCE = 10
+_PR_SET_PDEATHSIG = 1
+
+
+class Users:
+    """Kept on disk, since the roster can be read only through NATS."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self._folder, self._plan = folder, plan
+        self.members = {member.token: member for member in plan.founders}
+        if (path := folder / _MEMBERS_FILE).exists():
+            try:
+                self.members = msgspec.json.decode(path.read_bytes(), type=dict[str, Member])
+            except msgspec.DecodeError as error:
+                raise XceError(f"{path} is damaged ({error}). Delete it, and the roster will fill it again") from None
+        self._write(self.members)
+
+    def follow(self, roster: Iterable[Member]) -> bool:
+        """Whether anything changed. A revocation is for good, even if the journal is restored to before it."""
+        members = {member.token: member for member in roster}
+        members |= {token: member for token, member in self.members.items() if member.revoked}
+        members |= {founder.token: founder for founder in self._plan.founders if founder.token not in members}
+        if members == self.members:
+            return False
+        self._write(members)
+        self.members = members
+        return True
+
+    def _write(self, members: dict[str, Member]) -> None:
+        account = natsconf.account(self._plan.cluster, members.values(), surveyed=True)
+        files.write(self._folder / _MEMBERS_FILE, msgspec.json.encode(members))
+        files.write(self._folder / natsconf.ACCOUNT_FILE, account.encode())
+
+
+def main(node: Node) -> None:
+    """Returns when told to stop. The server's own end is an error, after which the role is started again."""
+    program, version = binary.find()
+    plan = Plan.read(node.folder)
+    users = Users(node.folder, plan)
+    files.write(node.folder / CONFIG_FILE, os.fsencode(natsconf.server(plan, node.name, node.folder)))
+
+    stopping = threading.Event()
+    server = subprocess.Popen([program, "--config", node.folder / CONFIG_FILE], preexec_fn=_die_with_parent)
+
+    def stop(*_: object) -> None:
+        stopping.set()
+        server.terminate()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    log.info("nats-server %s is process %d", binary.dotted(version), server.pid)
+    threading.Thread(target=_follow_roster, args=(node, users, server, stopping), daemon=True).start()
+    code = server.wait()
+    if not stopping.is_set():
+        raise XceError(f"nats-server ended with code {code}")
+
+
+def _follow_roster(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:
+    while not stopping.wait(min(_POLL_INTERVAL, node.timing.heartbeat)):
+        try:
+            roster = msgspec.convert(ask(node, "roster", _PATIENCE)["members"], list[Member])
+        except XceError:
+            continue  # the agent tells of an absent leader
+        try:
+            if users.follow(roster):
+                server.send_signal(signal.SIGHUP)  # NATS then also drops the connections of users that are gone
+        except OSError as error:
+            log.error("Cannot bring NATS's users up to date: %s", error)
+
+
+def _die_with_parent() -> None:
+    """A server that nobody keeps in step would go on admitting revoked hosts, and hold the port against the next."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
