@@ -314,7 +314,8 @@ class Controller:
         for host in self.config.expand_hosts((name,)):
             self.standing.closed_hosts[host] = closed
             self.scheduler.set_closed(host, closed)
-            if not closed and self.standing.quarantined_hosts.pop(host, None):
+            if not closed and host in self.standing.quarantined_hosts:
+                del self.standing.quarantined_hosts[host]
                 self.scheduler.set_quarantined(host, False)
         self._changes.standing = self.standing
 

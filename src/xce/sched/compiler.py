@@ -156,7 +156,8 @@ class Compiler:
     def _filters(self, shape: _Shape, queue: Queue, sections: Primary) -> tuple[tuple[Filter, ...], tuple[Filter, ...]]:
         """Those that never change, and those that do."""
         table, ideal = self._table, Ignore.CIRCUMSTANCES in shape.ignore
-        fixed, filters = [], []
+        fixed: list[Filter] = []
+        filters: list[Filter] = []
         if shape.hosts:
             fixed.append(mask_filter(Code.HOST_NOT_ASKED, "not among the hosts asked for", table.mask(shape.hosts)))
         if queue.hosts:
