@@ -1,0 +1,113 @@
+"""`python -m xce.cluster FOLDER [ROLE]`: runs a node in the foreground, each role in a process of its own.
+
+SIGTERM stops the node, and leaves its jobs running.
+"""
+
+import asyncio
+import ctypes
+import fcntl
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xce.cluster.node import Node
+from xce.cluster.tasks import first_of
+from xce.model.errors import XceError
+
+log = logging.getLogger("xce")
+
+_ROLES = ("agent", "controller", "server")  # in the order in which they stop: the first two take leave through the last
+_RESTART_PAUSE = 1
+_STOP_PATIENCE = 35
+_PR_SET_PDEATHSIG = 1
+
+
+def main(folder: Path, role: str | None) -> None:
+    node = Node.read(folder)
+    _lock(node.folder / f"{role}.lock" if role else node.lock)
+    os.chdir("/")
+    os.umask(0o077)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and none would be used
+    if role == "server":
+        from xce.cluster.setup import server
+
+        server.main(node)
+    elif role == "controller":
+        from xce.cluster import candidate
+
+        asyncio.run(_until_stopped(candidate.run(node)))
+    elif role == "agent":
+        from xce.cluster.agent import run
+
+        asyncio.run(_until_stopped(run(node)))
+    else:
+        asyncio.run(_until_stopped(_supervise(node)))
+
+
+def _lock(path: Path) -> None:
+    """Held until the process ends."""
+    lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise XceError(f"Process {path.read_text().strip()} holds {path}: it is running already") from None
+    os.ftruncate(lock, 0)
+    os.write(lock, b"%d\n" % os.getpid())
+
+
+async def _until_stopped(work: Coroutine[Any, Any, None]) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    await first_of(stopping.wait(), work)
+
+
+async def _supervise(node: Node) -> None:
+    keepers = [asyncio.create_task(_keep_running(node, role)) for role in _ROLES if role in ("agent", *node.roles)]
+    try:
+        await asyncio.wait(keepers, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for keeper in keepers:
+            keeper.cancel()
+            with suppress(asyncio.CancelledError):
+                await keeper
+
+
+async def _keep_running(node: Node, role: str) -> None:
+    command = (sys.executable, "-P", "-X", "utf8", "-m", "xce.cluster", node.folder, role)
+    while True:
+        process = await asyncio.create_subprocess_exec(*command, process_group=0, preexec_fn=_die_with_parent)
+        try:
+            log.warning("The %s ended with status %d, and is started again", role, await process.wait())
+        except asyncio.CancelledError:
+            with suppress(ProcessLookupError):
+                process.terminate()
+                try:
+                    await asyncio.wait_for(process.wait(), _STOP_PATIENCE)
+                except TimeoutError:
+                    process.kill()
+            raise
+        await asyncio.sleep(_RESTART_PAUSE)
+
+
+def _die_with_parent() -> None:
+    """Or a killed node's roles would hold their locks against the next one's."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[2:] not in ([], *([role] for role in _ROLES)):
+        sys.exit(f"Usage: python -m xce.cluster FOLDER [{' | '.join(_ROLES)}]")
+    chosen = next(iter(sys.argv[2:]), None)
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {chosen or 'node'} %(levelname)s %(message)s")
+    logging.raiseExceptions = False  # a full disk
+    try:
+        main(Path(sys.argv[1]), chosen)
+    except (XceError, OSError) as error:
+        sys.exit(str(error))
+    os._exit(0)  # freeing a million jobs takes seconds

@@ -1,0 +1,197 @@
+"""Every node's daemon: it serves the local users through the leader, and on a host it runs the jobs."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xce.client import wire
+from xce.cluster import config_file, peek
+from xce.cluster.bus import Bus
+from xce.cluster.dispatch import Dispatch
+from xce.cluster.link import Link
+from xce.cluster.messages import Arrival, Credit, Data, Down, Leaving, Open, Setup, Shut
+from xce.cluster.node import Node
+from xce.cluster.site_report import SiteReport
+from xce.cluster.tasks import first_of
+from xce.cluster.tunnels import Tunnels, join
+from xce.cluster.uplink import Sample, Uplink
+from xce.daemon.connection import FIRST_FRAME_PATIENCE, Connection, Gone, allow_many_descriptors, user_name
+from xce.daemon.home import write_whole
+from xce.model.errors import XceError
+from xce.worker import lease
+from xce.worker.probe import LoadSampler
+from xce.worker.sockets import listen
+
+log = logging.getLogger("xce")
+
+SERVICES: dict[str, Callable[[Node, Connection], Awaitable[None]]] = {
+    config_file.SERVICE: config_file.serve,
+    peek.SERVICE: peek.serve,
+}
+"""What the leader may call on a node."""
+
+_BACKLOG = 4096
+_FAREWELL_PATIENCE = 1
+
+
+class Agent:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._bus = Bus(node)
+        self._uplink = Uplink(self._bus, _machine_id(node.folder), self, self._sample)
+        self._dispatch = Dispatch(node, self._uplink.start_over) if "host" in node.roles else None
+        self._site = SiteReport(node)
+        self._sampler = LoadSampler()
+        self._tunnels: Tunnels | None = None
+        self._news = asyncio.Event()  # of the leader
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        connection = asyncio.create_task(self._bus.run())
+        work = [self._uplink.run(), self._site.run()]
+        if self._dispatch:
+            await self._dispatch.connect()
+            work.append(self._dispatch.keep_connected())
+        allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
+        server = await self._listen()
+        try:
+            await first_of(asyncio.shield(connection), *work)
+        finally:
+            server.close()
+            await self._take_leave()
+            connection.cancel()
+
+    async def _listen(self) -> asyncio.Server:
+        path = self._node.socket
+        path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        sock = listen(path)
+        path.chmod(0o666 if os.geteuid() == 0 else 0o600)
+        loop = asyncio.get_running_loop()
+        return await loop.create_unix_server(lambda: Connection(self._on_client), sock=sock, backlog=_BACKLOG)
+
+    async def _take_leave(self) -> None:
+        if link := self._uplink.link:
+            link.put(Leaving())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FAREWELL_PATIENCE):
+                    while link.backlog:
+                        await asyncio.sleep(0.02)
+        if self._dispatch:
+            await self._dispatch.close()
+
+    def _sample(self) -> Sample:
+        try:
+            return self._sampler.sample() if self._dispatch else {}, self._site.values
+        except OSError:
+            return {}, self._site.values
+
+    # What the leader says
+
+    def on_session(self, link: Link[Down] | None) -> None:
+        if self._tunnels:
+            self._tunnels.close()
+        self._tunnels = link and Tunnels(link, self._on_call, is_leader=False)
+        if link:
+            arrival = Arrival(str(self._node.conf_dir))
+            if self._dispatch:
+                self._dispatch.begin(link, arrival)
+            else:
+                link.put(arrival)
+
+    def on_message(self, message: Down) -> None:
+        if isinstance(message, (Open, Data, Credit, Shut)):
+            assert self._tunnels
+            self._tunnels.take(message)
+        elif isinstance(message, Setup):
+            self._set_up(message)
+        elif self._dispatch:
+            self._dispatch.obey(message)
+
+    def on_lease(self, until: float) -> None:
+        self._news.set()
+        if self._dispatch:
+            try:
+                lease.extend(self._node.host_lease, until)
+            except OSError as error:
+                log.error("Cannot extend the lease, so rerunnable jobs will be stopped: %s", error)
+
+    def on_revoked(self) -> None:
+        if self._dispatch:
+            self._dispatch.end_all_jobs("The host has been revoked.")
+
+    def _set_up(self, setup: Setup) -> None:
+        if self._dispatch:
+            self._dispatch.configure(setup.settings)
+        try:
+            for name, text in setup.conf_files.items():
+                write_whole(self._node.conf_dir / name, os.fsencode(text))
+            for path in (self._node.conf_dir, *self._node.conf_dir.rglob("*")):  # every user's clients read them
+                path.chmod(0o755 if path.is_dir() else 0o644)
+        except OSError as error:
+            log.warning("Cannot write lsf.conf: %s", error)
+
+    def _on_call(self, opening: Open, leader: Connection) -> None:
+        async def serve() -> None:
+            if opening.service not in SERVICES:
+                raise XceError(f"Host {self._node.name} has no service {opening.service}. Upgrade its XCE")
+            await SERVICES[opening.service](self._node, leader)
+
+        self._attend(leader, serve())
+
+    # Local users
+
+    def _on_client(self, client: Connection) -> None:
+        self._attend(client, self._pass_on(client))
+
+    async def _pass_on(self, client: Connection) -> None:
+        is_daemon = client.uid == os.geteuid()
+        if not is_daemon and os.geteuid() != 0:  # it could run the job as nobody but itself
+            raise XceError(f"This node serves only {user_name(os.geteuid())}, because it was not started by root")
+        async with asyncio.timeout(FIRST_FRAME_PATIENCE):
+            kind, payload = await client.receive(wire.CALL + wire.REQUEST + wire.JOB)
+        timing = self._node.timing
+        tunnels = await self._await_leader(3 * timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2)
+        if client.is_lost and kind == wire.CALL:
+            return
+        leader = tunnels.open(user_name(client.uid), is_daemon=is_daemon)
+        leader.post(kind, payload)
+        if kind == wire.CALL:  # a job's last words must still be passed on, but not a client's unread input
+            client.on_hang_up = leader.abort
+        await join(client, leader)
+
+    async def _await_leader(self, patience: float) -> Tunnels:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while not self._uplink.is_live and not self._uplink.refusal:
+                    self._news.clear()
+                    await self._news.wait()
+        if not (self._uplink.is_live and self._tunnels):
+            raise XceError(f"Cannot reach the cluster from {self._node.name}: {self._uplink.problem}")
+        return self._tunnels
+
+    def _attend(self, connection: Connection, work: Coroutine[Any, Any, None]) -> None:
+        async def attend() -> None:
+            try:
+                await work
+            except (Gone, TimeoutError):
+                pass
+            except (XceError, OSError) as error:
+                connection.post(wire.REFUSAL, str(error).encode(errors="backslashreplace"))
+            finally:
+                connection.close()
+
+        task = asyncio.create_task(attend())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+async def run(node: Node) -> None:
+    await Agent(node).run()
+
+
+def _machine_id(folder: Path) -> str:
+    return f"{os.uname().nodename} {folder} {folder.stat().st_ino}"

@@ -1,0 +1,100 @@
+"""The controller's role: follow the journal, lead when nobody does, and follow again when deposed."""
+
+import asyncio
+import logging
+import os
+from contextlib import closing
+
+from msgspec import msgpack
+
+from xce.cluster.bus import Bus, Unreachable
+from xce.cluster.chain import Record
+from xce.cluster.config_file import follow_config
+from xce.cluster.founding import found
+from xce.cluster.leader import HOST_LEASE, Leader, longest_host_lease
+from xce.cluster.lease import Lease
+from xce.cluster.node import Node
+from xce.cluster.replica import Replica
+from xce.cluster.roster import Roster, config_text
+from xce.cluster.streams import Fenced, NoStream
+from xce.cluster.tasks import first_of
+from xce.daemon.connection import user_name
+from xce.daemon.engine import load_controller
+from xce.model.changes import Changes
+from xce.model.errors import XceError
+
+log = logging.getLogger("xce")
+
+_POLL_INTERVAL = 0.2
+_PAUSE_AFTER_FAILURE = 3  # seconds in which another controller can take the lease
+
+
+async def run(node: Node) -> None:
+    bus = Bus(node)
+    connection = asyncio.create_task(bus.run())
+    try:
+        await first_of(asyncio.shield(connection), _take_turns(bus))
+    finally:
+        connection.cancel()
+
+
+async def _take_turns(bus: Bus) -> None:
+    while True:
+        lease = Lease(bus)
+        with closing(Replica(bus, bus.node.journal)) as replica:
+            await _follow(bus, replica, lease)
+            try:
+                await first_of(lease.keep(), _lead(bus, replica, lease))
+            except Fenced as error:
+                log.warning("Deposed: %s", error)
+            except (XceError, OSError) as error:
+                log.error("Stepping down: %s", error)
+            except Exception:
+                log.exception("Stepping down after an internal error")
+            finally:
+                await lease.give_up()
+        await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+
+
+async def _follow(bus: Bus, replica: Replica, lease: Lease) -> None:
+    """Returns with the lease. A controller that cannot follow the journal to its end never asks for it."""
+    node = bus.node
+    problem: str | None = ""
+    text = None
+    while True:
+        try:
+            if node.seed.exists():
+                await found(bus)
+            await replica.catch_up()
+            if (latest := config_text(replica.journal) or b"") != text:
+                follow_config(node, text := latest)
+            if await lease.try_to_take():
+                return
+            if problem is not None:
+                log.info("Standing by at message %d", replica.position.sequence)
+            problem = None
+        except (XceError, OSError) as error:
+            if str(error) != problem:
+                problem = str(error)
+                advice = ". If it was lost, rebuild it with 'xce restore'" if isinstance(error, NoStream) else ""
+                log.log(logging.INFO if isinstance(error, Unreachable) else logging.ERROR, "%s%s", error, advice)
+            if not isinstance(error, (Unreachable, NoStream)):
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+        await asyncio.sleep(_POLL_INTERVAL)
+
+
+async def _lead(bus: Bus, replica: Replica, lease: Lease) -> None:
+    await replica.catch_up()
+    longest = max(longest_host_lease(replica.journal), bus.node.timing.host_lease)
+    replica.stage(Record(Changes(), {HOST_LEASE: msgpack.encode(longest)}), taking_over=True)
+    await replica.commit()
+    roster = Roster(replica.journal)
+    follow_config(bus.node, roster.text)
+    config = roster.config(user_name(os.geteuid()))
+    loading = asyncio.ensure_future(asyncio.to_thread(load_controller, replica.journal, config))
+    try:
+        controller = await asyncio.shield(loading)  # in a thread, so that a long queue costs no renewal of the lease
+    finally:
+        await asyncio.wait([loading])  # the journal must not be closed under it
+    log.info("Leading from message %d", replica.position.epoch)
+    await Leader(bus, lease, replica, roster, controller).run()

@@ -1,0 +1,224 @@
+"""The leader's touch with the nodes: sessions, heartbeats, and how long each node has been silent."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Protocol
+
+from msgspec import DecodeError
+
+from xce.cluster.bus import Bus
+from xce.cluster.messages import (
+    PROTOCOL,
+    VERSION,
+    Beat,
+    Grant,
+    Knock,
+    Open,
+    Packet,
+    Refusal,
+    SessionId,
+    Unknown,
+    Up,
+    Welcome,
+    decode_up_envelope,
+)
+from xce.cluster.roster import Member, Roster
+from xce.cluster.session import Session
+from xce.daemon.connection import Connection
+from xce.worker.lease import uptime
+from xce.worker.wire import encode
+
+log = logging.getLogger("xce")
+
+MISSED_BEATS = 3
+# A keeper looks at the lease every two seconds, a kill takes a moment, and two machines' clocks run apart a little.
+_KILL_MARGIN = 5
+_DRIFT = 1.01
+
+
+@dataclass
+class Contact:
+    """What this leader has seen of a member. Times on `Contacts.clock` start at its takeover."""
+
+    session: Session | None = None
+    heard: float = 0.0
+    is_silent: bool = False
+    lease_is_over: bool = False  # its rerunnable jobs have certainly been stopped
+    refusal: str = ""
+    version: str | None = None
+    last_seen: float | None = None
+    clock_offset: float | None = None
+
+
+class Listener(Protocol):
+    def on_message(self, session: Session, message: Up) -> None: ...
+
+    def on_open(self, session: Session, opening: Open, connection: Connection) -> None: ...
+
+    def on_beat(self, name: str, beat: Beat) -> None: ...
+
+    def on_change(self, name: str) -> None:
+        """The member has come, gone, or fallen silent."""
+
+
+class Contacts:
+    def __init__(
+        self, bus: Bus, roster: Roster, epoch: int, leads: Callable[[], bool], earlier_lease: float, listener: Listener
+    ) -> None:
+        self._bus, self._roster, self._epoch, self._leads, self._listener = bus, roster, epoch, leads, listener
+        self._subjects, self._timing = bus.node.subjects, bus.node.timing
+        self._earlier_leases_end = _safely_over(earlier_lease)
+        self._contacts: dict[str, Contact] = {}
+        self._serials = count(1)
+        self._ticked_at = uptime()
+        self._announced_at = -self._timing.heartbeat
+        self.clock = 0.0
+        """Runs only while this leader could hear the nodes, so that its own troubles are not counted against them."""
+
+    def of(self, member: Member) -> Contact:
+        if member.token not in self._contacts:
+            self._contacts[member.token] = Contact()
+        return self._contacts[member.token]
+
+    def session(self, name: str) -> Session | None:
+        member = self._roster.by_name.get(name)
+        return self.of(member).session if member else None
+
+    def sessions(self) -> list[Session]:
+        return [contact.session for contact in self._contacts.values() if contact.session]
+
+    @property
+    def has_outlived_earlier_leases(self) -> bool:
+        return self.clock > self._earlier_leases_end
+
+    def open(self) -> None:
+        self._bus.listen(self._subjects.up("*"), self._receive)
+        self.tick()
+
+    def close(self) -> None:
+        self._bus.listen(self._subjects.up("*"), None)
+        for session in self.sessions():
+            session.close()
+
+    def tick(self) -> None:
+        now = uptime()
+        passed, self._ticked_at = now - self._ticked_at, now
+        if not self._leads() or self._bus.problem:
+            return
+        self.clock += min(passed, self._timing.heartbeat)
+        if self.clock - self._announced_at >= self._timing.heartbeat > self._announced_at:  # twice: one may be lost
+            self._announced_at = self.clock
+            self._bus.send(self._subjects.everyone, encode(Unknown(SessionId(0, 0), self._epoch)))
+        lease = _safely_over(self._timing.host_lease)
+        for member in list(self._roster.members.values()):
+            contact = self.of(member)
+            silence = self._now() - contact.heard
+            if not contact.lease_is_over and self.clock - contact.heard > lease and self.has_outlived_earlier_leases:
+                contact.lease_is_over = True
+                self.dismiss(member)
+            elif contact.session and not contact.is_silent and silence > MISSED_BEATS * contact.session.knock.heartbeat:
+                log.warning("Host %s has fallen silent", member.name)
+                contact.is_silent = True
+                self._listener.on_change(member.name)
+
+    def dismiss(self, member: Member) -> None:
+        """The node must knock again, and have its jobs squared, before its lease is renewed."""
+        contact = self.of(member)
+        session, contact.session = contact.session, None
+        if session:
+            session.close()
+            self._send(member.token, Unknown(session.link.session, self._epoch))
+        self._listener.on_change(member.name)
+
+    def _now(self) -> float:
+        """Never behind the next tick's share of `clock`, so that a silence is never taken for longer than it was."""
+        return self.clock + min(uptime() - self._ticked_at, self._timing.heartbeat)
+
+    def _send(self, token: str, envelope: object) -> None:
+        if self._leads():
+            self._bus.send(self._subjects.down(token), encode(envelope))
+
+    def _receive(self, subject: str, payload: bytes) -> None:
+        token = subject.rpartition(".")[2]
+        try:
+            envelope = decode_up_envelope(payload)
+        except (DecodeError, RecursionError):
+            return
+        member = self._roster.members.get(token)
+        if isinstance(envelope, Knock):
+            self._answer_knock(token, member, envelope)
+            return
+        session = member and self.of(member).session
+        if not member or not session or session.link.session != envelope.session:
+            self._send(token, Unknown(envelope.session, self._epoch))
+        elif isinstance(envelope, Packet):
+            self._take_packet(member, session, envelope)
+        else:
+            self._take_beat(member, envelope)
+
+    def _answer_knock(self, token: str, member: Member | None, knock: Knock) -> None:
+        if member is None or member.revoked:
+            why = "This host has been revoked" if member else "This host is not in the cluster's roster"
+            self._send(token, Refusal(knock.nonce, f"{why}. Add it with 'xce cluster add-host'", member is not None))
+            return
+        contact = self.of(member)
+        session = contact.session
+        if session is None or session.knock.nonce != knock.nonce:
+            if why := _objection(knock, contact):
+                if why != contact.refusal:
+                    log.warning("Refused host %s: %s", member.name, why)
+                contact.refusal = why
+                self._send(token, Refusal(knock.nonce, why))
+                self._listener.on_change(member.name)
+                return
+            if session:
+                session.close()
+            identity = SessionId(self._epoch, next(self._serials))
+            session = Session(member.name, identity, knock, partial(self._send, token), self._listener.on_open)
+            contact.session, contact.version, contact.refusal = session, knock.version[:40], ""
+            contact.heard, contact.is_silent = self._now(), False
+            self._listener.on_change(member.name)
+        self._send(token, Welcome(knock.nonce, session.link.session))
+
+    def _take_packet(self, member: Member, session: Session, packet: Packet) -> None:
+        try:
+            messages = session.link.take(packet)
+        except (ValueError, RecursionError) as error:
+            log.warning("Host %s sent what cannot be read: %s", member.name, error)
+            self.dismiss(member)
+            return
+        for message in messages:
+            self._listener.on_message(session, message)
+
+    def _take_beat(self, member: Member, beat: Beat) -> None:
+        contact = self.of(member)
+        is_back = contact.is_silent or contact.lease_is_over or contact.last_seen is None
+        contact.heard, contact.is_silent, contact.lease_is_over = self._now(), False, False
+        contact.last_seen = time.time()
+        contact.clock_offset = beat.time - contact.last_seen
+        self._send(member.token, Grant(beat.session, beat.uptime, self._timing.host_lease))
+        self._listener.on_beat(member.name, beat)
+        if is_back:
+            self._listener.on_change(member.name)
+
+
+def _safely_over(lease: float) -> float:
+    return lease * _DRIFT + _KILL_MARGIN
+
+
+def _objection(knock: Knock, contact: Contact) -> str | None:
+    if knock.protocol != PROTOCOL or _series(knock.version) != _series(VERSION):
+        return f"The host has XCE {knock.version[:40]} and the controller {VERSION}. Install the same version on both"
+    session = contact.session
+    if session and session.knock.machine != knock.machine and not (contact.is_silent or session.is_leaving):
+        return "Another machine is in the cluster with the same certificate. Each host needs a bundle of its own"
+    return None
+
+
+def _series(version: str) -> list[str]:
+    """Releases that differ only in their last number speak alike."""
+    return version.split(".")[:2]

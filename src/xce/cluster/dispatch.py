@@ -1,0 +1,138 @@
+"""A host's jobs: passes the leader's orders to the launcher, and its reports back until they are acknowledged."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from xce.cluster.link import WINDOW_BYTES, Link
+from xce.cluster.messages import Arrival, Down, Reports
+from xce.cluster.node import Node
+from xce.model.errors import XceError
+from xce.model.job import Term, Usage
+from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Terminate
+from xce.worker.lease import uptime
+from xce.worker.link import Settings, Worker
+from xce.worker.probe import probe_host
+from xce.worker.wire import Acknowledge, Environment, Script
+
+log = logging.getLogger("xce")
+
+USAGE_INTERVAL = 30  # seconds between two reports on a job whose memory is steady
+_MEMORY_CHANGE = 0.1
+_LONGEST_PAUSE = 10
+
+
+class Dispatch:
+    def __init__(self, node: Node, on_new_launcher: Callable[[], None]) -> None:
+        self._node = node
+        self._on_new_launcher = on_new_launcher
+        self._settings = self._own(Settings())
+        self._machine = probe_host()
+        self._worker: Worker | None = None
+        self._problem = ""
+        self._link: Link[Down] | None = None
+        self._results: dict[AttemptId, Ended] = {}
+        self._told: dict[AttemptId, tuple[float, Usage]] = {}
+        self._environment, self._script = Environment(), Script()
+        self._is_lost = asyncio.Event()
+
+    async def connect(self) -> None:
+        """Without a launcher the node still serves its users, and the leader is told why it takes no jobs."""
+        before = self._problem
+        try:
+            self._results.clear()  # the launcher sends them again
+            self._worker = await Worker.connect(self._node.folder, self._settings, self._take, self._on_lost)
+            log.info("The launcher is process %d and tracks jobs by %s", self._worker.pid, self._worker.tracking)
+            self._problem = ""
+        except (XceError, OSError) as error:
+            log.error("Cannot start a launcher: %s", error)
+            self._problem = f"It cannot start a launcher: {error}"
+            self._is_lost.set()
+        if self._worker or self._problem != before:
+            self._on_new_launcher()
+
+    async def keep_connected(self) -> None:
+        pause = 0.05
+        while True:
+            await self._is_lost.wait()
+            await asyncio.sleep(pause)
+            self._is_lost.clear()
+            await self.connect()
+            pause = 0.05 if self._worker else min(2 * pause, _LONGEST_PAUSE)
+
+    async def close(self) -> None:
+        """Running jobs go on, and their results wait with the launcher."""
+        worker, self._worker = self._worker, None
+        if worker:
+            await worker.close()
+
+    def _on_lost(self) -> None:
+        log.warning("The launcher went away")
+        self._worker = None
+        self._is_lost.set()
+
+    def begin(self, link: Link[Down], arrival: Arrival) -> None:
+        self._link, self._environment, self._script = link, Environment(), Script()
+        self._told.clear()
+        if worker := self._worker:
+            link.put(replace(arrival, machine=self._machine, lineage=worker.lineage, known=list(worker.known)))
+            link.put(Reports(list(self._results.values())))
+        else:
+            link.put(replace(arrival, problem=self._problem or "Its launcher is starting"))
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = self._own(settings)
+        if self._worker:
+            self._worker.configure(self._settings)
+
+    def _own(self, settings: Settings) -> Settings:
+        node = self._node
+        environment = {**settings.environment, b"XCE_SERVER": os.fsencode(node.socket)}
+        return replace(settings, environment=environment, daemon_socket=node.socket, lease=node.host_lease)
+
+    def obey(self, message: Order | Acknowledge | Environment | Script) -> None:
+        """With no launcher an order is dropped: the next one begins a new session, whose adoption repeats it."""
+        worker = self._worker
+        if isinstance(message, Environment):
+            self._environment = message
+        elif isinstance(message, Script):
+            self._script = message
+        elif worker is None:
+            return
+        elif isinstance(message, Launch):
+            worker.known.add(message.attempt)
+            worker.launch(message.job, self._environment.entries, self._script.text)
+        elif isinstance(message, Acknowledge):
+            worker.known.difference_update(message.attempts)
+            worker.acknowledge(message.attempts)
+            for attempt in message.attempts:
+                self._results.pop(attempt, None)
+        else:
+            worker.send(message)
+
+    def end_all_jobs(self, why: str) -> None:
+        for attempt in self._worker.known if self._worker else ():
+            self.obey(Terminate(attempt, Term.LOST, why))
+
+    def _take(self, reports: list[Report]) -> None:
+        news = [report for report in reports if self._is_news(report)]
+        if news and self._link:
+            self._link.put(Reports(news))
+
+    def _is_news(self, report: Report) -> bool:
+        """Keepers report every two seconds, which from thousands of hosts would be the leader's main work."""
+        if isinstance(report, Ended):
+            self._results[report.attempt] = report
+            self._told.pop(report.attempt, None)
+            return True
+        if self._link is None or self._link.backlog > WINDOW_BYTES:
+            return False
+        if told := self._told.get(report.attempt):
+            when, usage = told
+            if uptime() - when < USAGE_INTERVAL and abs(report.usage.mem - usage.mem) <= _MEMORY_CHANGE * usage.mem:
+                return False
+        self._told[report.attempt] = (uptime(), report.usage)
+        return True

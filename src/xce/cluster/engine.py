@@ -1,0 +1,63 @@
+"""The leader's engine: one record at a time goes to the replicated journal, and the next gathers meanwhile.
+
+Nothing leaves, neither a reply nor an order nor an acknowledgement, before its cause is in the stream. Any failure ends
+the engine, and with it all that it had not committed.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from xce.cluster.chain import Record
+from xce.cluster.fleet import Fleet
+from xce.cluster.replica import Replica
+from xce.cluster.roster import Roster
+from xce.control import Controller
+from xce.daemon.engine import Engine
+from xce.model.changes import Changes
+from xce.model.orders import Order
+
+
+class LeaderEngine(Engine):
+    def __init__(self, replica: Replica, controller: Controller, roster: Roster, fleet: Fleet) -> None:
+        super().__init__(replica.journal, controller)
+        self.facts: dict[str, bytes] = {}  # for the next record
+        self._replica, self._roster, self._fleet = replica, roster, fleet
+        self._is_due = asyncio.Event()
+
+    def wake(self) -> None:
+        self._is_due.set()
+
+    async def run(self, prepare_notices: Callable[[Changes, list[Order]], Callable[[], None]]) -> None:
+        while True:
+            await self._is_due.wait()
+            self._is_due.clear()
+            settling, self._settling = self._settling, []
+            await self._step(prepare_notices)
+            for future in settling:
+                if not future.done():
+                    future.set_result(None)
+            if self._can_schedule() or self._fleet.needs_review:
+                self.wake()
+            self._set_timer(self.controller.next_timer)
+            await asyncio.sleep(0)
+
+    async def _step(self, prepare_notices: Callable[[Changes, list[Order]], Callable[[], None]]) -> None:
+        controller, fleet = self.controller, self._fleet
+        controller.advance(time.time())
+        fleet.review()
+        self._schedule()
+        changes, orders = controller.drain()
+        facts, self.facts = self.facts | self._roster.drain(), {}
+        if changes or facts:
+            self._replica.stage(Record(changes, facts))
+        # Records change while the commit is under way, so all that will be sent is put into words before it.
+        notify = prepare_notices(changes, orders)
+        fleet.route(orders)
+        parcels = fleet.take_held()
+        if changes or facts:
+            await self._replica.commit()
+        for session, parcel in parcels:
+            session.link.write(parcel)
+        self._announce(job.id for job in changes.jobs)
+        notify()

@@ -1,0 +1,126 @@
+"""How a cluster's streams come to be, from a seed, and how its journal is copied out again.
+
+A new cluster, a journal moved in from one machine and a restored backup are all one thing: a first snapshot. Streams
+are made only from a seed, never because they are missing, for then a fault would pass for an empty cluster.
+"""
+
+import asyncio
+import logging
+import shutil
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import msgpack
+
+from xce.cluster.bus import Bus, Unreachable
+from xce.cluster.chain import Position
+from xce.cluster.node import Node
+from xce.cluster.replica import POSITION, Replica, position_of
+from xce.cluster.roster import Member, Roster
+from xce.cluster.snapshots import Snapshots
+from xce.cluster.streams import Log, NoStream
+from xce.journal import Journal, copy_journal, set_aside
+from xce.model.changes import Changes
+from xce.model.errors import XceError
+
+log = logging.getLogger("xce")
+
+_BACKUP_PATIENCE = 15
+
+
+def check_seed_journal(path: Path) -> None:
+    """A single machine's running jobs cannot move with its journal, since no host of the cluster watches them."""
+    with closing(Journal(path)) as journal:
+        if position_of(journal) is None and (started := sum(1 for job in journal.snapshot().jobs if job.run)):
+            raise XceError(
+                f"{started} of the journal's jobs are still running. Let them finish, or end them with 'xce down --kill'"
+            )
+
+
+async def found(bus: Bus) -> None:
+    """Use up the node's seed. It can be cut short at any point and done again."""
+    node = bus.node
+    journal, lease, snapshots = Log(bus, node.subjects.journal), Log(bus, node.subjects.lease), Snapshots(bus)
+    replace = node.seed / "replace"
+    if replace.exists() or not await _exists(journal):
+        draft = node.seed / "snapshot.db"
+        # Sequences start from the time, so that nothing which was true of earlier streams can pass for true of these.
+        position = await asyncio.to_thread(_prepare, node, draft, time.time_ns() // 1000)
+        for stream in (journal, lease, snapshots.log):
+            with suppress(NoStream):
+                await stream.delete()
+        replace.unlink(missing_ok=True)
+        await snapshots.log.create(position.sequence)
+        await snapshots.upload(draft, position)
+        await lease.create(position.sequence, keep=1)
+        await journal.create(position.sequence + 1)  # last: with it, the cluster exists
+        log.info("Founded the cluster's streams")
+        shutil.rmtree(node.seed)
+    else:
+        unused = node.seed.rename(node.seed.with_name(f"seed.unused.{int(time.time())}"))
+        log.warning("The cluster's streams exist, so the seed was moved to %s", unused)
+
+
+async def _exists(stream: Log) -> bool:
+    try:
+        await stream.extent()
+    except NoStream:
+        return False
+    return True
+
+
+def _prepare(node: Node, draft: Path, sequence: int) -> Position:
+    source, config, members = (node.seed / name for name in ("journal.db", "xce.toml", "roster.json"))
+    set_aside(draft, None)
+    if source.exists():
+        copy_journal(source, draft)
+        check_seed_journal(draft)
+    with closing(Journal(draft)) as journal:
+        roster = Roster(journal)
+        for member in list(roster.members.values()):
+            # A job that a host does not know of may have run since this journal's time, so it must not be launched again.
+            roster.update(msgspec.structs.replace(member, lineage=None))
+        if members.exists():
+            for member in msgspec.json.decode(members.read_bytes(), type=list[Member]):
+                _enrol(roster, member)
+        _enrol(roster, Member(node.token, node.name, node.roles))
+        if config.exists():
+            roster.set_text(config.read_bytes())
+        roster.config("", source=str(config))
+        earlier = position_of(journal)
+        position = Position(max(sequence, earlier.sequence + 1 if earlier else 0), 0, b"")
+        journal.stage(Changes(), {**roster.drain(), POSITION: msgpack.encode(position)})
+        journal.confirm()
+    return position
+
+
+def _enrol(roster: Roster, member: Member) -> None:
+    """A seed's member takes the place of one with the same name, as when a backup is restored on new machines."""
+    if member.token not in roster.members:
+        if earlier := roster.by_name.get(member.name):
+            roster.update(msgspec.structs.replace(earlier, revoked=True))
+        roster.add(member.token, member.name, member.roles)
+
+
+async def backup(node: Node, target: Path) -> bool:
+    """Copy a controller's journal, and say whether the copy could be brought up to the stream's end."""
+    await asyncio.to_thread(copy_journal, node.journal, target)
+    bus = Bus(node)
+    connection = asyncio.create_task(bus.run())
+    deadline = time.monotonic() + _BACKUP_PATIENCE
+    try:
+        with closing(Replica(bus, target)) as replica:
+            while time.monotonic() < deadline:
+                try:
+                    await replica.catch_up()
+                except Unreachable:
+                    await asyncio.sleep(0.2)
+                except XceError:
+                    break
+                else:
+                    return True
+        return False
+    finally:
+        connection.cancel()

@@ -1,0 +1,175 @@
+"""One term of a leader: the wiring of its engine, its hosts and its clients, from takeover until it is deposed."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from msgspec import msgpack
+
+from xce.cluster import peek, requests
+from xce.cluster.bus import Bus
+from xce.cluster.config_file import edited_config, follow_config
+from xce.cluster.contacts import Contacts
+from xce.cluster.engine import LeaderEngine
+from xce.cluster.fleet import Fleet, first_host
+from xce.cluster.lease import Lease
+from xce.cluster.messages import Arrival, Beat, Leaving, Open, Reports, Setup, Up
+from xce.cluster.replica import Replica
+from xce.cluster.roster import Roster
+from xce.cluster.session import Session
+from xce.cluster.tasks import first_of
+from xce.control import Controller
+from xce.daemon.connection import Caller, Connection
+from xce.daemon.engine import utc_offset
+from xce.daemon.home import Home, Options
+from xce.daemon.listener import attend
+from xce.daemon.notify import Notifier
+from xce.daemon.service import Service, worker_settings
+from xce.journal import Journal
+from xce.lsf.conffiles import conf_environment, conf_files
+from xce.lsf.effects import Peek
+from xce.model.config import Config
+from xce.model.errors import XceError
+
+log = logging.getLogger("xce")
+
+HOST_LEASE = "host_lease"  # the longest that any leader may still have to honour
+_SNAPSHOT_INTERVAL = 10  # seconds between two looks at the stream's size
+
+
+def longest_host_lease(journal: Journal) -> float:
+    stored = journal.facts(HOST_LEASE).get(HOST_LEASE)
+    return msgpack.decode(stored, type=float) if stored else 0.0
+
+
+class Leader(Service):
+    engine: LeaderEngine
+
+    def __init__(self, bus: Bus, lease: Lease, replica: Replica, roster: Roster, controller: Controller) -> None:
+        self.node, self.roster = bus.node, roster
+        self._lease, self._replica = lease, replica
+        self._earlier_lease = longest_host_lease(replica.journal)
+        self.epoch = replica.position.epoch
+        self.contacts = Contacts(bus, roster, self.epoch, lambda: lease.is_held, self._earlier_lease, self)
+        self.fleet = Fleet(controller, roster, self.contacts, self.refit)
+        super().__init__(Home(bus.node.folder), Options(), LeaderEngine(replica, controller, roster, self.fleet))
+        self.requests = requests.HANDLERS
+        self._notifier = Notifier(controller.config.notify_command)
+        self._attendants: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        """Ends only by an exception."""
+        self.fleet.show_health(self.engine.controller.config.hosts)
+        for name in self.fleet.jobs_by_host():
+            self.fleet.note_change(name)
+        self.contacts.open()
+        self.engine.wake()
+        try:
+            await first_of(self.engine.run(self._notifier.prepare), self._keep_time(), self._keep_snapshots())
+        finally:
+            self.contacts.close()
+            for task in self._attendants:
+                task.cancel()
+            await asyncio.gather(*self._attendants, return_exceptions=True)
+
+    async def _keep_time(self) -> None:
+        timing = self.node.timing
+        while True:
+            await asyncio.sleep(min(1, timing.heartbeat / 2))
+            self.contacts.tick()
+            self.engine.current().utc_offset = utc_offset()
+            self.fleet.apply_beats()
+            if self._earlier_lease > timing.host_lease and self.contacts.has_outlived_earlier_leases:
+                self._earlier_lease = timing.host_lease
+                self.engine.facts[HOST_LEASE] = msgpack.encode(timing.host_lease)
+
+    async def _keep_snapshots(self) -> None:
+        while True:
+            await asyncio.sleep(_SNAPSHOT_INTERVAL)
+            try:
+                if self._lease.is_held and await self._replica.wants_snapshot():
+                    await self._replica.take_snapshot()
+            except (XceError, OSError) as error:
+                log.warning("No snapshot was taken: %s", error)
+
+    # What the nodes say
+
+    def on_message(self, session: Session, message: Up) -> None:
+        match message:
+            case Reports():
+                self.engine.current()
+                self.fleet.take_reports(session, message)
+            case Arrival():
+                self.fleet.take_arrival(session, message)
+                self._set_up([session])
+            case Leaving():
+                session.is_leaving = True
+                self.on_change(session.name)
+            case _:
+                session.tunnels.take(message)
+
+    def on_open(self, session: Session, opening: Open, connection: Connection) -> None:
+        conf_dir = session.arrival.conf_dir if session.arrival else ""
+        caller = Caller(opening.user, session.name, conf_dir, opening.is_daemon)
+        task = asyncio.create_task(attend(self, connection, caller))
+        self._attendants.add(task)
+        task.add_done_callback(self._attendants.discard)
+
+    def on_beat(self, name: str, beat: Beat) -> None:
+        self.fleet.take_beat(name, beat)
+
+    def on_change(self, name: str) -> None:
+        self.fleet.note_change(name)
+        self.engine.wake()
+
+    # What commands need
+
+    def call(self, host: str, service: str) -> Connection:
+        """A connection to one of a node's `xce.cluster.agent.SERVICES`."""
+        member = self.roster.by_name.get(host)
+        contact = self.contacts.of(member) if member else None
+        if not contact or not contact.session or contact.is_silent or contact.session.is_leaving:
+            raise XceError(f"Host {host} does not answer")
+        return contact.session.tunnels.open(service=service)
+
+    async def peek(self, client: Connection, effect: Peek) -> str | None:
+        try:
+            reader = self.call(first_host(effect.job), peek.SERVICE)
+        except XceError as error:
+            return str(error)
+        return await peek.relay(self.engine, effect, reader, client)
+
+    async def reconfigure(self) -> None:
+        edit = await edited_config(self)
+        if edit:
+            self._install(self.roster.config(self.user, edit.text, edit.source))
+            self.roster.set_text(edit.text)
+            await self.engine.settled()
+            follow_config(self.node, edit.text)
+            log.info("Took the configuration from %s", edit.source)
+
+    def refit(self) -> None:
+        """Follow a change in the roster."""
+        self._install(self.roster.config(self.user))
+
+    def _install(self, config: Config) -> None:
+        controller = self.engine.current()
+        before = controller.config
+        controller.reconfigure(config)
+        self.fleet.show_health(config.hosts.keys() | before.hosts.keys())
+        self._notifier.command = config.notify_command
+        if _setup(config, "") != _setup(before, ""):
+            self._set_up(self.contacts.sessions())
+
+    def _set_up(self, sessions: Iterable[Session]) -> None:
+        for session in sessions:
+            if session.arrival:
+                self.fleet.hold(session, _setup(self.engine.controller.config, session.arrival.conf_dir))
+        self.engine.wake()
+
+    def describe(self) -> dict[str, object]:
+        return {"leader": self.node.name, "config": str(self.node.config_file)}
+
+
+def _setup(config: Config, conf_dir: str) -> Setup:
+    return Setup(worker_settings(config, conf_environment(conf_dir)), conf_files(config, conf_dir))

@@ -1,0 +1,152 @@
+"""What a node and the leader say to each other.
+
+Envelopes travel over NATS, which may lose any of them. `Packet`s carry a session's `Link`, which loses nothing.
+Keep `Knock` and `Refusal` as they are in every version: they tell an outdated node what is wrong.
+"""
+
+import os
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct, msgpack
+
+from xce.model.config import Host
+from xce.model.orders import AttemptId, Ended, Order, Running
+from xce.worker.wire import Acknowledge, Environment, Script, Settings
+
+PROTOCOL = 1
+VERSION = version("xce")
+
+
+class SessionId(NamedTuple):
+    epoch: int  # the leader's, which is higher than that of any before it
+    serial: int
+
+
+class _Tagged(Struct, frozen=True, tag=True):
+    pass
+
+
+# Envelopes
+
+
+class Knock(_Tagged, frozen=True):
+    """Asks for a session, and ends the node's last one."""
+
+    nonce: bytes
+    protocol: int
+    version: str
+    machine: str = ""  # tells a restart from a second machine with the same certificate
+    heartbeat: float = 5
+
+
+class Refusal(_Tagged, frozen=True):
+    nonce: bytes
+    why: str
+    revoked: bool = False
+
+
+class Welcome(_Tagged, frozen=True):
+    nonce: bytes
+    session: SessionId
+
+
+class Packet(_Tagged, frozen=True):
+    session: SessionId
+    received: int  # the packets that the sender has had, in order
+    number: int = 0  # from 1; 0 if it only acknowledges
+    data: bytes = b""
+
+
+class Beat(_Tagged, frozen=True):
+    session: SessionId
+    uptime: float
+    time: float
+    load: dict[str, float] = {}
+    site: dict[str, str] = {}  # what the site's script printed
+
+
+class Grant(_Tagged, frozen=True):
+    """Answers a beat: no job of this host will be given to another for `seconds` from when the beat was sent."""
+
+    session: SessionId
+    uptime: float
+    seconds: float
+
+
+class Unknown(_Tagged, frozen=True):
+    """The leader has no such session. With a serial of 0 it goes to every node, and tells of a new leader."""
+
+    session: SessionId
+    epoch: int
+
+
+# Through a link, either way
+
+
+class Open(_Tagged, frozen=True):
+    """From a node, a local connection of `user`. From the leader, a call of one of the node's services."""
+
+    tunnel: int
+    user: str = ""
+    is_daemon: bool = False  # the user is the one who runs the node
+    service: str = ""
+
+
+class Data(_Tagged, frozen=True):
+    tunnel: int
+    data: bytes
+
+
+class Credit(_Tagged, frozen=True):
+    tunnel: int
+    size: int
+
+
+class Shut(_Tagged, frozen=True):
+    tunnel: int
+
+
+# Through a link, one way
+
+
+class Arrival(_Tagged, frozen=True):
+    """A session's first message: what the node is, and what its launcher holds."""
+
+    conf_dir: str
+    machine: Host | None = None
+    lineage: str | None = None  # None: it has no launcher
+    known: list[AttemptId] = []
+    problem: str = ""  # why it has none
+
+
+class Reports(_Tagged, frozen=True):
+    reports: list[Running | Ended]
+
+
+class Leaving(_Tagged, frozen=True):
+    """The node's daemon is being stopped. Its jobs run on."""
+
+
+class Setup(_Tagged, frozen=True):
+    settings: Settings
+    conf_files: dict[str, str]
+
+
+UpEnvelope = Knock | Packet | Beat
+DownEnvelope = Refusal | Welcome | Packet | Grant | Unknown
+Tunnelled = Open | Data | Credit | Shut
+Up = Arrival | Reports | Leaving | Tunnelled
+Down = Setup | Environment | Script | Order | Acknowledge | Tunnelled
+
+
+def _decoder(kind: Any) -> Callable[[bytes | bytearray], Any]:
+    return msgpack.Decoder(kind, dec_hook=lambda _, path: Path(os.fsdecode(path))).decode
+
+
+decode_up_envelope: Callable[[bytes], UpEnvelope] = _decoder(UpEnvelope)
+decode_down_envelope: Callable[[bytes], DownEnvelope] = _decoder(DownEnvelope)
+decode_up: Callable[[bytearray], Up] = _decoder(Up)
+decode_down: Callable[[bytearray], Down] = _decoder(Down)

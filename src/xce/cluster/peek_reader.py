@@ -1,0 +1,53 @@
+"""`python -m xce.cluster.peek_reader FOLDER`: copies one job's output to the socket that is its standard input."""
+
+import os
+import pwd
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from msgspec import msgpack
+
+from xce.client import streams, wire
+from xce.model.job import Job
+from xce.worker.spool import output_path
+
+
+class _Inherited(wire.Channel):
+    def _connect(self, path: str) -> None:
+        self.socket.close()
+        self.socket = socket.socket(fileno=0)
+        self.socket.setblocking(True)
+
+
+def _become(user: str) -> None:
+    account = pwd.getpwnam(user)
+    os.initgroups(user, account.pw_gid)
+    os.setgid(account.pw_gid)
+    os.setuid(account.pw_uid)
+
+
+def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
+    job, stream = msgpack.decode(channel.receive()[1], type=tuple[Job, Literal["stdout", "stderr"]])
+    user = job.spec.request.user
+    if os.geteuid() == 0:
+        try:
+            _become(user)
+        except KeyError:
+            return wire.REFUSAL, f"The job's host has no user {user}".encode()
+    path = output_path(folder, job, stream)
+    if path is None:
+        return wire.REFUSAL, f"The job's {stream} does not go to a file of its own".encode()
+    return streams.peek(channel, path, lambda _, data: channel.socket.sendall(wire.frame(wire.OUT, data)))
+
+
+def main() -> None:
+    channel = _Inherited("")
+    with suppress(wire.ClientError, ConnectionError):
+        channel.send(*_copy(channel, Path(sys.argv[1])))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The requests that only a cluster of many machines answers, or answers in its own way."""
+
+import time
+from typing import TYPE_CHECKING, cast
+
+from msgspec.structs import replace
+
+from xce.cluster.node import Role
+from xce.cluster.roster import Member
+from xce.daemon.requests import Handler, Request
+from xce.model.configfile import nearest
+from xce.model.errors import NotPermitted, XceError
+
+if TYPE_CHECKING:
+    from xce.cluster.leader import Leader
+
+
+def _leader(request: Request, *, for_admins: bool = False) -> "Leader":
+    if for_admins and request.user not in request.service.engine.controller.config.admins:
+        raise NotPermitted("Only the cluster's administrators may change its hosts")
+    return cast("Leader", request.service)
+
+
+async def roster(request: Request) -> object:
+    leader = _leader(request)
+    members = [_describe(leader, member) for member in leader.roster.members.values()]
+    await request.settle()
+    return {"leader": leader.node.name, "now": time.time(), "members": members}
+
+
+def _describe(leader: "Leader", member: Member) -> dict[str, object]:
+    contact = leader.contacts.of(member)
+    session = contact.session
+    problem = leader.fleet.trouble(member.name) if member.runs_jobs else None
+    if member.revoked:
+        status = "revoked"
+    elif session and not (problem or contact.is_silent or session.is_leaving):
+        status = "ok"
+    elif contact.refusal:
+        status = "refused"
+    else:
+        status = "unavail" if member.machine or contact.last_seen or not member.runs_jobs else "never_joined"
+    return {
+        "token": member.token,
+        "name": member.name,
+        "roles": member.roles,
+        "revoked": member.revoked,
+        "status": status,
+        "problem": problem or contact.refusal or None,
+        "last_seen": contact.last_seen,
+        "version": contact.version,
+        "clock_offset": contact.clock_offset,
+    }
+
+
+async def add_host(request: Request) -> None:
+    leader, name = _leader(request, for_admins=True), request.argument("host", str)
+    if name in leader.engine.controller.config.host_groups:
+        raise XceError(f"{name} is the name of a host group")
+    if name not in leader.roster.by_name and name in leader.fleet.jobs_by_host():
+        raise XceError(f"The revoked host {name} may still be running jobs. Add it when its lease has run out")
+    leader.roster.add(request.argument("token", str), name, request.argument("roles", tuple[Role, ...]))
+    leader.fleet.note_roster()
+    await request.settle()
+
+
+async def revoke_host(request: Request) -> None:
+    leader, name = _leader(request, for_admins=True), request.argument("host", str)
+    member = leader.roster.by_name.get(name)
+    if member is None:
+        raise XceError(f"The cluster has no host {name[:100]!a}{nearest(name, leader.roster.by_name)}")
+    if name in (leader.node.name, request.caller.host):
+        role = "leads the cluster. Stop it first" if name == leader.node.name else "is this host. Ask from another"
+        raise XceError(f"{name} {role}")
+    leader.roster.update(member := replace(member, revoked=True))
+    leader.fleet.note_roster()
+    leader.fleet.note_change(name)
+    await request.settle()
+    leader.contacts.dismiss(member)
+
+
+async def _not_here(request: Request) -> None:
+    raise XceError("This is a cluster of many machines. Start and stop each node's service on its own machine")
+
+
+HANDLERS: dict[str, Handler] = {
+    "add_host": add_host,
+    "down": _not_here,
+    "options": _not_here,
+    "revoke_host": revoke_host,
+    "roster": roster,
+}
