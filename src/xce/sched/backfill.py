@@ -47,13 +47,16 @@ class Backfill:
     def _hold_for(self, job: Job, demand: Demand, open_options: int) -> Reservation | Embargo | None:
         if not self._is_ready(job) or not self._machinery.placer.fits_drained(demand):
             return None
-        if demand.uses_pools:
+        keeps_hosts = self._left and self.reservations.has_lent(job)
+        if demand.uses_pools and not keeps_hosts:
             shortages = [self._shortages(option) for option in demand.options[:open_options]]
             if all(shortages):
                 # It could not use hosts that were kept for it. Licences are worth keeping; a limit is its own affair.
                 licences = next((short for short in shortages if not any(need.quota for need, _ in short)), None)
                 return self.reservations.embargo(job, {need.pool: n for need, n in licences}) if licences else None
-        if not self._left or (demand.quotas and self._only_host_limits_block(job, demand, open_options)):
+        if not self._left:
+            return None
+        if demand.quotas and not keeps_hosts and self._only_host_limits_block(job, demand, open_options):
             return None
         if self.strict:
             text = f"job {job.label} is ahead of it, and jobs start in strict order"

@@ -38,6 +38,7 @@ class Occupancy:
         self.by_end: SortedList[tuple[float, int, Tenant]] = SortedList()
         self.licensed: dict[tuple[int, int], Tenant] = {}  # those with shared resources
         self.suspended: dict[tuple[int, int], Tenant] = {}  # by preemption
+        self.lenders: dict[tuple[int, int], float] = {}  # reserved jobs that others went ahead of, and until when
         self._numbers = count()
         self._foreign: dict[tuple[int, int], int] = {}
         self._used_mem = [0] * books.table.size

@@ -1,6 +1,6 @@
 """Choosing the running jobs that give way to one of a higher queue."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from xce.model.config import Queue
@@ -11,6 +11,8 @@ from xce.sched.ledger import SLOTS, Charge, Ledger
 from xce.sched.occupancy import Occupancy, Tenant
 from xce.sched.placer import Placer
 from xce.sched.runner import Placement
+
+Usable = Callable[[Tenant, list[Charge]], list[Charge]]
 
 _SINGLE_VICTIMS_TRIED = 32
 
@@ -36,15 +38,17 @@ class Eviction:
 
 
 class Preemption:
-    def __init__(self, books: Books, occupancy: Occupancy, placer: Placer, now: float) -> None:
-        self._books, self._occupancy, self._placer, self._now = books, occupancy, placer, now
+    """`usable` says which of a tenant's charges the new job would get, since a reservation may be waiting for some."""
+
+    def __init__(self, books: Books, occupancy: Occupancy, placer: Placer, now: float, usable: Usable) -> None:
+        self._books, self._occupancy, self._placer, self._now, self._usable = books, occupancy, placer, now, usable
 
     def plan(self, queue: Queue, demand: Demand, open_options: int, available: Ledger) -> Eviction | None:
         """The victims that make room at the least cost. Jobs that are already ending cost nothing, and count first."""
         base = available.copy()
         leaving = [tenant for tenant in self._occupancy.tenants.values() if tenant.job.ending]
         for tenant in leaving:
-            base.give(tenant.charges)
+            base.give(self._usable(tenant, tenant.charges))
         if leaving and isinstance(placed := self._placer.on(base, demand, open_options), Placement):
             return Eviction([], placed, at_once=False)
         candidates = sorted(self._candidates(queue), key=lambda victim: victim.cost)
@@ -76,7 +80,8 @@ class Preemption:
             if theirs and job.state is State.RUN and job.run and not job.ending and not job.spec.program.interactive:
                 requeue = theirs.when_preempted == "requeue"
                 frees = tenant.charges if requeue else [charge for charge in tenant.charges if charge[0] == SLOTS]
-                yield Victim(tenant, requeue, frees, job.run_time(self._now) * job.run.allocation.tasks)
+                work = job.run_time(self._now) * job.run.allocation.tasks
+                yield Victim(tenant, requeue, self._usable(tenant, frees), work)
 
     def _cheapest_first(
         self, base: Ledger, demand: Demand, open_options: int, candidates: list[Victim]

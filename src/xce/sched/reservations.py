@@ -14,7 +14,7 @@ from xce.model.job import Job
 from xce.sched.books import Books
 from xce.sched.demand import Demand, Refusal
 from xce.sched.ledger import POOLS, Charge, Ledger
-from xce.sched.occupancy import FAR, Occupancy
+from xce.sched.occupancy import FAR, Occupancy, Tenant
 from xce.sched.pickers import expected_length
 from xce.sched.placer import Placer
 from xce.sched.runner import Placement, describe_hosts
@@ -28,6 +28,7 @@ class Reservation:
     charges: list[Charge]
     ledger: Ledger
     placement: Placement | None = None
+    lends: bool = False  # whether a job that goes ahead can leave it short of a licence or a limit
 
 
 @dataclass(slots=True, eq=False)
@@ -85,6 +86,8 @@ class Reservations:
         for reservation in self.held:
             if reservation.moment < end:
                 reservation.ledger.take(charges)
+            elif reservation.lends:
+                self._note_loan(reservation.job, end)
         for overlapping, view in self._views.items():
             view.lower_to(self._books.live, charges)
             for reservation in self.held[:overlapping]:
@@ -93,6 +96,20 @@ class Reservations:
             for account, pool, amount in charges if embargo.moment < end else ():
                 if account == POOLS and pool in embargo.spare:
                     embargo.spare[pool] -= amount
+
+    def _note_loan(self, job: Job, end: float) -> None:
+        lenders = {key: until for key, until in self._occupancy.lenders.items() if until > self._now}
+        self._occupancy.lenders = lenders | {job.key: max(end, lenders.get(job.key, end))}
+
+    def has_lent(self, job: Job) -> bool:
+        """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""
+        return self._occupancy.lenders.get(job.key, -math.inf) > self._now
+
+    def unpromised(self, tenant: Tenant, charges: list[Charge], end: float) -> list[Charge]:
+        """Those of a tenant's charges that a job ending at `end` may take over. Reservations count on the rest."""
+        promised = {charge[:2] for held in self.held if tenant.end <= held.moment < end for charge in held.charges}
+        promised |= {(POOLS, pool) for held in self.embargoes if tenant.end <= held.moment < end for pool in held.spare}
+        return [charge for charge in charges if charge[:2] not in promised] if promised else charges
 
     def live_ledger_grew(self) -> None:
         self._views.clear()
@@ -118,7 +135,9 @@ class Reservations:
             result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
             if isinstance(result, Placement):
                 charges = self._books.charges(result.allocation, demand.quotas)
-                return self._add(Reservation(job, moment, end, charges + _floors(result, charges), ledger, result))
+                charges += _floors(result, charges)
+                lends = demand.uses_pools or bool(demand.quotas)
+                return self._add(Reservation(job, moment, end, charges, ledger, result, lends))
             last[:] = [result]
         return None
 

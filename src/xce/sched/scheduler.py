@@ -23,7 +23,7 @@ from xce.sched.registry import Factories, Plugins
 from xce.sched.session import Clerk, Findings, Session
 from xce.sched.timers import Timers
 from xce.sched.trace import Tracer
-from xce.sched.tracing import Tracing
+from xce.sched.tracing import begin_tracing
 
 DECAY_STEP = 60  # seconds between updates of an amount that decays
 _NEXT_SESSION = Reason(Code.NEW, "what it needs is free, and it waits for the next scheduling session")
@@ -183,6 +183,8 @@ class Scheduler:
             return [Reason(Code.ERROR, str(error))]
         if blocker and blocker.code is Code.PREEMPTING:
             return [blocker, *lacks]
+        if findings.version not in (None, self.machinery.occupancy.version):
+            blocker = None  # the reservation may be gone
         return lacks or [blocker or findings.barrier or _NEXT_SESSION]
 
     def never(self, request: Request) -> list[Reason]:
@@ -242,15 +244,16 @@ class Scheduler:
         return self._due and bool(self.backlog.lines or self.machinery.occupancy.suspended or self._windowed)
 
     def run_session(self, clerk: Clerk, should_stop: Callable[[], bool] | None) -> None:
-        machinery, now, settings = self.machinery, self._timers.now, self.tracer.settings
+        machinery, now = self.machinery, self._timers.now
         self._catch_up()
         if self._newly_shut:
             self._suspend_outside_windows(clerk)
         self.sessions += 1
         self.findings = findings = Findings()
-        tracing = settings and Tracing(self.tracer, settings, machinery, self.sessions, now)
+        tracing = begin_tracing(self.tracer, machinery, self.backlog, self.sessions, now)
         session = Session(machinery, self.backlog, clerk, now, findings, self._reasons, tracing)
         self._due = not session.run(self._shut, should_stop)
+        findings.version = machinery.occupancy.version
         if findings.wake_at:
             self._wake_at(findings.wake_at)
         for queue in self._windowed:

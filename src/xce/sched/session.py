@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, Protocol
 
 from xce.model.job import Job, Run, State
@@ -52,6 +53,7 @@ class Findings:
     by_job: dict[tuple[int, int], Reason] = field(default_factory=dict)
     barrier: Reason | None = None
     wake_at: float | None = None  # when a blocked job's next alternative comes into play
+    version: int | None = None  # of the live ledger when the session ended
 
 
 class Session:
@@ -226,7 +228,8 @@ class Session:
         machinery, reservations = self._machinery, self._backfill.reservations
         if not machinery.placer.fits_drained(demand):
             return None
-        preemption = Preemption(machinery.books, machinery.occupancy, machinery.placer, self._now)
+        usable = partial(reservations.unpromised, end=expected_end(job, self._now))
+        preemption = Preemption(machinery.books, machinery.occupancy, machinery.placer, self._now, usable)
         eviction = preemption.plan(machinery.config.queues[line.request.queue], demand, open_options, available)
         if eviction is None:
             return None
