@@ -1,0 +1,154 @@
+"""What an administrator does to a running cluster."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.cluster.harness import Cluster, Machine, attempt, run, until
+from tests.daemon.helpers import job_id
+from xce.cluster.node import Node
+from xce.cluster.setup.local import holder
+from xce.cluster.setup.survey import survey
+
+pytestmark = pytest.mark.cluster
+
+THREE = [Machine("a", True, True), Machine("b", True, True), Machine("c", True)]
+
+
+def listed(host):
+    return {row["name"]: row for row in json.loads(host.run("xce", "cluster", "hosts", "--json"))}
+
+
+def jobs(host):
+    return host.run("bjobs", "-a", "-noheader", "-o", "jobid stat").split()
+
+
+def hold(host):
+    return job_id(host.run("bsub", "-H", "true"))
+
+
+def diagnosis(host):
+    return json.loads(host.attempt("xce", "doctor", "--json").stdout)
+
+
+def test_hosts_come_and_go_on_three_servers_with_no_editing(tmp_path):
+    with Cluster(tmp_path, THREE, jobs=False) as cluster:
+        assert "once these have joined too: b, c" in cluster["a"].run("xce", "cluster", "start")
+        for name in "bc":
+            cluster[name].run("xce", "cluster", "start")
+        a = cluster["a"]
+        cluster.await_hosts("a", "b", "c")
+
+        n1 = cluster.add("n1.example.org")
+        assert listed(a)[n1.name]["status"] == "never_joined"
+        assert "is up in the cluster test" in n1.run("xce", "cluster", "start")
+        assert n1.name in n1.run("bsub", "-I", "echo $LSB_HOSTS")
+        until(lambda: len(survey(n1.node, settings=False).versions) == 3)
+        findings = diagnosis(a)
+        assert [each for each in findings if each["status"] == "fail"] == []
+        assert "Each write is synced on a, b, c" in [each["detail"] for each in findings]
+
+        for words, cause in (
+            (["add-host", n1.name, "--authority", "authority"], "already"),
+            (["revoke", "c"], "cannot be revoked"),
+            (["revoke", "n2"], "not in the cluster"),
+        ):
+            assert cause in a.attempt("xce", "cluster", *words).stderr
+        assert "holds no journal" in n1.attempt("xce", "backup", "x.db").stderr
+
+        a.run("xce", "cluster", "revoke", n1.name)
+        until(lambda: not survey(n1.node, settings=False).versions)
+        assert listed(a)[n1.name]["status"] == "revoked"
+        assert any("revoked" in (each["fix"] or "") for each in diagnosis(n1))
+
+        old = tmp_path / "old"
+        old.mkdir(0o700)
+        for name in ("node.toml", "ca.pem", "node.pem", "node.key"):
+            shutil.copy(n1.folder / name, old)
+        cluster.add(n1.name).run("xce", "cluster", "start")
+        assert n1.name in a.run("bsub", "-I", "echo $LSB_HOSTS")
+        assert not survey(Node.read(old), settings=False).versions
+
+
+def test_jobs_outlive_a_stop_and_a_renewal(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        head = cluster["head"]
+        head.run("xce", "cluster", "start")
+        job = job_id(head.run("bsub", "touch started; until [ -e go ]; do sleep 0.05; done"))
+        until((tmp_path / "started").exists)
+        head.run("xce", "cluster", "stop")
+        assert (holder(head.node.lock), head.nats_pid()) == (None, None)
+        assert "Run 'xce cluster start'" in [each["fix"] for each in diagnosis(head)]
+
+        head.run("xce", "cluster", "renew", "head", "--authority", cluster.authority)
+        head.run("xce", "join", "head.bundle", "--dir", head.folder)
+        (tmp_path / "go").touch()
+        head.run("bwait", "-w", f"done({job})")
+
+
+def test_a_lost_stream_is_rebuilt_and_a_backup_restored(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        head = cluster["head"]
+        head.run("xce", "cluster", "start")
+        worker = cluster.add("n1").start()
+        first = hold(head)
+        head.run("xce", "backup", "first.db")
+        second = hold(head)
+        assert "--replace" in head.attempt("xce", "restore", "first.db").stderr
+
+        head.run("xce", "cluster", "stop")
+        shutil.rmtree(head.folder / "jetstream")
+        head.start()
+        until(lambda: "Its stream does not exist" in [each["detail"] for each in diagnosis(head)])
+        head.run("xce", "restore")
+        assert jobs(worker) == [first, "PSUSP", second, "PSUSP"]
+
+        head.run("xce", "restore", "first.db", "--replace")
+        assert jobs(worker) == [first, "PSUSP"]
+        assert int(hold(worker)) > int(second)
+        worker.run("bsub", "-K", "-m", "n1", "true")
+
+
+def test_a_restore_reaches_the_standby(tmp_path):
+    with Cluster(tmp_path, THREE) as cluster:
+        cluster.start()
+        first = hold(cluster["c"])
+        cluster["b"].run("xce", "backup", "first.db")
+        hold(cluster["c"])
+        cluster["b"].run("xce", "restore", "first.db", "--replace")
+        assert jobs(cluster["c"]) == [first, "PSUSP"]
+        cluster["b"].run("xce", "cluster", "stop")
+        until(lambda: cluster["c"].leader() == "a")
+        assert jobs(cluster["c"]) == [first, "PSUSP"]
+
+
+def test_a_new_cluster_starts_from_anothers_backup(tmp_path):
+    with Cluster(tmp_path / "old") as old:
+        held = hold(old.start()["head"])
+        old.add("n1")
+        old["head"].run("xce", "backup", tmp_path / "old.db")
+    with Cluster(tmp_path / "new", init=["--from", tmp_path / "old.db"]) as new:
+        assert jobs(new.start()["head"]) == [held, "PSUSP"]
+        new.add("n1").start()
+        new.await_hosts()
+
+
+def test_a_private_cluster_moves_in_whole(tmp_path, xce_cluster):
+    private = {"env": {"XCE_HOME": str(xce_cluster.home)}, "cwd": tmp_path}
+    (xce_cluster.home / "xce.toml").write_text("[queues.night]\n")
+    run("xce", "config", "reload", **private)
+    done = job_id(run("bsub", "-K", "-q", "night", "true", **private))
+    held = job_id(run("bsub", "-H", "-q", "night", "-o", "out", "echo moved", **private))
+    words = ["xce", "cluster", "init", "test", "--authority", "keys", "--from", xce_cluster.home]
+    assert "xce down" in attempt(*words, **private).stderr
+    run("xce", "down", **private)
+
+    with Cluster(tmp_path / "site", init=["--from", xce_cluster.home]) as cluster:
+        head = cluster.start()["head"]
+        assert sorted(jobs(head)) == [done, held, "DONE", "PSUSP"]
+        head.run("bresume", held)
+        head.run("bwait", "-w", f"done({held})")
+        assert "moved" in (tmp_path / "out").read_text()
+        assert int(job_id(head.run("bsub", "-q", "night", "true"))) > int(held)
+    assert not (xce_cluster.home / "journal.db").exists()
