@@ -104,8 +104,9 @@ class Dependencies:
         return test
 
     def array_of(self, job_id: int) -> Indices | None:
-        ref = JobRef(job_id)
-        return (self._records.any_unfinished(job_id) or self._records.finished(ref)[0]).spec.array
+        """None too for a job that a copy of the cluster was not given."""
+        job = self._records.any_unfinished(job_id) or next(iter(self._records.finished(JobRef(job_id))), None)
+        return job.spec.array if job else None
 
     def _counts(self, ref: JobRef) -> Mapping[State, int]:
         if ref.indices is None:

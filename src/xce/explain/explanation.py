@@ -27,6 +27,7 @@ class Holder(Struct, frozen=True):
 class Place(Struct, frozen=True):
     ahead: int  # jobs that a session considers before it
     text: str
+    rule: str  # its queue's priority and picker, and what the picker makes of it
 
 
 class Pick(Struct, frozen=True):

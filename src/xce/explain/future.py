@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from xce.control import Controller
 from xce.explain.case import Case, live_record
-from xce.explain.words import Clock, counted, duration
+from xce.explain.words import Clock
 from xce.model.job import Job, Outcome, Usage
 from xce.model.orders import AttemptId, Ended
 from xce.model.selection import JobRef
@@ -20,6 +20,8 @@ HORIZON = 366 * 86400
 
 _WATCHING_HOOKS = ("job_updated", "queue_updated", "usage_reported")
 _KILLED = 130
+_NOBODY_NEW = "if no new job goes first"
+_ASSUMPTIONS = "if jobs run until their -We or -W (or else for ever), succeed, and no new job goes first"
 
 
 class Estimate(NamedTuple):
@@ -67,10 +69,7 @@ def estimate(controller: Controller, case: Case, is_late: Callable[[], bool]) ->
         while by_end and by_end[0][0] <= controller.now and not is_late():
             end(controller, by_end[0][2].job)
         controller.schedule(lambda: has_started(controller, element) or is_late())
-    if controller.now == clock.now:
-        return Estimate(clock.now, "if nothing is submitted ahead of it")
-    endless = ", jobs with neither keep running," if by_end[-1][0] >= FAR and _endless(controller, element) else ""
-    return Estimate(controller.now, f"if each job takes its whole -We or -W{endless} and none is submitted ahead of it")
+    return Estimate(controller.now, _NOBODY_NEW if controller.now == clock.now else _ASSUMPTIONS)
 
 
 def _forget_passed_estimates(controller: Controller) -> None:
@@ -81,16 +80,7 @@ def _forget_passed_estimates(controller: Controller) -> None:
         controller.scheduler.update(job)
 
 
-def _endless(controller: Controller, besides: JobRef | None = None) -> int:
-    occupancy = controller.scheduler.machinery.occupancy
-    own = live_record(controller, besides) if besides else None
-    count = len(occupancy.by_end) - occupancy.by_end.bisect_left((FAR,))  # type: ignore[arg-type]
-    return count - (own is not None and occupancy.tenants[own.key].end >= FAR)
-
-
 def _no_ground(controller: Controller) -> str:
-    if endless := _endless(controller):
-        return (
-            f"nothing that has a known end frees its way, and {counted(endless, 'job')} would have none (no -W or -We)"
-        )
-    return f"nothing that is due to happen in the next {duration(HORIZON)} lets it start"
+    if controller.scheduler.machinery.occupancy.by_end:
+        return "it depends on jobs of unknown length, which have neither -W nor -We"
+    return "the end of every running job would not let it start"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xce.explain.explanation import Holder
-from xce.explain.words import counted
+from xce.explain.words import counted, listed
 from xce.model.reasons import Code, Reason
 from xce.resreq.names import GPUS, RISING
 from xce.sched.books import Books
@@ -45,8 +45,16 @@ def holders(machinery: Machinery, demand: Demand, reasons: list[Reason]) -> Iter
                 break
 
 
+def usable_hosts(books: Books, demand: Demand) -> Mask:
+    """Those that could take some of the job if they were idle."""
+    usable: Mask = np.logical_or.reduce(
+        [part.rooms(books.idle, books.idle, always_leads(part)) >= typical_bucket(part) for part in demand.parts]
+    )
+    return usable
+
+
 def _lacks(books: Books, demand: Demand, reasons: list[Reason]) -> Iterator[_Lack]:
-    usable = np.logical_or.reduce([p.rooms(books.idle, books.idle) >= typical_bucket(p) for p in demand.parts])
+    usable = usable_hosts(books, demand)
     short: dict[str, Mask] = {}
 
     def add(resource: str, hosts: Mask) -> None:
@@ -60,9 +68,10 @@ def _lacks(books: Books, demand: Demand, reasons: list[Reason]) -> Iterator[_Lac
                 entries = [quota.pool] if quota.account == POOLS else np.flatnonzero(usable).tolist()
                 yield _Lack(quota.resource, quota.account, frozenset(entries), quota.limit)
         elif code in (Code.SLOTS, Code.RESOURCE):
+            # A host is blamed only on the first thing that it lacks, but the job waits for them all.
             for part in demand.parts:
-                for supply in (each for each in part.supplies if isinstance(each, Amount) and each.subject == subject):
-                    add(subject, supply.rooms(books.live, always_leads(part)) < typical_bucket(part))
+                for supply in (each for each in part.supplies if isinstance(each, Amount)):
+                    add(supply.subject, supply.rooms(books.live, always_leads(part)) < typical_bucket(part))
         elif code is Code.SELECT:
             for name in (name for name in subject.split() if name in books.accounts and name not in RISING):
                 add(name, usable)
@@ -81,5 +90,8 @@ def _describe(tenant: Tenant, lacks: dict[int, list[_Lack]], names: list[str]) -
                 amounts[lack] = amounts.get(lack, 0) + amount
                 hosts |= {} if account == POOLS else {entry: None}
     where = ", ".join(names[host] for host in hosts) if len(hosts) <= 3 else counted(len(hosts), "host")
-    texts = [quantity(lack.resource, n) + f" of limit {lack.under}" * bool(lack.under) for lack, n in amounts.items()]
-    return ", ".join(texts) + f" on {where}" * bool(hosts)
+    texts: dict[bool, list[str]] = {False: [], True: []}  # by whether it is cluster-wide
+    for lack, amount in amounts.items():
+        under = f" under limit {lack.under}" if lack.under else ""
+        texts[lack.account == POOLS].append(quantity(lack.resource, amount) + under)
+    return ", ".join([f"{listed(texts[False])} on {where}"] * bool(hosts) + texts[True])

@@ -33,11 +33,11 @@ def place(scheduler: Scheduler, line: Line, entry: Entry, index: int, now: float
     line.cursor = line.find(job) or 0
     standing = picker.describe(line, now)
     line.cursor = 0
-    text = f"{'' if is_exact else 'at least '}{counted(ahead, 'job')} ahead of it" if ahead else "first"
+    text = f"{'' if is_exact else 'at least '}{counted(ahead, 'job')} ahead of it" if ahead else "first in line"
     if higher:
         text += f", {'all' if higher == ahead else f'{higher:,}'} in queues that go first"
-    rule = f"Queue {line.request.queue} (priority {tier.priority}) picks by {tier.picker}"
-    return Place(ahead, f"{text}. {rule}: {standing}.")
+    rule = f"queue {line.request.queue} (priority {tier.priority}) picks by {tier.picker}"
+    return Place(ahead, text, f"{rule}: {standing}")
 
 
 def _count(entries: Iterable[Entry]) -> int:
@@ -81,8 +81,8 @@ def kept_for(scheduler: Scheduler, line: Line, entry: Entry, is_first: bool, now
     backfill.blocked.append((demand, entry))
     held = backfill.settle()
     if isinstance(held, Embargo):
-        return "The shared resources that it lacks are reserved for it as they come free."
-    return "It has a reservation: later jobs start only where they cannot delay it." if held else ""
+        return "; the shared resources that it lacks are reserved for it"
+    return "; it has a reservation, which no later job may delay" if held else ""
 
 
 def reservation_against(controller: Controller, reasons: list[Reason]) -> Reservation | None:

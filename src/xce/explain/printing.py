@@ -78,11 +78,13 @@ def _outlook(told: Explanation, clock: Clock) -> Iterator[str]:
     yield from _waited(told)
     if told.place:
         yield from _labelled("Place", told.place.text)
+        yield from _labelled("", told.place.rule)
     if told.start_estimate is not None:
         when = clock.coming(told.start_estimate) if told.start_estimate > clock.now else "now"
-        yield from _labelled("Start", f"{when}, {told.estimate_basis}.")
+        yield from _labelled("Start", when)
+        yield from _labelled("", told.estimate_basis)
     elif not told.never:
-        yield from _labelled("Start", f"unknown: {told.estimate_basis}.")
+        yield from _labelled("Start", f"unknown: {told.estimate_basis}")
 
 
 def _waited(told: Explanation) -> Iterator[str]:
@@ -107,7 +109,8 @@ def _advice(told: Explanation) -> Iterator[str]:
 def _receipt(told: Explanation, receipt: Receipt) -> Iterator[str]:
     yield from _waited(told)
     if receipt.choice:
-        yield f"{'Host':<{_LABEL}}{receipt.choice}"
+        yield from _labelled("Host", f"{next(iter(receipt.hosts))} ranked best of the hosts that fit")
+        yield from _labelled("", receipt.choice)
     for use in receipt.use:
         if text := _use(use):
             yield from _labelled({"mem": "Memory", "time": "Time", "cpu": "CPU"}[use.resource], text)

@@ -84,6 +84,7 @@ def _rehearse(controller: Controller, settings: Settings, json: bool) -> str:
     detach(controller, MemoryHistory())
     tracer.settings = settings
     tracer.records.clear()
+    controller.scheduler.machinery.placer.caching = False  # the attempt tells more than its remembered result
     controller.schedule()
     if tracer.records:
         note = "This is what a session would decide now, tried on a copy of the cluster."

@@ -99,16 +99,12 @@ def suspension(job: Job) -> list[Cause]:
 def receipt(job: Job, clock: Clock, is_privileged: bool) -> Receipt:
     run, outcome = job.run, job.outcome
     hosts = run.allocation.tasks_by_host() if run else {}
-    choice = (
-        f"{next(iter(hosts))} ranked best of the hosts that fit: {describe_choice(run.choice)}"
-        if run and run.choice
-        else ""
-    )
+    choice = describe_choice(run.choice) if run and run.choice else ""
     ending = ""
     if outcome:
         term = f" ({outcome.term})" if outcome.term else ""
-        detail = f" {outcome.detail}" if outcome.detail and is_privileged else ""
-        ending = f"at {clock.at(outcome.ended)}, {_ending(job)}{term}.{detail}"
+        how = f": {outcome.detail}" if outcome.detail and is_privileged else f": {_ending(job)}"
+        ending = f"at {clock.at(outcome.ended)}{term}{how}"
     return Receipt(hosts, choice, _use(job, clock.now), events(job, clock, is_privileged), ending)
 
 

@@ -12,7 +12,7 @@ _TROUBLE = {
     Code.AFFINITY: "too few free cores",
     Code.HOST_LIMIT: "limit {} reached",
     Code.HOST_CLOSED: "closed",
-    Code.EXCLUSIVE: "other jobs",
+    Code.EXCLUSIVE: "not empty",
     Code.ACCEPT_INTERVAL: "a job just started",
 }
 
@@ -45,12 +45,18 @@ def gist(reasons: list[Reason], hosts: int) -> str:
         others = " on the hosts that it may use" if first.hosts and first.hosts < hosts else ""
         text = f"it {first.text}{others * first.text.endswith(('none is free', 'there is none'))}"
     elif first.hosts:
-        scope = "every host" if first.hosts == hosts else "every host that it may use"
-        text = f"{first.text} on {scope}" if first.code is Code.SELECT else f"{scope} is ruled out: {first.text}"
+        text = _everywhere(first, "every host" if first.hosts == hosts else "every host that it may use")
     else:
         text = first.text
-    more = len({reason.where for reason in reasons}) > 1
-    return f"in {where}, {text}{', and the rest is below' * more}" if where else text
+    return f"in {where}, {text}" if where else text
+
+
+def _everywhere(reason: Reason, hosts: str) -> str:
+    if reason.code is Code.EXCLUSIVE:
+        return f"it wants hosts to itself, and {hosts} has other jobs"
+    if reason.code in (Code.SELECT, Code.HOST_LIMIT):
+        return f"{reason.text} on {hosts}"
+    return f"{hosts} {'' if reason.code is Code.ACCEPT_INTERVAL else 'is '}{reason.text}"
 
 
 def _trouble(reason: Reason) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from math import inf
 
+import numpy as np
 from msgspec.structs import replace
 
 from xce.control import Controller
@@ -12,7 +13,7 @@ from xce.explain.advice import Advisor, InCopy
 from xce.explain.case import Case, live_record
 from xce.explain.explanation import Cause, Explanation
 from xce.explain.future import detach, estimate
-from xce.explain.holders import holders
+from xce.explain.holders import holders, usable_hosts
 from xce.explain.knobs import knobs, reserved_memory
 from xce.explain.picks import picks
 from xce.explain.words import Clock, counted, listed
@@ -27,9 +28,9 @@ from xce.sched.occupancy import FAR
 from xce.sched.reservations import Reservation
 
 # CPU seconds, counted from the start
-ADVICE_EFFORT = 0.35
-TOTAL_EFFORT = 0.5
-_LEAST_FOR_EACH = 0.1
+ADVICE_EFFORT = 0.25
+TOTAL_EFFORT = 0.3
+_LEAST_FOR_EACH = 0.08
 
 _HOLDERS_SHOWN = 5
 _FAR_BELOW = 0.5  # of the memory asked for
@@ -100,6 +101,11 @@ class _Inquiry:
     def _give_holders(self, demand: Demand) -> None:
         found = list(islice(holders(self._machinery, demand, self._reasons), _HOLDERS_SHOWN + 1))
         self._told.holders = found[:_HOLDERS_SHOWN]
+        usable, names = np.flatnonzero(usable_hosts(self._machinery.books, demand)), self._machinery.table.names
+        if found and 0 < len(usable) < len(names) and any(reason.hosts for reason in self._reasons):
+            few = len(usable) <= _HOLDERS_SHOWN
+            which = listed([names[host] for host in usable]) if few else f"{len(usable):,} of the {len(names):,} hosts"
+            self._told.notes.append(f"Even with no other jobs, it could use only {which}.")
         if len(found) > _HOLDERS_SHOWN:
             self._told.notes.append(f"Of the jobs in its way, only the {_HOLDERS_SHOWN} that end soonest are shown.")
 
@@ -110,7 +116,7 @@ class _Inquiry:
         if found and place:
             is_blocked = not self._codes & {Code.NEW, Code.RESERVED, Code.PREEMPTING, Code.PLUGIN, Code.ERROR}
             kept = order.kept_for(self._scheduler, *found, not place.ahead, now) if is_blocked else ""
-            self._told.place = replace(place, text=f"{place.text} {kept}".rstrip())
+            self._told.place = replace(place, text=place.text + kept)
 
     def _notes(self) -> Iterator[str]:
         job, earlier, clock = self._case.job, self._case.earlier, self._clock
@@ -138,8 +144,9 @@ class _Inquiry:
         ways = knobs(self._machinery, request, demand, case.earlier, now, until) if demand else []
         advisor = Advisor(self._controller, case, self._reasons, in_copy, is_late)
         told.advice = advisor.advise(ways)
-        if self._on_idle and not told.advice and (change := advisor.to_fit_at_all(ways)):
-            told.notes.append(f"To make it fit, though not at once, {change.text}: {change.command}")
+        change = advisor.to_fit_at_all(ways) if self._on_idle else None
+        if change and all(advice.command != change.command for advice in told.advice):
+            told.notes.append(f"For it to fit at all, though it would wait, {change.text}: {change.command}")
         if advisor.was_cut_short:
             told.notes.append("There was no time to try every change.")
 
