@@ -143,3 +143,10 @@ def test_an_interactive_job_is_attached_once_it_starts(sh):
     sh.while_waiting = [sh.cluster.session, lambda: sh.finish(1, 3)]
     assert sh("bsub -Is bash").code == 3
     assert [effect.job.id for effect in sh.effects if isinstance(effect, Attach)] == [1]
+
+
+@pytest.mark.parametrize("saved", ["#!/bin/sh\r\nwork\r\n", "\ufeff#!/bin/sh\nwork\n"])
+def test_an_executable_script_from_windows_runs_converted_even_without_directives(sh, saved):
+    sh.save("./job.sh", saved)
+    sh.submit("./job.sh")
+    assert sh.cluster.controller.content(sh.spec(1).program.script) == b"#!/bin/sh\nwork\n"

@@ -25,7 +25,14 @@ def start(home: str, options: str | None = None) -> Channel:
                 _spawn(home, options)
     except OSError as error:
         raise ClientError(f"Cannot use {home}: {error.strerror}. Set XCE_HOME to a folder of your own") from None
-    raise ClientError(f"The daemon keeps stopping as it starts. See {os.path.join(home, LOG_NAME)}")
+    log = os.path.join(home, LOG_NAME)
+    raise ClientError(f"The daemon keeps stopping as it starts ({_last_line(log)}). See {log}")
+
+
+def _last_line(path: str) -> str:
+    with open(path, "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 500))
+        return file.read().strip().rpartition(b"\n")[2].decode(errors="replace")
 
 
 def _prepare(home: str) -> None:

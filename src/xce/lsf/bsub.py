@@ -9,7 +9,7 @@ from xce.lsf import values
 from xce.lsf.command import Asked, Command
 from xce.lsf.effects import Attach, Effect, Err, NotExecutable, Out, Read, Steps, Wait
 from xce.lsf.options import JOB_OPTIONS
-from xce.lsf.script import Script, has_directives, is_text, read_script
+from xce.lsf.script import Script, has_directives, is_text, needs_converting, read_script
 from xce.lsf.submission import Draft
 from xce.lsf.text import one_line, to_bytes, to_label
 from xce.model.cluster import Cluster
@@ -86,7 +86,7 @@ def _script_from_file(asked: Asked) -> Generator[Effect, Any, Script | None]:
         return None
     looks_like_script = data.removeprefix(b"\xef\xbb\xbf").startswith(b"#!") or path.endswith(_SCRIPT_SUFFIXES)
     # A bare name is sought on PATH, so a data file that shares a command's name must not be taken for a script.
-    cannot_run = isinstance(data, NotExecutable) if "/" in path else looks_like_script
+    cannot_run = (isinstance(data, NotExecutable) or needs_converting(data)) if "/" in path else looks_like_script
     if not (cannot_run or asked.has("-Zs") or has_directives(data)):
         return None
     if len(data) == FIRST_READ:

@@ -141,7 +141,7 @@ class Detail:
 
     def memory(self) -> str:
         usage = self._job.usage
-        return f"\n MEMORY USAGE:\n MAX MEM: {text.memory(usage.peak_mem)};\n" if usage else ""
+        return f"\n MEMORY USAGE:\n MAX MEM: {text.memory(usage.peak_mem)};\n" if usage and usage.peak_mem else ""
 
     def usage(self) -> str:
         usage = self._job.usage

@@ -124,6 +124,11 @@ def _limit(amount: int | None) -> str:
     return "" if amount is None else text.size(amount, gap=" ")
 
 
+def _peak(job: Job) -> str:
+    """A job that ends within milliseconds is never measured."""
+    return text.memory(job.usage.peak_mem) if job.usage and job.usage.peak_mem else ""
+
+
 def _elements(name: str, *states: State) -> Field:
     def count(job: Job, asked: Asked) -> int | None:
         if job.indices is None:
@@ -188,7 +193,7 @@ _FIELDS = (
     Field("runtimelimit", 12, lambda job, _: _minutes(job.spec.request.run_limit), ("rtlimit",)),
     Field("estimated_run_time", 20, lambda job, _: _minutes(job.spec.request.run_estimate), ("ertime",)),
     Field("mem", 10, lambda job, _: job.usage and text.memory(job.usage.mem)),
-    Field("max_mem", 10, lambda job, _: job.usage and text.memory(job.usage.peak_mem)),
+    Field("max_mem", 10, lambda job, _: _peak(job)),
     Field("memlimit", 10, lambda job, _: _limit(job.spec.request.mem_limit)),
     Field("input_file", 10, lambda job, _: shown_path(job, job.spec.program.stdin)),
     Field("output_file", 11, lambda job, _: shown_path(job, job.spec.program.stdout)),

@@ -86,6 +86,10 @@ def has_directives(data: bytes) -> bool:
     return b"BSUB" in (content := _as_unix_text(data, [])) and any(_directive_lines(_decoded(content), []))
 
 
+def needs_converting(data: bytes) -> bool:
+    return _as_unix_text(data, []) != data
+
+
 def read_script(data: bytes) -> Script:
     if len(data) > MAX_SCRIPT_BYTES:
         raise XceError(f"A job script may have {MAX_SCRIPT_BYTES // 2**20} MB; this one is larger")
