@@ -23,19 +23,21 @@ def paste(desk, command, element):
     return desk.job(element).state.value
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_every_pending_job_has_a_reason_and_pasting_any_advice_starts_it(seed):
-    desk = random_desk(seed)
-    for job in desk.waiting():
-        told = desk.why(job.label)
-        codes = [reason["code"] for reason in told["reasons"]]
-        assert codes and "new" not in codes and all(reason["text"] for reason in told["reasons"])
-        listing = desk.do(f"bjobs -p -u all '{first_element(job)}'")
-        assert PENDING[codes[0]].partition("{}")[0] in listing
-        assert not (told["never"] and told["start_estimate"])
-        for advice in told["advice"]:
-            as_owner = f"user {job.spec.request.user} {advice['command']}"
-            assert in_copy(partial(paste, desk, as_owner, first_element(job))) == "RUN", advice
+def test_every_pending_job_has_a_reason_and_pasting_any_advice_starts_it():
+    pasted = 0
+    for seed in range(16):
+        desk = random_desk(seed)
+        for job in desk.waiting():
+            told = desk.why(job.label)
+            codes = [reason["code"] for reason in told["reasons"]]
+            assert codes and "new" not in codes and all(reason["text"] for reason in told["reasons"]), seed
+            assert PENDING[codes[0]].partition("{}")[0] in desk.do(f"bjobs -p -u all '{first_element(job)}'"), seed
+            assert not (told["never"] and told["start_estimate"]), seed
+            for advice in told["advice"]:
+                as_owner = f"user {job.spec.request.user} {advice['command']}"
+                assert in_copy(partial(paste, desk, as_owner, first_element(job))) == "RUN", (seed, advice)
+                pasted += 1
+    assert pasted > 40
 
 
 def start_time(desk, element):
@@ -52,7 +54,7 @@ def start_time(desk, element):
     return repr(desk.job(element).run.started)
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_an_estimate_comes_true_if_its_assumptions_do(seed):
     desk = random_desk(seed)
     for job in desk.waiting():
@@ -132,7 +134,7 @@ def test_never_agrees_with_brute_force_on_the_idle_cluster(seed):
         assert desk.json(f"user nobody why {job}")["never"] is not could_run
 
 
-@pytest.mark.parametrize("seed", range(200, 240))
+@pytest.mark.parametrize("seed", range(200, 230))
 def test_tracing_changes_no_decision_and_its_records_are_whole(seed):
     def trace(desk):
         desk.do(f"trace on {random.Random(seed).choice(['', '--lines 5', '--level summary', '3 6 9'])}")

@@ -102,6 +102,15 @@ def test_reservations_cache_hits_and_preemption_have_entries():
     assert kinds(desk.json("trace 5")["records"][0])[-2:] == ["preemption", "commit"]
 
 
+def test_limits_have_entries_for_the_cluster_and_for_each_host():
+    desk = Desk(ONE_HOST + '[limits.all]\nslots = 4\n[limits.each]\nper = "host"\nslots = 1\n')
+    desk.start()
+    desk.do("bsub b")
+    text = desk.do("trace 2")
+    assert "limit all wants 1 slot; free: 3 slots" in text
+    assert "rejected h1: needs 1 slot within limit each; free: 0 of 1" in text
+
+
 @pytest.mark.parametrize("budget", [0, 1, 2, 3, 10])
 def test_lines_beyond_the_budget_are_counted(budget):
     def traced(lines):

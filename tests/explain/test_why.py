@@ -148,6 +148,15 @@ def test_run_windows_and_inactive_queues():
     assert (told["reasons"][0]["code"], told["never"], told["start_estimate"]) == ("queue_inactive", False, None)
 
 
+def test_an_unknown_start_is_given_with_its_ground_though_run_windows_come_round_for_ever():
+    desk = Desk(THREE_HOSTS + '[queues.day]\ndefault = true\n[queues.night]\nrun_windows = "22:00-23:00"\n')
+    desk.do("host h3 close")
+    desk.start("-n 8 -m h1")
+    bases = [desk.why(desk.start(options))["estimate_basis"] for options in ("-m h1", "-m h3", "-w 1")]
+    assert ["unknown length" in bases[0], "even if every" in bases[1], "dependency" in bases[2]] == [True] * 3
+    assert desk.why(desk.start("-b 2:1:0:00"))["start_estimate"] == desk.cluster.now + 31 * 86400
+
+
 def test_holds_begin_times_and_dependencies():
     desk = Desk()
     first, held, later, after = (desk.start(options) for options in ("-W 30", "-H", "-b 2:00", "-w 'done(1)'"))

@@ -31,7 +31,7 @@ _QUEUES_ADVISED = 2
 _STAYS = ""  # what a trial returns for a job that does not start; else the number of jobs that it displaces
 _LIFTED = {
     Code.BEGIN_TIME: ("drop its begin time", "-bn"),
-    Code.DEPENDENCY_NEVER: ("drop its dependency, if it can do without", "-wn"),
+    Code.DEPENDENCY_NEVER: ("drop its dependency", "-wn"),
 }
 _UNMOVABLE = frozenset({Code.DEPENDENCY, Code.PREEMPTING})  # running before its input is ready would do harm
 
@@ -69,7 +69,9 @@ class Advisor:
         with suppress(OutOfTime):
             singles = (self._least(could_run, could_run, {}, knob) for knob in knobs)
             if setting := next(filter(None, singles), None) or self._together(could_run, could_run, {}, knobs):
-                return Advice(self._text(setting), shlex.join(self._bmod(setting)))
+                options = bmod_options(self._request, self._turned(setting))
+                text = listed([knob.describe(value) for knob, value in setting.items()])
+                return Advice(text, shlex.join(["bmod", *options, self._case.job.label]))
         return None
 
     def _advice(self, knobs: list[Knob]) -> Iterator[Advice]:

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from xce.control import Controller
 from xce.explain.case import Case, live_record
 from xce.explain.words import Clock
+from xce.model.config import WEEK
 from xce.model.job import Job, Outcome, Usage
 from xce.model.orders import AttemptId, Ended
+from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.sched.occupancy import FAR
 from xce.sim.history import MemoryHistory
@@ -20,6 +22,7 @@ HORIZON = 366 * 86400
 
 _WATCHING_HOOKS = ("job_updated", "queue_updated", "usage_reported")
 _KILLED = 130
+_EVERY_WINDOW = WEEK + 86400
 _NOBODY_NEW = "if no new job goes first"
 _ASSUMPTIONS = "if jobs run until their -We or -W (or else for ever), succeed, and no new job goes first"
 
@@ -49,6 +52,9 @@ def end(controller: Controller, job: Job) -> None:
 def estimate(controller: Controller, case: Case, is_late: Callable[[], bool]) -> Estimate:
     clock, element = Clock(controller.now, controller.utc_offset), case.first
     by_end = controller.scheduler.machinery.occupancy.by_end
+    # Run windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
+    has_windows = any(queue.run_windows for queue in controller.config.queues.values())
+    hope = max(clock.now, case.job.spec.begin or 0) + _EVERY_WINDOW
     _forget_passed_estimates(controller)
     controller.schedule(lambda: has_started(controller, element) or is_late())
     while not has_started(controller, element):
@@ -63,8 +69,10 @@ def estimate(controller: Controller, case: Case, is_late: Callable[[], bool]) ->
         if not controller.needs_session:
             timer = controller.next_timer
             moment = min(by_end[0][0] if by_end and by_end[0][0] < FAR else inf, inf if timer is None else timer)
-            if moment > clock.now + HORIZON:
-                return Estimate(None, _no_ground(controller))
+            if by_end and by_end[0][0] < FAR:
+                hope = max(hope, controller.now + _EVERY_WINDOW)
+            if moment > clock.now + HORIZON or (has_windows and moment > hope):
+                return Estimate(None, _no_ground(controller, element))
             controller.advance(max(moment, controller.now))
         while by_end and by_end[0][0] <= controller.now and not is_late():
             end(controller, by_end[0][2].job)
@@ -80,7 +88,14 @@ def _forget_passed_estimates(controller: Controller) -> None:
         controller.scheduler.update(job)
 
 
-def _no_ground(controller: Controller) -> str:
-    if controller.scheduler.machinery.occupancy.by_end:
-        return "it depends on jobs of unknown length, which have neither -W nor -We"
-    return "the end of every running job would not let it start"
+def _no_ground(controller: Controller, element: JobRef) -> str:
+    job, scheduler = live_record(controller, element), controller.scheduler
+    assert job
+    if job.condition is not None:
+        return "it is not known when its dependency will be met"
+    found, machinery = scheduler.backlog.locate(job), scheduler.machinery
+    demand = found and found[0].demand
+    failed = any(reason.code in (Code.PLUGIN, Code.ERROR) for reason in controller.reasons(job))
+    if failed or not machinery.occupancy.by_end or (demand and not machinery.placer.fits_drained(demand)):
+        return "it would wait even if every other job ended"
+    return "it depends on jobs of unknown length, which have neither -W nor -We"

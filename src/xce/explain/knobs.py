@@ -37,7 +37,7 @@ TIME_TO_PASTE = 60  # seconds by which an advised -W ends before the reservation
 _GB = 1024 * MB
 _ENDS_TRIED = 5000
 _DAY = 24 * 60  # minutes
-_WHOLE_GB = re.compile(r"(?<![\w.])(mem(?:=|>=?))([0-9]+)(?![\w.])")
+_MEMORY = re.compile(r"(?<![\w.])(mem(?:=|>=?))([0-9]+)(?![\w.])")
 _GPU_COUNT = re.compile(r"(?<![\w.])num=[0-9]+")
 
 
@@ -183,7 +183,7 @@ def _anywhere(machinery: Machinery, request: Request, demand: Demand) -> Iterato
     if spans and not request.host_count:
         cancelling = Span("any") if "span" in machinery.config.queues[request.queue].requirement else None
         yield switch(
-            f"drop {canonical(Primary(span=spans[0]))}, if its tasks can work across hosts",
+            f"drop {canonical(Primary(span=spans[0]))} (if its tasks can work across hosts)",
             lambda request: _rewrite(request, lambda primary: replace(primary, span=cancelling)),
         )
     if request.exclusive:
@@ -193,13 +193,13 @@ def _anywhere(machinery: Machinery, request: Request, demand: Demand) -> Iterato
 
 
 def _rewrite(request: Request, change: Callable[[Primary], Primary]) -> Request:
-    text = _WHOLE_GB.sub(_in_gigabytes, canonical(_each_primary(effective(request.requirements), change)))
+    text = _MEMORY.sub(_with_unit, canonical(_each_primary(effective(request.requirements), change)))
     return replace(request, requirements=(text,) if text else ())
 
 
-def _in_gigabytes(match: re.Match[str]) -> str:
+def _with_unit(match: re.Match[str]) -> str:
     gigabytes, rest = divmod(int(match[2]), 1024)
-    return f"{match[1]}{gigabytes}GB" if gigabytes and not rest else match[0]
+    return f"{match[1]}{gigabytes}GB" if gigabytes and not rest else f"{match[0]}MB"
 
 
 def _each_primary(requirement: Requirement, change: Callable[[Primary], Primary]) -> Requirement:

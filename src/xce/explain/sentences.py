@@ -6,20 +6,20 @@ from xce.model.reasons import Code, Reason
 # Hosts that fail these were never in the running, so they are seldom what the asker wants to hear about.
 _RULED_OUT = frozenset({Code.HOST_NOT_ASKED, Code.HOST_NOT_IN_QUEUE, Code.SELECT})
 _TROUBLE = {
-    Code.SLOTS: "too few free slots",
-    Code.RESOURCE: "too little free {}",
-    Code.GPU: "too few free GPUs",
-    Code.AFFINITY: "too few free cores",
+    Code.SLOTS: "too few slots",
+    Code.RESOURCE: "too little {}",
+    Code.GPU: "too few GPUs",
+    Code.AFFINITY: "too few cores",
     Code.HOST_LIMIT: "limit {} reached",
     Code.HOST_CLOSED: "closed",
-    Code.EXCLUSIVE: "not empty",
+    Code.EXCLUSIVE: "other jobs present",
     Code.ACCEPT_INTERVAL: "a job just started",
 }
 
 
 def on_idle(reason: Reason) -> str:
     """A reason found on the idle cluster, where what is free is all there is."""
-    text = reason.text.replace("the most free is", "the most is").replace("none is free", "there is none")
+    text = reason.text.replace("the most free is", "the most is").replace("none is free", "no host has any")
     if reason.code is Code.SHARED:
         return f"{text.partition(';')[0]}; the cluster has {text.rpartition(' of ')[2].removesuffix(' free')}"
     return text.removesuffix(", with 0 in use").removesuffix(", with 0 MB in use")
@@ -42,13 +42,16 @@ def gist(reasons: list[Reason], hosts: int) -> str:
         causes = [f"{_trouble(reason)} ({counted(reason.hosts, 'host')})" for reason in telling[:3]]
         text = f"no host fits: {listed(causes)}"
     elif first.text.startswith(("needs ", "waits ")):
-        others = " on the hosts that it may use" if first.hosts and first.hosts < hosts else ""
-        text = f"it {first.text}{others * first.text.endswith(('none is free', 'there is none'))}"
+        text = first.text.removeprefix("needs 1 job; ") if first.code is Code.LIMIT else first.text
+        text = f"it {text}" if text == first.text else text
+        if first.hosts < hosts:
+            text = text.replace("none is free", "none is free on the hosts that it may use")
+            text = text.replace("no host has any", "no host that it may use has any")
     elif first.hosts:
         text = _everywhere(first, "every host" if first.hosts == hosts else "every host that it may use")
     else:
         text = first.text
-    return f"in {where}, {text}" if where else text
+    return f"{'no branch fits; ' * where.startswith('branch')}in {where}, {text}" if where else text
 
 
 def _everywhere(reason: Reason, hosts: str) -> str:

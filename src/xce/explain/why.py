@@ -146,7 +146,7 @@ class _Inquiry:
         told.advice = advisor.advise(ways)
         change = advisor.to_fit_at_all(ways) if self._on_idle else None
         if change and all(advice.command != change.command for advice in told.advice):
-            told.notes.append(f"For it to fit at all, though it would wait, {change.text}: {change.command}")
+            told.notes.append(f"To make it fit and wait its turn, {change.text}: {change.command}")
         if advisor.was_cut_short:
             told.notes.append("There was no time to try every change.")
 
