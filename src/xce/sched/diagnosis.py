@@ -79,7 +79,7 @@ def _together(books: Books, field: Field) -> Reason:
         return reason(Code.TOO_FEW_SLOTS, f"needs {tasks:,} tasks; {those} room for {room:,}")
     if not _has_plan(field):
         span = canonical(Primary(span=sections.span)) if sections.span else "its span"
-        return reason(Code.SPAN, f"{tasks:,} tasks cannot be laid out as {span} asks on the {passing:,} usable hosts")
+        return reason(Code.SPAN, f"{tasks:,} tasks cannot be laid out as {span} asks on the usable hosts ({passing:,})")
     if part.has_lead and not always_leads(part) and field.for_lead().best(part.smallest) is None:
         return reason(Code.RESOURCE, "no usable host has the amounts that are charged to the job's first host")
     field.fit_to_pools()

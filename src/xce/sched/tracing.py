@@ -7,23 +7,45 @@ from msgspec.structs import replace
 
 from xce.model.indices import Indices
 from xce.model.job import Job
+from xce.sched.backlog import Backlog
 from xce.sched.ledger import POOLS
 from xce.sched.lines import Line
 from xce.sched.machinery import Machinery
 from xce.sched.trace import KEPT_RECORDS, RECORDS_PER_ARRAY, Record, Recorder, Selected, Settings, Tracer
 
 
+def begin_tracing(tracer: Tracer, machinery: Machinery, backlog: Backlog, session: int, now: float) -> "Tracing | None":
+    """None if the session has nobody to trace, so that settings which were left on do not slow it down."""
+    settings, awaited = tracer.settings, None
+    if settings is None:
+        return None
+    if settings.jobs is not None:
+        ids = {ref.id for ref in settings.jobs}
+        entries = (entry for tier in backlog.tiers for line in tier.lines for entry in line.entries if entry[1] in ids)
+        awaited = {entry[3].key for entry in entries if settings.chosen(entry[3])}
+    return None if awaited == set() else Tracing(tracer, settings, machinery, session, now, awaited)
+
+
 class Tracing:
-    def __init__(self, tracer: Tracer, settings: Settings, machinery: Machinery, session: int, now: float) -> None:
+    def __init__(
+        self,
+        tracer: Tracer,
+        settings: Settings,
+        machinery: Machinery,
+        session: int,
+        now: float,
+        awaited: set[tuple[int, int]] | None,
+    ) -> None:
         self._tracer, self._settings, self._machinery = tracer, settings, machinery
         self._session, self._now = session, now
         self._position = self._written = 0
+        self._awaited = awaited  # the keys of the chosen records that the picker has yet to yield; None: all jobs
         self._ids = None if settings.jobs is None else {ref.id for ref in settings.jobs}
 
     @property
     def is_full(self) -> bool:
-        """More records would only push this session's first ones out."""
-        return self._written >= KEPT_RECORDS
+        """No chosen job is left, or more records would only push this session's first ones out."""
+        return self._written >= KEPT_RECORDS or (self._awaited is not None and not self._awaited)
 
     def _chosen(self, job: Job) -> Indices | bool:
         return not self.is_full and (self._ids is None or job.id in self._ids) and self._settings.chosen(job)
@@ -55,6 +77,8 @@ class Tracing:
             for each in self._by_element(record, decided):
                 self._tracer.records.append(each)
                 self._written += 1
+            if self._awaited:
+                self._awaited.discard(decided.key)
         self._position += decided.count
 
     def _by_element(self, record: Record, job: Job) -> Iterator[Record]:
