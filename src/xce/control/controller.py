@@ -180,6 +180,7 @@ class Controller:
         changes, self._changes = self._changes, Changes()
         changes.jobs, changes.revived = self._records.drain()
         changes.past_use = self.scheduler.fair_share.drain()
+        changes.transitions, self._lifecycle.transitions = self._lifecycle.transitions, []
         orders, self._lifecycle.orders = self._lifecycle.orders, []
         return changes, orders
 
@@ -200,6 +201,10 @@ class Controller:
         return result
 
     # Submitting and reading
+
+    def check(self, spec: JobSpec) -> None:
+        """Raise what `submit` would, but for the dependency, which may name a job that is yet to come."""
+        self._admission.admit(spec, self.now)
 
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
         changes, now = self._changes, self._timers.now
@@ -233,6 +238,17 @@ class Controller:
 
     def select(self, selection: Selection) -> Iterator[Job]:
         return self._records.select(selection)
+
+    def newest(self, before: tuple[int, int]) -> Iterator[Job]:
+        """The unfinished records with lower keys, highest first. The cluster may move on between two of them."""
+        return self._records.newest(before)
+
+    def waiting(self) -> Iterator[tuple[str, str, int]]:
+        """The present cause, the queue and the number, of groups of waiting jobs. Likewise."""
+        for line in list(self.scheduler.backlog.lines.values()):
+            yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries])
+        for cause, job in self._gates.parked():
+            yield cause, job.spec.request.queue, job.count
 
     def counts(self, job_id: int) -> Mapping[State, int]:
         return self._records.counts(job_id)

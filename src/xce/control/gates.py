@@ -1,6 +1,6 @@
 """Which waiting jobs the scheduler gets to see. The others are parked, each until the event that it waits for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -72,6 +72,11 @@ class Gates:
         """The waiting that is not yet in the record."""
         parking = self._parked.get(job.key)
         return {parking.cause: self._timers.now - parking.since} if parking else self._scheduler.waits(job)
+
+    def parked(self) -> Iterator[tuple[Code, Job]]:
+        for key in list(self._parked):
+            if (parking := self._parked.get(key)) and (job := self._records.holder(*key)):
+                yield parking.cause, job
 
     def is_at_limit(self, job: Job) -> bool:
         return job.spec.array_limit is not None and 0 < job.spec.array_limit <= self._records.running(job.id)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from xce.control.gates import Gates, add_waits
 from xce.control.records import Records
 from xce.control.retries import automatic_retry
+from xce.model.changes import Transition
 from xce.model.indices import Indices
 from xce.model.job import MAX_EVENTS, WAITING, Ending, Event, Happening, Job, Outcome, Run, State, Term, Usage
 from xce.model.orders import AttemptId, Launch, Order, Resume, SetLimits, Suspend, Terminate
@@ -26,6 +27,7 @@ class Lifecycle:
     def __init__(self, records: Records, gates: Gates, scheduler: Scheduler, timers: Timers) -> None:
         self._records, self._gates, self._scheduler, self._timers = records, gates, scheduler, timers
         self.orders: list[Order] = []
+        self.transitions: list[Transition] = []
 
     def settle(self) -> None:
         """Follow the latest changes through to the jobs that depend on them."""
@@ -42,6 +44,10 @@ class Lifecycle:
         self.announce(job)
 
     def announce(self, job: Job) -> None:
+        code = job.outcome.exit_code if job.outcome else None
+        self.transitions.append(
+            Transition(self._timers.now, job.id, job.indices, job.spec.request.user, job.state, code)
+        )
         plugins = self._scheduler.machinery.plugins
         if plugins.hooks["job_updated"]:
             plugins.tell("job_updated", job)

@@ -1,5 +1,6 @@
 """Every job's records: the unfinished ones in memory, and the finished ones in the history."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -201,6 +202,15 @@ class Records:
             if isinstance(found, Family):
                 yield from [job for _, job in sorted(found.records.items())]
             elif found:
+                yield found
+
+    def newest(self, before: Key) -> Iterator[Job]:
+        ids = sorted(self._live)
+        for job_id in reversed(ids[: bisect_right(ids, before[0])]):
+            found = self._live.get(job_id)
+            if isinstance(found, Family):
+                yield from [job for _, job in sorted(found.records.items(), reverse=True) if job.key < before]
+            elif found and (job_id, 0) < before:
                 yield found
 
     def select(self, selection: Selection) -> Iterator[Job]:

@@ -78,3 +78,25 @@ def shared(scheduler: Scheduler) -> Mapping[str, tuple[int, int]]:
     books = scheduler.machinery.books
     live, idle = books.live.free[POOLS], books.idle.free[POOLS]
     return {name: (max(0, live[pool]), idle[pool]) for name, pool in books.pools.items()}
+
+
+def availability(scheduler: Scheduler) -> list[str]:
+    """Of each host, whatever its jobs. Unlike `hosts`, this and the next two take no time for each job."""
+    table = scheduler.machinery.table
+    return [
+        "unavailable" if unavailable else "quarantined" if quarantined else "closed" if closed else "open"
+        for unavailable, quarantined, closed in zip(table.unavailable, table.quarantined, table.closed, strict=True)
+    ]
+
+
+def free_by_host(scheduler: Scheduler, resource: str) -> list[int]:
+    books = scheduler.machinery.books
+    free: list[int] = books.live.vector(books.accounts[resource]).clip(0).tolist()
+    return free
+
+
+def in_use(scheduler: Scheduler, resource: str) -> tuple[int, int]:
+    """What jobs hold of a resource that hosts have, and all that there is."""
+    books = scheduler.machinery.books
+    live, drained, idle = (each.vector(books.accounts[resource]) for each in (books.live, books.drained, books.idle))
+    return int((drained - live).sum()), int(idle.sum())

@@ -7,7 +7,7 @@ from typing import Any
 
 from xce.lsf import values
 from xce.lsf.command import Asked, Command
-from xce.lsf.effects import Attach, Effect, Err, NotExecutable, Out, Read, Steps, Wait
+from xce.lsf.effects import Attach, Call, Effect, Err, NotExecutable, Out, Read, Steps, Wait
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.script import Script, has_directives, is_text, needs_converting, read_script
 from xce.lsf.submission import Draft
@@ -33,24 +33,11 @@ def _bsub(asked: Asked) -> Steps:
     draft = Draft(cluster.now, notes=list(script.notes) if script else [])
     draft.take([*(script.options if script else ()), *asked.given])
 
-    command = script.shown() if script and not words else to_bytes(words[0] if len(words) == 1 else shlex.join(words))
-    if not command.strip():
-        raise XceError("No command is specified")
-    if len(command) > MAX_COMMAND_BYTES:
-        raise XceError(f"A command may have {MAX_COMMAND_BYTES:,} bytes; put a longer one in a script")
     environment = values.environment(draft.settings.get("env", ["all"]), call.environment)
-    program = Program(
-        command,
-        submit_dir=to_bytes(call.cwd),
-        environment=digest(environment),
-        script=digest(script.content) if script else None,
-        arguments=tuple(map(to_bytes, words[1:])) if script else (),
-        umask=call.umask,
-    )
+    spec = job_spec(call, draft, words, script, digest(script.content) if script else None, digest(environment))
     contents = {digest(environment): environment}
-    if script and program.script:
-        contents[program.script] = script.content
-    spec = draft.apply(JobSpec(Request(call.user), program, from_host=to_label(call.host)))
+    if script and spec.program.script:
+        contents[spec.program.script] = script.content
     job = cluster.submit(spec, contents, call.key)
 
     default = "" if spec.request.queue else "default "
@@ -62,6 +49,26 @@ def _bsub(asked: Asked) -> Steps:
     if spec.program.interactive or draft.settings.get("wait"):
         return (yield from _follow(asked, job))
     return 0
+
+
+def job_spec(
+    call: Call, draft: Draft, words: list[str], script: Script | None, script_digest: bytes | None, environment: bytes
+) -> JobSpec:
+    """`words` are the command, or the script's name and arguments. `environment` is a digest."""
+    command = script.shown() if script and not words else to_bytes(words[0] if len(words) == 1 else shlex.join(words))
+    if not command.strip():
+        raise XceError("No command is specified")
+    if len(command) > MAX_COMMAND_BYTES:
+        raise XceError(f"A command may have {MAX_COMMAND_BYTES:,} bytes; put a longer one in a script")
+    program = Program(
+        command,
+        submit_dir=to_bytes(call.cwd),
+        environment=environment,
+        script=script_digest,
+        arguments=tuple(map(to_bytes, words[1:])) if script else (),
+        umask=call.umask,
+    )
+    return draft.apply(JobSpec(Request(call.user), program, from_host=to_label(call.host)))
 
 
 def _script_from_stdin(asked: Asked) -> Generator[Effect, Any, Script]:

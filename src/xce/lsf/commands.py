@@ -34,5 +34,5 @@ def run(call: Call, cluster: Cluster) -> Steps:
             raise XceError(f"{clip(asked.operands[0])}: {command.name} takes only options; see {command.name} -h")
         return (yield from command.act(asked))
     except XceError as error:
-        yield Err(closed(str(error), command.refusal) + "\n")
+        yield Err(closed(str(error), command.refusal) + "\n", error)
         return FAILURE

@@ -9,6 +9,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from xce.model.errors import XceError
 from xce.model.job import Job
 
 
@@ -37,6 +38,7 @@ class Out:
 @dataclass(frozen=True, slots=True)
 class Err:
     text: str
+    cause: XceError | None = field(default=None, compare=False)  # the refusal that it tells of
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,17 +53,18 @@ def _each(refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Ste
     """Act on every job, whichever of them fail."""
     code, rest = 0, iter(refs)
     while step := list(islice(rest, JOBS_IN_STEP)):
-        done, failed = [], []
+        done, failed, cause = [], [], None
         for ref in step:
             try:
                 act(ref)
                 done.append(reply.replace("{}", str(ref), 1) + "\n")
             except XceError as error:
                 failed.append(f"Job <{ref}>: {closed(str(error), refusal)}\n")
+                cause = cause or error
         if done:
             yield Out("".join(done))
         if failed:
-            yield Err("".join(failed))
+            yield Err("".join(failed), cause)
             code = FAILURE
     return code
 

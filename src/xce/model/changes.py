@@ -5,7 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from xce.model.job import Job
+from xce.model.indices import Indices
+from xce.model.job import Job, State
 from xce.model.selection import Selection
 
 
@@ -29,6 +30,25 @@ class PastUse(Struct, frozen=True, array_like=True):
     time: float
 
 
+class Transition(Struct, frozen=True, array_like=True, gc=False):
+    """A record was submitted, or went into another state."""
+
+    time: float
+    id: int
+    indices: Indices | None
+    user: str
+    state: State
+    exit_code: int | None
+
+
+class Level(Struct, frozen=True, array_like=True):
+    """How full the cluster is."""
+
+    time: float
+    slots: int  # in use
+    waiting: int  # jobs and array elements
+
+
 class Changes(Struct):
     """One atomic step of the journal. Each record replaces the one stored under its `Job.key`."""
 
@@ -38,6 +58,8 @@ class Changes(Struct):
     submissions: dict[str, int] = {}  # job ids by the client's submission key
     past_use: list[PastUse] = []
     standing: Standing | None = None
+    transitions: list[Transition] = []  # of `jobs`, in the order in which they happened
+    level: Level | None = None  # after this step
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.revived or self.past_use or self.standing)

@@ -21,3 +21,15 @@ class WrongState(XceError):
 class NotPermitted(XceError):
     def __init__(self, message: str = "User permission denied") -> None:
         super().__init__(message)
+
+
+class StaleCursor(XceError):
+    """The events behind a cursor cannot all be given."""
+
+
+REFUSALS = {kind.__name__: kind for kind in (NoSuchJob, WrongState, NotPermitted, StaleCursor, XceError)}
+
+
+def refusal_of(error: XceError) -> tuple[str, str]:
+    """Its key in REFUSALS and its message, from which a client makes it again."""
+    return next(name for name, kind in REFUSALS.items() if isinstance(error, kind)), str(error)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from fnmatch import fnmatchcase
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from xce.model.errors import XceError
 from xce.model.indices import Indices
@@ -58,6 +59,29 @@ class Selection(Struct, frozen=True):
                 self.hosts is None
                 or (job.run is not None and any(bucket.host in self.hosts for bucket in job.run.allocation.buckets))
             )
+        )
+
+
+class Search(Struct, frozen=True):
+    """The filters of a listing that is read a page at a time."""
+
+    id: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
+    user: str | None = None
+    states: frozenset[State] = frozenset(State)
+    queue: str | None = None
+    project: str | None = None
+    host: str | None = None
+    text: str = ""  # in the name, in either case. `matches` leaves it out, because it depends on who asks
+
+    def matches(self, job: Job) -> bool:
+        request = job.spec.request
+        return (
+            job.state in self.states
+            and (self.user is None or request.user == self.user)
+            and (self.queue is None or request.queue == self.queue)
+            and (self.project is None or request.project == self.project)
+            and (self.id is None or job.id == self.id)
+            and (self.host is None or (job.run is not None and self.host in job.run.allocation.tasks_by_host()))
         )
 
 

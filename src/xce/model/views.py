@@ -1,0 +1,46 @@
+"""Jobs and events as the Python API and the dashboard see them. Times are seconds since 1970, and sizes are bytes."""
+
+from msgspec import Struct
+
+
+class Job(Struct, frozen=True, kw_only=True, gc=False):
+    """A job, an array, or some of an array's elements, as it stood when it was asked for."""
+
+    id: int
+    label: str  # "7", "7[3]" or "7[4-100]"
+    name: str
+    user: str
+    queue: str
+    project: str
+    state: str  # PEND, PSUSP, RUN, USUSP, SSUSP, DONE or EXIT
+    tasks: int  # of one element: those that it got, or else those of -n
+    submitted: float
+    elements: dict[str, int] = {}  # by state; empty outside arrays
+    started: float | None = None
+    ended: float | None = None
+    exit_code: int | None = None
+    term: str | None = None  # why XCE ended it, such as TERM_MEMLIMIT
+    hosts: dict[str, int] = {}  # tasks on each
+    run_time: float = 0.0
+    cpu_time: float = 0.0
+    peak_mem: int = 0
+    requirement: str = ""
+    # None unless the asker is its owner or an administrator:
+    command: str | None = None
+    cwd: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ("DONE", "EXIT")
+
+
+class Event(Struct, frozen=True, kw_only=True, gc=False):
+    """A job, or some of an array's elements, has entered a state."""
+
+    cursor: str
+    time: float
+    id: int
+    label: str
+    user: str
+    state: str
+    exit_code: int | None = None
