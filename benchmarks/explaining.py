@@ -134,7 +134,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=HOSTS)
     parser.add_argument("--pending", type=int, default=PENDING)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--show", action="store_true", help="print the answers too")
     arguments = parser.parse_args()
     controller, _ = busy_cluster(arguments.hosts, arguments.pending, CLASSES)

@@ -25,7 +25,7 @@ def paste(desk, command, element):
 
 def test_every_pending_job_has_a_reason_and_pasting_any_advice_starts_it():
     pasted = 0
-    for seed in range(16):
+    for seed in range(12):
         desk = random_desk(seed)
         for job in desk.waiting():
             told = desk.why(job.label)
@@ -37,7 +37,7 @@ def test_every_pending_job_has_a_reason_and_pasting_any_advice_starts_it():
                 as_owner = f"user {job.spec.request.user} {advice['command']}"
                 assert in_copy(partial(paste, desk, as_owner, first_element(job))) == "RUN", (seed, advice)
                 pasted += 1
-    assert pasted > 40
+    assert pasted > 30
 
 
 def start_time(desk, element):

@@ -41,6 +41,13 @@ def test_every_element_of_a_chosen_array_is_recorded_whether_it_starts_or_not():
     ]
 
 
+def test_a_large_arrays_waiting_elements_are_printed_once():
+    desk = Desk(ONE_HOST)
+    desk.do("bsub -n 4 -J 'c[1-5000]' c", "trace on --level summary", "session")
+    text = desk.do("trace")
+    assert text.count("outcome:") == 2 and text.endswith("  and the same for 1[3] to 1[102..5000]\n")
+
+
 def test_a_summary_has_the_selection_the_limits_and_the_decisions_own_reasons():
     desk = Desk(ONE_HOST + '[limits.each]\nper = "user"\nslots = 3\n')
     desk.start("-n 2")
@@ -70,13 +77,13 @@ TREE = """\
   begin alternative 2 of 2: 1*{select[bigmem]} + 2*{span[ptile=1]}
     begin alternative 2 of 2 > compound: 2 terms
       begin alternative 2 of 2 > compound > primary 1: 1 task
-        plan [1]
+        plan: [1]
           bucket of 1 task
             rejected h1: select[bigmem] is false
             passed h2
       end alternative 2 of 2 > compound > primary 1
       begin alternative 2 of 2 > compound > primary 2: 2 tasks
-        plan [1, 1]
+        plan: [1, 1]
           bucket of 1 task
             passed h1
           bucket of 1 task

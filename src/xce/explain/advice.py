@@ -21,7 +21,7 @@ from xce.model.errors import XceError
 from xce.model.job import State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
-from xce.sched.compiler import PluginError
+from xce.sched.compiler import Ignore, PluginError
 from xce.sched.runner import Placement
 
 InCopy = Callable[[Callable[[], str]], str]
@@ -61,12 +61,16 @@ class Advisor:
 
     def to_fit_at_all(self, knobs: list[Knob]) -> Advice | None:
         """A change with which the idle cluster could run the job, though it may have to wait."""
+        machinery = self._machinery
 
         def could_run(setting: Setting) -> bool:
             request = self._turned(setting)
-            return self._is_safe(request) and not self._controller.scheduler.never(request)
+            if not self._is_safe(request):
+                return False
+            demand = machinery.compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL)
+            return isinstance(machinery.placer.on(machinery.books.idle, demand, len(demand.options)), Placement)
 
-        with suppress(OutOfTime):
+        with suppress(OutOfTime, PluginError):
             singles = (self._least(could_run, could_run, {}, knob) for knob in knobs)
             if setting := next(filter(None, singles), None) or self._together(could_run, could_run, {}, knobs):
                 options = bmod_options(self._request, self._turned(setting))

@@ -8,6 +8,7 @@ import logging
 import os
 import resource
 import signal
+import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
@@ -71,10 +72,19 @@ def in_copy(work: Work) -> str:
     return answer_in(data)
 
 
-def effort() -> float:
-    """CPU seconds of this copy and of its own copies. A busy machine makes an answer later, but no poorer."""
-    uses = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(use.ru_utime + use.ru_stime for use in uses)
+class Stopwatch:
+    """Start it in the copy whose time it is to keep."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def effort(self) -> float:
+        """CPU seconds of this copy and of its own copies."""
+        uses = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return sum(use.ru_utime + use.ru_stime for use in uses)
 
 
 def _no_copy(error: OSError) -> XceError:

@@ -11,7 +11,7 @@ import msgspec
 from xce.control import Controller
 from xce.explain import traces
 from xce.explain.case import open_case
-from xce.explain.forking import Work, effort, in_copy
+from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.future import detach
 from xce.explain.printing import explanation_text
 from xce.explain.shares import shares as share_tree
@@ -30,7 +30,7 @@ def why(controller: Controller, user: str, job: str, *, hosts: bool = False, jso
     case, clock = open_case(controller, user, JobRef.parse(job)), Clock(controller.now, controller.utc_offset)
 
     def work() -> str:
-        told = explain(controller, case, in_copy, effort, with_picks=hosts)
+        told = explain(controller, case, in_copy, Stopwatch(), with_picks=hosts)
         return _json(told) if json else explanation_text(told, clock)
 
     return work

@@ -59,11 +59,14 @@ _ENDED = {
 
 def waits(job: Job) -> list[Wait]:
     """The longest first."""
-    found = []
-    for cause, seconds in sorted(job.waits, key=lambda wait: -wait[1]):
-        code, _, subject = cause.partition(":")
-        found.append(Wait(cause, _WAITED.get(code, "on other causes").format(subject).rstrip(), round(seconds, 3)))
-    return found
+    longest_first = sorted(job.waits, key=lambda wait: -wait[1])
+    return [Wait(cause, waited(cause), round(seconds, 3)) for cause, seconds in longest_first]
+
+
+def waited(cause: str) -> str:
+    """The end of "It waited ..."."""
+    code, _, subject = cause.partition(":")
+    return _WAITED.get(code, "on other causes").format(subject).rstrip()
 
 
 def summary(job: Job, clock: Clock) -> str:

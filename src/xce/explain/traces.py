@@ -1,6 +1,9 @@
 """Choosing what the decision trace records, and printing its records as a tree."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from msgspec.structs import replace
 
 from xce.explain.words import counted, duration, page
 from xce.model.cluster import LimitUse
@@ -10,6 +13,7 @@ from xce.model.selection import JobRef
 from xce.resreq import format_amount
 from xce.sched.trace import Entry, Record, Settings
 
+_REPEATS_SHOWN = 3
 _OUTCOMES = {
     "pend": "pend",
     "pend_without_reason": "pend, without a reason",
@@ -17,7 +21,7 @@ _OUTCOMES = {
     "nothing_to_schedule": "nothing to schedule",
 }
 _LABELS = {
-    "plan": "plan ",
+    "plan": "plan: ",
     "bucket": "  bucket of ",
     "host_passed": "    passed ",
     "host_rejected": "    rejected ",
@@ -56,7 +60,19 @@ def settings_text(settings: Settings | None) -> str:
 
 
 def records_text(records: Iterable[Record]) -> str:
-    return "\n".join(page(_lines(record)) for record in records)
+    pages = []
+    for _, alike in groupby(records, _decision):
+        first, *rest = alike
+        if len(rest) > _REPEATS_SHOWN:
+            pages.append(page([*_lines(first), f"  and the same for {rest[0].job} to {rest[-1].job}"]))
+        else:
+            pages += [page(_lines(record)) for record in (first, *rest)]
+    return "\n".join(pages)
+
+
+def _decision(record: Record) -> tuple[str, Record]:
+    """Equal for the elements of an array that were decided together."""
+    return record.job.partition("[")[0], replace(record, job="", position=0) if record.reasons else record
 
 
 def _lines(record: Record) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 from math import inf
+from typing import Protocol
 
 import numpy as np
 from msgspec.structs import replace
@@ -27,9 +28,10 @@ from xce.sched.demand import Demand
 from xce.sched.occupancy import FAR
 from xce.sched.reservations import Reservation
 
-# CPU seconds, counted from the start
+# Advice is bounded in CPU seconds, so that a busy machine makes it later but no poorer. The estimate comes last, and
+# goes on until the answer is due.
 ADVICE_EFFORT = 0.25
-TOTAL_EFFORT = 0.3
+ANSWER_DUE = 0.4
 _LEAST_FOR_EACH = 0.08
 
 _HOLDERS_SHOWN = 5
@@ -37,8 +39,14 @@ _FAR_BELOW = 0.5  # of the memory asked for
 _ONLY_BY_HAND = {Code.HELD: "it starts only when released", Code.QUEUE_INACTIVE: "its queue must first be activated"}
 
 
+class Watch(Protocol):
+    def elapsed(self) -> float: ...
+
+    def effort(self) -> float: ...
+
+
 def explain(
-    controller: Controller, case: Case, in_copy: InCopy, effort: Callable[[], float], *, with_picks: bool = False
+    controller: Controller, case: Case, in_copy: InCopy, watch: Watch, *, with_picks: bool = False
 ) -> Explanation:
     detach(controller, case.history)
     job, clock = case.job, Clock(controller.now, controller.utc_offset)
@@ -51,7 +59,7 @@ def explain(
     except (XceError, PluginError):
         demand = None
     if job.state in WAITING:
-        _Inquiry(controller, case, demand, told).run(in_copy, effort, with_picks)
+        _Inquiry(controller, case, demand, told).run(in_copy, watch, with_picks)
     else:
         told.summary, told.reasons = receipts.summary(job, clock), receipts.suspension(job)
         told.receipt = receipts.receipt(job, clock, case.is_privileged)
@@ -72,7 +80,7 @@ class _Inquiry:
         self._on_idle = self._scheduler.never(case.job.spec.request)
         self._reservation = order.reservation_against(controller, self._reasons)
 
-    def run(self, in_copy: InCopy, effort: Callable[[], float], with_picks: bool) -> None:
+    def run(self, in_copy: InCopy, watch: Watch, with_picks: bool) -> None:
         told, demand = self._told, self._demand
         self._give_reasons()
         if demand and not told.never:
@@ -82,10 +90,10 @@ class _Inquiry:
             told.picks = [pick for part in demand.parts for pick in picks(self._machinery, part, self._reservation)]
         told.notes += self._notes()
         if self._case.is_privileged:
-            limit = max(ADVICE_EFFORT, effort() + _LEAST_FOR_EACH)
-            self._give_advice(in_copy, lambda: effort() > limit)
-        total = max(TOTAL_EFFORT, effort() + _LEAST_FOR_EACH)
-        self._give_estimate(lambda: effort() > total)
+            most = max(ADVICE_EFFORT, watch.effort() + _LEAST_FOR_EACH)
+            self._give_advice(in_copy, lambda: watch.effort() > most)
+        least = watch.effort() + _LEAST_FOR_EACH
+        self._give_estimate(lambda: watch.elapsed() > ANSWER_DUE and watch.effort() > least)
 
     def _give_reasons(self) -> None:
         told, label, hosts = self._told, self._case.job.label, self._machinery.table.size
@@ -143,8 +151,8 @@ class _Inquiry:
         request, now = case.job.spec.request, self._clock.now
         ways = knobs(self._machinery, request, demand, case.earlier, now, until) if demand else []
         advisor = Advisor(self._controller, case, self._reasons, in_copy, is_late)
-        told.advice = advisor.advise(ways)
         change = advisor.to_fit_at_all(ways) if self._on_idle else None
+        told.advice = advisor.advise(ways)
         if change and all(advice.command != change.command for advice in told.advice):
             told.notes.append(f"To make it fit and wait its turn, {change.text}: {change.command}")
         if advisor.was_cut_short:
