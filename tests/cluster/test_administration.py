@@ -91,9 +91,11 @@ def test_a_lost_stream_is_rebuilt_and_a_backup_restored(tmp_path):
     with Cluster(tmp_path) as cluster:
         head = cluster["head"]
         head.run("xce", "cluster", "start")
-        worker = cluster.add("n1").start()
+        cluster.add("gone")
         first = hold(head)
         head.run("xce", "backup", "first.db")
+        head.run("xce", "cluster", "revoke", "gone")
+        worker = cluster.add("n1").start()
         second = hold(head)
         assert "--replace" in head.attempt("xce", "restore", "first.db").stderr
 
@@ -108,6 +110,7 @@ def test_a_lost_stream_is_rebuilt_and_a_backup_restored(tmp_path):
         assert jobs(worker) == [first, "PSUSP"]
         assert int(hold(worker)) > int(second)
         worker.run("bsub", "-K", "-m", "n1", "true")
+        assert listed(head)["gone"]["status"] == "revoked"
 
 
 def test_a_restore_reaches_the_standby(tmp_path):

@@ -5,20 +5,20 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from xce.cluster.node import Node
+from xce.cluster.roster import Member, Roster
 from xce.cluster.setup import files
+from xce.cluster.setup.plan import Plan
 from xce.daemon.home import Home
-from xce.journal import Journal, JournalError, copy_journal
+from xce.journal import Journal, JournalError, copy_journal, set_aside
 from xce.model.changes import Changes
 from xce.model.errors import XceError
-
-_SIDE_FILES = ("-wal", "-shm")
 
 
 def back_up(cluster: Home | Node, target: Path) -> bool:
@@ -67,7 +67,8 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
     with files.scratch(node.folder) as scratch:
         seed = scratch / "seed"
         seed.mkdir(0o700)
-        draft = seed_copy(source or node.journal, seed / "journal.db")
+        draft = _seed_copy(source or node.journal, seed / "journal.db")
+        files.write(seed / "roster.json", Plan.read(node.folder).roster())
         if "server" in node.roles:
             service.start(node)
         if not replacing and survey.has_journal(node):
@@ -76,7 +77,9 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
         if source and node.journal.exists():
             with suppress(XceError):  # it may be the very thing that is damaged
                 back_up(node, aside := _aside(node.journal, "replaced"))
-                _keep_ids_unique(draft, kept := aside)
+                _keep_ids_unique(draft, aside)
+                _keep_roster(draft, kept := aside)
+                _seal(kept, node.journal)
         service.stop(node)
         if source and not kept:
             kept = _set_aside(node.journal, "damaged")
@@ -89,8 +92,13 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
     return kept
 
 
-def seed_copy(source: Path, target: Path) -> Path:
-    """A checked copy of a journal that a cluster can start from."""
+def for_new_cluster(source: Path, target: Path) -> Path:
+    """A copy of a journal without its members, whose certificates a new authority has not signed."""
+    _set_roster(_seed_copy(source, target), {})
+    return target
+
+
+def _seed_copy(source: Path, target: Path) -> Path:
     from xce.cluster import founding
 
     founding.check_seed_journal(_checked_copy(source, target))
@@ -161,6 +169,25 @@ def _keep_ids_unique(backup: Path, later: Path) -> None:
         journal.commit(Changes(standing=replace(standing, next_id=max(next_id, standing.next_id))))
 
 
+def _keep_roster(backup: Path, later: Path) -> None:
+    """Who belongs to the cluster is as it is now: the backup's roster would shut new hosts out, and revive others."""
+    with closing(Journal(later)) as journal:
+        present = Roster(journal)
+    if present.members:
+        _set_roster(backup, present.members, present.text)
+
+
+def _set_roster(path: Path, members: Mapping[str, Member], text: bytes = b"") -> None:
+    """Revoke all but `members`. `text` is the configuration for a journal that has none."""
+    with closing(Journal(path)) as journal:
+        roster = Roster(journal)
+        for member in [*(replace(each, revoked=True) for each in roster.members.values()), *members.values()]:
+            roster.update(member)
+        roster.set_text(roster.text or text)
+        journal.stage(Changes(), roster.drain())
+        journal.confirm()
+
+
 def _aside(journal: Path, why: str) -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = (f"{journal.stem}-{why}-{stamp}{f'-{number}' if number else ''}.db" for number in range(1000))
@@ -168,9 +195,5 @@ def _aside(journal: Path, why: str) -> Path:
 
 
 def _set_aside(journal: Path, why: str) -> Path | None:
-    """With its log, which SQLite would otherwise play into the next file of that name."""
-    aside = _aside(journal, why)
-    for suffix in (*_SIDE_FILES, ""):
-        with suppress(FileNotFoundError):
-            os.rename(f"{journal}{suffix}", f"{aside}{suffix}")
+    set_aside(journal, aside := _aside(journal, why))
     return aside if aside.exists() else None

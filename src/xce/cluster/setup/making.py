@@ -15,9 +15,10 @@ from xce.cluster.setup.certificates import read_certificate
 from xce.cluster.setup.local import ask
 from xce.cluster.setup.plan import Member, Plan, host_name
 from xce.daemon.home import Home, read_config_file
-from xce.model.configfile import read_config
+from xce.model.config import Host
+from xce.model.configfile import read_cluster_config
+from xce.model.configfile.hosts import LOCAL
 from xce.model.errors import XceError
-from xce.worker.probe import probe_host
 
 
 def bundle_path(folder: Path, name: str) -> Path:
@@ -37,15 +38,15 @@ def init(
     if site_ca:
         read_certificate(site_ca)
     with files.scratch(out) as scratch, ExitStack() as moving:
-        seed: dict[str, bytes | Path] = {"seed/roster.json": _roster(plan.founders)}
+        seed: dict[str, bytes | Path] = {"seed/roster.json": plan.roster()}
         if source and source.is_dir():
             home = Home(source.absolute())
             config = config or home.config_file(home.last_options())
             source = moving.enter_context(backups.moving_out(home))
         if config:
-            seed["seed/xce.toml"] = _checked_config(config)
+            seed["seed/xce.toml"] = _checked_config(config, plan)
         if source:
-            seed["seed/journal.db"] = backups.seed_copy(source, scratch / "journal.db")
+            seed["seed/journal.db"] = backups.for_new_cluster(source, scratch / "journal.db")
         with _undone_on_failure(folder, [bundle_path(out, member.name) for member in plan.founders]):
             authority = Authority.create(folder, plan, site_ca.read_bytes() if site_ca else None)
             for member in plan.founders:
@@ -54,15 +55,13 @@ def init(
     return authority
 
 
-def _roster(members: Iterable[Member]) -> bytes:
-    return msgspec.json.encode([{"token": each.token, "name": each.name, "roles": each.roles} for each in members])
-
-
-def _checked_config(path: Path) -> bytes:
+def _checked_config(path: Path, plan: Plan) -> bytes:
     if not path.exists():
         raise XceError(f"There is no configuration at {path}")
     text = read_config_file(path)
-    read_config(text, str(path), probe_host())
+    hosts = {each.name: Host(each.name, slots=0, mem=0) for each in plan.founders if "host" in each.roles}
+    if LOCAL in read_cluster_config(text, str(path), hosts).hosts:
+        raise XceError(f"{path} has a host {LOCAL}, which means nothing among many machines. Write its name instead")
     return text
 
 

@@ -108,6 +108,10 @@ class Plan(Struct, frozen=True):
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
+    def roster(self) -> bytes:
+        """The founders, as a seed holds them."""
+        return msgspec.json.encode(self.founders)
+
     @property
     def urls(self) -> tuple[str, ...]:
         return tuple(f"tls://{address}" for address in self.site_servers or self.servers.values())
