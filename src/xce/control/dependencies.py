@@ -184,15 +184,19 @@ class Dependencies:
 
         return rewrite(condition, counterpart)
 
-    def positions_stirred(self, condition: Condition) -> set[int]:
-        """The positions in which some counterpart is no longer simply waiting."""
-        positions: set[int] = set()
+    def positions_stirred(self, condition: Condition) -> list[list[int]]:
+        """The positions in which some counterpart is no longer simply waiting, in groups that share one verdict."""
+        fates: dict[int, tuple[object, ...]] = {}
         for job_id in {_ref(test).id for test in tests_in(condition) if test.pairwise}:
-            jobs = self._records.find(JobRef(job_id))
-            stirred = {index for job in jobs if job.state not in WAITING for index in job.indices or ()}
-            if stirred:
-                positions.update(place for place, index in enumerate(jobs[0].spec.array or ()) if index in stirred)
-        return positions
+            for job in self._records.find(JobRef(job_id)):
+                if job.state not in WAITING and job.spec.array and job.indices:
+                    fate = ((job_id, job.state, job.outcome and job.outcome.exit_code),)
+                    for position in map(job.spec.array.position, job.indices):
+                        fates[position] = fates.get(position, ()) + fate
+        groups: dict[tuple[object, ...], list[int]] = {}
+        for position, fate_of_all in fates.items():
+            groups.setdefault(fate_of_all, []).append(position)
+        return list(groups.values())
 
 
 def conjuncts(condition: Condition) -> list[Condition]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from heapq import nsmallest
+from itertools import chain, islice
 from typing import NamedTuple
 
 from xce.control.dependencies import Dependencies, tests_in
@@ -13,13 +14,14 @@ from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.reasons import Code, Reason
 from xce.model.selection import JobRef
-from xce.sched.lines import Waits
+from xce.sched.lines import Waits, place_of
 from xce.sched.scheduler import Scheduler
 from xce.sched.timers import Timers
 
 UNRECORDED = "unrecorded"  # the cause of the waiting that a restart has wiped out
 OTHER = "other"
 MAX_CAUSES = 12
+_COMPARED = 256  # of the records that wait at an array's limit, the longest waiting compete for each free place
 
 
 class Parking(NamedTuple):
@@ -115,7 +117,7 @@ class Gates:
         for job_id in news.keys() & self._limited.keys():
             waiting = self._limited[job_id]
             room = (next(iter(waiting.values())).spec.array_limit or 0) - self._records.running(job_id)
-            for job in list(islice(waiting.values(), max(0, room))):
+            for job in nsmallest(room, islice(waiting.values(), room + _COMPARED), key=_turn) if room > 0 else ():
                 self.withdraw(job)
                 self.admit(job)
 
@@ -179,17 +181,23 @@ class Gates:
         return False
 
     def _element_truths(self, job: Job, positions: Iterable[int] | None) -> dict[Truth, list[int]]:
-        array, indices, dependencies = job.spec.array, job.indices, self._dependencies
-        assert array and indices and job.condition
-        truths: dict[Truth, list[int]] = {truth: [] for truth in Truth}
-        stirred = dependencies.positions_stirred(job.condition) if positions is None else positions
-        singled_out = {index for index in map(array.at, stirred) if index in indices}
-        for index in singled_out:
-            truths[dependencies.verdict(self.condition_of(job, index)).truth].append(index)
-        if positions is None and (other := next((i for i in indices if i not in singled_out), None)):
-            # The counterparts of all the others are alike, so one speaks for them.
-            truth = dependencies.verdict(self.condition_of(job, other)).truth
-            truths[truth] += [] if truth is Truth.NOT_YET else [i for i in indices if i not in singled_out]
+        """The indices whose verdicts call for action. Some may have left this record already."""
+        array, condition, dependencies = job.spec.array, job.condition, self._dependencies
+        assert array and condition
+        truths: dict[Truth, list[int]] = {Truth.MET: [], **({Truth.NEVER: []} if job.spec.end_if_orphaned else {})}
+
+        def judge(alike: Iterator[int]) -> None:
+            if (first := next(alike, None)) is not None:
+                truth = dependencies.verdict(dependencies.for_element(condition, first)).truth
+                if truth in truths:
+                    truths[truth] += map(array.at, chain([first], alike))
+
+        groups = dependencies.positions_stirred(condition) if positions is None else [[each] for each in positions]
+        for group in groups:
+            judge(iter(group))
+        if positions is None:
+            stirred = set(chain.from_iterable(groups))
+            judge(position for position in range(len(array)) if position not in stirred)
         return truths
 
 
@@ -212,6 +220,10 @@ def _positions_concerned(job: Job, news: dict[int, list[Job]]) -> set[int] | Non
                 return None
             positions.add(changed.spec.array.position(changed.index))
     return positions
+
+
+def _turn(job: Job) -> tuple[int, int]:
+    return place_of(job), job.index
 
 
 def _ids(condition: Condition) -> set[int]:

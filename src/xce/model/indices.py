@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
 
@@ -103,6 +104,11 @@ class Indices(Struct, frozen=True, array_like=True, gc=False):
             return (chosen, self.without(chosen.first)) if chosen.first in self else (Indices(()), self)
         if len(self) == 1:
             return (self, Indices(())) if self.first in chosen else (Indices(()), self)
+        if len(chosen.runs) == 1 and chosen.runs[0][2] == 1:  # a plain range, however long, costs a cut of each run
+            cuts = [(run, bisect_left(run, chosen.first), bisect_right(run, chosen.last)) for run in self.ranges()]
+            rest = [piece for run, start, end in cuts for piece in (run[:start], run[end:])]
+            inside = _runs(run[start:end] for run, start, end in cuts)
+            return (Indices(inside), Indices(_runs(rest))) if inside else (Indices(()), self)
         wanted = set(chosen)
         return Indices.of(i for i in self if i in wanted), Indices.of(i for i in self if i not in wanted)
 
