@@ -107,6 +107,7 @@ class Compiler:
             is_alternative,
             uses_pools=any(part.pools for part in parts),
             volatile=any(map(_is_volatile, parts)),
+            plain=len(parts) == 1 and options[0].groups is None and not shape.exclusive and _is_plain(parts[0]),
         )
 
     def _options(
@@ -277,8 +278,19 @@ def _is_volatile(part: Part) -> bool:
     return bool(
         part.summed
         or part.units is not None
-        or not isinstance(part.allocator, Serial | Parallel)
+        or type(part.allocator) not in (Serial, Parallel)
         or any(check.code in (Code.SELECT, Code.HOST_LIMIT) and not check.floor for check in part.filters)
+    )
+
+
+def _is_plain(part: Part) -> bool:
+    span = part.ask.sections.span
+    return (
+        type(part.allocator) in (Serial, Parallel)
+        and (span is None or (span.kind, span.size) == ("hosts", 1))
+        and part.groups is None
+        and part.units is None
+        and not (part.summed or part.gpus or part.cores)
     )
 
 

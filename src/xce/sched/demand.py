@@ -128,6 +128,7 @@ class Demand:
     is_alternative: bool
     uses_pools: bool
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
+    plain: bool  # whether the best host with room for all its tasks is sure to be the answer, if there is one
     refusal: Refusal | None = None  # the latest, on the live ledger
     fits_drained: tuple[int, bool] = (-1, False)  # with the version of the circumstances that it was found in
 
@@ -136,6 +137,10 @@ class Demand:
         if not self.options[-1].delay:
             return len(self.options)
         return sum(option.delay <= waited for option in self.options)
+
+    def lacks_pools(self, ledger: Ledger, open_options: int) -> bool:
+        """Whether cluster-wide amounts rule out every option, whatever the hosts have."""
+        return all(any(part.short_pools(ledger) for part in option.parts) for option in self.options[:open_options])
 
     def gain_on(self, host: int, ledger: Ledger, seen: Ledger) -> int:
         """An upper bound on the tasks that any one term could put on a host."""

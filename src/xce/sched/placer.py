@@ -10,7 +10,7 @@ from xce.sched.diagnosis import diagnose
 from xce.sched.ledger import POOLS, Charge, Ledger
 from xce.sched.occupancy import Occupancy
 from xce.sched.ranking import Ranking
-from xce.sched.runner import Attempt, Placement
+from xce.sched.runner import Attempt, Placement, on_best_host
 from xce.sched.trace import Recorder
 
 Step = TypeVar("Step")
@@ -34,7 +34,10 @@ class Placer:
         trace: Recorder | None = None,
         cancelled: Callable[[], bool] | None = None,
     ) -> Placement | Refusal:
-        return Attempt(self._books, self._ranking, demand, ledger, seen or ledger, trace, cancelled).run(open_options)
+        books, ranking, seen = self._books, self._ranking, seen or ledger
+        may_hurry = demand.plain and open_options and self.caching and not trace and not cancelled
+        found = on_best_host(books, ranking, demand, ledger, seen) if may_hurry else None
+        return found or Attempt(books, ranking, demand, ledger, seen, trace, cancelled).run(open_options)
 
     def live(self, demand: Demand, open_options: int, trace: Recorder | None = None) -> Placement | Refusal:
         """A fresh attempt, whose refusal is remembered."""
@@ -53,6 +56,8 @@ class Placer:
         if refusal is None or refusal.open_options != open_options or not self.caching:
             return None
         if refusal.version == occupancy.version:
+            return refusal
+        if demand.uses_pools and not refusal.notes and demand.lacks_pools(self._books.live, open_options):
             return refusal
         unseen = occupancy.gain_count - refusal.gains_seen
         if demand.volatile or refusal.notes or unseen > _GAINS_WORTH_CHECKING:

@@ -63,6 +63,7 @@ class Ranking:
         self._fastest = max((host.cpuf for host in table.hosts), default=1) or 1
         self._widest = max((host.slots for host in table.hosts), default=1) or 1
         self._scores: Floats = np.zeros(table.size)
+        self._choices: dict[int, Choice] = {}  # the terms of each score
         self._orders: dict[tuple[OrderKey, ...], Floats] = {}
         self._handicaps: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
         self.stale = set(range(table.size))  # hosts that have changed since the columns were read
@@ -90,7 +91,7 @@ class Ranking:
 
     def choice(self, order: tuple[OrderKey, ...], host: int) -> Choice:
         if not order:
-            return Choice(SCORE, self._terms(host))
+            return Choice(SCORE, self._terms(host)) if host in self.stale else self._choices[host]
         values = [float(compile_resource(key.name, self._books)(self._books.live, host)) for key in order]
         return Choice(":".join("-" * key.reverse + key.name for key in order), tuple(values))
 
@@ -111,13 +112,15 @@ class Ranking:
 
     def _refresh(self) -> None:
         for host in self.stale:
-            perf, load, mem, spread, _, _ = self._terms(host)
+            perf, load, mem, spread, _, _ = terms = self._terms(host)
+            self._choices[host] = Choice(SCORE, terms)
             # Full hosts sink, so that the best host is nearly always one that can be used.
             self._scores[host] = perf + load + mem + spread - (0 if self._slots[host] > 0 else 1e9)
         self.stale.clear()
-        known = self._books.table.known
-        for order in [order for order in self._orders if any(known[key.name] in _CHANGING for key in order)]:
-            del self._orders[order]
+        if self._orders:
+            known = self._books.table.known
+            for order in [order for order in self._orders if any(known[key.name] in _CHANGING for key in order)]:
+                del self._orders[order]
 
     def _merits_by(self, order: tuple[OrderKey, ...]) -> Floats:
         size, columns = self._books.table.size, []

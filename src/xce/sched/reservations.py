@@ -9,6 +9,8 @@ from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import merge
+from itertools import groupby
+from operator import itemgetter
 
 from xce.model.job import Job
 from xce.sched.books import Books
@@ -161,20 +163,15 @@ class Reservations:
             # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
             ends += [(2 * FAR + n, -1, held.charges) for n, held in enumerate(self.held) if held.end == math.inf]
             events = merge(events, sorted(starts + ends, key=lambda event: event[0]), key=lambda event: event[0])
-        current = None
-        freed: list[Charge] | None = []
-        for moment, sign, charges in events:
-            if moment != current:
-                if current is not None:
-                    yield current, freed
-                current, freed = moment, []
-            ledger.take(charges, sign)
-            if sign > 0:
-                freed = None
-            elif freed is not None:
-                freed += charges
-        if current is not None:
-            yield current, freed
+        for moment, together in groupby(events, itemgetter(0)):
+            freed: list[Charge] = []
+            taken: list[Charge] = []
+            for _, sign, charges in together:
+                (taken if sign > 0 else freed).extend(charges)
+            ledger.give(freed)
+            if taken:
+                ledger.take(taken)
+            yield moment, None if taken else freed
 
     def embargo(self, job: Job, wanted: dict[int, int]) -> Embargo | None:
         """Hold shared resources for the first job that lacks them."""

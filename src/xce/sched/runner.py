@@ -293,6 +293,24 @@ class Attempt:
         return max(0, wanted - int(rooms.sum())), cause or Code.SPAN
 
 
+def on_best_host(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger, seen: Ledger) -> Placement | None:
+    """What an attempt would find for a plain demand that the best host can take whole, as most are, but sooner."""
+    part = demand.parts[0]
+    tasks, merits = part.ask.max_tasks, ranking.merits(part.ask.sections.order)
+    if not len(merits):
+        return None
+    host = int((merits if part.handicap is None else merits + part.handicap).argmax())
+    if part.room(ledger, seen, host, True) < tasks:
+        return None
+    for need in part.pools:
+        if need.rate.total(tasks) > ledger.free[POOLS][need.pool]:
+            return None
+    buckets = (Bucket(books.table.names[host], tasks, tasks, part.holds(tasks, True)),)
+    shared = part.shared_holds(tasks, 1) if part.shared_usage else ()
+    piece = Piece(part, [(host, tasks)], buckets, shared)
+    return Placement(Allocation(buckets, shared, demand.options[0].text), [piece])
+
+
 def describe_hosts(allocation: Allocation) -> str:
     hosts = [f"{tasks}*{host}" if tasks > 1 else host for host, tasks in allocation.tasks_by_host().items()]
     return ":".join(hosts[:20]) + (f" and {len(hosts) - 20:,} more hosts" if len(hosts) > 20 else "")

@@ -7,7 +7,7 @@ from itertools import accumulate
 from xce.model.changes import PastUse, Standing
 from xce.model.config import Config
 from xce.model.errors import XceError
-from xce.model.job import Job, State
+from xce.model.job import Allocation, Job, State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 from xce.sched import windows
@@ -205,7 +205,7 @@ class Scheduler:
 
     def enter(self, job: Job, *, restored: bool = False) -> None:
         assert job.run
-        tenant = self.machinery.occupancy.enter(job, self._timers.now, restored=restored)
+        self.machinery.occupancy.enter(job, self._timers.now, restored=restored)
         allocation, queue = job.run.allocation, job.spec.request.queue
         if queue in self._resting_queues:
             until = job.run.started + self.config.queues[queue].accept_interval
@@ -213,7 +213,7 @@ class Scheduler:
                 self._resting[queue, host] = until
                 self._set_resting(queue, host, True)
                 self._timers.at(until, partial(self._end_rest, queue, host))
-        if len(tenant.charges) > len(allocation.buckets):
+        if _has_phases(allocation):
             self._await_next_phase(job)
 
     def update(self, job: Job) -> None:
@@ -275,6 +275,14 @@ class Scheduler:
     def _wake(self, time: float) -> None:
         self._wakes.remove(time)
         self._due = True
+
+
+def _has_phases(allocation: Allocation) -> bool:
+    for bucket in allocation.buckets:
+        for hold in bucket.holds:
+            if hold.phases:
+                return True
+    return bool(allocation.shared) and any(hold.phases for hold in allocation.shared)
 
 
 def _phase_changes(job: Job, now: float) -> Iterator[float]:

@@ -332,7 +332,7 @@ class Session:
     def _resume(self, tier: Tier, paused_queues: set[str]) -> None:
         """Jobs that gave way go before their tier's waiting jobs.
 
-        They ignore reservations for later, which may be waiting for the very memory that a suspended job holds.
+        They ignore a reservation that counts on their end: it may be waiting for the very memory that they hold.
         """
         machinery, reservations = self._machinery, self._backfill.reservations
         queues, is_last = machinery.config.queues, tier is self._backlog.tiers[-1]
@@ -344,8 +344,9 @@ class Session:
                 continue
             self._backfill.settle()
             charges = machinery.occupancy.given_up(job)
-            if (reservations.view(self._now) or self._live).covers(charges):
-                self._clerk.carry_on(job)
-                reservations.started(charges, expected_end(job, self._now))
-            else:
+            end = expected_end(job, self._now)
+            if not (reservations.view(self._now) or self._live).covers(charges):
                 reservations.hold_now(job, charges)
+            elif (reservations.view(min(end, tenant.end)) or self._live).covers(charges):
+                self._clerk.carry_on(job)
+                reservations.started(charges, end)
