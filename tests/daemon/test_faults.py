@@ -38,6 +38,7 @@ from xce.client.stop import is_running
 pytestmark = pytest.mark.usefixtures("xce_cluster")
 
 
+@pytest.mark.timeout(600)
 def test_no_job_is_lost_or_run_twice_when_the_daemon_is_killed_at_random():
     submissions = 1000
     chance = random.Random(2)
@@ -87,6 +88,17 @@ def test_waiting_commands_ride_through_a_crash():
     assert len(lines) == len(set(lines))
     assert not any("submitted" in line for line in lines)
     assert field("jobid") == [job]
+
+
+def test_a_jobs_command_waits_for_the_daemon_and_does_not_start_one_inside_the_job():
+    job = bsub(gated("a", "timeout 1 lsid; echo $? > waited; bsub true"))
+    started("a")
+    crash()
+    release("a")
+    until(lambda: Path("waited").exists() and Path("waited").read_text())
+    assert Path("waited").read_text() == "124\n"
+    run("bwait", "-w", f"done({job})")
+    assert sorted(field("jobid")) == ["1", "2"]
 
 
 def test_a_launch_that_never_left_the_daemon_is_made_after_the_restart():

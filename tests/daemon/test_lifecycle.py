@@ -139,6 +139,8 @@ def test_shells_and_jobs_get_the_clusters_environment(xce_cluster):
     assert "LSF_UNIT_FOR_LIMITS=MB" in in_shell
     run("bsub", "-K", "-env", "none", f"({show}) > seen", env=bare)
     assert Path("seen").read_text() == in_shell
+    bare["PATH"] = "/usr/bin:/bin"
+    assert "XCE" in run("sh", "-c", 'eval "$("$0" env)"; lsid', shutil.which("xce"), env=bare)
 
 
 @pytest.mark.parametrize("way", ["down", "signal"])

@@ -145,5 +145,3 @@ def test_a_gpus_model_and_memory(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setitem(sys.modules, "pynvml", fake_nvml(["NVIDIA A100-PCIE-40GB"]))
     assert probe_gpus() == (Gpu("0", "NVIDIAA100_PCIE_40GB", 40 * GB),)
-    monkeypatch.setitem(sys.modules, "pynvml", None)
-    assert probe_gpus() == ()

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import shutil
+import sys
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -94,7 +96,8 @@ def _describe(facts: dict[str, Any]) -> str:
         "Problem": facts["problem"],
         "Home": facts["home"],
         "Config": facts["config"] or "none (this machine, one queue)",
-        "Tracking": facts["tracking"] or "no launcher is connected",
+        "Leader": facts.get("leader"),
+        "Tracking": "tracking" in facts and (facts["tracking"] or "no launcher is connected"),
         "Hosts": ", ".join(names) + more,
         "Slots": f"{sum(host['free_slots'] for host in hosts)} free of {sum(host['slots'] for host in hosts)}",
         "Jobs": ", ".join(f"{count} {state}" for state, count in facts["jobs"].items() if count) or "none unfinished",
@@ -124,3 +127,6 @@ def env(*, json: bool = False) -> None:
     else:
         for name, value in variables.items():
             print(f"export {name}={shlex.quote(value)}")
+        beside = Path(sys.argv[0]).absolute().with_name("bsub")
+        if beside.exists() and shutil.which("bsub") != str(beside):
+            print(f'export PATH={shlex.quote(str(beside.parent))}:"$PATH"')

@@ -5,12 +5,27 @@ import os
 import stat
 import subprocess
 import sys
+import time
 
 from xce.client.wire import LOG_NAME, Channel, ClientError, connect_private
 
 READY = b"ready"  # the daemon's only word on standard output, unless it has an error to tell of
 
 _MAX_TRIES = 5
+_QUIET_WAIT = 10  # seconds
+
+
+def start_or_await(home: str) -> Channel:
+    """One of the cluster's own jobs waits: a daemon that it started would share its GPUs, its limits and its end."""
+    if not os.environ.get("LSB_DJOB_HOSTFILE", "").startswith(f"{home}/"):
+        return start(home)
+    speak_at: float | None = time.monotonic() + _QUIET_WAIT
+    while not (channel := connect_private(home)):
+        if speak_at and time.monotonic() > speak_at:
+            speak_at = None
+            print("XCE is down. Waiting for 'xce up', which a job cannot do ...", file=sys.stderr, flush=True)
+        time.sleep(0.25)
+    return channel
 
 
 def start(home: str, options: str | None = None) -> Channel:

@@ -131,9 +131,9 @@ def connect() -> Channel:
     """Reach the cluster that the environment names, starting it if it is the user's own."""
     channel = connect_if_running()
     if channel is None:
-        from xce.client.start import start
+        from xce.client.start import start_or_await
 
-        channel = start(private_home())
+        channel = start_or_await(private_home())
     return channel
 
 

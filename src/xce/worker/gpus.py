@@ -15,11 +15,9 @@ class _Card(NamedTuple):
 
 
 def probe_gpus() -> tuple[Gpu, ...]:
-    """The cards that CUDA_VISIBLE_DEVICES leaves to this process. None without a driver or without `pynvml`."""
-    try:
-        import pynvml
-    except ImportError:
-        return ()
+    """The cards that CUDA_VISIBLE_DEVICES leaves to this process. None without a driver."""
+    import pynvml
+
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
