@@ -94,7 +94,7 @@ class Agent:
     def on_session(self, link: Link[Down] | None) -> None:
         if self._tunnels:
             self._tunnels.close()
-        self._tunnels = link and Tunnels(link, self._on_call, is_leader=False)
+        self._tunnels = Tunnels(link, self._on_call, is_leader=False) if link else None
         if link:
             arrival = Arrival(str(self._node.conf_dir))
             if self._dispatch:

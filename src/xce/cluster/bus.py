@@ -9,6 +9,7 @@ import logging
 import random
 import re
 import ssl
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from itertools import cycle
@@ -105,6 +106,7 @@ class Bus:
         self._listeners: dict[str, Listener] = {}
         self._outbox: list[tuple[str, bytes]] = []
         self._has_work = asyncio.Event()
+        self._waiting_since: float | None = None
 
     @property
     def client(self) -> Client:
@@ -125,6 +127,16 @@ class Bus:
             self._outbox.append((subject, payload))
             self._has_work.set()
 
+    def expect_answer(self, patience: float) -> None:
+        """A server that is cut off from the others still answers pings, so a long silence is a reason to leave it."""
+        now = time.monotonic()
+        self._waiting_since = self._waiting_since or now
+        if self._client and now - self._waiting_since > patience and len(self.node.settings.servers) > 1:
+            abandon(self._client)
+
+    def note_answer(self) -> None:
+        self._waiting_since = None
+
     async def run(self) -> None:
         """Stay connected, to one server after another."""
         servers = random.sample(self.node.settings.servers, len(self.node.settings.servers))
@@ -141,6 +153,7 @@ class Bus:
                 continue
             log.info("Connected to NATS at %s", url)
             self._client, self.problem, failures, logged = client, None, 0, set()
+            self.note_answer()
             try:
                 await self._serve(client)
             finally:

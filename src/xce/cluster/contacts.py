@@ -75,7 +75,6 @@ class Contacts:
         self._contacts: dict[str, Contact] = {}
         self._serials = count(1)
         self._ticked_at = uptime()
-        self._announced_at = -self._timing.heartbeat
         self.clock = 0.0
         """Runs only while this leader could hear the nodes, so that its own troubles are not counted against them."""
 
@@ -110,8 +109,7 @@ class Contacts:
         if not self._leads() or self._bus.problem:
             return
         self.clock += min(passed, self._timing.heartbeat)
-        if self.clock - self._announced_at >= self._timing.heartbeat > self._announced_at:  # twice: one may be lost
-            self._announced_at = self.clock
+        if self.clock < self._timing.heartbeat:  # after that, each node learns of it from the answer to its beat
             self._bus.send(self._subjects.everyone, encode(Unknown(SessionId(0, 0), self._epoch)))
         lease = _safely_over(self._timing.host_lease)
         for member in list(self._roster.members.values()):
@@ -168,11 +166,11 @@ class Contacts:
         contact = self.of(member)
         session = contact.session
         if session is None or session.knock.nonce != knock.nonce:
-            if why := _objection(knock, contact):
-                if why != contact.refusal:
-                    log.warning("Refused host %s: %s", member.name, why)
-                contact.refusal = why
-                self._send(token, Refusal(knock.nonce, why))
+            if objection := _objection(knock, contact):
+                if objection != contact.refusal:
+                    log.warning("Refused host %s: %s", member.name, objection)
+                contact.refusal = objection
+                self._send(token, Refusal(knock.nonce, objection))
                 self._listener.on_change(member.name)
                 return
             if session:
@@ -180,9 +178,8 @@ class Contacts:
             identity = SessionId(self._epoch, next(self._serials))
             session = Session(member.name, identity, knock, partial(self._send, token), self._listener.on_open)
             contact.session, contact.version, contact.refusal = session, knock.version[:40], ""
-            contact.heard, contact.is_silent = self._now(), False
             self._listener.on_change(member.name)
-        self._send(token, Welcome(knock.nonce, session.link.session))
+        self._send(token, Welcome(knock.nonce, self._grant(member, session.link.session, knock.uptime)))
 
     def _take_packet(self, member: Member, session: Session, packet: Packet) -> None:
         try:
@@ -195,15 +192,18 @@ class Contacts:
             self._listener.on_message(session, message)
 
     def _take_beat(self, member: Member, beat: Beat) -> None:
-        contact = self.of(member)
-        is_back = contact.is_silent or contact.lease_is_over or contact.last_seen is None
-        contact.heard, contact.is_silent, contact.lease_is_over = self._now(), False, False
-        contact.last_seen = time.time()
-        contact.clock_offset = beat.time - contact.last_seen
-        self._send(member.token, Grant(beat.session, beat.uptime, self._timing.host_lease))
+        self._send(member.token, self._grant(member, beat.session, beat.uptime))
+        self.of(member).clock_offset = beat.time - time.time()
         self._listener.on_beat(member.name, beat)
-        if is_back:
+
+    def _grant(self, member: Member, session: SessionId, asked_at: float) -> Grant:
+        contact = self.of(member)
+        if contact.is_silent:
+            log.info("Host %s is heard again", member.name)
             self._listener.on_change(member.name)
+        contact.heard, contact.last_seen = self._now(), time.time()
+        contact.is_silent = contact.lease_is_over = False
+        return Grant(session, asked_at, self._timing.host_lease)
 
 
 def _safely_over(lease: float) -> float:

@@ -6,7 +6,6 @@ the engine, and with it all that it had not committed.
 
 import asyncio
 import time
-from collections.abc import Callable
 
 from xce.cluster.chain import Record
 from xce.cluster.fleet import Fleet
@@ -14,26 +13,27 @@ from xce.cluster.replica import Replica
 from xce.cluster.roster import Roster
 from xce.control import Controller
 from xce.daemon.engine import Engine
-from xce.model.changes import Changes
-from xce.model.orders import Order
+from xce.daemon.notify import Notifier
 
 
 class LeaderEngine(Engine):
-    def __init__(self, replica: Replica, controller: Controller, roster: Roster, fleet: Fleet) -> None:
+    def __init__(
+        self, replica: Replica, controller: Controller, roster: Roster, fleet: Fleet, notifier: Notifier
+    ) -> None:
         super().__init__(replica.journal, controller)
         self.facts: dict[str, bytes] = {}  # for the next record
-        self._replica, self._roster, self._fleet = replica, roster, fleet
+        self._replica, self._roster, self._fleet, self._notifier = replica, roster, fleet, notifier
         self._is_due = asyncio.Event()
 
     def wake(self) -> None:
         self._is_due.set()
 
-    async def run(self, prepare_notices: Callable[[Changes, list[Order]], Callable[[], None]]) -> None:
+    async def run(self) -> None:
         while True:
             await self._is_due.wait()
             self._is_due.clear()
             settling, self._settling = self._settling, []
-            await self._step(prepare_notices)
+            await self._step()
             for future in settling:
                 if not future.done():
                     future.set_result(None)
@@ -42,22 +42,23 @@ class LeaderEngine(Engine):
             self._set_timer(self.controller.next_timer)
             await asyncio.sleep(0)
 
-    async def _step(self, prepare_notices: Callable[[Changes, list[Order]], Callable[[], None]]) -> None:
+    async def _step(self) -> None:
         controller, fleet = self.controller, self._fleet
         controller.advance(time.time())
         fleet.review()
         self._schedule()
-        changes, orders = controller.drain()
+        changes, orders = self._drain()
         facts, self.facts = self.facts | self._roster.drain(), {}
         if changes or facts:
             self._replica.stage(Record(changes, facts))
         # Records change while the commit is under way, so all that will be sent is put into words before it.
-        notify = prepare_notices(changes, orders)
+        notices = self._notifier.notices(changes, orders)
         fleet.route(orders)
         parcels = fleet.take_held()
         if changes or facts:
             await self._replica.commit()
+            self._note_durable(changes, orders)
         for session, parcel in parcels:
             session.link.write(parcel)
         self._announce(job.id for job in changes.jobs)
-        notify()
+        self._notifier.post(notices)

@@ -1,4 +1,4 @@
-"""The hosts' jobs, as the leader sees them: orders go out, reports come in, and each arrival is squared with the journal."""
+"""The hosts as the leader sees them: orders go out, reports come in, and each arrival is squared with the journal."""
 
 import logging
 from collections import defaultdict
@@ -116,7 +116,9 @@ class Fleet:
 
     def show_health(self, names: Iterable[str]) -> None:
         for name in names:
-            self._controller.set_unavailable(name, self.trouble(name) if name in self._controller.config.hosts else None)
+            self._controller.set_unavailable(
+                name, self.trouble(name) if name in self._controller.config.hosts else None
+            )
 
     def trouble(self, name: str) -> str | None:
         """Why the host cannot be given jobs."""
@@ -127,14 +129,14 @@ class Fleet:
         session = contact.session
         if session and session.is_leaving:
             return "Its daemon was stopped"
-        if session is None or contact.is_silent or contact.lease_is_over or contact.last_seen is None:
+        if session is None or contact.is_silent:
             return contact.refusal or ("It does not answer" if member.machine else "It has not joined yet")
         if not session.is_adopted:
             return (session.arrival and session.arrival.problem[:500]) or "It is joining"
         return "It is ending jobs that it should no longer have" if session.known else None
 
     def _adopt(self, session: Session, jobs: list[Job]) -> None:
-        """The lineage is committed together with the losses, or a failover between the two would run lost jobs again."""
+        """The lineage is committed with the losses, or a failover between the two would run lost jobs again."""
         member, arrival = self._roster.by_name[session.name], session.arrival
         if not (member.runs_jobs and arrival and arrival.lineage and arrival.machine):
             return

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from xce.cluster.bus import Bus, Unreachable
 from xce.cluster.chain import Position
@@ -35,7 +36,7 @@ def check_seed_journal(path: Path) -> None:
     with closing(Journal(path)) as journal:
         if position_of(journal) is None and (started := sum(1 for job in journal.snapshot().jobs if job.run)):
             raise XceError(
-                f"{started} of the journal's jobs are still running. Let them finish, or end them with 'xce down --kill'"
+                f"{started} of the journal's jobs are running. Let them finish, or end them with 'xce down --kill'"
             )
 
 
@@ -43,15 +44,15 @@ async def found(bus: Bus) -> None:
     """Use up the node's seed. It can be cut short at any point and done again."""
     node = bus.node
     journal, lease, snapshots = Log(bus, node.subjects.journal), Log(bus, node.subjects.lease), Snapshots(bus)
-    replace = node.seed / "replace"
-    if replace.exists() or not await _exists(journal):
+    overwrite = node.seed / "replace"
+    if overwrite.exists() or not await _exists(journal):
         draft = node.seed / "snapshot.db"
         # Sequences start from the time, so that nothing which was true of earlier streams can pass for true of these.
         position = await asyncio.to_thread(_prepare, node, draft, time.time_ns() // 1000)
         for stream in (journal, lease, snapshots.log):
             with suppress(NoStream):
                 await stream.delete()
-        replace.unlink(missing_ok=True)
+        overwrite.unlink(missing_ok=True)
         await snapshots.log.create(position.sequence)
         await snapshots.upload(draft, position)
         await lease.create(position.sequence, keep=1)
@@ -79,13 +80,20 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         check_seed_journal(draft)
     with closing(Journal(draft)) as journal:
         roster = Roster(journal)
-        for member in list(roster.members.values()):
-            # A job that a host does not know of may have run since this journal's time, so it must not be launched again.
-            roster.update(msgspec.structs.replace(member, lineage=None))
-        if members.exists():
+        if members.exists():  # of a new authority, under which no earlier member has a certificate
+            for member in list(roster.by_name.values()):
+                roster.update(replace(member, revoked=True))
             for member in msgspec.json.decode(members.read_bytes(), type=list[Member]):
-                _enrol(roster, member)
-        _enrol(roster, Member(node.token, node.name, node.roles))
+                roster.add(member.token, member.name, member.roles)
+        else:
+            with closing(Journal(node.journal)) as own:  # hosts that were added or revoked since a backup stay so
+                for member in sorted(Roster(own).members.values(), key=lambda member: not member.revoked):
+                    roster.update(member)
+        if node.token not in roster.members:
+            roster.add(node.token, node.name, node.roles)
+        for member in list(roster.members.values()):
+            # A job that its host does not know of may have run since this journal's time: it must not be sent again.
+            roster.update(replace(member, lineage=None))
         if config.exists():
             roster.set_text(config.read_bytes())
         roster.config("", source=str(config))
@@ -94,14 +102,6 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         journal.stage(Changes(), {**roster.drain(), POSITION: msgpack.encode(position)})
         journal.confirm()
     return position
-
-
-def _enrol(roster: Roster, member: Member) -> None:
-    """A seed's member takes the place of one with the same name, as when a backup is restored on new machines."""
-    if member.token not in roster.members:
-        if earlier := roster.by_name.get(member.name):
-            roster.update(msgspec.structs.replace(earlier, revoked=True))
-        roster.add(member.token, member.name, member.roles)
 
 
 async def backup(node: Node, target: Path) -> bool:

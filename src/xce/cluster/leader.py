@@ -44,17 +44,19 @@ def longest_host_lease(journal: Journal) -> float:
 
 class Leader(Service):
     engine: LeaderEngine
+    is_one_machine = False
+    requests = requests.HANDLERS
 
     def __init__(self, bus: Bus, lease: Lease, replica: Replica, roster: Roster, controller: Controller) -> None:
+        super().__init__(Home(bus.node.folder), Options())
         self.node, self.roster = bus.node, roster
         self._lease, self._replica = lease, replica
         self._earlier_lease = longest_host_lease(replica.journal)
         self.epoch = replica.position.epoch
         self.contacts = Contacts(bus, roster, self.epoch, lambda: lease.is_held, self._earlier_lease, self)
         self.fleet = Fleet(controller, roster, self.contacts, self.refit)
-        super().__init__(Home(bus.node.folder), Options(), LeaderEngine(replica, controller, roster, self.fleet))
-        self.requests = requests.HANDLERS
         self._notifier = Notifier(controller.config.notify_command)
+        self.engine = LeaderEngine(replica, controller, roster, self.fleet, self._notifier)
         self._attendants: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -65,7 +67,7 @@ class Leader(Service):
         self.contacts.open()
         self.engine.wake()
         try:
-            await first_of(self.engine.run(self._notifier.prepare), self._keep_time(), self._keep_snapshots())
+            await first_of(self.engine.run(), self._keep_time(), self._keep_snapshots())
         finally:
             self.contacts.close()
             for task in self._attendants:
@@ -168,7 +170,7 @@ class Leader(Service):
         self.engine.wake()
 
     def describe(self) -> dict[str, object]:
-        return {"leader": self.node.name, "config": str(self.node.config_file)}
+        return {"leader": self.node.name, "config": "xce.toml, in each controller's folder"}
 
 
 def _setup(config: Config, conf_dir: str) -> Setup:

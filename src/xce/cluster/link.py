@@ -18,7 +18,9 @@ _ACKNOWLEDGE_AFTER = 0.1  # seconds for which an acknowledgement waits for a pac
 
 
 class Link(Generic[T]):
-    def __init__(self, session: SessionId, transmit: Callable[[Packet], None], decode: Callable[[bytearray], T]) -> None:
+    def __init__(
+        self, session: SessionId, transmit: Callable[[Packet], None], decode: Callable[[bytearray], T]
+    ) -> None:
         self.session = session
         self.is_closed = False
         self._transmit = transmit

@@ -40,17 +40,13 @@ class Knock(_Tagged, frozen=True):
     version: str
     machine: str = ""  # tells a restart from a second machine with the same certificate
     heartbeat: float = 5
+    uptime: float = 0
 
 
 class Refusal(_Tagged, frozen=True):
     nonce: bytes
     why: str
     revoked: bool = False
-
-
-class Welcome(_Tagged, frozen=True):
-    nonce: bytes
-    session: SessionId
 
 
 class Packet(_Tagged, frozen=True):
@@ -69,11 +65,16 @@ class Beat(_Tagged, frozen=True):
 
 
 class Grant(_Tagged, frozen=True):
-    """Answers a beat: no job of this host will be given to another for `seconds` from when the beat was sent."""
+    """No job of this host will be given to another for `seconds` from the `uptime` at which it asked."""
 
     session: SessionId
     uptime: float
     seconds: float
+
+
+class Welcome(_Tagged, frozen=True):
+    nonce: bytes
+    grant: Grant
 
 
 class Unknown(_Tagged, frozen=True):

@@ -28,7 +28,7 @@ async def relay(engine: Engine, effect: Peek, reader: Connection, client: Connec
             await until_over(engine, effect.job)
         reader.post(wire.RELEASE)
 
-    reader.post(wire.PEEK, msgpack.encode((effect.job, effect.stream)))
+    reader.post(wire.PEEK, msgpack.encode((effect.job, effect.stream, effect.last)))
     releasing = asyncio.create_task(release())
     try:
         while True:
@@ -48,9 +48,11 @@ async def serve(node: Node, leader: Connection) -> None:
     ours, theirs = socket.socketpair()
     with closing(theirs):
         arguments = (sys.executable, "-P", "-m", "xce.cluster.peek_reader", node.folder)
-        process = await asyncio.create_subprocess_exec(*arguments, stdin=theirs, cwd="/")
+        process = await asyncio.create_subprocess_exec(*arguments, stdin=theirs.fileno(), cwd="/")
     try:
-        _, reader = await asyncio.get_running_loop().create_unix_connection(lambda: Connection(lambda _: None), sock=ours)
+        _, reader = await asyncio.get_running_loop().create_unix_connection(
+            lambda: Connection(lambda _: None), sock=ours
+        )
         await join(leader, reader)
     finally:
         with suppress(ProcessLookupError):

@@ -30,7 +30,7 @@ def _become(user: str) -> None:
 
 
 def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
-    job, stream = msgpack.decode(channel.receive()[1], type=tuple[Job, Literal["stdout", "stderr"]])
+    job, stream, last = msgpack.decode(channel.receive()[1], type=tuple[Job, Literal["stdout", "stderr"], int])
     user = job.spec.request.user
     if os.geteuid() == 0:
         try:
@@ -40,7 +40,8 @@ def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
     path = output_path(folder, job, stream)
     if path is None:
         return wire.REFUSAL, f"The job's {stream} does not go to a file of its own".encode()
-    return streams.peek(channel, path, lambda _, data: channel.socket.sendall(wire.frame(wire.OUT, data)))
+    wanted = b"%d %s" % (last, path)
+    return streams.peek(channel, wanted, lambda _, data: channel.socket.sendall(wire.frame(wire.OUT, data)))
 
 
 def main() -> None:

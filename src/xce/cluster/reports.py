@@ -39,7 +39,7 @@ def read_beat(beat: Beat, machine: Host, config: Config) -> tuple[dict[str, floa
     Where the configuration does not say how much of a resource a host has, it has the most that was ever free.
     """
     load = {name: value for name, value in beat.load.items() if name in BUILT_IN and abs(value) < _MAX_SIZE}
-    features = {}
+    features: dict[str, bool | float | str] = {}
     for name, word in beat.site.items():
         value = _site_value(name, word, config)
         if value is None:

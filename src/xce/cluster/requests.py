@@ -80,7 +80,7 @@ async def revoke_host(request: Request) -> None:
 
 
 async def _not_here(request: Request) -> None:
-    raise XceError("This is a cluster of many machines. Start and stop each node's service on its own machine")
+    raise XceError("This is a cluster of many machines. 'xce cluster start' and 'xce cluster stop' act on this one")
 
 
 HANDLERS: dict[str, Handler] = {

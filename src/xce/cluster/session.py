@@ -28,7 +28,7 @@ class Session:
         self.is_adopted = False  # its jobs have been squared with the journal, so it may be given orders
         self.is_leaving = False
         self.known: set[AttemptId] = set()
-        """What it held on arrival and has yet to report on. After adoption: only attempts that should not be running."""
+        """What it held on arrival and has yet to report on. After adoption: only what should not be running."""
         self.held = bytearray()  # messages that may leave only when all that came before them is durable
         self._contents: tuple[bytes | None, bytes | None] = (None, None)
 

@@ -1,4 +1,4 @@
-"""Runs the site's script, which adds its own resources to a host's report: `NAME VALUE` or `NAME=VALUE` on each line."""
+"""Runs the site's script, which adds resources to a host's report: `NAME VALUE` or `NAME=VALUE` on each line."""
 
 import asyncio
 import logging

@@ -18,6 +18,7 @@ from xce.model.errors import XceError
 log = logging.getLogger("xce")
 
 PATIENCE = 2  # seconds for one answer
+_SERVER_PATIENCE = 3.5  # seconds without any, after which another server is tried
 _RETRY_PAUSE = 0.1
 _NO_MESSAGE, _NO_STREAM = 10037, 10059
 _WRONG_SEQUENCE = (10071, 10164)
@@ -126,11 +127,14 @@ class Log:
 
     @asynccontextmanager
     async def _asking(self) -> AsyncIterator[JetStreamContext]:
+        self._bus.expect_answer(_SERVER_PATIENCE)
         try:
             async with asyncio.timeout(PATIENCE):
                 yield self._bus.client.jetstream(timeout=2 * PATIENCE)
+            self._bus.note_answer()
         except APIError as error:
             if error.err_code == _NO_STREAM:
+                self._bus.note_answer()
                 raise NoStream(f"NATS has no stream {self.name}") from None
             raise Unreachable(f"JetStream cannot serve {self.name}: {error.description or 'it is not ready'}") from None
         except (NatsError, OSError, TimeoutError) as error:

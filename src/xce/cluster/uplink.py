@@ -78,8 +78,9 @@ class Uplink:
             if self.link and now > self._lease_until:
                 log.warning("The controller has been silent for too long")
                 self.start_over()
+            self._bus.expect_answer(_MISSED_BEATS * heartbeat)
             if self.link is None:
-                self._send(Knock(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat))
+                self._send(Knock(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now))
             elif self._granted_at < self._beat_at or now - self._beat_at >= 0.9 * heartbeat:
                 self._beat_at = now
                 self._send(Beat(self.link.session, now, time.time(), *self._sample()))
@@ -118,27 +119,31 @@ class Uplink:
                     if not link.is_closed:
                         self._listener.on_message(message)
             case Grant() if link and envelope.session == link.session and envelope.uptime > self._granted_at:
-                self._granted_at, self._lease_until = envelope.uptime, envelope.uptime + envelope.seconds
-                self._listener.on_lease(self._lease_until)
+                self._take_grant(envelope)
             case Unknown() if envelope.epoch > self._epoch:
                 self._epoch = envelope.epoch
                 self.start_over()
             case Unknown() if link and envelope.session == link.session and envelope.epoch == self._epoch:
                 self.start_over()
-            case Welcome() if not link and envelope.nonce == self._nonce and envelope.session.epoch >= self._epoch:
-                self._begin(envelope)
+            case Welcome(nonce, grant) if not link and nonce == self._nonce and grant.session.epoch >= self._epoch:
+                self._begin(grant)
             case Refusal() if not link and envelope.nonce == self._nonce:
                 if envelope.why != self.refusal:
                     log.error("The controller refuses this node: %s", envelope.why)
                 self.refusal = envelope.why
+                self._bus.note_answer()
                 if envelope.revoked:
                     self._listener.on_revoked()
 
-    def _begin(self, welcome: Welcome) -> None:
-        log.info("In session with the leader of epoch %d", welcome.session.epoch)
-        self._epoch, self.refusal = welcome.session.epoch, None
-        self.link = Link(welcome.session, self._send, decode_down)
-        self._beat_at, self._granted_at = 0.0, -1.0
-        self._lease_until = uptime() + self._timing.host_lease
+    def _begin(self, grant: Grant) -> None:
+        log.info("In session with the leader of epoch %d", grant.session.epoch)
+        self._epoch, self.refusal, self._beat_at = grant.session.epoch, None, 0.0
+        self.link = Link(grant.session, self._send, decode_down)
+        self._take_grant(grant)
         self._listener.on_session(self.link)
         self._hurry.set()
+
+    def _take_grant(self, grant: Grant) -> None:
+        self._granted_at, self._lease_until = grant.uptime, grant.uptime + grant.seconds
+        self._bus.note_answer()
+        self._listener.on_lease(self._lease_until)

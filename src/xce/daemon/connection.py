@@ -1,20 +1,34 @@
 """One connection to the daemon's socket, as frames with back-pressure both ways."""
 
 import asyncio
+import pwd
+import resource
 import select
 import socket
 from collections.abc import Callable
-from typing import cast
+from functools import cache
+from typing import NamedTuple, cast
 
 from xce.client import wire
 from xce.model.errors import XceError
 
+FIRST_FRAME_PATIENCE = 60
+_MAX_DESCRIPTORS = 65536  # each waiting command holds one
 _READ_AHEAD = 256 * 1024
 _HANG_UP_INTERVAL = 0.25
 
 
 class Gone(Exception):
     """The other side has closed the connection."""
+
+
+class Caller(NamedTuple):
+    """Who is at the other end, by the word of a kernel and, across machines, of a certificate."""
+
+    user: str
+    host: str
+    conf_dir: str  # where lsf.conf is on that host
+    is_daemon: bool  # the user is the one who runs XCE there
 
 
 class Connection(asyncio.Protocol):
@@ -31,8 +45,9 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._socket: socket.socket = transport.get_extra_info("socket")
-        self.uid = wire.peer_uid(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        self._socket: socket.socket | None = transport.get_extra_info("socket")  # a tunnel has none
+        if self._socket:
+            self.uid = wire.peer_uid(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
@@ -76,9 +91,25 @@ class Connection(asyncio.Protocol):
         self.post(kind, payload)
         await self._writable.wait()
 
+    async def read(self) -> bytes:
+        """Whatever has arrived, frames or parts of them."""
+        await self._fill(1)
+        data = bytes(self._received)
+        self._received.clear()
+        return data
+
+    async def write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+        await self._writable.wait()
+
     def close(self) -> None:
         self.on_hang_up = None
         self._transport.close()
+
+    def abort(self) -> None:
+        """Close without sending what is left."""
+        self._transport.abort()
 
     async def _fill(self, size: int) -> None:
         self._wanted = size
@@ -91,7 +122,7 @@ class Connection(asyncio.Protocol):
 
     def _look_for_hang_up(self) -> None:
         """While it does not read, the event loop cannot see the other side go."""
-        if self.on_hang_up and not self._transport.is_reading() and not self._transport.is_closing():
+        if self.on_hang_up and self._socket and not self._transport.is_reading() and not self._transport.is_closing():
             poll = select.poll()
             poll.register(self._socket.fileno(), select.POLLHUP)
             if poll.poll(0):
@@ -105,3 +136,16 @@ class Connection(asyncio.Protocol):
         on_hang_up, self.on_hang_up = self.on_hang_up, None
         if on_hang_up:
             on_hang_up()
+
+
+@cache
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:  # common in containers
+        return str(uid)
+
+
+def allow_many_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_DESCRIPTORS)), hard))

@@ -10,10 +10,9 @@ from typing import Any, assert_never, cast
 from msgspec import msgpack
 
 from xce.client import wire
-from xce.daemon.connection import Connection
+from xce.daemon.connection import Caller, Connection
 from xce.daemon.engine import Engine
 from xce.daemon.service import Service
-from xce.daemon.waiting import until_over
 from xce.lsf import commands
 from xce.lsf.effects import Attach, Call, Effect, Err, NotExecutable, Out, Peek, Read, Reconfigure, Wait
 from xce.model.cluster import Cluster
@@ -21,7 +20,6 @@ from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec
-from xce.worker.spool import output_path
 
 _CHANGING = frozenset({"kill", "signal", "stop", "resume", "requeue", "move", "set_host", "set_queue"})
 
@@ -51,22 +49,26 @@ class ClusterView:
         self._engine.controller.modify(by, ref, spec)
 
     def _admit(self, spec: JobSpec) -> None:
-        """What cannot be stored must not get as far as a commit that others share."""
-        try:
-            msgpack.encode(spec)
-        except UnicodeEncodeError:
-            raise XceError("Names and descriptions must be UTF-8") from None
-        except OverflowError:
-            raise XceError("A number is too large") from None
+        check_storable(spec)
         self.has_changes = True
 
 
+def check_storable(spec: JobSpec) -> None:
+    """What cannot be stored must not get as far as a commit that others share."""
+    try:
+        msgpack.encode(spec)
+    except UnicodeEncodeError:
+        raise XceError("Names and descriptions must be UTF-8") from None
+    except OverflowError:
+        raise XceError("A number is too large") from None
+
+
 class Conversation:
-    def __init__(self, service: Service, client: Connection, user: str, payload: bytes) -> None:
+    def __init__(self, service: Service, client: Connection, caller: Caller, payload: bytes) -> None:
         self._service = service
         self._engine = service.engine
         self._client = client
-        self._call = _read_call(payload, user, service.machine.name, str(service.home.conf_dir))
+        self._call = _read_call(payload, caller.user, caller.host, caller.conf_dir)
         self._view = ClusterView(service.engine)
 
     async def run(self) -> None:
@@ -114,12 +116,12 @@ class Conversation:
                 self._client.post(wire.READ, os.fsencode(str(limit) if path is None else f"{limit} {path}"))
                 return await self._answer()
             case Peek():
-                return await self._peek(effect)
+                return await self._service.peek(self._client, effect)
             case Attach(job):
                 await self._service.switchboard.attach(self._client, job)
             case Reconfigure():
                 try:
-                    self._service.reload()
+                    await self._service.reconfigure()
                 except XceError as error:
                     return str(error)
             case _:
@@ -132,17 +134,6 @@ class Conversation:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if wait.until is None else wait.until - time.time()):
                     await changed.wait()
-
-    async def _peek(self, peek: Peek) -> str | None:
-        path = output_path(self._service.home.path, peek.job, peek.stream)
-        if path is None:
-            return f"The job's {peek.stream} does not go to a file of its own"
-        self._client.post(wire.PEEK, path)
-        if peek.follow:
-            await until_over(self._engine, peek.job)
-        self._client.post(wire.RELEASE)
-        answer = await self._answer()
-        return answer if isinstance(answer, str) else None
 
     async def _answer(self) -> bytes | str:
         kind, payload = await self._client.receive(wire.ANSWER + wire.NOT_EXECUTABLE + wire.REFUSAL)

@@ -4,20 +4,22 @@ import asyncio
 from contextlib import suppress
 
 from xce.client import wire
-from xce.daemon.connection import Connection, Gone
+from xce.daemon.connection import Caller, Connection, Gone
 from xce.daemon.engine import Engine
 from xce.daemon.waiting import until_over
-from xce.model.errors import XceError
+from xce.model.errors import NotPermitted, XceError
 from xce.model.indices import Indices
 from xce.model.job import Job
+from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
 
 CLIENT_PATIENCE = 30  # seconds for which a started job waits for a client that may have died while the daemon was down
 
 
 class Switchboard:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, is_one_machine: bool) -> None:
         self._engine = engine
+        self._is_one_machine = is_one_machine  # then every host's jobs run here
         self._clients: dict[tuple[int, int], Connection] = {}
         self._client_came = asyncio.Condition()
         self._splices: dict[tuple[int, int], asyncio.Task[None]] = {}
@@ -39,18 +41,21 @@ class Switchboard:
                 splice.cancel()
         client.post(wire.RELEASE)
 
-    async def offer(self, job_side: Connection, user: str, payload: bytes) -> None:
+    async def offer(self, job_side: Connection, caller: Caller, payload: bytes) -> None:
         """The job's side: returns when either side has gone."""
         try:
-            job_id, element, _attempt = map(int, payload.split())
-        except ValueError:
+            attempt = AttemptId(*map(int, payload.split()))
+        except (ValueError, TypeError):
             raise XceError("This is not XCE's protocol") from None
-        place = (job_id, element)
+        job_id, element = place = attempt[:2]
+        job = self._engine.controller.running(attempt)
+        if job is None or not self._speaks_for(caller, job):
+            raise NotPermitted()
         try:
             async with asyncio.timeout(CLIENT_PATIENCE), self._client_came:
                 client = await self._client_came.wait_for(lambda: self._clients.get(place))
         except TimeoutError:
-            self.abandon(user, JobRef(job_id, Indices.one(element) if element else None))
+            self.abandon(job.spec.request.user, JobRef(job_id, Indices.one(element) if element else None))
             return
         assert client
         splice = self._splices[place] = asyncio.create_task(_splice(client, job_side))
@@ -59,6 +64,11 @@ class Switchboard:
         finally:
             if self._splices.get(place) is splice:
                 del self._splices[place]
+
+    def _speaks_for(self, caller: Caller, job: Job) -> bool:
+        assert job.run
+        is_there = self._is_one_machine or caller.host == job.run.allocation.buckets[0].host
+        return is_there and (caller.is_daemon or caller.user == job.spec.request.user)
 
     def abandon(self, user: str, ref: JobRef) -> None:
         """Kill an interactive job whose client has gone."""

@@ -8,24 +8,28 @@ from contextlib import asynccontextmanager
 
 from xce.client import wire
 from xce.daemon import requests
-from xce.daemon.connection import Connection, Gone
+from xce.daemon.connection import FIRST_FRAME_PATIENCE, Caller, Connection, Gone
 from xce.daemon.conversation import Conversation
-from xce.daemon.service import Service, user_name
+from xce.daemon.service import Service
 from xce.model.errors import XceError
 from xce.worker.sockets import listen
 
 log = logging.getLogger("xce")
 
-FIRST_FRAME_PATIENCE = 60
 _BACKLOG = 4096
 
 
 @asynccontextmanager
 async def serve(service: Service) -> AsyncIterator[None]:
     tasks: set[asyncio.Task[None]] = set()
+    owner = Caller(service.user, service.machine.name, str(service.home.conf_dir), is_daemon=True)
 
     def on_open(connection: Connection) -> None:
-        task = asyncio.create_task(_attend(service, connection))
+        if connection.uid != os.geteuid():
+            connection.post(wire.REFUSAL, f"This is the private cluster of {service.user}".encode())
+            connection.close()
+            return
+        task = asyncio.create_task(attend(service, connection, owner))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
@@ -43,16 +47,16 @@ async def serve(service: Service) -> AsyncIterator[None]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _attend(service: Service, connection: Connection) -> None:
+async def attend(service: Service, connection: Connection, caller: Caller) -> None:
     try:
-        await _dispatch(service, connection)
+        await _dispatch(service, connection, caller)
     except (Gone, TimeoutError):
         pass
     except XceError as error:
         connection.post(wire.REFUSAL, str(error).encode(errors="backslashreplace"))
     except asyncio.CancelledError:
         if service.stopping.is_set():  # a waiting command would otherwise start the daemon again
-            connection.post(wire.REFUSAL, b"The cluster was shut down")
+            connection.post(wire.REFUSAL, wire.SHUT_DOWN.encode())
         raise
     except Exception as error:
         log.exception("A request failed")
@@ -61,15 +65,12 @@ async def _attend(service: Service, connection: Connection) -> None:
         connection.close()
 
 
-async def _dispatch(service: Service, connection: Connection) -> None:
-    if connection.uid != os.geteuid():
-        raise XceError(f"This is the private cluster of {service.user}")
+async def _dispatch(service: Service, connection: Connection, caller: Caller) -> None:
     async with asyncio.timeout(FIRST_FRAME_PATIENCE):
         kind, payload = await connection.receive(wire.CALL + wire.REQUEST + wire.JOB)
-    user = user_name(connection.uid)
     if kind == wire.CALL:
-        await Conversation(service, connection, user, payload).run()
+        await Conversation(service, connection, caller, payload).run()
     elif kind == wire.REQUEST:
-        connection.post(wire.REPLY, await requests.answer(service, user, payload))
+        connection.post(wire.REPLY, await requests.answer(service, caller, payload))
     else:
-        await service.switchboard.offer(connection, user, payload)
+        await service.switchboard.offer(connection, caller, payload)

@@ -33,15 +33,22 @@ class Notifier:
         self._senders: set[asyncio.Task[None]] = set()
 
     def after_commit(self, changes: Changes, orders: list[Order]) -> None:
+        self.post(self.notices(changes, orders))
+
+    def notices(self, changes: Changes, orders: list[Order]) -> list[Notice]:
         if not self.command:
-            return
-        for order in orders:
-            if isinstance(order, Launch) and "start" in order.job.spec.notify:
-                self._post(_notice("start", order.job))
+            return []
+        started = (order.job for order in orders if isinstance(order, Launch))
+        notices = [_notice("start", job) for job in started if "start" in job.spec.notify]
         for job in changes.jobs:
             wanted = job.spec.notify
             if job.state in FINISHED and ("end" in wanted or ("failure" in wanted and job.state is State.EXIT)):
-                self._post(_notice("end", job))
+                notices.append(_notice("end", job))
+        return notices
+
+    def post(self, notices: list[Notice]) -> None:
+        for notice in notices:
+            self._post(notice)
 
     async def finish(self) -> None:
         if self._senders:

@@ -4,31 +4,30 @@ import asyncio
 import fcntl
 import logging
 import os
-import resource
 import signal
 import time
 from contextlib import suppress
-from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from xce.client.start import READY
 from xce.client.wire import connect_private
+from xce.daemon.connection import allow_many_descriptors
 from xce.daemon.home import Home, Options
 from xce.daemon.listener import serve
-from xce.daemon.service import Service
+from xce.daemon.logs import log_to
+from xce.daemon.private import PrivateService
 from xce.model.errors import XceError
 
 log = logging.getLogger("xce")
 
 _LOCK_PATIENCE = 60
-_MAX_DESCRIPTORS = 65536  # each waiting command holds one
 
 
 def run(folder: Path, options: str | None) -> int:
     starter = _Starter()
     home = Home(folder)
     try:
-        _log_to(home.log)
+        log_to(home.log)
         lock = _lock(home)
         if lock is None:
             starter.tell(READY)
@@ -59,9 +58,9 @@ class _Starter:
 
 
 async def _serve(home: Home, options: Options, lock: int, starter: _Starter) -> None:
-    service = Service(home, options)
+    service = PrivateService(home, options)
     await service.start()
-    _allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
+    allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, service.stopping.set)
@@ -91,14 +90,3 @@ def _lock(home: Home) -> int | None:
             return None
         time.sleep(0.02)
     raise XceError(f"Another daemon holds {home.lock} and does not answer. Each host needs an XCE_HOME of its own")
-
-
-def _log_to(path: Path) -> None:
-    handler = RotatingFileHandler(path, maxBytes=10 * 2**20, backupCount=2, errors="backslashreplace")
-    logging.basicConfig(handlers=[handler], level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.raiseExceptions = False  # a full disk
-
-
-def _allow_many_descriptors() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_DESCRIPTORS)), hard))

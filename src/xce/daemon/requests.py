@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from xce.daemon import explaining
+from xce.daemon import explaining, views
+from xce.daemon.connection import Caller
 from xce.daemon.exports import export
 from xce.daemon.service import Service
-from xce.model.errors import WrongState, XceError
+from xce.model.errors import NotPermitted, WrongState, XceError, refusal_of
 from xce.model.job import STARTED, WAITING, State
 from xce.model.selection import JobRef, Selection
 
@@ -28,8 +29,12 @@ _KILL_PATIENCE = 30  # seconds, beyond those that the signals take
 @dataclass(frozen=True)
 class Request:
     service: Service
-    user: str
+    caller: Caller
     arguments: dict[str, Any]
+
+    @property
+    def user(self) -> str:
+        return self.caller.user
 
     def argument(self, name: str, kind: type[T], default: T | None = None) -> T:
         try:
@@ -50,7 +55,6 @@ async def status(request: Request) -> object:
         jobs[job.state] += job.count
         if place % _BATCH == 0:
             await asyncio.sleep(0)
-    config_file = service.home.config_file(service.options)
     return {
         "running": True,
         "pid": os.getpid(),
@@ -58,10 +62,7 @@ async def status(request: Request) -> object:
         "started": service.started,
         "cluster": engine.controller.config.name,
         "home": str(service.home.path),
-        "config": config_file and str(config_file),
-        "log": str(service.home.log),
-        "launcher_pid": engine.worker and engine.worker.pid,
-        "tracking": engine.worker and engine.worker.tracking,
+        **service.describe(),
         "problem": engine.failure and str(engine.failure),
         "hosts": [
             {"name": each.host.name, "status": each.status, "slots": each.host.slots, "free_slots": each.free["slots"]}
@@ -77,11 +78,13 @@ async def options(request: Request) -> object:
 
 
 async def environment(request: Request) -> object:
-    return request.service.environment()
+    return request.service.environment(request.caller.conf_dir)
 
 
 async def reload(request: Request) -> None:
-    request.service.reload()
+    if request.user not in request.service.engine.controller.config.admins:
+        raise NotPermitted()
+    await request.service.reconfigure()
     await request.settle()
 
 
@@ -98,7 +101,7 @@ async def down(request: Request) -> object:
     request.service.stopping.set()
     return {
         "pid": os.getpid(),
-        "launcher_pid": engine.worker and engine.worker.pid,
+        "launcher_pid": request.service.describe()["launcher_pid"],
         "still_running": len(engine.controller.started()),
     }
 
@@ -120,7 +123,9 @@ async def _kill_everything(request: Request) -> None:
 
 VERSION = version("xce")  # of the code that is running, whatever is installed later
 
-HANDLERS: dict[str, Callable[[Request], Awaitable[object]]] = {
+Handler = Callable[[Request], Awaitable[object]]
+
+HANDLERS: dict[str, Handler] = {
     "down": down,
     "environment": environment,
     "export": export,
@@ -130,20 +135,29 @@ HANDLERS: dict[str, Callable[[Request], Awaitable[object]]] = {
     "status": status,
     "trace": explaining.trace,
     "why": explaining.why,
+    **views.HANDLERS,
 }
 
 
 class _Message(msgspec.Struct):
     name: str
     arguments: dict[str, Any] = {}
+    typed: bool = False  # the reply is {"result": ...}, or {"refusal": ...} as `refusal_of` gives it
 
 
-async def answer(service: Service, user: str, payload: bytes) -> bytes:
+async def answer(service: Service, caller: Caller, payload: bytes) -> bytes:
     try:
         message = msgspec.json.decode(payload, type=_Message)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise XceError(f"The request cannot be read: {error}") from None
-    if message.name not in HANDLERS:
+    handler = service.requests.get(message.name) or HANDLERS.get(message.name)
+    if handler is None:
         raise XceError(f"The daemon has no request {message.name[:40]!a}. If XCE was upgraded, restart it")
-    result = await HANDLERS[message.name](Request(service, user, message.arguments))
+    try:
+        result = await handler(Request(service, caller, message.arguments))
+        result = {"result": result} if message.typed else result
+    except XceError as error:
+        if not message.typed:
+            raise
+        result = {"refusal": refusal_of(error)}
     return json.dumps(msgspec.to_builtins(result)).encode()  # unlike msgspec, json can carry a path that is not UTF-8

@@ -1,35 +1,33 @@
-"""The wiring of a private cluster: configuration, engine, worker and load reports."""
+"""What commands and requests are served by: a private daemon, or a cluster's leader."""
 
 import asyncio
-import logging
 import os
-import pwd
 import time
-from collections.abc import Coroutine
-from contextlib import suppress
-from functools import cache
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from xce.daemon.engine import Engine, utc_offset
-from xce.daemon.home import Home, Options, read_config_file, write_whole
+from xce.daemon.connection import Connection, user_name
+from xce.daemon.engine import Engine
+from xce.daemon.home import Home, Options
 from xce.daemon.interactive import Switchboard
-from xce.daemon.notify import Notifier
-from xce.journal import Journal
-from xce.lsf.conffiles import conf_environment, conf_files
+from xce.lsf.conffiles import conf_environment
+from xce.lsf.effects import Peek
 from xce.model.config import Config
-from xce.model.configfile import read_config
-from xce.model.errors import XceError
-from xce.worker.link import Settings, Worker
-from xce.worker.probe import LoadSampler, probe_host
+from xce.worker.link import Settings
+from xce.worker.probe import probe_host
 
-log = logging.getLogger("xce")
-
-LOAD_INTERVAL = 5
+if TYPE_CHECKING:
+    from xce.daemon.requests import Handler
 
 
-class Service:
+class Service(ABC):
+    engine: Engine
+    is_one_machine: bool
+    requests: Mapping[str, "Handler"] = MappingProxyType({})  # its own, which go before the common ones
+
     def __init__(self, home: Home, options: Options) -> None:
         self.home = home
         self.options = options
@@ -37,114 +35,28 @@ class Service:
         self.machine = probe_host()
         self.started = time.time()
         self.stopping = asyncio.Event()
-        config = self._read_config()
-        self._notifier = Notifier(config.notify_command)
-        self.engine = Engine(Journal(home.journal), config, self._notifier.after_commit)
-        self.switchboard = Switchboard(self.engine)
-        self._sampler = LoadSampler()
-        self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self) -> None:
-        self.home.remember(self.options)
-        self._write_conf_files()
-        self._report_load()
-        await self._connect_worker()
-        await self.engine.settled()
-        self._spawn(self._keep_reporting_load())
+    @cached_property
+    def switchboard(self) -> Switchboard:
+        return Switchboard(self.engine, is_one_machine=self.is_one_machine)
 
-    async def close(self) -> None:
-        """Running jobs go on under the launcher, and the next daemon learns how they ended."""
-        self.engine.dispatching = False
-        for task in self._tasks:
-            task.cancel()
-        await self.engine.settled()
-        worker = self.engine.worker
-        self.engine.use_worker(None)
-        if worker:
-            await worker.close()
-        await self._notifier.finish()
+    @abstractmethod
+    async def reconfigure(self) -> None:
+        """Read the configuration again. A ConfigError changes nothing."""
 
-    def reload(self) -> None:
-        """A ConfigError changes nothing."""
-        config = self._read_config()
-        self.engine.current().reconfigure(config)
-        self._notifier.command = config.notify_command
-        if self.engine.worker:
-            self.engine.worker.configure(self._worker_settings())
-        log.info("Reloaded the configuration")
-        try:
-            self._write_conf_files()
-        except OSError as error:
-            raise XceError(f"The configuration is in use, but lsf.conf could not be updated: {error}") from None
+    @abstractmethod
+    async def peek(self, client: Connection, effect: Peek) -> str | None:
+        """Show a job's output, or say why that cannot be done."""
 
-    def reload_or_log(self) -> None:
-        try:
-            self.reload()
-        except XceError as error:
-            log.error("%s", error)
+    @abstractmethod
+    def describe(self) -> dict[str, object]:
+        """Its own part of `xce status`."""
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, conf_dir: str) -> dict[str, str]:
         """What a shell or a job needs for commands and LSF's clients to find this cluster."""
-        return {"XCE_HOME": str(self.home.path), **conf_environment(str(self.home.conf_dir))}
-
-    def _read_config(self) -> Config:
-        path = self.home.config_file(self.options)
-        data = read_config_file(path) if path else b""
-        config = read_config(data, str(path or "xce.toml"), self.machine, self.options.slots)
-        return config if self.user in config.admins else replace(config, admins=(*config.admins, self.user))
-
-    def _write_conf_files(self) -> None:
-        for name, text in conf_files(self.engine.controller.config, str(self.home.conf_dir)).items():
-            write_whole(self.home.conf_dir / name, os.fsencode(text))
-
-    def _worker_settings(self) -> Settings:
-        config = self.engine.controller.config
-        environment = {os.fsencode(name): os.fsencode(value) for name, value in self.environment().items()}
-        return Settings(config.name, config.kill_grace, config.job_report, environment, self.home.socket)
-
-    async def _connect_worker(self) -> None:
-        settings = self._worker_settings()
-        worker = await Worker.connect(self.home.path, settings, self.engine.take_reports, self._on_worker_lost)
-        log.info("The launcher is process %d and tracks jobs by %s", worker.pid, worker.tracking)
-        self.engine.use_worker(worker)
-
-    def _on_worker_lost(self) -> None:
-        if self.engine.worker:
-            log.warning("The launcher went away")
-            self.engine.use_worker(None)
-            self._spawn(self._replace_worker())
-
-    async def _replace_worker(self) -> None:
-        pause = 0.05
-        while self.engine.worker is None:
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 10)
-            try:
-                await self._connect_worker()
-            except (XceError, OSError) as error:
-                log.error("Cannot start a launcher: %s", error)
-
-    async def _keep_reporting_load(self) -> None:
-        while True:
-            await asyncio.sleep(LOAD_INTERVAL)
-            with suppress(OSError):
-                self._report_load()
-
-    def _report_load(self) -> None:
-        controller = self.engine.current()
-        controller.utc_offset = utc_offset()
-        if self.machine.name in controller.config.hosts:
-            controller.report_load(self.machine.name, self._sampler.sample())
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        return conf_environment(conf_dir)
 
 
-@cache
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:  # common in containers
-        return str(uid)
+def worker_settings(config: Config, environment: Mapping[str, str]) -> Settings:
+    encoded = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+    return Settings(config.name, config.kill_grace, config.job_report, encoded)

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from xce.model.errors import XceError
@@ -29,6 +29,11 @@ CREATE TABLE past_use (
     project TEXT, user_group TEXT, user TEXT, amount REAL NOT NULL, time REAL NOT NULL,
     PRIMARY KEY (project, user_group, user)
 ) WITHOUT ROWID;
+CREATE TABLE transitions (last INTEGER PRIMARY KEY, batch BLOB NOT NULL);
+CREATE TABLE levels (
+    step INTEGER PRIMARY KEY, time REAL NOT NULL, slots INTEGER NOT NULL, waiting INTEGER NOT NULL,
+    slot_seconds REAL NOT NULL, waiting_seconds REAL NOT NULL
+);
 CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
 """
 
@@ -43,14 +48,15 @@ def damaged(path: Path, cause: object) -> JournalError:
     )
 
 
-def open_database(path: Path) -> sqlite3.Connection:
+def open_database(path: Path, *, synced: bool = True) -> sqlite3.Connection:
     try:
         if not path.exists():
             _create(path)
         _check(path)
-        database = sqlite3.connect(path, isolation_level=None)
+        database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)  # one thread at a time
         database.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216;"
+            "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216;"
+            f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'};"
         )
     except (sqlite3.OperationalError, OSError) as error:
         raise JournalError(f"Cannot open the journal {path}: {error}") from error
@@ -67,6 +73,34 @@ def check_journal(path: Path) -> None:
         raise JournalError(f"Cannot open the journal {path}: {error}") from error
     except sqlite3.DatabaseError as error:
         raise damaged(path, error) from error
+
+
+def copy_journal(source: Path, target: Path) -> None:
+    """A consistent copy of what is committed, even while a daemon goes on writing."""
+    check_journal(source)
+    set_aside(target, None)
+    target.touch(0o600)
+    try:
+        with closing(_read_only(source)) as original, closing(sqlite3.connect(target)) as copy:
+            original.backup(copy)
+    except sqlite3.Error as error:
+        set_aside(target, None)
+        raise JournalError(f"Cannot copy the journal {source} to {target}: {error}") from error
+
+
+def set_aside(path: Path, place: Path | None) -> None:
+    """Move or delete a closed journal with its log, which SQLite would play into the next file of that name."""
+    for suffix in ("-shm", "-wal", ""):
+        if place:
+            Path(f"{place}{suffix}").unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.rename(f"{path}{suffix}", f"{place}{suffix}")
+        else:
+            Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+def _read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
 
 
 def _create(path: Path) -> None:
@@ -87,7 +121,7 @@ def _create(path: Path) -> None:
 def _check(path: Path) -> None:
     if path.stat().st_size == 0:  # SQLite would take it for a new database, and delete its log
         raise damaged(path, "it is empty")
-    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
+    with closing(_read_only(path)) as database:
         if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise damaged(path, "it is not an XCE journal")
         version = database.execute("PRAGMA user_version").fetchone()[0]

@@ -2,18 +2,18 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import DecodeError, msgpack
 from msgspec.structs import force_setattr
 
-from xce.journal import history
+from xce.journal import browsing, history, timeline
 from xce.journal.database import JournalError, damaged, open_database
-from xce.model.changes import Changes, PastUse, Snapshot, Standing
+from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition
 from xce.model.job import FINISHED, Job
-from xce.model.selection import Selection
+from xce.model.selection import Search, Selection
 from xce.model.spec import Request
 
 _PROBE_BYTES = 256 * 1024
@@ -23,19 +23,25 @@ _encode = msgpack.Encoder().encode
 class Journal:
     """Implements `xce.model.changes.History`. One process writes it at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, synced: bool = True) -> None:
+        """Unless `synced`, a power cut may undo the latest commits, though it damages nothing."""
         self.path = path
-        self._database = open_database(path)
+        self._database = open_database(path, synced=synced)
 
     def close(self) -> None:
         self._database.close()
 
     def commit(self, changes: Changes, lineage: str | None = None) -> None:
         """Make all of `changes` durable, with the lineage of the launcher that holds the started jobs, or nothing."""
+        self.stage(changes, {"lineage": _encode(lineage)} if lineage else {})
+        self.confirm()
+
+    def stage(self, changes: Changes, facts: Mapping[str, bytes]) -> None:
+        """Write what only this journal's own reads see until `confirm`. A failure undoes all that is staged."""
         latest = {job.key: job for job in changes.jobs}
         live = [(*key, _encode(job)) for key, job in latest.items() if job.state not in FINISHED]
         ended = {key: history.row(job, _encode(job)) for key, job in latest.items() if job.state in FINISHED}
-        facts = [(name, _encode(fact)) for name, fact in (("standing", changes.standing), ("lineage", lineage)) if fact]
+        facts = {**facts, "standing": _encode(changes.standing)} if changes.standing else facts
         past_use = [(use.project, use.group, use.user, use.amount, use.time) for use in changes.past_use]
         with self._transaction() as database:
             for statement, rows in (
@@ -46,10 +52,15 @@ class Journal:
                 ("INSERT OR IGNORE INTO contents VALUES (?, ?)", changes.contents.items()),
                 ("INSERT OR REPLACE INTO submissions VALUES (?, ?)", changes.submissions.items()),
                 ("INSERT OR REPLACE INTO past_use VALUES (?, ?, ?, ?, ?)", past_use),
-                ("INSERT OR REPLACE INTO facts VALUES (?, ?)", facts),
+                ("INSERT OR REPLACE INTO facts VALUES (?, ?)", facts.items()),
             ):
                 if rows:
                     database.executemany(statement, rows)
+            timeline.write(database, changes)
+
+    def confirm(self) -> None:
+        with self._transaction() as database:
+            database.execute("COMMIT")
 
     def probe(self) -> None:
         """Raise JournalError unless a commit of some size would succeed now."""
@@ -58,6 +69,7 @@ class Journal:
         with self._transaction() as database:
             database.execute("INSERT OR REPLACE INTO facts VALUES ('probe', ?)", (os.urandom(_PROBE_BYTES),))
             database.execute("DELETE FROM facts WHERE name = 'probe'")
+        self.confirm()
 
     def snapshot(self) -> Snapshot:
         """Its jobs are read as they are iterated, which must be over before the next commit."""
@@ -72,6 +84,10 @@ class Journal:
             stored = self._fact("lineage")
             return msgpack.decode(stored, type=str) if stored else None
 
+    def facts(self, prefix: str) -> dict[str, bytes]:
+        with self._reading() as database:
+            return dict(database.execute("SELECT * FROM facts WHERE name BETWEEN ?1 AND ?1 || '~'", (prefix,)))
+
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
         with self._reading() as database:
             yield from history.records(database, job_id, index)
@@ -79,6 +95,26 @@ class Journal:
     def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
         with self._reading() as database:
             yield from history.finished(database, selection, newest_first)
+
+    def search(self, wanted: Search, before: browsing.Key, limit: int) -> tuple[list[Job], browsing.Key | None]:
+        with self._reading() as database:
+            return browsing.search(database, wanted, before, limit)
+
+    def ended_after(self, after: browsing.End, limit: int) -> list[tuple[browsing.End, Job]]:
+        with self._reading() as database:
+            return browsing.ended_after(database, after, limit)
+
+    def latest_transition(self) -> int:
+        with self._reading() as database:
+            return timeline.latest(database)
+
+    def transitions(self, first: int, count: int) -> list[tuple[int, Transition]]:
+        with self._reading() as database:
+            return timeline.transitions(database, first, count)
+
+    def level_sums(self, moments: list[float]) -> list[timeline.Sums]:
+        with self._reading() as database:
+            return list(timeline.sums(database, moments))
 
     def submitted_as(self, key: str) -> int | None:
         with self._reading() as database:
@@ -117,11 +153,12 @@ class Journal:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            self._database.execute("BEGIN IMMEDIATE")
+            if not self._database.in_transaction:
+                self._database.execute("BEGIN IMMEDIATE")
             try:
                 yield self._database
-                self._database.execute("COMMIT")
-            finally:
-                self._database.rollback()  # does nothing after a commit
+            except BaseException:
+                self._database.rollback()
+                raise
         except sqlite3.Error as error:
             raise JournalError(f"Cannot write the journal {self.path}: {error}") from error

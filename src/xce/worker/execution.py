@@ -18,7 +18,7 @@ from xce.worker.linux import bind_memory
 from xce.worker.relay import Relay
 from xce.worker.shell import command_words, interpreter_words, login_words
 from xce.worker.spool import KeeperFiles, working_directory
-from xce.worker.streams import CannotStart, Streams, cannot, enter_directory
+from xce.worker.streams import CannotStart, HostFault, Streams, cannot, enter_directory
 from xce.worker.tree import FileAction, Tree
 from xce.worker.watch import Abandoned, Watch, exit_code_and_signal
 from xce.worker.wire import Settings
@@ -69,7 +69,7 @@ class Execution:
         self._run = job.run
         self._program = job.spec.program
         self._tree = bench.tree
-        self._watch = Watch(attempt, job, bench.settings.kill_grace, bench.line, bench.tree)
+        self._watch = Watch(attempt, job, bench.settings, bench.line, bench.tree)
         self._streams = Streams(bench.home, job)
         self._variables = job_environment(job, job.run.allocation, bench.environment, bench.settings)
         self._relay: Relay | None = None
@@ -84,6 +84,7 @@ class Execution:
         except CannotStart as failure:
             watch.clear_out()
             outcome = Outcome(time.time(), failure.exit_code, term=failure.term, detail=str(failure))
+            outcome = replace(outcome, host_fault=isinstance(failure, HostFault))
         except Abandoned:
             self._bench.spent = True
             detail = f"{watch.detail} The job was still waiting to open its files.".lstrip()
@@ -132,6 +133,9 @@ class Execution:
     def _run_commands(self) -> Outcome:
         program, watch = self._program, self._watch
         argv = self._command()
+        watch.check_lease()
+        if watch.term:  # its launch was held up on the way
+            raise CannotStart(watch.detail, watch.term)
         if program.pre_exec is not None:
             self._spawn(command_words(program.pre_exec, self._variables), with_input=False)
             code, number = exit_code_and_signal(watch.follow_command())
@@ -153,7 +157,7 @@ class Execution:
         request = replace(spec.request, run_limit=POST_EXEC_LIMIT)
         program = replace(spec.program, warning=None, cpu_limit=None)
         job = replace(self._job, spec=replace(spec, request=request, program=program))
-        watch = Watch(self._attempt, job, bench.settings.kill_grace, bench.line, self._tree)
+        watch = Watch(self._attempt, job, bench.settings, bench.line, self._tree)
         self._variables[b"LSB_JOBEXIT_STAT"] = b"%d" % status
         try:
             self._spawn(command_words(command, self._variables), with_input=False)

@@ -142,7 +142,9 @@ class Launcher:
         try:
             keeper, channel = self._pool.assign(start.attempt, self._settings)
         except OSError as error:
-            outcome = Outcome(time.time(), detail=f"Cannot start a process for the job: {error.strerror}.")
+            outcome = Outcome(
+                time.time(), detail=f"Cannot start a process for the job: {error.strerror}.", host_fault=True
+            )
             self._report(Ended(start.attempt, outcome, Usage()))
         else:
             self._ledger.record(Given(start.attempt, keeper))

@@ -21,17 +21,23 @@ class CannotStart(Exception):
         self.exit_code = exit_code
 
 
+class HostFault(CannotStart):
+    """Nothing that the job's owner gave is the cause."""
+
+
 def cannot(action: str, path: bytes, error: Exception) -> str:
     cause = error.strerror if isinstance(error, OSError) else error
     return f"Cannot {action} {path.decode(errors='backslashreplace')}: {cause}."
 
 
 @contextmanager
-def _trying_to(action: str, path: bytes, term: Term | None = None) -> Iterator[None]:
+def _trying_to(
+    action: str, path: bytes, term: Term | None = None, kind: type[CannotStart] = CannotStart
+) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise CannotStart(cannot(action, path, error), term) from None
+        raise kind(cannot(action, path, error), term) from None
 
 
 def enter_directory(job: Job) -> None:
@@ -96,7 +102,8 @@ class Streams:
         """Always for appending, so that two streams or two jobs can share a file."""
         flags = _APPEND | os.O_TRUNC if overwrite else _APPEND
         kept = stream == 1 and self._job.spec.program.stdout is None
-        with _trying_to("write the output file" if stream == 1 else "write the error file", path):
+        action = "write the output file" if stream == 1 else "write the error file"
+        with _trying_to(action, path, kind=HostFault if kept else CannotStart):
             try:
                 self.fds[stream] = os.open(path, flags, 0o600 if kept else 0o666)
             except FileNotFoundError:

@@ -8,9 +8,11 @@ from time import monotonic, process_time
 
 from xce.model.job import Job, Term
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
+from xce.worker.lease import has_run_out
 from xce.worker.line import Line
 from xce.worker.report import duration, size
 from xce.worker.tree import Tree
+from xce.worker.wire import Settings
 
 REPORT_INTERVAL = 2.0
 FIRST_SAMPLE = 0.05
@@ -25,13 +27,14 @@ class Abandoned(Exception):
 
 
 class Watch:
-    def __init__(self, attempt: AttemptId, job: Job, grace: float, line: Line, tree: Tree) -> None:
+    def __init__(self, attempt: AttemptId, job: Job, settings: Settings, line: Line, tree: Tree) -> None:
         self.term: Term | None = None
         self._detail = ""
         self._attempt = attempt
         self._line = line
         self._tree = tree
-        self._grace = grace
+        self._grace = settings.kill_grace
+        self._lease = settings.lease if job.spec.rerunnable else None
         self._run_limit = job.spec.request.run_limit
         self._mem_limit = job.spec.request.mem_limit
         self._cpu_limit = job.spec.program.cpu_limit
@@ -44,7 +47,7 @@ class Watch:
         self._signals: list[int] = []  # still to send
         self._last_signal: int | None = None
         self._next_signal = math.inf
-        self._signal_gap = grace
+        self._signal_gap = self._grace
 
     @property
     def run_time(self) -> float:
@@ -106,6 +109,12 @@ class Watch:
             self.term, self._detail = term, detail
             gap = min(self._grace, SHORT_GRACE) if term is Term.MEMLIMIT else self._grace
             self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
+
+    def check_lease(self) -> None:
+        """There is no grace, even for a job that is already ending: the controller will soon start it elsewhere."""
+        if self._lease and has_run_out(self._lease):
+            self.end(Term.LOST, "The host lost touch with the controller, and stopped the job so that it can be rerun.")
+            self._signals, self._next_signal = [SIGKILL], monotonic()
 
     def _look_up(self) -> None:
         self._step(0)
@@ -173,6 +182,7 @@ class Watch:
         if now >= self._next_report:
             self._next_report = now + REPORT_INTERVAL
             self._line.report(Running(self._attempt, self._tree.usage()))
+            self.check_lease()
             if self._line.is_forsaken():
                 self._grace = min(self._grace, SHORT_GRACE)
                 self.end(Term.LOST, "The cluster's folder was deleted.")

@@ -24,6 +24,7 @@ class Settings(Struct, frozen=True, tag=True):
     job_report: bool = True
     environment: dict[bytes, bytes] = {}
     daemon_socket: Path = Path()
+    lease: Path | None = None  # in a cluster: see `xce.worker.lease`
 
 
 class Environment(Struct, frozen=True, tag=True):

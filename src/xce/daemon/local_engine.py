@@ -1,0 +1,155 @@
+"""A single machine's engine: one session and one commit for all that happened in a turn of the event loop."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+
+from xce.daemon.adoption import adopt
+from xce.daemon.engine import Engine, load_controller
+from xce.journal import Journal, JournalError
+from xce.model.changes import Changes
+from xce.model.config import Config
+from xce.model.errors import XceError
+from xce.model.job import Term
+from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Terminate
+from xce.worker.link import Worker
+
+log = logging.getLogger("xce")
+
+RETRY_INTERVAL = 1.0
+_REQUEUEING = (Term.PREEMPT, Term.REQUEUE)
+
+
+class LocalEngine(Engine):
+    def __init__(self, journal: Journal, config: Config, on_commit: Callable[[Changes, list[Order]], None]) -> None:
+        super().__init__(journal, load_controller(journal, config))
+        self.worker: Worker | None = None
+        self._on_commit = on_commit
+        self._worker_is_new = False
+        self._ended: dict[AttemptId, Ended] = {}  # reported, and not yet durable
+        self._turn_is_due = False
+        self._retry_time = 0.0
+
+    def wake(self) -> None:
+        if not self._turn_is_due:
+            self._turn_is_due = True
+            self._loop.call_soon(self._turn)
+
+    def use_worker(self, worker: Worker | None) -> None:
+        self.worker = worker
+        self._worker_is_new = worker is not None
+        self.wake()
+
+    def take_reports(self, reports: Iterable[Report]) -> None:
+        controller = self.current()
+        for report in reports:
+            if isinstance(report, Ended):
+                self._ended[report.attempt] = report
+            else:
+                controller.report(report)
+
+    def _turn(self) -> None:
+        self._turn_is_due = False
+        settling, self._settling = self._settling, []
+        failure = None
+        try:
+            self._step()
+        except Exception as error:
+            failure = self._start_over(error)
+        for future in settling:
+            if not future.done():
+                future.set_result(failure)
+        if self._can_schedule():
+            self.wake()
+        else:
+            self._set_timer(self._retry_time if self.failure else self.controller.next_timer)
+
+    def _step(self) -> None:
+        if self.failure and time.time() >= self._retry_time:
+            self._try_recovery()
+        controller = self.controller
+        controller.advance(time.time())
+        ended = [] if self.failure else list(self._ended)
+        for attempt in ended:
+            controller.report(self._ended[attempt])
+        adopted = self.worker if self._worker_is_new and not self.failure else None
+        orders = self._adopt(adopted) if adopted else []
+        self._schedule()
+        changes, new_orders = self._drain()
+        if self._worker_is_new and not adopted:
+            new_orders = [order for order in new_orders if isinstance(order, Terminate)]  # adoption repeats the rest
+        if changes or adopted:
+            self._commit(changes, new_orders, adopted)
+            self._note_durable(changes, new_orders)
+        self._send([*orders, *new_orders])
+        if adopted:
+            self._worker_is_new = False
+        if ended and self.worker:
+            self.worker.acknowledge(ended)
+        for attempt in ended:
+            del self._ended[attempt]
+        self._announce(job.id for job in changes.jobs)
+        self._on_commit(changes, new_orders)
+
+    def _commit(self, changes: Changes, orders: list[Order], adopted: Worker | None) -> None:
+        try:
+            self.journal.commit(changes, adopted.lineage if adopted else None)
+        except JournalError:
+            # Ending a job may be the only way to free the disk. Not so a requeue, which would be forgotten.
+            self._send(order for order in orders if isinstance(order, Terminate) and order.term not in _REQUEUEING)
+            raise
+
+    def _adopt(self, worker: Worker) -> list[Order]:
+        """Its lineage is committed together with the losses, or a crash between the two would run lost jobs again."""
+        same_lineage = worker.lineage == self.journal.lineage()
+        return adopt(self.controller, self.controller.started(), worker.known, same_lineage=same_lineage)
+
+    def _send(self, orders: Iterable[Order]) -> None:
+        if self.worker is None:
+            return  # the next one's adoption repeats them
+        for order in orders:
+            if isinstance(order, Launch):
+                self._launch(self.worker, order)
+            else:
+                self.worker.send(order)
+
+    def _launch(self, worker: Worker, order: Launch) -> None:
+        program = order.job.spec.program
+        try:
+            environment = self.journal.content(program.environment) if program.environment else b""
+            script = self.journal.content(program.script) if program.script else None
+        except JournalError as error:
+            self.current().lost(order.job, str(error))
+        else:
+            worker.launch(order.job, environment, script)
+
+    def _can_schedule(self) -> bool:
+        return self.worker is not None and super()._can_schedule()
+
+    def _start_over(self, error: Exception) -> XceError:
+        """Forget all that is not in the journal."""
+        if isinstance(error, JournalError):
+            failure = XceError(f"{error}. The request was not recorded; XCE goes on by itself once it can write")
+        else:
+            failure = XceError(f"Internal error ({error!a}). The request was not recorded; see the daemon's log")
+        if self.failure is None:
+            log.error("%s", error, exc_info=None if isinstance(error, JournalError) else error)
+        self.failure = failure
+        began = time.time()
+        try:
+            self.controller = load_controller(self.journal, self.controller.config)
+        except Exception:
+            log.exception("Stopping, because the state cannot be rebuilt from the journal")
+            raise SystemExit(1) from None
+        self._retry_time = time.time() + max(RETRY_INTERVAL, 4 * (time.time() - began))
+        self._announce(self._watchers)
+        return failure
+
+    def _try_recovery(self) -> None:
+        try:
+            self.journal.probe()
+        except JournalError:
+            self._retry_time = time.time() + RETRY_INTERVAL
+        else:
+            log.info("The journal can be written; carrying on")
+            self.failure = None
