@@ -112,14 +112,17 @@ def _story(job: Job, asked: Asked) -> str:
     def told(event: Event) -> str:
         who = "job" if event.what is Happening.PREEMPTED else "user or administrator"
         words = _HAPPENINGS.get(event.what, event.what) + (f" by {who} <{event.by}>" if event.by else "")
-        return detail.event(event.time, words + (f": {event.detail}" if event.detail and asked.may_see(job) else ""))
+        if event.what is Happening.STARTED:
+            return detail.event(event.time, f"{words} to <{event.detail}>")
+        why = event.detail.rstrip(".") if asked.may_see(job) else ""
+        return detail.event(event.time, f"{words}: {why}" if why else words)
 
     before, after = _around_start(job)
     lines = [detail.heading(status=False), detail.submitted(queue=True, tasks="Processors Requested")]
     lines += [limits + "\n" if (limits := detail.limits()) else "", *map(told, before)]
     if run := job.run:
-        requirement = f"Effective RES_REQ <{run.allocation.requirement}>"
-        lines.append(detail.event(run.started, f"Dispatched to {detail.hosts()}", requirement))
+        requirement = [f"Effective RES_REQ <{run.allocation.requirement}>"] if run.allocation.requirement else []
+        lines.append(detail.event(run.started, f"Dispatched to {detail.hosts()}", *requirement))
         if job.usage and job.usage.pid:
             lines.append(detail.event(run.started, f"Starting (Pid {job.usage.pid})"))
         lines.append(detail.event(run.started, "Running", f"Execution CWD <{exec_cwd(job)}>"))
