@@ -60,6 +60,7 @@ class Load:
     def __init__(self, cluster):
         self.cluster = cluster
         self.acknowledged = {}  # whether it is rerunnable, by job id
+        self.receipts = []
         self._stopping = threading.Event()
         self._users = [threading.Thread(target=self._keep_submitting, args=(cluster[name],)) for name in WORKERS]
         (cluster.folder / "locks").mkdir()
@@ -77,11 +78,12 @@ class Load:
 
     def submit(self, host, work, *options):
         result = host.attempt("bsub", "-o", "/dev/null", *options, input=JOB.format(work=work))
-        if result.returncode == 0:
-            assert job_id(result.stdout) not in self.acknowledged
-            self.acknowledged[job_id(result.stdout)] = "-r" in options
-            return job_id(result.stdout)
-        return None
+        if result.returncode:
+            return None
+        job = int(job_id(result.stdout))
+        self.receipts.append(job)
+        self.acknowledged[job] = "-r" in options
+        return job
 
     def _keep_submitting(self, host):
         for options in itertools.cycle([(), ("-r",), ("-R", "rusage[licence=1]"), ("-r", "-n", "2")]):
@@ -251,6 +253,7 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
     until(lambda: not cluster["s1"].attempt("bjobs", "-noheader").stdout, PATIENCE)
 
     ended, starts = jobs(cluster["s1"]), Counter(job for job, _ in load.starts())
+    assert len(load.receipts) == len(load.acknowledged)
     assert load.acknowledged.keys() <= ended.keys()
     assert not (cluster.folder / "overlaps").exists()
     assert [job for job, rerunnable in load.acknowledged.items() if not rerunnable and starts[job] > 1] == []
