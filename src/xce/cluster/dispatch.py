@@ -79,7 +79,8 @@ class Dispatch:
         self._told.clear()
         if worker := self._worker:
             link.put(replace(arrival, machine=self._machine, lineage=worker.lineage, known=list(worker.known)))
-            link.put(Reports(list(self._results.values())))
+            for result in self._results.values():  # one by one, since a lease's may be large
+                link.put(Reports([result]))
         else:
             link.put(replace(arrival, problem=self._problem or "Its launcher is starting"))
 

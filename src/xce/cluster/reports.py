@@ -19,6 +19,7 @@ _MAX_AMOUNT = 1e12
 _MAX_TEXT = 200
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _MEASURED = frozenset({"mem", "swp", "tmp"})
+_LOADS = frozenset({*BUILT_IN, "on_battery", "other_ut"})
 
 
 def is_plausible(machine: Host) -> bool:
@@ -38,7 +39,7 @@ def read_beat(beat: Beat, machine: Host, config: Config) -> tuple[dict[str, floa
 
     Where the configuration does not say how much of a resource a host has, it has the most that was ever free.
     """
-    load = {name: value for name, value in beat.load.items() if name in BUILT_IN and abs(value) < _MAX_SIZE}
+    load = {name: value for name, value in beat.load.items() if name in _LOADS and abs(value) < _MAX_SIZE}
     features: dict[str, bool | float | str] = {}
     for name, word in beat.site.items():
         value = _site_value(name, word, config)

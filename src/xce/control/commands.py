@@ -17,6 +17,8 @@ from xce.model.job import FINISHED, STARTED, WAITING, Ending, Happening, Job, St
 from xce.model.orders import AttemptId, SetLimits, Signal
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Request
+from xce.sched.books import Quota
+from xce.sched.ledger import Charge
 from xce.sched.lines import place_of
 from xce.sched.scheduler import Scheduler
 from xce.sched.timers import Timers
@@ -107,6 +109,10 @@ class Commands:
         for job in self._targets(by, ref, _UNFINISHED if number in _FATAL else STARTED, "Job has not started yet"):
             if job.run is None:
                 self._kill_waiting(by, job, ref, State.EXIT)
+            elif job.tally and number in _FATAL:  # the next item would only take the place of the one that it ends
+                self.kill(by, ref, as_done=False)
+            elif job.tally:
+                self._lifecycle.sweeps.signal(job, number)
             else:
                 self._lifecycle.note(job, Happening.SIGNALLED, by, _signal_name(number))
                 self._lifecycle.orders.append(Signal(AttemptId.of(job), number))
@@ -143,6 +149,8 @@ class Commands:
         if not chosen:
             now_is = ", ".join(sorted({job.state for job in jobs}))
             raise WrongState(f"Only jobs in {', '.join(sorted(states))} were to be requeued, and it is in {now_is}")
+        if chosen[0].tally:
+            raise WrongState(f"A sweep cannot be requeued. 'xce map --rerun {ref.id}' runs what did not succeed")
         if chosen[0].spec.program.interactive:
             raise WrongState("An interactive job cannot be requeued")
         for job in chosen:
@@ -180,12 +188,17 @@ class Commands:
         changes.pop("program", None)
         if fixed := changes.keys() & {"user", "array", "hold", "interactive"}:
             raise XceError(f"A job's {' and '.join(sorted(fixed))} cannot be changed")
+        if old.sweep and old.program != spec.program:
+            raise XceError("A sweep's command, directory and streams cannot be changed")
         if "array_limit" in changes and ref.indices:
             raise XceError("The limit on running elements belongs to the whole array")
         live = {name: value for name, value in changes.items() if name in _CHANGEABLE_ONCE_STARTED}
         if live != changes and all(job.run for job in jobs):
             raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
         specs = [self._changed_spec(job, live if job.run else changes, admission) for job in jobs]
+        self._check_room(
+            [(job, new.request) for job, new in zip(jobs, specs, strict=True) if job.run and not job.tally]
+        )
         condition = None
         if "dependency" in changes and spec.dependency:
             condition = self._dependencies.resolve(old.request.user, spec.dependency, now, old.array, ref.id)
@@ -195,6 +208,9 @@ class Commands:
                 taken.condition = condition if "dependency" in changes else taken.condition
                 self._apply(taken, new, by, changes)
                 self._gates.admit(taken)
+            elif live and job.tally:  # its next leases follow
+                self._apply(job, new, by, live)
+                self._gates.stirred.add(job.id)
             elif live:
                 self._apply(job, new, by, live)
                 self._scheduler.update(job)
@@ -210,22 +226,25 @@ class Commands:
             spec = replace(spec, request=admission.request(spec))
             if spec.request.queue != old.request.queue:
                 admission.check_open(spec.request.queue)
-            if job.run:
-                self._check_room(job, spec.request)
         if changes.keys() & {"begin", "deadline"}:
             check_times(spec, self._timers.now)
         return spec
 
-    def _check_room(self, job: Job, request: Request) -> None:
-        """A started job may not move to where its hosts are not used, or where a limit has no room for it."""
-        assert job.run
-        machinery, allocation = self._scheduler.machinery, job.run.allocation
-        hosts = machinery.config.queues[request.queue].hosts
-        if hosts and not machinery.config.expand_hosts(hosts).issuperset(allocation.tasks_by_host()):
-            raise XceError(f"The job runs on a host that is not used by the queue {request.queue}")
-        held = machinery.limits.quotas(job.spec.request)
-        for quota in machinery.limits.quotas(request):
-            if quota not in held and not machinery.books.live.covers(machinery.books.against(quota, allocation, 0)):
+    def _check_room(self, moves: list[tuple[Job, Request]]) -> None:
+        """Started jobs may not move to where their hosts are not used, or where a limit has no room for them all."""
+        machinery = self._scheduler.machinery
+        wanted: dict[Quota, list[Charge]] = {}
+        for job, request in moves:
+            assert job.run
+            allocation, before = job.run.allocation, job.spec.request
+            hosts = machinery.config.queues[request.queue].hosts if request.queue != before.queue else ()
+            if hosts and not machinery.config.expand_hosts(hosts).issuperset(allocation.tasks_by_host()):
+                raise XceError(f"The job runs on a host that is not used by the queue {request.queue}")
+            for quota in machinery.limits.quotas(request):
+                if quota not in machinery.limits.quotas(before):
+                    wanted.setdefault(quota, []).extend(machinery.books.against(quota, allocation, 0))
+        for quota, charges in wanted.items():
+            if not machinery.books.live.covers(charges):
                 raise XceError(f"There is no room for the job under {quota.label}")
 
     def _apply(self, job: Job, spec: JobSpec, by: str, changes: dict[str, Any]) -> None:

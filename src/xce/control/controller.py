@@ -11,6 +11,7 @@ from xce.control.gates import Gates, add_waits
 from xce.control.lifecycle import Lifecycle, orders_for
 from xce.control.quarantine import Quarantine
 from xce.control.records import Records
+from xce.control.sweeps.desk import Desk
 from xce.model.changes import Changes, History, Snapshot, Standing
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus, Truth
 from xce.model.config import Config
@@ -48,23 +49,28 @@ class Controller:
         self._dependencies = Dependencies(records)
         self._admission = Admission(scheduler, self.standing)
         self._gates = Gates(records, self._dependencies, scheduler, timers)
-        self._lifecycle = Lifecycle(records, self._gates, scheduler, timers)
+        self._lifecycle = Lifecycle(records, self._gates, scheduler, timers, self.standing)
         self._commands = Commands(records, self._dependencies, self._gates, self._lifecycle, scheduler, timers)
         self._quarantine = Quarantine()
         self._changes = Changes()
+        self.sweeps = self._lifecycle.sweeps
+        self.desk = Desk(scheduler, timers, self.standing, self._lifecycle, lambda: self._changes)
         self._restore(snapshot.jobs)
 
     def _restore(self, stored: Iterable[Job]) -> None:
         jobs = list(stored)
+        self.sweeps.restore([job for job in jobs if job.tally or job.lease])
         for job in jobs:
-            self._records.add(job)
+            if not job.lease:
+                self._records.add(job)
             self._lifecycle.watch_deadline(job)
-        for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run):
+        for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run and not job.tally):
             self.scheduler.enter(job, restored=True)
         for job in jobs:
             if job.run is None:
                 accounted = job.submitted + sum([seconds for _, seconds in job.waits]) if job.waits else job.submitted
                 self._gates.admit(job, min(self.now, max(accounted, job.events[-1].time if job.events else accounted)))
+        self.desk.owners.review_all()
         self._lifecycle.settle()
 
     # For the shell
@@ -105,6 +111,8 @@ class Controller:
     def schedule(self, should_stop: Callable[[], bool] | None = None) -> None:
         """Run one session. `should_stop` is asked after each start; a session that is cut short needs another."""
         self.scheduler.run_session(self._lifecycle, should_stop)
+        if self.sweeps.courses:
+            self.sweeps.after_session()
         self._lifecycle.settle()
 
     def report(self, report: Report) -> None:
@@ -112,7 +120,10 @@ class Controller:
         job = self.running(report.attempt)
         if job is None:
             return
-        if isinstance(report, Ended):
+        if job.lease:
+            self.sweeps.report(job, report)
+            self._lifecycle.settle()
+        elif isinstance(report, Ended):
             if len(self.config.hosts) > 1:  # the only host has no better one to leave its jobs to
                 self._judge_host(job, report.outcome)
             self._lifecycle.ended(job, report.outcome, report.usage)
@@ -124,7 +135,7 @@ class Controller:
 
     def running(self, attempt: AttemptId) -> Job | None:
         """The job, if this attempt is the one under way."""
-        job = self._records.holder(attempt.job, attempt.element)
+        job = self._records.holder(attempt.job, attempt.element) or self.sweeps.lease(attempt.job, attempt.element)
         return job if job and job.run and job.attempt == attempt.attempt else None
 
     def _judge_host(self, job: Job, outcome: Outcome) -> None:
@@ -141,10 +152,12 @@ class Controller:
 
     def report_load(self, host: str, load: Mapping[str, float]) -> None:
         self.scheduler.report_load(host, load)
+        self.desk.owners.observe(host, load)
+        self._lifecycle.settle()
 
     def lost(self, job: Job, detail: str) -> None:
         """End a started job that no worker will report on."""
-        if job.run and self._records.holder(job.id, job.index) is job:
+        if job.run and self.running(AttemptId.of(job)) is job:
             self._lifecycle.ended(job, Outcome(self.now, term=Term.LOST, detail=detail), job.usage)
             self._lifecycle.settle()
 
@@ -175,10 +188,13 @@ class Controller:
         self._changes.standing = standing
         self._admission = Admission(self.scheduler, standing)
         self._gates.review_timed()
+        self.desk.owners.review_all()
 
     def drain(self) -> tuple[Changes, list[Order]]:
         changes, self._changes = self._changes, Changes()
         changes.jobs, changes.revived = self._records.drain()
+        if self.sweeps.has_news:
+            self.sweeps.drain(changes)
         changes.past_use = self.scheduler.fair_share.drain()
         changes.transitions, self._lifecycle.transitions = self._lifecycle.transitions, []
         orders, self._lifecycle.orders = self._lifecycle.orders, []
@@ -187,6 +203,7 @@ class Controller:
     def snapshot(self) -> Snapshot:
         """A copy, from which another controller can go its own way."""
         jobs = [self.with_waits(job) for job in self._records]
+        jobs += [copy(held.job) for held in self.sweeps.leases.values()]
         return Snapshot(deepcopy(self.standing), jobs, self.scheduler.fair_share.everything())
 
     def use_history(self, history: History) -> None:
@@ -221,6 +238,8 @@ class Controller:
         changes.contents.update(contents)
         if key is not None:
             changes.submissions[key] = job.id
+        if spec.sweep:
+            self.sweeps.open(job)
         self._records.add(job, is_new=True)
         self._records.touch(job)
         self._lifecycle.announce(job)
@@ -246,7 +265,7 @@ class Controller:
     def waiting(self) -> Iterator[tuple[str, str, int]]:
         """The present cause, the queue and the number, of groups of waiting jobs. Likewise."""
         for line in list(self.scheduler.backlog.lines.values()):
-            yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries])
+            yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries if not entry[3].lease])
         for cause, job in self._gates.parked():
             yield cause, job.spec.request.queue, job.count
 
@@ -261,7 +280,7 @@ class Controller:
         held = self._records.holder(job.id, job.index)
         if held is None or held.run:
             return [Reason(Code.NEW, "it has just left the queue")]
-        return self._gates.reasons(held, job.index) or self.scheduler.reasons(held)
+        return self._gates.reasons(held, job.index) or (self.sweeps if held.tally else self.scheduler).reasons(held)
 
     def never(self, job: Job) -> str | None:
         reasons = self.scheduler.never(job.spec.request)

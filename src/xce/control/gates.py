@@ -14,6 +14,7 @@ from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.reasons import Code, Reason
 from xce.model.selection import JobRef
+from xce.model.spec import Request
 from xce.sched.lines import Waits, place_of
 from xce.sched.scheduler import Scheduler
 from xce.sched.timers import Timers
@@ -21,7 +22,7 @@ from xce.sched.timers import Timers
 UNRECORDED = "unrecorded"  # the cause of the waiting that a restart has wiped out
 OTHER = "other"
 MAX_CAUSES = 12
-_COMPARED = 256  # of the records that wait at an array's limit, the longest waiting compete for each free place
+_COMPARED = 64  # of the records that wait at an array's limit, the longest waiting compete for each free place
 
 
 class Parking(NamedTuple):
@@ -38,6 +39,7 @@ class Gates:
         self._limited: dict[int, dict[Key, Job]] = {}  # by array
         self.news: dict[int, list[Job]] = {}  # changed records that somebody waits on
         self.orphans: list[Job] = []  # to be ended; they are neither parked nor queued
+        self.stirred: set[int] = set()  # sweeps that have come or gone
 
     def admit(self, job: Job, since: float | None = None, positions: Iterable[int] | None = None) -> None:
         """Queue or park a waiting record. `since` is given for one that was waiting before a restart."""
@@ -52,6 +54,9 @@ class Gates:
         elif spec.array_limit and self.is_at_limit(job):
             self._park(job, Code.ARRAY_LIMIT, since)
             self._limited.setdefault(job.id, {})[job.key] = job
+        elif spec.sweep:  # its bids wait in the lines for it
+            self._park(job, Code.SLOTS, since)
+            self.stirred.add(job.id)
         elif since is None:
             self._scheduler.enqueue(job, now)
         else:
@@ -65,6 +70,8 @@ class Gates:
             add_waits(job, self._scheduler.dequeue(job))
             return
         add_waits(job, {parking.cause: self._timers.now - parking.since})
+        if job.spec.sweep:
+            self.stirred.add(job.id)
         for job_id in parking.watched:
             _discard(self._watchers, job_id, key)
         if parking.cause is Code.ARRAY_LIMIT:
@@ -79,6 +86,9 @@ class Gates:
         for key in list(self._parked):
             if (parking := self._parked.get(key)) and (job := self._records.holder(*key)):
                 yield parking.cause, job
+
+    def has_passed(self, sweep: Job) -> bool:
+        return sweep.key in self._parked and self._parked[sweep.key].cause is Code.SLOTS
 
     def is_at_limit(self, job: Job) -> bool:
         return job.spec.array_limit is not None and 0 < job.spec.array_limit <= self._records.running(job.id)
@@ -95,6 +105,9 @@ class Gates:
             reasons.append(Reason(wait[0], f"{why} in {_span(wait[1] - self._timers.now)}"))
         if self.is_at_limit(job):
             reasons.append(Reason(Code.ARRAY_LIMIT, f"its array may run {job.spec.array_limit:,} at once, and does"))
+        elif job.key in self._limited.get(job.id, ()):
+            text = f"its array may run {job.spec.array_limit:,} at once, and other elements are next"
+            reasons.append(Reason(Code.ARRAY_LIMIT, text))
         return reasons
 
     def condition_of(self, job: Job, index: int) -> Condition:
@@ -117,7 +130,7 @@ class Gates:
         for job_id in news.keys() & self._limited.keys():
             waiting = self._limited[job_id]
             room = (next(iter(waiting.values())).spec.array_limit or 0) - self._records.running(job_id)
-            for job in nsmallest(room, islice(waiting.values(), room + _COMPARED), key=_turn) if room > 0 else ():
+            for job in _next_in_turn(waiting.values(), room) if room > 0 else ():
                 self.withdraw(job)
                 self.admit(job)
 
@@ -222,8 +235,12 @@ def _positions_concerned(job: Job, news: dict[int, list[Job]]) -> set[int] | Non
     return positions
 
 
-def _turn(job: Job) -> tuple[int, int]:
-    return place_of(job), job.index
+def _next_in_turn(jobs: Iterable[Job], room: int) -> list[Job]:
+    """Each request class gets its chance, since the elements of one may not fit where another's do."""
+    classes: dict[Request, list[Job]] = {}
+    for job in islice(jobs, room + _COMPARED):
+        classes.setdefault(job.spec.request, []).append(job)
+    return [job for alike in classes.values() for job in nsmallest(room, alike, key=place_of)]
 
 
 def _ids(condition: Condition) -> set[int]:

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from xce.control.gates import Gates, add_waits
 from xce.control.records import Records
 from xce.control.retries import automatic_retry
-from xce.model.changes import Transition
+from xce.control.sweeps.dealer import Dealer
+from xce.model.changes import Standing, Transition
 from xce.model.indices import Indices
 from xce.model.job import MAX_EVENTS, WAITING, Ending, Event, Happening, Job, Outcome, Run, State, Term, Usage
 from xce.model.orders import AttemptId, Launch, Order, Resume, SetLimits, Suspend, Terminate
@@ -24,8 +25,11 @@ _DEADLINE_PASSED = "The job's termination time has passed."
 class Lifecycle:
     """Implements the scheduler's `Clerk`."""
 
-    def __init__(self, records: Records, gates: Gates, scheduler: Scheduler, timers: Timers) -> None:
+    def __init__(
+        self, records: Records, gates: Gates, scheduler: Scheduler, timers: Timers, standing: Standing
+    ) -> None:
         self._records, self._gates, self._scheduler, self._timers = records, gates, scheduler, timers
+        self.sweeps = Dealer(records, gates, self, scheduler, timers, standing)
         self.orders: list[Order] = []
         self.transitions: list[Transition] = []
 
@@ -37,6 +41,10 @@ class Lifecycle:
             orphans, gates.orphans = gates.orphans, []
             for job in orphans:
                 self.finish_unstarted(job, State.EXIT, Term.ORPHAN, "Its dependency can never be met.")
+        if self.sweeps.courses:
+            self.sweeps.review()
+            if gates.news:
+                self.settle()
 
     def set_state(self, job: Job, state: State) -> None:
         self._records.set_state(job, state)
@@ -44,6 +52,8 @@ class Lifecycle:
         self.announce(job)
 
     def announce(self, job: Job) -> None:
+        if job.lease:
+            return
         code = job.outcome.exit_code if job.outcome else None
         self.transitions.append(
             Transition(self._timers.now, job.id, job.indices, job.spec.request.user, job.state, code)
@@ -86,17 +96,22 @@ class Lifecycle:
 
     def readiness(self, job: Job) -> Readiness:
         if self._records.holder(*job.key) is not job:
-            return "job_not_found"
+            return self.sweeps.readiness(job) if job.lease else "job_not_found"
         if job.state is not State.PEND or (job.spec.array_limit and self._gates.is_at_limit(job)):
             return "nothing_to_schedule"
         return "ready"
 
     def set_aside(self, job: Job) -> None:
+        if job.lease:
+            self.sweeps.set_aside(job)
+            return
         self._gates.withdraw(job)
         if job.state in WAITING:
             self._gates.admit(job)
 
     def start(self, job: Job, run: Run, waits: Waits) -> Job:
+        if job.lease:
+            return self.sweeps.start(job, run)
         indices = job.indices
         if indices is not None and indices.first < indices.last:
             job = self._records.split(job, Indices.one(indices.first), indices.without(indices.first))
@@ -110,7 +125,7 @@ class Lifecycle:
 
     def preempt(self, victim: Job, by: Job | None, *, requeue: bool) -> None:
         """`by` is None when the queue's run window closes."""
-        label = "" if by is None else f"{by.id}[{by.index}]" if by.indices else by.label
+        label = "" if by is None else f"{by.id}[{by.index}]" if by.indices and not by.lease else by.label
         if by is None:
             detail = f"The run window of queue {victim.spec.request.queue} has closed."
         else:
@@ -120,16 +135,25 @@ class Lifecycle:
             self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
         else:
             self.suspend(victim, Happening.PREEMPTED if by else Happening.STOPPED, label, State.SSUSP, detail)
+            if victim.lease and by:  # its slot is free at once, and other hosts can do its items
+                self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
 
     def carry_on(self, job: Job, by: str = "") -> None:
         job.paused += self._timers.now - (job.suspended_since or self._timers.now)
         self.note(job, Happening.RESUMED, by, state=State.RUN)
+        if job.tally:
+            self.sweeps.resume(job, by)
+            return
         self._scheduler.update(job)
         self.orders.append(Resume(AttemptId.of(job)))
 
     # Running
 
     def suspend(self, job: Job, what: Happening, by: str, state: State, detail: str = "") -> None:
+        if job.tally:
+            self.note(job, what, by, detail, state)
+            self.sweeps.suspend(job, by)
+            return
         if job.state is State.RUN:
             self.orders.append(Suspend(AttemptId.of(job)))
         self.note(job, what, by, detail, state)
@@ -140,10 +164,16 @@ class Lifecycle:
         if job.ending is None or job.ending.then in WAITING:
             job.ending = ending
             self._records.touch(job)
+            if job.tally:
+                self.sweeps.terminate(job, ending)
+                return
             self._scheduler.update(job)
             self.orders.append(Terminate(AttemptId.of(job), ending.term, ending.detail))
 
     def ended(self, job: Job, outcome: Outcome, usage: Usage | None) -> None:
+        if job.lease:
+            self.sweeps.ended(job, outcome, usage)
+            return
         self._scheduler.leave(job)
         if job.state is not State.RUN:
             job.paused += max(0.0, outcome.ended - (job.suspended_since or outcome.ended))

@@ -36,6 +36,8 @@ def hosts(scheduler: Scheduler, standing: Standing) -> list[HostStatus]:
         trouble = scheduler.unavailable.get(host.name) or standing.quarantined_hosts.get(host.name, "")
         if trouble:
             status = "unavail" if table.unavailable[number] else "closed_Fail"
+        elif table.reclaimed[number] and not table.closed[number]:
+            status, trouble = "closed_Busy", standing.busy_hosts.get(host.name, "")
         elif table.closed[number] or host.name in taken_whole:
             status = "closed_Adm" if table.closed[number] else "closed_Excl"
         statuses.append(

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from xce.daemon import explaining, views
+from xce.daemon import explaining, sweeps, views
 from xce.daemon.connection import Caller
 from xce.daemon.exports import export
 from xce.daemon.service import Service
@@ -136,6 +136,7 @@ HANDLERS: dict[str, Handler] = {
     "trace": explaining.trace,
     "why": explaining.why,
     **views.HANDLERS,
+    **sweeps.HANDLERS,
 }
 
 

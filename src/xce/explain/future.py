@@ -35,6 +35,7 @@ class Estimate(NamedTuple):
 def detach(controller: Controller, history: MemoryHistory) -> None:
     """What happens from here on is make-believe: it must reach neither the journal nor the plugins that watch."""
     controller.use_history(history)
+    controller.sweeps.expires = False
     controller.scheduler.tracer.settings = None
     controller.scheduler.machinery.plugins.hooks.update({hook: [] for hook in _WATCHING_HOOKS})
 

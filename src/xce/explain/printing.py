@@ -17,6 +17,8 @@ _LABEL = 8
 def explanation_text(told: Explanation, clock: Clock) -> str:
     if told.receipt:
         blocks = [_receipt(told, told.receipt)]
+    elif told.start_estimate is None and not told.estimate_basis:  # a sweep
+        blocks = [_reasons(told)]
     else:
         blocks = [_reasons(told), _holders(told.holders, clock), _outlook(told, clock), _advice(told)]
     lines = [told.summary]

@@ -17,6 +17,7 @@ from xce.explain.future import detach, estimate
 from xce.explain.holders import holders, usable_hosts
 from xce.explain.knobs import knobs, reserved_memory
 from xce.explain.picks import picks
+from xce.explain.sweeps import explain_sweep
 from xce.explain.words import Clock, counted, listed
 from xce.model.errors import XceError
 from xce.model.job import WAITING, Happening, State
@@ -49,6 +50,8 @@ def explain(
     controller: Controller, case: Case, in_copy: InCopy, watch: Watch, *, with_picks: bool = False
 ) -> Explanation:
     detach(controller, case.history)
+    if case.job.tally:
+        return explain_sweep(controller, case)
     job, clock = case.job, Clock(controller.now, controller.utc_offset)
     told = Explanation(job=job.label, state=job.state, summary="", waits=receipts.waits(job))
     if sum(case.elements.values()) > job.count:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.selection import Selection
+from xce.model.sweep import Offer
 
 
 class Standing(Struct, omit_defaults=True):
@@ -18,6 +19,9 @@ class Standing(Struct, omit_defaults=True):
     open_queues: dict[str, bool] = {}
     active_queues: dict[str, bool] = {}
     quarantined_hosts: dict[str, str] = {}  # with the reason
+    programs: dict[str, dict[str, Offer]] = {}  # what each host advertises, by name
+    busy_hosts: dict[str, str] = {}  # why their owners need them
+    claimed_hosts: dict[str, float] = {}  # until when their owners have said that they are busy
 
 
 class PastUse(Struct, frozen=True, array_like=True):
@@ -58,11 +62,14 @@ class Changes(Struct):
     submissions: dict[str, int] = {}  # job ids by the client's submission key
     past_use: list[PastUse] = []
     standing: Standing | None = None
+    dropped: list[tuple[int, int]] = []  # keys of leases that have ended, of which nothing is kept
+    forgotten: list[bytes] = []  # keys of `contents`
     transitions: list[Transition] = []  # of `jobs`, in the order in which they happened
     level: Level | None = None  # after this step
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.revived or self.past_use or self.standing)
+        facts = self.jobs or self.revived or self.past_use or self.standing
+        return bool(facts or self.dropped or self.contents or self.forgotten)
 
 
 class Snapshot(Struct):

@@ -20,7 +20,7 @@ class Truth(Enum):
     NEVER = "never"
 
 
-HostState = Literal["ok", "unavail", "closed_Adm", "closed_Fail", "closed_Full", "closed_Excl"]
+HostState = Literal["ok", "unavail", "closed_Adm", "closed_Fail", "closed_Busy", "closed_Full", "closed_Excl"]
 
 
 class HostStatus(Struct, frozen=True):

@@ -29,6 +29,18 @@ class Cpu(Struct, frozen=True):
     numa: int = 0
 
 
+class OwnerPolicy(Struct, frozen=True):
+    """When a borrowed host is busy, and what then becomes of ordinary jobs."""
+
+    users: tuple[str, ...] = ()  # who may say so themselves
+    idle: float | None = 600  # since the last key press
+    load: float | None = 0.5  # the share of its CPU that other programs may use
+    battery: bool = True
+    hours: tuple[tuple[int, int], ...] = ()  # as a queue's run windows
+    calm: float = 120  # from the last sign of its owner until it is idle again
+    jobs: Literal["run", "keep_off", "suspend", "evict"] = "run"
+
+
 class Host(Struct, frozen=True):
     name: str
     slots: int
@@ -43,6 +55,7 @@ class Host(Struct, frozen=True):
     resources: dict[str, bool | float | str] = {}
     closed: bool = False
     measured: frozenset[str] = frozenset()  # of mem, swp and tmp: those probed, so that other programs' use counts
+    owner: OwnerPolicy | None = None
 
 
 class Resource(Struct, frozen=True):

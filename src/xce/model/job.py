@@ -10,6 +10,7 @@ from msgspec import Struct
 from xce.model.dependency import Condition
 from xce.model.indices import Indices
 from xce.model.spec import JobSpec
+from xce.model.sweep import Lease, Tally
 
 
 class State(StrEnum):
@@ -174,6 +175,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     outcome: Outcome | None = None
     events: tuple[Event, ...] = ()  # the latest MAX_EVENTS
     waits: tuple[tuple[str, float], ...] = ()  # seconds spent waiting, by cause
+    tally: Tally | None = None  # a sweep's
+    lease: Lease | None = None  # on the records that do a sweep's work, which no listing shows
 
     @property
     def index(self) -> int:
@@ -192,7 +195,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     @property
     def label(self) -> str:
         """`7`, `7[3]` or `7[4-100]`."""
-        return str(self.id) if self.indices is None else f"{self.id}[{self.indices}]"
+        return str(self.id) if self.indices is None or self.lease else f"{self.id}[{self.indices}]"
 
     def run_time(self, now: float) -> float:
         """Seconds that the latest attempt has run, less suspensions."""

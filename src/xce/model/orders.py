@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from xce.model.job import Job, Outcome, Term, Usage
+from xce.model.sweep import Results
 
 
 class AttemptId(NamedTuple):
@@ -49,11 +50,16 @@ class SetLimits(_Message, frozen=True):
     mem_limit: int | None
 
 
-Order = Launch | Terminate | Signal | Suspend | Resume | SetLimits
+class Recall(_Message, frozen=True):
+    """End a lease after the item that is running."""
+
+
+Order = Launch | Terminate | Signal | Suspend | Resume | SetLimits | Recall
 
 
 class Running(_Message, frozen=True):
     usage: Usage
+    items: int = 0  # that a lease has run so far
 
 
 class Ended(_Message, frozen=True):
@@ -61,6 +67,7 @@ class Ended(_Message, frozen=True):
 
     outcome: Outcome
     usage: Usage
+    results: Results | None = None  # a lease's
 
 
 Report = Running | Ended

@@ -31,6 +31,8 @@ class Code(StrEnum):
     HOST_CLOSED = "host_closed"
     HOST_UNAVAILABLE = "host_unavailable"
     HOST_QUARANTINED = "host_quarantined"
+    HOST_BUSY = "host_busy"  # its owner needs it
+    HOST_NOT_ELIGIBLE = "host_not_eligible"  # for a sweep's leases
     SELECT = "select"
     ACCEPT_INTERVAL = "accept_interval"
     EXCLUSIVE = "exclusive"
@@ -40,6 +42,7 @@ class Code(StrEnum):
     AFFINITY = "affinity"
     HOST_LIMIT = "host_limit"
     # Hosts taken together
+    NO_ELIGIBLE_HOST = "no_eligible_host"
     TOO_FEW_SLOTS = "too_few_slots"
     SPAN = "span"
     SAME = "same"

@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from xce.model.indices import Indices
+from xce.model.sweep import Sweep
 
 DEFAULT_PROJECT = "default"
 DEFAULT_PRIORITY = 50
@@ -67,7 +68,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     program: Program
     name: str = ""  # without the array's indices; empty: the command stands for it
     array: Indices | None = None
-    array_limit: int | None = None  # elements that may run at once
+    array_limit: int | None = None  # elements, or a sweep's leases, that may run at once
     from_host: str = ""
     dependency: str | None = None  # -w, as written
     end_if_orphaned: bool = False  # -ti
@@ -80,6 +81,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     notify: tuple[Literal["start", "end", "failure"], ...] = ()
     notify_address: str = ""
     ignored: tuple[str, ...] = ()  # options that were accepted and have no effect
+    sweep: Sweep | None = None
 
 
 def digest(content: bytes) -> bytes:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from enum import Flag, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ class Compiler:
         self._books, self._table, self._config = books, books.table, books.table.config
         self._limits, self._ranking, self._allocators = limits, ranking, allocators
         self._demand = lru_cache(maxsize=4096)(self._compile)
-        self._effective = lru_cache(maxsize=1024)(lambda *strings: effective(*strings, known=self._table.known))
+        self._effective = lru_cache(maxsize=1024)(partial(effective, known=self._table.known))
 
     def demand(self, request: Request, ignore: Ignore = Ignore.NOTHING) -> Demand:
         """Raises XceError if the request names something that the cluster lacks, or PluginError."""
@@ -175,6 +175,7 @@ class Compiler:
             (Code.HOST_UNAVAILABLE, "not in touch with the controller", table.unavailable),
             (Code.HOST_CLOSED, "closed by an administrator", table.closed),
             (Code.HOST_QUARANTINED, "quarantined, because job after job failed to start there", table.quarantined),
+            (Code.HOST_BUSY, "busy, because its owner needs it", table.reclaimed),
         ):
             if not ideal and barred.any():
                 fixed.append(mask_filter(code, complaint, ~barred))

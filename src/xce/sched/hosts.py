@@ -76,6 +76,7 @@ class HostTable:
         self.closed: Mask = np.array([host.closed for host in self.hosts], dtype=np.bool_)
         self.unavailable: Mask = np.zeros(self.size, np.bool_)
         self.quarantined: Mask = np.zeros(self.size, np.bool_)
+        self.reclaimed: Mask = np.zeros(self.size, np.bool_)  # by their owners
         # For each queue with an accept interval, the hosts that started one of its jobs too recently.
         self.resting: dict[str, Mask] = {
             name: np.zeros(self.size, np.bool_) for name, queue in config.queues.items() if queue.accept_interval

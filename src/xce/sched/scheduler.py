@@ -40,6 +40,7 @@ class Scheduler:
         self.sessions = 0
         self.findings = Findings()
         self.unavailable: dict[str, str] = {}  # hosts that are out of touch, and why
+        self.reclaimed: set[str] = set()  # hosts whose owners keep jobs off them for now
         self._due = False
         self._wakes: set[float] = set()
         self._loads: dict[str, Mapping[str, float]] = {}
@@ -58,6 +59,7 @@ class Scheduler:
             if name in table.ids:
                 table.closed[table.ids[name]] = closed
         table.unavailable[:] = table.mask(self.unavailable)
+        table.reclaimed[:] = table.mask(self.reclaimed)
         table.quarantined[:] = table.mask(self._standing.quarantined_hosts)
         self._needs_refit = self._due = True
 
@@ -103,6 +105,10 @@ class Scheduler:
 
     def set_quarantined(self, host: str, quarantined: bool) -> None:
         self._bar(host, self.machinery.table.quarantined, quarantined)
+
+    def set_reclaimed(self, host: str, reclaimed: bool) -> None:
+        self.reclaimed = self.reclaimed | {host} if reclaimed else self.reclaimed - {host}
+        self._bar(host, self.machinery.table.reclaimed, reclaimed)
 
     def _bar(self, host: str, kind: Mask, barred: bool) -> None:
         number = self.machinery.table.ids.get(host)
@@ -252,7 +258,7 @@ class Scheduler:
         self.findings = findings = Findings()
         tracing = begin_tracing(self.tracer, machinery, self.backlog, self.sessions, now)
         session = Session(machinery, self.backlog, clerk, now, findings, self._reasons, tracing)
-        self._due = not session.run(self._shut, should_stop)
+        self._due = not session.run(self._shut, should_stop) or findings.preempted
         findings.version = machinery.occupancy.version
         if findings.wake_at:
             self._wake_at(findings.wake_at)

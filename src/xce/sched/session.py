@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Literal, Protocol
 
 from xce.model.job import Job, Run, State
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 Readiness = Literal["ready", "job_not_found", "nothing_to_schedule"]
 _SLOTS = Code.SLOTS
+_LOOK_BEHIND = 256
 
 
 class Clerk(Protocol):
@@ -53,6 +55,7 @@ class Findings:
     by_job: dict[tuple[int, int], Reason] = field(default_factory=dict)
     barrier: Reason | None = None
     wake_at: float | None = None  # when a blocked job's next alternative comes into play
+    preempted: bool = False  # victims may have left more room than was needed, for a job that had been passed
     version: int | None = None  # of the live ledger when the session ended
 
 
@@ -243,6 +246,7 @@ class Session:
                     "preemption", f"job {victim.tenant.job.label} is {how}, after {victim.work:,.0f} slot-seconds"
                 )
         reservations.live_ledger_grew()
+        self._findings.preempted |= bool(eviction.victims)
         if eviction.at_once:
             return eviction.placement
         reservations.hold_now(job, machinery.books.charges(eviction.placement.allocation, demand.quotas))
@@ -294,6 +298,11 @@ class Session:
                 entry[4] + option.delay for option in demand.options[demand.open_options(self._now - entry[4]) :]
             ]
             findings.wake_at = min([*moments, *filter(None, [findings.wake_at])], default=None)
+            # After a requeue or a btop, a job behind this one may have waited longer, and so have more branches.
+            behind = islice(line.entries, line.cursor + 1, line.cursor + _LOOK_BEHIND)
+            if moments and blocked == 1 and any(other[4] < entry[4] for other in behind):
+                self._step_past(line)
+                return
         if blocked < backfill.depth or (self._tracing and not self._tracing.is_full):
             self._stuck[line] = blocked
             line.cursor += 1
@@ -305,6 +314,9 @@ class Session:
         if trace:
             trace.note("rollback", reason.text)
         line.blame(reason.code, self._now)
+        self._step_past(line)
+
+    def _step_past(self, line: Line) -> None:
         self._stuck.setdefault(line, 0)
         line.cursor += 1
         line.again = True
@@ -341,6 +353,8 @@ class Session:
             if job.state is not State.SSUSP or job.ending or job.spec.request.queue in paused_queues:
                 continue
             if not (queue.priority == tier.priority if queue else is_last) or reservations.holds_for(job):
+                continue
+            if job.run and (machinery.table.reclaimed & machinery.table.mask(job.run.allocation.tasks_by_host())).any():
                 continue
             self._backfill.settle()
             charges = machinery.occupancy.given_up(job)

@@ -40,6 +40,7 @@ class VirtualCluster:
         utc_offset = time.localtime(now).tm_gmtoff if utc_offset is None else utc_offset
         self.history = history or MemoryHistory()
         self.controller = Controller(config, self.history, now, snapshot, utc_offset, plugins or {})
+        self.controller.sweeps.expires = False
         self.on_commit: Callable[[Changes], None] | None = None
         self._worker = VirtualWorker(length_of, result_of)
         for job in sorted(self.controller.started(), key=lambda job: job.run.started if job.run else now):
@@ -141,7 +142,7 @@ class VirtualCluster:
         if not started:
             waits = any(job.state in WAITING for job in records)
             raise WrongState(f"Job <{ref}> has {'not started' if waits else 'already finished'}")
-        for job in started:
+        for job in self.controller.sweeps.leases_of(started[0]) if started[0].tally else started:
             self.controller.report(self._worker.finish(AttemptId.of(job), self.now, code, peak_mem))
         self.settle()
 

@@ -23,9 +23,10 @@ _NO_USAGE = Usage()
 
 
 def sleep_length(job: Job) -> float | None:
-    """N if the command, or a script's only one, is `sleep N`."""
+    """N if the command, or a script's only one, is `sleep N`; in a sweep, that for each item."""
     match = _SLEEP.fullmatch(job.spec.program.command)
-    return float(match[1]) * _SLEEP_UNITS[match[2]] if match else None
+    items = job.lease.items.count if job.lease and job.lease.items else 1
+    return items * float(match[1]) * _SLEEP_UNITS[match[2]] if match else None
 
 
 class _Process(Struct, gc=False):

@@ -181,11 +181,14 @@ class Execution:
         if (shell := self._program.login_shell) is not None:
             path, argv = shell, login_words(shell, argv)
         try:
-            with _pinned(*pinning(self._run.allocation)):
-                self._tree.spawn(path, argv, self._variables, self._file_actions(with_input))
+            self._spawn_pinned(path, argv, self._file_actions(with_input))
         except (OSError, ValueError) as error:
             code = 127 if getattr(error, "errno", None) == errno.ENOENT else 126
             raise CannotStart(cannot("run", path, error), exit_code=code) from None
+
+    def _spawn_pinned(self, path: bytes, argv: list[bytes], actions: list[FileAction]) -> None:
+        with _pinned(*pinning(self._run.allocation)):
+            self._tree.spawn(path, argv, self._variables, actions)
 
     def _file_actions(self, with_input: bool) -> list[FileAction]:
         fds = self._streams.fds if self._relay is None else self._relay.fds | self._streams.fds

@@ -17,6 +17,7 @@ from xce.worker.execution import Bench, Execution
 from xce.worker.line import Line
 from xce.worker.linux import become_reaper
 from xce.worker.spool import KeeperFiles, Layout
+from xce.worker.sweeping import LeaseExecution
 from xce.worker.tree import Tree
 from xce.worker.wire import Close, Environment, Script, Settings, Start
 
@@ -48,7 +49,8 @@ def _serve(bench: Bench) -> None:
             continue
         match line.inbox.popleft():
             case Start(attempt, job):
-                result = Execution(bench, attempt, _decode_job(job)).run()
+                record = _decode_job(job)
+                result = (LeaseExecution if record.lease else Execution)(bench, attempt, record).run()
                 last = bench.spent or line.told_to_quit or line.orphaned
                 line.finish(result, last=last)
                 if last:

@@ -24,6 +24,7 @@ class Line:
         self.told_to_quit = False  # by SIGTERM, as when the machine shuts down
         self.client_gone = False
         self._files = files
+        self._readers: dict[int, Callable[[], object]] = {}
         self._signals = signal_pipe(signal.SIGCHLD, signal.SIGTERM)
         self._on_alarm: Callable[[], None] | None = None
         signal.signal(signal.SIGALRM, lambda *_: self._on_alarm and self._on_alarm())
@@ -40,6 +41,15 @@ class Line:
     def watch_client(self, client: socket.socket) -> None:
         self._poll.register(client, select.POLLRDHUP)
 
+    def set_reader(self, fd: int, callback: Callable[[], object] | None) -> None:
+        """Have `wait` call back whenever there is something to read, until this is called with None."""
+        if callback:
+            self._readers[fd] = callback
+            self._poll.register(fd, select.POLLIN)
+        else:
+            del self._readers[fd]
+            self._poll.unregister(fd)
+
     def set_alarm(self, callback: Callable[[], None] | None) -> None:
         """Call back in a moment, even from inside a blocked system call, which an exception then breaks off."""
         self._on_alarm = callback
@@ -55,6 +65,8 @@ class Line:
                     self._detach()
                 else:
                     self.inbox += messages
+            elif fd in self._readers:
+                self._readers[fd]()
             elif self._listener and fd == self._listener.fileno():
                 self._detach()
                 self._attach(self._listener.accept()[0])

@@ -12,6 +12,7 @@ import psutil
 
 from xce.worker.cgroups import own_groups
 from xce.worker.linux import read, read_counters
+from xce.worker.presence import desktop_idle_seconds, on_battery, own_ticks
 
 _FILES = {
     "": ("memory.max", "memory.current", b"inactive_file", b"active_file"),
@@ -51,6 +52,7 @@ class _Counters(NamedTuple):
     ticks: int = 0
     pages: int = 0
     kilobytes: int = 0
+    own_ticks: int = 0
 
 
 class LoadSampler:
@@ -83,6 +85,7 @@ class LoadSampler:
             **self._rates,
             "ls": len({login.name for login in logins}),
             "it": _idle_seconds([login.terminal for login in logins if login.terminal]) / 60,
+            "on_battery": on_battery(),
             "mem": free,
             "swp": memory.get(b"SwapFree", 0) * 1024,
             "tmp": tmp,
@@ -90,10 +93,11 @@ class LoadSampler:
 
     def _update_rates(self, runnable: int) -> None:
         now = _counters()
-        seconds, busy, ticks, pages, kilobytes = (new - old for new, old in zip(now, self._before, strict=True))
+        seconds, busy, ticks, pages, kilobytes, own = (new - old for new, old in zip(now, self._before, strict=True))
         if seconds >= 0.2 and ticks > 0:  # a shorter time holds too few ticks
             self._before = now
             self._rates = {"ut": min(1.0, max(0.0, busy / ticks)), "pg": pages / seconds, "io": kilobytes / seconds}
+            self._rates["other_ut"] = min(1.0, max(0.0, (busy - max(0, own)) / ticks))  # what is not XCE's
             self._r15s += (runnable - self._r15s) * (1 - math.exp(-seconds / 15))
 
 
@@ -105,12 +109,14 @@ def _counters() -> _Counters:
         events = read_counters("/proc/vmstat")
     pages = events.get(b"pswpin", 0) + events.get(b"pswpout", 0)
     kilobytes = events.get(b"pgpgin", 0) + events.get(b"pgpgout", 0)
-    return _Counters(time.monotonic(), sum(ticks) - ticks[3] - ticks[4], sum(ticks), pages, kilobytes)
+    return _Counters(time.monotonic(), sum(ticks) - ticks[3] - ticks[4], sum(ticks), pages, kilobytes, own_ticks())
 
 
 def _idle_seconds(terminals: list[str]) -> float:
-    """Since a key was last pressed on any of them, or since the machine started."""
+    """Since a key was last pressed on any of them or on a desktop, or since the machine started."""
     idle = time.clock_gettime(time.CLOCK_BOOTTIME)
+    if (desktop := desktop_idle_seconds()) is not None:
+        idle = min(idle, desktop)
     for terminal in terminals:
         with suppress(OSError):
             idle = min(idle, time.time() - os.stat(f"/dev/{terminal}").st_atime)

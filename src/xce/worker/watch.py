@@ -35,7 +35,7 @@ class Watch:
         self._tree = tree
         self._grace = settings.kill_grace
         self._lease = settings.lease if job.spec.rerunnable else None
-        self._run_limit = job.spec.request.run_limit
+        self._run_limit: float | None = job.spec.request.run_limit
         self._mem_limit = job.spec.request.mem_limit
         self._cpu_limit = job.spec.program.cpu_limit
         self._warning = job.spec.program.warning
@@ -176,16 +176,19 @@ class Watch:
                 self._tree.signal(self._warning[0])
                 self._warning = None
             else:
-                self.end(Term.RUNLIMIT, f"The job reached its run limit of {duration(self._run_limit)}.")
+                self.end(Term.RUNLIMIT, f"The job reached its run limit of {duration(round(self._run_limit))}.")
         if monotonic() >= self._next_signal:
             self._send_next_signal()
         if now >= self._next_report:
             self._next_report = now + REPORT_INTERVAL
-            self._line.report(Running(self._attempt, self._tree.usage()))
+            self._line.report(self._running())
             self.check_lease()
             if self._line.is_forsaken():
                 self._grace = min(self._grace, SHORT_GRACE)
                 self.end(Term.LOST, "The cluster's folder was deleted.")
+
+    def _running(self) -> Running:
+        return Running(self._attempt, self._tree.usage())
 
     def _sample(self, now: float) -> None:
         tree = self._tree

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
-from xce.model.orders import AttemptId, Ended, Resume, Running, SetLimits, Signal, Suspend, Terminate
+from xce.model.orders import AttemptId, Ended, Recall, Resume, Running, SetLimits, Signal, Suspend, Terminate
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Hello(Struct, frozen=True, tag=True):
     known: list[AttemptId]
 
 
-Control = Terminate | Signal | Suspend | Resume | SetLimits
+Control = Terminate | Signal | Suspend | Resume | SetLimits | Recall
 Downward = Settings | Environment | Script | Start | Control | Acknowledge | Close
 Upward = Hello | Running | Ended | Close
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from xce.model.config import MAX_GPUS, Cpu, Gpu, Host, Resource
+from xce.model.config import MAX_GPUS, Cpu, Gpu, Host, OwnerPolicy, Resource
 from xce.model.configfile import values as v
+from xce.model.configfile.times import parse_windows
 from xce.model.configfile.values import Invalid, Table, under
 from xce.resreq.errors import quote
 
@@ -111,8 +112,29 @@ def _host_reader(resources: Mapping[str, Resource]) -> v.Reader[Table]:
             **dict.fromkeys(_TOPOLOGY, v.whole(1, MAX_CPUS)),
             "resources": lambda value: _resources(value, resources),
             "closed": v.flag,
+            "owner": _owner,
         }
     )
+
+
+def _owner(value: object) -> OwnerPolicy:
+    def share(value: object) -> float:
+        if not 0 < v.real(value) <= 1:
+            raise v.expected("a share of the CPU, above 0 and at most 1, or false", value)
+        return v.real(value)
+
+    read = v.record(
+        {
+            "users": v.many(v.name),
+            "idle": lambda value: None if value is False else v.duration(value),
+            "load": lambda value: None if value is False else share(value),
+            "battery": v.flag,
+            "hours": lambda value: parse_windows(v.many(v.text)(value)),
+            "calm": v.duration,
+            "jobs": v.one_of("action", ("run", "keep_off", "suspend", "evict")),
+        }
+    )
+    return OwnerPolicy(**read(value))
 
 
 def _resources(value: object, resources: Mapping[str, Resource]) -> dict[str, bool | float | str]:

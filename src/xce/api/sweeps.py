@@ -1,0 +1,89 @@
+"""Submitting a sweep and following it, through the daemon's requests."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from heapq import heappop, heappush
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from xce.api.link import Link
+from xce.model.errors import XceError
+from xce.model.items import Items, Printed, unpack_output
+from xce.model.sweep import Failure
+from xce.model.sweep_talk import News, Progress, Submission
+
+PATIENCE = 300  # seconds for a daemon or a leader to come back
+_UPLOAD_BYTES = 2 * 2**20  # a request is full once it has this much
+_NO_LEADER = "Cannot reach the cluster from"
+
+
+class Update(NamedTuple):
+    progress: Progress
+    printed: list[Printed]  # each item's output comes once, and whole
+    failures: list[Failure]
+    was_released: bool
+
+
+def submit(link: Link, sweep: Submission, items: Items) -> int:
+    """Returns the job's id once it is in the journal."""
+    pieces, batch, size = items.pieces(), list[bytes](), 0
+    for chunk in items.chunks.values():
+        if size >= _UPLOAD_BYTES:
+            link.ask("sweep_store", chunks=msgspec.to_builtins(batch))
+            batch, size = [], 0
+        batch.append(chunk)
+        size += len(chunk)
+    sweep = replace(sweep, pieces=pieces, chunks=tuple(batch))
+    try:
+        msgspec.json.encode(replace(sweep, chunks=()))
+    except UnicodeEncodeError:
+        raise XceError("Names and requirements must be UTF-8") from None
+    return int(link.ask("sweep_submit", sweep=msgspec.to_builtins(sweep), key=os.urandom(16).hex()))
+
+
+def rerun(link: Link, job: int) -> int:
+    """Submit a finished sweep's items that failed or never ran, as a new sweep."""
+    return int(link.ask("sweep_rerun", job=job, key=os.urandom(16).hex()))
+
+
+def follow(
+    link: Link, job: int, *, in_order: bool = False, output: bool = True, interval: float = 0.5
+) -> Iterator[Update]:
+    """From the sweep's start to its end, with an update at least every `interval` seconds.
+
+    Once the last update has been taken and the next is asked for, the cluster lets go of the output.
+    """
+    cursor, is_first, has_printed, held = 0, True, False, list[Printed]()
+    while True:
+        news = msgspec.convert(
+            _ask_for_news(link, is_first, job=job, cursor=cursor, wait=interval, output=output), News
+        )
+        printed = [each for packed in news.output for each in unpack_output(packed)]
+        cursor, is_first, has_printed = news.cursor, False, has_printed or bool(printed)
+        if in_order:
+            for each in printed:
+                heappush(held, each)
+            printed = []
+            while held and held[0].number < news.settled_below:
+                printed.append(heappop(held))
+        yield Update(news.progress, printed, news.failures, news.was_released)
+        if news.is_last:
+            break
+    if has_printed:
+        with suppress(XceError):  # then it is only kept for longer
+            link.ask("sweep_release", job=job)
+
+
+def _ask_for_news(link: Link, is_first: bool, **arguments: Any) -> Any:
+    give_up = time.monotonic() + PATIENCE
+    while True:
+        try:
+            return link.ask("sweep_follow", is_waiting=not is_first, **arguments)
+        except XceError as error:
+            if not str(error).startswith(_NO_LEADER) or time.monotonic() > give_up:
+                raise
+        time.sleep(0.2)

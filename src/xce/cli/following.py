@@ -1,0 +1,160 @@
+"""What `xce map` shows while it follows a sweep. Only the items' own output goes to standard output."""
+
+import os
+import re
+import shlex
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+
+from xce.api.sweeps import Update
+from xce.model.job import FINISHED, State
+from xce.model.sweep import Failure
+from xce.model.sweep_talk import Progress
+
+FAILURES_SHOWN = 20
+_STDERR_LINES = 3
+_RATE_WINDOW = 60  # seconds
+_REDRAW_AFTER = 0.1
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+
+
+class Screen:
+    def __init__(self, job: int, *, keeps_every_failure: bool) -> None:
+        self.failures: list[Failure] = []
+        self._job, self._keeps_every_failure = job, keeps_every_failure
+        self._is_terminal = sys.stderr.isatty()
+        self._has_line = False
+        self._is_mid_line = False  # an item's output did not end its line, which must not be wiped
+        self._drawn_at = 0.0
+        self._samples: deque[tuple[float, int]] = deque([(0.0, 0)])
+        self._said: set[str] = set()
+
+    def show(self, update: Update) -> None:
+        progress = update.progress
+        if update.was_released:
+            self._say_once(f"The output of sweep {self._job} has been delivered before, and is no longer kept.")
+        if update.printed:
+            self._print(update)
+        self.failures += update.failures
+        if not self._keeps_every_failure:
+            self.failures = sorted(self.failures, key=lambda failure: failure.number)[:FAILURES_SHOWN]
+        if progress.picks:
+            picks = "".join(f"\n  {_plain(line)}" for line in progress.picks)
+            self._say_once(f"Sweep {self._job} waits: {progress.why}.{picks}")
+        if self._is_terminal and not self._is_mid_line and time.monotonic() - self._drawn_at >= _REDRAW_AFTER:
+            self._draw(progress_line(progress, self._rate(progress)))
+
+    def _print(self, update: Update) -> None:
+        self.clear()
+        for _, stdout, stderr in update.printed:
+            sys.stdout.buffer.write(stdout)
+            if stderr:
+                sys.stdout.buffer.flush()
+                sys.stderr.buffer.write(stderr)
+                sys.stderr.buffer.flush()
+            if last := stderr or (stdout if self._is_terminal and sys.stdout.isatty() else b""):
+                self._is_mid_line = not last.endswith(b"\n")
+        sys.stdout.buffer.flush()
+
+    def _rate(self, progress: Progress) -> float:
+        samples, now = self._samples, (progress.seconds, progress.done + progress.failed + progress.unreported)
+        samples.append(now)
+        while len(samples) > 2 and now[0] - samples[1][0] > _RATE_WINDOW and samples[1][1] < now[1]:
+            samples.popleft()
+        return max(0, now[1] - samples[0][1]) / (now[0] - samples[0][0]) if now[0] > samples[0][0] else 0.0
+
+    def _draw(self, line: str) -> None:
+        with suppress(OSError):
+            line = line[: (os.get_terminal_size(2).columns or 200) - 1]
+        print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+        self._has_line, self._drawn_at = True, time.monotonic()
+
+    def clear(self) -> None:
+        if self._has_line:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._has_line, self._drawn_at = False, 0.0
+
+    def say(self, text: str) -> None:
+        self.clear()
+        print("\n" * self._is_mid_line + text, file=sys.stderr, flush=True)
+        self._is_mid_line = False
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
+    def conclude(self, progress: Progress) -> None:
+        job, unfinished = self._job, progress.items - progress.done - progress.failed
+        for failure in self.failures:
+            self.say(failure_text(failure))
+        if progress.failed > len(self.failures):
+            self.say(f"and {progress.failed - len(self.failures):,} more; 'xce map --attach {job} --json' lists all.")
+        counts = f"Sweep {job}: {progress.done:,} done" + f", {progress.failed:,} failed" * bool(progress.failed)
+        counts += f", {unfinished:,} not run" * bool(unfinished) + f", in {_span(progress.seconds)}."
+        if progress.done < progress.items:
+            self.say(" ".join(filter(None, (counts, progress.why, f"'xce map --rerun {job}' runs only the rest."))))
+        elif self._is_terminal:
+            self.say(counts)
+
+
+def progress_line(progress: Progress, rate: float) -> str:
+    ran = min(progress.items, progress.done + progress.failed + progress.unreported)
+    parts = [f"Sweep {progress.job}", f"{ran:,}/{progress.items:,} ({100 * ran // max(1, progress.items)}%)"]
+    if progress.failed:
+        parts.append(f"{progress.failed:,} failed")
+    if progress.state is State.RUN:
+        if rate:
+            parts += [
+                f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s",
+                f"{_span((progress.items - ran) / rate)} left",
+            ]
+        parts.append(f"{progress.leases:,} at once on {progress.hosts:,} host{'s' * (progress.hosts != 1)}")
+    elif progress.state not in FINISHED:
+        parts.append(f"waiting: {_plain(progress.why)}" if progress.why else progress.state.value)
+    return "  ".join(parts)
+
+
+def failure_text(failure: Failure) -> str:
+    item = f" {_plain(shlex.quote(failure.item.decode(errors='backslashreplace')))}" if failure.item else ""
+    how = failure.detail or f"Exit code {failure.exit_code}."
+    tries = f" {failure.tries} times, last" if failure.tries > 1 else ""
+    lines = failure.stderr.decode(errors="backslashreplace").strip().splitlines()[-_STDERR_LINES:]
+    head = f"Item{item} (number {failure.number}) failed{tries} on {failure.host}. {_plain(how)}"
+    return "\n    ".join([head, *map(_plain, lines)])
+
+
+def summary(progress: Progress, failures: list[Failure]) -> dict[str, object]:
+    return {
+        "job": progress.job,
+        "state": progress.state.value,
+        "items": progress.items,
+        "done": progress.done,
+        "failed": progress.failed,
+        "seconds": progress.seconds,
+        "failures": [
+            {
+                "number": each.number,
+                "item": os.fsdecode(each.item),
+                "exit_code": each.exit_code,
+                "detail": each.detail,
+                "stderr": each.stderr.decode(errors="replace"),
+                "host": each.host,
+                "tries": each.tries,
+            }
+            for each in sorted(failures, key=lambda failure: failure.number)
+        ],
+    }
+
+
+def _plain(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _span(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"

@@ -1,0 +1,144 @@
+"""What is kept in memory of one unfinished sweep, and the records that are made from it."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from msgspec.structs import replace
+
+from xce.control.sweeps import tallying
+from xce.control.sweeps.selection import Pick, Way
+from xce.control.sweeps.sizing import FLOOR, LONGEST_LEASE, Pace, Runner
+from xce.control.sweeps.survey import lease_request
+from xce.model.indices import Indices
+from xce.model.job import Allocation, Bucket, Job, Run, State, Usage
+from xce.model.spec import JobSpec, Request
+from xce.model.sweep import Lease, Tally, chunk_key
+
+_FIRST_LEASE = 1000  # lower indices are the bids'
+
+
+@dataclass(slots=True, eq=False)
+class Held:
+    """A lease that a host has."""
+
+    job: Job
+    ran: int = 0  # as last reported
+    silence: int = 0  # checks since then
+    is_recalled: bool = False
+
+    @property
+    def runner(self) -> Runner:
+        assert self.job.run
+        assert self.job.lease
+        return self.job.run.allocation.buckets[0].host, self.job.lease.program
+
+
+@dataclass(slots=True, eq=False)
+class Bid:
+    """A waiting record that asks the scheduler for leases, on the hosts that run one program with the same needs."""
+
+    job: Job
+    request: Request  # of its leases
+    ways: dict[str, Way]  # by host
+    is_queued: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Course:
+    job: Job
+    leases: dict[int, Held] = field(default_factory=dict)  # by index; not the revoked ones
+    bids: dict[int, Bid] = field(default_factory=dict)
+    basis: object = None  # all that the bids were made from
+    pace: Pace = field(default_factory=Pace)
+    unfit: dict[Runner, str] = field(default_factory=dict)
+    tasks: Counter[str] = field(default_factory=Counter)  # by host
+    most_tasks: dict[str, int] = field(default_factory=dict)
+    _firsts: list[int] = field(default_factory=list)  # the number of each piece's first item, and one past the last
+
+    def __post_init__(self) -> None:
+        assert self.job.spec.sweep
+        self._firsts = list(accumulate((piece.count for piece in self.job.spec.sweep.pieces), initial=1))
+
+    @property
+    def tally(self) -> Tally:
+        assert self.job.tally
+        return self.job.tally
+
+    @property
+    def wants_leases(self) -> bool:
+        job, limit = self.job, self.job.spec.array_limit
+        return bool(self.tally.waiting) and not job.ending and not (limit and len(self.leases) >= limit)
+
+    def make_bids(self, picks: Iterable[Pick], names: list[str]) -> None:
+        job, request = self.job, self.job.spec.request
+        assert job.spec.sweep
+        groups: dict[tuple[str, ...] | None, dict[str, Way]] = {}
+        order = ["", *job.spec.sweep.programs]
+        usable = [(order.index(way.program), pick.system, way) for pick in picks for way in pick.ways]
+        for _, system, way in sorted(usable, key=lambda each: each[:2]):
+            groups.setdefault(way.needs, {}).setdefault(names[system], way)
+        if request.run_limit is not None:  # it is each item's, and the last may start when the lease is nearly over
+            request = replace(request, run_limit=request.run_limit + int(LONGEST_LEASE))
+        self.bids = {}
+        for index, (needs, ways) in zip(range(_FIRST_LEASE), groups.items(), strict=False):
+            own = lease_request(request, needs)
+            spec = JobSpec(replace(own, hosts=() if len(ways) == len(names) else tuple(ways)), job.spec.program)
+            record = Job(job.id, spec, job.submitted, Indices.one(index), rank=job.rank, lease=Lease())
+            self.bids[index] = Bid(record, own, ways)
+        runners = {(host, way.program) for bid in self.bids.values() for host, way in bid.ways.items()}
+        self.pace.keep_only(runners.__contains__)
+
+    def grant(self, bid: Bid, run: Run, *, is_busy: bool) -> Held:
+        """Take the next items out of the tally, all from one piece."""
+        job, tally, spec, host = self.job, self.tally, self.job.spec, run.allocation.buckets[0].host
+        assert spec.sweep
+        way, span = bid.ways[host], tallying.next_span(tally, host)
+        runner, at = (host, way.program), bisect_right(self._firsts, span.first) - 1
+        size = FLOOR if is_busy else self.pace.size(runner, sum([each.count for each in tally.waiting]))
+        job.tally, items = tallying.take(tally, span, min(size, self._firsts[at + 1] - span.first))
+        piece = spec.sweep.pieces[at]
+        lease = Lease(
+            items,
+            piece,
+            items.first - self._firsts[at],
+            way.program,
+            self.pace.patience(runner, items.count),
+            spec.request.run_limit,
+            last_try=items.failures >= spec.sweep.retries,
+        )
+        program = replace(
+            spec.program,
+            arguments=way.words + spec.program.arguments,
+            script=piece.chunk and chunk_key(spec.request.user, piece.chunk),
+            stdout=b"/dev/null",
+        )
+        own = JobSpec(bid.request, program, spec.name, from_host=spec.from_host, rerunnable=True)
+        index = Indices.one(_FIRST_LEASE + tally.leases)
+        return Held(Job(job.id, own, job.submitted, index, State.RUN, attempt=1, run=run, lease=lease))
+
+    def add(self, held: Held) -> None:
+        assert held.job.run
+        self.leases[held.job.index] = held
+        self.pace.granted(held.runner)
+        for host, tasks in held.job.run.allocation.tasks_by_host().items():
+            self.tasks[host] += tasks
+            self.most_tasks[host] = max(self.tasks[host], self.most_tasks.get(host, 0))
+
+    def remove(self, held: Held, ran: int = 0, failed: int = 0, seconds: float = 0) -> None:
+        assert held.job.run
+        del self.leases[held.job.index]
+        self.pace.ended(held.runner, ran, failed, seconds)
+        self.tasks.subtract(held.job.run.allocation.tasks_by_host())
+
+    def add_usage(self, usage: Usage) -> None:
+        before = self.job.usage or Usage()
+        self.job.usage = Usage(before.cpu_time + usage.cpu_time, peak_mem=max(before.peak_mem, usage.peak_mem))
+
+    def show_hosts(self) -> None:
+        """In the sweep's own record, for those who list jobs: its leases or, with none, the most that it has had."""
+        if self.job.run and (tasks := +self.tasks or self.most_tasks):
+            buckets = tuple(Bucket(host, count, count) for host, count in tasks.items())
+            self.job.run = Run(self.job.run.started, Allocation(buckets))

@@ -1,0 +1,339 @@
+"""Deals the items of sweeps out in leases, and takes their results in.
+
+A sweep's own record is the one job that users see. It passes the gates like any other, but holds nothing itself. Its
+bids wait in the scheduler's lines and its leases are the scheduler's tenants, so queues, limits and fair share apply.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from xce.control.gates import Gates
+from xce.control.records import Key, Records
+from xce.control.sweeps import tallying
+from xce.control.sweeps.course import Course, Held
+from xce.control.sweeps.selection import Pick, select
+from xce.control.sweeps.survey import SchedulerJudge, candidates
+from xce.model.changes import Changes, Standing
+from xce.model.job import FINISHED, Ending, Happening, Job, Outcome, Run, State, Term, Usage
+from xce.model.orders import AttemptId, Ended, Launch, Recall, Report, Signal
+from xce.model.reasons import Code, Reason
+from xce.model.sweep import MAX_KEPT_OUTPUT, Failure, Results, Span, Tally, failures_key, output_key
+from xce.sched.scheduler import Scheduler
+from xce.sched.session import Readiness
+from xce.sched.timers import Timers
+
+if TYPE_CHECKING:
+    from xce.control.lifecycle import Lifecycle
+
+CHECK_INTERVAL = 10
+SILENT_CHECKS = 6  # counted, not timed, so that a controller that was itself held up expires nothing
+UNFIT_FOR = 60  # seconds until a host that could not run a program is tried again
+
+
+class Dealer:
+    def __init__(
+        self,
+        records: Records,
+        gates: Gates,
+        lifecycle: Lifecycle,
+        scheduler: Scheduler,
+        timers: Timers,
+        standing: Standing,
+    ) -> None:
+        self._records, self._gates, self._lifecycle = records, gates, lifecycle
+        self._scheduler, self._timers, self._standing = scheduler, timers, standing
+        self.courses: dict[int, Course] = {}
+        self.leases: dict[Key, Held] = {}  # with the revoked ones, which may outlive their sweep
+        self.expires = True  # false where hosts are make-believe, and renew nothing
+        self._stirred = gates.stirred
+        self._shown: set[int] = set()  # sweeps whose hosts have changed since the last drain
+        self._empty_handed: set[int] = set()  # those with no lease, which the next session may give one
+        self._dropped: list[Key] = []
+        self._batches: dict[bytes, bytes] = {}
+        self._compiler = scheduler.machinery.compiler  # the scheduler replaces it whenever a host is barred or added
+        self._hosts_version = 0
+        self._check_is_due = False
+
+    def open(self, job: Job) -> None:
+        assert job.spec.sweep
+        count = job.spec.sweep.count
+        job.tally = job.tally or Tally((Span(1, count),) if count else ())
+        self.courses[job.id] = Course(job)
+        self._stirred.add(job.id)
+
+    def restore(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.lease is None:
+                self.open(job)
+                continue
+            held = self.leases[job.key] = Held(job)
+            if job.lease.items:
+                self.courses[job.id].add(held)
+            self._await_check()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._shown or self._dropped)
+
+    def drain(self, changes: Changes) -> None:
+        for job_id in self._shown & self.courses.keys():
+            self.courses[job_id].show_hosts()
+        if self._dropped:
+            gone = set(self._dropped)
+            changes.jobs = [job for job in changes.jobs if job.key not in gone]
+        changes.contents.update(self._batches)
+        changes.dropped, self._dropped, self._batches, self._shown = self._dropped, [], {}, set()
+
+    # Keeping bids and leases in step with each sweep's own record
+
+    def hosts_changed(self) -> None:
+        """In what they advertise, or in which of them are busy."""
+        self._hosts_version += 1
+        self._stirred.update(self.courses)
+
+    def review(self) -> None:
+        if self._compiler is not self._scheduler.machinery.compiler:
+            self._compiler = self._scheduler.machinery.compiler
+            self.hosts_changed()
+        while self._stirred:
+            for job_id in sorted(self._stirred):
+                if job_id in self.courses:
+                    self._review(self.courses[job_id])
+                self._stirred.discard(job_id)
+
+    def _review(self, course: Course) -> None:
+        job = course.job
+        may_run = job.state is State.RUN or self._gates.has_passed(job)
+        if not course.leases and (job.ending or (not course.tally.waiting and (may_run or job.run))):
+            self._finish(course)
+        is_over = job.state in FINISHED
+        basis = (self._hosts_version, job.spec, job.rank, frozenset(course.unfit))
+        if may_run and not is_over and course.basis != basis:
+            self._queue_bids(course, False)
+            course.basis = basis
+            course.make_bids(self.picks(job), self._scheduler.machinery.table.names)
+            self._recall_from_busy_hosts(course)
+        self._queue_bids(course, may_run and not is_over and course.wants_leases)
+        if is_over:
+            del self.courses[job.id]
+        elif job.state is State.RUN and not course.leases and course.bids:
+            self._empty_handed.add(job.id)
+        else:
+            self._wait_if_empty_handed(course)
+
+    def after_session(self) -> None:
+        for job_id in sorted(self._empty_handed & self.courses.keys()):
+            self._wait_if_empty_handed(self.courses[job_id])
+        self._empty_handed.clear()
+
+    def _wait_if_empty_handed(self, course: Course) -> None:
+        """A sweep that gets no lease is pending again, and so has reasons."""
+        if course.job.state is State.RUN and not course.leases and not course.job.ending:
+            course.job.run = None
+            self._lifecycle.set_state(course.job, State.PEND)
+            self._gates.admit(course.job)
+
+    def _queue_bids(self, course: Course, wanted: bool) -> None:
+        for bid in course.bids.values():
+            if wanted and not bid.is_queued:
+                self._scheduler.enqueue(bid.job, self._timers.now)
+            elif bid.is_queued and not wanted:
+                self._scheduler.dequeue(bid.job)
+            bid.is_queued = wanted
+
+    def _recall_from_busy_hosts(self, course: Course) -> None:
+        for held in course.leases.values() if self._standing.busy_hosts else ():
+            if held.runner[0] in self._standing.busy_hosts and not held.is_recalled:
+                held.is_recalled = True
+                self._lifecycle.orders.append(Recall(AttemptId.of(held.job)))
+
+    def _finish(self, course: Course) -> None:
+        job, tally, now = course.job, course.tally, self._timers.now
+        ending, job.ending = job.ending, None
+        if job.run is None:
+            self._gates.withdraw(job)
+        course.show_hosts()
+        job.paused += now - (job.suspended_since or now)
+        if ending and tally.waiting:
+            job.outcome, state = Outcome(now, 130, term=ending.term, detail=ending.detail), ending.then
+        elif tally.failed:
+            detail = f"{tally.failed:,} of {tally.failed + tally.done:,} items failed."
+            job.outcome, state = Outcome(now, 1, detail=detail), State.EXIT
+        else:
+            job.outcome, state = Outcome(now, 0), State.DONE
+        self._lifecycle.set_state(job, state)
+
+    # What befalls a sweep's own record once it has started
+
+    def terminate(self, job: Job, ending: Ending) -> None:
+        self._stirred.add(job.id)
+        for lease in self.leases_of(job):
+            self._lifecycle.terminate(lease, ending)
+
+    def suspend(self, job: Job, by: str) -> None:
+        self._stirred.add(job.id)
+        for lease in self.leases_of(job):
+            if not lease.ending:
+                self._lifecycle.suspend(lease, Happening.STOPPED, by, State.USUSP)
+
+    def resume(self, job: Job, by: str) -> None:
+        self._stirred.add(job.id)
+        for lease in self.leases_of(job):
+            if lease.state is State.USUSP and lease.gave_way:
+                self._lifecycle.suspend(lease, Happening.RESUMED, by, State.SSUSP)
+            elif lease.state is State.USUSP:
+                self._lifecycle.carry_on(lease, by)
+
+    def signal(self, job: Job, number: int) -> None:
+        self._lifecycle.orders += [Signal(AttemptId.of(lease), number) for lease in self.leases_of(job)]
+
+    def leases_of(self, job: Job) -> list[Job]:
+        return [held.job for held in self.courses[job.id].leases.values()]
+
+    # In a session
+
+    def readiness(self, bid: Job) -> Readiness:
+        return "ready" if self.courses[bid.id].wants_leases else "nothing_to_schedule"
+
+    def set_aside(self, bid: Job) -> None:
+        self._scheduler.dequeue(bid)
+        self.courses[bid.id].bids[bid.index].is_queued = False
+
+    def start(self, bid: Job, run: Run) -> Job:
+        course, is_busy = self.courses[bid.id], run.allocation.buckets[0].host in self._standing.busy_hosts
+        job, held = course.job, course.grant(course.bids[bid.index], Run(run.started, run.allocation), is_busy=is_busy)
+        self.leases[held.job.key] = held
+        course.add(held)
+        if job.run is None:
+            self._gates.withdraw(job)
+            began = run.started if course.tally.began is None else course.tally.began
+            job.tally, job.run, job.attempt = replace(course.tally, began=began), Run(began, run.allocation), 1
+            self._lifecycle.set_state(job, State.RUN)
+        self._changed(job)
+        self._records.touch(held.job)
+        self._scheduler.enter(held.job)
+        self._lifecycle.orders.append(Launch(AttemptId.of(held.job), held.job))
+        self._await_check()
+        return held.job
+
+    # Leases
+
+    def lease(self, job_id: int, index: int) -> Job | None:
+        held = self.leases.get((job_id, index))
+        return held.job if held else None
+
+    def report(self, lease: Job, report: Report) -> None:
+        if isinstance(report, Ended):
+            self.ended(lease, report.outcome, report.usage, report.results)
+        else:
+            held = self.leases[lease.key]
+            held.ran, held.silence, lease.usage = report.items, 0, report.usage
+            self._scheduler.update(lease)
+
+    def ended(self, lease: Job, outcome: Outcome, usage: Usage | None, results: Results | None = None) -> None:
+        """The one place where items get their results. A revoked lease has no items, so its word counts for nothing."""
+        assert lease.lease
+        held, span = self.leases.pop(lease.key), lease.lease.items
+        self._scheduler.leave(lease)
+        self._dropped.append(lease.key)
+        if span is None:
+            return
+        course, host = self.courses[lease.id], held.runner[0]
+        results = results or _results_from(outcome, span, lease.run_time(self._timers.now))
+        if results:
+            course.remove(held, results.ran, len(results.failures), results.seconds)
+            tally, failures = tallying.settle(course.tally, span, results, host, last_try=lease.lease.last_try)
+        else:
+            course.remove(held)
+            tally, failures = tallying.lose(course.tally, span, host, outcome.detail)
+        if results and results.unfit and held.runner not in course.unfit:
+            course.unfit[held.runner] = results.unfit
+            self._timers.at(self._timers.now + UNFIT_FOR, partial(self._try_again, course, held.runner))
+        course.job.tally = self._store(lease.id, tally, failures, results.output if results else b"")
+        course.add_usage(usage or Usage())
+        self._changed(course.job)
+        if course.tally.output_size > MAX_KEPT_OUTPUT:
+            why = f"Its items have printed more than {MAX_KEPT_OUTPUT // 2**30} GiB. Have them write to files."
+            self._lifecycle.terminate(course.job, Ending(Term.ADMIN, State.EXIT, why))
+
+    def _store(self, job_id: int, tally: Tally, failures: list[Failure], output: bytes) -> Tally:
+        if not failures and not output:
+            return tally
+        self._batches[failures_key(job_id, tally.batches)] = msgpack.encode(failures)
+        self._batches[output_key(job_id, tally.batches)] = output
+        return replace(tally, batches=tally.batches + 1, output_size=tally.output_size + len(output))
+
+    def _changed(self, job: Job) -> None:
+        self._records.touch(job)
+        self._stirred.add(job.id)
+        self._shown.add(job.id)
+
+    def _try_again(self, course: Course, runner: tuple[str, str]) -> None:
+        del course.unfit[runner]
+        self._stirred.add(course.job.id)
+
+    def _await_check(self) -> None:
+        if self.expires and not self._check_is_due:
+            self._check_is_due = True
+            self._timers.at(self._timers.now + CHECK_INTERVAL, self._check)
+
+    def _check(self) -> None:
+        self._check_is_due = False
+        for course in self.courses.values() if self.expires else ():
+            for held in list(course.leases.values()):
+                held.silence += 1
+                if held.silence > SILENT_CHECKS:
+                    self._revoke(course, held)
+                self._await_check()
+
+    def _revoke(self, course: Course, held: Held) -> None:
+        """Its items go to others. It keeps its slot until its host says that it has ended, or is given up."""
+        lease = held.job
+        assert lease.lease
+        assert lease.lease.items
+        course.remove(held)
+        course.job.tally = tallying.put_back(course.tally, [lease.lease.items])
+        lease.lease = replace(lease.lease, items=None)
+        self._records.touch(lease)
+        self._changed(course.job)
+        self._lifecycle.terminate(lease, Ending(Term.LOST, State.PEND, "The lease has expired."))
+
+    # Questions
+
+    def picks(self, job: Job) -> list[Pick]:
+        unfit = self.courses[job.id].unfit if job.id in self.courses else {}
+        hosts = candidates(job.spec, self._scheduler, self._standing, unfit)
+        return select(hosts, SchedulerJudge(self._scheduler, job.spec.request))
+
+    def reasons(self, job: Job) -> list[Reason]:
+        """Why a sweep that has passed the gates gets no lease."""
+        bids, picks = self.courses[job.id].bids.values(), self.picks(job)
+        reasons = [reason for bid in bids for reason in self._scheduler.reasons(bid.job)]
+        reasons = [reason for reason in dict.fromkeys(reasons) if reason.code is not Code.HOST_NOT_ASKED]
+        if not reasons:
+            reasons.append(Reason(Code.NO_ELIGIBLE_HOST, "no host is eligible for its leases"))
+        return reasons + _left_out(picks)
+
+
+def _left_out(picks: Iterable[Pick]) -> list[Reason]:
+    whys = Counter(pick.rejection or f"busy: {pick.busy}" for pick in picks if not pick.ways)
+    return [Reason(Code.HOST_NOT_ELIGIBLE, why, count) for why, count in whys.most_common()]
+
+
+def _results_from(outcome: Outcome, span: Span, seconds: float) -> Results | None:
+    """For a lease that ended with no word of its items: it was lost, could not start, or is a simulated one."""
+    if outcome.term is Term.LOST:
+        return None
+    if outcome.term is Term.CWD_NOTEXIST or (outcome.term is None and outcome.exit_code is None):
+        return Results(unfit=(outcome.detail[:1].lower() + outcome.detail[1:]).rstrip(".") or "its lease did not start")
+    if outcome.term not in (None, Term.RUNLIMIT, Term.MEMLIMIT):
+        return Results()
+    failed = range(span.first, span.end) if outcome.exit_code else ()
+    return Results(span.count, seconds, tuple(Failure(number, b"", outcome.exit_code) for number in failed))

@@ -1,0 +1,295 @@
+"""The requests about sweeps, hosts' programs and their owners. `xce.api.sweeps` is their other end."""
+
+import asyncio
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from math import inf
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from xce.control import Controller
+from xce.control.sweeps.selection import Pick
+from xce.journal import JournalError
+from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
+from xce.model.items import MAX_CHUNK_BYTES, check_size, select_items
+from xce.model.job import FINISHED, WAITING, Job
+from xce.model.reasons import Code
+from xce.model.selection import JobRef
+from xce.model.spec import JobSpec, Program, Request, digest
+from xce.model.sweep import MAX_PROGRAMS, MAX_RETRIES, Failure, Offer, Sweep, chunk_key, failures_key, output_key
+from xce.model.sweep_talk import News, Progress, Submission
+
+if TYPE_CHECKING:
+    from xce.daemon import requests
+
+_NEWS_BYTES = 2**20  # a reply stops at the batch that passes this
+_NEWS_BATCHES = 2000
+_LONGEST_WAIT = 5
+_PICKS_SHOWN = 20
+_MAX_WORDS_BYTES = 100_000
+_MAX_NUMBER = 2**62
+_SLICE = 0.01  # seconds of work between two turns of the event loop
+
+
+async def store(request: "requests.Request") -> None:
+    """Chunks of a list that is too long for its submission to carry."""
+    _store(request, request.argument("chunks", list[bytes], []))
+    await request.settle()
+
+
+def _store(request: "requests.Request", chunks: list[bytes]) -> None:
+    if any(len(chunk) > MAX_CHUNK_BYTES for chunk in chunks):
+        raise XceError("A chunk of items is too large")
+    request.service.engine.current().desk.store({chunk_key(request.user, digest(chunk)): chunk for chunk in chunks})
+
+
+async def submit(request: "requests.Request") -> int:
+    given, controller = request.argument("sweep", Submission), request.service.engine.current()
+    chunks = {chunk_key(request.user, digest(chunk)): chunk for chunk in given.chunks}
+    _check(given)
+    for piece in given.pieces:
+        if piece.chunk and (key := chunk_key(request.user, piece.chunk)) not in chunks:
+            try:
+                controller.content(key)
+            except JournalError:
+                raise XceError("Part of the list of items has not arrived") from None
+    wanted = Request(
+        request.user,
+        given.queue,
+        given.project,
+        requirements=given.requirements,
+        gpu=given.gpu,
+        hosts=given.hosts,
+        run_limit=given.timeout,
+        mem_limit=given.mem_limit,
+    )
+    shown = shlex.join(["|".join(given.programs)] * bool(given.programs) + [os.fsdecode(word) for word in given.words])
+    environment = digest(given.environment)
+    program = Program(os.fsencode(shown), given.directory, environment, None, given.words, given.umask & 0o777)
+    spec = JobSpec(
+        wanted,
+        program,
+        given.name,
+        array_limit=given.at_once,
+        from_host=request.caller.host,
+        dependency=given.dependency,
+        rerunnable=True,
+        sweep=Sweep(given.pieces, tuple(dict.fromkeys(given.programs)), given.retries),
+    )
+    job = controller.submit(spec, {**chunks, environment: given.environment}, _key(request))
+    await request.settle()
+    return job.id
+
+
+def _key(request: "requests.Request") -> str | None:
+    key = request.argument("key", str, "")
+    return f"{request.user}:{key[:64]}" if key else None
+
+
+def _check(given: Submission) -> None:
+    check_size(given.pieces)
+    numbers = [n for piece in given.pieces for n in (piece.count - 1, piece.step - 1, piece.start)]
+    numbers += [n - 1 for n in (given.timeout, given.mem_limit, given.at_once) if n is not None]
+    if not all(0 <= n < _MAX_NUMBER for n in numbers) or not all(0 <= piece.width < 20 for piece in given.pieces):
+        raise XceError("A count or a limit is out of range")
+    if not 0 <= given.retries <= MAX_RETRIES or len(given.programs) > MAX_PROGRAMS:
+        raise XceError(f"A sweep may have up to {MAX_RETRIES} retries and {MAX_PROGRAMS} programs")
+    if not given.programs and not (given.words and given.words[0]):
+        raise XceError("A sweep needs a command, or a program that hosts advertise")
+    if sum(map(len, given.words)) > _MAX_WORDS_BYTES or any(b"\0" in word for word in given.words):
+        raise XceError(f"A sweep's command may have {_MAX_WORDS_BYTES:,} bytes, and no NUL")
+    if not os.path.isabs(given.directory):
+        raise XceError("A sweep's directory must be absolute")
+
+
+def _sweep(request: "requests.Request") -> Job:
+    job_id, controller = request.argument("job", int), request.service.engine.current()
+    job = next(iter(controller.find(JobRef(job_id))), None) if 0 < job_id < _MAX_NUMBER else None
+    if job is None:
+        raise NoSuchJob(f"Job <{job_id}> is not found")
+    if job.tally is None:
+        raise WrongState(f"Job <{job_id}> is not a sweep")
+    if request.user != job.spec.request.user and request.user not in controller.config.admins:
+        raise NotPermitted()
+    return job
+
+
+async def follow(request: "requests.Request") -> News:
+    """The batches from `cursor` on. If there are none, it first waits for one, or for the end."""
+    engine, cursor = request.service.engine, max(0, request.argument("cursor", int, 0))
+    with engine.watching([_sweep(request).id]) as changed, suppress(TimeoutError):
+        async with asyncio.timeout(min(request.argument("wait", float, 0.0), _LONGEST_WAIT)):
+            while (job := _sweep(request)).state not in FINISHED and job.tally and job.tally.batches <= cursor:
+                await changed.wait()
+                changed.clear()
+    job = _sweep(request)
+    tally, progress, settled = job.tally, _progress(engine.controller, job), _settled_below(engine.controller, job)
+    assert tally
+    if await engine.settled():  # what was just read has been undone
+        return await follow(request)
+    news, size, with_output = News(progress, cursor), 0, request.argument("output", bool, True)
+    while news.cursor < min(tally.batches, cursor + _NEWS_BATCHES) and size < _NEWS_BYTES:
+        failures, output = engine.controller.content(failures_key(job.id, news.cursor)), b""
+        news.failures += msgpack.decode(failures, type=list[Failure])
+        try:
+            output = engine.controller.content(output_key(job.id, news.cursor)) if with_output else b""
+        except JournalError:
+            news.was_released = True
+        news.output += [output] * bool(output)
+        news.cursor, size = news.cursor + 1, size + len(failures) + len(output)
+    if news.cursor >= tally.batches:
+        news.settled_below, news.is_last = settled, progress.state in FINISHED
+    return news
+
+
+def _settled_below(controller: Controller, job: Job) -> int:
+    assert job.tally
+    assert job.spec.sweep
+    course = controller.sweeps.courses.get(job.id)
+    if course is None:
+        return job.spec.sweep.count + 1
+    leased = [held.job.lease.items for held in course.leases.values() if held.job.lease]
+    return min((span.first for span in (*job.tally.waiting[:1], *leased) if span), default=1)
+
+
+def _progress(controller: Controller, job: Job) -> Progress:
+    assert job.tally
+    assert job.spec.sweep
+    tally, course = job.tally, controller.sweeps.courses.get(job.id)
+    leases = list(course.leases.values()) if course else []
+    until = job.outcome.ended if job.outcome else controller.now
+    progress = Progress(
+        job.id,
+        job.state,
+        job.spec.sweep.count,
+        tally.done,
+        tally.failed,
+        sum([held.ran for held in leases]),
+        len(leases),
+        len({held.runner[0] for held in leases}),
+        0 if tally.began is None else max(0.0, until - tally.began),
+    )
+    if job.outcome and job.outcome.term:
+        progress.why = job.outcome.detail or "It was killed."
+    elif job.state in WAITING:
+        reason = controller.reasons(job)[0]
+        progress.why = "" if reason.code is Code.NEW else reason.text
+        if reason.code is Code.NO_ELIGIBLE_HOST or controller.never(job):
+            progress.picks = _lines(controller, controller.sweeps.picks(job))
+    return progress
+
+
+def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
+    names = controller.scheduler.machinery.table.names
+    lines = [f"{names[pick.system]}  {pick}" for pick in picks[:_PICKS_SHOWN]]
+    return lines + [f"and {len(picks) - len(lines):,} more hosts"] * (len(picks) > len(lines))
+
+
+async def release(request: "requests.Request") -> None:
+    """The output of a finished sweep has been delivered. Its failures are kept."""
+    job = _sweep(request)
+    if job.tally and job.state in FINISHED and request.user == job.spec.request.user:
+        request.service.engine.controller.desk.forget(output_key(job.id, n) for n in range(job.tally.batches))
+        await request.settle()
+
+
+async def kill(request: "requests.Request") -> None:
+    with suppress(WrongState):
+        request.service.engine.current().kill(request.user, JobRef(_sweep(request).id))
+    await request.settle()
+
+
+async def rerun(request: "requests.Request") -> int:
+    """A new sweep like a finished one, of the items that failed or never ran."""
+    job, engine = _sweep(request), request.service.engine
+    assert job.tally
+    assert job.spec.sweep
+    if request.user != job.spec.request.user:
+        raise NotPermitted("Only its owner may rerun a sweep")
+    if job.state not in FINISHED:
+        raise WrongState(f"Sweep {job.id} has not finished")
+    await request.settle()
+    spans, pace = [range(span.first, span.end) for span in job.tally.waiting], _pacing()
+    for batch in range(job.tally.batches):
+        failures = msgpack.decode(engine.controller.content(failures_key(job.id, batch)), type=list[Failure])
+        spans += [range(each.number, each.number + 1) for each in failures]
+        if next(pace):
+            await asyncio.sleep(0)
+    spans.sort(key=lambda span: span.start)
+    steps = select_items(job.spec.sweep.pieces, spans, lambda d: engine.controller.content(chunk_key(request.user, d)))
+    items = next(steps)
+    for _ in steps:
+        if next(pace):
+            await asyncio.sleep(0)
+    spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
+    chunks = {chunk_key(request.user, name): chunk for name, chunk in items.chunks.items()}
+    again = engine.current().submit(spec, chunks, _key(request))
+    await request.settle()
+    return again.id
+
+
+def _pacing() -> Iterator[bool]:
+    """Whether it is time to let others have a turn."""
+    while True:
+        until = time.monotonic() + _SLICE
+        while time.monotonic() < until:
+            yield False
+        yield True
+
+
+def _named_hosts(request: "requests.Request") -> list[str]:
+    return request.argument("hosts", list[str], []) or [request.caller.host]
+
+
+async def owner(request: "requests.Request") -> object:
+    """With `say`, the owner's word first. Then those hosts, or else every one that has an owner or is busy."""
+    controller, say = request.service.engine.current(), request.argument("say", str, "")
+    if say:
+        seconds = request.argument("seconds", float, 0.0) or inf
+        controller.desk.claim(request.user, _named_hosts(request), seconds if say == "busy" else 0)
+    config, standing = controller.config, controller.standing
+    named = config.expand_hosts(tuple(_named_hosts(request))) if say else None
+    hosts = [
+        {
+            "host": name,
+            "busy": standing.busy_hosts.get(name),
+            "until": until if (until := standing.claimed_hosts.get(name, inf)) < inf else None,
+            "jobs": host.owner.jobs if host.owner else "run",
+        }
+        for name, host in config.hosts.items()
+        if (name in named if named else host.owner or name in standing.busy_hosts)
+    ]
+    await request.settle()
+    return hosts
+
+
+async def program(request: "requests.Request") -> object:
+    """With a `name`, it is first offered or withdrawn."""
+    controller, name = request.service.engine.current(), request.argument("name", str, "")
+    if name:
+        offer = request.argument("offer", Offer) if request.arguments.get("offer") else None
+        controller.desk.advertise(request.user, _named_hosts(request), name, offer)
+    offers = [
+        {"program": name, "host": host, "command": list(map(os.fsdecode, offer.words)), "needs": offer.needs}
+        for host in controller.config.hosts
+        for name, offer in controller.standing.programs.get(host, {}).items()
+    ]
+    await request.settle()
+    return offers
+
+
+HANDLERS: "dict[str, requests.Handler]" = {
+    "owner": owner,
+    "program": program,
+    "sweep_follow": follow,
+    "sweep_kill": kill,
+    "sweep_release": release,
+    "sweep_rerun": rerun,
+    "sweep_store": store,
+    "sweep_submit": submit,
+}

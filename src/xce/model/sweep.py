@@ -1,0 +1,120 @@
+"""A sweep: one job of many small items, which go to hosts in leases. Items are numbered from 1.
+
+These structures are stored by field name: add fields with defaults, and never rename one.
+"""
+
+from hashlib import blake2b
+
+from msgspec import Struct
+
+MAX_ITEMS = 2**40
+MAX_PIECES = 4096
+MAX_PROGRAMS = 16
+MAX_RETRIES = 100
+MAX_ITEM_OUTPUT = 8 * 2**20
+MAX_KEPT_OUTPUT = 2 * 2**30  # of one sweep, compressed
+STDERR_TAIL = 2048
+
+
+class _Stored(Struct, omit_defaults=True, frozen=True, gc=False):
+    pass
+
+
+class Piece(_Stored, frozen=True, array_like=True):
+    """Consecutive items: those of a stored chunk, or else the numbers from `start` on."""
+
+    count: int
+    chunk: bytes | None = None  # its digest
+    start: int = 0
+    step: int = 1
+    width: int = 0  # to which zeros pad the numbers
+
+
+class Sweep(_Stored, frozen=True):
+    """The words of its command are the `arguments` of the job's `Program`."""
+
+    pieces: tuple[Piece, ...] = ()
+    programs: tuple[str, ...] = ()  # that hosts advertise, most wanted first; empty: the first word is a plain command
+    retries: int = 0
+
+    @property
+    def count(self) -> int:
+        return sum([piece.count for piece in self.pieces])
+
+
+class Offer(_Stored, frozen=True):
+    """A program as one host advertises it."""
+
+    words: tuple[bytes, ...]
+    needs: str = ""  # a requirement
+
+
+class Span(_Stored, frozen=True, array_like=True):
+    """Consecutive items with one past."""
+
+    first: int
+    count: int
+    failures: int = 0
+    losses: int = 0  # times that they were in a lease which vanished
+    failed_on: str = ""
+
+    @property
+    def end(self) -> int:
+        return self.first + self.count
+
+
+class Tally(_Stored, frozen=True):
+    """Each item is in `waiting`, in one lease, or counted in `done` or `failed`."""
+
+    waiting: tuple[Span, ...] = ()  # ascending
+    done: int = 0
+    failed: int = 0
+    leases: int = 0  # granted so far
+    batches: int = 0  # stored so far
+    output_size: int = 0
+    began: float | None = None
+
+
+class Lease(_Stored, frozen=True):
+    """With no items it is a request for leases while it waits, and has been revoked once it has started."""
+
+    items: Span | None = None
+    piece: Piece | None = None  # that holds them
+    offset: int = 0  # of the first, in that piece
+    program: str = ""
+    seconds: float = 0  # after which the host starts no further item, and hands the rest back
+    timeout: int | None = None  # for each item
+    last_try: bool = True
+
+
+class Failure(_Stored, frozen=True):
+    number: int
+    item: bytes = b""
+    exit_code: int | None = None
+    detail: str = ""
+    stderr: bytes = b""  # its end
+    host: str = ""
+    tries: int = 1
+
+
+class Results(_Stored, frozen=True):
+    """A lease's first `ran` items ran to their end, and all but the failures succeeded."""
+
+    ran: int = 0
+    seconds: float = 0
+    failures: tuple[Failure, ...] = ()
+    output: bytes = b""  # as `xce.model.items.pack_output` makes it
+    unfit: str = ""  # why the host cannot run the program
+
+
+def chunk_key(user: str, chunk: bytes) -> bytes:
+    """Where a chunk of items is stored. These keys are longer than digests, so no job can name another's."""
+    return b"items " + blake2b(chunk + user.encode(), digest_size=20).digest()
+
+
+def failures_key(job_id: int, batch: int) -> bytes:
+    return b"failures %020d %d" % (job_id, batch)
+
+
+def output_key(job_id: int, batch: int) -> bytes:
+    return b"output %020d %d" % (job_id, batch)
