@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 CLIENTS := .venv-clients
 
-.PHONY: install demo test test-cluster nats-server test-install test-clients lint bench
+.PHONY: install demo test test-cluster test-web nats-server test-install test-clients lint bench
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -31,6 +31,10 @@ test-cluster: install
 nats-server: install
 	.ci/fetch-nats-server "$(BIN)"
 
+# Needs Chromium on PATH, or named by XCE_TEST_CHROMIUM.
+test-web: install
+	$(VENV)/bin/pytest -m browser tests/web
+
 test-install: install
 	$(VENV)/bin/pytest -m install tests/daemon/test_install.py
 
@@ -52,3 +56,4 @@ lint: install
 
 bench: install
 	$(VENV)/bin/python benchmarks/single_machine.py
+	$(VENV)/bin/python benchmarks/scale.py

@@ -21,6 +21,9 @@ COMMANDS = {
     "why": ("xce.cli.explain:why", "Say why a job waits and what would start it, or what became of it."),
     "trace": ("xce.cli.explain:trace", "Record the scheduler's decisions, and show them step by step."),
     "shares": ("xce.cli.explain:shares", "Show who is ahead under fair share, and why."),
+    "web": ("xce.cli.web:web", "Serve a live dashboard of jobs, queues and hosts to your browser."),
+    "report": ("xce.cli.report:report", "Sum up what was used in a period, and what went to waste."),
+    "metrics": ("xce.cli.web:metrics", "Print the cluster's metrics for Prometheus."),
     "config": ("xce.cli.cluster:config", "Work with the running cluster's configuration."),
     "resreq": ("xce.cli.resreq:resreq", "Show how a requirement string is read, and what it reserves."),
     "check": ("xce.cli.resreq:check", "Show how a job script is read, without submitting it."),
@@ -32,6 +35,7 @@ COMMANDS = {
     "backup": ("xce.cli.backup:backup", "Copy the journal to a file."),
     "restore": ("xce.cli.backup:restore", "Put a backup in the place of a lost journal."),
     "sim": ("xce.cli.sim:sim", "Try jobs and policies on virtual hosts and time."),
+    "completion": ("xce.cli.completion:completion", "Print a script that lets your shell complete xce's words."),
 }
 
 FAILED = 1
@@ -39,6 +43,10 @@ MISUSED = 2
 
 
 def main() -> None:
+    sys.exit(_run(make_app()))
+
+
+def make_app() -> App:
     app = App(
         name="xce",
         help="A batch scheduler that runs LSF scripts and explains itself. Submit jobs with bsub.",
@@ -48,7 +56,7 @@ def main() -> None:
     )
     for place, (name, (target, summary)) in enumerate(COMMANDS.items()):
         app.command(target, name=name, help=summary, sort_key=place)
-    sys.exit(_run(app))
+    return app
 
 
 def _run(app: App) -> int:

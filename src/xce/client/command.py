@@ -131,6 +131,10 @@ def _reconnect() -> Channel:
                 raise
 
 
+def submission_key() -> str:
+    return f"{time.time_ns():x}{os.urandom(8).hex()}"  # rising keys keep the journal's index compact
+
+
 def _describe_call(name: str, words: list[str]) -> bytes:
     umask = os.umask(0)
     os.umask(umask)
@@ -138,9 +142,8 @@ def _describe_call(name: str, words: list[str]) -> bytes:
         cwd = os.getcwdb()
     except OSError:
         cwd = os.environb.get(b"PWD", b"/")
-    key = f"{time.time_ns():x}{os.urandom(8).hex()}"  # rising keys keep the journal's index compact
     terminals = b"%d%d" % (os.isatty(0), os.isatty(2))
-    head = [wire.VERSION, name.encode(), key.encode(), cwd, b"%d" % umask, terminals, b"%d" % len(words)]
+    head = [wire.VERSION, name.encode(), submission_key().encode(), cwd, b"%d" % umask, terminals, b"%d" % len(words)]
     return b"\0".join([*head, *map(os.fsencode, words), _environment()])
 
 

@@ -19,9 +19,10 @@ _CHUNK = 65536
 _FOLLOW_INTERVAL = 0.1
 
 
-def peek(channel: Channel, path: bytes, write: Write) -> tuple[bytes, bytes]:
+def peek(channel: Channel, wanted: bytes, write: Write) -> tuple[bytes, bytes]:
     """Copy a growing file to standard output until the daemon says that it is complete. Returns the answer."""
-    offset = 0
+    last, _, path = wanted.partition(b" ")
+    offset = -int(last)
     while True:
         last_round = channel.has_frame()
         if last_round:
@@ -36,7 +37,7 @@ def peek(channel: Channel, path: bytes, write: Write) -> tuple[bytes, bytes]:
 
 
 def _copy(path: bytes, offset: int, write: Write) -> int | str:
-    """The offset reached, or why the file cannot be read."""
+    """The offset reached, or why the file cannot be read. A negative one counts from the end."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
@@ -45,7 +46,7 @@ def _copy(path: bytes, offset: int, write: Write) -> int | str:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             return f"{os.fsdecode(path)!a} is not a regular file"
-        offset = 0 if status.st_size < offset else offset
+        offset = 0 if status.st_size < abs(offset) else offset + status.st_size * (offset < 0)
         while offset < status.st_size and (data := os.pread(descriptor, _CHUNK, offset)):
             write(1, data)
             offset += len(data)

@@ -10,6 +10,7 @@ SOCKET_NAME = "daemon.sock"
 JOURNAL_NAME = "journal.db"
 LOG_NAME = "daemon.log"
 SITE_FILE = "/etc/xce/server"
+SHUT_DOWN = "The cluster was shut down"
 
 # A connection's first frame says what it is.
 CALL = b"C"  # joined by NUL: VERSION, command, key, cwd, umask, terminals, number of words, words, environment
@@ -20,7 +21,7 @@ JOB = b"J"  # from an interactive job: b"JOB ELEMENT ATTEMPT"
 OUT = b"o"
 ERR = b"e"
 READ = b"r"  # b"LIMIT" for standard input, or b"LIMIT PATH"
-PEEK = b"p"  # a path, to be copied to standard output until RELEASE
+PEEK = b"p"  # b"LAST PATH": a file, or its last bytes unless 0, to be copied to standard output until RELEASE
 ATTACH = b"a"  # b"pipe" or b"terminal": send INPUT and WINDOW until RELEASE
 RELEASE = b"d"
 EXIT = b"x"  # the exit code
@@ -141,6 +142,10 @@ def connect_if_running() -> Channel | None:
     path = site_socket()
     if path is None:
         return connect_private(private_home())
+    return connect_site(path)
+
+
+def connect_site(path: str) -> Channel:
     try:
         return Channel(path)
     except OSError as error:
@@ -150,7 +155,7 @@ def connect_if_running() -> Channel | None:
             source, way_out = SITE_FILE, "set XCE_HOME"
         raise ClientError(
             f"Cannot reach the cluster at {path}, named by {source}: {error.strerror}. "
-            f"Start its daemon with 'xce up', or {way_out} to use a private cluster"
+            f"Start it with 'xce cluster start', or {way_out} to use a private cluster"
         ) from None
 
 

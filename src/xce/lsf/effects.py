@@ -74,6 +74,7 @@ class Peek:
     job: Job
     stream: Literal["stdout", "stderr"]
     follow: bool = False
+    last: int = 0  # begin this many bytes before the end; 0: at the beginning
 
 
 @dataclass(frozen=True, slots=True)

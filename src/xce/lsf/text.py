@@ -95,3 +95,8 @@ def table(header: str, layout: str, rows: Iterable[Sequence[object]]) -> Iterato
     yield header + "\n"
     for row in rows:
         yield layout.format(*["-" if cell is None else cell for cell in row]).rstrip() + "\n"
+
+
+def as_cell(cell: str) -> str:
+    """For CSV, in a form that no spreadsheet takes for a formula."""
+    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell

@@ -57,13 +57,14 @@ def _bpeek(asked: Asked) -> Steps:
         raise NotPermitted(f"Job <{job.label}>: User permission denied")
     if job.run is None:
         raise WrongState(f"Job <{job.label}>: " + ("Job ended before it started" if job.outcome else "Not yet started"))
+    last = values.whole(asked.values["-c"], 2**53) if asked.has("-c") else 0
     program = job.spec.program
     streams: list[Literal["stdout", "stderr"]] = ["stdout"]
     if program.stderr not in (None, program.stdout):
         streams.append("stderr")
     for name in streams:
         yield Out(("\n" if name == "stderr" else "") + f"<< output from {name} >>\n")
-        if problem := (yield Peek(job, name, follow=asked.has("-f"))):
+        if problem := (yield Peek(job, name, follow=asked.has("-f"), last=last)):
             raise XceError(f"Job <{job.label}>: {problem}")
     return 0
 
@@ -84,6 +85,10 @@ WATCHING = (
         "[ID | ID[INDEX]]",
         "Print a job's output, while it runs or afterwards: your latest job's by default.",
         _bpeek,
-        (Option("-f", "", "keep printing until the job ends"), *FILTERS),
+        (
+            Option("-f", "", "keep printing until the job ends"),
+            Option("-c", "BYTES", "begin this far before the end"),
+            *FILTERS,
+        ),
     ),
 )

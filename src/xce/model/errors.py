@@ -4,6 +4,8 @@
 class XceError(Exception):
     """A request that XCE refuses. The message names the cause."""
 
+    submitted: tuple[int, ...] = ()  # of many jobs in one request, those that were accepted before the refusal
+
 
 class ConfigError(XceError):
     pass

@@ -4,6 +4,7 @@ import csv
 from datetime import UTC, datetime, timedelta
 from typing import TextIO
 
+from xce.lsf.text import as_cell
 from xce.sim.metrics import SHORTEST, plain
 from xce.sim.study import Study
 from xce.sim.workload import Workload
@@ -24,7 +25,7 @@ def write_jobs(study: Study, file: TextIO) -> None:
 
     rows.writerow(_HEADER)
     for job in study.results:
-        known = (*map(_as_text, (job.id, job.user, job.queue)), job.tasks, moment(job.submit))
+        known = (*map(as_cell, (job.id, job.user, job.queue)), job.tasks, moment(job.submit))
         if job.ending:
             slowdown = round(max(1, (job.wait + job.run) / max(job.run, SHORTEST)), 3)
             cause = max(job.causes, key=lambda item: item[1], default=("",))[0]
@@ -41,14 +42,9 @@ def write_jobs(study: Study, file: TextIO) -> None:
                 )
             )
         else:
-            rows.writerow((*known, "", "", "", "", "", "NEVER", _as_text(job.why_not)))
+            rows.writerow((*known, "", "", "", "", "", "NEVER", as_cell(job.why_not)))
 
 
 def local_time(workload: Workload, seconds: float) -> datetime:
     moment = datetime.fromtimestamp(0, UTC) + timedelta(seconds=min(seconds + workload.utc_offset, 2.5e11))
     return moment.replace(tzinfo=None)
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would take it for a formula."""
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell

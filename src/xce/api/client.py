@@ -1,0 +1,183 @@
+"""`xce.Client`."""
+
+import json
+import os
+import pwd
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from math import inf
+from typing import Any, Literal, Unpack, overload
+
+from msgspec import convert
+
+from xce.api import submitting
+from xce.api.link import Link
+from xce.api.options import Changes, Command, JobLike, Options, PathLike, Submission, label_of, words_of
+from xce.api.output import read_output
+from xce.explain.explanation import Explanation
+from xce.model.errors import XceError
+from xce.model.job import State
+from xce.model.views import Event, Job
+
+_PAGE = 1000
+_POLL = 20.0  # seconds for which one request waits at the daemon
+
+
+class Client:
+    """The cluster that bsub would use: XCE_SERVER's, the machine's, or else your private one, started if need be.
+
+    Threads may share a client, and it needs no closing. A call that is under way when the daemon stops waits
+    `patience` seconds for another.
+    """
+
+    def __init__(self, *, patience: float = 60) -> None:
+        self._link = Link(patience)
+
+    def submit(
+        self, command: Command | None = None, *, script: PathLike | None = None, **options: Unpack[Options]
+    ) -> int:
+        """Submit shell text, a list of a program and its arguments, or a script with #BSUB lines. Returns the id."""
+        return submitting.submit(self._link, [{**options, "command": command, "script": script}])[0]
+
+    def submit_many(self, jobs: Iterable[Command | Submission], **options: Unpack[Options]) -> list[int]:
+        """Submit up to 100,000 jobs: each a command, or a dict of `submit`'s arguments that amends `options`."""
+        if isinstance(jobs, str):
+            raise TypeError("submit_many takes a list of commands")
+        rows = ({**options, **job} if isinstance(job, Mapping) else {**options, "command": job} for job in jobs)
+        return submitting.submit(self._link, rows)
+
+    def job(self, job: JobLike) -> Job:
+        """A job, an element such as "7[3]", or a whole array with its `elements` counted by state."""
+        return convert(self._link.ask("job", job=label_of(job)), Job)
+
+    def jobs(
+        self,
+        *,
+        id: int | None = None,
+        user: str | None = None,
+        state: str | Iterable[str] | None = None,
+        queue: str | None = None,
+        project: str | None = None,
+        host: str | None = None,
+        search: str = "",
+    ) -> Iterator[Job]:
+        """Your jobs, or those of `user` or of "all", newest first. With `id`, the elements of that array."""
+        filters = {"id": id, "queue": queue, "project": project, "host": host, "text": search}
+        wanted = {**filters, "user": None if id is not None and user is None else _user(user), "states": _states(state)}
+        before = None
+        while True:
+            page = self._link.ask("jobs", search=wanted, before=before, limit=_PAGE)
+            yield from convert(page["jobs"], list[Job])
+            if (before := page["before"]) is None:
+                return
+
+    @overload
+    def wait(self, jobs: JobLike, *, timeout: float | None = None) -> Job: ...  # type: ignore[overload-overlap]
+    @overload
+    def wait(self, jobs: Iterable[JobLike], *, timeout: float | None = None) -> list[Job]: ...
+    def wait(self, jobs: JobLike | Iterable[JobLike], *, timeout: float | None = None) -> Job | list[Job]:
+        """Sleep until the jobs have finished, well or badly, and return them. After `timeout` seconds: TimeoutError."""
+        labels, finished = _labels(jobs), list[Job]()
+        deadline = inf if timeout is None else time.monotonic() + timeout
+        is_waiting = False
+        while rest := labels[len(finished) : len(finished) + _PAGE]:
+            seconds = max(0, min(_POLL, deadline - time.monotonic()))
+            more = self._link.ask("wait", is_waiting=is_waiting, jobs=rest, seconds=seconds)
+            finished += convert(more, list[Job])
+            if len(more) < len(rest) and time.monotonic() >= deadline:
+                raise TimeoutError(f"Job <{labels[len(finished)]}> has not finished after {timeout:g} s")
+            is_waiting = True
+        return finished[0] if _is_one(jobs) else finished
+
+    def output(self, job: JobLike, *, stream: Literal["stdout", "stderr"] = "stdout", last: int | None = None) -> str:
+        """What a started job has written so far, or its `last` bytes. Errors with no file of their own join stdout."""
+        return read_output(self._link, label_of(job), last).get(stream, b"").decode(errors="replace")
+
+    def why(self, job: JobLike) -> Explanation:
+        """What `xce why` says: `summary`, `reasons`, `advice`, `start_estimate` and the rest of its JSON's keys."""
+        return convert(json.loads(self._link.ask("why", job=label_of(job), json=True)), Explanation)
+
+    def modify(self, jobs: JobLike | Iterable[JobLike], **changes: Unpack[Changes]) -> None:
+        """As bmod does."""
+        self._act("bmod", jobs, words_of(changes, Changes.__optional_keys__))
+
+    def kill(self, jobs: JobLike | Iterable[JobLike], *, signal: int | str | None = None) -> None:
+        """End jobs, or only send them a signal."""
+        self._act("bkill", jobs, [] if signal is None else ["-s", str(signal)])
+
+    def stop(self, jobs: JobLike | Iterable[JobLike]) -> None:
+        """Suspend running jobs, and hold waiting ones."""
+        self._act("bstop", jobs, [])
+
+    def resume(self, jobs: JobLike | Iterable[JobLike]) -> None:
+        self._act("bresume", jobs, [])
+
+    def _act(self, command: str, jobs: JobLike | Iterable[JobLike], options: list[str]) -> None:
+        rest, refusals = iter(_labels(jobs)), []
+        while labels := list(islice(rest, _PAGE)):
+            try:
+                self._link.ask("act", repeatable=False, command=command, words=[*options, "--", *labels])
+            except XceError as error:
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
+
+    def events(self, *, after: str | None = None, user: str | None = None, timeout: float | None = None) -> "Events":
+        """Each change of state of your jobs, or those of `user` or of "all": from now on, or behind a cursor.
+
+        The stream ends when `timeout` seconds have passed without an event, and otherwise never.
+        """
+        start = self._link.ask("events")["after"] if after is None else after
+        return Events(self._link, start, _user(user), timeout)
+
+
+class Events(Iterator[Event]):
+    """`cursor` lies behind the last event that was given. Keep it to go on from there later."""
+
+    def __init__(self, link: Link, cursor: str, user: str | None, timeout: float | None) -> None:
+        self.cursor = self._fetched = cursor
+        self._link, self._user, self._timeout = link, user, timeout
+        self._ready: list[Event] = []
+        self._is_waiting = False
+
+    def __next__(self) -> Event:
+        deadline = inf if self._timeout is None else time.monotonic() + self._timeout
+        while not self._ready:
+            self.cursor = self._fetched
+            seconds = max(0, min(_POLL, deadline - time.monotonic()))
+            page: dict[str, Any] = self._link.ask(
+                "events", is_waiting=self._is_waiting, after=self.cursor, user=self._user, seconds=seconds
+            )
+            self._ready, self._fetched = convert(page["events"], list[Event])[::-1], page["after"]
+            self._is_waiting = True
+            if not self._ready and not page["more"] and time.monotonic() >= deadline:
+                self.cursor = self._fetched
+                raise StopIteration
+        self.cursor = self._ready[-1].cursor
+        return self._ready.pop()
+
+
+def _is_one(jobs: JobLike | Iterable[JobLike]) -> bool:
+    return isinstance(jobs, str) or not isinstance(jobs, Iterable)
+
+
+def _labels(jobs: Any) -> list[str]:
+    return [label_of(job) for job in ([jobs] if _is_one(jobs) else jobs)]
+
+
+def _user(user: str | None) -> str | None:
+    if user is not None:
+        return None if user == "all" else user
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:  # common in containers
+        return str(os.geteuid())
+
+
+def _states(state: str | Iterable[str] | None) -> list[str]:
+    known = [each.value for each in State]
+    names = known if state is None else [name.upper() for name in ([state] if isinstance(state, str) else state)]
+    if wrong := set(names) - set(known):
+        raise XceError(f"{min(wrong)} is not a state; there are {', '.join(known)}")
+    return names

@@ -1,0 +1,87 @@
+"""Requests to the daemon that outlast its restarts, with its refusals as typed errors."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from xce.client import wire
+from xce.client.start import start
+from xce.client.wire import Channel, ClientError, ConnectionLost
+from xce.model.errors import REFUSALS, XceError
+
+_PAUSE = 0.1  # seconds between two tries to reach a daemon
+_MAX_QUICK_LOSSES = 10
+
+
+class Unreachable(XceError):
+    """No daemon answers."""
+
+
+class Link:
+    """Each request has a connection of its own, so threads may share a link."""
+
+    def __init__(self, patience: float = 0, *, may_start: bool = True) -> None:
+        """It stays with the cluster that the environment names now. `may_start` concerns a private one."""
+        self._patience, self._may_start = patience, may_start
+        with _as_unreachable():
+            self._site, self._home = wire.site_socket(), wire.private_home()
+
+    def ask(self, name: str, /, *, repeatable: bool = True, is_waiting: bool = False, **arguments: object) -> Any:
+        """`is_waiting` says that the request goes on from an earlier one, and so must not undo an `xce down`."""
+        payload = json.dumps({"name": name, "arguments": arguments, "typed": True}).encode()
+        if len(payload) > wire.MAX_FRAME:
+            raise XceError(f"A request may have {wire.MAX_FRAME // 2**20} MiB; this one has {len(payload):,} bytes")
+        may_start, is_patient = not is_waiting, is_waiting
+        for _ in range(_MAX_QUICK_LOSSES):
+            try:
+                with closing(self.connect(may_start=may_start, is_patient=is_patient)) as channel:
+                    channel.send(wire.REQUEST, payload)
+                    reply = json.loads(channel.receive()[1])
+            except ClientError as error:
+                has_crashed = isinstance(error, ConnectionLost)
+                if not has_crashed and str(error) != wire.SHUT_DOWN:
+                    raise XceError(str(error)) from None
+                if not repeatable:
+                    raise Unreachable(f"{error}. The request may or may not have taken effect") from None
+                may_start, is_patient = has_crashed, True
+                time.sleep(_PAUSE)
+            else:
+                if "result" in reply:
+                    return reply["result"]
+                raise error_from(reply["refusal"])
+        raise Unreachable("The connection to the daemon is lost again and again")
+
+    def connect(self, *, may_start: bool = True, is_patient: bool = False) -> Channel:
+        deadline = time.monotonic() + self._patience * is_patient
+        while True:
+            try:
+                return self._connect_once(may_start and self._may_start)
+            except Unreachable:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(_PAUSE)
+
+    def _connect_once(self, may_start: bool) -> Channel:
+        with _as_unreachable():
+            if self._site:
+                return wire.connect_site(self._site)
+            if channel := wire.connect_private(self._home):
+                return channel
+            if not may_start:
+                raise Unreachable("XCE is not running; start it with 'xce up'")
+            return start(self._home)
+
+
+def error_from(refusal: list[str]) -> XceError:
+    kind, message = refusal
+    return REFUSALS.get(kind, XceError)(message)
+
+
+@contextmanager
+def _as_unreachable() -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        raise Unreachable(str(error)) from None

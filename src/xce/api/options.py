@@ -1,0 +1,116 @@
+"""Keyword arguments as the words of bsub and bmod, which the daemon then reads."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Any, TypedDict
+
+from xce.model import views
+from xce.model.errors import XceError
+from xce.model.indices import Indices
+
+PathLike = str | os.PathLike[str]
+Command = str | Sequence[PathLike]  # shell text, or a program and its arguments
+JobLike = int | str | views.Job  # 7, "7[3]" or "7[3-9]"
+
+
+class Changes(TypedDict, total=False):
+    """None leaves a setting at its default, or as it is."""
+
+    name: str | None
+    queue: str | None
+    project: str | None
+    tasks: int | None
+    requirement: str | None
+    gpus: int | None
+    mem_limit: str | None  # "4GB"
+    run_limit: float | timedelta | None  # seconds
+    after: int | str | Iterable[int] | None  # jobs that must succeed first, or a condition as for -w
+    cwd: PathLike | None
+    stdout: PathLike | None
+    stderr: PathLike | None
+    options: Sequence[str] | None  # any other words of bsub
+
+
+class Options(Changes, total=False):
+    array: int | range | str | None  # 100 is 1 to 100
+    hold: bool | None
+    env: Mapping[str, str] | None  # added to the caller's
+
+
+class Submission(Options, total=False):
+    command: Command | None
+    script: PathLike | None
+
+
+def _minutes(limit: float | timedelta) -> str:
+    if not isinstance(limit, int | float | timedelta):
+        raise TypeError(f"run_limit takes seconds or a timedelta, not {limit!r}")
+    return f"{(limit.total_seconds() if isinstance(limit, timedelta) else limit) / 60:f}"
+
+
+def _size(size: str) -> str:
+    if not isinstance(size, str):  # a number is MB to bsub, and bytes in a Job
+        raise TypeError(f"mem_limit takes a size such as '4GB', not {size!r}")
+    return size
+
+
+def _condition(after: int | str | Iterable[int]) -> str:
+    if isinstance(after, str):
+        return after
+    return " && ".join(f"done({job})" for job in (after if isinstance(after, Iterable) else [after]))
+
+
+def _indices(array: int | range | str) -> str:
+    if not isinstance(array, range):
+        return array if isinstance(array, str) else f"1-{array}"
+    if not array:
+        raise XceError("An array needs at least one index")
+    return str(Indices(((min(array[0], array[-1]), max(array[0], array[-1]), abs(array.step)),)))
+
+
+_WORDS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "queue": ("-q", str),
+    "project": ("-P", str),
+    "tasks": ("-n", str),
+    "requirement": ("-R", str),
+    "gpus": ("-gpu", lambda count: f"num={count}" if count else ""),
+    "mem_limit": ("-M", _size),
+    "run_limit": ("-W", _minutes),
+    "after": ("-w", _condition),
+    "cwd": ("-cwd", os.fspath),
+    "stdout": ("-o", os.fspath),
+    "stderr": ("-e", os.fspath),
+}
+
+
+def words_of(given: Mapping[str, Any], known: frozenset[str]) -> list[str]:
+    if not given.keys() <= known:
+        wrong = min(given.keys() - known)
+        close = get_close_matches(wrong, known, 1)
+        raise TypeError(f"There is no option {wrong!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+    words: list[str] = []
+    for name, value in given.items():
+        if value is not None and name in _WORDS:
+            option, write = _WORDS[name]
+            if text := write(value):
+                words += option, text
+    name, array, others = given.get("name") or "", given.get("array"), given.get("options") or ()
+    if array is not None:
+        words += "-J", f"{name}[{_indices(array)}]"
+    elif name:
+        words += "-J", str(name)
+    if given.get("hold"):
+        words.append("-H")
+    if isinstance(others, str):
+        raise TypeError(f"options takes a list of words, such as {others.split()!r}")
+    return [*words, *map(str, others)]
+
+
+def label_of(job: JobLike) -> str:
+    label = job.label if isinstance(job, views.Job) else str(job)
+    # To bkill, 0 is every job of the user, and a leading dash begins an option.
+    if not label.partition("[")[0].isdigit() or not label.partition("[")[0].strip("0"):
+        raise XceError(f"{label[:60]}: Illegal job ID")
+    return label

@@ -1,0 +1,49 @@
+"""`xce.simulate`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from xce.api.options import PathLike
+from xce.model.config import Backfill
+from xce.model.errors import XceError
+from xce.sim.configs import load_config
+from xce.sim.readers import read_workload
+from xce.sim.replay import Result
+from xce.sim.study import set_up, study
+
+
+@dataclass(frozen=True)
+class Simulation:
+    summary: dict[str, Any]  # what `xce sim run --json` prints
+    jobs: list[dict[str, Any]] = field(repr=False)  # a row for each, as `pandas.DataFrame` takes them
+
+
+def simulate(
+    log: PathLike,
+    *,
+    config: PathLike | None = None,
+    procs: int | None = None,
+    picker: str | None = None,
+    backfill: Backfill | None = None,
+) -> Simulation:
+    """Replay a log of jobs through the real scheduler, as `xce sim run` does. It needs no daemon."""
+    if backfill not in (None, "none", "greedy", "easy"):
+        raise XceError(f"backfill takes 'none', 'greedy' or 'easy', not {backfill!r}")
+    chosen, workload = load_config(None if config is None else Path(config)), read_workload(Path(log))
+    done = study(workload, set_up(workload, chosen, procs, picker, backfill), keep_results=True)
+    return Simulation(done.facts(), [_row(result) for result in done.results])
+
+
+def _row(job: Result) -> dict[str, Any]:
+    times = {"start": job.start, "end": job.end, "wait": job.wait, "run": job.run}
+    return {
+        "id": job.id,
+        "user": job.user,
+        "queue": job.queue,
+        "tasks": job.tasks,
+        "submit": job.submit,
+        **(times if job.ending else dict.fromkeys(times)),
+        "outcome": str(job.ending) or "NEVER",
+        "cause": str(job.why_not or max(job.causes, key=lambda item: item[1], default=("",))[0]),
+    }

@@ -1,0 +1,58 @@
+"""Reading the history a stretch at a time. Each stretch is short, however long the history or rare the match."""
+
+import sqlite3
+
+from xce.journal.history import NAME_PREFIX, decode_job
+from xce.model.job import Job
+from xce.model.selection import Search
+
+Key = tuple[int, int]
+End = tuple[float, int, int]  # a job's end, and its key
+
+STRETCH = 4000  # rows
+
+
+def search(database: sqlite3.Connection, wanted: Search, before: Key, limit: int) -> tuple[list[Job], Key | None]:
+    """Candidates with lower keys, highest first, and the key that the search has reached; None at the end."""
+    within, values = "(id, last) < (?, ?)", list[object](before)
+    if wanted.id is not None:
+        within, values = "id = ? AND last < ?", [wanted.id, before[1] if before[0] == wanted.id else 2**62]
+    elif wanted.user is not None:
+        within, values = f"user = ? AND {within}", [wanted.user, *before]
+    order = "ORDER BY id DESC, last DESC"
+    edge: Key | None = database.execute(
+        f"SELECT id, last FROM history WHERE {within} {order} LIMIT 1 OFFSET {STRETCH}", values
+    ).fetchone()
+    filters = [("(id, last) >= (?, ?)", edge)] if edge and wanted.id is None else []
+    tests, more = zip(*filters, *_filters(wanted, edge), strict=True)
+    rows = database.execute(
+        f"SELECT id, last, record FROM history WHERE {within} AND {' AND '.join(tests)} {order} LIMIT {limit}",
+        [*values, *(value for each in more for value in each)],
+    ).fetchall()
+    return [decode_job(record) for _, _, record in rows], (rows[-1][0], rows[-1][1]) if len(rows) == limit else edge
+
+
+def _filters(wanted: Search, edge: Key | None) -> list[tuple[str, tuple[object, ...]]]:
+    """Conditions that every match meets. The plus keeps SQLite on the index that gives the order."""
+    states = tuple(state.value for state in wanted.states)
+    filters: list[tuple[str, tuple[object, ...]]] = [(f"+state IN ({', '.join('?' * len(states))})", states)]
+    if edge and wanted.id is not None:
+        filters.append(("last >= ?", (edge[1],)))
+    for column, value in (("queue", wanted.queue), ("project", wanted.project)):
+        if value is not None:
+            filters.append((f"+{column} = ?", (value,)))
+    if wanted.host is not None:
+        filters.append(("instr(record, ?)", (wanted.host.encode(),)))
+    if wanted.text and wanted.text.isascii():  # SQLite knows the case of no other letters
+        filters.append((f"(instr(lower(name), ?) OR length(name) = {NAME_PREFIX})", (wanted.text.lower(),)))
+    return filters
+
+
+def ended_after(database: sqlite3.Connection, after: End, limit: int) -> list[tuple[End, Job]]:
+    """In the order of their ends, each with the value of `after` that goes on behind it."""
+    rows = database.execute(
+        "SELECT ended, id, last, record FROM history INDEXED BY history_ended"
+        " WHERE (ended, id, last) > (?, ?, ?) ORDER BY ended, id, last LIMIT ?",
+        (*after, limit),
+    )
+    return [((ended, job_id, last), decode_job(record)) for ended, job_id, last, record in rows]

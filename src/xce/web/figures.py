@@ -1,0 +1,91 @@
+"""Numbers as shapes: charts, the map of hosts and the tree of a trace."""
+
+import time
+from collections.abc import Sequence
+from math import ceil, floor, log10
+from typing import Any, NamedTuple
+
+MAP_CELLS = 600
+SHADES = 4  # besides idle
+
+_WIDTH, _HEIGHT = 1000, 100
+_TICKS = 5
+
+
+class Chart(NamedTuple):
+    line: str  # an SVG path
+    top: float
+    mean: float
+    peak: float
+    ticks: list[str]  # evenly spaced, from edge to edge
+    columns: list[tuple[float, float, str]]  # x, width and what to say of it
+
+
+def chart(parts: Sequence[tuple[float, float, float]], capacity: float = 0) -> Chart:
+    """Each part has its start, its end and its mean."""
+    first, span = parts[0][0], parts[-1][1] - parts[0][0]
+    peak = max(value for _, _, value in parts)
+    top = capacity if capacity >= round(peak) and capacity else _round_up(peak)
+    form = "%H:%M" if span < 2 * 86400 else "%b %-d"
+    points, columns = list[str](), []
+    for start, end, value in parts:
+        left, right = (round((moment - first) / span * _WIDTH, 1) for moment in (start, end))
+        y = round(_HEIGHT * (1 - value / top), 1)
+        points += [f"{(left + right) / 2 if points else 0:g},{y:g}"]
+        said = time.strftime("%b %-d %H:%M", time.localtime(start)) + f": {round(value, 1):,.10g}"
+        columns.append((left, round(right - left, 1), said))
+    ticks = [time.strftime(form, time.localtime(first + span * tick / (_TICKS - 1))) for tick in range(_TICKS - 1)]
+    mean = sum((end - start) * value for start, end, value in parts) / span
+    return Chart(f"M{' '.join(points)}H{_WIDTH}", top, mean, peak, [*ticks, "now"], columns)
+
+
+def _round_up(value: float) -> float:
+    """To a number whose half is round too."""
+    if value <= 2:
+        return 2
+    unit = 10.0 ** floor(log10(value))
+    return next(step * unit for step in (1, 2, 4, 6, 8, 10) if step * unit >= value)
+
+
+class Cell(NamedTuple):
+    look: str  # a shade of use, or the worst state of its hosts
+    title: str
+    host: str  # if it stands for one
+    offset: int  # of its first host
+
+
+class HostMap(NamedTuple):
+    cells: list[Cell]
+    hosts_in_cell: int
+
+
+def host_map(hosts: Sequence[tuple[str, str, int, int]]) -> HostMap:
+    """Each host has its name, state, used slots and slots. In a large cluster, neighbours share a cell."""
+    size = max(1, ceil(len(hosts) / MAP_CELLS))
+    size = size if size <= 5 else 5 * ceil(size / 5)
+    return HostMap([_cell(hosts[start : start + size], start) for start in range(0, len(hosts), size)], size)
+
+
+def _cell(hosts: Sequence[tuple[str, str, int, int]], offset: int) -> Cell:
+    names, states, used, slots = zip(*hosts, strict=True)
+    share = sum(used) / (sum(slots) or 1)
+    troubles = {state: count for state in ("unavailable", "quarantined", "closed") if (count := states.count(state))}
+    shade = SHADES if share >= 1 else ceil(share * (SHADES - 1))
+    name = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
+    notes = "".join(f", {count} {state}" if len(names) > 1 else f", {state}" for state, count in troubles.items())
+    title = f"{name}: {sum(used):,} of {sum(slots):,} slots in use{notes}"
+    return Cell(next(iter(troubles), f"use{shade}"), title, names[0] if len(names) == 1 else "", offset)
+
+
+def tree(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A trace's entries, with those between a `begin` and its `end` as its `children`."""
+    open_lists: list[list[dict[str, Any]]] = [[]]
+    for entry in entries:
+        if entry["kind"] == "end":
+            open_lists.pop()
+            continue
+        node = {**entry, "children": []}
+        open_lists[-1].append(node)
+        if entry["kind"] == "begin":
+            open_lists.append(node["children"])
+    return open_lists[0]

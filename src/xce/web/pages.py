@@ -1,0 +1,171 @@
+"""The pages. Each asks the daemon, and hands the answers to a template."""
+
+import json
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from xce.api.link import Link, Unreachable
+from xce.api.options import label_of
+from xce.api.output import read_output
+from xce.model.errors import NoSuchJob, NotPermitted, XceError
+from xce.web import figures, words
+from xce.web.metrics import Metrics
+
+JOBS_ON_PAGE = 50
+HOSTS_ON_PAGE = 50
+SHARES_ON_PAGE = 500
+OUTPUT_BYTES = 64 * 1024
+
+PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
+STATES = {
+    "waiting": ["PEND", "PSUSP"],
+    "running": ["RUN"],
+    "suspended": ["USUSP", "SSUSP"],
+    "done": ["DONE"],
+    "failed": ["EXIT"],
+}
+EVERYONE = "all"
+
+Context = dict[str, Any]
+
+_FOLDER = Path(__file__).parent
+_PROBLEMS = {
+    Unreachable: (503, "The cluster does not answer"),
+    NoSuchJob: (404, "No such job"),
+    NotPermitted: (403, "Not yours to see"),
+}
+
+
+class Dashboard:
+    def __init__(self, link: Link, root: str) -> None:
+        self._link, self._root = link, root
+        self._cluster: Context = link.ask("cluster")
+        self._templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        self._templates.filters |= words.FILTERS
+        pages: dict[str, tuple[str, Callable[[Request], Context]]] = {
+            "/": ("overview", self._overview),
+            "/jobs": ("jobs", self._jobs),
+            "/jobs/{job}": ("job", self._job),
+            "/hosts": ("hosts", self._hosts),
+            "/shares": ("shares", self._shares),
+            # What may take the daemon a while is a part, which the page fetches once it is shown.
+            "/parts/why/{job}": ("parts/why", self._why),
+            "/parts/trace/{job}": ("parts/trace", self._trace),
+            "/parts/output/{job}": ("parts/output", self._output),
+            "/parts/shares": ("parts/shares", self._shares),
+        }
+        routes = [Route(path, partial(self._respond, *page)) for path, page in pages.items()]
+        others = [Route("/metrics", self._metrics), Mount("/static", StaticFiles(directory=_FOLDER / "static"))]
+        self.app = Starlette(routes=[*routes, *others], exception_handlers={404: self._not_found})
+
+    def _respond(self, template: str, gather: Callable[[Request], Context], request: Request) -> Response:
+        try:
+            self._cluster = self._link.ask("cluster")
+            return self._render(request, template, gather(request))
+        except XceError as error:
+            status, title = _PROBLEMS.get(type(error), (400, "That cannot be shown"))
+            template = "parts/problem" if template.startswith("parts/") else "problem"
+            return self._render(request, template, {"title": title, "message": str(error), "status": status}, status)
+
+    def _not_found(self, request: Request, _: Exception) -> Response:
+        return self._render(request, "problem", {"title": "No such page", "message": "", "status": 404}, 404)
+
+    def _render(self, request: Request, template: str, context: Context, status: int = 200) -> Response:
+        query = dict(request.query_params)
+
+        def here(**changes: object) -> str:
+            return "?" + urlencode({name: value for name, value in (query | changes).items() if value})
+
+        text = self._templates.get_template(f"{template}.html").render(
+            root=self._root, page=template, cluster=self._cluster, now=time.time(), query=query, here=here, **context
+        )
+        return HTMLResponse(text.encode(errors="replace"), status, {"cache-control": "no-store"})
+
+    def _metrics(self, _: Request) -> Response:
+        return PlainTextResponse(Metrics(self._link).text(), media_type="text/plain; version=0.0.4")
+
+    def _overview(self, request: Request) -> Context:
+        period = request.query_params.get("period", "")
+        period = period if period in PERIODS else "1h"
+        census, levels = self._link.ask("census"), self._link.ask("levels", seconds=PERIODS[period])
+        return {
+            **census,
+            "periods": PERIODS,
+            "period": period,
+            "slots_chart": figures.chart([(a, b, slots) for a, b, slots, _ in levels], census["resources"]["slots"][1]),
+            "waiting_chart": figures.chart([(a, b, waiting) for a, b, _, waiting in levels]),
+            "map": figures.host_map(self._link.ask("hosts")["map"]),
+        }
+
+    def _jobs(self, request: Request) -> Context:
+        query = request.query_params
+        user, text = query.get("user", "").strip() or self._cluster["user"], query.get("q", "").strip()
+        search: Context = {name: query.get(name, "").strip() or None for name in ("queue", "project", "host")}
+        if match := re.fullmatch(r"#?([0-9]{1,18})(?:\[.*\])?", text):
+            search["id"] = int(match[1])
+        else:
+            search |= {"text": text, "user": None if user == EVERYONE else user}
+        return {**self._listing(request, search), "user": user}
+
+    def _listing(self, request: Request, search: Context) -> Context:
+        if states := STATES.get(request.query_params.get("state", "")):
+            search["states"] = states
+        match = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})", request.query_params.get("before", ""))
+        before = match and [int(part) for part in match.groups()]
+        found = self._link.ask("jobs", search=search, before=before, limit=JOBS_ON_PAGE)
+        return {"jobs": found["jobs"], "older": ".".join(map(str, found["before"] or ())), "states": STATES}
+
+    def _job(self, request: Request) -> Context:
+        job = self._link.ask("job", job=_label(request))
+        is_array = sum(job["elements"].values()) > 1 or (job["elements"] and job["label"] == str(job["id"]))
+        return {"job": job, "is_array": is_array, **(self._listing(request, {"id": job["id"]}) if is_array else {})}
+
+    def _hosts(self, request: Request) -> Context:
+        query = request.query_params
+        offset = int(query["from"]) if re.fullmatch("[0-9]{1,9}", query.get("from", "")) else 0
+        wanted: Context = {"text": query.get("q", "").strip(), "state": query.get("state", "")}
+        found = self._link.ask("hosts", offset=offset, limit=HOSTS_ON_PAGE, **wanted)
+        paging = {"offset": offset, "size": HOSTS_ON_PAGE, "total": len(found["map"])}
+        return {"hosts": found["page"], "map": figures.host_map(found["map"]), **paging}
+
+    def _shares(self, _: Request) -> Context:
+        shares = json.loads(self._link.ask("shares", json=True))
+        grouped = {row["path"][0] for row in shares["tree"] if row["path"][1:2] not in ([], [""])}
+        rows = [row for row in shares["tree"] if len(row["path"]) != 2 or row["path"][0] in grouped]
+        for row in rows:
+            row["depth"] = len(row["path"]) - (len(row["path"]) > 1 and row["path"][0] not in grouped)
+        return {"shares": shares, "rows": rows[:SHARES_ON_PAGE], "omitted": len(rows[SHARES_ON_PAGE:])}
+
+    def _why(self, request: Request) -> Context:
+        return {"why": json.loads(self._link.ask("why", job=_label(request), json=True))}
+
+    def _trace(self, request: Request) -> Context:
+        trace = json.loads(self._link.ask("trace", words=[_label(request)], json=True))
+        latest = trace["records"][-3:]
+        return {"on_copy": trace["on_copy"], "records": [(each, figures.tree(each["entries"])) for each in latest]}
+
+    def _output(self, request: Request) -> Context:
+        streams = read_output(self._link, _label(request), OUTPUT_BYTES)
+        return {"streams": [(name, words.screen(data), len(data) >= OUTPUT_BYTES) for name, data in streams.items()]}
+
+
+def _label(request: Request) -> str:
+    return label_of(request.path_params["job"])
