@@ -56,7 +56,8 @@ class FairShare:
         """Slots start or, if negative, stop. `now` is None for those that were running when the use was stored."""
         account = self._accounts.get(path) or self._accounts.setdefault(path, Account(now or 0.0))
         if now is not None:
-            account.used, account.time = self._used(account, now), now
+            if now != account.time:
+                account.used, account.time = self._used(account, now), now
             self._changed.add(path)
         account.running += slots
 
@@ -136,8 +137,8 @@ class FairShare:
             for node in (path[:1], path[:2], path):
                 figures[node] = [sum(pair) for pair in zip(figures.get(node, (0, 0, 0)), values, strict=True)]
         families: dict[Path, list[Path]] = {}
-        for node in figures:
-            families.setdefault(node[:-1], []).append(node)
+        for child in figures:
+            families.setdefault(child[:-1], []).append(child)
 
         def below(parent: Path) -> Iterator[Share]:
             family = families.get(parent, [])

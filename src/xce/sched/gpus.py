@@ -23,7 +23,7 @@ class Gpus:
     subject = GPUS
 
     def __init__(self, table: HostTable, usage: Usage, rate: Rate) -> None:
-        self._hosts, self._usage, self._rate = table.hosts, usage, rate
+        self._hosts, self._usage, self.rate = table.hosts, usage, rate
         bits = {gpus: self._suitable_bits(gpus) for gpus in {host.gpus for host in table.hosts}}
         self._suitable = np.array([bits[host.gpus] for host in table.hosts], dtype=np.int64)
 
@@ -36,13 +36,13 @@ class Gpus:
         return ledger.free[GPU_BITS][host] & self._suitable.item(host)
 
     def room(self, ledger: Ledger, host: int, lead: bool) -> int:
-        return self._rate.room(self._free_bits(ledger, host).bit_count(), lead)
+        return self.rate.room(self._free_bits(ledger, host).bit_count(), lead)
 
     def rooms(self, ledger: Ledger, lead: bool) -> Counts:
-        return self._rate.rooms(np.bitwise_count(ledger.vector(GPU_BITS) & self._suitable).astype(np.int64), lead)
+        return self.rate.rooms(np.bitwise_count(ledger.vector(GPU_BITS) & self._suitable).astype(np.int64), lead)
 
     def wanted(self, tasks: int, lead: bool) -> str:
-        usage, count = self._usage, self._rate.total(tasks, lead=lead)
+        usage, count = self._usage, self.rate.total(tasks, lead=lead)
         model = f"{usage.gpu_model} " if usage.gpu_model else ""
         memory = f" with {format_amount('mem', usage.gpu_memory)}" if usage.gpu_memory else ""
         return f"{count} {model}GPU{'s' * (count != 1)}{memory}"
@@ -55,4 +55,4 @@ class Gpus:
         """The smallest cards that will do, which leaves the large ones for jobs that need them."""
         gpus, free = self._hosts[host].gpus, self._free_bits(ledger, host)
         bits = sorted((bit for bit in range(len(gpus)) if free >> bit & 1), key=lambda bit: gpus[bit].memory)
-        return tuple(gpus[bit].id for bit in sorted(bits[: self._rate.total(tasks, lead=lead)]))
+        return tuple(gpus[bit].id for bit in sorted(bits[: self.rate.total(tasks, lead=lead)]))

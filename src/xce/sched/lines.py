@@ -5,7 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections import deque
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from xce.model.job import Job
 from xce.model.reasons import Reason
@@ -22,7 +23,7 @@ def place_of(job: Job) -> int:
     return job.rank or job.id * PLACES_PER_ID
 
 
-class Clock(NamedTuple):
+class Clock(Struct, frozen=True, gc=False):
     """How long a line has waited on each cause. Its jobs share these values, so a change of cause is cheap."""
 
     cause: str
@@ -34,6 +35,7 @@ class Clock(NamedTuple):
 
 
 # Place, id, last index; the job; when it joined the line, and the line's clock at that time.
+# None of these is an object that the garbage collector follows, so it drops a million entries from its rounds.
 Entry = tuple[int, int, int, Job, float, Clock]
 
 

@@ -1,9 +1,9 @@
 """What started jobs hold on the live ledger, when they are expected to end, and where room has been gained."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from itertools import count
 
+from msgspec import Struct
 from sortedcontainers import SortedList
 
 from xce.model.job import Allocation, Bucket, Job, State
@@ -21,8 +21,7 @@ FAR = 1e15
 _REMEMBERED_GAINS = 64
 
 
-@dataclass(slots=True, eq=False)
-class Tenant:
+class Tenant(Struct, eq=False, gc=False):
     job: Job
     number: int  # rises with each start
     charges: list[Charge]

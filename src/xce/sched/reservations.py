@@ -21,6 +21,8 @@ from xce.sched.pickers import expected_length
 from xce.sched.placer import Placer
 from xce.sched.runner import Placement, describe_hosts
 
+_ENOUGH_CHARGES = 256
+
 
 @dataclass(slots=True, eq=False)
 class Reservation:
@@ -163,11 +165,18 @@ class Reservations:
             # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
             ends += [(2 * FAR + n, -1, held.charges) for n, held in enumerate(self.held) if held.end == math.inf]
             events = merge(events, sorted(starts + ends, key=lambda event: event[0]), key=lambda event: event[0])
+        # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
+        # others out only understates what is spare.
+        enough = _ENOUGH_CHARGES if self._books.table.size > _ENOUGH_CHARGES and not self.held else math.inf
         for moment, together in groupby(events, itemgetter(0)):
             freed: list[Charge] = []
             taken: list[Charge] = []
             for _, sign, charges in together:
                 (taken if sign > 0 else freed).extend(charges)
+                if len(freed) > enough:
+                    ledger.give(freed)
+                    yield moment, freed
+                    freed, enough = [], 2 * enough
             ledger.give(freed)
             if taken:
                 ledger.take(taken)

@@ -4,21 +4,22 @@ An attempt never writes to the ledger that it is given. What a compound's earlie
 attempt that fails, is cancelled or raises leaves no trace, and one that succeeds is committed whole by its caller.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from xce.model.job import Allocation, Bucket, Hold
 from xce.model.reasons import Code, Reason
 from xce.sched.allocators import Pend
 from xce.sched.books import Books
-from xce.sched.constraints import quantity
+from xce.sched.constraints import Amount, Rate, quantity
 from xce.sched.demand import Demand, Option, Part, Refusal
 from xce.sched.field import Field
+from xce.sched.gpus import Gpus
 from xce.sched.grouping import alike
 from xce.sched.hosts import Mask
 from xce.sched.ledger import POOLS, SLOTS, Ledger
@@ -31,8 +32,7 @@ _CONTESTED = 4e9  # more than any two scores differ by
 _OUTSIDE_ANY_TRACE = nullcontext()
 
 
-@dataclass(slots=True)
-class Piece:
+class Piece(Struct, gc=False):
     """One term's share of a placement."""
 
     part: Part
@@ -45,8 +45,7 @@ class Piece:
         return sum([tasks for _, tasks in self.seats])
 
 
-@dataclass(slots=True)
-class Placement:
+class Placement(Struct, gc=False):
     allocation: Allocation
     pieces: list[Piece]
 
@@ -173,6 +172,8 @@ class Attempt:
                 wanted[need.pool] = wanted.get(need.pool, 0) + need.rate.total(field.min_tasks)
         if any(amount > self._ledger.free[POOLS][pool] for pool, amount in wanted.items()):
             return False
+        if not _host_amounts_suffice(fields, self._books.accounts):
+            return False
         trace, self._seating.trace = self._seating.trace, None
         try:
             return all(next(self._ways(field), None) for field in fields)
@@ -291,6 +292,27 @@ class Attempt:
             rooms *= rooms >= part.smallest
             cause = cause or (f"{supply.code}:{supply.subject}" if rooms.sum() < wanted else "")
         return max(0, wanted - int(rooms.sum())), cause or Code.SPAN
+
+
+def _host_amounts_suffice(fields: list[Field], accounts: Mapping[str, int]) -> bool:
+    """Whether the terms that want one of the hosts' resources could share it, in amount and in number of buckets."""
+    rivals: dict[str, list[tuple[Field, Rate]]] = {}
+    for field in fields:
+        for supply in field.part.supplies[1:]:
+            if isinstance(supply, Amount | Gpus):
+                rivals.setdefault(supply.subject, []).append((field, supply.rate))
+    for resource, wishes in rivals.items():
+        free = wishes[0][0].ledger.vector(accounts[resource])
+        free = np.maximum(free[np.logical_or.reduce([field.rooms > 0 for field, _ in wishes])], 0)
+        amount = buckets = 0
+        for field, rate in wishes:
+            largest = (field.tile if field.part.tiles is None else None) or int(field.rooms.max())
+            hosts = -(-field.min_tasks // max(1, largest))
+            amount, buckets = amount + rate.total(field.min_tasks, hosts), buckets + hosts
+        least = min(rate.total(1, lead=False) for _, rate in wishes)
+        if amount > free.sum(dtype=float) or (least and buckets > (free // least).sum(dtype=float)):
+            return False
+    return True
 
 
 def on_best_host(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger, seen: Ledger) -> Placement | None:
