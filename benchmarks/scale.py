@@ -44,6 +44,8 @@ KINDS_OF_JOB = [  # tasks and requirement; {} is an amount of memory
 WIDE_REQUIREMENTS = {
     "anywhere": "rusage[mem=1G/task]",
     "ptile": "span[ptile=16] same[model]",
+    "striped": "span[stripe]",
+    "compound": "1*{bigmem rusage[mem=300G]} + {span[ptile=16]}",
     "too few GPUs": "rusage[ngpus_physical=2/task]",
     "no such layout": "span[ptile=48] rusage[mem=12G/task]",
 }

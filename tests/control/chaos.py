@@ -142,9 +142,7 @@ def draw_toml(random):
 
 
 def unfinished(site):
-    return [
-        job for job in site.controller.select(Selection()) if job.run is None or job.outcome is None if not job.outcome
-    ]
+    return [job for job in site.controller.select(Selection()) if not job.outcome]
 
 
 def waiting(site):

@@ -112,6 +112,13 @@ def test_an_array_keeps_to_its_limit_which_bmod_can_raise():
     assert site.counts(job) == {"DONE": 1, "RUN": 5, "PSUSP": 1, "PEND": 2}
 
 
+def test_an_element_that_cannot_start_does_not_use_up_its_arrays_limit():
+    site = Site(hosts(2))
+    site.start("-J 'a[1-3]%1'")
+    site.do("bmod -n 9 1[2]", "bstop 1[3]", "bresume 1[3]", "finish 1[1]", "session")
+    assert site.states("1[2]", "1[3]") == "PEND RUN"
+
+
 def test_a_million_elements_stay_a_few_records():
     site = Site(hosts(4))
     site.start("-J 'a[1-1000000]'")
@@ -162,6 +169,13 @@ def test_a_running_job_takes_its_use_along_to_the_new_queues_limit():
     site.do("bswitch other 1", "session")
     assert site.states(1, 2, site.start("-q other")) == "RUN RUN PEND"
     assert "no room" in site.refusal("bswitch other 2")
+
+
+def test_an_arrays_running_elements_need_room_together():
+    site = Site(hosts(4) + '[queues.normal]\n[queues.other]\n[limits.it]\nslots = 2\nqueues = ["other"]')
+    site.start("-J 'a[1-3]'")
+    assert "no room" in site.refusal("bswitch other 1")
+    site.do("bswitch other 1[1-2]")
 
 
 def test_a_reload_keeps_running_jobs_and_counts_them_against_new_hosts_and_limits():

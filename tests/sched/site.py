@@ -30,7 +30,7 @@ def hosts(*slots):
 
 
 def config_of(toml):
-    return read_config(b"", "") if toml is None else read_config(toml.encode(), "xce.toml")
+    return read_config(toml.encode(), "xce.toml")
 
 
 class Site:

@@ -31,7 +31,7 @@ def test_terms_that_fit_only_apart_take_nothing():
 
 def test_a_search_that_is_cut_off_says_so_and_is_not_called_hopeless():
     site = Site(hosts(3, 5, 7, 9, 11) + "[cluster]\nsearch_limit = 20")
-    job = site.start("-R '" + " + ".join(["3*{rusage[mem=9G]}"] * 6) + "'")
+    job = site.start("-R '" + " + ".join(["3*{span[hosts=1]}"] * 11) + "'")
     assert site.codes(job) == ["search_limit"]
     assert site.controller.never(site.job(job)) is None
 
@@ -87,6 +87,15 @@ def test_the_first_branch_that_fits_wins():
     site = Site()
     wheres = [site.where(site.start("-R '{rusage[ngpus_physical=2]} || {bigmem}'")) for _ in range(2)]
     assert wheres == ["h3", "h2"]
+
+
+def test_a_younger_job_in_front_does_not_hold_up_an_older_ones_delayed_branch():
+    site = Site()
+    older = site.start("-R '{rusage[licA=1]} || {bigmem}@10'")
+    site.do("advance 4m")
+    younger = site.start("-R '{rusage[licA=1]} || {bigmem}@10'")
+    site.do(f"btop {younger}", "advance 1h")
+    assert (site.started(older), site.started(younger)) == (600, 840)
 
 
 def test_gpus_go_by_model_and_memory_and_the_smallest_that_will_do():
@@ -181,3 +190,9 @@ def test_limits(limit, running):
 def test_an_elastic_job_takes_what_its_limit_leaves():
     site = Site(THREE_HOSTS + "[limits.it]\nlicB = 3")
     assert site.where(site.start("-n 1,9 -R 'rusage[licB=1/task]'")) == "3*h1"
+
+
+@pytest.mark.parametrize("term", ["rusage[ngpus_physical=1/task]", "span[ptile=2] rusage[mem=9G]"])
+def test_wide_terms_that_cannot_share_a_resource_are_refused_without_a_search(term):
+    site = Site('[hosts."n[1-100]"]\nslots = 8\nmem = "16G"\ngpus = 2')
+    assert site.codes(site.start(f"-R '102*{{{term}}} + 102*{{{term}}}'")) == ["compound"]

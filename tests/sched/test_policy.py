@@ -201,3 +201,11 @@ def test_a_scheduling_delay_counts_from_submission_and_follows_a_reload():
     assert site.codes(job) == ["scheduling_delay"]
     site.reload(site.toml.replace("10m", "2m"))
     assert starts(site, job) == [2]
+
+
+def test_what_a_suspension_leaves_over_is_offered_to_the_jobs_that_were_passed():
+    site = with_preemption("suspend", 4)
+    site.reload(site.toml + '\n[cluster]\nbackfill = "greedy"')
+    site.start("-n 4")
+    passed = site.start("-q top -n 2")
+    assert site.states(site.start("-q urgent"), passed) == "RUN RUN"

@@ -50,7 +50,7 @@ def test_tasks_and_memory(options, where, megabytes):
     ("options", "code", "words"),
     [
         ("-n 10 -R 'span[hosts=1]'", "slots", "needs 10 slots; the most free is 8"),
-        ("-n 8 -R 'span[ptile=2]'", "span", "on the 3 usable hosts"),
+        ("-n 8 -R 'span[ptile=2]'", "span", "cannot be laid out as span[ptile=2]"),
         ("-n 6 -R 'rusage[licB=1/task]'", "shared", "needs 6 of licB; 4 of 4 free"),
     ],
 )
