@@ -2,67 +2,20 @@
 
 import asyncio
 import json
-import shutil
 import ssl
-import subprocess
 from contextlib import asynccontextmanager, closing
-from signal import SIGHUP
 from socket import create_connection
 
 import pytest
 from msgspec.structs import replace
 from nats.aio.client import Client
 
-from tests.cluster.harness import free_port, require_nats, until
+from tests.cluster.nats_site import A, B, Site
 from xce.cluster import bus
-from xce.cluster.node import Node
 from xce.cluster.setup import certificates, natsconf
-from xce.cluster.setup.authority import Authority
-from xce.cluster.setup.plan import Member, Plan
+from xce.cluster.setup.plan import Member
 from xce.cluster.setup.server import Users
 from xce.cluster.setup.survey import survey
-
-A, B = Member.new("a.example.org", ["host"]), Member.new("b", ["host"])
-
-
-class Site:
-    """A NATS server with no controller behind it."""
-
-    def __init__(self, folder, servers=1):
-        self.folder = folder / 'a "quoted" $földer'
-        self.folder.mkdir()
-        words = [f"s{number}=127.0.0.1:{free_port()}" for number in range(servers)]
-        self.plan = Plan.make("test", words, (), (), jobs=True)
-        self.authority = Authority.create(self.folder, self.plan, None)
-        self.head, self.a, self.b = map(self.node, (self.plan.first_controller, A, B))
-        self.users = Users(self.head.folder, self.plan)
-        self.users.follow([A, B])
-        self.start(natsconf.server(self.plan, "s0", self.head.folder))
-
-    def start(self, configuration):
-        path, self.log = self.head.folder / "nats.conf", self.folder / "log"
-        path.write_text(configuration)
-        with self.log.open("w") as log:
-            self.server = subprocess.Popen([require_nats(), "-c", path], stderr=log)
-        until(lambda: self.server.poll() is not None or "Server is ready" in self.log.read_text())
-        assert self.server.poll() is None, self.log.read_text()
-
-    def node(self, member, authority=None):
-        folder = self.folder / member.token
-        folder.mkdir()
-        for name, content in (authority or self.authority).issue(member).items():
-            (folder / name).write_bytes(content)
-        return Node.read(folder)
-
-    def reload(self, roster):
-        before = self.log.read_text().count("Reloaded server configuration")
-        assert self.users.follow(roster)
-        self.server.send_signal(SIGHUP)
-        until(lambda: self.log.read_text().count("Reloaded server configuration") > before)
-
-    def close(self):
-        self.server.kill()
-        self.server.wait()
 
 
 @pytest.fixture
@@ -156,7 +109,7 @@ def test_a_reply_address_is_no_way_into_the_journal(site):
 def test_a_revoked_host_is_cut_off_and_stays_out(site):
     async def scene():
         async with connected(site.a) as a, connected(site.b) as b:
-            site.reload([replace(A, revoked=True), B])
+            site.follow([replace(A, revoked=True), B])
             async with asyncio.timeout(20):
                 while a.is_connected:
                     await asyncio.sleep(0.01)
@@ -166,7 +119,7 @@ def test_a_revoked_host_is_cut_off_and_stays_out(site):
     assert "authorization" in refusal(site.a).lower()
 
     again = Member.new(A.name, A.roles)
-    site.reload([A, B, again])  # as after the journal is restored to before the revocation
+    site.follow([A, B, again])  # as after the journal is restored to before the revocation
     assert refusal(site.node(again)) is None
     assert "authorization" in refusal(site.a).lower()
     assert Users(site.head.folder, site.plan).members[A.token].revoked
@@ -206,19 +159,6 @@ def test_a_hosts_certificate_opens_no_route(tmp_path):
             greeting(site.a.certificate, site.a.key)
 
 
-def test_the_snippet_makes_a_sites_own_server_serve_the_cluster(site, tmp_path):
+def test_a_server_that_is_down_is_told_from_one_that_is_silent(site):
     site.close()
-    own, address = site.head.folder, site.plan.servers["s0"]  # stands for the site's server, with its authority
-    plan = Plan.make("guest", (), [str(address)], ["c1"], jobs=True)
-    (keys := tmp_path / "keys").mkdir()
-    authority = Authority.create(keys, plan, (own / "ca.pem").read_bytes())
-    shutil.copy(keys / natsconf.ACCOUNT_FILE, own)
-    (tmp_path / "both.pem").write_bytes((own / "ca.pem").read_bytes() + (keys / "ca.pem").read_bytes())
-    present = f"cert_file: {json.dumps(str(own / 'server.pem'), ensure_ascii=False)}\n"
-    present += present.replace("cert_", "key_").replace(".pem", ".key")
-    snippet = natsconf.for_site("guest").replace("clients-ca.pem", str(tmp_path / "both.pem"))
-    snippet = snippet.replace("tls {\n", f"tls {{\n{present}").replace(
-        "jetstream {", f'jetstream {{\nstore_dir: "{keys}"'
-    )
-    site.start(f'listen: "{address}"\n{snippet}')
-    assert survey(site.node(plan.first_controller, authority), settings=False).has_journal is False
+    assert "does not answer" not in refusal(site.a)

@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 
 from tests.cluster.harness import Cluster, Machine, attempt, run, until
+from tests.cluster.nats_site import Site
 from tests.daemon.helpers import job_id
 from xce.cluster.node import Node
 from xce.cluster.setup.local import holder
 from xce.cluster.setup.survey import survey
+from xce.journal import set_aside
 
 pytestmark = pytest.mark.cluster
 
@@ -106,6 +109,11 @@ def test_a_lost_stream_is_rebuilt_and_a_backup_restored(tmp_path):
         head.run("xce", "restore")
         assert jobs(worker) == [first, "PSUSP", second, "PSUSP"]
 
+        head.run("xce", "cluster", "stop")
+        set_aside(head.node.journal, None)
+        head.run("xce", "cluster", "start")
+        assert jobs(worker) == [first, "PSUSP", second, "PSUSP"]
+
         head.run("xce", "restore", "first.db", "--replace")
         assert jobs(worker) == [first, "PSUSP"]
         assert int(hold(worker)) > int(second)
@@ -155,3 +163,38 @@ def test_a_private_cluster_moves_in_whole(tmp_path, xce_cluster):
         assert "moved" in (tmp_path / "out").read_text()
         assert int(job_id(head.run("bsub", "-q", "night", "true"))) > int(held)
     assert not (xce_cluster.home / "journal.db").exists()
+
+
+def test_a_dead_server_is_replaced_by_a_new_machine(tmp_path):
+    with Cluster(tmp_path, THREE, jobs=False) as cluster:
+        cluster.start()
+        a, b, c = cluster.hosts.values()
+        held = hold(c)
+        a.stop()
+        shutil.rmtree(a.folder)
+        worker = cluster.add("n1", through=c).start()
+        c.run("xce", "cluster", "renew", "a", "--authority", cluster.authority)
+        cluster.join("a").run("xce", "cluster", "start")
+        until(lambda: "Every copy of its stream is current" in [each["detail"] for each in diagnosis(a)])
+        until(lambda: len(survey(worker.node, settings=False).versions) == 3)
+
+        b.stop()
+        until(lambda: worker.leader() == "a")
+        assert jobs(worker) == [held, "PSUSP"]
+
+
+def test_a_cluster_runs_on_a_sites_own_nats(tmp_path):
+    with closing(Site(tmp_path)) as site:
+        words = ["--nats", site.plan.urls[0], "--nats-ca", site.head.ca]
+        with Cluster(tmp_path / "guest", [Machine("c1", controller=True)], init=words) as cluster:
+            site.host(cluster.authority, cluster.said)
+            c1 = cluster.start()["c1"]
+            n1 = cluster.add("n1")
+            assert any("xce-account.conf" in (each["fix"] or "") for each in diagnosis(n1))
+            site.take_account(cluster.authority)
+            n1.run("xce", "cluster", "start")
+            assert "n1" in c1.run("bsub", "-I", "-m", "n1", "echo $LSB_HOSTS")
+
+            assert "reload" in c1.run("xce", "cluster", "revoke", "n1", "--authority", cluster.authority)
+            site.take_account(cluster.authority)
+            assert not survey(n1.node, settings=False).versions

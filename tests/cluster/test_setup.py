@@ -41,7 +41,7 @@ def mode(path):
 def test_init_writes_a_private_bundle_for_each_founder():
     words = ["--server", "a.example.org", "--server", "b=192.0.2.2:5000", "--server", "c=[2001:db8::3]"]
     said = run("xce", "cluster", "init", "lab", "--authority", "keys", *words, "--controller", "b", "--no-jobs")
-    assert "xce join b.bundle    # server, controller\n" in said
+    assert "xce join b.bundle    # controller, server\n" in said
     assert {mode(path) for path in [*Path().glob("*.bundle"), *Path("keys").iterdir()]} == {0o600}
     for name in ("a.example.org", "b", "c"):
         held = zipfile.ZipFile(f"{name}.bundle").namelist()
@@ -158,6 +158,28 @@ def test_the_unit_quotes_its_folder_and_spares_jobs():
     assert "KillMode=process\n" in unit.read_text()
     if shutil.which("systemd-analyze"):
         subprocess.run(["systemd-analyze", "verify", shutil.copy(unit, Path.cwd())], check=True)
+
+
+def test_the_usual_folder_makes_it_the_machines_own_node(monkeypatch):
+    here = Path.cwd()
+    for module in (joining, service):
+        monkeypatch.setattr(module, "DEFAULT_FOLDER", here / "node")
+    monkeypatch.setattr(joining.wire, "SITE_FILE", str(here / "etc/xce/server"))
+    monkeypatch.setattr(service, "SYSTEM_UNITS", here)
+    monkeypatch.setattr(service, "_SYSTEMD_MARK", here)
+    Path("systemctl").write_text('#!/bin/sh\necho "$@" >> calls\n')
+    Path("systemctl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(here), prepend=":")
+    init()
+    join("c2", "elsewhere")
+    assert not Path("calls").exists()
+    assert not Path("etc").exists()
+
+    node = join()
+    service.stop(node)
+    assert Path("calls").read_text().splitlines() == ["daemon-reload", "enable xce.service", "stop xce.service"]
+    assert str(node.folder) in Path("xce.service").read_text()
+    assert (Path("etc/xce/server").read_text(), mode("etc/xce/server")) == (f"{node.socket}\n", 0o644)
 
 
 def test_doctor_tells_of_certificates_that_will_not_do():

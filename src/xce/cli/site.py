@@ -33,6 +33,7 @@ Folder = Annotated[
 ]
 Keys = Annotated[Path, Parameter(help="The folder of the cluster's signing keys.")]
 Names = Annotated[str, Parameter(help="Host names, or ranges such as 'n[001-200]'.")]
+Repeated = Annotated[tuple[str, ...], Parameter(show_default=False)]
 _HERE = Path()
 
 
@@ -41,16 +42,16 @@ def init(
     name: str,
     /,
     *,
-    server: tuple[str, ...] = (),
-    controller: tuple[str, ...] = (),
+    server: Repeated = (),
+    controller: Repeated = (),
     no_jobs: bool = False,
     config: Path | None = None,
     source: Annotated[Path | None, Parameter(name="--from")] = None,
-    nats: tuple[str, ...] = (),
+    nats: Repeated = (),
     nats_ca: Path | None = None,
     authority: Keys = AUTHORITY,
 ) -> None:
-    """Make a cluster's keys, and here a bundle for each of its first machines.
+    """Make a cluster's keys, and a bundle for each of its first machines.
 
     Parameters
     ----------
@@ -94,7 +95,7 @@ def init(
 def add_host(
     *names: Names, controller: bool = False, no_jobs: bool = False, authority: Keys = AUTHORITY, folder: Folder = None
 ) -> None:
-    """Admit hosts to the running cluster, and write here a bundle for each.
+    """Admit hosts to the running cluster, and write a bundle for each.
 
     Parameters
     ----------
@@ -111,7 +112,7 @@ def add_host(
 
 @cluster.command(sort_key=3)
 def renew(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
-    """Write here new bundles, with new certificates, for hosts that are in the cluster."""
+    """Write new bundles, with new certificates, for hosts that are in the cluster."""
     _announce(making.renew(local.find_node(folder), Authority(authority), _expanded(names), _HERE))
 
 

@@ -23,6 +23,8 @@ from xce.cluster.node import Node
 from xce.model.errors import ConfigError, XceError
 
 log = logging.getLogger("xce")
+# asyncio warns of this whenever a server closes a connection that began in the clear, as each of NATS's does.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
 OLDEST_SERVER = (2, 10, 27)
 MAX_PAYLOAD = 512 * 1024  # well under the server's limit, which counts headers although the library does not
@@ -54,9 +56,11 @@ async def connect(
     node: Node, url: str, on_lost: Callable[[], None] = lambda: None, ping_interval: float = _PING_INTERVAL
 ) -> Client:
     """One try at one server. Raises Unreachable with the cause."""
-    client, context = Client(), tls_context(node)
+    client, context, dialling = Client(), tls_context(node), True
 
     async def on_error(error: Exception) -> None:
+        if dialling:  # the library would hide the cause, and dial again
+            raise error
         if "permissions violation" in str(error).lower():  # a refused publication raises nothing
             log.error("%s", error)
 
@@ -81,6 +85,8 @@ async def connect(
         if isinstance(error, (NatsError, OSError, TimeoutError, EOFError)):
             raise Unreachable(f"Cannot connect to NATS at {url}: {str(error) or 'it does not answer'}") from None
         raise
+    finally:
+        dialling = False
     if (version := server_version(client)) < OLDEST_SERVER:
         abandon(client)
         found, oldest = (".".join(map(str, numbers)) for numbers in (version, OLDEST_SERVER))

@@ -5,16 +5,14 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from xce.cluster.node import Node
-from xce.cluster.roster import Member, Roster
 from xce.cluster.setup import files
-from xce.cluster.setup.plan import Plan
 from xce.daemon.home import Home
 from xce.journal import Journal, JournalError, copy_journal, set_aside
 from xce.model.changes import Changes
@@ -67,8 +65,7 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
     with files.scratch(node.folder) as scratch:
         seed = scratch / "seed"
         seed.mkdir(0o700)
-        draft = _seed_copy(source or node.journal, seed / "journal.db")
-        files.write(seed / "roster.json", Plan.read(node.folder).roster())
+        draft = seed_copy(source or node.journal, seed / "journal.db")
         if "server" in node.roles:
             service.start(node)
         if not replacing and survey.has_journal(node):
@@ -77,8 +74,7 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
         if source and node.journal.exists():
             with suppress(XceError):  # it may be the very thing that is damaged
                 back_up(node, aside := _aside(node.journal, "replaced"))
-                _keep_ids_unique(draft, aside)
-                _keep_roster(draft, kept := aside)
+                _keep_ids_unique(draft, kept := aside)
                 _seal(kept, node.journal)
         service.stop(node)
         if source and not kept:
@@ -92,13 +88,8 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
     return kept
 
 
-def for_new_cluster(source: Path, target: Path) -> Path:
-    """A copy of a journal without its members, whose certificates a new authority has not signed."""
-    _set_roster(_seed_copy(source, target), {})
-    return target
-
-
-def _seed_copy(source: Path, target: Path) -> Path:
+def seed_copy(source: Path, target: Path) -> Path:
+    """A checked copy of a journal that a cluster can start from."""
     from xce.cluster import founding
 
     founding.check_seed_journal(_checked_copy(source, target))
@@ -167,25 +158,6 @@ def _keep_ids_unique(backup: Path, later: Path) -> None:
     with closing(Journal(backup)) as journal:
         standing = journal.snapshot().standing
         journal.commit(Changes(standing=replace(standing, next_id=max(next_id, standing.next_id))))
-
-
-def _keep_roster(backup: Path, later: Path) -> None:
-    """Who belongs to the cluster is as it is now: the backup's roster would shut new hosts out, and revive others."""
-    with closing(Journal(later)) as journal:
-        present = Roster(journal)
-    if present.members:
-        _set_roster(backup, present.members, present.text)
-
-
-def _set_roster(path: Path, members: Mapping[str, Member], text: bytes = b"") -> None:
-    """Revoke all but `members`. `text` is the configuration for a journal that has none."""
-    with closing(Journal(path)) as journal:
-        roster = Roster(journal)
-        for member in [*(replace(each, revoked=True) for each in roster.members.values()), *members.values()]:
-            roster.update(member)
-        roster.set_text(roster.text or text)
-        journal.stage(Changes(), roster.drain())
-        journal.confirm()
 
 
 def _aside(journal: Path, why: str) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from xce.client import wire
 from xce.cluster.node import DEFAULT_FOLDER, FILE_NAME, Node
 from xce.cluster.setup import binary, bundle, files, service
-from xce.cluster.setup.local import ask
+from xce.cluster.setup.local import ask, command_for
 from xce.cluster.setup.plan import Address, Plan
 from xce.model.errors import XceError
 
@@ -72,7 +72,7 @@ def await_cluster(node: Node) -> list[str]:
         time.sleep(0.2)
     raise XceError(
         f"{node.name} runs and keeps trying, but has not joined after {_PATIENCE} s ({cause}). "
-        f"Run 'xce doctor', and see {service.log_of(node)}"
+        f"Run '{command_for(node, 'doctor')}', and see {service.log_of(node)}"
     )
 
 

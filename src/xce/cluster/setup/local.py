@@ -35,6 +35,11 @@ def require_node(folder: Path | None) -> Node:
     return node
 
 
+def command_for(node: Node, words: str) -> str:
+    """An `xce` command that acts on this node, whichever one the user's commands go to."""
+    return f"xce {words}" if wire.site_socket() == str(node.socket) else f"xce {words} --dir {node.folder}"
+
+
 def holder(lock: Path) -> int | None:
     """The id of the process that holds a lock file, or 0 if it has yet to write it."""
     with suppress(FileNotFoundError), lock.open("rb") as file:
@@ -50,9 +55,8 @@ def ask(node: Node, name: str, patience: float = PATIENCE, /, **arguments: objec
     try:
         channel = wire.Channel(str(node.socket))
     except OSError as error:
-        raise XceError(
-            f"Cannot reach {node.socket}: {error.strerror}. Start the node with 'xce cluster start'"
-        ) from None
+        start = command_for(node, "cluster start")
+        raise XceError(f"Cannot reach {node.socket}: {error.strerror}. Start the node with '{start}'") from None
     channel.socket.settimeout(patience)
     try:
         return request(name, channel, **arguments)

@@ -20,6 +20,13 @@ from xce.model.configfile import read_cluster_config
 from xce.model.configfile.hosts import LOCAL
 from xce.model.errors import XceError
 
+_FIRST_CONFIG = """\
+# Edit this file on any controller, then run 'badmin reconfig'. Hosts are probed, and need no entry.
+
+[cluster]
+name = "{name}"
+"""
+
 
 def bundle_path(folder: Path, name: str) -> Path:
     return folder / f"{name}{bundle.SUFFIX}"
@@ -38,7 +45,7 @@ def init(
     if site_ca:
         read_certificate(site_ca)
     with files.scratch(out) as scratch, ExitStack() as moving:
-        seed: dict[str, bytes | Path] = {"seed/roster.json": plan.roster()}
+        seed: dict[str, bytes | Path] = {"seed/roster.json": msgspec.json.encode(plan.founders)}
         if source and source.is_dir():
             home = Home(source.absolute())
             config = config or home.config_file(home.last_options())
@@ -46,7 +53,9 @@ def init(
         if config:
             seed["seed/xce.toml"] = _checked_config(config, plan)
         if source:
-            seed["seed/journal.db"] = backups.for_new_cluster(source, scratch / "journal.db")
+            seed["seed/journal.db"] = backups.seed_copy(source, scratch / "journal.db")
+        else:
+            seed.setdefault("seed/xce.toml", _FIRST_CONFIG.format(name=plan.cluster).encode())
         with _undone_on_failure(folder, [bundle_path(out, member.name) for member in plan.founders]):
             authority = Authority.create(folder, plan, site_ca.read_bytes() if site_ca else None)
             for member in plan.founders:

@@ -36,7 +36,7 @@ class Member(Struct, frozen=True):
     @classmethod
     def new(cls, name: str, roles: Sequence[Role]) -> Member:
         """Each token is new, so adding a name again does not revive its revoked certificate."""
-        return cls(f"{host_name(name).replace('.', '-')[:48]}-{secrets.token_hex(4)}", name, tuple(roles))
+        return cls(f"{host_name(name).replace('.', '-')[:48]}-{secrets.token_hex(4)}", name, tuple(sorted(roles)))
 
 
 class Address(Struct, frozen=True):
@@ -107,10 +107,6 @@ class Plan(Struct, frozen=True):
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
-
-    def roster(self) -> bytes:
-        """The founders, as a seed holds them."""
-        return msgspec.json.encode(self.founders)
 
     @property
     def urls(self) -> tuple[str, ...]:

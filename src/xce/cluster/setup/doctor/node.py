@@ -10,7 +10,7 @@ from xce.cluster.node import Node
 from xce.cluster.setup import binary
 from xce.cluster.setup.certificates import Credential, read_certificate
 from xce.cluster.setup.doctor.machine import VERSION, Finding, check_commands, check_disk, check_tracking
-from xce.cluster.setup.local import ask, holder
+from xce.cluster.setup.local import ask, command_for, holder
 from xce.cluster.setup.plan import Plan
 from xce.cluster.setup.survey import Survey, survey
 from xce.model.errors import XceError
@@ -24,12 +24,13 @@ _SYNC_CLOCKS = "Keep every machine's clock by NTP, as with 'timedatectl set-ntp 
 
 def check_node(node: Node) -> Iterator[Finding]:
     yield check_commands()
-    if os.access(node.key, os.R_OK) or node.folder.stat().st_uid == os.geteuid():
+    is_owner = os.geteuid() in (0, node.folder.stat().st_uid)
+    if is_owner:
         yield from _check_as_owner(node)
     else:
         yield Finding("node", "warn", "Its certificates and NATS were not checked", "Run 'xce doctor' as root")
     yield check_disk(node.folder, "Put the node's folder on a local disk")
-    if node.socket.exists():
+    if not is_owner or holder(node.lock):
         yield from _check_roster(node)
 
 
@@ -37,7 +38,7 @@ def _check_as_owner(node: Node) -> Iterator[Finding]:
     if pid := holder(node.lock):
         yield Finding("node", "ok", f"{node.name} runs in {node.folder} (pid {pid})")
     else:
-        yield Finding("node", "fail", f"{node.name} is not running", "Run 'xce cluster start'")
+        yield Finding("node", "fail", f"{node.name} is not running", f"Run '{command_for(node, 'cluster start')}'")
     if "host" in node.roles:
         yield check_tracking()
     if "server" in node.roles:
