@@ -229,7 +229,8 @@ class Cluster:
             for process in host.processes.values():
                 process.wait()
             if host.log.exists():  # shown only if the test failed
-                print(f"--- {host.name}", *host.log.read_text(errors="replace").splitlines()[-60:], sep="\n")
+                lines = [line for line in host.log.read_text(errors="replace").splitlines() if "[INF]" not in line]
+                print(f"--- {host.name}", *lines[-60:], sep="\n")
         for group in groups:
             until(lambda group=group: cgroups.remove(group))
 
