@@ -60,7 +60,7 @@ class Beat(_Tagged, frozen=True):
     session: SessionId
     uptime: float
     time: float
-    load: dict[str, float] = {}
+    load: dict[str, float | bool] = {}
     site: dict[str, str] = {}  # what the site's script printed
 
 
