@@ -51,9 +51,11 @@ def running(folder):
             cluster.add(name).start("agent")
         cluster.await_hosts()
         yield cluster
-    finally:
-        with redirect_stdout(StringIO()):
-            cluster.close()
+    except BaseException:
+        cluster.close()  # prints the logs
+        raise
+    with redirect_stdout(StringIO()):
+        cluster.close()
 
 
 def array_seconds(run, jobs):

@@ -76,6 +76,11 @@ def test_a_job_from_one_host_runs_on_another_and_its_output_is_read_from_a_third
     assert cluster["head"].run("bpeek", job).endswith("n2 hello\n")
 
 
+def test_each_hosts_load_arrives(cluster):
+    until(lambda: all(member["clock_offset"] is not None for member in cluster["head"].roster().values()))
+    assert "cannot be read" not in cluster["head"].log.read_text()
+
+
 def test_an_interactive_job_passes_everything_through(cluster):
     data = random.Random(1).randbytes(3_000_000)
     result = cluster["n1"].attempt("bsub", "-I", "-m", "n2", "cat; echo oops >&2; exit 7", input=data, text=False)

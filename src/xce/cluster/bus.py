@@ -99,6 +99,8 @@ def abandon(client: Client) -> None:
     writer = getattr(client._transport, "_io_writer", None)
     if writer:
         writer.transport.abort()
+    for subscription in client._subs.values():  # it forgets these if it had something left to send
+        subscription._stop_processing()
 
 
 class Bus:
@@ -139,6 +141,7 @@ class Bus:
         self._waiting_since = self._waiting_since or now
         if self._client and now - self._waiting_since > patience and len(self.node.settings.servers) > 1:
             abandon(self._client)
+            self._client = None
 
     def note_answer(self) -> None:
         self._waiting_since = None

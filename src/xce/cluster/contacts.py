@@ -8,8 +8,6 @@ from functools import partial
 from itertools import count
 from typing import Protocol
 
-from msgspec import DecodeError
-
 from xce.cluster.bus import Bus
 from xce.cluster.messages import (
     PROTOCOL,
@@ -73,6 +71,7 @@ class Contacts:
         self._subjects, self._timing = bus.node.subjects, bus.node.timing
         self._earlier_leases_end = _safely_over(earlier_lease)
         self._contacts: dict[str, Contact] = {}
+        self._garbled: set[str] = set()
         self._serials = count(1)
         self._ticked_at = uptime()
         self.clock = 0.0
@@ -144,7 +143,10 @@ class Contacts:
         token = subject.rpartition(".")[2]
         try:
             envelope = decode_up_envelope(payload)
-        except (DecodeError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            if token not in self._garbled:
+                self._garbled.add(token)
+                log.warning("The node %s sends what cannot be read: %s", token, error)
             return
         member = self._roster.members.get(token)
         if isinstance(envelope, Knock):

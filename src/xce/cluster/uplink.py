@@ -83,7 +83,8 @@ class Uplink:
                 self._send(Knock(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now))
             elif self._granted_at < self._beat_at or now - self._beat_at >= 0.9 * heartbeat:
                 self._beat_at = now
-                self._send(Beat(self.link.session, now, time.time(), *self._sample()))
+                load, site = self._sample()
+                self._send(Beat(self.link.session, now, time.time(), {name: float(load[name]) for name in load}, site))
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._pause()):
                     await self._hurry.wait()
