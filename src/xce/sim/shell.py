@@ -16,6 +16,7 @@ from xce.model.configfile import parse_duration
 from xce.model.errors import XceError
 from xce.model.selection import JobRef
 from xce.sim.hosts import host_command
+from xce.sim.sweeps import map_command, owner_command
 from xce.sim.virtual import VirtualCluster
 
 ShellCommand = Callable[[VirtualCluster, str, list[str]], str]  # is given the user and the words after its name
@@ -28,6 +29,8 @@ HELP = {
     "finish JOB [CODE]": "end a running job with an exit code, 0 by default",
     "host NAME KEY=VALUE...": "add or change a host (slots=8 mem=64G), or report its load (ut=0.9)",
     "host NAME close|open|fail": "close a host or open it; one that fails also loses its jobs",
+    "map --items 1-N -- COMMAND": "submit a sweep; with 'sleep N', each item takes N seconds",
+    "owner busy|auto HOST": "claim a host for its owner, or leave it to its policy",
     "config FILE": "go on under another configuration",
     "user NAME [COMMAND]": "act as this user, from now on or for one command",
     "echo TEXT": "print the text",
@@ -67,6 +70,8 @@ class Shell:
             "advance": _advance,
             "finish": _finish,
             "host": lambda cluster, _, words: host_command(cluster, self._admin, words),
+            "map": map_command,
+            "owner": lambda cluster, _, words: owner_command(cluster, self._admin, words),
             "config": self._config,
             "user": self._user,
             "echo": lambda _, __, words: " ".join(words) + "\n",
@@ -167,7 +172,7 @@ class Shell:
 
     def _help(self, *_: object) -> str:
         extra = {name: (command.__doc__ or "").partition("\n")[0].rstrip(".") for name, command in self._extra.items()}
-        rows = "".join(f"  {form:<27}{text[:1].lower()}{text[1:]}\n" for form, text in (HELP | extra).items())
+        rows = "".join(f"  {form:<28}{text[:1].lower()}{text[1:]}\n" for form, text in (HELP | extra).items())
         return (
             f"{rows}\nThese work as on a live cluster, and -h describes each:\n  {' '.join(commands.COMMANDS)}\n\n"
             "A job runs until 'finish', a kill or its limit, or for N seconds if its command is 'sleep N'.\n"
