@@ -1,9 +1,10 @@
 """Reading the history a stretch at a time. Each stretch is short, however long the history or rare the match."""
 
 import sqlite3
+from collections import Counter
 
 from xce.journal.history import NAME_PREFIX, decode_job
-from xce.model.job import Job
+from xce.model.job import Job, State
 from xce.model.selection import Search
 
 Key = tuple[int, int]
@@ -56,3 +57,13 @@ def ended_after(database: sqlite3.Connection, after: End, limit: int) -> list[tu
         (*after, limit),
     )
     return [((ended, job_id, last), decode_job(record)) for ended, job_id, last, record in rows]
+
+
+def counts(database: sqlite3.Connection, job_id: int) -> Counter[State]:
+    """A job's finished elements by state. Only the records that stand for several are read."""
+    query = "SELECT state, count(*) FROM history WHERE id = ? AND first = last GROUP BY state"
+    found = Counter({State(state): count for state, count in database.execute(query, (job_id,))})
+    query = "SELECT record FROM history INDEXED BY history_ranges WHERE first < last AND id = ?"
+    for job in [decode_job(record) for (record,) in database.execute(query, (job_id,))]:
+        found[job.state] += job.count
+    return found

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from msgspec.structs import force_setattr
 from xce.journal import browsing, history, timeline
 from xce.journal.database import JournalError, damaged, open_database
 from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition
-from xce.model.job import FINISHED, Job
+from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection
 from xce.model.spec import Request
 
@@ -105,6 +106,10 @@ class Journal:
     def ended_after(self, after: browsing.End, limit: int) -> list[tuple[browsing.End, Job]]:
         with self._reading() as database:
             return browsing.ended_after(database, after, limit)
+
+    def counts(self, job_id: int) -> Counter[State]:
+        with self._reading() as database:
+            return browsing.counts(database, job_id)
 
     def latest_transition(self) -> int:
         with self._reading() as database:

@@ -9,15 +9,15 @@ MAP_CELLS = 600
 SHADES = 4  # besides idle
 
 _WIDTH, _HEIGHT = 1000, 100
-_TICKS = 5
+_MOST_TICKS = 6
+_TICK_STEPS = (300, 900, 3600, 2 * 3600, 6 * 3600, 2 * 86400, 7 * 86400)
 
 
 class Chart(NamedTuple):
     line: str  # an SVG path
     top: float
     mean: float
-    peak: float
-    ticks: list[str]  # evenly spaced, from edge to edge
+    ticks: list[tuple[float, str]]  # how far across, in percent
     columns: list[tuple[float, float, str]]  # x, width and what to say of it
 
 
@@ -26,7 +26,6 @@ def chart(parts: Sequence[tuple[float, float, float]], capacity: float = 0) -> C
     first, span = parts[0][0], parts[-1][1] - parts[0][0]
     peak = max(value for _, _, value in parts)
     top = capacity if capacity >= round(peak) and capacity else _round_up(peak)
-    form = "%H:%M" if span < 2 * 86400 else "%b %-d"
     points, columns = list[str](), []
     for start, end, value in parts:
         left, right = (round((moment - first) / span * _WIDTH, 1) for moment in (start, end))
@@ -34,9 +33,17 @@ def chart(parts: Sequence[tuple[float, float, float]], capacity: float = 0) -> C
         points += [f"{(left + right) / 2 if points else 0:g},{y:g}"]
         said = time.strftime("%b %-d %H:%M", time.localtime(start)) + f": {round(value, 1):,.10g}"
         columns.append((left, round(right - left, 1), said))
-    ticks = [time.strftime(form, time.localtime(first + span * tick / (_TICKS - 1))) for tick in range(_TICKS - 1)]
     mean = sum((end - start) * value for start, end, value in parts) / span
-    return Chart(f"M{' '.join(points)}H{_WIDTH}", top, mean, peak, [*ticks, "now"], columns)
+    return Chart(f"M{' '.join(points)}H{_WIDTH}", top, mean, _ticks(first, span), columns)
+
+
+def _ticks(first: float, span: float) -> list[tuple[float, str]]:
+    """At round local times, and clear of the edges."""
+    step, offset = next(step for step in _TICK_STEPS if span / step < _MOST_TICKS), time.localtime(first).tm_gmtoff
+    moments = range(ceil((first + offset) / step) * step - offset, int(first + span), step)
+    form = "%H:%M" if step < 86400 else "%b %-d"
+    ticks = [(round(100 * (each - first) / span, 1), time.strftime(form, time.localtime(each))) for each in moments]
+    return [tick for tick in ticks if 2 < tick[0] < 86]
 
 
 def _round_up(value: float) -> float:

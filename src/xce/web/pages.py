@@ -130,7 +130,9 @@ class Dashboard:
             search["states"] = states
         match = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})", request.query_params.get("before", ""))
         before = match and [int(part) for part in match.groups()]
-        found = self._link.ask("jobs", search=search, before=before, limit=JOBS_ON_PAGE)
+        found = self._link.ask(
+            "jobs", search=search, before=before, limit=JOBS_ON_PAGE, whole_arrays="id" not in search
+        )
         return {"jobs": found["jobs"], "older": ".".join(map(str, found["before"] or ())), "states": STATES}
 
     def _job(self, request: Request) -> Context:

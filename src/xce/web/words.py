@@ -41,6 +41,10 @@ def hosts(tasks: Mapping[str, int]) -> str:
     return ", ".join(names) if len(names) <= _HOSTS_NAMED else f"{names[0]} and {len(names) - 1:,} more"
 
 
+def tally(elements: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {_STATES[state].lower()}" for state, count in elements.items())
+
+
 def screen(output: bytes) -> str:
     """What a terminal would leave of it: no colours, and of a progress bar only its last state."""
     lines = _ESCAPES.sub("", output.decode(errors="replace")).split("\n")
@@ -57,4 +61,5 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "sentence": capitalised,
     "size": lambda amount: size(amount, "B", " "),
     "state": _STATES.__getitem__,
+    "tally": tally,
 }

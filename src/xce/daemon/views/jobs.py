@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
-from xce.control import Controller
+from xce.daemon.engine import Engine
 from xce.daemon.views.pacing import LONGEST_POLL, Pace, batches
 from xce.model import views
 from xce.model.errors import NoSuchJob
@@ -91,17 +91,24 @@ def _text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
 
 
-def _describe(viewer: Viewer, controller: Controller, ref: JobRef) -> views.Job:
-    if ref.indices is None:
-        sample = next(iter(controller.unfinished(ref)), None) or next(controller.history.records(ref.id), None)
-        if sample:
-            return viewer.summary(ref, sample, controller.counts(ref.id)) if sample.indices else viewer.view(sample)
+def _describe(viewer: Viewer, engine: Engine, ref: JobRef) -> views.Job:
+    controller = engine.controller
+    if ref.indices is None and (live := controller.unfinished(ref)):
+        return viewer.summary(ref, live[0], controller.counts(ref.id)) if live[0].indices else viewer.view(live[0])
+    # A large array that is over is counted in the journal, unless some of its end is not there yet.
+    stored = None if ref.indices else next(engine.journal.records(ref.id), None)
+    if (
+        stored
+        and stored.spec.array
+        and sum((counts := engine.journal.counts(ref.id)).values()) == len(stored.spec.array)
+    ):
+        return viewer.summary(ref, stored, counts)
     records = controller.find(ref)
     if not records:
         raise NoSuchJob(f"Job <{ref}> is not found")
-    if len(records) == 1:
+    if len(records) == 1 and (ref.indices or not records[0].indices):
         return viewer.view(records[0])
-    counts: Counter[State] = Counter()
+    counts = Counter()
     for record in records:
         counts[record.state] += record.count
     return viewer.summary(ref, records[0], counts)
@@ -109,7 +116,7 @@ def _describe(viewer: Viewer, controller: Controller, ref: JobRef) -> views.Job:
 
 async def job(request: "Request") -> views.Job:
     ref = JobRef.parse(request.argument("job", str))
-    found = _describe(Viewer(request), request.service.engine.current(), ref)
+    found = _describe(Viewer(request), request.service.engine, ref)
     await request.settle()
     return found
 
@@ -119,7 +126,7 @@ async def wait(request: "Request") -> list[views.Job]:
     engine, viewer, pace = request.service.engine, Viewer(request), Pace()
     refs = [JobRef.parse(text) for text in request.argument("jobs", _REFS)]
     for ref in refs:
-        if not engine.controller.unfinished(ref) and not engine.controller.counts(ref.id):
+        if ref.id >= engine.controller.standing.next_id:  # now, rather than after those before it
             raise NoSuchJob(f"Job <{ref}> is not found")
     found: list[views.Job] = []
     deadline = asyncio.get_running_loop().time() + min(request.argument("seconds", float), LONGEST_POLL)
@@ -130,43 +137,55 @@ async def wait(request: "Request") -> list[views.Job]:
                     async with asyncio.timeout_at(deadline):
                         await changed.wait()
                     changed.clear()
-            found.append(_describe(viewer, engine.controller, ref))
+            found.append(_describe(viewer, engine, ref))
             await pace.rest()
     await request.settle()
     return found
 
 
 async def jobs(request: "Request") -> object:
-    """A page of records, highest key first. `before` goes on behind it, and is None at the end."""
+    """A page of records, highest key first. `before` goes on behind it, and is None at the end.
+
+    With `whole_arrays`, an array of which any element matches is one row.
+    """
     wanted, limit = request.argument("search", Search), request.argument("limit", _LIMIT, MAX_PAGE)
     before: Key = request.argument("before", _KEY | None) or _TOP
-    viewer, deadline = Viewer(request), time.monotonic() + SEARCH_TIME
+    engine, whole_arrays = request.service.engine, request.argument("whole_arrays", bool, False)
+    viewer, pace, deadline = Viewer(request), Pace(), time.monotonic() + SEARCH_TIME
     text = wanted.text.lower()
 
-    def matches(record: Job) -> bool:
-        return wanted.matches(record) and (not text or text in viewer.name(record).lower())
+    def matching(records: list[Job]) -> dict[Key, Job]:
+        return {
+            (record.id, 0) if whole_arrays else record.key: record
+            for record in records
+            if wanted.matches(record) and (not text or text in viewer.name(record).lower()) and record.key < before
+        }
 
-    # A job that finishes meanwhile is met twice rather than never, because the history is read last.
-    pace, found = Pace(), dict[Key, Job]()
-    reached: Key | None = None
+    # The history is read last, so that a job that finishes meanwhile is met twice rather than never.
+    found: dict[Key, Job] = {}
+    reached: Key | None = None  # where the search stopped short
     if wanted.states - FINISHED:
-        controller = request.service.engine.controller
+        controller = engine.controller
         records = controller.newest(before) if wanted.id is None else controller.unfinished(JobRef(wanted.id))[::-1]
         for batch in batches(records, 1000):
-            found |= {each.key: each for each in batch if matches(each) and each.key < before}
-            if len(found) > limit or time.monotonic() > deadline:
+            found |= matching(batch)
+            if (len(found) > limit or time.monotonic() > deadline) and batch[-1].key < before:
                 reached = batch[-1].key
                 break
             await pace.rest()
-    await request.service.engine.settled()
+    await engine.settled()
     position, finished = before if wanted.states & FINISHED else None, 0
     while position and (reached is None or position > reached):
-        candidates, position = request.service.engine.journal.search(wanted, position, limit + 1)
-        ended = {each.key: each for each in candidates if matches(each)}
-        found, finished = found | ended, finished + len(ended)
+        candidates, position = engine.journal.search(wanted, position, limit + 1)
+        ended = matching(candidates)
+        found, finished, position = found | ended, finished + len(ended), position and min([position, *ended])
         if position and (finished > limit or time.monotonic() > deadline):
             reached = max(position, reached or position)
         await pace.rest()
     keys = sorted((key for key in found if reached is None or key >= reached), reverse=True)
-    page = [viewer.view(found[key]) for key in keys[:limit]]
+    page = []
+    for key in keys[:limit]:
+        is_summed = whole_arrays and found[key].indices
+        page.append(_describe(viewer, engine, JobRef(key[0])) if is_summed else viewer.view(found[key]))
+        await pace.rest()
     return {"jobs": page, "before": keys[limit - 1] if len(keys) > limit else reached}

@@ -1,0 +1,150 @@
+"""Submitting through the Python API, and serving the dashboard of a large cluster, against a real daemon."""
+
+import argparse
+import http.client
+import os
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import xce
+from xce.client.requests import request
+
+XCE = Path(sys.executable).parent / "xce"
+CONFIG = """
+[resources]
+solver = {{ shared = 1 }}
+[hosts."n[00001-{hosts:05}]"]
+slots = 32
+mem = "256G"
+[queues.normal]
+[queues.night]
+active = false
+"""
+
+
+def seconds(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def jobs(count):
+    """Each has its own name and command. There are 200 kinds of request, and all wait for a licence."""
+    return [
+        {
+            "command": f"./simulate --case {number}",
+            "name": f"case-{number}",
+            "requirement": f"rusage[mem={1 + number % 200}G,solver=1]",
+        }
+        for number in range(count)
+    ]
+
+
+def insert_rows(count):
+    """The baseline: as many rows into SQLite, in as many synced commits."""
+    with closing(sqlite3.connect(f"baseline-{time.time_ns()}.db", isolation_level=None)) as database:
+        database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE t (record)")
+        for _ in range(count // 500):
+            database.execute("BEGIN")
+            database.executemany("INSERT INTO t VALUES (?)", [(os.urandom(250),) for _ in range(500)])
+            database.execute("COMMIT")
+
+
+def submissions(client, rounds):
+    batch = jobs(10_000)
+    pairs = [(seconds(lambda: client.submit_many(batch)), seconds(lambda: insert_rows(10_000))) for _ in range(rounds)]
+    ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
+    worst = max(first for first, _ in pairs)
+    print(f"10,000 jobs in one call: {ours:.2f} s, at worst {worst:.2f} s (target 2 s); bare SQLite {theirs:.2f} s")
+    singly = seconds(lambda: [client.submit(**job) for job in batch[:500]])
+    print(f"one job in each call: {singly / 500 * 1000:.1f} ms")
+
+
+@contextmanager
+def dashboard():
+    with subprocess.Popen([XCE, "web", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = urlsplit(server.stdout.readline().strip())
+            with closing(http.client.HTTPConnection(address.netloc)) as connection:
+
+                def get(path):
+                    connection.request("GET", address.path + path)
+                    response = connection.getresponse()
+                    assert response.read() and response.status == 200, path
+
+                yield get
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def longest_stall():
+    """Of the daemon's answers to a trivial request, while it does other work."""
+    times, is_over = [], threading.Event()
+
+    def keep_asking():
+        while not is_over.wait(0.01):
+            times.append(seconds(lambda: request("options")))
+
+    thread = threading.Thread(target=keep_asking)
+    thread.start()
+    try:
+        yield lambda: max(times)
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def pages(last, rounds):
+    paths = [
+        *("static/base.css", "", "jobs", f"jobs?before={last // 2}.0", "jobs?state=failed", "jobs?q=case-77"),
+        *("jobs?q=no-such-name", "jobs?host=n00007", f"jobs/{last}", "hosts", "hosts?q=n099", "shares", "metrics"),
+        f"parts/why/{last}",
+    ]
+    with dashboard() as get, longest_stall() as stall:
+        print(f"{'page (target 300 ms; the first is the baseline)':<50}{'median':>9}{'worst':>9}")
+        for path in paths:
+            times = [1000 * seconds(lambda path=path: get(path)) for _ in range(rounds)]
+            print(f"/{path:<49}{statistics.median(times):>6.0f} ms{max(times):>6.0f} ms", flush=True)
+        print(f"longest wait of another client meanwhile: {stall() * 1000:.0f} ms")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=100_000, help="waiting jobs; as many more are in the history")
+    parser.add_argument("--hosts", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", default="/var/tmp", help="where the journal goes: on a disk, not in memory")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        os.chdir(folder)
+        os.environ["XCE_HOME"] = f"{folder}/cluster"
+        os.environ.pop("XCE_SERVER", None)
+        Path("xce.toml").write_text(CONFIG.format(hosts=arguments.hosts))
+        subprocess.run([XCE, "up", "--config", "xce.toml"], check=True, stdout=subprocess.DEVNULL)
+        try:
+            client = xce.Client()
+            print(f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}, {arguments.hosts:,} hosts\n")
+            holder = client.submit("sleep 3600", requirement="rusage[solver=1]")
+            submissions(client, arguments.rounds)
+            first = client.submit("true", hold=True)
+            client.submit_many(jobs(max(0, arguments.jobs - (first - holder))))
+            client.kill(range(holder + 1, holder + 1 + arguments.jobs))
+            last = client.submit_many(jobs(arguments.jobs))[-1]
+            print(f"\n{arguments.jobs:,} jobs waiting, and as many finished")
+            pages(last, arguments.rounds)
+            print(f"xce report: {seconds(lambda: subprocess.run([XCE, 'report'], capture_output=True)):.1f} s")
+        finally:
+            subprocess.run([XCE, "down", "--kill"], check=True, stdout=subprocess.DEVNULL)
+
+
+if __name__ == "__main__":
+    main()
