@@ -27,6 +27,8 @@ class Authority:
             raise XceError(
                 f"{folder} holds no cluster's keys. Run this where 'xce cluster init' ran, or give --authority"
             ) from None
+        except PermissionError:
+            raise XceError(f"Only the owner of the keys in {folder} may do that. Run it as root") from None
         self._ca = Credential.load(folder / "ca.pem", folder / "ca.key")
 
     @classmethod

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from xce.cluster.node import Node
 from xce.cluster.setup import files
+from xce.cluster.setup.local import require_owner
 from xce.daemon.home import Home
 from xce.journal import Journal, JournalError, copy_journal, set_aside
 from xce.model.changes import Changes
@@ -120,8 +121,7 @@ def _stopped(home: Home) -> Iterator[None]:
 def _require_controller(node: Node) -> None:
     if "controller" not in node.roles:
         raise XceError(f"{node.name} holds no journal. Run this on a controller; 'xce cluster hosts' lists them")
-    if not os.access(node.key, os.R_OK):
-        raise XceError(f"Only the owner of {node.folder} may do that")
+    require_owner(node)
 
 
 def _checked_copy(source: Path, target: Path) -> Path:

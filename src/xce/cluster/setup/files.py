@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from xce.model.errors import XceError
+
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
@@ -15,7 +17,7 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     try:
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".xce-")
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        raise XceError(f"Cannot write {path}: {error.strerror}") from None
     try:
         with open(descriptor, "wb") as file:
             yield file
@@ -33,6 +35,12 @@ def write(path: Path, content: bytes, mode: int = 0o600) -> None:
         file.write(content)
 
 
+def is_writable(folder: Path) -> bool:
+    """Or could be made."""
+    nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))
+    return os.access(nearest, os.W_OK)
+
+
 def make_folder(path: Path, mode: int) -> None:
     """Missing parents are open to all, whatever the umask: users reach a node's socket through them."""
     if not path.parent.exists():
@@ -47,7 +55,7 @@ def scratch(parent: Path) -> Iterator[Path]:
     try:
         folder = tempfile.mkdtemp(dir=parent, prefix=".xce-")
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(parent)) from None
+        raise XceError(f"Cannot write in {parent.absolute()}: {error.strerror}") from None
     try:
         yield Path(folder)
     finally:

@@ -20,15 +20,14 @@ def install(path: Path, folder: Path) -> Node:
     """Unpack a bundle in `folder`. A node that runs there is stopped, to take its new certificates."""
     if not path.is_file():
         raise XceError(f"There is no bundle at {path}")
+    if not files.is_writable(folder):
+        raise XceError(f"You may not write {folder}. Run this as root, or name a folder of your own with --dir")
+    if folder.exists() and folder.stat().st_uid != os.geteuid():
+        raise XceError(f"{folder} is another user's. Run this as its owner, or name another folder with --dir")
     present = Node.read(folder) if (folder / FILE_NAME).exists() else None
     if not present and folder.exists() and any(entry.name != "lost+found" for entry in folder.iterdir()):
         raise XceError(f"{folder} is neither empty nor a node's folder. Name another with --dir")
-    if folder.exists() and folder.stat().st_uid != os.geteuid():
-        raise XceError(f"{folder} is another user's. Run this as its owner, or name another folder with --dir")
-    try:
-        files.make_folder(folder, 0o711 if os.geteuid() == 0 else 0o700)  # root serves all users, through its socket
-    except PermissionError:
-        raise XceError(f"Only root may write {folder}. For a cluster of your own, name a folder with --dir") from None
+    files.make_folder(folder, 0o711 if os.geteuid() == 0 else 0o700)  # root serves all users, through its socket
     with bundle.unpacked(path, folder) as new:
         if "server" in new.roles:
             binary.find()

@@ -35,6 +35,15 @@ def require_node(folder: Path | None) -> Node:
     return node
 
 
+def is_owner(node: Node) -> bool:
+    return os.geteuid() in (0, node.folder.stat().st_uid)
+
+
+def require_owner(node: Node) -> None:
+    if not is_owner(node):
+        raise XceError(f"Only the owner of {node.folder} may do that. Run it as root")
+
+
 def command_for(node: Node, words: str) -> str:
     """An `xce` command that acts on this node, whichever one the user's commands go to."""
     return f"xce {words}" if wire.site_socket() == str(node.socket) else f"xce {words} --dir {node.folder}"

@@ -39,6 +39,8 @@ def init(
 
     `source` is a private cluster's folder or a backup, whose journal the cluster starts with.
     """
+    if not files.is_writable(folder):
+        raise XceError(f"You may not write {folder}. Run this as root, or name a folder of your own with --authority")
     if folder.exists() and any(folder.iterdir()):
         raise XceError(f"{folder} is not empty. If it holds a cluster's keys, keep it, and give another --authority")
     _require_free(out, (member.name for member in plan.founders))
@@ -46,6 +48,8 @@ def init(
         read_certificate(site_ca)
     with files.scratch(out) as scratch, ExitStack() as moving:
         seed: dict[str, bytes | Path] = {"seed/roster.json": msgspec.json.encode(plan.founders)}
+        if source is None or source.is_dir():  # a cluster's backup has its own
+            seed["seed/xce.toml"] = _FIRST_CONFIG.format(name=plan.cluster).encode()
         if source and source.is_dir():
             home = Home(source.absolute())
             config = config or home.config_file(home.last_options())
@@ -54,8 +58,6 @@ def init(
             seed["seed/xce.toml"] = _checked_config(config, plan)
         if source:
             seed["seed/journal.db"] = backups.seed_copy(source, scratch / "journal.db")
-        else:
-            seed.setdefault("seed/xce.toml", _FIRST_CONFIG.format(name=plan.cluster).encode())
         with _undone_on_failure(folder, [bundle_path(out, member.name) for member in plan.founders]):
             authority = Authority.create(folder, plan, site_ca.read_bytes() if site_ca else None)
             for member in plan.founders:
@@ -76,10 +78,7 @@ def _checked_config(path: Path, plan: Plan) -> bytes:
 
 @contextmanager
 def _undone_on_failure(folder: Path, bundles: Sequence[Path]) -> Iterator[None]:
-    try:
-        files.make_folder(folder, 0o700)
-    except PermissionError:
-        raise XceError(f"Only root may write {folder}. Name a folder of your own with --authority") from None
+    files.make_folder(folder, 0o700)
     try:
         yield
     except BaseException:

@@ -88,7 +88,7 @@ def _follow_roster(node: Node, users: Users, server: subprocess.Popen[bytes], st
         try:
             if users.follow(roster):
                 server.send_signal(signal.SIGHUP)  # NATS then also drops the connections of users that are gone
-        except OSError as error:
+        except (XceError, OSError) as error:
             log.error("Cannot bring NATS's users up to date: %s", error)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from xce.client.stop import is_running
 from xce.cluster.node import DEFAULT_FOLDER, Node
 from xce.cluster.setup import binary, files
-from xce.cluster.setup.local import holder
+from xce.cluster.setup.local import holder, require_owner
 from xce.model.errors import XceError
 
 UNIT = "xce.service"
@@ -66,6 +66,7 @@ def install(node: Node) -> None:
 
 def start(node: Node) -> bool:
     """Whether it had to be started."""
+    require_owner(node)
     if holder(node.lock) is not None:
         return False
     process = None
@@ -93,6 +94,7 @@ def _has_started(node: Node) -> bool:
 
 def stop(node: Node) -> bool:
     """Whether it was running. Its jobs go on."""
+    require_owner(node)
     pid = holder(node.lock)
     if is_managed(node) and (SYSTEM_UNITS / UNIT).exists():
         _systemctl("stop", UNIT)

@@ -1,6 +1,5 @@
 """Checks of a node, and of its cluster as seen from there."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
@@ -10,7 +9,7 @@ from xce.cluster.node import Node
 from xce.cluster.setup import binary
 from xce.cluster.setup.certificates import Credential, read_certificate
 from xce.cluster.setup.doctor.machine import VERSION, Finding, check_commands, check_disk, check_tracking
-from xce.cluster.setup.local import ask, command_for, holder
+from xce.cluster.setup.local import ask, command_for, holder, is_owner
 from xce.cluster.setup.plan import Plan
 from xce.cluster.setup.survey import Survey, survey
 from xce.model.errors import XceError
@@ -24,13 +23,12 @@ _SYNC_CLOCKS = "Keep every machine's clock by NTP, as with 'timedatectl set-ntp 
 
 def check_node(node: Node) -> Iterator[Finding]:
     yield check_commands()
-    is_owner = os.geteuid() in (0, node.folder.stat().st_uid)
-    if is_owner:
+    if is_owner(node):
         yield from _check_as_owner(node)
     else:
         yield Finding("node", "warn", "Its certificates and NATS were not checked", "Run 'xce doctor' as root")
     yield check_disk(node.folder, "Put the node's folder on a local disk")
-    if not is_owner or holder(node.lock):
+    if not is_owner(node) or holder(node.lock):
         yield from _check_roster(node)
 
 
