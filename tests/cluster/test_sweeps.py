@@ -1,0 +1,68 @@
+"""A sweep on three real workers."""
+
+import json
+import signal
+import subprocess
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.cluster.harness import Cluster, _family, _processes_of, environment, until
+
+pytestmark = pytest.mark.cluster
+
+ITEMS = 600
+CONFIG = '[cluster]\nkill_grace = "1s"\n[hosts."n[1-3]"]\nslots = 2\n'
+# Items crawl until the faults are over, so that both find leases under way.
+WORK = "echo {} $LSB_HOSTS >> runs; [ -e hurry ] || sleep 0.3; [ {} != 77 ] && echo {}"
+
+
+def kill_machine(host):
+    """Its agent, launcher, keepers and items at once, as in a power cut."""
+    doomed = {each for process in _processes_of(host.folder) for each in _family(process)}
+    for how in (signal.SIGSTOP, signal.SIGKILL):
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.send_signal(how)
+    host.stop()
+
+
+def test_a_sweep_survives_a_killed_worker_and_an_owners_return(tmp_path):
+    def runs():
+        path = tmp_path / "runs"
+        return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+    def hosts():
+        return head.run("bjobs", "-noheader", "-o", "exec_host", "1")
+
+    with Cluster(tmp_path, jobs=False, config=CONFIG) as cluster:
+        head = cluster.start().first
+        _, lost, desk = (cluster.add(name) for name in ("n1", "n2", "n3"))
+        cluster.start()
+        words = ["xce", "map", "-k", "--items", f"1-{ITEMS}", "--", "sh", "-c", WORK]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(words, cwd=tmp_path, env=environment(**head.variables), **pipes) as command:
+            try:
+                until(lambda: all(Counter(host for _, host in runs())[name] >= 8 for name in ("n1", "n2", "n3")))
+                kill_machine(lost)
+                assert desk.run("xce", "owner", "busy").startswith("n3  busy")
+                until(lambda: "n3" not in hosts())
+                on_desk = sum(host == "n3" for _, host in runs())
+                until(lambda: "pick system 1 rejected: not in touch" in head.run("xce", "why", "1"))
+                assert "cpu after 0.00) busy: its owner has said so" in head.run("xce", "why", "1")
+                (tmp_path / "hurry").touch()
+                output, complaints = command.communicate(timeout=120)
+            finally:
+                command.kill()
+        told = json.loads(head.attempt("xce", "map", "--attach", "1", "--json").stdout)
+        lost.start()  # its new launcher buries what the old one left
+        cluster.await_hosts()
+
+    assert output.split() == [str(number) for number in range(1, ITEMS + 1) if number != 77], complaints
+    assert (command.returncode, told["done"], [each["item"] for each in told["failures"]]) == (1, ITEMS - 1, ["77"])
+    assert sum(host == "n3" for _, host in runs()) == on_desk
+    starts = Counter(item for item, _ in runs())
+    assert len(starts) == ITEMS
+    assert {item for item in starts if starts[item] > 1} <= {item for item, host in runs() if host == "n2"}
