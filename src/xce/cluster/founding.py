@@ -36,7 +36,7 @@ def check_seed_journal(path: Path) -> None:
     with closing(Journal(path)) as journal:
         if position_of(journal) is None and (started := sum(1 for job in journal.snapshot().jobs if job.run)):
             raise XceError(
-                f"{started} of the journal's jobs are running. Let them finish, or end them with 'xce down --kill'"
+                f"{started} of the journal's jobs are running. Let them finish, or bkill them, before 'xce down'"
             )
 
 
