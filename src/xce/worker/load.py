@@ -85,7 +85,7 @@ class LoadSampler:
             **self._rates,
             "ls": len({login.name for login in logins}),
             "it": _idle_seconds([login.terminal for login in logins if login.terminal]) / 60,
-            "on_battery": on_battery(),
+            "on_battery": float(on_battery()),
             "mem": free,
             "swp": memory.get(b"SwapFree", 0) * 1024,
             "tmp": tmp,
