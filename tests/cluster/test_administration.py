@@ -121,7 +121,7 @@ def test_a_lost_stream_is_rebuilt_and_a_backup_restored(tmp_path):
         assert listed(head)["gone"]["status"] == "revoked"
 
 
-def test_a_restore_reaches_the_standby(tmp_path):
+def test_a_restore_reaches_the_standby_and_outlasts_three_lost_stores(tmp_path):
     with Cluster(tmp_path, THREE) as cluster:
         cluster.start()
         first = hold(cluster["c"])
@@ -132,6 +132,15 @@ def test_a_restore_reaches_the_standby(tmp_path):
         cluster["b"].run("xce", "cluster", "stop")
         until(lambda: cluster["c"].leader() == "a")
         assert jobs(cluster["c"]) == [first, "PSUSP"]
+
+        second = hold(cluster["c"])
+        for host in cluster.hosts.values():
+            host.run("xce", "cluster", "stop")
+            shutil.rmtree(host.folder / "jetstream")
+        for host in cluster.hosts.values():
+            host.start()
+        cluster["a"].run("xce", "restore")
+        assert jobs(cluster["c"]) == [first, "PSUSP", second, "PSUSP"]
 
 
 def test_a_new_cluster_starts_from_anothers_backup(tmp_path):
