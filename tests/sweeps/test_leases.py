@@ -47,6 +47,32 @@ def test_the_finish_is_near_the_ideal_with_unequal_hosts_and_one_lost(lost):
     assert world.record(sweep).tally.done == items
 
 
+@pytest.mark.parametrize("items", [90, 100, 110])
+def test_a_slow_host_gets_none_of_the_last_long_items(items):
+    world = World(slowness={"h1": 10, "h2": 3})
+    assert world.run_out(world.sweep(items, "sleep 60")) < 1.1 * items * 60 / (2 * (1 + 1 / 3 + 1 / 10))
+
+
+def test_a_slow_host_is_better_than_a_fast_one_that_is_held_up():
+    world = World('[hosts."h[1-2]"]\nslots = 1')
+    sweep = world.sweep(4)
+    slow, fast = world.leases()
+    world.end(fast, seconds=10)
+    world.end(slow, seconds=1000)
+    assert world.hosts() == {"h2": 1}
+    assert world.picks(sweep)[1].startswith("pick system 0 rejected: so slow")
+    world.cluster.advance(30)
+    assert world.hosts() == {"h1": 1, "h2": 1}
+
+
+def test_a_sweep_is_charged_for_what_its_leases_held():
+    world = World(slowness={"h1": 3})
+    sweep = world.sweep(3, "sleep 10", requirements=("rusage[mem=1]",), hosts=("h1", "h2"))
+    world.run_out(sweep)
+    seconds, tally = sum(30 if host == "h1" else 10 for _, host, _ in world.granted), world.record(sweep).tally
+    assert (tally.slot_seconds, tally.mem_seconds) == (seconds, seconds * 2**20)
+
+
 def test_a_sweep_is_one_job_whose_record_does_not_grow():
     world = World()
     sweep = world.sweep(10_000_000, "sleep 0.01")

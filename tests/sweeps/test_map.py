@@ -109,6 +109,18 @@ def test_a_detached_sweep_survives_the_daemon_and_a_keeper():
     assert len(lines("started")) == 31
 
 
+def test_other_commands_see_one_job():
+    job = run(*shell(GATED, "--detach", "--items", "1-8", "--project", "fold")).strip()
+    until(lambda: len(lines("started")) == 4)
+    assert status()["jobs"]["RUN"] == 1
+    assert f"xce map --attach {job}" in attempt("bpeek", job).stderr
+    script = f"finish {job}\nsession\nwhy {job}"
+    assert "is running: 4 of 8 items done" in run("xce", "sim", "shell", "--live", input=script)
+    release("gate")
+    run("bwait", "-w", f"done({job})")
+    assert run("bhist", "-a", "-P", "fold").count(f"\n{job} ") == 1
+
+
 def test_ctrl_c_stops_a_sweep_and_a_rerun_does_the_rest():
     with background(*shell(f"[ {{}} = 1 ] && exit; {GATED}", "--items", "1-3", "-j", "1")) as command:
         until(lambda: lines("started"))

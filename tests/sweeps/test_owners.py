@@ -88,6 +88,7 @@ def test_a_busy_host_has_its_leases_recalled_and_gets_only_the_smallest_while_no
     observe(world, AWAY, 30)
     theirs = [AttemptId.of(lease) for lease in world.leases() if host_of(lease) == "desk"]
     world.controller.report_load("desk", TYPING)
+    world.controller.schedule()
     assert world.controller.drain()[1] == list(map(Recall, theirs))
     observe(world, TYPING, 15)
     assert world.hosts(sweep) == {"server": 2}

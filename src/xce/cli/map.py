@@ -22,7 +22,7 @@ _Words = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list
 
 
 def map_(
-    *command: Annotated[str, Parameter(show=False)],
+    *command: str,
     items: str | None = None,
     arg_file: Annotated[Path | None, Parameter(alias="-a", allow_leading_hyphen=True)] = None,
     null: Annotated[bool, Parameter(alias="-0")] = False,
@@ -30,12 +30,14 @@ def map_(
     jobs: Annotated[int | None, Parameter(alias=("-j", "-P"))] = None,
     retries: int = 0,
     timeout: str | None = None,
+    mem_limit: Annotated[str | None, Parameter(alias="-M")] = None,
     hosts: Annotated[_Words, Parameter(alias="-m")] = None,
     program: _Words = None,
     requirement: Annotated[_Words, Parameter(alias="-R")] = None,
     queue: Annotated[str | None, Parameter(alias="-q")] = None,
     project: str | None = None,
     name: Annotated[str | None, Parameter(alias="-J")] = None,
+    dependency: Annotated[str | None, Parameter(alias="-w")] = None,
     detach: bool = False,
     attach: int | None = None,
     rerun: int | None = None,
@@ -43,11 +45,11 @@ def map_(
 ) -> int:
     """Run a command on each of many items, as one job: `xce map -a files.txt -- gzip -9 {}`.
 
-    In the command, `{}` is the item, `{.}` the item without its extension, `{/}` its last part, `{//}` its folder,
-    `{/.}` its last part without the extension, and `{#}` its number. With none of them, the item is added at the end.
-
     Parameters
     ----------
+    command
+        After --, the words to run. {} is the item, {.} the item less its extension, {/} its last part, {//} its folder,
+        {/.} its last part less the extension, and {#} its number. With none of these, the item is added at the end.
     items
         Numbers, such as 1-1000, 0-99:3 or 001-100,250.
     arg_file
@@ -62,6 +64,8 @@ def map_(
         Try a failed item this many more times, on another host if there is one.
     timeout
         Fail an item that runs for longer, such as 90s or 2h.
+    mem_limit
+        Fail an item that uses more memory, such as 2G.
     hosts
         The hosts or host groups that may take part. Default: all.
     program
@@ -74,6 +78,8 @@ def map_(
         The project that pays for it.
     name
         The job's name.
+    dependency
+        Wait for other jobs, as with bsub -w.
     detach
         Print the job's id, and do not wait.
     attach
@@ -83,22 +89,8 @@ def map_(
     json
         Print one JSON object on the outcome, and not the items' output.
     """
-    shaping = (
-        command,
-        items,
-        arg_file,
-        null,
-        jobs,
-        retries,
-        timeout,
-        hosts,
-        program,
-        requirement,
-        queue,
-        project,
-        name,
-    )
-    if (attach is not None or rerun is not None) and any(shaping):
+    shaping = (command, items, arg_file, null, jobs, retries, timeout, mem_limit, hosts, program, requirement)
+    if (attach is not None or rerun is not None) and any((*shaping, queue, project, name, dependency)):
         raise XceError("With --attach or --rerun, the sweep has its command, items and options already")
     link = Link(sweeps.PATIENCE)
     if attach is not None:
@@ -123,7 +115,9 @@ def map_(
             queue=queue or "",
             project=project or "",
             name=name or "",
+            dependency=dependency,
             retries=retries,
+            mem_limit=None if mem_limit is None else _bytes_in(mem_limit),
             timeout=None if timeout is None else ceil(seconds_in(timeout)),
             at_once=jobs or None,
         )
@@ -144,6 +138,15 @@ def seconds_in(text: str) -> float:
     if not seconds:
         raise XceError("A duration must be more than 0")
     return seconds
+
+
+def _bytes_in(text: str) -> int:
+    from xce.resreq.units import parse_size
+
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise XceError(str(error)) from None
 
 
 def _check_command(command: tuple[str, ...], has_programs: bool) -> None:

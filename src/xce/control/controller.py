@@ -97,7 +97,7 @@ class Controller:
 
     @property
     def needs_session(self) -> bool:
-        return self.scheduler.needs_session
+        return self.scheduler.needs_session or bool(self.sweeps.due)
 
     @property
     def pending(self) -> int:
@@ -110,8 +110,10 @@ class Controller:
 
     def schedule(self, should_stop: Callable[[], bool] | None = None) -> None:
         """Run one session. `should_stop` is asked after each start; a session that is cut short needs another."""
-        self.scheduler.run_session(self._lifecycle, should_stop)
         if self.sweeps.courses:
+            self.sweeps.before_session()
+        self.scheduler.run_session(self._lifecycle, should_stop)
+        if self.sweeps.due:
             self.sweeps.after_session()
         self._lifecycle.settle()
 
@@ -162,8 +164,13 @@ class Controller:
             self._lifecycle.settle()
 
     def started(self) -> list[Job]:
-        """In the order of their starts."""
+        """What hosts run, in the order of the starts. Of a sweep, that is its leases."""
         return [tenant.job for tenant in self.scheduler.machinery.occupancy.tenants.values()]
+
+    def started_jobs(self) -> list[Job]:
+        """As listings show them: a sweep once."""
+        sweeps = [course.job for course in self.sweeps.courses.values() if course.job.run]
+        return [job for job in self.started() if not job.lease] + sweeps
 
     def orders_for(self, job: Job) -> list[Order]:
         return orders_for(job)
@@ -268,6 +275,9 @@ class Controller:
             yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries if not entry[3].lease])
         for cause, job in self._gates.parked():
             yield cause, job.spec.request.queue, job.count
+        for course in list(self.sweeps.courses.values()):
+            if course.job.state is State.PEND and not self._gates.reasons(course.job, 0):
+                yield self.sweeps.reasons(course.job)[0].code, course.job.spec.request.queue, 1
 
     def counts(self, job_id: int) -> Mapping[State, int]:
         return self._records.counts(job_id)

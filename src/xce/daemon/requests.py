@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from xce.daemon import explaining, sweeps, views
+from xce.daemon import access, explaining, sweeps, views
 from xce.daemon.connection import Caller
 from xce.daemon.exports import export
 from xce.daemon.service import Service
-from xce.model.errors import NotPermitted, WrongState, XceError, refusal_of
+from xce.model.errors import WrongState, XceError, refusal_of
 from xce.model.job import STARTED, WAITING, State
 from xce.model.selection import JobRef, Selection
 
@@ -82,8 +82,6 @@ async def environment(request: Request) -> object:
 
 
 async def reload(request: Request) -> None:
-    if request.user not in request.service.engine.controller.config.admins:
-        raise NotPermitted()
     await request.service.reconfigure()
     await request.settle()
 
@@ -102,7 +100,7 @@ async def down(request: Request) -> object:
     return {
         "pid": os.getpid(),
         "launcher_pid": request.service.describe()["launcher_pid"],
-        "still_running": len(engine.controller.started()),
+        "still_running": len(engine.controller.started_jobs()),
     }
 
 
@@ -155,6 +153,7 @@ async def answer(service: Service, caller: Caller, payload: bytes) -> bytes:
     if handler is None:
         raise XceError(f"The daemon has no request {message.name[:40]!a}. If XCE was upgraded, restart it")
     try:
+        access.check(message.name, caller.user, service.engine.controller.config)
         result = await handler(Request(service, caller, message.arguments))
         result = {"result": result} if message.typed else result
     except XceError as error:

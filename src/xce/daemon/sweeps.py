@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,12 +15,12 @@ from xce.control import Controller
 from xce.control.sweeps.selection import Pick
 from xce.journal import JournalError
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
-from xce.model.items import MAX_CHUNK_BYTES, check_size, select_items
+from xce.model.items import MAX_CHUNK_BYTES, select_items
 from xce.model.job import FINISHED, WAITING, Job
 from xce.model.reasons import Code
 from xce.model.selection import JobRef
-from xce.model.spec import JobSpec, Program, Request, digest
-from xce.model.sweep import MAX_PROGRAMS, MAX_RETRIES, Failure, Offer, Sweep, chunk_key, failures_key, output_key
+from xce.model.spec import digest
+from xce.model.sweep import Failure, Offer, chunk_key, failures_key, output_key, released_key
 from xce.model.sweep_talk import News, Progress, Submission
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ _NEWS_BYTES = 2**20  # a reply stops at the batch that passes this
 _NEWS_BATCHES = 2000
 _LONGEST_WAIT = 5
 _PICKS_SHOWN = 20
-_MAX_WORDS_BYTES = 100_000
 _MAX_NUMBER = 2**62
 _SLICE = 0.01  # seconds of work between two turns of the event loop
 
@@ -51,37 +49,14 @@ def _store(request: "requests.Request", chunks: list[bytes]) -> None:
 async def submit(request: "requests.Request") -> int:
     given, controller = request.argument("sweep", Submission), request.service.engine.current()
     chunks = {chunk_key(request.user, digest(chunk)): chunk for chunk in given.chunks}
-    _check(given)
+    spec = given.spec(request.user, request.caller.host)
     for piece in given.pieces:
         if piece.chunk and (key := chunk_key(request.user, piece.chunk)) not in chunks:
             try:
                 controller.content(key)
             except JournalError:
                 raise XceError("Part of the list of items has not arrived") from None
-    wanted = Request(
-        request.user,
-        given.queue,
-        given.project,
-        requirements=given.requirements,
-        gpu=given.gpu,
-        hosts=given.hosts,
-        run_limit=given.timeout,
-        mem_limit=given.mem_limit,
-    )
-    shown = shlex.join(["|".join(given.programs)] * bool(given.programs) + [os.fsdecode(word) for word in given.words])
-    environment = digest(given.environment)
-    program = Program(os.fsencode(shown), given.directory, environment, None, given.words, given.umask & 0o777)
-    spec = JobSpec(
-        wanted,
-        program,
-        given.name,
-        array_limit=given.at_once,
-        from_host=request.caller.host,
-        dependency=given.dependency,
-        rerunnable=True,
-        sweep=Sweep(given.pieces, tuple(dict.fromkeys(given.programs)), given.retries),
-    )
-    job = controller.submit(spec, {**chunks, environment: given.environment}, _key(request))
+    job = controller.submit(spec, {**chunks, digest(given.environment): given.environment}, _key(request))
     await request.settle()
     return job.id
 
@@ -89,22 +64,6 @@ async def submit(request: "requests.Request") -> int:
 def _key(request: "requests.Request") -> str | None:
     key = request.argument("key", str, "")
     return f"{request.user}:{key[:64]}" if key else None
-
-
-def _check(given: Submission) -> None:
-    check_size(given.pieces)
-    numbers = [n for piece in given.pieces for n in (piece.count - 1, piece.step - 1, piece.start)]
-    numbers += [n - 1 for n in (given.timeout, given.mem_limit, given.at_once) if n is not None]
-    if not all(0 <= n < _MAX_NUMBER for n in numbers) or not all(0 <= piece.width < 20 for piece in given.pieces):
-        raise XceError("A count or a limit is out of range")
-    if not 0 <= given.retries <= MAX_RETRIES or len(given.programs) > MAX_PROGRAMS:
-        raise XceError(f"A sweep may have up to {MAX_RETRIES} retries and {MAX_PROGRAMS} programs")
-    if not given.programs and not (given.words and given.words[0]):
-        raise XceError("A sweep needs a command, or a program that hosts advertise")
-    if sum(map(len, given.words)) > _MAX_WORDS_BYTES or any(b"\0" in word for word in given.words):
-        raise XceError(f"A sweep's command may have {_MAX_WORDS_BYTES:,} bytes, and no NUL")
-    if not os.path.isabs(given.directory):
-        raise XceError("A sweep's directory must be absolute")
 
 
 def _sweep(request: "requests.Request") -> Job:
@@ -139,6 +98,7 @@ async def follow(request: "requests.Request") -> News:
         try:
             output = engine.controller.content(output_key(job.id, news.cursor)) if with_output else b""
         except JournalError:
+            engine.controller.content(released_key(job.id))  # if that is not there, the journal is at fault
             news.was_released = True
         news.output += [output] * bool(output)
         news.cursor, size = news.cursor + 1, size + len(failures) + len(output)
@@ -194,7 +154,9 @@ async def release(request: "requests.Request") -> None:
     """The output of a finished sweep has been delivered. Its failures are kept."""
     job = _sweep(request)
     if job.tally and job.state in FINISHED and request.user == job.spec.request.user:
-        request.service.engine.controller.desk.forget(output_key(job.id, n) for n in range(job.tally.batches))
+        desk = request.service.engine.controller.desk
+        desk.store({released_key(job.id): b""})
+        desk.forget(output_key(job.id, n) for n in range(job.tally.batches))
         await request.settle()
 
 

@@ -37,10 +37,14 @@ def holders(machinery: Machinery, demand: Demand, reasons: list[Reason]) -> Iter
     for lack in _lacks(machinery.books, demand, reasons):
         if lack.entries:
             lacks.setdefault(lack.account, []).append(lack)
+    sweeps: set[int] = set()
     for end, _, tenant in machinery.occupancy.by_end if lacks else ():
-        for account, entry, amount in tenant.charges:
+        for account, entry, amount in () if tenant.job.id in sweeps else tenant.charges:
             if amount and account in lacks and any(entry in lack.entries for lack in lacks[account]):
                 holds = _describe(tenant, lacks, machinery.table.names)
+                if tenant.job.lease:
+                    sweeps.add(tenant.job.id)
+                    holds = f"a sweep's leases, such as {holds}"
                 yield Holder(tenant.job.label, tenant.job.spec.request.user, holds, end if end < FAR else None)
                 break
 

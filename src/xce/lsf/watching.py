@@ -55,6 +55,8 @@ def _bpeek(asked: Asked) -> Steps:
         raise NoSuchJob(f"Job <{chooser.missing[0]}> is not found") if chooser.missing else NoSuchJob()
     if not asked.may_see(job):
         raise NotPermitted(f"Job <{job.label}>: User permission denied")
+    if job.tally:
+        raise WrongState(f"Job <{job.label}> is a sweep: 'xce map --attach {job.id}' prints its output")
     if job.run is None:
         raise WrongState(f"Job <{job.label}>: " + ("Job ended before it started" if job.outcome else "Not yet started"))
     last = values.whole(asked.values["-c"], 2**53) if asked.has("-c") else 0

@@ -73,6 +73,9 @@ class Tally(_Stored, frozen=True):
     batches: int = 0  # stored so far
     output_size: int = 0
     began: float | None = None
+    slot_seconds: float = 0  # that its ended leases have held
+    gpu_seconds: float = 0
+    mem_seconds: float = 0  # times bytes
 
 
 class Lease(_Stored, frozen=True):
@@ -114,6 +117,10 @@ def chunk_key(user: str, chunk: bytes) -> bytes:
 
 def failures_key(job_id: int, batch: int) -> bytes:
     return b"failures %020d %d" % (job_id, batch)
+
+
+def released_key(job_id: int) -> bytes:
+    return b"released %020d" % job_id
 
 
 def output_key(job_id: int, batch: int) -> bytes:

@@ -1,9 +1,20 @@
 """What a client and the daemon say to each other about a sweep."""
 
+import os
+import re
+import shlex
+
 from msgspec import Struct
 
+from xce.model.errors import XceError
+from xce.model.items import check_size
 from xce.model.job import State
-from xce.model.sweep import Failure, Piece
+from xce.model.spec import JobSpec, Program, Request, digest
+from xce.model.sweep import MAX_PROGRAMS, MAX_RETRIES, Failure, Piece, Sweep
+
+MAX_COMMAND_BYTES = 100_000
+_MAX_NUMBER = 2**62
+_PLAIN = re.compile(r"[\w@%+=:,./{}-]+")
 
 
 class Submission(Struct, frozen=True, omit_defaults=True):
@@ -14,7 +25,6 @@ class Submission(Struct, frozen=True, omit_defaults=True):
     programs: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()  # its members; empty: all
     requirements: tuple[str, ...] = ()
-    gpu: str | None = None
     queue: str = ""
     project: str = ""
     name: str = ""
@@ -25,6 +35,48 @@ class Submission(Struct, frozen=True, omit_defaults=True):
     at_once: int | None = None
     pieces: tuple[Piece, ...] = ()
     chunks: tuple[bytes, ...] = ()  # those that were not sent ahead
+
+    def spec(self, user: str, host: str) -> JobSpec:
+        self._check()
+        request = Request(
+            user,
+            self.queue,
+            self.project,
+            requirements=self.requirements,
+            hosts=self.hosts,
+            run_limit=self.timeout,
+            mem_limit=self.mem_limit,
+        )
+        words = ["|".join(self.programs)] * bool(self.programs) + [os.fsdecode(word) for word in self.words]
+        shown = " ".join(word if _PLAIN.fullmatch(word) else shlex.quote(word) for word in words)
+        program = Program(
+            os.fsencode(shown), self.directory, digest(self.environment), None, self.words, self.umask & 0o777
+        )
+        return JobSpec(
+            request,
+            program,
+            self.name,
+            array_limit=self.at_once,
+            from_host=host,
+            dependency=self.dependency,
+            rerunnable=True,
+            sweep=Sweep(self.pieces, tuple(dict.fromkeys(self.programs)), self.retries),
+        )
+
+    def _check(self) -> None:
+        check_size(self.pieces)
+        numbers = [n for piece in self.pieces for n in (piece.count - 1, piece.step - 1, piece.start)]
+        numbers += [n - 1 for n in (self.timeout, self.mem_limit, self.at_once) if n is not None]
+        if not all(0 <= n < _MAX_NUMBER for n in numbers) or not all(0 <= piece.width < 20 for piece in self.pieces):
+            raise XceError("A count or a limit is out of range")
+        if not 0 <= self.retries <= MAX_RETRIES or len(self.programs) > MAX_PROGRAMS:
+            raise XceError(f"A sweep may have 0 to {MAX_RETRIES} retries, and up to {MAX_PROGRAMS} programs")
+        if not (all(self.programs) if self.programs else self.words and self.words[0]):
+            raise XceError("A sweep needs a command, or a program that hosts advertise")
+        if sum(map(len, self.words)) > MAX_COMMAND_BYTES or any(b"\0" in word for word in self.words):
+            raise XceError(f"A sweep's command may have {MAX_COMMAND_BYTES:,} bytes, and no NUL")
+        if not os.path.isabs(self.directory):
+            raise XceError("A sweep's directory must be absolute")
 
 
 class Progress(Struct):

@@ -84,7 +84,7 @@ class LiveCopy:
     def _arrivals(self, workload: Workload) -> Iterator[Arrival]:
         usual = _usual_length(self.jobs, USUAL_LENGTH)
         submit = 0.0
-        for job_id, group in groupby(self.jobs, lambda job: job.id):
+        for job_id, group in groupby((job for job in self.jobs if not job.lease), lambda job: job.id):
             records = list(group)
             kept = [job for job in records if job.run or job.state not in FINISHED]
             if left_out := sum(job.count for job in records) - sum(job.count for job in kept):
@@ -93,6 +93,9 @@ class LiveCopy:
                 continue
             last, request = kept[-1], kept[-1].spec.request
             length = sleep_length(last) or request.run_estimate or _usual_length(kept, request.run_limit or usual)
+            if last.tally:
+                last, length = _as_array(last, length)
+                kept = [last]
             submit = max(submit, last.submitted)  # ids must rise, even if the clock was once set back
             releases = [event.time for event in last.events if event.what is Happening.RELEASED]
             spec = replace(
@@ -129,6 +132,17 @@ class LiveCopy:
         if job.outcome is None:
             return Element(max(ran, guess), 0, peak)
         return Element(ran, 0 if job.state is State.DONE else job.outcome.exit_code or 1, peak)
+
+
+def _as_array(sweep: Job, guess: float) -> tuple[Job, float]:
+    """A sweep is replayed as elements that hold as many slots for as long. Also returns the length of each."""
+    assert sweep.tally
+    assert sweep.spec.sweep
+    tally, width = sweep.tally, sweep.run.allocation.tasks if sweep.run else 1
+    share = 1 if sweep.outcome else (tally.done + tally.failed) / max(1, sweep.spec.sweep.count)
+    indices = Indices(((1, width, 1),))
+    spec = replace(sweep.spec, sweep=None, request=replace(sweep.spec.request, run_limit=None))
+    return Job(sweep.id, spec, sweep.submitted, indices), tally.slot_seconds / width / share if share else guess
 
 
 def _usual_length(jobs: Iterable[Job], otherwise: float) -> float:

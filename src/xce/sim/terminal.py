@@ -75,12 +75,12 @@ class _News:
     def __init__(self, shell: Shell) -> None:
         self._cluster = shell.cluster
         self._cluster.on_commit = self._note
-        self._started = set(map(AttemptId.of, self._cluster.controller.started()))
+        self._started = set(map(AttemptId.of, self._cluster.controller.started_jobs()))
         self._lines: list[str] = []
 
     def _note(self, changes: Changes) -> None:
         for job in changes.jobs:
-            if job.state is State.RUN and AttemptId.of(job) not in self._started:
+            if job.state is State.RUN and not job.lease and AttemptId.of(job) not in self._started:
                 self._started.add(AttemptId.of(job))
                 what = f"starts on {text.tail(':'.join(text.exec_hosts(job)), 60)}"
             elif job.outcome:

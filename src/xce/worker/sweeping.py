@@ -15,13 +15,14 @@ from xce.model.items import Printed, items_in, pack_output
 from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended, Recall, Running, SetLimits
 from xce.model.sweep import MAX_ITEM_OUTPUT, STDERR_TAIL, Failure, Results
+from xce.worker.accounts import Account
 from xce.worker.execution import Bench, Execution
+from xce.worker.failures import CannotStart
 from xce.worker.line import Line
 from xce.worker.placeholders import Template
 from xce.worker.report import duration
 from xce.worker.shell import SHELL
-from xce.worker.streams import CannotStart
-from xce.worker.tree import FileAction
+from xce.worker.spawning import FileAction
 from xce.worker.watch import Watch, exit_code_and_signal
 
 ENOUGH_TO_REPORT = 2**20  # bytes of output and failures, after which a lease hands the rest of its items back
@@ -56,12 +57,13 @@ class LeaseWatch(Watch):
 class Capture:
     """Two pipes that serve item after item. Unlike files, they come to no harm by `> /dev/stderr`."""
 
-    def __init__(self, line: Line, watch: Watch) -> None:
+    def __init__(self, line: Line, watch: Watch, account: Account) -> None:
         self._line, self._watch = line, watch
         self._pipes = (os.pipe(), os.pipe())
         self._read = {fd: bytearray() for fd, _ in self._pipes}
         self.actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, end, n) for n, (_, end) in enumerate(self._pipes, 1)]
         for fd in self._read:
+            account.give(fd)
             os.set_blocking(fd, False)
             line.set_reader(fd, partial(self._take, fd))
 
@@ -122,7 +124,7 @@ class LeaseExecution(Execution):
             items = items_in(lease.piece, self._bench.script, lease.offset, lease.items.count)
         except XceError as error:
             raise CannotStart(str(error)) from None
-        with closing(Capture(self._bench.line, watch)) as capture:
+        with closing(Capture(self._bench.line, watch, self._account)) as capture:
             for number, item in enumerate(items, lease.items.first):
                 if not watch.next_item(lease.timeout):
                     break
@@ -140,7 +142,8 @@ class LeaseExecution(Execution):
         variables.pop(b"LSB_OUTPUTFILE", None)
 
     def _find(self, program: bytes) -> bytes | None:
-        found = shutil.which(os.fsdecode(program), path=os.fsdecode(self._variables[b"PATH"]))
+        with self._account.acting():
+            found = shutil.which(os.fsdecode(program), path=os.fsdecode(self._variables[b"PATH"]))
         return os.fsencode(found) if found else None
 
     def _run_item(self, number: int, item: bytes, path: bytes | None, words: list[bytes], capture: Capture) -> None:

@@ -54,6 +54,9 @@ class Course:
     basis: object = None  # all that the bids were made from
     pace: Pace = field(default_factory=Pace)
     unfit: dict[Runner, str] = field(default_factory=dict)
+    unfit_for: float = 0
+    laggards: frozenset[Runner] = frozenset()
+    wake_at: float = 0
     tasks: Counter[str] = field(default_factory=Counter)  # by host
     most_tasks: dict[str, int] = field(default_factory=dict)
     _firsts: list[int] = field(default_factory=list)  # the number of each piece's first item, and one past the last
@@ -66,6 +69,10 @@ class Course:
     def tally(self) -> Tally:
         assert self.job.tally
         return self.job.tally
+
+    @property
+    def left(self) -> int:
+        return sum([span.count for span in self.tally.waiting])
 
     @property
     def wants_leases(self) -> bool:
@@ -97,7 +104,7 @@ class Course:
         assert spec.sweep
         way, span = bid.ways[host], tallying.next_span(tally, host)
         runner, at = (host, way.program), bisect_right(self._firsts, span.first) - 1
-        size = FLOOR if is_busy else self.pace.size(runner, sum([each.count for each in tally.waiting]))
+        size = FLOOR if is_busy else self.pace.size(runner, self.left)
         job.tally, items = tallying.take(tally, span, min(size, self._firsts[at + 1] - span.first))
         piece = spec.sweep.pieces[at]
         lease = Lease(
@@ -121,8 +128,10 @@ class Course:
 
     def add(self, held: Held) -> None:
         assert held.job.run
+        assert held.job.lease
+        assert held.job.lease.items
         self.leases[held.job.index] = held
-        self.pace.granted(held.runner)
+        self.pace.granted(held.runner, held.job.lease.items.count, held.job.run.started)
         for host, tasks in held.job.run.allocation.tasks_by_host().items():
             self.tasks[host] += tasks
             self.most_tasks[host] = max(self.tasks[host], self.most_tasks.get(host, 0))
@@ -133,7 +142,17 @@ class Course:
         self.pace.ended(held.runner, ran, failed, seconds)
         self.tasks.subtract(held.job.run.allocation.tasks_by_host())
 
-    def add_usage(self, usage: Usage) -> None:
+    def charge(self, lease: Job, usage: Usage, now: float) -> None:
+        """Add what a lease has held and used to the sweep's own account."""
+        assert lease.run
+        tally, seconds, buckets = self.tally, lease.run_time(now), lease.run.allocation.buckets
+        mem = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])
+        self.job.tally = replace(
+            tally,
+            slot_seconds=tally.slot_seconds + seconds * sum([bucket.slots for bucket in buckets]),
+            gpu_seconds=tally.gpu_seconds + seconds * sum([len(bucket.gpus) for bucket in buckets]),
+            mem_seconds=tally.mem_seconds + seconds * mem,
+        )
         before = self.job.usage or Usage()
         self.job.usage = Usage(before.cpu_time + usage.cpu_time, peak_mem=max(before.peak_mem, usage.peak_mem))
 

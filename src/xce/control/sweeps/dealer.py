@@ -19,6 +19,7 @@ from xce.control.records import Key, Records
 from xce.control.sweeps import tallying
 from xce.control.sweeps.course import Course, Held
 from xce.control.sweeps.selection import Pick, select
+from xce.control.sweeps.sizing import Runner
 from xce.control.sweeps.survey import SchedulerJudge, candidates
 from xce.model.changes import Changes, Standing
 from xce.model.job import FINISHED, Ending, Happening, Job, Outcome, Run, State, Term, Usage
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
 
 CHECK_INTERVAL = 10
 SILENT_CHECKS = 6  # counted, not timed, so that a controller that was itself held up expires nothing
-UNFIT_FOR = 60  # seconds until a host that could not run a program is tried again
+UNFIT_FOR = 60  # seconds until hosts that could not run a program are tried again; it doubles each time
+LONGEST_UNFIT = 900
 
 
 class Dealer:
@@ -52,9 +54,9 @@ class Dealer:
         self.courses: dict[int, Course] = {}
         self.leases: dict[Key, Held] = {}  # with the revoked ones, which may outlive their sweep
         self.expires = True  # false where hosts are make-believe, and renew nothing
+        self.due: set[int] = set()  # sweeps whose bids may be out of date, or that may have no lease
         self._stirred = gates.stirred
         self._shown: set[int] = set()  # sweeps whose hosts have changed since the last drain
-        self._empty_handed: set[int] = set()  # those with no lease, which the next session may give one
         self._dropped: list[Key] = []
         self._batches: dict[bytes, bytes] = {}
         self._compiler = scheduler.machinery.compiler  # the scheduler replaces it whenever a host is barred or added
@@ -110,35 +112,52 @@ class Dealer:
 
     def _review(self, course: Course) -> None:
         job = course.job
-        may_run = job.state is State.RUN or self._gates.has_passed(job)
+        may_run = self._may_run(job)
         if not course.leases and (job.ending or (not course.tally.waiting and (may_run or job.run))):
             self._finish(course)
         is_over = job.state in FINISHED
-        basis = (self._hosts_version, job.spec, job.rank, frozenset(course.unfit))
-        if may_run and not is_over and course.basis != basis:
-            self._queue_bids(course, False)
-            course.basis = basis
-            course.make_bids(self.picks(job), self._scheduler.machinery.table.names)
-            self._recall_from_busy_hosts(course)
         self._queue_bids(course, may_run and not is_over and course.wants_leases)
         if is_over:
             del self.courses[job.id]
-        elif job.state is State.RUN and not course.leases and course.bids:
-            self._empty_handed.add(job.id)
-        else:
-            self._wait_if_empty_handed(course)
+        elif may_run and (job.run or course.basis != self._basis(job)):
+            self.due.add(job.id)
+
+    def _basis(self, job: Job) -> object:
+        return (self._hosts_version, job.spec, job.rank)
+
+    def before_session(self) -> None:
+        """Bids are made anew only now, so that news of a thousand hosts costs one selection."""
+        self.review()
+        for job_id in sorted(self.due & self.courses.keys()):
+            self._refresh(self.courses[job_id])
+
+    def _refresh(self, course: Course) -> None:
+        job, now = course.job, self._timers.now
+        laggards, until = course.pace.laggards(course.left, now)
+        if laggards != course.laggards:
+            course.laggards, course.basis = laggards, None
+        if laggards and not now < course.wake_at <= until:
+            course.wake_at = until
+            self._timers.at(until, partial(self.due.add, job.id))
+        if course.basis != self._basis(job) and self._may_run(job):
+            self._queue_bids(course, False)
+            course.basis = self._basis(job)
+            course.make_bids(self.picks(job), self._scheduler.machinery.table.names)
+            self._recall_from_busy_hosts(course)
+            self._queue_bids(course, course.wants_leases)
+
+    def _may_run(self, job: Job) -> bool:
+        return job.state is State.RUN or self._gates.has_passed(job)
 
     def after_session(self) -> None:
-        for job_id in sorted(self._empty_handed & self.courses.keys()):
-            self._wait_if_empty_handed(self.courses[job_id])
-        self._empty_handed.clear()
-
-    def _wait_if_empty_handed(self, course: Course) -> None:
-        """A sweep that gets no lease is pending again, and so has reasons."""
-        if course.job.state is State.RUN and not course.leases and not course.job.ending:
-            course.job.run = None
-            self._lifecycle.set_state(course.job, State.PEND)
-            self._gates.admit(course.job)
+        """A sweep that is left with no lease is pending again, and so has reasons."""
+        self.review()  # what the session itself has done calls for no other
+        for course in map(self.courses.__getitem__, sorted(self.due & self.courses.keys())):
+            if course.job.state is State.RUN and not course.leases and not course.job.ending:
+                course.job.run = None
+                self._lifecycle.set_state(course.job, State.PEND)
+                self._gates.admit(course.job)
+        self.due.clear()
 
     def _queue_bids(self, course: Course, wanted: bool) -> None:
         for bid in course.bids.values():
@@ -253,11 +272,10 @@ class Dealer:
         else:
             course.remove(held)
             tally, failures = tallying.lose(course.tally, span, host, outcome.detail)
-        if results and results.unfit and held.runner not in course.unfit:
-            course.unfit[held.runner] = results.unfit
-            self._timers.at(self._timers.now + UNFIT_FOR, partial(self._try_again, course, held.runner))
+        if results and results.unfit:
+            self._note_unfit(course, held.runner, results.unfit)
         course.job.tally = self._store(lease.id, tally, failures, results.output if results else b"")
-        course.add_usage(usage or Usage())
+        course.charge(lease, usage or Usage(), self._timers.now)
         self._changed(course.job)
         if course.tally.output_size > MAX_KEPT_OUTPUT:
             why = f"Its items have printed more than {MAX_KEPT_OUTPUT // 2**30} GiB. Have them write to files."
@@ -275,8 +293,15 @@ class Dealer:
         self._stirred.add(job.id)
         self._shown.add(job.id)
 
-    def _try_again(self, course: Course, runner: tuple[str, str]) -> None:
-        del course.unfit[runner]
+    def _note_unfit(self, course: Course, runner: Runner, why: str) -> None:
+        if not course.unfit:
+            course.unfit_for = min(max(2 * course.unfit_for, UNFIT_FOR), LONGEST_UNFIT)
+            self._timers.at(self._timers.now + course.unfit_for, partial(self._try_again, course))
+        if runner not in course.unfit:
+            course.unfit[runner], course.basis = why, None
+
+    def _try_again(self, course: Course) -> None:
+        course.unfit, course.basis = {}, None
         self._stirred.add(course.job.id)
 
     def _await_check(self) -> None:
@@ -300,6 +325,7 @@ class Dealer:
         assert lease.lease.items
         course.remove(held)
         course.job.tally = tallying.put_back(course.tally, [lease.lease.items])
+        course.charge(lease, lease.usage or Usage(), self._timers.now)
         lease.lease = replace(lease.lease, items=None)
         self._records.touch(lease)
         self._changed(course.job)
@@ -308,12 +334,15 @@ class Dealer:
     # Questions
 
     def picks(self, job: Job) -> list[Pick]:
-        unfit = self.courses[job.id].unfit if job.id in self.courses else {}
+        course = self.courses[job.id]
+        unfit = dict.fromkeys(course.laggards, "so slow that one of the last items would hold up the finish")
+        unfit |= course.unfit
         hosts = candidates(job.spec, self._scheduler, self._standing, unfit)
         return select(hosts, SchedulerJudge(self._scheduler, job.spec.request))
 
     def reasons(self, job: Job) -> list[Reason]:
         """Why a sweep that has passed the gates gets no lease."""
+        self._refresh(self.courses[job.id])
         bids, picks = self.courses[job.id].bids.values(), self.picks(job)
         reasons = [reason for bid in bids for reason in self._scheduler.reasons(bid.job)]
         reasons = [reason for reason in dict.fromkeys(reasons) if reason.code is not Code.HOST_NOT_ASKED]

@@ -20,6 +20,7 @@ class _Record:
     succeeded: int = 0
     leases: int = 0
     widest: int = 0  # the most leases at once
+    due: float = 0.0  # by when its latest lease should long have ended
 
     @property
     def speed(self) -> float:
@@ -33,6 +34,7 @@ class Pace:
         self._records: dict[Runner, _Record] = {}
         self._total = 0.0  # items a second on all measured slots
         self._unmeasured = 0  # slots
+        self._longest = 0.0  # seconds for an item, on the slowest host
 
     def size(self, runner: Runner, left: int) -> int:
         """What the host can do in half the time that the whole sweep still needs, or in LEASE_SECONDS if less."""
@@ -48,8 +50,25 @@ class Pace:
         record = self._records.get(runner)
         return min(LONGEST_LEASE, 2 * count / record.speed + 1) if record and record.speed else LONGEST_LEASE
 
-    def granted(self, runner: Runner) -> None:
+    def laggards(self, left: int, now: float) -> tuple[frozenset[Runner], float]:
+        """The hosts that need longer for one item than the others for all that are left, and until when that holds.
+
+        It rests on a fast host that is at work. If that is held up, the slow ones are better than none.
+        """
+        if not left or left >= self._longest * self._total:
+            return frozenset(), now
+        measured = {runner: record for runner, record in self._records.items() if record.speed}
+        at_work = [record for record in measured.values() if record.widest and record.due > now]
+        if not at_work:
+            return frozenset(), now
+        fastest = max(at_work, key=lambda record: record.speed)
+        rest = left / sum([record.speed * record.widest for record in at_work]) + 2 / fastest.speed
+        return frozenset(runner for runner, each in measured.items() if 1 / each.speed > max(rest, 1)), fastest.due
+
+    def granted(self, runner: Runner, count: int, now: float) -> None:
         record = self._records.setdefault(runner, _Record())
+        if record.speed:
+            record.due = max(record.due, now + 2 * count / record.speed + 1)
         self._count(record, -1)
         record.leases += 1
         record.widest = max(record.widest, record.leases)
@@ -63,6 +82,7 @@ class Pace:
             record.items = _MEMORY * record.items + ran
             record.seconds = _MEMORY * record.seconds + max(seconds, 1e-6)
             record.succeeded += ran - failed
+            self._longest = max(self._longest, 1 / record.speed)
         self._count(record, 1)
 
     def keep_only(self, is_usable: Callable[[Runner], bool]) -> None:

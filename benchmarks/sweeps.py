@@ -1,0 +1,133 @@
+"""Sweeps: small items beside xargs and GNU parallel, the start of a huge one, and simulated finishes."""
+
+import argparse
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from xce.model.configfile import read_config
+from xce.model.items import parse_ranges
+from xce.model.job import FINISHED
+from xce.model.sweep_talk import Submission
+from xce.sim.virtual import VirtualCluster
+
+SLOTS = 16
+XCE = Path(sys.executable).parent / "xce"
+
+
+def run(*words, **options):
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def seconds(*words, **options):
+    began = time.perf_counter()
+    run(*words, **options)
+    return time.perf_counter() - began
+
+
+def throughput(items, rounds):
+    """The commands take turns, so that other load on the machine hits all alike."""
+    commands = {"xce map": (XCE, "map", "--", "true"), "xargs": ("xargs", f"-P{SLOTS}", "-n1", "true")}
+    if shutil.which("parallel") and "GNU" in run("parallel", "--version"):
+        commands["GNU parallel"] = ("parallel", f"-j{SLOTS}", "true")
+    else:
+        print("GNU parallel is not installed, so it is left out")
+    lines = "".join(f"{number}\n" for number in range(items))
+    turns = [[seconds(*words, input=lines) for words in commands.values()] for _ in range(rounds)]
+    rates = {
+        name: items / statistics.median(times) for name, times in zip(commands, zip(*turns, strict=True), strict=True)
+    }
+    ours = rates.pop("xce map")
+    print(f"{items:,} items of `true`: {ours:,.0f}/s")
+    for name, rate in rates.items():
+        print(f"  {name}: {rate:,.0f}/s, ratio {ours / rate:.2f} (target {'>= 0.8' if name == 'xargs' else '> 1'})")
+
+
+def start_delay(*source):
+    """From before the command's process exists to the time that the first item reads."""
+    mark, began = Path("started"), time.time()
+    script = "[ {#} != 1 ] || date +%s.%N > started; exec sleep 60"
+    job = run(XCE, "map", "--detach", *source, "--", "sh", "-c", script).strip()
+    while not (mark.exists() and mark.read_text()):
+        time.sleep(0.01)
+    delay = float(mark.read_text()) - began
+    mark.unlink()
+    run(XCE.with_name("bkill"), job)
+    run(XCE.with_name("bwait"), "-w", f"ended({job})")
+    return delay
+
+
+def starts(rounds):
+    with open("list", "w") as file:
+        subprocess.run(["seq", "10000000"], stdout=file, check=True)
+    for name, source in (("a range (target < 1 s)", ("--items", "1-10000000")), ("a 79 MB file", ("-a", "list"))):
+        delay = statistics.median(start_delay(*source) for _ in range(rounds))
+        print(f"First of 10,000,000 items, from {name}: {delay:.2f} s")
+
+
+def simulated(hosts, items, seed):
+    """Speeds from 1 to 10, items of 1 to 3 s at speed 1, and the fastest host lost halfway.
+
+    The ideal keeps every slot busy to the last moment, and loses no work with the host.
+    """
+    dice, slots = random.Random(seed), 4
+    config = read_config(f'[hosts."h[1-{hosts}]"]\nslots = {slots}'.encode(), "xce.toml")
+    speeds = {name: 10 ** (place / (hosts - 1)) for place, name in enumerate(config.hosts)}
+    work = [dice.uniform(1, 3) for _ in range(items)]
+
+    def length(job):
+        span = job.lease.items
+        return sum(work[span.first - 1 : span.end - 1]) / speeds[job.run.allocation.buckets[0].host]
+
+    cluster = VirtualCluster(config, length, now=0)
+    sweep = Submission((b"work",), b"/", b"", pieces=parse_ranges(f"1-{items}").pieces())
+    job = cluster.controller.submit(sweep.spec("user", ""), {})
+    lost, whole = f"h{hosts}", slots * sum(speeds.values())
+    halfway = sum(work) / whole / 2
+    began = time.process_time()
+    cluster.advance(halfway)
+    cluster.controller.set_unavailable(lost, "lost")
+    cluster.lose_jobs_on(lost)
+    cluster.session()
+    while job.state not in FINISHED:
+        cluster.step()
+    assert job.tally.done == items
+    ideal = halfway + sum(work) / 2 / (whole - slots * speeds[lost])
+    print(
+        f"Simulated, {hosts:,} hosts, {items:,} items: {cluster.now:,.1f} s, ideal {ideal:,.1f} s, "
+        f"ratio {cluster.now / ideal:.3f} (target <= 1.1); {job.tally.leases:,} leases, "
+        f"{(time.process_time() - began) / job.tally.leases * 1e6:,.0f} microseconds of CPU each"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--items", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each command; 0 only simulates")
+    parser.add_argument("--folder", default="/var/tmp", help="where the journal goes: on a disk, not in memory")
+    arguments = parser.parse_args()
+    for hosts, items in ((3, 10_000), (20, 100_000), (200, 200_000)):
+        simulated(hosts, items, seed=1)
+    if not arguments.rounds:
+        return
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        os.chdir(folder)
+        os.environ |= {"XCE_HOME": f"{folder}/cluster", "PARALLEL_HOME": folder}
+        os.environ.pop("XCE_SERVER", None)
+        run(XCE, "up", "--slots", str(SLOTS))
+        try:
+            print(f"{len(os.sched_getaffinity(0))} cores, {SLOTS} slots; medians of {arguments.rounds}")
+            starts(arguments.rounds)
+            throughput(arguments.items, arguments.rounds)
+        finally:
+            run(XCE, "down", "--kill")
+
+
+if __name__ == "__main__":
+    main()
