@@ -79,6 +79,11 @@ def environment(**more):
     return {**inherited, "PATH": f"{testing._commands_folder()}:{os.environ['PATH']}", **more}
 
 
+def with_root_jobs(config):
+    heading = "[cluster]\n"
+    return (config if heading in config else heading + config).replace(heading, f"{heading}root_jobs = true\n")
+
+
 @dataclass
 class Machine:
     name: str
@@ -156,7 +161,7 @@ class Host:
 class Cluster:
     """`founders` are its servers and controllers; they take jobs if `jobs`. `init` has more words for that command."""
 
-    def __init__(self, folder, founders=None, *, jobs=True, config=None, timing=QUICK, init=()):
+    def __init__(self, folder, founders=None, *, jobs=True, config=None, timing=QUICK, init=(), root_jobs=True):
         require_nats()
         self.folder, self.timing, self.hosts = Path(folder), timing, {}
         self.authority = self.folder / "authority"
@@ -166,6 +171,8 @@ class Cluster:
         for machine in founders:
             words += ["--server", f"{machine.name}={machine.address}:{free_port()}"] if machine.server else []
             words += ["--controller", machine.name] if machine.controller else []
+        if root_jobs:  # the tests are often run by root
+            config = with_root_jobs(config or "")
         if config:
             (self.folder / "xce.toml").write_text(config)
             words += ["--config", "xce.toml"]

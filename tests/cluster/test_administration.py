@@ -156,7 +156,7 @@ def test_a_new_cluster_starts_from_anothers_backup(tmp_path):
 
 def test_a_private_cluster_moves_in_whole(tmp_path, xce_cluster):
     private = {"env": {"XCE_HOME": str(xce_cluster.home)}, "cwd": tmp_path}
-    (xce_cluster.home / "xce.toml").write_text("[queues.night]\n")
+    (xce_cluster.home / "xce.toml").write_text("[cluster]\nroot_jobs = true\n[queues.night]\n")
     run("xce", "config", "reload", **private)
     done = job_id(run("bsub", "-K", "-q", "night", "true", **private))
     held = job_id(run("bsub", "-H", "-q", "night", "-o", "out", "echo moved", **private))
@@ -164,7 +164,7 @@ def test_a_private_cluster_moves_in_whole(tmp_path, xce_cluster):
     assert "xce down" in attempt(*words, **private).stderr
     run("xce", "down", **private)
 
-    with Cluster(tmp_path / "site", init=["--from", xce_cluster.home]) as cluster:
+    with Cluster(tmp_path / "site", init=["--from", xce_cluster.home], root_jobs=False) as cluster:
         head = cluster.start()["head"]
         assert sorted(jobs(head)) == [done, held, "DONE", "PSUSP"]
         head.run("bresume", held)

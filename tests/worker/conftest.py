@@ -13,6 +13,7 @@ from xce.model.indices import Indices
 from xce.model.job import Allocation, Bucket, Job, Run, State
 from xce.model.orders import AttemptId, Ended
 from xce.model.spec import JobSpec, Program, Request
+from xce.worker.accounts import own_account
 from xce.worker.cgroups import own_groups
 from xce.worker.link import Settings, Worker
 from xce.worker.spool import output_path
@@ -59,14 +60,13 @@ class Rig:
         self.worker._disconnect()
 
     def job(self, command, *, buckets=ONE_SLOT, index=None, array=None, name="", attempt=1, **options):
+        user = options.pop("user", own_account().name)
         limits = {key: options.pop(key) for key in ("run_limit", "mem_limit") if key in options}
         options = {
             key: os.fsencode(v) if isinstance(v, str) and key != "interactive" else v for key, v in options.items()
         }
         program = Program(os.fsencode(command), bytes(self.work), **options)
-        spec = JobSpec(
-            Request("ann", "normal", **limits), program, name, array and Indices.parse(array), from_host="h0"
-        )
+        spec = JobSpec(Request(user, "normal", **limits), program, name, array and Indices.parse(array), from_host="h0")
         run = Run(time.time(), Allocation(buckets))
         return Job(
             next(self._ids), spec, time.time(), index and Indices.one(index), State.RUN, attempt=attempt, run=run

@@ -89,7 +89,7 @@ def test_topology_numbers_cores_across_sockets(tmp_path):
 
 def test_load_indices():
     host, load = probe_host(), LoadSampler().sample()
-    assert load.keys() == {*RISING, "it", "mem", "swp", "tmp"}
+    assert load.keys() == {*RISING, "it", "mem", "swp", "tmp", "on_battery"}
     assert 0 <= load["ut"] <= 1
     assert 2**20 < load["mem"] <= host.mem
     assert 0 < load["tmp"] <= host.tmp

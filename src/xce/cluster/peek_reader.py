@@ -1,7 +1,5 @@
 """`python -m xce.cluster.peek_reader FOLDER`: copies one job's output to the socket that is its standard input."""
 
-import os
-import pwd
 import socket
 import sys
 from contextlib import suppress
@@ -12,6 +10,8 @@ from msgspec import msgpack
 
 from xce.client import streams, wire
 from xce.model.job import Job
+from xce.worker.accounts import account_of
+from xce.worker.failures import CannotStart
 from xce.worker.spool import output_path
 
 
@@ -22,21 +22,12 @@ class _Inherited(wire.Channel):
         self.socket.setblocking(True)
 
 
-def _become(user: str) -> None:
-    account = pwd.getpwnam(user)
-    os.initgroups(user, account.pw_gid)
-    os.setgid(account.pw_gid)
-    os.setuid(account.pw_uid)
-
-
 def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
     job, stream, last = msgpack.decode(channel.receive()[1], type=tuple[Job, Literal["stdout", "stderr"], int])
-    user = job.spec.request.user
-    if os.geteuid() == 0:
-        try:
-            _become(user)
-        except KeyError:
-            return wire.REFUSAL, f"The job's host has no user {user}".encode()
+    try:
+        account_of(job.spec.request.user, allow_root=True).become()
+    except CannotStart as failure:
+        return wire.REFUSAL, str(failure).encode()
     path = output_path(folder, job, stream)
     if path is None:
         return wire.REFUSAL, f"The job's {stream} does not go to a file of its own".encode()

@@ -9,15 +9,13 @@ from xce.cluster.node import Role
 from xce.cluster.roster import Member
 from xce.daemon.requests import Handler, Request
 from xce.model.configfile import nearest
-from xce.model.errors import NotPermitted, XceError
+from xce.model.errors import XceError
 
 if TYPE_CHECKING:
     from xce.cluster.leader import Leader
 
 
-def _leader(request: Request, *, for_admins: bool = False) -> "Leader":
-    if for_admins and request.user not in request.service.engine.controller.config.admins:
-        raise NotPermitted("Only the cluster's administrators may change its hosts")
+def _leader(request: Request) -> "Leader":
     return cast("Leader", request.service)
 
 
@@ -30,11 +28,10 @@ async def roster(request: Request) -> object:
 
 def _describe(leader: "Leader", member: Member) -> dict[str, object]:
     contact = leader.contacts.of(member)
-    session = contact.session
     problem = leader.fleet.trouble(member.name) if member.runs_jobs else None
     if member.revoked:
         status = "revoked"
-    elif session and not (problem or contact.is_silent or session.is_leaving):
+    elif contact.is_in_touch and not problem:
         status = "ok"
     elif contact.refusal:
         status = "refused"
@@ -54,7 +51,7 @@ def _describe(leader: "Leader", member: Member) -> dict[str, object]:
 
 
 async def add_host(request: Request) -> None:
-    leader, name = _leader(request, for_admins=True), request.argument("host", str)
+    leader, name = _leader(request), request.argument("host", str)
     if name in leader.engine.controller.config.host_groups:
         raise XceError(f"{name} is the name of a host group")
     if name not in leader.roster.by_name and name in leader.fleet.jobs_by_host():
@@ -65,7 +62,7 @@ async def add_host(request: Request) -> None:
 
 
 async def revoke_host(request: Request) -> None:
-    leader, name = _leader(request, for_admins=True), request.argument("host", str)
+    leader, name = _leader(request), request.argument("host", str)
     member = leader.roster.by_name.get(name)
     if member is None:
         raise XceError(f"The cluster has no host {name[:100]!a}{nearest(name, leader.roster.by_name)}")

@@ -25,6 +25,10 @@ class Admission:
         self._admitted: dict[Request, Request] = {}
 
     def admit(self, spec: JobSpec, now: float) -> JobSpec:
+        if spec.request.user == "root" and not self._config.root_jobs:
+            raise NotPermitted(
+                "Root's jobs are refused. Submit as another user, or set root_jobs = true under [cluster] in xce.toml"
+            )
         request = self.request(spec)
         self.check_open(request.queue)
         if spec.deadline is not None:

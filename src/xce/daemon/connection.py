@@ -6,7 +6,6 @@ import resource
 import select
 import socket
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple, cast
 
 from xce.client import wire
@@ -138,8 +137,8 @@ class Connection(asyncio.Protocol):
             on_hang_up()
 
 
-@cache
 def user_name(uid: int) -> str:
+    """Never remembered: a removed account's number may be given to somebody else."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:  # common in containers

@@ -28,7 +28,7 @@ async def export(request: "Request") -> list[str]:
     snapshot = controller.snapshot()
     unfinished = list(snapshot.jobs)
     circumstances = Circumstances(
-        controller.config,
+        controller.config if user in controller.config.admins else replace(controller.config, notify_command=None),
         service.machine,
         service.options.slots,
         controller.now,

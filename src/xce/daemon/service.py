@@ -59,4 +59,4 @@ class Service(ABC):
 
 def worker_settings(config: Config, environment: Mapping[str, str]) -> Settings:
     encoded = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
-    return Settings(config.name, config.kill_grace, config.job_report, encoded)
+    return Settings(config.name, config.kill_grace, config.job_report, encoded, root_jobs=config.root_jobs)

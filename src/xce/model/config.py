@@ -136,6 +136,7 @@ class Config(Struct, frozen=True):
     projects: dict[str, Project] = {}
     user_shares: dict[str, float] = {}
     admins: tuple[str, ...] = ()
+    root_jobs: bool = True  # in a cluster of many machines, false unless the file says otherwise
     weights: Weights = Weights()
     picker: str = "fcfs"
     allocators: tuple[str, ...] = ("serial", "parallel")  # the first that accepts a request places it

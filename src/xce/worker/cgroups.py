@@ -65,7 +65,7 @@ class Group:
             if self._ceiling is not None:
                 self.set_ceiling(None)
             with suppress(FileExistsError):
-                os.mkdir(self.path)
+                os.mkdir(self.path, 0o755)  # whatever the job's umask
             _write(f"{self.path}/{self._dialect.join}", 0)
             self._inside = True
 

@@ -1,10 +1,9 @@
 """The environment that a job starts with."""
 
-import os
-import pwd
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from xce.model.job import Allocation, Job
+from xce.worker.accounts import Account
 from xce.worker.spool import job_path, working_directory
 from xce.worker.wire import Settings
 
@@ -19,13 +18,14 @@ _OF_ONE_JOB = frozenset(
 )
 
 
-def job_environment(job: Job, allocation: Allocation, submitted: bytes, settings: Settings) -> dict[bytes, bytes]:
-    """All but the variables that name files, which are added as those are opened."""
-    spec, program = job.spec, job.spec.program
+def job_environment(job: Job, host: str, account: Account, submitted: bytes, settings: Settings) -> dict[bytes, bytes]:
+    """On one of its hosts. All but the variables that name files, which are added as those are opened."""
+    assert job.run
+    spec, program, allocation = job.spec, job.spec.program, job.run.allocation
     directory = working_directory(job)
     user = spec.request.user.encode()
     tasks = b"%d" % allocation.tasks
-    variables = _inherited(submitted) | settings.environment
+    variables = account.defaults | _inherited(submitted) | settings.environment
     variables |= {
         b"PWD": directory,
         b"LS_SUBCWD": program.submit_dir,
@@ -44,7 +44,7 @@ def job_environment(job: Job, allocation: Allocation, submitted: bytes, settings
         b"LSB_EXIT_PRE_ABORT": b"99",
         b"LSB_DJOB_NUMPROC": tasks,
         b"LSB_MAX_NUM_PROCESSORS": tasks,
-        **_placement(allocation),
+        **_placement(allocation, host),
     }
     if spec.array is not None:
         variables[b"LSB_JOBINDEX_END"] = b"%d" % spec.array.runs[-1][1]
@@ -73,24 +73,23 @@ def host_file(allocation: Allocation) -> bytes:
 
 
 @lru_cache(maxsize=1)
-def pinning(allocation: Allocation) -> tuple[frozenset[int], frozenset[int]]:
-    """The hardware threads and the NUMA nodes that the job has on its first host. Empty: any."""
-    here = [bucket for bucket in allocation.buckets if bucket.host == allocation.buckets[0].host]
+def pinning(allocation: Allocation, host: str) -> tuple[frozenset[int], frozenset[int]]:
+    """The hardware threads and the NUMA nodes that the job has on the host. Empty: any."""
+    here = [bucket for bucket in allocation.buckets if bucket.host == host]
     threads = frozenset(thread for bucket in here for task in bucket.pinned for thread in task)
     return threads, frozenset(node for bucket in here for node in bucket.memory_nodes)
 
 
 @lru_cache(maxsize=1)
-def _placement(allocation: Allocation) -> dict[bytes, bytes]:
+def _placement(allocation: Allocation, here: str) -> dict[bytes, bytes]:
     counts = allocation.tasks_by_host()
-    first = allocation.buckets[0].host
-    gpus = dict.fromkeys(gpu for bucket in allocation.buckets if bucket.host == first for gpu in bucket.gpus)
+    gpus = dict.fromkeys(gpu for bucket in allocation.buckets if bucket.host == here for gpu in bucket.gpus)
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     if len(listed := " ".join(f"{host} {count}" for host, count in counts.items())) <= MAX_VARIABLE:
         variables["LSB_MCPU_HOSTS"] = listed
     if sum((len(host) + 1) * count for host, count in counts.items()) <= MAX_HOSTS_VARIABLE:
         variables["LSB_HOSTS"] = " ".join(bucket.host for bucket in allocation.buckets for _ in range(bucket.tasks))
-    for name, numbers in zip(("LSB_BIND_CPU_LIST", "LSB_BIND_MEM_LIST"), pinning(allocation), strict=True):
+    for name, numbers in zip(("LSB_BIND_CPU_LIST", "LSB_BIND_MEM_LIST"), pinning(allocation, here), strict=True):
         if numbers:
             variables[name] = ",".join(map(str, sorted(numbers)))
     return {name.encode(): value.encode() for name, value in variables.items()}
@@ -99,21 +98,7 @@ def _placement(allocation: Allocation) -> dict[bytes, bytes]:
 @lru_cache(maxsize=1)
 def _inherited(submitted: bytes) -> dict[bytes, bytes]:
     entries = (entry.partition(b"=") for entry in submitted.split(b"\0"))
-    return account_defaults() | {
-        name: value for name, sign, value in entries if name and sign and name not in _OF_ONE_JOB
-    }
-
-
-@cache
-def account_defaults() -> dict[bytes, bytes]:
-    """What a job has even when it was submitted with no environment."""
-    variables = {b"PATH": b"/usr/local/bin:/usr/bin:/bin"}
-    try:
-        account = pwd.getpwuid(os.getuid())
-    except KeyError:  # a container's user may have no name
-        return variables
-    name = os.fsencode(account.pw_name)
-    return variables | {b"HOME": os.fsencode(account.pw_dir), b"USER": name, b"LOGNAME": name}
+    return {name: value for name, sign, value in entries if name and sign and name not in _OF_ONE_JOB}
 
 
 def _subscript(job: Job) -> bytes:

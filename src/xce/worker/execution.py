@@ -3,8 +3,7 @@
 import errno
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,14 +11,16 @@ from msgspec.structs import replace
 from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended
 from xce.worker import report
+from xce.worker.accounts import Account, account_of, own_account
 from xce.worker.environment import MAX_VARIABLE, host_file, job_environment, job_name, pinning
+from xce.worker.failures import CannotStart, HostFault, cannot
 from xce.worker.line import Line
-from xce.worker.linux import bind_memory
 from xce.worker.relay import Relay
 from xce.worker.shell import command_words, interpreter_words, login_words
+from xce.worker.spawning import FileAction, pinned, spawn
 from xce.worker.spool import KeeperFiles, working_directory
-from xce.worker.streams import CannotStart, HostFault, Streams, cannot, enter_directory
-from xce.worker.tree import FileAction, Tree
+from xce.worker.streams import Streams, enter_directory
+from xce.worker.tree import Tree
 from xce.worker.watch import Abandoned, Watch, exit_code_and_signal
 from xce.worker.wire import Settings
 
@@ -38,24 +39,26 @@ class Bench:
         self.environment = b""
         self.script: bytes | None = None
         self.spent = False  # the last job left threads or descriptors behind, so this keeper must go
-        self._written: dict[bytes, tuple[bytes, int]] = {}
+        self._written: dict[bytes, tuple[bytes, int, int]] = {}
 
-    def provide(self, path: bytes, content: bytes) -> bytes:
-        """A file with `content`: one of the keeper's, where the elements of an array find it already.
+    def provide(self, path: bytes, content: bytes, account: Account) -> bytes:
+        """A file with `content`, for `account` alone: one of the keeper's, where an array's elements find it already.
 
-        On a full disk it is a file in memory instead, which lasts as long as the keeper.
+        On a full disk it is a file in memory instead, which lasts as long as the keeper. No other user can open that.
         """
         with suppress(OSError):
-            if self._written.get(path) == (content, os.stat(path).st_ctime_ns):
+            if self._written.get(path) == (content, account.uid, os.stat(path).st_ctime_ns):
                 return path
             os.unlink(path)
         try:
-            _fill(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL), content)
-            self._written[path] = (content, os.stat(path).st_ctime_ns)
-        except OSError:
+            _fill(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o500), content, account)
+            self._written[path] = (content, account.uid, os.stat(path).st_ctime_ns)
+        except OSError as error:
+            if account.is_other:
+                raise HostFault(cannot("write", path, error)) from None
             self.spent = True
             fd = os.memfd_create("xce")
-            _fill(os.dup(fd), content)
+            _fill(os.dup(fd), content, account)
             return b"/proc/%d/fd/%d" % (os.getpid(), fd)
         return path
 
@@ -71,7 +74,9 @@ class Execution:
         self._tree = bench.tree
         self._watch = Watch(attempt, job, bench.settings, bench.line, bench.tree)
         self._streams = Streams(bench.home, job)
-        self._variables = job_environment(job, job.run.allocation, bench.environment, bench.settings)
+        self._host = job.run.allocation.buckets[0].host
+        self._account = own_account()  # until the owner's has been looked up
+        self._variables: dict[bytes, bytes] = {}
         self._relay: Relay | None = None
         self._has_report = False
 
@@ -93,11 +98,22 @@ class Execution:
         return Ended(self._attempt, outcome, tree.usage())
 
     def _prepare(self) -> None:
-        """Every path of the user's is touched from here on, so this is where a keeper would become that user."""
-        bench, job, program = self._bench, self._job, self._program
-        if program.interactive:
+        bench, job = self._bench, self._job
+        self._account = account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
+        self._variables = job_environment(job, self._host, account, bench.environment, bench.settings)
+        if self._program.interactive:
             self._connect_client()
-        os.umask(program.umask)
+        self._streams.open_kept(account)
+        hosts = bench.provide(bench.files.hosts, host_file(self._run.allocation), account)
+        self._variables[b"LSB_DJOB_HOSTFILE"] = self._variables[b"LSB_DJOB_RANKFILE"] = hosts
+        os.umask(self._program.umask)
+        with account.acting():
+            if account.is_other and not os.access(hosts, os.R_OK, effective_ids=True):
+                raise HostFault(f"Users cannot reach {bench.home}. Run 'chmod o+x' on it and on the folders above it.")
+            self._open_files()
+
+    def _open_files(self) -> None:
+        bench, job, program = self._bench, self._job, self._program
         enter_directory(job)
         self._streams.open()
         for stream, path in self._streams.paths.items():
@@ -108,8 +124,6 @@ class Execution:
             where = (bench.settings.cluster, home, directory)
             self._streams.write(report.header(job, self._run, job_name(job), bench.script, *where))
             self._has_report = True
-        hosts = bench.provide(bench.files.hosts, host_file(self._run.allocation))
-        self._variables[b"LSB_DJOB_HOSTFILE"] = self._variables[b"LSB_DJOB_RANKFILE"] = hosts
 
     def _connect_client(self) -> None:
         bench = self._bench
@@ -117,6 +131,8 @@ class Execution:
         try:
             terminal = self._program.interactive == "terminal"
             self._relay = Relay(bench.settings.daemon_socket, self._attempt, terminal=terminal)
+            for fd in self._relay.fds.values():
+                self._account.give(fd)
         except OSError as error:
             raise CannotStart(f"Cannot reach the interactive client: {error.strerror}.") from None
         bench.line.watch_client(self._relay.socket)
@@ -172,7 +188,7 @@ class Execution:
         script = bench.script
         if script is None and len(program.command) <= MAX_VARIABLE:
             return command_words(program.command, self._variables)
-        path = bench.provide(bench.files.script, program.command if script is None else script)
+        path = bench.provide(bench.files.script, program.command if script is None else script, self._account)
         self._variables[b"LSB_JOBFILENAME"] = path
         return [*interpreter_words(script or b""), path, *program.arguments]
 
@@ -187,8 +203,8 @@ class Execution:
             raise CannotStart(cannot("run", path, error), exit_code=code) from None
 
     def _spawn_pinned(self, path: bytes, argv: list[bytes], actions: list[FileAction]) -> None:
-        with _pinned(*pinning(self._run.allocation)):
-            self._tree.spawn(path, argv, self._variables, actions)
+        with pinned(*pinning(self._run.allocation, self._host)):
+            self._tree.spawn(lambda: spawn(self._account, path, argv, self._variables, actions))
 
     def _file_actions(self, with_input: bool) -> list[FileAction]:
         fds = self._streams.fds if self._relay is None else self._relay.fds | self._streams.fds
@@ -204,7 +220,8 @@ class Execution:
         if code not in (126, 127):
             return ""
         cause = "A command was not found" if code == 127 else "A command could not be executed"
-        words = self._streams.last_error_line()
+        with self._account.acting():
+            words = self._streams.last_error_line()
         signs = ("not found", "No such file", "Permission denied", "Is a directory", "format error")
         return f"{cause}: {words}" if any(sign in words for sign in signs) else f"{cause} (exit code {code})."
 
@@ -213,10 +230,12 @@ class Execution:
         if self._has_report:
             figures = (tree.usage(), self._watch.run_time, tree.peak_count, streams.paths.get(2))
             try:
-                streams.write(report.summary(self._job, self._run, outcome, *figures))
+                with self._account.acting():  # within the owner's quota
+                    streams.write(report.summary(self._job, self._run, outcome, *figures))
             except CannotStart as failure:
                 outcome = _noting(outcome, str(failure))
         streams.close()
+        os.umask(0o077)
         os.chdir("/")  # else the job's file system could not be unmounted
         if relay := self._relay:
             relay.close_job_side()
@@ -225,28 +244,12 @@ class Execution:
         return outcome
 
 
-def _fill(fd: int, content: bytes) -> None:
+def _fill(fd: int, content: bytes, account: Account) -> None:
     with open(fd, "wb") as file:
         os.fchmod(fd, 0o500)
         file.write(content)
+        account.give(fd)
 
 
 def _noting(outcome: Outcome, sentence: str) -> Outcome:
     return replace(outcome, detail=f"{outcome.detail} {sentence}".lstrip())
-
-
-@contextmanager
-def _pinned(threads: frozenset[int], nodes: frozenset[int]) -> Iterator[None]:
-    """Pin the keeper for as long as it takes a child to inherit that. Threads that this machine lacks are left out."""
-    allowed = os.sched_getaffinity(0) if threads else set()
-    if usable := allowed & threads:
-        os.sched_setaffinity(0, usable)
-    if nodes:
-        bind_memory(nodes)
-    try:
-        yield
-    finally:
-        if usable:
-            os.sched_setaffinity(0, allowed)
-        if nodes:
-            bind_memory(())

@@ -16,7 +16,7 @@ from xce.worker.cgroups import Group, Hierarchy
 from xce.worker.execution import Bench, Execution
 from xce.worker.line import Line
 from xce.worker.linux import become_reaper
-from xce.worker.spool import KeeperFiles, Layout
+from xce.worker.spool import KeeperFiles, Layout, open_passage
 from xce.worker.sweeping import LeaseExecution
 from xce.worker.tree import Tree
 from xce.worker.wire import Close, Environment, Script, Settings, Start
@@ -28,7 +28,7 @@ def keep(sock: socket.socket, layout: Layout, files: KeeperFiles, hierarchy: Hie
     become_reaper(b"xce-keeper")
     group = Group(hierarchy, files.name) if hierarchy else None
     with suppress(OSError):  # on a full disk, each job is told which file could not be written
-        files.folder.mkdir()
+        open_passage(files.folder)
         if group:
             os.symlink(group.path, files.cgroup)
     line = Line(sock, files)

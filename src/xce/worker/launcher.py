@@ -14,12 +14,12 @@ from msgspec import DecodeError
 from xce.model.job import Outcome, Term, Usage
 from xce.model.orders import Ended, Report, Signal, Terminate
 from xce.worker import cgroups, sockets
-from xce.worker.environment import account_defaults
+from xce.worker.accounts import own_account
 from xce.worker.ledger import Given, Ledger
 from xce.worker.linux import become_reaper, signal_pipe
 from xce.worker.poller import Poller
 from xce.worker.pool import Pool
-from xce.worker.spool import Layout
+from xce.worker.spool import Layout, open_passage
 from xce.worker.wire import (
     Acknowledge,
     Channel,
@@ -176,13 +176,14 @@ def main(home: str) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return
-    layout.keepers.mkdir(exist_ok=True)
+    for folder in (layout.folder, layout.keepers):
+        open_passage(folder)
     listener = sockets.listen(layout.socket)
     hierarchy = cgroups.detect(os.urandom(4).hex(), {os.getpid(), os.getppid()})
     if os.fork() == 0:
         become_reaper(b"xce-launcher")
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        account_defaults()  # looked up once, for all keepers
+        own_account()  # looked up once, for all keepers
         Launcher(layout, lock, listener, hierarchy).run()
         os.close(lock)  # before the daemon sees its connection close, and starts another
     os._exit(0)

@@ -7,6 +7,8 @@ from typing import Literal
 
 from xce.model.job import Job
 
+PASSAGE = 0o711  # of the folders through which a job reaches its own files
+
 _PLACEHOLDER = re.compile(rb"%[JI]")
 
 
@@ -35,6 +37,11 @@ class KeeperFiles:
         self.result = self.folder / "result"  # written only if its launcher has died
         self.script = os.fsencode(self.folder / "script")
         self.hosts = os.fsencode(self.folder / "hosts")
+
+
+def open_passage(folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    folder.chmod(PASSAGE)
 
 
 def output_path(home: Path, job: Job, stream: Literal["stdout", "stderr"]) -> bytes | None:

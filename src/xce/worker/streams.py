@@ -7,27 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from xce.model.job import Job, Term
-from xce.worker.spool import has_placeholder, job_path, output_path, working_directory
+from xce.worker.accounts import Account
+from xce.worker.failures import CannotStart, HostFault, cannot
+from xce.worker.spool import PASSAGE, has_placeholder, job_path, output_path, working_directory
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
-
-
-class CannotStart(Exception):
-    """The message is a sentence for the job's owner."""
-
-    def __init__(self, message: str, term: Term | None = None, exit_code: int | None = None) -> None:
-        super().__init__(message)
-        self.term = term
-        self.exit_code = exit_code
-
-
-class HostFault(CannotStart):
-    """Nothing that the job's owner gave is the cause."""
-
-
-def cannot(action: str, path: bytes, error: Exception) -> str:
-    cause = error.strerror if isinstance(error, OSError) else error
-    return f"Cannot {action} {path.decode(errors='backslashreplace')}: {cause}."
 
 
 @contextmanager
@@ -62,9 +46,16 @@ class Streams:
         self._home = home
         self._job = job
 
+    def open_kept(self, account: Account) -> None:
+        """The file in the spool, for a job that names none."""
+        if self._job.spec.program.stdout is None and (path := output_path(self._home, self._job, "stdout")):
+            with _trying_to("write the output file", path, kind=HostFault):
+                self.fds[1], self.paths[1] = _open_kept(path, account), path
+
     def open(self) -> None:
+        """The files that the job names."""
         job, program = self._job, self._job.spec.program
-        if (path := output_path(self._home, job, "stdout")) is not None:
+        if 1 not in self.fds and (path := output_path(self._home, job, "stdout")) is not None:
             self._open_output(1, path, program.overwrite_stdout)
         if (path := output_path(self._home, job, "stderr")) is not None:
             self._open_output(2, path, program.overwrite_stderr)
@@ -101,17 +92,12 @@ class Streams:
     def _open_output(self, stream: int, path: bytes, overwrite: bool) -> None:
         """Always for appending, so that two streams or two jobs can share a file."""
         flags = _APPEND | os.O_TRUNC if overwrite else _APPEND
-        kept = stream == 1 and self._job.spec.program.stdout is None
-        action = "write the output file" if stream == 1 else "write the error file"
-        with _trying_to(action, path, kind=HostFault if kept else CannotStart):
+        with _trying_to("write the output file" if stream == 1 else "write the error file", path):
             try:
-                self.fds[stream] = os.open(path, flags, 0o600 if kept else 0o666)
+                self.fds[stream] = os.open(path, flags, 0o666)
             except FileNotFoundError:
-                if kept:
-                    _make_spool(os.path.dirname(path))
-                else:
-                    _make_folders(os.path.dirname(path))
-                self.fds[stream] = os.open(path, flags, 0o600 if kept else 0o666)
+                _make_folders(os.path.dirname(path))
+                self.fds[stream] = os.open(path, flags, 0o666)
         self.paths[stream] = path
 
 
@@ -120,12 +106,21 @@ def _make_folders(path: bytes) -> None:
     os.makedirs(path, exist_ok=True)
 
 
-def _make_spool(folder: bytes) -> None:
-    """Whatever the job's umask, and without bringing a deleted cluster's folder back."""
-    umask = os.umask(0o077)
+def _open_kept(path: bytes, account: Account) -> int:
+    """The spool's folders are the keeper's alone, so no user can put a link there."""
     try:
-        for path in (os.path.dirname(folder), folder):
+        fd = os.open(path, _APPEND, 0o600)
+    except FileNotFoundError:
+        folder = os.path.dirname(path)
+        for each in (os.path.dirname(folder), folder):  # without bringing a deleted cluster's folder back
             with suppress(FileExistsError):
-                os.mkdir(path)
-    finally:
-        os.umask(umask)
+                os.mkdir(each, PASSAGE)
+                os.chmod(each, PASSAGE)
+        fd = os.open(path, _APPEND, 0o600)
+    if account.is_other and (status := os.fstat(fd)).st_uid != account.uid:
+        if status.st_size or status.st_uid:  # after a restore, a job's id can be given again
+            os.close(fd)
+            os.unlink(path)
+            fd = os.open(path, _APPEND, 0o600)
+        account.give(fd)
+    return fd

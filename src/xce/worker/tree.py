@@ -3,7 +3,7 @@
 import os
 import resource
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from xce.model.job import Usage
@@ -11,10 +11,7 @@ from xce.worker import processes
 from xce.worker.cgroups import Group
 from xce.worker.processes import Descendants, Process
 
-FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int, int]
-
 MB = 2**20
-_CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 
 
 class Tree:
@@ -36,10 +33,14 @@ class Tree:
         self._reaped_cpu_time = 0.0
         self._limited = limited
 
-    def spawn(
-        self, path: bytes, argv: Sequence[bytes], environment: Mapping[bytes, bytes], actions: Sequence[FileAction]
-    ) -> None:
-        """Start a program in a session of its own, with every signal at its default."""
+    def spawn(self, start: Callable[[], int]) -> None:
+        """Run the job's next command, which `start` makes a child of this process."""
+        self._enter_group()
+        self.pid = start()
+        self.status = None
+        self.empty = False
+
+    def _enter_group(self) -> None:
         if self._group:
             try:
                 if self.empty and self._group.has_memory and (self._limited or self._group.was_limited):
@@ -47,11 +48,6 @@ class Tree:
                 self._group.enter()
             except OSError:  # the machine's limit on groups, say: being the reaper is enough
                 self._group = None
-        self.pid = os.posix_spawn(
-            path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
-        )
-        self.status = None
-        self.empty = False
 
     def reap(self) -> None:
         while not self.empty:

@@ -25,6 +25,7 @@ class Settings(Struct, frozen=True, tag=True):
     environment: dict[bytes, bytes] = {}
     daemon_socket: Path = Path()
     lease: Path | None = None  # in a cluster: see `xce.worker.lease`
+    root_jobs: bool = True
 
 
 class Environment(Struct, frozen=True, tag=True):

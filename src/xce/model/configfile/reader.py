@@ -38,7 +38,7 @@ _CLUSTER = v.record(
         "search_limit": v.whole(1),
         "half_life": v.positive(v.duration),
         **dict.fromkeys(("starvation_age", "kill_grace"), v.duration),
-        "job_report": v.flag,
+        **dict.fromkeys(("job_report", "root_jobs"), v.flag),
         "notify_command": v.text,
     }
 )
@@ -105,7 +105,7 @@ def _read(
         projects={name: Project(**given) for name, given in each("projects", _PROJECT).items()},
         user_shares={name: given["shares"] for name, given in each("users", _USER).items() if given},
         weights=Weights(**section("score", _SCORE)),
-        **section("cluster", _CLUSTER),
+        **{"root_jobs": members is None, **section("cluster", _CLUSTER)},
     )
     known = config.known_resources()
     if "compute_unit" in tables.get("cluster", {}):

@@ -1,0 +1,100 @@
+"""Starting a program in a session of its own, with every signal at its default, as the job's owner."""
+
+import errno
+import os
+import select
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from xce.worker.accounts import Account
+from xce.worker.linux import bind_memory
+
+FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int, int]
+
+_CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+_EXEC_PATIENCE = 2000  # milliseconds. The child is its owner's by then, who must not be able to hold the keeper up
+
+
+def spawn(
+    account: Account,
+    path: bytes,
+    argv: Sequence[bytes],
+    environment: Mapping[bytes, bytes],
+    actions: Sequence[FileAction],
+    directory: bytes | None = None,
+) -> int:
+    """An OSError's `filename` is `directory` if that was the trouble."""
+    if not account.is_other and directory is None:  # it costs no copy of the keeper, but can change neither
+        return os.posix_spawn(
+            path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
+        )
+    reader, writer = os.pipe()
+    try:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)  # or the child would take them for the keeper's
+        try:
+            if (pid := os.fork()) == 0:
+                _execute(account, path, argv, environment, actions, directory, writer)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(writer)
+        poll = select.poll()
+        poll.register(reader, select.POLLIN)
+        failure = os.read(reader, 2) if poll.poll(_EXEC_PATIENCE) else b""
+    finally:
+        os.close(reader)
+    if failure:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        raise OSError(failure[0], os.strerror(failure[0]), directory if failure[1] else path)
+    return pid
+
+
+def _execute(
+    account: Account,
+    path: bytes,
+    argv: Sequence[bytes],
+    environment: Mapping[bytes, bytes],
+    actions: Sequence[Any],
+    directory: bytes | None,
+    complaints: int,
+) -> NoReturn:
+    is_entering = False
+    try:
+        os.setsid()
+        account.become()
+        if directory is not None:
+            is_entering = True
+            os.chdir(directory)
+            is_entering = False
+        for kind, fd, *rest in actions:
+            if kind == os.POSIX_SPAWN_DUP2:
+                os.dup2(fd, rest[0])
+            elif kind == os.POSIX_SPAWN_OPEN:  # only for its effect: the descriptor closes with the exec
+                os.open(*rest)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.execve(path, list(argv), environment)
+    except BaseException as error:
+        os.write(complaints, bytes([getattr(error, "errno", None) or errno.EINVAL, is_entering]))
+    finally:
+        os._exit(126)
+
+
+@contextmanager
+def pinned(threads: frozenset[int], nodes: frozenset[int]) -> Iterator[None]:
+    """Pin the keeper for as long as it takes a child to inherit that. Threads that this machine lacks are left out."""
+    allowed = os.sched_getaffinity(0) if threads else set()
+    if usable := allowed & threads:
+        os.sched_setaffinity(0, usable)
+    if nodes:
+        bind_memory(nodes)
+    try:
+        yield
+    finally:
+        if usable:
+            os.sched_setaffinity(0, allowed)
+        if nodes:
+            bind_memory(())
