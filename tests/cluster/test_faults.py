@@ -262,6 +262,9 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
     assert len(failed) < SLOTS, failed  # only those that the launcher was taking on when it was killed
     assert all("TERM_ZOMBIE" in why and not starts[job] for job, why in failed.items()), failed
     assert starts[roaming] >= 4
+    logs = "".join(host.log.read_text() for host in cluster.hosts.values())
+    assert "Traceback" not in logs
+    assert "cannot be read" not in logs
 
     status = json.loads(cluster["s1"].run("xce", "status", "--json"))
     assert [(host["status"], host["free_slots"]) for host in status["hosts"]] == [("ok", SLOTS)] * len(WORKERS)

@@ -1,5 +1,6 @@
 """Jobs and commands across hosts, and hosts that come and go."""
 
+import base64
 import json
 import random
 import shutil
@@ -10,9 +11,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.cluster.harness import Cluster, Machine, environment, until
+from tests.cluster.harness import Cluster, Machine, environment, until, with_root_jobs
 from tests.daemon.helpers import job_id
+from xce.cluster.setup.local import ask
+from xce.journal import set_aside
+from xce.worker.probe import probe_host
 
+THREE = [Machine("s", server=True), Machine("a", controller=True), Machine("b", controller=True)]
 CONFIG = """
 [cluster]
 kill_grace = "1s"
@@ -193,6 +198,39 @@ def test_a_host_of_another_version_is_refused_and_told_why(cluster):
 
 
 @pytest.mark.cluster
+def test_a_table_that_does_not_fit_its_host_keeps_out_that_host_alone(cluster):
+    head = cluster["head"]
+    if probe_host().slots < 2:
+        pytest.xfail("the table fits a machine with one core")
+    head.node.config_file.write_text(f"{head.node.config_file.read_text()}[hosts.odd]\nthreads = 8192\n")
+    head.run("badmin", "reconfig")
+    cluster.add("odd").start()
+    until(lambda: "hardware threads" in head.run("bhosts", "-l", "odd"))
+    head.run("bsub", "-K", "true")
+    assert "Stepping down" not in head.log.read_text()
+    cluster["odd"].stop()
+
+
+@pytest.mark.cluster
+def test_a_revoked_hosts_jobs_are_given_up_and_a_rerunnable_one_moves(cluster):
+    head, host = cluster["head"], cluster.add("doomed").start()
+    cluster.await_hosts("doomed")
+    head.run("badmin", "hclose", "n1", "n2")
+    once = submit(head, gated(cluster, "once"))
+    until(lambda: starts(cluster, "once"))
+    again = submit(head, "-r", gated(cluster, "again"))
+    until(lambda: starts(cluster, "again"))
+    head.run("badmin", "hopen", "n1", "n2")
+    ask(head.node, "revoke_host", host="doomed")
+    assert "TERM_ZOMBIE" in field(head, "exit_reason", once)
+    until(lambda: len(starts(cluster, "again")) == 2)
+    (cluster.folder / "again").touch()
+    head.run("bwait", "-w", f"done({again})")
+    assert "doomed" not in head.run("bhosts")
+    host.stop()
+
+
+@pytest.mark.cluster
 def test_a_second_machine_with_the_same_certificate_is_refused(cluster):
     twin = cluster.folder / "twin"
     twin.mkdir()
@@ -207,20 +245,18 @@ def test_a_second_machine_with_the_same_certificate_is_refused(cluster):
 
 @pytest.mark.cluster
 def test_the_configuration_is_edited_on_either_controller_and_outlives_a_failover(tmp_path):
-    with Cluster(
-        tmp_path, [Machine("s", server=True), Machine("a", controller=True), Machine("b", controller=True)]
-    ) as cluster:
+    with Cluster(tmp_path, THREE) as cluster:
         cluster.start()
         user, leader = cluster["s"], cluster[cluster["s"].leader()]
         standby = cluster["b" if leader.name == "a" else "a"]
         standby.node.config_file.write_text("[queues.night\n")
         assert f"{standby.name}:xce.toml" in user.attempt("badmin", "reconfig").stderr
-        standby.node.config_file.write_text("[queues.night]\n")
+        standby.node.config_file.write_text(night := with_root_jobs("[queues.night]\n"))
         leader.node.config_file.write_text("[queues.day]\n")
         assert "edited differently" in user.attempt("badmin", "reconfig").stderr
         leader.node.config_file.unlink()
         user.run("badmin", "reconfig")
-        assert leader.node.config_file.read_text() == "[queues.night]\n"
+        assert leader.node.config_file.read_text() == night
 
         job = submit(user, "-m", "s", gated(cluster, "gate"))
         with background(user, "bwait", "-w", f"done({job})") as waiting:
@@ -230,3 +266,23 @@ def test_the_configuration_is_edited_on_either_controller_and_outlives_a_failove
             assert waiting.wait(60) == 0
         assert json.loads(user.run("xce", "status", "--json"))["leader"] == standby.name
         assert field(user, "queue", job) == "night"
+
+
+@pytest.mark.cluster
+def test_a_controller_that_lost_its_disk_starts_from_a_snapshot_and_can_lead(tmp_path):
+    with Cluster(tmp_path, THREE) as cluster:
+        cluster.start()
+        user, leader = cluster["s"], cluster[cluster["s"].leader()]
+        standby = cluster["b" if leader.name == "a" else "a"]
+        standby.stop()
+        set_aside(standby.node.journal, None)
+        padding = (base64.b64encode(random.Random(n).randbytes(9_000_000)).decode() for n in range(4))
+        jobs = [submit(user, "-H", "-m", "s", input=f"echo kept\nexit\n{each}") for each in padding]
+        until(lambda: "Took a snapshot" in leader.log.read_text())
+        jobs.append(submit(user, "-H", "-m", "s", "echo kept"))
+        standby.start()
+        leader.stop()
+        user.run("bjobs")
+        user.run("bresume", *jobs)
+        user.run("bwait", "-w", " && ".join(f"done({job})" for job in jobs))
+        assert all(user.run("bpeek", job).endswith("kept\n") for job in jobs)

@@ -20,6 +20,7 @@ from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 
 from xce.cluster.node import Node
+from xce.cluster.tasks import heeding_cancellation
 from xce.model.errors import ConfigError, XceError
 
 log = logging.getLogger("xce")
@@ -140,6 +141,7 @@ class Bus:
         now = time.monotonic()
         self._waiting_since = self._waiting_since or now
         if self._client and now - self._waiting_since > patience and len(self.node.settings.servers) > 1:
+            log.info("Nothing comes through this NATS server; trying another")
             abandon(self._client)
             self._client = None
 
@@ -152,7 +154,8 @@ class Bus:
         failures, logged = 0, set()
         for url in cycle(servers):
             try:
-                client = await connect(self.node, url, self._has_work.set, self._ping_interval)
+                with heeding_cancellation():
+                    client = await connect(self.node, url, self._has_work.set, self._ping_interval)
             except Unreachable as error:
                 self.problem, failures = str(error), failures + 1
                 if self.problem not in logged:

@@ -1,6 +1,7 @@
 """The controller's role: follow the journal, lead when nobody does, and follow again when deposed."""
 
 import asyncio
+import gc
 import logging
 import os
 from contextlib import closing
@@ -53,6 +54,7 @@ async def _take_turns(bus: Bus) -> None:
                 log.exception("Stepping down after an internal error")
             finally:
                 await lease.give_up()
+        gc.unfreeze()  # the term's jobs were kept from the collector
         await asyncio.sleep(_PAUSE_AFTER_FAILURE)
 
 

@@ -51,6 +51,10 @@ class Contact:
     last_seen: float | None = None
     clock_offset: float | None = None
 
+    @property
+    def is_in_touch(self) -> bool:
+        return self.session is not None and not (self.is_silent or self.session.is_leaving)
+
 
 class Listener(Protocol):
     def on_message(self, session: Session, message: Up) -> None: ...
@@ -71,7 +75,7 @@ class Contacts:
         self._subjects, self._timing = bus.node.subjects, bus.node.timing
         self._earlier_leases_end = _safely_over(earlier_lease)
         self._contacts: dict[str, Contact] = {}
-        self._garbled: set[str] = set()
+        self._warnings: dict[str, str] = {}
         self._serials = count(1)
         self._ticked_at = uptime()
         self.clock = 0.0
@@ -118,7 +122,7 @@ class Contacts:
                 contact.lease_is_over = True
                 self.dismiss(member)
             elif contact.session and not contact.is_silent and silence > MISSED_BEATS * contact.session.knock.heartbeat:
-                log.warning("Host %s has fallen silent", member.name)
+                log.warning("Host %s has fallen silent", member.name, extra={"host": member.name})
                 contact.is_silent = True
                 self._listener.on_change(member.name)
 
@@ -135,6 +139,11 @@ class Contacts:
         """Never behind the next tick's share of `clock`, so that a silence is never taken for longer than it was."""
         return self.clock + min(uptime() - self._ticked_at, self._timing.heartbeat)
 
+    def _warn_once(self, token: str, why: str) -> None:
+        if self._warnings.get(token) != why:
+            self._warnings[token] = why
+            log.warning("Refusing the node %s: %s", token, why)
+
     def _send(self, token: str, envelope: object) -> None:
         if self._leads():
             self._bus.send(self._subjects.down(token), encode(envelope))
@@ -144,9 +153,7 @@ class Contacts:
         try:
             envelope = decode_up_envelope(payload)
         except (ValueError, RecursionError) as error:
-            if token not in self._garbled:
-                self._garbled.add(token)
-                log.warning("The node %s sends what cannot be read: %s", token, error)
+            self._warn_once(token, f"it sends what cannot be read ({error})")
             return
         member = self._roster.members.get(token)
         if isinstance(envelope, Knock):
@@ -169,11 +176,11 @@ class Contacts:
         session = contact.session
         if session is None or session.knock.nonce != knock.nonce:
             if objection := _objection(knock, contact):
-                if objection != contact.refusal:
-                    log.warning("Refused host %s: %s", member.name, objection)
-                contact.refusal = objection
+                self._warn_once(token, objection)
                 self._send(token, Refusal(knock.nonce, objection))
-                self._listener.on_change(member.name)
+                if not contact.is_in_touch and objection != contact.refusal:
+                    contact.refusal = objection
+                    self._listener.on_change(member.name)
                 return
             if session:
                 session.close()
@@ -201,7 +208,7 @@ class Contacts:
     def _grant(self, member: Member, session: SessionId, asked_at: float) -> Grant:
         contact = self.of(member)
         if contact.is_silent:
-            log.info("Host %s is heard again", member.name)
+            log.info("Host %s is heard again", member.name, extra={"host": member.name})
             self._listener.on_change(member.name)
         contact.heard, contact.last_seen = self._now(), time.time()
         contact.is_silent = contact.lease_is_over = False
@@ -215,8 +222,7 @@ def _safely_over(lease: float) -> float:
 def _objection(knock: Knock, contact: Contact) -> str | None:
     if knock.protocol != PROTOCOL or _series(knock.version) != _series(VERSION):
         return f"The host has XCE {knock.version[:40]} and the controller {VERSION}. Install the same version on both"
-    session = contact.session
-    if session and session.knock.machine != knock.machine and not (contact.is_silent or session.is_leaving):
+    if contact.session and contact.is_in_touch and contact.session.knock.machine != knock.machine:
         return "Another machine is in the cluster with the same certificate. Each host needs a bundle of its own"
     return None
 

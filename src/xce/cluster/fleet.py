@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from xce.control import Controller
 from xce.daemon.adoption import adopt
 from xce.journal import JournalError
 from xce.model.config import Host
+from xce.model.errors import ConfigError
 from xce.model.job import WAITING, Job, Term
 from xce.model.orders import AttemptId, Ended, Launch, Order, Terminate
 from xce.worker.wire import Acknowledge
@@ -39,6 +41,7 @@ class Fleet:
         self._beats: dict[str, Beat] = {}
         self._holding: set[Session] = set()
         self._roster_changed = False
+        self._earlier_machines: dict[str, Host | None] = {}  # by token, since the configuration was last made
 
     # What the hosts say
 
@@ -88,6 +91,7 @@ class Fleet:
 
     def _set_machine(self, member: Member, machine: Host) -> None:
         if machine != member.machine:
+            self._earlier_machines.setdefault(member.token, member.machine)
             self._roster.update(replace(member, machine=machine))
             self._roster_changed = True
 
@@ -101,12 +105,30 @@ class Fleet:
         for session in arrived:
             self._adopt(session, jobs.get(session.name, []))
             changed.add(session.name)
-        for name in absent:
-            self._give_up(name, jobs.get(name, []))
+        for name in jobs.keys() & absent:
+            self._give_up(name, jobs[name])
         if self._roster_changed:
             self._roster_changed = False
-            self._refit()
+            self._follow_roster()
         self.show_health(changed)
+
+    def _follow_roster(self) -> None:
+        """A host's table may prove wrong only once its hardware is known. That must keep out this host and no other."""
+        earlier, self._earlier_machines = self._earlier_machines, {}
+        with suppress(ConfigError):
+            return self._refit()
+        members = [self._roster.members[token] for token in earlier]
+        for member in members:
+            self._roster.update(replace(member, machine=earlier[member.token]))
+        for member in members:
+            self._roster.update(member)
+            try:
+                self._roster.config("")
+            except ConfigError as error:
+                self._roster.update(replace(member, machine=earlier[member.token]))
+                if session := self._contacts.session(member.name):
+                    session.misfit = f"Mend the configuration, then restart the host's daemon: {error}"
+        return self._refit()
 
     def jobs_by_host(self) -> dict[str, list[Job]]:
         jobs = defaultdict(list)
@@ -128,17 +150,19 @@ class Fleet:
         contact = self._contacts.of(member)
         session = contact.session
         if session and session.is_leaving:
-            return "Its daemon was stopped"
+            return contact.refusal or "Its daemon was stopped"
         if session is None or contact.is_silent:
             return contact.refusal or ("It does not answer" if member.machine else "It has not joined yet")
+        if session.misfit:
+            return session.misfit
         if not session.is_adopted:
             return (session.arrival and session.arrival.problem[:500]) or "It is joining"
         return "It is ending jobs that it should no longer have" if session.known else None
 
     def _adopt(self, session: Session, jobs: list[Job]) -> None:
         """The lineage is committed with the losses, or a failover between the two would run lost jobs again."""
-        member, arrival = self._roster.by_name[session.name], session.arrival
-        if not (member.runs_jobs and arrival and arrival.lineage and arrival.machine):
+        member, arrival = self._roster.by_name.get(session.name), session.arrival
+        if not (member and member.runs_jobs and arrival and arrival.lineage and arrival.machine):
             return
         orders = adopt(self._controller, jobs, session.known, same_lineage=arrival.lineage == member.lineage)
         session.known.difference_update(map(AttemptId.of, jobs))
@@ -156,13 +180,13 @@ class Fleet:
     def _give_up(self, name: str, jobs: list[Job]) -> None:
         """Unreachable is not dead: a job that must not run twice stays with its host, unless it is to end anyway."""
         is_member = name in self._roster.by_name
-        earlier = [member for member in self._roster.members.values() if member.name == name] if jobs else []
-        lease_is_over = all(self._contacts.of(member).lease_is_over for member in earlier)
+        holders = [self._roster.by_name[name]] if is_member else self._roster.members.values()
+        lease_is_over = all(self._contacts.of(member).lease_is_over for member in holders if member.name == name)
         why = f"Host {name} {'does not answer' if is_member else 'is no longer in the cluster'}."
         for job in jobs:
             is_doomed = job.ending is not None and job.ending.then not in WAITING
             if (lease_is_over and (job.spec.rerunnable or is_doomed)) or not (is_member or job.spec.rerunnable):
-                log.warning("Gave up job %s: %s", job.label, why)
+                log.warning("Gave up job %s: %s", job.label, why, extra={"job": job.label})
                 self._controller.lost(job, why)
 
     # After a session

@@ -130,7 +130,7 @@ class Leader(Service):
         """A connection to one of a node's `xce.cluster.agent.SERVICES`."""
         member = self.roster.by_name.get(host)
         contact = self.contacts.of(member) if member else None
-        if not contact or not contact.session or contact.is_silent or contact.session.is_leaving:
+        if not (contact and contact.session and contact.is_in_touch):
             raise XceError(f"Host {host} does not answer")
         return contact.session.tunnels.open(service=service)
 

@@ -27,6 +27,7 @@ class Session:
         self.arrival: Arrival | None = None
         self.is_adopted = False  # its jobs have been squared with the journal, so it may be given orders
         self.is_leaving = False
+        self.misfit = ""  # why the configuration cannot be applied to what the host has
         self.known: set[AttemptId] = set()
         """What it held on arrival and has yet to report on. After adoption: only what should not be running."""
         self.held = bytearray()  # messages that may leave only when all that came before them is durable

@@ -13,6 +13,7 @@ from nats.js.errors import APIError
 
 from xce.cluster.bus import Bus, Unreachable
 from xce.cluster.subjects import Stream
+from xce.cluster.tasks import heeding_cancellation
 from xce.model.errors import XceError
 
 log = logging.getLogger("xce")
@@ -129,8 +130,9 @@ class Log:
     async def _asking(self) -> AsyncIterator[JetStreamContext]:
         self._bus.expect_answer(_SERVER_PATIENCE)
         try:
-            async with asyncio.timeout(PATIENCE):
-                yield self._bus.client.jetstream(timeout=2 * PATIENCE)
+            with heeding_cancellation():
+                async with asyncio.timeout(PATIENCE):
+                    yield self._bus.client.jetstream(timeout=2 * PATIENCE)
             self._bus.note_answer()
         except APIError as error:
             if error.err_code == _NO_STREAM:

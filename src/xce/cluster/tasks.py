@@ -1,7 +1,8 @@
-"""Running several things until one of them ends."""
+"""Starting and stopping tasks."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 
 
 async def first_of(*work: Awaitable[object]) -> None:
@@ -14,3 +15,16 @@ async def first_of(*work: Awaitable[object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextmanager
+def heeding_cancellation() -> Iterator[None]:
+    """For code that uses `asyncio.wait_for`, which before Python 3.12 swallows a cancellation that meets its result."""
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    try:
+        yield
+    finally:
+        if task.cancelling() > before:
+            raise asyncio.CancelledError

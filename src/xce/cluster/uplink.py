@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -72,13 +73,15 @@ class Uplink:
         subjects, heartbeat = self._bus.node.subjects, self._timing.heartbeat
         self._bus.listen(subjects.down(self._bus.node.token), self._receive)
         self._bus.listen(subjects.everyone, self._receive)
+        # Longer than a failover, and different for each node, so that thousands do not reconnect at once.
+        patience = self._timing.leader_lease + random.uniform(2, 4) * heartbeat
         while True:
             self._hurry.clear()
             now = uptime()
             if self.link and now > self._lease_until:
                 log.warning("The controller has been silent for too long")
                 self.start_over()
-            self._bus.expect_answer(_MISSED_BEATS * heartbeat)
+            self._bus.expect_answer(patience)
             if self.link is None:
                 self._send(Knock(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now))
             elif self._granted_at < self._beat_at or now - self._beat_at >= 0.9 * heartbeat:
