@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from tests.daemon.helpers import background
 from xce import testing
 
+XCE = testing._commands_folder() / "xce"
+
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"]
 
@@ -15,7 +17,7 @@ _QUIET = ["--disable-background-networking", "--disable-component-update", "--di
 def dashboard(*options, server=None):
     """Gives the address that `xce web` prints."""
     environment = {**os.environ, **({"XCE_SERVER": str(server)} if server else {})}
-    with background(testing._commands_folder() / "xce", "web", "--port", "0", *options, env=environment) as process:
+    with background(XCE, "web", "--port", "0", *options, env=environment) as process:
         address = process.stdout.readline().strip()
         assert address, process.stderr.read()
         yield address

@@ -4,7 +4,7 @@ import json
 import os
 import pwd
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from math import inf
 from typing import Any, Literal, Unpack, overload
@@ -13,12 +13,12 @@ from msgspec import convert
 
 from xce.api import submitting
 from xce.api.link import Link
-from xce.api.options import Changes, Command, JobLike, Options, PathLike, Submission, label_of, words_of
-from xce.api.output import read_output
+from xce.api.options import Changes, Command, JobLike, Options, PathLike, Submission, SweepOptions, label_of, words_of
+from xce.api.output import read_output, read_results
 from xce.explain.explanation import Explanation
 from xce.model.errors import XceError
 from xce.model.job import State
-from xce.model.views import Event, Job
+from xce.model.views import Event, Item, Job
 
 _PAGE = 1000
 _POLL = 20.0  # seconds for which one request waits at the daemon
@@ -46,6 +46,16 @@ class Client:
             raise TypeError("submit_many takes a list of commands")
         rows = ({**options, **job} if isinstance(job, Mapping) else {**options, "command": job} for job in jobs)
         return submitting.submit(self._link, rows)
+
+    def submit_sweep(
+        self, command: Sequence[PathLike], items: Iterable[object], **options: Unpack[SweepOptions]
+    ) -> int:
+        """As `xce map` does: one job that runs the command for each item, which takes the place of "{}"."""
+        return submitting.submit_sweep(self._link, command, items, options)
+
+    def results(self, sweep: int) -> list[Item]:
+        """Wait for a sweep, and give each item's outcome, in order. The cluster then lets go of the output."""
+        return read_results(self._link, sweep)
 
     def job(self, job: JobLike) -> Job:
         """A job, an element such as "7[3]", or a whole array with its `elements` counted by state."""

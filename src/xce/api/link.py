@@ -12,7 +12,8 @@ from xce.client.wire import Channel, ClientError, ConnectionLost
 from xce.model.errors import REFUSALS, XceError
 
 _PAUSE = 0.1  # seconds between two tries to reach a daemon
-_MAX_QUICK_LOSSES = 10
+_MAX_LOSSES = 10
+_NO_LEADER = "Cannot reach the cluster from"  # how a node begins its refusal
 
 
 class Unreachable(XceError):
@@ -33,19 +34,26 @@ class Link:
         payload = json.dumps({"name": name, "arguments": arguments, "typed": True}).encode()
         if len(payload) > wire.MAX_FRAME:
             raise XceError(f"A request may have {wire.MAX_FRAME // 2**20} MiB; this one has {len(payload):,} bytes")
-        may_start, is_patient = not is_waiting, is_waiting
-        for _ in range(_MAX_QUICK_LOSSES):
+        may_start, is_patient, losses = not is_waiting, is_waiting, 0
+        deadline = time.monotonic() + self._patience
+        while losses < _MAX_LOSSES:
             try:
                 with closing(self.connect(may_start=may_start, is_patient=is_patient)) as channel:
                     channel.send(wire.REQUEST, payload)
                     reply = json.loads(channel.receive()[1])
             except ClientError as error:
+                if str(error).startswith(_NO_LEADER):
+                    if not is_patient or time.monotonic() >= deadline:
+                        raise Unreachable(str(error)) from None
+                    time.sleep(_PAUSE)
+                    continue
                 has_crashed = isinstance(error, ConnectionLost)
                 if not has_crashed and str(error) != wire.SHUT_DOWN:
                     raise XceError(str(error)) from None
                 if not repeatable:
                     raise Unreachable(f"{error}. The request may or may not have taken effect") from None
-                may_start, is_patient = has_crashed, True
+                may_start, is_patient, losses = has_crashed, True, losses + 1
+                deadline = time.monotonic() + self._patience
                 time.sleep(_PAUSE)
             else:
                 if "result" in reply:

@@ -44,19 +44,32 @@ class Submission(Options, total=False):
     script: PathLike | None
 
 
+class SweepOptions(TypedDict, total=False):
+    name: str | None
+    queue: str | None
+    project: str | None
+    requirement: str | None
+    after: int | str | Iterable[int] | None
+    at_once: int | None
+    # For each item:
+    retries: int | None
+    timeout: float | None  # seconds
+    mem_limit: str | None
+
+
 def _minutes(limit: float | timedelta) -> str:
     if not isinstance(limit, int | float | timedelta):
         raise TypeError(f"run_limit takes seconds or a timedelta, not {limit!r}")
     return f"{(limit.total_seconds() if isinstance(limit, timedelta) else limit) / 60:f}"
 
 
-def _size(size: str) -> str:
-    if not isinstance(size, str):  # a number is MB to bsub, and bytes in a Job
-        raise TypeError(f"mem_limit takes a size such as '4GB', not {size!r}")
-    return size
+def size(text: str) -> str:
+    if not isinstance(text, str):  # a number is MB to bsub, and bytes in a Job
+        raise TypeError(f"mem_limit takes a size such as '4GB', not {text!r}")
+    return text
 
 
-def _condition(after: int | str | Iterable[int]) -> str:
+def condition(after: int | str | Iterable[int]) -> str:
     if isinstance(after, str):
         return after
     return " && ".join(f"done({job})" for job in (after if isinstance(after, Iterable) else [after]))
@@ -76,20 +89,24 @@ _WORDS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tasks": ("-n", str),
     "requirement": ("-R", str),
     "gpus": ("-gpu", lambda count: f"num={count}" if count else ""),
-    "mem_limit": ("-M", _size),
+    "mem_limit": ("-M", size),
     "run_limit": ("-W", _minutes),
-    "after": ("-w", _condition),
+    "after": ("-w", condition),
     "cwd": ("-cwd", os.fspath),
     "stdout": ("-o", os.fspath),
     "stderr": ("-e", os.fspath),
 }
 
 
-def words_of(given: Mapping[str, Any], known: frozenset[str]) -> list[str]:
+def check_names(given: Mapping[str, Any], known: frozenset[str]) -> None:
     if not given.keys() <= known:
         wrong = min(given.keys() - known)
         close = get_close_matches(wrong, known, 1)
         raise TypeError(f"There is no option {wrong!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+
+
+def words_of(given: Mapping[str, Any], known: frozenset[str]) -> list[str]:
+    check_names(given, known)
     words: list[str] = []
     for name, value in given.items():
         if value is not None and name in _WORDS:

@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 from contextlib import closing
 
+from msgspec.structs import replace
+
+from xce.api import sweeps
 from xce.api.link import Link, Unreachable, error_from
 from xce.client import wire
 from xce.client.command import submission_key
 from xce.client.streams import peek
 from xce.client.wire import Channel, ClientError, ConnectionLost
-from xce.model.errors import XceError
+from xce.model.errors import WrongState, XceError
+from xce.model.job import FINISHED
+from xce.model.views import Item
 
 _HEADINGS = {b"<< output from stdout >>\n": "stdout", b"\n<< output from stderr >>\n": "stderr"}
 _REFUSALS = {
@@ -59,3 +64,21 @@ def _read_here(channel: Channel, wanted: bytes) -> list[bytes]:
     pieces: list[bytes] = []
     channel.send(*peek(channel, wanted, lambda _, data: pieces.append(data)))
     return pieces
+
+
+def read_results(link: Link, job: int) -> list[Item]:
+    """The cluster tells only of the items that printed or failed."""
+    told: dict[int, Item] = {}
+    for update in sweeps.follow(link, job):
+        progress = update.progress
+        if update.was_released:
+            raise WrongState(f"Job <{job}>: The sweep's output has been delivered before, and is gone")
+        if progress.state in FINISHED and (left := progress.items - progress.done - progress.failed):
+            raise WrongState(f"Job <{job}>: The sweep ended with {left:,} items to go. {progress.why}".strip())
+        for number, *streams in update.printed:
+            stdout, stderr = (data.decode(errors="replace") for data in streams)
+            told[number] = replace(told.get(number) or Item(number), stdout=stdout, stderr=stderr)
+        for failure in update.failures:
+            known = told.get(failure.number) or Item(failure.number, stderr=failure.stderr.decode(errors="replace"))
+            told[failure.number] = replace(known, ok=False, exit_code=failure.exit_code)
+    return [told.get(number) or Item(number) for number in range(1, progress.items + 1)]

@@ -2,13 +2,18 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from math import ceil
 from typing import Any
 
+from xce.api import sweeps
 from xce.api.link import Link, error_from
-from xce.api.options import Submission, words_of
+from xce.api.options import PathLike, Submission, SweepOptions, check_names, condition, size, words_of
 from xce.client.command import submission_key
+from xce.lsf import values
+from xce.model import sweep_talk
 from xce.model.errors import XceError
+from xce.model.items import Items, parse_ranges
 from xce.model.spec import MAX_SCRIPT_BYTES
 
 _KNOWN = Submission.__optional_keys__
@@ -49,6 +54,35 @@ def submit(link: Link, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
             error.add_note(f"The job at index {reply['place']} was refused; {len(ids):,} were submitted.")
         raise error
     return ids
+
+
+def submit_sweep(link: Link, command: Sequence[PathLike], items: Iterable[object], options: SweepOptions) -> int:
+    if isinstance(command, str) or isinstance(items, str):
+        raise TypeError("A sweep takes a list of words and a list of items, as in (['gzip', '{}'], files)")
+    check_names(options, SweepOptions.__optional_keys__)
+    timeout, requirement, mem_limit = options.get("timeout"), options.get("requirement"), options.get("mem_limit")
+    sweep = sweep_talk.Submission(
+        tuple(map(_bytes, command)),
+        os.fsencode(_cwd()),
+        b"\0".join(map(b"=".join, os.environb.items())),
+        _umask(),
+        requirements=(requirement,) if requirement else (),
+        queue=options.get("queue") or "",
+        project=options.get("project") or "",
+        name=options.get("name") or "",
+        dependency=condition(options.get("after") or "") or None,
+        retries=options.get("retries") or 0,
+        timeout=None if timeout is None else ceil(timeout),
+        mem_limit=None if mem_limit is None else values.memory(size(mem_limit)),
+        at_once=options.get("at_once"),
+    )
+    if isinstance(items, range) and items and items.start >= 0 and items.step > 0:
+        return sweeps.submit(link, sweep, parse_ranges(f"{items.start}-{items[-1]}:{items.step}"))
+    return sweeps.submit(link, sweep, Items.of(map(_bytes, items)))
+
+
+def _bytes(value: object) -> bytes:
+    return os.fsencode(_word(value))
 
 
 def _word(value: object) -> str:

@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from xce.cluster.node import Node
+from xce.cluster.setup.service import LOG_NAME
 from xce.cluster.tasks import first_of
+from xce.daemon.logs import keep_rotating, log_to
 from xce.model.errors import XceError
 
 log = logging.getLogger("xce")
@@ -46,7 +48,7 @@ def main(folder: Path, role: str | None) -> None:
 
         asyncio.run(_until_stopped(run(node)))
     else:
-        asyncio.run(_until_stopped(_supervise(node)))
+        asyncio.run(_until_stopped(first_of(_supervise(node), keep_rotating(node.folder / LOG_NAME))))
 
 
 def _lock(path: Path) -> None:
@@ -104,8 +106,7 @@ if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[2:] not in ([], *([role] for role in _ROLES)):
         sys.exit(f"Usage: python -m xce.cluster FOLDER [{' | '.join(_ROLES)}]")
     chosen = next(iter(sys.argv[2:]), None)
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {chosen or 'node'} %(levelname)s %(message)s")
-    logging.raiseExceptions = False  # a full disk
+    log_to(None)
     try:
         main(Path(sys.argv[1]), chosen)
     except (XceError, OSError) as error:

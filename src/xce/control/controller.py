@@ -198,14 +198,22 @@ class Controller:
         self.desk.owners.review_all()
 
     def drain(self) -> tuple[Changes, list[Order]]:
+        return self.take_changes(), self.take_orders()
+
+    def take_changes(self) -> Changes:
         changes, self._changes = self._changes, Changes()
         changes.jobs, changes.revived = self._records.drain()
         if self.sweeps.has_news:
             self.sweeps.drain(changes)
         changes.past_use = self.scheduler.fair_share.drain()
         changes.transitions, self._lifecycle.transitions = self._lifecycle.transitions, []
-        orders, self._lifecycle.orders = self._lifecycle.orders, []
-        return changes, orders
+        return changes
+
+    def take_orders(self) -> list[Order]:
+        """Only a shell that has nothing to make durable may take them ahead of their changes."""
+        lifecycle = self._lifecycle
+        orders, lifecycle.orders = lifecycle.orders, []
+        return orders
 
     def snapshot(self) -> Snapshot:
         """A copy, from which another controller can go its own way."""
@@ -275,9 +283,6 @@ class Controller:
             yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries if not entry[3].lease])
         for cause, job in self._gates.parked():
             yield cause, job.spec.request.queue, job.count
-        for course in list(self.sweeps.courses.values()):
-            if course.job.state is State.PEND and not self._gates.reasons(course.job, 0):
-                yield self.sweeps.reasons(course.job)[0].code, course.job.spec.request.queue, 1
 
     def counts(self, job_id: int) -> Mapping[State, int]:
         return self._records.counts(job_id)

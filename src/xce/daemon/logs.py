@@ -1,7 +1,11 @@
 """The log: one JSON object on each line, in files of bounded size."""
 
+import asyncio
 import json
 import logging
+import os
+import shutil
+from contextlib import suppress
 from datetime import datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -9,7 +13,8 @@ from pathlib import Path
 FILE_BYTES = 10 * 2**20
 OLDER_FILES = 2
 
-_FIELDS = ("job", "host", "user")  # that a call may give as `extra`
+_LOOK_INTERVAL = 10  # seconds
+_FIELDS = ("job", "host")  # that a call may give as `extra`
 
 
 class _JsonLines(logging.Formatter):
@@ -34,3 +39,20 @@ def log_to(path: Path | None) -> None:
     logging.basicConfig(handlers=[handler], level=logging.INFO)
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # a full disk
+
+
+async def keep_rotating(path: Path) -> None:
+    while True:
+        with suppress(OSError):
+            rotate(path)
+        await asyncio.sleep(_LOOK_INTERVAL)
+
+
+def rotate(path: Path) -> None:
+    """For a file that several processes hold open to append to, and that therefore cannot be renamed."""
+    if path.stat().st_size >= FILE_BYTES:
+        for number in range(OLDER_FILES, 1, -1):
+            with suppress(FileNotFoundError):
+                os.replace(f"{path}.{number - 1}", f"{path}.{number}")
+        shutil.copy(path, f"{path}.1")
+        os.truncate(path, 0)

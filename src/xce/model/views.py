@@ -16,6 +16,7 @@ class Job(Struct, frozen=True, kw_only=True, gc=False):
     tasks: int  # of one element: those that it got, or else those of -n
     submitted: float
     elements: dict[str, int] = {}  # by state; empty outside arrays
+    items: dict[str, int] = {}  # of a sweep: total, done and failed
     started: float | None = None
     ended: float | None = None
     exit_code: int | None = None
@@ -44,3 +45,13 @@ class Event(Struct, frozen=True, kw_only=True, gc=False):
     user: str
     state: str
     exit_code: int | None = None
+
+
+class Item(Struct, frozen=True, gc=False):
+    """What became of one item of a sweep."""
+
+    number: int  # from 1
+    ok: bool = True
+    exit_code: int | None = 0
+    stdout: str = ""
+    stderr: str = ""

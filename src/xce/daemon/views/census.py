@@ -48,12 +48,13 @@ async def census(request: "Request") -> object:
             jobs[queue][State.PSUSP if cause == Code.HELD else State.PEND] += count
             causes[cause] += count
         await pace.rest()
-    for started in batches(controller.started(), 1000):
+    leases = [held.job for held in controller.sweeps.leases.values()]  # they hold a sweep's slots
+    for started in batches(controller.started_jobs() + leases, 1000):
         for job in started:
             if job.run and job.state in STARTED:
                 queue = job.spec.request.queue
-                jobs[queue][job.state] += 1
-                for bucket in () if job.gave_way else job.run.allocation.buckets:
+                jobs[queue][job.state] += not job.lease
+                for bucket in () if job.tally or job.gave_way else job.run.allocation.buckets:
                     slots[queue] += bucket.slots
         await pace.rest()
     controller = engine.controller

@@ -56,6 +56,7 @@ class Viewer:
             label=job.label,
             state=job.state.value,
             elements={job.state.value: job.count} if job.indices else {},
+            items=_items(job),
             started=run.started if run else None,
             ended=outcome.ended if outcome else None,
             exit_code=outcome.exit_code if outcome else None,
@@ -89,6 +90,12 @@ class Viewer:
 
 def _text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
+
+
+def _items(job: Job) -> dict[str, int]:
+    if not (job.spec.sweep and job.tally):
+        return {}
+    return {"total": job.spec.sweep.count, "done": job.tally.done, "failed": job.tally.failed}
 
 
 def _describe(viewer: Viewer, engine: Engine, ref: JobRef) -> views.Job:
@@ -182,6 +189,8 @@ async def jobs(request: "Request") -> object:
         if position and (finished > limit or time.monotonic() > deadline):
             reached = max(position, reached or position)
         await pace.rest()
+    if reached and (reached[0], 0) in found:  # the rest of that array is in its row
+        reached = (reached[0], 0)
     keys = sorted((key for key in found if reached is None or key >= reached), reverse=True)
     page = []
     for key in keys[:limit]:

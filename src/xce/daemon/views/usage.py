@@ -67,9 +67,11 @@ class Accounts:
         inside = (min(ended, self._until) - max(started, self._since)) / (ended - started) if ended > started else 1.0
         ran, buckets = job.run_time(self._now), job.run.allocation.buckets
         hours = ran * inside / _HOUR
-        slots = sum([bucket.slots for bucket in buckets])
-        gpus = sum([len(bucket.gpus) for bucket in buckets])
-        mem = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])
+        slots: float = sum([bucket.slots for bucket in buckets])
+        gpus: float = sum([len(bucket.gpus) for bucket in buckets])
+        mem: float = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])
+        if job.tally and ran:  # a sweep's leases come and go
+            slots, gpus, mem = job.tally.slot_seconds / ran, job.tally.gpu_seconds / ran, job.tally.mem_seconds / ran
         cpu_time, peak = (job.usage.cpu_time, job.usage.peak_mem) if job.usage else (0.0, 0)
         for tally in (self.total, self.tallies[self._owner(job.spec.request)]):
             tally.jobs += 1
@@ -83,7 +85,13 @@ class Accounts:
                 tally.waited += started - job.submitted
                 tally.max_wait = max(tally.max_wait, started - job.submitted)
         # Use is measured only on the host where the command runs, so a job on several cannot be judged.
-        if job.outcome and job.usage and ran and all(bucket.host == buckets[0].host for bucket in buckets):
+        if (
+            job.outcome
+            and job.usage
+            and ran
+            and not job.tally
+            and all(bucket.host == buckets[0].host for bucket in buckets)
+        ):
             self._rank("cpu", slots, cpu_time / ran, hours, job)
             if peak:
                 self._rank("mem", mem / _GB, peak / _GB, hours, job)
@@ -115,7 +123,7 @@ async def usage(request: "Request") -> object:
     by, since, until = request.argument("by", _BY), request.argument("since", _TIME), request.argument("until", _TIME)
     controller = engine.current()
     accounts = Accounts(by, since, until, controller.now, request.argument("top", _TOP))
-    running = controller.started()
+    running = controller.started_jobs()
     counted = {job.key for job in running}
     for batch in batches(running, 200):
         for job in filter(wanted.matches, batch):

@@ -1,0 +1,206 @@
+import json
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+import xce
+from tests.daemon.helpers import attempt, crash, described, gated, release, run, started, until
+from xce.client.requests import request
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_manual(client):
+    Path("examples").symlink_to(ROOT / "examples")
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    names = {}
+    for example in examples:
+        exec(example, names)
+    assert len(names["today"].jobs) >= names["today"].summary["jobs"] > 0
+    assert {type(value) for job in names["today"].jobs for value in job.values()} <= {str, int, float, type(None)}
+
+
+def test_importing_the_package_loads_nothing():
+    program = "import sys; before = set(sys.modules); import xce; print(*set(sys.modules) - before)"
+    assert run(sys.executable, "-c", program).split() == ["xce"]
+    assert [getattr(xce, name).__name__ for name in xce.__all__] == xce.__all__
+    assert not hasattr(xce, "Link")
+
+
+def test_what_a_job_is_given(client):
+    awkward = ["a b", "$HOME", "'", "-n", "ü"]
+    Path("my tool").write_text("#!/bin/sh\necho ran\n")
+    Path("my tool").chmod(0o700)
+    Path("job.sh").write_bytes(b'#BSUB -J scripted\r\n#BSUB -P one\r\necho "$1"\r\n')
+    Path("below").mkdir()
+    jobs = client.submit_many(
+        [
+            ["printf", "%s\\n", *awkward],
+            [Path("my tool").absolute()],
+            {"command": 'echo "$A"; pwd -P', "env": {"A": "1, $PATH"}, "cwd": "below"},
+            {"script": "job.sh", "command": ["x y"], "project": "two"},
+            {"command": "echo out; echo err >&2", "stderr": "errors"},
+        ]
+    )
+    finished = client.wait(jobs)
+    expected = ["\n".join(awkward) + "\n", "ran\n", f"1, $PATH\n{os.getcwd()}/below\n", "x y\n", "out\n"]
+    assert [client.output(job) for job in finished] == expected
+    assert (finished[3].name, finished[3].project) == ("scripted", "two")
+    assert client.output(jobs[4], stream="stderr") == "err\n"
+    assert (client.output(jobs[4], last=2), client.output(jobs[4], last=99)) == ("t\n", "out\n")
+
+
+def test_options_mean_what_bsub_means(client):
+    ours = client.submit(
+        "true", name="x", array=range(1, 8, 2), tasks=2, mem_limit="2GB", run_limit=timedelta(hours=1), hold=True
+    )
+    run("bsub", "-J", "x[1-7:2]", "-n", "2", "-M", "2GB", "-W", "60", "-H", "true")
+    fields = "jobindex job_name stat nreq_slot memlimit runtimelimit sub_cwd command"
+    assert run("bjobs", "-o", fields, str(ours)) == run("bjobs", "-o", fields, str(ours + 1))
+    assert (client.job(ours).state, client.job(ours).elements) == ("PSUSP", {"PSUSP": 4})
+
+
+def test_errors_are_typed_and_say_what_the_commands_say(client):
+    done, held = client.wait(client.submit("true")).id, client.submit("true", hold=True)
+    for kind, call, words in [
+        (xce.NoSuchJob, lambda: client.kill(99), "bkill 99"),
+        (xce.NoSuchJob, lambda: client.job(99), "bjobs 99"),
+        (xce.NoSuchJob, lambda: client.wait([held, 99]), "bjobs 99"),
+        (xce.NoSuchJob, lambda: client.output(99), "bpeek 99"),
+        (xce.NoSuchJob, lambda: client.why(99), "xce why 99"),
+        (xce.WrongState, lambda: client.kill(done), f"bkill {done}"),
+        (xce.WrongState, lambda: client.modify(done, tasks=2), f"bmod -n 2 {done}"),
+        (xce.WrongState, lambda: client.output(held), f"bpeek {held}"),
+        (xce.XceError, lambda: client.submit("true", requirement="rusage[mme=1]"), "bsub -R rusage[mme=1] true"),
+        (xce.XceError, lambda: client.submit("true", tasks=0), "bsub -n 0 true"),
+    ]:
+        with pytest.raises(xce.XceError) as raised:
+            call()
+        assert type(raised.value) is kind
+        assert str(raised.value) in attempt(*words.split()).stderr
+    for wrong in (0, "00", "-u", "all"):
+        with pytest.raises(xce.XceError, match="Illegal job ID"):
+            client.kill(wrong)
+    for options in ({"options": ["-I"]}, {"options": ["stray"]}, {"env": {"A=": "1"}}, {"script": "missing"}):
+        with pytest.raises(xce.XceError):
+            client.submit(["true"], **options)
+    with pytest.raises(xce.XceError, match="NUL"):
+        client.submit("a\0b")
+    with pytest.raises(xce.XceError):
+        client.submit("echo \ud800")
+    with pytest.raises(TypeError, match="did you mean 'queue'"):
+        client.submit("true", qeue="normal")
+    with pytest.raises(TimeoutError, match=f"Job <{held}>"):
+        client.wait([done, held], timeout=0.05)
+    assert [job.state for job in client.jobs()] == ["PSUSP", "DONE"]
+
+
+def test_one_wrong_job_stops_the_whole_call(client):
+    with pytest.raises(xce.XceError, match="No such queue") as raised:
+        client.submit_many(["true"] * 700 + [{"command": "true", "queue": "nope"}])
+    assert raised.value.submitted == () and "index 700" in raised.value.__notes__[0]
+    assert not list(client.jobs())
+
+    with pytest.raises(xce.XceError) as raised:
+        client.submit_many([{"command": "true", "after": job} for job in (None, 1, 999, None)], hold=True)
+    assert raised.value.submitted == (1, 2) == tuple(job.id for job in client.jobs())[::-1]
+    assert client.submit_many([]) == []
+
+
+def test_changing_jobs(client):
+    job = client.submit(gated("work"))
+    started("work")
+    client.stop(job)
+    assert client.job(job).state == "USUSP"
+    client.resume(job)
+    client.modify(job, run_limit=90)
+    assert "1.5 min" in described(str(job))
+    with pytest.raises(xce.NoSuchJob):
+        client.kill([99, job], signal="USR1")
+    assert client.wait(job).exit_code == 138
+
+
+def test_a_crash_during_a_submission_doubles_nothing(client):
+    with ThreadPoolExecutor() as pool:
+        submitted = pool.submit(client.submit_many, [f"echo {number}" for number in range(4000)], hold=True)
+        until(lambda: next(client.jobs(id=1), None))
+        crash()
+        assert submitted.result() == list(range(1, 4001))
+    assert [job.command for job in client.jobs()] == [f"echo {number}" for number in reversed(range(4000))]
+
+
+def test_waiting_and_events_outlast_restarts(client):
+    stream, seen = client.events(), []
+
+    def follow():
+        for event in stream:
+            seen.append(event)
+            if event.state == "EXIT":
+                return
+
+    with ThreadPoolExecutor() as pool:
+        job = client.submit(gated("work", "exit 3"))
+        following, waiting = pool.submit(follow), pool.submit(client.wait, job)
+        started("work")
+        crash()
+        client.stop(job)
+        client.resume(job)
+        run("xce", "down")
+        release("work")
+        assert json.loads(attempt("xce", "status", "--json").stdout)["running"] is False  # waiting starts no daemon
+        run("xce", "up")
+        assert waiting.result().exit_code == 3
+        following.result()
+    assert [event.state for event in seen] == ["PEND", "RUN", "USUSP", "RUN", "EXIT"]
+    assert seen[-1].exit_code == 3
+    for place, event in enumerate(seen):
+        assert list(xce.Client().events(after=event.cursor, timeout=0)) == seen[place + 1 :]
+
+
+def test_events_of_arrays_and_wrong_cursors(client):
+    start = client.events().cursor
+    array = client.submit("true", array=1000, hold=True)
+    client.resume(f"{array}[2]")
+    client.wait(f"{array}[2]")
+    client.kill(array)
+    told = [(event.label, event.state) for event in client.events(after=start, timeout=0)]
+    assert told[0] == ("1[1-1000]", "PSUSP") and told[-2:] == [("1[2]", "DONE"), ("1[1,3-1000]", "EXIT")]
+    assert client.job(array).elements == {"DONE": 1, "EXIT": 999}
+
+    others = client.events(after=start, user="someone", timeout=0)
+    assert not list(others) and others.cursor == client.events().cursor
+    for cursor in ("2-00000000", "999-00000000"):
+        with pytest.raises(xce.StaleCursor):
+            next(client.events(after=cursor))
+    with pytest.raises(xce.XceError, match="is not a cursor"):
+        next(client.events(after="yesterday"))
+
+
+def test_sweeps(client):
+    sweep = client.submit_sweep(
+        ["sh", "-c", 'test "$0" = quiet || echo "$0"; test "$0" != bad', "{}"], ["a b", "quiet", "bad"]
+    )
+    results = [(item.ok, item.exit_code, item.stdout) for item in client.results(sweep)]
+    assert results == [(True, 0, "a b\n"), (True, 0, ""), (False, 1, "bad\n")]
+    assert client.job(sweep).items == {"total": 3, "done": 2, "failed": 1}
+    with pytest.raises(xce.WrongState, match="delivered before"):
+        client.results(sweep)
+
+    endless = client.submit_sweep(["sleep", "{}"], [600] * 9)
+    until(lambda: request("census")["queues"][0]["slots"] == 4)
+    behind = client.submit_sweep(["true"], range(5), requirement="rusage[mem=900T]")
+    assert [request("census")["jobs"][state] for state in ("RUN", "PEND")] == [1, 1]
+    client.kill([endless, behind])
+    with pytest.raises(xce.WrongState, match="9 items to go"):
+        client.results(endless)
+
+
+def test_no_cluster_at_the_named_socket(tmp_path, monkeypatch):
+    monkeypatch.setenv("XCE_SERVER", str(tmp_path / "socket"))
+    with pytest.raises(xce.Unreachable, match="named by XCE_SERVER"):
+        xce.Client().submit("true")

@@ -1,0 +1,91 @@
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from tests.daemon.helpers import attempt, run
+from tests.web.helpers import dashboard, fetch
+from tests.web.stage import staged
+from xce.web import figures, words
+
+
+def test_who_is_let_in(address):
+    parts = urlsplit(address)
+    root = f"http://{parts.netloc}/"
+    for path in ("", "jobs", "metrics", "static/base.css", "wrong/jobs", f"{parts.path[1:-2]}/", "%C3%BC/"):
+        status, text, _ = fetch(root + path)
+        assert status == 403 and parts.path[1:-1] not in text
+    assert [fetch(address, Host=host)[0] for host in ("example.test", "localhost.example.test")] == [421, 421]
+    assert fetch(address, Host="localhost:9000")[0] == fetch(address.rstrip("/"))[0] == 200
+    assert fetch(address + "jobs", "POST")[0] == 405
+    assert fetch(address + "static/%2e%2e/server.py")[0] == 404
+    assert "default-src 'none'" in fetch(address)[2]["content-security-policy"]
+    assert "xce_up 1.0" in fetch(address + "metrics")[1]
+    listening = (each.laddr for each in psutil.net_connections("tcp") if each.status == "LISTEN")
+    assert [each.ip for each in listening if each.port == parts.port] == ["127.0.0.1"]
+
+
+def test_odd_addresses_get_a_page_that_says_so(client, address):
+    client.submit("true", hold=True)
+    for path, status in {
+        "jobs/99": 404,
+        "jobs/1[2]": 404,
+        "nowhere": 404,
+        "jobs/on": 400,
+        "parts/trace/on": 400,
+        "parts/output/1": 400,
+        f"jobs/{'9' * 30}": 400,
+        "?period=never": 200,
+        "jobs?before=x&state=x&q=%00%ff'%25&queue=%22&host=%5C": 200,
+        f"jobs?q={'9' * 18}&before={'9' * 18}.0": 200,
+        "hosts?from=999999&q=(&state=x": 200,
+        "hosts?from=-1": 200,
+    }.items():
+        assert (path, fetch(address + path)[0]) == (path, status)
+    run("xce", "down")
+    status, text, _ = fetch(address)
+    assert status == 503 and "xce up" in text
+    assert "xce_up 0.0" in fetch(address + "metrics")[1]
+
+
+def test_the_token_file_and_the_port(client):
+    with dashboard("--token-file", "token") as address:
+        assert address.endswith(f"/{Path('token').read_text().strip()}/")
+    assert Path("token").stat().st_mode & 0o777 == 0o600
+    Path("token").write_bytes(b"\xef\xbb\xbf" + b"a" * 20 + b"\r\n")
+    with dashboard("--token-file", "token") as address:
+        assert address.endswith(f"/{'a' * 20}/")
+    Path("token").chmod(0o644)
+    assert "chmod" in attempt("xce", "web", "--token-file", "token").stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in attempt("xce", "web", "--port", str(taken.getsockname()[1])).stderr
+
+
+def test_it_shows_only_what_its_user_may_see(tmp_path):
+    with (
+        staged(tmp_path, lambda cluster: cluster.run("user1", "bsub", "unlock secret")) as sockets,
+        dashboard(server=sockets["user2"]) as address,
+    ):
+        assert "No jobs yet" in fetch(address + "jobs")[1]
+        for path in ("jobs?user=all", "jobs/1", "parts/why/1", "parts/trace/1", "parts/output/1", "", "shares"):
+            status, text, _ = fetch(address + path)
+            assert status == (403 if "output" in path else 200)
+            assert not any(word in text for word in ("secret", "/home/", "converged"))
+
+
+def test_a_large_cluster_fits_the_map_and_trouble_still_shows():
+    hosts = [(f"n{number}", "unavailable" if number == 4321 else "open", 8, 8) for number in range(10_000)]
+    drawn = figures.host_map(hosts)
+    assert len(drawn.cells) <= figures.MAP_CELLS
+    assert [cell.title for cell in drawn.cells if cell.look != "use4"] == [
+        "n4320 to n4339: 160 of 160 slots in use, 1 unavailable"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("output", "shown"), [(b"\x1b[1;31mred\x1b[0m\r\n", "red\n"), (b"10%\r99%\r", "99%"), (b"\xff\0\t", "\ufffd\t")]
+)
+def test_output_is_shown_as_a_terminal_would_leave_it(output, shown):
+    assert words.screen(output) == shown
