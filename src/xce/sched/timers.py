@@ -10,17 +10,17 @@ class Timers:
 
     def __init__(self, now: float) -> None:
         self.now = now
+        self.next: float | None = None  # when the first timer is due
         self._heap: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = count()
 
-    @property
-    def next(self) -> float | None:
-        return self._heap[0][0] if self._heap else None
-
     def at(self, time: float, action: Callable[[], None]) -> None:
         heappush(self._heap, (time, next(self._numbers), action))
+        self.next = self._heap[0][0]
 
     def advance(self, now: float) -> None:
-        self.now, heap = now, self._heap
-        while heap and heap[0][0] <= now:
-            heappop(heap)[2]()
+        self.now = now
+        while self.next is not None and self.next <= now:
+            action = heappop(self._heap)[2]
+            self.next = self._heap[0][0] if self._heap else None
+            action()

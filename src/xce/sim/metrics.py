@@ -95,9 +95,7 @@ class Reasons:
 
 class Metrics:
     def __init__(self) -> None:
-        self.users: dict[str, Tally] = defaultdict(Tally)
-        self.queues: dict[str, Tally] = defaultdict(Tally)
-        self.sizes: dict[int, Tally] = defaultdict(Tally)
+        self._tallies: dict[tuple[str, str, int], Tally] = defaultdict(Tally)  # by user, queue and class of size
         self.causes: dict[str, float] = defaultdict(float)
         self.never_ran = Reasons()
         self.killed = 0  # at a limit
@@ -111,20 +109,17 @@ class Metrics:
         slowdown = (wait + run) / (run if run > SHORTEST else SHORTEST)
         if slowdown < 1:
             slowdown = 1
-        work = run * result.tasks
-        tallies = (self.users[result.user], self.queues[result.queue], self.sizes[size_class(result.tasks)])
-        for tally in tallies:
-            tally.jobs += 1
-            tally.slowdown += slowdown
-            tally.work += work
+        tally = self._tallies[result.user, result.queue, size_class(result.tasks)]
+        tally.jobs += 1
+        tally.slowdown += slowdown
+        tally.work += run * result.tasks
         if wait > 0:
             step = 10 ** int(log10(wait) - 2) if wait >= 1000 else 1
             cut = wait // step * step if wait >= 100 else float(f"{wait:.3g}")
-            for tally in tallies:
-                tally.wait += wait
-                tally.waits[cut] = tally.waits.get(cut, 0) + 1
-                if wait > tally.longest:
-                    tally.longest = wait
+            tally.wait += wait
+            tally.waits[cut] = tally.waits.get(cut, 0) + 1
+            if wait > tally.longest:
+                tally.longest = wait
             for cause, seconds in result.causes:
                 self.causes[cause] += seconds
         if result.submit < self.first_submit:
@@ -139,10 +134,17 @@ class Metrics:
         return max(0.0, self.last_end - self.first_submit)
 
     def overall(self) -> Tally:
-        return Tally(self.sizes.values())
+        return Tally(self._tallies.values())
+
+    def _summed_by(self, place: int) -> dict[Any, Tally]:
+        groups: dict[Any, list[Tally]] = defaultdict(list)
+        for key, tally in self._tallies.items():
+            groups[key[place]].append(tally)
+        return {name: Tally(parts) for name, parts in groups.items()}
 
     def facts(self, slots: int) -> dict[str, Any]:
         capacity = slots * self.makespan
+        users, queues, sizes = map(self._summed_by, range(3))
 
         def heaviest_first(tallies: dict[str, Tally]) -> dict[str, Any]:
             ranked = sorted(tallies.items(), key=lambda item: (-item[1].work, item[0]))
@@ -154,7 +156,7 @@ class Metrics:
             "killed_at_limit": self.killed,
             "never_ran": self.never_ran.facts(),
             "wait_causes": {cause: plain(s) for cause, s in sorted(self.causes.items(), key=lambda item: -item[1])},
-            "by_size": {size_name(size): tally.facts(capacity) for size, tally in sorted(self.sizes.items())},
-            "by_queue": heaviest_first(self.queues),
-            "by_user": heaviest_first(self.users),
+            "by_size": {size_name(size): tally.facts(capacity) for size, tally in sorted(sizes.items())},
+            "by_queue": heaviest_first(queues),
+            "by_user": heaviest_first(users),
         }

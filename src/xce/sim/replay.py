@@ -18,7 +18,8 @@ from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Arrival, Element, Workload
 
 PATIENCE = 2 * WEEK  # with nothing running or to come, for a run window or a delay to let a job start
-_PROGRESS_EVERY = 1024  # jobs
+_RECORD_EVERY = 128  # jobs: changes are taken in batches, as a busy daemon commits them
+_PROGRESS_EVERY = 1024
 _PROGRAM = Program(b"replayed")
 
 
@@ -86,14 +87,12 @@ class Replay:
                 continue
             if arrival.submit > now:
                 now = arrival.submit
-                cluster.catch_up()
-                while (moment := cluster.next_event()) < now:
-                    cluster.move_to(moment)
-                    cluster.catch_up()
-                cluster.move_to(now)
+                cluster.run_until(now)
             self._submit(turn, arrival)
-            if not turn % _PROGRESS_EVERY:
-                on_progress((turn - len(self._unfinished) / 2) / total)
+            if not turn % _RECORD_EVERY:
+                cluster.record()
+                if not turn % _PROGRESS_EVERY:
+                    on_progress((turn - len(self._unfinished) / 2) / total)
         cluster.catch_up()
         steps, busy_until = 0, max(now, self._last_begin)
         while self._unfinished and cluster.step(inf if (busy := cluster.next_end() < inf) else busy_until + PATIENCE):

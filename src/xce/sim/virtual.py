@@ -70,18 +70,26 @@ class VirtualCluster:
 
     def settle(self) -> None:
         """Record what has changed and carry out the orders, such as a kill. Call it after using the controller."""
-        controller = self.controller
-        again = True
-        while again:
-            again = False
-            changes, orders = controller.drain()
-            self.history.commit(changes)
-            if self.on_commit:
-                self.on_commit(changes)
+        self._obey()
+        self.record()
+
+    def record(self) -> None:
+        changes = self.controller.take_changes()
+        self.history.commit(changes)
+        if self.on_commit:
+            self.on_commit(changes)
+
+    def _obey(self) -> bool:
+        """Returns whether that ended any job."""
+        controller, ended_some = self.controller, False
+        while orders := controller.take_orders():
             for order in orders:
                 if ended := self._worker.obey(order, controller.now):
                     controller.report(ended)
-                    again = True
+                    ended_some = True
+            if not ended_some:
+                break
+        return ended_some
 
     def session(self) -> None:
         """Start all that can start now."""
@@ -91,28 +99,40 @@ class VirtualCluster:
 
     def catch_up(self) -> None:
         """Hold sessions for as long as the controller asks for one."""
+        self._hold_sessions()
+        self.record()
+
+    def _hold_sessions(self) -> None:
         controller = self.controller
         while True:
-            if controller.needs_session:
+            if asked := controller.needs_session:
                 controller.schedule()
-            self.settle()
-            if not controller.needs_session:
+            ended_some = self._obey()
+            if not ((asked or ended_some) and controller.needs_session):
                 return
 
     def next_event(self) -> float:
         """When a job next ends or a timer fires; infinity if never."""
-        end, timer = self._worker.next_end(), self.controller.next_timer
+        end, timer = self._worker.next_end, self.controller.next_timer
         return end if timer is None or end <= timer else max(timer, self.controller.now)
 
     def next_end(self) -> float:
-        return self._worker.next_end()
+        return self._worker.next_end
 
     def move_to(self, moment: float) -> None:
         """Set the clock, to `next_event` at the latest, and end the jobs that are due. Nothing is scheduled."""
         controller, worker = self.controller, self._worker
         controller.advance(moment)
-        while worker.next_end() <= moment:
+        while worker.next_end <= moment:
             controller.report(worker.end_next())
+
+    def run_until(self, until: float) -> None:
+        """Schedule now and at each event before `until`, and move there. It leaves `record` to the caller."""
+        self._hold_sessions()
+        while (moment := self.next_event()) < until:
+            self.move_to(moment)
+            self._hold_sessions()
+        self.move_to(until)
 
     def step(self, until: float = inf) -> bool:
         """Go to the next event and schedule. False, with the clock unmoved, if there is none up to `until`."""

@@ -29,7 +29,7 @@ def sleep_length(job: Job) -> float | None:
     return items * float(match[1]) * _SLEEP_UNITS[match[2]] if match else None
 
 
-class _Process(Struct, gc=False):
+class _Process(Struct, eq=False, gc=False):
     attempt: AttemptId
     job: Job
     turn: int  # ends at one instant come in the order of the starts
@@ -45,8 +45,9 @@ class VirtualWorker:
     def __init__(self, length_of: LengthOf, result_of: ResultOf | None = None) -> None:
         self._length_of = length_of
         self._result_of = result_of
+        self.next_end = inf
         self._processes: dict[AttemptId, _Process] = {}
-        self._ends: list[tuple[float, int, AttemptId]] = []  # a heap, whose outdated entries are skipped
+        self._ends: list[tuple[float, int, _Process]] = []  # a heap, whose outdated entries go as they come to the top
         self._turns = count()
 
     def adopt(self, job: Job, now: float) -> Ended | None:
@@ -76,28 +77,19 @@ class VirtualWorker:
             case SetLimits(_, run_limit, mem_limit):
                 process.run_limit, process.mem_limit = run_limit, mem_limit
         self._plan_end(process, now)
+        self._find_next_end()
         return None
 
-    def next_end(self) -> float:
-        ends = self._ends
-        while ends:
-            due, _, attempt = ends[0]
-            process = self._processes.get(attempt)
-            if process is not None and process.due == due:
-                return due
-            heappop(ends)
-        return inf
-
     def end_next(self) -> Ended:
-        """End the job whose time `next_end` has just given."""
-        now, _, attempt = heappop(self._ends)
-        process = self._processes[attempt]
+        """End the job that is due at `next_end`."""
+        now, _, process = heappop(self._ends)
+        attempt = process.attempt
         if process.run_limit is not None and process.length > process.run_limit:
             detail = f"The job reached its run limit of {process.run_limit:,} s."
             return self._kill(process, now, SIGUSR2, Term.RUNLIMIT, detail)
         if self._result_of:
             return self.finish(attempt, now, *self._result_of(process.job))
-        del self._processes[attempt]
+        self.forget(attempt)
         return Ended(attempt, Outcome(now, 0), _NO_USAGE)
 
     def finish(self, attempt: AttemptId, now: float, code: int, peak_mem: int = 0) -> Ended:
@@ -108,11 +100,19 @@ class VirtualWorker:
             peak, limit = (format_amount("mem", amount) for amount in (peak_mem, process.mem_limit))
             detail = f"The job reached {peak} of memory; its limit is {limit}."
             return self._kill(process, now, SIGINT, Term.MEMLIMIT, detail, usage)
-        del self._processes[attempt]
+        self.forget(attempt)
         return Ended(attempt, Outcome(now, code), usage)
 
     def forget(self, attempt: AttemptId) -> None:
-        self._processes.pop(attempt, None)
+        if process := self._processes.pop(attempt, None):
+            process.due = inf
+            self._find_next_end()
+
+    def _find_next_end(self) -> None:
+        ends = self._ends
+        while ends and ends[0][2].due != ends[0][0]:
+            heappop(ends)
+        self.next_end = ends[0][0] if ends else inf
 
     def _launch(self, attempt: AttemptId, job: Job, clock_zero: float, now: float) -> _Process:
         request, length = job.spec.request, self._length_of(job)
@@ -135,8 +135,11 @@ class VirtualWorker:
         if process.suspended_at is not None or length == inf:
             process.due = inf
         else:
-            process.due = due = max(now, process.clock_zero + length)
-            heappush(self._ends, (due, process.turn, process.attempt))
+            due = process.clock_zero + length
+            process.due = due = due if due > now else now
+            heappush(self._ends, (due, process.turn, process))
+            if due < self.next_end:
+                self.next_end = due
 
     def _kill(
         self,
@@ -147,5 +150,5 @@ class VirtualWorker:
         detail: str = "",
         usage: Usage = _NO_USAGE,
     ) -> Ended:
-        del self._processes[process.attempt]
+        self.forget(process.attempt)
         return Ended(process.attempt, Outcome(now, 128 + signal, int(signal), term, detail), usage)
