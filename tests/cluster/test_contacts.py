@@ -1,0 +1,113 @@
+"""When a leader may take a silent host's lease to be over, on a clock that the test turns."""
+
+import asyncio
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+
+from xce.cluster import contacts as module
+from xce.cluster.contacts import Contacts
+from xce.cluster.messages import PROTOCOL, VERSION, Beat, Grant, Knock, Unknown, Welcome, decode_down_envelope
+from xce.cluster.node import Node, Settings
+from xce.cluster.roster import Roster
+from xce.journal import Journal
+from xce.worker.watch import REPORT_INTERVAL
+from xce.worker.wire import encode
+
+LEASE = 120
+
+
+class Leader:
+    """Stands in for the bus, too."""
+
+    problem = None
+
+    def __init__(self, folder, earlier_lease=LEASE):
+        self.node = Node(Path(folder), Settings("test", "c", "c", ("controller",), ("tls://nowhere",)))
+        self.now, self.leads, self.sent = 0.0, True, []
+        roster = Roster(Journal(folder / "journal.db"))
+        roster.add("token", "n1", ["host"])
+        module.uptime = lambda: self.now
+        self.contacts = Contacts(self, roster, 7, lambda: self.leads, earlier_lease, Mock())
+        self.contacts.open()
+        self.host = self.contacts.of(roster.by_name["n1"])
+
+    def listen(self, subject, listener):
+        self._listener = listener
+
+    def send(self, subject, payload):
+        self.sent.append(decode_down_envelope(payload))
+
+    def hear(self, envelope):
+        self.sent.clear()
+        self._listener(self.node.subjects.up("token"), encode(envelope))
+        return self.sent[0] if self.sent else None
+
+    def join(self):
+        welcome = self.hear(Knock(b"nonce", PROTOCOL, VERSION))
+        assert isinstance(welcome, Welcome)
+        return welcome.grant.session
+
+    def wait(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            self.contacts.tick()
+
+    def seconds_until_the_lease_is_over(self):
+        began = self.now
+        while not self.host.lease_is_over:
+            self.wait(1)
+        return self.now - began
+
+
+@pytest.fixture
+def play(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "uptime", module.uptime)
+
+    async def on_a_loop(scenario, **options):
+        scenario(Leader(tmp_path, **options))
+
+    return lambda scenario, **options: asyncio.run(on_a_loop(scenario, **options))
+
+
+def test_the_leader_waits_longer_than_the_host_and_then_renews_nothing_unseen(play):
+    def scenario(leader):
+        session = leader.join()
+        leader.wait(100)
+        leader.now += 0.9
+        assert leader.hear(Beat(session, 55.0, 0.0)) == Grant(session, 55.0, LEASE)
+        assert LEASE + REPORT_INTERVAL < leader.seconds_until_the_lease_is_over() < LEASE + 10
+        assert leader.hear(Beat(session, 56.0, 0.0)) == Unknown(session, 7)
+
+    play(scenario)
+
+
+def test_a_new_leader_honours_the_longer_lease_of_the_one_before(play):
+    def scenario(leader):
+        assert leader.seconds_until_the_lease_is_over() > 600 + REPORT_INTERVAL
+
+    play(scenario, earlier_lease=600)
+
+
+def test_a_leader_that_may_have_been_deposed_grants_nothing(play):
+    def scenario(leader):
+        session = leader.join()
+        leader.leads = False
+        assert leader.hear(Beat(session, 1.0, 0.0)) is None
+        assert leader.hear(Knock(b"again", PROTOCOL, VERSION)) is None
+
+    play(scenario)
+
+
+def test_the_leaders_own_outage_or_freeze_is_not_held_against_a_host(play):
+    def scenario(leader):
+        leader.join()
+        leader.problem = "NATS is away"
+        leader.wait(1000)
+        leader.problem = None
+        leader.now += 1000
+        leader.wait(1)
+        assert leader.host.is_in_touch
+
+    play(scenario)
