@@ -10,8 +10,8 @@ from xce.client.wire import Channel, ClientError, ConnectionLost
 
 # The build makes a script of each.
 COMMANDS = (
-    "bacct", "badmin", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blimits", "bmod", "bparams", "bpeek", "bqueues",
-    "brequeue", "bresume", "bstop", "bsub", "bswitch", "btop", "busers", "bwait",
+    "bacct", "badmin", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blaunch", "blimits", "bmod", "bparams", "bpeek",
+    "bqueues", "brequeue", "bresume", "bstop", "bsub", "bswitch", "btop", "busers", "bwait",
     "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
 )  # fmt: skip
 
@@ -33,7 +33,12 @@ def main(name: str) -> None:
         if stream is None:  # or the socket would take the closed descriptor's number
             os.open(os.devnull, os.O_RDWR)
     try:
-        code = Command(name, sys.argv[1:]).run()
+        if name == "blaunch":  # it talks to the job's keepers, and the daemon has no such command
+            from xce.client.blaunch import run
+
+            code = run(sys.argv[1:])
+        else:
+            code = Command(name, sys.argv[1:]).run()
     except KeyboardInterrupt:
         code = INTERRUPTED
     except BrokenPipeError:
@@ -138,16 +143,20 @@ def submission_key() -> str:
 def _describe_call(name: str, words: list[str]) -> bytes:
     umask = os.umask(0)
     os.umask(umask)
-    try:
-        cwd = os.getcwdb()
-    except OSError:
-        cwd = os.environb.get(b"PWD", b"/")
+    cwd = current_directory()
     terminals = b"%d%d" % (os.isatty(0), os.isatty(2))
     head = [wire.VERSION, name.encode(), submission_key().encode(), cwd, b"%d" % umask, terminals, b"%d" % len(words)]
-    return b"\0".join([*head, *map(os.fsencode, words), _environment()])
+    return b"\0".join([*head, *map(os.fsencode, words), caller_environment()])
 
 
-def _environment() -> bytes:
+def current_directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except OSError:
+        return os.environb.get(b"PWD", b"/")
+
+
+def caller_environment() -> bytes:
     """As the caller gave it: Python adds LC_CTYPE to its own in the C locale."""
     try:
         with open("/proc/self/environ", "rb", buffering=0) as file:

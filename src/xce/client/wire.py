@@ -16,6 +16,9 @@ SHUT_DOWN = "The cluster was shut down"
 CALL = b"C"  # joined by NUL: VERSION, command, key, cwd, umask, terminals, number of words, words, environment
 REQUEST = b"R"  # JSON: {"name", "arguments"}
 JOB = b"J"  # from an interactive job: b"JOB ELEMENT ATTEMPT"
+TASK = b"T"  # from blaunch: b"JOB ELEMENT KEY HOST"
+KEEPER = b"K"  # from the keeper that was summoned for a TASK: its ticket
+OPENING = CALL + REQUEST + JOB + TASK + KEEPER
 
 # From the daemon.
 OUT = b"o"
@@ -27,6 +30,7 @@ RELEASE = b"d"
 EXIT = b"x"  # the exit code
 REPLY = b"j"  # JSON: the result of a REQUEST
 REFUSAL = b"!"  # the last frame of a conversation that failed; also the client's answer to a READ or PEEK that did
+DENIED = b"D"  # why a TASK will never be served
 
 # From the client.
 ANSWER = b"A"

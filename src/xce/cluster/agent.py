@@ -55,7 +55,7 @@ class Agent:
         work = [self._uplink.run(), self._site.run()]
         if self._dispatch:
             await self._dispatch.connect()
-            work.append(self._dispatch.keep_connected())
+            work += [self._dispatch.keep_connected(), self._dispatch.keep_spool_pruned()]
         allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
         server = await self._listen()
         try:
@@ -152,7 +152,7 @@ class Agent:
         if not is_daemon and os.geteuid() != 0:  # it could run the job as nobody but itself
             raise XceError(f"This node serves only {user_name(os.geteuid())}, because it was not started by root")
         async with asyncio.timeout(FIRST_FRAME_PATIENCE):
-            kind, payload = await client.receive(wire.CALL + wire.REQUEST + wire.JOB)
+            kind, payload = await client.receive(wire.OPENING)
         timing = self._node.timing
         tunnels = await self._await_leader(3 * timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2)
         if client.is_lost and kind == wire.CALL:

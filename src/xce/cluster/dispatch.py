@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from xce.cluster.link import WINDOW_BYTES, Link
 from xce.cluster.messages import Arrival, Down, Reports
 from xce.cluster.node import Node
+from xce.daemon.spool_retention import keep_spool_pruned
 from xce.model.errors import XceError
 from xce.model.job import Term, Usage
 from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Terminate
 from xce.worker.lease import uptime
 from xce.worker.link import Settings, Worker
 from xce.worker.probe import probe_host
-from xce.worker.wire import Acknowledge, Environment, Script
+from xce.worker.wire import Acknowledge, Control, Environment, Script
 
 log = logging.getLogger("xce")
 
@@ -63,6 +64,14 @@ class Dispatch:
             await self.connect()
             pause = 0.05 if self._worker else min(2 * pause, _LONGEST_PAUSE)
 
+    async def keep_spool_pruned(self) -> None:
+        """Without a launcher, nothing tells which files are in use."""
+        await keep_spool_pruned(
+            self._node.folder,
+            lambda: self._settings.keep_output if self._worker else None,
+            lambda: self._worker.known if self._worker else (),
+        )
+
     async def close(self) -> None:
         """Running jobs go on, and their results wait with the launcher."""
         worker, self._worker = self._worker, None
@@ -92,9 +101,10 @@ class Dispatch:
     def _own(self, settings: Settings) -> Settings:
         node = self._node
         environment = {**settings.environment, b"XCE_SERVER": os.fsencode(node.socket)}
-        return replace(settings, environment=environment, daemon_socket=node.socket, lease=node.host_lease)
+        settings = replace(settings, host=node.name, environment=environment)
+        return replace(settings, daemon_socket=node.socket, lease=node.host_lease)
 
-    def obey(self, message: Order | Acknowledge | Environment | Script) -> None:
+    def obey(self, message: Order | Control | Acknowledge | Environment | Script) -> None:
         """With no launcher an order is dropped: the next one begins a new session, whose adoption repeats it."""
         worker = self._worker
         if isinstance(message, Environment):
@@ -131,7 +141,7 @@ class Dispatch:
             return True
         if self._link is None or self._link.backlog > WINDOW_BYTES:
             return False
-        if told := self._told.get(report.attempt):
+        if not report.is_urgent and (told := self._told.get(report.attempt)):
             when, usage = told
             if uptime() - when < USAGE_INTERVAL and abs(report.usage.mem - usage.mem) <= _MEMORY_CHANGE * usage.mem:
                 return False

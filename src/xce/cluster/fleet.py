@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from xce.cluster.contacts import Contacts
 from xce.cluster.messages import Arrival, Beat, Reports
+from xce.cluster.parts import Parts
 from xce.cluster.reports import is_plausible, read_beat
 from xce.cluster.roster import Member, Roster
 from xce.cluster.session import Session
@@ -36,6 +37,7 @@ class Fleet:
     def __init__(self, controller: Controller, roster: Roster, contacts: Contacts, refit: Callable[[], None]) -> None:
         self._controller, self._roster, self._contacts = controller, roster, contacts
         self._refit = refit  # makes the configuration follow the roster
+        self.parts = Parts(controller, self)
         self._arrived: list[Session] = []
         self._changed: set[str] = set()
         self._beats: dict[str, Beat] = {}
@@ -57,11 +59,18 @@ class Fleet:
         controller, ended = self._controller, []
         for report in message.reports:
             job = controller.running(report.attempt)
+            if job and self.parts.take(session.name, job, report):
+                continue
             if job and first_host(job) == session.name:
                 controller.report(report)
             if isinstance(report, Ended):
                 ended.append(report.attempt)
         if ended:
+            self.acknowledge(session.name, ended)
+
+    def acknowledge(self, name: str, ended: list[AttemptId]) -> None:
+        """A host that has no session sends its results again in the next."""
+        if session := self._contacts.session(name):
             self.hold(session, Acknowledge(ended))
             if session.known:
                 session.known.difference_update(ended)
@@ -159,6 +168,10 @@ class Fleet:
             return (session.arrival and session.arrival.problem[:500]) or "It is joining"
         return "It is ending jobs that it should no longer have" if session.known else None
 
+    def in_touch(self, name: str) -> Session | None:
+        session = self._contacts.session(name)
+        return session if session and session.is_adopted and not session.is_leaving else None
+
     def _adopt(self, session: Session, jobs: list[Job]) -> None:
         """The lineage is committed with the losses, or a failover between the two would run lost jobs again."""
         member, arrival = self._roster.by_name.get(session.name), session.arrival
@@ -166,6 +179,7 @@ class Fleet:
             return
         orders = adopt(self._controller, jobs, session.known, same_lineage=arrival.lineage == member.lineage)
         session.known.difference_update(map(AttemptId.of, jobs))
+        self.parts.adopt(session)
         strays = [Terminate(attempt, Term.LOST, "The cluster has given the job up.") for attempt in session.known]
         session.is_adopted = True
         self.route(orders)
@@ -197,6 +211,8 @@ class Fleet:
             job = self._controller.running(order.attempt)
             if job is None:
                 continue
+            if not isinstance(order, Launch):
+                self.parts.relay(order)
             session = self._contacts.session(first_host(job))
             if session is None:
                 self.note_change(first_host(job))

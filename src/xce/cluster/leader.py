@@ -30,6 +30,8 @@ from xce.lsf.conffiles import conf_environment, conf_files
 from xce.lsf.effects import Peek
 from xce.model.config import Config
 from xce.model.errors import XceError
+from xce.model.job import Job
+from xce.worker.wire import Summon
 
 log = logging.getLogger("xce")
 
@@ -81,6 +83,7 @@ class Leader(Service):
             self.contacts.tick()
             self.engine.current().utc_offset = utc_offset()
             self.fleet.apply_beats()
+            self.fleet.parts.review()
             if self._earlier_lease > timing.host_lease and self.contacts.has_outlived_earlier_leases:
                 self._earlier_lease = timing.host_lease
                 self.engine.facts[HOST_LEASE] = msgpack.encode(timing.host_lease)
@@ -140,6 +143,10 @@ class Leader(Service):
         except XceError as error:
             return str(error)
         return await peek.relay(self.engine, effect, reader, client)
+
+    def summon(self, job: Job, order: Summon) -> None:
+        self.fleet.parts.summon(job, order)
+        self.engine.wake()
 
     async def reconfigure(self) -> None:
         edit = await edited_config(self)

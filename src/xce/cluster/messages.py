@@ -14,7 +14,7 @@ from msgspec import Struct, msgpack
 
 from xce.model.config import Host
 from xce.model.orders import AttemptId, Ended, Order, Running
-from xce.worker.wire import Acknowledge, Environment, Script, Settings
+from xce.worker.wire import Acknowledge, Elsewhere, Environment, Script, Settings, Summon
 
 PROTOCOL = 1
 VERSION = version("xce")
@@ -140,7 +140,7 @@ UpEnvelope = Knock | Packet | Beat
 DownEnvelope = Refusal | Welcome | Packet | Grant | Unknown
 Tunnelled = Open | Data | Credit | Shut
 Up = Arrival | Reports | Leaving | Tunnelled
-Down = Setup | Environment | Script | Order | Acknowledge | Tunnelled
+Down = Setup | Environment | Script | Order | Summon | Elsewhere | Acknowledge | Tunnelled
 
 
 def _decoder(kind: Any) -> Callable[[bytes | bytearray], Any]:

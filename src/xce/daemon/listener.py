@@ -67,10 +67,14 @@ async def attend(service: Service, connection: Connection, caller: Caller) -> No
 
 async def _dispatch(service: Service, connection: Connection, caller: Caller) -> None:
     async with asyncio.timeout(FIRST_FRAME_PATIENCE):
-        kind, payload = await connection.receive(wire.CALL + wire.REQUEST + wire.JOB)
+        kind, payload = await connection.receive(wire.OPENING)
     if kind == wire.CALL:
         await Conversation(service, connection, caller, payload).run()
     elif kind == wire.REQUEST:
         connection.post(wire.REPLY, await requests.answer(service, caller, payload))
+    elif kind == wire.TASK:
+        await service.exchange.ask(connection, caller, payload)
+    elif kind == wire.KEEPER:
+        await service.exchange.answer(connection, caller, payload)
     else:
         await service.switchboard.offer(connection, caller, payload)

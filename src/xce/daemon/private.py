@@ -16,6 +16,7 @@ from xce.daemon.home import Home, Options, read_config_file, write_whole
 from xce.daemon.local_engine import LocalEngine
 from xce.daemon.notify import Notifier
 from xce.daemon.service import Service, worker_settings
+from xce.daemon.spool_retention import keep_spool_pruned
 from xce.daemon.waiting import until_over
 from xce.journal import Journal
 from xce.lsf.conffiles import conf_files
@@ -23,9 +24,12 @@ from xce.lsf.effects import Peek
 from xce.model.config import Config
 from xce.model.configfile import read_config
 from xce.model.errors import XceError
+from xce.model.job import Job
+from xce.model.orders import AttemptId
 from xce.worker.link import Settings, Worker
 from xce.worker.probe import LoadSampler
 from xce.worker.spool import output_path
+from xce.worker.wire import Summon
 
 log = logging.getLogger("xce")
 
@@ -51,6 +55,7 @@ class PrivateService(Service):
         await self._connect_worker()
         await self.engine.settled()
         self._spawn(self._keep_reporting_load())
+        self._spawn(self._keep_spool_pruned())
 
     async def close(self) -> None:
         """Running jobs go on under the launcher, and the next daemon learns how they ended."""
@@ -97,6 +102,11 @@ class PrivateService(Service):
         client.post(wire.RELEASE)
         kind, payload = await client.receive(wire.ANSWER + wire.REFUSAL)
         return os.fsdecode(payload) if kind == wire.REFUSAL else None
+
+    def summon(self, job: Job, order: Summon) -> None:
+        if self.engine.worker is None:
+            raise XceError("The launcher is starting")
+        self.engine.worker.send(order)
 
     def describe(self) -> dict[str, object]:
         worker, config_file = self.engine.worker, self.home.config_file(self.options)
@@ -151,6 +161,14 @@ class PrivateService(Service):
             await asyncio.sleep(LOAD_INTERVAL)
             with suppress(OSError):
                 self._report_load()
+
+    async def _keep_spool_pruned(self) -> None:
+        engine = self.engine
+        await keep_spool_pruned(
+            self.home.path,
+            lambda: engine.controller.config.output_period,
+            lambda: map(AttemptId.of, engine.controller.started()),
+        )
 
     def _report_load(self) -> None:
         controller = self.engine.current()

@@ -9,15 +9,20 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from xce.daemon.connection import Connection, user_name
 from xce.daemon.engine import Engine
 from xce.daemon.home import Home, Options
 from xce.daemon.interactive import Switchboard
+from xce.daemon.launching import Exchange
 from xce.lsf.conffiles import conf_environment
 from xce.lsf.effects import Peek
 from xce.model.config import Config
+from xce.model.job import Job
 from xce.worker.link import Settings
 from xce.worker.probe import probe_host
+from xce.worker.wire import Summon
 
 if TYPE_CHECKING:
     from xce.daemon.requests import Handler
@@ -40,6 +45,14 @@ class Service(ABC):
     def switchboard(self) -> Switchboard:
         return Switchboard(self.engine, is_one_machine=self.is_one_machine)
 
+    @cached_property
+    def exchange(self) -> Exchange:
+        return Exchange(self)
+
+    @abstractmethod
+    def summon(self, job: Job, order: Summon) -> None:
+        """Have the job's keeper on a host call back. WrongState: it never will."""
+
     @abstractmethod
     async def reconfigure(self) -> None:
         """Read the configuration again. A ConfigError changes nothing."""
@@ -59,4 +72,5 @@ class Service(ABC):
 
 def worker_settings(config: Config, environment: Mapping[str, str]) -> Settings:
     encoded = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
-    return Settings(config.name, config.kill_grace, config.job_report, encoded, root_jobs=config.root_jobs)
+    settings = Settings(config.name, config.kill_grace, config.job_report, encoded, root_jobs=config.root_jobs)
+    return replace(settings, keep_output=config.output_period)

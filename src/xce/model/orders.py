@@ -60,6 +60,7 @@ Order = Launch | Terminate | Signal | Suspend | Resume | SetLimits | Recall
 class Running(_Message, frozen=True):
     usage: Usage
     items: int = 0  # that a lease has run so far
+    is_urgent: bool = False  # another host needs it, to hold the job to its limits or to write its report
 
 
 class Ended(_Message, frozen=True):

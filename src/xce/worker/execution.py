@@ -20,9 +20,10 @@ from xce.worker.shell import command_words, interpreter_words, login_words
 from xce.worker.spawning import FileAction, pinned, spawn
 from xce.worker.spool import KeeperFiles, working_directory
 from xce.worker.streams import Streams, enter_directory
+from xce.worker.tasks import Tasks
 from xce.worker.tree import Tree
 from xce.worker.watch import Abandoned, Watch, exit_code_and_signal
-from xce.worker.wire import Settings
+from xce.worker.wire import Settings, Summon
 
 POST_EXEC_LIMIT = 3600
 
@@ -78,6 +79,7 @@ class Execution:
         self._account = own_account()  # until the owner's has been looked up
         self._variables: dict[bytes, bytes] = {}
         self._relay: Relay | None = None
+        self._tasks: Tasks | None = None
         self._has_report = False
 
     def run(self) -> Ended:
@@ -149,6 +151,7 @@ class Execution:
     def _run_commands(self) -> Outcome:
         program, watch = self._program, self._watch
         argv = self._command()
+        watch.on_summon = self._summon
         watch.check_lease()
         if watch.term:  # its launch was held up on the way
             raise CannotStart(watch.detail, watch.term)
@@ -174,6 +177,7 @@ class Execution:
         program = replace(spec.program, warning=None, cpu_limit=None)
         job = replace(self._job, spec=replace(spec, request=request, program=program))
         watch = Watch(self._attempt, job, bench.settings, bench.line, self._tree)
+        watch.on_summon = self._summon
         self._variables[b"LSB_JOBEXIT_STAT"] = b"%d" % status
         try:
             self._spawn(command_words(command, self._variables), with_input=False)
@@ -182,6 +186,10 @@ class Execution:
         code, _ = exit_code_and_signal(watch.follow_command())
         watch.clear_out()
         return _noting(outcome, f"The post-execution command exited with code {code}.") if code else outcome
+
+    def _summon(self, order: Summon) -> None:
+        self._tasks = self._tasks or Tasks(self._bench, self._job, lambda: None)
+        self._tasks.summon(order)
 
     def _command(self) -> list[bytes]:
         bench, program = self._bench, self._program
@@ -227,8 +235,11 @@ class Execution:
 
     def _finish(self, outcome: Outcome) -> Outcome:
         tree, streams = self._tree, self._streams
+        self._watch.on_summon = None
+        if self._tasks:
+            self._tasks.close()
         if self._has_report:
-            figures = (tree.usage(), self._watch.run_time, tree.peak_count, streams.paths.get(2))
+            figures = (tree.whole_usage(), self._watch.run_time, tree.peak_count, streams.paths.get(2))
             try:
                 with self._account.acting():  # within the owner's quota
                     streams.write(report.summary(self._job, self._run, outcome, *figures))

@@ -12,10 +12,12 @@ from contextlib import suppress
 from msgspec import msgpack
 
 from xce.model.job import Job
+from xce.model.orders import AttemptId, Ended
 from xce.worker.cgroups import Group, Hierarchy
 from xce.worker.execution import Bench, Execution
 from xce.worker.line import Line
 from xce.worker.linux import become_reaper
+from xce.worker.part import PartExecution
 from xce.worker.spool import KeeperFiles, Layout, open_passage
 from xce.worker.sweeping import LeaseExecution
 from xce.worker.tree import Tree
@@ -39,6 +41,13 @@ def keep(sock: socket.socket, layout: Layout, files: KeeperFiles, hierarchy: Hie
         shutil.rmtree(files.folder, ignore_errors=True)
 
 
+def _run(bench: Bench, attempt: AttemptId, job: Job) -> Ended:
+    assert job.run
+    if bench.settings.host not in ("", job.run.allocation.buckets[0].host):
+        return PartExecution(bench, attempt, job).run()
+    return (LeaseExecution if job.lease else Execution)(bench, attempt, job).run()
+
+
 def _serve(bench: Bench) -> None:
     line = bench.line
     while line.inbox or not line.orphaned:
@@ -49,8 +58,7 @@ def _serve(bench: Bench) -> None:
             continue
         match line.inbox.popleft():
             case Start(attempt, job):
-                record = _decode_job(job)
-                result = (LeaseExecution if record.lease else Execution)(bench, attempt, record).run()
+                result = _run(bench, attempt, _decode_job(job))
                 last = bench.spent or line.told_to_quit or line.orphaned
                 line.finish(result, last=last)
                 if last:

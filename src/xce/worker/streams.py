@@ -51,6 +51,7 @@ class Streams:
         if self._job.spec.program.stdout is None and (path := output_path(self._home, self._job, "stdout")):
             with _trying_to("write the output file", path, kind=HostFault):
                 self.fds[1], self.paths[1] = _open_kept(path, account), path
+            self._date_kept()
 
     def open(self) -> None:
         """The files that the job names."""
@@ -85,9 +86,16 @@ class Streams:
         return ""
 
     def close(self) -> None:
+        self._date_kept()
         while self.fds:
             with suppress(OSError):
                 os.close(self.fds.popitem()[1])
+
+    def _date_kept(self) -> None:
+        """`keep_output` counts from the job's end, however long ago it last wrote."""
+        if self._job.spec.program.stdout is None and 1 in self.paths and 1 in self.fds:
+            with suppress(OSError):
+                os.utime(self.fds[1])
 
     def _open_output(self, stream: int, path: bytes, overwrite: bool) -> None:
         """Always for appending, so that two streams or two jobs can share a file."""

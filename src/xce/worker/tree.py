@@ -5,6 +5,7 @@ import resource
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 
 from xce.model.job import Usage
 from xce.worker import processes
@@ -12,6 +13,7 @@ from xce.worker.cgroups import Group
 from xce.worker.processes import Descendants, Process
 
 MB = 2**20
+_ECHO = 2.0  # seconds
 
 
 class Tree:
@@ -31,7 +33,12 @@ class Tree:
         self.count = 0
         self.peak_count = 0
         self._reaped_cpu_time = 0.0
+        self._whole_peak = 0
         self._limited = limited
+        self._limit: int | None = None
+        self._tasks: dict[int, Callable[[int], None]] = {}  # what to tell of each one's wait status
+        self._signalled: dict[int, float] = {}
+        self.elsewhere = Usage()  # on the job's other hosts
 
     def spawn(self, start: Callable[[], int]) -> None:
         """Run the job's next command, which `start` makes a child of this process."""
@@ -39,6 +46,26 @@ class Tree:
         self.pid = start()
         self.status = None
         self.empty = False
+
+    def spawn_task(self, start: Callable[[], int], on_end: Callable[[int], None]) -> int:
+        """Add a process to a job that is under way."""
+        self._enter_group()
+        try:
+            pid = start()
+        finally:
+            if self._limit is not None:
+                self.limit_memory(self._limit)
+        self._tasks[pid] = on_end
+        self.empty = False
+        if self._signalled.get(signal.SIGSTOP, 0) > self._signalled.get(signal.SIGCONT, 0):
+            self.signal(signal.SIGSTOP)
+        return pid
+
+    def signal_task(self, pid: int, number: int) -> None:
+        """What blaunch passes on may be a signal to the whole job, which the task has had already."""
+        if monotonic() > self._signalled.get(number, -_ECHO) + _ECHO:
+            with suppress(OSError):
+                os.killpg(pid, number)
 
     def _enter_group(self) -> None:
         if self._group:
@@ -66,6 +93,8 @@ class Tree:
             # A child's peak starts at its parent's, so it is the job's own only when it is above the keeper's.
             if used.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024:
                 self.peak_memory = max(self.peak_memory, used.ru_maxrss * 1024)
+            if pid in self._tasks:
+                self._tasks.pop(pid)(status)
 
     def members(self) -> list[Process]:
         found = processes.inspect(self._group.members()) if self._group else []
@@ -85,6 +114,7 @@ class Tree:
 
     def limit_memory(self, limit: int | None) -> None:
         """Have the kernel kill a little past `limit`, which leaves a job that grows slowly a catchable signal."""
+        self._limit = limit
         if self._group and self._group.has_memory:
             with suppress(OSError):
                 self._group.set_ceiling(None if limit is None else min(limit + max(limit // 10, 8 * MB), 2**62))
@@ -96,6 +126,7 @@ class Tree:
 
     def signal(self, number: int) -> None:
         """Signal every process once. STOP and KILL also catch those that are forked meanwhile."""
+        self._signalled[number] = monotonic()
         reached: set[int] = set()
         for _ in range(100 if number in (signal.SIGSTOP, signal.SIGKILL) else 1):
             pids = [process.pid for process in self.members() if process.pid not in reached]
@@ -106,6 +137,12 @@ class Tree:
 
     def usage(self) -> Usage:
         return Usage(self.cpu_time, self.memory, self.peak_memory, self.count, self.pid)
+
+    def whole_usage(self) -> Usage:
+        """With that on the job's other hosts."""
+        other, memory = self.elsewhere, self.memory + self.elsewhere.mem
+        self._whole_peak = max(self._whole_peak, self.peak_memory, other.peak_mem, memory)
+        return Usage(self.cpu_time + other.cpu_time, memory, self._whole_peak, self.count + other.processes, self.pid)
 
     def _own_memory(self, members: list[Process]) -> int:
         if self._group and self._group.has_memory:

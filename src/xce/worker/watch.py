@@ -12,7 +12,7 @@ from xce.worker.lease import has_run_out
 from xce.worker.line import Line
 from xce.worker.report import duration, size
 from xce.worker.tree import Tree
-from xce.worker.wire import Settings
+from xce.worker.wire import Elsewhere, Settings, Summon
 
 REPORT_INTERVAL = 2.0
 FIRST_SAMPLE = 0.05
@@ -29,6 +29,7 @@ class Abandoned(Exception):
 class Watch:
     def __init__(self, attempt: AttemptId, job: Job, settings: Settings, line: Line, tree: Tree) -> None:
         self.term: Term | None = None
+        self.on_summon: Callable[[Summon], None] | None = None
         self._detail = ""
         self._attempt = attempt
         self._line = line
@@ -56,7 +57,8 @@ class Watch:
     @property
     def detail(self) -> str:
         if self.term is Term.MEMLIMIT and self._mem_limit is not None and not self._detail:
-            return f"The job reached {size(self._tree.peak_memory)} of memory; its limit is {size(self._mem_limit)}."
+            peak = self._tree.whole_usage().peak_mem
+            return f"The job reached {size(peak)} of memory; its limit is {size(self._mem_limit)}."
         return self._detail
 
     def follow_command(self) -> int:
@@ -159,6 +161,11 @@ class Watch:
             case Suspend() if self._suspended_at is None and not self._signals:
                 self._suspended_at = monotonic()
                 self._tree.signal(SIGSTOP)
+            case Summon() if self.on_summon:
+                self.on_summon(order)
+            case Elsewhere():
+                self._tree.elsewhere = order.usage
+                self._next_sample = min(self._next_sample, monotonic() + FIRST_SAMPLE)
             case Resume():
                 self._resume()
             case SetLimits():
@@ -199,9 +206,10 @@ class Watch:
         # Often while the job is young or has a memory limit, and less often where a sample is dear.
         settled = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
         self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, settled), min(20 * cost, 10))
-        if self._mem_limit is not None and tree.memory > self._mem_limit:
+        used = tree.whole_usage()
+        if self._mem_limit is not None and used.mem > self._mem_limit:
             self.end(Term.MEMLIMIT)
-        elif self._cpu_limit is not None and tree.cpu_time > self._cpu_limit:
+        elif self._cpu_limit is not None and used.cpu_time > self._cpu_limit:
             self.end(Term.CPULIMIT, f"The job reached its CPU time limit of {duration(self._cpu_limit)}.")
 
     def _next_run_limit_event(self) -> float:

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
+from xce.model.job import Usage
 from xce.model.orders import AttemptId, Ended, Recall, Resume, Running, SetLimits, Signal, Suspend, Terminate
 
 T = TypeVar("T")
@@ -26,6 +27,8 @@ class Settings(Struct, frozen=True, tag=True):
     daemon_socket: Path = Path()
     lease: Path | None = None  # in a cluster: see `xce.worker.lease`
     root_jobs: bool = True
+    keep_output: float | None = None  # seconds; the host's daemon sees to it
+    host: str = ""  # in a cluster. On one machine, every host is this one
 
 
 class Environment(Struct, frozen=True, tag=True):
@@ -45,6 +48,22 @@ class Start(Struct, frozen=True, tag=True):
     job: Raw  # only its keeper decodes it
 
 
+class Summon(Struct, frozen=True, tag=True):
+    """A blaunch waits at the daemon, which knows the keeper by the ticket."""
+
+    attempt: AttemptId
+    host: str
+    task: bytes  # the same each time that the blaunch comes back
+    ticket: bytes
+
+
+class Elsewhere(Struct, frozen=True, tag=True):
+    """What the job uses on its other hosts."""
+
+    attempt: AttemptId
+    usage: Usage
+
+
 class Acknowledge(Struct, frozen=True, tag=True):
     attempts: list[AttemptId]
 
@@ -60,7 +79,7 @@ class Hello(Struct, frozen=True, tag=True):
     known: list[AttemptId]
 
 
-Control = Terminate | Signal | Suspend | Resume | SetLimits | Recall
+Control = Terminate | Signal | Suspend | Resume | SetLimits | Recall | Summon | Elsewhere
 Downward = Settings | Environment | Script | Start | Control | Acknowledge | Close
 Upward = Hello | Running | Ended | Close
 

@@ -1,0 +1,89 @@
+"""blaunch's words: which command to run, and on which of the job's hosts."""
+
+import os
+import shlex
+import shutil
+from typing import NamedTuple
+
+from xce.client.launching import Launching
+from xce.client.wire import ClientError
+
+MAX_TASKS = 100_000
+
+_HELP = """\
+Usage: blaunch [options] [HOST] COMMAND [ARGUMENTS]
+Run a command on this job's hosts: on HOST, on those listed, or else once for each of the job's slots.
+
+  -z 'HOST ...'  a task for each name
+  -u FILE        a task for each name in the file
+  -n             give the tasks no input
+  -no-shell      pass the arguments as they are, where a shell would read them as rsh's does
+  -h             print this help
+  -V             print the version
+"""
+
+
+class Wanted(NamedTuple):
+    hosts: list[str]
+    command: str
+    has_input: bool
+
+
+def run(words: list[str]) -> int:
+    if words[:1] == ["-V"]:
+        from importlib.metadata import version
+
+        os.write(2, f"XCE {version('xce')}\n".encode())
+        return 0
+    if words[:1] in (["-h"], ["--help"]):
+        os.write(2, _HELP.encode())
+        return 0
+    if not os.environ.get("LSB_JOBID"):
+        raise ClientError("It works only inside a job, and LSB_JOBID is not set")
+    return Launching(*read_words(words)).run()
+
+
+def read_words(words: list[str]) -> Wanted:
+    rest, flags = list(words), set()
+    hosts: list[str] | None = None
+    while rest:
+        if rest[0] in ("-n", "-no-shell"):
+            flags.add(rest.pop(0))
+        elif rest[0] in ("-z", "-u"):
+            if hosts is not None or len(rest) < 2:
+                raise ClientError("Give one of HOST, -z 'HOST ...' and -u FILE; see blaunch -h")
+            hosts, rest = rest[1].split() if rest[0] == "-z" else _names_in(rest[1]), rest[2:]
+        elif rest[0].startswith("-"):
+            raise ClientError(f"{rest[0][:40]}: No such option; see blaunch -h")
+        elif hosts is None and _is_host(rest):
+            hosts = [rest.pop(0)]
+        else:
+            break
+    if not rest:
+        raise ClientError("A command must be given; see blaunch -h")
+    hosts = _slots() if hosts is None else hosts
+    if not 0 < len(hosts) <= MAX_TASKS:
+        raise ClientError(f"From 1 to {MAX_TASKS:,} hosts must be named, not {len(hosts):,}")
+    return Wanted(hosts, shlex.join(rest) if "-no-shell" in flags else " ".join(rest), "-n" not in flags)
+
+
+def _is_host(words: list[str]) -> bool:
+    """A word that is neither the job's host nor a program is taken for a host, so that the refusal says so."""
+    first = words[0]
+    could_be = first.replace("-", "").replace(".", "").replace("_", "").isalnum()
+    return could_be and (first in _slots() or (len(words) > 1 and not shutil.which(first)))
+
+
+def _slots() -> list[str]:
+    path = os.environ.get("LSB_DJOB_HOSTFILE")
+    return _names_in(path) if path else []
+
+
+def _names_in(path: str) -> list[str]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(256 * MAX_TASKS)
+    except OSError as error:
+        raise ClientError(f"Cannot read {path}: {error.strerror}") from None
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    return [name for line in text.splitlines() for name in line.partition("#")[0].split()]

@@ -1,0 +1,123 @@
+"""Frames between blaunch and a task's keeper, which arrive once and in order over any number of connections.
+
+The daemons between the two only pass bytes on, so a task outlives a failover. A frame is a type byte, a length in four
+bytes, and a payload.
+"""
+
+from collections import deque
+from socket import MSG_NOSIGNAL, SocketType
+
+# From blaunch.
+START = b"s"  # joined by NUL: the task's number, its directory, its command, its environment
+INPUT = b"i"  # one for each MORE; empty at the end of input
+SIGNAL = b"k"
+
+# From the keeper.
+OUT = b"o"
+ERR = b"e"
+MORE = b"m"
+EXIT = b"x"
+FAILED = b"f"  # in place of EXIT: why the task did not start
+
+CHUNK = 2**16
+
+_RECEIVED = b"n"  # how many frames, from the beginning. Each side opens each connection with it
+_HEADER = 5
+_WINDOW = 2**19
+_MAX_FRAME = 2**23
+
+Frame = tuple[bytes, bytes]
+
+
+class Forgotten(Exception):
+    """The other side has no memory of what has passed."""
+
+
+class Stream:
+    """Nothing here blocks: its owner polls `socket`."""
+
+    def __init__(self) -> None:
+        self.socket: SocketType | None = None
+        self.is_joined = False  # the other side has spoken on this connection
+        self.received = 0
+        self._told: int | None = None
+        self._confirmed = 0
+        self._unconfirmed: deque[bytes] = deque()
+        self._unconfirmed_size = 0
+        self._unsent = bytearray()
+        self._unread = bytearray()
+
+    @property
+    def has_room(self) -> bool:
+        return self._unconfirmed_size < _WINDOW
+
+    @property
+    def is_delivered(self) -> bool:
+        return not self._unconfirmed
+
+    def attach(self, socket: SocketType) -> None:
+        self.detach()
+        socket.setblocking(False)
+        self.socket = socket
+
+    def detach(self) -> None:
+        if self.socket:
+            self.socket.close()
+        self.socket, self.is_joined, self._told = None, False, None
+        self._unsent.clear()
+        self._unread.clear()
+
+    def put(self, kind: bytes, payload: bytes = b"") -> None:
+        self._unconfirmed.append(whole := frame(kind, payload))
+        self._unconfirmed_size += len(whole)
+        if self.is_joined:
+            self._unsent += whole
+
+    def flush(self) -> bool:
+        """Send what the socket takes, and say whether that was all. `receive` is what notices a dead connection."""
+        while self.socket and (self._unsent or self._told != self.received):
+            if self._told is None or not self._unsent:
+                self._told = self.received
+                self._unsent[:0] = frame(_RECEIVED, b"%d" % self.received)
+            try:
+                del self._unsent[: self.socket.send(self._unsent, MSG_NOSIGNAL)]
+            except BlockingIOError:
+                return False
+            except ConnectionError:
+                self._unsent.clear()
+        return True
+
+    def receive(self) -> list[Frame] | None:
+        """The frames that have arrived whole, or None if the connection has gone. Until it is joined, a daemon's."""
+        assert self.socket
+        try:
+            data = self.socket.recv(4 * CHUNK)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            return None
+        unread, frames = self._unread, []
+        unread += data
+        while len(unread) >= (end := _HEADER + int.from_bytes(unread[1:_HEADER])):
+            kind, payload = bytes(unread[:1]), bytes(unread[_HEADER:end])
+            del unread[:end]
+            if kind == _RECEIVED:
+                self._confirm(payload)
+            else:
+                self.received += self.is_joined
+                frames.append((kind, payload))
+        return frames if data and len(unread) <= _MAX_FRAME else None
+
+    def _confirm(self, payload: bytes) -> None:
+        news = int(payload[:20]) - self._confirmed if payload.isdigit() else -1
+        if not 0 <= news <= len(self._unconfirmed):
+            raise Forgotten
+        self._confirmed += news
+        self._unconfirmed_size -= sum(len(self._unconfirmed.popleft()) for _ in range(news))
+        if not self.is_joined:
+            self.is_joined = True
+            self._unsent += b"".join(self._unconfirmed)
+
+
+def frame(kind: bytes, payload: bytes) -> bytes:
+    return kind + len(payload).to_bytes(4) + payload

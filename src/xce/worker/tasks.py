@@ -1,0 +1,206 @@
+"""The tasks that blaunch starts. They are children of the job's keeper, and so part of the job in every way."""
+
+import os
+import resource
+import select
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU
+from typing import TYPE_CHECKING
+
+from xce import resumable
+from xce.model.job import Job
+from xce.resumable import CHUNK, Forgotten, Stream
+from xce.worker import sockets
+from xce.worker.accounts import account_of
+from xce.worker.environment import host_file, job_environment, pinning
+from xce.worker.failures import CannotStart, cannot
+from xce.worker.shell import SHELL, command_words
+from xce.worker.spawning import FileAction, pinned, spawn
+from xce.worker.watch import exit_code_and_signal
+from xce.worker.wire import Summon
+
+if TYPE_CHECKING:
+    from xce.worker.execution import Bench
+
+MAX_TASKS = 4096  # of one job on one machine, at once
+
+_ANSWER = b"K"  # the first frame to the daemon
+_PASSED_ON = {b"%d" % number: number for number in (SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU)}
+
+
+class Task:
+    def __init__(self, host: str) -> None:
+        self.host = host
+        self.stream = Stream()
+        self.pid = 0
+        self.status: int | None = None
+        self.input: int | None = None
+        self.unfed = b""
+        self.outputs: dict[int, bytes] = {}  # the kind of frame that each pipe is sent in
+        self.is_over = False
+        self.polled: list[int] = []
+
+
+class Tasks:
+    """It is made when a job first needs it, and its keeper runs no job after that one."""
+
+    def __init__(self, bench: "Bench", job: Job, on_end: Callable[[], None]) -> None:
+        self._bench, self._job, self._on_end = bench, job, on_end
+        self._tasks: dict[bytes, Task] = {}
+        self._epoll = select.epoll()
+        self._handlers: dict[int, tuple[bytes, Callable[[], None]]] = {}
+        bench.spent = True
+        bench.line.set_reader(self._epoll.fileno(), self._serve)
+
+    def summon(self, order: Summon) -> None:
+        """Call back the blaunch that waits at the daemon. If that fails, it asks again."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft < min(hard, 4 * len(self._tasks) + 100):  # only when it must be, since tasks inherit it
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft), hard))
+        try:
+            sock = sockets.connect(self._bench.settings.daemon_socket)
+        except OSError:
+            return
+        with suppress(OSError):
+            sock.sendall(resumable.frame(_ANSWER, order.ticket))
+        task = self._tasks.setdefault(order.task, Task(order.host))
+        self._step(order.task, partial(task.stream.attach, sock))
+
+    def close(self) -> None:
+        self._serve()
+        self._bench.line.set_reader(self._epoll.fileno(), None)
+        for task in self._tasks.values():
+            task.stream.detach()
+
+    def _serve(self) -> None:
+        for fd, _ in self._epoll.poll(0):
+            if fd in self._handlers:  # a step may have ended the wait, so every handler copes with nothing to do
+                self._step(*self._handlers[fd])
+
+    def _step(self, key: bytes, work: Callable[[], None]) -> None:
+        task = self._tasks[key]
+        while task.polled:
+            self._epoll.unregister(fd := task.polled.pop())
+            del self._handlers[fd]
+        work()
+        if task.status is not None and not task.outputs and not task.is_over:
+            self._on_end()
+            self._conclude(task, resumable.EXIT, b"%d" % exit_code_and_signal(task.status)[0])
+        stream, is_sent = task.stream, task.stream.flush()
+        if (task.is_over and stream.is_delivered) or not (stream.socket or stream.received):
+            stream.detach()
+            del self._tasks[key]
+            return
+        if stream.socket:
+            events = select.EPOLLIN if is_sent else select.EPOLLIN | select.EPOLLOUT
+            self._poll(key, stream.socket.fileno(), events, partial(self._listen, key, task))
+        if task.unfed and task.input is not None:
+            self._poll(key, task.input, select.EPOLLOUT, partial(self._feed, task))
+        for fd in task.outputs if stream.has_room else ():
+            self._poll(key, fd, select.EPOLLIN, partial(self._pass_output, task, fd))
+
+    def _poll(self, key: bytes, fd: int, events: int, handler: Callable[[], None]) -> None:
+        self._epoll.register(fd, events)
+        self._handlers[fd] = (key, handler)
+        self._tasks[key].polled.append(fd)
+
+    def _listen(self, key: bytes, task: Task) -> None:
+        try:
+            frames = task.stream.receive()
+        except Forgotten:
+            frames = None
+        if frames is None or (not task.stream.is_joined and frames):
+            return task.stream.detach()
+        for kind, payload in frames:
+            if task.is_over:
+                break
+            if kind == resumable.START and not task.pid:
+                self._start_or_refuse(key, task, payload)
+            elif kind == resumable.INPUT and not payload:
+                self._close_input(task)
+            elif kind == resumable.INPUT and task.input is not None:
+                task.unfed = payload
+                self._feed(task)
+            elif kind == resumable.SIGNAL and payload in _PASSED_ON and task.pid and task.status is None:
+                self._bench.tree.signal_task(task.pid, _PASSED_ON[payload])
+        return None
+
+    def _start_or_refuse(self, key: bytes, task: Task, payload: bytes) -> None:
+        try:
+            if len(self._tasks) > MAX_TASKS:
+                raise CannotStart(f"A job may have {MAX_TASKS:,} tasks on a machine at once.")
+            number, directory, command, environment = payload.split(b"\0", 3)
+            self._start(key, task, number, directory, command, environment)
+        except CannotStart as failure:
+            self._conclude(task, resumable.FAILED, str(failure).encode(errors="backslashreplace"))
+        except (OSError, ValueError) as error:
+            folder = getattr(error, "filename", None)
+            is_folder = isinstance(folder, bytes) and folder != SHELL
+            why = cannot("enter the directory", folder or b"", error) if is_folder else cannot("run", SHELL, error)
+            self._conclude(task, resumable.FAILED, why.encode())
+        else:
+            task.stream.put(resumable.MORE)
+
+    def _start(self, key: bytes, task: Task, number: bytes, directory: bytes, command: bytes, given: bytes) -> None:
+        bench, job = self._bench, self._job
+        assert job.run
+        account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
+        variables = job_environment(job, task.host, account, given, bench.settings)
+        hosts = bench.provide(bench.files.hosts, host_file(job.run.allocation), account)
+        variables |= {b"LSB_DJOB_HOSTFILE": hosts, b"LSB_DJOB_RANKFILE": hosts}
+        variables |= {b"LSF_PM_TASKID": number, b"PWD": directory}
+        actions: list[FileAction] = []
+        try:
+            for stream, kind in enumerate((None, resumable.OUT, resumable.ERR)):
+                theirs, ours = os.pipe()[:: -1 if kind else 1]
+                actions.append((os.POSIX_SPAWN_DUP2, theirs, stream))
+                if kind:
+                    task.outputs[ours] = kind
+                else:
+                    task.input = ours
+                os.set_blocking(ours, False)
+                account.give(ours)
+            os.umask(job.spec.program.umask)
+            start = partial(spawn, account, SHELL, command_words(command, variables), variables, actions, directory)
+            with pinned(*pinning(job.run.allocation, task.host)):
+                task.pid = bench.tree.spawn_task(start, partial(self._reaped, key, task))
+        finally:
+            for action in actions:
+                os.close(action[1])
+
+    def _reaped(self, key: bytes, task: Task, status: int) -> None:
+        task.status = status
+        self._step(key, lambda: None)
+
+    def _conclude(self, task: Task, kind: bytes, payload: bytes) -> None:
+        self._close_input(task)
+        while task.outputs:
+            os.close(task.outputs.popitem()[0])
+        task.is_over = True
+        task.stream.put(kind, payload)
+
+    def _feed(self, task: Task) -> None:
+        assert task.input is not None
+        try:
+            task.unfed = task.unfed[os.write(task.input, task.unfed) :]
+        except BlockingIOError:
+            return
+        except BrokenPipeError:
+            task.unfed = b""
+        if not task.unfed:
+            task.stream.put(resumable.MORE)
+
+    def _close_input(self, task: Task) -> None:
+        if task.input is not None:
+            os.close(task.input)
+        task.input, task.unfed = None, b""
+
+    def _pass_output(self, task: Task, fd: int) -> None:
+        with suppress(BlockingIOError):
+            if data := os.read(fd, CHUNK):
+                task.stream.put(task.outputs[fd], data)
+            else:
+                del task.outputs[fd]
+                os.close(fd)
