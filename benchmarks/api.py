@@ -24,9 +24,6 @@ solver = {{ shared = 1 }}
 [hosts."n[00001-{hosts:05}]"]
 slots = 32
 mem = "256G"
-[queues.normal]
-[queues.night]
-active = false
 """
 
 
@@ -73,6 +70,7 @@ def dashboard():
     with subprocess.Popen([XCE, "web", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
             address = urlsplit(server.stdout.readline().strip())
+            assert address.netloc, "the dashboard did not start"
             with closing(http.client.HTTPConnection(address.netloc)) as connection:
 
                 def get(path):
@@ -92,7 +90,7 @@ def longest_stall():
 
     def keep_asking():
         while not is_over.wait(0.01):
-            times.append(seconds(lambda: request("options")))
+            times.append(seconds(lambda: request("cluster")))
 
     thread = threading.Thread(target=keep_asking)
     thread.start()

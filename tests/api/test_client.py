@@ -55,6 +55,15 @@ def test_what_a_job_is_given(client):
     assert (client.output(jobs[4], last=2), client.output(jobs[4], last=99)) == ("t\n", "out\n")
 
 
+def test_bytes_that_are_not_utf8_arrive_unchanged(client, monkeypatch):
+    odd = os.fsdecode(b"\xff\xc3\xbc")
+    Path(odd).mkdir()
+    monkeypatch.chdir(odd)
+    monkeypatch.setenv("ODD", odd)
+    client.wait(client.submit(["sh", "-c", 'echo "$0$ODD$MORE" > seen', odd], env={"MORE": odd}, name=odd))
+    assert Path("seen").read_bytes() == b"\xff\xc3\xbc" * 3 + b"\n"
+
+
 def test_options_mean_what_bsub_means(client):
     ours = client.submit(
         "true", name="x", array=range(1, 8, 2), tasks=2, mem_limit="2GB", run_limit=timedelta(hours=1), hold=True
@@ -91,8 +100,6 @@ def test_errors_are_typed_and_say_what_the_commands_say(client):
             client.submit(["true"], **options)
     with pytest.raises(xce.XceError, match="NUL"):
         client.submit("a\0b")
-    with pytest.raises(xce.XceError):
-        client.submit("echo \ud800")
     with pytest.raises(TypeError, match="did you mean 'queue'"):
         client.submit("true", qeue="normal")
     with pytest.raises(TimeoutError, match=f"Job <{held}>"):

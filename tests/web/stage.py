@@ -9,12 +9,11 @@ import threading
 import time
 from contextlib import contextmanager
 
+from xce.client import wire
 from xce.control import status
 from xce.daemon.connection import Caller, Connection
 from xce.daemon.engine import Engine
-from xce.daemon.home import Home, Options
 from xce.daemon.listener import attend
-from xce.daemon.service import Service
 from xce.journal import Journal
 from xce.lsf import commands
 from xce.lsf.effects import Call, Err
@@ -77,7 +76,7 @@ WORK = [  # user, jobs an hour, minutes, options
 
 class Stage:
     def __init__(self, folder, config=CONFIG, hours=0):
-        self.folder, self.journal = folder, Journal(folder / "journal.db", synced=False)
+        self.journal = Journal(folder / "journal.db", synced=False)
         self._random = random.Random(1)
         self.cluster = VirtualCluster(
             read_config(config.encode(), "xce.toml"), result_of=self._result, now=time.time() - hours * 3600
@@ -139,19 +138,14 @@ class _Engine(Engine):
             future.set_result(None)
 
 
-class _Service(Service):
-    def __init__(self, stage):
-        super().__init__(Home(stage.folder), Options())
-        self.engine = _Engine(stage)
+class _Service:
+    """As much of one as the requests use."""
 
-    async def reconfigure(self):
-        pass
+    def __init__(self, stage):
+        self.engine, self.requests, self.stopping = _Engine(stage), {}, asyncio.Event()
 
     async def peek(self, client, effect):
-        await client.send(b"o", "".join(f"step {step} of 12: converged\n" for step in range(1, 9)).encode())
-
-    def describe(self):
-        return {}
+        await client.send(wire.OUT, b"step 1: converged\n")
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def test_the_overview_follows_the_cluster(page, client):
     expect(page.locator("#running b")).to_have_text("2")
     expect(page.locator("#causes li")).to_have_text(re.compile(r"For solver\s*1"))
     expect(page.locator("#licences li")).to_have_text(re.compile(r"solver\s*2 of 2"))
-    expect(page.locator(".map .closed")).to_have_text("host2")
+    expect(page.locator(".map .closed")).to_contain_text("host2")
     expect(page.locator(".chart rect").nth(-1)).to_have_text(re.compile(r": (1|0\.[1-9])$"))  # jobs waiting
     page.get_by_label("7d").check()
     expect(page.locator(".ticks text").last).to_have_text("now")

@@ -10,6 +10,7 @@ from xce.api import sweeps
 from xce.api.link import Link, error_from
 from xce.api.options import PathLike, Submission, SweepOptions, check_names, condition, size, words_of
 from xce.client.command import submission_key
+from xce.client.wire import pack_text
 from xce.lsf import values
 from xce.model import sweep_talk
 from xce.model.errors import XceError
@@ -35,15 +36,16 @@ def submit(link: Link, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
             words = [shlex.quote(words[0])]  # to bsub, a single word is shell text
         pairs = tuple((name, _word(value)) for name, value in added.items()) if added else None
         script_place = None if script is None else scripts.setdefault(script, len(scripts))
-        rows.append((options, words, script_place, pairs and variables.setdefault(pairs, len(variables))))
+        place = pairs and variables.setdefault(pairs, len(variables))
+        rows.append((list(map(pack_text, options)), list(map(pack_text, words)), script_place, place))
     reply = link.ask(
         "submit",
         key=submission_key(),
         jobs=rows,
         scripts=[_read(path) for path in scripts],
-        variables=[dict(pairs) for pairs in variables],
-        environment=dict(os.environ),
-        cwd=_cwd(),
+        variables=[_packed(pairs) for pairs in variables],
+        environment=_packed(os.environ.items()),
+        cwd=pack_text(_cwd()),
         umask=_umask(),
     )
     ids: list[int] = reply["ids"]
@@ -81,6 +83,10 @@ def submit_sweep(link: Link, command: Sequence[PathLike], items: Iterable[object
     return sweeps.submit(link, sweep, Items.of(map(_bytes, items)))
 
 
+def _packed(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
+    return {pack_text(name): pack_text(value) for name, value in variables}
+
+
 def _bytes(value: object) -> bytes:
     return os.fsencode(_word(value))
 
@@ -92,7 +98,7 @@ def _word(value: object) -> str:
 def _read(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            return file.read(MAX_SCRIPT_BYTES + 1).decode(errors="surrogateescape")
+            return file.read(MAX_SCRIPT_BYTES + 1).decode("latin-1")
     except OSError as error:
         raise XceError(f"{path}: {error.strerror}") from None
 

@@ -180,3 +180,12 @@ def connect_private(home: str) -> Channel | None:
 def peer_uid(credentials: bytes) -> int:
     """From a `struct ucred`."""
     return memoryview(credentials).cast("I")[1]
+
+
+def pack_text(text: str) -> str:
+    """Its bytes, one character for each: JSON cannot carry a file's name or a variable that is not UTF-8."""
+    return text if text.isascii() else os.fsencode(text).decode("latin-1")
+
+
+def unpack_text(packed: str) -> str:
+    return packed if packed.isascii() else packed.encode("latin-1", "replace").decode(errors="surrogateescape")

@@ -43,7 +43,7 @@ def _ticks(first: float, span: float) -> list[tuple[float, str]]:
     moments = range(ceil((first + offset) / step) * step - offset, int(first + span), step)
     form = "%H:%M" if step < 86400 else "%b %-d"
     ticks = [(round(100 * (each - first) / span, 1), time.strftime(form, time.localtime(each))) for each in moments]
-    return [tick for tick in ticks if 2 < tick[0] < 86]
+    return [tick for tick in ticks if 2 < tick[0] < 89]
 
 
 def _round_up(value: float) -> float:
@@ -56,6 +56,7 @@ def _round_up(value: float) -> float:
 
 class Cell(NamedTuple):
     look: str  # a shade of use, or the worst state of its hosts
+    use: str
     title: str
     host: str  # if it stands for one
     offset: int  # of its first host
@@ -80,8 +81,8 @@ def _cell(hosts: Sequence[tuple[str, str, int, int]], offset: int) -> Cell:
     shade = SHADES if share >= 1 else ceil(share * (SHADES - 1))
     name = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
     notes = "".join(f", {count} {state}" if len(names) > 1 else f", {state}" for state, count in troubles.items())
-    title = f"{name}: {sum(used):,} of {sum(slots):,} slots in use{notes}"
-    return Cell(next(iter(troubles), f"use{shade}"), title, names[0] if len(names) == 1 else "", offset)
+    look, use = next(iter(troubles), f"use{shade}"), f"{sum(used):,} of {sum(slots):,} slots"
+    return Cell(look, use, f"{name}: {use} in use{notes}", names[0] if len(names) == 1 else "", offset)
 
 
 def tree(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -41,6 +41,11 @@ def hosts(tasks: Mapping[str, int]) -> str:
     return ", ".join(names) if len(names) <= _HOSTS_NAMED else f"{names[0]} and {len(names) - 1:,} more"
 
 
+def first_element(label: str) -> str:
+    """`7[4]` of `7[4-100]`, whose elements will part ways."""
+    return re.sub(r"[-,].*", "]", label)
+
+
 def tally(elements: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {_STATES[state].lower()}" for state, count in elements.items())
 
@@ -54,6 +59,7 @@ def screen(output: bytes) -> str:
 FILTERS: dict[str, Callable[..., Any]] = {
     "counted": counted,
     "duration": duration,
+    "first_element": first_element,
     "hosts": hosts,
     "moment": moment,
     "number": number,

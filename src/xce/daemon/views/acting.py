@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from msgspec import Meta, Struct
 
+from xce.client.wire import unpack_text
 from xce.daemon.conversation import ClusterView, check_storable
 from xce.daemon.views.pacing import Pace, batches
 from xce.lsf import commands, values
@@ -14,7 +15,6 @@ from xce.lsf.bsub import BSUB, job_spec
 from xce.lsf.effects import Call, Err
 from xce.lsf.script import Script, read_script
 from xce.lsf.submission import Draft
-from xce.lsf.text import to_bytes
 from xce.lsf.words import clip, read_words
 from xce.model.cluster import Cluster
 from xce.model.errors import XceError, refusal_of
@@ -42,7 +42,8 @@ class _Preparer:
 
     def __init__(self, request: "Request") -> None:
         self.contents: dict[bytes, bytes] = {}
-        self._scripts = [read_script(to_bytes(text)) for text in request.argument("scripts", list[str])]
+        self._scripts = request.argument("scripts", list[str])
+        self._script = lru_cache(64)(self._read_script)
         self._variables = request.argument("variables", list[dict[str, str]])
         self._environment = lru_cache(64)(self._make_environment)
         self._now = request.service.engine.current().now
@@ -51,15 +52,14 @@ class _Preparer:
             [],
             request.user,
             request.caller.host,
-            request.argument("cwd", str),
-            request.argument("environment", dict[str, str]),
+            unpack_text(request.argument("cwd", str)),
+            _unpacked(request.argument("environment", dict[str, str])),
             request.argument("umask", int) & 0o777,
         )
-        self._digests = [self._keep(script.content) for script in self._scripts]
 
     def spec(self, job: Submission) -> JobSpec:
-        given, operands = read_words(list(job.options), BSUB.table, mixed=False)
-        script: Script | None = None if job.script is None else self._scripts[job.script]
+        given, operands = read_words(list(map(unpack_text, job.options)), BSUB.table, mixed=False)
+        script, stored = (None, None) if job.script is None else self._script(job.script)
         if operands or any(option.name in ("-h", "-V") for option in given):
             raise XceError(f"{clip((operands or ['-h, -V'])[0])}: Not an option of a job")
         if any("\0" in word for word in job.words):
@@ -67,8 +67,7 @@ class _Preparer:
         draft = Draft(self._now)
         draft.take([*(script.options if script else ()), *given])
         environment = self._environment(tuple(draft.settings.get("env", ["all"])), job.variables)
-        stored = None if job.script is None else self._digests[job.script]
-        spec = job_spec(self._call, draft, job.words, script, stored, environment)
+        spec = job_spec(self._call, draft, list(map(unpack_text, job.words)), script, stored, environment)
         if spec.program.interactive:
             raise XceError("An interactive job needs bsub")
         check_storable(spec)
@@ -77,8 +76,12 @@ class _Preparer:
     def contents_of(self, spec: JobSpec) -> Mapping[bytes, bytes]:
         return {name: self.contents[name] for name in (spec.program.environment, spec.program.script) if name}
 
+    def _read_script(self, place: int) -> tuple[Script, bytes]:
+        script = read_script(self._scripts[place].encode("latin-1", "replace"))
+        return script, self._keep(script.content)
+
     def _make_environment(self, items: tuple[str, ...], place: int | None) -> bytes:
-        added = {} if place is None else self._variables[place]
+        added = {} if place is None else _unpacked(self._variables[place])
         for name, value in added.items():
             if not name or "=" in name or "\0" in name + value:
                 raise XceError(f"{clip(name)!a} cannot be a variable's name, or its value holds a NUL character")
@@ -88,6 +91,10 @@ class _Preparer:
         name = digest(content)
         self.contents[name] = content
         return name
+
+
+def _unpacked(variables: dict[str, str]) -> dict[str, str]:
+    return {unpack_text(name): unpack_text(value) for name, value in variables.items()}
 
 
 async def submit(request: "Request") -> object:
