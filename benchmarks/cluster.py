@@ -156,8 +156,10 @@ def many_hosts(cluster, count, duration):
                 end="",
             )
             print(f" (target < 50%) and {process.memory_info().rss / 1e6:.0f} MB; {lapses} fell silent")
-            jobs = 20 * count
-            print(f"array of {jobs:,} jobs on them: {jobs / array_seconds(admin.run, jobs):,.0f}/s")
+            jobs, before = 20 * count, sum(process.cpu_times()[:2])
+            rate = jobs / array_seconds(admin.run, jobs)
+            cost = (sum(process.cpu_times()[:2]) - before) / jobs
+            print(f"array of {jobs:,} jobs on them: {rate:,.0f}/s, each for {cost * 1e6:.0f} µs of the leader's time")
             began = time.perf_counter()
             leader.stop("controller", how=signal.SIGKILL)
             await_all()

@@ -1,7 +1,9 @@
 """The replicated journal and the lease, against a real NATS server."""
 
 import asyncio
+import os
 import random
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
@@ -19,10 +21,10 @@ from xce.model.changes import Changes
 
 
 @pytest.fixture(scope="module")
-def node(tmp_path_factory):
+def host(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("replication")) as cluster:
         until(cluster.first.start("server").nats_pid)
-        yield cluster.first.node
+        yield cluster.first
 
 
 class Bench:
@@ -53,9 +55,9 @@ class Bench:
 
 
 @pytest.fixture
-def on_new_streams(node, tmp_path):
+def on_new_streams(host, tmp_path):
     async def play(scenario):
-        bus = Bus(node)
+        bus = Bus(host.node)
         connection = asyncio.create_task(bus.run())
         with ExitStack() as stack:
             bench = Bench(bus, tmp_path, stack)
@@ -98,8 +100,8 @@ def test_an_append_whose_answer_was_lost_is_stored_once(on_new_streams, monkeypa
             await honest(*arguments)
             raise Unreachable("timeout")
 
-        async def forget_the_id(log, after, data, topic, headers):  # as NATS does after two minutes
-            return await honest(log, after, data, topic, headers | {"Nats-Msg-Id": "another"})
+        async def forget_the_id(log, after, data, topic, identity):  # as NATS does after two minutes
+            return await honest(log, after, data, topic, "another")
 
         monkeypatch.setattr(Log, "_try_append", lose_the_answer)
         await write(leader, "once")
@@ -117,6 +119,19 @@ def test_a_snapshot_lets_records_go_and_starts_a_replica_that_fell_behind(on_new
         await write(leader, "b")
         await behind.catch_up()
         assert behind.journal.facts("") == leader.journal.facts("")
+
+    on_new_streams(scenario)
+
+
+def test_all_that_was_acknowledged_outlives_a_killed_server(on_new_streams, host):
+    async def scenario(bench):
+        leader = await bench.leader("leader")
+        await write(leader, "before")
+        os.kill(host.nats_pid(), signal.SIGKILL)
+        host.stop("server")
+        host.start("server")
+        await write(leader, "since")
+        assert written(await bench.replica("new")) == ["before", "since"]
 
     on_new_streams(scenario)
 

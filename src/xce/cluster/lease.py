@@ -51,8 +51,9 @@ class Lease:
     async def _has_lapsed(self) -> bool:
         latest, now = await self._log.latest(), uptime()
         if latest is None:
-            self._sequence = (await self._log.extent()).last
-            return True
+            extent = await self._log.extent()
+            self._sequence = extent.last
+            return extent.last < extent.first  # unless someone has claimed it this instant
         if latest.sequence != self._sequence:
             self._sequence, self._seen_at = latest.sequence, now
         if now - self._looked_at > PATIENCE:

@@ -14,9 +14,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from xce.cluster.bus import MAX_PAYLOAD, Bus
 from xce.cluster.chain import BrokenChain, Position
-from xce.cluster.streams import Log
-
-_MANIFEST = "manifest"
+from xce.cluster.streams import MARK, Log
 
 
 class Manifest(Struct, frozen=True):
@@ -32,7 +30,7 @@ class Snapshots:
         self.log = Log(bus, bus.node.subjects.snapshots)
 
     async def latest(self) -> Manifest | None:
-        found = await self.log.latest(_MANIFEST)
+        found = await self.log.latest(MARK)
         try:
             return None if found is None else msgpack.decode(found.data, type=Manifest)
         except DecodeError as error:
@@ -49,7 +47,7 @@ class Snapshots:
             while chunk := await asyncio.to_thread(_pack, file):
                 digest.update(chunk)
                 last = await self.log.append(last, chunk)
-        await self.log.append(last, msgpack.encode(Manifest(position, (before + 1, last), digest.digest())), _MANIFEST)
+        await self.log.append(last, msgpack.encode(Manifest(position, (before + 1, last), digest.digest())), MARK)
         await self.log.purge(before + 1)
 
     async def download(self, manifest: Manifest, path: Path) -> None:
