@@ -221,6 +221,10 @@ class Controller:
         jobs += [copy(held.job) for held in self.sweeps.leases.values()]
         return Snapshot(deepcopy(self.standing), jobs, self.scheduler.fair_share.everything())
 
+    def forget(self, job_ids: Iterable[int]) -> None:
+        """These finished jobs leave the history."""
+        self._records.forget(job_ids)
+
     def use_history(self, history: History) -> None:
         """For a forked copy, which must not read through its parent's connection."""
         self.history = self._records.history = history

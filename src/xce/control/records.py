@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from heapq import merge
 from operator import attrgetter
@@ -72,18 +72,18 @@ class Records:
         self._changed[job.key] = job
 
     def set_state(self, job: Job, state: State) -> None:
-        key, count, was = job.key, job.count, job.state
+        key, was, family = job.key, job.state, self._live[job.id]
         self._changed[key] = job
-        self.pending += count * ((state in WAITING) - (was in WAITING))
         job.state = state
-        family = self._live[job.id]
-        if isinstance(family, Family):
+        count = 1 if family is job else job.count
+        self.pending += count * ((state in WAITING) - (was in WAITING))
+        if type(family) is Family:
             family.counts[was] -= count
             family.counts[state] += count
         if state not in FINISHED:
             return
         self._ended.setdefault(job.id, {})[key] = job
-        if isinstance(family, Family):
+        if type(family) is Family:
             del family.records[key[1]]
             family.ranges.pop(key[1], None)
             if family.records:
@@ -123,7 +123,15 @@ class Records:
         self.touch(job)
         return job
 
+    def forget(self, job_ids: Iterable[int]) -> None:
+        for job_id in job_ids:
+            self._final_counts.pop(job_id, None)
+
     # Reading
+
+    def has(self, job: Job) -> bool:
+        """Whether this very record is an unfinished one."""
+        return self._live.get(job.id) is job or self.holder(*job.key) is job
 
     def holder(self, job_id: int, index: int) -> Job | None:
         """The unfinished record that stands for an element. A plain job's index is 0."""

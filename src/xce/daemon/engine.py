@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from xce.control import Controller, status
 from xce.daemon.meters import Meters
+from xce.daemon.retention import Retention
 from xce.journal import Journal
 from xce.model.changes import Changes, Level
 from xce.model.config import Config
@@ -34,6 +35,7 @@ class Engine(ABC):
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_time: float | None = None
+        self._retention = Retention(journal, time.time(), self._watchers.__contains__)
 
     def current(self) -> Controller:
         """The controller, with its clock set. A failed commit replaces it, so keep it across no `await`."""
@@ -78,10 +80,21 @@ class Engine(ABC):
 
     def _drain(self) -> tuple[Changes, list[Order]]:
         changes, orders = self.controller.drain()
+        self._prune(changes)
         if changes:
             slots, _ = status.in_use(self.controller.scheduler, "slots")
             changes.level = Level(time.time(), slots, self.controller.pending)
         return changes, orders
+
+    def _prune(self, changes: Changes) -> None:
+        if self.failure:
+            self._retention.interrupt(time.time())
+            return
+        self._retention.step(changes, self.controller.config, time.time())
+        if changes.expired:
+            self.controller.forget(job_id for job_id, _ in changes.expired.records)
+        if self._retention.is_busy:
+            self.wake()
 
     def _note_durable(self, changes: Changes, orders: list[Order]) -> None:
         self.meters.after_commit(changes, orders, time.time())

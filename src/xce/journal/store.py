@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import DecodeError, msgpack
 from msgspec.structs import force_setattr
 
-from xce.journal import browsing, history, timeline
+from xce.journal import browsing, expiry, history, timeline
 from xce.journal.database import JournalError, damaged, open_database
 from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition
 from xce.model.job import FINISHED, Job, State
@@ -45,6 +45,8 @@ class Journal:
         facts = {**facts, "standing": _encode(changes.standing)} if changes.standing else facts
         past_use = [(use.project, use.group, use.user, use.amount, use.time) for use in changes.past_use]
         with self._transaction() as database:
+            if changes.expired:
+                expiry.delete(database, changes.expired)
             for statement, rows in (
                 ("DELETE FROM history WHERE id = ? AND last = ?", changes.revived),
                 ("INSERT OR REPLACE INTO live VALUES (?, ?, ?)", live),
@@ -122,6 +124,9 @@ class Journal:
     def level_sums(self, moments: list[float]) -> list[timeline.Sums]:
         with self._reading() as database:
             return list(timeline.sums(database, moments))
+
+    def inventory(self) -> expiry.Inventory:
+        return expiry.Inventory(self._reading)
 
     def submitted_as(self, key: str) -> int | None:
         with self._reading() as database:

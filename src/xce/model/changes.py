@@ -53,6 +53,14 @@ class Level(Struct, frozen=True, array_like=True):
     waiting: int  # jobs and array elements
 
 
+class Expired(Struct, frozen=True, omit_defaults=True):
+    """What has outlived `keep_history`."""
+
+    records: list[tuple[int, int]] = []  # keys in the history
+    submissions: list[str] = []
+    transitions_before: int = 0  # a number
+
+
 class Changes(Struct):
     """One atomic step of the journal. Each record replaces the one stored under its `Job.key`."""
 
@@ -66,10 +74,11 @@ class Changes(Struct):
     forgotten: list[bytes] = []  # keys of `contents`
     transitions: list[Transition] = []  # of `jobs`, in the order in which they happened
     level: Level | None = None  # after this step
+    expired: Expired | None = None
 
     def __bool__(self) -> bool:
         facts = self.jobs or self.revived or self.past_use or self.standing
-        return bool(facts or self.dropped or self.contents or self.forgotten)
+        return bool(facts or self.dropped or self.contents or self.forgotten or self.expired)
 
 
 class Snapshot(Struct):

@@ -150,6 +150,13 @@ class Config(Struct, frozen=True):
     kill_grace: float = 10  # between the signals that end a job
     job_report: bool = True
     notify_command: str | None = None
+    keep_history: float | None = None  # after a job's end; None: for good
+    keep_output: float | None = None
+
+    @property
+    def output_period(self) -> float | None:
+        """Nobody can ask for the output of a job that has been forgotten."""
+        return min(filter(None, (self.keep_history, self.keep_output)), default=None)
 
     def known_resources(self) -> dict[str, Kind]:
         kinds = {"boolean": Kind.BOOLEAN, "string": Kind.STRING, "number": Kind.CONSUMABLE}

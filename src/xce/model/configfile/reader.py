@@ -29,6 +29,14 @@ _PRIORITY = v.whole(-v.MAX_WHOLE)
 _SHARES = v.positive(v.real)
 _SCOPE = v.one_of("scope", get_args(Scope))
 
+
+def _period(value: object) -> float:
+    """A client needs a moment to fetch a result, or to repeat a submission whose reply it lost."""
+    if v.duration(value) < 60:
+        raise v.expected('a duration of a minute or more, such as "30d"', value)
+    return v.duration(value)
+
+
 _CLUSTER = v.record(
     {
         **dict.fromkeys(("name", "picker", "compute_unit"), v.name),
@@ -40,6 +48,7 @@ _CLUSTER = v.record(
         **dict.fromkeys(("starvation_age", "kill_grace"), v.duration),
         **dict.fromkeys(("job_report", "root_jobs"), v.flag),
         "notify_command": v.text,
+        **dict.fromkeys(("keep_history", "keep_output"), _period),
     }
 )
 _RESOURCE = v.record(
