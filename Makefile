@@ -57,4 +57,5 @@ lint: install
 bench: install
 	$(VENV)/bin/python benchmarks/single_machine.py
 	$(VENV)/bin/python benchmarks/scale.py
+	$(VENV)/bin/python benchmarks/sweeps.py
 	$(VENV)/bin/python benchmarks/api.py

@@ -94,6 +94,12 @@ def test_an_item_that_runs_too_long_or_prints_too_much_fails_alone():
     )
 
 
+def test_an_item_that_kills_its_keeper_fails_alone():
+    result = attempt(*shell("[ {} != bad ] || kill -9 $PPID", "--json"), input="good\nbad\nfine")
+    told = json.loads(result.stdout)
+    assert (told["done"], [(each["item"], each["tries"]) for each in told["failures"]]) == (2, [("bad", 5)])
+
+
 def test_a_detached_sweep_survives_the_daemon_and_a_keeper():
     job = run(*shell(GATED, "--detach", "--items", "1-30")).strip()
     until(lambda: len(lines("started")) == 4)

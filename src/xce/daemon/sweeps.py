@@ -15,7 +15,7 @@ from xce.control import Controller
 from xce.control.sweeps.selection import Pick
 from xce.journal import JournalError
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
-from xce.model.items import MAX_CHUNK_BYTES, select_items
+from xce.model.items import MAX_CHUNK_BYTES, items_in, select_items
 from xce.model.job import FINISHED, WAITING, Job
 from xce.model.reasons import Code
 from xce.model.selection import JobRef
@@ -94,7 +94,7 @@ async def follow(request: "requests.Request") -> News:
     news, size, with_output = News(progress, cursor), 0, request.argument("output", bool, True)
     while news.cursor < min(tally.batches, cursor + _NEWS_BATCHES) and size < _NEWS_BYTES:
         failures, output = engine.controller.content(failures_key(job.id, news.cursor)), b""
-        news.failures += msgpack.decode(failures, type=list[Failure])
+        news.failures += [_named(engine.controller, job, each) for each in msgpack.decode(failures, type=list[Failure])]
         try:
             output = engine.controller.content(output_key(job.id, news.cursor)) if with_output else b""
         except JournalError:
@@ -105,6 +105,20 @@ async def follow(request: "requests.Request") -> News:
     if news.cursor >= tally.batches:
         news.settled_below, news.is_last = settled, progress.state in FINISHED
     return news
+
+
+def _named(controller: Controller, job: Job, failure: Failure) -> Failure:
+    """No host has named an item that was lost."""
+    if failure.item:
+        return failure
+    assert job.spec.sweep
+    offset = failure.number - 1
+    for piece in job.spec.sweep.pieces:
+        if offset < piece.count:
+            chunk = piece.chunk and controller.content(chunk_key(job.spec.request.user, piece.chunk))
+            return replace(failure, item=next(iter(items_in(piece, chunk, offset, 1))))
+        offset -= piece.count
+    return failure
 
 
 def _settled_below(controller: Controller, job: Job) -> int:

@@ -111,7 +111,7 @@ def read_items(file: IO[bytes], source: str, *, null: bool = False) -> Items:
         text = end + whole + found
         if null:
             text = _EMPTY_ITEMS.sub(end, text)
-        elif b"\n\n" in text or b"\n " in text or b"\n\t" in text:
+        elif b"\n\n" in text or (b" " in text and b"\n " in text) or (b"\t" in text and b"\n\t" in text):
             text = _BLANK_LINES.sub(end, text)
         items.add_text(text[1:].replace(end, b"\0"))
     return items

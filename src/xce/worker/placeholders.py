@@ -36,7 +36,10 @@ class Template:
     def fill(self, item: bytes, number: int, variables: dict[bytes, bytes]) -> list[bytes]:
         words = self._words.copy()
         for at in self._places:
-            words[at] = _PLACEHOLDER.sub(lambda found: _FORMS[found[0]][1](item, number), words[at])
+            is_whole = words[at] == b"{}"
+            words[at] = (
+                item if is_whole else _PLACEHOLDER.sub(lambda found: _FORMS[found[0]][1](item, number), words[at])
+            )
         for form in self._exported:
             name, value = _FORMS[form]
             variables[name] = value(item, number)

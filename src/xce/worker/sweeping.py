@@ -2,7 +2,7 @@
 
 import errno
 import os
-import shutil
+import select
 import time
 from contextlib import closing
 from functools import partial
@@ -27,7 +27,6 @@ from xce.worker.watch import Watch, exit_code_and_signal
 
 ENOUGH_TO_REPORT = 2**20  # bytes of output and failures, after which a lease hands the rest of its items back
 _FAILURE_SIZE = 200  # apart from its item and its stderr
-_SHOWN_OF_AN_ITEM = 1000
 _OWN_FAULTS = (Term.RUNLIMIT, Term.MEMLIMIT)
 
 
@@ -62,8 +61,10 @@ class Capture:
         self._pipes = (os.pipe(), os.pipe())
         self._read = {fd: bytearray() for fd, _ in self._pipes}
         self.actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, end, n) for n, (_, end) in enumerate(self._pipes, 1)]
+        self._poll = select.poll()
         for fd in self._read:
             account.give(fd)
+            self._poll.register(fd, select.POLLIN)
             os.set_blocking(fd, False)
             line.set_reader(fd, partial(self._take, fd))
 
@@ -75,9 +76,11 @@ class Capture:
 
     def collect(self) -> tuple[bytes, bytes]:
         """What the item has printed. Call it once no process is left."""
-        for fd in self._read:
+        for fd, _ in self._poll.poll(0):
             while self._take(fd):
                 pass
+        if not any(self._read.values()):
+            return b"", b""
         stdout, stderr = map(bytes, self._read.values())
         for kept in self._read.values():
             kept.clear()
@@ -104,6 +107,8 @@ class LeaseExecution(Execution):
         assert job.lease
         self._lease = job.lease
         self._watch = LeaseWatch(attempt, job, bench.settings, bench.line, bench.tree)
+        self._template = Template(self._program.arguments)
+        self._path: bytes | None = None  # of the program, unless that depends on the item
         self._results: Results | None = None
         self._printed: list[Printed] = []
         self._failures: list[Failure] = []
@@ -112,14 +117,19 @@ class LeaseExecution(Execution):
     def run(self) -> Ended:
         return replace(super().run(), results=self._results)
 
+    def _open_files(self) -> None:
+        super()._open_files()
+        if (program := self._template.program) is not None:
+            self._path = self._find(program)
+            if self._path is None:
+                raise CannotStart(f"Has no command {program[:200].decode(errors='backslashreplace')}.")
+
     def _run_commands(self) -> Outcome:
-        lease, watch, template = self._lease, self._watch, Template(self._program.arguments)
+        lease, watch = self._lease, self._watch
         assert lease.items
         assert lease.piece
         self._name_the_sweep()
-        path = template.program and self._find(template.program)
-        if template.program is not None and not path:
-            raise CannotStart(f"Has no command {template.program[:200].decode(errors='backslashreplace')}.")
+        watch.check_lease()
         try:
             items = items_in(lease.piece, self._bench.script, lease.offset, lease.items.count)
         except XceError as error:
@@ -128,7 +138,7 @@ class LeaseExecution(Execution):
             for number, item in enumerate(items, lease.items.first):
                 if not watch.next_item(lease.timeout):
                     break
-                self._run_item(number, item, path, template.fill(item, number, self._variables), capture)
+                self._run_item(number, item, capture)
                 if watch.run_time > lease.seconds or self._size > ENOUGH_TO_REPORT:
                     break
         self._results = Results(watch.ran, watch.run_time, tuple(self._failures), pack_output(self._printed))
@@ -143,13 +153,17 @@ class LeaseExecution(Execution):
 
     def _find(self, program: bytes) -> bytes | None:
         with self._account.acting():
-            found = shutil.which(os.fsdecode(program), path=os.fsdecode(self._variables[b"PATH"]))
-        return os.fsencode(found) if found else None
+            """Call it with the owner's rights."""
+        folders = [b""] if b"/" in program else self._variables[b"PATH"].split(b":")
+        paths = (os.path.join(folder, program) for folder in folders)
+        return next(
+            (path for path in paths if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)), None
+        )
 
-    def _run_item(self, number: int, item: bytes, path: bytes | None, words: list[bytes], capture: Capture) -> None:
+    def _run_item(self, number: int, item: bytes, capture: Capture) -> None:
         watch, detail = self._watch, ""
         try:
-            self._start(path or self._find(words[0]) or words[0], words, capture)
+            self._start(self._template.fill(item, number, self._variables), capture)
         except (OSError, ValueError) as error:
             code, signal = 127 if getattr(error, "errno", None) == errno.ENOENT else 126, None
             detail = f"It could not be run: {getattr(error, 'strerror', error)}."
@@ -169,13 +183,16 @@ class LeaseExecution(Execution):
             detail = watch.detail.replace("The job", "It")
         has_failed = bool(code or detail)
         if has_failed:
-            self._failures.append(Failure(number, item[:_SHOWN_OF_AN_ITEM], code, detail, stderr[-STDERR_TAIL:]))
-            self._size += _FAILURE_SIZE + min(len(item), _SHOWN_OF_AN_ITEM) + min(len(stderr), STDERR_TAIL)
+            self._failures.append(Failure(number, item, code, detail, stderr[-STDERR_TAIL:]))
+            self._size += _FAILURE_SIZE + len(item) + min(len(stderr), STDERR_TAIL)
         if (stdout or stderr) and (self._lease.last_try or not has_failed):
             self._printed.append(Printed(number, stdout, stderr))
             self._size += len(stdout) + len(stderr)
 
-    def _start(self, path: bytes, words: list[bytes], capture: Capture) -> None:
+    def _start(self, words: list[bytes], capture: Capture) -> None:
+        if (path := self._path) is None:
+            with self._account.acting():
+                path = self._find(words[0]) or words[0]
         try:
             self._spawn_pinned(path, words, capture.actions)
         except OSError as error:
