@@ -9,7 +9,7 @@ from xce.model.errors import ConfigError
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.plugins import Pend
-from xce.sched.runner import Placement
+from xce.sched.demand import Placement
 from xce.sched.seating import Cancelled
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "even_allocator"

@@ -13,6 +13,7 @@ from xce.model.indices import Indices
 from xce.model.job import MAX_EVENTS, WAITING, Ending, Event, Happening, Job, Outcome, Run, State, Term, Usage
 from xce.model.orders import AttemptId, Launch, Order, Resume, SetLimits, Suspend, Terminate
 from xce.model.selection import JobRef
+from xce.sched.ledger import Charges
 from xce.sched.lines import Waits
 from xce.sched.runner import describe_hosts
 from xce.sched.scheduler import Scheduler
@@ -20,6 +21,7 @@ from xce.sched.session import Readiness
 from xce.sched.timers import Timers
 
 _DEADLINE_PASSED = "The job's termination time has passed."
+_PEND, _RUN, _DONE = State.PEND, State.RUN, State.DONE  # looking a member up in its enum is slow
 
 
 class Lifecycle:
@@ -95,9 +97,9 @@ class Lifecycle:
     # What a session decides
 
     def readiness(self, job: Job) -> Readiness:
-        if self._records.holder(*job.key) is not job:
+        if not self._records.has(job):
             return self.sweeps.readiness(job) if job.lease else "job_not_found"
-        if job.state is not State.PEND or (job.spec.array_limit and self._gates.is_at_limit(job)):
+        if job.state is not _PEND or (job.spec.array_limit and self._gates.is_at_limit(job)):
             return "nothing_to_schedule"
         return "ready"
 
@@ -109,7 +111,7 @@ class Lifecycle:
         if job.state in WAITING:
             self._gates.admit(job)
 
-    def start(self, job: Job, run: Run, waits: Waits) -> Job:
+    def start(self, job: Job, run: Run, waits: Waits, charges: Charges) -> Job:
         if job.lease:
             return self.sweeps.start(job, run)
         indices = job.indices
@@ -117,9 +119,10 @@ class Lifecycle:
             job = self._records.split(job, Indices.one(indices.first), indices.without(indices.first))
         job.run = run
         job.attempt += 1
-        add_waits(job, waits)
-        self.set_state(job, State.RUN)
-        self._scheduler.enter(job)
+        if waits:
+            add_waits(job, waits)
+        self.set_state(job, _RUN)
+        self._scheduler.enter(job, charges)
         self.orders.append(Launch(AttemptId.of(job), job))
         return job
 
@@ -175,7 +178,7 @@ class Lifecycle:
             self.sweeps.ended(job, outcome, usage)
             return
         self._scheduler.leave(job)
-        if job.state is not State.RUN:
+        if job.state is not _RUN:
             job.paused += max(0.0, outcome.ended - (job.suspended_since or outcome.ended))
         ending, job.ending, job.usage = job.ending, None, usage
         succeeded = outcome.exit_code == 0 and outcome.term is None
@@ -191,7 +194,7 @@ class Lifecycle:
             self.requeue(job, State.PEND, retry.why)
         else:
             job.outcome = outcome
-            self.set_state(job, State.DONE if succeeded else State.EXIT)
+            self.set_state(job, _DONE if succeeded else State.EXIT)
 
     def requeue(self, job: Job, state: State, why: str, by: str = "") -> None:
         """Begin again with a record that holds nothing and waits nowhere."""

@@ -22,7 +22,7 @@ from xce.model.job import State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 from xce.sched.compiler import Ignore, PluginError
-from xce.sched.runner import Placement
+from xce.sched.demand import Placement
 
 InCopy = Callable[[Callable[[], str]], str]
 Setting = Mapping[Knob, int]  # the value of each knob that is turned

@@ -69,22 +69,22 @@ def estimate(controller: Controller, case: Case, is_late: Callable[[], bool]) ->
             return Estimate(None, f"{reached} there was time to simulate")
         if not controller.needs_session:
             timer = controller.next_timer
-            moment = min(by_end[0][0] if by_end and by_end[0][0] < FAR else inf, inf if timer is None else timer)
-            if by_end and by_end[0][0] < FAR:
+            moment = min(by_end.ends[0] if by_end and by_end.ends[0] < FAR else inf, inf if timer is None else timer)
+            if by_end and by_end.ends[0] < FAR:
                 hope = max(hope, controller.now + _EVERY_WINDOW)
             if moment > clock.now + HORIZON or (has_windows and moment > hope):
                 return Estimate(None, _no_ground(controller, element))
             controller.advance(max(moment, controller.now))
-        while by_end and by_end[0][0] <= controller.now and not is_late():
-            end(controller, by_end[0][2].job)
+        while by_end and by_end.ends[0] <= controller.now and not is_late():
+            end(controller, next(iter(by_end)).job)
         controller.schedule(lambda: has_started(controller, element) or is_late())
     return Estimate(controller.now, _NOBODY_NEW if controller.now == clock.now else _ASSUMPTIONS)
 
 
 def _forget_passed_estimates(controller: Controller) -> None:
     """A job that has outlived its -We is known only to end at its limit."""
-    overdue = takewhile(lambda entry: entry[0] < controller.now, controller.scheduler.machinery.occupancy.by_end)
-    for job in [tenant.job for _, _, tenant in overdue if tenant.job.spec.request.run_estimate]:
+    overdue = takewhile(lambda tenant: tenant.end < controller.now, controller.scheduler.machinery.occupancy.by_end)
+    for job in [tenant.job for tenant in overdue if tenant.job.spec.request.run_estimate]:
         job.spec = replace(job.spec, request=replace(job.spec.request, run_estimate=None))
         controller.scheduler.update(job)
 

@@ -15,7 +15,8 @@ from xce.sched.demand import Demand
 from xce.sched.hosts import Mask
 from xce.sched.ledger import POOLS, SLOTS
 from xce.sched.machinery import Machinery
-from xce.sched.occupancy import FAR, Tenant
+from xce.sched.occupancy import FAR
+from xce.sched.timetable import Tenant
 from xce.sched.verdicts import always_leads, typical_bucket
 
 _ABOUT_SLOTS = frozenset(
@@ -38,7 +39,8 @@ def holders(machinery: Machinery, demand: Demand, reasons: list[Reason]) -> Iter
         if lack.entries:
             lacks.setdefault(lack.account, []).append(lack)
     sweeps: set[int] = set()
-    for end, _, tenant in machinery.occupancy.by_end if lacks else ():
+    for tenant in machinery.occupancy.by_end if lacks else ():
+        end = tenant.end
         for account, entry, amount in () if tenant.job.id in sweeps else tenant.charges:
             if amount and account in lacks and any(entry in lack.entries for lack in lacks[account]):
                 holds = _describe(tenant, lacks, machinery.table.names)

@@ -163,7 +163,7 @@ def _shorter_run(
 ) -> Iterator[Knob]:
     """Reservations begin when jobs end, so only the limits that just precede an end are worth trying."""
     last = min(until, FAR - 1, now + request.run_limit if request.run_limit else FAR)
-    ends = takewhile(lambda end: end <= last, (entry[0] for entry in machinery.occupancy.by_end))
+    ends = takewhile(lambda end: end <= last, (tenant.end for tenant in machinery.occupancy.by_end))
     moments = [*islice(ends, _ENDS_TRIED), *([until] if until < FAR else [])]
     minutes = {max(int(moment - now - TIME_TO_PASTE) // 60, int(moment - now >= 60)) for moment in moments}
     minutes |= {queue.max_run_limit // 60 for queue in machinery.config.queues.values() if queue.max_run_limit}

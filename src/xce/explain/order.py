@@ -25,7 +25,7 @@ def place(scheduler: Scheduler, line: Line, entry: Entry, index: int, now: float
     if tier is None:
         return None
     picker = scheduler.machinery.plugins.pickers[tier.picker]
-    higher = sum(_count(other.entries) for above in tiers[: tiers.index(tier)] for other in above.lines)
+    higher = sum(_count(other.entries) for above in tiers[: tiers.index(tier)] for other in above.lines())
     within, is_exact = (
         (_before(tier, line, entry), True) if isinstance(picker, FirstCome) else _walk(picker, tier, entry, now)
     )
@@ -46,7 +46,7 @@ def _count(entries: Iterable[Entry]) -> int:
 
 def _before(tier: Tier, line: Line, entry: Entry) -> int:
     ahead, own = 0, line.precedence + entry[:3]
-    for other in tier.lines:
+    for other in tier.lines():
         if other.order >= own:
             break
         passed = len(other.entries) if other.precedence < line.precedence else bisect_left(other.entries, entry[:3])
@@ -58,7 +58,7 @@ def _walk(picker: Order, tier: Tier, entry: Entry, now: float) -> tuple[int, boo
     """Have the picker offer the jobs as in a session that starts none."""
     ahead, moved = 0, set()
     try:
-        for line in islice(picker.order(tier.lines, now), _LONGEST_WALK):
+        for line in islice(picker.order(tier.lines(), now), _LONGEST_WALK):
             if line.entries[line.cursor] is entry:
                 return ahead, True
             ahead += line.job.count

@@ -15,7 +15,7 @@ class AttemptId(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "AttemptId":
-        return cls(job.id, job.index, job.attempt)
+        return tuple.__new__(cls, (job.id, job.index, job.attempt))  # several times faster than calling the class
 
 
 class _Message(Struct, frozen=True, tag=True):

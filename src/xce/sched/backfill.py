@@ -29,7 +29,12 @@ class Backfill:
         self.reservations = Reservations(machinery.books, machinery.occupancy, machinery.placer, now)
         self.blocked: list[tuple[Demand, Entry]] = []  # not yet settled
         self.barrier: Reason | None = None  # in strict order, what holds back every later job
-        self._reasons: dict[object, Reason] = {}
+
+    def begin(self, now: float) -> None:
+        """Start another session."""
+        self._now, self._left, self.barrier = now, self.depth, None
+        self.blocked.clear()
+        self.reservations.begin(now)
 
     def settle(self) -> Reservation | Embargo | None:
         """Give the blocked jobs their due. Returns what the last of them got."""
@@ -47,7 +52,7 @@ class Backfill:
     def _hold_for(self, job: Job, demand: Demand, open_options: int) -> Reservation | Embargo | None:
         if not self._is_ready(job) or not self._machinery.placer.fits_drained(demand):
             return None
-        keeps_hosts = self._left and self.reservations.has_lent(job)
+        keeps_hosts = self._left and (demand.uses_pools or demand.quotas) and self.reservations.has_lent(job)
         if demand.uses_pools and not keeps_hosts:
             shortages = [self._shortages(option) for option in demand.options[:open_options]]
             if all(shortages):
@@ -91,9 +96,8 @@ class Backfill:
             pools = {need.pool for part in demand.parts for need in part.pools}
             embargoes = (e for e in self.reservations.embargoes if e.moment < end and not pools.isdisjoint(e.spare))
             holder = next(embargoes, holder) or self.reservations.embargoes[0]
-        reason = self._reasons.get(holder)
-        if reason is None:
+        if holder.reason is None:
             label = holder.job.label
             text = f"what it needs is free, but reserved for job {label}, which it would delay"
-            reason = self._reasons[holder] = Reason(Code.RESERVED, text, subject=label)
-        return reason
+            holder.reason = Reason(Code.RESERVED, text, 0, label)
+        return holder.reason

@@ -14,7 +14,7 @@ class Backlog:
 
     def __init__(self, machinery: Machinery) -> None:
         self.lines: dict[Request, Line] = {}
-        self.unseen: dict[Line, None] = {}  # lines that no session has looked at yet
+        self.unseen: dict[Line, None] = {}  # lines whose cause of waiting no session has found yet
         self.refit(machinery, {}, 0.0)
 
     def refit(self, machinery: Machinery, gates: dict[str, Reason], now: float) -> None:
@@ -28,7 +28,6 @@ class Backlog:
             self._tier_of[queue.name] = tiers.setdefault((queue.priority, picker), tier)
         self.tiers = list(tiers.values())
         for line in self.lines.values():
-            line.order = ()
             self._fit(line, now)
             if line.tier:
                 line.tier.refile(line)

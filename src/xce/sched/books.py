@@ -8,7 +8,7 @@ from xce.model.job import Allocation, Bucket, Hold
 from xce.resreq import amount_at
 from xce.resreq.names import RISING, Kind, scale
 from xce.sched.hosts import HostTable, Mask, capacity
-from xce.sched.ledger import ALL_BITS, CPU_BITS, GPU_BITS, POOLS, SLOTS, Charge, Ledger, Sparse
+from xce.sched.ledger import ALL_BITS, CPU_BITS, GPU_BITS, POOLS, SLOTS, Charge, Charges, Ledger, Sparse
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -63,7 +63,7 @@ class Books:
 
     def charges(
         self, allocation: Allocation, quotas: Sequence[Quota] = (), elapsed: float = 0, *, with_slots: bool = True
-    ) -> list[Charge]:
+    ) -> Charges:
         """What an allocation holds after `elapsed` seconds. Hosts and resources that are gone cost nothing."""
         charges: list[Charge] = []
         ids, accounts = self.table.ids, self.accounts
@@ -87,7 +87,7 @@ class Books:
         for quota in quotas:
             if with_slots or quota.resource != "slots":
                 charges += self.against(quota, allocation, elapsed)
-        return charges
+        return tuple(charges)
 
     def against(self, quota: Quota, allocation: Allocation, elapsed: float) -> Iterator[Charge]:
         used: dict[int, int] = {}

@@ -31,6 +31,7 @@ from xce.sched.select import compile_expression, conjuncts, names_in
 
 MAX_OPTIONS = 256
 _MAX_AMOUNT = 2**62
+_FEW_BUCKETS = 4
 
 
 class Ignore(Flag):
@@ -64,10 +65,14 @@ class Compiler:
         self._books, self._table, self._config = books, books.table, books.table.config
         self._limits, self._ranking, self._allocators = limits, ranking, allocators
         self._demand = lru_cache(maxsize=4096)(self._compile)
+        self._demand_of = lru_cache(maxsize=4096)(partial(self._look_up, ignore=Ignore.NOTHING))
         self._effective = lru_cache(maxsize=1024)(partial(effective, known=self._table.known))
 
-    def demand(self, request: Request, ignore: Ignore = Ignore.NOTHING) -> Demand:
+    def demand(self, request: Request, ignore: Ignore | None = None) -> Demand:
         """Raises XceError if the request names something that the cluster lacks, or PluginError."""
+        return self._demand_of(request) if ignore is None else self._look_up(request, ignore)
+
+    def _look_up(self, request: Request, ignore: Ignore) -> Demand:
         quotas = self._limits.quotas(request)
         return self._demand(
             request.queue,
@@ -79,11 +84,11 @@ class Compiler:
             request.exclusive,
             request.origin,
             () if quotas and Ignore.LIMITS in ignore else quotas,
-            None if ignore is Ignore.NOTHING else ignore.value,  # a Flag is slow to hash
+            ignore,
         )
 
     def _compile(self, *fields: object) -> Demand:
-        shape = _Shape._make((*fields[:-1], Ignore(fields[-1] or 0)))
+        shape = _Shape._make(fields)
         queue = self._config.queues.get(shape.queue)
         if queue is None:
             raise XceError(f"Queue {shape.queue} no longer exists")
@@ -97,6 +102,7 @@ class Compiler:
         except ResreqError as error:
             raise XceError(str(error)) from None
         parts = tuple(part for option in options for part in option.parts)
+        is_simple = len(parts) == 1 and options[0].groups is None and not shape.exclusive and self._table.size
         return Demand(
             tuple(options),
             parts,
@@ -107,7 +113,7 @@ class Compiler:
             is_alternative,
             uses_pools=any(part.pools for part in parts),
             volatile=any(map(_is_volatile, parts)),
-            plain=len(parts) == 1 and options[0].groups is None and not shape.exclusive and _is_plain(parts[0]),
+            first_plan=_first_plan(parts[0]) if is_simple else (),
         )
 
     def _options(
@@ -284,15 +290,17 @@ def _is_volatile(part: Part) -> bool:
     )
 
 
-def _is_plain(part: Part) -> bool:
-    span = part.ask.sections.span
-    return (
-        type(part.allocator) in (Serial, Parallel)
-        and (span is None or (span.kind, span.size) == ("hosts", 1))
-        and part.groups is None
-        and part.units is None
-        and not (part.summed or part.gpus or part.cores)
-    )
+def _first_plan(part: Part) -> tuple[int, ...]:
+    """The built-in allocators' first choice, where it has few buckets and depends on no host. Else nothing."""
+    span, tasks = part.ask.sections.span, part.ask.max_tasks
+    is_grouped = part.groups is not None or part.units is not None
+    if type(part.allocator) not in (Serial, Parallel) or is_grouped or part.summed or part.cores:
+        return ()
+    if span is None or (span.kind, span.size) == ("hosts", 1):
+        return (tasks,)
+    if span.kind == "ptile" and span.size and tasks <= span.size * _FEW_BUCKETS:
+        return tuple(min(span.size, left) for left in range(tasks, 0, -span.size))
+    return ()
 
 
 def _rate(amount: int, scope: Scope) -> Rate:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
-from xce.model.job import Hold
+from xce.model.job import Allocation, Bucket, Hold
 from xce.model.reasons import Reason
 from xce.resreq.tree import Scope, Usage
 from xce.sched.affinity import Cores
@@ -15,7 +17,9 @@ from xce.sched.books import Quota
 from xce.sched.constraints import Filter, HostLimit, PoolNeed, Supply
 from xce.sched.gpus import Gpus
 from xce.sched.hosts import Counts, Floats, Mask
-from xce.sched.ledger import POOLS, SLOTS, Ledger
+from xce.sched.ledger import POOLS, SLOTS, Charges, Ledger
+
+Seats = list[tuple[int, int]]  # (host, tasks), the job's first host first
 
 
 @dataclass(slots=True, eq=False)
@@ -73,12 +77,27 @@ class Part:
 
     def holds(self, tasks: int, lead: bool) -> tuple[Hold, ...]:
         """What a bucket reserves on its host. Equal buckets share one value."""
-        if (tasks, lead) not in self._holds:
-            self._holds[tasks, lead] = _holds(self.host_usage, {"task": tasks, "host": 1, "job": int(lead)})
-        return self._holds[tasks, lead]
+        holds = self._holds.get((tasks, lead))
+        if holds is None:
+            holds = self._holds[tasks, lead] = _holds(self.host_usage, {"task": tasks, "host": 1, "job": int(lead)})
+        return holds
 
     def shared_holds(self, tasks: int, hosts: int) -> tuple[Hold, ...]:
         return _holds(self.shared_usage, {"task": tasks, "host": hosts, "job": 1})
+
+    def piece(self, seats: Seats, ledger: Ledger, names: list[str]) -> Piece:
+        """What it would hold on these seats, with its devices chosen from the ledger."""
+        buckets, lead = [], True
+        for host, tasks in seats:
+            bucket = Bucket(names[host], tasks, tasks, self.holds(tasks, lead) if self.host_usage else ())
+            if self.gpus:
+                bucket = replace(bucket, gpus=self.gpus.choose(ledger, host, tasks, lead))
+            if self.cores:
+                bucket = replace(bucket, **self.cores.choose(ledger, host, tasks)._asdict())
+            buckets.append(bucket)
+            lead = False
+        shared = self.shared_holds(sum(tasks for _, tasks in seats), len(seats)) if self.shared_usage else ()
+        return Piece(self, seats, tuple(buckets), shared)
 
 
 def _holds(usages: tuple[tuple[Usage, Scope], ...], factors: dict[Scope, int]) -> tuple[Hold, ...]:
@@ -101,6 +120,25 @@ class Option:
     delay: float  # how long the job must have been eligible
     groups: Counts | None  # a compound's `same`
     min_tasks: int
+
+
+class Piece(Struct, gc=False):
+    """One term's share of a placement."""
+
+    part: Part
+    seats: Seats
+    buckets: tuple[Bucket, ...]
+    shared: tuple[Hold, ...]
+
+    @property
+    def tasks(self) -> int:
+        return sum([tasks for _, tasks in self.seats])
+
+
+class Placement(Struct, frozen=True, gc=False):
+    allocation: Allocation
+    pieces: list[Piece]
+    charges: Charges
 
 
 @dataclass(slots=True, eq=False)
@@ -128,7 +166,10 @@ class Demand:
     is_alternative: bool
     uses_pools: bool
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
-    plain: bool  # whether the best host with room for all its tasks is sure to be the answer, if there is one
+    first_plan: tuple[
+        int, ...
+    ]  # buckets that are sure to be the answer if the best hosts take them, or none
+    latest: Placement | None = None  # of that plan; the next job that gets the same hosts shares it
     refusal: Refusal | None = None  # the latest, on the live ledger
     fits_drained: tuple[int, bool] = (-1, False)  # with the version of the circumstances that it was found in
 

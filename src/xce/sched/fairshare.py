@@ -69,7 +69,9 @@ class FairShare:
         return [PastUse(*path, account.used, account.time) for path, account in self._accounts.items()]
 
     def _used(self, account: Account, now: float) -> float:
-        lost = -math.expm1(-self._rate * max(0.0, now - account.time))
+        if now <= account.time:
+            return account.used
+        lost = -math.expm1(self._rate * (account.time - now))
         return account.used * (1 - lost) + account.running * lost / self._rate
 
     def _shares(self, path: Path) -> float:
@@ -92,7 +94,7 @@ class FairShare:
         return totals.get(path, 0.0) / shares if shares > 0 else math.inf
 
     def order(self, lines: list[Line], now: float) -> Iterator[Line]:
-        return self._serve((), lines.copy(), self._totals(now))
+        return self._serve((), lines, self._totals(now))
 
     def describe(self, line: Line, now: float) -> str:
         path, totals = self.path(line.request), self._totals(now)

@@ -7,7 +7,8 @@ charges against them. Taking, giving back, and looking ahead on a copy therefore
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from operator import methodcaller
 
 import numpy as np
 
@@ -17,8 +18,12 @@ from xce.sched.hosts import Counts
 # In the two BITS accounts an entry is a bit set, so subtracting a job's bits takes those very devices.
 SLOTS, POOLS, GPU_BITS, CPU_BITS = range(4)
 ALL_BITS = -1
+_BITS = (GPU_BITS, CPU_BITS)
 
 Charge = tuple[int, int, int]  # account, entry, amount
+Charges = Sequence[Charge]
+
+_COPY = methodcaller("__copy__")
 
 
 class Sparse(dict[int, int]):
@@ -27,7 +32,8 @@ class Sparse(dict[int, int]):
     __slots__ = ("default",)
 
     def __init__(self, default: int, entries: Mapping[int, int] | None = None) -> None:
-        super().__init__(entries or ())
+        if entries:
+            self.update(entries)
         self.default = default
 
     def __missing__(self, entry: int) -> int:
@@ -54,31 +60,35 @@ class Ledger:
         vector[list(entries)] = list(entries.values())
         return vector
 
-    def take(self, charges: Iterable[Charge], sign: int = 1) -> None:
-        free = self.free
+    def take(self, charges: Iterable[Charge]) -> None:
         for account, entry, amount in charges:
-            before = free[account][entry]
-            free[account][entry] = after = before - sign * amount
-            if account == SLOTS:
-                self.free_slots += (after if after > 0 else 0) - (before if before > 0 else 0)
+            entries = self.free[account]
+            entries[entry] = left = entries[entry] - amount
+            if account == SLOTS:  # a host that has shrunk may be overdrawn, and counts as having none
+                self.free_slots -= amount if left >= 0 else max(0, left + amount)
 
     def give(self, charges: Iterable[Charge]) -> None:
-        self.take(charges, -1)
+        for account, entry, amount in charges:
+            entries = self.free[account]
+            entries[entry] = free = entries[entry] + amount
+            if account == SLOTS:
+                self.free_slots += amount if free >= amount else max(0, free)
 
     def covers(self, charges: Iterable[Charge]) -> bool:
         """Whether these charges could be taken together."""
         totals: dict[tuple[int, int], int] = {}
         for account, entry, amount in charges:
-            totals[account, entry] = totals.get((account, entry), 0) + amount
-        return all(
-            self.free[account][entry] & amount == amount
-            if account in (GPU_BITS, CPU_BITS)
-            else self.free[account][entry] >= amount or _only_counts(self.free[account])
-            for (account, entry), amount in totals.items()
-        )
+            place, entries = (account, entry), self.free[account]
+            totals[place] = total = totals.get(place, 0) + amount
+            if account in _BITS:
+                if entries[entry] & total != total:
+                    return False
+            elif entries[entry] < total and not _only_counts(entries):
+                return False
+        return True
 
     def copy(self) -> Ledger:
-        return Ledger([entries.__copy__() for entries in self.free], self.free_slots)
+        return Ledger([*map(_COPY, self.free)], self.free_slots)
 
     def with_pools(self, ceilings: Mapping[int, int]) -> Ledger:
         """A view in which some pools hold no more than a ceiling. It shares the other accounts, so only read it."""
@@ -92,7 +102,7 @@ class Ledger:
         """In the entries that `charges` names, keep only what is free in `other` too."""
         for account, entry, _ in charges:
             mine, theirs = self.free[account][entry], other.free[account][entry]
-            if account in (GPU_BITS, CPU_BITS):
+            if account in _BITS:
                 self.free[account][entry] = mine & theirs
             elif theirs < mine:
                 self.free[account][entry] = theirs

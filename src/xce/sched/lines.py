@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections import deque
 from operator import attrgetter
 
@@ -31,7 +31,9 @@ class Clock(Struct, frozen=True, gc=False):
     before: Waits
 
     def at(self, time: float) -> Waits:
-        return {**self.before, self.cause: self.before.get(self.cause, 0.0) + time - self.since}
+        waits = self.before.copy()
+        waits[self.cause] = waits.get(self.cause, 0.0) + time - self.since
+        return waits
 
 
 # Place, id, last index; the job; when it joined the line, and the line's clock at that time.
@@ -63,7 +65,7 @@ class Line:
         self.gate: Reason | None = None  # why sessions pass it by
         self.tier: Tier | None = None
         self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
-        self.order: tuple[int, ...] = ()  # its head's, which is the key of its tier's list
+        self.order: tuple[int, ...] = ()  # its head's, by which its tier is sorted
         self.cursor = 0  # the entry that the session is at. It is 0 between sessions
         self.again = False  # set by the session: the picker is to offer this line once more
 
@@ -72,7 +74,7 @@ class Line:
         return self.entries[self.cursor][3]
 
     def current_order(self) -> tuple[int, ...]:
-        return self.precedence + self.entries[self.cursor][:3]
+        return self.precedence + self.entries[self.cursor][:3] if self.cursor else self.order
 
     def blame(self, cause: str, now: float) -> None:
         clock = self.clock
@@ -80,7 +82,8 @@ class Line:
 
     def add(self, job: Job, since: float) -> None:
         entries = self.entries
-        entry = (place_of(job), *job.key, job, since, self.clock)
+        job_id, last = job.key
+        entry = (place_of(job), job_id, last, job, since, self.clock)
         if not entries or entries[-1][:3] < entry[:3]:
             entries.append(entry)
         else:
@@ -95,11 +98,13 @@ class Line:
 
     def waits(self, entry: Entry, now: float) -> Waits:
         """How long a job has waited in this line, by cause."""
-        since, then = entry[4:]
+        since, then = entry[4], entry[5]
         if then is self.clock:
             return {self.cause: now - since} if now > since else {}
-        earlier = then.at(since)
-        spent = {cause: total - earlier.get(cause, 0.0) for cause, total in self.clock.at(now).items()}
+        spent = self.clock.at(now)
+        if since != then.since or then.before:
+            for cause, seconds in then.at(since).items():
+                spent[cause] = spent.get(cause, 0.0) - seconds
         return {cause: seconds for cause, seconds in spent.items() if seconds > 0}
 
 
@@ -107,20 +112,28 @@ _ORDER = attrgetter("order")
 
 
 class Tier:
-    """The lines of the queues that share a priority and a picker, kept in first-come order."""
+    """The lines of the queues that share a priority and a picker."""
 
-    __slots__ = ("lines", "picker", "priority")
+    __slots__ = ("_last", "_lines", "picker", "priority")
 
     def __init__(self, priority: int, picker: str) -> None:
         self.priority, self.picker = priority, picker
-        self.lines: list[Line] = []
+        self._lines: dict[Line, None] = {}
+        self._last: tuple[int, ...] | None = ()  # no line's order is later; None once they are out of order
+
+    def lines(self) -> list[Line]:
+        """In first-come order. They are sorted only now, since a session may move each of them many times."""
+        if self._last is None:
+            self._lines = dict.fromkeys(sorted(self._lines, key=_ORDER))
+            self._last = next(reversed(self._lines)).order if self._lines else ()
+        return [*self._lines]
 
     def refile(self, line: Line) -> None:
         """Call when a line's head may have changed. An empty line leaves."""
-        order = line.precedence + line.entries[0][:3] if line.entries else ()
-        if order != line.order:
-            if line.order:
-                del self.lines[bisect_left(self.lines, line.order, key=_ORDER)]
-            line.order = order
-            if order:
-                insort(self.lines, line, key=_ORDER)
+        if not line.entries:
+            del self._lines[line]
+            return
+        line.order = order = line.precedence + line.entries[0][:3]
+        if self._last is not None:
+            self._last = None if order < self._last or line in self._lines else order
+        self._lines[line] = None

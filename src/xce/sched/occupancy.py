@@ -2,39 +2,31 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import count
-
-from msgspec import Struct
-from sortedcontainers import SortedList
+from operator import attrgetter
 
 from xce.model.job import Allocation, Bucket, Job, State
 from xce.resreq.names import scale
 from xce.sched.books import Books
 from xce.sched.fairshare import FairShare
-from xce.sched.ledger import POOLS, SLOTS, Charge
+from xce.sched.ledger import POOLS, SLOTS, Charge, Charges
 from xce.sched.limits import Limits
 from xce.sched.pickers import expected_length
 from xce.sched.ranking import Ranking
+from xce.sched.timetable import Tenant, Timetable
 
 # A job of unknown length is taken to end beyond any known time, and the older of two such jobs first. A wide job
 # therefore waits only for jobs that were already running, and newer ones cannot starve it.
 FAR = 1e15
 _REMEMBERED_GAINS = 64
-
-
-class Tenant(Struct, eq=False, gc=False):
-    job: Job
-    number: int  # rises with each start
-    charges: list[Charge]
-    end: float = 0.0
-    used_mem: int = 0  # as last reported
-    share: tuple[tuple[str, str, str], int] | None = None  # the fair-share account and the slots it is paying for
+_SLOTS_OF = attrgetter("slots")
+_RUN = State.RUN
 
 
 class Occupancy:
     def __init__(self, books: Books, limits: Limits, ranking: Ranking, fair_share: FairShare) -> None:
         self._books, self._limits, self._ranking, self._fair_share = books, limits, ranking, fair_share
         self.tenants: dict[tuple[int, int], Tenant] = {}
-        self.by_end: SortedList[tuple[float, int, Tenant]] = SortedList()
+        self.by_end = Timetable()
         self.licensed: dict[tuple[int, int], Tenant] = {}  # those with shared resources
         self.suspended: dict[tuple[int, int], Tenant] = {}  # by preemption
         self.lenders: dict[tuple[int, int], float] = {}  # reserved jobs that others went ahead of, and until when
@@ -47,19 +39,21 @@ class Occupancy:
         self.gain_count = 0  # all such gains so far
         self.pool_gain_count = 0
 
-    def enter(self, job: Job, now: float, *, restored: bool = False) -> Tenant:
-        tenant = self.tenants[job.key] = Tenant(job, next(self._numbers), [])
-        self._settle(tenant, now, restored)
-        if job.run and job.run.allocation.shared:
-            self.licensed[job.key] = tenant
-        return tenant
+    def enter(self, job: Job, now: float, charges: Charges | None = None, *, restored: bool = False) -> None:
+        """A job that starts now may come with the charges of its placement."""
+        assert job.run
+        key = job.key
+        tenant = self.tenants[key] = Tenant(job, next(self._numbers))
+        self._settle(tenant, charges or self._holdings(tenant, now), None if restored else now)
+        if job.run.allocation.shared:
+            self.licensed[key] = tenant
 
     def update(self, job: Job, now: float) -> None:
         """Follow a change in a started job's state, limits or use, or the passing of time."""
         tenant = self.tenants[job.key]
         before = tenant.charges
         self._withdraw(tenant, now)
-        self._settle(tenant, now, False)
+        self._settle(tenant, self._holdings(tenant, now), now)
         if tenant.charges != before:
             self._gained(before)
 
@@ -68,9 +62,10 @@ class Occupancy:
         tenant = self.tenants.pop(key)
         self._withdraw(tenant, now)
         self._gained(tenant.charges)
-        self.licensed.pop(key, None)
+        if self.licensed:
+            self.licensed.pop(key, None)
 
-    def given_up(self, job: Job) -> list[Charge]:
+    def given_up(self, job: Job) -> Charges:
         """What a job that gave way must get back before it runs again."""
         assert job.run
         slots = Allocation(tuple(Bucket(each.host, each.tasks, each.slots) for each in job.run.allocation.buckets))
@@ -83,37 +78,42 @@ class Occupancy:
             self._withdraw(tenant, now)
         return [tenant.job for tenant in self.tenants.values()]
 
-    def _settle(self, tenant: Tenant, now: float, restored: bool) -> None:
+    def _holdings(self, tenant: Tenant, now: float) -> Charges:
         job = tenant.job
         assert job.run
-        request, allocation, gave_way = job.spec.request, job.run.allocation, job.gave_way
-        quotas = self._limits.quotas(request)
-        charges = self._books.charges(allocation, quotas, now - job.run.started, with_slots=not gave_way)
+        quotas = self._limits.quotas(job.spec.request)
+        charges = self._books.charges(job.run.allocation, quotas, now - job.run.started, with_slots=not job.gave_way)
         if job.usage and job.usage.mem:
-            self._charge_excess_memory(tenant, job.usage.mem, charges)
+            return (*charges, *self._excess_memory(tenant, job.usage.mem, charges))
+        return charges
+
+    def _settle(self, tenant: Tenant, charges: Charges, paying_from: float | None) -> None:
+        job = tenant.job
+        assert job.run
         tenant.charges = charges
         self._books.live.take(charges)
         self._changed(charges)
-        length = expected_length(request)
+        request, is_running = job.spec.request, job.state is _RUN
         if job.ending:
             tenant.end = 0.0
-        elif length is None or job.state is not State.RUN:
-            tenant.end = FAR + tenant.number
-        else:
+        elif is_running and (length := expected_length(request)) is not None:
             tenant.end = job.run.started + job.paused + length
-        self.by_end.add((tenant.end, tenant.number, tenant))
-        if gave_way:
-            self.suspended[job.key] = tenant
         else:
-            tenant.share = (self._fair_share.path(request), sum([bucket.slots for bucket in allocation.buckets]))
-            self._fair_share.run(*tenant.share, None if restored else now)
+            tenant.end = FAR + tenant.number
+        self.by_end.add(tenant)
+        if is_running or not job.gave_way:
+            tenant.share = self._fair_share.path(request)
+            tenant.slots = sum(map(_SLOTS_OF, job.run.allocation.buckets))
+            self._fair_share.run(tenant.share, tenant.slots, paying_from)
+        else:
+            self.suspended[job.key] = tenant
 
     def _withdraw(self, tenant: Tenant, now: float) -> None:
         self._books.live.give(tenant.charges)
         self._changed(tenant.charges)
-        self.by_end.remove((tenant.end, tenant.number, tenant))
+        self.by_end.remove(tenant)
         if tenant.share:
-            self._fair_share.run(tenant.share[0], -tenant.share[1], now)
+            self._fair_share.run(tenant.share, -tenant.slots, now)
             tenant.share = None
         else:
             del self.suspended[tenant.job.key]
@@ -121,16 +121,17 @@ class Occupancy:
             self._used_mem[tenant.charges[-1][1]] -= tenant.used_mem
             tenant.used_mem = 0
 
-    def _charge_excess_memory(self, tenant: Tenant, used: int, charges: list[Charge]) -> None:
+    def _excess_memory(self, tenant: Tenant, used: int, charges: Charges) -> Charges:
         """Memory that a job uses beyond its reservation is not there for others either. This charge comes last."""
         assert tenant.job.run
         host = self._books.table.ids.get(tenant.job.run.allocation.buckets[0].host)
-        if host is not None:
-            mem = self._books.accounts["mem"]
-            reserved = sum(amount for account, entry, amount in charges if account == mem and entry == host)
-            charges.append((mem, host, max(0, used - reserved)))
-            tenant.used_mem = used
-            self._used_mem[host] += used
+        if host is None:
+            return ()
+        mem = self._books.accounts["mem"]
+        reserved = sum(amount for account, entry, amount in charges if account == mem and entry == host)
+        tenant.used_mem = used
+        self._used_mem[host] += used
+        return [(mem, host, max(0, used - reserved))]
 
     def report_load(self, host: int, load: Mapping[str, float]) -> None:
         books = self._books

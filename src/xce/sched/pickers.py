@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from heapq import heappop, heappush
+from heapq import heappop, heappush, heapreplace
 from typing import Any, Protocol
 
 from xce.model.config import Config
@@ -30,23 +30,32 @@ class Order(Protocol):
 
 
 def expected_length(request: Request) -> int | None:
-    estimate, limit = request.run_estimate, request.run_limit
-    return limit if estimate is None or (limit is not None and limit < estimate) else estimate
+    if request.run_estimate is None:
+        return request.run_limit
+    return request.run_estimate if request.run_limit is None else min(request.run_estimate, request.run_limit)
 
 
 def merge(ordered: list[Line], key: Callable[[Line], Any]) -> Iterator[Line]:
     """Offer lines that are sorted by `key`, and fit those that go on back in among them."""
     returning: list[tuple[Any, Line]] = []
-    for line in [*ordered, None]:
-        while returning and (line is None or returning[0][0] < key(line)):
-            earlier = heappop(returning)[1]
-            yield earlier
-            if earlier.again:
-                heappush(returning, (key(earlier), earlier))
-        if line is not None:
-            yield line
-            if line.again:
-                heappush(returning, (key(line), line))
+    for line in ordered:
+        if returning:
+            yield from _offer_again(returning, key, key(line))
+        yield line
+        if line.again:
+            heappush(returning, (key(line), line))
+    if returning:
+        yield from _offer_again(returning, key, None)
+
+
+def _offer_again(returning: list[tuple[Any, Line]], key: Callable[[Line], Any], before: Any) -> Iterator[Line]:
+    while returning and (before is None or returning[0][0] < before):
+        line = returning[0][1]
+        yield line
+        if line.again:
+            heapreplace(returning, (key(line), line))
+        else:
+            heappop(returning)
 
 
 class FirstCome:

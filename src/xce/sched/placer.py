@@ -5,12 +5,13 @@ from typing import TypeVar
 
 from xce.model.reasons import Reason
 from xce.sched.books import Books
-from xce.sched.demand import Demand, Refusal
+from xce.sched.demand import Demand, Placement, Refusal
 from xce.sched.diagnosis import diagnose
-from xce.sched.ledger import POOLS, Charge, Ledger
+from xce.sched.ledger import POOLS, Charges, Ledger
 from xce.sched.occupancy import Occupancy
 from xce.sched.ranking import Ranking
-from xce.sched.runner import Attempt, Placement, on_best_host
+from xce.sched.runner import Attempt
+from xce.sched.shortcut import on_best_hosts
 from xce.sched.trace import Recorder
 
 Step = TypeVar("Step")
@@ -34,20 +35,23 @@ class Placer:
         trace: Recorder | None = None,
         cancelled: Callable[[], bool] | None = None,
     ) -> Placement | Refusal:
-        books, ranking, seen = self._books, self._ranking, seen or ledger
-        may_hurry = demand.plain and open_options and self.caching and not trace and not cancelled
-        found = on_best_host(books, ranking, demand, ledger, seen) if may_hurry else None
-        return found or Attempt(books, ranking, demand, ledger, seen, trace, cancelled).run(open_options)
+        seen = seen or ledger
+        if demand.first_plan and open_options and self.caching and not trace and not cancelled:
+            found = on_best_hosts(self._books, self._ranking, demand, ledger, seen)
+            if found:
+                return found
+        return Attempt(self._books, self._ranking, demand, ledger, seen, trace, cancelled).run(open_options)
 
     def live(self, demand: Demand, open_options: int, trace: Recorder | None = None) -> Placement | Refusal:
         """A fresh attempt, whose refusal is remembered."""
-        result, occupancy = self.on(self._books.live, demand, open_options, None, trace), self._occupancy
-        if isinstance(result, Refusal):
+        result = self.on(self._books.live, demand, open_options, None, trace)
+        if isinstance(result, Placement):
+            demand.refusal = None
+        else:
+            occupancy = self._occupancy
             result.open_options, result.version = open_options, occupancy.version
             result.gains_seen, result.pool_gains_seen = occupancy.gain_count, occupancy.pool_gain_count
             demand.refusal = result
-        else:
-            demand.refusal = None
         return result
 
     def still_refused(self, demand: Demand, open_options: int) -> Refusal | None:
@@ -91,7 +95,7 @@ class Placer:
         return demand.fits_drained[1]
 
     def worth_trying(
-        self, demand: Demand, ledger: Ledger, steps: Iterable[tuple[Step, list[Charge] | None]], last: list[Refusal]
+        self, demand: Demand, ledger: Ledger, steps: Iterable[tuple[Step, Charges | None]], last: list[Refusal]
     ) -> Iterator[Step]:
         """Follow a ledger as its caller frees more and more of it, and pass on only the steps that could help.
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from xce.model.config import Queue
 from xce.model.job import State
 from xce.sched.books import Books
-from xce.sched.demand import Demand, Refusal
-from xce.sched.ledger import SLOTS, Charge, Ledger
-from xce.sched.occupancy import Occupancy, Tenant
+from xce.sched.demand import Demand, Placement, Refusal
+from xce.sched.ledger import SLOTS, Charges, Ledger
+from xce.sched.occupancy import Occupancy
 from xce.sched.placer import Placer
-from xce.sched.runner import Placement
+from xce.sched.timetable import Tenant
 
-Usable = Callable[[Tenant, list[Charge]], list[Charge]]
+Usable = Callable[[Tenant, Charges], Charges]
 
 _SINGLE_VICTIMS_TRIED = 32
 
@@ -21,7 +21,7 @@ _SINGLE_VICTIMS_TRIED = 32
 class Victim:
     tenant: Tenant
     requeue: bool
-    frees: list[Charge]  # a suspended job gives up its slots and keeps the rest
+    frees: Charges  # a suspended job gives up its slots and keeps the rest
     work: float  # slot-seconds done so far
 
     @property
@@ -65,11 +65,8 @@ class Preemption:
                 break
         after = available.copy()
         after.give(charge for victim in victims if not victim.requeue for charge in victim.frees)
-        at_once = not any(victim.requeue for victim in victims) and after.covers(self._charges(placement, demand))
+        at_once = not any(victim.requeue for victim in victims) and after.covers(placement.charges)
         return Eviction(victims, placement, at_once)
-
-    def _charges(self, placement: Placement, demand: Demand) -> list[Charge]:
-        return self._books.charges(placement.allocation, demand.quotas)
 
     def _candidates(self, queue: Queue) -> Iterator[Victim]:
         queues = self._books.table.config.queues
@@ -88,7 +85,7 @@ class Preemption:
     ) -> tuple[list[Victim], Placement] | None:
         ledger = base.copy()
 
-        def evicting() -> Iterator[tuple[int, list[Charge]]]:
+        def evicting() -> Iterator[tuple[int, Charges]]:
             for count, victim in enumerate(candidates, 1):
                 ledger.give(victim.frees)
                 yield count, victim.frees
@@ -97,13 +94,13 @@ class Preemption:
         for count in self._placer.worth_trying(demand, ledger, evicting(), last):
             result = self._placer.on(ledger, demand, open_options)
             if isinstance(result, Placement):
-                return self._needed(ledger, candidates[:count], result, demand), result
+                return self._needed(ledger, candidates[:count], result), result
             last[:] = [result]
         return None
 
-    def _needed(self, ledger: Ledger, victims: list[Victim], placement: Placement, demand: Demand) -> list[Victim]:
+    def _needed(self, ledger: Ledger, victims: list[Victim], placement: Placement) -> list[Victim]:
         """Spare each victim, dearest first, that the placement can do without."""
-        charges, needed = self._charges(placement, demand), []
+        charges, needed = placement.charges, []
         touched = {charge[:2] for charge in charges}
         for victim in reversed(victims):
             ledger.take(victim.frees)

@@ -1,5 +1,6 @@
 """The order in which hosts are offered: by `order[]`, else by score. Ties go to the lower host id."""
 
+from array import array
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -60,9 +61,12 @@ class Ranking:
         table = books.table
         self._weights = table.config.weights
         self._slots, self._mem = books.live.free[SLOTS], books.live.free[books.accounts["mem"]]
-        self._fastest = max((host.cpuf for host in table.hosts), default=1) or 1
+        self._measured = table.load["ut"].data
         self._widest = max((host.slots for host in table.hosts), default=1) or 1
-        self._scores: Floats = np.zeros(table.size)
+        fastest = max((host.cpuf for host in table.hosts), default=1) or 1
+        self._fixed = [(self._weights.perf * h.cpuf / fastest, h.cpuf, h.slots or 1, h.mem) for h in table.hosts]
+        self._score_of = array("d", [0]) * table.size
+        self._scores: Floats = np.frombuffer(self._score_of)
         self._choices: dict[int, Choice] = {}  # the terms of each score
         self._orders: dict[tuple[OrderKey, ...], Floats] = {}
         self._handicaps: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
@@ -95,19 +99,18 @@ class Ranking:
         values = [float(compile_resource(key.name, self._books)(self._books.live, host)) for key in order]
         return Choice(":".join("-" * key.reverse + key.name for key in order), tuple(values))
 
-    def _terms(self, number: int) -> tuple[float, ...]:
-        table, weights = self._books.table, self._weights
-        host, free, mem = table.hosts[number], self._slots[number], self._mem[number]
-        slots = host.slots or 1
-        busy, measured = 1 - free / slots, table.load["ut"].item(number)
+    def _terms(self, host: int) -> tuple[float, ...]:
+        perf, cpuf, slots, all_mem = self._fixed[host]
+        weights, free, mem = self._weights, self._slots[host], self._mem[host]
+        busy, measured = 1 - free / slots, self._measured[host]
         cpu_after = (busy if busy > measured else measured) + 1 / slots
         return (
-            weights.perf * host.cpuf / self._fastest,
+            perf,
             weights.load * (1 - cpu_after) if cpu_after < 1 else 0.0,
-            weights.mem * mem / host.mem if mem > 0 else 0.0,
+            weights.mem * mem / all_mem if mem > 0 else 0.0,
             weights.spread * free / self._widest,
             cpu_after,
-            host.cpuf,
+            cpuf,
         )
 
     def _refresh(self) -> None:
@@ -115,7 +118,7 @@ class Ranking:
             perf, load, mem, spread, _, _ = terms = self._terms(host)
             self._choices[host] = Choice(SCORE, terms)
             # Full hosts sink, so that the best host is nearly always one that can be used.
-            self._scores[host] = perf + load + mem + spread - (0 if self._slots[host] > 0 else 1e9)
+            self._score_of[host] = perf + load + mem + spread - (0 if self._slots[host] > 0 else 1e9)
         self.stale.clear()
         if self._orders:
             known = self._books.table.known

@@ -7,41 +7,45 @@ that would still be running at that moment must fit that ledger as well as today
 import math
 from bisect import insort
 from collections.abc import Iterator
-from dataclasses import dataclass
 from heapq import merge
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter, itemgetter
+
+from msgspec import Struct
 
 from xce.model.job import Job
+from xce.model.reasons import Reason
 from xce.sched.books import Books
-from xce.sched.demand import Demand, Refusal
-from xce.sched.ledger import POOLS, Charge, Ledger
-from xce.sched.occupancy import FAR, Occupancy, Tenant
+from xce.sched.demand import Demand, Placement, Refusal
+from xce.sched.ledger import POOLS, Charge, Charges, Ledger
+from xce.sched.occupancy import FAR, Occupancy
 from xce.sched.pickers import expected_length
 from xce.sched.placer import Placer
-from xce.sched.runner import Placement, describe_hosts
+from xce.sched.runner import describe_hosts
+from xce.sched.timetable import Tenant
 
 _ENOUGH_CHARGES = 256
+_MOMENT, _WHEN = attrgetter("moment"), itemgetter(0)
 
 
-@dataclass(slots=True, eq=False)
-class Reservation:
+class Reservation(Struct, eq=False, gc=False):
     job: Job
     moment: float  # FAR or more if it waits for jobs of unknown length
     end: float
-    charges: list[Charge]
+    charges: Charges
     ledger: Ledger
     placement: Placement | None = None
     lends: bool = False  # whether a job that goes ahead can leave it short of a licence or a limit
+    reason: Reason | None = None  # for the jobs that it holds back, once one has asked
 
 
-@dataclass(slots=True, eq=False)
-class Embargo:
+class Embargo(Struct, eq=False, gc=False):
     """Shared resources alone, held back for a job that lacks them. It keeps no host idle."""
 
     job: Job
     moment: float
     spare: dict[int, int]  # by pool: what jobs that outlast the moment may still take
+    reason: Reason | None = None
 
 
 def expected_end(job: Job, start: float) -> float:
@@ -62,16 +66,32 @@ class Reservations:
         self.held: list[Reservation] = []  # by moment
         self.embargoes: list[Embargo] = []
         self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
+        self._live_grew = False
+        # The latest reservation that was made alone, and all that it rests on besides the time.
+        self._kept: tuple[Reservation, tuple[object, ...]] | None = None
 
-    def view(self, end: float) -> Ledger | None:
+    def begin(self, now: float) -> None:
+        """Start another session, with nothing held."""
+        self._now, self._live_grew = now, False
+        if self.held or self.embargoes:
+            self.held, self.embargoes, self._views = [], [], {}
+
+    def leave_too_few(self, slots: int, end: float) -> bool:
+        """Whether the view for a job that ends then is sure to lack this many slots, told without making it."""
+        for reservation in self.held:
+            if reservation.moment < end and reservation.ledger.free_slots < slots:
+                return not self._live_grew
+        return False
+
+    def view(self, end: float, with_embargoes: bool = True) -> Ledger | None:
         """What a job that starts now and ends then may take, or None if nothing is held back from it."""
         overlapping = 0
         for reservation in self.held:
             overlapping += reservation.moment < end
-        view = self._views.get(overlapping)
+        view = self._views.get(overlapping) if overlapping else None
         if view is None and overlapping:
             view = self._views[overlapping] = self._lowered(self._books.live, self.held[:overlapping])
-        if self.embargoes:
+        if self.embargoes and with_embargoes:
             ceilings = {pool: spare for e in self.embargoes if e.moment < end for pool, spare in e.spare.items()}
             if ceilings:
                 return (view or self._books.live).with_pools(ceilings)
@@ -85,7 +105,7 @@ class Reservations:
                 view.lower_to(reservation.ledger, other.charges)
         return view
 
-    def started(self, charges: list[Charge], end: float) -> None:
+    def started(self, charges: Charges, end: float) -> None:
         """Account for a job that has just been charged to the live ledger."""
         for reservation in self.held:
             if reservation.moment < end:
@@ -96,10 +116,11 @@ class Reservations:
             view.lower_to(self._books.live, charges)
             for reservation in self.held[:overlapping]:
                 view.lower_to(reservation.ledger, charges)
-        for embargo in self.embargoes:
-            for account, pool, amount in charges if embargo.moment < end else ():
-                if account == POOLS and pool in embargo.spare:
-                    embargo.spare[pool] -= amount
+        for account, pool, amount in charges if self.embargoes else ():
+            if account == POOLS:
+                for embargo in self.embargoes:
+                    if embargo.moment < end and pool in embargo.spare:
+                        embargo.spare[pool] -= amount
 
     def _note_loan(self, job: Job, end: float) -> None:
         lenders = {key: until for key, until in self._occupancy.lenders.items() if until > self._now}
@@ -109,19 +130,20 @@ class Reservations:
         """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""
         return self._occupancy.lenders.get(job.key, -math.inf) > self._now
 
-    def unpromised(self, tenant: Tenant, charges: list[Charge], end: float) -> list[Charge]:
+    def unpromised(self, tenant: Tenant, charges: Charges, end: float) -> Charges:
         """Those of a tenant's charges that a job ending at `end` may take over. Reservations count on the rest."""
         promised = {charge[:2] for held in self.held if tenant.end <= held.moment < end for charge in held.charges}
         promised |= {(POOLS, pool) for held in self.embargoes if tenant.end <= held.moment < end for pool in held.spare}
         return [charge for charge in charges if charge[:2] not in promised] if promised else charges
 
     def live_ledger_grew(self) -> None:
+        self._live_grew = True
         self._views.clear()
 
     def holds_for(self, job: Job) -> bool:
         return any(reservation.job is job for reservation in self.held)
 
-    def hold_now(self, job: Job, charges: list[Charge]) -> None:
+    def hold_now(self, job: Job, charges: Charges) -> None:
         """Keep these amounts from every later job of the session."""
         ledger = self._books.live.copy()
         for earlier in self.held:
@@ -131,44 +153,58 @@ class Reservations:
 
     def reserve(self, job: Job, demand: Demand, open_options: int) -> Reservation | None:
         """Hold the earliest placement that delays no earlier reservation."""
+        if self.held:
+            return self._earliest(job, demand, open_options)
+        accounts = self._books.live.free  # a new consumer of a limit adds to them
+        basis = (demand, open_options, self._occupancy.version, len(accounts), len(accounts[POOLS]))
+        if self._kept and self._kept[1] == basis and self._placer.caching:
+            kept = self._kept[0]
+            if kept.job is job and kept.moment > self._now and kept.end == expected_end(job, kept.moment):
+                self.held.append(kept)
+                kept.reason = kept.reason if job.indices is None else None  # an array may have lost elements
+                return kept
+        reservation = self._earliest(job, demand, open_options)
+        self._kept = (reservation, basis) if reservation else None
+        return reservation
+
+    def _earliest(self, job: Job, demand: Demand, open_options: int) -> Reservation | None:
         ledger = self._books.live.copy()
         last: list[Refusal] = []
         for moment in self._placer.worth_trying(demand, ledger, self._future(ledger), last):
             end = expected_end(job, moment)
-            ahead = [other for other in self.held if moment < other.moment < end]
+            ahead = [other for other in self.held if moment < other.moment < end] if self.held else None
             result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
             if isinstance(result, Placement):
-                charges = self._books.charges(result.allocation, demand.quotas)
-                charges += _floors(result, charges)
                 lends = demand.uses_pools or bool(demand.quotas)
-                return self._add(Reservation(job, moment, end, charges, ledger, result, lends))
+                return self._add(Reservation(job, moment, end, _with_floors(result), ledger, result, lends))
             last[:] = [result]
         return None
 
     def _add(self, reservation: Reservation) -> Reservation:
         reservation.ledger.take(reservation.charges)
         for other in self.held:
+            self._kept = None
             if reservation.moment <= other.moment < reservation.end:
                 other.ledger.take(reservation.charges)
-        insort(self.held, reservation, key=lambda held: held.moment)
+        insort(self.held, reservation, key=_MOMENT)
         self._views.clear()
         return reservation
 
-    def _future(self, ledger: Ledger) -> Iterator[tuple[float, list[Charge] | None]]:
+    def _future(self, ledger: Ledger) -> Iterator[tuple[float, Charges | None]]:
         """Carry a ledger forward, and yield each moment at which it has changed, with what was freed."""
         now = self._now
-        events: Iterator[tuple[float, int, list[Charge]]]
-        events = ((end if end > now else now, -1, tenant.charges) for end, _, tenant in self._occupancy.by_end)
+        events: Iterator[tuple[float, int, Charges]]
+        events = ((each.end if each.end > now else now, -1, each.charges) for each in self._occupancy.by_end)
         if self.held:
             starts = [(max(held.moment, now), 1, held.charges) for held in self.held]
             ends = [(held.end, -1, held.charges) for held in self.held if held.end < math.inf]
             # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
             ends += [(2 * FAR + n, -1, held.charges) for n, held in enumerate(self.held) if held.end == math.inf]
-            events = merge(events, sorted(starts + ends, key=lambda event: event[0]), key=lambda event: event[0])
+            events = merge(events, sorted(starts + ends, key=_WHEN), key=_WHEN)
         # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
         # others out only understates what is spare.
         enough = _ENOUGH_CHARGES if self._books.table.size > _ENOUGH_CHARGES and not self.held else math.inf
-        for moment, together in groupby(events, itemgetter(0)):
+        for moment, together in groupby(events, _WHEN):
             freed: list[Charge] = []
             taken: list[Charge] = []
             for _, sign, charges in together:
@@ -199,14 +235,18 @@ class Reservations:
         return self.embargoes[-1]
 
 
-def _floors(placement: Placement, charges: list[Charge]) -> list[Charge]:
-    """What must be held back, beyond the job's own amounts, for `select[mem>..]` to be true when its moment comes."""
+def _with_floors(placement: Placement) -> Charges:
+    """The job's own amounts, and what more must be held back for `select[mem>..]` to be true when its moment comes."""
     needed: dict[tuple[int, int], int] = {}
     for piece in placement.pieces:
-        for account, amount in (check.floor for check in piece.part.filters if check.floor):
-            for host, _ in piece.seats:
-                needed[account, host] = max(amount, needed.get((account, host), 0))
-    for account, host, amount in charges if needed else ():
+        for check in piece.part.filters:
+            if check.floor:
+                account, amount = check.floor
+                for host, _ in piece.seats:
+                    needed[account, host] = max(amount, needed.get((account, host), 0))
+    if not needed:
+        return placement.charges
+    for account, host, amount in placement.charges:
         if (account, host) in needed:
             needed[account, host] -= amount
-    return [(account, host, amount) for (account, host), amount in needed.items() if amount > 0]
+    return (*placement.charges, *((account, host, amount) for (account, host), amount in needed.items() if amount > 0))

@@ -9,45 +9,26 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
-from xce.model.job import Allocation, Bucket, Hold
+from xce.model.job import Allocation, Bucket
 from xce.model.reasons import Code, Reason
 from xce.sched.allocators import Pend
 from xce.sched.books import Books
 from xce.sched.constraints import Amount, Rate, quantity
-from xce.sched.demand import Demand, Option, Part, Refusal
+from xce.sched.demand import Demand, Option, Part, Piece, Placement, Refusal, Seats
 from xce.sched.field import Field
 from xce.sched.gpus import Gpus
 from xce.sched.grouping import alike
 from xce.sched.hosts import Mask
 from xce.sched.ledger import POOLS, SLOTS, Ledger
 from xce.sched.ranking import Ranking
-from xce.sched.seating import SearchLimit, Seating, Seats
+from xce.sched.seating import SearchLimit, Seating
 from xce.sched.trace import Recorder
 
 NO_REASON_GIVEN = "a plugin left the job pending and gave no reason"
 _CONTESTED = 4e9  # more than any two scores differ by
 _OUTSIDE_ANY_TRACE = nullcontext()
-
-
-class Piece(Struct, gc=False):
-    """One term's share of a placement."""
-
-    part: Part
-    seats: Seats
-    buckets: tuple[Bucket, ...]
-    shared: tuple[Hold, ...]
-
-    @property
-    def tasks(self) -> int:
-        return sum([tasks for _, tasks in self.seats])
-
-
-class Placement(Struct, gc=False):
-    allocation: Allocation
-    pieces: list[Piece]
 
 
 class Attempt:
@@ -85,7 +66,8 @@ class Attempt:
                 notes.append(Reason(Code.PLUGIN, str(pend) or NO_REASON_GIVEN, where=option.where))
             else:
                 if pieces:
-                    return Placement(self._allocation(option, pieces), pieces)
+                    allocation = self._allocation(option, pieces)
+                    return Placement(allocation, pieces, self._books.charges(allocation, demand.quotas))
         shortfalls = [max((self._shortfall(part) for part in option.parts), key=lambda s: s[0]) for option in options]
         cause = notes[0].code if notes else shortfalls[0][1]
         return Refusal(cause, min(short for short, _ in shortfalls), tuple(notes))
@@ -192,7 +174,7 @@ class Attempt:
             field.merits = field.merits - _CONTESTED * wanted_later
         ways = self._ways(field)
         while seats := self._next_traced(ways, field) if self._trace else next(ways, None):
-            piece = self._piece(part, seats, ledger)
+            piece = part.piece(seats, ledger, self._books.table.names)
             if not rest:
                 return [piece]
             quotas = [quota for quota in self._demand.quotas if quota.resource != "jobs"]
@@ -236,19 +218,6 @@ class Attempt:
             )
             for part in option.parts
         )
-
-    def _piece(self, part: Part, seats: Seats, ledger: Ledger) -> Piece:
-        names, buckets, lead = self._books.table.names, [], True
-        for host, tasks in seats:
-            bucket = Bucket(names[host], tasks, tasks, part.holds(tasks, lead) if part.host_usage else ())
-            if part.gpus:
-                bucket = replace(bucket, gpus=part.gpus.choose(ledger, host, tasks, lead))
-            if part.cores:
-                bucket = replace(bucket, **part.cores.choose(ledger, host, tasks)._asdict())
-            buckets.append(bucket)
-            lead = False
-        shared = part.shared_holds(sum(tasks for _, tasks in seats), len(seats)) if part.shared_usage else ()
-        return Piece(part, seats, tuple(buckets), shared)
 
     def _allocation(self, option: Option, pieces: list[Piece]) -> Allocation:
         buckets, shared = pieces[0].buckets, pieces[0].shared
@@ -313,24 +282,6 @@ def _host_amounts_suffice(fields: list[Field], accounts: Mapping[str, int]) -> b
         if amount > free.sum(dtype=float) or (least and buckets > (free // least).sum(dtype=float)):
             return False
     return True
-
-
-def on_best_host(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger, seen: Ledger) -> Placement | None:
-    """What an attempt would find for a plain demand that the best host can take whole, as most are, but sooner."""
-    part = demand.parts[0]
-    tasks, merits = part.ask.max_tasks, ranking.merits(part.ask.sections.order)
-    if not len(merits):
-        return None
-    host = int((merits if part.handicap is None else merits + part.handicap).argmax())
-    if part.room(ledger, seen, host, True) < tasks:
-        return None
-    for need in part.pools:
-        if need.rate.total(tasks) > ledger.free[POOLS][need.pool]:
-            return None
-    buckets = (Bucket(books.table.names[host], tasks, tasks, part.holds(tasks, True)),)
-    shared = part.shared_holds(tasks, 1) if part.shared_usage else ()
-    piece = Piece(part, [(host, tasks)], buckets, shared)
-    return Placement(Allocation(buckets, shared, demand.options[0].text), [piece])
 
 
 def describe_hosts(allocation: Allocation) -> str:

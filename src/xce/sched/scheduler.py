@@ -16,11 +16,13 @@ from xce.sched.compiler import Ignore, PluginError
 from xce.sched.demand import Refusal
 from xce.sched.diagnosis import diagnose
 from xce.sched.fairshare import FairShare
+from xce.sched.findings import Findings
 from xce.sched.hosts import Mask
+from xce.sched.ledger import Charges
 from xce.sched.lines import Entry, Line, Waits
 from xce.sched.machinery import Machinery
 from xce.sched.registry import Factories, Plugins
-from xce.sched.session import Clerk, Findings, Session
+from xce.sched.session import Clerk, Session
 from xce.sched.timers import Timers
 from xce.sched.trace import Tracer
 from xce.sched.tracing import begin_tracing
@@ -49,6 +51,7 @@ class Scheduler:
         self._newly_shut: set[str] = set()
         self._install(config, Plugins(config, self.fair_share, extra, None))
         self.backlog = Backlog(self.machinery)
+        self._session = Session(self.machinery, self.backlog, self._reasons)
 
     def _install(self, config: Config, plugins: Plugins) -> None:
         self.config, self.machinery = config, Machinery(config, plugins, self.fair_share)
@@ -70,6 +73,7 @@ class Scheduler:
         started = earlier.occupancy.hand_over(now)
         self.fair_share.configure(config)
         self._install(config, plugins)
+        self._session = Session(self.machinery, self.backlog, self._reasons)
         self.machinery.placer.caching = earlier.placer.caching
         for job in started:
             self.machinery.occupancy.enter(job, now)
@@ -209,9 +213,9 @@ class Scheduler:
 
     # Started jobs
 
-    def enter(self, job: Job, *, restored: bool = False) -> None:
+    def enter(self, job: Job, charges: Charges | None = None, *, restored: bool = False) -> None:
         assert job.run
-        self.machinery.occupancy.enter(job, self._timers.now, restored=restored)
+        self.machinery.occupancy.enter(job, self._timers.now, charges, restored=restored)
         allocation, queue = job.run.allocation, job.spec.request.queue
         if queue in self._resting_queues:
             until = job.run.started + self.config.queues[queue].accept_interval
@@ -251,14 +255,14 @@ class Scheduler:
 
     def run_session(self, clerk: Clerk, should_stop: Callable[[], bool] | None) -> None:
         machinery, now = self.machinery, self._timers.now
-        self._catch_up()
-        if self._newly_shut:
+        if self._needs_refit or self._windowed or self._shut:
+            self._catch_up()
             self._suspend_outside_windows(clerk)
         self.sessions += 1
         self.findings = findings = Findings()
-        tracing = begin_tracing(self.tracer, machinery, self.backlog, self.sessions, now)
-        session = Session(machinery, self.backlog, clerk, now, findings, self._reasons, tracing)
-        self._due = not session.run(self._shut, should_stop) or findings.preempted
+        tracer = self.tracer
+        tracing = begin_tracing(tracer, machinery, self.backlog, self.sessions, now) if tracer.settings else None
+        self._due = not self._session.run(clerk, now, findings, tracing, self._shut, should_stop) or findings.preempted
         findings.version = machinery.occupancy.version
         if findings.wake_at:
             self._wake_at(findings.wake_at)
@@ -268,7 +272,7 @@ class Scheduler:
 
     def _suspend_outside_windows(self, clerk: Clerk) -> None:
         shut, self._newly_shut = self._newly_shut, set()
-        for tenant in list(self.machinery.occupancy.tenants.values()):
+        for tenant in list(self.machinery.occupancy.tenants.values()) if shut else ():
             job = tenant.job
             if job.spec.request.queue in shut and job.state is State.RUN and not job.ending:
                 clerk.preempt(job, None, requeue=False)

@@ -9,13 +9,12 @@ import numpy as np
 from xce.sched.allocators import Pend, Plan
 from xce.sched.books import Books
 from xce.sched.compiler import PluginError
+from xce.sched.demand import Seats
 from xce.sched.field import Field
 from xce.sched.grouping import Units, alike
 from xce.sched.ledger import POOLS
 from xce.sched.trace import Recorder
 from xce.sched.verdicts import typical_bucket, why_not
-
-Seats = list[tuple[int, int]]  # (host, tasks), the job's first host first
 
 _SURVEY_STEPS = 10  # a pass over all hosts, in steps of the search
 

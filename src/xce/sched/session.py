@@ -1,32 +1,35 @@
-"""One scheduling session: tier by tier, the picker offers lines, and each line's next job starts or stays."""
+"""Scheduling sessions: tier by tier, the picker offers lines, and each line's next job starts or stays."""
 
 import logging
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Literal, Protocol
 
-from xce.model.job import Job, Run, State
+from xce.model.job import Job, Run
 from xce.model.reasons import Code, Reason
 from xce.sched.allocators import Pend
 from xce.sched.backfill import Backfill
 from xce.sched.backlog import Backlog
 from xce.sched.compiler import PluginError
-from xce.sched.demand import Demand, Refusal
-from xce.sched.ledger import Ledger
+from xce.sched.demand import Demand, Placement, Refusal
+from xce.sched.findings import Findings
+from xce.sched.ledger import Charges, Ledger
 from xce.sched.lines import Entry, Line, Tier, Waits
 from xce.sched.machinery import Machinery
 from xce.sched.preemption import Preemption
 from xce.sched.reservations import describe_hold, expected_end
-from xce.sched.runner import NO_REASON_GIVEN, Placement, describe_hosts
+from xce.sched.resumption import resume
+from xce.sched.runner import NO_REASON_GIVEN, describe_hosts
 from xce.sched.trace import Record, Recorder
 from xce.sched.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
 Readiness = Literal["ready", "job_not_found", "nothing_to_schedule"]
-_SLOTS = Code.SLOTS
+# Looking a member up in its enum is slow.
+_SLOTS, _ORDER, _RESERVED, _PREEMPTING = Code.SLOTS, Code.ORDER, Code.RESERVED, Code.PREEMPTING
 _LOOK_BEHIND = 256
 
 
@@ -38,7 +41,7 @@ class Clerk(Protocol):
     def set_aside(self, job: Job) -> None:
         """Take a job that has nothing to schedule out of the backlog."""
 
-    def start(self, job: Job, run: Run, waits: Waits) -> Job:
+    def start(self, job: Job, run: Run, waits: Waits, charges: Charges) -> Job:
         """Returns the record that has started: `job`, or the first element, split off from it."""
 
     def preempt(self, victim: Job, by: Job | None, *, requeue: bool) -> None: ...
@@ -47,100 +50,111 @@ class Clerk(Protocol):
         """Resume a job that gave way."""
 
 
-@dataclass(slots=True)
-class Findings:
-    """What held jobs back in a session, beyond what the live ledger shows."""
-
-    by_line: dict[Line, Reason] = field(default_factory=dict)
-    by_job: dict[tuple[int, int], Reason] = field(default_factory=dict)
-    barrier: Reason | None = None
-    wake_at: float | None = None  # when a blocked job's next alternative comes into play
-    preempted: bool = False  # victims may have left more room than was needed, for a job that had been passed
-    version: int | None = None  # of the live ledger when the session ended
-
-
 class Session:
-    def __init__(
-        self,
-        machinery: Machinery,
-        backlog: Backlog,
-        clerk: Clerk,
-        now: float,
-        findings: Findings,
-        reasons: Callable[[Line, Entry], list[Reason]],
-        tracing: Tracing | None,
-    ) -> None:
-        self._machinery, self._backlog, self._clerk, self._now = machinery, backlog, clerk, now
-        self._findings, self._reasons, self._tracing = findings, reasons, tracing
-        self._live = machinery.books.live
-        self._backfill = Backfill(machinery, now, self._is_ready)
+    """Serves for one session after another, under one version of the configuration."""
+
+    _clerk: Clerk
+
+    def __init__(self, machinery: Machinery, backlog: Backlog, reasons: Callable[[Line, Entry], list[Reason]]) -> None:
+        self._machinery, self._backlog, self._reasons = machinery, backlog, reasons
+        self._live, self._now = machinery.books.live, 0.0
+        self._findings = Findings()
+        self._tracing: Tracing | None = None
+        self._backfill = backfill = Backfill(machinery, self._now, self._is_ready)
+        self._only_heads = backfill.depth <= 1 and not backfill.strict  # need a look, in lines that are blocked
         self._stuck: dict[Line, int] = {}  # the lines whose cursor has moved, and how many of their jobs are blocked
 
     def _is_ready(self, job: Job) -> bool:
         return self._clerk.readiness(job) == "ready"
 
-    def run(self, paused_queues: set[str], should_stop: Callable[[], bool] | None) -> bool:
+    def run(
+        self,
+        clerk: Clerk,
+        now: float,
+        findings: Findings,
+        tracing: Tracing | None,
+        paused_queues: set[str],
+        should_stop: Callable[[], bool] | None,
+    ) -> bool:
         """Returns False if it was told to stop before its end."""
-        suspended = self._machinery.occupancy.suspended
+        self._clerk, self._now, self._findings = clerk, now, findings
+        self._tracing = tracing
+        self._backfill.begin(now)
         try:
             for tier in self._backlog.tiers:
-                if suspended:
-                    self._resume(tier, paused_queues)
-                if tier.lines and not self._serve(tier, should_stop):
+                if self._machinery.occupancy.suspended:
+                    resume(self._machinery, self._backlog, tier, self._backfill, paused_queues, clerk.carry_on, now)
+                if not self._serve(tier, should_stop):
                     return False
         finally:
-            for line in self._stuck:
-                line.cursor = 0
-        for line in self._backlog.unseen:
-            line.blame(Code.ORDER if self._findings.barrier else _SLOTS, self._now)
-        self._backlog.unseen.clear()
+            while self._stuck:
+                self._stuck.popitem()[0].cursor = 0
+        while self._backlog.unseen:
+            line, cause = self._backlog.unseen.popitem()[0], _ORDER if findings.barrier else _SLOTS
+            if line.cause is not cause:
+                line.blame(cause, now)
         return True
 
     def _serve(self, tier: Tier, should_stop: Callable[[], bool] | None) -> bool:
-        live, now, backfill, unseen = self._live, self._now, self._backfill, self._backlog.unseen
-        may_skip = not self._tracing and not self._machinery.preempting
-        only_heads = may_skip and backfill.depth <= 1 and not backfill.strict
-        blocked = backfill.blocked
-        for line in self._machinery.plugins.pickers[tier.picker].order(tier.lines, now):
-            if (may_skip and not live.free_slots) or (backfill.barrier and not self._tracing):
-                break
+        if (widest := self._widest()) == 0 or not (lines := tier.lines()):
+            return True
+        blocked = self._backfill.blocked
+        for line in self._machinery.plugins.pickers[tier.picker].order(lines, self._now):
             line.again = False
-            if unseen:
-                unseen.pop(line, None)
             demand = line.demand
             assert demand
-            if only_heads and demand.min_tasks > live.free_slots:
+            if demand.min_tasks > widest:
                 if line.cause is not _SLOTS:
-                    line.blame(_SLOTS, now)
+                    line.blame(_SLOTS, self._now)
                 blocked.append((demand, line.entries[line.cursor]))
             elif self._consider(line, demand) and should_stop and should_stop():
                 return False
+            elif (widest := self._widest()) == 0:
+                break
         return True
+
+    def _widest(self) -> float:
+        """The most tasks that a job may ask for and still be worth considering. The trace wants every job."""
+        if self._tracing:
+            return math.inf
+        if self._backfill.barrier:
+            return 0
+        if self._machinery.preempting:
+            return math.inf
+        free = self._live.free_slots
+        return free if self._only_heads or not free else math.inf
 
     def _consider(self, line: Line, demand: Demand) -> bool:
         """Decide on the job at the line's cursor. Returns whether it started."""
-        entry, tracing = line.entries[line.cursor], self._tracing
-        job = decided = entry[3]
+        entry = line.entries[line.cursor]
+        readiness = self._clerk.readiness(entry[3])
+        if readiness == "ready" and not self._tracing:
+            started = self._decide(line, demand, entry, None, None)
+        else:
+            started = self._consider_closely(line, demand, entry, readiness)
+        if line.cursor >= len(line.entries):
+            line.again = False
+        return started is not None
+
+    def _consider_closely(self, line: Line, demand: Demand, entry: Entry, readiness: Readiness) -> Job | None:
+        """For a job that may be traced, or that is not ready."""
+        job, tracing, started = entry[3], self._tracing, None
         record = tracing.open(line) if tracing else None
-        readiness = self._clerk.readiness(job)
         if tracing and record and readiness != "job_not_found":
             tracing.note_selection(record, line)
-        started = None
         if readiness == "ready":
             trace = None
             if tracing and record:
                 tracing.note_limits(record, line)
                 trace = tracing.recorder(record)
             started = self._decide(line, demand, entry, record, trace)
-            decided = started or job
         else:
             if record:
                 record.outcome = readiness
             self._drop(line, job, readiness)
         if tracing:
-            tracing.close(record, decided)
-        line.again = line.again and line.cursor < len(line.entries)
-        return started is not None
+            tracing.close(record, started or job)
+        return started
 
     def _drop(self, line: Line, job: Job, readiness: Readiness) -> None:
         if readiness == "job_not_found":
@@ -153,11 +167,11 @@ class Session:
     def _decide(
         self, line: Line, demand: Demand, entry: Entry, record: Record | None, trace: Recorder | None
     ) -> Job | None:
-        job, run = entry[3], None
+        job, run, charges = entry[3], None, None
         try:
             found = self._place(line, demand, entry, trace)
             if isinstance(found, Placement):
-                run = self._prepare(job, found)
+                run, charges = self._prepare(job, found), found.charges
             else:
                 self._block(line, demand, entry, found, trace)
         except Pend as pend:
@@ -166,7 +180,7 @@ class Session:
             cause = str(error) if isinstance(error, PluginError) else f"the scheduler failed: {error!r}"
             log.error("Job %s: %s", job.label, cause, exc_info=not isinstance(error, PluginError))
             self._pass_over(line, job, Reason(Code.ERROR, cause), trace)
-        if run is None:
+        if run is None or charges is None:
             if record:
                 self._record_pend(record, line, entry)
             return None
@@ -174,56 +188,59 @@ class Session:
             record.outcome, record.hosts = "dispatch", run.allocation.tasks_by_host()
         if trace:
             trace.note("commit", describe_hosts(run.allocation))
-        return self._start(line, entry, run)
+        return self._start(line, entry, run, charges)
 
     def _place(self, line: Line, demand: Demand, entry: Entry, trace: Recorder | None) -> Placement | str:
         """A placement that may be taken now, or the cause of waiting."""
         backfill, placer = self._backfill, self._machinery.placer
         if backfill.barrier:
-            return Code.ORDER
-        if self._stuck.get(line):
+            return _ORDER
+        if self._stuck and self._stuck.get(line):
             self._trace_cache_hit(line, entry, trace)
             return line.cause
         open_options = demand.open_options(self._now - entry[4])
         preempts = line.request.queue in self._machinery.preempting
-        if not trace and not preempts and demand.min_tasks > self._live.free_slots:
+        if demand.min_tasks > self._live.free_slots and not trace and not preempts:
             return _SLOTS
-        refusal = placer.still_refused(demand, open_options)
+        refusal = demand.refusal and placer.still_refused(demand, open_options)
         if refusal:
             self._trace_cache_hit(line, entry, trace)
             if not preempts:
                 return refusal.cause
         if backfill.blocked:
             backfill.settle()
-        end = expected_end(entry[3], self._now)
-        view = backfill.reservations.view(end)
+        reservations, end, view = backfill.reservations, math.inf, None
+        minds_pools = demand.uses_pools or demand.volatile or preempts
+        if reservations.held or (reservations.embargoes and minds_pools):
+            end = expected_end(entry[3], self._now)
+            if not trace and not preempts and reservations.leave_too_few(demand.min_tasks, end):
+                return self._give_way(line, demand, end, trace)
+            view = reservations.view(end, minds_pools)
         found: Placement | Refusal | None = refusal
-        if not refusal and (trace or view is None or demand.min_tasks <= view.free_slots):
+        if not refusal and (view is None or trace or demand.min_tasks <= view.free_slots):
             found = placer.live(demand, open_options, trace)
-            if view and isinstance(found, Placement):
-                found = self._around_reservations(found, demand, open_options, view, trace)
-        if isinstance(found, Placement):
-            return found
+            if isinstance(found, Placement):
+                if view is None or view.covers(found.charges):
+                    return found
+                if found := self._around_reservations(found, demand, open_options, view, trace):
+                    return found
         if preempts and (made := self._preempt(line, demand, entry[3], open_options, view or self._live, trace)):
             return made
-        if found:
-            return found.cause
-        self._findings.by_line[line] = reason = backfill.reason(demand, end)
+        return found.cause if isinstance(found, Refusal) else self._give_way(line, demand, end, trace)
+
+    def _give_way(self, line: Line, demand: Demand, end: float, trace: Recorder | None) -> str:
+        self._findings.by_line[line] = reason = self._backfill.reason(demand, end)
         if trace:
             trace.note("reservation", reason.text)
-        return Code.RESERVED
+        return _RESERVED
 
     def _around_reservations(
         self, best: Placement, demand: Demand, open_options: int, view: Ledger, trace: Recorder | None
     ) -> Placement | None:
-        books = self._machinery.books
-        if view.covers(books.charges(best.allocation, demand.quotas)):
-            return best
         if trace:
             trace.note("rollback", f"{describe_hosts(best.allocation)} is reserved; trying what is not")
         other = self._machinery.placer.on(view, demand, open_options, view if demand.exclusive else self._live, trace)
-        fits = isinstance(other, Placement) and view.covers(books.charges(other.allocation, demand.quotas))
-        return other if fits and isinstance(other, Placement) else None
+        return other if isinstance(other, Placement) and view.covers(other.charges) else None
 
     def _preempt(
         self, line: Line, demand: Demand, job: Job, open_options: int, available: Ledger, trace: Recorder | None
@@ -249,11 +266,11 @@ class Session:
         self._findings.preempted |= bool(eviction.victims)
         if eviction.at_once:
             return eviction.placement
-        reservations.hold_now(job, machinery.books.charges(eviction.placement.allocation, demand.quotas))
+        reservations.hold_now(job, eviction.placement.charges)
         self._findings.by_line[line] = Reason(
             Code.PREEMPTING, "it starts when the jobs that are making room have ended"
         )
-        return Code.PREEMPTING
+        return _PREEMPTING
 
     def _prepare(self, job: Job, placement: Placement) -> Run:
         for hook in self._machinery.plugins.hooks["prepare_allocation"]:
@@ -267,15 +284,14 @@ class Session:
         choice = self._machinery.ranking.choice(first.part.ask.sections.order, first.seats[0][0])
         return Run(self._now, placement.allocation, choice)
 
-    def _start(self, line: Line, entry: Entry, run: Run) -> Job:
+    def _start(self, line: Line, entry: Entry, run: Run, charges: Charges) -> Job:
         job, reservations = entry[3], self._backfill.reservations
-        started = self._clerk.start(job, run, line.waits(entry, self._now))
+        started = self._clerk.start(job, run, line.waits(entry, self._now), charges)
         if started is job:
             self._backlog.remove_at(line, line.cursor)
         elif job.spec.array_limit and not self._is_ready(job):
             self._clerk.set_aside(job)
         if reservations.held or reservations.embargoes:
-            charges = self._machinery.occupancy.tenants[started.key].charges
             reservations.started(charges, expected_end(started, self._now))
         line.again = True
         return started
@@ -283,10 +299,11 @@ class Session:
     def _block(self, line: Line, demand: Demand, entry: Entry, cause: str, trace: Recorder | None) -> None:
         """The job stays, and so do those behind it in its line. They are visited only for reservations or the trace."""
         backfill, findings = self._backfill, self._findings
+        self._backlog.unseen.pop(line, None)
         if line.cause != cause:
             line.blame(cause, self._now)
         blocked = self._stuck.get(line, 0) + 1
-        if blocked <= backfill.depth and cause != Code.PREEMPTING and not backfill.barrier:
+        if blocked <= backfill.depth and cause is not _PREEMPTING and not backfill.barrier:
             backfill.blocked.append((demand, entry))
             if trace or backfill.strict:
                 held = backfill.settle()
@@ -313,6 +330,7 @@ class Session:
         self._findings.by_job[job.key] = reason
         if trace:
             trace.note("rollback", reason.text)
+        self._backlog.unseen.pop(line, None)
         line.blame(reason.code, self._now)
         self._step_past(line)
 
@@ -340,27 +358,3 @@ class Session:
             record.outcome, record.error = "internal_error", first.text
         else:
             record.outcome = "pend_without_reason" if first.text == NO_REASON_GIVEN else "pend"
-
-    def _resume(self, tier: Tier, paused_queues: set[str]) -> None:
-        """Jobs that gave way go before their tier's waiting jobs.
-
-        They ignore a reservation that counts on their end: it may be waiting for the very memory that they hold.
-        """
-        machinery, reservations = self._machinery, self._backfill.reservations
-        queues, is_last = machinery.config.queues, tier is self._backlog.tiers[-1]
-        for tenant in sorted(machinery.occupancy.suspended.values(), key=lambda tenant: tenant.number):
-            job, queue = tenant.job, queues.get(tenant.job.spec.request.queue)
-            if job.state is not State.SSUSP or job.ending or job.spec.request.queue in paused_queues:
-                continue
-            if not (queue.priority == tier.priority if queue else is_last) or reservations.holds_for(job):
-                continue
-            if job.run and (machinery.table.reclaimed & machinery.table.mask(job.run.allocation.tasks_by_host())).any():
-                continue
-            self._backfill.settle()
-            charges = machinery.occupancy.given_up(job)
-            end = expected_end(job, self._now)
-            if not (reservations.view(self._now) or self._live).covers(charges):
-                reservations.hold_now(job, charges)
-            elif (reservations.view(min(end, tenant.end)) or self._live).covers(charges):
-                self._clerk.carry_on(job)
-                reservations.started(charges, end)

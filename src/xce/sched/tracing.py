@@ -21,7 +21,8 @@ def begin_tracing(tracer: Tracer, machinery: Machinery, backlog: Backlog, sessio
         return None
     if settings.jobs is not None:
         ids = {ref.id for ref in settings.jobs}
-        entries = (entry for tier in backlog.tiers for line in tier.lines for entry in line.entries if entry[1] in ids)
+        lines = (line for line in backlog.lines.values() if line.tier)
+        entries = (entry for line in lines for entry in line.entries if entry[1] in ids)
         awaited = {entry[3].key for entry in entries if settings.chosen(entry[3])}
     return None if awaited == set() else Tracing(tracer, settings, machinery, session, now, awaited)
 

@@ -1,0 +1,45 @@
+"""What an attempt would find for a plain demand, as most are, without the attempt's search."""
+
+import numpy as np
+
+from xce.model.job import Allocation
+from xce.sched.books import Books
+from xce.sched.demand import Demand, Part, Placement, Seats
+from xce.sched.hosts import Floats
+from xce.sched.ledger import POOLS, Ledger
+from xce.sched.ranking import Ranking
+
+
+def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger, seen: Ledger) -> Placement | None:
+    """Each bucket of the first plan on the best host that is left for it. None if that plan does not fit."""
+    part = demand.parts[0]
+    for need in part.pools:
+        if need.rate.total(part.ask.max_tasks, len(demand.first_plan)) > ledger.free[POOLS][need.pool]:
+            return None
+    merits = ranking.merits(part.ask.sections.order)
+    if part.handicap is not None:
+        merits = merits + part.handicap
+    seats: Seats = []
+    for tasks in demand.first_plan:
+        if seats:
+            merits = merits.copy()
+            merits[seats[-1][0]] = -np.inf
+        # The best of the hosts that could ever serve usually can now, and then no other needs a look.
+        host = int(merits.argmax())
+        if part.room(ledger, seen, host, not seats) < tasks or (seats and merits[host] == -np.inf):
+            if (found := _survey(part, merits, ledger, seen, tasks, not seats)) is None:
+                return None
+            host = found
+        seats.append((host, tasks))
+    latest = demand.latest
+    if latest is None or latest.pieces[0].seats != seats or part.gpus:
+        piece = part.piece(seats, ledger, books.table.names)
+        allocation = Allocation(piece.buckets, piece.shared, demand.options[0].text)
+        latest = demand.latest = Placement(allocation, [piece], books.charges(allocation, demand.quotas))
+    return latest
+
+
+def _survey(part: Part, merits: Floats, ledger: Ledger, seen: Ledger, tasks: int, lead: bool) -> int | None:
+    hosts = (part.rooms(ledger, seen, lead) >= tasks).nonzero()[0]
+    best = int(hosts[merits[hosts].argmax()]) if len(hosts) else None
+    return None if best is None or merits[best] == -np.inf else best
