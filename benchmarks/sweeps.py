@@ -32,7 +32,7 @@ def seconds(*words, **options):
 
 
 def throughput(items, rounds):
-    """The commands take turns, so that other load on the machine hits all alike."""
+    """Run it on a quiet machine: Linux shares CPU by session, and each item has its own, so load flatters XCE."""
     commands = {"xce map": (XCE, "map", "--", "true"), "xargs": ("xargs", f"-P{SLOTS}", "-n1", "true")}
     if shutil.which("parallel") and "GNU" in run("parallel", "--version"):
         commands["GNU parallel"] = ("parallel", f"-j{SLOTS}", "true")
@@ -112,6 +112,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="runs of each command; 0 only simulates")
     parser.add_argument("--folder", default="/var/tmp", help="where the journal goes: on a disk, not in memory")
     arguments = parser.parse_args()
+    load = os.getloadavg()[0]
     for hosts, items in ((3, 10_000), (20, 100_000), (200, 200_000)):
         simulated(hosts, items, seed=1)
     if not arguments.rounds:
@@ -122,7 +123,9 @@ def main():
         os.environ.pop("XCE_SERVER", None)
         run(XCE, "up", "--slots", str(SLOTS))
         try:
-            print(f"{len(os.sched_getaffinity(0))} cores, {SLOTS} slots; medians of {arguments.rounds}")
+            print(
+                f"{len(os.sched_getaffinity(0))} cores, {SLOTS} slots, load {load:.1f}; medians of {arguments.rounds}"
+            )
             starts(arguments.rounds)
             throughput(arguments.items, arguments.rounds)
         finally:

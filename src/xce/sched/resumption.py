@@ -25,13 +25,14 @@ def resume(
     """
     reservations, live = backfill.reservations, machinery.books.live
     queues, is_last = machinery.config.queues, tier is backlog.tiers[-1]
+    reclaimed = {machinery.table.names[host] for host in machinery.table.reclaimed.nonzero()[0]}
     for tenant in sorted(machinery.occupancy.suspended.values(), key=lambda tenant: tenant.number):
         job, queue = tenant.job, queues.get(tenant.job.spec.request.queue)
         if job.state is not State.SSUSP or job.ending or job.spec.request.queue in paused_queues:
             continue
         if not (queue.priority == tier.priority if queue else is_last) or reservations.holds_for(job):
             continue
-        if job.run and (machinery.table.reclaimed & machinery.table.mask(job.run.allocation.tasks_by_host())).any():
+        if reclaimed and job.run and not reclaimed.isdisjoint(job.run.allocation.tasks_by_host()):
             continue
         backfill.settle()
         charges = machinery.occupancy.given_up(job)
