@@ -6,6 +6,7 @@ import pytest
 
 from tests.sweeps.world import World, config_of, host_of
 from xce.control.sweeps import owners
+from xce.explain.receipts import suspension
 from xce.model.errors import ConfigError, NotPermitted
 from xce.model.job import State
 from xce.model.orders import AttemptId, Recall
@@ -117,6 +118,9 @@ def test_what_becomes_of_ordinary_jobs(jobs, running, new):
     world.restart()
     observe(world, TYPING, 10)
     assert (world.record(first).state, world.record(second).state) == (running, new)
+    if running is State.SSUSP:
+        (cause,) = suspension(world.record(first))
+        assert cause.text.startswith("the owner has taken host desk back (its owner is active)")
     if new is State.PEND:
         assert (Code.HOST_BUSY, "busy, because its owner needs it", 1) in world.reasons(second)
         assert world.controller.hosts()[0].status == "closed_Busy"

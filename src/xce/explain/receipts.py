@@ -3,6 +3,7 @@
 import signal
 from contextlib import suppress
 
+from xce.control.sweeps.owners import TAKEN_BACK
 from xce.explain.explanation import Cause, Receipt, Use, Wait
 from xce.explain.words import Clock, duration
 from xce.model.job import Event, Happening, Job, State, Term
@@ -91,6 +92,8 @@ def suspension(job: Job) -> list[Cause]:
     if job.state is not State.SSUSP:
         return []
     last = next((event for event in reversed(stops) if event.state is State.SSUSP), None)
+    if last and last.detail.startswith(TAKEN_BACK):
+        return [Cause(Code.HOST_BUSY, f"t{last.detail[1:-1]}; it goes on when the host is idle")]
     if last and last.what is Happening.STOPPED:
         return [
             Cause(Code.RUN_WINDOW, f"queue {job.spec.request.queue} left its run window, and it goes on in the next")

@@ -22,6 +22,7 @@ IN_HOURS = "these are its owner's hours"
 ACTIVE = "its owner is active"
 ON_BATTERY = "it is on battery"
 LOADED = "load that is not XCE's is high"
+TAKEN_BACK = "The owner has taken"  # begins the event of a job that gave way
 
 LOAD_PATIENCE = 15  # seconds for which load must stay high, so that a short burst counts for nothing
 
@@ -101,7 +102,7 @@ class Owners:
         if (action != "run") != (host in self._scheduler.reclaimed):
             self._scheduler.set_reclaimed(host, action != "run")
             if action in ("suspend", "evict"):
-                self._clear(host, f"The owner of {host} needs it: {why}.", evict=action == "evict")
+                self._clear(host, f"{TAKEN_BACK} host {host} back ({why}).", evict=action == "evict")
 
     def _why(self, host: str, policy: OwnerPolicy | None) -> str:
         now, claimed = self._timers.now, self._standing.claimed_hosts
