@@ -5,6 +5,7 @@ included: the least of some rounds, taken in turn.
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -12,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+
+import xce
 
 XCE = Path(sys.executable).parent / "xce"
 
@@ -68,6 +71,7 @@ def main():
     logs = sorted(arguments.logs.glob("*.swf*"))
     if not logs:
         parser.error(f"{arguments.logs} holds no SWF log")
+    compileall.compile_dir(Path(xce.__file__).parent, quiet=1)  # as installing it does
     agreed = [report(log, arguments.reference, arguments.rounds) for log in logs]
     sys.exit(0 if all(agreed) else 1)
 

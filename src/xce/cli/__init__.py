@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -43,6 +42,8 @@ MISUSED = 2
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["sim"]:  # only there, since other commands hand their environment on to jobs
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and none would be used
     sys.exit(_run(make_app()))
 
 
@@ -50,13 +51,19 @@ def make_app() -> App:
     app = App(
         name="xce",
         help="A batch scheduler that runs LSF scripts and explains itself. Submit jobs with bsub.",
-        version=lambda: f"xce {version('xce')}",
+        version=_version,
         default_parameter=Parameter(negative=()),
         result_action="return_int_as_exit_code_else_zero",
     )
     for place, (name, (target, summary)) in enumerate(COMMANDS.items()):
         app.command(target, name=name, help=summary, sort_key=place)
     return app
+
+
+def _version() -> str:
+    from importlib.metadata import version  # slow to import
+
+    return f"xce {version('xce')}"
 
 
 def _run(app: App) -> int:

@@ -1,5 +1,6 @@
 """The core's one door. Events go in; changes for the journal and orders for the workers come out at `drain`."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy, deepcopy
 
@@ -112,7 +113,14 @@ class Controller:
         """Run one session. `should_stop` is asked after each start; a session that is cut short needs another."""
         if self.sweeps.courses:
             self.sweeps.before_session()
-        self.scheduler.run_session(self._lifecycle, should_stop)
+        # What a session makes lives on, so a collection in the middle of one would walk every waiting job in vain.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            self.scheduler.run_session(self._lifecycle, should_stop)
+        finally:
+            if collects:
+                gc.enable()
         if self.sweeps.due:
             self.sweeps.after_session()
         self._lifecycle.settle()

@@ -18,7 +18,7 @@ class AttemptId(NamedTuple):
         return tuple.__new__(cls, (job.id, job.index, job.attempt))  # several times faster than calling the class
 
 
-class _Message(Struct, frozen=True, tag=True):
+class _Message(Struct, frozen=True, tag=True, gc=False):
     attempt: AttemptId
 
 
