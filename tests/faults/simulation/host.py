@@ -1,0 +1,126 @@
+"""Starts the real launcher and keepers as simulated processes. Only a job's own processes are make-believe."""
+
+import shutil
+import signal
+import time
+from types import SimpleNamespace
+
+from tests.faults.simulation.kernel import Listener, Sleeper, here, socket_pair
+from xce.model.job import Outcome, Usage
+from xce.model.orders import Ended
+from xce.model.sweep import Results
+from xce.worker import keeper, pool
+from xce.worker.launcher import Launcher
+from xce.worker.line import Line
+from xce.worker.spool import KeeperFiles
+from xce.worker.watch import Watch, exit_code_and_signal
+from xce.worker.wire import Start
+
+
+async def start_launcher(layout):
+    if here().machine.living("launcher"):
+        return
+    layout.keepers.mkdir(parents=True, exist_ok=True)
+    process = here().machine.spawn("launcher", Sleeper)
+    listener = Listener(layout.socket, process)
+
+    def begin():
+        process.launcher = Launcher(layout, process.machine.world.folder_fd, listener, None)
+        process.main = process.launcher.run
+        process.main()
+
+    process.main = begin
+    process.wake()
+
+
+def fork_keeper(self):
+    """In place of `Pool._fork`."""
+    files = KeeperFiles(self._layout, next(self._names))
+    process = here().machine.spawn("keeper", Sleeper)
+    ours, theirs = socket_pair(here(), process)
+    process.bench = process.execution = None
+
+    def keep():
+        if process.bench is None:
+            files.folder.mkdir()
+            process.bench = SimpleNamespace(line=Line(theirs, files), spent=False)
+        line = process.bench.line
+        if process.execution:
+            line.inbox.appendleft(Start(process.execution.attempt, process.execution.record))
+        keeper._serve(process.bench)
+        if not (line.orphaned and line.save_result()):
+            shutil.rmtree(files.folder, ignore_errors=True)
+
+    process.main = keep
+    process.wake()
+    forked = pool.Keeper(files, -1, None)
+    self._connect(forked, ours)
+    return forked
+
+
+def run_job(bench, attempt, job):
+    """In place of `xce.worker.keeper._run`. It is called again each time that the keeper wakes."""
+    process = here()
+    process.execution = process.execution or Execution(process, attempt, job)
+    result = process.execution.go_on()
+    process.execution = None
+    return result
+
+
+class Execution:
+    """The command is `sleep SECONDS EXIT_CODE`. It stands for its own process tree too."""
+
+    def __init__(self, process, attempt, job):
+        self.process, self.attempt, self.job = process, attempt, job
+        self.record = keeper.msgpack.encode(job)
+        _, seconds, code = job.spec.program.command.split()[:3]
+        self._left, self._code = float(seconds), 0 if job.lease else int(code)
+        self.status = self._timer = None
+        self.empty = True
+        self._watch = Watch(attempt, job, process.bench.settings, process.bench.line, self)
+        self._watch.check_lease()
+        if not self._watch.term:
+            self.empty = False
+            process.open_files.append(self)
+            process.machine.world.checks.job_begins(self)
+            self.signal(signal.SIGCONT)
+
+    def go_on(self):
+        watch, code, number = self._watch, None, None
+        if self.status is not None or not self.empty:
+            code, number = exit_code_and_signal(watch.follow_command())
+        outcome = Outcome(time.time(), code, number, watch.term, watch.detail)
+        lease = self.job.lease
+        results = Results(lease.items.count if code == 0 and lease.items else 0, 1) if lease else None
+        return Ended(self.attempt, outcome, Usage(), results)
+
+    def signal(self, number):
+        loop = self.process.loop
+        if number == signal.SIGCONT:
+            if not (self._timer or self.empty):
+                self._timer, self._since = self.process.call_later(self._left, self._exit, self._code << 8), loop.now
+        elif number != signal.SIGSTOP:
+            self._exit(number)
+        elif self._timer:
+            self._timer.cancel()
+            self._timer, self._left = None, self._left - (loop.now - self._since)
+
+    def _exit(self, status):
+        if not self.empty:
+            self.status, self.empty = int(status), True
+            self.process.wake()
+
+    def close(self):
+        """Its keeper has died. A real job would be killed a moment later, by the launcher."""
+        self._exit(signal.SIGKILL)
+
+    def usage(self):
+        return Usage()
+
+    whole_usage = usage
+
+    def reap(self):
+        pass
+
+    def measure(self, limit):
+        pass
