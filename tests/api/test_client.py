@@ -20,7 +20,7 @@ def test_the_manual(client):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     names = {}
     for example in examples:
-        exec(example, names)
+        exec(compile(example, example, "exec"), names)
     assert len(names["today"].jobs) >= names["today"].summary["jobs"] > 0
     assert {type(value) for job in names["today"].jobs for value in job.values()} <= {str, int, float, type(None)}
 

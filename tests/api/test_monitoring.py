@@ -8,7 +8,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.daemon.helpers import attempt, gated, run, started
-from tests.web.helpers import XCE
 from xce.daemon import logs
 
 CONFIG = "[resources]\nsolver = { shared = 1 }\n"
@@ -68,14 +67,19 @@ def test_logs_are_rotated(tmp_path, monkeypatch):
     assert [path.read_text() for path in sorted(tmp_path.glob("shared*"))] == ["d", "cc", "bb"]
 
 
-def test_completion(tmp_path):
-    (tmp_path / "script").write_text(run(XCE, "completion", "bash"))
+def without(library):
+    return sys.executable, "-c", f"import sys; sys.modules[{library!r}] = None; from xce.cli import main; main()"
+
+
+def test_completion_needs_no_extra(tmp_path):
+    (tmp_path / "script").write_text(run(*without("nats"), "completion", "bash"))
 
     def offered(*words):
         program = 'source ./script; COMP_WORDS=(xce "$@"); COMP_CWORD=$#; _xce; echo "${COMPREPLY[@]}"'
         return set(run("bash", "-c", program, "-", *words, cwd=tmp_path).split())
 
     assert offered("w") == {"web", "why"}
+    assert offered("clu") == {"cluster"}
     assert offered("sim", "sh") == {"shell"}
     assert offered("report", "--b") == {"--by"}
     assert offered("report", "--by", "") == {"user", "project", "queue"}
@@ -83,6 +87,5 @@ def test_completion(tmp_path):
 
 @pytest.mark.parametrize(("command", "library"), [("web", "uvicorn"), ("metrics", "prometheus_client")])
 def test_without_the_extra(command, library):
-    program = f"import sys; sys.modules[{library!r}] = None; from xce.cli import main; main()"
-    result = attempt(sys.executable, "-c", program, command)
+    result = attempt(*without(library), command)
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "xce[web]" in result.stderr

@@ -1,8 +1,10 @@
 """`xce completion`."""
 
+from importlib import import_module
 from typing import Literal
 
-from xce.cli import make_app
+from xce.cli import COMMANDS, make_app
+from xce.model.errors import XceError
 
 
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
@@ -13,4 +15,11 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
     shell
         For bash: xce completion bash > ~/.local/share/bash-completion/completions/xce
     """
-    print(make_app().generate_completion(shell=shell))
+    app = make_app()
+    for name, (target, summary) in COMMANDS.items():
+        try:
+            import_module(target.partition(":")[0])
+        except XceError:  # its extra is not installed, so only its name is known
+            del app[name]
+            app.command(lambda: None, name=name, help=summary)
+    print(app.generate_completion(shell=shell))
