@@ -141,3 +141,13 @@ def test_a_task_outlives_the_daemon_and_loses_no_output(xce_cluster):
     xce_cluster.run("bwait", "-w", f"exit({job}, 3)")
     assert Path("out").read_text().split() == [str(number) for number in range(1, 300001)]
     assert Path("ran").read_text() == "\n"
+
+
+@pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs CPUs 0 and 1")
+@pytest.mark.xce_cluster(config="[hosts.a]\nslots = 2\ncores = 2\n[hosts.b]\nslots = 2\ncores = 2\n")
+def test_a_task_is_pinned_as_its_own_host_says(xce_cluster):
+    submit(xce_cluster, "-m", "b", "-R", "affinity[core(1)]", "touch started; sleep 300")
+    until(Path("started").exists)
+    command = "for host in a b; do blaunch $host grep Cpus_allowed_list /proc/self/status; done > cpus"
+    xce_cluster.run("bsub", "-K", "-n", "2", "-R", "span[ptile=1] affinity[core(1)]", command)
+    assert Path("cpus").read_text().split()[1::2] == ["0", "1"]

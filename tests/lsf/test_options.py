@@ -106,4 +106,4 @@ def test_the_manual_lists_each_option_of_bsub_where_it_belongs():
 
 def test_the_manual_lists_each_field_and_command():
     assert documented("Fields", r"`([%\w]+)`") == set(FIELDS)
-    assert documented("Commands", r"(?m)^\| `(\w+)`") == set(COMMANDS)
+    assert documented("Commands", r"(?m)^\| `(\w+)`") == {*COMMANDS, "blaunch"}
