@@ -1,5 +1,7 @@
 """The environment that a job starts with."""
 
+import os
+import sys
 from functools import lru_cache
 
 from xce.model.job import Allocation, Job
@@ -16,6 +18,11 @@ _OF_ONE_JOB = frozenset(
     b"LSB_JOBFILENAME LSB_RESTART LSB_INTERACTIVE LSB_JOBGROUP LSB_BIND_CPU_LIST LSB_BIND_MEM_LIST "
     b"LSB_AFFINITY_HOSTFILE LSB_JOBEXIT_STAT LSB_JOBEXIT_INFO LSB_REMOTEJID LSB_REMOTEINDEX LS_JOBPID".split()
 )
+
+
+# By it MPI's launchers know that they may use blaunch, and find it.
+_BIN = os.path.dirname(os.fsencode(sys.executable))
+_COMMANDS = {b"LSF_BINDIR": _BIN} if os.path.exists(_BIN + b"/blaunch") else {}
 
 
 def job_environment(job: Job, host: str, account: Account, submitted: bytes, settings: Settings) -> dict[bytes, bytes]:
@@ -44,6 +51,7 @@ def job_environment(job: Job, host: str, account: Account, submitted: bytes, set
         b"LSB_EXIT_PRE_ABORT": b"99",
         b"LSB_DJOB_NUMPROC": tasks,
         b"LSB_MAX_NUM_PROCESSORS": tasks,
+        **_COMMANDS,
         **_placement(allocation, host),
     }
     if spec.array is not None:

@@ -152,8 +152,7 @@ class LeaseExecution(Execution):
         variables.pop(b"LSB_OUTPUTFILE", None)
 
     def _find(self, program: bytes) -> bytes | None:
-        with self._account.acting():
-            """Call it with the owner's rights."""
+        """Call it with the owner's rights."""
         folders = [b""] if b"/" in program else self._variables[b"PATH"].split(b":")
         paths = (os.path.join(folder, program) for folder in folders)
         return next(
