@@ -139,7 +139,6 @@ def main():
             last = client.submit_many(jobs(arguments.jobs))[-1]
             print(f"\n{arguments.jobs:,} jobs waiting, and as many finished")
             pages(last, arguments.rounds)
-            print(f"xce report: {seconds(lambda: subprocess.run([XCE, 'report'], capture_output=True)):.1f} s")
         finally:
             subprocess.run([XCE, "down", "--kill"], check=True, stdout=subprocess.DEVNULL)
 
