@@ -119,7 +119,7 @@ def measure(fraction):
     figures["submissions a second"] = round(jobs / cost * 1000)
     figures["bytes for a pending job"] = (psutil.Process().memory_info().rss - before) // jobs
 
-    cost = milliseconds(controller.schedule)
+    cost = milliseconds(controller.schedule) + milliseconds(lambda: gc.collect(0))  # which the session put off
     running = controller.started()
     figures["jobs placed to fill the cluster"] = len(running)
     figures["placements a second"] = round(len(running) / cost * 1000)

@@ -1,7 +1,5 @@
 """What a queue accepts, and the defaults that it fills in."""
 
-from contextlib import suppress
-
 from msgspec.structs import replace
 
 from xce.model.changes import Standing
@@ -74,8 +72,11 @@ class Admission:
             mem_limit=mem_limit,
             origin=from_host if "local" in " ".join((queue.requirement, *request.requirements)) else "",
         )
-        with suppress(PluginError):  # not the user's fault: the job waits, and says why
-            _check_demand(queue, self._scheduler.machinery.compiler.demand(request))
+        try:
+            demand = self._scheduler.machinery.compiler.demand(request)
+        except PluginError:  # not the user's fault: the job waits, and says why
+            return request
+        _check_demand(queue, demand)
         return request
 
 
@@ -106,10 +107,10 @@ def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
 def _check_demand(queue: Queue, demand: Demand) -> None:
     if queue.max_tasks and any(option.min_tasks > queue.max_tasks for option in demand.options):
         raise XceError(f"Too many tasks requested: queue {queue.name} allows {queue.max_tasks:,}")
-    if not queue.exclusive:
-        sections = [part.ask.sections for part in demand.parts]
-        if demand.exclusive or any(each.cu and each.cu.exclusive for each in sections):
-            raise XceError(f"Queue {queue.name} does not accept EXCLUSIVE jobs")
+    if not queue.exclusive and (
+        demand.exclusive or any(part.ask.sections.cu and part.ask.sections.cu.exclusive for part in demand.parts)
+    ):
+        raise XceError(f"Queue {queue.name} does not accept EXCLUSIVE jobs")
 
 
 def _too_much(limit: str, queue: Queue, most: str) -> XceError:

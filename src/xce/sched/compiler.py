@@ -65,14 +65,14 @@ class Compiler:
         self._books, self._table, self._config = books, books.table, books.table.config
         self._limits, self._ranking, self._allocators = limits, ranking, allocators
         self._demand = lru_cache(maxsize=4096)(self._compile)
-        self._demand_of = lru_cache(maxsize=4096)(partial(self._look_up, ignore=Ignore.NOTHING))
+        self._demand_of = lru_cache(maxsize=4096)(self._look_up)
         self._effective = lru_cache(maxsize=1024)(partial(effective, known=self._table.known))
 
     def demand(self, request: Request, ignore: Ignore | None = None) -> Demand:
         """Raises XceError if the request names something that the cluster lacks, or PluginError."""
         return self._demand_of(request) if ignore is None else self._look_up(request, ignore)
 
-    def _look_up(self, request: Request, ignore: Ignore) -> Demand:
+    def _look_up(self, request: Request, ignore: Ignore | None = None) -> Demand:
         quotas = self._limits.quotas(request)
         return self._demand(
             request.queue,
@@ -83,12 +83,12 @@ class Compiler:
             request.host_count,
             request.exclusive,
             request.origin,
-            () if quotas and Ignore.LIMITS in ignore else quotas,
+            () if ignore and Ignore.LIMITS in ignore else quotas,
             ignore,
         )
 
     def _compile(self, *fields: object) -> Demand:
-        shape = _Shape._make(fields)
+        shape = _Shape._make((*fields[:-1], fields[-1] or Ignore.NOTHING))
         queue = self._config.queues.get(shape.queue)
         if queue is None:
             raise XceError(f"Queue {shape.queue} no longer exists")

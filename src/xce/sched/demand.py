@@ -50,7 +50,7 @@ class Part:
     def room(self, ledger: Ledger, seen: Ledger, host: int, lead: bool = False) -> int:
         """The tasks that a host can take. Filters read `seen`; supplies read `ledger`."""
         room = ledger.free[SLOTS][host]
-        if room <= 0 or not self.allowed[host]:
+        if room <= 0 or (self.fixed and not self.allowed[host]):
             return 0
         for supply in self.supplies[1:]:
             if (offered := supply.room(ledger, host, lead)) < room:
@@ -166,9 +166,7 @@ class Demand:
     is_alternative: bool
     uses_pools: bool
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
-    first_plan: tuple[
-        int, ...
-    ]  # buckets that are sure to be the answer if the best hosts take them, or none
+    first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
     latest: Placement | None = None  # of that plan; the next job that gets the same hosts shares it
     refusal: Refusal | None = None  # the latest, on the live ledger
     fits_drained: tuple[int, bool] = (-1, False)  # with the version of the circumstances that it was found in

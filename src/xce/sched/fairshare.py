@@ -19,8 +19,9 @@ Path = tuple[str, ...]  # project, group and user, or the start of that
 ADVANCE = 600.0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Account:
+    path: tuple[str, str, str]
     time: float
     used: float = 0.0  # decayed slot-seconds, as of `time`
     running: int = 0
@@ -41,8 +42,9 @@ class Share(Struct, frozen=True):
 
 class FairShare:
     def __init__(self, config: Config, past: Iterable[PastUse] = ()) -> None:
-        self._accounts = {(use.project, use.group, use.user): Account(use.time, use.amount) for use in past}
-        self._changed: set[tuple[str, str, str]] = set()
+        accounts = (Account((use.project, use.group, use.user), use.time, use.amount) for use in past)
+        self._accounts = {account.path: account for account in accounts}
+        self._changed: dict[Account, None] = {}
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -52,18 +54,21 @@ class FairShare:
     def path(self, request: Request) -> tuple[str, str, str]:
         return (request.project, request.group or self._first_group.get(request.user, ""), request.user)
 
-    def run(self, path: tuple[str, str, str], slots: int, now: float | None) -> None:
+    def account(self, request: Request) -> Account:
+        path = self.path(request)
+        return self._accounts.get(path) or self._accounts.setdefault(path, Account(path, 0.0))
+
+    def run(self, account: Account, slots: int, now: float | None) -> None:
         """Slots start or, if negative, stop. `now` is None for those that were running when the use was stored."""
-        account = self._accounts.get(path) or self._accounts.setdefault(path, Account(now or 0.0))
         if now is not None:
             if now != account.time:
                 account.used, account.time = self._used(account, now), now
-            self._changed.add(path)
+            self._changed[account] = None
         account.running += slots
 
     def drain(self) -> list[PastUse]:
-        changed, self._changed = self._changed, set()
-        return [PastUse(*path, self._accounts[path].used, self._accounts[path].time) for path in changed]
+        changed, self._changed = self._changed, {}
+        return [PastUse(*account.path, account.used, account.time) for account in changed]
 
     def everything(self) -> list[PastUse]:
         return [PastUse(*path, account.used, account.time) for path, account in self._accounts.items()]

@@ -102,9 +102,9 @@ class Occupancy:
             tenant.end = FAR + tenant.number
         self.by_end.add(tenant)
         if is_running or not job.gave_way:
-            tenant.share = self._fair_share.path(request)
+            tenant.account = self._fair_share.account(request)
             tenant.slots = sum(map(_SLOTS_OF, job.run.allocation.buckets))
-            self._fair_share.run(tenant.share, tenant.slots, paying_from)
+            self._fair_share.run(tenant.account, tenant.slots, paying_from)
         else:
             self.suspended[job.key] = tenant
 
@@ -112,9 +112,9 @@ class Occupancy:
         self._books.live.give(tenant.charges)
         self._changed(tenant.charges)
         self.by_end.remove(tenant)
-        if tenant.share:
-            self._fair_share.run(tenant.share, -tenant.slots, now)
-            tenant.share = None
+        if tenant.account:
+            self._fair_share.run(tenant.account, -tenant.slots, now)
+            tenant.account = None
         else:
             del self.suspended[tenant.job.key]
         if tenant.used_mem:

@@ -12,6 +12,8 @@ from xce.sched.lines import Line
 
 log = logging.getLogger(__name__)
 
+Key = tuple[Any, ...]
+
 _UNKNOWN_LENGTH = 24 * 3600  # what `smallest` takes a job with neither limit nor estimate to last
 
 
@@ -35,25 +37,25 @@ def expected_length(request: Request) -> int | None:
     return request.run_estimate if request.run_limit is None else min(request.run_estimate, request.run_limit)
 
 
-def merge(ordered: list[Line], key: Callable[[Line], Any]) -> Iterator[Line]:
-    """Offer lines that are sorted by `key`, and fit those that go on back in among them."""
-    returning: list[tuple[Any, Line]] = []
+def merge(ordered: list[Line], key: Callable[[Line], Key]) -> Iterator[Line]:
+    """Offer lines that are sorted by `key`, and fit those that go on back in among them. No two keys are equal."""
+    returning: list[Key] = []  # a heap of keys, each with its line as one more item: flat tuples compare faster
     for line in ordered:
         if returning:
             yield from _offer_again(returning, key, key(line))
         yield line
         if line.again:
-            heappush(returning, (key(line), line))
+            heappush(returning, (*key(line), line))
     if returning:
         yield from _offer_again(returning, key, None)
 
 
-def _offer_again(returning: list[tuple[Any, Line]], key: Callable[[Line], Any], before: Any) -> Iterator[Line]:
-    while returning and (before is None or returning[0][0] < before):
-        line = returning[0][1]
+def _offer_again(returning: list[Key], key: Callable[[Line], Key], before: Key | None) -> Iterator[Line]:
+    while returning and (before is None or returning[0] < before):
+        line = returning[0][-1]
         yield line
         if line.again:
-            heapreplace(returning, (key(line), line))
+            heapreplace(returning, (*key(line), line))
         else:
             heappop(returning)
 
@@ -92,7 +94,7 @@ class ByKey:
     def __init__(self, picker: Picker) -> None:
         self._picker = picker
 
-    def _key(self, line: Line, now: float) -> tuple[Any, ...]:
+    def _key(self, line: Line, now: float) -> Key:
         try:
             return (0, _Comparable(self._picker.key(line.job, now)), line.current_order())
         except Exception:

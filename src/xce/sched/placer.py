@@ -17,6 +17,7 @@ from xce.sched.trace import Recorder
 Step = TypeVar("Step")
 
 _GAINS_WORTH_CHECKING = 24  # beyond this many hosts, a fresh attempt is cheaper than asking each
+_CHARGES_WORTH_CHECKING = 4 * _GAINS_WORTH_CHECKING
 
 
 class Placer:
@@ -107,7 +108,7 @@ class Placer:
             if ledger.free_slots < demand.min_tasks:
                 last.clear()
                 continue
-            if last and freed is not None and not demand.volatile:
+            if last and freed is not None and len(freed) <= _CHARGES_WORTH_CHECKING and not demand.volatile:
                 hosts = {entry for account, entry, _ in freed if account != POOLS}
                 gain += sum(demand.gain_on(host, ledger, ledger) for host in hosts)
                 pools_gained |= demand.uses_pools and any(account == POOLS for account, _, _ in freed)

@@ -6,7 +6,7 @@ that would still be running at that moment must fit that ledger as well as today
 
 import math
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import groupby
 from operator import attrgetter, itemgetter
@@ -25,7 +25,7 @@ from xce.sched.runner import describe_hosts
 from xce.sched.timetable import Tenant
 
 _ENOUGH_CHARGES = 256
-_MOMENT, _WHEN = attrgetter("moment"), itemgetter(0)
+_BY_MOMENT, _WHEN = attrgetter("moment"), itemgetter(0)
 
 
 class Reservation(Struct, eq=False, gc=False):
@@ -46,6 +46,9 @@ class Embargo(Struct, eq=False, gc=False):
     moment: float
     spare: dict[int, int]  # by pool: what jobs that outlast the moment may still take
     reason: Reason | None = None
+
+
+_Moment = tuple[float, Iterable[Tenant | Reservation]]
 
 
 def expected_end(job: Job, start: float) -> float:
@@ -186,37 +189,40 @@ class Reservations:
             self._kept = None
             if reservation.moment <= other.moment < reservation.end:
                 other.ledger.take(reservation.charges)
-        insort(self.held, reservation, key=_MOMENT)
+        insort(self.held, reservation, key=_BY_MOMENT)
         self._views.clear()
         return reservation
 
     def _future(self, ledger: Ledger) -> Iterator[tuple[float, Charges | None]]:
         """Carry a ledger forward, and yield each moment at which it has changed, with what was freed."""
-        now = self._now
-        events: Iterator[tuple[float, int, Charges]]
-        events = ((each.end if each.end > now else now, -1, each.charges) for each in self._occupancy.by_end)
-        if self.held:
-            starts = [(max(held.moment, now), 1, held.charges) for held in self.held]
-            ends = [(held.end, -1, held.charges) for held in self.held if held.end < math.inf]
-            # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
-            ends += [(2 * FAR + n, -1, held.charges) for n, held in enumerate(self.held) if held.end == math.inf]
-            events = merge(events, sorted(starts + ends, key=_WHEN), key=_WHEN)
+        moments = self._moments_with_held() if self.held else self._occupancy.by_end.by_moment(self._now)
         # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
         # others out only understates what is spare.
         enough = _ENOUGH_CHARGES if self._books.table.size > _ENOUGH_CHARGES and not self.held else math.inf
-        for moment, together in groupby(events, _WHEN):
+        for moment, ending in moments:
             freed: list[Charge] = []
-            taken: list[Charge] = []
-            for _, sign, charges in together:
-                (taken if sign > 0 else freed).extend(charges)
+            for holder in ending:
+                freed += holder.charges
                 if len(freed) > enough:
                     ledger.give(freed)
                     yield moment, freed
                     freed, enough = [], 2 * enough
             ledger.give(freed)
-            if taken:
-                ledger.take(taken)
-            yield moment, None if taken else freed
+            only_freed = True
+            for held in self.held:
+                if max(held.moment, self._now) == moment:
+                    ledger.take(held.charges)
+                    only_freed = False
+            yield moment, freed if only_freed else None
+
+    def _moments_with_held(self) -> Iterator[_Moment]:
+        """The moments at which a reserved job starts or any job ends, each with those that end."""
+        reserved: list[_Moment] = [(max(held.moment, self._now), ()) for held in self.held]
+        # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
+        reserved += [(held.end if held.end < math.inf else 2 * FAR + n, [held]) for n, held in enumerate(self.held)]
+        every = merge(self._occupancy.by_end.by_moment(self._now), sorted(reserved, key=_WHEN), key=_WHEN)
+        for moment, together in groupby(every, _WHEN):
+            yield moment, [holder for _, ending in together for holder in ending]
 
     def embargo(self, job: Job, wanted: dict[int, int]) -> Embargo | None:
         """Hold shared resources for the first job that lacks them."""

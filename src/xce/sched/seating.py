@@ -167,7 +167,6 @@ class Seating:
     ) -> Iterator[tuple[int, int]]:
         """One bucket's own forward-only iterator over hosts, with each host's place in the ranking."""
         tried: set[Hashable] = set()
-        summed, free = field.part.summed, field.ledger.free[POOLS]
         if self.trace:
             self.trace.note("bucket", f"{tasks} task{'s' * (tasks > 1)}")
         for place in count(start):
@@ -181,15 +180,15 @@ class Seating:
             if tried and self.likeness(field, host) in tried:
                 self.step()
                 continue
-            costs = [limit.rate.total(tasks, lead=field.lead) * limit.applies(host) for limit in summed]
-            if summed and any(spent[n] + cost > free[summed[n].quota.pool] for n, cost in enumerate(costs) if cost):
+            costs = _costs(field, tasks, host) if field.part.summed else ()
+            if costs and any(spent[n] + cost > field.ledger.free[POOLS][pool] for n, pool, cost in costs):
                 continue
             if self.trace:
                 self._trace_hosts(field, tasks, used, host)
-            for number, cost in enumerate(costs):
+            for number, _, cost in costs:
                 spent[number] += cost
             yield place, host
-            for number, cost in enumerate(costs):
+            for number, _, cost in costs:
                 spent[number] -= cost
             tried.add(self.likeness(field, host))
 
@@ -225,6 +224,15 @@ class Seating:
             self.trace.note("host_rejected" if why else "host_passed", f"{names[host]}: {why}" if why else names[host])
         if chosen is not None:
             self.trace.note("host_passed", names[chosen])
+
+
+def _costs(field: Field, tasks: int, host: int) -> list[tuple[int, int, int]]:
+    """For each summed limit that a bucket on this host draws on: its number, its pool and the amount."""
+    return [
+        (number, limit.quota.pool, cost)
+        for number, limit in enumerate(field.part.summed)
+        if limit.applies(host) and (cost := limit.rate.total(tasks, lead=field.lead))
+    ]
 
 
 def _checked(plan: Plan, field: Field) -> list[int]:

@@ -1,12 +1,12 @@
-"""What an attempt would find for a plain demand, as most are, without the attempt's search."""
+"""What an attempt would find for a demand with a first plan, as most have, without the attempt's search."""
 
 import numpy as np
 
 from xce.model.job import Allocation
 from xce.sched.books import Books
 from xce.sched.demand import Demand, Part, Placement, Seats
-from xce.sched.hosts import Floats
-from xce.sched.ledger import POOLS, Ledger
+from xce.sched.hosts import Floats, Mask
+from xce.sched.ledger import POOLS, SLOTS, Ledger
 from xce.sched.ranking import Ranking
 
 
@@ -22,7 +22,7 @@ def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger
     seats: Seats = []
     for tasks in demand.first_plan:
         if seats:
-            merits = merits.copy()
+            merits = merits.copy() if part.handicap is None else merits
             merits[seats[-1][0]] = -np.inf
         # The best of the hosts that could ever serve usually can now, and then no other needs a look.
         host = int(merits.argmax())
@@ -40,6 +40,14 @@ def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger
 
 
 def _survey(part: Part, merits: Floats, ledger: Ledger, seen: Ledger, tasks: int, lead: bool) -> int | None:
-    hosts = (part.rooms(ledger, seen, lead) >= tasks).nonzero()[0]
+    """Mostly it is slots that the best host lacks, and those are the quickest to look through."""
+    host = _best_of(ledger.vector(SLOTS) >= tasks, merits)
+    if host is None or part.room(ledger, seen, host, lead) >= tasks:
+        return host
+    return _best_of(part.rooms(ledger, seen, lead) >= tasks, merits)
+
+
+def _best_of(able: Mask, merits: Floats) -> int | None:
+    hosts = able.nonzero()[0]
     best = int(hosts[merits[hosts].argmax()]) if len(hosts) else None
     return None if best is None or merits[best] == -np.inf else best

@@ -1,13 +1,14 @@
 """Started jobs in the order of their expected ends."""
 
-from bisect import bisect_left, insort
-from collections.abc import Iterator
-from itertools import chain
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from operator import attrgetter
 
 from msgspec import Struct
 
 from xce.model.job import Job
+from xce.sched.fairshare import Account
 from xce.sched.ledger import Charges
 
 _NUMBER = attrgetter("number")
@@ -19,7 +20,7 @@ class Tenant(Struct, eq=False, gc=False):
     charges: Charges = ()
     end: float = 0.0
     used_mem: int = 0  # as last reported
-    share: tuple[str, str, str] | None = None  # the fair-share account that pays for it
+    account: Account | None = None  # of fair share, while it pays for the slots
     slots: int = 0
 
 
@@ -28,18 +29,25 @@ class Timetable:
 
     def __init__(self) -> None:
         self.ends: list[float] = []  # rising
-        self.due: dict[float, list[Tenant]] = {}  # oldest first
+        self._due: dict[float, list[Tenant]] = {}  # oldest first
 
     def __bool__(self) -> bool:
         return bool(self.ends)
 
     def __iter__(self) -> Iterator[Tenant]:
-        return chain.from_iterable(map(self.due.__getitem__, self.ends))
+        return chain.from_iterable(map(self._due.__getitem__, self.ends))
+
+    def by_moment(self, now: float) -> Iterator[tuple[float, Iterable[Tenant]]]:
+        """Those that are overdue are taken to end now."""
+        if overdue := bisect_right(self.ends, now):
+            yield now, chain.from_iterable(map(self._due.__getitem__, islice(self.ends, overdue)))
+        for end in islice(self.ends, overdue, None):
+            yield end, self._due[end]
 
     def add(self, tenant: Tenant) -> None:
-        together = self.due.get(tenant.end)
+        together = self._due.get(tenant.end)
         if together is None:
-            self.due[tenant.end] = [tenant]
+            self._due[tenant.end] = [tenant]
             insort(self.ends, tenant.end)
         elif together[-1].number < tenant.number:
             together.append(tenant)
@@ -47,8 +55,8 @@ class Timetable:
             insort(together, tenant, key=_NUMBER)
 
     def remove(self, tenant: Tenant) -> None:
-        together = self.due[tenant.end]
+        together = self._due[tenant.end]
         if len(together) > 1:
             del together[bisect_left(together, tenant.number, key=_NUMBER)]
         else:
-            del self.due[tenant.end], self.ends[bisect_left(self.ends, tenant.end)]
+            del self._due[tenant.end], self.ends[bisect_left(self.ends, tenant.end)]
