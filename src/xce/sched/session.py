@@ -291,7 +291,7 @@ class Session:
             self._backlog.remove_at(line, line.cursor)
         elif job.spec.array_limit and not self._is_ready(job):
             self._clerk.set_aside(job)
-        if reservations.held or reservations.embargoes:
+        if reservations.held or (reservations.embargoes and run.allocation.shared):
             reservations.started(charges, expected_end(started, self._now))
         line.again = True
         return started
