@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 CLIENTS := .venv-clients
 
-.PHONY: install demo test test-cluster test-web nats-server test-install test-clients lint bench
+.PHONY: install demo test test-cluster test-web nats-server test-install test-clients lint bench bench-all hyperqueue
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -54,8 +54,17 @@ lint: install
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-bench: install
-	$(VENV)/bin/python benchmarks/single_machine.py
-	$(VENV)/bin/python benchmarks/scale.py
-	$(VENV)/bin/python benchmarks/sweeps.py
-	$(VENV)/bin/python benchmarks/api.py
+# Beside those of Slurm, HyperQueue and xargs that are installed. ARGS goes to the benchmark: try ARGS=--help.
+bench: bench-peers
+
+# bench-scale runs benchmarks/scale.py, and so on.
+bench-%: install
+	@$(VENV)/bin/python benchmarks/$*.py $(ARGS)
+
+# bench-replay is left out, since it needs logs, and bench-soak, which is a test.
+bench-all: install
+	for name in peers single_machine scale explaining sweeps api cluster; do $(VENV)/bin/python benchmarks/$$name.py || exit; done
+
+hyperqueue:
+	$(PYTHON) -m venv .venv-hyperqueue
+	.venv-hyperqueue/bin/python -m pip install --quiet --disable-pip-version-check hyperqueue==0.27.0

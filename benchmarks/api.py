@@ -6,18 +6,16 @@ import os
 import sqlite3
 import statistics
 import subprocess
-import sys
-import tempfile
 import threading
 import time
 from contextlib import closing, contextmanager
-from pathlib import Path
 from urllib.parse import urlsplit
+
+from harness import XCE, add_folder_option, machine, private_cluster
 
 import xce
 from xce.client.requests import request
 
-XCE = Path(sys.executable).parent / "xce"
 CONFIG = """
 [resources]
 solver = {{ shared = 1 }}
@@ -25,12 +23,6 @@ solver = {{ shared = 1 }}
 slots = 32
 mem = "256G"
 """
-
-
-def seconds(work):
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def jobs(count):
@@ -57,11 +49,11 @@ def insert_rows(count):
 
 def submissions(client, rounds):
     batch = jobs(10_000)
-    pairs = [(seconds(lambda: client.submit_many(batch)), seconds(lambda: insert_rows(10_000))) for _ in range(rounds)]
+    pairs = [(timed(lambda: client.submit_many(batch)), timed(lambda: insert_rows(10_000))) for _ in range(rounds)]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     worst = max(first for first, _ in pairs)
     print(f"10,000 jobs in one call: {ours:.2f} s, at worst {worst:.2f} s (target 2 s); bare SQLite {theirs:.2f} s")
-    singly = seconds(lambda: [client.submit(**job) for job in batch[:500]])
+    singly = timed(lambda: [client.submit(**job) for job in batch[:500]])
     print(f"one job in each call: {singly / 500 * 1000:.1f} ms")
 
 
@@ -90,7 +82,7 @@ def longest_stall():
 
     def keep_asking():
         while not is_over.wait(0.01):
-            times.append(seconds(lambda: request("cluster")))
+            times.append(timed(lambda: request("cluster")))
 
     thread = threading.Thread(target=keep_asking)
     thread.start()
@@ -110,7 +102,7 @@ def pages(last, rounds):
     with dashboard() as get, longest_stall() as stall:
         print(f"{'page (target 300 ms; the first is the baseline)':<50}{'median':>9}{'worst':>9}")
         for path in paths:
-            times = [1000 * seconds(lambda path=path: get(path)) for _ in range(rounds)]
+            times = [1000 * timed(lambda path=path: get(path)) for _ in range(rounds)]
             print(f"/{path:<49}{statistics.median(times):>6.0f} ms{max(times):>6.0f} ms", flush=True)
         print(f"longest wait of another client meanwhile: {stall() * 1000:.0f} ms")
 
@@ -120,27 +112,19 @@ def main():
     parser.add_argument("--jobs", type=int, default=100_000, help="waiting jobs; as many more are in the history")
     parser.add_argument("--hosts", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", default="/var/tmp", help="where the journal goes: on a disk, not in memory")
+    add_folder_option(parser)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        os.chdir(folder)
-        os.environ["XCE_HOME"] = f"{folder}/cluster"
-        os.environ.pop("XCE_SERVER", None)
-        Path("xce.toml").write_text(CONFIG.format(hosts=arguments.hosts))
-        subprocess.run([XCE, "up", "--config", "xce.toml"], check=True, stdout=subprocess.DEVNULL)
-        try:
-            client = xce.Client()
-            print(f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}, {arguments.hosts:,} hosts\n")
-            holder = client.submit("sleep 3600", requirement="rusage[solver=1]")
-            submissions(client, arguments.rounds)
-            first = client.submit("true", hold=True)
-            client.submit_many(jobs(max(0, arguments.jobs - (first - holder))))
-            client.kill(range(holder + 1, holder + 1 + arguments.jobs))
-            last = client.submit_many(jobs(arguments.jobs))[-1]
-            print(f"\n{arguments.jobs:,} jobs waiting, and as many finished")
-            pages(last, arguments.rounds)
-        finally:
-            subprocess.run([XCE, "down", "--kill"], check=True, stdout=subprocess.DEVNULL)
+    with private_cluster(arguments.folder, CONFIG.format(hosts=arguments.hosts)):
+        client = xce.Client()
+        print(f"{machine()}, {arguments.hosts:,} hosts\n")
+        holder = client.submit("sleep 3600", requirement="rusage[solver=1]")
+        submissions(client, arguments.rounds)
+        first = client.submit("true", hold=True)
+        client.submit_many(jobs(max(0, arguments.jobs - (first - holder))))
+        client.kill(range(holder + 1, holder + 1 + arguments.jobs))
+        last = client.submit_many(jobs(arguments.jobs))[-1]
+        print(f"\n{arguments.jobs:,} jobs waiting, and as many finished")
+        pages(last, arguments.rounds)
 
 
 if __name__ == "__main__":

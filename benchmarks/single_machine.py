@@ -1,43 +1,20 @@
 """One machine, 16 slots, a durable journal: each figure beside a baseline that is measured in the same run."""
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import psutil
+from harness import BIN, SLOTS, add_folder_option, bsub, bwait, machine, private_cluster, run, seconds, status
 
-SLOTS = 16
-BIN = Path(sys.executable).parent
 EMPTY_PYTHON = (sys.executable, "-c", "pass")
-
-
-def run(*words, **options):
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
-
-
-def seconds(*words, **options):
-    began = time.perf_counter()
-    run(*words, **options)
-    return time.perf_counter() - began
-
-
-def submit(*words):
-    return run(BIN / "bsub", *words).split("<")[1].split(">")[0]
-
-
-def wait(job):
-    run(BIN / "bwait", "-w", f"done({job})")
 
 
 def array_seconds(jobs):
     began = time.perf_counter()
-    wait(submit("-J", f"array[1-{jobs}]", "/bin/true"))
+    bwait(bsub("-J", f"array[1-{jobs}]", "/bin/true"))
     return time.perf_counter() - began
 
 
@@ -51,15 +28,15 @@ def throughput(jobs, rounds):
 def start_delay():
     """From before bsub's process exists to the time that the job's command reads."""
     began = time.time()
-    wait(submit("date +%s.%N > started"))
+    bwait(bsub("date +%s.%N > started"))
     return float(Path("started").read_text()) - began
 
 
 def bsub_seconds():
     began = time.perf_counter()
-    job = submit("/bin/true")
+    job = bsub("/bin/true")
     elapsed = time.perf_counter() - began
-    wait(job)
+    bwait(job)
     return elapsed
 
 
@@ -71,8 +48,8 @@ def beside_python(name, measure, rounds, target):
 
 
 def idle(duration):
-    status = json.loads(run(BIN / "xce", "status", "--json"))
-    processes = {"daemon": psutil.Process(status["pid"]), "launcher": psutil.Process(status["launcher_pid"])}
+    facts = status()
+    processes = {"daemon": psutil.Process(facts["pid"]), "launcher": psutil.Process(facts["launcher_pid"])}
     before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
     time.sleep(duration)
     for name, process in processes.items():
@@ -89,27 +66,19 @@ def main():
     parser.add_argument("--jobs", type=int, default=2000, help="elements of the array")
     parser.add_argument("--rounds", type=int, default=100, help="runs of each command")
     parser.add_argument("--idle", type=float, default=20, help="seconds to watch the idle daemon")
-    parser.add_argument("--folder", default="/var/tmp", help="where the journal goes: on a disk, not in memory")
+    add_folder_option(parser)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        os.chdir(folder)
-        os.environ["XCE_HOME"] = f"{folder}/cluster"
-        os.environ.pop("XCE_SERVER", None)
-        run(BIN / "xce", "up", "--slots", str(SLOTS))
-        try:
-            tracking = json.loads(run(BIN / "xce", "status", "--json"))["tracking"]
-            print(f"{len(os.sched_getaffinity(0))} cores, {SLOTS} slots, tracking by {tracking}; medians\n")
-            print(f"{'':<22}{'XCE':>14}   {'baseline':<26}{'ratio':>6}   target")
-            report(*throughput(arguments.jobs, rounds=3))
-            report(*beside_python("bsub", bsub_seconds, arguments.rounds, "<= 1.6"))
-            held = submit("-H", "true")
-            report(*beside_python("bjobs", lambda: seconds(BIN / "bjobs"), arguments.rounds, "<= 1.6"))
-            run(BIN / "bkill", held)
-            report(*beside_python("bsub to job's start", start_delay, arguments.rounds, "< 4"))
-            print()
-            idle(arguments.idle)
-        finally:
-            run(BIN / "xce", "down", "--kill")
+    with private_cluster(arguments.folder):
+        print(f"{machine()}, {SLOTS} slots, tracking by {status()['tracking']}; medians\n")
+        print(f"{'':<22}{'XCE':>14}   {'baseline':<26}{'ratio':>6}   target")
+        report(*throughput(arguments.jobs, rounds=3))
+        report(*beside_python("bsub", bsub_seconds, arguments.rounds, "<= 1.6"))
+        held = bsub("-H", "true")
+        report(*beside_python("bjobs", lambda: seconds(BIN / "bjobs"), arguments.rounds, "<= 1.6"))
+        run(BIN / "bkill", str(held))
+        report(*beside_python("bsub to job's start", start_delay, arguments.rounds, "< 4"))
+        print()
+        idle(arguments.idle)
 
 
 if __name__ == "__main__":

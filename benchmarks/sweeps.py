@@ -6,29 +6,16 @@ import random
 import shutil
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
+
+from harness import SLOTS, XCE, add_folder_option, machine, private_cluster, run, seconds
 
 from xce.model.configfile import read_config
 from xce.model.items import parse_ranges
 from xce.model.job import FINISHED
 from xce.model.sweep_talk import Submission
 from xce.sim.virtual import VirtualCluster
-
-SLOTS = 16
-XCE = Path(sys.executable).parent / "xce"
-
-
-def run(*words, **options):
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
-
-
-def seconds(*words, **options):
-    began = time.perf_counter()
-    run(*words, **options)
-    return time.perf_counter() - began
 
 
 def throughput(items, rounds):
@@ -110,26 +97,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=3, help="runs of each command; 0 only simulates")
-    parser.add_argument("--folder", default="/var/tmp", help="where the journal goes: on a disk, not in memory")
+    add_folder_option(parser)
     arguments = parser.parse_args()
-    load = os.getloadavg()[0]
     for hosts, items in ((3, 10_000), (20, 100_000), (200, 200_000)):
         simulated(hosts, items, seed=1)
     if not arguments.rounds:
         return
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        os.chdir(folder)
-        os.environ |= {"XCE_HOME": f"{folder}/cluster", "PARALLEL_HOME": folder}
-        os.environ.pop("XCE_SERVER", None)
-        run(XCE, "up", "--slots", str(SLOTS))
-        try:
-            print(
-                f"{len(os.sched_getaffinity(0))} cores, {SLOTS} slots, load {load:.1f}; medians of {arguments.rounds}"
-            )
-            starts(arguments.rounds)
-            throughput(arguments.items, arguments.rounds)
-        finally:
-            run(XCE, "down", "--kill")
+    with private_cluster(arguments.folder):
+        os.environ["PARALLEL_HOME"] = os.getcwd()
+        print(f"{machine()}, {SLOTS} slots; medians of {arguments.rounds}")
+        starts(arguments.rounds)
+        throughput(arguments.items, arguments.rounds)
 
 
 if __name__ == "__main__":
