@@ -11,7 +11,7 @@ import time
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
-from harness import XCE, add_folder_option, machine, private_cluster
+from harness import XCE, add_folder_option, machine, private_cluster, timed
 
 import xce
 from xce.client.requests import request

@@ -28,7 +28,12 @@ from harness import SLOTS, add_folder_option, machine, timed
 
 COLUMNS = ("XCE", "Slurm", "HyperQueue", "xargs")
 # The shell stays, to reap the daemons. Slurm resolves no name while 127.0.0.1 is the only address.
-FIRST_PROCESS = (
+FIRST_PROCESS = """
+hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo || exit
+trap : INT
+"$@"
+exit
+"""
     'set -e; hostname localhost; ip link set lo up; ip address add 127.0.0.2/8 dev lo; trap : INT; "$@"; exit'
 )
 PATIENCE = 30  # seconds for a job to start
