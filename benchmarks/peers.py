@@ -34,8 +34,6 @@ trap : INT
 "$@"
 exit
 """
-    'set -e; hostname localhost; ip link set lo up; ip address add 127.0.0.2/8 dev lo; trap : INT; "$@"; exit'
-)
 PATIENCE = 30  # seconds for a job to start
 
 
