@@ -28,7 +28,7 @@ class LocalEngine(Engine):
         self._worker_is_new = False
         self._ended: dict[AttemptId, Ended] = {}  # reported, and not yet durable
         self._turn_is_due = False
-        self._retry_time = 0.0
+        self._retry_time = 0.0  # on the monotonic clock, since the other may be set back
 
     def wake(self) -> None:
         if not self._turn_is_due:
@@ -62,10 +62,11 @@ class LocalEngine(Engine):
         if self._can_schedule():
             self.wake()
         else:
-            self._set_timer(self._retry_time if self.failure else self.controller.next_timer)
+            retry = time.time() + self._retry_time - time.monotonic()
+            self._set_timer(retry if self.failure else self.controller.next_timer)
 
     def _step(self) -> None:
-        if self.failure and time.time() >= self._retry_time:
+        if self.failure and time.monotonic() >= self._retry_time:
             self._try_recovery()
         controller = self.controller
         controller.advance(time.time())
@@ -135,13 +136,13 @@ class LocalEngine(Engine):
         if self.failure is None:
             log.error("%s", error, exc_info=None if isinstance(error, JournalError) else error)
         self.failure = failure
-        began = time.time()
+        began = time.monotonic()
         try:
             self.controller = load_controller(self.journal, self.controller.config)
         except Exception:
             log.exception("Stopping, because the state cannot be rebuilt from the journal")
             raise SystemExit(1) from None
-        self._retry_time = time.time() + max(RETRY_INTERVAL, 4 * (time.time() - began))
+        self._retry_time = time.monotonic() + max(RETRY_INTERVAL, 4 * (time.monotonic() - began))
         self._announce(self._watchers)
         return failure
 
@@ -149,7 +150,7 @@ class LocalEngine(Engine):
         try:
             self.journal.probe()
         except JournalError:
-            self._retry_time = time.time() + RETRY_INTERVAL
+            self._retry_time = time.monotonic() + RETRY_INTERVAL
         else:
             log.info("The journal can be written; carrying on")
             self.failure = None

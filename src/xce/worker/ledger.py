@@ -49,7 +49,7 @@ class Ledger:
 
     def flush(self) -> None:
         """On a full disk the ledger lives on in memory, and is written when there is room again."""
-        if not self._unwritten:
+        if not self._unwritten and self._fd is not None:
             return
         self._room -= len(self._unwritten)
         if self._fd is not None:

@@ -70,6 +70,8 @@ class Pool:
             if name in attempts:
                 keeper.attempt = attempts[name]
                 self.busy[attempts[name]] = keeper
+            else:  # a job that a full disk kept out of the ledger will count as lost, and may be run again
+                remains.kill_strays(keeper.files, self._children)
             try:
                 self._connect(keeper, sockets.connect(keeper.files.socket))
             except OSError:
