@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import warnings
 
 from tests.faults.simulation.checks import Broken
 from tests.faults.simulation.scenario import play
@@ -23,4 +24,5 @@ def main(first, last=None):
 if __name__ == "__main__":
     if os.environ.get("PYTHONHASHSEED") != "0":  # or sets of strings would have another order in each run
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # of a process that was killed
     sys.exit(main(*map(int, sys.argv[1:])))

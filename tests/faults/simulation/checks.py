@@ -5,11 +5,13 @@ from collections import Counter, defaultdict
 from contextlib import closing
 from sqlite3 import connect
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.faults.simulation.loop import CURRENT
 from xce.daemon.engine import Engine
 from xce.journal import Journal
+from xce.journal.history import decode_job
 from xce.model.job import STARTED, WAITING, State, Term
 from xce.model.orders import AttemptId
 from xce.model.selection import Selection
@@ -27,7 +29,7 @@ class Checks:
         self._world = world
         self._broken = []
         self._engines = {}  # by process
-        self._harmed_hosts = set()  # whose launcher or keepers have been killed
+        self.harmed_hosts = set()  # whose launcher or keepers were killed, or could not save their state
         self._forgotten = {}  # by retention
         self.executions = {}  # by attempt
         self.acknowledged = {}  # job ids by name
@@ -44,10 +46,6 @@ class Checks:
     def raise_first(self):
         if self._broken:
             raise Broken(self._broken[0])
-
-    def harmed(self, process):
-        if process.name in ("launcher", "keeper"):
-            self._harmed_hosts.add(process.machine.name)
 
     def probes(self):
         """They look, and change nothing."""
@@ -153,7 +151,7 @@ class Checks:
         elif job.outcome.term is None:
             self.require(status == job.outcome.exit_code << 8, "wrong outcome", f"{job.label}: {job.outcome}")
         elif job.outcome.term is Term.LOST:
-            has_cause = job.spec.rerunnable or job.run.allocation.buckets[0].host in self._harmed_hosts
+            has_cause = job.spec.rerunnable or job.run.allocation.buckets[0].host in self.harmed_hosts
             self.require(has_cause, "acknowledged job lost", f"{job.label}: {job.outcome.detail}")
         else:
             self.require(was_killed, "wrong outcome", f"{job.label}: {job.outcome}")
@@ -171,4 +169,8 @@ def _tables(path):
         return None
     with closing(connect(path)) as database:
         names = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
-        return {name: sorted(database.execute(f"SELECT * FROM {name}")) for (name,) in names}
+        tables = {name: sorted(database.execute(f"SELECT * FROM {name}")) for (name,) in names}
+    for name in ("live", "history"):  # a whole number of seconds has two encodings
+        tables[name] = [(*row[:-1], decode_job(row[-1])) for row in tables[name]]
+    tables["transitions"] = [(last, msgpack.decode(batch)) for last, batch in tables["transitions"]]
+    return tables

@@ -26,8 +26,13 @@ async def start_launcher(layout):
 
     def begin():
         process.launcher = Launcher(layout, process.machine.world.folder_fd, listener, None)
-        process.main = process.launcher.run
-        process.main()
+        process.main = go_on
+        go_on()
+
+    def go_on():
+        process.launcher.run()
+        if process.machine.disk_is_full:
+            process.machine.world.checks.harmed_hosts.add(process.machine.name)
 
     process.main = begin
     process.wake()
@@ -38,7 +43,7 @@ def fork_keeper(self):
     files = KeeperFiles(self._layout, next(self._names))
     process = here().machine.spawn("keeper", Sleeper)
     ours, theirs = socket_pair(here(), process)
-    process.bench = process.execution = None
+    process.files, process.bench, process.execution = files, None, None
 
     def keep():
         if process.bench is None:
@@ -56,6 +61,13 @@ def fork_keeper(self):
     forked = pool.Keeper(files, -1, None)
     self._connect(forked, ours)
     return forked
+
+
+def kill_strays(files, keepers):
+    """In place of `xce.worker.remains.kill_strays`."""
+    for process in here().machine.living("keeper"):
+        if process.files.name == files.name and process.execution:
+            process.execution.signal(signal.SIGKILL)
 
 
 def run_job(bench, attempt, job):

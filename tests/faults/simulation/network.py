@@ -25,7 +25,7 @@ class Network:
         if self._loop.now < machine.cut_off_until or random() < self.loss:
             return []
         copies = 2 if random() < self.repeats else 1
-        return [random() * (8 if random() < self.lateness else 0.005) for _ in range(copies)]
+        return [8 * random() if random() < self.lateness else 0.002 for _ in range(copies)]
 
     def publish(self, sender, subject, payload):
         for delay in self.delays(sender.machine):

@@ -7,7 +7,7 @@ from tests.faults.simulation.users import Users
 from tests.faults.simulation.world import simulated
 from xce.journal import copy_journal, set_aside
 
-STORM = 25  # seconds
+STORMS = (6, 12, 25)  # seconds; in a short one, faults pile up
 PATIENCE = 300
 _CLUSTERS = 3  # every third seed; the others have one machine
 
@@ -19,12 +19,13 @@ def play(seed, tell=None):
         build = world.build_cluster if seed % _CLUSTERS == 0 else world.build_one_machine
         build(_draw_configuration(random))
         world.run_for(3)
+        storm = random.choice(STORMS)
         for _ in range(random.randint(5, 14)):
-            world.loop.call_later(random.uniform(0, STORM), users.act)
+            world.loop.call_later(random.uniform(0, storm), users.act)
         faults = Faults(world)
-        for _ in range(random.randint(1, 7)):
-            world.loop.call_later(random.uniform(0, STORM - 3), faults.strike)
-        world.run_for(STORM)
+        for _ in range(random.randint(2, 8)):
+            world.loop.call_later(random.uniform(0, storm - 2), faults.strike)
+        world.run_for(storm)
         faults.stop()
         _let_it_come_right(world, users)
         world.checks.check_the_end()
@@ -125,10 +126,12 @@ class Faults:
 
         def cut():
             self._world.note(f"{machine.name} loses power")
+            is_synced = not machine.living("launcher")  # it syncs as it leaves
             for process in machine.living("daemon", "agent", "controller", "launcher", "keeper"):
                 self._world.crash(process)
+            self._world.checks.harmed_hosts.add(machine.name)
             machine.booted = self._loop.now
-            if entries is not None:
+            if entries is not None and not is_synced:
                 ledger.write_bytes(entries[: self._random.choice([None, None, -3, 0])])
             if saved.exists():
                 set_aside(journal, None)

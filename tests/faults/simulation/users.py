@@ -95,7 +95,7 @@ class Users:
         self.at_work -= 1
 
 
-async def _ask(user, kind, payload):
+def connect(user):
     listener = user.machine.listeners.get(user.machine.folder / wire.SOCKET_NAME)
     if listener is None or listener.is_closed or listener.protocol_factory is None:
         return None
@@ -103,6 +103,12 @@ async def _ask(user, kind, payload):
     theirs.uid = os.geteuid()
     daemon.call_later(0, theirs.connection_made, _Pipe(daemon, user, ours))
     ours.connection_made(_Pipe(user, daemon, theirs))
+    return ours
+
+
+async def _ask(user, kind, payload):
+    if (ours := connect(user)) is None:
+        return None
     ours.post(kind, payload)
     said = b""
     try:

@@ -66,7 +66,8 @@ class World:
 
     def crash(self, process, where="between two steps"):
         self.note(f"{process} is killed {where}")
-        self.checks.harmed(process)
+        if process.name in ("launcher", "keeper"):
+            self.checks.harmed_hosts.add(process.machine.name)
         process.kill()
         self.down_until[process.machine, process.name] = self.loop.now + self.random.choice([0, 0, 3, 8, 20])
 
@@ -194,7 +195,7 @@ def _stand_ins(world):
         (pool.resource, "setrlimit", nothing),
         (pool.Pool, "_fork", host.fork_keeper),
         (keeper, "_run", host.run_job),
-        (remains, "kill_strays", nothing),
+        (remains, "kill_strays", host.kill_strays),
         (candidate, "_POLL_INTERVAL", 1),
         (replica, "SNAPSHOT_AFTER", world.random.choice([0, replica.SNAPSHOT_AFTER])),
         *((kind, "__hash__", hash_in_order) for kind in (Session, asyncio.Event, pool.Keeper)),
