@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 CLIENTS := .venv-clients
+SEEDS ?= 500
+FUZZ_SECONDS ?= 60
+JOBS ?= 200000
 
-.PHONY: install demo test test-cluster test-web nats-server test-install test-clients lint bench bench-all hyperqueue
+.PHONY: install demo test test-cluster test-web nats-server test-install test-clients test-faults fuzz soak lint bench bench-all hyperqueue
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -47,6 +50,17 @@ $(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $
 	$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
 		--constraint tests/integration/constraints.txt --requirement tests/integration/requirements.txt
 	@touch "$@"
+
+test-faults: install
+	$(VENV)/bin/python -m tests.faults.simulation 1 $(SEEDS)
+
+# atheris is built for few versions of Python, so it is not among the tools that every developer must install.
+fuzz: install
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt atheris
+	$(VENV)/bin/python -m tests.fuzz $(FUZZ_SECONDS)
+
+soak: install
+	$(VENV)/bin/python benchmarks/soak.py $(JOBS)
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -139,6 +139,9 @@ class Launcher:
     def _start(self, start: Start) -> None:
         if start.attempt in self._ledger:
             return
+        self._ledger.flush()
+        if self._ledger.is_behind:  # the next launcher would take a keeper's new job for the one that the file names
+            self._pool.dismiss_idle()
         try:
             keeper, channel = self._pool.assign(start.attempt, self._settings)
         except OSError as error:

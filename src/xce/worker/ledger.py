@@ -43,6 +43,10 @@ class Ledger:
     def __contains__(self, attempt: AttemptId) -> bool:
         return attempt in self.running or attempt in self.results
 
+    @property
+    def is_behind(self) -> bool:
+        return self._fd is None
+
     def record(self, record: Record) -> None:
         self._apply(record)
         self._unwritten += frame(record)

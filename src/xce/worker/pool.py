@@ -94,6 +94,11 @@ class Pool:
         self._poller.flush_later(keeper.channel)
         return keeper.files.name, keeper.channel
 
+    def dismiss_idle(self) -> None:
+        while self._idle:
+            if channel := self._idle.pop().channel:
+                self._poller.send(channel, Close())
+
     def forward(self, order: Control) -> None:
         keeper = self.busy.get(order.attempt)
         if keeper and keeper.channel:
