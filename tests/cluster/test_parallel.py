@@ -157,4 +157,6 @@ def test_mpirun_by_the_documented_recipe(cluster, submit, tmp_path):
     assert ended(cluster, job) == "DONE -", (tmp_path / "out").read_text()
     ranks = sorted(re.findall(r"(?m)^rank (\d) 6 (.*)", (tmp_path / "out").read_text()))
     assert [rank for rank, _ in ranks] == list("0123")
-    assert sorted(server for _, server in ranks) == [str(cluster[name].node.socket) for name in ("n1", "n1", "n2", "n2")]
+    assert sorted(server for _, server in ranks) == [
+        str(cluster[name].node.socket) for name in ("n1", "n1", "n2", "n2")
+    ]

@@ -188,6 +188,11 @@ def test_every_request_keeps_a_job_from_others(world, anns):
         done = bob.ask(name, **arguments)
         assert (done.returncode, SECRET in done.stdout) == (0, False), done
     assert SECRET in ann.ask("job", job=job).stdout
+    unknown = Submission((SECRET.encode(),), bytes(ann.home), b"", pieces=(Piece(1),))
+    stuck = ann.ask("sweep_submit", sweep=msgspec.to_builtins(unknown)).stdout.strip()
+    until(lambda: "have the sweep's command" in ann.ask("why", job=stuck, json=True).stdout)
+    assert SECRET not in bob.ask("why", job=stuck, json=True).stdout + bob.run("bjobs", "-l", stuck)
+    ann.run("bkill", stuck)
     for user, sees in ((bob, False), (world.boss, True)):
         copy = LiveCopy(json.loads(user.ask("export", seconds=600).stdout))
         assert (SECRET in repr(vars(copy))) is sees

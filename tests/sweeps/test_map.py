@@ -149,7 +149,7 @@ def test_with_no_eligible_host_it_waits_and_shows_the_picks():
 
 def test_a_command_that_no_host_has_is_a_pending_reason():
     job = run("xce", "map", "--detach", "--items", "1-9", "--", "no-such-command").strip()
-    until(lambda: run("xce", "why", job).count("rejected: has no command no-such-command") == 2)
+    until(lambda: run("xce", "why", job).count("rejected: does not have the sweep's command") == 2)
     assert "No host is eligible" in run("bjobs", "-p", job)
     run("bkill", job)
 

@@ -14,6 +14,7 @@ from xce.worker.linux import bind_memory
 FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int, int]
 
 _CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+_IGNORED = tuple(number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN)
 _EXEC_PATIENCE = 2000  # milliseconds. The child is its owner's by then, who must not be able to hold the keeper up
 
 
@@ -73,7 +74,7 @@ def _execute(
                 os.dup2(fd, rest[0])
             elif kind == os.POSIX_SPAWN_OPEN:  # only for its effect: the descriptor closes with the exec
                 os.open(*rest)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT, signal.SIGINT, signal.SIGTERM):
+        for number in (*_IGNORED, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.execve(path, list(argv), environment)

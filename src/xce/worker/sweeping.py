@@ -122,7 +122,7 @@ class LeaseExecution(Execution):
         if (program := self._template.program) is not None:
             self._path = self._find(program)
             if self._path is None:
-                raise CannotStart(f"Has no command {program[:200].decode(errors='backslashreplace')}.")
+                raise CannotStart("Does not have the sweep's command.")  # unnamed: every user sees why a job waits
 
     def _run_commands(self) -> Outcome:
         lease, watch = self._lease, self._watch

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 MAX_TASKS = 4096  # of one job on one machine, at once
 
-_ANSWER = b"K"  # the first frame to the daemon
+_KEEPER = b"K"  # the first frame to the daemon
 _PASSED_ON = {b"%d" % number: number for number in (SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU)}
 
 
@@ -64,7 +64,7 @@ class Tasks:
         except OSError:
             return
         with suppress(OSError):
-            sock.sendall(resumable.frame(_ANSWER, order.ticket))
+            sock.sendall(resumable.frame(_KEEPER, order.ticket))
         task = self._tasks.setdefault(order.task, Task(order.host))
         self._step(order.task, partial(task.stream.attach, sock))
 
