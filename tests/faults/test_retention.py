@@ -8,6 +8,9 @@ from msgspec.structs import replace
 
 from tests.daemon.conftest import home  # noqa: F401
 from tests.daemon.helpers import attempt, bsub, finish, gated, release, run, started, until
+from tests.faults.simulation.kernel import EPOCH
+from tests.faults.simulation.users import Users
+from tests.faults.simulation.world import simulated
 from xce.daemon.retention import Retention
 from xce.daemon.spool_retention import prune_spool
 from xce.journal import Journal
@@ -189,3 +192,35 @@ def test_a_daemon_forgets_an_old_job_and_its_output(home, tmp_path, monkeypatch)
     assert "early" in run("bpeek", quiet)
     with closing(sqlite3.connect(home / "journal.db")) as database:
         assert database.execute("SELECT id FROM submissions").fetchall() == [(2,)]
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_standby_forgets_the_same_jobs_and_each_host_prunes_its_spool():
+    with simulated(1) as world:
+        world.build_cluster('[cluster]\nroot_jobs = true\nkeep_history = "1m"\n')
+        outputs = [machine.folder / "spool/0/1.out" for machine in world.machines if machine.name != "c3"]
+        for path in outputs:
+            path.parent.mkdir(parents=True)
+            path.touch()
+            os.utime(path, (EPOCH, EPOCH))
+        users, standby = Users(world), world.machines[2].folder / "journal.db"
+
+        def on_standby(table):
+            with closing(sqlite3.connect(standby)) as database:
+                return database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+
+        world.run_for(3)
+        users.type("bsub", "-J", "a[1-3]", "sleep", "1", "0", name="first")
+        world.run_for(50)
+        assert [on_standby(table) for table in ("history", "contents", "submissions")] == [3, 1, 1]
+        assert all(path.exists() for path in outputs)
+        world.run_for(40)
+        assert [on_standby(table) for table in ("history", "contents", "submissions")] == [0, 0, 0]
+        assert not any(path.exists() for path in outputs)
+        assert world.checks.unfinished() == []
+
+        world.crash(world.machines[0].living("controller")[0])
+        world.run_for(10)
+        users.type("bsub", "sleep", "1", "0", name="second")
+        world.run_for(10)
+        assert world.checks.acknowledged == {"first": 1, "second": 2}

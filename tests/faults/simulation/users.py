@@ -50,7 +50,7 @@ class Users:
         if ids and random.random() < 0.25:
             verb, job_id = random.choice(["bkill", "bstop", "bresume", "brequeue", "btop"]), random.choice(ids[-4:])
             {"bkill": self._checks.killed, "brequeue": self._checks.requeued}.get(verb, set()).add(job_id)
-            self.type(verb, str(job_id))
+            self.type(verb, *["-a"] * (verb == "brequeue"), str(job_id))
         elif random.random() < 0.08:
             self._submit_sweep(f"j{self._count}")
         else:
