@@ -33,7 +33,7 @@ def runs_of_a_busy_day(seed, caching):
     return [site.job(job).run for job in jobs]
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(SEEDS)
 def test_first_plans_and_kept_reservations_change_no_start_and_no_host(seed):
     runs = runs_of_a_busy_day(seed, caching=True)

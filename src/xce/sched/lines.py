@@ -84,7 +84,7 @@ class Line:
         entries = self.entries
         job_id, last = job.key
         entry = (place_of(job), job_id, last, job, since, self.clock)
-        if not entries or entries[-1][:3] < entry[:3]:
+        if not entries or entries[-1][0] < entry[0] or entries[-1][:3] < entry[:3]:
             entries.append(entry)
         else:
             entries.insert(bisect_left(entries, entry[:3]), entry)

@@ -64,10 +64,12 @@ class Ranking:
         self._measured = table.load["ut"].data
         self._widest = max((host.slots for host in table.hosts), default=1) or 1
         fastest = max((host.cpuf for host in table.hosts), default=1) or 1
-        self._fixed = [(self._weights.perf * h.cpuf / fastest, h.cpuf, h.slots or 1, h.mem) for h in table.hosts]
+        # What never changes of each host. Alike hosts share one tuple, which then stays in the processor's cache.
+        kinds = [(self._weights.perf * h.cpuf / fastest, h.cpuf, h.slots or 1, h.mem) for h in table.hosts]
+        self._fixed = [*map({kind: kind for kind in kinds}.__getitem__, kinds)]
         self._score_of = array("d", [0]) * table.size
         self._scores: Floats = np.frombuffer(self._score_of)
-        self._choices: dict[int, Choice] = {}  # the terms of each score
+        self._choices = [Choice(SCORE, ())] * table.size  # the terms of each score
         self._orders: dict[tuple[OrderKey, ...], Floats] = {}
         self._handicaps: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
         self.stale = set(range(table.size))  # hosts that have changed since the columns were read

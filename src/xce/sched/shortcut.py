@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from xce.model.job import Allocation
+from xce.model.job import Allocation, Bucket
 from xce.sched.books import Books
-from xce.sched.demand import Demand, Part, Placement, Seats
+from xce.sched.demand import Demand, Part, Piece, Placement, Seats
 from xce.sched.hosts import Floats, Mask
 from xce.sched.ledger import POOLS, SLOTS, Ledger
 from xce.sched.ranking import Ranking
@@ -32,11 +32,24 @@ def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger
             host = found
         seats.append((host, tasks))
     latest = demand.latest
-    if latest is None or latest.pieces[0].seats != seats or part.gpus:
+    if latest and latest.pieces[0].seats == seats and not part.gpus:
+        return latest
+    if latest and len(seats) == 1 and not part.gpus and not demand.quotas:
+        demand.latest = _moved(latest, seats, books.table.names)
+    else:
         piece = part.piece(seats, ledger, books.table.names)
         allocation = Allocation(piece.buckets, piece.shared, demand.options[0].text)
-        latest = demand.latest = Placement(allocation, [piece], books.charges(allocation, demand.quotas))
-    return latest
+        demand.latest = Placement(allocation, [piece], books.charges(allocation, demand.quotas))
+    return demand.latest
+
+
+def _moved(placement: Placement, seats: Seats, names: list[str]) -> Placement:
+    """The same amounts on another single host."""
+    (host, tasks), before = seats[0], placement.allocation
+    buckets = (Bucket(names[host], tasks, tasks, before.buckets[0].holds),)
+    charges = [(account, entry if account == POOLS else host, amount) for account, entry, amount in placement.charges]
+    piece = Piece(placement.pieces[0].part, seats, buckets, before.shared)
+    return Placement(Allocation(buckets, before.shared, before.requirement), [piece], tuple(charges))
 
 
 def _survey(part: Part, merits: Floats, ledger: Ledger, seen: Ledger, tasks: int, lead: bool) -> int | None:
