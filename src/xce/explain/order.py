@@ -86,7 +86,7 @@ def kept_for(scheduler: Scheduler, line: Line, entry: Entry, is_first: bool, now
 
 
 def reservation_against(controller: Controller, reasons: list[Reason]) -> Reservation | None:
-    """The reservation that these reasons name, made again. Sessions keep none."""
+    """The reservation that these reasons name, made again. Sessions publish none."""
     scheduler, machinery = controller.scheduler, controller.scheduler.machinery
     label = next((reason.subject for reason in reasons if reason.code is Code.RESERVED), None)
     waiting: list[Job] = [job for job in controller.unfinished(JobRef.parse(label)) if not job.run] if label else []

@@ -61,7 +61,7 @@ class Session:
         self._findings = Findings()
         self._tracing: Tracing | None = None
         self._backfill = backfill = Backfill(machinery, self._now, self._is_ready)
-        self._only_heads = backfill.depth <= 1 and not backfill.strict  # need a look, in lines that are blocked
+        self._only_heads = backfill.depth <= 1 and not backfill.strict  # of blocked lines can get a reservation
         self._stuck: dict[Line, int] = {}  # the lines whose cursor has moved, and how many of their jobs are blocked
 
     def _is_ready(self, job: Job) -> bool:
@@ -77,8 +77,7 @@ class Session:
         should_stop: Callable[[], bool] | None,
     ) -> bool:
         """Returns False if it was told to stop before its end."""
-        self._clerk, self._now, self._findings = clerk, now, findings
-        self._tracing = tracing
+        self._clerk, self._now, self._findings, self._tracing = clerk, now, findings, tracing
         self._backfill.begin(now)
         try:
             for tier in self._backlog.tiers:

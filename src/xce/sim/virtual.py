@@ -74,6 +74,7 @@ class VirtualCluster:
         self.record()
 
     def record(self) -> None:
+        """Commit the changes since the last time to the history."""
         changes = self.controller.take_changes()
         self.history.commit(changes)
         if self.on_commit:
@@ -87,8 +88,6 @@ class VirtualCluster:
                 if ended := self._worker.obey(order, controller.now):
                     controller.report(ended)
                     ended_some = True
-            if not ended_some:
-                break
         return ended_some
 
     def session(self) -> None:
