@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from xce.model.changes import Standing
+from xce.model.commons import Commons
 from xce.model.config import Config, Queue
 from xce.model.errors import NotPermitted, XceError
 from xce.model.spec import DEFAULT_PROJECT, JobSpec, Request
@@ -21,6 +22,7 @@ class Admission:
     def __init__(self, scheduler: Scheduler, standing: Standing) -> None:
         self._scheduler, self._standing, self._config = scheduler, standing, scheduler.config
         self._admitted: dict[Request, Request] = {}
+        self._commons = Commons()
 
     def admit(self, spec: JobSpec, now: float) -> JobSpec:
         if spec.request.user == "root" and not self._config.root_jobs:
@@ -31,7 +33,9 @@ class Admission:
         self.check_open(request.queue)
         if spec.deadline is not None:
             check_times(spec, now)
-        return replace(spec, request=request)
+        spec = replace(spec, request=request)
+        self._commons.share(spec)
+        return spec
 
     def check_open(self, queue: str) -> None:
         if not self._standing.open_queues.get(queue, self._config.queues[queue].open):

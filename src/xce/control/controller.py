@@ -64,13 +64,15 @@ class Controller:
         for job in jobs:
             if not job.lease:
                 self._records.add(job)
-            self._lifecycle.watch_deadline(job)
+            if job.spec.deadline is not None:
+                self._lifecycle.watch_deadline(job)
         for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run and not job.tally):
             self.scheduler.enter(job, restored=True)
+        now, admit = self.now, self._gates.admit
         for job in jobs:
             if job.run is None:
-                accounted = job.submitted + sum([seconds for _, seconds in job.waits]) if job.waits else job.submitted
-                self._gates.admit(job, min(self.now, max(accounted, job.events[-1].time if job.events else accounted)))
+                since = _accounted_until(job) if job.waits or job.events else job.submitted
+                admit(job, since if since < now else now)
         self.desk.owners.review_all()
         self._lifecycle.settle()
 
@@ -394,3 +396,9 @@ class Controller:
     def _check_admin(self, by: str) -> None:
         if by not in self.config.admins:
             raise NotPermitted()
+
+
+def _accounted_until(job: Job) -> float:
+    """The moment up to which a waiting job's record tells of its waiting."""
+    accounted = job.submitted + sum([seconds for _, seconds in job.waits])
+    return max(accounted, job.events[-1].time) if job.events else accounted

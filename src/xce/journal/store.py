@@ -8,14 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import DecodeError, msgpack
-from msgspec.structs import force_setattr
 
 from xce.journal import browsing, expiry, history, timeline
 from xce.journal.database import JournalError, damaged, open_database
 from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition
+from xce.model.commons import Commons
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection
-from xce.model.spec import Request
 
 _PROBE_BYTES = 256 * 1024
 _encode = msgpack.Encoder().encode
@@ -141,12 +140,11 @@ class Journal:
         return bytes(row[0])
 
     def _live_jobs(self) -> Iterator[Job]:
-        """Equal requests become one object, which saves a quarter of a long queue's memory."""
-        requests: dict[Request, Request] = {}
+        share = Commons().share
         with self._reading() as database:
             for (record,) in database.execute("SELECT record FROM live ORDER BY id, last"):
                 job = history.decode_job(record)
-                force_setattr(job.spec, "request", requests.setdefault(job.spec.request, job.spec.request))
+                share(job.spec)
                 yield job
 
     def _fact(self, name: str) -> bytes | None:
