@@ -78,6 +78,7 @@ def measure(folder, jobs, rounds):
         run(BIN / "bkill", str(blocker))
         bwait(blocker, "ended")
         run(XCE, "down")
+        (home / JOURNAL_NAME).unlink()
     return statistics.median(times), memory
 
 

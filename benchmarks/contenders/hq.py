@@ -27,7 +27,8 @@ class HyperQueue:
         with tempfile.TemporaryDirectory(dir=folder) as home:
             words = (_PYTHON, "-P", Path(__file__).with_name("hq_server.py"), home, str(SLOTS))
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            with subprocess.Popen(words, cwd=home, env={**os.environ, "TQDM_DISABLE": "1"}, **pipes) as server:
+            environment = {**os.environ, "TQDM_DISABLE": "1"}
+            with subprocess.Popen(words, cwd=home, env=environment, start_new_session=True, **pipes) as server:
                 yield cls(server)
 
     def array(self, jobs):

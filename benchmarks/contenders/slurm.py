@@ -64,6 +64,7 @@ PartitionName=all Nodes=localhost Default=YES State=UP
 class Slurm:
     listing = ("squeue",)
     scheduling = _EAGER
+    keeps_state_in_memory = False
 
     def __init__(self, home, pid):
         self._home, self.pid = home, pid
@@ -76,6 +77,9 @@ class Slurm:
             raise NotInstalled(f"Slurm is left out: on Debian, install {_PACKAGES}")
         with ExitStack() as stack:
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
+            if cls.keeps_state_in_memory:
+                run("mount", "-t", "tmpfs", "-o", "mode=700", "tmpfs", home)
+                stack.callback(run, "umount", "--lazy", home)
             pid = _start_daemons(home, cls.scheduling, stack)
             yield cls(home, pid)
 
@@ -98,6 +102,7 @@ class Slurm:
 
 class BackloggedSlurm(Slurm):
     scheduling = _DEFERRING
+    keeps_state_in_memory = True  # on a disk, syncing two files for each job makes the fill take many minutes
 
     def fill(self, jobs):
         submitter = self._home / "submit"
@@ -122,7 +127,8 @@ def _start_daemons(home, scheduling, stack):
 
     def start(name, *words):
         program = shutil.which(name, path=_PATH)
-        process = stack.enter_context(subprocess.Popen([program, *words], stdout=log, stderr=log, cwd=home))
+        process = subprocess.Popen([program, *words], stdout=log, stderr=log, cwd=home, start_new_session=True)
+        stack.enter_context(process)
         stack.callback(process.kill)
         return process.pid
 
