@@ -11,11 +11,13 @@ import time
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
+import psutil
 from harness import XCE, add_folder_option, machine, private_cluster, timed
 
 import xce
 from xce.client.requests import request
 
+HEADER = f"{'median':>10}{'worst':>10}{'CPU':>10}"
 CONFIG = """
 [resources]
 solver = {{ shared = 1 }}
@@ -23,6 +25,19 @@ solver = {{ shared = 1 }}
 slots = 32
 mem = "256G"
 """
+
+
+def cpu_seconds():
+    """Of this process, the dashboard, and the daemon with its copies. Other load on the machine hardly changes it."""
+    own, daemon = psutil.Process(), psutil.Process(request("options")["pid"])
+    return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(), daemon))
+
+
+def measured(work, rounds):
+    """The median and the worst seconds, and the mean CPU seconds."""
+    before = cpu_seconds()
+    times = [timed(work) for _ in range(rounds)]
+    return statistics.median(times), max(times), (cpu_seconds() - before) / rounds
 
 
 def jobs(count):
@@ -47,14 +62,16 @@ def insert_rows(count):
             database.execute("COMMIT")
 
 
+def show(name, figures):
+    print(f"{name:<50}" + "".join(f"{1000 * each:>7,.0f} ms" for each in figures), flush=True)
+
+
 def submissions(client, rounds):
     batch = jobs(10_000)
-    pairs = [(timed(lambda: client.submit_many(batch)), timed(lambda: insert_rows(10_000))) for _ in range(rounds)]
-    ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
-    worst = max(first for first, _ in pairs)
-    print(f"10,000 jobs in one call: {ours:.2f} s, at worst {worst:.2f} s (target 2 s); bare SQLite {theirs:.2f} s")
-    singly = timed(lambda: [client.submit(**job) for job in batch[:500]])
-    print(f"one job in each call: {singly / 500 * 1000:.1f} ms")
+    print(f"{'submitting (target 2 s)':<50}{HEADER}")
+    show("10,000 jobs in one call", measured(lambda: client.submit_many(batch), rounds))
+    show("baseline: as many rows into bare SQLite", measured(lambda: insert_rows(10_000), rounds))
+    show("one job in a call", measured(lambda: client.submit(**batch[0]), 100 * rounds))
 
 
 @contextmanager
@@ -99,12 +116,14 @@ def pages(last, rounds):
         *("jobs?q=no-such-name", "jobs?host=n00007", f"jobs/{last}", "hosts", "hosts?q=n099", "shares", "metrics"),
         f"parts/why/{last}",
     ]
-    with dashboard() as get, longest_stall() as stall:
-        print(f"{'page (target 300 ms; the first is the baseline)':<50}{'median':>9}{'worst':>9}")
+    with dashboard() as get:
+        print(f"{'page (target 300 ms; the first is the baseline)':<50}{HEADER}")
         for path in paths:
-            times = [1000 * timed(lambda path=path: get(path)) for _ in range(rounds)]
-            print(f"/{path:<49}{statistics.median(times):>6.0f} ms{max(times):>6.0f} ms", flush=True)
-        print(f"longest wait of another client meanwhile: {stall() * 1000:.0f} ms")
+            show(f"/{path}", measured(lambda path=path: get(path), rounds))
+        with longest_stall() as stall:
+            for path in paths:
+                get(path)
+        print(f"longest wait of another client while each is served: {stall() * 1000:.0f} ms")
 
 
 def main():
