@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from difflib import get_close_matches
 from typing import Any, TypedDict
 
 from xce.model import views
 from xce.model.errors import XceError
 from xce.model.indices import Indices
+from xce.text import nearest
 
 PathLike = str | os.PathLike[str]
 Command = str | Sequence[PathLike]  # shell text, or a program and its arguments
@@ -101,8 +101,8 @@ _WORDS: dict[str, tuple[str, Callable[[Any], str]]] = {
 def check_names(given: Mapping[str, Any], known: frozenset[str]) -> None:
     if not given.keys() <= known:
         wrong = min(given.keys() - known)
-        close = get_close_matches(wrong, known, 1)
-        raise TypeError(f"There is no option {wrong!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        close = nearest(wrong, known)
+        raise TypeError(f"There is no option {wrong!r}" + (f"; did you mean {close!r}?" if close else ""))
 
 
 def words_of(given: Mapping[str, Any], known: frozenset[str]) -> list[str]:

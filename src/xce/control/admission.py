@@ -8,10 +8,10 @@ from xce.model.config import Config, Queue
 from xce.model.errors import NotPermitted, XceError
 from xce.model.spec import DEFAULT_PROJECT, JobSpec, Request
 from xce.resreq import format_amount
-from xce.resreq.errors import nearest
 from xce.sched.compiler import PluginError
 from xce.sched.demand import Demand
 from xce.sched.scheduler import Scheduler
+from xce.text import suggestion
 
 _REMEMBERED_REQUESTS = 16_384
 
@@ -86,14 +86,14 @@ class Admission:
 
 def known_queue(config: Config, name: str) -> Queue:
     if name not in config.queues:
-        raise XceError(f"{name[:100]}: No such queue{_suggestion(name, [*config.queues])}")
+        raise XceError(f"{name[:100]}: No such queue{suggestion(name, [*config.queues])}")
     return config.queues[name]
 
 
 def check_host(config: Config, name: str) -> None:
     if name not in config.hosts and name not in config.host_groups:
         known = [*config.host_groups, *config.hosts]
-        raise XceError(f"{name[:100]}: Bad host name, host group name or cluster name{_suggestion(name, known)}")
+        raise XceError(f"{name[:100]}: Bad host name, host group name or cluster name{suggestion(name, known)}")
 
 
 def check_times(spec: JobSpec, now: float) -> None:
@@ -119,8 +119,3 @@ def _check_demand(queue: Queue, demand: Demand) -> None:
 
 def _too_much(limit: str, queue: Queue, most: str) -> XceError:
     return XceError(f"{limit}: Cannot exceed queue's hard limit(s): {queue.name} allows {most}")
-
-
-def _suggestion(name: str, known: list[str]) -> str:
-    close = nearest(name, known)
-    return f"; did you mean {close}?" if close else ""

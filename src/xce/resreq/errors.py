@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from xce.text import nearest
+
 _REACH = 60  # characters shown on each side of a fault
 
 
@@ -42,16 +44,6 @@ def quote(word: str) -> str:
 def either(choices: Iterable[str]) -> str:
     *others, last = choices
     return f"{', '.join(others)} or {last}" if others else last
-
-
-def nearest(name: str, names: Iterable[str]) -> str | None:
-    """The one of `names` that `name` most likely stands for, if any is close."""
-    from difflib import get_close_matches
-
-    by_lower = {candidate.lower(): candidate for candidate in names}
-    word = name[:100].lower()
-    close = get_close_matches(word, by_lower, n=1) or [c for c in by_lower if len(word) > 2 and word in c]
-    return by_lower[close[0]] if close else None
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:
