@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing
 from functools import lru_cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
 from msgspec import Meta, Struct
 
@@ -22,6 +22,8 @@ from xce.model.spec import JobSpec, digest
 
 if TYPE_CHECKING:
     from xce.daemon.requests import Request
+
+T = TypeVar("T")
 
 MAX_JOBS = 100_000
 
@@ -77,11 +79,11 @@ class _Preparer:
         return {name: self.contents[name] for name in (spec.program.environment, spec.program.script) if name}
 
     def _read_script(self, place: int) -> tuple[Script, bytes]:
-        script = read_script(self._scripts[place].encode("latin-1", "replace"))
+        script = read_script(_at(self._scripts, place).encode("latin-1", "replace"))
         return script, self._keep(script.content)
 
     def _make_environment(self, items: tuple[str, ...], place: int | None) -> bytes:
-        added = {} if place is None else _unpacked(self._variables[place])
+        added = {} if place is None else _unpacked(_at(self._variables, place))
         for name, value in added.items():
             if not name or "=" in name or "\0" in name + value:
                 raise XceError(f"{clip(name)!a} cannot be a variable's name, or its value holds a NUL character")
@@ -91,6 +93,12 @@ class _Preparer:
         name = digest(content)
         self.contents[name] = content
         return name
+
+
+def _at(shared: list[T], place: int) -> T:
+    if not 0 <= place < len(shared):
+        raise XceError("The job names a script or variables that the request does not hold")
+    return shared[place]
 
 
 def _unpacked(variables: dict[str, str]) -> dict[str, str]:
