@@ -16,34 +16,39 @@ _DEPENDENCIES = (
 )
 _OPTIONS = (
     "-J a[1-9:2,20]%3 -n 2,4 -W 1:30 -We 5 -M 2G -c 10 -q normal -P p -m h1 -sp 60 -r -x",
-    "-b 2030:1:2:3:4 -t 12:31:23:59 -wa USR1 -wt 2 -o out.%J -eo err -cwd /tmp -env all,~A,B=c -L /bin/sh",
+    "-b 2030:1:2:3:4 -t 2031:12:31:23:59 -wa USR1 -wt 2 -o out.%J -eo err -cwd /tmp -env all,~A,B=c -L /bin/sh",
     "-gpu num=2:mode=shared:gmem=1G -R rusage[mem=1G] -nnodes 2 -w done(1) -ti -g /a/b -u a@b -N -B -E true",
 )
 _COMMANDS = (
     *(f"bsub {options} true" for options in _OPTIONS),
-    "bjobs -a -u all -o jobid:5,stat -json", "bjobs -l 2[1-3] 1", "bjobs -p -w -J a* -q normal -m h1", "bjobs -A -sum",
+    "bjobs -a -u all -o jobid:5,stat -json", "bjobs -l 2[1-3] 1", "bjobs -p -w -J a* -q normal", "bjobs -A -sum",
     "bkill -s 15 -J a* 0", "bstop 2[3]", "bresume 2", "brequeue -a 3", "btop 2[2] 1", "bswitch normal 1",
-    "bmod -W 10 -n 2 -J %2 -wn 2", "bwait -w ended(1) -t 1", "bpeek -f 3", "bhist -l -a -C 1/1,12/31 3",
-    "bacct -l -S .-2, -u all", "bhosts -l -R big h1", "bqueues -l", "lsload -I r1m:mem -R mem>1", "lshosts -w",
+    "bmod -W 10 -n 2 -J %2 -wn 2", "bwait -w ended(1) -t 1", "bpeek -f 3", "bhist -l -a -C 2027/1/1,2027/12/31/10:30 3",
+    "bacct -l -S .-2, -u all", "bhosts -l h1", "bqueues -l", "lsload -l", "lshosts -w",
     "blimits", "badmin hclose h1", "busers all", "bparams -a", "lsinfo",
 )  # fmt: skip
-_SWEEP = {"words": ["dHJ1ZQ=="], "directory": "Lw==", "environment": "", "pieces": [[5, None, 1, 1, 0]], "retries": 1}
-_CALLER = {"key": "k", "scripts": ["true"], "variables": [{"A": "b"}], "environment": {}, "cwd": "/", "umask": 18}
+SWEEP = {"words": ["dHJ1ZQ=="], "directory": "Lw==", "environment": "", "pieces": [[5, None, 1, 1, 0]], "retries": 1}
+_CALLER = {"key": "a", "scripts": ["true"], "variables": [{"A": "b"}], "environment": {}, "cwd": "/", "umask": 18}
 _REQUESTS = {
     "act": {"command": "bkill", "words": ["1"]},
     "census": {},
     "events": {"after": "0", "seconds": 0.1, "user": "ann"},
-    "export": {"since": 0.0},
+    "export": {"seconds": 60.0},
     "hosts": {"offset": 0, "limit": 5},
     "job": {"job": "2[3]"},
-    "jobs": {"search": {"states": ["PEND", "EXIT"], "id": 2, "text": "a"}, "before": [9, 9], "limit": 5},
-    "levels": {"since": 1.0, "until": 1800000000.0},
+    "jobs": {
+        "search": {"states": ["PEND", "EXIT"], "id": 2, "text": "a", "user": "u", "host": "h"},
+        "before": [9, 9],
+        "limit": 5,
+    },
+    "levels": {"seconds": 3600.0},
     "owner": {"say": "busy", "hosts": ["h1"], "seconds": 5.0},
     "program": {"name": "p", "hosts": ["h1"], "offer": {"words": ["eA=="], "needs": "mem>1"}},
     "submit": {"jobs": [[["-n", "2"], ["true"], 0, 0]], **_CALLER},
-    "sweep_follow": {"job": 1, "cursor": 0, "wait": 0.1},
-    "sweep_submit": {"sweep": _SWEEP},
-    "usage": {"since": 0.0, "until": 1900000000.0, "by": "user", "top": 3},
+    "sweep_follow": {"job": 4, "cursor": 0, "wait": 0.1},
+    "sweep_submit": {"sweep": SWEEP},
+    "usage": {"search": {"queue": "q", "project": "p"}, "since": 0.0, "until": 1900000000.0, "by": "user", "top": 3},
+    "sweep_rerun": {"job": 4, "key": "k"},
     "wait": {"jobs": ["1", "2[1]"], "seconds": 0.1},
 }
 

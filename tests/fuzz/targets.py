@@ -1,5 +1,6 @@
 """Each target takes any bytes. It may refuse them, and must neither raise anything else nor hang."""
 
+import json
 import os
 import tempfile
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from tests.faults.simulation.users import connect
 from tests.faults.simulation.world import simulated
+from tests.fuzz.samples import SWEEP
 from xce.client import wire
 from xce.control import Controller
 from xce.daemon import requests
@@ -104,6 +106,7 @@ def daemon():
         try:
             for words in (b"bsub true", b"bsub -H -J a[1-9] true", b"bsub true", b"bkill 3"):
                 socket(b"$" + words)
+            socket(json.dumps({"name": "sweep_submit", "arguments": {"sweep": SWEEP}}).encode())
             yield socket
         finally:
             requests.HANDLERS.update(left_out)
