@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from xce.cli.resreq import check
+from xce.cli.check import check
 
 CONFIG = """
 [resources]

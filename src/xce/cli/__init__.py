@@ -25,7 +25,7 @@ COMMANDS = {
     "metrics": ("xce.cli.web:metrics", "Print the cluster's metrics for Prometheus."),
     "config": ("xce.cli.cluster:config", "Work with the running cluster's configuration."),
     "resreq": ("xce.cli.resreq:resreq", "Show how a requirement string is read, and what it reserves."),
-    "check": ("xce.cli.resreq:check", "Show how a job script is read, without submitting it."),
+    "check": ("xce.cli.check:check", "Show how a job script is read, without submitting it."),
     "import-lsf": ("xce.cli.import_lsf:import_lsf", "Make an xce.toml from an LSF site's configuration files."),
     "env": ("xce.cli.cluster:env", "Print the variables with which LSF's clients find the cluster."),
     "cluster": ("xce.cli.site:cluster", "Make a cluster of many machines, and change who belongs to it."),

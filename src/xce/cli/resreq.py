@@ -1,34 +1,15 @@
-"""Showing how requirements and job scripts are read. No daemon is asked."""
+"""`xce resreq`: how a requirement is read. No daemon is asked."""
 
-import getpass
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 from cyclopts import Parameter
 
+from xce.cli.readings import Reading, blaming, load_config, outliner_for, report, requirement_reading
 from xce.lsf import values
-from xce.lsf.script import Checked, check_script
-from xce.lsf.text import one_line, to_label
-from xce.model.changes import Standing
-from xce.model.config import Config, Queue
-from xce.model.configfile import read_config
-from xce.model.configfile.source import MAX_BYTES as MAX_CONFIG_BYTES
-from xce.model.dependency_syntax import dependency_text, parse_dependency
-from xce.model.errors import XceError
-from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Request
-from xce.resreq import Kind, Requirement, ResreqError, canonical, effective, format_amount, parse, unhonoured
-from xce.resreq.demand import primaries
-from xce.resreq.errors import did_you_mean, quote
-from xce.resreq.names import BUILT_IN, MB
-from xce.resreq.outline import Accounting, Outline, Outliner
-from xce.resreq.outline_text import aligned, duration_text, indented, outline_lines
-
-Reading = dict[str, Any]
+from xce.resreq import parse
+from xce.resreq.outline_text import outline_lines
 
 
 def resreq(
@@ -52,192 +33,20 @@ def resreq(
     json
         Print a JSON list with an object for each string.
     """
-    with _blaming(f"-n {tasks}"):
+    with blaming(f"-n {tasks}"):
         asked = None if tasks is None else values.tasks(tasks)
-    cluster = _load(config)
+    cluster = load_config(config)
 
     def read(text: str) -> Reading:
         requirement = parse(values.plain(text), cluster.known_resources() if cluster else None)
-        outliner = _outliner(cluster)
+        outliner = outliner_for(cluster)
         tree = outliner.for_job(requirement, asked) if asked else outliner.written(requirement)
-        return _requirement_reading(requirement, tree, cluster)
+        return requirement_reading(requirement, tree, cluster)
 
-    return _report(string, read, _requirement_lines, json=json)
-
-
-def check(
-    script: list[str],
-    /,
-    *,
-    config: Path | None = None,
-    json: bool = False,
-) -> int:
-    """Show how bsub reads each job script, without submitting it. The exit code is 1 if any would be refused.
-
-    Parameters
-    ----------
-    script
-        A file with #BSUB lines.
-    config
-        A cluster's configuration, to check names and limits against and to merge the queue's requirement.
-    json
-        Print a JSON list with an object for each script.
-    """
-    cluster = _load(config)
-    return _report(script, lambda path: _read_script(path, cluster), _script_lines, json=json, headed=True)
-
-
-def _report(
-    inputs: Sequence[str],
-    read: Callable[[str], Reading],
-    lines: Callable[[Reading], Iterator[str]],
-    *,
-    json: bool,
-    headed: bool = False,
-) -> int:
-    readings = []
-    for given in inputs:
-        try:
-            readings.append({"input": to_label(given), "ok": True, **read(given)})
-        except (XceError, ResreqError) as error:
-            readings.append({"input": to_label(given), "ok": False, "error": to_label(str(error))})
-    if json:
-        print(msgspec.json.encode(readings).decode())
-    for place, reading in enumerate([] if json else readings):
-        print("\n" * bool(place), end="", flush=True)
-        if not reading["ok"]:
-            print(f"{one_line(reading['input'])}: " * headed + reading["error"], file=sys.stderr)
-        else:
-            print("\n".join(map(one_line, lines(reading))))
-    return int(not all(reading["ok"] for reading in readings))
-
-
-@contextmanager
-def _blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (XceError, ResreqError) as error:
-        raise XceError(f"{place}: {error}") from None
-
-
-def _head(path: str | Path, limit: int) -> bytes:
-    """One byte past the limit, so that the reader can tell that there is more."""
-    try:
-        with open(path, "rb") as file:
-            return file.read(limit + 1)
-    except OSError as error:
-        raise XceError(error.strerror) from None
-
-
-def _load(path: Path | None) -> Config | None:
-    if path is None:
-        return None
-    from xce.worker.probe import probe_host  # slow to import
-
-    with _blaming(f"Cannot read the configuration {path}"):
-        data = _head(path, MAX_CONFIG_BYTES)
-    return read_config(data, str(path), probe_host())
-
-
-def _outliner(cluster: Config | None) -> Outliner:
-    if cluster is None:
-        return Outliner()
-    known = cluster.known_resources()
-    return Outliner(lambda name: Accounting(known[name] is Kind.SHARED, cluster.default_scope(name)))
-
-
-def _requirement_reading(requirement: Requirement, tree: Outline, cluster: Config | None) -> Reading:
-    notes = unhonoured(requirement)
-    reserved = (usage.resource for part in primaries(requirement) for option in part.rusage for usage in option)
-    if cluster is None and (own := [name for name in dict.fromkeys(reserved) if name not in BUILT_IN]):
-        notes.append(f"Only --config can tell whether the cluster shares {', '.join(own)}; here each host has its own.")
-    return {"canonical": canonical(requirement), "tree": tree, "notes": notes}
+    return report(string, read, _requirement_lines, json=json)
 
 
 def _requirement_lines(reading: Reading) -> Iterator[str]:
     yield reading["canonical"] or "(empty)"
-    yield from outline_lines(reading["tree"])
-    yield from (f"Note: {note}" for note in reading["notes"])
-
-
-def _read_script(path: str, cluster: Config | None) -> Reading:
-    checked = check_script(_head(path, MAX_SCRIPT_BYTES), user=getpass.getuser(), now=time.time())
-    spec, request = checked.spec, checked.spec.request
-    queue = _queue(checked, cluster) if cluster else None
-    dependency = None
-    if spec.dependency is not None:
-        with _blaming(_line_of(checked, "-w")):
-            dependency = dependency_text(parse_dependency(spec.dependency))
-    try:
-        known = cluster.known_resources() if cluster else None
-        requirement = effective(request.requirements, request.gpu, queue.requirement if queue else "", known)
-        tree = _outliner(cluster).for_job(requirement, request.tasks, request.host_count)
-    except ResreqError as error:
-        raise XceError(f"{_line_at_fault(checked, error)}{error}") from None
-
-    reading = _requirement_reading(requirement, tree, cluster)
-    if cluster:
-        request, obstacles = _admit(spec, cluster)
-        reading["notes"] += obstacles
-    ignored = [f"Line {d.line}: {d.option} is accepted and has no effect" for d in checked.directives if not d.honoured]
-    return {
-        "directives": checked.directives,
-        "queue": queue.name if queue else request.queue or None,
-        "array": spec.array and str(spec.array),
-        "elements": len(spec.array) if spec.array else 1,
-        "run_limit": request.run_limit,
-        "mem_limit": request.mem_limit and request.mem_limit / MB,
-        "dependency": dependency,
-        **reading,
-        "notes": [f"{note.rstrip('.')}." for note in (*checked.notes, *ignored, *reading["notes"])],
-    }
-
-
-def _admit(spec: JobSpec, cluster: Config) -> tuple[Request, list[str]]:
-    """The request as the idle cluster would take it, and why it could never run there."""
-    from xce.control.admission import Admission  # these load NumPy
-    from xce.sched.scheduler import Scheduler
-    from xce.sched.timers import Timers
-
-    now, standing = time.time(), Standing()
-    scheduler = Scheduler(cluster, Timers(now), standing, (), {})
-    request = Admission(scheduler, standing).admit(spec, now).request
-    return request, [f"This job cannot run even on the idle cluster: {r.text}" for r in scheduler.never(request)[:1]]
-
-
-def _queue(checked: Checked, cluster: Config) -> Queue:
-    name = checked.spec.request.queue or cluster.default_queue
-    if name not in cluster.queues:
-        raise XceError(f"{_line_of(checked, '-q')}: No such queue {quote(name)}.{did_you_mean(name, cluster.queues)}")
-    return cluster.queues[name]
-
-
-def _line_of(checked: Checked, option: str) -> str:
-    return f"Line {max(directive.line for directive in checked.directives if directive.option == option)}"
-
-
-def _line_at_fault(checked: Checked, error: ResreqError) -> str:
-    written = [d for d in checked.directives if d.option in ("-R", "-gpu")]
-    at_fault = [d for d in written if to_label(values.plain(d.value)) == to_label(error.text)]
-    lines = [d.line for d in at_fault or written]
-    return f"Line {lines[0]}: " if at_fault or len(lines) == 1 else ""
-
-
-def _script_lines(reading: Reading) -> Iterator[str]:
-    yield f"{reading['input']}: OK"
-    rows = [
-        (f"Line {d.line}", one_line(f"{d.option} {d.value}".strip()) + "  (ignored)" * (not d.honoured))
-        for d in reading["directives"]
-    ]
-    yield from indented(aligned(rows) if rows else ["No #BSUB lines"])
-    facts = {
-        "Queue": reading["queue"],
-        "Array": reading["array"] and f"{reading['elements']:,} elements: {reading['array']}",
-        "Run limit": reading["run_limit"] and duration_text(reading["run_limit"]),
-        "Memory limit": reading["mem_limit"] and format_amount("mem", round(reading["mem_limit"] * MB)) + " in all",
-        "Waits for": reading["dependency"],
-        "Requirement": reading["canonical"],
-    }
-    yield from aligned([(f"{label}:", text) for label, text in facts.items() if text])
     yield from outline_lines(reading["tree"])
     yield from (f"Note: {note}" for note in reading["notes"])
