@@ -15,6 +15,7 @@ from xce.worker.accounts import Account, account_of, own_account
 from xce.worker.environment import MAX_VARIABLE, host_file, job_environment, job_name, pinning
 from xce.worker.failures import CannotStart, HostFault, cannot
 from xce.worker.line import Line
+from xce.worker.linux import memory_file
 from xce.worker.relay import Relay
 from xce.worker.shell import command_words, interpreter_words, login_words
 from xce.worker.spawning import FileAction, pinned, spawn
@@ -58,7 +59,7 @@ class Bench:
             if account.is_other:
                 raise HostFault(cannot("write", path, error)) from None
             self.spent = True
-            fd = os.memfd_create("xce")
+            fd = memory_file()
             _fill(os.dup(fd), content, account)
             return b"/proc/%d/fd/%d" % (os.getpid(), fd)
         return path

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
+_MFD_CLOEXEC = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261, "s390x": 270}
@@ -31,6 +32,14 @@ def bind_memory(nodes: Iterable[int]) -> None:
             if node < 1024:
                 mask[node // 64] |= 1 << node % 64
         _libc.syscall(ctypes.c_long(call), _MPOL_BIND if any(mask) else _MPOL_DEFAULT, mask, ctypes.c_ulong(1025))
+
+
+def memory_file() -> int:
+    """A file that needs no disk. A Python built for an old C library, such as conda's, lacks `os.memfd_create`."""
+    fd: int = _libc.memfd_create(b"xce", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def signal_pipe(*numbers: int) -> int:

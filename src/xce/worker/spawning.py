@@ -5,7 +5,7 @@ import os
 import select
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from xce.worker.accounts import Account
@@ -28,9 +28,10 @@ def spawn(
 ) -> int:
     """An OSError's `filename` is `directory` if that was the trouble."""
     if not account.is_other and directory is None:  # it costs no copy of the keeper, but can change neither
-        return os.posix_spawn(
-            path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
-        )
+        with suppress(NotImplementedError):  # a Python built for an old C library, such as conda's, lacks `setsid`
+            return os.posix_spawn(
+                path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
+            )
     reader, writer = os.pipe()
     try:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)  # or the child would take them for the keeper's
