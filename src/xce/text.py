@@ -1,6 +1,8 @@
 """Names, numbers and columns as people read them. LSF's own ways are in `xce.lsf.text`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:
@@ -17,3 +19,36 @@ def suggestion(name: str, names: Iterable[str]) -> str:
     """The end of a sentence that suggests the likeliest of `names`, or nothing."""
     match = nearest(name, names)
     return f"; did you mean {match}?" if match else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def duration(seconds: float) -> str:
+    """The two largest units: `1 h 20 min`."""
+    if seconds < 10:
+        return f"{round(max(0, seconds), 1):g} s"
+    whole = round(seconds)
+    place = next(place for place, (_, size) in enumerate(_UNITS) if whole >= size)
+    parts = []
+    for name, size in _UNITS[place : place + 2]:
+        count, whole = divmod(whole, size)
+        parts += [f"{count:,} {name}"] if count else []
+    return " ".join(parts)
+
+
+def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = (), indent: str = "  ") -> Iterator[str]:
+    """Rows in aligned columns, of which those numbered in `right` are flush right. An empty column takes no room."""
+    widths, flush_right = [max(map(len, column)) for column in zip(*rows, strict=True)], set(right)
+    for row in rows:
+        cells = [
+            cell.rjust(width) if place in flush_right else cell.ljust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+            if width
+        ]
+        yield (indent + "  ".join(cells)).rstrip()

@@ -17,7 +17,8 @@ from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Request
 from xce.resreq import ResreqError, effective, format_amount
 from xce.resreq.errors import did_you_mean, quote
 from xce.resreq.names import MB
-from xce.resreq.outline_text import aligned, duration_text, indented, outline_lines
+from xce.resreq.outline_text import duration_text, outline_lines
+from xce.text import columns
 
 
 def check(
@@ -111,7 +112,7 @@ def _script_lines(reading: Reading) -> Iterator[str]:
         (f"Line {d.line}", one_line(f"{d.option} {d.value}".strip()) + "  (ignored)" * (not d.honoured))
         for d in reading["directives"]
     ]
-    yield from indented(aligned(rows) if rows else ["No #BSUB lines"])
+    yield from columns(rows or [("No #BSUB lines",)])
     facts = {
         "Queue": reading["queue"],
         "Array": reading["array"] and f"{reading['elements']:,} elements: {reading['array']}",
@@ -120,6 +121,6 @@ def _script_lines(reading: Reading) -> Iterator[str]:
         "Waits for": reading["dependency"],
         "Requirement": reading["canonical"],
     }
-    yield from aligned([(f"{label}:", text) for label, text in facts.items() if text])
+    yield from columns([(f"{label}:", text) for label, text in facts.items() if text], indent="")
     yield from outline_lines(reading["tree"])
     yield from (f"Note: {note}" for note in reading["notes"])

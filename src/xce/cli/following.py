@@ -12,6 +12,7 @@ from xce.api.sweeps import Update
 from xce.model.job import FINISHED, State
 from xce.model.sweep import Failure
 from xce.model.sweep_talk import Progress
+from xce.text import counted, duration
 
 FAILURES_SHOWN = 20
 _STDERR_LINES = 3
@@ -93,7 +94,7 @@ class Screen:
         if progress.failed > len(self.failures):
             self.say(f"and {progress.failed - len(self.failures):,} more; 'xce map --attach {job} --json' lists all.")
         counts = f"Sweep {job}: {progress.done:,} done" + f", {progress.failed:,} failed" * bool(progress.failed)
-        counts += f", {unfinished:,} not run" * bool(unfinished) + f", in {_span(progress.seconds)}."
+        counts += f", {unfinished:,} not run" * bool(unfinished) + f", in {duration(progress.seconds)}."
         if progress.done < progress.items:
             self.say(" ".join(filter(None, (counts, progress.why, f"'xce map --rerun {job}' runs only the rest."))))
         elif self._is_terminal:
@@ -109,9 +110,9 @@ def progress_line(progress: Progress, rate: float) -> str:
         if rate:
             parts += [
                 f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s",
-                f"{_span((progress.items - ran) / rate)} left",
+                f"{duration((progress.items - ran) / rate)} left",
             ]
-        parts.append(f"{progress.leases:,} at once on {progress.hosts:,} host{'s' * (progress.hosts != 1)}")
+        parts.append(f"{progress.leases:,} at once on {counted(progress.hosts, 'host')}")
     elif progress.state not in FINISHED:
         parts.append(f"waiting: {_plain(progress.why)}" if progress.why else progress.state.value)
     return "  ".join(parts)
@@ -151,10 +152,3 @@ def summary(progress: Progress, failures: list[Failure]) -> dict[str, object]:
 
 def _plain(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def _span(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"

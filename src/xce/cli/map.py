@@ -1,8 +1,8 @@
 """`xce map`: run a command on each of many items."""
 
-import json as jsonlib
 import os
 import sys
+from json import dumps
 from math import ceil
 from pathlib import Path
 from typing import Annotated
@@ -123,7 +123,7 @@ def map_(
         )
         job = sweeps.submit(link, sweep, _items(items, arg_file, null))
     if detach:
-        print(jsonlib.dumps({"job": job}) if json else job)
+        print(dumps({"job": job}) if json else job)
         return 0
     return _follow(link, job, keep_order, json, is_ours=True)
 
@@ -194,7 +194,7 @@ def _follow(link: Link, job: int, in_order: bool, json: bool, *, is_ours: bool) 
         screen.clear()
     progress = update.progress
     if json:
-        print(jsonlib.dumps(summary(progress, screen.failures)))
+        print(dumps(summary(progress, screen.failures)))
     else:
         screen.conclude(progress)
     return int(progress.done < progress.items)

@@ -1,10 +1,10 @@
 """`xce owner` and `xce program`: what hosts tell the cluster about themselves."""
 
-import json as jsonlib
 import os
 import shlex
 import time
 from collections.abc import Sequence
+from json import dumps
 from typing import Annotated, Literal
 
 import msgspec
@@ -14,6 +14,7 @@ from xce.cli.map import seconds_in
 from xce.client.requests import request
 from xce.model.errors import XceError
 from xce.model.sweep import Offer
+from xce.text import columns
 
 _Hosts = Annotated[list[str] | None, Parameter(alias="-m", consume_multiple=False, json_list=False)]
 _JOBS = {"run": "go on", "keep_off": "are kept off", "suspend": "are suspended", "evict": "are evicted"}
@@ -44,7 +45,7 @@ def owner(
         raise XceError("--for goes with 'busy', and --host with 'busy' or 'auto'")
     hosts = request("owner", say=say or "", hosts=host or [], seconds=seconds_in(duration) if duration else 0)
     if json:
-        print(jsonlib.dumps(hosts))
+        print(dumps(hosts))
     elif not hosts:
         print("No host has an owner's policy, and none is busy.")
     else:
@@ -88,7 +89,7 @@ def program(
     offers = request("program", name=name, hosts=host or [], offer=msgspec.to_builtins(offer))
     offers = sorted((each for each in offers if name in ("", each["program"])), key=lambda each: each["program"])
     if json:
-        print(jsonlib.dumps(offers))
+        print(dumps(offers))
     elif not offers:
         print(f"No host advertises {name or 'a program'}.")
     else:
@@ -97,6 +98,5 @@ def program(
 
 
 def _print_rows(rows: Sequence[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip().encode(errors="backslashreplace").decode())
+    for line in columns(rows, indent=""):
+        print(line.encode(errors="backslashreplace").decode())

@@ -16,6 +16,7 @@ from xce.cluster.node import DEFAULT_FOLDER, Node, Role
 from xce.model.configfile.hosts import expand_names
 from xce.model.configfile.values import Invalid
 from xce.model.errors import XceError
+from xce.text import columns
 
 try:
     from xce.cluster.setup import joining, local, making, natsconf, service
@@ -146,9 +147,7 @@ def hosts(*, json: bool = False, folder: Folder = None) -> None:
         print(dumps(rows))
         return
     table = [("NAME", "STATUS", "ROLES", "VERSION", "NOTE"), *map(_cells, rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for cells in table:
-        print("  ".join(map(str.ljust, cells, widths)).rstrip())
+    print("\n".join(columns(table, indent="")))
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:

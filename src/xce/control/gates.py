@@ -18,6 +18,7 @@ from xce.model.spec import Request
 from xce.sched.lines import Waits, place_of
 from xce.sched.scheduler import Scheduler
 from xce.sched.timers import Timers
+from xce.text import duration
 
 UNRECORDED = "unrecorded"  # the cause of the waiting that a restart has wiped out
 OTHER = "other"
@@ -102,7 +103,7 @@ class Gates:
             reasons += self._dependencies.reasons(self.condition_of(job, index))
         if wait := self._timed_wait(job):
             why = "its begin time is" if wait[0] is Code.BEGIN_TIME else "its queue's scheduling delay ends"
-            reasons.append(Reason(wait[0], f"{why} in {_span(wait[1] - self._timers.now)}"))
+            reasons.append(Reason(wait[0], f"{why} in {duration(wait[1] - self._timers.now)}"))
         if self.is_at_limit(job):
             reasons.append(Reason(Code.ARRAY_LIMIT, f"its array may run {job.spec.array_limit:,} at once, and does"))
         elif job.key in self._limited.get(job.id, ()):
@@ -251,13 +252,3 @@ def _discard(groups: dict[int, dict[Key, Job]], job_id: int, key: Key) -> None:
     del groups[job_id][key]
     if not groups[job_id]:
         del groups[job_id]
-
-
-def _span(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )

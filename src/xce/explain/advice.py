@@ -13,7 +13,6 @@ from xce.explain.case import Case
 from xce.explain.explanation import Advice
 from xce.explain.future import end, has_started
 from xce.explain.knobs import Knob, bmod_options, reserved_memory, switch
-from xce.explain.words import counted, listed
 from xce.lsf import commands
 from xce.lsf.effects import Call
 from xce.lsf.text import capitalised
@@ -23,6 +22,7 @@ from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 from xce.sched.compiler import Ignore, PluginError
 from xce.sched.demand import Placement
+from xce.text import counted, listed
 
 InCopy = Callable[[Callable[[], str]], str]
 Setting = Mapping[Knob, int]  # the value of each knob that is turned

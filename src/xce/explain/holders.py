@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from xce.explain.explanation import Holder
-from xce.explain.words import counted, listed
 from xce.model.reasons import Code, Reason
 from xce.resreq.names import GPUS, RISING
 from xce.sched.books import Books
@@ -18,6 +17,7 @@ from xce.sched.machinery import Machinery
 from xce.sched.occupancy import FAR
 from xce.sched.timetable import Tenant
 from xce.sched.verdicts import always_leads, typical_bucket
+from xce.text import counted, listed
 
 _ABOUT_SLOTS = frozenset(
     {Code.EXCLUSIVE, Code.AFFINITY, Code.TOO_FEW_SLOTS, Code.SPAN, Code.SAME, Code.COMPUTE_UNIT, Code.COMPOUND}

@@ -9,7 +9,6 @@ from math import ceil
 from msgspec.structs import replace
 
 from xce.explain.case import EarlierRuns
-from xce.explain.words import counted, duration
 from xce.model.spec import Request
 from xce.resreq import (
     Alternative,
@@ -31,6 +30,7 @@ from xce.resreq.names import MB
 from xce.sched.demand import Demand
 from xce.sched.machinery import Machinery
 from xce.sched.occupancy import FAR
+from xce.text import counted, duration
 
 TIME_TO_PASTE = 60  # seconds by which an advised -W ends before the reservation that it must not delay
 

@@ -6,7 +6,6 @@ from itertools import islice
 
 from xce.control import Controller
 from xce.explain.explanation import Place
-from xce.explain.words import counted
 from xce.model.job import Job
 from xce.model.reasons import Code, Reason
 from xce.model.selection import JobRef
@@ -15,6 +14,7 @@ from xce.sched.lines import Entry, Line, Tier
 from xce.sched.pickers import FirstCome, Order
 from xce.sched.reservations import Embargo, Reservation, Reservations
 from xce.sched.scheduler import Scheduler
+from xce.text import counted
 
 _LONGEST_WALK = 10_000  # records; a picker other than the first-come one can only be asked job by job
 

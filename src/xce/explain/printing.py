@@ -6,9 +6,10 @@ from itertools import groupby
 
 from xce.explain.explanation import Cause, Explanation, Holder, Receipt, Use
 from xce.explain.picks import pick_lines
-from xce.explain.words import Clock, columns, counted, duration, page
+from xce.explain.words import Clock, page
 from xce.model.job import WAITING
 from xce.resreq import format_amount
+from xce.text import columns, counted, duration
 
 _WIDTH = 100
 _LABEL = 8

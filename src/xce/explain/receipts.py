@@ -5,11 +5,12 @@ from contextlib import suppress
 
 from xce.control.sweeps.owners import TAKEN_BACK
 from xce.explain.explanation import Cause, Receipt, Use, Wait
-from xce.explain.words import Clock, duration
+from xce.explain.words import Clock
 from xce.model.job import Event, Happening, Job, State, Term
 from xce.model.reasons import Code
 from xce.sched.ranking import describe_choice
 from xce.sched.runner import describe_hosts
+from xce.text import duration
 
 _EVENTS_SHOWN = 10
 _WAITED = {

@@ -1,7 +1,7 @@
 """The one plain sentence on a waiting job."""
 
-from xce.explain.words import counted, listed
 from xce.model.reasons import Code, Reason
+from xce.text import counted, listed
 
 # Hosts that fail these were never in the running, so they are seldom what the asker wants to hear about.
 _RULED_OUT = frozenset({Code.HOST_NOT_ASKED, Code.HOST_NOT_IN_QUEUE, Code.SELECT})

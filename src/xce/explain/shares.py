@@ -6,8 +6,9 @@ from math import inf
 from msgspec import Struct
 
 from xce.control import Controller
-from xce.explain.words import columns, duration, listed, page
+from xce.explain.words import page
 from xce.sched.fairshare import ADVANCE, Share
+from xce.text import columns, duration, listed
 
 _LEVELS = ("project", "group", "user")
 

@@ -4,8 +4,8 @@ from xce.control import Controller
 from xce.explain import receipts, sentences
 from xce.explain.case import Case
 from xce.explain.explanation import Cause, Explanation, Pick
-from xce.explain.words import counted, listed
 from xce.model.job import FINISHED, WAITING, State
+from xce.text import counted, listed
 
 _NOW = {State.RUN: "is running", State.USUSP: "is stopped until bresume", State.DONE: "is done"}
 

@@ -5,13 +5,14 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from xce.explain.words import counted, duration, page
+from xce.explain.words import page
 from xce.model.cluster import LimitUse
 from xce.model.indices import Indices
 from xce.model.reasons import Reason
 from xce.model.selection import JobRef
 from xce.resreq import format_amount
 from xce.sched.trace import Entry, Record, Settings
+from xce.text import counted, duration
 
 _REPEATS_SHOWN = 3
 _OUTCOMES = {

@@ -18,7 +18,7 @@ from xce.explain.holders import holders, usable_hosts
 from xce.explain.knobs import knobs, reserved_memory
 from xce.explain.picks import picks
 from xce.explain.sweeps import explain_sweep
-from xce.explain.words import Clock, counted, listed
+from xce.explain.words import Clock
 from xce.model.errors import XceError
 from xce.model.job import WAITING, Happening, State
 from xce.model.reasons import Code, Reason
@@ -28,6 +28,7 @@ from xce.sched.compiler import PluginError
 from xce.sched.demand import Demand
 from xce.sched.occupancy import FAR
 from xce.sched.reservations import Reservation
+from xce.text import counted, listed
 
 # Advice is bounded in CPU seconds, so that a busy machine makes it later but no poorer. The estimate comes last, and
 # goes on until the answer is due.

@@ -1,10 +1,11 @@
 """An outline as an indented tree."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from xce.resreq.names import scale
 from xce.resreq.outline import AlternativeOutline, CompoundOutline, Outline, PrimaryOutline, Range, UsageOutline
 from xce.resreq.units import format_amount
+from xce.text import columns
 
 
 def outline_lines(outline: Outline, lead: str = "") -> Iterator[str]:
@@ -27,11 +28,6 @@ def indented(lines: Iterable[str]) -> Iterator[str]:
     return (f"  {line}" for line in lines)
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def duration_text(seconds: int) -> str:
     parts = {"h": seconds // 3600, "min": seconds // 60 % 60, "s": seconds % 60}
     return " ".join(f"{count} {unit}" for unit, count in parts.items() if count) or "0 s"
@@ -52,7 +48,7 @@ def _primary(part: PrimaryOutline, lead: str, uncounted: str = "") -> Iterator[s
         for number, option in enumerate(part.rusage or [[]], 1):
             title = f"Reserved by option {number}" if len(part.rusage) > 1 else "Reserved"
             rows = [(title, "Per host", "Cluster-wide"), *((f"  {a}", b, c) for a, b, c in [slots, *map(_row, option)])]
-            yield from indented(aligned(rows))
+            yield from columns(rows)
 
 
 def _usage(usage: UsageOutline) -> str:
