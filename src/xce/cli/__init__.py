@@ -11,9 +11,9 @@ from xce.model.errors import XceError
 
 # A command's module is imported only when it is used, so its summary is here. Each returns an exit code or None.
 COMMANDS = {
-    "up": ("xce.cli.cluster:up", "Start your private cluster."),
-    "down": ("xce.cli.cluster:down", "Stop the daemon. Running jobs go on, and waiting ones are kept."),
-    "status": ("xce.cli.cluster:status", "Show whether the cluster is up, and what it holds."),
+    "up": ("xce.cli.daemon:up", "Start your private cluster."),
+    "down": ("xce.cli.daemon:down", "Stop the daemon. Running jobs go on, and waiting ones are kept."),
+    "status": ("xce.cli.daemon:status", "Show whether the cluster is up, and what it holds."),
     "map": ("xce.cli.map:map_", "Run a command on each of many items, as one job."),
     "owner": ("xce.cli.owner:owner", "Show which hosts their owners need, or claim yours."),
     "program": ("xce.cli.owner:program", "Show or change the programs that hosts advertise to sweeps."),
@@ -23,11 +23,11 @@ COMMANDS = {
     "web": ("xce.cli.web:web", "Serve a live dashboard of jobs, queues and hosts to your browser."),
     "report": ("xce.cli.report:report", "Sum up what was used in a period, and what went to waste."),
     "metrics": ("xce.cli.web:metrics", "Print the cluster's metrics for Prometheus."),
-    "config": ("xce.cli.cluster:config", "Work with the running cluster's configuration."),
+    "config": ("xce.cli.daemon:config", "Work with the running cluster's configuration."),
     "resreq": ("xce.cli.resreq:resreq", "Show how a requirement string is read, and what it reserves."),
     "check": ("xce.cli.check:check", "Show how a job script is read, without submitting it."),
     "import-lsf": ("xce.cli.import_lsf:import_lsf", "Make an xce.toml from an LSF site's configuration files."),
-    "env": ("xce.cli.cluster:env", "Print the variables with which LSF's clients find the cluster."),
+    "env": ("xce.cli.daemon:env", "Print the variables with which LSF's clients find the cluster."),
     "cluster": ("xce.cli.site:cluster", "Make a cluster of many machines, and change who belongs to it."),
     "join": ("xce.cli.site:join", "Make this machine a node of a cluster, and start it."),
     "doctor": ("xce.cli.doctor:doctor", "Check this machine and its cluster, and say how to mend what is wrong."),
