@@ -287,3 +287,24 @@ def test_bad_words_are_refused_with_their_cause(line, message):
     desk = Desk()
     desk.start()
     assert message in desk.refusal(line)
+
+
+def test_bjobs_tells_a_job_that_never_fits_from_one_that_waits_for_slots():
+    desk = Desk()
+    desk.start("-n 20")
+    desk.start('-R "select[bigmem] rusage[mem=100G]"')
+    desk.start()
+    notice = "This job cannot run even on the idle cluster: needs 100 GB of mem; the most is 64 GB, on h2"
+    for form in ("-p", "-l"):
+        assert notice in desk.do(f"bjobs {form} 2")
+        assert "idle cluster" not in desk.do(f"bjobs {form} 3")
+    assert "idle cluster" not in desk.do("bjobs -p -w 2")
+
+
+def test_a_sweep_that_will_never_start_says_so():
+    desk = Desk()
+    desk.start()
+    desk.do('map --items 1-9 -R "rusage[mem=1T]" -- work', "map --items 1-9 -- work", 'bmod -w "done(1)" 3')
+    desk.do("finish 1 1", "session")
+    assert [desk.why(job)["never"] for job in (2, 3)] == [True, True]
+    assert "cannot run even on the idle cluster: needs 1 TB of mem" in desk.do("why 2")

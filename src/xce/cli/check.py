@@ -13,6 +13,7 @@ from xce.model.changes import Standing
 from xce.model.config import Config, Queue
 from xce.model.dependency_syntax import dependency_text, parse_dependency
 from xce.model.errors import XceError
+from xce.model.reasons import never_notice
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Request
 from xce.resreq import ResreqError, effective, format_amount
 from xce.resreq.errors import did_you_mean, quote
@@ -85,7 +86,8 @@ def _admit(spec: JobSpec, cluster: Config) -> tuple[Request, list[str]]:
     now, standing = time.time(), Standing()
     scheduler = Scheduler(cluster, Timers(now), standing, (), {})
     request = Admission(scheduler, standing).admit(spec, now).request
-    return request, [f"This job cannot run even on the idle cluster: {r.text}" for r in scheduler.never(request)[:1]]
+    reasons = scheduler.never(request)
+    return request, [never_notice(reasons)] if reasons else []
 
 
 def _queue(checked: Checked, cluster: Config) -> Queue:

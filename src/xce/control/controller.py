@@ -20,7 +20,7 @@ from xce.model.dependency import Condition
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import WAITING, Job, Outcome, State, Term
 from xce.model.orders import AttemptId, Ended, Order, Report
-from xce.model.reasons import Code, Reason
+from xce.model.reasons import Code, Reason, never_notice
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
 from xce.sched.compiler import PluginError
@@ -313,7 +313,7 @@ class Controller:
 
     def never(self, job: Job) -> str | None:
         reasons = self.scheduler.never(job.spec.request)
-        return f"This job cannot run even on the idle cluster: {reasons[0].text}" if reasons else None
+        return never_notice(reasons) if reasons else None
 
     def requirement(self, job: Job) -> str:
         try:

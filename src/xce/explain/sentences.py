@@ -1,10 +1,8 @@
 """The one plain sentence on a waiting job."""
 
-from xce.model.reasons import Code, Reason
+from xce.model.reasons import RULED_OUT, Code, Reason
 from xce.text import counted, listed
 
-# Hosts that fail these were never in the running, so they are seldom what the asker wants to hear about.
-_RULED_OUT = frozenset({Code.HOST_NOT_ASKED, Code.HOST_NOT_IN_QUEUE, Code.SELECT})
 _TROUBLE = {
     Code.SLOTS: "too few slots",
     Code.RESOURCE: "too little {}",
@@ -15,14 +13,6 @@ _TROUBLE = {
     Code.EXCLUSIVE: "other jobs present",
     Code.ACCEPT_INTERVAL: "a job just started",
 }
-
-
-def on_idle(reason: Reason) -> str:
-    """A reason found on the idle cluster, where what is free is all there is."""
-    text = reason.text.replace("the most free is", "the most is").replace("none is free", "no host has any")
-    if reason.code is Code.SHARED:
-        return f"{text.partition(';')[0]}; the cluster has {text.rpartition(' of ')[2].removesuffix(' free')}"
-    return text.removesuffix(", with 0 in use").removesuffix(", with 0 MB in use")
 
 
 def pending(label: str, reasons: list[Reason], hosts: int) -> str:
@@ -36,7 +26,7 @@ def pending(label: str, reasons: list[Reason], hosts: int) -> str:
 def gist(reasons: list[Reason], hosts: int) -> str:
     where = reasons[0].where
     own = [reason for reason in reasons if reason.where == where]
-    telling = [reason for reason in own if reason.code not in _RULED_OUT] or own
+    telling = [reason for reason in own if reason.code not in RULED_OUT] or own
     first = telling[0]
     if first.hosts and len(telling) > 1:
         causes = [f"{_trouble(reason)} ({counted(reason.hosts, 'host')})" for reason in telling[:3]]

@@ -5,6 +5,7 @@ from xce.explain import receipts, sentences
 from xce.explain.case import Case
 from xce.explain.explanation import Cause, Explanation, Pick
 from xce.model.job import FINISHED, WAITING, State
+from xce.model.reasons import Code
 from xce.text import counted, listed
 
 _NOW = {State.RUN: "is running", State.USUSP: "is stopped until bresume", State.DONE: "is done"}
@@ -20,8 +21,10 @@ def explain_sweep(controller: Controller, case: Case) -> Explanation:
     if job.state in WAITING:
         reasons = case.dependency_reasons or controller.reasons(job)
         told.reasons = [Cause(reason.code, reason.text, reason.hosts, reason.where) for reason in reasons]
-        told.never = bool(controller.never(job))
+        never = controller.never(job)
+        told.never = bool(never) or any(reason.code is Code.DEPENDENCY_NEVER for reason in reasons)
         told.summary = sentences.pending(job.label, reasons, len(names))
+        told.notes += [f"{never}."] if never else []
         told.notes.append(f"It is a sweep, with {counts}.")
     else:
         told.summary = f"Sweep {job.label} {_NOW.get(job.state, 'has ended')}: {counts}."

@@ -21,7 +21,7 @@ from xce.explain.sweeps import explain_sweep
 from xce.explain.words import Clock
 from xce.model.errors import XceError
 from xce.model.job import WAITING, Happening, State
-from xce.model.reasons import Code, Reason
+from xce.model.reasons import Code, Reason, on_idle
 from xce.resreq import format_amount
 from xce.sched import windows
 from xce.sched.compiler import PluginError
@@ -104,7 +104,7 @@ class _Inquiry:
         told.reasons = [_cause(reason) for reason in self._reasons]
         told.never = bool(self._on_idle) or Code.DEPENDENCY_NEVER in self._codes
         if self._on_idle:
-            reworded = [replace(reason, text=sentences.on_idle(reason)) for reason in self._on_idle]
+            reworded = [replace(reason, text=on_idle(reason)) for reason in self._on_idle]
             told.never_reasons = [_cause(reason) for reason in reworded]
             told.summary = f"Job {label} can never run on this cluster: {sentences.gist(reworded, hosts)}."
         else:

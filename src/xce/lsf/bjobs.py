@@ -108,6 +108,8 @@ def _reasons(job: Job, asked: Asked, wide: bool) -> str:
     # Programs read -w, and some take any line's first number for a job id.
     waiting = job.state in WAITING
     lines = causes.pending_lines(asked.cluster.reasons(job), counted=not wide) if waiting else [causes.suspension(job)]
+    if waiting and not wide and (never := asked.never(job)):
+        lines.append(f"{text.one_line(never)};")
     return "".join(f" {line}\n" for line in lines if line)
 
 

@@ -12,6 +12,7 @@ from xce.lsf.effects import Call, Effect, Out, Steps
 from xce.lsf.words import Given, Option
 from xce.model.cluster import Cluster
 from xce.model.job import Job
+from xce.model.spec import Request
 
 FAILURE = 255
 ROWS_IN_CHUNK = 400
@@ -50,6 +51,7 @@ class Asked:
         self.operands = operands
         self.values = {option.name: option.value for option in given}
         self._is_admin = call.user in cluster.config.admins
+        self._never: dict[Request, str | None] = {}
 
     def has(self, *names: str) -> bool:
         return any(name in self.values for name in names)
@@ -57,6 +59,13 @@ class Asked:
     def may_see(self, job: Job) -> bool:
         """Whether the caller may read the job's commands and output."""
         return self._is_admin or job.spec.request.user == self.call.user
+
+    def never(self, job: Job) -> str | None:
+        """Why no idle cluster could run it. A listing asks once for all the jobs that want the same."""
+        request = job.spec.request
+        if request not in self._never:
+            self._never[request] = self.cluster.never(job)
+        return self._never[request]
 
 
 def stream(rows: Iterable[str], header: str = "", size: int = ROWS_IN_CHUNK) -> Generator[Effect, Any, int]:

@@ -177,6 +177,8 @@ def _why(job: Job, asked: Asked) -> str:
     for reason in asked.cluster.reasons(job):
         where = f" ({reason.where})" if reason.where else ""
         lines.append(f" {causes.pending_line(reason)}\n   {capitalised(one_line(reason.text))}{where}.\n")
+    if never := asked.never(job):
+        lines.append(f" {one_line(never)}.\n")
     return "".join(lines)
 
 

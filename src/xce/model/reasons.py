@@ -61,3 +61,25 @@ class Reason(Struct, frozen=True):
     hosts: int = 0  # how many hosts it rules out; 0 where it is not about single hosts
     subject: str = ""  # the resource, limit or job that it is about
     where: str = ""  # "branch 2, term 1" in a requirement of several parts
+
+
+# Hosts that fail these were never in the running, so they are seldom what the asker wants to hear about.
+RULED_OUT = frozenset({Code.HOST_NOT_ASKED, Code.HOST_NOT_IN_QUEUE, Code.SELECT})
+
+
+def on_idle(reason: Reason) -> str:
+    """A reason found on the idle cluster, where what is free is all there is."""
+    text = reason.text.replace("the most free is", "the most is").replace("none is free", "no host has any")
+    if reason.code is Code.SHARED:
+        return f"{text.partition(';')[0]}; the cluster has {text.rpartition(' of ')[2].removesuffix(' free')}"
+    return text.removesuffix(", with 0 in use").removesuffix(", with 0 MB in use")
+
+
+def never_notice(reasons: list[Reason]) -> str:
+    """One line on why the idle cluster refuses a job."""
+    own = [reason for reason in reasons if reason.where == reasons[0].where]
+    chief = next((reason for reason in own if reason.code not in RULED_OUT), own[0])
+    text = on_idle(chief)
+    if chief.hosts and len(own) > 1:
+        text = text.replace("no host has any", "no host that it may use has any")
+    return f"This job cannot run even on the idle cluster: {text}" + (f" ({chief.where})" if chief.where else "")
