@@ -1,14 +1,17 @@
 """Sweeps: small items beside xargs and GNU parallel, the start of a huge one, and simulated finishes."""
 
 import argparse
+import json
 import os
 import random
 import shutil
 import statistics
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from harness import SLOTS, XCE, add_folder_option, machine, private_cluster, run, seconds
 
 from xce.model.configfile import read_config
@@ -18,22 +21,40 @@ from xce.model.sweep_talk import Submission
 from xce.sim.virtual import VirtualCluster
 
 
+def cpu_seconds(daemon, launcher):
+    """Of the cluster's processes, their ended children, and the commands that have been run."""
+    total = sum(os.times()[2:4])
+    for process in (daemon, launcher, *launcher.children()):
+        with suppress(psutil.NoSuchProcess):  # an idle keeper has just left
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def measure(words, lines, cluster):
+    used = cpu_seconds(*cluster)
+    return seconds(*words, input=lines), cpu_seconds(*cluster) - used
+
+
 def throughput(items, rounds):
-    """Run it on a quiet machine: Linux shares CPU by session, and each item has its own, so load flatters XCE."""
+    """On a loaded machine only the CPU time is fair: Linux shares CPU by session, and each item has its own."""
     commands = {"xce map": (XCE, "map", "--", "true"), "xargs": ("xargs", f"-P{SLOTS}", "-n1", "true")}
     if shutil.which("parallel") and "GNU" in run("parallel", "--version"):
         commands["GNU parallel"] = ("parallel", f"-j{SLOTS}", "true")
     else:
         print("GNU parallel is not installed, so it is left out")
     lines = "".join(f"{number}\n" for number in range(items))
-    turns = [[seconds(*words, input=lines) for words in commands.values()] for _ in range(rounds)]
-    rates = {
-        name: items / statistics.median(times) for name, times in zip(commands, zip(*turns, strict=True), strict=True)
-    }
-    ours = rates.pop("xce map")
-    print(f"{items:,} items of `true`: {ours:,.0f}/s")
-    for name, rate in rates.items():
-        print(f"  {name}: {rate:,.0f}/s, ratio {ours / rate:.2f} (target {'>= 0.8' if name == 'xargs' else '> 1'})")
+    status = json.loads(run(XCE, "status", "--json"))
+    cluster = [psutil.Process(status[name]) for name in ("pid", "launcher_pid")]
+    turns = [{name: measure(words, lines, cluster) for name, words in commands.items()} for _ in range(rounds)]
+    medians = {name: [statistics.median(turn[name][at] for turn in turns) for at in (0, 1)] for name in commands}
+    our_time, our_cpu = medians.pop("xce map")
+    print(f"{items:,} items of `true`: {items / our_time:,.0f}/s, {our_cpu:.1f} s of CPU")
+    for name, (elapsed, cpu) in medians.items():
+        print(
+            f"  {name}: {items / elapsed:,.0f}/s, {cpu:.1f} s of CPU; speed ratio {elapsed / our_time:.2f} "
+            f"(target {'>= 0.8' if name == 'xargs' else '> 1'}), by CPU time {cpu / our_cpu:.2f}",
+            flush=True,
+        )
 
 
 def start_delay(*source):
