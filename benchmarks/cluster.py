@@ -19,7 +19,8 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.cluster import harness
-from tests.cluster.harness import Cluster, Machine, until
+from tests.cluster.harness import Cluster, Machine
+from tests.waiting import until
 from xce.cluster.bus import Bus
 from xce.cluster.messages import Arrival, Reports
 from xce.cluster.node import Node

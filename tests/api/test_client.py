@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import xce
-from tests.daemon.helpers import attempt, crash, described, gated, release, run, started, until
+from tests.daemon.helpers import attempt, crash, described, gated, release, run, started
+from tests.waiting import until
 from xce.client.requests import request
 
 ROOT = Path(__file__).parents[2]

@@ -25,6 +25,7 @@ import psutil
 import pytest
 import tomli_w
 
+from tests.waiting import until
 from xce import testing
 from xce.cluster.node import Node
 from xce.cluster.setup import binary
@@ -41,14 +42,6 @@ def require_nats():
         return binary.find()[0]
     except XceError as error:
         pytest.skip(f"{str(error).partition('. ')[0]}. On Debian, `make nats-server` fetches it")
-
-
-def until(condition, patience=60):
-    deadline = time.monotonic() + patience
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-    return result
 
 
 def free_port():

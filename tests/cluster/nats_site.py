@@ -4,7 +4,8 @@ import shutil
 import subprocess
 from signal import SIGHUP
 
-from tests.cluster.harness import free_port, require_nats, until
+from tests.cluster.harness import free_port, require_nats
+from tests.waiting import until
 from xce.cluster.node import Node
 from xce.cluster.setup import natsconf
 from xce.cluster.setup.authority import Authority

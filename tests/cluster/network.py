@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.harness import until
+from tests.waiting import until
 
 
 class Network:

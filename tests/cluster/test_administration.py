@@ -6,9 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.cluster.harness import Cluster, Machine, attempt, run, until
+from tests.cluster.harness import Cluster, Machine, attempt, run
 from tests.cluster.nats_site import Site
 from tests.daemon.helpers import job_id
+from tests.waiting import until
 from xce.cluster.node import Node
 from xce.cluster.setup.local import holder
 from xce.cluster.setup.survey import survey

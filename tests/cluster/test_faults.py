@@ -14,9 +14,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster.harness import Cluster, Machine, attempt, until
+from tests.cluster.harness import Cluster, Machine, attempt
 from tests.cluster.network import Network
 from tests.daemon.helpers import job_id
+from tests.waiting import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.cluster.harness import Cluster, Machine, environment, until, with_root_jobs
+from tests.cluster.harness import Cluster, Machine, environment, with_root_jobs
 from tests.daemon.helpers import job_id
+from tests.waiting import until
 from xce.cluster.setup.local import ask
 from xce.journal import set_aside
 from xce.worker.probe import probe_host

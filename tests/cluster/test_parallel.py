@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster.harness import Cluster, Machine, until
+from tests.cluster.harness import Cluster, Machine
+from tests.waiting import until
 
 pytestmark = pytest.mark.cluster
 

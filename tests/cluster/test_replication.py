@@ -9,7 +9,8 @@ from contextlib import ExitStack, closing
 import pytest
 from msgspec.structs import replace
 
-from tests.cluster.harness import Cluster, until
+from tests.cluster.harness import Cluster
+from tests.waiting import until
 from xce.cluster import founding
 from xce.cluster.bus import Bus, Unreachable
 from xce.cluster.chain import BrokenChain, Record

@@ -8,8 +8,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.cluster.harness import Cluster, Machine, _family, _processes_of, environment, until
+from tests.cluster.harness import Cluster, Machine, _family, _processes_of, environment
 from tests.daemon.helpers import background
+from tests.waiting import until
 
 pytestmark = pytest.mark.cluster
 

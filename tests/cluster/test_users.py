@@ -10,7 +10,8 @@ import msgspec
 import pytest
 
 from tests.cluster import accounts
-from tests.cluster.harness import Cluster, until
+from tests.cluster.harness import Cluster
+from tests.waiting import until
 from xce.client.command import COMMANDS
 from xce.daemon.access import REQUESTS, Access
 from xce.model.sweep import Piece

@@ -5,9 +5,9 @@ import os
 import re
 import signal
 import subprocess
-import time
 from contextlib import contextmanager
 
+from tests.waiting import until
 from xce.client.requests import request
 from xce.client.stop import is_running
 
@@ -56,14 +56,6 @@ def described(job):
 
 def status():
     return json.loads(run("xce", "status", "--json"))
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
 
 
 def gated(name, then="true"):

@@ -5,12 +5,12 @@ import random
 import re
 import signal
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.waiting import until
 from xce.client.blaunch import read_words
 from xce.client.requests import request
 from xce.client.wire import ClientError
@@ -23,14 +23,6 @@ WIDE = ("-n", "4", "-R", "span[ptile=2]", "-m", "host1 host2")
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
 
 
 def submit(cluster, *words):

@@ -28,8 +28,8 @@ from tests.daemon.helpers import (
     release,
     run,
     started,
-    until,
 )
+from tests.waiting import until
 from xce.client import wire
 from xce.client.command import _describe_call
 from xce.client.requests import request

@@ -7,7 +7,8 @@ import termios
 
 import pytest
 
-from tests.daemon.helpers import attempt, background, bsub, described, field, finish, gated, job_id, started, until
+from tests.daemon.helpers import attempt, background, bsub, described, field, finish, gated, job_id, started
+from tests.waiting import until
 
 pytestmark = pytest.mark.usefixtures("xce_cluster")
 

@@ -17,8 +17,8 @@ from tests.daemon.helpers import (
     release,
     run,
     started,
-    until,
 )
+from tests.waiting import until
 from xce.client.stop import is_running
 
 pytestmark = pytest.mark.usefixtures("xce_cluster")

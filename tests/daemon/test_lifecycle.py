@@ -25,8 +25,8 @@ from tests.daemon.helpers import (
     run,
     started,
     status,
-    until,
 )
+from tests.waiting import until
 from xce.client.requests import request
 from xce.client.stop import is_running
 

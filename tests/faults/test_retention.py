@@ -7,10 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from tests.daemon.conftest import home  # noqa: F401
-from tests.daemon.helpers import attempt, bsub, finish, gated, release, run, started, until
+from tests.daemon.helpers import attempt, bsub, finish, gated, release, run, started
 from tests.faults.simulation.kernel import EPOCH
 from tests.faults.simulation.users import Users
 from tests.faults.simulation.world import simulated
+from tests.waiting import until
 from xce.daemon.retention import Retention
 from xce.daemon.spool_retention import prune_spool
 from xce.journal import Journal

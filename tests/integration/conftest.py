@@ -1,7 +1,6 @@
 """Unmodified workflow tools against a real daemon. Those that listen are told to do so on loopback."""
 
 import json
-import time
 
 import pytest
 
@@ -24,14 +23,3 @@ def jobs(xce_cluster):
         return [tuple(record.values())[1:] for record in sorted(records, key=lambda record: int(record["JOBID"]))]
 
     return listed
-
-
-@pytest.fixture
-def until():
-    def wait(condition):
-        deadline = time.monotonic() + 120
-        while not condition():
-            assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.1)
-
-    return wait

@@ -4,6 +4,8 @@ import pytest
 from dask_jobqueue import LSFCluster
 from distributed import Client
 
+from tests.waiting import until
+
 ON_LOOPBACK = {
     "scheduler_options": {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"},
     "worker_extra_args": ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
@@ -12,7 +14,7 @@ ON_LOOPBACK = {
 
 @pytest.mark.xce_cluster(hosts=2, slots=2)
 @pytest.mark.parametrize("use_stdin", [True, False])
-def test_scale_up_compute_and_scale_down(jobs, until, use_stdin):
+def test_scale_up_compute_and_scale_down(jobs, use_stdin):
     with (
         LSFCluster(
             cores=2, processes=1, memory="2GB", log_directory="logs", use_stdin=use_stdin, **ON_LOOPBACK

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.waiting import until
+
 WORKFLOW = """
 import json, sys
 import parsl
@@ -35,7 +37,7 @@ BY_CORES = {"request_by_nodes": False, "cores_per_block": 2, "cores_per_node": 2
 
 @pytest.mark.xce_cluster(hosts=1, slots=2, config="[cluster]\nkill_grace = 1")
 @pytest.mark.parametrize(("shape", "tasks"), [({}, 1), (BY_CORES, 2)], ids=["nodes", "cores"])
-def test_apps_run_in_a_block_that_ends_with_the_workflow(xce_cluster, jobs, until, shape, tasks):
+def test_apps_run_in_a_block_that_ends_with_the_workflow(xce_cluster, jobs, shape, tasks):
     Path("workflow.py").write_text(WORKFLOW)
     assert xce_cluster.run(sys.executable, "workflow.py", json.dumps(shape)).stdout == f"285 1 {tasks} 3\nRUNNING\n"
     until(lambda: jobs("stat") != [("RUN",)])

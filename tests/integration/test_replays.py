@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.waiting import until
+
 pytestmark = pytest.mark.xce_cluster(
     config="""
 [resources]
@@ -34,7 +36,7 @@ def script(*directives, body, first="#!/bin/bash\n", prefix="#BSUB "):
     return first + "".join(f"{prefix}{directive}\n" for directive in directives) + body
 
 
-def test_ert(out, until, tmp_path):
+def test_ert(out, tmp_path):
     def submit(body, *options):
         path = tmp_path / f"run{len(os.listdir())}.sh"
         path.write_text(f"#!/usr/bin/env bash\n{body}")
@@ -71,7 +73,7 @@ def test_ert(out, until, tmp_path):
     assert Path("outcome").exists()
 
 
-def test_nextflow(out, until):
+def test_nextflow(out):
     def states():
         header, *rows = (line.split() for line in out("bjobs", "-w").splitlines() or [""])
         return {row[header.index("JOBID")]: row[header.index("STAT")] for row in rows}
@@ -90,7 +92,7 @@ def test_nextflow(out, until):
     assert out("bjobs", "-noheader", "-o", "stat", "2") == "DONE\n"
 
 
-def test_cylc_hears_of_the_run_limit(out, until):
+def test_cylc_hears_of_the_run_limit(out):
     reply = out("bsub", input=script("-J task.1.flow", "-o job.out", "-e job.err", "-W 30", body=TRAPPING))
     job = re.match(r"Job <(\d+)>", reply)[1]
     until(Path("ready").exists)
@@ -100,7 +102,7 @@ def test_cylc_hears_of_the_run_limit(out, until):
     assert Path("outcome").read_text() == "140\n"
 
 
-def test_aiida(xce_cluster, out, until):
+def test_aiida(xce_cluster, out):
     directives = ("-H", "-rn", '-J "aiida-7"', "-o _scheduler-stdout.txt", "-e _scheduler-stderr.txt", "-nnodes 1")
     reply = xce_cluster.run("bsub", input=script(*directives, "-W 01:40", body='echo "[$LSB_OUTDIR]" > seen\n'))
     assert (reply.stdout.split("Job <")[1].split(">")[0], reply.stderr) == ("1", "")
@@ -119,7 +121,7 @@ def test_aiida(xce_cluster, out, until):
     assert xce_cluster.run("bkill", "1", check=False).returncode == 255
 
 
-def test_batchtools(xce_cluster, out, until):
+def test_batchtools(xce_cluster, out):
     def listed(flag):
         consistent = {**os.environ, "LSB_BJOBS_CONSISTENT_EXIT_CODE": "Y"}
         reply = xce_cluster.run("bjobs", "-w", flag, env=consistent, check=False)
@@ -133,7 +135,7 @@ def test_batchtools(xce_cluster, out, until):
     until(lambda: listed("-r") == listed("-p") == [])
 
 
-def test_clustermq(out, until, jobs):
+def test_clustermq(out, jobs):
     directives = ("-J cmq7[1-6]", "-n 1", "-o log.%I", "-M 4096", "-R rusage[mem=4096]", "-R span[ptile=1]")
     out("bsub", input=script(*directives, body="touch worker.$LSB_JOBINDEX; sleep 600\n", first="", prefix="#BSUB"))
     until(lambda: len(list(Path().glob("worker.*"))) == 4)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.daemon.helpers import attempt, background, crash, field, kill, release, run, status, until
+from tests.daemon.helpers import attempt, background, crash, field, kill, release, run, status
+from tests.waiting import until
 from xce import testing
 
 CONFIG = '[cluster]\nkill_grace = "1s"\n[hosts.desk]\nslots = 2\n[hosts.server]\nslots = 2\n'
