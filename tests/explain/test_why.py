@@ -308,3 +308,12 @@ def test_a_sweep_that_will_never_start_says_so():
     desk.do("finish 1 1", "session")
     assert [desk.why(job)["never"] for job in (2, 3)] == [True, True]
     assert "cannot run even on the idle cluster: needs 1 TB of mem" in desk.do("why 2")
+
+
+def test_no_command_shows_a_jobs_paths_to_another_user():
+    desk = Desk()
+    desk.start("-cwd /secret/a -i secret.in -o secret.out -e secret.err -outdir /secret/b", "bob")
+    for command in ("bjobs -l 1", "bjobs -o all 1", "bhist -l 1", "why 1"):
+        assert "secret" not in desk.do(f"user ann {command}")
+    assert desk.do("user ann bjobs -noheader -o 'sub_cwd exec_cwd' 1") == "(hidden) (hidden)\n"
+    assert desk.do("user bob bjobs -noheader -o 'exec_cwd output_file' 1") == "/secret/a secret.out\n"

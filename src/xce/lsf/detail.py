@@ -69,16 +69,16 @@ class Detail:
 
     def submitted(self, *, queue: bool = False, tasks: str = "Task(s)") -> str:
         job, spec, request, program = self._job, self._job.spec, self._job.spec.request, self._job.spec.program
-        least, most = request.tasks or (1, 1)
+        asked, (least, most) = self._asked, request.tasks or (1, 1)
         clauses = _labelled(
             ("Submitted from host", spec.from_host or "-"),
             ("to Queue", queue and request.queue),
-            ("CWD", one_line(program.submit_dir)),
-            ("Specified CWD", shown_path(job, program.cwd)),
-            ("Input File", shown_path(job, program.stdin)),
-            ("Output File" + " (overwrite)" * program.overwrite_stdout, shown_path(job, program.stdout)),
-            ("Error File" + " (overwrite)" * program.overwrite_stderr, shown_path(job, program.stderr)),
-            ("Output Directory", shown_path(job, program.outdir)),
+            ("CWD", private(job, asked, program.submit_dir)),
+            ("Specified CWD", shown_path(job, asked, program.cwd)),
+            ("Input File", shown_path(job, asked, program.stdin)),
+            ("Output File" + " (overwrite)" * program.overwrite_stdout, shown_path(job, asked, program.stdout)),
+            ("Error File" + " (overwrite)" * program.overwrite_stderr, shown_path(job, asked, program.stderr)),
+            ("Output Directory", shown_path(job, asked, program.outdir)),
         )
         clauses += ["Exclusive Execution"] * request.exclusive + ["Re-runnable"] * spec.rerunnable
         clauses += [f"{least if least == most else f'{least}-{most}'} {tasks}"] * (most > 1)
@@ -90,10 +90,10 @@ class Detail:
             ("Dependency Condition", spec.dependency),
             ("Specified Start Time", spec.begin and text.long_time(spec.begin)),
             ("Specified Termination Time", spec.deadline and text.long_time(spec.deadline)),
-            ("Pre-execute Command", private(job, self._asked, program.pre_exec)),
-            ("Post-execute Command", private(job, self._asked, program.post_exec)),
+            ("Pre-execute Command", private(job, asked, program.pre_exec)),
+            ("Post-execute Command", private(job, asked, program.post_exec)),
             ("Login Shell", one_line(program.login_shell)),
-            ("Ignored Options", self._asked.may_see(job) and " ".join(spec.ignored)),
+            ("Ignored Options", asked.may_see(job) and " ".join(spec.ignored)),
         )
         return self.event(job.submitted, *clauses)
 
@@ -109,7 +109,7 @@ class Detail:
         if tasks > 1:
             where = f"on Host(s) {hosts}"
             clauses = [f"Started {tasks} Task(s) {where}", f"Allocated {slots(job)} Slot(s) {where}"]
-        return self.event(job.run.started, *clauses, f"Execution CWD <{exec_cwd(job)}>")
+        return self.event(job.run.started, *clauses, f"Execution CWD <{exec_cwd(job, self._asked)}>")
 
     def ended(self, end: str = ".") -> str:
         job, outcome = self._job, self._job.outcome

@@ -21,8 +21,8 @@ class Field:
     for_element: Callable[[str, int], str] | None = None  # from the record's value and one of its indices
 
 
-def private(job: Job, asked: Asked, command: bytes | None) -> str:
-    return one_line(command) if not command or asked.may_see(job) else HIDDEN
+def private(job: Job, asked: Asked, words: bytes | None) -> str:
+    return one_line(words) if not words or asked.may_see(job) else HIDDEN
 
 
 def shown_name(job: Job, asked: Asked) -> str:
@@ -31,15 +31,17 @@ def shown_name(job: Job, asked: Asked) -> str:
     return one_line(spec.name) if spec.name or spec.array else private(job, asked, spec.program.command)
 
 
-def shown_path(job: Job, path: bytes | None) -> str:
-    shown = one_line(path).replace("%J", str(job.id))
+def shown_path(job: Job, asked: Asked, path: bytes | None) -> str:
+    shown = private(job, asked, path).replace("%J", str(job.id))
     return shown.replace("%I", str(job.index)) if job.count == 1 else shown
 
 
-def exec_cwd(job: Job) -> str:
+def exec_cwd(job: Job, asked: Asked) -> str:
     program = job.spec.program
-    directory = one_line(program.submit_dir)
-    return os.path.normpath(os.path.join(directory, shown_path(job, program.cwd))) if program.cwd else directory
+    directory = private(job, asked, program.submit_dir)
+    if program.cwd and asked.may_see(job):
+        return os.path.normpath(os.path.join(directory, shown_path(job, asked, program.cwd)))
+    return directory
 
 
 def _seconds(asked: Asked, seconds: float, decimals: int = 0) -> str:
@@ -195,12 +197,12 @@ _FIELDS = (
     Field("mem", 10, lambda job, _: job.usage and text.memory(job.usage.mem)),
     Field("max_mem", 10, lambda job, _: _peak(job)),
     Field("memlimit", 10, lambda job, _: _limit(job.spec.request.mem_limit)),
-    Field("input_file", 10, lambda job, _: shown_path(job, job.spec.program.stdin)),
-    Field("output_file", 11, lambda job, _: shown_path(job, job.spec.program.stdout)),
-    Field("error_file", 10, lambda job, _: shown_path(job, job.spec.program.stderr)),
-    Field("output_dir", 15, lambda job, _: shown_path(job, job.spec.program.outdir)),
-    Field("sub_cwd", 10, lambda job, _: one_line(job.spec.program.submit_dir)),
-    Field("exec_cwd", 10, lambda job, _: job.run and exec_cwd(job)),
+    Field("input_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stdin)),
+    Field("output_file", 11, lambda job, asked: shown_path(job, asked, job.spec.program.stdout)),
+    Field("error_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stderr)),
+    Field("output_dir", 15, lambda job, asked: shown_path(job, asked, job.spec.program.outdir)),
+    Field("sub_cwd", 10, lambda job, asked: private(job, asked, job.spec.program.submit_dir)),
+    Field("exec_cwd", 10, lambda job, asked: job.run and exec_cwd(job, asked)),
     Field("combined_resreq", 20, lambda job, asked: asked.cluster.requirement(job), ("cresreq",)),
     Field("effective_resreq", 20, lambda job, _: job.run and job.run.allocation.requirement, ("eresreq",)),
     _elements("njobs"),

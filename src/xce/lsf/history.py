@@ -125,7 +125,7 @@ def _story(job: Job, asked: Asked) -> str:
         lines.append(detail.event(run.started, f"Dispatched to {detail.hosts()}", *requirement))
         if job.usage and job.usage.pid:
             lines.append(detail.event(run.started, f"Starting (Pid {job.usage.pid})"))
-        lines.append(detail.event(run.started, "Running", f"Execution CWD <{exec_cwd(job)}>"))
+        lines.append(detail.event(run.started, "Running", f"Execution CWD <{exec_cwd(job, asked)}>"))
     until = text.long_time(job.outcome.ended if job.outcome else now)
     lines += [*map(told, after), detail.ended(";"), detail.memory()]
     lines.append(f"\nSummary of time in seconds spent in various states by  {until}\n")
