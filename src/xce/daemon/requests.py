@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from xce.daemon import access, explaining, sweeps, views
+from xce.daemon import access, explaining, owners, sweeps, views
 from xce.daemon.connection import Caller
 from xce.daemon.exports import export
 from xce.daemon.service import Service
@@ -128,6 +128,8 @@ HANDLERS: dict[str, Handler] = {
     "environment": environment,
     "export": export,
     "options": options,
+    "owner": owners.owner,
+    "program": owners.program,
     "reload": reload,
     "shares": explaining.shares,
     "status": status,

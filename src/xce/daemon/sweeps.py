@@ -1,11 +1,9 @@
-"""The requests about sweeps, hosts' programs and their owners. `xce.api.sweeps` is their other end."""
+"""The requests about sweeps. `xce.api.sweeps` is their other end."""
 
 import asyncio
-import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from math import inf
 from typing import TYPE_CHECKING
 
 from msgspec import msgpack
@@ -20,7 +18,7 @@ from xce.model.job import FINISHED, WAITING, Job
 from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.model.spec import digest
-from xce.model.sweep import Failure, Offer, chunk_key, failures_key, output_key, released_key
+from xce.model.sweep import Failure, chunk_key, failures_key, output_key, released_key
 from xce.model.sweep_talk import News, Progress, Submission
 
 if TYPE_CHECKING:
@@ -218,50 +216,7 @@ def _pacing() -> Iterator[bool]:
         yield True
 
 
-def _named_hosts(request: "requests.Request") -> list[str]:
-    return request.argument("hosts", list[str], []) or [request.caller.host]
-
-
-async def owner(request: "requests.Request") -> object:
-    """With `say`, the owner's word first. Then those hosts, or else every one that has an owner or is busy."""
-    controller, say = request.service.engine.current(), request.argument("say", str, "")
-    if say:
-        seconds = request.argument("seconds", float, 0.0) or inf
-        controller.desk.claim(request.user, _named_hosts(request), seconds if say == "busy" else 0)
-    config, standing = controller.config, controller.standing
-    named = config.expand_hosts(tuple(_named_hosts(request))) if say else None
-    hosts = [
-        {
-            "host": name,
-            "busy": standing.busy_hosts.get(name),
-            "until": until if (until := standing.claimed_hosts.get(name, inf)) < inf else None,
-            "jobs": host.owner.jobs if host.owner else "run",
-        }
-        for name, host in config.hosts.items()
-        if (name in named if named else host.owner or name in standing.busy_hosts)
-    ]
-    await request.settle()
-    return hosts
-
-
-async def program(request: "requests.Request") -> object:
-    """With a `name`, it is first offered or withdrawn."""
-    controller, name = request.service.engine.current(), request.argument("name", str, "")
-    if name:
-        offer = request.argument("offer", Offer) if request.arguments.get("offer") else None
-        controller.desk.advertise(request.user, _named_hosts(request), name, offer)
-    offers = [
-        {"program": name, "host": host, "command": list(map(os.fsdecode, offer.words)), "needs": offer.needs}
-        for host in controller.config.hosts
-        for name, offer in controller.standing.programs.get(host, {}).items()
-    ]
-    await request.settle()
-    return offers
-
-
 HANDLERS: "dict[str, requests.Handler]" = {
-    "owner": owner,
-    "program": program,
     "sweep_follow": follow,
     "sweep_kill": kill,
     "sweep_release": release,
