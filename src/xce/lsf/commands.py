@@ -1,12 +1,13 @@
 """Every command, and the one way in."""
 
 from xce.lsf.admin import ADMIN
+from xce.lsf.bacct import BACCT
 from xce.lsf.base import BASE, product
+from xce.lsf.bhist import BHIST
 from xce.lsf.bjobs import BJOBS
 from xce.lsf.bsub import BSUB
 from xce.lsf.command import FAILURE, Asked, closed
 from xce.lsf.effects import Call, Err, Steps
-from xce.lsf.history import HISTORY
 from xce.lsf.jobcontrol import JOB_CONTROL
 from xce.lsf.status import STATUS
 from xce.lsf.watching import WATCHING
@@ -16,7 +17,7 @@ from xce.model.errors import XceError
 
 NOT_FOUND = 127
 
-COMMANDS = {c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, *HISTORY, *STATUS, *ADMIN, *BASE)}
+COMMANDS = {c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, BHIST, BACCT, *STATUS, *ADMIN, *BASE)}
 
 
 def run(call: Call, cluster: Cluster) -> Steps:

@@ -1,0 +1,124 @@
+"""bacct: what finished jobs used."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xce.lsf import text
+from xce.lsf.command import FAILURE, Asked, Command, stream
+from xce.lsf.detail import RULE, Detail, elements
+from xce.lsf.effects import Err, Out, Steps
+from xce.lsf.fields import pend_time
+from xce.lsf.periods import PERIOD_OPTIONS, earliest, in_periods
+from xce.lsf.selectors import FILTERS, JOBS, Chooser
+from xce.lsf.words import Option
+from xce.model.job import FINISHED, Job, State
+
+
+@dataclass
+class _Tally:
+    total: float = 0.0
+    most: float = 0.0
+    least: float = float("inf")
+
+    def add(self, value: float, times: int) -> None:
+        self.total += value * times
+        self.most, self.least = max(self.most, value), min(self.least, value)
+
+
+def _measures(job: Job, now: float) -> dict[str, float]:
+    cpu, run = job.usage.cpu_time if job.usage else 0.0, job.run_time(now)
+    turnaround = (job.outcome.ended if job.outcome else now) - job.submitted
+    return {
+        "CPU time": cpu,
+        "wait time": pend_time(job, now),
+        "turnaround time": turnaround,
+        "run time": run,
+        "hog factor": cpu / turnaround if turnaround else 0.0,
+        "expansion factor": turnaround / run if run else 1.0,
+    }
+
+
+def _bacct(asked: Asked) -> Steps:
+    states = frozenset(state for flag, state in (("-d", State.DONE), ("-e", State.EXIT)) if asked.has(flag))
+    chooser = Chooser(asked, asked.operands, states or FINISHED, earliest(asked))
+    jobs = in_periods(asked, chooser.records())
+    counts = dict.fromkeys(FINISHED, 0)
+    tallies: dict[str, _Tally] = defaultdict(_Tally)
+
+    def entries() -> Iterator[str]:
+        for record in jobs:
+            counts[record.state] += record.count
+            measures = _measures(record, asked.cluster.now)
+            for name, value in measures.items():
+                tallies[name].add(value, record.count)
+            # An empty entry still counts towards a chunk, so that a long history does not hold up others.
+            yield from (_account(job, asked, measures) for job in elements(record)) if asked.has("-l", "-UF") else [""]
+
+    if not (yield from stream(entries(), _filters(chooser))):
+        yield Err("No matching job found\n")
+        return FAILURE
+    yield Out(_summary(counts, tallies))
+    return 0
+
+
+def _filters(chooser: Chooser) -> str:
+    chosen = chooser.selection
+    endings = {State.DONE: "completed normally", State.EXIT: "exited"}
+    lines = [
+        f"submitted by users {', '.join(sorted(chosen.users))}." if chosen.users else "submitted by all users.",
+        f"accounted on projects {chosen.project}." if chosen.project else "accounted on all projects.",
+        " or ".join(words for state, words in endings.items() if state in (chosen.states or FINISHED)),
+        f"executed on hosts {', '.join(sorted(chosen.hosts))}." if chosen.hosts else "executed on all hosts.",
+        f"submitted to queues {chosen.queue}." if chosen.queue else "submitted to all queues.",
+        "accounted on all service classes.",
+    ]
+    return "\nAccounting information about jobs that are:\n" + "".join(f"  - {line}\n" for line in lines) + RULE
+
+
+def _account(job: Job, asked: Asked, measures: dict[str, float]) -> str:
+    detail = Detail(job, asked)
+    dispatched = detail.event(job.run.started, f"Dispatched to {detail.hosts()}") if job.run else ""
+    header = "     CPU_T     WAIT     TURNAROUND   STATUS     HOG_FACTOR    MEM    SWAP"
+    times = [measures[name] for name in ("CPU time", "wait time", "turnaround time")]
+    row = (*times, job.state.lower(), measures["hog factor"], job.usage and text.size(job.usage.peak_mem), None)
+    figures = "".join(text.table(header, "{:>10.2f} {:>8.0f} {:>14.0f} {:>8} {:>14.4f} {:>6} {:>7}", [row]))
+    story = detail.heading() + detail.submitted() + dispatched + detail.completed()
+    return f"{story}\nAccounting information about this job:\n{figures}{RULE}"
+
+
+def _summary(counts: dict[State, int], tallies: dict[str, _Tally]) -> str:
+    done, exited = counts[State.DONE], counts[State.EXIT]
+    jobs, cpu = done + exited, tallies["CPU time"]
+    lines = [
+        "\nSUMMARY:      ( time unit: second )",
+        f" Total number of done jobs: {done:>7}      Total number of exited jobs: {exited:>5}",
+        f" Total CPU time consumed: {cpu.total:>9.1f}      Average CPU time consumed: {cpu.total / jobs:>7.1f}",
+    ]
+
+    def pair(*cells: tuple[str, float]) -> str:
+        return " " + "      ".join(f"{label}: {value:>{max(1, 32 - len(label))}.2f}" for label, value in cells)
+
+    for name, tally in tallies.items():
+        if tally is not cpu:
+            total = [] if name.endswith("factor") else [(f"Total {name}", tally.total)]
+            lines.append(pair(*total, (f"Average {name}", tally.total / jobs)))
+        lines.append(pair((f"Maximum {name}", tally.most), (f"Minimum {name}", tally.least)))
+    return "\n".join(lines) + "\n"
+
+
+BACCT = Command(
+    "bacct",
+    JOBS,
+    "Sum up what finished jobs used: yours by default.",
+    _bacct,
+    (
+        Option("-d", "", "jobs that ended as DONE"),
+        Option("-e", "", "jobs that ended as EXIT"),
+        Option("-w", "", "accepted: no name is cut"),
+        Option("-l", "", "all about each job"),
+        Option("-UF", "", "as -l, without cutting long lines"),
+        *PERIOD_OPTIONS,
+        *FILTERS,
+    ),
+)
