@@ -13,6 +13,7 @@ from xce.model.configfile import values as v
 from xce.model.configfile.times import parse_windows
 from xce.model.configfile.values import Invalid, Table, under
 from xce.resreq.errors import quote
+from xce.text import nearest
 
 MAX_HOSTS = 100_000
 MAX_SLOTS = 10_000_000
@@ -102,19 +103,28 @@ def _with_known(host: Host, resources: Mapping[str, Resource]) -> Host:
 
 
 def _host_reader(resources: Mapping[str, Resource]) -> v.Reader[Table]:
-    return v.record(
-        {
-            "slots": v.whole(0, MAX_SLOTS),
-            **dict.fromkeys(("mem", "swap", "tmp", "gpu_mem"), v.size),
-            **dict.fromkeys(("type", "model", "gpu_model"), v.text),
-            "cpuf": v.positive(v.real),
-            "gpus": _listed_gpus,
-            **dict.fromkeys(_TOPOLOGY, v.whole(1, MAX_CPUS)),
-            "resources": lambda value: _resources(value, resources),
-            "closed": v.flag,
-            "owner": _owner,
-        }
-    )
+    fields: dict[str, v.Reader[Any]] = {
+        "slots": v.whole(0, MAX_SLOTS),
+        **dict.fromkeys(("mem", "swap", "tmp", "gpu_mem"), v.size),
+        **dict.fromkeys(("type", "model", "gpu_model"), v.text),
+        "cpuf": v.positive(v.real),
+        "gpus": _listed_gpus,
+        **dict.fromkeys(_TOPOLOGY, v.whole(1, MAX_CPUS)),
+        "resources": lambda value: _resources(value, resources),
+        "closed": v.flag,
+        "owner": _owner,
+    }
+    read = v.record(fields)
+
+    def read_host(value: object) -> Table:
+        for key, item in v.table(value).items():  # two slips for which the nearest key would be a false lead
+            if key not in fields and key in resources:
+                raise Invalid(f"a site's resource is given as resources = {{ {key} = ... }}", key)
+            if isinstance(item, dict) and not nearest(key, fields):
+                raise Invalid('unknown key; a host name with dots goes in quotes, as in [hosts."n1.example.org"]', key)
+        return read(value)
+
+    return read_host
 
 
 def _owner(value: object) -> OwnerPolicy:

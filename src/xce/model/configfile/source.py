@@ -87,6 +87,8 @@ def _decode(data: bytes) -> str:
 def _hint(line: str, place: int) -> str:
     if line[place : place + 1] in ("\xa0", "\u200b", "\u202f", "\u3000", "\ufeff"):
         return f"; this is the invisible character U+{ord(line[place]):04X}, not a plain space"
+    if re.match(r"\s*\[\w+\.[\w.-]+\[", line):
+        return '; a name with a range goes in quotes, as in [hosts."n[01-16]"]'
     if re.search(r"""=\s*(?!true\b|false\b)(?:[^\s\d"'\[{+-]|[\d.]+[A-Za-z])""", line):
         return "; text, sizes and durations go in straight quotes"
     return ""
