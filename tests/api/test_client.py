@@ -212,3 +212,15 @@ def test_no_cluster_at_the_named_socket(tmp_path, monkeypatch):
     monkeypatch.setenv("XCE_SERVER", str(tmp_path / "socket"))
     with pytest.raises(xce.Unreachable, match="named by XCE_SERVER"):
         xce.Client().submit("true")
+
+
+def test_a_path_is_a_program_and_a_slip_is_named(client, tmp_path):
+    program = tmp_path / "my work"
+    program.write_text("#!/bin/sh\necho ran\n")
+    program.chmod(0o755)
+    job = client.wait(client.submit(program))
+    assert client.output(job) == "ran\n"
+    with pytest.raises(ValueError, match="'stdout' or 'stderr'"):
+        client.output(job, stream="err")
+    with pytest.raises(TypeError, match="a count, a range or text"):
+        client.submit("true", array=[1, 2, 3])

@@ -102,6 +102,8 @@ class Client:
 
     def output(self, job: JobLike, *, stream: Literal["stdout", "stderr"] = "stdout", last: int | None = None) -> str:
         """What a started job has written so far, or its `last` bytes. Errors with no file of their own join stdout."""
+        if stream not in ("stdout", "stderr"):
+            raise ValueError(f"stream is 'stdout' or 'stderr', not {stream!r}")
         return read_output(self._link, label_of(job), last).get(stream, b"").decode(errors="replace")
 
     def why(self, job: JobLike) -> Explanation:

@@ -11,7 +11,7 @@ from xce.model.indices import Indices
 from xce.text import nearest
 
 PathLike = str | os.PathLike[str]
-Command = str | Sequence[PathLike]  # shell text, or a program and its arguments
+Command = PathLike | Sequence[PathLike]  # shell text, a program, or a program and its arguments
 JobLike = int | str | views.Job  # 7, "7[3]" or "7[3-9]"
 
 
@@ -76,6 +76,8 @@ def condition(after: int | str | Iterable[int]) -> str:
 
 
 def _indices(array: int | range | str) -> str:
+    if not isinstance(array, int | range | str):
+        raise TypeError(f"array takes a count, a range or text such as '1-9,20', not a {type(array).__name__}")
     if not isinstance(array, range):
         return array if isinstance(array, str) else f"1-{array}"
     if not array:

@@ -26,6 +26,7 @@ def submit(link: Link, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
     rows = []
     for job in jobs:
         options, command, script, added = words_of(job, _KNOWN), job.get("command"), job.get("script"), job.get("env")
+        command = [command] if isinstance(command, os.PathLike) else command
         words = [] if command is None else [command] if isinstance(command, str) else list(map(_word, command))
         if script is not None:
             script = os.fspath(script)
