@@ -1,8 +1,6 @@
 """The requests about sweeps. `xce.api.sweeps` is their other end."""
 
 import asyncio
-import time
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -11,6 +9,7 @@ from msgspec.structs import replace
 
 from xce.control import Controller
 from xce.control.sweeps.selection import Pick
+from xce.daemon.pacing import Pace
 from xce.journal import JournalError
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
 from xce.model.items import MAX_CHUNK_BYTES, items_in, select_items
@@ -22,29 +21,28 @@ from xce.model.sweep import Failure, chunk_key, failures_key, output_key, releas
 from xce.model.sweep_talk import News, Progress, Submission
 
 if TYPE_CHECKING:
-    from xce.daemon import requests
+    from xce.daemon.requests import Handler, Request
 
 _NEWS_BYTES = 2**20  # a reply stops at the batch that passes this
 _NEWS_BATCHES = 2000
 _LONGEST_WAIT = 5
 _PICKS_SHOWN = 20
 _MAX_NUMBER = 2**62
-_SLICE = 0.01  # seconds of work between two turns of the event loop
 
 
-async def store(request: "requests.Request") -> None:
+async def store(request: "Request") -> None:
     """Chunks of a list that is too long for its submission to carry."""
     _store(request, request.argument("chunks", list[bytes], []))
     await request.settle()
 
 
-def _store(request: "requests.Request", chunks: list[bytes]) -> None:
+def _store(request: "Request", chunks: list[bytes]) -> None:
     if any(len(chunk) > MAX_CHUNK_BYTES for chunk in chunks):
         raise XceError("A chunk of items is too large")
     request.service.engine.current().desk.store({chunk_key(request.user, digest(chunk)): chunk for chunk in chunks})
 
 
-async def submit(request: "requests.Request") -> int:
+async def submit(request: "Request") -> int:
     given, controller = request.argument("sweep", Submission), request.service.engine.current()
     chunks = {chunk_key(request.user, digest(chunk)): chunk for chunk in given.chunks}
     spec = given.spec(request.user, request.caller.host)
@@ -59,12 +57,12 @@ async def submit(request: "requests.Request") -> int:
     return job.id
 
 
-def _key(request: "requests.Request") -> str | None:
+def _key(request: "Request") -> str | None:
     key = request.argument("key", str, "")
     return f"{request.user}:{key[:64]}" if key else None
 
 
-def _sweep(request: "requests.Request") -> Job:
+def _sweep(request: "Request") -> Job:
     job_id, controller = request.argument("job", int), request.service.engine.current()
     job = next(iter(controller.find(JobRef(job_id))), None) if 0 < job_id < _MAX_NUMBER else None
     if job is None:
@@ -76,7 +74,7 @@ def _sweep(request: "requests.Request") -> Job:
     return job
 
 
-async def follow(request: "requests.Request") -> News:
+async def follow(request: "Request") -> News:
     """The batches from `cursor` on. If there are none, it first waits for one, or for the end."""
     engine, cursor = request.service.engine, max(0, request.argument("cursor", int, 0))
     with engine.watching([_sweep(request).id]) as changed, suppress(TimeoutError):
@@ -162,7 +160,7 @@ def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
     return lines + [f"and {len(picks) - len(lines):,} more hosts"] * (len(picks) > len(lines))
 
 
-async def release(request: "requests.Request") -> None:
+async def release(request: "Request") -> None:
     """The output of a finished sweep has been delivered. Its failures are kept."""
     job = _sweep(request)
     if job.tally and job.state in FINISHED and request.user == job.spec.request.user:
@@ -172,13 +170,13 @@ async def release(request: "requests.Request") -> None:
         await request.settle()
 
 
-async def kill(request: "requests.Request") -> None:
+async def kill(request: "Request") -> None:
     with suppress(WrongState):
         request.service.engine.current().kill(request.user, JobRef(_sweep(request).id))
     await request.settle()
 
 
-async def rerun(request: "requests.Request") -> int:
+async def rerun(request: "Request") -> int:
     """A new sweep like a finished one, of the items that failed or never ran."""
     job, engine = _sweep(request), request.service.engine
     assert job.tally
@@ -188,18 +186,16 @@ async def rerun(request: "requests.Request") -> int:
     if job.state not in FINISHED:
         raise WrongState(f"Sweep {job.id} has not finished")
     await request.settle()
-    spans, pace = [range(span.first, span.end) for span in job.tally.waiting], _pacing()
+    spans, pace = [range(span.first, span.end) for span in job.tally.waiting], Pace()
     for batch in range(job.tally.batches):
         failures = msgpack.decode(engine.controller.content(failures_key(job.id, batch)), type=list[Failure])
         spans += [range(each.number, each.number + 1) for each in failures]
-        if next(pace):
-            await asyncio.sleep(0)
+        await pace.rest()
     spans.sort(key=lambda span: span.start)
     steps = select_items(job.spec.sweep.pieces, spans, lambda d: engine.controller.content(chunk_key(request.user, d)))
     items = next(steps)
     for _ in steps:
-        if next(pace):
-            await asyncio.sleep(0)
+        await pace.rest()
     spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
     chunks = {chunk_key(request.user, name): chunk for name, chunk in items.chunks.items()}
     again = engine.current().submit(spec, chunks, _key(request))
@@ -207,16 +203,7 @@ async def rerun(request: "requests.Request") -> int:
     return again.id
 
 
-def _pacing() -> Iterator[bool]:
-    """Whether it is time to let others have a turn."""
-    while True:
-        until = time.monotonic() + _SLICE
-        while time.monotonic() < until:
-            yield False
-        yield True
-
-
-HANDLERS: "dict[str, requests.Handler]" = {
+HANDLERS: "dict[str, Handler]" = {
     "sweep_follow": follow,
     "sweep_kill": kill,
     "sweep_release": release,

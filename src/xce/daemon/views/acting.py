@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from xce.client.wire import unpack_text
 from xce.daemon.conversation import ClusterView, check_storable
-from xce.daemon.views.pacing import Pace, batches
+from xce.daemon.pacing import Pace, batches
 from xce.lsf import commands, values
 from xce.lsf.bsub import BSUB, job_spec
 from xce.lsf.effects import Call, Err

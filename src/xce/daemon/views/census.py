@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from msgspec import Meta
 
 from xce.control import status
-from xce.daemon.views.pacing import Pace, batches
+from xce.daemon.pacing import Pace, batches
 from xce.explain.receipts import waited
 from xce.journal.timeline import KEPT_SECONDS, STEP
 from xce.model.job import STARTED, WAITING, State

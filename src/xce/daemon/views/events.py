@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import msgpack
 
 from xce.daemon.engine import ANY_JOB
-from xce.daemon.views.pacing import LONGEST_POLL
+from xce.daemon.pacing import LONGEST_POLL
 from xce.journal import Journal
 from xce.model.changes import Transition
 from xce.model.errors import StaleCursor, XceError

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from msgspec import Meta
 
 from xce.daemon.engine import Engine
-from xce.daemon.views.pacing import LONGEST_POLL, Pace, batches
+from xce.daemon.pacing import LONGEST_POLL, Pace, batches
 from xce.model import views
 from xce.model.errors import NoSuchJob
 from xce.model.job import FINISHED, Job, State

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
+from xce.daemon.pacing import Pace, batches
 from xce.daemon.views.jobs import Viewer
-from xce.daemon.views.pacing import Pace, batches
 from xce.model.job import Job, State
 from xce.model.selection import Search
 
