@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import xce
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
@@ -15,3 +17,9 @@ def shared_data():
     if not folder:
         pytest.skip("set XCE_TEST_DATA to the folder of real-world samples")
     return Path(folder)
+
+
+@pytest.fixture
+def client(xce_cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return xce.Client()

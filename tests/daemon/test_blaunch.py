@@ -20,11 +20,6 @@ pytestmark = pytest.mark.xce_cluster(hosts=3, slots=2, config="[cluster]\nkill_g
 WIDE = ("-n", "4", "-R", "span[ptile=2]", "-m", "host1 host2")
 
 
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def submit(cluster, *words):
     return re.search(r"\d+", cluster.run("bsub", *words).stdout)[0]
 

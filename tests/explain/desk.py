@@ -2,14 +2,12 @@
 
 import json
 import random
-import re
 
+from tests.sched.site import Site
 from xce.explain.shell import COMMANDS
-from xce.model.configfile import read_config
 from xce.model.job import WAITING
-from xce.model.selection import JobRef, Selection
+from xce.model.selection import Selection
 from xce.sim.shell import Shell
-from xce.sim.virtual import VirtualCluster
 
 GB = 2**30
 THREE_HOSTS = """
@@ -24,29 +22,10 @@ h3 = { slots = 4, mem = "8G", model = "A", gpus = 2 }
 ONE_HOST = '[hosts.h1]\nslots = 4\nmem = "16G"\n'
 
 
-class Desk:
+class Desk(Site):
     def __init__(self, toml=THREE_HOSTS, **options):
-        self.cluster = VirtualCluster(read_config(toml.encode(), "xce.toml"), **options)
-        self.controller = self.cluster.controller
+        super().__init__(toml, **options)
         self.shell = Shell(self.cluster, COMMANDS)
-
-    def do(self, *lines):
-        """Run commands that must succeed, and return the last one's output."""
-        for line in lines:
-            reply = self.shell.execute(line)
-            assert reply.code == 0, f"{line}: {reply.err}{reply.out}"
-        return reply.out
-
-    def refusal(self, line):
-        reply = self.shell.execute(line)
-        assert reply.code, f"{line} was accepted"
-        return reply.err
-
-    def start(self, options="", user="me"):
-        """Submit and hold a session."""
-        job = re.search(r"<(\d+)>", self.do(f"user {user} bsub {options} work"))[1]
-        self.cluster.session()
-        return int(job)
 
     def json(self, line):
         (text,) = self.do(f"{line} --json").splitlines()
@@ -57,9 +36,6 @@ class Desk:
 
     def commands(self, job):
         return [advice["command"] for advice in self.why(job)["advice"]]
-
-    def job(self, ref):
-        return self.controller.find(JobRef.parse(str(ref)))[0]
 
     def waiting(self):
         return list(self.controller.select(Selection(states=WAITING)))

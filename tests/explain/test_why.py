@@ -13,7 +13,7 @@ TWO_QUEUES = ONE_HOST + '[queues.normal]\ndefault = true\n{}\n[queues.high]\npri
 
 def test_the_whole_answer_for_a_job_that_lacks_memory():
     desk = Desk()
-    desk.start('-W 60 -R "rusage[mem=23G]"', "bob")
+    desk.start('-W 60 -R "rusage[mem=23G]"', user="bob")
     desk.start('-R "select[bigmem] rusage[mem=64G]"')
     assert desk.do("advance 10m", "why 2").splitlines() == [
         "Job 2 is pending: it needs 64 GB of mem; the most free is 41 GB, on h2.",
@@ -77,7 +77,7 @@ def test_each_branch_and_term_has_its_reasons():
 def test_a_reservation_is_named_and_a_shorter_limit_passes_it():
     desk = Desk(ONE_HOST)
     desk.start("-n 3 -W 60")
-    desk.start("-n 4 -W 60", "bob")
+    desk.start("-n 4 -W 60", user="bob")
     job = desk.start("-W 120")
     text = desk.do(f"why {job} --hosts")
     assert "reserved for job 2" in text.splitlines()[0] and "h1  pick system 0 rejected: reserved for job 2" in text
@@ -91,7 +91,7 @@ def test_a_reservation_is_named_and_a_shorter_limit_passes_it():
 def test_any_limit_passes_a_job_that_waits_for_jobs_of_unknown_length():
     desk = Desk(ONE_HOST)
     desk.start("-n 3")
-    wide, job = desk.start("-n 4", "bob"), desk.start()
+    wide, job = desk.start("-n 4", user="bob"), desk.start()
     assert desk.commands(job) == ["bmod -W 24:00 3"]
     assert desk.why(wide)["start_estimate"] is None
     assert "Start   unknown: it depends on jobs of unknown length" in desk.do(f"why {wide}")
@@ -115,15 +115,15 @@ def test_strict_order_names_the_job_ahead():
 
 def test_a_limit_is_explained_with_those_who_use_it():
     desk = Desk(THREE_HOSTS + '[limits.each]\nper = "user"\nslots = 4\n')
-    desk.start("-n 3", "bob"), desk.start("-n 4", "cy")
-    told = desk.why(desk.start("-n 2", "bob"))
+    desk.start("-n 3", user="bob"), desk.start("-n 4", user="cy")
+    told = desk.why(desk.start("-n 2", user="bob"))
     assert told["summary"].endswith("it needs 2 slots; limit each for user bob allows 4 slots, with 3 in use.")
     assert [(holder["job"], holder["holds"]) for holder in told["holders"]] == [("1", "3 slots under limit each")]
 
 
 def test_both_sides_of_a_preemption():
     desk = Desk(TWO_QUEUES.format(""))
-    victim, job = desk.start("-n 4", "bob"), desk.start("-n 2")
+    victim, job = desk.start("-n 4", user="bob"), desk.start("-n 2")
     (advice,) = desk.why(job)["advice"]
     assert advice == {"text": "Move it to queue high, which preempts 1 job", "command": "bmod -q high 2"}
     desk.do("advance 5m", advice["command"], "session")
@@ -133,7 +133,7 @@ def test_both_sides_of_a_preemption():
 
 def test_a_requeued_victim_is_told_who_displaced_it():
     desk = Desk(TWO_QUEUES.format('when_preempted = "requeue"'))
-    desk.start("-n 4", "bob"), desk.start("-q high")
+    desk.start("-n 4", user="bob"), desk.start("-q high")
     assert "Displaced by job 2 of me in queue high" in desk.do("user bob why 1")
 
 
@@ -170,9 +170,9 @@ def test_holds_begin_times_and_dependencies():
 
 def test_fair_share_shows_in_the_place_and_in_shares():
     desk = Desk('[cluster]\npicker = "fairshare"\n[users.bob]\nshares = 3\n' + ONE_HOST)
-    desk.start("-n 4", "ann")
+    desk.start("-n 4", user="ann")
     desk.do("advance 2h")
-    ann, bob = desk.start("-n 4", "ann"), desk.start("-n 4", "bob")
+    ann, bob = desk.start("-n 4", user="ann"), desk.start("-n 4", user="bob")
     assert [desk.why(job)["place"]["ahead"] for job in (ann, bob)] == [1, 0]
     assert re.search(r"picks by fairshare: .*user ann 8\.6", desk.why(ann)["place"]["rule"])
     assert desk.do("shares").startswith("bob goes next: bob has 0% of the use on 75% of the shares, while ann has 100%")
@@ -187,7 +187,7 @@ def test_fair_share_shows_in_the_place_and_in_shares():
 def test_advice_never_goes_below_the_peak_of_earlier_runs(peak, commands):
     desk = Desk(ONE_HOST)
     desk.cluster.finish(JobRef(desk.start('-J fit -R "rusage[mem=16G]"')), peak_mem=peak * GB)
-    desk.start('-R "rusage[mem=10G]"', "bob")
+    desk.start('-R "rusage[mem=10G]"', user="bob")
     job = desk.start('-J fit -R "rusage[mem=16G]"')
     assert f"It asks for 16 GB of memory, but peaked at {peak} GB in 1 earlier run." in desk.do(f"why {job}")
     assert desk.commands(job) == commands
@@ -312,7 +312,7 @@ def test_a_sweep_that_will_never_start_says_so():
 
 def test_no_command_shows_a_jobs_paths_to_another_user():
     desk = Desk()
-    desk.start("-cwd /secret/a -i secret.in -o secret.out -e secret.err -outdir /secret/b", "bob")
+    desk.start("-cwd /secret/a -i secret.in -o secret.out -e secret.err -outdir /secret/b", user="bob")
     for command in ("bjobs -l 1", "bjobs -o all 1", "bhist -l 1", "why 1"):
         assert "secret" not in desk.do(f"user ann {command}")
     assert desk.do("user ann bjobs -noheader -o 'sub_cwd exec_cwd' 1") == "(hidden) (hidden)\n"

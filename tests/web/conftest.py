@@ -1,13 +1,6 @@
 import pytest
 
-import xce
 from tests.web.helpers import chromium, dashboard
-
-
-@pytest.fixture
-def client(xce_cluster, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return xce.Client()
 
 
 @pytest.fixture
