@@ -317,3 +317,21 @@ def test_no_command_shows_a_jobs_paths_to_another_user():
         assert "secret" not in desk.do(f"user ann {command}")
     assert desk.do("user ann bjobs -noheader -o 'sub_cwd exec_cwd' 1") == "(hidden) (hidden)\n"
     assert desk.do("user bob bjobs -noheader -o 'exec_cwd output_file' 1") == "/secret/a secret.out\n"
+
+
+def test_a_job_is_told_when_the_one_it_waits_for_will_never_start():
+    desk = Desk()
+    desk.start("-J 'part[1-3]'")
+    desk.start("-J 'pack[1-3]' -w 'done(part[*])'")
+    merge = desk.start("-w 'done(pack)'")
+    assert "never" not in desk.do(f"why {merge}")
+    desk.do("finish '1[2]' 1", "finish 1", "session")
+    assert "It waits for job 2[2], which will never start" in desk.do(f"why {merge}")
+    huge = desk.start("-n 999")
+    assert f"It waits for job {huge}, which will never" in desk.do(f"why {desk.start(f'-w {huge}')}")
+
+
+def test_the_first_sentence_says_that_every_rusage_option_failed():
+    desk = Desk()
+    desk.start('-R "rusage[lic=4]"')
+    assert "no rusage option fits; in rusage option 1" in desk.why(desk.start('-R "rusage[lic=2||lic=1]"'))["summary"]

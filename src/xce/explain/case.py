@@ -4,18 +4,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
+from msgspec.structs import replace
+
 from xce.control import Controller
 from xce.control.dependencies import tests_in
 from xce.model.changes import Changes
 from xce.model.errors import NoSuchJob
 from xce.model.indices import Indices
 from xce.model.job import WAITING, Job, State
-from xce.model.reasons import Reason
+from xce.model.reasons import Code, Reason
 from xce.model.selection import JobRef, Selection, job_name
 from xce.sim.history import MemoryHistory
 
 _EARLIER_RUNS = 20
 _RECORDS_READ = 1000  # of one job
+_TRIED_FOR_STUCK = 3  # records of each array
 _PREDECESSORS = 200
 _MOST_TELLING = (State.PEND, State.PSUSP, State.SSUSP, State.USUSP, State.RUN, State.EXIT, State.DONE)
 
@@ -36,6 +39,7 @@ class Case:
     elements: Mapping[State, int]  # of the whole array
     earlier: EarlierRuns = EarlierRuns()
     dependency_reasons: list[Reason] = field(default_factory=list)
+    stuck_predecessors: list[str] = field(default_factory=list)  # those that it waits for and that will never start
     history: MemoryHistory = field(default_factory=MemoryHistory)
 
     @property
@@ -52,6 +56,7 @@ def open_case(controller: Controller, user: str, ref: JobRef) -> Case:
         case.earlier = _earlier_runs(controller, job)
     if job.state in WAITING and job.condition is not None:
         case.dependency_reasons = controller.reasons(job)
+        case.stuck_predecessors = list(_stuck_predecessors(controller, case.dependency_reasons))
         case.history.commit(Changes(jobs=list(islice(_finished_predecessors(controller, job), 10 * _RECORDS_READ))))
     return case
 
@@ -88,6 +93,20 @@ def _earlier_runs(controller: Controller, job: Job) -> EarlierRuns:
     peak = max((run.usage.peak_mem for run in runs if run.usage), default=0)
     longest = max((run.run_time(controller.now) for run in runs if run.state is State.DONE), default=0.0)
     return EarlierRuns(len(runs), peak, longest)
+
+
+def _stuck_predecessors(controller: Controller, reasons: list[Reason]) -> Iterator[str]:
+    subjects = (reason.subject for reason in reasons if reason.code is Code.DEPENDENCY and reason.subject)
+    for subject in dict.fromkeys(subjects):
+        ref = JobRef.parse(subject)
+        waiting = (job for job in controller.unfinished(ref) if job.state in WAITING)
+        for other in islice(waiting, _TRIED_FOR_STUCK):
+            if ref.indices and other.indices:
+                other = replace(other, indices=other.indices.split(ref.indices)[0])
+            codes = {reason.code for reason in controller.reasons(other)} if other.condition else set()
+            if Code.DEPENDENCY_NEVER in codes or controller.never(other):
+                yield str(JobRef(other.id, other.indices and Indices.one(other.index)))
+                break
 
 
 def _finished_predecessors(controller: Controller, job: Job) -> Iterator[Job]:

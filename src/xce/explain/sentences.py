@@ -41,7 +41,8 @@ def gist(reasons: list[Reason], hosts: int) -> str:
         text = _everywhere(first, "every host" if first.hosts == hosts else "every host that it may use")
     else:
         text = first.text
-    return f"{'no branch fits; ' * where.startswith('branch')}in {where}, {text}" if where else text
+    choice = next((kind for kind in ("branch", "rusage option") if where.startswith(kind)), "")
+    return f"{f'no {choice} fits; ' * bool(choice)}in {where}, {text}" if where else text
 
 
 def _everywhere(reason: Reason, hosts: str) -> str:

@@ -134,6 +134,8 @@ class _Inquiry:
         job, earlier, clock = self._case.job, self._case.earlier, self._clock
         if self._reservation:
             yield _describe_reservation(self._reservation, clock)
+        for label in self._case.stuck_predecessors:
+            yield f"It waits for job {label}, which will never start as things stand: ask why of that job."
         if Code.RUN_WINDOW in self._codes:
             queue = self._machinery.config.queues[job.spec.request.queue]
             opening = clock.now + windows.until_next_edge(queue, clock.now + clock.utc_offset)
