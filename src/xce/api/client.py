@@ -2,7 +2,6 @@
 
 import json
 import os
-import pwd
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -19,6 +18,7 @@ from xce.explain.explanation import Explanation
 from xce.model.errors import XceError
 from xce.model.job import State
 from xce.model.views import Event, Item, Job
+from xce.system import user_name
 
 _PAGE = 1000
 _POLL = 20.0  # seconds for which one request waits at the daemon
@@ -181,10 +181,7 @@ def _labels(jobs: Any) -> list[str]:
 def _user(user: str | None) -> str | None:
     if user is not None:
         return None if user == "all" else user
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:  # common in containers
-        return str(os.geteuid())
+    return user_name(os.geteuid())
 
 
 def _states(state: str | Iterable[str] | None) -> list[str]:

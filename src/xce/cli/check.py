@@ -1,6 +1,6 @@
 """`xce check`: how a job script is read. No daemon is asked."""
 
-import getpass
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +19,7 @@ from xce.resreq import ResreqError, effective, format_amount
 from xce.resreq.errors import did_you_mean, quote
 from xce.resreq.names import MB
 from xce.resreq.outline_text import duration_text, outline_lines
+from xce.system import user_name
 from xce.text import columns
 
 
@@ -45,7 +46,7 @@ def check(
 
 
 def _read_script(path: str, cluster: Config | None) -> Reading:
-    checked = check_script(head(path, MAX_SCRIPT_BYTES), user=getpass.getuser(), now=time.time())
+    checked = check_script(head(path, MAX_SCRIPT_BYTES), user=user_name(os.geteuid()), now=time.time())
     spec, request = checked.spec, checked.spec.request
     queue = _queue(checked, cluster) if cluster else None
     dependency = None

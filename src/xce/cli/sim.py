@@ -2,7 +2,6 @@
 
 import gc
 import os
-import pwd
 import sys
 import time
 from collections.abc import Iterator
@@ -27,6 +26,7 @@ from xce.sim.report import write_report
 from xce.sim.study import Progress, set_up, study
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Workload
+from xce.system import user_name
 
 if TYPE_CHECKING:
     from xce.sim.live import LiveCopy
@@ -68,7 +68,8 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
     cluster = copy.fork() if copy else VirtualCluster(read(None))
     if copy and config:
         cluster.controller.reconfigure(read(None))
-    opened = Shell(cluster, COMMANDS, user=copy.circumstances.user if copy else _login_name(), read_config=read)
+    user = copy.circumstances.user if copy else user_name(os.geteuid())
+    opened = Shell(cluster, COMMANDS, user=user, read_config=read)
     (run_terminal if sys.stdin.isatty() else run_script)(opened)
 
 
@@ -212,13 +213,6 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 def _say(text: str) -> None:
     """A name from a log may hold letters that the terminal's encoding lacks."""
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
-
-
-def _login_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:  # common in containers
-        return str(os.geteuid())
 
 
 @contextmanager

@@ -19,9 +19,9 @@ from xce.cluster.site_report import SiteReport
 from xce.cluster.tasks import first_of
 from xce.cluster.tunnels import Tunnels, join
 from xce.cluster.uplink import Sample, Uplink
-from xce.daemon.connection import FIRST_FRAME_PATIENCE, Connection, Gone, allow_many_descriptors, user_name
-from xce.daemon.home import write_whole
+from xce.daemon.connection import FIRST_FRAME_PATIENCE, Connection, Gone, allow_many_descriptors
 from xce.model.errors import XceError
+from xce.system import user_name, write_whole
 from xce.worker import lease
 from xce.worker.probe import LoadSampler
 from xce.worker.sockets import listen

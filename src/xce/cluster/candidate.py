@@ -19,10 +19,10 @@ from xce.cluster.replica import Replica
 from xce.cluster.roster import Roster, config_text
 from xce.cluster.streams import Fenced, NoStream
 from xce.cluster.tasks import first_of
-from xce.daemon.connection import user_name
 from xce.daemon.engine import load_controller
 from xce.model.changes import Changes
 from xce.model.errors import XceError
+from xce.system import user_name
 
 log = logging.getLogger("xce")
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from xce.client import wire
 from xce.cluster.node import Node
 from xce.daemon.connection import Connection, Gone
-from xce.daemon.home import write_whole
 from xce.model.configfile.source import MAX_BYTES
 from xce.model.errors import ConfigError, XceError
+from xce.system import write_whole
 
 if TYPE_CHECKING:
     from xce.cluster.leader import Leader

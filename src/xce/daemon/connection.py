@@ -1,7 +1,6 @@
 """One connection to the daemon's socket, as frames with back-pressure both ways."""
 
 import asyncio
-import pwd
 import resource
 import select
 import socket
@@ -135,14 +134,6 @@ class Connection(asyncio.Protocol):
         on_hang_up, self.on_hang_up = self.on_hang_up, None
         if on_hang_up:
             on_hang_up()
-
-
-def user_name(uid: int) -> str:
-    """Never remembered: a removed account's number may be given to somebody else."""
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:  # common in containers
-        return str(uid)
 
 
 def allow_many_descriptors() -> None:

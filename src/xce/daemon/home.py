@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import msgspec
 from xce.client.wire import JOURNAL_NAME, LOG_NAME, SOCKET_NAME
 from xce.model.configfile.source import MAX_BYTES
 from xce.model.errors import ConfigError
+from xce.system import write_whole
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -83,16 +83,3 @@ def read_config_file(path: Path) -> bytes:
             f"Cannot read the configuration {path}: {error.strerror}. "
             "Name another with 'xce up --config', or none with 'xce up --reset'"
         ) from None
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one. An unchanged file is left alone, so a full disk stops no restart."""
-    if path.exists() and path.read_bytes() == content:
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.new")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.rename(path)

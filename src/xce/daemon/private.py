@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from xce.client import wire
 from xce.daemon.connection import Connection
 from xce.daemon.engine import utc_offset
-from xce.daemon.home import Home, Options, read_config_file, write_whole
+from xce.daemon.home import Home, Options, read_config_file
 from xce.daemon.local_engine import LocalEngine
 from xce.daemon.notify import Notifier
 from xce.daemon.service import Service, worker_settings
@@ -26,6 +26,7 @@ from xce.model.configfile import read_config
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.orders import AttemptId
+from xce.system import write_whole
 from xce.worker.link import Settings, Worker
 from xce.worker.probe import LoadSampler
 from xce.worker.spool import output_path

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from xce.daemon.connection import Connection, user_name
+from xce.daemon.connection import Connection
 from xce.daemon.engine import Engine
 from xce.daemon.home import Home, Options
 from xce.daemon.interactive import Switchboard
@@ -20,6 +20,7 @@ from xce.lsf.conffiles import conf_environment
 from xce.lsf.effects import Peek
 from xce.model.config import Config
 from xce.model.job import Job
+from xce.system import user_name
 from xce.worker.link import Settings
 from xce.worker.probe import probe_host
 from xce.worker.wire import Summon

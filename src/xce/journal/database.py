@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from xce.model.errors import XceError
+from xce.system import sync
 
 APPLICATION_ID = int.from_bytes(b"XCEJ")
 FORMAT_VERSION = 1
@@ -111,11 +112,7 @@ def _create(path: Path) -> None:
     with closing(sqlite3.connect(draft, isolation_level=None)) as database:
         database.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {_SCHEMA} COMMIT;")
     draft.rename(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync(path.parent)
 
 
 def _check(path: Path) -> None:

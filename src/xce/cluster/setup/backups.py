@@ -18,6 +18,7 @@ from xce.daemon.home import Home
 from xce.journal import Journal, JournalError, copy_journal, set_aside
 from xce.model.changes import Changes
 from xce.model.errors import XceError
+from xce.system import sync
 
 
 def back_up(cluster: Home | Node, target: Path) -> bool:
@@ -38,7 +39,7 @@ def back_up(cluster: Home | Node, target: Path) -> bool:
             copy_journal(cluster.journal, draft)
         _seal(draft, cluster.journal)
         draft.rename(target)
-    files.sync(target.parent)
+    sync(target.parent)
     return current
 
 
@@ -52,7 +53,7 @@ def restore_private(home: Home, source: Path, *, replacing: bool) -> Path | None
         _keep_ids_unique(draft, home.journal)
         kept = _set_aside(home.journal, "replaced")
         draft.rename(home.journal)
-    files.sync(home.path)
+    sync(home.path)
     return kept
 
 
@@ -85,7 +86,7 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
         if node.seed.exists():
             node.seed.rename(scratch / "unused")
         seed.rename(node.seed)
-    files.sync(node.folder)
+    sync(node.folder)
     return kept
 
 
@@ -143,7 +144,7 @@ def _seal(copy: Path, origin: Path) -> None:
     if verdict != "ok":
         raise XceError(f"{origin} is damaged ({' '.join(str(verdict).split())})")
     copy.chmod(0o600)  # it holds every user's scripts and environments
-    files.sync(copy)
+    sync(copy)
 
 
 def _keep_ids_unique(backup: Path, later: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from xce.model.errors import XceError
+from xce.system import sync
 
 
 @contextmanager
@@ -60,11 +61,3 @@ def scratch(parent: Path) -> Iterator[Path]:
         yield Path(folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
