@@ -5,7 +5,6 @@ both writing is the journal's fence. No clock is compared with another machine's
 """
 
 import asyncio
-import logging
 from contextlib import suppress
 
 from msgspec import Struct, msgpack
@@ -13,8 +12,6 @@ from msgspec import Struct, msgpack
 from xce.cluster.bus import Bus
 from xce.cluster.streams import PATIENCE, Fenced, Log
 from xce.worker.lease import uptime
-
-log = logging.getLogger("xce")
 
 _RENEWALS = 6  # in one lease
 _DRIFT = 0.99  # a leader counts on this much of its lease

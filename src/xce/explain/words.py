@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xce.lsf.text import one_line
-from xce.text import counted as counted
-from xce.text import duration as duration
+from xce.text import duration
 
 _WEEK = 7 * 86400
 

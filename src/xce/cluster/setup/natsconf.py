@@ -9,7 +9,6 @@ from xce.cluster.setup.plan import Member, Plan
 from xce.cluster.subjects import Subjects
 
 ACCOUNT_FILE = "xce-account.conf"
-STORE = "jetstream"
 
 _VARZ = "$SYS.REQ.SERVER.PING.VARZ"
 
