@@ -16,6 +16,7 @@ from tests.daemon.helpers import job_id
 from tests.waiting import until
 from xce.cluster.setup.local import ask
 from xce.journal import set_aside
+from xce.model.errors import XceError
 from xce.worker.probe import probe_host
 
 THREE = [Machine("s", server=True), Machine("a", controller=True), Machine("b", controller=True)]
@@ -222,6 +223,8 @@ def test_a_revoked_hosts_jobs_are_given_up_and_a_rerunnable_one_moves(cluster):
     again = submit(head, "-r", gated(cluster, "again"))
     until(lambda: starts(cluster, "again"))
     head.run("badmin", "hopen", "n1", "n2")
+    with pytest.raises(XceError, match="no host 'domed'; did you mean doomed"):
+        ask(head.node, "revoke_host", host="domed")
     ask(head.node, "revoke_host", host="doomed")
     assert "TERM_ZOMBIE" in field(head, "exit_reason", once)
     until(lambda: len(starts(cluster, "again")) == 2)

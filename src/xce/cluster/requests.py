@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from xce.cluster.node import Role
 from xce.cluster.roster import Member
 from xce.daemon.requests import Handler, Request
-from xce.model.configfile import nearest
 from xce.model.errors import XceError
+from xce.text import suggestion
 
 if TYPE_CHECKING:
     from xce.cluster.leader import Leader
@@ -65,7 +65,7 @@ async def revoke_host(request: Request) -> None:
     leader, name = _leader(request), request.argument("host", str)
     member = leader.roster.by_name.get(name)
     if member is None:
-        raise XceError(f"The cluster has no host {name[:100]!a}{nearest(name, leader.roster.by_name)}")
+        raise XceError(f"The cluster has no host {name[:100]!a}{suggestion(name, leader.roster.by_name)}")
     if name in (leader.node.name, request.caller.host):
         role = "leads the cluster. Stop it first" if name == leader.node.name else "is this host. Ask from another"
         raise XceError(f"{name} {role}")
