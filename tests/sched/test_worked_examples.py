@@ -47,19 +47,19 @@ def test_tasks_and_memory(options, where, megabytes):
 
 
 @pytest.mark.parametrize(
-    ("options", "code", "words"),
+    ("options", "code", "now", "ever"),
     [
-        ("-n 10 -R 'span[hosts=1]'", "slots", "needs 10 slots; the most free is 8"),
-        ("-n 8 -R 'span[ptile=2]'", "span", "cannot be laid out as span[ptile=2]"),
-        ("-n 6 -R 'rusage[licB=1/task]'", "shared", "needs 6 of licB; 4 of 4 free"),
+        ("-n 10 -R 'span[hosts=1]'", "slots", "needs 10 slots; the most free is 8", "the most is 8"),
+        ("-n 8 -R 'span[ptile=2]'", "span", "cannot be laid out as span[ptile=2]", "span[ptile=2]"),
+        ("-n 6 -R 'rusage[licB=1/task]'", "shared", "needs 6 of licB; 4 of 4 free", "the cluster has 4"),
     ],
 )
-def test_what_cannot_fit_waits_and_is_flagged(options, code, words):
+def test_what_cannot_fit_waits_and_is_flagged(options, code, now, ever):
     site = Site()
     job = site.start(options)
     assert (site.state(job), site.codes(job)) == ("PEND", [code])
-    assert words in site.why(job)
-    assert words in site.controller.never(site.job(job))
+    assert now in site.why(job)
+    assert ever in site.controller.never(site.job(job))
 
 
 @pytest.mark.parametrize(
