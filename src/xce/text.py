@@ -9,10 +9,13 @@ def nearest(name: str, names: Iterable[str]) -> str | None:
     """The one of `names` that `name` most likely stands for, if any is close."""
     from difflib import get_close_matches  # slow to import, and only a mistake needs it
 
-    by_lower = {candidate.lower(): candidate for candidate in names}
+    by_lower: dict[str, list[str]] = {}
+    for candidate in names:
+        by_lower.setdefault(candidate.lower(), []).append(candidate)
     word = name[:100].lower()
     close = get_close_matches(word, by_lower, n=1) or [c for c in by_lower if len(word) > 2 and word in c]
-    return by_lower[close[0]] if close else None
+    # Case only decides between names that differ in nothing else, as -w and -W.
+    return get_close_matches(name[:100], by_lower[close[0]], n=1, cutoff=0)[0] if close else None
 
 
 def suggestion(name: str, names: Iterable[str]) -> str:

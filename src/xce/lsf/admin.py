@@ -8,8 +8,9 @@ from xce.lsf.command import Asked, Command
 from xce.lsf.conffiles import lsb_params, lsf_conf
 from xce.lsf.effects import Out, Reconfigure, Steps
 from xce.lsf.selectors import known_hosts, known_queue
-from xce.lsf.words import Option, clip, nearest
+from xce.lsf.words import Option, clip
 from xce.model.errors import NotPermitted, XceError
+from xce.text import suggestion
 
 Subcommand = Callable[[Asked, list[str]], Steps]
 
@@ -59,7 +60,7 @@ def _dispatcher(subcommands: dict[str, Subcommand]) -> Callable[[Asked], Steps]:
             raise XceError(f"Expected one of: {', '.join(subcommands)}")
         name, *names = asked.operands
         if name not in subcommands:
-            advice = nearest(name, subcommands) or f"; expected one of: {', '.join(subcommands)}"
+            advice = suggestion(name, subcommands) or f"; expected one of: {', '.join(subcommands)}"
             raise XceError(f"{clip(name)}: Invalid command{advice}")
         return subcommands[name](asked, names)
 

@@ -8,11 +8,12 @@ from xce.lsf import text
 from xce.lsf.command import Asked, Command
 from xce.lsf.effects import Out, Steps
 from xce.lsf.status import WIDE, chosen_hosts, print_table
-from xce.lsf.words import Option, clip, nearest
+from xce.lsf.words import Option, clip
 from xce.model.cluster import HostStatus
 from xce.model.config import Config, Host
 from xce.model.errors import XceError
 from xce.resreq.names import RISING, Kind
+from xce.text import suggestion
 
 _BUILT_IN = {
     "r15s": "15-second run queue length",
@@ -102,7 +103,7 @@ def _lsinfo(asked: Asked) -> Steps:
     known = config.known_resources()
     for name in asked.operands:
         if name not in known:
-            raise XceError(f"{clip(name)}: No such resource{nearest(name, known)}")
+            raise XceError(f"{clip(name)}: No such resource{suggestion(name, known)}")
     rows = []
     for name in asked.operands or known:
         kind = {Kind.BOOLEAN: "Boolean", Kind.STRING: "String"}.get(known[name], "Numeric")

@@ -11,9 +11,10 @@ from xce.lsf.effects import Call, Err, Steps
 from xce.lsf.jobcontrol import JOB_CONTROL
 from xce.lsf.status import STATUS
 from xce.lsf.watching import WATCHING
-from xce.lsf.words import clip, nearest, read_words
+from xce.lsf.words import clip, read_words
 from xce.model.cluster import Cluster
 from xce.model.errors import XceError
+from xce.text import suggestion
 
 NOT_FOUND = 127
 
@@ -24,7 +25,7 @@ def run(call: Call, cluster: Cluster) -> Steps:
     """Run a command. Whatever is refused becomes a message on stderr and LSF's exit code."""
     command = COMMANDS.get(call.command)
     if command is None:
-        yield Err(f"{clip(call.command)}: No such command{nearest(call.command, COMMANDS)}\n")
+        yield Err(f"{clip(call.command)}: No such command{suggestion(call.command, COMMANDS)}\n")
         return NOT_FOUND
     try:
         asked = Asked(call, cluster, *read_words(call.words, command.table, mixed=command.mixed))

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from xce.lsf.command import Asked
 from xce.lsf.fields import FIELDS, Field
 from xce.lsf.text import one_line
-from xce.lsf.words import clip, nearest
+from xce.lsf.words import clip
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.selection import JobRef
+from xce.text import suggestion
 
 MAX_COLUMNS = 256
 
@@ -89,7 +90,7 @@ def _column(word: str) -> Column:
         raise XceError(f"<{clip(word)}> in the format string is not valid: write FIELD, FIELD:WIDTH or FIELD:-WIDTH")
     field = FIELDS.get(match[1].lower())
     if field is None:
-        advice = nearest(match[1].lower(), FIELDS)
+        advice = suggestion(match[1].lower(), FIELDS)
         raise XceError(f"<{clip(match[1])}> in the format string is not a valid field name{advice}")
     return Column(field, int(match[4] or field.width) if match[2] else 0, bool(match[3]))
 

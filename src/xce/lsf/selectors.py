@@ -7,12 +7,13 @@ from msgspec.structs import replace
 from xce.lsf import values
 from xce.lsf.command import Asked
 from xce.lsf.text import to_label
-from xce.lsf.words import Option, clip, nearest
+from xce.lsf.words import Option, clip
 from xce.model.config import Config
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.selection import JobRef, Selection
+from xce.text import suggestion
 
 JOBS = "[ID | ID[INDICES] | 0]..."
 RECENT = 3600  # how long a finished job stays in listings
@@ -89,7 +90,7 @@ def users(config: Config, text: str) -> frozenset[str] | None:
 
 def known_queue(config: Config, name: str) -> str:
     if name not in config.queues:
-        raise XceError(f"{clip(name)}: No such queue{nearest(name, config.queues)}")
+        raise XceError(f"{clip(name)}: No such queue{suggestion(name, config.queues)}")
     return name
 
 
@@ -99,6 +100,6 @@ def known_hosts(config: Config, names: Iterable[str]) -> set[str]:
         return set(config.hosts)
     for name in names:
         if name not in config.hosts and name not in config.host_groups:
-            advice = nearest(name, [*config.hosts, *config.host_groups][:2000])
+            advice = suggestion(name, [*config.hosts, *config.host_groups][:2000])
             raise XceError(f"{clip(name)}: Bad host name, host group name or cluster name{advice}")
     return config.expand_hosts(names)

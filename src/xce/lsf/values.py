@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 
 from xce.lsf.text import to_bytes, to_label
-from xce.lsf.words import DASHES, clip, nearest
+from xce.lsf.words import DASHES, clip
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.spec import MAX_PRIORITY, MAX_TASKS
 from xce.resreq import parse_size
+from xce.text import suggestion
 
 MAX_LABEL = 4094
 MAX_PATH = 4094
@@ -165,7 +166,7 @@ def signal_number(text: str) -> int:
     known = {name.removeprefix("SIG"): number.value for name, number in signal.Signals.__members__.items()}
     name = text.upper().removeprefix("SIG")
     if name not in known:
-        raise XceError(f"{clip(text)}: Illegal signal value{nearest(name, known)}")
+        raise XceError(f"{clip(text)}: Illegal signal value{suggestion(name, known)}")
     return known[name]
 
 

@@ -1,12 +1,12 @@
 """LSF's way of writing options: `-n 16`, `-n16`, `-noheader`, `-aJ NAME`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import NamedTuple
 
 from xce.model.errors import XceError
+from xce.text import suggestion
 
 # What word processors make of a dash, in UTF-8 and as the stray bytes of Windows-1252.
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\udc96\udc97"
@@ -98,14 +98,7 @@ def _advice(word: str, table: Mapping[str, Option]) -> str:
     bare = word.lstrip("-").partition("=")[0]
     if _FOREIGN.get(bare) in table:
         return f"; did you mean {_FOREIGN[bare]}?"
-    return nearest("-" + bare, table)
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    """The end of a sentence that suggests the likeliest of `known`, or nothing."""
-    names = list(known)
-    close = [other for other in names if other.lower() == name.lower()] or get_close_matches(name[:100], names, 1)
-    return f"; did you mean {close[0]}?" if close else ""
+    return suggestion("-" + bare, table)
 
 
 def clip(text: str, size: int = 60) -> str:

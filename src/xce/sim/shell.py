@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from xce.lsf import commands
 from xce.lsf.effects import Call, Effect, Err, NotExecutable, Out, Peek, Read, Reconfigure, Steps, Wait
-from xce.lsf.words import clip, nearest
+from xce.lsf.words import clip
 from xce.model.config import Config
 from xce.model.configfile import parse_duration
 from xce.model.errors import XceError
@@ -18,6 +18,7 @@ from xce.model.selection import JobRef
 from xce.sim.hosts import host_command
 from xce.sim.sweeps import map_command, owner_command
 from xce.sim.virtual import VirtualCluster
+from xce.text import suggestion
 
 ShellCommand = Callable[[VirtualCluster, str, list[str]], str]  # is given the user and the words after its name
 ReadConfig = Callable[[str | None], Config]  # is given a path, or None for the file that is in use
@@ -108,7 +109,9 @@ class Shell:
             out = self._own[name](self.cluster, user, rest)
             return Reply(out if out.endswith("\n") or not out else out + "\n")
         if name not in commands.COMMANDS:
-            return Reply(err=f"{clip(name)}: No such command{nearest(name, self.names())}\n", code=commands.NOT_FOUND)
+            return Reply(
+                err=f"{clip(name)}: No such command{suggestion(name, self.names())}\n", code=commands.NOT_FOUND
+            )
         controller = self.cluster.controller
         call = Call(name, rest, user, next(iter(controller.config.hosts), "localhost"), os.getcwd())
         waiting = len(self._waiting)

@@ -5,6 +5,7 @@ from typing import Any
 
 from xce.lsf.text import one_line
 from xce.model.reasons import Code
+from xce.text import counted
 
 Facts = Mapping[str, Any]
 
@@ -45,10 +46,6 @@ def duration(seconds: float) -> str:
         if whole < (60 if small == 1 else 24):
             return f"{whole}{names[0]} {part:02}{names[1]}"
     return "{}d {:02}h".format(*divmod(round(seconds / 3600), 24))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def cells(facts: Facts) -> list[str]:

@@ -1,0 +1,22 @@
+import pytest
+
+from xce.text import columns, duration, nearest
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("nromal", "normal"), ("NORMAL", "normal"), ("-Wx", "-W"), ("-wx", "-w"), ("gpu", "ngpus_physical"), ("zz", None)],
+)
+def test_the_nearest_name(typed, meant):
+    assert nearest(typed, ["normal", "-W", "-w", "ngpus_physical"]) == meant
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"), [(-1, "0 s"), (0.26, "0.3 s"), (59.7, "1 min"), (4830, "1 h 20 min"), (86401, "1 d")]
+)
+def test_a_duration_has_its_two_largest_units(seconds, text):
+    assert duration(seconds) == text
+
+
+def test_an_empty_column_takes_no_room():
+    assert list(columns([("a", "", "1"), ("bb", "", "20")], right=[2], indent="")) == ["a    1", "bb  20"]
