@@ -1,7 +1,9 @@
-"""Names, numbers and columns as people read them. LSF's own ways are in `xce.lsf.text`."""
+"""Names, numbers, columns and users' own text, as people read them. LSF's own ways are in `xce.lsf.text`."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
@@ -55,3 +57,31 @@ def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = (), indent: st
             if width
         ]
         yield (indent + "  ".join(cells)).rstrip()
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def to_label(text: str) -> str:
+    """Valid UTF-8, as everything that is stored as text must be."""
+    return to_bytes(text).decode(errors="backslashreplace")
+
+
+def one_line(text: str | bytes | None) -> str:
+    """A user's text in a form that can neither add a row to a listing nor steer a terminal."""
+    if not isinstance(text, str):
+        text = (text or b"").decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
+    text = text.strip("\n").replace("\n", ";").replace("\t", " ")
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def as_cell(cell: str) -> str:
+    """For CSV, in a form that no spreadsheet takes for a formula."""
+    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell

@@ -8,7 +8,6 @@ from pathlib import Path
 from xce.cli.readings import Reading, blaming, head, load_config, outliner_for, report, requirement_reading
 from xce.lsf import values
 from xce.lsf.script import Checked, check_script
-from xce.lsf.text import one_line, to_label
 from xce.model.changes import Standing
 from xce.model.config import Config, Queue
 from xce.model.dependency_syntax import dependency_text, parse_dependency
@@ -20,7 +19,7 @@ from xce.resreq.errors import did_you_mean, quote
 from xce.resreq.names import MB
 from xce.resreq.outline_text import duration_text, outline_lines
 from xce.system import user_name
-from xce.text import columns
+from xce.text import columns, one_line, to_label
 
 
 def check(

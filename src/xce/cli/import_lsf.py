@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from xce import migrate
-from xce.lsf.text import one_line
 from xce.lsf.words import clip
+from xce.text import one_line
 
 _LISTED_SINGLY = 3  # more notes than this with one cause share an entry
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from xce.lsf.text import one_line, to_label
 from xce.model.config import Config
 from xce.model.configfile import read_config
 from xce.model.configfile.source import MAX_BYTES as MAX_CONFIG_BYTES
@@ -17,6 +16,7 @@ from xce.resreq import Kind, Requirement, ResreqError, canonical, unhonoured
 from xce.resreq.demand import primaries
 from xce.resreq.names import BUILT_IN
 from xce.resreq.outline import Accounting, Outline, Outliner
+from xce.text import one_line, to_label
 
 Reading = dict[str, Any]
 

@@ -11,11 +11,10 @@ from typing import Any, Literal
 
 from xce.api.link import Link
 from xce.explain.words import page
-from xce.lsf.text import as_cell
 from xce.lsf.words import clip
 from xce.model.configfile import parse_duration
 from xce.model.errors import XceError
-from xce.text import columns, duration
+from xce.text import as_cell, columns, duration
 
 _HOURS = {"slot_hours": "SLOT-H", "cpu_hours": "CPU-H", "gpu_hours": "GPU-H", "mem_gb_hours": "MEM-GB-H"}
 _WASTE = {"cpu": ("cores", "CORE-H"), "mem": ("memory", "GB-H")}

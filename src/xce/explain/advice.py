@@ -15,14 +15,13 @@ from xce.explain.future import end, has_started
 from xce.explain.knobs import Knob, bmod_options, reserved_memory, switch
 from xce.lsf import commands
 from xce.lsf.effects import Call
-from xce.lsf.text import capitalised
 from xce.model.errors import XceError
 from xce.model.job import State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 from xce.sched.compiler import Ignore, PluginError
 from xce.sched.demand import Placement
-from xce.text import counted, listed
+from xce.text import capitalised, counted, listed
 
 InCopy = Callable[[Callable[[], str]], str]
 Setting = Mapping[Knob, int]  # the value of each knob that is turned

@@ -4,8 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from xce.lsf.text import one_line
-from xce.text import duration
+from xce.text import duration, one_line
 
 _WEEK = 7 * 86400
 

@@ -15,6 +15,7 @@ from xce.lsf.selectors import FILTERS, JOBS, RECENT, Chooser
 from xce.lsf.words import Option
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Job, State
+from xce.text import one_line
 
 _HEADER = "JOBID   USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME\n"
 _HOST_INDENT = " " * _HEADER.index("EXEC_HOST")
@@ -109,7 +110,7 @@ def _reasons(job: Job, asked: Asked, wide: bool) -> str:
     waiting = job.state in WAITING
     lines = causes.pending_lines(asked.cluster.reasons(job), counted=not wide) if waiting else [causes.suspension(job)]
     if waiting and not wide and (never := asked.never(job)):
-        lines.append(f"{text.one_line(never)};")
+        lines.append(f"{one_line(never)};")
     return "".join(f" {line}\n" for line in lines if line)
 
 
@@ -125,7 +126,7 @@ def _array_rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
     layout = "{:<11} {:<10} {:<8} {:>5} {:>4} {:>4} {:>4} {:>4} {:>5} {:>5} {:>5}\n"
     for job in _one_per_array(jobs):
         spec, counts = job.spec, asked.cluster.counts(job.id)
-        name = f"{text.one_line(spec.name)}[{spec.array}]" + (f"%{spec.array_limit}" if spec.array_limit else "")
+        name = f"{one_line(spec.name)}[{spec.array}]" + (f"%{spec.array_limit}" if spec.array_limit else "")
         name, user = (name, spec.request.user) if asked.has("-w") else (name[:8], spec.request.user[:8])
         yield layout.format(job.id, name, user, sum(counts.values()), *(counts.get(s, 0) for s in _ARRAY_STATES))
 

@@ -11,12 +11,12 @@ from xce.lsf.effects import Attach, Call, Effect, Err, NotExecutable, Out, Read,
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.script import Script, has_directives, is_text, needs_converting, read_script
 from xce.lsf.submission import Draft
-from xce.lsf.text import one_line, to_bytes, to_label
 from xce.model.cluster import Cluster
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, WAITING, Job, State
 from xce.model.selection import JobRef
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Program, Request, digest
+from xce.text import one_line, to_bytes, to_label
 
 MAX_COMMAND_BYTES = 2**17 - 1  # the kernel's limit for the one argument of `sh -c`
 FIRST_READ = 2**16  # enough for nearly every script, and little of a binary

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from xce.lsf import causes, text
 from xce.lsf.command import Asked
 from xce.lsf.fields import exec_cwd, private, shown_path, slots
-from xce.lsf.text import capitalised, one_line
 from xce.model.indices import Indices
 from xce.model.job import WAITING, Job, State
 from xce.model.spec import DEFAULT_PRIORITY
+from xce.text import capitalised, one_line
 
 RULE = "-" * 78 + "\n"
 JOBS_IN_CHUNK = 40

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from xce.lsf import causes, text
 from xce.lsf.command import Asked
-from xce.lsf.text import one_line
 from xce.model.job import FINISHED, STARTED, WAITING, Happening, Job, State
+from xce.text import one_line
 
 HIDDEN = "(hidden)"
 

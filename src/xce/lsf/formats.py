@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from xce.lsf.command import Asked
 from xce.lsf.fields import FIELDS, Field
-from xce.lsf.text import one_line
 from xce.lsf.words import clip
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.selection import JobRef
-from xce.text import suggestion
+from xce.text import one_line, suggestion
 
 MAX_COLUMNS = 256
 

@@ -13,12 +13,12 @@ from xce.lsf.effects import Err, Out, Steps
 from xce.lsf.options import JOB_OPTIONS, Settings
 from xce.lsf.selectors import FILTERS, JOBS, Chooser, known_queue
 from xce.lsf.submission import Draft
-from xce.lsf.text import to_bytes
 from xce.lsf.words import Option
 from xce.model.errors import NoSuchJob, WrongState, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, State
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
+from xce.text import to_bytes
 
 JOBS_IN_STEP = 200
 

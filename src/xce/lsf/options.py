@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from xce.lsf import values
-from xce.lsf.text import to_bytes
 from xce.lsf.words import Option
 from xce.model.errors import XceError
 from xce.model.spec import MAX_TASKS
+from xce.text import to_bytes
 
 # Settings go by the name of their field in JobSpec, Request or Program. `submission` turns the few others into fields.
 Settings = dict[str, Any]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.submission import Draft
-from xce.lsf.text import to_label
 from xce.lsf.values import DOUBLE_QUOTES, SINGLE_QUOTES
 from xce.lsf.words import DASHES, Given, clip, is_option, read_option
 from xce.model.errors import XceError
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Program, Request, digest
+from xce.text import to_label
 
 MAX_DIRECTIVES = 10_000
 MAX_DIRECTIVE_TEXT = 2**17  # characters in all of them

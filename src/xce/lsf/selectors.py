@@ -6,14 +6,13 @@ from msgspec.structs import replace
 
 from xce.lsf import values
 from xce.lsf.command import Asked
-from xce.lsf.text import to_label
 from xce.lsf.words import Option, clip
 from xce.model.config import Config
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.selection import JobRef, Selection
-from xce.text import suggestion
+from xce.text import suggestion, to_label
 
 JOBS = "[ID | ID[INDICES] | 0]..."
 RECENT = 3600  # how long a finished job stays in listings

@@ -12,6 +12,7 @@ from xce.model.cluster import HostStatus, LimitUse, QueueStatus
 from xce.model.config import Config, Dimension
 from xce.model.job import State
 from xce.resreq.names import SIZES, scale
+from xce.text import one_line
 
 WIDE = Option("-w", "", "cut no names")
 NO_HEADER = Option("-noheader", "", "leave out the header")
@@ -173,7 +174,7 @@ def _busers(asked: Asked) -> Steps:
         for member in users(config, name) or ():
             tasks.update(active.get(member, {}))
         limit = _slot_limit(config, set(), user=name)
-        rows.append((text.one_line(name), None, limit, tasks.total(), _waiting(tasks), *_started(tasks), 0))
+        rows.append((one_line(name), None, limit, tasks.total(), _waiting(tasks), *_started(tasks), 0))
     header = "USER/GROUP          JL/P    MAX  NJOBS   PEND    RUN  SSUSP  USUSP    RSV"
     return print_table(asked, text.table(header, "{:<17}" + " {:>6}" * 8, rows))
 

@@ -7,10 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from xce.lsf.options import ACCUMULATING, JOB_OPTIONS, Settings
-from xce.lsf.text import to_label
 from xce.lsf.words import Given, clip
 from xce.model.errors import XceError
 from xce.model.spec import JobSpec
+from xce.text import to_label
 
 
 @dataclass

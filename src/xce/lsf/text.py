@@ -9,31 +9,7 @@ from xce.model.job import Job
 LINE_WIDTH = 79
 INDENT = " " * 21
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _WORD = re.compile(r"[^ ]+ ?| ")
-
-
-def to_bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
-def to_label(text: str) -> str:
-    """Valid UTF-8, as everything that is stored as text must be."""
-    return to_bytes(text).decode(errors="backslashreplace")
-
-
-def one_line(text: str | bytes | None) -> str:
-    """A user's text in a form that can neither add a row to a listing nor steer a terminal."""
-    if not isinstance(text, str):
-        text = (text or b"").decode(errors="backslashreplace")
-    if text.isprintable():
-        return text
-    text = text.strip("\n").replace("\n", ";").replace("\t", " ")
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def short_time(moment: float) -> str:
@@ -95,8 +71,3 @@ def table(header: str, layout: str, rows: Iterable[Sequence[object]]) -> Iterato
     yield header + "\n"
     for row in rows:
         yield layout.format(*["-" if cell is None else cell for cell in row]).rstrip() + "\n"
-
-
-def as_cell(cell: str) -> str:
-    """For CSV, in a form that no spreadsheet takes for a formula."""
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell

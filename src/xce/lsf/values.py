@@ -5,13 +5,12 @@ import signal
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 
-from xce.lsf.text import to_bytes, to_label
 from xce.lsf.words import DASHES, clip
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.spec import MAX_PRIORITY, MAX_TASKS
 from xce.resreq import parse_size
-from xce.text import suggestion
+from xce.text import suggestion, to_bytes, to_label
 
 MAX_LABEL = 4094
 MAX_PATH = 4094

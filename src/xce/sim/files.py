@@ -4,10 +4,10 @@ import csv
 from datetime import UTC, datetime, timedelta
 from typing import TextIO
 
-from xce.lsf.text import as_cell
 from xce.sim.metrics import SHORTEST, plain
 from xce.sim.study import Study
 from xce.sim.workload import Workload
+from xce.text import as_cell
 
 _HEADER = ("id", "user", "queue", "tasks", "submit", "start", "end", "wait", "run", "bsld", "outcome", "cause")
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from xce.lsf.text import one_line
 from xce.model.reasons import Code
-from xce.text import counted
+from xce.text import counted, one_line
 
 Facts = Mapping[str, Any]
 

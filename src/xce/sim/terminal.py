@@ -19,6 +19,7 @@ from xce.model.orders import AttemptId
 from xce.model.selection import Selection
 from xce.sim.hosts import ACTIONS
 from xce.sim.shell import Shell
+from xce.text import to_bytes
 
 _TOLD = 12  # starts and ends that are listed after one command
 _JOBS_OFFERED = 200
@@ -56,7 +57,7 @@ def _execute(shell: Shell, line: str) -> None:
     reply = shell.execute(line)
     for stream, written in ((sys.stdout, reply.out), (sys.stderr, reply.err)):
         if written:
-            stream.buffer.write(text.to_bytes(written))
+            stream.buffer.write(to_bytes(written))
             stream.buffer.flush()
 
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from xce.lsf.text import capitalised, size
-from xce.text import counted, duration
+from xce.lsf.text import size
+from xce.text import capitalised, counted, duration
 
 _STATES = {
     "PEND": "Waiting",
