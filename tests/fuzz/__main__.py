@@ -23,6 +23,7 @@ def fuzz(name, seconds, folder):
     import atheris
 
     with atheris.instrument_imports(include=["xce"], exclude=_not_guiding(name), enable_loader_override=False):
+        from tests.faults.simulation import world
         from tests.fuzz import samples, targets
 
     corpus, dictionary = folder / "corpus", folder / "words"
@@ -33,7 +34,7 @@ def fuzz(name, seconds, folder):
     dictionary.write_text("".join(f'"{word}"\n' for word in escaped))
     flags = [f"-max_total_time={seconds}", f"-timeout={HANG}", "-max_len=4096", f"-dict={dictionary}"]
     flags += [f"-artifact_prefix={tempfile.gettempdir()}/xce-{name}-", "-verbosity=0", "-print_final_stats=1"]
-    tempfile.tempdir = str(folder)  # libFuzzer ends the process without unwinding it
+    tempfile.tempdir = world.SCRATCH = str(folder)  # libFuzzer ends the process without unwinding it
     atheris.Setup([name, str(corpus), *flags], targets.PLAIN.get(name) or _with_fresh_daemons(targets))
     atheris.Fuzz()
 
@@ -59,9 +60,11 @@ def _with_fresh_daemons(targets):
 
 
 def main(seconds="60", *names):
+    from tests.faults.simulation.world import SCRATCH
+
     failed = False
     for name in names or TARGETS:
-        with tempfile.TemporaryDirectory(prefix="xce-fuzz-") as folder:
+        with tempfile.TemporaryDirectory(prefix="xce-fuzz-", dir=SCRATCH) as folder:
             command = [sys.executable, "-m", "tests.fuzz", "--in", folder, name, seconds]
             result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
         lines = [line for line in result.stdout.splitlines() if not line.startswith("INFO:")]

@@ -35,7 +35,7 @@ from xce.daemon.private import PrivateService
 from xce.worker import keeper, ledger, line, link, linux, pool, probe, remains, sockets
 
 TIMING = Timing(heartbeat=2, leader_lease=4, host_lease=10)
-_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where syncing costs nothing
 
 
 class World:
@@ -123,7 +123,7 @@ async def _private_daemon(machine):
 
 @contextmanager
 def simulated(seed, tell=None):
-    with tempfile.TemporaryDirectory(prefix="xce-faults-", dir=_MEMORY) as folder, ExitStack() as stack:
+    with tempfile.TemporaryDirectory(prefix="xce-faults-", dir=SCRATCH) as folder, ExitStack() as stack:
         world = World(seed, Path(folder), tell)
         stack.callback(os.close, world.folder_fd)
         stack.callback(random.setstate, random.getstate())
