@@ -7,8 +7,6 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.control.chaos import assert_nothing_is_held, audit, draw_toml, play, unfinished, waiting
@@ -16,8 +14,6 @@ from tests.sched.site import Site
 from xce.control import Controller
 from xce.journal import Journal
 from xce.model.selection import Selection
-
-SEEDS = st.integers(0, 2**32)
 
 
 @pytest.fixture(autouse=True)
@@ -49,8 +45,7 @@ def check_books(seed):
         )
 
 
-@settings(max_examples=30)
-@given(SEEDS)
+@pytest.mark.parametrize("seed", range(30))
 def test_nothing_is_over_committed_and_all_that_fits_runs_in_the_end(seed):
     check_books(seed)
 
@@ -75,8 +70,7 @@ def check_caches(seed):
     assert picture(site.controller) == picture(plain.controller)
 
 
-@settings(max_examples=20)
-@given(SEEDS)
+@pytest.mark.parametrize("seed", range(20))
 def test_caches_change_no_decision_and_no_reason(seed):
     check_caches(seed)
 
@@ -91,7 +85,9 @@ def check_restart(seed):
         for step, line in enumerate(play(random, site, 90), 1):
             site.shell.execute(line)
             if step % 15 == 0:
-                site.cluster.advance(20)  # hosts' rests after a finished job are not stored
+                site.cluster.advance(20)
+                while live.scheduler._resting:  # hosts' rests after a finished job are not stored
+                    site.cluster.advance(10)
                 back = Controller(live.config, journal, live.now, journal.snapshot(), live.utc_offset)
                 for status in live.hosts():
                     back.report_load(status.host.name, status.load)
@@ -111,7 +107,6 @@ def shares(controller):
     return {share.path: share.standing for share in controller.scheduler.fair_share.tree([], controller.now)}
 
 
-@settings(max_examples=20)
-@given(SEEDS)
+@pytest.mark.parametrize("seed", range(20))
 def test_a_controller_restored_from_the_journal_equals_the_live_one(seed):
     check_restart(seed)

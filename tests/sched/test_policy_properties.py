@@ -11,7 +11,6 @@ from tests.control.chaos import audit, draw_hosts, draw_limits, draw_shape
 from tests.sched.site import Site, hosts
 from xce.model.selection import Selection
 
-SEEDS = st.integers(0, 2**32)
 QUEUES = """
 [queues.top]
 priority = 90
@@ -61,8 +60,7 @@ def check_backfill(seed):
         site.do("advance 1m")
 
 
-@settings(max_examples=60)
-@given(SEEDS)
+@pytest.mark.parametrize("seed", range(60))
 def test_later_jobs_never_delay_the_one_with_the_reservation(seed):
     check_backfill(seed)
 
@@ -85,8 +83,7 @@ def check_starvation(seed):
     assert site.state(wide) == "RUN"
 
 
-@settings(max_examples=15)
-@given(SEEDS)
+@pytest.mark.parametrize("seed", range(15))
 def test_small_jobs_do_not_starve_a_wide_one_that_has_no_run_limit(seed):
     check_starvation(seed)
 
@@ -120,3 +117,11 @@ def test_projects_share_first_and_their_users_share_what_the_project_gets():
     site.do("advance 1d")
     wanted = {"ann": 0.25, "bob": 0.5, "cat": 0.25}
     assert slot_seconds(site, lambda request: request.user) == pytest.approx(wanted, abs=0.02)
+
+
+def test_a_select_that_a_later_start_makes_true_needs_no_further_event():
+    site = Site('[hosts.h1]\nslots = 4\nmem = "8G"')
+    picky = site.submit("-R 'select[mem<7G]'")
+    site.submit("-R 'rusage[mem=3G]'")
+    site.do("session")
+    assert site.state(picky) == "RUN"

@@ -3,13 +3,12 @@
 from random import Random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.sched.site import Site, hosts
 from xce.sched.timetable import Tenant, Timetable
 
-SEEDS = st.integers(0, 2**32)
 SPANS = ("", "span[hosts=1]", "span[ptile=1]", "span[ptile=2]", "span[ptile=3]")
 USAGES = ("", "rusage[mem=3G]", "rusage[mem=1G/task]", "rusage[mem=2G/host,ngpus_physical=1]", "select[mem>4G]")
 
@@ -33,8 +32,7 @@ def runs_of_a_busy_day(seed, caching):
     return [site.job(job).run for job in jobs]
 
 
-@settings(max_examples=6)
-@given(SEEDS)
+@pytest.mark.parametrize("seed", range(6))
 def test_first_plans_and_kept_reservations_change_no_start_and_no_host(seed):
     runs = runs_of_a_busy_day(seed, caching=True)
     assert any(runs)

@@ -262,8 +262,9 @@ class Scheduler:
         self.findings = findings = Findings()
         tracer = self.tracer
         tracing = begin_tracing(tracer, machinery, self.backlog, self.sessions, now) if tracer.settings else None
-        self._due = not self._session.run(clerk, now, findings, tracing, self._shut, should_stop) or findings.preempted
+        finished = self._session.run(clerk, now, findings, tracing, self._shut, should_stop)
         findings.version = machinery.occupancy.version
+        self._due = not finished or findings.calls_for_another
         if findings.wake_at:
             self._wake_at(findings.wake_at)
         for queue in self._windowed:

@@ -301,6 +301,8 @@ class Session:
         self._backlog.unseen.pop(line, None)
         if line.cause != cause:
             line.blame(cause, self._now)
+        if demand.volatile and findings.volatile_at is None and demand.min_tasks <= self._live.free_slots:
+            findings.volatile_at = self._machinery.occupancy.version
         blocked = self._stuck.get(line, 0) + 1
         if blocked <= backfill.depth and cause is not _PREEMPTING and not backfill.barrier:
             backfill.blocked.append((demand, entry))
