@@ -5,9 +5,26 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import xce
+from xce.worker import cgroups
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def keepers_groups():
+    return {group for own, *_ in cgroups.own_groups().values() for group in Path(own).glob("xce-*")}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    """A test that kills a whole host leaves nobody to remove its empty control groups."""
+    before = keepers_groups()
+    try:
+        return (yield)
+    finally:
+        if not hasattr(session.config, "workerinput"):  # under xdist, only once every worker has finished
+            for group in keepers_groups() - before:
+                cgroups.remove(str(group))
 
 
 @pytest.fixture(scope="session")
