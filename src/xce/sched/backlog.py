@@ -9,6 +9,11 @@ from xce.sched.lines import Entry, Line, Tier, Waits
 from xce.sched.machinery import Machinery
 
 
+def invalid(error: XceError) -> Reason:
+    """Why a request that no longer compiles waits: the first line of the refusal."""
+    return Reason(Code.INVALID, str(error).partition("\n")[0].rstrip("."))
+
+
 class Backlog:
     """A line that a gate holds back is in no tier, so sessions spend nothing on it."""
 
@@ -37,7 +42,7 @@ class Backlog:
         try:
             line.demand, line.gate = machinery.compiler.demand(request), self._gates.get(request.queue)
         except XceError as error:
-            line.demand, line.gate = None, Reason(Code.INVALID, str(error).partition("\n")[0].rstrip("."))
+            line.demand, line.gate = None, invalid(error)
         except PluginError as error:
             line.demand, line.gate = None, Reason(Code.ERROR, str(error))
         if line.gate:

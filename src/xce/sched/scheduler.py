@@ -11,7 +11,7 @@ from xce.model.job import Allocation, Job, State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 from xce.sched import windows
-from xce.sched.backlog import Backlog
+from xce.sched.backlog import Backlog, invalid
 from xce.sched.compiler import Ignore, PluginError
 from xce.sched.demand import Refusal
 from xce.sched.diagnosis import diagnose
@@ -207,7 +207,7 @@ class Scheduler:
                 return []
             return diagnose(books, ranking, demand, books.idle, found, float("inf"))
         except XceError as error:
-            return [Reason(Code.INVALID, str(error).partition("\n")[0].rstrip("."))]
+            return [invalid(error)]
         except PluginError:
             return []
 
