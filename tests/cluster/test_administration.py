@@ -36,13 +36,47 @@ def diagnosis(host):
     return json.loads(host.attempt("xce", "doctor", "--json").stdout)
 
 
+def start(host):
+    return host.run("xce", "cluster", "start").strip()
+
+
+@pytest.mark.parametrize("order", ["abc", "bac", "cba"])
+def test_founders_join_in_any_order_and_each_says_who_is_awaited(tmp_path, order):
+    with Cluster(tmp_path, THREE, jobs=False) as cluster:
+        for joined, name in enumerate(order[:-1], 1):
+            assert start(cluster[name]).endswith(f"once these have joined too: {', '.join(sorted(order[joined:]))}")
+        assert start(cluster[order[-1]]) == f"{order[-1]} is up in the cluster test"
+        cluster.await_hosts(*order)
+        assert '"level": "error"' not in cluster["b"].log.read_text()
+
+
+def test_a_founded_cluster_comes_back_with_a_majority(tmp_path):
+    with Cluster(tmp_path, THREE, jobs=False) as cluster:
+        cluster.start()
+        for host in cluster.hosts.values():
+            until(lambda host=host: host.node.has_met_leader)
+        until(lambda: "Every copy of its stream is current" in [each["detail"] for each in diagnosis(cluster["b"])])
+        for host in cluster.hosts.values():
+            host.stop()
+        assert start(cluster["b"]).endswith("once these have joined too: a, c")
+        assert start(cluster["c"]) == "c is up in the cluster test"
+
+
+def test_a_server_waits_for_a_first_controller_that_is_no_server(tmp_path):
+    founders = [Machine("first", controller=True), Machine("standby", server=True, controller=True)]
+    with Cluster(tmp_path, founders) as cluster:
+        standby = cluster["standby"]
+        assert start(standby).endswith("once these have joined too: first")
+        until(lambda: "The first controller makes it" in standby.log.read_text())
+        for words in (["restore"], ["backup", "empty.db"]):
+            assert "has no copy of the journal" in standby.attempt("xce", *words).stderr
+        assert start(cluster["first"]) == "first is up in the cluster test"
+
+
 def test_hosts_come_and_go_on_three_servers_with_no_editing(tmp_path):
     with Cluster(tmp_path, THREE, jobs=False) as cluster:
-        assert "once these have joined too: b, c" in cluster["a"].run("xce", "cluster", "start")
-        for name in "bc":
-            cluster[name].run("xce", "cluster", "start")
+        cluster.start()
         a = cluster["a"]
-        cluster.await_hosts("a", "b", "c")
 
         n1 = cluster.add("n1.example.org")
         assert listed(a)[n1.name]["status"] == "never_joined"

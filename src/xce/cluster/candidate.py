@@ -78,11 +78,19 @@ async def _follow(bus: Bus, replica: Replica, lease: Lease) -> None:
         except (XceError, OSError) as error:
             if str(error) != problem:
                 problem = str(error)
-                advice = ". If it was lost, rebuild it with 'xce restore'" if isinstance(error, NoStream) else ""
-                log.log(logging.INFO if isinstance(error, Unreachable) else logging.ERROR, "%s%s", error, advice)
+                _log_problem(node, error)
             if not isinstance(error, (Unreachable, NoStream)):
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE)
         await asyncio.sleep(_POLL_INTERVAL)
+
+
+def _log_problem(node: Node, error: Exception) -> None:
+    if not isinstance(error, NoStream):
+        log.log(logging.INFO if isinstance(error, Unreachable) else logging.ERROR, "%s", error)
+    elif node.has_met_leader:
+        log.error("%s. If it was lost, rebuild it with 'xce restore'", error)
+    else:
+        log.info("%s yet. The first controller makes it once all servers have joined", error)
 
 
 async def _lead(bus: Bus, replica: Replica, lease: Lease) -> None:

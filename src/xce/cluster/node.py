@@ -66,6 +66,10 @@ class Node:
         self.config_file = folder / "xce.toml"
         self.seed = folder / "seed"
 
+    @property
+    def has_met_leader(self) -> bool:
+        return self.conf_dir.exists()  # a leader's first message fills it
+
     @classmethod
     def read(cls, folder: Path) -> Node:
         path = folder / FILE_NAME

@@ -35,6 +35,7 @@ def back_up(cluster: Home | Node, target: Path) -> bool:
             from xce.cluster import founding  # a private cluster may lack the libraries
 
             current = asyncio.run(founding.backup(cluster, draft))
+            _require_followed(cluster, draft)
         else:
             copy_journal(cluster.journal, draft)
         _seal(draft, cluster.journal)
@@ -63,11 +64,13 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
 
     _require_controller(node)
     if source is None and not node.journal.exists():
-        raise XceError(f"{node.name} has no copy of the journal. Name a backup, or run this on another controller")
+        raise _no_copy(node)
     with files.scratch(node.folder) as scratch:
         seed = scratch / "seed"
         seed.mkdir(0o700)
         draft = seed_copy(source or node.journal, seed / "journal.db")
+        if source is None:
+            _require_followed(node, draft)
         if "server" in node.roles:
             service.start(node)
         if not replacing and survey.has_journal(node):
@@ -123,6 +126,19 @@ def _require_controller(node: Node) -> None:
     if "controller" not in node.roles:
         raise XceError(f"{node.name} holds no journal. Run this on a controller; 'xce cluster hosts' lists them")
     require_owner(node)
+
+
+def _require_followed(node: Node, copy: Path) -> None:
+    """A controller that has never read the stream has an empty file, which must not pass for an empty cluster."""
+    from xce.cluster.replica import position_of
+
+    with closing(Journal(copy)) as journal:
+        if position_of(journal) is None:
+            raise _no_copy(node)
+
+
+def _no_copy(node: Node) -> XceError:
+    return XceError(f"{node.name} has no copy of the journal. Run this on another controller, or restore a backup")
 
 
 def _checked_copy(source: Path, target: Path) -> Path:

@@ -13,6 +13,7 @@ from xce.cluster.setup.plan import Address, Plan
 from xce.model.errors import XceError
 
 _PATIENCE = 40
+_FIRST_CONTROLLER_PATIENCE = 10
 _FOUNDING_PATIENCE = 300
 
 
@@ -56,32 +57,53 @@ def _require_same(present: Node, new: Node) -> None:
 def await_cluster(node: Node) -> list[str]:
     """Wait until the leader has heard from the node. Or return the founders without which there is no leader yet."""
     plan = Plan.read(node.folder)
-    if node.token in (founder.token for founder in plan.founders) and (awaited := _awaited(node, plan)):
-        return awaited
-    deadline, cause = time.monotonic() + _PATIENCE, "no controller has answered"
-    while (left := deadline - time.monotonic()) > 0:
+    if node.token not in (founder.token for founder in plan.founders):
+        cause = _await_leader(node, _PATIENCE)
+    elif absent := _missing_servers(node, plan):
+        return absent
+    elif node.has_met_leader or (first := plan.first_controller.name) in (node.name, *plan.servers):
+        cause = _await_leader(node, _PATIENCE)
+    else:  # the first controller listens on no port, so only its silence shows that it has yet to join
+        return [first] if _await_leader(node, _FIRST_CONTROLLER_PATIENCE) else []
+    if cause:
+        raise XceError(
+            f"{node.name} runs and keeps trying, but has not joined after {_PATIENCE} s ({cause}). "
+            f"Run '{command_for(node, 'doctor')}', and see {service.log_of(node)}"
+        )
+    return []
+
+
+def _await_leader(node: Node, patience: float) -> str | None:
+    """Why the leader has not heard from the node in that time."""
+    deadline, cause = time.monotonic() + patience, "no controller has answered"
+    while time.monotonic() < deadline:
         try:
-            own = next((each for each in ask(node, "roster", left)["members"] if each["token"] == node.token), None)
+            own = next((each for each in ask(node, "roster", patience)["members"] if each["token"] == node.token), None)
         except XceError as error:
             cause = str(error)
         else:
             if own and own["status"] == "ok":
-                return []
+                return None
             cause = (own and own["problem"]) or "the controller has not heard from it"
         time.sleep(0.2)
-    raise XceError(
-        f"{node.name} runs and keeps trying, but has not joined after {_PATIENCE} s ({cause}). "
-        f"Run '{command_for(node, 'doctor')}', and see {service.log_of(node)}"
-    )
+    return cause
 
 
-def _awaited(node: Node, plan: Plan) -> list[str]:
+def _missing_servers(node: Node, plan: Plan) -> list[str]:
+    """Those that are down, if the cluster cannot do without them: a new stream needs all, an old one a majority."""
+    if node.name in plan.servers:
+        _await_own_server(node, plan.servers[node.name].from_within)
     absent = [name for name, address in plan.servers.items() if name != node.name and not _is_open(address)]
-    first = plan.first_controller.name
-    if first in absent and not node.journal.exists():
-        return absent
-    # A new stream needs all of its servers, and one that exists a majority.
-    return absent if node.seed.exists() or 2 * len(absent) > len(plan.servers) else []
+    is_new = node.seed.exists() or not node.has_met_leader
+    return absent if is_new or 2 * len(absent) > len(plan.servers) else []
+
+
+def _await_own_server(node: Node, address: Address) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while not _is_open(address):
+        if time.monotonic() > deadline:
+            raise XceError(f"The NATS server of {node.name} does not listen at {address}. See {service.log_of(node)}")
+        time.sleep(0.05)
 
 
 def _is_open(address: Address) -> bool:

@@ -68,6 +68,12 @@ class Address(Struct, frozen=True):
             return self
         return Address("::" if ":" in self.host else "0.0.0.0", self.port)
 
+    @property
+    def from_within(self) -> Address:
+        """Where the server's own machine reaches it."""
+        host = self.listener.host
+        return Address({"::": "::1", "0.0.0.0": "127.0.0.1"}.get(host, host), self.port)
+
 
 class Plan(Struct, frozen=True):
     cluster: str
