@@ -130,6 +130,19 @@ def test_the_report_counts_the_hours_that_lie_in_the_period(stage):
     assert "neither a date" in attempt(XCE, "report", "--since", "30").stderr
 
 
+def test_the_report_lists_no_waste_too_small_to_show(stage):
+    def prepare(cluster):
+        cluster.run("user1", "bsub", "-J", "brief", "sleep 2")
+        cluster.run("user2", "bsub", "-J", "lengthy", "sleep 40")
+        cluster.cluster.advance(100)
+
+    stage(prepare, hours=1)("admin")
+    table = run(XCE, "report")
+    assert "lengthy" in table and "brief" not in table
+    assert "No finished job left" in run(XCE, "report", "--waste", "5", "--user", "user1")
+    assert [job["name"] for job in json.loads(run(XCE, "report", "--json"))["waste"]] == ["lengthy", "brief"]
+
+
 def test_old_events_go_and_their_cursors_are_refused(stage, monkeypatch):
     monkeypatch.setattr(timeline, "KEPT_TRANSITIONS", 1000)
     client = stage(lambda cluster: None)("user1")

@@ -20,6 +20,7 @@ _HOURS = {"slot_hours": "SLOT-H", "cpu_hours": "CPU-H", "gpu_hours": "GPU-H", "m
 _WASTE = {"cpu": ("cores", "CORE-H"), "mem": ("memory", "GB-H")}
 _WASTE_COLUMNS = ("resource", "job", "user", "name", "asked", "used", "unused_hours")
 _BRIEF = 5  # of the jobs that waste most, under the table of use
+_LEAST_WASTE = 0.01  # hours: the table's last digit
 
 
 def report(
@@ -102,12 +103,13 @@ def _lines(facts: dict[str, Any], *, with_use: bool) -> Iterator[str]:
         header = (by.upper(), "JOBS", "FAILED", *_HOURS.values(), "MEAN WAIT", "MAX WAIT")
         yield ""
         yield from columns([header, *(_use_row(row[by], row) for row in rows)], range(1, len(header)), "")
+    wasteful = [job for job in facts["waste"] if job["unused_hours"] >= _LEAST_WASTE]
     for resource, (words, unit) in _WASTE.items():
-        if jobs := [_waste_row(job) for job in facts["waste"] if job["resource"] == resource]:
+        if jobs := [_waste_row(job) for job in wasteful if job["resource"] == resource]:
             yield from ("", f"Most {words} asked for and not used")
             yield from columns([("JOB", "USER", "NAME", "ASKED", "USED", f"UNUSED {unit}"), *jobs], (3, 4, 5), "")
-    if not with_use and facts["rows"] and not facts["waste"]:
-        yield "No finished job used less than it asked for."
+    if not with_use and facts["rows"] and not wasteful:
+        yield f"No finished job left as much as {_LEAST_WASTE} core-hours or GB-hours unused."
 
 
 def _use_row(name: str, row: dict[str, Any]) -> tuple[str, ...]:
@@ -116,5 +118,5 @@ def _use_row(name: str, row: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _waste_row(job: dict[str, Any]) -> tuple[str, ...]:
-    amounts = (f"{job[key]:,.1f}" + " GB" * (job["resource"] == "mem") for key in ("asked", "used"))
+    amounts = (f"{job[key]:,.2f}" + " GB" * (job["resource"] == "mem") for key in ("asked", "used"))
     return job["job"], job["user"], clip(job["name"], 30) or "-", *amounts, f"{job['unused_hours']:,.2f}"

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 MAX_TOP = 1000
 
 _HOUR, _GB = 3600, 2**30
+_DIGITS = 6  # of hours
 _BY: Any = Literal["user", "project", "queue"]
 _TOP: Any = Annotated[int, Meta(ge=0, le=MAX_TOP)]
 _TIME: Any = Annotated[float, Meta(ge=-(2**40), le=2**40)]
@@ -42,7 +43,7 @@ class Tally:
         return {
             "jobs": self.jobs,
             "failed": self.failed,
-            **{name: round(getattr(self, name), 6) for name in hours},
+            **{name: round(getattr(self, name), _DIGITS) for name in hours},
             "mean_wait": round(self.waited / self.starts, 3) if self.starts else None,
             "max_wait": round(self.max_wait, 3) if self.starts else None,
         }
@@ -98,7 +99,7 @@ class Accounts:
 
     def _rank(self, resource: str, asked: float, used: float, hours: float, job: Job) -> None:
         worst, entry = self._worst[resource], ((asked - used) * hours, next(self._order), asked, used, job)
-        if entry[0] > 0:
+        if round(entry[0], _DIGITS) > 0:
             (heapq.heappush if len(worst) < self._top else heapq.heappushpop)(worst, entry)
 
     def waste(self, viewer: Viewer) -> list[dict[str, object]]:
@@ -111,7 +112,7 @@ class Accounts:
                 "name": viewer.name(job)[:200],
                 "asked": round(asked, 3),
                 "used": round(used, 3),
-                "unused_hours": round(unused, 6),
+                "unused_hours": round(unused, _DIGITS),
             }
             for resource, worst in self._worst.items()
             for unused, _, asked, used, job in sorted(worst, reverse=True)
