@@ -3,7 +3,7 @@
 import pytest
 
 from xce.model.job import Term
-from xce.model.orders import Terminate
+from xce.model.orders import Running, Terminate
 from xce.worker import sockets
 
 
@@ -17,7 +17,8 @@ class Client:
         self.socket.settimeout(30)
         self.frames = self.socket.makefile("rb")
         self.heard = {b"J": b"", b"o": b"", b"e": b""}
-        self.send(b"w", window)
+        if window:
+            self.send(b"w", window)
 
     def send(self, kind, payload):
         self.socket.sendall(kind + len(payload).to_bytes(4) + payload)
@@ -39,6 +40,15 @@ def test_pipes_carry_all_three_streams(rig):
     assert client.read() == {b"J": b"1 0 1", b"o": b"\xff in\n" + bytes(3_000_000), b"e": b"err\n"}
     assert rig.ended(client.job).outcome.exit_code == 4
     assert rig.run("ls /proc/$$/fd; true")[1].split() == [b"0", b"1", b"2"]
+
+
+def test_a_short_job_does_not_end_before_the_daemon_has_taken_its_connection(rig):
+    client = Client(rig, "echo early", "pipe", window=None)
+    client.read(until=b"early")
+    rig.until(lambda: rig.reported(client.job, Running)[1:])  # the second comes seconds after the command's end
+    assert not rig.reported(client.job)
+    client.send(b"a", b"")
+    assert rig.ended(client.job).outcome.exit_code == 0
 
 
 def test_a_terminal_is_real(rig):

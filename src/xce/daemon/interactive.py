@@ -77,6 +77,7 @@ class Switchboard:
 
 
 async def _splice(client: Connection, job_side: Connection) -> None:
+    job_side.post(wire.ATTACH)  # from now on `attach` waits for the output, so the job may report its end
     inward = asyncio.create_task(_pass_frames(client, job_side, wire.INPUT + wire.WINDOW))
     try:
         await _pass_frames(job_side, client, wire.OUT + wire.ERR)

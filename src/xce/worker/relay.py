@@ -23,6 +23,7 @@ class Relay:
         self.socket = sockets.connect(daemon_socket)
         self._sending = Lock()
         self._sized = Event()
+        self._is_answered = False
         self._send(b"J", b"%d %d %d" % attempt)
         self.terminal: bytes | None = None
         if terminal:
@@ -47,7 +48,8 @@ class Relay:
             os.close(fd)
 
     def delivered(self) -> bool:
-        return not any(pump.is_alive() for pump in self._pumps)
+        """Not before the daemon has answered, or the report of a short job's end could overtake its output."""
+        return self._is_answered and not any(pump.is_alive() for pump in self._pumps)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -68,6 +70,7 @@ class Relay:
         with suppress(OSError), self.socket.makefile("rb") as frames:
             while len(head := frames.read(5)) == 5:
                 kind, payload = head[:1], frames.read(int.from_bytes(head[1:]))
+                self._is_answered = True
                 if kind == b"w":
                     self._resize(payload)
                 elif kind == b"i" and is_open and payload:
@@ -79,6 +82,7 @@ class Relay:
                         self._feed(b"\x04" if at_line_start else b"\x04\x04")  # the first only ends the line
                     else:
                         os.close(self._input)
+        self._is_answered = True  # by hanging up
 
     def _feed(self, data: bytes) -> None:
         with suppress(OSError):
