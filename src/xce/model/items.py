@@ -2,7 +2,7 @@
 
 import codecs
 import re
-import zlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain
@@ -13,6 +13,11 @@ from msgspec import msgpack
 from xce.model.errors import XceError
 from xce.model.spec import digest
 from xce.model.sweep import MAX_ITEMS, MAX_PIECES, Piece
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_ITEM_BYTES = 100_000  # the kernel refuses an argument past 128 KiB
 MAX_LIST_BYTES = 2**30
@@ -74,7 +79,7 @@ class Items:
 
     def _end_chunk(self) -> None:
         if self._text:
-            chunk = zlib.compress(self._text, 1)
+            chunk = zstd.compress(self._text, 1)
             self.chunks[name := digest(chunk)] = chunk
             self._pieces.append(Piece(self._text.count(0), name))
             self._text.clear()
@@ -150,8 +155,8 @@ def items_in(piece: Piece, chunk: bytes | None, offset: int, count: int) -> Iter
 @lru_cache(maxsize=1)
 def _unpacked(chunk: bytes) -> list[bytes]:
     try:
-        return zlib.decompressobj().decompress(chunk, MAX_CHUNK_BYTES).split(b"\0")[:-1]
-    except zlib.error:
+        return zstd.ZstdDecompressor().decompress(chunk, MAX_CHUNK_BYTES).split(b"\0")[:-1]
+    except zstd.ZstdError:
         return []
 
 
@@ -175,8 +180,8 @@ def select_items(pieces: Iterable[Piece], spans: Iterable[range], load: Callable
 
 
 def pack_output(printed: list[Printed]) -> bytes:
-    return zlib.compress(msgpack.encode(printed), 1) if printed else b""
+    return zstd.compress(msgpack.encode(printed), 1) if printed else b""
 
 
 def unpack_output(packed: bytes) -> list[Printed]:
-    return msgpack.decode(zlib.decompress(packed), type=list[Printed]) if packed else []
+    return msgpack.decode(zstd.decompress(packed), type=list[Printed]) if packed else []
