@@ -142,6 +142,8 @@ def execute(path, statement):
         (lambda path: execute(path, "PRAGMA user_version = 2"), "has format 2.*Upgrade"),
         (lambda path: execute(path, "PRAGMA application_id = 7"), "not an XCE journal"),
         (lambda path: execute(path, "UPDATE live SET record = x'c1' WHERE id = 900"), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"true", b"trux", 1)), "job .* checksum"),
+        (lambda path: execute(path, "DROP INDEX history_name"), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: path.write_bytes(b"notes" * 1000), "damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:-20_000]), "damaged"),

@@ -3,7 +3,8 @@
 import sqlite3
 from collections import Counter
 
-from xce.journal.history import NAME_PREFIX, decode_job
+from xce.journal import rows
+from xce.journal.history import NAME_PREFIX, decode_job, jobs_where
 from xce.model.job import Job, State
 from xce.model.selection import Search
 
@@ -26,11 +27,9 @@ def search(database: sqlite3.Connection, wanted: Search, before: Key, limit: int
     ).fetchone()
     filters = [("(id, last) >= (?, ?)", edge)] if edge and wanted.id is None else []
     tests, more = zip(*filters, *_filters(wanted, edge), strict=True)
-    rows = database.execute(
-        f"SELECT id, last, record FROM history WHERE {within} AND {' AND '.join(tests)} {order} LIMIT {limit}",
-        [*values, *(value for each in more for value in each)],
-    ).fetchall()
-    return [decode_job(record) for _, _, record in rows], (rows[-1][0], rows[-1][1]) if len(rows) == limit else edge
+    clauses = f"WHERE {within} AND {' AND '.join(tests)} {order} LIMIT {limit}"
+    jobs = jobs_where(database, clauses, *values, *(value for each in more for value in each))
+    return jobs, jobs[-1].key if len(jobs) == limit else edge
 
 
 def _filters(wanted: Search, edge: Key | None) -> list[tuple[str, tuple[object, ...]]]:
@@ -51,19 +50,18 @@ def _filters(wanted: Search, edge: Key | None) -> list[tuple[str, tuple[object, 
 
 def ended_after(database: sqlite3.Connection, after: End, limit: int) -> list[tuple[End, Job]]:
     """In the order of their ends, each with the value of `after` that goes on behind it."""
-    rows = database.execute(
-        "SELECT ended, id, last, record FROM history INDEXED BY history_ended"
-        " WHERE (ended, id, last) > (?, ?, ?) ORDER BY ended, id, last LIMIT ?",
-        (*after, limit),
-    )
-    return [((ended, job_id, last), decode_job(record)) for ended, job_id, last, record in rows]
+    clauses = "INDEXED BY history_ended WHERE (ended, id, last) > (?, ?, ?) ORDER BY ended, id, last LIMIT ?"
+    found = rows.read(database, "history", clauses, *after, limit)
+    return [((ended, job_id, last), decode_job(record)) for job_id, last, _, ended, *_, record in found]
 
 
 def counts(database: sqlite3.Connection, job_id: int) -> Counter[State]:
     """A job's finished elements by state. Only the records that stand for several are read."""
     query = "SELECT state, count(*) FROM history WHERE id = ? AND first = last GROUP BY state"
-    found = Counter({State(state): count for state, count in database.execute(query, (job_id,))})
-    query = "SELECT record FROM history INDEXED BY history_ranges WHERE first < last AND id = ?"
-    for job in [decode_job(record) for (record,) in database.execute(query, (job_id,))]:
+    counted = dict(database.execute(query, (job_id,)))
+    if not counted.keys() <= set(State):
+        raise sqlite3.DatabaseError(f"job {job_id} in the table history has an unknown state")
+    found = Counter({State(state): count for state, count in counted.items()})
+    for job in jobs_where(database, "INDEXED BY history_ranges WHERE first < last AND id = ?", job_id):
         found[job.state] += job.count
     return found

@@ -2,9 +2,13 @@
 
 import os
 import sqlite3
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from msgspec import DecodeError
+
+from xce.journal import rows
 from xce.model.errors import XceError
 from xce.system import sync
 
@@ -15,42 +19,64 @@ FORMAT_VERSION = 1
 _SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
-CREATE TABLE live (id INTEGER, last INTEGER, record BLOB NOT NULL, PRIMARY KEY (id, last)) WITHOUT ROWID;
+CREATE TABLE live (
+    id INTEGER, last INTEGER, record BLOB NOT NULL, checksum INTEGER NOT NULL, PRIMARY KEY (id, last)
+) WITHOUT ROWID;
 CREATE TABLE history (
     id INTEGER, last INTEGER, first INTEGER NOT NULL, ended REAL NOT NULL, state TEXT NOT NULL, user TEXT NOT NULL,
-    queue TEXT NOT NULL, project TEXT NOT NULL, name TEXT NOT NULL, record BLOB NOT NULL, PRIMARY KEY (id, last)
+    queue TEXT NOT NULL, project TEXT NOT NULL, name TEXT NOT NULL, record BLOB NOT NULL, checksum INTEGER NOT NULL,
+    PRIMARY KEY (id, last)
 ) WITHOUT ROWID;
 CREATE INDEX history_ended ON history (ended);
 CREATE INDEX history_user ON history (user);
 CREATE INDEX history_name ON history (name);
 CREATE INDEX history_ranges ON history (id, last) WHERE first < last;
-CREATE TABLE contents (digest BLOB PRIMARY KEY, content BLOB NOT NULL);
-CREATE TABLE submissions (key TEXT PRIMARY KEY, id INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE contents (digest BLOB PRIMARY KEY, content BLOB NOT NULL, checksum INTEGER NOT NULL);
+CREATE TABLE submissions (key TEXT PRIMARY KEY, id INTEGER NOT NULL, checksum INTEGER NOT NULL) WITHOUT ROWID;
 CREATE TABLE past_use (
-    project TEXT, user_group TEXT, user TEXT, amount REAL NOT NULL, time REAL NOT NULL,
+    project TEXT, user_group TEXT, user TEXT, amount REAL NOT NULL, time REAL NOT NULL, checksum INTEGER NOT NULL,
     PRIMARY KEY (project, user_group, user)
 ) WITHOUT ROWID;
-CREATE TABLE transitions (last INTEGER PRIMARY KEY, batch BLOB NOT NULL);
+CREATE TABLE transitions (last INTEGER PRIMARY KEY, batch BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE levels (
     step INTEGER PRIMARY KEY, time REAL NOT NULL, slots INTEGER NOT NULL, waiting INTEGER NOT NULL,
-    slot_seconds REAL NOT NULL, waiting_seconds REAL NOT NULL
+    slot_seconds REAL NOT NULL, waiting_seconds REAL NOT NULL, checksum INTEGER NOT NULL
 );
-CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL, checksum INTEGER NOT NULL) WITHOUT ROWID;
 """
+_TABLES = ("live", "history", "contents", "submissions", "past_use", "transitions", "levels", "facts")
 
 
 class JournalError(XceError):
     """The journal cannot be read or written."""
 
 
-def damaged(path: Path, cause: object) -> JournalError:
-    return JournalError(
-        f"The journal {path} is damaged ({cause}) and was left as it is. Restore it, or move it away to start afresh"
+class JournalDamaged(JournalError):
+    """Unlike a full disk, this does not pass."""
+
+
+def damaged(path: Path, cause: object) -> JournalDamaged:
+    cause = "".join(letter for letter in " ".join(str(cause).split())[:200] if letter.isprintable())
+    return JournalDamaged(
+        f"The journal {path} is damaged ({cause}) and was left as it is. "
+        "Put a backup in its place with 'xce restore', or move it away to start afresh"
     )
 
 
-def open_database(path: Path, *, synced: bool = True) -> sqlite3.Connection:
+@contextmanager
+def trying_to(verb: str, path: Path) -> Iterator[None]:
+    """Turns what SQLite and the decoders raise into a JournalError."""
     try:
+        yield
+    except (sqlite3.Error, OSError, DecodeError, UnicodeDecodeError) as error:
+        is_garbled = isinstance(error, DecodeError | UnicodeDecodeError) or str(error).startswith("Could not decode")
+        if is_garbled or type(error) is sqlite3.DatabaseError:  # its subclasses tell of the disk, or of a statement
+            raise damaged(path, error) from error
+        raise JournalError(f"Cannot {verb} the journal {path}: {error}") from error
+
+
+def open_database(path: Path, *, synced: bool = True) -> sqlite3.Connection:
+    with trying_to("open", path):
         if not path.exists():
             _create(path)
         _check(path)
@@ -59,26 +85,39 @@ def open_database(path: Path, *, synced: bool = True) -> sqlite3.Connection:
             "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216;"
             f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'};"
         )
-    except (sqlite3.OperationalError, OSError) as error:
-        raise JournalError(f"Cannot open the journal {path}: {error}") from error
-    except sqlite3.DatabaseError as error:
-        raise damaged(path, error) from error
     return database
 
 
-def check_journal(path: Path) -> None:
-    """Raise JournalError unless `path` is a journal that this XCE can read. It is not changed."""
-    try:
+def close_untouched(database: sqlite3.Connection, path: Path) -> None:
+    """The last connection to close moves the log into the file, unless it may only read."""
+    with suppress(sqlite3.Error), closing(_read_only(path)) as last:
+        last.execute("PRAGMA user_version").fetchall()
+        database.close()
+    database.close()
+
+
+def check_pages(database: sqlite3.Connection, pragma: str) -> None:
+    """Finds what no checksum can: rows that the file's own structure has lost."""
+    verdict = database.execute(f"PRAGMA {pragma}").fetchall()[0][0]
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(verdict.removeprefix("*** in database main ***"))
+
+
+def check_journal(path: Path, known_as: Path | None = None) -> None:
+    """Read every page, index and row, and raise JournalError at the first that is damaged. Nothing is changed."""
+    with trying_to("read", known_as or path):
         _check(path)
-    except (sqlite3.OperationalError, OSError) as error:
-        raise JournalError(f"Cannot open the journal {path}: {error}") from error
-    except sqlite3.DatabaseError as error:
-        raise damaged(path, error) from error
+        with closing(_read_only(path)) as database:
+            check_pages(database, "integrity_check(1)")
+            for table in _TABLES:
+                for _ in rows.stream(database, table):
+                    pass
 
 
 def copy_journal(source: Path, target: Path) -> None:
     """A consistent copy of what is committed, even while a daemon goes on writing."""
-    check_journal(source)
+    with trying_to("open", source):
+        _check(source)
     set_aside(target, None)
     target.touch(0o600)
     try:
@@ -126,4 +165,8 @@ def _check(path: Path) -> None:
             raise JournalError(
                 f"The journal {path} has format {version}, and this XCE reads up to {FORMAT_VERSION}. Upgrade XCE"
             )
-        database.execute("SELECT count(*) FROM facts").fetchone()
+        with closing(sqlite3.connect(":memory:")) as model:
+            model.executescript(_SCHEMA)
+            wanted = set(model.execute("SELECT type, name, sql FROM sqlite_master"))
+        if not wanted <= set(database.execute("SELECT type, name, sql FROM sqlite_master")):
+            raise damaged(path, "its tables are not those of its format")

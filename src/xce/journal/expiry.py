@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import msgpack
 
+from xce.journal import rows
 from xce.journal.history import decode_job
 from xce.model.changes import Expired, Transition
 from xce.model.job import Job
@@ -31,9 +32,13 @@ class Inventory:
     def jobs(self) -> Iterator[list[Job]]:
         """The unfinished records, then the finished ones, both in key order."""
         for table in ("live", "history"):
-            for rows in self._stretches(table, "id, last", (0, 0), "record"):
-                with self._reading():
-                    jobs = [decode_job(record) for _, _, record in rows]
+            after, clauses = (0, 0), f"WHERE (id, last) > (?, ?) ORDER BY id, last LIMIT {STRETCH}"
+            while True:
+                with self._reading() as database:
+                    jobs = [decode_job(row[-1]) for row in rows.read(database, table, clauses, *after)]
+                if not jobs:
+                    break
+                after = jobs[-1].key
                 yield jobs
 
     def record_keys(self, job_id: int, limit: int) -> list[tuple[int, int]]:
@@ -43,33 +48,31 @@ class Inventory:
         return bool(self._rows(f"SELECT {_HAS_JOB.format('?1')}", job_id)[0][0])
 
     def content_keys(self) -> Iterator[list[bytes]]:
-        for rows in self._stretches("contents", "digest", (b"",), "1"):
-            yield [key for key, _ in rows]
+        for found in self._stretches("contents", "digest", b"", "1"):
+            yield [key for key, _ in found]
 
     def keys_of_no_job(self) -> Iterator[list[str]]:
-        for rows in self._stretches("submissions", "key", ("",), _HAS_JOB.format("submissions.id")):
-            yield [key for key, has_job in rows if not has_job]
+        for found in self._stretches("submissions", "key", "", _HAS_JOB.format("submissions.id")):
+            yield [key for key, has_job in found if not has_job]
 
     def transitions_before(self, moment: float) -> Iterator[int]:
         """Rising numbers, each the last of a row that is older than `moment`, as are all rows before it."""
         last = 0
-        query = "SELECT last, batch FROM transitions WHERE last >= ? ORDER BY last LIMIT 1"
         step = STRETCH
         while step:
             with self._reading() as database:
-                row = database.execute(query, (last + step,)).fetchone()
+                row = rows.first(database, "transitions", "WHERE last >= ? ORDER BY last", last + step)
                 is_old = row and msgpack.decode(row[1], type=list[Transition])[-1].time < moment
-            if is_old:
+            if row and is_old:
                 yield (last := row[0])
             else:
                 step //= 2
 
-    def _stretches(self, table: str, key: str, after: tuple[object, ...], wanted: str) -> Iterator[list[Any]]:
-        marks = ", ".join("?" * len(after))
-        query = f"SELECT {key}, {wanted} FROM {table} WHERE ({key}) > ({marks}) ORDER BY {key} LIMIT {STRETCH}"
-        while rows := self._rows(query, *after):
-            yield rows
-            after = rows[-1][: len(after)]
+    def _stretches(self, table: str, key: str, after: object, wanted: str) -> Iterator[list[Any]]:
+        query = f"SELECT {key}, {wanted} FROM {table} WHERE {key} > ? ORDER BY {key} LIMIT {STRETCH}"
+        while found := self._rows(query, after):
+            yield found
+            after = found[-1][0]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._reading() as database:

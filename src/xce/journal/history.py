@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
+from xce.journal import rows
 from xce.model.job import FINISHED, Job
 from xce.model.selection import Selection, as_glob, job_name
 
@@ -13,7 +14,6 @@ PAGE = 256
 FEW = 10_000  # up to this many matches are taken from an index and sorted; more are worth a scan in key order
 NAME_PREFIX = 100  # of a name, which may be a whole command, only this much is indexed
 
-INSERT = "INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 decode_job = msgpack.Decoder(Job).decode
 
 
@@ -23,12 +23,15 @@ class _Filter(NamedTuple):
     indexed: bool = False
 
 
-def row(job: Job, record: bytes) -> tuple[object, ...]:
-    """The values for INSERT."""
+def row(job: Job, record: bytes) -> rows.Row:
     request = job.spec.request
-    ended = job.outcome.ended if job.outcome else job.submitted
+    ended = float(job.outcome.ended if job.outcome else job.submitted)
     name = job_name(job)[:NAME_PREFIX]
     return (*job.key, job.index, ended, job.state.value, request.user, request.queue, request.project, name, record)
+
+
+def jobs_where(database: sqlite3.Connection, clauses: str, *values: object) -> list[Job]:
+    return [decode_job(row[-1]) for row in rows.read(database, "history", clauses, *values)]
 
 
 def records(database: sqlite3.Connection, job_id: int, index: int | None) -> Iterator[Job]:
@@ -37,12 +40,8 @@ def records(database: sqlite3.Connection, job_id: int, index: int | None) -> Ite
         return
     found = _by_key(database, (job_id, index))
     if not found:
-        ranges = database.execute(
-            "SELECT record FROM history INDEXED BY history_ranges"
-            " WHERE first < last AND id = ?1 AND last > ?2 AND first <= ?2",
-            (job_id, index),
-        )
-        found = [job for (record,) in ranges if (job := decode_job(record)).indices and index in job.indices]
+        clauses = "INDEXED BY history_ranges WHERE first < last AND id = ?1 AND last > ?2 AND first <= ?2"
+        found = [job for job in jobs_where(database, clauses, job_id, index) if job.indices and index in job.indices]
     yield from found
 
 
@@ -96,8 +95,7 @@ def _few_keys(database: sqlite3.Connection, filters: list[_Filter]) -> list[tupl
 
 
 def _by_key(database: sqlite3.Connection, key: tuple[int, int]) -> list[Job]:
-    rows = database.execute("SELECT record FROM history WHERE id = ? AND last = ?", key)
-    return [decode_job(record) for (record,) in rows]
+    return jobs_where(database, "WHERE id = ? AND last = ?", *key)
 
 
 def _scan(
@@ -112,12 +110,12 @@ def _scan(
     start = f"id = ? AND last {beyond} ?" if only_that_job else f"(id, last) {beyond} (?, ?)"
     # The plus keeps SQLite off the other indices, with which it would sort every match for every page.
     where = " AND ".join([start, *(f"+{each.sql}" for each in filters)])
-    query = f"SELECT id, last, record FROM history WHERE {where} ORDER BY id {order}, last {order} LIMIT {PAGE}"
+    clauses = f"WHERE {where} ORDER BY id {order}, last {order} LIMIT {PAGE}"
     values = [value for each in filters for value in each.values]
     while True:
-        page = database.execute(query, (*after, *values)).fetchall()
-        for _, _, record in page:
-            yield decode_job(record)
+        page = rows.read(database, "history", clauses, *after, *values)
+        for found in page:
+            yield decode_job(found[-1])
         if len(page) < PAGE:
             return
         after = page[-1][:2]

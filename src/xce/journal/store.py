@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from msgspec import DecodeError, msgpack
+from msgspec import msgpack
 
-from xce.journal import browsing, expiry, history, timeline
-from xce.journal.database import JournalError, damaged, open_database
+from xce.journal import browsing, expiry, history, rows, timeline
+from xce.journal.database import JournalDamaged, check_pages, close_untouched, damaged, open_database, trying_to
 from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition
 from xce.model.commons import Commons
 from xce.model.job import FINISHED, Job, State
@@ -27,9 +27,13 @@ class Journal:
         """Unless `synced`, a power cut may undo the latest commits, though it damages nothing."""
         self.path = path
         self._database = open_database(path, synced=synced)
+        self._is_damaged = False
 
     def close(self) -> None:
-        self._database.close()
+        if self._is_damaged:
+            close_untouched(self._database, self.path)
+        else:
+            self._database.close()
 
     def commit(self, changes: Changes, lineage: str | None = None) -> None:
         """Make all of `changes` durable, with the lineage of the launcher that holds the started jobs, or nothing."""
@@ -42,24 +46,24 @@ class Journal:
         live = [(*key, _encode(job)) for key, job in latest.items() if job.state not in FINISHED]
         ended = {key: history.row(job, _encode(job)) for key, job in latest.items() if job.state in FINISHED}
         facts = {**facts, "standing": _encode(changes.standing)} if changes.standing else facts
-        past_use = [(use.project, use.group, use.user, use.amount, use.time) for use in changes.past_use]
+        past_use = [(use.project, use.group, use.user, float(use.amount), float(use.time)) for use in changes.past_use]
         with self._transaction() as database:
             if changes.expired:
                 expiry.delete(database, changes.expired)
-            for statement, rows in (
+            for statement, keys in (
                 ("DELETE FROM history WHERE id = ? AND last = ?", changes.revived),
-                ("INSERT OR REPLACE INTO live VALUES (?, ?, ?)", live),
-                ("DELETE FROM live WHERE id = ? AND last = ?", ended.keys()),
-                ("DELETE FROM live WHERE id = ? AND last = ?", changes.dropped),
-                (history.INSERT, ended.values()),
                 ("DELETE FROM contents WHERE digest = ?", [(key,) for key in changes.forgotten]),
-                ("INSERT OR IGNORE INTO contents VALUES (?, ?)", changes.contents.items()),
-                ("INSERT OR REPLACE INTO submissions VALUES (?, ?)", changes.submissions.items()),
-                ("INSERT OR REPLACE INTO past_use VALUES (?, ?, ?, ?, ?)", past_use),
-                ("INSERT OR REPLACE INTO facts VALUES (?, ?)", facts.items()),
             ):
-                if rows:
-                    database.executemany(statement, rows)
+                if keys:
+                    database.executemany(statement, keys)
+            rows.write(database, "live", live)
+            if gone := [*ended, *changes.dropped]:
+                database.executemany("DELETE FROM live WHERE id = ? AND last = ?", gone)
+            rows.write(database, "history", ended.values())
+            rows.write(database, "contents", changes.contents.items(), existing="IGNORE")
+            rows.write(database, "submissions", changes.submissions.items())
+            rows.write(database, "past_use", past_use)
+            rows.write(database, "facts", facts.items())
             timeline.write(database, changes)
 
     def confirm(self) -> None:
@@ -71,26 +75,30 @@ class Journal:
         with suppress(sqlite3.Error):
             self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")  # lets the log's space be used again
         with self._transaction() as database:
-            database.execute("INSERT OR REPLACE INTO facts VALUES ('probe', ?)", (os.urandom(_PROBE_BYTES),))
+            rows.write(database, "facts", [("probe", os.urandom(_PROBE_BYTES))])
             database.execute("DELETE FROM facts WHERE name = 'probe'")
         self.confirm()
 
     def snapshot(self) -> Snapshot:
         """Its jobs are read as they are iterated, which must be over before the next commit."""
         with self._reading() as database:
-            stored = self._fact("standing")
+            for table in ("facts", "past_use", "live"):
+                check_pages(database, f"quick_check({table})")
+            timeline.check_ends(database)
+            stored = self.facts("standing").get("standing")
             standing = msgpack.decode(stored, type=Standing) if stored else Standing()
-            past_use = [PastUse(*row) for row in database.execute("SELECT * FROM past_use")]
+            past_use = [PastUse(*row) for row in rows.read(database, "past_use")]
         return Snapshot(standing, self._live_jobs(), past_use)
 
     def lineage(self) -> str | None:
         with self._reading():
-            stored = self._fact("lineage")
+            stored = self.facts("lineage").get("lineage")
             return msgpack.decode(stored, type=str) if stored else None
 
     def facts(self, prefix: str) -> dict[str, bytes]:
         with self._reading() as database:
-            return dict(database.execute("SELECT * FROM facts WHERE name BETWEEN ?1 AND ?1 || '~'", (prefix,)))
+            stored = rows.read(database, "facts")  # all, or one with a damaged name would just be missing
+        return {name: value for name, value in stored if name.startswith(prefix)}
 
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
         with self._reading() as database:
@@ -129,46 +137,40 @@ class Journal:
 
     def submitted_as(self, key: str) -> int | None:
         with self._reading() as database:
-            row = database.execute("SELECT id FROM submissions WHERE key = ?", (key,)).fetchone()
-        return None if row is None else int(row[0])
+            row = rows.first(database, "submissions", "WHERE key = ?", key)
+        return None if row is None else int(row[1])
 
     def content(self, digest: bytes) -> bytes:
         with self._reading() as database:
-            row = database.execute("SELECT content FROM contents WHERE digest = ?", (digest,)).fetchone()
-        if row is None:
-            raise damaged(self.path, f"the script or environment {digest.hex()} is missing")
-        return bytes(row[0])
+            row = rows.first(database, "contents", "WHERE digest = ?", digest)
+            if row is None or row[0] != digest:
+                raise damaged(self.path, f"the script or environment {digest.hex()} is missing")
+        return bytes(row[1])
 
     def _live_jobs(self) -> Iterator[Job]:
         share = Commons().share
         with self._reading() as database:
-            for (record,) in database.execute("SELECT record FROM live ORDER BY id, last"):
+            for _, _, record in rows.stream(database, "live", "ORDER BY id, last"):
                 job = history.decode_job(record)
                 share(job.spec)
                 yield job
 
-    def _fact(self, name: str) -> bytes | None:
-        row = self._database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
-        return None if row is None else bytes(row[0])
-
     @contextmanager
-    def _reading(self) -> Iterator[sqlite3.Connection]:
+    def _reading(self, verb: str = "read") -> Iterator[sqlite3.Connection]:
         try:
-            yield self._database
-        except sqlite3.OperationalError as error:
-            raise JournalError(f"Cannot read the journal {self.path}: {error}") from error
-        except (sqlite3.DatabaseError, DecodeError) as error:
-            raise damaged(self.path, error) from error
+            with trying_to(verb, self.path):
+                yield self._database
+        except JournalDamaged:
+            self._is_damaged = True
+            raise
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            if not self._database.in_transaction:
-                self._database.execute("BEGIN IMMEDIATE")
+        with self._reading("write") as database:
+            if not database.in_transaction:
+                database.execute("BEGIN IMMEDIATE")
             try:
-                yield self._database
+                yield database
             except BaseException:
-                self._database.rollback()
+                database.rollback()
                 raise
-        except sqlite3.Error as error:
-            raise JournalError(f"Cannot write the journal {self.path}: {error}") from error

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
+from xce.journal import rows
 from xce.model.changes import Changes, Level, Transition
 
 KEPT_TRANSITIONS = 1_000_000
@@ -38,7 +39,7 @@ def _append(database: sqlite3.Connection, transitions: Sequence[Transition]) -> 
     for start in range(0, len(transitions), _ROW):
         row = transitions[start : start + _ROW]
         last += len(row)
-        database.execute("INSERT INTO transitions VALUES (?, ?)", (last, msgpack.encode(row)))
+        rows.write(database, "transitions", [(last, msgpack.encode(row))])
     if before // _ROW != last // _ROW:
         database.execute("DELETE FROM transitions WHERE last < ?", (last - KEPT_TRANSITIONS,))
 
@@ -50,25 +51,28 @@ def latest(database: sqlite3.Connection) -> int:
 
 def transitions(database: sqlite3.Connection, first: int, count: int) -> list[tuple[int, Transition]]:
     """With their numbers. They begin later than `first` if that one is no longer kept."""
-    rows = database.execute("SELECT last, batch FROM transitions WHERE last >= ? ORDER BY last", (first,))
     found: list[tuple[int, Transition]] = []
-    for last, stored in rows:
+    for last, stored in rows.stream(database, "transitions", "WHERE last >= ? ORDER BY last", first):
         batch = _decode(stored)
         found += [each for each in enumerate(batch, last - len(batch) + 1) if each[0] >= first]
         if len(found) >= count:
             break
-    rows.close()
     return found[:count]
 
 
+def check_ends(database: sqlite3.Connection) -> None:
+    """The rows that the next commit builds on."""
+    rows.first(database, "transitions", "ORDER BY last DESC")
+    rows.first(database, "levels", "ORDER BY step DESC")
+
+
 def _note(database: sqlite3.Connection, level: Level) -> None:
-    row = database.execute("SELECT * FROM levels ORDER BY step DESC LIMIT 1").fetchone()
+    row = rows.first(database, "levels", "ORDER BY step DESC")
     if row and tuple(row[2:4]) == (level.slots, level.waiting):
         return
     time = max(level.time, row[1]) if row else level.time  # the clock may have been set back
     step = int(time // STEP)
-    values = (step, time, level.slots, level.waiting, *_sums(row, time))
-    database.execute("INSERT OR REPLACE INTO levels VALUES (?, ?, ?, ?, ?, ?)", values)
+    rows.write(database, "levels", [(step, float(time), level.slots, level.waiting, *_sums(row, time))])
     if row and row[0] != step:  # the newest of the old rows still tells how the period began
         old = "SELECT max(step) FROM levels WHERE step < ?"
         database.execute(f"DELETE FROM levels WHERE step < ({old})", (step - KEPT_SECONDS // STEP,))
@@ -77,11 +81,11 @@ def _note(database: sqlite3.Connection, level: Level) -> None:
 def sums(database: sqlite3.Connection, moments: Sequence[float]) -> Iterator[Sums]:
     """Exact for a multiple of STEP, and for a moment after the latest commit."""
     for moment in moments:
-        query = "SELECT * FROM levels WHERE step <= ? AND time <= ? ORDER BY step DESC LIMIT 1"
-        yield _sums(database.execute(query, (int(moment // STEP), moment)).fetchone(), moment)
+        clauses = "WHERE step <= ? AND time <= ? ORDER BY step DESC"
+        yield _sums(rows.first(database, "levels", clauses, int(moment // STEP), moment), moment)
 
 
-def _sums(row: tuple[int, float, int, int, float, float] | None, moment: float) -> Sums:
+def _sums(row: rows.Row | None, moment: float) -> Sums:
     if row is None:
         return Sums(0.0, 0.0)
     _, time, slots, waiting, slot_seconds, waiting_seconds = row

@@ -169,7 +169,7 @@ def _tables(path):
         return None
     with closing(connect(path)) as database:
         names = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
-        tables = {name: sorted(database.execute(f"SELECT * FROM {name}")) for (name,) in names}
+        tables = {name: sorted(row[:-1] for row in database.execute(f"SELECT * FROM {name}")) for (name,) in names}
     for name in ("live", "history"):  # a whole number of seconds has two encodings
         tables[name] = [(*row[:-1], decode_job(row[-1])) for row in tables[name]]
     tables["transitions"] = [(last, msgpack.decode(batch)) for last, batch in tables["transitions"]]
