@@ -45,6 +45,7 @@ def test_founders_join_in_any_order_and_each_says_who_is_awaited(tmp_path, order
     with Cluster(tmp_path, THREE, jobs=False) as cluster:
         for joined, name in enumerate(order[:-1], 1):
             assert start(cluster[name]).endswith(f"once these have joined too: {', '.join(sorted(order[joined:]))}")
+        assert not any("xce restore" in (each["fix"] or "") for each in diagnosis(cluster[order[1]]))
         assert start(cluster[order[-1]]) == f"{order[-1]} is up in the cluster test"
         cluster.await_hosts(*order)
         assert '"level": "error"' not in cluster["b"].log.read_text()

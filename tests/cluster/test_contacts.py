@@ -26,7 +26,7 @@ class Leader:
     def __init__(self, folder, earlier_lease=LEASE):
         self.node = Node(Path(folder), Settings("test", "c", "c", ("controller",), ("tls://nowhere",)))
         self.now, self.leads, self.sent = 0.0, True, []
-        roster = Roster(Journal(folder / "journal.db"))
+        roster = Roster(Journal(folder / "journal.db"), "test")
         roster.add("token", "n1", ["host"])
         module.uptime = lambda: self.now
         self.contacts = Contacts(self, roster, 7, lambda: self.leads, earlier_lease, Mock())

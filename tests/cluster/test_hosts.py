@@ -83,6 +83,10 @@ def test_a_job_from_one_host_runs_on_another_and_its_output_is_read_from_a_third
     assert cluster["head"].run("bpeek", job).endswith("n2 hello\n")
 
 
+def test_the_cluster_goes_by_its_name_and_its_leaders(cluster):
+    assert cluster["n1"].run("lsid").endswith("My cluster name is test\nMy master name is head\n")
+
+
 def test_each_hosts_load_arrives(cluster):
     until(lambda: all(member["clock_offset"] is not None for member in cluster["head"].roster().values()))
     assert "cannot be read" not in cluster["head"].log.read_text()

@@ -98,7 +98,7 @@ async def _lead(bus: Bus, replica: Replica, lease: Lease) -> None:
     longest = max(longest_host_lease(replica.journal), bus.node.timing.host_lease)
     replica.stage(Record(Changes(), {HOST_LEASE: msgpack.encode(longest)}), taking_over=True)
     await replica.commit()
-    roster = Roster(replica.journal)
+    roster = Roster(replica.journal, bus.node.settings.cluster)
     follow_config(bus.node, roster.text)
     config = roster.config(user_name(os.geteuid()))
     loading = asyncio.ensure_future(asyncio.to_thread(load_controller, replica.journal, config))

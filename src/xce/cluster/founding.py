@@ -79,7 +79,7 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         copy_journal(source, draft)
         check_seed_journal(draft)
     with closing(Journal(draft)) as journal:
-        roster = Roster(journal)
+        roster = Roster(journal, node.settings.cluster)
         if members.exists():  # of a new authority, under which no earlier member has a certificate
             for member in list(roster.by_name.values()):
                 roster.update(replace(member, revoked=True))
@@ -87,7 +87,8 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
                 roster.add(member.token, member.name, member.roles)
         else:
             with closing(Journal(node.journal)) as own:  # hosts that were added or revoked since a backup stay so
-                for member in sorted(Roster(own).members.values(), key=lambda member: not member.revoked):
+                known = Roster(own, node.settings.cluster).members.values()
+                for member in sorted(known, key=lambda member: not member.revoked):
                     roster.update(member)
         if node.token not in roster.members:
             roster.add(node.token, node.name, node.roles)

@@ -51,7 +51,7 @@ class Leader(Service):
 
     def __init__(self, bus: Bus, lease: Lease, replica: Replica, roster: Roster, controller: Controller) -> None:
         super().__init__(Home(bus.node.folder), Options())
-        self.node, self.roster = bus.node, roster
+        self.node, self.roster, self.leader = bus.node, roster, bus.node.name
         self._lease, self._replica = lease, replica
         self._earlier_lease = longest_host_lease(replica.journal)
         self.epoch = replica.position.epoch

@@ -36,7 +36,8 @@ def config_text(journal: Journal) -> bytes | None:
 
 
 class Roster:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, cluster: str) -> None:
+        self._cluster = cluster  # its name, unless the configuration gives another
         stored = (msgpack.decode(fact, type=Member) for fact in journal.facts(_MEMBER).values())
         self.members = {member.token: member for member in stored}
         self.by_name = {member.name: member for member in self.members.values() if not member.revoked}
@@ -82,7 +83,7 @@ class Roster:
             for member in sorted(self.members.values(), key=lambda member: (member.name, not member.revoked))
             if "host" in member.roles
         }
-        config = read_cluster_config(self.text if text is None else text, source, hosts)
+        config = read_cluster_config(self.text if text is None else text, source, hosts, self._cluster)
         gone = {name for name in hosts if name not in self.by_name}
         return replace(
             config,

@@ -68,7 +68,7 @@ class Conversation:
         self._service = service
         self._engine = service.engine
         self._client = client
-        self._call = _read_call(payload, caller.user, caller.host, caller.conf_dir)
+        self._call = _read_call(payload, caller, service.leader)
         self._view = ClusterView(service.engine)
 
     async def run(self) -> None:
@@ -142,7 +142,7 @@ class Conversation:
         return payload if kind == wire.ANSWER else NotExecutable(payload)
 
 
-def _read_call(payload: bytes, user: str, host: str, conf_dir: str) -> Call:
+def _read_call(payload: bytes, caller: Caller, leader: str | None) -> Call:
     version, *fields = os.fsdecode(payload).split("\0")
     if version != wire.VERSION.decode():
         raise XceError("The daemon is of another version of XCE. Restart it with 'xce down' and 'xce up'")
@@ -158,13 +158,14 @@ def _read_call(payload: bytes, user: str, host: str, conf_dir: str) -> Call:
     return Call(
         command=command,
         words=words,
-        user=user,
-        host=host,
+        user=caller.user,
+        host=caller.host,
         cwd=cwd,
         environment=dict(entry.split("=", 1) for entry in entries if "=" in entry),
         umask=mask,
         stdin_is_terminal=terminals.startswith("1"),
         stderr_is_terminal=terminals.endswith("1"),
-        key=f"{user}:{key}",
-        conf_dir=conf_dir,
+        key=f"{caller.user}:{key}",
+        conf_dir=caller.conf_dir,
+        leader=leader,
     )

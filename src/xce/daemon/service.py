@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 class Service(ABC):
     engine: Engine
     is_one_machine: bool
+    leader: str | None = None  # this machine's name in a cluster of many
     requests: Mapping[str, "Handler"] = MappingProxyType({})  # its own, which go before the common ones
 
     def __init__(self, home: Home, options: Options) -> None:

@@ -10,7 +10,7 @@ from xce.lsf.effects import Out, Steps
 from xce.lsf.status import WIDE, chosen_hosts, print_table
 from xce.lsf.words import Option, clip
 from xce.model.cluster import HostStatus
-from xce.model.config import Config, Host
+from xce.model.config import Host
 from xce.model.errors import XceError
 from xce.resreq.names import RISING, Kind
 from xce.text import suggestion
@@ -51,19 +51,19 @@ def product() -> str:
     return f"XCE {version('xce')}"
 
 
-def _master(config: Config) -> str | None:
-    return next(iter(config.hosts), None)
+def _master(asked: Asked) -> str | None:
+    return asked.call.leader or next(iter(asked.cluster.config.hosts), None)
 
 
 def _lsid(asked: Asked) -> Steps:
     config = asked.cluster.config
-    yield Out(f"{product()}\n\nMy cluster name is {config.name}\nMy master name is {_master(config) or '-'}\n")
+    yield Out(f"{product()}\n\nMy cluster name is {config.name}\nMy master name is {_master(asked) or '-'}\n")
     return 0
 
 
 def _lsclusters(asked: Asked) -> Steps:
     config = asked.cluster.config
-    row = (config.name, "ok", _master(config), next(iter(config.admins), None), len(config.hosts), len(config.hosts))
+    row = (config.name, "ok", _master(asked), next(iter(config.admins), None), len(config.hosts), len(config.hosts))
     header = "CLUSTER_NAME   STATUS   MASTER_HOST               ADMIN    HOSTS  SERVERS"
     return print_table(asked, text.table(header, "{:<14} {:<8} {:<18} {:>12} {:>8} {:>8}", [row]))
 

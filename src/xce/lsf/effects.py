@@ -28,6 +28,7 @@ class Call:
     stderr_is_terminal: bool = False
     key: str | None = None  # the same in a client's retries
     conf_dir: str = ""  # where the cluster keeps lsf.conf
+    leader: str | None = None  # the machine that leads a cluster of many
 
 
 @dataclass(frozen=True, slots=True)

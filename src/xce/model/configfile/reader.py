@@ -76,11 +76,13 @@ def read_config(data: bytes, source: str, machine: Host | None = None, slots: in
         raise file.error(invalid) from None
 
 
-def read_cluster_config(data: bytes, source: str, members: Mapping[str, Host]) -> Config:
+def read_cluster_config(data: bytes, source: str, members: Mapping[str, Host], name: str = "xce") -> Config:
     """Check the file of a cluster of many machines, whose `members` are hosts whether it names them or not."""
     file = Source(data, source)
     try:
-        return _read(file.tables(), None, None, members)
+        tables = file.tables()
+        config = _read(tables, None, None, members)
+        return config if "name" in tables.get("cluster", {}) else replace(config, name=name)
     except Invalid as invalid:
         raise file.error(invalid) from None
 

@@ -120,7 +120,8 @@ def _check_sync(plan: Plan, found: Survey) -> Finding:
 
 
 def _check_stream(node: Node, found: Survey) -> Finding:
-    if found.has_journal is None or (not found.has_journal and node.seed.exists()):
+    is_unfounded = node.seed.exists() or bool(found.failures and not node.has_met_leader)
+    if found.has_journal is None or (not found.has_journal and is_unfounded):
         fix = "Start the other servers, and let them reach each other 2000 above the clients' port (6222)"
         return Finding("journal", "fail", "JetStream does not answer, or has too few servers", fix)
     if not found.has_journal:
