@@ -90,7 +90,7 @@ def test_long_lines_keep_short_clauses_whole_and_join_up_again():
 
 def test_every_cause_has_words():
     assert set(causes.PENDING) == set(Code)
-    assert set(causes.TERMINATION) == set(Term)
+    assert len({term.meaning for term in Term}) == len(Term)
 
 
 def documented(heading, pattern):

@@ -11,7 +11,6 @@ from xce.resreq import format_amount
 from xce.sched.compiler import PluginError
 from xce.sched.demand import Demand
 from xce.sched.scheduler import Scheduler
-from xce.text import suggestion
 
 _REMEMBERED_REQUESTS = 16_384
 
@@ -53,7 +52,7 @@ class Admission:
 
     def _completed(self, request: Request, from_host: str) -> Request:
         config = self._config
-        queue = known_queue(config, request.queue or config.default_queue)
+        queue = config.known_queue(request.queue or config.default_queue)
         if queue.users and {request.user, *config.groups_of(request.user)}.isdisjoint(queue.users):
             raise NotPermitted(f"User {request.user} cannot use the queue {queue.name}")
         if request.hosts:
@@ -84,27 +83,14 @@ class Admission:
         return request
 
 
-def known_queue(config: Config, name: str) -> Queue:
-    if name not in config.queues:
-        raise XceError(f"{name[:100]}: No such queue{suggestion(name, [*config.queues])}")
-    return config.queues[name]
-
-
-def check_host(config: Config, name: str) -> None:
-    if name not in config.hosts and name not in config.host_groups:
-        known = [*config.host_groups, *config.hosts]
-        raise XceError(f"{name[:100]}: Bad host name, host group name or cluster name{suggestion(name, known)}")
-
-
 def check_times(spec: JobSpec, now: float) -> None:
     if spec.deadline is not None and spec.deadline <= max(now, spec.begin or now):
         raise XceError("The termination time must lie after the begin time, and in the future")
 
 
 def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
-    for name in names:
-        check_host(config, name)
-    if queue.hosts and config.expand_hosts(names).isdisjoint(config.expand_hosts(queue.hosts)):
+    hosts = config.known_hosts(names)
+    if queue.hosts and hosts.isdisjoint(config.expand_hosts(queue.hosts)):
         raise XceError(f"Host or host group is not used by the queue {queue.name}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy, deepcopy
 
 from xce.control import status
-from xce.control.admission import Admission, check_host, known_queue
+from xce.control.admission import Admission
 from xce.control.commands import Commands
 from xce.control.dependencies import Dependencies
 from xce.control.gates import Gates, add_waits
@@ -374,8 +374,7 @@ class Controller:
 
     def set_host(self, by: str, name: str, *, closed: bool) -> None:
         self._check_admin(by)
-        check_host(self.config, name)
-        for host in self.config.expand_hosts((name,)):
+        for host in self.config.known_hosts((name,)):
             self.standing.closed_hosts[host] = closed
             self.scheduler.set_closed(host, closed)
             if not closed and host in self.standing.quarantined_hosts:
@@ -385,7 +384,7 @@ class Controller:
 
     def set_queue(self, by: str, name: str, *, open: bool | None = None, active: bool | None = None) -> None:
         self._check_admin(by)
-        known_queue(self.config, name)
+        self.config.known_queue(name)
         if open is not None:
             self.standing.open_queues[name] = open
         if active is not None:

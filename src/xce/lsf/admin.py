@@ -7,7 +7,7 @@ from xce.lsf import text
 from xce.lsf.command import Asked, Command
 from xce.lsf.conffiles import lsb_params, lsf_conf
 from xce.lsf.effects import Out, Reconfigure, Steps
-from xce.lsf.selectors import known_hosts, known_queue
+from xce.lsf.selectors import named_hosts
 from xce.lsf.words import Option, clip
 from xce.model.errors import NotPermitted, XceError
 from xce.text import suggestion
@@ -36,7 +36,7 @@ def _reconfig(asked: Asked, _: list[str]) -> Steps:
 
 def _set_hosts(asked: Asked, names: list[str], *, closed: bool) -> Steps:
     config = asked.cluster.config
-    chosen = known_hosts(config, names or [asked.call.host])
+    chosen = named_hosts(config, names or [asked.call.host])
     hosts = [host for host in config.hosts if host in chosen]
     for host in hosts:
         asked.cluster.set_host(asked.call.user, host, closed=closed)
@@ -46,7 +46,7 @@ def _set_hosts(asked: Asked, names: list[str], *, closed: bool) -> Steps:
 
 def _set_queues(asked: Asked, names: list[str], *, reply: str, **change: bool) -> Steps:
     config = asked.cluster.config
-    queues = list(config.queues) if names == ["all"] else [known_queue(config, name) for name in names]
+    queues = list(config.queues) if names == ["all"] else [config.known_queue(name).name for name in names]
     queues = queues or [config.default_queue]
     for queue in queues:
         asked.cluster.set_queue(asked.call.user, queue, **change)

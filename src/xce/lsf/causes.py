@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from xce.model.job import Happening, Job, State, Term
+from xce.model.job import Happening, Job, State
 from xce.model.reasons import Code, Reason
 
 _UNSATISFIED = "Job's resource requirements not satisfied"
@@ -52,21 +52,6 @@ PENDING = {
     Code.ERROR: "The scheduler failed while placing the job",
 }
 
-TERMINATION = {
-    Term.OWNER: "job killed by owner",
-    Term.ADMIN: "job killed by root or an administrator",
-    Term.RUNLIMIT: "job killed after reaching LSF run time limit",
-    Term.MEMLIMIT: "job killed after reaching LSF memory usage limit",
-    Term.CPULIMIT: "job killed after reaching LSF CPU usage limit",
-    Term.DEADLINE: "job killed after deadline expires",
-    Term.PREEMPT: "job killed after preemption",
-    Term.REQUEUE: "job killed and requeued by owner",
-    Term.CWD_NOTEXIST: "current working directory is not accessible or does not exist on the execution host",
-    Term.PRE_EXEC_FAIL: "job killed after its pre-execution command failed",
-    Term.ORPHAN: "job killed because its dependency can never be satisfied",
-    Term.LOST: "job exited while its execution host was unavailable",
-}
-
 
 def pending_line(reason: Reason, *, counted: bool = True) -> str:
     words = PENDING.get(reason.code, _UNSATISFIED).format(reason.subject).replace(" ()", "")
@@ -89,4 +74,4 @@ def suspension(job: Job) -> str:
 
 def termination(job: Job) -> str:
     term = job.outcome.term if job.outcome and job.state is State.EXIT else None
-    return f"{term}: {TERMINATION.get(term, 'job killed')}" if term else ""
+    return f"{term}: {term.meaning}" if term else ""

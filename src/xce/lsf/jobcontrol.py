@@ -11,7 +11,7 @@ from xce.lsf import values
 from xce.lsf.command import FAILURE, Asked, Command, closed
 from xce.lsf.effects import Err, Out, Steps
 from xce.lsf.options import JOB_OPTIONS, Settings
-from xce.lsf.selectors import FILTERS, JOBS, Chooser, known_queue
+from xce.lsf.selectors import FILTERS, JOBS, Chooser
 from xce.lsf.submission import Draft
 from xce.lsf.words import Option
 from xce.model.errors import NoSuchJob, WrongState, XceError
@@ -133,7 +133,7 @@ def _modify(asked: Asked, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> 
 def _bswitch(asked: Asked) -> Steps:
     if not asked.operands:
         raise XceError("The destination queue must be specified")
-    queue = known_queue(asked.cluster.config, asked.operands[0])
+    queue = asked.cluster.config.known_queue(asked.operands[0]).name
 
     def switch(ref: JobRef) -> None:
         _modify(asked, ref, lambda spec: replace(spec, request=replace(spec.request, queue=queue)))

@@ -6,13 +6,12 @@ from msgspec.structs import replace
 
 from xce.lsf import values
 from xce.lsf.command import Asked
-from xce.lsf.words import Option, clip
+from xce.lsf.words import Option
 from xce.model.config import Config
-from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.selection import JobRef, Selection
-from xce.text import suggestion, to_label
+from xce.text import to_label
 
 JOBS = "[ID | ID[INDICES] | 0]..."
 RECENT = 3600  # how long a finished job stays in listings
@@ -47,11 +46,11 @@ class Chooser:
         self.selection = Selection(
             users=users(config, given["-u"]) if "-u" in given else None if self.refs else frozenset({asked.call.user}),
             states=states,
-            queue=known_queue(config, given["-q"]) if "-q" in given else None,
+            queue=config.known_queue(given["-q"]).name if "-q" in given else None,
             project=given.get("-P"),
             name=name,
             job_group=given.get("-g"),
-            hosts=frozenset(known_hosts(config, given["-m"].split())) if "-m" in given else None,
+            hosts=frozenset(named_hosts(config, given["-m"].split())) if "-m" in given else None,
             ended_after=None if self.refs else since,
         )
 
@@ -87,18 +86,6 @@ def users(config: Config, text: str) -> frozenset[str] | None:
     return frozenset(names).union(*(config.groups[name].members for name in names if name in config.groups))
 
 
-def known_queue(config: Config, name: str) -> str:
-    if name not in config.queues:
-        raise XceError(f"{clip(name)}: No such queue{suggestion(name, config.queues)}")
-    return name
-
-
-def known_hosts(config: Config, names: Iterable[str]) -> set[str]:
+def named_hosts(config: Config, names: Iterable[str]) -> set[str]:
     names = tuple(names)
-    if "all" in names and "all" not in config.host_groups:
-        return set(config.hosts)
-    for name in names:
-        if name not in config.hosts and name not in config.host_groups:
-            advice = suggestion(name, [*config.hosts, *config.host_groups][:2000])
-            raise XceError(f"{clip(name)}: Bad host name, host group name or cluster name{advice}")
-    return config.expand_hosts(names)
+    return set(config.hosts) if "all" in names and "all" not in config.host_groups else config.known_hosts(names)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from xce.lsf import text
 from xce.lsf.command import Asked, Command, stream
 from xce.lsf.effects import Err, Steps
-from xce.lsf.selectors import known_hosts, known_queue, users
+from xce.lsf.selectors import named_hosts, users
 from xce.lsf.words import Option
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus
 from xce.model.config import Config, Dimension
@@ -28,7 +28,7 @@ def print_table(asked: Asked, lines: Iterator[str]) -> Steps:
 
 
 def chosen_hosts(asked: Asked) -> list[HostStatus]:
-    names = known_hosts(asked.cluster.config, asked.operands)
+    names = named_hosts(asked.cluster.config, asked.operands)
     return [status for status in asked.cluster.hosts() if not asked.operands or status.host.name in names]
 
 
@@ -105,12 +105,12 @@ def _host_in_full(status: HostStatus) -> str:
 
 def _bqueues(asked: Asked) -> Steps:
     config = asked.cluster.config
-    names = {known_queue(config, name) for name in asked.operands}
+    names = {config.known_queue(name).name for name in asked.operands}
     queues = [status for status in asked.cluster.queues() if not names or status.queue.name in names]
     if asked.has("-u") and (wanted := users(config, asked.values["-u"])):
         queues = [s for s in queues if not s.queue.users or wanted & (users(config, " ".join(s.queue.users)) or wanted)]
     if asked.has("-m"):
-        hosts = known_hosts(config, asked.values["-m"].split())
+        hosts = named_hosts(config, asked.values["-m"].split())
         queues = [s for s in queues if not s.queue.hosts or hosts & config.expand_hosts(s.queue.hosts)]
     if asked.has("-l"):
         return print_table(asked, (_queue_in_full(status, config) for status in queues))

@@ -4,14 +4,17 @@ from typing import Literal
 
 from msgspec import Struct
 
+from xce.model.errors import XceError
 from xce.resreq.names import BUILT_IN, Kind
 from xce.resreq.tree import Scope
+from xce.text import suggestion
 
 Backfill = Literal["none", "greedy", "easy"]
 Dimension = Literal["user", "group", "queue", "project", "host"]
 
 WEEK = 7 * 24 * 3600
 MAX_GPUS = 62
+_HOSTS_TO_SUGGEST = 2000
 
 
 class Gpu(Struct, frozen=True):
@@ -168,6 +171,19 @@ class Config(Struct, frozen=True):
         if own is None:
             return self.scopes.get(resource, "host")
         return own.per or ("host" if own.shared is None else "job")
+
+    def known_queue(self, name: str) -> Queue:
+        if name not in self.queues:
+            raise XceError(f"{name[:100]}: No such queue{suggestion(name, self.queues)}")
+        return self.queues[name]
+
+    def known_hosts(self, names: tuple[str, ...]) -> set[str]:
+        """As `expand_hosts`, for names that a user gave."""
+        for name in names:
+            if name not in self.hosts and name not in self.host_groups:
+                advice = suggestion(name, [*self.host_groups, *self.hosts][:_HOSTS_TO_SUGGEST])
+                raise XceError(f"{name[:100]}: Bad host name, host group name or cluster name{advice}")
+        return self.expand_hosts(names)
 
     def expand_hosts(self, names: tuple[str, ...]) -> set[str]:
         return {host for name in names for host in self.host_groups.get(name, (name,))}

@@ -44,6 +44,27 @@ class Term(StrEnum):
     ORPHAN = "TERM_ORPHAN_SYSTEM"
     LOST = "TERM_ZOMBIE"  # its launcher or its host went away
 
+    @property
+    def meaning(self) -> str:
+        """In LSF's words, which scripts look for in listings and job reports."""
+        return _MEANINGS[self]
+
+
+_MEANINGS = {
+    Term.OWNER: "job killed by owner",
+    Term.ADMIN: "job killed by root or an administrator",
+    Term.RUNLIMIT: "job killed after reaching LSF run time limit",
+    Term.MEMLIMIT: "job killed after reaching LSF memory usage limit",
+    Term.CPULIMIT: "job killed after reaching LSF CPU usage limit",
+    Term.DEADLINE: "job killed after deadline expires",
+    Term.PREEMPT: "job killed after preemption",
+    Term.REQUEUE: "job killed and requeued by owner",
+    Term.CWD_NOTEXIST: "current working directory is not accessible or does not exist on the execution host",
+    Term.PRE_EXEC_FAIL: "job killed after its pre-execution command failed",
+    Term.ORPHAN: "job killed because its dependency can never be satisfied",
+    Term.LOST: "job exited while its execution host was unavailable",
+}
+
 
 class Stored(Struct, omit_defaults=True, frozen=True, gc=False):
     pass

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xce.lsf.causes import TERMINATION
 from xce.model.job import Term
 from xce.sim.metrics import LIMITS, Reasons, size_class, size_name
 from xce.sim.replay import Result, Setup
@@ -63,7 +62,7 @@ def compare(
         if was.ending and not now.ending:
             broken.add(now.why_not, now.id)
         elif was.ending and now.ending in LIMITS and (was.ending not in LIMITS or now.run < was.run - NOTICEABLE):
-            broken.add(TERMINATION[Term(now.ending)].replace(" LSF", " its"), now.id)
+            broken.add(Term(now.ending).meaning.replace(" LSF", " its"), now.id)
         elif now.ending and (not was.ending or (was.ending in LIMITS and now.ending not in LIMITS)):
             mended += 1
 

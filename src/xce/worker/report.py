@@ -7,22 +7,11 @@ Tools look for `Sender: ` and `The output (if any) follows:` before the output, 
 import os
 import time
 
-from xce.model.job import Job, Outcome, Run, Term, Usage
+from xce.model.job import Job, Outcome, Run, Usage
 
 _RULE = "-" * 60
 _SCRIPT_LINES = 50
 _SCRIPT_BYTES = 8192
-_MEANINGS = {
-    Term.OWNER: "job killed by owner",
-    Term.ADMIN: "job killed by root or an administrator",
-    Term.RUNLIMIT: "job killed after reaching its run time limit",
-    Term.MEMLIMIT: "job killed after reaching its memory usage limit",
-    Term.CPULIMIT: "job killed after reaching its CPU usage limit",
-    Term.DEADLINE: "job killed after its deadline expired",
-    Term.PREEMPT: "job killed after preemption",
-    Term.REQUEUE: "job killed and requeued by owner",
-    Term.PRE_EXEC_FAIL: "job killed after its pre-execution command failed",
-}
 
 
 def header(job: Job, run: Run, name: bytes, script: bytes | None, cluster: str, home: bytes, directory: bytes) -> bytes:
@@ -72,7 +61,7 @@ def summary(
     if outcome.detail:
         lines.append(" ".join(outcome.detail.splitlines()))
     if outcome.term:
-        lines.append(f"{outcome.term}: {_MEANINGS.get(outcome.term, 'job killed')}.")
+        lines.append(f"{outcome.term}: {outcome.term.meaning}.")
     code = 1 if outcome.exit_code is None else outcome.exit_code
     lines += [
         "Successfully completed." if done else f"Exited with exit code {code}.",

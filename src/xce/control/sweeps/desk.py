@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from xce.control.admission import check_host
 from xce.control.sweeps.owners import Owners
 from xce.model.changes import Changes, Standing
 from xce.model.errors import NotPermitted, XceError
@@ -40,10 +39,7 @@ class Desk:
         self._lifecycle.sweeps.hosts_changed()
 
     def _hosts(self, names: Iterable[str]) -> list[str]:
-        config, names = self._scheduler.config, tuple(names)
-        for name in names:
-            check_host(config, name)
-        return sorted(config.expand_hosts(names))
+        return sorted(self._scheduler.config.known_hosts(tuple(names)))
 
     def claim(self, by: str, names: Iterable[str], seconds: float) -> None:
         """Make hosts busy for this long. With 0, their policies alone decide again."""
