@@ -4,19 +4,24 @@
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
-    from xce.api.client import Client
+    from xce.api.client import Client, EventStream
     from xce.api.link import Unreachable
-    from xce.api.simulation import simulate
+    from xce.api.simulation import Simulation, simulate
+    from xce.explain.explanation import Explanation
     from xce.model.errors import NoSuchJob, NotPermitted, StaleCursor, WrongState, XceError
-    from xce.model.views import Event, Job
+    from xce.model.views import Event, Job, SweepItem
 
 __all__ = [
     "Client",
     "Event",
+    "EventStream",
+    "Explanation",
     "Job",
     "NoSuchJob",
     "NotPermitted",
+    "Simulation",
     "StaleCursor",
+    "SweepItem",
     "Unreachable",
     "WrongState",
     "XceError",
@@ -25,10 +30,14 @@ __all__ = [
 
 _MODULES = {
     "Client": "api.client",
+    "EventStream": "api.client",
     "Unreachable": "api.link",
     "simulate": "api.simulation",
+    "Simulation": "api.simulation",
+    "Explanation": "explain.explanation",
     "Event": "model.views",
     "Job": "model.views",
+    "SweepItem": "model.views",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -96,7 +96,7 @@ def test_errors_are_typed_and_say_what_the_commands_say(client):
     for wrong in (0, "00", "-u", "all"):
         with pytest.raises(xce.XceError, match="Illegal job ID"):
             client.kill(wrong)
-    for options in ({"options": ["-I"]}, {"options": ["stray"]}, {"env": {"A=": "1"}}, {"script": "missing"}):
+    for options in ({"extra_args": ["-I"]}, {"extra_args": ["stray"]}, {"env": {"A=": "1"}}, {"script": "missing"}):
         with pytest.raises(xce.XceError):
             client.submit(["true"], **options)
     with pytest.raises(xce.XceError, match="NUL"):
@@ -123,7 +123,7 @@ def test_one_wrong_job_stops_the_whole_call(client):
 def test_changing_jobs(client):
     job = client.submit(gated("work"))
     started("work")
-    client.stop(job)
+    client.suspend(job)
     assert client.job(job).state == "USUSP"
     client.resume(job)
     client.modify(job, run_limit=90)
@@ -156,7 +156,7 @@ def test_waiting_and_events_outlast_restarts(client):
         following, waiting = pool.submit(follow), pool.submit(client.wait, job)
         started("work")
         crash()
-        client.stop(job)
+        client.suspend(job)
         client.resume(job)
         run("xce", "down")
         release("work")
@@ -193,11 +193,11 @@ def test_sweeps(client):
     sweep = client.submit_sweep(
         ["sh", "-c", 'test "$0" = quiet || echo "$0"; test "$0" != bad', "{}"], ["a b", "quiet", "bad"]
     )
-    results = [(item.ok, item.exit_code, item.stdout) for item in client.results(sweep)]
+    results = [(item.ok, item.exit_code, item.stdout) for item in client.sweep_results(sweep)]
     assert results == [(True, 0, "a b\n"), (True, 0, ""), (False, 1, "bad\n")]
     assert client.job(sweep).items == {"total": 3, "done": 2, "failed": 1}
     with pytest.raises(xce.WrongState, match="delivered before"):
-        client.results(sweep)
+        client.sweep_results(sweep)
 
     endless = client.submit_sweep(["sleep", "{}"], [600] * 9)
     until(lambda: request("census")["queues"][0]["slots"] == 4)
@@ -205,7 +205,7 @@ def test_sweeps(client):
     assert [request("census")["jobs"][state] for state in ("RUN", "PEND")] == [1, 1]
     client.kill([endless, behind])
     with pytest.raises(xce.WrongState, match="9 items to go"):
-        client.results(endless)
+        client.sweep_results(endless)
 
 
 def test_no_cluster_at_the_named_socket(tmp_path, monkeypatch):
@@ -224,3 +224,21 @@ def test_a_path_is_a_program_and_a_slip_is_named(client, tmp_path):
         client.output(job, stream="err")
     with pytest.raises(TypeError, match="a count, a range or text"):
         client.submit("true", array=[1, 2, 3])
+    for wrong in ({"requirement": ["mem>1", "ut<1"]}, {"env": {"A": None}}, {"run_limit": "1:00"}):
+        with pytest.raises(TypeError):
+            client.submit("true", **wrong)
+    with pytest.raises(ValueError, match="more than 0"):
+        client.submit("true", run_limit=0)
+
+
+def test_a_job_stands_for_its_id_and_a_timedelta_for_seconds(client):
+    hour = timedelta(hours=1)
+    array = client.job(client.submit(b"echo $LSB_JOBINDEX", array=2))
+    sweep = client.job(client.submit_sweep(["echo", "{}"], ["ab"], after=array, run_limit=hour))
+    assert client.sweep_results(sweep) == [xce.SweepItem(1, stdout="ab\n")]
+    assert {client.output(job) for job in set(client.jobs(id=array))} == {"1\n", "2\n"}
+    with pytest.raises(xce.WrongState, match="name one"):
+        client.output(client.wait(array, timeout=hour))
+    brief = client.submit("true", after=[array, sweep], run_limit=0.2, hold=True)
+    run("bsub", "-H", "-W", "0.0167", "true")
+    assert len(set(run("bjobs", "-noheader", "-o", "runtimelimit", str(brief), str(brief + 1)).splitlines())) == 1

@@ -45,8 +45,8 @@ def test_metrics(client):
 
 def test_the_log_is_json_lines(xce_cluster):
     lines = [json.loads(line) for line in (xce_cluster.home / "daemon.log").read_text().splitlines()]
-    assert lines[-1]["level"] == "info" and lines[-1]["message"].startswith("Serving")
-    assert datetime.fromisoformat(lines[-1]["time"]).tzinfo
+    (serving,) = (line for line in lines if line["message"].startswith("Serving"))
+    assert serving["level"] == "info" and datetime.fromisoformat(serving["time"]).tzinfo
 
 
 def test_logs_are_rotated(tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def test_only_owners_and_administrators_see_commands(stage):
     seen += [*client.events(after="0", user="all", timeout=0), run(XCE, "report", "--json")]
     assert "named" in str(seen) and not any(word in str(seen) for word in ("secret", "sleep", "/home"))
     assert not list(client.jobs(user="all", search="sleep"))
-    for call in (client.output, client.kill, client.stop, lambda job: client.modify(job, name="mine")):
+    for call in (client.output, client.kill, client.suspend, lambda job: client.modify(job, name="mine")):
         with pytest.raises(xce.NotPermitted):
             call(2)
 

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.daemon.helpers import gated, release, run, started
+from tests.waiting import until
 
 CONFIG = """
 [resources]
@@ -47,6 +48,7 @@ def test_searching_filtering_and_paging_by_keyboard(page, client):
     page.get_by_role("link", name="Older").press("Enter")
     expect(names).to_have_text([f"case-{number}" for number in range(11, 0, -1)])
 
+    page.wait_for_load_state()  # the rows are there before the script that takes the keys
     page.keyboard.press("/")
     page.keyboard.type("CASE-6")
     expect(names).to_have_text(["case-60", "case-6"])
@@ -78,8 +80,7 @@ def test_a_job_from_waiting_to_its_end(page, client):
     expect(page.locator(".tree")).to_contain_text("Outcome pend")
 
     page.get_by_role("button", name="Copy").first.click()
-    expect(page.get_by_role("button", name="Copied")).to_be_visible()
-    run("sh", "-c", page.evaluate("navigator.clipboard.readText()"))
+    run("sh", "-c", until(lambda: page.evaluate("navigator.clipboard.readText()")))
     started("first")
     expect(page.locator(".heading .badge")).to_have_text("Running")
     release("first")
@@ -120,7 +121,7 @@ def test_names_and_output_stay_text(page, client):
 
 
 def test_hosts(page, client):
-    job = client.submit("sleep 600", tasks=3, options=["-m", "host2"])
+    job = client.submit("sleep 600", tasks=3, extra_args=["-m", "host2"])
     page.goto("hosts")
     page.get_by_role("searchbox").fill("2")
     expect(page.locator("tbody tr")).to_have_text([re.compile(r"host2\s+Open\s+3 of 4")])

@@ -12,12 +12,28 @@ from msgspec import convert
 
 from xce.api import submitting
 from xce.api.link import Link
-from xce.api.options import Changes, Command, JobLike, Options, PathLike, Submission, SweepOptions, label_of, words_of
+from xce.api.options import (
+    Changes,
+    Command,
+    JobLike,
+    Jobs,
+    Options,
+    PathLike,
+    Seconds,
+    Submission,
+    SweepOptions,
+    id_of,
+    is_one,
+    label_of,
+    labels_of,
+    seconds_in,
+    words_of,
+)
 from xce.api.output import read_output, read_results
 from xce.explain.explanation import Explanation
-from xce.model.errors import XceError
+from xce.model.errors import WrongState, XceError
 from xce.model.job import State
-from xce.model.views import Event, Item, Job
+from xce.model.views import Event, Job, SweepItem
 from xce.system import user_name
 
 _PAGE = 1000
@@ -28,11 +44,11 @@ class Client:
     """The cluster that bsub would use: XCE_SERVER's, the machine's, or else your private one, started if need be.
 
     Threads may share a client, and it needs no closing. A call that is under way when the daemon stops waits
-    `patience` seconds for another.
+    `reconnect_timeout` seconds for another.
     """
 
-    def __init__(self, *, patience: float = 60) -> None:
-        self._link = Link(patience)
+    def __init__(self, *, reconnect_timeout: Seconds = 60) -> None:
+        self._link = Link(seconds_in(reconnect_timeout))
 
     def submit(
         self, command: Command | None = None, *, script: PathLike | None = None, **options: Unpack[Options]
@@ -53,9 +69,9 @@ class Client:
         """As `xce map` does: one job that runs the command for each item, which takes the place of "{}"."""
         return submitting.submit_sweep(self._link, command, items, options)
 
-    def results(self, sweep: int) -> list[Item]:
+    def sweep_results(self, sweep: JobLike) -> list[SweepItem]:
         """Wait for a sweep, and give each item's outcome, in order. The cluster then lets go of the output."""
-        return read_results(self._link, sweep)
+        return read_results(self._link, id_of(sweep))
 
     def job(self, job: JobLike) -> Job:
         """A job, an element such as "7[3]", or a whole array with its `elements` counted by state."""
@@ -64,7 +80,7 @@ class Client:
     def jobs(
         self,
         *,
-        id: int | None = None,
+        id: JobLike | None = None,
         user: str | None = None,
         state: str | Iterable[str] | None = None,
         queue: str | None = None,
@@ -73,60 +89,66 @@ class Client:
         search: str = "",
     ) -> Iterator[Job]:
         """Your jobs, or those of `user` or of "all", newest first. With `id`, the elements of that array."""
-        filters = {"id": id, "queue": queue, "project": project, "host": host, "text": search}
-        wanted = {**filters, "user": None if id is not None and user is None else _user(user), "states": _states(state)}
+        filters = {"queue": queue, "project": project, "host": host, "text": search, "states": _states(state)}
+        whose = {"user": _user(user)} if id is None else {"id": id_of(id), "user": _user(user or "all")}
         before = None
         while True:
-            page = self._link.ask("jobs", search=wanted, before=before, limit=_PAGE)
+            page = self._link.ask("jobs", search={**filters, **whose}, before=before, limit=_PAGE)
             yield from convert(page["jobs"], list[Job])
             if (before := page["before"]) is None:
                 return
 
     @overload
-    def wait(self, jobs: JobLike, *, timeout: float | None = None) -> Job: ...  # type: ignore[overload-overlap]
+    def wait(self, jobs: JobLike, *, timeout: Seconds | None = None) -> Job: ...  # type: ignore[overload-overlap]
     @overload
-    def wait(self, jobs: Iterable[JobLike], *, timeout: float | None = None) -> list[Job]: ...
-    def wait(self, jobs: JobLike | Iterable[JobLike], *, timeout: float | None = None) -> Job | list[Job]:
+    def wait(self, jobs: Iterable[JobLike], *, timeout: Seconds | None = None) -> list[Job]: ...
+    def wait(self, jobs: Jobs, *, timeout: Seconds | None = None) -> Job | list[Job]:
         """Sleep until the jobs have finished, well or badly, and return them. After `timeout` seconds: TimeoutError."""
-        labels, finished = _labels(jobs), list[Job]()
-        deadline = inf if timeout is None else time.monotonic() + timeout
+        labels, finished = labels_of(jobs), list[Job]()
+        deadline = _deadline(timeout)
         is_waiting = False
         while rest := labels[len(finished) : len(finished) + _PAGE]:
             seconds = max(0, min(_POLL, deadline - time.monotonic()))
             more = self._link.ask("wait", is_waiting=is_waiting, jobs=rest, seconds=seconds)
             finished += convert(more, list[Job])
             if len(more) < len(rest) and time.monotonic() >= deadline:
-                raise TimeoutError(f"Job <{labels[len(finished)]}> has not finished after {timeout:g} s")
+                raise TimeoutError(f"Job <{labels[len(finished)]}> has not finished in time")
             is_waiting = True
-        return finished[0] if _is_one(jobs) else finished
+        return finished[0] if is_one(jobs) else finished
 
     def output(self, job: JobLike, *, stream: Literal["stdout", "stderr"] = "stdout", last: int | None = None) -> str:
         """What a started job has written so far, or its `last` bytes. Errors with no file of their own join stdout."""
         if stream not in ("stdout", "stderr"):
             raise ValueError(f"stream is 'stdout' or 'stderr', not {stream!r}")
-        return read_output(self._link, label_of(job), last).get(stream, b"").decode(errors="replace")
+        if last is not None and last < 1:
+            raise ValueError(f"last is a number of bytes, 1 or more, not {last!r}")
+        found = self.job(job)
+        if sum(found.elements.values()) > 1:  # bpeek would take one of them, and not say which
+            raise WrongState(f"Job <{found.label}> has several elements; name one, as in '{found.id}[1]'")
+        return read_output(self._link, found.label, last).get(stream, b"").decode(errors="replace")
 
     def why(self, job: JobLike) -> Explanation:
         """What `xce why` says: `summary`, `reasons`, `advice`, `start_estimate` and the rest of its JSON's keys."""
         return convert(json.loads(self._link.ask("why", job=label_of(job), json=True)), Explanation)
 
-    def modify(self, jobs: JobLike | Iterable[JobLike], **changes: Unpack[Changes]) -> None:
+    def modify(self, jobs: Jobs, **changes: Unpack[Changes]) -> None:
         """As bmod does."""
         self._act("bmod", jobs, words_of(changes, Changes.__optional_keys__))
 
-    def kill(self, jobs: JobLike | Iterable[JobLike], *, signal: int | str | None = None) -> None:
+    def kill(self, jobs: Jobs, *, signal: int | str | None = None) -> None:
         """End jobs, or only send them a signal."""
         self._act("bkill", jobs, [] if signal is None else ["-s", str(signal)])
 
-    def stop(self, jobs: JobLike | Iterable[JobLike]) -> None:
+    def suspend(self, jobs: Jobs) -> None:
         """Suspend running jobs, and hold waiting ones."""
         self._act("bstop", jobs, [])
 
-    def resume(self, jobs: JobLike | Iterable[JobLike]) -> None:
+    def resume(self, jobs: Jobs) -> None:
+        """Undo `suspend`, or release jobs that were submitted on hold."""
         self._act("bresume", jobs, [])
 
-    def _act(self, command: str, jobs: JobLike | Iterable[JobLike], options: list[str]) -> None:
-        rest, refusals = iter(_labels(jobs)), []
+    def _act(self, command: str, jobs: Jobs, options: list[str]) -> None:
+        rest, refusals = iter(labels_of(jobs)), []
         while labels := list(islice(rest, _PAGE)):
             try:
                 self._link.ask("act", repeatable=False, command=command, words=[*options, "--", *labels])
@@ -135,26 +157,28 @@ class Client:
         if refusals:
             raise refusals[0]
 
-    def events(self, *, after: str | None = None, user: str | None = None, timeout: float | None = None) -> "Events":
+    def events(
+        self, *, after: str | None = None, user: str | None = None, timeout: Seconds | None = None
+    ) -> "EventStream":
         """Each change of state of your jobs, or those of `user` or of "all": from now on, or behind a cursor.
 
         The stream ends when `timeout` seconds have passed without an event, and otherwise never.
         """
         start = self._link.ask("events")["after"] if after is None else after
-        return Events(self._link, start, _user(user), timeout)
+        return EventStream(self._link, start, _user(user), timeout)
 
 
-class Events(Iterator[Event]):
+class EventStream(Iterator[Event]):
     """`cursor` lies behind the last event that was given. Keep it to go on from there later."""
 
-    def __init__(self, link: Link, cursor: str, user: str | None, timeout: float | None) -> None:
+    def __init__(self, link: Link, cursor: str, user: str | None, timeout: Seconds | None) -> None:
         self.cursor = self._fetched = cursor
         self._link, self._user, self._timeout = link, user, timeout
         self._ready: list[Event] = []
         self._is_waiting = False
 
     def __next__(self) -> Event:
-        deadline = inf if self._timeout is None else time.monotonic() + self._timeout
+        deadline = _deadline(self._timeout)
         while not self._ready:
             self.cursor = self._fetched
             seconds = max(0, min(_POLL, deadline - time.monotonic()))
@@ -170,12 +194,8 @@ class Events(Iterator[Event]):
         return self._ready.pop()
 
 
-def _is_one(jobs: JobLike | Iterable[JobLike]) -> bool:
-    return isinstance(jobs, str) or not isinstance(jobs, Iterable)
-
-
-def _labels(jobs: Any) -> list[str]:
-    return [label_of(job) for job in ([jobs] if _is_one(jobs) else jobs)]
+def _deadline(timeout: Seconds | None) -> float:
+    return inf if timeout is None else time.monotonic() + seconds_in(timeout)
 
 
 def _user(user: str | None) -> str | None:

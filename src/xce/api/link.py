@@ -1,6 +1,7 @@
 """Requests to the daemon that outlast its restarts, with its refusals as typed errors."""
 
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -52,7 +53,9 @@ class Link:
                     raise XceError(str(error)) from None
                 if not repeatable:
                     raise Unreachable(f"{error}. The request may or may not have taken effect") from None
-                may_start, is_patient, losses = has_crashed, True, losses + 1
+                # An orderly stop drops the connections that it has not taken up, but leaves no socket behind.
+                may_start = has_crashed and os.path.exists(f"{self._home}/{wire.SOCKET_NAME}")
+                is_patient, losses = True, losses + 1
                 deadline = time.monotonic() + self._patience
                 time.sleep(_PAUSE)
             else:

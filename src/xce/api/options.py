@@ -1,8 +1,10 @@
 """Keyword arguments as the words of bsub and bmod, which the daemon then reads."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
+from math import ceil, inf
 from typing import Any, TypedDict
 
 from xce.model import views
@@ -13,6 +15,8 @@ from xce.text import nearest
 PathLike = str | os.PathLike[str]
 Command = PathLike | Sequence[PathLike]  # shell text, a program, or a program and its arguments
 JobLike = int | str | views.Job  # 7, "7[3]" or "7[3-9]"
+Jobs = JobLike | Iterable[JobLike]
+Seconds = float | timedelta
 
 
 class Changes(TypedDict, total=False):
@@ -25,12 +29,12 @@ class Changes(TypedDict, total=False):
     requirement: str | None
     gpus: int | None
     mem_limit: str | None  # "4GB"
-    run_limit: float | timedelta | None  # seconds
-    after: int | str | Iterable[int] | None  # jobs that must succeed first, or a condition as for -w
+    run_limit: Seconds | None
+    after: Jobs | None  # jobs that must succeed first, or a condition as for -w
     cwd: PathLike | None
     stdout: PathLike | None
     stderr: PathLike | None
-    options: Sequence[str] | None  # any other words of bsub
+    extra_args: Sequence[str] | None  # any other words of bsub
 
 
 class Options(Changes, total=False):
@@ -49,18 +53,31 @@ class SweepOptions(TypedDict, total=False):
     queue: str | None
     project: str | None
     requirement: str | None
-    after: int | str | Iterable[int] | None
+    after: Jobs | None
     at_once: int | None
     # For each item:
     retries: int | None
-    timeout: float | None  # seconds
+    run_limit: Seconds | None
     mem_limit: str | None
 
 
-def _minutes(limit: float | timedelta) -> str:
-    if not isinstance(limit, int | float | timedelta):
-        raise TypeError(f"run_limit takes seconds or a timedelta, not {limit!r}")
-    return f"{(limit.total_seconds() if isinstance(limit, timedelta) else limit) / 60:f}"
+def seconds_in(length: Seconds) -> float:
+    if not isinstance(length, int | float | timedelta):
+        raise TypeError(f"A length of time is seconds or a timedelta, not {length!r}")
+    return length.total_seconds() if isinstance(length, timedelta) else length
+
+
+def limit_seconds(limit: Seconds) -> int:
+    """Rounded up, since a limit of 0 would end the job as it starts."""
+    if not 0 < (seconds := seconds_in(limit)) < inf:
+        raise ValueError(f"run_limit must be more than 0 and finite, or None; not {limit!r}")
+    return ceil(seconds)
+
+
+def _text(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"A name or a requirement is one text, not {text!r}")
+    return text
 
 
 def size(text: str) -> str:
@@ -69,10 +86,8 @@ def size(text: str) -> str:
     return text
 
 
-def condition(after: int | str | Iterable[int]) -> str:
-    if isinstance(after, str):
-        return after
-    return " && ".join(f"done({job})" for job in (after if isinstance(after, Iterable) else [after]))
+def condition(after: Jobs) -> str:
+    return after if isinstance(after, str) else " && ".join(f"done({label})" for label in labels_of(after))
 
 
 def _indices(array: int | range | str) -> str:
@@ -86,13 +101,13 @@ def _indices(array: int | range | str) -> str:
 
 
 _WORDS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "queue": ("-q", str),
-    "project": ("-P", str),
+    "queue": ("-q", _text),
+    "project": ("-P", _text),
     "tasks": ("-n", str),
-    "requirement": ("-R", str),
+    "requirement": ("-R", _text),
     "gpus": ("-gpu", lambda count: f"num={count}" if count else ""),
     "mem_limit": ("-M", size),
-    "run_limit": ("-W", _minutes),
+    "run_limit": ("-W", lambda limit: f"{limit_seconds(limit) / 60:f}"),
     "after": ("-w", condition),
     "cwd": ("-cwd", os.fspath),
     "stdout": ("-o", os.fspath),
@@ -115,7 +130,7 @@ def words_of(given: Mapping[str, Any], known: frozenset[str]) -> list[str]:
             option, write = _WORDS[name]
             if text := write(value):
                 words += option, text
-    name, array, others = given.get("name") or "", given.get("array"), given.get("options") or ()
+    name, array, others = given.get("name") or "", given.get("array"), given.get("extra_args") or ()
     if array is not None:
         words += "-J", f"{name}[{_indices(array)}]"
     elif name:
@@ -123,13 +138,26 @@ def words_of(given: Mapping[str, Any], known: frozenset[str]) -> list[str]:
     if given.get("hold"):
         words.append("-H")
     if isinstance(others, str):
-        raise TypeError(f"options takes a list of words, such as {others.split()!r}")
+        raise TypeError(f"extra_args takes a list of words, such as {others.split()!r}")
     return [*words, *map(str, others)]
 
 
 def label_of(job: JobLike) -> str:
     label = job.label if isinstance(job, views.Job) else str(job)
     # To bkill, 0 is every job of the user, and a leading dash begins an option.
-    if not label.partition("[")[0].isdigit() or not label.partition("[")[0].strip("0"):
+    if not re.match(r"0*[1-9][0-9]{0,17}(\[|$)", label):
         raise XceError(f"{label[:60]}: Illegal job ID")
     return label
+
+
+def is_one(jobs: Jobs) -> bool:
+    return isinstance(jobs, str) or not isinstance(jobs, Iterable)
+
+
+def labels_of(jobs: Any) -> list[str]:
+    return [label_of(job) for job in ([jobs] if is_one(jobs) else jobs)]
+
+
+def id_of(job: JobLike) -> int:
+    """Of an element, its array's."""
+    return int(label_of(job).partition("[")[0])

@@ -13,7 +13,7 @@ from xce.client.streams import peek
 from xce.client.wire import Channel, ClientError, ConnectionLost
 from xce.model.errors import WrongState, XceError
 from xce.model.job import FINISHED
-from xce.model.views import Item
+from xce.model.views import SweepItem
 
 _HEADINGS = {b"<< output from stdout >>\n": "stdout", b"\n<< output from stderr >>\n": "stderr"}
 _REFUSALS = {
@@ -66,19 +66,21 @@ def _read_here(channel: Channel, wanted: bytes) -> list[bytes]:
     return pieces
 
 
-def read_results(link: Link, job: int) -> list[Item]:
+def read_results(link: Link, job: int) -> list[SweepItem]:
     """The cluster tells only of the items that printed or failed."""
-    told: dict[int, Item] = {}
+    told: dict[int, SweepItem] = {}
     for update in sweeps.follow(link, job):
         progress = update.progress
         if update.was_released:
             raise WrongState(f"Job <{job}>: The sweep's output has been delivered before, and is gone")
         if progress.state in FINISHED and (left := progress.items - progress.done - progress.failed):
             raise WrongState(f"Job <{job}>: The sweep ended with {left:,} items to go. {progress.why}".strip())
-        for number, *streams in update.printed:
+        for number, *streams, _ in update.printed:
             stdout, stderr = (data.decode(errors="replace") for data in streams)
-            told[number] = replace(told.get(number) or Item(number), stdout=stdout, stderr=stderr)
+            told[number] = replace(told.get(number) or SweepItem(number), stdout=stdout, stderr=stderr)
         for failure in update.failures:
-            known = told.get(failure.number) or Item(failure.number, stderr=failure.stderr.decode(errors="replace"))
+            known = told.get(failure.number) or SweepItem(
+                failure.number, stderr=failure.stderr.decode(errors="replace")
+            )
             told[failure.number] = replace(known, ok=False, exit_code=failure.exit_code)
-    return [told.get(number) or Item(number) for number in range(1, progress.items + 1)]
+    return [told.get(number) or SweepItem(number) for number in range(1, progress.items + 1)]

@@ -8,8 +8,8 @@ from xce.api.options import PathLike
 from xce.model.config import Backfill
 from xce.model.errors import XceError
 from xce.sim.configs import load_config
+from xce.sim.files import job_row
 from xce.sim.readers import read_workload
-from xce.sim.replay import Result
 from xce.sim.study import set_up, study
 
 
@@ -32,18 +32,4 @@ def simulate(
         raise XceError(f"backfill takes 'none', 'greedy' or 'easy', not {backfill!r}")
     chosen, workload = load_config(None if config is None else Path(config)), read_workload(Path(log))
     done = study(workload, set_up(workload, chosen, procs, picker, backfill), keep_results=True)
-    return Simulation(done.facts(), [_row(result) for result in done.results])
-
-
-def _row(job: Result) -> dict[str, Any]:
-    times = {"start": job.start, "end": job.end, "wait": job.wait, "run": job.run}
-    return {
-        "id": job.id,
-        "user": job.user,
-        "queue": job.queue,
-        "tasks": job.tasks,
-        "submit": job.submit,
-        **(times if job.ending else dict.fromkeys(times)),
-        "outcome": str(job.ending) or "NEVER",
-        "cause": str(job.why_not or max(job.causes, key=lambda item: item[1], default=("",))[0]),
-    }
+    return Simulation(done.facts(), list(map(job_row, done.results)))

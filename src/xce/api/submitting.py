@@ -3,12 +3,11 @@
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from math import ceil
 from typing import Any
 
 from xce.api import sweeps
 from xce.api.link import Link, error_from
-from xce.api.options import PathLike, Submission, SweepOptions, check_names, condition, size, words_of
+from xce.api.options import PathLike, Submission, SweepOptions, check_names, condition, limit_seconds, size, words_of
 from xce.client.command import submission_key
 from xce.client.wire import pack_text
 from xce.lsf import values
@@ -27,6 +26,7 @@ def submit(link: Link, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
     for job in jobs:
         options, command, script, added = words_of(job, _KNOWN), job.get("command"), job.get("script"), job.get("env")
         command = [command] if isinstance(command, os.PathLike) else command
+        command = os.fsdecode(command) if isinstance(command, bytes) else command
         words = [] if command is None else [command] if isinstance(command, str) else list(map(_word, command))
         if script is not None:
             script = os.fspath(script)
@@ -63,7 +63,7 @@ def submit_sweep(link: Link, command: Sequence[PathLike], items: Iterable[object
     if isinstance(command, str) or isinstance(items, str):
         raise TypeError("A sweep takes a list of words and a list of items, as in (['gzip', '{}'], files)")
     check_names(options, SweepOptions.__optional_keys__)
-    timeout, requirement, mem_limit = options.get("timeout"), options.get("requirement"), options.get("mem_limit")
+    run_limit, requirement, mem_limit = options.get("run_limit"), options.get("requirement"), options.get("mem_limit")
     sweep = sweep_talk.Submission(
         tuple(map(_bytes, command)),
         os.fsencode(_cwd()),
@@ -75,7 +75,7 @@ def submit_sweep(link: Link, command: Sequence[PathLike], items: Iterable[object
         name=options.get("name") or "",
         dependency=condition(options.get("after") or "") or None,
         retries=options.get("retries") or 0,
-        timeout=None if timeout is None else ceil(timeout),
+        timeout=None if run_limit is None else limit_seconds(run_limit),
         mem_limit=None if mem_limit is None else values.memory(size(mem_limit)),
         at_once=options.get("at_once"),
     )
@@ -93,6 +93,8 @@ def _bytes(value: object) -> bytes:
 
 
 def _word(value: object) -> str:
+    if value is None:
+        raise TypeError("None cannot be an argument, an item or a variable's value")
     return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
 
 

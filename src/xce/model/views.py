@@ -34,6 +34,9 @@ class Job(Struct, frozen=True, kw_only=True, gc=False):
     def finished(self) -> bool:
         return self.state in ("DONE", "EXIT")
 
+    def __hash__(self) -> int:
+        return hash(self.label)
+
 
 class Event(Struct, frozen=True, kw_only=True, gc=False):
     """A job, or some of an array's elements, has entered a state."""
@@ -47,7 +50,7 @@ class Event(Struct, frozen=True, kw_only=True, gc=False):
     exit_code: int | None = None
 
 
-class Item(Struct, frozen=True, gc=False):
+class SweepItem(Struct, frozen=True, gc=False):
     """What became of one item of a sweep."""
 
     number: int  # from 1

@@ -2,9 +2,11 @@
 
 import csv
 from datetime import UTC, datetime, timedelta
-from typing import TextIO
+from itertools import starmap
+from typing import Any, TextIO
 
 from xce.sim.metrics import SHORTEST, plain
+from xce.sim.replay import Result
 from xce.sim.study import Study
 from xce.sim.workload import Workload
 from xce.text import as_cell
@@ -16,33 +18,35 @@ def write_starts(study: Study, file: TextIO) -> None:
     file.writelines(f"{result.id} {plain(result.start)}\n" for result in study.results if result.ending)
 
 
-def write_jobs(study: Study, file: TextIO) -> None:
+def job_row(job: Result) -> dict[str, Any]:
     """`cause` is the chief cause of a job's wait, or why it never ran."""
+    row: dict[str, Any] = dict.fromkeys(_HEADER)
+    row |= {"id": job.id, "user": job.user, "queue": job.queue, "tasks": job.tasks, "submit": job.submit}
+    if not job.ending:
+        return row | {"outcome": "NEVER", "cause": str(job.why_not)}
+    return row | {
+        "start": job.start,
+        "end": job.end,
+        "wait": job.wait,
+        "run": job.run,
+        "bsld": round(max(1.0, (job.wait + job.run) / max(job.run, SHORTEST)), 3),
+        "outcome": str(job.ending),
+        "cause": str(max(job.causes, key=lambda item: item[1], default=("",))[0]),
+    }
+
+
+def write_jobs(study: Study, file: TextIO) -> None:
     workload, rows = study.workload, csv.writer(file)
 
-    def moment(seconds: float) -> object:
-        return local_time(workload, seconds).isoformat(" ", "seconds") if workload.dated else plain(seconds)
+    def cell(column: str, value: str | float | None) -> object:
+        if value is None or isinstance(value, str):
+            return as_cell(value or "")
+        if workload.dated and column in ("submit", "start", "end"):
+            return local_time(workload, value).isoformat(" ", "seconds")
+        return plain(value)
 
     rows.writerow(_HEADER)
-    for job in study.results:
-        known = (*map(as_cell, (job.id, job.user, job.queue)), job.tasks, moment(job.submit))
-        if job.ending:
-            slowdown = round(max(1, (job.wait + job.run) / max(job.run, SHORTEST)), 3)
-            cause = max(job.causes, key=lambda item: item[1], default=("",))[0]
-            rows.writerow(
-                (
-                    *known,
-                    moment(job.start),
-                    moment(job.end),
-                    plain(job.wait),
-                    plain(job.run),
-                    slowdown,
-                    job.ending,
-                    cause,
-                )
-            )
-        else:
-            rows.writerow((*known, "", "", "", "", "", "NEVER", as_cell(job.why_not)))
+    rows.writerows(starmap(cell, job_row(job).items()) for job in study.results)
 
 
 def local_time(workload: Workload, seconds: float) -> datetime:
