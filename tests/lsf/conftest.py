@@ -91,6 +91,9 @@ class Terminal:
                 assert isinstance(effect, Out | Err | Peek | Reconfigure)
         return None
 
+    def configure(self, more):
+        self.cluster.controller.reconfigure(read_config(CONFIG + more.encode(), "xce.toml"))
+
     def save(self, path, text, *, executable=True):
         self.files[path] = text.encode() if executable else NotExecutable(text.encode())
 

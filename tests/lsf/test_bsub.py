@@ -41,7 +41,7 @@ def test_every_field_of_a_spec_can_be_set(sh):
         names = kind.__struct_fields__[-len(kind.__struct_defaults__) :]
         defaults = dict(zip(names, kind.__struct_defaults__, strict=True))
         unset = {name for name, default in defaults.items() if all(getattr(part, name) == default for part in parts)}
-        assert unset <= {"origin", "sweep"}  # admission and xce map set those
+        assert unset <= {"origin", "inherited", "sweep"}  # admission and xce map set those
 
 
 def test_the_command_line_beats_the_script_option_by_option(sh):

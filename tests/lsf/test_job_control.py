@@ -117,3 +117,33 @@ def test_badmin(sh):
     assert sh.effects[0] == Reconfigure()
     for line in ("badmin reconfig", "badmin hopen h1", "badmin qopen short"):
         assert sh(line) == ("", "User permission denied\n", 255)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "-Z id",
+        "-E id",
+        "-Ep id",
+        "-L /bin/sh",
+        "-cwd /",
+        "-outdir /",
+        "-i f",
+        "-o f",
+        "-oo out",
+        "-e f",
+        "-on",
+        "-u me",
+    ],
+)
+def test_an_administrator_cannot_act_as_the_owner(sh, change):
+    sh.submit("-o out work")
+    before = sh.spec(1)
+    reply = sh(f"bmod -W 5 {change} 1", user="root")
+    assert (reply.code, "only a job's owner" in reply.err, sh.spec(1)) == (255, True, before)
+    assert sh(f"bmod {change} 1").code == 0
+
+
+def test_an_administrator_changes_how_a_job_is_scheduled(sh):
+    sh.submit("-o out work")
+    assert sh("bmod -q short -n 2 -R cs -W 5 -c 5 -M 1G -sp 9 -P p -wa USR1 -wt 1 1", user="root").code == 0

@@ -104,7 +104,7 @@ def test_limits_and_its_own_limit_hold():
     first, second = world.sweep(100, at_once=3), world.sweep(100)
     assert (len(world.leases(first)), len(world.leases(second))) == (3, 1)
     assert world.reasons(world.sweep(100))[0][0] is Code.LIMIT
-    world.controller.modify("ann", JobRef(first), replace(world.record(first).spec, array_limit=1))
+    world.controller.modify("ann", JobRef(first), lambda spec: replace(spec, array_limit=1))
     world.end(world.leases(first)[0])
     assert (len(world.leases(first)), len(world.leases(second))) == (2, 2)
 

@@ -28,11 +28,10 @@ class Admission:
             raise NotPermitted(
                 "Root's jobs are refused. Submit as another user, or set root_jobs = true under [cluster] in xce.toml"
             )
-        request = self.request(spec)
-        self.check_open(request.queue)
+        spec = self.completed(spec)
+        self.check_open(spec.request.queue)
         if spec.deadline is not None:
             check_times(spec, now)
-        spec = replace(spec, request=request)
         self._commons.share(spec)
         return spec
 
@@ -40,21 +39,31 @@ class Admission:
         if not self._standing.open_queues.get(queue, self._config.queues[queue].open):
             raise XceError(f"{queue}: Queue has been closed")
 
-    def request(self, spec: JobSpec) -> Request:
+    def completed(self, spec: JobSpec) -> JobSpec:
+        asked, request, inherited = spec.request, self._request(spec), spec.inherited
+        for limit in ("run_limit", "mem_limit"):
+            if getattr(asked, limit) is None and getattr(request, limit) is not None and limit not in inherited:
+                inherited += (limit,)
+        return replace(spec, request=request, inherited=inherited)
+
+    def _request(self, spec: JobSpec) -> Request:
         request = self._admitted.get(spec.request)
         if request is None:
-            request = self._completed(spec.request, spec.from_host)
+            request = self._filled_in(spec.request, spec.from_host)
             if not request.origin:
                 if len(self._admitted) >= _REMEMBERED_REQUESTS:
                     self._admitted.clear()
                 self._admitted[spec.request] = request
         return request
 
-    def _completed(self, request: Request, from_host: str) -> Request:
+    def _filled_in(self, request: Request, from_host: str) -> Request:
         config = self._config
         queue = config.known_queue(request.queue or config.default_queue)
         if queue.users and {request.user, *config.groups_of(request.user)}.isdisjoint(queue.users):
             raise NotPermitted(f"User {request.user} cannot use the queue {queue.name}")
+        group = config.groups.get(request.group)
+        if group and group.members and request.user not in group.members:
+            raise NotPermitted(f"{request.group}: User not in the specified user group")
         if request.hosts:
             _check_hosts(config, queue, request.hosts)
         run_limit = (queue.default_run_limit or queue.max_run_limit) if request.run_limit is None else request.run_limit

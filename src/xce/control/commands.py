@@ -16,7 +16,7 @@ from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Ending, Happening, Job, State, Term
 from xce.model.orders import AttemptId, SetLimits, Signal
 from xce.model.selection import JobRef
-from xce.model.spec import JobSpec, Request
+from xce.model.spec import JobSpec, Program, Request
 from xce.sched.books import Quota
 from xce.sched.ledger import Charge
 from xce.sched.lines import place_of
@@ -41,6 +41,8 @@ _CHANGEABLE_ONCE_STARTED = frozenset(
         "ignored",
     }
 )
+# Whoever could change these could act as the job's owner.
+_OWNERS_OWN = frozenset({*Program.__struct_fields__, "notify_address"} - {"cpu_limit", "warning"})
 
 
 class Commands:
@@ -138,7 +140,7 @@ class Commands:
             else:
                 lifecycle.carry_on(job, by)
 
-    def requeue(self, by: str, ref: JobRef, states: frozenset[State], hold: bool) -> None:
+    def requeue(self, by: str, ref: JobRef, states: frozenset[State], hold: bool, admission: Admission) -> None:
         records, then = self._records, State.PSUSP if hold else State.PEND
         jobs = records.unfinished(ref)
         jobs += records.finished(ref) if states & FINISHED or not jobs else []
@@ -153,10 +155,12 @@ class Commands:
             raise WrongState(f"A sweep cannot be requeued. 'xce map --rerun {ref.id}' runs what did not succeed")
         if chosen[0].spec.program.interactive:
             raise WrongState("An interactive job cannot be requeued")
+        # A finished job comes back on today's terms, as a new one would.
+        specs = {j.key: admission.admit(j.spec.as_asked(), self._timers.now) for j in chosen if j.state in FINISHED}
         for job in chosen:
             if job.state in FINISHED:
                 revived = records.revive(job, ref.indices, then)
-                revived.retries = 0
+                revived.spec, revived.retries = specs[job.key], 0
                 self._lifecycle.requeue(revived, then, "", by)
             else:
                 self._lifecycle.terminate(job, Ending(Term.REQUEUE, then, by=by))
@@ -179,67 +183,84 @@ class Commands:
         for job in jobs:
             self._change_waiting(job, ref, move)
 
-    def modify(self, by: str, ref: JobRef, spec: JobSpec, admission: Admission) -> None:
-        jobs, now = self._targets(by, ref), self._timers.now
-        old = jobs[-1].spec
-        changes = _differences(old, spec) | _differences(old.request, spec.request)
-        changes |= _differences(old.program, spec.program)
-        changes.pop("request", None)
-        changes.pop("program", None)
-        if fixed := changes.keys() & {"user", "array", "hold", "interactive"}:
-            raise XceError(f"A job's {' and '.join(sorted(fixed))} cannot be changed")
-        if old.sweep and old.program != spec.program:
-            raise XceError("A sweep's command, directory and streams cannot be changed")
-        if "array_limit" in changes and ref.indices:
-            raise XceError("The limit on running elements belongs to the whole array")
-        live = {name: value for name, value in changes.items() if name in _CHANGEABLE_ONCE_STARTED}
-        if live != changes and all(job.run for job in jobs):
-            raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
-        specs = [self._changed_spec(job, live if job.run else changes, admission) for job in jobs]
-        self._check_room(
-            [(job, new.request) for job, new in zip(jobs, specs, strict=True) if job.run and not job.tally]
-        )
+    def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec], admission: Admission) -> None:
+        jobs = self._targets(by, ref)
+        is_under_way = all(job.run for job in jobs)
+        edits = []
+        for job in jobs:
+            changes = _changes_to(job.spec.as_asked(), change)
+            _check_changeable(by, ref, job.spec, changes)
+            live = {name: value for name, value in changes.items() if name in _CHANGEABLE_ONCE_STARTED}
+            if live != changes and is_under_way:
+                raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
+            if changes := live if job.run else changes:
+                edits.append((job, changes, self._changed_spec(job, changes, admission)))
+        self._check_room([(job, new.request) for job, _, new in edits if job.run and not job.tally])
         condition = None
-        if "dependency" in changes and spec.dependency:
-            condition = self._dependencies.resolve(old.request.user, spec.dependency, now, old.array, ref.id)
-        for job, new in zip(jobs, specs, strict=True):
+        if spec := next((new for _, changes, new in edits if changes.get("dependency")), None):
+            assert spec.dependency
+            now = self._timers.now
+            condition = self._dependencies.resolve(spec.request.user, spec.dependency, now, spec.array, ref.id)
+        for job, changes, new in edits:
             if job.run is None:
                 taken = self._take(job, ref)
                 taken.condition = condition if "dependency" in changes else taken.condition
                 self._apply(taken, new, by, changes)
                 self._gates.admit(taken)
-            elif live and job.tally:  # its next leases follow
-                self._apply(job, new, by, live)
+            elif job.tally:  # its next leases follow
+                self._apply(job, new, by, changes)
                 self._gates.stirred.add(job.id)
-            elif live:
-                self._apply(job, new, by, live)
+            else:
+                self._apply(job, new, by, changes)
                 self._scheduler.update(job)
-                if live.keys() & {"run_limit", "mem_limit", "queue"}:
+                if changes.keys() & {"run_limit", "mem_limit", "queue"}:
                     self._lifecycle.orders.append(
                         SetLimits(AttemptId.of(job), new.request.run_limit, new.request.mem_limit)
                     )
 
     def _changed_spec(self, job: Job, changes: dict[str, Any], admission: Admission) -> JobSpec:
-        old = job.spec
-        spec = replace(_with(old, changes), request=_with(old.request, changes), program=_with(old.program, changes))
-        if spec.request != old.request:
-            spec = replace(spec, request=admission.request(spec))
+        old = job.spec.as_asked() if "queue" in changes else job.spec
+        spec = replace(
+            _with(old, changes),
+            request=_with(old.request, changes),
+            program=_with(old.program, changes),
+            inherited=tuple(limit for limit in old.inherited if limit not in changes),
+        )
+        if spec.request != job.spec.request:
+            spec = admission.completed(spec)
             if spec.request.queue != old.request.queue:
                 admission.check_open(spec.request.queue)
+                if job.run and not job.tally:
+                    self._check_switch(job, spec)
         if changes.keys() & {"begin", "deadline"}:
             check_times(spec, self._timers.now)
         return spec
 
+    def _check_switch(self, job: Job, spec: JobSpec) -> None:
+        """A started job keeps its hosts and tasks, and a change of queue must not be the end of it."""
+        assert job.run
+        config, allocation, request = self._scheduler.config, job.run.allocation, spec.request
+        queue = config.queues[request.queue]
+        if queue.hosts and not config.expand_hosts(queue.hosts).issuperset(allocation.tasks_by_host()):
+            raise XceError(f"The job runs on a host that is not used by the queue {queue.name}")
+        if queue.max_tasks and allocation.tasks > queue.max_tasks:
+            raise XceError(
+                f"The job runs {allocation.tasks:,} tasks, and queue {queue.name} allows {queue.max_tasks:,}"
+            )
+        used = {"run_limit": job.run_time(self._timers.now), "mem_limit": job.usage.mem if job.usage else 0}
+        for limit in spec.inherited:
+            if used[limit] >= getattr(request, limit):
+                raise XceError(
+                    f"The job is past the {limit.replace('_', '').upper()} that queue {queue.name} would set"
+                )
+
     def _check_room(self, moves: list[tuple[Job, Request]]) -> None:
-        """Started jobs may not move to where their hosts are not used, or where a limit has no room for them all."""
+        """Started jobs may not move to where a limit has no room for them all."""
         machinery = self._scheduler.machinery
         wanted: dict[Quota, list[Charge]] = {}
         for job, request in moves:
             assert job.run
             allocation, before = job.run.allocation, job.spec.request
-            hosts = machinery.config.queues[request.queue].hosts if request.queue != before.queue else ()
-            if hosts and not machinery.config.expand_hosts(hosts).issuperset(allocation.tasks_by_host()):
-                raise XceError(f"The job runs on a host that is not used by the queue {request.queue}")
             for quota in machinery.limits.quotas(request):
                 if quota not in machinery.limits.quotas(before):
                     wanted.setdefault(quota, []).extend(machinery.books.against(quota, allocation, 0))
@@ -259,6 +280,24 @@ class Commands:
         self._lifecycle.announce(job)
         if "deadline" in changes:
             self._lifecycle.watch_deadline(job)
+
+
+def _changes_to(old: JobSpec, change: Callable[[JobSpec], JobSpec]) -> dict[str, Any]:
+    """The new values, by the names of their fields in the spec, its request or its program."""
+    new = change(old)
+    changes = _differences(old, new) | _differences(old.request, new.request) | _differences(old.program, new.program)
+    return {name: value for name, value in changes.items() if name not in ("request", "program")}
+
+
+def _check_changeable(by: str, ref: JobRef, spec: JobSpec, changes: dict[str, Any]) -> None:
+    if fixed := changes.keys() & {"user", "array", "hold", "interactive"}:
+        raise XceError(f"A job's {' and '.join(sorted(fixed))} cannot be changed")
+    if by != spec.request.user and changes.keys() & _OWNERS_OWN:
+        raise NotPermitted("User permission denied: only a job's owner may change what it runs, reads or writes")
+    if spec.sweep and changes.keys() & Program.__struct_fields__:
+        raise XceError("A sweep's command, directory and streams cannot be changed")
+    if "array_limit" in changes and ref.indices:
+        raise XceError("The limit on running elements belongs to the whole array")
 
 
 def _killer(by: str, job: Job) -> Term:

@@ -361,11 +361,11 @@ class Controller:
         self._lifecycle.settle()
 
     def requeue(self, by: str, ref: JobRef, *, states: frozenset[State], hold: bool = False) -> None:
-        self._commands.requeue(by, ref, states, hold)
+        self._commands.requeue(by, ref, states, hold, self._admission)
         self._lifecycle.settle()
 
-    def modify(self, by: str, ref: JobRef, spec: JobSpec) -> None:
-        self._commands.modify(by, ref, spec, self._admission)
+    def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
+        self._commands.modify(by, ref, change, self._admission)
         self._lifecycle.settle()
 
     def move(self, by: str, ref: JobRef, *, to_top: bool) -> None:

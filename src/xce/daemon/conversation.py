@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any, assert_never, cast
 
@@ -44,13 +44,13 @@ class ClusterView:
             self.interactive_job = job.id
         return job
 
-    def modify(self, by: str, ref: JobRef, spec: JobSpec) -> None:
-        self._admit(spec)
-        self._engine.controller.modify(by, ref, spec)
+    def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
+        self._engine.controller.modify(by, ref, lambda spec: self._admit(change(spec)))
 
-    def _admit(self, spec: JobSpec) -> None:
+    def _admit(self, spec: JobSpec) -> JobSpec:
         check_storable(spec)
         self.has_changes = True
+        return spec
 
 
 def check_storable(spec: JobSpec) -> None:

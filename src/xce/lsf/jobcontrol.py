@@ -14,7 +14,7 @@ from xce.lsf.options import JOB_OPTIONS, Settings
 from xce.lsf.selectors import FILTERS, JOBS, Chooser
 from xce.lsf.submission import Draft
 from xce.lsf.words import Option
-from xce.model.errors import NoSuchJob, WrongState, XceError
+from xce.model.errors import NoSuchJob, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, State
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
@@ -120,23 +120,15 @@ def _mover(end: str) -> Callable[[Asked], Steps]:
     return move
 
 
-def _modify(asked: Asked, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
-    records = asked.cluster.find(ref)
-    if not records:
-        raise NoSuchJob()
-    unfinished = [job for job in records if job.state not in FINISHED]
-    if not unfinished:
-        raise WrongState("Job has already finished")
-    asked.cluster.modify(asked.call.user, ref, change(unfinished[-1].spec))
-
-
 def _bswitch(asked: Asked) -> Steps:
     if not asked.operands:
         raise XceError("The destination queue must be specified")
     queue = asked.cluster.config.known_queue(asked.operands[0]).name
 
     def switch(ref: JobRef) -> None:
-        _modify(asked, ref, lambda spec: replace(spec, request=replace(spec.request, queue=queue)))
+        asked.cluster.modify(
+            asked.call.user, ref, lambda spec: replace(spec, request=replace(spec.request, queue=queue))
+        )
 
     return _each(_targets(asked, asked.operands[1:], _UNFINISHED), switch, f"Job <{{}}> is switched to queue <{queue}>")
 
@@ -164,7 +156,7 @@ def _bmod(asked: Asked) -> Steps:
     # Here -J, -q and the like are changes, so only the operands choose jobs.
     refs = _targets(Asked(asked.call, asked.cluster, [], asked.operands), asked.operands, _UNFINISHED)
     reply = "Parameters of job <{}> are being changed"
-    code = yield from _each(refs, lambda ref: _modify(asked, ref, change), reply, BMOD.refusal)
+    code = yield from _each(refs, lambda ref: asked.cluster.modify(asked.call.user, ref, change), reply, BMOD.refusal)
     if asked.call.stderr_is_terminal and (notices := dict.fromkeys(draft.notices())):
         yield Err("".join(f"Note: {notice}.\n" for notice in notices))
     return code

@@ -76,7 +76,8 @@ class Draft:
         parts = tuple(self.settings.get(name, old) for name, old in zip(names, before, strict=True))
         if None not in parts:
             return {"warning": parts}
-        if alone := next(filter(None, map(self._sources.get, names)), None):
+        alone = next(filter(None, map(self._sources.get, names)), None)
+        if alone and alone not in self.ignored:
             self.ignored.append(alone)
             self.notes.append(f"{describe(alone)} needs both -wa and -wt")
         return {"warning": None}

@@ -1,6 +1,6 @@
 """What commands may ask of a cluster, live or simulated. Every refusal is an `XceError`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from typing import Literal, Protocol
 
@@ -83,8 +83,8 @@ class Cluster(Protocol):
     def requeue(self, by: str, ref: JobRef, *, states: frozenset[State], hold: bool = False) -> None:
         """Send back to the queue those of its elements that are in `states`, which may be finished ones."""
 
-    def modify(self, by: str, ref: JobRef, spec: JobSpec) -> None:
-        """Apply the fields in which `spec` differs from that of `find(ref)`'s last unfinished record: all or none."""
+    def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
+        """Change each unfinished record, or none. `change` gets the spec as it was asked for."""
 
     def move(self, by: str, ref: JobRef, *, to_top: bool) -> None: ...
 

@@ -20,6 +20,7 @@ class Commons:
         first, program = self._values.setdefault, spec.program
         force_setattr(spec, "request", first(spec.request, spec.request))
         force_setattr(spec, "from_host", first(spec.from_host, spec.from_host))
+        force_setattr(spec, "inherited", first(spec.inherited, spec.inherited))
         force_setattr(program, "submit_dir", first(program.submit_dir, program.submit_dir))
         force_setattr(program, "environment", first(program.environment, program.environment))
         if program.stdout:

@@ -8,6 +8,7 @@ from hashlib import blake2b
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from xce.model.indices import Indices
 from xce.model.sweep import Sweep
@@ -82,6 +83,13 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     notify_address: str = ""
     ignored: tuple[str, ...] = ()  # options that were accepted and have no effect
     sweep: Sweep | None = None
+    inherited: tuple[str, ...] = ()  # the request's limits that its queue filled in
+
+    def as_asked(self) -> "JobSpec":
+        """Without the limits that its queue filled in, so that another queue can give its own."""
+        if not self.inherited:
+            return self
+        return replace(self, request=replace(self.request, **dict.fromkeys(self.inherited)), inherited=())
 
 
 def digest(content: bytes) -> bytes:
