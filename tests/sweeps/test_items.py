@@ -6,18 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xce.model.errors import XceError
-from xce.model.items import MAX_ITEM_BYTES, Items, items_in, parse_ranges, read_items, select_items
+from xce.model.items import MAX_ITEM_BYTES, Items, parse_ranges, read_items, select_items
 from xce.worker.placeholders import Template
 
 NASTY = b"""a  b; touch hacked $(touch hacked) `touch hacked` "' \\ * {} \xff\n$HOME"""
 
 
-def listed(items):
-    return [item for piece in items.pieces() for item in items_in(piece, items.chunks.get(piece.chunk), 0, piece.count)]
-
-
 def read(data, **options):
-    return listed(read_items(io.BytesIO(data), "list.txt", **options))
+    return list(read_items(io.BytesIO(data), "list.txt", **options))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +78,7 @@ def test_a_long_list_has_few_pieces():
     [("1-3", "1 2 3"), ("0-6:3, 9", "0 3 6 9"), ("08-10", "08 09 10"), ("1-0", ""), ("5,1-2,5", "5 1 2 5")],
 )
 def test_ranges(text, expected):
-    assert listed(parse_ranges(text)) == expected.encode().split()
+    assert list(parse_ranges(text)) == expected.encode().split()
 
 
 @pytest.mark.parametrize("text", ["", "a-z", "9-1", "1-5:0", "-1", "1-99999999999999"])
@@ -94,15 +90,15 @@ def test_ranges_that_are_refused(text):
 def test_choosing_items_across_pieces():
     items = parse_ranges("001-3,7,100001-200000")
     *_, chosen = select_items(items.pieces(), [range(2, 6), range(9, 10), range(20, 100_005)], items.chunks.get)
-    assert listed(chosen)[:6] == [b"002", b"003", b"7", b"100001", b"100005", b"100016"]
+    assert list(chosen)[:6] == [b"002", b"003", b"7", b"100001", b"100005", b"100016"]
     assert chosen.pieces()[-1].chunk is None
     with pytest.raises(XceError, match="no NUL"):
         Items.of([b"a\0b"])
 
 
-def filled(words, item):
+def filled(words, item, placeholder=b""):
     variables = {}
-    return Template(words).fill(item, 7, variables), variables
+    return Template(words, placeholder).fill(item, 7, variables), variables
 
 
 def test_placeholders():
@@ -110,6 +106,20 @@ def test_placeholders():
     assert words == b"cp in/{#}.tar.gz xin/{#}.tary {#}.tar.gz in {#}.tar 7 {1} {a,b}".split()
     assert variables == {b"XCE_ITEM": b"in/{#}.tar.gz", b"XCE_ITEM_NUMBER": b"7"}
     assert filled([b"gzip", b"-c"], NASTY)[0] == [b"gzip", b"-c", NASTY]
+
+
+@pytest.mark.parametrize(
+    ("placeholder", "words", "expected"),
+    [
+        (b"%", b"find % -exec cp {} {.}% ;", b"find a.b -exec cp {} aa.b ;"),
+        (b"file", b"file file", b"file a.b"),
+        (b"{}", b"curl site", b"curl site"),
+        (b"{}", b"{} {#}", b"a.b 7"),
+        (b"[x]", b"sh -c x={};cat<[x]", b'sh -c x={};cat<"${XCE_ITEM}"'),
+    ],
+)
+def test_another_placeholder(placeholder, words, expected):
+    assert filled(words.split(), b"a.b", placeholder)[0] == expected.split()
 
 
 @pytest.mark.parametrize("shell", [b"sh -c", b"env bash -o pipefail -ec"])

@@ -148,11 +148,82 @@ def test_with_no_eligible_host_it_waits_and_shows_the_picks():
     assert run("xce", "program", "withdraw", "greet", "--host", "server") == "No host advertises greet.\n"
 
 
-def test_a_command_that_no_host_has_is_a_pending_reason():
-    job = run("xce", "map", "--detach", "--items", "1-9", "--", "no-such-command").strip()
-    until(lambda: run("xce", "why", job).count("rejected: does not have the sweep's command") == 2)
-    assert "No host is eligible" in run("bjobs", "-p", job)
-    run("bkill", job)
+@pytest.mark.parametrize(
+    ("command", "code", "complaint"),
+    [
+        ("gzpi", 127, "xce: gzpi: command not found\n"),
+        ("work", 127, "xce: work: command not found. Did you mean ./work?\n"),
+        ("./work", 126, "xce: ./work: it is not executable; see chmod +x\n"),
+    ],
+)
+def test_on_one_machine_a_command_that_cannot_run_fails_as_with_xargs(command, code, complaint):
+    Path("work").touch()
+    result = attempt("xce", "map", "--items", "1-9", command)
+    assert (result.returncode, result.stderr) == (code, complaint)
+
+
+def test_a_command_is_looked_for_only_after_the_job_that_may_build_it():
+    run("bsub", "-J", "build", "until [ -e gate ]; do sleep 0.02; done; ln -s /bin/echo built")
+    built, typo = (
+        run("xce", "map", "--detach", "-w", "build", "--items", "1", name) for name in ("./built", "./bulit")
+    )
+    release("gate")
+    assert run("xce", "map", "--attach", built.strip()) == "1\n"
+    result = attempt("xce", "map", "--attach", typo.strip())
+    assert (result.returncode, "The command ./bulit was not found" in result.stderr) == (127, True)
+
+
+def test_a_command_that_goes_missing_midway_is_a_pending_reason():
+    Path("work").write_text("rm work")
+    Path("work").chmod(0o755)
+    with background("xce", "map", "--items", "1-9", "-j", "1", "./work") as command:
+        job = re.match(r"Sweep (\d+) waits: the command ./work was not found on any host", command.stderr.readline())[1]
+        assert command.stderr.readline() == "  desk  pick system 0 rejected: does not have the sweep's command\n"
+        assert "No host is eligible" in run("bjobs", "-p", job)
+        run("bkill", job)
+
+
+def test_the_habits_of_xargs_and_parallel():
+    assert (
+        run("xce", "map", "-0rn1", "-kP2", "-I%", "echo", "-k", "{}", "<%>", input="a\0b") == "-k {} <a>\n-k {} <b>\n"
+    )
+    tagged = run("xce", "map", "-k", "--tag", "-j+0", "printf", r"%s\n-", "{/.}", ":::", "in/a.txt", "b c")
+    assert tagged == "in/a.txt\ta\nin/a.txt\t-\nb c\tb c\nb c\t-\n"
+
+
+def test_a_dry_run_prints_what_a_shell_would_need_to_do_the_same():
+    words = ("sh", "-c", 'echo {.} {#} "$1" >> ran', "_", "{}", ":::", "it's.txt", "$HOME")
+    script = run("xce", "map", "--dry-run", *words)
+    assert os.listdir() == []
+    run("sh", "-c", script)
+    assert Path("ran").read_text() == "it's 1 it's.txt\n$HOME 2 $HOME\n"
+
+
+def test_halting_soon_starts_no_item_after_the_failure():
+    result = attempt(*shell("echo {}; [ {} != 30 ]", "--items", "1-1000", "-j1", "--halt", "soon,fail=1"))
+    assert (result.returncode, result.stdout) == (1, numbers(30))
+    assert re.search("29 done, 1 failed, 970 not run.*halted after 1 failure", result.stderr)
+
+
+def test_halting_now_kills_the_items_that_run():
+    told = json.loads(
+        attempt(*shell(f"[ {{}} != 3 ] || exit 1; {GATED}", "--items=1-9", "--halt=now", "--json")).stdout
+    )
+    assert (told["state"], told["done"], told["failed"]) == ("EXIT", 0, 1)
+
+
+def test_a_closed_pipe_stops_a_sweep():
+    assert run("sh", "-c", "xce map -J piped -k --items 1-10000000 echo | head -2") == numbers(2)
+    run("bwait", "-w", "exit(piped)")
+
+
+def test_ctrl_backslash_detaches():
+    with background(*shell(f"[ {{}} = 1 ] || {{ {GATED}; }}; echo", "--items", "1-2")) as command:
+        command.stdout.readline()
+        command.send_signal(signal.SIGQUIT)
+        job = re.search(r"goes on. 'xce map --attach (\d+)'", command.communicate()[1])[1]
+    release("gate")
+    assert run("xce", "map", "--attach", job).split() == ["2"]
 
 
 def test_a_busy_host_is_spared():
@@ -182,6 +253,8 @@ def test_a_terminal_shows_progress_rate_and_time_left():
         (["-a", "missing", "--", "echo"], "Cannot read missing: No such file"),
         (["--items", "1-3", "--", "echo {} > out"], "sh -c"),
         (["--items", "1-3", "-m", "sever", "--", "echo"], "did you mean server"),
+        (["--halt", "2", "echo"], "now or soon"),
+        (["--items", "1-3", "echo", ":::", "a"], "in one way"),
         (["--attach", "999"], "Job <999> is not found"),
     ],
 )

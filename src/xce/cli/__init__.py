@@ -66,9 +66,17 @@ def _version() -> str:
     return f"xce {version('xce')}"
 
 
+def _words() -> list[str]:
+    if sys.argv[1:2] != ["map"]:
+        return sys.argv[1:]
+    from xce.cli.map_words import in_plain_form
+
+    return ["map", *in_plain_form(sys.argv[2:])]
+
+
 def _run(app: App) -> int:
     try:
-        code: int = app(print_error=False, exit_on_error=False)
+        code: int = app(_words(), print_error=False, exit_on_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
         return _complain(error, MISUSED)

@@ -22,9 +22,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
 class Screen:
-    def __init__(self, job: int, *, keeps_every_failure: bool) -> None:
+    def __init__(self, job: int, *, keeps_every_failure: bool, tags: bool) -> None:
         self.failures: list[Failure] = []
-        self._job, self._keeps_every_failure = job, keeps_every_failure
+        self._job, self._keeps_every_failure, self._tags = job, keeps_every_failure, tags
         self._is_terminal = sys.stderr.isatty()
         self._has_line = False
         self._is_mid_line = False  # an item's output did not end its line, which must not be wiped
@@ -43,13 +43,16 @@ class Screen:
             self.failures = sorted(self.failures, key=lambda failure: failure.number)[:FAILURES_SHOWN]
         if progress.picks:
             picks = "".join(f"\n  {_plain(line)}" for line in progress.picks)
-            self._say_once(f"Sweep {self._job} waits: {progress.why}.{picks}")
+            way_out = f"It goes on once a host is eligible. 'bkill {self._job}' ends it."
+            self._say_once(f"Sweep {self._job} waits: {_plain(progress.why)}.{picks}\n{way_out}")
         if self._is_terminal and not self._is_mid_line and time.monotonic() - self._drawn_at >= _REDRAW_AFTER:
             self._draw(progress_line(progress, self._rate(progress)))
 
     def _print(self, update: Update) -> None:
         self.clear()
-        for _, stdout, stderr in update.printed:
+        for _, stdout, stderr, item in update.printed:
+            if self._tags:
+                stdout, stderr = _tagged(stdout, item), _tagged(stderr, item)
             sys.stdout.buffer.write(stdout)
             if stderr:
                 sys.stdout.buffer.flush()
@@ -99,6 +102,11 @@ class Screen:
             self.say(" ".join(filter(None, (counts, progress.why, f"'xce map --rerun {job}' runs only the rest."))))
         elif self._is_terminal:
             self.say(counts)
+
+
+def _tagged(output: bytes, item: bytes) -> bytes:
+    lines = output.removesuffix(b"\n").split(b"\n") if output else []
+    return b"".join([b"%s\t%s\n" % (item, line) for line in lines])
 
 
 def progress_line(progress: Progress, rate: float) -> str:

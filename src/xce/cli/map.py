@@ -1,6 +1,10 @@
 """`xce map`: run a command on each of many items."""
 
 import os
+import re
+import shlex
+import shutil
+import signal
 import sys
 from json import dumps
 from math import ceil
@@ -12,12 +16,17 @@ from cyclopts import Parameter
 from xce.api import sweeps
 from xce.api.link import Link
 from xce.cli.following import Screen, summary
+from xce.cli.map_words import check_command, split_items
+from xce.client import wire
 from xce.model.errors import XceError
 from xce.model.items import Items, parse_ranges, read_items
 from xce.model.sweep_talk import Submission
+from xce.worker.placeholders import Template
 
-INTERRUPTED = 130
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
 
+_HALT = re.compile(r"(now|soon)(?:,fail=([1-9][0-9]{0,11}))?")
 _Words = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
 
 
@@ -26,9 +35,12 @@ def map_(
     items: str | None = None,
     arg_file: Annotated[Path | None, Parameter(alias="-a", allow_leading_hyphen=True)] = None,
     null: Annotated[bool, Parameter(alias="-0")] = False,
+    placeholder: Annotated[str | None, Parameter(alias="-I")] = None,
     keep_order: Annotated[bool, Parameter(alias="-k")] = False,
+    tag: bool = False,
     jobs: Annotated[int | None, Parameter(alias=("-j", "-P"))] = None,
     retries: int = 0,
+    halt: str | None = None,
     timeout: str | None = None,
     mem_limit: Annotated[str | None, Parameter(alias="-M")] = None,
     hosts: Annotated[_Words, Parameter(alias="-m")] = None,
@@ -38,6 +50,7 @@ def map_(
     project: str | None = None,
     name: Annotated[str | None, Parameter(alias="-J")] = None,
     dependency: Annotated[str | None, Parameter(alias="-w")] = None,
+    dry_run: bool = False,
     detach: bool = False,
     attach: int | None = None,
     rerun: int | None = None,
@@ -48,20 +61,28 @@ def map_(
     Parameters
     ----------
     command
-        After --, the words to run. {} is the item, {.} the item less its extension, {/} its last part, {//} its folder,
-        {/.} its last part less the extension, and {#} its number. With none of these, the item is added at the end.
+        The words to run. {} is the item, {.} the item less its extension, {/} its last part, {//} its folder, {/.} its
+        last part less the extension, and {#} its number. With none of these, the item is added at the end. The items
+        may follow, after the word ":::".
     items
         Numbers, such as 1-1000, 0-99:3 or 001-100,250.
     arg_file
         A file with an item on each line. Default: standard input.
     null
         NULs separate the items, as after find -print0.
+    placeholder
+        Write this for the item, in place of {}. The item is then never added at the end.
     keep_order
         Print the output in the order of the items.
+    tag
+        Begin each line of output with its item and a tab.
     jobs
         Run at most this many items at once.
     retries
         Try a failed item this many more times, on another host if there is one.
+    halt
+        Give up once an item has failed: 'soon' lets the running ones end, and 'now' kills them. 'soon,fail=3' waits
+        for three failures.
     timeout
         Fail an item that runs for longer, such as 90s or 2h.
     mem_limit
@@ -80,6 +101,8 @@ def map_(
         The job's name.
     dependency
         Wait for other jobs, as with bsub -w.
+    dry_run
+        Print each item's command, and run nothing.
     detach
         Print the job's id, and do not wait.
     attach
@@ -89,20 +112,20 @@ def map_(
     json
         Print one JSON object on the outcome, and not the items' output.
     """
-    shaping = (command, items, arg_file, null, jobs, retries, timeout, mem_limit, hosts, program, requirement)
-    if (attach is not None or rerun is not None) and any((*shaping, queue, project, name, dependency)):
+    shaping = (command, items, arg_file, null, placeholder, jobs, retries, halt, timeout, mem_limit, hosts, program)
+    if (attach, rerun) != (None, None) and any((*shaping, requirement, queue, project, name, dependency, dry_run)):
         raise XceError("With --attach or --rerun, the sweep has its command, items and options already")
     link = Link(sweeps.PATIENCE)
     if attach is not None:
         if detach or rerun is not None:
             raise XceError("--attach goes with neither --detach nor --rerun")
-        return _follow(link, attach, keep_order, json, is_ours=False)
+        return _follow(link, attach, keep_order, tag, json, is_ours=False)
     if rerun is not None:
         job = sweeps.rerun(link, rerun)
     else:
-        _check_command(command, bool(program))
-        if jobs is not None and jobs < 0:
-            raise XceError("--jobs is a number of items; 0 is as many as there is room for")
+        command, given = split_items(command)
+        check_command(command, placeholder, has_programs=bool(program))
+        halts_now, halt_after = _halt_in(halt)
         os.umask(umask := os.umask(0))
         sweep = Submission(
             tuple(map(os.fsencode, command)),
@@ -120,12 +143,19 @@ def map_(
             mem_limit=None if mem_limit is None else _bytes_in(mem_limit),
             timeout=None if timeout is None else ceil(seconds_in(timeout)),
             at_once=jobs or None,
+            placeholder=os.fsencode(placeholder or ""),
+            halt_after=halt_after,
+            halts_now=halts_now,
         )
-        job = sweeps.submit(link, sweep, _items(items, arg_file, null))
+        if dry_run:
+            return _print_commands(sweep, _items(items, arg_file, given, null), json)
+        if code := _look_for_command(sweep):
+            return code
+        job = sweeps.submit(link, sweep, _items(items, arg_file, given, null))
     if detach:
         print(dumps({"job": job}) if json else job)
         return 0
-    return _follow(link, job, keep_order, json, is_ours=True)
+    return _follow(link, job, keep_order, tag, json, is_ours=True)
 
 
 def seconds_in(text: str) -> float:
@@ -149,24 +179,61 @@ def _bytes_in(text: str) -> int:
         raise XceError(str(error)) from None
 
 
-def _check_command(command: tuple[str, ...], has_programs: bool) -> None:
-    if any(word in (":::", "::::") for word in command):
-        raise XceError("Items come from --items, -a FILE or standard input: printf '%s\\n' a b c | xce map -- COMMAND")
-    if has_programs:
-        return
-    if not command:
-        raise XceError("Which command? For example: xce map --items 1-10 -- echo {}")
-    if len(command) == 1 and " " in command[0].strip() and not os.path.exists(command[0]):
-        raise XceError("No shell reads the command. Give its words one by one, or write: sh -c 'COMMAND'")
+def _halt_in(text: str | None) -> tuple[bool, int]:
+    """Whether running items are killed, and after how many failures."""
+    if text is None:
+        return False, 0
+    if not (found := _HALT.fullmatch(text)):
+        raise XceError(f"--halt takes now or soon, with or without a count, as in soon,fail=3; not {text[:40]!r}")
+    return found[1] == "now", int(found[2] or 1)
 
 
-def _items(ranges: str | None, path: Path | None, null: bool) -> Items:
+def _look_for_command(sweep: Submission) -> int:
+    """An exit code if it is sure that no host has it. A job that the sweep waits for may yet build it."""
+    program = None if sweep.programs or sweep.dependency else Template(sweep.words, sweep.placeholder).program
+    if not program or "PATH" not in os.environ or shutil.which(name := os.fsdecode(program)):
+        return 0
+    shown, code, problem = shlex.quote(name), NOT_FOUND, "command not found"
+    if shutil.which(name, os.F_OK):
+        code, problem = NOT_EXECUTABLE, "it is not executable; see chmod +x"
+    elif os.path.isfile(name):
+        problem += f". Did you mean ./{shown}?"
+    elif "=" in name:
+        problem += f". No shell reads the command, so set a variable with: env {shown} COMMAND"
+    elif f"BASH_FUNC_{name}%%" in os.environ:
+        problem += f". Run a function with: bash -c '{name} {{}}'"
+    if wire.site_socket() is None:
+        print(f"xce: {shown}: {problem}", file=sys.stderr)
+        return code
+    if sys.stderr.isatty():
+        print(f"{shown} cannot be run on this machine. The sweep will wait for a host that has it.", file=sys.stderr)
+    return 0
+
+
+def _print_commands(sweep: Submission, items: Items, json: bool) -> int:
+    """As a shell would read them."""
+    if json:
+        raise XceError("--dry-run prints commands, and does not go with --json")
+    template = Template((*map(os.fsencode, sweep.programs[:1]), *sweep.words), sweep.placeholder)
+    variables: dict[bytes, bytes] = {}
+    for number, item in enumerate(items, 1):
+        words = [shlex.quote(os.fsdecode(word)) for word in template.fill(item, number, variables)]
+        settings = [
+            f"{name.decode()}={shlex.quote(os.fsdecode(variables[name]))}" for name in template.script_variables
+        ]
+        sys.stdout.buffer.write(os.fsencode(" ".join([*settings, *words])) + b"\n")
+    return 0
+
+
+def _items(ranges: str | None, path: Path | None, given: tuple[str, ...] | None, null: bool) -> Items:
+    if (ranges is not None) + (given is not None) + bool(path or (null and given is None)) > 1:
+        raise XceError("Give the items in one way: by --items, after :::, or as a list")
     if ranges is not None:
-        if path or null:
-            raise XceError("Give either --items or a list of items, not both")
         return parse_ranges(ranges)
+    if given is not None:
+        return Items.of(map(os.fsencode, given))
     if path is None and sys.stdin.isatty():
-        raise XceError("Which items? Give --items 1-100 or -a FILE, or pipe them in")
+        raise XceError("Which items? Give --items 1-100, -a FILE or ::: a b c, or pipe them in")
     if path is None or str(path) == "-":
         return read_items(sys.stdin.buffer, "Standard input", null=null)
     try:
@@ -176,20 +243,33 @@ def _items(ranges: str | None, path: Path | None, null: bool) -> Items:
         raise XceError(f"Cannot read {path}: {error.strerror}") from None
 
 
-def _follow(link: Link, job: int, in_order: bool, json: bool, *, is_ours: bool) -> int:
+class _Signalled(BaseException):
+    pass
+
+
+def _raise_signalled(number: int, _: object) -> None:
+    raise _Signalled(number)
+
+
+def _follow(link: Link, job: int, in_order: bool, tag: bool, json: bool, *, is_ours: bool) -> int:
     """As with xargs, Ctrl-C ends the work that this command began. Any other end of the command leaves it running."""
-    screen = Screen(job, keeps_every_failure=json)
+    screen = Screen(job, keeps_every_failure=json, tags=tag)
+    goes_on = f"Sweep {job} goes on. 'xce map --attach {job}' follows it, and 'bkill {job}' stops it."
+    for number in (signal.SIGQUIT, signal.SIGTERM):
+        signal.signal(number, _raise_signalled)
     try:
         for update in sweeps.follow(link, job, in_order=in_order, output=not json):
             screen.show(update)
+    except _Signalled as signalled:
+        screen.say(goes_on)
+        return 128 + int(signalled.args[0])
     except (KeyboardInterrupt, BrokenPipeError) as error:
         if is_ours:
             link.ask("sweep_kill", job=job)
         if isinstance(error, BrokenPipeError):
             raise
-        stopped = f"Sweep {job} was stopped. 'xce map --rerun {job}' runs the rest."
-        screen.say(stopped if is_ours else f"Sweep {job} goes on. 'bkill {job}' would stop it.")
-        return INTERRUPTED
+        screen.say(f"Sweep {job} was stopped. 'xce map --rerun {job}' runs the rest." if is_ours else goes_on)
+        return 128 + signal.SIGINT
     finally:
         screen.clear()
     progress = update.progress
@@ -197,4 +277,4 @@ def _follow(link: Link, job: int, in_order: bool, json: bool, *, is_ours: bool) 
         print(dumps(summary(progress, screen.failures)))
     else:
         screen.conclude(progress)
-    return int(progress.done < progress.items)
+    return NOT_FOUND if progress.exit_code == NOT_FOUND else int(progress.done < progress.items)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from xce.control import Controller
 from xce.control.sweeps.selection import Pick
+from xce.control.sweeps.tallying import command_name
 from xce.daemon.pacing import Pace
 from xce.journal import JournalError
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
@@ -17,8 +18,9 @@ from xce.model.job import FINISHED, WAITING, Job
 from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.model.spec import digest
-from xce.model.sweep import Failure, chunk_key, failures_key, output_key, released_key
+from xce.model.sweep import NO_COMMAND, Failure, chunk_key, failures_key, output_key, released_key
 from xce.model.sweep_talk import News, Progress, Submission
+from xce.text import counted
 
 if TYPE_CHECKING:
     from xce.daemon.requests import Handler, Request
@@ -45,7 +47,7 @@ def _store(request: "Request", chunks: list[bytes]) -> None:
 async def submit(request: "Request") -> int:
     given, controller = request.argument("sweep", Submission), request.service.engine.current()
     chunks = {chunk_key(request.user, digest(chunk)): chunk for chunk in given.chunks}
-    spec = given.spec(request.user, request.caller.host)
+    spec = given.spec(request.user, request.caller.host, is_on_one_machine=request.service.is_one_machine)
     for piece in given.pieces:
         if piece.chunk and (key := chunk_key(request.user, piece.chunk)) not in chunks:
             try:
@@ -144,13 +146,19 @@ def _progress(controller: Controller, job: Job) -> Progress:
         len({held.runner[0] for held in leases}),
         0 if tally.began is None else max(0.0, until - tally.began),
     )
-    if job.outcome and job.outcome.term:
-        progress.why = job.outcome.detail or "It was killed."
+    if job.outcome:
+        progress.exit_code = job.outcome.exit_code
+        if job.outcome.term or tally.waiting:
+            progress.why = job.outcome.detail or "It was killed."
     elif job.state in WAITING:
         reason = controller.reasons(job)[0]
         progress.why = "" if reason.code is Code.NEW else reason.text
         if reason.code is Code.NO_ELIGIBLE_HOST or controller.never(job):
-            progress.picks = _lines(controller, controller.sweeps.picks(job))
+            picks = controller.sweeps.picks(job)
+            progress.picks = _lines(controller, picks)
+            if not job.spec.sweep.programs and (lacking := sum([pick.rejection == NO_COMMAND for pick in picks])):
+                where = "any host" if lacking == len(picks) else f"{counted(lacking, 'host')}, and no other is eligible"
+                progress.why = f"the command {command_name(job.spec)} was not found on {where}"
     return progress
 
 

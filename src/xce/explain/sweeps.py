@@ -30,6 +30,8 @@ def explain_sweep(controller: Controller, case: Case) -> Explanation:
         told.summary = f"Sweep {job.label} {_NOW.get(job.state, 'has ended')}: {counts}."
     if job.outcome and job.outcome.term:
         told.notes.append(job.outcome.detail if job.outcome.detail and case.is_privileged else "It was killed.")
+    elif tally.halt:
+        told.notes.append(tally.halt.why)
     if job.state in FINISHED:
         told.notes += [f"'xce map --rerun {job.id}' runs the rest."] * bool(tally.failed or tally.waiting)
         return told

@@ -36,6 +36,7 @@ class Printed(NamedTuple):
     number: int
     stdout: bytes
     stderr: bytes
+    item: bytes
 
 
 class Items:
@@ -76,6 +77,10 @@ class Items:
         self._end_chunk()
         check_size(self._pieces)
         return tuple(self._pieces)
+
+    def __iter__(self) -> Iterator[bytes]:
+        for piece in self.pieces():
+            yield from items_in(piece, piece.chunk and self.chunks[piece.chunk], 0, piece.count)
 
     def _end_chunk(self) -> None:
         if self._text:

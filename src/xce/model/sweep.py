@@ -15,6 +15,8 @@ MAX_ITEM_OUTPUT = 8 * 2**20
 MAX_KEPT_OUTPUT = 2 * 2**30  # of one sweep, compressed
 STDERR_TAIL = 2048
 
+NO_COMMAND = "does not have the sweep's command"  # unnamed, because every user sees why a job waits
+
 
 class _Stored(Struct, omit_defaults=True, frozen=True, gc=False):
     pass
@@ -36,6 +38,10 @@ class Sweep(_Stored, frozen=True):
     pieces: tuple[Piece, ...] = ()
     programs: tuple[str, ...] = ()  # that hosts advertise, most wanted first; empty: the first word is a plain command
     retries: int = 0
+    placeholder: bytes = b""  # as after -I: it stands for the item, which is then never added at the end
+    halt_after: int = 0  # failed items; 0: never
+    halts_now: bool = False  # and does not wait for the items that are running
+    is_on_one_machine: bool = False  # so no other host will bring a command that is missing
 
     @property
     def count(self) -> int:
@@ -63,6 +69,13 @@ class Span(_Stored, frozen=True, array_like=True):
         return self.first + self.count
 
 
+class Halt(_Stored, frozen=True):
+    """Why a sweep gives up by itself."""
+
+    why: str
+    exit_code: int = 1
+
+
 class Tally(_Stored, frozen=True):
     """Each item is in `waiting`, in one lease, or counted in `done` or `failed`."""
 
@@ -76,6 +89,7 @@ class Tally(_Stored, frozen=True):
     slot_seconds: float = 0  # that its ended leases have held
     gpu_seconds: float = 0
     mem_seconds: float = 0  # times bytes
+    halt: Halt | None = None
 
 
 class Lease(_Stored, frozen=True):
@@ -88,6 +102,8 @@ class Lease(_Stored, frozen=True):
     seconds: float = 0  # after which the host starts no further item, and hands the rest back
     timeout: int | None = None  # for each item
     last_try: bool = True
+    placeholder: bytes = b""
+    ends_at_failure: bool = False  # which may halt the sweep
 
 
 class Failure(_Stored, frozen=True):

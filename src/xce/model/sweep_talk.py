@@ -33,10 +33,13 @@ class Submission(Struct, frozen=True, omit_defaults=True):
     timeout: int | None = None  # for each item, in seconds
     mem_limit: int | None = None  # for each item, in bytes
     at_once: int | None = None
+    placeholder: bytes = b""
+    halt_after: int = 0
+    halts_now: bool = False
     pieces: tuple[Piece, ...] = ()
     chunks: tuple[bytes, ...] = ()  # those that were not sent ahead
 
-    def spec(self, user: str, host: str) -> JobSpec:
+    def spec(self, user: str, host: str, *, is_on_one_machine: bool = False) -> JobSpec:
         self._check()
         request = Request(
             user,
@@ -60,20 +63,29 @@ class Submission(Struct, frozen=True, omit_defaults=True):
             from_host=host,
             dependency=self.dependency,
             rerunnable=True,
-            sweep=Sweep(self.pieces, tuple(dict.fromkeys(self.programs)), self.retries),
+            sweep=Sweep(
+                self.pieces,
+                tuple(dict.fromkeys(self.programs)),
+                self.retries,
+                self.placeholder,
+                self.halt_after,
+                self.halts_now,
+                is_on_one_machine,
+            ),
         )
 
     def _check(self) -> None:
         check_size(self.pieces)
         numbers = [n for piece in self.pieces for n in (piece.count - 1, piece.step - 1, piece.start)]
         numbers += [n - 1 for n in (self.timeout, self.mem_limit, self.at_once) if n is not None]
+        numbers.append(self.halt_after)
         if not all(0 <= n < _MAX_NUMBER for n in numbers) or not all(0 <= piece.width < 20 for piece in self.pieces):
             raise XceError("A count or a limit is out of range")
         if not 0 <= self.retries <= MAX_RETRIES or len(self.programs) > MAX_PROGRAMS:
             raise XceError(f"A sweep may have 0 to {MAX_RETRIES} retries, and up to {MAX_PROGRAMS} programs")
         if not (all(self.programs) if self.programs else self.words and self.words[0]):
             raise XceError("A sweep needs a command, or a program that hosts advertise")
-        if sum(map(len, self.words)) > MAX_COMMAND_BYTES or any(b"\0" in word for word in self.words):
+        if len(text := b"".join((*self.words, self.placeholder))) > MAX_COMMAND_BYTES or b"\0" in text:
             raise XceError(f"A sweep's command may have {MAX_COMMAND_BYTES:,} bytes, and no NUL")
         if not os.path.isabs(self.directory):
             raise XceError("A sweep's directory must be absolute")
@@ -91,6 +103,7 @@ class Progress(Struct):
     seconds: float = 0  # since its first lease
     why: str = ""  # it waits, or was ended
     picks: list[str] = []  # if no host is eligible
+    exit_code: int | None = None  # once it has finished
 
 
 class News(Struct):

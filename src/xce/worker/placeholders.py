@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-_PLACEHOLDER = re.compile(rb"\{(?:|\.|/|//|/\.|#)\}")
-_IN_SCRIPT = re.compile(rb"""\$\{#\}|%s|\$\(|[()\\'"]""" % _PLACEHOLDER.pattern)
+_IN_SCRIPT = rb"""\$\{#\}|%s|\$\(|[()\\'"]"""
 _SHELLS = frozenset(b"sh ash bash dash ksh mksh zsh".split())
 _SCRIPT_OPTION = re.compile(rb"-[a-zA-Z]*c[a-zA-Z]*")
 
-_FORMS: dict[bytes, tuple[bytes, Callable[[bytes, int], bytes]]] = {
+_Forms = dict[bytes, tuple[bytes, Callable[[bytes, int], bytes]]]  # by placeholder: its variable and its value
+_FORMS: _Forms = {
     b"{}": (b"XCE_ITEM", lambda item, _: item),
     b"{#}": (b"XCE_ITEM_NUMBER", lambda _, number: b"%d" % number),
     b"{.}": (b"XCE_ITEM_1", lambda item, _: os.path.splitext(item)[0]),
@@ -20,28 +20,38 @@ _FORMS: dict[bytes, tuple[bytes, Callable[[bytes, int], bytes]]] = {
 
 
 class Template:
-    """A command with no placeholder gets the item as its last word."""
+    """A command with no placeholder gets the item as its last word.
 
-    def __init__(self, words: Sequence[bytes]) -> None:
-        self._words = list(words) if any(map(_PLACEHOLDER.search, words)) else [*words, b"{}"]
-        self._exported = {b"{}", b"{#}"}
+    Not so with a `placeholder`, which takes the place of {} as after xargs -I, and like that spares the first word.
+    """
+
+    def __init__(self, words: Sequence[bytes], placeholder: bytes = b"") -> None:
+        self._whole = whole = placeholder or b"{}"
+        self._forms = forms = {whole: _FORMS[b"{}"]} | {
+            k: form for k, form in _FORMS.items() if k not in (whole, b"{}")
+        }
+        self._pattern = pattern = re.compile(b"|".join(map(re.escape, forms)))
+        self.appends_item = not placeholder and not any(map(pattern.search, words))
+        self._words = [*words, whole] if self.appends_item else list(words)
         script = _script_place(words)
+        in_script = [] if script is None else pattern.findall(words[script])
         if script is not None:
-            self._exported.update(_PLACEHOLDER.findall(words[script]))
-            self._words[script] = _with_variables(words[script])
-        self._places = [at for at, word in enumerate(self._words) if at != script and _PLACEHOLDER.search(word)]
+            self._words[script] = _with_variables(words[script], forms, pattern)
+        self.script_variables = sorted({forms[found][0] for found in in_script})
+        self._exported = dict([_FORMS[b"{}"], _FORMS[b"{#}"], *map(forms.__getitem__, in_script)])
+        spared = (script, None if whole == b"{}" else 0)
+        self._places = [at for at, word in enumerate(self._words) if at not in spared and pattern.search(word)]
         self.program = None if 0 in self._places else self._words[0]
         """None if it depends on the item."""
 
     def fill(self, item: bytes, number: int, variables: dict[bytes, bytes]) -> list[bytes]:
         words = self._words.copy()
         for at in self._places:
-            is_whole = words[at] == b"{}"
-            words[at] = (
-                item if is_whole else _PLACEHOLDER.sub(lambda found: _FORMS[found[0]][1](item, number), words[at])
-            )
-        for form in self._exported:
-            name, value = _FORMS[form]
+            if words[at] == self._whole:
+                words[at] = item
+            else:
+                words[at] = self._pattern.sub(lambda found: self._forms[found[0]][1](item, number), words[at])
+        for name, value in self._exported.items():
             variables[name] = value(item, number)
         return words
 
@@ -53,7 +63,7 @@ def _script_place(words: Sequence[bytes]) -> int | None:
     return next((at for at in range(option + 1, len(words)) if not words[at].startswith(b"-")), None)
 
 
-def _with_variables(script: bytes) -> bytes:
+def _with_variables(script: bytes, forms: _Forms, placeholders: re.Pattern[bytes]) -> bytes:
     """A shell does not parse what a variable expands to, so the item stays text even if a quote is misjudged here."""
     inside = [b"("]  # the quotes and parentheses that are open
     escaped_at = -1
@@ -63,8 +73,8 @@ def _with_variables(script: bytes) -> bytes:
         token, context = found[0], inside[-1]
         if found.start() == escaped_at:
             return token
-        if token in _FORMS:
-            variable = b"${%s}" % _FORMS[token][0]
+        if token in forms:
+            variable = b"${%s}" % forms[token][0]
             return {b'"': b"%s", b"'": b"'\"%s\"'", b"(": b'"%s"', b"$((": b"%s"}[context] % variable
         if token == context and token != b"(":
             inside.pop()
@@ -81,4 +91,4 @@ def _with_variables(script: bytes) -> bytes:
             inside.pop()
         return token
 
-    return _IN_SCRIPT.sub(step, script)
+    return re.sub(_IN_SCRIPT % placeholders.pattern, step, script)

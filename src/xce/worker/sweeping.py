@@ -14,7 +14,7 @@ from xce.model.errors import XceError
 from xce.model.items import Printed, items_in, pack_output
 from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended, Recall, Running, SetLimits
-from xce.model.sweep import MAX_ITEM_OUTPUT, STDERR_TAIL, Failure, Results
+from xce.model.sweep import MAX_ITEM_OUTPUT, NO_COMMAND, STDERR_TAIL, Failure, Results
 from xce.worker.accounts import Account
 from xce.worker.execution import Bench, Execution
 from xce.worker.failures import CannotStart
@@ -107,7 +107,7 @@ class LeaseExecution(Execution):
         assert job.lease
         self._lease = job.lease
         self._watch = LeaseWatch(attempt, job, bench.settings, bench.line, bench.tree)
-        self._template = Template(self._program.arguments)
+        self._template = Template(self._program.arguments, job.lease.placeholder)
         self._path: bytes | None = None  # of the program, unless that depends on the item
         self._results: Results | None = None
         self._printed: list[Printed] = []
@@ -122,7 +122,8 @@ class LeaseExecution(Execution):
         if (program := self._template.program) is not None:
             self._path = self._find(program)
             if self._path is None:
-                raise CannotStart("Does not have the sweep's command.")  # unnamed: every user sees why a job waits
+                self._results = Results(unfit=NO_COMMAND)
+                raise CannotStart(f"The host {NO_COMMAND}.")
 
     def _run_commands(self) -> Outcome:
         lease, watch = self._lease, self._watch
@@ -139,7 +140,8 @@ class LeaseExecution(Execution):
                 if not watch.next_item(lease.timeout):
                     break
                 self._run_item(number, item, capture)
-                if watch.run_time > lease.seconds or self._size > ENOUGH_TO_REPORT:
+                may_halt = lease.ends_at_failure and self._failures
+                if may_halt or watch.run_time > lease.seconds or self._size > ENOUGH_TO_REPORT:
                     break
         self._results = Results(watch.ran, watch.run_time, tuple(self._failures), pack_output(self._printed))
         return Outcome(time.time(), 0, term=watch.term, detail=watch.detail)
@@ -185,8 +187,8 @@ class LeaseExecution(Execution):
             self._failures.append(Failure(number, item, code, detail, stderr[-STDERR_TAIL:]))
             self._size += _FAILURE_SIZE + len(item) + min(len(stderr), STDERR_TAIL)
         if (stdout or stderr) and (self._lease.last_try or not has_failed):
-            self._printed.append(Printed(number, stdout, stderr))
-            self._size += len(stdout) + len(stderr)
+            self._printed.append(Printed(number, stdout, stderr, item))
+            self._size += len(stdout) + len(stderr) + len(item)
 
     def _start(self, words: list[bytes], capture: Capture) -> None:
         if (path := self._path) is None:

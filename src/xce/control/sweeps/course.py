@@ -76,8 +76,12 @@ class Course:
 
     @property
     def wants_leases(self) -> bool:
-        job, limit = self.job, self.job.spec.array_limit
-        return bool(self.tally.waiting) and not job.ending and not (limit and len(self.leases) >= limit)
+        limit = self.job.spec.array_limit
+        return bool(self.tally.waiting) and not self.is_ending and not (limit and len(self.leases) >= limit)
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.job.ending or self.tally.halt)
 
     def make_bids(self, picks: Iterable[Pick], names: list[str]) -> None:
         job, request = self.job, self.job.spec.request
@@ -115,6 +119,8 @@ class Course:
             self.pace.patience(runner, items.count),
             spec.request.run_limit,
             last_try=items.failures >= spec.sweep.retries,
+            placeholder=spec.sweep.placeholder,
+            ends_at_failure=bool(spec.sweep.halt_after),
         )
         program = replace(
             spec.program,

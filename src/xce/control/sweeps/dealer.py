@@ -25,7 +25,7 @@ from xce.model.changes import Changes, Standing
 from xce.model.job import FINISHED, Ending, Happening, Job, Outcome, Run, State, Term, Usage
 from xce.model.orders import AttemptId, Ended, Launch, Recall, Report, Signal
 from xce.model.reasons import Code, Reason
-from xce.model.sweep import MAX_KEPT_OUTPUT, Failure, Results, Span, Tally, failures_key, output_key
+from xce.model.sweep import Failure, Halt, Results, Span, Tally, failures_key, output_key
 from xce.sched.scheduler import Scheduler
 from xce.sched.session import Readiness
 from xce.sched.timers import Timers
@@ -113,7 +113,7 @@ class Dealer:
     def _review(self, course: Course) -> None:
         job = course.job
         may_run = self._may_run(job)
-        if not course.leases and (job.ending or (not course.tally.waiting and (may_run or job.run))):
+        if not course.leases and (course.is_ending or (not course.tally.waiting and (may_run or job.run))):
             self._finish(course)
         is_over = job.state in FINISHED
         self._queue_bids(course, may_run and not is_over and course.wants_leases)
@@ -169,9 +169,13 @@ class Dealer:
 
     def _recall_from_busy_hosts(self, course: Course) -> None:
         for held in course.leases.values() if self._standing.busy_hosts else ():
-            if held.runner[0] in self._standing.busy_hosts and not held.is_recalled:
-                held.is_recalled = True
-                self._lifecycle.orders.append(Recall(AttemptId.of(held.job)))
+            if held.runner[0] in self._standing.busy_hosts:
+                self._recall(held)
+
+    def _recall(self, held: Held) -> None:
+        if not held.is_recalled:
+            held.is_recalled = True
+            self._lifecycle.orders.append(Recall(AttemptId.of(held.job)))
 
     def _finish(self, course: Course) -> None:
         job, tally, now = course.job, course.tally, self._timers.now
@@ -182,6 +186,8 @@ class Dealer:
         job.paused += now - (job.suspended_since or now)
         if ending and tally.waiting:
             job.outcome, state = Outcome(now, 130, term=ending.term, detail=ending.detail), ending.then
+        elif tally.halt and tally.waiting:
+            job.outcome, state = Outcome(now, tally.halt.exit_code, detail=tally.halt.why), State.EXIT
         elif tally.failed:
             detail = f"{tally.failed:,} of {tally.failed + tally.done:,} items failed."
             job.outcome, state = Outcome(now, 1, detail=detail), State.EXIT
@@ -277,9 +283,17 @@ class Dealer:
         course.job.tally = self._store(lease.id, tally, failures, results.output if results else b"")
         course.charge(lease, usage or Usage(), self._timers.now)
         self._changed(course.job)
-        if course.tally.output_size > MAX_KEPT_OUTPUT:
-            why = f"Its items have printed more than {MAX_KEPT_OUTPUT // 2**30} GiB. Have them write to files."
-            self._lifecycle.terminate(course.job, Ending(Term.ADMIN, State.EXIT, why))
+        if not course.is_ending and (halt := tallying.reason_to_halt(course.job.spec, course.tally, results)):
+            self._halt(course, halt)
+
+    def _halt(self, course: Course, halt: Halt) -> None:
+        assert course.job.spec.sweep
+        course.job.tally = replace(course.tally, halt=halt)
+        for held in course.leases.values():
+            if course.job.spec.sweep.halts_now:
+                self._lifecycle.terminate(held.job, Ending(Term.OWNER, State.EXIT, halt.why))
+            else:
+                self._recall(held)
 
     def _store(self, job_id: int, tally: Tally, failures: list[Failure], output: bytes) -> Tally:
         if not failures and not output:

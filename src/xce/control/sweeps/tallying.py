@@ -1,11 +1,14 @@
 """Moves items out of a tally for a lease, and back into it with their results."""
 
+import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from xce.model.sweep import Failure, Results, Span, Tally
+from xce.model.spec import JobSpec
+from xce.model.sweep import MAX_KEPT_OUTPUT, NO_COMMAND, Failure, Halt, Results, Span, Tally
+from xce.text import counted
 
 SUSPECT_AFTER = 2  # losses, after which items go one to a lease, since one of them may be the cause
 MAX_LOSSES = 5
@@ -46,6 +49,23 @@ def lose(tally: Tally, span: Span, host: str, detail: str) -> Settlement:
     why = f"Its lease was lost {MAX_LOSSES} times. {detail}".rstrip()
     failures = [Failure(number, detail=why, host=host, tries=MAX_LOSSES) for number in range(span.first, span.end)]
     return Settlement(replace(tally, failed=tally.failed + span.count), failures)
+
+
+def reason_to_halt(spec: JobSpec, tally: Tally, latest: Results | None) -> Halt | None:
+    """A command that goes missing after items have run may only be in the midst of being built again."""
+    assert spec.sweep
+    if 0 < spec.sweep.halt_after <= tally.failed:
+        return Halt(f"It was halted after {counted(spec.sweep.halt_after, 'failure')}.")
+    if tally.output_size > MAX_KEPT_OUTPUT:
+        return Halt(f"Its items have printed more than {MAX_KEPT_OUTPUT // 2**30} GiB. Have them write to files.")
+    is_final = spec.sweep.is_on_one_machine and not (spec.sweep.programs or tally.done or tally.failed)
+    if is_final and latest and latest.unfit == NO_COMMAND:
+        return Halt(f"The command {command_name(spec)} was not found, or is not executable.", 127)
+    return None
+
+
+def command_name(spec: JobSpec) -> str:
+    return shlex.quote(spec.program.arguments[0][:200].decode(errors="backslashreplace"))
 
 
 def put_back(tally: Tally, spans: Iterable[Span]) -> Tally:
