@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import datetime
 
 import pytest
 
@@ -8,6 +9,9 @@ from xce.lsf.command import ROWS_IN_CHUNK
 from xce.lsf.commands import COMMANDS
 from xce.lsf.conffiles import conf_files
 from xce.lsf.fields import FIELDS
+from xce.model.job import Usage
+from xce.model.orders import AttemptId, Running
+from xce.model.selection import JobRef
 
 
 def test_the_standard_layout(sh):
@@ -191,3 +195,49 @@ def test_help_and_unknown_options(sh, command):
     assert sh(f"{command} -h").code == 0
     assert sh(f"{command} -zz").err.startswith("-zz: Illegal option")
     assert sh(f"{command} -zz").code == 255
+
+
+def test_a_job_is_unknown_only_while_its_host_is_long_silent(sh):
+    sh.start("-m h1 done", "-m h1 work", "-m h2 work", "-H work")
+    sh.finish(1)
+    controller, known = sh.cluster.controller, ["DONE", "RUN", "RUN", "PSUSP"]
+    controller.set_unavailable("h1", "It is joining")
+    assert sh.state("1 2 3 4").split() == known
+    controller.set_unavailable("h1", "It does not answer", for_long=True)
+    assert sh.state("1 2 3 4").split() == ["DONE", "UNKWN", "RUN", "PSUSP"]
+    for form in ("", "-w", "-W", "-r"):
+        assert sh(f"bjobs {form}").rows[1][:3] == ["2", "ann", "UNKWN"]
+    assert '"STAT":"UNKWN"' in sh("bjobs -json -o stat 2").out
+    assert "Status <UNKWN>" in sh("bjobs -l 2").out
+    assert "unable to reach the execution host" in sh("bjobs -l 2").out
+    assert sh("bjobs -sum").rows[1] == ["1", "0", "0", "1", "1", "0"]
+    assert (sh("bacct -l 2"), sh("bacct -l 9").code) == (("", "No matching job found\n", 0), 255)
+    controller.set_unavailable("h1", None, for_long=True)
+    assert sh.state("1 2 3 4").split() == known
+
+
+def test_bjobs_with_usage_has_fifteen_words_in_every_state(sh):
+    sh.start("-P 'two words' -n 6 work", "-J a_rather_long_name work", "-H work")
+    running = sh.cluster.controller.find(JobRef(1))[0]
+    sh.cluster.controller.report(Running(AttemptId.of(running), Usage(3659.999, 300 * 2**20, 2**30, 1, 77)))
+    sh.cluster.advance(5)
+    sh.finish(2)
+    header, *rows = sh("bjobs -a -W", environment={"LSB_BJOBS_FORMAT": "jobid"}).rows
+    wide, held, done = (dict(zip(header, row, strict=True)) for row in rows)
+    assert " ".join(header[7:]) == "SUBMIT_TIME PROJ_NAME CPU_USED MEM SWAP PIDS START_TIME FINISH_TIME"
+    assert [wide[name] for name in header[8:13]] == ["two_words", "001:01:00.00", "300", "0", "77"]
+    assert (held["EXEC_HOST"], held["START_TIME"], wide["FINISH_TIME"]) == ("-", "-", "-")
+    started, ended = (datetime.strptime(f"2024/{done[name]}", "%Y/%m/%d-%H:%M:%S") for name in header[-2:])
+    assert (done["JOB_NAME"], (ended - started).seconds) == ("a_rather_long_name", 5)
+
+
+def test_bjobs_with_time_left(sh):
+    sh.start("-W 2:00 work")
+    sh.cluster.advance(30 * 60)
+    for flag, title, cell in (("-WL", "TIME_LEFT", "1:30"), ("-WP", "%COMPLETE", "25.00%")):
+        header, row = sh(f"bjobs {flag}").rows
+        assert (header[-1], row[-2:]) == (title, [cell, "L"])
+
+
+def test_lshosts_lists_gpus(sh):
+    assert [row[:-4] for row in sh("lshosts -gpu").rows] == [["HOST_NAME", "gpu_id"], ["h2", "0"], ["1"]]

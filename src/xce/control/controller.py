@@ -53,6 +53,7 @@ class Controller:
         self._lifecycle = Lifecycle(records, self._gates, scheduler, timers, self.standing)
         self._commands = Commands(records, self._dependencies, self._gates, self._lifecycle, scheduler, timers)
         self._quarantine = Quarantine()
+        self._unreachable: set[str] = set()
         self._changes = Changes()
         self.sweeps = self._lifecycle.sweeps
         self.desk = Desk(scheduler, timers, self.standing, self._lifecycle, lambda: self._changes)
@@ -158,9 +159,10 @@ class Controller:
             self._changes.standing = self.standing
             self.scheduler.set_quarantined(host, True)
 
-    def set_unavailable(self, host: str, why: str | None) -> None:
+    def set_unavailable(self, host: str, why: str | None, *, for_long: bool = False) -> None:
         """While there is a reason, the host gets no jobs. Those that it has are left as they are."""
         self.scheduler.set_unavailable(host, why)
+        (self._unreachable.add if why and for_long else self._unreachable.discard)(host)
 
     def report_load(self, host: str, load: Mapping[str, float]) -> None:
         self.scheduler.report_load(host, load)
@@ -310,6 +312,11 @@ class Controller:
         if held is None or held.run:
             return [Reason(Code.NEW, "it has just left the queue")]
         return self._gates.reasons(held, job.index) or (self.sweeps if held.tally else self.scheduler).reasons(held)
+
+    def is_unreachable(self, job: Job) -> bool:
+        if job.run is None or job.outcome or job.tally:  # a sweep's work moves to other hosts
+            return False
+        return job.run.allocation.buckets[0].host in self._unreachable
 
     def never(self, job: Job) -> str | None:
         reasons = self.scheduler.never(job.spec.request)

@@ -57,7 +57,8 @@ def _bacct(asked: Asked) -> Steps:
 
     if not (yield from stream(entries(), _filters(chooser))):
         yield Err("No matching job found\n")
-        return FAILURE
+        # Toil asks here about a job that is UNKWN, and gives up its whole run on a failure.
+        return 0 if chooser.refs and not chooser.missing else FAILURE
     yield Out(_summary(counts, tallies))
     return 0
 

@@ -1,5 +1,6 @@
 """The `ls*` commands, which describe the machines: lsid, lsclusters, lshosts, lsload and lsinfo."""
 
+from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import version
 from itertools import chain
@@ -69,10 +70,21 @@ def _lsclusters(asked: Asked) -> Steps:
 
 
 def _lshosts(asked: Asked) -> Steps:
+    if asked.has("-gpu"):
+        header = "HOST_NAME   gpu_id       gpu_model   gpu_driver   gpu_factor      numa_id"
+        layout = ("{:<11} {:>6} {:>15}" if asked.has("-w", "-l") else "{:<11.11} {:>6} {:>15.15}") + " {:>12}" * 3
+        gpus = (row for status in chosen_hosts(asked) for row in _gpu_rows(status.host))
+        return print_table(asked, text.table(header, layout, gpus))
     header = "HOST_NAME      type    model  cpuf ncpus maxmem maxswp server RESOURCES"
     names = "{:<11} {:>7} {:>8}" if asked.has("-w", "-l") else "{:<11.11} {:>7.7} {:>8.8}"
     rows = (_host_row(status.host, in_full=asked.has("-l")) for status in chosen_hosts(asked))
     return print_table(asked, text.table(header, names + " {:>5.1f} {:>5} {:>6} {:>6}    Yes ({})", rows))
+
+
+def _gpu_rows(host: Host) -> Iterator[tuple[object, ...]]:
+    """As in LSF, only a host's first row names it. XCE knows no GPU's driver, compute capability or NUMA node."""
+    for place, gpu in enumerate(host.gpus):
+        yield "" if place else host.name, gpu.id, "".join(gpu.model.split()) or None, None, None, None
 
 
 def _host_row(host: Host, *, in_full: bool) -> tuple[object, ...]:
@@ -127,7 +139,11 @@ BASE = (
     Command("lsid", "", "Print XCE's version and the cluster's name.", _lsid),
     Command("lsclusters", "", "Describe the cluster.", _lsclusters, (WIDE,)),
     Command(
-        "lshosts", _HOSTS, "List what hosts have.", _lshosts, (WIDE, Option("-l", "", "with every resource's value"))
+        "lshosts",
+        _HOSTS,
+        "List what hosts have.",
+        _lshosts,
+        (WIDE, Option("-l", "", "with every resource's value"), Option("-gpu", "", "list GPUs instead")),
     ),
     Command("lsload", _HOSTS, "List hosts' load and free memory.", _lsload, (WIDE, Option("-l", "", "as -w"))),
     Command(

@@ -1,7 +1,7 @@
 """bjobs: list jobs."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,15 +9,16 @@ from msgspec.structs import replace
 from xce.lsf import causes, detail, text
 from xce.lsf.command import FAILURE, Asked, Command, stream
 from xce.lsf.effects import Effect, Err, Out, Steps
-from xce.lsf.fields import shown_name
+from xce.lsf.fields import FIELDS, UNKNOWN, shown_name, shown_state
 from xce.lsf.formats import Format
 from xce.lsf.selectors import FILTERS, JOBS, RECENT, Chooser
 from xce.lsf.words import Option
 from xce.model.errors import XceError
-from xce.model.job import FINISHED, STARTED, WAITING, Job, State
+from xce.model.job import FINISHED, STARTED, WAITING, Job, State, Usage
+from xce.resreq.names import MB
 from xce.text import one_line
 
-_HEADER = "JOBID   USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME\n"
+_HEADER = "JOBID   USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME"
 _HOST_INDENT = " " * _HEADER.index("EXEC_HOST")
 _ARRAY_HEADER = "JOBID       ARRAY_SPEC  OWNER   NJOBS PEND DONE  RUN EXIT SSUSP USUSP PSUSP\n"
 _ARRAY_STATES = (State.PEND, State.DONE, State.RUN, State.EXIT, State.SSUSP, State.USUSP, State.PSUSP)
@@ -30,6 +31,33 @@ _STATE_FLAGS = {
     **dict.fromkeys(_PENDING_FLAGS, (WAITING, "pending ")),
     "-r": (frozenset({State.RUN}), "running "),
     "-s": (frozenset({State.PSUSP, State.USUSP, State.SSUSP}), "suspended "),
+}
+
+Cells = Callable[[Job, Asked], str]  # a row from SUBMIT_TIME on
+
+
+def _usage_cells(job: Job, _: Asked) -> str:
+    """No cell holds a space, since scripts count them from the right."""
+    usage = job.usage or Usage()
+    minutes, hundredths = divmod(round(usage.cpu_time * 100), 6000)
+    cpu = f"{minutes // 60:03}:{minutes % 60:02}:{hundredths / 100:05.2f}"
+    project = "_".join(one_line(job.spec.request.project).split()) or "-"
+    mem = round((usage.peak_mem if job.outcome else usage.mem) / MB)
+    moments = (job.submitted, job.run and job.run.started, job.outcome and job.outcome.ended)
+    submitted, started, ended = ("-" if moment is None else text.numeric_time(moment) for moment in moments)
+    return f"{submitted} {project:<10} {cpu} {mem:<6} {0:<6} {usage.pid or '-'} {started} {ended}"
+
+
+def _with_field(name: str) -> tuple[str, Cells]:
+    get = FIELDS[name].get
+    return f"   {name.upper()}", lambda job, asked: f"{text.short_time(job.submitted)}  {get(job, asked) or '-'}"
+
+
+_MORE_COLUMNS: dict[str, tuple[str, Cells]] = {
+    "-W": ("  PROJ_NAME CPU_USED MEM SWAP PIDS START_TIME FINISH_TIME", _usage_cells),
+    "-WL": _with_field("time_left"),
+    "-WF": _with_field("finish_time"),
+    "-WP": _with_field("%complete"),
 }
 
 
@@ -63,21 +91,24 @@ def _list(asked: Asked, jobs: Iterator[Job]) -> Generator[Effect, Any, int]:
     if asked.has("-l", "-UF"):
         return (yield from stream(detail.ruled(detail.described(jobs, asked)), size=detail.JOBS_IN_CHUNK))
     if asked.has("-sum"):
-        return (yield from _summary(jobs))
-    chosen = asked.values.get("-o", None if asked.has("-w") else asked.call.environment.get("LSB_BJOBS_FORMAT") or None)
+        return (yield from _summary(jobs, asked))
+    chosen = asked.values.get(
+        "-o", None if asked.has("-w", *_MORE_COLUMNS) else asked.call.environment.get("LSB_BJOBS_FORMAT") or None
+    )
     if asked.has("-A") and not asked.has("-o"):
         header, rows = _ARRAY_HEADER, _array_rows(jobs, asked)
     elif chosen is not None:
         layout = Format(chosen)
         header, rows = layout.header(), layout.lines(_one_per_array(jobs) if asked.has("-A") else jobs, asked)
     else:
-        header, rows = _HEADER, _rows(jobs, asked)
+        titles, cells = next((_MORE_COLUMNS[name] for name in asked.values if name in _MORE_COLUMNS), ("", None))
+        header, rows = f"{_HEADER}{titles}\n", _rows(jobs, asked, cells)
     return (yield from stream(rows, "" if asked.has("-noheader") else header))
 
 
-def _rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
+def _rows(jobs: Iterable[Job], asked: Asked, last_cells: Cells | None) -> Iterator[str]:
     """The standard columns. Long queues pass through here, so what neighbouring rows share is formatted once."""
-    wide, with_reasons = asked.has("-w"), asked.has("-s", *_PENDING_FLAGS)
+    wide, with_reasons = asked.has("-w", "-W"), asked.has("-s", *_PENDING_FLAGS)
     columns = "{:<7} {:<5} {:<10} {:<11} {:<11}" if wide else "{:<7.7} {:<5} {:<10.10} {:<11.11} {:<11.11}"
     no_hosts = ["-" if wide else ""]
     minute, submitted = -1.0, ""
@@ -87,13 +118,14 @@ def _rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
         spec, hosts = job.spec, no_hosts
         if job.submitted // 60 != minute:
             minute, submitted = job.submitted // 60, text.short_time(job.submitted) + "\n"
-        end = submitted
+        end = last_cells(job, asked) + "\n" if last_cells else submitted
         if job.run:
             hosts = [":".join(text.exec_hosts(job))] if wide else text.exec_hosts(job)
             end += "".join(f"{_HOST_INDENT}{host}\n" for host in hosts[1:])
         if with_reasons:
             end += _reasons(job, asked, wide)
-        if cells != (cells := (spec.request.user, job.state, spec.request.queue, spec.from_host or "-", hosts[0])):
+        state = shown_state(job, asked)
+        if cells != (cells := (spec.request.user, state, spec.request.queue, spec.from_host or "-", hosts[0])):
             middle = columns.format(*cells)
         name = shown_name(job, asked)
         if job.indices is None:
@@ -131,12 +163,13 @@ def _array_rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
         yield layout.format(job.id, name, user, sum(counts.values()), *(counts.get(s, 0) for s in _ARRAY_STATES))
 
 
-def _summary(jobs: Iterable[Job]) -> Generator[Effect, Any, int]:
+def _summary(jobs: Iterable[Job], asked: Asked) -> Generator[Effect, Any, int]:
     tasks = Counter[str]()
     for job in jobs:
         each = job.run.allocation.tasks if job.run else (job.spec.request.tasks or (1, 1))[0]
-        tasks[State.PEND if job.state in WAITING else job.state] += each * job.count
+        tasks[State.PEND if job.state in WAITING else shown_state(job, asked)] += each * job.count
     names = ("RUN", "SSUSP", "USUSP", "UNKNOWN", "PEND", "FWD_PEND")
+    tasks["UNKNOWN"] = tasks[UNKNOWN]
     layout = " ".join(["{:<10}"] * len(names))
     yield Out("".join(text.table(layout.format(*names).rstrip(), layout, [[tasks[name] for name in names]])))
     return 1
@@ -156,6 +189,10 @@ BJOBS = Command(
         Option("-A", "", "one row for each array"),
         Option("-sum", "", "count tasks by state"),
         Option("-w", "", "cut nothing, and keep each job on one line"),
+        Option("-W", "", "as -w, with the project, CPU time, memory in MB, and the start and the end"),
+        Option("-WL", "", "with the time that is left"),
+        Option("-WF", "", "with the time of the end"),
+        Option("-WP", "", "with the share of its time that has passed"),
         Option("-l", "", "all about each job"),
         Option("-UF", "", "as -l, without cutting long lines"),
         Option("-o", "FORMAT", "chosen fields: \"jobid stat:6 name:-20 delimiter=','\", or all", True),

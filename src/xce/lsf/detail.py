@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from xce.lsf import causes, text
 from xce.lsf.command import Asked
-from xce.lsf.fields import exec_cwd, private, shown_path, slots
+from xce.lsf.fields import exec_cwd, private, shown_path, shown_state, slots
 from xce.model.indices import Indices
 from xce.model.job import WAITING, Job, State
 from xce.model.spec import DEFAULT_PRIORITY
@@ -57,7 +57,7 @@ class Detail:
             ("User Group", request.group),
             ("Job Group", spec.job_group),
             ("Mail", spec.notify_address),
-            ("Status", status and job.state),
+            ("Status", status and shown_state(job, self._asked)),
             ("Queue", status and request.queue),
             ("Job Priority", request.priority != DEFAULT_PRIORITY and request.priority),
             ("Command", private(job, self._asked, spec.program.command)),
@@ -145,6 +145,8 @@ class Detail:
 
     def usage(self) -> str:
         usage = self._job.usage
+        if self._asked.cluster.is_unreachable(self._job):
+            return self.event(self._asked.cluster.now, "Unknown; unable to reach the execution host")
         if usage is None or self._job.outcome:
             return ""
         return (

@@ -10,6 +10,7 @@ from xce.model.job import FINISHED, STARTED, WAITING, Happening, Job, State
 from xce.text import one_line
 
 HIDDEN = "(hidden)"
+UNKNOWN = "UNKWN"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,10 @@ class Field:
 
 def private(job: Job, asked: Asked, words: bytes | None) -> str:
     return one_line(words) if not words or asked.may_see(job) else HIDDEN
+
+
+def shown_state(job: Job, asked: Asked) -> str:
+    return UNKNOWN if job.run and asked.cluster.is_unreachable(job) else job.state
 
 
 def shown_name(job: Job, asked: Asked) -> str:
@@ -148,7 +153,7 @@ def _nothing(name: str, *aliases: str) -> Field:
 _FIELDS = (
     Field("jobid", 7, lambda job, _: job.id, ("id",)),
     Field("jobindex", 8, lambda *_: 0, (), lambda _, index: str(index)),
-    Field("stat", 5, lambda job, _: job.state),
+    Field("stat", 5, shown_state),
     Field("user", 7, lambda job, _: job.spec.request.user),
     Field("user_group", 15, lambda job, _: job.spec.request.group, ("ugroup",)),
     Field("queue", 10, lambda job, _: job.spec.request.queue),

@@ -16,6 +16,10 @@ def short_time(moment: float) -> str:
     return time.strftime("%b %e %H:%M", time.localtime(moment))
 
 
+def numeric_time(moment: float) -> str:
+    return time.strftime("%m/%d-%H:%M:%S", time.localtime(moment))
+
+
 def long_time(moment: float) -> str:
     return time.strftime("%a %b %e %H:%M:%S", time.localtime(moment))
 

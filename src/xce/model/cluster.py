@@ -91,6 +91,9 @@ class Cluster(Protocol):
     def reasons(self, job: Job) -> list[Reason]:
         """Why a waiting record waits, weightiest first. Never empty."""
 
+    def is_unreachable(self, job: Job) -> bool:
+        """Whether it has started on a host that has been silent for so long that nobody knows how it fares."""
+
     def never(self, job: Job) -> str | None:
         """A sentence if no idle cluster of this shape could run the job."""
 
