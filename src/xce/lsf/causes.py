@@ -31,7 +31,7 @@ PENDING = {
     Code.HOST_UNAVAILABLE: "Unable to reach slave batch server",
     Code.HOST_QUARANTINED: "Host is closed because jobs fail to start on it",
     Code.HOST_BUSY: "The host's owner needs it",
-    Code.HOST_NOT_ELIGIBLE: "Not eligible for the sweep's leases",
+    Code.HOST_NOT_ELIGIBLE: "Not eligible for the sweep's leases ({})",
     Code.NO_ELIGIBLE_HOST: "No host is eligible for the sweep's leases",
     Code.SELECT: _UNSATISFIED,
     Code.ACCEPT_INTERVAL: "Just started a job recently",

@@ -149,7 +149,7 @@ def _bmod(asked: Asked) -> Steps:
         changed = draft.apply(spec)
         if changed.array != spec.array:
             raise XceError("An array's indices cannot be changed")
-        if changed.array_limit and not changed.array:
+        if changed.array_limit and not (changed.array or changed.sweep):
             raise XceError("Only an array has a limit on running elements")
         return changed
 

@@ -153,7 +153,7 @@ class Execution:
         program, watch = self._program, self._watch
         argv = self._command()
         watch.on_summon = self._summon
-        watch.check_lease()
+        watch.check_host_lease()
         if watch.term:  # its launch was held up on the way
             raise CannotStart(watch.detail, watch.term)
         if program.pre_exec is not None:

@@ -130,7 +130,7 @@ class LeaseExecution(Execution):
         assert lease.items
         assert lease.piece
         self._name_the_sweep()
-        watch.check_lease()
+        watch.check_host_lease()
         try:
             items = items_in(lease.piece, self._bench.script, lease.offset, lease.items.count)
         except XceError as error:

@@ -35,7 +35,7 @@ class Watch:
         self._line = line
         self._tree = tree
         self._grace = settings.kill_grace
-        self._lease = settings.lease if job.spec.rerunnable else None
+        self._host_lease = settings.lease if job.spec.rerunnable else None
         self._run_limit: float | None = job.spec.request.run_limit
         self._mem_limit = job.spec.request.mem_limit
         self._cpu_limit = job.spec.program.cpu_limit
@@ -112,9 +112,9 @@ class Watch:
             gap = min(self._grace, SHORT_GRACE) if term is Term.MEMLIMIT else self._grace
             self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
 
-    def check_lease(self) -> None:
+    def check_host_lease(self) -> None:
         """There is no grace, even for a job that is already ending: the controller will soon start it elsewhere."""
-        if self._lease and has_run_out(self._lease):
+        if self._host_lease and has_run_out(self._host_lease):
             self.end(Term.LOST, "The host lost touch with the controller, and stopped the job so that it can be rerun.")
             self._signals, self._next_signal = [SIGKILL], monotonic()
 
@@ -189,7 +189,7 @@ class Watch:
         if now >= self._next_report:
             self._next_report = now + REPORT_INTERVAL
             self._line.report(self._running())
-            self.check_lease()
+            self.check_host_lease()
             if self._line.is_forsaken():
                 self._grace = min(self._grace, SHORT_GRACE)
                 self.end(Term.LOST, "The cluster's folder was deleted.")

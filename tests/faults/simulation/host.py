@@ -90,7 +90,7 @@ class Execution:
         self.status = self._timer = None
         self.empty = True
         self._watch = Watch(attempt, job, process.bench.settings, process.bench.line, self)
-        self._watch.check_lease()
+        self._watch.check_host_lease()
         if not self._watch.term:
             self.empty = False
             process.open_files.append(self)

@@ -367,7 +367,7 @@ class Dealer:
 
 def _left_out(picks: Iterable[Pick]) -> list[Reason]:
     whys = Counter(pick.rejection or f"busy: {pick.busy}" for pick in picks if not pick.ways)
-    return [Reason(Code.HOST_NOT_ELIGIBLE, why, count) for why, count in whys.most_common()]
+    return [Reason(Code.HOST_NOT_ELIGIBLE, why, count, why) for why, count in whys.most_common()]
 
 
 def _results_from(outcome: Outcome, span: Span, seconds: float) -> Results | None:
