@@ -2,7 +2,12 @@
 
 import os
 import pwd
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 
 def user_name(uid: int) -> str:
@@ -22,15 +27,29 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one. An unchanged file is left alone, so a full disk stops no restart."""
-    if path.exists() and path.read_bytes() == content:
+@contextmanager
+def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
+    """The file appears whole and durable, or not at all, and is never open to more than `mode` allows."""
+    try:
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".xce-")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+            os.fchmod(descriptor, mode)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """An unchanged file is left alone, so a full disk stops no restart."""
+    if path.exists() and stat.S_IMODE(path.stat().st_mode) == mode and path.read_bytes() == content:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.new")
-    with draft.open("wb") as file:
+    with replacing(path, mode) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.rename(path)
-    sync(path.parent)

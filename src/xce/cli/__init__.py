@@ -89,5 +89,6 @@ def _run(app: App) -> int:
 
 
 def _complain(error: Exception, code: int) -> int:
-    print(f"xce: {error}", file=sys.stderr)
+    text = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+    print(f"xce: {text}", file=sys.stderr)
     return code

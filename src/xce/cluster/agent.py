@@ -128,7 +128,7 @@ class Agent:
             self._dispatch.configure(setup.settings)
         try:
             for name, text in setup.conf_files.items():
-                write_whole(self._node.conf_dir / name, os.fsencode(text))
+                write_whole(self._node.conf_dir / name, os.fsencode(text), 0o644)
             for path in (self._node.conf_dir, *self._node.conf_dir.rglob("*")):  # every user's clients read them
                 path.chmod(0o755 if path.is_dir() else 0o644)
         except OSError as error:

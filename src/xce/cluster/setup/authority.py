@@ -9,10 +9,11 @@ import msgspec
 import tomli_w
 
 from xce.cluster import node
-from xce.cluster.setup import certificates, files, natsconf, plan
+from xce.cluster.setup import certificates, natsconf, plan
 from xce.cluster.setup.certificates import Credential
 from xce.cluster.setup.plan import Member, Plan
 from xce.model.errors import XceError
+from xce.system import write_whole
 
 DEFAULT_FOLDER = Path("/etc/xce/authority")
 _SITE_CA = "site-ca.pem"
@@ -40,7 +41,7 @@ class Authority:
         if site_ca:
             contents[_SITE_CA] = site_ca
         for name, content in {**contents, plan.FILE_NAME: cluster.encode()}.items():
-            files.write(folder / name, content)
+            write_whole(folder / name, content)
         authority = cls(folder)
         authority.write_site_account(cluster.founders)
         return authority
@@ -50,7 +51,7 @@ class Authority:
         if not self.plan.site_servers:
             return None
         path = self.folder / natsconf.ACCOUNT_FILE
-        files.write(path, natsconf.account(self.plan.cluster, members).encode(), 0o644)
+        write_whole(path, natsconf.account(self.plan.cluster, members).encode(), 0o644)
         return path
 
     def issue(self, member: Member) -> dict[str, bytes]:

@@ -15,7 +15,7 @@ from xce.cluster.node import Node
 from xce.cluster.setup import files
 from xce.cluster.setup.local import require_owner
 from xce.daemon.home import Home
-from xce.journal import Journal, JournalError, copy_journal, set_aside
+from xce.journal import Journal, JournalError, check_journal, copy_journal, set_aside
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.system import sync
@@ -150,15 +150,13 @@ def _checked_copy(source: Path, target: Path) -> Path:
 
 
 def _seal(copy: Path, origin: Path) -> None:
-    """Check every page, and leave one durable file that can be read where nothing may be written."""
+    """Check every row, and leave one durable file that can be read where nothing may be written."""
+    check_journal(copy, known_as=origin)
     try:
         with closing(sqlite3.connect(copy)) as database:
-            verdict = database.execute("PRAGMA quick_check(1)").fetchone()[0]
             database.execute("PRAGMA journal_mode = DELETE")
     except sqlite3.Error as error:
-        verdict = error
-    if verdict != "ok":
-        raise XceError(f"{origin} is damaged ({' '.join(str(verdict).split())})")
+        raise XceError(f"Cannot write {copy}: {error}") from None
     copy.chmod(0o600)  # it holds every user's scripts and environments
     sync(copy)
 

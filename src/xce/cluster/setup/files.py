@@ -1,4 +1,4 @@
-"""Writing files that hold keys."""
+"""Folders for files that hold keys."""
 
 import os
 import shutil
@@ -6,34 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from xce.model.errors import XceError
-from xce.system import sync
-
-
-@contextmanager
-def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
-    """The file appears whole and durable, or not at all, and is never open to more than `mode` allows."""
-    try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".xce-")
-    except OSError as error:
-        raise XceError(f"Cannot write {path}: {error.strerror}") from None
-    try:
-        with open(descriptor, "wb") as file:
-            yield file
-            os.fchmod(descriptor, mode)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-    sync(path.parent)
-
-
-def write(path: Path, content: bytes, mode: int = 0o600) -> None:
-    with replacing(path, mode) as file:
-        file.write(content)
 
 
 def is_writable(folder: Path) -> bool:

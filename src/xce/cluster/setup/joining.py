@@ -11,6 +11,7 @@ from xce.cluster.setup import binary, bundle, files, service
 from xce.cluster.setup.local import ask, command_for
 from xce.cluster.setup.plan import Address, Plan
 from xce.model.errors import XceError
+from xce.system import write_whole
 
 _PATIENCE = 40
 _FIRST_CONTROLLER_PATIENCE = 10
@@ -40,7 +41,7 @@ def install(path: Path, folder: Path) -> Node:
     if node.folder == DEFAULT_FOLDER:
         site_file = Path(wire.SITE_FILE)
         files.make_folder(site_file.parent, 0o755)
-        files.write(site_file, os.fsencode(node.socket) + b"\n", 0o644)
+        write_whole(site_file, os.fsencode(node.socket) + b"\n", 0o644)
     return node
 
 

@@ -12,10 +12,11 @@ from pathlib import Path
 import msgspec
 
 from xce.cluster.node import Node
-from xce.cluster.setup import binary, files, natsconf
+from xce.cluster.setup import binary, natsconf
 from xce.cluster.setup.local import ask
 from xce.cluster.setup.plan import Member, Plan
 from xce.model.errors import XceError
+from xce.system import write_whole
 
 log = logging.getLogger("xce")
 
@@ -52,8 +53,8 @@ class Users:
 
     def _write(self, members: dict[str, Member]) -> None:
         account = natsconf.account(self._plan.cluster, members.values(), surveyed=True)
-        files.write(self._folder / _MEMBERS_FILE, msgspec.json.encode(members))
-        files.write(self._folder / natsconf.ACCOUNT_FILE, account.encode())
+        write_whole(self._folder / _MEMBERS_FILE, msgspec.json.encode(members))
+        write_whole(self._folder / natsconf.ACCOUNT_FILE, account.encode())
 
 
 def main(node: Node) -> None:
@@ -61,7 +62,7 @@ def main(node: Node) -> None:
     program, version = binary.find()
     plan = Plan.read(node.folder)
     users = Users(node.folder, plan)
-    files.write(node.folder / CONFIG_FILE, os.fsencode(natsconf.server(plan, node.name, node.folder)))
+    write_whole(node.folder / CONFIG_FILE, os.fsencode(natsconf.server(plan, node.name, node.folder)))
 
     stopping = threading.Event()
     server = subprocess.Popen([program, "--config", node.folder / CONFIG_FILE], preexec_fn=_die_with_parent)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from xce.client.stop import is_running
 from xce.cluster.node import DEFAULT_FOLDER, Node
-from xce.cluster.setup import binary, files
+from xce.cluster.setup import binary
 from xce.cluster.setup.local import holder, require_owner
 from xce.model.errors import XceError
+from xce.system import write_whole
 
 UNIT = "xce.service"
 LOG_NAME = "node.log"
@@ -57,9 +58,9 @@ WantedBy=multi-user.target
 
 def install(node: Node) -> None:
     text = os.fsencode(unit(node, binary.find()[0] if "server" in node.roles else None))
-    files.write(node.folder / UNIT, text, 0o644)
+    write_whole(node.folder / UNIT, text, 0o644)
     if is_managed(node):
-        files.write(SYSTEM_UNITS / UNIT, text, 0o644)
+        write_whole(SYSTEM_UNITS / UNIT, text, 0o644)
         _systemctl("daemon-reload")
         _systemctl("enable", UNIT)
 
