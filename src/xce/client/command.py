@@ -129,6 +129,8 @@ def _reconnect() -> Channel:
     deadline = time.monotonic() + (_SITE_PATIENCE if wire.site_socket() else 0)
     while True:
         time.sleep(0.05)
+        if wire.was_shut_down():
+            raise ClientError(wire.SHUT_DOWN)
         try:
             return wire.connect()
         except ClientError:

@@ -142,6 +142,11 @@ def connect() -> Channel:
     return channel
 
 
+def was_shut_down() -> bool:
+    """Of a daemon that was there a moment ago. One that crashed has left its socket behind."""
+    return site_socket() is None and not os.path.exists(f"{private_home()}/{SOCKET_NAME}")
+
+
 def connect_if_running() -> Channel | None:
     path = site_socket()
     if path is None:

@@ -39,6 +39,8 @@ async def serve(service: Service) -> AsyncIterator[None]:
     try:
         yield
     finally:
+        if service.stopping.is_set():  # a crash leaves the file, so a client that is cut off can tell the two apart
+            service.home.socket.unlink(missing_ok=True)
         server.close()
         await service.engine.settled()  # commands whose changes are durable get their answer
         await service.engine.settled()

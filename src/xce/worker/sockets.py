@@ -9,10 +9,12 @@ from pathlib import Path
 
 def listen(path: Path) -> socket.socket:
     """A blocking, listening socket. It replaces whatever is at `path`, so hold a lock that makes the path yours."""
-    path.unlink(missing_ok=True)
-    with _socket_for(path) as (sock, address):
+    draft = path.with_suffix(".new")  # the path is never missing, which would say that its owner has shut down
+    draft.unlink(missing_ok=True)
+    with _socket_for(draft) as (sock, address):
         sock.bind(address)
         sock.listen(socket.SOMAXCONN)
+        draft.rename(path)
     return sock
 
 
