@@ -2,10 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from xce.daemon.adoption import adopt
 from xce.daemon.engine import Engine, load_controller
+from xce.daemon.setbacks import FIRST_PAUSE, Setbacks, describe
 from xce.journal import Journal, JournalError
 from xce.model.changes import Changes
 from xce.model.config import Config
@@ -16,7 +18,6 @@ from xce.worker.link import Worker
 
 log = logging.getLogger("xce")
 
-RETRY_INTERVAL = 1.0
 _REQUEUEING = (Term.PREEMPT, Term.REQUEUE)
 
 
@@ -24,6 +25,7 @@ class LocalEngine(Engine):
     def __init__(self, journal: Journal, config: Config, on_commit: Callable[[Changes, list[Order]], None]) -> None:
         super().__init__(journal, load_controller(journal, config))
         self.worker: Worker | None = None
+        self.setbacks = Setbacks()
         self._on_commit = on_commit
         self._worker_is_new = False
         self._ended: dict[AttemptId, Ended] = {}  # reported, and not yet durable
@@ -41,21 +43,35 @@ class LocalEngine(Engine):
         self.wake()
 
     def take_reports(self, reports: Iterable[Report]) -> None:
-        controller = self.current()
+        self.wake()
         for report in reports:
             if isinstance(report, Ended):
                 self._ended[report.attempt] = report
             else:
-                controller.report(report)
+                with self.shrugging_off():
+                    self.current().report(report)
+
+    @contextmanager
+    def shrugging_off(self) -> Iterator[None]:
+        """For work whose failure undoes nothing, and must not stop what follows it."""
+        try:
+            yield
+        except Exception as error:
+            self.setbacks.log(error)
 
     def _turn(self) -> None:
         self._turn_is_due = False
         settling, self._settling = self._settling, []
-        failure = None
+        failure, had_failed = None, self.failure is not None
         try:
             self._step()
         except Exception as error:
-            failure = self._start_over(error)
+            self._start_over(error)
+            failure = XceError(f"The request was not recorded. {self.failure}")
+        if had_failed != (self.failure is not None):  # not at each failure, or those who wait would bring on the next
+            self._announce(self._watchers)
+            if had_failed:
+                self.setbacks.log_recovery()
         for future in settling:
             if not future.done():
                 future.set_result(failure)
@@ -90,7 +106,8 @@ class LocalEngine(Engine):
         for attempt in ended:
             del self._ended[attempt]
         self._announce(job.id for job in changes.jobs)
-        self._on_commit(changes, new_orders)
+        with self.shrugging_off():
+            self._on_commit(changes, new_orders)
 
     def _commit(self, changes: Changes, orders: list[Order], adopted: Worker | None) -> None:
         try:
@@ -119,38 +136,30 @@ class LocalEngine(Engine):
         try:
             environment = self.journal.content(program.environment) if program.environment else b""
             script = self.journal.content(program.script) if program.script else None
-        except JournalError as error:
-            self.current().lost(order.job, str(error))
-        else:
             worker.launch(order.job, environment, script)
+        except Exception as error:  # the start is recorded, so starting over would leave the job running nowhere
+            self.setbacks.log(error)
+            self.current().lost(order.job, f"The job could not be handed to the launcher: {error}")
 
     def _can_schedule(self) -> bool:
         return self.worker is not None and super()._can_schedule()
 
-    def _start_over(self, error: Exception) -> XceError:
+    def _start_over(self, error: Exception) -> None:
         """Forget all that is not in the journal."""
-        if isinstance(error, JournalError):
-            failure = XceError(f"{error}. The request was not recorded; XCE goes on by itself once it can write")
-        else:
-            failure = XceError(f"Internal error ({error!a}). The request was not recorded; see the daemon's log")
-        if self.failure is None:
-            log.error("%s", error, exc_info=None if isinstance(error, JournalError) else error)
-        self.failure = failure
+        self.setbacks.log(error)
         began = time.monotonic()
         try:
             self.controller = load_controller(self.journal, self.controller.config)
         except Exception:
             log.exception("Stopping, because the state cannot be rebuilt from the journal")
+            self.journal.close()
             raise SystemExit(1) from None
-        self._retry_time = time.monotonic() + max(RETRY_INTERVAL, 4 * (time.monotonic() - began))
-        self._announce(self._watchers)
-        return failure
+        if self.failure is None:
+            self._retry_time = time.monotonic() + max(self.setbacks.next_pause(), 4 * (time.monotonic() - began))
+        self.failure = XceError(describe(error))
 
     def _try_recovery(self) -> None:
-        try:
+        self._retry_time = time.monotonic() + FIRST_PAUSE
+        with suppress(JournalError):
             self.journal.probe()
-        except JournalError:
-            self._retry_time = time.monotonic() + RETRY_INTERVAL
-        else:
-            log.info("The journal can be written; carrying on")
             self.failure = None

@@ -18,7 +18,7 @@ from xce.daemon.notify import Notifier
 from xce.daemon.service import Service, worker_settings
 from xce.daemon.spool_retention import keep_spool_pruned
 from xce.daemon.waiting import until_over
-from xce.journal import Journal
+from xce.journal import Journal, JournalDamaged
 from xce.lsf.conffiles import conf_files
 from xce.lsf.effects import Peek
 from xce.model.config import Config
@@ -45,7 +45,12 @@ class PrivateService(Service):
         super().__init__(home, options)
         config = self._read_config()
         self._notifier = Notifier(config.notify_command)
-        self.engine = LocalEngine(Journal(home.journal), config, self._notifier.after_commit)
+        journal = Journal(home.journal)
+        try:
+            self.engine = LocalEngine(journal, config, self._notifier.after_commit)
+        except JournalDamaged:
+            journal.close()
+            raise
         self._sampler = LoadSampler()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -68,6 +73,7 @@ class PrivateService(Service):
         self.engine.use_worker(None)
         if worker:
             await worker.close()
+        self.engine.journal.checkpoint()
         await self._notifier.finish()
 
     def reload(self) -> None:
@@ -160,7 +166,7 @@ class PrivateService(Service):
     async def _keep_reporting_load(self) -> None:
         while True:
             await asyncio.sleep(LOAD_INTERVAL)
-            with suppress(OSError):
+            with self.engine.shrugging_off(), suppress(OSError):
                 self._report_load()
 
     async def _keep_spool_pruned(self) -> None:

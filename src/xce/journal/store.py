@@ -70,6 +70,12 @@ class Journal:
         with self._transaction() as database:
             database.execute("COMMIT")
 
+    def checkpoint(self) -> None:
+        """Leave all in the one file if that can be done. SQLite takes damage to its log for a commit cut short."""
+        if not self._is_damaged:
+            with suppress(sqlite3.Error):
+                self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def probe(self) -> None:
         """Raise JournalError unless a commit of some size would succeed now."""
         with suppress(sqlite3.Error):
