@@ -101,7 +101,8 @@ def test_the_job_of_a_killed_keeper_is_ended_and_reported_lost(tracked, launcher
     if launcher_too:
         rig.until(lambda: rig.lost)
         rig.connect()
-    assert rig.ended(job).outcome.term == Term.LOST
+    outcome = rig.ended(job).outcome
+    assert (outcome.term, f"logged in {rig.home}/worker/log" in outcome.detail) == (Term.LOST, True)
     assert rig.gone(*processes)
     (rig.work / "go").touch()
     assert rig.ended(other).outcome.exit_code == 7

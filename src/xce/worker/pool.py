@@ -148,7 +148,8 @@ class Pool:
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
             keep(socket.socket(fileno=3), self._layout, files, self._hierarchy)
         except BaseException:
-            traceback.print_exc()
+            stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+            os.write(2, f"{stamp} Keeper {files.name} crashed\n{traceback.format_exc()}".encode(errors="replace"))
         finally:
             os._exit(0)
 
@@ -195,14 +196,16 @@ class Pool:
             if result is None or result.attempt != keeper.attempt:
                 if remains.kill_strays(keeper.files, self._children) and patient:
                     return False
-                result = Ended(keeper.attempt, _lost(keeper.ending), keeper.usage)
+                result = Ended(keeper.attempt, self._lost(keeper.ending), keeper.usage)
             self._release(keeper, result)
             return False  # the ledger takes the result before its file goes
         return remains.remove(keeper.files) or not patient
 
-
-def _lost(ending: Terminate | None) -> Outcome:
-    if ending:
-        return Outcome(time.time(), term=ending.term, detail=ending.detail)
-    detail = "The process that watched the job was killed, or its host restarted, so the job's result is unknown."
-    return Outcome(time.time(), term=Term.LOST, detail=detail)
+    def _lost(self, ending: Terminate | None) -> Outcome:
+        if ending:
+            return Outcome(time.time(), term=ending.term, detail=ending.detail)
+        detail = (
+            "The process that watched the job was killed or crashed, or its host restarted, so the job's result is "
+            f"unknown. A crash is logged in {os.fsencode(self._layout.log).decode(errors='replace')} on that host."
+        )
+        return Outcome(time.time(), term=Term.LOST, detail=detail)
