@@ -96,3 +96,17 @@ def test_only_members_draw_on_a_groups_share(sh):
     sh.submit("-G lab work", user="bob")
     sh.submit("-G undeclared work")
     assert sh("bmod -G lab 2").code == 255
+
+
+def test_excepted_users_and_groups(sh):
+    sh.configure(
+        CAPPED + '[queues.most]\nexcept_users = "lab"\n[limits.one]\nslots = 1\nper = "user"\nexcept_users = "lab"'
+    )
+    assert sh("bsub -q most work", user="bob").err == "User bob cannot use the queue most. Job not submitted.\n"
+    assert ("most" in sh("bqueues -u ann").out, "most" in sh("bqueues -u lab").out) == (True, False)
+    assert "USERS:  all ~lab\n" in sh("bqueues -l most").out
+    sh.start("-q most work", "work")
+    sh.start("work", "work", user="bob")
+    assert sh.state("1 2 3 4").split() == ["RUN", "PEND", "RUN", "RUN"]
+    assert [row[2] for row in sh("busers ann bob").rows] == ["MAX", "1", "-"]
+    assert sh("blimits -a -n one -u bob").out == ""

@@ -125,7 +125,7 @@ def test_limits(site):
         Limit("n11_per_user", {"slots": 1}, hosts=("n11",), per=("user", "host")),
         Limit("user_eng", {"slots": 20}, users=("eng",)),
         Limit("user_ops", {"slots": 6}, users=("ops",), per=("user",)),
-        Limit("user_default", {"slots": 10}, per=("user",)),
+        Limit("user_default", {"slots": 10}, per=("user",), except_users=("ops",)),
         Limit("queue_normal_per_user", {"slots": 12}, queues=("normal",), per=("user",)),
         Limit("queue_urgent", {"slots": 16}, queues=("urgent",)),
         Limit("engineering", engineering, users=("u2", "u3", "u4"), queues=("normal", "urgent"), per=("user",)),
@@ -160,7 +160,7 @@ def test_what_is_lost_is_listed_with_its_place():
     [
         ("HOSTS = gone", {"active": False}, "the queue is inactive"),
         ("USERS = a ~a", {"open": False}, "the queue is closed"),
-        ("USERS = all ~a", {}, "covers a too"),
+        ("USERS = all ~a", {"except_users": ["a"]}, None),
         ("RES_REQ = select[unheard]", {}, 'Unknown resource "unheard"'),
         ("RES_REQ = (mem>1) || (swp>1)", {"requirement": "(mem>1) || (swp>1)"}, None),
         ("RUNLIMIT = 10/fast", {"max_run_limit": "10m"}, "speed"),
@@ -204,10 +204,15 @@ def test_a_limit_that_loses_a_condition_is_left_out_and_not_widened(convert):
     assert "a" not in tomllib.loads(imported.toml)["limits"]
 
 
-def test_a_default_that_would_cap_a_higher_limit_is_noted(convert):
-    (note,) = convert({"lsb.users": section("User", "USER_NAME MAX_JOBS", "a 99", "b 1", "default 5")}).notes
-    assert (note.line, note.carried) == (5, True)
-    assert "also caps a," in note.reason
+def test_a_users_own_limit_stands_in_place_of_the_default(convert):
+    imported = convert({"lsb.users": section("User", "USER_NAME MAX_JOBS", "a 99", "default 5", "b 1")})
+    default = tomllib.loads(imported.toml)["limits"]["user_default"]
+    assert (default, imported.notes) == ({"slots": 5, "per": ["user"], "except_users": ["a", "b"]}, [])
+
+
+def test_a_limit_keeps_its_exceptions(convert):
+    imported = convert({"lsb.resources": section("Limit", "NAME = a", "PER_USER = all ~x ~y", "SLOTS = 1")})
+    assert tomllib.loads(imported.toml)["limits"]["a"] == {"slots": 1, "per": ["user"], "except_users": ["x", "y"]}
 
 
 def test_without_a_cluster_file_hosts_are_those_that_are_named(convert):

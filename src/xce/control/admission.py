@@ -59,7 +59,7 @@ class Admission:
     def _filled_in(self, request: Request, from_host: str) -> Request:
         config = self._config
         queue = config.known_queue(request.queue or config.default_queue)
-        if queue.users and {request.user, *config.groups_of(request.user)}.isdisjoint(queue.users):
+        if not config.may_use(request.user, queue):
             raise NotPermitted(f"User {request.user} cannot use the queue {queue.name}")
         group = config.groups.get(request.group)
         if group and group.members and request.user not in group.members:

@@ -36,6 +36,10 @@ def amount(resource: str, units: int) -> str:
     return text.size(units) if resource in SIZES else f"{units / scale(resource):.10g}"
 
 
+def _with_exceptions(names: tuple[str, ...], excepted: tuple[str, ...]) -> tuple[str, ...]:
+    return (*(names or ("all",)), *(f"~{name}" for name in excepted)) if excepted else names
+
+
 def _started(tasks: Mapping[State, int]) -> list[int]:
     return [tasks.get(state, 0) for state in (State.RUN, State.SSUSP, State.USUSP)]
 
@@ -51,7 +55,8 @@ def _slot_limit(config: Config, per: set[Dimension], *, queue: str = "", user: s
     for limit in config.limits:
         mine, other = (limit.queues, limit.users) if queue else (limit.users, limit.queues)
         applies = (queue or user) in mine or (not mine and own <= set(limit.per))
-        alone = not (other or limit.groups or limit.projects or limit.hosts)
+        excepted = limit.except_users if queue else config.is_among(user, limit.except_users)
+        alone = not (other or excepted or limit.groups or limit.projects or limit.hosts)
         if "slots" in limit.amounts and applies and alone and set(limit.per) - own == per:
             allowed.append(limit.amounts["slots"])
     return min(allowed, default=None)
@@ -108,7 +113,7 @@ def _bqueues(asked: Asked) -> Steps:
     names = {config.known_queue(name).name for name in asked.operands}
     queues = [status for status in asked.cluster.queues() if not names or status.queue.name in names]
     if asked.has("-u") and (wanted := users(config, asked.values["-u"])):
-        queues = [s for s in queues if not s.queue.users or wanted & (users(config, " ".join(s.queue.users)) or wanted)]
+        queues = [s for s in queues if any(config.may_use(user, s.queue) for user in wanted - config.groups.keys())]
     if asked.has("-m"):
         hosts = named_hosts(config, asked.values["-m"].split())
         queues = [s for s in queues if not s.queue.hosts or hosts & config.expand_hosts(s.queue.hosts)]
@@ -151,7 +156,7 @@ def _queue_in_full(status: QueueStatus, config: Config) -> str:
         lines += [f"\n{title} LIMITS:\n", *blocks] if blocks else []
     settings = {
         "SCHEDULING POLICIES": (queue.picker or config.picker).upper() + " EXCLUSIVE" * queue.exclusive,
-        "USERS": " ".join(queue.users) or "all",
+        "USERS": " ".join(_with_exceptions(queue.users, queue.except_users)) or "all",
         "HOSTS": " ".join(queue.hosts) or "all",
         "RES_REQ": queue.requirement,
         "RUN_WINDOW": " ".join(f"{_week_time(start)}-{_week_time(end)}" for start, end in queue.run_windows),
@@ -196,10 +201,13 @@ def _blimits(asked: Asked) -> Steps:
             for dimension, names in (lists | {"project": limit.projects}).items()
         }
         wanted = {"-n": (use.limit,), "-u": scope["user"], "-q": scope["queue"], "-m": scope["host"]}
-        if all(
+        is_excepted = "-u" in asked.values and config.is_among(asked.values["-u"], limit.except_users)
+        if not is_excepted and all(
             not names or flag not in asked.values or set(names) & set(asked.values[flag].split())
             for flag, names in (wanted | {"-P": scope["project"]}).items()
         ):
+            if "user" not in use.consumer:
+                scope["user"] = _with_exceptions(limit.users, limit.except_users)
             share = f"{amount(use.resource, use.used)}/{amount(use.resource, use.allowed)}"
             rows.append((use.limit, *(",".join(names) or None for names in scope.values()), use.resource, share))
     if not rows:

@@ -39,6 +39,8 @@ def _scope(site: Site, record: Record) -> Table | None:
         # In a table, a blank under PER_ stands for each one.
         if (record.settings.get(each) is setting) if setting else (record.is_row and each in record.settings):
             per.append(dimension)
+        if setting and dimension == "user":
+            scope |= site.exceptions(setting)
         if setting is None or (names := _consumers(site, dimension, setting)) is None:
             continue
         if not names:

@@ -103,7 +103,10 @@ def _read_access(site: Site, record: Record, queue: Table) -> None:
         ("users", site.user_names, "open", "no user is left, so the queue is closed"),
         ("hosts", site.host_names, "active", "no host is left, so the queue is inactive"),
     ):
-        if (setting := record.take(key.upper())) and (names := read(setting)) is not None:
+        setting = record.take(key.upper())
+        if setting and key == "users":
+            queue |= site.exceptions(setting)
+        if setting and (names := read(setting)) is not None:
             queue |= {key: names} if names else {switch: False}
             if not names:
                 setting.lose(effect)

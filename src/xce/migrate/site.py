@@ -112,15 +112,20 @@ class Site:
         return list(self.groups[word]["members"]) if word in self.groups else [word]
 
     def user_names(self, setting: Setting) -> list[str] | None:
-        """A list of users and groups for the result. None: all users."""
+        """A list of users and groups for the result. None: all users but those of `exceptions`."""
         written = items(setting.text)
-        excluded = [word[1:] for word in written if word.startswith("~")]
         if self.everyone & set(written):
-            if excluded:
-                setting.differs(f"XCE cannot except anyone from all users, so this covers {', '.join(excluded)} too")
             return None
-        names = members(written, self.users_called if excluded else lambda word: [word])
+        has_exceptions = any(word.startswith("~") for word in written)
+        names = members(written, self.users_called if has_exceptions else lambda word: [word])
         return list(valid_names(setting, names))
+
+    def exceptions(self, setting: Setting) -> Table:
+        """The key for `all ~user ~group`, if that is what the setting says."""
+        written = items(setting.text)
+        excepted = [word[1:] for word in written if word.startswith("~") and self.everyone & set(written)]
+        names = list(valid_names(setting, dict.fromkeys(excepted)))
+        return {"except_users": names} if names else {}
 
     def add_limit(self, name: str, limit: Table) -> None:
         base, number = re.sub(r"[^\w.-]+", "_", name).lstrip(".-")[:200] or "limit", 1

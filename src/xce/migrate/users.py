@@ -5,6 +5,7 @@ import re
 from xce.migrate.settings import Record, Setting
 from xce.migrate.site import Site, items, members, new_name, number, valid_names, whole
 from xce.model.configfile import values as v
+from xce.model.configfile.values import Table
 from xce.resreq.errors import quote
 
 _SHARE = re.compile(r"\[\s*([^\s,\[\]]+)\s*,\s*([^\s,\[\]]+)\s*\]")
@@ -28,7 +29,8 @@ def read_user_groups(site: Site, rows: list[Record]) -> None:
             listed = None
         if listed and site.user_names(listed) is None:
             site.everyone.add(name)
-            listed.lose("XCE has no group of everyone; where this one is named, all users are meant")
+            but = ", with no exception" * bool(site.exceptions(listed))
+            listed.lose(f"XCE has no group of everyone; where this one is named, all users are meant{but}")
         else:
             found = valid_names(listed, members(items(listed.text), site.users_called)) if listed else ()
             site.groups[name] = {"members": list(found)}
@@ -38,8 +40,8 @@ def read_user_groups(site: Site, rows: list[Record]) -> None:
 
 
 def read_user_limits(site: Site, rows: list[Record]) -> None:
-    own: dict[str, int] = {}  # each user's limit that stands in place of the default
-    default = None
+    own: list[str] = []  # those whose own limit stands in place of the default
+    default: Table = {}
     for row in rows:
         name, most = row.take("USER_NAME"), row.take("MAX_JOBS")
         if name is None:
@@ -49,13 +51,14 @@ def read_user_limits(site: Site, rows: list[Record]) -> None:
                 who, slots = v.name(name.text.removesuffix("@")), whole(text)
                 each = who == "default" or name.text.endswith("@")
                 scope = {} if who == "default" or who in site.everyone else {"users": [who]}
-                site.add_limit(f"user_{who}", {"slots": slots, **scope, **({"per": ["user"]} if each else {})})
+                limit: Table = {"slots": slots, **scope, **({"per": ["user"]} if each else {})}
+                site.add_limit(f"user_{who}", limit)
                 if who == "default":
-                    default = (most, slots)
-                elif each or who not in site.groups:
-                    own[name.text] = slots
-    if default and (above := [who for who, slots in own.items() if slots > default[1]]):
-        default[0].differs(f"every limit holds in XCE, so this also caps {', '.join(above)}, whose own limit is higher")
+                    default = limit
+                elif scope and (each or who not in site.groups):
+                    own.append(who)
+    if own:
+        default["except_users"] = list(dict.fromkeys(own))
 
 
 def give_shares(site: Site, setting: Setting) -> None:

@@ -79,6 +79,7 @@ class Queue(Struct, frozen=True):
     accept_interval: float = 0  # between two of this queue's starts on one host
     scheduling_delay: float = 0  # between a submission and its first session
     users: tuple[str, ...] = ()  # users or groups; empty: all
+    except_users: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()  # hosts or host groups; empty: all
     run_windows: tuple[tuple[int, int], ...] = ()  # [start, end) in seconds since Monday 00:00, local time
     exclusive: bool = True  # whether jobs may ask for whole hosts, sockets or compute units
@@ -105,6 +106,7 @@ class Limit(Struct, frozen=True):
     projects: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()  # hosts or host groups
     per: tuple[Dimension, ...] = ()
+    except_users: tuple[str, ...] = ()  # users or groups
 
 
 class Group(Struct, frozen=True):
@@ -187,6 +189,13 @@ class Config(Struct, frozen=True):
 
     def expand_hosts(self, names: tuple[str, ...]) -> set[str]:
         return {host for name in names for host in self.host_groups.get(name, (name,))}
+
+    def is_among(self, user: str, names: tuple[str, ...]) -> bool:
+        """Whether a list of users and groups holds the user."""
+        return user in names or any(user in self.groups[name].members for name in names if name in self.groups)
+
+    def may_use(self, user: str, queue: Queue) -> bool:
+        return (not queue.users or self.is_among(user, queue.users)) and not self.is_among(user, queue.except_users)
 
     def groups_of(self, user: str) -> list[str]:
         return [name for name, group in self.groups.items() if user in group.members]

@@ -20,7 +20,7 @@ from xce.resreq.settings import NAME
 DEFAULT_QUEUE = "normal"
 
 _TABLES = ("cluster", "resources", "hosts", "host_groups", "queues", "limits", "groups", "projects", "users", "score")
-_FILTERS = ("users", "groups", "queues", "projects", "hosts")
+_FILTERS = ("users", "except_users", "groups", "queues", "projects", "hosts")
 # Words that mean something else where a resource may stand: in rusage, and in a limit.
 _RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", "per", *_FILTERS)
 
@@ -183,7 +183,7 @@ def _queues(value: object, known: Known, host_names: HostNames) -> tuple[dict[st
             "requirement": requirement,
             "picker": v.name,
             **dict.fromkeys(("accept_interval", "scheduling_delay"), v.duration),
-            "users": _NAMES,
+            **dict.fromkeys(("users", "except_users"), _NAMES),
             "hosts": host_names.read,
             "run_windows": lambda value: parse_windows(v.many(v.text)(value)),
             **dict.fromkeys(("default_run_limit", "max_run_limit"), v.whole_seconds),
@@ -229,7 +229,7 @@ def _limit_reader(config: Config, host_names: HostNames) -> v.Reader[Table]:
     read_keys = v.record(
         {
             **{key: _units_reader(resource) for key, resource in resources.items()},
-            "users": _NAMES,
+            **dict.fromkeys(("users", "except_users"), _NAMES),
             "groups": v.many(v.one_of("group", config.groups)),
             "queues": v.many(v.one_of("queue", config.queues)),
             "projects": _NAMES,
