@@ -74,7 +74,12 @@ def start_delay(*source):
 def starts(rounds):
     with open("list", "w") as file:
         subprocess.run(["seq", "10000000"], stdout=file, check=True)
-    for name, source in (("a range (target < 1 s)", ("--items", "1-10000000")), ("a 79 MB file", ("-a", "list"))):
+    subprocess.run(["shuf", "-o", "shuffled", "list"], check=True)
+    for name, source in (
+        ("a range (target < 1 s)", ("--items", "1-10000000")),
+        ("a 79 MB file (target < 1 s)", ("-a", "list")),
+        ("that file shuffled, which compresses worse", ("-a", "shuffled")),
+    ):
         delay = statistics.median(start_delay(*source) for _ in range(rounds))
         print(f"First of 10,000,000 items, from {name}: {delay:.2f} s")
 

@@ -163,6 +163,21 @@ def test_a_failed_item_is_tried_again_on_another_host():
     assert (world.record(sweep).state, world.record(sweep).outcome.detail) == (State.EXIT, "1 of 4 items failed.")
 
 
+@pytest.mark.parametrize("now", [False, True])
+def test_a_halt_outlasts_a_restart(now):
+    world = World()
+    job = world.sweep(1000, "sleep 5", halt_after=2, halts_now=now)
+    for _ in range(2):
+        lease = world.leases()[0]
+        world.end(lease, failing=[lease.lease.items.first])
+    granted = len(world.granted)
+    world.restart()
+    world.run_out(job)
+    record = world.record(job)
+    assert (len(world.granted), record.tally.done, record.tally.failed) == (granted, 0 if now else 5, 2)
+    assert (record.state, record.outcome.detail) == ("EXIT", "It was halted after 2 failures.")
+
+
 def test_an_item_that_takes_its_host_down_fails_alone():
     world = World(ONE_SLOT)
     sweep = world.sweep(40)

@@ -85,13 +85,13 @@ def test_failures_are_retried_listed_and_rerun():
     assert run("xce", "map", "--rerun", job, "-k") == "ok 3\nok 4\n"
 
 
-def test_an_item_that_runs_too_long_or_prints_too_much_fails_alone():
-    Path("work").write_text("case $1 in 2) sleep 60;; 3) yes;; 4) sleep 60 & ;; esac")
+def test_an_item_that_runs_too_long_prints_too_much_or_is_killed_fails_alone():
+    Path("work").write_text("case $1 in 2) sleep 60;; 3) yes;; 4) sleep 60 & ;; 5) kill -9 $$;; esac")
     Path("work").chmod(0o755)
     told = json.loads(attempt("xce", "map", "--items", "1-6", "--timeout", "2s", "--json", "--", "./work").stdout)
     assert (told["done"], [each["detail"][:26] for each in told["failures"]]) == (
-        4,
-        ["It reached its time limit ", "It printed more than 8 MiB"],
+        3,
+        ["It reached its time limit ", "It printed more than 8 MiB", "It was ended by signal 9 ("],
     )
 
 
@@ -128,14 +128,32 @@ def test_other_commands_see_one_job():
     assert run("bhist", "-a", "-P", "fold").count(f"\n{job} ") == 1
 
 
-def test_ctrl_c_stops_a_sweep_and_a_rerun_does_the_rest():
-    with background(*shell(f"[ {{}} = 1 ] && exit; {GATED}", "--items", "1-3", "-j", "1")) as command:
+def test_ctrl_c_stops_a_sweep_and_with_a_rerun_no_output_is_missing():
+    script = f"[ {{}} -lt 40 ] && exec echo {{}}; {GATED}"
+    with background(*shell(script, "--items", "1-100", "-j", "1")) as command:
+        output = command.stdout.readline()
         until(lambda: lines("started"))
         command.send_signal(signal.SIGINT)
-        job = re.search(r"--rerun (\d+)", command.communicate()[1])[1]
-    assert (command.returncode, field("stat", job)) == (130, ["EXIT"])
+        output, complaint = output + command.stdout.read(), command.stderr.read()
+        command.wait()
+    job = re.search(r"39 done, 61 not run.*--rerun (\d+)", complaint)[1]
+    assert (command.returncode, field("stat", job)) == (-signal.SIGINT, ["EXIT"])
     release("gate")
-    assert run("xce", "map", "--rerun", job, "-k") == "2\n3\n"
+    assert output + run("xce", "map", "--rerun", job, "-k") == numbers(100)
+
+
+def test_bmod_changes_how_many_items_run_at_once():
+    job = run(*shell(GATED, "--detach", "--items", "1-8", "-j", "1")).strip()
+    run("bmod", "-J", "%3", job)
+    until(lambda: len(lines("started")) == 3)
+    release("gate")
+    run("bwait", "-w", f"done({job})")
+
+
+def test_output_that_cannot_be_written_is_kept():
+    complaint = attempt("sh", "-c", "xce map echo ::: kept > /dev/full").stderr
+    job = re.search(r"No space left on device.*'xce map --attach (\d+)'", complaint)[1]
+    assert run("xce", "map", "--attach", job) == "kept\n"
 
 
 def test_with_no_eligible_host_it_waits_and_shows_the_picks():
@@ -179,7 +197,7 @@ def test_a_command_that_goes_missing_midway_is_a_pending_reason():
     with background("xce", "map", "--items", "1-9", "-j", "1", "./work") as command:
         job = re.match(r"Sweep (\d+) waits: the command ./work was not found on any host", command.stderr.readline())[1]
         assert command.stderr.readline() == "  desk  pick system 0 rejected: does not have the sweep's command\n"
-        assert "No host is eligible" in run("bjobs", "-p", job)
+        assert "(does not have the sweep's command): 2 hosts" in run("bjobs", "-p", job)
         run("bkill", job)
 
 

@@ -83,7 +83,7 @@ def test_any_number_of_members():
 def test_a_host_falls_back_on_its_next_program():
     ways = (Way("gpu", needs=("rusage[ngpus_physical=1]",)), Way("cpu"))
     (pick,) = select([Candidate(0, ways)], Judge(Rejection("no GPU", lasting=True)))
-    assert (pick.program, pick.ways) == ("cpu", ways[1:])
+    assert (pick.score is not None, pick.ways) == (True, ways[1:])
 
 
 def test_a_busy_host_is_eligible_but_gets_nothing_while_an_idle_member_runs_the_program():

@@ -25,7 +25,7 @@ def read(line):
         ("-0 -r -n 1 -P 8 gzip", "-0 -P 8 -- gzip"),
         ("-0rkn1 -P8 -I% cp % x", "-0 -k -P 8 -I % -- cp % x"),
         ("--no-run-if-empty --max-args=1 -L1 -j100% -a - wc", "-a - -- wc"),
-        ("--name -x --jobs=2 --tag echo ::: -a", "--name=-x --jobs=2 --tag -- echo ::: -a"),
+        ("--name -x --jobs=2 --tag echo ::: -a", "--name=-x --jobs 2 --tag -- echo ::: -a"),
         ("grep -E 'a{2}'", "-- grep -E 'a{2}'"),
         ("-I @ echo '{%}' '{1}' @", "-I @ -- echo '{%}' '{1}' @"),
     ],

@@ -1,11 +1,10 @@
 """Submitting a sweep and following it, through the daemon's requests."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from heapq import heappop, heappush
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -17,8 +16,8 @@ from xce.model.sweep import Failure
 from xce.model.sweep_talk import News, Progress, Submission
 
 PATIENCE = 300  # seconds for a daemon or a leader to come back
+_INTERVAL = 0.5
 _UPLOAD_BYTES = 2 * 2**20  # a request is full once it has this much
-_NO_LEADER = "Cannot reach the cluster from"
 
 
 class Update(NamedTuple):
@@ -51,19 +50,18 @@ def rerun(link: Link, job: int) -> int:
 
 
 def follow(
-    link: Link, job: int, *, in_order: bool = False, output: bool = True, interval: float = 0.5
+    link: Link, job: int, *, in_order: bool = False, output: bool = True, is_waiting: bool = False
 ) -> Iterator[Update]:
-    """From the sweep's start to its end, with an update at least every `interval` seconds.
+    """From the sweep's start to its end, with an update at least twice a second. `is_waiting` is as for `Link.ask`.
 
     Once the last update has been taken and the next is asked for, the cluster lets go of the output.
     """
-    cursor, is_first, has_printed, held = 0, True, False, list[Printed]()
+    cursor, has_printed, held = 0, False, list[Printed]()
     while True:
-        news = msgspec.convert(
-            _ask_for_news(link, is_first, job=job, cursor=cursor, wait=interval, output=output), News
-        )
+        reply = link.ask("sweep_follow", is_waiting=is_waiting, job=job, cursor=cursor, wait=_INTERVAL, output=output)
+        news = msgspec.convert(reply, News)
         printed = [each for packed in news.output for each in unpack_output(packed)]
-        cursor, is_first, has_printed = news.cursor, False, has_printed or bool(printed)
+        cursor, is_waiting, has_printed = news.cursor, True, has_printed or bool(printed)
         if in_order:
             for each in printed:
                 heappush(held, each)
@@ -76,14 +74,3 @@ def follow(
     if has_printed:
         with suppress(XceError):  # then it is only kept for longer
             link.ask("sweep_release", job=job)
-
-
-def _ask_for_news(link: Link, is_first: bool, **arguments: Any) -> Any:
-    give_up = time.monotonic() + PATIENCE
-    while True:
-        try:
-            return link.ask("sweep_follow", is_waiting=not is_first, **arguments)
-        except XceError as error:
-            if not str(error).startswith(_NO_LEADER) or time.monotonic() > give_up:
-                raise
-        time.sleep(0.2)

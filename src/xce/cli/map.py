@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import sys
 from json import dumps
 from math import ceil
@@ -15,7 +14,7 @@ from cyclopts import Parameter
 
 from xce.api import sweeps
 from xce.api.link import Link
-from xce.cli.following import Screen, summary
+from xce.cli.attending import NOT_FOUND, attend
 from xce.cli.map_words import check_command, split_items
 from xce.client import wire
 from xce.model.errors import XceError
@@ -24,7 +23,6 @@ from xce.model.sweep_talk import Submission
 from xce.worker.placeholders import Template
 
 NOT_EXECUTABLE = 126
-NOT_FOUND = 127
 
 _HALT = re.compile(r"(now|soon)(?:,fail=([1-9][0-9]{0,11}))?")
 _Words = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
@@ -119,7 +117,7 @@ def map_(
     if attach is not None:
         if detach or rerun is not None:
             raise XceError("--attach goes with neither --detach nor --rerun")
-        return _follow(link, attach, keep_order, tag, json, is_ours=False)
+        return attend(link, attach, in_order=keep_order, tags=tag, json=json, is_ours=False)
     if rerun is not None:
         job = sweeps.rerun(link, rerun)
     else:
@@ -155,7 +153,7 @@ def map_(
     if detach:
         print(dumps({"job": job}) if json else job)
         return 0
-    return _follow(link, job, keep_order, tag, json, is_ours=True)
+    return attend(link, job, in_order=keep_order, tags=tag, json=json, is_ours=True)
 
 
 def seconds_in(text: str) -> float:
@@ -232,49 +230,13 @@ def _items(ranges: str | None, path: Path | None, given: tuple[str, ...] | None,
         return parse_ranges(ranges)
     if given is not None:
         return Items.of(map(os.fsencode, given))
-    if path is None and sys.stdin.isatty():
+    is_input = path is None or str(path) == "-"
+    if is_input and (sys.stdin is None or (path is None and sys.stdin.isatty())):
         raise XceError("Which items? Give --items 1-100, -a FILE or ::: a b c, or pipe them in")
-    if path is None or str(path) == "-":
+    if path is None or is_input:
         return read_items(sys.stdin.buffer, "Standard input", null=null)
     try:
         with path.open("rb") as file:
             return read_items(file, str(path), null=null)
     except OSError as error:
         raise XceError(f"Cannot read {path}: {error.strerror}") from None
-
-
-class _Signalled(BaseException):
-    pass
-
-
-def _raise_signalled(number: int, _: object) -> None:
-    raise _Signalled(number)
-
-
-def _follow(link: Link, job: int, in_order: bool, tag: bool, json: bool, *, is_ours: bool) -> int:
-    """As with xargs, Ctrl-C ends the work that this command began. Any other end of the command leaves it running."""
-    screen = Screen(job, keeps_every_failure=json, tags=tag)
-    goes_on = f"Sweep {job} goes on. 'xce map --attach {job}' follows it, and 'bkill {job}' stops it."
-    for number in (signal.SIGQUIT, signal.SIGTERM):
-        signal.signal(number, _raise_signalled)
-    try:
-        for update in sweeps.follow(link, job, in_order=in_order, output=not json):
-            screen.show(update)
-    except _Signalled as signalled:
-        screen.say(goes_on)
-        return 128 + int(signalled.args[0])
-    except (KeyboardInterrupt, BrokenPipeError) as error:
-        if is_ours:
-            link.ask("sweep_kill", job=job)
-        if isinstance(error, BrokenPipeError):
-            raise
-        screen.say(f"Sweep {job} was stopped. 'xce map --rerun {job}' runs the rest." if is_ours else goes_on)
-        return 128 + signal.SIGINT
-    finally:
-        screen.clear()
-    progress = update.progress
-    if json:
-        print(dumps(summary(progress, screen.failures)))
-    else:
-        screen.conclude(progress)
-    return NOT_FOUND if progress.exit_code == NOT_FOUND else int(progress.done < progress.items)

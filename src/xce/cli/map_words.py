@@ -75,7 +75,7 @@ def _with_value(option: str, value: str) -> list[str]:
         return []
     if option in _AT_ONCE and not value.isdecimal():
         raise XceError(f"{option} takes a number of items, not {value[:40]!r}. Without it, every free slot is used")
-    return [f"{option}={value}"] if option.startswith("--") else [option, value]
+    return [f"{option}={value}"] if option.startswith("--") and value.startswith("-") else [option, value]
 
 
 def split_items(words: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...] | None]:

@@ -4,6 +4,7 @@ import os
 from math import inf
 from typing import TYPE_CHECKING
 
+from xce.model.errors import XceError
 from xce.model.sweep import Offer
 
 if TYPE_CHECKING:
@@ -11,7 +12,10 @@ if TYPE_CHECKING:
 
 
 def _named_hosts(request: "Request") -> list[str]:
-    return request.argument("hosts", list[str], []) or [request.caller.host]
+    hosts, here = request.argument("hosts", list[str], []), request.caller.host
+    if not hosts and here not in request.service.engine.controller.config.hosts:
+        raise XceError(f"This machine, {here}, is not a host of the cluster. Name one with --host")
+    return hosts or [here]
 
 
 async def owner(request: "Request") -> object:

@@ -125,7 +125,7 @@ def _settled_below(controller: Controller, job: Job) -> int:
     course = controller.sweeps.courses.get(job.id)
     if course is None:
         return job.spec.sweep.count + 1
-    leased = [held.job.lease.items for held in course.leases.values() if held.job.lease]
+    leased = [held.terms.items for held in course.leases.values()]
     return min((span.first for span in (*job.tally.waiting[:1], *leased) if span), default=1)
 
 
@@ -143,7 +143,7 @@ def _progress(controller: Controller, job: Job) -> Progress:
         tally.failed,
         sum([held.ran for held in leases]),
         len(leases),
-        len({held.runner[0] for held in leases}),
+        len({held.host for held in leases}),
         0 if tally.began is None else max(0.0, until - tally.began),
     )
     if job.outcome:

@@ -21,7 +21,7 @@ class _Words(ArgumentParser):
 def map_command(cluster: VirtualCluster, user: str, words: list[str]) -> str:
     parser = _Words(add_help=False, allow_abbrev=False)
     parser.add_argument("--items", required=True)
-    parser.add_argument("-j", "--jobs", type=int)
+    parser.add_argument("-j", "-P", "--jobs", type=int)
     parser.add_argument("-q", "--queue", default="")
     parser.add_argument("-m", "--hosts", action="append", default=[])
     parser.add_argument("-R", "--requirement", action="append", default=[])

@@ -6,7 +6,7 @@ import select
 import time
 from contextlib import closing
 from functools import partial
-from signal import SIGKILL, SIGTERM
+from signal import SIGKILL, SIGTERM, strsignal
 
 from msgspec.structs import replace
 
@@ -182,6 +182,8 @@ class LeaseExecution(Execution):
             detail = f"It reached its time limit of {duration(self._lease.timeout or 0)}."
         elif watch.term is Term.MEMLIMIT:
             detail = watch.detail.replace("The job", "It")
+        elif signal:
+            detail = f"It was ended by signal {signal} ({strsignal(signal)})."
         has_failed = bool(code or detail)
         if has_failed:
             self._failures.append(Failure(number, item, code, detail, stderr[-STDERR_TAIL:]))

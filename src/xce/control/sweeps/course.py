@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from xce.control.sweeps import tallying
 from xce.control.sweeps.selection import Pick, Way
-from xce.control.sweeps.sizing import FLOOR, LONGEST_LEASE, Pace, Runner
+from xce.control.sweeps.sizing import FLOOR, LONGEST_LEASE, Runner, Speeds
 from xce.control.sweeps.survey import lease_request
 from xce.model.indices import Indices
 from xce.model.job import Allocation, Bucket, Job, Run, State, Usage
 from xce.model.spec import JobSpec, Request
-from xce.model.sweep import Lease, Tally, chunk_key
+from xce.model.sweep import Lease, Sweep, Tally, chunk_key
 
 _FIRST_LEASE = 1000  # lower indices are the bids'
 
@@ -24,16 +24,28 @@ _FIRST_LEASE = 1000  # lower indices are the bids'
 class Held:
     """A lease that a host has."""
 
-    job: Job
+    job: Job  # the record by which the scheduler and the host know it
     ran: int = 0  # as last reported
     silence: int = 0  # checks since then
     is_recalled: bool = False
 
     @property
-    def runner(self) -> Runner:
-        assert self.job.run
+    def terms(self) -> Lease:
         assert self.job.lease
-        return self.job.run.allocation.buckets[0].host, self.job.lease.program
+        return self.job.lease
+
+    @property
+    def run(self) -> Run:
+        assert self.job.run
+        return self.job.run
+
+    @property
+    def host(self) -> str:
+        return self.run.allocation.buckets[0].host
+
+    @property
+    def runner(self) -> Runner:
+        return self.host, self.terms.program
 
 
 @dataclass(slots=True, eq=False)
@@ -52,7 +64,7 @@ class Course:
     leases: dict[int, Held] = field(default_factory=dict)  # by index; not the revoked ones
     bids: dict[int, Bid] = field(default_factory=dict)
     basis: object = None  # all that the bids were made from
-    pace: Pace = field(default_factory=Pace)
+    speeds: Speeds = field(default_factory=Speeds)
     unfit: dict[Runner, str] = field(default_factory=dict)
     unfit_for: float = 0
     laggards: frozenset[Runner] = frozenset()
@@ -62,8 +74,12 @@ class Course:
     _firsts: list[int] = field(default_factory=list)  # the number of each piece's first item, and one past the last
 
     def __post_init__(self) -> None:
+        self._firsts = list(accumulate((piece.count for piece in self.sweep.pieces), initial=1))
+
+    @property
+    def sweep(self) -> Sweep:
         assert self.job.spec.sweep
-        self._firsts = list(accumulate((piece.count for piece in self.job.spec.sweep.pieces), initial=1))
+        return self.job.spec.sweep
 
     @property
     def tally(self) -> Tally:
@@ -85,9 +101,8 @@ class Course:
 
     def make_bids(self, picks: Iterable[Pick], names: list[str]) -> None:
         job, request = self.job, self.job.spec.request
-        assert job.spec.sweep
         groups: dict[tuple[str, ...] | None, dict[str, Way]] = {}
-        order = ["", *job.spec.sweep.programs]
+        order = ["", *self.sweep.programs]
         usable = [(order.index(way.program), pick.system, way) for pick in picks for way in pick.ways]
         for _, system, way in sorted(usable, key=lambda each: each[:2]):
             groups.setdefault(way.needs, {}).setdefault(names[system], way)
@@ -100,27 +115,26 @@ class Course:
             record = Job(job.id, spec, job.submitted, Indices.one(index), rank=job.rank, lease=Lease())
             self.bids[index] = Bid(record, own, ways)
         runners = {(host, way.program) for bid in self.bids.values() for host, way in bid.ways.items()}
-        self.pace.keep_only(runners.__contains__)
+        self.speeds.keep_only(runners.__contains__)
 
     def grant(self, bid: Bid, run: Run, *, is_busy: bool) -> Held:
         """Take the next items out of the tally, all from one piece."""
         job, tally, spec, host = self.job, self.tally, self.job.spec, run.allocation.buckets[0].host
-        assert spec.sweep
         way, span = bid.ways[host], tallying.next_span(tally, host)
         runner, at = (host, way.program), bisect_right(self._firsts, span.first) - 1
-        size = FLOOR if is_busy else self.pace.size(runner, self.left)
+        size = FLOOR if is_busy else self.speeds.size(runner, self.left)
         job.tally, items = tallying.take(tally, span, min(size, self._firsts[at + 1] - span.first))
-        piece = spec.sweep.pieces[at]
+        piece = self.sweep.pieces[at]
         lease = Lease(
             items,
             piece,
             items.first - self._firsts[at],
             way.program,
-            self.pace.patience(runner, items.count),
+            self.speeds.patience(runner, items.count),
             spec.request.run_limit,
-            last_try=items.failures >= spec.sweep.retries,
-            placeholder=spec.sweep.placeholder,
-            ends_at_failure=bool(spec.sweep.halt_after),
+            last_try=items.failures >= self.sweep.retries,
+            placeholder=self.sweep.placeholder,
+            ends_at_failure=bool(self.sweep.halt_after),
         )
         program = replace(
             spec.program,
@@ -133,25 +147,21 @@ class Course:
         return Held(Job(job.id, own, job.submitted, index, State.RUN, attempt=1, run=run, lease=lease))
 
     def add(self, held: Held) -> None:
-        assert held.job.run
-        assert held.job.lease
-        assert held.job.lease.items
+        assert held.terms.items
         self.leases[held.job.index] = held
-        self.pace.granted(held.runner, held.job.lease.items.count, held.job.run.started)
-        for host, tasks in held.job.run.allocation.tasks_by_host().items():
+        self.speeds.granted(held.runner, held.terms.items.count, held.run.started)
+        for host, tasks in held.run.allocation.tasks_by_host().items():
             self.tasks[host] += tasks
             self.most_tasks[host] = max(self.tasks[host], self.most_tasks.get(host, 0))
 
     def remove(self, held: Held, ran: int = 0, failed: int = 0, seconds: float = 0) -> None:
-        assert held.job.run
         del self.leases[held.job.index]
-        self.pace.ended(held.runner, ran, failed, seconds)
-        self.tasks.subtract(held.job.run.allocation.tasks_by_host())
+        self.speeds.ended(held.runner, ran, failed, seconds)
+        self.tasks.subtract(held.run.allocation.tasks_by_host())
 
-    def charge(self, lease: Job, usage: Usage, now: float) -> None:
+    def charge(self, held: Held, usage: Usage, now: float) -> None:
         """Add what a lease has held and used to the sweep's own account."""
-        assert lease.run
-        tally, seconds, buckets = self.tally, lease.run_time(now), lease.run.allocation.buckets
+        tally, seconds, buckets = self.tally, held.job.run_time(now), held.run.allocation.buckets
         mem = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])
         self.job.tally = replace(
             tally,

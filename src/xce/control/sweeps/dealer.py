@@ -133,7 +133,7 @@ class Dealer:
 
     def _refresh(self, course: Course) -> None:
         job, now = course.job, self._timers.now
-        laggards, until = course.pace.laggards(course.left, now)
+        laggards, until = course.speeds.laggards(course.left, now)
         if laggards != course.laggards:
             course.laggards, course.basis = laggards, None
         if laggards and not now < course.wake_at <= until:
@@ -169,7 +169,7 @@ class Dealer:
 
     def _recall_from_busy_hosts(self, course: Course) -> None:
         for held in course.leases.values() if self._standing.busy_hosts else ():
-            if held.runner[0] in self._standing.busy_hosts:
+            if held.host in self._standing.busy_hosts:
                 self._recall(held)
 
     def _recall(self, held: Held) -> None:
@@ -264,33 +264,31 @@ class Dealer:
 
     def ended(self, lease: Job, outcome: Outcome, usage: Usage | None, results: Results | None = None) -> None:
         """The one place where items get their results. A revoked lease has no items, so its word counts for nothing."""
-        assert lease.lease
-        held, span = self.leases.pop(lease.key), lease.lease.items
+        held = self.leases.pop(lease.key)
         self._scheduler.leave(lease)
         self._dropped.append(lease.key)
-        if span is None:
+        if (span := held.terms.items) is None:
             return
-        course, host = self.courses[lease.id], held.runner[0]
+        course, host = self.courses[lease.id], held.host
         results = results or _results_from(outcome, span, lease.run_time(self._timers.now))
         if results:
             course.remove(held, results.ran, len(results.failures), results.seconds)
-            tally, failures = tallying.settle(course.tally, span, results, host, last_try=lease.lease.last_try)
+            tally, failures = tallying.settle(course.tally, span, results, host, last_try=held.terms.last_try)
         else:
             course.remove(held)
             tally, failures = tallying.lose(course.tally, span, host, outcome.detail)
         if results and results.unfit:
             self._note_unfit(course, held.runner, results.unfit)
         course.job.tally = self._store(lease.id, tally, failures, results.output if results else b"")
-        course.charge(lease, usage or Usage(), self._timers.now)
+        course.charge(held, usage or Usage(), self._timers.now)
         self._changed(course.job)
         if not course.is_ending and (halt := tallying.reason_to_halt(course.job.spec, course.tally, results)):
             self._halt(course, halt)
 
     def _halt(self, course: Course, halt: Halt) -> None:
-        assert course.job.spec.sweep
         course.job.tally = replace(course.tally, halt=halt)
         for held in course.leases.values():
-            if course.job.spec.sweep.halts_now:
+            if course.sweep.halts_now:
                 self._lifecycle.terminate(held.job, Ending(Term.OWNER, State.EXIT, halt.why))
             else:
                 self._recall(held)
@@ -335,12 +333,11 @@ class Dealer:
     def _revoke(self, course: Course, held: Held) -> None:
         """Its items go to others. It keeps its slot until its host says that it has ended, or is given up."""
         lease = held.job
-        assert lease.lease
-        assert lease.lease.items
+        assert held.terms.items
         course.remove(held)
-        course.job.tally = tallying.put_back(course.tally, [lease.lease.items])
-        course.charge(lease, lease.usage or Usage(), self._timers.now)
-        lease.lease = replace(lease.lease, items=None)
+        course.job.tally = tallying.put_back(course.tally, [held.terms.items])
+        course.charge(held, lease.usage or Usage(), self._timers.now)
+        lease.lease = replace(held.terms, items=None)
         self._records.touch(lease)
         self._changed(course.job)
         self._lifecycle.terminate(lease, Ending(Term.LOST, State.PEND, "The lease has expired."))

@@ -39,7 +39,6 @@ class Pick(NamedTuple):
     score: Score | None  # None: it is rejected
     rejection: str = ""
     busy: str = ""
-    program: str = ""  # the one that was scored
     ways: tuple[Way, ...] = ()  # those in which it may get a lease, now or once it has room
 
     @property
@@ -70,8 +69,8 @@ def _pick(candidate: Candidate, judge: Judge | None) -> Pick:
     verdicts = {way: UNSCORED if judge is None or way.needs is None else judge.judge(system, way.needs) for way in ways}
     refused = {way: verdict for way, verdict in verdicts.items() if isinstance(verdict, Rejection)}
     usable = tuple(way for way in ways if way not in refused or not refused[way].lasting)
-    for way, verdict in verdicts.items():
+    for verdict in verdicts.values():
         if isinstance(verdict, Score):
-            return Pick(system, verdict, "", candidate.busy, way.program, usable)
+            return Pick(system, verdict, "", candidate.busy, usable)
     why = "; ".join(f"{way.program}: " * (len(ways) > 1) + rejection.why for way, rejection in refused.items())
-    return Pick(system, None, why, candidate.busy, ways=usable)
+    return Pick(system, None, why, candidate.busy, usable)
