@@ -87,6 +87,16 @@ def test_the_cluster_goes_by_its_name_and_its_leaders(cluster):
     assert cluster["n1"].run("lsid").endswith("My cluster name is test\nMy master name is head\n")
 
 
+def test_a_preview_reads_the_new_file_with_the_clusters_own_hosts(cluster):
+    submit(cluster["n1"], "-K", "-m", "n2", "true")
+    new, queue = cluster.folder / "new.toml", with_root_jobs('[queues.normal]\nhosts = ["n1", "n2"]\n')
+    new.write_text(f'{queue}[hosts."n[1-2]"]\nslots = 3\n')
+    rows = [line.split() for line in cluster["n1"].run("xce", "config", "preview", "new.toml").splitlines()]
+    assert ["Slots", "4", "6"] in rows
+    new.write_text(queue)
+    assert "n2" in cluster["n1"].run("xce", "sim", "shell", "--live", "--config", "new.toml", input="bhosts\n")
+
+
 def test_each_hosts_load_arrives(cluster):
     until(lambda: all(member["clock_offset"] is not None for member in cluster["head"].roster().values()))
     assert "cannot be read" not in cluster["head"].log.read_text()

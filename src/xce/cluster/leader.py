@@ -29,6 +29,7 @@ from xce.journal import Journal
 from xce.lsf.conffiles import conf_environment, conf_files
 from xce.lsf.effects import Peek
 from xce.model.config import Config
+from xce.model.configfile.membership import Membership
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.worker.wire import Summon
@@ -175,6 +176,9 @@ class Leader(Service):
             if session.arrival:
                 self.fleet.hold(session, _setup(self.engine.controller.config, session.arrival.conf_dir))
         self.engine.wake()
+
+    def membership(self) -> Membership:
+        return self.roster.membership(self.user)
 
     def describe(self) -> dict[str, object]:
         return {"leader": self.node.name, "config": "xce.toml, in each controller's folder"}

@@ -10,7 +10,7 @@ from xce.cluster.node import Role
 from xce.cluster.subjects import TOKEN
 from xce.journal import Journal
 from xce.model.config import Config, Host
-from xce.model.configfile import read_cluster_config
+from xce.model.configfile.membership import Membership
 from xce.model.errors import XceError
 
 CONFIG = "config"
@@ -37,7 +37,7 @@ def config_text(journal: Journal) -> bytes | None:
 
 class Roster:
     def __init__(self, journal: Journal, cluster: str) -> None:
-        self._cluster = cluster  # its name, unless the configuration gives another
+        self._cluster = cluster
         stored = (msgpack.decode(fact, type=Member) for fact in journal.facts(_MEMBER).values())
         self.members = {member.token: member for member in stored}
         self.by_name = {member.name: member for member in self.members.values() if not member.revoked}
@@ -77,19 +77,12 @@ class Roster:
             self.text = self._changed[CONFIG] = text
 
     def config(self, admin: str, text: bytes | None = None, source: str = "xce.toml") -> Config:
-        """The file may go on naming a host that has been revoked, or else revoking one would make the file wrong."""
+        return self.membership(admin).read_config(self.text if text is None else text, source)
+
+    def membership(self, admin: str) -> Membership:
         hosts = {
             member.name: member.machine or Host(member.name, slots=0, mem=0)
             for member in sorted(self.members.values(), key=lambda member: (member.name, not member.revoked))
             if "host" in member.roles
         }
-        config = read_cluster_config(self.text if text is None else text, source, hosts, self._cluster)
-        gone = {name for name in hosts if name not in self.by_name}
-        return replace(
-            config,
-            hosts={name: host for name, host in config.hosts.items() if name not in gone},
-            host_groups={
-                group: tuple(name for name in names if name not in gone) for group, names in config.host_groups.items()
-            },
-            admins=tuple(dict.fromkeys((*config.admins, admin))),
-        )
+        return Membership(self._cluster, hosts, frozenset(hosts.keys() - self.by_name.keys()), admin)

@@ -31,6 +31,7 @@ async def export(request: "Request") -> list[str]:
         controller.config if user in controller.config.admins else replace(controller.config, notify_command=None),
         service.machine,
         service.options.slots,
+        service.membership(),
         controller.now,
         controller.utc_offset,
         snapshot.standing,

@@ -19,6 +19,7 @@ from xce.daemon.launching import Exchange
 from xce.lsf.conffiles import conf_environment
 from xce.lsf.effects import Peek
 from xce.model.config import Config
+from xce.model.configfile.membership import Membership
 from xce.model.job import Job
 from xce.system import user_name
 from xce.worker.link import Settings
@@ -66,6 +67,10 @@ class Service(ABC):
     @abstractmethod
     def describe(self) -> dict[str, object]:
         """Its own part of `xce status`."""
+
+    def membership(self) -> Membership | None:
+        """None on one machine."""
+        return None
 
     def environment(self, conf_dir: str) -> dict[str, str]:
         """What a shell or a job needs for commands and LSF's clients to find this cluster."""

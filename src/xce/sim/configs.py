@@ -16,14 +16,15 @@ _MEMORY_OF_SLOT = 4 * 2**30
 
 def load_config(path: Path | str | None, machine: Host | None = None, slots: int | None = None) -> Config:
     """With no path, the defaults: one queue, and no host but `machine`."""
-    data = b""
-    if path is not None:
-        try:
-            with open(Path(path).expanduser(), "rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise ConfigError(f"Cannot read the configuration {path}: {error.strerror}") from None
-    return read_config(data, str(path), machine, slots)
+    return read_config(b"" if path is None else config_bytes(path), str(path), machine, slots)
+
+
+def config_bytes(path: Path | str) -> bytes:
+    try:
+        with open(Path(path).expanduser(), "rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the configuration {path}: {error.strerror}") from None
 
 
 def on_one_pool(config: Config, slots: int) -> Config:

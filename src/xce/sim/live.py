@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from xce.model.changes import Changes, PastUse, Snapshot, Standing
 from xce.model.config import Config, Host
+from xce.model.configfile.membership import Membership
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, Happening, Job, State
 from xce.model.spec import Request
-from xce.sim.configs import load_config
+from xce.sim.configs import config_bytes, load_config
 from xce.sim.history import MemoryHistory
 from xce.sim.virtual import VirtualCluster
 from xce.sim.worker import sleep_length
@@ -31,6 +32,7 @@ class Circumstances(Struct):
     config: Config
     machine: Host  # the daemon's, with which a configuration file is read
     slots: int | None
+    membership: Membership | None  # with which it is read instead, in a cluster of many machines
     now: float
     utc_offset: float
     standing: Standing
@@ -54,7 +56,11 @@ class LiveCopy:
     def read_config(self, path: Path | str | None) -> Config:
         """A file as the daemon would read it; with no path, the configuration in use."""
         facts = self.circumstances
-        return load_config(path, facts.machine, facts.slots) if path else facts.config
+        if not path:
+            return facts.config
+        if facts.membership:
+            return facts.membership.read_config(config_bytes(path), str(path))
+        return load_config(path, facts.machine, facts.slots)
 
     def fork(self) -> VirtualCluster:
         """As in any shell, a job runs until it is finished by hand, reaches its limit or has slept enough."""
