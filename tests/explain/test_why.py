@@ -331,6 +331,19 @@ def test_a_job_is_told_when_the_one_it_waits_for_will_never_start():
     assert f"It waits for job {huge}, which will never" in desk.do(f"why {desk.start(f'-w {huge}')}")
 
 
+def test_a_stuck_element_is_found_in_the_middle_of_its_array():
+    desk = Desk(ONE_HOST)
+    desk.start("-J 'part[1-9]'")
+    desk.start("-J 'pack[11-19]' -w 'done(part[*])'")
+    merge = desk.start("-w 'done(pack)'")
+    desk.do("finish '1[3]' 1", "session")
+    assert "It waits for job 2[13], which will never start" in desk.do(f"why {merge}")
+    assert "Element 2[13] will never start: its dependency done(1[3]) can never be met" in desk.do("why 2")
+    wide = desk.start("-J 'wide[1-9]'")
+    desk.do(*(f"bmod -n {tasks} '{wide}[{index}]'" for index, tasks in ((1, 2), (2, 3), (3, 4), (6, 999))))
+    assert f"It waits for job {wide}[6], which will never" in desk.do(f"why {desk.start(f'-w {wide}')}")
+
+
 def test_the_first_sentence_says_that_every_rusage_option_failed():
     desk = Desk()
     desk.start('-R "rusage[lic=4]"')

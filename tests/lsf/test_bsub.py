@@ -127,6 +127,16 @@ def test_notices_go_only_to_a_terminal(sh):
     assert len(notes) == 2
 
 
+def test_a_dependency_that_can_never_be_met_gets_a_notice(sh):
+    for line in ("bsub -H -J 'a[1-5]' true", "bkill '1[3]'"):
+        sh(line)
+    whole = sh("bsub -w 'done(1)' true", stderr_is_terminal=True).err
+    paired = sh("bsub -J 'b[1-5]' -w 'done(1[*])' true", stderr_is_terminal=True).err
+    assert whole.startswith("Note: Job 2 will never start: its dependency done(1) can never be met")
+    assert paired.startswith("Note: Job 3[3] will never start: its dependency done(1[3]) can never be met")
+    assert sh("bsub -w 'ended(1)' true", stderr_is_terminal=True).err == ""
+
+
 def test_a_retry_gives_the_same_job(sh):
     assert sh("bsub true", key="k") == sh("bsub true", key="k")
 

@@ -322,6 +322,9 @@ class Controller:
         reasons = self.scheduler.never(job.spec.request)
         return never_notice(reasons) if reasons else None
 
+    def doomed(self, job: Job) -> tuple[JobRef, Reason] | None:
+        return self._dependencies.doomed(job)
+
     def requirement(self, job: Job) -> str:
         try:
             return self.scheduler.machinery.compiler.demand(job.spec.request).text

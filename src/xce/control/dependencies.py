@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,13 +14,15 @@ from xce.model.dependency import All, AnyOf, Condition, Not, Test
 from xce.model.dependency_syntax import dependency_text, parse_dependency
 from xce.model.errors import XceError
 from xce.model.indices import Indices
-from xce.model.job import FINISHED, STARTED, WAITING, State
+from xce.model.job import FINISHED, STARTED, WAITING, Job, State
 from xce.model.reasons import Code, Reason
 from xce.model.selection import JobRef, Selection, job_name
 
 RECENT = 3600  # seconds for which a finished job still answers to its name beside newer ones
 _REMEMBERED_NAMES = 10_000
 _REASONS_SHOWN = 5
+_READ_FOR_DOOM = 10_000  # finished records of each array
+_TRIED_FOR_DOOM = 5  # elements whose counterparts ended alike
 
 _COMPARE: dict[str, Callable[[int, int], bool]] = {
     "==": operator.eq, "!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le,
@@ -183,6 +186,32 @@ class Dependencies:
             return replace(test, pairwise=False, indices=Indices.one(theirs.at(position))) if theirs else test
 
         return rewrite(condition, counterpart)
+
+    def doomed(self, job: Job) -> tuple[JobRef, Reason] | None:
+        """A waiting record's job, or one of its elements, whose dependency can never be met."""
+        if job.condition is None:
+            return None
+        array = job.spec.array
+        is_pairwise = any(test.pairwise for test in tests_in(job.condition))
+        for index in self._suspects(job) if is_pairwise else [job.index]:
+            condition = self.for_element(job.condition, array.position(index)) if array else job.condition
+            if self.verdict(condition).truth is Truth.NEVER:
+                return JobRef(job.id, Indices.one(index) if is_pairwise else job.indices), self.reasons(condition)[0]
+        return None
+
+    def _suspects(self, job: Job) -> Iterator[int]:
+        """The first element, and some of those that still wait although their counterparts have ended."""
+        assert job.condition and job.spec.array and job.indices
+        yield job.index
+        tried: Counter[object] = Counter()
+        for job_id in sorted({_ref(test).id for test in tests_in(job.condition) if test.pairwise}):
+            for ended in islice(self._records.each_finished(job_id), _READ_FOR_DOOM):
+                fate = job_id, ended.state, ended.outcome and ended.outcome.exit_code
+                if tried[fate] < _TRIED_FOR_DOOM and ended.spec.array:
+                    index = job.spec.array.at(ended.spec.array.position(ended.index))
+                    if index in job.indices:
+                        tried[fate] += 1
+                        yield index
 
     def positions_stirred(self, condition: Condition) -> list[list[int]]:
         """The positions in which some counterpart is no longer simply waiting, in groups that share one verdict."""

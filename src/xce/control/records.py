@@ -164,6 +164,11 @@ class Records:
         every = sorted([*stored, *self._ended.get(ref.id, {}).values()], key=_KEY)
         return [job for job in every if _overlaps(job, ref.indices)]
 
+    def each_finished(self, job_id: int) -> Iterator[Job]:
+        """In no order, and read only as far as they are wanted."""
+        yield from self._ended.get(job_id, {}).values()
+        yield from (job for job in self.history.records(job_id) if job.key not in self._revived)
+
     def find(self, ref: JobRef) -> list[Job]:
         jobs = self.unfinished(ref)
         if not (jobs and ref.indices and len(ref.indices) == 1):

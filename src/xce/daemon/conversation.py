@@ -70,6 +70,7 @@ class Conversation:
         self._client = client
         self._call = _read_call(payload, caller, service.leader)
         self._view = ClusterView(service.engine)
+        self._may_warn = self._call.stderr_is_terminal
 
     async def run(self) -> None:
         task = asyncio.current_task()
@@ -103,6 +104,9 @@ class Conversation:
             self._view.interactive_job = None  # its id may yet go to another job
             raise failure
         self._view.has_changes = False
+        if self._engine.failure and self._may_warn:
+            self._may_warn = False
+            self._client.post(wire.ERR, os.fsencode(f"Note: No job starts at present. {self._engine.failure}.\n"))
 
     async def _perform(self, effect: Effect) -> bytes | str | None:
         if isinstance(effect, Wait):

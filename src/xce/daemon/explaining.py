@@ -21,9 +21,12 @@ _turns = asyncio.Semaphore(COPIES_AT_ONCE)
 
 async def why(request: "Request") -> str:
     job, hosts = request.argument("job", str), request.argument("hosts", bool, False)
-    return await _ask(
-        request, lambda controller, json: questions.why(controller, request.user, job, hosts=hosts, json=json)
-    )
+
+    def question(controller: Controller, json: bool) -> Work:
+        problem = str(request.service.engine.failure or "")
+        return questions.why(controller, request.user, job, hosts=hosts, json=json, problem=problem)
+
+    return await _ask(request, question)
 
 
 async def trace(request: "Request") -> str:

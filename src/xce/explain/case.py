@@ -18,7 +18,7 @@ from xce.sim.history import MemoryHistory
 
 _EARLIER_RUNS = 20
 _RECORDS_READ = 1000  # of one job
-_TRIED_FOR_STUCK = 3  # records of each array
+_TRIED_FOR_STUCK = 20  # of each array's records, that differ in their requests or dependencies
 _PREDECESSORS = 200
 _MOST_TELLING = (State.PEND, State.PSUSP, State.SSUSP, State.USUSP, State.RUN, State.EXIT, State.DONE)
 
@@ -40,6 +40,8 @@ class Case:
     earlier: EarlierRuns = EarlierRuns()
     dependency_reasons: list[Reason] = field(default_factory=list)
     stuck_predecessors: list[str] = field(default_factory=list)  # those that it waits for and that will never start
+    problem: str = ""  # why the daemon holds no sessions
+    doomed: tuple[JobRef, Reason] | None = None  # an element whose dependency can never be met
     history: MemoryHistory = field(default_factory=MemoryHistory)
 
     @property
@@ -57,6 +59,7 @@ def open_case(controller: Controller, user: str, ref: JobRef) -> Case:
     if job.state in WAITING and job.condition is not None:
         case.dependency_reasons = controller.reasons(job)
         case.stuck_predecessors = list(_stuck_predecessors(controller, case.dependency_reasons))
+        case.doomed = controller.doomed(job)
         case.history.commit(Changes(jobs=list(islice(_finished_predecessors(controller, job), 10 * _RECORDS_READ))))
     return case
 
@@ -99,14 +102,22 @@ def _stuck_predecessors(controller: Controller, reasons: list[Reason]) -> Iterat
     subjects = (reason.subject for reason in reasons if reason.code is Code.DEPENDENCY and reason.subject)
     for subject in dict.fromkeys(subjects):
         ref = JobRef.parse(subject)
-        waiting = (job for job in controller.unfinished(ref) if job.state in WAITING)
-        for other in islice(waiting, _TRIED_FOR_STUCK):
-            if ref.indices and other.indices:
-                other = replace(other, indices=other.indices.split(ref.indices)[0])
-            codes = {reason.code for reason in controller.reasons(other)} if other.condition else set()
-            if Code.DEPENDENCY_NEVER in codes or controller.never(other):
-                yield str(JobRef(other.id, other.indices and Indices.one(other.index)))
-                break
+        if found := _stuck_element(controller, ref):
+            yield str(found)
+
+
+def _stuck_element(controller: Controller, ref: JobRef) -> JobRef | None:
+    kinds: dict[object, Job] = {}
+    for job in controller.unfinished(ref):
+        if job.state in WAITING and len(kinds) < _TRIED_FOR_STUCK:
+            kinds.setdefault((job.spec.request, id(job.condition)), job)
+    for job in kinds.values():
+        asked = replace(job, indices=job.indices.split(ref.indices)[0]) if ref.indices and job.indices else job
+        if controller.never(asked):
+            return JobRef(job.id, asked.indices and Indices.one(asked.index))
+        if doomed := controller.doomed(asked):
+            return doomed[0]
+    return None
 
 
 def _finished_predecessors(controller: Controller, job: Job) -> Iterator[Job]:

@@ -26,8 +26,13 @@ from xce.sim.history import MemoryHistory
 MAX_TRACED = 1000  # jobs named at once
 
 
-def why(controller: Controller, user: str, job: str, *, hosts: bool = False, json: bool = False) -> Work:
+def why(
+    controller: Controller, user: str, job: str, *, hosts: bool = False, json: bool = False, problem: str = ""
+) -> Work:
+    """`problem` is what keeps the daemon from holding sessions."""
     case, clock = open_case(controller, user, JobRef.parse(job)), Clock(controller.now, controller.utc_offset)
+
+    case.problem = problem
 
     def work() -> str:
         told = explain(controller, case, in_copy, Stopwatch(), with_picks=hosts)

@@ -87,6 +87,9 @@ class _Inquiry:
     def run(self, in_copy: InCopy, watch: Watch, with_picks: bool) -> None:
         told, demand = self._told, self._demand
         self._give_reasons()
+        if self._case.problem:
+            self._give_problem(self._case.problem)
+            return
         if demand and not told.never:
             self._give_holders(demand)
             self._give_place()
@@ -109,6 +112,14 @@ class _Inquiry:
             told.summary = f"Job {label} can never run on this cluster: {sentences.gist(reworded, hosts)}."
         else:
             told.summary = sentences.pending(label, self._reasons, hosts)
+
+    def _give_problem(self, problem: str) -> None:
+        """No session on a copy would prove anything."""
+        told = self._told
+        told.summary = f"Job {told.job} waits because XCE can start no job at present."
+        others = [reason for reason in told.reasons if reason.code != Code.NEW]
+        told.reasons = [Cause(Code.ERROR, problem, 0, ""), *others]
+        told.estimate_basis = "XCE must recover first"
 
     def _give_holders(self, demand: Demand) -> None:
         found = list(islice(holders(self._machinery, demand, self._reasons), _HOLDERS_SHOWN + 1))
@@ -136,6 +147,9 @@ class _Inquiry:
             yield _describe_reservation(self._reservation, clock)
         for label in self._case.stuck_predecessors:
             yield f"It waits for job {label}, which will never start as things stand: ask why of that job."
+        if self._case.doomed and not self._told.never:
+            element, reason = self._case.doomed
+            yield f"Element {element} will never start: {reason.text}."
         if Code.RUN_WINDOW in self._codes:
             queue = self._machinery.config.queues[job.spec.request.queue]
             opening = clock.now + windows.until_next_edge(queue, clock.now + clock.utc_offset)

@@ -44,6 +44,8 @@ def _bsub(asked: Asked) -> Steps:
     yield Out(f"Job <{job.id}> is submitted to {default}queue <{job.spec.request.queue}>.\n")
     if call.stderr_is_terminal:
         never = cluster.never(job) if job.state in WAITING else None
+        if not never and job.state in WAITING and (doomed := cluster.doomed(job)):
+            never = f"Job {doomed[0]} will never start: {doomed[1].text}"
         if notices := [*draft.notices(), *([never] if never else [])]:
             yield Err("".join(f"Note: {one_line(notice).rstrip('.')}.\n" for notice in notices))
     if spec.program.interactive or draft.settings.get("wait"):

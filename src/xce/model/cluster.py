@@ -97,6 +97,9 @@ class Cluster(Protocol):
     def never(self, job: Job) -> str | None:
         """A sentence if no idle cluster of this shape could run the job."""
 
+    def doomed(self, job: Job) -> tuple[JobRef, Reason] | None:
+        """The waiting job, or one of its elements, if its dependency can never be met."""
+
     def requirement(self, job: Job) -> str:
         """The job's requirement merged with its queue's, in canonical form."""
 
