@@ -15,6 +15,7 @@ import pytest
 from tests.daemon.helpers import attempt, background, crash, field, kill, release, run, status
 from tests.waiting import until
 from xce import testing
+from xce.cli.following import Meter
 
 CONFIG = '[cluster]\nkill_grace = "1s"\n[hosts.desk]\nslots = 2\n[hosts.server]\nslots = 2\n'
 GATED = "echo $PPID >> started; until [ -e gate ]; do sleep 0.02; done; echo {}"
@@ -263,6 +264,12 @@ def test_a_terminal_shows_progress_rate_and_time_left():
                 shown += os.read(ours, 4096)
     os.close(ours)
     assert b"10 done, in " in shown
+
+
+def test_the_rate_holds_between_the_ends_of_long_items_and_sinks_in_a_stall():
+    meter = Meter()
+    assert {meter.rate(second, second // 100 * 4) for second in range(100, 1000)} == {0.04}
+    assert meter.rate(2000, 36) < 0.01
 
 
 @pytest.mark.parametrize(

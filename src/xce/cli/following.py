@@ -21,6 +21,22 @@ _REDRAW_AFTER = 0.1
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
+class Meter:
+    """Items a second, of late. Counts come in steps, so it holds between them, and sinks only in a long stall."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[float, int]] = deque([(0.0, 0)])
+
+    def rate(self, now: float, count: int) -> float:
+        steps = self._steps
+        if count != steps[-1][1]:
+            steps.append((now, count))
+        while len(steps) > 2 and steps[-1][0] - steps[1][0] > _RATE_WINDOW:
+            steps.popleft()
+        (began, before), measured = steps[0], steps[-1][0] - steps[0][0]
+        return max(0, count - before) / max(measured, now - began - measured) if measured > 0 else 0.0
+
+
 class Screen:
     def __init__(self, job: int, *, keeps_every_failure: bool, tags: bool) -> None:
         self.failures: list[Failure] = []
@@ -29,7 +45,7 @@ class Screen:
         self._has_line = False
         self._is_mid_line = False  # an item's output did not end its line, which must not be wiped
         self._drawn_at = 0.0
-        self._samples: deque[tuple[float, int]] = deque([(0.0, 0)])
+        self._meter = Meter()
         self._said: set[str] = set()
 
     def show(self, update: Update) -> None:
@@ -46,7 +62,7 @@ class Screen:
             way_out = f"It goes on once a host is eligible. 'bkill {self._job}' ends it."
             self._say_once(f"Sweep {self._job} waits: {_plain(progress.why)}.{picks}\n{way_out}")
         if self._is_terminal and not self._is_mid_line and time.monotonic() - self._drawn_at >= _REDRAW_AFTER:
-            self._draw(progress_line(progress, self._rate(progress)))
+            self._draw(progress_line(progress, self._meter.rate(progress.seconds, _ran(progress))))
 
     def _print(self, update: Update) -> None:
         self.clear()
@@ -61,13 +77,6 @@ class Screen:
             if last := stderr or (stdout if self._is_terminal and sys.stdout.isatty() else b""):
                 self._is_mid_line = not last.endswith(b"\n")
         sys.stdout.buffer.flush()
-
-    def _rate(self, progress: Progress) -> float:
-        samples, now = self._samples, (progress.seconds, progress.done + progress.failed + progress.unreported)
-        samples.append(now)
-        while len(samples) > 2 and now[0] - samples[1][0] > _RATE_WINDOW and samples[1][1] < now[1]:
-            samples.popleft()
-        return max(0, now[1] - samples[0][1]) / (now[0] - samples[0][0]) if now[0] > samples[0][0] else 0.0
 
     def _draw(self, line: str) -> None:
         with suppress(OSError):
@@ -109,13 +118,17 @@ def _tagged(output: bytes, item: bytes) -> bytes:
     return b"".join([b"%s\t%s\n" % (item, line) for line in lines])
 
 
+def _ran(progress: Progress) -> int:
+    return min(progress.items, progress.done + progress.failed + progress.unreported)
+
+
 def progress_line(progress: Progress, rate: float) -> str:
-    ran = min(progress.items, progress.done + progress.failed + progress.unreported)
+    ran = _ran(progress)
     parts = [f"Sweep {progress.job}", f"{ran:,}/{progress.items:,} ({100 * ran // max(1, progress.items)}%)"]
     if progress.failed:
         parts.append(f"{progress.failed:,} failed")
     if progress.state is State.RUN:
-        if rate:
+        if rate and ran >= progress.leases:  # the first few say little about the rest
             parts += [
                 f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s",
                 f"{duration((progress.items - ran) / rate)} left",
