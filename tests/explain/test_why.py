@@ -5,7 +5,8 @@ import re
 import pytest
 
 from tests.explain.desk import GB, ONE_HOST, THREE_HOSTS, Desk
-from xce.explain import why
+from xce.explain import questions, why
+from xce.explain.forking import in_copy
 from xce.model.selection import JobRef
 
 TWO_QUEUES = ONE_HOST + '[queues.normal]\ndefault = true\n{}\n[queues.high]\npriority = 50\npreempts = ["normal"]\n'
@@ -235,6 +236,8 @@ def test_a_receipt_outlives_the_controller():
         "Time    asked for 2 h, used 30 min (25%)",
         "Events  00:10 released by me",
         "Ended   at 01:00 (TERM_MEMLIMIT): The job reached 10 GB of memory; its limit is 9 GB.",
+        "",
+        "For what it printed: bpeek 2",
     ]
 
 
@@ -342,6 +345,31 @@ def test_a_stuck_element_is_found_in_the_middle_of_its_array():
     wide = desk.start("-J 'wide[1-9]'")
     desk.do(*(f"bmod -n {tasks} '{wide}[{index}]'" for index, tasks in ((1, 2), (2, 3), (3, 4), (6, 999))))
     assert f"It waits for job {wide}[6], which will never" in desk.do(f"why {desk.start(f'-w {wide}')}")
+
+
+def test_the_first_sentence_names_a_branch_that_could_be_served():
+    desk = Desk()
+    desk.start("-R 'rusage[mem=60G]'")
+    job = desk.start("-R '{select[model==C]} || {select[bigmem] rusage[mem=30G]}'")
+    assert "no branch fits; in branch 2, it needs 30 GB of mem" in desk.why(job)["summary"]
+
+
+def test_one_element_does_not_pass_for_its_array():
+    desk = Desk()
+    desk.start("-J 'part[1-3]'")
+    desk.do("finish '1[2]' 7", "finish 1")
+    told = desk.why(1)
+    assert told["summary"].startswith("Array 1 has 2 DONE and 1 EXIT; job 1[2] ended after")
+    assert told["notes"] == ["For what it printed: bpeek '1[2]'"]
+    assert desk.why("1[3]")["summary"].startswith("Job 1[3] succeeded")
+
+
+def test_a_daemon_in_trouble_says_so_and_promises_nothing():
+    desk = Desk()
+    desk.do("bsub a")
+    text = in_copy(questions.why(desk.controller, "me", "1", problem="Cannot write the journal"))
+    assert text.startswith("Job 1 waits because XCE can start no job at present.\n\nWhy\n  Cannot write the journal\n")
+    assert "Start   unknown" in text
 
 
 def test_the_first_sentence_says_that_every_rusage_option_failed():

@@ -37,6 +37,7 @@ class Case:
     job: Job  # of an array, the record that is most in need of an explanation, cut down to the elements asked about
     is_privileged: bool  # whether the asker may change the job and read its paths
     elements: Mapping[State, int]  # of the whole array
+    is_whole_array: bool = False  # which was asked about, rather than some of its elements
     earlier: EarlierRuns = EarlierRuns()
     dependency_reasons: list[Reason] = field(default_factory=list)
     stuck_predecessors: list[str] = field(default_factory=list)  # those that it waits for and that will never start
@@ -53,7 +54,7 @@ class Case:
 def open_case(controller: Controller, user: str, ref: JobRef) -> Case:
     job = _subject(controller, ref)
     is_privileged = user == job.spec.request.user or user in controller.config.admins
-    case = Case(job, is_privileged, controller.counts(job.id) if job.spec.array else {})
+    case = Case(job, is_privileged, controller.counts(job.id) if job.spec.array else {}, ref.indices is None)
     if job.state in WAITING and is_privileged:
         case.earlier = _earlier_runs(controller, job)
     if job.state in WAITING and job.condition is not None:

@@ -8,11 +8,11 @@ from xce.explain.explanation import Cause, Explanation, Holder, Receipt, Use
 from xce.explain.picks import pick_lines
 from xce.explain.words import Clock, page
 from xce.model.job import WAITING
-from xce.resreq import format_amount
 from xce.text import columns, counted, duration
 
 _WIDTH = 100
 _LABEL = 8
+_UNITS = ((2**40, "TB"), (2**30, "GB"), (2**20, "MB"), (2**10, "KB"))
 
 
 def explanation_text(told: Explanation, clock: Clock) -> str:
@@ -92,7 +92,9 @@ def _outlook(told: Explanation, clock: Clock) -> Iterator[str]:
 
 def _waited(told: Explanation) -> Iterator[str]:
     waits = [wait for wait in told.waits if wait.seconds >= 0.05]
-    if len(waits) == 1:
+    if waits and told.never_reasons:  # whatever else was lacking meanwhile made no difference
+        yield from _labelled("Waited", duration(sum(wait.seconds for wait in waits)))
+    elif len(waits) == 1:
         yield from _labelled("Waited", f"{duration(waits[0].seconds)} {waits[0].text}")
     elif waits:
         yield from _labelled("Waited", duration(sum(wait.seconds for wait in waits)))
@@ -126,12 +128,17 @@ def _use(use: Use) -> str:
     def amount(value: float) -> str:
         if use.resource == "cpu":
             return f"{value:g} core{'s' * (value != 1)}"
-        return format_amount("mem", int(value)) if use.resource == "mem" else duration(value)
+        return _size(value) if use.resource == "mem" else duration(value)
 
     if use.used is None:
         return f"asked for {amount(use.asked)}; no use was measured" if use.asked and use.resource == "mem" else ""
     used = f"{'peaked at' if use.resource == 'mem' else 'used'} {amount(use.used)}"
     return f"asked for {amount(use.asked)}, {used} ({use.used / use.asked:.0%})" if use.asked else used
+
+
+def _size(amount: float) -> str:
+    unit, name = next((each for each in _UNITS if amount >= each[0]), _UNITS[-1])
+    return f"{round(amount / unit, 1):g} {name}"
 
 
 def _picks(told: Explanation) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What became of a job: how long it waited and on what, why its host won, what it used, and why it ended."""
 
+import shlex
 import signal
 from contextlib import suppress
 
@@ -13,6 +14,8 @@ from xce.sched.runner import describe_hosts
 from xce.text import duration
 
 _EVENTS_SHOWN = 10
+_NOT_FOUND = 127  # the shell's exit code
+_LEAST_MEASURED = 1.0  # seconds, below which the use of CPUs says nothing
 _WAITED = {
     Code.NEW: "for the next scheduling session",
     Code.HELD: "on hold",
@@ -115,6 +118,13 @@ def receipt(job: Job, clock: Clock, is_privileged: bool) -> Receipt:
     return Receipt(hosts, choice, _use(job, clock.now), events(job, clock, is_privileged), ending)
 
 
+def hints(job: Job) -> list[str]:
+    failed = job.state is State.EXIT and job.run and job.outcome and job.outcome.exit_code is not None
+    return (
+        [f"For what it printed: bpeek {shlex.quote(job.label)}"] if failed and not job.spec.program.interactive else []
+    )
+
+
 def events(job: Job, clock: Clock, is_privileged: bool) -> list[str]:
     """Details may hold paths, which only the owner and the administrators may read."""
 
@@ -136,6 +146,8 @@ def _ending(job: Job) -> str:
         with suppress(ValueError):
             return f"{signal.Signals(outcome.signal).name} killed it"
         return f"signal {outcome.signal} killed it"
+    if outcome.exit_code == _NOT_FOUND and outcome.detail:
+        return f"a command was not found (exit code {_NOT_FOUND})"
     return "its command could not be run" if outcome.exit_code is None else f"it exited with code {outcome.exit_code}"
 
 
@@ -146,7 +158,7 @@ def _use(job: Job, now: float) -> list[Use]:
     # Use is measured where the command runs, so it is set against what was reserved there.
     first_host = [bucket for bucket in buckets if bucket.host == buckets[0].host]
     reserved = sum(hold.amount for bucket in first_host for hold in bucket.holds if hold.resource == "mem")
-    cores = round(usage.cpu_time / ran, 2) if usage and usage.cpu_time and ran else None
+    cores = round(usage.cpu_time / ran, 2) if usage and usage.cpu_time and ran >= _LEAST_MEASURED else None
     return [
         Use("mem", reserved or request.mem_limit, (usage and usage.peak_mem) or None),
         Use("time", request.run_limit or request.run_estimate, round(ran, 3)),

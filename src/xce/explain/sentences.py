@@ -20,11 +20,14 @@ def pending(label: str, reasons: list[Reason], hosts: int) -> str:
         return f"Job {label} is on hold until bresume releases it."
     if reasons[0].code is Code.DEPENDENCY_NEVER:
         return f"Job {label} will never start: {reasons[0].text}."
-    return f"Job {label} is pending: {gist(reasons, hosts)}."
+    text = gist(reasons, hosts)
+    return f"Job {label} is pending{' because' if ': ' in text else ':'} {text}."
 
 
 def gist(reasons: list[Reason], hosts: int) -> str:
     where = reasons[0].where
+    if where.startswith("branch"):  # one that some host could serve says more than one that none can
+        where = next((reason.where for reason in reasons if reason.code not in RULED_OUT), where)
     own = [reason for reason in reasons if reason.where == where]
     telling = [reason for reason in own if reason.code not in RULED_OUT] or own
     first = telling[0]

@@ -55,9 +55,11 @@ def explain(
         return explain_sweep(controller, case)
     job, clock = case.job, Clock(controller.now, controller.utc_offset)
     told = Explanation(job=job.label, state=job.state, summary="", waits=receipts.waits(job))
-    if sum(case.elements.values()) > job.count:
-        counts = [f"{case.elements[state]:,} {state}" for state in State if case.elements.get(state)]
-        told.notes.append(f"Array {job.id} has {listed(counts)}.")
+    counts = [f"{case.elements[state]:,} {state}" for state in State if case.elements.get(state)]
+    array = f"Array {job.id} has {listed(counts)}" if sum(case.elements.values()) > job.count else ""
+    array_leads = array and case.is_whole_array and job.state not in WAITING  # or one element would pass for them all
+    if array and not array_leads:
+        told.notes.append(f"{array}.")
     try:
         demand = controller.scheduler.machinery.compiler.demand(job.spec.request)
     except (XceError, PluginError):
@@ -66,6 +68,10 @@ def explain(
         _Inquiry(controller, case, demand, told).run(in_copy, watch, with_picks)
     else:
         told.summary, told.reasons = receipts.summary(job, clock), receipts.suspension(job)
+        if array_leads:
+            told.summary = f"{array}; j{told.summary[1:]}"
+        if case.is_privileged:
+            told.notes += receipts.hints(job)
         told.receipt = receipts.receipt(job, clock, case.is_privileged)
         if with_picks and demand:
             told.picks = [pick for part in demand.parts for pick in picks(controller.scheduler.machinery, part)]
