@@ -122,7 +122,8 @@ class _Inquiry:
     def _give_problem(self, problem: str) -> None:
         """No session on a copy would prove anything."""
         told = self._told
-        told.summary = f"Job {told.job} waits because XCE can start no job at present."
+        if not told.never and not self._codes & {Code.HELD, Code.DEPENDENCY, Code.BEGIN_TIME}:
+            told.summary = f"Job {told.job} waits because XCE can start no job at present."
         others = [reason for reason in told.reasons if reason.code != Code.NEW]
         told.reasons = [Cause(Code.ERROR, problem, 0, ""), *others]
         told.estimate_basis = "XCE must recover first"

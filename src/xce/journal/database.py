@@ -58,8 +58,7 @@ class JournalDamaged(JournalError):
 def damaged(path: Path, cause: object) -> JournalDamaged:
     cause = "".join(letter for letter in " ".join(str(cause).split())[:200] if letter.isprintable())
     return JournalDamaged(
-        f"The journal {path} is damaged ({cause}) and was left as it is. "
-        "Put a backup in its place with 'xce restore', or move it away to start afresh"
+        f"The journal {path} is damaged ({cause}) and was left as it is. Restore it, or move it away to start afresh"
     )
 
 
