@@ -160,3 +160,19 @@ def test_an_executable_script_from_windows_runs_converted_even_without_directive
     sh.save("./job.sh", saved)
     sh.submit("./job.sh")
     assert sh.cluster.controller.content(sh.spec(1).program.script) == b"#!/bin/sh\nwork\n"
+
+
+@pytest.mark.parametrize(
+    ("written", "path"),
+    [("~/o", b"/h/o"), ("$HOME/o", b"/h/o"), ("${HOME}", b"/h"), ("~o", b"~o"), ("$HOMES/o", b"$HOMES/o")],
+)
+def test_a_path_in_a_directive_may_start_at_home(sh, written, path):
+    script = f"#BSUB -o {written} -cwd {written} -J ~\nwork"
+    reply = sh("bsub", stdin=script, environment={"HOME": "/h"}, stderr_is_terminal=True)
+    assert (sh.spec(1).program.stdout, sh.spec(1).program.cwd, sh.spec(1).name) == (path, path, "~")
+    assert ("is taken as written" in reply.err) == (b"$" in path)
+
+
+def test_a_shell_operator_among_several_words_is_noted(sh):
+    assert "'>' is passed as an argument" in sh("bsub sort in '>' out", stderr_is_terminal=True).err
+    assert sh("bsub 'sort in > out'", stderr_is_terminal=True).err == ""

@@ -89,6 +89,16 @@ def test_requeueing_the_failed_elements(sh):
     assert sh.state(1).split() == ["DONE", "PSUSP"]
 
 
+def test_history_keeps_the_end_before_a_requeue(sh):
+    sh.start("work")
+    sh.cluster.advance(10)
+    sh.finish(1, 3)
+    sh.cluster.advance(1000)
+    sh("brequeue -e 1")
+    assert sh("bhist 1").rows[-1][3:] == ["0", "0", "10", "0", "0", "0", "10"]
+    assert "Ended: as EXIT, with code 3;" in sh("bhist -l 1").out
+
+
 def test_bwait(sh):
     sh.start("-J first work", "work")
     sh.while_waiting = [lambda: sh.finish(1), lambda: sh.finish(2, 1)]

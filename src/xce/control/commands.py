@@ -13,7 +13,7 @@ from xce.control.gates import Gates
 from xce.control.lifecycle import Lifecycle
 from xce.control.records import Records
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
-from xce.model.job import FINISHED, STARTED, WAITING, Ending, Happening, Job, State, Term
+from xce.model.job import FINISHED, STARTED, WAITING, Ending, Event, Happening, Job, State, Term
 from xce.model.orders import AttemptId, SetLimits, Signal
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
@@ -156,10 +156,12 @@ class Commands:
         if chosen[0].spec.program.interactive:
             raise WrongState("An interactive job cannot be requeued")
         # A finished job comes back on today's terms, as a new one would.
-        specs = {j.key: admission.admit(j.spec.as_asked(), self._timers.now) for j in chosen if j.state in FINISHED}
+        specs = {j.key: admission.admit(j.spec.as_asked(), self._timers.now) for j in chosen if j.outcome}
         for job in chosen:
-            if job.state in FINISHED:
+            if outcome := job.outcome:
+                how = f"as {job.state}" + (f", with code {outcome.exit_code}" if outcome.exit_code else "")
                 revived = records.revive(job, ref.indices, then)
+                revived.events += (Event(outcome.ended, Happening.ENDED, job.state, "", how),)
                 revived.spec, revived.retries = specs[job.key], 0
                 self._lifecycle.requeue(revived, then, "", by)
             else:

@@ -30,6 +30,7 @@ _HAPPENINGS = {
     Happening.SWITCHED: "Switched to another queue",
     Happening.MOVED: "Job moved",
     Happening.STARTED: "Dispatched",
+    Happening.ENDED: "Ended",
     Happening.REQUEUED: "Requeued",
 }
 

@@ -23,6 +23,7 @@ FIRST_READ = 2**16  # enough for nearly every script, and little of a binary
 
 _JOB_FILES = ("-pack", "-json", "-yaml", "-jsdl", "-jsdl_strict")
 _NO_SCRIPT = re.compile(r"[\n;|&<>$`]|^/(?:usr/)?s?bin/")
+_SHELL_OPERATORS = frozenset({">", ">>", "2>", "2>&1", "<", "|", "&&", "||"})
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".lsf", ".bsub", ".job")
 
 
@@ -30,8 +31,10 @@ def _bsub(asked: Asked) -> Steps:
     call, cluster, words = asked.call, asked.cluster, asked.operands
     Draft(cluster.now).take(asked.given)  # a wrong option must not wait for a script to be typed
     script = yield from (_script_from_file(asked) if words else _script_from_stdin(asked))
-    draft = Draft(cluster.now, notes=list(script.notes) if script else [])
+    draft = Draft(cluster.now, call.environment.get("HOME", ""), notes=list(script.notes) if script else [])
     draft.take([*(script.options if script else ()), *asked.given])
+    if operator := next((word for word in words[1:] if word in _SHELL_OPERATORS), None):
+        draft.notes.append(f"'{operator}' is passed as an argument; for the shell to read it, quote the whole command")
 
     environment = values.environment(draft.settings.get("env", ["all"]), call.environment)
     spec = job_spec(call, draft, words, script, digest(script.content) if script else None, digest(environment))

@@ -163,7 +163,7 @@ def _bmod(asked: Asked) -> Steps:
 
 
 def _changes(asked: Asked) -> Draft:
-    draft = Draft(asked.cluster.now)
+    draft = Draft(asked.cluster.now, asked.call.environment.get("HOME", ""))
     for given in asked.given:
         if given.name in _RESETS:
             draft.settings |= {field: _DEFAULTS.get(field) for field in _RESETS[given.name]}

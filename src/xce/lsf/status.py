@@ -76,7 +76,11 @@ def _bhosts(asked: Asked) -> Steps:
     if asked.has("-l"):
         return print_table(asked, map(_host_in_full, hosts))
     if asked.has("-gpu"):
-        rows = ((s.host.name, gpu.id, gpu.model or None, text.size(gpu.memory)) for s in hosts for gpu in s.host.gpus)
+        rows = (
+            (status.host.name, gpu.id, gpu.model or None, text.size(gpu.memory) if gpu.memory else None)
+            for status in hosts
+            for gpu in status.host.gpus
+        )
         header = "HOST_NAME          ID   MODEL                      MTOTAL"
         return print_table(asked, text.table(header, "{:<18} {:<4} {:<24} {:>8}", rows))
     wide = asked.has("-w")

@@ -1,5 +1,6 @@
 """From options to a JobSpec."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +13,17 @@ from xce.model.errors import XceError
 from xce.model.spec import JobSpec
 from xce.text import to_label
 
+# No shell reads a #BSUB line, and a folder that is really called ~ is a trap for whoever removes it.
+_HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
+_VARIABLE = re.compile(r"\$\{?[A-Za-z_]")
+
 
 @dataclass
 class Draft:
     """What the options have said so far."""
 
     now: float
+    home: str = ""  # the submitter's, where it is known
     settings: Settings = field(default_factory=dict)
     ignored: list[Given] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -31,13 +37,22 @@ class Draft:
                 self.ignored.append(given)
                 continue
             try:
-                settings = read(given.value, self.now)
+                settings = read(self._value(given), self.now)
             except XceError as error:
                 raise XceError(f"{describe(given)}: {error}") from None
             overridden = [self._set(name, value, given) for name, value in settings.items()]
             if earlier := next(filter(None, overridden), None):
                 winner = f"line {given.line}" if given.line else "the command line"
                 self.notes.append(f"{describe(earlier)} is overridden by {winner}")
+
+    def _value(self, given: Given) -> str:
+        if JOB_OPTIONS[given.name].value not in ("FILE", "DIR"):
+            return given.value
+        start = _HOME.match(given.value)
+        rest = given.value[start.end() :] if start else given.value
+        if given.line and _VARIABLE.search(rest):
+            self.notes.append(f"{describe(given)} is taken as written: only $HOME, %J and %I are replaced in a path")
+        return self.home + rest if start and self.home else given.value
 
     def _set(self, name: str, value: Any, given: Given) -> Given | None:
         """Returns the directive that this one overrides."""

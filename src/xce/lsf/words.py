@@ -25,6 +25,8 @@ _FOREIGN = {
     "Project": "-P",
     "Group": "-G",
 }
+# LSF's options. In a command of XCE's that lacks one, it must not be read as fused ones: -sla as -s -l -a.
+_LONG = frozenset({"-app", "-aps", "-data", "-env", "-fwd", "-gpu", "-Jd", "-json", "-Lp", "-psum", "-sla", "-ss"})
 _NAME_LIKE = re.compile(r"[A-Za-z_-]+(?:=.*)?")
 
 
@@ -66,6 +68,8 @@ def read_words(words: list[str], table: Mapping[str, Option], *, mixed: bool) ->
 def read_option(words: list[str], place: int, table: Mapping[str, Option]) -> tuple[list[Given], int]:
     """The options in the word at `place`, and the place of the next unread word."""
     word = "-" + words[place][1:]
+    if word in _LONG and word not in table:
+        raise XceError(f"{word}: Illegal option; XCE's command does not have it. See -h")
     parts = _split("-h" if word == "--help" else word, table)
     if parts is None:
         raise XceError(f"{clip(word)}: Illegal option{_advice(word, table)}")

@@ -152,6 +152,7 @@ class Happening(StrEnum):
     SWITCHED = "switched"
     MOVED = "moved"
     STARTED = "started"  # of an earlier attempt; the latest is in `Job.run`
+    ENDED = "ended"  # of a finished job that was then requeued
     REQUEUED = "requeued"
 
 

@@ -66,7 +66,7 @@ class _Preparer:
             raise XceError(f"{clip((operands or ['-h, -V'])[0])}: Not an option of a job")
         if any("\0" in word for word in job.words):
             raise XceError("A command cannot hold a NUL character")
-        draft = Draft(self._now)
+        draft = Draft(self._now, self._call.environment.get("HOME", ""))
         draft.take([*(script.options if script else ()), *given])
         environment = self._environment(tuple(draft.settings.get("env", ["all"])), job.variables)
         spec = job_spec(self._call, draft, list(map(unpack_text, job.words)), script, stored, environment)
