@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from copy import deepcopy
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -91,8 +92,8 @@ def check_restart(seed):
                 back = Controller(live.config, journal, live.now, journal.snapshot(), live.utc_offset)
                 for status in live.hosts():
                     back.report_load(status.host.name, status.load)
-                # Not stored either: which reserved jobs have let a short one borrow their licence or limit.
-                back.scheduler.machinery.occupancy.lenders = dict(live.scheduler.machinery.occupancy.lenders)
+                # Not stored either: what waiting jobs remember of those that went ahead of them.
+                back.scheduler.machinery.occupancy.overtaken = deepcopy(live.scheduler.machinery.occupancy.overtaken)
                 if not any("decay" in job.run.allocation.requirement for job in live.started()):
                     back.schedule()  # else it may know better: the live one follows a decay only minute by minute
                 assert back.drain()[1] == []

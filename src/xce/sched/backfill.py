@@ -9,13 +9,12 @@ from collections.abc import Callable
 
 from xce.model.job import Job
 from xce.model.reasons import Code, Reason
-from xce.sched.compiler import Ignore, PluginError
-from xce.sched.constraints import PoolNeed
-from xce.sched.demand import Demand, Option, Refusal
-from xce.sched.ledger import POOLS
+from xce.sched.compiler import PluginError
+from xce.sched.demand import Demand, Refusal
+from xce.sched.embargoes import Embargo
 from xce.sched.lines import Entry
 from xce.sched.machinery import Machinery
-from xce.sched.reservations import Embargo, Reservation, Reservations
+from xce.sched.reservations import Reservation, Reservations, expected_end
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class Backfill:
         held = None
         for demand, entry in () if self._greedy else self.blocked:
             held = None
-            if self._left or demand.uses_pools:
+            if self._left or demand.caps:
                 try:
                     held = self._hold_for(entry[3], demand, demand.open_options(self._now - entry[4]))
                 except PluginError as error:
@@ -52,16 +51,13 @@ class Backfill:
     def _hold_for(self, job: Job, demand: Demand, open_options: int) -> Reservation | Embargo | None:
         if not self._is_ready(job) or not self._machinery.placer.fits_drained(demand):
             return None
-        keeps_hosts = self._left and (demand.uses_pools or demand.quotas) and self.reservations.has_lent(job)
-        if demand.uses_pools and not keeps_hosts:
-            shortages = [self._shortages(option) for option in demand.options[:open_options]]
-            if all(shortages):
-                # It could not use hosts that were kept for it. Licences are worth keeping; a limit is its own affair.
-                licences = next((short for short in shortages if not any(need.quota for need, _ in short)), None)
-                return self.reservations.embargo(job, {need.pool: n for need, n in licences}) if licences else None
+        if demand.caps and not (self._left and self.reservations.has_lent(job)):
+            embargoes, end = self.reservations.embargoes, expected_end(job, self._now)
+            if lacking := embargoes.lacking(demand, open_options, end, search=bool(self._left)):
+                # It could not use hosts that were kept for it.
+                is_first = embargoes.on.keys().isdisjoint(lacking)
+                return embargoes.impose(job, demand, open_options, self._now) if is_first else None
         if not self._left:
-            return None
-        if demand.quotas and not keeps_hosts and self._only_host_limits_block(job, demand, open_options):
             return None
         if self.strict:
             text = f"job {job.label} is ahead of it, and jobs start in strict order"
@@ -71,33 +67,25 @@ class Backfill:
         self._left -= reservation is not None
         return reservation
 
-    def _shortages(self, option: Option) -> list[tuple[PoolNeed, int]]:
-        wanted: dict[int, tuple[PoolNeed, int]] = {}
-        for part in option.parts:
-            for need in part.pools:
-                before = wanted[need.pool][1] if need.pool in wanted else 0
-                wanted[need.pool] = (need, before + need.rate.total(part.ask.min_tasks))
-        free = self._machinery.books.live.free[POOLS]
-        return [(need, amount) for need, amount in wanted.values() if amount > free[need.pool]]
-
-    def _only_host_limits_block(self, job: Job, demand: Demand, open_options: int) -> bool:
-        if all(quota.account == POOLS and quota.hosts is None for quota in demand.quotas):
-            return False
-        placer, live = self._machinery.placer, self._machinery.books.live
-        unlimited = self._machinery.compiler.demand(job.spec.request, Ignore.LIMITS)
-        refused = [isinstance(placer.on(live, each, open_options), Refusal) for each in (demand, unlimited)]
-        return refused == [True, False]
-
     def reason(self, demand: Demand, end: float) -> Reason:
         """Why a job that would end then may not take what is free."""
         held = self.reservations.held
-        holder: Reservation | Embargo | None = held[0] if held and held[0].moment < end else None
-        if demand.uses_pools or holder is None:
-            pools = {need.pool for part in demand.parts for need in part.pools}
-            embargoes = (e for e in self.reservations.embargoes if e.moment < end and not pools.isdisjoint(e.spare))
-            holder = next(embargoes, holder) or self.reservations.embargoes[0]
-        if holder.reason is None:
-            label = holder.job.label
-            text = f"what it needs is free, but reserved for job {label}, which it would delay"
-            holder.reason = Reason(Code.RESERVED, text, 0, label)
+        holder = held[0] if held and held[0].moment < end else None
+        embargoes = self.reservations.embargoes.against(demand.caps, end) if demand.caps else []
+        for embargo in embargoes:
+            if (holder is None and embargo is embargoes[-1]) or self._stops(embargo, demand):
+                return _reserved_for(embargo.job, f" ({embargo.describe(demand.caps)})")
+        assert holder
+        holder.reason = holder.reason or _reserved_for(holder.job)
         return holder.reason
+
+    def _stops(self, embargo: Embargo, demand: Demand) -> bool:
+        ledger, options = self._machinery.books.live.with_ceilings(embargo.spare), len(demand.options)
+        return demand.lacks_pools(ledger, options) or isinstance(
+            self._machinery.placer.on(ledger, demand, options), Refusal
+        )
+
+
+def _reserved_for(job: Job, what: str = "") -> Reason:
+    text = f"what it needs is free, but reserved for job {job.label}, which it would delay{what}"
+    return Reason(Code.RESERVED, text, 0, job.label)

@@ -8,7 +8,7 @@ from xce.model.job import Allocation, Bucket, Hold
 from xce.resreq import amount_at
 from xce.resreq.names import RISING, Kind, scale
 from xce.sched.hosts import HostTable, Mask, capacity
-from xce.sched.ledger import ALL_BITS, CPU_BITS, GPU_BITS, POOLS, SLOTS, Charge, Charges, Ledger, Sparse
+from xce.sched.ledger import ALL_BITS, CPU_BITS, GPU_BITS, POOLS, SLOTS, Cap, Charge, Charges, Ledger, Sparse, cap_of
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,6 +38,7 @@ class Books:
         self.live = self.idle.copy()  # less what jobs hold as well
         self.accounts = {"slots": SLOTS}
         self.pools: dict[str, int] = {}
+        self.capped = {POOLS}  # the accounts of licences and limits
         for name, kind in table.known.items():
             if kind is Kind.SHARED:
                 self.pools[name] = self.open_pool(round((table.config.resources[name].shared or 0) * scale(name)))
@@ -88,6 +89,9 @@ class Books:
             if with_slots or quota.resource != "slots":
                 charges += self.against(quota, allocation, elapsed)
         return tuple(charges)
+
+    def caps(self, charges: Charges) -> set[Cap]:
+        return {cap_of(account, entry) for account, entry, _ in charges if account in self.capped}
 
     def against(self, quota: Quota, allocation: Allocation, elapsed: float) -> Iterator[Charge]:
         used: dict[int, int] = {}

@@ -24,7 +24,7 @@ from xce.sched.constraints import Amount, Filter, HostLimit, PoolNeed, Rate, Sup
 from xce.sched.demand import Demand, Option, Part
 from xce.sched.gpus import Gpus
 from xce.sched.hosts import Counts, number_groups
-from xce.sched.ledger import POOLS, SLOTS, Ledger
+from xce.sched.ledger import POOLS, SLOTS, Cap, Ledger
 from xce.sched.limits import Limits
 from xce.sched.ranking import Ranking
 from xce.sched.select import compile_expression, conjuncts, names_in
@@ -39,7 +39,6 @@ class Ignore(Flag):
 
     NOTHING = 0
     ACCEPT_INTERVAL = auto()
-    LIMITS = auto()
     CIRCUMSTANCES = auto()  # load, and hosts that are closed
 
 
@@ -73,7 +72,6 @@ class Compiler:
         return self._demand_of(request) if ignore is None else self._look_up(request, ignore)
 
     def _look_up(self, request: Request, ignore: Ignore | None = None) -> Demand:
-        quotas = self._limits.quotas(request)
         return self._demand(
             request.queue,
             request.requirements,
@@ -83,7 +81,7 @@ class Compiler:
             request.host_count,
             request.exclusive,
             request.origin,
-            () if ignore and Ignore.LIMITS in ignore else quotas,
+            self._limits.quotas(request),
             ignore,
         )
 
@@ -112,6 +110,7 @@ class Compiler:
             canonical(requirement),
             is_alternative,
             uses_pools=any(part.pools for part in parts),
+            caps=_caps(parts, shape.quotas),
             volatile=any(map(_is_volatile, parts)),
             first_plan=_first_plan(parts[0]) if is_simple else (),
         )
@@ -279,6 +278,14 @@ class Compiler:
         named = dict(span.tiles)
         tiles = [named.get(h.model) or named.get(h.type) or span.size or h.slots or 1 for h in self._table.hosts]
         return np.array(tiles, dtype=np.int64)
+
+
+def _caps(parts: Sequence[Part], quotas: Sequence[Quota]) -> dict[Cap, str]:
+    needs = [need for part in parts for need in part.pools]
+    limits = [need.quota for need in needs if need.quota] + [quota for quota in quotas if quota.resource == "jobs"]
+    limits += [supply.quota for part in parts for supply in part.supplies if isinstance(supply, HostLimit)]
+    licences = {(POOLS, need.pool): need.resource for need in needs if not need.quota}
+    return licences | {(quota.account, quota.pool): f"room under {quota.label}" for quota in limits}
 
 
 def _is_volatile(part: Part) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,7 +18,7 @@ from xce.sched.books import Quota
 from xce.sched.constraints import Filter, HostLimit, PoolNeed, Supply
 from xce.sched.gpus import Gpus
 from xce.sched.hosts import Counts, Floats, Mask
-from xce.sched.ledger import POOLS, SLOTS, Charges, Ledger
+from xce.sched.ledger import POOLS, SLOTS, Cap, Charges, Ledger
 
 Seats = list[tuple[int, int]]  # (host, tasks), the job's first host first
 
@@ -165,6 +166,7 @@ class Demand:
     text: str
     is_alternative: bool
     uses_pools: bool
+    caps: Mapping[Cap, str]  # that it may draw on, each with its name
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
     first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
     latest: Placement | None = None  # of that plan; the next job that gets the same hosts shares it

@@ -22,8 +22,16 @@ _BITS = (GPU_BITS, CPU_BITS)
 
 Charge = tuple[int, int, int]  # account, entry, amount
 Charges = Sequence[Charge]
+Place = tuple[int, int]  # account, entry
+# A licence or a limit, which can be kept for a job without keeping a host: a pool, or the whole of a limit's account.
+Cap = tuple[int, int]
+EVERY_ENTRY = -1
 
 _COPY = methodcaller("__copy__")
+
+
+def cap_of(account: int, entry: int) -> Cap:
+    return (account, entry if account == POOLS else EVERY_ENTRY)
 
 
 class Sparse(dict[int, int]):
@@ -90,12 +98,18 @@ class Ledger:
     def copy(self) -> Ledger:
         return Ledger([*map(_COPY, self.free)], self.free_slots)
 
-    def with_pools(self, ceilings: Mapping[int, int]) -> Ledger:
-        """A view in which some pools hold no more than a ceiling. It shares the other accounts, so only read it."""
+    def with_accounts(self, other: Ledger, accounts: Iterable[int]) -> Ledger:
+        """A view with its own copies of these accounts of `other`. It shares the rest, so only read those."""
         view = Ledger(self.free.copy(), self.free_slots)
-        pools = view.free[POOLS] = self.free[POOLS].__copy__()
-        for pool, ceiling in ceilings.items():
-            pools[pool] = min(pools[pool], ceiling)
+        for account in accounts:
+            view.free[account] = other.free[account].__copy__()
+        return view
+
+    def with_ceilings(self, ceilings: Mapping[Place, int]) -> Ledger:
+        """A view in which some entries, of other accounts than the slots', hold no more than a ceiling."""
+        view = self.with_accounts(self, {account for account, _ in ceilings})
+        for (account, entry), ceiling in ceilings.items():
+            view.free[account][entry] = min(view.free[account][entry], ceiling)
         return view
 
     def lower_to(self, other: Ledger, charges: Iterable[Charge]) -> None:

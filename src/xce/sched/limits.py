@@ -6,7 +6,7 @@ from xce.model.cluster import LimitUse
 from xce.model.config import Limit
 from xce.model.spec import Request
 from xce.sched.books import Books, Quota
-from xce.sched.ledger import POOLS, Ledger, Sparse
+from xce.sched.ledger import EVERY_ENTRY, POOLS, Ledger, Sparse
 
 Consumer = tuple[tuple[str, str], ...]
 
@@ -37,6 +37,7 @@ class Limits:
         matching = [group for group in groups if not limit.groups or group in limit.groups]
         if (
             (limit.users and request.user not in limit.users and not groups.keys() & limit.users)
+            or self._config.is_among(request.user, limit.except_users)
             or (limit.groups and not matching)
             or (limit.queues and request.queue not in limit.queues)
             or (limit.projects and request.project not in limit.projects)
@@ -53,7 +54,8 @@ class Limits:
                 is_shared = resource in books.pools
                 hosts = books.table.mask(limit.hosts) if limit.hosts and not is_shared else None
                 if "host" in limit.per and not is_shared:
-                    account, pool = books.open_account(Sparse(allowed)), -1
+                    account, pool = books.open_account(Sparse(allowed)), EVERY_ENTRY
+                    books.capped.add(account)
                 else:
                     account, pool = POOLS, books.open_pool(allowed)
                 quotas.append(Quota(limit.name, consumer, resource, allowed, hosts, account, pool))

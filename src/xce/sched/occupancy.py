@@ -1,14 +1,17 @@
 """What started jobs hold on the live ledger, when they are expected to end, and where room has been gained."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import count
 from operator import attrgetter
+
+from msgspec import Struct
 
 from xce.model.job import Allocation, Bucket, Job, State
 from xce.resreq.names import scale
 from xce.sched.books import Books
 from xce.sched.fairshare import FairShare
-from xce.sched.ledger import POOLS, SLOTS, Charge, Charges
+from xce.sched.ledger import POOLS, SLOTS, Cap, Charge, Charges
 from xce.sched.limits import Limits
 from xce.sched.pickers import expected_length
 from xce.sched.ranking import Ranking
@@ -22,14 +25,22 @@ _SLOTS_OF = attrgetter("slots")
 _RUN = State.RUN
 
 
+class Overtaken(Struct):
+    """What a waiting job remembers of the later jobs that started ahead of it."""
+
+    borrowers: list[tuple[int, int]] = []  # those that drew on its caps while it had a reservation
+    lacked: set[str] = set()  # the names of the caps that were kept for it at the time
+
+
 class Occupancy:
     def __init__(self, books: Books, limits: Limits, ranking: Ranking, fair_share: FairShare) -> None:
         self._books, self._limits, self._ranking, self._fair_share = books, limits, ranking, fair_share
         self.tenants: dict[tuple[int, int], Tenant] = {}
         self.by_end = Timetable()
-        self.licensed: dict[tuple[int, int], Tenant] = {}  # those with shared resources
+        self.holders: defaultdict[Cap, Timetable] = defaultdict(Timetable)
         self.suspended: dict[tuple[int, int], Tenant] = {}  # by preemption
-        self.lenders: dict[tuple[int, int], float] = {}  # reserved jobs that others went ahead of, and until when
+        self.overtaken: defaultdict[tuple[int, int], Overtaken] = defaultdict(Overtaken)
+        self._has_limits = bool(books.table.config.limits)
         self._numbers = count()
         self._foreign: dict[tuple[int, int], int] = {}
         self._used_mem = [0] * books.table.size
@@ -42,11 +53,8 @@ class Occupancy:
     def enter(self, job: Job, now: float, charges: Charges | None = None, *, restored: bool = False) -> None:
         """A job that starts now may come with the charges of its placement."""
         assert job.run
-        key = job.key
-        tenant = self.tenants[key] = Tenant(job, next(self._numbers))
+        tenant = self.tenants[job.key] = Tenant(job, next(self._numbers))
         self._settle(tenant, charges or self._holdings(tenant, now), None if restored else now)
-        if job.run.allocation.shared:
-            self.licensed[key] = tenant
 
     def update(self, job: Job, now: float) -> None:
         """Follow a change in a started job's state, limits or use, or the passing of time."""
@@ -58,12 +66,9 @@ class Occupancy:
             self._gained(before)
 
     def leave(self, job: Job, now: float) -> None:
-        key = job.key
-        tenant = self.tenants.pop(key)
+        tenant = self.tenants.pop(job.key)
         self._withdraw(tenant, now)
         self._gained(tenant.charges)
-        if self.licensed:
-            self.licensed.pop(key, None)
 
     def given_up(self, job: Job) -> Charges:
         """What a job that gave way must get back before it runs again."""
@@ -101,6 +106,10 @@ class Occupancy:
         else:
             tenant.end = FAR + tenant.number
         self.by_end.add(tenant)
+        if self._has_limits or job.run.allocation.shared:
+            tenant.caps = tuple(self._books.caps(charges))
+            for cap in tenant.caps:
+                self.holders[cap].add(tenant)
         if is_running or not job.gave_way:
             tenant.account = self._fair_share.account(request)
             tenant.slots = sum(map(_SLOTS_OF, job.run.allocation.buckets))
@@ -112,6 +121,8 @@ class Occupancy:
         self._books.live.give(tenant.charges)
         self._changed(tenant.charges)
         self.by_end.remove(tenant)
+        for cap in tenant.caps:
+            self.holders[cap].remove(tenant)
         if tenant.account:
             self._fair_share.run(tenant.account, -tenant.slots, now)
             tenant.account = None

@@ -6,7 +6,7 @@ that would still be running at that moment must fit that ledger as well as today
 
 import math
 from bisect import insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from heapq import merge
 from itertools import groupby
 from operator import attrgetter, itemgetter
@@ -17,7 +17,9 @@ from xce.model.job import Job
 from xce.model.reasons import Reason
 from xce.sched.books import Books
 from xce.sched.demand import Demand, Placement, Refusal
-from xce.sched.ledger import POOLS, Charge, Charges, Ledger
+from xce.sched.embargoes import Embargo as Embargo
+from xce.sched.embargoes import Embargoes
+from xce.sched.ledger import POOLS, Cap, Charge, Charges, Ledger
 from xce.sched.occupancy import FAR, Occupancy
 from xce.sched.pickers import expected_length
 from xce.sched.placer import Placer
@@ -35,17 +37,8 @@ class Reservation(Struct, eq=False, gc=False):
     charges: Charges
     ledger: Ledger
     placement: Placement | None = None
-    lends: bool = False  # whether a job that goes ahead can leave it short of a licence or a limit
+    caps: Container[Cap] = ()  # which a job that goes ahead can leave it short of
     reason: Reason | None = None  # for the jobs that it holds back, once one has asked
-
-
-class Embargo(Struct, eq=False, gc=False):
-    """Shared resources alone, held back for a job that lacks them. It keeps no host idle."""
-
-    job: Job
-    moment: float
-    spare: dict[int, int]  # by pool: what jobs that outlast the moment may still take
-    reason: Reason | None = None
 
 
 _Moment = tuple[float, Iterable[Tenant | Reservation]]
@@ -58,16 +51,17 @@ def expected_end(job: Job, start: float) -> float:
 
 def describe_hold(held: Reservation | Embargo, now: float) -> str:
     when = "when the jobs in its way have ended" if held.moment >= FAR else f"in {held.moment - now:,.0f} s"
-    if isinstance(held, Reservation) and held.placement:
-        return f"holds {describe_hosts(held.placement.allocation)}, to start {when}"
-    return f"holds the shared resources that it lacks, which are free {when}"
+    if isinstance(held, Embargo):
+        return f"holds {held.describe()}, but no host; there is enough {when}"
+    assert held.placement
+    return f"holds {describe_hosts(held.placement.allocation)}, to start {when}"
 
 
 class Reservations:
     def __init__(self, books: Books, occupancy: Occupancy, placer: Placer, now: float) -> None:
         self._books, self._occupancy, self._placer, self._now = books, occupancy, placer, now
         self.held: list[Reservation] = []  # by moment
-        self.embargoes: list[Embargo] = []
+        self.embargoes = Embargoes(books, occupancy, placer)
         self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
         self._live_grew = False
         # The latest reservation that was made alone, and all that it rests on besides the time.
@@ -76,8 +70,10 @@ class Reservations:
     def begin(self, now: float) -> None:
         """Start another session, with nothing held."""
         self._now, self._live_grew = now, False
-        if self.held or self.embargoes:
-            self.held, self.embargoes, self._views = [], [], {}
+        if self.held:
+            self.held, self._views = [], {}
+        if self.embargoes.on:
+            self.embargoes.clear()
 
     def leave_too_few(self, slots: int, end: float) -> bool:
         """Whether the view for a job that ends then is sure to lack this many slots, told without making it."""
@@ -86,7 +82,7 @@ class Reservations:
                 return not self._live_grew
         return False
 
-    def view(self, end: float, with_embargoes: bool = True) -> Ledger | None:
+    def view(self, end: float, caps: Iterable[Cap] = ()) -> Ledger | None:
         """What a job that starts now and ends then may take, or None if nothing is held back from it."""
         overlapping = 0
         for reservation in self.held:
@@ -94,10 +90,8 @@ class Reservations:
         view = self._views.get(overlapping) if overlapping else None
         if view is None and overlapping:
             view = self._views[overlapping] = self._lowered(self._books.live, self.held[:overlapping])
-        if self.embargoes and with_embargoes:
-            ceilings = {pool: spare for e in self.embargoes if e.moment < end for pool, spare in e.spare.items()}
-            if ceilings:
-                return (view or self._books.live).with_pools(ceilings)
+        for embargo in self.embargoes.against(caps, end) if caps else ():
+            view = (view or self._books.live).with_ceilings(embargo.spare)
         return view
 
     def _lowered(self, ledger: Ledger, reservations: list[Reservation]) -> Ledger:
@@ -108,35 +102,33 @@ class Reservations:
                 view.lower_to(reservation.ledger, other.charges)
         return view
 
-    def started(self, charges: Charges, end: float) -> None:
+    def started(self, job: Job, charges: Charges, end: float) -> None:
         """Account for a job that has just been charged to the live ledger."""
         for reservation in self.held:
             if reservation.moment < end:
                 reservation.ledger.take(charges)
-            elif reservation.lends:
-                self._note_loan(reservation.job, end)
+            if reservation.caps and any(cap in reservation.caps for cap in self._books.caps(charges)):
+                self._occupancy.overtaken[reservation.job.key].borrowers.append(job.key)
         for overlapping, view in self._views.items():
             view.lower_to(self._books.live, charges)
             for reservation in self.held[:overlapping]:
                 view.lower_to(reservation.ledger, charges)
-        for account, pool, amount in charges if self.embargoes else ():
-            if account == POOLS:
-                for embargo in self.embargoes:
-                    if embargo.moment < end and pool in embargo.spare:
-                        embargo.spare[pool] -= amount
-
-    def _note_loan(self, job: Job, end: float) -> None:
-        lenders = {key: until for key, until in self._occupancy.lenders.items() if until > self._now}
-        self._occupancy.lenders = lenders | {job.key: max(end, lenders.get(job.key, end))}
+        if self.embargoes.on:
+            self.embargoes.started(charges, end)
 
     def has_lent(self, job: Job) -> bool:
         """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""
-        return self._occupancy.lenders.get(job.key, -math.inf) > self._now
+        overtaken = self._occupancy.overtaken.get(job.key)
+        borrowers = overtaken.borrowers if overtaken else []
+        while borrowers and borrowers[-1] not in self._occupancy.tenants:
+            borrowers.pop()
+        return bool(borrowers)
 
     def unpromised(self, tenant: Tenant, charges: Charges, end: float) -> Charges:
         """Those of a tenant's charges that a job ending at `end` may take over. Reservations count on the rest."""
         promised = {charge[:2] for held in self.held if tenant.end <= held.moment < end for charge in held.charges}
-        promised |= {(POOLS, pool) for held in self.embargoes if tenant.end <= held.moment < end for pool in held.spare}
+        for embargo in self.embargoes.against(tenant.caps, end) if tenant.caps else ():
+            promised.update(embargo.spare if tenant.end <= embargo.moment else ())
         return [charge for charge in charges if charge[:2] not in promised] if promised else charges
 
     def live_ledger_grew(self) -> None:
@@ -178,8 +170,7 @@ class Reservations:
             ahead = [other for other in self.held if moment < other.moment < end] if self.held else None
             result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
             if isinstance(result, Placement):
-                lends = demand.uses_pools or bool(demand.quotas)
-                return self._add(Reservation(job, moment, end, _with_floors(result), ledger, result, lends))
+                return self._add(Reservation(job, moment, end, _with_floors(result), ledger, result, demand.caps))
             last[:] = [result]
         return None
 
@@ -223,22 +214,6 @@ class Reservations:
         every = merge(self._occupancy.by_end.by_moment(self._now), sorted(reserved, key=_WHEN), key=_WHEN)
         for moment, together in groupby(every, _WHEN):
             yield moment, [holder for _, ending in together for holder in ending]
-
-    def embargo(self, job: Job, wanted: dict[int, int]) -> Embargo | None:
-        """Hold shared resources for the first job that lacks them."""
-        if any(not wanted.keys().isdisjoint(embargo.spare) for embargo in self.embargoes):
-            return None
-        spare = {pool: self._books.live.free[POOLS][pool] - amount for pool, amount in wanted.items()}
-        moment = self._now
-        for tenant in sorted(self._occupancy.licensed.values(), key=lambda tenant: tenant.end):
-            if tenant.end > moment and min(spare.values()) >= 0:
-                break
-            moment = max(moment, tenant.end)
-            for account, pool, amount in tenant.charges:
-                if account == POOLS and pool in spare:
-                    spare[pool] += amount
-        self.embargoes.append(Embargo(job, moment, spare))
-        return self.embargoes[-1]
 
 
 def _with_floors(placement: Placement) -> Charges:

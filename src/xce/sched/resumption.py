@@ -39,6 +39,6 @@ def resume(
         end = expected_end(job, now)
         if not (reservations.view(now) or live).covers(charges):
             reservations.hold_now(job, charges)
-        elif (reservations.view(min(end, tenant.end)) or live).covers(charges):
+        elif (reservations.view(min(end, tenant.end), machinery.books.caps(charges)) or live).covers(charges):
             carry_on(job)
-            reservations.started(charges, end)
+            reservations.started(job, charges, end)

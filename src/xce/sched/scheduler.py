@@ -167,6 +167,7 @@ class Scheduler:
     def dequeue(self, job: Job) -> Waits:
         self._due = True
         self.findings.by_job.pop(job.key, None)
+        self.machinery.occupancy.overtaken.pop(job.key, None)
         return self.backlog.remove(job, self._timers.now)
 
     def waits(self, job: Job) -> Waits:

@@ -15,7 +15,7 @@ from xce.sched.backlog import Backlog
 from xce.sched.compiler import PluginError
 from xce.sched.demand import Demand, Placement, Refusal
 from xce.sched.findings import Findings
-from xce.sched.ledger import Charges, Ledger
+from xce.sched.ledger import POOLS, Charges, Ledger
 from xce.sched.lines import Entry, Line, Tier, Waits
 from xce.sched.machinery import Machinery
 from xce.sched.preemption import Preemption
@@ -209,12 +209,11 @@ class Session:
         if backfill.blocked:
             backfill.settle()
         reservations, end, view = backfill.reservations, math.inf, None
-        minds_pools = demand.uses_pools or demand.volatile or preempts
-        if reservations.held or (reservations.embargoes and minds_pools):
+        if reservations.held or (demand.caps and reservations.embargoes.on):
             end = expected_end(entry[3], self._now)
             if not trace and not preempts and reservations.leave_too_few(demand.min_tasks, end):
                 return self._give_way(line, demand, end, trace)
-            view = reservations.view(end, minds_pools)
+            view = reservations.view(end, demand.caps)
         found: Placement | Refusal | None = refusal
         if not refusal and (view is None or trace or demand.min_tasks <= view.free_slots):
             found = placer.live(demand, open_options, trace)
@@ -238,7 +237,10 @@ class Session:
     ) -> Placement | None:
         if trace:
             trace.note("rollback", f"{describe_hosts(best.allocation)} is reserved; trying what is not")
-        other = self._machinery.placer.on(view, demand, open_options, view if demand.exclusive else self._live, trace)
+        seen = view if demand.exclusive else self._live
+        if job_counts := [q.account for q in demand.quotas if q.resource == "jobs" and q.account != POOLS]:
+            seen = seen.with_accounts(view, job_counts)  # filters test these
+        other = self._machinery.placer.on(view, demand, open_options, seen, trace)
         return other if isinstance(other, Placement) and view.covers(other.charges) else None
 
     def _preempt(
@@ -290,8 +292,10 @@ class Session:
             self._backlog.remove_at(line, line.cursor)
         elif job.spec.array_limit and not self._is_ready(job):
             self._clerk.set_aside(job)
-        if reservations.held or (reservations.embargoes and run.allocation.shared):
-            reservations.started(charges, expected_end(started, self._now))
+        if reservations.held or reservations.embargoes.on:
+            reservations.started(started, charges, expected_end(started, self._now))
+        if overtaken := self._machinery.occupancy.overtaken:
+            overtaken.pop(job.key, None)
         line.again = True
         return started
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from xce.model.job import Job
 from xce.sched.fairshare import Account
-from xce.sched.ledger import Charges
+from xce.sched.ledger import Cap, Charges
 
 _NUMBER = attrgetter("number")
 
@@ -18,6 +18,7 @@ class Tenant(Struct, eq=False, gc=False):
     job: Job
     number: int  # rises with each start
     charges: Charges = ()
+    caps: Iterable[Cap] = ()  # that they draw on
     end: float = 0.0
     used_mem: int = 0  # as last reported
     account: Account | None = None  # of fair share, while it pays for the slots

@@ -1,0 +1,161 @@
+"""Licences and the headroom of limits, kept for the first job that lacks them. An embargo keeps no host idle."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from functools import cache
+from heapq import merge
+from itertools import groupby, islice
+from operator import attrgetter
+
+from msgspec import Struct
+
+from xce.model.job import Job
+from xce.sched.books import Books
+from xce.sched.demand import Demand, Option, Placement, Refusal
+from xce.sched.ledger import POOLS, Cap, Charges, Ledger, Place, cap_of
+from xce.sched.occupancy import Occupancy
+from xce.sched.placer import Placer
+from xce.sched.timetable import Tenant
+
+_BY_END = attrgetter("end", "number")
+
+
+class Embargo(Struct, eq=False, gc=False):
+    job: Job
+    moment: float
+    spare: dict[Place, int]  # what jobs that outlast the moment may still take
+    caps: dict[Cap, str]
+
+    def describe(self, among: Container[Cap] | None = None) -> str:
+        return " and ".join(dict.fromkeys(name for cap, name in self.caps.items() if among is None or cap in among))
+
+
+class Embargoes:
+    """Those of one session."""
+
+    def __init__(self, books: Books, occupancy: Occupancy, placer: Placer) -> None:
+        self._books, self._occupancy, self._placer = books, occupancy, placer
+        self.on: dict[Cap, Embargo] = {}
+        self._not_yet_passed: list[Embargo] = []
+
+    def clear(self) -> None:
+        self.on, self._not_yet_passed = {}, []
+
+    def against(self, caps: Iterable[Cap], end: float) -> list[Embargo]:
+        """Those that a job must respect if it draws on these caps until `end`."""
+        found = (self.on[cap] for cap in caps if cap in self.on)
+        return [embargo for embargo in dict.fromkeys(found) if embargo.moment < end]
+
+    def started(self, charges: Charges, end: float) -> None:
+        while self._not_yet_passed:
+            passed = self._not_yet_passed.pop()
+            self._occupancy.overtaken[passed.job.key].lacked.update(passed.caps.values())
+        for account, entry, amount in charges:
+            embargo = self.on.get(cap_of(account, entry))
+            if embargo and embargo.moment < end and (account, entry) in embargo.spare:
+                embargo.spare[account, entry] -= amount
+
+    def lacking(self, demand: Demand, open_options: int, end: float, *, search: bool) -> Iterable[Cap]:
+        """The caps that would stop the job even if every host were empty. Limits on hosts take a search to tell."""
+        short = [
+            [pool for pool, amount in _least_needs(option).items() if amount > self._free(pool, end)]
+            for option in demand.options[:open_options]
+        ]
+        if all(short):
+            return [pool for pools in short for pool in pools]
+        if search and not _needs_are_fixed(demand):
+            ledger = self._on_empty_hosts(demand)
+            for embargo in self.against(demand.caps, end):
+                ledger = ledger.with_ceilings(embargo.spare)
+            if isinstance(self._placer.on(ledger, demand, open_options), Refusal):
+                return demand.caps
+        return ()
+
+    def _free(self, pool: Place, end: float) -> int:
+        free, embargo = self._books.live.free[POOLS][pool[1]], self.on.get(pool)
+        return min(free, embargo.spare[pool]) if embargo and embargo.moment < end else free
+
+    def _on_empty_hosts(self, demand: Demand) -> Ledger:
+        return self._books.drained.with_accounts(self._books.live, {account for account, _ in demand.caps})
+
+    def impose(self, job: Job, demand: Demand, open_options: int, now: float) -> Embargo | None:
+        """Keep what the job lacks, and what it lacked before, or else two caps could starve it by turns."""
+        needs = _least_needs(demand.options[0]) if _needs_are_fixed(demand) else self._soonest(demand, open_options)
+        free = self._books.live.free
+        caps = {cap_of(*place) for place, amount in needs.items() if amount > free[place[0]][place[1]]}
+        if earlier := self._occupancy.overtaken.get(job.key):
+            caps.update(cap for cap, name in demand.caps.items() if name in earlier.lacked)
+        wanted = {place: n for place, n in needs.items() if (cap := cap_of(*place)) in caps and cap not in self.on}
+        if not wanted:
+            return None
+        names = {cap_of(*place): demand.caps[cap_of(*place)] for place in wanted}
+        embargo = Embargo(job, *self._when_free(wanted, now), names)
+        self.on |= dict.fromkeys(embargo.caps, embargo)
+        self._not_yet_passed.append(embargo)
+        return embargo
+
+    def _when_free(self, wanted: dict[Place, int], now: float) -> tuple[float, dict[Place, int]]:
+        """The first moment at which all of this is free, and what is spare then."""
+        free, moment = self._books.live.free, now
+        spare = {place: free[place[0]][place[1]] - amount for place, amount in wanted.items()}
+        short = {place for place, left in spare.items() if left < 0}
+        binding = set(spare)  # where less is spare than is free today
+        for tenant in self._holders({cap_of(*place) for place in wanted}):
+            if not short and (tenant.end > moment or not binding):
+                break
+            moment = max(moment, tenant.end)
+            for account, entry, amount in tenant.charges:
+                if (place := (account, entry)) in spare:
+                    spare[place] += amount
+                    if spare[place] >= 0:
+                        short.discard(place)
+                    if spare[place] >= free[account][entry]:
+                        binding.discard(place)
+        return moment, spare
+
+    def _soonest(self, demand: Demand, open_options: int) -> dict[Place, int]:
+        """What the job would draw on its caps, placed on empty hosts as soon as the caps allow."""
+        holders = self._holders(demand.caps)
+        first_to_end: list[Tenant] = []
+
+        @cache
+        def placed_after(ends: int) -> Placement | None:
+            ledger = self._on_empty_hosts(demand)
+            ledger.give(c for tenant in first_to_end[:ends] for c in tenant.charges if cap_of(*c[:2]) in demand.caps)
+            found = self._placer.on(ledger, demand, open_options)
+            return found if isinstance(found, Placement) else None
+
+        too_few = 0
+        while more := list(islice(holders, too_few or 1)):
+            first_to_end += more
+            if placed_after(len(first_to_end)):
+                ends = bisect_left(range(len(first_to_end)), True, too_few + 1, key=lambda n: bool(placed_after(n)))
+                placement, needs = placed_after(ends), Counter[Place]()
+                for account, entry, amount in placement.charges if placement else ():
+                    needs[account, entry] += amount
+                return {place: amount for place, amount in needs.items() if cap_of(*place) in demand.caps}
+            too_few = len(first_to_end)
+        return {}
+
+    def _holders(self, caps: Iterable[Cap]) -> Iterator[Tenant]:
+        """The tenants that draw on any of these, in the order of their ends."""
+        every = merge(*(self._occupancy.holders.get(cap, ()) for cap in caps), key=_BY_END)
+        return (tenant for tenant, _ in groupby(every))
+
+
+def _least_needs(option: Option) -> dict[Place, int]:
+    needs: dict[Place, int] = {}
+    for part in option.parts:
+        for need in part.pools:
+            needs[POOLS, need.pool] = needs.get((POOLS, need.pool), 0) + need.rate.total(part.ask.min_tasks)
+    return needs
+
+
+def _needs_are_fixed(demand: Demand) -> bool:
+    """Whether the least that it draws on its caps is the same wherever it goes."""
+    return (
+        len(demand.options) == 1
+        and demand.caps.keys() <= {(POOLS, need.pool) for part in demand.parts for need in part.pools}
+        and not any(need.rate.per_host and part.ask.min_tasks > 1 for part in demand.parts for need in part.pools)
+    )
