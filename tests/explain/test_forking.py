@@ -24,8 +24,10 @@ def test_refusals_and_failures_come_back():
 
     with pytest.raises(XceError, match=r"^no$"):
         in_copy(refuse)
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        in_copy(lambda: 1 / 0)
+    with pytest.raises(RuntimeError) as failure:
+        in_copy(lambda: in_copy(lambda: 1 / 0))
+    assert str(failure.value) == "ZeroDivisionError: division by zero"
+    assert "1 / 0" in failure.value.__notes__[0]
 
 
 def test_a_copy_that_hangs_is_ended(monkeypatch):

@@ -354,6 +354,17 @@ def test_the_first_sentence_names_a_branch_that_could_be_served():
     assert "no branch fits; in branch 2, it needs 30 GB of mem" in desk.why(job)["summary"]
 
 
+def test_a_job_on_a_silent_host_is_told_what_follows():
+    desk = Desk(ONE_HOST)
+    once, again = desk.start(""), desk.start("-r")
+    desk.controller.set_unavailable("h1", "It does not answer")
+    told = desk.why(once)
+    assert told["summary"].endswith("on h1, as far as is known.")
+    assert told["notes"][0] == "Host h1 is unavailable. It does not answer."
+    assert "until the host returns" in told["notes"][1]
+    assert "starts again elsewhere" in desk.why(again)["notes"][1]
+
+
 def test_one_element_does_not_pass_for_its_array():
     desk = Desk()
     desk.start("-J 'part[1-3]'")

@@ -61,7 +61,9 @@ def answer_in(data: bytes) -> str:
     if kind == _REFUSAL:
         raise XceError(text)
     if kind == _FAILURE:
-        raise RuntimeError(f"A copy of the cluster failed:\n{text}")
+        error = RuntimeError(text.strip().rpartition("\n")[2])
+        error.add_note(f"In a copy of the cluster:\n{text.strip()}")  # for the log
+        raise error
     raise XceError(f"The copy of the cluster gave no answer: it ran out of memory, or of its {LIFETIME} seconds")
 
 

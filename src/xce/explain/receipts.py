@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+from collections.abc import Mapping
 from contextlib import suppress
 
 from xce.control.sweeps.owners import TAKEN_BACK
@@ -14,6 +15,7 @@ from xce.sched.runner import describe_hosts
 from xce.text import duration
 
 _EVENTS_SHOWN = 10
+_HOSTS_SHOWN = 5
 _NOT_FOUND = 127  # the shell's exit code
 _LEAST_MEASURED = 1.0  # seconds, below which the use of CPUs says nothing
 _WAITED = {
@@ -116,6 +118,19 @@ def receipt(job: Job, clock: Clock, is_privileged: bool) -> Receipt:
         how = f": {outcome.detail}" if outcome.detail and is_privileged else f": {_ending(job)}"
         ending = f"at {clock.at(outcome.ended)}{term}{how}"
     return Receipt(hosts, choice, _use(job, clock.now), events(job, clock, is_privileged), ending)
+
+
+def silent_hosts(job: Job, unavailable: Mapping[str, str]) -> list[str]:
+    """What is wrong with the hosts of a job that has not ended, and what follows from it."""
+    hosts = list(job.run.allocation.tasks_by_host()) if job.run and not job.outcome else []
+    notes = [f"Host {host} is unavailable. {unavailable[host].rstrip('.')}." for host in hosts if host in unavailable]
+    if not notes or job.ending or hosts[0] not in unavailable:
+        return notes[:_HOSTS_SHOWN]
+    if job.spec.rerunnable:
+        outlook = "The job may run twice (-r), so it starts again elsewhere once the host's lease is over."
+    else:
+        outlook = "The job may not run twice, so it stays as it is until the host returns or bkill ends it."
+    return [*notes[:_HOSTS_SHOWN], outlook]
 
 
 def hints(job: Job) -> list[str]:

@@ -68,6 +68,9 @@ def explain(
         _Inquiry(controller, case, demand, told).run(in_copy, watch, with_picks)
     else:
         told.summary, told.reasons = receipts.summary(job, clock), receipts.suspension(job)
+        if silent := receipts.silent_hosts(job, controller.scheduler.unavailable):
+            told.summary = f"{told.summary[:-1]}, as far as is known."
+            told.notes += silent
         if array_leads:
             told.summary = f"{array}; j{told.summary[1:]}"
         if case.is_privileged:
