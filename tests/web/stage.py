@@ -141,6 +141,8 @@ class _Engine(Engine):
 class _Service:
     """As much of one as the requests use."""
 
+    leader = None
+
     def __init__(self, stage):
         self.engine, self.requests, self.stopping = _Engine(stage), {}, asyncio.Event()
 

@@ -75,6 +75,19 @@ def test_it_shows_only_what_its_user_may_see(tmp_path):
             assert not any(word in text for word in ("secret", "/home/", "converged"))
 
 
+def test_an_unnamed_array_goes_by_its_command_and_a_kill_is_no_failure(client, address):
+    client.submit("./solve", array=3, hold=True)
+    client.kill(client.submit("true", hold=True))
+    text = fetch(address + "jobs")[1]
+    assert ">./solve <" in text and ">Killed<" in text
+
+
+def test_a_cluster_without_hosts(tmp_path):
+    with staged(tmp_path, lambda _: None, config="") as sockets, dashboard(server=sockets["user1"]) as address:
+        assert [fetch(address + path)[0] for path in ("", "jobs", "shares", "metrics")] == [200] * 4
+        assert "No hosts yet" in fetch(address + "hosts")[1]
+
+
 def test_a_large_cluster_fits_the_map_and_trouble_still_shows():
     hosts = [(f"n{number}", "unavailable" if number == 4321 else "open", 8, 8) for number in range(10_000)]
     drawn = figures.host_map(hosts)

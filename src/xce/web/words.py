@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from xce.lsf.text import size
+from xce.model.job import Term
 from xce.text import capitalised, counted, duration
 
 _STATES = {
@@ -46,6 +47,10 @@ def first_element(label: str) -> str:
     return re.sub(r"[-,].*", "]", label)
 
 
+def state(job: Mapping[str, Any]) -> str:
+    return "Killed" if job["term"] in (Term.OWNER, Term.ADMIN) else _STATES[job["state"]]
+
+
 def tally(elements: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {_STATES[state].lower()}" for state, count in elements.items())
 
@@ -66,6 +71,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "percent": percent,
     "sentence": capitalised,
     "size": lambda amount: size(amount, "B", " "),
-    "state": _STATES.__getitem__,
+    "state": state,
     "tally": tally,
 }
