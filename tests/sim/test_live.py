@@ -44,6 +44,16 @@ def test_a_live_cluster_is_replayed_previewed_and_forked_without_being_touched(x
     assert run(*listing).stdout == before
 
 
+def test_an_unused_cluster_passes_a_preview_and_a_waiting_sweep_counts_in_full(xce_cluster, xce):
+    Path("new.toml").write_text(QUEUES)
+    assert "no recent or waiting job" in xce("config", "preview", "new.toml")
+    assert xce("config", "preview", "new.toml", "--json")["ok"]
+    assert "no recent or waiting job" in xce("sim", "run", "--live", code=1)
+    xce_cluster.run("badmin", "qinact", "normal")
+    xce_cluster.run("xce", "map", "--detach", "--items", "1-100", "--", "sleep", "3")
+    assert xce("sim", "run", "--live", "--json")["makespan"] == 300
+
+
 def test_without_a_daemon_none_is_started(xce, monkeypatch, tmp_path):
     monkeypatch.setenv("XCE_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("XCE_SERVER", raising=False)

@@ -1,6 +1,5 @@
 """Each file in scenarios/ is a transcript: `$ command`, then what it prints, errors with `! ` in front."""
 
-import math
 import os
 import select
 import subprocess
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 from prompt_toolkit.document import Document
 
-from xce.model.job import State, Term
+from xce.model.job import Term
 from xce.model.selection import JobRef
 from xce.sim.configs import load_config
 from xce.sim.shell import Shell
@@ -92,20 +91,6 @@ def test_completion(typed, offered):
     for line in ("bsub -n 8 first", "bsub second", "session"):
         shell.execute(line)
     assert [each.text for each in ShellCompleter(shell).get_completions(Document(typed), None)] == offered
-
-
-def test_a_fork_goes_on_from_started_jobs_and_leaves_the_original_alone():
-    shell = new_shell()
-    for line in ("bsub sleep 1", "bsub -n 7 -W 10 a", "advance 4m", "bsub -n 8 -w 'done(1)' b", "session"):
-        shell.execute(line)
-    original = shell.cluster
-    fork = VirtualCluster.fork(original.controller, original.history, lambda job: job.spec.request.run_limit)
-    assert fork.step()
-    assert fork.controller.find(JobRef(3))[0].run.started == original.now + 360
-    assert fork.next_end() == math.inf
-    Shell(fork, user="ann").execute("brequeue -d 1")
-    states = [[cluster.controller.find(JobRef(n))[0].state for n in (1, 2, 3)] for cluster in (original, fork)]
-    assert states == [[State.DONE, State.RUN, State.PEND], [State.PEND, State.DONE, State.RUN]]
 
 
 def test_a_peak_over_the_memory_limit_ends_a_job_for_its_memory():

@@ -10,6 +10,7 @@ from xce.sim.metrics import LIMITS, Reasons, size_class, size_name
 from xce.sim.replay import Result, Setup
 from xce.sim.study import Progress, study
 from xce.sim.workload import Workload
+from xce.text import counted
 
 NOTICEABLE = 1.0  # seconds by which a wait must differ to count as changed
 
@@ -68,9 +69,7 @@ def compare(
 
     problems = []
     if broken.total:
-        problems.append(
-            f"{broken.total:,} {'job no longer gets' if broken.total == 1 else 'jobs no longer get'} through"
-        )
+        problems.append(f"{counted(broken.total, 'job')} no longer get{'s' * (broken.total == 1)} through")
     if tolerance is not None and overall.wait_after > overall.wait_before * (1 + tolerance / 100):
         problems.append(f"the mean wait grows by more than {tolerance:g}%")
     return {

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from xce.model.changes import Changes, PastUse, Snapshot, Standing
 from xce.model.config import Config, Host
 from xce.model.configfile.membership import Membership
-from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, Happening, Job, State
 from xce.model.spec import Request
@@ -77,10 +76,10 @@ class LiveCopy:
     def workload(self) -> Workload:
         """Every job from its submission on, the unfinished ones with a guess at their length."""
         facts = self.circumstances
-        workload = Workload(facts.config.name, utc_offset=facts.utc_offset, dated=True, is_live=True)
+        workload = Workload(f"cluster {facts.config.name}", utc_offset=facts.utc_offset, dated=True, is_live=True)
         workload.arrivals.extend(self._arrivals(workload))
         if not len(workload.arrivals):
-            raise XceError("The cluster has no recent or waiting job to replay")
+            workload.notes.append("The cluster has no recent or waiting job to replay")
         if guessed := sum(job.count for job in self.jobs if job.state not in FINISHED):
             workload.notes.append(
                 f"Unfinished jobs ({guessed:,}) are taken to run for their estimate or limit, or for the usual time"
@@ -148,7 +147,11 @@ def _as_array(sweep: Job, guess: float) -> tuple[Job, float]:
     share = 1 if sweep.outcome else (tally.done + tally.failed) / max(1, sweep.spec.sweep.count)
     indices = Indices(((1, width, 1),))
     spec = replace(sweep.spec, sweep=None, request=replace(sweep.spec.request, run_limit=None))
-    return Job(sweep.id, spec, sweep.submitted, indices), tally.slot_seconds / width / share if share else guess
+    if share:
+        guess = tally.slot_seconds / width / share
+    elif each := sleep_length(sweep):
+        guess = each * sweep.spec.sweep.count / width
+    return Job(sweep.id, spec, sweep.submitted, indices), guess
 
 
 def _usual_length(jobs: Iterable[Job], otherwise: float) -> float:

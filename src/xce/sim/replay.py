@@ -71,7 +71,7 @@ class Replay:
             setup.config,
             self._length,
             result_of=self._result if workload.has_outcomes else None,
-            now=next(iter(workload.arrivals)).submit,
+            now=next((arrival.submit for arrival in workload.arrivals), 0),
             utc_offset=workload.utc_offset,
             history=MemoryHistory() if workload.is_live else NoHistory(),
         )

@@ -18,7 +18,7 @@ from xce.model.selection import JobRef
 from xce.sim.hosts import host_command
 from xce.sim.sweeps import map_command, owner_command
 from xce.sim.virtual import VirtualCluster
-from xce.text import suggestion
+from xce.text import listed, suggestion
 
 ShellCommand = Callable[[VirtualCluster, str, list[str]], str]  # is given the user and the words after its name
 ReadConfig = Callable[[str | None], Config]  # is given a path, or None for the file that is in use
@@ -65,6 +65,7 @@ class Shell:
         self._admin = user
         self._read_config = read_config
         self._extra = extra_commands or {}
+        self._xce_commands = [*self._extra, "map", "owner"]
         self._waiting: list[Steps] = []
         self._own: dict[str, ShellCommand] = {
             "session": _session,
@@ -103,8 +104,10 @@ class Shell:
         name, *rest = words
         if name == "user" and len(rest) > 1:
             return self._run(_user_name(rest[0]), rest[1:], stdin)
-        if name == "xce" and rest and rest[0] in self._extra:  # advice is worded for a live cluster
+        if name == "xce" and rest and rest[0] in self._xce_commands:  # advice is worded for a live cluster
             return self._run(user, rest, stdin)
+        if name == "xce":
+            raise XceError(f"Of xce's commands, this shell has only {listed(self._xce_commands)}")
         if name in self._own:
             out = self._own[name](self.cluster, user, rest)
             return Reply(out if out.endswith("\n") or not out else out + "\n")

@@ -65,9 +65,7 @@ def set_up(
         procs = workload.peak_use()
         notes.append(f"The machine is taken to have {procs:,} processors, the most that the log had in use")
         if not procs:
-            raise XceError(
-                f"{workload.name} does not tell the size of its machine (MaxProcs); give --procs or --config"
-            )
+            raise XceError(f"{workload.name} does not tell the size of its machine; give --procs or --config")
     return Setup(on_one_pool(config, procs), is_pool=True, notes=notes)
 
 

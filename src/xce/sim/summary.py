@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xce.model.reasons import Code
-from xce.text import counted, one_line
+from xce.text import columns, counted, one_line
 
 Facts = Mapping[str, Any]
 
@@ -91,8 +91,11 @@ def describe_comparison(facts: Facts, old: str, new: str) -> str:
     figures = [(name, was, headline(after)[name]) for name, was in headline(before).items()]
     sizes = [(name, f"{before[key]:,}", f"{after[key]:,}") for name, key in (("Slots", "procs"), ("Jobs run", "jobs"))]
     notes = dict.fromkeys(_left_out(before) + _left_out(after) + _by_reason("Did not run before", before["never_ran"]))
+    heading = [f"{before['trace']}: before is {old}, after is {new}", *notes]
+    if not before["jobs"] and not after["jobs"]:
+        return _paragraphs([heading, ["OK: no job got through before, so none is harmed"]])
     parts = [
-        [f"{before['trace']}: before is {old}, after is {new}", *notes],
+        heading,
         _table([("", "before", "after"), ("Policy", before["policy"], after["policy"]), *sizes, *figures]),
         [
             f"Of {counted(facts['jobs'], 'job')} that ran both times, "
@@ -148,9 +151,7 @@ def _more(count: int) -> list[str]:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    rows = [(one_line(first)[:40], *rest) for first, *rest in rows]
-    first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], rest)]) for row in rows]
+    return list(columns([(one_line(first)[:40], *rest) for first, *rest in rows], range(1, len(rows[0])), ""))
 
 
 def _paragraphs(parts: Iterable[Iterable[str]]) -> str:

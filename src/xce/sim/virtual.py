@@ -5,7 +5,7 @@ from collections.abc import Callable
 from math import inf
 
 from xce.control import Controller
-from xce.model.changes import Changes, History, Snapshot
+from xce.model.changes import Changes, Snapshot
 from xce.model.config import Config
 from xce.model.errors import NoSuchJob, WrongState
 from xce.model.job import STARTED, WAITING
@@ -47,22 +47,6 @@ class VirtualCluster:
             if ended := self._worker.adopt(job, now):
                 self.controller.report(ended)
         self.settle()
-
-    @classmethod
-    def fork(cls, original: Controller, history: History, length_of: LengthOf = sleep_length) -> "VirtualCluster":
-        """A copy of a controller, with its hosts' load. Nothing done to it reaches the original or its history."""
-        copy = cls(
-            original.config,
-            length_of,
-            now=original.now,
-            utc_offset=original.utc_offset,
-            snapshot=original.snapshot(),
-            history=MemoryHistory(history),
-        )
-        for status in original.hosts():
-            if status.load:
-                copy.controller.report_load(status.host.name, status.load)
-        return copy
 
     @property
     def now(self) -> float:

@@ -142,7 +142,7 @@ class _Table:
             why = NO_LENGTH if length is None else NO_TIME if length <= 0 else NO_SIZE
         else:
             return Arrival(
-                id=label or str(self._count),
+                id=label.removesuffix(".0") or str(self._count),  # as pandas writes a column with a gap
                 submit=submit,
                 length=length,
                 tasks=tasks,
