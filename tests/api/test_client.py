@@ -12,6 +12,8 @@ import xce
 from tests.daemon.helpers import attempt, crash, described, gated, release, run, started
 from tests.waiting import until
 from xce.client.requests import request
+from xce.client.wire import SOCKET_NAME
+from xce.worker.sockets import listen
 
 ROOT = Path(__file__).parents[2]
 
@@ -212,6 +214,18 @@ def test_no_cluster_at_the_named_socket(tmp_path, monkeypatch):
     monkeypatch.setenv("XCE_SERVER", str(tmp_path / "socket"))
     with pytest.raises(xce.Unreachable, match="named by XCE_SERVER"):
         xce.Client().submit("true")
+
+
+def test_a_connection_dropped_by_an_orderly_stop_starts_no_daemon(tmp_path, monkeypatch):
+    monkeypatch.setenv("XCE_HOME", str(tmp_path))
+    monkeypatch.delenv("XCE_SERVER", raising=False)
+    with listen(tmp_path / SOCKET_NAME) as stopping, ThreadPoolExecutor() as pool:
+        asked = pool.submit(xce.Client(reconnect_timeout=0).job, 1)
+        with stopping.accept()[0]:
+            (tmp_path / SOCKET_NAME).unlink()
+        with pytest.raises(xce.Unreachable, match="not running"):
+            asked.result()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_path_is_a_program_and_a_slip_is_named(client, tmp_path):
