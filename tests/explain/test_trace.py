@@ -1,12 +1,17 @@
 """The decision trace: what is recorded, its budget, and the paths that reach no decision."""
 
+import random
+
 import pytest
 
 from tests.explain.desk import ONE_HOST, THREE_HOSTS, Desk
 from xce.control.lifecycle import Lifecycle
 from xce.plugins import Pend
+from xce.sched import tracing
 from xce.sched.allocators import Parallel
 from xce.sched.placer import Placer
+
+USERS = ["ann", "bob", "cy"]
 
 
 def records(desk):
@@ -206,3 +211,27 @@ def test_a_job_that_the_session_cannot_decide_on(monkeypatch, state):
     assert (record["outcome"], record["limits"], record["entries"]) == (state, None, [])
     assert (record["selection"] is None) == (state == "job_not_found")
     assert desk.do("trace 1").endswith(f"  outcome: {state.replace('_', ' ')}\n")
+
+
+def long_queue(seed):
+    """Many jobs in few lines, of which some are traced."""
+    dice = random.Random(seed)
+    picker = dice.choice(["fcfs", "fairshare"])
+    desk = Desk(f'[cluster]\npicker = "{picker}"\n[queues.normal]\n[queues.high]\npriority = 50\n{ONE_HOST}')
+    desk.start("-n 4", user=dice.choice(["ann", "dee"]))
+    kinds = [f"user {user} bsub -n {dice.randint(1, 3)} -q {dice.choice(['normal', 'high'])}" for user in USERS * 2]
+    for _ in range(60):
+        desk.do(f"{dice.choice(kinds)} {dice.choice(['', '', '-J a[1-7]'])} work")
+    desk.do(f"trace on {' '.join(map(str, dice.sample(range(2, 62), 3)))}", "session")
+    return desk
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_jobs_that_are_only_counted_give_the_same_records_as_if_visited(seed, monkeypatch):
+    visits = []
+    monkeypatch.setattr(Lifecycle, "readiness", lambda _, job: visits.append(job) or "ready")
+    monkeypatch.setattr(tracing, "LEAST_SKIPPED", 1000)
+    visited, thorough = records(long_queue(seed)), len(visits)
+    monkeypatch.setattr(tracing, "LEAST_SKIPPED", 0)
+    assert records(long_queue(seed)) == visited
+    assert len(visits) - thorough < thorough

@@ -329,6 +329,8 @@ class Session:
             self._stuck[line] = blocked
             line.cursor += 1
             line.again = True
+            if self._tracing and blocked >= backfill.depth:
+                self._tracing.skip_ahead(line)
 
     def _pass_over(self, line: Line, job: Job, reason: Reason, trace: Recorder | None) -> None:
         """A plugin's word, or a failure, is about one job: the next in its line gets its own chance."""

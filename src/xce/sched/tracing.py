@@ -1,7 +1,9 @@
 """One session's part in the decision trace: it counts positions, and opens a record for each chosen job."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, takewhile
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -9,22 +11,29 @@ from xce.model.indices import Indices
 from xce.model.job import Job
 from xce.sched.backlog import Backlog
 from xce.sched.ledger import POOLS
-from xce.sched.lines import Line
+from xce.sched.lines import Entry, Line
 from xce.sched.machinery import Machinery
 from xce.sched.trace import KEPT_RECORDS, RECORDS_PER_ARRAY, Record, Recorder, Selected, Settings, Tracer
+
+# These pickers treat alike all of a line's jobs that came before some other job, and likewise all that came after it.
+_COUNTABLE = ("fcfs", "fairshare")
+LEAST_SKIPPED = 4  # jobs in the average line, for each chosen job. With fewer, visiting them is quicker than counting
 
 
 def begin_tracing(tracer: Tracer, machinery: Machinery, backlog: Backlog, session: int, now: float) -> "Tracing | None":
     """None if the session has nobody to trace, so that settings which were left on do not slow it down."""
-    settings, awaited = tracer.settings, None
+    settings = tracer.settings
     if settings is None:
         return None
-    if settings.jobs is not None:
-        ids = {ref.id for ref in settings.jobs}
-        lines = (line for line in backlog.lines.values() if line.tier)
-        entries = (entry for line in lines for entry in line.entries if entry[1] in ids)
-        awaited = {entry[3].key for entry in entries if settings.chosen(entry[3])}
-    return None if awaited == set() else Tracing(tracer, settings, machinery, session, now, awaited)
+    if settings.jobs is None:
+        return Tracing(tracer, settings, machinery, session, now, None)
+    ids = {ref.id for ref in settings.jobs}
+    lines = [line for line in backlog.lines.values() if line.tier]
+    found = [(line, entry[3]) for line in lines for entry in line.entries if entry[1] in ids]
+    if not (awaited := {job.key: line for line, job in found if settings.chosen(job)}):
+        return None
+    skips = sum(len(line.entries) for line in lines) >= LEAST_SKIPPED * len(awaited) * len(lines)
+    return Tracing(tracer, settings, machinery, session, now, awaited, skips)
 
 
 class Tracing:
@@ -35,13 +44,17 @@ class Tracing:
         machinery: Machinery,
         session: int,
         now: float,
-        awaited: set[tuple[int, int]] | None,
+        awaited: dict[tuple[int, int], Line] | None,
+        skips: bool = False,
     ) -> None:
         self._tracer, self._settings, self._machinery = tracer, settings, machinery
         self._session, self._now = session, now
         self._position = self._written = 0
-        self._awaited = awaited  # the keys of the chosen records that the picker has yet to yield; None: all jobs
+        self._awaited = awaited  # by key, the chosen records that the picker has yet to yield; None: all jobs
         self._ids = None if settings.jobs is None else {ref.id for ref in settings.jobs}
+        self._skips, self._chosen_lines = skips, set(awaited.values() if awaited else ())
+        self._skipped: dict[Line, list[Entry]] = {}  # and not yet counted
+        self._counted_for: tuple[int, ...] = ()
 
     @property
     def is_full(self) -> bool:
@@ -54,7 +67,44 @@ class Tracing:
     def open(self, line: Line) -> Record | None:
         """A record for the job that the picker has just yielded, if any of its elements is chosen."""
         job = line.job
-        return Record(job.label, self._session, self._position + 1) if self._chosen(job) else None
+        if not self._chosen(job):
+            return None
+        if self._skipped and self._counted_for != (order := line.current_order()):
+            self._counted_for = order
+            self._count_skipped(line)
+        return Record(job.label, self._session, self._position + 1)
+
+    def skip_ahead(self, line: Line) -> None:
+        """Move a blocked line on to its next chosen job. Those in between would stay anyway, and are only counted."""
+        if self._skips and (ids := self._ids) and line.tier and line.tier.picker in _COUNTABLE:
+            rest = islice(line.entries, line.cursor, None)
+            skipped = list(takewhile(lambda entry: entry[1] not in ids, rest) if line in self._chosen_lines else rest)
+            self._skipped.setdefault(line, []).extend(skipped)
+            line.cursor += len(skipped)
+
+    def _count_skipped(self, chosen: Line) -> None:
+        """The picker says which come before the chosen job. It is shown one stand-in for each stretch of them."""
+        tier, order = chosen.tier, chosen.current_order()
+        assert tier
+        stretches: dict[Line, tuple[Line, list[Entry]]] = {}
+        for line, entries in self._skipped.items():
+            if line.tier is not tier:
+                self._position += _count(entries)
+                continue
+            cut = bisect_left(entries, order, key=lambda entry: line.precedence + entry[:3])
+            for stretch in filter(None, (entries[:cut], entries[cut:])):
+                stretches[_stand_in(line, line.precedence + stretch[0][:3])] = line, stretch
+        goal = _stand_in(chosen, order)
+        heads = [_stand_in(line, line.order) for line in tier.lines()]  # they settle ties between users
+        shown = sorted([goal, *heads, *stretches], key=attrgetter("order"))
+        for offered in self._machinery.plugins.pickers[tier.picker].order(shown, self._now):
+            if offered is goal:
+                break
+            if offered in stretches:
+                self._position += _count(stretches.pop(offered)[1])
+        self._skipped = {}
+        for line, stretch in stretches.values():
+            self._skipped.setdefault(line, []).extend(stretch)
 
     def recorder(self, record: Record) -> Recorder | None:
         return Recorder(record, self._settings.lines) if self._settings.level == "full" else None
@@ -79,7 +129,7 @@ class Tracing:
                 self._tracer.records.append(each)
                 self._written += 1
             if self._awaited:
-                self._awaited.discard(decided.key)
+                self._awaited.pop(decided.key, None)
         self._position += decided.count
 
     def _by_element(self, record: Record, job: Job) -> Iterator[Record]:
@@ -93,3 +143,13 @@ class Tracing:
         if (index := next(elements, 0)) > 0:
             position = record.position + job.indices.position(index)
             yield replace(record, job=f"{job.id}[{index}..{chosen.last}]", position=position)
+
+
+def _stand_in(line: Line, order: tuple[int, ...]) -> Line:
+    stand_in = Line(line.request, 0.0, line.cause)
+    stand_in.order = order
+    return stand_in
+
+
+def _count(entries: list[Entry]) -> int:
+    return sum([entry[3].count if entry[2] else 1 for entry in entries])  # only an array has a last index
