@@ -77,6 +77,16 @@ def test_a_changed_byte_is_refused_or_changes_nothing(whole, tmp_path, seed):
     assert refusals > 10
 
 
+def test_a_damaged_environment_is_mended_by_the_next_job_that_has_it(whole, tmp_path):
+    (path := tmp_path / "journal.db").write_bytes(whole.read_bytes().replace(b"HOME=/home/ann", b"HOME=/home/bob"))
+    key = digest(make.ENVIRONMENT)
+    with closing(Journal(path)) as journal:
+        with pytest.raises(JournalDamaged):
+            journal.content(key)
+        journal.commit(Changes(contents={key: make.ENVIRONMENT}))
+        assert journal.content(key) == make.ENVIRONMENT
+
+
 def test_the_log_of_a_crashed_daemon_is_left_untouched_too(whole, tmp_path):
     running, crashed = tmp_path / "running", tmp_path / "crashed"
     running.mkdir()

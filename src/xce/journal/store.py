@@ -60,7 +60,8 @@ class Journal:
             if gone := [*ended, *changes.dropped]:
                 database.executemany("DELETE FROM live WHERE id = ? AND last = ?", gone)
             rows.write(database, "history", ended.values())
-            rows.write(database, "contents", changes.contents.items(), existing="IGNORE")
+            # Many jobs share one environment, so a damaged copy must give way to the next that is submitted.
+            rows.write(database, "contents", changes.contents.items(), "REPLACE" if self._is_damaged else "IGNORE")
             rows.write(database, "submissions", changes.submissions.items())
             rows.write(database, "past_use", past_use)
             rows.write(database, "facts", facts.items())
@@ -149,8 +150,8 @@ class Journal:
     def content(self, digest: bytes) -> bytes:
         with self._reading() as database:
             row = rows.first(database, "contents", "WHERE digest = ?", digest)
-            if row is None or row[0] != digest:
-                raise damaged(self.path, f"the script or environment {digest.hex()} is missing")
+        if row is None or row[0] != digest:  # a caller may know better: a sweep's output is released
+            raise damaged(self.path, f"the script or environment {digest.hex()} is missing")
         return bytes(row[1])
 
     def _live_jobs(self) -> Iterator[Job]:
