@@ -20,10 +20,15 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_manual(client):
     Path("examples").symlink_to(ROOT / "examples")
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    names = {}
-    for example in examples:
-        exec(compile(example, example, "exec"), names)
+    path, names = ROOT / "docs/python.md", {}
+    manual = path.read_text()
+    for example in re.finditer(r"```python\n(.*?)```", manual, re.DOTALL):
+        in_place = "\n" * manual.count("\n", 0, example.start(1)) + example[1]  # so that a failure shows its line
+        try:
+            exec(compile(in_place, path, "exec"), names)
+        except Exception as error:
+            error.add_note("\n".join(map(repr, client.jobs())))
+            raise
     assert len(names["today"].jobs) >= names["today"].summary["jobs"] > 0
     assert {type(value) for job in names["today"].jobs for value in job.values()} <= {str, int, float, type(None)}
 
