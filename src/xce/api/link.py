@@ -53,11 +53,11 @@ class Link:
                     raise XceError(str(error)) from None
                 if not repeatable:
                     raise Unreachable(f"{error}. The request may or may not have taken effect") from None
+                time.sleep(_PAUSE)
                 # An orderly stop drops the connections that it has not taken up, but leaves no socket behind.
                 may_start = has_crashed and os.path.exists(f"{self._home}/{wire.SOCKET_NAME}")
                 is_patient, losses = True, losses + 1
                 deadline = time.monotonic() + self._patience
-                time.sleep(_PAUSE)
             else:
                 if "result" in reply:
                     return reply["result"]
