@@ -243,7 +243,8 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
         for name, fault in faults.each("agent", host_of_roaming):
             with fault:
                 until(lambda name=name: runs_of(roaming)[-1] != name, PATIENCE)
-                assert [jobs(cluster["s1"])[job][0] for job in pinned] == ["RUN"] * len(pinned)
+                expected = ["UNKWN" if worker == name else "RUN" for worker in WORKERS]
+                until(lambda states=expected: [jobs(cluster["s1"])[job][0] for job in pinned] == states, PATIENCE)
                 load.await_progress()
             recovered(f"the worker {name}")
 

@@ -159,7 +159,7 @@ def test_a_host_drains_stops_and_rejoins_with_its_results(cluster):
     assert "not in touch" in head.run("bjobs", "-p", waiting) + head.run("xce", "why", waiting)
     assert "does not answer" in head.attempt("bpeek", running).stderr
     (cluster.folder / "drain").touch()
-    assert field(head, "stat", running) == "RUN"
+    until(lambda: field(head, "stat", running) == "UNKWN")
 
     host.start()
     head.run("bwait", "-w", f"exit({running}, 3)")

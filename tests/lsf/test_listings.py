@@ -9,9 +9,11 @@ from xce.lsf.command import ROWS_IN_CHUNK
 from xce.lsf.commands import COMMANDS
 from xce.lsf.conffiles import conf_files
 from xce.lsf.fields import FIELDS
+from xce.model.items import parse_ranges
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.model.selection import JobRef
+from xce.model.sweep_talk import Submission
 
 
 def test_the_standard_layout(sh):
@@ -248,3 +250,11 @@ def test_an_option_that_only_lsf_has_is_not_read_as_fused_ones(sh, line):
     sh.submit("-J d work")
     reply = sh(line)
     assert (reply.out, reply.code, "does not have it" in reply.err, sh.state(1)) == ("", 255, True, "PEND")
+
+
+def test_a_sweep_in_full_counts_its_items_and_no_processes(sh):
+    sweep = Submission((b"work",), b"/", b"", pieces=parse_ranges("1-20").pieces())
+    sh.cluster.controller.submit(sweep.spec("ann", "h1"), {})
+    assert " 20 in all, 0 done, 0 failed;" in sh("bjobs -l 1").out
+    sh.cluster.session()
+    assert "PID" not in sh("bjobs -l 1").out

@@ -139,6 +139,12 @@ class Detail:
             blocks.append(f"\n MEMLIMIT\n {text.size(request.mem_limit, gap=' ')}\n")
         return "".join(blocks)
 
+    def items(self) -> str:
+        sweep, tally = self._job.spec.sweep, self._job.tally
+        if sweep is None or tally is None:
+            return ""
+        return f"\n ITEMS:\n {sweep.count} in all, {tally.done} done, {tally.failed} failed;\n"
+
     def memory(self) -> str:
         usage = self._job.usage
         return f"\n MEMORY USAGE:\n MAX MEM: {text.memory(usage.peak_mem)};\n" if usage and usage.peak_mem else ""
@@ -147,7 +153,7 @@ class Detail:
         usage = self._job.usage
         if self._asked.cluster.is_unreachable(self._job):
             return self.event(self._asked.cluster.now, "Unknown; unable to reach the execution host")
-        if usage is None or self._job.outcome:
+        if usage is None or self._job.outcome or self._job.tally:  # a sweep has no processes of its own
             return ""
         return (
             self.event(self._asked.cluster.now, "Resource usage collected", end=".")
@@ -169,7 +175,7 @@ def described(records: Iterable[Job], asked: Asked) -> Iterator[str]:
         for job in elements(record):
             detail = Detail(job, asked)
             story = detail.heading() + detail.submitted() + detail.started() + detail.usage() + detail.ended()
-            yield story + why + detail.limits() + detail.memory() + _THRESHOLDS + requirements
+            yield story + why + detail.items() + detail.limits() + detail.memory() + _THRESHOLDS + requirements
 
 
 def _why(job: Job, asked: Asked) -> str:
