@@ -387,3 +387,17 @@ def test_the_first_sentence_says_that_every_rusage_option_failed():
     desk = Desk()
     desk.start('-R "rusage[lic=4]"')
     assert "no rusage option fits; in rusage option 1" in desk.why(desk.start('-R "rusage[lic=2||lic=1]"'))["summary"]
+
+
+@pytest.mark.parametrize(
+    ("ran", "advice"),
+    [("5m", "(that queue limits it to 10 min)"), ("1h", "and limit its run to 1 d")],
+)
+def test_another_queue_is_advised_with_its_limits_and_never_below_earlier_runs(ran, advice):
+    desk = Desk(TWO_QUEUES.format("") + 'default_run_limit = "10m"\n')
+    earlier = desk.start("-n 2 -J work")
+    desk.do(f"advance {ran}")
+    desk.cluster.finish(JobRef(earlier))
+    desk.start("-n 4", user="bob")
+    (told,) = desk.why(desk.start("-n 2 -J work"))["advice"]
+    assert told["text"] == f"Move it to queue high {advice}, which preempts 1 job"

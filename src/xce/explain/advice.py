@@ -1,10 +1,12 @@
 """The smallest changes that start a job now. Each is proved by running its very command, then a session, on a copy."""
 
+import math
 import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,9 +21,10 @@ from xce.model.errors import XceError
 from xce.model.job import State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
+from xce.resreq import format_amount
 from xce.sched.compiler import Ignore, PluginError
 from xce.sched.demand import Placement
-from xce.text import capitalised, counted, listed
+from xce.text import capitalised, counted, duration, listed
 
 InCopy = Callable[[Callable[[], str]], str]
 Setting = Mapping[Knob, int]  # the value of each knob that is turned
@@ -149,10 +152,33 @@ class Advisor:
     def _turned(self, setting: Setting) -> Request:
         if self._is_late():
             raise OutOfTime
+        request = self._as_typed(setting)
+        return replace(request, **self._imposed(request))
+
+    def _as_typed(self, setting: Setting) -> Request:
         request = self._request
         for knob, value in setting.items():
             request = knob.turn(request, value)
         return request
+
+    def _imposed(self, request: Request) -> dict[str, Any]:
+        """The limits that another queue fills in, where the job's owner has given none."""
+        if request.queue == self._request.queue:
+            return {}
+        queue, asked = self._machinery.config.queues[request.queue], self._case.job.spec.as_asked().request
+        its_own = {
+            "run_limit": queue.default_run_limit or queue.max_run_limit,
+            "mem_limit": queue.default_mem_limit or queue.max_mem_limit,
+        }
+        return {
+            name: limit
+            for name, limit in its_own.items()
+            if getattr(asked, name) is None and getattr(request, name) == getattr(self._request, name)
+        }
+
+    def _tightened(self, setting: Setting) -> dict[str, Any]:
+        imposed = self._imposed(self._as_typed(setting)).items()
+        return {name: limit for name, limit in imposed if limit and limit < (getattr(self._request, name) or math.inf)}
 
     def _is_safe(self, request: Request) -> bool:
         """Whether it is valid, and keeps the memory that earlier runs have needed."""
@@ -167,6 +193,12 @@ class Advisor:
         request, machinery = self._turned(setting), self._machinery
         if not self._is_safe(request) or self._controller.scheduler.queue_gate(request.queue):
             return False
+        tightened, earlier = self._tightened(setting), self._case.earlier
+        if (
+            tightened.get("run_limit", math.inf) < earlier.longest
+            or tightened.get("mem_limit", math.inf) < earlier.peak_mem
+        ):
+            return False
         longest = machinery.config.queues[request.queue].max_run_limit
         if longest and (request.run_limit or 0) > longest:
             return False
@@ -180,10 +212,7 @@ class Advisor:
     # Proving
 
     def _bmod(self, setting: Setting) -> list[str]:
-        request = self._request
-        for knob, value in setting.items():
-            request = knob.turn(request, value)
-        options = [*(option for _, option in self._lifted), *bmod_options(self._request, request)]
+        options = [*(option for _, option in self._lifted), *bmod_options(self._request, self._as_typed(setting))]
         return ["bmod", *options, self._case.job.label] if options else []
 
     def _starts(self, setting: Setting) -> bool:
@@ -197,7 +226,12 @@ class Advisor:
         return self._trials[tuple(words)]
 
     def _text(self, setting: Setting) -> str:
-        return listed([*(text for text, _ in self._lifted), *(knob.describe(value) for knob, value in setting.items())])
+        text = listed([*(text for text, _ in self._lifted), *(knob.describe(value) for knob, value in setting.items())])
+        limits = [
+            duration(limit) if name == "run_limit" else f"{format_amount('mem', limit)} of memory"
+            for name, limit in self._tightened(setting).items()
+        ]
+        return f"{text} (that queue limits it to {listed(limits)})" if limits else text
 
     def _advice_for(self, setting: Setting) -> Iterator[Advice]:
         return self._proved(self._text(setting), self._bmod(setting))

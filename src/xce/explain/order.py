@@ -1,5 +1,6 @@
 """A job's place in the order, and the reservation that it has or must respect."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import islice
@@ -10,9 +11,10 @@ from xce.model.job import Job
 from xce.model.reasons import Code, Reason
 from xce.model.selection import JobRef
 from xce.sched.backfill import Backfill
+from xce.sched.embargoes import Embargo
 from xce.sched.lines import Entry, Line, Tier
 from xce.sched.pickers import FirstCome, Order
-from xce.sched.reservations import Embargo, Reservation, Reservations
+from xce.sched.reservations import Reservation, Reservations
 from xce.sched.scheduler import Scheduler
 from xce.text import counted
 
@@ -81,7 +83,7 @@ def kept_for(scheduler: Scheduler, line: Line, entry: Entry, is_first: bool, now
     backfill.blocked.append((demand, entry))
     held = backfill.settle()
     if isinstance(held, Embargo):
-        return "; the shared resources that it lacks are reserved for it"
+        return f"; it has {held.describe()} reserved, but no host"
     return "; it has a reservation, which no later job may delay" if held else ""
 
 
@@ -93,7 +95,8 @@ def reservation_against(controller: Controller, reasons: list[Reason]) -> Reserv
     found = scheduler.backlog.locate(waiting[0]) if waiting else None
     if found is None or (demand := found[0].demand) is None:
         return None
-    if any(part.short_pools(machinery.books.live) for part in demand.parts):
-        return None  # then no host is kept for it
     reservations = Reservations(machinery.books, machinery.occupancy, machinery.placer, controller.now)
-    return reservations.reserve(waiting[0], demand, demand.open_options(controller.now - found[1][4]))
+    open_options = demand.open_options(controller.now - found[1][4])
+    if demand.caps and reservations.embargoes.lacking(demand, open_options, math.inf, search=True):
+        return None  # then no host is kept for it
+    return reservations.reserve(waiting[0], demand, open_options)

@@ -15,7 +15,6 @@ from xce.model.config import Config, Host
 from xce.model.configfile.membership import Membership
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, Happening, Job, State
-from xce.model.spec import Request
 from xce.sim.configs import config_bytes, load_config
 from xce.sim.history import MemoryHistory
 from xce.sim.virtual import VirtualCluster
@@ -104,8 +103,7 @@ class LiveCopy:
             submit = max(submit, last.submitted)  # ids must rise, even if the clock was once set back
             releases = [event.time for event in last.events if event.what is Happening.RELEASED]
             spec = replace(
-                last.spec,
-                request=self._as_asked(request),
+                last.spec.as_asked(),
                 array=last.indices and Indices.of(sorted(chain.from_iterable(job.indices or () for job in kept))),
                 hold=False,
                 begin=max(filter(None, [last.spec.begin, *releases]), default=None),
@@ -122,15 +120,6 @@ class LiveCopy:
                 spec=spec,
                 elements={job.index: self._element(job, length) for job in kept if job.run},
             )
-
-    def _as_asked(self, request: Request) -> Request:
-        """Without the limits that its queue must have filled in, so that another configuration gives its own."""
-        queue = self.circumstances.config.queues.get(request.queue)
-        if queue and request.run_limit == (queue.default_run_limit or queue.max_run_limit):
-            request = replace(request, run_limit=None)
-        if queue and request.mem_limit == (queue.default_mem_limit or queue.max_mem_limit):
-            request = replace(request, mem_limit=None)
-        return request
 
     def _element(self, job: Job, guess: float) -> Element:
         ran, peak = job.run_time(self.circumstances.now), job.usage.peak_mem if job.usage else 0
