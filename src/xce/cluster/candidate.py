@@ -20,6 +20,7 @@ from xce.cluster.roster import Roster, config_text
 from xce.cluster.streams import Fenced, NoStream
 from xce.cluster.tasks import first_of
 from xce.daemon.engine import load_controller
+from xce.daemon.setbacks import Setbacks
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.system import user_name
@@ -27,7 +28,7 @@ from xce.system import user_name
 log = logging.getLogger("xce")
 
 _POLL_INTERVAL = 0.2
-_PAUSE_AFTER_FAILURE = 3  # seconds in which another controller can take the lease
+_PAUSE_AFTER_FAILURE = 3.0  # seconds in which another controller can take the lease
 
 
 async def run(node: Node) -> None:
@@ -40,8 +41,9 @@ async def run(node: Node) -> None:
 
 
 async def _take_turns(bus: Bus) -> None:
+    setbacks = Setbacks()
     while True:
-        lease = Lease(bus)
+        lease, pause = Lease(bus), _PAUSE_AFTER_FAILURE
         with closing(Replica(bus, bus.node.journal)) as replica:
             await _follow(bus, replica, lease)
             try:
@@ -50,12 +52,14 @@ async def _take_turns(bus: Bus) -> None:
                 log.warning("Deposed: %s", error)
             except (XceError, OSError) as error:
                 log.error("Stepping down: %s", error)
-            except Exception:
-                log.exception("Stepping down after an internal error")
+            except Exception as error:
+                log.error("Stepping down after an internal error")
+                setbacks.log(error)
+                pause = max(pause, setbacks.next_pause())
             finally:
                 await lease.give_up()
         gc.unfreeze()  # the term's jobs were kept from the collector
-        await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+        await asyncio.sleep(pause)
 
 
 async def _follow(bus: Bus, replica: Replica, lease: Lease) -> None:

@@ -147,9 +147,10 @@ class Fleet:
 
     def show_health(self, names: Iterable[str]) -> None:
         for name in names:
-            self._controller.set_unavailable(
-                name, self.trouble(name) if name in self._controller.config.hosts else None
-            )
+            member = self._roster.by_name.get(name)
+            why = self.trouble(name) if name in self._controller.config.hosts else None
+            for_long = member is not None and self._contacts.of(member).lease_is_over
+            self._controller.set_unavailable(name, why, for_long=for_long)
 
     def trouble(self, name: str) -> str | None:
         """Why the host cannot be given jobs."""
