@@ -18,7 +18,7 @@ def test_a_live_cluster_is_replayed_previewed_and_forked_without_being_touched(x
     run("bsub", "-K", "-w", "done(part)", "exit 3", check=False)
     run("bsub", "-q", "long", "-n", "2", "sleep 300")
     run("bwait", "-w", "started(3)")
-    run("bsub", "-We", "5", "next")
+    run("bsub", "-We", "5", "-W", "60", "next")  # its own limit, though the queue's default is the same
     listing = ("bjobs", "-a", "-noheader", "-o", "jobid stat")
     before = run(*listing).stdout
 
@@ -34,9 +34,8 @@ def test_a_live_cluster_is_replayed_previewed_and_forked_without_being_touched(x
 
     Path("new.toml").write_text('[hosts.localhost]\n[queues.normal]\nmax_run_limit = "10m"')
     facts = json.loads(run("xce", "config", "preview", "new.toml", "--json", check=False).stdout)
-    assert [(entry["examples"], entry["reason"]) for entry in facts["broken"]] == [
-        (["3"], "refused: long: No such queue")
-    ]
+    assert [entry["examples"] for entry in facts["broken"]] == [["3"], ["4"]]
+    assert facts["broken"][0]["reason"] == "refused: long: No such queue"
     assert (facts["after"]["procs"], facts["ok"]) == (2, False)
 
     script = "advance 5m\nbsub -w 'exit(2)' sleep 1\nadvance 1s\nbjobs -noheader -o stat 3 4 5"
