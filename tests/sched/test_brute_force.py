@@ -156,8 +156,6 @@ def check(seed):
     for _ in range(10):
         size = random.choice([1, 1, 2, 3])
         terms = [draw_term(random, 7 if size == 1 else 3) for _ in range(size)]
-        if limit[0] == "some":  # sharing among compute units does not see a limit that is summed across them
-            terms = [term._replace(cu="") for term in terms]
         last = terms[-1]
         most = last.tasks + random.choice([0, 0, 3])
         before = sum(term.tasks for term in terms[:-1])

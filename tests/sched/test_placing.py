@@ -25,7 +25,7 @@ def test_an_early_term_leaves_the_gpu_hosts_last_slot_to_the_term_that_needs_it(
 def test_terms_that_fit_only_apart_take_nothing():
     site = Site()
     job = site.start("-R '1*{rusage[licB=3]} + 1*{rusage[licB=2,mem=1G]}'")
-    assert site.codes(job) == ["compound"]
+    assert site.codes(job) == ["shared"]
     assert site.where(site.start("-n 20 -R 'rusage[licB=4]'")) == "8*h1:8*h2:4*h3"
 
 

@@ -209,3 +209,50 @@ def test_what_a_suspension_leaves_over_is_offered_to_the_jobs_that_were_passed()
     site.start("-n 4")
     passed = site.start("-q top -n 2")
     assert site.states(site.start("-q urgent"), passed) == "RUN RUN"
+
+
+def test_a_reservation_does_not_move_to_the_room_that_a_requeue_made():
+    site = Site(
+        '[hosts."h[1-3]"]\nslots = 2\nmem = "8G"\n[queues.normal]\nwhen_preempted = "requeue"\n[queues.safe]\n'
+        '[queues.urgent]\npriority = 80\npreempts = ["normal"]\n[queues.top]\npriority = 90'
+    )
+    site.start("-q safe -n 4 -m 'h1 h2' -W 10")
+    site.submit("-q top -n 4 -W 10")
+    victim = site.start("-n 2 -W 5 -R 'rusage[mem=4G]'")
+    urgent = site.submit("-q urgent -W 60")
+    site.controller.schedule()
+    site.cluster.advance(0)
+    assert (site.state(urgent), site.job(victim).attempt) == ("RUN", 1)
+
+
+def test_a_job_is_not_suspended_with_memory_that_a_reservation_counts_on():
+    site = with_preemption("suspend", 2)
+    site.start("-q safe -W 10")
+    wide = site.start("-q top -n 2 -R 'rusage[mem=16G]'")
+    site.start("-W 9 -R 'rusage[mem=1G]'")
+    site.start("-q urgent -W 5")
+    assert starts(site, wide) == [10]
+
+
+@pytest.mark.parametrize(("requirement", "victims"), [("span[hosts=1]", 4), ("span[hosts=1] rusage[mem=16G]", 0)])
+def test_among_many_jobs_only_those_that_must_give_way_do(requirement, victims):
+    site = with_preemption("suspend", *[4] * 12)
+    jobs = [site.start(f"-m h{n % 12 + 1} -R 'rusage[mem=1G]'") for n in range(48)]
+    site.start(f"-q urgent -n 4 -R '{requirement}'")
+    suspended = [job for job in jobs if site.state(job) == "SSUSP"]
+    assert (len(suspended), len({*map(site.where, suspended)})) == (victims, bool(victims))
+
+
+def test_a_compound_is_told_of_a_limit_that_only_its_terms_together_exceed():
+    site = Site(f"{hosts(8)}[limits.cap]\nslots = 4")
+    site.start()
+    assert "needs 4 slots; limit cap allows 4 slots, with 1 in use" in site.why(
+        site.start("-R '2*{mem>0} + 2*{mem>0}'")
+    )
+
+
+def test_compute_units_share_the_tasks_so_that_a_limit_across_them_is_kept():
+    sizes = {"p1": 4, "p2": 1, "q1": 4, "q2": 1}
+    racks = "".join(f'[hosts.{name}]\nslots = {n}\nresources.rack = "{name[0]}"\n' for name, n in sizes.items())
+    site = Site(f'[resources]\nrack.type = "string"\n{racks}[limits.cap]\nslots = 3\nhosts = ["p1", "q1"]')
+    assert site.state(site.start("-n 5 -R 'cu[maxcus=2]'")) == "RUN"

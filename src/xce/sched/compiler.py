@@ -264,6 +264,10 @@ class Compiler:
             part.units = table.groups((self._unit_resource(sections),))
         if span is None:
             return
+        if span.size and span.kind in ("ptile", "stripe") and not span.tiles:
+            part.fewest_hosts = -(-ask.min_tasks // span.size)
+        elif span.size and span.kind == "hosts":
+            part.fewest_hosts = min(span.size, ask.min_tasks)
         if span.kind == "ptile" and (span.size is None or span.tiles):
             part.tiles = self._tiles(span)
             part.groups = number_groups([part.tiles] if part.groups is None else [part.tiles, part.groups])

@@ -18,7 +18,7 @@ from xce.sched.books import Quota
 from xce.sched.constraints import Filter, HostLimit, PoolNeed, Supply
 from xce.sched.gpus import Gpus
 from xce.sched.hosts import Counts, Floats, Mask
-from xce.sched.ledger import POOLS, SLOTS, Cap, Charges, Ledger
+from xce.sched.ledger import POOLS, SLOTS, Cap, Charges, Ledger, Place
 
 Seats = list[tuple[int, int]]  # (host, tasks), the job's first host first
 
@@ -45,6 +45,7 @@ class Part:
     groups: Counts | None = None  # hosts of one plan must have equal numbers here
     units: Counts | None = None  # each host's compute unit
     smallest: int = 1  # no plan has a smaller bucket
+    fewest_hosts: int = 1  # no plan has fewer buckets
     handicap: Floats | None = None  # sinks the hosts that are too small even when idle; None if there are none
     _holds: dict[tuple[int, bool], tuple[Hold, ...]] = field(default_factory=dict)
 
@@ -71,10 +72,18 @@ class Part:
         np.maximum(rooms, 0, out=rooms)
         return rooms
 
+    @property
+    def ties_hosts(self) -> bool:
+        """Whether what one host can take depends on which others are in the plan."""
+        return bool(self.summed or self.has_lead or any(need.rate.per_host for need in self.pools))
+
+    def least_of(self, need: PoolNeed) -> int:
+        return need.rate.total(self.ask.min_tasks, self.fewest_hosts)
+
     def short_pools(self, ledger: Ledger) -> list[PoolNeed]:
         """The pools that cannot serve even the smallest placement."""
         free = ledger.free[POOLS]
-        return [need for need in self.pools if need.rate.total(self.ask.min_tasks) > free[need.pool]]
+        return [need for need in self.pools if self.least_of(need) > free[need.pool]]
 
     def holds(self, tasks: int, lead: bool) -> tuple[Hold, ...]:
         """What a bucket reserves on its host. Equal buckets share one value."""
@@ -122,6 +131,14 @@ class Option:
     groups: Counts | None  # a compound's `same`
     min_tasks: int
 
+    def least_needs(self) -> dict[Place, int]:
+        """What its terms together take from each pool, at the least."""
+        needs: dict[Place, int] = {}
+        for part in self.parts:
+            for need in part.pools:
+                needs[POOLS, need.pool] = needs.get((POOLS, need.pool), 0) + part.least_of(need)
+        return needs
+
 
 class Piece(Struct, gc=False):
     """One term's share of a placement."""
@@ -140,6 +157,10 @@ class Placement(Struct, frozen=True, gc=False):
     allocation: Allocation
     pieces: list[Piece]
     charges: Charges
+
+    def fits(self, ledger: Ledger) -> bool:
+        checks = ((check, host) for each in self.pieces for check in each.part.filters for host, _ in each.seats)
+        return ledger.covers(self.charges) and all(check.test(ledger, host) for check, host in checks)
 
 
 @dataclass(slots=True, eq=False)

@@ -10,7 +10,7 @@ from xce.resreq.tree import Primary
 from xce.sched.allocators import Parallel, Serial
 from xce.sched.books import Books
 from xce.sched.constraints import PoolNeed, quantity
-from xce.sched.demand import Demand, Option, Part, Refusal
+from xce.sched.demand import Demand, Option, Refusal
 from xce.sched.field import Field
 from xce.sched.ledger import POOLS, Ledger
 from xce.sched.ranking import Ranking
@@ -22,6 +22,8 @@ def diagnose(
     books: Books, ranking: Ranking, demand: Demand, ledger: Ledger, refusal: Refusal, waited: float
 ) -> list[Reason]:
     """Branch by branch and term by term; within each, causes that hold everywhere, then those of the most hosts."""
+    if not books.table.size:
+        return [Reason(Code.TOO_FEW_SLOTS, "the cluster has no hosts")]
     reasons: list[Reason] = []
     for option in demand.options:
         if option.delay > waited:
@@ -36,18 +38,29 @@ def diagnose(
 
 def _option_reasons(books: Books, attempt: Attempt, option: Option, ledger: Ledger) -> Iterator[Reason]:
     failing = option.parts if len(option.parts) == 1 else [p for p in option.parts if not attempt.fits_alone(p)]
-    if not failing:
+    together = list(_short_together(books, option, ledger)) if len(option.parts) > 1 else []
+    yield from together
+    if not failing and not together:
         alike = ", on hosts that agree as `same` asks" if option.groups is not None else ""
         yield Reason(Code.COMPOUND, f"each term fits by itself, but not all together{alike}", where=option.where)
     for part in failing:
         if part.allocator is None:
             yield Reason(Code.NO_ALLOCATOR, "none of the cluster's allocators accepts this request", where=part.where)
         elif short := part.short_pools(ledger):
-            yield from (_pool_reason(need, part, books, ledger, hosts=1) for need in short)
+            yield from (_pool_reason(need, part.least_of(need), part.where, books, ledger) for need in short)
             if not _has_plan(attempt.field(part)):
                 yield from _host_reasons(books, attempt.field(part))
         else:
             yield from _host_reasons(books, attempt.field(part))
+
+
+def _short_together(books: Books, option: Option, ledger: Ledger) -> Iterator[Reason]:
+    """The pools that could serve each term, but not all of them."""
+    needs = {need.pool: need for part in option.parts for need in part.pools}
+    blamed_on_a_term = {need.pool for part in option.parts for need in part.short_pools(ledger)}
+    for (_, pool), amount in option.least_needs().items():
+        if amount > ledger.free[POOLS][pool] and pool not in blamed_on_a_term:
+            yield _pool_reason(needs[pool], amount, option.where, books, ledger)
 
 
 def _host_reasons(books: Books, field: Field) -> list[Reason]:
@@ -86,7 +99,8 @@ def _together(books: Books, field: Field) -> Reason:
     if field.max_tasks < tasks or field.max_hosts < 1 or not _has_plan(field):
         for need in part.pools:
             if need.rate.per_host:
-                return _pool_reason(need, part, books, field.ledger, hosts=max(0, field.max_hosts) + 1)
+                amount = need.rate.total(part.ask.min_tasks, max(0, field.max_hosts) + 1)
+                return _pool_reason(need, amount, part.where, books, field.ledger)
     if part.summed:
         quota = part.summed[0].quota
         return reason(Code.HOST_LIMIT, f"{quota.label} leaves too little on its hosts together", quota.limit)
@@ -101,12 +115,12 @@ def _together(books: Books, field: Field) -> Reason:
     return reason(Code.SPAN, f"{those} room for {room:,} tasks, but in no layout that the requirement allows")
 
 
-def _pool_reason(need: PoolNeed, part: Part, books: Books, ledger: Ledger, hosts: int) -> Reason:
+def _pool_reason(need: PoolNeed, amount: int, where: str, books: Books, ledger: Ledger) -> Reason:
     name, total, free = need.resource, books.idle.free[POOLS][need.pool], ledger.free[POOLS][need.pool]
-    wanted = quantity(name, need.rate.total(part.ask.min_tasks, hosts))
+    wanted = quantity(name, amount)
     if need.quota is None:
         text = f"needs {wanted}; {format_amount(name, max(0, free))} of {format_amount(name, total)} free"
-        return Reason(Code.SHARED, text, 0, name, part.where)
+        return Reason(Code.SHARED, text, 0, name, where)
     used = format_amount(name, total - free)
     text = f"needs {wanted}; {need.quota.label} allows {quantity(name, total)}, with {used} in use"
-    return Reason(Code.LIMIT, text, 0, need.quota.limit, part.where)
+    return Reason(Code.LIMIT, text, 0, need.quota.limit, where)

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from xce.model.job import Job
 from xce.sched.books import Books
-from xce.sched.demand import Demand, Option, Placement, Refusal
+from xce.sched.demand import Demand, Placement, Refusal
 from xce.sched.ledger import POOLS, Cap, Charges, Ledger, Place, cap_of
 from xce.sched.occupancy import Occupancy
 from xce.sched.placer import Placer
@@ -59,7 +59,7 @@ class Embargoes:
     def lacking(self, demand: Demand, open_options: int, end: float, *, search: bool) -> Iterable[Cap]:
         """The caps that would stop the job even if every host were empty. Limits on hosts take a search to tell."""
         short = [
-            [pool for pool, amount in _least_needs(option).items() if amount > self._free(pool, end)]
+            [pool for pool, amount in option.least_needs().items() if amount > self._free(pool, end)]
             for option in demand.options[:open_options]
         ]
         if all(short):
@@ -81,7 +81,7 @@ class Embargoes:
 
     def impose(self, job: Job, demand: Demand, open_options: int, now: float) -> Embargo | None:
         """Keep what the job lacks, and what it lacked before, or else two caps could starve it by turns."""
-        needs = _least_needs(demand.options[0]) if _needs_are_fixed(demand) else self._soonest(demand, open_options)
+        needs = demand.options[0].least_needs() if _needs_are_fixed(demand) else self._soonest(demand, open_options)
         free = self._books.live.free
         caps = {cap_of(*place) for place, amount in needs.items() if amount > free[place[0]][place[1]]}
         if earlier := self._occupancy.overtaken.get(job.key):
@@ -142,14 +142,6 @@ class Embargoes:
         """The tenants that draw on any of these, in the order of their ends."""
         every = merge(*(self._occupancy.holders.get(cap, ()) for cap in caps), key=_BY_END)
         return (tenant for tenant, _ in groupby(every))
-
-
-def _least_needs(option: Option) -> dict[Place, int]:
-    needs: dict[Place, int] = {}
-    for part in option.parts:
-        for need in part.pools:
-            needs[POOLS, need.pool] = needs.get((POOLS, need.pool), 0) + need.rate.total(part.ask.min_tasks)
-    return needs
 
 
 def _needs_are_fixed(demand: Demand) -> bool:

@@ -1,10 +1,12 @@
 """`same` and `cu`: narrowing a field to the hosts that one placement may combine."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from xce.resreq.tree import ComputeUnit
+from xce.sched.demand import Seats
 from xce.sched.field import Field
 from xce.sched.hosts import Counts, Mask
 from xce.sched.ledger import SLOTS, Ledger
@@ -28,9 +30,11 @@ class Units:
     def __init__(self, field: Field, units: Counts, wish: ComputeUnit, idle: Ledger) -> None:
         self._field, self._units, self._wish = field, units, wish
         span, rooms = field.ask.sections.span, field.rooms
+        self.usable: Mask = rooms > 0
         if wish.exclusive:
             in_use = np.bincount(units, field.seen.vector(SLOTS) < idle.vector(SLOTS)) > 0
-            rooms = rooms * ~in_use[units]
+            self.usable &= ~in_use[units]
+            rooms = rooms * self.usable
         self._portion, self._most_units = 1, wish.max_units or len(units)
         self._odd_rooms = np.zeros(units.max() + 1, np.int64)  # each unit's roomiest host that is short of a tile
         if tile := field.tile:
@@ -57,6 +61,18 @@ class Units:
                 if shares and shares not in tried:
                     tried.append(shares)
                     yield [field.within(self._units == unit, count) for unit, count in shares.items()]
+
+    def allow(self, seats: Seats) -> bool:
+        """Whether seats on usable hosts, chosen without regard to units, happen to be as wished."""
+        shares = Counter[int]()
+        for host, tasks in seats:
+            shares[self._units[host]] += tasks
+        if len(shares) > self._most_units:
+            return False
+        if self._wish.balance:
+            portions = [share // self._portion for share in shares.values() if share >= self._portion] or [0]
+            return max(portions) - min(portions) <= 1
+        return len(shares) == 1 or min(shares.values()) >= (self._wish.min_tasks or 1)
 
     def _orders(self, tasks: int) -> Iterator[list[int]]:
         """The preferred order of units, the one most likely to work, and then other starting points."""

@@ -16,6 +16,7 @@ from xce.sched.limits import Limits
 from xce.sched.pickers import expected_length
 from xce.sched.ranking import Ranking
 from xce.sched.timetable import Tenant, Timetable
+from xce.sched.victims import Victims
 
 # A job of unknown length is taken to end beyond any known time, and the older of two such jobs first. A wide job
 # therefore waits only for jobs that were already running, and newer ones cannot starve it.
@@ -37,6 +38,7 @@ class Occupancy:
         self._books, self._limits, self._ranking, self._fair_share = books, limits, ranking, fair_share
         self.tenants: dict[tuple[int, int], Tenant] = {}
         self.by_end = Timetable()
+        self.victims = Victims(books.table.config)
         self.holders: defaultdict[Cap, Timetable] = defaultdict(Timetable)
         self.suspended: dict[tuple[int, int], Tenant] = {}  # by preemption
         self.overtaken: defaultdict[tuple[int, int], Overtaken] = defaultdict(Overtaken)
@@ -106,6 +108,8 @@ class Occupancy:
         else:
             tenant.end = FAR + tenant.number
         self.by_end.add(tenant)
+        if self.victims.queues:
+            self.victims.add(tenant)
         if self._has_limits or job.run.allocation.shared:
             tenant.caps = tuple(self._books.caps(charges))
             for cap in tenant.caps:
@@ -121,6 +125,8 @@ class Occupancy:
         self._books.live.give(tenant.charges)
         self._changed(tenant.charges)
         self.by_end.remove(tenant)
+        if self.victims.queues:
+            self.victims.discard(tenant)
         for cap in tenant.caps:
             self.holders[cap].remove(tenant)
         if tenant.account:

@@ -1,33 +1,21 @@
 """Choosing the running jobs that give way to one of a higher queue."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice, takewhile
+
+from msgspec.structs import replace
 
 from xce.model.config import Queue
-from xce.model.job import State
-from xce.sched.books import Books
 from xce.sched.demand import Demand, Placement, Refusal
 from xce.sched.ledger import SLOTS, Charges, Ledger
-from xce.sched.occupancy import Occupancy
-from xce.sched.placer import Placer
-from xce.sched.timetable import Tenant
+from xce.sched.machinery import Machinery
+from xce.sched.reservations import Reservations
+from xce.sched.victims import Victim
 
-Usable = Callable[[Tenant, Charges], Charges]
-
-_SINGLE_VICTIMS_TRIED = 32
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Victim:
-    tenant: Tenant
-    requeue: bool
-    frees: Charges  # a suspended job gives up its slots and keeps the rest
-    work: float  # slot-seconds done so far
-
-    @property
-    def cost(self) -> tuple[float, float]:
-        """The work that is lost, then the work that is held up."""
-        return (self.work * self.requeue, self.work)
+_FIRST_FEW = 16  # victims are added one by one, then in batches that grow by this fraction of those so far
+_SINGLE_VICTIMS_SEEN, _SINGLE_VICTIMS_TRIED = 1024, 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,81 +26,91 @@ class Eviction:
 
 
 class Preemption:
-    """`usable` says which of a tenant's charges the new job would get, since a reservation may be waiting for some."""
+    """The search on behalf of one job, which would run until `end`."""
 
-    def __init__(self, books: Books, occupancy: Occupancy, placer: Placer, now: float, usable: Usable) -> None:
-        self._books, self._occupancy, self._placer, self._now, self._usable = books, occupancy, placer, now, usable
+    def __init__(
+        self, machinery: Machinery, reservations: Reservations, demand: Demand, open_options: int, end: float
+    ) -> None:
+        self._machinery, self._reservations = machinery, reservations
+        self._demand, self._open_options, self._end = demand, open_options, end
 
-    def plan(self, queue: Queue, demand: Demand, open_options: int, available: Ledger) -> Eviction | None:
+    def plan(self, queue: Queue, available: Ledger, now: float) -> Eviction | None:
         """The victims that make room at the least cost. Jobs that are already ending cost nothing, and count first."""
         base = available.copy()
-        leaving = [tenant for tenant in self._occupancy.tenants.values() if tenant.job.ending]
+        leaving = list(takewhile(lambda tenant: tenant.job.ending, self._machinery.occupancy.by_end))
         for tenant in leaving:
-            base.give(self._usable(tenant, tenant.charges))
-        if leaving and isinstance(placed := self._placer.on(base, demand, open_options), Placement):
+            base.give(self._reservations.unpromised(tenant, tenant.charges, self._end))
+        if leaving and isinstance(placed := self._on(base), Placement):
             return Eviction([], placed, at_once=False)
-        candidates = sorted(self._candidates(queue), key=lambda victim: victim.cost)
-        found = self._cheapest_first(base, demand, open_options, candidates)
+        candidates = self._candidates(queue, now)
+        first = list(islice(candidates, _FIRST_FEW))
+        found = self._cheapest_first(base, first)
+        if found is None and len(first) == _FIRST_FEW and self._fits_without_any(queue, base):
+            found = self._cheapest_first(base, chain(first, candidates))
         if found is None:
             return None
-        victims, placement = found
-        # One larger victim may lose less than several small ones.
-        total = tuple(map(sum, zip(*(victim.cost for victim in victims), strict=True)))
-        singles = [victim for victim in candidates if victim.cost < total] if len(victims) > 1 else []
-        for victim in singles[-_SINGLE_VICTIMS_TRIED:]:
-            if found := self._cheapest_first(base, demand, open_options, [victim]):
-                victims, placement = found
-                break
+        victims, placement = self._one_instead(queue, now, base, found[0]) or found
         after = available.copy()
         after.give(charge for victim in victims if not victim.requeue for charge in victim.frees)
         at_once = not any(victim.requeue for victim in victims) and after.covers(placement.charges)
         return Eviction(victims, placement, at_once)
 
-    def _candidates(self, queue: Queue) -> Iterator[Victim]:
-        queues = self._books.table.config.queues
-        lower = {name: queues[name] for name in queue.preempts if queues[name].priority < queue.priority}
-        for tenant in self._occupancy.tenants.values():
-            job = tenant.job
-            theirs = lower.get(job.spec.request.queue)
-            if theirs and job.state is State.RUN and job.run and not job.ending and not job.spec.program.interactive:
-                requeue = theirs.when_preempted == "requeue"
-                frees = tenant.charges if requeue else [charge for charge in tenant.charges if charge[0] == SLOTS]
-                work = job.run_time(self._now) * job.run.allocation.tasks
-                yield Victim(tenant, requeue, self._usable(tenant, frees), work)
+    def _on(self, ledger: Ledger) -> Placement | Refusal:
+        return self._machinery.placer.on(ledger, self._demand, self._open_options)
 
-    def _cheapest_first(
-        self, base: Ledger, demand: Demand, open_options: int, candidates: list[Victim]
-    ) -> tuple[list[Victim], Placement] | None:
+    def _candidates(self, queue: Queue, now: float) -> Iterator[Victim]:
+        """Each frees only what no reservation is waiting for."""
+        reservations = self._reservations
+        for victim in self._machinery.occupancy.victims.cheapest_first(queue, now):
+            if not (reservations.held or reservations.embargoes.on):
+                yield victim
+            elif victim.requeue or not reservations.needs_end_of(victim.tenant):
+                yield replace(victim, frees=reservations.unpromised(victim.tenant, victim.frees, self._end))
+
+    def _fits_without_any(self, queue: Queue, base: Ledger) -> bool:
         ledger = base.copy()
+        ledger.give(self._machinery.occupancy.victims.all_that_is_freed(queue))
+        return isinstance(self._on(ledger), Placement)
 
-        def evicting() -> Iterator[tuple[int, Charges]]:
-            for count, victim in enumerate(candidates, 1):
-                ledger.give(victim.frees)
-                yield count, victim.frees
+    def _one_instead(
+        self, queue: Queue, now: float, base: Ledger, victims: list[Victim]
+    ) -> tuple[list[Victim], Placement] | None:
+        """One larger victim may lose less than several small ones."""
+        if len(victims) < 2:
+            return None
+        total = tuple(map(sum, zip(*(victim.cost for victim in victims), strict=True)))
+        cheaper = islice(takewhile(lambda each: each.cost < total, self._candidates(queue, now)), _SINGLE_VICTIMS_SEEN)
+        short = self._demand.min_tasks - base.free_slots
+        large = (each for each in cheaper if sum(n for account, _, n in each.frees if account == SLOTS) >= short)
+        found = (self._cheapest_first(base, [victim]) for victim in deque(large, _SINGLE_VICTIMS_TRIED))
+        return next(filter(None, found), None)
+
+    def _cheapest_first(self, base: Ledger, candidates: Iterable[Victim]) -> tuple[list[Victim], Placement] | None:
+        ledger, others = base.copy(), iter(candidates)
+        taken: list[Victim] = []
+
+        def evicting() -> Iterator[tuple[None, Charges]]:
+            while batch := list(islice(others, 1 + len(taken) // _FIRST_FEW)):
+                taken.extend(batch)
+                ledger.give(freed := [charge for victim in batch for charge in victim.frees])
+                yield None, freed
 
         last: list[Refusal] = []
-        for count in self._placer.worth_trying(demand, ledger, evicting(), last):
-            result = self._placer.on(ledger, demand, open_options)
+        for _ in self._machinery.placer.worth_trying(self._demand, ledger, evicting(), last):
+            result = self._on(ledger)
             if isinstance(result, Placement):
-                return self._needed(ledger, candidates[:count], result), result
+                return _needed(ledger, taken, result), result
             last[:] = [result]
         return None
 
-    def _needed(self, ledger: Ledger, victims: list[Victim], placement: Placement) -> list[Victim]:
-        """Spare each victim, dearest first, that the placement can do without."""
-        charges, needed = placement.charges, []
-        touched = {charge[:2] for charge in charges}
-        for victim in reversed(victims):
+
+def _needed(ledger: Ledger, victims: list[Victim], placement: Placement) -> list[Victim]:
+    """Spare each victim, dearest first, that the placement can do without."""
+    touched, needed = {charge[:2] for charge in placement.charges}, []
+    for victim in reversed(victims):
+        if not touched.isdisjoint([charge[:2] for charge in victim.frees]):
             ledger.take(victim.frees)
-            if not touched.isdisjoint(charge[:2] for charge in victim.frees) and not (
-                ledger.covers(charges)
-                and all(
-                    check.test(ledger, host)
-                    for piece in placement.pieces
-                    for check in piece.part.filters
-                    for host, _ in piece.seats
-                )
-            ):
+            if not placement.fits(ledger):
                 ledger.give(victim.frees)
                 needed.append(victim)
-        return needed[::-1]
+    return needed[::-1]

@@ -17,9 +17,8 @@ from xce.model.job import Job
 from xce.model.reasons import Reason
 from xce.sched.books import Books
 from xce.sched.demand import Demand, Placement, Refusal
-from xce.sched.embargoes import Embargo as Embargo
-from xce.sched.embargoes import Embargoes
-from xce.sched.ledger import POOLS, Cap, Charge, Charges, Ledger
+from xce.sched.embargoes import Embargo, Embargoes
+from xce.sched.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, Place
 from xce.sched.occupancy import FAR, Occupancy
 from xce.sched.pickers import expected_length
 from xce.sched.placer import Placer
@@ -34,11 +33,17 @@ class Reservation(Struct, eq=False, gc=False):
     job: Job
     moment: float  # FAR or more if it waits for jobs of unknown length
     end: float
-    charges: Charges
+    charges: list[Charge]
     ledger: Ledger
     placement: Placement | None = None
-    caps: Container[Cap] = ()  # which a job that goes ahead can leave it short of
+    demand: Demand | None = None
+    _places: set[Place] | None = None  # not kept up for the one that `hold_now` adds to, which counts on no end
     reason: Reason | None = None  # for the jobs that it holds back, once one has asked
+
+    @property
+    def places(self) -> set[Place]:
+        self._places = self._places or {charge[:2] for charge in self.charges}
+        return self._places
 
 
 _Moment = tuple[float, Iterable[Tenant | Reservation]]
@@ -63,15 +68,17 @@ class Reservations:
         self.held: list[Reservation] = []  # by moment
         self.embargoes = Embargoes(books, occupancy, placer)
         self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
+        self._held_now: set[tuple[int, int]] = set()  # the jobs that share the first reservation
         self._live_grew = False
         # The latest reservation that was made alone, and all that it rests on besides the time.
         self._kept: tuple[Reservation, tuple[object, ...]] | None = None
+        self._pinned: dict[tuple[tuple[int, int], Demand | None], Placement | None] = {}
 
     def begin(self, now: float) -> None:
         """Start another session, with nothing held."""
         self._now, self._live_grew = now, False
         if self.held:
-            self.held, self._views = [], {}
+            self.held, self._views, self._held_now = [], {}, set()
         if self.embargoes.on:
             self.embargoes.clear()
 
@@ -107,14 +114,18 @@ class Reservations:
         for reservation in self.held:
             if reservation.moment < end:
                 reservation.ledger.take(charges)
-            if reservation.caps and any(cap in reservation.caps for cap in self._books.caps(charges)):
+            caps = reservation.demand and reservation.demand.caps
+            if caps and any(cap in caps for cap in self._books.caps(charges)):
                 self._occupancy.overtaken[reservation.job.key].borrowers.append(job.key)
+        self._lower_views(charges)
+        if self.embargoes.on:
+            self.embargoes.started(charges, end)
+
+    def _lower_views(self, charges: Charges) -> None:
         for overlapping, view in self._views.items():
             view.lower_to(self._books.live, charges)
             for reservation in self.held[:overlapping]:
                 view.lower_to(reservation.ledger, charges)
-        if self.embargoes.on:
-            self.embargoes.started(charges, end)
 
     def has_lent(self, job: Job) -> bool:
         """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""
@@ -126,25 +137,40 @@ class Reservations:
 
     def unpromised(self, tenant: Tenant, charges: Charges, end: float) -> Charges:
         """Those of a tenant's charges that a job ending at `end` may take over. Reservations count on the rest."""
-        promised = {charge[:2] for held in self.held if tenant.end <= held.moment < end for charge in held.charges}
-        for embargo in self.embargoes.against(tenant.caps, end) if tenant.caps else ():
-            promised.update(embargo.spare if tenant.end <= embargo.moment else ())
-        return [charge for charge in charges if charge[:2] not in promised] if promised else charges
+        promised: list[Container[Place]] = [held.places for held in self.held if tenant.end <= held.moment < end]
+        promised += [each.spare for each in self.embargoes.against(tenant.caps, end) if tenant.end <= each.moment]
+        for places in promised:
+            charges = [charge for charge in charges if charge[:2] not in places]
+        return charges
+
+    def needs_end_of(self, tenant: Tenant) -> bool:
+        """Whether a reservation counts on what a tenant would keep if it were suspended."""
+        return not all(
+            held.ledger.covers(charge for charge in tenant.charges if charge[0] != SLOTS and charge[:2] in held.places)
+            for held in self.held
+            if tenant.end <= held.moment
+        )
 
     def live_ledger_grew(self) -> None:
         self._live_grew = True
         self._views.clear()
 
+    def pin(self) -> None:
+        """Have later sessions reserve the same hosts, and not the room that a preempting job makes for itself."""
+        self._pinned = {(held.job.key, held.demand): held.placement for held in self.held}
+
     def holds_for(self, job: Job) -> bool:
-        return any(reservation.job is job for reservation in self.held)
+        return job.key in self._held_now
 
     def hold_now(self, job: Job, charges: Charges) -> None:
-        """Keep these amounts from every later job of the session."""
-        ledger = self._books.live.copy()
-        for earlier in self.held:
-            if earlier.moment == -math.inf:
-                ledger.take(earlier.charges)
-        self._add(Reservation(job, -math.inf, math.inf, charges, ledger))
+        """Keep these amounts from every later job of the session. One reservation serves all who ask this."""
+        if not self._held_now:
+            self._add(Reservation(job, -math.inf, math.inf, [], self._books.live.copy()))
+        self._held_now.add(job.key)
+        self.held[0].charges += charges
+        for reservation in self.held:
+            reservation.ledger.take(charges)
+        self._lower_views(charges)
 
     def reserve(self, job: Job, demand: Demand, open_options: int) -> Reservation | None:
         """Hold the earliest placement that delays no earlier reservation."""
@@ -168,9 +194,12 @@ class Reservations:
         for moment in self._placer.worth_trying(demand, ledger, self._future(ledger), last):
             end = expected_end(job, moment)
             ahead = [other for other in self.held if moment < other.moment < end] if self.held else None
-            result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
+            available = self._lowered(ledger, ahead) if ahead else ledger
+            result = self._placer.on(available, demand, open_options, ledger)
             if isinstance(result, Placement):
-                return self._add(Reservation(job, moment, end, _with_floors(result), ledger, result, demand.caps))
+                if self._pinned and (pinned := self._pinned.get((job.key, demand))) and pinned.fits(available):
+                    result = pinned
+                return self._add(Reservation(job, moment, end, _with_floors(result), ledger, result, demand))
             last[:] = [result]
         return None
 
@@ -216,7 +245,7 @@ class Reservations:
             yield moment, [holder for _, ending in together for holder in ending]
 
 
-def _with_floors(placement: Placement) -> Charges:
+def _with_floors(placement: Placement) -> list[Charge]:
     """The job's own amounts, and what more must be held back for `select[mem>..]` to be true when its moment comes."""
     needed: dict[tuple[int, int], int] = {}
     for piece in placement.pieces:
@@ -226,8 +255,8 @@ def _with_floors(placement: Placement) -> Charges:
                 for host, _ in piece.seats:
                     needed[account, host] = max(amount, needed.get((account, host), 0))
     if not needed:
-        return placement.charges
+        return [*placement.charges]
     for account, host, amount in placement.charges:
         if (account, host) in needed:
             needed[account, host] -= amount
-    return (*placement.charges, *((account, host, amount) for (account, host), amount in needed.items() if amount > 0))
+    return [*placement.charges, *((account, host, amount) for (account, host), amount in needed.items() if amount > 0)]

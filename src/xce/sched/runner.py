@@ -52,6 +52,8 @@ class Attempt:
 
     def run(self, open_options: int) -> Placement | Refusal:
         """Raises PluginError, or Cancelled."""
+        if not self._books.table.size:
+            return Refusal(Code.SLOTS)
         demand, notes = self._demand, []
         options = demand.options[:open_options]
         for number, option in enumerate(options, 1):
@@ -97,10 +99,10 @@ class Attempt:
     def _most_tasks(self, option: Option) -> list[Piece] | None:
         last = option.parts[-1]
         if len(option.parts) == 1 and option.groups is None:
-            if last.has_lead or last.summed:
+            if last.ties_hosts:
                 self._seating.likeness = partial(self._likeness, option)
             search = partial(self._descend, option.parts, self._ledger, None)
-            plans_fall = last.groups is None
+            plans_fall = last.groups is None and not (last.units is not None and last.ties_hosts)
         else:
             self._seating.likeness = partial(self._likeness, option)
             search, plans_fall = partial(self._compound, option), False
@@ -200,7 +202,7 @@ class Attempt:
         tasks = f"{ask.min_tasks}" + (f" to {ask.max_tasks}" if ask.max_tasks > ask.min_tasks else "")
         with self._trace.inside(f"primary {term}".strip(), f"{tasks} task{'s' * (ask.max_tasks > 1)}"):
             for need in part.pools:
-                wanted, free = need.rate.total(ask.min_tasks), max(0, field.ledger.free[POOLS][need.pool])
+                wanted, free = part.least_of(need), max(0, field.ledger.free[POOLS][need.pool])
                 text = f"wants {quantity(need.resource, wanted)}; free: {quantity(need.resource, free)}"
                 self._trace.note(*(("limit", f"{need.quota.label} {text}") if need.quota else ("shared", text)))
             return next(ways, None)

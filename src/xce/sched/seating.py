@@ -61,10 +61,18 @@ class Seating:
             if part.units is None or wish is None:
                 yield from self._planned(scope, part.has_lead)
             else:
-                for shares in Units(scope, part.units, wish, self.books.idle).splits():
-                    yield from self._across_units(field, shares)
-                    self.step(_SURVEY_STEPS * len(shares))
+                yield from self._in_units(scope, Units(scope, part.units, wish, self.books.idle))
             self.step(_SURVEY_STEPS)
+
+    def _in_units(self, field: Field, units: Units) -> Iterator[Seats]:
+        has_room = False
+        for shares in units.splits():
+            has_room = True
+            yield from self._across_units(field, shares)
+            self.step(_SURVEY_STEPS * len(shares))
+        if has_room and field.part.ties_hosts:
+            # The splits go by each unit's own room, so what is left is to try every seating.
+            yield from filter(units.allow, self._planned(field.within(units.usable), field.part.has_lead))
 
     def _across_units(self, field: Field, shares: list[Field]) -> Iterator[Seats]:
         """Units have no host in common, so each is seated by itself; only the first varies."""

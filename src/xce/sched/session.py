@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable
-from functools import partial
 from itertools import islice
 from typing import Literal, Protocol
 
@@ -249,9 +248,8 @@ class Session:
         machinery, reservations = self._machinery, self._backfill.reservations
         if not machinery.placer.fits_drained(demand):
             return None
-        usable = partial(reservations.unpromised, end=expected_end(job, self._now))
-        preemption = Preemption(machinery.books, machinery.occupancy, machinery.placer, self._now, usable)
-        eviction = preemption.plan(machinery.config.queues[line.request.queue], demand, open_options, available)
+        preemption = Preemption(machinery, reservations, demand, open_options, expected_end(job, self._now))
+        eviction = preemption.plan(machinery.config.queues[line.request.queue], available, self._now)
         if eviction is None:
             return None
         if eviction.victims:
@@ -267,6 +265,7 @@ class Session:
         self._findings.preempted |= bool(eviction.victims)
         if eviction.at_once:
             return eviction.placement
+        reservations.pin()
         reservations.hold_now(job, eviction.placement.charges)
         self._findings.by_line[line] = Reason(
             Code.PREEMPTING, "it starts when the jobs that are making room have ended"

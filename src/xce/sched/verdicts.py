@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xce.model.reasons import Reason
+from xce.model.reasons import Code, Reason
 from xce.sched.demand import Part
 from xce.sched.hosts import Counts, HostTable
 from xce.sched.ledger import Ledger
@@ -52,5 +52,7 @@ def host_reasons(part: Part, table: HostTable, ledger: Ledger, seen: Ledger) -> 
             closest = max(hosts, key=lambda host: supply.free(ledger, host)[0])
             amount, free = supply.free(ledger, closest)
             most = f"the most free is {free}, on {table.names[closest]}" if amount else "none is free"
-            text = f"needs {supply.wanted(int(sizes[closest]), lead)}; {most}"
+            # Of slots, a user thinks of the whole job's, unless the layout says how many each host must have.
+            tasks = part.ask.min_tasks if supply.code is Code.SLOTS and not part.ask.sections.span else sizes[closest]
+            text = f"needs {supply.wanted(int(tasks), lead)}; {most}"
             yield Reason(supply.code, text, len(hosts), supply.subject, part.where)
