@@ -6,7 +6,7 @@ that would still be running at that moment must fit that ledger as well as today
 
 import math
 from bisect import insort
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from heapq import merge
 from itertools import groupby
 from operator import attrgetter, itemgetter
@@ -109,17 +109,16 @@ class Reservations:
                 view.lower_to(reservation.ledger, other.charges)
         return view
 
-    def started(self, job: Job, charges: Charges, end: float) -> None:
+    def started(self, job: Job, charges: Charges, caps: Collection[Cap], end: float) -> None:
         """Account for a job that has just been charged to the live ledger."""
         for reservation in self.held:
             if reservation.moment < end:
                 reservation.ledger.take(charges)
-            caps = reservation.demand and reservation.demand.caps
-            if caps and any(cap in caps for cap in self._books.caps(charges)):
+            if caps and reservation.demand and not reservation.demand.caps.keys().isdisjoint(caps):
                 self._occupancy.overtaken[reservation.job.key].borrowers.append(job.key)
         self._lower_views(charges)
         if self.embargoes.on:
-            self.embargoes.started(charges, end)
+            self.embargoes.started(charges if caps else (), end)
 
     def _lower_views(self, charges: Charges) -> None:
         for overlapping, view in self._views.items():

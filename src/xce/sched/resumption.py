@@ -36,9 +36,9 @@ def resume(
             continue
         backfill.settle()
         charges = machinery.occupancy.given_up(job)
-        end = expected_end(job, now)
+        caps, end = machinery.books.caps(charges), expected_end(job, now)
         if not (reservations.view(now) or live).covers(charges):
             reservations.hold_now(job, charges)
-        elif (reservations.view(min(end, tenant.end), machinery.books.caps(charges)) or live).covers(charges):
+        elif (reservations.view(min(end, tenant.end), caps) or live).covers(charges):
             carry_on(job)
-            reservations.started(job, charges, end)
+            reservations.started(job, charges, caps, end)

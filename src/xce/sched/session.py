@@ -186,7 +186,7 @@ class Session:
             record.outcome, record.hosts = "dispatch", run.allocation.tasks_by_host()
         if trace:
             trace.note("commit", describe_hosts(run.allocation))
-        return self._start(line, entry, run, charges)
+        return self._start(line, demand, entry, run, charges)
 
     def _place(self, line: Line, demand: Demand, entry: Entry, trace: Recorder | None) -> Placement | str:
         """A placement that may be taken now, or the cause of waiting."""
@@ -284,7 +284,7 @@ class Session:
         choice = self._machinery.ranking.choice(first.part.ask.sections.order, first.seats[0][0])
         return Run(self._now, placement.allocation, choice)
 
-    def _start(self, line: Line, entry: Entry, run: Run, charges: Charges) -> Job:
+    def _start(self, line: Line, demand: Demand, entry: Entry, run: Run, charges: Charges) -> Job:
         job, reservations = entry[3], self._backfill.reservations
         started = self._clerk.start(job, run, line.waits(entry, self._now), charges)
         if started is job:
@@ -292,7 +292,7 @@ class Session:
         elif job.spec.array_limit and not self._is_ready(job):
             self._clerk.set_aside(job)
         if reservations.held or reservations.embargoes.on:
-            reservations.started(started, charges, expected_end(started, self._now))
+            reservations.started(started, charges, demand.caps, expected_end(started, self._now))
         if overtaken := self._machinery.occupancy.overtaken:
             overtaken.pop(job.key, None)
         line.again = True
