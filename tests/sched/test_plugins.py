@@ -1,3 +1,4 @@
+import re
 import tomllib
 from itertools import count
 from pathlib import Path
@@ -170,3 +171,25 @@ def test_an_attempt_can_be_cancelled_at_any_step_and_leaves_no_trace():
     assert last > 3
     assert isinstance(found, Placement)
     assert live.free == before.free
+
+
+def test_every_attribute_that_the_manual_promises_is_there():
+    given = {}
+
+    class Watcher:
+        def prepare_allocation(self, job, allocation):
+            given.update({"job": job, "job.spec": job.spec, "job.spec.request": job.spec.request})
+            given["allocation"] = allocation
+
+        def queue_updated(self, queue):
+            given["queue"] = queue
+
+    site = with_observer(Watcher())
+    site.start()
+    site.do("badmin qinact normal")
+    given["usage"] = Usage()
+    table = (EXAMPLE.parents[1] / "docs" / "plugins.md").read_text().partition("## What a plugin may read")[2]
+    rows = dict(re.findall(r"^\| `(.+?)` \| (.+?)(?:\. .*| \|)$", table, re.MULTILINE))
+    assert rows.keys() == given.keys()
+    for name, row in rows.items():
+        assert [each for each in re.findall(r"`(\w+)", row) if not hasattr(given[name], each)] == []
