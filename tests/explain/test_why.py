@@ -184,6 +184,12 @@ def test_fair_share_shows_in_the_place_and_in_shares():
     ]
 
 
+def test_a_job_in_an_inactive_queue_is_not_said_to_go_next():
+    desk = Desk(f'[cluster]\npicker = "fairshare"\n{ONE_HOST}[queues.normal]\n[queues.off]\nactive = false\n')
+    desk.start("-n 4", user="ann"), desk.start("-n 4", user="ann"), desk.start("-q off", user="bob")
+    assert desk.do("shares").startswith("Only ann has jobs waiting")
+
+
 @pytest.mark.parametrize(("peak", "commands"), [(3, ["bmod -R 'rusage[mem=6GB]' 3"]), (7, [])])
 def test_advice_never_goes_below_the_peak_of_earlier_runs(peak, commands):
     desk = Desk(ONE_HOST)

@@ -12,6 +12,7 @@ from tests.journal.formats import make
 from tests.sched.site import Site
 from xce.journal import Journal
 from xce.journal.database import FORMAT_VERSION
+from xce.model.changes import Changes
 from xce.model.job import FINISHED
 from xce.model.selection import Selection
 from xce.sim.history import MemoryHistory
@@ -66,7 +67,8 @@ def test_every_stored_field_is_read(path):
 
 def test_its_jobs_stand_as_they_did_and_run_to_their_end(path):
     with closing(Journal(path)) as journal:
-        stored = {"snapshot": journal.snapshot(), "history": MemoryHistory(journal)}
+        stored = {"snapshot": journal.snapshot(), "history": MemoryHistory()}
+        stored["history"].commit(Changes(jobs=list(journal.finished(Selection()))))
         site = Site(make.CLUSTER, now=make.BEGAN + 200, utc_offset=0, **stored)
         assert site.states(1, 2, 3, 5, 6, 7, 8) == "DONE EXIT EXIT RUN RUN USUSP SSUSP"
         assert site.states(10, 11, 12, 13, 14) == "PEND PEND DONE RUN PSUSP"

@@ -10,6 +10,7 @@ from xce.explain.words import page
 from xce.sched.fairshare import ADVANCE, Share
 from xce.text import columns, duration, listed
 
+_NOT_IN_USE = "No queue picks by fair share, so past use decides nothing."
 _LEVELS = ("project", "group", "user")
 
 
@@ -41,14 +42,17 @@ def shares(controller: Controller) -> Shares:
         Row(n.path, n.shares, n.entitled, n.got, n.used, n.running, n.pending, n.standing if n.standing < inf else None)
         for n in nodes
     ]
-    summary = _who_is_next(nodes) if queues else "No queue picks by fair share, so past use decides nothing."
+    competing = (line for line in scheduler.backlog.lines.values() if line.tier and line.request.queue in queues)
+    summary = _who_is_next(scheduler.fair_share.tree(competing, controller.now)) if queues else _NOT_IN_USE
     return Shares(summary, queues, config.half_life, tree)
 
 
 def _who_is_next(nodes: list[Share]) -> str:
     waiting = [node for node in nodes if node.pending and len(node.path) == len(_LEVELS)]
     if len(waiting) < 2:
-        return f"Only {waiting[0].path[-1]} has jobs waiting." if waiting else "No job is waiting for its turn."
+        return (
+            f"Only {waiting[0].path[-1]} has jobs waiting for a turn." if waiting else "No job is waiting for its turn."
+        )
     first, second = (node.path for node in waiting[:2])
     depth = next(depth for depth in range(1, len(_LEVELS) + 1) if first[:depth] != second[:depth])
     ours, theirs = (next(node for node in nodes if node.path == path[:depth]) for path in (first, second))

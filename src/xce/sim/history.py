@@ -1,10 +1,9 @@
 """What stands in for the journal."""
 
 from collections.abc import Iterator
-from heapq import merge
 from operator import attrgetter
 
-from xce.model.changes import Changes, History
+from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, Job
 from xce.model.selection import Selection
@@ -13,19 +12,16 @@ _KEY = attrgetter("key")
 
 
 class MemoryHistory:
-    """Implements `xce.model.changes.History`. What it lacks it reads from `base`, which it never changes."""
+    """Implements `xce.model.changes.History`."""
 
-    def __init__(self, base: History | None = None) -> None:
-        self._base = base
+    def __init__(self) -> None:
         self._jobs: dict[int, dict[int, Job]] = {}  # by the two parts of the key
-        self._revived: set[tuple[int, int]] = set()
         self._contents: dict[bytes, bytes] = {}
         self._submissions: dict[str, int] = {}
 
     def commit(self, changes: Changes) -> None:
         for job_id, last in changes.revived:
             self._jobs.get(job_id, {}).pop(last, None)
-            self._revived.add((job_id, last))
         for job in changes.jobs:
             if job.state in FINISHED:
                 self._jobs.setdefault(job.id, {})[job.key[1]] = job
@@ -40,18 +36,14 @@ class MemoryHistory:
             found = [own[index]]
         else:
             found = [job for job in own.values() if job.indices and index in job.indices]
-        if self._base:
-            found += self._still_finished(self._base.records(job_id, index))
         return iter(sorted(found, key=_KEY))
 
     def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
-        own = (
+        return (
             job
             for job_id in sorted(self._jobs, reverse=newest_first)
             for job in sorted(filter(selection.matches, self._jobs[job_id].values()), key=_KEY, reverse=newest_first)
         )
-        older = self._still_finished(self._base.finished(selection, newest_first)) if self._base else ()
-        return merge(own, older, key=_KEY, reverse=newest_first)
 
     def submitted_as(self, key: str) -> int | None:
         return self._submissions.get(key)
@@ -59,12 +51,7 @@ class MemoryHistory:
     def content(self, digest: bytes) -> bytes:
         if digest in self._contents:
             return self._contents[digest]
-        if self._base:
-            return self._base.content(digest)
         raise XceError("The job's script and environment were not copied into the simulation")
-
-    def _still_finished(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        return (job for job in jobs if job.key not in self._revived and job.key[1] not in self._jobs.get(job.id, ()))
 
 
 class NoHistory(MemoryHistory):
