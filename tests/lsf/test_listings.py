@@ -8,7 +8,7 @@ from xce.lsf import text
 from xce.lsf.command import ROWS_IN_CHUNK
 from xce.lsf.commands import COMMANDS
 from xce.lsf.conffiles import conf_files
-from xce.lsf.fields import FIELDS
+from xce.lsf.fields import JOB_FIELDS
 from xce.model.items import parse_ranges
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
@@ -77,7 +77,7 @@ def test_pending_reasons_have_lsf_words_and_xce_text(sh):
 def test_widths_and_bad_fields(sh):
     sh.submit("-J abcdef work")
     assert (
-        sh("bjobs -o 'id:-3 name:4 exec_host: delimiter=\"|\"'").out == "JOB|JOB_|EXEC_HOST  \n  1|abcd|-          \n"
+        sh("bjobs -o 'id:-3 name:4 exec_host: delimiter=\"|\"'").out == "JOB|JOB_|EXEC_HOST  \n  1|*def|-          \n"
     )
     assert sh("bjobs -o jobname").err.endswith("did you mean job_name?\n")
 
@@ -88,7 +88,7 @@ def test_every_field_prints_in_every_state(sh):
     sh("bstop 4")
     records = json.loads(sh("bjobs -a -json -o all").out)["RECORDS"]
     assert [record["STAT"] for record in records] == ["RUN", "PSUSP", "PSUSP", "USUSP", "EXIT"]
-    assert all(set(record) == {field.name.upper() for field in FIELDS.values()} for record in records)
+    assert all(set(record) == {field.name.upper() for field in JOB_FIELDS.fields} for record in records)
     assert (records[0]["MEMLIMIT"], records[0]["RUNTIMELIMIT"], records[-1]["EXIT_CODE"]) == ("1 G", "9.0", "7")
 
 

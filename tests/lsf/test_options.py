@@ -6,7 +6,7 @@ import pytest
 
 from xce.lsf import causes, text, values
 from xce.lsf.commands import COMMANDS
-from xce.lsf.fields import FIELDS
+from xce.lsf.fields import JOB_FIELDS
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.words import read_words
 from xce.model.errors import XceError
@@ -105,5 +105,5 @@ def test_the_manual_lists_each_option_of_bsub_where_it_belongs():
 
 
 def test_the_manual_lists_each_field_and_command():
-    assert documented("Fields", r"`([%\w]+)`") == set(FIELDS)
+    assert documented("Fields of jobs", r"`([%\w]+)`") == set(JOB_FIELDS.by_name)
     assert documented("Commands", r"(?m)^\| `(\w+)`") == {*COMMANDS, "blaunch"}

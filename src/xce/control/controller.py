@@ -10,6 +10,7 @@ from xce.control.commands import Commands
 from xce.control.dependencies import Dependencies
 from xce.control.gates import Gates, add_waits
 from xce.control.lifecycle import Lifecycle, orders_for
+from xce.control.matching import matching_hosts
 from xce.control.quarantine import Quarantine
 from xce.control.records import Records
 from xce.control.sweeps.desk import Desk
@@ -339,6 +340,13 @@ class Controller:
 
     def hosts(self) -> list[HostStatus]:
         return status.hosts(self.scheduler, self.standing)
+
+    def matching_hosts(self, requirement: str, origin: str, order: str = "") -> list[str]:
+        return matching_hosts(self.scheduler.machinery, requirement, origin, order)
+
+    def attribute(self, host: str, resource: str) -> float:
+        table = self.scheduler.machinery.table
+        return float(table.column(resource)[table.ids[host]])
 
     def queues(self) -> list[QueueStatus]:
         return status.queues(self.scheduler, self.standing, self._records)

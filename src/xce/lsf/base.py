@@ -5,10 +5,11 @@ from functools import cache
 from importlib.metadata import version
 from itertools import chain
 
-from xce.lsf import text
+from xce.lsf import text, values
+from xce.lsf.cluster_fields import LOADS, MACHINES, features, loads
 from xce.lsf.command import Asked, Command
 from xce.lsf.effects import Out, Steps
-from xce.lsf.status import WIDE, chosen_hosts, print_table
+from xce.lsf.status import SELECTING, WIDE, chosen_hosts, print_table, refuse_format_with
 from xce.lsf.words import Option, clip
 from xce.model.cluster import HostStatus
 from xce.model.config import Host
@@ -70,6 +71,9 @@ def _lsclusters(asked: Asked) -> Steps:
 
 
 def _lshosts(asked: Asked) -> Steps:
+    refuse_format_with(asked, "-l", "-gpu")
+    if chosen := MACHINES.format(asked, "-l", "-gpu", "-w"):
+        return chosen.show(chosen_hosts(asked), asked)
     if asked.has("-gpu"):
         header = "HOST_NAME   gpu_id       gpu_model   gpu_driver   gpu_factor      numa_id"
         layout = ("{:<11} {:>6} {:>15}" if asked.has("-w", "-l") else "{:<11.11} {:>6} {:>15.15}") + " {:>12}" * 3
@@ -77,8 +81,8 @@ def _lshosts(asked: Asked) -> Steps:
         return print_table(asked, text.table(header, layout, gpus))
     header = "HOST_NAME      type    model  cpuf ncpus maxmem maxswp server RESOURCES"
     names = "{:<11} {:>7} {:>8}" if asked.has("-w", "-l") else "{:<11.11} {:>7.7} {:>8.8}"
-    rows = (_host_row(status.host, in_full=asked.has("-l")) for status in chosen_hosts(asked))
-    return print_table(asked, text.table(header, names + " {:>5.1f} {:>5} {:>6} {:>6}    Yes ({})", rows))
+    rows = (_host_row(status, asked) for status in chosen_hosts(asked))
+    return print_table(asked, text.table(header, names + " {:>5} {:>5} {:>6} {:>6} {:>6} {}", rows))
 
 
 def _gpu_rows(host: Host) -> Iterator[tuple[object, ...]]:
@@ -87,27 +91,24 @@ def _gpu_rows(host: Host) -> Iterator[tuple[object, ...]]:
         yield "" if place else host.name, gpu.id, "".join(gpu.model.split()) or None, None, None, None
 
 
-def _host_row(host: Host, *, in_full: bool) -> tuple[object, ...]:
-    features = [
-        name if value is True else f"{name}={value}"
-        for name, value in host.resources.items()
-        if value is True or (in_full and value is not False)
-    ]
-    sizes = [text.size(amount) if amount else None for amount in (host.mem, host.swap)]
-    return host.name, host.type, host.model, host.cpuf, len(host.cpus) or host.slots, *sizes, " ".join(features)
+def _host_row(status: HostStatus, asked: Asked) -> tuple[object, ...]:
+    host, cells = status.host, MACHINES.cells("cpuf ncpus maxmem maxswp server", status, asked)
+    return host.name, host.type, host.model, *cells, features(host, with_values=asked.has("-l"))
 
 
 def _lsload(asked: Asked) -> Steps:
+    refuse_format_with(asked, "-l")
+    try:
+        most = values.whole(asked.values["-n"], 10**9) if asked.has("-n") else None
+    except XceError as error:
+        raise XceError(f"-n: {error}") from None
+    hosts = chosen_hosts(asked, order="r15s:pg")[:most]
+    if chosen := loads(asked.cluster.config).format(asked, "-l", "-w"):
+        return chosen.show(hosts, asked)
     header = "HOST_NAME       status  r15s   r1m  r15m   ut    pg  ls    it   tmp   swp   mem"
     name = "{:<15}" if asked.has("-w", "-l") else "{:<15.15}"
-    layout = name + " {:>6} {:>5.1f} {:>5.1f} {:>5.1f} {:>4.0%} {:>5.1f} {:>3.0f} {:>5.0f} {:>5} {:>5} {:>5}"
-    return print_table(asked, text.table(header, layout, map(_load_row, chosen_hosts(asked))))
-
-
-def _load_row(status: HostStatus) -> tuple[object, ...]:
-    load = [status.load.get(index, 0.0) for index in ("r15s", "r1m", "r15m", "ut", "pg", "ls", "it")]
-    free = [text.size(max(0, status.free.get(resource, 0))) for resource in ("tmp", "swp", "mem")]
-    return status.host.name, {"closed_Excl": "lockU", "unavail": "unavail"}.get(status.status, "ok"), *load, *free
+    layout = name + " {:>6} {:>5} {:>5} {:>5} {:>4} {:>5} {:>3} {:>5} {:>5} {:>5} {:>5}"
+    return print_table(asked, text.table(header, layout, (LOADS.cells(header.lower(), s, asked) for s in hosts)))
 
 
 def _lsinfo(asked: Asked) -> Steps:
@@ -143,9 +144,21 @@ BASE = (
         _HOSTS,
         "List what hosts have.",
         _lshosts,
-        (WIDE, Option("-l", "", "with every resource's value"), Option("-gpu", "", "list GPUs instead")),
+        (
+            WIDE,
+            Option("-l", "", "with every resource's value"),
+            Option("-gpu", "", "list GPUs instead"),
+            SELECTING,
+            *MACHINES.options,
+        ),
     ),
-    Command("lsload", _HOSTS, "List hosts' load and free memory.", _lsload, (WIDE, Option("-l", "", "as -w"))),
+    Command(
+        "lsload",
+        _HOSTS,
+        "List hosts' load and free memory, the least loaded first.",
+        _lsload,
+        (WIDE, Option("-l", "", "as -w"), SELECTING, Option("-n", "N", "only the first N hosts"), *LOADS.options),
+    ),
     Command(
         "lsinfo",
         "[RESOURCE]...",

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from xce.lsf import causes, detail, text
 from xce.lsf.command import FAILURE, Asked, Command, stream
 from xce.lsf.effects import Effect, Err, Out, Steps
-from xce.lsf.fields import FIELDS, UNKNOWN, shown_name, shown_state
+from xce.lsf.fields import JOB_FIELDS, UNKNOWN, shown_name, shown_state
 from xce.lsf.formats import Format
 from xce.lsf.selectors import FILTERS, JOBS, RECENT, Chooser
 from xce.lsf.words import Option
@@ -49,7 +49,7 @@ def _usage_cells(job: Job, _: Asked) -> str:
 
 
 def _with_field(name: str) -> tuple[str, Cells]:
-    get = FIELDS[name].get
+    get = JOB_FIELDS.by_name[name].get
     return f"   {name.upper()}", lambda job, asked: f"{text.short_time(job.submitted)}  {get(job, asked) or '-'}"
 
 
@@ -68,14 +68,16 @@ def _bjobs(asked: Asked) -> Steps:
     chooser = Chooser(
         asked, asked.operands, states or (None if by_id else WAITING | STARTED), asked.cluster.now - RECENT
     )
-    if asked.has("-json"):
-        if not asked.has("-o") or asked.has("-noheader"):
-            raise XceError("-json needs -o, and does not go with -noheader")
-        layout = Format(asked.values["-o"])
-        yield from stream(layout.json(list(map(replace, chooser.records())), chooser.missing, asked))
+    layout = JOB_FIELDS.format(asked, "-w", "-A", "-l", "-UF", "-sum", *_MORE_COLUMNS)
+    if layout and asked.has("-json"):
+        if asked.has("-noheader"):
+            raise XceError("-json does not go with -noheader")
+        jobs = list(map(replace, chooser.records()))  # copies, since their count comes first
+        errors = [{"JOBID": str(ref), "ERROR": f"Job <{ref}> is not found"} for ref in chooser.missing]
+        yield from stream(layout.json(_chosen_cells(jobs, asked, layout), sum(job.count for job in jobs), errors))
         return 0
 
-    listed = yield from _list(asked, chooser.records())
+    listed = yield from _list(asked, chooser.records(), layout)
     if chooser.missing:
         yield Err("".join(f"Job <{ref}> is not found\n" for ref in chooser.missing))
     elif not listed:
@@ -87,23 +89,36 @@ def _bjobs(asked: Asked) -> Steps:
     return FAILURE if chooser.missing and len(chooser.refs) > 1 else 0
 
 
-def _list(asked: Asked, jobs: Iterator[Job]) -> Generator[Effect, Any, int]:
+def _list(asked: Asked, jobs: Iterator[Job], layout: Format[Job] | None) -> Generator[Effect, Any, int]:
     if asked.has("-l", "-UF"):
         return (yield from stream(detail.ruled(detail.described(jobs, asked)), size=detail.JOBS_IN_CHUNK))
     if asked.has("-sum"):
         return (yield from _summary(jobs, asked))
-    chosen = asked.values.get(
-        "-o", None if asked.has("-w", *_MORE_COLUMNS) else asked.call.environment.get("LSB_BJOBS_FORMAT") or None
-    )
-    if asked.has("-A") and not asked.has("-o"):
+    rows: Iterator[str]
+    if layout:
+        chosen = _chosen_cells(_one_per_array(jobs) if asked.has("-A") else jobs, asked, layout)
+        header, rows = layout.header(), map(layout.line, chosen)
+    elif asked.has("-A"):
         header, rows = _ARRAY_HEADER, _array_rows(jobs, asked)
-    elif chosen is not None:
-        layout = Format(chosen)
-        header, rows = layout.header(), layout.lines(_one_per_array(jobs) if asked.has("-A") else jobs, asked)
     else:
         titles, cells = next((_MORE_COLUMNS[name] for name in asked.values if name in _MORE_COLUMNS), ("", None))
         header, rows = f"{_HEADER}{titles}\n", _rows(jobs, asked, cells)
     return (yield from stream(rows, "" if asked.has("-noheader") else header))
+
+
+def _chosen_cells(jobs: Iterable[Job], asked: Asked, layout: Format[Job]) -> Iterator[list[str]]:
+    """A row for each element. What a record's elements share is worked out once."""
+    varying = [(place, c.field.for_element) for place, c in enumerate(layout.columns) if c.field.for_element]
+    for job in jobs:
+        shared = layout.row(job, asked)
+        if job.indices is None:
+            yield shared
+            continue
+        for index in job.indices:
+            row = shared.copy()
+            for place, for_element in varying:
+                row[place] = for_element(shared[place], index)
+            yield row
 
 
 def _rows(jobs: Iterable[Job], asked: Asked, last_cells: Cells | None) -> Iterator[str]:
@@ -195,10 +210,8 @@ BJOBS = Command(
         Option("-WP", "", "with the share of its time that has passed"),
         Option("-l", "", "all about each job"),
         Option("-UF", "", "as -l, without cutting long lines"),
-        Option("-o", "FORMAT", "chosen fields: \"jobid stat:6 name:-20 delimiter=','\", or all", True),
-        Option("-json", "", "with -o, print JSON"),
+        *JOB_FIELDS.options,
         Option("-hms", "", "with -o, print times as hh:mm:ss"),
-        Option("-noheader", "", "leave out the header"),
         *(Option(name, "", "") for name in (*_PENDING_FLAGS[1:], "-X")),
         *FILTERS,
     ),

@@ -1,25 +1,15 @@
 """The field table: every field of `bjobs -o`. An empty value prints as `-`, and as "" in JSON."""
 
 import os.path
-from collections.abc import Callable
-from dataclasses import dataclass
 
 from xce.lsf import causes, text
 from xce.lsf.command import Asked
+from xce.lsf.formats import Field, Listing, Size, nothing
 from xce.model.job import FINISHED, STARTED, WAITING, Happening, Job, State
 from xce.text import one_line
 
 HIDDEN = "(hidden)"
 UNKNOWN = "UNKWN"
-
-
-@dataclass(frozen=True, slots=True)
-class Field:
-    name: str
-    width: int  # for `name:` without a number
-    get: Callable[[Job, Asked], object]  # None, "" or False where it has no value
-    aliases: tuple[str, ...] = ()
-    for_element: Callable[[str, int], str] | None = None  # from the record's value and one of its indices
 
 
 def private(job: Job, asked: Asked, words: bytes | None) -> str:
@@ -127,16 +117,20 @@ def _moment(moment: float | None) -> str:
     return "" if moment is None else text.short_time(moment)
 
 
-def _limit(amount: int | None) -> str:
-    return "" if amount is None else text.size(amount, gap=" ")
+def _limit(amount: int | None) -> Size | None:
+    return None if amount is None else Size(amount, gap=" ")
 
 
-def _peak(job: Job) -> str:
+def _memory(amount: int) -> Size:
+    return Size(amount, gap=" ", suffix="bytes")
+
+
+def _peak(job: Job) -> Size | None:
     """A job that ends within milliseconds is never measured."""
-    return text.memory(job.usage.peak_mem) if job.usage and job.usage.peak_mem else ""
+    return _memory(job.usage.peak_mem) if job.usage and job.usage.peak_mem else None
 
 
-def _elements(name: str, *states: State) -> Field:
+def _elements(name: str, *states: State) -> Field[Job]:
     def count(job: Job, asked: Asked) -> int | None:
         if job.indices is None:
             return None
@@ -145,19 +139,14 @@ def _elements(name: str, *states: State) -> Field:
     return Field(name, 6, count)
 
 
-def _nothing(name: str, *aliases: str) -> Field:
-    """A field about something that XCE lacks, so that formats which name it still work."""
-    return Field(name, 10, lambda *_: None, aliases)
-
-
-_FIELDS = (
+_FIELDS: tuple[Field[Job], ...] = (
     Field("jobid", 7, lambda job, _: job.id, ("id",)),
     Field("jobindex", 8, lambda *_: 0, (), lambda _, index: str(index)),
     Field("stat", 5, shown_state),
     Field("user", 7, lambda job, _: job.spec.request.user),
     Field("user_group", 15, lambda job, _: job.spec.request.group, ("ugroup",)),
     Field("queue", 10, lambda job, _: job.spec.request.queue),
-    Field("job_name", 10, shown_name, ("name",), lambda name, index: f"{name}[{index}]"),
+    Field("job_name", 10, shown_name, ("name",), lambda name, index: f"{name}[{index}]", keeps_end=True),
     Field("job_description", 17, lambda job, _: job.spec.description, ("description",)),
     Field("proj_name", 11, lambda job, _: job.spec.request.project, ("proj", "project")),
     Field("job_group", 10, lambda job, _: job.spec.job_group, ("group",)),
@@ -199,7 +188,7 @@ _FIELDS = (
     Field("cpu_used", 10, lambda job, asked: job.usage and _seconds(asked, job.usage.cpu_time, 1)),
     Field("runtimelimit", 12, lambda job, _: _minutes(job.spec.request.run_limit), ("rtlimit",)),
     Field("estimated_run_time", 20, lambda job, _: _minutes(job.spec.request.run_estimate), ("ertime",)),
-    Field("mem", 10, lambda job, _: job.usage and text.memory(job.usage.mem)),
+    Field("mem", 10, lambda job, _: job.usage and _memory(job.usage.mem)),
     Field("max_mem", 10, lambda job, _: _peak(job)),
     Field("memlimit", 10, lambda job, _: _limit(job.spec.request.mem_limit)),
     Field("input_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stdin)),
@@ -215,10 +204,10 @@ _FIELDS = (
     _elements("nrun", State.RUN),
     _elements("ndone", State.DONE),
     _elements("nexit", State.EXIT),
-    _nothing("application", "app"),
-    _nothing("service_class", "sla"),
-    _nothing("estimated_start_time", "estart_time"),
-    *map(_nothing, ("avg_mem", "swap", "swaplimit", "nthreads", "exec_home", "rsvid", "forward_cluster")),
+    nothing("application", "app"),
+    nothing("service_class", "sla"),
+    nothing("estimated_start_time", "estart_time"),
+    *map(nothing, ("avg_mem", "swap", "swaplimit", "nthreads", "exec_home", "rsvid", "forward_cluster")),
 )
 
-FIELDS = {name: field for field in _FIELDS for name in (field.name, *field.aliases)}
+JOB_FIELDS = Listing("bjobs", "JOBS", "LSB_BJOBS_FORMAT", "jobid stat:6 name:-20 delimiter=','", _FIELDS)

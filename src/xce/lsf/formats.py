@@ -1,99 +1,163 @@
-"""`bjobs -o`: chosen fields, as text or JSON."""
+"""`-o` of the commands that list: chosen fields, as text or JSON."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Generic, NamedTuple, TypeVar
 
-from xce.lsf.command import Asked
-from xce.lsf.fields import FIELDS, Field
-from xce.lsf.words import clip
+from xce.lsf import text
+from xce.lsf.command import Asked, stream
+from xce.lsf.effects import Steps
+from xce.lsf.words import Option, clip
 from xce.model.errors import XceError
-from xce.model.job import Job
-from xce.model.selection import JobRef
 from xce.text import one_line, suggestion
 
+T = TypeVar("T")
+
 MAX_COLUMNS = 256
+JSON = Option("-json", "", "with -o, print JSON")
+NO_HEADER = Option("-noheader", "", "leave out the header")
 
 _DELIMITER = re.compile(r"""(?i)(?<!\S)delimiter=(?:'([^']*)'|"([^"]*)"|(\S+))""")
-_COLUMN = re.compile(r"([^:]+)(?:(:)(-?)([0-9]{0,4}))?")
+_COLUMN = re.compile(r"(?i)([^:]+)(?:(:)(-?)([0-9]{0,4})(?::(?:([KMGT])B?|(S))?)?)?")
 _encode = json.JSONEncoder().encode
 
 
+class Size(NamedTuple):
+    """A field's value in bytes, whose unit the format may choose."""
+
+    amount: float
+    unit: str = "S"  # scaled to fit
+    gap: str = ""
+    suffix: str = ""
+
+
 @dataclass(frozen=True, slots=True)
-class Column:
-    field: Field
+class Field(Generic[T]):
+    name: str
+    width: int  # for `name:` without a number
+    get: Callable[[T, Asked], object]  # None or "" where it has no value
+    aliases: tuple[str, ...] = ()
+    for_element: Callable[[str, int], str] | None = None  # from an array's value and one of its indices
+    keeps_end: bool = False  # when it is cut to a width
+
+
+def nothing(name: str, *aliases: str) -> Field[T]:
+    """A field about something that XCE lacks, so that formats which name it still work."""
+    return Field(name, 10, lambda *_: None, aliases)
+
+
+@dataclass(frozen=True)
+class Listing(Generic[T]):
+    """What one command can show."""
+
+    command: str
+    counted: str  # the JSON key of the number of records
+    variable: str  # which holds a default format
+    example: str
+    fields: Sequence[Field[T]]
+    title: Callable[[str], str] = str.upper  # of a field's column and JSON key
+
+    @cached_property
+    def by_name(self) -> dict[str, Field[T]]:
+        return {name.lower(): field for field in self.fields for name in (field.name, *field.aliases)}
+
+    def cells(self, names: str, subject: T, asked: Asked) -> list[str | None]:
+        """For the command's usual table, where sizes are scaled."""
+        return [Column(self.by_name[name], unit="S").cell(subject, asked) or None for name in names.split()]
+
+    @property
+    def options(self) -> tuple[Option, ...]:
+        return Option("-o", "FORMAT", f'chosen fields: "{self.example}", or all', True), JSON, NO_HEADER
+
+    def format(self, asked: Asked, *other_layouts: str) -> "Format[T] | None":
+        """That of -o, or else of the variable, which gives way to the options that name other layouts."""
+        default = None if asked.has(*other_layouts) else asked.call.environment.get(self.variable) or None
+        written = asked.values.get("-o", default)
+        if written is None and asked.has("-json"):
+            raise XceError(f'-json needs -o, such as -o "{self.example}"')
+        return None if written is None else Format(written, self)
+
+
+@dataclass(frozen=True, slots=True)
+class Column(Generic[T]):
+    field: Field[T]
     width: int = 0  # 0: as wide as each value
     right: bool = False
+    unit: str = ""  # of a size, in place of the field's own
+
+    def cell(self, subject: T, asked: Asked) -> str:
+        value = self.field.get(subject, asked)
+        if isinstance(value, Size):
+            return text.size(value.amount, value.suffix, value.gap, self.unit or value.unit)
+        return "" if value is None else one_line(str(value))
 
     def fit(self, value: str) -> str:
         value = value or "-"
         if not self.width:
             return value
-        return value[: self.width].rjust(self.width) if self.right else value[: self.width].ljust(self.width)
+        value = text.tail(value, self.width) if self.field.keeps_end else value[: self.width]
+        return value.rjust(self.width) if self.right else value.ljust(self.width)
 
 
-class Format:
-    def __init__(self, text: str) -> None:
-        delimiter = _DELIMITER.search(text)
+class Format(Generic[T]):
+    def __init__(self, written: str, listing: Listing[T]) -> None:
+        delimiter = _DELIMITER.search(written)
         self._delimiter = "".join(filter(None, delimiter.groups())) if delimiter else " "
-        words = _DELIMITER.sub("", text).replace(",", " ").split()
-        if words == ["all"]:
-            words = [name for name, field in FIELDS.items() if name == field.name]
+        words = _DELIMITER.sub("", written).replace(",", " ").split()
+        if len(words) == 1 and words[0].partition(":")[0].lower() == "all":
+            words = [field.name + words[0][len("all") :] for field in listing.fields]
         if not 0 < len(words) <= MAX_COLUMNS:
-            raise XceError(f"-o needs 1 to {MAX_COLUMNS} fields, such as -o 'jobid stat exec_host'")
-        self._columns = [_column(word) for word in words]
+            raise XceError(f'-o needs 1 to {MAX_COLUMNS} fields, such as -o "{listing.example}"')
+        self._listing = listing
+        self.columns = [_column(word, listing) for word in words]
+        self._titles = [listing.title(column.field.name) for column in self.columns]
+
+    def row(self, subject: T, asked: Asked) -> list[str]:
+        return [column.cell(subject, asked) for column in self.columns]
 
     def header(self) -> str:
-        return self._line([column.field.name.upper() for column in self._columns])
+        return self.line([title[: c.width or None] for title, c in zip(self._titles, self.columns, strict=True)])
 
-    def lines(self, jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
-        return map(self._line, self._rows(jobs, asked))
+    def line(self, row: list[str]) -> str:
+        return self._delimiter.join([column.fit(cell) for column, cell in zip(self.columns, row, strict=True)]) + "\n"
 
-    def json(self, jobs: list[Job], missing: list[JobRef], asked: Asked) -> Iterator[str]:
-        """The whole document. No job may change while it is read, since its count comes first."""
-        count = sum(job.count for job in jobs) + len(missing)
-        yield f'{{\n  "COMMAND":"bjobs",\n  "JOBS":{count},\n  "RECORDS":['
-        keys = [column.field.name.upper() for column in self._columns]
+    def json(self, rows: Iterable[list[str]], count: int, errors: Sequence[Mapping[str, str]] = ()) -> Iterator[str]:
+        """The whole document, with `count` rows and then the records of the `errors`."""
+        listing = self._listing
+        yield f'{{\n  "COMMAND":"{listing.command}",\n  "{listing.counted}":{count + len(errors)},\n  "RECORDS":['
         gap = ""
-        for row in self._rows(jobs, asked):
-            yield gap + _record(dict(zip(keys, row, strict=True)))
-            gap = ","
-        for ref in missing:
-            yield gap + _record({"JOBID": str(ref), "ERROR": f"Job <{ref}> is not found"})
+        for record in chain((dict(zip(self._titles, row, strict=True)) for row in rows), errors):
+            yield gap + _record(record)
             gap = ","
         yield "\n  ]\n}\n"
 
-    def _line(self, row: list[str]) -> str:
-        return self._delimiter.join([column.fit(cell) for column, cell in zip(self._columns, row, strict=True)]) + "\n"
-
-    def _rows(self, jobs: Iterable[Job], asked: Asked) -> Iterator[list[str]]:
-        """One for each element. What a record's elements share is worked out once."""
-        getters = [column.field.get for column in self._columns]
-        varying = [(place, c.field.for_element) for place, c in enumerate(self._columns) if c.field.for_element]
-        for job in jobs:
-            shared = ["" if (value := get(job, asked)) is None else one_line(str(value)) for get in getters]
-            if job.indices is None:
-                yield shared
-                continue
-            for index in job.indices:
-                row = shared.copy()
-                for place, for_element in varying:
-                    row[place] = for_element(shared[place], index)
-                yield row
+    def show(self, subjects: Sequence[T], asked: Asked) -> Steps:
+        rows = (self.row(subject, asked) for subject in subjects)
+        if asked.has("-json"):
+            yield from stream(self.json(rows, len(subjects)))
+        else:
+            yield from stream(map(self.line, rows), "" if asked.has("-noheader") else self.header())
+        return 0
 
 
-def _column(word: str) -> Column:
+def _column(word: str, listing: Listing[T]) -> Column[T]:
     match = _COLUMN.fullmatch(word)
     if not match:
-        raise XceError(f"<{clip(word)}> in the format string is not valid: write FIELD, FIELD:WIDTH or FIELD:-WIDTH")
-    field = FIELDS.get(match[1].lower())
+        forms = "FIELD, FIELD:WIDTH, FIELD:-WIDTH or FIELD:WIDTH:UNIT, where UNIT is K, M, G, T or S"
+        raise XceError(f"<{clip(word)}> in the format string is not valid: write {forms}")
+    name, colon, right, width, unit, scaled = match.groups("")
+    field = listing.by_name.get(name.lower())
     if field is None:
-        advice = suggestion(match[1].lower(), FIELDS)
-        raise XceError(f"<{clip(match[1])}> in the format string is not a valid field name{advice}")
-    return Column(field, int(match[4] or field.width) if match[2] else 0, bool(match[3]))
+        advice = suggestion(name.lower(), listing.by_name) or f"; '{listing.command} -o all' shows them all"
+        raise XceError(f"<{clip(name)}> in the format string is not a valid field name{advice}")
+    has_width = width or (colon and not unit and not scaled)
+    return Column(field, int(width or field.width) if has_width else 0, bool(right), (unit or scaled).upper())
 
 
-def _record(values: dict[str, str]) -> str:
+def _record(values: Mapping[str, str]) -> str:
     pairs = ",\n".join([f'      "{key}":{_encode(value)}' for key, value in values.items()])
     return "\n    {\n" + pairs.replace("/", "\\/") + "\n    }"

@@ -1,22 +1,25 @@
 """The batch system's standing: bhosts, bqueues, busers and blimits."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from xce.lsf import text
+from xce.lsf.cluster_fields import HOSTS, QUEUES, amount, slot_limit, tasks_in, with_exceptions
 from xce.lsf.command import Asked, Command, stream
 from xce.lsf.effects import Err, Steps
+from xce.lsf.formats import NO_HEADER
 from xce.lsf.selectors import named_hosts, users
 from xce.lsf.words import Option
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus
-from xce.model.config import Config, Dimension
-from xce.model.job import State
-from xce.resreq.names import SIZES, scale
+from xce.model.errors import XceError
+from xce.model.job import WAITING, State
 from xce.text import one_line
 
 WIDE = Option("-w", "", "cut no names")
-NO_HEADER = Option("-noheader", "", "leave out the header")
+SELECTING = Option("-R", "REQUIREMENT", "hosts that pass its select[], in its order[]", True)
 
+_HOST_COUNTS = "jl_u max njobs run ssusp ususp rsv"
+_QUEUE_COUNTS = "priority status max jl_u jl_p jl_h njobs pend run"
 _DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
@@ -27,42 +30,26 @@ def print_table(asked: Asked, lines: Iterator[str]) -> Steps:
     return 0
 
 
-def chosen_hosts(asked: Asked) -> list[HostStatus]:
-    names = named_hosts(asked.cluster.config, asked.operands)
-    return [status for status in asked.cluster.hosts() if not asked.operands or status.host.name in names]
+def chosen_hosts(asked: Asked, order: str = "") -> list[HostStatus]:
+    """`order` is the one that holds unless -R gives another."""
+    cluster, requirement = asked.cluster, asked.values.get("-R", "")
+    named = named_hosts(cluster.config, asked.operands) if asked.operands else cluster.config.hosts
+    statuses = {status.host.name: status for status in cluster.hosts()}
+    hosts = [statuses[name] for name in cluster.matching_hosts(requirement, asked.call.host, order) if name in named]
+    if requirement and not hosts and not asked.has("-json"):
+        raise XceError("Not enough host(s) currently eligible")
+    return hosts
 
 
-def amount(resource: str, units: int) -> str:
-    return text.size(units) if resource in SIZES else f"{units / scale(resource):.10g}"
-
-
-def _with_exceptions(names: tuple[str, ...], excepted: tuple[str, ...]) -> tuple[str, ...]:
-    return (*(names or ("all",)), *(f"~{name}" for name in excepted)) if excepted else names
-
-
-def _started(tasks: Mapping[State, int]) -> list[int]:
-    return [tasks.get(state, 0) for state in (State.RUN, State.SSUSP, State.USUSP)]
-
-
-def _waiting(tasks: Mapping[State, int]) -> int:
-    return tasks.get(State.PEND, 0) + tasks.get(State.PSUSP, 0)
-
-
-def _slot_limit(config: Config, per: set[Dimension], *, queue: str = "", user: str = "") -> int | None:
-    """The tightest slot limit that is about nothing but this queue or user, for each of the `per` dimensions."""
-    own = {"queue"} if queue else {"user"}
-    allowed = []
-    for limit in config.limits:
-        mine, other = (limit.queues, limit.users) if queue else (limit.users, limit.queues)
-        applies = (queue or user) in mine or (not mine and own <= set(limit.per))
-        excepted = limit.except_users if queue else config.is_among(user, limit.except_users)
-        alone = not (other or excepted or limit.groups or limit.projects or limit.hosts)
-        if "slots" in limit.amounts and applies and alone and set(limit.per) - own == per:
-            allowed.append(limit.amounts["slots"])
-    return min(allowed, default=None)
+def refuse_format_with(asked: Asked, *layouts: str) -> None:
+    if asked.has("-o") and (other := next(filter(asked.has, layouts), None)):
+        raise XceError(f"-o does not go with {other}")
 
 
 def _bhosts(asked: Asked) -> Steps:
+    refuse_format_with(asked, "-s", "-l", "-gpu")
+    if chosen := HOSTS.format(asked, "-s", "-l", "-gpu", "-w"):
+        return chosen.show(chosen_hosts(asked), asked)
     if asked.has("-s"):
         shared = asked.cluster.shared().items()
         rows: Iterable[tuple[object, ...]] = (
@@ -74,7 +61,7 @@ def _bhosts(asked: Asked) -> Steps:
         return print_table(asked, text.table(header, "{:<20} {:>9} {:>14}       {}", rows))
     hosts = chosen_hosts(asked)
     if asked.has("-l"):
-        return print_table(asked, map(_host_in_full, hosts))
+        return print_table(asked, (_host_in_full(status, asked) for status in hosts))
     if asked.has("-gpu"):
         rows = (
             (status.host.name, gpu.id, gpu.model or None, text.size(gpu.memory) if gpu.memory else None)
@@ -83,23 +70,20 @@ def _bhosts(asked: Asked) -> Steps:
         )
         header = "HOST_NAME          ID   MODEL                      MTOTAL"
         return print_table(asked, text.table(header, "{:<18} {:<4} {:<24} {:>8}", rows))
-    wide = asked.has("-w")
-    rows = (
-        (s.host.name if wide else s.host.name[:18], s.status if wide else s.status.partition("_")[0], *_host_counts(s))
-        for s in hosts
-    )
+    rows = (_host_row(status, asked) for status in hosts)
     header = "HOST_NAME          STATUS       JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV"
     return print_table(asked, text.table(header, "{:<18} {:<12} {:>4}" + " {:>6}" * 6, rows))
 
 
-def _host_counts(status: HostStatus) -> list[int | None]:
-    started = _started(status.tasks)
-    return [None, status.host.slots, sum(started), *started, 0]
+def _host_row(status: HostStatus, asked: Asked) -> tuple[object, ...]:
+    name, state = status.host.name, status.status
+    names = (name, state) if asked.has("-w") else (name[:18], state.partition("_")[0])
+    return *names, *HOSTS.cells(_HOST_COUNTS, status, asked)
 
 
-def _host_in_full(status: HostStatus) -> str:
+def _host_in_full(status: HostStatus, asked: Asked) -> str:
     header = "STATUS           CPUF  JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV DISPATCH_WINDOW"
-    row = (status.status, status.host.cpuf, *_host_counts(status), None)
+    row = (status.status, status.host.cpuf, *HOSTS.cells(_HOST_COUNTS, status, asked), None)
     lines = [f"HOST  {status.host.name}\n", *text.table(header, "{:<14} {:>6.2f} {:>5}" + " {:>6}" * 7, [row])]
     if status.trouble:
         lines.append(f"\n REASON: {status.trouble}\n")
@@ -121,46 +105,38 @@ def _bqueues(asked: Asked) -> Steps:
     if asked.has("-m"):
         hosts = named_hosts(config, asked.values["-m"].split())
         queues = [s for s in queues if not s.queue.hosts or hosts & config.expand_hosts(s.queue.hosts)]
+    refuse_format_with(asked, "-l")
+    if chosen := QUEUES.format(asked, "-l", "-w"):
+        return chosen.show(queues, asked)
     if asked.has("-l"):
-        return print_table(asked, (_queue_in_full(status, config) for status in queues))
+        return print_table(asked, (_queue_in_full(status, asked) for status in queues))
     header = "QUEUE_NAME      PRIO STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN  SUSP"
     layout = "{:<15} {:>3}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 4
     if wide := asked.has("-w"):
         header, layout = header + "   RSV PJOBS", layout + " {:>5}" * 2
-    rows = []
-    for status in queues:
-        name, (run, *suspended) = status.queue.name, _started(status.tasks)
-        counts = (run, sum(suspended), 0, _waiting(status.tasks))
-        rows.append((name if wide else name[:15], *_queue_counts(status, config), *counts))
+    counts = f"{_QUEUE_COUNTS} susp rsv pend"
+    rows = ((s.queue.name if wide else s.queue.name[:15], *QUEUES.cells(counts, s, asked)) for s in queues)
     return print_table(asked, text.table(header, layout, rows))
 
 
-def _queue_counts(status: QueueStatus, config: Config) -> tuple[object, ...]:
-    word = f"{'Open' if status.open else 'Closed'}:{'Active' if status.active else 'Inact'}"
-    pers: list[set[Dimension]] = [set(), {"user"}, {"host"}]
-    total, per_user, per_host = (_slot_limit(config, per, queue=status.queue.name) for per in pers)
-    tasks = sum(status.tasks.values())
-    return status.queue.priority, word, total, per_user, None, per_host, tasks, _waiting(status.tasks)
-
-
-def _queue_in_full(status: QueueStatus, config: Config) -> str:
-    queue = status.queue
+def _queue_in_full(status: QueueStatus, asked: Asked) -> str:
+    queue, config = status.queue, asked.cluster.config
     default = "  This is the default queue." if queue.name == config.default_queue else ""
     lines = [f"\nQUEUE: {queue.name}\n  -- {queue.description or 'No description provided.'}{default}\n"]
     lines.append("\nPARAMETERS/STATISTICS\n")
     header = "PRIO STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN SSUSP USUSP"
-    row = (*_queue_counts(status, config), *_started(status.tasks))
+    row = QUEUES.cells(f"{_QUEUE_COUNTS} ssusp ususp", status, asked)
     lines += text.table(header, "{:>3}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 5, [row])
-    for title, run, mem, tasks in (
-        ("DEFAULT", queue.default_run_limit, queue.default_mem_limit, None),
-        ("MAXIMUM", queue.max_run_limit, queue.max_mem_limit, queue.max_tasks),
+    for title, names in (
+        ("DEFAULT", "default_runlimit default_memlimit"),
+        ("MAXIMUM", "max_runlimit max_memlimit max_tasklimit"),
     ):
-        limits = {"RUNLIMIT": run and f"{run / 60:.1f} min", "MEMLIMIT": mem and text.size(mem, gap=" ")}
-        blocks = [f" {name}\n {value}\n" for name, value in (limits | {"TASKLIMIT": str(tasks or "")}).items() if value]
+        limits = zip(names.split(), QUEUES.cells(names, status, asked), strict=True)
+        blocks = [f" {name.partition('_')[2].upper()}\n {value}\n" for name, value in limits if value]
         lines += [f"\n{title} LIMITS:\n", *blocks] if blocks else []
     settings = {
         "SCHEDULING POLICIES": (queue.picker or config.picker).upper() + " EXCLUSIVE" * queue.exclusive,
-        "USERS": " ".join(_with_exceptions(queue.users, queue.except_users)) or "all",
+        "USERS": " ".join(with_exceptions(queue.users, queue.except_users)) or "all",
         "HOSTS": " ".join(queue.hosts) or "all",
         "RES_REQ": queue.requirement,
         "RUN_WINDOW": " ".join(f"{_week_time(start)}-{_week_time(end)}" for start, end in queue.run_windows),
@@ -182,8 +158,9 @@ def _busers(asked: Asked) -> Steps:
         tasks = Counter[State]()
         for member in users(config, name) or ():
             tasks.update(active.get(member, {}))
-        limit = _slot_limit(config, set(), user=name)
-        rows.append((one_line(name), None, limit, tasks.total(), _waiting(tasks), *_started(tasks), 0))
+        limit = slot_limit(config, set(), user=name)
+        started = (tasks[State.RUN], tasks[State.SSUSP], tasks[State.USUSP])
+        rows.append((one_line(name), None, limit, tasks.total(), tasks_in(tasks, *WAITING), *started, 0))
     header = "USER/GROUP          JL/P    MAX  NJOBS   PEND    RUN  SSUSP  USUSP    RSV"
     return print_table(asked, text.table(header, "{:<17}" + " {:>6}" * 8, rows))
 
@@ -211,7 +188,7 @@ def _blimits(asked: Asked) -> Steps:
             for flag, names in (wanted | {"-P": scope["project"]}).items()
         ):
             if "user" not in use.consumer:
-                scope["user"] = _with_exceptions(limit.users, limit.except_users)
+                scope["user"] = with_exceptions(limit.users, limit.except_users)
             share = f"{amount(use.resource, use.used)}/{amount(use.resource, use.allowed)}"
             rows.append((use.limit, *(",".join(names) or None for names in scope.values()), use.resource, share))
     if not rows:
@@ -233,7 +210,8 @@ STATUS = (
             Option("-l", "", "with free and reserved amounts"),
             Option("-s", "", "list shared resources instead"),
             Option("-gpu", "", "list GPUs instead"),
-            NO_HEADER,
+            SELECTING,
+            *HOSTS.options,
         ),
     ),
     Command(
@@ -246,7 +224,7 @@ STATUS = (
             Option("-l", "", "with limits and policies"),
             Option("-u", "USER", "queues that this user may use", True),
             Option("-m", "HOSTS", "queues that use these hosts", True),
-            NO_HEADER,
+            *QUEUES.options,
         ),
     ),
     Command("busers", "[USER | GROUP | all]...", "Count users' tasks: yours by default.", _busers, (WIDE, NO_HEADER)),

@@ -24,12 +24,11 @@ def long_time(moment: float) -> str:
     return time.strftime("%a %b %e %H:%M:%S", time.localtime(moment))
 
 
-def size(amount: float, suffix: str = "", gap: str = "") -> str:
-    """`512M`, `15.4G`; with a gap and a suffix, `9 Mbytes`."""
-    value, unit = amount / 2**20, "M"
-    for larger in "GT":
-        if value >= 1024:
-            value, unit = value / 1024, larger
+def size(amount: float, suffix: str = "", gap: str = "", unit: str = "S") -> str:
+    """`512M`, `15.4G`; with a gap and a suffix, `9 Mbytes`. The unit is K, M, G or T, or S for the one that suits."""
+    if unit == "S":
+        unit = "T" if amount >= 2**40 else "G" if amount >= 2**30 else "M"
+    value = amount / 1024 ** ("KMGT".index(unit) + 1)
     return f"{f'{value:.1f}'.removesuffix('.0')}{gap}{unit}{suffix}"
 
 
@@ -45,7 +44,7 @@ def exec_hosts(job: Job) -> list[str]:
 
 
 def tail(name: str, width: int = 10) -> str:
-    return name if len(name) <= width else "*" + name[1 - width :]
+    return name if len(name) <= width else "*" + name[len(name) + 1 - width :]
 
 
 def wrapped(clauses: Sequence[str], end: str = "", *, cut: bool = True) -> str:

@@ -110,6 +110,12 @@ class Cluster(Protocol):
 
     def hosts(self) -> list[HostStatus]: ...
 
+    def matching_hosts(self, requirement: str, origin: str, order: str = "") -> list[str]:
+        """Those that pass its `select` now: by its `order`, else by the given keys, else as they are configured."""
+
+    def attribute(self, host: str, resource: str) -> float:
+        """A number that never changes, such as `ncpus`, as `select` sees it."""
+
     def queues(self) -> list[QueueStatus]:
         """Highest priority first."""
 
