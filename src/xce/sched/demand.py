@@ -190,7 +190,7 @@ class Demand:
     caps: Mapping[Cap, str]  # that it may draw on, each with its name
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
     first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
-    latest: Placement | None = None  # of that plan; the next job that gets the same hosts shares it
+    known: Placement | None = None  # one of that plan, which later jobs share or copy to another host
     refusal: Refusal | None = None  # the latest, on the live ledger
     fits_drained: tuple[int, bool] = (-1, False)  # with the version of the circumstances that it was found in
 

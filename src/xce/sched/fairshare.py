@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from heapq import heapify, heappop, heapreplace
 
 from msgspec import Struct
@@ -50,11 +51,12 @@ class FairShare:
     def configure(self, config: Config) -> None:
         self._config, self._rate = config, math.log(2) / config.half_life
         self._first_group = {user: name for name, group in reversed(config.groups.items()) for user in group.members}
+        self.account = lru_cache(maxsize=4096)(self._account)
 
     def path(self, request: Request) -> tuple[str, str, str]:
         return (request.project, request.group or self._first_group.get(request.user, ""), request.user)
 
-    def account(self, request: Request) -> Account:
+    def _account(self, request: Request) -> Account:
         path = self.path(request)
         return self._accounts.get(path) or self._accounts.setdefault(path, Account(path, 0.0))
 

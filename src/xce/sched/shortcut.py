@@ -31,16 +31,16 @@ def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger
                 return None
             host = found
         seats.append((host, tasks))
-    latest = demand.latest
-    if latest and latest.pieces[0].seats == seats and not part.gpus:
-        return latest
-    if latest and len(seats) == 1 and not part.gpus and not demand.quotas:
-        demand.latest = _moved(latest, seats, books.table.names)
-    else:
-        piece = part.piece(seats, ledger, books.table.names)
-        allocation = Allocation(piece.buckets, piece.shared, demand.options[0].text)
-        demand.latest = Placement(allocation, [piece], books.charges(allocation, demand.quotas))
-    return demand.latest
+    known = demand.known
+    if known and not part.gpus:
+        if known.pieces[0].seats == seats:
+            return known
+        if len(seats) == 1 and not demand.quotas:
+            return _moved(known, seats, books.table.names)
+    piece = part.piece(seats, ledger, books.table.names)
+    allocation = Allocation(piece.buckets, piece.shared, demand.options[0].text)
+    demand.known = Placement(allocation, [piece], books.charges(allocation, demand.quotas))
+    return demand.known
 
 
 def _moved(placement: Placement, seats: Seats, names: list[str]) -> Placement:
