@@ -162,3 +162,19 @@ def test_a_hosts_certificate_opens_no_route(tmp_path):
 def test_a_server_that_is_down_is_told_from_one_that_is_silent(site):
     site.close()
     assert "does not answer" not in refusal(site.a)
+
+
+def test_a_connection_that_was_closed_twice_can_be_abandoned(site, monkeypatch):
+    def abort_as_in_python_3_11_2(transport):
+        transport._ssl_protocol._abort()
+
+    async def scenario():
+        client = await bus.connect(site.a, site.a.settings.servers[0])
+        await client.close()
+        transport = client._transport._io_writer.transport
+        transport._ssl_protocol = None  # what a second close does there
+        monkeypatch.setattr(type(transport), "abort", abort_as_in_python_3_11_2)
+        bus.abandon(client)
+        assert not client.is_connected
+
+    asyncio.run(scenario())

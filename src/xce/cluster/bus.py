@@ -24,6 +24,7 @@ from xce.cluster.tasks import heeding_cancellation
 from xce.model.errors import ConfigError, XceError
 
 log = logging.getLogger("xce")
+log.addHandler(logging.NullHandler())  # or a command such as `xce backup` would print each server that it passes over
 # asyncio warns of this whenever a server closes a connection that began in the clear, as each of NATS's does.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
@@ -99,7 +100,8 @@ def abandon(client: Client) -> None:
     """Cut the socket without TLS's farewell, which a silent server never answers. The library then cleans up."""
     writer = getattr(client._transport, "_io_writer", None)
     if writer:
-        writer.transport.abort()
+        with suppress(AttributeError):  # of a transport that was closed twice, in Debian 12's Python 3.11.2
+            writer.transport.abort()
     for subscription in client._subs.values():  # it forgets these if it had something left to send
         subscription._stop_processing()
 
