@@ -8,7 +8,7 @@ import pytest
 
 from xce.cluster import contacts as module
 from xce.cluster.contacts import Contacts
-from xce.cluster.messages import PROTOCOL, VERSION, Beat, Grant, Knock, Unknown, Welcome, decode_down_envelope
+from xce.cluster.messages import PROTOCOL, VERSION, Beat, Grant, Knock, Open, Unknown, Welcome, decode_down_envelope
 from xce.cluster.node import Node, Settings
 from xce.cluster.roster import Roster
 from xce.journal import Journal
@@ -29,7 +29,8 @@ class Leader:
         roster = Roster(Journal(folder / "journal.db"), "test")
         roster.add("token", "n1", ["host"])
         module.uptime = lambda: self.now
-        self.contacts = Contacts(self, roster, 7, lambda: self.leads, earlier_lease, Mock())
+        self.listener = Mock()
+        self.contacts = Contacts(self, roster, 7, lambda: self.leads, earlier_lease, self.listener)
         self.contacts.open()
         self.host = self.contacts.of(roster.by_name["n1"])
 
@@ -79,6 +80,21 @@ def test_the_leader_waits_longer_than_the_host_and_then_renews_nothing_unseen(pl
         assert leader.hear(Beat(session, 55.0, 0.0)) == Grant(session, 55.0, LEASE)
         assert LEASE + REPORT_INTERVAL < leader.seconds_until_the_lease_is_over() < LEASE + 10
         assert leader.hear(Beat(session, 56.0, 0.0)) == Unknown(session, 7)
+
+    play(scenario)
+
+
+def test_the_leader_stops_waiting_for_a_silent_host_and_keeps_that_hosts_own_calls(play):
+    def scenario(leader):
+        leader.join()
+        tunnels = leader.host.session.tunnels
+        ours = tunnels.open(service="peek")
+        tunnels.take(Open(1, "ann", False, ""))
+        theirs = leader.listener.on_open.call_args.args[2]
+        leader.wait(14)
+        assert not ours.is_lost
+        leader.wait(2)
+        assert (ours.is_lost, theirs.is_lost) == (True, False)
 
     play(scenario)
 

@@ -1,7 +1,6 @@
 """Jobs and commands across hosts, and hosts that come and go."""
 
 import base64
-import json
 import random
 import shutil
 import signal
@@ -174,7 +173,11 @@ def test_a_job_that_is_killed_on_a_lost_host_ends_and_is_ended_there_on_its_retu
     head, host = cluster["head"], cluster["n1"]
     job = submit(head, "-m", "n1", f"trap 'touch {cluster.folder}/told; exit' INT TERM; {gated(cluster, 'stray')}")
     until(lambda: starts(cluster, "stray"))
-    host.stop()
+    with background(head, "bpeek", "-f", job) as reader:
+        assert reader.stdout.readline() == b"<< output from stdout >>\n"
+        host.stop(how=signal.SIGKILL)
+        assert b"Host n1 does not answer" in reader.stderr.read()
+    until(lambda: field(head, "stat", job) == "UNKWN")
     head.run("bkill", job)
     head.run("bwait", "-w", f"exit({job})")
     assert not (cluster.folder / "told").exists()
@@ -281,8 +284,8 @@ def test_the_configuration_is_edited_on_either_controller_and_outlives_a_failove
             until(lambda: starts(cluster, "gate"))
             leader.stop(how=signal.SIGKILL)
             (cluster.folder / "gate").touch()
+            assert ask(user.node, "status")["leader"] == standby.name  # it was put to the dead one first
             assert waiting.wait(60) == 0
-        assert json.loads(user.run("xce", "status", "--json"))["leader"] == standby.name
         assert field(user, "queue", job) == "night"
 
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from xce.client import wire
 from xce.cluster import config_file, peek
 from xce.cluster.bus import Bus
@@ -36,6 +38,9 @@ SERVICES: dict[str, Callable[[Node, Connection], Awaitable[None]]] = {
 
 _BACKLOG = 4096
 _FAREWELL_PATIENCE = 1
+# The requests of xce's commands that are put to the next leader, if this one goes before it answers.
+_REPEATABLE = {"add_host", "environment", "export", "owner", "reload", "roster", "shares", "status", "trace", "why"}
+_TRIES = 3
 
 
 class Agent:
@@ -154,14 +159,23 @@ class Agent:
         async with asyncio.timeout(FIRST_FRAME_PATIENCE):
             kind, payload = await client.receive(wire.OPENING)
         timing = self._node.timing
-        tunnels = await self._await_leader(3 * timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2)
-        if client.is_lost and kind == wire.CALL:
+        is_repeatable = kind == wire.REQUEST and _is_repeatable(payload)
+        is_awaited = kind == wire.CALL or is_repeatable
+        for _ in range(_TRIES):
+            tunnels = await self._await_leader(3 * timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2)
+            if client.is_lost and is_awaited:
+                return
+            leader = tunnels.open(user_name(client.uid), is_daemon=is_daemon)
+            leader.post(kind, payload)
+            if is_awaited:  # a job's last words must still be passed on, but not a client's unread input
+                client.on_hang_up = leader.abort
+            if is_repeatable:
+                try:
+                    await client.write(await leader.read())
+                except Gone:
+                    continue
+            await join(client, leader)
             return
-        leader = tunnels.open(user_name(client.uid), is_daemon=is_daemon)
-        leader.post(kind, payload)
-        if kind == wire.CALL:  # a job's last words must still be passed on, but not a client's unread input
-            client.on_hang_up = leader.abort
-        await join(client, leader)
 
     async def _await_leader(self, patience: float) -> Tunnels:
         with suppress(TimeoutError):
@@ -187,6 +201,17 @@ class Agent:
         task = asyncio.create_task(attend())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+class _Request(msgspec.Struct):
+    name: str
+
+
+def _is_repeatable(request: bytes) -> bool:
+    try:
+        return msgspec.json.decode(request, type=_Request).name in _REPEATABLE
+    except (ValueError, RecursionError):
+        return False
 
 
 async def run(node: Node) -> None:

@@ -124,6 +124,7 @@ class Contacts:
             elif contact.session and not contact.is_silent and silence > MISSED_BEATS * contact.session.knock.heartbeat:
                 log.warning("Host %s has fallen silent", member.name, extra={"host": member.name})
                 contact.is_silent = True
+                contact.session.tunnels.hang_up()  # or bpeek would wait for the end of the lease
                 self._listener.on_change(member.name)
 
     def dismiss(self, member: Member) -> None:

@@ -19,7 +19,8 @@ class Tunnels:
         self._link = link
         self._on_open = on_open
         self._open: dict[int, _Tunnel] = {}
-        self._numbers = count(2 if is_leader else 1, 2)
+        self._first_number = 2 if is_leader else 1
+        self._numbers = count(self._first_number, 2)
 
     def open(self, user: str = "", *, is_daemon: bool = False, service: str = "") -> Connection:
         number = next(self._numbers)
@@ -40,6 +41,12 @@ class Tunnels:
             tunnel.allow(message.size)
         else:
             tunnel.finish()
+
+    def hang_up(self) -> None:
+        """Give up on the tunnels that this end opened. The others stay."""
+        for number, tunnel in list(self._open.items()):
+            if number % 2 == self._first_number % 2:
+                tunnel.abort()
 
     def close(self) -> None:
         for tunnel in list(self._open.values()):
