@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 from contextlib import closing
 
 import pytest
@@ -12,6 +13,7 @@ from tests.daemon.helpers import job_id
 from tests.waiting import until
 from xce.cluster.node import Node
 from xce.cluster.setup.local import holder
+from xce.cluster.setup.plan import Plan
 from xce.cluster.setup.survey import survey
 from xce.journal import set_aside
 
@@ -59,8 +61,19 @@ def test_a_founded_cluster_comes_back_with_a_majority(tmp_path):
         until(lambda: "Every copy of its stream is current" in [each["detail"] for each in diagnosis(cluster["b"])])
         for host in cluster.hosts.values():
             host.stop()
-        assert start(cluster["b"]).endswith("once these have joined too: a, c")
+        assert start(cluster["b"]).endswith("once one of these has started too: a, c")
         assert start(cluster["c"]) == "c is up in the cluster test"
+
+
+def test_a_server_whose_port_is_taken_says_so_and_does_not_start(tmp_path):
+    with Cluster(tmp_path, THREE, jobs=False) as cluster:
+        host = cluster["b"]
+        own = Plan.read(host.folder).servers["b"]
+        for address in (own, own.route):
+            with socket.create_server((address.host, address.port)):
+                result = host.attempt("xce", "cluster", "start")
+            assert f"cannot listen at {address}: Address already in use" in result.stderr
+            assert (result.returncode, holder(host.node.lock)) == (1, None)
 
 
 def test_a_server_waits_for_a_first_controller_that_is_no_server(tmp_path):

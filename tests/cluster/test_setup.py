@@ -1,8 +1,10 @@
 """Making and unpacking bundles. No node is started."""
 
+import os
 import shutil
 import stat
 import subprocess
+import tempfile
 import zipfile
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -13,7 +15,7 @@ from tests.cluster.harness import attempt, run
 from xce.cluster.node import Node
 from xce.cluster.setup import binary, bundle, joining, making, service
 from xce.cluster.setup.doctor.machine import VERSION
-from xce.cluster.setup.doctor.node import check_certificates, check_members
+from xce.cluster.setup.doctor.node import check_certificates, check_members, check_open_to_users
 from xce.cluster.setup.plan import Address, Member, Plan
 from xce.model.errors import XceError
 
@@ -198,6 +200,16 @@ def test_doctor_tells_of_certificates_that_will_not_do():
     assert "chmod 600" in check_certificates(node, now).fix
     shutil.copy(join("c2", "second").key, node.key)
     assert "is not the key of" in check_certificates(node, now).detail
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's node serves other users")
+def test_a_folder_that_keeps_users_from_the_node_is_named():
+    init()
+    with tempfile.TemporaryDirectory(dir="/tmp") as closed:
+        said = run("xce", "join", "c1.bundle", "--dir", f"{closed}/node", "--no-start")
+        assert f"{closed} keeps other users from the node" in said
+        os.chmod(closed, 0o711)
+        assert not any("the node" in each.detail for each in check_open_to_users(Node.read(Path(closed, "node"))))
 
 
 def test_doctor_names_the_hosts_that_are_out_of_step():

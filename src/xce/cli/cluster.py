@@ -22,6 +22,7 @@ try:
     from xce.cluster.setup import joining, local, making, natsconf, service
     from xce.cluster.setup.authority import DEFAULT_FOLDER as AUTHORITY
     from xce.cluster.setup.authority import Authority
+    from xce.cluster.setup.doctor.node import check_open_to_users
     from xce.cluster.setup.plan import Plan
 except ModuleNotFoundError as error:
     raise XceError(f"A cluster needs {error.name}. Install XCE with its extra: pip install '.[cluster]'") from None
@@ -188,6 +189,8 @@ def join(
     print(f"{node.name} is set up in {node.folder}. Delete every copy of {bundle.name}: it holds the node's key")
     if node.folder != DEFAULT_FOLDER and wire.site_socket() != str(node.socket):
         print(f"For commands to reach it: export XCE_SERVER={shlex.quote(str(node.socket))}")
+    for finding in check_open_to_users(node):
+        print(f"Warning: {finding.detail}. {finding.fix}")
     if not no_start:
         _start(node)
 
@@ -196,7 +199,9 @@ def _start(node: Node) -> None:
     sys.stdout.flush()
     service.start(node)
     if awaited := joining.await_cluster(node):
-        print(f"{node.name} has started. The cluster comes up once these have joined too: {', '.join(awaited)}")
+        is_founded = node.has_met_leader and not node.seed.exists()
+        when = "one of these has started" if is_founded else "these have joined"
+        print(f"{node.name} has started. The cluster comes up once {when} too: {', '.join(awaited)}")
     else:
         print(f"{node.name} is up in the cluster {node.settings.cluster}")
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -10,7 +11,8 @@ from pathlib import Path
 from xce.client.stop import is_running
 from xce.cluster.node import DEFAULT_FOLDER, Node
 from xce.cluster.setup import binary
-from xce.cluster.setup.local import holder, require_owner
+from xce.cluster.setup.local import command_for, holder, require_owner
+from xce.cluster.setup.plan import Plan
 from xce.model.errors import XceError
 from xce.system import write_whole
 
@@ -70,6 +72,7 @@ def start(node: Node) -> bool:
     require_owner(node)
     if holder(node.lock) is not None:
         return False
+    _require_free_ports(node)
     process = None
     if is_managed(node):
         _systemctl("start", UNIT)
@@ -85,6 +88,23 @@ def start(node: Node) -> bool:
             raise XceError(f"The node did not start. See {log_of(node)}")
         time.sleep(0.05)
     return True
+
+
+def _require_free_ports(node: Node) -> None:
+    """Or whatever holds a server's port would pass for the server."""
+    servers = Plan.read(node.folder).servers
+    if node.name not in servers or holder(node.folder / "server.lock") is not None:  # it is still on its way out
+        return
+    own = servers[node.name]
+    for address in (own.listener, own.route.listener) if len(servers) > 1 else (own.listener,):
+        try:
+            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+            socket.create_server((address.host, address.port), family=family).close()
+        except OSError as error:
+            raise XceError(
+                f"The NATS server of {node.name} cannot listen at {address}: {os.strerror(error.errno or 0)}. "
+                f"Stop what holds the port, such as nats-server.service, and run '{command_for(node, 'cluster start')}'"
+            ) from None
 
 
 def _has_started(node: Node) -> bool:

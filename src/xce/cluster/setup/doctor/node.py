@@ -1,16 +1,21 @@
 """Checks of a node, and of its cluster as seen from there."""
 
+import stat
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
+import xce
 from xce.cluster.node import Node
 from xce.cluster.setup import binary
 from xce.cluster.setup.certificates import Credential, read_certificate
 from xce.cluster.setup.doctor.machine import VERSION, Finding, check_commands, check_disk, check_tracking
 from xce.cluster.setup.local import ask, command_for, holder, is_owner
 from xce.cluster.setup.plan import Plan
+from xce.cluster.setup.service import log_of
 from xce.cluster.setup.survey import Survey, survey
 from xce.model.errors import XceError
 
@@ -37,6 +42,7 @@ def _check_as_owner(node: Node) -> Iterator[Finding]:
         yield Finding("node", "ok", f"{node.name} runs in {node.folder} (pid {pid})")
     else:
         yield Finding("node", "fail", f"{node.name} is not running", f"Run '{command_for(node, 'cluster start')}'")
+    yield from check_open_to_users(node)
     if "host" in node.roles:
         yield check_tracking()
     if "server" in node.roles:
@@ -50,6 +56,25 @@ def _check_as_owner(node: Node) -> Iterator[Finding]:
     if certificates.status != "fail":
         plan = Plan.read(node.folder)
         yield from check_nats(node, plan, survey(node, settings=bool(plan.servers)))
+
+
+def check_open_to_users(node: Node) -> Iterator[Finding]:
+    """Root's node serves everybody, and root never meets what would stop them."""
+    if node.folder.stat().st_uid != 0:
+        return
+    needs = {
+        node.folder: "the node, so their commands and jobs fail here",
+        Path(sys.executable): "XCE's Python, so they cannot run its commands",
+        Path(xce.__file__): "XCE, so they cannot run its commands",
+    }
+    told = set()
+    for path, loss in needs.items():
+        way = (*reversed(path.parents), *reversed(path.resolve().parents), path)
+        closed = next((each for each in way if each.is_dir() and not each.stat().st_mode & stat.S_IXOTH), None)
+        if closed and closed not in told:
+            told.add(closed)
+            fix = f"Run 'chmod o+x {closed}', or move {path} to a place that all users can enter"
+            yield Finding("users", "warn", f"{closed} keeps other users from {loss}", fix)
 
 
 def check_certificates(node: Node, now: datetime) -> Finding:
@@ -105,6 +130,9 @@ def _way_in(node: Node, plan: Plan, url: str, cause: str) -> str:
         return "Run 'xce doctor' on that server, and check that the address leads to this cluster's"
     if "version" in cause:
         return f"Upgrade it to {binary.dotted(binary.ADVISED)} or later"
+    own = plan.servers.get(node.name)
+    if own and url.endswith(f"//{own}") and holder(node.lock):
+        return f"It is this node's own. See {log_of(node)}, and check that no other program holds its ports"
     start = "Start that server" if plan.site_servers else "Run 'xce cluster start' on that server"
     return f"{start}, and check that its name resolves and that no firewall bars port {url.rpartition(':')[2]}"
 
