@@ -24,7 +24,7 @@ from xce.sched.constraints import Amount, Filter, HostLimit, PoolNeed, Rate, Sup
 from xce.sched.demand import Demand, Option, Part
 from xce.sched.gpus import Gpus
 from xce.sched.hosts import Counts, number_groups
-from xce.sched.ledger import POOLS, SLOTS, Cap, Ledger
+from xce.sched.ledger import POOLS, SLOTS, Cap, Ledger, Place
 from xce.sched.limits import Limits
 from xce.sched.ranking import Ranking
 from xce.sched.select import compile_expression, conjuncts, names_in
@@ -111,6 +111,7 @@ class Compiler:
             is_alternative,
             uses_pools=any(part.pools for part in parts),
             caps=_caps(parts, shape.quotas),
+            summed_pools=frozenset(q.pool for q in shape.quotas if q.account == POOLS and q.hosts is not None),
             volatile=any(map(_is_volatile, parts)),
             first_plan=_first_plan(parts[0]) if is_simple else (),
         )
@@ -133,7 +134,8 @@ class Compiler:
             if isinstance(requirement, Primary) and len(choices) > 1:
                 chosen = replace(requirement, rusage=choice)
             groups = self._table.groups(same) if same else None
-            yield Option(parts, canonical(chosen), here, delay, groups, sum(ask.min_tasks for ask in asks))
+            tasks = sum(ask.min_tasks for ask in asks)
+            yield Option(parts, canonical(chosen), here, delay, groups, tasks, _least_needs(parts))
 
     def _part(self, shape: _Shape, queue: Queue, ask: Ask, usages: tuple[Usage, ...], where: str, first: bool) -> Part:
         table, books, sections = self._table, self._books, ask.sections
@@ -284,6 +286,14 @@ class Compiler:
         return np.array(tiles, dtype=np.int64)
 
 
+def _least_needs(parts: Sequence[Part]) -> dict[Place, int]:
+    needs: dict[Place, int] = {}
+    for part in parts:
+        for need in part.pools:
+            needs[POOLS, need.pool] = needs.get((POOLS, need.pool), 0) + part.least_of(need)
+    return needs
+
+
 def _caps(parts: Sequence[Part], quotas: Sequence[Quota]) -> dict[Cap, str]:
     needs = [need for part in parts for need in part.pools]
     limits = [need.quota for need in needs if need.quota] + [quota for quota in quotas if quota.resource == "jobs"]
@@ -294,10 +304,9 @@ def _caps(parts: Sequence[Part], quotas: Sequence[Quota]) -> dict[Cap, str]:
 
 def _is_volatile(part: Part) -> bool:
     return bool(
-        part.summed
-        or part.units is not None
+        part.units is not None
         or type(part.allocator) not in (Serial, Parallel)
-        or any(check.code in (Code.SELECT, Code.HOST_LIMIT) and not check.floor for check in part.filters)
+        or any(check.code is Code.SELECT and not check.floor for check in part.filters)
     )
 
 

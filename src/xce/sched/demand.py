@@ -130,14 +130,7 @@ class Option:
     delay: float  # how long the job must have been eligible
     groups: Counts | None  # a compound's `same`
     min_tasks: int
-
-    def least_needs(self) -> dict[Place, int]:
-        """What its terms together take from each pool, at the least."""
-        needs: dict[Place, int] = {}
-        for part in self.parts:
-            for need in part.pools:
-                needs[POOLS, need.pool] = needs.get((POOLS, need.pool), 0) + part.least_of(need)
-        return needs
+    least_needs: Mapping[Place, int]  # what its terms together take from each pool, at the least
 
 
 class Piece(Struct, gc=False):
@@ -175,6 +168,7 @@ class Refusal:
     version: int = -1
     gains_seen: int = 0
     pool_gains_seen: int = 0
+    summed_gains_seen: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -188,6 +182,7 @@ class Demand:
     is_alternative: bool
     uses_pools: bool
     caps: Mapping[Cap, str]  # that it may draw on, each with its name
+    summed_pools: frozenset[int]  # of limits on some hosts together: a gain there is one on each of those hosts
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
     first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
     known: Placement | None = None  # one of that plan, which later jobs share or copy to another host

@@ -58,7 +58,7 @@ def _short_together(books: Books, option: Option, ledger: Ledger) -> Iterator[Re
     """The pools that could serve each term, but not all of them."""
     needs = {need.pool: need for part in option.parts for need in part.pools}
     blamed_on_a_term = {need.pool for part in option.parts for need in part.short_pools(ledger)}
-    for (_, pool), amount in option.least_needs().items():
+    for (_, pool), amount in option.least_needs.items():
         if amount > ledger.free[POOLS][pool] and pool not in blamed_on_a_term:
             yield _pool_reason(needs[pool], amount, option.where, books, ledger)
 

@@ -58,12 +58,13 @@ class Embargoes:
 
     def lacking(self, demand: Demand, open_options: int, end: float, *, search: bool) -> Iterable[Cap]:
         """The caps that would stop the job even if every host were empty. Limits on hosts take a search to tell."""
-        short = [
-            [pool for pool, amount in option.least_needs().items() if amount > self._free(pool, end)]
-            for option in demand.options[:open_options]
-        ]
-        if all(short):
-            return [pool for pools in short for pool in pools]
+        short: list[Cap] = []
+        for option in demand.options[:open_options]:
+            if not (pools := [pool for pool, amount in option.least_needs.items() if amount > self._free(pool, end)]):
+                break
+            short += pools
+        else:
+            return short
         if search and not _needs_are_fixed(demand):
             ledger = self._on_empty_hosts(demand)
             for embargo in self.against(demand.caps, end):
@@ -81,7 +82,7 @@ class Embargoes:
 
     def impose(self, job: Job, demand: Demand, open_options: int, now: float) -> Embargo | None:
         """Keep what the job lacks, and what it lacked before, or else two caps could starve it by turns."""
-        needs = demand.options[0].least_needs() if _needs_are_fixed(demand) else self._soonest(demand, open_options)
+        needs = demand.options[0].least_needs if _needs_are_fixed(demand) else self._soonest(demand, open_options)
         free = self._books.live.free
         caps = {cap_of(*place) for place, amount in needs.items() if amount > free[place[0]][place[1]]}
         if earlier := self._occupancy.overtaken.get(job.key):

@@ -51,6 +51,7 @@ class Occupancy:
         self.gains: list[int] = []  # the latest hosts to gain room
         self.gain_count = 0  # all such gains so far
         self.pool_gain_count = 0
+        self.gains_by_pool: defaultdict[int, int] = defaultdict(int)
 
     def enter(self, job: Job, now: float, charges: Charges | None = None, *, restored: bool = False) -> None:
         """A job that starts now may come with the charges of its placement."""
@@ -195,6 +196,7 @@ class Occupancy:
         for account, entry, _ in charges:
             if account == POOLS:
                 self.pool_gain_count += 1
+                self.gains_by_pool[entry] += 1
             elif entry != last:
                 gains.append(last := entry)
                 self.gain_count += 1

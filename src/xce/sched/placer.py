@@ -52,8 +52,12 @@ class Placer:
             occupancy = self._occupancy
             result.open_options, result.version = open_options, occupancy.version
             result.gains_seen, result.pool_gains_seen = occupancy.gain_count, occupancy.pool_gain_count
+            result.summed_gains_seen = self._summed_gains(demand) if demand.summed_pools else 0
             demand.refusal = result
         return result
+
+    def _summed_gains(self, demand: Demand) -> int:
+        return sum([self._occupancy.gains_by_pool[pool] for pool in demand.summed_pools])
 
     def still_refused(self, demand: Demand, open_options: int) -> Refusal | None:
         """The last refusal, unless something has happened since that could help."""
@@ -66,6 +70,8 @@ class Placer:
             return refusal
         unseen = occupancy.gain_count - refusal.gains_seen
         if demand.volatile or refusal.notes or unseen > _GAINS_WORTH_CHECKING:
+            return None
+        if demand.summed_pools and refusal.summed_gains_seen != self._summed_gains(demand):
             return None
         gain, live = 0, self._books.live
         for host in occupancy.gains[-unseen:] if unseen else ():
@@ -112,7 +118,8 @@ class Placer:
                 hosts = {entry for account, entry, _ in freed if account != POOLS}
                 gain += sum(demand.gain_on(host, ledger, ledger) for host in hosts)
                 pools_gained |= demand.uses_pools and any(account == POOLS for account, _, _ in freed)
-                if gain < last[0].short or not (gain or pools_gained):
+                all_gained = demand.summed_pools and any(a == POOLS and e in demand.summed_pools for a, e, _ in freed)
+                if not all_gained and (gain < last[0].short or not (gain or pools_gained)):
                     continue
             gain, pools_gained = 0, False
             yield step
