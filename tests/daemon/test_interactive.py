@@ -4,11 +4,14 @@ import pty
 import random
 import signal
 import termios
+import time
 
 import pytest
 
 from tests.daemon.helpers import attempt, background, bsub, described, field, finish, gated, job_id, started
 from tests.waiting import until
+from xce.client.requests import request
+from xce.daemon.interactive import CLIENT_PATIENCE
 
 pytestmark = pytest.mark.usefixtures("xce_cluster")
 
@@ -37,6 +40,22 @@ def test_a_dying_client_takes_its_waiting_job_along():
     with background("bsub", "-I", "true") as client:
         job = job_id(client.stdout.readline())
     until(lambda: field("stat", job) == ["EXIT"])
+
+
+def test_a_job_that_starts_as_its_client_dies_does_not_wait_for_it():
+    launcher = request("status")["launcher_pid"]
+    os.kill(launcher, signal.SIGSTOP)
+    try:
+        with background("bsub", "-I", "true") as client:
+            job = job_id(client.stdout.readline())
+            until(lambda: field("stat", job) == ["RUN"])
+        assert field("stat", job) == ["RUN"]  # by its answer, the daemon has seen the client go
+    finally:
+        os.kill(launcher, signal.SIGCONT)
+    began = time.monotonic()
+    finish(job)
+    assert time.monotonic() - began < CLIENT_PATIENCE
+    assert "is interactive" in attempt("bpeek", job).stderr
 
 
 def test_a_terminal_is_resized_interrupted_and_restored():

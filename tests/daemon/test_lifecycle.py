@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import shutil
 import signal
 import stat
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import xce
 from tests.daemon.helpers import (
     attempt,
     background,
@@ -27,6 +29,7 @@ from tests.daemon.helpers import (
     status,
 )
 from tests.waiting import until
+from xce.api.link import Link, Unreachable
 from xce.client.requests import request
 from xce.client.stop import is_running
 
@@ -162,6 +165,74 @@ def test_the_daemon_leaves_when_its_folder_is_deleted(home):
     shutil.rmtree(home)
     until(lambda: not is_running(facts["pid"]) and not is_running(facts["launcher_pid"]))
     assert not home.exists()
+
+
+def test_a_waiting_submission_does_not_run_again_in_a_new_cluster(home):
+    with background("bsub", "-K", gated("a")) as waiting:
+        job, daemon = started("a"), request("options")["pid"]
+        waiting.stdout.readline()
+        waiting.send_signal(signal.SIGSTOP)
+        shutil.rmtree(home)
+        until(lambda: not is_running(daemon) and not is_running(job))
+        run("xce", "up")
+        waiting.send_signal(signal.SIGCONT)
+        assert "was deleted" in waiting.communicate()[1]
+    assert field("id") == []
+
+
+def test_the_api_does_not_wait_on_in_a_new_cluster(home):
+    link = Link()
+    link.ask("options")
+    run("xce", "down")
+    shutil.rmtree(home)
+    run("xce", "up")
+    with pytest.raises(Unreachable, match="was deleted"):
+        link.ask("options", is_waiting=True)
+    assert link.ask("options") == link.ask("options", is_waiting=True)
+
+
+def test_a_changed_configuration_is_noted_until_it_is_read(home):
+    def at_a_terminal(*words):
+        ours, theirs = pty.openpty()
+        attempt(*words, capture_output=False, stdout=theirs, stderr=theirs)
+        os.write(theirs, b"END")
+        seen = b""
+        while not seen.endswith(b"END"):
+            seen += os.read(ours, 65536)
+        os.close(ours)
+        os.close(theirs)
+        return seen.decode()
+
+    assert "Note" not in at_a_terminal("bqueues")
+    (home / "xce.toml").write_text("[queues.long]\nprority = 1")
+    assert attempt("xce", "config", "reload").returncode == 1
+    assert "'xce config reload' applies it" in at_a_terminal("bsub", "-q", "long", "true")
+    assert "'xce config reload' applies it" in run("xce", "status")
+    assert attempt("bqueues").stderr == ""
+    (home / "xce.toml").write_text("[queues.long]")
+    assert "Note" not in at_a_terminal("badmin", "reconfig")
+
+
+def test_a_reinstallation_is_noted_until_the_daemon_restarts(home, monkeypatch):
+    shutil.copytree(Path(xce.__file__).parent, "installed/xce")
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("installed"))
+    assert request("status")["notes"] == []
+    shutil.copytree("installed", "newer", copy_function=shutil.copy)
+    os.rename("installed", "older")
+    os.rename("newer", "installed")
+    assert "installed anew" in run("xce", "status")
+    run("xce", "down")
+    assert request("status")["notes"] == []
+
+
+def test_output_that_cannot_be_written(xce_cluster):
+    submitted = attempt("sh", "-c", "bsub -H true > /dev/full")
+    assert (submitted.returncode, "Job <1> is submitted" in submitted.stderr) == (0, True)
+    listed = attempt("sh", "-c", "bjobs > /dev/full")
+    assert (listed.returncode, listed.stderr) == (255, "bjobs: Cannot write the output: No space left on device\n")
+    for command in ("bjobs", "xce status", "xce why 1"):
+        closed = attempt("sh", "-c", f"{command} <&- >&-")
+        assert (closed.returncode, closed.stderr) == (0, "")
 
 
 def test_a_command_loads_next_to_nothing(xce_cluster):

@@ -157,3 +157,9 @@ def test_an_administrator_cannot_act_as_the_owner(sh, change):
 def test_an_administrator_changes_how_a_job_is_scheduled(sh):
     sh.submit("-o out work")
     assert sh("bmod -q short -n 2 -R cs -W 5 -c 5 -M 1G -sp 9 -P p -wa USR1 -wt 1 1", user="root").code == 0
+
+
+def test_a_refused_requeue_names_the_flag_that_would_do_it(sh):
+    sh.start("work")
+    sh.finish(1, 3)
+    assert sh("brequeue 1").err.endswith("not in RUN or SSUSP or USUSP; brequeue -e runs failed jobs again\n")

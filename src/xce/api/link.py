@@ -27,6 +27,7 @@ class Link:
     def __init__(self, patience: float = 0, *, may_start: bool = True) -> None:
         """It stays with the cluster that the environment names now. `may_start` concerns a private one."""
         self._patience, self._may_start = patience, may_start
+        self._birthmark: tuple[int, int] | None = None
         with _as_unreachable():
             self._site, self._home = wire.site_socket(), wire.private_home()
 
@@ -67,8 +68,14 @@ class Link:
     def connect(self, *, may_start: bool = True, is_patient: bool = False) -> Channel:
         deadline = time.monotonic() + self._patience * is_patient
         while True:
+            if is_patient:  # it goes on from an earlier request
+                with _as_unreachable():
+                    wire.check_same_cluster(self._home, self._birthmark)
             try:
-                return self._connect_once(may_start and self._may_start)
+                channel = self._connect_once(may_start and self._may_start)
+                if not self._site and not (is_patient and self._birthmark):
+                    self._birthmark = wire.birthmark(self._home)
+                return channel
             except Unreachable:
                 if time.monotonic() >= deadline:
                     raise

@@ -5,7 +5,7 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
-from xce.client.command import PIPE_CLOSED
+from xce.client.command import PIPE_CLOSED, open_standard_streams
 from xce.client.wire import ClientError
 from xce.model.errors import XceError
 
@@ -42,6 +42,7 @@ MISUSED = 2
 
 
 def main() -> None:
+    open_standard_streams()
     if sys.argv[1:2] == ["sim"]:  # only there, since other commands hand their environment on to jobs
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and none would be used
     sys.exit(_run(make_app()))

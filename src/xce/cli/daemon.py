@@ -46,7 +46,10 @@ def up(*, config: Path | None = None, slots: int | None = None, reset: bool = Fa
     daemon = request("options", running or start(home, dumps(wanted) if explicit else None))
     flags = " ".join(f"--{flag} {shlex.quote(str(value))}" for flag, value in daemon["options"].items())
     if explicit and daemon["options"] != wanted:
-        raise XceError(f"The cluster is already up with {flags or 'no flags'}. Run 'xce down' first; jobs are kept")
+        running_with = f" with {flags}" if flags else ""
+        raise XceError(
+            f"The cluster is already up{running_with}. Run 'xce down', which keeps jobs, and then this again"
+        )
     print(f"XCE is {'already up' if running else 'up'}{f' with {flags}' if flags else ''} (pid {daemon['pid']})")
 
 
@@ -103,7 +106,8 @@ def _describe(facts: dict[str, Any]) -> str:
         "Jobs": ", ".join(f"{count} {state}" for state, count in facts["jobs"].items() if count) or "none unfinished",
     }
     title = f"XCE {facts['version']} is up: cluster {facts['cluster']}, pid {facts['pid']}"
-    return "\n".join([title, *(f"{label + ':':<10}{value}" for label, value in rows.items() if value)])
+    shown = [*rows.items(), *(("Note", note) for note in facts.get("notes", ()))]
+    return "\n".join([title, *(f"{label + ':':<10}{value}" for label, value in shown if value)])
 
 
 @config.command

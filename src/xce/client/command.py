@@ -29,9 +29,7 @@ PIPE_CLOSED = 141
 
 
 def main(name: str) -> None:
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if stream is None:  # or the socket would take the closed descriptor's number
-            os.open(os.devnull, os.O_RDWR)
+    open_standard_streams()
     try:
         if name == "blaunch":  # it talks to the job's keepers, and the daemon has no such command
             from xce.client.blaunch import run
@@ -52,6 +50,13 @@ def main(name: str) -> None:
     os._exit(code)
 
 
+def open_standard_streams() -> None:
+    """Put /dev/null in the place of closed ones, or the socket would take their number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), mode, closefd=False))  # noqa: SIM115
+
+
 def write(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
@@ -61,6 +66,10 @@ def write(descriptor: int, data: bytes) -> None:
             import select
 
             select.select([], [descriptor], [])
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise ClientError(f"Cannot write the output: {error.strerror}") from None
 
 
 class Command:
@@ -72,7 +81,16 @@ class Command:
         self._read: dict[bytes, tuple[bytes, bytes]] = {}
 
     def run(self) -> int:
+        try:
+            return self._run_to_the_end()
+        except ClientError as error:
+            if self._name == "bsub" and self._has_printed and str(error) == wire.SHUT_DOWN:
+                raise ClientError(f"{error}. See with bjobs what becomes of the job") from None
+            raise
+
+    def _run_to_the_end(self) -> int:
         channel = wire.connect()
+        birthmark = wire.birthmark(wire.private_home())
         quick_losses = 0
         while True:
             began = time.monotonic()
@@ -85,7 +103,7 @@ class Command:
                     raise ClientError(f"{lost}. See with bjobs whether the request took effect") from None
                 if quick_losses > _MAX_QUICK_LOSSES or (self._has_printed and self._name not in _RESUMABLE):
                     raise
-            channel = _reconnect()
+            channel = _reconnect(birthmark)
 
     def _converse(self, channel: Channel) -> int:
         already_printed = self._printed.copy()
@@ -123,12 +141,23 @@ class Command:
         except BrokenPipeError:
             if self._name not in _RESUMABLE + _UNREPEATABLE:  # `bkill 0 | head -1` still kills every job
                 raise
+        except ClientError as error:
+            if self._name not in _RESUMABLE + _UNREPEATABLE:
+                raise
+            # It has taken effect, and a script that saw a failure would submit the job again.
+            try:  # noqa: SIM105 (contextlib is slow to load)
+                write(2, f"{self._name}: {error}. It was: ".encode() + text)
+            except (ClientError, BrokenPipeError):
+                pass
 
 
-def _reconnect() -> Channel:
-    deadline = time.monotonic() + (_SITE_PATIENCE if wire.site_socket() else 0)
+def _reconnect(birthmark: tuple[int, int] | None) -> Channel:
+    site = wire.site_socket()
+    deadline = time.monotonic() + (_SITE_PATIENCE if site else 0)
     while True:
         time.sleep(0.05)
+        if not site:
+            wire.check_same_cluster(wire.private_home(), birthmark)
         if wire.was_shut_down():
             raise ClientError(wire.SHUT_DOWN)
         try:

@@ -8,6 +8,7 @@ HEADER = 5
 MAX_FRAME = 32 * 2**20
 SOCKET_NAME = "daemon.sock"
 JOURNAL_NAME = "journal.db"
+LOCK_NAME = "daemon.lock"
 LOG_NAME = "daemon.log"
 SITE_FILE = "/etc/xce/server"
 SHUT_DOWN = "The cluster was shut down"
@@ -145,6 +146,21 @@ def connect() -> Channel:
 def was_shut_down() -> bool:
     """Of a daemon that was there a moment ago. One that crashed has left its socket behind."""
     return site_socket() is None and not os.path.exists(f"{private_home()}/{SOCKET_NAME}")
+
+
+def birthmark(home: str) -> tuple[int, int] | None:
+    """Tells a private cluster from a later one in the same place. Its lock is made once and never written."""
+    try:
+        status = os.stat(f"{home}/{LOCK_NAME}")
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def check_same_cluster(home: str, earlier: tuple[int, int] | None) -> None:
+    """Before asking again: a new cluster would run a submission a second time, and gives the old ids to other jobs."""
+    if earlier and birthmark(home) != earlier:
+        raise ClientError(f"The cluster in {home} was deleted, and its jobs with it")
 
 
 def connect_if_running() -> Channel | None:

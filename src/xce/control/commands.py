@@ -44,6 +44,8 @@ _CHANGEABLE_ONCE_STARTED = frozenset(
 # Whoever could change these could act as the job's owner.
 _OWNERS_OWN = frozenset({*Program.__struct_fields__, "notify_address"} - {"cpu_limit", "warning"})
 
+_WAYS_TO_REQUEUE = {State.EXIT: "brequeue -e runs failed jobs again", State.DONE: "brequeue -d runs done jobs again"}
+
 
 class Commands:
     def __init__(
@@ -150,7 +152,8 @@ class Commands:
         chosen = [job for job in jobs if job.state in states - WAITING]
         if not chosen:
             now_is = ", ".join(sorted({job.state for job in jobs}))
-            raise WrongState(f"Only jobs in {', '.join(sorted(states))} were to be requeued, and it is in {now_is}")
+            ways = [way for state, way in _WAYS_TO_REQUEUE.items() if any(job.state is state for job in jobs)]
+            raise WrongState("; ".join([f"Job is in {now_is}, not in {' or '.join(sorted(states))}", *ways]))
         if chosen[0].tally:
             raise WrongState(f"A sweep cannot be requeued. 'xce map --rerun {ref.id}' runs what did not succeed")
         if chosen[0].spec.program.interactive:

@@ -84,6 +84,8 @@ class Conversation:
             if self._view.interactive_job is not None:
                 self._service.switchboard.abandon(self._call.user, JobRef(self._view.interactive_job))
             raise
+        for note in self._service.notes() if self._call.stderr_is_terminal else ():
+            self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
         self._client.post(wire.EXIT, b"%d" % code)
 
     async def _drive(self) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from xce.client.wire import JOURNAL_NAME, LOG_NAME, SOCKET_NAME
+from xce.client.wire import JOURNAL_NAME, LOCK_NAME, LOG_NAME, SOCKET_NAME
 from xce.model.configfile.source import MAX_BYTES
 from xce.model.errors import ConfigError
 from xce.system import write_whole
@@ -34,7 +34,7 @@ class Home:
 
     @property
     def lock(self) -> Path:
-        return self.path / "daemon.lock"
+        return self.path / LOCK_NAME
 
     @property
     def journal(self) -> Path:

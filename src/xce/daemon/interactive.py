@@ -21,7 +21,8 @@ class Switchboard:
         self._engine = engine
         self._is_one_machine = is_one_machine  # then every host's jobs run here
         self._clients: dict[tuple[int, int], Connection] = {}
-        self._client_came = asyncio.Condition()
+        self._abandoned: set[int] = set()  # jobs whose client has lately gone
+        self._clients_changed = asyncio.Event()
         self._splices: dict[tuple[int, int], asyncio.Task[None]] = {}
 
     async def attach(self, client: Connection, job: Job) -> None:
@@ -30,8 +31,7 @@ class Switchboard:
         client.post(wire.ATTACH, (job.spec.program.interactive or "pipe").encode())
         self._clients[place] = client
         try:
-            async with self._client_came:
-                self._client_came.notify_all()
+            self._wake_jobs()
             await until_over(self._engine, job)
             if splice := self._splices.get(place):
                 await asyncio.wait([splice])
@@ -52,12 +52,15 @@ class Switchboard:
         if job is None or not self._speaks_for(caller, job):
             raise NotPermitted()
         try:
-            async with asyncio.timeout(CLIENT_PATIENCE), self._client_came:
-                client = await self._client_came.wait_for(lambda: self._clients.get(place))
+            async with asyncio.timeout(CLIENT_PATIENCE):
+                while place not in self._clients and job_id not in self._abandoned:
+                    await self._clients_changed.wait()
         except TimeoutError:
-            self.abandon(job.spec.request.user, JobRef(job_id, Indices.one(element) if element else None))
+            self._kill(job.spec.request.user, JobRef(job_id, Indices.one(element) if element else None))
             return
-        assert client
+        client = self._clients.get(place)
+        if client is None:
+            return
         splice = self._splices[place] = asyncio.create_task(_splice(client, job_side))
         try:
             await asyncio.wait([splice])
@@ -71,9 +74,19 @@ class Switchboard:
         return is_there and (caller.is_daemon or caller.user == job.spec.request.user)
 
     def abandon(self, user: str, ref: JobRef) -> None:
-        """Kill an interactive job whose client has gone."""
+        """Kill an interactive job whose client has gone. It waits for the client no longer."""
+        self._kill(user, ref)
+        self._abandoned.add(ref.id)
+        asyncio.get_running_loop().call_later(CLIENT_PATIENCE, self._abandoned.discard, ref.id)
+        self._wake_jobs()
+
+    def _kill(self, user: str, ref: JobRef) -> None:
         with suppress(XceError):  # it may have finished
             self._engine.current().kill(user, ref)
+
+    def _wake_jobs(self) -> None:
+        self._clients_changed.set()
+        self._clients_changed.clear()
 
 
 async def _splice(client: Connection, job_side: Connection) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Coroutine
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -43,6 +44,7 @@ class PrivateService(Service):
 
     def __init__(self, home: Home, options: Options) -> None:
         super().__init__(home, options)
+        self._code_stamp = _stamp(Path(__file__))
         config = self._read_config()
         self._notifier = Notifier(config.notify_command)
         journal = Journal(home.journal)
@@ -119,18 +121,30 @@ class PrivateService(Service):
         worker, config_file = self.engine.worker, self.home.config_file(self.options)
         return {
             "config": config_file and str(config_file),
+            "notes": self.notes(),
             "log": str(self.home.log),
             "launcher_pid": worker and worker.pid,
             "tracking": worker and worker.tracking,
         }
+
+    def notes(self) -> list[str]:
+        notes = []
+        path = self.home.config_file(self.options)
+        if _stamp(path) != self._config_stamp:
+            notes.append(f"{path or 'xce.toml'} has changed since it was read; 'xce config reload' applies it")
+        if _stamp(Path(__file__)) != self._code_stamp:
+            notes.append("XCE was installed anew, and the old daemon still runs; 'xce down' ends it, and keeps jobs")
+        return notes
 
     def environment(self, conf_dir: str) -> dict[str, str]:
         return {"XCE_HOME": str(self.home.path), **super().environment(conf_dir)}
 
     def _read_config(self) -> Config:
         path = self.home.config_file(self.options)
+        stamp = _stamp(path)
         data = read_config_file(path) if path else b""
         config = read_config(data, str(path or "xce.toml"), self.machine, self.options.slots)
+        self._config_stamp = stamp
         return config if self.user in config.admins else replace(config, admins=(*config.admins, self.user))
 
     def _write_conf_files(self) -> None:
@@ -187,3 +201,12 @@ class PrivateService(Service):
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _stamp(path: Path | None) -> tuple[int, int, int] | None:
+    """Changes when the file is written, replaced or removed."""
+    if path:
+        with suppress(OSError):
+            status = path.stat()
+            return status.st_ino, status.st_mtime_ns, status.st_size
+    return None

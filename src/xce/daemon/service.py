@@ -68,6 +68,10 @@ class Service(ABC):
     def describe(self) -> dict[str, object]:
         """Its own part of `xce status`."""
 
+    def notes(self) -> list[str]:
+        """Sentences for people at a terminal, about what they have changed that has yet to take effect."""
+        return []
+
     def membership(self) -> Membership | None:
         """None on one machine."""
         return None

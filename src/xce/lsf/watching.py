@@ -59,6 +59,8 @@ def _bpeek(asked: Asked) -> Steps:
         raise WrongState(f"Job <{job.label}> is a sweep: 'xce map --attach {job.id}' prints its output")
     if job.run is None:
         raise WrongState(f"Job <{job.label}>: " + ("Job ended before it started" if job.outcome else "Not yet started"))
+    if job.spec.program.interactive and not job.spec.program.stdout:
+        raise WrongState(f"Job <{job.label}> is interactive: its output goes to its bsub, and is not kept")
     last = values.whole(asked.values["-c"], 2**53) if asked.has("-c") else 0
     program = job.spec.program
     streams: list[Literal["stdout", "stderr"]] = ["stdout"]
