@@ -121,3 +121,15 @@ def test_a_reservation_stands_when_a_later_job_takes_licences_that_will_be_spare
     assert site.states(site.start("-R 'rusage[lic=2]'"), site.start("-n 3")) == "RUN PEND"
     site.do("advance 10m")
     assert site.started(wide) == 600
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [("-n 6", "have room for 5"), ("-n 5 -R 'span[hosts=2]'", "room for 5, but not laid out as it asks")],
+)
+def test_a_limit_for_each_host_is_named_when_the_hosts_have_the_slots(options, ending):
+    site = limited('slots = 2\nper = ["host"]')
+    site.start("", "work", "ann")
+    reason = site.reasons(site.start(options, "work", "ann"))[0]
+    assert (reason.code, reason.subject) == ("host_limit", "cap")
+    assert reason.text.endswith(ending)

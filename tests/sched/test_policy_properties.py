@@ -22,7 +22,7 @@ when_preempted = "{}"
 """
 # These let go of something before their end, or ask for something that no reservation can hold.
 UNPREDICTABLE = ("duration", "@", "mem<", "||")
-WAITS_FOR_NO_HOST = {"shared", "limit", "host_limit", "compound"}  # the last may hide a limit
+WAITS_FOR_NO_HOST = {"shared", "limit", "host_limit", "compound"}  # the last may hide a limit on hosts
 
 
 def steady_shape(random):

@@ -1,6 +1,7 @@
 """The reasons for a refusal, in full. Sessions only decide; this runs when somebody asks, or for the trace."""
 
 from collections.abc import Iterator
+from copy import copy
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from xce.resreq import canonical, format_amount
 from xce.resreq.tree import Primary
 from xce.sched.allocators import Parallel, Serial
 from xce.sched.books import Books
-from xce.sched.constraints import PoolNeed, quantity
+from xce.sched.constraints import HostLimit, PoolNeed, quantity
 from xce.sched.demand import Demand, Option, Refusal
 from xce.sched.field import Field
 from xce.sched.ledger import POOLS, Ledger
@@ -78,6 +79,21 @@ def _has_plan(field: Field) -> bool:
     return field.has_host_for(1) if field.max_tasks == 1 else next(Parallel().plans(field), None) is not None
 
 
+def _limit_to_blame(field: Field) -> HostLimit | None:
+    """The first limit on hosts with which there is no plan, if there is one without any."""
+    limits = [supply for supply in field.part.supplies if isinstance(supply, HostLimit)]
+    if not limits:
+        return None
+
+    def has_plan_under(count: int) -> bool:
+        part = copy(field.part)
+        part.supplies = tuple(supply for supply in part.supplies if supply not in limits[count:])
+        return _has_plan(Field(part, field.ledger, field.seen, field.merits, field.min_tasks, field.max_tasks))
+
+    first = next((count for count in range(len(limits) + 1) if not has_plan_under(count)), 0)
+    return limits[first - 1] if first else None
+
+
 def _together(books: Books, field: Field) -> Reason:
     """Why the hosts that pass are not enough."""
     part, sections, tasks = field.part, field.ask.sections, field.min_tasks
@@ -88,6 +104,9 @@ def _together(books: Books, field: Field) -> Reason:
     def reason(code: Code, text: str, subject: str = "") -> Reason:
         return Reason(code, text, 0, subject, part.where)
 
+    if limit := _limit_to_blame(field):
+        text = f"needs {tasks:,} tasks; under {limit.quota.label}, {those} room for {room:,}"
+        return reason(Code.HOST_LIMIT, text + ", but not laid out as it asks" * (room >= tasks), limit.subject)
     if room < tasks and not sections.span:
         return reason(Code.TOO_FEW_SLOTS, f"needs {tasks:,} tasks; {those} room for {room:,}")
     if not _has_plan(field):
