@@ -4,14 +4,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from xce.model.config import Queue
+from xce.model.job import Job
+from xce.sched.backlog import Backlog
 from xce.sched.demand import Demand, Placement, Refusal
 from xce.sched.ledger import SLOTS, Charges, Ledger
+from xce.sched.lines import Line
 from xce.sched.machinery import Machinery
 from xce.sched.reservations import Reservations
+from xce.sched.timetable import Tenant
 from xce.sched.victims import Victim
 
 _FIRST_FEW = 16  # victims are added one by one, then in batches that grow by this fraction of those so far
@@ -23,6 +28,41 @@ class Eviction:
     victims: list[Victim]
     placement: Placement
     at_once: bool  # whether the job can start without waiting for any process to end
+
+
+class Pledge(NamedTuple):
+    job: Job
+    demand: Demand
+    placement: Placement
+
+
+class Pledges:
+    """The room that requeued jobs are leaving belongs to the job that displaced them.
+
+    Else a reservation could move there, the victims would backfill their old places, and be displaced without end.
+    """
+
+    def __init__(self, machinery: Machinery, backlog: Backlog) -> None:
+        self._machinery, self._backlog = machinery, backlog
+        self.by_job: dict[tuple[int, int], Pledge] = {}
+
+    def due(self) -> Iterator[tuple[Line, int]]:
+        """The places in the backlog of the jobs whose room is free. Pledges that cannot be kept are dropped."""
+        live = self._machinery.books.live
+        soon = live.copy()
+        soon.give(charge for tenant in _leaving(self._machinery) for charge in tenant.charges)
+        for key, (job, demand, placement) in list(self.by_job.items()):
+            line = self._backlog.lines.get(job.spec.request)
+            at = line.find(job) if line and line.tier and line.demand is demand else None
+            if line is None or at is None or not placement.fits(soon):
+                del self.by_job[key]
+            elif placement.fits(live):
+                yield line, at
+                self.by_job.pop(key, None)
+
+
+def _leaving(machinery: Machinery) -> list[Tenant]:
+    return list(takewhile(lambda tenant: tenant.job.ending, machinery.occupancy.by_end))
 
 
 class Preemption:
@@ -37,7 +77,7 @@ class Preemption:
     def plan(self, queue: Queue, available: Ledger, now: float) -> Eviction | None:
         """The victims that make room at the least cost. Jobs that are already ending cost nothing, and count first."""
         base = available.copy()
-        leaving = list(takewhile(lambda tenant: tenant.job.ending, self._machinery.occupancy.by_end))
+        leaving = _leaving(self._machinery)
         for tenant in leaving:
             base.give(self._reservations.unpromised(tenant, tenant.charges, self._end))
         if leaving and isinstance(placed := self._on(base), Placement):

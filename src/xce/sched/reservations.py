@@ -72,7 +72,6 @@ class Reservations:
         self._live_grew = False
         # The latest reservation that was made alone, and all that it rests on besides the time.
         self._kept: tuple[Reservation, tuple[object, ...]] | None = None
-        self._pinned: dict[tuple[tuple[int, int], Demand | None], Placement | None] = {}
 
     def begin(self, now: float) -> None:
         """Start another session, with nothing held."""
@@ -154,10 +153,6 @@ class Reservations:
         self._live_grew = True
         self._views.clear()
 
-    def pin(self) -> None:
-        """Have later sessions reserve the same hosts, and not the room that a preempting job makes for itself."""
-        self._pinned = {(held.job.key, held.demand): held.placement for held in self.held}
-
     def holds_for(self, job: Job) -> bool:
         return job.key in self._held_now
 
@@ -193,11 +188,8 @@ class Reservations:
         for moment in self._placer.worth_trying(demand, ledger, self._future(ledger), last):
             end = expected_end(job, moment)
             ahead = [other for other in self.held if moment < other.moment < end] if self.held else None
-            available = self._lowered(ledger, ahead) if ahead else ledger
-            result = self._placer.on(available, demand, open_options, ledger)
+            result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
             if isinstance(result, Placement):
-                if self._pinned and (pinned := self._pinned.get((job.key, demand))) and pinned.fits(available):
-                    result = pinned
                 return self._add(Reservation(job, moment, end, _with_floors(result), ledger, result, demand))
             last[:] = [result]
         return None

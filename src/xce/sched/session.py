@@ -17,7 +17,7 @@ from xce.sched.findings import Findings
 from xce.sched.ledger import POOLS, Charges, Ledger
 from xce.sched.lines import Entry, Line, Tier, Waits
 from xce.sched.machinery import Machinery
-from xce.sched.preemption import Preemption
+from xce.sched.preemption import Pledge, Pledges, Preemption
 from xce.sched.reservations import describe_hold, expected_end
 from xce.sched.resumption import resume
 from xce.sched.runner import NO_REASON_GIVEN, describe_hosts
@@ -60,6 +60,7 @@ class Session:
         self._findings = Findings()
         self._tracing: Tracing | None = None
         self._backfill = backfill = Backfill(machinery, self._now, self._is_ready)
+        self._pledges = Pledges(machinery, backlog)
         self._only_heads = backfill.depth <= 1 and not backfill.strict  # of blocked lines can get a reservation
         self._stuck: dict[Line, int] = {}  # the lines whose cursor has moved, and how many of their jobs are blocked
 
@@ -79,6 +80,11 @@ class Session:
         self._clerk, self._now, self._findings, self._tracing = clerk, now, findings, tracing
         self._backfill.begin(now)
         try:
+            for line, at in self._pledges.due() if self._pledges.by_job else ():
+                assert line.demand
+                line.cursor = at
+                self._consider(line, line.demand)
+                line.cursor = 0
             for tier in self._backlog.tiers:
                 if self._machinery.occupancy.suspended:
                     resume(self._machinery, self._backlog, tier, self._backfill, paused_queues, clerk.carry_on, now)
@@ -198,6 +204,8 @@ class Session:
             return line.cause
         open_options = demand.open_options(self._now - entry[4])
         preempts = line.request.queue in self._machinery.preempting
+        if preempts and (pledge := self._pledges.by_job.get(entry[3].key)) and pledge.placement.fits(self._live):
+            return self._pledges.by_job.pop(entry[3].key).placement
         if demand.min_tasks > self._live.free_slots and not trace and not preempts:
             return _SLOTS
         refusal = demand.refusal and placer.still_refused(demand, open_options)
@@ -246,6 +254,8 @@ class Session:
         self, line: Line, demand: Demand, job: Job, open_options: int, available: Ledger, trace: Recorder | None
     ) -> Placement | str | None:
         machinery, reservations = self._machinery, self._backfill.reservations
+        if job.key in self._pledges.by_job:
+            return self._await_room(line, job)
         if not machinery.placer.fits_drained(demand):
             return None
         preemption = Preemption(machinery, reservations, demand, open_options, expected_end(job, self._now))
@@ -265,8 +275,11 @@ class Session:
         self._findings.preempted |= bool(eviction.victims)
         if eviction.at_once:
             return eviction.placement
-        reservations.pin()
-        reservations.hold_now(job, eviction.placement.charges)
+        self._pledges.by_job[job.key] = Pledge(job, demand, eviction.placement)
+        return self._await_room(line, job)
+
+    def _await_room(self, line: Line, job: Job) -> str:
+        self._backfill.reservations.hold_now(job, self._pledges.by_job[job.key].placement.charges)
         self._findings.by_line[line] = Reason(
             Code.PREEMPTING, "it starts when the jobs that are making room have ended"
         )
