@@ -95,6 +95,8 @@ def test_ti_ends_a_chain_of_orphans_and_only_the_orphaned_elements(site):
     site.do("finish 1[2] 1")
     assert site.states("2[1]", "2[2]", 1500) == "PEND EXIT EXIT"
     assert site.job(1500).outcome.term == "TERM_ORPHAN_SYSTEM"
+    assert site.job(1500).outcome.detail == "Its dependency done(1499) can never be met: job 1499 is EXIT."
+    assert site.job("2[2]").outcome.detail.endswith("job 1[2] is EXIT.")
 
 
 def test_requeueing_the_failure_revives_a_hopeless_dependency(site):

@@ -25,6 +25,7 @@ _COMMANDS = (
     "bkill -s 15 -J a* 0", "bstop 2[3]", "bresume 2", "brequeue -a 3", "btop 2[2] 1", "bswitch normal 1",
     "bmod -W 10 -n 2 -J %2 -wn 2", "bwait -w ended(1) -t 1", "bpeek -f 3", "bhist -l -a -C 2027/1/1,2027/12/31/10:30 3",
     "bacct -l -S .-2, -u all", "bhosts -l h1", "bqueues -l", "lsload -l", "lshosts -w",
+    "bhosts -R 'select[mem>1 && status==ok] order[-slots]' -o all:5:G", "lsload -n 1 -R r1m/0 -json -o all",
     "blimits", "badmin hclose h1", "busers all", "bparams -a", "lsinfo",
 )  # fmt: skip
 SWEEP = {"words": ["dHJ1ZQ=="], "directory": "Lw==", "environment": "", "pieces": [[5, None, 1, 1, 0]], "retries": 1}

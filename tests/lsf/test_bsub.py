@@ -176,3 +176,8 @@ def test_a_path_in_a_directive_may_start_at_home(sh, written, path):
 def test_a_shell_operator_among_several_words_is_noted(sh):
     assert "'>' is passed as an argument" in sh("bsub sort in '>' out", stderr_is_terminal=True).err
     assert sh("bsub 'sort in > out'", stderr_is_terminal=True).err == ""
+
+
+def test_a_job_variable_among_several_words_is_noted(sh):
+    assert "'in.$LSB_JOBINDEX' is passed as" in sh("bsub work 'in.$LSB_JOBINDEX'", stderr_is_terminal=True).err
+    assert sh("bsub sh -c 'work in.$LSB_JOBINDEX'", stderr_is_terminal=True).err == ""

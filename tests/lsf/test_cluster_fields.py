@@ -27,12 +27,17 @@ def hosts(sh, line):
         ("lshosts h1 -o 'HOST_NAME NCPUS maxmem res'", "HOST_NAME ncpus maxmem RESOURCES\nh1 4 16384M (cs)\n"),
         ("lshosts h1 -noheader -o 'maxmem:4:S maxmem::kb'", "16G  16777216K\n"),
         ("lsload h2 -o 'host_name status ut mem'", "HOST_NAME status ut mem\nh2 ok 0% 57344M\n"),
-        ("bjobs -noheader -o 'memlimit memlimit::M' 2", "8 G 8192 M\n"),
+        ("bjobs -noheader -o 'memlimit memlimit::M gpu_num' 2", "8 G 8192 M 1\n"),
     ],
 )
 def test_chosen_fields(sh, line, expected):
     sh.start("-m h1 -n 4 work", "-M 8G -R rusage[mem=8G] -gpu num=1 work", "-H -n 3 -q short work")
     assert sh(line) == (expected, "", 0)
+
+
+def test_megabytes_are_whole(sh):
+    sh.configure('[hosts.h3]\nmem = "1.3G"\n')
+    assert sh("lshosts h3 -noheader -o 'maxmem maxmem::G'").out == "1331M 1.3G\n"
 
 
 def test_a_queues_limits(sh):

@@ -120,6 +120,14 @@ def test_a_job_that_cannot_start_says_why_and_harms_no_other(rig, command, optio
     assert rig.run("echo fine")[1] == b"fine\n"
 
 
+@pytest.mark.skipif(not os.path.realpath("/bin/sh").endswith("dash"), reason="/bin/sh is not dash")
+def test_a_script_for_bash_is_told_that_sh_is_not_bash(rig):
+    for script in (b"source /dev/null", b"a=(1 2)", b"echo ${PWD:0:1}", b"cat <<< x"):
+        assert "#!/bin/bash" in rig.run("s", text=script)[0].detail
+    assert rig.run("echo wrong; exit 2")[0].detail == ""
+    assert "bash" not in rig.run("no-such-program")[0].detail
+
+
 def test_a_fifo_blocks_only_its_own_job_which_can_still_be_ended(rig):
     for name in "abc":
         os.mkfifo(rig.work / name)

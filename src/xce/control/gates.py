@@ -111,6 +111,13 @@ class Gates:
             reasons.append(Reason(Code.ARRAY_LIMIT, text))
         return reasons
 
+    def why_orphaned(self, job: Job) -> str:
+        """A sentence that holds for all of the record's elements."""
+        condition = self.condition_of(job, job.index)
+        reasons = self._dependencies.reasons(condition) if job.count == 1 or condition == job.condition else []
+        text = reasons[0].text if reasons else "its dependency can never be met"
+        return f"{text[0].upper()}{text[1:]}."
+
     def condition_of(self, job: Job, index: int) -> Condition:
         assert job.condition is not None
         array = job.spec.array

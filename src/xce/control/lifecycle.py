@@ -42,7 +42,7 @@ class Lifecycle:
             gates.review()
             orphans, gates.orphans = gates.orphans, []
             for job in orphans:
-                self.finish_unstarted(job, State.EXIT, Term.ORPHAN, "Its dependency can never be met.")
+                self.finish_unstarted(job, State.EXIT, Term.ORPHAN, gates.why_orphaned(job))
         if self.sweeps.courses:
             self.sweeps.review()
             if gates.news:

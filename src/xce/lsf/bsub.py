@@ -11,6 +11,7 @@ from xce.lsf.effects import Attach, Call, Effect, Err, NotExecutable, Out, Read,
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.script import Script, has_directives, is_text, needs_converting, read_script
 from xce.lsf.submission import Draft
+from xce.lsf.words import clip
 from xce.model.cluster import Cluster
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, WAITING, Job, State
@@ -24,6 +25,7 @@ FIRST_READ = 2**16  # enough for nearly every script, and little of a binary
 _JOB_FILES = ("-pack", "-json", "-yaml", "-jsdl", "-jsdl_strict")
 _NO_SCRIPT = re.compile(r"[\n;|&<>$`]|^/(?:usr/)?s?bin/")
 _SHELL_OPERATORS = frozenset({">", ">>", "2>", "2>&1", "<", "|", "&&", "||"})
+_JOB_VARIABLE = re.compile(r"\$\{?LSB?_")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".lsf", ".bsub", ".job")
 
 
@@ -33,8 +35,9 @@ def _bsub(asked: Asked) -> Steps:
     script = yield from (_script_from_file(asked) if words else _script_from_stdin(asked))
     draft = Draft(cluster.now, call.environment.get("HOME", ""), notes=list(script.notes) if script else [])
     draft.take([*(script.options if script else ()), *asked.given])
-    if operator := next((word for word in words[1:] if word in _SHELL_OPERATORS), None):
-        draft.notes.append(f"'{operator}' is passed as an argument; for the shell to read it, quote the whole command")
+    if for_shell := next(filter(_is_meant_for_a_shell, words[1:]), None):
+        note = f"'{clip(for_shell)}' is passed as an argument; for the shell to read it, quote the whole command"
+        draft.notes.append(note)
 
     environment = values.environment(draft.settings.get("env", ["all"]), call.environment)
     spec = job_spec(call, draft, words, script, digest(script.content) if script else None, digest(environment))
@@ -54,6 +57,11 @@ def _bsub(asked: Asked) -> Steps:
     if spec.program.interactive or draft.settings.get("wait"):
         return (yield from _follow(asked, job))
     return 0
+
+
+def _is_meant_for_a_shell(word: str) -> bool:
+    """LSF has a shell read the words again. One with spaces is more likely a script for `sh -c`."""
+    return word in _SHELL_OPERATORS or bool(_JOB_VARIABLE.search(word) and " " not in word)
 
 
 def job_spec(

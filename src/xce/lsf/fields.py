@@ -91,6 +91,10 @@ def _alloc_slot(job: Job, _: Asked) -> str:
     return ":".join(b.host for b in job.run.allocation.buckets for _ in range(b.slots)) if job.run else ""
 
 
+def _gpu_count(job: Job, _: Asked) -> int | None:
+    return (sum(len(bucket.gpus) for bucket in job.run.allocation.buckets) or None) if job.run else None
+
+
 def _gpu_alloc(job: Job, _: Asked) -> str:
     buckets = job.run.allocation.buckets if job.run else ()
     return ";".join(f"{bucket.host}:{','.join(bucket.gpus)}" for bucket in buckets if bucket.gpus)
@@ -175,6 +179,7 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("nreq_slot", 10, lambda job, _: (job.spec.request.tasks or (1, 1))[0]),
     Field("min_req_proc", 12, lambda job, _: (job.spec.request.tasks or (1, 1))[0]),
     Field("max_req_proc", 12, lambda job, _: (job.spec.request.tasks or (1, 1))[1]),
+    Field("gpu_num", 10, _gpu_count),
     Field("gpu_alloc", 30, _gpu_alloc),
     Field("submit_time", 15, lambda job, _: text.short_time(job.submitted)),
     Field("start_time", 15, lambda job, _: job.run and text.short_time(job.run.started)),

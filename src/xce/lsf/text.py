@@ -26,10 +26,11 @@ def long_time(moment: float) -> str:
 
 def size(amount: float, suffix: str = "", gap: str = "", unit: str = "S") -> str:
     """`512M`, `15.4G`; with a gap and a suffix, `9 Mbytes`. The unit is K, M, G or T, or S for the one that suits."""
+    decimals = 0 if unit in "KM" else 1
     if unit == "S":
         unit = "T" if amount >= 2**40 else "G" if amount >= 2**30 else "M"
     value = amount / 1024 ** ("KMGT".index(unit) + 1)
-    return f"{f'{value:.1f}'.removesuffix('.0')}{gap}{unit}{suffix}"
+    return f"{f'{value:.{decimals}f}'.removesuffix('.0')}{gap}{unit}{suffix}"
 
 
 def memory(amount: float) -> str:

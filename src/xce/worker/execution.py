@@ -17,7 +17,7 @@ from xce.worker.failures import CannotStart, HostFault, cannot
 from xce.worker.line import Line
 from xce.worker.linux import memory_file
 from xce.worker.relay import Relay
-from xce.worker.shell import command_words, interpreter_words, login_words
+from xce.worker.shell import bash_advice, command_words, interpreter_words, login_words
 from xce.worker.spawning import FileAction, pinned, spawn
 from xce.worker.spool import KeeperFiles, working_directory
 from xce.worker.streams import Streams, enter_directory
@@ -225,12 +225,16 @@ class Execution:
         return actions
 
     def _explain(self, code: int) -> str:
-        """The shell's two codes for a command that it could not run, with its own words if they can be found."""
-        if code not in (126, 127):
+        """The shell's codes for what it could not read or run, with its own words if they can be found."""
+        if code not in (2, 126, 127):
             return ""
-        cause = "A command was not found" if code == 127 else "A command could not be executed"
         with self._account.acting():
             words = self._streams.last_error_line()
+        if advice := bash_advice(words):
+            return f"{words}. {advice}"
+        if code == 2:
+            return ""
+        cause = "A command was not found" if code == 127 else "A command could not be executed"
         signs = ("not found", "No such file", "Permission denied", "Is a directory", "format error")
         return f"{cause}: {words}" if any(sign in words for sign in signs) else f"{cause} (exit code {code})."
 

@@ -23,6 +23,17 @@ _PART_OF_THE_SHELL = frozenset(
     b"readonly return select set shift shopt source test then time times trap true type typeset ulimit umask unalias "
     b"unset until wait while".split()
 )
+_DASH_ON_BASH = re.compile(
+    r": \d+: (?:(?:source|\[\[|declare|typeset|let|shopt|pushd|function): not found"
+    r"|Bad substitution|set: Illegal option -o pipefail|Syntax error: (?:\"\(\"|redirection) unexpected.*)$"
+)
+
+
+def bash_advice(complaint: str) -> str:
+    """Scripts come from clusters whose /bin/sh is bash. On Debian and Ubuntu it is dash, which words errors its way."""
+    if not _DASH_ON_BASH.search(complaint):
+        return ""
+    return "This host's /bin/sh is not bash: begin the script with #!/bin/bash, or submit bash -c 'COMMAND'."
 
 
 def command_words(command: bytes, variables: Container[bytes] = ()) -> list[bytes]:
