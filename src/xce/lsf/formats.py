@@ -67,7 +67,9 @@ class Listing(Generic[T]):
 
     def cells(self, names: str, subject: T, asked: Asked) -> list[str | None]:
         """For the command's usual table, where sizes are scaled."""
-        return [Column(self.by_name[name], unit="S").cell(subject, asked) or None for name in names.split()]
+        return [
+            cell or None for cell in _cells([(self.by_name[name].get, "S") for name in names.split()], subject, asked)
+        ]
 
     @property
     def options(self) -> tuple[Option, ...]:
@@ -89,12 +91,6 @@ class Column(Generic[T]):
     right: bool = False
     unit: str = ""  # of a size, in place of the field's own
 
-    def cell(self, subject: T, asked: Asked) -> str:
-        value = self.field.get(subject, asked)
-        if isinstance(value, Size):
-            return text.size(value.amount, value.suffix, value.gap, self.unit or value.unit)
-        return "" if value is None else one_line(str(value))
-
     def fit(self, value: str) -> str:
         value = value or "-"
         if not self.width:
@@ -114,10 +110,11 @@ class Format(Generic[T]):
             raise XceError(f'-o needs 1 to {MAX_COLUMNS} fields, such as -o "{listing.example}"')
         self._listing = listing
         self.columns = [_column(word, listing) for word in words]
+        self._getters = [(column.field.get, column.unit) for column in self.columns]
         self._titles = [listing.title(column.field.name) for column in self.columns]
 
     def row(self, subject: T, asked: Asked) -> list[str]:
-        return [column.cell(subject, asked) for column in self.columns]
+        return _cells(self._getters, subject, asked)
 
     def header(self) -> str:
         return self.line([title[: c.width or None] for title, c in zip(self._titles, self.columns, strict=True)])
@@ -142,6 +139,17 @@ class Format(Generic[T]):
         else:
             yield from stream(map(self.line, rows), "" if asked.has("-noheader") else self.header())
         return 0
+
+
+def _cells(getters: Iterable[tuple[Callable[[T, Asked], object], str]], subject: T, asked: Asked) -> list[str]:
+    """Each getter comes with the unit that is wanted of a size."""
+    cells = []
+    for get, unit in getters:
+        value = get(subject, asked)
+        if type(value) is Size:
+            value = text.size(value.amount, value.suffix, value.gap, unit or value.unit)
+        cells.append("" if value is None else one_line(str(value)))
+    return cells
 
 
 def _column(word: str, listing: Listing[T]) -> Column[T]:
