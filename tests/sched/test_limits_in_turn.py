@@ -133,3 +133,13 @@ def test_a_limit_for_each_host_is_named_when_the_hosts_have_the_slots(options, e
     reason = site.reasons(site.start(options, "work", "ann"))[0]
     assert (reason.code, reason.subject) == ("host_limit", "cap")
     assert reason.text.endswith(ending)
+
+
+def test_a_job_that_waits_for_full_hosts_has_them_reserved_although_their_limit_is_reached_too():
+    site = Site(f'{hosts(4)}[limits.few]\njobs = 2\nper = ["host"]')
+    site.start("-W 5")
+    site.start("-W 10")
+    alone = site.start("-x")
+    site.start("-W 60")
+    site.do("advance 10m")
+    assert site.started(alone) == 600

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from xce.model.job import Job
 from xce.sched.books import Books
-from xce.sched.demand import Demand, Placement, Refusal
+from xce.sched.demand import Demand, Placement
 from xce.sched.ledger import POOLS, Cap, Charges, Ledger, Place, cap_of
 from xce.sched.occupancy import Occupancy
 from xce.sched.placer import Placer
@@ -57,7 +57,7 @@ class Embargoes:
                 embargo.spare[account, entry] -= amount
 
     def lacking(self, demand: Demand, open_options: int, end: float, *, search: bool) -> Iterable[Cap]:
-        """The caps that would stop the job even if every host were empty. Limits on hosts take a search to tell."""
+        """The caps that the job waits for, if more hosts would not help it. Limits on hosts take a search to tell."""
         short: list[Cap] = []
         for option in demand.options[:open_options]:
             if not (pools := [pool for pool, amount in option.least_needs.items() if amount > self._free(pool, end)]):
@@ -65,20 +65,26 @@ class Embargoes:
             short += pools
         else:
             return short
-        if search and not _needs_are_fixed(demand):
-            ledger = self._on_empty_hosts(demand)
-            for embargo in self.against(demand.caps, end):
-                ledger = ledger.with_ceilings(embargo.spare)
-            if isinstance(self._placer.on(ledger, demand, open_options), Refusal):
-                return demand.caps
-        return ()
+        return demand.caps if search and not _needs_are_fixed(demand) and self._bind(demand, open_options, end) else ()
+
+    def _bind(self, demand: Demand, open_options: int, end: float) -> bool:
+        live, drained = self._books.live, self._books.drained
+        allowed, per_host = live, {account for account, _ in demand.caps} - {POOLS}
+        for embargo in self.against(demand.caps, end):
+            allowed = allowed.with_ceilings(embargo.spare)
+
+        def fits(hosts: Ledger, limits_per_host: Ledger) -> bool:
+            ledger = hosts.with_accounts(limits_per_host, per_host).with_accounts(allowed, [POOLS])
+            return isinstance(self._placer.on(ledger, demand, open_options), Placement)
+
+        if fits(drained, allowed):
+            return False
+        # Full hosts use up their own limits too, and then it is hosts that the job waits for.
+        return not per_host or fits(live, drained) or not fits(drained, drained)
 
     def _free(self, pool: Place, end: float) -> int:
         free, embargo = self._books.live.free[POOLS][pool[1]], self.on.get(pool)
         return min(free, embargo.spare[pool]) if embargo and embargo.moment < end else free
-
-    def _on_empty_hosts(self, demand: Demand) -> Ledger:
-        return self._books.drained.with_accounts(self._books.live, {account for account, _ in demand.caps})
 
     def impose(self, job: Job, demand: Demand, open_options: int, now: float) -> Embargo | None:
         """Keep what the job lacks, and what it lacked before, or else two caps could starve it by turns."""
@@ -122,7 +128,7 @@ class Embargoes:
 
         @cache
         def placed_after(ends: int) -> Placement | None:
-            ledger = self._on_empty_hosts(demand)
+            ledger = self._books.drained.with_accounts(self._books.live, {account for account, _ in demand.caps})
             ledger.give(c for tenant in first_to_end[:ends] for c in tenant.charges if cap_of(*c[:2]) in demand.caps)
             found = self._placer.on(ledger, demand, open_options)
             return found if isinstance(found, Placement) else None
