@@ -60,7 +60,8 @@ def check_backfill(seed):
         site.do("advance 1m")
 
 
-@pytest.mark.parametrize("seed", range(60))
+# The last few reach rare meetings of requeues, limits on hosts and reservations.
+@pytest.mark.parametrize("seed", [*range(60), 103, 375, 1399, 1650, 2162, 3221])
 def test_later_jobs_never_delay_the_one_with_the_reservation(seed):
     check_backfill(seed)
 

@@ -34,6 +34,7 @@ class Pledge(NamedTuple):
     job: Job
     demand: Demand
     placement: Placement
+    lenders: list[Job]  # reserved jobs whose caps it will draw on
 
 
 class Pledges:
@@ -51,7 +52,7 @@ class Pledges:
         live = self._machinery.books.live
         soon = live.copy()
         soon.give(charge for tenant in _leaving(self._machinery) for charge in tenant.charges)
-        for key, (job, demand, placement) in list(self.by_job.items()):
+        for key, (job, demand, placement, _) in list(self.by_job.items()):
             line = self._backlog.lines.get(job.spec.request)
             at = line.find(job) if line and line.tier and line.demand is demand else None
             if line is None or at is None or not placement.fits(soon):

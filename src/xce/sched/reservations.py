@@ -13,7 +13,7 @@ from operator import attrgetter, itemgetter
 
 from msgspec import Struct
 
-from xce.model.job import Job
+from xce.model.job import Job, State
 from xce.model.reasons import Reason
 from xce.sched.books import Books
 from xce.sched.demand import Demand, Placement, Refusal
@@ -113,8 +113,8 @@ class Reservations:
         for reservation in self.held:
             if reservation.moment < end:
                 reservation.ledger.take(charges)
-            if caps and reservation.demand and not reservation.demand.caps.keys().isdisjoint(caps):
-                self._occupancy.overtaken[reservation.job.key].borrowers.append(job.key)
+        if caps:
+            self.note_loan(job, self.lenders(caps))
         self._lower_views(charges)
         if self.embargoes.on:
             self.embargoes.started(charges if caps else (), end)
@@ -124,6 +124,14 @@ class Reservations:
             view.lower_to(self._books.live, charges)
             for reservation in self.held[:overlapping]:
                 view.lower_to(reservation.ledger, charges)
+
+    def lenders(self, caps: Collection[Cap]) -> list[Job]:
+        return [held.job for held in self.held if held.demand and not held.demand.caps.keys().isdisjoint(caps)]
+
+    def note_loan(self, borrower: Job, lenders: list[Job]) -> None:
+        for lender in lenders:
+            if lender.state is State.PEND:
+                self._occupancy.overtaken[lender.key].borrowers.append(borrower.key)
 
     def has_lent(self, job: Job) -> bool:
         """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""

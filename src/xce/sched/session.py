@@ -205,7 +205,7 @@ class Session:
         open_options = demand.open_options(self._now - entry[4])
         preempts = line.request.queue in self._machinery.preempting
         if preempts and (pledge := self._pledges.by_job.get(entry[3].key)) and pledge.placement.fits(self._live):
-            return self._pledges.by_job.pop(entry[3].key).placement
+            return pledge.placement
         if demand.min_tasks > self._live.free_slots and not trace and not preempts:
             return _SLOTS
         refusal = demand.refusal and placer.still_refused(demand, open_options)
@@ -275,7 +275,7 @@ class Session:
         self._findings.preempted |= bool(eviction.victims)
         if eviction.at_once:
             return eviction.placement
-        self._pledges.by_job[job.key] = Pledge(job, demand, eviction.placement)
+        self._pledges.by_job[job.key] = Pledge(job, demand, eviction.placement, reservations.lenders(demand.caps))
         return self._await_room(line, job)
 
     def _await_room(self, line: Line, job: Job) -> str:
@@ -306,6 +306,8 @@ class Session:
             self._clerk.set_aside(job)
         if reservations.held or reservations.embargoes.on:
             reservations.started(started, charges, demand.caps, expected_end(started, self._now))
+        if self._pledges.by_job and (pledge := self._pledges.by_job.pop(job.key, None)):
+            reservations.note_loan(started, pledge.lenders)
         if overtaken := self._machinery.occupancy.overtaken:
             overtaken.pop(job.key, None)
         line.again = True
