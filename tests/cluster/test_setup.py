@@ -215,7 +215,7 @@ def test_a_folder_that_keeps_users_from_the_node_is_named():
 def test_doctor_names_the_hosts_that_are_out_of_step():
     init()
     join()
-    well = {"revoked": False, "status": "ok", "version": VERSION, "clock_offset": 0.3}
+    well = {"revoked": False, "status": "ok", "version": VERSION, "clock_offset": 0.3, "problem": None}
     oddities = {
         "c1": {},
         "late": {"clock_offset": -40},

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 
 from msgspec import msgpack
 
@@ -21,9 +21,10 @@ from xce.cluster.streams import Fenced, NoStream
 from xce.cluster.tasks import first_of
 from xce.daemon.engine import load_controller
 from xce.daemon.setbacks import Setbacks
+from xce.journal import JournalError
 from xce.model.changes import Changes
 from xce.model.errors import XceError
-from xce.system import user_name
+from xce.system import user_name, write_whole
 
 log = logging.getLogger("xce")
 
@@ -44,7 +45,12 @@ async def _take_turns(bus: Bus) -> None:
     setbacks = Setbacks()
     while True:
         lease, pause = Lease(bus), _PAUSE_AFTER_FAILURE
-        with closing(Replica(bus, bus.node.journal)) as replica:
+        try:
+            replica = Replica(bus, bus.node.journal)
+        except JournalError as error:
+            _publish_problem(bus.node, error)
+            raise
+        with closing(replica):
             await _follow(bus, replica, lease)
             try:
                 await first_of(lease.keep(), _lead(bus, replica, lease))
@@ -74,6 +80,8 @@ async def _follow(bus: Bus, replica: Replica, lease: Lease) -> None:
             await replica.catch_up()
             if (latest := config_text(replica.journal) or b"") != text:
                 follow_config(node, text := latest)
+            if problem is not None:
+                _publish_problem(node, None)
             if await lease.try_to_take():
                 return
             if problem is not None:
@@ -84,8 +92,18 @@ async def _follow(bus: Bus, replica: Replica, lease: Lease) -> None:
                 problem = str(error)
                 _log_problem(node, error)
             if not isinstance(error, (Unreachable, NoStream)):
+                _publish_problem(node, error)
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE)
         await asyncio.sleep(_POLL_INTERVAL)
+
+
+def _publish_problem(node: Node, error: Exception | None) -> None:
+    """The agent passes it on with its heartbeats. Otherwise nobody would learn of it before the leader failed."""
+    with suppress(OSError):
+        if error:
+            write_whole(node.standby_problem, str(error).encode(errors="backslashreplace"))
+        else:
+            node.standby_problem.unlink(missing_ok=True)
 
 
 def _log_problem(node: Node, error: Exception) -> None:

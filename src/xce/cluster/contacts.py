@@ -47,6 +47,8 @@ class Contact:
     is_silent: bool = False
     lease_is_over: bool = False  # its rerunnable jobs have certainly been stopped
     refusal: str = ""
+    is_full: bool = False
+    standby_problem: str = ""
     version: str | None = None
     last_seen: float | None = None
     clock_offset: float | None = None
@@ -203,7 +205,11 @@ class Contacts:
 
     def _take_beat(self, member: Member, beat: Beat) -> None:
         self._send(member.token, self._grant(member, beat.session, beat.uptime))
-        self.of(member).clock_offset = beat.time - time.time()
+        contact = self.of(member)
+        contact.clock_offset, contact.standby_problem = beat.time - time.time(), beat.standby_problem[:500]
+        if contact.is_full != beat.is_full:
+            contact.is_full = beat.is_full
+            self._listener.on_change(member.name)
         self._listener.on_beat(member.name, beat)
 
     def _grant(self, member: Member, session: SessionId, asked_at: float) -> Grant:

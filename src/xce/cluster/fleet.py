@@ -24,6 +24,8 @@ from xce.worker.wire import Acknowledge
 
 log = logging.getLogger("xce")
 
+FULL = "The disk of its folder is full"
+
 Parcels = list[tuple[Session, bytearray]]
 
 
@@ -165,6 +167,8 @@ class Fleet:
             return contact.refusal or ("It does not answer" if member.machine else "It has not joined yet")
         if session.misfit:
             return session.misfit
+        if contact.is_full:  # each job would fail at its first line of output, and the queue would soon be empty
+            return FULL
         if not session.is_adopted:
             return (session.arrival and session.arrival.problem[:500]) or "It is joining"
         return "It is ending jobs that it should no longer have" if session.known else None

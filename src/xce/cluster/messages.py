@@ -62,6 +62,8 @@ class Beat(_Tagged, frozen=True):
     time: float
     load: dict[str, float | bool] = {}
     site: dict[str, str] = {}  # what the site's script printed
+    is_full: bool = False  # the disk of its folder
+    standby_problem: str = ""  # why its controller cannot follow the journal
 
 
 class Grant(_Tagged, frozen=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,6 +20,7 @@ _Seconds = Annotated[float, Meta(ge=0.1, le=86400)]
 
 DEFAULT_FOLDER = Path("/var/lib/xce")
 FILE_NAME = "node.toml"
+LEAST_ROOM = 64 * 2**20  # bytes, below which a disk counts as full
 
 
 class Timing(Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,6 +67,11 @@ class Node:
         self.journal = folder / JOURNAL_NAME
         self.config_file = folder / "xce.toml"
         self.seed = folder / "seed"
+        self.standby_problem = folder / "standby-problem"  # why it cannot follow the journal, while that is so
+
+    @property
+    def has_room(self) -> bool:
+        return shutil.disk_usage(self.folder).free >= LEAST_ROOM
 
     @property
     def has_met_leader(self) -> bool:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
+from xce.cluster.contacts import Contact
+from xce.cluster.fleet import FULL
 from xce.cluster.node import Role
 from xce.cluster.roster import Member
 from xce.daemon.requests import Handler, Request
@@ -43,11 +45,19 @@ def _describe(leader: "Leader", member: Member) -> dict[str, object]:
         "roles": member.roles,
         "revoked": member.revoked,
         "status": status,
-        "problem": problem or contact.refusal or None,
+        "problem": problem or contact.refusal or _ailment(contact),
         "last_seen": contact.last_seen,
         "version": contact.version,
         "clock_offset": contact.clock_offset,
     }
+
+
+def _ailment(contact: Contact) -> str | None:
+    if not contact.is_in_touch:
+        return None
+    if contact.is_full:
+        return FULL
+    return f"It could not take over: {contact.standby_problem}" if contact.standby_problem else None
 
 
 async def add_host(request: Request) -> None:

@@ -87,10 +87,19 @@ class Uplink:
             elif self._granted_at < self._beat_at or now - self._beat_at >= 0.9 * heartbeat:
                 self._beat_at = now
                 load, site = self._sample()
-                self._send(Beat(self.link.session, now, time.time(), {name: float(load[name]) for name in load}, site))
+                load = {name: float(load[name]) for name in load}
+                self._send(Beat(self.link.session, now, time.time(), {**load}, site, *self._health()))
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._pause()):
                     await self._hurry.wait()
+
+    def _health(self) -> tuple[bool, str]:
+        node, is_full, problem = self._bus.node, False, ""
+        with suppress(OSError):
+            is_full = not node.has_room
+            if "controller" in node.roles:
+                problem = node.standby_problem.read_text(errors="replace")
+        return is_full, problem
 
     def _pause(self) -> float:
         heartbeat = self._timing.heartbeat

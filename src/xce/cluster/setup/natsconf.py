@@ -45,7 +45,8 @@ def server(plan: Plan, name: str, folder: Path) -> str:
         "server_name": name,
         "listen": str(address.listener),
         "tls": tls("server", "ca", "verify_and_map"),
-        "jetstream": {"store_dir": str(folder), "sync_interval": "always"},  # by default NATS syncs every two minutes
+        # By default NATS syncs every two minutes, and limits itself to most of the room that it found at its start.
+        "jetstream": {"store_dir": str(folder), "sync_interval": "always", "max_file_store": 2**50},
         "ping_interval": "10s",
         "system_account": "SYS",
     }

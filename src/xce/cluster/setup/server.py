@@ -3,10 +3,13 @@
 import ctypes
 import logging
 import os
+import re
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -25,6 +28,8 @@ _MEMBERS_FILE = "nats-members.json"
 _POLL_INTERVAL = 2
 _PATIENCE = 10
 _PR_SET_PDEATHSIG = 1
+# Only the store's own lines: those about a connection may quote what it sent.
+_NO_ROOM = re.compile(rb"[^A-Z]*\[(ERR|WRN)\] (Filestore|JetStream|RAFT).*(no space left|quota exceeded)")
 
 
 class Users:
@@ -65,7 +70,8 @@ def main(node: Node) -> None:
     write_whole(node.folder / CONFIG_FILE, os.fsencode(natsconf.server(plan, node.name, node.folder)))
 
     stopping = threading.Event()
-    server = subprocess.Popen([program, "--config", node.folder / CONFIG_FILE], preexec_fn=_die_with_parent)
+    command = [program, "--config", str(node.folder / CONFIG_FILE)]
+    server = subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=_die_with_parent)
 
     def stop(*_: object) -> None:
         stopping.set()
@@ -75,9 +81,33 @@ def main(node: Node) -> None:
         signal.signal(number, stop)
     log.info("nats-server %s is process %d", binary.dotted(version), server.pid)
     threading.Thread(target=_follow_roster, args=(node, users, server, stopping), daemon=True).start()
+    _pass_on_log(node, server)
     code = server.wait()
     if not stopping.is_set():
         raise XceError(f"nats-server ended with code {code}")
+
+
+def _pass_on_log(node: Node, server: subprocess.Popen[bytes]) -> None:
+    """Until the server ends. Only its log tells that it has met a full disk."""
+    assert server.stderr
+    was_full = False
+    for line in server.stderr:
+        if _NO_ROOM.match(line):
+            if was_full:
+                continue
+            was_full = True
+            threading.Thread(target=_end_once_there_is_room, args=(node, server), daemon=True).start()
+        with suppress(OSError):
+            os.write(2, line)
+
+
+def _end_once_there_is_room(node: Node, server: subprocess.Popen[bytes]) -> None:
+    """After one failed write, NATS refuses all others until it is started again."""
+    time.sleep(_POLL_INTERVAL)
+    while not node.has_room:
+        time.sleep(_POLL_INTERVAL)
+    log.warning("The disk was full, so nats-server is started again")
+    server.terminate()
 
 
 def _follow_roster(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:

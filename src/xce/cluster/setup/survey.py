@@ -80,10 +80,9 @@ async def _ask_settings(node: Node, client: Client, found: Survey) -> None:
     await client.publish(survey_subject(node.settings.cluster), reply=inbox)
     while len(found.settings) < len(found.versions) and (reply := (await replies.next_msg(_PATIENCE)).data):
         server = json.loads(reply)["data"]
-        found.settings[server["server_name"]] = ServerSettings(
-            bool(server.get("jetstream", {}).get("config", {}).get("sync_always")),
-            datetime.fromisoformat(server["now"]).timestamp() - time.time(),
-        )
+        if store := server.get("jetstream", {}).get("config"):  # a server that met a full disk has turned it off
+            offset = datetime.fromisoformat(server["now"]).timestamp() - time.time()
+            found.settings[server["server_name"]] = ServerSettings(bool(store.get("sync_always")), offset)
 
 
 async def _ask_journal(node: Node, client: Client, found: Survey) -> None:

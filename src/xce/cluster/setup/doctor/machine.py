@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from xce.client import wire
 from xce.client.requests import request
+from xce.cluster.node import LEAST_ROOM
 from xce.daemon.home import Home, read_config_file
 from xce.journal.database import JournalError, check_journal
 from xce.model.configfile import read_config
@@ -23,7 +24,7 @@ from xce.worker.probe import probe_host
 VERSION = version("xce")
 
 _PATIENCE = 10
-_LITTLE_ROOM, _NO_ROOM = 2**30, 2**26
+_LITTLE_ROOM = 2**30
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.glusterfs")
 
 
@@ -107,15 +108,16 @@ def check_disk(folder: Path, move: str) -> Finding:
     mounts = [mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
     free = shutil.disk_usage(place).free
-    room = f"{free / 2**30:,.1f} GB free for {folder}"
     if free < _LITTLE_ROOM:
-        fix = "Make room: no job starts while the journal cannot be written. Old output lies in its spool folder"
-        return Finding("disk", "fail" if free < _NO_ROOM else "warn", f"Only {room}", fix)
+        fix = "Make room: no job starts while the disk is full. Old output lies in its spool folder"
+        return Finding(
+            "disk", "fail" if free < LEAST_ROOM else "warn", f"Only {free // 2**20} MB free for {folder}", fix
+        )
     if kind.startswith(_NETWORK_FILE_SYSTEMS):
         return Finding("disk", "warn", f"{folder} is on {kind}, where locks and syncs may not hold", move)
     if kind in ("tmpfs", "ramfs"):
         return Finding("disk", "warn", f"{folder} is in memory, and is lost with the machine's power", move)
-    return Finding("disk", "ok", room)
+    return Finding("disk", "ok", f"{free / 2**30:,.1f} GB free for {folder}")
 
 
 def check_tracking(in_use: str | None = None) -> Finding:

@@ -176,13 +176,15 @@ def check_members(node: Node, roster: dict[str, Any], asked: float, answered: fl
     yield Finding("leader", "ok", f"{roster['leader']} leads")
 
     for status, detail, fix in (
-        ("unavail", "Not heard from lately", "Run 'xce doctor' there"),
+        ("unavail", "Unavailable", "See 'xce cluster hosts', and run 'xce doctor' there"),
         ("never_joined", "Yet to join", "Run 'xce join BUNDLE' there, or 'xce cluster revoke' here"),
         ("refused", "Refused", "'xce cluster hosts' has the reason"),
     ):
         if names := [member["name"] for member in members if member["status"] == status]:
             yield Finding("hosts", "warn", f"{detail}: {_listed(names)}", fix)
-    if len(heard) == len(members):
+    if ailing := [member["name"] for member in heard if member["problem"]]:
+        yield Finding("hosts", "warn", f"In trouble: {_listed(ailing)}", "'xce cluster hosts' has the reason")
+    elif len(heard) == len(members):
         yield Finding("hosts", "ok", f"{len(heard)} of {len(members)} are heard from")
 
     if other := [f"{member['name']} ({member['version']})" for member in heard if member["version"] != VERSION]:
