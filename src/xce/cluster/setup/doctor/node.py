@@ -8,7 +8,6 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-import xce
 from xce.cluster.node import Node
 from xce.cluster.setup import binary
 from xce.cluster.setup.certificates import Credential, read_certificate
@@ -65,7 +64,7 @@ def check_open_to_users(node: Node) -> Iterator[Finding]:
     needs = {
         node.folder: "the node, so their commands and jobs fail here",
         Path(sys.executable): "XCE's Python, so they cannot run its commands",
-        Path(xce.__file__): "XCE, so they cannot run its commands",
+        Path(__file__).parents[3]: "XCE, so they cannot run its commands",
     }
     told = set()
     for path, loss in needs.items():
