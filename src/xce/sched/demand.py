@@ -197,7 +197,14 @@ class Demand:
 
     def lacks_pools(self, ledger: Ledger, open_options: int) -> bool:
         """Whether cluster-wide amounts rule out every option, whatever the hosts have."""
-        return all(any(part.short_pools(ledger) for part in option.parts) for option in self.options[:open_options])
+        free = ledger.free[POOLS]
+        for option in self.options[:open_options]:
+            for (_, pool), amount in option.least_needs.items():
+                if amount > free[pool]:
+                    break
+            else:
+                return False
+        return True
 
     def gain_on(self, host: int, ledger: Ledger, seen: Ledger) -> int:
         """An upper bound on the tasks that any one term could put on a host."""
