@@ -1,6 +1,7 @@
 """Jobs and commands across hosts, and hosts that come and go."""
 
 import base64
+import os
 import random
 import shutil
 import signal
@@ -13,7 +14,7 @@ import pytest
 from tests.cluster.harness import Cluster, Machine, environment, with_root_jobs
 from tests.daemon.helpers import job_id
 from tests.waiting import until
-from xce.cluster.setup.local import ask
+from xce.cluster.setup.local import ask, holder
 from xce.journal import set_aside
 from xce.model.errors import XceError
 from xce.worker.probe import probe_host
@@ -198,6 +199,7 @@ def test_a_host_on_which_jobs_cannot_start_is_quarantined_until_it_is_opened(clu
     array = submit(head, "-J", "array[1-30]", "-m", "n1", "true")
     until(lambda: status(head, "n1") == "closed_Fail")
     assert "5 jobs in a row failed to start" in head.run("bhosts", "-l", "n1")
+    assert "It is quarantined: 5 jobs" in head.run("xce", "cluster", "hosts")
     spool.unlink()
     head.run("badmin", "hopen", "n1")
     head.run("bwait", "-w", f"ended({array})")
@@ -278,13 +280,15 @@ def test_the_configuration_is_edited_on_either_controller_and_outlives_a_failove
         leader.node.config_file.unlink()
         user.run("badmin", "reconfig")
         assert leader.node.config_file.read_text() == night
+        assert "has not been edited on a or b" in user.attempt("badmin", "reconfig").stderr
+        assert user.run("xce", "config", "reload").startswith("Nothing has changed")
 
         job = submit(user, "-m", "s", gated(cluster, "gate"))
         with background(user, "bwait", "-w", f"done({job})") as waiting:
             until(lambda: starts(cluster, "gate"))
-            leader.stop(how=signal.SIGKILL)
+            os.kill(holder(leader.folder / "controller.lock"), signal.SIGSTOP)
+            assert ask(user.node, "status")["leader"] == standby.name  # it was put to the frozen one first
             (cluster.folder / "gate").touch()
-            assert ask(user.node, "status")["leader"] == standby.name  # it was put to the dead one first
             assert waiting.wait(60) == 0
         assert field(user, "queue", job) == "night"
 

@@ -113,8 +113,7 @@ def _describe(facts: dict[str, Any]) -> str:
 @config.command
 def reload() -> None:
     """Read the configuration file again. If it is wrong, nothing changes."""
-    request("reload")
-    print("The configuration is reloaded")
+    print(request("reload") or "The configuration is reloaded")
 
 
 def env(*, json: bool = False) -> None:

@@ -159,10 +159,11 @@ class Agent:
         async with asyncio.timeout(FIRST_FRAME_PATIENCE):
             kind, payload = await client.receive(wire.OPENING)
         timing = self._node.timing
+        patience = timing.leader_lease + timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
         is_repeatable = kind == wire.REQUEST and _is_repeatable(payload)
         is_awaited = kind == wire.CALL or is_repeatable
         for _ in range(_TRIES):
-            tunnels = await self._await_leader(3 * timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2)
+            tunnels = await self._await_leader(patience)
             if client.is_lost and is_awaited:
                 return
             leader = tunnels.open(user_name(client.uid), is_daemon=is_daemon)

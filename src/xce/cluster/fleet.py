@@ -157,8 +157,10 @@ class Fleet:
     def trouble(self, name: str) -> str | None:
         """Why the host cannot be given jobs."""
         member = self._roster.by_name.get(name)
-        if member is None or not member.runs_jobs:
+        if member is None:
             return "It is in the configuration, and has not been added with 'xce cluster add-host'"
+        if not member.runs_jobs:
+            return "It is in the configuration, and was added with --no-jobs"
         contact = self._contacts.of(member)
         session = contact.session
         if session and session.is_leaving:

@@ -149,14 +149,18 @@ class Leader(Service):
         self.fleet.parts.summon(job, order)
         self.engine.wake()
 
-    async def reconfigure(self) -> None:
+    async def reconfigure(self) -> str | None:
         edit = await edited_config(self)
-        if edit:
-            self._install(self.roster.config(self.user, edit.text, edit.source))
-            self.roster.set_text(edit.text)
-            await self.engine.settled()
-            follow_config(self.node, edit.text)
-            log.info("Took the configuration from %s", edit.source)
+        if edit is None:
+            controllers = [member for member in self.roster.by_name.values() if "controller" in member.roles]
+            asked = sorted({self.node.name, *(each.name for each in controllers if self.contacts.of(each).is_in_touch)})
+            return f"Nothing has changed: xce.toml in the node's folder has not been edited on {' or '.join(asked)}"
+        self._install(self.roster.config(self.user, edit.text, edit.source))
+        self.roster.set_text(edit.text)
+        await self.engine.settled()
+        follow_config(self.node, edit.text)
+        log.info("Took the configuration from %s", edit.source)
+        return None
 
     def refit(self) -> None:
         """Follow a change in the roster."""

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
-from xce.cluster.contacts import Contact
 from xce.cluster.fleet import FULL
 from xce.cluster.node import Role
 from xce.cluster.roster import Member
@@ -45,16 +44,20 @@ def _describe(leader: "Leader", member: Member) -> dict[str, object]:
         "roles": member.roles,
         "revoked": member.revoked,
         "status": status,
-        "problem": problem or contact.refusal or _ailment(contact),
+        "problem": problem or contact.refusal or _ailment(leader, member),
         "last_seen": contact.last_seen,
         "version": contact.version,
         "clock_offset": contact.clock_offset,
     }
 
 
-def _ailment(contact: Contact) -> str | None:
+def _ailment(leader: "Leader", member: Member) -> str | None:
+    """Of a node that is heard from."""
+    contact = leader.contacts.of(member)
     if not contact.is_in_touch:
         return None
+    if why := leader.engine.controller.standing.quarantined_hosts.get(member.name):
+        return f"It is quarantined: {why}"
     if contact.is_full:
         return FULL
     return f"It could not take over: {contact.standby_problem}" if contact.standby_problem else None

@@ -127,7 +127,8 @@ class Conversation:
                 await self._service.switchboard.attach(self._client, job)
             case Reconfigure():
                 try:
-                    await self._service.reconfigure()
+                    if note := await self._service.reconfigure():
+                        self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
                 except XceError as error:
                     return str(error)
             case _:

@@ -81,9 +81,10 @@ async def environment(request: Request) -> object:
     return request.service.environment(request.caller.conf_dir)
 
 
-async def reload(request: Request) -> None:
-    await request.service.reconfigure()
+async def reload(request: Request) -> str | None:
+    note = await request.service.reconfigure()
     await request.settle()
+    return note
 
 
 async def down(request: Request) -> object:

@@ -57,8 +57,8 @@ class Service(ABC):
         """Have the job's keeper on a host call back. WrongState: it never will."""
 
     @abstractmethod
-    async def reconfigure(self) -> None:
-        """Read the configuration again. A ConfigError changes nothing."""
+    async def reconfigure(self) -> str | None:
+        """Read the configuration again, and return any note for the caller. A ConfigError changes nothing."""
 
     @abstractmethod
     async def peek(self, client: Connection, effect: Peek) -> str | None:

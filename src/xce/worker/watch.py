@@ -142,7 +142,7 @@ class Watch:
         while line.inbox:
             self._obey(line.inbox.popleft())
         if line.client_gone:
-            self.end(Term.OWNER, "The interactive client went away.", SIGHUP)
+            self.end(Term.OWNER, "The interactive client was closed, or cut off by a restart of XCE.", SIGHUP)
         if line.told_to_quit:
             self.end(Term.LOST, "The job's keeper was told to quit, as when a host shuts down.", SIGTERM)
         self._do_what_is_due(monotonic())
