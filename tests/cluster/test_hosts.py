@@ -156,7 +156,7 @@ def test_a_host_drains_stops_and_rejoins_with_its_results(cluster):
     waiting = submit(head, "-m", "n1", "true")
     host.stop()
     assert status(head, "n1") == "unavail"
-    assert "not in touch" in head.run("bjobs", "-p", waiting) + head.run("xce", "why", waiting)
+    assert "out of touch" in head.run("bjobs", "-p", waiting) + head.run("xce", "why", waiting)
     assert "does not answer" in head.attempt("bpeek", running).stderr
     (cluster.folder / "drain").touch()
     until(lambda: field(head, "stat", running) == "UNKWN")

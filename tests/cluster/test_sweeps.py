@@ -54,7 +54,7 @@ def test_a_sweep_survives_a_killed_worker_and_an_owners_return(tmp_path):
             assert desk.run("xce", "owner", "busy").startswith("n3  busy")
             until(lambda: "n3" not in hosts())
             on_desk = sum(host == "n3" for _, host in runs(tmp_path))
-            until(lambda: "pick system 1 rejected: not in touch" in head.run("xce", "why", "1"))
+            until(lambda: "pick system 1 rejected: out of touch" in head.run("xce", "why", "1"))
             assert "cpu after 0.00) busy: its owner has said so" in head.run("xce", "why", "1")
             (tmp_path / "hurry").touch()
             output, complaints = command.communicate(timeout=120)

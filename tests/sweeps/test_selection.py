@@ -133,7 +133,7 @@ def test_only_live_members_get_leases():
     assert world.hosts() == {"h3": 2}
     assert world.picks(sweep)[1:] == [
         "pick system 0 rejected: not a member of the sweep",
-        "pick system 1 rejected: not in touch with the controller",
+        "pick system 1 rejected: out of touch with the controller",
     ]
     world.controller.set_unavailable("h2", None)
     world.cluster.session()

@@ -179,7 +179,7 @@ class Compiler:
             unit = self._unit_resource(sections)
             fixed.append(mask_filter(Code.COMPUTE_UNIT, f"in no {unit}", table.column(unit) != ""))
         for code, complaint, barred in (
-            (Code.HOST_UNAVAILABLE, "not in touch with the controller", table.unavailable),
+            (Code.HOST_UNAVAILABLE, "out of touch with the controller", table.unavailable),
             (Code.HOST_CLOSED, "closed by an administrator", table.closed),
             (Code.HOST_QUARANTINED, "quarantined, because job after job failed to start there", table.quarantined),
             (Code.HOST_BUSY, "busy, because its owner needs it", table.reclaimed),

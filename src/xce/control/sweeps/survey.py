@@ -58,7 +58,7 @@ def candidates(
 def _absence(scheduler: Scheduler, system: int) -> str:
     table = scheduler.machinery.table
     for barred, why in (
-        (table.unavailable[system], "not in touch with the controller"),
+        (table.unavailable[system], "out of touch with the controller"),
         (table.closed[system], "closed by an administrator"),
         (table.quarantined[system], "quarantined, because job after job failed to start there"),
         (table.reclaimed[system], "its owner needs it, and its policy keeps all work off"),
