@@ -250,6 +250,7 @@ def test_a_revoked_hosts_jobs_are_given_up_and_a_rerunnable_one_moves(cluster):
     (cluster.folder / "again").touch()
     head.run("bwait", "-w", f"done({again})")
     assert "doomed" not in head.run("bhosts")
+    assert "Host doomed is not in the cluster" in head.attempt("bpeek", once).stderr
     host.stop()
 
 

@@ -133,8 +133,10 @@ class Leader(Service):
     def call(self, host: str, service: str) -> Connection:
         """A connection to one of a node's `xce.cluster.agent.SERVICES`."""
         member = self.roster.by_name.get(host)
-        contact = self.contacts.of(member) if member else None
-        if not (contact and contact.session and contact.is_in_touch):
+        if member is None:
+            raise XceError(f"Host {host} is not in the cluster")
+        contact = self.contacts.of(member)
+        if not (contact.session and contact.is_in_touch):
             raise XceError(f"Host {host} does not answer")
         return contact.session.tunnels.open(service=service)
 

@@ -68,7 +68,7 @@ def await_cluster(node: Node) -> list[str]:
         return [first] if _await_leader(node, _FIRST_CONTROLLER_PATIENCE) else []
     if cause:
         raise XceError(
-            f"{node.name} runs and keeps trying, but has not joined after {_PATIENCE} s ({cause}). "
+            f"{node.name} runs and keeps trying, but has not joined yet ({cause}). "
             f"Run '{command_for(node, 'doctor')}', and see {service.log_of(node)}"
         )
     return []
