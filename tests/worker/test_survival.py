@@ -184,7 +184,7 @@ def test_a_full_disk_loses_no_result(small_disk, unconnected):
 
 def test_every_job_runs_once_whenever_the_daemon_or_the_launcher_dies(rig):
     dice = random.Random(1)
-    jobs = []
+    jobs, sent_again = [], []
     for _ in range(12):
         lineage = rig.worker.lineage
         batch = [rig.start(f"echo ran; sleep 0.0{dice.randrange(5)}; exit 9") for _ in range(8)]
@@ -193,15 +193,16 @@ def test_every_job_runs_once_whenever_the_daemon_or_the_launcher_dies(rig):
             kill(rig, rig.launchers[-1])
         rig.crash()
         worker = rig.connect()
-        for job in batch:
+        in_doubt, sent_again = sent_again + batch, []  # a second launch can be lost just as the first was
+        for job in in_doubt:
             if AttemptId.of(job) in worker.known:
                 jobs.append(job)
             elif worker.lineage == lineage:
                 worker.launch(job, b"", None)
-                jobs.append(job)
+                sent_again.append(job)
             else:
                 assert rig.output(job) == b""
-    results = [(rig.ended(job).outcome, rig.output(job)) for job in jobs]
+    results = [(rig.ended(job).outcome, rig.output(job)) for job in jobs + sent_again]
     for outcome, output in results:
         # A launcher may die between noting a job and handing it over.
         assert (outcome.exit_code, outcome.term, output) in [(9, None, b"ran\n"), (None, Term.LOST, b"")]
