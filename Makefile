@@ -52,6 +52,7 @@ $(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $
 	@touch "$@"
 
 test-faults: install
+	$(VENV)/bin/pytest -n 2 -m faults
 	$(VENV)/bin/python -m tests.faults.simulation 1 $(SEEDS)
 
 # atheris is built for few versions of Python, so it is not among the tools that every developer must install.

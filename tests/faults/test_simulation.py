@@ -1,4 +1,4 @@
-"""That the simulation can be repeated, and can fail. `make test-faults` plays many more seeds."""
+"""That the simulation can be repeated, and can fail. `make test-faults` goes on to play many seeds."""
 
 import asyncio
 import subprocess
@@ -16,7 +16,10 @@ from xce.daemon.engine import Engine
 from xce.sched.scheduler import Scheduler
 from xce.worker import ledger
 
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # of a process that was killed
+pytestmark = [
+    pytest.mark.faults,
+    pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),  # of a process that was killed
+]
 
 CLUSTERS, ONE_MACHINE = range(0, 900, 3), range(1, 900, 3)
 
