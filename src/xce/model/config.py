@@ -11,6 +11,7 @@ from xce.text import suggestion
 
 Backfill = Literal["none", "greedy", "easy"]
 Dimension = Literal["user", "group", "queue", "project", "host"]
+SizeUnit = Literal["KB", "MB", "GB", "TB", "PB", "EB"]
 
 WEEK = 7 * 24 * 3600
 MAX_GPUS = 62
@@ -154,6 +155,10 @@ class Config(Struct, frozen=True):
     compute_unit: str = "rack"  # the string resource that `cu` means without a type
     kill_grace: float = 10  # between the signals that end a job
     job_report: bool = True
+    strict_lsf: bool = False  # LSF's behaviour wherever XCE's default is gentler
+    job_shell: str | None = None  # runs shell text and scripts without #!; None: bash in its sh mode, else /bin/sh
+    unit_for_limits: SizeUnit = "MB"  # of a bare size in a job's limits and requirements
+    clean_period: float | None = None  # how long bjobs knows a finished job; None: as long as its history is kept
     notify_command: str | None = None
     keep_history: float | None = None  # after a job's end; None: for good
     keep_output: float | None = None

@@ -6,7 +6,19 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from xce.model.config import Backfill, Config, Dimension, Group, Host, Limit, Project, Queue, Resource, Weights
+from xce.model.config import (
+    Backfill,
+    Config,
+    Dimension,
+    Group,
+    Host,
+    Limit,
+    Project,
+    Queue,
+    Resource,
+    SizeUnit,
+    Weights,
+)
 from xce.model.configfile import values as v
 from xce.model.configfile.hosts import LOCAL, MAX_SLOTS, HostNames, read_hosts, read_members
 from xce.model.configfile.source import Source
@@ -37,6 +49,12 @@ def _period(value: object) -> float:
     return v.duration(value)
 
 
+def _absolute_path(value: object) -> str:
+    if not v.text(value).startswith("/"):
+        raise v.expected('an absolute path, such as "/bin/bash"', value)
+    return v.text(value)
+
+
 _CLUSTER = v.record(
     {
         **dict.fromkeys(("name", "picker", "compute_unit"), v.name),
@@ -46,7 +64,10 @@ _CLUSTER = v.record(
         "search_limit": v.whole(1),
         "half_life": v.positive(v.duration),
         **dict.fromkeys(("starvation_age", "kill_grace"), v.duration),
-        **dict.fromkeys(("job_report", "root_jobs"), v.flag),
+        **dict.fromkeys(("job_report", "root_jobs", "strict_lsf"), v.flag),
+        "job_shell": _absolute_path,
+        "unit_for_limits": v.one_of("unit", get_args(SizeUnit)),
+        "clean_period": v.positive(v.duration),
         "notify_command": v.text,
         **dict.fromkeys(("keep_history", "keep_output"), _period),
     }
