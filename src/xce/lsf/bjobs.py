@@ -65,9 +65,8 @@ def _bjobs(asked: Asked) -> Steps:
     flagged = [_STATE_FLAGS[name] for name in asked.values if name in _STATE_FLAGS]
     states = frozenset[State]().union(*(states for states, _ in flagged))
     by_id = bool(asked.operands) and "0" not in asked.operands
-    chooser = Chooser(
-        asked, asked.operands, states or (None if by_id else WAITING | STARTED), asked.cluster.now - RECENT
-    )
+    since = asked.cluster.now - (asked.cluster.config.clean_period or RECENT)
+    chooser = Chooser(asked, asked.operands, states or (None if by_id else WAITING | STARTED), since, skip_cleaned=True)
     layout = JOB_FIELDS.format(asked, "-w", "-A", "-l", "-UF", "-sum", *_MORE_COLUMNS)
     if layout and asked.has("-json"):
         if asked.has("-noheader"):
@@ -193,11 +192,11 @@ def _summary(jobs: Iterable[Job], asked: Asked) -> Generator[Effect, Any, int]:
 BJOBS = Command(
     "bjobs",
     JOBS,
-    "List jobs: your unfinished ones by default. An id finds its job however long ago it ended.",
+    "List jobs: your unfinished ones by default. An id also finds a finished job, until its clean period ends.",
     _bjobs,
     (
-        Option("-a", "", "all states, with jobs that ended in the last hour"),
-        Option("-d", "", "jobs that ended in the last hour"),
+        Option("-a", "", "all states, with the jobs of -d"),
+        Option("-d", "", "jobs that ended within the clean period, or the last hour if none is set"),
         Option("-p", "", "pending jobs, with their reasons"),
         Option("-r", "", "running jobs"),
         Option("-s", "", "suspended jobs, with their reasons"),

@@ -1,10 +1,12 @@
 """XCE's configuration in the words of LSF's files, for the clients that read them."""
 
-from xce.lsf.selectors import RECENT
+from math import ceil
+
 from xce.model.config import Config
 from xce.model.indices import MAX_ELEMENTS
 from xce.model.spec import MAX_PRIORITY
 
+_NEVER = 2**31 - 1  # LSF's value for no limit
 _PREFACE = "# Written by XCE from its own configuration, for programs that expect LSF. Edits have no effect.\n"
 
 
@@ -15,7 +17,7 @@ def lsf_conf(config: Config, conf_dir: str) -> dict[str, str]:
         "LSF_ENVDIR": conf_dir or ".",
         "LSB_CONFDIR": f"{conf_dir or '.'}/lsbatch",
         "LSB_SHAREDIR": f"{conf_dir or '.'}/work",
-        "LSF_UNIT_FOR_LIMITS": "MB",
+        "LSF_UNIT_FOR_LIMITS": config.unit_for_limits,
         "LSB_JOB_MEMLIMIT": "Y",
         "LSB_BSUB_PARSE_SCRIPT": "Y",
         "LSB_STDOUT_DIRECT": "Y",
@@ -27,7 +29,7 @@ def lsb_params(config: Config) -> dict[str, str]:
     return {
         "DEFAULT_QUEUE": config.default_queue,
         "DEFAULT_PROJECT": "default",
-        "CLEAN_PERIOD": str(RECENT),
+        "CLEAN_PERIOD": str(ceil(min(filter(None, (config.clean_period, config.keep_history, _NEVER))))),
         "JOB_TERMINATE_INTERVAL": f"{config.kill_grace:g}",
         "MAX_JOB_ARRAY_SIZE": str(MAX_ELEMENTS),
         "MAX_USER_PRIORITY": str(MAX_PRIORITY),
@@ -46,7 +48,7 @@ def conf_files(config: Config, conf_dir: str) -> dict[str, str]:
     return {
         "lsf.conf": _PREFACE + conf,
         f"lsbatch/{config.name}/configdir/lsb.params": f"{_PREFACE}Begin Parameters\n{params}End Parameters\n",
-        # Clients search it for jobs that bjobs has forgotten, and bjobs forgets none.
+        # Clients search it for jobs that bjobs has forgotten. XCE keeps those in its journal.
         f"work/{config.name}/logdir/lsb.events": "",
     }
 

@@ -11,7 +11,7 @@ from xce.lsf import values
 from xce.lsf.command import FAILURE, Asked, Command, closed
 from xce.lsf.effects import Err, Out, Steps
 from xce.lsf.options import JOB_OPTIONS, Settings
-from xce.lsf.selectors import FILTERS, JOBS, Chooser
+from xce.lsf.selectors import FILTERS, JOBS, Chooser, is_cleaned
 from xce.lsf.submission import Draft
 from xce.lsf.words import Option
 from xce.model.errors import NoSuchJob, XceError
@@ -35,7 +35,7 @@ def _targets(asked: Asked, operands: list[str], states: frozenset[State]) -> lis
     filtered = asked.has("-stat", *(option.name for option in FILTERS))
     if not operands and not filtered:
         raise XceError(_NO_ID)
-    chooser = Chooser(asked, operands, states)
+    chooser = Chooser(asked, operands, states, skip_cleaned=True)
     if chooser.refs and not filtered:
         return chooser.refs
     in_part = asked.has("-m", "-stat", "-q") or chooser.indices is not None or any(r.indices for r in chooser.refs)
@@ -49,13 +49,15 @@ def _targets(asked: Asked, operands: list[str], states: frozenset[State]) -> lis
     return refs + chooser.missing
 
 
-def _each(refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Steps:
+def _each(asked: Asked, refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Steps:
     """Act on every job, whichever of them fail."""
     code, rest = 0, iter(refs)
     while step := list(islice(rest, JOBS_IN_STEP)):
         done, failed, cause = [], [], None
         for ref in step:
             try:
+                if is_cleaned(asked, ref.id):
+                    raise NoSuchJob()
                 act(ref)
                 done.append(reply.replace("{}", str(ref), 1) + "\n")
             except XceError as error:
@@ -80,21 +82,23 @@ def _bkill(asked: Asked) -> Steps:
     if not asked.has("-s"):
         refs, as_done = _targets(asked, asked.operands, states), asked.has("-d")
         return (
-            yield from _each(refs, lambda r: cluster.kill(user, r, as_done=as_done), "Job <{}> is being terminated")
+            yield from _each(
+                asked, refs, lambda r: cluster.kill(user, r, as_done=as_done), "Job <{}> is being terminated"
+            )
         )
     number = values.signal_number(asked.values["-s"])
     refs = _targets(asked, asked.operands, states)
-    return (yield from _each(refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled"))
+    return (yield from _each(asked, refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled"))
 
 
 def _bstop(asked: Asked) -> Steps:
     refs = _targets(asked, asked.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
-    return _each(refs, lambda ref: asked.cluster.stop(asked.call.user, ref), "Job <{}> is being stopped")
+    return _each(asked, refs, lambda ref: asked.cluster.stop(asked.call.user, ref), "Job <{}> is being stopped")
 
 
 def _bresume(asked: Asked) -> Steps:
     refs = _targets(asked, asked.operands, _SUSPENDED - {State.SSUSP})
-    return _each(refs, lambda ref: asked.cluster.resume(asked.call.user, ref), "Job <{}> is being resumed")
+    return _each(asked, refs, lambda ref: asked.cluster.resume(asked.call.user, ref), "Job <{}> is being resumed")
 
 
 def _brequeue(asked: Asked) -> Steps:
@@ -104,7 +108,7 @@ def _brequeue(asked: Asked) -> Steps:
     def requeue(ref: JobRef) -> None:
         asked.cluster.requeue(asked.call.user, ref, states=states, hold=asked.has("-H"))
 
-    return _each(_targets(asked, asked.operands, states), requeue, "Job <{}> is being requeued")
+    return _each(asked, _targets(asked, asked.operands, states), requeue, "Job <{}> is being requeued")
 
 
 def _mover(end: str) -> Callable[[Asked], Steps]:
@@ -112,6 +116,7 @@ def _mover(end: str) -> Callable[[Asked], Steps]:
         if asked.operands[1:] not in ([], ["1"]):
             raise XceError(f"Give one job: it moves to the very {end}, and to no other position")
         return _each(
+            asked,
             _targets(asked, asked.operands[:1], WAITING),
             lambda ref: asked.cluster.move(asked.call.user, ref, to_top=end == "top"),
             f"Job <{{}}> has been moved to position 1 from {end}.",
@@ -130,7 +135,9 @@ def _bswitch(asked: Asked) -> Steps:
             asked.call.user, ref, lambda spec: replace(spec, request=replace(spec.request, queue=queue))
         )
 
-    return _each(_targets(asked, asked.operands[1:], _UNFINISHED), switch, f"Job <{{}}> is switched to queue <{queue}>")
+    return _each(
+        asked, _targets(asked, asked.operands[1:], _UNFINISHED), switch, f"Job <{{}}> is switched to queue <{queue}>"
+    )
 
 
 _DEFAULTS = {field.name: field.default for part in (Request, Program, JobSpec) for field in fields(part)}
@@ -156,7 +163,9 @@ def _bmod(asked: Asked) -> Steps:
     # Here -J, -q and the like are changes, so only the operands choose jobs.
     refs = _targets(Asked(asked.call, asked.cluster, [], asked.operands), asked.operands, _UNFINISHED)
     reply = "Parameters of job <{}> are being changed"
-    code = yield from _each(refs, lambda ref: asked.cluster.modify(asked.call.user, ref, change), reply, BMOD.refusal)
+    code = yield from _each(
+        asked, refs, lambda ref: asked.cluster.modify(asked.call.user, ref, change), reply, BMOD.refusal
+    )
     if asked.call.stderr_is_terminal and (notices := dict.fromkeys(draft.notices())):
         yield Err("".join(f"Note: {notice}.\n" for notice in notices))
     return code

@@ -1,6 +1,7 @@
 """Choosing jobs by id and by filter, the same way in every command."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 
 from msgspec.structs import replace
 
@@ -9,12 +10,12 @@ from xce.lsf.command import Asked
 from xce.lsf.words import Option
 from xce.model.config import Config
 from xce.model.indices import Indices
-from xce.model.job import Job, State
+from xce.model.job import FINISHED, Job, State
 from xce.model.selection import JobRef, Selection
 from xce.text import to_label
 
 JOBS = "[ID | ID[INDICES] | 0]..."
-RECENT = 3600  # how long a finished job stays in listings
+RECENT = 3600  # how long a finished job stays in listings, unless clean_period is set
 
 FILTERS = (
     Option("-J", "NAME", "jobs of this name; * matches anything, and NAME[1-9] picks elements", True),
@@ -28,12 +29,24 @@ FILTERS = (
 
 
 class Chooser:
-    """The jobs that a command's operands and filters name. Ids reach any user's jobs, however old."""
+    """The jobs that a command's operands and filters name. Ids reach any user's jobs, whatever `since` is.
+
+    With `skip_cleaned`, a job whose clean period has passed does not exist.
+    """
 
     def __init__(
-        self, asked: Asked, operands: list[str], states: frozenset[State] | None = None, since: float | None = None
+        self,
+        asked: Asked,
+        operands: list[str],
+        states: frozenset[State] | None = None,
+        since: float | None = None,
+        *,
+        skip_cleaned: bool = False,
     ) -> None:
         self._asked = asked
+        self._is_cleaned = cache(partial(is_cleaned, asked)) if skip_cleaned else lambda _: False
+        if skip_cleaned and since is None:
+            since = _cleaned_before(asked)
         refs = dict.fromkeys(JobRef.parse(word) for operand in operands for word in operand.split() or [operand])
         self.everything = JobRef(0) in refs
         self.refs = [] if self.everything else list(refs)
@@ -62,7 +75,7 @@ class Chooser:
             yield from self.records_of(ref)
 
     def records_of(self, ref: JobRef) -> Iterable[Job]:
-        found = self._asked.cluster.find(ref)
+        found = [] if self._is_cleaned(ref.id) else self._asked.cluster.find(ref)
         if not found:
             self.missing.append(ref)
         return self._narrowed(filter(self.selection.matches, found))
@@ -76,6 +89,19 @@ class Chooser:
             cut = (replace(job, indices=job.indices.split(wanted)[0]) for job in jobs if job.indices)
             jobs = (job for job in cut if job.indices)
         return jobs
+
+
+def _cleaned_before(asked: Asked) -> float | None:
+    period = asked.cluster.config.clean_period
+    return None if period is None or asked.call.from_api else asked.cluster.now - period
+
+
+def is_cleaned(asked: Asked, job_id: int) -> bool:
+    """Whether the job's clean period has passed. That of an array begins when its last element ends."""
+    cutoff = _cleaned_before(asked)
+    if cutoff is None or asked.cluster.counts(job_id).keys() - FINISHED:
+        return False
+    return all(job.outcome and job.outcome.ended < cutoff for job in asked.cluster.find(JobRef(job_id)))
 
 
 def users(config: Config, text: str) -> frozenset[str] | None:

@@ -139,9 +139,8 @@ async def submit(request: "Request") -> object:
 async def act(request: "Request") -> None:
     """Run a command that changes jobs. It tries them all, and its first refusal is the request's."""
     engine = request.service.engine
-    call = Call(
-        request.argument("command", _COMMAND), request.argument("words", list[str]), request.user, request.caller.host
-    )
+    command, words = request.argument("command", _COMMAND), request.argument("words", list[str])
+    call = Call(command, words, request.user, request.caller.host, from_api=True)
     first: XceError | None = None
     engine.current()
     with closing(commands.run(call, cast(Cluster, ClusterView(engine)))) as steps:
