@@ -55,8 +55,8 @@ def test_ert(out, tmp_path):
     job = submit("echo $LSB_MAX_NUM_PROCESSORS $1; echo oops >&2", "-n", "2", "-R", "select[cs] rusage[mem=1]")
     until(lambda: state(job) == "DONE")
     report = Path(f"o.{job}").read_text()
-    assert report.startswith("Sender: ")
-    assert f"The output (if any) follows:\n\n2 {tmp_path}\n" in report
+    assert report.startswith(f"2 {tmp_path}\n")
+    assert "\nSender: " in report
     assert Path(f"e.{job}").read_text() == "oops\n"
     assert re.search(r"2 Processors Requested.*rusage\[mem=1\]", out("bhist", "-l", job), re.S)
 

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from xce.model.job import Bucket, Hold, Term
 from xce.model.orders import Running, Signal, Terminate
@@ -66,7 +67,7 @@ def test_a_submitting_jobs_variables_do_not_leak(rig):
 def test_bytes_that_are_not_utf8_pass_unchanged(rig):
     job = rig.start(b'printf "%s|%s" "$V" \xfe', env=b"V=\xff=\n\xc3", stdout=b"out\xe9")
     assert rig.ended(job).outcome.exit_code == 0
-    assert b"follows:\n\n\xff=\n\xc3|\xfe\n" in (rig.work / os.fsdecode(b"out\xe9")).read_bytes()
+    assert (rig.work / os.fsdecode(b"out\xe9")).read_bytes().startswith(b"\xff=\n\xc3|\xfe\n---")
 
 
 def test_a_job_starts_clean(rig):
@@ -164,13 +165,15 @@ def test_the_report_suits_the_tools_that_read_it(rig):
     job = rig.start("seq 100; printf end; printf oops >&2; exit 3", stdout="o", stderr="e", buckets=buckets)
     rig.ended(job)
     text = (rig.work / "o").read_text()
-    assert text.startswith("Sender: XCE ")
+    output, _, report = text.partition("\n" + "-" * 60 + "\n")
+    assert output.split() == [*map(str, range(1, 101)), "end"]
+    assert report.startswith("Sender: XCE <xce@h1>\nSubject: Job 1: <seq 100; ")
+    assert "> in cluster <test> Exited\n" in report
     assert "LSF" not in text.replace(str(rig.work), "")
-    assert "The output (if any) follows:\n\n1\n2\n" in text
+    assert "\nThe output (if any) is above this job summary.\n" in report
     tail = text.splitlines()[-30:]
     assert tail[tail.index("Resource usage summary:") - 2] == "Exited with exit code 3."
     assert "    Total Requested Memory :                     2048.00 MB" in tail
-    assert "end" in tail
     assert (rig.work / "e").read_text() == "oops"
     assert b"\nSuccessfully completed.\n\nResource usage summary:" in rig.run("true", stdout="good")[1]
     assert rig.run("echo bare", stdout="off", env=b"LSB_JOB_REPORT_MAIL=N")[1] == b"bare\n"
@@ -178,7 +181,33 @@ def test_the_report_suits_the_tools_that_read_it(rig):
 
 def test_output_is_written_live(rig):
     job = rig.start("echo $((6 * 7)); sleep 60", stdout="o")
-    rig.until(lambda: rig.output(job).endswith(b"\n42\n"))
+    rig.until(lambda: rig.output(job) == b"42\n")
+
+
+def test_the_file_of_a_silent_job_stays_empty_until_it_ends(rig):
+    job = rig.start("touch started; sleep 60", stdout="o")
+    rig.until((rig.work / "started").exists)
+    assert rig.output(job) == b""
+    rig.send(Terminate, job, Term.OWNER)
+    rig.ended(job)
+    assert b"\nTERM_OWNER: job killed by owner.\nExited with exit code 130.\n" in rig.output(job)
+
+
+def test_elements_that_share_a_file_each_append_a_whole_report(rig):
+    jobs = [rig.start("echo $LSB_JOBINDEX", stdout="o", index=n, array="1-8") for n in range(1, 9)]
+    for job in jobs:
+        rig.ended(job)
+    reports = (rig.work / "o").read_text().split("Sender: ")[1:]
+    assert len(reports) == 8
+    assert all(report.count("Successfully completed.") == report.count("job summary.") == 1 for report in reports)
+
+
+def test_a_job_whose_report_is_mailed_has_only_its_output_in_the_file(rig):
+    job = rig.job("echo a,b", stdout="table.csv")
+    job.spec = replace(job.spec, notify=("end",))
+    rig.worker.launch(job, b"", None)
+    rig.ended(job)
+    assert rig.output(job) == b"a,b\n"
 
 
 def test_pinning_ignores_threads_that_the_machine_lacks(rig):

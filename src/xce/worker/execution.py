@@ -81,7 +81,6 @@ class Execution:
         self._variables: dict[bytes, bytes] = {}
         self._relay: Relay | None = None
         self._tasks: Tasks | None = None
-        self._has_report = False
 
     def run(self) -> Ended:
         tree, watch = self._tree, self._watch
@@ -116,17 +115,12 @@ class Execution:
             self._open_files()
 
     def _open_files(self) -> None:
-        bench, job, program = self._bench, self._job, self._program
-        enter_directory(job)
+        program = self._program
+        enter_directory(self._job)
         self._streams.open()
         for stream, path in self._streams.paths.items():
             if stream == 2 or program.stdout is not None:
                 self._variables[b"LSB_OUTPUTFILE" if stream == 1 else b"LSB_ERRORFILE"] = path
-        if self._wants_report():
-            home, directory = self._variables.get(b"HOME", b""), working_directory(job)
-            where = (bench.settings.cluster, home, directory)
-            self._streams.write(report.header(job, self._run, job_name(job), bench.script, *where))
-            self._has_report = True
 
     def _connect_client(self) -> None:
         bench = self._bench
@@ -145,6 +139,7 @@ class Execution:
         return (
             self._program.stdout is not None
             and self._bench.settings.job_report
+            and "end" not in self._job.spec.notify  # -N sends the report instead
             and self._variables.get(b"LSB_JOB_REPORT_MAIL", b"").upper() != b"N"
             and self._streams.is_file(1)
         )
@@ -238,16 +233,28 @@ class Execution:
         signs = ("not found", "No such file", "Permission denied", "Is a directory", "format error")
         return f"{cause}: {words}" if any(sign in words for sign in signs) else f"{cause} (exit code {code})."
 
+    def _report_facts(self) -> report.Facts:
+        return report.Facts(
+            name=job_name(self._job),
+            script=self._bench.script,
+            cluster=self._bench.settings.cluster,
+            home=self._variables.get(b"HOME", b""),
+            directory=working_directory(self._job),
+            stderr=self._streams.paths.get(2),
+            usage=self._tree.whole_usage(),
+            run_time=self._watch.run_time,
+            peak_processes=self._tree.peak_count,
+        )
+
     def _finish(self, outcome: Outcome) -> Outcome:
-        tree, streams = self._tree, self._streams
+        streams = self._streams
         self._watch.on_summon = None
         if self._tasks:
             self._tasks.close()
-        if self._has_report:
-            figures = (tree.whole_usage(), self._watch.run_time, tree.peak_count, streams.paths.get(2))
+        if self._wants_report():
             try:
                 with self._account.acting():  # within the owner's quota
-                    streams.write(report.summary(self._job, self._run, outcome, *figures))
+                    streams.write(report.job_report(self._job, outcome, self._report_facts()))
             except CannotStart as failure:
                 outcome = _noting(outcome, str(failure))
         streams.close()

@@ -1,44 +1,82 @@
-"""The job report in the -o file: a header before the job's output and a summary after it.
+"""The job report, which is appended to the -o file when the job ends.
 
-Tools look for `Sender: ` and `The output (if any) follows:` before the output, and for the status two lines above
-`Resource usage summary:` within the file's last 30 lines.
+The layout is LSF's for output that is written live (LSB_STDOUT_DIRECT). Tools take a line that starts with `Sender` for
+the job's end, and look for the status two lines above `Resource usage summary:`, within the file's last 30 lines.
 """
 
 import os
 import time
+from typing import NamedTuple
 
 from xce.model.job import Job, Outcome, Run, Usage
 
 _RULE = "-" * 60
 _SCRIPT_LINES = 50
 _SCRIPT_BYTES = 8192
+_MB = 2**20
 
 
-def header(job: Job, run: Run, name: bytes, script: bytes | None, cluster: str, home: bytes, directory: bytes) -> bytes:
-    request = job.spec.request
-    hosts = " ".join(f"<{n}*{host}>" if n > 1 else f"<{host}>" for host, n in run.allocation.tasks_by_host().items())
-    title = " ".join(os.fsdecode(name).splitlines())
-    return os.fsencode(f"""\
+class Facts(NamedTuple):
+    """What only the execution host knows of a run."""
+
+    name: bytes
+    script: bytes | None
+    cluster: str
+    home: bytes
+    directory: bytes
+    stderr: bytes | None
+    usage: Usage
+    run_time: float
+    peak_processes: int
+
+
+def job_report(job: Job, outcome: Outcome, facts: Facts) -> bytes:
+    """One piece, so that a single write keeps it whole in a file that other jobs append to."""
+    assert job.run
+    done = outcome.exit_code == 0 and outcome.term is None
+    command = job.spec.program.command if facts.script is None else _opening(facts.script)
+    paragraphs = [
+        _heading(job, job.run, "Done" if done else "Exited", facts),
+        _history(job, job.run, outcome, facts),
+        "Your job looked like:",
+        f"{_RULE}\n# LSBATCH: User input\n{os.fsdecode(command).rstrip()}\n{_RULE}",
+        _status(outcome, done),
+        "Resource usage summary:",
+        _usage(job, job.run, outcome, facts),
+        "The output (if any) is above this job summary.",
+    ]
+    if facts.stderr is not None:
+        paragraphs += ["\n\nPS:", f"Read file <{os.fsdecode(facts.stderr)}> for stderr output of this job."]
+    return os.fsencode("\n" + "\n\n".join(paragraphs) + "\n\n")
+
+
+def _title(facts: Facts) -> str:
+    return " ".join(os.fsdecode(facts.name).splitlines())
+
+
+def _heading(job: Job, run: Run, state: str, facts: Facts) -> str:
+    return f"""\
+{_RULE}
 Sender: XCE <xce@{run.allocation.buckets[0].host}>
-Subject: Job {job.label}: <{title}> in cluster <{cluster}>
+Subject: Job {job.label}: <{_title(facts)}> in cluster <{facts.cluster}> {state}"""
 
-Job <{title}> was submitted from host <{job.spec.from_host}> by user <{request.user}> in cluster <{cluster}> \
-at {time.ctime(job.submitted)}
-Job was executed on host(s) {hosts}, in queue <{request.queue}>, as user <{request.user}> in cluster <{cluster}> \
-at {time.ctime(run.started)}
-<{os.fsdecode(home)}> was used as the home directory.
-<{os.fsdecode(directory)}> was used as the working directory.
 
-Your job looked like:
-
-{_RULE}
-# LSBATCH: User input
-{os.fsdecode(job.spec.program.command if script is None else _opening(script)).rstrip()}
-{_RULE}
-
-The output (if any) follows:
-
-""")
+def _history(job: Job, run: Run, outcome: Outcome, facts: Facts) -> str:
+    request = job.spec.request
+    first, *others = (f"<{n}*{host}>" if n > 1 else f"<{host}>" for host, n in run.allocation.tasks_by_host().items())
+    user = f"user <{request.user}> in cluster <{facts.cluster}>"
+    title, submitted = _title(facts), time.ctime(job.submitted)
+    lines = [
+        f"Job <{title}> was submitted from host <{job.spec.from_host}> by {user} at {submitted}",
+        f"Job was executed on host(s) {first}, in queue <{request.queue}>, as {user} at {time.ctime(run.started)}",
+        *(" " * 28 + other for other in others),
+        f"<{os.fsdecode(facts.home)}> was used as the home directory.",
+        f"<{os.fsdecode(facts.directory)}> was used as the working directory.",
+        f"Started at {time.ctime(run.started)}",
+        f"Terminated at {time.ctime(outcome.ended)}",
+        f"Results reported at {time.ctime()}",
+    ]
+    return "\n".join(lines)
 
 
 def _opening(script: bytes) -> bytes:
@@ -46,47 +84,36 @@ def _opening(script: bytes) -> bytes:
     return shown if len(shown) == len(script) else shown.rstrip() + b"\n(... more ...)"
 
 
-def summary(
-    job: Job, run: Run, outcome: Outcome, usage: Usage, run_time: float, most_processes: int, stderr: bytes | None
-) -> bytes:
-    done = outcome.exit_code == 0 and outcome.term is None
-    lines = [
-        "",
-        _RULE,
-        f"Job {job.label}: {'Done' if done else 'Exited'}",
-        f"Started at {time.ctime(run.started)}",
-        f"Terminated at {time.ctime(outcome.ended)}",
-        "",
-    ]
-    if outcome.detail:
-        lines.append(" ".join(outcome.detail.splitlines()))
-    if outcome.term:
-        lines.append(f"{outcome.term}: {outcome.term.meaning}.")
+def _status(outcome: Outcome, done: bool) -> str:
     code = 1 if outcome.exit_code is None else outcome.exit_code
-    lines += [
+    lines = [
+        " ".join(outcome.detail.splitlines()),
+        outcome.term and f"{outcome.term}: {outcome.term.meaning}.",
         "Successfully completed." if done else f"Exited with exit code {code}.",
-        "",
-        "Resource usage summary:",
-        "",
     ]
+    return "\n".join(filter(None, lines))
+
+
+def _usage(job: Job, run: Run, outcome: Outcome, facts: Facts) -> str:
+    usage = facts.usage
     requested = sum(hold.amount for b in run.allocation.buckets for hold in b.holds if hold.resource == "mem")
     figures = {
         "CPU time": f"{usage.cpu_time:.2f} sec.",
-        "Max Memory": f"{max(1, round(usage.peak_mem / 2**20))} MB" if usage.peak_mem else "-",
-        "Total Requested Memory": f"{requested / 2**20:.2f} MB" if requested else "-",
-        "Delta Memory": f"{(requested - usage.peak_mem) / 2**20:.2f} MB" if requested and usage.peak_mem else "-",
-        "Max Processes": most_processes or "-",
-        "Run time": f"{run_time:.0f} sec.",
+        "Max Memory": usage.peak_mem and f"{max(1, round(usage.peak_mem / _MB))} MB",
+        "Average Memory": None,
+        "Total Requested Memory": requested and f"{requested / _MB:.2f} MB",
+        "Delta Memory": requested and usage.peak_mem and f"{(requested - usage.peak_mem) / _MB:.2f} MB",
+        "Max Swap": None,
+        "Max Processes": facts.peak_processes,
+        "Max Threads": None,
+        "Run time": f"{facts.run_time:.0f} sec.",
         "Turnaround time": f"{max(0, outcome.ended - job.submitted):.0f} sec.",
     }
-    lines += [f"    {name} :".ljust(49) + str(value) for name, value in figures.items()]
-    if stderr is not None:
-        lines += ["", "PS:", "", f"Read file <{os.fsdecode(stderr)}> for stderr output of this job."]
-    return os.fsencode("\n".join(lines) + "\n\n")
+    return "\n".join(f"    {name} :".ljust(49) + str(value or "-") for name, value in figures.items())
 
 
 def size(amount: int) -> str:
-    return f"{amount / 2**20:.1f}".removesuffix(".0") + " MB"
+    return f"{amount / _MB:.1f}".removesuffix(".0") + " MB"
 
 
 def duration(seconds: int) -> str:
