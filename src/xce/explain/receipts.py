@@ -23,6 +23,8 @@ _WAITED = {
     Code.HELD: "on hold",
     Code.DEPENDENCY: "for its dependency",
     Code.BEGIN_TIME: "for its begin time",
+    Code.PRE_EXEC_FAILED: "to try its pre-execution command again",
+    Code.REQUEUED: "between reruns",
     Code.ARRAY_LIMIT: "for its array's running limit",
     Code.SCHEDULING_DELAY: "for its queue's scheduling delay",
     Code.QUEUE_INACTIVE: "for its queue to be activated",

@@ -22,6 +22,10 @@ class Standing(Struct, omit_defaults=True):
     programs: dict[str, dict[str, Offer]] = {}  # what each host advertises, by name
     busy_hosts: dict[str, str] = {}  # why their owners need them
     claimed_hosts: dict[str, float] = {}  # until when their owners have said that they are busy
+    # The -C of the latest badmin command that wrote to `closed_hosts`, `open_queues` and `active_queues`:
+    host_comments: dict[str, str] = {}
+    queue_open_comments: dict[str, str] = {}
+    queue_active_comments: dict[str, str] = {}
 
 
 class PastUse(Struct, frozen=True, array_like=True):

@@ -121,6 +121,9 @@ class Run(Stored, frozen=True):
     started: float
     allocation: Allocation
     choice: Choice | None = None
+    requeue_exit_values: str = ""  # the job's or else its queue's, for LSB_EXIT_REQUEUE
+    forced_by: str = ""  # the administrator who started it with brun
+    ignores_run_windows: bool = False  # brun -f
 
 
 class Usage(Stored, frozen=True):
@@ -175,6 +178,15 @@ class Ending(Stored, frozen=True):
     by: str = ""  # the user who asked for it
 
 
+class Message(Stored, frozen=True):
+    """A text that bpost or bstatus has posted to a job."""
+
+    index: int
+    user: str
+    time: float
+    text: str
+
+
 class Job(Struct, omit_defaults=True, gc=False):
     """A plain job, one element of an array, or many elements that so far share one history.
 
@@ -199,6 +211,9 @@ class Job(Struct, omit_defaults=True, gc=False):
     waits: tuple[tuple[str, float], ...] = ()  # seconds spent waiting, by cause
     tally: Tally | None = None  # a sweep's
     lease: Lease | None = None  # on the records that do a sweep's work, which no listing shows
+    pre_exec_failures: int = 0  # in a row
+    retry_at: float | None = None  # after a failure, it does not start again before this time
+    messages: tuple[Message, ...] = ()  # by index
 
     @property
     def index(self) -> int:

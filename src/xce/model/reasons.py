@@ -12,6 +12,8 @@ class Code(StrEnum):
     DEPENDENCY = "dependency"
     DEPENDENCY_NEVER = "dependency_never"
     BEGIN_TIME = "begin_time"
+    PRE_EXEC_FAILED = "pre_exec_failed"  # it waits before its next try
+    REQUEUED = "requeued"  # likewise, after many reruns
     ARRAY_LIMIT = "array_limit"
     BRANCH_DELAY = "branch_delay"
     # Its queue
@@ -28,6 +30,7 @@ class Code(StrEnum):
     # One host
     HOST_NOT_ASKED = "host_not_asked"
     HOST_NOT_IN_QUEUE = "host_not_in_queue"
+    HOST_EXCLUDED = "host_excluded"  # by EXCLUDE() in the job's -Q
     HOST_CLOSED = "host_closed"
     HOST_UNAVAILABLE = "host_unavailable"
     HOST_QUARANTINED = "host_quarantined"

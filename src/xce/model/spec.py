@@ -38,6 +38,8 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     mem_limit: int | None = None
     priority: int = DEFAULT_PRIORITY
     origin: str = ""  # the submission host, filled in only where a requirement says `local`
+    avoided_hosts: tuple[str, ...] = ()  # where its pre-execution command failed; they rank last
+    excluded_hosts: tuple[str, ...] = ()  # where it exited with an EXCLUDE() code of -Q
 
 
 class Program(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -77,6 +79,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     begin: float | None = None
     deadline: float | None = None
     rerunnable: bool = False
+    requeue_exit_values: str = ""  # -Q; it replaces the queue's `requeue_exit_codes`
     job_group: str = ""  # -g
     description: str = ""
     notify: tuple[Literal["start", "end", "failure"], ...] = ()
