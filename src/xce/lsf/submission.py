@@ -7,15 +7,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from xce.lsf import values
 from xce.lsf.options import ACCUMULATING, JOB_OPTIONS, Settings
 from xce.lsf.words import Given, clip
 from xce.model.errors import XceError
 from xce.model.spec import JobSpec
+from xce.resreq import with_size_unit
 from xce.text import to_label
 
 # No shell reads a #BSUB line, and a folder that is really called ~ is a trap for whoever removes it.
 _HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
 _VARIABLE = re.compile(r"\$\{?[A-Za-z_]")
+
+# The limits whose bare sizes follow `unit_for_limits`, as in LSF. Their readers take a bare size as MB.
+UNIT_FOR_LIMITS = frozenset({"-M", "-v", "-C", "-S"})
+_FIRST_WINS_IN_LSF = frozenset({"-n", "-M", "-W"})
 
 
 @dataclass
@@ -27,6 +33,8 @@ class Draft:
     settings: Settings = field(default_factory=dict)
     ignored: list[Given] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unit: str = "MB"  # of bare sizes
+    strict: bool = False  # strict_lsf
     _sources: dict[str, Given] = field(default_factory=dict)
 
     def take(self, options: Iterable[Given]) -> None:
@@ -40,12 +48,27 @@ class Draft:
                 settings = read(self._value(given), self.now)
             except XceError as error:
                 raise XceError(f"{describe(given)}: {error}") from None
+            if first := self._winning_repeat(given, settings):
+                self.notes.append(f"{describe(given)} is ignored: the first {first.name} wins")
+                continue
             overridden = [self._set(name, value, given) for name, value in settings.items()]
             if earlier := next(filter(None, overridden), None):
                 winner = f"line {given.line}" if given.line else "the command line"
                 self.notes.append(f"{describe(earlier)} is overridden by {winner}")
 
+    def _winning_repeat(self, given: Given, settings: Settings) -> Given | None:
+        """Under strict_lsf, an earlier -n, -M or -W from the same source: the command line, or the script."""
+        if not (self.strict and given.name in _FIRST_WINS_IN_LSF):
+            return None
+        earlier = self._sources.get(next(iter(settings)))
+        return earlier if earlier and bool(earlier.line) == bool(given.line) else None
+
     def _value(self, given: Given) -> str:
+        if given.name in ("-R", "-gpu"):
+            text = values.requirement(given.value)
+            return text if self.unit == "MB" else with_size_unit(text, self.unit, is_gpu=given.name == "-gpu")
+        if given.name in UNIT_FOR_LIMITS and self.unit != "MB":
+            return values.with_unit(given.value, self.unit)
         if JOB_OPTIONS[given.name].value not in ("FILE", "DIR"):
             return given.value
         start = _HOME.match(given.value)

@@ -10,6 +10,7 @@ from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.spec import MAX_PRIORITY, MAX_TASKS
 from xce.resreq import parse_size
+from xce.resreq.units import is_bare_number
 from xce.text import suggestion, to_bytes, to_label
 
 MAX_LABEL = 4094
@@ -75,13 +76,26 @@ def duration(text: str) -> int:
     return round(minutes * 60)
 
 
+def with_unit(text: str, unit: str) -> str:
+    """A size with `unit` added if it is a bare number. `Draft` does this for the options in `UNIT_FOR_LIMITS`."""
+    number = text.strip().removesuffix("!")
+    return number + unit if is_bare_number(number) else text
+
+
+def requirement(text: str) -> str:
+    """Without a pair of quotes around the whole, which LSF accepts and dvsim sends."""
+    text = plain(text)
+    quoted = re.fullmatch(r"""\s*(['"])(.*)\1\s*""", text, re.DOTALL)
+    return quoted[2] if quoted else text
+
+
 def memory(text: str) -> int:
     try:
         amount = parse_size(text.replace(" ", "").removesuffix("!"))
     except ValueError:
         amount = 0
     if not 0 < amount < 2**63:
-        raise XceError(f"MEMLIMIT value <{clip(text)}> is not valid. Expected a size in MB or with a unit, such as 4GB")
+        raise XceError(f"MEMLIMIT value <{clip(text)}> is not valid. Expected a size such as 4GB")
     return amount
 
 

@@ -1,5 +1,6 @@
 """The requirement language: `select[..] rusage[..] span[..]` and the rest."""
 
+from xce.resreq.bare_sizes import with_size_unit
 from xce.resreq.demand import amount_at, branches, terms, unhonoured
 from xce.resreq.errors import ResreqError
 from xce.resreq.merging import effective
@@ -64,4 +65,5 @@ __all__ = [
     "parse_size",
     "terms",
     "unhonoured",
+    "with_size_unit",
 ]

@@ -24,6 +24,11 @@ def read_quantity(text: str) -> Fraction | None:
     return Fraction(match[1]) * Fraction(1024) ** (_PREFIXES.index((match[2] or "M").upper()) - 1)
 
 
+def is_bare_number(text: str) -> bool:
+    match = _QUANTITY.fullmatch(text)
+    return bool(match and not match[2])
+
+
 def read_minutes(text: str) -> int | None:
     """Seconds, from minutes or a number with s, m or h."""
     match = _DURATION.fullmatch(text)
