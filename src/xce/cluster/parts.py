@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 ABSENT_PATIENCE = 10  # seconds for which a job's end waits for a host that is out of touch
 
-_OF_THE_WHOLE_JOB = (Term.MEMLIMIT, Term.CPULIMIT)
+_OF_THE_WHOLE_JOB = (Term.MEMLIMIT, Term.CPULIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
 
 
 @dataclass
@@ -141,7 +141,17 @@ def _dismissal(attempt: AttemptId) -> Terminate:
 def _together(usages: list[Usage]) -> Usage:
     mem = sum(usage.mem for usage in usages)
     peak = max([mem, *(usage.peak_mem for usage in usages)])
-    return Usage(sum(usage.cpu_time for usage in usages), mem, peak, sum(usage.processes for usage in usages))
+    swap = sum(usage.swap for usage in usages)
+    return Usage(
+        cpu_time=sum(usage.cpu_time for usage in usages),
+        mem=mem,
+        peak_mem=peak,
+        processes=sum(usage.processes for usage in usages),
+        avg_mem=min(peak, sum(usage.avg_mem for usage in usages)),
+        swap=swap,
+        peak_swap=max([swap, *(usage.peak_swap for usage in usages)]),
+        threads=sum(usage.threads for usage in usages),
+    )
 
 
 def _total(crew: Crew, job: Job) -> Usage:
@@ -151,5 +161,6 @@ def _total(crew: Crew, job: Job) -> Usage:
         now,
         cpu_time=max(now.cpu_time, before.cpu_time),
         peak_mem=max(now.peak_mem, before.peak_mem),
+        peak_swap=max(now.peak_swap, before.peak_swap),
         pid=crew.usage.get(crew.first, before).pid,
     )

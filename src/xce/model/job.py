@@ -36,6 +36,9 @@ class Term(StrEnum):
     RUNLIMIT = "TERM_RUNLIMIT"
     MEMLIMIT = "TERM_MEMLIMIT"
     CPULIMIT = "TERM_CPULIMIT"
+    SWAP = "TERM_SWAP"
+    PROCESSLIMIT = "TERM_PROCESSLIMIT"
+    THREADLIMIT = "TERM_THREADLIMIT"
     DEADLINE = "TERM_DEADLINE"
     PREEMPT = "TERM_PREEMPT"
     REQUEUE = "TERM_REQUEUE_OWNER"
@@ -56,6 +59,9 @@ _MEANINGS = {
     Term.RUNLIMIT: "job killed after reaching LSF run time limit",
     Term.MEMLIMIT: "job killed after reaching LSF memory usage limit",
     Term.CPULIMIT: "job killed after reaching LSF CPU usage limit",
+    Term.SWAP: "job killed after reaching LSF swap usage limit",
+    Term.PROCESSLIMIT: "job killed after reaching LSF process limit",
+    Term.THREADLIMIT: "job killed after reaching LSF thread limit",
     Term.DEADLINE: "job killed after deadline expires",
     Term.PREEMPT: "job killed after preemption",
     Term.REQUEUE: "job killed and requeued by owner",
@@ -132,6 +138,10 @@ class Usage(Stored, frozen=True):
     peak_mem: int = 0
     processes: int = 0
     pid: int = 0
+    avg_mem: int = 0  # over the time that it has run; 0: not measured
+    swap: int = 0  # bytes that are swapped out
+    peak_swap: int = 0
+    threads: int = 0
 
 
 class Outcome(Stored, frozen=True):
@@ -211,6 +221,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     waits: tuple[tuple[str, float], ...] = ()  # seconds spent waiting, by cause
     tally: Tally | None = None  # a sweep's
     lease: Lease | None = None  # on the records that do a sweep's work, which no listing shows
+    restarted: bool = False  # it was last requeued because its host was lost
     pre_exec_failures: int = 0  # in a row
     retry_at: float | None = None  # after a failure, it does not start again before this time
     messages: tuple[Message, ...] = ()  # by index

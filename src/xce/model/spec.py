@@ -64,6 +64,17 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
     post_exec: bytes | None = None
     cpu_limit: int | None = None
     warning: tuple[int, int] | None = None  # (signal, seconds before the run limit)
+    core_limit: int | None = None  # this and the next three are soft limits of each process
+    data_limit: int | None = None
+    file_limit: int | None = None
+    stack_limit: int | None = None
+    swap_limit: int | None = None  # this and the next two limit the whole job
+    process_limit: int | None = None
+    thread_limit: int | None = None
+    user_limits: tuple[tuple[str, int], ...] = ()  # -ul: the submitter's soft limits, as ("NOFILE", 1024); -1: none
+    login_environment: bool = False  # -L without -env: the submitter's variables are not passed on
+    mail_report: bool = False  # -N: the job report is left out of the output file
+    echo_output: bool = False  # -tty: an interactive job's output goes to its client as well as to its files
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):

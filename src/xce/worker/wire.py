@@ -29,6 +29,8 @@ class Settings(Struct, frozen=True, tag=True):
     root_jobs: bool = True
     keep_output: float | None = None  # seconds; the host's daemon sees to it
     host: str = ""  # in a cluster. On one machine, every host is this one
+    job_shell: str | None = None  # None: bash in its sh mode, else /bin/sh
+    strict_lsf: bool = False
 
 
 class Environment(Struct, frozen=True, tag=True):
