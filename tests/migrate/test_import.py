@@ -139,7 +139,6 @@ def test_what_is_lost_is_listed_with_its_place():
         ("lsb.hosts", 4, "DISPATCH_WINDOW"),
         ("lsb.hosts", 13, "GROUP_MEMBER"),
         ("lsb.params", 3, "#if time"),
-        ("lsb.params", 13, "CLEAN_PERIOD"),
         ("lsb.queues", 4, "NICE"),
         ("lsb.resources", 12, "MEM"),
         ("lsb.resources", 18, "APPS"),
@@ -196,7 +195,14 @@ def test_bare_sizes_are_in_the_unit_of_the_site(convert, conf, limit, requiremen
     imported = convert({"lsf.conf": conf, "lsb.queues": section("Queue", *lines)})
     queue = tomllib.loads(imported.toml)["queues"]["q"]
     assert (queue["max_mem_limit"], queue["requirement"]) == (limit, requirement)
-    assert [note.setting for note in imported.notes] == ["LSF_UNIT_FOR_LIMITS"]
+    assert config_of(imported).unit_for_limits == ("GB" if conf else "MB")
+    assert [note.setting for note in imported.notes] == ([] if conf else ["LSF_UNIT_FOR_LIMITS"])
+
+
+@pytest.mark.parametrize(("line", "seconds"), [("CLEAN_PERIOD = 86400", 86400), ("", 3600)])
+def test_an_imported_site_behaves_as_lsf_and_forgets_jobs_as_it_did(convert, line, seconds):
+    imported = convert({"lsb.params": section("Parameters", line)})
+    assert (config_of(imported).strict_lsf, config_of(imported).clean_period, imported.notes) == (True, seconds, [])
 
 
 def test_a_limit_that_loses_a_condition_is_left_out_and_not_widened(convert):

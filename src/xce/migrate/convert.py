@@ -53,7 +53,7 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     notes: list[Note] = []
     folder = Folder(root, cluster, notes)
     files = _Files(folder)
-    site = Site()
+    site = Site(cluster={"strict_lsf": True})
     _read_units(site, folder)
     _read_name(site, folder, files.take("lsf.shared", "cluster"))
     params = Record(folder.setting(Line("lsb.params", 1, ""), "Begin Parameters"))
@@ -128,8 +128,7 @@ def _read_units(site: Site, folder: Folder) -> None:
         raise XceError(f"{setting.file}:{setting.line}: {setting.key} must be KB, MB, GB, TB, PB or EB")
     else:
         site.unit = site.limit_unit = _UNITS[setting.text.upper()]
-        if site.unit != "M":
-            setting.differs("the sizes in these files are converted, but XCE reads a bare size in a job script as MB")
+        site.cluster["unit_for_limits"] = f"{site.unit}B"
 
 
 def _read_name(site: Site, folder: Folder, rows: list[Record]) -> None:

@@ -15,6 +15,7 @@ from xce.resreq.errors import quote
 from xce.resreq.names import RISING
 
 _LSF_PRIORITY = 1
+_LSF_CLEAN_PERIOD = 3600  # where lsb.params does not set it
 _LSF_SLEEP = 60  # MBD_SLEEP_TIME
 _FALLING = ("it", "mem", "swp", "tmp")
 _TIME = re.compile(r"(?:([0-9]{1,9}):)?([0-9]{1,9})(/\S+)?")
@@ -47,6 +48,8 @@ def _read_cluster_params(site: Site, params: Record) -> int:
     """Returns the seconds that LSF's intervals are counted in."""
     params.accept("ABS_RUNLIMIT", *YES)
     _copy(params.take("JOB_TERMINATE_INTERVAL"), site.cluster, "kill_grace", lambda text: duration_text(whole(text)))
+    site.cluster["clean_period"] = duration_text(_LSF_CLEAN_PERIOD)
+    _copy(params.take("CLEAN_PERIOD"), site.cluster, "clean_period", lambda text: duration_text(whole(text, 1, 2**31)))
     # Use fades to a tenth in HIST_HOURS.
     _copy(params.take("HIST_HOURS"), site.cluster, "half_life", lambda t: duration_text(whole(t, 1) * HOUR * log10(2)))
     sleep = {"seconds": _LSF_SLEEP}
