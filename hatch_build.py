@@ -1,4 +1,7 @@
-"""Makes a script for each b* command. pip's own wrappers import `re`, which takes longer than a whole command."""
+"""Makes a script and a man page for each b* command.
+
+pip's own wrappers import `re`, which takes longer than a whole command.
+"""
 
 import shutil
 import sys
@@ -19,15 +22,25 @@ class CommandScripts(BuildHookInterface):
     def initialize(self, version, build_data):
         sys.path.insert(0, str(Path(self.root, "src")))
         try:
+            from xce.client import blaunch
             from xce.client.command import COMMANDS
+            from xce.lsf.command import Command
+            from xce.lsf.commands import COMMANDS as OPTION_TABLES
+            from xce.lsf.help import man_page
+            from xce.lsf.words import Option
         finally:
             sys.path.pop(0)
+        options = tuple(Option(*row) for row in blaunch.OPTIONS)
+        tables = {**OPTION_TABLES, "blaunch": Command("blaunch", blaunch.OPERANDS, blaunch.SUMMARY, None, options)}
         self._folder = Path(tempfile.mkdtemp())
         for name in COMMANDS:
             script = self._folder / name
             script.write_text(SCRIPT.format(name=name))
             script.chmod(0o755)
             build_data["shared_scripts"][str(script)] = name
+            page = self._folder / f"{name}.1"
+            page.write_text(man_page(tables[name], self.metadata.version, COMMANDS))
+            build_data["shared_data"][str(page)] = f"share/man/man1/{page.name}"
 
     def finalize(self, version, build_data, artifact_path):
         shutil.rmtree(self._folder)

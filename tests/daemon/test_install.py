@@ -29,11 +29,13 @@ def test_an_installed_copy_runs_a_job_with_no_set_up(source, tmp_path):
     run(sys.executable, "-m", "venv", "venv")
     run("venv/bin/pip", "install", "--constraint", CHECKOUT / "constraints.txt", source())
     assert set(os.listdir("venv/bin")) >= {"xce", *COMMANDS}
+    assert set(os.listdir("venv/share/man/man1")) == {f"{name}.1" for name in COMMANDS}
     Path("work.sh").write_text("#!/bin/sh\necho ran with $LSB_DJOB_NUMPROC\n")
     Path("work.sh").chmod(0o755)
     bare = {"PATH": f"{tmp_path}/venv/bin:/usr/bin:/bin", "HOME": str(tmp_path)}
     try:
         run("bsub", "-K", "-R", "rusage[mem=10M]", "-o", "out.%J", "./work.sh", env=bare)
+        assert "-R REQUIREMENT" in run("man", "bsub", env=bare)
         assert "ran with 1" in Path("out.1").read_text()
         assert f"{tmp_path}/.local/state/xce/" in run("xce", "status", env=bare)
     finally:

@@ -97,7 +97,6 @@ def test_equal_environments_are_stored_once_and_bytes_survive(sh):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("-q nosuch true", "No such queue"),
         ("-nodes 2 true", "did you mean -nnodes?"),
         ("-n 4,2 true", "-n 4,2"),
         ("-M lots true", "MEMLIMIT value <lots> is not valid"),

@@ -70,7 +70,7 @@ def test_bswitch(sh):
     assert sh("bswitch short 2").out == "Job <2> is switched to queue <short>\n"
     assert sh("bjobs -noheader -o queue").out.split() == ["normal", "short"]
     assert sh("bswitch short 9") == ("", "Job <9>: No matching job found\n", 255)
-    assert sh("bswitch shrot 1").err == "shrot: No such queue; did you mean short?\n"
+    assert sh("bswitch shrot 1").err.startswith("shrot: No such queue; did you mean short?\n")
 
 
 @pytest.mark.parametrize("move", ["btop 2", "bbot 1"])

@@ -249,7 +249,7 @@ def test_lshosts_lists_gpus(sh):
 def test_an_option_that_only_lsf_has_is_not_read_as_fused_ones(sh, line):
     sh.submit("-J d work")
     reply = sh(line)
-    assert (reply.out, reply.code, "does not have it" in reply.err, sh.state(1)) == ("", 255, True, "PEND")
+    assert (reply.out, reply.code, "does not support it" in reply.err, sh.state(1)) == ("", 255, True, "PEND")
 
 
 def test_a_sweep_in_full_counts_its_items_and_no_processes(sh):

@@ -10,17 +10,17 @@ from xce.client.wire import ClientError
 
 MAX_TASKS = 100_000
 
-_HELP = """\
-Usage: blaunch [options] [HOST] COMMAND [ARGUMENTS]
-Run a command on this job's hosts: on HOST, on those listed, or else once for each of the job's slots.
-
-  -z 'HOST ...'  a task for each name
-  -u FILE        a task for each name in the file
-  -n             give the tasks no input
-  -no-shell      pass the arguments as they are, where a shell would read them as rsh's does
-  -h             print this help
-  -V             print the version
-"""
+# For -h and the man page. The daemon has no such command, so its tables do not describe it.
+OPERANDS = "[HOST] COMMAND [ARGUMENTS]"
+SUMMARY = "Run a command on this job's hosts: on HOST, on those listed, or else once for each of the job's slots."
+OPTIONS = (
+    ("-z", "'HOST ...'", "a task for each name"),
+    ("-u", "FILE", "a task for each name in the file"),
+    ("-n", "", "give the tasks no input"),
+    ("-no-shell", "", "pass the arguments as they are, where a shell would read them as rsh's does"),
+    ("-h", "", "print this help"),
+    ("-V", "", "print the version"),
+)
 
 
 class Wanted(NamedTuple):
@@ -36,7 +36,8 @@ def run(words: list[str]) -> int:
         os.write(2, f"XCE {version('xce')}\n".encode())
         return 0
     if words[:1] in (["-h"], ["--help"]):
-        os.write(2, _HELP.encode())
+        rows = "".join(f"  {f'{name} {value}':<13}  {text}\n" for name, value, text in OPTIONS)
+        os.write(2, f"Usage: blaunch [options] {OPERANDS}\n{SUMMARY}\n\nOptions:\n{rows}".encode())
         return 0
     if not os.environ.get("LSB_JOBID"):
         raise ClientError("It works only inside a job, and LSB_JOBID is not set")

@@ -68,7 +68,7 @@ class Conversation:
         self._service = service
         self._engine = service.engine
         self._client = client
-        self._call = _read_call(payload, caller, service.leader)
+        self._call = _read_call(payload, caller, service)
         self._view = ClusterView(service.engine)
         self._may_warn = self._call.stderr_is_terminal
 
@@ -149,7 +149,7 @@ class Conversation:
         return payload if kind == wire.ANSWER else NotExecutable(payload)
 
 
-def _read_call(payload: bytes, caller: Caller, leader: str | None) -> Call:
+def _read_call(payload: bytes, caller: Caller, service: Service) -> Call:
     version, *fields = os.fsdecode(payload).split("\0")
     if version != wire.VERSION.decode():
         raise XceError("The daemon is of another version of XCE. Restart it with 'xce down' and 'xce up'")
@@ -174,5 +174,6 @@ def _read_call(payload: bytes, caller: Caller, leader: str | None) -> Call:
         stderr_is_terminal=terminals.endswith("1"),
         key=f"{caller.user}:{key}",
         conf_dir=caller.conf_dir,
-        leader=leader,
+        leader=service.leader,
+        config_file=service.private_config_file,
     )

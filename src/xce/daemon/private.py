@@ -145,6 +145,7 @@ class PrivateService(Service):
         data = read_config_file(path) if path else b""
         config = read_config(data, str(path or "xce.toml"), self.machine, self.options.slots)
         self._config_stamp = stamp
+        self.private_config_file = str(path or self.home.path / "xce.toml")
         return config if self.user in config.admins else replace(config, admins=(*config.admins, self.user))
 
     def _write_conf_files(self) -> None:

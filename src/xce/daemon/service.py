@@ -34,6 +34,7 @@ class Service(ABC):
     engine: Engine
     is_one_machine: bool
     leader: str | None = None  # this machine's name in a cluster of many
+    private_config_file: str | None = None  # the file that a private cluster's owner edits
     requests: Mapping[str, "Handler"] = MappingProxyType({})  # its own, which go before the common ones
 
     def __init__(self, home: Home, options: Options) -> None:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from xce.lsf.effects import Call, Effect, Out, Steps
+from xce.lsf.unsupported import lsf_options
 from xce.lsf.words import Given, Option
 from xce.model.cluster import Cluster
 from xce.model.job import Job
@@ -32,13 +33,11 @@ class Command:
 
     @cached_property
     def table(self) -> dict[str, Option]:
-        return {option.name: option for option in (*self.options, *_ALWAYS)}
-
-    def help(self) -> str:
-        forms = [(f"{option.name} {option.value}", option.help) for option in self.table.values() if option.help]
-        width = max(len(form) for form, _ in forms)
-        usage = f"Usage: {self.name} [options] {self.operands}".rstrip()
-        return f"{usage}\n{self.summary}\n\n" + "".join(f"  {form:<{width}}  {text}\n" for form, text in forms)
+        """Its options by name, and then those of LSF's command that it lacks."""
+        own = {option.name: option for option in (*self.options, *_ALWAYS)}
+        return own | {
+            name: Option(name, "", "", is_supported=False) for name in lsf_options(self.name) if name not in own
+        }
 
 
 class Asked:

@@ -1,5 +1,7 @@
 """Every command, and the one way in."""
 
+import re
+
 from xce.lsf.admin import ADMIN
 from xce.lsf.bacct import BACCT
 from xce.lsf.base import BASE, product
@@ -8,15 +10,18 @@ from xce.lsf.bjobs import BJOBS
 from xce.lsf.bsub import BSUB
 from xce.lsf.command import FAILURE, Asked, closed
 from xce.lsf.effects import Call, Err, Steps
+from xce.lsf.help import help_text
 from xce.lsf.jobcontrol import JOB_CONTROL
 from xce.lsf.status import STATUS
 from xce.lsf.watching import WATCHING
 from xce.lsf.words import clip, read_words
 from xce.model.cluster import Cluster
-from xce.model.errors import XceError
-from xce.text import suggestion
+from xce.model.config import Config
+from xce.model.errors import NoSuchQueue, XceError
+from xce.text import listed, suggestion
 
 NOT_FOUND = 127
+_QUEUES_LISTED = 30
 
 COMMANDS = {c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, BHIST, BACCT, *STATUS, *ADMIN, *BASE)}
 
@@ -30,11 +35,25 @@ def run(call: Call, cluster: Cluster) -> Steps:
     try:
         asked = Asked(call, cluster, *read_words(call.words, command.table, mixed=command.mixed))
         if asked.has("-h", "-V"):
-            yield Err(command.help() if asked.has("-h") else product() + "\n")
+            yield Err(help_text(command) if asked.has("-h") else product() + "\n")
             return 0
         if asked.operands and not command.operands:
             raise XceError(f"{clip(asked.operands[0])}: {command.name} takes only options; see {command.name} -h")
         return (yield from command.act(asked))
     except XceError as error:
         yield Err(closed(str(error), command.refusal) + "\n", error)
+        if isinstance(error, NoSuchQueue):
+            yield Err(_queue_advice(error.name, cluster.config, call.config_file))
         return FAILURE
+
+
+def _queue_advice(name: str, config: Config, config_file: str | None) -> str:
+    """The queues that exist and, on a private cluster, how to add this one."""
+    names = list(config.queues)
+    shown = names if len(names) <= _QUEUES_LISTED else [*names[:_QUEUES_LISTED], "others: see bqueues"]
+    advice = f"The only queue is {names[0]}.\n" if len(names) == 1 else f"The queues are {listed(shown)}.\n"
+    if config_file and re.fullmatch(r"\w[\w-]{0,99}", name, re.ASCII):
+        # A file that declares any queue has no implied one.
+        keep = f", and [queues.{names[0]}] if it is not there," if len(names) == 1 else ""
+        advice += f"To add it, put the line [queues.{name}]{keep} in {config_file}, and run 'xce config reload'.\n"
+    return advice

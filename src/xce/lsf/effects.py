@@ -29,6 +29,7 @@ class Call:
     key: str | None = None  # the same in a client's retries
     conf_dir: str = ""  # where the cluster keeps lsf.conf
     leader: str | None = None  # the machine that leads a cluster of many
+    config_file: str | None = None  # a private cluster's, whether it exists yet or not
     from_api: bool = False  # the Python API runs it, and still knows a job after its clean period
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from xce.model.errors import XceError
@@ -25,8 +25,6 @@ _FOREIGN = {
     "Project": "-P",
     "Group": "-G",
 }
-# LSF's options. In a command of XCE's that lacks one, it must not be read as fused ones: -sla as -s -l -a.
-_LONG = frozenset({"-app", "-aps", "-data", "-env", "-fwd", "-gpu", "-Jd", "-json", "-Lp", "-psum", "-sla", "-ss"})
 _NAME_LIKE = re.compile(r"[A-Za-z_-]+(?:=.*)?")
 
 
@@ -36,6 +34,7 @@ class Option:
     value: str  # what the help calls its value; empty for a flag
     help: str
     takes_names: bool = False  # whether letters fused to it, as in `-qshort`, are a value rather than a typing slip
+    is_supported: bool = field(default=True, kw_only=True)  # false: only LSF has it
 
 
 class Given(NamedTuple):
@@ -46,6 +45,10 @@ class Given(NamedTuple):
 
 def is_option(word: str) -> bool:
     return len(word) > 1 and (word[0] == "-" or word[0] in DASHES)
+
+
+def supported(table: Mapping[str, Option]) -> list[str]:
+    return [name for name, option in table.items() if option.is_supported]
 
 
 def read_words(words: list[str], table: Mapping[str, Option], *, mixed: bool) -> tuple[list[Given], list[str]]:
@@ -68,15 +71,16 @@ def read_words(words: list[str], table: Mapping[str, Option], *, mixed: bool) ->
 def read_option(words: list[str], place: int, table: Mapping[str, Option]) -> tuple[list[Given], int]:
     """The options in the word at `place`, and the place of the next unread word."""
     word = "-" + words[place][1:]
-    if word in _LONG and word not in table:
-        raise XceError(f"{word}: Illegal option; XCE's command does not have it. See -h")
     parts = _split("-h" if word == "--help" else word, table)
     if parts is None:
         raise XceError(f"{clip(word)}: Illegal option{_advice(word, table)}")
+    for part in parts:
+        if not table[part.name].is_supported:
+            raise XceError(f"{part.name}: LSF has this option, but XCE does not support it. See -h")
     option, value = table[parts[-1].name], parts[-1].value
     if value or not option.value:
         return parts, place + 1
-    if place + 1 == len(words) or words[place + 1] in table:
+    if place + 1 == len(words) or ((following := table.get(words[place + 1])) and following.is_supported):
         raise XceError(f"{option.name} needs a value: {option.name} {option.value}")
     return [*parts[:-1], Given(option.name, words[place + 1])], place + 2
 
@@ -100,9 +104,9 @@ def _split(word: str, table: Mapping[str, Option]) -> list[Given] | None:
 
 def _advice(word: str, table: Mapping[str, Option]) -> str:
     bare = word.lstrip("-").partition("=")[0]
-    if _FOREIGN.get(bare) in table:
+    if _FOREIGN.get(bare) in supported(table):
         return f"; did you mean {_FOREIGN[bare]}?"
-    return suggestion("-" + bare, table)
+    return suggestion("-" + bare, supported(table))
 
 
 def clip(text: str, size: int = 60) -> str:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from xce.model.errors import XceError
+from xce.model.errors import NoSuchQueue, XceError
 from xce.resreq.names import BUILT_IN, Kind
 from xce.resreq.tree import Scope
 from xce.text import suggestion
@@ -181,7 +181,9 @@ class Config(Struct, frozen=True):
 
     def known_queue(self, name: str) -> Queue:
         if name not in self.queues:
-            raise XceError(f"{name[:100]}: No such queue{suggestion(name, self.queues)}")
+            error = NoSuchQueue(f"{name[:100]}: No such queue{suggestion(name, self.queues)}")
+            error.name = name
+            raise error
         return self.queues[name]
 
     def known_hosts(self, names: tuple[str, ...]) -> set[str]:

@@ -16,6 +16,10 @@ class NoSuchJob(XceError):
         super().__init__(message)
 
 
+class NoSuchQueue(XceError):
+    name = ""  # the one that was asked for
+
+
 class WrongState(XceError):
     """The job exists, but the request makes no sense for it now."""
 

@@ -13,6 +13,7 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 
 from xce.lsf import commands, text
+from xce.lsf.words import supported
 from xce.model.changes import Changes
 from xce.model.job import STARTED, WAITING, State
 from xce.model.orders import AttemptId
@@ -118,7 +119,7 @@ class ShellCompleter(Completer):
             case ["user", _, *rest]:
                 return self._candidates(rest, word)
             case [name, *_] if word.startswith("-") and name in commands.COMMANDS:
-                return list(commands.COMMANDS[name].table)
+                return supported(commands.COMMANDS[name].table)
             case ["config"] | [*_, "<"]:
                 folder, slash, _ = word.rpartition("/")
                 return sorted(f"{folder}{slash}{path.name}" for path in Path(folder + slash).glob("*"))
