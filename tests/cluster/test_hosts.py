@@ -275,7 +275,10 @@ def test_the_configuration_is_edited_on_either_controller_and_outlives_a_failove
         standby = cluster["b" if leader.name == "a" else "a"]
         standby.node.config_file.write_text("[queues.night\n")
         assert f"{standby.name}:xce.toml" in user.attempt("badmin", "reconfig").stderr
+        assert f"{standby.name}:xce.toml" in user.attempt("badmin", "ckconfig").stderr
         standby.node.config_file.write_text(night := with_root_jobs("[queues.night]\n"))
+        assert "No errors found" in user.run("badmin", "ckconfig")
+        assert "night" not in user.run("bqueues")
         leader.node.config_file.write_text("[queues.day]\n")
         assert "edited differently" in user.attempt("badmin", "reconfig").stderr
         leader.node.config_file.unlink()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from xce.lsf import commands
-from xce.lsf.effects import Attach, Call, Err, NotExecutable, Out, Peek, Read, Reconfigure, Wait
+from xce.lsf.effects import Attach, Call, Err, NotExecutable, Out, Peek, Read, ReadStatistics, Reconfigure, Wait
 from xce.model.configfile import read_config
 from xce.model.selection import JobRef
 from xce.sim.virtual import VirtualCluster
@@ -88,7 +88,7 @@ class Terminal:
             case Wait() | Attach():
                 self.while_waiting.pop(0)()
             case _:
-                assert isinstance(effect, Out | Err | Peek | Reconfigure)
+                assert isinstance(effect, Out | Err | Peek | Reconfigure | ReadStatistics)
         return None
 
     def configure(self, more):

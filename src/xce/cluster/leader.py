@@ -164,6 +164,17 @@ class Leader(Service):
         log.info("Took the configuration from %s", edit.source)
         return None
 
+    async def check_config(self) -> str | None:
+        edit = await edited_config(self)
+        if edit is None:
+            return "xce.toml has not been edited on any controller in touch"
+        self.engine.controller.scheduler.check_config(self.roster.config(self.user, edit.text, edit.source))
+        return None
+
+    def client_hosts(self) -> int:
+        members = self.roster.by_name.values()
+        return sum("host" not in member.roles and self.contacts.of(member).is_in_touch for member in members)
+
     def refit(self) -> None:
         """Follow a change in the roster."""
         self._install(self.roster.config(self.user))

@@ -85,4 +85,5 @@ class Roster:
             for member in sorted(self.members.values(), key=lambda member: (member.name, not member.revoked))
             if "host" in member.roles
         }
-        return Membership(self._cluster, hosts, frozenset(hosts.keys() - self.by_name.keys()), admin)
+        controllers = tuple(sorted(name for name, member in self.by_name.items() if "controller" in member.roles))
+        return Membership(self._cluster, hosts, frozenset(hosts.keys() - self.by_name.keys()), admin, controllers)

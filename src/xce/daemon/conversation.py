@@ -14,7 +14,20 @@ from xce.daemon.connection import Caller, Connection
 from xce.daemon.engine import Engine
 from xce.daemon.service import Service
 from xce.lsf import commands
-from xce.lsf.effects import Attach, Call, Effect, Err, NotExecutable, Out, Peek, Read, Reconfigure, Wait
+from xce.lsf.effects import (
+    Attach,
+    Call,
+    Effect,
+    Err,
+    NotExecutable,
+    Out,
+    Peek,
+    Read,
+    ReadStatistics,
+    Reconfigure,
+    Statistics,
+    Wait,
+)
 from xce.model.cluster import Cluster
 from xce.model.errors import XceError
 from xce.model.job import Job
@@ -78,6 +91,7 @@ class Conversation:
         if self._client.is_lost:
             return
         self._client.on_hang_up = task.cancel
+        self._engine.perfmon.count_command(self._call.command, time.monotonic())
         try:
             code = await self._drive()
         except BaseException:
@@ -110,7 +124,7 @@ class Conversation:
             self._may_warn = False
             self._client.post(wire.ERR, os.fsencode(f"Note: No job starts at present. {self._engine.failure}.\n"))
 
-    async def _perform(self, effect: Effect) -> bytes | str | None:
+    async def _perform(self, effect: Effect) -> bytes | str | Statistics | None:
         if isinstance(effect, Wait):
             await self._wait(effect)
             return None
@@ -125,9 +139,11 @@ class Conversation:
                 return await self._service.peek(self._client, effect)
             case Attach(job):
                 await self._service.switchboard.attach(self._client, job)
-            case Reconfigure():
+            case ReadStatistics(finished_since):
+                return self._service.statistics(finished_since)
+            case Reconfigure(check_only):
                 try:
-                    if note := await self._service.reconfigure():
+                    if note := await (self._service.check_config() if check_only else self._service.reconfigure()):
                         self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
                 except XceError as error:
                     return str(error)

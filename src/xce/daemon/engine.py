@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from xce.control import Controller, status
 from xce.daemon.meters import Meters
+from xce.daemon.perfmon import PerformanceMonitor
 from xce.daemon.retention import Retention
 from xce.journal import Journal
 from xce.model.changes import Changes, Level
@@ -30,6 +31,7 @@ class Engine(ABC):
         self.failure: XceError | None = None  # while set, no job starts and the ends of jobs are held back
         self.dispatching = True
         self.meters = Meters()
+        self.perfmon = PerformanceMonitor(time.monotonic(), controller.standing.next_id)
         self._loop = asyncio.get_running_loop()
         self._settling: list[asyncio.Future[XceError | None]] = []
         self._watchers: dict[int, set[asyncio.Event]] = {}
@@ -98,6 +100,7 @@ class Engine(ABC):
 
     def _note_durable(self, changes: Changes, orders: list[Order]) -> None:
         self.meters.after_commit(changes, orders, time.time())
+        self.perfmon.count_commit(changes, orders, time.monotonic())
         if changes.transitions:
             self._announce([ANY_JOB])
 

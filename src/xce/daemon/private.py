@@ -100,6 +100,9 @@ class PrivateService(Service):
     async def reconfigure(self) -> None:
         self.reload()
 
+    async def check_config(self) -> None:
+        self.engine.controller.scheduler.check_config(self._parse_config(self.home.config_file(self.options)))
+
     async def peek(self, client: Connection, effect: Peek) -> str | None:
         """The client reads the file itself."""
         path = output_path(self.home.path, effect.job, effect.stream)
@@ -142,11 +145,14 @@ class PrivateService(Service):
     def _read_config(self) -> Config:
         path = self.home.config_file(self.options)
         stamp = _stamp(path)
-        data = read_config_file(path) if path else b""
-        config = read_config(data, str(path or "xce.toml"), self.machine, self.options.slots)
+        config = self._parse_config(path)
         self._config_stamp = stamp
         self.private_config_file = str(path or self.home.path / "xce.toml")
         return config if self.user in config.admins else replace(config, admins=(*config.admins, self.user))
+
+    def _parse_config(self, path: Path | None) -> Config:
+        data = read_config_file(path) if path else b""
+        return read_config(data, str(path or "xce.toml"), self.machine, self.options.slots)
 
     def _write_conf_files(self) -> None:
         for name, text in conf_files(self.engine.controller.config, str(self.home.conf_dir)).items():

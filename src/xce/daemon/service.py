@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -16,8 +17,9 @@ from xce.daemon.engine import Engine
 from xce.daemon.home import Home, Options
 from xce.daemon.interactive import Switchboard
 from xce.daemon.launching import Exchange
+from xce.daemon.perfmon import PERIOD
 from xce.lsf.conffiles import conf_environment
-from xce.lsf.effects import Peek
+from xce.lsf.effects import Peek, Statistics
 from xce.model.config import Config
 from xce.model.configfile.membership import Membership
 from xce.model.job import Job
@@ -62,6 +64,10 @@ class Service(ABC):
         """Read the configuration again, and return any note for the caller. A ConfigError changes nothing."""
 
     @abstractmethod
+    async def check_config(self) -> str | None:
+        """Raise the ConfigError that `reconfigure` would, or return any note for the caller. Nothing changes."""
+
+    @abstractmethod
     async def peek(self, client: Connection, effect: Peek) -> str | None:
         """Show a job's output, or say why that cannot be done."""
 
@@ -72,6 +78,22 @@ class Service(ABC):
     def notes(self) -> list[str]:
         """Sentences for people at a terminal, about what they have changed that has yet to take effect."""
         return []
+
+    def client_hosts(self) -> int:
+        """The number of machines in touch that run no jobs."""
+        return 0
+
+    def statistics(self, finished_since: float | None) -> Statistics:
+        return Statistics(
+            started=self.started,
+            pid=os.getpid(),
+            client_hosts=self.client_hosts(),
+            finished=0 if finished_since is None else self.engine.journal.count_finished(finished_since),
+            period=PERIOD,
+            rates=self.engine.perfmon.rates(time.monotonic()),
+            open_files=len(os.listdir("/proc/self/fd")),
+            max_open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        )
 
     def membership(self) -> Membership | None:
         """None on one machine."""

@@ -55,6 +55,13 @@ def ended_after(database: sqlite3.Connection, after: End, limit: int) -> list[tu
     return [((ended, job_id, last), decode_job(record)) for job_id, last, _, ended, *_, record in found]
 
 
+def count_finished(database: sqlite3.Connection, since: float) -> int:
+    """The jobs and array elements that ended at or after `since`. Only the records that stand for several are read."""
+    (records,) = database.execute("SELECT count(*) FROM history WHERE ended >= ?", (since,)).fetchone()
+    ranges = jobs_where(database, "INDEXED BY history_ranges WHERE first < last AND ended >= ?", since)
+    return int(records) + sum(job.count - 1 for job in ranges)
+
+
 def counts(database: sqlite3.Connection, job_id: int) -> Counter[State]:
     """A job's finished elements by state. Only the records that stand for several are read."""
     query = "SELECT state, count(*) FROM history WHERE id = ? AND first = last GROUP BY state"

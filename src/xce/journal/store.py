@@ -123,6 +123,10 @@ class Journal:
         with self._reading() as database:
             return browsing.ended_after(database, after, limit)
 
+    def count_finished(self, since: float) -> int:
+        with self._reading() as database:
+            return browsing.count_finished(database, since)
+
     def counts(self, job_id: int) -> Counter[State]:
         with self._reading() as database:
             return browsing.counts(database, job_id)

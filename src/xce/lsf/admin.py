@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from xce.lsf import text
+from xce.lsf import monitoring, text
 from xce.lsf.command import Asked, Command
 from xce.lsf.conffiles import lsb_params, lsf_conf
 from xce.lsf.effects import Out, Reconfigure, Steps
@@ -31,6 +31,15 @@ def _reconfig(asked: Asked, _: list[str]) -> Steps:
     if problem := (yield Reconfigure()):
         raise XceError(f"{problem}\nThe configuration is unchanged.")
     yield Out("No errors found.\nReconfiguration is done.\n")
+    return 0
+
+
+def _ckconfig(asked: Asked, _: list[str]) -> Steps:
+    if asked.call.user not in asked.cluster.config.admins:
+        raise NotPermitted()
+    if problem := (yield Reconfigure(check_only=True)):
+        raise XceError(problem)
+    yield Out("Checking configuration files ...\n\nNo errors found.\n")
     return 0
 
 
@@ -78,6 +87,10 @@ def _bparams(asked: Asked) -> Steps:
 
 _BADMIN: dict[str, Subcommand] = {
     "showconf": partial(_showconf, "MBD"),
+    "showstatus": monitoring.showstatus,
+    "perfmon": monitoring.perfmon,
+    "rc": monitoring.resource_connector,
+    "ckconfig": _ckconfig,
     "reconfig": _reconfig,
     "mbdrestart": _reconfig,
     "hopen": partial(_set_hosts, closed=False),
@@ -87,23 +100,26 @@ _BADMIN: dict[str, Subcommand] = {
     "qact": partial(_set_queues, reply="activated", active=True),
     "qinact": partial(_set_queues, reply="inactivated", active=False),
 }
+_VERBOSE = Option("-v", "", "accepted: an error is always shown in full")
 _UNASKED = Option("-f", "", "accepted: nothing asks for confirmation")
 
 ADMIN = (
     Command(
         "badmin",
-        "showconf | reconfig | {hopen|hclose} [HOST]... | {qopen|qclose|qact|qinact} [QUEUE]...",
-        "Show or reload the configuration, and open or close hosts and queues. A closed queue takes no new jobs;\n"
-        "an inactive one starts none. Only showconf is for everyone.",
+        "showconf | showstatus | {perfmon|rc} view | ckconfig | reconfig | {hopen|hclose} [HOST]... "
+        "| {qopen|qclose|qact|qinact} [QUEUE]...",
+        "Show the cluster's settings and figures, check or reload the configuration, and open or close hosts and\n"
+        "queues. A closed queue takes no new jobs; an inactive one starts none. Everyone may show and view; the rest\n"
+        "is for administrators.",
         _dispatcher(_BADMIN),
-        (_UNASKED, Option("-C", "COMMENT", "ignored")),
+        (_UNASKED, _VERBOSE, Option("-json", "", "with view, print JSON"), Option("-C", "COMMENT", "ignored")),
     ),
     Command(
         "lsadmin",
-        "showconf | reconfig",
-        "Show the settings of lsf.conf, or reload the configuration.",
-        _dispatcher({"showconf": partial(_showconf, "LIM"), "reconfig": _reconfig}),
-        (_UNASKED,),
+        "showconf | ckconfig | reconfig",
+        "Show the settings of lsf.conf, or check or reload the configuration.",
+        _dispatcher({"showconf": partial(_showconf, "LIM"), "ckconfig": _ckconfig, "reconfig": _reconfig}),
+        (_UNASKED, _VERBOSE),
     ),
     Command(
         "bparams",

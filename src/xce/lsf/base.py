@@ -5,6 +5,8 @@ from functools import cache
 from importlib.metadata import version
 from itertools import chain
 
+from msgspec.structs import replace
+
 from xce.lsf import text, values
 from xce.lsf.cluster_fields import LOADS, MACHINES, features, loads
 from xce.lsf.command import Asked, Command
@@ -14,9 +16,11 @@ from xce.lsf.words import Option, clip
 from xce.model.cluster import HostStatus
 from xce.model.config import Host
 from xce.model.errors import XceError
-from xce.resreq.names import RISING, Kind
+from xce.resreq.names import ALIASES, RISING, Kind
 from xce.text import suggestion
 
+_ALL_LOADS = ("r15s", "r1m", "r15m", "ut", "pg", "io", "ls", "it", "tmp", "swp", "mem")  # in LSF's order
+_LOAD_WIDTHS = {"ut": 4, "ls": 3}
 _BUILT_IN = {
     "r15s": "15-second run queue length",
     "r1m": "1-minute run queue length",
@@ -45,6 +49,7 @@ _BUILT_IN = {
     "model": "Host model",
     "hname": "Host name",
     "status": "Host status",
+    "mg": "Management host",
 }
 
 
@@ -58,8 +63,12 @@ def _master(asked: Asked) -> str | None:
 
 
 def _lsid(asked: Asked) -> Steps:
-    config = asked.cluster.config
-    yield Out(f"{product()}\n\nMy cluster name is {config.name}\nMy master name is {_master(asked) or '-'}\n")
+    """lsfMonitor looks for the word LSF, lsf_exporter for a version in four parts, and IBM's exporter for six lines."""
+    yield Out(
+        f"{product()}\nIts commands are compatible with LSF 10.1.0.0, as its manual describes.\n"
+        "XCE is not an IBM product.\n\n"
+        f"My cluster name is {asked.cluster.config.name}\nMy master name is {_master(asked) or '-'}\n"
+    )
     return 0
 
 
@@ -97,18 +106,43 @@ def _host_row(status: HostStatus, asked: Asked) -> tuple[object, ...]:
 
 
 def _lsload(asked: Asked) -> Steps:
-    refuse_format_with(asked, "-l")
+    refuse_format_with(asked, "-l", "-I")
     try:
         most = values.whole(asked.values["-n"], 10**9) if asked.has("-n") else None
     except XceError as error:
         raise XceError(f"-n: {error}") from None
     hosts = chosen_hosts(asked, order="r15s:pg")[:most]
-    if chosen := loads(asked.cluster.config).format(asked, "-l", "-w"):
+    if asked.has("-E", "-N"):
+        hosts = [_with_scaled_run_queues(status, asked) for status in hosts]
+    listing = loads(asked.cluster.config)
+    if chosen := listing.format(asked, "-l", "-w", "-I"):
         return chosen.show(hosts, asked)
-    header = "HOST_NAME       status  r15s   r1m  r15m   ut    pg  ls    it   tmp   swp   mem"
+    indices = _load_indices(asked, [field.name for field in listing.fields[2:]])
     name = "{:<15}" if asked.has("-w", "-l") else "{:<15.15}"
-    layout = name + " {:>6} {:>5} {:>5} {:>5} {:>4} {:>5} {:>3} {:>5} {:>5} {:>5} {:>5}"
-    return print_table(asked, text.table(header, layout, (LOADS.cells(header.lower(), s, asked) for s in hosts)))
+    layout = name + " {:>6}" + "".join(f" {{:>{_LOAD_WIDTHS.get(index, max(5, len(index)))}}}" for index in indices)
+    fields = " ".join(("host_name", "status", *indices)).lower()
+    rows = (listing.cells(fields, status, asked) for status in hosts)
+    return print_table(asked, text.table(layout.format("HOST_NAME", "status", *indices), layout, rows))
+
+
+def _load_indices(asked: Asked, known: list[str]) -> list[str]:
+    """The columns of lsload after the status. `known` has the built-in indices, then the site's."""
+    if not asked.has("-I"):
+        return list(dict.fromkeys([*_ALL_LOADS, *known])) if asked.has("-l") else [n for n in _ALL_LOADS if n != "io"]
+    indices = [ALIASES.get(name, name) for name in asked.values["-I"].split(":")]
+    for name in indices:
+        if name not in known:
+            advice = suggestion(name, known) or f"; expected one of: {', '.join(known)}"
+            raise XceError(f"-I: <{clip(name)}> is not a load index{advice}")
+    return list(dict.fromkeys(indices))
+
+
+def _with_scaled_run_queues(status: HostStatus, asked: Asked) -> HostStatus:
+    """-E divides run queue lengths by the number of CPUs, and -N by the CPU factor too."""
+    host = status.host
+    divisor = asked.cluster.attribute(host.name, "ncpus") * (host.cpuf if asked.has("-N") else 1) or 1
+    scaled = {name: status.load.get(name, 0) / divisor for name in ("r15s", "r1m", "r15m")}
+    return replace(status, load={**status.load, **scaled})
 
 
 def _lsinfo(asked: Asked) -> Steps:
@@ -157,7 +191,16 @@ BASE = (
         _HOSTS,
         "List hosts' load and free memory, the least loaded first.",
         _lsload,
-        (WIDE, Option("-l", "", "as -w"), SELECTING, Option("-n", "N", "only the first N hosts"), *LOADS.options),
+        (
+            WIDE,
+            Option("-l", "", "as -w, with io and the site's own indices"),
+            Option("-I", "INDEX[:INDEX]...", "only these load indices", True),
+            Option("-E", "", "run queue lengths for each CPU"),
+            Option("-N", "", "as -E, divided by the CPU factor"),
+            SELECTING,
+            Option("-n", "N", "only the first N hosts"),
+            *LOADS.options,
+        ),
     ),
     Command(
         "lsinfo",

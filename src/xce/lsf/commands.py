@@ -37,7 +37,7 @@ def run(call: Call, cluster: Cluster) -> Steps:
         if asked.has("-h", "-V"):
             yield Err(help_text(command) if asked.has("-h") else product() + "\n")
             return 0
-        if asked.operands and not command.operands:
+        if any(asked.operands) and not command.operands:  # lsf_exporter gives lsid an empty word
             raise XceError(f"{clip(asked.operands[0])}: {command.name} takes only options; see {command.name} -h")
         return (yield from command.act(asked))
     except XceError as error:

@@ -7,7 +7,7 @@ durable, and serves others between two effects, so a long listing comes as many 
 
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from xce.model.errors import XceError
 from xce.model.job import Job
@@ -91,6 +91,37 @@ class Attach:
 class Reconfigure:
     """Read the configuration file again. Answer: None, or a str that says what is wrong with it."""
 
+    check_only: bool = False  # leave the running configuration as it is
 
-Effect = Out | Err | Read | Wait | Peek | Attach | Reconfigure
+
+@dataclass(frozen=True, slots=True)
+class ReadStatistics:
+    """Ask for the daemon's own figures. Answer: `Statistics`, or None in the simulator."""
+
+    finished_since: float | None = None  # None: do not count finished jobs
+
+
+class Rate(NamedTuple):
+    """Events in the last sample period, the most, fewest and mean in one period, and the total."""
+
+    current: int
+    max: int
+    min: int
+    avg: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    started: float
+    pid: int
+    client_hosts: int  # machines in touch that run no jobs
+    finished: int
+    period: int  # seconds in a sample period
+    rates: Mapping[str, Rate]
+    open_files: int
+    max_open_files: int
+
+
+Effect = Out | Err | Read | Wait | Peek | Attach | Reconfigure | ReadStatistics
 Steps = Generator[Effect, Any, int]

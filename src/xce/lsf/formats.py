@@ -104,8 +104,8 @@ class Format(Generic[T]):
         delimiter = _DELIMITER.search(written)
         self._delimiter = "".join(filter(None, delimiter.groups())) if delimiter else " "
         words = _DELIMITER.sub("", written).replace(",", " ").split()
-        if len(words) == 1 and words[0].partition(":")[0].lower() == "all":
-            words = [field.name + words[0][len("all") :] for field in listing.fields]
+        if len(words) == 1 and (every := words[0].partition(":")[0]).lower() in ("all", "*"):
+            words = [field.name + words[0][len(every) :] for field in listing.fields]
         if not 0 < len(words) <= MAX_COLUMNS:
             raise XceError(f'-o needs 1 to {MAX_COLUMNS} fields, such as -o "{listing.example}"')
         self._listing = listing

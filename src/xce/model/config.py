@@ -162,6 +162,12 @@ class Config(Struct, frozen=True):
     notify_command: str | None = None
     keep_history: float | None = None  # after a job's end; None: for good
     keep_output: float | None = None
+    controllers: tuple[str, ...] | None = None  # the machines that can lead a cluster of many; not a key of the file
+
+    @property
+    def management_hosts(self) -> tuple[str, ...]:
+        """The hosts that have the resource `mg`, unless the site declares its own of that name."""
+        return tuple(self.hosts)[:1] if self.controllers is None else self.controllers
 
     @property
     def output_period(self) -> float | None:
@@ -171,7 +177,7 @@ class Config(Struct, frozen=True):
     def known_resources(self) -> dict[str, Kind]:
         kinds = {"boolean": Kind.BOOLEAN, "string": Kind.STRING, "number": Kind.CONSUMABLE}
         own = {name: kinds[r.type] if r.shared is None else Kind.SHARED for name, r in self.resources.items()}
-        return {**BUILT_IN, **own}
+        return {**BUILT_IN, "mg": Kind.BOOLEAN, **own}
 
     def default_scope(self, resource: str) -> Scope:
         own = self.resources.get(resource)

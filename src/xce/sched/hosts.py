@@ -82,6 +82,8 @@ class HostTable:
             name: np.zeros(self.size, np.bool_) for name, queue in config.queues.items() if queue.accept_interval
         }
         self._columns: dict[str, NDArray[Any]] = {}
+        if "mg" not in config.resources:
+            self._columns["mg"] = np.isin(self.names, config.management_hosts).astype(float)
         self._groups: dict[tuple[str, ...], Counts] = {}
 
     def column(self, name: str) -> NDArray[Any]:
@@ -95,6 +97,8 @@ class HostTable:
     def defined(self, name: str) -> Mask:
         if name in BUILT_IN or self.known[name] is Kind.SHARED:
             return np.ones(self.size, np.bool_)
+        if name not in self.config.resources:  # mg
+            return self.column(name).astype(np.bool_)
         return np.array([host.resources.get(name, False) is not False for host in self.hosts], dtype=np.bool_)
 
     def mask(self, hosts_or_groups: Iterable[str]) -> Mask:

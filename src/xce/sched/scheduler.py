@@ -66,6 +66,10 @@ class Scheduler:
         table.quarantined[:] = table.mask(self._standing.quarantined_hosts)
         self._needs_refit = self._due = True
 
+    def check_config(self, config: Config) -> None:
+        """Raise the ConfigError that `reconfigure` would, and change nothing."""
+        Plugins(config, self.fair_share, self._extra, self.machinery.plugins)
+
     def reconfigure(self, config: Config) -> None:
         """Raises ConfigError, and then nothing has changed."""
         plugins = Plugins(config, self.fair_share, self._extra, self.machinery.plugins)

@@ -149,17 +149,20 @@ class Shell:
                 return _read(path, limit)
             case Peek():
                 return "A virtual job writes no output"
-            case Reconfigure():
+            case Reconfigure(check_only):
                 try:
-                    self._load(None)
+                    self._load(None, check_only=check_only)
                 except XceError as error:
                     return str(error)
         return None
 
-    def _load(self, path: str | None) -> None:
+    def _load(self, path: str | None, *, check_only: bool = False) -> None:
         if self._read_config is None:
             raise XceError("This shell reads no configuration file")
-        self._use(self._read_config(path))
+        if check_only:
+            self.cluster.controller.scheduler.check_config(self._read_config(path))
+        else:
+            self._use(self._read_config(path))
 
     def _use(self, config: Config) -> None:
         self.cluster.controller.reconfigure(replace(config, admins=tuple(dict.fromkeys((*config.admins, self._admin)))))

@@ -12,6 +12,7 @@ class Membership(Struct, frozen=True):
     hosts: dict[str, Host]  # as they were probed
     revoked: frozenset[str]  # the file may go on naming these, or else revoking a host would make it wrong
     admin: str  # who runs the leader
+    controllers: tuple[str, ...] = ()
 
     def read_config(self, data: bytes, source: str) -> Config:
         config, revoked = read_cluster_config(data, source, self.hosts, self.name), self.revoked
@@ -22,5 +23,6 @@ class Membership(Struct, frozen=True):
                 group: tuple(name for name in names if name not in revoked)
                 for group, names in config.host_groups.items()
             },
+            controllers=self.controllers,
             admins=tuple(dict.fromkeys((*config.admins, self.admin))),
         )
