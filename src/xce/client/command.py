@@ -13,13 +13,14 @@ COMMANDS = (
     "bacct", "badmin", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blaunch", "blimits", "bmod", "bparams", "bpeek",
     "bqueues", "brequeue", "bresume", "bstop", "bsub", "bswitch", "btop", "busers", "bwait",
     "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
+    "bpost", "bread", "brun", "bstatus",
 )  # fmt: skip
 
 # After a lost connection most commands run again if they have printed nothing. These say the same each time, so they
 # go on from where they were...
 _RESUMABLE = ("bsub", "bwait")
 # ...and these would act twice.
-_UNREPEATABLE = ("bkill", "brequeue", "bresume", "bstop", "bswitch")
+_UNREPEATABLE = ("bkill", "brequeue", "bresume", "brun", "bstop", "bswitch")
 _MAX_QUICK_LOSSES = 10
 _SITE_PATIENCE = 60  # seconds for which a cluster that was there a moment ago may be away
 

@@ -217,6 +217,9 @@ class Fleet:
         for order in orders:
             job = self._controller.running(order.attempt)
             if job is None:
+                for host in order.hosts if isinstance(order, Terminate) else ():
+                    if session := self.in_touch(host):
+                        self.hold(session, order)
                 continue
             if not isinstance(order, Launch):
                 self.parts.relay(order)

@@ -1,7 +1,9 @@
-"""What owners and administrators do to jobs: kill, signal, stop, resume, requeue, move and modify."""
+"""What owners and administrators do to jobs: kill, signal, stop, resume, requeue, move, force, post and modify."""
 
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from heapq import nlargest, nsmallest
+from itertools import islice
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -13,11 +15,13 @@ from xce.control.gates import Gates
 from xce.control.lifecycle import Lifecycle
 from xce.control.records import Records
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
-from xce.model.job import FINISHED, STARTED, WAITING, Ending, Event, Happening, Job, State, Term
+from xce.model.job import FINISHED, STARTED, WAITING, Ending, Event, Happening, Job, Message, Run, State, Term
 from xce.model.orders import AttemptId, SetLimits, Signal
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
 from xce.sched.books import Quota
+from xce.sched.compiler import PluginError
+from xce.sched.forced import forced_allocation
 from xce.sched.ledger import Charge
 from xce.sched.lines import place_of
 from xce.sched.scheduler import Scheduler
@@ -36,6 +40,7 @@ _CHANGEABLE_ONCE_STARTED = frozenset(
         "array_limit",
         "deadline",
         "rerunnable",
+        "requeue_exit_values",
         "notify",
         "notify_address",
         "ignored",
@@ -43,6 +48,9 @@ _CHANGEABLE_ONCE_STARTED = frozenset(
 )
 # Whoever could change these could act as the job's owner.
 _OWNERS_OWN = frozenset({*Program.__struct_fields__, "notify_address"} - {"cpu_limit", "warning"})
+
+MAX_MESSAGES = 128  # of one job
+MAX_MESSAGE_LENGTH = 512
 
 _WAYS_TO_REQUEUE = {State.EXIT: "brequeue -e runs failed jobs again", State.DONE: "brequeue -d runs done jobs again"}
 
@@ -91,22 +99,25 @@ class Commands:
         change(job)
         self._gates.admit(job)
 
-    def kill(self, by: str, ref: JobRef, as_done: bool) -> None:
+    def kill(self, by: str, ref: JobRef, as_done: bool, reason: str = "", at_once: bool = False) -> None:
         lifecycle, then = self._lifecycle, State.DONE if as_done else State.EXIT
         for job in self._targets(by, ref):
             if job.run is None:
-                self._kill_waiting(by, job, ref, then)
-            elif job.ending is None or job.ending.then in WAITING:
-                lifecycle.note(job, Happening.KILLED, by)
+                self._kill_waiting(by, job, ref, then, reason)
+                continue
+            if job.ending is None or job.ending.then in WAITING:
+                lifecycle.note(job, Happening.KILLED, by, reason)
                 lifecycle.terminate(job, Ending(_killer(by, job), then, by=by))
+            if at_once and not job.tally:
+                lifecycle.remove(job)
 
-    def _kill_waiting(self, by: str, job: Job, ref: JobRef, then: State) -> None:
+    def _kill_waiting(self, by: str, job: Job, ref: JobRef, then: State, reason: str = "") -> None:
         job = self._take(job, ref)
-        self._lifecycle.note(job, Happening.KILLED, by)
+        self._lifecycle.note(job, Happening.KILLED, by, reason)
         self._lifecycle.finish_unstarted(job, then, _killer(by, job))
 
     def signal(self, by: str, ref: JobRef, number: int) -> None:
-        if number == signal.SIGSTOP:
+        if number == signal.SIGSTOP or (number == signal.SIGTSTP and self._is_parallel(ref)):
             return self.stop(by, ref)
         if number == signal.SIGCONT:
             return self.resume(by, ref)
@@ -121,6 +132,9 @@ class Commands:
                 self._lifecycle.note(job, Happening.SIGNALLED, by, _signal_name(number))
                 self._lifecycle.orders.append(Signal(AttemptId.of(job), number))
         return None
+
+    def _is_parallel(self, ref: JobRef) -> bool:
+        return any(job.run and not job.tally and job.run.allocation.tasks > 1 for job in self._records.unfinished(ref))
 
     def stop(self, by: str, ref: JobRef) -> None:
         lifecycle = self._lifecycle
@@ -159,18 +173,19 @@ class Commands:
         if chosen[0].spec.program.interactive:
             raise WrongState("An interactive job cannot be requeued")
         # A finished job comes back on today's terms, as a new one would.
-        specs = {j.key: admission.admit(j.spec.as_asked(), self._timers.now) for j in chosen if j.outcome}
+        specs = {j.key: admission.admit(_without_failures(j.spec), self._timers.now) for j in chosen if j.outcome}
         for job in chosen:
             if outcome := job.outcome:
                 how = f"as {job.state}" + (f", with code {outcome.exit_code}" if outcome.exit_code else "")
                 revived = records.revive(job, ref.indices, then)
                 revived.events += (Event(outcome.ended, Happening.ENDED, job.state, "", how),)
-                revived.spec, revived.retries = specs[job.key], 0
+                revived.spec, revived.retries, revived.pre_exec_failures = specs[job.key], 0, 0
+                revived.retry_at = None
                 self._lifecycle.requeue(revived, then, "", by)
             else:
                 self._lifecycle.terminate(job, Ending(Term.REQUEUE, then, by=by))
 
-    def move(self, by: str, ref: JobRef, to_top: bool) -> None:
+    def move(self, by: str, ref: JobRef, to_top: bool, position: int = 1) -> None:
         """An owner reorders only their own jobs; an administrator's job passes everybody's."""
         jobs = self._targets(by, ref, WAITING, "Job has already started")
         lines = self._scheduler.backlog.lines.values()
@@ -183,10 +198,120 @@ class Commands:
 
         def move(job: Job) -> None:
             job.rank = place
-            self._lifecycle.note(job, Happening.MOVED, by, "to the top" if to_top else "to the bottom")
+            self._lifecycle.note(job, Happening.MOVED, by, where)
 
+        end, step = ("top", -1) if to_top else ("bottom", 1)
+        where = f"to the {end}" if position == 1 else f"to position {position} from the {end}"
+        outer = self._nearest_the_end(by, jobs, to_top, position - 1)
         for job in jobs:
             self._change_waiting(job, ref, move)
+        for job in reversed(outer):  # they stay between it and the end, in their order
+            place = place + step or step
+            self._gates.withdraw(job)
+            job.rank = place
+            self._records.touch(job)
+            self._gates.admit(job)
+
+    def _nearest_the_end(self, by: str, moved: list[Job], to_top: bool, count: int) -> list[Job]:
+        """The first or last eligible jobs of the moved one's queue: everybody's for an administrator."""
+        queue, is_admin, keys = moved[0].spec.request.queue, by in self._scheduler.config.admins, {j.key for j in moved}
+        entries = (
+            entry
+            for line in (self._scheduler.backlog.lines.values() if count else ())
+            if line.request.queue == queue and (is_admin or line.request.user == by)
+            for entry in islice(line.entries if to_top else reversed(line.entries), count + len(keys))
+            if not entry[3].lease and entry[3].key not in keys
+        )
+        return [entry[3] for entry in (nsmallest if to_top else nlargest)(count, entries, key=lambda entry: entry[:3])]
+
+    def force(
+        self,
+        by: str,
+        ref: JobRef,
+        hosts: Mapping[str, int | None],
+        by_free_slots: bool,
+        ignore_run_windows: bool,
+        admission: Admission,
+    ) -> None:
+        """Start one waiting or finished job now. Nothing changes unless it does start."""
+        scheduler, now = self._scheduler, self._timers.now
+        job = self._job_to_force(ref)
+        for host in hosts:
+            self._check_can_force_on(host)
+        spec = admission.admit(_without_failures(job.spec), now) if job.outcome else job.spec
+        try:
+            demand = scheduler.machinery.compiler.demand(spec.request)
+        except PluginError as error:
+            raise XceError(str(error)) from None
+        allocation = forced_allocation(scheduler.machinery.books, demand, hosts, by_free_slots)
+        if job.outcome:
+            self.requeue(by, ref, FINISHED, False, admission)
+        job = self._take(self._records.unfinished(ref)[0], ref)
+        if job.state is State.PSUSP:
+            self._lifecycle.note(job, Happening.RELEASED, by, state=State.PEND)
+        job.condition = None
+        run = Run(now, allocation, forced_by=by, ignores_run_windows=ignore_run_windows)
+        self._lifecycle.start(job, run, {}, ())
+
+    def _job_to_force(self, ref: JobRef) -> Job:
+        job = self._records.any_unfinished(ref.id) or next(self._records.each_finished(ref.id), None)
+        if job and job.indices and not (ref.indices and len(ref.indices) == 1):
+            raise XceError(f"Name one element of the array, such as {ref.id}[{job.index}]")
+        job = next(iter(self._records.find(ref)), None)
+        if job is None:
+            raise NoSuchJob()
+        if job.tally:
+            raise WrongState("A sweep cannot be forced to run")
+        if job.state in STARTED:
+            raise WrongState("Job has already started")
+        return job
+
+    def _check_can_force_on(self, host: str) -> None:
+        scheduler = self._scheduler
+        scheduler.config.known_hosts((host,))
+        if host not in scheduler.config.hosts:
+            raise XceError(f"{host} is a host group; name its hosts")
+        if host in scheduler.unavailable:
+            raise XceError(f"Host {host} is unavailable")
+        if host in scheduler.reclaimed:
+            raise XceError(f"Host {host} is busy, because its owner needs it")
+
+    def post(self, by: str, ref: JobRef, index: int, text: str) -> None:
+        """Set a message of each unfinished element that `ref` names, or else of one finished job or element."""
+        if not 0 <= index < MAX_MESSAGES:
+            raise XceError(f"A message's index must be from 0 to {MAX_MESSAGES - 1}")
+        if len(text) > MAX_MESSAGE_LENGTH:
+            raise XceError(f"A message may have {MAX_MESSAGE_LENGTH} characters, and this has {len(text):,}")
+        message = Message(index, by, self._timers.now, text)
+
+        def post(job: Job) -> None:
+            messages = {each.index: each for each in (*job.messages, message)}
+            job.messages = tuple(messages[each] for each in sorted(messages))
+            self._records.touch(job)
+
+        if self._records.unfinished(ref):
+            for job in self._targets(by, ref):
+                self._change_waiting(job, ref, post) if job.count > 1 and ref.indices else post(job)
+        else:
+            job = self._split_finished(by, ref)
+            post(job)
+            self._records.rewrite_finished(job)
+
+    def _split_finished(self, by: str, ref: JobRef) -> Job:
+        """A copy of a finished record, for the one job or element that `ref` names."""
+        first = next(self._records.each_finished(ref.id), None)
+        if first and first.indices and not (ref.indices and len(ref.indices) == 1):
+            raise WrongState(f"Job has already finished; name one element, such as {ref.id}[{first.index}]")
+        job = next(iter(self._records.finished(ref)), None)
+        if job is None:
+            raise NoSuchJob()
+        self._check_owner(by, job)
+        if job.indices is None or ref.indices is None:
+            return replace(job)
+        chosen, rest = job.indices.split(ref.indices)
+        if rest:
+            self._records.rewrite_finished(replace(job, indices=rest))
+        return replace(job, indices=chosen)
 
     def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec], admission: Admission) -> None:
         jobs = self._targets(by, ref)
@@ -231,6 +356,8 @@ class Commands:
             program=_with(old.program, changes),
             inherited=tuple(limit for limit in old.inherited if limit not in changes),
         )
+        if "requeue_exit_values" in changes and not job.run:
+            spec = replace(spec, request=replace(spec.request, excluded_hosts=()))
         if spec.request != job.spec.request:
             spec = admission.completed(spec)
             if spec.request.queue != old.request.queue:
@@ -285,6 +412,12 @@ class Commands:
         self._lifecycle.announce(job)
         if "deadline" in changes:
             self._lifecycle.watch_deadline(job)
+
+
+def _without_failures(spec: JobSpec) -> JobSpec:
+    """The spec as it was asked for, without the hosts that earlier attempts failed on."""
+    asked = spec.as_asked()
+    return replace(asked, request=replace(asked.request, avoided_hosts=(), excluded_hosts=()))
 
 
 def _changes_to(old: JobSpec, change: Callable[[JobSpec], JobSpec]) -> dict[str, Any]:

@@ -191,19 +191,20 @@ class Controller:
     def reconfigure(self, config: Config) -> None:
         """A setting that the new file changes overrides what an administrator had ordered."""
         before, standing, kept = self.config, self.standing, deepcopy(self.standing)
-        for ordered, old, new, setting in (
-            (standing.closed_hosts, before.hosts, config.hosts, "closed"),
-            (standing.open_queues, before.queues, config.queues, "open"),
-            (standing.active_queues, before.queues, config.queues, "active"),
+        for ordered, comments, old, new, setting in (
+            (standing.closed_hosts, standing.host_comments, before.hosts, config.hosts, "closed"),
+            (standing.open_queues, standing.queue_open_comments, before.queues, config.queues, "open"),
+            (standing.active_queues, standing.queue_active_comments, before.queues, config.queues, "active"),
         ):
             for name in list(ordered):
                 if getattr(old.get(name), setting, None) != getattr(new.get(name), setting, None):
                     del ordered[name]
+                    comments.pop(name, None)
         try:
             self.scheduler.reconfigure(config)
         except XceError:
-            standing.closed_hosts, standing.open_queues = kept.closed_hosts, kept.open_queues
-            standing.active_queues = kept.active_queues
+            for field in kept.__struct_fields__:
+                setattr(standing, field, getattr(kept, field))
             raise
         self._changes.standing = standing
         self._admission = Admission(self.scheduler, standing)
@@ -362,8 +363,8 @@ class Controller:
 
     # Changing
 
-    def kill(self, by: str, ref: JobRef, *, as_done: bool = False) -> None:
-        self._commands.kill(by, ref, as_done)
+    def kill(self, by: str, ref: JobRef, *, as_done: bool = False, reason: str = "", at_once: bool = False) -> None:
+        self._commands.kill(by, ref, as_done, reason, at_once)
         self._lifecycle.settle()
 
     def signal(self, by: str, ref: JobRef, number: int) -> None:
@@ -386,33 +387,62 @@ class Controller:
         self._commands.modify(by, ref, change, self._admission)
         self._lifecycle.settle()
 
-    def move(self, by: str, ref: JobRef, *, to_top: bool) -> None:
-        self._commands.move(by, ref, to_top)
+    def move(self, by: str, ref: JobRef, *, to_top: bool, position: int = 1) -> None:
+        self._commands.move(by, ref, to_top, position)
         self._lifecycle.settle()
 
-    def set_host(self, by: str, name: str, *, closed: bool) -> None:
+    def force(
+        self,
+        by: str,
+        ref: JobRef,
+        hosts: Mapping[str, int | None],
+        *,
+        by_free_slots: bool = False,
+        ignore_run_windows: bool = False,
+    ) -> None:
+        self._check_admin(by)
+        self._commands.force(by, ref, hosts, by_free_slots, ignore_run_windows, self._admission)
+        self._lifecycle.settle()
+
+    def post(self, by: str, ref: JobRef, index: int, text: str) -> None:
+        self._commands.post(by, ref, index, text)
+        self._lifecycle.settle()
+
+    def set_host(self, by: str, name: str, *, closed: bool, comment: str = "") -> None:
         self._check_admin(by)
         for host in self.config.known_hosts((name,)):
             self.standing.closed_hosts[host] = closed
+            _set_comment(self.standing.host_comments, host, comment)
             self.scheduler.set_closed(host, closed)
             if not closed and host in self.standing.quarantined_hosts:
                 del self.standing.quarantined_hosts[host]
                 self.scheduler.set_quarantined(host, False)
         self._changes.standing = self.standing
 
-    def set_queue(self, by: str, name: str, *, open: bool | None = None, active: bool | None = None) -> None:
+    def set_queue(
+        self, by: str, name: str, *, open: bool | None = None, active: bool | None = None, comment: str = ""
+    ) -> None:
         self._check_admin(by)
         self.config.known_queue(name)
         if open is not None:
             self.standing.open_queues[name] = open
+            _set_comment(self.standing.queue_open_comments, name, comment)
         if active is not None:
             self.standing.active_queues[name] = active
+            _set_comment(self.standing.queue_active_comments, name, comment)
         self._changes.standing = self.standing
         self.scheduler.queue_changed(name)
 
     def _check_admin(self, by: str) -> None:
         if by not in self.config.admins:
             raise NotPermitted()
+
+
+def _set_comment(comments: dict[str, str], name: str, comment: str) -> None:
+    if comment:
+        comments[name] = comment
+    else:
+        comments.pop(name, None)
 
 
 def _accounted_until(job: Job) -> float:

@@ -13,6 +13,7 @@ from xce.model.dependency import Condition
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.reasons import Code, Reason
+from xce.model.requeue import MAX_PRE_EXEC_TRIES
 from xce.model.selection import JobRef
 from xce.model.spec import Request
 from xce.sched.lines import Waits, place_of
@@ -23,6 +24,7 @@ from xce.text import duration
 UNRECORDED = "unrecorded"  # the cause of the waiting that a restart has wiped out
 OTHER = "other"
 MAX_CAUSES = 12
+_TIMED = (Code.BEGIN_TIME, Code.SCHEDULING_DELAY, Code.PRE_EXEC_FAILED, Code.REQUEUED)
 _COMPARED = 64  # of the records that wait at an array's limit, the longest waiting compete for each free place
 
 
@@ -51,7 +53,8 @@ class Gates:
             self._admit_dependent(job, job.condition, since, positions)
         elif (wait := self._timed_wait(job)) is not None:
             self._park(job, wait[0], since)
-            self._timers.at(wait[1], partial(self._wake, job.id))
+            is_retry = job.retry_at == wait[1]  # then it is one element, of an array that may have very many
+            self._timers.at(wait[1], partial(self._wake, job.id, job.indices if is_retry else None))
         elif spec.array_limit and self.is_at_limit(job):
             self._park(job, Code.ARRAY_LIMIT, since)
             self._limited.setdefault(job.id, {})[job.key] = job
@@ -102,7 +105,7 @@ class Gates:
         if job.condition is not None:
             reasons += self._dependencies.reasons(self.condition_of(job, index))
         if wait := self._timed_wait(job):
-            why = "its begin time is" if wait[0] is Code.BEGIN_TIME else "its queue's scheduling delay ends"
+            why = _describe_timed_wait(job, wait[0])
             reasons.append(Reason(wait[0], f"{why} in {duration(wait[1] - self._timers.now)}"))
         if self.is_at_limit(job):
             reasons.append(Reason(Code.ARRAY_LIMIT, f"its array may run {job.spec.array_limit:,} at once, and does"))
@@ -156,15 +159,17 @@ class Gates:
         now, begin = self._timers.now, job.spec.begin
         if begin is not None and begin > now:
             return Code.BEGIN_TIME, begin
+        if job.retry_at is not None and job.retry_at > now:
+            return Code.PRE_EXEC_FAILED if job.pre_exec_failures else Code.REQUEUED, job.retry_at
         queue = self._scheduler.config.queues.get(job.spec.request.queue)
         if queue and queue.scheduling_delay and job.submitted + queue.scheduling_delay > now:
             return Code.SCHEDULING_DELAY, job.submitted + queue.scheduling_delay
         return None
 
-    def _wake(self, job_id: int) -> None:
-        for job in self._records.unfinished(JobRef(job_id)):
+    def _wake(self, job_id: int, indices: Indices | None = None) -> None:
+        for job in self._records.unfinished(JobRef(job_id, indices)):
             parking = self._parked.get(job.key)
-            if parking and parking.cause in (Code.BEGIN_TIME, Code.SCHEDULING_DELAY):
+            if parking and parking.cause in _TIMED:
                 self.withdraw(job)
                 self.admit(job)
 
@@ -230,6 +235,15 @@ def add_waits(job: Job, waits: Waits) -> None:
                 name = str(cause) if cause in totals or len(totals) < MAX_CAUSES else OTHER
                 totals[name] = totals.get(name, 0.0) + seconds
         job.waits = tuple(totals.items())
+
+
+def _describe_timed_wait(job: Job, cause: Code) -> str:
+    """A phrase that the time still to wait completes."""
+    if cause is Code.PRE_EXEC_FAILED:
+        return f"its pre-execution command failed; try {job.pre_exec_failures + 1} of {MAX_PRE_EXEC_TRIES} is"
+    if cause is Code.REQUEUED:
+        return f"it has been requeued {job.retries:,} times; its next run is"
+    return "its begin time is" if cause is Code.BEGIN_TIME else "its queue's scheduling delay ends"
 
 
 def _positions_concerned(job: Job, news: dict[int, list[Job]]) -> set[int] | None:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from xce.control.gates import Gates, add_waits
 from xce.control.records import Records
-from xce.control.retries import automatic_retry
+from xce.control.retries import Retry, automatic_retry, requeue_exit_values
 from xce.control.sweeps.dealer import Dealer
 from xce.model.changes import Standing, Transition
 from xce.model.indices import Indices
@@ -117,7 +117,9 @@ class Lifecycle:
         indices = job.indices
         if indices is not None and indices.first < indices.last:
             job = self._records.split(job, Indices.one(indices.first), indices.without(indices.first))
-        job.run = run
+        if codes := requeue_exit_values(job, self._scheduler.config.queues.get(job.spec.request.queue)):
+            run = replace(run, requeue_exit_values=codes)
+        job.run, job.retry_at = run, None
         job.attempt += 1
         if waits:
             add_waits(job, waits)
@@ -173,6 +175,14 @@ class Lifecycle:
             self._scheduler.update(job)
             self.orders.append(Terminate(AttemptId.of(job), ending.term, ending.detail))
 
+    def remove(self, job: Job) -> None:
+        """Record the end of a job that is being killed, and free what it holds, before its processes are gone."""
+        assert job.run and job.ending
+        hosts = tuple(job.run.allocation.tasks_by_host())
+        self.orders.append(Terminate(AttemptId.of(job), job.ending.term, job.ending.detail, hosts))
+        detail = "It was removed by bkill -r, which does not wait for its processes to end."
+        self.ended(job, Outcome(self._timers.now, detail=detail), job.usage)
+
     def ended(self, job: Job, outcome: Outcome, usage: Usage | None) -> None:
         if job.lease:
             self.sweeps.ended(job, outcome, usage)
@@ -182,19 +192,30 @@ class Lifecycle:
             job.paused += max(0.0, outcome.ended - (job.suspended_since or outcome.ended))
         ending, job.ending, job.usage = job.ending, None, usage
         succeeded = outcome.exit_code == 0 and outcome.term is None
+        may_retry = not ending and (not succeeded or job.spec.requeue_exit_values)  # -Q may list 0
         if ending and (ending.term is Term.REQUEUE or not succeeded):  # else it finished before the order reached it
             if ending.then in WAITING:
                 self.requeue(job, ending.then, ending.detail, ending.by)
                 return
             job.outcome = replace(outcome, term=ending.term, detail=ending.detail or outcome.detail)
             self.set_state(job, ending.then)
-        elif not succeeded and (retry := automatic_retry(job, outcome, self._scheduler)):
-            job.spec = replace(job.spec, request=retry.request)
-            job.retries += 1
-            self.requeue(job, State.PEND, retry.why)
+        elif may_retry and (retry := automatic_retry(job, outcome, self._scheduler)):
+            self._retry(job, retry, outcome)
         else:
+            if outcome.term is Term.PRE_EXEC_FAIL and job.pre_exec_failures:
+                outcome = replace(outcome, detail=f"{outcome.detail} This was try {job.pre_exec_failures + 1}.".strip())
             job.outcome = outcome
             self.set_state(job, _DONE if succeeded else State.EXIT)
+
+    def _retry(self, job: Job, retry: Retry, outcome: Outcome) -> None:
+        """The tries of the pre-execution command are counted apart from the reruns, and anew for each run."""
+        job.spec = replace(job.spec, request=retry.request)
+        if outcome.term is Term.PRE_EXEC_FAIL:
+            job.pre_exec_failures += 1
+        else:
+            job.pre_exec_failures, job.retries = 0, 0 if retry.hold else job.retries + 1
+        job.retry_at = self._timers.now + retry.delay if retry.delay else None
+        self.requeue(job, State.PSUSP if retry.hold else State.PEND, retry.why)
 
     def requeue(self, job: Job, state: State, why: str, by: str = "") -> None:
         """Begin again with a record that holds nothing and waits nowhere."""

@@ -17,6 +17,8 @@ class Quarantine:
         A folder that is missing may be one user's mistake, and nobody's mistakes may close hosts to the others. So a
         failure that the host does not own up to counts only once a second user's job has met one too.
         """
+        if outcome.term is Term.PRE_EXEC_FAIL and job.pre_exec_failures:  # one job's tries count once
+            return None
         never_ran = outcome.term in _FAILURES_TO_START or (outcome.term is None and outcome.exit_code is None)
         if not never_ran:
             if outcome.exit_code is not None:

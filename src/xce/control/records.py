@@ -123,6 +123,11 @@ class Records:
         self.touch(job)
         return job
 
+    def rewrite_finished(self, job: Job) -> None:
+        """Replace a finished record, or add one that has been split off from it."""
+        self._revived.add(job.key)
+        self._changed[job.key] = self._ended.setdefault(job.id, {})[job.key] = job
+
     def forget(self, job_ids: Iterable[int]) -> None:
         for job_id in job_ids:
             self._final_counts.pop(job_id, None)

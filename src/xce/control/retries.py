@@ -7,30 +7,81 @@ from msgspec.structs import replace
 
 from xce.model.config import Queue
 from xce.model.job import Job, Outcome, Term
+from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, retries_pre_exec
 from xce.model.spec import Request
 from xce.resreq import Alternative, Compound, Primary, Requirement, Usage, canonical, format_amount, parse
 from xce.resreq.names import MB
 from xce.sched.scheduler import Scheduler
+from xce.text import counted
+
+PRE_EXEC_DELAY = 2  # seconds before the second try; each later one waits three times as long
+IMMEDIATE_RERUNS = 5
+RERUN_DELAY = 10  # seconds before each rerun after those, so that an endless loop stays cheap
 
 
 class Retry(NamedTuple):
     request: Request
     why: str
+    delay: float = 0
+    hold: bool = False
 
 
 def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry | None:
+    """How a job that has ended by itself is to run again, if it is."""
     request = job.spec.request
+    if retries_pre_exec(job, outcome):
+        return _after_pre_exec(job, outcome)
     queue = scheduler.config.queues.get(request.queue)
-    if queue is None or job.retries >= queue.max_requeues or job.spec.program.interactive:
+    if queue is None or job.spec.program.interactive:
         return None
-    if outcome.term is None and outcome.exit_code in queue.requeue_exit_codes:
-        return Retry(request, f"Queue {queue.name} requeues on exit code {outcome.exit_code}.")
+    retry = _on_exit_code(job, outcome, queue)
+    if job.retries >= queue.max_requeues:
+        if retry and scheduler.config.strict_lsf:
+            why = f"{retry.why} It has been requeued {counted(job.retries, 'time')}, and is held until bresume."
+            return Retry(retry.request, why, hold=True)
+        return None
     if outcome.term is Term.LOST and job.spec.rerunnable:
         return Retry(request, outcome.detail)
     if outcome.term is Term.MEMLIMIT:
         retry = _with_more_memory(request, queue)
         return retry if retry and not scheduler.never(retry.request) else None
-    return None
+    return retry
+
+
+def requeue_exit_values(job: Job, queue: Queue | None) -> str:
+    """The list that applies to a job, as LSB_EXIT_REQUEUE shows it."""
+    if job.spec.requeue_exit_values or not (queue and queue.requeue_exit_codes):
+        return job.spec.requeue_exit_values
+    return " ".join(map(str, queue.requeue_exit_codes))
+
+
+def _after_pre_exec(job: Job, outcome: Outcome) -> Retry:
+    assert job.run
+    request, host = job.spec.request, job.run.allocation.buckets[0].host
+    avoided = tuple(sorted({*request.avoided_hosts, host}))
+    why = f"Try {job.pre_exec_failures + 1} of {MAX_PRE_EXEC_TRIES} failed on {host}. {outcome.detail}".rstrip()
+    return Retry(replace(request, avoided_hosts=avoided), why, PRE_EXEC_DELAY * 3**job.pre_exec_failures)
+
+
+def _on_exit_code(job: Job, outcome: Outcome, queue: Queue) -> Retry | None:
+    """The job's -Q replaces its queue's list. A job that a signal ended is not requeued."""
+    assert job.run
+    request, code, own = job.spec.request, outcome.exit_code, job.spec.requeue_exit_values
+    if outcome.term or outcome.signal:
+        return None
+    delay = RERUN_DELAY if job.retries >= IMMEDIATE_RERUNS else 0
+    if not own:
+        is_listed = code in queue.requeue_exit_codes
+        return Retry(request, f"Queue {queue.name} requeues on exit code {code}.", delay) if is_listed else None
+    listed = parse_requeue_codes(own)
+    if code not in listed.codes:
+        return None
+    why = f"Its -Q requeues on exit code {code}"
+    if code in listed.excluding and job.run.allocation.tasks == 1:  # as in LSF, not for parallel jobs
+        host = job.run.allocation.buckets[0].host
+        request = replace(request, excluded_hosts=tuple(sorted({*request.excluded_hosts, host})))
+        why += f", and excludes host {host}"
+    return Retry(request, f"{why}.", delay)
 
 
 def _with_more_memory(request: Request, queue: Queue) -> Retry | None:

@@ -40,9 +40,8 @@ def hosts(scheduler: Scheduler, standing: Standing) -> list[HostStatus]:
             status, trouble = "closed_Busy", standing.busy_hosts.get(host.name, "")
         elif table.closed[number] or host.name in taken_whole:
             status = "closed_Adm" if table.closed[number] else "closed_Excl"
-        statuses.append(
-            HostStatus(host, status, tasks[host.name], free, reserved[host.name], scheduler.load(host.name), trouble)
-        )
+        load, comment = scheduler.load(host.name), standing.host_comments.get(host.name, "")
+        statuses.append(HostStatus(host, status, tasks[host.name], free, reserved[host.name], load, trouble, comment))
     return statuses
 
 
@@ -54,9 +53,15 @@ def queues(scheduler: Scheduler, standing: Standing, jobs: Iterable[Job]) -> lis
             standing.open_queues.get(queue.name, queue.open),
             scheduler.queue_gate(queue.name) is None,
             tasks.get(queue.name, Counter()),
+            _queue_comment(standing, queue.name),
         )
         for queue in sorted(scheduler.config.queues.values(), key=lambda queue: -queue.priority)
     ]
+
+
+def _queue_comment(standing: Standing, name: str) -> str:
+    comments = (standing.queue_open_comments.get(name), standing.queue_active_comments.get(name))
+    return "; ".join(dict.fromkeys(filter(None, comments)))
 
 
 def tasks_by(owner: Callable[[Request], str], scheduler: Scheduler, jobs: Iterable[Job]) -> dict[str, Counter[State]]:

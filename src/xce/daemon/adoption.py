@@ -4,8 +4,10 @@ import logging
 from collections.abc import Container, Iterable
 
 from xce.control import Controller
-from xce.model.job import Job
-from xce.model.orders import AttemptId, Launch, Order
+from xce.model.indices import Indices
+from xce.model.job import Job, Term
+from xce.model.orders import AttemptId, Launch, Order, Terminate
+from xce.model.selection import JobRef
 
 log = logging.getLogger("xce")
 
@@ -24,3 +26,14 @@ def adopt(
             log.warning("Job %s was lost with its launcher", job.label, extra={"job": job.label})
             controller.lost(job, "The process that watched the job ended, or the machine restarted")
     return orders
+
+
+def orders_for_removed(controller: Controller, known: Iterable[AttemptId]) -> list[Order]:
+    """Kill what the launcher still has of finished jobs: it may have missed the order of a `bkill -r`."""
+    return [
+        Terminate(attempt, Term.LOST, "The job has been removed.")
+        for attempt in known
+        if not controller.running(attempt)
+        for job in controller.find(JobRef(attempt.job, Indices.one(attempt.element) if attempt.element else None))
+        if job.outcome and job.attempt == attempt.attempt
+    ]

@@ -34,7 +34,7 @@ from xce.model.job import Job
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec
 
-_CHANGING = frozenset({"kill", "signal", "stop", "resume", "requeue", "move", "set_host", "set_queue"})
+_CHANGING = frozenset({"kill", "signal", "stop", "resume", "requeue", "move", "force", "post", "set_host", "set_queue"})
 
 
 class ClusterView:

@@ -17,7 +17,7 @@ def picks(machinery: Machinery, part: Part, reservation: Reservation | None = No
     table, live, ranking, order = machinery.table, machinery.books.live, machinery.ranking, part.ask.sections.order
     sizes, lead = np.broadcast_to(typical_bucket(part), table.size).tolist(), always_leads(part)
     eligible, rejected = [], []
-    for host in np.argsort(-ranking.merits(order), kind="stable").tolist():
+    for host in np.argsort(-ranking.merits(order, part.avoided), kind="stable").tolist():
         why = why_not(part, live, live, host, sizes[host], lead)
         if not why and reservation and why_not(part, reservation.ledger, live, host, sizes[host], lead):
             why = f"reserved for job {reservation.job.label}"

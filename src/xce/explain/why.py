@@ -164,6 +164,8 @@ class _Inquiry:
             queue = self._machinery.config.queues[job.spec.request.queue]
             opening = clock.now + windows.until_next_edge(queue, clock.now + clock.utc_offset)
             yield f"The next run window of queue {queue.name} opens {clock.coming(opening)}."
+        if Code.HOST_CLOSED in self._codes:
+            yield from self._closing_comments()
         requeued = next((event for event in reversed(job.events) if event.what is Happening.REQUEUED), None)
         if requeued:
             why = f" {requeued.detail}" if requeued.detail and self._case.is_privileged else ""
@@ -174,6 +176,18 @@ class _Inquiry:
                 f"It asks for {format_amount('mem', asked)} of memory, but peaked at "
                 f"{format_amount('mem', earlier.peak_mem)} in {counted(earlier.count, 'earlier run')}."
             )
+
+    def _closing_comments(self) -> Iterator[str]:
+        """What administrators said when they closed hosts: of those that the job names, if it names any."""
+        table, asked = self._machinery.table, self._case.job.spec.request.hosts
+        wanted = self._machinery.config.expand_hosts(asked) if asked else table.ids
+        hosts: dict[str, list[str]] = {}
+        for host, comment in self._controller.standing.host_comments.items():
+            if host in wanted and host in table.ids and table.closed[table.ids[host]]:
+                hosts.setdefault(comment, []).append(host)
+        for comment, names in islice(hosts.items(), _HOLDERS_SHOWN):
+            which = listed(names) if len(names) <= _HOLDERS_SHOWN else f"{len(names):,} hosts"
+            yield f'An administrator closed {which}: "{comment}".'
 
     def _give_advice(self, in_copy: InCopy, is_late: Callable[[], bool]) -> None:
         told, case, demand = self._told, self._case, self._demand

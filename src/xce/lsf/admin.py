@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from xce.lsf import monitoring, text
+from xce.lsf import monitoring, text, values
 from xce.lsf.command import Asked, Command
 from xce.lsf.conffiles import lsb_params, lsf_conf
 from xce.lsf.effects import Out, Reconfigure, Steps
 from xce.lsf.selectors import named_hosts
 from xce.lsf.words import Option, clip
 from xce.model.errors import NotPermitted, XceError
-from xce.text import suggestion
+from xce.text import one_line, suggestion
 
 Subcommand = Callable[[Asked, list[str]], Steps]
 
@@ -43,12 +43,16 @@ def _ckconfig(asked: Asked, _: list[str]) -> Steps:
     return 0
 
 
+def _comment(asked: Asked) -> str:
+    return one_line(values.label(asked.values.get("-C", "")))
+
+
 def _set_hosts(asked: Asked, names: list[str], *, closed: bool) -> Steps:
     config = asked.cluster.config
     chosen = named_hosts(config, names or [asked.call.host])
     hosts = [host for host in config.hosts if host in chosen]
     for host in hosts:
-        asked.cluster.set_host(asked.call.user, host, closed=closed)
+        asked.cluster.set_host(asked.call.user, host, closed=closed, comment=_comment(asked))
     yield Out("".join(f"{'Close' if closed else 'Open'} <{host}> ...... done\n" for host in hosts))
     return 0
 
@@ -58,7 +62,7 @@ def _set_queues(asked: Asked, names: list[str], *, reply: str, **change: bool) -
     queues = list(config.queues) if names == ["all"] else [config.known_queue(name).name for name in names]
     queues = queues or [config.default_queue]
     for queue in queues:
-        asked.cluster.set_queue(asked.call.user, queue, **change)
+        asked.cluster.set_queue(asked.call.user, queue, comment=_comment(asked), **change)
     yield Out("".join(f"Queue <{queue}> is {reply}\n" for queue in queues))
     return 0
 
@@ -112,7 +116,12 @@ ADMIN = (
         "queues. A closed queue takes no new jobs; an inactive one starts none. Everyone may show and view; the rest\n"
         "is for administrators.",
         _dispatcher(_BADMIN),
-        (_UNASKED, _VERBOSE, Option("-json", "", "with view, print JSON"), Option("-C", "COMMENT", "ignored")),
+        (
+            _UNASKED,
+            _VERBOSE,
+            Option("-json", "", "with view, print JSON"),
+            Option("-C", "COMMENT", "say why; bhosts -l, bqueues -l and xce why show it"),
+        ),
     ),
     Command(
         "lsadmin",

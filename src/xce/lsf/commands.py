@@ -12,6 +12,7 @@ from xce.lsf.command import FAILURE, Asked, closed
 from xce.lsf.effects import Call, Err, Steps
 from xce.lsf.help import help_text
 from xce.lsf.jobcontrol import JOB_CONTROL
+from xce.lsf.messages import MESSAGES
 from xce.lsf.status import STATUS
 from xce.lsf.watching import WATCHING
 from xce.lsf.words import clip, read_words
@@ -23,7 +24,7 @@ from xce.text import listed, suggestion
 NOT_FOUND = 127
 _QUEUES_LISTED = 30
 
-COMMANDS = {c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, BHIST, BACCT, *STATUS, *ADMIN, *BASE)}
+COMMANDS = {c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, *MESSAGES, BHIST, BACCT, *STATUS, *ADMIN, *BASE)}
 
 
 def run(call: Call, cluster: Cluster) -> Steps:

@@ -1,4 +1,4 @@
-"""The commands that act on jobs: bkill, bstop, bresume, brequeue, btop, bbot, bmod and bswitch."""
+"""The commands that act on jobs: bkill, bstop, bresume, brequeue, brun, btop, bbot, bmod and bswitch."""
 
 import re
 import signal
@@ -13,14 +13,15 @@ from xce.lsf.effects import Err, Out, Steps
 from xce.lsf.options import JOB_OPTIONS, Settings
 from xce.lsf.selectors import FILTERS, JOBS, Chooser, is_cleaned
 from xce.lsf.submission import Draft
-from xce.lsf.words import Option
+from xce.lsf.words import Option, clip
 from xce.model.errors import NoSuchJob, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, State
 from xce.model.selection import JobRef
-from xce.model.spec import JobSpec, Program, Request
+from xce.model.spec import MAX_TASKS, JobSpec, Program, Request
 from xce.text import to_bytes
 
 JOBS_IN_STEP = 200
+MAX_POSITION = 10_000
 
 _UNFINISHED = WAITING | STARTED
 _SUSPENDED = frozenset({State.PSUSP, State.USUSP, State.SSUSP})
@@ -31,7 +32,13 @@ Action = Callable[[JobRef], None]
 
 
 def _targets(asked: Asked, operands: list[str], states: frozenset[State]) -> list[JobRef]:
-    """As in LSF, filters other than -J reach only the latest job that they match, unless the id 0 is given."""
+    """As in LSF, filters other than -J reach only the latest job that they match, unless the id 0 is given.
+
+    Beside any other id, -u, -q, -m and -J have no effect.
+    """
+    if operands and "0" not in " ".join(operands).split():
+        given = [option for option in asked.given if option.name not in ("-u", "-q", "-m", "-J")]
+        asked = Asked(asked.call, asked.cluster, given, operands)
     filtered = asked.has("-stat", *(option.name for option in FILTERS))
     if not operands and not filtered:
         raise XceError(_NO_ID)
@@ -80,12 +87,14 @@ def _bkill(asked: Asked) -> Steps:
     if states is None:
         raise XceError("-stat takes run, pend or susp")
     if not asked.has("-s"):
-        refs, as_done = _targets(asked, asked.operands, states), asked.has("-d")
-        return (
-            yield from _each(
-                asked, refs, lambda r: cluster.kill(user, r, as_done=as_done), "Job <{}> is being terminated"
-            )
-        )
+        reason = values.label(asked.values.get("-C", ""))
+
+        def kill(ref: JobRef) -> None:
+            cluster.kill(user, ref, as_done=asked.has("-d"), reason=reason, at_once=asked.has("-r"))
+
+        return (yield from _each(asked, _targets(asked, asked.operands, states), kill, "Job <{}> is being terminated"))
+    if asked.has("-r"):
+        raise XceError("-r cannot be used with -s")
     number = values.signal_number(asked.values["-s"])
     refs = _targets(asked, asked.operands, states)
     return (yield from _each(asked, refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled"))
@@ -113,16 +122,47 @@ def _brequeue(asked: Asked) -> Steps:
 
 def _mover(end: str) -> Callable[[Asked], Steps]:
     def move(asked: Asked) -> Steps:
-        if asked.operands[1:] not in ([], ["1"]):
-            raise XceError(f"Give one job: it moves to the very {end}, and to no other position")
+        if len(asked.operands) > 2:
+            raise XceError("Give one job, and at most one position")
+        try:
+            position = values.whole(asked.operands[1], MAX_POSITION) if asked.operands[1:] else 1
+        except XceError as error:
+            raise XceError(f"Position: {error}") from None
         return _each(
             asked,
             _targets(asked, asked.operands[:1], WAITING),
-            lambda ref: asked.cluster.move(asked.call.user, ref, to_top=end == "top"),
-            f"Job <{{}}> has been moved to position 1 from {end}.",
+            lambda ref: asked.cluster.move(asked.call.user, ref, to_top=end == "top", position=position),
+            f"Job <{{}}> has been moved to position {position} from {end}.",
         )
 
     return move
+
+
+def _brun(asked: Asked) -> Steps:
+    if len(asked.operands) != 1:
+        raise XceError("Give one job ID, or one element of an array")
+    hosts = _hosts_with_tasks(asked.values.get("-m", ""))
+
+    def force(ref: JobRef) -> None:
+        asked.cluster.force(
+            asked.call.user, ref, hosts, by_free_slots=asked.has("-c"), ignore_run_windows=asked.has("-f")
+        )
+
+    return _each(asked, [JobRef.parse(asked.operands[0])], force, "Job <{}> is being forced to run.")
+
+
+def _hosts_with_tasks(text: str) -> dict[str, int | None]:
+    """Read brun's `HOST[#TASKS] ...`. A host that is named n times gets n tasks."""
+    counts: dict[str, list[int | None]] = {}
+    for word in text.split():
+        name, has_count, count = word.partition("#")
+        try:
+            counts.setdefault(name, []).append(values.whole(count, MAX_TASKS) if has_count else None)
+        except XceError as error:
+            raise XceError(f"-m {clip(word)}: {error}") from None
+    if not counts:
+        raise XceError("The hosts must be specified with -m")
+    return {name: given[0] if len(given) == 1 else sum(n or 1 for n in given) for name, given in counts.items()}
 
 
 def _bswitch(asked: Asked) -> Steps:
@@ -216,9 +256,9 @@ JOB_CONTROL = (
             Option("-d", "", "record the job as DONE"),
             Option("-l", "", "list the signals' names"),
             Option("-stat", "STATE", "jobs that are in run, pend or susp"),
-            Option("-r", "", "accepted: a job that ignores the first signals is always killed"),
+            Option("-r", "", "record the end and free the slots at once, without waiting for the processes"),
             Option("-b", "", "accepted: many jobs are always killed in bulk"),
-            Option("-C", "REASON", "ignored"),
+            Option("-C", "REASON", "record why, for bhist -l and bjobs -o kill_reason"),
             *FILTERS,
         ),
     ),
@@ -238,8 +278,20 @@ JOB_CONTROL = (
             *FILTERS,
         ),
     ),
-    Command("btop", "ID", "Move a pending job to the front.", _mover("top"), FILTERS),
-    Command("bbot", "ID", "Move a pending job to the back.", _mover("bottom"), FILTERS),
+    Command(
+        "brun",
+        "ID | ID[INDEX]",
+        "Start a pending or finished job now, whatever its requirements and the limits say. For administrators.",
+        _brun,
+        (
+            Option("-m", "HOSTS", "where, as 'HOST[#TASKS] ...'; the hosts are filled in this order", True),
+            Option("-c", "", "fill each host up to its free slots, not to all of its slots"),
+            Option("-f", "", "do not suspend the job outside its queue's run windows"),
+            Option("-b", "", "start from the beginning, as every job does: there are no checkpoints"),
+        ),
+    ),
+    Command("btop", "ID [POSITION]", "Move a pending job to the front, or near it.", _mover("top"), FILTERS),
+    Command("bbot", "ID [POSITION]", "Move a pending job to the back, or near it.", _mover("bottom"), FILTERS),
     Command("bswitch", f"QUEUE {JOBS}", "Move unfinished jobs to another queue.", _bswitch, FILTERS),
     BMOD,
 )

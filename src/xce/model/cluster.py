@@ -31,6 +31,7 @@ class HostStatus(Struct, frozen=True):
     reserved: Mapping[str, int]
     load: Mapping[str, float]
     trouble: str = ""  # why it is unavailable or quarantined
+    comment: str = ""  # the -C of the latest badmin hclose or hopen
 
 
 class QueueStatus(Struct, frozen=True):
@@ -38,6 +39,7 @@ class QueueStatus(Struct, frozen=True):
     open: bool
     active: bool  # false outside its run windows too
     tasks: Mapping[State, int]  # of unfinished jobs
+    comment: str = ""  # the -C of the latest badmin qclose or qopen, and of the latest qinact or qact
 
 
 class LimitUse(Struct, frozen=True):
@@ -71,7 +73,8 @@ class Cluster(Protocol):
 
     def content(self, digest: bytes) -> bytes: ...
 
-    def kill(self, by: str, ref: JobRef, *, as_done: bool = False) -> None: ...
+    def kill(self, by: str, ref: JobRef, *, as_done: bool = False, reason: str = "", at_once: bool = False) -> None:
+        """`at_once` records a started job's end without waiting for its processes."""
 
     def signal(self, by: str, ref: JobRef, number: int) -> None:
         """STOP and CONT are `stop` and `resume`. INT, TERM and KILL also end a job that has not started."""
@@ -86,7 +89,21 @@ class Cluster(Protocol):
     def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
         """Change each unfinished record, or none. `change` gets the spec as it was asked for."""
 
-    def move(self, by: str, ref: JobRef, *, to_top: bool) -> None: ...
+    def move(self, by: str, ref: JobRef, *, to_top: bool, position: int = 1) -> None: ...
+
+    def force(
+        self,
+        by: str,
+        ref: JobRef,
+        hosts: Mapping[str, int | None],
+        *,
+        by_free_slots: bool = False,
+        ignore_run_windows: bool = False,
+    ) -> None:
+        """Start one waiting or finished job now. `hosts` has the tasks for each host, or None to fill it up."""
+
+    def post(self, by: str, ref: JobRef, index: int, text: str) -> None:
+        """Set one of a job's messages."""
 
     def reasons(self, job: Job) -> list[Reason]:
         """Why a waiting record waits, weightiest first. Never empty."""
@@ -128,6 +145,8 @@ class Cluster(Protocol):
     def limits(self) -> list[LimitUse]:
         """The limits that are in use."""
 
-    def set_host(self, by: str, name: str, *, closed: bool) -> None: ...
+    def set_host(self, by: str, name: str, *, closed: bool, comment: str = "") -> None: ...
 
-    def set_queue(self, by: str, name: str, *, open: bool | None = None, active: bool | None = None) -> None: ...
+    def set_queue(
+        self, by: str, name: str, *, open: bool | None = None, active: bool | None = None, comment: str = ""
+    ) -> None: ...

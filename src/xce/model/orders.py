@@ -31,6 +31,7 @@ class Terminate(_Message, frozen=True):
 
     term: Term
     detail: str = ""
+    hosts: tuple[str, ...] = ()  # where to send it, for a job that is already recorded as finished
 
 
 class Signal(_Message, frozen=True):

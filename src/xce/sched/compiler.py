@@ -51,6 +51,8 @@ class _Shape(NamedTuple):
     host_count: int | None
     exclusive: bool
     origin: str
+    avoided_hosts: tuple[str, ...]
+    excluded_hosts: tuple[str, ...]
     quotas: tuple[Quota, ...]
     ignore: Ignore
 
@@ -81,6 +83,8 @@ class Compiler:
             request.host_count,
             request.exclusive,
             request.origin,
+            request.avoided_hosts,
+            request.excluded_hosts,
             self._limits.quotas(request),
             ignore,
         )
@@ -146,6 +150,7 @@ class Compiler:
         part = Part(ask, where, self._allocator_for(ask), fixed, allowed, filters, supplies=())
         self._add_supplies(part, usages, shape.quotas, first)
         self._add_layout(part)
+        part.avoided = table.mask(shape.avoided_hosts) if shape.avoided_hosts else None
         could_serve = allowed.copy()
         for supply in part.supplies:
             could_serve &= supply.rooms(books.idle, False) >= part.smallest
@@ -168,6 +173,9 @@ class Compiler:
         filters: list[Filter] = []
         if shape.hosts:
             fixed.append(mask_filter(Code.HOST_NOT_ASKED, "not among the hosts asked for", table.mask(shape.hosts)))
+        if shape.excluded_hosts:
+            complaint = "excluded, because the job exited there with an EXCLUDE() code of its -Q"
+            fixed.append(mask_filter(Code.HOST_EXCLUDED, complaint, ~table.mask(shape.excluded_hosts)))
         if queue.hosts:
             fixed.append(mask_filter(Code.HOST_NOT_IN_QUEUE, f"not in queue {queue.name}", table.mask(queue.hosts)))
         for condition in conjuncts(sections.select):

@@ -47,6 +47,7 @@ class Part:
     smallest: int = 1  # no plan has a smaller bucket
     fewest_hosts: int = 1  # no plan has fewer buckets
     handicap: Floats | None = None  # sinks the hosts that are too small even when idle; None if there are none
+    avoided: Mask | None = None  # hosts that rank below all others
     _holds: dict[tuple[int, bool], tuple[Hold, ...]] = field(default_factory=dict)
 
     def room(self, ledger: Ledger, seen: Ledger, host: int, lead: bool = False) -> int:

@@ -1,6 +1,6 @@
 """Choosing a host's GPUs. Each one goes to one job alone."""
 
-import re
+import math
 
 import numpy as np
 
@@ -10,12 +10,16 @@ from xce.resreq import format_amount
 from xce.resreq.names import GPUS
 from xce.resreq.tree import Usage
 from xce.sched.constraints import Rate
+from xce.sched.gpu_models import model_matches
 from xce.sched.hosts import Counts, HostTable
 from xce.sched.ledger import GPU_BITS, Ledger
 
 
-def _plain(model: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", model.lower())
+def _is_suitable(gpu: Gpu, usage: Usage) -> bool:
+    if not usage.gpu_model:
+        return gpu.memory >= (usage.gpu_memory or 0)
+    nominal = math.ceil(gpu.memory / 2**30) * 2**30  # a V100-16G reports 16,160 MB
+    return model_matches(usage.gpu_model, gpu.model) and nominal >= (usage.gpu_memory or 0)
 
 
 class Gpus:
@@ -28,9 +32,7 @@ class Gpus:
         self._suitable = np.array([bits[host.gpus] for host in table.hosts], dtype=np.int64)
 
     def _suitable_bits(self, gpus: tuple[Gpu, ...]) -> int:
-        # Sites spell models in many ways (TeslaV100_SXM2_32GB, V100), so any part of the name will do.
-        model, memory = _plain(self._usage.gpu_model or ""), self._usage.gpu_memory or 0
-        return sum(1 << bit for bit, gpu in enumerate(gpus) if model in _plain(gpu.model) and gpu.memory >= memory)
+        return sum(1 << bit for bit, gpu in enumerate(gpus) if _is_suitable(gpu, self._usage))
 
     def _free_bits(self, ledger: Ledger, host: int) -> int:
         return ledger.free[GPU_BITS][host] & self._suitable.item(host)

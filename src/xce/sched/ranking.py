@@ -74,7 +74,11 @@ class Ranking:
         self._handicaps: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
         self.stale = set(range(table.size))  # hosts that have changed since the columns were read
 
-    def merits(self, order: tuple[OrderKey, ...]) -> Floats:
+    def merits(self, order: tuple[OrderKey, ...], avoided: Mask | None = None) -> Floats:
+        """`avoided` hosts rank below all others."""
+        if avoided is not None:
+            merits = self.merits(order)
+            return merits - avoided * (np.ptp(merits) + 1) if len(merits) else merits
         if self.stale:
             self._refresh()
         if not order:

@@ -81,7 +81,7 @@ class Attempt:
             return False
 
     def field(self, part: Part, ledger: Ledger | None = None, at_least: int = 0, scope: Mask | None = None) -> Field:
-        ask, merits = part.ask, self._ranking.merits(part.ask.sections.order)
+        ask, merits = part.ask, self._ranking.merits(part.ask.sections.order, part.avoided)
         least = at_least if at_least > ask.min_tasks else ask.min_tasks
         return Field(part, ledger or self._ledger, self._seen, merits, least, ask.max_tasks, scope)
 

@@ -131,7 +131,9 @@ class Scheduler:
     def queue_gate(self, name: str) -> Reason | None:
         queue = self.config.queues[name]
         if not self._standing.active_queues.get(name, queue.active):
-            return Reason(Code.QUEUE_INACTIVE, f"queue {name} is inactive: it starts no jobs", subject=name)
+            comment = self._standing.queue_active_comments.get(name)
+            text = f"queue {name} is inactive: it starts no jobs" + (f' ("{comment}")' if comment else "")
+            return Reason(Code.QUEUE_INACTIVE, text, subject=name)
         if not windows.is_open(queue, self._timers.now + self.utc_offset):
             return Reason(Code.RUN_WINDOW, f"queue {name} is outside its run windows", subject=name)
         return None
@@ -228,6 +230,9 @@ class Scheduler:
                 self._resting[queue, host] = until
                 self._set_resting(queue, host, True)
                 self._timers.at(until, partial(self._end_rest, queue, host))
+        if job.run.forced_by:  # outside a session
+            self._due = True
+            self._newly_shut |= {queue} & self._shut
         if _has_phases(allocation):
             self._await_next_phase(job)
 
@@ -280,7 +285,9 @@ class Scheduler:
         shut, self._newly_shut = self._newly_shut, set()
         for tenant in list(self.machinery.occupancy.tenants.values()) if shut else ():
             job = tenant.job
-            if job.spec.request.queue in shut and job.state is State.RUN and not job.ending:
+            assert job.run
+            is_exempt = job.ending or job.run.ignores_run_windows
+            if job.spec.request.queue in shut and job.state is State.RUN and not is_exempt:
                 clerk.preempt(job, None, requeue=False)
 
     def _wake_at(self, time: float) -> None:

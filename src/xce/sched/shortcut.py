@@ -16,7 +16,7 @@ def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger
     for need in part.pools:
         if need.rate.total(part.ask.max_tasks, len(demand.first_plan)) > ledger.free[POOLS][need.pool]:
             return None
-    merits = ranking.merits(part.ask.sections.order)
+    merits = ranking.merits(part.ask.sections.order, part.avoided)
     if part.handicap is not None:
         merits = merits + part.handicap
     seats: Seats = []

@@ -50,6 +50,8 @@ class Victims:
         if queue not in self.queues or job.state is not State.RUN or job.ending or job.spec.program.interactive:
             return
         assert job.run
+        if job.run.forced_by:
+            return
         tasks, key = job.run.allocation.tasks, (job.run.started + job.paused, -tenant.number)
         self._places[tenant] = (queue, tasks, key)
         insort(self._by_size[queue][tasks], (key, tenant))

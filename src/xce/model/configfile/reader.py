@@ -147,6 +147,9 @@ def _read(
         raise Invalid("without an allocator no job could start", "cluster", "allocators")
 
     queues, default = section("queues", lambda value: _queues(value, known, host_names))
+    if config.strict_lsf:  # LSF requeues without end unless the queue sets a limit
+        limited = {name for name, keys in tables.get("queues", {}).items() if "max_requeues" in keys}
+        queues = {n: q if n in limited else replace(q, max_requeues=v.MAX_WHOLE) for n, q in queues.items()}
     config = replace(config, queues=queues, default_queue=default)
     limits = each("limits", _limit_reader(config, host_names))
     return replace(config, limits=tuple(Limit(name, **given) for name, given in limits.items()))
