@@ -39,7 +39,7 @@ test-web: install
 	$(VENV)/bin/pytest -m browser tests/web
 
 test-install: install
-	$(VENV)/bin/pytest -m install tests/daemon/test_install.py
+	$(VENV)/bin/pytest -n 2 -m install tests/daemon/test_install.py tests/daemon/test_upgrade.py
 
 # The workflow tools are large and have their own needs, so they get an environment of their own.
 test-clients: $(CLIENTS)/.installed

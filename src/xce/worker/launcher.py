@@ -21,6 +21,7 @@ from xce.worker.poller import Poller
 from xce.worker.pool import Pool
 from xce.worker.spool import Layout, open_passage
 from xce.worker.wire import (
+    PROTOCOL,
     Acknowledge,
     Channel,
     Close,
@@ -86,7 +87,7 @@ class Launcher:
         self._daemon = Channel(sock, decode_downward)
         self._poller.watch(self._daemon.fd, self._read)
         ledger = self._ledger
-        hello = Hello(os.getpid(), self._tracking, ledger.lineage, [*ledger.running, *ledger.results])
+        hello = Hello(os.getpid(), self._tracking, ledger.lineage, [*ledger.running, *ledger.results], PROTOCOL)
         self._poller.send(self._daemon, hello)
 
     def _hang_up(self) -> None:

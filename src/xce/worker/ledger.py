@@ -61,8 +61,7 @@ class Ledger:
             with suppress(OSError):
                 written = os.write(self._fd, self._unwritten)
             if written < len(self._unwritten):
-                os.close(self._fd)
-                self._fd = None
+                self.close()
         self._unwritten.clear()
         if (self._fd is None or self._room < 0) and monotonic() >= self._retry_at:
             self._rewrite()
@@ -74,6 +73,11 @@ class Ledger:
         with suppress(OSError):
             self._layout.lineage.write_text(f"{self.lineage} {_boot_id()}")
         return True
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
 
     def _apply(self, record: Record) -> None:
         match record:
@@ -121,8 +125,7 @@ class Ledger:
         except OSError:
             self._retry_at = monotonic() + 1
             return False
-        if self._fd is not None:
-            os.close(self._fd)
+        self.close()
         self._fd, self._room = fd, len(content) + _SLACK
         return True
 

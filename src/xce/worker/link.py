@@ -15,7 +15,9 @@ from xce.model.job import Job
 from xce.model.orders import AttemptId, Ended, Report, Running
 from xce.worker import sockets
 from xce.worker.spool import Layout
+from xce.worker.upgrade import stop_old_launcher
 from xce.worker.wire import (
+    PROTOCOL,
     Acknowledge,
     Channel,
     Close,
@@ -74,7 +76,10 @@ class Worker:
         layout = Layout(home.absolute())
         try:
             async with asyncio.timeout(PATIENCE):
-                while (greeted := await _greet(layout)) is None:
+                while (greeted := await _greet(layout)) is None or greeted[1].protocol < PROTOCOL:
+                    if greeted:
+                        greeted[0].socket.close()
+                        await stop_old_launcher(layout, greeted[1])
                     await _start_launcher(layout)
         except TimeoutError:
             raise XceError(f"The job launcher does not answer; see {layout.log}") from None

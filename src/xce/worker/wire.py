@@ -16,6 +16,9 @@ from xce.model.orders import AttemptId, Ended, Recall, Resume, Running, SetLimit
 
 T = TypeVar("T")
 
+# Raise it in each release that changes how jobs are run: a daemon replaces a launcher with a lower one.
+PROTOCOL = 2
+
 
 class Settings(Struct, frozen=True, tag=True):
     """What applies to every job that starts from now on."""
@@ -79,6 +82,7 @@ class Hello(Struct, frozen=True, tag=True):
     tracking: str
     lineage: str
     known: list[AttemptId]
+    protocol: int = 1
 
 
 Control = Terminate | Signal | Suspend | Resume | SetLimits | Recall | Summon | Elsewhere
