@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
-from xce.lsf.bsub import FIRST_READ
 from xce.lsf.effects import Attach, Read
+from xce.lsf.job_builder import FIRST_READ
 from xce.model.spec import JobSpec, Program, Request
 
 
@@ -106,7 +106,8 @@ def test_equal_environments_are_stored_once_and_bytes_survive(sh):
         ("-w 'done(99)' true", "99"),
         ("-I -K true", "interactive"),
         ("-n 2", "No command"),
-        ("-pack jobs.txt", "does not read the file of -pack"),
+        ("-pack jobs.txt", "jobs.txt: No such file"),
+        ("-json job.json", "does not read the file of -json"),
         ("-n", "-n needs a value"),
     ],
 )
@@ -170,13 +171,3 @@ def test_a_path_in_a_directive_may_start_at_home(sh, written, path):
     reply = sh("bsub", stdin=script, environment={"HOME": "/h"}, stderr_is_terminal=True)
     assert (sh.spec(1).program.stdout, sh.spec(1).program.cwd, sh.spec(1).name) == (path, path, "~")
     assert ("is taken as written" in reply.err) == (b"$" in path)
-
-
-def test_a_shell_operator_among_several_words_is_noted(sh):
-    assert "'>' is passed as an argument" in sh("bsub sort in '>' out", stderr_is_terminal=True).err
-    assert sh("bsub 'sort in > out'", stderr_is_terminal=True).err == ""
-
-
-def test_a_job_variable_among_several_words_is_noted(sh):
-    assert "'in.$LSB_JOBINDEX' is passed as" in sh("bsub work 'in.$LSB_JOBINDEX'", stderr_is_terminal=True).err
-    assert sh("bsub sh -c 'work in.$LSB_JOBINDEX'", stderr_is_terminal=True).err == ""

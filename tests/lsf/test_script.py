@@ -118,7 +118,6 @@ def test_ignored_options_are_kept_and_listed():
         ("#BSUB -nodes 2", "-nodes: Illegal option; did you mean -nnodes?"),
         ("#BSUB --mem=4G", "--mem=4G: Illegal option; did you mean -M?"),
         ('#BSUB -R "rusage[mem=1]', 'The quote in "rusage[mem=1] is never closed'),
-        ("#BSUB n 4", "Expected an option such as -n after #BSUB, not n"),
         ("#BSUB -P", "-P needs a value"),
         ("#BSUB -J -n 4", "-J needs a value"),
         ("#BSUB -W 1:00:00", "-W 1:00:00: Expected [hours:]minutes"),

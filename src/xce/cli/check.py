@@ -45,7 +45,7 @@ def check(
 
 
 def _read_script(path: str, cluster: Config | None) -> Reading:
-    checked = check_script(head(path, MAX_SCRIPT_BYTES), user=user_name(os.geteuid()), now=time.time())
+    checked = check_script(head(path, MAX_SCRIPT_BYTES), user=user_name(os.geteuid()), now=time.time(), config=cluster)
     spec, request = checked.spec, checked.spec.request
     queue = _queue(checked, cluster) if cluster else None
     dependency = None

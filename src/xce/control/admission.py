@@ -40,11 +40,25 @@ class Admission:
             raise XceError(f"{queue}: Queue has been closed")
 
     def completed(self, spec: JobSpec) -> JobSpec:
+        if " " in spec.request.queue:
+            return self._in_first_suitable_queue(spec)
         asked, request, inherited = spec.request, self._request(spec), spec.inherited
         for limit in ("run_limit", "mem_limit"):
             if getattr(asked, limit) is None and getattr(request, limit) is not None and limit not in inherited:
                 inherited += (limit,)
         return replace(spec, request=request, inherited=inherited)
+
+    def _in_first_suitable_queue(self, spec: JobSpec) -> JobSpec:
+        """Of a list of queues, take the first that accepts the job. If none does, raise the first one's refusal."""
+        refusals = []
+        for queue in dict.fromkeys(spec.request.queue.split() or [""]):
+            try:
+                completed = self.completed(replace(spec, request=replace(spec.request, queue=queue)))
+                self.check_open(completed.request.queue)
+                return completed
+            except XceError as error:
+                refusals.append(error)
+        raise refusals[0]
 
     def _request(self, spec: JobSpec) -> Request:
         request = self._admitted.get(spec.request)

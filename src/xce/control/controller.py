@@ -24,6 +24,7 @@ from xce.model.orders import AttemptId, Ended, Order, Report
 from xce.model.reasons import Code, Reason, never_notice
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
+from xce.resreq import with_size_unit
 from xce.sched.compiler import PluginError
 from xce.sched.registry import Factories
 from xce.sched.scheduler import Scheduler
@@ -329,9 +330,10 @@ class Controller:
 
     def requirement(self, job: Job) -> str:
         try:
-            return self.scheduler.machinery.compiler.demand(job.spec.request).text
+            text = self.scheduler.machinery.compiler.demand(job.spec.request).text
         except (XceError, PluginError):
-            return " ".join(job.spec.request.requirements)
+            text = " ".join(job.spec.request.requirements)
+        return text if self.config.unit_for_limits == "MB" else with_size_unit(text, "MB")
 
     def resolve(self, by: str, dependency: str) -> Condition:
         return self._dependencies.resolve(by, dependency, self.now)
@@ -343,6 +345,8 @@ class Controller:
         return status.hosts(self.scheduler, self.standing)
 
     def matching_hosts(self, requirement: str, origin: str, order: str = "") -> list[str]:
+        if self.config.unit_for_limits != "MB":
+            requirement = with_size_unit(requirement, self.config.unit_for_limits)
         return matching_hosts(self.scheduler.machinery, requirement, origin, order)
 
     def attribute(self, host: str, resource: str) -> float:

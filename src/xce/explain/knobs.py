@@ -25,6 +25,7 @@ from xce.resreq import (
     canonical,
     effective,
     format_amount,
+    with_size_unit,
 )
 from xce.resreq.names import MB
 from xce.sched.demand import Demand
@@ -194,6 +195,7 @@ def _anywhere(machinery: Machinery, request: Request, demand: Demand) -> Iterato
 
 def _rewrite(request: Request, change: Callable[[Primary], Primary]) -> Request:
     text = _MEMORY.sub(_with_unit, canonical(_each_primary(effective(request.requirements), change)))
+    text = with_size_unit(text, "MB")  # bmod would read a bare size in the unit_for_limits
     return replace(request, requirements=(text,) if text else ())
 
 

@@ -9,7 +9,9 @@ from msgspec.structs import fields, replace
 
 from xce.lsf import values
 from xce.lsf.command import FAILURE, Asked, Command, closed
+from xce.lsf.command_words import ends_in_background
 from xce.lsf.effects import Err, Out, Steps
+from xce.lsf.host_file import apply_host_file
 from xce.lsf.options import JOB_OPTIONS, Settings
 from xce.lsf.selectors import FILTERS, JOBS, Chooser, is_cleaned
 from xce.lsf.submission import Draft
@@ -181,6 +183,7 @@ def _bswitch(asked: Asked) -> Steps:
 
 
 _DEFAULTS = {field.name: field.default for part in (Request, Program, JobSpec) for field in fields(part)}
+_SCRIPT_FIELDS = ("script", "arguments", "script_path", "argument_text")
 _MODIFIABLE = [option for option in JOB_OPTIONS.values() if option.fields or option.read is None]
 _RESETS = {f"{o.name}n": o.fields for o in _MODIFIABLE if f"{o.name}n" not in JOB_OPTIONS and o.name != "-rn"}
 
@@ -191,6 +194,8 @@ def _bmod(asked: Asked) -> Steps:
     if not asked.given:
         raise XceError("No option says what to change")
     draft = _changes(asked)
+    if not asked.call.from_api:  # which cannot be asked to read a file
+        yield from apply_host_file(draft, asked.cluster.config)
 
     def change(spec: JobSpec) -> JobSpec:
         changed = draft.apply(spec)
@@ -213,13 +218,17 @@ def _bmod(asked: Asked) -> Steps:
 
 def _changes(asked: Asked) -> Draft:
     draft = Draft(asked.cluster.now, asked.call.environment.get("HOME", ""))
+    if not asked.call.from_api:  # whose bare sizes are always MB
+        draft.unit, draft.strict = asked.cluster.config.unit_for_limits, asked.cluster.config.strict_lsf
     for given in asked.given:
         if given.name in _RESETS:
             draft.settings |= {field: _DEFAULTS.get(field) for field in _RESETS[given.name]}
         elif given.name == "-Z":
             if not given.value.strip():
                 raise XceError("-Z: No command is specified")
-            draft.settings |= {"command": to_bytes(given.value), "script": None, "arguments": ()}
+            command = to_bytes(given.value)
+            draft.settings |= {field: _DEFAULTS[field] for field in _SCRIPT_FIELDS}
+            draft.settings |= {"command": command, "wait_for_background": draft.strict or ends_in_background(command)}
         elif given.name == "-J":
             draft.settings |= dict(_renaming(given.value))
         else:

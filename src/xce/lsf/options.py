@@ -58,7 +58,7 @@ def _read_name(text: str, _: float) -> Settings:
 def _read_queue(text: str) -> str:
     if not text.strip():
         raise XceError("Expected a queue's name")
-    return values.label(text.split()[0])
+    return values.label(" ".join(text.split()))
 
 
 def _read_project(text: str) -> str:
@@ -81,7 +81,7 @@ _MINUTES = "[H:]M"
 _HONOURED = (
     JobOption("-J", "NAME", "name the job; NAME[1-100:2]%5 makes an array", True, _read_name, ("name",)),
     _value("-Jd", "TEXT", "description", values.label, "describe the job", more=_ANY),
-    _value("-q", "QUEUE", "queue", _read_queue, "the queue; of several, the first", names=True),
+    _value("-q", "QUEUE", "queue", _read_queue, "the queue; of several, the first that accepts the job", names=True),
     _value("-P", "PROJECT", "project", _read_project, "the project", names=True),
     _value("-G", "GROUP", "group", values.label, "the user group, for fair share and limits", names=True),
     _value("-g", "/GROUP", "job_group", values.job_group, "the job group"),
@@ -94,11 +94,15 @@ _HONOURED = (
     ),
     _value("-gpu", "SPEC", "gpu", values.plain, "GPUs, such as num=2:gmem=16G; - for one"),
     _value("-m", "HOSTS", "hosts", values.hosts, "run only on these hosts or host groups", names=True, more=_ANY),
+    JobOption(
+        "-hostfile", "FILE", "run on exactly the hosts and slots in FILE", False, lambda text, _: {"host_file": text},
+        ("tasks", "hosts", "requirements"),
+    ),
     _flag("-x", "have each host to itself", exclusive=True),
     _value("-W", _MINUTES, "run_limit", values.duration, "end the job after it has run this long", more="(?i)h|hours?"),
     _value("-We", _MINUTES, "run_estimate", values.duration, "the expected run time, for backfill"),
     _value("-c", _MINUTES, "cpu_limit", values.duration, "end the job after this much CPU time"),
-    _value("-M", "SIZE", "mem_limit", values.memory, "end the job above this memory; bare: MB", more="(?i)[KMGT]i?B?"),
+    _value("-M", "SIZE", "mem_limit", values.memory, "end the job above this much memory", more="(?i)[KMGT]i?B?"),
     _flag("-hl", "the memory limit covers all of the job's processes, as it always does"),
     _value("-wa", "SIGNAL", "warning_signal", values.signal_number, "the signal that warns of the run limit"),
     _value("-wt", _MINUTES, "warning_time", values.duration, "how long before the run limit to send it"),
@@ -122,6 +126,7 @@ _HONOURED = (
     _value("-E", "COMMAND", "pre_exec", _read_command, "run COMMAND before the job", more=_ANY),
     _value("-Ep", "COMMAND", "post_exec", _read_command, "run COMMAND after the job", more=_ANY),
     _flag("-Zs", "run a copy of the script as it is now", modifiable=False, spool=True),
+    JobOption("-pack", "FILE", "submit a job for each line of FILE", False, lambda text, _: {"pack": text}),
     _flag("-K", "wait for the job and exit with its code", modifiable=False, wait=True),
     _interactive("-I", "pipe", "connect the job to this command's input and output"),
     _interactive("-Ip", "terminal", "as -I, with a terminal"),
@@ -158,7 +163,6 @@ _IGNORED = (
     _ignored("-F", "SIZE", "file size limit"),
     _ignored("-f", "COPY", "copying files between hosts"),
     _ignored("-freq", "HZ", "CPU frequency"),
-    _ignored("-hostfile", "FILE", "a file of hosts; use -m"),
     _ignored("-jobaff", "SPEC", "affinity to other jobs"),
     _ignored("-jsdl", "FILE", "options from a JSDL file"),
     _ignored("-jsdl_strict", "FILE", "options from a JSDL file"),
@@ -171,7 +175,6 @@ _IGNORED = (
     _ignored("-mig", "MINUTES", "migration"),
     _ignored("-network", "SPEC", "IBM PE networks"),
     _ignored("-p", "N", "process limit"),
-    _ignored("-pack", "FILE", "many jobs from a file; use an array"),
     _ignored("-ptl", _MINUTES, "pending time limit"),
     _ignored("-Q", "CODES", "requeue exit codes, which the queue sets"),
     _ignored("-rcacct", "NAME", "resource connector accounts"),

@@ -2,13 +2,17 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+from xce.lsf.effects import Effect, Read
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.submission import Draft
 from xce.lsf.values import DOUBLE_QUOTES, SINGLE_QUOTES
 from xce.lsf.words import DASHES, Given, clip, is_option, read_option
+from xce.model.config import Config
 from xce.model.errors import XceError
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Program, Request, digest
 from xce.text import to_label
@@ -39,6 +43,11 @@ class Script:
     content: bytes  # as it will run
     options: list[Given]
     notes: list[str]
+    is_converted: bool = False  # its encoding or line ends differ from the file's
+
+    @cached_property
+    def digest(self) -> bytes:
+        return digest(self.content)
 
     def shown(self) -> bytes:
         """Its first commands on one line."""
@@ -66,12 +75,16 @@ class Checked:
     notes: list[str]
 
 
-def check_script(data: bytes, *, user: str = "", now: float = 0.0) -> Checked:
+def check_script(data: bytes, *, user: str = "", now: float = 0.0, config: Config | None = None) -> Checked:
     """How `bsub < SCRIPT` reads a script. Queues, hosts, -R, -gpu and -w are left for a cluster to judge."""
-    script = read_script(data)
-    draft = Draft(now)
+    unit, strict = (config.unit_for_limits, config.strict_lsf) if config else ("MB", False)
+    script = read_script(data, strict=strict)
+    draft = Draft(now, unit=unit, strict=strict)
     draft.take(script.options)
-    spec = draft.apply(JobSpec(Request(user), Program(script.shown(), script=digest(script.content))))
+    draft.settings.pop("host_file", None)  # bsub reads it, from the directory in which it is run
+    if queues := draft.settings.get("queue"):
+        draft.settings["queue"] = queues.split()[0]
+    spec = draft.apply(JobSpec(Request(user), Program(script.shown(), script=script.digest)))
     ignored = set(draft.ignored)
     directives = [Directive(o.line, o.name, to_label(o.value), o not in ignored) for o in script.options]
     notes = [*script.notes, *draft.notes, *([] if spec.program.command else ["The script has no commands"])]
@@ -90,7 +103,21 @@ def needs_converting(data: bytes) -> bool:
     return _as_unix_text(data, []) != data
 
 
-def read_script(data: bytes) -> Script:
+def read_text_file(path: str, limit: int) -> Generator[Effect, Any, str]:
+    """Have the client read a file of at most `limit` bytes, and convert it like a script."""
+    data = yield Read(path, limit + 1)
+    if isinstance(data, str):
+        raise XceError(f"{clip(path)}: {data}")
+    if len(data) > limit:
+        raise XceError(f"{clip(path)}: The file may have {limit // 2**20} MB; this one is larger")
+    content = _as_unix_text(data, [])
+    if b"\0" in content:
+        raise XceError(f"{clip(path)}: The file is not text")
+    return _decoded(content)
+
+
+def read_script(data: bytes, *, strict: bool = False) -> Script:
+    """With `strict`, #BSUB lines count in here-documents too, as they do in LSF."""
     if len(data) > MAX_SCRIPT_BYTES:
         raise XceError(f"A job script may have {MAX_SCRIPT_BYTES // 2**20} MB; this one is larger")
     if not is_text(data):
@@ -98,12 +125,12 @@ def read_script(data: bytes) -> Script:
     notes: list[str] = []
     content = _as_unix_text(data, notes)
     options: list[Given] = []
-    for line, text in _directive_lines(_decoded(content), notes):
+    for line, text in _directive_lines(_decoded(content), notes, strict=strict):
         try:
             options += _read_directive(line, text, notes)
         except XceError as error:
             raise XceError(f"Line {line}: {error}") from None
-    return Script(content, options, notes)
+    return Script(content, options, notes, content != data)
 
 
 def _decoded(content: bytes) -> str:
@@ -147,9 +174,9 @@ def _here_documents(text: str) -> Iterator[range]:
             yield range(place, place := end.end())
 
 
-def _directive_lines(text: str, notes: list[str]) -> Iterator[tuple[int, str]]:
+def _directive_lines(text: str, notes: list[str], *, strict: bool = False) -> Iterator[tuple[int, str]]:
     """Each live directive's line number, and what follows its #BSUB."""
-    documents = _here_documents(text)
+    documents = _here_documents("" if strict else text)
     document: range | None = range(0)
     line, counted, size = 1, 0, 0
     for seen, match in enumerate(_DIRECTIVE.finditer(text)):
@@ -171,6 +198,8 @@ def _directive_lines(text: str, notes: list[str]) -> Iterator[tuple[int, str]]:
             notes.append(f"Line {line}: #{keyword} is a comment; a directive is written #BSUB")
         elif document is not None and counted in document:
             notes.append(f"Line {line}: #BSUB in a here-document is text, not a directive for this job")
+        elif rest and rest[0] != "#" and not is_option(rest.lstrip(_QUOTES)):
+            notes.append(f"Line {line}: '#BSUB {clip(rest)}' is a comment; a directive starts with an option")
         else:
             yield line, rest
 

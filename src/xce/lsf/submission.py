@@ -56,6 +56,9 @@ class Draft:
                 winner = f"line {given.line}" if given.line else "the command line"
                 self.notes.append(f"{describe(earlier)} is overridden by {winner}")
 
+    def has(self, option: str) -> bool:
+        return any(given.name == option for given in self._sources.values())
+
     def _winning_repeat(self, given: Given, settings: Settings) -> Given | None:
         """Under strict_lsf, an earlier -n, -M or -W from the same source: the command line, or the script."""
         if not (self.strict and given.name in _FIRST_WINS_IN_LSF):
@@ -90,6 +93,9 @@ class Draft:
 
     def apply(self, spec: JobSpec) -> JobSpec:
         settings = self.settings | self._warning(spec)
+        # Files that nobody has read: -pack on a #BSUB line, or either option from the Python API.
+        unread = (self._sources[name] for name in ("pack", "host_file") if settings.get(name))
+        self.ignored += [given for given in unread if given not in self.ignored]
         if "notify" in settings:
             settings["notify"] = tuple(dict.fromkeys(settings["notify"]))
         if self.ignored:

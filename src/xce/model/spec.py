@@ -75,6 +75,9 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
     login_environment: bool = False  # -L without -env: the submitter's variables are not passed on
     mail_report: bool = False  # -N: the job report is left out of the output file
     echo_output: bool = False  # -tty: an interactive job's output goes to its client as well as to its files
+    script_path: bytes | None = None  # the script's file, which runs instead of the copy while it is unchanged
+    argument_text: bytes | None = None  # shell text that replaces `arguments`, if some are meant for the shell
+    wait_for_background: bool = False  # the shell waits for the background commands of the command text
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):

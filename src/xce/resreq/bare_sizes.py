@@ -39,13 +39,14 @@ def with_size_unit(text: str, unit: str, *, is_gpu: bool = False) -> str:
 def _bare_sizes(tree: Parsed) -> Iterator[Parsed]:
     for node in tree.iter_subtrees():
         if node.data == "setting":
-            key, _, value, _ = node.children
+            key, value = node.children[0], node.children[3]
             if value is not None and key.children[0] in _SIZE_NAMES:
                 yield from value.scan_values(lambda token: token is not None and is_bare_number(token))
         elif node.data in ("equality", "relation", "sum"):
             operands = node.children[::2]
             dimensions = list(map(_dimension, operands))
-            if 1 in dimensions:
+            compares_text = node.data == "equality" and isinstance(operands[0], str) and not dimensions[0]
+            if 1 in dimensions and not (compares_text and not is_bare_number(operands[0])):  # as in model==tmp
                 for operand, dimension in zip(operands, dimensions, strict=True):
                     if dimension == 0:
                         yield from _first_factors(operand)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,8 @@ from xce.worker.failures import CannotStart, HostFault, cannot
 from xce.worker.line import Line
 from xce.worker.linux import memory_file
 from xce.worker.relay import Relay
-from xce.worker.shell import bash_advice, command_words, interpreter_words, login_words
+from xce.worker.script_file import unchanged_script_path
+from xce.worker.shell import WAIT_FOR_BACKGROUND, bash_advice, command_words, interpreter_words, login_words
 from xce.worker.spawning import FileAction, pinned, spawn
 from xce.worker.spool import KeeperFiles, working_directory
 from xce.worker.streams import Streams, enter_directory
@@ -79,6 +81,7 @@ class Execution:
         self._host = job.run.allocation.buckets[0].host
         self._account = own_account()  # until the owner's has been looked up
         self._variables: dict[bytes, bytes] = {}
+        self._script_in_place: bytes | None = None
         self._relay: Relay | None = None
         self._tasks: Tasks | None = None
 
@@ -117,6 +120,7 @@ class Execution:
     def _open_files(self) -> None:
         program = self._program
         enter_directory(self._job)
+        self._script_in_place = unchanged_script_path(program, self._bench.script or b"")
         self._streams.open()
         for stream, path in self._streams.paths.items():
             if stream == 2 or program.stdout is not None:
@@ -189,12 +193,16 @@ class Execution:
 
     def _command(self) -> list[bytes]:
         bench, program = self._bench, self._program
-        script = bench.script
+        script, wait = bench.script, program.wait_for_background
         if script is None and len(program.command) <= MAX_VARIABLE:
-            return command_words(program.command, self._variables)
-        path = bench.provide(bench.files.script, program.command if script is None else script, self._account)
-        self._variables[b"LSB_JOBFILENAME"] = path
-        return [*interpreter_words(script or b""), path, *program.arguments]
+            return command_words(program.command, self._variables, wait=wait)
+        content = program.command + WAIT_FOR_BACKGROUND * wait if script is None else script
+        path = self._variables[b"LSB_JOBFILENAME"] = bench.provide(bench.files.script, content, self._account)
+        words = [*interpreter_words(script or b""), self._script_in_place or path]
+        if program.argument_text is None:
+            return [*words, *program.arguments]
+        text = os.fsencode(shlex.join(map(os.fsdecode, words))) + b" " + program.argument_text
+        return command_words(text, self._variables, wait=wait)
 
     def _spawn(self, argv: list[bytes], *, with_input: bool = True) -> None:
         path = argv[0]

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Container
 
 SHELL = b"/bin/sh"
+WAIT_FOR_BACKGROUND = b'\n\nset -- "$?"; wait; exit "$1"\n'  # keeps the exit code of the text before it, as in LSF
 
 _ONE_COMMAND = re.compile(
     rb"""
@@ -36,7 +37,7 @@ def bash_advice(complaint: str) -> str:
     return "This host's /bin/sh is not bash: begin the script with #!/bin/bash, or submit bash -c 'COMMAND'."
 
 
-def command_words(command: bytes, variables: Container[bytes] = ()) -> list[bytes]:
+def command_words(command: bytes, variables: Container[bytes] = (), *, wait: bool = False) -> list[bytes]:
     """A single program replaces its shell, as under bash.
 
     Dash would stay as its parent, and die of a signal that the program handles, which would end the job.
@@ -44,6 +45,8 @@ def command_words(command: bytes, variables: Container[bytes] = ()) -> list[byte
     single = _ONE_COMMAND.fullmatch(command)
     if single and single[1] not in _PART_OF_THE_SHELL and b"BASH_FUNC_" + single[1] + b"%%" not in variables:
         command = b"exec " + command
+    elif wait:
+        command += WAIT_FOR_BACKGROUND
     return [SHELL, b"-c", command]
 
 

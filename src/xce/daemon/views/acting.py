@@ -11,8 +11,9 @@ from xce.client.wire import unpack_text
 from xce.daemon.conversation import ClusterView, check_storable
 from xce.daemon.pacing import Pace, batches
 from xce.lsf import commands, values
-from xce.lsf.bsub import BSUB, job_spec
+from xce.lsf.bsub import BSUB
 from xce.lsf.effects import Call, Err
+from xce.lsf.job_builder import job_spec
 from xce.lsf.script import Script, read_script
 from xce.lsf.submission import Draft
 from xce.lsf.words import clip, read_words
@@ -49,6 +50,7 @@ class _Preparer:
         self._variables = request.argument("variables", list[dict[str, str]])
         self._environment = lru_cache(64)(self._make_environment)
         self._now = request.service.engine.current().now
+        self._config = request.service.engine.controller.config
         self._call = Call(
             "bsub",
             [],
@@ -67,7 +69,11 @@ class _Preparer:
         if any("\0" in word for word in job.words):
             raise XceError("A command cannot hold a NUL character")
         draft = Draft(self._now, self._call.environment.get("HOME", ""))
-        draft.take([*(script.options if script else ()), *given])
+        if script:  # #BSUB lines mean the same as to bsub; the API's own options are the same on every cluster
+            draft.unit, draft.strict = self._config.unit_for_limits, self._config.strict_lsf
+            draft.take(script.options)
+            draft.unit, draft.strict = "MB", False
+        draft.take(given)
         environment = self._environment(tuple(draft.settings.get("env", ["all"])), job.variables)
         spec = job_spec(self._call, draft, list(map(unpack_text, job.words)), script, stored, environment)
         if spec.program.interactive:
@@ -79,7 +85,7 @@ class _Preparer:
         return {name: self.contents[name] for name in (spec.program.environment, spec.program.script) if name}
 
     def _read_script(self, place: int) -> tuple[Script, bytes]:
-        script = read_script(_at(self._scripts, place).encode("latin-1", "replace"))
+        script = read_script(_at(self._scripts, place).encode("latin-1", "replace"), strict=self._config.strict_lsf)
         return script, self._keep(script.content)
 
     def _make_environment(self, items: tuple[str, ...], place: int | None) -> bytes:
