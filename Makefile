@@ -42,13 +42,18 @@ test-install: install
 	$(VENV)/bin/pytest -n 2 -m install tests/daemon/test_install.py tests/daemon/test_upgrade.py
 
 # The workflow tools are large and have their own needs, so they get an environment of their own.
-test-clients: $(CLIENTS)/.installed
+test-clients: $(CLIENTS)/.installed $(CLIENTS)/servers/.installed
 	$(CLIENTS)/bin/pytest -n 2 tests/integration
 
-$(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $(wildcard tests/integration/*.txt)
+$(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $(addprefix tests/integration/,requirements.txt constraints.txt)
 	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
 		--constraint tests/integration/constraints.txt --requirement tests/integration/requirements.txt
+	@touch "$@"
+
+$(CLIENTS)/servers/.installed: tests/integration/servers.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch "$@"
 
 test-faults: install
