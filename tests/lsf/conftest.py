@@ -5,8 +5,21 @@ from typing import NamedTuple
 
 import pytest
 
+from xce.explain.start_times import estimate_starts
 from xce.lsf import commands
-from xce.lsf.effects import Attach, Call, Err, NotExecutable, Out, Peek, Read, ReadStatistics, Reconfigure, Wait
+from xce.lsf.effects import (
+    Attach,
+    Call,
+    Err,
+    EstimateStarts,
+    NotExecutable,
+    Out,
+    Peek,
+    Read,
+    ReadStatistics,
+    Reconfigure,
+    Wait,
+)
 from xce.model.configfile import read_config
 from xce.model.selection import JobRef
 from xce.sim.virtual import VirtualCluster
@@ -85,6 +98,8 @@ class Terminal:
             case Read(path, limit):
                 data = self.files.get(path, "No such file or directory")
                 return data if isinstance(data, str) else type(data)(data[:limit])
+            case EstimateStarts():
+                return estimate_starts(self.cluster.controller, effect)
             case Wait() | Attach():
                 self.while_waiting.pop(0)()
             case _:

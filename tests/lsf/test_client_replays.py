@@ -184,7 +184,7 @@ def test_toil(sh):
     assert "RESOURCE_RESERVE_PER_TASK = N" in sh("bparams -a").out
     job = "-cwd . -J toil_job_1 -R 'select[mem>2147MB] rusage[mem=2147MB]' -M 2147MB -n 1 -W 1 -o o.%J 'worker a b'"
     sh.start(job, job)
-    assert re.search("Status <RUN>.*Started on ", sh("bjobs -l 1").out, re.S)
+    assert re.search(r"Status <RUN>.*Started 1 Task\(s\) on ", sh("bjobs -l 1").out, re.S)
     sh.finish(1)
     sh.cluster.advance(120)
     done, killed = json.loads(sh("bjobs -json -o 'jobid user exit_code stat exit_reason pend_reason' 1 2").out)[

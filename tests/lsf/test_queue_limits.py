@@ -104,7 +104,7 @@ def test_excepted_users_and_groups(sh):
     )
     assert sh("bsub -q most work", user="bob").err == "User bob cannot use the queue most. Job not submitted.\n"
     assert ("most" in sh("bqueues -u ann").out, "most" in sh("bqueues -u lab").out) == (True, False)
-    assert "USERS:  all ~lab\n" in sh("bqueues -l most").out
+    assert "USERS:  all ~lab/\n" in sh("bqueues -l most").out
     sh.start("-q most work", "work")
     sh.start("work", "work", user="bob")
     assert sh.state("1 2 3 4").split() == ["RUN", "PEND", "RUN", "RUN"]

@@ -54,6 +54,7 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
         Start from a copy of the running cluster, which nothing typed here can touch.
     """
     from xce.explain.shell import COMMANDS
+    from xce.explain.start_times import estimate_starts
     from xce.sim.shell import Shell
     from xce.sim.terminal import run_script, run_terminal
 
@@ -69,7 +70,7 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
     if copy and config:
         cluster.controller.reconfigure(read(None))
     user = copy.circumstances.user if copy else user_name(os.geteuid())
-    opened = Shell(cluster, COMMANDS, user=user, read_config=read)
+    opened = Shell(cluster, COMMANDS, user=user, read_config=read, estimate_starts=estimate_starts)
     (run_terminal if sys.stdin.isatty() else run_script)(opened)
 
 

@@ -10,10 +10,9 @@ from xce.client.wire import Channel, ClientError, ConnectionLost
 
 # The build makes a script of each.
 COMMANDS = (
-    "bacct", "badmin", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blaunch", "blimits", "bmod", "bparams", "bpeek",
-    "bqueues", "brequeue", "bresume", "bstop", "bsub", "bswitch", "btop", "busers", "bwait",
-    "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
-    "bpost", "bread", "brun", "bstatus",
+    "bacct", "badmin", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blaunch", "blimits", "bmgroup", "bmod", "bparams",
+    "bpeek", "bpost", "bqueues", "bread", "brequeue", "bresume", "brun", "bstatus", "bstop", "bsub", "bswitch", "btop",
+    "bugroup", "busers", "bwait", "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
 )  # fmt: skip
 
 # After a lost connection most commands run again if they have printed nothing. These say the same each time, so they

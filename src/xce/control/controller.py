@@ -15,7 +15,7 @@ from xce.control.quarantine import Quarantine
 from xce.control.records import Records
 from xce.control.sweeps.desk import Desk
 from xce.model.changes import Changes, History, Snapshot, Standing
-from xce.model.cluster import HostStatus, LimitUse, QueueStatus, Truth
+from xce.model.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus, Truth
 from xce.model.config import Config
 from xce.model.dependency import Condition
 from xce.model.errors import NotPermitted, XceError
@@ -26,6 +26,7 @@ from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
 from xce.resreq import with_size_unit
 from xce.sched.compiler import PluginError
+from xce.sched.lines import place_of
 from xce.sched.registry import Factories
 from xce.sched.scheduler import Scheduler
 from xce.sched.timers import Timers
@@ -316,6 +317,10 @@ class Controller:
             return [Reason(Code.NEW, "it has just left the queue")]
         return self._gates.reasons(held, job.index) or (self.sweeps if held.tally else self.scheduler).reasons(held)
 
+    def place_in_queue(self, job: Job) -> tuple[int, ...]:
+        project = self.config.projects.get(job.spec.request.project)
+        return -project.priority if project else 0, -job.spec.request.priority, place_of(job)
+
     def is_unreachable(self, job: Job) -> bool:
         if job.run is None or job.outcome or job.tally:  # a sweep's work moves to other hosts
             return False
@@ -358,6 +363,10 @@ class Controller:
 
     def users(self) -> Mapping[str, Mapping[State, int]]:
         return status.tasks_by(lambda request: request.user, self.scheduler, self._records)
+
+    def shares(self) -> list[ShareStatus]:
+        tree = self.scheduler.fair_share.tree(self.scheduler.backlog.lines.values(), self.now)
+        return [ShareStatus(node.path, node.shares, node.running, node.used, node.standing) for node in tree]
 
     def shared(self) -> Mapping[str, tuple[int, int]]:
         return status.shared(self.scheduler)

@@ -12,6 +12,7 @@ from msgspec import msgpack
 from xce.client import wire
 from xce.daemon.connection import Caller, Connection
 from xce.daemon.engine import Engine
+from xce.daemon.explaining import estimate_starts
 from xce.daemon.service import Service
 from xce.lsf import commands
 from xce.lsf.effects import (
@@ -19,12 +20,14 @@ from xce.lsf.effects import (
     Call,
     Effect,
     Err,
+    EstimateStarts,
     NotExecutable,
     Out,
     Peek,
     Read,
     ReadStatistics,
     Reconfigure,
+    StartTimes,
     Statistics,
     Wait,
 )
@@ -124,7 +127,7 @@ class Conversation:
             self._may_warn = False
             self._client.post(wire.ERR, os.fsencode(f"Note: No job starts at present. {self._engine.failure}.\n"))
 
-    async def _perform(self, effect: Effect) -> bytes | str | Statistics | None:
+    async def _perform(self, effect: Effect) -> bytes | str | StartTimes | Statistics | None:
         if isinstance(effect, Wait):
             await self._wait(effect)
             return None
@@ -141,6 +144,8 @@ class Conversation:
                 await self._service.switchboard.attach(self._client, job)
             case ReadStatistics(finished_since):
                 return self._service.statistics(finished_since)
+            case EstimateStarts():
+                return await estimate_starts(self._engine, effect)
             case Reconfigure(check_only):
                 try:
                     if note := await (self._service.check_config() if check_only else self._service.reconfigure()):

@@ -1,12 +1,15 @@
-"""`xce why`, `xce trace` and `xce shares`. A copy of the daemon works out each answer, while scheduling goes on."""
+"""`xce why`, `trace`, `shares` and start times. A copy of the daemon works out each, while scheduling goes on."""
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from xce.control import Controller
-from xce.explain import questions
+from xce.daemon.engine import Engine
+from xce.explain import questions, start_times
 from xce.explain.forking import Copy, Work, answer_in
+from xce.lsf.effects import EstimateStarts, StartTimes
 from xce.model.errors import XceError
 from xce.sched.trace import Level
 
@@ -42,14 +45,29 @@ async def shares(request: "Request") -> str:
 
 
 async def _ask(request: "Request", question: Callable[[Controller, bool], Work]) -> str:
-    json, engine = request.argument("json", bool, False), request.service.engine
+    json = request.argument("json", bool, False)
+    return await _answer_in_copy(request.service.engine, lambda controller: question(controller, json), PATIENCE)
+
+
+async def estimate_starts(engine: Engine, wanted: EstimateStarts) -> StartTimes:
+    """A listing goes without them rather than fail, or wait much longer than the simulation would take."""
+    if engine.failure or not start_times.has_pending(engine.current(), wanted):
+        return {}
     try:
-        await asyncio.wait_for(_turns.acquire(), PATIENCE)
+        prepare = partial(start_times.prepare, wanted=wanted)
+        return start_times.decode(await _answer_in_copy(engine, prepare, COPIES_AT_ONCE * wanted.seconds))
+    except XceError:
+        return {}
+
+
+async def _answer_in_copy(engine: Engine, prepare: Callable[[Controller], Work], timeout: float) -> str:
+    try:
+        await asyncio.wait_for(_turns.acquire(), timeout)
     except TimeoutError:
         raise XceError("Too many questions are waiting for an answer. Try again later") from None
     try:
         await engine.settled()  # so that the history has every finished job
-        with Copy(question(engine.current(), json)) as copy:
+        with Copy(prepare(engine.current())) as copy:
             reader = asyncio.StreamReader()
             protocol = asyncio.StreamReaderProtocol(reader)
             transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, copy.pipe)

@@ -61,7 +61,7 @@ def open_case(controller: Controller, user: str, ref: JobRef) -> Case:
         case.dependency_reasons = controller.reasons(job)
         case.stuck_predecessors = list(_stuck_predecessors(controller, case.dependency_reasons))
         case.doomed = controller.doomed(job)
-        case.history.commit(Changes(jobs=list(islice(_finished_predecessors(controller, job), 10 * _RECORDS_READ))))
+        case.history.commit(Changes(jobs=list(islice(finished_predecessors(controller, job), 10 * _RECORDS_READ))))
     return case
 
 
@@ -121,7 +121,7 @@ def _stuck_element(controller: Controller, ref: JobRef) -> JobRef | None:
     return None
 
 
-def _finished_predecessors(controller: Controller, job: Job) -> Iterator[Job]:
+def finished_predecessors(controller: Controller, job: Job) -> Iterator[Job]:
     seen, waiting = {job.id}, [job]
     while waiting and len(seen) < _PREDECESSORS:
         condition = waiting.pop().condition

@@ -1,6 +1,6 @@
 """Runs a copy of the controller forward. Everything here changes the controller that it is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from math import inf
 from typing import NamedTuple
@@ -52,13 +52,10 @@ def end(controller: Controller, job: Job) -> None:
 
 def estimate(controller: Controller, case: Case, is_late: Callable[[], bool]) -> Estimate:
     clock, element = Clock(controller.now, controller.utc_offset), case.first
-    by_end = controller.scheduler.machinery.occupancy.by_end
-    # Run windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
-    has_windows = any(queue.run_windows for queue in controller.config.queues.values())
-    hope = max(clock.now, case.job.spec.begin or 0) + _EVERY_WINDOW
-    _forget_passed_estimates(controller)
-    controller.schedule(lambda: has_started(controller, element) or is_late())
-    while not has_started(controller, element):
+    begin = case.job.spec.begin or 0
+    for _ in run_forward(controller, begin, lambda: has_started(controller, element) or is_late(), is_late):
+        if has_started(controller, element):
+            return Estimate(controller.now, _NOBODY_NEW if controller.now == clock.now else _ASSUMPTIONS)
         case.history.commit(controller.drain()[0])
         if live_record(controller, element) is None:
             return Estimate(None, f"it would be ended at {clock.at(controller.now)}, before it could start")
@@ -67,18 +64,34 @@ def estimate(controller: Controller, case: Case, is_late: Callable[[], bool]) ->
                 f"not before {clock.at(controller.now)}, as far as" if controller.now > clock.now else "later than"
             )
             return Estimate(None, f"{reached} there was time to simulate")
+    return Estimate(None, _no_ground(controller, element))
+
+
+def run_forward(
+    controller: Controller, begin: float, should_stop: Callable[[], bool], is_late: Callable[[], bool]
+) -> Iterator[None]:
+    """Simulate job ends and sessions until nothing more will happen, and pause after each session.
+
+    `begin` is the latest start time (-b) that is worth waiting for. `should_stop` cuts a session short.
+    """
+    horizon, by_end = controller.now + HORIZON, controller.scheduler.machinery.occupancy.by_end
+    # Run windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
+    has_windows = any(queue.run_windows for queue in controller.config.queues.values())
+    hope = max(controller.now, begin) + _EVERY_WINDOW
+    _forget_passed_estimates(controller)
+    while True:
+        controller.schedule(should_stop)
+        yield
         if not controller.needs_session:
             timer = controller.next_timer
             moment = min(by_end.ends[0] if by_end and by_end.ends[0] < FAR else inf, inf if timer is None else timer)
             if by_end and by_end.ends[0] < FAR:
                 hope = max(hope, controller.now + _EVERY_WINDOW)
-            if moment > clock.now + HORIZON or (has_windows and moment > hope):
-                return Estimate(None, _no_ground(controller, element))
+            if moment > horizon or (has_windows and moment > hope):
+                return
             controller.advance(max(moment, controller.now))
         while by_end and by_end.ends[0] <= controller.now and not is_late():
             end(controller, next(iter(by_end)).job)
-        controller.schedule(lambda: has_started(controller, element) or is_late())
-    return Estimate(controller.now, _NOBODY_NEW if controller.now == clock.now else _ASSUMPTIONS)
 
 
 def _forget_passed_estimates(controller: Controller) -> None:

@@ -4,15 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xce.lsf import text
+from xce.lsf import display, text
 from xce.lsf.command import FAILURE, Asked, Command, stream
 from xce.lsf.detail import RULE, Detail, elements
 from xce.lsf.effects import Err, Out, Steps
-from xce.lsf.fields import pend_time
+from xce.lsf.fields import pend_time, shown_name
 from xce.lsf.periods import PERIOD_OPTIONS, earliest, in_periods
 from xce.lsf.selectors import FILTERS, JOBS, Chooser
 from xce.lsf.words import Option
 from xce.model.job import FINISHED, Job, State
+
+_BRIEF = "{:<8} {:<10} {:<12} {:>9} {:>7} {:>10} {:<11} {:<11} {}\n"
+_BRIEF_HEADER = _BRIEF.format(
+    "U/UID", "QUEUE", "SUBMIT_TIME", "CPU_T", "WAIT", "TURNAROUND", "FROM", "EXEC_ON", "JOB_NAME"
+)
 
 
 @dataclass
@@ -43,6 +48,7 @@ def _bacct(asked: Asked) -> Steps:
     states = frozenset(state for flag, state in (("-d", State.DONE), ("-e", State.EXIT)) if asked.has(flag))
     chooser = Chooser(asked, asked.operands, states or FINISHED, earliest(asked))
     jobs = in_periods(asked, chooser.records())
+    entry = _account if asked.has("-l", "-UF") else _brief_row if asked.has("-b") else None
     counts = dict.fromkeys(FINISHED, 0)
     tallies: dict[str, _Tally] = defaultdict(_Tally)
 
@@ -53,9 +59,9 @@ def _bacct(asked: Asked) -> Steps:
             for name, value in measures.items():
                 tallies[name].add(value, record.count)
             # An empty entry still counts towards a chunk, so that a long history does not hold up others.
-            yield from (_account(job, asked, measures) for job in elements(record)) if asked.has("-l", "-UF") else [""]
+            yield from (entry(job, asked, measures) for job in elements(record)) if entry else [""]
 
-    if not (yield from stream(entries(), _filters(chooser))):
+    if not (yield from stream(entries(), _filters(chooser) + _BRIEF_HEADER * (entry is _brief_row))):
         yield Err("No matching job found\n")
         # Toil asks here about a job that is UNKWN, and gives up its whole run on a failure.
         return 0 if chooser.refs and not chooser.missing else FAILURE
@@ -75,6 +81,13 @@ def _filters(chooser: Chooser) -> str:
         "accounted on all service classes.",
     ]
     return "\nAccounting information about jobs that are:\n" + "".join(f"  - {line}\n" for line in lines) + RULE
+
+
+def _brief_row(job: Job, asked: Asked, measures: dict[str, float]) -> str:
+    spec, name = job.spec, shown_name(job, asked) + (f"[{job.index}]" if job.indices else "")
+    times = f"{measures['CPU time']:.2f}", f"{measures['wait time']:.0f}", f"{measures['turnaround time']:.0f}"
+    hosts = spec.from_host or "-", ":".join(display.exec_hosts(asked, job)) or "-"
+    return _BRIEF.format(spec.request.user, spec.request.queue, text.short_time(job.submitted), *times, *hosts, name)
 
 
 def _account(job: Job, asked: Asked, measures: dict[str, float]) -> str:
@@ -117,6 +130,7 @@ BACCT = Command(
         Option("-d", "", "jobs that ended as DONE"),
         Option("-e", "", "jobs that ended as EXIT"),
         Option("-w", "", "accepted: no name is cut"),
+        Option("-b", "", "one row for each job"),
         Option("-l", "", "all about each job"),
         Option("-UF", "", "as -l, without cutting long lines"),
         *PERIOD_OPTIONS,

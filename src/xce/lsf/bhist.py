@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from xce.lsf import text
+from xce.lsf import display, text
 from xce.lsf.command import FAILURE, Asked, Command, stream
 from xce.lsf.detail import JOBS_IN_CHUNK, Detail, elements, ruled
 from xce.lsf.effects import Err, Steps
@@ -16,7 +16,7 @@ from xce.model.job import FINISHED, STARTED, WAITING, Event, Happening, Job, Sta
 _TIMED = (State.PEND, State.PSUSP, State.RUN, State.USUSP, State.SSUSP)
 _HEADER = (
     "Summary of time in seconds spent in various states:\n"
-    "JOBID   USER    JOB_NAME  PEND    PSUSP   RUN     USUSP   SSUSP   UNKWN   TOTAL\n"
+    "{} USER    JOB_NAME  PEND    PSUSP   RUN     USUSP   SSUSP   UNKWN   TOTAL\n"
 )
 _HAPPENINGS = {
     Happening.HELD: "Suspended while pending",
@@ -64,24 +64,25 @@ def _bhist(asked: Asked) -> Steps:
     flags["-s"] = {State.PSUSP, State.USUSP, State.SSUSP}
     states = frozenset[State]().union(*(flags[name] for name in asked.values if name in flags))
     any_state = (asked.operands and "0" not in asked.operands) or asked.has(*PERIODS)
-    since = earliest(asked) if asked.has("-n", *PERIODS) else asked.cluster.now - WEEK
+    hours, width = display.history_hours(asked), display.job_id_width(asked)
+    since = earliest(asked) if asked.has("-n", *PERIODS) else asked.cluster.now - (hours * 3600 if hours else WEEK)
     chooser = Chooser(asked, asked.operands, states or (None if any_state else WAITING | STARTED), since)
     jobs = (job for record in in_periods(asked, chooser.records()) for job in elements(record))
     if asked.has("-l", "-b", "-UF"):
         listed = yield from stream(ruled(_story(job, asked) for job in jobs), size=JOBS_IN_CHUNK)
     else:
-        listed = yield from stream((_row(job, asked) for job in jobs), _HEADER)
+        listed = yield from stream((_row(job, asked, width) for job in jobs), _HEADER.format("JOBID".ljust(width)))
     if not listed:
         yield Err("No matching job found\n")
     return 0 if listed else FAILURE
 
 
-def _row(job: Job, asked: Asked) -> str:
+def _row(job: Job, asked: Asked, id_width: int) -> str:
     user, name = job.spec.request.user, shown_name(job, asked) + (f"[{job.index}]" if job.indices else "")
     if not asked.has("-w"):
         user, name = user[:7], text.tail(name, 9)
     seconds = " ".join(f"{count:<7}" for count in _seconds_by_state(job, asked.cluster.now))
-    return f"{job.id:<7} {user:<7} {name:<9} {seconds.rstrip()}\n"
+    return f"{job.id:<{id_width}} {user:<7} {name:<9} {seconds.rstrip()}\n"
 
 
 def _story(job: Job, asked: Asked) -> str:
@@ -104,7 +105,7 @@ def _story(job: Job, asked: Asked) -> str:
         if job.usage and job.usage.pid:
             lines.append(detail.event(run.started, f"Starting (Pid {job.usage.pid})"))
         lines.append(detail.event(run.started, "Running", f"Execution CWD <{exec_cwd(job, asked)}>"))
-    until = text.long_time(job.outcome.ended if job.outcome else now)
+    until = display.event_time(asked, job.outcome.ended if job.outcome else now)
     lines += [*map(told, after), detail.ended(";"), detail.memory()]
     lines.append(f"\nSummary of time in seconds spent in various states by  {until}\n")
     header = "  PEND     PSUSP    RUN      USUSP    SSUSP    UNKWN    TOTAL"

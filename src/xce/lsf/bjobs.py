@@ -1,27 +1,32 @@
 """bjobs: list jobs."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from math import inf
 from typing import Any
 
 from msgspec.structs import replace
 
-from xce.lsf import causes, detail, text
+from xce.lsf import causes, detail, display, text
 from xce.lsf.command import FAILURE, Asked, Command, stream
-from xce.lsf.effects import Effect, Err, Out, Steps
-from xce.lsf.fields import JOB_FIELDS, UNKNOWN, shown_name, shown_state
+from xce.lsf.effects import Effect, Err, EstimateStarts, Out, StartTimes, Steps
+from xce.lsf.fields import ESTIMATED_START, JOB_FIELDS, UNKNOWN, shown_name, shown_state
 from xce.lsf.formats import Format
 from xce.lsf.selectors import FILTERS, JOBS, RECENT, Chooser
-from xce.lsf.words import Option
+from xce.lsf.words import Option, clip
+from xce.model.config import Config
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Job, State, Usage
 from xce.resreq.names import MB
 from xce.text import one_line
 
-_HEADER = "JOBID   USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME"
-_HOST_INDENT = " " * _HEADER.index("EXEC_HOST")
+_HEADER = "USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME"  # after JOBID
 _ARRAY_HEADER = "JOBID       ARRAY_SPEC  OWNER   NJOBS PEND DONE  RUN EXIT SSUSP USUSP PSUSP\n"
-_ARRAY_STATES = (State.PEND, State.DONE, State.RUN, State.EXIT, State.SSUSP, State.USUSP, State.PSUSP)
+_ESTIMATE_IN_FIELD, _ESTIMATE_IN_LONG_FORM = 2.0, 0.1  # CPU seconds of simulation
+_RECORDS_IN_STEP = 2000
 _PENDING_FLAGS = ("-p", "-p0", "-p1", "-p2", "-p3")
 
 # Each flag's states, and what such jobs are called when there are none.
@@ -68,63 +73,136 @@ def _bjobs(asked: Asked) -> Steps:
     since = asked.cluster.now - (asked.cluster.config.clean_period or RECENT)
     chooser = Chooser(asked, asked.operands, states or (None if by_id else WAITING | STARTED), since, skip_cleaned=True)
     layout = JOB_FIELDS.format(asked, "-w", "-A", "-l", "-UF", "-sum", *_MORE_COLUMNS)
+    if asked.has("-json") and asked.has("-noheader"):
+        raise XceError("-json does not go with -noheader")
+    starts = yield from _start_times(asked, chooser, layout)
+    records = chooser.records()
+    if asked.has("-N"):
+        records = _with_normalised_cpu_time(records, asked.cluster.config, _cpu_factor(asked))
+    if asked.cluster.config.strict_lsf and not chooser.refs and not asked.has("-A", "-sum"):
+        records = iter(sorted((yield from _copies(records)), key=partial(_lsf_order, asked)))
     if layout and asked.has("-json"):
-        if asked.has("-noheader"):
-            raise XceError("-json does not go with -noheader")
-        jobs = list(map(replace, chooser.records()))  # copies, since their count comes first
+        jobs = yield from _copies(records)  # their count comes first
         errors = [{"JOBID": str(ref), "ERROR": f"Job <{ref}> is not found"} for ref in chooser.missing]
-        yield from stream(layout.json(_chosen_cells(jobs, asked, layout), sum(job.count for job in jobs), errors))
+        yield from stream(
+            layout.json(_chosen_cells(jobs, asked, layout, starts), sum(job.count for job in jobs), errors)
+        )
         return 0
 
-    listed = yield from _list(asked, chooser.records(), layout)
+    listed = yield from _list(asked, records, layout, starts)
     if chooser.missing:
         yield Err("".join(f"Job <{ref}> is not found\n" for ref in chooser.missing))
     elif not listed:
         kind = "array " if asked.has("-A") else flagged[0][1] if len(flagged) == 1 else "" if flagged else "unfinished "
         name = asked.values.get("-J")
         yield Err(f"No {kind}job found\n" if name is None else f"Job <{name}> is not found\n")
-    if asked.call.environment.get("LSB_BJOBS_CONSISTENT_EXIT_CODE", "").upper() == "Y":
+    if display.is_set(asked, "LSB_BJOBS_CONSISTENT_EXIT_CODE"):
         return FAILURE if chooser.missing or not listed else 0
     return FAILURE if chooser.missing and len(chooser.refs) > 1 else 0
 
 
-def _list(asked: Asked, jobs: Iterator[Job], layout: Format[Job] | None) -> Generator[Effect, Any, int]:
+def _start_times(asked: Asked, chooser: Chooser, layout: Format[Job] | None) -> Generator[Effect, Any, StartTimes]:
+    """Only the field that shows them, and the long form of jobs named by id, pay for a simulation."""
     if asked.has("-l", "-UF"):
-        return (yield from stream(detail.ruled(detail.described(jobs, asked)), size=detail.JOBS_IN_CHUNK))
+        seconds = _ESTIMATE_IN_LONG_FORM if chooser.refs else 0
+    else:
+        seconds = _ESTIMATE_IN_FIELD if layout and any(c.field is ESTIMATED_START for c in layout.columns) else 0
+    if not seconds or State.PEND not in (chooser.selection.states or WAITING):
+        return {}
+    pending = replace(chooser.selection, states=frozenset({State.PEND}))
+    return (yield EstimateStarts(pending, tuple(chooser.refs), seconds)) or {}
+
+
+def _copies(records: Iterator[Job]) -> Generator[Effect, Any, list[Job]]:
+    """Read them all, and let the daemon serve others meanwhile."""
+    jobs: list[Job] = []
+    while True:
+        jobs += (step := list(map(replace, islice(records, _RECORDS_IN_STEP))))
+        if len(step) < _RECORDS_IN_STEP:
+            return jobs
+        yield Out("")
+
+
+def _lsf_order(asked: Asked, job: Job) -> tuple[float, ...]:
+    """Started jobs, then waiting ones in the order of dispatch, then finished ones as they ended."""
+    if job.outcome:
+        return 2, job.outcome.ended
+    queue = asked.cluster.config.queues.get(job.spec.request.queue)
+    priority = queue.priority if queue else -inf
+    return (0, -priority, job.run.started) if job.run else (1, -priority, *asked.cluster.place_in_queue(job))
+
+
+def _cpu_factor(asked: Asked) -> float:
+    """That of -N: a host's, a host model's or a number."""
+    written, hosts = asked.values["-N"], asked.cluster.config.hosts
+    if host := hosts.get(written) or next((host for host in hosts.values() if host.model == written), None):
+        return host.cpuf
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,9})?|\.[0-9]{1,9}", written) and float(written):
+        return float(written)
+    raise XceError(f"<{clip(written)}> is neither a host model, nor a host name, nor a CPU factor")
+
+
+def _with_normalised_cpu_time(jobs: Iterable[Job], config: Config, factor: float) -> Iterator[Job]:
+    for job in jobs:
+        if job.run and job.usage and (host := config.hosts.get(job.run.allocation.buckets[0].host)):
+            yield replace(job, usage=replace(job.usage, cpu_time=job.usage.cpu_time * host.cpuf / factor))
+        else:
+            yield job
+
+
+def _list(
+    asked: Asked, jobs: Iterator[Job], layout: Format[Job] | None, starts: StartTimes
+) -> Generator[Effect, Any, int]:
+    if asked.has("-l", "-UF"):
+        texts = (
+            detail.described_arrays(_one_per_array(jobs), asked)
+            if asked.has("-A")
+            else detail.described(jobs, asked, starts)
+        )
+        return (yield from stream(detail.ruled(texts), size=detail.JOBS_IN_CHUNK))
     if asked.has("-sum"):
         return (yield from _summary(jobs, asked))
     rows: Iterator[str]
     if layout:
-        chosen = _chosen_cells(_one_per_array(jobs) if asked.has("-A") else jobs, asked, layout)
+        chosen = _chosen_cells(_one_per_array(jobs) if asked.has("-A") else jobs, asked, layout, starts)
         header, rows = layout.header(), map(layout.line, chosen)
     elif asked.has("-A"):
         header, rows = _ARRAY_HEADER, _array_rows(jobs, asked)
     else:
         titles, cells = next((_MORE_COLUMNS[name] for name in asked.values if name in _MORE_COLUMNS), ("", None))
-        header, rows = f"{_HEADER}{titles}\n", _rows(jobs, asked, cells)
+        header, rows = f"{'JOBID':<{display.job_id_width(asked)}} {_HEADER}{titles}\n", _rows(jobs, asked, cells)
     return (yield from stream(rows, "" if asked.has("-noheader") else header))
 
 
-def _chosen_cells(jobs: Iterable[Job], asked: Asked, layout: Format[Job]) -> Iterator[list[str]]:
+def _chosen_cells(jobs: Iterable[Job], asked: Asked, layout: Format[Job], starts: StartTimes) -> Iterator[list[str]]:
     """A row for each element. What a record's elements share is worked out once."""
     varying = [(place, c.field.for_element) for place, c in enumerate(layout.columns) if c.field.for_element]
+    estimated = [place for place, column in enumerate(layout.columns) if starts and column.field is ESTIMATED_START]
+
+    def with_estimate(row: list[str], job: Job, index: int) -> list[str]:
+        if job.state is State.PEND and (start := starts.get((job.id, index))) is not None:
+            for place in estimated:
+                row[place] = display.field_time(asked, start)
+        return row
+
     for job in jobs:
         shared = layout.row(job, asked)
         if job.indices is None:
-            yield shared
+            yield with_estimate(shared, job, 0) if estimated else shared
             continue
         for index in job.indices:
             row = shared.copy()
             for place, for_element in varying:
                 row[place] = for_element(shared[place], index)
-            yield row
+            yield with_estimate(row, job, index) if estimated else row
 
 
 def _rows(jobs: Iterable[Job], asked: Asked, last_cells: Cells | None) -> Iterator[str]:
     """The standard columns. Long queues pass through here, so what neighbouring rows share is formatted once."""
     wide, with_reasons = asked.has("-w", "-W"), asked.has("-s", *_PENDING_FLAGS)
     columns = "{:<7} {:<5} {:<10} {:<11} {:<11}" if wide else "{:<7.7} {:<5} {:<10.10} {:<11.11} {:<11.11}"
-    no_hosts = ["-" if wide else ""]
+    no_hosts, id_width = ["-" if wide else ""], display.job_id_width(asked)
+    host_indent = " " * (id_width + 1 + _HEADER.index("EXEC_HOST"))
     minute, submitted = -1.0, ""
     cells: tuple[str, ...] = ()
     middle = ""
@@ -134,8 +212,9 @@ def _rows(jobs: Iterable[Job], asked: Asked, last_cells: Cells | None) -> Iterat
             minute, submitted = job.submitted // 60, text.short_time(job.submitted) + "\n"
         end = last_cells(job, asked) + "\n" if last_cells else submitted
         if job.run:
-            hosts = [":".join(text.exec_hosts(job))] if wide else text.exec_hosts(job)
-            end += "".join(f"{_HOST_INDENT}{host}\n" for host in hosts[1:])
+            hosts = display.exec_hosts(asked, job)
+            hosts = [":".join(hosts)] if wide else hosts
+            end += "".join(f"{host_indent}{host}\n" for host in hosts[1:])
         if with_reasons:
             end += _reasons(job, asked, wide)
         state = shown_state(job, asked)
@@ -143,9 +222,9 @@ def _rows(jobs: Iterable[Job], asked: Asked, last_cells: Cells | None) -> Iterat
             middle = columns.format(*cells)
         name = shown_name(job, asked)
         if job.indices is None:
-            yield f"{job.id:<7} {middle} {name if wide else text.tail(name):<10} {end}"
+            yield f"{job.id:<{id_width}} {middle} {name if wide else text.tail(name):<10} {end}"
             continue
-        start = f"{job.id:<7} {middle}"
+        start = f"{job.id:<{id_width}} {middle}"
         for index in job.indices:
             element = f"{name}[{index}]"
             yield f"{start} {element if wide else text.tail(element):<10} {end}"
@@ -153,9 +232,10 @@ def _rows(jobs: Iterable[Job], asked: Asked, last_cells: Cells | None) -> Iterat
 
 def _reasons(job: Job, asked: Asked, wide: bool) -> str:
     # Programs read -w, and some take any line's first number for a job id.
-    waiting = job.state in WAITING
-    lines = causes.pending_lines(asked.cluster.reasons(job), counted=not wide) if waiting else [causes.suspension(job)]
-    if waiting and not wide and (never := asked.never(job)):
+    waiting, strict = job.state in WAITING, asked.cluster.config.strict_lsf
+    counted = strict or not wide
+    lines = causes.pending_lines(asked.cluster.reasons(job), counted=counted) if waiting else [causes.suspension(job)]
+    if waiting and not wide and not strict and (never := asked.never(job)):
         lines.append(f"{one_line(never)};")
     return "".join(f" {line}\n" for line in lines if line)
 
@@ -171,10 +251,9 @@ def _one_per_array(jobs: Iterable[Job]) -> Iterator[Job]:
 def _array_rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
     layout = "{:<11} {:<10} {:<8} {:>5} {:>4} {:>4} {:>4} {:>4} {:>5} {:>5} {:>5}\n"
     for job in _one_per_array(jobs):
-        spec, counts = job.spec, asked.cluster.counts(job.id)
-        name = f"{one_line(spec.name)}[{spec.array}]" + (f"%{spec.array_limit}" if spec.array_limit else "")
+        spec, counts, name = job.spec, asked.cluster.counts(job.id), detail.array_spec(job)
         name, user = (name, spec.request.user) if asked.has("-w") else (name[:8], spec.request.user[:8])
-        yield layout.format(job.id, name, user, sum(counts.values()), *(counts.get(s, 0) for s in _ARRAY_STATES))
+        yield layout.format(job.id, name, user, sum(counts.values()), *(counts.get(s, 0) for s in detail.ARRAY_STATES))
 
 
 def _summary(jobs: Iterable[Job], asked: Asked) -> Generator[Effect, Any, int]:
@@ -209,6 +288,7 @@ BJOBS = Command(
         Option("-WP", "", "with the share of its time that has passed"),
         Option("-l", "", "all about each job"),
         Option("-UF", "", "as -l, without cutting long lines"),
+        Option("-N", "HOST|MODEL|FACTOR", "scale CPU times to this CPU factor", True),
         *JOB_FIELDS.options,
         Option("-hms", "", "with -o, print times as hh:mm:ss"),
         *(Option(name, "", "") for name in (*_PENDING_FLAGS[1:], "-X")),

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from xce.lsf import text
 from xce.lsf.command import Asked
 from xce.lsf.formats import Field, Listing, Size, nothing
 from xce.model.cluster import HostStatus, QueueStatus
@@ -15,8 +14,8 @@ from xce.resreq.names import BUILT_IN, GPUS, SIZES, scale
 _SUSPENDED = (State.SSUSP, State.USUSP)
 
 
-def amount(resource: str, units: int) -> str:
-    return text.size(units) if resource in SIZES else f"{units / scale(resource):.10g}"
+def amount(config: Config, resource: str, units: int) -> str:
+    return Size(units).shown(config) if resource in SIZES else f"{units / scale(resource):.10g}"
 
 
 def tasks_in(tasks: Mapping[State, int], *states: State) -> int:
@@ -188,9 +187,10 @@ def _free(name: str) -> Field[HostStatus]:
 
 
 def _own_resource(name: str) -> Field[HostStatus]:
-    def value(status: HostStatus, _: Asked) -> object:
+    def value(status: HostStatus, asked: Asked) -> object:
         configured = status.host.resources.get(name)
-        return amount(name, status.free[name]) if configured is not None and name in status.free else configured
+        is_counted = configured is not None and name in status.free
+        return amount(asked.cluster.config, name, status.free[name]) if is_counted else configured
 
     return Field(name, 10, value)
 

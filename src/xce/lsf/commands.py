@@ -10,6 +10,7 @@ from xce.lsf.bjobs import BJOBS
 from xce.lsf.bsub import BSUB
 from xce.lsf.command import FAILURE, Asked, closed
 from xce.lsf.effects import Call, Err, Steps
+from xce.lsf.groups import GROUPS
 from xce.lsf.help import help_text
 from xce.lsf.jobcontrol import JOB_CONTROL
 from xce.lsf.messages import MESSAGES
@@ -24,7 +25,9 @@ from xce.text import listed, suggestion
 NOT_FOUND = 127
 _QUEUES_LISTED = 30
 
-COMMANDS = {c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, *MESSAGES, BHIST, BACCT, *STATUS, *ADMIN, *BASE)}
+COMMANDS = {
+    c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, *MESSAGES, BHIST, BACCT, *STATUS, *GROUPS, *ADMIN, *BASE)
+}
 
 
 def run(call: Call, cluster: Cluster) -> Steps:

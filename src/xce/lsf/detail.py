@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from xce.lsf import causes, text
+from xce.lsf import causes, display, text
 from xce.lsf.command import Asked
-from xce.lsf.fields import exec_cwd, private, shown_path, shown_state, slots
+from xce.lsf.effects import StartTimes
+from xce.lsf.fields import exec_cwd, idle_factor, private, shown_path, shown_state, slots
+from xce.lsf.formats import Size
 from xce.model.indices import Indices
 from xce.model.job import WAITING, Job, State
 from xce.model.spec import DEFAULT_PRIORITY
@@ -14,13 +16,9 @@ from xce.text import capitalised, one_line
 
 RULE = "-" * 78 + "\n"
 JOBS_IN_CHUNK = 40
+ARRAY_STATES = (State.PEND, State.DONE, State.RUN, State.EXIT, State.SSUSP, State.USUSP, State.PSUSP)
 
-_THRESHOLDS = """
- SCHEDULING PARAMETERS:
-           r15s   r1m  r15m   ut      pg    io   ls    it    tmp    swp    mem
- loadSched   -     -     -     -       -     -    -     -     -      -      -
- loadStop    -     -     -     -       -     -    -     -     -      -      -
-"""
+_THRESHOLDS = f"\n SCHEDULING PARAMETERS:\n{text.LOAD_THRESHOLDS}"
 
 
 def elements(record: Job) -> Iterator[Job]:
@@ -29,6 +27,12 @@ def elements(record: Job) -> Iterator[Job]:
     if record.indices is None:
         return iter([record])
     return (replace(record, indices=Indices.one(index)) for index in record.indices)
+
+
+def array_spec(job: Job) -> str:
+    """`name[1-9]%2`."""
+    spec = job.spec
+    return f"{one_line(spec.name)}[{spec.array}]" + (f"%{spec.array_limit}" if spec.array_limit else "")
 
 
 def ruled(texts: Iterable[str]) -> Iterator[str]:
@@ -42,22 +46,27 @@ class Detail:
         self._job = job
         self._asked = asked
         self._cut = not asked.has("-UF")
+        self._strict = asked.cluster.config.strict_lsf
+        self._indent = text.INDENT + " " * len(" YYYY") * display.shows_year(asked)
+
+    def _wrapped(self, clauses: list[str], end: str = "") -> str:
+        return text.wrapped(clauses, end, cut=self._cut, indent=self._indent, mid_word=self._strict)
 
     def event(self, moment: float, *clauses: str, end: str = ";") -> str:
         first, *rest = map(one_line, clauses)
-        return text.wrapped([f"{text.long_time(moment)}: {first}", *rest], end, cut=self._cut)
+        return self._wrapped([f"{display.event_time(self._asked, moment)}: {first}", *rest], end)
 
-    def heading(self, *, status: bool = True) -> str:
+    def heading(self, *, status: bool = True, whole_array: bool = False) -> str:
         job, spec, request = self._job, self._job.spec, self._job.spec.request
         clauses = _labelled(
-            ("Job", job.label),
-            ("Job Name", f"{spec.name}[{job.index}]" if job.indices else spec.name),
+            ("Job", job.id if whole_array else job.label),
+            ("Job Name", array_spec(job) if whole_array else f"{spec.name}[{job.index}]" if job.indices else spec.name),
             ("User", request.user),
             ("Project", request.project),
             ("User Group", request.group),
             ("Job Group", spec.job_group),
             ("Mail", spec.notify_address),
-            ("Status", status and shown_state(job, self._asked)),
+            ("Status", status and not whole_array and shown_state(job, self._asked)),
             ("Queue", status and request.queue),
             ("Job Priority", request.priority != DEFAULT_PRIORITY and request.priority),
             ("Command", private(job, self._asked, spec.program.command)),
@@ -65,7 +74,7 @@ class Detail:
         )
         if spec.program.interactive:
             clauses.insert(-1, "Interactive mode")
-        return "\n" + text.wrapped(clauses, cut=self._cut)
+        return "\n" + self._wrapped(clauses)
 
     def submitted(self, *, queue: bool = False, tasks: str = "Task(s)") -> str:
         job, spec, request, program = self._job, self._job.spec, self._job.spec.request, self._job.spec.program
@@ -88,8 +97,8 @@ class Detail:
             ("Requested Hosts", request.host_count),
             ("Specified Hosts", ">, <".join(request.hosts)),
             ("Dependency Condition", spec.dependency),
-            ("Specified Start Time", spec.begin and text.long_time(spec.begin)),
-            ("Specified Termination Time", spec.deadline and text.long_time(spec.deadline)),
+            ("Specified Start Time", spec.begin and display.event_time(asked, spec.begin)),
+            ("Specified Termination Time", spec.deadline and display.event_time(asked, spec.deadline)),
             ("Pre-execute Command", private(job, asked, program.pre_exec)),
             ("Post-execute Command", private(job, asked, program.post_exec)),
             ("Login Shell", one_line(program.login_shell)),
@@ -98,17 +107,14 @@ class Detail:
         return self.event(job.submitted, *clauses)
 
     def hosts(self) -> str:
-        return " ".join(f"<{host}>" for host in text.exec_hosts(self._job))
+        return " ".join(f"<{host}>" for host in display.exec_hosts(self._asked, self._job))
 
     def started(self) -> str:
         job = self._job
         if job.run is None:
             return ""
-        tasks, hosts = job.run.allocation.tasks, self.hosts()
-        clauses = [f"Started on {hosts}"]
-        if tasks > 1:
-            where = f"on Host(s) {hosts}"
-            clauses = [f"Started {tasks} Task(s) {where}", f"Allocated {slots(job)} Slot(s) {where}"]
+        where = f"on Host(s) {self.hosts()}"
+        clauses = [f"Started {job.run.allocation.tasks} Task(s) {where}", f"Allocated {slots(job)} Slot(s) {where}"]
         return self.event(job.run.started, *clauses, f"Execution CWD <{exec_cwd(job, self._asked)}>")
 
     def ended(self, end: str = ".") -> str:
@@ -128,7 +134,7 @@ class Detail:
         if outcome is None:
             return ""
         words = "; ".join(filter(None, (f"Completed <{job.state.lower()}>", causes.termination(job))))
-        cause = outcome.detail.rstrip(".") if self._asked.may_see(job) else ""
+        cause = outcome.detail.rstrip(".") if self._asked.may_see(job) and not self._strict else ""
         return self.event(outcome.ended, words, end=end) + (f" CAUSE: {one_line(cause)}.\n" if cause else "")
 
     def limits(self) -> str:
@@ -136,8 +142,15 @@ class Detail:
         times = (("RUNLIMIT", request.run_limit), ("RUNTIME", request.run_estimate), ("CPULIMIT", cpu_limit))
         blocks = [f"\n {name}\n {seconds / 60:.1f} min\n" for name, seconds in times if seconds is not None]
         if request.mem_limit is not None:
-            blocks.append(f"\n MEMLIMIT\n {text.size(request.mem_limit, gap=' ')}\n")
+            blocks.append(f"\n MEMLIMIT\n {Size(request.mem_limit, gap=' ').shown(self._asked.cluster.config)}\n")
         return "".join(blocks)
+
+    def estimate(self, starts: StartTimes) -> str:
+        start, asked = starts.get((self._job.id, self._job.index)), self._asked
+        if start is None or self._job.state is not State.PEND:
+            return ""
+        words = f"Simulated job start time <{display.event_time(asked, start)}>"
+        return "\n ESTIMATION:\n" + self.event(asked.cluster.now, words)
 
     def items(self) -> str:
         sweep, tally = self._job.spec.sweep, self._job.tally
@@ -147,7 +160,10 @@ class Detail:
 
     def memory(self) -> str:
         usage = self._job.usage
-        return f"\n MEMORY USAGE:\n MAX MEM: {text.memory(usage.peak_mem)};\n" if usage and usage.peak_mem else ""
+        if not usage or not usage.peak_mem:
+            return ""
+        average = f"  AVG MEM: {text.memory(usage.avg_mem)}" if usage.avg_mem else ""
+        return f"\n MEMORY USAGE:\n MAX MEM: {text.memory(usage.peak_mem)};{average}\n"
 
     def usage(self) -> str:
         usage = self._job.usage
@@ -155,14 +171,20 @@ class Detail:
             return self.event(self._asked.cluster.now, "Unknown; unable to reach the execution host")
         if usage is None or self._job.outcome or self._job.tally:  # a sweep has no processes of its own
             return ""
-        return (
-            self.event(self._asked.cluster.now, "Resource usage collected", end=".")
-            + f"{text.INDENT}The CPU time used is {usage.cpu_time:.0f} seconds.\n"
-            + f"{text.INDENT}MEM: {text.memory(usage.mem)};  PROCESSES: {usage.processes};  PID: {usage.pid}\n"
-        )
+        collected = self.event(self._asked.cluster.now, "Resource usage collected", end=".")
+        cpu = f"The CPU time used is {usage.cpu_time:.0f} seconds."
+        threads = [f"NTHREAD: {usage.threads}"] * bool(usage.threads) + [f"PROCESSES: {usage.processes}"]
+        lines = [
+            [f"IDLE_FACTOR(cputime/runtime):   {idle_factor(self._job, self._asked)}"],
+            [f"MEM: {text.memory(usage.mem)}", f"SWAP: {text.memory(usage.swap)}", *threads],
+            *[[f"PGID: {usage.pid}", f"PIDs: {usage.pid}"]] * bool(usage.pid),  # the command leads its own group
+        ]
+        if self._cut:
+            return collected + "".join(f"{self._indent}{line}\n" for line in (cpu, *map(";  ".join, lines)))
+        return f"{collected.rstrip()} {cpu} {' '.join(f'{clause};' for line in lines for clause in line)}\n"
 
 
-def described(records: Iterable[Job], asked: Asked) -> Iterator[str]:
+def described(records: Iterable[Job], asked: Asked, starts: StartTimes) -> Iterator[str]:
     """`bjobs -l` for each element."""
     for record in records:
         why = _why(record, asked)
@@ -175,13 +197,34 @@ def described(records: Iterable[Job], asked: Asked) -> Iterator[str]:
         for job in elements(record):
             detail = Detail(job, asked)
             story = detail.heading() + detail.submitted() + detail.started() + detail.usage() + detail.ended()
-            yield story + why + detail.items() + detail.limits() + detail.memory() + _THRESHOLDS + requirements
+            yield (
+                story
+                + why
+                + detail.estimate(starts)
+                + detail.items()
+                + detail.limits()
+                + detail.memory()
+                + _THRESHOLDS
+                + requirements
+            )
+
+
+def described_arrays(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
+    """`bjobs -A -l`, given one element of each array."""
+    for job in jobs:
+        detail, counts = Detail(job, asked), asked.cluster.counts(job.id)
+        layout = " {:>5}" * (1 + len(ARRAY_STATES))
+        row = (sum(counts.values()), *(counts.get(state, 0) for state in ARRAY_STATES))
+        counters = "".join(text.table(layout.format("NJOBS", *ARRAY_STATES), layout, [row]))
+        yield f"{detail.heading(whole_array=True)}{detail.submitted()}{detail.limits()}\n COUNTERS:\n{counters}"
 
 
 def _why(job: Job, asked: Asked) -> str:
     if job.state not in WAITING:
         return f" SUSPENDING REASONS:\n {suspension}\n" if (suspension := causes.suspension(job)) else ""
     lines = [" PENDING REASONS:\n"]
+    if asked.cluster.config.strict_lsf:
+        return "".join([*lines, *(f" {line}\n" for line in causes.pending_lines(asked.cluster.reasons(job)))])
     for reason in asked.cluster.reasons(job):
         where = f" ({reason.where})" if reason.where else ""
         lines.append(f" {causes.pending_line(reason)}\n   {capitalised(one_line(reason.text))}{where}.\n")

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from xce.model.errors import XceError
 from xce.model.job import Job
+from xce.model.selection import JobRef, Selection
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,5 +124,17 @@ class Statistics:
     max_open_files: int
 
 
-Effect = Out | Err | Read | Wait | Peek | Attach | Reconfigure | ReadStatistics
+StartTimes = Mapping[tuple[int, int], float]  # by job id and array index, which is 0 outside arrays
+
+
+@dataclass(frozen=True, slots=True)
+class EstimateStarts:
+    """Simulate when these pending jobs will start. Answer: the `StartTimes` that were found in time, or None."""
+
+    selection: Selection
+    refs: tuple[JobRef, ...]  # empty: every job of the selection
+    seconds: float  # of CPU time that the simulation may take
+
+
+Effect = EstimateStarts | Out | Err | Read | Wait | Peek | Attach | Reconfigure | ReadStatistics
 Steps = Generator[Effect, Any, int]

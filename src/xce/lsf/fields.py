@@ -2,7 +2,7 @@
 
 import os.path
 
-from xce.lsf import causes, text
+from xce.lsf import causes, display, text
 from xce.lsf.command import Asked
 from xce.lsf.formats import Field, Listing, Size, nothing
 from xce.model.job import FINISHED, STARTED, WAITING, Happening, Job, State
@@ -39,10 +39,10 @@ def exec_cwd(job: Job, asked: Asked) -> str:
     return directory
 
 
-def _seconds(asked: Asked, seconds: float, decimals: int = 0) -> str:
-    if asked.has("-hms"):
-        return f"{int(seconds) // 3600:02}:{int(seconds) // 60 % 60:02}:{int(seconds) % 60:02}"
-    return f"{seconds:.{decimals}f} second(s)"
+def idle_factor(job: Job, asked: Asked) -> str:
+    """CPU time for each second of run time."""
+    run_time = job.run_time(asked.cluster.now)
+    return f"{job.usage.cpu_time / run_time if run_time else 0:.2f}" if job.usage else ""
 
 
 def _allowance(job: Job) -> tuple[int, str] | None:
@@ -62,9 +62,9 @@ def _time_left(job: Job, asked: Asked) -> tuple[float, str] | None:
 
 def _finish_time(job: Job, asked: Asked) -> str | None:
     if job.outcome:
-        return text.short_time(job.outcome.ended)
+        return display.field_time(asked, job.outcome.ended)
     left = _time_left(job, asked)
-    return left and f"{text.short_time(asked.cluster.now + left[0])} {left[1]}"
+    return left and f"{display.field_time(asked, asked.cluster.now + left[0])} {left[1]}"
 
 
 def _time_left_text(job: Job, asked: Asked) -> str | None:
@@ -117,8 +117,8 @@ def _minutes(seconds: int | None) -> str:
     return "" if seconds is None else f"{seconds / 60:.1f}"
 
 
-def _moment(moment: float | None) -> str:
-    return "" if moment is None else text.short_time(moment)
+def _moment(asked: Asked, moment: float | None) -> str:
+    return "" if moment is None else display.field_time(asked, moment)
 
 
 def _limit(amount: int | None) -> Size | None:
@@ -142,6 +142,9 @@ def _elements(name: str, *states: State) -> Field[Job]:
 
     return Field(name, 6, count)
 
+
+# Its value takes a simulation, so bjobs asks for all its jobs at once and fills in the cells.
+ESTIMATED_START: Field[Job] = Field("estimated_start_time", 20, lambda *_: None, ("estart_time",))
 
 _FIELDS: tuple[Field[Job], ...] = (
     Field("jobid", 7, lambda job, _: job.id, ("id",)),
@@ -170,7 +173,7 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("exclusive", 9, lambda job, _: "Y" if job.spec.request.exclusive else "N"),
     Field("from_host", 11, lambda job, _: job.spec.from_host),
     Field("first_host", 11, lambda job, _: job.run and job.run.allocation.buckets[0].host),
-    Field("exec_host", 11, lambda job, _: ":".join(text.exec_hosts(job))),
+    Field("exec_host", 11, lambda job, asked: ":".join(display.exec_hosts(asked, job))),
     Field("nexec_host", 10, lambda job, _: len(text.exec_hosts(job)) or None),
     Field("ask_hosts", 30, lambda job, _: " ".join(job.spec.request.hosts)),
     Field("alloc_slot", 20, _alloc_slot),
@@ -181,16 +184,17 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("max_req_proc", 12, lambda job, _: (job.spec.request.tasks or (1, 1))[1]),
     Field("gpu_num", 10, _gpu_count),
     Field("gpu_alloc", 30, _gpu_alloc),
-    Field("submit_time", 15, lambda job, _: text.short_time(job.submitted)),
-    Field("start_time", 15, lambda job, _: job.run and text.short_time(job.run.started)),
+    Field("submit_time", 15, lambda job, asked: display.field_time(asked, job.submitted)),
+    Field("start_time", 15, lambda job, asked: job.run and display.field_time(asked, job.run.started)),
     Field("finish_time", 16, _finish_time),
-    Field("specified_start_time", 20, lambda job, _: _moment(job.spec.begin), ("sstart_time",)),
-    Field("specified_terminate_time", 24, lambda job, _: _moment(job.spec.deadline), ("sterminate_time",)),
+    Field("specified_start_time", 20, lambda job, asked: _moment(asked, job.spec.begin), ("sstart_time",)),
+    Field("specified_terminate_time", 24, lambda job, asked: _moment(asked, job.spec.deadline), ("sterminate_time",)),
     Field("time_left", 11, _time_left_text),
     Field("%complete", 11, _complete),
     Field("pend_time", 12, lambda job, asked: int(pend_time(job, asked.cluster.now))),
-    Field("run_time", 15, lambda job, asked: _seconds(asked, int(job.run_time(asked.cluster.now)))),
-    Field("cpu_used", 10, lambda job, asked: job.usage and _seconds(asked, job.usage.cpu_time, 1)),
+    Field("run_time", 15, lambda job, asked: display.duration(asked, int(job.run_time(asked.cluster.now)))),
+    Field("cpu_used", 10, lambda job, asked: job.usage and display.duration(asked, job.usage.cpu_time, 1)),
+    Field("idle_factor", 11, idle_factor),
     Field("runtimelimit", 12, lambda job, _: _minutes(job.spec.request.run_limit), ("rtlimit",)),
     Field("estimated_run_time", 20, lambda job, _: _minutes(job.spec.request.run_estimate), ("ertime",)),
     Field("mem", 10, lambda job, _: job.usage and _memory(job.usage.mem)),
@@ -211,7 +215,7 @@ _FIELDS: tuple[Field[Job], ...] = (
     _elements("nexit", State.EXIT),
     nothing("application", "app"),
     nothing("service_class", "sla"),
-    nothing("estimated_start_time", "estart_time"),
+    ESTIMATED_START,
     *map(nothing, ("avg_mem", "swap", "swaplimit", "nthreads", "exec_home", "rsvid", "forward_cluster")),
 )
 

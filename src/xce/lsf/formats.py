@@ -12,6 +12,7 @@ from xce.lsf import text
 from xce.lsf.command import Asked, stream
 from xce.lsf.effects import Steps
 from xce.lsf.words import Option, clip
+from xce.model.config import Config
 from xce.model.errors import XceError
 from xce.text import one_line, suggestion
 
@@ -32,7 +33,13 @@ class Size(NamedTuple):
     amount: float
     unit: str = "S"  # scaled to fit
     gap: str = ""
-    suffix: str = ""
+    suffix: str = ""  # `bytes` for what a job has used
+
+    def shown(self, config: Config, unit: str = "") -> str:
+        """Limits and hosts' amounts have the site's unit in the place of MB. What a job has used does not."""
+        site = "M" if self.suffix else config.unit_for_limits[0]
+        unit = unit or (site if self.unit == "M" else self.unit)
+        return text.size(self.amount, self.suffix, self.gap, unit, smallest=site)
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +154,7 @@ def _cells(getters: Iterable[tuple[Callable[[T, Asked], object], str]], subject:
     for get, unit in getters:
         value = get(subject, asked)
         if type(value) is Size:
-            value = text.size(value.amount, value.suffix, value.gap, unit or value.unit)
+            value = value.shown(asked.cluster.config, unit)
         cells.append("" if value is None else one_line(str(value)))
     return cells
 

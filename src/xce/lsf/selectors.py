@@ -24,7 +24,7 @@ FILTERS = (
     Option("-P", "PROJECT", "jobs of this project", True),
     Option("-G", "GROUP", "jobs submitted with this -G", True),
     Option("-g", "/GROUP", "jobs in this job group or below it"),
-    Option("-m", "HOSTS", "jobs that started on these hosts or host groups", True),
+    Option("-m", "HOSTS", "jobs that started on these hosts or host groups; the cluster's name means all jobs", True),
 )
 
 
@@ -56,6 +56,7 @@ class Chooser:
         if name := given.get("-J"):
             name, self.indices, _ = values.job_name(name.removesuffix("[*]"))
         self._group = given.get("-G")
+        by_host = "-m" in given and not any(map(config.is_cluster_name, given["-m"].split()))
         self.selection = Selection(
             users=users(config, given["-u"]) if "-u" in given else None if self.refs else frozenset({asked.call.user}),
             states=states,
@@ -63,7 +64,7 @@ class Chooser:
             project=given.get("-P"),
             name=name,
             job_group=given.get("-g"),
-            hosts=frozenset(named_hosts(config, given["-m"].split())) if "-m" in given else None,
+            hosts=frozenset(named_hosts(config, given["-m"].split())) if by_host else None,
             ended_after=None if self.refs else since,
         )
 
@@ -91,8 +92,13 @@ class Chooser:
         return jobs
 
 
+def clean_period(config: Config) -> float | None:
+    """With strict_lsf it has LSF's default."""
+    return config.clean_period or (RECENT if config.strict_lsf else None)
+
+
 def _cleaned_before(asked: Asked) -> float | None:
-    period = asked.cluster.config.clean_period
+    period = clean_period(asked.cluster.config)
     return None if period is None or asked.call.from_api else asked.cluster.now - period
 
 

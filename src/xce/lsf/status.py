@@ -1,16 +1,17 @@
 """The batch system's standing: bhosts, bqueues, busers and blimits."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from xce.lsf import text
-from xce.lsf.cluster_fields import HOSTS, QUEUES, amount, slot_limit, tasks_in, with_exceptions
+from xce.lsf.cluster_fields import HOSTS, LOADS, QUEUES, amount, slot_limit, tasks_in, with_exceptions
 from xce.lsf.command import Asked, Command, stream
 from xce.lsf.effects import Err, Steps
 from xce.lsf.formats import NO_HEADER
 from xce.lsf.selectors import named_hosts, users
+from xce.lsf.share_info import share_info
 from xce.lsf.words import Option
-from xce.model.cluster import HostStatus, LimitUse, QueueStatus
+from xce.model.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus
 from xce.model.errors import XceError
 from xce.model.job import WAITING, State
 from xce.text import one_line
@@ -20,6 +21,9 @@ SELECTING = Option("-R", "REQUIREMENT", "hosts that pass its select[], in its or
 
 _HOST_COUNTS = "jl_u max njobs run ssusp ususp rsv"
 _QUEUE_COUNTS = "priority status max jl_u jl_p jl_h njobs pend run"
+_LOAD_INDICES = ("r15s", "r1m", "r15m", "ut", "pg", "io", "ls", "it")
+_NO_LOAD = ("0.0", "0.0", "0.0", "0%", "0.0", "0", "0", "0")
+_SPACE = ("tmp", "swp", "mem")
 _DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
@@ -51,9 +55,9 @@ def _bhosts(asked: Asked) -> Steps:
     if chosen := HOSTS.format(asked, "-s", "-l", "-gpu", "-w"):
         return chosen.show(chosen_hosts(asked), asked)
     if asked.has("-s"):
-        shared = asked.cluster.shared().items()
+        config, shared = asked.cluster.config, asked.cluster.shared().items()
         rows: Iterable[tuple[object, ...]] = (
-            (name, amount(name, free), amount(name, total - free), "ALL")
+            (name, amount(config, name, free), amount(config, name, total - free), "ALL")
             for name, (free, total) in shared
             if not asked.operands or name in asked.operands
         )
@@ -87,13 +91,26 @@ def _host_in_full(status: HostStatus, asked: Asked) -> str:
     lines = [f"HOST  {status.host.name}\n", *text.table(header, "{:<14} {:>6.2f} {:>5}" + " {:>6}" * 7, [row])]
     if status.trouble:
         lines.append(f"\n REASON: {status.trouble}\n")
-    layout = " {:<9}" + "".join(f" {{:>{max(len(name), 8)}}}" for name in status.free)
-    rows = [
-        (title, *(amount(name, amounts.get(name, 0)) for name in status.free))
-        for title, amounts in (("Total", status.free), ("Reserved", status.reserved))
-    ]
-    lines += ["\n CURRENT LOAD USED FOR SCHEDULING:\n", *text.table(layout.format("", *status.free), layout, rows)]
-    return "".join(lines) + "\n"
+    lines += ["\n CURRENT LOAD USED FOR SCHEDULING:\n", *_load_tables(status, asked)]
+    return "".join(lines) + f" LOAD THRESHOLD USED FOR SCHEDULING:\n{text.LOAD_THRESHOLDS}\n"
+
+
+def _load_tables(status: HostStatus, asked: Asked) -> Iterator[str]:
+    """LSF's own indices, and then the other resources. Total is what jobs can still reserve."""
+    config = asked.cluster.config
+
+    def total_and_reserved(name: str) -> tuple[str | None, str | None]:
+        return amount(config, name, status.free.get(name, 0)), amount(config, name, status.reserved.get(name, 0))
+
+    loads = zip(LOADS.cells(" ".join(_LOAD_INDICES), status, asked), _NO_LOAD, strict=True)
+    own: dict[str, tuple[str | None, str | None]] = dict(zip(_LOAD_INDICES, loads, strict=True))
+    own |= {name: total_and_reserved(name) for name in _SPACE} | {"slots": (str(status.free["slots"]), None)}
+    others = {name: total_and_reserved(name) for name in status.free if name not in own}
+    for columns in filter(None, (own, others)):
+        layout = " {:<12}" + "".join(f" {{:>{max(len(name), 5)}}}" for name in columns)
+        rows = zip(("Total", "Reserved"), *columns.values(), strict=True)
+        yield from text.table(layout.format("", *columns), layout, rows)
+        yield "\n"
 
 
 def _bqueues(asked: Asked) -> Steps:
@@ -105,11 +122,13 @@ def _bqueues(asked: Asked) -> Steps:
     if asked.has("-m"):
         hosts = named_hosts(config, asked.values["-m"].split())
         queues = [s for s in queues if not s.queue.hosts or hosts & config.expand_hosts(s.queue.hosts)]
-    refuse_format_with(asked, "-l")
-    if chosen := QUEUES.format(asked, "-l", "-w"):
+    refuse_format_with(asked, "-l", "-r")
+    if chosen := QUEUES.format(asked, "-l", "-r", "-w"):
         return chosen.show(queues, asked)
-    if asked.has("-l"):
-        return print_table(asked, (_queue_in_full(status, asked) for status in queues))
+    if asked.has("-l", "-r"):
+        is_fair = any((status.queue.picker or config.picker) == "fairshare" for status in queues)
+        tree = asked.cluster.shares() if is_fair else []
+        return print_table(asked, (_queue_in_full(status, asked, tree) for status in queues))
     header = "QUEUE_NAME      PRIO STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN  SUSP"
     layout = "{:<15} {:>3}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 4
     if wide := asked.has("-w"):
@@ -119,14 +138,16 @@ def _bqueues(asked: Asked) -> Steps:
     return print_table(asked, text.table(header, layout, rows))
 
 
-def _queue_in_full(status: QueueStatus, asked: Asked) -> str:
+def _queue_in_full(status: QueueStatus, asked: Asked, tree: list[ShareStatus]) -> str:
     queue, config = status.queue, asked.cluster.config
     default = "  This is the default queue." if queue.name == config.default_queue else ""
     lines = [f"\nQUEUE: {queue.name}\n  -- {queue.description or 'No description provided.'}{default}\n"]
     lines.append("\nPARAMETERS/STATISTICS\n")
-    header = "PRIO STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN SSUSP USUSP"
-    row = QUEUES.cells(f"{_QUEUE_COUNTS} ssusp ususp", status, asked)
-    lines += text.table(header, "{:>3}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 5, [row])
+    header = "PRIO NICE STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN SSUSP USUSP  RSV PJOBS"
+    priority, *counts = QUEUES.cells(f"{_QUEUE_COUNTS} ssusp ususp rsv pend", status, asked)
+    layout = "{:>3} {:>4}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 5 + " {:>4} {:>5}"
+    lines += text.table(header, layout, [(priority, 0, *counts)])
+    lines.append(f"Interval for a host to accept two jobs is {queue.accept_interval:g} seconds\n")
     for title, names in (
         ("DEFAULT", "default_runlimit default_memlimit"),
         ("MAXIMUM", "max_runlimit max_memlimit max_tasklimit"),
@@ -134,16 +155,25 @@ def _queue_in_full(status: QueueStatus, asked: Asked) -> str:
         limits = zip(names.split(), QUEUES.cells(names, status, asked), strict=True)
         blocks = [f" {name.partition('_')[2].upper()}\n {value}\n" for name, value in limits if value]
         lines += [f"\n{title} LIMITS:\n", *blocks] if blocks else []
+    picker = queue.picker or config.picker
+    lines.append(f"\nSCHEDULING PARAMETERS\n{text.LOAD_THRESHOLDS}")
+    lines.append(f"\nSCHEDULING POLICIES:  {picker.upper()}{' EXCLUSIVE' * queue.exclusive}\n")
+    if picker == "fairshare":
+        lines += share_info(queue.name, tree, recursive=asked.has("-r"))
     settings = {
-        "SCHEDULING POLICIES": (queue.picker or config.picker).upper() + " EXCLUSIVE" * queue.exclusive,
-        "USERS": " ".join(with_exceptions(queue.users, queue.except_users)) or "all",
-        "HOSTS": " ".join(queue.hosts) or "all",
+        "USERS": _with_group_marks(with_exceptions(queue.users, queue.except_users), config.groups),
+        "HOSTS": _with_group_marks(queue.hosts, config.host_groups),
         "RES_REQ": queue.requirement,
         "RUN_WINDOW": " ".join(f"{_week_time(start)}-{_week_time(end)}" for start, end in queue.run_windows),
         "PREEMPTION": queue.preempts and f"PREEMPTIVE[{' '.join(queue.preempts)}]",
         "REQUEUE_EXIT_VALUES": " ".join(map(str, queue.requeue_exit_codes)),
     }
     return "".join([*lines, "\n", *(f"{name}:  {value}\n" for name, value in settings.items() if value)])
+
+
+def _with_group_marks(names: Iterable[str], groups: Container[str]) -> str:
+    """A slash follows a group's name, so that tools know to ask bugroup or bmgroup."""
+    return " ".join(name + "/" * (name.removeprefix("~") in groups) for name in names) or "all"
 
 
 def _week_time(seconds: int) -> str:
@@ -189,7 +219,7 @@ def _blimits(asked: Asked) -> Steps:
         ):
             if "user" not in use.consumer:
                 scope["user"] = with_exceptions(limit.users, limit.except_users)
-            share = f"{amount(use.resource, use.used)}/{amount(use.resource, use.allowed)}"
+            share = f"{amount(config, use.resource, use.used)}/{amount(config, use.resource, use.allowed)}"
             rows.append((use.limit, *(",".join(names) or None for names in scope.values()), use.resource, share))
     if not rows:
         yield Err("No resource usage found.\n")
@@ -207,7 +237,8 @@ STATUS = (
         _bhosts,
         (
             WIDE,
-            Option("-l", "", "with free and reserved amounts"),
+            Option("-l", "", "with the load, and free and reserved amounts"),
+            Option("-X", "", "accepted: host groups are never condensed"),
             Option("-s", "", "list shared resources instead"),
             Option("-gpu", "", "list GPUs instead"),
             SELECTING,
@@ -222,6 +253,7 @@ STATUS = (
         (
             WIDE,
             Option("-l", "", "with limits and policies"),
+            Option("-r", "", "as -l, with every level of the fair share tree"),
             Option("-u", "USER", "queues that this user may use", True),
             Option("-m", "HOSTS", "queues that use these hosts", True),
             *QUEUES.options,

@@ -3,12 +3,19 @@
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from math import floor, log10
 
 from xce.model.job import Job
 
 LINE_WIDTH = 79
 INDENT = " " * 21
+LOAD_THRESHOLDS = """\
+           r15s   r1m  r15m   ut      pg    io   ls    it    tmp    swp    mem
+ loadSched   -     -     -     -       -     -    -     -     -      -      -
+ loadStop    -     -     -     -       -     -    -     -     -      -      -
+"""
 
+_UNITS = "KMGTPE"
 _WORD = re.compile(r"[^ ]+ ?| ")
 
 
@@ -20,17 +27,21 @@ def numeric_time(moment: float) -> str:
     return time.strftime("%m/%d-%H:%M:%S", time.localtime(moment))
 
 
-def long_time(moment: float) -> str:
-    return time.strftime("%a %b %e %H:%M:%S", time.localtime(moment))
+def long_time(moment: float, *, year: bool = False) -> str:
+    return time.strftime("%a %b %e %H:%M:%S" + " %Y" * year, time.localtime(moment))
 
 
-def size(amount: float, suffix: str = "", gap: str = "", unit: str = "S") -> str:
-    """`512M`, `15.4G`; with a gap and a suffix, `9 Mbytes`. The unit is K, M, G or T, or S for the one that suits."""
+def size(amount: float, suffix: str = "", gap: str = "", unit: str = "S", smallest: str = "M") -> str:
+    """`512M`, `15.4G`; with a gap and a suffix, `9 Mbytes`. The unit S is the one that suits, from `smallest` up."""
     decimals = 0 if unit in "KM" else 1
     if unit == "S":
-        unit = "T" if amount >= 2**40 else "G" if amount >= 2**30 else "M"
-    value = amount / 1024 ** ("KMGT".index(unit) + 1)
-    return f"{f'{value:.{decimals}f}'.removesuffix('.0')}{gap}{unit}{suffix}"
+        fitting = "T" if amount >= 2**40 else "G" if amount >= 2**30 else "K" if 0 < amount < 2**20 else "M"
+        unit = max(fitting, smallest, key=_UNITS.index)
+    value = amount / 1024 ** (_UNITS.index(unit) + 1)
+    if unit == smallest and unit not in "KM" and 0 < value < 0.1:
+        decimals = 1 - floor(log10(value))  # a site's large unit must not make a small limit read as 0
+    digits = f"{value:.{decimals}f}"
+    return f"{digits.rstrip('0').removesuffix('.') if decimals else digits}{gap}{unit}{suffix}"
 
 
 def memory(amount: float) -> str:
@@ -48,25 +59,31 @@ def tail(name: str, width: int = 10) -> str:
     return name if len(name) <= width else "*" + name[len(name) + 1 - width :]
 
 
-def wrapped(clauses: Sequence[str], end: str = "", *, cut: bool = True) -> str:
-    """Clauses joined by commas and cut to LSF's width. Unlike LSF, it keeps whole each clause or word that fits.
+def wrapped(
+    clauses: Sequence[str], end: str = "", *, cut: bool = True, indent: str = INDENT, mid_word: bool = False
+) -> str:
+    """Clauses joined by commas and cut to LSF's width: `mid_word` as LSF does, or else between clauses or words.
 
     As with LSF, joining the lines without their indent gives the uncut text.
     """
     pieces = [f"{clause}, " for clause in clauses[:-1]] + [clauses[-1] + end]
     if not cut:
         return "".join(pieces) + "\n"
-    room = LINE_WIDTH - len(INDENT)
+    room = LINE_WIDTH - len(indent)
+    if mid_word:
+        whole = "".join(pieces)
+        rest = (indent + whole[start : start + room] for start in range(LINE_WIDTH, len(whole), room))
+        return "\n".join([whole[:LINE_WIDTH], *rest]) + "\n"
     lines = [""]
     for piece in pieces:
         left = LINE_WIDTH - len(lines[-1])
         for part in [piece] if len(piece) <= max(left, room) else _WORD.findall(piece):
             left = LINE_WIDTH - len(lines[-1])
             if left < len(part) <= room:
-                lines.append(INDENT + part)
+                lines.append(indent + part)
             else:
                 lines[-1] += part[:left]
-                lines += [INDENT + part[start : start + room] for start in range(left, len(part), room)]
+                lines += [indent + part[start : start + room] for start in range(left, len(part), room)]
     return "\n".join(lines) + "\n"
 
 

@@ -50,6 +50,16 @@ class LimitUse(Struct, frozen=True):
     allowed: int
 
 
+class ShareStatus(Struct, frozen=True):
+    """One node of the fair share tree."""
+
+    path: tuple[str, ...]  # project, group and user, or the start of that; "" for no group
+    shares: float
+    running: int  # slots
+    used: float  # decayed slot-seconds
+    use_per_share: float  # the lowest among siblings goes first
+
+
 class Cluster(Protocol):
     """`by` is the user whom the shell has identified. Only a job's owner and the administrators may change it."""
 
@@ -108,6 +118,9 @@ class Cluster(Protocol):
     def reasons(self, job: Job) -> list[Reason]:
         """Why a waiting record waits, weightiest first. Never empty."""
 
+    def place_in_queue(self, job: Job) -> tuple[int, ...]:
+        """A key that sorts a queue's waiting jobs by project priority, job priority, btop and bbot, and id."""
+
     def is_unreachable(self, job: Job) -> bool:
         """Whether it has started on a host that has been silent for so long that nobody knows how it fares."""
 
@@ -138,6 +151,9 @@ class Cluster(Protocol):
 
     def users(self) -> Mapping[str, Mapping[State, int]]:
         """The tasks of each user's unfinished jobs."""
+
+    def shares(self) -> list[ShareStatus]:
+        """Parents before children, and siblings in the order in which they are served."""
 
     def shared(self) -> Mapping[str, tuple[int, int]]:
         """The free and the total amount of each shared resource."""

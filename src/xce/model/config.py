@@ -195,13 +195,19 @@ class Config(Struct, frozen=True):
     def known_hosts(self, names: tuple[str, ...]) -> set[str]:
         """As `expand_hosts`, for names that a user gave."""
         for name in names:
-            if name not in self.hosts and name not in self.host_groups:
+            if name not in self.hosts and name not in self.host_groups and not self.is_cluster_name(name):
                 advice = suggestion(name, [*self.host_groups, *self.hosts][:_HOSTS_TO_SUGGEST])
                 raise XceError(f"{name[:100]}: Bad host name, host group name or cluster name{advice}")
         return self.expand_hosts(names)
 
     def expand_hosts(self, names: tuple[str, ...]) -> set[str]:
+        if any(map(self.is_cluster_name, names)):
+            return set(self.hosts)
         return {host for name in names for host in self.host_groups.get(name, (name,))}
+
+    def is_cluster_name(self, name: str) -> bool:
+        """Among hosts, the cluster's name stands for all of them, unless a host or a host group has it too."""
+        return name == self.name and name not in self.hosts and name not in self.host_groups
 
     def is_among(self, user: str, names: tuple[str, ...]) -> bool:
         """Whether a list of users and groups holds the user."""

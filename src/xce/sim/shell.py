@@ -8,8 +8,22 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from xce.control import Controller
 from xce.lsf import commands
-from xce.lsf.effects import Call, Effect, Err, NotExecutable, Out, Peek, Read, Reconfigure, Steps, Wait
+from xce.lsf.effects import (
+    Call,
+    Effect,
+    Err,
+    EstimateStarts,
+    NotExecutable,
+    Out,
+    Peek,
+    Read,
+    Reconfigure,
+    StartTimes,
+    Steps,
+    Wait,
+)
 from xce.lsf.words import clip
 from xce.model.config import Config
 from xce.model.configfile import parse_duration
@@ -58,12 +72,14 @@ class Shell:
         *,
         user: str = "me",
         read_config: ReadConfig | None = None,
+        estimate_starts: Callable[[Controller, EstimateStarts], StartTimes] | None = None,
     ) -> None:
         self.cluster = cluster
         self.user = user
         self.is_over = False
         self._admin = user
         self._read_config = read_config
+        self._estimate_starts = estimate_starts
         self._extra = extra_commands or {}
         self._xce_commands = [*self._extra, "map", "owner"]
         self._waiting: list[Steps] = []
@@ -139,7 +155,7 @@ class Shell:
             code = end.value
         return Reply("".join(out), "".join(err), code)
 
-    def _answer(self, effect: Effect, stdin: str | None) -> bytes | str | None:
+    def _answer(self, effect: Effect, stdin: str | None) -> bytes | str | StartTimes | None:
         match effect:
             case Read(None, limit):
                 if stdin is None:
@@ -147,6 +163,8 @@ class Shell:
                 return f"{clip(stdin)}: {data}" if isinstance(data := _read(stdin, limit), str) else data
             case Read(str(path), limit):
                 return _read(path, limit)
+            case EstimateStarts() if self._estimate_starts:
+                return self._estimate_starts(self.cluster.controller, effect)
             case Peek():
                 return "A virtual job writes no output"
             case Reconfigure(check_only):
