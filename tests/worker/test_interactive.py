@@ -91,3 +91,15 @@ def test_failures_before_the_start(rig):
     client = Client(rig, "true", "terminal", cwd="nowhere")
     assert client.read()[b"o"] == b""
     assert rig.ended(client.job).outcome.term == Term.CWD_NOTEXIST
+
+
+def test_output_goes_to_the_files_alone_or_with_tty_to_the_client_too(rig):
+    rig.configure(job_report=False)
+    for echo in (False, True):
+        files = {"stdout": f"o{echo}", "stderr": f"e{echo}"}
+        client = Client(rig, "echo out; echo err >&2", "pipe", echo_output=echo, **files)
+        heard = client.read()
+        rig.ended(client.job)
+        assert (heard[b"o"], heard[b"e"]) == ((b"out\n", b"err\n") if echo else (b"", b""))
+        assert [(rig.work / name).read_text() for name in files.values()] == ["out\n", "err\n"]
+        rig.settings.daemon_socket.unlink()

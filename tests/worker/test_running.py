@@ -4,7 +4,6 @@ import os
 import signal
 
 import pytest
-from msgspec.structs import replace
 
 from xce.model.job import Bucket, Hold, Term
 from xce.model.orders import Running, Signal, Terminate
@@ -122,7 +121,8 @@ def test_a_job_that_cannot_start_says_why_and_harms_no_other(rig, command, optio
 
 
 @pytest.mark.skipif(not os.path.realpath("/bin/sh").endswith("dash"), reason="/bin/sh is not dash")
-def test_a_script_for_bash_is_told_that_sh_is_not_bash(rig):
+def test_a_script_for_bash_is_told_that_the_shell_is_not_bash(rig):
+    rig.configure(job_shell="/bin/sh")
     for script in (b"source /dev/null", b"a=(1 2)", b"echo ${PWD:0:1}", b"cat <<< x"):
         assert "#!/bin/bash" in rig.run("s", text=script)[0].detail
     assert rig.run("echo wrong; exit 2")[0].detail == ""
@@ -157,7 +157,9 @@ def test_output_files(rig):
 
 def test_directories(rig):
     _, output = rig.run('pwd; test -d "$LSB_OUTDIR" && echo "$LSB_OUTDIR"', cwd="run.%J", outdir="results")
-    assert output.decode().split() == [f"{rig.work}/run.1", f"{rig.work}/run.1/results"]
+    assert output.decode().split() == [f"{rig.work}/run.1", f"{rig.work}/results"]
+    assert [(rig.work / name).stat().st_mode & 0o777 for name in ("run.1", "results")] == [0o700, 0o700]
+    assert rig.run("printenv PWD", cwd="run.1/../results/")[1] == bytes(rig.work / "results") + b"\n"
 
 
 def test_the_report_suits_the_tools_that_read_it(rig):
@@ -203,11 +205,7 @@ def test_elements_that_share_a_file_each_append_a_whole_report(rig):
 
 
 def test_a_job_whose_report_is_mailed_has_only_its_output_in_the_file(rig):
-    job = rig.job("echo a,b", stdout="table.csv")
-    job.spec = replace(job.spec, notify=("end",))
-    rig.worker.launch(job, b"", None)
-    rig.ended(job)
-    assert rig.output(job) == b"a,b\n"
+    assert rig.run("echo a,b", stdout="table.csv", mail_report=True)[1] == b"a,b\n"
 
 
 def test_pinning_ignores_threads_that_the_machine_lacks(rig):

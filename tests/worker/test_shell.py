@@ -1,16 +1,19 @@
+import shutil
 import signal
+import subprocess
+from random import Random
 
 import pytest
 
 from xce.model.orders import Signal
-from xce.worker.shell import command_words
+from xce.worker.shell import command_words, plain_words
 
 
 @pytest.mark.parametrize(
     "command", [b"./run.sh", b"python -c 'a; b' \"c|$D(\" e\\;f", b"/bin/x $HOME/*.c > log 2>&1\n", b"~/bin/x"]
 )
 def test_a_single_program_replaces_its_shell(command):
-    assert command_words(command)[2] == b"exec " + command
+    assert command_words(command)[-1] == b"exec " + command
 
 
 @pytest.mark.parametrize(
@@ -22,7 +25,7 @@ def test_a_single_program_replaces_its_shell(command):
     ],
 )
 def test_anything_else_is_left_as_it_is(command):
-    assert command_words(command, {b"BASH_FUNC_module%%"})[2] == command
+    assert command_words(command, {b"BASH_FUNC_module%%"})[-1] == command
 
 
 def test_a_program_that_handles_a_signal_goes_on(rig):
@@ -33,3 +36,62 @@ def test_a_program_that_handles_a_signal_goes_on(rig):
     rig.pids(job)
     rig.send(Signal, job, signal.SIGUSR1)
     assert rig.ended(job).outcome.exit_code == 0
+
+
+needs_bash = pytest.mark.skipif(not shutil.which("bash", path="/bin:/usr/bin"), reason="bash is not installed")
+FOR_BASH = "source ./setup; [[ $TOOL == r* ]] && a=(x $TOOL) && echo ${a[1]}"
+
+
+@needs_bash
+def test_every_kind_of_shell_text_runs_in_bash(rig):
+    (rig.work / "setup").write_text("TOOL=ready")
+    (rig.work / "program").write_text(FOR_BASH)
+    (rig.work / "program").chmod(0o755)
+    for script in (FOR_BASH, f"\n#!/bin/bash\n{FOR_BASH}"):
+        assert rig.run("script", text=script.encode())[1] == b"ready\n"
+    assert rig.run("./program")[1] == b"ready\n"
+    assert rig.run(FOR_BASH, pre_exec=FOR_BASH, post_exec=FOR_BASH)[1] == b"ready\n" * 3
+
+
+@needs_bash
+def test_bash_is_in_its_sh_mode(rig):
+    for name in (".bashrc", "setup"):
+        (rig.work / name).write_text("echo read")
+    env = b"SSH_CLIENT=x\0HOME=%s\0BASH_ENV=%s/setup" % (bytes(rig.work), bytes(rig.work))
+    assert rig.run("shopt -qo posix && echo yes", env=env)[1] == b"yes\n"
+    outcome, _ = rig.run("source setup; true")
+    assert outcome.exit_code == 1
+    assert "write ./setup" in outcome.detail
+    assert rig.run("source setup", env=b"PATH=/bin:.")[1] == b"read\n"
+
+
+@needs_bash
+def test_process_substitution(rig):
+    if subprocess.run(["bash", "--posix", "-c", ": <(:)"], check=False).returncode:
+        pytest.skip("before version 5.1, bash has none in its sh mode")
+    assert rig.run("cat <(echo ready)")[1] == b"ready\n"
+    for background in ("", "(sleep 0.5; echo late) &"):
+        outcome, output = rig.run(f"exec > >(cat); {background} sh -c 'exit 3'", wait_for_background=True)
+        assert (outcome.exit_code, output) == (3, b"late\n" if background else b"")
+
+
+def test_job_shell_chooses_another_shell(rig):
+    rig.configure(job_shell="/bin/echo")
+    assert rig.run("date", pre_exec="before", post_exec="after")[1] == b"-c before\n-c date\n-c after\n"
+    assert rig.run("script", text=b"date")[1].endswith(b"/script\n")
+    rig.configure(job_shell="/no/shell")
+    assert "/no/shell: No such file" in rig.run("date")[0].detail
+
+
+@needs_bash
+def test_a_command_starts_without_a_shell_only_if_bash_would_give_it_the_same_words():
+    random = Random(1)
+    pieces = [*"ab1./=,:@%+-", " ", " ", " ", "'", "'", "''", *'"\\$*?~{}[]#!;&|<>()\t\n', "é"]
+    commands = ["./a " + "".join(random.choices(pieces, k=random.randint(1, 6))) for _ in range(10_000)]
+    plain = {command: words for command in commands if (words := plain_words(command.encode(), ()))}
+    assert len(plain) > 200
+    script = "".join(f"printf '%s\\0' {command}; printf '\\1'\n" for command in plain)
+    printed = subprocess.run(["bash", "--posix"], input=script.encode(), capture_output=True, check=True).stdout
+    assert [each.split(b"\0")[:-1] for each in printed.split(b"\1")[:-1]] == list(plain.values())
+    for command in (b"echo a", b"time a", b"X=1 a", b"module load x", b"pushd a", b"true --help"):
+        assert plain_words(command, {b"BASH_FUNC_module%%"}) is None

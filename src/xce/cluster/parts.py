@@ -68,7 +68,7 @@ class Parts:
                 self._send(crew.first, Terminate(attempt, report.outcome.term, report.outcome.detail))
         if host != crew.first:
             others = [usage for name, usage in crew.usage.items() if name != crew.first]
-            self._send(crew.first, Elsewhere(attempt, _together(others)))
+            self._send(crew.first, Elsewhere(attempt, Usage.total(others)))
         self._controller.report(Running(attempt, _total(crew, job)))
         self._review(attempt, crew)
         return True
@@ -138,25 +138,9 @@ def _dismissal(attempt: AttemptId) -> Terminate:
     return Terminate(attempt, Term.LOST, "The job has ended.")
 
 
-def _together(usages: list[Usage]) -> Usage:
-    mem = sum(usage.mem for usage in usages)
-    peak = max([mem, *(usage.peak_mem for usage in usages)])
-    swap = sum(usage.swap for usage in usages)
-    return Usage(
-        cpu_time=sum(usage.cpu_time for usage in usages),
-        mem=mem,
-        peak_mem=peak,
-        processes=sum(usage.processes for usage in usages),
-        avg_mem=min(peak, sum(usage.avg_mem for usage in usages)),
-        swap=swap,
-        peak_swap=max([swap, *(usage.peak_swap for usage in usages)]),
-        threads=sum(usage.threads for usage in usages),
-    )
-
-
 def _total(crew: Crew, job: Job) -> Usage:
     """What was counted under an earlier leader is not taken back while the hosts report again."""
-    now, before = _together(list(crew.usage.values())), job.usage or Usage()
+    now, before = Usage.total(list(crew.usage.values())), job.usage or Usage()
     return replace(
         now,
         cpu_time=max(now.cpu_time, before.cpu_time),

@@ -143,6 +143,23 @@ class Usage(Stored, frozen=True):
     peak_swap: int = 0
     threads: int = 0
 
+    @classmethod
+    def total(cls, usages: "list[Usage]") -> "Usage":
+        """A job's usage over its hosts."""
+        mem = sum(usage.mem for usage in usages)
+        peak = max([mem, *(usage.peak_mem for usage in usages)])
+        swap = sum(usage.swap for usage in usages)
+        return cls(
+            cpu_time=sum(usage.cpu_time for usage in usages),
+            mem=mem,
+            peak_mem=peak,
+            processes=sum(usage.processes for usage in usages),
+            avg_mem=min(peak, sum(usage.avg_mem for usage in usages)),
+            swap=swap,
+            peak_swap=max([swap, *(usage.peak_swap for usage in usages)]),
+            threads=sum(usage.threads for usage in usages),
+        )
+
 
 class Outcome(Stored, frozen=True):
     ended: float

@@ -4,9 +4,10 @@ import os
 import sys
 from functools import lru_cache
 
-from xce.model.job import Allocation, Job
+from xce.model.job import Allocation, Job, Term
+from xce.worker import open_mpi
 from xce.worker.accounts import Account
-from xce.worker.spool import job_path, working_directory
+from xce.worker.spool import job_directory, working_directory
 from xce.worker.wire import Settings
 
 MAX_HOSTS_VARIABLE = 4096  # past it LSF leaves LSB_HOSTS unset
@@ -16,9 +17,25 @@ MAX_VARIABLE = 100_000  # the kernel refuses to start a program with one past 12
 _OF_ONE_JOB = frozenset(
     b"LSB_HOSTS LSB_MCPU_HOSTS LSB_JOBINDEX_END LSB_JOBINDEX_STEP LSB_OUTPUTFILE LSB_ERRORFILE LSB_OUTDIR "
     b"LSB_JOBFILENAME LSB_RESTART LSB_INTERACTIVE LSB_JOBGROUP LSB_BIND_CPU_LIST LSB_BIND_MEM_LIST "
-    b"LSB_AFFINITY_HOSTFILE LSB_JOBEXIT_STAT LSB_JOBEXIT_INFO LSB_REMOTEJID LSB_REMOTEINDEX LS_JOBPID".split()
+    b"LSB_AFFINITY_HOSTFILE LSB_JOBEXIT_STAT LSB_JOBEXIT_INFO LSB_REMOTEJID LSB_REMOTEINDEX LS_JOBPID LSB_JOBPID "
+    b"LSB_JOB_CWD LSB_JOBPEND LSB_EXIT_REQUEUE LSB_SUB_RES_REQ LSB_EXECHOSTS LSF_PM_TASKID "
+    b"CUDA_VISIBLE_DEVICES_ORIG".split()
 )
+# What a job with -L still gets from its submitter: the terminal, the time zone and the scheduler's own settings.
+_KEPT_AT_LOGIN = (b"TERM=", b"DISPLAY=", b"TZ=", b"LSB_", b"LSF_", b"XCE_")
 
+PID_VARIABLES = (b"LS_JOBPID", b"LSB_JOBPID")
+
+_EXIT_INFO = {
+    Term.OWNER: b"-14 SIG_TERM_USER",
+    Term.ADMIN: b"-14 SIG_TERM_USER",
+    Term.RUNLIMIT: b"-18 SIG_TERM_RUNLIMIT",
+    Term.DEADLINE: b"-19 SIG_TERM_DEADLINE",
+    Term.PROCESSLIMIT: b"-20 SIG_TERM_PROCESSLIMIT",
+    Term.REQUEUE: b"-23 SIG_KILL_REQUEUE",
+    Term.CPULIMIT: b"-24 SIG_TERM_CPULIMIT",
+    Term.MEMLIMIT: b"-25 SIG_TERM_MEMLIMIT",
+}
 
 # By it MPI's launchers know that they may use blaunch, and find it.
 _BIN = os.path.dirname(os.fsencode(sys.executable))
@@ -44,6 +61,8 @@ def job_environment(job: Job, host: str, account: Account, submitted: bytes, set
         b"LSB_QUEUE": spec.request.queue.encode(),
         b"LSB_PROJECT_NAME": spec.request.project.encode(),
         b"LSB_SUB_HOST": spec.from_host.encode(),
+        b"LSB_SUB_USER": user,
+        b"LS_EXEC_T": b"START",
         b"LSB_EXEC_CLUSTER": settings.cluster.encode(),
         b"LSB_JOB_EXECUSER": user,
         b"LSFUSER": user,
@@ -59,13 +78,34 @@ def job_environment(job: Job, host: str, account: Account, submitted: bytes, set
         step = next((step for _, last, step in spec.array.runs if job.index <= last), 1)
         variables[b"LSB_JOBINDEX_STEP"] = b"%d" % step
     if program.outdir is not None:
-        variables[b"LSB_OUTDIR"] = job_path(job, program.outdir)
+        variables[b"LSB_OUTDIR"] = job_directory(job, program.outdir)
     if program.interactive:
         variables[b"LSB_INTERACTIVE"] = b"Y"
     if spec.job_group:
         variables[b"LSB_JOBGROUP"] = spec.job_group.encode()
-    if job.attempt > 1:
+    if spec.request.requirements:
+        variables[b"LSB_SUB_RES_REQ"] = " ".join(spec.request.requirements).encode()[:MAX_VARIABLE]
+    if job.run.requeue_exit_values:
+        variables[b"LSB_EXIT_REQUEUE"] = job.run.requeue_exit_values.encode()
+    if job.restarted:
         variables[b"LSB_RESTART"] = b"Y"
+    return variables
+
+
+def before_login(submitted: bytes, shell: bytes, account: Account) -> bytes:
+    """What stands for the submitter's environment with -L. The login shell's files add the rest."""
+    kept = [entry for entry in submitted.split(b"\0") if entry.startswith(_KEPT_AT_LOGIN)]
+    path = b":".join([account.defaults[b"PATH"], *_COMMANDS.values()])
+    return b"\0".join([*kept, b"SHELL=" + shell, b"PATH=" + path])
+
+
+def post_exec_variables(status: int, term: Term | None) -> dict[bytes, bytes]:
+    """How the job ended: its wait status, and the cause if XCE ended it."""
+    variables = {b"LSB_JOBEXIT_STAT": b"%d" % status, b"LS_EXEC_T": b"END"}
+    if term:
+        variables[b"LSB_JOBEXIT_INFO"] = b"SIGNAL " + _EXIT_INFO.get(term, b"-17 SIG_TERM_OTHER")
+    if term is Term.REQUEUE:
+        variables[b"LSB_JOBPEND"] = b"Y"
     return variables
 
 
@@ -81,6 +121,16 @@ def host_file(allocation: Allocation) -> bytes:
 
 
 @lru_cache(maxsize=1)
+def affinity_file(allocation: Allocation) -> bytes:
+    """A line for each pinned task: its host, its CPUs and any NUMA nodes, with LSF's code for `localonly`."""
+    lines = []
+    for bucket in allocation.buckets:
+        nodes = f" {','.join(map(str, bucket.memory_nodes))} 1" if bucket.memory_nodes else ""
+        lines += [f"{bucket.host} {','.join(map(str, threads))}{nodes}\n" for threads in bucket.pinned]
+    return "".join(lines).encode()
+
+
+@lru_cache(maxsize=1)
 def pinning(allocation: Allocation, host: str) -> tuple[frozenset[int], frozenset[int]]:
     """The hardware threads and the NUMA nodes that the job has on the host. Empty: any."""
     here = [bucket for bucket in allocation.buckets if bucket.host == host]
@@ -93,10 +143,13 @@ def _placement(allocation: Allocation, here: str) -> dict[bytes, bytes]:
     counts = allocation.tasks_by_host()
     gpus = dict.fromkeys(gpu for bucket in allocation.buckets if bucket.host == here for gpu in bucket.gpus)
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    if gpus:
+        variables["CUDA_VISIBLE_DEVICES_ORIG"] = ",".join(gpus)
     if len(listed := " ".join(f"{host} {count}" for host, count in counts.items())) <= MAX_VARIABLE:
         variables["LSB_MCPU_HOSTS"] = listed
     if sum((len(host) + 1) * count for host, count in counts.items()) <= MAX_HOSTS_VARIABLE:
-        variables["LSB_HOSTS"] = " ".join(bucket.host for bucket in allocation.buckets for _ in range(bucket.tasks))
+        hosts = " ".join(bucket.host for bucket in allocation.buckets for _ in range(bucket.tasks))
+        variables["LSB_HOSTS"] = variables["LSB_EXECHOSTS"] = hosts
     for name, numbers in zip(("LSB_BIND_CPU_LIST", "LSB_BIND_MEM_LIST"), pinning(allocation, here), strict=True):
         if numbers:
             variables[name] = ",".join(map(str, sorted(numbers)))
@@ -106,7 +159,8 @@ def _placement(allocation: Allocation, here: str) -> dict[bytes, bytes]:
 @lru_cache(maxsize=1)
 def _inherited(submitted: bytes) -> dict[bytes, bytes]:
     entries = (entry.partition(b"=") for entry in submitted.split(b"\0"))
-    return {name: value for name, sign, value in entries if name and sign and name not in _OF_ONE_JOB}
+    variables = {name: value for name, sign, value in entries if name and sign and name not in _OF_ONE_JOB}
+    return open_mpi.without_defaults(variables)
 
 
 def _subscript(job: Job) -> bytes:

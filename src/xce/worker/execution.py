@@ -5,24 +5,45 @@ import os
 import shlex
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from signal import SIGXFSZ
 
 from msgspec.structs import replace
 
-from xce.model.job import Job, Outcome, Term
+from xce.model.job import Allocation, Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended
-from xce.worker import report
+from xce.worker import open_mpi, report
 from xce.worker.accounts import Account, account_of, own_account
-from xce.worker.environment import MAX_VARIABLE, host_file, job_environment, job_name, pinning
+from xce.worker.environment import (
+    MAX_VARIABLE,
+    PID_VARIABLES,
+    affinity_file,
+    before_login,
+    host_file,
+    job_environment,
+    job_name,
+    pinning,
+    post_exec_variables,
+)
 from xce.worker.failures import CannotStart, HostFault, cannot
 from xce.worker.line import Line
 from xce.worker.linux import memory_file
 from xce.worker.relay import Relay
+from xce.worker.rlimits import soft_limits
 from xce.worker.script_file import unchanged_script_path
-from xce.worker.shell import WAIT_FOR_BACKGROUND, bash_advice, command_words, interpreter_words, login_words
+from xce.worker.shell import (
+    WAIT_FOR_BACKGROUND,
+    bash_advice,
+    command_words,
+    find_program,
+    interpreter_words,
+    login_words,
+    plain_words,
+)
 from xce.worker.spawning import FileAction, pinned, spawn
-from xce.worker.spool import KeeperFiles, working_directory
-from xce.worker.streams import Streams, enter_directory
+from xce.worker.spool import KeeperFiles
+from xce.worker.streams import Streams
 from xce.worker.tasks import Tasks
 from xce.worker.tree import Tree
 from xce.worker.watch import Abandoned, Watch, exit_code_and_signal
@@ -66,6 +87,14 @@ class Bench:
             return b"/proc/%d/fd/%d" % (os.getpid(), fd)
         return path
 
+    def describe_allocation(self, allocation: Allocation, account: Account, variables: dict[bytes, bytes]) -> None:
+        """Write the files that list the job's hosts, and add the variables that name them."""
+        hosts = self.provide(self.files.hosts, host_file(allocation), account)
+        variables[b"LSB_DJOB_HOSTFILE"] = variables[b"LSB_DJOB_RANKFILE"] = hosts
+        if pinned_tasks := affinity_file(allocation):
+            variables[b"LSB_AFFINITY_HOSTFILE"] = self.provide(self.files.affinity, pinned_tasks, account)
+        variables |= open_mpi.defaults(allocation, hosts, variables, strict=self.settings.strict_lsf)
+
 
 class Execution:
     def __init__(self, bench: Bench, attempt: AttemptId, job: Job) -> None:
@@ -77,11 +106,16 @@ class Execution:
         self._program = job.spec.program
         self._tree = bench.tree
         self._watch = Watch(attempt, job, bench.settings, bench.line, bench.tree)
-        self._streams = Streams(bench.home, job)
+        self._streams = Streams(bench.home, job, strict=bench.settings.strict_lsf)
         self._host = job.run.allocation.buckets[0].host
         self._account = own_account()  # until the owner's has been looked up
         self._variables: dict[bytes, bytes] = {}
         self._script_in_place: bytes | None = None
+        self._plain: tuple[bytes, list[bytes]] | None = None  # the program and its words, if it needs no shell
+        self._limits = soft_limits(self._program)
+        # Telling a process its id takes a fork of the keeper, which would slow an array of short jobs down.
+        wants_pid = job.indices is None or b"_JOBPID" in (bench.script or self._program.command)
+        self._pid_variables: tuple[bytes, ...] = PID_VARIABLES if wants_pid else ()
         self._relay: Relay | None = None
         self._tasks: Tasks | None = None
 
@@ -105,12 +139,15 @@ class Execution:
     def _prepare(self) -> None:
         bench, job = self._bench, self._job
         self._account = account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
-        self._variables = job_environment(job, self._host, account, bench.environment, bench.settings)
+        submitted = bench.environment
+        if self._program.login_environment and self._program.login_shell:
+            submitted = before_login(submitted, self._program.login_shell, account)
+        self._variables = job_environment(job, self._host, account, submitted, bench.settings)
         if self._program.interactive:
             self._connect_client()
         self._streams.open_kept(account)
-        hosts = bench.provide(bench.files.hosts, host_file(self._run.allocation), account)
-        self._variables[b"LSB_DJOB_HOSTFILE"] = self._variables[b"LSB_DJOB_RANKFILE"] = hosts
+        bench.describe_allocation(self._run.allocation, account, self._variables)
+        hosts = self._variables[b"LSB_DJOB_HOSTFILE"]
         os.umask(self._program.umask)
         with account.acting():
             if account.is_other and not os.access(hosts, os.R_OK, effective_ids=True):
@@ -118,13 +155,25 @@ class Execution:
             self._open_files()
 
     def _open_files(self) -> None:
-        program = self._program
-        enter_directory(self._job)
+        program, variables, streams = self._program, self._variables, self._streams
+        streams.enter_directory(must_exist=variables.get(b"LSB_EXIT_IF_CWD_NOTEXIST", b"").upper() == b"Y")
+        is_tidy = streams.directory == os.path.normpath(streams.directory)
+        variables[b"PWD"] = variables[b"LS_EXECCWD"] = streams.directory if is_tidy else os.getcwdb()
         self._script_in_place = unchanged_script_path(program, self._bench.script or b"")
-        self._streams.open()
+        streams.open()
+        if self._relay and program.echo_output:
+            self._relay.copy_output(streams.fds)
+        self._find_plain_command()
         for stream, path in self._streams.paths.items():
             if stream == 2 or program.stdout is not None:
                 self._variables[b"LSB_OUTPUTFILE" if stream == 1 else b"LSB_ERRORFILE"] = path
+
+    def _find_plain_command(self) -> None:
+        bench, program = self._bench, self._program
+        if bench.script is None and program.pre_exec is None and program.login_shell is None and not self._job.lease:
+            words = plain_words(program.command, self._variables, bench.settings.job_shell)
+            if words and (path := find_program(words[0], self._variables[b"PATH"])):
+                self._plain = path, words
 
     def _connect_client(self) -> None:
         bench = self._bench
@@ -143,7 +192,7 @@ class Execution:
         return (
             self._program.stdout is not None
             and self._bench.settings.job_report
-            and "end" not in self._job.spec.notify  # -N sends the report instead
+            and not self._program.mail_report
             and self._variables.get(b"LSB_JOB_REPORT_MAIL", b"").upper() != b"N"
             and self._streams.is_file(1)
         )
@@ -156,13 +205,14 @@ class Execution:
         if watch.term:  # its launch was held up on the way
             raise CannotStart(watch.detail, watch.term)
         if program.pre_exec is not None:
-            self._spawn(command_words(program.pre_exec, self._variables), with_input=False)
+            self._spawn(self._shell_command(program.pre_exec), with_input=False)
             code, number = exit_code_and_signal(watch.follow_command())
             if code or watch.term:
                 watch.clear_out()
                 detail = watch.detail if watch.term else f"The pre-execution command exited with code {code}."
                 return Outcome(time.time(), code, number, watch.term or Term.PRE_EXEC_FAIL, detail)
-        self._spawn(argv)
+        if not self._spawn_plain():
+            self._spawn(argv)
         status = watch.follow_command()
         term = watch.term  # what befalls its leftovers is not the cause of the job's end
         watch.clear_out()
@@ -174,13 +224,15 @@ class Execution:
         """It runs however the job ended, under a watch of its own, and cannot change the job's exit code."""
         bench, spec = self._bench, self._job.spec
         request = replace(spec.request, run_limit=POST_EXEC_LIMIT)
-        program = replace(spec.program, warning=None, cpu_limit=None)
+        program = replace(
+            spec.program, warning=None, cpu_limit=None, swap_limit=None, process_limit=None, thread_limit=None
+        )
         job = replace(self._job, spec=replace(spec, request=request, program=program))
         watch = Watch(self._attempt, job, bench.settings, bench.line, self._tree)
         watch.on_summon = self._summon
-        self._variables[b"LSB_JOBEXIT_STAT"] = b"%d" % status
+        self._variables |= post_exec_variables(status, outcome.term)
         try:
-            self._spawn(command_words(command, self._variables), with_input=False)
+            self._spawn(self._shell_command(command), with_input=False)
         except CannotStart as failure:
             return _noting(outcome, str(failure))
         code, _ = exit_code_and_signal(watch.follow_command())
@@ -195,14 +247,28 @@ class Execution:
         bench, program = self._bench, self._program
         script, wait = bench.script, program.wait_for_background
         if script is None and len(program.command) <= MAX_VARIABLE:
-            return command_words(program.command, self._variables, wait=wait)
+            return self._shell_command(program.command, wait=wait)
         content = program.command + WAIT_FOR_BACKGROUND * wait if script is None else script
         path = self._variables[b"LSB_JOBFILENAME"] = bench.provide(bench.files.script, content, self._account)
-        words = [*interpreter_words(script or b""), self._script_in_place or path]
+        words = [*interpreter_words(script or b"", bench.settings.job_shell), self._script_in_place or path]
         if program.argument_text is None:
             return [*words, *program.arguments]
         text = os.fsencode(shlex.join(map(os.fsdecode, words))) + b" " + program.argument_text
-        return command_words(text, self._variables, wait=wait)
+        return self._shell_command(text, wait=wait)
+
+    def _shell_command(self, command: bytes, *, wait: bool = False) -> list[bytes]:
+        return command_words(command, self._variables, self._bench.settings.job_shell, wait=wait)
+
+    def _spawn_plain(self) -> bool:
+        """Start the command without a shell if that can be done. The shell deals with a failure, such as no #! line."""
+        if self._plain is None:
+            return False
+        self._variables[b"_"] = self._plain[0]
+        try:
+            self._spawn_pinned(*self._plain, self._file_actions(with_input=True))
+        except OSError:
+            return False
+        return True
 
     def _spawn(self, argv: list[bytes], *, with_input: bool = True) -> None:
         path = argv[0]
@@ -215,11 +281,14 @@ class Execution:
             raise CannotStart(cannot("run", path, error), exit_code=code) from None
 
     def _spawn_pinned(self, path: bytes, argv: list[bytes], actions: list[FileAction]) -> None:
+        start = partial(spawn, self._account, path, argv, self._variables, actions)
         with pinned(*pinning(self._run.allocation, self._host)):
-            self._tree.spawn(lambda: spawn(self._account, path, argv, self._variables, actions))
+            self._tree.spawn(lambda: start(limits=self._limits, pid_variables=self._pid_variables))
 
     def _file_actions(self, with_input: bool) -> list[FileAction]:
         fds = self._streams.fds if self._relay is None else self._relay.fds | self._streams.fds
+        if self._relay and self._program.echo_output:  # the relay copies these to the files
+            fds |= {stream: self._relay.fds[stream] for stream in (1, 2)}
         actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, fds[1], 1), (os.POSIX_SPAWN_DUP2, fds.get(2, fds[1]), 2)]
         if with_input and 0 in fds:  # else it has the keeper's, which is /dev/null
             actions.append((os.POSIX_SPAWN_DUP2, fds[0], 0))
@@ -229,13 +298,15 @@ class Execution:
 
     def _explain(self, code: int) -> str:
         """The shell's codes for what it could not read or run, with its own words if they can be found."""
-        if code not in (2, 126, 127):
+        if code == 128 + SIGXFSZ and self._program.file_limit is not None:
+            return f"A file reached the job's file size limit of {self._program.file_limit // 1024:,} KB."
+        if code not in (1, 2, 126, 127):
             return ""
         with self._account.acting():
             words = self._streams.last_error_line()
         if advice := bash_advice(words):
             return f"{words}. {advice}"
-        if code == 2:
+        if code in (1, 2):
             return ""
         cause = "A command was not found" if code == 127 else "A command could not be executed"
         signs = ("not found", "No such file", "Permission denied", "Is a directory", "format error")
@@ -247,11 +318,12 @@ class Execution:
             script=self._bench.script,
             cluster=self._bench.settings.cluster,
             home=self._variables.get(b"HOME", b""),
-            directory=working_directory(self._job),
+            directory=self._streams.directory,
             stderr=self._streams.paths.get(2),
             usage=self._tree.whole_usage(),
             run_time=self._watch.run_time,
             peak_processes=self._tree.peak_count,
+            peak_threads=self._tree.peak_threads,
         )
 
     def _finish(self, outcome: Outcome) -> Outcome:
@@ -259,6 +331,12 @@ class Execution:
         self._watch.on_summon = None
         if self._tasks:
             self._tasks.close()
+        for note in streams.notes:
+            outcome = _noting(outcome, note)
+        if relay := self._relay:  # first, since it may be copying output to the files
+            relay.close_job_side()
+            self._watch.wait_for(relay.delivered)
+            relay.close()
         if self._wants_report():
             try:
                 with self._account.acting():  # within the owner's quota
@@ -268,10 +346,6 @@ class Execution:
         streams.close()
         os.umask(0o077)
         os.chdir("/")  # else the job's file system could not be unmounted
-        if relay := self._relay:
-            relay.close_job_side()
-            self._watch.wait_for(relay.delivered)
-            relay.close()
         return outcome
 
 

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NoReturn
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -40,6 +41,19 @@ def memory_file() -> int:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
+
+
+def prepare_exec(path: bytes, argv: Sequence[bytes], environment: Mapping[bytes, bytes]) -> Callable[[], NoReturn]:
+    """`os.execve` in two steps. The second needs no new memory, so it works under a data limit below Python's size."""
+    entries = [name + b"=" + value for name, value in environment.items()]
+    arrays = [(ctypes.c_char_p * (len(texts) + 1))(*texts) for texts in (argv, entries)]
+    execve = _libc.execve
+
+    def execute() -> NoReturn:
+        execve(path, *arrays)
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    return execute
 
 
 def signal_pipe(*numbers: int) -> int:

@@ -28,7 +28,8 @@ class PartWatch(Watch):
         self._line.report(Running(self._attempt, self._tree.usage(), is_urgent=True))
 
     def _running(self) -> Running:
-        is_limited = self._mem_limit is not None or self._cpu_limit is not None
+        limits = (self._mem_limit, self._cpu_limit, self._swap_limit, self._process_limit, self._thread_limit)
+        is_limited = any(limit is not None for limit in limits)
         return Running(self._attempt, self._tree.usage(), is_urgent=is_limited and not self._tree.empty)
 
     def _obey(self, order: object) -> None:

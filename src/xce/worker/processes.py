@@ -19,6 +19,7 @@ class Process(NamedTuple):
     cpu_time: float  # with that of the children that it has reaped
     resident: int
     ignored_signals: int
+    threads: int
 
     def ignores(self, signal: int) -> bool:
         return bool(self.ignored_signals >> (signal - 1) & 1)
@@ -33,7 +34,8 @@ def inspect(pids: Iterable[int]) -> list[Process]:
             fields = read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
             dead = fields[0] in b"ZX" and int(fields[17]) <= 1  # a first thread may exit before the others
             cpu_time = sum(map(int, fields[11:15])) / _TICKS
-            found.append(Process(pid, int(fields[1]), dead, cpu_time, int(fields[21]) * _PAGE, int(fields[30])))
+            resident, threads = int(fields[21]) * _PAGE, 0 if dead else int(fields[17])
+            found.append(Process(pid, int(fields[1]), dead, cpu_time, resident, int(fields[30]), threads))
     return found
 
 
@@ -86,6 +88,15 @@ def own_memory(processes: Iterable[Process]) -> int:
             total += process.resident
         except OSError:
             continue
+    return total
+
+
+def swapped(processes: Iterable[Process]) -> int:
+    """The bytes of the processes that are swapped out."""
+    total = 0
+    for process in processes:
+        with suppress(OSError):
+            total += read_counters(f"/proc/{process.pid}/status").get(b"VmSwap", 0) * 1024
     return total
 
 

@@ -7,7 +7,7 @@ slow to read or a job that is slow to read holds up nothing else. The threads en
 import os
 import socket
 import termios
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from threading import Event, Lock, Thread
@@ -24,6 +24,7 @@ class Relay:
         self._sending = Lock()
         self._sized = Event()
         self._is_answered = False
+        self._copies: dict[bytes, int] = {}  # by the kind of frame: a file that also gets it
         self._send(b"J", b"%d %d %d" % attempt)
         self.terminal: bytes | None = None
         if terminal:
@@ -37,6 +38,11 @@ class Relay:
             outputs = {b"o": out, b"e": err}
         self._pumps = [_thread(self._pump_output, kind, fd) for kind, fd in outputs.items()]
         _thread(self._pump_input)
+
+    def copy_output(self, files: Mapping[int, int]) -> None:
+        """Also write the job's output to these descriptors, by stream number. A terminal's is all stream 1."""
+        output, errors = files.get(1), files.get(2, files.get(1))
+        self._copies = {kind: fd for kind, fd in ((b"o", output), (b"e", errors)) if fd is not None}
 
     def wait_for_client(self) -> None:
         """So that a program which asks for its window's size at once gets the true one."""
@@ -62,6 +68,8 @@ class Relay:
     def _pump_output(self, kind: bytes, fd: int) -> None:
         with suppress(OSError):  # a terminal ends with EIO
             while data := os.read(fd, 2**16):
+                if kind in self._copies:
+                    _write(self._copies[kind], data)
                 with suppress(OSError):  # with the client gone, the job's last words must not block it
                     self._send(kind, data)
 
@@ -85,9 +93,7 @@ class Relay:
         self._is_answered = True  # by hanging up
 
     def _feed(self, data: bytes) -> None:
-        with suppress(OSError):
-            while data:
-                data = data[os.write(self._input, data) :]
+        _write(self._input, data)
 
     def _resize(self, payload: bytes) -> None:
         with suppress(ValueError, OverflowError, termios.error):
@@ -95,6 +101,12 @@ class Relay:
             if self.terminal:
                 termios.tcsetwinsize(self._input, (rows, columns) if rows and columns else (24, 80))
         self._sized.set()
+
+
+def _write(fd: int, data: bytes) -> None:
+    with suppress(OSError):
+        while data:
+            data = data[os.write(fd, data) :]
 
 
 def _thread(target: Callable[..., None], *arguments: object) -> Thread:

@@ -28,6 +28,7 @@ class Facts(NamedTuple):
     usage: Usage
     run_time: float
     peak_processes: int
+    peak_threads: int
 
 
 def job_report(job: Job, outcome: Outcome, facts: Facts) -> bytes:
@@ -100,12 +101,12 @@ def _usage(job: Job, run: Run, outcome: Outcome, facts: Facts) -> str:
     figures = {
         "CPU time": f"{usage.cpu_time:.2f} sec.",
         "Max Memory": usage.peak_mem and f"{max(1, round(usage.peak_mem / _MB))} MB",
-        "Average Memory": None,
+        "Average Memory": usage.avg_mem and f"{usage.avg_mem / _MB:.2f} MB",
         "Total Requested Memory": requested and f"{requested / _MB:.2f} MB",
         "Delta Memory": requested and usage.peak_mem and f"{(requested - usage.peak_mem) / _MB:.2f} MB",
-        "Max Swap": None,
+        "Max Swap": usage.peak_swap and f"{max(1, round(usage.peak_swap / _MB))} MB",
         "Max Processes": facts.peak_processes,
-        "Max Threads": None,
+        "Max Threads": facts.peak_threads,
         "Run time": f"{facts.run_time:.0f} sec.",
         "Turnaround time": f"{max(0, outcome.ended - job.submitted):.0f} sec.",
     }

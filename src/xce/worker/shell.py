@@ -4,9 +4,15 @@ import os
 import re
 import shlex
 from collections.abc import Container
+from functools import cache, lru_cache
 
 SHELL = b"/bin/sh"
-WAIT_FOR_BACKGROUND = b'\n\nset -- "$?"; wait; exit "$1"\n'  # keeps the exit code of the text before it, as in LSF
+# It keeps the exit code of the text before it, as in LSF. In bash a bare `wait` would never return after
+# `exec > >(tee log)`, so there it names the jobs, and a process that is no child in case there are none.
+WAIT_FOR_BACKGROUND = b"""
+
+set -- "$?"; unset IFS; wait ${BASH_VERSION:+$(jobs -p) $$} 2>/dev/null || :; exit "$1"
+"""
 
 _ONE_COMMAND = re.compile(
     rb"""
@@ -22,8 +28,12 @@ _PART_OF_THE_SHELL = frozenset(
     b". alias bg break builtin case cd chdir command continue coproc declare do done echo elif else enable esac eval "
     b"exec exit export false fc fg fi for function getopts hash help if in jobs kill let local printf pwd read "
     b"readonly return select set shift shopt source test then time times trap true type typeset ulimit umask unalias "
-    b"unset until wait while".split()
+    b"unset until wait while bind caller compgen complete compopt dirs disown history logout mapfile popd pushd "
+    b"readarray suspend".split()
 )
+_PLAIN_WORDS = re.compile(rb"[\w./][\w./+-]*+(?: ++(?:[\w./+,:=@%-]++|'[^'\0]*+')++)*+")
+_KNOWN_SHELLS = ("sh", "ash", "bash", "dash")  # whose built-in commands are all listed above
+_SOURCE_OFF_PATH = re.compile(r": line \d+: (?:source|\.): ([^/:]+): file not found$")
 _DASH_ON_BASH = re.compile(
     r": \d+: (?:(?:source|\[\[|declare|typeset|let|shopt|pushd|function): not found"
     r"|Bad substitution|set: Illegal option -o pipefail|Syntax error: (?:\"\(\"|redirection) unexpected.*)$"
@@ -31,29 +41,69 @@ _DASH_ON_BASH = re.compile(
 
 
 def bash_advice(complaint: str) -> str:
-    """Scripts come from clusters whose /bin/sh is bash. On Debian and Ubuntu it is dash, which words errors its way."""
+    """What to do about a shell's error message, if its cause is that the shell is dash, or bash in its sh mode."""
+    if found := _SOURCE_OFF_PATH.search(complaint):
+        return f"In its sh mode bash looks only on PATH: write ./{found[1]}, or make #!/bin/bash the first line."
     if not _DASH_ON_BASH.search(complaint):
         return ""
-    return "This host's /bin/sh is not bash: begin the script with #!/bin/bash, or submit bash -c 'COMMAND'."
+    return "The job's shell is not bash: begin the script with #!/bin/bash, or submit bash -c 'COMMAND'."
 
 
-def command_words(command: bytes, variables: Container[bytes] = (), *, wait: bool = False) -> list[bytes]:
+@cache
+def shell_words(job_shell: str | None = None) -> tuple[bytes, ...]:
+    """The shell for command text and scripts without #!. LSF's jobs come from systems whose /bin/sh is bash."""
+    if job_shell is not None:
+        return (os.fsencode(job_shell),)
+    bash = next((path for path in (b"/bin/bash", b"/usr/bin/bash") if os.access(path, os.X_OK)), None)
+    # Called as sh, bash would not read ~/.bashrc either when it finds SSH_CLIENT set.
+    return (SHELL,) if bash is None else (bash, b"--norc", b"--posix")
+
+
+def plain_words(command: bytes, variables: Container[bytes], job_shell: str | None = None) -> list[bytes] | None:
+    """The program and its arguments, if the shell would do nothing but start it. That saves the shell's start-up."""
+    words = _split_plain(command) if job_shell is None else None
+    return None if words is None or _is_function(words[0], variables) else list(words)
+
+
+@lru_cache(maxsize=1)
+def _split_plain(command: bytes) -> tuple[bytes, ...] | None:
+    if not _PLAIN_WORDS.fullmatch(command):
+        return None
+    words = tuple(word.replace(b"'", b"") for word in re.findall(rb"(?:[^ ']++|'[^']*+')++", command))
+    return None if words[0] in _PART_OF_THE_SHELL and command not in (b"true", b"false") else words
+
+
+def _is_function(name: bytes, variables: Container[bytes]) -> bool:
+    return b"BASH_FUNC_" + name + b"%%" in variables or b"BASH_FUNC_" + name + b"()" in variables
+
+
+def find_program(name: bytes, search_path: bytes) -> bytes | None:
+    """The file that a shell would run for `name`. Call it with the owner's rights, in the job's directory."""
+    folders = [b""] if b"/" in name else search_path.split(b":")
+    paths = (os.path.join(folder, name) for folder in folders)
+    return next((path for path in paths if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)), None)
+
+
+def command_words(
+    command: bytes, variables: Container[bytes] = (), job_shell: str | None = None, *, wait: bool = False
+) -> list[bytes]:
     """A single program replaces its shell, as under bash.
 
     Dash would stay as its parent, and die of a signal that the program handles, which would end the job.
     """
-    single = _ONE_COMMAND.fullmatch(command)
-    if single and single[1] not in _PART_OF_THE_SHELL and b"BASH_FUNC_" + single[1] + b"%%" not in variables:
+    is_known = job_shell is None or os.path.basename(job_shell) in _KNOWN_SHELLS
+    single = _ONE_COMMAND.fullmatch(command) if is_known else None
+    if single and single[1] not in _PART_OF_THE_SHELL and not _is_function(single[1], variables):
         command = b"exec " + command
     elif wait:
         command += WAIT_FOR_BACKGROUND
-    return [SHELL, b"-c", command]
+    return [*shell_words(job_shell), b"-c", command]
 
 
-def interpreter_words(script: bytes) -> list[bytes]:
+def interpreter_words(script: bytes, job_shell: str | None = None) -> list[bytes]:
     """The `#!` line is read here, because the kernel would refuse a script in a folder that is mounted noexec."""
     line = script[2:4096].partition(b"\n")[0] if script.startswith(b"#!") else b""
-    return line.strip().split(None, 1) or [SHELL]
+    return line.strip().split(None, 1) or list(shell_words(job_shell))
 
 
 def login_words(shell: bytes, words: list[bytes]) -> list[bytes]:

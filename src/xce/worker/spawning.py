@@ -8,13 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from xce.worker import rlimits
 from xce.worker.accounts import Account
-from xce.worker.linux import bind_memory
+from xce.worker.linux import bind_memory, prepare_exec
 
 FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int, int]
 
 _CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _IGNORED = tuple(number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN)
+_NO_LIMITS: Mapping[int, int] = {}
 _EXEC_PATIENCE = 2000  # milliseconds. The child is its owner's by then, who must not be able to hold the keeper up
 
 
@@ -25,19 +27,29 @@ def spawn(
     environment: Mapping[bytes, bytes],
     actions: Sequence[FileAction],
     directory: bytes | None = None,
+    *,
+    limits: Mapping[int, int] = _NO_LIMITS,
+    pid_variables: Sequence[bytes] = (),
 ) -> int:
-    """An OSError's `filename` is `directory` if that was the trouble."""
-    if not account.is_other and directory is None:  # it costs no copy of the keeper, but can change neither
+    """Return the child's pid, which it also finds in its `pid_variables`. `limits` are its soft resource limits.
+
+    An OSError's `filename` is `directory` if that was the trouble.
+    """
+    # posix_spawn costs no copy of the keeper, but can do none of these.
+    if not (account.is_other or directory is not None or limits or pid_variables):
         with suppress(NotImplementedError):  # a Python built for an old C library, such as conda's, lacks `setsid`
             return os.posix_spawn(
                 path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
             )
+    if any(b"\0" in word for word in (path, *argv)):
+        raise ValueError("embedded null byte")
     reader, writer = os.pipe()
     try:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)  # or the child would take them for the keeper's
         try:
             if (pid := os.fork()) == 0:
-                _execute(account, path, argv, environment, actions, directory, writer)
+                own = dict.fromkeys(pid_variables, b"%d" % os.getpid())
+                _execute(account, path, argv, {**environment, **own}, actions, directory, limits, writer)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(writer)
@@ -60,6 +72,7 @@ def _execute(
     environment: Mapping[bytes, bytes],
     actions: Sequence[Any],
     directory: bytes | None,
+    limits: Mapping[int, int],
     complaints: int,
 ) -> NoReturn:
     is_entering = False
@@ -78,6 +91,10 @@ def _execute(
         for number in (*_IGNORED, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if limits:
+            execute = prepare_exec(path, argv, environment)
+            rlimits.apply(limits)
+            execute()
         os.execve(path, list(argv), environment)
     except BaseException as error:
         os.write(complaints, bytes([getattr(error, "errno", None) or errno.EINVAL, is_entering]))

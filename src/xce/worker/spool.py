@@ -1,15 +1,13 @@
 """Where the worker keeps its files, and where a job's files are."""
 
 import os
-import re
 from pathlib import Path
 from typing import Literal
 
 from xce.model.job import Job
+from xce.model.paths import fill_directory, fill_file
 
 PASSAGE = 0o711  # of the folders through which a job reaches its own files
-
-_PLACEHOLDER = re.compile(rb"%[JI]")
 
 
 class Layout:
@@ -37,6 +35,7 @@ class KeeperFiles:
         self.result = self.folder / "result"  # written only if its launcher has died
         self.script = os.fsencode(self.folder / "script")
         self.hosts = os.fsencode(self.folder / "hosts")
+        self.affinity = os.fsencode(self.folder / "affinity")
 
 
 def open_passage(folder: Path) -> None:
@@ -60,20 +59,17 @@ def output_path(home: Path, job: Job, stream: Literal["stdout", "stderr"]) -> by
 
 def working_directory(job: Job) -> bytes:
     program = job.spec.program
-    return program.submit_dir if program.cwd is None else os.path.join(program.submit_dir, _expand(job, program.cwd))
+    return program.submit_dir if program.cwd is None else job_directory(job, program.cwd)
+
+
+def job_directory(job: Job, name: bytes) -> bytes:
+    """The value of -cwd or -outdir, made absolute and with its patterns filled in."""
+    return os.path.join(job.spec.program.submit_dir, fill_directory(job, name))
 
 
 def job_path(job: Job, name: bytes) -> bytes:
     """A path that the user gave, made absolute and with %J and %I filled in."""
-    return os.path.join(working_directory(job), _expand(job, name))
-
-
-def has_placeholder(name: bytes) -> bool:
-    return _PLACEHOLDER.search(name) is not None
-
-
-def _expand(job: Job, name: bytes) -> bytes:
-    return _PLACEHOLDER.sub(lambda found: b"%d" % (job.id if found[0] == b"%J" else job.index), name)
+    return os.path.join(working_directory(job), fill_file(job, name))
 
 
 def _stem(job: Job) -> bytes:

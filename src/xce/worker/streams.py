@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from xce.model.job import Job, Term
+from xce.model.paths import has_directory_pattern
 from xce.worker.accounts import Account
 from xce.worker.failures import CannotStart, HostFault, cannot
-from xce.worker.spool import PASSAGE, has_placeholder, job_path, output_path, working_directory
+from xce.worker.spool import PASSAGE, job_directory, job_path, output_path, working_directory
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+_PRIVATE = 0o700  # of the directories of -cwd and -outdir, as in LSF
 
 
 @contextmanager
@@ -24,27 +28,40 @@ def _trying_to(
         raise kind(cannot(action, path, error), term) from None
 
 
-def enter_directory(job: Job) -> None:
-    program = job.spec.program
-    directory = working_directory(job)
-    with _trying_to("enter the working directory", directory, Term.CWD_NOTEXIST):
-        if program.cwd is not None and has_placeholder(program.cwd):  # nobody could have made it beforehand
-            _make_folders(directory)
-        os.chdir(directory)
-    if program.outdir is not None:
-        outdir = job_path(job, program.outdir)
-        with _trying_to("create the output directory", outdir):
-            _make_folders(outdir)
-
-
 class Streams:
     """The files that the job's streams go to, by stream number. A stream without an entry has no file of its own."""
 
-    def __init__(self, home: Path, job: Job) -> None:
+    def __init__(self, home: Path, job: Job, *, strict: bool = False) -> None:
         self.fds: dict[int, int] = {}
         self.paths: dict[int, bytes] = {}
+        self.directory = working_directory(job)
+        self.notes: list[str] = []  # for the job's owner, on what strict_lsf let it start without
         self._home = home
         self._job = job
+        self._strict = strict
+
+    def enter_directory(self, *, must_exist: bool) -> None:
+        """Under strict_lsf a job runs in /tmp if its directory cannot be entered, or with `must_exist` exits with 2."""
+        spec, program = self._job.spec, self._job.spec.program
+        try:
+            with _trying_to("enter the working directory", self.directory, Term.CWD_NOTEXIST):
+                if program.cwd is not None and has_directory_pattern(program.cwd):  # nobody could have made it before
+                    _make_folders(self.directory, _PRIVATE)
+                os.chdir(self.directory)
+        except CannotStart as failure:
+            if not self._strict:
+                raise
+            if must_exist:
+                raise CannotStart(str(failure), failure.term, exit_code=2) from None
+            self.notes.append(f"{failure} The job ran in /tmp.")
+            self._job = replace(self._job, spec=replace(spec, program=replace(program, cwd=b"/tmp")))
+            self.directory = b"/tmp"
+            with _trying_to("enter the working directory", self.directory, Term.CWD_NOTEXIST):
+                os.chdir(self.directory)
+        if program.outdir is not None:
+            outdir = job_directory(self._job, program.outdir)
+            with self._optional("The job ran without it."), _trying_to("create the output directory", outdir):
+                _make_folders(outdir, _PRIVATE)
 
     def open_kept(self, account: Account) -> None:
         """The file in the spool, for a job that names none."""
@@ -57,9 +74,9 @@ class Streams:
         """The files that the job names."""
         job, program = self._job, self._job.spec.program
         if 1 not in self.fds and (path := output_path(self._home, job, "stdout")) is not None:
-            self._open_output(1, path, program.overwrite_stdout)
+            self._open_output(1, path, program.stdout or b"", program.overwrite_stdout)
         if (path := output_path(self._home, job, "stderr")) is not None:
-            self._open_output(2, path, program.overwrite_stderr)
+            self._open_output(2, path, program.stderr or b"", program.overwrite_stderr)
         if program.stdin is not None:
             path = job_path(job, program.stdin)
             with _trying_to("read the input file", path):
@@ -97,21 +114,36 @@ class Streams:
             with suppress(OSError):
                 os.utime(self.fds[1])
 
-    def _open_output(self, stream: int, path: bytes, overwrite: bool) -> None:
+    def _open_output(self, stream: int, path: bytes, name: bytes, overwrite: bool) -> None:
         """Always for appending, so that two streams or two jobs can share a file."""
         flags = _APPEND | os.O_TRUNC if overwrite else _APPEND
-        with _trying_to("write the output file" if stream == 1 else "write the error file", path):
+        action = "write the output file" if stream == 1 else "write the error file"
+        with self._optional("What the job wrote there was not stored."), _trying_to(action, path):
             try:
                 self.fds[stream] = os.open(path, flags, 0o666)
             except FileNotFoundError:
+                if self._strict and not name.endswith(b"/"):  # LSF makes only a folder that is named as one
+                    raise
                 _make_folders(os.path.dirname(path))
                 self.fds[stream] = os.open(path, flags, 0o666)
+        if stream not in self.fds:
+            self.fds[stream] = os.open(os.devnull, os.O_WRONLY)
         self.paths[stream] = path
 
+    @contextmanager
+    def _optional(self, consequence: str) -> Iterator[None]:
+        """A step whose failure ends the job, except under strict_lsf."""
+        try:
+            yield
+        except CannotStart as failure:
+            if not self._strict:
+                raise
+            self.notes.append(f"{failure} {consequence}")
 
-def _make_folders(path: bytes) -> None:
+
+def _make_folders(path: bytes, mode: int = 0o777) -> None:
     os.stat(b"/" + path.lstrip(b"/").partition(b"/")[0])  # a missing /scratch is a typo or a lost mount, even for root
-    os.makedirs(path, exist_ok=True)
+    os.makedirs(path, mode, exist_ok=True)
 
 
 def _open_kept(path: bytes, account: Account) -> int:

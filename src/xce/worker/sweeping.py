@@ -21,13 +21,13 @@ from xce.worker.failures import CannotStart
 from xce.worker.line import Line
 from xce.worker.placeholders import Template
 from xce.worker.report import duration
-from xce.worker.shell import SHELL
+from xce.worker.shell import find_program, shell_words
 from xce.worker.spawning import FileAction
 from xce.worker.watch import Watch, exit_code_and_signal
 
 ENOUGH_TO_REPORT = 2**20  # bytes of output and failures, after which a lease hands the rest of its items back
 _FAILURE_SIZE = 200  # apart from its item and its stderr
-_OWN_FAULTS = (Term.RUNLIMIT, Term.MEMLIMIT)
+_OWN_FAULTS = (Term.RUNLIMIT, Term.MEMLIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
 
 
 class LeaseWatch(Watch):
@@ -108,6 +108,7 @@ class LeaseExecution(Execution):
         self._lease = job.lease
         self._watch = LeaseWatch(attempt, job, bench.settings, bench.line, bench.tree)
         self._template = Template(self._program.arguments, job.lease.placeholder)
+        self._pid_variables = ()
         self._path: bytes | None = None  # of the program, unless that depends on the item
         self._results: Results | None = None
         self._printed: list[Printed] = []
@@ -155,11 +156,7 @@ class LeaseExecution(Execution):
 
     def _find(self, program: bytes) -> bytes | None:
         """Call it with the owner's rights."""
-        folders = [b""] if b"/" in program else self._variables[b"PATH"].split(b":")
-        paths = (os.path.join(folder, program) for folder in folders)
-        return next(
-            (path for path in paths if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)), None
-        )
+        return find_program(program, self._variables[b"PATH"])
 
     def _run_item(self, number: int, item: bytes, capture: Capture) -> None:
         watch, detail = self._watch, ""
@@ -180,7 +177,7 @@ class LeaseExecution(Execution):
         watch.ran += 1
         if watch.term is Term.RUNLIMIT:
             detail = f"It reached its time limit of {duration(self._lease.timeout or 0)}."
-        elif watch.term is Term.MEMLIMIT:
+        elif watch.term in _OWN_FAULTS:
             detail = watch.detail.replace("The job", "It")
         elif signal:
             detail = f"It was ended by signal {signal} ({strsignal(signal)})."
@@ -201,4 +198,5 @@ class LeaseExecution(Execution):
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            self._spawn_pinned(SHELL, [SHELL, path, *words[1:]], capture.actions)  # a script without #!, as execvp does
+            shell = shell_words(self._bench.settings.job_shell)  # a script without #!, as execvp does
+            self._spawn_pinned(shell[0], [*shell, path, *words[1:]], capture.actions)

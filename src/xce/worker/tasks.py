@@ -14,9 +14,10 @@ from xce.model.job import Job
 from xce.resumable import CHUNK, Forgotten, Stream
 from xce.worker import sockets
 from xce.worker.accounts import account_of
-from xce.worker.environment import host_file, job_environment, pinning
+from xce.worker.environment import PID_VARIABLES, job_environment, pinning
 from xce.worker.failures import CannotStart, cannot
-from xce.worker.shell import SHELL, command_words
+from xce.worker.rlimits import soft_limits
+from xce.worker.shell import command_words, shell_words
 from xce.worker.spawning import FileAction, pinned, spawn
 from xce.worker.watch import exit_code_and_signal
 from xce.worker.wire import Summon
@@ -137,8 +138,9 @@ class Tasks:
             self._conclude(task, resumable.FAILED, str(failure).encode(errors="backslashreplace"))
         except (OSError, ValueError) as error:
             folder = getattr(error, "filename", None)
-            is_folder = isinstance(folder, bytes) and folder != SHELL
-            why = cannot("enter the directory", folder or b"", error) if is_folder else cannot("run", SHELL, error)
+            shell = shell_words(self._bench.settings.job_shell)[0]
+            is_folder = isinstance(folder, bytes) and folder != shell
+            why = cannot("enter the directory", folder or b"", error) if is_folder else cannot("run", shell, error)
             self._conclude(task, resumable.FAILED, why.encode())
         else:
             task.stream.put(resumable.MORE)
@@ -148,8 +150,7 @@ class Tasks:
         assert job.run
         account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
         variables = job_environment(job, task.host, account, given, bench.settings)
-        hosts = bench.provide(bench.files.hosts, host_file(job.run.allocation), account)
-        variables |= {b"LSB_DJOB_HOSTFILE": hosts, b"LSB_DJOB_RANKFILE": hosts}
+        bench.describe_allocation(job.run.allocation, account, variables)
         variables |= {b"LSF_PM_TASKID": number, b"PWD": directory}
         actions: list[FileAction] = []
         try:
@@ -163,7 +164,10 @@ class Tasks:
                 os.set_blocking(ours, False)
                 account.give(ours)
             os.umask(job.spec.program.umask)
-            start = partial(spawn, account, SHELL, command_words(command, variables), variables, actions, directory)
+            argv, limits = command_words(command, variables, bench.settings.job_shell), soft_limits(job.spec.program)
+            start = partial(
+                spawn, account, argv[0], argv, variables, actions, directory, limits=limits, pid_variables=PID_VARIABLES
+            )
             with pinned(*pinning(job.run.allocation, task.host)):
                 task.pid = bench.tree.spawn_task(start, partial(self._reaped, key, task))
         finally:

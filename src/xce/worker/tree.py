@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
+from msgspec.structs import replace
+
 from xce.model.job import Usage
 from xce.worker import processes
 from xce.worker.cgroups import Group
@@ -32,6 +34,13 @@ class Tree:
         self.peak_memory = 0
         self.count = 0
         self.peak_count = 0
+        self.threads = 0
+        self.peak_threads = 0
+        self.swap = 0
+        self.peak_swap = 0
+        self._memory_seconds = 0.0  # the integral of the samples
+        self._sampled_seconds = 0.0
+        self._sampled_at = monotonic()
         self._reaped_cpu_time = 0.0
         self._whole_peak = 0
         self._limited = limited
@@ -82,7 +91,7 @@ class Tree:
                 pid, status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 self.empty = True
-                self.memory = self.count = 0
+                self.memory = self.count = self.threads = self.swap = 0
                 return
             if not pid:
                 return
@@ -111,6 +120,14 @@ class Tree:
             self.memory = min(self.memory, self._own_memory(members))
         self.peak_memory = max(self.peak_memory, self.memory)
         self.peak_count = max(self.peak_count, self.count)
+        self.threads = sum(process.threads for process in members)
+        self.peak_threads = max(self.peak_threads, self.threads)
+        self.swap = processes.swapped(members)
+        self.peak_swap = max(self.peak_swap, self.swap)
+        before, self._sampled_at = self._sampled_at, monotonic()
+        if self.count:  # a sample stands for the time since the one before
+            self._memory_seconds += self.memory * (self._sampled_at - before)
+            self._sampled_seconds += self._sampled_at - before
 
     def limit_memory(self, limit: int | None) -> None:
         """Have the kernel kill a little past `limit`, which leaves a job that grows slowly a catchable signal."""
@@ -136,13 +153,23 @@ class Tree:
             reached.update(pids)
 
     def usage(self) -> Usage:
-        return Usage(self.cpu_time, self.memory, self.peak_memory, self.count, self.pid)
+        return Usage(
+            cpu_time=self.cpu_time,
+            mem=self.memory,
+            peak_mem=self.peak_memory,
+            processes=self.count,
+            pid=self.pid,
+            avg_mem=round(self._memory_seconds / self._sampled_seconds) if self._sampled_seconds else 0,
+            swap=self.swap,
+            peak_swap=self.peak_swap,
+            threads=self.threads,
+        )
 
     def whole_usage(self) -> Usage:
         """With that on the job's other hosts."""
-        other, memory = self.elsewhere, self.memory + self.elsewhere.mem
-        self._whole_peak = max(self._whole_peak, self.peak_memory, other.peak_mem, memory)
-        return Usage(self.cpu_time + other.cpu_time, memory, self._whole_peak, self.count + other.processes, self.pid)
+        whole = Usage.total([self.usage(), self.elsewhere])
+        self._whole_peak = max(self._whole_peak, whole.peak_mem)
+        return replace(whole, peak_mem=self._whole_peak, pid=self.pid)
 
     def _own_memory(self, members: list[Process]) -> int:
         if self._group and self._group.has_memory:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from signal import NSIG, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR2, SIGXCPU
 from time import monotonic, process_time
 
-from xce.model.job import Job, Term
+from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
 from xce.worker.lease import has_run_out
 from xce.worker.line import Line
@@ -18,6 +18,7 @@ REPORT_INTERVAL = 2.0
 FIRST_SAMPLE = 0.05
 SETTLE = 0.2  # for what a finished command leaves behind, such as a `tee`, to end by itself
 SHORT_GRACE = 1.0  # for those leftovers, and for a job that is eating other jobs' memory
+LSF_WARNING_PERIOD = 600.0  # under strict_lsf, from the USR2 of a run limit or a deadline to the next signal
 
 _FIRST_SIGNAL = {Term.RUNLIMIT: SIGUSR2, Term.DEADLINE: SIGUSR2, Term.CPULIMIT: SIGXCPU}
 
@@ -39,7 +40,12 @@ class Watch:
         self._run_limit: float | None = job.spec.request.run_limit
         self._mem_limit = job.spec.request.mem_limit
         self._cpu_limit = job.spec.program.cpu_limit
+        self._swap_limit = job.spec.program.swap_limit
+        self._process_limit = job.spec.program.process_limit
+        self._thread_limit = job.spec.program.thread_limit
         self._warning = job.spec.program.warning
+        self._has_warning_period = settings.strict_lsf and not job.lease
+        self._in_warning_period = False
         now = monotonic()
         self._clock_zero = now  # moves forward by the length of each suspension
         self._suspended_at: float | None = None
@@ -87,6 +93,7 @@ class Watch:
             self._step(pause)
             pause = min(pause * 2, 0.5)
         self._signals, self._last_signal, self._next_signal = [], None, math.inf
+        self._in_warning_period = False
 
     def wait_for(self, condition: Callable[[], bool]) -> None:
         """Wait with no process left. Once the job has been told to end, wait only briefly."""
@@ -109,8 +116,12 @@ class Watch:
     def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
         if self.term is None:
             self.term, self._detail = term, detail
-            gap = min(self._grace, SHORT_GRACE) if term is Term.MEMLIMIT else self._grace
+            gap = min(self._grace, SHORT_GRACE) if term in (Term.MEMLIMIT, Term.SWAP) else self._grace
             self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
+            self._in_warning_period = self._has_warning_period and self._signals[0] == SIGUSR2
+        elif self._in_warning_period and term not in (Term.RUNLIMIT, Term.DEADLINE):  # bkill does not wait for its end
+            self._in_warning_period = False
+            self._escalate(SIGINT, self._grace)
 
     def check_host_lease(self) -> None:
         """There is no grace, even for a job that is already ending: the controller will soon start it elsewhere."""
@@ -158,7 +169,7 @@ class Watch:
                     self.end(Term.OWNER)
             case Signal() if 0 < order.number < NSIG:
                 self._tree.signal(order.number)
-            case Suspend() if self._suspended_at is None and not self._signals:
+            case Suspend() if self._suspended_at is None and (self._in_warning_period or not self._signals):
                 self._suspended_at = monotonic()
                 self._tree.signal(SIGSTOP)
             case Summon() if self.on_summon:
@@ -201,16 +212,27 @@ class Watch:
         tree = self._tree
         cost = -process_time()
         if not tree.empty:
-            tree.measure(self._mem_limit)
+            tree.measure(self._swap_limit if self._mem_limit is None else self._mem_limit)
         cost += process_time()
         # Often while the job is young or has a memory limit, and less often where a sample is dear.
         settled = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
         self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, settled), min(20 * cost, 10))
-        used = tree.whole_usage()
+        self._check_limits(tree.whole_usage())
+
+    def _check_limits(self, used: Usage) -> None:
+        # As with LSF's control groups, -v is what the job may hold beyond -M, in memory and swap together.
+        virtual_limit = math.inf if self._swap_limit is None else self._swap_limit + (self._mem_limit or 0)
         if self._mem_limit is not None and used.mem > self._mem_limit:
             self.end(Term.MEMLIMIT)
         elif self._cpu_limit is not None and used.cpu_time > self._cpu_limit:
             self.end(Term.CPULIMIT, f"The job reached its CPU time limit of {duration(self._cpu_limit)}.")
+        elif (held := used.mem + used.swap) > virtual_limit:
+            limit = size(int(virtual_limit))
+            self.end(Term.SWAP, f"The job reached {size(held)} of memory and swap; its limit is {limit}.")
+        elif self._process_limit is not None and used.processes > self._process_limit:
+            self.end(Term.PROCESSLIMIT, f"The job had {used.processes} processes; its limit is {self._process_limit}.")
+        elif self._thread_limit is not None and used.threads > self._thread_limit:
+            self.end(Term.THREADLIMIT, f"The job had {used.threads} threads; its limit is {self._thread_limit}.")
 
     def _next_run_limit_event(self) -> float:
         if self._run_limit is None or self._suspended_at is not None or self.term:
@@ -227,7 +249,9 @@ class Watch:
         if not self._tree.empty:
             self._tree.signal(number)
         self._resume()  # a stopped process cannot catch it
-        self._next_signal = monotonic() + (0.1 if number == SIGKILL else self._signal_gap)
+        self._in_warning_period &= number == SIGUSR2
+        gap = LSF_WARNING_PERIOD if self._in_warning_period else self._signal_gap
+        self._next_signal = monotonic() + (0.1 if number == SIGKILL else gap)
 
     def _resume(self) -> None:
         if self._suspended_at is not None:

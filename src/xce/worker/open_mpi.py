@@ -1,0 +1,45 @@
+"""The variables that give a job's allocation to Open MPI's mpirun.
+
+Open MPI reads LSF's own variables only if it was built against LSF's C library. Version 4 takes its parameters from
+OMPI_MCA_*, and version 5 from PRTE_MCA_*. Options on mpirun's command line override both.
+"""
+
+from collections.abc import Mapping
+
+from xce.model.job import Allocation
+
+# Holds the entries that XCE added, a line each, so that a job's own jobs and tasks do not take them for the user's.
+_ADDED = b"XCE_MPI_DEFAULTS"
+
+_SLOTS = (b"OMPI_MCA_orte_set_default_slots", b"PRTE_MCA_prte_set_default_slots")
+_HOST_FILE = (b"OMPI_MCA_orte_default_hostfile", b"PRTE_MCA_prte_default_hostfile")
+_AGENT = (b"OMPI_MCA_plm_rsh_agent", b"PRTE_MCA_plm_ssh_agent")
+_WHOLE_NAMES = (b"OMPI_MCA_orte_keep_fqdn_hostnames", b"PRTE_MCA_prte_keep_fqdn_hostnames")
+_OVERSUBSCRIBE = {
+    b"OMPI_MCA_rmaps_base_oversubscribe": b"1",
+    b"PRTE_MCA_rmaps_default_mapping_policy": b":oversubscribe",
+}
+_NO_OVERSUBSCRIBE = b"OMPI_MCA_rmaps_base_no_oversubscribe"
+
+
+def without_defaults(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Without what XCE added for the job that these variables come from, unless that job changed it."""
+    if _ADDED not in variables:
+        return variables
+    added = set(variables[_ADDED].split(b"\n"))
+    return {name: value for name, value in variables.items() if name != _ADDED and name + b"=" + value not in added}
+
+
+def defaults(
+    allocation: Allocation, host_file: bytes, variables: Mapping[bytes, bytes], *, strict: bool
+) -> dict[bytes, bytes]:
+    """What to add to `variables`. A parameter that the user has set, for either version, is left alone."""
+    if len(allocation.tasks_by_host()) > 1:
+        folder = variables.get(b"LSF_BINDIR")
+        wanted = {_HOST_FILE: host_file, _AGENT: folder + b"/blaunch" if folder else b"blaunch", _WHOLE_NAMES: b"1"}
+    else:
+        wanted = {_SLOTS: b"%d" % allocation.tasks}
+    added = {name: value for names, value in wanted.items() if variables.keys().isdisjoint(names) for name in names}
+    if not strict and variables.keys().isdisjoint([*_OVERSUBSCRIBE, _NO_OVERSUBSCRIBE]):
+        added |= _OVERSUBSCRIBE  # `mpirun -np 4` in a job of one slot goes on working
+    return added | {_ADDED: b"\n".join(map(b"=".join, added.items()))}
