@@ -13,6 +13,7 @@ from xce.lsf.effects import Call, Effect, NotExecutable, Read
 from xce.lsf.host_file import apply_host_file
 from xce.lsf.script import Script, has_directives, is_text, needs_converting, read_script
 from xce.lsf.submission import Draft
+from xce.lsf.user_limits import read_user_limits
 from xce.lsf.words import Given, clip
 from xce.model.cluster import Cluster
 from xce.model.errors import XceError
@@ -45,6 +46,7 @@ class JobBuilder:
         self._strict_words = strict_words
         self._scripts: dict[tuple[str, bool], Script | None] = {}
         self._environments: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
+        self._user_limits: tuple[tuple[str, int], ...] = ()
 
     def script_named(self, path: str, given: list[Given]) -> Generator[Effect, Any, Script | None]:
         """The script to spool, if `path` names one that has directives or could not run as a command."""
@@ -61,6 +63,9 @@ class JobBuilder:
             draft.notes += script.notes
         draft.take([*(script.options if script else ()), *given])
         yield from apply_host_file(draft, config)
+        if draft.settings.pop("pass_limits", False):
+            self._user_limits = self._user_limits or (yield from read_user_limits())
+            draft.settings["user_limits"] = self._user_limits
         self._take_default_variables(draft)
         return draft
 

@@ -43,6 +43,10 @@ def _output(name: str, stream: str, help: str, *, overwrite: bool) -> JobOption:
     return JobOption(name, "FILE", help, False, lambda t, _: {stream: values.path(t), fields[1]: overwrite}, fields)
 
 
+def _size_limit(name: str, field: str, unit: str, help: str) -> JobOption:
+    return _value(name, "SIZE", field, lambda text: values.size_limit(text, unit), help, more="(?i)[KMGT]i?B?")
+
+
 def _interactive(name: str, kind: str, help: str) -> JobOption:
     return _flag(name, help, modifiable=False, interactive=kind)
 
@@ -67,6 +71,14 @@ def _read_project(text: str) -> str:
 
 def _read_env(text: str, _: float) -> Settings:
     return {"env": values.environment_items(text)}
+
+
+def _read_login_shell(text: str, _: float) -> Settings:
+    return {"login_shell": values.path(text), "login_environment": True}
+
+
+def _read_count(text: str) -> int:
+    return values.whole(text, 2**31 - 1)
 
 
 def _read_command(text: str) -> bytes:
@@ -103,6 +115,14 @@ _HONOURED = (
     _value("-We", _MINUTES, "run_estimate", values.duration, "the expected run time, for backfill"),
     _value("-c", _MINUTES, "cpu_limit", values.duration, "end the job after this much CPU time"),
     _value("-M", "SIZE", "mem_limit", values.memory, "end the job above this much memory", more="(?i)[KMGT]i?B?"),
+    _size_limit("-v", "swap_limit", "MB", "end the job above this much memory and swap, added to any -M"),
+    _value("-p", "N", "process_limit", _read_count, "end the job above this many processes"),
+    _value("-T", "N", "thread_limit", _read_count, "end the job above this many threads"),
+    _size_limit("-C", "core_limit", "MB", "each process's core file size limit"),
+    _size_limit("-S", "stack_limit", "MB", "each process's stack size limit"),
+    _size_limit("-D", "data_limit", "KB", "each process's data size limit; a bare size is KB"),
+    _size_limit("-F", "file_limit", "KB", "each process's file size limit; a bare size is KB"),
+    _flag("-ul", "pass on this shell's soft limits (ulimit -S)", modifiable=False, pass_limits=True),
     _flag("-hl", "the memory limit covers all of the job's processes, as it always does"),
     _value("-wa", "SIGNAL", "warning_signal", values.signal_number, "the signal that warns of the run limit"),
     _value("-wt", _MINUTES, "warning_time", values.duration, "how long before the run limit to send it"),
@@ -122,7 +142,10 @@ _HONOURED = (
     _value("-cwd", "DIR", "cwd", values.path, "run in DIR"),
     _value("-outdir", "DIR", "outdir", values.path, "the job's output directory"),
     JobOption("-env", "LIST", "variables to pass: all, none, NAME, ~NAME, NAME=value", False, _read_env, (), _ANY),
-    _value("-L", "SHELL", "login_shell", values.path, "start from a login shell's environment"),
+    JobOption(
+        "-L", "SHELL", "start from a login shell's environment instead of this one", False, _read_login_shell,
+        ("login_shell", "login_environment"),
+    ),
     _value("-E", "COMMAND", "pre_exec", _read_command, "run COMMAND before the job", more=_ANY),
     _value("-Ep", "COMMAND", "post_exec", _read_command, "run COMMAND after the job", more=_ANY),
     _flag("-Zs", "run a copy of the script as it is now", modifiable=False, spool=True),
@@ -135,8 +158,9 @@ _HONOURED = (
     _interactive("-ISp", "terminal", "as -Ip"),
     _interactive("-ISs", "terminal", "as -Is"),
     _interactive("-IX", "pipe", "as -I: X11 is not forwarded"),
+    _flag("-tty", "show an interactive job's output even with -o or -e", modifiable=False, echo_output=True),
     _flag("-B", "notify when the job starts", notify=("start",)),
-    _flag("-N", "notify when the job ends", notify=("end",)),
+    _flag("-N", "notify when the job ends; the -o file gets no job report", notify=("end",), mail_report=True),
     _flag("-Ne", "notify if the job fails", notify=("failure",)),
     _value("-notify", "STATES", "notify", values.notices, "notify on start, done or exit", more=_ANY),
     _value("-u", "ADDRESS", "notify_address", values.label, "whom to notify", names=True),
@@ -147,20 +171,17 @@ _IGNORED = (
     _ignored("-alloc_flags", "FLAGS", "CSM allocation flags"),
     _ignored("-app", "PROFILE", "application profiles"),
     _ignored("-ar", "", "resizable jobs"),
-    _ignored("-C", "SIZE", "core file limit"),
     _ignored("-clusters", "NAMES", "other clusters"),
     _ignored("-cn_cu", "SPEC", "CSM compute units"),
     _ignored("-cn_mem", "SIZE", "CSM node memory"),
     _ignored("-core_isolation", "N", "CSM core isolation"),
     _ignored("-csm", "y|n", "CSM expert mode"),
-    _ignored("-D", "SIZE", "data segment limit"),
     _ignored("-data", "FILES", "data staging"),
     _ignored("-datachk", "", "data staging"),
     _ignored("-datagrp", "GROUP", "data staging"),
     _ignored("-eptl", _MINUTES, "eligible pending time limit"),
     _ignored("-ext", "OPTIONS", "external schedulers"),
     _ignored("-extsched", "OPTIONS", "external schedulers"),
-    _ignored("-F", "SIZE", "file size limit"),
     _ignored("-f", "COPY", "copying files between hosts"),
     _ignored("-freq", "HZ", "CPU frequency"),
     _ignored("-jobaff", "SPEC", "affinity to other jobs"),
@@ -174,22 +195,16 @@ _IGNORED = (
     _ignored("-Lp", "PROJECT", "License Scheduler projects"),
     _ignored("-mig", "MINUTES", "migration"),
     _ignored("-network", "SPEC", "IBM PE networks"),
-    _ignored("-p", "N", "process limit"),
     _ignored("-ptl", _MINUTES, "pending time limit"),
     _ignored("-Q", "CODES", "requeue exit codes, which the queue sets"),
     _ignored("-rcacct", "NAME", "resource connector accounts"),
     _ignored("-rnc", "COMMAND", "resizable jobs"),
-    _ignored("-S", "SIZE", "stack limit"),
     _ignored("-s", "SIGNAL", "a signal when the run window closes"),
     _ignored("-sla", "CLASS", "service classes"),
     _ignored("-smt", "N", "CSM threads per core"),
     _ignored("-stage", "SPEC", "burst buffers"),
     _ignored("-step_cgroup", "y|n", "CSM step cgroups"),
-    _ignored("-T", "N", "thread limit"),
-    _ignored("-tty", "", "output to both the screen and a file"),
     _ignored("-U", "RESERVATION", "advance reservations"),
-    _ignored("-ul", "", "passing on the shell's limits"),
-    _ignored("-v", "SIZE", "swap limit"),
     _ignored("-XF", "", "X11 forwarding"),
     _ignored("-yaml", "FILE", "options from a YAML file"),
 )

@@ -93,9 +93,11 @@ class Draft:
 
     def apply(self, spec: JobSpec) -> JobSpec:
         settings = self.settings | self._warning(spec)
-        # Files that nobody has read: -pack on a #BSUB line, or either option from the Python API.
-        unread = (self._sources[name] for name in ("pack", "host_file") if settings.get(name))
+        # Files that nobody has read: -pack on a #BSUB line, or any of these options from the Python API.
+        unread = (self._sources[name] for name in ("pack", "host_file", "pass_limits") if settings.get(name))
         self.ignored += [given for given in unread if given not in self.ignored]
+        if "env" in settings:  # it says what to pass on, also with -L
+            settings["login_environment"] = False
         if "notify" in settings:
             settings["notify"] = tuple(dict.fromkeys(settings["notify"]))
         if self.ignored:

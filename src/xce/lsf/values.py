@@ -99,6 +99,17 @@ def memory(text: str) -> int:
     return amount
 
 
+def size_limit(text: str, unit: str) -> int:
+    """Bytes, where a bare number counts `unit`. It may be 0, as in `-C 0`."""
+    try:
+        amount = parse_size(with_unit(text.replace(" ", ""), unit))
+    except ValueError:
+        amount = -1
+    if not 0 <= amount < 2**63:
+        raise XceError("Expected a size such as 64MB")
+    return amount
+
+
 def moment(text: str, now: float) -> float:
     """The next time that fits `[[[year:]month:]day:]hour:minute`. The present minute counts."""
     expected = XceError("Expected a time as [[[year:]month:]day:]hour:minute")
