@@ -102,6 +102,22 @@ def test_cylc_hears_of_the_run_limit(out):
     assert Path("outcome").read_text() == "140\n"
 
 
+def test_the_check_alive_command_that_is_documented_for_cromwell(xce_cluster, out):
+    def is_alive(job):
+        command = f"bjobs -noheader -o stat {job} | grep -qvE 'DONE|EXIT'"
+        return xce_cluster.run("sh", "-c", command, check=False).returncode == 0
+
+    out("bsub", "-H", "sleep", "600")
+    assert is_alive(1)
+    out("bresume", "1")
+    out("bwait", "-w", "started(1)")
+    assert is_alive(1)
+    out("bkill", "1")
+    out("bwait", "-w", "ended(1)")
+    assert not is_alive(1)
+    assert not is_alive(2)
+
+
 def test_aiida(xce_cluster, out):
     directives = ("-H", "-rn", '-J "aiida-7"', "-o _scheduler-stdout.txt", "-e _scheduler-stderr.txt", "-nnodes 1")
     reply = xce_cluster.run("bsub", input=script(*directives, "-W 01:40", body='echo "[$LSB_OUTDIR]" > seen\n'))

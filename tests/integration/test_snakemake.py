@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,9 @@ rule broken:
 """
 
 
-@pytest.mark.xce_cluster(hosts=2, slots=4)
-def test_a_workflow_with_a_failing_rule(xce_cluster, jobs):
+@pytest.mark.xce_cluster(hosts=2, slots=4, config='[cluster]\nunit_for_limits = "GB"')
+def test_a_workflow_with_a_failing_rule(xce_cluster, jobs, monkeypatch):
+    monkeypatch.setenv("SNAKEMAKE_LSF_MEMFMT", "perjob")
     Path("Snakefile").write_text(SNAKEFILE)
     options = ("--executor", "lsf", "--jobs", "4", "--keep-going", "--seconds-between-status-checks", "1")
     result = xce_cluster.run("snakemake", *options, check=False)
@@ -40,6 +42,8 @@ def test_a_workflow_with_a_failing_rule(xce_cluster, jobs):
         ("Snakemake_rule_square", "DONE", "2"),
         ("Snakemake_rule_total", "DONE", "1"),
     ]
+    squares = [wanted for name, wanted in jobs("job_name combined_resreq") if "square" in name]
+    assert [float(re.search(r"mem=([\d.]+)", wanted)[1]) for wanted in squares] == [1000, 1000]
     (log,) = Path(".snakemake/lsf_logs/rule_broken").rglob("*.log")
     assert "the sample is missing" in log.read_text()
     assert "Exited with exit code 1." in log.read_text()
