@@ -4,6 +4,7 @@ import shlex
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
 from xce.explain.start_times import estimate_starts
 from xce.lsf import commands
@@ -108,6 +109,10 @@ class Terminal:
 
     def configure(self, more):
         self.cluster.controller.reconfigure(read_config(CONFIG + more.encode(), "xce.toml"))
+
+    def set(self, **settings):
+        """Change keys of [cluster]."""
+        self.cluster.controller.reconfigure(replace(self.cluster.controller.config, **settings))
 
     def save(self, path, text, *, executable=True):
         self.files[path] = text.encode() if executable else NotExecutable(text.encode())

@@ -2,19 +2,14 @@ import json
 import re
 
 import pytest
-from msgspec.structs import replace
 
 from xce.lsf.conffiles import conf_files
-
-
-def configure(sh, **settings):
-    sh.cluster.controller.reconfigure(replace(sh.cluster.controller.config, **settings))
 
 
 @pytest.fixture
 def cleaned(sh):
     """Job 1 ended 61 seconds ago, and job 2 a second ago."""
-    configure(sh, clean_period=60)
+    sh.set(clean_period=60)
     sh.start("-J old work", "-J new work")
     sh.finish(1, 3)
     sh.cluster.advance(60)
@@ -55,7 +50,7 @@ def test_history_and_the_api_still_know_it(cleaned):
 
 
 def test_an_array_is_kept_whole_until_its_last_element_is_old(sh):
-    configure(sh, clean_period=60)
+    sh.set(clean_period=60)
     sh.start("-J 'a[1-2]' work")
     sh.finish("1[1]")
     sh.cluster.advance(100)
@@ -68,7 +63,7 @@ def test_an_array_is_kept_whole_until_its_last_element_is_old(sh):
 
 
 def test_a_long_clean_period_lengthens_the_listings(sh):
-    configure(sh, clean_period=86400)
+    sh.set(clean_period=86400)
     sh.start("sleep 5")
     sh.cluster.advance(80000)
     assert sh("bjobs -a -noheader -o jobid").out == "1\n"
@@ -84,6 +79,6 @@ def test_a_long_clean_period_lengthens_the_listings(sh):
     ],
 )
 def test_bparams_says_how_long_bjobs_knows_a_job(sh, settings, seconds):
-    configure(sh, **settings)
+    sh.set(**settings)
     file = conf_files(sh.cluster.controller.config, "/conf")["lsbatch/demo/configdir/lsb.params"]
     assert re.findall(r"CLEAN_PERIOD = (.*)", sh("bparams -a").out + file) == [seconds, seconds]

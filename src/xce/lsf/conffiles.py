@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from xce.lsf.selectors import clean_period
 from xce.model.config import Config
 from xce.model.indices import MAX_ELEMENTS
 from xce.model.spec import MAX_PRIORITY
@@ -20,6 +21,7 @@ def lsf_conf(config: Config, conf_dir: str) -> dict[str, str]:
         "LSF_UNIT_FOR_LIMITS": config.unit_for_limits,
         "LSB_JOB_MEMLIMIT": "Y",
         "LSB_BSUB_PARSE_SCRIPT": "Y",
+        "LSB_SHORT_HOSTLIST": "1",
         "LSB_STDOUT_DIRECT": "Y",
         "RESOURCE_RESERVE_PER_TASK": _per_task(config),  # LSF keeps it in lsb.params, but Nextflow looks here
     }
@@ -29,7 +31,7 @@ def lsb_params(config: Config) -> dict[str, str]:
     return {
         "DEFAULT_QUEUE": config.default_queue,
         "DEFAULT_PROJECT": "default",
-        "CLEAN_PERIOD": str(ceil(min(filter(None, (config.clean_period, config.keep_history, _NEVER))))),
+        "CLEAN_PERIOD": str(ceil(min(filter(None, (clean_period(config), config.keep_history, _NEVER))))),
         "JOB_TERMINATE_INTERVAL": f"{config.kill_grace:g}",
         "MAX_JOB_ARRAY_SIZE": str(MAX_ELEMENTS),
         "MAX_USER_PRIORITY": str(MAX_PRIORITY),
