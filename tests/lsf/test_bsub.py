@@ -4,6 +4,7 @@ import pytest
 
 from xce.lsf.effects import Attach, Read
 from xce.lsf.job_builder import FIRST_READ
+from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
 
 
@@ -171,3 +172,32 @@ def test_a_path_in_a_directive_may_start_at_home(sh, written, path):
     reply = sh("bsub", stdin=script, environment={"HOME": "/h"}, stderr_is_terminal=True)
     assert (sh.spec(1).program.stdout, sh.spec(1).program.cwd, sh.spec(1).name) == (path, path, "~")
     assert ("is taken as written" in reply.err) == (b"$" in path)
+
+
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_a_requirement_may_come_in_literal_quotes(sh, quote):
+    assert sh(["bsub", "-R", f"{quote}rusage[lic=1:duration=1] select[hname!='h1']{quote}", "true"]).code == 0
+    assert sh.spec(1).request.requirements == ("rusage[lic=1:duration=1] select[hname!='h1']",)
+
+
+def test_waiting_for_a_job_that_is_killed_while_pending_gives_126(sh):
+    sh.while_waiting = [lambda: sh.cluster.controller.kill("ann", JobRef(1))]
+    reply = sh("bsub -K -H work")
+    assert reply.code == 126
+    assert "<<Terminated while pending>>" in reply.err
+
+
+def test_a_bsub_line_that_starts_with_no_option_is_a_comment(sh):
+    reply = sh("bsub", stdin="#BSUB options follow -n 9\n#BSUB -n 2\nwork", stderr_is_terminal=True)
+    assert sh.spec(1).request.tasks == (2, 2)
+    assert "Line 1: '#BSUB options follow -n 9' is a comment" in reply.err
+
+
+@pytest.mark.parametrize("text", ["", "\n", "#!/bin/sh\n#BSUB -n 2\n"])
+def test_a_script_without_commands_is_refused(sh, text):
+    sh.save("empty.sh", text)
+    assert sh("bsub empty.sh") == (
+        "",
+        "empty.sh: No command is specified in the script file. Job not submitted.\n",
+        255,
+    )
