@@ -29,6 +29,8 @@ def main():
         with longest_stall() as stall:
             show("bsub -pack, 200 kinds of request", measured(lambda: run("bsub", "-pack", "pack"), rounds))
         show("baseline: the same through submit_many", measured(lambda: client.submit_many(batch), rounds))
+        write_pack(job | {"command": f"./simulate-{number}"} for number, job in enumerate(batch))
+        show("bsub -pack, each with its own program", measured(lambda: run("bsub", "-pack", "pack"), 1))
         write_pack(job | {"requirement": f"rusage[mem={1 + number},solver=1]"} for number, job in enumerate(batch))
         show("bsub -pack, each with its own -R", measured(lambda: run("bsub", "-pack", "pack"), 1))
         print(f"longest wait of another client during the first pack: {stall() * 1000:.0f} ms")

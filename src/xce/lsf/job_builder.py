@@ -23,8 +23,10 @@ from xce.resreq import ResreqError, effective
 from xce.text import to_bytes, to_label
 
 MAX_COMMAND_BYTES = 2**17 - 1  # the kernel's limit for the one argument of `sh -c`
+MAX_PACK_SCRIPT_BYTES = 256 * 2**20
 FIRST_READ = 2**16  # enough for nearly every script, and little of a binary
 
+_CACHED_ENVIRONMENTS = 64
 _NO_SCRIPT = re.compile(r"[\n;|&<>$`]|^/(?:usr/)?s?bin/")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".lsf", ".bsub", ".job")
 _DEFAULT_VARIABLES = {
@@ -45,6 +47,7 @@ class JobBuilder:
         self._cluster = cluster
         self._strict_words = strict_words
         self._scripts: dict[tuple[str, bool], Script | None] = {}
+        self._script_bytes = 0
         self._environments: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
         self._user_limits: tuple[tuple[str, int], ...] = ()
 
@@ -52,7 +55,11 @@ class JobBuilder:
         """The script to spool, if `path` names one that has directives or could not run as a command."""
         spool = any(option.name == "-Zs" for option in given)
         if (path, spool) not in self._scripts:
-            self._scripts[path, spool] = yield from _read_script_file(path, spool, self._cluster.config.strict_lsf)
+            if self._script_bytes > MAX_PACK_SCRIPT_BYTES:
+                raise XceError(f"The scripts of a pack may have {MAX_PACK_SCRIPT_BYTES // 2**20} MB in all")
+            script = yield from _read_script_file(path, spool, self._cluster.config.strict_lsf)
+            self._scripts[path, spool] = script
+            self._script_bytes += len(script.content) if script else 0
         return self._scripts[path, spool]
 
     def draft(self, given: list[Given], script: Script | None) -> Generator[Effect, Any, Draft]:
@@ -119,6 +126,8 @@ class JobBuilder:
 
     def _environment(self, items: tuple[str, ...]) -> tuple[bytes, bytes]:
         if items not in self._environments:
+            if len(self._environments) == _CACHED_ENVIRONMENTS:
+                self._environments.clear()
             content = values.environment(items, self._call.environment)
             self._environments[items] = digest(content), content
         return self._environments[items]

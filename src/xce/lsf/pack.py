@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from xce.lsf.command import FAILURE, Asked, closed
 from xce.lsf.effects import Effect, Err, Out, Steps
 from xce.lsf.job_builder import JobBuilder, submitted_message
 from xce.lsf.options import JOB_OPTIONS
-from xce.lsf.script import read_text_file
+from xce.lsf.script import Script, read_text_file
+from xce.lsf.submission import Draft
 from xce.lsf.words import clip, read_words
 from xce.model.errors import XceError
 
@@ -17,12 +18,18 @@ MAX_JOBS = 100_000
 MAX_LINE = 2**18  # characters
 # Lines between two commits, after each of which the daemon serves other clients. The number is fixed, because a client
 # that reconnects recognizes the output that it has already printed only if it comes in the same chunks.
-LINES_IN_COMMIT = 100
+LINES_IN_COMMIT = 250
 
 _QUOTED = re.compile(r"""\\(.)|'([^']*+)'|"((?:[^"\\]++|\\.)*+)\"""")
 _WORD = re.compile(r"""(#.*)|((?:[^\s'"\\]++|\\.|'[^']*+'|"(?:[^"\\]++|\\.)*+")++)|(\S)""")
 _ESCAPE_IN_DOUBLE_QUOTES = re.compile(r'\\([$`"\\])')
 _JOB_LINE = re.compile(r"^[^\S\n]*+[^\s#](?:[^\n]*\\\n)*+[^\n]*", re.MULTILINE)
+
+
+class _ParsedLine(NamedTuple):
+    draft: Draft
+    words: list[str]
+    script: Script | None
 
 
 def submit_pack(asked: Asked) -> Steps:
@@ -40,10 +47,15 @@ def submit_pack(asked: Asked) -> Steps:
     submitted = failed = 0
     for start in range(0, len(lines), LINES_IN_COMMIT):
         messages, errors = [], []
-        for number, line in lines[start : start + LINES_IN_COMMIT]:
+        for number, parsed in (yield from _parse_lines(builder, lines[start : start + LINES_IN_COMMIT])):
             try:
-                key = call.key and f"{call.key}:{number}"
-                messages.append((yield from _submit_line(builder, line, key, only_checks)))
+                if isinstance(parsed, XceError):
+                    raise parsed
+                if only_checks:
+                    builder.check_requirement(parsed.draft)
+                    continue
+                job = yield from builder.submit(*parsed, call.key and f"{call.key}:{number}")
+                messages.append(submitted_message(parsed.draft, job))
             except XceError as error:
                 errors.append(f"Line#{number} {closed(str(error), 'Job not submitted.')}\n")
                 if not skips_errors:
@@ -74,16 +86,22 @@ def _job_lines(path: str, text: str) -> list[tuple[int, str]]:
     return lines
 
 
-def _submit_line(builder: JobBuilder, line: str, key: str | None, only_checks: bool) -> Generator[Effect, Any, str]:
-    given, words = read_words(_split(line), JOB_OPTIONS, mixed=False)
-    script = (yield from builder.script_named(words[0], given)) if words else None
-    draft = yield from builder.draft(given, script)
-    if draft.settings.keys() & {"interactive", "wait", "pack"}:
-        raise XceError("-I, -K and -pack cannot be used in a pack")
-    if only_checks:
-        builder.check_requirement(draft)
-        return ""
-    return submitted_message(draft, (yield from builder.submit(draft, words, script, key)))
+def _parse_lines(
+    builder: JobBuilder, lines: list[tuple[int, str]]
+) -> Generator[Effect, Any, list[tuple[int, _ParsedLine | XceError]]]:
+    """Read the files that the lines name before any is submitted: a read between two jobs would cost a commit."""
+    parsed: list[tuple[int, _ParsedLine | XceError]] = []
+    for number, line in lines:
+        try:
+            given, words = read_words(_split(line), JOB_OPTIONS, mixed=False)
+            script = (yield from builder.script_named(words[0], given)) if words else None
+            draft = yield from builder.draft(given, script)
+            if draft.settings.keys() & {"interactive", "wait", "pack"}:
+                raise XceError("-I, -K and -pack cannot be used in a pack")
+            parsed.append((number, _ParsedLine(draft, words, script)))
+        except XceError as error:
+            parsed.append((number, error))
+    return parsed
 
 
 def _split(line: str) -> list[str]:
