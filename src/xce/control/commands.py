@@ -43,11 +43,16 @@ _CHANGEABLE_ONCE_STARTED = frozenset(
         "requeue_exit_values",
         "notify",
         "notify_address",
+        "mail_report",
         "ignored",
     }
 )
 # Whoever could change these could act as the job's owner.
-_OWNERS_OWN = frozenset({*Program.__struct_fields__, "notify_address"} - {"cpu_limit", "warning"})
+_OWNERS_OWN = frozenset(
+    name
+    for name in (*Program.__struct_fields__, "notify_address")
+    if not name.endswith("_limit") and name not in ("warning", "mail_report")
+)
 
 MAX_MESSAGES = 128  # of one job
 MAX_MESSAGE_LENGTH = 512

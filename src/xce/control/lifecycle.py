@@ -165,8 +165,9 @@ class Lifecycle:
         self._scheduler.update(job)
 
     def terminate(self, job: Job, ending: Ending) -> None:
-        """A kill overrides a requeue that is under way; nothing overrides a kill."""
-        if job.ending is None or job.ending.then in WAITING:
+        """A kill overrides a requeue that is under way, and a deadline's long warning; nothing overrides a kill."""
+        is_kill = ending.term in (Term.OWNER, Term.ADMIN) and self._scheduler.config.strict_lsf
+        if job.ending is None or job.ending.then in WAITING or (is_kill and job.ending.term is Term.DEADLINE):
             job.ending = ending
             self._records.touch(job)
             if job.tally:
@@ -216,6 +217,7 @@ class Lifecycle:
             job.pre_exec_failures, job.retries = 0, 0 if retry.hold else job.retries + 1
         job.retry_at = self._timers.now + retry.delay if retry.delay else None
         self.requeue(job, State.PSUSP if retry.hold else State.PEND, retry.why)
+        job.restarted = outcome.term is Term.LOST
 
     def requeue(self, job: Job, state: State, why: str, by: str = "") -> None:
         """Begin again with a record that holds nothing and waits nowhere."""
@@ -224,7 +226,7 @@ class Lifecycle:
             at = max((place + 1 for place, event in enumerate(job.events) if event.state in WAITING), default=0)
             job.events = (*job.events[:at], start, *job.events[at:])
         job.run = job.usage = job.outcome = None
-        job.paused = 0.0
+        job.paused, job.restarted = 0.0, False
         self.note(job, Happening.REQUEUED, by, why, state)
         self._gates.admit(job)
         self.watch_deadline(job)

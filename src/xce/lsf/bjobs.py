@@ -48,9 +48,10 @@ def _usage_cells(job: Job, _: Asked) -> str:
     cpu = f"{minutes // 60:03}:{minutes % 60:02}:{hundredths / 100:05.2f}"
     project = "_".join(one_line(job.spec.request.project).split()) or "-"
     mem = round((usage.peak_mem if job.outcome else usage.mem) / MB)
+    swap = round((usage.peak_swap if job.outcome else usage.swap) / MB)
     moments = (job.submitted, job.run.started if job.run else None, job.outcome.ended if job.outcome else None)
     submitted, started, ended = ("-" if moment is None else text.numeric_time(moment) for moment in moments)
-    return f"{submitted} {project:<10} {cpu} {mem:<6} {0:<6} {usage.pid or '-'} {started} {ended}"
+    return f"{submitted} {project:<10} {cpu} {mem:<6} {swap:<6} {usage.pid or '-'} {started} {ended}"
 
 
 def _with_field(name: str) -> tuple[str, Cells]:

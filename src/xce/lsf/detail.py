@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from xce.lsf import causes, display, text
 from xce.lsf.command import Asked
 from xce.lsf.effects import StartTimes
-from xce.lsf.fields import exec_cwd, idle_factor, private, shown_path, shown_state, slots
+from xce.lsf.fields import exec_cwd, idle_factor, private, shown_directory, shown_path, shown_state, slots
 from xce.lsf.formats import Size
 from xce.model.indices import Indices
 from xce.model.job import WAITING, Job, State
@@ -83,11 +83,11 @@ class Detail:
             ("Submitted from host", spec.from_host or "-"),
             ("to Queue", queue and request.queue),
             ("CWD", private(job, asked, program.submit_dir)),
-            ("Specified CWD", shown_path(job, asked, program.cwd)),
+            ("Specified CWD", shown_directory(job, asked, program.cwd)),
             ("Input File", shown_path(job, asked, program.stdin)),
             ("Output File" + " (overwrite)" * program.overwrite_stdout, shown_path(job, asked, program.stdout)),
             ("Error File" + " (overwrite)" * program.overwrite_stderr, shown_path(job, asked, program.stderr)),
-            ("Output Directory", shown_path(job, asked, program.outdir)),
+            ("Output Directory", shown_directory(job, asked, program.outdir)),
         )
         clauses += ["Exclusive Execution"] * request.exclusive + ["Re-runnable"] * spec.rerunnable
         clauses += [f"{least if least == most else f'{least}-{most}'} {tasks}"] * (most > 1)
@@ -138,11 +138,20 @@ class Detail:
         return self.event(outcome.ended, words, end=end) + (f" CAUSE: {one_line(cause)}.\n" if cause else "")
 
     def limits(self) -> str:
-        request, cpu_limit = self._job.spec.request, self._job.spec.program.cpu_limit
-        times = (("RUNLIMIT", request.run_limit), ("RUNTIME", request.run_estimate), ("CPULIMIT", cpu_limit))
+        request, program, config = self._job.spec.request, self._job.spec.program, self._asked.cluster.config
+        times = (("RUNLIMIT", request.run_limit), ("RUNTIME", request.run_estimate), ("CPULIMIT", program.cpu_limit))
         blocks = [f"\n {name}\n {seconds / 60:.1f} min\n" for name, seconds in times if seconds is not None]
-        if request.mem_limit is not None:
-            blocks.append(f"\n MEMLIMIT\n {Size(request.mem_limit, gap=' ').shown(self._asked.cluster.config)}\n")
+        sizes = {
+            "FILELIMIT": program.file_limit,
+            "DATALIMIT": program.data_limit,
+            "STACKLIMIT": program.stack_limit,
+            "CORELIMIT": program.core_limit,
+            "MEMLIMIT": request.mem_limit,
+            "SWAPLIMIT": program.swap_limit,
+        }
+        blocks += [f"\n {name}\n {Size(n, gap=' ').shown(config)}\n" for name, n in sizes.items() if n is not None]
+        counts = (("PROCESSLIMIT", program.process_limit), ("THREADLIMIT", program.thread_limit))
+        blocks += [f"\n {name}\n {count}\n" for name, count in counts if count is not None]
         return "".join(blocks)
 
     def estimate(self, starts: StartTimes) -> str:

@@ -6,6 +6,7 @@ from xce.lsf import causes, display, text
 from xce.lsf.command import Asked
 from xce.lsf.formats import Field, Listing, Size, nothing
 from xce.model.job import FINISHED, STARTED, WAITING, Happening, Job, State
+from xce.model.paths import fill_directory, fill_file
 from xce.text import one_line
 
 HIDDEN = "(hidden)"
@@ -27,15 +28,18 @@ def shown_name(job: Job, asked: Asked) -> str:
 
 
 def shown_path(job: Job, asked: Asked, path: bytes | None) -> str:
-    shown = private(job, asked, path).replace("%J", str(job.id))
-    return shown.replace("%I", str(job.index)) if job.count == 1 else shown
+    return private(job, asked, path and fill_file(job, path))
+
+
+def shown_directory(job: Job, asked: Asked, path: bytes | None) -> str:
+    return private(job, asked, path and fill_directory(job, path))
 
 
 def exec_cwd(job: Job, asked: Asked) -> str:
     program = job.spec.program
     directory = private(job, asked, program.submit_dir)
     if program.cwd and asked.may_see(job):
-        return os.path.normpath(os.path.join(directory, shown_path(job, asked, program.cwd)))
+        return os.path.normpath(os.path.join(directory, shown_directory(job, asked, program.cwd)))
     return directory
 
 
@@ -200,10 +204,18 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("mem", 10, lambda job, _: job.usage and _memory(job.usage.mem)),
     Field("max_mem", 10, lambda job, _: _peak(job)),
     Field("memlimit", 10, lambda job, _: _limit(job.spec.request.mem_limit)),
+    Field("avg_mem", 10, lambda job, _: _memory(job.usage.avg_mem) if job.usage and job.usage.avg_mem else None),
+    Field("swap", 10, lambda job, _: job.usage and _memory(job.usage.peak_swap if job.outcome else job.usage.swap)),
+    Field("nthreads", 10, lambda job, _: job.usage and (job.usage.threads or None)),
+    Field("swaplimit", 10, lambda job, _: _limit(job.spec.program.swap_limit)),
+    Field("corelimit", 10, lambda job, _: _limit(job.spec.program.core_limit)),
+    Field("stacklimit", 10, lambda job, _: _limit(job.spec.program.stack_limit)),
+    Field("filelimit", 10, lambda job, _: _limit(job.spec.program.file_limit)),
+    Field("processlimit", 12, lambda job, _: job.spec.program.process_limit),
     Field("input_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stdin)),
     Field("output_file", 11, lambda job, asked: shown_path(job, asked, job.spec.program.stdout)),
     Field("error_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stderr)),
-    Field("output_dir", 15, lambda job, asked: shown_path(job, asked, job.spec.program.outdir)),
+    Field("output_dir", 15, lambda job, asked: shown_directory(job, asked, job.spec.program.outdir)),
     Field("sub_cwd", 10, lambda job, asked: private(job, asked, job.spec.program.submit_dir)),
     Field("exec_cwd", 10, lambda job, asked: job.run and exec_cwd(job, asked)),
     Field("combined_resreq", 20, lambda job, asked: asked.cluster.requirement(job), ("cresreq",)),
@@ -216,7 +228,7 @@ _FIELDS: tuple[Field[Job], ...] = (
     nothing("application", "app"),
     nothing("service_class", "sla"),
     ESTIMATED_START,
-    *map(nothing, ("avg_mem", "swap", "swaplimit", "nthreads", "exec_home", "rsvid", "forward_cluster")),
+    *map(nothing, ("exec_home", "rsvid", "forward_cluster")),
 )
 
 JOB_FIELDS = Listing("bjobs", "JOBS", "LSB_BJOBS_FORMAT", "jobid stat:6 name:-20 delimiter=','", _FIELDS)

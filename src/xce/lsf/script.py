@@ -82,6 +82,7 @@ def check_script(data: bytes, *, user: str = "", now: float = 0.0, config: Confi
     draft = Draft(now, unit=unit, strict=strict)
     draft.take(script.options)
     draft.settings.pop("host_file", None)  # bsub reads it, from the directory in which it is run
+    draft.settings.pop("pass_limits", None)  # and its own limits
     if queues := draft.settings.get("queue"):
         draft.settings["queue"] = queues.split()[0]
     spec = draft.apply(JobSpec(Request(user), Program(script.shown(), script=script.digest)))
