@@ -78,7 +78,7 @@ def test_patterns_in_directories(unconnected, name, group, filled):
 def test_open_mpi_gets_each_jobs_own_allocation_and_the_users_settings(rig):
     outer = environment(rig, buckets=TWO_HOSTS, env=b"OMPI_MCA_plm_rsh_agent=ssh")
     assert outer["OMPI_MCA_orte_default_hostfile"] == outer["PRTE_MCA_prte_default_hostfile"]
-    assert outer["OMPI_MCA_orte_default_hostfile"] == outer["LSB_DJOB_HOSTFILE"]
+    assert rig.run("cat $OMPI_MCA_orte_default_hostfile", buckets=TWO_HOSTS)[1] == b"h1 slots=2\nh2 slots=1\n"
     assert "PRTE_MCA_plm_ssh_agent" not in outer
     inner = environment(rig, env=os.fsencode("\0".join(map("=".join, outer.items()))))
     assert "OMPI_MCA_orte_default_hostfile" not in inner

@@ -195,6 +195,11 @@ def test_the_file_of_a_silent_job_stays_empty_until_it_ends(rig):
     assert b"\nTERM_OWNER: job killed by owner.\nExited with exit code 130.\n" in rig.output(job)
 
 
+def test_only_the_last_failure_of_a_pre_exec_command_gets_a_report(rig):
+    assert rig.run("true", pre_exec="exit 1", stdout="o")[1] == b""
+    assert b"TERM_PRE_EXEC_FAIL" in rig.run("true", pre_exec="exit 99", stdout="o")[1]
+
+
 def test_elements_that_share_a_file_each_append_a_whole_report(rig):
     jobs = [rig.start("echo $LSB_JOBINDEX", stdout="o", index=n, array="1-8") for n in range(1, 9)]
     for job in jobs:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from xce.model.job import Allocation, Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended
+from xce.model.requeue import retries_pre_exec
 from xce.worker import open_mpi, report
 from xce.worker.accounts import Account, account_of, own_account
 from xce.worker.environment import (
@@ -93,7 +94,9 @@ class Bench:
         variables[b"LSB_DJOB_HOSTFILE"] = variables[b"LSB_DJOB_RANKFILE"] = hosts
         if pinned_tasks := affinity_file(allocation):
             variables[b"LSB_AFFINITY_HOSTFILE"] = self.provide(self.files.affinity, pinned_tasks, account)
-        variables |= open_mpi.defaults(allocation, hosts, variables, strict=self.settings.strict_lsf)
+        listed = open_mpi.host_file(allocation)
+        mpi_hosts = listed and self.provide(self.files.mpi_hosts, listed, account)
+        variables |= open_mpi.defaults(allocation.tasks, mpi_hosts, variables, strict=self.settings.strict_lsf)
 
 
 class Execution:
@@ -337,7 +340,7 @@ class Execution:
             relay.close_job_side()
             self._watch.wait_for(relay.delivered)
             relay.close()
-        if self._wants_report():
+        if self._wants_report() and not retries_pre_exec(self._job, outcome):  # tools take a report for the job's end
             try:
                 with self._account.acting():  # within the owner's quota
                     streams.write(report.job_report(self._job, outcome, self._report_facts()))

@@ -30,15 +30,19 @@ def without_defaults(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
     return {name: value for name, value in variables.items() if name != _ADDED and name + b"=" + value not in added}
 
 
-def defaults(
-    allocation: Allocation, host_file: bytes, variables: Mapping[bytes, bytes], *, strict: bool
-) -> dict[bytes, bytes]:
-    """What to add to `variables`. A parameter that the user has set, for either version, is left alone."""
-    if len(allocation.tasks_by_host()) > 1:
+def host_file(allocation: Allocation) -> bytes | None:
+    """For a job on several hosts. With LSF's file, Open MPI would use every core of a host that is named once."""
+    counts = allocation.tasks_by_host()
+    return "".join(f"{host} slots={n}\n" for host, n in counts.items()).encode() if len(counts) > 1 else None
+
+
+def defaults(tasks: int, path: bytes | None, variables: Mapping[bytes, bytes], *, strict: bool) -> dict[bytes, bytes]:
+    """What to add to `variables`. `path` has the `host_file`. What the user has set, for either version, stays."""
+    if path:
         folder = variables.get(b"LSF_BINDIR")
-        wanted = {_HOST_FILE: host_file, _AGENT: folder + b"/blaunch" if folder else b"blaunch", _WHOLE_NAMES: b"1"}
+        wanted = {_HOST_FILE: path, _AGENT: folder + b"/blaunch" if folder else b"blaunch", _WHOLE_NAMES: b"1"}
     else:
-        wanted = {_SLOTS: b"%d" % allocation.tasks}
+        wanted = {_SLOTS: b"%d" % tasks}
     added = {name: value for names, value in wanted.items() if variables.keys().isdisjoint(names) for name in names}
     if not strict and variables.keys().isdisjoint([*_OVERSUBSCRIBE, _NO_OVERSUBSCRIBE]):
         added |= _OVERSUBSCRIBE  # `mpirun -np 4` in a job of one slot goes on working

@@ -36,6 +36,7 @@ class KeeperFiles:
         self.script = os.fsencode(self.folder / "script")
         self.hosts = os.fsencode(self.folder / "hosts")
         self.affinity = os.fsencode(self.folder / "affinity")
+        self.mpi_hosts = os.fsencode(self.folder / "mpi-hosts")
 
 
 def open_passage(folder: Path) -> None:
