@@ -30,7 +30,9 @@ def test_listings_leave_out_a_cleaned_job(cleaned):
     assert cleaned("bjobs -a -noheader -o name").out == cleaned("bjobs -d -noheader -o name").out == "new\n"
 
 
-@pytest.mark.parametrize("command", ["bkill", "bstop", "bresume", "btop", "bmod -W 5", "bswitch short", "brequeue -e"])
+@pytest.mark.parametrize(
+    "command", ["bkill", "bstop", "bresume", "btop", "bmod -W 5", "bswitch short", "brequeue -e", "bread"]
+)
 def test_job_control_forgets_it_too(cleaned, command):
     reply = cleaned(f"{command} 1")
     assert (reply.code, reply.err.startswith("Job <1>: No matching job found")) == (255, True)
@@ -60,6 +62,16 @@ def test_an_array_is_kept_whole_until_its_last_element_is_old(sh):
     assert (sh.state("1[1]"), sh.state(1).split()) == ("DONE", ["DONE", "DONE"])
     sh.cluster.advance(2)
     assert sh.state("1[1]") == sh.state("1[2]") == sh.state(1) == ""
+
+
+def test_naming_many_elements_reads_their_array_once(sh, monkeypatch):
+    sh.set(clean_period=60)
+    sh.start("-J 'a[1-8]' sleep 1")
+    sh.cluster.advance(100)
+    read, find = [], sh.cluster.controller.find
+    monkeypatch.setattr(sh.cluster.controller, "find", lambda ref: read.append(str(ref)) or find(ref))
+    assert sh("bkill 1[1] 1[2] 1[3]").err.count("No matching job found") == 3
+    assert read.count("1") == 1
 
 
 def test_a_long_clean_period_lengthens_the_listings(sh):

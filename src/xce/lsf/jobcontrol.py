@@ -13,7 +13,7 @@ from xce.lsf.command_words import ends_in_background
 from xce.lsf.effects import Err, Out, Steps
 from xce.lsf.host_file import apply_host_file
 from xce.lsf.options import JOB_OPTIONS, Settings
-from xce.lsf.selectors import FILTERS, JOBS, Chooser, is_cleaned
+from xce.lsf.selectors import FILTERS, JOBS, Chooser, cleaned_test
 from xce.lsf.submission import Draft
 from xce.lsf.words import Option, clip
 from xce.model.errors import NoSuchJob, XceError
@@ -60,12 +60,12 @@ def _targets(asked: Asked, operands: list[str], states: frozenset[State]) -> lis
 
 def _each(asked: Asked, refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Steps:
     """Act on every job, whichever of them fail."""
-    code, rest = 0, iter(refs)
+    code, rest, is_cleaned = 0, iter(refs), cleaned_test(asked)
     while step := list(islice(rest, JOBS_IN_STEP)):
         done, failed, cause = [], [], None
         for ref in step:
             try:
-                if is_cleaned(asked, ref.id):
+                if is_cleaned(ref):
                     raise NoSuchJob()
                 act(ref)
                 done.append(reply.replace("{}", str(ref), 1) + "\n")

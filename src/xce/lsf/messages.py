@@ -3,6 +3,7 @@
 from xce.lsf import text, values
 from xce.lsf.command import Asked, Command, stream
 from xce.lsf.effects import Steps
+from xce.lsf.selectors import cleaned_test
 from xce.lsf.words import Option
 from xce.model.errors import NoSuchJob, XceError
 from xce.model.job import Job, Message
@@ -35,7 +36,10 @@ def _job_and_index(asked: Asked) -> tuple[JobRef, int]:
         index = values.whole(asked.values.get("-i", "0"), 10**9, least=0)
     except XceError as error:
         raise XceError(f"-i: {error}") from None
-    return JobRef.parse(asked.operands[0]), index
+    ref = JobRef.parse(asked.operands[0])
+    if cleaned_test(asked)(ref):
+        raise NoSuchJob(f"Job <{ref}>: No matching job found")
+    return ref, index
 
 
 def _bpost(asked: Asked) -> Steps:

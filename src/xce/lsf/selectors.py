@@ -1,7 +1,7 @@
 """Choosing jobs by id and by filter, the same way in every command."""
 
-from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -44,7 +44,7 @@ class Chooser:
         skip_cleaned: bool = False,
     ) -> None:
         self._asked = asked
-        self._is_cleaned = cache(partial(is_cleaned, asked)) if skip_cleaned else lambda _: False
+        self._is_cleaned = cleaned_test(asked) if skip_cleaned else lambda _: False
         if skip_cleaned and since is None:
             since = _cleaned_before(asked)
         refs = dict.fromkeys(JobRef.parse(word) for operand in operands for word in operand.split() or [operand])
@@ -76,7 +76,7 @@ class Chooser:
             yield from self.records_of(ref)
 
     def records_of(self, ref: JobRef) -> Iterable[Job]:
-        found = [] if self._is_cleaned(ref.id) else self._asked.cluster.find(ref)
+        found = [] if self._is_cleaned(ref) else self._asked.cluster.find(ref)
         if not found:
             self.missing.append(ref)
         return self._narrowed(filter(self.selection.matches, found))
@@ -102,12 +102,23 @@ def _cleaned_before(asked: Asked) -> float | None:
     return None if period is None or asked.call.from_api else asked.cluster.now - period
 
 
-def is_cleaned(asked: Asked, job_id: int) -> bool:
-    """Whether the job's clean period has passed. That of an array begins when its last element ends."""
-    cutoff = _cleaned_before(asked)
-    if cutoff is None or asked.cluster.counts(job_id).keys() - FINISHED:
-        return False
-    return all(job.outcome and job.outcome.ended < cutoff for job in asked.cluster.find(JobRef(job_id)))
+def cleaned_test(asked: Asked) -> Callable[[JobRef], bool]:
+    """A test of whether a job's clean period has passed. That of an array begins when its last element ends.
+
+    However many of an array's elements a command names, the whole array is read at most once.
+    """
+    cutoff, cluster = _cleaned_before(asked), asked.cluster
+    if cutoff is None:
+        return lambda _: False
+
+    def is_old(ref: JobRef) -> bool:
+        return all(job.outcome and job.outcome.ended < cutoff for job in cluster.find(ref))
+
+    @cache
+    def is_all_old(job_id: int) -> bool:
+        return cluster.counts(job_id).keys() <= FINISHED and is_old(JobRef(job_id))
+
+    return lambda ref: (ref.indices is None or is_old(ref)) and is_all_old(ref.id)
 
 
 def users(config: Config, text: str) -> frozenset[str] | None:
