@@ -3,7 +3,8 @@
 from collections import Counter
 
 from tests.sched.site import GB
-from xce.model.job import WAITING
+from xce.model.job import WAITING, Outcome, Term, Usage
+from xce.model.orders import AttemptId, Ended
 from xce.model.selection import Selection
 from xce.resreq import amount_at
 from xce.resreq.names import scale
@@ -103,7 +104,7 @@ def draw_command(random, jobs):
             f"-J 'a[1-4]{random.choice(['', '%2'])}'",
             f"-W {random.randint(1, 5)}",
             f"-w '{random.choice(['done', 'ended', 'started', 'exit', '!done'])}({job}{random.choice(['', '[*]'])})'",
-            random.choice(["-H", "-ti", "-r", "-sp 70", "-b 00:05", "-t 00:09", "-m h1"]),
+            random.choice(["-H", "-ti", "-r", "-sp 70", "-b 00:05", "-t 00:09", "-m h1", "-Q '1 EXCLUDE(9)'"]),
         )
         options = " ".join(extra for extra in extras if random.random() < 0.3)
         options += f" -q {random.choice(QUEUES)} {draw_shape(random)}"
@@ -114,6 +115,11 @@ def draw_command(random, jobs):
         [
             *(f"{verb} {some}" for verb in ("bkill", "bstop", "bresume", "bresume", "brequeue", "btop", "bbot")),
             f"brequeue -a {some}",
+            f"brun {random.choice(['', '-f', '-c'])} -m '{random.choice(['h0', 'h2 h1'])}' {some}",
+            f"bkill -r {some}",
+            f"{random.choice(['btop', 'bbot'])} {some} 3",
+            f"bpost -i {random.randrange(2)} -d note{jobs} {some}",
+            f"badmin hopen -C note{jobs} h0",
             f"finish {some} {random.choice([0, 1, 9])}",
             f"bswitch {random.choice(QUEUES)} {some}",
             f"bmod {draw_shape(random)} {some}",
@@ -127,10 +133,24 @@ def draw_command(random, jobs):
     )
 
 
-def play(random, site, steps):
-    """Yields each command, for the caller to run. Only the policy changes in a reconfiguration."""
+def fail_pre_exec(site, job, code=1):
+    """Report that a started record's pre-execution command has failed."""
+    detail = f"The pre-execution command exited with code {code}."
+    outcome = Outcome(site.cluster.now, code, term=Term.PRE_EXEC_FAIL, detail=detail)
+    site.controller.report(Ended(AttemptId.of(job), outcome, Usage()))
+
+
+def play(random, site, steps, twins=()):
+    """Yields each command, for the caller to run. Only the policy changes in a reconfiguration.
+
+    No command fails a pre-execution command, so this does it, in `site` and in its `twins`.
+    """
     machines = site.toml.partition("\n[cluster]")[0]
     for _ in range(steps):
+        for each in (site, *twins) if random.random() < 0.05 else ():
+            each.cluster.settle()
+            for job in each.controller.started()[-1:]:
+                fail_pre_exec(each, job)
         line = draw_command(random, site.controller.standing.next_id - 1)
         if line == "badmin reconfig":
             site.toml = machines + draw_policy(random)
@@ -151,15 +171,19 @@ def waiting(site):
 
 def audit(site):
     config, now = site.controller.config, site.cluster.now
-    used, running = Counter(), Counter()
+    used, slots = Counter(), Counter()
     for job in site.controller.started():
+        for bucket in job.run.allocation.buckets:
+            slots[bucket.host] += 0 if job.gave_way else bucket.slots
+            used.update(("device", bucket.host, device) for device in (*bucket.gpus, *bucket.cpus))
+        if job.run.forced_by:  # it may exceed anything but the devices
+            continue
         request, allocation = job.spec.request, job.run.allocation
         user, queue = request.user, request.queue
 
         def held(hold, job=job):
             return amount_at(hold.phases, now - job.run.started) if hold.phases else hold.amount
 
-        running[job.id] += 1
         used["low"] += queue == "low"
         used["lic"] += sum(map(held, allocation.shared))
         used.update(("few", host) for host in allocation.tasks_by_host())
@@ -167,7 +191,6 @@ def audit(site):
             host, mem = bucket.host, sum(held(hold) for hold in bucket.holds if hold.resource == "mem")
             used["mem", host] += mem
             used["pair"] += mem * (host != "h2")
-            used.update(("device", host, device) for device in (*bucket.gpus, *bucket.cpus))
             if not job.gave_way:
                 used["slots", host] += bucket.slots
                 used["users", user] += bucket.tasks
@@ -178,7 +201,7 @@ def audit(site):
         name = key if isinstance(key, str) else key[0]
         assert amount <= (config.hosts[key[1]].slots if name == "slots" else ceilings.get(name, amount)), key
     for host in config.hosts.values():
-        assert site.free(host.name, "slots") == host.slots - used["slots", host.name]
+        assert site.free(host.name, "slots") == max(0, host.slots - slots[host.name])
     assert site.controller.pending == sum(job.count for job in waiting(site))
 
 

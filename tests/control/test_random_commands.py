@@ -63,7 +63,7 @@ def check_caches(seed):
     site = Site(draw_toml(random))
     plain = Site(site.toml)
     plain.controller.scheduler.machinery.placer.caching = False
-    for line in play(random, site, 90):
+    for line in play(random, site, 90, [plain]):
         plain.toml = site.toml
         assert site.shell.execute(line) == plain.shell.execute(line)
         if random.random() < 0.3:

@@ -163,3 +163,65 @@ def test_a_refused_requeue_names_the_flag_that_would_do_it(sh):
     sh.start("work")
     sh.finish(1, 3)
     assert sh("brequeue 1").err.endswith("not in RUN or SSUSP or USUSP; brequeue -e runs failed jobs again\n")
+
+
+def test_filters_have_no_effect_beside_an_id(sh):
+    sh.submit("work")
+    assert sh("bkill -q short -J other -u bob 1").code == 0
+    assert sh.state(1) == "EXIT"
+
+
+def test_bkill_keeps_its_reason(sh):
+    sh.start("work", "-H work")
+    sh("bkill -C 'wrong input' 1 2")
+    sh.cluster.session()
+    assert sh("bjobs -noheader -o kill_reason 1 2").out == "wrong input\n" * 2
+
+
+def test_bkill_r_does_not_wait_for_the_processes(sh):
+    sh.start("-n 8 work", "-n 8 work")
+    assert "cannot be used with -s" in sh("bkill -r -s INT 1").err
+    sh("bkill 1")
+    assert sh.state(1) == "RUN"
+    sh("bkill -r 1")
+    assert sh.state(1) == "EXIT"
+    sh.cluster.session()
+    assert sh.state(2) == "RUN"
+
+
+def test_tstp_stops_a_parallel_job(sh):
+    sh.start("work", "-n 2 work")
+    sh("bkill -s TSTP 1 2")
+    assert (sh.state(1), sh.state(2)) == ("RUN", "USUSP")
+
+
+@pytest.mark.parametrize(
+    ("lines", "order"),
+    [
+        (["btop 4 2"], [1, 4, 2, 3]),
+        (["btop 1 3"], [2, 3, 1, 4]),
+        (["bbot 1 2"], [2, 3, 1, 4]),
+        (["btop 1 99"], [2, 3, 4, 1]),
+        (["btop 3", "btop 4", "btop 2 2"], [4, 2, 3, 1]),
+    ],
+)
+def test_btop_and_bbot_take_a_position(sh, lines, order):
+    sh.submit(*["-n 8 work"] * 4)
+    for line in lines:
+        assert sh(line).code == 0
+    for job in order:
+        sh.cluster.session()
+        assert sh.state(job) == "RUN"
+        sh.finish(job)
+
+
+def test_badmin_keeps_the_comment_of_the_latest_action(sh):
+    for line in ("hclose -C 'bad disk' h1", "qinact -C upgrade normal", "qclose -C drained normal"):
+        assert sh(f"badmin {line}", user="root").code == 0
+    assert 'ADMIN ACTION COMMENT: "bad disk"' in sh("bhosts -l h1").out
+    assert sh("bhosts -noheader -o comments").out == "bad disk\n-\n"
+    assert 'ADMIN ACTION COMMENT: "drained; upgrade"' in sh("bqueues -l normal").out
+    sh("badmin qopen normal", user="root"), sh("badmin hopen h1", user="root")
+    sh.start("work")
+    assert '("upgrade")' in sh("bjobs -l 1").out
+    assert "COMMENT" not in sh("bhosts -l").out
