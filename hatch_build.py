@@ -22,7 +22,7 @@ class CommandScripts(BuildHookInterface):
     def initialize(self, version, build_data):
         sys.path.insert(0, str(Path(self.root, "src")))
         try:
-            from xce.client import blaunch
+            from xce.client import battach, blaunch
             from xce.client.command import COMMANDS
             from xce.lsf.command import Command
             from xce.lsf.commands import COMMANDS as OPTION_TABLES
@@ -30,8 +30,10 @@ class CommandScripts(BuildHookInterface):
             from xce.lsf.words import Option
         finally:
             sys.path.pop(0)
-        options = tuple(Option(*row) for row in blaunch.OPTIONS)
-        tables = {**OPTION_TABLES, "blaunch": Command("blaunch", blaunch.OPERANDS, blaunch.SUMMARY, None, options)}
+        tables = dict(OPTION_TABLES)
+        for name, module in (("battach", battach), ("blaunch", blaunch)):
+            options = tuple(Option(*row) for row in module.OPTIONS)
+            tables[name] = Command(name, module.OPERANDS, module.SUMMARY, None, options)
         self._folder = Path(tempfile.mkdtemp())
         for name in COMMANDS:
             script = self._folder / name

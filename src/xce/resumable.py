@@ -12,6 +12,10 @@ START = b"s"  # joined by NUL: the task's number, its directory, its command, it
 INPUT = b"i"  # one for each MORE; empty at the end of input
 SIGNAL = b"k"
 
+# From battach, which also sends INPUT and SIGNAL.
+ATTACH = b"a"  # in place of START, joined by NUL: the shell, the terminal's size or nothing for pipes, and TERM
+WINDOW = b"w"  # the terminal's size: rows and columns
+
 # From the keeper.
 OUT = b"o"
 ERR = b"e"

@@ -106,4 +106,4 @@ def test_the_manual_lists_each_option_of_bsub_where_it_belongs():
 
 def test_the_manual_lists_each_field_and_command():
     assert documented("Fields of jobs", r"`([%\w]+)`") == set(JOB_FIELDS.by_name)
-    assert documented("Commands", r"(?m)^\| `(\w+)`") == {*COMMANDS, "blaunch"}
+    assert documented("Commands", r"(?m)^\| `(\w+)`") == {*COMMANDS, "battach", "blaunch"}

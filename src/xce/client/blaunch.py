@@ -5,8 +5,10 @@ import shlex
 import shutil
 from typing import NamedTuple
 
+from xce.client.command import caller_environment, current_directory
 from xce.client.launching import Launching
 from xce.client.wire import ClientError
+from xce.resumable import START
 
 MAX_TASKS = 100_000
 
@@ -30,18 +32,29 @@ class Wanted(NamedTuple):
 
 
 def run(words: list[str]) -> int:
+    if print_help_or_version(words, f"blaunch [options] {OPERANDS}\n{SUMMARY}", OPTIONS):
+        return 0
+    if not os.environ.get("LSB_JOBID"):
+        raise ClientError("It works only inside a job, and LSB_JOBID is not set")
+    hosts, command, has_input = read_words(words)
+    job = f"{os.environ['LSB_JOBID']} {os.environ.get('LSB_JOBINDEX') or 0}"
+    common = (current_directory(), os.fsencode(command), caller_environment())
+    starts = [(host, (START, b"\0".join([b"%d" % number, *common]))) for number, host in enumerate(hosts, 1)]
+    return Launching(job, starts, has_input).run()
+
+
+def print_help_or_version(words: list[str], usage: str, options: tuple[tuple[str, str, str], ...]) -> bool:
+    """Answer -h and -V, and say whether one was given."""
     if words[:1] == ["-V"]:
         from importlib.metadata import version
 
         os.write(2, f"XCE {version('xce')}\n".encode())
-        return 0
-    if words[:1] in (["-h"], ["--help"]):
-        rows = "".join(f"  {f'{name} {value}':<13}  {text}\n" for name, value, text in OPTIONS)
-        os.write(2, f"Usage: blaunch [options] {OPERANDS}\n{SUMMARY}\n\nOptions:\n{rows}".encode())
-        return 0
-    if not os.environ.get("LSB_JOBID"):
-        raise ClientError("It works only inside a job, and LSB_JOBID is not set")
-    return Launching(*read_words(words)).run()
+    elif words[:1] in (["-h"], ["--help"]):
+        rows = "".join(f"  {f'{name} {value}':<13}  {text}\n" for name, value, text in options)
+        os.write(2, f"Usage: {usage}\n\nOptions:\n{rows}".encode())
+    else:
+        return False
+    return True
 
 
 def read_words(words: list[str]) -> Wanted:

@@ -10,9 +10,9 @@ from xce.client.wire import Channel, ClientError, ConnectionLost
 
 # The build makes a script of each.
 COMMANDS = (
-    "bacct", "badmin", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blaunch", "blimits", "bmgroup", "bmod", "bparams",
-    "bpeek", "bpost", "bqueues", "bread", "brequeue", "bresume", "brun", "bstatus", "bstop", "bsub", "bswitch", "btop",
-    "bugroup", "busers", "bwait", "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
+    "bacct", "badmin", "battach", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blaunch", "blimits", "bmgroup", "bmod",
+    "bparams", "bpeek", "bpost", "bqueues", "bread", "brequeue", "bresume", "brun", "bstatus", "bstop", "bsub",
+    "bswitch", "btop", "bugroup", "busers", "bwait", "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
 )  # fmt: skip
 
 # After a lost connection most commands run again if they have printed nothing. These say the same each time, so they
@@ -35,6 +35,10 @@ def main(name: str) -> None:
             from xce.client.blaunch import run
 
             code = run(sys.argv[1:])
+        elif name == "battach":  # likewise
+            from xce.client import battach
+
+            code = battach.run(sys.argv[1:])
         else:
             code = Command(name, sys.argv[1:]).run()
     except KeyboardInterrupt:

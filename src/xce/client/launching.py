@@ -9,15 +9,15 @@ from contextlib import suppress
 
 from xce import resumable
 from xce.client import wire
-from xce.client.command import FAILED, caller_environment, current_directory, write
+from xce.client.command import FAILED, write
 from xce.client.wire import ClientError
-from xce.resumable import Forgotten, Stream
+from xce.resumable import Forgotten, Frame, Stream
 
 START_PATIENCE = 120  # seconds. Once a task has started, blaunch waits as long as it takes: unreachable is not dead
 
 _RETRY_INTERVAL = 0.5
-_FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
-_PASSED_ON = (*_FATAL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_PASSED_ON = (*FATAL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class Task:
@@ -32,17 +32,17 @@ class Task:
 
 
 class Launching:
-    def __init__(self, hosts: list[str], command: str, has_input: bool) -> None:
-        self._job = f"{os.environ['LSB_JOBID']} {os.environ.get('LSB_JOBINDEX') or 0}"
-        self._tasks = [Task(host) for host in hosts]
+    def __init__(self, job: str, starts: list[tuple[str, Frame]], has_input: bool) -> None:
+        """`job` is its id and index, with a space between. `starts` has each task's host and first frame."""
+        self._job = job
+        self._tasks = [Task(host) for host, _ in starts]
         self._has_input = has_input
         self._give_up_at = time.monotonic() + START_PATIENCE
         self._signals = _signal_pipe()
         with suppress(ValueError, OSError):  # a connection for each task
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        common = (current_directory(), os.fsencode(command), caller_environment())
-        for number, task in enumerate(self._tasks, 1):
-            task.stream.put(resumable.START, b"\0".join([b"%d" % number, *common]))
+        for task, (_, frame) in zip(self._tasks, starts, strict=True):
+            task.stream.put(*frame)
             if not has_input:
                 task.stream.put(resumable.INPUT)
 
@@ -127,7 +127,7 @@ class Launching:
     def _signal(self, number: int) -> None:
         for task in self._tasks:
             task.stream.put(resumable.SIGNAL, b"%d" % number)
-            if number in _FATAL and task.code is None and not task.stream.is_joined:
+            if number in FATAL and task.code is None and not task.stream.is_joined:
                 self._end(task, 128 + number)
 
     def _fail(self, task: Task, why: str) -> None:

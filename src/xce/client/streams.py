@@ -60,7 +60,7 @@ def attach(channel: Channel, terminal: bool, write: Write) -> None:
     with ExitStack() as stack:
         resized = stack.enter_context(_resizes())
         if terminal and os.isatty(0):
-            stack.enter_context(_raw_terminal())
+            stack.enter_context(raw_terminal())
         unsent = _relay(channel, resized, write)
     with suppress(ConnectionError):
         channel.socket.sendall(unsent)
@@ -97,11 +97,16 @@ def _relay(channel: Channel, resized: int, write: Write) -> bytes:
 
 
 def _window() -> bytes:
+    return wire.frame(wire.WINDOW, window_size())
+
+
+def window_size() -> bytes:
+    """The terminal's rows and columns; 0 if there is none."""
     for descriptor in (0, 1, 2):
         with suppress(OSError):
             size = os.get_terminal_size(descriptor)
-            return wire.frame(wire.WINDOW, b"%d %d" % (size.lines, size.columns))
-    return wire.frame(wire.WINDOW, b"0 0")
+            return b"%d %d" % (size.lines, size.columns)
+    return b"0 0"
 
 
 @contextmanager
@@ -119,7 +124,7 @@ def _resizes() -> Iterator[int]:
 
 
 @contextmanager
-def _raw_terminal() -> Iterator[None]:
+def raw_terminal() -> Iterator[None]:
     saved = termios.tcgetattr(0)
     for fatal in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(fatal, signal.default_int_handler)  # so that the terminal is restored on the way out

@@ -1,4 +1,4 @@
-"""Joins a blaunch to the job's keeper on one of the job's hosts. What the two then say is `xce.resumable`."""
+"""Joins blaunch or battach to the job's keeper on one of its hosts. What the two then say is `xce.resumable`."""
 
 import asyncio
 import secrets
@@ -71,7 +71,9 @@ class Exchange:
             raise XceError("LSB_JOBID and LSB_JOBINDEX do not name a job") from None
         ref = JobRef(job_id, Indices.one(element) if element else None)
         job = next(iter(self._service.engine.current().unfinished(ref)), None)
-        if job is None or job.index != element:
+        if job and job.indices and not element:
+            raise XceError(f"Job <{ref}> is an array: name one element, such as {job_id}[{job.index}]")
+        if job is None or (job.run and job.index != element):
             raise NoSuchJob(f"Job <{ref}> is not running")
         if job.spec.request.user != caller.user:  # not even an administrator, since the task runs as the owner
             raise NotPermitted(f"Job <{ref}>: User permission denied")
@@ -80,6 +82,7 @@ class Exchange:
         if job.run is None:
             raise WrongState(f"Job <{ref}> is not running")
         hosts = list(job.run.allocation.tasks_by_host())
+        host = host or hosts[0]  # battach without -m
         if host not in hosts:
             shown = ", ".join(hosts[:10]) + ", ..." * (len(hosts) > 10)
             raise NotPermitted(f"{host[:100]} is not one of the hosts of job <{ref}>: {shown}")

@@ -40,8 +40,11 @@ class Notifier:
             return []
         started = (order.job for order in orders if isinstance(order, Launch))
         notices = [_notice("start", job) for job in started if "start" in job.spec.notify]
+        rewritten = set(changes.revived)  # bpost rewrites finished records, whose end is no news
+        if rewritten:
+            rewritten -= {(t.id, t.indices.last if t.indices else 0) for t in changes.transitions}
         for job in changes.jobs:
-            wanted = job.spec.notify
+            wanted = () if job.key in rewritten else job.spec.notify
             if job.state in FINISHED and ("end" in wanted or ("failure" in wanted and job.state is State.EXIT)):
                 notices.append(_notice("end", job))
         return notices

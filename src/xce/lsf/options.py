@@ -7,6 +7,7 @@ from typing import Any
 from xce.lsf import values
 from xce.lsf.words import Option
 from xce.model.errors import XceError
+from xce.model.requeue import parse_requeue_codes
 from xce.model.spec import MAX_TASKS
 from xce.text import to_bytes
 
@@ -67,6 +68,11 @@ def _read_queue(text: str) -> str:
 
 def _read_project(text: str) -> str:
     return values.label(text) or "default"
+
+
+def _read_requeue_codes(text: str) -> str:
+    parse_requeue_codes(text := values.plain(text))
+    return " ".join(text.split())
 
 
 def _read_env(text: str, _: float) -> Settings:
@@ -132,6 +138,10 @@ _HONOURED = (
     _time("-t", "deadline", "end the job at this time"),
     _flag("-H", "hold the job until bresume", modifiable=False, hold=True),
     _flag("-r", "run the job again if its host fails", rerunnable=True),
+    _value(
+        "-Q", "CODES", "requeue_exit_values", _read_requeue_codes,
+        "run the job again after these exit codes: all ~1 EXCLUDE(9)", more=_ANY,
+    ),
     _flag("-rn", "never run the job again", rerunnable=False),
     _output("-o", "stdout", "append output to FILE; %J is the id, %I the index", overwrite=False),
     _output("-oo", "stdout", "write output over FILE", overwrite=True),
@@ -196,7 +206,6 @@ _IGNORED = (
     _ignored("-mig", "MINUTES", "migration"),
     _ignored("-network", "SPEC", "IBM PE networks"),
     _ignored("-ptl", _MINUTES, "pending time limit"),
-    _ignored("-Q", "CODES", "requeue exit codes, which the queue sets"),
     _ignored("-rcacct", "NAME", "resource connector accounts"),
     _ignored("-rnc", "COMMAND", "resizable jobs"),
     _ignored("-s", "SIGNAL", "a signal when the run window closes"),

@@ -96,11 +96,16 @@ class Relay:
         _write(self._input, data)
 
     def _resize(self, payload: bytes) -> None:
-        with suppress(ValueError, OverflowError, termios.error):
-            rows, columns = map(int, payload.split())
-            if self.terminal:
-                termios.tcsetwinsize(self._input, (rows, columns) if rows and columns else (24, 80))
+        if self.terminal:
+            resize_terminal(self._input, payload)
         self._sized.set()
+
+
+def resize_terminal(terminal: int, size: bytes) -> None:
+    """`size` is the client's rows and columns, with a space between."""
+    with suppress(ValueError, OverflowError, termios.error):
+        rows, columns = map(int, size.split())
+        termios.tcsetwinsize(terminal, (rows, columns) if rows and columns else (24, 80))
 
 
 def _write(fd: int, data: bytes) -> None:

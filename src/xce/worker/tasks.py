@@ -1,10 +1,10 @@
-"""The tasks that blaunch starts. They are children of the job's keeper, and so part of the job in every way."""
+"""The tasks that blaunch and battach start. They are children of the job's keeper, and so part of the job."""
 
 import os
 import resource
 import select
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU
 from typing import TYPE_CHECKING
@@ -13,9 +13,10 @@ from xce import resumable
 from xce.model.job import Job
 from xce.resumable import CHUNK, Forgotten, Stream
 from xce.worker import sockets
-from xce.worker.accounts import account_of
+from xce.worker.accounts import Account, account_of
 from xce.worker.environment import PID_VARIABLES, job_environment, pinning
 from xce.worker.failures import CannotStart, cannot
+from xce.worker.relay import resize_terminal
 from xce.worker.rlimits import soft_limits
 from xce.worker.shell import command_words, shell_words
 from xce.worker.spawning import FileAction, pinned, spawn
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_TASKS = 4096  # of one job on one machine, at once
 
+_LAST_READS = 32  # more than it takes to empty a terminal
 _KEEPER = b"K"  # the first frame to the daemon
 _PASSED_ON = {b"%d" % number: number for number in (SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU)}
 
@@ -41,6 +43,7 @@ class Task:
         self.unfed = b""
         self.outputs: dict[int, bytes] = {}  # the kind of frame that each pipe is sent in
         self.is_over = False
+        self.terminal: int | None = None  # the master side, which is also among the outputs
         self.polled: list[int] = []
 
 
@@ -117,8 +120,10 @@ class Tasks:
         for kind, payload in frames:
             if task.is_over:
                 break
-            if kind == resumable.START and not task.pid:
-                self._start_or_refuse(key, task, payload)
+            if kind in (resumable.START, resumable.ATTACH) and not task.pid:
+                self._start_or_refuse(key, task, kind, payload)
+            elif kind == resumable.WINDOW and task.terminal is not None and task.terminal in task.outputs:
+                resize_terminal(task.terminal, payload)
             elif kind == resumable.INPUT and not payload:
                 self._close_input(task)
             elif kind == resumable.INPUT and task.input is not None:
@@ -128,55 +133,82 @@ class Tasks:
                 self._bench.tree.signal_task(task.pid, _PASSED_ON[payload])
         return None
 
-    def _start_or_refuse(self, key: bytes, task: Task, payload: bytes) -> None:
+    def _start_or_refuse(self, key: bytes, task: Task, kind: bytes, payload: bytes) -> None:
         try:
             if len(self._tasks) > MAX_TASKS:
                 raise CannotStart(f"A job may have {MAX_TASKS:,} tasks on a machine at once.")
-            number, directory, command, environment = payload.split(b"\0", 3)
-            self._start(key, task, number, directory, command, environment)
+            if kind == resumable.ATTACH:
+                self._start_shell(key, task, *payload.split(b"\0", 2))
+            else:
+                self._start_command(key, task, *payload.split(b"\0", 3))
         except CannotStart as failure:
             self._conclude(task, resumable.FAILED, str(failure).encode(errors="backslashreplace"))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError) as error:
             folder = getattr(error, "filename", None)
             shell = shell_words(self._bench.settings.job_shell)[0]
+            shell = payload.partition(b"\0")[0] if kind == resumable.ATTACH else shell
             is_folder = isinstance(folder, bytes) and folder != shell
             why = cannot("enter the directory", folder or b"", error) if is_folder else cannot("run", shell, error)
             self._conclude(task, resumable.FAILED, why.encode())
         else:
             task.stream.put(resumable.MORE)
 
-    def _start(self, key: bytes, task: Task, number: bytes, directory: bytes, command: bytes, given: bytes) -> None:
+    def _start_command(
+        self, key: bytes, task: Task, number: bytes, directory: bytes, command: bytes, given: bytes
+    ) -> None:
+        account, variables = self._environment(task, given)
+        variables |= {b"LSF_PM_TASKID": number, b"PWD": directory}
+        argv = command_words(command, variables, self._bench.settings.job_shell)
+        self._start(key, task, account, argv, variables)
+
+    def _start_shell(self, key: bytes, task: Task, shell: bytes, size: bytes, terminal_type: bytes) -> None:
+        account, variables = self._environment(task, self._bench.environment)
+        if size and terminal_type:
+            variables[b"TERM"] = terminal_type
+        self._start(key, task, account, [shell], variables, size)
+
+    def _environment(self, task: Task, given: bytes) -> tuple[Account, dict[bytes, bytes]]:
         bench, job = self._bench, self._job
         assert job.run
         account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
         variables = job_environment(job, task.host, account, given, bench.settings)
         bench.describe_allocation(job.run.allocation, account, variables)
-        variables |= {b"LSF_PM_TASKID": number, b"PWD": directory}
-        actions: list[FileAction] = []
-        try:
-            for stream, kind in enumerate((None, resumable.OUT, resumable.ERR)):
-                theirs, ours = os.pipe()[:: -1 if kind else 1]
-                actions.append((os.POSIX_SPAWN_DUP2, theirs, stream))
-                if kind:
-                    task.outputs[ours] = kind
-                else:
-                    task.input = ours
-                os.set_blocking(ours, False)
-                account.give(ours)
+        return account, variables
+
+    def _start(
+        self,
+        key: bytes,
+        task: Task,
+        account: Account,
+        argv: list[bytes],
+        variables: dict[bytes, bytes],
+        terminal_size: bytes = b"",
+    ) -> None:
+        job = self._job
+        assert job.run
+        with ExitStack() as child_ends:
+            if terminal_size:
+                actions = _open_terminal(task, account, child_ends, terminal_size)
+            else:
+                actions = _open_pipes(task, account, child_ends)
             os.umask(job.spec.program.umask)
-            argv, limits = command_words(command, variables, bench.settings.job_shell), soft_limits(job.spec.program)
-            start = partial(
-                spawn, account, argv[0], argv, variables, actions, directory, limits=limits, pid_variables=PID_VARIABLES
-            )
+            start = partial(spawn, account, argv[0], argv, variables, actions, variables[b"PWD"])
+            start = partial(start, limits=soft_limits(job.spec.program), pid_variables=PID_VARIABLES)
             with pinned(*pinning(job.run.allocation, task.host)):
-                task.pid = bench.tree.spawn_task(start, partial(self._reaped, key, task))
-        finally:
-            for action in actions:
-                os.close(action[1])
+                task.pid = self._bench.tree.spawn_task(start, partial(self._reaped, key, task))
 
     def _reaped(self, key: bytes, task: Task, status: int) -> None:
         task.status = status
-        self._step(key, lambda: None)
+        self._step(key, partial(self._close_terminal, task))
+
+    def _close_terminal(self, task: Task) -> None:
+        """A terminal ends with its shell, even if a background process still has it open."""
+        if task.terminal is not None and task.terminal in task.outputs:
+            with suppress(OSError):
+                for _ in range(_LAST_READS):
+                    task.stream.put(resumable.OUT, os.read(task.terminal, CHUNK))
+            del task.outputs[task.terminal]
+            os.close(task.terminal)
 
     def _conclude(self, task: Task, kind: bytes, payload: bytes) -> None:
         self._close_input(task)
@@ -191,7 +223,7 @@ class Tasks:
             task.unfed = task.unfed[os.write(task.input, task.unfed) :]
         except BlockingIOError:
             return
-        except BrokenPipeError:
+        except OSError:  # the pipe or the terminal is closed
             task.unfed = b""
         if not task.unfed:
             task.stream.put(resumable.MORE)
@@ -202,9 +234,42 @@ class Tasks:
         task.input, task.unfed = None, b""
 
     def _pass_output(self, task: Task, fd: int) -> None:
-        with suppress(BlockingIOError):
-            if data := os.read(fd, CHUNK):
-                task.stream.put(task.outputs[fd], data)
-            else:
-                del task.outputs[fd]
-                os.close(fd)
+        try:
+            data = os.read(fd, CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:  # a terminal ends with EIO
+            data = b""
+        if data:
+            task.stream.put(task.outputs[fd], data)
+        else:
+            del task.outputs[fd]
+            os.close(fd)
+
+
+def _open_pipes(task: Task, account: Account, child_ends: ExitStack) -> list[FileAction]:
+    actions: list[FileAction] = []
+    for stream, kind in enumerate((None, resumable.OUT, resumable.ERR)):
+        theirs, ours = os.pipe()[:: -1 if kind else 1]
+        child_ends.callback(os.close, theirs)
+        actions.append((os.POSIX_SPAWN_DUP2, theirs, stream))
+        if kind:
+            task.outputs[ours] = kind
+        else:
+            task.input = ours
+        os.set_blocking(ours, False)
+        account.give(ours)
+    return actions
+
+
+def _open_terminal(task: Task, account: Account, child_ends: ExitStack, size: bytes) -> list[FileAction]:
+    master, slave = os.openpty()
+    child_ends.callback(os.close, slave)
+    task.terminal, task.outputs[master] = master, resumable.OUT
+    task.input = os.dup(master)
+    os.set_blocking(master, False)
+    account.give(slave)
+    resize_terminal(master, size)
+    # A new session takes the first terminal that it opens as its controlling one.
+    take_terminal = (os.POSIX_SPAWN_OPEN, 3, os.fsencode(os.ttyname(slave)), os.O_RDWR, 0)
+    return [*((os.POSIX_SPAWN_DUP2, slave, stream) for stream in range(3)), take_terminal]
