@@ -6,6 +6,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from unittest.mock import AsyncMock, patch
 
 from tests.faults.simulation.users import connect
 from tests.faults.simulation.world import simulated
@@ -89,7 +90,8 @@ def log(data):
 @contextmanager
 def daemon():
     """Yields the target `socket`. The daemon is a simulated one, so no word of the input can run as a command."""
-    with simulated(0) as world:
+    no_fork = patch("xce.daemon.conversation.estimate_starts", AsyncMock(return_value={}))
+    with simulated(0) as world, no_fork:
         world.build_one_machine("[cluster]\nroot_jobs = true\n" + _CLUSTER)
         world.run_for(1)
         world.checks.leader().dispatching = False
