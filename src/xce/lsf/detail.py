@@ -9,6 +9,7 @@ from xce.lsf.command import Asked
 from xce.lsf.effects import StartTimes
 from xce.lsf.fields import exec_cwd, idle_factor, private, shown_directory, shown_path, shown_state, slots
 from xce.lsf.formats import Size
+from xce.lsf.messages import messages_block
 from xce.model.indices import Indices
 from xce.model.job import WAITING, Job, State
 from xce.model.spec import DEFAULT_PRIORITY
@@ -101,6 +102,7 @@ class Detail:
             ("Specified Termination Time", spec.deadline and display.event_time(asked, spec.deadline)),
             ("Pre-execute Command", private(job, asked, program.pre_exec)),
             ("Post-execute Command", private(job, asked, program.post_exec)),
+            ("Requeue Exit Values", spec.requeue_exit_values),
             ("Login Shell", one_line(program.login_shell)),
             ("Ignored Options", asked.may_see(job) and " ".join(spec.ignored)),
         )
@@ -115,7 +117,8 @@ class Detail:
             return ""
         where = f"on Host(s) {self.hosts()}"
         clauses = [f"Started {job.run.allocation.tasks} Task(s) {where}", f"Allocated {slots(job)} Slot(s) {where}"]
-        return self.event(job.run.started, *clauses, f"Execution CWD <{exec_cwd(job, self._asked)}>")
+        clauses += [f"Execution CWD <{exec_cwd(job, self._asked)}>", *_labelled(("Forced by", job.run.forced_by))]
+        return self.event(job.run.started, *clauses)
 
     def ended(self, end: str = ".") -> str:
         job, outcome = self._job, self._job.outcome
@@ -214,6 +217,7 @@ def described(records: Iterable[Job], asked: Asked, starts: StartTimes) -> Itera
                 + detail.limits()
                 + detail.memory()
                 + _THRESHOLDS
+                + messages_block(job)
                 + requirements
             )
 

@@ -92,7 +92,12 @@ def _host_in_full(status: HostStatus, asked: Asked) -> str:
     if status.trouble:
         lines.append(f"\n REASON: {status.trouble}\n")
     lines += ["\n CURRENT LOAD USED FOR SCHEDULING:\n", *_load_tables(status, asked)]
-    return "".join(lines) + f" LOAD THRESHOLD USED FOR SCHEDULING:\n{text.LOAD_THRESHOLDS}\n"
+    lines += [f" LOAD THRESHOLD USED FOR SCHEDULING:\n{text.LOAD_THRESHOLDS}", _admin_comment(status.comment)]
+    return "".join(lines) + "\n"
+
+
+def _admin_comment(comment: str) -> str:
+    return f'\nADMIN ACTION COMMENT: "{comment}"\n' if comment else ""
 
 
 def _load_tables(status: HostStatus, asked: Asked) -> Iterator[str]:
@@ -168,7 +173,8 @@ def _queue_in_full(status: QueueStatus, asked: Asked, tree: list[ShareStatus]) -
         "PREEMPTION": queue.preempts and f"PREEMPTIVE[{' '.join(queue.preempts)}]",
         "REQUEUE_EXIT_VALUES": " ".join(map(str, queue.requeue_exit_codes)),
     }
-    return "".join([*lines, "\n", *(f"{name}:  {value}\n" for name, value in settings.items() if value)])
+    lines += ["\n", *(f"{name}:  {value}\n" for name, value in settings.items() if value)]
+    return "".join(lines) + _admin_comment(status.comment)
 
 
 def _with_group_marks(names: Iterable[str], groups: Container[str]) -> str:

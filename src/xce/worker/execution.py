@@ -4,6 +4,7 @@ import errno
 import os
 import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from xce.model.job import Allocation, Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended
-from xce.model.requeue import retries_pre_exec
+from xce.model.requeue import has_pre_exec_tries_left, retries_pre_exec
 from xce.worker import open_mpi, report
 from xce.worker.accounts import Account, account_of, own_account
 from xce.worker.environment import (
@@ -28,6 +29,7 @@ from xce.worker.environment import (
     post_exec_variables,
 )
 from xce.worker.failures import CannotStart, HostFault, cannot
+from xce.worker.held_output import HeldOutput
 from xce.worker.line import Line
 from xce.worker.linux import memory_file
 from xce.worker.relay import Relay
@@ -207,13 +209,8 @@ class Execution:
         watch.check_host_lease()
         if watch.term:  # its launch was held up on the way
             raise CannotStart(watch.detail, watch.term)
-        if program.pre_exec is not None:
-            self._spawn(self._shell_command(program.pre_exec), with_input=False)
-            code, number = exit_code_and_signal(watch.follow_command())
-            if code or watch.term:
-                watch.clear_out()
-                detail = watch.detail if watch.term else f"The pre-execution command exited with code {code}."
-                return Outcome(time.time(), code, number, watch.term or Term.PRE_EXEC_FAIL, detail)
+        if program.pre_exec is not None and (failure := self._pre_exec(program.pre_exec)):
+            return failure
         if not self._spawn_plain():
             self._spawn(argv)
         status = watch.follow_command()
@@ -222,6 +219,22 @@ class Execution:
         code, number = exit_code_and_signal(status)
         outcome = Outcome(time.time(), code, number, term, watch.detail if term else self._explain(code))
         return outcome if program.post_exec is None else self._post_exec(program.post_exec, status, outcome)
+
+    def _pre_exec(self, command: bytes) -> Outcome | None:
+        """Returns the job's outcome if it fails. A try that will be repeated leaves nothing in the job's files."""
+        watch, failure = self._watch, None
+        with HeldOutput(self._streams.fds if has_pre_exec_tries_left(self._job) else {}) as held:
+            self._spawn(self._shell_command(command), with_input=False, redirect=held.actions())
+            code, number = exit_code_and_signal(watch.follow_command())
+            if code or watch.term:
+                watch.clear_out()
+                detail = watch.detail if watch.term else f"The pre-execution command exited with code {code}."
+                failure = Outcome(time.time(), code, number, watch.term or Term.PRE_EXEC_FAIL, detail)
+            if failure and retries_pre_exec(self._job, failure):
+                return _noting(failure, f"Its last line was: {line}") if (line := held.last_line()) else failure
+            with self._account.acting():  # within the owner's quota
+                held.release()
+        return failure
 
     def _post_exec(self, command: bytes, status: int, outcome: Outcome) -> Outcome:
         """It runs however the job ended, under a watch of its own, and cannot change the job's exit code."""
@@ -273,12 +286,12 @@ class Execution:
             return False
         return True
 
-    def _spawn(self, argv: list[bytes], *, with_input: bool = True) -> None:
+    def _spawn(self, argv: list[bytes], *, with_input: bool = True, redirect: Sequence[FileAction] = ()) -> None:
         path = argv[0]
         if (shell := self._program.login_shell) is not None:
             path, argv = shell, login_words(shell, argv)
         try:
-            self._spawn_pinned(path, argv, self._file_actions(with_input))
+            self._spawn_pinned(path, argv, [*self._file_actions(with_input), *redirect])
         except (OSError, ValueError) as error:
             code = 127 if getattr(error, "errno", None) == errno.ENOENT else 126
             raise CannotStart(cannot("run", path, error), exit_code=code) from None
