@@ -3,8 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
+from xce.explain.case import EarlierRuns
+from xce.explain.knobs import bmod_options, knobs
 from xce.lsf.script import check_script
-from xce.resreq import with_size_unit
+from xce.resreq import effective, with_size_unit
 
 DEFAULTS = {
     "LSB_DEFAULTQUEUE": "short normal",
@@ -120,3 +122,13 @@ def test_bare_sizes_follow_the_unit_and_stored_jobs_keep_their_meaning(sh):
 def test_a_checked_script_follows_the_unit(sh):
     set_unit(sh, "GB")
     assert check_script(b"#BSUB -M 8\ntrue", config=sh.cluster.controller.config).spec.request.mem_limit == 8 << 30
+
+
+def test_advice_from_xce_why_means_the_same_in_any_unit(sh):
+    set_unit(sh, "GB")
+    sh.submit("-H -R 'select[maxmem>1] rusage[mem=(100 0.25):duration=(5)]' work")
+    request, machinery = sh.spec(1).request, sh.cluster.controller.scheduler.machinery
+    [knob] = knobs(machinery, request, machinery.compiler.demand(request), EarlierRuns(), 0, 0)
+    advised = knob.turn(request, 48 << 30)
+    assert sh(["bmod", *bmod_options(request, advised), "1"]).code == 0
+    assert effective(sh.spec(1).request.requirements) == effective(["maxmem>1G rusage[mem=(48G 256M):duration=(5)]"])

@@ -35,7 +35,7 @@ def _quote_ordinary_words(words: list[str]) -> Iterator[str]:
     follows_redirect = False
     for position, word in enumerate(words):
         is_redirect = bool(_REDIRECT_OPERATOR.fullmatch(word))
-        is_syntax = is_redirect or word in _OPERATORS or _REDIRECTIONS.fullmatch(word)
+        is_syntax = is_redirect or word in _OPERATORS or bool(_REDIRECTIONS.fullmatch(word))
         if position in in_find_action:
             is_syntax = is_redirect = False
         if is_syntax or (follows_redirect and _FILE_NAME.fullmatch(word)):

@@ -29,7 +29,8 @@ def with_size_unit(text: str, unit: str, *, is_gpu: bool = False) -> str:
     except ResreqError:
         return text
     tree = read_tree(text, "settings" if is_gpu else "requirement")
-    pieces, start = [], 0
+    pieces: list[str] = []
+    start = 0
     for token in sorted(_bare_sizes(tree), key=lambda token: token.end_pos):
         pieces += text[start : token.end_pos], unit if is_bare_number(token) else f"*1{unit}"
         start = token.end_pos
