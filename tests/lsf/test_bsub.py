@@ -1,4 +1,5 @@
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -28,13 +29,14 @@ def test_one_word_is_shell_text_and_costs_no_read(sh):
 
 def test_every_field_of_a_spec_can_be_set(sh):
     sh.save("job.sh", "#BSUB -J 'a[1-3]%2'\ntrue\n")
+    sh.save("/proc/self/limits", Path("/proc/self/limits").read_text())
     sh.while_waiting += [sh.cluster.session, lambda: sh.finish(1)]
     sh.submit(
-        "-Is true",
+        "-Is -tty true",
         "-q short -P p -G g -n 2 -R cs -m h1 -nnodes 1 -x -W 9 -We 5 -M 1G -sp 70 -cwd d -i i -oo o -eo e -outdir od "
         "-L /bin/bash -E pre -Ep post -c 3 -wa URG -wt 2 -w 'done(1)' -ti -H -b 2099:1:1:0:0 -t 2099:1:2:0:0 -r "
-        "-g /g -Jd text -B -u me -app x job.sh argument",
-        "-gpu num=1 true",
+        "-g /g -Jd text -B -u me -app x job.sh argument '&'",
+        "-gpu num=1 -Q 9 -N -C 1 -D 1 -F 1 -S 1 -v 1 -p 1 -T 1 -ul true",
         umask=0o077,
     )
     specs = [sh.spec(job) for job in (1, 2, 3)]
@@ -42,7 +44,7 @@ def test_every_field_of_a_spec_can_be_set(sh):
         names = kind.__struct_fields__[-len(kind.__struct_defaults__) :]
         defaults = dict(zip(names, kind.__struct_defaults__, strict=True))
         unset = {name for name, default in defaults.items() if all(getattr(part, name) == default for part in parts)}
-        assert unset <= {"origin", "inherited", "sweep"}  # admission and xce map set those
+        assert unset <= {"origin", "inherited", "sweep", "avoided_hosts", "excluded_hosts"}  # no option sets those
 
 
 def test_the_command_line_beats_the_script_option_by_option(sh):
