@@ -89,6 +89,7 @@ def check_restart(seed):
                 site.cluster.advance(20)
                 while live.scheduler._resting:  # hosts' rests after a finished job are not stored
                     site.cluster.advance(10)
+                site.cluster.session()  # a restart holds one at once, and fair share's order changes with time
                 back = Controller(live.config, journal, live.now, journal.snapshot(), live.utc_offset)
                 for status in live.hosts():
                     back.report_load(status.host.name, status.load)

@@ -256,3 +256,14 @@ def test_compute_units_share_the_tasks_so_that_a_limit_across_them_is_kept():
     racks = "".join(f'[hosts.{name}]\nslots = {n}\nresources.rack = "{name[0]}"\n' for name, n in sizes.items())
     site = Site(f'[resources]\nrack.type = "string"\n{racks}[limits.cap]\nslots = 3\nhosts = ["p1", "q1"]')
     assert site.state(site.start("-n 5 -R 'cu[maxcus=2]'")) == "RUN"
+
+
+def test_a_job_behind_a_reservation_starts_when_time_alone_changes_the_fair_share_order():
+    site = Site(hosts(3) + '[cluster]\npicker = "fairshare"')
+    site.start("-n 3", "sleep 1h", user="ann")
+    site.do("advance 1h")
+    site.start(user="bob")
+    wide, small = site.submit("-n 3", user="bob"), site.start(user="ann")
+    assert site.codes(small) == ["reserved"]
+    site.do("advance 1d")
+    assert site.states(wide, small) == "PEND RUN"

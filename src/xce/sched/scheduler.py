@@ -28,6 +28,8 @@ from xce.sched.trace import Tracer
 from xce.sched.tracing import begin_tracing
 
 DECAY_STEP = 60  # seconds between updates of an amount that decays
+REVIEW_DELAY = 60  # seconds until an order that changes with time is first looked at again
+REVIEW_PERIOD = 24 * 3600  # for how long after the latest change
 _NEXT_SESSION = Reason(Code.NEW, "what it needs is free, and it waits for the next scheduling session")
 
 
@@ -44,6 +46,8 @@ class Scheduler:
         self.unavailable: dict[str, str] = {}  # hosts that are out of touch, and why
         self.reclaimed: set[str] = set()  # hosts whose owners keep jobs off them for now
         self._due = False
+        self._last_change = 0.0  # the time of the latest session that found or made a change
+        self._review_at: float | None = None
         self._wakes: set[float] = set()
         self._loads: dict[str, Mapping[str, float]] = {}
         self._resting: dict[tuple[str, str], float] = {}  # by queue and host: until when
@@ -269,17 +273,36 @@ class Scheduler:
             self._catch_up()
             self._suspend_outside_windows(clerk)
         self.sessions += 1
-        self.findings = findings = Findings()
+        version_before, self.findings = self.findings.version, (findings := Findings())
         tracer = self.tracer
         tracing = begin_tracing(tracer, machinery, self.backlog, self.sessions, now) if tracer.settings else None
         finished = self._session.run(clerk, now, findings, tracing, self._shut, should_stop)
         findings.version = machinery.occupancy.version
         self._due = not finished or findings.calls_for_another
+        if findings.version != version_before:
+            self._last_change = now
+        self._review_at = None
+        if findings.by_line or findings.barrier:
+            self._plan_review(now)
         if findings.wake_at:
             self._wake_at(findings.wake_at)
         for queue in self._windowed:
             if machinery.occupancy.tenants or (queue.name in self._shut and self.backlog.lines):
                 self._wake_at(round(now + windows.until_next_edge(queue, now + self.utc_offset)))
+
+    def _plan_review(self, now: float) -> None:
+        """Some job waits only for its place in the order, which under most pickers changes with time alone.
+
+        The pauses double for as long as nothing else happens.
+        """
+        quiet = now - self._last_change
+        pickers = (tier.picker.removeprefix("builtin_") for tier in self.backlog.tiers)
+        if quiet < REVIEW_PERIOD and any(picker != "fcfs" for picker in pickers):
+            self._review_at = moment = now + max(REVIEW_DELAY, quiet)
+            self._timers.at(moment, partial(self._review, moment))
+
+    def _review(self, moment: float) -> None:
+        self._due |= moment == self._review_at
 
     def _suspend_outside_windows(self, clerk: Clerk) -> None:
         shut, self._newly_shut = self._newly_shut, set()
