@@ -132,18 +132,20 @@ def test_every_command_keeps_a_job_from_others(world, anns):
     job, bob = anns.id, world.bob
     waiting = submit(world.ann, "-H", f"echo {SECRET}")
     refused = {
-        **dict.fromkeys(("bkill", "bstop", "brequeue", "bpeek"), (job,)),
+        **dict.fromkeys(("bkill", "bstop", "brequeue", "bpeek", "battach"), (job,)),
         **dict.fromkeys(("bresume", "btop", "bbot"), (waiting,)),
         "bmod": ("-Z", "true", waiting),
         "bswitch": ("normal", job),
+        "brun": ("-m", "n1", waiting),
+        **dict.fromkeys(("bpost", "bstatus"), ("-d", "text", job)),
         "blaunch": ("n1", "true"),
         "badmin": ("hclose", "n1"),
         "lsadmin": ("reconfig",),
     }
     listing = dict.fromkeys(("bjobs", "bhist", "bacct"), ("-l", "-u", "all"))
-    of_no_job = ["bhosts", "blimits", "bparams", "bqueues", "busers"]
+    of_no_job = ["bhosts", "bmgroup", "bugroup", "blimits", "bparams", "bqueues", "busers"]
     of_no_job += ["lsclusters", "lshosts", "lsid", "lsinfo", "lsload"]
-    assert {*refused, *listing, *of_no_job, "bsub", "bwait"} == set(COMMANDS)
+    assert {*refused, *listing, *of_no_job, "bread", "bsub", "bwait"} == set(COMMANDS)
     for command, words in refused.items():
         done = bob.attempt(command, *words, env={"LSB_JOBID": job})
         assert (done.returncode, DENIED in done.stderr) == (255, True), done
