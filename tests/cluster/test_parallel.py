@@ -161,3 +161,14 @@ def test_mpirun_by_the_documented_recipe(cluster, submit, tmp_path):
     assert sorted(server for _, server in ranks) == [
         str(cluster[name].node.socket) for name in ("n1", "n1", "n2", "n2")
     ]
+
+
+def test_open_mpi_starts_its_ranks_on_the_jobs_hosts(cluster, submit, tmp_path):
+    if not shutil.which("mpirun.openmpi"):
+        pytest.skip("Open MPI is not installed: apt install openmpi-bin")
+    mpirun = "mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo"
+    job = submit(f"{mpirun} sh -c 'echo rank $OMPI_COMM_WORLD_RANK $XCE_SERVER'\n", "-n", "3", "-W", "1")
+    assert ended(cluster, job) == "DONE -", (tmp_path / "out").read_text()
+    ranks = dict(re.findall(r"(?m)^rank (\d) (.*)", (tmp_path / "out").read_text()))
+    assert sorted(ranks) == list("012")
+    assert set(ranks.values()) == {str(cluster[name].node.socket) for name in ("n1", "n2")}

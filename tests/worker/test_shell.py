@@ -87,11 +87,13 @@ def test_job_shell_chooses_another_shell(rig):
 def test_a_command_starts_without_a_shell_only_if_bash_would_give_it_the_same_words():
     random = Random(1)
     pieces = [*"ab1./=,:@%+-", " ", " ", " ", "'", "'", "''", *'"\\$*?~{}[]#!;&|<>()\t\n', "é"]
+    pieces += ["$LSB_JOBINDEX", "${LSB_JOBID}", '"$LSB_JOBID"'] * 2
+    env = {b"LSB_JOBID": b"7", b"LSB_JOBINDEX": b"12"}
     commands = ["./a " + "".join(random.choices(pieces, k=random.randint(1, 6))) for _ in range(10_000)]
-    plain = {command: words for command in commands if (words := plain_words(command.encode(), ()))}
+    plain = {command: words for command in commands if (words := plain_words(command.encode(), env))}
     assert len(plain) > 200
     script = "".join(f"printf '%s\\0' {command}; printf '\\1'\n" for command in plain)
-    printed = subprocess.run(["bash", "--posix"], input=script.encode(), capture_output=True, check=True).stdout
+    printed = subprocess.check_output(["/bin/bash", "--posix"], input=script.encode(), env=env)
     assert [each.split(b"\0")[:-1] for each in printed.split(b"\1")[:-1]] == list(plain.values())
     for command in (b"echo a", b"time a", b"X=1 a", b"module load x", b"pushd a", b"true --help"):
-        assert plain_words(command, {b"BASH_FUNC_module%%"}) is None
+        assert plain_words(command, {b"BASH_FUNC_module%%": b""}) is None

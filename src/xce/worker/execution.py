@@ -144,6 +144,8 @@ class Execution:
     def _prepare(self) -> None:
         bench, job = self._bench, self._job
         self._account = account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
+        if account.is_other:  # the keeper forks anyway
+            self._pid_variables = PID_VARIABLES
         submitted = bench.environment
         if self._program.login_environment and self._program.login_shell:
             submitted = before_login(submitted, self._program.login_shell, account)

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from functools import cache, lru_cache
 
 SHELL = b"/bin/sh"
@@ -31,7 +31,9 @@ _PART_OF_THE_SHELL = frozenset(
     b"unset until wait while bind caller compgen complete compopt dirs disown history logout mapfile popd pushd "
     b"readarray suspend".split()
 )
-_PLAIN_WORDS = re.compile(rb"[\w./][\w./+-]*+(?: ++(?:[\w./+,:=@%-]++|'[^'\0]*+')++)*+")
+_NUMBER = rb"\$(?:LSB_JOBI(?:D|NDEX)\b|\{LSB_JOBI(?:D|NDEX)\})"  # these hold only digits, which no shell splits
+_PLAIN_PART = rb"""[\w./+,:=@%%-]++|'[^'\0]*+'|%s|"%s\"""" % (_NUMBER, _NUMBER)
+_PLAIN_WORDS = re.compile(rb"[\w./][\w./+-]*+(?: ++(?:%s)++)*+" % _PLAIN_PART)
 _KNOWN_SHELLS = ("sh", "ash", "bash", "dash")  # whose built-in commands are all listed above
 _SOURCE_OFF_PATH = re.compile(r": line \d+: (?:source|\.): ([^/:]+): file not found$")
 _DASH_ON_BASH = re.compile(
@@ -59,18 +61,27 @@ def shell_words(job_shell: str | None = None) -> tuple[bytes, ...]:
     return (SHELL,) if bash is None else (bash, b"--norc", b"--posix")
 
 
-def plain_words(command: bytes, variables: Container[bytes], job_shell: str | None = None) -> list[bytes] | None:
-    """The program and its arguments, if the shell would do nothing but start it. That saves the shell's start-up."""
-    words = _split_plain(command) if job_shell is None else None
-    return None if words is None or _is_function(words[0], variables) else list(words)
+def plain_words(command: bytes, variables: Mapping[bytes, bytes], job_shell: str | None = None) -> list[bytes] | None:
+    """The program and its arguments, if the shell would do no more than fill in the job's id and index and start it.
+
+    That saves the shell's start-up, which is much of a short job's cost.
+    """
+    if job_shell is not None or (words := _split_plain(command)) is None or _is_function(words[0][0], variables):
+        return None
+
+    def value(part: bytes) -> bytes:
+        return variables[part.strip(b'"${}')] if part.startswith((b"$", b'"')) else part.strip(b"'")
+
+    return [b"".join(map(value, parts)) for parts in words]
 
 
 @lru_cache(maxsize=1)
-def _split_plain(command: bytes) -> tuple[bytes, ...] | None:
+def _split_plain(command: bytes) -> list[list[bytes]] | None:
+    """The words, each as its bare, quoted and variable parts."""
     if not _PLAIN_WORDS.fullmatch(command):
         return None
-    words = tuple(word.replace(b"'", b"") for word in re.findall(rb"(?:[^ ']++|'[^']*+')++", command))
-    return None if words[0] in _PART_OF_THE_SHELL and command not in (b"true", b"false") else words
+    words = [re.findall(_PLAIN_PART, word) for word in re.findall(rb"(?:%s)++" % _PLAIN_PART, command)]
+    return None if words[0][0] in _PART_OF_THE_SHELL and command not in (b"true", b"false") else words
 
 
 def _is_function(name: bytes, variables: Container[bytes]) -> bool:
