@@ -41,6 +41,8 @@ FLOW = f"""
     [[root]]
         platform = xce
     [[hungry]]
+        # The kernel is to kill the job's own shell first, as it does when it kills a whole cgroup.
+        pre-script = cylc__job__wait_cylc_message_started; echo 1000 > /proc/$$/oom_score_adj
         script = {sys.executable} -c 'import time; held = b"x" * 2**29; time.sleep(120)'
         [[[directives]]]
             -M = 300

@@ -27,6 +27,7 @@ def flow(root):
         "flow_makefile": str(root / "flow.mk"),
         "book": "example.org",  # only for a link in the results
         "rel_path": "uart",
+        "scratch_base_path": "{scratch_root}",
         "scratch_path": "{scratch_root}/uart",
         "build_dir": "{scratch_path}/{build_mode}",
         "run_dir": "{scratch_path}/{run_dir_name}",
@@ -61,7 +62,7 @@ def test_a_slow_build_passes_and_a_broken_one_fails(xce_cluster, jobs, tmp_path,
     assert [path.name for path in Path("scratch/uart/passed").glob("*")] == ["slow"], said
     assert [path.name for path in Path("scratch/uart/failed").glob("*")] == ["broken"], said
     assert "Error: no such module" in said
-    assert "Traceback" not in said
+    assert "Traceback" not in said, said
     ended = {name: rest for name, *rest in jobs("job_name stat proj_name run_time combined_resreq")}
     state, project, run_time, requirement = ended["uart_build_slow[1]"]
     assert (state, project) == ("DONE", "chip")

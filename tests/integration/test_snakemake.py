@@ -29,6 +29,7 @@ def test_a_workflow_with_a_failing_rule(xce_cluster, jobs, monkeypatch):
     monkeypatch.setenv("SNAKEMAKE_LSF_MEMFMT", "perjob")
     Path("Snakefile").write_text(SNAKEFILE)
     options = ("--executor", "lsf", "--jobs", "4", "--keep-going", "--seconds-between-status-checks", "1")
+    options += ("--default-resources", "mem_mb=100")  # with perjob, the plugin fails on a rule without memory
     result = xce_cluster.run("snakemake", *options, check=False)
 
     assert result.returncode == 1, result.stderr
