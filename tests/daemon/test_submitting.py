@@ -68,3 +68,11 @@ def test_a_pack_runs(run, tmp_path):
     assert run("bsub", "-pack", "pack").stdout.endswith("2 lines parsed, 2 jobs submitted, 0 errors found.\n")
     run("bwait", "-w", "ended(second)")
     assert (tmp_path / "b").read_text() == "first\n"
+
+
+@pytest.mark.parametrize("change", ["rm job.sh", "echo echo next > job.sh"])
+def test_a_generated_script_may_be_removed_or_rewritten_as_its_job_starts(run, tmp_path, change):
+    """dask removes its file just after bsub. -E does so between the check of the file and its run."""
+    (tmp_path / "job.sh").write_text("#!/usr/bin/env bash\n#BSUB -J a\necho first > result\n")
+    run("bsub", "-K", "-E", f"cd {tmp_path}; {change}", "job.sh")
+    assert (tmp_path / "result").read_text() == "first\n"

@@ -1,9 +1,15 @@
 """Decides whether a spooled script can run from the file that was submitted."""
 
 import os
+import re
 import stat
+import time
 
 from xce.model.spec import Program
+
+_JUST_WRITTEN = 60  # seconds
+_SHELL_SCRIPT = re.compile(rb"(?!#!)|#!.*[/ ](?:ba|da|k|z|t?c)?sh\b")
+_OWN_PATH = re.compile(rb"\$\{?0|BASH_SOURCE|BASH_ARGV0")
 
 
 def unchanged_script_path(program: Program, content: bytes) -> bytes | None:
@@ -15,6 +21,8 @@ def unchanged_script_path(program: Program, content: bytes) -> bytes | None:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode) or status.st_size != len(content):
             return None
+        if _is_generated(content, status.st_mtime):
+            return None
         with open(path, "rb") as file:
             if file.read(len(content) + 1) != content:
                 return None
@@ -24,3 +32,13 @@ def unchanged_script_path(program: Program, content: bytes) -> bytes | None:
         return None
     # $0 is what the user typed. A bare name gets ./ so that no interpreter searches PATH for it.
     return program.script_path if b"/" in program.script_path else b"./" + program.script_path
+
+
+def _is_generated(content: bytes, modified: float) -> bool:
+    """Whether it is a shell script that was just written and does not use its own path.
+
+    Tools such as dask remove or rewrite such a file right after bsub, perhaps after it has been checked here and
+    before the shell has read it. Its copy does the same work, and cannot change.
+    """
+    is_new = time.time() - modified < _JUST_WRITTEN
+    return is_new and bool(_SHELL_SCRIPT.match(content)) and not _OWN_PATH.search(content)
