@@ -227,11 +227,11 @@ class Fleet:
             if session is None:
                 self.note_change(first_host(job))
             elif session.is_adopted and isinstance(order, Launch):
-                self._launch(session, order)
+                self.launch(session, order)
             elif session.is_adopted:
                 self.hold(session, order)
 
-    def _launch(self, session: Session, order: Launch) -> None:
+    def launch(self, session: Session, order: Launch) -> None:
         try:
             session.hold_launch(order, self._controller.content)
         except JournalError as error:

@@ -131,7 +131,10 @@ class Parts:
         """What finds no session is dropped: the host's next adoption repeats what still matters."""
         if session := self._fleet.in_touch(host):
             for message in messages:
-                self._fleet.hold(session, message)
+                if isinstance(message, Launch):  # with the job's environment, for battach
+                    self._fleet.launch(session, message)
+                else:
+                    self._fleet.hold(session, message)
 
 
 def _dismissal(attempt: AttemptId) -> Terminate:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from xce import resumable
 from xce.model.job import Job
+from xce.model.spec import digest
 from xce.resumable import CHUNK, Forgotten, Stream
 from xce.worker import sockets
 from xce.worker.accounts import Account, account_of
@@ -162,7 +163,9 @@ class Tasks:
         self._start(key, task, account, argv, variables)
 
     def _start_shell(self, key: bytes, task: Task, shell: bytes, size: bytes, terminal_type: bytes) -> None:
-        account, variables = self._environment(task, self._bench.environment)
+        # An older leader sends no environment to a job's other hosts, where the keeper then has another job's.
+        is_own = digest(self._bench.environment) == self._job.spec.program.environment
+        account, variables = self._environment(task, self._bench.environment if is_own else b"")
         if size and terminal_type:
             variables[b"TERM"] = terminal_type
         self._start(key, task, account, [shell], variables, size)
