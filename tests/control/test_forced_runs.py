@@ -93,3 +93,11 @@ def test_refusals(line, cause):
     site.start(), site.submit(user="ann"), site.submit("-J 'a[1-2]'")
     assert cause in site.refusal(line)
     assert site.controller.pending == 3
+
+
+def test_a_job_wider_than_its_host_resumes_when_its_run_window_opens():
+    site = Site(hosts(1) + '[queues.normal]\nrun_windows = ["03:00-04:00"]')
+    site.do(f"brun -m h1 {site.submit('-n 3')}", "session")
+    assert site.state(1) == "SSUSP"
+    site.do("advance 190m")
+    assert site.state(1) == "RUN"

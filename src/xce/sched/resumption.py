@@ -37,8 +37,9 @@ def resume(
         backfill.settle()
         charges = machinery.occupancy.given_up(job)
         caps, end = machinery.books.caps(charges), expected_end(job, now)
-        if not (reservations.view(now) or live).covers(charges):
+        is_forced = job.run and job.run.forced_by  # it may have more tasks than there will ever be room for
+        if not is_forced and not (reservations.view(now) or live).covers(charges):
             reservations.hold_now(job, charges)
-        elif (reservations.view(min(end, tenant.end), caps) or live).covers(charges):
+        elif is_forced or (reservations.view(min(end, tenant.end), caps) or live).covers(charges):
             carry_on(job)
             reservations.started(job, charges, caps, end)
