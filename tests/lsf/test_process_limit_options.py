@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from xce.model.job import Outcome, Term, Usage
+from xce.model.job import Ending, Outcome, State, Term, Usage
 from xce.model.orders import AttemptId, Ended, Running
 from xce.model.selection import JobRef
 
@@ -88,3 +88,13 @@ def test_a_rerun_is_a_restart_only_after_a_lost_host(sh):
     sh("brequeue 1")
     sh.cluster.advance(1)
     assert (job.attempt, job.restarted) == (3, False)
+
+
+def test_under_strict_lsf_bkill_reaches_a_job_that_its_deadline_has_warned(sh):
+    sh.set(strict_lsf=True)
+    sh.start("work")
+    (job,) = sh.cluster.controller.find(JobRef(1))
+    job.ending = Ending(Term.DEADLINE, State.EXIT)
+    sh("bkill 1")
+    sh.cluster.advance(1)
+    assert (job.state, job.outcome.term) == (State.EXIT, Term.OWNER)
