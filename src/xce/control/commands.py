@@ -110,7 +110,7 @@ class Commands:
             if job.run is None:
                 self._kill_waiting(by, job, ref, then, reason)
                 continue
-            if job.ending is None or job.ending.then in WAITING:
+            if lifecycle.can_terminate(job, _killer(by, job)):
                 lifecycle.note(job, Happening.KILLED, by, reason)
                 lifecycle.terminate(job, Ending(_killer(by, job), then, by=by))
             if at_once and not job.tally:

@@ -164,10 +164,15 @@ class Lifecycle:
         self.note(job, what, by, detail, state)
         self._scheduler.update(job)
 
-    def terminate(self, job: Job, ending: Ending) -> None:
+    def can_terminate(self, job: Job, term: Term) -> bool:
         """A kill overrides a requeue that is under way, and a deadline's long warning; nothing overrides a kill."""
-        is_kill = ending.term in (Term.OWNER, Term.ADMIN) and self._scheduler.config.strict_lsf
-        if job.ending is None or job.ending.then in WAITING or (is_kill and job.ending.term is Term.DEADLINE):
+        if job.ending is None or job.ending.then in WAITING:
+            return True
+        is_warned = job.ending.term is Term.DEADLINE and self._scheduler.config.strict_lsf
+        return is_warned and term in (Term.OWNER, Term.ADMIN)
+
+    def terminate(self, job: Job, ending: Ending) -> None:
+        if self.can_terminate(job, ending.term):
             job.ending = ending
             self._records.touch(job)
             if job.tally:
