@@ -1,6 +1,5 @@
 """cylc takes any row of `bjobs ID` to mean that the job is still there, so it needs `clean_period`."""
 
-import json
 import sqlite3
 import sys
 from contextlib import closing
@@ -32,8 +31,8 @@ FLOW = f"""
 [scheduler]
     [[events]]
         stall timeout = PT0S
-        inactivity timeout = PT90S
-        abort on inactivity timeout = True
+        workflow timeout = PT120S
+        abort on workflow timeout = True
 [scheduling]
     [[graph]]
         R1 = hungry:fail? => recover
@@ -41,8 +40,9 @@ FLOW = f"""
     [[root]]
         platform = xce
     [[hungry]]
-        # The kernel is to kill the job's own shell first, as it does when it kills a whole cgroup.
-        pre-script = cylc__job__wait_cylc_message_started; echo 1000 > /proc/$$/oom_score_adj
+        # cylc's trap races with the SIGKILL to record the failure. Here it always loses.
+        init-script = cylc__job_err() {{ exit 1; }}
+        pre-script = cylc__job__wait_cylc_message_started
         script = {sys.executable} -c 'import time; held = b"x" * 2**29; time.sleep(120)'
         [[[directives]]]
             -M = 300
@@ -68,6 +68,5 @@ def test_a_job_killed_for_memory_is_seen_to_fail(xce_cluster, monkeypatch, tmp_p
     assert states == {"hungry": "failed", "recover": "succeeded"}
     assert "TERM_MEMLIMIT" in xce_cluster.run("bhist", "-l", "1").stdout
     assert "recovered in job 2" in (run / "log/job/1/recover/01/job.out").read_text()
-    if "cgroup" in json.loads(xce_cluster.run("xce", "status", "--json").stdout)["tracking"]:
-        # The kernel's SIGKILL left the job no time to record its failure: cylc learnt of it from bjobs.
-        assert "CYLC_JOB_RUNNER_EXIT_POLLED" in (run / "log/job/1/hungry/01/job.status").read_text()
+    # cylc learnt of the failure from bjobs.
+    assert "CYLC_JOB_RUNNER_EXIT_POLLED" in (run / "log/job/1/hungry/01/job.status").read_text()

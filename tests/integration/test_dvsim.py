@@ -26,6 +26,7 @@ def flow(root):
         "tool": "vcs",
         "flow_makefile": str(root / "flow.mk"),
         "book": "example.org",  # only for a link in the results
+        "results_html_name": "report.html",
         "rel_path": "uart",
         "scratch_base_path": "{scratch_root}",
         "scratch_path": "{scratch_root}/uart",
