@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -85,8 +86,9 @@ def test_the_cluster_and_its_people(site):
 
 
 def test_queues(site):
+    queue = partial(Queue, max_requeues=10**9)  # without MAX_JOB_REQUEUE, LSF requeues without end
     assert list(site.queues.values()) == [
-        Queue(
+        queue(
             "normal",
             30,
             "Everyday work, for everyone",
@@ -99,7 +101,7 @@ def test_queues(site):
             max_run_limit=48 * 3600,
             max_mem_limit=4000 * MB,
         ),
-        Queue(
+        queue(
             "urgent",
             70,
             users=("ops", "u9"),
@@ -108,7 +110,7 @@ def test_queues(site):
             preempts=("normal", "night"),
             requeue_exit_codes=(20, 99),
         ),
-        Queue(
+        queue(
             "night",
             1,
             requirement="select[r1m<=0.8 && mem>=100]",

@@ -267,3 +267,10 @@ def test_a_job_behind_a_reservation_starts_when_time_alone_changes_the_fair_shar
     assert site.codes(small) == ["reserved"]
     site.do("advance 1d")
     assert site.states(wide, small) == "PEND RUN"
+
+
+def test_a_running_job_is_suspended_when_it_is_switched_to_a_queue_outside_its_windows():
+    site = Site(hosts(1) + '[queues.normal]\n[queues.night]\nrun_windows = ["03:00-04:00"]')
+    job = site.start()
+    site.do(f"bswitch night {job}", "session")
+    assert site.state(job) == "SSUSP"

@@ -236,13 +236,21 @@ class Scheduler:
                 self._timers.at(until, partial(self._end_rest, queue, host))
         if job.run.forced_by:  # outside a session
             self._due = True
-            self._newly_shut |= {queue} & self._shut
+            self._check_run_window(job)
         if _has_phases(allocation):
             self._await_next_phase(job)
 
     def update(self, job: Job) -> None:
         self.machinery.occupancy.update(job, self._timers.now)
         self._due = True
+        if self._shut:
+            self._check_run_window(job)
+
+    def _check_run_window(self, job: Job) -> None:
+        """A job that brun, bswitch or bresume has set running outside its queue's windows is suspended next."""
+        queue = job.spec.request.queue
+        if queue in self._shut and job.state is State.RUN and job.run and not job.run.ignores_run_windows:
+            self._newly_shut.add(queue)
 
     def leave(self, job: Job) -> None:
         self.machinery.occupancy.leave(job, self._timers.now)
