@@ -1,11 +1,14 @@
 """The environment variables that bsub reads, lists of queues, and unit_for_limits."""
 
+import re
+
 import pytest
 from msgspec.structs import replace
 
 from xce.explain.case import EarlierRuns
 from xce.explain.knobs import bmod_options, knobs
 from xce.lsf.script import check_script
+from xce.model.selection import JobRef
 from xce.resreq import effective, with_size_unit
 
 DEFAULTS = {
@@ -89,7 +92,8 @@ def test_bsub_chk_resreq_only_checks(sh):
         ("rusage[mem=8,lic=2,tmp=1T,swap=.5/task]", "rusage[mem=8GB,lic=2,tmp=1T,swap=.5GB/task]"),
         ("rusage[mem=(8 4):duration=(1 2)]", "rusage[mem=(8GB 4GB):duration=(1 2)]"),
         ("rusage[ngpus_physical=1:gmem=8]", "rusage[ngpus_physical=1:gmem=8GB]"),
-        ("select[mem>8 && ncpus>4 && 2<=maxmem && tmp==0]", "select[mem>8GB && ncpus>4 && 2GB<=maxmem && tmp==0GB]"),
+        ("select[mem>8 && ncpus>4 && 2<=maxmem && tmp==0]", "select[mem>8GB && ncpus>4 && 2GB<=maxmem && tmp==0]"),
+        ("maxtmp>900 && mem>1 rusage[tmp=500:mem=1]", "maxtmp>900 && mem>1GB rusage[tmp=500:mem=1GB]"),
         ("mem/ncpus>2 && mem/maxmem>0.5 && mem>2*swp+1", "mem/ncpus>2GB && mem/maxmem>0.5 && mem>2*swp+1GB"),
         ("mem>ncpus*2 && mem>2*4 && model==tmp", "mem>ncpus*1GB*2 && mem>2GB*4 && model==tmp"),
         ("2*{rusage[mem=1]} + {mem>1 order[mem]}", "2*{rusage[mem=1GB]} + {mem>1GB order[mem]}"),
@@ -117,6 +121,16 @@ def test_bare_sizes_follow_the_unit_and_stored_jobs_keep_their_meaning(sh):
     assert sh.spec(1).request.mem_limit == 2 << 20
     sh("bmod -M 2048 1", from_api=True)
     assert sh.spec(1).request.mem_limit == 2 << 30
+
+
+def test_no_listing_shows_bare_megabytes_where_the_unit_is_another(sh):
+    sh.configure("[queues.growing]\nmemory_retry = 2\n")
+    set_unit(sh, "GB")
+    sh.start("-q growing -M 1 -R 'rusage[mem=1]' true")
+    sh.cluster.finish(JobRef(1), peak_mem=2 << 30)
+    sh.cluster.session()
+    for command in ("bjobs -UF 1", "bhist -UF 1", "bjobs -o effective_resreq 1"):
+        assert set(re.findall(r"rusage\[.*?\]", sh(command).out)) == {"rusage[mem=2048MB]"}
 
 
 def test_a_checked_script_follows_the_unit(sh):

@@ -201,6 +201,14 @@ def test_bare_sizes_are_in_the_unit_of_the_site(convert, conf, limit, requiremen
     assert [note.setting for note in imported.notes] == ([] if conf else ["LSF_UNIT_FOR_LIMITS"])
 
 
+def test_a_queue_reads_bare_sizes_as_its_jobs_do(convert):
+    lines = ("QUEUE_NAME=q", "RES_REQ=select[4<maxmem && mem/ncpus>2 && mem/maxmem>0.5]")
+    conf = "LSF_UNIT_FOR_LIMITS=GB\nLSF_ENABLE_TMP_UNIT=Y\n"
+    imported = convert({"lsf.conf": conf, "lsb.queues": section("Queue", *lines)})
+    assert config_of(imported).queues["q"].requirement == "select[4G<maxmem && mem/ncpus>2G && mem/maxmem>0.5]"
+    assert [(note.setting, note.carried) for note in imported.notes] == [("LSF_ENABLE_TMP_UNIT", False)]
+
+
 @pytest.mark.parametrize(("line", "seconds"), [("CLEAN_PERIOD = 86400", 86400), ("", 3600)])
 def test_an_imported_site_behaves_as_lsf_and_forgets_jobs_as_it_did(convert, line, seconds):
     imported = convert({"lsb.params": section("Parameters", line)})

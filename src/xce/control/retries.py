@@ -9,7 +9,17 @@ from xce.model.config import Queue
 from xce.model.job import Job, Outcome, Term
 from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, retries_pre_exec
 from xce.model.spec import Request
-from xce.resreq import Alternative, Compound, Primary, Requirement, Usage, canonical, format_amount, parse
+from xce.resreq import (
+    Alternative,
+    Compound,
+    Primary,
+    Requirement,
+    Usage,
+    canonical,
+    format_amount,
+    parse,
+    with_size_unit,
+)
 from xce.resreq.names import MB
 from xce.sched.scheduler import Scheduler
 from xce.text import counted
@@ -43,7 +53,7 @@ def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry |
     if outcome.term is Term.LOST and job.spec.rerunnable:
         return Retry(request, outcome.detail)
     if outcome.term is Term.MEMLIMIT:
-        retry = _with_more_memory(request, queue)
+        retry = _with_more_memory(request, queue, scheduler.config.unit_for_limits)
         return retry if retry and not scheduler.never(retry.request) else None
     return retry
 
@@ -84,7 +94,7 @@ def _on_exit_code(job: Job, outcome: Outcome, queue: Queue) -> Retry | None:
     return Retry(request, f"{why}.", delay)
 
 
-def _with_more_memory(request: Request, queue: Queue) -> Retry | None:
+def _with_more_memory(request: Request, queue: Queue, unit: str) -> Retry | None:
     """The reservation grows with the limit, or the job would take memory that others were promised."""
     if not queue.memory_retry or not request.mem_limit:
         return None
@@ -93,6 +103,8 @@ def _with_more_memory(request: Request, queue: Queue) -> Retry | None:
     if limit <= request.mem_limit:
         return None
     requirements = tuple(canonical(_grown(parse(text), limit / request.mem_limit)) for text in request.requirements)
+    if unit != "MB":  # users would read a bare size in that unit
+        requirements = tuple(with_size_unit(text, "MB") for text in requirements)
     why = (
         f"It ran out of memory at {format_amount('mem', request.mem_limit)}; now it has {format_amount('mem', limit)}."
     )

@@ -14,6 +14,7 @@ from xce.model.configfile import read_config
 from xce.model.errors import XceError
 from xce.resreq.names import RISING
 
+_UNIT_KEYS = ("LSF_UNIT_FOR_LIMITS", "LSF_ENABLE_TMP_UNIT")
 _UNITS = {prefix + suffix: prefix for prefix in "KMGTPE" for suffix in ("", "B")}
 
 _REASONS = {
@@ -118,17 +119,22 @@ def _read_units(site: Site, folder: Folder) -> None:
     """The rest of lsf.conf is about LSF's own daemons."""
     if "lsf.conf" not in folder.paths:
         return
-    lines = [line for line in folder.lines(folder.paths["lsf.conf"]) if line.text.startswith("LSF_UNIT_FOR_LIMITS")]
+    lines = [line for line in folder.lines(folder.paths["lsf.conf"]) if line.text.startswith(_UNIT_KEYS)]
     place = folder.setting(Line("lsf.conf", 1, ""), "LSF_UNIT_FOR_LIMITS")
-    setting = read_assignments(folder, place, lines).take(place.key)
+    record = read_assignments(folder, place, lines)
+    setting, tmp_unit = map(record.take, _UNIT_KEYS)
     if setting is None:
         site.limit_unit = "K"
-        place.differs("it is not set, so LSF reads a bare bsub -M as KB; XCE reads it as MB")
+        place.differs("it is not set, so LSF reads a bare bsub -M, -v, -C or -S as KB; XCE reads it as MB")
     elif setting.text.upper() not in _UNITS:
         raise XceError(f"{setting.file}:{setting.line}: {setting.key} must be KB, MB, GB, TB, PB or EB")
     else:
         site.unit = site.limit_unit = _UNITS[setting.text.upper()]
         site.cluster["unit_for_limits"] = f"{site.unit}B"
+        if tmp_unit and tmp_unit.text.upper() == "Y" and site.unit != "M":
+            tmp_unit.lose(
+                f"XCE reads a bare tmp in a requirement as MB: write {site.unit}B after it in queues and scripts"
+            )
 
 
 def _read_name(site: Site, folder: Folder, rows: list[Record]) -> None:

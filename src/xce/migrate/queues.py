@@ -10,7 +10,7 @@ from xce.migrate.users import give_shares
 from xce.model.configfile import values as v
 from xce.model.configfile.times import HOUR, parse_windows
 from xce.model.configfile.values import Table
-from xce.resreq import canonical, effective, parse, unhonoured
+from xce.resreq import canonical, effective, parse, unhonoured, with_size_unit
 from xce.resreq.errors import quote
 from xce.resreq.names import RISING
 
@@ -19,7 +19,6 @@ _LSF_CLEAN_PERIOD = 3600  # where lsb.params does not set it
 _LSF_SLEEP = 60  # MBD_SLEEP_TIME
 _FALLING = ("it", "mem", "swp", "tmp")
 _TIME = re.compile(r"(?:([0-9]{1,9}):)?([0-9]{1,9})(/\S+)?")
-_BARE_SIZES = re.compile(r"(\b(?:max)?(?:mem|swp|swap)\s*(?:[<>=!]=?)\s*)(\([^()]*\)|[0-9.]+(?![\w.]))")
 _PREEMPTION = re.compile(r"\s*(PREEMPTIVE|PREEMPTABLE)\s*(?:\[([^\[\]]*)\])?\s*", re.IGNORECASE)
 
 
@@ -137,9 +136,7 @@ def _read_requirement(site: Site, record: Record, queue: Table) -> None:
 
 
 def _with_units(text: str, unit: str) -> str:
-    if unit == "M":
-        return text
-    return _BARE_SIZES.sub(lambda match: match[1] + re.sub(r"[0-9.]+(?![\w.])", rf"\g<0>{unit}", match[2]), text)
+    return text if unit == "M" else with_size_unit(text, unit)
 
 
 def _read_job_limits(site: Site, record: Record, queue: Table) -> None:

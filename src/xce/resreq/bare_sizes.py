@@ -1,7 +1,7 @@
 """Adds a unit to the bare sizes of a requirement.
 
 The parser reads a bare size as MB. On a cluster with another `unit_for_limits`, bsub writes that unit into the text
-before it is stored, so a job keeps its meaning when the setting changes.
+before it is stored, so a job keeps its meaning when the setting changes. As in LSF, `tmp` and `maxtmp` stay in MB.
 """
 
 import re
@@ -16,7 +16,8 @@ from xce.resreq.syntax import Parsed
 from xce.resreq.units import is_bare_number, read_quantity
 
 _SIZE_NAMES = SIZES | {alias for alias, name in ALIASES.items() if name in SIZES} | {"gmem"}
-_MENTIONS_SIZE = re.compile("|".join(_SIZE_NAMES))
+_FOLLOW_UNIT = _SIZE_NAMES - {"tmp", "maxtmp"}
+_MENTIONS_SIZE = re.compile("|".join(_FOLLOW_UNIT))
 
 
 @lru_cache(maxsize=1024)
@@ -41,9 +42,9 @@ def _bare_sizes(tree: Parsed) -> Iterator[Parsed]:
     for node in tree.iter_subtrees():
         if node.data == "setting":
             key, value = node.children[0], node.children[3]
-            if value is not None and key.children[0] in _SIZE_NAMES:
+            if value is not None and key.children[0] in _FOLLOW_UNIT:
                 yield from value.scan_values(lambda token: token is not None and is_bare_number(token))
-        elif node.data in ("equality", "relation", "sum"):
+        elif node.data in ("equality", "relation", "sum") and any(node.scan_values(_FOLLOW_UNIT.__contains__)):
             operands = node.children[::2]
             dimensions = list(map(_dimension, operands))
             compares_text = node.data == "equality" and isinstance(operands[0], str) and not dimensions[0]

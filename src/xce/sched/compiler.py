@@ -14,7 +14,7 @@ from xce.model.config import Queue
 from xce.model.errors import XceError
 from xce.model.reasons import Code
 from xce.model.spec import Request
-from xce.resreq import ResreqError, branches, canonical, effective, expression_text, terms
+from xce.resreq import ResreqError, branches, canonical, effective, expression_text, terms, with_size_unit
 from xce.resreq.names import GPUS, RISING, Kind, scale
 from xce.resreq.tree import Alternative, Compound, Expression, Name, Number, Operation, Primary, Scope, Span, Usage
 from xce.sched.affinity import Cores
@@ -139,7 +139,10 @@ class Compiler:
                 chosen = replace(requirement, rusage=choice)
             groups = self._table.groups(same) if same else None
             tasks = sum(ask.min_tasks for ask in asks)
-            yield Option(parts, canonical(chosen), here, delay, groups, tasks, _least_needs(parts))
+            text = canonical(chosen)
+            if self._config.unit_for_limits != "MB":  # users would read a bare size in that unit
+                text = with_size_unit(text, "MB")
+            yield Option(parts, text, here, delay, groups, tasks, _least_needs(parts))
 
     def _part(self, shape: _Shape, queue: Queue, ask: Ask, usages: tuple[Usage, ...], where: str, first: bool) -> Part:
         table, books, sections = self._table, self._books, ask.sections
