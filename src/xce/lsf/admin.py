@@ -8,6 +8,7 @@ from xce.lsf.command import Asked, Command
 from xce.lsf.conffiles import lsb_params, lsf_conf
 from xce.lsf.effects import Out, Reconfigure, Steps
 from xce.lsf.selectors import named_hosts
+from xce.lsf.unsupported import lsf_subcommands
 from xce.lsf.words import Option, clip
 from xce.model.errors import NotPermitted, XceError
 from xce.text import one_line, suggestion
@@ -73,6 +74,8 @@ def _dispatcher(subcommands: dict[str, Subcommand]) -> Callable[[Asked], Steps]:
             raise XceError(f"Expected one of: {', '.join(subcommands)}")
         name, *names = asked.operands
         if name not in subcommands:
+            if name in lsf_subcommands(asked.call.command):
+                raise XceError(f"{name}: LSF has this subcommand, but XCE does not support it. See -h")
             advice = suggestion(name, subcommands) or f"; expected one of: {', '.join(subcommands)}"
             raise XceError(f"{clip(name)}: Invalid command{advice}")
         return subcommands[name](asked, names)

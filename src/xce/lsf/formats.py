@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from xce.lsf import text
 from xce.lsf.command import Asked, stream
 from xce.lsf.effects import Steps
+from xce.lsf.unsupported import lsf_fields
 from xce.lsf.words import Option, clip
 from xce.model.config import Config
 from xce.model.errors import XceError
@@ -167,7 +168,10 @@ def _column(word: str, listing: Listing[T]) -> Column[T]:
     name, colon, right, width, unit, scaled = match.groups("")
     field = listing.by_name.get(name.lower())
     if field is None:
-        advice = suggestion(name.lower(), listing.by_name) or f"; '{listing.command} -o all' shows them all"
+        see_all = f"; '{listing.command} -o all' shows them all"
+        if name.lower() in lsf_fields(listing.command):
+            raise XceError(f"<{name}> in the format string is a field of LSF's, but not of XCE's{see_all}")
+        advice = suggestion(name.lower(), listing.by_name) or see_all
         raise XceError(f"<{clip(name)}> in the format string is not a valid field name{advice}")
     has_width = width or (colon and not unit and not scaled)
     return Column(field, int(width or field.width) if has_width else 0, bool(right), (unit or scaled).upper())

@@ -1,12 +1,13 @@
-"""Options of LSF 10.1's commands that XCE may lack. They are refused as unsupported, not as typing mistakes.
+"""LSF 10.1's options, subcommands and -o fields that XCE may lack. They are refused as such, not as typing mistakes.
 
-An option that a command's own table has is supported, whether it is listed here or not. bsub's table is complete.
+What a command's own table has is supported, whether it is listed here or not. bsub's table is complete.
 """
 
 _JOB_FILTERS = "-app -Jd -Lp -sla"
 
 _OPTIONS = {
     "bacct": f"{_JOB_FILTERS} -aff -cname -E -f -gpu -hostfile -M -N -rcacct -rcalloc -U -x",
+    "badmin": "-c -d -i -l -o -p -s -t",
     "bhist": f"{_JOB_FILTERS} -aff -cname -data -env -f -gpu -hostfile -N -script -t -T",
     "bhosts": "-a -aff -alloc -attr -cname -e -loc -rc -rconly -sl -x",
     "bjobs": f"{_JOB_FILTERS} -aff -aps -cname -data -env -fwd -gpu -hostfile -N -pe -pei -pi -plan -prio -psum "
@@ -21,13 +22,44 @@ _OPTIONS = {
     "bstop": f"{_JOB_FILTERS} -a -C -d",
     "bugroup": "-cname",
     "busers": "-alloc -json -o",
-    "lsadmin": "-C -v",
+    "lsadmin": "-c -C -l -o -v",
     "lsclusters": "-l",
     "lshosts": "-a -cname -loc -s -sl -T",
     "lsinfo": "-l -M",
     "lsload": "-a -cname -E -gpu -gpuload -loc -N -s",
 }
 
+_SUBCOMMANDS = {
+    "badmin": "diagnose gpdckconfig gpddebug gpdrestart gpdtime help hghostadd hghostdel hhist hist hpower hrestart "
+    "hshutdown hstartup lsfproxyd mbddebug mbdhist mbdtime perflog qhist quit sbddebug sbdtime schddebug schdtime "
+    "security",
+    "lsadmin": "help limdebug limlock limrestart limshutdown limstartup limtime limunlock quit resdebug reslogoff "
+    "reslogon resrestart resshutdown resstartup restime",
+}
+
+_FIELDS = {
+    "bhosts": "attr mig_alloc",
+    "bjobs": "action_warning_time aps average_cpu_efficiency block charged_saap container_name cpu_efficiency cpu_peak "
+    "cpu_peak_efficiency cpu_peak_reached_duration ctxuser dstjobid effective_eplimit effective_plimit energy "
+    "ependtime eplimit eplimit_remain estimated_sim_start_time esub except_stat exception_status forward_time gpfsio "
+    "gpu_mode host_file hrusage image immediate_orphan_term ipendtime j_exclusive k8s kill_issue_host licproject "
+    "longjobid mem_efficiency network_req pendstate plan_start_time plimit plimit_remain resize_cmd "
+    "resize_notification_command resume_issue_host resume_reason ru_stime ru_utime source_cluster srcjobid "
+    "suspend_issue_host warn_act warn_time warning_action",
+    "bqueues": "corelimit datalimit def_cpulimit def_datalimit def_processlimit def_threadlimit "
+    "default_cpulimit default_datalimit default_processlimit default_threadlimit filelimit max_corelimit max_datalimit "
+    "max_filelimit max_processlimit max_stacklimit max_swaplimit max_threadlimit processlimit stacklimit swaplimit "
+    "threadlimit",
+}
+
 
 def lsf_options(command: str) -> list[str]:
     return _OPTIONS.get(command, "").split()
+
+
+def lsf_subcommands(command: str) -> list[str]:
+    return _SUBCOMMANDS.get(command, "").split()
+
+
+def lsf_fields(command: str) -> list[str]:
+    return _FIELDS.get(command, "").split()
