@@ -196,10 +196,11 @@ def test_a_bsub_line_that_starts_with_no_option_is_a_comment(sh):
 
 
 @pytest.mark.parametrize("text", ["", "\n", "#!/bin/sh\n#BSUB -n 2\n"])
-def test_a_script_without_commands_is_refused(sh, text):
-    sh.save("empty.sh", text)
-    assert sh("bsub empty.sh") == (
+@pytest.mark.parametrize("path", ["empty.sh", "./empty.sh"])
+def test_a_script_without_commands_is_refused(sh, text, path):
+    sh.save(path, text)
+    assert sh(f"bsub {path}") == (
         "",
-        "empty.sh: No command is specified in the script file. Job not submitted.\n",
+        f"{path}: No command is specified in the script file. Job not submitted.\n",
         255,
     )

@@ -192,7 +192,8 @@ def _read_script_file(path: str, spool: bool, strict: bool) -> Generator[Effect,
     looks_like_script = data.removeprefix(b"\xef\xbb\xbf").startswith(b"#!") or path.endswith(_SCRIPT_SUFFIXES)
     # A bare name is sought on PATH, so a data file that shares a command's name must not be taken for a script.
     cannot_run = (isinstance(data, NotExecutable) or needs_converting(data)) if "/" in path else looks_like_script
-    if not (cannot_run or spool or has_directives(data)):
+    is_empty = "/" in path and not data.strip()  # it is read as a script, and so refused
+    if not (cannot_run or spool or is_empty or has_directives(data)):
         return None
     if len(data) == FIRST_READ:
         data = yield Read(path, MAX_SCRIPT_BYTES + 1)
