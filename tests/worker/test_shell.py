@@ -59,7 +59,7 @@ def test_bash_is_in_its_sh_mode(rig):
         (rig.work / name).write_text("echo read")
     env = b"SSH_CLIENT=x\0HOME=%s\0BASH_ENV=%s/setup" % (bytes(rig.work), bytes(rig.work))
     assert rig.run("shopt -qo posix && echo yes", env=env)[1] == b"yes\n"
-    outcome, _ = rig.run("source setup; true")
+    outcome, _ = rig.run("name=setup; source $name; true")
     assert outcome.exit_code == 1
     assert "write ./setup" in outcome.detail
     assert rig.run("source setup", env=b"PATH=/bin:.")[1] == b"read\n"

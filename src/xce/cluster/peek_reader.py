@@ -12,7 +12,7 @@ from xce.client import streams, wire
 from xce.model.job import Job
 from xce.worker.accounts import account_of
 from xce.worker.failures import CannotStart
-from xce.worker.spool import output_path
+from xce.worker.spool import peek_path
 
 
 class _Inherited(wire.Channel):
@@ -28,7 +28,7 @@ def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
         account_of(job.spec.request.user, allow_root=True).become()
     except CannotStart as failure:
         return wire.REFUSAL, str(failure).encode()
-    path = output_path(folder, job, stream)
+    path = peek_path(folder, job, stream)
     if path is None:
         return wire.REFUSAL, f"The job's {stream} does not go to a file of its own".encode()
     wanted = b"%d %s" % (last, path)

@@ -30,7 +30,7 @@ from xce.model.orders import AttemptId
 from xce.system import write_whole
 from xce.worker.link import Settings, Worker
 from xce.worker.probe import LoadSampler
-from xce.worker.spool import output_path
+from xce.worker.spool import peek_path
 from xce.worker.wire import Summon
 
 log = logging.getLogger("xce")
@@ -105,7 +105,7 @@ class PrivateService(Service):
 
     async def peek(self, client: Connection, effect: Peek) -> str | None:
         """The client reads the file itself."""
-        path = output_path(self.home.path, effect.job, effect.stream)
+        path = peek_path(self.home.path, effect.job, effect.stream)
         if path is None:
             return f"The job's {effect.stream} does not go to a file of its own"
         client.post(wire.PEEK, b"%d %s" % (effect.last, path))

@@ -43,6 +43,7 @@ from xce.worker.shell import (
     interpreter_words,
     login_words,
     plain_words,
+    sources_local_file,
 )
 from xce.worker.spawning import FileAction, pinned, spawn
 from xce.worker.spool import KeeperFiles
@@ -116,6 +117,7 @@ class Execution:
         self._account = own_account()  # until the owner's has been looked up
         self._variables: dict[bytes, bytes] = {}
         self._script_in_place: bytes | None = None
+        self._sh_mode = True
         self._plain: tuple[bytes, list[bytes]] | None = None  # the program and its words, if it needs no shell
         self._limits = soft_limits(self._program)
         # Telling a process its id takes a fork of the keeper, which would slow an array of short jobs down.
@@ -167,6 +169,9 @@ class Execution:
         is_tidy = streams.directory == os.path.normpath(streams.directory)
         variables[b"PWD"] = variables[b"LS_EXECCWD"] = streams.directory if is_tidy else os.getcwdb()
         self._script_in_place = unchanged_script_path(program, self._bench.script or b"")
+        script = self._bench.script or program.command
+        texts = (b"" if script.startswith(b"#!") else script, program.pre_exec, program.post_exec)
+        self._sh_mode = not any(map(sources_local_file, filter(None, texts)))
         streams.open()
         if self._relay and program.echo_output:
             self._relay.copy_output(streams.fds)
@@ -268,14 +273,15 @@ class Execution:
             return self._shell_command(program.command, wait=wait)
         content = program.command + WAIT_FOR_BACKGROUND * wait if script is None else script
         path = self._variables[b"LSB_JOBFILENAME"] = bench.provide(bench.files.script, content, self._account)
-        words = [*interpreter_words(script or b"", bench.settings.job_shell), self._script_in_place or path]
+        interpreter = interpreter_words(script or b"", bench.settings.job_shell, sh_mode=self._sh_mode)
+        words = [*interpreter, self._script_in_place or path]
         if program.argument_text is None:
             return [*words, *program.arguments]
         text = os.fsencode(shlex.join(map(os.fsdecode, words))) + b" " + program.argument_text
         return self._shell_command(text, wait=wait)
 
     def _shell_command(self, command: bytes, *, wait: bool = False) -> list[bytes]:
-        return command_words(command, self._variables, self._bench.settings.job_shell, wait=wait)
+        return command_words(command, self._variables, self._bench.settings.job_shell, wait=wait, sh_mode=self._sh_mode)
 
     def _spawn_plain(self) -> bool:
         """Start the command without a shell if that can be done. The shell deals with a failure, such as no #! line."""

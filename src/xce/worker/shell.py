@@ -35,6 +35,7 @@ _NUMBER = rb"\$(?:LSB_JOBI(?:D|NDEX)\b|\{LSB_JOBI(?:D|NDEX)\})"  # these hold on
 _PLAIN_PART = rb"""[\w./+,:=@%%-]++|'[^'\0]*+'|%s|"%s\"""" % (_NUMBER, _NUMBER)
 _PLAIN_WORDS = re.compile(rb"[\w./][\w./+-]*+(?: ++(?:%s)++)*+" % _PLAIN_PART)
 _KNOWN_SHELLS = ("sh", "ash", "bash", "dash")  # whose built-in commands are all listed above
+_SOURCED_NAME = re.compile(rb"""(?<![^\s;&|(])(?:source|\.)[ \t]++["']?([\w.+-]++)(?![^\s;&|)"'])""")
 _SOURCE_OFF_PATH = re.compile(r": line \d+: (?:source|\.): ([^/:]+): file not found$")
 _DASH_ON_BASH = re.compile(
     r": \d+: (?:(?:source|\[\[|declare|typeset|let|shopt|pushd|function): not found"
@@ -51,14 +52,24 @@ def bash_advice(complaint: str) -> str:
     return "The job's shell is not bash: begin the script with #!/bin/bash, or submit bash -c 'COMMAND'."
 
 
+def sources_local_file(text: bytes) -> bool:
+    """Whether shell text has `source NAME`, without a slash, for a file of the job's directory. Call it there."""
+    return any(map(os.path.isfile, set(_SOURCED_NAME.findall(text))))
+
+
 @cache
-def shell_words(job_shell: str | None = None) -> tuple[bytes, ...]:
-    """The shell for command text and scripts without #!. LSF's jobs come from systems whose /bin/sh is bash."""
+def shell_words(job_shell: str | None = None, *, sh_mode: bool = True) -> tuple[bytes, ...]:
+    """The shell for command text and scripts without #!. LSF's jobs come from systems whose /bin/sh is bash.
+
+    Only outside its `sh_mode` does bash look for a sourced file in the current directory.
+    """
     if job_shell is not None:
         return (os.fsencode(job_shell),)
     bash = next((path for path in (b"/bin/bash", b"/usr/bin/bash") if os.access(path, os.X_OK)), None)
     # Called as sh, bash would not read ~/.bashrc either when it finds SSH_CLIENT set.
-    return (SHELL,) if bash is None else (bash, b"--norc", b"--posix")
+    if bash is None:
+        return (SHELL,)
+    return (bash, b"--norc", b"--posix") if sh_mode else (bash, b"--norc", b"-O", b"expand_aliases")
 
 
 def plain_words(command: bytes, variables: Mapping[bytes, bytes], job_shell: str | None = None) -> list[bytes] | None:
@@ -96,7 +107,12 @@ def find_program(name: bytes, search_path: bytes) -> bytes | None:
 
 
 def command_words(
-    command: bytes, variables: Container[bytes] = (), job_shell: str | None = None, *, wait: bool = False
+    command: bytes,
+    variables: Container[bytes] = (),
+    job_shell: str | None = None,
+    *,
+    wait: bool = False,
+    sh_mode: bool = True,
 ) -> list[bytes]:
     """A single program replaces its shell, as under bash.
 
@@ -108,13 +124,13 @@ def command_words(
         command = b"exec " + command
     elif wait:
         command += WAIT_FOR_BACKGROUND
-    return [*shell_words(job_shell), b"-c", command]
+    return [*shell_words(job_shell, sh_mode=sh_mode), b"-c", command]
 
 
-def interpreter_words(script: bytes, job_shell: str | None = None) -> list[bytes]:
+def interpreter_words(script: bytes, job_shell: str | None = None, *, sh_mode: bool = True) -> list[bytes]:
     """The `#!` line is read here, because the kernel would refuse a script in a folder that is mounted noexec."""
     line = script[2:4096].partition(b"\n")[0] if script.startswith(b"#!") else b""
-    return line.strip().split(None, 1) or list(shell_words(job_shell))
+    return line.strip().split(None, 1) or list(shell_words(job_shell, sh_mode=sh_mode))
 
 
 def login_words(shell: bytes, words: list[bytes]) -> list[bytes]:

@@ -1,13 +1,19 @@
 """Where the worker keeps its files, and where a job's files are."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from xce.model.job import Job
 from xce.model.paths import fill_directory, fill_file
+from xce.worker.accounts import account_of
+from xce.worker.failures import CannotStart
 
 PASSAGE = 0o711  # of the folders through which a job reaches its own files
+_CLOCK_ERROR = 2  # seconds by which a file's time may lag behind the master's clock
 
 
 class Layout:
@@ -56,6 +62,27 @@ def output_path(home: Path, job: Job, stream: Literal["stdout", "stderr"]) -> by
     if path.endswith(b"/") or os.path.isdir(path):
         return os.path.join(path, _stem(job) + (b".out" if stream == "stdout" else b".err"))
     return path
+
+
+def peek_path(home: Path, job: Job, stream: Literal["stdout", "stderr"]) -> bytes | None:
+    """As `output_path`, but also for a job that strict_lsf ran in /tmp because its directory could not be entered.
+
+    Only the execution host knew of that, so a file there counts if the job's owner has written it since the start.
+    """
+    path = output_path(home, job, stream)
+    if path is None or job.run is None or os.path.exists(path):
+        return path
+    with suppress(OSError, CannotStart):
+        fallback = output_path(home, moved_to_tmp(job), stream) or path
+        status, owner = os.stat(fallback), account_of(job.spec.request.user, allow_root=True)
+        is_written = status.st_uid == owner.uid and status.st_mtime >= job.run.started - _CLOCK_ERROR
+        if is_written and not os.access(os.path.join(working_directory(job), b""), os.X_OK):
+            return fallback
+    return path
+
+
+def moved_to_tmp(job: Job) -> Job:
+    return replace(job, spec=replace(job.spec, program=replace(job.spec.program, cwd=b"/tmp")))
 
 
 def working_directory(job: Job) -> bytes:

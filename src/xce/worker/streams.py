@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from xce.model.job import Job, Term
 from xce.model.paths import has_directory_pattern
 from xce.worker.accounts import Account
 from xce.worker.failures import CannotStart, HostFault, cannot
-from xce.worker.spool import PASSAGE, job_directory, job_path, output_path, working_directory
+from xce.worker.spool import PASSAGE, job_directory, job_path, moved_to_tmp, output_path, working_directory
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 _PRIVATE = 0o700  # of the directories of -cwd and -outdir, as in LSF
@@ -42,7 +40,7 @@ class Streams:
 
     def enter_directory(self, *, must_exist: bool) -> None:
         """Under strict_lsf a job runs in /tmp if its directory cannot be entered, or with `must_exist` exits with 2."""
-        spec, program = self._job.spec, self._job.spec.program
+        program = self._job.spec.program
         try:
             with _trying_to("enter the working directory", self.directory, Term.CWD_NOTEXIST):
                 if program.cwd is not None and has_directory_pattern(program.cwd):  # nobody could have made it before
@@ -54,7 +52,7 @@ class Streams:
             if must_exist:
                 raise CannotStart(str(failure), failure.term, exit_code=2) from None
             self.notes.append(f"{failure} The job ran in /tmp.")
-            self._job = replace(self._job, spec=replace(spec, program=replace(program, cwd=b"/tmp")))
+            self._job = moved_to_tmp(self._job)
             self.directory = b"/tmp"
             with _trying_to("enter the working directory", self.directory, Term.CWD_NOTEXIST):
                 os.chdir(self.directory)
