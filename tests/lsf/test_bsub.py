@@ -36,7 +36,7 @@ def test_every_field_of_a_spec_can_be_set(sh):
         "-q short -P p -G g -n 2 -R cs -m h1 -nnodes 1 -x -W 9 -We 5 -M 1G -sp 70 -cwd d -i i -oo o -eo e -outdir od "
         "-L /bin/bash -E pre -Ep post -c 3 -wa URG -wt 2 -w 'done(1)' -ti -H -b 2099:1:1:0:0 -t 2099:1:2:0:0 -r "
         "-g /g -Jd text -B -u me -app x job.sh argument '&'",
-        "-gpu num=1 -Q 9 -N -C 1 -D 1 -F 1 -S 1 -v 1 -p 1 -T 1 -ul true",
+        "-gpu num=1 -Q 9 -N -C 1 -D 1 -F 1 -S 1 -v 1 -p 1 -T 1 -ul -is job.sh -f 'a > b' -s USR1 -ptl 1 -eptl 1 true",
         umask=0o077,
     )
     specs = [sh.spec(job) for job in (1, 2, 3)]
@@ -110,7 +110,7 @@ def test_equal_environments_are_stored_once_and_bytes_survive(sh):
         ("-I -K true", "interactive"),
         ("-n 2", "No command"),
         ("-pack jobs.txt", "jobs.txt: No such file"),
-        ("-json job.json", "does not read the file of -json"),
+        ("-jsdl job.xml", "does not read the file of -jsdl"),
         ("-n", "-n needs a value"),
     ],
 )

@@ -45,6 +45,9 @@ _CHANGEABLE_ONCE_STARTED = frozenset(
         "notify_address",
         "mail_report",
         "ignored",
+        "window_signal",
+        "pending_limit",
+        "eligible_pending_limit",
     }
 )
 # Whoever could change these could act as the job's owner.

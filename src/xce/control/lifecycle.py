@@ -11,7 +11,7 @@ from xce.control.sweeps.dealer import Dealer
 from xce.model.changes import Standing, Transition
 from xce.model.indices import Indices
 from xce.model.job import MAX_EVENTS, WAITING, Ending, Event, Happening, Job, Outcome, Run, State, Term, Usage
-from xce.model.orders import AttemptId, Launch, Order, Resume, SetLimits, Suspend, Terminate
+from xce.model.orders import AttemptId, Launch, Order, Resume, SetLimits, Signal, Suspend, Terminate
 from xce.model.selection import JobRef
 from xce.sched.ledger import Charges
 from xce.sched.lines import Waits
@@ -142,6 +142,14 @@ class Lifecycle:
             self.suspend(victim, Happening.PREEMPTED if by else Happening.STOPPED, label, State.SSUSP, detail)
             if victim.lease and by:  # its slot is free at once, and other hosts can do its items
                 self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
+
+    def signal_closed_window(self, job: Job, opens: float) -> None:
+        number = job.spec.window_signal
+        assert job.run and number
+        job.run = replace(job.run, signalled_until=opens)
+        detail = f"Signal {number}: the run window of queue {job.spec.request.queue} has closed."
+        self.note(job, Happening.SIGNALLED, detail=detail)
+        self.orders.append(Signal(AttemptId.of(job), number))
 
     def carry_on(self, job: Job, by: str = "") -> None:
         job.paused += self._timers.now - (job.suspended_since or self._timers.now)

@@ -6,6 +6,7 @@ from typing import Any
 from xce.lsf.command import Asked, Command
 from xce.lsf.effects import Attach, Effect, Err, Out, Read, Steps, Wait
 from xce.lsf.job_builder import JobBuilder, submitted_message
+from xce.lsf.option_file import expand_option_file
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.pack import submit_pack
 from xce.lsf.script import Script, read_script
@@ -19,17 +20,18 @@ from xce.text import one_line
 
 TERMINATED_WHILE_PENDING = 126  # the exit code of bsub -K
 
-_JOB_FILES = ("-json", "-yaml", "-jsdl", "-jsdl_strict")
+_JOB_FILES = ("-jsdl", "-jsdl_strict")
 
 
 def _bsub(asked: Asked) -> Steps:
     if asked.has("-pack"):
         return (yield from submit_pack(asked))
-    call, cluster, words = asked.call, asked.cluster, asked.operands
+    call, cluster = asked.call, asked.cluster
     Draft(cluster.now).take(asked.given)  # a wrong option must not wait for a script to be typed
+    given, words = yield from expand_option_file(asked.given, asked.operands, cluster.now)
     builder = JobBuilder(call, cluster, strict_words=cluster.config.strict_lsf)
-    script = yield from (builder.script_named(words[0], asked.given) if words else _script_from_stdin(asked))
-    draft = yield from builder.draft(asked.given, script)
+    script = yield from (builder.script_named(words[0], given) if words else _script_from_stdin(asked))
+    draft = yield from builder.draft(given, script)
     report = Err if "BSUB_STDERR" in call.environment else Out
     if "BSUB_CHK_RESREQ" in call.environment:
         builder.check_requirement(draft)
@@ -39,6 +41,8 @@ def _bsub(asked: Asked) -> Steps:
     job = yield from builder.submit(draft, words, script, call.key)
     if "BSUB_QUIET" not in call.environment:
         yield report(submitted_message(draft, job))
+    if draft.warnings:
+        yield Err(draft.warning_text())
     if call.stderr_is_terminal:
         never = cluster.never(job) if job.state in WAITING else None
         if not never and job.state in WAITING and (doomed := cluster.doomed(job)):

@@ -103,6 +103,8 @@ class Detail:
             ("Pre-execute Command", private(job, asked, program.pre_exec)),
             ("Post-execute Command", private(job, asked, program.post_exec)),
             ("Requeue Exit Values", spec.requeue_exit_values),
+            ("Copy Files", private(job, asked, _file_copies(job))),
+            ("Run Window Signal", spec.window_signal),
             ("Login Shell", one_line(program.login_shell)),
             ("Ignored Options", asked.may_see(job) and " ".join(spec.ignored)),
         )
@@ -143,7 +145,9 @@ class Detail:
     def limits(self) -> str:
         request, program, config = self._job.spec.request, self._job.spec.program, self._asked.cluster.config
         times = (("RUNLIMIT", request.run_limit), ("RUNTIME", request.run_estimate), ("CPULIMIT", program.cpu_limit))
-        blocks = [f"\n {name}\n {seconds / 60:.1f} min\n" for name, seconds in times if seconds is not None]
+        spec = self._job.spec
+        waits = {"PENDING TIME LIMIT": spec.pending_limit, "ELIGIBLE PENDING TIME LIMIT": spec.eligible_pending_limit}
+        blocks = [f"\n {name}\n {n / 60:.1f} min\n" for name, n in (*times, *waits.items()) if n is not None]
         sizes = {
             "FILELIMIT": program.file_limit,
             "DATALIMIT": program.data_limit,
@@ -244,6 +248,11 @@ def _why(job: Job, asked: Asked) -> str:
     if never := asked.never(job):
         lines.append(f" {one_line(never)}.\n")
     return "".join(lines)
+
+
+def _file_copies(job: Job) -> bytes | None:
+    copies = job.spec.program.file_copies
+    return b", ".join(b'"%s %s %s"' % (local, operator.encode(), remote) for local, operator, remote in copies) or None
 
 
 def _labelled(*pairs: tuple[str, object]) -> list[str]:

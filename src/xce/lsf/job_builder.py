@@ -11,6 +11,7 @@ from xce.lsf import values
 from xce.lsf.command_words import ends_in_background, join_arguments, quote_program
 from xce.lsf.effects import Call, Effect, NotExecutable, Read
 from xce.lsf.host_file import apply_host_file
+from xce.lsf.input_copy import copy_input
 from xce.lsf.script import Script, has_directives, is_text, needs_converting, read_script
 from xce.lsf.submission import Draft
 from xce.lsf.user_limits import read_user_limits
@@ -24,6 +25,7 @@ from xce.text import to_bytes, to_label
 
 MAX_COMMAND_BYTES = 2**17 - 1  # the kernel's limit for the one argument of `sh -c`
 MAX_PACK_SCRIPT_BYTES = 256 * 2**20
+MAX_PACK_INPUT_BYTES = 256 * 2**20
 FIRST_READ = 2**16  # enough for nearly every script, and little of a binary
 
 _CACHED_ENVIRONMENTS = 64
@@ -48,6 +50,7 @@ class JobBuilder:
         self._strict_words = strict_words
         self._scripts: dict[tuple[str, bool], Script | None] = {}
         self._script_bytes = 0
+        self._input_bytes = 0
         self._environments: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
         self._user_limits: tuple[tuple[str, int], ...] = ()
 
@@ -70,6 +73,9 @@ class JobBuilder:
             draft.notes += script.notes
         draft.take([*(script.options if script else ()), *given])
         yield from apply_host_file(draft, config)
+        self._input_bytes += yield from copy_input(draft)
+        if self._input_bytes > MAX_PACK_INPUT_BYTES and draft.settings.get("input_copy"):
+            raise XceError(f"The -is files of a pack may have {MAX_PACK_INPUT_BYTES // 2**20} MB in all")
         if draft.settings.pop("pass_limits", False):
             self._user_limits = self._user_limits or (yield from read_user_limits())
             draft.settings["user_limits"] = self._user_limits

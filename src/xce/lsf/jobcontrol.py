@@ -12,6 +12,7 @@ from xce.lsf.command import FAILURE, Asked, Command, closed
 from xce.lsf.command_words import ends_in_background
 from xce.lsf.effects import Err, Out, Steps
 from xce.lsf.host_file import apply_host_file
+from xce.lsf.input_copy import copy_input
 from xce.lsf.options import JOB_OPTIONS, Settings
 from xce.lsf.selectors import FILTERS, JOBS, Chooser, cleaned_test
 from xce.lsf.submission import Draft
@@ -196,6 +197,7 @@ def _bmod(asked: Asked) -> Steps:
     draft = _changes(asked)
     if not asked.call.from_api:  # which cannot be asked to read a file
         yield from apply_host_file(draft, asked.cluster.config)
+        yield from copy_input(draft)
 
     def change(spec: JobSpec) -> JobSpec:
         changed = draft.apply(spec)
@@ -211,6 +213,8 @@ def _bmod(asked: Asked) -> Steps:
     code = yield from _each(
         asked, refs, lambda ref: asked.cluster.modify(asked.call.user, ref, change), reply, BMOD.refusal
     )
+    if draft.warnings:
+        yield Err(draft.warning_text())
     if asked.call.stderr_is_terminal and (notices := dict.fromkeys(draft.notices())):
         yield Err("".join(f"Note: {notice}.\n" for notice in notices))
     return code

@@ -1,5 +1,6 @@
 """The option table: every option of LSF 10.1's bsub. bsub, bmod, #BSUB lines and the help all read it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,9 @@ from xce.text import to_bytes
 Settings = dict[str, Any]
 Reader = Callable[[str, float], Settings]  # from the option's value and the time now
 
-ACCUMULATING = frozenset({"requirements", "env", "notify"})
+ACCUMULATING = frozenset({"requirements", "env", "notify", "file_copies"})
+
+_COPY_OPERATOR = re.compile(r"(?<=\s)(><|<>|<<|<|>)(?=\s|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +56,8 @@ def _interactive(name: str, kind: str, help: str) -> JobOption:
 
 
 def _ignored(name: str, value: str, what: str) -> JobOption:
-    return JobOption(name, value, f"ignored: {what}")
+    """`what` is the product or whole feature that XCE lacks."""
+    return JobOption(name, value, f"ignored: XCE has no {what}")
 
 
 def _read_name(text: str, _: float) -> Settings:
@@ -81,6 +85,22 @@ def _read_env(text: str, _: float) -> Settings:
 
 def _read_login_shell(text: str, _: float) -> Settings:
     return {"login_shell": values.path(text), "login_environment": True}
+
+
+def _read_input(text: str, _: float) -> Settings:
+    return {"stdin": values.path(text), "input_copy": None, "input_to_copy": None}
+
+
+def _read_copied_input(text: str, now: float) -> Settings:
+    return _read_input(text, now) | {"input_to_copy": text}
+
+
+def _read_file_copy(text: str) -> tuple[tuple[bytes, str, bytes]]:
+    parts = _COPY_OPERATOR.split(text)
+    if len(parts) != 3 or not parts[0].strip():
+        raise XceError("Expected 'LOCAL OPERATOR [REMOTE]', with spaces around one of > < << >< <>")
+    local, operator, remote = map(str.strip, parts)
+    return ((values.path(local), operator, values.path(remote or local)),)
 
 
 def _read_count(text: str) -> int:
@@ -136,6 +156,9 @@ _HONOURED = (
     _flag("-ti", "end the job if its dependency can never be met", end_if_orphaned=True),
     _time("-b", "begin", "start no earlier than [[[year:]month:]day:]hour:minute"),
     _time("-t", "deadline", "end the job at this time"),
+    _value("-s", "SIGNAL", "window_signal", values.signal_number, "signal, not suspend, when the run window closes"),
+    _value("-ptl", _MINUTES, "pending_limit", values.duration, "a pending time limit, which is only shown"),
+    _value("-eptl", _MINUTES, "eligible_pending_limit", values.duration, "as -ptl, for eligible pending time"),
     _flag("-H", "hold the job until bresume", modifiable=False, hold=True),
     _flag("-r", "run the job again if its host fails", rerunnable=True),
     _value(
@@ -147,8 +170,15 @@ _HONOURED = (
     _output("-oo", "stdout", "write output over FILE", overwrite=True),
     _output("-e", "stderr", "append errors to FILE; without it they join the output", overwrite=False),
     _output("-eo", "stderr", "write errors over FILE", overwrite=True),
-    _value("-i", "FILE", "stdin", values.path, "read input from FILE"),
-    _value("-is", "FILE", "stdin", values.path, "as -i: the file is not copied"),
+    JobOption("-i", "FILE", "read input from FILE", False, _read_input, ("stdin", "input_copy")),
+    JobOption(
+        "-is", "FILE", "as -i, from a copy made now if FILE has at most 64 KB", False, _read_copied_input,
+        ("stdin", "input_copy"),
+    ),
+    _value(
+        "-f", "COPY", "file_copies", _read_file_copy,
+        "copy a file before (LOCAL > REMOTE) or after (LOCAL < REMOTE) the job", more=_ANY,
+    ),
     _value("-cwd", "DIR", "cwd", values.path, "run in DIR"),
     _value("-outdir", "DIR", "outdir", values.path, "the job's output directory"),
     JobOption("-env", "LIST", "variables to pass: all, none, NAME, ~NAME, NAME=value", False, _read_env, (), _ANY),
@@ -160,6 +190,8 @@ _HONOURED = (
     _value("-Ep", "COMMAND", "post_exec", _read_command, "run COMMAND after the job", more=_ANY),
     _flag("-Zs", "run a copy of the script as it is now", modifiable=False, spool=True),
     JobOption("-pack", "FILE", "submit a job for each line of FILE", False, lambda text, _: {"pack": text}),
+    _value("-json", "FILE", "json_file", str, "read options and the command from a JSON file"),
+    _value("-yaml", "FILE", "yaml_file", str, "read options and the command from a YAML file"),
     _flag("-K", "wait for the job and exit with its code", modifiable=False, wait=True),
     _interactive("-I", "pipe", "connect the job to this command's input and output"),
     _interactive("-Ip", "terminal", "as -I, with a terminal"),
@@ -176,46 +208,42 @@ _HONOURED = (
     _value("-u", "ADDRESS", "notify_address", values.label, "whom to notify", names=True),
 )  # fmt: skip
 
+_CSM = "IBM Cluster System Management (CSM)"
+
 _IGNORED = (
-    _ignored("-a", "ESUB", "site submission scripts"),
-    _ignored("-alloc_flags", "FLAGS", "CSM allocation flags"),
+    _ignored("-a", "ESUB", "esub scripts"),
+    _ignored("-alloc_flags", "FLAGS", _CSM),
     _ignored("-app", "PROFILE", "application profiles"),
     _ignored("-ar", "", "resizable jobs"),
-    _ignored("-clusters", "NAMES", "other clusters"),
-    _ignored("-cn_cu", "SPEC", "CSM compute units"),
-    _ignored("-cn_mem", "SIZE", "CSM node memory"),
-    _ignored("-core_isolation", "N", "CSM core isolation"),
-    _ignored("-csm", "y|n", "CSM expert mode"),
-    _ignored("-data", "FILES", "data staging"),
-    _ignored("-datachk", "", "data staging"),
-    _ignored("-datagrp", "GROUP", "data staging"),
-    _ignored("-eptl", _MINUTES, "eligible pending time limit"),
-    _ignored("-ext", "OPTIONS", "external schedulers"),
-    _ignored("-extsched", "OPTIONS", "external schedulers"),
-    _ignored("-f", "COPY", "copying files between hosts"),
-    _ignored("-freq", "HZ", "CPU frequency"),
-    _ignored("-jobaff", "SPEC", "affinity to other jobs"),
-    _ignored("-jsdl", "FILE", "options from a JSDL file"),
-    _ignored("-jsdl_strict", "FILE", "options from a JSDL file"),
-    _ignored("-jsm", "y|n|d", "the job step manager"),
-    _ignored("-json", "FILE", "options from a JSON file"),
-    _ignored("-k", "DIR", "checkpoints"),
-    _ignored("-ln_mem", "SIZE", "CSM launch node memory"),
-    _ignored("-ln_slots", "N", "CSM launch node slots"),
-    _ignored("-Lp", "PROJECT", "License Scheduler projects"),
-    _ignored("-mig", "MINUTES", "migration"),
-    _ignored("-network", "SPEC", "IBM PE networks"),
-    _ignored("-ptl", _MINUTES, "pending time limit"),
-    _ignored("-rcacct", "NAME", "resource connector accounts"),
+    _ignored("-clusters", "NAMES", "LSF MultiCluster"),
+    _ignored("-cn_cu", "SPEC", _CSM),
+    _ignored("-cn_mem", "SIZE", _CSM),
+    _ignored("-core_isolation", "N", _CSM),
+    _ignored("-csm", "y|n", _CSM),
+    _ignored("-data", "FILES", "LSF Data Manager"),
+    _ignored("-datachk", "", "LSF Data Manager"),
+    _ignored("-datagrp", "GROUP", "LSF Data Manager"),
+    _ignored("-ext", "OPTIONS", "external scheduler adapters"),
+    _ignored("-extsched", "OPTIONS", "external scheduler adapters"),
+    _ignored("-freq", "HZ", "energy-aware scheduling"),
+    _ignored("-jobaff", "SPEC", "affinity scheduling between jobs"),
+    _ignored("-jsdl", "FILE", "JSDL (XML job descriptions)"),
+    _ignored("-jsdl_strict", "FILE", "JSDL (XML job descriptions)"),
+    _ignored("-jsm", "y|n|d", "IBM Job Step Manager"),
+    _ignored("-k", "DIR", "checkpoint, restart or migration"),
+    _ignored("-ln_mem", "SIZE", _CSM),
+    _ignored("-ln_slots", "N", _CSM),
+    _ignored("-Lp", "PROJECT", "LSF License Scheduler"),
+    _ignored("-mig", "MINUTES", "checkpoint, restart or migration"),
+    _ignored("-network", "SPEC", "IBM Parallel Environment"),
+    _ignored("-rcacct", "NAME", "LSF resource connector"),
     _ignored("-rnc", "COMMAND", "resizable jobs"),
-    _ignored("-s", "SIGNAL", "a signal when the run window closes"),
     _ignored("-sla", "CLASS", "service classes"),
-    _ignored("-smt", "N", "CSM threads per core"),
-    _ignored("-stage", "SPEC", "burst buffers"),
-    _ignored("-step_cgroup", "y|n", "CSM step cgroups"),
+    _ignored("-smt", "N", _CSM),
+    _ignored("-stage", "SPEC", "IBM burst buffers"),
+    _ignored("-step_cgroup", "y|n", _CSM),
     _ignored("-U", "RESERVATION", "advance reservations"),
-    _ignored("-XF", "", "X11 forwarding"),
-    _ignored("-yaml", "FILE", "options from a YAML file"),
+    _ignored("-XF", "", "X11 forwarding over SSH"),
 )
 
 JOB_OPTIONS = {option.name: option for option in (*_HONOURED, *_IGNORED)}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from xce.lsf.command import FAILURE, Asked, closed
 from xce.lsf.effects import Effect, Err, Out, Steps
 from xce.lsf.job_builder import JobBuilder, submitted_message
+from xce.lsf.option_file import expand_option_file
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.script import Script, read_text_file
 from xce.lsf.submission import Draft
@@ -46,8 +47,9 @@ def submit_pack(asked: Asked) -> Steps:
     only_checks = "BSUB_CHK_RESREQ" in call.environment
     submitted = failed = 0
     for start in range(0, len(lines), LINES_IN_COMMIT):
-        messages, errors = [], []
-        for number, parsed in (yield from _parse_lines(builder, lines[start : start + LINES_IN_COMMIT])):
+        messages, errors, warnings = [], [], []
+        chunk = lines[start : start + LINES_IN_COMMIT]
+        for number, parsed in (yield from _parse_lines(builder, chunk, asked.cluster.now)):
             try:
                 if isinstance(parsed, XceError):
                     raise parsed
@@ -56,12 +58,16 @@ def submit_pack(asked: Asked) -> Steps:
                     continue
                 job = yield from builder.submit(*parsed, call.key and f"{call.key}:{number}")
                 messages.append(submitted_message(parsed.draft, job))
+                if parsed.draft.warnings:
+                    warnings.append(f"Line#{number} {parsed.draft.warning_text()}")
             except XceError as error:
                 errors.append(f"Line#{number} {closed(str(error), 'Job not submitted.')}\n")
                 if not skips_errors:
                     break
         submitted, failed = submitted + len(messages), failed + len(errors)
         yield report("" if is_quiet else "".join(messages))
+        if warnings:
+            yield Err("".join(warnings))
         if errors:
             yield Err("".join(errors))
             if not skips_errors:
@@ -87,13 +93,14 @@ def _job_lines(path: str, text: str) -> list[tuple[int, str]]:
 
 
 def _parse_lines(
-    builder: JobBuilder, lines: list[tuple[int, str]]
+    builder: JobBuilder, lines: list[tuple[int, str]], now: float
 ) -> Generator[Effect, Any, list[tuple[int, _ParsedLine | XceError]]]:
     """Read the files that the lines name before any is submitted: a read between two jobs would cost a commit."""
     parsed: list[tuple[int, _ParsedLine | XceError]] = []
     for number, line in lines:
         try:
             given, words = read_words(_split(line), JOB_OPTIONS, mixed=False)
+            given, words = yield from expand_option_file(given, words, now)
             script = (yield from builder.script_named(words[0], given)) if words else None
             draft = yield from builder.draft(given, script)
             if draft.settings.keys() & {"interactive", "wait", "pack"}:

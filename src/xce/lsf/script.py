@@ -110,7 +110,8 @@ def read_text_file(path: str, limit: int) -> Generator[Effect, Any, str]:
     if isinstance(data, str):
         raise XceError(f"{clip(path)}: {data}")
     if len(data) > limit:
-        raise XceError(f"{clip(path)}: The file may have {limit // 2**20} MB; this one is larger")
+        most = f"{limit // 2**20} MB" if limit >= 2**20 else f"{limit // 1024} KB"
+        raise XceError(f"{clip(path)}: The file may have {most}; this one is larger")
     content = _as_unix_text(data, [])
     if b"\0" in content:
         raise XceError(f"{clip(path)}: The file is not text")

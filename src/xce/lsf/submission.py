@@ -13,7 +13,7 @@ from xce.lsf.words import Given, clip
 from xce.model.errors import XceError
 from xce.model.spec import JobSpec
 from xce.resreq import with_size_unit
-from xce.text import to_label
+from xce.text import one_line, to_label
 
 # No shell reads a #BSUB line, and a folder that is really called ~ is a trap for whoever removes it.
 _HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
@@ -22,6 +22,7 @@ _VARIABLE = re.compile(r"\$\{?[A-Za-z_]")
 # The limits whose bare sizes follow `unit_for_limits`, as in LSF. Their readers take a bare size as MB.
 UNIT_FOR_LIMITS = frozenset({"-M", "-v", "-C", "-S"})
 _FIRST_WINS_IN_LSF = frozenset({"-n", "-M", "-W"})
+_READ_BY_BSUB = ("pack", "json_file", "yaml_file", "host_file", "pass_limits")
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Draft:
     settings: Settings = field(default_factory=dict)
     ignored: list[Given] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # printed even when stderr is no terminal
     unit: str = "MB"  # of bare sizes
     strict: bool = False  # strict_lsf
     _sources: dict[str, Given] = field(default_factory=dict)
@@ -93,8 +95,8 @@ class Draft:
 
     def apply(self, spec: JobSpec) -> JobSpec:
         settings = self.settings | self._warning(spec)
-        # Files that nobody has read: -pack on a #BSUB line, or any of these options from the Python API.
-        unread = (self._sources[name] for name in ("pack", "host_file", "pass_limits") if settings.get(name))
+        # Files that nobody has read: -pack, -json or -yaml on a #BSUB line, or any of these from the Python API.
+        unread = (self._sources[name] for name in _READ_BY_BSUB if settings.get(name))
         self.ignored += [given for given in unread if given not in self.ignored]
         if "env" in settings:  # it says what to pass on, also with -L
             settings["login_environment"] = False
@@ -127,6 +129,9 @@ class Draft:
             self.ignored.append(alone)
             self.notes.append(f"{describe(alone)} needs both -wa and -wt")
         return {"warning": None}
+
+    def warning_text(self) -> str:
+        return "".join(f"Warning: {one_line(warning)}.\n" for warning in self.warnings)
 
     def notices(self) -> list[str]:
         return [*self.notes, *(f"{describe(given)} is ignored" for given in self.ignored)]

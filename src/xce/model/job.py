@@ -130,6 +130,7 @@ class Run(Stored, frozen=True):
     requeue_exit_values: str = ""  # the job's or else its queue's, for LSB_EXIT_REQUEUE
     forced_by: str = ""  # the administrator who started it with brun
     ignores_run_windows: bool = False  # brun -f
+    signalled_until: float = 0.0  # it has had the signal of -s for the closed run window that lasts until then
 
 
 class Usage(Stored, frozen=True):

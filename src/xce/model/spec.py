@@ -78,6 +78,8 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
     script_path: bytes | None = None  # the script's file, which runs instead of the copy while it is unchanged
     argument_text: bytes | None = None  # shell text that replaces `arguments`, if some are meant for the shell
     wait_for_background: bool = False  # the shell waits for the background commands of the command text
+    input_copy: bytes | None = None  # -is: what `stdin` held at submission
+    file_copies: tuple[tuple[bytes, str, bytes], ...] = ()  # each -f: the local file, the operator, the remote file
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -101,6 +103,9 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     ignored: tuple[str, ...] = ()  # options that were accepted and have no effect
     sweep: Sweep | None = None
     inherited: tuple[str, ...] = ()  # the request's limits that its queue filled in
+    window_signal: int | None = None  # -s: sent when the queue's run window closes, instead of suspending the job
+    pending_limit: int | None = None  # -ptl; as in LSF, this and -eptl are only shown
+    eligible_pending_limit: int | None = None
 
     def as_asked(self) -> "JobSpec":
         """Without the limits that its queue filled in, so that another queue can give its own."""

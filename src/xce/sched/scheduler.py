@@ -319,7 +319,11 @@ class Scheduler:
             assert job.run
             is_exempt = job.ending or job.run.ignores_run_windows
             if job.spec.request.queue in shut and job.state is State.RUN and not is_exempt:
-                clerk.preempt(job, None, requeue=False)
+                if job.spec.window_signal is None or job.lease:
+                    clerk.preempt(job, None, requeue=False)
+                elif (now := self._timers.now) >= job.run.signalled_until:
+                    queue = self.config.queues[job.spec.request.queue]
+                    clerk.signal_closed_window(job, now + windows.until_next_edge(queue, now + self.utc_offset))
 
     def _wake_at(self, time: float) -> None:
         if time not in self._wakes:

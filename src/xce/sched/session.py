@@ -45,6 +45,9 @@ class Clerk(Protocol):
 
     def preempt(self, victim: Job, by: Job | None, *, requeue: bool) -> None: ...
 
+    def signal_closed_window(self, job: Job, opens: float) -> None:
+        """Send the signal of -s. `opens` is when the queue's next run window opens."""
+
     def carry_on(self, job: Job) -> None:
         """Resume a job that gave way."""
 

@@ -29,6 +29,7 @@ from xce.worker.environment import (
     post_exec_variables,
 )
 from xce.worker.failures import CannotStart, HostFault, cannot
+from xce.worker.file_copies import Copy, copies_after, copies_before
 from xce.worker.held_output import HeldOutput
 from xce.worker.line import Line
 from xce.worker.linux import memory_file
@@ -125,6 +126,7 @@ class Execution:
         self._pid_variables: tuple[bytes, ...] = PID_VARIABLES if wants_pid else ()
         self._relay: Relay | None = None
         self._tasks: Tasks | None = None
+        self._output_copies: list[Copy] = []  # of -f, which wait until the job's report is in its output file
 
     def run(self) -> Ended:
         tree, watch = self._tree, self._watch
@@ -168,6 +170,8 @@ class Execution:
         streams.enter_directory(must_exist=variables.get(b"LSB_EXIT_IF_CWD_NOTEXIST", b"").upper() == b"Y")
         is_tidy = streams.directory == os.path.normpath(streams.directory)
         variables[b"PWD"] = variables[b"LS_EXECCWD"] = streams.directory if is_tidy else os.getcwdb()
+        for copy in copies_before(self._job, streams.directory):
+            copy.run()
         self._script_in_place = unchanged_script_path(program, self._bench.script or b"")
         script = self._bench.script or program.command
         texts = (b"" if script.startswith(b"#!") else script, program.pre_exec, program.post_exec)
@@ -225,6 +229,11 @@ class Execution:
         watch.clear_out()
         code, number = exit_code_and_signal(status)
         outcome = Outcome(time.time(), code, number, term, watch.detail if term else self._explain(code))
+        if program.file_copies:
+            copies = copies_after(self._job, self._streams.directory)
+            outputs = set(map(os.path.normpath, self._streams.paths.values()))
+            self._output_copies = [copy for copy in copies if os.path.normpath(copy.source) in outputs]
+            outcome = self._copy_back([copy for copy in copies if copy not in self._output_copies], outcome)
         return outcome if program.post_exec is None else self._post_exec(program.post_exec, status, outcome)
 
     def _pre_exec(self, command: bytes) -> Outcome | None:
@@ -243,15 +252,34 @@ class Execution:
                 held.release()
         return failure
 
-    def _post_exec(self, command: bytes, status: int, outcome: Outcome) -> Outcome:
-        """It runs however the job ended, under a watch of its own, and cannot change the job's exit code."""
+    def _copy_back(self, copies: list[Copy], outcome: Outcome) -> Outcome:
+        """Files are copied however the job ended. A job whose file is not copied does not end as DONE."""
+        watch = self._watch_after_job()
+        for copy in copies:
+            try:
+                with self._account.acting():
+                    watch.during(copy.run)
+            except CannotStart as failure:
+                outcome = replace(_noting(outcome, str(failure)), exit_code=outcome.exit_code or 1)
+            except Abandoned:
+                self._bench.spent = True
+                outcome = replace(outcome, exit_code=outcome.exit_code or 1, term=outcome.term or watch.term)
+                return _noting(outcome, "The job was ended while the files of -f were being copied.")
+        return outcome
+
+    def _watch_after_job(self) -> Watch:
+        """For what follows the job's command, which the job's own limits must not end."""
         bench, spec = self._bench, self._job.spec
         request = replace(spec.request, run_limit=POST_EXEC_LIMIT)
         program = replace(
             spec.program, warning=None, cpu_limit=None, swap_limit=None, process_limit=None, thread_limit=None
         )
         job = replace(self._job, spec=replace(spec, request=request, program=program))
-        watch = Watch(self._attempt, job, bench.settings, bench.line, self._tree)
+        return Watch(self._attempt, job, bench.settings, bench.line, self._tree)
+
+    def _post_exec(self, command: bytes, status: int, outcome: Outcome) -> Outcome:
+        """It runs however the job ended, under a watch of its own, and cannot change the job's exit code."""
+        watch = self._watch_after_job()
         watch.on_summon = self._summon
         self._variables |= post_exec_variables(status, outcome.term)
         try:
@@ -367,6 +395,8 @@ class Execution:
                     streams.write(report.job_report(self._job, outcome, self._report_facts()))
             except CannotStart as failure:
                 outcome = _noting(outcome, str(failure))
+        if self._output_copies:
+            outcome = self._copy_back(self._output_copies, outcome)
         streams.close()
         os.umask(0o077)
         os.chdir("/")  # else the job's file system could not be unmounted

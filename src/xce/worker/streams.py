@@ -10,6 +10,7 @@ from xce.model.job import Job, Term
 from xce.model.paths import has_directory_pattern
 from xce.worker.accounts import Account
 from xce.worker.failures import CannotStart, HostFault, cannot
+from xce.worker.linux import memory_file
 from xce.worker.spool import PASSAGE, job_directory, job_path, moved_to_tmp, output_path, working_directory
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
@@ -75,7 +76,11 @@ class Streams:
             self._open_output(1, path, program.stdout or b"", program.overwrite_stdout)
         if (path := output_path(self._home, job, "stderr")) is not None:
             self._open_output(2, path, program.stderr or b"", program.overwrite_stderr)
-        if program.stdin is not None:
+        if program.input_copy is not None:
+            with _trying_to("provide the copy of the input file", program.stdin or b"", kind=HostFault):
+                self.fds[0] = memory_file()
+                os.pwrite(self.fds[0], program.input_copy, 0)
+        elif program.stdin is not None:
             path = job_path(job, program.stdin)
             with _trying_to("read the input file", path):
                 self.fds[0] = os.open(path, os.O_RDONLY | os.O_NOCTTY)
