@@ -1,5 +1,7 @@
 """Starting the user's private daemon."""
 
+import _socket
+import errno
 import fcntl
 import os
 import stat
@@ -7,18 +9,20 @@ import subprocess
 import sys
 import time
 
-from xce.client.wire import LOG_NAME, Channel, ClientError, connect_private
+from xce.client.wire import JOURNAL_NAME, LOG_NAME, SOCKET_NAME, Channel, ClientError, connect_private
 
 READY = b"ready"  # the daemon's only word on standard output, unless it has an error to tell of
 
 _MAX_TRIES = 5
 _QUIET_WAIT = 10  # seconds
+_SOCKET_TIMEOUT = 5  # seconds for a running daemon to replace its deleted socket
+_PYTHON = (sys.executable, "-P", "-X", "utf8", "-m")
 
 
-def start_or_await(home: str) -> Channel:
+def start_or_await(home: str, *, create: bool = True) -> Channel:
     """One of the cluster's own jobs waits: a daemon that it started would share its GPUs, its limits and its end."""
     if not os.environ.get("LSB_DJOB_HOSTFILE", "").startswith(f"{home}/"):
-        return start(home)
+        return start(home) if create or has_cluster(home) else connect_stand_in()
     speak_at: float | None = time.monotonic() + _QUIET_WAIT
     while not (channel := connect_private(home)):
         if speak_at and time.monotonic() > speak_at:
@@ -26,6 +30,39 @@ def start_or_await(home: str) -> Channel:
             print("XCE is down. Waiting for 'xce up', which a job cannot do ...", file=sys.stderr, flush=True)
         time.sleep(0.25)
     return channel
+
+
+def has_cluster(home: str) -> bool:
+    """Whether a private cluster has run in `home`, or is configured to."""
+    return any(os.path.lexists(f"{home}/{name}") for name in (JOURNAL_NAME, "xce.toml"))
+
+
+def connect_stand_in() -> Channel:
+    """Connect to a process that answers one command as an empty cluster would, and leaves nothing behind."""
+    ours, theirs = _socket.socketpair()
+    try:
+        command = [*_PYTHON, "xce.daemon.no_cluster"]
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        quiet = subprocess.DEVNULL
+        subprocess.run(command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, env=environment, check=False)
+    finally:
+        theirs.close()
+    return Channel(ours)
+
+
+def await_socket(home: str) -> None:
+    """Wait while a daemon has locked `home` and has no socket there: it replaces a deleted one within a second."""
+    folder = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
+    deadline = time.monotonic() + _SOCKET_TIMEOUT
+    try:
+        while not os.path.lexists(f"{home}/{SOCKET_NAME}") and time.monotonic() < deadline:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.02)
+    finally:
+        os.close(folder)
 
 
 def start(home: str, options: str | None = None) -> Channel:
@@ -39,6 +76,8 @@ def start(home: str, options: str | None = None) -> Channel:
                     return channel
                 _spawn(home, options)
     except OSError as error:
+        if error.errno == errno.EAGAIN:
+            raise ClientError("Cannot start the daemon: the limit on processes (ulimit -u) is reached") from None
         raise ClientError(f"Cannot use {home}: {error.strerror}. Set XCE_HOME to a folder of your own") from None
     log = os.path.join(home, LOG_NAME)
     raise ClientError(f"The daemon keeps stopping as it starts ({_last_line(log)}). See {log}")
@@ -63,7 +102,7 @@ def _spawn(home: str, options: str | None) -> None:
     """Returns when the daemon listens, or has died without a word."""
     with open(os.path.join(home, LOG_NAME), "ab") as log:
         said = subprocess.run(
-            [sys.executable, "-P", "-X", "utf8", "-m", "xce.daemon", home, *([options] if options else [])],
+            [*_PYTHON, "xce.daemon", home, *([options] if options else [])],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,

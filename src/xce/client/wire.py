@@ -32,6 +32,10 @@ EXIT = b"x"  # the exit code
 REPLY = b"j"  # JSON: the result of a REQUEST
 REFUSAL = b"!"  # the last frame of a conversation that failed; also the client's answer to a READ or PEEK that did
 DENIED = b"D"  # why a TASK will never be served
+RETRY = b"y"  # the daemon has no descriptor to spare for a command that waits: ask again later
+
+# From a node to the leader, before a connection's first frame: the node is short of descriptors.
+CROWDED = b"c"
 
 # From the client.
 ANSWER = b"A"
@@ -82,9 +86,13 @@ def private_home() -> str:
 class Channel:
     """A blocking connection to the daemon."""
 
-    def __init__(self, path: str) -> None:
-        self.socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    def __init__(self, path: str | _socket.socket) -> None:
+        """Connect to a path, or use a socket that is connected."""
         self._received = bytearray()
+        if not isinstance(path, str):
+            self.socket = path
+            return
+        self.socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         try:
             self._connect(path)
         except OSError:
@@ -133,13 +141,16 @@ class Channel:
         self._received += data
 
 
-def connect() -> Channel:
-    """Reach the cluster that the environment names, starting it if it is the user's own."""
+def connect(*, create: bool = True) -> Channel:
+    """Reach the cluster that the environment names, starting it if it is the user's own.
+
+    Unless `create`, a private cluster that does not exist is not made, and an empty stand-in answers.
+    """
     channel = connect_if_running()
     if channel is None:
         from xce.client.start import start_or_await
 
-        channel = start_or_await(private_home())
+        channel = start_or_await(private_home(), create=create)
     return channel
 
 
@@ -149,12 +160,11 @@ def was_shut_down() -> bool:
 
 
 def birthmark(home: str) -> tuple[int, int] | None:
-    """Tells a private cluster from a later one in the same place. Its lock is made once and never written."""
+    """Tells a private cluster from a later one in the same place. Its lock keeps its modification time."""
     try:
-        status = os.stat(f"{home}/{LOCK_NAME}")
+        return os.stat(home).st_ino, os.stat(f"{home}/{LOCK_NAME}").st_mtime_ns
     except OSError:
         return None
-    return status.st_ino, status.st_mtime_ns
 
 
 def check_same_cluster(home: str, earlier: tuple[int, int] | None) -> None:
@@ -186,6 +196,10 @@ def connect_site(path: str) -> Channel:
 
 def connect_private(home: str) -> Channel | None:
     try:
+        if not os.path.lexists(f"{home}/{SOCKET_NAME}"):
+            from xce.client.start import await_socket
+
+            await_socket(home)
         channel = Channel(f"{home}/{SOCKET_NAME}")
     except (FileNotFoundError, ConnectionError):
         return None

@@ -20,6 +20,10 @@ class Gone(Exception):
     """The other side has closed the connection."""
 
 
+class RetryLater(Exception):
+    """The command would wait on a crowded connection. Its client asks again after a pause."""
+
+
 class Caller(NamedTuple):
     """Who is at the other end, by the word of a kernel and, across machines, of a certificate."""
 
@@ -39,7 +43,9 @@ class Connection(asyncio.Protocol):
         self._writable = asyncio.Event()
         self._writable.set()
         self._next_look: asyncio.TimerHandle | None = None
+        self._lost = asyncio.Event()
         self.is_lost = False
+        self.is_crowded = False  # descriptors are short at the client's socket, so it must not wait on this connection
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -58,6 +64,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = True
+        self._lost.set()
         self._arrived.set()
         self._writable.set()
         self._hang_up()
@@ -104,6 +111,10 @@ class Connection(asyncio.Protocol):
     def close(self) -> None:
         self.on_hang_up = None
         self._transport.close()
+
+    async def closed(self) -> None:
+        """Return once the connection has ended, which after `close` is when all has been sent."""
+        await self._lost.wait()
 
     def abort(self) -> None:
         """Close without sending what is left."""
