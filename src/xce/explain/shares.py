@@ -1,23 +1,23 @@
 """Who is ahead under fair share, and why. The fields are the JSON keys of `xce shares`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
 
 from msgspec import Struct
 
 from xce.control import Controller
 from xce.explain.words import page
+from xce.model.config import ShareLevel
 from xce.sched.fairshare import ADVANCE, Share
 from xce.text import columns, duration, listed
 
 _NOT_IN_USE = "No queue picks by fair share, so past use decides nothing."
-_LEVELS = ("project", "group", "user")
 
 
 class Row(Struct, frozen=True):
     """Fractions are among the rows that have the same parent."""
 
-    path: tuple[str, ...]  # project, group and user, or the start of that; a user in no group has "" for it
+    path: tuple[str, ...]  # names, from the top level down; a user in no group has "" for it
     shares: float
     entitled: float
     got: float
@@ -25,6 +25,7 @@ class Row(Struct, frozen=True):
     running: int  # slots
     pending: int  # jobs
     standing: float | None  # use for each share, least first; None with no shares
+    level: ShareLevel = "user"
 
 
 class Shares(Struct, frozen=True):
@@ -32,44 +33,61 @@ class Shares(Struct, frozen=True):
     queues: list[str]  # those that pick by fair share
     half_life: float
     tree: list[Row]  # parents before children, and siblings in the order in which they are served
+    queue_trees: dict[str, list[Row]] = {}  # of the queues that have shares of their own
 
 
 def shares(controller: Controller) -> Shares:
-    config, scheduler = controller.config, controller.scheduler
+    config, fair_share, now = controller.config, controller.scheduler.fair_share, controller.now
+    lines = controller.scheduler.backlog.lines.values()
     queues = [name for name, queue in config.queues.items() if (queue.picker or config.picker) == "fairshare"]
-    nodes = scheduler.fair_share.tree(scheduler.backlog.lines.values(), controller.now)
-    tree = [
-        Row(n.path, n.shares, n.entitled, n.got, n.used, n.running, n.pending, n.standing if n.standing < inf else None)
+    own = [name for name in queues if config.queues[name].shares]
+    competing = [line for line in lines if line.tier and line.request.queue in queues]
+    sentences = {
+        queue: sentence for queue in (None, *own) if (sentence := _who_is_next(fair_share.tree(competing, now, queue)))
+    }
+    summary = " ".join(f"In queue {queue}: {sentence}" if queue else sentence for queue, sentence in sentences.items())
+    return Shares(
+        (summary or "No job is waiting for its turn.") if queues else _NOT_IN_USE,
+        queues,
+        config.half_life,
+        _rows(fair_share.tree(lines, now)),
+        {queue: _rows(fair_share.tree(lines, now, queue)) for queue in own},
+    )
+
+
+def _rows(nodes: list[Share]) -> list[Row]:
+    return [
+        Row(n.path, n.shares, n.entitled, n.got, n.used, n.running, n.pending, standing, n.level)
         for n in nodes
+        for standing in [n.standing if n.standing < inf else None]
     ]
-    competing = (line for line in scheduler.backlog.lines.values() if line.tier and line.request.queue in queues)
-    summary = _who_is_next(scheduler.fair_share.tree(competing, controller.now)) if queues else _NOT_IN_USE
-    return Shares(summary, queues, config.half_life, tree)
 
 
 def _who_is_next(nodes: list[Share]) -> str:
-    waiting = [node for node in nodes if node.pending and len(node.path) == len(_LEVELS)]
+    waiting: list[list[Share]] = []  # each leaf that has pending jobs, after the nodes above it
+    above: list[Share] = []
+    for node in nodes:
+        above[len(node.path) - 1 :] = [node]
+        if node.pending and node.is_leaf:
+            waiting.append(above.copy())
     if len(waiting) < 2:
-        return (
-            f"Only {waiting[0].path[-1]} has jobs waiting for a turn." if waiting else "No job is waiting for its turn."
-        )
-    first, second = (node.path for node in waiting[:2])
-    depth = next(depth for depth in range(1, len(_LEVELS) + 1) if first[:depth] != second[:depth])
-    ours, theirs = (next(node for node in nodes if node.path == path[:depth]) for path in (first, second))
+        return f"Only {_name(waiting[0][-1])} has jobs waiting for a turn." if waiting else ""
+    first, second = waiting[:2]
+    ours, theirs = next(pair for pair in zip(first, second, strict=False) if pair[0] is not pair[1])
     if ours.standing == theirs.standing:
-        return f"{first[-1]} and {second[-1]} are level, so they take turns."
-    return f"{first[-1]} goes next: {_record(ours)}, while {_record(theirs)}."
+        return f"{_name(first[-1])} and {_name(second[-1])} are level, so they take turns."
+    return f"{_name(first[-1])} goes next: {_record(ours)}, while {_record(theirs)}."
 
 
 def _record(node: Share) -> str:
     running = f" and {node.running:,} running" if node.running else ""
-    return f"{_name(node.path)} has {node.got:.0%} of the use{running} on {node.entitled:.0%} of the shares"
+    return f"{_name(node)} has {node.got:.0%} of the use{running} on {node.entitled:.0%} of the shares"
 
 
-def _name(path: tuple[str, ...]) -> str:
-    if len(path) == len(_LEVELS):
-        return path[-1]
-    return f"{_LEVELS[len(path) - 1]} {path[-1]}" if path[-1] else "no group"
+def _name(node: Share | Row) -> str:
+    if node.level == "user":
+        return node.path[-1]
+    return f"{node.level} {node.path[-1]}" if node.path[-1] else "no group"
 
 
 def shares_text(told: Shares) -> str:
@@ -78,20 +96,36 @@ def shares_text(told: Shares) -> str:
 
 def _lines(told: Shares) -> Iterator[str]:
     yield told.summary
-    if not told.tree:
+    tables = shown_trees(told)
+    if not tables:
         return
-    rows = [("", "SHARES", "ENTITLED", "GOT", "SLOT-HOURS", "RUNNING", "PENDING", "STANDING")]
-    grouped = {row.path[0] for row in told.tree if len(row.path) > 1 and row.path[1]}
-    for row in told.tree:
-        depth = len(row.path) - 1 - (len(row.path) > 1 and row.path[0] not in grouped)
-        if len(row.path) != 2 or row.path[0] in grouped:
+    for title, shown in tables.items():
+        rows = [(title, "SHARES", "ENTITLED", "GOT", "SLOT-HOURS", "RUNNING", "PENDING", "STANDING")]
+        for depth, row in shown:
             figures = (f"{row.shares:g}", f"{row.entitled:.0%}", f"{row.got:.0%}", f"{row.used / 3600:,.1f}")
             standing = "last" if row.standing is None else f"{row.standing / 3600:,.2f}"
-            rows.append(("  " * depth + _name(row.path), *figures, f"{row.running:,}", f"{row.pending:,}", standing))
-    yield ""
-    yield from columns(rows, right=range(1, len(rows[0])), indent="")
+            rows.append(("  " * depth + _name(row), *figures, f"{row.running:,}", f"{row.pending:,}", standing))
+        yield ""
+        yield from columns(rows, right=range(1, len(rows[0])), indent="")
     yield ""
     yield "STANDING is slot-hours for each share, and at each level the lowest goes first."
     yield f"Use halves every {duration(told.half_life)}; a running slot counts {duration(ADVANCE)} in advance."
     if told.queues:
         yield f"Fair share orders the queue{'s' * (len(told.queues) > 1)} {listed(told.queues)}."
+
+
+def shown_trees(told: Shares) -> dict[str, list[tuple[int, Row]]]:
+    """The rows to print, with their indentation, by title. The cluster's tree has none, and is shown if in use."""
+    is_used = not told.queue_trees or len(told.queues) > len(told.queue_trees)
+    trees = {"": told.tree if is_used else [], **{f"Queue {name}": rows for name, rows in told.queue_trees.items()}}
+    return {title: list(_indented(rows)) for title, rows in trees.items() if rows}
+
+
+def _indented(rows: Sequence[Row]) -> Iterator[tuple[int, Row]]:
+    """Leaves out the level of groups wherever it holds only users without a group."""
+    grouped = {row.path[:-1] for row in rows if row.path[-1]}
+    parents = {row.path[:-1] for row in rows}
+    hidden = {row.path for row in rows if row.path[:-1] not in grouped and row.path in parents}
+    for row in rows:
+        if row.path not in hidden:
+            yield sum(row.path[:length] not in hidden for length in range(1, len(row.path))), row

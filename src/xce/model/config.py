@@ -3,14 +3,19 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from xce.model.errors import NoSuchQueue, XceError
+from xce.model.indices import MAX_ELEMENTS
+from xce.model.spec import DEFAULT_PROJECT, Request
 from xce.resreq.names import BUILT_IN, Kind
 from xce.resreq.tree import Scope
 from xce.text import suggestion
 
 Backfill = Literal["none", "greedy", "easy"]
 Dimension = Literal["user", "group", "queue", "project", "host"]
+ShareLevel = Literal["project", "group", "user"]
+UnixMembers = dict[str, tuple[str, ...]]  # users by the name of a UNIX group
 SizeUnit = Literal["KB", "MB", "GB", "TB", "PB", "EB"]
 
 WEEK = 7 * 24 * 3600
@@ -94,6 +99,7 @@ class Queue(Struct, frozen=True):
     requeue_exit_codes: tuple[int, ...] = ()
     max_requeues: int = 5  # automatic ones, for each job
     memory_retry: float | None = None  # after a memory kill, run again with this many times the memory
+    shares: dict[str, float] = {}  # share assignments: by user, `group`, `group@`, `default` or `others`
 
 
 class Limit(Struct, frozen=True):
@@ -111,13 +117,27 @@ class Limit(Struct, frozen=True):
 
 
 class Group(Struct, frozen=True):
-    members: tuple[str, ...] = ()
+    members: tuple[str, ...] = ()  # those in the file, and then `from_unix`
     shares: float = 1.0
+    member_shares: dict[str, float] = {}  # share assignments that divide what an assignment gives this group
+    max_pending_jobs: int | None = None  # of all members together
+    unix_groups: tuple[str, ...] = ()
+    from_unix: tuple[str, ...] = ()  # the members that only `unix_groups` brought in
+
+    def admits(self, user: str) -> bool:
+        """Whether the user may name it with -G. Anybody may name a group without members."""
+        return user in self.members or not (self.members or self.unix_groups)
+
+    def with_unix_members(self, found: UnixMembers) -> "Group":
+        listed = dict.fromkeys(self.members[: len(self.members) - len(self.from_unix)])
+        added = dict.fromkeys(user for name in self.unix_groups for user in found.get(name, ()) if user not in listed)
+        return replace(self, members=(*listed, *added), from_unix=tuple(added))
 
 
 class Project(Struct, frozen=True):
     priority: int = 0
     shares: float = 1.0
+    members: tuple[str, ...] | None = None  # users or groups; None: all
 
 
 class Weights(Struct, frozen=True):
@@ -163,6 +183,15 @@ class Config(Struct, frozen=True):
     keep_history: float | None = None  # after a job's end; None: for good
     keep_output: float | None = None
     controllers: tuple[str, ...] | None = None  # the machines that can lead a cluster of many; not a key of the file
+    share_levels: tuple[ShareLevel, ...] = ("project", "group", "user")
+    shares: dict[str, float] = {}  # share assignments, for the queues that have none
+    max_array_size: int = MAX_ELEMENTS
+    max_pending_jobs: int | None = None  # of all users together
+    max_pending_jobs_per_user: int | None = None
+    user_max_pending_jobs: dict[str, int] = {}  # in place of `max_pending_jobs_per_user`
+    admin_groups: tuple[str, ...] = ()
+    admins_from_groups: tuple[str, ...] = ()  # those of `admins` that only `admin_groups` brought in
+    unix_members: UnixMembers = {}  # as last looked up; not a key of the file
 
     @property
     def management_hosts(self) -> tuple[str, ...]:
@@ -218,3 +247,40 @@ class Config(Struct, frozen=True):
 
     def groups_of(self, user: str) -> list[str]:
         return [name for name, group in self.groups.items() if user in group.members]
+
+    def may_charge(self, user: str, project: str) -> bool:
+        """Whether the project is declared, and open to the user."""
+        declared = self.projects.get(project)
+        return declared is not None and (declared.members is None or self.is_among(user, declared.members))
+
+    def charged_project(self, request: Request) -> str:
+        """The project whose shares and priority a job gets."""
+        return request.project if self.may_charge(request.user, request.project) else DEFAULT_PROJECT
+
+    def project_priority(self, request: Request) -> int:
+        project = self.projects.get(self.charged_project(request)) if self.projects else None
+        return project.priority if project else 0
+
+    def named_group(self, request: Request) -> str:
+        """The group of -G, if it is declared and open to the user. Any other name is only a label."""
+        group = self.groups.get(request.group)
+        return request.group if group and group.admits(request.user) else ""
+
+    def pending_limit(self, user: str) -> int | None:
+        return self.user_max_pending_jobs.get(user, self.max_pending_jobs_per_user)
+
+    def unix_groups(self) -> set[str]:
+        return {name for group in self.groups.values() for name in group.unix_groups}
+
+    def with_unix_members(self, found: UnixMembers) -> "Config":
+        """With these members of UNIX groups in place of the earlier ones, in `groups` and in `admins`."""
+        groups = {name: group.with_unix_members(found) for name, group in self.groups.items()}
+        listed = [user for user in self.admins if user not in self.admins_from_groups]
+        added = dict.fromkeys(user for name in self.admin_groups for user in groups[name].members if user not in listed)
+        return replace(
+            self,
+            groups=groups,
+            admins=(*listed, *added),
+            admins_from_groups=tuple(added),
+            unix_members={name: found[name] for name in sorted(self.unix_groups()) if name in found},
+        )

@@ -1,28 +1,32 @@
-"""Past use, and the picker that serves whoever is furthest behind their share: by project, then group, then user."""
+"""Past use, and the picker that serves whoever is furthest behind their share, level by level of a share tree."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from heapq import heapify, heappop, heapreplace
 
 from msgspec import Struct
 
 from xce.model.changes import PastUse
-from xce.model.config import Config
+from xce.model.config import Config, ShareLevel
 from xce.model.spec import Request
 from xce.sched.lines import Line
 from xce.sched.pickers import merge
-
-Path = tuple[str, ...]  # project, group and user, or the start of that
+from xce.sched.share_tree import Consumer, Node, Path, ShareTree
 
 # A running slot counts as this many slot-seconds at once, so that equals take turns within one session.
 ADVANCE = 600.0
+_REMEMBERED_CONSUMERS = 2**17
+
+Totals = defaultdict[Node, float]
 
 
 @dataclass(slots=True, eq=False)
 class Account:
-    path: tuple[str, str, str]
+    """The use of one user in one project and group, over all queues."""
+
+    path: Consumer
     time: float
     used: float = 0.0  # decayed slot-seconds, as of `time`
     running: int = 0
@@ -31,7 +35,7 @@ class Account:
 class Share(Struct, frozen=True):
     """One node of the tree. Fractions are among its siblings."""
 
-    path: Path
+    path: tuple[str, ...]  # names, from the top level down
     shares: float
     entitled: float
     got: float
@@ -39,6 +43,8 @@ class Share(Struct, frozen=True):
     running: int
     pending: int
     standing: float  # use for each share; the lowest among siblings goes first
+    level: ShareLevel
+    is_leaf: bool
 
 
 class FairShare:
@@ -49,16 +55,64 @@ class FairShare:
         self.configure(config)
 
     def configure(self, config: Config) -> None:
+        """No account may have running slots."""
         self._config, self._rate = config, math.log(2) / config.half_life
         self._first_group = {user: name for name, group in reversed(config.groups.items()) for user in group.members}
-        self.account = lru_cache(maxsize=4096)(self._account)
+        self._consumers: dict[Consumer, Consumer] = {}
+        self._paths: dict[tuple[str, str, str, str], Path] = {}
+        self._cluster_tree = ShareTree(config, config.shares)
+        trees = {(): self._cluster_tree, tuple(config.shares.items()): self._cluster_tree}
+        self._trees = {  # queues with equal assignments have one tree
+            name: trees.setdefault(tuple(queue.shares.items()), ShareTree(config, queue.shares))
+            for name, queue in config.queues.items()
+        }
+        self._sort_accounts()
 
-    def path(self, request: Request) -> tuple[str, str, str]:
-        return (request.project, request.group or self._first_group.get(request.user, ""), request.user)
+    def _sort_accounts(self) -> None:
+        """Add up the use under names that no longer count. The stored accounts stay, as the names may come back."""
+        self._current: list[Account] = []
+        merged: dict[Consumer, Account] = {}
+        for (project, group, user), account in self._accounts.items():
+            consumer = self.consumer(Request(user, project=project, group=group))
+            if consumer == account.path:
+                self._current.append(account)
+                continue
+            total = merged.setdefault(consumer, Account(consumer, account.time))
+            time = max(total.time, account.time)
+            total.used, total.time = self._used(total, time) + self._used(account, time), time
+        self._current += merged.values()
 
-    def _account(self, request: Request) -> Account:
-        path = self.path(request)
-        return self._accounts.get(path) or self._accounts.setdefault(path, Account(path, 0.0))
+    def consumer(self, request: Request) -> Consumer:
+        """The project, group and user that a job's use counts for. Names that a user makes up count for nothing."""
+        named = (request.project, request.group, request.user)
+        consumer = self._consumers.get(named)
+        if consumer is None:
+            if len(self._consumers) >= _REMEMBERED_CONSUMERS:
+                self._consumers.clear()
+            group = self._config.named_group(request) or self._first_group.get(request.user, "")
+            consumer = self._consumers[named] = (self._config.charged_project(request), group, request.user)
+        return consumer
+
+    def path(self, request: Request) -> Path:
+        """A job's nodes in its queue's tree."""
+        key = (request.queue, request.project, request.group, request.user)
+        path = self._paths.get(key)
+        if path is None:
+            if len(self._paths) >= _REMEMBERED_CONSUMERS:
+                self._paths.clear()
+            path = self._paths[key] = self._tree_of(request.queue).path(self.consumer(request))
+        return path
+
+    def _tree_of(self, queue: str | None) -> ShareTree:
+        return self._trees.get(queue or "", self._cluster_tree)
+
+    def account(self, request: Request) -> Account:
+        consumer = self.consumer(request)
+        account = self._accounts.get(consumer)
+        if account is None:
+            account = self._accounts[consumer] = Account(consumer, 0.0)
+            self._current.append(account)
+        return account
 
     def run(self, account: Account, slots: int, now: float | None) -> None:
         """Slots start or, if negative, stop. `now` is None for those that were running when the use was stored."""
@@ -81,81 +135,89 @@ class FairShare:
         lost = -math.expm1(self._rate * (account.time - now))
         return account.used * (1 - lost) + account.running * lost / self._rate
 
-    def _shares(self, path: Path) -> float:
-        config, name = self._config, path[-1]
-        if len(path) == 3:
-            return config.user_shares.get(name, 1.0)
-        holder = config.projects.get(name) if len(path) == 1 else config.groups.get(name)
-        return holder.shares if holder else 1.0
-
-    def _totals(self, now: float) -> dict[Path, float]:
-        totals: dict[Path, float] = {}
-        for path, account in self._accounts.items():
+    def _totals(self, tree: ShareTree, now: float) -> Totals:
+        totals: Totals = defaultdict(float)
+        for account in self._current:
             use = self._used(account, now) + account.running * ADVANCE
-            for node in (path[:1], path[:2], path):
-                totals[node] = totals.get(node, 0.0) + use
+            for node in tree.path(account.path):
+                totals[node] += use
         return totals
 
-    def _standing(self, path: Path, totals: dict[Path, float]) -> float:
-        shares = self._shares(path)
-        return totals.get(path, 0.0) / shares if shares > 0 else math.inf
-
     def order(self, lines: list[Line], now: float) -> Iterator[Line]:
-        return self._serve((), lines, self._totals(now))
+        """Where queues of one priority have different trees, the tree with the first job is served first."""
+        by_leaf: dict[Path, list[Line]] = {}
+        for line in lines:
+            by_leaf.setdefault(self.path(line.request), []).append(line)
+        for leaves in _by_node(by_leaf, 0).values():
+            tree = self._tree_of(by_leaf[leaves[0]][0].request.queue)
+            yield from self._serve(1, leaves, by_leaf, self._totals(tree, now))
 
     def describe(self, line: Line, now: float) -> str:
-        path, totals = self.path(line.request), self._totals(now)
-        levels = zip(("project", "group", "user"), (path[:1], path[:2], path), strict=True)
-        parts = [f"{level} {node[-1]} {self._standing(node, totals) / 3600:.2f}" for level, node in levels if node[-1]]
-        return "slot-hours used for each share, least first: " + ", ".join(parts)
+        totals = self._totals(self._tree_of(line.request.queue), now)
+        parts = [
+            f"{node.level} {node.name} " + (f"{_standing(node, totals) / 3600:.2f}" if node.shares else "has no shares")
+            for node in self.path(line.request)
+            if node.name
+        ]
+        return "slot-hours used for each share, least first: " + (", ".join(parts) or "no group")
 
-    def _serve(self, node: Path, lines: list[Line], totals: dict[Path, float]) -> Iterator[Line]:
-        if len(node) == 3:
-            yield from merge(lines, Line.current_order)
+    def _serve(self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[Line]], totals: Totals) -> Iterator[Line]:
+        if len(leaves[0]) == depth:
+            yield from merge(by_leaf[leaves[0]], Line.current_order)
             return
-        children: dict[Path, list[Line]] = {}
-        for line in lines:
-            children.setdefault(self.path(line.request)[: len(node) + 1], []).append(line)
         turns = [
-            (self._standing(child, totals), arrival, child, self._serve(child, its_lines, totals))
-            for arrival, (child, its_lines) in enumerate(children.items())
+            (_standing(child, totals), arrival, child, self._serve(depth + 1, its_leaves, by_leaf, totals))
+            for arrival, (child, its_leaves) in enumerate(_by_node(leaves, depth).items())
         ]
         heapify(turns)
         while turns:
             standing, arrival, child, offers = turns[0]
-            if (current := self._standing(child, totals)) != standing:
+            if (current := _standing(child, totals)) != standing:
                 heapreplace(turns, (current, arrival, child, offers))
             elif (offered := next(offers, None)) is None:
                 heappop(turns)
             else:
                 running = self._running(offered)
                 yield offered
-                totals[child] = totals.get(child, 0.0) + (self._running(offered) - running) * ADVANCE
+                totals[child] += (self._running(offered) - running) * ADVANCE
 
     def _running(self, line: Line) -> int:
-        account = self._accounts.get(self.path(line.request))
+        account = self._accounts.get(self.consumer(line.request))
         return account.running if account else 0
 
-    def tree(self, lines: Iterable[Line], now: float) -> list[Share]:
-        """Every node, parents before children, and siblings in the order in which they would be served."""
-        totals = self._totals(now)
-        figures: dict[Path, list[float]] = {}  # used, running, pending
-        rows = [(path, (self._used(a, now), a.running, 0)) for path, a in self._accounts.items()]
-        rows += [(self.path(line.request), (0, 0, sum(entry[3].count for entry in line.entries))) for line in lines]
-        for path, values in rows:
-            for node in (path[:1], path[:2], path):
+    def tree(self, lines: Iterable[Line], now: float, queue: str | None = None) -> list[Share]:
+        """A queue's tree, or the cluster's. Parents come before children, and siblings as they would be served."""
+        tree = self._tree_of(queue)
+        totals = self._totals(tree, now)
+        waiting: defaultdict[Consumer, int] = defaultdict(int)
+        for line in lines:
+            if self._tree_of(line.request.queue) is tree:
+                waiting[self.consumer(line.request)] += sum([entry[3].count for entry in line.entries])
+        figures: dict[Node, list[float]] = {}  # used, running, pending
+        rows = [(a.path, (self._used(a, now), a.running, 0)) for a in self._current]
+        for consumer, values in (*rows, *((consumer, (0, 0, count)) for consumer, count in waiting.items())):
+            for node in tree.path(consumer):
                 figures[node] = [sum(pair) for pair in zip(figures.get(node, (0, 0, 0)), values, strict=True)]
-        families: dict[Path, list[Path]] = {}
-        for child in figures:
-            families.setdefault(child[:-1], []).append(child)
 
-        def below(parent: Path) -> Iterator[Share]:
-            family = families.get(parent, [])
-            shares, used = sum(map(self._shares, family)) or 1, sum(figures[node][0] for node in family) or 1
-            for node in sorted(family, key=lambda node: (self._standing(node, totals), node)):
-                own, (use, running, pending) = self._shares(node), figures[node]
-                standing = self._standing(node, totals)
-                yield Share(node, own, own / shares, use / used, use, int(running), int(pending), standing)
-                yield from below(node)
+        def below(parent: Node, names: tuple[str, ...]) -> Iterator[Share]:
+            family = [node for node in parent.children.values() if node in figures]
+            shares, used = sum(node.shares for node in family) or 1, sum(figures[node][0] for node in family) or 1
+            for node in sorted(family, key=lambda node: (_standing(node, totals), node.name)):
+                path, (use, running, pending) = (*names, node.name), figures[node]
+                fractions, standing = (node.shares / shares, use / used), _standing(node, totals)
+                counts = (int(running), int(pending))
+                yield Share(path, node.shares, *fractions, use, *counts, standing, node.level, not node.children)
+                yield from below(node, path)
 
-        return list(below(()))
+        return list(below(tree.root, ()))
+
+
+def _standing(node: Node, totals: Totals) -> float:
+    return totals[node] / node.shares if node.shares else math.inf
+
+
+def _by_node(leaves: Iterable[Path], depth: int) -> dict[Node, list[Path]]:
+    nodes: dict[Node, list[Path]] = {}
+    for path in leaves:
+        nodes.setdefault(path[depth], []).append(path)
+    return nodes

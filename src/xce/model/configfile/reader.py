@@ -10,21 +10,23 @@ from xce.model.config import (
     Backfill,
     Config,
     Dimension,
-    Group,
     Host,
     Limit,
     Project,
     Queue,
     Resource,
+    ShareLevel,
     SizeUnit,
     Weights,
 )
+from xce.model.configfile import users
 from xce.model.configfile import values as v
 from xce.model.configfile.hosts import LOCAL, MAX_SLOTS, HostNames, read_hosts, read_members
 from xce.model.configfile.source import Source
 from xce.model.configfile.times import parse_windows
 from xce.model.configfile.values import Invalid, Table, under
 from xce.model.errors import ConfigError
+from xce.model.indices import MAX_ELEMENTS
 from xce.resreq import Kind, Known, Scope, parse
 from xce.resreq.names import ALIASES, BUILT_IN, COUNTS, GPUS, RISING, SIZES, scale
 from xce.resreq.settings import NAME
@@ -38,7 +40,6 @@ _RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", "per", *_FIL
 
 _NAMES = v.many(v.name)
 _PRIORITY = v.whole(-v.MAX_WHOLE)
-_SHARES = v.positive(v.real)
 _SCOPE = v.one_of("scope", get_args(Scope))
 
 
@@ -58,7 +59,7 @@ def _absolute_path(value: object) -> str:
 _CLUSTER = v.record(
     {
         **dict.fromkeys(("name", "picker", "compute_unit"), v.name),
-        **dict.fromkeys(("allocators", "observers", "admins"), _NAMES),
+        **dict.fromkeys(("allocators", "observers", "admins", "admin_groups"), _NAMES),
         "backfill": v.one_of("kind of backfill", get_args(Backfill)),
         "reservation_depth": v.whole(1),
         "search_limit": v.whole(1),
@@ -70,6 +71,10 @@ _CLUSTER = v.record(
         "clean_period": v.positive(v.duration),
         "notify_command": v.text,
         **dict.fromkeys(("keep_history", "keep_output"), _period),
+        "share_levels": v.many(v.one_of("level", get_args(ShareLevel))),
+        "shares": lambda value: value,  # read once the groups are known
+        "max_array_size": v.whole(1, MAX_ELEMENTS),
+        **dict.fromkeys(("max_pending_jobs", "max_pending_jobs_per_user"), v.whole()),
     }
 )
 _RESOURCE = v.record(
@@ -80,9 +85,6 @@ _RESOURCE = v.record(
         "description": v.text,
     }
 )
-_GROUP = v.record({"members": _NAMES, "shares": _SHARES})
-_PROJECT = v.record({"priority": _PRIORITY, "shares": _SHARES})
-_USER = v.record({"shares": _SHARES})
 _SCORE = v.record(dict.fromkeys(Weights.__struct_fields__, v.real))
 
 
@@ -126,6 +128,7 @@ def _read(
     else:
         hosts = section("hosts", lambda value: read_members(value, resources, members))
     host_names = section("host_groups", lambda value: HostNames(hosts, machine.name if machine else LOCAL, value))
+    groups, user_tables = section("groups", users.read_groups), each("users", users.USER)
     config = Config(
         hosts=hosts,
         queues={},
@@ -133,9 +136,12 @@ def _read(
         resources=resources,
         scopes=scopes,
         host_groups=host_names.groups,
-        groups={name: Group(**given) for name, given in each("groups", _GROUP).items()},
-        projects={name: Project(**given) for name, given in each("projects", _PROJECT).items()},
-        user_shares={name: given["shares"] for name, given in each("users", _USER).items() if given},
+        groups=groups,
+        projects={name: Project(**given) for name, given in each("projects", users.PROJECT).items()},
+        user_shares={name: given["shares"] for name, given in user_tables.items() if "shares" in given},
+        user_max_pending_jobs={
+            name: given["max_pending_jobs"] for name, given in user_tables.items() if "max_pending_jobs" in given
+        },
         weights=Weights(**section("score", _SCORE)),
         **{"root_jobs": members is None, **section("cluster", _CLUSTER)},
     )
@@ -145,8 +151,15 @@ def _read(
             v.one_of("string resource", [name for name in known if known[name] is Kind.STRING])(config.compute_unit)
     if not config.allocators:
         raise Invalid("without an allocator no job could start", "cluster", "allocators")
+    if not config.share_levels:
+        raise Invalid("fair share needs a level: project, group or user", "cluster", "share_levels")
+    with under("cluster", "admin_groups"):
+        v.many(v.one_of("group", groups))(list(config.admin_groups))
+    read_shares = users.assignments(groups)
+    with under("cluster", "shares"):
+        config = replace(config, shares=read_shares(config.shares))
 
-    queues, default = section("queues", lambda value: _queues(value, known, host_names))
+    queues, default = section("queues", lambda value: _queues(value, known, host_names, read_shares))
     if config.strict_lsf:  # LSF requeues without end unless the queue sets a limit
         limited = {name for name, keys in tables.get("queues", {}).items() if "max_requeues" in keys}
         queues = {n: q if n in limited else replace(q, max_requeues=v.MAX_WHOLE) for n, q in queues.items()}
@@ -192,7 +205,9 @@ def own_resource(name: str, given: Table) -> Resource:
     return resource
 
 
-def _queues(value: object, known: Known, host_names: HostNames) -> tuple[dict[str, Queue], str]:
+def _queues(
+    value: object, known: Known, host_names: HostNames, read_shares: v.Reader[Table]
+) -> tuple[dict[str, Queue], str]:
     tables = v.table(value) or {DEFAULT_QUEUE: {}}
 
     def requirement(value: object) -> str:
@@ -206,6 +221,7 @@ def _queues(value: object, known: Known, host_names: HostNames) -> tuple[dict[st
             "description": v.text,
             "requirement": requirement,
             "picker": v.name,
+            "shares": read_shares,
             **dict.fromkeys(("accept_interval", "scheduling_delay"), v.duration),
             **dict.fromkeys(("users", "except_users"), _NAMES),
             "hosts": host_names.read,
@@ -224,6 +240,9 @@ def _queues(value: object, known: Known, host_names: HostNames) -> tuple[dict[st
     defaults = [name for name, keys in given.items() if keys.pop("default", False)]
     if len(defaults) > 1:
         raise Invalid(f"{defaults[0]} is the default queue already", defaults[1], "default")
+    for name, keys in given.items():
+        if keys.get("shares") and keys.setdefault("picker", "fairshare") != "fairshare":
+            raise Invalid('shares are only for the picker "fairshare"', name, "shares")
     queues = {name: Queue(name, **keys) for name, keys in given.items()}
     for queue in queues.values():
         with under(queue.name):
