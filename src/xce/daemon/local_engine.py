@@ -24,6 +24,9 @@ _REQUEUEING = (Term.PREEMPT, Term.REQUEUE)
 class LocalEngine(Engine):
     def __init__(self, journal: Journal, config: Config, on_commit: Callable[[Changes, list[Order]], None]) -> None:
         super().__init__(journal, load_controller(journal, config))
+        journal.count_commits()
+        if loss := journal.lost_commits():
+            log.error("%s", loss)
         self.worker: Worker | None = None
         self.setbacks = Setbacks()
         self._on_commit = on_commit

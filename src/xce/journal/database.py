@@ -14,6 +14,10 @@ from xce.system import sync
 
 APPLICATION_ID = int.from_bytes(b"XCEJ")
 FORMAT_VERSION = 1
+MARK_SUFFIX = "-mark"  # see `xce.journal.commit_mark`
+
+_CHECKS_ONE_TABLE = (3, 33)  # the first SQLite whose quick_check takes a table's name
+_SMALL_FILE = 32 * 2**20  # bytes that an older one checks whole at a start
 
 # A record is a `Job` in MessagePack. (id, last) is its key; the other columns repeat fields that queries filter on.
 _SCHEMA = f"""
@@ -74,11 +78,16 @@ def trying_to(verb: str, path: Path) -> Iterator[None]:
         raise JournalError(f"Cannot {verb} the journal {path}: {error}") from error
 
 
-def open_database(path: Path, *, synced: bool = True) -> sqlite3.Connection:
+def prepare_database(path: Path) -> None:
+    """Create the journal if there is none, and check its format."""
     with trying_to("open", path):
         if not path.exists():
             _create(path)
         _check(path)
+
+
+def open_database(path: Path, *, synced: bool = True) -> sqlite3.Connection:
+    with trying_to("open", path):
         database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)  # one thread at a time
         database.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216;"
@@ -89,7 +98,7 @@ def open_database(path: Path, *, synced: bool = True) -> sqlite3.Connection:
 
 def close_untouched(database: sqlite3.Connection, path: Path) -> None:
     """The last connection to close moves the log into the file, unless it may only read."""
-    with suppress(sqlite3.Error), closing(_read_only(path)) as last:
+    with suppress(sqlite3.Error), closing(read_only(path)) as last:
         last.execute("PRAGMA user_version").fetchall()
         database.close()
     database.close()
@@ -102,11 +111,20 @@ def check_pages(database: sqlite3.Connection, pragma: str) -> None:
         raise sqlite3.DatabaseError(verdict.removeprefix("*** in database main ***"))
 
 
+def check_tables(database: sqlite3.Connection, path: Path, tables: tuple[str, ...]) -> None:
+    """Check the pages of these tables. An old SQLite can only check all, so there a large file is left unchecked."""
+    if sqlite3.sqlite_version_info >= _CHECKS_ONE_TABLE:
+        for table in tables:
+            check_pages(database, f"quick_check({table})")
+    elif path.stat().st_size <= _SMALL_FILE:
+        check_pages(database, "quick_check(1)")
+
+
 def check_journal(path: Path, known_as: Path | None = None) -> None:
     """Read every page, index and row, and raise JournalError at the first that is damaged. Nothing is changed."""
     with trying_to("read", known_as or path):
         _check(path)
-        with closing(_read_only(path)) as database:
+        with closing(read_only(path)) as database:
             check_pages(database, "integrity_check(1)")
             for table in _TABLES:
                 for _ in rows.stream(database, table):
@@ -120,7 +138,7 @@ def copy_journal(source: Path, target: Path) -> None:
     set_aside(target, None)
     target.touch(0o600)
     try:
-        with closing(_read_only(source)) as original, closing(sqlite3.connect(target)) as copy:
+        with closing(read_only(source)) as original, closing(sqlite3.connect(target)) as copy:
             original.backup(copy)
     except sqlite3.Error as error:
         set_aside(target, None)
@@ -129,7 +147,7 @@ def copy_journal(source: Path, target: Path) -> None:
 
 def set_aside(path: Path, place: Path | None) -> None:
     """Move or delete a closed journal with its log, which SQLite would play into the next file of that name."""
-    for suffix in ("-shm", "-wal", ""):
+    for suffix in (MARK_SUFFIX, "-shm", "-wal", ""):
         if place:
             Path(f"{place}{suffix}").unlink(missing_ok=True)
             with suppress(FileNotFoundError):
@@ -138,14 +156,14 @@ def set_aside(path: Path, place: Path | None) -> None:
             Path(f"{path}{suffix}").unlink(missing_ok=True)
 
 
-def _read_only(path: Path) -> sqlite3.Connection:
+def read_only(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
 
 
 def _create(path: Path) -> None:
     """The file appears whole or not at all, so an empty one means damage, never a fresh start that reuses ids."""
     draft = Path(f"{path}.new")
-    for leftover in (draft, Path(f"{path}-wal"), Path(f"{path}-shm")):
+    for leftover in (draft, Path(f"{path}-wal"), Path(f"{path}-shm"), Path(f"{path}{MARK_SUFFIX}")):
         leftover.unlink(missing_ok=True)
     with closing(sqlite3.connect(draft, isolation_level=None)) as database:
         database.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {_SCHEMA} COMMIT;")
@@ -156,7 +174,7 @@ def _create(path: Path) -> None:
 def _check(path: Path) -> None:
     if path.stat().st_size == 0:  # SQLite would take it for a new database, and delete its log
         raise damaged(path, "it is empty")
-    with closing(_read_only(path)) as database:
+    with closing(read_only(path)) as database:
         if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise damaged(path, "it is not an XCE journal")
         version = database.execute("PRAGMA user_version").fetchone()[0]

@@ -8,13 +8,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
-from xce.journal import browsing, expiry, history, rows, timeline
-from xce.journal.database import JournalDamaged, check_pages, close_untouched, damaged, open_database, trying_to
+from xce.journal import browsing, commit_mark, expiry, history, rows, timeline
+from xce.journal.commit_mark import Loss, Mark
+from xce.journal.database import (
+    JournalDamaged,
+    check_tables,
+    close_untouched,
+    damaged,
+    open_database,
+    prepare_database,
+    trying_to,
+)
 from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition
 from xce.model.commons import Commons
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection
+from xce.system import sync
 
 _PROBE_BYTES = 256 * 1024
 _encode = msgpack.Encoder().encode
@@ -26,8 +37,53 @@ class Journal:
     def __init__(self, path: Path, *, synced: bool = True) -> None:
         """Unless `synced`, a power cut may undo the latest commits, though it damages nothing."""
         self.path = path
-        self._database = open_database(path, synced=synced)
         self._is_damaged = False
+        self._mark: Mark | None = None  # of the last commit, once commits are counted
+        self._staged_mark: Mark | None = None
+        self._synced_mark: Mark | None = None
+        self._loss: Loss | None = None
+        prepare_database(path)
+        with trying_to("open", path):
+            if loss := commit_mark.find_loss(path):
+                loss = replace(loss, copy=commit_mark.keep_copy(path))
+        self._database = open_database(path, synced=synced)
+        if loss:
+            self._record_loss(loss)
+
+    def count_commits(self) -> None:
+        """From now on, keep the mark by which a later start detects missing commits. A replica needs none."""
+        with self._reading() as database:
+            self._mark = commit_mark.stored_mark(database)
+            self._loss = commit_mark.recorded_loss(database)
+        commit_mark.write_mark(self.path, self._mark, create=commit_mark.read_mark(self.path) is None)
+
+    @property
+    def is_mark_synced(self) -> bool:
+        return self._mark == self._synced_mark
+
+    def sync_mark(self) -> None:
+        """Make the mark outlast a power cut. It may be called from another thread."""
+        mark = self._mark
+        with suppress(OSError):
+            sync(commit_mark.mark_path(self.path))
+        self._synced_mark = mark
+
+    def lost_commits(self) -> str | None:
+        """A message about acknowledged commits that were found missing, until the damaged copy is deleted."""
+        return commit_mark.describe_if_kept(self._loss, self.path)
+
+    def _record_loss(self, loss: Loss) -> None:
+        """Skip the lost jobs' ids, and forget the launcher's lineage so that no started job is launched again."""
+        with self._reading():
+            stored = self.facts("standing").get("standing")
+            standing = msgpack.decode(stored, type=Standing) if stored else Standing()
+        standing.next_id = loss.next_id + (0 if loss.is_exact else commit_mark.SKIPPED_IDS)
+        with self._reading() as database:
+            found = commit_mark.stored_mark(database)
+        self._mark = found._replace(commits=found.commits + loss.commits)
+        self.stage(Changes(standing=standing), {commit_mark.LOSS: _encode(loss), "lineage": _encode("")})
+        self.confirm()
+        self._loss = loss
 
     def close(self) -> None:
         if self._is_damaged:
@@ -46,6 +102,10 @@ class Journal:
         live = [(*key, _encode(job)) for key, job in latest.items() if job.state not in FINISHED]
         ended = {key: history.row(job, _encode(job)) for key, job in latest.items() if job.state in FINISHED}
         facts = {**facts, "standing": _encode(changes.standing)} if changes.standing else facts
+        if mark := self._staged_mark or self._mark:
+            next_id = changes.standing.next_id if changes.standing else mark.next_id
+            self._staged_mark = Mark(mark.commits + 1, next_id, mark.boot_id)
+            facts = {**facts, commit_mark.COMMITS: _encode(mark.commits + 1)}
         past_use = [(use.project, use.group, use.user, float(use.amount), float(use.time)) for use in changes.past_use]
         with self._transaction() as database:
             if changes.expired:
@@ -70,6 +130,9 @@ class Journal:
     def confirm(self) -> None:
         with self._transaction() as database:
             database.execute("COMMIT")
+        if self._staged_mark:
+            self._mark, self._staged_mark = self._staged_mark, None
+            commit_mark.write_mark(self.path, self._mark)
 
     def checkpoint(self) -> None:
         """Leave all in the one file if that can be done. SQLite takes damage to its log for a commit cut short."""
@@ -89,8 +152,7 @@ class Journal:
     def snapshot(self) -> Snapshot:
         """Its jobs are read as they are iterated, which must be over before the next commit."""
         with self._reading() as database:
-            for table in ("facts", "past_use", "live"):
-                check_pages(database, f"quick_check({table})")
+            check_tables(database, self.path, ("facts", "past_use", "live"))
             timeline.check_ends(database)
             stored = self.facts("standing").get("standing")
             standing = msgpack.decode(stored, type=Standing) if stored else Standing()
@@ -178,10 +240,11 @@ class Journal:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         with self._reading("write") as database:
-            if not database.in_transaction:
-                database.execute("BEGIN IMMEDIATE")
             try:
+                if not database.in_transaction:
+                    database.execute("BEGIN IMMEDIATE")
                 yield database
             except BaseException:
+                self._staged_mark = None
                 database.rollback()
                 raise
