@@ -8,7 +8,8 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from xce.client import wire
-from xce.client.start import start
+from xce.client.requests import ABOUT_JOBS
+from xce.client.start import connect_stand_in, has_cluster, start
 from xce.client.wire import Channel, ClientError, ConnectionLost
 from xce.model.errors import REFUSALS, XceError
 
@@ -37,10 +38,10 @@ class Link:
         if len(payload) > wire.MAX_FRAME:
             raise XceError(f"A request may have {wire.MAX_FRAME // 2**20} MiB; this one has {len(payload):,} bytes")
         may_start, is_patient, losses = not is_waiting, is_waiting, 0
-        deadline = time.monotonic() + self._patience
+        deadline, create = time.monotonic() + self._patience, name not in ABOUT_JOBS
         while losses < _MAX_LOSSES:
             try:
-                with closing(self.connect(may_start=may_start, is_patient=is_patient)) as channel:
+                with closing(self.connect(may_start=may_start, is_patient=is_patient, create=create)) as channel:
                     channel.send(wire.REQUEST, payload)
                     reply = json.loads(channel.receive()[1])
             except ClientError as error:
@@ -61,18 +62,20 @@ class Link:
                 deadline = time.monotonic() + self._patience
             else:
                 if "result" in reply:
+                    if "pause" in reply:  # the daemon is short of descriptors, and did not wait
+                        time.sleep(reply["pause"])
                     return reply["result"]
                 raise error_from(reply["refusal"])
         raise Unreachable("The connection to the daemon is lost again and again")
 
-    def connect(self, *, may_start: bool = True, is_patient: bool = False) -> Channel:
+    def connect(self, *, may_start: bool = True, is_patient: bool = False, create: bool = True) -> Channel:
         deadline = time.monotonic() + self._patience * is_patient
         while True:
             if is_patient:  # it goes on from an earlier request
                 with _as_unreachable():
                     wire.check_same_cluster(self._home, self._birthmark)
             try:
-                channel = self._connect_once(may_start and self._may_start)
+                channel = self._connect_once(may_start and self._may_start, create)
                 if not self._site and not (is_patient and self._birthmark):
                     self._birthmark = wire.birthmark(self._home)
                 return channel
@@ -81,7 +84,7 @@ class Link:
                     raise
             time.sleep(_PAUSE)
 
-    def _connect_once(self, may_start: bool) -> Channel:
+    def _connect_once(self, may_start: bool, create: bool) -> Channel:
         with _as_unreachable():
             if self._site:
                 return wire.connect_site(self._site)
@@ -89,7 +92,7 @@ class Link:
                 return channel
             if not may_start:
                 raise Unreachable("XCE is not running; start it with 'xce up'")
-            return start(self._home)
+            return start(self._home) if create or has_cluster(self._home) else connect_stand_in()
 
 
 def error_from(refusal: list[str]) -> XceError:

@@ -74,7 +74,7 @@ class Launching:
 
     def _connect(self, task: Task) -> None:
         try:
-            channel = wire.connect()
+            channel = wire.connect(create=False)
         except ClientError as error:
             task.trouble = str(error)
             return self._hang_up(task)

@@ -7,9 +7,12 @@ from typing import Any
 from xce.client import wire
 from xce.client.wire import Channel
 
+# The requests that concern only jobs that exist, and so create no private cluster.
+ABOUT_JOBS = frozenset({"act", "job", "jobs", "sweep_follow", "sweep_kill", "sweep_release", "wait", "why"})
+
 
 def request(name: str, channel: Channel | None = None, /, **arguments: object) -> Any:
     """Ask one of `xce.daemon.requests.HANDLERS` and close the channel. A refusal is a ClientError."""
-    with closing(channel or wire.connect()) as channel:
+    with closing(channel or wire.connect(create=name not in ABOUT_JOBS)) as channel:
         channel.send(wire.REQUEST, json.dumps({"name": name, "arguments": arguments}).encode())
         return json.loads(channel.receive()[1])

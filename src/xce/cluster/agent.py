@@ -21,12 +21,12 @@ from xce.cluster.site_report import SiteReport
 from xce.cluster.tasks import first_of
 from xce.cluster.tunnels import Tunnels, join
 from xce.cluster.uplink import Sample, Uplink
+from xce.daemon.acceptor import Acceptor
 from xce.daemon.connection import FIRST_FRAME_PATIENCE, Connection, Gone, allow_many_descriptors
 from xce.model.errors import XceError
 from xce.system import user_name, write_whole
 from xce.worker import lease
 from xce.worker.probe import LoadSampler
-from xce.worker.sockets import listen
 
 log = logging.getLogger("xce")
 
@@ -36,7 +36,6 @@ SERVICES: dict[str, Callable[[Node, Connection], Awaitable[None]]] = {
 }
 """What the leader may call on a node."""
 
-_BACKLOG = 4096
 _FAREWELL_PATIENCE = 1
 # The requests of xce's commands that are put to the next leader, if this one goes before it answers.
 _REPEATABLE = {"add_host", "environment", "export", "owner", "reload", "roster", "shares", "status", "trace", "why"}
@@ -62,7 +61,7 @@ class Agent:
             await self._dispatch.connect()
             work += [self._dispatch.keep_connected(), self._dispatch.keep_spool_pruned()]
         allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
-        server = await self._listen()
+        server = self._listen()
         try:
             await first_of(asyncio.shield(connection), *work)
         finally:
@@ -70,13 +69,10 @@ class Agent:
             await self._take_leave()
             connection.cancel()
 
-    async def _listen(self) -> asyncio.Server:
+    def _listen(self) -> Acceptor:
         path = self._node.socket
         path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-        sock = listen(path)
-        path.chmod(0o666 if os.geteuid() == 0 else 0o600)
-        loop = asyncio.get_running_loop()
-        return await loop.create_unix_server(lambda: Connection(self._on_client), sock=sock, backlog=_BACKLOG)
+        return Acceptor(self._node.folder, path, self._on_client, 0o666 if os.geteuid() == 0 else 0o600)
 
     async def _take_leave(self) -> None:
         if link := self._uplink.link:
@@ -167,6 +163,8 @@ class Agent:
             if client.is_lost and is_awaited:
                 return
             leader = tunnels.open(user_name(client.uid), is_daemon=is_daemon)
+            if client.is_crowded:
+                leader.post(wire.CROWDED)
             leader.post(kind, payload)
             if is_awaited:  # a job's last words must still be passed on, but not a client's unread input
                 client.on_hang_up = leader.abort

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import resource
 import socket
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from xce.daemon.connection import Connection
-from xce.worker.locks import CHECK_INTERVAL, Absence
+from xce.worker.locks import CHECK_INTERVAL, Absence, is_deleted
 from xce.worker.shortages import ShortageNotice
 from xce.worker.sockets import listen
 
@@ -34,6 +35,7 @@ class Acceptor:
         self._clients: set[asyncio.Task[None]] = set()
         self._notice = ShortageNotice(home, "clients", log.warning)
         self._absence = Absence(path)
+        self._home = os.open(home, os.O_PATH)
         self._socket = self._listen()
         self._is_accepting = False
         self._resume()
@@ -45,6 +47,7 @@ class Acceptor:
         self._pause()
         self._socket.close()
         self._notice.set(None)
+        os.close(self._home)
 
     @property
     def _is_crowded(self) -> bool:
@@ -104,8 +107,8 @@ class Acceptor:
         self._timer = self._loop.call_later(CHECK_INTERVAL, self._check)
         if self._is_accepting and not self._is_crowded:
             self._notice.set(None)
-        if self._absence.has_lasted():
-            with suppress(OSError):  # the folder is gone too, or the disk is full
+        if self._absence.has_lasted() and not is_deleted(self._home):  # else the path may be another cluster's
+            with suppress(OSError):
                 listener = self._listen()
                 self._pause()
                 self._socket.close()

@@ -10,7 +10,7 @@ from typing import Any, assert_never, cast
 from msgspec import msgpack
 
 from xce.client import wire
-from xce.daemon.connection import Caller, Connection
+from xce.daemon.connection import Caller, Connection, RetryLater
 from xce.daemon.engine import Engine
 from xce.daemon.explaining import estimate_starts
 from xce.daemon.service import Service
@@ -43,8 +43,9 @@ _CHANGING = frozenset({"kill", "signal", "stop", "resume", "requeue", "move", "f
 class ClusterView:
     """The engine's controller of the moment, for a command that may outlive it. It notes what the command does."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, is_crowded: bool = False) -> None:
         self._engine = engine
+        self._is_crowded = is_crowded
         self.has_changes = False
         self.interactive_job: int | None = None
 
@@ -54,6 +55,8 @@ class ClusterView:
         return getattr(self._engine.controller, name)
 
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
+        if self._is_crowded and spec.program.interactive:  # once submitted, it needs its connection
+            raise RetryLater
         self._admit(spec)
         job = self._engine.controller.submit(spec, contents, key)
         if spec.program.interactive:
@@ -85,7 +88,7 @@ class Conversation:
         self._engine = service.engine
         self._client = client
         self._call = _read_call(payload, caller, service)
-        self._view = ClusterView(service.engine)
+        self._view = ClusterView(service.engine, is_crowded=client.is_crowded)
         self._may_warn = self._call.stderr_is_terminal
 
     async def run(self) -> None:
@@ -128,6 +131,9 @@ class Conversation:
             self._client.post(wire.ERR, os.fsencode(f"Note: No job starts at present. {self._engine.failure}.\n"))
 
     async def _perform(self, effect: Effect) -> bytes | str | StartTimes | Statistics | None:
+        if self._client.is_crowded and (isinstance(effect, Wait) or (isinstance(effect, Peek) and effect.follow)):
+            await self._settle()
+            raise RetryLater
         if isinstance(effect, Wait):
             await self._wait(effect)
             return None

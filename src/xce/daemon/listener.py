@@ -8,15 +8,13 @@ from contextlib import asynccontextmanager
 
 from xce.client import wire
 from xce.daemon import requests
-from xce.daemon.connection import FIRST_FRAME_PATIENCE, Caller, Connection, Gone
+from xce.daemon.acceptor import Acceptor
+from xce.daemon.connection import FIRST_FRAME_PATIENCE, Caller, Connection, Gone, RetryLater
 from xce.daemon.conversation import Conversation
 from xce.daemon.service import Service
 from xce.model.errors import XceError
-from xce.worker.sockets import listen
 
 log = logging.getLogger("xce")
-
-_BACKLOG = 4096
 
 
 @asynccontextmanager
@@ -33,9 +31,7 @@ async def serve(service: Service) -> AsyncIterator[None]:
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
-    server = await asyncio.get_running_loop().create_unix_server(
-        lambda: Connection(on_open), sock=listen(service.home.socket), backlog=_BACKLOG
-    )
+    server = Acceptor(service.home.path, service.home.socket, on_open)
     try:
         yield
     finally:
@@ -54,6 +50,8 @@ async def attend(service: Service, connection: Connection, caller: Caller) -> No
         await _dispatch(service, connection, caller)
     except (Gone, TimeoutError):
         pass
+    except RetryLater:
+        connection.post(wire.RETRY)
     except XceError as error:
         connection.post(wire.REFUSAL, str(error).encode(errors="backslashreplace"))
     except asyncio.CancelledError:
@@ -69,11 +67,14 @@ async def attend(service: Service, connection: Connection, caller: Caller) -> No
 
 async def _dispatch(service: Service, connection: Connection, caller: Caller) -> None:
     async with asyncio.timeout(FIRST_FRAME_PATIENCE):
-        kind, payload = await connection.receive(wire.OPENING)
+        kind, payload = await connection.receive(wire.OPENING + wire.CROWDED)
+        if kind == wire.CROWDED:
+            connection.is_crowded = True
+            kind, payload = await connection.receive(wire.OPENING)
     if kind == wire.CALL:
         await Conversation(service, connection, caller, payload).run()
     elif kind == wire.REQUEST:
-        connection.post(wire.REPLY, await requests.answer(service, caller, payload))
+        connection.post(wire.REPLY, await requests.answer(service, caller, payload, may_wait=not connection.is_crowded))
     elif kind == wire.TASK:
         await service.exchange.ask(connection, caller, payload)
     elif kind == wire.KEEPER:

@@ -30,6 +30,7 @@ from xce.model.orders import AttemptId
 from xce.system import write_whole
 from xce.worker.link import Settings, Worker
 from xce.worker.probe import LoadSampler
+from xce.worker.shortages import read_shortages
 from xce.worker.spool import peek_path
 from xce.worker.wire import Summon
 
@@ -131,7 +132,9 @@ class PrivateService(Service):
         }
 
     def notes(self) -> list[str]:
-        notes = []
+        notes = read_shortages(self.home.path)
+        if loss := self.engine.journal.lost_commits():
+            notes.append(loss)
         path = self.home.config_file(self.options)
         if _stamp(path) != self._config_stamp:
             notes.append(f"{path or 'xce.toml'} has changed since it was read; 'xce config reload' applies it")

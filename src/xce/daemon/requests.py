@@ -141,13 +141,17 @@ HANDLERS: dict[str, Handler] = {
 }
 
 
+_LONG_POLLS = {"events": "seconds", "wait": "seconds", "sweep_follow": "wait"}  # with the argument that says how long
+
+
 class _Message(msgspec.Struct):
     name: str
     arguments: dict[str, Any] = {}
     typed: bool = False  # the reply is {"result": ...}, or {"refusal": ...} as `refusal_of` gives it
 
 
-async def answer(service: Service, caller: Caller, payload: bytes) -> bytes:
+async def answer(service: Service, caller: Caller, payload: bytes, *, may_wait: bool = True) -> bytes:
+    """Unless `may_wait`, a long poll is answered at once, and its typed reply has the seconds to "pause" instead."""
     try:
         message = msgspec.json.decode(payload, type=_Message)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -157,8 +161,11 @@ async def answer(service: Service, caller: Caller, payload: bytes) -> bytes:
         raise XceError(f"The daemon has no request {message.name[:40]!a}. If XCE was upgraded, restart it")
     try:
         access.check(message.name, caller.user, service.engine.controller.config)
-        result = await handler(Request(service, caller, message.arguments))
-        result = {"result": result} if message.typed else result
+        request, extra = Request(service, caller, message.arguments), {}
+        if not may_wait and (name := _LONG_POLLS.get(message.name)):
+            extra["pause"], message.arguments[name] = min(request.argument(name, float, 0.0), 1.0), 0.0
+        result = await handler(request)
+        result = {"result": result, **extra} if message.typed else result
     except XceError as error:
         if not message.typed:
             raise

@@ -25,6 +25,8 @@ def _bwait(asked: Asked) -> Steps:
         until = cluster.now + values.duration(asked.values["-t"]) if asked.has("-t") else None
     except XceError as error:
         raise XceError(f"-t: {error}") from None
+    if until is not None and (waited := asked.call.environment.get("XCE_WAITED", "")).isdecimal():
+        until -= int(waited[:9])  # seconds, before the client had to ask again
     condition = cluster.resolve(asked.call.user, written)
     jobs = frozenset(_job_ids(condition))
     while (truth := cluster.truth(condition)) is Truth.NOT_YET:

@@ -335,7 +335,8 @@ class Execution:
     def _spawn_pinned(self, path: bytes, argv: list[bytes], actions: list[FileAction]) -> None:
         start = partial(spawn, self._account, path, argv, self._variables, actions)
         with pinned(*pinning(self._run.allocation, self._host)):
-            self._tree.spawn(lambda: start(limits=self._limits, pid_variables=self._pid_variables))
+            start = partial(start, limits=self._limits, pid_variables=self._pid_variables)
+            self._watch.retry_fork(lambda: self._tree.spawn(start))
 
     def _file_actions(self, with_input: bool) -> list[FileAction]:
         fds = self._streams.fds if self._relay is None else self._relay.fds | self._streams.fds

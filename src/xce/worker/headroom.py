@@ -5,7 +5,6 @@ import os
 import resource
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from time import monotonic
 
 from xce.worker import cgroups, processes
@@ -50,17 +49,13 @@ class Headroom:
         return None
 
 
-def _groups_with_limits() -> list[Path]:
+def _groups_with_limits() -> list[str]:
     """This process's control groups, and those above them, that can limit the number of processes."""
-    own = [Path(folders[0]) for folders in cgroups.own_groups().values() if folders]
-    return [group for group in {each for group in own for each in (group, *group.parents)} if _has_limit(group)]
+    groups = cgroups.own_groups()
+    return [group for group in groups.get("pids") or groups.get("", []) if os.path.exists(f"{group}/pids.max")]
 
 
-def _has_limit(group: Path) -> bool:
-    return os.path.exists(group / "pids.max")
-
-
-def _free_in_group(group: Path) -> tuple[float, str]:
+def _free_in_group(group: str) -> tuple[float, str]:
     try:
         free: float = int(read(f"{group}/pids.max")) - int(read(f"{group}/pids.current"))
     except (OSError, ValueError):  # "max"

@@ -1,31 +1,37 @@
 """The launcher: the process that outlives the daemon, hands jobs to keepers, and holds results until acknowledged."""
 
-import fcntl
 import os
 import signal
 import socket
 import time
+from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
 
 from msgspec import DecodeError
 
 from xce.model.job import Outcome, Term, Usage
-from xce.model.orders import Ended, Report, Signal, Terminate
+from xce.model.orders import AttemptId, Ended, Report, Signal, Terminate
 from xce.worker import cgroups, sockets
 from xce.worker.accounts import own_account
+from xce.worker.headroom import RETRY_INTERVAL
 from xce.worker.ledger import Given, Ledger
 from xce.worker.linux import become_reaper, signal_pipe
+from xce.worker.locks import Absence, LockFile, is_deleted, lock_folder
 from xce.worker.poller import Poller
-from xce.worker.pool import Pool
+from xce.worker.pool import NoRoom, Pool
+from xce.worker.shortages import ShortageNotice
 from xce.worker.spool import Layout, open_passage
 from xce.worker.wire import (
     PROTOCOL,
     Acknowledge,
     Channel,
     Close,
+    Control,
     Downward,
+    Elsewhere,
     Environment,
     Hello,
     Script,
@@ -38,9 +44,22 @@ LINGER = 2.0  # with nothing to do, for a daemon that has died to come back
 _BACKLOG = 2**20  # bytes that the daemon may be behind before usage reports are dropped
 
 
+class _Waiting(NamedTuple):
+    """A job for which there is no keeper yet."""
+
+    start: Start
+    environment: Environment
+    script: Script
+    orders: list[Control]  # that came meanwhile
+
+
 class Launcher:
     def __init__(self, layout: Layout, lock: int, listener: socket.socket, hierarchy: cgroups.Hierarchy | None) -> None:
-        self._lock = lock
+        self._layout = layout
+        self._lock = lock  # of its folder
+        self._absence = Absence(layout.socket)
+        self._waiting = OrderedDict[AttemptId, _Waiting]()
+        self._shortage = ShortageNotice(layout.home, "jobs", _log)
         self._listener = listener
         self._tracking = hierarchy.dialect.title if hierarchy else "process tracking"
         self._ledger = Ledger(layout)
@@ -61,9 +80,12 @@ class Launcher:
         pool = self._pool
         while True:
             attended = self._daemon is not None and not self._closing
-            deleted = not attended and os.fstat(self._lock).st_nlink == 0
+            deleted = not attended and is_deleted(self._lock)
             if deleted:
                 self._end_all_jobs()
+            elif not attended and self._absence.has_lasted():
+                self._restore_socket()
+            self._start_waiting()
             leaving = not attended and not pool.busy and (deleted or monotonic() >= self._leave_at)
             timeout = pool.tend(closing=leaving)
             self._ledger.flush()  # before any keeper hears of a job, or the daemon of a result
@@ -71,7 +93,8 @@ class Launcher:
                 if deleted or self._ledger.hand_on() or not self._ledger.results:
                     return
                 self._hang_up()  # the disk is full: hold the results until a daemon comes or there is room
-            self._poller.turn(timeout if attended else min(timeout or 0.5, 0.5))
+            is_timed = self._waiting or not attended
+            self._poller.turn(min(timeout or RETRY_INTERVAL, RETRY_INTERVAL) if is_timed else timeout)
 
     def _reap(self) -> None:
         with suppress(BlockingIOError):
@@ -94,6 +117,7 @@ class Launcher:
         if self._daemon:
             self._poller.close(self._daemon)
             self._leave_at = monotonic() + (0 if self._closing else LINGER)
+        self._waiting.clear()  # they are not `known`, so the next daemon sends them again
         self._daemon = None
         self._greeted = self._closing = False
         self._environment, self._script = Environment(), Script()
@@ -124,10 +148,11 @@ class Launcher:
             case Close():
                 # With no job running, the connection stays until the exit, which the daemon thus waits for.
                 self._closing, self._leave_at = True, 0
+                self._waiting.clear()
                 if self._pool.busy:
                     self._hang_up()
             case _:
-                self._pool.forward(message)
+                self._forward(message)
 
     def _configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -138,21 +163,52 @@ class Launcher:
             self._pool.warm_up()
 
     def _start(self, start: Start) -> None:
-        if start.attempt in self._ledger:
-            return
-        self._ledger.flush()
-        if self._ledger.is_behind:  # the next launcher would take a keeper's new job for the one that the file names
-            self._pool.dismiss_idle()
-        try:
-            keeper, channel = self._pool.assign(start.attempt, self._settings)
-        except OSError as error:
-            outcome = Outcome(
-                time.time(), detail=f"Cannot start a process for the job: {error.strerror}.", host_fault=True
-            )
-            self._report(Ended(start.attempt, outcome, Usage()))
-        else:
+        if start.attempt not in self._ledger and start.attempt not in self._waiting:
+            self._waiting[start.attempt] = _Waiting(start, self._environment, self._script, [])
+            if len(self._waiting) == 1:
+                self._start_waiting()
+
+    def _start_waiting(self) -> None:
+        """Hand jobs to keepers in the order in which they came, for as long as there is room."""
+        while self._waiting:
+            start, environment, script, orders = next(iter(self._waiting.values()))
+            self._ledger.flush()
+            if self._ledger.is_behind:  # the next launcher would take a keeper's new job for the one in the file
+                self._pool.dismiss_idle()
+            try:
+                keeper, channel = self._pool.assign(start.attempt, self._settings)
+            except NoRoom as cause:
+                self._shortage.set(f"Some jobs that show as running have yet to start, because {cause}")
+                return
+            del self._waiting[start.attempt]
             self._ledger.record(Given(start.attempt, keeper))
-            channel.put_start(start, self._environment, self._script)
+            channel.put_start(start, environment, script)
+            for order in orders:
+                self._pool.forward(order)
+        self._shortage.set(None)
+
+    def _forward(self, order: Control) -> None:
+        if order.attempt not in self._waiting:
+            self._pool.forward(order)
+        elif isinstance(order, Terminate):
+            self._end_waiting(order.attempt, order.term, order.detail)
+        elif isinstance(order, Signal):  # there is no process to take it
+            if order.number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+                self._end_waiting(order.attempt, Term.OWNER, "")
+        elif not isinstance(order, Elsewhere):  # which comes again
+            self._waiting[order.attempt].orders.append(order)
+
+    def _end_waiting(self, attempt: AttemptId, term: Term, detail: str) -> None:
+        del self._waiting[attempt]
+        self._report(Ended(attempt, Outcome(time.time(), term=term, detail=detail), Usage()))
+
+    def _restore_socket(self) -> None:
+        with suppress(OSError):
+            old, self._listener = self._listener, sockets.listen(self._layout.socket)
+            self._poller.forget(old.fileno())
+            old.close()
+            self._listener.setblocking(False)
+            self._poller.watch(self._listener.fileno(), self._accept)
 
     def _report(self, report: Report) -> None:
         if isinstance(report, Ended):
@@ -171,13 +227,18 @@ class Launcher:
                 self._pool.forward(Signal(attempt, signal.SIGKILL))
 
 
+def _log(message: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n".encode(errors="replace"))
+
+
 def main(home: str) -> None:
     """Exits once a launcher listens, and leaves that launcher running as nobody's child."""
     layout = Layout(Path(home))
     os.umask(0o077)
-    lock = os.open(layout.lock, os.O_RDWR | os.O_CREAT)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock = lock_folder(layout.folder)
+        lock_file = LockFile(layout.lock)  # which an earlier release, and another host, can see
     except BlockingIOError:
         return
     for folder in (layout.folder, layout.keepers):
@@ -189,5 +250,6 @@ def main(home: str) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         own_account()  # looked up once, for all keepers
         Launcher(layout, lock, listener, hierarchy).run()
+        lock_file.release()
         os.close(lock)  # before the daemon sees its connection close, and starts another
     os._exit(0)

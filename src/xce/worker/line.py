@@ -34,9 +34,7 @@ class Line:
         self._last_result: Ended | None = None
         self._attach(sock)
         self._listener: socket.socket | None = None
-        with suppress(OSError):  # on a full disk the keeper still serves, but cannot be adopted
-            self._listener = sockets.listen(files.socket)
-            self._poll.register(self._listener, select.POLLIN)
+        self._listen()
 
     def watch_client(self, client: socket.socket) -> None:
         self._poll.register(client, select.POLLRDHUP)
@@ -63,6 +61,9 @@ class Line:
                 messages = self._channel.receive()
                 if messages is None:
                     self._detach()
+                    if not self._files.socket.exists():  # a cleaner of temporary files has deleted it
+                        self._listen()
+                        return
                 else:
                     self.inbox += messages
             elif fd in self._readers:
@@ -105,6 +106,14 @@ class Line:
             draft.write_bytes(encode(self._last_result))
             draft.replace(self._files.result)
         return True
+
+    def _listen(self) -> None:
+        with suppress(OSError):  # on a full disk the keeper still serves, but cannot be adopted
+            old, self._listener = self._listener, sockets.listen(self._files.socket)
+            self._poll.register(self._listener, select.POLLIN)
+            if old:
+                self._poll.unregister(old.fileno())
+                old.close()
 
     def _attach(self, sock: socket.socket) -> None:
         self._channel = Channel(sock, decode_downward)

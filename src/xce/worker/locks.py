@@ -25,7 +25,7 @@ def is_deleted(descriptor: int) -> bool:
 
 
 class LockFile:
-    """An exclusive lock, held until the process ends. BlockingIOError: another process has it."""
+    """An exclusive lock, held until it is released or the process ends. BlockingIOError: another process has it."""
 
     def __init__(self, path: Path, content: bytes = b"") -> None:
         self._path, self._content = path, content
@@ -35,6 +35,9 @@ class LockFile:
     @property
     def is_deleted(self) -> bool:
         return is_deleted(self._descriptor)
+
+    def release(self) -> None:
+        os.close(self._descriptor)
 
     def restore(self) -> None:
         """Create the file again if it was deleted, with its modification time, which identifies a private cluster."""

@@ -19,9 +19,12 @@ class Poller:
         self._readers[fd] = read
         self._epoll.register(fd, select.EPOLLIN)
 
+    def forget(self, fd: int) -> None:
+        self._epoll.unregister(fd)
+        del self._readers[fd]
+
     def close(self, channel: Channel[Any]) -> None:
-        self._epoll.unregister(channel.fd)
-        del self._readers[channel.fd]
+        self.forget(channel.fd)
         self._to_flush.pop(channel.fd, None)
         self._full.discard(channel.fd)
         channel.socket.close()

@@ -25,6 +25,11 @@ def connect(path: Path) -> socket.socket:
     return sock
 
 
+def peer_pid(sock: socket.socket) -> int | None:
+    """The process at the other end. None if it is in another PID namespace."""
+    return memoryview(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("i")[0] or None
+
+
 @contextmanager
 def _socket_for(path: Path) -> Iterator[tuple[socket.socket, str]]:
     folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)

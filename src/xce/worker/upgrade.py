@@ -15,7 +15,7 @@ async def stop_old_launcher(layout: Layout, hello: Hello) -> None:
     """Its jobs go on, and the next launcher adopts them as it does after a crash. It has no gentler way to exit."""
     with suppress(ProcessLookupError):
         os.kill(hello.pid, signal.SIGKILL)
-    with layout.lock.open("rb") as lock:
+    with layout.lock.open("ab") as lock:
         while True:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -18,6 +18,7 @@ REPORT_INTERVAL = 2.0
 FIRST_SAMPLE = 0.05
 SETTLE = 0.2  # for what a finished command leaves behind, such as a `tee`, to end by itself
 SHORT_GRACE = 1.0  # for those leftovers, and for a job that is eating other jobs' memory
+FORK_TIMEOUT = 600.0  # for which a job waits for a free process, before it fails
 LSF_WARNING_PERIOD = 600.0  # under strict_lsf, from the USR2 of a run limit or a deadline to the next signal
 
 _FIRST_SIGNAL = {Term.RUNLIMIT: SIGUSR2, Term.DEADLINE: SIGUSR2, Term.CPULIMIT: SIGXCPU}
@@ -104,6 +105,23 @@ class Watch:
             pause = min(pause * 2, 0.1)
             if self.term:
                 give_up = min(give_up, monotonic() + 2 * SHORT_GRACE)
+
+    def retry_fork(self, spawn: Callable[[], None]) -> None:
+        """Call `spawn`, and again while the limit on processes refuses it. Its error is raised if the job is ended."""
+        began, pause = monotonic(), 0.05
+        while True:
+            try:
+                return spawn()
+            except BlockingIOError:
+                if monotonic() > began + FORK_TIMEOUT:
+                    raise
+                if self._suspended_at is None:  # waiting does not count towards the run limit
+                    self._clock_zero += pause
+                resume_at, pause = monotonic() + pause, min(2 * pause, 1.0)
+                while not self.term and (left := resume_at - monotonic()) > 0:
+                    self._step(left)
+                if self.term:
+                    raise
 
     def during(self, work: Callable[[], None]) -> None:
         """Keep watch during work that may block, such as opening a FIFO, and break it off if the job is ended."""

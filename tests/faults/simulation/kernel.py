@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import count
 
 from tests.faults.simulation.loop import CURRENT, Killed, Process
+from xce.daemon.connection import Connection
 from xce.model.config import Host
 
 EPOCH = 1_800_000_000
@@ -164,6 +165,12 @@ class Listener(Socket):
         if not self.received:
             raise BlockingIOError
         return self.received.popleft(), None
+
+
+class Acceptor(Listener):
+    def __init__(self, home, path, on_open, mode=None):
+        super().__init__(path)
+        self.protocol_factory = lambda: Connection(on_open)
 
 
 def connect(path):

@@ -162,7 +162,3 @@ class Loop(asyncio.AbstractEventLoop):
 
     def remove_writer(self, fd):
         """A simulated socket is never full."""
-
-    async def create_unix_server(self, factory, *, sock, backlog):
-        sock.protocol_factory = factory
-        return sock

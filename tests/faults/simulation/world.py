@@ -29,6 +29,7 @@ from xce.cluster.bus import Bus
 from xce.cluster.node import Node, Settings, Timing
 from xce.cluster.session import Session
 from xce.daemon import connection
+from xce.daemon.acceptor import Acceptor
 from xce.daemon.home import Home, Options
 from xce.daemon.listener import serve
 from xce.daemon.private import PrivateService
@@ -170,6 +171,8 @@ def _stand_ins(world):
         (time.monotonic, loop.time),
         (Bus, network.Bus),
         (sockets.listen, kernel.Listener),
+        (Acceptor, kernel.Acceptor),
+        (sockets.peer_pid, nothing),
         (sockets.connect, kernel.connect),
         (probe.probe_host, lambda: here().machine.hardware),
         (probe.LoadSampler, lambda: SimpleNamespace(sample=dict)),
@@ -193,6 +196,7 @@ def _stand_ins(world):
         (ledger, "_boot_id", lambda: str(here().machine.booted)),
         (link, "_start_launcher", host.start_launcher),
         (pool.resource, "setrlimit", nothing),
+        (pool.Headroom, "take", lambda *_, **__: None),
         (pool.Pool, "_fork", host.fork_keeper),
         (keeper, "_run", host.run_job),
         (remains, "kill_strays", host.kill_strays),
