@@ -84,6 +84,7 @@ class Machine:
     controller: bool = False
     address: str = "127.0.0.1"  # a server's
     prefix: tuple = ()  # words before the node's processes, such as ("nsenter", "--net=/run/netns/n1")
+    port: int = 0  # a server's; by default a free one
 
 
 class Host:
@@ -162,7 +163,8 @@ class Cluster:
         founders = founders or [Machine("head", server=True, controller=True)]
         words = [*init, *([] if jobs else ["--no-jobs"])]
         for machine in founders:
-            words += ["--server", f"{machine.name}={machine.address}:{free_port()}"] if machine.server else []
+            if machine.server:
+                words += ["--server", f"{machine.name}={machine.address}:{machine.port or free_port()}"]
             words += ["--controller", machine.name] if machine.controller else []
         if root_jobs:  # the tests are often run by root
             config = with_root_jobs(config or "")

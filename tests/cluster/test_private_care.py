@@ -1,13 +1,16 @@
 """`xce backup`, `restore` and `doctor` on a private cluster."""
 
+import fcntl
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.daemon.helpers import attempt, bsub, field, run
+from tests.daemon.helpers import attempt, bsub, crash, field, finish, gated, release, run, started
+from xce.daemon import journal_host
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +66,75 @@ def test_doctor_needs_no_cluster_library_and_finds_a_wrong_configuration(xce_clu
     (xce_cluster.home / "xce.toml").write_text("[clustre]\n")
     (failed,) = (each for each in json.loads(xce("doctor", "--json").stdout) if each["status"] == "fail")
     assert (failed["check"], "cluster" in failed["detail"]) == ("configuration", True)
+
+
+@pytest.mark.xce_cluster(config="[hosts.n1]\nslots = 2\n")
+def test_doctor_names_pretend_hosts(xce_cluster):
+    (hosts,) = (each for each in json.loads(run("xce", "doctor", "--json")) if each["check"] == "hosts")
+    assert (hosts["status"], hosts["detail"].endswith(": n1")) == ("warn", True)
+
+
+@pytest.mark.parametrize("journal", ["sound", "lost"])
+def test_a_restore_reuses_no_running_jobs_id_and_repeats_no_run(xce_cluster, journal):
+    older = bsub(gated("older"))
+    started("older")
+    run("xce", "backup", "backup.db")
+    newer = bsub(gated("newer"))
+    started("newer")
+    release("older")
+    finish(older)
+    run("xce", "down")
+    if journal == "lost":
+        for path in xce_cluster.home.glob("journal.db*"):
+            path.unlink()
+    said = run("xce", "restore", "backup.db", "--replace")
+    assert ("Left running: 1 job" if journal == "sound" else "No journal tells") in said
+    assert int(bsub("-H", "true")) > int(newer)
+    release("newer")
+    finish(older)
+    assert len(Path("older.started").read_text().split()) == 1
+
+
+@pytest.mark.parametrize("evidence", ["lock", "record"])
+def test_a_journal_that_another_host_has_open_is_left_alone(xce_cluster, evidence):
+    """Over NFS, a daemon's socket refuses other hosts. Its lock shows on some mounts, and its record on all."""
+    home = xce_cluster.home
+    bsub("-H", "true")
+    run("xce", "backup", "backup.db")
+    crash()
+    record, index = home / journal_host.FILE_NAME, home / "journal.db-shm"
+    assert record.read_text().strip() == os.uname().nodename
+    index.unlink()  # any connection would make it again
+    with (home / "daemon.lock").open("ab") as lock:
+        if evidence == "lock":
+            record.unlink()
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        else:
+            record.write_text("login2\n")
+        init = ["cluster", "init", "lab", "--server", "head", "--authority", "keys", "--from"]
+        for words in (
+            ["doctor"],
+            ["backup", "second.db"],
+            ["restore", "backup.db", "--replace"],
+            ["restore", home / "journal.db", "--replace"],
+            [*init, home],
+            [*init, home / "journal.db"],
+        ):
+            result = attempt("xce", *words)
+            assert result.returncode == 1, result
+            assert evidence == "lock" or "in use on login2" in result.stdout + result.stderr
+            assert not index.exists(), words
+    record.unlink(missing_ok=True)
+    run("xce", "backup", "second.db")
+
+
+def test_a_second_daemon_is_refused_where_locks_do_not_reach_other_hosts(tmp_path, monkeypatch):
+    record = tmp_path / journal_host.FILE_NAME
+    record.write_text("login2\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(journal_host, "mount_of", lambda _: ("nfs", ["rw", "nolock"]))
+        with pytest.raises(journal_host.InUseElsewhere, match="login2"), journal_host.recorded(tmp_path):
+            pass
+    with journal_host.recorded(tmp_path):  # here the lock proves that login2's daemon has ended
+        assert record.read_text().strip() == os.uname().nodename
+    assert not record.exists()

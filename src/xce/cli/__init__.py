@@ -5,6 +5,7 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
+from xce.client import site
 from xce.client.command import PIPE_CLOSED, open_standard_streams
 from xce.client.wire import ClientError
 from xce.model.errors import XceError
@@ -77,6 +78,8 @@ def _words() -> list[str]:
 
 def _run(app: App) -> int:
     try:
+        if sys.argv[1:2] in (["up"], ["map"]) and not {"-h", "--help"}.intersection(sys.argv[2:3]):
+            site.before_submitting("xce")
         code: int = app(_words(), print_error=False, exit_on_error=False)
         sys.stdout.flush()
     except CycloptsError as error:

@@ -6,11 +6,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from xce.client import wire
+from xce.client import site, wire
 from xce.cluster.setup import backups
 from xce.cluster.setup.local import find_node
 from xce.daemon.home import Home
 from xce.model.errors import XceError
+from xce.text import counted
 
 Folder = Annotated[
     Path | None,
@@ -26,14 +27,16 @@ def backup(file: Path, /, *, folder: Folder = None) -> int:
     file
         Where to write it. Only you can read it.
     """
-    if backups.back_up(find_node(folder) or Home(Path(wire.private_home())), file):
+    if backups.back_up(find_node(folder) or _private_home(), file):
         print(f"The journal is backed up in {file}")
         return 0
     print(f"xce: NATS is out of reach. {file} is this controller's own copy, and may lack changes", file=sys.stderr)
     return 1
 
 
-def restore(file: Path | None = None, /, *, replace: bool = False, folder: Folder = None) -> None:
+def restore(
+    file: Path | None = None, /, *, replace: bool = False, private: bool = False, folder: Folder = None
+) -> None:
     """Put a backup in the place of a lost journal. In a cluster of many machines, run it on one controller.
 
     Parameters
@@ -42,17 +45,53 @@ def restore(file: Path | None = None, /, *, replace: bool = False, folder: Folde
         The backup. Without one, a controller rebuilds the lost stream from its own copy.
     replace
         Do it although there is a journal. What happened since the backup is forgotten.
+    private
+        Put the backup of a shared cluster into your private one, where every user's waiting jobs run as you.
     """
     node = find_node(folder)
+    if node and private:
+        raise XceError(f"--private needs a private cluster, and this would act on the node {node.name}. Set XCE_HOME")
     if node is None:
         if file is None:
             raise XceError("Name the backup to restore")
-        kept = backups.restore_private(Home(Path(wire.private_home())), file, replacing=replace)
+        site.check_allowed()
+        home = _private_home()
+        restored = backups.restore_private(home, file, replacing=replace, from_shared=private)
+        where = f"the private cluster in {home.path}"
     else:
         from xce.cluster.setup import joining  # a private cluster may lack the libraries
 
-        kept = backups.restore_node(node, file, replacing=replace)
-        joining.await_founding(node)
-    print(f"The journal is restored from {file or 'the copy on this controller'}")
-    if kept:
-        print(f"The one that it replaces is kept as {kept}")
+        restored = backups.restore_node(node, file, replacing=replace)
+        where = f"the cluster {node.settings.cluster}"
+        try:
+            joining.await_founding(node)
+        except XceError:
+            _print_losses(restored, is_shared=True)  # the node keeps trying, so they are still to come
+            raise
+    print(f"The journal is restored from {file or 'the copy on this controller'}, for {where}")
+    if file:
+        _print_losses(restored, is_shared=node is not None)
+
+
+def _private_home() -> Home:
+    if warning := site.bypass_warning():
+        print(f"xce: {warning}", file=sys.stderr)
+    return Home(Path(wire.private_home()))
+
+
+def _print_losses(restored: backups.Restored, *, is_shared: bool) -> None:
+    if restored.kept:
+        print(f"The one that it replaces is kept as {restored.kept}")
+    losses = restored.losses
+    if losses is None:
+        fate = "are killed, and logged by the leader" if is_shared else "run on unlisted, and are logged"
+        print(f"No journal tells what happened after the backup. Newer jobs that still run {fate}")
+        print("Their ids stay used. The ids of other jobs that are newer than the backup may be given out again")
+        return
+    if ids := losses.new_ids:
+        print(f"Forgotten: {counted(len(ids), 'job')} submitted after the backup. The next job id is {ids.stop}")
+    if losses.running:
+        fate = "Killed" if is_shared else "Left running"
+        print(f"{fate}: {counted(len(losses.running), 'job')} that started after the backup")
+    if restored.lost_jobs:
+        print(f"Those that had not finished are listed in {restored.lost_jobs}")

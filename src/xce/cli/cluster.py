@@ -115,7 +115,7 @@ def add_host(
 @cluster.command(sort_key=3)
 def renew(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
     """Write new bundles, with new certificates, for hosts that are in the cluster."""
-    _announce(making.renew(local.find_node(folder), Authority(authority), _expanded(names), _HERE))
+    _announce(making.renew(local.machine_node(folder), Authority(authority), _expanded(names), _HERE))
 
 
 @cluster.command(sort_key=4)
@@ -189,6 +189,8 @@ def join(
     print(f"{node.name} is set up in {node.folder}. Delete every copy of {bundle.name}: it holds the node's key")
     if node.folder != DEFAULT_FOLDER and wire.site_socket() != str(node.socket):
         print(f"For commands to reach it: export XCE_SERVER={shlex.quote(str(node.socket))}")
+    elif os.environ.get("XCE_HOME") and wire.site_socket() is None:
+        print("For commands to reach it: unset XCE_HOME")
     for finding in check_open_to_users(node):
         print(f"Warning: {finding.detail}. {finding.fix}")
     if not no_start:

@@ -12,6 +12,7 @@ from cyclopts import App
 
 from xce.client import wire
 from xce.client.requests import request
+from xce.client.site import bypass_warning
 from xce.client.start import start
 from xce.client.stop import stop
 from xce.model.errors import XceError
@@ -81,6 +82,8 @@ def status(*, json: bool = False) -> int:
     json
         Print one JSON object.
     """
+    if not json and (warning := bypass_warning()):
+        print(f"xce: {warning}", file=sys.stderr)
     channel = wire.connect_if_running()
     if channel is None:
         home = wire.private_home()

@@ -85,6 +85,10 @@ class Command:
         self._read: dict[bytes, tuple[bytes, bytes]] = {}
 
     def run(self) -> int:
+        if self._name == "bsub" and wire.site_socket() is None and os.path.exists(os.path.dirname(wire.SITE_FILE)):
+            from xce.client.site import before_submitting
+
+            before_submitting("bsub")
         try:
             return self._run_to_the_end()
         except ClientError as error:

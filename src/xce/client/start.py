@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+from xce.client.site import check_may_start
 from xce.client.wire import JOURNAL_NAME, LOG_NAME, SOCKET_NAME, Channel, ClientError, connect_private
 
 READY = b"ready"  # the daemon's only word on standard output, unless it has an error to tell of
@@ -67,6 +68,7 @@ def await_socket(home: str) -> None:
 
 def start(home: str, options: str | None = None) -> Channel:
     """Connect to the daemon of `home`, starting it if need be: with `options` (JSON), or else with its last ones."""
+    check_may_start(home)
     try:
         _prepare(home)
         with open(os.path.join(home, "start.lock"), "ab") as turn:

@@ -41,8 +41,10 @@ def main(folder: Path, role: str | None) -> None:
         server.main(node)
     elif role == "controller":
         from xce.cluster import candidate
+        from xce.daemon import journal_host
 
-        asyncio.run(_until_stopped(candidate.run(node)))
+        with journal_host.recorded(node.folder):
+            asyncio.run(_until_stopped(candidate.run(node)))
     elif role == "agent":
         from xce.cluster.agent import run
 

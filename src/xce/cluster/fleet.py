@@ -14,7 +14,7 @@ from xce.cluster.reports import is_plausible, read_beat
 from xce.cluster.roster import Member, Roster
 from xce.cluster.session import Session
 from xce.control import Controller
-from xce.daemon.adoption import adopt
+from xce.daemon.adoption import adopt, reserve_reported_ids
 from xce.journal import JournalError
 from xce.model.config import Host
 from xce.model.errors import ConfigError
@@ -184,6 +184,7 @@ class Fleet:
         member, arrival = self._roster.by_name.get(session.name), session.arrival
         if not (member and member.runs_jobs and arrival and arrival.lineage and arrival.machine):
             return
+        reserve_reported_ids(self._controller, session.known)
         orders = adopt(self._controller, jobs, session.known, same_lineage=arrival.lineage == member.lineage)
         session.known.difference_update(map(AttemptId.of, jobs))
         self.parts.adopt(session)
@@ -191,6 +192,8 @@ class Fleet:
         session.is_adopted = True
         self.route(orders)
         for order in strays:
+            label = f"{order.attempt.job}[{order.attempt.element}]".removesuffix("[0]")
+            log.warning("Killing job %s on %s: the journal has no such run", label, member.name, extra={"job": label})
             self.hold(session, order)
         self._roster.update(member := replace(member, lineage=arrival.lineage))
         features = member.machine.resources if member.machine else {}

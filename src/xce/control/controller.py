@@ -283,6 +283,12 @@ class Controller:
         self._lifecycle.settle()
         return job
 
+    def reserve_ids(self, last: int) -> None:
+        """Give no job an id up to `last`. Jobs that the journal has forgotten had them."""
+        if last >= self.standing.next_id:
+            self.standing.next_id = last + 1
+            self._changes.standing = self.standing
+
     def find(self, ref: JobRef) -> list[Job]:
         return self._records.find(ref)
 

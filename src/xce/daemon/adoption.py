@@ -11,6 +11,8 @@ from xce.model.selection import JobRef
 
 log = logging.getLogger("xce")
 
+_MAX_REPORTED_ID = 2**31  # a host's word must not be able to use up the ids
+
 
 def adopt(
     controller: Controller, jobs: Iterable[Job], known: Container[AttemptId], *, same_lineage: bool
@@ -26,6 +28,15 @@ def adopt(
             log.warning("Job %s was lost with its launcher", job.label, extra={"job": job.label})
             controller.lost(job, "The process that watched the job ended, or the machine restarted")
     return orders
+
+
+def reserve_reported_ids(controller: Controller, known: Iterable[AttemptId]) -> None:
+    """A launcher may hold jobs that are newer than a restored journal. Their ids must not be given out again."""
+    newer = sorted({each.job for each in known if controller.standing.next_id <= each.job < _MAX_REPORTED_ID})
+    for job in newer:
+        log.warning("Job %d is newer than the journal. Its id stays used", job, extra={"job": str(job)})
+    if newer:
+        controller.reserve_ids(newer[-1])
 
 
 def orders_for_removed(controller: Controller, known: Iterable[AttemptId]) -> list[Order]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from xce.daemon.adoption import adopt, orders_for_removed
+from xce.daemon.adoption import adopt, orders_for_removed, reserve_reported_ids
 from xce.daemon.engine import Engine, load_controller
 from xce.daemon.setbacks import FIRST_PAUSE, Setbacks, describe
 from xce.journal import Journal, JournalError
@@ -122,6 +122,7 @@ class LocalEngine(Engine):
 
     def _adopt(self, worker: Worker) -> list[Order]:
         """Its lineage is committed together with the losses, or a crash between the two would run lost jobs again."""
+        reserve_reported_ids(self.controller, worker.known)
         same_lineage = worker.lineage == self.journal.lineage()
         orders = adopt(self.controller, self.controller.started(), worker.known, same_lineage=same_lineage)
         return [*orders, *orders_for_removed(self.controller, worker.known)]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from xce.client.start import READY
 from xce.client.wire import connect_private
+from xce.daemon import journal_host
 from xce.daemon.connection import allow_many_descriptors
 from xce.daemon.home import Home, Options
 from xce.daemon.listener import serve
@@ -32,7 +33,9 @@ def run(folder: Path, options: str | None) -> int:
         if lock is None:
             starter.tell(READY)
             return 0
-        asyncio.run(_serve(home, home.last_options() if options is None else Options.decode(options), lock, starter))
+        chosen = home.last_options() if options is None else Options.decode(options)
+        with journal_host.recorded(home.path):
+            asyncio.run(_serve(home, chosen, lock, starter))
     except (XceError, OSError) as error:
         log.error("%s", error)
         starter.tell(str(error).encode(errors="backslashreplace"))

@@ -6,19 +6,33 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
+from xce.client import site
 from xce.cluster.node import Node
+from xce.cluster.roster import Roster
 from xce.cluster.setup import files
 from xce.cluster.setup.local import require_owner
+from xce.cluster.setup.losses import Losses, keep_ids_used
+from xce.daemon import journal_host
 from xce.daemon.home import Home
-from xce.journal import Journal, JournalError, check_journal, copy_journal, set_aside
+from xce.journal import Journal, check_journal, copy_journal, set_aside
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.system import sync
+
+
+@dataclass(frozen=True)
+class Restored:
+    kept: Path | None  # the journal that was replaced
+    losses: Losses | None  # None if no journal could tell
+    lost_jobs: Path | None  # the list of them
+
+    @classmethod
+    def with_list(cls, kept: Path | None, losses: Losses | None) -> "Restored":
+        return cls(kept, losses, losses.write_list(kept.with_suffix(".jobs.txt")) if kept and losses else None)
 
 
 def back_up(cluster: Home | Node, target: Path) -> bool:
@@ -37,33 +51,68 @@ def back_up(cluster: Home | Node, target: Path) -> bool:
             current = asyncio.run(founding.backup(cluster, draft))
             _require_followed(cluster, draft)
         else:
-            copy_journal(cluster.journal, draft)
+            with journal_host.reading(cluster.journal):
+                copy_journal(cluster.journal, draft)
         _seal(draft, cluster.journal)
         draft.rename(target)
     sync(target.parent)
     return current
 
 
-def restore_private(home: Home, source: Path, *, replacing: bool) -> Path | None:
-    """Returns where the journal that was there is kept."""
-    files.make_folder(home.path, 0o700)
-    with _stopped(home), files.scratch(home.path) as scratch:
+def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: bool = False) -> Restored:
+    """`from_shared` allows the backup of a shared cluster."""
+    with _made(home), files.scratch(home.path) as scratch:
         draft = _checked_copy(source, scratch / "journal.db")
-        if home.journal.exists() and not replacing:
-            raise XceError(f"{home.path} has a journal. Add --replace to set it aside and go back to the backup")
-        _keep_ids_unique(draft, home.journal)
-        kept = _set_aside(home.journal, "replaced")
-        draft.rename(home.journal)
+        with closing(Journal(draft)) as journal:
+            if Roster(journal, "").members and not from_shared:
+                raise _not_joined(source, home)
+            # With the launcher's own lineage, a job that has ended since the backup would be launched again.
+            journal.commit(Changes(), lineage="restored")
+        with _stopped(home):
+            if home.journal.exists() and not replacing:
+                raise XceError(f"{home.path} has a journal. Add --replace to set it aside and go back to the backup")
+            losses = Losses.between(draft, home.journal)
+            keep_ids_used(draft, home.journal)
+            kept = _set_aside(home.journal, "replaced")
+            draft.rename(home.journal)
     sync(home.path)
-    return kept
+    return Restored.with_list(kept, losses)
 
 
-def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | None:
-    """Make the stream anew from `source`, or from the controller's own copy. Returns where that copy is kept."""
+@contextmanager
+def _made(home: Home) -> Iterator[None]:
+    """Make the folder. A refused restore leaves no empty one behind."""
+    is_new = not home.path.exists()
+    files.make_folder(home.path, 0o700)
+    try:
+        yield
+    finally:
+        if is_new and not any(home.path.iterdir()):
+            home.path.rmdir()
+
+
+def _not_joined(source: Path, home: Home) -> XceError:
+    if site.bypass_warning():
+        cause, advice = "XCE_HOME is set", "Unset it, and run this again"
+    else:
+        cause = "this machine has joined none"
+        advice = (
+            "Make it a controller first: 'xce cluster renew NAME' where the keys are, then 'xce join NAME.bundle "
+            "--no-start' here. Without the keys, run 'xce cluster init NAME --from BACKUP'"
+        )
+    return XceError(
+        f"{source} is the backup of a shared cluster, but {cause}, so nothing was restored. {advice}. "
+        f"To run every user's jobs as yourself in the private cluster in {home.path}, add --private"
+    )
+
+
+def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Restored:
+    """Make the stream anew from `source`, or from the controller's own copy."""
     from xce.cluster.setup import service, survey
 
     _require_controller(node)
-    if source is None and not node.journal.exists():
+    has_copy = node.journal.exists()
+    if source is None and not has_copy:
         raise _no_copy(node)
     with files.scratch(node.folder) as scratch:
         seed = scratch / "seed"
@@ -75,14 +124,17 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
             service.start(node)
         if not replacing and survey.has_journal(node):
             raise XceError("The cluster has its journal. Add --replace to go back to the backup all the same")
-        kept = None
-        if source and node.journal.exists():
+        kept = losses = None
+        if source and has_copy:
             with suppress(XceError):  # it may be the very thing that is damaged
                 back_up(node, aside := _aside(node.journal, "replaced"))
-                _keep_ids_unique(draft, kept := aside)
+                losses = Losses.between(draft, kept := aside)
+                keep_ids_used(draft, kept)
                 _seal(kept, node.journal)
         service.stop(node)
-        if source and not kept:
+        if source:
+            keep_ids_used(draft, node.journal)  # it may have taken jobs until it stopped, or be readable only in part
+        if source and not kept and not _is_blank(node.journal):
             kept = _set_aside(node.journal, "damaged")
         if replacing:
             (seed / "replace").touch()
@@ -90,14 +142,23 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Path | 
             node.seed.rename(scratch / "unused")
         seed.rename(node.seed)
     sync(node.folder)
-    return kept
+    return Restored.with_list(kept, losses)
 
 
-def seed_copy(source: Path, target: Path) -> Path:
-    """A checked copy of a journal that a cluster can start from."""
+def _is_blank(path: Path) -> bool:
+    """Whether a controller's copy is sound, and has never followed a stream."""
+    from xce.cluster.replica import position_of
+
+    with suppress(XceError), closing(Journal(path)) as journal:
+        return position_of(journal) is None
+    return False
+
+
+def seed_copy(source: Path, target: Path, *, is_locked: bool = False) -> Path:
+    """A checked copy of a journal that a cluster can start from. `is_locked`: the caller holds its daemon's lock."""
     from xce.cluster import founding
 
-    founding.check_seed_journal(_checked_copy(source, target))
+    founding.check_seed_journal(_checked_copy(source, target, is_locked=is_locked))
     return target
 
 
@@ -115,6 +176,7 @@ def moving_out(home: Home) -> Iterator[Path]:
 def _stopped(home: Home) -> Iterator[None]:
     """Holds the daemon's lock, so that no command starts it meanwhile."""
     with home.lock.open("ab") as lock:
+        journal_host.require_no_other_host(home.path)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -126,6 +188,8 @@ def _require_controller(node: Node) -> None:
     if "controller" not in node.roles:
         raise XceError(f"{node.name} holds no journal. Run this on a controller; 'xce cluster hosts' lists them")
     require_owner(node)
+    with journal_host.reading(node.journal):  # only the check: the controller must stay free to start
+        pass
 
 
 def _require_followed(node: Node, copy: Path) -> None:
@@ -141,10 +205,11 @@ def _no_copy(node: Node) -> XceError:
     return XceError(f"{node.name} has no copy of the journal. Run this on another controller, or restore a backup")
 
 
-def _checked_copy(source: Path, target: Path) -> Path:
+def _checked_copy(source: Path, target: Path, *, is_locked: bool = False) -> Path:
     if not source.is_file():
         raise XceError(f"There is no backup at {source}")
-    copy_journal(source, target)
+    with nullcontext() if is_locked else journal_host.reading(source):
+        copy_journal(source, target)
     _seal(target, source)
     return target
 
@@ -159,20 +224,6 @@ def _seal(copy: Path, origin: Path) -> None:
         raise XceError(f"Cannot write {copy}: {error}") from None
     copy.chmod(0o600)  # it holds every user's scripts and environments
     sync(copy)
-
-
-def _keep_ids_unique(backup: Path, later: Path) -> None:
-    """Ids that were given since the backup stay used, if the journal that knows them can still be read."""
-    if not later.exists():
-        return
-    try:
-        with closing(Journal(later)) as journal:
-            next_id = journal.snapshot().standing.next_id
-    except JournalError:
-        return
-    with closing(Journal(backup)) as journal:
-        standing = journal.snapshot().standing
-        journal.commit(Changes(standing=replace(standing, next_id=max(next_id, standing.next_id))))
 
 
 def _aside(journal: Path, why: str) -> Path:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,16 +21,29 @@ def find_node(folder: Path | None) -> Node | None:
         return Node.read(folder.expanduser())
     socket = wire.site_socket()
     if socket is None:
-        joined = not os.environ.get("XCE_HOME") and os.path.exists(DEFAULT_FOLDER / FILE_NAME)
-        return Node.read(DEFAULT_FOLDER) if joined else None
+        folder = Path(wire.private_home()) if os.environ.get("XCE_HOME") else DEFAULT_FOLDER
+        return Node.read(folder) if os.path.exists(folder / FILE_NAME) else None
     for candidate in (Path(socket).parent, DEFAULT_FOLDER):
         if os.path.exists(candidate / FILE_NAME) and (node := Node.read(candidate)).socket == Path(socket).absolute():
             return node
     raise XceError(f"Your commands go to {socket}, which is not in a node's folder. Name the folder with --dir")
 
 
-def require_node(folder: Path | None) -> Node:
+def machine_node(folder: Path | None) -> Node | None:
+    """As `find_node`, for commands that only a shared cluster has: XCE_HOME does not hide the machine's node."""
     node = find_node(folder)
+    if node is None and os.path.exists(DEFAULT_FOLDER / FILE_NAME):
+        node = Node.read(DEFAULT_FOLDER)
+        print(
+            f"xce: This acts on the shared cluster {node.settings.cluster}. "
+            "XCE_HOME is set, so bsub and your other commands go to a private one",
+            file=sys.stderr,
+        )
+    return node
+
+
+def require_node(folder: Path | None) -> Node:
+    node = machine_node(folder)
     if node is None:
         raise XceError("This machine has joined no cluster. Run 'xce join BUNDLE', or name a node's folder with --dir")
     return node

@@ -50,14 +50,15 @@ def init(
         seed: dict[str, bytes | Path] = {"seed/roster.json": msgspec.json.encode(plan.founders)}
         if source is None or source.is_dir():  # a cluster's backup has its own
             seed["seed/xce.toml"] = _FIRST_CONFIG.format(name=plan.cluster).encode()
-        if source and source.is_dir():
+        is_home = bool(source and source.is_dir())
+        if source and is_home:
             home = Home(source.absolute())
             config = config or home.config_file(home.last_options())
             source = moving.enter_context(backups.moving_out(home))
         if config:
             seed["seed/xce.toml"] = _checked_config(config, plan)
         if source:
-            seed["seed/journal.db"] = backups.seed_copy(source, scratch / "journal.db")
+            seed["seed/journal.db"] = backups.seed_copy(source, scratch / "journal.db", is_locked=is_home)
         with _undone_on_failure(folder, [bundle_path(out, member.name) for member in plan.founders]):
             authority = Authority.create(folder, plan, site_ca.read_bytes() if site_ca else None)
             for member in plan.founders:

@@ -54,6 +54,8 @@ def server(plan: Plan, name: str, folder: Path) -> str:
         settings["cluster"] = {
             "name": plan.cluster,
             "listen": str(address.route.listener),
+            # Servers tell each other of their peers. By default they tell an IP address, which no certificate names.
+            "advertise": str(address.route),
             "routes": [f"tls://{other.route}" for other in plan.servers.values() if other != address],
             # A route has every right, so routes have an authority of their own, which signs no host's certificate.
             "tls": tls("route", "route-ca", "verify"),

@@ -24,12 +24,14 @@ from xce.system import write_whole
 log = logging.getLogger("xce")
 
 CONFIG_FILE = "nats.conf"
+ROUTE_ERROR_FILE = "route-error"  # the latest failure of a connection between servers, written when it happened
 _MEMBERS_FILE = "nats-members.json"
 _POLL_INTERVAL = 2
 _PATIENCE = 10
 _PR_SET_PDEATHSIG = 1
 # Only the store's own lines: those about a connection may quote what it sent.
 _NO_ROOM = re.compile(rb"[^A-Z]*\[(ERR|WRN)\] (Filestore|JetStream|RAFT).*(no space left|quota exceeded)")
+_ROUTE_ERROR = re.compile(rb"[^A-Z]*\[ERR\] (\S+) - rid:\d+ - (TLS route handshake error: .*)")
 
 
 class Users:
@@ -68,6 +70,7 @@ def main(node: Node) -> None:
     plan = Plan.read(node.folder)
     users = Users(node.folder, plan)
     write_whole(node.folder / CONFIG_FILE, os.fsencode(natsconf.server(plan, node.name, node.folder)))
+    (node.folder / ROUTE_ERROR_FILE).unlink(missing_ok=True)
 
     stopping = threading.Event()
     command = [program, "--config", str(node.folder / CONFIG_FILE)]
@@ -88,10 +91,15 @@ def main(node: Node) -> None:
 
 
 def _pass_on_log(node: Node, server: subprocess.Popen[bytes]) -> None:
-    """Until the server ends. Only its log tells that it has met a full disk."""
+    """Until the server ends. Only its log tells that it has met a full disk, or that a route's handshakes fail."""
     assert server.stderr
-    was_full = False
+    was_full, next_note = False, 0.0
     for line in server.stderr:
+        if (error := _ROUTE_ERROR.match(line)) and time.monotonic() >= next_note:
+            next_note = time.monotonic() + _POLL_INTERVAL
+            with suppress(OSError):
+                write_whole(node.folder / ROUTE_ERROR_FILE, b"%s: %s" % error.groups())
+                os.utime(node.folder / ROUTE_ERROR_FILE)
         if _NO_ROOM.match(line):
             if was_full:
                 continue

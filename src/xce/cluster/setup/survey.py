@@ -24,6 +24,7 @@ _NO_SUCH_STREAM = 10059
 class ServerSettings:
     syncs_always: bool
     clock_offset: float  # seconds ahead of this machine
+    peers: int  # the other servers to which it has a route
 
 
 @dataclass
@@ -82,7 +83,8 @@ async def _ask_settings(node: Node, client: Client, found: Survey) -> None:
         server = json.loads(reply)["data"]
         if store := server.get("jetstream", {}).get("config"):  # a server that met a full disk has turned it off
             offset = datetime.fromisoformat(server["now"]).timestamp() - time.time()
-            found.settings[server["server_name"]] = ServerSettings(bool(store.get("sync_always")), offset)
+            syncs_always = bool(store.get("sync_always"))
+            found.settings[server["server_name"]] = ServerSettings(syncs_always, offset, server["remotes"])
 
 
 async def _ask_journal(node: Node, client: Client, found: Survey) -> None:

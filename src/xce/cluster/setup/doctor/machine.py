@@ -2,18 +2,18 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 from msgspec import Struct
 
-from xce.client import wire
+from xce.client import site, wire
 from xce.client.requests import request
 from xce.cluster.node import LEAST_ROOM
+from xce.daemon import journal_host
 from xce.daemon.home import Home, read_config_file
 from xce.journal.database import JournalError, check_journal
 from xce.model.configfile import read_config
@@ -24,6 +24,7 @@ from xce.worker.probe import probe_host
 VERSION = version("xce")
 
 _PATIENCE = 10
+_NAMES_SHOWN = 8
 _LITTLE_ROOM = 2**30
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.glusterfs")
 
@@ -35,8 +36,21 @@ class Finding(Struct, frozen=True):
     fix: str | None = None
 
 
+def first_names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
 def check_private(home: Home) -> Iterator[Finding]:
     yield check_commands()
+    yield from _check_site()
+    try:
+        with journal_host.reading(home.journal):
+            journal = _check_journal(home) if home.journal.exists() else None
+    except journal_host.InUseElsewhere as error:
+        detail, _, fix = str(error).partition(". Run ")
+        yield Finding("daemon", "fail", detail, f"Give each host an XCE_HOME of its own, or run {fix}")
+        return
     status = None
     try:
         status = _status(home)
@@ -51,11 +65,21 @@ def check_private(home: Home) -> Iterator[Finding]:
         yield Finding("version", "ok", f"XCE {VERSION}")
     else:
         yield Finding("version", "warn", f"{VERSION} is installed, and {running} runs", "Run 'xce down' and 'xce up'")
-    yield _check_config(home)
-    if home.journal.exists():
-        yield _check_journal(home)
+    yield from _check_config(home)
+    if journal:
+        yield journal
     yield check_disk(home.path, "Set XCE_HOME to a folder on a local disk")
     yield check_tracking(status["tracking"] if status else None)
+
+
+def _check_site() -> Iterator[Finding]:
+    try:
+        site.check_allowed()
+    except wire.ClientError as error:
+        yield Finding("cluster", "fail", str(error), "Use the shared cluster, or another machine")
+    else:
+        if warning := site.bypass_warning():
+            yield Finding("cluster", "warn", *warning.rsplit(". ", 1))
 
 
 def _status(home: Home) -> Any:
@@ -73,15 +97,20 @@ def _check_daemon(home: Home, status: dict[str, Any] | None) -> Finding:
     return Finding("daemon", "ok", f"It is up in {home.path} (pid {status['pid']})")
 
 
-def _check_config(home: Home) -> Finding:
+def _check_config(home: Home) -> Iterator[Finding]:
+    machine = probe_host()
     try:
         options = home.last_options()
         path = home.config_file(options)
-        if path:
-            read_config(read_config_file(path), str(path), probe_host(), options.slots)
+        hosts = read_config(read_config_file(path), str(path), machine, options.slots).hosts if path else {}
     except (XceError, OSError) as error:
-        return Finding("configuration", "fail", str(error), "Correct it: the daemon will not start as it is")
-    return Finding("configuration", "ok", str(path or "None: this machine, one queue"))
+        yield Finding("configuration", "fail", str(error), "Correct it: the daemon will not start as it is")
+        return
+    yield Finding("configuration", "ok", str(path or "None: this machine, one queue"))
+    if pretend := [name for name in hosts if name != machine.name]:
+        detail = f"Pretend hosts, whose jobs all run on this machine ({machine.name}): {first_names(pretend)}"
+        fix = f"Unless that is meant, keep only [hosts.localhost] in {path}, and run 'xce config reload'"
+        yield Finding("hosts", "warn", detail, fix)
 
 
 def _check_journal(home: Home) -> Finding:
@@ -105,8 +134,7 @@ def check_commands() -> Finding:
 
 def check_disk(folder: Path, move: str) -> Finding:
     place = next(each for each in (folder, *folder.parents) if os.path.exists(each)).resolve()
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    kind, _ = journal_host.mount_of(place)
     free = shutil.disk_usage(place).free
     if free < _LITTLE_ROOM:
         fix = "Make room: no job starts while the disk is full. Old output lies in its spool folder"

@@ -11,17 +11,19 @@ from typing import Any
 from xce.cluster.node import Node
 from xce.cluster.setup import binary
 from xce.cluster.setup.certificates import Credential, read_certificate
-from xce.cluster.setup.doctor.machine import VERSION, Finding, check_commands, check_disk, check_tracking
+from xce.cluster.setup.doctor.machine import VERSION, Finding, check_commands, check_disk, check_tracking, first_names
 from xce.cluster.setup.local import ask, command_for, holder, is_owner
 from xce.cluster.setup.plan import Plan
+from xce.cluster.setup.server import CONFIG_FILE, ROUTE_ERROR_FILE
 from xce.cluster.setup.service import log_of
 from xce.cluster.setup.survey import Survey, survey
 from xce.model.errors import XceError
+from xce.text import nearest
 
 _PATIENCE = 5
 _EXPIRY_NOTICE = timedelta(days=60)
 _CLOCK_TOLERANCE = 2  # seconds
-_NAMES_SHOWN = 8
+_ROUTE_ERROR_AGE = 60  # seconds for which a failed handshake counts as current
 _SYNC_CLOCKS = "Keep every machine's clock by NTP, as with 'timedatectl set-ntp true'"
 
 
@@ -54,7 +56,10 @@ def _check_as_owner(node: Node) -> Iterator[Finding]:
     yield certificates
     if certificates.status != "fail":
         plan = Plan.read(node.folder)
-        yield from check_nats(node, plan, survey(node, settings=bool(plan.servers)))
+        found = survey(node, settings=bool(plan.servers))
+        yield from check_nats(node, plan, found)
+        if len(plan.servers) > 1:
+            yield from check_routes(node, plan, found)
 
 
 def check_open_to_users(node: Node) -> Iterator[Finding]:
@@ -117,7 +122,38 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
         yield _check_sync(plan, found)
         yield _check_stream(node, found)
     if astray := [name for name, each in found.settings.items() if abs(each.clock_offset) > _CLOCK_TOLERANCE]:
-        yield Finding("clocks", "warn", f"This clock differs from that of the server {_listed(astray)}", _SYNC_CLOCKS)
+        yield Finding(
+            "clocks", "warn", f"This clock differs from that of the server {first_names(astray)}", _SYNC_CLOCKS
+        )
+
+
+def check_routes(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
+    """The connections between XCE's own servers. A server knows its failures, and a controller knows who is linked."""
+    problems = list(_own_route_problems(node)) if node.name in plan.servers and holder(node.lock) else []
+    is_surveyed = "controller" in node.roles and len(found.versions) > 1
+    reached = [name for name, address in plan.servers.items() if f"tls://{address}" in found.versions]
+    linked = {name for name, each in found.settings.items() if each.peers >= len(reached) - 1}
+    if is_surveyed and (unlinked := [name for name in reached if name not in linked]):
+        ports = ", ".join(str(address.route) for address in plan.servers.values())
+        fix = f"Check that each server can reach {ports}, and run 'xce doctor' on each"
+        problems.append(
+            Finding("routes", "fail", f"Not connected to every running server: {first_names(unlinked)}", fix)
+        )
+    yield from problems
+    if is_surveyed and not problems:
+        yield Finding("routes", "ok", f"{first_names(reached)} are connected to each other")
+
+
+def _own_route_problems(node: Node) -> Iterator[Finding]:
+    restart = f"Run '{command_for(node, 'cluster stop')}' and '{command_for(node, 'cluster start')}'"
+    config, error = node.folder / CONFIG_FILE, node.folder / ROUTE_ERROR_FILE
+    if config.exists() and b'"advertise"' not in config.read_bytes():
+        detail = f"{config} is from an earlier XCE, under which TLS handshakes between named servers fail"
+        yield Finding("routes", "warn", detail, f"{restart}. Do so on each server, one at a time")
+    if error.exists() and time.time() - error.stat().st_mtime < _ROUTE_ERROR_AGE:
+        detail = f"A connection with {error.read_text(errors='replace')[:300]}"
+        fix = f"Run 'xce doctor' on each server, and see {log_of(node)}. Restart any that still runs an earlier XCE"
+        yield Finding("routes", "warn", detail, fix)
 
 
 def _way_in(node: Node, plan: Plan, url: str, cause: str) -> str:
@@ -138,12 +174,12 @@ def _way_in(node: Node, plan: Plan, url: str, cause: str) -> str:
 
 def _check_sync(plan: Plan, found: Survey) -> Finding:
     if lax := [name for name, each in found.settings.items() if not each.syncs_always]:
-        detail = f"{_listed(lax)} acknowledges writes before they are on disk"
+        detail = f"{first_names(lax)} acknowledges writes before they are on disk"
         return Finding("sync", "fail", detail, "Run 'xce cluster stop' and 'start' there, which rewrites nats.conf")
     if not found.settings:
         detail = "A site's servers do not tell how they sync" if plan.site_servers else "No server told how it syncs"
         return Finding("sync", "warn", detail, "Check that each has 'sync_interval: always' under jetstream")
-    return Finding("sync", "ok", f"Each write is synced on {_listed(sorted(found.settings))}")
+    return Finding("sync", "ok", f"Each write is synced on {first_names(sorted(found.settings))}")
 
 
 def _check_stream(node: Node, found: Survey) -> Finding:
@@ -155,7 +191,9 @@ def _check_stream(node: Node, found: Survey) -> Finding:
         fix = "In a new cluster, start the first controller. Otherwise run 'xce restore' on the one that last led"
         return Finding("journal", "fail", "Its stream does not exist", fix)
     if found.lagging:
-        return Finding("journal", "warn", f"The copy on {_listed(found.lagging)} is behind", "Run 'xce doctor' there")
+        return Finding(
+            "journal", "warn", f"The copy on {first_names(found.lagging)} is behind", "Run 'xce doctor' there"
+        )
     return Finding("journal", "ok", "Every copy of its stream is current")
 
 
@@ -163,10 +201,26 @@ def _check_roster(node: Node) -> Iterator[Finding]:
     before = time.time()
     try:
         roster = ask(node, "roster", _PATIENCE)
+        answered = time.time()
+        configured = [host["name"] for host in ask(node, "status")["hosts"]]
     except XceError as error:
         yield Finding("leader", "fail", str(error), "Mend what is listed above, then run 'xce doctor' on a controller")
     else:
-        yield from check_members(node, roster, before, time.time())
+        yield from check_members(node, roster, before, answered)
+        yield from check_declared_hosts(configured, roster)
+
+
+def check_declared_hosts(configured: Sequence[str], roster: dict[str, Any]) -> Iterator[Finding]:
+    """Hosts that only the configuration knows. They never get a job, and their settings apply to no machine."""
+    roles = {member["name"]: member["roles"] for member in roster["members"] if not member["revoked"]}
+    if unknown := [name for name in configured if name not in roles]:
+        meant = nearest(unknown[0], roles)
+        fix = "Correct [hosts] in xce.toml and run 'badmin reconfig', or run 'xce cluster add-host'"
+        detail = f"In the configuration, but never added to the cluster: {first_names(unknown)}"
+        yield Finding("hosts", "warn", detail, fix + (f". Is {unknown[0]} meant to be {meant}?" if meant else ""))
+    if jobless := [name for name in configured if "host" not in roles.get(name, ["host"])]:
+        fix = "Take them out of [hosts] in xce.toml and run 'badmin reconfig'"
+        yield Finding("hosts", "warn", f"In the configuration, but added with --no-jobs: {first_names(jobless)}", fix)
 
 
 def check_members(node: Node, roster: dict[str, Any], asked: float, answered: float) -> Iterator[Finding]:
@@ -180,26 +234,23 @@ def check_members(node: Node, roster: dict[str, Any], asked: float, answered: fl
         ("refused", "Refused", "'xce cluster hosts' has the reason"),
     ):
         if names := [member["name"] for member in members if member["status"] == status]:
-            yield Finding("hosts", "warn", f"{detail}: {_listed(names)}", fix)
+            yield Finding("hosts", "warn", f"{detail}: {first_names(names)}", fix)
     if ailing := [member["name"] for member in heard if member["problem"]]:
-        yield Finding("hosts", "warn", f"In trouble: {_listed(ailing)}", "'xce cluster hosts' has the reason")
+        yield Finding("hosts", "warn", f"In trouble: {first_names(ailing)}", "'xce cluster hosts' has the reason")
     elif len(heard) == len(members):
         yield Finding("hosts", "ok", f"{len(heard)} of {len(members)} are heard from")
 
     if other := [f"{member['name']} ({member['version']})" for member in heard if member["version"] != VERSION]:
         fix = "Install one version everywhere, then run 'xce cluster stop' and 'start' on those machines"
-        yield Finding("version", "warn", f"XCE {VERSION} is installed here, and another runs on {_listed(other)}", fix)
+        yield Finding(
+            "version", "warn", f"XCE {VERSION} is installed here, and another runs on {first_names(other)}", fix
+        )
     else:
         yield Finding("version", "ok", f"XCE {VERSION}")
 
     offsets = {member["name"]: member["clock_offset"] or 0 for member in heard}
     offsets[node.name] = min(max(asked - roster["now"], 0), answered - roster["now"])  # the least that it can be
     if astray := [f"{name} ({offset:+.0f} s)" for name, offset in offsets.items() if abs(offset) > _CLOCK_TOLERANCE]:
-        yield Finding("clocks", "warn", f"Apart from the leader's: {_listed(astray)}", _SYNC_CLOCKS)
+        yield Finding("clocks", "warn", f"Apart from the leader's: {first_names(astray)}", _SYNC_CLOCKS)
     else:
         yield Finding("clocks", "ok", f"Within {_CLOCK_TOLERANCE} s of the leader's")
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more

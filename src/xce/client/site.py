@@ -1,0 +1,57 @@
+"""Private clusters on a machine that belongs to a shared one: the warning, and the site's ban."""
+
+import os
+
+from xce.client import wire
+
+NODE_FILE = "node.toml"
+
+
+def ban_file() -> str:
+    """While this file exists, the machine allows no private cluster. Its text is shown to users."""
+    return os.path.join(os.path.dirname(wire.SITE_FILE), "no-private-clusters")
+
+
+def bypass_warning() -> str | None:
+    """Says so if XCE_HOME sends commands to a private cluster although the machine has joined a shared one."""
+    if not os.environ.get("XCE_HOME") or os.environ.get("XCE_SERVER") or not os.path.exists(wire.SITE_FILE):
+        return None
+    if os.path.exists(os.path.join(home := wire.private_home(), NODE_FILE)):
+        return None
+    return (
+        f"XCE_HOME is set, so your commands go to the private cluster in {home}, which runs jobs on this machine. "
+        "Unset XCE_HOME to use the shared cluster"
+    )
+
+
+def before_submitting(command: str) -> None:
+    """Enforce the ban, and warn on a terminal only: scripts parse both of bsub's streams, often merged."""
+    if wire.site_socket() is None:
+        check_allowed()
+        if os.isatty(2) and (warning := bypass_warning()):
+            os.write(2, os.fsencode(f"{command}: {warning}\n"))
+
+
+def check_allowed() -> None:
+    try:
+        with open(ban_file(), encoding="utf-8-sig", errors="replace") as file:
+            reason = " ".join(file.read(2000).split())
+    except FileNotFoundError:
+        return
+    except OSError:
+        if not os.path.lexists(ban_file()):
+            return
+        reason = ""
+    advice = "Unset XCE_HOME to use the shared cluster." if bypass_warning() else ""
+    raise wire.ClientError(
+        " ".join(filter(None, [f"Private clusters are not allowed on this machine ({ban_file()}).", advice, reason]))
+    )
+
+
+def check_may_start(home: str) -> None:
+    """Raise ClientError if no private daemon may be started in `home`."""
+    if os.path.exists(os.path.join(home, NODE_FILE)):
+        raise wire.ClientError(
+            f"{home} belongs to a node of a shared cluster. Unset XCE_HOME, and run 'xce cluster start --dir {home}'"
+        )
+    check_allowed()
