@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from xce.control.pending_limits import PendingLimits
+from xce.control.records import Records
 from xce.model.changes import Standing
 from xce.model.commons import Commons
 from xce.model.config import Config, Queue
@@ -22,6 +24,7 @@ class Admission:
         self._scheduler, self._standing, self._config = scheduler, standing, scheduler.config
         self._admitted: dict[Request, Request] = {}
         self._commons = Commons()
+        self._pending_limits = PendingLimits(self._config)
 
     def admit(self, spec: JobSpec, now: float) -> JobSpec:
         if spec.request.user == "root" and not self._config.root_jobs:
@@ -34,6 +37,16 @@ class Admission:
             check_times(spec, now)
         self._commons.share(spec)
         return spec
+
+    def check_size(self, spec: JobSpec, records: Records) -> None:
+        """Of a new job: the size of its array, and the room for it among the pending jobs."""
+        count, most = len(spec.array) if spec.array else 1, self._config.max_array_size
+        if count > most:
+            raise XceError(f"Job array index too large: an array may have {most:,} elements; this one has {count:,}")
+        self.check_pending(spec.request.user, count, records)
+
+    def check_pending(self, user: str, count: int, records: Records) -> None:
+        self._pending_limits.check(user, count, records.pending, records.pending_by_user)
 
     def check_open(self, queue: str) -> None:
         if not self._standing.open_queues.get(queue, self._config.queues[queue].open):
@@ -76,8 +89,15 @@ class Admission:
         if not config.may_use(request.user, queue):
             raise NotPermitted(f"User {request.user} cannot use the queue {queue.name}")
         group = config.groups.get(request.group)
-        if group and group.members and request.user not in group.members:
+        if group and not group.admits(request.user):
             raise NotPermitted(f"{request.group}: User not in the specified user group")
+        project = request.project if request.project in config.projects else DEFAULT_PROJECT
+        if project in config.projects and not config.may_charge(request.user, project):
+            raise NotPermitted(f"User {request.user} is not a member of the project {project}")
+        if config.strict_lsf and (queue.picker or config.picker) == "fairshare":
+            leaf = self._scheduler.fair_share.path(replace(request, queue=queue.name))[-1]
+            if not leaf.shares:
+                raise NotPermitted(f"User {request.user} cannot use the queue {queue.name}, and has no shares in it")
         if request.hosts:
             _check_hosts(config, queue, request.hosts)
         run_limit = (queue.default_run_limit or queue.max_run_limit) if request.run_limit is None else request.run_limit

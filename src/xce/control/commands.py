@@ -164,7 +164,9 @@ class Commands:
             else:
                 lifecycle.carry_on(job, by)
 
-    def requeue(self, by: str, ref: JobRef, states: frozenset[State], hold: bool, admission: Admission) -> None:
+    def requeue(
+        self, by: str, ref: JobRef, states: frozenset[State], hold: bool, admission: Admission, is_forced: bool = False
+    ) -> None:
         records, then = self._records, State.PSUSP if hold else State.PEND
         jobs = records.unfinished(ref)
         jobs += records.finished(ref) if states & FINISHED or not jobs else []
@@ -180,6 +182,8 @@ class Commands:
             raise WrongState(f"A sweep cannot be requeued. 'xce map --rerun {ref.id}' runs what did not succeed")
         if chosen[0].spec.program.interactive:
             raise WrongState("An interactive job cannot be requeued")
+        if not is_forced and (count := sum(_count_named(job, ref) for job in chosen if job.outcome)):
+            admission.check_pending(chosen[0].spec.request.user, count, records)
         # A finished job comes back on today's terms, as a new one would.
         specs = {j.key: admission.admit(_without_failures(j.spec), self._timers.now) for j in chosen if j.outcome}
         for job in chosen:
@@ -253,7 +257,7 @@ class Commands:
             raise XceError(str(error)) from None
         allocation = forced_allocation(scheduler.machinery.books, demand, hosts, by_free_slots)
         if job.outcome:
-            self.requeue(by, ref, FINISHED, False, admission)
+            self.requeue(by, ref, FINISHED, False, admission, is_forced=True)
         job = self._take(self._records.unfinished(ref)[0], ref)
         if job.state is State.PSUSP:
             self._lifecycle.note(job, Happening.RELEASED, by, state=State.PEND)
@@ -333,6 +337,9 @@ class Commands:
                 raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
             if changes := live if job.run else changes:
                 edits.append((job, changes, self._changed_spec(job, changes, admission)))
+        for job, _, new in edits:
+            if job.run and not job.tally:
+                self._check_share_account(by, job.spec.request, new.request)
         self._check_room([(job, new.request) for job, _, new in edits if job.run and not job.tally])
         condition = None
         if spec := next((new for _, changes, new in edits if changes.get("dependency")), None):
@@ -394,6 +401,13 @@ class Commands:
                     f"The job is past the {limit.replace('_', '').upper()} that queue {queue.name} would set"
                 )
 
+    def _check_share_account(self, by: str, old: Request, new: Request) -> None:
+        """A user could otherwise start jobs on one project's or group's shares, and have another pay for them."""
+        config, consumer = self._scheduler.config, self._scheduler.fair_share.consumer
+        is_fair = any((queue.picker or config.picker) == "fairshare" for queue in config.queues.values())
+        if is_fair and by not in config.admins and consumer(old) != consumer(new):
+            raise NotPermitted("Job has started: only an administrator may move its use to another project or group")
+
     def _check_room(self, moves: list[tuple[Job, Request]]) -> None:
         """Started jobs may not move to where a limit has no room for them all."""
         machinery = self._scheduler.machinery
@@ -420,6 +434,10 @@ class Commands:
         self._lifecycle.announce(job)
         if "deadline" in changes:
             self._lifecycle.watch_deadline(job)
+
+
+def _count_named(job: Job, ref: JobRef) -> int:
+    return len(job.indices.split(ref.indices)[0] or ()) if job.indices and ref.indices else job.count
 
 
 def _without_failures(spec: JobSpec) -> JobSpec:

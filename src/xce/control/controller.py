@@ -16,7 +16,7 @@ from xce.control.records import Records
 from xce.control.sweeps.desk import Desk
 from xce.model.changes import Changes, History, Snapshot, Standing
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus, Truth
-from xce.model.config import Config
+from xce.model.config import Config, UnixMembers
 from xce.model.dependency import Condition
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import WAITING, Job, Outcome, State, Term
@@ -45,6 +45,7 @@ class Controller:
         plugins: Factories | None = None,
     ) -> None:
         snapshot = snapshot or Snapshot(Standing(), ())
+        config = config.with_unix_members(snapshot.unix_members or config.unix_members)
         self.history, self.standing = history, snapshot.standing
         self._timers = timers = Timers(now)
         self.scheduler = scheduler = Scheduler(config, timers, self.standing, snapshot.past_use, plugins or {})
@@ -192,6 +193,18 @@ class Controller:
 
     def reconfigure(self, config: Config) -> None:
         """A setting that the new file changes overrides what an administrator had ordered."""
+        self._reconfigure(config.with_unix_members(self.config.unix_members))
+
+    def set_unix_members(self, members: UnixMembers) -> None:
+        config = self.config.with_unix_members(members)
+        if config.unix_members != self.config.unix_members:
+            self._reconfigure(config)
+
+    def known_users(self) -> set[str]:
+        """Those who have jobs or past use."""
+        return {*self._records.pending_by_user, *(use.user for use in self.scheduler.fair_share.everything())}
+
+    def _reconfigure(self, config: Config) -> None:
         before, standing, kept = self.config, self.standing, deepcopy(self.standing)
         for ordered, comments, old, new, setting in (
             (standing.closed_hosts, standing.host_comments, before.hosts, config.hosts, "closed"),
@@ -209,6 +222,8 @@ class Controller:
                 setattr(standing, field, getattr(kept, field))
             raise
         self._changes.standing = standing
+        if config.unix_members != before.unix_members:
+            self._changes.unix_members = config.unix_members
         self._admission = Admission(self.scheduler, standing)
         self._gates.review_timed()
         self.desk.owners.review_all()
@@ -235,7 +250,7 @@ class Controller:
         """A copy, from which another controller can go its own way."""
         jobs = [self.with_waits(job) for job in self._records]
         jobs += [copy(held.job) for held in self.sweeps.leases.values()]
-        return Snapshot(deepcopy(self.standing), jobs, self.scheduler.fair_share.everything())
+        return Snapshot(deepcopy(self.standing), jobs, self.scheduler.fair_share.everything(), self.config.unix_members)
 
     def forget(self, job_ids: Iterable[int]) -> None:
         """These finished jobs leave the history."""
@@ -256,7 +271,7 @@ class Controller:
 
     def check(self, spec: JobSpec) -> None:
         """Raise what `submit` would, but for the dependency, which may name a job that is yet to come."""
-        self._admission.admit(spec, self.now)
+        self._admission.check_size(self._admission.admit(spec, self.now), self._records)
 
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
         changes, now = self._changes, self._timers.now
@@ -265,6 +280,7 @@ class Controller:
             if earlier and earlier[0].spec.request.user == spec.request.user:
                 return earlier[0]
         spec = self._admission.admit(spec, now)
+        self._admission.check_size(spec, self._records)
         job = Job(self.standing.next_id, spec, now, spec.array, State.PSUSP if spec.hold else State.PEND)
         if spec.dependency:
             job.condition = self._dependencies.resolve(spec.request.user, spec.dependency, now, spec.array)
@@ -324,8 +340,7 @@ class Controller:
         return self._gates.reasons(held, job.index) or (self.sweeps if held.tally else self.scheduler).reasons(held)
 
     def place_in_queue(self, job: Job) -> tuple[int, ...]:
-        project = self.config.projects.get(job.spec.request.project)
-        return -project.priority if project else 0, -job.spec.request.priority, place_of(job)
+        return -self.config.project_priority(job.spec.request), -job.spec.request.priority, place_of(job)
 
     def is_unreachable(self, job: Job) -> bool:
         if job.run is None or job.outcome or job.tally:  # a sweep's work moves to other hosts
@@ -370,9 +385,9 @@ class Controller:
     def users(self) -> Mapping[str, Mapping[State, int]]:
         return status.tasks_by(lambda request: request.user, self.scheduler, self._records)
 
-    def shares(self) -> list[ShareStatus]:
-        tree = self.scheduler.fair_share.tree(self.scheduler.backlog.lines.values(), self.now)
-        return [ShareStatus(node.path, node.shares, node.running, node.used, node.standing) for node in tree]
+    def shares(self, queue: str | None = None) -> list[ShareStatus]:
+        tree = self.scheduler.fair_share.tree(self.scheduler.backlog.lines.values(), self.now, queue)
+        return [ShareStatus(n.path, n.shares, n.running, n.used, n.standing, n.level) for n in tree]
 
     def shared(self) -> Mapping[str, tuple[int, int]]:
         return status.shared(self.scheduler)

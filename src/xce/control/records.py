@@ -42,6 +42,7 @@ class Records:
         self._final_counts: dict[int, Counter[State]] = {}
         self._names: dict[tuple[str, str], set[int]] | None = None  # by user and name; built when first needed
         self.pending = 0
+        self.pending_by_user: dict[str, int] = {}  # has every user who has had an unfinished job since the start
 
     def drain(self) -> tuple[list[Job], list[Key]]:
         drained = list(self._changed.values()), list(self._revived)
@@ -54,19 +55,23 @@ class Records:
 
     def add(self, job: Job, *, is_new: bool = False) -> None:
         """Take an unfinished record into memory. `is_new` says that its job has no history."""
+        self._count_pending(job, job.count * (job.state in WAITING))
         if job.indices is None:
             self._live[job.id] = job
-            self.pending += job.state in WAITING
         else:
             family = self._live.get(job.id) or Family()
             assert isinstance(family, Family)
             self._live[job.id] = family
             family.whole |= is_new
             family.counts[job.state] += job.count
-            self.pending += job.count * (job.state in WAITING)
             _file(family, job)
         if self._names is not None:
             self.note_name(job)
+
+    def _count_pending(self, job: Job, change: int) -> None:
+        user = job.spec.request.user
+        self.pending += change
+        self.pending_by_user[user] = self.pending_by_user.get(user, 0) + change
 
     def touch(self, job: Job) -> None:
         self._changed[job.key] = job
@@ -76,7 +81,8 @@ class Records:
         self._changed[key] = job
         job.state = state
         count = 1 if family is job else job.count
-        self.pending += count * ((state in WAITING) - (was in WAITING))
+        if change := (state in WAITING) - (was in WAITING):
+            self._count_pending(job, count * change)
         if type(family) is Family:
             family.counts[was] -= count
             family.counts[state] += count

@@ -22,6 +22,7 @@ from xce.journal.database import (
     trying_to,
 )
 from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition
+from xce.model.config import UnixMembers
 from xce.model.commons import Commons
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection
@@ -106,6 +107,8 @@ class Journal:
             next_id = changes.standing.next_id if changes.standing else mark.next_id
             self._staged_mark = Mark(mark.commits + 1, next_id, mark.boot_id)
             facts = {**facts, commit_mark.COMMITS: _encode(mark.commits + 1)}
+        if changes.unix_members is not None:
+            facts = {**facts, "unix_members": _encode(changes.unix_members)}
         past_use = [(use.project, use.group, use.user, float(use.amount), float(use.time)) for use in changes.past_use]
         with self._transaction() as database:
             if changes.expired:
@@ -157,7 +160,9 @@ class Journal:
             stored = self.facts("standing").get("standing")
             standing = msgpack.decode(stored, type=Standing) if stored else Standing()
             past_use = [PastUse(*row) for row in rows.read(database, "past_use")]
-        return Snapshot(standing, self._live_jobs(), past_use)
+            stored = self.facts("unix_members").get("unix_members")
+            unix_members = msgpack.decode(stored, type=UnixMembers) if stored else {}
+        return Snapshot(standing, self._live_jobs(), past_use, unix_members)
 
     def lineage(self) -> str | None:
         with self._reading():

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from xce.model.config import UnixMembers
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.selection import Selection
@@ -79,9 +80,10 @@ class Changes(Struct):
     transitions: list[Transition] = []  # of `jobs`, in the order in which they happened
     level: Level | None = None  # after this step
     expired: Expired | None = None
+    unix_members: UnixMembers | None = None  # replaces all that is stored
 
     def __bool__(self) -> bool:
-        facts = self.jobs or self.revived or self.past_use or self.standing
+        facts = self.jobs or self.revived or self.past_use or self.standing or self.unix_members is not None
         return bool(facts or self.dropped or self.contents or self.forgotten or self.expired)
 
 
@@ -89,6 +91,7 @@ class Snapshot(Struct):
     standing: Standing
     jobs: Iterable[Job]  # the unfinished ones, in key order
     past_use: Iterable[PastUse] = ()
+    unix_members: UnixMembers = {}
 
 
 class History(Protocol):

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from xce.model.config import Config, Host, Queue
+from xce.model.config import Config, Host, Queue, ShareLevel
 from xce.model.dependency import Condition
 from xce.model.job import Job, State
 from xce.model.reasons import Reason
@@ -53,11 +53,12 @@ class LimitUse(Struct, frozen=True):
 class ShareStatus(Struct, frozen=True):
     """One node of the fair share tree."""
 
-    path: tuple[str, ...]  # project, group and user, or the start of that; "" for no group
+    path: tuple[str, ...]  # names, from the top level down; "" for no group
     shares: float
     running: int  # slots
     used: float  # decayed slot-seconds
     use_per_share: float  # the lowest among siblings goes first
+    level: ShareLevel = "user"
 
 
 class Cluster(Protocol):
@@ -152,7 +153,7 @@ class Cluster(Protocol):
     def users(self) -> Mapping[str, Mapping[State, int]]:
         """The tasks of each user's unfinished jobs."""
 
-    def shares(self) -> list[ShareStatus]:
+    def shares(self, queue: str | None = None) -> list[ShareStatus]:
         """Parents before children, and siblings in the order in which they are served."""
 
     def shared(self) -> Mapping[str, tuple[int, int]]:

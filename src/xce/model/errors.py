@@ -29,6 +29,10 @@ class NotPermitted(XceError):
         super().__init__(message)
 
 
+class PendingLimitReached(XceError):
+    is_temporary = True  # the same submission will fit once enough pending jobs have left
+
+
 class StaleCursor(XceError):
     """The events behind a cursor cannot all be given."""
 
