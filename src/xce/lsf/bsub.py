@@ -1,6 +1,7 @@
 """bsub: submit a job."""
 
-from collections.abc import Generator
+import math
+from collections.abc import Callable, Generator
 from typing import Any
 
 from xce.lsf.command import Asked, Command
@@ -12,13 +13,14 @@ from xce.lsf.pack import submit_pack
 from xce.lsf.script import Script, read_script
 from xce.lsf.submission import Draft
 from xce.model.cluster import Cluster
-from xce.model.errors import XceError
+from xce.model.errors import PendingLimitReached, XceError
 from xce.model.job import FINISHED, WAITING, Job, State
 from xce.model.selection import JobRef
 from xce.model.spec import MAX_SCRIPT_BYTES
 from xce.text import one_line
 
 TERMINATED_WHILE_PENDING = 126  # the exit code of bsub -K
+RETRY_INTERVAL = 60  # seconds; the default of SUB_TRY_INTERVAL
 
 _JOB_FILES = ("-jsdl", "-jsdl_strict")
 
@@ -38,7 +40,7 @@ def _bsub(asked: Asked) -> Steps:
         yield report("Resource requirement string is valid.\n")
         return 0
 
-    job = yield from builder.submit(draft, words, script, call.key)
+    job = yield from _retrying(asked, lambda: builder.submit(draft, words, script, call.key))
     if "BSUB_QUIET" not in call.environment:
         yield report(submitted_message(draft, job))
     if draft.warnings:
@@ -52,6 +54,23 @@ def _bsub(asked: Asked) -> Steps:
     if job.spec.program.interactive or draft.settings.get("wait"):
         return (yield from _follow(asked, job))
     return 0
+
+
+def _retrying(asked: Asked, submit: Callable[[], Generator[Effect, Any, Job]]) -> Generator[Effect, Any, Job]:
+    """At a limit on pending jobs, LSF's bsub tries LSB_NTRIES times, and by default for ever."""
+    cluster, tries = asked.cluster, asked.call.environment.get("LSB_NTRIES", "")
+    left = float(tries) if tries.isdecimal() else math.inf if cluster.config.strict_lsf else 1
+    while True:
+        try:
+            return (yield from submit())
+        except PendingLimitReached as error:
+            left -= 1
+            if left <= 0 or not error.is_temporary:
+                raise
+        yield Err(f"Pending job threshold reached. Retrying in {RETRY_INTERVAL} seconds...\n")
+        until = cluster.now + RETRY_INTERVAL
+        while cluster.now < until:
+            yield Wait(frozenset(), until)
 
 
 def _script_from_stdin(asked: Asked) -> Generator[Effect, Any, Script]:

@@ -4,7 +4,6 @@ from math import ceil
 
 from xce.lsf.selectors import clean_period
 from xce.model.config import Config
-from xce.model.indices import MAX_ELEMENTS
 from xce.model.spec import MAX_PRIORITY
 
 _NEVER = 2**31 - 1  # LSF's value for no limit
@@ -33,7 +32,8 @@ def lsb_params(config: Config) -> dict[str, str]:
         "DEFAULT_PROJECT": "default",
         "CLEAN_PERIOD": str(ceil(min(filter(None, (clean_period(config), config.keep_history, _NEVER))))),
         "JOB_TERMINATE_INTERVAL": f"{config.kill_grace:g}",
-        "MAX_JOB_ARRAY_SIZE": str(MAX_ELEMENTS),
+        "MAX_JOB_ARRAY_SIZE": str(config.max_array_size),
+        "MAX_PEND_JOBS": str(_NEVER if config.max_pending_jobs is None else config.max_pending_jobs),
         "MAX_USER_PRIORITY": str(MAX_PRIORITY),
         "RESOURCE_RESERVE_PER_TASK": _per_task(config),
     }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from xce.lsf import text
 from xce.lsf.command import FAILURE, Asked, Command, stream
 from xce.lsf.effects import Err, Steps
+from xce.lsf.share_info import format_assignments
 from xce.lsf.words import Option, clip
 from xce.model.errors import XceError
 from xce.text import one_line, suggestion
@@ -17,8 +18,9 @@ _NAME_WIDTH = 12
 def _bugroup(asked: Asked) -> Steps:
     config = asked.cluster.config
 
-    def shares(members: Sequence[str]) -> str:
-        return " ".join(f"[{user}, {config.user_shares.get(user, 1):g}]" for user in members)
+    def shares(name: str) -> str:
+        group = config.groups[name]
+        return format_assignments(group.member_shares or {u: config.user_shares.get(u, 1) for u in group.members})
 
     return _list(asked, "user", {name: group.members for name, group in config.groups.items()}, shares)
 
@@ -27,7 +29,7 @@ def _bmgroup(asked: Asked) -> Steps:
     return _list(asked, "host", asked.cluster.config.host_groups)
 
 
-def _list(asked: Asked, kind: str, groups: Groups, shares: Callable[[Sequence[str]], str] | None = None) -> Steps:
+def _list(asked: Asked, kind: str, groups: Groups, shares: Callable[[str], str] | None = None) -> Steps:
     if not groups and not asked.operands:
         raise XceError(f"No {kind} group defined in the system")
     names, title = dict.fromkeys(asked.operands or groups), f"{kind.upper()}S"
@@ -35,7 +37,7 @@ def _list(asked: Asked, kind: str, groups: Groups, shares: Callable[[Sequence[st
     if asked.has("-l"):
         yield from stream(
             f"GROUP_NAME:  {name}\n{title + ':':<13}{_members(members)}\n"
-            + (f"SHARES:      {one_line(shares(members))}\n\n" if shares and members else "\n")
+            + (f"SHARES:      {one_line(shares(name))}\n\n" if shares and members else "\n")
             for name, members in known.items()
         )
     elif known:

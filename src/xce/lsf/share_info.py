@@ -1,7 +1,7 @@
 """The fair share tree, as `bqueues -l` and `bqueues -r` print it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from xce.lsf import text
 from xce.model.cluster import ShareStatus
@@ -11,7 +11,7 @@ from xce.text import one_line
 _HEADER = " USER/GROUP   SHARES  PRIORITY  STARTED  RESERVED  CPU_TIME  RUN_TIME   ADJUST"
 _LAYOUT = "{:<13} {:>6.10g} {:>9.3f} {:>8} {:>9} {:>9.1f} {:>9.0f} {:>8.3f}"
 _NO_GROUP = "others"
-_UNNAMED = {1: DEFAULT_PROJECT, 2: ""}  # by depth: where a job without -P, and a user without a group, is counted
+_UNNAMED = {"project": DEFAULT_PROJECT, "group": ""}  # where a job without -P, and a user without a group, is counted
 
 
 def share_info(queue: str, tree: Iterable[ShareStatus], *, recursive: bool) -> Iterator[str]:
@@ -22,7 +22,7 @@ def share_info(queue: str, tree: Iterable[ShareStatus], *, recursive: bool) -> I
 
     def level(parent: tuple[str, ...], title: str) -> Iterator[str]:
         nodes = children[parent]
-        while len(nodes) == 1 and nodes[0].path[-1] == _UNNAMED.get(len(nodes[0].path)):
+        while len(nodes) == 1 and nodes[0].path[-1] == _UNNAMED.get(nodes[0].level) and children[nodes[0].path]:
             nodes = children[nodes[0].path]
         if not nodes:
             return
@@ -33,6 +33,10 @@ def share_info(queue: str, tree: Iterable[ShareStatus], *, recursive: bool) -> I
             yield from level(node.path, f"{title}/{_name(node)}")
 
     return level((), queue)
+
+
+def format_assignments(shares: Mapping[str, float]) -> str:
+    return " ".join(f"[{name}, {amount:.10g}]" for name, amount in shares.items())
 
 
 def _name(node: ShareStatus) -> str:

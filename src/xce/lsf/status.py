@@ -1,7 +1,8 @@
 """The batch system's standing: bhosts, bqueues, busers and blimits."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cache
 
 from xce.lsf import text
 from xce.lsf.cluster_fields import HOSTS, LOADS, QUEUES, amount, slot_limit, tasks_in, with_exceptions
@@ -9,7 +10,7 @@ from xce.lsf.command import Asked, Command, stream
 from xce.lsf.effects import Err, Steps
 from xce.lsf.formats import NO_HEADER
 from xce.lsf.selectors import named_hosts, users
-from xce.lsf.share_info import share_info
+from xce.lsf.share_info import format_assignments, share_info
 from xce.lsf.words import Option
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus
 from xce.model.errors import XceError
@@ -131,9 +132,8 @@ def _bqueues(asked: Asked) -> Steps:
     if chosen := QUEUES.format(asked, "-l", "-r", "-w"):
         return chosen.show(queues, asked)
     if asked.has("-l", "-r"):
-        is_fair = any((status.queue.picker or config.picker) == "fairshare" for status in queues)
-        tree = asked.cluster.shares() if is_fair else []
-        return print_table(asked, (_queue_in_full(status, asked, tree) for status in queues))
+        tree_of = cache(asked.cluster.shares)
+        return print_table(asked, (_queue_in_full(status, asked, tree_of) for status in queues))
     header = "QUEUE_NAME      PRIO STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN  SUSP"
     layout = "{:<15} {:>3}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 4
     if wide := asked.has("-w"):
@@ -143,7 +143,7 @@ def _bqueues(asked: Asked) -> Steps:
     return print_table(asked, text.table(header, layout, rows))
 
 
-def _queue_in_full(status: QueueStatus, asked: Asked, tree: list[ShareStatus]) -> str:
+def _queue_in_full(status: QueueStatus, asked: Asked, tree_of: Callable[[str | None], list[ShareStatus]]) -> str:
     queue, config = status.queue, asked.cluster.config
     default = "  This is the default queue." if queue.name == config.default_queue else ""
     lines = [f"\nQUEUE: {queue.name}\n  -- {queue.description or 'No description provided.'}{default}\n"]
@@ -164,7 +164,9 @@ def _queue_in_full(status: QueueStatus, asked: Asked, tree: list[ShareStatus]) -
     lines.append(f"\nSCHEDULING PARAMETERS\n{text.LOAD_THRESHOLDS}")
     lines.append(f"\nSCHEDULING POLICIES:  {picker.upper()}{' EXCLUSIVE' * queue.exclusive}\n")
     if picker == "fairshare":
-        lines += share_info(queue.name, tree, recursive=asked.has("-r"))
+        if assignments := queue.shares or config.shares:
+            lines.append(f"USER_SHARES:  {format_assignments(assignments)}\n")
+        lines += share_info(queue.name, tree_of(queue.name if queue.shares else None), recursive=asked.has("-r"))
     settings = {
         "USERS": _with_group_marks(with_exceptions(queue.users, queue.except_users), config.groups),
         "HOSTS": _with_group_marks(queue.hosts, config.host_groups),
@@ -196,9 +198,11 @@ def _busers(asked: Asked) -> Steps:
             tasks.update(active.get(member, {}))
         limit = slot_limit(config, set(), user=name)
         started = (tasks[State.RUN], tasks[State.SSUSP], tasks[State.USUSP])
-        rows.append((one_line(name), None, limit, tasks.total(), tasks_in(tasks, *WAITING), *started, 0))
+        pending = config.groups[name].max_pending_jobs if name in config.groups else config.pending_limit(name)
+        rows.append((one_line(name), None, limit, tasks.total(), tasks_in(tasks, *WAITING), *started, 0, pending))
     header = "USER/GROUP          JL/P    MAX  NJOBS   PEND    RUN  SSUSP  USUSP    RSV"
-    return print_table(asked, text.table(header, "{:<17}" + " {:>6}" * 8, rows))
+    wide = asked.has("-w")
+    return print_table(asked, text.table(header + "  MPEND" * wide, "{:<17}" + " {:>6}" * (8 + wide), rows))
 
 
 def _blimits(asked: Asked) -> Steps:
@@ -265,7 +269,13 @@ STATUS = (
             *QUEUES.options,
         ),
     ),
-    Command("busers", "[USER | GROUP | all]...", "Count users' tasks: yours by default.", _busers, (WIDE, NO_HEADER)),
+    Command(
+        "busers",
+        "[USER | GROUP | all]...",
+        "Count users' tasks: yours by default.",
+        _busers,
+        (Option("-w", "", "with the limit on pending jobs"), NO_HEADER),
+    ),
     Command(
         "blimits",
         "",
