@@ -31,6 +31,11 @@ def group_members(candidates: Mapping[str, Iterable[str]], users: Iterable[str])
     return found
 
 
+def is_only_a_group(name: str) -> bool:
+    """Whether a group has this name, and no user."""
+    return name in group_members({name: ()}, ()) and not _group_ids(name)
+
+
 def _group_ids(user: str) -> list[int]:
     try:
         return os.getgrouplist(user, pwd.getpwnam(user).pw_gid)

@@ -82,7 +82,7 @@ def test_the_cluster_and_its_people(site):
     assert 0.5 ** (10 * 3600 / site.half_life) == pytest.approx(0.1, rel=1e-3)
     assert site.admins == ("lsfadmin", "u1", "u2")
     assert site.groups["eng"].members == ("u1", "u2", "u3", "u4")
-    assert (site.groups["eng"].shares, site.user_shares) == (3, {"u1": 2})
+    assert (site.groups["ops"].member_shares, site.user_shares) == ({"u1": 4, "default": 2}, {})
 
 
 def test_queues(site):
@@ -94,6 +94,7 @@ def test_queues(site):
             "Everyday work, for everyone",
             requirement="rusage[mem=500] order[ut]",
             picker="fairshare",
+            shares={"eng": 30, "default": 10},
             accept_interval=10,
             hosts=("n08", "n09", "n10", "n11", "big.example.org"),
             exclusive=False,

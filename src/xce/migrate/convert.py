@@ -5,7 +5,7 @@ from pathlib import Path
 import tomli_w
 from msgspec import Struct
 
-from xce.migrate import hosts, limits, queues, resources, users
+from xce.migrate import hosts, limits, queues, resources, shares, users
 from xce.migrate.files import BATCH_FILES, CLUSTER_FILE, Folder, Line
 from xce.migrate.sections import Section, read_assignments, read_sections, read_table
 from xce.migrate.settings import Note, Record, Setting
@@ -78,7 +78,8 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     users.read_user_groups(site, files.take("lsb.users", "usergroup"))
     users.read_user_limits(site, files.take("lsb.users", "user"))
     users.read_admins(site, files.take(CLUSTER_FILE, "clusteradmins") + files.take(CLUSTER_FILE, "clustermanager"))
-    users.read_partitions(site, files.take("lsb.hosts", "hostpartition"))
+    users.read_submission_limits(site, params)
+    shares.read_partitions(site, files.take("lsb.hosts", "hostpartition"))
     queues.read_queues(site, files.take("lsb.queues", "queue"), params)
     limits.read_limits(site, files.take("lsb.resources", "limit"))
 

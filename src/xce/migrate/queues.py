@@ -5,8 +5,8 @@ from collections.abc import Callable
 from math import log10
 
 from xce.migrate.settings import Record, Setting
+from xce.migrate.shares import read_queue_shares
 from xce.migrate.site import NO, YES, Site, duration_text, items, new_name, number, size, whole
-from xce.migrate.users import give_shares
 from xce.model.configfile import values as v
 from xce.model.configfile.times import HOUR, parse_windows
 from xce.model.configfile.values import Table
@@ -40,6 +40,7 @@ def read_queues(site: Site, records: list[Record], params: Record) -> None:
         if setting := record.take("PREEMPTION"):
             with setting.reading():
                 _read_preemption(site, name, setting)
+    read_queue_shares(site, named)
     _choose_default(site, params.take("DEFAULT_QUEUE"))
 
 
@@ -76,9 +77,6 @@ def _read_basics(site: Site, record: Record, queue: Table) -> None:
     _copy(record.take("EXCLUSIVE"), queue, "exclusive", lambda text: text.upper() not in NO)
     if codes := record.take("REQUEUE_EXIT_VALUES"):
         _copy(codes, queue, "requeue_exit_codes", lambda _: _exit_codes(codes))
-    if shares := record.take("FAIRSHARE"):
-        queue["picker"] = "fairshare"
-        give_shares(site, shares)
     record.accept("INTERACTIVE", *YES)
     record.accept("RERUNNABLE", *NO)
     record.accept("BACKFILL", *YES)

@@ -12,6 +12,7 @@ from xce.model.configfile.hosts import MAX_HOSTS, MAX_SLOTS, expand_names
 from xce.model.configfile.reader import own_resource
 from xce.model.configfile.values import Table
 from xce.model.errors import XceError
+from xce.nss import is_only_a_group
 from xce.resreq.errors import quote
 from xce.resreq.names import ALIASES, BUILT_IN, Known
 from xce.resreq.units import read_quantity
@@ -36,6 +37,9 @@ class Site:
     queues: dict[str, Table] = field(default_factory=dict)
     limits: dict[str, Table] = field(default_factory=dict)
     everyone: set[str] = field(default_factory=lambda: {"all"})  # with the user groups that hold all users
+    shares_of_everyone: dict[str, dict[str, float]] = field(default_factory=dict)  # USER_SHARES of those groups
+    lsf_groups: set[str] = field(default_factory=set)  # every name that lsb.users declares
+    unix_groups: set[str] = field(default_factory=set)  # those of `groups` that stand for a UNIX group of their name
     _spellings: dict[str, str] = field(default_factory=dict)
 
     def declare(self, name: str, resource: Table, *, again: bool = False) -> None:
@@ -108,8 +112,23 @@ class Site:
         grouped = {host for group in groups for host in self.host_groups[group]}
         return groups + compressed(host for host in hosts if host not in grouped)
 
+    def user_or_group(self, word: str, *, is_group: bool = False) -> str:
+        """The name in the result. A UNIX group is told by a final slash or by asking this machine, and is declared."""
+        name = word.removesuffix("/")
+        is_known = name in self.groups or name in self.lsf_groups or name in self.everyone
+        if not is_known and is_name(name) and (is_group or name != word or is_only_a_group(name)):
+            self.groups[name] = {"unix_groups": [name]}
+            self.unix_groups.add(name)
+        return name
+
     def users_called(self, word: str) -> list[str]:
-        return list(self.groups[word]["members"]) if word in self.groups else [word]
+        """UNIX groups stay as names, since their members change."""
+        name = self.user_or_group(word)
+        group = self.groups.get(name)
+        return [name] if group is None else [*group.get("members", ()), *group.get("unix_groups", ())]
+
+    def names_unix_group(self, written: Iterable[str]) -> bool:
+        return any(self.unix_groups.intersection(self.users_called(word.removeprefix("~"))) for word in written)
 
     def user_names(self, setting: Setting) -> list[str] | None:
         """A list of users and groups for the result. None: all users but those of `exceptions`."""
@@ -117,13 +136,14 @@ class Site:
         if self.everyone & set(written):
             return None
         has_exceptions = any(word.startswith("~") for word in written)
-        names = members(written, self.users_called if has_exceptions else lambda word: [word])
+        names = members(written, self.users_called if has_exceptions else lambda word: [self.user_or_group(word)])
         return list(valid_names(setting, names))
 
     def exceptions(self, setting: Setting) -> Table:
-        """The key for `all ~user ~group`, if that is what the setting says."""
+        """The key for `all ~user ~group`, and for exceptions that involve a UNIX group."""
         written = items(setting.text)
-        excepted = [word[1:] for word in written if word.startswith("~") and self.everyone & set(written)]
+        is_needed = self.everyone & set(written) or self.names_unix_group(written)
+        excepted = [self.user_or_group(word[1:]) for word in written if word.startswith("~") and is_needed]
         names = list(valid_names(setting, dict.fromkeys(excepted)))
         return {"except_users": names} if names else {}
 
