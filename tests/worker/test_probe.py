@@ -1,12 +1,12 @@
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 
+from tests.vm.stand_in import pynvml
 from xce.model.config import Cpu, Gpu
 from xce.resreq.names import RISING
-from xce.worker import cgroups, probe
+from xce.worker import cgroups, gpus, probe
 from xce.worker.gpus import probe_gpus
 from xce.worker.probe import LoadSampler, probe_host
 
@@ -95,28 +95,15 @@ def test_load_indices():
     assert 0 < load["tmp"] <= host.tmp
 
 
-class NVMLError(Exception):
-    pass
+@pytest.fixture
+def nvml(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", pynvml)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield lambda cards: monkeypatch.setattr(pynvml, "CARDS", cards)
+    gpus._cards.cache_clear()
 
 
-def fake_nvml(models):
-    """A card whose model is None has failed."""
-
-    def by_index(index):
-        if models[index] is None:
-            raise NVMLError
-        return index
-
-    return SimpleNamespace(
-        NVMLError=NVMLError,
-        nvmlInit=lambda: None,
-        nvmlShutdown=lambda: None,
-        nvmlDeviceGetCount=lambda: len(models),
-        nvmlDeviceGetHandleByIndex=by_index,
-        nvmlDeviceGetUUID=lambda index: f"GPU-{index}abc",
-        nvmlDeviceGetName=lambda index: models[index].encode(),
-        nvmlDeviceGetMemoryInfo=lambda index: SimpleNamespace(total=40 * GB),
-    )
+MIG = {0: 1, 2: 5}  # the GPU instance in each place that has one
 
 
 @pytest.mark.parametrize(
@@ -131,17 +118,37 @@ def fake_nvml(models):
         ("AAA", "GPU-", []),
         ("AB", None, ["GPU-0abc", "GPU-1abc"]),
         (["A", None, "A"], None, ["GPU-0abc", "GPU-2abc"]),
+        (["A", MIG], None, ["GPU-0abc", "MIG-0-0", "MIG-0-2"]),
+        (["A", MIG], "1", ["MIG-0-0", "MIG-0-2"]),
+        (["A", MIG], "GPU-1abc", ["MIG-0-0", "MIG-0-2"]),
+        (["A", MIG], "MIG-0-2,0", ["MIG-0-2", "GPU-0abc"]),
+        (["A", MIG], "MIG-0-1,0", []),
+        ([{}, "A"], None, ["GPU-1abc"]),
     ],
 )
-def test_gpu_ids_mean_the_same_card_to_cuda(monkeypatch, models, visible, ids):
-    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml(models))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+def test_gpu_ids_mean_the_same_card_to_cuda(nvml, monkeypatch, models, visible, ids):
+    nvml(models)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [gpu.id for gpu in probe_gpus()] == ids
 
 
-def test_a_gpus_model_and_memory(monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml(["NVIDIA A100-PCIE-40GB"]))
+def test_a_gpus_model_and_memory(nvml):
+    nvml(["NVIDIA A100-PCIE-40GB"])
     assert probe_gpus() == (Gpu("0", "NVIDIAA100_PCIE_40GB", 40 * GB),)
+
+
+def test_a_mig_instance_has_its_own_model_memory_and_devices(nvml, monkeypatch, tmp_path):
+    minors = "config 1\ngpu0/gi1/access 12\ngpu0/gi1/ci0/access 13\ngpu0/gi5/access 48\ngpu0/gi5/ci0/access 49\n"
+    write(tmp_path, {"devices": "Character devices:\n195 nvidia\n238 nvidia-caps\n", "minors": minors})
+    monkeypatch.setattr(gpus, "_MAJORS", str(tmp_path / "devices"))
+    monkeypatch.setattr(gpus, "_MIG_MINORS", str(tmp_path / "minors"))
+    nvml(["A", MIG])
+    assert probe_gpus()[2] == Gpu("MIG-0-2", "AMIG1g5gb", 5 * GB)
+    assert gpus.gpu_devices() == {
+        "0": ((195, 1),),
+        "GPU-0abc": ((195, 1),),
+        "GPU-1abc": ((195, 0),),
+        "MIG-0-0": ((195, 0), (238, 12), (238, 13)),
+        "MIG-0-2": ((195, 0), (238, 48), (238, 49)),
+    }

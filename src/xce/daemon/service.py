@@ -107,4 +107,5 @@ class Service(ABC):
 def worker_settings(config: Config, environment: Mapping[str, str]) -> Settings:
     encoded = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
     settings = Settings(config.name, config.kill_grace, config.job_report, encoded, root_jobs=config.root_jobs)
+    settings = replace(settings, confine_jobs=config.confine_jobs)
     return replace(settings, keep_output=config.output_period, job_shell=config.job_shell, strict_lsf=config.strict_lsf)

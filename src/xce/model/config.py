@@ -176,6 +176,7 @@ class Config(Struct, frozen=True):
     kill_grace: float = 10  # between the signals that end a job
     job_report: bool = True
     strict_lsf: bool = False  # LSF's behaviour wherever XCE's default is gentler
+    confine_jobs: bool = False  # to their CPU share and their GPUs, by cgroups
     job_shell: str | None = None  # runs shell text and scripts without #!; None: bash in its sh mode, else /bin/sh
     unit_for_limits: SizeUnit = "MB"  # of a bare size in a job's limits and requirements
     clean_period: float | None = None  # how long bjobs knows a finished job; None: as long as its history is kept

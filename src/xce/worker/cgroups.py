@@ -1,6 +1,7 @@
 """Control groups: one for each keeper, always below the launcher's own.
 
 A group lists a job's processes cheaply and, with the memory controller, lets the kernel stop a runaway at once.
+It can also confine the job to its share of the CPU and to its GPUs.
 """
 
 import errno
@@ -9,9 +10,13 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
+from xce.worker import device_filter
+from xce.worker.confinement import Confinement
 from xce.worker.linux import read, read_counters
 
-_SERVICE = "xce-service"
+SERVICE_GROUP = "xce-service"  # the leaf that holds XCE's own processes under version 2
+_SHARES_PER_SLOT, _MAX_SHARES = 1024, 2**18  # version 1
+_WEIGHT_PER_SLOT, _MAX_WEIGHT = 25, 10_000  # version 2
 
 
 class Dialect(NamedTuple):
@@ -45,6 +50,9 @@ class Hierarchy(NamedTuple):
     base: str  # groups are made here
     outside: str  # where a keeper is when it is not in its group
     has_memory: bool
+    # Where groups are made for each controller, if it can be used. Under version 1 each has a tree of its own.
+    cpu: str | None = None
+    devices: str | None = None
 
 
 class Group:
@@ -54,6 +62,10 @@ class Group:
         self.path = f"{hierarchy.base}/xce-{name}"
         self.has_memory = hierarchy.has_memory
         self.was_limited = False
+        self.confinement: Confinement | None = None
+        self._name = f"xce-{name}"
+        self._other_trees: list[str] = []  # in which the keeper is in a group as well
+        self._is_made = False
         self._hierarchy = hierarchy
         self._dialect = hierarchy.dialect
         self._inside = False
@@ -64,16 +76,34 @@ class Group:
         if not self._inside:
             if self._ceiling is not None:
                 self.set_ceiling(None)
-            with suppress(FileExistsError):
-                os.mkdir(self.path, 0o755)  # whatever the job's umask
+            if _make(self.path) or not self._is_made:  # systemd may remove an empty group
+                self._is_made = True
+                self._apply_confinement()
             _write(f"{self.path}/{self._dialect.join}", 0)
             self._inside = True
 
-    def remove(self) -> None:
+    def remove(self) -> bool:
+        """Say whether it is gone, and its limits and confinement with it."""
         self._leave()
-        remove(self.path)
+        gone = remove(self.path)
+        while self._other_trees:
+            tree = self._other_trees.pop()
+            _write(f"{tree}/{V1.join}", 0)
+            gone &= remove(f"{tree}/{self._name}")
         self._ceiling = None
-        self.was_limited = False
+        self.was_limited = self._is_made = False
+        return gone
+
+    def confine(self, confinement: Confinement | None) -> None:
+        """Apply from the next `enter`. A change takes a new group, so that nothing of an earlier job's is left."""
+        if confinement != self.confinement:
+            if not self.remove() and self.confinement:
+                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY), self.path)
+            self.confinement = confinement
+
+    @property
+    def denies_devices(self) -> bool:
+        return bool(self.confinement and self.confinement.denied and self._hierarchy.devices)
 
     def members(self) -> list[int]:
         me = os.getpid()
@@ -112,6 +142,33 @@ class Group:
             return self._ceiling
         return peak if peak > self._ceiling * 0.95 else None  # else the whole machine ran out
 
+    def _apply_confinement(self) -> None:
+        if self.confinement is None:
+            return
+        slots, denied = self.confinement
+        cpu, devices = self._hierarchy.cpu, self._hierarchy.devices
+        if cpu and self._dialect is V1:
+            _write(f"{self._join(cpu)}/cpu.shares", min(slots * _SHARES_PER_SLOT, _MAX_SHARES))
+        elif cpu:
+            with suppress(OSError):  # refused while a real-time process runs, on some kernels
+                _write(f"{cpu}/cgroup.subtree_control", "+cpu")  # only now, since it changes how all jobs share
+                _write(f"{self.path}/cpu.weight", min(slots * _WEIGHT_PER_SLOT, _MAX_WEIGHT))
+        if devices and denied and self._dialect is V1:
+            group = self._join(devices)
+            for major, minor in denied:
+                _write(f"{group}/devices.deny", f"c {major}:{minor} rwm")
+        elif devices and denied:
+            device_filter.deny(self.path, denied)
+
+    def _join(self, tree: str) -> str:
+        """Enter this keeper's group in another tree of version 1, and return its folder."""
+        group = f"{tree}/{self._name}"
+        if group != self.path and tree not in self._other_trees:
+            _make(group)
+            self._other_trees.append(tree)
+            _write(f"{group}/{V1.join}", 0)
+        return group
+
     def _leave(self) -> None:
         if self._inside:
             _write(f"{self._hierarchy.outside}/{self._dialect.join}", 0)
@@ -137,6 +194,12 @@ def remove(path: str) -> bool:
     except OSError as error:
         return error.errno != errno.EBUSY
     return True
+
+
+def remove_confinement(name: str) -> bool:
+    """Remove a keeper's groups in the other trees of version 1, and say whether they are gone."""
+    own = own_groups()
+    return all(remove(f"{own[tree][0]}/xce-{name}") for tree in ("cpu", "devices") if tree in own)
 
 
 def own_groups(proc: str = "/proc/self") -> dict[str, list[str]]:
@@ -171,16 +234,18 @@ def detect(name: str, service: set[int]) -> Hierarchy | None:
     if "" in own:
         candidates.append(_unified(own[""][0], service))
     if "memory" in own and choice != "v2":
-        candidates.append(Hierarchy(V1, own["memory"][0], own["memory"][0], True))
+        cpu, devices = (_if_writable(own.get(tree)) for tree in ("cpu", "devices"))
+        candidates.append(Hierarchy(V1, own["memory"][0], own["memory"][0], True, cpu, devices))
     return next((h for h in sorted(candidates, key=lambda h: not h.has_memory) if _usable(h, name)), None)
 
 
 def _unified(own: str, service: set[int]) -> Hierarchy:
     """Version 2 gives the memory controller only to the children of a group that has no process of its own.
 
-    So if XCE has its group to itself, as under systemd's Delegate=yes, it moves into a leaf of it.
+    So if XCE has its group to itself, as in its systemd scope, it moves into a leaf of it.
     """
-    base = own.removesuffix(f"/{_SERVICE}")
+    base = own.removesuffix(f"/{SERVICE_GROUP}")
+    devices = base if device_filter.is_available() else None
 
     def lists_memory(name: str) -> bool:
         return b"memory" in read(f"{base}/{name}").split()
@@ -189,14 +254,29 @@ def _unified(own: str, service: set[int]) -> Hierarchy:
         if lists_memory("cgroup.controllers") and not lists_memory("cgroup.subtree_control"):
             residents = set(map(int, read(f"{base}/cgroup.procs").split()))
             if residents <= service:
-                os.makedirs(f"{base}/{_SERVICE}", exist_ok=True)
+                os.makedirs(f"{base}/{SERVICE_GROUP}", exist_ok=True)
                 for pid in residents:
-                    _write(f"{base}/{_SERVICE}/cgroup.procs", pid)
-                own = f"{base}/{_SERVICE}"
+                    _write(f"{base}/{SERVICE_GROUP}/cgroup.procs", pid)
+                own = f"{base}/{SERVICE_GROUP}"
                 _write(f"{base}/cgroup.subtree_control", "+memory")
-        return Hierarchy(V2, base, own, lists_memory("cgroup.subtree_control"))
+        has_memory = lists_memory("cgroup.subtree_control")
+        has_cpu = has_memory and b"cpu" in read(f"{base}/cgroup.controllers").split()
+        return Hierarchy(V2, base, own, has_memory, base if has_cpu else None, devices)
     except OSError:
-        return Hierarchy(V2, base, own, False)
+        return Hierarchy(V2, base, own, False, None, devices)
+
+
+def _if_writable(folders: list[str] | None) -> str | None:
+    return folders[0] if folders and os.access(folders[0], os.W_OK) else None
+
+
+def _make(path: str) -> bool:
+    """Say whether the group is new."""
+    try:
+        os.mkdir(path, 0o755)  # whatever the job's umask
+    except FileExistsError:
+        return False
+    return True
 
 
 def _usable(hierarchy: Hierarchy, name: str) -> bool:

@@ -17,6 +17,7 @@ from xce.model.orders import AttemptId, Ended
 from xce.model.requeue import has_pre_exec_tries_left, retries_pre_exec
 from xce.worker import open_mpi, report
 from xce.worker.accounts import Account, account_of, own_account
+from xce.worker.confinement import renumbered
 from xce.worker.environment import (
     MAX_VARIABLE,
     PID_VARIABLES,
@@ -94,6 +95,8 @@ class Bench:
 
     def describe_allocation(self, allocation: Allocation, account: Account, variables: dict[bytes, bytes]) -> None:
         """Write the files that list the job's hosts, and add the variables that name them."""
+        if self.tree.hides_gpus:
+            variables[b"CUDA_VISIBLE_DEVICES"] = renumbered(variables.get(b"CUDA_VISIBLE_DEVICES", b""))
         hosts = self.provide(self.files.hosts, host_file(allocation), account)
         variables[b"LSB_DJOB_HOSTFILE"] = variables[b"LSB_DJOB_RANKFILE"] = hosts
         if pinned_tasks := affinity_file(allocation):

@@ -14,6 +14,7 @@ from msgspec import msgpack
 from xce.model.job import Job
 from xce.model.orders import AttemptId, Ended
 from xce.worker.cgroups import Group, Hierarchy
+from xce.worker.confinement import confinement_of
 from xce.worker.execution import Bench, Execution
 from xce.worker.line import Line
 from xce.worker.linux import become_reaper
@@ -43,9 +44,13 @@ def keep(sock: socket.socket, layout: Layout, files: KeeperFiles, hierarchy: Hie
 
 def _run(bench: Bench, attempt: AttemptId, job: Job) -> Ended:
     assert job.run
+    bench.tree.confine(confinement_of(job.run.allocation, bench.settings))
     if bench.settings.host not in ("", job.run.allocation.buckets[0].host):
-        return PartExecution(bench, attempt, job).run()
-    return (LeaseExecution if job.lease else Execution)(bench, attempt, job).run()
+        result = PartExecution(bench, attempt, job).run()
+    else:
+        result = (LeaseExecution if job.lease else Execution)(bench, attempt, job).run()
+    bench.spent |= bench.tree.lost_group
+    return result
 
 
 def _serve(bench: Bench) -> None:

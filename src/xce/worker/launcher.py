@@ -11,11 +11,13 @@ from time import monotonic
 from typing import NamedTuple
 
 from msgspec import DecodeError
+from msgspec.structs import replace
 
 from xce.model.job import Outcome, Term, Usage
 from xce.model.orders import AttemptId, Ended, Report, Signal, Terminate
 from xce.worker import cgroups, sockets
 from xce.worker.accounts import own_account
+from xce.worker.enforcement import Enforcement
 from xce.worker.headroom import RETRY_INTERVAL
 from xce.worker.ledger import Given, Ledger
 from xce.worker.linux import become_reaper, signal_pipe
@@ -62,6 +64,9 @@ class Launcher:
         self._shortage = ShortageNotice(layout.home, "jobs", _log)
         self._listener = listener
         self._tracking = hierarchy.dialect.title if hierarchy else "process tracking"
+        self._layout = layout
+        self._enforcement = Enforcement.of(hierarchy)
+        self._enforcement.save(layout)
         self._ledger = Ledger(layout)
         self._poller = Poller()
         self._pool = Pool(layout, os.urandom(4).hex(), hierarchy, self._poller, self._report)
@@ -156,6 +161,12 @@ class Launcher:
 
     def _configure(self, settings: Settings) -> None:
         self._settings = settings
+        enforcement = replace(
+            self._enforcement, confine_jobs=settings.confine_jobs, has_gpus=bool(settings.gpu_devices)
+        )
+        if enforcement != self._enforcement:
+            self._enforcement = enforcement
+            enforcement.save(self._layout)
         if self._daemon and not self._greeted:
             self._greeted = True
             for result in self._ledger.results.values():
@@ -244,6 +255,8 @@ def main(home: str) -> None:
     for folder in (layout.folder, layout.keepers):
         open_passage(folder)
     listener = sockets.listen(layout.socket)
+    with suppress(OSError):  # before Linux 6.2, the move to a systemd scope resets the daemon's CPU affinity
+        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     hierarchy = cgroups.detect(os.urandom(4).hex(), {os.getpid(), os.getppid()})
     if os.fork() == 0:
         become_reaper(b"xce-launcher")

@@ -1,19 +1,24 @@
 """The daemon's handle on the launcher."""
 
 import asyncio
+import math
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.orders import AttemptId, Ended, Report, Running
 from xce.worker import sockets
+from xce.worker.gpus import gpu_devices
+from xce.worker.scope import Scope, keep_session_open, new_scope
 from xce.worker.spool import Layout
 from xce.worker.upgrade import stop_old_launcher
 from xce.worker.wire import (
@@ -35,6 +40,7 @@ from xce.worker.wire import (
 __all__ = ["Settings", "Worker"]
 
 PATIENCE = 30  # seconds for the launcher to answer
+SCOPE_PATIENCE = 10
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from xce.worker.launcher import main; main(sys.argv[1])"
 
 
@@ -103,6 +109,8 @@ class Worker:
             self._flush_soon()
 
     def configure(self, settings: Settings) -> None:
+        if settings.confine_jobs:
+            settings = replace(settings, gpu_devices=gpu_devices())
         self._channel.put(settings)
         self._flush_soon()
 
@@ -176,18 +184,36 @@ async def _start_launcher(layout: Layout) -> None:
     layout.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The launcher is isolated from PYTHON* variables and from the current folder, and finds what this process found.
     search_path = [entry for entry in sys.path[0 if sys.flags.safe_path else 1 :] if os.path.isabs(entry)]
-    with layout.log.open("ab") as log:
+    command = [sys.executable, "-ISc", _BOOT, str(layout.home), *search_path, str(Path(__file__).parents[2])]
+    if (scope := new_scope()) and await _run_starter(layout, command, scope):
+        return
+    if not await _run_starter(layout, command, None):
+        cause = layout.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise XceError(f"The job launcher could not start ({cause}); see {layout.log}")
+
+
+async def _run_starter(layout: Layout, command: list[str], scope: Scope | None) -> bool:
+    """Say whether it succeeded. systemd is given `SCOPE_PATIENCE` to make the scope."""
+    environment = {name: os.environ[name] for name in ("XCE_TRACKING", "TZ", "LD_LIBRARY_PATH") if name in os.environ}
+    with layout.log.open("ab") as log, ExitStack() as stack:
+        inherited = [keep_session_open()] if scope and scope.needs_session else []
+        for fd in inherited:
+            stack.callback(os.close, fd)
         starter = subprocess.Popen(
-            [sys.executable, "-ISc", _BOOT, layout.home, *search_path, Path(__file__).parents[2]],
+            scope.command(command) if scope else command,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
+            pass_fds=inherited,
             cwd="/",
-            env={name: os.environ[name] for name in ("XCE_TRACKING", "TZ", "LD_LIBRARY_PATH") if name in os.environ},
+            env=environment | (scope.environment if scope else {}),
             start_new_session=True,
         )
+    deadline = time.monotonic() + SCOPE_PATIENCE
     while starter.poll() is None:
+        if scope and time.monotonic() > deadline:
+            deadline = math.inf
+            if not scope.holds(starter.pid):
+                starter.kill()
         await asyncio.sleep(0.002)
-    if starter.returncode:
-        cause = layout.log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise XceError(f"The job launcher could not start ({cause}); see {layout.log}")
+    return starter.returncode == 0

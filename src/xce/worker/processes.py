@@ -1,6 +1,7 @@
 """Finding and measuring processes through /proc."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -82,13 +83,24 @@ def own_memory(processes: Iterable[Process]) -> int:
     total = 0
     for process in processes:
         try:
-            sizes = read_counters(f"/proc/{process.pid}/smaps_rollup")
-            total += (sizes.get(b"Pss", 0) - sizes.get(b"Pss_File", 0)) * 1024
+            total += _proportional_size(process.pid)
         except PermissionError:
             total += process.resident
         except OSError:
             continue
     return total
+
+
+def _proportional_size(pid: int) -> int:
+    """Before Linux 4.14 there is no smaps_rollup, and before 5.3 it does not set the pages of files apart."""
+    try:
+        sizes = read_counters(f"/proc/{pid}/smaps_rollup")
+    except FileNotFoundError:
+        sizes = {b"Pss": sum(map(int, re.findall(rb"(?m)^Pss: +(\d+)", read(f"/proc/{pid}/smaps"))))}
+    if b"Pss_File" in sizes:
+        return (sizes[b"Pss"] - sizes[b"Pss_File"]) * 1024
+    size, status = sizes.get(b"Pss", 0), read_counters(f"/proc/{pid}/status")
+    return min(size, status.get(b"RssAnon", size) + status.get(b"RssShmem", 0)) * 1024
 
 
 def swapped(processes: Iterable[Process]) -> int:

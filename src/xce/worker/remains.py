@@ -45,6 +45,8 @@ def remove(files: KeeperFiles) -> bool:
     """Remove the keeper's group and folder. False if the group is still busy."""
     if (group := _group(files)) and not cgroups.remove(group):
         return False
+    if group and not cgroups.remove_confinement(files.name):
+        return False
     shutil.rmtree(files.folder, ignore_errors=True)
     return True
 

@@ -5,13 +5,14 @@ import resource
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, strftime
 
 from msgspec.structs import replace
 
 from xce.model.job import Usage
 from xce.worker import processes
 from xce.worker.cgroups import Group
+from xce.worker.confinement import Confinement
 from xce.worker.processes import Descendants, Process
 
 MB = 2**20
@@ -22,6 +23,7 @@ class Tree:
     def __init__(self, group: Group | None) -> None:
         self._group = group
         self._descendants = Descendants()
+        self.lost_group = False  # its keeper then takes no other job
         self.reset(limited=False)
 
     def reset(self, *, limited: bool) -> None:
@@ -48,6 +50,20 @@ class Tree:
         self._tasks: dict[int, Callable[[int], None]] = {}  # what to tell of each one's wait status
         self._signalled: dict[int, float] = {}
         self.elsewhere = Usage()  # on the job's other hosts
+
+    def confine(self, confinement: Confinement | None) -> None:
+        """Set the next job's confinement, as far as this host's cgroups allow it."""
+        if self._group:
+            try:
+                self._group.confine(confinement)
+                if self._group.denies_devices:  # the job's environment depends on whether that works
+                    self._group.enter()
+            except OSError as error:
+                self._drop_group(error)
+
+    @property
+    def hides_gpus(self) -> bool:
+        return self._group is not None and self._group.denies_devices
 
     def spawn(self, start: Callable[[], int]) -> None:
         """Run the job's next command, which `start` makes a child of this process."""
@@ -82,8 +98,17 @@ class Tree:
                 if self.empty and self._group.has_memory and (self._limited or self._group.was_limited):
                     self._group.remove()  # a new one is not charged for what earlier jobs left
                 self._group.enter()
-            except OSError:  # the machine's limit on groups, say: being the reaper is enough
-                self._group = None
+            except OSError as error:  # the machine's limit on groups, say: being the reaper is enough
+                self._drop_group(error)
+
+    def _drop_group(self, error: OSError) -> None:
+        assert self._group
+        with suppress(OSError):
+            if self._group.confinement:
+                os.write(2, f"{strftime('%Y-%m-%d %H:%M:%S')} A job runs without its cgroup: {error}\n".encode())
+        with suppress(OSError):
+            self._group.remove()
+        self._group, self.lost_group = None, True
 
     def reap(self) -> None:
         while not self.empty:

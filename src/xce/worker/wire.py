@@ -34,6 +34,8 @@ class Settings(Struct, frozen=True, tag=True):
     host: str = ""  # in a cluster. On one machine, every host is this one
     job_shell: str | None = None  # None: bash in its sh mode, else /bin/sh
     strict_lsf: bool = False
+    confine_jobs: bool = False
+    gpu_devices: dict[str, tuple[tuple[int, int], ...]] = {}  # each GPU's major and minor numbers, for confine_jobs
 
 
 class Environment(Struct, frozen=True, tag=True):

@@ -1,9 +1,11 @@
 """Making a cluster, and changing who belongs to it."""
 
 import os
+import re
 import shutil
+import tomllib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -18,6 +20,7 @@ from xce.daemon.home import Home, read_config_file
 from xce.model.config import Host
 from xce.model.configfile import read_cluster_config
 from xce.model.configfile.hosts import LOCAL
+from xce.model.configfile.source import text_lines
 from xce.model.errors import XceError
 
 _FIRST_CONFIG = """\
@@ -48,7 +51,8 @@ def init(
         read_certificate(site_ca)
     with files.scratch(out) as scratch, ExitStack() as moving:
         seed: dict[str, bytes | Path] = {"seed/roster.json": msgspec.json.encode(plan.founders)}
-        if source is None or source.is_dir():  # a cluster's backup has its own
+        is_new = source is None or source.is_dir()  # a cluster's backup has its own configuration
+        if is_new:
             seed["seed/xce.toml"] = _FIRST_CONFIG.format(name=plan.cluster).encode()
         is_home = bool(source and source.is_dir())
         if source and is_home:
@@ -57,6 +61,8 @@ def init(
             source = moving.enter_context(backups.moving_out(home))
         if config:
             seed["seed/xce.toml"] = _checked_config(config, plan)
+        if is_new and isinstance(text := seed["seed/xce.toml"], bytes):
+            seed["seed/xce.toml"] = with_confinement(text)
         if source:
             seed["seed/journal.db"] = backups.seed_copy(source, scratch / "journal.db", is_locked=is_home)
         with _undone_on_failure(folder, [bundle_path(out, member.name) for member in plan.founders]):
@@ -75,6 +81,25 @@ def _checked_config(path: Path, plan: Plan) -> bytes:
     if LOCAL in read_cluster_config(text, str(path), hosts).hosts:
         raise XceError(f"{path} has a host {LOCAL}, which means nothing among many machines. Write its name instead")
     return text
+
+
+def with_confinement(config: bytes) -> bytes:
+    """A new cluster's configuration, with `confine_jobs` on unless it sets that key itself."""
+    text, line = "\n".join(text_lines(config)), "confine_jobs = true"
+    before = tomllib.loads(text)
+    if "confine_jobs" in before.get("cluster", {}):
+        return config
+    wanted = before | {"cluster": before.get("cluster", {}) | {"confine_jobs": True}}
+    for edited in (  # for each way in which TOML can write the table
+        re.sub(r"(?m)^[ \t]*\[[ \t]*cluster[ \t]*\][^\r\n]*(\r?)$", rf"\g<0>\n{line}\1", text),
+        f"{text}\n[cluster]\n{line}\n",
+        f"cluster.{line}\n{text}",
+        re.sub(r"(?m)^[ \t]*cluster[ \t]*=[ \t]*\{", rf"\g<0> {line},", text),
+    ):
+        with suppress(tomllib.TOMLDecodeError):
+            if tomllib.loads(edited) == wanted:
+                return edited.encode()
+    raise XceError("Set confine_jobs to true or false under [cluster] in the configuration")
 
 
 @contextmanager

@@ -48,6 +48,7 @@ RestartSec=2
 # Jobs outlive the service, and one that runs out of memory does not take it along.
 KillMode=process
 OOMPolicy=continue
+# Under cgroup v2 jobs run in a scope of their own, xce-jobs-*.scope. Otherwise their groups are made below this one.
 Delegate=yes
 DelegateSubgroup=xce-service
 TasksMax=infinity

@@ -66,6 +66,7 @@ _CLUSTER = v.record(
         "half_life": v.positive(v.duration),
         **dict.fromkeys(("starvation_age", "kill_grace"), v.duration),
         **dict.fromkeys(("job_report", "root_jobs", "strict_lsf"), v.flag),
+        "confine_jobs": v.flag,
         "job_shell": _absolute_path,
         "unit_for_limits": v.one_of("unit", get_args(SizeUnit)),
         "clean_period": v.positive(v.duration),

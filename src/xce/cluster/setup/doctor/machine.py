@@ -2,13 +2,16 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec import Struct
+import psutil
+from msgspec import Struct, json
 
 from xce.client import site, wire
 from xce.client.requests import request
@@ -18,8 +21,10 @@ from xce.daemon.home import Home, read_config_file
 from xce.journal.database import JournalError, check_journal
 from xce.model.configfile import read_config
 from xce.model.errors import XceError
-from xce.worker import cgroups
+from xce.worker import cgroups, enforcement
 from xce.worker.probe import probe_host
+from xce.worker.scope import new_scope
+from xce.worker.spool import Layout
 
 VERSION = version("xce")
 
@@ -69,7 +74,7 @@ def check_private(home: Home) -> Iterator[Finding]:
     if journal:
         yield journal
     yield check_disk(home.path, "Set XCE_HOME to a folder on a local disk")
-    yield check_tracking(status["tracking"] if status else None)
+    yield check_tracking(home.path)
 
 
 def _check_site() -> Iterator[Finding]:
@@ -148,18 +153,43 @@ def check_disk(folder: Path, move: str) -> Finding:
     return Finding("disk", "ok", f"{free / 2**30:,.1f} GB free for {folder}")
 
 
-def check_tracking(in_use: str | None = None) -> Finding:
-    """`in_use` is what a running launcher has said. Otherwise this process tries for itself."""
-    if in_use is None:
-        hierarchy = cgroups.detect(f"doctor-{os.getpid()}", set())
-        in_use = hierarchy.dialect.title if hierarchy else ""
-    if in_use.startswith("cgroup"):
-        return Finding("cgroups", "ok", f"Jobs are tracked by {in_use}")
-    return Finding(
-        "cgroups",
-        "warn",
-        "XCE makes no control groups here, so a job can overshoot its memory limit between two samples",
-        "Unset XCE_TRACKING"
-        if os.environ.get("XCE_TRACKING")
-        else "Start XCE as root, or under 'systemd-run --user --scope -p Delegate=yes'",
-    )
+def check_tracking(home: Path) -> Finding:
+    """What the launcher of `home` enforces, or if none runs, what one that was started from here would."""
+    found = enforcement.of_running_launcher(home)
+    if found is None and _launcher_is_running(home):
+        detail = "The launcher has not said whether the kernel enforces memory limits"
+        return Finding("cgroups", "warn", detail, "Restart XCE, if it was upgraded or its disk was full")
+    found = found or _trial_enforcement()
+    if not found.memory:
+        cause = (
+            f"{found.tracking} has no memory controller for XCE" if found.tracking else "XCE makes no control groups"
+        )
+        detail = f"Memory limits are only sampled, so a job can overshoot between two samples: {cause} here"
+        if os.environ.get("XCE_TRACKING"):
+            fix = "Unset XCE_TRACKING"
+        elif os.geteuid():
+            fix = "Start XCE as root, or on cgroup v2 from a login in which 'systemd-run --user --scope true' works"
+        else:
+            fix = f"XCE needs systemd, or a writable cgroup with the memory controller. See {Layout(home).log}"
+        return Finding("cgroups", "warn", detail, f"{fix}. Then restart XCE while no job runs")
+    detail = f"Jobs are tracked by {found.tracking}, and the kernel enforces memory limits"
+    missing = ["CPU share"] * (not found.cpu) + ["GPUs"] * (found.has_gpus and not found.devices)
+    if found.confine_jobs and missing:
+        detail += f". Despite confine_jobs, a job is not confined to its {' or its '.join(missing)}"
+        return Finding("cgroups", "warn", detail, "Run XCE as root, with the cpu and devices controllers")
+    return Finding("cgroups", "ok", detail + ". Jobs are confined to their CPU share and GPUs" * found.confine_jobs)
+
+
+def _launcher_is_running(home: Path) -> bool:
+    launchers = (each for each in psutil.process_iter(["name"]) if each.info["name"] == "xce-launcher")
+    return any(str(home.absolute()) in (each.as_dict(["cmdline"])["cmdline"] or ()) for each in launchers)
+
+
+def _trial_enforcement() -> enforcement.Enforcement:
+    if scope := new_scope():
+        command = scope.command([sys.executable, "-Pm", enforcement.__name__])
+        with suppress(subprocess.SubprocessError):
+            environment = os.environ | scope.environment
+            trial = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=3 * _PATIENCE)
+            return json.decode(trial.stdout, type=enforcement.Enforcement)
+    return enforcement.Enforcement.of(cgroups.detect(f"doctor-{os.getpid()}", set()))

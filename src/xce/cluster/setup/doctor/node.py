@@ -45,7 +45,7 @@ def _check_as_owner(node: Node) -> Iterator[Finding]:
         yield Finding("node", "fail", f"{node.name} is not running", f"Run '{command_for(node, 'cluster start')}'")
     yield from check_open_to_users(node)
     if "host" in node.roles:
-        yield check_tracking()
+        yield check_tracking(node.folder)
     if "server" in node.roles:
         try:
             yield Finding("nats-server", "ok", binary.find()[0])
