@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from xce.model.config import Queue
 from xce.model.job import Job, Outcome, Term
-from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, retries_pre_exec
+from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, queue_exit_values, retries_pre_exec
 from xce.model.spec import Request
 from xce.resreq import (
     Alternative,
@@ -60,9 +60,7 @@ def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry |
 
 def requeue_exit_values(job: Job, queue: Queue | None) -> str:
     """The list that applies to a job, as LSB_EXIT_REQUEUE shows it."""
-    if job.spec.requeue_exit_values or not (queue and queue.requeue_exit_codes):
-        return job.spec.requeue_exit_values
-    return " ".join(map(str, queue.requeue_exit_codes))
+    return job.spec.requeue_exit_values or (queue_exit_values(queue) if queue else "")
 
 
 def _after_pre_exec(job: Job, outcome: Outcome) -> Retry:
@@ -80,13 +78,10 @@ def _on_exit_code(job: Job, outcome: Outcome, queue: Queue) -> Retry | None:
     if outcome.term or outcome.signal:
         return None
     delay = RERUN_DELAY if job.retries >= IMMEDIATE_RERUNS else 0
-    if not own:
-        is_listed = code in queue.requeue_exit_codes
-        return Retry(request, f"Queue {queue.name} requeues on exit code {code}.", delay) if is_listed else None
-    listed = parse_requeue_codes(own)
-    if code not in listed.codes:
+    values = own or queue_exit_values(queue)
+    if not values or code not in (listed := parse_requeue_codes(values)).codes:
         return None
-    why = f"Its -Q requeues on exit code {code}"
+    why = f"{'Its -Q' if own else f'Queue {queue.name}'} requeues on exit code {code}"
     if code in listed.excluding and job.run.allocation.tasks == 1:  # as in LSF, not for parallel jobs
         host = job.run.allocation.buckets[0].host
         request = replace(request, excluded_hosts=tuple(sorted({*request.excluded_hosts, host})))

@@ -38,6 +38,8 @@ def hosts(scheduler: Scheduler, standing: Standing) -> list[HostStatus]:
             status = "unavail" if table.unavailable[number] else "closed_Fail"
         elif table.reclaimed[number] and not table.closed[number]:
             status, trouble = "closed_Busy", standing.busy_hosts.get(host.name, "")
+        elif table.outside_windows[number] and not table.closed[number]:
+            status = "closed_Wind"
         elif table.closed[number] or host.name in taken_whole:
             status = "closed_Adm" if table.closed[number] else "closed_Excl"
         load, comment = scheduler.load(host.name), standing.host_comments.get(host.name, "")
@@ -92,7 +94,9 @@ def availability(scheduler: Scheduler) -> list[str]:
     table = scheduler.machinery.table
     return [
         "unavailable" if unavailable else "quarantined" if quarantined else "closed" if closed else "open"
-        for unavailable, quarantined, closed in zip(table.unavailable, table.quarantined, table.closed, strict=True)
+        for unavailable, quarantined, closed in zip(
+            table.unavailable, table.quarantined, table.closed | table.outside_windows, strict=True
+        )
     ]
 
 

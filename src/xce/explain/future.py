@@ -75,8 +75,9 @@ def run_forward(
     `begin` is the latest start time (-b) that is worth waiting for. `should_stop` cuts a session short.
     """
     horizon, by_end = controller.now + HORIZON, controller.scheduler.machinery.occupancy.by_end
-    # Run windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
-    has_windows = any(queue.run_windows for queue in controller.config.queues.values())
+    # Windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
+    has_windows = any(queue.run_windows or queue.dispatch_windows for queue in controller.config.queues.values())
+    has_windows = has_windows or any(host.dispatch_windows for host in controller.config.hosts.values())
     hope = max(controller.now, begin) + _EVERY_WINDOW
     _forget_passed_estimates(controller)
     while True:

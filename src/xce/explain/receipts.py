@@ -29,6 +29,8 @@ _WAITED = {
     Code.SCHEDULING_DELAY: "for its queue's scheduling delay",
     Code.QUEUE_INACTIVE: "for its queue to be activated",
     Code.RUN_WINDOW: "for its queue's run window",
+    Code.DISPATCH_WINDOW: "for its queue's dispatch window",
+    Code.HOST_DISPATCH_WINDOW: "for a host's dispatch window",
     Code.INVALID: "for something that the configuration lacked",
     Code.LIMIT: "for room under limit {}",
     Code.HOST_LIMIT: "for room under a limit on hosts {}",

@@ -10,6 +10,7 @@ _TROUBLE = {
     Code.AFFINITY: "too few cores",
     Code.HOST_LIMIT: "limit {} reached",
     Code.HOST_CLOSED: "closed",
+    Code.HOST_DISPATCH_WINDOW: "dispatch window closed",
     Code.EXCLUSIVE: "other jobs present",
     Code.ACCEPT_INTERVAL: "a job just started",
 }

@@ -164,6 +164,7 @@ class _Inquiry:
             queue = self._machinery.config.queues[job.spec.request.queue]
             opening = clock.now + windows.until_next_edge(queue, clock.now + clock.utc_offset)
             yield f"The next run window of queue {queue.name} opens {clock.coming(opening)}."
+        yield from self._dispatch_window_notes()
         if Code.HOST_CLOSED in self._codes:
             yield from self._closing_comments()
         requeued = next((event for event in reversed(job.events) if event.what is Happening.REQUEUED), None)
@@ -176,6 +177,23 @@ class _Inquiry:
                 f"It asks for {format_amount('mem', asked)} of memory, but peaked at "
                 f"{format_amount('mem', earlier.peak_mem)} in {counted(earlier.count, 'earlier run')}."
             )
+
+    def _dispatch_window_notes(self) -> Iterator[str]:
+        """When the queue's window opens, and the first of the closed hosts that the job and its queue name."""
+        config, table, request = self._machinery.config, self._machinery.table, self._case.job.spec.request
+        clock = self._clock
+        local_time = clock.now + clock.utc_offset
+        if Code.DISPATCH_WINDOW in self._codes:
+            wait = windows.until_edge(config.queues[request.queue].dispatch_windows, local_time)
+            yield f"The next dispatch window of queue {request.queue} opens {clock.coming(clock.now + wait)}."
+        if Code.HOST_DISPATCH_WINDOW in self._codes:
+            closed = table.outside_windows
+            for names in filter(None, (request.hosts, config.queues[request.queue].hosts)):
+                closed = closed & table.mask(names)
+            first = {table.hosts[host].dispatch_windows: table.names[host] for host in closed.nonzero()[0][::-1]}
+            if waits := [(windows.until_edge(spans, local_time), host) for spans, host in first.items()]:
+                wait, host = min(waits)
+                yield f"The next dispatch window of host {host} opens {clock.coming(clock.now + wait)}."
 
     def _closing_comments(self) -> Iterator[str]:
         """What administrators said when they closed hosts: of those that the job names, if it names any."""

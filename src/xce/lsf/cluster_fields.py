@@ -12,6 +12,7 @@ from xce.model.job import STARTED, WAITING, State
 from xce.resreq.names import BUILT_IN, GPUS, SIZES, scale
 
 _SUSPENDED = (State.SSUSP, State.USUSP)
+_DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
 def amount(config: Config, resource: str, units: int) -> str:
@@ -20,6 +21,14 @@ def amount(config: Config, resource: str, units: int) -> str:
 
 def tasks_in(tasks: Mapping[State, int], *states: State) -> int:
     return sum(tasks.get(state, 0) for state in states)
+
+
+def window_text(windows: tuple[tuple[int, int], ...]) -> str | None:
+    return " ".join(f"{_week_time(start)}-{_week_time(end)}" for start, end in windows) or None
+
+
+def _week_time(seconds: int) -> str:
+    return f"{_DAYS[seconds // 86400 % 7]}:{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}"
 
 
 def with_exceptions(names: tuple[str, ...], excepted: tuple[str, ...]) -> tuple[str, ...]:
@@ -34,7 +43,7 @@ def slot_limit(config: Config, per: set[Dimension], *, queue: str = "", user: st
         mine, other = (limit.queues, limit.users) if queue else (limit.users, limit.queues)
         applies = (queue or user) in mine or (not mine and own <= set(limit.per))
         excepted = limit.except_users if queue else config.is_among(user, limit.except_users)
-        alone = not (other or excepted or limit.groups or limit.projects or limit.hosts)
+        alone = not (other or excepted or limit.groups or limit.projects or limit.except_projects or limit.hosts)
         if "slots" in limit.amounts and applies and alone and set(limit.per) - own == per:
             allowed.append(limit.amounts["slots"])
     return min(allowed, default=None)
@@ -73,7 +82,7 @@ HOSTS: Listing[HostStatus] = Listing(
         _tasks("ssusp", State.SSUSP),
         _tasks("ususp", State.USUSP),
         _tasks("rsv"),
-        nothing("dispatch_window", "dispwin"),
+        Field("dispatch_window", 50, lambda status, _: window_text(status.host.dispatch_windows), ("dispwin",)),
         Field("ngpus", 8, lambda status, _: len(status.host.gpus)),
         Field("ngpus_alloc", 12, _gpus_in_use),
         Field("ngpus_excl_alloc", 17, _gpus_in_use),

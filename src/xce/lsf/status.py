@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache
 
 from xce.lsf import text
-from xce.lsf.cluster_fields import HOSTS, LOADS, QUEUES, amount, slot_limit, tasks_in, with_exceptions
+from xce.lsf.cluster_fields import HOSTS, LOADS, QUEUES, amount, slot_limit, tasks_in, window_text, with_exceptions
 from xce.lsf.command import Asked, Command, stream
 from xce.lsf.effects import Err, Steps
 from xce.lsf.formats import NO_HEADER
@@ -15,6 +15,7 @@ from xce.lsf.words import Option
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus
 from xce.model.errors import XceError
 from xce.model.job import WAITING, State
+from xce.model.requeue import queue_exit_values
 from xce.text import one_line
 
 WIDE = Option("-w", "", "cut no names")
@@ -25,7 +26,6 @@ _QUEUE_COUNTS = "priority status max jl_u jl_p jl_h njobs pend run"
 _LOAD_INDICES = ("r15s", "r1m", "r15m", "ut", "pg", "io", "ls", "it")
 _NO_LOAD = ("0.0", "0.0", "0.0", "0%", "0.0", "0", "0", "0")
 _SPACE = ("tmp", "swp", "mem")
-_DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
 def print_table(asked: Asked, lines: Iterator[str]) -> Steps:
@@ -88,7 +88,7 @@ def _host_row(status: HostStatus, asked: Asked) -> tuple[object, ...]:
 
 def _host_in_full(status: HostStatus, asked: Asked) -> str:
     header = "STATUS           CPUF  JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV DISPATCH_WINDOW"
-    row = (status.status, status.host.cpuf, *HOSTS.cells(_HOST_COUNTS, status, asked), None)
+    row = (status.status, status.host.cpuf, *HOSTS.cells(f"{_HOST_COUNTS} dispatch_window", status, asked))
     lines = [f"HOST  {status.host.name}\n", *text.table(header, "{:<14} {:>6.2f} {:>5}" + " {:>6}" * 7, [row])]
     if status.trouble:
         lines.append(f"\n REASON: {status.trouble}\n")
@@ -171,9 +171,10 @@ def _queue_in_full(status: QueueStatus, asked: Asked, tree_of: Callable[[str | N
         "USERS": _with_group_marks(with_exceptions(queue.users, queue.except_users), config.groups),
         "HOSTS": _with_group_marks(queue.hosts, config.host_groups),
         "RES_REQ": queue.requirement,
-        "RUN_WINDOW": " ".join(f"{_week_time(start)}-{_week_time(end)}" for start, end in queue.run_windows),
+        "RUN_WINDOW": window_text(queue.run_windows),
+        "DISPATCH_WINDOW": window_text(queue.dispatch_windows),
         "PREEMPTION": queue.preempts and f"PREEMPTIVE[{' '.join(queue.preempts)}]",
-        "REQUEUE_EXIT_VALUES": " ".join(map(str, queue.requeue_exit_codes)),
+        "REQUEUE_EXIT_VALUES": queue_exit_values(queue),
     }
     lines += ["\n", *(f"{name}:  {value}\n" for name, value in settings.items() if value)]
     return "".join(lines) + _admin_comment(status.comment)
@@ -182,10 +183,6 @@ def _queue_in_full(status: QueueStatus, asked: Asked, tree_of: Callable[[str | N
 def _with_group_marks(names: Iterable[str], groups: Container[str]) -> str:
     """A slash follows a group's name, so that tools know to ask bugroup or bmgroup."""
     return " ".join(name + "/" * (name.removeprefix("~") in groups) for name in names) or "all"
-
-
-def _week_time(seconds: int) -> str:
-    return f"{_DAYS[seconds // 86400 % 7]}:{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}"
 
 
 def _busers(asked: Asked) -> Steps:
@@ -223,12 +220,15 @@ def _blimits(asked: Asked) -> Steps:
         }
         wanted = {"-n": (use.limit,), "-u": scope["user"], "-q": scope["queue"], "-m": scope["host"]}
         is_excepted = "-u" in asked.values and config.is_among(asked.values["-u"], limit.except_users)
+        is_excepted = is_excepted or asked.values.get("-P") in limit.except_projects
         if not is_excepted and all(
             not names or flag not in asked.values or set(names) & set(asked.values[flag].split())
             for flag, names in (wanted | {"-P": scope["project"]}).items()
         ):
             if "user" not in use.consumer:
                 scope["user"] = with_exceptions(limit.users, limit.except_users)
+            if "project" not in use.consumer:
+                scope["project"] = with_exceptions(limit.projects, limit.except_projects)
             share = f"{amount(config, use.resource, use.used)}/{amount(config, use.resource, use.allowed)}"
             rows.append((use.limit, *(",".join(names) or None for names in scope.values()), use.resource, share))
     if not rows:

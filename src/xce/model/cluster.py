@@ -20,7 +20,9 @@ class Truth(Enum):
     NEVER = "never"
 
 
-HostState = Literal["ok", "unavail", "closed_Adm", "closed_Fail", "closed_Busy", "closed_Full", "closed_Excl"]
+HostState = Literal[
+    "ok", "unavail", "closed_Adm", "closed_Fail", "closed_Busy", "closed_Full", "closed_Excl", "closed_Wind"
+]
 
 
 class HostStatus(Struct, frozen=True):
@@ -37,7 +39,7 @@ class HostStatus(Struct, frozen=True):
 class QueueStatus(Struct, frozen=True):
     queue: Queue
     open: bool
-    active: bool  # false outside its run windows too
+    active: bool  # false outside its run windows or dispatch windows too
     tasks: Mapping[State, int]  # of unfinished jobs
     comment: str = ""  # the -C of the latest badmin qclose or qopen, and of the latest qinact or qact
 

@@ -65,6 +65,7 @@ class Host(Struct, frozen=True):
     closed: bool = False
     measured: frozenset[str] = frozenset()  # of mem, swp and tmp: those probed, so that other programs' use counts
     owner: OwnerPolicy | None = None
+    dispatch_windows: tuple[tuple[int, int], ...] = ()  # as a queue's
 
 
 class Resource(Struct, frozen=True):
@@ -100,6 +101,8 @@ class Queue(Struct, frozen=True):
     max_requeues: int = 5  # automatic ones, for each job
     memory_retry: float | None = None  # after a memory kill, run again with this many times the memory
     shares: dict[str, float] = {}  # share assignments: by user, `group`, `group@`, `default` or `others`
+    dispatch_windows: tuple[tuple[int, int], ...] = ()  # as `run_windows`, but they only keep jobs from starting
+    exclusive_requeue_codes: tuple[int, ...] = ()  # exit codes after which a job runs again on another host
 
 
 class Limit(Struct, frozen=True):
@@ -114,6 +117,7 @@ class Limit(Struct, frozen=True):
     hosts: tuple[str, ...] = ()  # hosts or host groups
     per: tuple[Dimension, ...] = ()
     except_users: tuple[str, ...] = ()  # users or groups
+    except_projects: tuple[str, ...] = ()
 
 
 class Group(Struct, frozen=True):

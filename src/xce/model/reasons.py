@@ -20,6 +20,7 @@ class Code(StrEnum):
     SCHEDULING_DELAY = "scheduling_delay"
     QUEUE_INACTIVE = "queue_inactive"
     RUN_WINDOW = "run_window"
+    DISPATCH_WINDOW = "dispatch_window"
     INVALID = "invalid"  # the configuration no longer has a queue, host or resource that it names
     # The whole cluster
     LIMIT = "limit"
@@ -32,6 +33,7 @@ class Code(StrEnum):
     HOST_NOT_IN_QUEUE = "host_not_in_queue"
     HOST_EXCLUDED = "host_excluded"  # by EXCLUDE() in the job's -Q
     HOST_CLOSED = "host_closed"
+    HOST_DISPATCH_WINDOW = "host_dispatch_window"
     HOST_UNAVAILABLE = "host_unavailable"
     HOST_QUARANTINED = "host_quarantined"
     HOST_BUSY = "host_busy"  # its owner needs it

@@ -192,6 +192,7 @@ class Compiler:
         for code, complaint, barred in (
             (Code.HOST_UNAVAILABLE, "out of touch with the controller", table.unavailable),
             (Code.HOST_CLOSED, "closed by an administrator", table.closed),
+            (Code.HOST_DISPATCH_WINDOW, "closed by its dispatch windows", table.outside_windows),
             (Code.HOST_QUARANTINED, "quarantined, because job after job failed to start there", table.quarantined),
             (Code.HOST_BUSY, "busy, because its owner needs it", table.reclaimed),
         ):

@@ -77,6 +77,7 @@ class HostTable:
         self.unavailable: Mask = np.zeros(self.size, np.bool_)
         self.quarantined: Mask = np.zeros(self.size, np.bool_)
         self.reclaimed: Mask = np.zeros(self.size, np.bool_)  # by their owners
+        self.outside_windows: Mask = np.zeros(self.size, np.bool_)  # closed by their dispatch windows
         # For each queue with an accept interval, the hosts that started one of its jobs too recently.
         self.resting: dict[str, Mask] = {
             name: np.zeros(self.size, np.bool_) for name, queue in config.queues.items() if queue.accept_interval

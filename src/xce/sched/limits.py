@@ -41,6 +41,7 @@ class Limits:
             or (limit.groups and not matching)
             or (limit.queues and request.queue not in limit.queues)
             or (limit.projects and request.project not in limit.projects)
+            or request.project in limit.except_projects
         ):
             return
         for group in matching if "group" in limit.per else [""]:

@@ -38,7 +38,7 @@ class Scheduler:
         self, config: Config, timers: Timers, standing: Standing, past: Iterable[PastUse], extra: Factories
     ) -> None:
         self._timers, self._standing, self._extra = timers, standing, extra
-        self.utc_offset = 0.0
+        self._utc_offset = 0.0
         self.fair_share = FairShare(config, past)
         self.tracer = Tracer()
         self.sessions = 0
@@ -69,6 +69,29 @@ class Scheduler:
         table.reclaimed[:] = table.mask(self.reclaimed)
         table.quarantined[:] = table.mask(self._standing.quarantined_hosts)
         self._needs_refit = self._due = True
+        self._dispatch_windows = windows.DispatchWindows(config)
+        self._follow_dispatch_windows()
+
+    @property
+    def utc_offset(self) -> float:
+        return self._utc_offset
+
+    @utc_offset.setter
+    def utc_offset(self, seconds: float) -> None:
+        self._utc_offset = seconds
+        self._follow_dispatch_windows()
+
+    def _follow_dispatch_windows(self) -> None:
+        """Open and close hosts and queues as their dispatch windows say, and set a timer for the next change."""
+        now, table = self._timers.now, self.machinery.table
+        change = self._dispatch_windows.update(now, self._utc_offset)
+        if change is None:
+            return
+        for host, is_closed in change.hosts.items():
+            self._bar(host, table.outside_windows, is_closed)
+        if change.has_queues:
+            self._needs_refit = self._due = True
+        self._timers.at(change.next_edge, self._follow_dispatch_windows)
 
     def check_config(self, config: Config) -> None:
         """Raise the ConfigError that `reconfigure` would, and change nothing."""
@@ -140,9 +163,13 @@ class Scheduler:
             return Reason(Code.QUEUE_INACTIVE, text, subject=name)
         if not windows.is_open(queue, self._timers.now + self.utc_offset):
             return Reason(Code.RUN_WINDOW, f"queue {name} is outside its run windows", subject=name)
+        if queue.dispatch_windows and not windows.is_within(queue.dispatch_windows, self._timers.now + self.utc_offset):
+            return Reason(Code.DISPATCH_WINDOW, f"queue {name} is outside its dispatch windows", subject=name)
         return None
 
     def _catch_up(self) -> None:
+        if self._dispatch_windows.exist:  # the clock may have been set back
+            self._follow_dispatch_windows()
         if self._windowed or self._shut:
             local_time = self._timers.now + self.utc_offset
             shut = {queue.name for queue in self._windowed if not windows.is_open(queue, local_time)}
@@ -277,7 +304,7 @@ class Scheduler:
 
     def run_session(self, clerk: Clerk, should_stop: Callable[[], bool] | None) -> None:
         machinery, now = self.machinery, self._timers.now
-        if self._needs_refit or self._windowed or self._shut:
+        if self._needs_refit or self._windowed or self._shut or self._dispatch_windows.exist:
             self._catch_up()
             self._suspend_outside_windows(clerk)
         self.sessions += 1

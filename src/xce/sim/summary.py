@@ -21,6 +21,8 @@ _CAUSES: dict[str, str] = {
     Code.LIMIT: "the limit {}",
     Code.HOST_LIMIT: "the limit {} on hosts",
     Code.RUN_WINDOW: "outside the run window",
+    Code.DISPATCH_WINDOW: "outside the queue's dispatch window",
+    Code.HOST_DISPATCH_WINDOW: "outside the hosts' dispatch windows",
     Code.SPAN: "no hosts of the shape asked for",
     Code.DEPENDENCY: "a dependency",
 }

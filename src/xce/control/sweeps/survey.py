@@ -60,6 +60,7 @@ def _absence(scheduler: Scheduler, system: int) -> str:
     for barred, why in (
         (table.unavailable[system], "out of touch with the controller"),
         (table.closed[system], "closed by an administrator"),
+        (table.outside_windows[system], "closed by its dispatch windows"),
         (table.quarantined[system], "quarantined, because job after job failed to start there"),
         (table.reclaimed[system], "its owner needs it, and its policy keeps all work off"),
         (not table.hosts[system].slots, "it has no slots"),

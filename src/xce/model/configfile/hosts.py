@@ -112,6 +112,7 @@ def _host_reader(resources: Mapping[str, Resource]) -> v.Reader[Table]:
         **dict.fromkeys(_TOPOLOGY, v.whole(1, MAX_CPUS)),
         "resources": lambda value: _resources(value, resources),
         "closed": v.flag,
+        "dispatch_windows": lambda value: parse_windows(v.many(v.text)(value)),
         "owner": _owner,
     }
     read = v.record(fields)

@@ -34,7 +34,7 @@ from xce.resreq.settings import NAME
 DEFAULT_QUEUE = "normal"
 
 _TABLES = ("cluster", "resources", "hosts", "host_groups", "queues", "limits", "groups", "projects", "users", "score")
-_FILTERS = ("users", "except_users", "groups", "queues", "projects", "hosts")
+_FILTERS = ("users", "except_users", "groups", "queues", "projects", "except_projects", "hosts")
 # Words that mean something else where a resource may stand: in rusage, and in a limit.
 _RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", "per", *_FILTERS)
 
@@ -226,13 +226,13 @@ def _queues(
             **dict.fromkeys(("accept_interval", "scheduling_delay"), v.duration),
             **dict.fromkeys(("users", "except_users"), _NAMES),
             "hosts": host_names.read,
-            "run_windows": lambda value: parse_windows(v.many(v.text)(value)),
+            **dict.fromkeys(("run_windows", "dispatch_windows"), lambda value: parse_windows(v.many(v.text)(value))),
             **dict.fromkeys(("default_run_limit", "max_run_limit"), v.whole_seconds),
             **dict.fromkeys(("default_mem_limit", "max_mem_limit"), v.positive(v.size)),
             "max_tasks": v.whole(1),
             "preempts": v.many(v.one_of("queue", tables)),
             "when_preempted": v.one_of("action", ("suspend", "requeue")),
-            "requeue_exit_codes": v.many(v.whole(1, 255)),
+            **dict.fromkeys(("requeue_exit_codes", "exclusive_requeue_codes"), v.many(v.whole(1, 255))),
             "max_requeues": v.whole(),
             "memory_retry": v.real,
         }
@@ -276,7 +276,7 @@ def _limit_reader(config: Config, host_names: HostNames) -> v.Reader[Table]:
             **dict.fromkeys(("users", "except_users"), _NAMES),
             "groups": v.many(v.one_of("group", config.groups)),
             "queues": v.many(v.one_of("queue", config.queues)),
-            "projects": _NAMES,
+            **dict.fromkeys(("projects", "except_projects"), _NAMES),
             "hosts": host_names.read,
             "per": v.many(v.one_of("dimension", get_args(Dimension))),
         }
