@@ -70,7 +70,7 @@ class Leader(Service):
         self.contacts.open()
         self.engine.wake()
         try:
-            await first_of(self.engine.run(), self._keep_time(), self._keep_snapshots())
+            await first_of(self.engine.run(), self._keep_time(), self._keep_snapshots(), self.unix_groups.run())
         finally:
             self.contacts.close()
             for task in self._attendants:

@@ -19,7 +19,7 @@ log = logging.getLogger("xce")
 
 @asynccontextmanager
 async def serve(service: Service) -> AsyncIterator[None]:
-    tasks: set[asyncio.Task[None]] = set()
+    tasks = {asyncio.create_task(service.unix_groups.run())}
     owner = Caller(service.user, service.machine.name, str(service.home.conf_dir), is_daemon=True)
 
     def on_open(connection: Connection) -> None:
@@ -71,6 +71,8 @@ async def _dispatch(service: Service, connection: Connection, caller: Caller) ->
         if kind == wire.CROWDED:
             connection.is_crowded = True
             kind, payload = await connection.receive(wire.OPENING)
+    if kind in (wire.CALL, wire.REQUEST):
+        await service.unix_groups.wait_for_user(caller.user)
     if kind == wire.CALL:
         await Conversation(service, connection, caller, payload).run()
     elif kind == wire.REQUEST:

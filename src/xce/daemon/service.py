@@ -18,6 +18,7 @@ from xce.daemon.home import Home, Options
 from xce.daemon.interactive import Switchboard
 from xce.daemon.launching import Exchange
 from xce.daemon.perfmon import PERIOD
+from xce.daemon.unix_groups import UnixGroups
 from xce.lsf.conffiles import conf_environment
 from xce.lsf.effects import Peek, Statistics
 from xce.model.config import Config
@@ -54,6 +55,10 @@ class Service(ABC):
     @cached_property
     def exchange(self) -> Exchange:
         return Exchange(self)
+
+    @cached_property
+    def unix_groups(self) -> UnixGroups:
+        return UnixGroups(self.engine)
 
     @abstractmethod
     def summon(self, job: Job, order: Summon) -> None:
