@@ -23,24 +23,24 @@ class Backfill:
     def __init__(self, machinery: Machinery, now: float, is_ready: Callable[[Job], bool]) -> None:
         config = machinery.config
         self._machinery, self._now, self._is_ready = machinery, now, is_ready
-        self._greedy, self.strict = config.backfill == "greedy", config.backfill == "none"
-        self.depth = self._left = config.reservation_depth if config.backfill == "easy" else int(self.strict)
+        self.greedy, self.strict = config.backfill == "greedy", config.backfill == "none"
+        self.depth = self.left = config.reservation_depth if config.backfill == "easy" else int(self.strict)
         self.reservations = Reservations(machinery.books, machinery.occupancy, machinery.placer, now)
         self.blocked: list[tuple[Demand, Entry]] = []  # not yet settled
         self.barrier: Reason | None = None  # in strict order, what holds back every later job
 
     def begin(self, now: float) -> None:
         """Start another session."""
-        self._now, self._left, self.barrier = now, self.depth, None
+        self._now, self.left, self.barrier = now, self.depth, None
         self.blocked.clear()
         self.reservations.begin(now)
 
     def settle(self) -> Reservation | Embargo | None:
         """Give the blocked jobs their due. Returns what the last of them got."""
         held = None
-        for demand, entry in () if self._greedy else self.blocked:
+        for demand, entry in () if self.greedy else self.blocked:
             held = None
-            if self._left or demand.caps:
+            if self.left or demand.caps:
                 try:
                     held = self._hold_for(entry[3], demand, demand.open_options(self._now - entry[4]))
                 except PluginError as error:
@@ -51,20 +51,20 @@ class Backfill:
     def _hold_for(self, job: Job, demand: Demand, open_options: int) -> Reservation | Embargo | None:
         if not self._is_ready(job) or not self._machinery.placer.fits_drained(demand):
             return None
-        if demand.caps and not (self._left and self.reservations.has_lent(job)):
+        if demand.caps and not (self.left and self.reservations.has_lent(job)):
             embargoes, end = self.reservations.embargoes, expected_end(job, self._now)
-            if lacking := embargoes.lacking(demand, open_options, end, search=bool(self._left)):
+            if lacking := embargoes.lacking(demand, open_options, end, search=bool(self.left)):
                 # It could not use hosts that were kept for it.
                 is_first = embargoes.on.keys().isdisjoint(lacking)
                 return embargoes.impose(job, demand, open_options, self._now) if is_first else None
-        if not self._left:
+        if not self.left:
             return None
         if self.strict:
             text = f"job {job.label} is ahead of it, and jobs start in strict order"
-            self.barrier, self._left = Reason(Code.ORDER, text, subject=job.label), 0
+            self.barrier, self.left = Reason(Code.ORDER, text, subject=job.label), 0
             return None
         reservation = self.reservations.reserve(job, demand, open_options)
-        self._left -= reservation is not None
+        self.left -= reservation is not None
         return reservation
 
     def reason(self, demand: Demand, end: float) -> Reason:

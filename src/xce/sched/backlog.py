@@ -1,17 +1,32 @@
 """The jobs that are eligible to start, in lines, and the lines in tiers."""
 
+from collections.abc import Callable
+from itertools import count
+
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
+from xce.sched.bounds import Profiles
 from xce.sched.compiler import PluginError
+from xce.sched.index import ClassIndex, can_index
 from xce.sched.lines import Entry, Line, Tier, Waits
 from xce.sched.machinery import Machinery
+
+# Beyond this many lines, a tier is indexed, and a change that concerns every line is followed a slice at a time.
+MANY_LINES = 256
+_STEPS_BETWEEN_CHECKS = 128
 
 
 def invalid(error: XceError) -> Reason:
     """Why a request that no longer compiles waits: the first line of the refusal."""
     return Reason(Code.INVALID, str(error).partition("\n")[0].rstrip("."))
+
+
+def now_and_then(should_stop: Callable[[], bool] | None) -> Callable[[], bool]:
+    """For a loop of many small steps: it asks `should_stop` only after a number of them."""
+    steps = count(1)
+    return lambda: should_stop is not None and next(steps) % _STEPS_BETWEEN_CHECKS == 0 and should_stop()
 
 
 class Backlog:
@@ -20,25 +35,93 @@ class Backlog:
     def __init__(self, machinery: Machinery) -> None:
         self.lines: dict[Request, Line] = {}
         self.unseen: dict[Line, None] = {}  # lines whose cause of waiting no session has found yet
-        self.refit(machinery, {}, 0.0)
+        self.indexes: dict[Tier, ClassIndex] = {}
+        self._to_fit: list[Line] = []  # lines that may be in no tier, or in one from before the last refit
+        self._fitting, self._fitted_at = 0, 0.0  # the number and time of the last refit
+        self._machinery, self._gates = machinery, dict[str, Reason]()
+        self._profiles = Profiles(machinery.books, machinery.preempting)
+        self._make_tiers()
+
+    @property
+    def tiers(self) -> list[Tier]:
+        if self._to_fit:
+            self._finish_refit(lambda: False)
+        return self._tiers
 
     def refit(self, machinery: Machinery, gates: dict[str, Reason], now: float) -> None:
         """Follow a change in the configuration, in the closed hosts, or in the queues that start no jobs."""
-        self._machinery, self._gates, config = machinery, gates, machinery.config
+        is_long = len(self.lines) > MANY_LINES
+        if is_long and machinery is self._machinery and gates == self._gates:
+            return  # only hosts' states have changed, and `refresh` follows those
+        if machinery is not self._machinery:
+            self._profiles = Profiles(machinery.books, machinery.preempting)
+        self._machinery, self._gates, self._fitting, self._fitted_at = machinery, gates, self._fitting + 1, now
+        self._make_tiers()
+        self._to_fit = [*reversed(self.lines.values())]
+        if not is_long:
+            self._finish_refit(lambda: False)
+
+    def _make_tiers(self) -> None:
+        config = self._machinery.config
         tiers: dict[tuple[int, str], Tier] = {}
         self._tier_of: dict[str, Tier] = {}
         for queue in sorted(config.queues.values(), key=lambda queue: -queue.priority):
             picker = (queue.picker or config.picker).removeprefix("builtin_")
             tier = Tier(queue.priority, queue.picker or config.picker)
             self._tier_of[queue.name] = tiers.setdefault((queue.priority, picker), tier)
-        self.tiers = list(tiers.values())
-        for line in self.lines.values():
-            self._fit(line, now)
-            if line.tier:
-                line.tier.refile(line)
+        self._tiers, self.indexes = list(tiers.values()), {}
+
+    def _finish_refit(self, should_stop: Callable[[], bool]) -> bool:
+        while self._to_fit:
+            line = self._to_fit.pop()
+            if line.entries and line.fitting != self._fitting:
+                self._refit_line(line)
+            if should_stop():
+                return False
+        return True
+
+    def _refit_line(self, line: Line) -> None:
+        self._fit(line, line.clock.since if line.fitting < 0 else max(self._fitted_at, line.clock.since))
+        if line.tier:
+            line.tier.refile(line)
+
+    def prepare(self, now: float, should_stop: Callable[[], bool] | None) -> bool:
+        """Bring the tiers and their indexes up to date for a session. Returns False if it was told to stop first."""
+        if len(self.lines) <= MANY_LINES and not self.indexes and not self._to_fit:
+            return True
+        stop = now_and_then(should_stop)
+        return self._finish_refit(stop) and all(self._update_index(tier, now, stop) for tier in self._tiers)
+
+    def _update_index(self, tier: Tier, now: float, should_stop: Callable[[], bool]) -> bool:
+        if tier.changed is None:
+            self.indexes.pop(tier, None)
+            picker = self._machinery.plugins.pickers[tier.picker]
+            if tier.size <= MANY_LINES or not can_index(picker):
+                return True
+            self.indexes[tier] = ClassIndex(picker, self._profiles)
+            tier.track_changes(down_to=MANY_LINES // 2)
+        assert tier.changed is not None
+        return self.indexes[tier].update(tier.changed, now, should_stop)
+
+    def index_of(self, tier: Tier, now: float) -> ClassIndex | None:
+        self._update_index(tier, now, lambda: False)
+        return self.indexes.get(tier)
+
+    def refresh(self, line: Line) -> None:
+        """Compile the line's request again if the configuration or a host's state has changed."""
+        if line.fitting != self._fitting:
+            self._refit_line(line)
+        elif line.compiled_in != self._machinery.host_states and line.tier:
+            tier = line.tier
+            self._fit(line, line.clock.since)
+            if not line.tier:  # a plugin has failed
+                tier.discard(line)
 
     def _fit(self, line: Line, now: float) -> None:
         request, machinery = line.request, self._machinery
+        if line.fitting != self._fitting:
+            line.bounds = None
+        line.fitting, line.compiled_in = self._fitting, machinery.host_states
         try:
             line.demand, line.gate = machinery.compiler.demand(request), self._gates.get(request.queue)
         except XceError as error:
@@ -55,20 +138,34 @@ class Backlog:
             line.tier = self._tier_of[request.queue]
             self.unseen[line] = None
 
-    def add(self, job: Job, since: float, cause: str = Code.NEW) -> None:
+    def add(self, job: Job, since: float, cause: str = Code.NEW, *, is_restored: bool = False) -> None:
         request = job.spec.request
         line = self.lines.get(request)
         if line is None:
             line = self.lines[request] = Line(request, since, cause)
-            self._fit(line, since)
+            if is_restored and len(self.lines) > MANY_LINES:
+                self._to_fit.append(line)  # so that the daemon serves requests before all are compiled
+            else:
+                self._fit(line, since)
         line.add(job, since)
-        if line.tier and line.entries[0][3] is job:
+        if line.tier and line.entries[0][3] is job and line.fitting == self._fitting:
             line.tier.refile(line)
 
+    def line_of(self, request: Request) -> Line | None:
+        line = self.lines.get(request)
+        if line:
+            self.refresh(line)
+        return line
+
     def locate(self, job: Job) -> tuple[Line, Entry] | None:
-        line = self.lines.get(job.spec.request)
+        line = self.line_of(job.spec.request)
         at = line.find(job) if line else None
         return None if line is None or at is None else (line, line.entries[at])
+
+    def waits(self, job: Job, now: float) -> Waits:
+        line = self.lines.get(job.spec.request)
+        at = line.find(job) if line else None
+        return {} if line is None or at is None else line.waits(line.entries[at], now)
 
     def remove(self, job: Job, now: float) -> Waits:
         line = self.lines[job.spec.request]
@@ -80,8 +177,10 @@ class Backlog:
 
     def remove_at(self, line: Line, at: int) -> None:
         del line.entries[at]
-        if line.tier and not at:
+        if line.tier and not at and line.fitting == self._fitting:
             line.tier.refile(line)
         if not line.entries:
             del self.lines[line.request]
             self.unseen.pop(line, None)
+            if not self.lines:
+                self._to_fit, self.indexes = [], {}

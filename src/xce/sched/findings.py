@@ -9,6 +9,7 @@ from xce.sched.lines import Line
 class Findings(Struct):
     by_line: dict[Line, Reason] = {}
     by_job: dict[tuple[int, int], Reason] = {}
+    skipped_reserved: bool = False  # a line that was skipped may belong in `by_line`
     barrier: Reason | None = None
     wake_at: float | None = None  # when a blocked job's next alternative comes into play
     preempted: bool = False  # victims may have left more room than was needed, for a job that had been passed

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import deque
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -12,6 +13,9 @@ from xce.model.job import Job
 from xce.model.reasons import Reason
 from xce.model.spec import Request
 from xce.sched.demand import Demand
+
+if TYPE_CHECKING:
+    from xce.sched.bounds import Needs, Profile
 
 # Room between the places of two consecutive ids, for the jobs that btop and bbot move.
 PLACES_PER_ID = 2**20
@@ -44,11 +48,14 @@ Entry = tuple[int, int, int, Job, float, Clock]
 class Line:
     __slots__ = (
         "again",
+        "bounds",
         "cause",
         "clock",
+        "compiled_in",
         "cursor",
         "demand",
         "entries",
+        "fitting",
         "gate",
         "order",
         "precedence",
@@ -62,6 +69,9 @@ class Line:
         self.cause = cause
         self.clock = Clock(cause, now, {})
         self.demand: Demand | None = None
+        self.bounds: tuple[Profile | None, Needs] | None = None  # worked out when it is first indexed
+        self.fitting = -1  # the backlog's refit that it follows
+        self.compiled_in = -1  # the version of the hosts' states that its demand follows
         self.gate: Reason | None = None  # why sessions pass it by
         self.tier: Tier | None = None
         self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
@@ -75,6 +85,12 @@ class Line:
 
     def current_order(self) -> tuple[int, ...]:
         return self.precedence + self.entries[self.cursor][:3] if self.cursor else self.order
+
+    def stand_in(self, order: tuple[int, ...] | None = None) -> Line:
+        """A line without jobs that a picker takes for this one."""
+        stand_in = Line(self.request, 0.0, self.cause)
+        stand_in.order = self.order if order is None else order
+        return stand_in
 
     def blame(self, cause: str, now: float) -> None:
         clock = self.clock
@@ -114,12 +130,29 @@ _ORDER = attrgetter("order")
 class Tier:
     """The lines of the queues that share a priority and a picker."""
 
-    __slots__ = ("_last", "_lines", "picker", "priority")
+    __slots__ = ("_last", "_lines", "_tracked_down_to", "changed", "picker", "priority")
 
     def __init__(self, priority: int, picker: str) -> None:
         self.priority, self.picker = priority, picker
         self._lines: dict[Line, None] = {}
         self._last: tuple[int, ...] | None = ()  # no line's order is later; None once they are out of order
+        self.changed: dict[Line, None] | None = None  # the lines that its index has yet to follow, if it has one
+        self._tracked_down_to = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._lines)
+
+    def track_changes(self, down_to: int) -> None:
+        """Note every line in `changed`, and each later change, for as long as there are more lines than `down_to`."""
+        self.changed, self._tracked_down_to = self._lines.copy(), down_to
+
+    def discard(self, line: Line) -> None:
+        del self._lines[line]
+        if self.changed is not None:
+            self.changed[line] = None
+            if len(self._lines) <= self._tracked_down_to:
+                self.changed = None
 
     def lines(self) -> list[Line]:
         """In first-come order. They are sorted only now, since a session may move each of them many times."""
@@ -131,8 +164,10 @@ class Tier:
     def refile(self, line: Line) -> None:
         """Call when a line's head may have changed. An empty line leaves."""
         if not line.entries:
-            del self._lines[line]
+            self.discard(line)
             return
+        if self.changed is not None:
+            self.changed[line] = None
         line.order = order = line.precedence + line.entries[0][:3]
         if self._last is not None:
             self._last = None if order < self._last or line in self._lines else order

@@ -22,10 +22,12 @@ class Machinery:
         self.occupancy = Occupancy(self.books, self.limits, self.ranking, fair_share)
         self.placer = Placer(self.books, self.ranking, self.occupancy)
         self.compiler = Compiler(self.books, self.limits, self.ranking, plugins.allocators)
+        self.host_states = 0  # rises whenever a host is barred or admitted again
         self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
 
     def bar(self, host: int, kind: Mask, barred: bool) -> None:
         """Set the host's entry in one of the table's masks. Demands compiled before this are out of date."""
         kind[host] = barred
+        self.host_states += 1
         self.compiler = Compiler(self.books, self.limits, self.ranking, self.plugins.allocators)
         self.occupancy.host_changed(host)

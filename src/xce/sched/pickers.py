@@ -1,6 +1,7 @@
 """The order in which a session considers jobs."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from heapq import heappop, heappush, heapreplace
 from typing import Any, Protocol
@@ -73,18 +74,22 @@ class Smallest:
     def __init__(self, config: Config) -> None:
         self._age = config.starvation_age
 
-    def _area(self, line: Line, now: float) -> int:
-        if now - line.entries[line.cursor][4] > self._age:
+    def starves_at(self, line: Line) -> float:
+        """The first moment at which the job at the line's cursor has waited long enough to go first."""
+        return math.nextafter(line.entries[line.cursor][4] + self._age, math.inf)
+
+    def area(self, line: Line, now: float) -> int:
+        if now >= self.starves_at(line):
             return 0
         length = expected_length(line.request)
         return (line.demand.min_tasks if line.demand else 1) * (_UNKNOWN_LENGTH if length is None else length)
 
     def order(self, lines: list[Line], now: float) -> Iterator[Line]:
-        by_area = sorted(lines, key=lambda line: self._area(line, now))
-        return merge(by_area, lambda line: (self._area(line, now), line.current_order()))
+        by_area = sorted(lines, key=lambda line: self.area(line, now))
+        return merge(by_area, lambda line: (self.area(line, now), line.current_order()))
 
     def describe(self, line: Line, now: float) -> str:
-        area = self._area(line, now)
+        area = self.area(line, now)
         return f"tasks x time is {area / 3600:,.2f} slot-hours" if area else "it has waited long enough to go first"
 
 

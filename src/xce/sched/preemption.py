@@ -53,7 +53,7 @@ class Pledges:
         soon = live.copy()
         soon.give(charge for tenant in _leaving(self._machinery) for charge in tenant.charges)
         for key, (job, demand, placement, _) in list(self.by_job.items()):
-            line = self._backlog.lines.get(job.spec.request)
+            line = self._backlog.line_of(job.spec.request)
             at = line.find(job) if line and line.tier and line.demand is demand else None
             if line is None or at is None or not placement.fits(soon):
                 del self.by_job[key]

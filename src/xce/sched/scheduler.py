@@ -198,7 +198,7 @@ class Scheduler:
     def enqueue(self, job: Job, since: float, cause: str = Code.NEW) -> None:
         if self._needs_refit:
             self._catch_up()
-        self.backlog.add(job, since, cause)
+        self.backlog.add(job, since, cause, is_restored=not self.sessions and since < self._timers.now)
         self._due = True
 
     def dequeue(self, job: Job) -> Waits:
@@ -208,8 +208,7 @@ class Scheduler:
         return self.backlog.remove(job, self._timers.now)
 
     def waits(self, job: Job) -> Waits:
-        found = self.backlog.locate(job)
-        return found[0].waits(found[1], self._timers.now) if found else {}
+        return self.backlog.waits(job, self._timers.now)
 
     def reasons(self, job: Job) -> list[Reason]:
         self._catch_up()
@@ -233,6 +232,8 @@ class Scheduler:
             return [blocker, *lacks]
         if findings.version not in (None, self.machinery.occupancy.version):
             blocker = None  # the reservation may be gone
+        elif findings.skipped_reserved and findings.version and not (lacks or blocker or line in self.backlog.unseen):
+            blocker = self._session.reservation_against(line, entry)
         return lacks or [blocker or findings.barrier or _NEXT_SESSION]
 
     def never(self, request: Request) -> list[Reason]:
@@ -307,6 +308,9 @@ class Scheduler:
         if self._needs_refit or self._windowed or self._shut or self._dispatch_windows.exist:
             self._catch_up()
             self._suspend_outside_windows(clerk)
+        if not self.backlog.prepare(now, should_stop):
+            self._due = True
+            return
         self.sessions += 1
         version_before, self.findings = self.findings.version, (findings := Findings())
         tracer = self.tracer
@@ -317,7 +321,7 @@ class Scheduler:
         if findings.version != version_before:
             self._last_change = now
         self._review_at = None
-        if findings.by_line or findings.barrier:
+        if findings.by_line or findings.barrier or findings.skipped_reserved:
             self._plan_review(now)
         if findings.wake_at:
             self._wake_at(findings.wake_at)

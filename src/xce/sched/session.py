@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Literal, Protocol
 
@@ -10,7 +10,7 @@ from xce.model.job import Job, Run
 from xce.model.reasons import Code, Reason
 from xce.sched.allocators import Pend
 from xce.sched.backfill import Backfill
-from xce.sched.backlog import Backlog
+from xce.sched.backlog import Backlog, now_and_then
 from xce.sched.compiler import PluginError
 from xce.sched.demand import Demand, Placement, Refusal
 from xce.sched.findings import Findings
@@ -18,6 +18,7 @@ from xce.sched.ledger import POOLS, Charges, Ledger
 from xce.sched.lines import Entry, Line, Tier, Waits
 from xce.sched.machinery import Machinery
 from xce.sched.preemption import Pledge, Pledges, Preemption
+from xce.sched.pruning import Pruner
 from xce.sched.reservations import describe_hold, expected_end
 from xce.sched.resumption import resume
 from xce.sched.runner import NO_REASON_GIVEN, describe_hosts
@@ -64,6 +65,7 @@ class Session:
         self._tracing: Tracing | None = None
         self._backfill = backfill = Backfill(machinery, self._now, self._is_ready)
         self._pledges = Pledges(machinery, backlog)
+        self._pruner: Pruner | None = None  # of this session, if it has served an indexed tier
         self._only_heads = backfill.depth <= 1 and not backfill.strict  # of blocked lines can get a reservation
         self._stuck: dict[Line, int] = {}  # the lines whose cursor has moved, and how many of their jobs are blocked
 
@@ -82,6 +84,7 @@ class Session:
         """Returns False if it was told to stop before its end."""
         self._clerk, self._now, self._findings, self._tracing = clerk, now, findings, tracing
         self._backfill.begin(now)
+        self._pruner = None
         try:
             for line, at in self._pledges.due() if self._pledges.by_job else ():
                 assert line.demand
@@ -96,18 +99,45 @@ class Session:
         finally:
             while self._stuck:
                 self._stuck.popitem()[0].cursor = 0
-        while self._backlog.unseen:
-            line, cause = self._backlog.unseen.popitem()[0], _ORDER if findings.barrier else _SLOTS
-            if line.cause is not cause:
-                line.blame(cause, now)
+        return not self._backlog.unseen or self._blame_unseen(should_stop)
+
+    def _blame_unseen(self, should_stop: Callable[[], bool] | None) -> bool:
+        """Give a cause of waiting to the new lines that were not considered. Returns False if told to stop first."""
+        unseen, usual = self._backlog.unseen, _ORDER if self._findings.barrier else _SLOTS
+        pruner = self._pruner if usual is _SLOTS and self._live.free_slots else None
+        stop = now_and_then(should_stop) if self._backlog.indexes else None
+        while unseen:
+            line = unseen.popitem()[0]
+            cause = pruner.cause(line) if pruner else usual
+            if line.cause != cause:
+                line.blame(cause, self._now)
+            if stop and stop():
+                return False
         return True
 
+    def reservation_against(self, line: Line, entry: Entry) -> Reason | None:
+        """What the last session's reservations keep from a job that it skipped."""
+        assert line.demand
+        end = expected_end(entry[3], self._now)
+        view = self._backfill.reservations.view(end, line.demand.caps)
+        return self._backfill.reason(line.demand, end) if view else None
+
+    def _offers(self, tier: Tier) -> Iterable[Line]:
+        if self._backlog.indexes and not self._tracing and (index := self._backlog.index_of(tier, self._now)):
+            self._pruner = self._pruner or Pruner(self._machinery, self._backfill, self._findings, self._now)
+            return self._pruner.order(index)
+        return self._machinery.plugins.pickers[tier.picker].order(tier.lines(), self._now)
+
     def _serve(self, tier: Tier, should_stop: Callable[[], bool] | None) -> bool:
-        if (widest := self._widest()) == 0 or not (lines := tier.lines()):
+        if (widest := self._widest()) == 0 or not tier.size:
             return True
-        blocked = self._backfill.blocked
-        for line in self._machinery.plugins.pickers[tier.picker].order(lines, self._now):
+        blocked, host_states = self._backfill.blocked, self._machinery.host_states
+        for line in self._offers(tier):
             line.again = False
+            if line.compiled_in != host_states:
+                self._backlog.refresh(line)
+                if line.gate:
+                    continue
             demand = line.demand
             assert demand
             if demand.min_tasks > widest:

@@ -93,9 +93,9 @@ class Tracing:
                 continue
             cut = bisect_left(entries, order, key=lambda entry: line.precedence + entry[:3])
             for stretch in filter(None, (entries[:cut], entries[cut:])):
-                stretches[_stand_in(line, line.precedence + stretch[0][:3])] = line, stretch
-        goal = _stand_in(chosen, order)
-        heads = [_stand_in(line, line.order) for line in tier.lines()]  # they settle ties between users
+                stretches[line.stand_in(line.precedence + stretch[0][:3])] = line, stretch
+        goal = chosen.stand_in(order)
+        heads = [line.stand_in() for line in tier.lines()]  # they settle ties between users
         shown = sorted([goal, *heads, *stretches], key=attrgetter("order"))
         for offered in self._machinery.plugins.pickers[tier.picker].order(shown, self._now):
             if offered is goal:
@@ -143,12 +143,6 @@ class Tracing:
         if (index := next(elements, 0)) > 0:
             position = record.position + job.indices.position(index)
             yield replace(record, job=f"{job.id}[{index}..{chosen.last}]", position=position)
-
-
-def _stand_in(line: Line, order: tuple[int, ...]) -> Line:
-    stand_in = Line(line.request, 0.0, line.cause)
-    stand_in.order = order
-    return stand_in
 
 
 def _count(entries: list[Entry]) -> int:
