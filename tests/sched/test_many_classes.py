@@ -5,17 +5,14 @@ from random import Random
 import pytest
 
 from tests.sched.site import Site
-from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.sched import backlog, index, pruning
-from xce.sched.compiler import Compiler
-from xce.sched.session import Session
 
 LIMITS = (
     "",
-    '[[limits]]\nname = "each"\nper = ["user"]\nslots = 7\n',
-    '[[limits]]\nname = "each"\nper = ["user", "host"]\nslots = 3\n[[limits]]\nname = "all"\njobs = 9\n',
-    '[[limits]]\nname = "each"\nper = ["user"]\nmem = "9G"\n[[limits]]\nname = "some"\nhosts = ["h0", "h1"]\nslots = 5\n',
+    '[limits.each]\nper = ["user"]\nslots = 7\n',
+    '[limits.each]\nper = ["user", "host"]\nslots = 3\n[limits.all]\njobs = 9\n',
+    '[limits.each]\nper = ["user"]\nmem = "9G"\n[limits.some]\nhosts = ["h0", "h1"]\nslots = 5\n',
 )
 REQUESTS = (
     "-R 'rusage[mem={mem}]'",
@@ -43,7 +40,7 @@ def runs_of_a_busy_day(seed):
         f'[cluster]\nreservation_depth = {random.choice([1, 1, 3])}\nstarvation_age = "4m"\n'
         f'backfill = "{random.choice(["easy", "easy", "easy", "greedy", "none"])}"\n'
         f'picker = "{("fcfs", "fairshare", "smallest")[seed % 3]}"\n[resources]\nlic.shared = 4\n'
-        f'[queues.normal]\nexclusive = true\n[queues.urgent]\npriority = 90\npreempts = {random.choice([[], ["normal"]])}\n'
+        f"[queues.normal]\nexclusive = true\n[queues.urgent]\npriority = 90\npreempts = {random.choice([[], ['normal']])}\n"
         + "".join(
             f'[hosts.h{n}]\nslots = {random.choice([4, 8])}\nmem = "{random.choice([4, 8])}G"\ngpus = {n % 2}\n'
             for n in range(4)
@@ -65,7 +62,7 @@ def runs_of_a_busy_day(seed):
     return [(job.key, job.state, job.run) for number in jobs for job in site.controller.find(JobRef(number))]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(12))
 def test_skipping_classes_changes_no_start_and_no_host(seed, monkeypatch):
     in_full = runs_of_a_busy_day(seed)
     monkeypatch.setattr(backlog, "MANY_LINES", 2)

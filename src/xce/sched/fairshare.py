@@ -11,7 +11,7 @@ from msgspec import Struct
 from xce.model.changes import PastUse
 from xce.model.config import Config, ShareLevel
 from xce.model.spec import Request
-from xce.sched.lines import Line
+from xce.sched.lines import Line, StandIn
 from xce.sched.pickers import merge
 from xce.sched.share_tree import Consumer, Node, Path, ShareTree
 
@@ -177,11 +177,14 @@ class FairShare:
             elif (offered := next(offers, None)) is None:
                 heappop(turns)
             else:
-                running = self._running(offered)
+                running = self.running(offered)
                 yield offered
-                totals[child] += (self._running(offered) - running) * ADVANCE
+                totals[child] += (self.running(offered) - running) * ADVANCE
 
-    def _running(self, line: Line) -> int:
+    def running(self, line: Line) -> int:
+        """The slots in use by the account that the line's jobs count for."""
+        if isinstance(line, StandIn):
+            return line.running
         account = self._accounts.get(self.consumer(line.request))
         return account.running if account else 0
 

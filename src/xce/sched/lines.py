@@ -86,12 +86,6 @@ class Line:
     def current_order(self) -> tuple[int, ...]:
         return self.precedence + self.entries[self.cursor][:3] if self.cursor else self.order
 
-    def stand_in(self, order: tuple[int, ...] | None = None) -> Line:
-        """A line without jobs that a picker takes for this one."""
-        stand_in = Line(self.request, 0.0, self.cause)
-        stand_in.order = self.order if order is None else order
-        return stand_in
-
     def blame(self, cause: str, now: float) -> None:
         clock = self.clock
         self.cause, self.clock = cause, Clock(cause, now, clock.at(now) if now > clock.since else clock.before)
@@ -122,6 +116,17 @@ class Line:
             for cause, seconds in then.at(since).items():
                 spent[cause] = spent.get(cause, 0.0) - seconds
         return {cause: seconds for cause, seconds in spent.items() if seconds > 0}
+
+
+class StandIn(Line):
+    """A line without jobs, which a picker is shown in place of one line or of several."""
+
+    __slots__ = ("running",)
+
+    def __init__(self, line: Line, order: tuple[int, ...] | None = None) -> None:
+        super().__init__(line.request, 0.0, line.cause)
+        self.order = line.order if order is None else order
+        self.running = 0  # the slots that its lines' accounts have gained in its turns
 
 
 _ORDER = attrgetter("order")

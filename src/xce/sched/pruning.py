@@ -11,10 +11,11 @@ from operator import attrgetter
 from xce.model.reasons import Code
 from xce.sched.backfill import Backfill
 from xce.sched.bounds import Profile
+from xce.sched.fairshare import FairShare
 from xce.sched.findings import Findings
 from xce.sched.index import ClassIndex, SortedRows
 from xce.sched.ledger import POOLS
-from xce.sched.lines import Line
+from xce.sched.lines import Line, StandIn
 from xce.sched.machinery import Machinery
 from xce.sched.pickers import Key
 
@@ -39,12 +40,17 @@ class Pruner:
 
     def _in_turns(self, index: ClassIndex, groups: list[list[SortedRows]]) -> Iterator[Line]:
         """The picker is shown one stand-in for each group, whose turn lasts until the ledger changes."""
-        walks = {min([rows.first for rows in group])[2].stand_in(): self._walk(index, group) for group in groups}
-        for stand_in in index.picker.order(sorted(walks, key=attrgetter("order")), self._now):
+        picker = index.picker
+        assert isinstance(picker, FairShare)
+        walks = {StandIn(min([rows.first for rows in group])[2]): self._walk(index, group) for group in groups}
+        for stand_in in picker.order(sorted(walks, key=attrgetter("order")), self._now):
+            assert isinstance(stand_in, StandIn)
             version, stand_in.again = self._occupancy.version, False
             for line in walks[stand_in]:
+                running = picker.running(line)
                 yield line
                 if self._occupancy.version != version:
+                    stand_in.running += picker.running(line) - running
                     stand_in.again = True
                     break
 

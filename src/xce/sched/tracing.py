@@ -11,7 +11,7 @@ from xce.model.indices import Indices
 from xce.model.job import Job
 from xce.sched.backlog import Backlog
 from xce.sched.ledger import POOLS
-from xce.sched.lines import Entry, Line
+from xce.sched.lines import Entry, Line, StandIn
 from xce.sched.machinery import Machinery
 from xce.sched.trace import KEPT_RECORDS, RECORDS_PER_ARRAY, Record, Recorder, Selected, Settings, Tracer
 
@@ -93,9 +93,9 @@ class Tracing:
                 continue
             cut = bisect_left(entries, order, key=lambda entry: line.precedence + entry[:3])
             for stretch in filter(None, (entries[:cut], entries[cut:])):
-                stretches[line.stand_in(line.precedence + stretch[0][:3])] = line, stretch
-        goal = chosen.stand_in(order)
-        heads = [line.stand_in() for line in tier.lines()]  # they settle ties between users
+                stretches[StandIn(line, line.precedence + stretch[0][:3])] = line, stretch
+        goal = StandIn(chosen, order)
+        heads = [StandIn(line) for line in tier.lines()]  # they settle ties between users
         shown = sorted([goal, *heads, *stretches], key=attrgetter("order"))
         for offered in self._machinery.plugins.pickers[tier.picker].order(shown, self._now):
             if offered is goal:
