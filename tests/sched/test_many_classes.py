@@ -40,7 +40,8 @@ def runs_of_a_busy_day(seed):
         f'[cluster]\nreservation_depth = {random.choice([1, 1, 3])}\nstarvation_age = "4m"\n'
         f'backfill = "{random.choice(["easy", "easy", "easy", "greedy", "none"])}"\n'
         f'picker = "{("fcfs", "fairshare", "smallest")[seed % 3]}"\n[resources]\nlic.shared = 4\n'
-        f"[queues.normal]\nexclusive = true\n[queues.urgent]\npriority = 90\npreempts = {random.choice([[], ['normal']])}\n"
+        f"[queues.normal]\nexclusive = true\n"
+        f"[queues.urgent]\npriority = 90\npreempts = {random.choice([[], ['normal']])}\n"
         + "".join(
             f'[hosts.h{n}]\nslots = {random.choice([4, 8])}\nmem = "{random.choice([4, 8])}G"\ngpus = {n % 2}\n'
             for n in range(4)
