@@ -202,7 +202,8 @@ class Commands:
         jobs = self._targets(by, ref, WAITING, "Job has already started")
         lines = self._scheduler.backlog.lines.values()
         if to_top and by not in self._scheduler.config.admins:
-            ends = [line.entries[0][0] for line in lines if line.request.user == by]
+            own = (by, jobs[0].spec.request.queue)  # an old job in another queue must not lend its place
+            ends = [line.entries[0][0] for line in lines if (line.request.user, line.request.queue) == own]
         else:
             ends = [line.entries[0 if to_top else -1][0] for line in lines]
         places = [*ends, *map(place_of, jobs)]

@@ -193,7 +193,7 @@ class Controller:
 
     def reconfigure(self, config: Config) -> None:
         """A setting that the new file changes overrides what an administrator had ordered."""
-        self._reconfigure(config.with_unix_members(self.config.unix_members))
+        self._reconfigure(config.with_unix_members(config.unix_members | self.config.unix_members))
 
     def set_unix_members(self, members: UnixMembers) -> None:
         config = self.config.with_unix_members(members)

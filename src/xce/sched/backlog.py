@@ -133,8 +133,7 @@ class Backlog:
             line.blame(line.gate.code, now)
             self.unseen.pop(line, None)
         else:
-            project = machinery.config.projects.get(request.project)
-            line.precedence = (-project.priority if project else 0, -request.priority)
+            line.precedence = (-machinery.config.project_priority(request), -request.priority)
             line.tier = self._tier_of[request.queue]
             self.unseen[line] = None
 

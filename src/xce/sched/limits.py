@@ -33,7 +33,9 @@ class Limits:
 
     def _consumers(self, limit: Limit, request: Request) -> Iterator[Consumer]:
         # Naming one group with -G must not escape the limits of the user's other groups.
-        groups = dict.fromkeys([*self._config.groups_of(request.user), *filter(None, [request.group])])
+        groups = dict.fromkeys(
+            [*self._config.groups_of(request.user), *filter(None, [self._config.named_group(request)])]
+        )
         matching = [group for group in groups if not limit.groups or group in limit.groups]
         if (
             (limit.users and request.user not in limit.users and not groups.keys() & limit.users)
@@ -44,8 +46,11 @@ class Limits:
             or request.project in limit.except_projects
         ):
             return
+        # Where a site declares its projects, one that a user makes up must not get an amount of its own.
+        is_own = limit.projects or not self._config.projects
+        project = request.project if is_own else self._config.charged_project(request)
         for group in matching if "group" in limit.per else [""]:
-            values = {"user": request.user, "group": group, "queue": request.queue, "project": request.project}
+            values = {"user": request.user, "group": group, "queue": request.queue, "project": project}
             yield tuple((dimension, values[dimension]) for dimension in limit.per if dimension != "host")
 
     def _open(self, limit: Limit, consumer: Consumer) -> list[Quota]:

@@ -1,5 +1,6 @@
 """The configuration of a simulation."""
 
+import pwd
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from xce.model.configfile import read_config
 from xce.model.configfile.hosts import MAX_SLOTS
 from xce.model.configfile.source import MAX_BYTES
 from xce.model.errors import ConfigError
+from xce.nss import group_members
 
 POOL = "pool"
 _MEMORY_OF_SLOT = 4 * 2**30
@@ -16,7 +18,10 @@ _MEMORY_OF_SLOT = 4 * 2**30
 
 def load_config(path: Path | str | None, machine: Host | None = None, slots: int | None = None) -> Config:
     """With no path, the defaults: one queue, and no host but `machine`."""
-    return read_config(b"" if path is None else config_bytes(path), str(path), machine, slots)
+    config = read_config(b"" if path is None else config_bytes(path), str(path), machine, slots)
+    if groups := config.unix_groups():  # a simulation's users are not known yet, so all that NSS lists are tried
+        return config.with_unix_members(group_members(dict.fromkeys(groups, ()), [u.pw_name for u in pwd.getpwall()]))
+    return config
 
 
 def config_bytes(path: Path | str) -> bytes:

@@ -57,8 +57,10 @@ class LiveCopy:
         if not path:
             return facts.config
         if facts.membership:
-            return facts.membership.read_config(config_bytes(path), str(path))
-        return load_config(path, facts.machine, facts.slots)
+            config = facts.membership.read_config(config_bytes(path), str(path))
+        else:
+            config = load_config(path, facts.machine, facts.slots)
+        return config.with_unix_members(config.unix_members | facts.config.unix_members)
 
     def fork(self) -> VirtualCluster:
         """As in any shell, a job runs until it is finished by hand, reaches its limit or has slept enough."""
