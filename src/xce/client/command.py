@@ -20,6 +20,13 @@ COMMANDS = (
 _RESUMABLE = ("bsub", "bwait")
 # ...and these would act twice.
 _UNREPEATABLE = ("bkill", "brequeue", "bresume", "brun", "bstop", "bswitch")
+# These concern only jobs that exist, so they create no private cluster: a tool may run one after its cluster is gone.
+_ABOUT_JOBS = (
+    "bacct", "bbot", "bhist", "bjobs", "bkill", "bmod", "bpeek", "bpost", "bread", "brequeue", "bresume", "brun",
+    "bstatus", "bstop", "bswitch", "btop", "bwait",
+)  # fmt: skip
+_HELP = (["-h"], ["--help"], ["-V"])
+_LONGEST_RETRY_PAUSE = 4.0  # seconds
 _MAX_QUICK_LOSSES = 10
 _SITE_PATIENCE = 60  # seconds for which a cluster that was there a moment ago may be away
 
@@ -80,6 +87,8 @@ class Command:
     def __init__(self, name: str, words: list[str]) -> None:
         self._name = name
         self._call = _describe_call(name, words)
+        self._is_help = words[:1] in _HELP
+        self._began = 0.0  # when it first reached the daemon
         self._has_printed = False
         self._printed: list[tuple[bytes, bytes]] = []  # by a resumable command
         self._read: dict[bytes, tuple[bytes, bytes]] = {}
@@ -97,13 +106,17 @@ class Command:
             raise
 
     def _run_to_the_end(self) -> int:
-        channel = wire.connect()
+        channel = _connect_for_help() if self._is_help else wire.connect(create=self._name not in _ABOUT_JOBS)
         birthmark = wire.birthmark(wire.private_home())
-        quick_losses = 0
+        quick_losses, self._began = 0, time.monotonic()
         while True:
             began = time.monotonic()
             try:
-                return self._converse(channel)
+                if (code := self._converse(channel)) is not None:
+                    return code
+                channel.close()
+                pause = min(0.5 + (began - self._began) / 4, _LONGEST_RETRY_PAUSE)
+                time.sleep(pause * (0.5 + os.urandom(1)[0] / 512))
             except ConnectionLost as lost:
                 channel.close()
                 quick_losses = quick_losses + 1 if time.monotonic() - began < 1 else 0
@@ -113,13 +126,17 @@ class Command:
                     raise
             channel = _reconnect(birthmark)
 
-    def _converse(self, channel: Channel) -> int:
+    def _converse(self, channel: Channel) -> int | None:
+        """The exit code, or None if the daemon says to ask again later."""
         already_printed = self._printed.copy()
-        channel.send(wire.CALL, self._call)
+        waited = b"\0XCE_WAITED=%d" % (time.monotonic() - self._began) if self._name == "bwait" else b""
+        channel.send(wire.CALL, self._call + waited)
         while True:
             kind, payload = channel.receive()
             if kind == wire.EXIT:
                 return int(payload)
+            if kind == wire.RETRY:
+                return None
             if (kind, payload) in already_printed:
                 already_printed.remove((kind, payload))
             elif kind in (wire.OUT, wire.ERR):
@@ -157,6 +174,18 @@ class Command:
                 write(2, f"{self._name}: {error}. It was: ".encode() + text)
             except (ClientError, BrokenPipeError):
                 pass
+
+
+def _connect_for_help() -> Channel:
+    """Help and the version need no cluster, so none is started for them."""
+    try:
+        if channel := wire.connect_if_running():
+            return channel
+    except ClientError:
+        pass
+    from xce.client.start import connect_stand_in
+
+    return connect_stand_in()
 
 
 def _reconnect(birthmark: tuple[int, int] | None) -> Channel:

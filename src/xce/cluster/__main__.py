@@ -5,7 +5,6 @@ SIGTERM stops the node, and leaves its jobs running.
 
 import asyncio
 import ctypes
-import fcntl
 import logging
 import os
 import signal
@@ -20,6 +19,7 @@ from xce.cluster.setup.service import LOG_NAME
 from xce.cluster.tasks import first_of
 from xce.daemon.logs import keep_rotating, log_to
 from xce.model.errors import XceError
+from xce.worker.locks import CHECK_INTERVAL, LockFile, is_deleted, lock_folder
 
 log = logging.getLogger("xce")
 
@@ -31,7 +31,7 @@ _PR_SET_PDEATHSIG = 1
 
 def main(folder: Path, role: str | None) -> None:
     node = Node.read(folder)
-    _lock(node.folder / f"{role}.lock" if role else node.lock)
+    lock = _lock(node.folder / f"{role}.lock" if role else node.lock)
     os.chdir("/")
     os.umask(0o077)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and none would be used
@@ -50,18 +50,29 @@ def main(folder: Path, role: str | None) -> None:
 
         asyncio.run(_until_stopped(run(node)))
     else:
-        asyncio.run(_until_stopped(first_of(_supervise(node), keep_rotating(node.folder / LOG_NAME))))
+        asyncio.run(
+            _until_stopped(first_of(_keep_lock(node, lock), _supervise(node), keep_rotating(node.folder / LOG_NAME)))
+        )
 
 
-def _lock(path: Path) -> None:
+def _lock(path: Path) -> LockFile:
     """Held until the process ends."""
-    lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return LockFile(path, b"%d\n" % os.getpid())
     except BlockingIOError:
         raise XceError(f"Process {path.read_text().strip()} holds {path}: it is running already") from None
-    os.ftruncate(lock, 0)
-    os.write(lock, b"%d\n" % os.getpid())
+
+
+async def _keep_lock(node: Node, lock: LockFile) -> None:
+    """Create node.lock again if it is deleted, since `xce cluster stop` and `xce doctor` find the node by it."""
+    try:
+        folder = lock_folder(node.folder)
+    except BlockingIOError:
+        raise XceError(f"A node or a private cluster is running in {node.folder} already") from None
+    while True:
+        await asyncio.sleep(CHECK_INTERVAL)
+        if not is_deleted(folder):
+            lock.restore()
 
 
 async def _until_stopped(work: Coroutine[Any, Any, None]) -> None:

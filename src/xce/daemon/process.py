@@ -1,7 +1,6 @@
 """The daemon as a process: its lock, its log, its signals and its word to the command that started it."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import signal
@@ -17,11 +16,14 @@ from xce.daemon.home import Home, Options
 from xce.daemon.listener import serve
 from xce.daemon.logs import log_to
 from xce.daemon.private import PrivateService
+from xce.journal import Journal
 from xce.model.errors import XceError
+from xce.worker.locks import CHECK_INTERVAL, LockFile, lock_folder
 
 log = logging.getLogger("xce")
 
 _LOCK_PATIENCE = 60
+_MARK_SYNC_INTERVAL = 1.0
 
 
 def run(folder: Path, options: str | None) -> int:
@@ -60,7 +62,7 @@ class _Starter:
                 self._pipe.write(message)
 
 
-async def _serve(home: Home, options: Options, lock: int, starter: _Starter) -> None:
+async def _serve(home: Home, options: Options, lock: LockFile, starter: _Starter) -> None:
     service = PrivateService(home, options)
     await service.start()
     allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
@@ -68,26 +70,50 @@ async def _serve(home: Home, options: Options, lock: int, starter: _Starter) -> 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, service.stopping.set)
     loop.add_signal_handler(signal.SIGHUP, service.reload_or_log)
+    journal = home.journal.stat()
+    syncing = asyncio.create_task(_keep_mark_synced(service.engine.journal))
     async with serve(service):
         log.info("Serving %s as process %d", home.path, os.getpid())
         starter.tell(READY)
         while not service.stopping.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(service.stopping.wait(), 5)
-            if os.fstat(lock).st_nlink == 0:
+                await asyncio.wait_for(service.stopping.wait(), CHECK_INTERVAL / 2)
+            if lock.is_deleted and not _is_still_there(home.journal, journal):
                 return  # the folder was deleted: nobody can reach this daemon, and its paths may be another's by now
+            lock.restore()
+    syncing.cancel()
     await service.close()
+    service.engine.journal.sync_mark()
     log.info("Stopped")
 
 
-def _lock(home: Home) -> int | None:
+async def _keep_mark_synced(journal: Journal) -> None:
+    while True:
+        await asyncio.sleep(_MARK_SYNC_INTERVAL)
+        if not journal.is_mark_synced:
+            try:
+                await asyncio.to_thread(journal.sync_mark)
+            except RuntimeError:  # the limit on processes allows no thread
+                journal.sync_mark()
+
+
+def _is_still_there(path: Path, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), status)
+    except OSError:
+        return False
+
+
+def _lock(home: Home) -> LockFile | None:
     """Held until the process ends. None if another daemon serves; one that is starting or stopping is waited for."""
-    lock = os.open(home.lock, os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + _LOCK_PATIENCE
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return lock
+            folder = lock_folder(home.path)  # which holds even if the file is deleted
+            try:
+                return LockFile(home.lock)
+            except BlockingIOError:
+                os.close(folder)
         if channel := connect_private(str(home.path)):
             channel.close()
             return None
