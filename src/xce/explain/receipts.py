@@ -86,6 +86,9 @@ def waited(cause: str) -> str:
 def summary(job: Job, clock: Clock) -> str:
     ran, hosts = duration(job.run_time(clock.now)), describe_hosts(job.run.allocation) if job.run else ""
     if job.outcome and not job.run:
+        if job.attempt:
+            times = "once" if job.attempt == 1 else f"{job.attempt:,} times"
+            return f"Job {job.label} started {times}, was requeued, and ended while it waited: {_ending(job)}."
         return f"Job {job.label} never started: {_ending(job)}."
     if job.outcome:
         if job.state is State.DONE and not job.outcome.term:

@@ -73,6 +73,7 @@ def explain(
             told.notes += silent
         if array_leads:
             told.summary = f"{array}; j{told.summary[1:]}"
+            told.notes.append(f"These figures are of {job.label} alone, not of the whole array.")
         if case.is_privileged:
             told.notes += receipts.hints(job)
         told.receipt = receipts.receipt(job, clock, case.is_privileged)

@@ -44,7 +44,15 @@ def _filters(wanted: Search, edge: Key | None) -> list[tuple[str, tuple[object, 
     if wanted.host is not None:
         filters.append(("instr(record, ?)", (wanted.host.encode(),)))
     if wanted.text and wanted.text.isascii():  # SQLite knows the case of no other letters
-        filters.append((f"(instr(lower(name), ?) OR length(name) = {NAME_PREFIX})", (wanted.text.lower(),)))
+        # A long name is cut short in this column, and an array that goes by its command has none.
+        named = f"(instr(lower(name), ?) OR length(name) IN (0, {NAME_PREFIX}))"
+        name, indices = wanted.elements()
+        if indices:
+            values = (wanted.text.lower(), name.lower(), indices.last, indices.first)
+            in_text = f"instr(lower(name), ?) OR length(name) = {NAME_PREFIX}"
+            filters.append((f"({in_text} OR ({named} AND +first <= ? AND +last >= ?))", values))
+        else:
+            filters.append((named, (name.lower(),)))
     return filters
 
 

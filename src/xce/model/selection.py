@@ -13,6 +13,7 @@ from xce.model.indices import Indices
 from xce.model.job import Job, State
 
 _REFERENCE = re.compile(r"([0-9]{1,18})(?:\[(.+)\])?")
+_ELEMENTS = re.compile(r"\[([0-9]{1,9})(?:-([0-9]{1,9}))?\]\Z")
 
 
 class JobRef(Struct, frozen=True):
@@ -72,6 +73,13 @@ class Search(Struct, frozen=True):
     project: str | None = None
     host: str | None = None
     text: str = ""  # in the name, in either case. `matches` leaves it out, because it depends on who asks
+
+    def elements(self) -> tuple[str, Indices | None]:
+        """The name and the indices of a text such as `arr[63]` or `arr[60-70]`. Other text has no indices."""
+        match = _ELEMENTS.search(self.text)
+        if not match or (first := int(match[1])) > (last := int(match[2] or first)):
+            return self.text, None
+        return self.text[: match.start()], Indices(((first, last, 1),))
 
     def matches(self, job: Job) -> bool:
         request = job.spec.request

@@ -26,9 +26,12 @@ class Job(Struct, frozen=True, kw_only=True, gc=False):
     cpu_time: float = 0.0
     peak_mem: int = 0
     requirement: str = ""
+    starts: int = 0  # so far; after a requeue, `started` and the figures above are of the latest run only
     # None unless the asker is its owner or an administrator:
     command: str | None = None
     cwd: str | None = None
+    stdout_file: str | None = None  # as -o names it; also None without -o, and for several elements
+    stderr_file: str | None = None
 
     @property
     def finished(self) -> bool:

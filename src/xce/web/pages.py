@@ -10,27 +10,33 @@ from typing import Any
 from urllib.parse import urlencode
 
 import jinja2
+import msgspec
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from xce.api.link import Link, Unreachable
+from xce.api.link import Unreachable
 from xce.api.options import label_of
-from xce.api.output import read_output
 from xce.model.errors import NoSuchJob, NotPermitted, XceError
+from xce.model.sweep import Failure
+from xce.model.sweep_talk import News
+from xce.model.views import Job
 from xce.web import figures, words
+from xce.web.link import TimedLink
 from xce.web.metrics import Metrics
+from xce.web.output import job_output
 
 JOBS_ON_PAGE = 50
 HOSTS_ON_PAGE = 50
 SHARES_ON_PAGE = 500
-OUTPUT_BYTES = 64 * 1024
+FAILURES_ON_PAGE = 100
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 STATES = {
     "waiting": ["PEND", "PSUSP"],
+    "active": ["RUN", "USUSP", "SSUSP"],  # what is on a host
     "running": ["RUN"],
     "suspended": ["USUSP", "SSUSP"],
     "done": ["DONE"],
@@ -49,7 +55,7 @@ _PROBLEMS = {
 
 
 class Dashboard:
-    def __init__(self, link: Link, root: str) -> None:
+    def __init__(self, link: TimedLink, root: str) -> None:
         self._link, self._root = link, root
         self._cluster: Context = link.ask("cluster")
         self._templates = jinja2.Environment(
@@ -70,6 +76,7 @@ class Dashboard:
             "/parts/why/{job}": ("parts/why", self._why),
             "/parts/trace/{job}": ("parts/trace", self._trace),
             "/parts/output/{job}": ("parts/output", self._output),
+            "/parts/failures/{job}": ("parts/failures", self._failures),
             "/parts/shares": ("parts/shares", self._shares),
         }
         routes = [Route(path, partial(self._respond, *page)) for path, page in pages.items()]
@@ -119,26 +126,32 @@ class Dashboard:
         query = request.query_params
         user, text = query.get("user", "").strip() or self._cluster["user"], query.get("q", "").strip()
         search: Context = {name: query.get(name, "").strip() or None for name in ("queue", "project", "host")}
-        if match := re.fullmatch(r"#?([0-9]{1,18})(?:\[.*\])?", text):
-            search["id"] = int(match[1])
-        else:
-            search |= {"text": text, "user": None if user == EVERYONE else user}
-        return {**self._listing(request, search), "user": user}
+        text, whole_arrays = text.removesuffix("[*]"), not search["host"]
+        by_name = {**search, "text": text, "user": None if user == EVERYONE else user}
+        match = re.fullmatch(r"#?([0-9]{1,18})(\[.*\])?", text)
+        by_id = match and {**search, "id": int(match[1]), "text": match[2] or ""}
+        if by_id and text.startswith("#"):
+            return {**self._listing(request, by_id, whole_arrays), "user": user}
+        listing = self._listing(request, by_name, whole_arrays)
+        if by_id:  # digits may be an id or part of a name, and the job with that id comes first
+            others = [job for job in listing["jobs"] if job["id"] != by_id["id"]]
+            first = [] if query.get("before") else self._listing(request, by_id, whole_arrays)["jobs"]
+            listing["jobs"] = first + others if first else listing["jobs"]
+        return {**listing, "user": user}
 
-    def _listing(self, request: Request, search: Context) -> Context:
+    def _listing(self, request: Request, search: Context, whole_arrays: bool = False) -> Context:
         if states := STATES.get(request.query_params.get("state", "")):
             search["states"] = states
         match = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})", request.query_params.get("before", ""))
         before = match and [int(part) for part in match.groups()]
-        found = self._link.ask(
-            "jobs", search=search, before=before, limit=JOBS_ON_PAGE, whole_arrays="id" not in search
-        )
+        found = self._link.ask("jobs", search=search, before=before, limit=JOBS_ON_PAGE, whole_arrays=whole_arrays)
         return {"jobs": found["jobs"], "older": ".".join(map(str, found["before"] or ())), "states": STATES}
 
     def _job(self, request: Request) -> Context:
-        job = self._link.ask("job", job=_label(request))
+        job = msgspec.structs.asdict(self._ask_job(request))
         is_array = sum(job["elements"].values()) > 1 or (job["elements"] and job["label"] == str(job["id"]))
-        return {"job": job, "is_array": is_array, **(self._listing(request, {"id": job["id"]}) if is_array else {})}
+        elements = {"id": job["id"], "text": "".join(re.findall(r"\[[0-9]+-[0-9]+\]", job["label"]))}
+        return {"job": job, "is_array": is_array, **(self._listing(request, elements) if is_array else {})}
 
     def _hosts(self, request: Request) -> Context:
         query = request.query_params
@@ -157,7 +170,8 @@ class Dashboard:
         return {"shares": shares, "rows": rows[:SHARES_ON_PAGE], "omitted": len(rows[SHARES_ON_PAGE:])}
 
     def _why(self, request: Request) -> Context:
-        return {"why": json.loads(self._link.ask("why", job=_label(request), json=True))}
+        why = json.loads(self._link.ask("why", job=_label(request), json=True))
+        return {"why": why, "is_of_one_element": bool(why["receipt"]) and why["job"] != _label(request)}
 
     def _trace(self, request: Request) -> Context:
         trace = json.loads(self._link.ask("trace", words=[_label(request)], json=True))
@@ -165,8 +179,21 @@ class Dashboard:
         return {"on_copy": trace["on_copy"], "records": [(each, figures.tree(each["entries"])) for each in latest]}
 
     def _output(self, request: Request) -> Context:
-        streams = read_output(self._link, _label(request), OUTPUT_BYTES)
-        return {"streams": [(name, words.screen(data), len(data) >= OUTPUT_BYTES) for name, data in streams.items()]}
+        job = self._ask_job(request)
+        return {"job": job, "streams": job_output(self._link, job)}
+
+    def _ask_job(self, request: Request) -> Job:
+        return msgspec.convert(self._link.ask("job", job=_label(request)), Job)
+
+    def _failures(self, request: Request) -> Context:
+        """A sweep's first failures, in the order of their items."""
+        job, failures, cursor = self._ask_job(request), list[Failure](), 0
+        while len(failures) < min(job.items.get("failed", 0), FAILURES_ON_PAGE):
+            news = msgspec.convert(self._link.ask("sweep_follow", job=job.id, cursor=cursor, output=False), News)
+            if news.cursor == cursor:
+                break
+            failures, cursor = failures + news.failures, news.cursor
+        return {"job": job, "failures": sorted(failures, key=lambda failure: failure.number)[:FAILURES_ON_PAGE]}
 
 
 def _label(request: Request) -> str:

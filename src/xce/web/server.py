@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xce.api.link import Link
 from xce.model.errors import XceError
+from xce.web.link import TimedLink
 from xce.web.pages import Dashboard
 
 DEFAULT_PORT = 8765
@@ -58,7 +59,7 @@ def serve(port: int | None, token_file: Path | None) -> None:
     with _listen(port) as listener:
         Link().ask("cluster")
         # From here on it starts no daemon: an open page must not undo `xce down`.
-        app = Door(Dashboard(Link(may_start=False), f"/{token}").app, token)
+        app = Door(Dashboard(TimedLink(), f"/{token}").app, token)
         port = listener.getsockname()[1]
         print(f"http://{_LOOPBACK}:{port}/{token}/")
         print("Whoever has this address, on this machine, sees what you may see. Ctrl-C stops the dashboard.")

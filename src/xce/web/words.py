@@ -69,6 +69,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "moment": moment,
     "number": number,
     "percent": percent,
+    "screen": screen,
     "sentence": capitalised,
     "size": lambda amount: size(amount, "B", " "),
     "state": state,

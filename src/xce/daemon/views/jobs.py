@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from xce.daemon.engine import Engine
 from xce.daemon.pacing import LONGEST_POLL, Pace, batches
@@ -16,7 +17,7 @@ from xce.model import views
 from xce.model.errors import NoSuchJob
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import JobRef, Search, job_name
-from xce.worker.spool import working_directory
+from xce.worker.spool import job_path, working_directory
 
 if TYPE_CHECKING:
     from xce.daemon.requests import Request
@@ -49,8 +50,12 @@ class Viewer:
         """A job that was given no name goes by its command."""
         return job_name(job) if job.spec.name or self.may_see(job) else ""
 
+    def listed_name(self, job: Job) -> str:
+        """As `name`, but an array without a name goes by its command too."""
+        return self.name(job) or (_text(job.spec.program.command) if self.may_see(job) else "")
+
     def view(self, job: Job) -> views.Job:
-        run, outcome, usage = job.run, job.outcome, job.usage
+        run, outcome, usage, program = job.run, job.outcome, job.usage, job.spec.program
         return views.Job(
             **self._common(job),
             label=job.label,
@@ -65,12 +70,23 @@ class Viewer:
             run_time=job.run_time(self._now),
             cpu_time=usage.cpu_time if usage else 0.0,
             peak_mem=usage.peak_mem if usage else 0,
+            starts=job.attempt,
+            stdout_file=self._file(job, program.stdout),
+            stderr_file=self._file(job, program.stderr),
         )
+
+    def _file(self, job: Job, name: bytes | None) -> str | None:
+        if name is None or job.count > 1 or not self.may_see(job):
+            return None
+        return _text(job_path(job, name)[:_SHOWN])
 
     def summary(self, ref: JobRef, sample: Job, counts: Mapping[State, int]) -> views.Job:
         state = next(state for state in _SPEAKS_FOR_ARRAY if counts.get(state))
         elements = {each.value: counts[each] for each in State if counts.get(each)}
-        return views.Job(**self._common(sample), label=str(ref), state=state.value, elements=elements)
+        unplaced = replace(
+            sample, run=None, indices=sample.spec.array
+        )  # one element's tasks and %I are not the array's
+        return views.Job(**self._common(unplaced), label=str(ref), state=state.value, elements=elements)
 
     def _common(self, job: Job) -> dict[str, Any]:
         request, is_open = job.spec.request, self.may_see(job)
@@ -153,19 +169,29 @@ async def wait(request: "Request") -> list[views.Job]:
 async def jobs(request: "Request") -> object:
     """A page of records, highest key first. `before` goes on behind it, and is None at the end.
 
-    With `whole_arrays`, an array of which any element matches is one row.
+    With `whole_arrays`, an array of which any element matches is one row. A text such as `arr[63]` also finds that
+    element of the arrays whose names contain `arr`, and lists it by itself.
     """
     wanted, limit = request.argument("search", Search), request.argument("limit", _LIMIT, MAX_PAGE)
     before: Key = request.argument("before", _KEY | None) or _TOP
     engine, whole_arrays = request.service.engine, request.argument("whole_arrays", bool, False)
     viewer, pace, deadline = Viewer(request), Pace(), time.monotonic() + SEARCH_TIME
-    text = wanted.text.lower()
+    text, (array_name, indices) = wanted.text.lower(), wanted.elements()
+    whole_arrays, array_name = whole_arrays and not indices, array_name.lower()
+
+    def named(record: Job) -> Job | None:
+        """The record, or the elements of it that the text names."""
+        if not text or text in (name := viewer.listed_name(record).lower()):
+            return record
+        if indices and record.indices and array_name in name and (chosen := record.indices.split(indices)[0]):
+            return replace(record, indices=chosen)
+        return None
 
     def matching(records: list[Job]) -> dict[Key, Job]:
         return {
-            (record.id, 0) if whole_arrays else record.key: record
+            (record.id, 0) if whole_arrays else record.key: shown
             for record in records
-            if wanted.matches(record) and (not text or text in viewer.name(record).lower()) and record.key < before
+            if wanted.matches(record) and record.key < before and (shown := named(record))
         }
 
     # The history is read last, so that a job that finishes meanwhile is met twice rather than never.

@@ -2,9 +2,15 @@
 
 const EVERY = 2; // seconds
 const REST = 8; // times as long as an answer took, so that open pages never keep a large cluster busy
+const LONGEST_REST = 30; // seconds
+const GRACE = 6; // seconds by which an update may be late before the page says so
+const TIMEOUT = 20; // seconds, after which a request is given up and made again
 const main = document.querySelector("main");
 const indicator = document.querySelector("#live");
-const due = new WeakMap(); // for the page and each part: when to fetch it, and from where it was fetched
+const warning = document.querySelector("#stale");
+// For the page and each part: its `address`, the `time` of its next fetch, how long the last `took`, whether that
+// `hasFailed`, and when what it shows was asked for (`asOf`, by the wall clock, which also runs while a laptop sleeps).
+const due = new WeakMap();
 let isPaused = false;
 
 function patch(old, fresh) {
@@ -59,41 +65,56 @@ function show(region, text) {
   }
 }
 
-function indicate(word) {
-  indicator.textContent = isPaused ? "Paused" : word;
-  indicator.className = indicator.textContent.toLowerCase();
+function interval(region) {
+  return Number(region.dataset.every ?? EVERY) || Infinity;
+}
+
+// The state follows from the age of what is shown, so it holds whatever keeps an update from arriving.
+function indicate(regions) {
+  const late = regions.filter((region) => Date.now() - due.get(region).asOf > (interval(region) + GRACE) * 1000);
+  const isOffline = regions.some((region) => due.get(region).hasFailed);
+  const word = isPaused ? "Paused" : isOffline ? "Offline" : late.length ? "Stale" : "Live";
+  const asOf = new Date(Math.min(...late.map((region) => due.get(region).asOf)));
+  const text = late.length && !isPaused ? `Out of date: last updated ${asOf.toLocaleString()}.` : "";
+  if (indicator.textContent !== word) indicator.textContent = word;
+  if (warning.textContent !== text) warning.textContent = text;
+  indicator.className = word.toLowerCase();
+  warning.hidden = !text;
 }
 
 async function refresh(region, address) {
-  const turn = { address, time: Infinity };
-  const began = performance.now();
-  let every = Number(region.dataset.every ?? EVERY) || Infinity;
+  const [askedAt, began] = [Date.now(), performance.now()];
+  const turn = { asOf: askedAt, took: 0, ...due.get(region), address, time: Infinity };
+  let every = interval(region);
   due.set(region, turn);
   try {
-    const response = await fetch(address);
+    const response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT * 1000) });
     const text = await response.text();
     if (!response.headers.get("content-type")?.startsWith("text/html")) throw new Error(text);
     if (due.get(region) === turn) show(region, text);
-    if (response.status >= 500) throw new Error(response.statusText);
-    indicate("Live");
+    Object.assign(turn, { asOf: askedAt, hasFailed: response.status >= 500 });
+    if (!response.ok) every = Math.min(every, LONGEST_REST); // a refusal may pass
   } catch {
-    indicate("Offline");
-    every = EVERY;
+    turn.hasFailed = true;
   }
-  const now = performance.now();
-  turn.time = now + Math.max(every * 1000, REST * (now - began));
+  // One slow answer is a stall that is over. Only two in a row are a slow cluster.
+  const took = turn.hasFailed ? 0 : performance.now() - began;
+  const rest = Math.min(REST * Math.min(took, turn.took), LONGEST_REST * 1000);
+  turn.took = took;
+  turn.time = performance.now() + (turn.hasFailed ? EVERY * 1000 : Math.max(every * 1000, rest));
   update();
 }
 
 function update() {
   const selection = getSelection();
-  for (const region of [main, ...main.querySelectorAll("[data-part]")]) {
-    if (region.closest("details:not([open])")) continue;
+  const regions = [main, ...main.querySelectorAll("[data-part]")].filter((each) => !each.closest("details:not([open])"));
+  for (const region of regions) {
     const address = region.dataset.part ?? location.pathname + location.search;
     const last = due.get(region);
     const isBusy = isPaused || document.hidden || (!selection.isCollapsed && selection.containsNode(region, true));
     if (last?.address !== address || (!isBusy && performance.now() >= last.time)) refresh(region, address);
   }
+  indicate(regions);
 }
 
 function applyFilters(form) {
@@ -116,7 +137,7 @@ document.addEventListener("submit", (event) => {
 document.addEventListener("click", async ({ target }) => {
   if (target === indicator) {
     isPaused = !isPaused;
-    indicate("Live");
+    update();
   } else if (target.dataset.copy) {
     await navigator.clipboard.writeText(target.dataset.copy);
     target.textContent = "Copied";
@@ -137,7 +158,12 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-due.set(main, { address: location.pathname + location.search, time: performance.now() + EVERY * 1000 });
+due.set(main, {
+  address: location.pathname + location.search,
+  time: performance.now() + EVERY * 1000,
+  asOf: Date.now(),
+  hasFailed: Boolean(main.querySelector("[data-offline]")),
+});
 document.addEventListener("toggle", update, true);
 setInterval(update, 250);
 update();
