@@ -14,6 +14,7 @@ from xce.control import status
 from xce.daemon.connection import Caller, Connection
 from xce.daemon.engine import Engine
 from xce.daemon.listener import attend
+from xce.daemon.unix_groups import UnixGroups
 from xce.journal import Journal
 from xce.lsf import commands
 from xce.lsf.effects import Call, Err
@@ -145,6 +146,7 @@ class _Service:
 
     def __init__(self, stage):
         self.engine, self.requests, self.stopping = _Engine(stage), {}, asyncio.Event()
+        self.unix_groups = UnixGroups(self.engine)
 
     async def peek(self, client, effect):
         await client.send(wire.OUT, b"step 1: converged\n")
