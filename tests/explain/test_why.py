@@ -377,7 +377,10 @@ def test_one_element_does_not_pass_for_its_array():
     desk.do("finish '1[2]' 7", "finish 1")
     told = desk.why(1)
     assert told["summary"].startswith("Array 1 has 2 DONE and 1 EXIT; job 1[2] ended after")
-    assert told["notes"] == ["For what it printed: bpeek '1[2]'"]
+    assert told["notes"] == [
+        "These figures are of 1[2] alone, not of the whole array.",
+        "For what it printed: bpeek '1[2]'",
+    ]
     assert desk.why("1[3]")["summary"].startswith("Job 1[3] succeeded")
 
 

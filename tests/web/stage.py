@@ -142,7 +142,7 @@ class _Engine(Engine):
 class _Service:
     """As much of one as the requests use."""
 
-    leader = None
+    leader = private_config_file = None
 
     def __init__(self, stage):
         self.engine, self.requests, self.stopping = _Engine(stage), {}, asyncio.Event()
