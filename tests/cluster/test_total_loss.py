@@ -10,6 +10,7 @@ from tests.cluster.harness import Cluster, Machine, attempt, run
 from tests.daemon.helpers import gated, job_id, started
 from tests.waiting import until
 from xce.client.stop import is_running
+from xce.cluster.setup.backups import restore_node
 
 pytestmark = pytest.mark.cluster
 
@@ -40,6 +41,17 @@ def test_replace_counts_and_lists_the_jobs_that_it_kills(tmp_path):
         until(lambda: not is_running(newer))
         assert is_running(older)
         assert int(job_id(head.run("bsub", "-H", "true"))) > int(held)
+
+
+def test_ids_that_a_standby_gives_out_during_a_restore_stay_used(tmp_path):
+    with Cluster(tmp_path, [Machine("a", True, True), Machine("b", controller=True)], jobs=False) as cluster:
+        a, b = cluster.start().hosts.values()
+        until(lambda: b.attempt("xce", "backup", "backup.db").returncode == 0)
+        restore_node(b.node, tmp_path / "backup.db", replacing=True)  # b is stopped, with the backup as its seed
+        meanwhile = job_id(a.run("bsub", "-H", "true"))
+        b.start()
+        until(lambda: not b.node.seed.exists())
+        assert int(job_id(a.run("bsub", "-H", "true"))) > int(meanwhile)
 
 
 @pytest.mark.parametrize("names", ["a", "abc"])

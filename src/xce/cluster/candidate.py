@@ -76,7 +76,7 @@ async def _follow(bus: Bus, replica: Replica, lease: Lease) -> None:
     while True:
         try:
             if node.seed.exists():
-                await found(bus)
+                await found(bus, replica)
             await replica.catch_up()
             if (latest := config_text(replica.journal) or b"") != text:
                 follow_config(node, text := latest)

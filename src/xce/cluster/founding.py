@@ -40,8 +40,11 @@ def check_seed_journal(path: Path) -> None:
             )
 
 
-async def found(bus: Bus) -> None:
-    """Use up the node's seed. It can be cut short at any point and done again."""
+async def found(bus: Bus, replica: Replica | None = None) -> None:
+    """Use up the node's seed. It can be cut short at any point and done again.
+
+    `replica` is the node's own copy, through which the ids of a stream that is replaced stay used.
+    """
     node = bus.node
     journal, lease, snapshots = Log(bus, node.subjects.journal), Log(bus, node.subjects.lease), Snapshots(bus)
     overwrite = node.seed / "replace"
@@ -49,6 +52,8 @@ async def found(bus: Bus) -> None:
         draft = node.seed / "snapshot.db"
         # Sequences start from the time, so that nothing which was true of earlier streams can pass for true of these.
         position = await asyncio.to_thread(_prepare, node, draft, time.time_ns() // 1000)
+        if replica and overwrite.exists():
+            await _keep_latest_ids(replica, draft)
         for stream in (journal, lease, snapshots.log):
             with suppress(NoStream):
                 await stream.delete()
@@ -62,6 +67,16 @@ async def found(bus: Bus) -> None:
     else:
         unused = node.seed.rename(node.seed.with_name(f"seed.unused.{int(time.time())}"))
         log.warning("The cluster's streams exist, so the seed was moved to %s", unused)
+
+
+async def _keep_latest_ids(replica: Replica, draft: Path) -> None:
+    """Another controller may have taken jobs since `xce restore` stopped this one."""
+    with closing(Journal(draft)) as journal, suppress(XceError):  # the stream may be the very thing that is damaged
+        standing = journal.snapshot().standing
+        await replica.catch_up()
+        if (next_id := replica.journal.snapshot().standing.next_id) > standing.next_id:
+            log.warning("Jobs %d to %d came during the restore, and are forgotten", standing.next_id, next_id - 1)
+            journal.commit(Changes(standing=replace(standing, next_id=next_id)))
 
 
 async def _exists(stream: Log) -> bool:
