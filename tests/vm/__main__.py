@@ -1,7 +1,8 @@
 """Boots a machine with systemd and cgroup v2 under qemu, and runs guest.py in it: `make test-vm`.
 
 The guest has Debian's kernel and a root in memory. It mounts this machine's /usr, Python and checkout read-only, so
-it runs the systemd that is installed here. Arguments are added to the kernel's command line.
+it runs the systemd that is installed here. For another, set XCE_TEST_VM_USR to the /usr of a tree from debootstrap.
+Arguments are added to the kernel's command line: systemd.unified_cgroup_hierarchy=0 gives cgroup v1.
 """
 
 import os
@@ -118,7 +119,8 @@ def boot(initramfs, shares, kernel_options):
     command += ["-nodefaults", "-display", "none", "-serial", "stdio", "-append", " ".join(options + kernel_options)]
     command += ["-kernel", next(DOWNLOADS.glob("boot/vmlinuz-*")), "-initrd", initramfs]
     for number, folder in enumerate(shares):
-        share = f"local,path={folder},mount_tag=s{number},security_model=none,readonly=on,multidevs=remap"
+        source = os.environ.get("XCE_TEST_VM_USR", folder) if folder == Path("/usr") else folder
+        share = f"local,path={source},mount_tag=s{number},security_model=none,readonly=on,multidevs=remap"
         command += ["-virtfs", share]
     passed = False
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace") as qemu:

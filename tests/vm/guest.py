@@ -194,7 +194,7 @@ def main():
         check_joined_node()
     except BaseException:
         logs = "/var/lib/xce/worker/log .local/state/xce/*/*.log .local/state/xce/*/worker/log"
-        print(run(f"journalctl -n 60; systemd-cgls; tail {logs}", may_fail=True))
+        print(run(f"journalctl -n 40 | grep -v sysusers; systemd-cgls; tail {logs}", may_fail=True))
         raise
     print("All checks passed")
 

@@ -8,6 +8,8 @@ import pytest
 
 from xce.model.job import Term
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
+from xce.worker import cgroups, processes
+from xce.worker.linux import read_counters
 
 MB = 2**20
 ESCAPEE = "(setsid env -i sh -c 'trap \"\" INT TERM HUP; echo $$; : > ready; exec sleep 60' &)"
@@ -166,3 +168,24 @@ def test_usage_is_the_jobs_own(tracked):
     usage = tracked.ended(tracked.start("true")).usage
     assert usage.peak_mem < 4 * MB
     assert usage.cpu_time < 0.1
+
+
+@pytest.mark.parametrize("lacking", ["smaps_rollup", "Pss_File"])
+def test_memory_is_measured_on_an_old_kernel(rig, monkeypatch, lacking):
+    def on_old_kernel(path):
+        if path.endswith(lacking):
+            raise FileNotFoundError(path)
+        return {name: size for name, size in read_counters(path).items() if name != lacking.encode()}
+
+    job = rig.start(python(f'held = b"x" * {60 * MB}; print(os.getpid(), flush=True); time.sleep(60)'))
+    members = processes.inspect([rig.pids(job)[0].pid])
+    monkeypatch.setattr(processes, "read_counters", on_old_kernel)
+    assert 60 * MB < processes.own_memory(members) < 70 * MB
+
+
+def test_a_kill_by_the_kernel_is_noticed_without_memory_peak(tmp_path):
+    group = cgroups.Group(cgroups.Hierarchy(cgroups.V2, str(tmp_path), str(tmp_path), True), "a")
+    (tmp_path / "xce-a").mkdir()
+    group.set_ceiling(110 * MB)
+    (tmp_path / "xce-a/memory.events").write_text("oom 1\noom_kill 1\n")
+    assert group.killed_at() == 110 * MB
