@@ -7,7 +7,7 @@ SEEDS ?= 500
 FUZZ_SECONDS ?= 60
 JOBS ?= 200000
 
-.PHONY: install demo test test-cluster test-web nats-server test-install test-clients test-faults fuzz soak lint bench bench-all hyperqueue
+.PHONY: install demo test test-cluster test-web nats-server test-install test-clients test-vm test-faults fuzz soak lint bench bench-all hyperqueue
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -55,6 +55,10 @@ $(CLIENTS)/servers/.installed: tests/integration/servers.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch "$@"
+
+# Needs root on Debian 12, where it installs qemu and systemd, and nats-server on PATH.
+test-vm: install
+	$(VENV)/bin/python -m tests.vm $(ARGS)
 
 test-faults: install
 	$(VENV)/bin/pytest -n 2 -m faults
