@@ -26,10 +26,12 @@ def simulate(
     procs: int | None = None,
     picker: str | None = None,
     backfill: Backfill | None = None,
+    skip_bad_lines: bool = False,
 ) -> Simulation:
     """Replay a log of jobs through the real scheduler, as `xce sim run` does. It needs no daemon."""
     if backfill not in (None, "none", "greedy", "easy"):
         raise XceError(f"backfill takes 'none', 'greedy' or 'easy', not {backfill!r}")
-    chosen, workload = load_config(None if config is None else Path(config)), read_workload(Path(log))
+    chosen = load_config(None if config is None else Path(config))
+    workload = read_workload(Path(log), skip_bad_lines=skip_bad_lines)
     done = study(workload, set_up(workload, chosen, procs, picker, backfill), keep_results=True)
     return Simulation(done.facts(), list(map(job_row, done.results)))

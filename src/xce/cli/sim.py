@@ -85,6 +85,7 @@ def run(
     procs: int | None = None,
     picker: str | None = None,
     backfill: Backfill | None = None,
+    skip_bad_lines: bool = False,
     json: bool = False,
     starts: Path | None = None,
     csv: Path | None = None,
@@ -108,6 +109,8 @@ def run(
         The order of jobs in every queue: fcfs, fairshare, smallest or a plugin's name.
     backfill
         Whether later jobs may pass one that has to wait.
+    skip_bad_lines
+        Skip and count the log's lines that cannot be read, instead of stopping at the first.
     json
         Print one JSON object.
     starts
@@ -124,7 +127,7 @@ def run(
     outputs = [(path.expanduser(), write) for path, write in writers if path]
     _check_outputs([path for path, _ in outputs], [path for path in (log, config) if path])
     if log:
-        chosen, workload = load_config(config), read_workload(log)
+        chosen, workload = load_config(config), read_workload(log, skip_bad_lines=skip_bad_lines)
     else:
         copy = copy_live(since or LAST_WEEK)
         chosen, workload = copy.read_config(config), copy.workload()
@@ -151,6 +154,7 @@ def compare(
     *,
     procs: int | None = None,
     tolerance: float | None = None,
+    skip_bad_lines: bool = False,
     json: bool = False,
 ) -> int:
     """Replay a log under two configurations. The exit code is 3 if a job no longer gets through.
@@ -167,10 +171,12 @@ def compare(
         Replay both on one host with this many slots.
     tolerance
         Also exit with 3 if the mean wait grows by more than this many percent.
+    skip_bad_lines
+        Skip and count the log's lines that cannot be read, instead of stopping at the first.
     json
         Print one JSON object.
     """
-    configs, workload = [load_config(old), load_config(new)], read_workload(log)
+    configs, workload = [load_config(old), load_config(new)], read_workload(log, skip_bad_lines=skip_bad_lines)
     before, after = (set_up(workload, config, procs) for config in configs)
     return show_comparison(workload, (str(old), before), (str(new), after), tolerance, json)
 

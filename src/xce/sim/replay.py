@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from math import inf
+from signal import SIGKILL
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -147,7 +148,8 @@ class Replay:
 
     def _result(self, job: Job) -> tuple[int, int]:
         ran = self._as_it_ran(job)
-        return ran.exit_code, ran.peak_mem
+        has_ending = isinstance(ran, Arrival) and ran.ending  # then no exit code requeues it
+        return -SIGKILL if has_ending else ran.exit_code, ran.peak_mem
 
     def _collect(self, changes: Changes) -> None:
         arrays = set()
@@ -179,7 +181,7 @@ class Replay:
                     outcome.ended,
                     length,
                     wait,
-                    outcome.term or job.state,
+                    outcome.term or arrival.ending or job.state,
                     job.waits,
                 )
             )

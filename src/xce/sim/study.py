@@ -41,6 +41,7 @@ class Study:
             "policy": self.policy,
             "procs": self.setup.slots,
             "dropped": self.dropped,
+            "bad_lines": self.workload.bad_lines,
             "notes": self.notes,
             **self.metrics.facts(self.setup.slots),
         }

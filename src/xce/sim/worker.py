@@ -14,7 +14,7 @@ from xce.model.orders import AttemptId, Ended, Launch, Order, Resume, SetLimits,
 from xce.resreq import format_amount
 
 LengthOf = Callable[[Job], float | None]  # the seconds that a job runs if nothing ends it; None: for ever
-ResultOf = Callable[[Job], tuple[int, int]]  # its exit code and peak memory when it ends by itself
+ResultOf = Callable[[Job], tuple[int, int]]  # its exit code, or minus a signal, and its peak memory at its own end
 
 _SLEEP = re.compile(rb"\s*(?:/usr)?(?:/bin/)?sleep\s+([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)([smhd]?)\s*;?\s*")
 _SLEEP_UNITS = {b"": 1, b"s": 1, b"m": 60, b"h": 3600, b"d": 86400}
@@ -93,13 +93,15 @@ class VirtualWorker:
         return Ended(attempt, Outcome(now, 0), _NO_USAGE)
 
     def finish(self, attempt: AttemptId, now: float, code: int, peak_mem: int = 0) -> Ended:
-        """End a job now: with this exit code, or for its memory if the peak is over its limit."""
+        """End a job now: with this exit code or minus a signal, or for its memory if the peak is over its limit."""
         process = self._processes[attempt]
         usage = Usage(peak_mem=peak_mem) if peak_mem else _NO_USAGE
         if process.mem_limit is not None and peak_mem > process.mem_limit:
             peak, limit = (format_amount("mem", amount) for amount in (peak_mem, process.mem_limit))
             detail = f"The job reached {peak} of memory; its limit is {limit}."
             return self._kill(process, now, SIGINT, Term.MEMLIMIT, detail, usage)
+        if code < 0:
+            return self._kill(process, now, -code, usage=usage)
         self.forget(attempt)
         return Ended(attempt, Outcome(now, code), usage)
 

@@ -40,6 +40,7 @@ class Arrival(Struct, array_like=True, omit_defaults=True, gc=False):
     peak_mem: int = 0
     spec: JobSpec | None = None  # of a live cluster's job, which is submitted as it was and under its own id
     elements: dict[int, Element] | None = None
+    ending: str = ""  # a TERM_ name, or EXIT, if the log says that it failed and `exit_code` does not tell how
 
 
 @dataclass
@@ -50,9 +51,11 @@ class Workload:
     utc_offset: float = 0  # added to its times, it gives the local time since 1970
     dated: bool = False  # whether its times are dates rather than seconds from a start
     is_live: bool = False
-    has_outcomes: bool = True  # exit codes or peaks of memory
+    has_outcomes: bool = True  # exit codes, endings or peaks of memory
     dropped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    skips_bad_lines: bool = False
+    bad_lines: int = 0  # that were skipped
 
     def peak_use(self) -> int:
         """The most processors that the log's own schedule had in use."""

@@ -14,8 +14,9 @@ from typing import IO, cast
 
 from xce.model.errors import XceError
 from xce.sim.readers import lsbacct, swf, table
-from xce.sim.readers.values import BadLine
+from xce.sim.readers.values import BadLine, skip_or_raise
 from xce.sim.workload import Arrival, Workload
+from xce.text import counted
 
 MAX_LINE = 2**24  # characters; a line of lsb.acct names a host for each task
 HEAD_LINES = 2000  # that are looked at to tell the format, and the order of day and month
@@ -24,26 +25,29 @@ HEAD_LINES = 2000  # that are looked at to tell the format, and the order of day
 codecs.register_error("xce-cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[union-attr]
 
 
-def read_workload(path: Path) -> Workload:
+def read_workload(path: Path, *, skip_bad_lines: bool = False) -> Workload:
     """Read a whole log, so that a fault is found before a replay begins. `-` is standard input."""
-    workload = Workload(path.name.encode(errors="replace").decode())
+    workload = Workload(path.name.encode(errors="replace").decode(), skips_bad_lines=skip_bad_lines)
     try:
         with ExitStack() as stack:
             file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path.expanduser(), "rb"))
-            workload.arrivals.extend(_arrivals(_lines(cast(io.BufferedReader, file)), workload))
+            workload.arrivals.extend(_arrivals(_lines(cast(io.BufferedReader, file), workload), workload))
     except BadLine as error:
         raise XceError(f"{path}{f':{error.line}' if error.line else ''}: {error}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise XceError(f"{path}: the compressed file is damaged or cut short ({error})") from None
     except OSError as error:
         raise XceError(f"Cannot read {path}: {error.strerror or error}") from None
+    skipped = [f"{counted(workload.bad_lines, 'line')} could not be read"] if workload.bad_lines else []
     if not len(workload.arrivals):
-        dropped = ", ".join(f"{count:,} {why}" for why, count in workload.dropped.items())
-        raise XceError(f"{path}: there is no job to replay{f' ({dropped})' if dropped else ''}")
+        causes = ", ".join([*(f"{count:,} {why}" for why, count in workload.dropped.items()), *skipped])
+        problem = f"{path}: there is no job to replay{f' ({causes})' if causes else ''}"
+        raise XceError("\n".join([problem, *(workload.notes if skipped else ())]))
+    workload.notes[:0] = skipped
     return workload
 
 
-def _lines(file: io.BufferedReader) -> Iterator[str]:
+def _lines(file: io.BufferedReader, workload: Workload) -> Iterator[str]:
     raw: IO[bytes] = file
     start = file.peek(2)[:2]
     if start == b"\x1f\x8b":
@@ -55,10 +59,14 @@ def _lines(file: io.BufferedReader) -> Iterator[str]:
         text = io.TextIOWrapper(raw, "utf-8-sig", "xce-cp1252")
     for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), 1):
         if len(line) == MAX_LINE or "\0" in line:
-            raise BadLine(
-                number, "this is not a text file" if "\0" in line else f"a line may have {MAX_LINE:,} characters"
-            )
-        yield line
+            cause = "this is not a text file" if "\0" in line else f"a line may have {MAX_LINE:,} characters"
+            skip_or_raise(workload, BadLine(number, cause))
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = text.readline(MAX_LINE)
+            yield "\n"  # so that the later lines keep their numbers
+        else:
+            yield line
 
 
 def _arrivals(lines: Iterator[str], workload: Workload) -> Iterator[Arrival]:

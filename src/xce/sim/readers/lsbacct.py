@@ -6,15 +6,34 @@ import time
 from collections.abc import Iterable, Iterator
 from math import ceil
 
+from xce.model.job import State, Term
 from xce.model.spec import DEFAULT_PROJECT
 from xce.sim.readers import values
-from xce.sim.readers.values import BadLine
+from xce.sim.readers.values import BadLine, skip_or_raise
 from xce.sim.workload import NO_SIZE, NO_TIME, NOT_STARTED, Arrival, Workload
 
 _ENDED, _JOB, _TASKS, _SUBMIT, _START, _USER, _QUEUE, _REQUIREMENT, _ASKED_HOSTS = 2, 3, 6, 7, 10, 11, 12, 13, 22
 # These follow two lists of hosts, and are counted from the job's status.
-_PROJECT, _EXIT_STATUS, _INDEX, _PEAK_KB = 24, 25, 29, 30
-_EXITED = "32"
+_PROJECT, _EXIT_STATUS, _INDEX, _PEAK_KB, _EXIT_INFO = 24, 25, 29, 30, 38
+_EXITED = 32  # a bit of the job's status
+_TERMS = {  # by exitInfo, as lsbatch.h numbers them
+    number: term.value
+    for term, numbers in {
+        Term.PREEMPT: (1,),
+        Term.RUNLIMIT: (5,),
+        Term.DEADLINE: (6,),
+        Term.PROCESSLIMIT: (7,),
+        Term.OWNER: (8, 14),
+        Term.ADMIN: (9, 15),
+        Term.REQUEUE: (10, 11),
+        Term.CPULIMIT: (12,),
+        Term.MEMLIMIT: (16,),
+        Term.LOST: (19,),
+        Term.SWAP: (20,),
+        Term.THREADLIMIT: (21,),
+    }.items()
+    for number in map(str, numbers)
+}
 _RECORD = re.compile(r'\s*"[A-Z][A-Z_0-9]+"\s+"[0-9][0-9.]*"\s')
 _EFFECTIVE = re.compile(r"[0-9*{ ]*select\s*\[")
 
@@ -26,33 +45,44 @@ def is_record(line: str) -> bool:
 def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
     workload.dated = True
     first = True
-    for number, record in _records(lines):
+    for number, parts in _records(lines, workload):
         try:
-            fields = next(csv.reader([record.strip().replace("\t", " ")], delimiter=" ", skipinitialspace=True))
-            arrival = _arrival(fields, workload)
+            record = "".join(parts).strip().replace("\t", " ")
+            arrival = _arrival(next(csv.reader([record], delimiter=" ", skipinitialspace=True)), workload)
         except IndexError:
-            raise BadLine(number, "the JOB_FINISH record is cut short") from None
+            skip_or_raise(workload, BadLine(number, "the JOB_FINISH record is cut short"), len(parts))
+            continue
         except (ValueError, csv.Error) as error:
-            raise BadLine(number, f"in a JOB_FINISH record, {error}") from None
+            cause = error if isinstance(error, ValueError) else "a quote is out of place, or a field is too long"
+            skip_or_raise(workload, BadLine(number, f"in a JOB_FINISH record, {cause}"), len(parts))
+            continue
         if arrival:
             if first:
                 workload.utc_offset, first = time.localtime(arrival.submit).tm_gmtoff, False
             yield arrival
 
 
-def _records(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Each JOB_FINISH record with its line number. A command may hold line breaks."""
-    start = 0
+def _records(lines: Iterable[str], workload: Workload) -> Iterator[tuple[int, list[str]]]:
+    """The lines of each JOB_FINISH record, with the number of the first. Text in quotes may hold line breaks."""
+    start, is_quoted = 0, False
     parts: list[str] = []
     for number, line in enumerate(lines, 1):
         if is_record(line):
-            if parts:
-                yield start, "".join(parts)
-            start, parts = number, [line] if line.lstrip().startswith('"JOB_FINISH"') else []
-        elif parts and not line.startswith("#"):
+            if parts:  # its last quote was never closed
+                yield start, parts
+            start, is_quoted, parts = number, False, [line] if line.lstrip().startswith('"JOB_FINISH"') else []
+        elif not is_quoted:
+            if start and line.strip() and not line.lstrip().startswith(("#", ";", "//")):
+                skip_or_raise(workload, BadLine(number, "this is neither a record nor a comment that starts with #"))
+            continue
+        elif parts:
             parts.append(line)
+        is_quoted ^= line.count('"') % 2 == 1
+        if parts and not is_quoted:
+            yield start, parts
+            parts = []
     if parts:
-        yield start, "".join(parts)
+        yield start, parts
 
 
 def _arrival(fields: list[str], workload: Workload) -> Arrival | None:
@@ -64,6 +94,7 @@ def _arrival(fields: list[str], workload: Workload) -> Arrival | None:
         workload.dropped[NOT_STARTED if start <= 0 else NO_TIME if ended <= start else NO_SIZE] += 1
         return None
     index, peak = (values.whole(rest[at]) if at < len(rest) else 0 for at in (_INDEX, _PEAK_KB))
+    has_exited = values.whole(rest[0]) & _EXITED
     return Arrival(
         id=f"{job}[{index}]" if index > 0 else str(job),
         submit=submit,
@@ -74,10 +105,16 @@ def _arrival(fields: list[str], workload: Workload) -> Arrival | None:
         queue=fields[_QUEUE],
         started=start,
         project=rest[_PROJECT] or DEFAULT_PROJECT,
-        exit_code=(status >> 8 & 255 or 128 + status % 128) if rest[0] == _EXITED else 0,
+        exit_code=(status >> 8 & 255 or 128 + status % 128) if has_exited and status else 0,
         requirement=fields[_REQUIREMENT].strip(),
         peak_mem=max(0, peak) * 1024,
+        ending=_ending(rest, status) if has_exited else "",
     )
+
+
+def _ending(rest: list[str], status: int) -> str:
+    term = _TERMS.get(rest[_EXIT_INFO], "") if len(rest) > _EXIT_INFO else ""
+    return term or ("" if status >> 8 & 255 else State.EXIT.value)
 
 
 def _run_limit(rest: list[str]) -> int | None:

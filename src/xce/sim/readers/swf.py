@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from xce.model.job import State, Term
 from xce.sim.readers import values
-from xce.sim.readers.values import MAX_SECONDS, BadLine
+from xce.sim.readers.values import MAX_SECONDS, BadLine, skip_or_raise
 from xce.sim.workload import NO_SIZE, NO_SUBMISSION, NO_TIME, Arrival, Workload
 
 _NEEDED = 12  # fields, up to the user
-_QUEUE = 14
+_STATUS, _QUEUE = 10, 14
+_STATUSES = {0: State.EXIT, 4: State.EXIT, 5: Term.OWNER}  # failed, its last part failed, cancelled
+_ENDINGS = {f"{status}{point}": ending.value for status, ending in _STATUSES.items() for point in ("", ".0")}
 _USED = {0: "job", 1: "submit time", 3: "run time", 4: "allocated processors", 7: "processors", 8: "requested time"}
 _SEPARATORS = re.compile(r"\s*[,;]\s*|\s+")
 _SETTING = re.compile(r"[;#\s]+(MaxProcs|UnixStartTime|TimeZone|Queue)\s*:\s*(-?[0-9]{1,11})\b(?:\s+([\w.-]+))?", re.I)
@@ -35,7 +38,11 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
             if not begun and _is_title(fields):
                 continue
             fields = _SEPARATORS.split(line.strip()) if len(fields) < _NEEDED or "," in fields[0] else fields
-            job, submit, run, allocated, size, limit = _numbers(number, fields)
+            try:
+                job, submit, run, allocated, size, limit = _numbers(number, fields)
+            except BadLine as error:
+                skip_or_raise(workload, error)
+                continue
             user = fields[11]
         begun = True
         if size <= 0:
@@ -45,10 +52,13 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
         if size <= 0 or run <= 0 or submit < 0:
             dropped[NO_SIZE if size <= 0 else NO_TIME if run <= 0 else NO_SUBMISSION] += 1
         elif submit > MAX_SECONDS or run > MAX_SECONDS or limit > MAX_SECONDS or size > MAX_SECONDS:
-            raise BadLine(number, "a number is too large")
+            skip_or_raise(workload, BadLine(number, "a number is too large"))
         else:
             queue = fields[_QUEUE] if len(fields) > _QUEUE else ""
-            yield Arrival(str(job), submit, run, size, limit, user, queues.get(queue, queue))
+            arrival = Arrival(str(job), submit, run, size, limit, user, queues.get(queue, queue))
+            if fields[_STATUS] in _ENDINGS:
+                arrival.ending, workload.has_outcomes = _ENDINGS[fields[_STATUS]], True
+            yield arrival
 
 
 def _is_title(fields: list[str]) -> bool:

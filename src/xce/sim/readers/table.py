@@ -2,7 +2,9 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from math import ceil
 from typing import TypeVar
@@ -11,7 +13,9 @@ from xce.model.spec import DEFAULT_PROJECT
 from xce.resreq import parse_size
 from xce.resreq.errors import quote
 from xce.sim.readers import values
-from xce.sim.readers.values import BadLine, Clock
+from xce.sim.readers.states import States
+from xce.sim.readers.steps import Steps
+from xce.sim.readers.values import BadLine, Clock, skip_or_raise
 from xce.sim.workload import NO_LENGTH, NO_SIZE, NO_SUBMISSION, NO_TIME, NOT_FINISHED, NOT_STARTED, Arrival, Workload
 
 T = TypeVar("T")
@@ -46,7 +50,7 @@ COLUMNS = {
     "hosts": ("hosts", "nodes", "nnodes", "allocnodes"),
     "requirement": ("requirement", "resreq"),
     "resources": ("alloctres", "reqtres"),
-    "state": ("state",),
+    "state": ("state", "jobstate", "status", "stat", "outcome"),
     "exit": ("exitcode",),
     "name": ("jobname", "name"),
 }
@@ -54,8 +58,7 @@ _DELIMITERS = "|,;\t"
 _NOTHING = frozenset(
     {"", "-", "unknown", "none", "n/a", "#n/a", "na", "null", "nan", "unlimited", "partition_limit", "invalid"}
 )
-_UNFINISHED = ("running", "suspended", "completing", "configuring")
-_STEP = re.compile(r"[0-9]+(?:[_+][0-9]+)?\.\S+")
+_UNFINISHED = ("running", "suspended", "completing", "configuring", "run", "ususp", "ssusp")
 _UNIT = re.compile(r"\s*[(\[](?:s|sec|secs|seconds)[)\]]$|[_ ](?:s|sec|secs|seconds)$", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _MB = 2**20
@@ -82,21 +85,28 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
     delimiter, names = _header(header) or ("", [])
     if delimiter == " ":
         raise BadLine(before + 1, "columns that are only lined up cannot be told apart; run sacct with -P")
-    table = _Table(names, delimiter, delimiter == "|" or "JobID" in header, Clock(sample), workload)
     unquoted = delimiter == "|" and '"' not in header  # as sacct writes it
-    rows = csv.reader(
-        chain([header], lines),
+    split = partial(
+        csv.reader,
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
         skipinitialspace=delimiter != "\t",
     )
-    try:
-        titles = next(rows)
-        for cells in rows:
+    table = _Table(names, delimiter, delimiter == "|" or "JobID" in header, Clock(sample), workload)
+    with suppress(csv.Error):  # it is reported below, with its line
+        table.preview(split(sample[before + 1 :]))
+    rows, titles = split(lines), next(split([header]))
+    while True:
+        lines_read, dated = rows.line_num, table.clock.dated
+        try:
+            if (cells := next(rows, None)) is None:
+                break
             if cells != titles and (arrival := table.arrival(cells)):
                 yield arrival
-    except (ValueError, csv.Error) as error:
-        raise BadLine(before + rows.line_num, str(error)) from None
+        except (ValueError, csv.Error) as error:
+            table.clock.dated = dated  # a bad line does not decide how the others are read
+            skip_or_raise(workload, BadLine(before + 2 + lines_read, str(error)), rows.line_num - lines_read)
+    workload.notes += table.steps.notes() + table.states.notes()
     if table.clock.has_day_numbers:
         raise BadLine(before + 2, "the times look like a spreadsheet's day numbers; save them like 2024-03-01 14:30:00")
     workload.dated = bool(table.clock.dated)
@@ -109,6 +119,7 @@ class _Table:
     def __init__(self, names: list[str], delimiter: str, is_sacct: bool, clock: Clock, workload: Workload) -> None:
         self.places = {column: [names.index(n) for n in known if n in names] for column, known in COLUMNS.items()}
         self.clock = clock
+        self.steps, self.states = Steps(), States()
         self._names = names
         self._delimiter = delimiter
         self._width = max(place for place, name in enumerate(names) if name) + 1
@@ -117,12 +128,19 @@ class _Table:
         self._cells: list[str] = []
         self._count = 0
 
+    def preview(self, rows: Iterable[list[str]]) -> None:
+        """Learn from the first rows how the log writes its ids."""
+        for cells in rows if self._is_sacct else ():
+            with suppress(ValueError):
+                self._cells = self._fitted(cells)
+                self.steps.preview(self._text("id"))
+
     def arrival(self, cells: list[str]) -> Arrival | None:
         if not "".join(cells).strip() or (cells[0].startswith("#") and len(cells) != len(self._names)):
             return None
         self._cells = self._fitted(cells)
         label = self._text("id")
-        if self._is_sacct and _STEP.fullmatch(label):
+        if self._is_sacct and self.steps.is_step(label, self._has_owner):
             return None
         self._count += 1
         submit, start, end = (self._value(column, self.clock.read) for column in ("submit", "start", "end"))
@@ -141,6 +159,7 @@ class _Table:
         elif length is None or length <= 0 or tasks <= 0:
             why = NO_LENGTH if length is None else NO_TIME if length <= 0 else NO_SIZE
         else:
+            exit_code = self._value("exit", _exit_code) or 0
             return Arrival(
                 id=label.removesuffix(".0") or str(self._count),  # as pandas writes a column with a gap
                 submit=submit,
@@ -151,11 +170,17 @@ class _Table:
                 queue=self._text("queue", names=True).partition(",")[0],
                 started=start,
                 project=self._text("project", names=True) or DEFAULT_PROJECT,
-                exit_code=self._value("exit", _exit_code) or 0,
+                exit_code=exit_code,
                 requirement=self._text("requirement") or self._requirement(tasks, resources),
+                ending=self.states.ending(state, exit_code),
             )
         self._dropped[why] += 1
         return None
+
+    def _has_owner(self) -> bool | None:
+        """Whether the row names a user or a partition, which sacct leaves out for a step. None: there is no column."""
+        places = [place for place in self.places["user"] + self.places["queue"] if self._names[place] != "uid"]
+        return any(self._cells[place].strip().lower() not in _NOTHING for place in places) if places else None
 
     def _fitted(self, cells: list[str]) -> list[str]:
         extra = len(cells) - len(self._names)
@@ -223,7 +248,7 @@ def _memory(text: str, tasks: int, hosts: int) -> int:
 
 
 def _exit_code(text: str) -> int:
-    code, _, signal = text.partition(":")
+    code, _, signal = text.removesuffix(".0").partition(":")
     if not (code.isdecimal() and (signal or "0").isdecimal()):
         raise ValueError(f"{quote(text)} is not an exit code")
     return (int(code) or (int(signal or 0) and 128 + int(signal))) % 256

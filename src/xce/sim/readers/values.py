@@ -7,8 +7,11 @@ from datetime import UTC, datetime
 
 from xce.model.configfile import parse_duration
 from xce.resreq.errors import quote
+from xce.sim.workload import Workload
 
 MAX_SECONDS = 10**11  # the year 5138
+
+_BAD_LINES_NAMED = 3
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _GROUPED = re.compile(r"[0-9]{1,3}(?:[ '’_\u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?")  # noqa: RUF001
@@ -25,6 +28,15 @@ class BadLine(Exception):
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
+
+
+def skip_or_raise(workload: Workload, error: BadLine, lines: int = 1) -> None:
+    """Count the `lines` of a record that cannot be read, if the user has asked to skip them."""
+    if not workload.skips_bad_lines:
+        raise BadLine(error.line, f"{error} (--skip-bad-lines skips such lines)") from None
+    if workload.bad_lines < _BAD_LINES_NAMED:
+        workload.notes.append(f"Skipped line {error.line}: {error}")
+    workload.bad_lines += lines
 
 
 def number(text: str) -> float:
