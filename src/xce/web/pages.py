@@ -19,6 +19,7 @@ from starlette.staticfiles import StaticFiles
 
 from xce.api.link import Unreachable
 from xce.api.options import label_of
+from xce.explain.shares import Shares, shown_trees
 from xce.model.errors import NoSuchJob, NotPermitted, XceError
 from xce.model.sweep import Failure
 from xce.model.sweep_talk import News
@@ -162,12 +163,11 @@ class Dashboard:
         return {"hosts": found["page"], "map": figures.host_map(found["map"]), **paging}
 
     def _shares(self, _: Request) -> Context:
-        shares = json.loads(self._link.ask("shares", json=True))
-        grouped = {row["path"][0] for row in shares["tree"] if row["path"][1:2] not in ([], [""])}
-        rows = [row for row in shares["tree"] if len(row["path"]) != 2 or row["path"][0] in grouped]
-        for row in rows:
-            row["depth"] = len(row["path"]) - (len(row["path"]) > 1 and row["path"][0] not in grouped)
-        return {"shares": shares, "rows": rows[:SHARES_ON_PAGE], "omitted": len(rows[SHARES_ON_PAGE:])}
+        shares = msgspec.json.decode(self._link.ask("shares", json=True), type=Shares)
+        trees = shown_trees(shares)
+        omitted = sum(len(rows[SHARES_ON_PAGE:]) for rows in trees.values())
+        shown = {title: rows[:SHARES_ON_PAGE] for title, rows in trees.items()}
+        return {"shares": shares, "trees": shown, "omitted": omitted}
 
     def _why(self, request: Request) -> Context:
         why = json.loads(self._link.ask("why", job=_label(request), json=True))
