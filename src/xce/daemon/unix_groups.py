@@ -20,7 +20,7 @@ REFRESH_INTERVAL = 300.0
 RETRY_INTERVAL = 30.0  # after a lookup that failed
 LOOKUP_TIMEOUT = 120.0
 COMMAND_TIMEOUT = 3.0  # how long a command waits for a lookup that it depends on
-_POLL_INTERVAL = 1.0
+_POLL_INTERVAL = 5.0  # between two checks for a new configuration
 
 
 class UnixGroups:
