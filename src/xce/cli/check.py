@@ -14,6 +14,7 @@ from xce.model.dependency_syntax import dependency_text, parse_dependency
 from xce.model.errors import XceError
 from xce.model.reasons import never_notice
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Request
+from xce.nss import group_members
 from xce.resreq import ResreqError, effective, format_amount
 from xce.resreq.errors import did_you_mean, quote
 from xce.resreq.names import MB
@@ -84,6 +85,7 @@ def _admit(spec: JobSpec, cluster: Config) -> tuple[Request, list[str]]:
     from xce.sched.timers import Timers
 
     now, standing = time.time(), Standing()
+    cluster = cluster.with_unix_members(group_members(dict.fromkeys(cluster.unix_groups(), ()), [spec.request.user]))
     scheduler = Scheduler(cluster, Timers(now), standing, (), {})
     request = Admission(scheduler, standing).admit(spec, now).request
     reasons = scheduler.never(request)
