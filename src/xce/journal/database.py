@@ -16,6 +16,7 @@ APPLICATION_ID = int.from_bytes(b"XCEJ")
 FORMAT_VERSION = 1
 MARK_SUFFIX = "-mark"  # see `xce.journal.commit_mark`
 
+_GARBLED = ("Could not decode", "malformed database schema")  # the second is no DatabaseError in old versions
 _CHECKS_ONE_TABLE = (3, 33)  # the first SQLite whose quick_check takes a table's name
 _SMALL_FILE = 32 * 2**20  # bytes that an older one checks whole at a start
 
@@ -72,7 +73,7 @@ def trying_to(verb: str, path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError, DecodeError, UnicodeDecodeError) as error:
-        is_garbled = isinstance(error, DecodeError | UnicodeDecodeError) or str(error).startswith("Could not decode")
+        is_garbled = isinstance(error, DecodeError | UnicodeDecodeError) or str(error).startswith(_GARBLED)
         if is_garbled or type(error) is sqlite3.DatabaseError:  # its subclasses tell of the disk, or of a statement
             raise damaged(path, error) from error
         raise JournalError(f"Cannot {verb} the journal {path}: {error}") from error

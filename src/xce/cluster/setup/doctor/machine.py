@@ -18,12 +18,13 @@ from xce.client.requests import request
 from xce.cluster.node import LEAST_ROOM
 from xce.daemon import journal_host
 from xce.daemon.home import Home, read_config_file
-from xce.journal.database import JournalError, check_journal
+from xce.journal import JournalError, check_journal, lost_commits
 from xce.model.configfile import read_config
 from xce.model.errors import XceError
 from xce.worker import cgroups, enforcement
 from xce.worker.probe import probe_host
 from xce.worker.scope import new_scope
+from xce.worker.shortages import read_shortages
 from xce.worker.spool import Layout
 
 VERSION = version("xce")
@@ -65,6 +66,8 @@ def check_private(home: Home) -> Iterator[Finding]:
         yield Finding("daemon", "fail", f"It has not answered in {_PATIENCE} s", f"See {home.log}")
     else:
         yield _check_daemon(home, status)
+    if status:
+        yield from check_shortages(home.path)
     running = status["version"] if status else VERSION
     if running == VERSION:
         yield Finding("version", "ok", f"XCE {VERSION}")
@@ -121,9 +124,17 @@ def _check_config(home: Home) -> Iterator[Finding]:
 def _check_journal(home: Home) -> Finding:
     try:
         check_journal(home.journal)
+        if loss := lost_commits(home.journal):
+            return Finding("journal", "fail", loss, "Check the jobs with 'bjobs -a', and submit the lost ones again")
     except JournalError as error:
         return Finding("journal", "fail", str(error), "If it is damaged, run 'xce restore --replace BACKUP'")
     return Finding("journal", "ok", str(home.journal))
+
+
+def check_shortages(folder: Path) -> Iterator[Finding]:
+    for shortage in read_shortages(folder):
+        detail, _, fix = shortage.partition(". ")
+        yield Finding("limits", "warn", detail, fix or None)
 
 
 def check_commands() -> Finding:

@@ -11,7 +11,15 @@ from typing import Any
 from xce.cluster.node import Node
 from xce.cluster.setup import binary
 from xce.cluster.setup.certificates import Credential, read_certificate
-from xce.cluster.setup.doctor.machine import VERSION, Finding, check_commands, check_disk, check_tracking, first_names
+from xce.cluster.setup.doctor.machine import (
+    VERSION,
+    Finding,
+    check_commands,
+    check_disk,
+    check_shortages,
+    check_tracking,
+    first_names,
+)
 from xce.cluster.setup.local import ask, command_for, holder, is_owner
 from xce.cluster.setup.plan import Plan
 from xce.cluster.setup.server import CONFIG_FILE, ROUTE_ERROR_FILE
@@ -41,6 +49,7 @@ def check_node(node: Node) -> Iterator[Finding]:
 def _check_as_owner(node: Node) -> Iterator[Finding]:
     if pid := holder(node.lock):
         yield Finding("node", "ok", f"{node.name} runs in {node.folder} (pid {pid})")
+        yield from check_shortages(node.folder)
     else:
         yield Finding("node", "fail", f"{node.name} is not running", f"Run '{command_for(node, 'cluster start')}'")
     yield from check_open_to_users(node)
