@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ SERVICES: dict[str, Callable[[Node, Connection], Awaitable[None]]] = {
 _FAREWELL_PATIENCE = 1
 # The requests of xce's commands that are put to the next leader, if this one goes before it answers.
 _REPEATABLE = {"add_host", "environment", "export", "owner", "reload", "roster", "shares", "status", "trace", "why"}
+_NSS_THREADS = ThreadPoolExecutor(4, "nss")
 _TRIES = 3
 
 
@@ -158,11 +160,12 @@ class Agent:
         patience = timing.leader_lease + timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
         is_repeatable = kind == wire.REQUEST and _is_repeatable(payload)
         is_awaited = kind == wire.CALL or is_repeatable
+        user = await self._user_of(client.uid)
         for _ in range(_TRIES):
             tunnels = await self._await_leader(patience)
             if client.is_lost and is_awaited:
                 return
-            leader = tunnels.open(user_name(client.uid), is_daemon=is_daemon)
+            leader = tunnels.open(user, is_daemon=is_daemon)
             if client.is_crowded:
                 leader.post(wire.CROWDED)
             leader.post(kind, payload)
@@ -175,6 +178,12 @@ class Agent:
                     continue
             await join(client, leader)
             return
+
+    async def _user_of(self, uid: int) -> str:
+        """LDAP may hang. That must stop neither the heartbeats nor the keepers, whose account is the agent's own."""
+        if uid == os.geteuid():
+            return user_name(uid)
+        return await asyncio.get_running_loop().run_in_executor(_NSS_THREADS, user_name, uid)
 
     async def _await_leader(self, patience: float) -> Tunnels:
         with suppress(TimeoutError):

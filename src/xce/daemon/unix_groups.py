@@ -36,7 +36,9 @@ class UnixGroups:
         self._has_new_users = asyncio.Event()
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_refreshing(), self._keep_adding_users())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_refreshing())
+            tasks.create_task(self._keep_adding_users())
 
     async def wait_for_user(self, user: str) -> None:
         """Returns when the user's groups are known, or after a few seconds. Only the first commands wait."""
@@ -94,7 +96,7 @@ class UnixGroups:
                 members[name] = tuple(sorted({*others, *found[name]}))
             controller.set_unix_members(members)
             self._config = controller.config
-        except (OSError, ValueError, XceError) as error:
+        except Exception as error:  # no failure here may stop the daemon or depose the leader
             log.warning("Cannot look up UNIX groups, so their last known members stand: %s", error)
             self._refresh_at = min(self._refresh_at, time.monotonic() + RETRY_INTERVAL)
 
@@ -107,8 +109,10 @@ async def _look_up(candidates: Mapping[str, Collection[str]], users: Collection[
     except TimeoutError:
         raise XceError(f"NSS gave no answer in {LOOKUP_TIMEOUT:g} s") from None
     finally:
-        with suppress(ProcessLookupError):
-            process.kill()
+        if process.returncode is None:
+            with suppress(ProcessLookupError, TimeoutError):
+                process.kill()
+                await asyncio.wait_for(process.wait(), 1)
     if process.returncode:
         raise XceError(errors.decode(errors="replace").strip().rpartition("\n")[2] or f"code {process.returncode}")
     # The journal stores UTF-8, and a name that is not could never be a job's user.
