@@ -2,15 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 
 from xce.model.changes import Standing
 from xce.model.cluster import HostState, HostStatus, QueueStatus
-from xce.model.errors import XceError
 from xce.model.job import Job, State
 from xce.model.spec import Request
 from xce.resreq.names import RISING
-from xce.sched.compiler import PluginError
 from xce.sched.ledger import POOLS
 from xce.sched.scheduler import Scheduler
 
@@ -69,17 +66,10 @@ def _queue_comment(standing: Standing, name: str) -> str:
 def tasks_by(owner: Callable[[Request], str], scheduler: Scheduler, jobs: Iterable[Job]) -> dict[str, Counter[State]]:
     """A waiting job counts with the fewest tasks that it could start with."""
     tasks: dict[str, Counter[State]] = defaultdict(Counter)
-    waiting: Counter[tuple[Request, State]] = Counter()
+    min_tasks = scheduler.machinery.compiler.min_tasks
     for job in jobs:
-        if job.run:
-            tasks[owner(job.spec.request)][job.state] += job.run.allocation.tasks
-        else:
-            waiting[job.spec.request, job.state] += job.count
-    for (request, state), count in waiting.items():
-        each = request.tasks[0] if request.tasks else 1
-        with suppress(XceError, PluginError):
-            each = scheduler.machinery.compiler.demand(request).min_tasks
-        tasks[owner(request)][state] += count * each
+        request = job.spec.request
+        tasks[owner(request)][job.state] += job.run.allocation.tasks if job.run else job.count * min_tasks(request)
     return dict(tasks)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from xce.control import Controller, status
+from xce.daemon.collector import COLLECTOR
 from xce.daemon.meters import Meters
 from xce.daemon.perfmon import PerformanceMonitor
 from xce.daemon.retention import Retention
@@ -83,6 +84,7 @@ class Engine(ABC):
     def _drain(self) -> tuple[Changes, list[Order]]:
         changes, orders = self.controller.drain()
         self._prune(changes)
+        COLLECTOR.follow(self.controller.pending)
         if changes:
             slots, _ = status.in_use(self.controller.scheduler, "slots")
             changes.level = Level(time.time(), slots, self.controller.pending)

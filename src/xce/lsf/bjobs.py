@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from xce.lsf import causes, detail, display, text
-from xce.lsf.command import FAILURE, Asked, Command, stream
+from xce.lsf.command import FAILURE, ROWS_IN_CHUNK, Asked, Command, stream
 from xce.lsf.effects import Effect, Err, EstimateStarts, Out, StartTimes, Steps
 from xce.lsf.fields import ESTIMATED_START, JOB_FIELDS, UNKNOWN, shown_name, shown_state
 from xce.lsf.formats import Format
@@ -27,6 +27,7 @@ _HEADER = "USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TI
 _ARRAY_HEADER = "JOBID       ARRAY_SPEC  OWNER   NJOBS PEND DONE  RUN EXIT SSUSP USUSP PSUSP\n"
 _ESTIMATE_IN_FIELD, _ESTIMATE_IN_LONG_FORM = 2.0, 0.1  # CPU seconds of simulation
 _RECORDS_IN_STEP = 2000
+_EXPLAINED_ROWS_IN_CHUNK = 50  # each may need an attempt at placement, and other clients wait meanwhile
 _PENDING_FLAGS = ("-p", "-p0", "-p1", "-p2", "-p3")
 
 # Each flag's states, and what such jobs are called when there are none.
@@ -172,7 +173,8 @@ def _list(
     else:
         titles, cells = next((_MORE_COLUMNS[name] for name in asked.values if name in _MORE_COLUMNS), ("", None))
         header, rows = f"{'JOBID':<{display.job_id_width(asked)}} {_HEADER}{titles}\n", _rows(jobs, asked, cells)
-    return (yield from stream(rows, "" if asked.has("-noheader") else header))
+    size = _EXPLAINED_ROWS_IN_CHUNK if layout or asked.has(*_PENDING_FLAGS) else ROWS_IN_CHUNK
+    return (yield from stream(rows, "" if asked.has("-noheader") else header, size))
 
 
 def _chosen_cells(jobs: Iterable[Job], asked: Asked, layout: Format[Job], starts: StartTimes) -> Iterator[list[str]]:

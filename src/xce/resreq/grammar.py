@@ -68,6 +68,7 @@ _GRAMMAR = Grammar(
     """,
     "requirement",
     "settings",
+    any_digits=True,
 )
 
 _PHRASES = {

@@ -1,7 +1,7 @@
 """One requirement from a job's -R options, its -gpu string and its queue's requirement."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from msgspec.structs import replace
 
@@ -20,8 +20,13 @@ _SINGLE_SECTIONS = ("span", "cu", "affinity")
 
 def effective(job: Sequence[str], gpu: str | None = None, queue: str = "", known: Known | None = None) -> Requirement:
     """What the job asks for in the end. The job's own words win over -gpu, and both over the queue."""
+    return merged(job, gpu, queue, partial(parse, known=known))
+
+
+def merged(job: Sequence[str], gpu: str | None, queue: str, read: Callable[[str], Requirement]) -> Requirement:
+    """As `effective`, with the caller's parser."""
     texts = [text for text in job if text.strip()]
-    requirement, defaults = _of_job(texts, known), parse(queue, known)
+    requirement, defaults = _of_job(texts, read), read(queue)
     if not isinstance(defaults, Primary):
         # A queue's compound or alternative is a whole default: there is no telling which part a job's -R would amend.
         requirement, defaults = requirement if texts else defaults, Primary()
@@ -30,9 +35,9 @@ def effective(job: Sequence[str], gpu: str | None = None, queue: str = "", known
     return _with_defaults(requirement, defaults)
 
 
-def _of_job(texts: list[str], known: Known | None) -> Requirement:
+def _of_job(texts: list[str], read: Callable[[str], Requirement]) -> Requirement:
     if len(texts) == 1:
-        return parse(texts[0], known)
+        return read(texts[0])
     if len(texts) > MAX_STRINGS or sum(map(len, texts)) > MAX_LENGTH:
         raise ResreqError(
             f"Bad resource requirement. A job may have {MAX_STRINGS:,} -R options of {MAX_LENGTH:,} characters in all."
@@ -40,7 +45,7 @@ def _of_job(texts: list[str], known: Known | None) -> Requirement:
     primaries: list[Primary] = []
     single: dict[str, object] = {}
     for text in texts:
-        primary = parse(text, known)
+        primary = read(text)
         if not isinstance(primary, Primary):
             raise ResreqError("Bad resource requirement. A compound or an alternative must be the only -R.", text, 0)
         for name in _SINGLE_SECTIONS:
@@ -48,8 +53,8 @@ def _of_job(texts: list[str], known: Known | None) -> Requirement:
                 message = f'Error near "{name}" : duplicate section. An earlier -R has a different one.'
                 raise ResreqError(message, text, text.lower().rfind(name))
         primaries.append(primary)
-    merged = reduce(_beside, (replace(primary, select=None) for primary in primaries), Primary())
-    return replace(merged, select=conjunction(primary.select for primary in primaries))
+    together = reduce(_beside, (replace(primary, select=None) for primary in primaries), Primary())
+    return replace(together, select=conjunction(primary.select for primary in primaries))
 
 
 def _with_defaults(requirement: Requirement, defaults: Primary) -> Requirement:

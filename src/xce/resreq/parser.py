@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ def parse(text: str, known: Known | None = None) -> Requirement:
         return _Reader(text, known).requirement(read_tree(text), 0)
 
 
+@lru_cache(maxsize=256)
 def parse_gpu(text: str) -> Primary:
     """Read the value of -gpu, as a primary that reserves the GPUs and nothing else."""
     notes: Notes = {}

@@ -47,10 +47,12 @@ def canonical(requirement: Requirement) -> str:
 
 def section_texts(primary: Primary) -> dict[str, str]:
     """The body of each section that the primary has."""
-    idle = {name: [text for section, text in primary.unhonoured if section == name] for name in ("rusage", "span")}
+    idle: dict[str, list[str]] = {"rusage": [], "span": []}
+    for section, text in primary.unhonoured:
+        idle[section].append(text)
     bodies = {
         "select": "" if primary.select is None else expression_text(primary.select),
-        "order": ":".join("-" * key.reverse + key.name for key in primary.order),
+        "order": ":".join(["-" * key.reverse + key.name for key in primary.order]),
         "rusage": _rusage(primary.rusage, idle["rusage"]),
         "span": _joined([primary.span and _span(primary.span), *idle["span"]]),
         "same": ":".join(primary.same),
@@ -94,22 +96,25 @@ def _word(value: str) -> str:
 
 
 def _joined(parts: Iterable[object], separator: str = ":") -> str:
-    return separator.join(str(part) for part in parts if part)
+    return separator.join(map(str, filter(None, parts)))
 
 
 def _rusage(options: tuple[tuple[Usage, ...], ...], gpu_settings: list[str]) -> str:
-    return " || ".join(",".join(_usage(usage, gpu_settings) for usage in option) for option in options)
+    return " || ".join([",".join([_usage(usage, gpu_settings) for usage in option]) for option in options])
 
 
 def _usage(usage: Usage, gpu_settings: list[str]) -> str:
     def values(texts: list[str]) -> str:
         return texts[0] if len(usage.phases) == 1 else f"({' '.join(texts)})"
 
-    timed = [phase for phase in usage.phases if phase.duration]
     amounts = values([amount_text(phase.amount, scale(usage.resource)) for phase in usage.phases])
+    reserved = f"{usage.resource}={amounts}" + (f"/{usage.scope}" if usage.scope else "")
+    if usage.resource != GPUS and not usage.phases[0].duration:
+        return reserved
+    timed = [phase for phase in usage.phases if phase.duration]
     return _joined(
         [
-            f"{usage.resource}={amounts}" + (f"/{usage.scope}" if usage.scope else ""),
+            reserved,
             timed and "duration=" + values([minutes_text(phase.duration or 0) for phase in timed]),
             any(phase.decay for phase in timed) and "decay=" + values([str(int(phase.decay)) for phase in timed]),
             usage.gpu_model and f"gmodel={_word(usage.gpu_model)}",

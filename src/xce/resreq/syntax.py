@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
 
 # A Lark Tree, or a Token: a str that knows its `start_pos`. Which of them stands where is the grammar's business.
 Parsed = Any
+
+_ZEROS = str.maketrans("123456789", "0" * 9)
+_LONGEST_TEMPLATE = 1000  # characters
 
 
 class Unexpected(Exception):
@@ -27,7 +31,11 @@ class Unexpected(Exception):
 
 
 class Grammar:
-    def __init__(self, rules: str, *starts: str) -> None:
+    """With `any_digits`, the rules tell no digit from another, so texts that differ only in them are parsed once."""
+
+    def __init__(self, rules: str, *starts: str, any_digits: bool = False) -> None:
+        self._any_digits = any_digits
+        self._template = lru_cache(maxsize=1024)(self._parse)
         self._rules = rules
         self._starts = list(starts)
 
@@ -38,6 +46,13 @@ class Grammar:
         return Lark(self._rules, parser="lalr", start=self._starts)
 
     def parse(self, text: str, start: str) -> Parsed:
+        """Trees share their branches, so do not change one."""
+        if self._any_digits and len(text) <= _LONGEST_TEMPLATE:
+            with suppress(Unexpected, RecursionError):  # the text itself is then parsed, for the message
+                return _with_digits(self._template(text.translate(_ZEROS), start), text)
+        return self._parse(text, start)
+
+    def _parse(self, text: str, start: str) -> Parsed:
         from lark import UnexpectedCharacters, UnexpectedToken
 
         try:
@@ -47,6 +62,17 @@ class Grammar:
         except UnexpectedToken as error:
             position = len(text.rstrip()) if error.token.type == "$END" else error.token.start_pos
             raise Unexpected(position, str(error.token), _accepted(error)) from None
+
+
+def _with_digits(node: Parsed, text: str) -> Parsed:
+    """A template's tree with the digits of `text`."""
+    if not isinstance(node, str):
+        return node and type(node)(node.data, [_with_digits(child, text) for child in node.children])
+    token: Parsed = node
+    if "0" not in token:
+        return token
+    start, end = token.start_pos, token.end_pos
+    return type(token)(token.type, text[start:end], start, end_pos=end)
 
 
 def _accepted(error: Any) -> set[str]:

@@ -16,12 +16,15 @@ _DURATION = re.compile(rf"{_NUMBER}([smh]?)", re.IGNORECASE | re.ASCII)
 _PREFIXES = "KMGTPEZ"
 
 
-def read_quantity(text: str) -> Fraction | None:
+def read_quantity(text: str) -> Fraction | int | None:
     """A number, in MB if it has a size suffix."""
     match = _QUANTITY.fullmatch(text)
     if not match:
         return None
-    return Fraction(match[1]) * Fraction(1024) ** (_PREFIXES.index((match[2] or "M").upper()) - 1)
+    power = _PREFIXES.index((match[2] or "M").upper()) - 1
+    if power >= 0 and match[1].isdigit():  # as most are, and fractions are slow
+        return int(match[1]) << 10 * power
+    return Fraction(match[1]) * Fraction(1024) ** power
 
 
 def is_bare_number(text: str) -> bool:

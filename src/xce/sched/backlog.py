@@ -38,6 +38,7 @@ class Backlog:
         self.indexes: dict[Tier, ClassIndex] = {}
         self._to_fit: list[Line] = []  # lines that may be in no tier, or in one from before the last refit
         self._fitting, self._fitted_at = 0, 0.0  # the number and time of the last refit
+        self._configured_in = 0  # the first refit under this version of the configuration
         self._machinery, self._gates = machinery, dict[str, Reason]()
         self._profiles = Profiles(machinery.books, machinery.preempting)
         self._make_tiers()
@@ -51,10 +52,12 @@ class Backlog:
     def refit(self, machinery: Machinery, gates: dict[str, Reason], now: float) -> None:
         """Follow a change in the configuration, in the closed hosts, or in the queues that start no jobs."""
         is_long = len(self.lines) > MANY_LINES
+        machinery.table.note_bars()
         if is_long and machinery is self._machinery and gates == self._gates:
             return  # only hosts' states have changed, and `refresh` follows those
         if machinery is not self._machinery:
             self._profiles = Profiles(machinery.books, machinery.preempting)
+            self._configured_in = self._fitting + 1
         self._machinery, self._gates, self._fitting, self._fitted_at = machinery, gates, self._fitting + 1, now
         self._make_tiers()
         self._to_fit = [*reversed(self.lines.values())]
@@ -119,7 +122,7 @@ class Backlog:
 
     def _fit(self, line: Line, now: float) -> None:
         request, machinery = line.request, self._machinery
-        if line.fitting != self._fitting:
+        if line.fitting < self._configured_in:
             line.bounds = None
         line.fitting, line.compiled_in = self._fitting, machinery.host_states
         try:

@@ -16,7 +16,7 @@ from xce.sched.books import Books
 from xce.sched.constraints import Amount, Filter, HostLimit
 from xce.sched.demand import Demand, Option, Part
 from xce.sched.gpus import Gpus
-from xce.sched.hosts import Mask
+from xce.sched.hosts import BARS, Mask
 from xce.sched.ledger import POOLS, SLOTS, Cap, Ledger
 from xce.sched.pickers import expected_length
 
@@ -25,7 +25,6 @@ Needs = tuple[float, ...]
 
 # How a dimension is measured. They are in the order in which a cause of waiting is blamed.
 _TASKS, _POOL, _WIDTH, _FLOOR, _ON_ONE_HOST, _ON_ALL_HOSTS = range(6)
-_HOST_STATES = frozenset({Code.HOST_UNAVAILABLE, Code.HOST_CLOSED, Code.HOST_QUARANTINED, Code.HOST_BUSY})
 
 
 class Dimension(NamedTuple):
@@ -54,7 +53,7 @@ class Profile:
     def ceiling(self, books: Books, ledger: Ledger, seen: Ledger) -> list[float]:
         """The most of each need that `ledger` could serve. Filters and `select` read `seen`."""
         table, slots = books.table, ledger.vector(SLOTS)
-        usable = (slots >= self.width) & ~(table.unavailable | table.closed | table.quarantined | table.reclaimed)
+        usable = (slots >= self.width) & ~table.barred
         if self.hosts is not None:
             usable &= self.hosts
         for check in self.filters:
@@ -146,7 +145,7 @@ class Profiles:
         """The hosts that pass some part's fixed filters. Hosts' states are left out, since they change."""
         idle, size, masks = self._books.idle, self._books.table.size, []
         for part in parts:
-            checks = [check for check in part.fixed if check.code not in _HOST_STATES]
+            checks = [check for check in part.fixed if check.code not in BARS]
             if not checks:
                 return None
             if len(checks) == len(part.fixed):

@@ -1,11 +1,14 @@
 """Turns a request into a demand: merges its requirement with the queue's, and binds names to columns and accounts."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from enum import Flag, auto
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import islice, product
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,7 +17,9 @@ from xce.model.config import Queue
 from xce.model.errors import XceError
 from xce.model.reasons import Code
 from xce.model.spec import Request
-from xce.resreq import ResreqError, branches, canonical, effective, expression_text, terms, with_size_unit
+from xce.resreq import ResreqError, branches, canonical, expression_text, terms, with_size_unit
+from xce.resreq.caching import CachingParser
+from xce.resreq.merging import merged
 from xce.resreq.names import GPUS, RISING, Kind, scale
 from xce.resreq.tree import Alternative, Compound, Expression, Name, Number, Operation, Primary, Scope, Span, Usage
 from xce.sched.affinity import Cores
@@ -23,7 +28,7 @@ from xce.sched.books import Books, Quota
 from xce.sched.constraints import Amount, Filter, HostLimit, PoolNeed, Rate, Supply, mask_filter
 from xce.sched.demand import Demand, Option, Part
 from xce.sched.gpus import Gpus
-from xce.sched.hosts import Counts, number_groups
+from xce.sched.hosts import BARS, Counts, Floats, Mask, number_groups
 from xce.sched.ledger import POOLS, SLOTS, Cap, Ledger, Place
 from xce.sched.limits import Limits
 from xce.sched.ranking import Ranking
@@ -32,6 +37,8 @@ from xce.sched.select import compile_expression, conjuncts, names_in
 MAX_OPTIONS = 256
 _MAX_AMOUNT = 2**62
 _FEW_BUCKETS = 4
+_SLOT = Amount(Code.SLOTS, "slots", SLOTS, Rate(per_task=1))
+_SETS_TASKS = re.compile(r"\{|block", re.IGNORECASE)  # a compound, an alternative or span[block=]
 
 
 class Ignore(Flag):
@@ -65,13 +72,31 @@ class Compiler:
     def __init__(self, books: Books, limits: Limits, ranking: Ranking, allocators: Sequence[Allocator]) -> None:
         self._books, self._table, self._config = books, books.table, books.table.config
         self._limits, self._ranking, self._allocators = limits, ranking, allocators
-        self._demand = lru_cache(maxsize=4096)(self._compile)
+        self._demand = lru_cache(maxsize=4096)(self._find)
+        self._in_use: WeakValueDictionary[tuple[object, ...], Demand] = WeakValueDictionary()
         self._demand_of = lru_cache(maxsize=4096)(self._look_up)
-        self._effective = lru_cache(maxsize=1024)(partial(effective, known=self._table.known))
+        self._handicap = partial(_handicap, books, ranking)
+        self._parser = CachingParser(self._table.known)
+        self._every_host: Mask = np.ones(self._table.size, np.bool_)  # shared by all parts that have no fixed filter
+        self._every_host.flags.writeable = False
 
     def demand(self, request: Request, ignore: Ignore | None = None) -> Demand:
         """Raises XceError if the request names something that the cluster lacks, or PluginError."""
         return self._demand_of(request) if ignore is None else self._look_up(request, ignore)
+
+    def min_tasks(self, request: Request) -> int:
+        """The fewest tasks that a job could start with. Most requests need no compiling for that."""
+        queue = self._config.queues.get(request.queue)
+        if queue and (request.host_count or _SETS_TASKS.search(queue.requirement + "".join(request.requirements))):
+            with suppress(XceError, PluginError):
+                return self.demand(request).min_tasks
+        return request.tasks[0] if request.tasks else 1
+
+    @cached_property
+    def _bars(self) -> list[Filter]:
+        """A compiler serves only until a host's state changes, so all its demands share these."""
+        masks = ((code, complaint, getattr(self._table, name)) for code, (complaint, name) in BARS.items())
+        return [mask_filter(code, complaint, ~barred) for code, complaint, barred in masks if barred.any()]
 
     def _look_up(self, request: Request, ignore: Ignore | None = None) -> Demand:
         return self._demand(
@@ -89,13 +114,26 @@ class Compiler:
             ignore,
         )
 
-    def _compile(self, *fields: object) -> Demand:
-        shape = _Shape._make((*fields[:-1], fields[-1] or Ignore.NOTHING))
+    def _find(self, *fields: object) -> Demand:
+        """The demand that a pending job still holds, however many there are, or else a new one."""
+        key, ignore = fields[:-1], fields[-1]
+        demand = self._in_use.get(key)
+        if demand is None or (ignore and self._depends_on_circumstances(demand)):
+            demand = self._compile(_Shape._make((*key, ignore or Ignore.NOTHING)))
+            if not ignore:
+                self._in_use[key] = demand
+        return demand
+
+    def _depends_on_circumstances(self, demand: Demand) -> bool:
+        filters = (check for part in demand.parts for check in part.filters)
+        return bool(self._bars) or demand.volatile or any(check.code is Code.ACCEPT_INTERVAL for check in filters)
+
+    def _compile(self, shape: _Shape) -> Demand:
         queue = self._config.queues.get(shape.queue)
         if queue is None:
             raise XceError(f"Queue {shape.queue} no longer exists")
         try:
-            requirement = self._effective(shape.requirements, shape.gpu, queue.requirement)
+            requirement = merged(shape.requirements, shape.gpu, queue.requirement, self._parser)
             options: list[Option] = []
             delay, is_alternative = 0, isinstance(requirement, Alternative)
             for number, branch in enumerate(branches(requirement), 1):
@@ -105,17 +143,18 @@ class Compiler:
             raise XceError(str(error)) from None
         parts = tuple(part for option in options for part in option.parts)
         is_simple = len(parts) == 1 and options[0].groups is None and not shape.exclusive and self._table.size
+        is_whole = len(options) == 1 and not is_alternative and self._config.unit_for_limits == "MB"
         return Demand(
             tuple(options),
             parts,
             shape.quotas,
             shape.exclusive,
             min(option.min_tasks for option in options),
-            canonical(requirement),
+            options[0].text if is_whole else canonical(requirement),
             is_alternative,
             uses_pools=any(part.pools for part in parts),
             caps=_caps(parts, shape.quotas),
-            summed_pools=frozenset(q.pool for q in shape.quotas if q.account == POOLS and q.hosts is not None),
+            summed_pools=_summed_pools(shape.quotas),
             volatile=any(map(_is_volatile, parts)),
             first_plan=_first_plan(parts[0]) if is_simple else (),
         )
@@ -147,17 +186,13 @@ class Compiler:
     def _part(self, shape: _Shape, queue: Queue, ask: Ask, usages: tuple[Usage, ...], where: str, first: bool) -> Part:
         table, books, sections = self._table, self._books, ask.sections
         fixed, filters = self._filters(shape, queue, sections)
-        allowed = np.ones(table.size, np.bool_)
+        allowed = self._every_host
         for check in fixed:
-            allowed &= check.passing(books.idle, table.size)
-        part = Part(ask, where, self._allocator_for(ask), fixed, allowed, filters, supplies=())
+            allowed = allowed & check.passing(books.idle, table.size)
+        part = Part(ask, where, self._allocator_for(ask), fixed, allowed, filters, (), self._handicap)
         self._add_supplies(part, usages, shape.quotas, first)
         self._add_layout(part)
         part.avoided = table.mask(shape.avoided_hosts) if shape.avoided_hosts else None
-        could_serve = allowed.copy()
-        for supply in part.supplies:
-            could_serve &= supply.rooms(books.idle, False) >= part.smallest
-        part.handicap = None if could_serve.all() else self._ranking.handicap(could_serve)
         return part
 
     def _allocator_for(self, ask: Ask) -> Allocator | None:
@@ -189,15 +224,7 @@ class Compiler:
         if sections.cu:
             unit = self._unit_resource(sections)
             fixed.append(mask_filter(Code.COMPUTE_UNIT, f"in no {unit}", table.column(unit) != ""))
-        for code, complaint, barred in (
-            (Code.HOST_UNAVAILABLE, "out of touch with the controller", table.unavailable),
-            (Code.HOST_CLOSED, "closed by an administrator", table.closed),
-            (Code.HOST_DISPATCH_WINDOW, "closed by its dispatch windows", table.outside_windows),
-            (Code.HOST_QUARANTINED, "quarantined, because job after job failed to start there", table.quarantined),
-            (Code.HOST_BUSY, "busy, because its owner needs it", table.reclaimed),
-        ):
-            if not ideal and barred.any():
-                fixed.append(mask_filter(code, complaint, ~barred))
+        fixed += () if ideal else self._bars
         if queue.accept_interval and Ignore.ACCEPT_INTERVAL not in shape.ignore:
             resting = table.resting[queue.name]
             complaint = f"started a job of queue {queue.name} within the last {queue.accept_interval:g} s"
@@ -233,8 +260,8 @@ class Compiler:
 
     def _add_supplies(self, part: Part, usages: tuple[Usage, ...], quotas: tuple[Quota, ...], first: bool) -> None:
         books = self._books
-        rates = {"slots": Rate(per_task=1)}
-        supplies: list[Supply] = [Amount(Code.SLOTS, "slots", SLOTS, rates["slots"])]
+        rates = {"slots": _SLOT.rate}
+        supplies: list[Supply] = [_SLOT]
         pools = []
         for usage in usages:
             name, scope = usage.resource, usage.scope or self._config.default_scope(usage.resource)
@@ -298,6 +325,13 @@ class Compiler:
         return np.array(tiles, dtype=np.int64)
 
 
+def _handicap(books: Books, ranking: Ranking, part: Part) -> Floats | None:
+    could_serve = part.allowed.copy()
+    for supply in part.supplies:
+        could_serve &= supply.rooms(books.idle, False) >= part.smallest
+    return None if could_serve.all() else ranking.handicap(could_serve)
+
+
 def _least_needs(parts: Sequence[Part]) -> dict[Place, int]:
     needs: dict[Place, int] = {}
     for part in parts:
@@ -308,10 +342,17 @@ def _least_needs(parts: Sequence[Part]) -> dict[Place, int]:
 
 def _caps(parts: Sequence[Part], quotas: Sequence[Quota]) -> dict[Cap, str]:
     needs = [need for part in parts for need in part.pools]
+    if not needs and not quotas:
+        return {}
     limits = [need.quota for need in needs if need.quota] + [quota for quota in quotas if quota.resource == "jobs"]
     limits += [supply.quota for part in parts for supply in part.supplies if isinstance(supply, HostLimit)]
     licences = {(POOLS, need.pool): need.resource for need in needs if not need.quota}
     return licences | {(quota.account, quota.pool): f"room under {quota.label}" for quota in limits}
+
+
+@lru_cache(maxsize=256)
+def _summed_pools(quotas: tuple[Quota, ...]) -> frozenset[int]:
+    return frozenset(quota.pool for quota in quotas if quota.account == POOLS and quota.hosts is not None)
 
 
 def _is_volatile(part: Part) -> bool:

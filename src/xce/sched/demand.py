@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,6 +34,7 @@ class Part:
     allowed: Mask  # the hosts that pass them
     filters: tuple[Filter, ...]
     supplies: tuple[Supply, ...]  # slots first
+    find_handicap: Callable[[Part], Floats | None]
     pools: tuple[PoolNeed, ...] = ()
     host_usage: tuple[tuple[Usage, Scope], ...] = ()
     shared_usage: tuple[tuple[Usage, Scope], ...] = ()
@@ -46,9 +47,16 @@ class Part:
     units: Counts | None = None  # each host's compute unit
     smallest: int = 1  # no plan has a smaller bucket
     fewest_hosts: int = 1  # no plan has fewer buckets
-    handicap: Floats | None = None  # sinks the hosts that are too small even when idle; None if there are none
     avoided: Mask | None = None  # hosts that rank below all others
     _holds: dict[tuple[int, bool], tuple[Hold, ...]] = field(default_factory=dict)
+    _handicap: tuple[Floats | None] | None = None
+
+    @property
+    def handicap(self) -> Floats | None:
+        """Sinks the hosts that are too small even when idle; None if there are none. Many parts never need it."""
+        if self._handicap is None:
+            self._handicap = (self.find_handicap(self),)
+        return self._handicap[0]
 
     def room(self, ledger: Ledger, seen: Ledger, host: int, lead: bool = False) -> int:
         """The tasks that a host can take. Filters read `seen`; supplies read `ledger`."""
@@ -172,7 +180,7 @@ class Refusal:
     summed_gains_seen: int = 0
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Demand:
     options: tuple[Option, ...]  # most preferred first, so with delays rising
     parts: tuple[Part, ...]  # of all options

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xce.model.config import Config, Cpu, Host
+from xce.model.reasons import Code
 from xce.resreq.names import BUILT_IN, GPUS, MB, Kind, scale
 
 Mask = NDArray[np.bool_]
@@ -14,6 +15,15 @@ Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 _IDLE_MINUTES_OF_A_SILENT_HOST = 1e6
+
+# The states in which a host takes no jobs, each with the words for it and the table's mask.
+BARS = {
+    Code.HOST_UNAVAILABLE: ("out of touch with the controller", "unavailable"),
+    Code.HOST_CLOSED: ("closed by an administrator", "closed"),
+    Code.HOST_DISPATCH_WINDOW: ("closed by its dispatch windows", "outside_windows"),
+    Code.HOST_QUARANTINED: ("quarantined, because job after job failed to start there", "quarantined"),
+    Code.HOST_BUSY: ("busy, because its owner needs it", "reclaimed"),
+}
 
 
 def threads_of(host: Host) -> tuple[Cpu, ...]:
@@ -85,7 +95,11 @@ class HostTable:
         self._columns: dict[str, NDArray[Any]] = {}
         if "mg" not in config.resources:
             self._columns["mg"] = np.isin(self.names, config.management_hosts).astype(float)
+        self.barred: Mask = np.zeros(self.size, np.bool_)  # in any state of BARS, as of `note_bars`
         self._groups: dict[tuple[str, ...], Counts] = {}
+
+    def note_bars(self) -> None:
+        self.barred = np.logical_or.reduce([getattr(self, name) for _, name in BARS.values()])
 
     def column(self, name: str) -> NDArray[Any]:
         """A resource that does not change, as strings or as numbers in the units that users write."""

@@ -62,6 +62,19 @@ class Pledges:
                 self.by_job.pop(key, None)
 
 
+def most_that_preemption_frees(machinery: Machinery) -> Ledger | None:
+    """The live ledger if every job that may be preempted gave way, and those that are ending had ended."""
+    freed = [
+        *machinery.occupancy.victims.all_that_is_held(),
+        *(c for each in _leaving(machinery) for c in each.charges),
+    ]
+    if not freed:
+        return None
+    ledger = machinery.books.live.copy()
+    ledger.give(freed)
+    return ledger
+
+
 def _leaving(machinery: Machinery) -> list[Tenant]:
     return list(takewhile(lambda tenant: tenant.job.ending, machinery.occupancy.by_end))
 

@@ -18,6 +18,7 @@ from xce.sched.ledger import POOLS
 from xce.sched.lines import Line, StandIn
 from xce.sched.machinery import Machinery
 from xce.sched.pickers import Key
+from xce.sched.preemption import Pledges, most_that_preemption_frees
 
 FEW_ROWS = 4  # trying this many classes costs less than working out the ceilings
 
@@ -27,7 +28,10 @@ Ceilings = list[list[float]]
 class Pruner:
     """Serves for one session."""
 
-    def __init__(self, machinery: Machinery, backfill: Backfill, findings: Findings, now: float) -> None:
+    def __init__(
+        self, machinery: Machinery, backfill: Backfill, pledges: Pledges, findings: Findings, now: float
+    ) -> None:
+        self._machinery, self._pledges = machinery, pledges
         self._books, self._occupancy = machinery.books, machinery.occupancy
         self._backfill, self._findings, self._now = backfill, findings, now
         self._ceilings: dict[Profile, Ceilings] = {}
@@ -116,12 +120,17 @@ class Pruner:
         return self._ceilings[profile]
 
     def _find_ceilings(self, profile: Profile) -> Ceilings:
+        books = self._books
+        if profile.preempts and self._pledges.by_job:  # their room is kept when the session comes to them
+            return [profile.ceiling(books, books.drained, books.drained)]
+        freed = most_that_preemption_frees(self._machinery) if profile.preempts else None
+        return self._to_start_or_reserve(profile) + ([profile.ceiling(books, freed, freed)] if freed else [])
+
+    def _to_start_or_reserve(self, profile: Profile) -> Ceilings:
         books, backfill = self._books, self._backfill
-        if not (profile.preempts or backfill.left or (profile.pools and not backfill.greedy)):
+        if not (backfill.left or (profile.pools and not backfill.greedy)):
             return self._to_start(profile)
         drained = profile.ceiling(books, books.drained, books.drained)
-        if profile.preempts:
-            return [drained]
         free, embargoed = books.live.free[POOLS], backfill.reservations.embargoes.on
         # A job that lacks what is already kept for an earlier one gets nothing.
         for pool in () if self._may_reserve_lent_caps() else profile.pools:

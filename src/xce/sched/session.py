@@ -124,7 +124,9 @@ class Session:
 
     def _offers(self, tier: Tier) -> Iterable[Line]:
         if self._backlog.indexes and not self._tracing and (index := self._backlog.index_of(tier, self._now)):
-            self._pruner = self._pruner or Pruner(self._machinery, self._backfill, self._findings, self._now)
+            self._pruner = self._pruner or Pruner(
+                self._machinery, self._backfill, self._pledges, self._findings, self._now
+            )
             return self._pruner.order(index)
         return self._machinery.plugins.pickers[tier.picker].order(tier.lines(), self._now)
 

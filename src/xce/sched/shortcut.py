@@ -17,12 +17,12 @@ def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger
         if need.rate.total(part.ask.max_tasks, len(demand.first_plan)) > ledger.free[POOLS][need.pool]:
             return None
     merits = ranking.merits(part.ask.sections.order, part.avoided)
-    if part.handicap is not None:
-        merits = merits + part.handicap
+    if (handicap := part.handicap) is not None:
+        merits = merits + handicap
     seats: Seats = []
     for tasks in demand.first_plan:
         if seats:
-            merits = merits.copy() if part.handicap is None else merits
+            merits = merits.copy() if handicap is None else merits
             merits[seats[-1][0]] = -np.inf
         # The best of the hosts that could ever serve usually can now, and then no other needs a look.
         host = int(merits.argmax())

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from xce.model.reasons import Code, Reason
+from xce.sched.constraints import Amount
 from xce.sched.demand import Part
 from xce.sched.hosts import Counts, HostTable
 from xce.sched.ledger import Ledger
@@ -48,8 +49,11 @@ def host_reasons(part: Part, table: HostTable, ledger: Ledger, seen: Ledger) -> 
         failing = left & (supply.rooms(ledger, lead) < sizes)
         if failing.any():
             left &= ~failing
-            hosts = np.flatnonzero(failing).tolist()
-            closest = max(hosts, key=lambda host: supply.free(ledger, host)[0])
+            hosts = np.flatnonzero(failing)
+            if isinstance(supply, Amount):
+                closest = int(hosts[np.maximum(ledger.vector(supply.account)[hosts], 0).argmax()])
+            else:
+                closest = max(hosts.tolist(), key=lambda host: supply.free(ledger, host)[0])
             amount, free = supply.free(ledger, closest)
             most = f"the most free is {free}, on {table.names[closest]}" if amount else "none is free"
             # Of slots, a user thinks of the whole job's, unless the layout says how many each host must have.

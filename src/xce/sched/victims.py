@@ -81,6 +81,10 @@ class Victims:
         for (began, _), tenant in reversed(self._by_size[queue.name][tasks]):
             yield Victim(tenant, requeue, self._given_up(tenant, queue.name), (now - began) * tasks)
 
+    def all_that_is_held(self) -> Iterator[Charge]:
+        """What the victims of all queues would give up."""
+        return ((*place, amount) for frees in self._frees.values() for place, amount in frees.items() if amount)
+
     def all_that_is_freed(self, by: Queue) -> Iterator[Charge]:
         for lower in self._below(by):
             for (account, entry), amount in self._frees[lower.name].items():

@@ -1,0 +1,37 @@
+"""Keeps the garbage collector's pauses short while the queue is long.
+
+A full collection walks every tracked object, and each distinct pending request has dozens. What survives a slow one
+is frozen, so the next walks only what is newer. Frozen objects are still freed when their last reference goes; only
+cycles among them wait until the queue is short again.
+"""
+
+import gc
+import time
+
+SLOW_COLLECTION = 0.02  # seconds of CPU
+SHORT_QUEUE = 1000  # pending jobs
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._began = 0.0
+        self._is_long = False
+
+    def follow(self, pending: int) -> None:
+        """Call after each change to the number of pending jobs."""
+        if pending > 2 * SHORT_QUEUE and not self._is_long:
+            self._is_long = True
+            gc.callbacks.append(self._on_collection)
+        elif pending < SHORT_QUEUE and self._is_long:
+            self._is_long = False
+            gc.callbacks.remove(self._on_collection)
+            gc.unfreeze()
+
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start":
+            self._began = time.thread_time()
+        elif time.thread_time() - self._began > SLOW_COLLECTION and info["generation"] == 2:
+            gc.freeze()
+
+
+COLLECTOR = Collector()  # one for the process, like the collector itself
