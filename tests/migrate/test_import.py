@@ -109,14 +109,15 @@ def test_queues(site):
             hosts=("compute", "n10"),
             max_tasks=16,
             preempts=("normal", "night"),
-            requeue_exit_codes=(20, 99),
+            requeue_exit_codes=(99,),
+            exclusive_requeue_codes=(20,),
         ),
         queue(
             "night",
             1,
             requirement="select[r1m<=0.8 && mem>=100]",
             accept_interval=10,
-            run_windows=parse_windows(["fri 19-24", "sat-sun", "20:00-8:30"]),
+            dispatch_windows=parse_windows(["fri 19-24", "sat-sun", "20:00-8:30"]),
             exclusive=False,
         ),
     ]
@@ -139,7 +140,6 @@ def test_limits(site):
 
 def test_what_is_lost_is_listed_with_its_place():
     assert [(Path(note.file).name, note.line, note.setting) for note in import_lsf(SITE).notes if not note.carried] == [
-        ("lsb.hosts", 4, "DISPATCH_WINDOW"),
         ("lsb.hosts", 13, "GROUP_MEMBER"),
         ("lsb.params", 3, "#if time"),
         ("lsb.queues", 4, "NICE"),
@@ -173,6 +173,11 @@ def test_what_is_lost_is_listed_with_its_place():
         ("PRIORITY = high", {}, "whole number"),
         ("RUN_WINDOW = 8:00-9:00 EDT", {"run_windows": ["8:00-9:00"]}, "time zone"),
         ("PREEMPTION = PREEMPTIVE[q]", {}, "higher priority"),
+        ("RUN_WINDOW = 8:00-9:00", {"run_windows": ["8:00-9:00"]}, None),
+        ("DISPATCH_WINDOW = 8:00-9:00", {"dispatch_windows": ["8:00-9:00"]}, None),
+        ("EXCLUSIVE = maybe", {}, "Y or N"),
+        ("RES_REQ = rusage[mem=5]", {"requirement": "rusage[mem=5]"}, "no longer the most"),
+        ("REQUEUE_EXIT_VALUES = 3 EXCLUDE(4)", {"requeue_exit_codes": [3], "exclusive_requeue_codes": [4]}, None),
         ("REQUEUE_EXIT_VALUES = all ~1 ~2", {"requeue_exit_codes": list(range(3, 256))}, None),
         ("stray words", {}, "expected KEY = value"),
         ('#INCLUDE "/nowhere/more"', {}, "no such file"),
@@ -199,7 +204,7 @@ def test_bare_sizes_are_in_the_unit_of_the_site(convert, conf, limit, requiremen
     queue = tomllib.loads(imported.toml)["queues"]["q"]
     assert (queue["max_mem_limit"], queue["requirement"]) == (limit, requirement)
     assert config_of(imported).unit_for_limits == ("GB" if conf else "MB")
-    assert [note.setting for note in imported.notes] == ([] if conf else ["LSF_UNIT_FOR_LIMITS"])
+    assert [note.setting for note in imported.notes] == ["RES_REQ"] + ["LSF_UNIT_FOR_LIMITS"] * (not conf)
 
 
 def test_a_queue_reads_bare_sizes_as_its_jobs_do(convert):

@@ -41,7 +41,9 @@ def _report(imported: migrate.Imported) -> Iterator[str]:
     if imported.missing:
         yield f"Not found: {', '.join(imported.missing)}"
     if not imported.notes:
-        yield "Every setting was carried over."
+        found = " in the other files" if imported.missing else ""
+        but = f", except those of LSF's own installation and daemons: {', '.join(imported.ignored)}"
+        yield f"Every setting{found} was carried over{but if imported.ignored else ''}."
     for carried, title in ((False, "Not carried over"), (True, "Carried over with a difference")):
         causes: dict[tuple[str, str, str], list[migrate.Note]] = {}
         for note in imported.notes:

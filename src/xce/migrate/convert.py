@@ -5,17 +5,14 @@ from pathlib import Path
 import tomli_w
 from msgspec import Struct
 
-from xce.migrate import hosts, limits, queues, resources, shares, users
+from xce.migrate import conf, hosts, limits, queues, resources, shares, users
 from xce.migrate.files import BATCH_FILES, CLUSTER_FILE, Folder, Line
-from xce.migrate.sections import Section, read_assignments, read_sections, read_table
+from xce.migrate.sections import Section, read_sections, read_table
 from xce.migrate.settings import Note, Record, Setting
 from xce.migrate.site import Site, compressed, is_name
 from xce.model.configfile import read_config
 from xce.model.errors import XceError
 from xce.resreq.names import RISING
-
-_UNIT_KEYS = ("LSF_UNIT_FOR_LIMITS", "LSF_ENABLE_TMP_UNIT")
-_UNITS = {prefix + suffix: prefix for prefix in "KMGTPE" for suffix in ("", "B")}
 
 _REASONS = {
     key: reason
@@ -30,7 +27,7 @@ _REASONS = {
         "HOST_PRE_EXEC HOST_POST_EXEC JOB_CONTROLS",
         "XCE reserves and backfills for the whole cluster: see backfill under [cluster]": "BACKFILL SLOT_RESERVE "
         "RESOURCE_RESERVE",
-        "XCE has one set of windows for each queue, and none for hosts": "DISPATCH_WINDOW RUNWINDOW",
+        "it is for lsrun's interactive tasks; a host's dispatch_windows are for batch jobs": "RUNWINDOW",
         "XCE's administrators are those of the whole cluster": "ADMINISTRATORS GROUP_ADMIN ADMIN",
         "XCE does not suspend jobs for load": "STOP_COND RESUME_COND",
         "XCE's order[] puts the hosts with most of a site's resource first; write order[-name]": "INCREASING",
@@ -47,6 +44,7 @@ class Imported(Struct, frozen=True):
     toml: str
     notes: list[Note]  # by file and line
     missing: list[str]  # the files that were sought and not found
+    ignored: list[str] = []  # the settings of lsf.conf that concern only LSF's own installation and daemons
 
 
 def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = None) -> Imported:
@@ -55,7 +53,7 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     folder = Folder(root, cluster, notes)
     files = _Files(folder)
     site = Site(cluster={"strict_lsf": True})
-    _read_units(site, folder)
+    ignored = conf.read_conf(site, folder)
     _read_name(site, folder, files.take("lsf.shared", "cluster"))
     params = Record(folder.setting(Line("lsb.params", 1, ""), "Begin Parameters"))
     for record in files.take("lsb.params", "parameters"):
@@ -86,10 +84,12 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     files.take(CLUSTER_FILE, "parameters")  # so that each is listed, and not just the section
     _note_unsized(site, declared)
     files.note_the_rest()
+    for name in folder.unread:
+        folder.setting(Line(name, 1, ""), "File").lose("XCE has nothing like this file, so it is not read")
     toml = _toml(site)
     read_config(toml.encode(), "the imported configuration")
     missing = [name for name in ("lsf.conf", "lsf.shared", CLUSTER_FILE, *BATCH_FILES) if name not in folder.paths]
-    return Imported(toml, sorted(dict.fromkeys(notes), key=lambda note: (note.file, note.line)), missing)
+    return Imported(toml, sorted(dict.fromkeys(notes), key=lambda note: (note.file, note.line)), missing, ignored)
 
 
 class _Files:
@@ -116,28 +116,6 @@ class _Files:
                         setting.lose(_REASONS.get(key, "XCE has no equivalent"))
 
 
-def _read_units(site: Site, folder: Folder) -> None:
-    """The rest of lsf.conf is about LSF's own daemons."""
-    if "lsf.conf" not in folder.paths:
-        return
-    lines = [line for line in folder.lines(folder.paths["lsf.conf"]) if line.text.startswith(_UNIT_KEYS)]
-    place = folder.setting(Line("lsf.conf", 1, ""), "LSF_UNIT_FOR_LIMITS")
-    record = read_assignments(folder, place, lines)
-    setting, tmp_unit = map(record.take, _UNIT_KEYS)
-    if setting is None:
-        site.limit_unit = "K"
-        place.differs("it is not set, so LSF reads a bare bsub -M, -v, -C or -S as KB; XCE reads it as MB")
-    elif setting.text.upper() not in _UNITS:
-        raise XceError(f"{setting.file}:{setting.line}: {setting.key} must be KB, MB, GB, TB, PB or EB")
-    else:
-        site.unit = site.limit_unit = _UNITS[setting.text.upper()]
-        site.cluster["unit_for_limits"] = f"{site.unit}B"
-        if tmp_unit and tmp_unit.text.upper() == "Y" and site.unit != "M":
-            tmp_unit.lose(
-                f"XCE reads a bare tmp in a requirement as MB: write {site.unit}B after it in queues and scripts"
-            )
-
-
 def _read_name(site: Site, folder: Folder, rows: list[Record]) -> None:
     name = folder.cluster
     for row in rows:
@@ -147,6 +125,9 @@ def _read_name(site: Site, folder: Folder, rows: list[Record]) -> None:
                 row.lose("XCE does not join clusters", setting)
     if name and is_name(name):
         site.cluster["name"] = name
+    elif name:
+        place = folder.setting(Line("lsf.shared", 1, ""), "ClusterName", name)
+        place.lose("a name has letters, digits, dots, dashes and underscores")
 
 
 def _lshosts_rows(folder: Folder, path: Path) -> list[Record]:

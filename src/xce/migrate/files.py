@@ -19,6 +19,7 @@ CLUSTER_FILE = "lsf.cluster"
 BATCH_FILES = ("lsb.params", "lsb.hosts", "lsb.users", "lsb.queues", "lsb.resources")
 
 _FOREIGN_FILES = ("lsb.applications", "lsb.serviceclasses", "lsb.globalpolicies", "lsb.modules")  # only to be listed
+_UNREAD_FILES = ("lsf.task", "lsf.licensescheduler", "lsf.usermapping", "lsf.datamanager", "lsb.reasons")
 _COMMENT = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\\#|(#.*)")
 _INCLUDE = re.compile(r"""\s*#(?:INCLUDE\s+|(?i:include)\s*(?=["']))["']?([^"'\0]+)["']?\s*(?:#.*)?""")
 _BRANCH = re.compile(r"\s*#(?:(if|elif)\s+\(?\s*time\b|(else|endif)\s*(?:$|#))", re.IGNORECASE)
@@ -42,10 +43,13 @@ class Folder:
         conf = root / "conf" if (root / "conf").is_dir() and not any(root.glob("lsb.*")) else root
         self.cluster = _choose_cluster(conf, cluster)
         self.paths: dict[str, Path] = {}  # by LSF's name for the file
+        self.unread: list[str] = []  # other files with settings for users or jobs
         for folder in (conf / "lsbatch" / (self.cluster or "") / "configdir", conf / "configdir", conf):
             for name in (*BATCH_FILES, *_FOREIGN_FILES):
                 if os.path.lexists(folder / name):
                     self.paths.setdefault(name, folder / name)
+            others = (folder / (name + end) for name in _UNREAD_FILES for end in ("", f".{self.cluster}"))
+            self.unread += [self._label(path) for path in others if os.path.lexists(path)]
         own = {name: conf / name for name in ("lsf.conf", "lsf.shared")}
         own[CLUSTER_FILE] = conf / f"{CLUSTER_FILE}.{self.cluster}"
         self.paths |= {name: path for name, path in own.items() if os.path.lexists(path)}

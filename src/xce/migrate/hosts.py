@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from xce.migrate.resources import give_resources
 from xce.migrate.settings import Record, Setting
-from xce.migrate.site import NO, YES, Site, compressed, host_range, items, new_name, number, size, whole
+from xce.migrate.site import NO, YES, Site, compressed, host_range, items, new_name, number, size, whole, windows
 from xce.model.configfile import values as v
 from xce.model.configfile.values import Table
 
@@ -104,6 +104,11 @@ def read_batch_hosts(site: Site, rows: list[Record], declared: dict[str, Setting
                 count = whole(text)
                 for host in hosts:
                     site.hosts[host]["slots"] = count
+        if setting := row.take("DISPATCH_WINDOW"):
+            with setting.reading():
+                spans = windows(setting)
+                for host in hosts:
+                    site.hosts[host]["dispatch_windows"] = spans
         if (each := row.take("JL/U")) and hosts:
             site.slot_limit(each, f"{hosts[0]}_per_user", hosts=compressed(hosts), per=["user", "host"])
         declared.update((host, row.settings["HOST_NAME"]) for host in hosts if host not in declared)
@@ -147,7 +152,9 @@ def read_compute_units(site: Site, rows: list[Record], types: Setting | None) ->
     default = next((word for word in written if word.endswith("!")), written[0] if written else "").rstrip("!")
     for row in rows:
         name, kind = _add_group(site, row, "NAME", "MEMBER"), row.take("TYPE")
-        if name and kind:
+        if name and not kind:
+            row.settings["NAME"].differs("it has no TYPE, so it is only a host group")
+        elif name and kind:
             with kind.reading() as text:
                 site.declare(text, {"type": "string"}, again=True)
                 for host in site.host_groups[name]:

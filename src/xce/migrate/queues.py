@@ -6,10 +6,12 @@ from math import log10
 
 from xce.migrate.settings import Record, Setting
 from xce.migrate.shares import read_queue_shares
-from xce.migrate.site import NO, YES, Site, duration_text, items, new_name, number, size, whole
+from xce.migrate.site import NO, YES, Site, duration_text, is_yes, items, new_name, number, size, whole, windows
 from xce.model.configfile import values as v
-from xce.model.configfile.times import HOUR, parse_windows
+from xce.model.configfile.times import HOUR
 from xce.model.configfile.values import Table
+from xce.model.errors import XceError
+from xce.model.requeue import parse_requeue_codes
 from xce.resreq import canonical, effective, parse, unhonoured, with_size_unit
 from xce.resreq.errors import quote
 from xce.resreq.names import RISING
@@ -41,6 +43,8 @@ def read_queues(site: Site, records: list[Record], params: Record) -> None:
             with setting.reading():
                 _read_preemption(site, name, setting)
     read_queue_shares(site, named)
+    if len(named) > 1 and defaults.get("accept_interval", "0s") != "0s":
+        params.settings["JOB_ACCEPT_INTERVAL"].differs("XCE keeps this interval for each queue by itself")
     _choose_default(site, params.take("DEFAULT_QUEUE"))
 
 
@@ -74,27 +78,25 @@ def _read_basics(site: Site, record: Record, queue: Table) -> None:
     _copy(record.take("PRIORITY"), queue, "priority", lambda text: whole(text, most=v.MAX_WHOLE))
     _copy(record.take("DESCRIPTION"), queue, "description", lambda text: v.text(" ".join(text.split())))
     _copy(record.take("NEW_JOB_SCHED_DELAY"), queue, "scheduling_delay", lambda text: duration_text(whole(text)))
-    _copy(record.take("EXCLUSIVE"), queue, "exclusive", lambda text: text.upper() not in NO)
+    _copy(record.take("EXCLUSIVE"), queue, "exclusive", lambda text: text.upper().startswith("CU") or is_yes(text))
     if codes := record.take("REQUEUE_EXIT_VALUES"):
-        _copy(codes, queue, "requeue_exit_codes", lambda _: _exit_codes(codes))
+        with codes.reading():
+            queue |= _requeue_codes(codes)
     record.accept("INTERACTIVE", *YES)
     record.accept("RERUNNABLE", *NO)
     record.accept("BACKFILL", *YES)
     record.accept("NICE", "0")
 
 
-def _exit_codes(setting: Setting) -> list[int]:
-    plain, excluding = re.subn(r"EXCLUDE\s*\(([^()]*)\)", r" \1 ", setting.text, flags=re.IGNORECASE)
-    chosen: set[int] = set()
-    spared = {0}
-    for word in items(plain):
-        codes = range(256) if word == "all" else [whole(word.removeprefix("~"), 0, 255)]
-        (spared if word.startswith("~") else chosen).update(codes)
-    if excluding:
-        setting.differs("a requeued job may return to the host that it failed on")
-    if "0" in items(plain):
+def _requeue_codes(setting: Setting) -> Table:
+    try:
+        codes, excluding = parse_requeue_codes(setting.text.replace(",", " "))
+    except XceError as error:
+        raise ValueError(str(error)) from None
+    if 0 in codes:
         setting.differs("a job that exits with 0 is never requeued")
-    return sorted(chosen - spared)
+    lists = {"requeue_exit_codes": codes - excluding - {0}, "exclusive_requeue_codes": excluding - {0}}
+    return {key: sorted(listed) for key, listed in lists.items() if listed}
 
 
 def _read_access(site: Site, record: Record, queue: Table) -> None:
@@ -120,6 +122,8 @@ def _read_requirement(site: Site, record: Record, queue: Table) -> None:
             for sentence in unhonoured(parse(text, known)):
                 setting.differs(sentence.rstrip("."))
             queue["requirement"] = v.text(text)
+            if re.search(r"\brusage\s*\[", text):
+                setting.differs("its rusage is a default, and no longer the most that a job may ask for")
     for index in (*RISING, *_FALLING):
         if threshold := record.take(index.upper()):
             with threshold.reading() as text:
@@ -170,16 +174,10 @@ def _default_and_most(queue: Table, limit: str, written: list[str], measure: Cal
 
 
 def _read_windows(site: Site, record: Record, queue: Table) -> None:
-    """With both kinds, the dispatch window is left untaken."""
-    if setting := record.take("RUN_WINDOW", "DISPATCH_WINDOW"):
-        with setting.reading() as text:
-            windows = [word for word in text.split() if not re.fullmatch(r"[A-Z]{3,5}", word)]
-            parse_windows([" ".join(windows)])
-            queue["run_windows"] = [" ".join(windows)]
-            if len(windows) < len(text.split()):
-                setting.differs("the time zone is left out: XCE's windows are in local time")
-            if setting.key.upper() == "RUN_WINDOW":
-                setting.differs("jobs start only in the window, but XCE does not suspend them when it closes")
+    for key in ("run_window", "dispatch_window"):
+        if setting := record.take(key.upper()):
+            with setting.reading():
+                queue[f"{key}s"] = windows(setting)
 
 
 def _read_preemption(site: Site, name: str, setting: Setting) -> None:

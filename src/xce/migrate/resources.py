@@ -3,7 +3,7 @@
 import re
 
 from xce.migrate.settings import Record, Setting
-from xce.migrate.site import NO, YES, Site, items, number
+from xce.migrate.site import NO, YES, Site, is_yes, items, number
 from xce.model.configfile import values as v
 from xce.model.configfile.reader import built_in_scope
 from xce.model.configfile.values import Table
@@ -117,9 +117,11 @@ def _share(site: Site, name: str, amount: float) -> None:
 
 
 def read_reservation_usage(site: Site, rows: list[Record], per_task: Setting | None) -> None:
-    if per_task and per_task.text.upper() in YES:
-        for name in ("mem", "swp", "tmp", *(name for name, r in site.resources.items() if r["type"] == "number")):
-            site.resources.setdefault(name, {})["per"] = "task"
+    if per_task:
+        numbers = [name for name, resource in site.resources.items() if resource["type"] == "number"]
+        with per_task.reading() as text:
+            for name in ("mem", "swp", "tmp", *numbers) if is_yes(text) else ():
+                site.resources.setdefault(name, {})["per"] = "task"
     for row in rows:
         row.accept("RESERVE", *NO)
         resource, method = row.take("RESOURCE"), row.take("METHOD")

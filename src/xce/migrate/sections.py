@@ -1,6 +1,7 @@
 """LSF's `Begin NAME` .. `End NAME` sections, in both their forms: `KEY = value` lines, and tables."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -53,6 +54,9 @@ def read_assignments(folder: Folder, place: Setting, lines: Iterable[Line]) -> R
 def read_table(folder: Folder, lines: list[Line]) -> Iterator[Record]:
     header, *rows = lines
     columns = header.text.split()
+    for name, count in Counter(column.upper() for column in columns).items():
+        if count > 1:
+            folder.setting(header, name).lose("the table has several columns of this name, and only the last is read")
     for line in rows:
         place, cells = folder.setting(line, "Row", line.text), words(line.text)
         if len(cells) > len(columns) and columns[-1].upper() in _OPEN_ENDED:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from xce.model.configfile.values import Invalid
 from xce.resreq import ResreqError
 
-_BLANKS = ("", "-", "()", "-/-")
+_BLANKS = ("", "-", "()", "(-)", "-/-")
 _TOKEN = re.compile(r"[()\[\]]|\s+|[^\s()\[\]]+")
 
 

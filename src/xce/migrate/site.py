@@ -10,6 +10,7 @@ from xce.model.config import Config, Resource
 from xce.model.configfile import values as v
 from xce.model.configfile.hosts import MAX_HOSTS, MAX_SLOTS, expand_names
 from xce.model.configfile.reader import own_resource
+from xce.model.configfile.times import parse_windows
 from xce.model.configfile.values import Table
 from xce.model.errors import XceError
 from xce.nss import is_only_a_group
@@ -189,7 +190,12 @@ def valid_names(setting: Setting, names: Iterable[str]) -> Iterator[str]:
 
 
 def items(text: str) -> list[str]:
-    return [item for word in words(text) for item in ([word] if "[" in word else word.split(",")) if item]
+    return [
+        item
+        for word in words(re.sub(r"~\s+", "~", text))
+        for item in ([word] if "[" in word else word.split(","))
+        if item
+    ]
 
 
 def members(written: Iterable[str], called: Callable[[str], Iterable[str]]) -> list[str]:
@@ -249,6 +255,21 @@ def size(text: str, unit: str) -> str:
     written = text + unit if text[-1:].isdigit() else text
     v.size(written)
     return written
+
+
+def windows(setting: Setting) -> list[str]:
+    written = setting.text.split()
+    spans = " ".join(word for word in written if not re.fullmatch(r"[A-Z]{3,5}", word))
+    parse_windows([spans])
+    if len(spans.split()) < len(written):
+        setting.differs("the time zone is left out: XCE's windows are in the controller's local time")
+    return [spans]
+
+
+def is_yes(text: str) -> bool:
+    if text.upper() not in (*YES, *NO):
+        raise ValueError(f"expected Y or N, not {quote(text)}")
+    return text.upper() in YES
 
 
 def duration_text(seconds: float) -> str:
