@@ -1,259 +1,245 @@
 """What a dependency refers to, and whether it holds."""
 
-import operator
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from xce.control.records import Records
+from xce.control.conditions import UNMET_KEPT, Graph, Node, Verdict
+from xce.control.names import Names
+from xce.control.records import Key, Records
+from xce.control.targets import Targets, unpack
+from xce.control.watches import AnyWatch, ElementWatch, Watch
 from xce.model.cluster import Truth
-from xce.model.dependency import All, AnyOf, Condition, Not, Test
+from xce.model.dependency import All, Condition, Each, Not, Test, has_pairwise
 from xce.model.dependency_syntax import dependency_text, parse_dependency
 from xce.model.errors import XceError
 from xce.model.indices import Indices
-from xce.model.job import FINISHED, STARTED, WAITING, Job, State
+from xce.model.job import Job, State
 from xce.model.reasons import Code, Reason
-from xce.model.selection import JobRef, Selection, job_name
+from xce.model.selection import JobRef
 
-RECENT = 3600  # seconds for which a finished job still answers to its name beside newer ones
-_REMEMBERED_NAMES = 10_000
-_REASONS_SHOWN = 5
-_READ_FOR_DOOM = 10_000  # finished records of each array
-_TRIED_FOR_DOOM = 5  # elements whose counterparts ended alike
-
-_COMPARE: dict[str, Callable[[int, int], bool]] = {
-    "==": operator.eq, "!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le,
-}  # fmt: skip
-_DONE, _EXIT = frozenset({State.DONE}), frozenset({State.EXIT})
-_STATES = {
-    "done": _DONE, "post_done": _DONE, "numdone": _DONE,
-    "exit": _EXIT, "post_err": _EXIT, "numexit": _EXIT,
-    "ended": FINISHED, "numended": FINISHED,
-    "started": STARTED | FINISHED,
-    "numstart": STARTED, "numrun": frozenset({State.RUN}),
-    "numpend": frozenset({State.PEND}), "numhold": frozenset({State.PSUSP}),
-}  # fmt: skip
-
-
-class Verdict(NamedTuple):
-    holds: bool
-    final: bool  # only a requeue by hand could change it
-
-    @property
-    def truth(self) -> Truth:
-        return Truth.MET if self.holds else Truth.NEVER if self.final else Truth.NOT_YET
+_IDLE_WATCHES = 1024  # conditions that are kept current although no job waits for them, such as those of bwait
+_TEXT_SHOWN = 200  # characters of a condition
+_OPERANDS_SHOWN = 20  # enough to fill those
 
 
 class Dependencies:
     def __init__(self, records: Records) -> None:
         self._records = records
-        self._named: dict[tuple[str, str], int] = {}  # by user and name: the highest id that a dependency has meant
+        self._names = Names(records)
+        self._targets = Targets(records)
+        self._graph = Graph(self._targets)
+        self._watches: dict[tuple[Condition, int], AnyWatch] = {}
+        self._idle: OrderedDict[AnyWatch, None] = OrderedDict()  # the least recently used first
+        self._changed: dict[AnyWatch, None] = {}
+        self.notice = self._targets.notice
+        self.array_of = self._targets.array_of
+
+    # Turning names into ids
 
     def resolve(self, user: str, text: str, now: float, array: Indices | None = None, own_id: int = 0) -> Condition:
         """`array` and `own_id` are the dependent job's."""
-        named: dict[tuple[str, str], int] = {}
 
         def bind(test: Test) -> Condition:
-            ids = [test.job] if isinstance(test.job, int) else self._ids_named(user, test.job, now, own_id, named)
+            if test.pairwise and array is None:
+                test = replace(test, pairwise=False)
+            if isinstance(test.job, int):
+                return self._checked(test, array, own_id)
+            ids = self._names.ids(user, test.job, now, own_id)
+            if ids.first < ids.last and not test.indices and not test.pairwise:
+                return Each(replace(test, job=0), ids)
             bound = tuple(self._checked(replace(test, job=job_id), array, own_id) for job_id in ids)
             return bound[0] if len(bound) == 1 else All(bound)
 
-        condition = rewrite(parse_dependency(text), bind)
-        if len(self._named) > _REMEMBERED_NAMES:
-            self._named.clear()
-        self._named |= named
-        return condition
-
-    def _ids_named(
-        self, user: str, pattern: str, now: float, own_id: int, named: dict[tuple[str, str], int]
-    ) -> list[int]:
-        """Unfinished and recently finished jobs of that name, or else the latest one.
-
-        A finished job that an earlier dependency has meant gives way to a newer one of its name, so a pipeline that
-        is submitted again does not wait on the failures of its last run.
-        """
-        records, theirs = self._records, Selection(frozenset({user}), FINISHED, name=pattern)
-        unfinished = records.unfinished_named(user, pattern)
-        found = {
-            job.id: job_name(job) for job in records.select(replace(theirs, ended_after=now - RECENT))
-        } | unfinished
-        found.pop(own_id, None)
-        if not found:
-            latest = records.latest_finished(theirs)
-            if latest is None:
-                raise XceError(f"{pattern[:100]}: No matching job found")
-            return [latest.id]
-        named |= {(user, name): job_id for job_id, name in sorted(found.items())}
-        return [
-            job_id
-            for job_id, name in sorted(found.items())
-            if job_id in unfinished or not job_id <= self._named.get((user, name), 0) < named[user, name]
-        ]
+        with self._names.resolving():
+            return rewrite(parse_dependency(text), bind)
 
     def _checked(self, test: Test, array: Indices | None, own_id: int) -> Test:
         ref = _ref(test)
         if ref.id == own_id:
             raise XceError("A job cannot depend on itself")
-        size = sum(self._counts(ref).values())
+        size = self._targets.count(ref).total()
         if not size or (ref.indices and size < len(ref.indices)):
             raise XceError(f"{ref}: No matching job found")
-        if test.pairwise and array is None:
-            return replace(test, pairwise=False)
         if test.pairwise and array and (size != len(array) or self.array_of(ref.id) is None):
             raise XceError(f"{ref.id}[*] pairs arrays of one size, but it has {size:,} elements and not {len(array):,}")
         return test
 
-    def array_of(self, job_id: int) -> Indices | None:
-        """None too for a job that a copy of the cluster was not given."""
-        job = self._records.any_unfinished(job_id) or next(iter(self._records.finished(JobRef(job_id))), None)
-        return job.spec.array if job else None
+    def forget(self, job_ids: set[int]) -> None:
+        """These finished jobs leave the history. No job waits for them."""
+        self._names.forget(job_ids)
+        if watched := [job_id for job_id in job_ids if self._targets.forget(job_id)]:
+            while self._idle:
+                self._close(next(iter(self._idle)))
+            for job_id in watched:
+                self._targets.forget(job_id)
 
-    def _counts(self, ref: JobRef) -> Mapping[State, int]:
-        if ref.indices is None:
-            return self._records.counts(ref.id)
-        counts: Counter[State] = Counter()
-        for job in self._records.find(ref):
-            counts[job.state] += job.count
-        return counts
+    # Waiting
+
+    def watch(self, job: Job) -> AnyWatch:
+        """What follows a waiting record's condition. Unless a record is added, a later call may close it."""
+        assert job.condition
+        return self._watch(job.condition, job if job.indices and has_pairwise(job.condition) else None)
+
+    def _watch(self, condition: Condition, by_element: Job | None = None) -> AnyWatch:
+        self._targets.tell_listeners()
+        watch = self._watches.get((condition, by_element.id if by_element else 0))
+        if watch is None:
+            if by_element:
+                watch = ElementWatch(by_element, self._graph, self._targets, self._changed)
+            else:
+                watch = Watch(condition, self._graph, self._changed)
+            self._watches[watch.key] = watch
+        if not watch.jobs:
+            self._idle[watch] = None
+            self._idle.move_to_end(watch)
+            while len(self._idle) > _IDLE_WATCHES:
+                self._close(next(iter(self._idle)))
+        return watch
+
+    def add_waiting(self, watch: AnyWatch, job: Job) -> None:
+        self._idle.pop(watch, None)
+        watch.jobs[job.key] = job
+        if job.spec.end_if_orphaned and isinstance(watch, Watch):
+            watch.ending_orphans[job.key] = job
+
+    def remove_waiting(self, watch: AnyWatch, key: Key) -> None:
+        del watch.jobs[key]
+        if isinstance(watch, Watch):
+            watch.ending_orphans.pop(key, None)
+        if not watch.jobs:
+            self._idle[watch] = None
+
+    def close_if_idle(self, watch: AnyWatch) -> None:
+        if watch in self._idle:
+            self._close(watch)
+
+    def _close(self, watch: AnyWatch) -> None:
+        del self._idle[watch], self._watches[watch.key]
+        self._changed.pop(watch, None)
+        watch.close()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._targets.changed or self._changed)
+
+    def take_decided(self) -> list[tuple[Job, list[int] | None]]:
+        """The waiting records that may now be released or ended, in key order, with their indices if only some may."""
+        self._targets.tell_listeners()
+        decided: dict[Key, tuple[Job, list[int] | None]] = {}
+        for watch in self._changed:
+            whole: Iterable[Job] = ()
+            if isinstance(watch, Watch):
+                holds, final = watch.node.verdict
+                whole = watch.jobs.values() if holds else watch.ending_orphans.values() if final else ()
+            elif (indices := watch.take_decided()) is None:
+                whole = watch.jobs.values()
+            else:
+                by_record: dict[Key, list[int]] = {}
+                for index in sorted(indices) if watch.jobs else ():
+                    if (job := self._records.holder(watch.key[1], index)) and job.key in watch.jobs:
+                        by_record.setdefault(job.key, []).append(index)
+                decided |= {key: (watch.jobs[key], some) for key, some in by_record.items()}
+            decided |= {job.key: (job, None) for job in whole}
+        self._changed.clear()
+        return [decided[key] for key in sorted(decided)]
+
+    # Answering questions
+
+    def _node(self, condition: Condition) -> Node:
+        watch = self._watch(condition)
+        assert isinstance(watch, Watch)
+        return watch.node
 
     def verdict(self, condition: Condition) -> Verdict:
-        match condition:
-            case Test():
-                return self._test(condition)
-            case Not(operand):
-                holds, final = self.verdict(operand)
-                return Verdict(not holds, final)
-        verdicts = [self.verdict(operand) for operand in condition.operands]
-        decisive = isinstance(condition, AnyOf)
-        if any(verdict.holds is decisive for verdict in verdicts):
-            return Verdict(decisive, Verdict(decisive, True) in verdicts)
-        return Verdict(not decisive, all(verdict.final for verdict in verdicts))
-
-    def _test(self, test: Test) -> Verdict:
-        ref, states = _ref(test), _STATES[test.what]
-        counts = self._counts(ref)
-        total = sum(counts.values())
-        count = sum(counts.get(state, 0) for state in states)
-        open_ones = total - sum(counts.get(state, 0) for state in FINISHED)
-        sign, wanted = test.compare or ("==", total)
-        if test.what == "exit" and test.compare:
-            ended = (job for job in self._records.finished(ref) if job.state is State.EXIT) if count else ()
-            codes = ((job.outcome and job.outcome.exit_code, job) for job in ended)
-            count = sum(_within(job.indices, ref) for code, job in codes if code and _COMPARE[sign](code, wanted))
-            sign, wanted = "==", total
-        # The counts that are still possible lie between these two.
-        least = count if states & FINISHED else 0
-        most = min(total, count + open_ones) if states & FINISHED else open_ones
-        outcomes = {_COMPARE[sign](n, wanted) for n in (least, most, min(max(wanted, least), most))}
-        return Verdict(_COMPARE[sign](count, wanted), len(outcomes) == 1)
-
-    def obstacle(self, condition: Condition) -> Condition | None:
-        """One conjunct that does not hold. Jobs mostly end in order, so the last is the one worth watching."""
-        return next((each for each in reversed(conjuncts(condition)) if not self.verdict(each).holds), None)
+        return self._node(condition).verdict
 
     def reasons(self, condition: Condition) -> list[Reason]:
-        unmet = [(verdict.final, each) for each in conjuncts(condition) if not (verdict := self.verdict(each)).holds]
-        unmet.sort(key=lambda found: not found[0])
-        reasons = [self._reason(each, never) for never, each in unmet[:_REASONS_SHOWN]]
-        if len(unmet) > _REASONS_SHOWN:
-            reasons.append(Reason(Code.DEPENDENCY, f"waits for {len(unmet) - _REASONS_SHOWN:,} more conditions"))
+        unmet = self._node(condition).unmet()
+        shown = [(each, True) for each in unmet.never] + [(each, False) for each in unmet.not_yet]
+        reasons = [self._reason(each, never) for each, never in shown[:UNMET_KEPT]]
+        if unmet.number > UNMET_KEPT:
+            reasons.append(Reason(Code.DEPENDENCY, f"waits for {unmet.number - UNMET_KEPT:,} more conditions"))
         return reasons
 
     def _reason(self, condition: Condition, never: bool) -> Reason:
+        condition = _abridged(condition)
         refs = list(dict.fromkeys(map(_ref, tests_in(condition))))
-        facts = "; ".join(self._describe(ref) for ref in refs[:_REASONS_SHOWN])
-        text = dependency_text(condition)[:200]
+        facts = "; ".join(self._describe(ref) for ref in refs[:UNMET_KEPT])
+        text = dependency_text(condition)[:_TEXT_SHOWN]
         if never:
             return Reason(Code.DEPENDENCY_NEVER, f"its dependency {text} can never be met: {facts}", 0, str(refs[0]))
         return Reason(Code.DEPENDENCY, f"waits for {text}: {facts}", 0, str(refs[0]))
 
     def _describe(self, ref: JobRef) -> str:
-        counts = self._counts(ref)
-        if sum(counts.values()) == 1:
+        counts: Counter[State] = Counter()
+        for status, count in self._targets.count(ref).items():
+            counts[unpack(status)[0]] += count
+        if counts.total() == 1:
             return f"job {ref} is {next(iter(counts))}"
         return f"job {ref} has " + ", ".join(f"{counts[state]:,} {state}" for state in State if state in counts)
 
-    # Arrays that wait element by element
-
-    def for_element(self, condition: Condition, position: int) -> Condition:
-        """The condition of the element in this position of its array."""
+    def for_element(self, job: Job, index: int) -> Condition:
+        """The condition of one element of a waiting record."""
+        assert job.condition
+        if not (job.spec.array and has_pairwise(job.condition)):
+            return job.condition
+        position = job.spec.array.position(index)
 
         def counterpart(test: Test) -> Test:
             theirs = self.array_of(_ref(test).id) if test.pairwise else None
             return replace(test, pairwise=False, indices=Indices.one(theirs.at(position))) if theirs else test
 
-        return rewrite(condition, counterpart)
+        return rewrite(job.condition, counterpart)
 
     def doomed(self, job: Job) -> tuple[JobRef, Reason] | None:
         """A waiting record's job, or one of its elements, whose dependency can never be met."""
         if job.condition is None:
             return None
-        array = job.spec.array
-        is_pairwise = any(test.pairwise for test in tests_in(job.condition))
-        for index in self._suspects(job) if is_pairwise else [job.index]:
-            condition = self.for_element(job.condition, array.position(index)) if array else job.condition
-            if self.verdict(condition).truth is Truth.NEVER:
-                return JobRef(job.id, Indices.one(index) if is_pairwise else job.indices), self.reasons(condition)[0]
+        watch = self.watch(job)
+        if isinstance(watch, Watch):
+            is_doomed = watch.node.verdict.truth is Truth.NEVER
+            return (JobRef(job.id, job.indices), self.reasons(job.condition)[0]) if is_doomed else None
+        assert job.indices
+        if doomed := watch.having(Truth.NEVER, job.indices):
+            return JobRef(job.id, Indices.one(doomed.first)), self.reasons(self.for_element(job, doomed.first))[0]
         return None
-
-    def _suspects(self, job: Job) -> Iterator[int]:
-        """The first element, and some of those that still wait although their counterparts have ended."""
-        assert job.condition and job.spec.array and job.indices
-        yield job.index
-        tried: Counter[object] = Counter()
-        for job_id in sorted({_ref(test).id for test in tests_in(job.condition) if test.pairwise}):
-            for ended in islice(self._records.each_finished(job_id), _READ_FOR_DOOM):
-                fate = job_id, ended.state, ended.outcome and ended.outcome.exit_code
-                if tried[fate] < _TRIED_FOR_DOOM and ended.spec.array:
-                    index = job.spec.array.at(ended.spec.array.position(ended.index))
-                    if index in job.indices:
-                        tried[fate] += 1
-                        yield index
-
-    def positions_stirred(self, condition: Condition) -> list[list[int]]:
-        """The positions in which some counterpart is no longer simply waiting, in groups that share one verdict."""
-        fates: dict[int, tuple[object, ...]] = {}
-        for job_id in {_ref(test).id for test in tests_in(condition) if test.pairwise}:
-            for job in self._records.find(JobRef(job_id)):
-                if job.state not in WAITING and job.spec.array and job.indices:
-                    fate = ((job_id, job.state, job.outcome and job.outcome.exit_code),)
-                    for position in map(job.spec.array.position, job.indices):
-                        fates[position] = fates.get(position, ()) + fate
-        groups: dict[tuple[object, ...], list[int]] = {}
-        for position, fate_of_all in fates.items():
-            groups.setdefault(fate_of_all, []).append(position)
-        return list(groups.values())
-
-
-def conjuncts(condition: Condition) -> list[Condition]:
-    if isinstance(condition, All):
-        return [each for operand in condition.operands for each in conjuncts(operand)]
-    return [condition]
 
 
 def tests_in(condition: Condition) -> Iterator[Test]:
     if isinstance(condition, Test):
         yield condition
+    elif isinstance(condition, Each):
+        yield from condition.tests()
     else:
         for operand in (condition.operand,) if isinstance(condition, Not) else condition.operands:
             yield from tests_in(operand)
 
 
 def rewrite(condition: Condition, change: Callable[[Test], Condition]) -> Condition:
+    """Replace each test, except those of an `Each`, which are already resolved and are never element by element."""
     if isinstance(condition, Test):
         return change(condition)
+    if isinstance(condition, Each):
+        return condition
     if isinstance(condition, Not):
         return Not(rewrite(condition.operand, change))
     return type(condition)(tuple(rewrite(operand, change) for operand in condition.operands))
 
 
+def _abridged(condition: Condition) -> Condition:
+    """With only the first operands of each operator."""
+    if isinstance(condition, Test):
+        return condition
+    if isinstance(condition, Each):
+        return All(tuple(islice(condition.tests(), _OPERANDS_SHOWN)))
+    if isinstance(condition, Not):
+        return Not(_abridged(condition.operand))
+    return type(condition)(tuple(map(_abridged, condition.operands[:_OPERANDS_SHOWN])))
+
+
 def _ref(test: Test) -> JobRef:
     assert isinstance(test.job, int)
     return JobRef(test.job, test.indices)
-
-
-def _within(indices: Indices | None, ref: JobRef) -> int:
-    return 1 if indices is None else len(indices.split(ref.indices)[0] if ref.indices else indices)

@@ -1,15 +1,16 @@
 """Which waiting jobs the scheduler gets to see. The others are parked, each until the event that it waits for."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from heapq import nsmallest
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
-from xce.control.dependencies import Dependencies, tests_in
+from xce.control.dependencies import Dependencies
 from xce.control.records import Key, Records
+from xce.control.watches import AnyWatch, ElementWatch, Watch
 from xce.model.cluster import Truth
-from xce.model.dependency import Condition
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.reasons import Code, Reason
@@ -26,38 +27,38 @@ OTHER = "other"
 MAX_CAUSES = 12
 _TIMED = (Code.BEGIN_TIME, Code.SCHEDULING_DELAY, Code.PRE_EXEC_FAILED, Code.REQUEUED)
 _COMPARED = 64  # of the records that wait at an array's limit, the longest waiting compete for each free place
+_MAX_RUNS = 32  # in the indices of a record that waits element by element: it is written anew for each release
 
 
 class Parking(NamedTuple):
     cause: Code
     since: float
-    watched: tuple[int, ...] = ()  # the jobs whose changes may let it go
+    watch: AnyWatch | None = None  # of its dependency
 
 
 class Gates:
     def __init__(self, records: Records, dependencies: Dependencies, scheduler: Scheduler, timers: Timers) -> None:
         self._records, self._dependencies, self._scheduler, self._timers = records, dependencies, scheduler, timers
         self._parked: dict[Key, Parking] = {}
-        self._watchers: dict[int, dict[Key, Job]] = {}
-        self._limited: dict[int, dict[Key, Job]] = {}  # by array
-        self.news: dict[int, list[Job]] = {}  # changed records that somebody waits on
+        self._limited: dict[int, OrderedDict[Key, Job]] = {}  # by array
+        self._changed_arrays: set[int] = set()  # of `_limited`
         self.orphans: list[Job] = []  # to be ended; they are neither parked nor queued
         self.stirred: set[int] = set()  # sweeps that have come or gone
 
-    def admit(self, job: Job, since: float | None = None, positions: Iterable[int] | None = None) -> None:
+    def admit(self, job: Job, since: float | None = None) -> None:
         """Queue or park a waiting record. `since` is given for one that was waiting before a restart."""
         now, spec = self._timers.now, job.spec
         if job.state is State.PSUSP:
             self._park(job, Code.HELD, since)
         elif job.condition is not None:
-            self._admit_dependent(job, job.condition, since, positions)
+            self._admit_dependent(job, since)
         elif (wait := self._timed_wait(job)) is not None:
             self._park(job, wait[0], since)
             is_retry = job.retry_at == wait[1]  # then it is one element, of an array that may have very many
             self._timers.at(wait[1], partial(self._wake, job.id, job.indices if is_retry else None))
         elif spec.array_limit and self.is_at_limit(job):
             self._park(job, Code.ARRAY_LIMIT, since)
-            self._limited.setdefault(job.id, {})[job.key] = job
+            self._limited.setdefault(job.id, OrderedDict())[job.key] = job
         elif spec.sweep:  # its bids wait in the lines for it
             self._park(job, Code.SLOTS, since)
             self.stirred.add(job.id)
@@ -76,10 +77,12 @@ class Gates:
         add_waits(job, {parking.cause: self._timers.now - parking.since})
         if job.spec.sweep:
             self.stirred.add(job.id)
-        for job_id in parking.watched:
-            _discard(self._watchers, job_id, key)
+        if parking.watch:
+            self._dependencies.remove_waiting(parking.watch, key)
         if parking.cause is Code.ARRAY_LIMIT:
-            _discard(self._limited, job.id, key)
+            del self._limited[job.id][key]
+            if not self._limited[job.id]:
+                del self._limited[job.id]
 
     def waits(self, job: Job) -> Waits:
         """The waiting that is not yet in the record."""
@@ -103,7 +106,7 @@ class Gates:
         if job.state is State.PSUSP:
             reasons.append(Reason(Code.HELD, "it is held until bresume releases it"))
         if job.condition is not None:
-            reasons += self._dependencies.reasons(self.condition_of(job, index))
+            reasons += self._dependencies.reasons(self._dependencies.for_element(job, index))
         if wait := self._timed_wait(job):
             why = _describe_timed_wait(job, wait[0])
             reasons.append(Reason(wait[0], f"{why} in {duration(wait[1] - self._timers.now)}"))
@@ -116,29 +119,29 @@ class Gates:
 
     def why_orphaned(self, job: Job) -> str:
         """A sentence that holds for all of the record's elements."""
-        condition = self.condition_of(job, job.index)
+        condition = self._dependencies.for_element(job, job.index)
         reasons = self._dependencies.reasons(condition) if job.count == 1 or condition == job.condition else []
         text = reasons[0].text if reasons else "its dependency can never be met"
         return f"{text[0].upper()}{text[1:]}."
 
-    def condition_of(self, job: Job, index: int) -> Condition:
-        assert job.condition is not None
-        array = job.spec.array
-        return self._dependencies.for_element(job.condition, array.position(index)) if array else job.condition
-
     def notice(self, job: Job) -> None:
         """Call when a record's state has changed."""
-        if job.id in self._watchers or job.id in self._limited:
-            self.news.setdefault(job.id, []).append(job)
+        self._dependencies.notice(job)
+        if job.id in self._limited:
+            self._changed_arrays.add(job.id)
+
+    @property
+    def news(self) -> bool:
+        """Whether a record that somebody waits on has changed since the last review."""
+        return bool(self._changed_arrays) or self._dependencies.has_news
 
     def review(self) -> None:
         """Look again at the parked jobs that the news concerns."""
-        news, self.news = self.news, {}
-        concerned = {key: job for job_id in news for key, job in self._watchers.get(job_id, {}).items()}
-        for _, job in sorted(concerned.items()):
+        for job, indices in self._dependencies.take_decided():
             self.withdraw(job)
-            self.admit(job, positions=_positions_concerned(job, news))
-        for job_id in news.keys() & self._limited.keys():
+            self._admit_dependent(job, None, Indices.of(indices) if indices else None)
+        arrays, self._changed_arrays = self._changed_arrays, set()
+        for job_id in sorted(arrays & self._limited.keys()):
             waiting = self._limited[job_id]
             room = (next(iter(waiting.values())).spec.array_limit or 0) - self._records.running(job_id)
             for job in _next_in_turn(waiting.values(), room) if room > 0 else ():
@@ -150,10 +153,10 @@ class Gates:
         for job_id in {key[0] for key, parking in self._parked.items() if parking.cause is Code.SCHEDULING_DELAY}:
             self._wake(job_id)
 
-    def _park(self, job: Job, cause: Code, since: float | None, watched: Iterable[int] = ()) -> None:
-        parking = self._parked[job.key] = Parking(cause, self._timers.now if since is None else since, tuple(watched))
-        for job_id in parking.watched:
-            self._watchers.setdefault(job_id, {})[job.key] = job
+    def _park(self, job: Job, cause: Code, since: float | None, watch: AnyWatch | None = None) -> None:
+        self._parked[job.key] = Parking(cause, self._timers.now if since is None else since, watch)
+        if watch:
+            self._dependencies.add_waiting(watch, job)
 
     def _timed_wait(self, job: Job) -> tuple[Code, float] | None:
         now, begin = self._timers.now, job.spec.begin
@@ -173,58 +176,48 @@ class Gates:
                 self.withdraw(job)
                 self.admit(job)
 
-    def _admit_dependent(
-        self, job: Job, condition: Condition, since: float | None, positions: Iterable[int] | None
-    ) -> None:
-        if job.indices and any(test.pairwise for test in tests_in(condition)):
-            if not self._release_elements(job, positions):
-                self._park(job, Code.DEPENDENCY, since, _ids(condition))
-        elif (obstacle := self._dependencies.obstacle(condition)) is None:
+    def _admit_dependent(self, job: Job, since: float | None, changed: Indices | None = None) -> None:
+        """`changed` has the only elements that can have been decided, if that is known."""
+        watch = self._dependencies.watch(job)
+        if not isinstance(watch, Watch):
+            if not self._release_elements(job, watch, changed):
+                self._park_elements(job, watch, since)
+                return
+        elif watch.node.verdict.holds:
             self._release(job)
-        elif not job.spec.end_if_orphaned:
-            self._park(job, Code.DEPENDENCY, since, _ids(obstacle))
-        elif self._dependencies.verdict(condition).truth is Truth.NEVER:
+        elif watch.node.verdict.final and job.spec.end_if_orphaned:
             self.orphans.append(job)
+            return  # `why_orphaned` will use the watch
         else:
-            self._park(job, Code.DEPENDENCY, since, _ids(condition))
+            self._park(job, Code.DEPENDENCY, since, watch)
+        self._dependencies.close_if_idle(watch)
+
+    def _park_elements(self, job: Job, watch: ElementWatch, since: float | None) -> None:
+        assert job.indices
+        runs, parts = job.indices.runs, [job]
+        if len(runs) > _MAX_RUNS and since is None:
+            half = len(runs) // 2
+            parts.append(self._records.split(job, Indices(runs[:half]), Indices(runs[half:])))
+        for part in parts:
+            self._park(part, Code.DEPENDENCY, since, watch)
 
     def _release(self, job: Job) -> None:
         job.condition = None
         self._records.touch(job)
         self.admit(job)
 
-    def _release_elements(self, job: Job, positions: Iterable[int] | None) -> bool:
+    def _release_elements(self, job: Job, watch: ElementWatch, changed: Indices | None) -> bool:
         """Split off the elements whose own conditions are decided. Returns whether that was all of them."""
-        truths = self._element_truths(job, positions)
         for truth in (Truth.MET, Truth.NEVER) if job.spec.end_if_orphaned else (Truth.MET,):
             assert job.indices
-            chosen, rest = job.indices.split(Indices.of(sorted(truths[truth]))) if truths[truth] else (None, None)
+            decided = watch.having(truth, changed or job.indices)
+            chosen, rest = job.indices.split(decided) if decided else (None, None)
             if chosen:
                 part = self._records.split(job, chosen, rest) if rest else job
                 self._release(part) if truth is Truth.MET else self.orphans.append(part)
                 if not rest:
                     return True
         return False
-
-    def _element_truths(self, job: Job, positions: Iterable[int] | None) -> dict[Truth, list[int]]:
-        """The indices whose verdicts call for action. Some may have left this record already."""
-        array, condition, dependencies = job.spec.array, job.condition, self._dependencies
-        assert array and condition
-        truths: dict[Truth, list[int]] = {Truth.MET: [], **({Truth.NEVER: []} if job.spec.end_if_orphaned else {})}
-
-        def judge(alike: Iterator[int]) -> None:
-            if (first := next(alike, None)) is not None:
-                truth = dependencies.verdict(dependencies.for_element(condition, first)).truth
-                if truth in truths:
-                    truths[truth] += map(array.at, chain([first], alike))
-
-        groups = dependencies.positions_stirred(condition) if positions is None else [[each] for each in positions]
-        for group in groups:
-            judge(iter(group))
-        if positions is None:
-            stirred = set(chain.from_iterable(groups))
-            judge(position for position in range(len(array)) if position not in stirred)
-        return truths
 
 
 def add_waits(job: Job, waits: Waits) -> None:
@@ -246,30 +239,9 @@ def _describe_timed_wait(job: Job, cause: Code) -> str:
     return "its begin time is" if cause is Code.BEGIN_TIME else "its queue's scheduling delay ends"
 
 
-def _positions_concerned(job: Job, news: dict[int, list[Job]]) -> set[int] | None:
-    """The positions whose counterparts have changed, or None if the news may concern every element."""
-    positions: set[int] = set()
-    for test in tests_in(job.condition) if job.condition else ():
-        for changed in news.get(int(test.job), ()):
-            if not test.pairwise or changed.spec.array is None or changed.count > 1:
-                return None
-            positions.add(changed.spec.array.position(changed.index))
-    return positions
-
-
 def _next_in_turn(jobs: Iterable[Job], room: int) -> list[Job]:
     """Each request class gets its chance, since the elements of one may not fit where another's do."""
     classes: dict[Request, list[Job]] = {}
     for job in islice(jobs, room + _COMPARED):
         classes.setdefault(job.spec.request, []).append(job)
     return [job for alike in classes.values() for job in nsmallest(room, alike, key=place_of)]
-
-
-def _ids(condition: Condition) -> set[int]:
-    return {int(test.job) for test in tests_in(condition)}
-
-
-def _discard(groups: dict[int, dict[Key, Job]], job_id: int, key: Key) -> None:
-    del groups[job_id][key]
-    if not groups[job_id]:
-        del groups[job_id]

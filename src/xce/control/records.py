@@ -1,10 +1,11 @@
 """Every job's records: the unfinished ones in memory, and the finished ones in the history."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from heapq import merge
+from itertools import takewhile
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -23,11 +24,12 @@ _REMEMBERED_COUNTS = 4096
 class Family:
     """An array's unfinished records, by their last index."""
 
-    __slots__ = ("counts", "ranges", "records", "whole")
+    __slots__ = ("counts", "range_keys", "ranges", "records", "whole")
 
     def __init__(self) -> None:
         self.records: dict[int, Job] = {}
         self.ranges: dict[int, Job] = {}  # those that may stand for several elements
+        self.range_keys: list[int] = []  # the keys of `ranges`, sorted
         self.counts: Counter[State] = Counter()
         self.whole = False  # whether `counts` has the elements that were finished when it came into memory
 
@@ -41,6 +43,8 @@ class Records:
         self._revived: set[Key] = set()  # still in the history, and no longer true there
         self._final_counts: dict[int, Counter[State]] = {}
         self._names: dict[tuple[str, str], set[int]] | None = None  # by user and name; built when first needed
+        self._sorted_names: list[tuple[str, str]] | None = None  # its keys, and some former ones; likewise
+        self.on_name_change: Callable[[Job], None] = lambda job: None  # told of all that `_names` is
         self.pending = 0
         self.pending_by_user: dict[str, int] = {}  # has every user who has had an unfinished job since the start
 
@@ -91,7 +95,7 @@ class Records:
         self._ended.setdefault(job.id, {})[key] = job
         if type(family) is Family:
             del family.records[key[1]]
-            family.ranges.pop(key[1], None)
+            _remove_range(family, key[1])
             if family.records:
                 return
             if family.whole:
@@ -151,7 +155,12 @@ class Records:
             return None if index else found
         if index in found.records:
             return found.records[index]
-        return next((job for job in found.ranges.values() if job.indices and index in job.indices), None)
+        keys = found.range_keys
+        for place in range(bisect_left(keys, index), len(keys)):
+            job = found.ranges[keys[place]]
+            if job.indices and job.indices.runs[0][0] <= index and index in job.indices:
+                return job
+        return None
 
     def any_unfinished(self, job_id: int) -> Job | None:
         found = self._live.get(job_id)
@@ -261,21 +270,34 @@ class Records:
             self._names = {}
             for job in self:
                 self.note_name(job)
-        glob = as_glob(pattern)
-        wide = (name for owner, name in self._names if owner == user and fnmatchcase(name, glob))
         return {
             job_id: name
-            for name in (wide if "*" in pattern else [pattern])
+            for name in (self._names_matching(user, pattern) if "*" in pattern else [pattern])
             for job_id in self._names.get((user, name), ())
             if (held := self.any_unfinished(job_id)) and job_name(held) == name  # it may have been renamed
         }
+
+    def _names_matching(self, user: str, pattern: str) -> Iterator[str]:
+        assert self._names is not None
+        if self._sorted_names is None:
+            self._sorted_names = sorted(self._names)
+        names, prefix, glob = self._sorted_names, pattern.partition("*")[0], as_glob(pattern)
+        onwards = map(names.__getitem__, range(bisect_left(names, (user, prefix)), len(names)))
+        prefixed = takewhile(lambda key: key[0] == user and key[1].startswith(prefix), onwards)
+        return (name for _, name in prefixed if fnmatchcase(name, glob))
 
     def latest_finished(self, selection: Selection) -> Job | None:
         return next(self.history.finished(selection, newest_first=True), None)
 
     def note_name(self, job: Job) -> None:
         if self._names is not None:
-            self._names.setdefault((job.spec.request.user, job_name(job)), set()).add(job.id)
+            key, names = (job.spec.request.user, job_name(job)), self._sorted_names
+            if names is not None and key not in self._names:
+                place = bisect_left(names, key)
+                if key not in names[place : place + 1]:
+                    names.insert(place, key)
+            self._names.setdefault(key, set()).add(job.id)
+            self.on_name_change(job)
 
     def _forget_name(self, job: Job) -> None:
         assert self._names is not None
@@ -284,6 +306,9 @@ class Records:
         ids.discard(job.id)
         if not ids:
             self._names.pop(key, None)
+        if self._sorted_names and len(self._sorted_names) > 2 * len(self._names):
+            self._sorted_names = None
+        self.on_name_change(job)
 
 
 def _file(family: Family, job: Job) -> None:
@@ -291,9 +316,16 @@ def _file(family: Family, job: Job) -> None:
     first, last = job.indices.first, job.indices.last
     family.records[last] = job
     if first < last:
+        if last not in family.ranges:
+            insort(family.range_keys, last)
         family.ranges[last] = job
     else:
-        family.ranges.pop(last, None)
+        _remove_range(family, last)
+
+
+def _remove_range(family: Family, last: int) -> None:
+    if family.ranges.pop(last, None):
+        del family.range_keys[bisect_left(family.range_keys, last)]
 
 
 def _overlaps(job: Job, indices: Indices | None) -> bool:

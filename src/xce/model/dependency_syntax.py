@@ -3,7 +3,7 @@
 import re
 from typing import cast, get_args
 
-from xce.model.dependency import All, AnyOf, Comparison, Condition, Counter, Milestone, Not, Test
+from xce.model.dependency import All, AnyOf, Comparison, Condition, Counter, Each, Milestone, Not, Test
 from xce.model.errors import XceError
 from xce.model.indices import MAX_ELEMENTS, Indices
 from xce.resreq.errors import Fault, did_you_mean, either, point_at, quote
@@ -77,9 +77,11 @@ def dependency_text(condition: Condition) -> str:
         case AnyOf(operands):
             return " || ".join(_operand_text(operand, AnyOf) for operand in operands)
         case All(operands):
-            return " && ".join(_operand_text(operand, AnyOf, All) for operand in operands)
+            return " && ".join(_operand_text(operand, AnyOf, All, Each) for operand in operands)
+        case Each():
+            return dependency_text(All(tuple(condition.tests())))
         case Not(operand):
-            return "!" + _operand_text(operand, AnyOf, All)
+            return "!" + _operand_text(operand, AnyOf, All, Each)
     job = str(condition.job)
     if isinstance(condition.job, str) and not _PLAIN_NAME.fullmatch(job):
         job = f"'{job}'" if '"' in job else f'"{job}"'

@@ -6,6 +6,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -14,6 +15,7 @@ from xce.model.errors import XceError
 MAX_ELEMENTS = 1_000_000
 MAX_INDEX = 2**31 - 1
 
+_LAST = itemgetter(1)
 _ITEM = re.compile(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18})(?:\s*:\s*([0-9]{1,18}))?)?\s*")
 
 
@@ -30,10 +32,7 @@ class Indices(Struct, frozen=True, array_like=True, gc=False):
     def of(cls, ascending: Iterable[int]) -> Indices:
         runs: list[tuple[int, int, int]] = []
         for index in ascending:
-            if runs and (runs[-1][0] == runs[-1][1] or index - runs[-1][1] == runs[-1][2]):
-                runs[-1] = (runs[-1][0], index, index - runs[-1][1])
-            else:
-                runs.append((index, index, 1))
+            _append(runs, index)
         return cls(tuple(runs))
 
     @classmethod
@@ -72,7 +71,11 @@ class Indices(Struct, frozen=True, array_like=True, gc=False):
         return bool(self.runs)
 
     def __contains__(self, index: int) -> bool:
-        return any(index in run for run in self.ranges())
+        place = bisect_left(self.runs, index, key=_LAST)
+        if place == len(self.runs):
+            return False
+        first, _, step = self.runs[place]
+        return index >= first and (index - first) % step == 0
 
     def __str__(self) -> str:
         return ",".join(
@@ -92,25 +95,75 @@ class Indices(Struct, frozen=True, array_like=True, gc=False):
         raise IndexError(position)
 
     def without(self, index: int) -> Indices:
-        for place, run in enumerate(self.ranges()):
-            if index in run:
-                at = run.index(index)
-                return Indices(self.runs[:place] + _runs([run[:at], run[at + 1 :]]) + self.runs[place + 1 :])
-        return self
+        if index not in self:
+            return self
+        return Indices(self.cut(index)[0].runs + self.cut(index + 1)[1].runs)
+
+    def followed_by(self, index: int) -> Indices:
+        """With one more member, which is above all others."""
+        return Indices(self.runs[:-1] + _joined([*Indices(self.runs[-1:]).ranges(), range(index, index + 1)]).runs)
+
+    def cut(self, index: int) -> tuple[Indices, Indices]:
+        """The members below `index`, and the rest."""
+        place = bisect_left(self.runs, index, key=_LAST)
+        if place == len(self.runs):
+            return self, Indices(())
+        first, last, step = self.runs[place]
+        run = range(first, last + 1, step)
+        at = bisect_left(run, index)
+        return Indices(self.runs[:place] + _runs([run[:at]])), Indices(_runs([run[at:]]) + self.runs[place + 1 :])
 
     def split(self, chosen: Indices) -> tuple[Indices, Indices]:
         """The members that are in `chosen`, and the rest."""
-        if len(chosen) == 1:
+        if chosen and chosen.first == chosen.last:
             return (chosen, self.without(chosen.first)) if chosen.first in self else (Indices(()), self)
-        if len(self) == 1:
+        if self and self.first == self.last:
             return (self, Indices(())) if self.first in chosen else (Indices(()), self)
         if len(chosen.runs) == 1 and chosen.runs[0][2] == 1:  # a plain range, however long, costs a cut of each run
             cuts = [(run, bisect_left(run, chosen.first), bisect_right(run, chosen.last)) for run in self.ranges()]
             rest = [piece for run, start, end in cuts for piece in (run[:start], run[end:])]
             inside = _runs(run[start:end] for run, start, end in cuts)
             return (Indices(inside), Indices(_runs(rest))) if inside else (Indices(()), self)
-        wanted = set(chosen)
-        return Indices.of(i for i in self if i in wanted), Indices.of(i for i in self if i not in wanted)
+        taken, left = [], []
+        for run in self.ranges():
+            done = 0
+            for start, end in chosen._stretches_of(run):
+                left.append(run[done:start])
+                taken.append(run[start:end])
+                done = end
+            left.append(run[done:])
+        return _joined(taken), _joined(left)
+
+    def _stretches_of(self, run: range) -> Iterator[tuple[int, int]]:
+        """The start and end of each slice of `run` that consists of members."""
+        for place in range(bisect_left(self.runs, run[0], key=_LAST), len(self.runs)):
+            first, last, step = self.runs[place]
+            if first > run[-1]:
+                return
+            own, start, end = range(first, last + 1, step), bisect_left(run, first), bisect_right(run, last)
+            if start < end and run[start] in own and run.step % step == 0:
+                yield start, end
+            else:
+                common = (index for index in min(own, run[start:end], key=len) if index in own and index in run)
+                yield from ((at, at + 1) for at in map(run.index, common))
+
+
+def _append(runs: list[tuple[int, int, int]], index: int) -> None:
+    if runs and (runs[-1][0] == runs[-1][1] or index - runs[-1][1] == runs[-1][2]):
+        runs[-1] = (runs[-1][0], index, index - runs[-1][1])
+    else:
+        runs.append((index, index, 1))
+
+
+def _joined(ascending: Iterable[range]) -> Indices:
+    """What `Indices.of` makes of the members of these ranges, without going through them all."""
+    runs: list[tuple[int, int, int]] = []
+    for run in ascending:
+        for index in run[:3]:  # after three members, the last run has this range's step
+            _append(runs, index)
+        if len(run) > 3:
+            runs[-1] = (runs[-1][0], run[-1], run.step)
+    return Indices(tuple(runs))
 
 
 def _runs(ranges: Iterable[range]) -> tuple[tuple[int, int, int], ...]:
