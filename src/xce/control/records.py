@@ -44,7 +44,7 @@ class Records:
         self._final_counts: dict[int, Counter[State]] = {}
         self._names: dict[tuple[str, str], set[int]] | None = None  # by user and name; built when first needed
         self._sorted_names: list[tuple[str, str]] | None = None  # its keys, and some former ones; likewise
-        self.on_name_change: Callable[[Job], None] = lambda job: None  # told of all that `_names` is
+        self.on_name_change: Callable[[Job], None] = lambda job: None  # a job has got or lost its place in `_names`
         self.pending = 0
         self.pending_by_user: dict[str, int] = {}  # has every user who has had an unfinished job since the start
 

@@ -213,8 +213,8 @@ class Targets:
         self.changed.update(dict.fromkeys(targets.whole))
         if job.indices is None:
             return
+        status = status_of(job)
         if job.count <= max(64, len(targets.targets)):
-            status = status_of(job)
             for index in job.indices:
                 before = array.set_one(index, status) if array else UNKNOWN
                 for target in targets.containing(index):
@@ -223,6 +223,8 @@ class Targets:
                         target.counts[before] -= 1
                         target.counts[status] += 1
                         target.counts.pop(UNKNOWN, None)
+                    else:
+                        target.counts = Counter([status])
             return
         if array:
             array.set_all(job)
@@ -230,11 +232,13 @@ class Targets:
             self.changed[target] = None
             if target.is_range:
                 target.counts = self.count(target.ref)
+            elif target.ref.indices and target.ref.indices.first in job.indices:
+                target.counts = Counter([status])
 
     def tell_listeners(self) -> None:
         changed, self.changed = self.changed, {}
         for target in changed:
-            if not target.is_range:
+            if target.ref.indices is None:
                 target.counts = self.count(target.ref, target.with_codes)
             for listener in target.listeners:
                 listener()
