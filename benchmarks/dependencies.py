@@ -1,6 +1,6 @@
 """How a real daemon's CPU time grows with the number of jobs, for each shape of dependency.
 
-The awaited jobs are submitted on hold. Once their dependants are in, `bjobs -p` lists them, and all run while `bwait` waits.
+The awaited jobs are submitted on hold. Then `bjobs -p` lists their dependants, and all run while `bwait` waits.
 """
 
 import argparse

@@ -62,10 +62,8 @@ def naive_truth(site, condition, position=0):
 def draw_target(random):
     first = random.randint(1, SIZE)
     last = random.randint(first, SIZE)
-    return random.choice(
-        ["a", "b", "a[*]", "b[*]", f"a[{first}]", f"a[{first}-{last}]", f"a[{first}-{last}:2]", "a[1,2,5]", "b[4-13:3]"]
-        + ["w*", "w1*", f"w{random.randrange(18)}", "a[*]"]
-    )
+    parts = [f"a[{first}]", f"a[{first}-{last}]", f"a[{first}-{last}:2]", "a[1,2,5]", "b[4-13:3]"]
+    return random.choice(["a", "b", "a[*]", "a[*]", "b[*]", "w*", "w1*", f"w{random.randrange(18)}", *parts])
 
 
 def draw_condition(random, depth=0):

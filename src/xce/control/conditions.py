@@ -109,7 +109,7 @@ class Node:
         self.listeners: dict[Listener, None] = {}
         self._unmet: Unmet | None = None
         self._tally = Counter(child.verdict for child in dict.fromkeys(children))
-        self.verdict = verdict or combine(condition, self._tally)
+        self.verdict: Verdict = verdict or combine(condition, self._tally)
         for child in children:
             child.parents[self] = None
 

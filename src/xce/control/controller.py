@@ -254,7 +254,9 @@ class Controller:
 
     def forget(self, job_ids: Iterable[int]) -> None:
         """These finished jobs leave the history."""
-        self._records.forget(job_ids)
+        forgotten = set(job_ids)
+        self._records.forget(forgotten)
+        self._dependencies.forget(forgotten)
 
     def use_history(self, history: History) -> None:
         """For a forked copy, which must not read through its parent's connection."""

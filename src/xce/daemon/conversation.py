@@ -167,7 +167,8 @@ class Conversation:
             await self._settle()
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if wait.until is None else wait.until - time.time()):
-                    await changed.wait()
+                    while await changed.wait() and not wait.is_over():
+                        changed.clear()
 
     async def _answer(self) -> bytes | str:
         kind, payload = await self._client.receive(wire.ANSWER + wire.NOT_EXECUTABLE + wire.REFUSAL)

@@ -9,11 +9,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from xce.control.dependencies import tests_in
 from xce.journal import Journal, JournalError
 from xce.journal.expiry import STRETCH
 from xce.model.changes import Changes, Expired
 from xce.model.config import Config
+from xce.model.dependency import id_ranges
 from xce.model.job import Job
 from xce.model.sweep import chunk_key, released_key
 
@@ -38,6 +38,7 @@ class Retention:
         self._pass: Iterator[None] | None = None
         self._changes = Changes()  # of this turn
         self._needed_jobs: set[int] = set()
+        self._marked_until: dict[tuple[int, int], int] = {}  # ranges of ids in it, by their start and step
         self._needed_contents: set[bytes] = set()  # with all that was stored since the last pass, for jobs yet to come
 
     @property
@@ -74,6 +75,7 @@ class Retention:
         """The next pass begins from the start, after a rest."""
         self._pass, self._rested_since = None, now
         self._needed_jobs.clear()
+        self._marked_until.clear()
         self._needed_contents.clear()
 
     def _prune(self, keep_history: float | None, output_before: float, now: float) -> Iterator[None]:
@@ -119,8 +121,12 @@ class Retention:
         self._mark_contents(job)
 
     def _mark_dependencies(self, job: Job) -> None:
-        if job.condition is not None:
-            self._needed_jobs.update(int(test.job) for test in tests_in(job.condition))
+        for ids in id_ranges(job.condition) if job.condition else ():
+            start = self._marked_until.get((ids.start, ids.step), ids.start)  # many jobs may wait for the same ones
+            if start < ids.stop:
+                self._needed_jobs.update(range(start, ids.stop, ids.step))
+                if len(ids) > 1:
+                    self._marked_until[ids.start, ids.step] = ids[-1] + ids.step
 
     def _mark_contents(self, job: Job) -> None:
         spec = job.spec

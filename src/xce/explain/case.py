@@ -7,8 +7,8 @@ from itertools import islice
 from msgspec.structs import replace
 
 from xce.control import Controller
-from xce.control.dependencies import tests_in
 from xce.model.changes import Changes
+from xce.model.dependency import job_ids
 from xce.model.errors import NoSuchJob
 from xce.model.indices import Indices
 from xce.model.job import WAITING, Job, State
@@ -125,7 +125,7 @@ def finished_predecessors(controller: Controller, job: Job) -> Iterator[Job]:
     seen, waiting = {job.id}, [job]
     while waiting and len(seen) < _PREDECESSORS:
         condition = waiting.pop().condition
-        for job_id in {int(test.job) for test in tests_in(condition)} - seen if condition else ():
+        for job_id in job_ids(condition) - seen if condition else ():
             seen.add(job_id)
             waiting += [other for other in controller.unfinished(JobRef(job_id)) if other.condition]
             yield from islice(controller.history.records(job_id), _RECORDS_READ)

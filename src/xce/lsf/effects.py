@@ -5,7 +5,7 @@ simulator's shell both drive these generators. The daemon performs no effect unt
 durable, and serves others between two effects, so a long listing comes as many `Out`s.
 """
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -66,6 +66,7 @@ class Wait:
 
     jobs: frozenset[int]
     until: float | None = None
+    is_over: Callable[[], bool] = lambda: True  # if it says no after a change, the sleep may go on
 
 
 @dataclass(frozen=True, slots=True)

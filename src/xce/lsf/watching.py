@@ -1,6 +1,5 @@
 """bwait and bpeek: watching a job from outside."""
 
-from collections.abc import Iterator
 from typing import Literal
 
 from xce.lsf import values
@@ -9,7 +8,7 @@ from xce.lsf.effects import Err, Out, Peek, Steps, Wait
 from xce.lsf.selectors import FILTERS, RECENT, Chooser
 from xce.lsf.words import Option
 from xce.model.cluster import Truth
-from xce.model.dependency import Condition, Not, Test
+from xce.model.dependency import job_ids
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
 
 TIMED_OUT = 1
@@ -28,24 +27,16 @@ def _bwait(asked: Asked) -> Steps:
     if until is not None and (waited := asked.call.environment.get("XCE_WAITED", "")).isdecimal():
         until -= int(waited[:9])  # seconds, before the client had to ask again
     condition = cluster.resolve(asked.call.user, written)
-    jobs = frozenset(_job_ids(condition))
+    jobs = job_ids(condition)
     while (truth := cluster.truth(condition)) is Truth.NOT_YET:
         if until is not None and cluster.now >= until:
             yield Err(f"{written}: Wait condition is not satisfied before the timeout\n")
             return TIMED_OUT
-        yield Wait(jobs, until)
+        yield Wait(jobs, until, lambda: cluster.truth(condition) is not Truth.NOT_YET)
     if truth is Truth.NEVER:
         yield Err(f"{written}: Wait condition is never satisfied\n")
         return NEVER_SATISFIED
     return 0
-
-
-def _job_ids(condition: Condition) -> Iterator[int]:
-    if isinstance(condition, Test):
-        yield int(condition.job)
-    else:
-        for operand in [condition.operand] if isinstance(condition, Not) else condition.operands:
-            yield from _job_ids(operand)
 
 
 def _bpeek(asked: Asked) -> Steps:
