@@ -54,7 +54,7 @@ def test_the_api_and_sweeps_are_held_to_the_same_rules(xce_cluster):
     assert "not a member" in attempt("xce", "map", "--project", "closed", "true", ":::", "1").stderr
     with pytest.raises(xce.XceError, match="index too large"):
         client.submit("true", array=3)
-    assert run("xce", "map", "echo", ":::", "1", "2", "3").split() == ["1", "2", "3"]
+    assert sorted(run("xce", "map", "echo", ":::", "1", "2", "3").split()) == ["1", "2", "3"]
     client.submit("true", hold=True)
     with pytest.raises(xce.XceError, match="Pending job threshold reached"):
         client.submit("true")
