@@ -91,7 +91,7 @@ class Pool:
                 self._dead.append(keeper)
 
     def warm_up(self) -> None:
-        if not self._idle:
+        if not self._living:
             with suppress(OSError):
                 self._idle.append(self._fork())
 
