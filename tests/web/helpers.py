@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
@@ -31,6 +32,15 @@ def fetch(address, method="GET", **headers):
         response = error
     with response:
         return response.status, response.read().decode(), response.headers
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 @contextmanager

@@ -6,9 +6,13 @@ import psutil
 import pytest
 
 from tests.daemon.helpers import attempt, run
-from tests.web.helpers import dashboard, fetch
+from tests.waiting import until
+from tests.web.helpers import dashboard, fetch, stopped
 from tests.web.stage import staged
+from xce.api.link import Unreachable
+from xce.client.requests import request
 from xce.web import figures, words
+from xce.web.link import TimedLink
 
 
 def test_who_is_let_in(address):
@@ -65,7 +69,7 @@ def test_the_token_file_and_the_port(client):
 
 def test_it_shows_only_what_its_user_may_see(tmp_path):
     with (
-        staged(tmp_path, lambda cluster: cluster.run("user1", "bsub", "unlock secret")) as sockets,
+        staged(tmp_path, lambda cluster: cluster.run("user1", "bsub", "-o", "secret.out", "unlock secret")) as sockets,
         dashboard(server=sockets["user2"]) as address,
     ):
         assert "No jobs yet" in fetch(address + "jobs")[1]
@@ -80,6 +84,35 @@ def test_an_unnamed_array_goes_by_its_command_and_a_kill_is_no_failure(client, a
     client.kill(client.submit("true", hold=True))
     text = fetch(address + "jobs")[1]
     assert ">./solve <" in text and ">Killed<" in text
+
+
+def test_an_array_is_killed_only_if_none_of_its_elements_failed(client, address):
+    killed = client.submit("sleep 600", array=200)
+    until(lambda: "RUN" in client.job(killed).elements)
+    client.kill(killed)
+    assert client.wait(killed).term == "TERM_OWNER"
+    assert "200 killed" in fetch(f"{address}jobs/{killed}")[1]
+    failed = client.submit("false", array=3, hold=True)
+    run("bresume", f"{failed}[1]")
+    client.wait(f"{failed}[1]")
+    client.kill(failed)
+    assert client.wait(failed).term is None
+    assert "3 failed" in fetch(f"{address}jobs/{failed}")[1]
+
+
+def test_a_job_on_a_silent_host_is_not_shown_as_running(tmp_path):
+    def lose_host(stage):
+        stage.run("user1", "bsub", "-m", "cpu001", "sleep 600")
+        stage.cluster.controller.set_unavailable("cpu001", "it has not been heard for 1 h", for_long=True)
+
+    with staged(tmp_path, lose_host) as sockets, dashboard(server=sockets["user1"]) as address:
+        assert all(">Unknown</span>" in fetch(address + path)[1] for path in ("jobs", "jobs/1"))
+
+
+def test_a_silent_daemon_does_not_hold_the_server(client):
+    link, pid = TimedLink(timeout=0.2), request("status")["pid"]
+    with stopped(pid), pytest.raises(Unreachable, match="has not answered"):
+        link.ask("cluster")
 
 
 def test_a_cluster_without_hosts(tmp_path):

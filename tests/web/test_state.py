@@ -1,9 +1,6 @@
 """The dashboard shows the state that holds now, of the job that was asked for, or says that it cannot."""
 
-import os
 import re
-import signal
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,19 +10,11 @@ from playwright.sync_api import expect
 
 from tests.daemon.helpers import gated, run, started
 from tests.waiting import until
+from tests.web.helpers import stopped
 from xce.client.requests import request
 
 pytestmark = [pytest.mark.browser, pytest.mark.xce_cluster(hosts=2, slots=4)]
 expect.set_options(timeout=60_000)
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def pid_of(process, address):

@@ -27,6 +27,7 @@ class Job(Struct, frozen=True, kw_only=True, gc=False):
     peak_mem: int = 0
     requirement: str = ""
     starts: int = 0  # so far; after a requeue, `started` and the figures above are of the latest run only
+    host_unavailable: bool = False  # so `state` is the last that was known, and bjobs says UNKWN
     # None unless the asker is its owner or an administrator:
     command: str | None = None
     cwd: str | None = None

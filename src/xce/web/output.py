@@ -5,6 +5,7 @@ same time cannot be told apart.
 """
 
 import calendar
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -56,7 +57,17 @@ def job_output(link: TimedLink, job: Job) -> list[Stream]:
         is_complete = stdout.report and (not stdout.is_cut or len(stdout.text) >= SHOWN)
         if is_complete or not is_cut or not job.finished:
             break
-    return [stdout, *([_tail("stderr", job.stderr_file, streams["stderr"])] if "stderr" in streams else [])]
+    return [
+        stdout,
+        *([_tail("stderr", _file(job, job.stderr_file, ".err"), streams["stderr"])] if "stderr" in streams else []),
+    ]
+
+
+def _file(job: Job, name: str | None, suffix: str) -> str | None:
+    """-o and -e may name a directory, in which the job has a file of its own."""
+    if name and (name.endswith("/") or os.path.isdir(name)):
+        return os.path.join(name, job.label.replace("[", ".").removesuffix("]") + suffix)
+    return name
 
 
 def _tail(name: str, file: str | None, data: bytes) -> Stream:
@@ -76,13 +87,15 @@ def own_part(job: Job, data: bytes, is_cut: bool) -> Stream:
     edges = [begin, *(offset for each in others for offset in (each.begin, each.end)), end]
     text = b"".join(data[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
     is_overlapped = own and any(each.started <= own.written for each in _reports(data[own.end :]))
+    file, index = _file(job, job.stdout_file, ".out") or "", job.label.partition("[")[2].removesuffix("]")
+    is_of_whole_array = index not in file  # it has no %I, and elements that still run have left no report
     return Stream(
         "stdout",
-        job.stdout_file,
+        file,
         text[-SHOWN:],
         is_cut=len(text) > SHOWN or (is_cut and not earlier),
         report=data[own.begin : own.end].strip() if own else b"",
-        is_mixed=bool(others or is_overlapped),
+        is_mixed=bool(others or is_overlapped or is_of_whole_array),
     )
 
 

@@ -18,6 +18,7 @@ _STATES = {
     "DONE": "Done",
     "EXIT": "Failed",
 }
+_KILLED = (Term.OWNER, Term.ADMIN)
 _HOSTS_NAMED = 2
 _ESCAPES = re.compile(r"\x1b\[[0-?]{0,64}[ -/]{0,8}[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 
@@ -48,11 +49,14 @@ def first_element(label: str) -> str:
 
 
 def state(job: Mapping[str, Any]) -> str:
-    return "Killed" if job["term"] in (Term.OWNER, Term.ADMIN) else _STATES[job["state"]]
+    if job.get("host_unavailable"):
+        return "Unknown"
+    return "Killed" if job["term"] in _KILLED else _STATES[job["state"]]
 
 
-def tally(elements: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {_STATES[state].lower()}" for state, count in elements.items())
+def tally(elements: Mapping[str, int], term: str | None = None) -> str:
+    names = {**_STATES, "EXIT": "Killed"} if term in _KILLED else _STATES
+    return ", ".join(f"{count:,} {names[state].lower()}" for state, count in elements.items())
 
 
 def screen(output: bytes) -> str:

@@ -15,7 +15,7 @@ from xce.daemon.engine import Engine
 from xce.daemon.pacing import LONGEST_POLL, Pace, batches
 from xce.model import views
 from xce.model.errors import NoSuchJob
-from xce.model.job import FINISHED, Job, State
+from xce.model.job import FINISHED, Job, State, Term
 from xce.model.selection import JobRef, Search, job_name
 from xce.worker.spool import job_path, working_directory
 
@@ -28,6 +28,7 @@ SEARCH_TIME = 0.2  # seconds, after which a page is given as far as it has got
 Key = tuple[int, int]
 
 _TOP = (2**62, 0)
+_EXITS_READ = 500  # records of a finished array, to see whether one cause ended them all
 _SHOWN = 4096  # characters of a command
 _SPEAKS_FOR_ARRAY = (State.RUN, State.PEND, State.SSUSP, State.USUSP, State.PSUSP, State.EXIT, State.DONE)
 _LIMIT: Any = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
@@ -41,7 +42,8 @@ class Viewer:
 
     def __init__(self, request: "Request") -> None:
         self._user, self._now = request.user, time.time()
-        self._is_admin = request.user in request.service.engine.controller.config.admins
+        self._controller = request.service.engine.controller
+        self._is_admin = request.user in self._controller.config.admins
 
     def may_see(self, job: Job) -> bool:
         return self._is_admin or job.spec.request.user == self._user
@@ -71,6 +73,7 @@ class Viewer:
             cpu_time=usage.cpu_time if usage else 0.0,
             peak_mem=usage.peak_mem if usage else 0,
             starts=job.attempt,
+            host_unavailable=self._controller.is_unreachable(job),
             stdout_file=self._file(job, program.stdout),
             stderr_file=self._file(job, program.stderr),
         )
@@ -80,13 +83,13 @@ class Viewer:
             return None
         return _text(job_path(job, name)[:_SHOWN])
 
-    def summary(self, ref: JobRef, sample: Job, counts: Mapping[State, int]) -> views.Job:
+    def summary(self, ref: JobRef, sample: Job, counts: Mapping[State, int], term: Term | None = None) -> views.Job:
         state = next(state for state in _SPEAKS_FOR_ARRAY if counts.get(state))
         elements = {each.value: counts[each] for each in State if counts.get(each)}
         unplaced = replace(
             sample, run=None, indices=sample.spec.array
         )  # one element's tasks and %I are not the array's
-        return views.Job(**self._common(unplaced), label=str(ref), state=state.value, elements=elements)
+        return views.Job(**self._common(unplaced), label=str(ref), state=state.value, elements=elements, term=term)
 
     def _common(self, job: Job) -> dict[str, Any]:
         request, is_open = job.spec.request, self.may_see(job)
@@ -125,7 +128,7 @@ def _describe(viewer: Viewer, engine: Engine, ref: JobRef) -> views.Job:
         and stored.spec.array
         and sum((counts := engine.journal.counts(ref.id)).values()) == len(stored.spec.array)
     ):
-        return viewer.summary(ref, stored, counts)
+        return viewer.summary(ref, stored, counts, _stored_term(engine, ref.id, counts[State.EXIT]))
     records = controller.find(ref)
     if not records:
         raise NoSuchJob(f"Job <{ref}> is not found")
@@ -134,7 +137,22 @@ def _describe(viewer: Viewer, engine: Engine, ref: JobRef) -> views.Job:
     counts = Counter()
     for record in records:
         counts[record.state] += record.count
-    return viewer.summary(ref, records[0], counts)
+    exited = [record for record in records if record.state is State.EXIT]
+    return viewer.summary(ref, records[0], counts, _common_term(exited) if counts.keys() <= FINISHED else None)
+
+
+def _stored_term(engine: Engine, job_id: int, exits: int) -> Term | None:
+    """Why XCE ended a finished array's failed elements, if it ended them all for one reason, as bkill does."""
+    wanted = Search(id=job_id, states=frozenset({State.EXIT}))
+    if not exits or not _common_term(engine.journal.search(wanted, _TOP, 1)[0]):
+        return None
+    exited = engine.journal.search(wanted, _TOP, _EXITS_READ)[0]
+    return _common_term(exited) if sum(record.count for record in exited) == exits else None
+
+
+def _common_term(records: list[Job]) -> Term | None:
+    terms = {record.outcome.term if record.outcome else None for record in records}
+    return terms.pop() if len(terms) == 1 else None
 
 
 async def job(request: "Request") -> views.Job:
