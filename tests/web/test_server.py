@@ -11,6 +11,7 @@ from tests.web.helpers import dashboard, fetch, stopped
 from tests.web.stage import staged
 from xce.api.link import Unreachable
 from xce.client.requests import request
+from xce.model.errors import WrongState
 from xce.web import figures, words
 from xce.web.link import TimedLink
 
@@ -98,6 +99,15 @@ def test_an_array_is_killed_only_if_none_of_its_elements_failed(client, address)
     client.kill(failed)
     assert client.wait(failed).term is None
     assert "3 failed" in fetch(f"{address}jobs/{failed}")[1]
+
+
+def test_a_job_that_is_killed_after_a_requeue_has_started(client):
+    job = client.wait(client.submit("false")).id
+    run("brequeue", "-e", "-H", str(job))
+    client.kill(job)
+    assert "started once, was requeued" in client.why(job).summary
+    with pytest.raises(WrongState, match="was requeued"):
+        client.output(job)
 
 
 def test_a_job_on_a_silent_host_is_not_shown_as_running(tmp_path):

@@ -21,6 +21,7 @@ _REFUSALS = {
     "User permission denied": "NotPermitted",
     "Not yet started": "WrongState",
     "Job ended before it started": "WrongState",
+    "ended before it started again": "WrongState",
 }
 
 

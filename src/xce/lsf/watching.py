@@ -50,6 +50,8 @@ def _bpeek(asked: Asked) -> Steps:
         raise NotPermitted(f"Job <{job.label}>: User permission denied")
     if job.tally:
         raise WrongState(f"Job <{job.label}> is a sweep: 'xce map --attach {job.id}' prints its output")
+    if job.run is None and job.outcome and job.attempt:
+        raise WrongState(f"Job <{job.label}>: Job was requeued, and ended before it started again")
     if job.run is None:
         raise WrongState(f"Job <{job.label}>: " + ("Job ended before it started" if job.outcome else "Not yet started"))
     if job.spec.program.interactive and not job.spec.program.stdout:
