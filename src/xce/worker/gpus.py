@@ -55,7 +55,7 @@ def probe_gpus() -> tuple[Gpu, ...]:
 
 def gpu_devices() -> dict[str, tuple[Device, ...]]:
     """The devices that each GPU of the machine needs, by index and by UUID, as of the last probe."""
-    devices = {}
+    devices: dict[str, tuple[Device, ...]] = {}
     for index, card in enumerate(_cards()):
         if card:
             devices |= {gpu.uuid: gpu.devices for gpu in (card.whole, *card.offered)}

@@ -206,7 +206,7 @@ async def _run_starter(layout: Layout, command: list[str], scope: Scope | None) 
             stderr=log,
             pass_fds=inherited,
             cwd="/",
-            env=environment | (scope.environment if scope else {}),
+            env={**environment, **scope.environment} if scope else environment,
             start_new_session=True,
         )
     deadline = time.monotonic() + SCOPE_PATIENCE
