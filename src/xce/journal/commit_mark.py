@@ -92,7 +92,7 @@ def write_mark(journal: Path, mark: Mark, *, create: bool = False) -> None:
 
 def stored_mark(database: sqlite3.Connection) -> Mark:
     """The mark that matches what the journal holds."""
-    facts = dict(rows.read(database, "facts"))
+    facts: dict[str, bytes] = dict(rows.read(database, "facts"))
     commits = msgpack.decode(facts[COMMITS], type=int) if COMMITS in facts else 0
     standing = msgpack.decode(facts["standing"], type=Standing) if "standing" in facts else Standing()
     return Mark(commits, standing.next_id, boot_id())
