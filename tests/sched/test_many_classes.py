@@ -5,8 +5,11 @@ from random import Random
 import pytest
 
 from tests.sched.site import Site
+from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.sched import backlog, index, pruning
+from xce.sched.compiler import Compiler
+from xce.sched.session import Session
 
 LIMITS = (
     "",
@@ -71,3 +74,80 @@ def test_skipping_classes_changes_no_start_and_no_host(seed, monkeypatch):
     monkeypatch.setattr(pruning, "FEW_ROWS", 0)
     assert any(run for _, _, run in in_full)
     assert runs_of_a_busy_day(seed) == in_full
+
+
+SHAPES = {
+    "mem": "-R 'rusage[mem={large}]'",
+    "select": "-R 'select[mem>{large}] rusage[mem={large}]'",
+    "licence": "-R 'rusage[mem={small},lic=1]'",
+    "never": "-R 'rusage[mem={large}G]'",
+    "limits": "-R 'rusage[mem=9000]' -W {small} -M {large} -P p{small}",
+}
+
+
+def long_queue(count, shape="mem", settings=""):
+    """Slots are free, but one job has the licence and most of the memory."""
+    site = Site(f'[cluster]\n{settings}\n[resources]\nlic.shared = 1\n[hosts.h1]\nslots = 8\nmem = "16G"\n')
+    site.start("-R 'rusage[mem=9000,lic=1]'", "sleep 60")
+    for number in range(1, count + 1):
+        site.start(SHAPES[shape].format(small=number, large=9000 + number), "sleep 60")
+    return site
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(None) or method(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        *((shape, 'picker = "fairshare"') for shape in SHAPES),
+        *(("mem", each) for each in ('picker = "smallest"', 'backfill = "greedy"', "reservation_depth = 3")),
+    ],
+)
+def test_a_session_considers_a_few_classes_however_many_wait(shape, settings, monkeypatch):
+    monkeypatch.setattr(backlog, "MANY_LINES", 8)
+    site = long_queue(150, shape, settings)
+    considered, sessions = count_calls(monkeypatch, Session, "_consider"), site.controller.scheduler.sessions
+    last = site.start("-W 1", "sleep 1")
+    site.do("advance 5m")
+    assert site.state(last) == "DONE"
+    assert 0 < len(considered) <= 10 * (site.controller.scheduler.sessions - sessions)
+
+
+def test_listings_compile_no_pending_request_again(monkeypatch):
+    site = long_queue(20)
+    site.controller.scheduler.machinery.compiler._demand.cache_clear()  # as in a queue that is longer than the caches
+    site.controller.scheduler.machinery.compiler._demand_of.cache_clear()
+    compiled = count_calls(monkeypatch, Compiler, "_compile")
+    site.do("user me bjobs -p", "user me bjobs -l -p", "bqueues", "busers me")
+    assert len(compiled) <= 1  # the running job's
+
+
+def test_a_reload_and_a_restart_compile_a_long_queue_a_slice_at_a_time(monkeypatch):
+    site = long_queue(backlog.MANY_LINES + 200)
+    site.do("advance 1s")
+    compiled = count_calls(monkeypatch, Compiler, "_compile")
+    site.controller.reconfigure(site.controller.config)
+    assert not compiled
+    site.controller.schedule(lambda: True)
+    assert 0 < len(compiled) < 200 and site.controller.needs_session
+    assert site.codes(400) == [Code.RESOURCE]
+    compiled.clear()
+    restarted = site.restarted()
+    assert len(compiled) <= backlog.MANY_LINES
+    for each in (site, restarted):
+        each.do("advance 90s")
+        assert each.states(1, 2, 3) == "DONE RUN PEND"
+
+
+def test_a_skipped_job_has_its_reason_and_its_cause_of_waiting(monkeypatch):
+    monkeypatch.setattr(backlog, "MANY_LINES", 8)
+    site = long_queue(20)
+    too_large, too_long = site.start("-R 'rusage[mem=12000]'"), site.start("-R 'rusage[mem=7384]'")
+    site.do("advance 10s")
+    assert (site.codes(too_large), site.codes(too_long)) == ([Code.RESOURCE], [Code.RESERVED])
+    waits = [site.controller.with_waits(site.job(job)).waits for job in (too_large, too_long)]
+    assert waits == [((f"{Code.RESOURCE}:mem", 10),), ((Code.RESERVED, 10),)]
