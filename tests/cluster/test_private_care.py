@@ -36,8 +36,9 @@ def test_a_backup_brings_jobs_back_and_no_id_is_used_twice(xce_cluster):
 
 def test_a_damaged_journal_is_found_and_replaced_but_not_by_a_damaged_backup(xce_cluster):
     held = bsub("-H", "true")
-    run("xce", "down")
     run("xce", "backup", "good.db")
+    forgotten = bsub("-H", "true")
+    run("xce", "down")
     good, journal = Path("good.db").read_bytes(), xce_cluster.home / "journal.db"
     journal.write_bytes(b"ruin" * 2000)
     Path(f"{journal}-wal").unlink(missing_ok=True)
@@ -50,6 +51,7 @@ def test_a_damaged_journal_is_found_and_replaced_but_not_by_a_damaged_backup(xce
         assert journal.read_bytes().startswith(b"ruin")
     run("xce", "restore", "good.db", "--replace")
     assert field("jobid") == [held]
+    assert int(bsub("-H", "true")) > int(forgotten)
 
 
 def test_doctor_needs_no_cluster_library_and_finds_a_wrong_configuration(xce_cluster):

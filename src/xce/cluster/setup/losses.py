@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from xce.journal import Journal, JournalError
+from xce.journal.commit_mark import read_mark
 from xce.model.changes import Changes, Standing
 from xce.model.job import STARTED, Job
 from xce.model.orders import AttemptId
@@ -65,15 +66,12 @@ def _cells(job: Job) -> tuple[str, ...]:
 
 
 def keep_ids_used(backup: Path, later: Path) -> None:
-    """Ids that were given since the backup stay used, if that one row of the later journal can still be read."""
-    if not later.exists():
-        return
-    try:
-        with closing(Journal(later)) as journal:
-            stored = journal.facts("standing").get("standing")
-    except JournalError:
-        return
-    next_id = msgspec.msgpack.decode(stored, type=Standing).next_id if stored else 1
+    """Ids that were given since the backup stay used, if the later journal or its mark can still tell them."""
+    next_id = mark.next_id if (mark := read_mark(later)) else 1
+    if later.exists():
+        with suppress(JournalError), closing(Journal(later)) as journal:
+            if stored := journal.facts("standing").get("standing"):
+                next_id = max(next_id, msgspec.msgpack.decode(stored, type=Standing).next_id)
     with closing(Journal(backup)) as journal:
         standing = journal.snapshot().standing
         journal.commit(Changes(standing=replace(standing, next_id=max(next_id, standing.next_id))))
