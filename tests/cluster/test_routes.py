@@ -46,9 +46,9 @@ def test_named_servers_connect_with_no_failed_handshake_and_doctor_sees_a_cut(cl
     head3.stop()
     subprocess.run([*network.prefix("head3"), "ip", "route", "add", "unreachable", address], check=True)
     head3.start()
-    until(lambda: routes(head1) == [("fail", "Not connected to every running server: head2, head3")])
+    until(lambda: [status for status, _ in routes(head1)] == ["fail"])
     subprocess.run([*network.prefix("head3"), "ip", "route", "delete", "unreachable", address], check=True)
-    until(lambda: routes(head1)[0][0] == "ok")
+    until(lambda: [status for status, _ in routes(head1)] == ["ok"])
     for host in cluster.hosts.values():
         assert "IP SANs" not in host.log.read_text()
         assert (

@@ -139,10 +139,10 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
 def check_routes(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
     """The connections between XCE's own servers. A server knows its failures, and a controller knows who is linked."""
     problems = list(_own_route_problems(node)) if node.name in plan.servers and holder(node.lock) else []
-    is_surveyed = "controller" in node.roles and len(found.versions) > 1
+    is_surveyed = bool(found.settings) and len(found.versions) > 1
     reached = [name for name, address in plan.servers.items() if f"tls://{address}" in found.versions]
-    linked = {name for name, each in found.settings.items() if each.peers >= len(reached) - 1}
-    if is_surveyed and (unlinked := [name for name in reached if name not in linked]):
+    # Only a server's own count is evidence: one that did not answer may just be slow.
+    if unlinked := sorted(name for name, each in found.settings.items() if each.peers < len(reached) - 1):
         ports = ", ".join(str(address.route) for address in plan.servers.values())
         fix = f"Check that each server can reach {ports}, and run 'xce doctor' on each"
         problems.append(
