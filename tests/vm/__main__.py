@@ -115,7 +115,9 @@ exec switch_root /new /lib/systemd/systemd
 def boot(initramfs, shares, kernel_options):
     """Print the guest's console, and return whether its checks passed."""
     options = ["console=ttyS0 loglevel=1 panic=-1 mitigations=off systemd.unit=check.service systemd.show_status=no"]
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "qemu64", "-m", "2048", "-smp", "1", "-no-reboot"]
+    command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "Nehalem", "-m", "2048", "-smp", "1", "-no-reboot"]
+    # The guest's clock counts its instructions while it works, so no lease or timeout expires because the host is busy.
+    command += ["-icount", "shift=0"]
     command += ["-nodefaults", "-display", "none", "-serial", "stdio", "-append", " ".join(options + kernel_options)]
     command += ["-kernel", next(DOWNLOADS.glob("boot/vmlinuz-*")), "-initrd", initramfs]
     for number, folder in enumerate(shares):

@@ -125,6 +125,8 @@ def check_private_cluster():
     check("without a login session, xce doctor warns that limits are only sampled", is_warned, finding)
     if not IS_V2:  # version 1 is not delegated to users
         return
+    finding = cgroups_finding(in_login("xce doctor --json"))
+    check("in one, it foresees that the kernel will enforce them", finding["status"] == "ok", finding)
     job = Job(in_login, "private", "-M 100MB", HOG)
     group = job.group("memory")
     in_scope = "user@1000.service" in group.parts and group.parent.match("xce-jobs-*.scope")

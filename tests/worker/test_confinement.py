@@ -78,7 +78,8 @@ def test_the_cpu_weight_follows_the_slots_and_ends_with_the_job(rig):
 def test_a_killed_keeper_leaves_no_group(confined):
     job = confined.start("echo $$; exec sleep 60")
     (process,) = confined.pids(job)
-    groups = confined.groups()
+    own = (folders[0] for folders in cgroups.own_groups(f"/proc/{process.pid}").values())
+    groups = [group for group in own if Path(group).name.startswith("xce-")]
     process.parent().kill()
     assert confined.ended(job).outcome.term == Term.LOST
     assert groups
