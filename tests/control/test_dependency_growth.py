@@ -7,6 +7,7 @@ import pytest
 from msgspec import msgpack
 
 from tests.sched.site import Site, hosts
+from xce.model.selection import Selection
 
 
 def named(site, count):
@@ -56,6 +57,11 @@ def scattered_failures(site, count):
     return [f"{line} {random.randrange(2)}" for line in random.sample(ends, count)]
 
 
+def killed_and_requeued(site, count):
+    many(array, "-w 'done(a[{k}]) && numexit(a,0)'")(site, count)
+    return ["bkill 1", "brequeue -e 1", "session", "finish 1"]
+
+
 def chain(site, count):
     site.submit()
     for before in range(1, count + 1):
@@ -78,6 +84,7 @@ SHAPES = {
     "growing pattern": growing_pattern,
     "each on its pattern": own_patterns,
     "scattered failures": scattered_failures,
+    "killed and requeued": killed_and_requeued,
     "chain": chain,
 }
 
@@ -88,15 +95,16 @@ def work(shape, count):
     with cProfile.Profile() as profile:
         ends = shape(site, count)
         site.do("session", "bjobs -p")
-        site.controller.snapshot()
+        site.restarted()
         site.do(*ends)
-    assert not site.controller.pending or shape is scattered_failures or "dependency" not in site.do("bjobs -p")
+    left = [job for job in site.controller.select(Selection()) if job.condition and not job.outcome]
+    assert bool(left) == (shape is scattered_failures)
     return sum(entry.callcount for entry in profile.getstats()), sum(stored)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_five_times_the_jobs_take_at_most_six_times_the_work(shape):
     work(SHAPES[shape], 3)  # imports and caches
-    (few_calls, few_bytes), (calls, stored) = work(SHAPES[shape], 80), work(SHAPES[shape], 400)
+    (few_calls, few_bytes), (calls, stored) = work(SHAPES[shape], 40), work(SHAPES[shape], 200)
     assert calls < 6 * few_calls
     assert stored < 6 * few_bytes

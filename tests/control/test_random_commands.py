@@ -109,6 +109,6 @@ def shares(controller):
     return {share.path: share.standing for share in controller.scheduler.fair_share.tree([], controller.now)}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 1182, 1194])
 def test_a_controller_restored_from_the_journal_equals_the_live_one(seed):
     check_restart(seed)

@@ -138,3 +138,14 @@ def test_what_bounds_the_reruns(toml, runs, state):
             assert site.codes(job) == ["requeued"]
             site.do("advance 10s")
     assert site.state(job) == state
+
+
+def test_a_branchs_delay_counts_from_the_begin_time_also_after_a_restart():
+    site = Site(hosts(1))
+    job = site.start("-b 00:10 -R '{rusage[mem=99G]} || {rusage[mem=1G]}@5'")
+    stored = site.controller.snapshot()
+    site = Site(site.toml, now=site.began + 660, snapshot=stored)
+    site.do("advance 3m")
+    assert site.state(job) == "PEND"
+    site.do("advance 2m")
+    assert site.state(job) == "RUN"

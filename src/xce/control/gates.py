@@ -52,7 +52,7 @@ class Gates:
             self._park(job, Code.HELD, since)
         elif job.condition is not None:
             self._admit_dependent(job, since)
-        elif (wait := self._timed_wait(job)) is not None:
+        elif (wait := self._timed_wait(job, now)) is not None:
             self._park(job, wait[0], since)
             is_retry = job.retry_at == wait[1]  # then it is one element, of an array that may have very many
             self._timers.at(wait[1], partial(self._wake, job.id, job.indices if is_retry else None))
@@ -65,7 +65,11 @@ class Gates:
         elif since is None:
             self._scheduler.enqueue(job, now)
         else:
-            self._scheduler.enqueue(job, since, UNRECORDED)
+            if wait := self._timed_wait(job, since):  # it has ended since the record was written
+                add_waits(job, {wait[0]: wait[1] - since})
+                self.admit(job, wait[1])
+            else:
+                self._scheduler.enqueue(job, since, UNRECORDED)
 
     def withdraw(self, job: Job) -> None:
         """Take a waiting record from wherever it waits, and note for how long it did."""
@@ -107,7 +111,7 @@ class Gates:
             reasons.append(Reason(Code.HELD, "it is held until bresume releases it"))
         if job.condition is not None:
             reasons += self._dependencies.reasons(self._dependencies.for_element(job, index))
-        if wait := self._timed_wait(job):
+        if wait := self._timed_wait(job, self._timers.now):
             why = _describe_timed_wait(job, wait[0])
             reasons.append(Reason(wait[0], f"{why} in {duration(wait[1] - self._timers.now)}"))
         if self.is_at_limit(job):
@@ -146,6 +150,7 @@ class Gates:
             room = (next(iter(waiting.values())).spec.array_limit or 0) - self._records.running(job_id)
             for job in _next_in_turn(waiting.values(), room) if room > 0 else ():
                 self.withdraw(job)
+                self._records.touch(job)  # a branch's delay (`@1`) counts from now, also after a restart
                 self.admit(job)
 
     def review_timed(self) -> None:
@@ -158,8 +163,8 @@ class Gates:
         if watch:
             self._dependencies.add_waiting(watch, job)
 
-    def _timed_wait(self, job: Job) -> tuple[Code, float] | None:
-        now, begin = self._timers.now, job.spec.begin
+    def _timed_wait(self, job: Job, now: float) -> tuple[Code, float] | None:
+        begin = job.spec.begin
         if begin is not None and begin > now:
             return Code.BEGIN_TIME, begin
         if job.retry_at is not None and job.retry_at > now:

@@ -93,8 +93,8 @@ class ElementWatch:
         """The elements whose conditions are MET, or NEVER can be."""
         self._refresh()
         indices, has = self._numbering.indices, self._has[truth]
-        found = [indices[positions][has[positions]] for positions in self._numbering.select(among)]
-        return Indices.of(np.concatenate(found).tolist())
+        found = np.concatenate([indices[positions][has[positions]] for positions in self._numbering.select(among)])
+        return among if len(found) == len(among) else Indices.of(found.tolist())
 
     def _refresh(self) -> None:
         stale, self._stale = self._stale, set()
