@@ -112,9 +112,10 @@ def test_names_and_output_stay_text(page, client):
     page.reload()
     expect(page.locator("tbody .name")).to_have_text(MARKUP)
     page.goto("shares")
-    expect(page.locator("tbody td").first).to_have_text(MARKUP)
+    expect(page.locator("tbody td").first).to_have_text("default")  # as which an undeclared project counts
     page.goto(f"jobs/{job.id}")
     expect(page.locator("h1")).to_have_text(MARKUP)
+    expect(page.locator("dt:text-is('Project') + dd")).to_have_text(MARKUP)
     expect(page.locator("#stdout")).to_have_text(MARKUP)
     expect(page.locator("#stderr")).to_contain_text("onerror")
     expect(page.locator("main img, main script")).to_have_count(0)
