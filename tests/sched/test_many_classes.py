@@ -136,7 +136,7 @@ def test_a_reload_and_a_restart_compile_a_long_queue_a_slice_at_a_time(monkeypat
     assert 0 < len(compiled) < 200 and site.controller.needs_session
     assert site.codes(400) == [Code.RESOURCE]
     compiled.clear()
-    restarted = site.restarted()
+    restarted = Site(site.toml, now=site.cluster.now + 1, snapshot=site.controller.snapshot())
     assert len(compiled) <= backlog.MANY_LINES
     for each in (site, restarted):
         each.do("advance 90s")

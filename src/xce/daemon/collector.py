@@ -16,9 +16,10 @@ class Collector:
     def __init__(self) -> None:
         self._began = 0.0
         self._is_long = False
+        self._young_seconds = 0.0  # spent on young objects since the last full collection
 
     def follow(self, pending: int) -> None:
-        """Call after each change to the number of pending jobs."""
+        """Call at every turn, with the number of pending jobs."""
         if pending > 2 * SHORT_QUEUE and not self._is_long:
             self._is_long = True
             gc.callbacks.append(self._on_collection)
@@ -26,6 +27,17 @@ class Collector:
             self._is_long = False
             gc.callbacks.remove(self._on_collection)
             gc.unfreeze()
+        if self._is_long:
+            self._collect()
+
+    def _collect(self) -> None:
+        """Python collects only when objects grow in number, so those that a reload replaces would pile up unseen."""
+        began = time.thread_time()
+        gc.collect(1)
+        self._young_seconds += time.thread_time() - began
+        if self._young_seconds > SLOW_COLLECTION:
+            self._young_seconds = 0.0
+            gc.collect()
 
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":
