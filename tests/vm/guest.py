@@ -109,11 +109,15 @@ def check_memory_limit(job, ask):
     limit = job.group("memory") / ("memory.max" if IS_V2 else "memory.limit_in_bytes")
     check("the job's group has the memory controller", limit.exists(), limit)
     until(lambda: limit.read_text().strip() == str(110 * MB))
-    os.kill(job.keeper, signal.SIGSTOP)
+    launcher = int(Path(f"/proc/{job.keeper}/stat").read_text().split()[3])
+    for pid in (launcher, job.keeper):  # a running launcher would continue its keeper
+        os.kill(pid, signal.SIGSTOP)
+        until(lambda pid=pid: ") T " in Path(f"/proc/{pid}/stat").read_text())
     Path(f"{job.name}.go").touch()
     until(lambda: ") Z " in Path(f"/proc/{job.pid}/stat").read_text())
     events = limit.with_name("memory.events" if IS_V2 else "memory.oom_control").read_text()
-    os.kill(job.keeper, signal.SIGCONT)
+    for pid in (job.keeper, launcher):
+        os.kill(pid, signal.SIGCONT)
     check("the kernel kills a job at its memory limit", "oom_kill 1" in events, events)
     result = job.result(ask)
     check("the job ends with TERM_MEMLIMIT", "TERM_MEMLIMIT" in result["EXIT_REASON"], result)
