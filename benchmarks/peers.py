@@ -1,4 +1,4 @@
-"""XCE beside Slurm, HyperQueue and xargs on the same work, as the Markdown table of docs/performance.md.
+"""XCE beside Slurm, HyperQueue and xargs on the same work, as the Markdown table of docs/reference/performance.md.
 
 It runs in namespaces of its own: the network has only loopback, and no process outlives the run.
 """

@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def prose(page):
@@ -43,5 +43,5 @@ def test_the_readme_lists_every_page():
 
 def test_the_architecture_names_every_package():
     parts = {path.stem for path in (ROOT / "src/xce").iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/architecture.md").read_text()))
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/internals/architecture.md").read_text()))
     assert parts - {"__init__"} <= named

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_manual(client):
     Path("examples").symlink_to(ROOT / "examples")
-    path, names = ROOT / "docs/python.md", {}
+    path, names = ROOT / "docs/user/python.md", {}
     manual = path.read_text()
     for example in re.finditer(r"```python\n(.*?)```", manual, re.DOTALL):
         in_place = "\n" * manual.count("\n", 0, example.start(1)) + example[1]  # so that a failure shows its line

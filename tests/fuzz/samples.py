@@ -59,7 +59,7 @@ def _files(*patterns):
 
 
 def samples(target):
-    documented = re.findall(r"```toml\n(.*?)```", (_ROOT / "docs/configuration.md").read_text(), re.DOTALL)
+    documented = re.findall(r"```toml\n(.*?)```", (_ROOT / "docs/reference/configuration.md").read_text(), re.DOTALL)
     found = {
         "requirement": [
             *REQUIREMENTS,
@@ -82,7 +82,7 @@ def samples(target):
 def words(target):
     """What a mutation may put in."""
     awkward = ["nan", "inf", "1e999", "1e308", "-1", "0", "9" * 19, "9" * 400, "٣", "²", "\\ud800", "null", "[]"]
-    keys = re.findall(r"`([a-z_]+)`", (_ROOT / "docs/configuration.md").read_text())
+    keys = re.findall(r"`([a-z_]+)`", (_ROOT / "docs/reference/configuration.md").read_text())
     options = [f" {name} " for name in JOB_OPTIONS]
     return awkward + {"directive": options, "socket": options, "configuration": [f"\n{key} = " for key in keys]}.get(
         target, []

@@ -13,7 +13,7 @@ from xce.model.errors import XceError
 from xce.model.job import Term
 from xce.model.reasons import Code
 
-DOCS = (Path(__file__).parents[2] / "docs" / "lsf.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs/user/lsf.md").read_text()
 
 
 def read(command, *words):

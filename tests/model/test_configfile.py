@@ -199,7 +199,7 @@ def test_windows(texts, spans):
     assert list(parse_windows(texts)) == spans
 
 
-MANUAL = Path(__file__).parents[2] / "docs" / "configuration.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/configuration.md"
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,7 @@ def test_every_attribute_that_the_manual_promises_is_there():
     site.start()
     site.do("badmin qinact normal")
     given["usage"] = Usage()
-    table = (EXAMPLE.parents[1] / "docs" / "plugins.md").read_text().partition("## What a plugin may read")[2]
+    table = (EXAMPLE.parents[1] / "docs/reference/plugins.md").read_text().partition("## What a plugin may read")[2]
     rows = dict(re.findall(r"^\| `(.+?)` \| (.+?)(?:\. .*| \|)$", table, re.MULTILINE))
     assert rows.keys() == given.keys()
     for name, row in rows.items():

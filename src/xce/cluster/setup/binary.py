@@ -12,7 +12,9 @@ from xce.model.errors import XceError
 VARIABLE = "XCE_NATS_SERVER"
 ADVISED = (2, 12, 7)  # earlier ones have known faults of authentication
 
-_HOW = f"Install {'.'.join(map(str, ADVISED))} or later (docs/cluster.md says how), on PATH or named by {VARIABLE}"
+_HOW = (
+    f"Install {'.'.join(map(str, ADVISED))} or later (docs/admin/cluster.md says how), on PATH or named by {VARIABLE}"
+)
 
 
 def dotted(version: tuple[int, ...]) -> str:
