@@ -14,9 +14,9 @@ from xce.control.matching import matching_hosts
 from xce.control.quarantine import Quarantine
 from xce.control.records import Records
 from xce.control.sweeps.desk import Desk
-from xce.model.changes import Changes, History, Snapshot, Standing
+from xce.model.changes import Changes, History, Snapshot, Standing, UnixMembers
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus, Truth
-from xce.model.config import Config, UnixMembers
+from xce.model.config import Config
 from xce.model.dependency import Condition
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import WAITING, Job, Outcome, State, Term

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from xce.model.config import Queue
+from xce.model.config import Queue, queue_exit_values
 from xce.model.job import Job, Outcome, Term
-from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, queue_exit_values, retries_pre_exec
+from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, retries_pre_exec
 from xce.model.spec import Request
 from xce.resreq import (
     Alternative,

@@ -10,7 +10,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from xce.daemon.engine import Engine
-from xce.model.config import Config, UnixMembers
+from xce.model.changes import UnixMembers
+from xce.model.config import Config
 from xce.model.errors import XceError
 
 log = logging.getLogger("xce")

@@ -21,9 +21,8 @@ from xce.journal.database import (
     prepare_database,
     trying_to,
 )
-from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition
+from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition, UnixMembers
 from xce.model.commons import Commons
-from xce.model.config import UnixMembers
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection
 from xce.system import sync

@@ -13,9 +13,9 @@ from xce.lsf.selectors import named_hosts, users
 from xce.lsf.share_info import format_assignments, share_info
 from xce.lsf.words import Option
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus
+from xce.model.config import queue_exit_values
 from xce.model.errors import XceError
 from xce.model.job import WAITING, State
-from xce.model.requeue import queue_exit_values
 from xce.text import one_line
 
 WIDE = Option("-w", "", "cut no names")

@@ -5,11 +5,12 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from xce.model.config import UnixMembers
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.selection import Selection
 from xce.model.sweep import Offer
+
+UnixMembers = dict[str, tuple[str, ...]]  # users by the name of a UNIX group
 
 
 class Standing(Struct, omit_defaults=True):

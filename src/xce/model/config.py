@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from xce.model.changes import UnixMembers
 from xce.model.errors import NoSuchQueue, XceError
 from xce.model.indices import MAX_ELEMENTS
 from xce.model.spec import DEFAULT_PROJECT, Request
@@ -15,7 +16,6 @@ from xce.text import suggestion
 Backfill = Literal["none", "greedy", "easy"]
 Dimension = Literal["user", "group", "queue", "project", "host"]
 ShareLevel = Literal["project", "group", "user"]
-UnixMembers = dict[str, tuple[str, ...]]  # users by the name of a UNIX group
 SizeUnit = Literal["KB", "MB", "GB", "TB", "PB", "EB"]
 
 WEEK = 7 * 24 * 3600
@@ -103,6 +103,14 @@ class Queue(Struct, frozen=True):
     shares: dict[str, float] = {}  # share assignments: by user, `group`, `group@`, `default` or `others`
     dispatch_windows: tuple[tuple[int, int], ...] = ()  # as `run_windows`, but they only keep jobs from starting
     exclusive_requeue_codes: tuple[int, ...] = ()  # exit codes after which a job runs again on another host
+
+
+def queue_exit_values(queue: Queue) -> str:
+    """A queue's requeue exit codes, written as LSF's REQUEUE_EXIT_VALUES."""
+    words = [str(code) for code in queue.requeue_exit_codes if code not in queue.exclusive_requeue_codes]
+    if queue.exclusive_requeue_codes:
+        words.append(f"EXCLUDE({' '.join(map(str, queue.exclusive_requeue_codes))})")
+    return " ".join(words)
 
 
 class Limit(Struct, frozen=True):

@@ -4,7 +4,6 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from xce.model.config import Queue
 from xce.model.errors import XceError
 from xce.model.job import Job, Outcome, Term
 
@@ -32,14 +31,6 @@ def parse_requeue_codes(text: str) -> RequeueCodes:
     excluding, not_excluding = _read_codes(" ".join(_EXCLUDE.findall(text)))
     excluding -= not_excluding | spared
     return RequeueCodes(frozenset((plain - spared) | excluding), frozenset(excluding))
-
-
-def queue_exit_values(queue: Queue) -> str:
-    """A queue's requeue exit codes, written as LSF's REQUEUE_EXIT_VALUES."""
-    words = [str(code) for code in queue.requeue_exit_codes if code not in queue.exclusive_requeue_codes]
-    if queue.exclusive_requeue_codes:
-        words.append(f"EXCLUDE({' '.join(map(str, queue.exclusive_requeue_codes))})")
-    return " ".join(words)
 
 
 def _read_codes(text: str) -> tuple[set[int], set[int]]:
