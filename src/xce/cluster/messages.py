@@ -25,14 +25,14 @@ class SessionId(NamedTuple):
     serial: int
 
 
-class _Tagged(Struct, frozen=True, tag=True):
+class _Tagged(Struct, frozen=True):
     pass
 
 
 # Envelopes
 
 
-class Knock(_Tagged, frozen=True):
+class Knock(_Tagged, frozen=True, tag="Knock"):
     """Asks for a session, and ends the node's last one."""
 
     nonce: bytes
@@ -43,20 +43,20 @@ class Knock(_Tagged, frozen=True):
     uptime: float = 0
 
 
-class Refusal(_Tagged, frozen=True):
+class Refusal(_Tagged, frozen=True, tag="Refusal"):
     nonce: bytes
     why: str
     revoked: bool = False
 
 
-class Packet(_Tagged, frozen=True):
+class Packet(_Tagged, frozen=True, tag="Packet"):
     session: SessionId
     received: int  # the packets that the sender has had, in order
     number: int = 0  # from 1; 0 if it only acknowledges
     data: bytes = b""
 
 
-class Beat(_Tagged, frozen=True):
+class Beat(_Tagged, frozen=True, tag="Beat"):
     session: SessionId
     uptime: float
     time: float
@@ -66,7 +66,7 @@ class Beat(_Tagged, frozen=True):
     standby_problem: str = ""  # why its controller cannot follow the journal
 
 
-class Grant(_Tagged, frozen=True):
+class Grant(_Tagged, frozen=True, tag="Grant"):
     """No job of this host will be given to another for `seconds` from the `uptime` at which it asked."""
 
     session: SessionId
@@ -74,12 +74,12 @@ class Grant(_Tagged, frozen=True):
     seconds: float
 
 
-class Welcome(_Tagged, frozen=True):
+class Welcome(_Tagged, frozen=True, tag="Welcome"):
     nonce: bytes
     grant: Grant
 
 
-class Unknown(_Tagged, frozen=True):
+class Unknown(_Tagged, frozen=True, tag="Unknown"):
     """The leader has no such session. With a serial of 0 it goes to every node, and tells of a new leader."""
 
     session: SessionId
@@ -89,7 +89,7 @@ class Unknown(_Tagged, frozen=True):
 # Through a link, either way
 
 
-class Open(_Tagged, frozen=True):
+class Open(_Tagged, frozen=True, tag="Open"):
     """From a node, a local connection of `user`. From the leader, a call of one of the node's services."""
 
     tunnel: int
@@ -98,24 +98,24 @@ class Open(_Tagged, frozen=True):
     service: str = ""
 
 
-class Data(_Tagged, frozen=True):
+class Data(_Tagged, frozen=True, tag="Data"):
     tunnel: int
     data: bytes
 
 
-class Credit(_Tagged, frozen=True):
+class Credit(_Tagged, frozen=True, tag="Credit"):
     tunnel: int
     size: int
 
 
-class Shut(_Tagged, frozen=True):
+class Shut(_Tagged, frozen=True, tag="Shut"):
     tunnel: int
 
 
 # Through a link, one way
 
 
-class Arrival(_Tagged, frozen=True):
+class Arrival(_Tagged, frozen=True, tag="Arrival"):
     """A session's first message: what the node is, and what its launcher holds."""
 
     conf_dir: str
@@ -125,15 +125,15 @@ class Arrival(_Tagged, frozen=True):
     problem: str = ""  # why it has none
 
 
-class Reports(_Tagged, frozen=True):
+class Reports(_Tagged, frozen=True, tag="Reports"):
     reports: list[Running | Ended]
 
 
-class Leaving(_Tagged, frozen=True):
+class Leaving(_Tagged, frozen=True, tag="Leaving"):
     """The node's daemon is being stopped. Its jobs run on."""
 
 
-class Setup(_Tagged, frozen=True):
+class Setup(_Tagged, frozen=True, tag="Setup"):
     settings: Settings
     conf_files: dict[str, str]
 

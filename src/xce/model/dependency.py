@@ -15,11 +15,11 @@ Milestone = Literal["done", "ended", "exit", "started", "post_done", "post_err"]
 Counter = Literal["numdone", "numended", "numexit", "numhold", "numpend", "numrun", "numstart"]
 
 
-class _Node(Struct, frozen=True, omit_defaults=True, tag=str.lower, gc=False, cache_hash=True):
+class _Node(Struct, frozen=True, omit_defaults=True, gc=False, cache_hash=True):
     pass
 
 
-class Test(_Node, frozen=True):
+class Test(_Node, frozen=True, tag="test"):
     """`done(7)`, `exit(build[1-3], >2)` or `numdone(7, *)`."""
 
     what: Milestone | Counter
@@ -29,19 +29,19 @@ class Test(_Node, frozen=True):
     compare: tuple[Comparison, int] | None = None  # None: any exit code, or all elements
 
 
-class Not(_Node, frozen=True):
+class Not(_Node, frozen=True, tag="not"):
     operand: Condition
 
 
-class All(_Node, frozen=True):
+class All(_Node, frozen=True, tag="all"):
     operands: tuple[Condition, ...]
 
 
-class AnyOf(_Node, frozen=True):
+class AnyOf(_Node, frozen=True, tag="anyof"):
     operands: tuple[Condition, ...]
 
 
-class Each(_Node, frozen=True):
+class Each(_Node, frozen=True, tag="each"):
     """One test that must hold for each of several whole jobs: what a name that several jobs have resolves to."""
 
     test: Test  # its `job` is 0

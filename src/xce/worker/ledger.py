@@ -18,7 +18,7 @@ from xce.worker.wire import Acknowledge, frame, take_frames
 _SLACK = 2**18  # bytes of settled records that are worth a rewrite
 
 
-class Given(Struct, frozen=True, tag=True):
+class Given(Struct, frozen=True, tag="Given"):
     attempt: AttemptId
     keeper: str
 

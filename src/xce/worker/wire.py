@@ -20,7 +20,7 @@ T = TypeVar("T")
 PROTOCOL = 2
 
 
-class Settings(Struct, frozen=True, tag=True):
+class Settings(Struct, frozen=True, tag="Settings"):
     """What applies to every job that starts from now on."""
 
     cluster: str = "xce"
@@ -38,24 +38,24 @@ class Settings(Struct, frozen=True, tag=True):
     gpu_devices: dict[str, tuple[tuple[int, int], ...]] = {}  # each GPU's major and minor numbers, for confine_jobs
 
 
-class Environment(Struct, frozen=True, tag=True):
+class Environment(Struct, frozen=True, tag="Environment"):
     """Holds for every later `Start` on its channel, so that an array sends it once."""
 
     entries: bytes = b""
 
 
-class Script(Struct, frozen=True, tag=True):
+class Script(Struct, frozen=True, tag="Script"):
     """Holds for every later `Start` on its channel."""
 
     text: bytes | None = None
 
 
-class Start(Struct, frozen=True, tag=True):
+class Start(Struct, frozen=True, tag="Start"):
     attempt: AttemptId
     job: Raw  # only its keeper decodes it
 
 
-class Summon(Struct, frozen=True, tag=True):
+class Summon(Struct, frozen=True, tag="Summon"):
     """A blaunch waits at the daemon, which knows the keeper by the ticket."""
 
     attempt: AttemptId
@@ -64,22 +64,22 @@ class Summon(Struct, frozen=True, tag=True):
     ticket: bytes
 
 
-class Elsewhere(Struct, frozen=True, tag=True):
+class Elsewhere(Struct, frozen=True, tag="Elsewhere"):
     """What the job uses on its other hosts."""
 
     attempt: AttemptId
     usage: Usage
 
 
-class Acknowledge(Struct, frozen=True, tag=True):
+class Acknowledge(Struct, frozen=True, tag="Acknowledge"):
     attempts: list[AttemptId]
 
 
-class Close(Struct, frozen=True, tag=True):
+class Close(Struct, frozen=True, tag="Close"):
     """To the launcher: exit once no job runs. To an idle keeper: exit. From a keeper: give me no other job."""
 
 
-class Hello(Struct, frozen=True, tag=True):
+class Hello(Struct, frozen=True, tag="Hello"):
     pid: int
     tracking: str
     lineage: str
