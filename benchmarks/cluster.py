@@ -22,7 +22,7 @@ from tests.cluster import harness
 from tests.cluster.harness import Cluster, Machine
 from tests.waiting import until
 from xce.cluster.bus import Bus
-from xce.cluster.messages import Arrival, Reports
+from xce.cluster.messages import NodeState, Reports
 from xce.cluster.node import Node
 from xce.cluster.setup.authority import Authority
 from xce.cluster.setup.local import ask
@@ -106,7 +106,7 @@ class SimulatedHost:
 
     def on_session(self, link):
         if link:
-            link.put(Arrival("/conf", self.machine, "lineage"))
+            link.put(NodeState("/conf", self.machine, "lineage"))
 
     def on_message(self, message):
         if isinstance(message, Launch):

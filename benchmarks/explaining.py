@@ -18,7 +18,7 @@ from xce.explain import questions
 from xce.explain.forking import Copy, answer_in, in_copy
 from xce.model.spec import Request
 from xce.sched import runner, seating, session
-from xce.sched.trace import Settings
+from xce.sched.trace import TraceSettings
 
 PENDING = 100_000
 ASKED = 20
@@ -124,7 +124,7 @@ def time_tracing(hosts, pending, rounds):
 
     pairs = [(run(WithoutTracing()), run(ast.NodeTransformer())) for _ in range(rounds)]
     without, off = (statistics.mean(map(min, zip(*runs, strict=True))) for runs in zip(*pairs, strict=True))
-    on = statistics.mean(run(ast.NodeTransformer(), Settings(), 10))
+    on = statistics.mean(run(ast.NodeTransformer(), TraceSettings(), 10))
     print(f"A session with {hosts:,} hosts and {pending:,} pending jobs (the best of {rounds} rounds)")
     print(f"  no tracing code: {without * 1e3:.3f} ms; tracing off: {off * 1e3:.3f} ms ({off / without - 1:+.1%})")
     print(f"  tracing all jobs in full: {on * 1e3:.0f} ms")

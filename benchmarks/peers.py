@@ -34,7 +34,7 @@ trap : INT
 "$@"
 exit
 """
-PATIENCE = 30  # seconds for a job to start
+TIMEOUT = 30  # seconds for a job to start
 
 
 def run_isolated():
@@ -76,8 +76,8 @@ def start_delay(start, pipe):
     time.sleep(random.uniform(0.1, 1.1))  # so that a scheduler is idle, and met at any point between its ticks
     with open(pipe, "r+b", buffering=0) as said:
         began = start(f"date +%s.%N > {pipe}")
-        if not select.select([said], [], [], PATIENCE)[0]:
-            raise SystemExit(f"A job did not start within {PATIENCE} s")
+        if not select.select([said], [], [], TIMEOUT)[0]:
+            raise SystemExit(f"A job did not start within {TIMEOUT} s")
         return 1000 * (float(said.read(64)) - began)
 
 

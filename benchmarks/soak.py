@@ -31,8 +31,8 @@ class Sample(NamedTuple):
     seconds: int
     daemon_mb: int
     launcher_mb: int
-    descriptors: int  # of both, less the launcher's one for each keeper
-    keepers: int
+    descriptors: int  # of both, less the launcher's one for each shepherd
+    shepherds: int
     cgroups: int
     spool_files: int
     journal_mb: int
@@ -75,7 +75,7 @@ class Gauges:
         for link in self._files("worker/keepers/*/cgroup"):
             with suppress(OSError):
                 self._groups.add(os.readlink(link).rpartition("-")[0] + "-*")
-        both, keepers = (self._daemon, self._launcher), len(self._launcher.children())
+        both, shepherds = (self._daemon, self._launcher), len(self._launcher.children())
         limit, ages = time.time() - KEPT - OVERDUE, []
         for path in self._files("spool/*/*"):
             with suppress(FileNotFoundError):
@@ -84,8 +84,8 @@ class Gauges:
             jobs,
             round(time.time() - self._began),
             *(process.memory_info().rss >> 20 for process in both),
-            sum(process.num_fds() for process in both) - keepers,
-            keepers,
+            sum(process.num_fds() for process in both) - shepherds,
+            shepherds,
             sum(len(glob.glob(pattern)) for pattern in self._groups),
             len(ages),
             (self._home / "journal.db").stat().st_size >> 20,

@@ -17,7 +17,7 @@ from harness import SLOTS, XCE, add_folder_option, machine, private_cluster, run
 from xce.model.configfile import read_config
 from xce.model.items import parse_ranges
 from xce.model.job import FINISHED
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 from xce.sim.virtual import VirtualCluster
 
 
@@ -25,7 +25,7 @@ def cpu_seconds(daemon, launcher):
     """Of the cluster's processes, their ended children, and the commands that have been run."""
     total = sum(os.times()[2:4])
     for process in (daemon, launcher, *launcher.children()):
-        with suppress(psutil.NoSuchProcess):  # an idle keeper has just left
+        with suppress(psutil.NoSuchProcess):  # an idle shepherd has just left
             total += sum(process.cpu_times()[:4])
     return total
 
@@ -99,7 +99,7 @@ def simulated(hosts, items, seed):
         return sum(work[span.first - 1 : span.end - 1]) / speeds[job.run.allocation.buckets[0].host]
 
     cluster = VirtualCluster(config, length, now=0)
-    sweep = Submission((b"work",), b"/", b"", pieces=parse_ranges(f"1-{items}").pieces())
+    sweep = SweepSubmission((b"work",), b"/", b"", pieces=parse_ranges(f"1-{items}").pieces())
     job = cluster.controller.submit(sweep.spec("user", ""), {})
     lost, whole = f"h{hosts}", slots * sum(speeds.values())
     halfway = sum(work) / whole / 2

@@ -11,19 +11,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
-def keepers_groups():
+def shepherds_groups():
     return {group for own, *_ in cgroups.own_groups().values() for group in Path(own).glob("xce-*")}
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session):
     """A test that kills a whole host leaves nobody to remove its empty control groups."""
-    before = keepers_groups()
+    before = shepherds_groups()
     try:
         return (yield)
     finally:
         if not hasattr(session.config, "workerinput"):  # under xdist, only once every worker has finished
-            for group in keepers_groups() - before:
+            for group in shepherds_groups() - before:
                 cgroups.remove(str(group))
 
 

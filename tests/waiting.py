@@ -3,9 +3,9 @@
 import time
 
 
-def until(condition, patience=60):
+def until(condition, timeout=60):
     """The condition's first true value."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)

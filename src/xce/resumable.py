@@ -1,4 +1,4 @@
-"""Frames between blaunch and a task's keeper, which arrive once and in order over any number of connections.
+"""Frames between blaunch and a task's shepherd, which arrive once and in order over any number of connections.
 
 The daemons between the two only pass bytes on, so a task outlives a failover. A frame is a type byte, a length in four
 bytes, and a payload.
@@ -16,7 +16,7 @@ SIGNAL = b"k"
 ATTACH = b"a"  # in place of START, joined by NUL: the shell, the terminal's size or nothing for pipes, and TERM
 WINDOW = b"w"  # the terminal's size: rows and columns
 
-# From the keeper.
+# From the shepherd.
 OUT = b"o"
 ERR = b"e"
 MORE = b"m"

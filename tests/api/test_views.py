@@ -12,7 +12,7 @@ import xce
 from tests.daemon.helpers import attempt, run
 from tests.web.helpers import XCE
 from tests.web.stage import staged
-from xce.api.link import Link
+from xce.api.link import Connection
 from xce.daemon.views import jobs as listing
 from xce.journal import Journal, browsing, timeline
 from xce.model.changes import Changes, Level, Transition
@@ -94,7 +94,9 @@ def test_pages_hold_every_match_once_and_in_order(stage, monkeypatch, search_tim
             expected = [str(job.id) if whole_arrays else job.label for job in records if matches(job)]
             page, labels = {"before": None}, []
             while page["before"] or "jobs" not in page:
-                page = Link().ask("jobs", search=search, before=page["before"], limit=9, whole_arrays=whole_arrays)
+                page = Connection().ask(
+                    "jobs", search=search, before=page["before"], limit=9, whole_arrays=whole_arrays
+                )
                 labels += [job["label"] for job in page["jobs"]]
             assert labels == list(dict.fromkeys(expected)) != []
 

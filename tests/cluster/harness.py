@@ -140,16 +140,16 @@ class Host:
         assert result.returncode == 0, result
         return result.stdout
 
-    def roster(self, patience=5):
+    def roster(self, timeout=5):
         """The members by name, or nothing while no leader answers."""
         with suppress(XceError):
-            members = ask(self.node, "roster", patience)["members"]
+            members = ask(self.node, "roster", timeout)["members"]
             return {each["name"]: each for each in sorted(members, key=lambda each: not each["revoked"])}
         return {}
 
-    def leader(self, patience=5):
+    def leader(self, timeout=5):
         with suppress(XceError):
-            return ask(self.node, "roster", patience)["leader"]
+            return ask(self.node, "roster", timeout)["leader"]
 
 
 class Cluster:

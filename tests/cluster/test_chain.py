@@ -6,14 +6,14 @@ import pytest
 
 from xce.cluster.bus import MAX_PAYLOAD
 from xce.cluster.chain import BrokenChain, Position, Reader, Record, seal
-from xce.model.changes import Changes, Standing
+from xce.model.changes import Changes, ClusterState
 
 START = Position(100, 0, b"")
 LARGE = Record(Changes(contents={b"digest": random.Random(1).randbytes(2 * MAX_PAYLOAD)}))
 
 
 def small(number):
-    return Record(Changes(standing=Standing(number)), {"fact": b"%d" % number})
+    return Record(Changes(standing=ClusterState(number)), {"fact": b"%d" % number})
 
 
 def term(after, *records):

@@ -7,10 +7,20 @@ from unittest.mock import Mock
 import pytest
 
 from xce.cluster import contacts as module
-from xce.cluster.contacts import Contacts
-from xce.cluster.messages import PROTOCOL, VERSION, Beat, Grant, Knock, Open, Unknown, Welcome, decode_down_envelope
+from xce.cluster.contacts import HeartbeatTracker
+from xce.cluster.messages import (
+    PROTOCOL,
+    VERSION,
+    Connect,
+    Connected,
+    Grant,
+    Heartbeat,
+    OpenTunnel,
+    Unknown,
+    decode_down_envelope,
+)
 from xce.cluster.node import Node, Settings
-from xce.cluster.roster import Roster
+from xce.cluster.roster import Members
 from xce.journal import Journal
 from xce.worker.watch import REPORT_INTERVAL
 from xce.worker.wire import encode
@@ -26,11 +36,11 @@ class Leader:
     def __init__(self, folder, earlier_lease=LEASE):
         self.node = Node(Path(folder), Settings("test", "c", "c", ("controller",), ("tls://nowhere",)))
         self.now, self.leads, self.sent = 0.0, True, []
-        roster = Roster(Journal(folder / "journal.db"), "test")
+        roster = Members(Journal(folder / "journal.db"), "test")
         roster.add("token", "n1", ["host"])
         module.uptime = lambda: self.now
         self.listener = Mock()
-        self.contacts = Contacts(self, roster, 7, lambda: self.leads, earlier_lease, self.listener)
+        self.contacts = HeartbeatTracker(self, roster, 7, lambda: self.leads, earlier_lease, self.listener)
         self.contacts.open()
         self.host = self.contacts.of(roster.by_name["n1"])
 
@@ -46,8 +56,8 @@ class Leader:
         return self.sent[0] if self.sent else None
 
     def join(self):
-        welcome = self.hear(Knock(b"nonce", PROTOCOL, VERSION))
-        assert isinstance(welcome, Welcome)
+        welcome = self.hear(Connect(b"nonce", PROTOCOL, VERSION))
+        assert isinstance(welcome, Connected)
         return welcome.grant.session
 
     def wait(self, seconds):
@@ -77,9 +87,9 @@ def test_the_leader_waits_longer_than_the_host_and_then_renews_nothing_unseen(pl
         session = leader.join()
         leader.wait(100)
         leader.now += 0.9
-        assert leader.hear(Beat(session, 55.0, 0.0)) == Grant(session, 55.0, LEASE)
+        assert leader.hear(Heartbeat(session, 55.0, 0.0)) == Grant(session, 55.0, LEASE)
         assert LEASE + REPORT_INTERVAL < leader.seconds_until_the_lease_is_over() < LEASE + 10
-        assert leader.hear(Beat(session, 56.0, 0.0)) == Unknown(session, 7)
+        assert leader.hear(Heartbeat(session, 56.0, 0.0)) == Unknown(session, 7)
 
     play(scenario)
 
@@ -89,7 +99,7 @@ def test_the_leader_stops_waiting_for_a_silent_host_and_keeps_that_hosts_own_cal
         leader.join()
         tunnels = leader.host.session.tunnels
         ours = tunnels.open(service="peek")
-        tunnels.take(Open(1, "ann", False, ""))
+        tunnels.take(OpenTunnel(1, "ann", False, ""))
         theirs = leader.listener.on_open.call_args.args[2]
         leader.wait(14)
         assert not ours.is_lost
@@ -110,8 +120,8 @@ def test_a_leader_that_may_have_been_deposed_grants_nothing(play):
     def scenario(leader):
         session = leader.join()
         leader.leads = False
-        assert leader.hear(Beat(session, 1.0, 0.0)) is None
-        assert leader.hear(Knock(b"again", PROTOCOL, VERSION)) is None
+        assert leader.hear(Heartbeat(session, 1.0, 0.0)) is None
+        assert leader.hear(Connect(b"again", PROTOCOL, VERSION)) is None
 
     play(scenario)
 

@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 
 SERVERS, CONTROLLERS, WORKERS = ("s1", "s2", "s3"), ("c1", "c2"), ("w1", "w2", "w3")
 SLOTS, LICENCES = 4, 5
-PATIENCE = 120
+TIMEOUT = 120
 CONFIG = f"""
 [cluster]
 kill_grace = "1s"
@@ -100,7 +100,7 @@ class Load:
     def await_progress(self):
         """Until jobs that are submitted from now on have started."""
         latest = max(self.acknowledged.copy(), default=0) + len(WORKERS)
-        until(lambda: sum(job > latest for job, _ in self.starts()) >= 3, PATIENCE)
+        until(lambda: sum(job > latest for job, _ in self.starts()) >= 3, TIMEOUT)
 
 
 class Faults:
@@ -160,7 +160,7 @@ def faults(tmp_path):
 
 
 def leader(cluster, asking="s1"):
-    return until(cluster[asking].leader, PATIENCE)
+    return until(cluster[asking].leader, TIMEOUT)
 
 
 def jobs(host):
@@ -179,7 +179,7 @@ def journal_server(cluster):
     """The server that leads the journal's stream, whose loss hurts most."""
     controller = cluster["c1"]
     ask = (*controller.prefix, sys.executable, "-c", ASK_FOR_THE_STREAM_LEADER, controller.folder)
-    return until(lambda: attempt(*ask).stdout.strip(), PATIENCE)
+    return until(lambda: attempt(*ask).stdout.strip(), TIMEOUT)
 
 
 def is_locked(cluster, job):
@@ -211,7 +211,7 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
     with load:
         for name, fault in faults.each("controller", lambda: leader(cluster)):
             with fault:
-                until(lambda name=name: leader(cluster) != name, PATIENCE)
+                until(lambda name=name: leader(cluster) != name, TIMEOUT)
                 load.await_progress()
             recovered(f"the leader {name}")
 
@@ -232,19 +232,19 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
         # The old leader keeps a server and a worker, to which it could still give orders.
         deposed = leader(cluster)
         with faults.cut_off(deposed, "s3", "w3"):
-            until(lambda: leader(cluster) != deposed, PATIENCE)
+            until(lambda: leader(cluster) != deposed, TIMEOUT)
             load.await_progress()
         recovered(f"an island with the leader {deposed}")
 
         def host_of_roaming():
-            until(lambda: jobs(cluster["s1"])[roaming][0] == "RUN" and is_locked(cluster, roaming), PATIENCE)
+            until(lambda: jobs(cluster["s1"])[roaming][0] == "RUN" and is_locked(cluster, roaming), TIMEOUT)
             return runs_of(roaming)[-1]
 
         for name, fault in faults.each("agent", host_of_roaming):
             with fault:
-                until(lambda name=name: runs_of(roaming)[-1] != name, PATIENCE)
+                until(lambda name=name: runs_of(roaming)[-1] != name, TIMEOUT)
                 expected = ["UNKWN" if worker == name else "RUN" for worker in WORKERS]
-                until(lambda states=expected: [jobs(cluster["s1"])[job][0] for job in pinned] == states, PATIENCE)
+                until(lambda states=expected: [jobs(cluster["s1"])[job][0] for job in pinned] == states, TIMEOUT)
                 load.await_progress()
             recovered(f"the worker {name}")
 
@@ -252,7 +252,7 @@ def test_no_job_is_lost_or_run_twice_and_nothing_leaks(faults):
         recovered("a launcher")
 
     (cluster.folder / "the-end").touch()
-    until(lambda: not cluster["s1"].attempt("bjobs", "-noheader").stdout, PATIENCE)
+    until(lambda: not cluster["s1"].attempt("bjobs", "-noheader").stdout, TIMEOUT)
 
     ended, starts = jobs(cluster["s1"]), Counter(job for job, _ in load.starts())
     assert len(load.receipts) == len(load.acknowledged)

@@ -7,9 +7,9 @@ import pytest
 
 from xce.cluster import link as links
 from xce.cluster import tunnels as tunnelling
-from xce.cluster.link import Link
+from xce.cluster.link import ReliableChannel
 from xce.cluster.messages import Data, SessionId, decode_up
-from xce.cluster.tunnels import Tunnels
+from xce.cluster.tunnels import Multiplexer
 from xce.daemon.connection import Gone
 
 
@@ -26,7 +26,7 @@ class Wire:
         self.dice, self.loss = random.Random(seed), loss
         self.arrived = ([], [])
         self.listeners = [each.append for each in self.arrived]
-        self.ends = [Link(SessionId(1, 1), self._carrier(1 - side), decode_up) for side in (0, 1)]
+        self.ends = [ReliableChannel(SessionId(1, 1), self._carrier(1 - side), decode_up) for side in (0, 1)]
 
     def _carrier(self, side):
         def deliver(packet):
@@ -44,7 +44,7 @@ class Wire:
         """A node's tunnels, and the connections that arrive at the leader's."""
         opened = asyncio.Queue()
         sides = [
-            Tunnels(end, lambda _, connection: opened.put_nowait(connection), is_leader=bool(side))
+            Multiplexer(end, lambda _, connection: opened.put_nowait(connection), is_leader=bool(side))
             for side, end in enumerate(self.ends)
         ]
         self.listeners = [side.take for side in sides]

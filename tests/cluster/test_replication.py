@@ -14,7 +14,7 @@ from tests.waiting import until
 from xce.cluster import founding
 from xce.cluster.bus import Bus, Unreachable
 from xce.cluster.chain import BrokenChain, Record
-from xce.cluster.lease import Lease
+from xce.cluster.lease import LeaderLease
 from xce.cluster.node import Node, Timing
 from xce.cluster.replica import Replica
 from xce.cluster.streams import Fenced, Log, NoStream
@@ -168,7 +168,7 @@ def test_the_lease_passes_on_only_after_its_holder_has_stopped_counting_on_it(on
     def lease_of(bus, token):
         own = bus.node
         bus.node = Node(own.folder, replace(own.settings, token=token, timing=Timing(0.1, 0.6, 10)))
-        lease, bus.node = Lease(bus), own
+        lease, bus.node = LeaderLease(bus), own
         return lease
 
     async def scenario(bench):

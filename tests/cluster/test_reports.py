@@ -2,7 +2,7 @@
 
 import pytest
 
-from xce.cluster.messages import Beat, SessionId
+from xce.cluster.messages import Heartbeat, SessionId
 from xce.cluster.reports import is_plausible, read_beat
 from xce.cluster.site_report import read_report
 from xce.control.quarantine import STREAK, Quarantine
@@ -22,7 +22,7 @@ CONFIG = read_cluster_config(RESOURCES, "xce.toml", {"n1": MACHINE})
 
 
 def read(site, machine=MACHINE, load=None):
-    return read_beat(Beat(SessionId(1, 1), 0, 0, load or {}, site), machine, CONFIG)
+    return read_beat(Heartbeat(SessionId(1, 1), 0, 0, load or {}, site), machine, CONFIG)
 
 
 @pytest.mark.parametrize("output", [b"seats 3\nrack r 1\n", b"\xef\xbb\xbf# note\r\n seats = 3 \r\n\r\nrack\tr 1"])

@@ -31,7 +31,7 @@ def runs(folder):
 
 
 def kill_machine(host):
-    """Its agent, launcher, keepers and items at once, as in a power cut."""
+    """Its agent, launcher, shepherds and items at once, as in a power cut."""
     doomed = {each for process in _processes_of(host.folder) for each in _family(process)}
     for how in (signal.SIGSTOP, signal.SIGKILL):
         for process in doomed:

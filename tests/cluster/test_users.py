@@ -15,7 +15,7 @@ from tests.waiting import until
 from xce.client.command import COMMANDS
 from xce.daemon.access import REQUESTS, Access
 from xce.model.sweep import Piece
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 from xce.sim.live import LiveCopy
 
 pytestmark = pytest.mark.cluster
@@ -74,7 +74,7 @@ def test_all_of_a_job_runs_as_its_owner(world):
     wide = ("-n", "2", "-R", "span[ptile=1]", "-o", "logs/out")
     ann.run("bsub", "-K", *wide, "-E", note.format("pre"), "-Ep", note.format("post"), command)
     words = (b"sh", b"-c", f"{note.format('item')}; echo {{}} > /dev/stderr".encode())
-    sweep = Submission(words, bytes(ann.home), b"", pieces=(Piece(1),))
+    sweep = SweepSubmission(words, bytes(ann.home), b"", pieces=(Piece(1),))
     ann.run("bwait", "-w", f"done({int(ann.ask('sweep_submit', sweep=msgspec.to_builtins(sweep)).stdout)})")
     expected = ["Uid:", *[str(ann.uid)] * 4, "Gid:", *[str(ann.gid)] * 4, "CapEff:", "0" * 16, ann.name, world.lab]
     for name in ("main", "pre", "post", "task1", "task2", "item"):
@@ -104,7 +104,7 @@ def test_paths_are_opened_with_the_owners_rights(world):
     ann.run("bsub", "-K", "-cwd", shared, "-o", "out", "true")
 
 
-def test_a_job_reaches_neither_its_keeper_nor_anothers_job(world, anns):
+def test_a_job_reaches_neither_its_shepherd_nor_anothers_job(world, anns):
     group = "/sys/fs/cgroup/memory$(sed -n 's/.*:memory://p' /proc/self/cgroup)"
     probes = ["kill -0 $PPID", "cat /proc/$PPID/environ", f"kill -0 {anns.pid}", f"cat /proc/{anns.pid}/environ"]
     probes += [f"test -w {group}/memory.limit_in_bytes", f"test -w {group}", f"test -w {group}/../tasks"]
@@ -164,7 +164,7 @@ def test_every_command_keeps_a_job_from_others(world, anns):
 
 def test_every_request_keeps_a_job_from_others(world, anns):
     ann, bob, job = world.ann, world.bob, anns.id
-    submission = Submission((b"echo", SECRET.encode()), bytes(ann.home), b"", pieces=(Piece(2),))
+    submission = SweepSubmission((b"echo", SECRET.encode()), bytes(ann.home), b"", pieces=(Piece(2),))
     sweep = int(ann.ask("sweep_submit", sweep=msgspec.to_builtins(submission)).stdout)
     ann.run("bwait", "-w", f"done({sweep})")
     refused = {
@@ -191,7 +191,7 @@ def test_every_request_keeps_a_job_from_others(world, anns):
         done = bob.ask(name, **arguments)
         assert (done.returncode, SECRET in done.stdout) == (0, False), done
     assert SECRET in ann.ask("job", job=job).stdout
-    unknown = Submission((SECRET.encode(),), bytes(ann.home), b"", pieces=(Piece(1),))
+    unknown = SweepSubmission((SECRET.encode(),), bytes(ann.home), b"", pieces=(Piece(1),))
     stuck = ann.ask("sweep_submit", sweep=msgspec.to_builtins(unknown)).stdout.strip()
     until(lambda: "have the sweep's command" in ann.ask("why", job=stuck, json=True).stdout)
     assert SECRET not in bob.ask("why", job=stuck, json=True).stdout + bob.run("bjobs", "-l", stuck)

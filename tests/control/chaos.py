@@ -206,8 +206,8 @@ def audit(site):
 
 
 def assert_nothing_is_held(site):
-    machinery = site.controller.scheduler.machinery
-    live, idle = machinery.books.live, machinery.books.idle
+    scheduler_state = site.controller.scheduler.scheduler_state
+    live, idle = scheduler_state.ledgers.live, scheduler_state.ledgers.idle
     assert live.free_slots == idle.free_slots
     for mine, theirs in zip(live.free, idle.free, strict=True):
         assert all(mine[entry] == theirs[entry] for entry in (mine if isinstance(mine, dict) else range(len(mine))))

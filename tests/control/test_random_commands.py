@@ -28,7 +28,7 @@ def run_to_the_end(site):
         site.shell.execute(line)
 
 
-def check_books(seed):
+def check_ledgers(seed):
     random = Random(seed)
     site = Site(draw_toml(random))
     for line in play(random, site, 90):
@@ -48,7 +48,7 @@ def check_books(seed):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_nothing_is_over_committed_and_all_that_fits_runs_in_the_end(seed):
-    check_books(seed)
+    check_ledgers(seed)
 
 
 def picture(controller, without=()):
@@ -62,7 +62,7 @@ def check_caches(seed):
     random = Random(seed)
     site = Site(draw_toml(random))
     plain = Site(site.toml)
-    plain.controller.scheduler.machinery.placer.caching = False
+    plain.controller.scheduler.scheduler_state.placer.caching = False
     for line in play(random, site, 90, [plain]):
         plain.toml = site.toml
         assert site.shell.execute(line) == plain.shell.execute(line)
@@ -94,7 +94,9 @@ def check_restart(seed):
                 for status in live.hosts():
                     back.report_load(status.host.name, status.load)
                 # Not stored either: what waiting jobs remember of those that went ahead of them.
-                back.scheduler.machinery.occupancy.overtaken = deepcopy(live.scheduler.machinery.occupancy.overtaken)
+                back.scheduler.scheduler_state.running_jobs.overtaken = deepcopy(
+                    live.scheduler.scheduler_state.running_jobs.overtaken
+                )
                 if not any("decay" in job.run.allocation.requirement for job in live.started()):
                     back.schedule()  # else it may know better: the live one follows a decay only minute by minute
                 assert back.drain()[1] == []

@@ -11,7 +11,7 @@ import pytest
 from tests.daemon.helpers import attempt, background, bsub, described, field, finish, gated, job_id, started
 from tests.waiting import until
 from xce.client.requests import request
-from xce.daemon.interactive import CLIENT_PATIENCE
+from xce.daemon.interactive import CLIENT_TIMEOUT
 
 pytestmark = pytest.mark.usefixtures("xce_cluster")
 
@@ -54,7 +54,7 @@ def test_a_job_that_starts_as_its_client_dies_does_not_wait_for_it():
         os.kill(launcher, signal.SIGCONT)
     began = time.monotonic()
     finish(job)
-    assert time.monotonic() - began < CLIENT_PATIENCE
+    assert time.monotonic() - began < CLIENT_TIMEOUT
     assert "is interactive" in attempt("bpeek", job).stderr
 
 

@@ -29,7 +29,7 @@ from tests.daemon.helpers import (
     status,
 )
 from tests.waiting import until
-from xce.api.link import Link, Unreachable
+from xce.api.link import Connection, Unreachable
 from xce.client.requests import request
 from xce.client.stop import is_running
 
@@ -181,7 +181,7 @@ def test_a_waiting_submission_does_not_run_again_in_a_new_cluster(home):
 
 
 def test_the_api_does_not_wait_on_in_a_new_cluster(home):
-    link = Link()
+    link = Connection()
     link.ask("options")
     run("xce", "down")
     shutil.rmtree(home)

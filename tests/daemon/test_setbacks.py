@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from xce.control import Controller
-from xce.daemon import local_engine, setbacks
+from xce.daemon import backoff, local_engine
 from xce.daemon.waiting import until_over
 from xce.journal import Journal
 from xce.model.configfile import read_config
@@ -31,7 +31,7 @@ class Rig:
             return load(*arguments)
 
         monkeypatch.setattr(local_engine, "time", clock)
-        monkeypatch.setattr(setbacks, "time", clock)
+        monkeypatch.setattr(backoff, "time", clock)
         monkeypatch.setattr("xce.daemon.engine.gc", SimpleNamespace(**dict.fromkeys(GC, lambda: None)))
         self.engine = local_engine.LocalEngine(journal, read_config(b"", "", probe_host(), 1), lambda *_: None)
         monkeypatch.setattr(local_engine, "load_controller", counted_load)
@@ -76,7 +76,7 @@ def test_a_fault_that_repeats_is_told_once_tried_ever_less_often_and_passes(play
             await rig.let_pass(500)
             assert "planted" in str(rig.engine.failure)
         assert 10 < rig.loads < 25
-        await rig.let_pass(int(setbacks.LONGEST_PAUSE))
+        await rig.let_pass(int(backoff.LONGEST_PAUSE))
         assert (rig.engine.failure, rig.launched) == (None, [1])
 
     caplog.set_level(logging.INFO)

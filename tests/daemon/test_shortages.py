@@ -110,7 +110,7 @@ def test_jobs_past_the_limit_on_processes_wait(pids_group, home):
 def test_a_job_that_is_refused_a_process_tries_again(pids_group, home):
     up(f"echo $$ > {pids_group}/cgroup.procs", 1)
     os.mkfifo("input")
-    job = bsub("-i", "input", "true")  # its keeper waits to open this
+    job = bsub("-i", "input", "true")  # its shepherd waits to open this
     until(lambda: field("stat", job) == ["RUN"])
     until(lambda: list(home.glob("worker/keepers/*/hosts")))
     (pids_group / "pids.max").write_text("1")

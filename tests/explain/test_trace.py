@@ -206,7 +206,7 @@ def test_a_failure_to_build_a_pend_decision(monkeypatch):
 def test_a_job_that_the_session_cannot_decide_on(monkeypatch, state):
     real, faults = Lifecycle.readiness, [state]
     monkeypatch.setattr(Lifecycle, "readiness", lambda self, job: faults.pop() if faults else real(self, job))
-    monkeypatch.setattr(Lifecycle, "set_aside", lambda self, job: self._gates.withdraw(job))
+    monkeypatch.setattr(Lifecycle, "set_aside", lambda self, job: self._eligibility.withdraw(job))
     desk, record = faulty_session()
     assert (record["outcome"], record["limits"], record["entries"]) == (state, None, [])
     assert (record["selection"] is None) == (state == "job_not_found")

@@ -17,7 +17,7 @@ from xce.daemon.spool_retention import prune_spool
 from xce.journal import Journal
 from xce.journal.expiry import STRETCH
 from xce.model import dependency
-from xce.model.changes import Changes, Standing, Transition
+from xce.model.changes import Changes, ClusterState, Transition
 from xce.model.configfile import read_config
 from xce.model.errors import ConfigError
 from xce.model.indices import Indices
@@ -84,7 +84,7 @@ def test_everything_is_kept_by_default(site):
 def test_old_jobs_go_with_all_that_only_they_needed(site):
     jobs = [job(1, 20, script=b"own"), job(2, 20, script=b"shared"), job(3, 1, script=b"shared"), job(4, script=b"due")]
     contents = dict.fromkeys([b"own", b"shared", b"due"], b"text")
-    site.turn(jobs=jobs, contents=contents, submissions={"a": 1, "c": 3, "d": 4}, standing=Standing(next_id=5))
+    site.turn(jobs=jobs, contents=contents, submissions={"a": 1, "c": 3, "d": 4}, standing=ClusterState(next_id=5))
     site.make_pass()
     site.make_pass()
     assert (site.ids(), site.contents()) == ([3], {b"shared", b"due"})
@@ -177,7 +177,7 @@ def test_a_daemon_forgets_an_old_job_and_its_output(home, tmp_path, monkeypatch)
     home.mkdir(parents=True)
     (home / "xce.toml").write_text('[cluster]\nkeep_history = "1m"\n')
     with closing(Journal(home / "journal.db")) as journal:
-        journal.commit(Changes([job(1, 20)], submissions={"key": 1}, standing=Standing(next_id=2)))
+        journal.commit(Changes([job(1, 20)], submissions={"key": 1}, standing=ClusterState(next_id=2)))
     quiet = bsub(f"echo early; {gated('quiet')}")
     started("quiet")
     for name in ("1.out", f"{quiet}.out"):

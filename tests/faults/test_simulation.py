@@ -10,7 +10,7 @@ import pytest
 from tests.faults.simulation.checks import Broken
 from tests.faults.simulation.scenario import play
 from xce.cluster import contacts
-from xce.control.records import Records
+from xce.control.records import JobStore
 from xce.daemon import local_engine
 from xce.daemon.engine import Engine
 from xce.sched.scheduler import Scheduler
@@ -56,7 +56,7 @@ BUGS = {
     "a reply leaves before its commit": (Engine, "settled", answer_before_the_commit, "acknowledged job lost"),
     "a launcher hides that it crashed": (ledger, "_new_lineage", lambda: "the same", "run twice"),
     "a leader does not wait out a host's lease": (contacts, "_safely_over", lambda lease: 3, "run twice"),
-    "a change is not written": (Records, "touch", lambda records, job: None, "replay differs"),
+    "a change is not written": (JobStore, "touch", lambda records, job: None, "replay differs"),
     "a restart forgets what is held": (Scheduler, "enter", leave_out_restored_jobs, "over-committed"),
     "missed orders are not repeated": (local_engine, "adopt", lambda *_, **__: [], "stuck"),
 }

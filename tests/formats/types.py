@@ -8,7 +8,7 @@ from msgspec import msgpack
 from xce.cluster import chain, lease, messages, node, roster, snapshots
 from xce.cluster.setup import plan
 from xce.daemon.home import Options
-from xce.model.changes import Standing, Transition
+from xce.model.changes import ClusterState, Transition
 from xce.model.items import Printed
 from xce.model.job import Job
 from xce.model.sweep import Failure
@@ -16,7 +16,7 @@ from xce.worker import ledger, wire
 
 TYPES = {
     "journal job": Job,
-    "journal cluster state": Standing,
+    "journal cluster state": ClusterState,
     "journal transition": Transition,
     "journal sweep failure": Failure,
     "journal sweep output": Printed,

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from xce.journal import Journal, JournalError, history
-from xce.model.changes import Changes, PastUse, Standing
+from xce.model.changes import Changes, ClusterState, PastUse
 from xce.model.indices import Indices
 from xce.model.job import Job, Outcome, State
 from xce.model.selection import Selection
@@ -37,7 +37,7 @@ def journal(path):
 
 def test_a_restart_finds_everything_that_was_committed(journal, path):
     jobs = [waiting(2, "1-1000000"), waiting(1, command=b"\xff")]
-    standing, use = Standing(next_id=3, closed_hosts={"h1": True}), PastUse("p", "g", "ann", 5.0, 9.0)
+    standing, use = ClusterState(next_id=3, closed_hosts={"h1": True}), PastUse("p", "g", "ann", 5.0, 9.0)
     journal.commit(Changes(jobs, [], {digest(b"\0x"): b"\0x"}, {"key": 2}, [use], standing), lineage="first")
     journal.commit(Changes([waiting(1, name="renamed")]))
 

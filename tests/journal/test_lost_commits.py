@@ -9,13 +9,13 @@ import pytest
 
 from tests.journal.test_journal import waiting
 from xce.journal import Journal, commit_mark, copy_journal, database, lost_commits, set_aside
-from xce.model.changes import Changes, Standing
+from xce.model.changes import Changes, ClusterState
 
 JOBS = 30
 
 
 def submit(journal, job_id):
-    journal.commit(Changes([waiting(job_id)], standing=Standing(next_id=job_id + 1)), lineage="launcher")
+    journal.commit(Changes([waiting(job_id)], standing=ClusterState(next_id=job_id + 1)), lineage="launcher")
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from xce.model.items import parse_ranges
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.model.selection import JobRef
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 
 
 def test_the_standard_layout(sh):
@@ -253,7 +253,7 @@ def test_an_option_that_only_lsf_has_is_not_read_as_fused_ones(sh, line):
 
 
 def test_a_sweep_in_full_counts_its_items_and_no_processes(sh):
-    sweep = Submission((b"work",), b"/", b"", pieces=parse_ranges("1-20").pieces())
+    sweep = SweepSubmission((b"work",), b"/", b"", pieces=parse_ranges("1-20").pieces())
     sh.cluster.controller.submit(sweep.spec("ann", "h1"), {})
     assert " 20 in all, 0 done, 0 failed;" in sh("bjobs -l 1").out
     sh.cluster.session()

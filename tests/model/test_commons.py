@@ -1,6 +1,6 @@
 from msgspec import msgpack
 
-from xce.model.commons import Commons
+from xce.model.commons import SpecInterner
 from xce.model.spec import JobSpec, Program, Request
 
 
@@ -11,9 +11,9 @@ def test_recurring_parts_become_one_object_and_nothing_else_changes():
 
     originals = [spec(b"first", b"%J.out"), spec(b"second", b"%J.out"), spec(b"third", b"login")]
     copies = msgpack.decode(msgpack.encode(originals), type=list[JobSpec])
-    commons = Commons()
+    interner = SpecInterner()
     for copy in copies:
-        commons.share(copy)
+        interner.share(copy)
 
     first, second, _ = copies
     assert copies == originals

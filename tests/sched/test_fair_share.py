@@ -6,7 +6,7 @@ import pytest
 
 from tests.sched.site import Site, config_of, hosts
 from xce.explain.shares import shares, shares_text
-from xce.model.changes import PastUse, Snapshot, Standing
+from xce.model.changes import ClusterState, PastUse, Snapshot
 from xce.model.errors import ConfigError
 
 FAIR = '[cluster]\npicker = "fairshare"\n'
@@ -46,7 +46,7 @@ def test_nothing_that_a_user_writes_gains_a_share(options):
 def test_stored_use_under_made_up_names_counts_and_is_kept():
     now = Site(ONE_TO_TEN).began
     past = [PastUse(f"p{number}", f"g{number % 2}", "ann", 3600.0, now) for number in range(100)]
-    site = Site(ONE_TO_TEN, snapshot=Snapshot(Standing(), (), past)).restarted()
+    site = Site(ONE_TO_TEN, snapshot=Snapshot(ClusterState(), (), past)).restarted()
     assert [(node.path, node.used) for node in site.controller.shares()][-1] == (("default", "", "ann"), 360_000)
     site.reload(ONE_TO_TEN + "[projects.p7]")
     assert {node.path[0]: node.used for node in site.controller.shares()} == {"default": 356_400, "p7": 3600}

@@ -119,8 +119,9 @@ def test_a_session_considers_a_few_classes_however_many_wait(shape, settings, mo
 
 def test_listings_compile_no_pending_request_again(monkeypatch):
     site = long_queue(20)
-    site.controller.scheduler.machinery.compiler._demand.cache_clear()  # as in a queue that is longer than the caches
-    site.controller.scheduler.machinery.compiler._demand_of.cache_clear()
+    # as in a queue that is longer than the caches
+    site.controller.scheduler.scheduler_state.compiler._demand.cache_clear()
+    site.controller.scheduler.scheduler_state.compiler._demand_of.cache_clear()
     compiled = count_calls(monkeypatch, Compiler, "_compile")
     site.do("user me bjobs -p", "user me bjobs -l -p", "bqueues", "busers me")
     assert len(compiled) <= 1  # the running job's

@@ -158,13 +158,13 @@ def test_an_observer_hears_of_everything_and_its_faults_change_nothing():
 def test_an_attempt_can_be_cancelled_at_any_step_and_leaves_no_trace():
     site = Site()
     job = site.job(site.submit("-R '9*{rusage[mem=1G,licB=1]} + 8*{bigmem}'"))
-    machinery = site.controller.scheduler.machinery
-    demand, live = machinery.compiler.demand(job.spec.request), machinery.books.live
+    scheduler_state = site.controller.scheduler.scheduler_state
+    demand, live = scheduler_state.compiler.demand(job.spec.request), scheduler_state.ledgers.live
     before = live.copy()
     for last in count():
         steps = iter(range(last))
         try:
-            found = machinery.placer.on(live, demand, 1, cancelled=lambda steps=steps: next(steps, None) is None)
+            found = scheduler_state.placer.on(live, demand, 1, cancelled=lambda steps=steps: next(steps, None) is None)
             break
         except Cancelled:
             assert live.free == before.free

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.sched.site import Site, hosts
-from xce.sched.timetable import Tenant, Timetable
+from xce.sched.timetable import EndTimeIndex, RunningJob
 
 SPANS = ("", "span[hosts=1]", "span[ptile=1]", "span[ptile=2]", "span[ptile=3]")
 USAGES = ("", "rusage[mem=3G]", "rusage[mem=1G/task]", "rusage[mem=2G/host,ngpus_physical=1]", "select[mem>4G]")
@@ -22,7 +22,7 @@ def runs_of_a_busy_day(seed, caching):
             for n in range(5)
         )
     )
-    site.controller.scheduler.machinery.placer.caching = caching
+    site.controller.scheduler.scheduler_state.placer.caching = caching
     jobs = []
     for _ in range(40):
         shape = f"-n {random.choice(['1', '2', '4', '5', '2,6'])} -R '{random.choice(SPANS)} {random.choice(USAGES)}'"
@@ -40,18 +40,18 @@ def test_first_plans_and_kept_reservations_change_no_start_and_no_host(seed):
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 5))), st.integers(0, 5))
-def test_the_timetable_lists_tenants_by_end_and_then_by_age(moves, now):
-    timetable, tenants = Timetable(), {}
+def test_the_end_times_lists_tenants_by_end_and_then_by_age(moves, now):
+    end_times, tenants = EndTimeIndex(), {}
     for number, end in moves:
         if number in tenants:
-            timetable.remove(tenants.pop(number))
+            end_times.remove(tenants.pop(number))
         if end:
-            tenants[number] = Tenant(None, number, end=end)
-            timetable.add(tenants[number])
-    in_order = sorted(tenants.values(), key=lambda tenant: (tenant.end, tenant.number))
-    assert list(timetable) == in_order
-    by_moment = [(moment, tenant) for moment, ending in timetable.by_moment(now) for tenant in ending]
-    assert by_moment == [(max(now, tenant.end), tenant) for tenant in in_order]
+            tenants[number] = RunningJob(None, number, end=end)
+            end_times.add(tenants[number])
+    in_order = sorted(tenants.values(), key=lambda running_job: (running_job.end, running_job.number))
+    assert list(end_times) == in_order
+    by_moment = [(moment, running_job) for moment, ending in end_times.by_moment(now) for running_job in ending]
+    assert by_moment == [(max(now, running_job.end), running_job) for running_job in in_order]
 
 
 @pytest.mark.parametrize("backfill", ["easy", "greedy", "none"])

@@ -1,13 +1,13 @@
 """bsub -s: a signal instead of a suspension when the run window closes."""
 
 from tests.sched.site import Site, hosts
-from xce.model.job import Happening
+from xce.model.job import EventKind
 
 NIGHT = hosts(2) + '[queues.normal]\nrun_windows = ["01:00-02:00"]'
 
 
 def signal_times(site, job):
-    return [event.time for event in site.job(job).events if event.what is Happening.SIGNALLED]
+    return [event.time for event in site.job(job).events if event.what is EventKind.SIGNALLED]
 
 
 def test_a_job_runs_on_and_is_signalled_once_at_each_closing():

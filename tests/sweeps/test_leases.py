@@ -17,7 +17,7 @@ from xce.model.orders import AttemptId, Ended, Launch, Running, Terminate
 from xce.model.reasons import Code
 from xce.model.selection import JobRef, Selection
 from xce.model.sweep import Results
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 from xce.sim.history import MemoryHistory
 from xce.sim.shell import Shell
 
@@ -205,7 +205,7 @@ def test_a_lease_is_renewed_expires_and_its_stale_holder_is_ignored():
         controller.report(Ended(attempt, Outcome(controller.now, 0), Usage(), Results(1, 1.0)))
 
     sweep = controller.submit(
-        Submission((b"work",), b"/", b"", pieces=parse_ranges("1-2").pieces()).spec("ann", ""), {}
+        SweepSubmission((b"work",), b"/", b"", pieces=parse_ranges("1-2").pieces()).spec("ann", ""), {}
     )
     silent, renewed = (order.attempt for order in orders())
     for _ in range(SILENT_CHECKS + 1):
@@ -225,7 +225,7 @@ def test_a_lease_is_renewed_expires_and_its_stale_holder_is_ignored():
 
 def test_a_controller_that_was_itself_held_up_expires_nothing():
     controller = Controller(config_of(ONE_SLOT), MemoryHistory(), 0)
-    controller.submit(Submission((b"work",), b"/", b"", pieces=parse_ranges("1").pieces()).spec("ann", ""), {})
+    controller.submit(SweepSubmission((b"work",), b"/", b"", pieces=parse_ranges("1").pieces()).spec("ann", ""), {})
     controller.schedule()
     controller.advance(3600)
     assert [type(order) for order in controller.drain()[1]] == [Launch]

@@ -96,13 +96,13 @@ def test_an_item_that_runs_too_long_prints_too_much_or_is_killed_fails_alone():
     )
 
 
-def test_an_item_that_kills_its_keeper_fails_alone():
+def test_an_item_that_kills_its_shepherd_fails_alone():
     result = attempt(*shell("[ {} != bad ] || kill -9 $PPID", "--json"), input="good\nbad\nfine")
     told = json.loads(result.stdout)
     assert (told["done"], [(each["item"], each["tries"]) for each in told["failures"]]) == (2, [("bad", 5)])
 
 
-def test_a_detached_sweep_survives_the_daemon_and_a_keeper():
+def test_a_detached_sweep_survives_the_daemon_and_a_shepherd():
     job = run(*shell(GATED, "--detach", "--items", "1-30")).strip()
     until(lambda: len(lines("started")) == 4)
     assert field("stat exec_host", job) == ["RUN", "2*desk:2*server"]

@@ -163,7 +163,7 @@ def test_a_desktops_idle_time_comes_from_logind(tmp_path, monkeypatch):
         assert presence.desktop_idle_seconds(sessions) == pytest.approx(expected, abs=30)
 
 
-def test_only_what_runs_below_a_keeper_is_xces_own_load(tmp_path):
+def test_only_what_runs_below_a_shepherd_is_xces_own_load(tmp_path):
     fields = Path("/proc/self/stat").read_text().rpartition(") ")[2].split()
     for pid, name, parent, ticks in (
         (5, "xce-keeper", 1, 1),

@@ -108,7 +108,7 @@ def test_an_idle_host_that_cannot_do_the_work_spares_nobody(other):
 
 def test_the_scheduler_judges_as_it_does_for_ordinary_jobs_and_leases_follow_the_picks():
     world, needs = World(UNEQUAL), ("rusage[mem=3G]",)
-    ranking = world.controller.scheduler.machinery.ranking
+    ranking = world.controller.scheduler.scheduler_state.ranking
     sweep = world.sweep(1, requirements=needs)
     assert world.hosts() == {"h3": 1}
     assert world.picks(sweep) == [

@@ -11,7 +11,7 @@ from xce.model.orders import AttemptId, Ended
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
 from xce.model.sweep import Failure, Offer, Results, failures_key
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 from xce.sim.virtual import VirtualCluster
 from xce.sim.worker import sleep_length
 
@@ -58,7 +58,7 @@ class World:
 
     def sweep(self, items, command="work", user="ann", **options):
         words, pieces = tuple(command.encode().split()), parse_ranges(f"1-{items}").pieces()
-        job = self.controller.submit(Submission(words, b"/", b"", pieces=pieces, **options).spec(user, "h1"), {})
+        job = self.controller.submit(SweepSubmission(words, b"/", b"", pieces=pieces, **options).spec(user, "h1"), {})
         self.cluster.session()
         return job.id
 

@@ -13,7 +13,7 @@ import subprocess
 import time
 from pathlib import Path
 
-PATIENCE = 600
+TIMEOUT = 600
 MB = 2**20
 WORK = Path("/home/ann")
 CGROUPS = Path("/sys/fs/cgroup")
@@ -40,7 +40,7 @@ def check(what, holds, seen=""):
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.5)
@@ -48,7 +48,7 @@ def until(condition):
 
 
 def run(command, *, may_fail=False):
-    done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=TIMEOUT)
     assert may_fail or done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
     return done.stdout
 
@@ -81,7 +81,7 @@ class Job:
         submit(f"bsub {options} 'exec sh job.sh {name} {command}'")
         until(Path(f"{name}.facts").exists)
         self.facts = dict(line.split("=", 1) for line in Path(f"{name}.facts").read_text().splitlines())
-        self.pid, self.keeper = int(self.facts["pid"]), int(self.facts["keeper"])
+        self.pid, self.shepherd = int(self.facts["pid"]), int(self.facts["keeper"])
 
     def group(self, controller):
         lines = (line.split(":", 2) for line in Path(f"/proc/{self.pid}/cgroup").read_text().splitlines())
@@ -111,18 +111,18 @@ class Job:
 
 
 def check_memory_limit(job, ask):
-    """`job` has -M 100MB and will take 400 MB. Its keeper is stopped meanwhile, so only the kernel can end it."""
+    """`job` has -M 100MB and will take 400 MB. Its shepherd is stopped meanwhile, so only the kernel can end it."""
     limit = job.group("memory") / ("memory.max" if IS_V2 else "memory.limit_in_bytes")
     check("the job's group has the memory controller", limit.exists(), limit)
     until(lambda: limit.read_text().strip() == str(110 * MB))
-    launcher = int(Path(f"/proc/{job.keeper}/stat").read_text().split()[3])
-    for pid in (launcher, job.keeper):  # a running launcher would continue its keeper
+    launcher = int(Path(f"/proc/{job.shepherd}/stat").read_text().split()[3])
+    for pid in (launcher, job.shepherd):  # a running launcher would continue its shepherd
         os.kill(pid, signal.SIGSTOP)
         until(lambda pid=pid: ") T " in Path(f"/proc/{pid}/stat").read_text())
     Path(f"{job.name}.go").touch()
     until(lambda: ") Z " in Path(f"/proc/{job.pid}/stat").read_text())
     events = limit.with_name("memory.events" if IS_V2 else "memory.oom_control").read_text()
-    for pid in (job.keeper, launcher):
+    for pid in (job.shepherd, launcher):
         os.kill(pid, signal.SIGCONT)
     check("the kernel kills a job at its memory limit", "oom_kill 1" in events, events)
     result = job.result(ask)
@@ -185,7 +185,7 @@ def check_joined_node():
     check("the other job is not harmed", result["STAT"] == "DONE", result)
 
     third = Job(as_ann, "third", "")
-    check("a keeper is reused", third.keeper in (first.keeper, second.keeper))
+    check("a keeper is reused", third.shepherd in (first.shepherd, second.shepherd))
     is_own = third.usable_gpus() == [] and third.cpu_weight() == weights[0]
     check("its next job has no GPU and one slot's weight", is_own, third.facts)
     third.finish()

@@ -15,7 +15,7 @@ from xce.model.orders import AttemptId, Ended
 from xce.model.spec import JobSpec, Program, Request
 from xce.worker.accounts import own_account
 from xce.worker.cgroups import own_groups
-from xce.worker.link import Settings, Worker
+from xce.worker.link import LauncherClient, Settings
 from xce.worker.spool import output_path
 
 ONE_SLOT = (Bucket("h1", 1, 1),)
@@ -42,7 +42,7 @@ class Rig:
 
         self.lost = False
         self.worker = self.loop.run_until_complete(
-            Worker.connect(self.home, self.settings, self.reports.extend, on_lost)
+            LauncherClient.connect(self.home, self.settings, self.reports.extend, on_lost)
         )
         self.launchers.append(psutil.Process(self.worker.pid))
         return self.worker
@@ -102,8 +102,8 @@ class Rig:
         self.until(lambda: self.output(job).count(b"\n") >= expected)
         return [psutil.Process(int(line)) for line in self.output(job).split()[:expected]]
 
-    def until(self, condition, patience=40):
-        deadline = time.monotonic() + patience
+    def until(self, condition, timeout=40):
+        deadline = time.monotonic() + timeout
         while not (value := condition()):
             assert time.monotonic() < deadline, "waited in vain"
             self.loop.run_until_complete(asyncio.sleep(0.003))
@@ -120,8 +120,8 @@ class Rig:
         return all(map(is_gone, processes))
 
     def groups(self):
-        """The control groups of this cluster's keepers, and of any others of their launchers."""
-        launchers = {keeper.name.partition("-")[0] for keeper in self.home.glob("worker/keepers/*")}
+        """The control groups of this cluster's shepherds, and of any others of their launchers."""
+        launchers = {shepherd.name.partition("-")[0] for shepherd in self.home.glob("worker/keepers/*")}
         folders = [folders[0] for folders in own_groups().values()]
         return [group for name in launchers for folder in folders for group in glob.glob(f"{folder}/xce-{name}-*")]
 

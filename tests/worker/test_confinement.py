@@ -32,7 +32,7 @@ def seen_with(rig, *gpus, **options):
     return rig.run(TRY_ALL, buckets=(Bucket("h1", 1, 1, gpus=gpus),), **options)[1].decode().split()
 
 
-def test_each_job_of_a_reused_keeper_opens_only_its_own_gpus(confined):
+def test_each_job_of_a_reused_shepherd_opens_only_its_own_gpus(confined):
     assert seen_with(confined, "1") == ["[0]", "full"]
     assert seen_with(confined, "2", "0") == ["[1,0]", "zero", "urandom"]
     assert seen_with(confined, "2", "0", mem_limit=50 * MB) == ["[1,0]", "zero", "urandom"]
@@ -75,7 +75,7 @@ def test_the_cpu_weight_follows_the_slots_and_ends_with_the_job(rig):
     assert weight(3) in (unconfined, 100)
 
 
-def test_a_killed_keeper_leaves_no_group(confined):
+def test_a_killed_shepherd_leaves_no_group(confined):
     job = confined.start("echo $$; exec sleep 60")
     (process,) = confined.pids(job)
     own = (folders[0] for folders in cgroups.own_groups(f"/proc/{process.pid}").values())

@@ -133,7 +133,7 @@ def test_shared_pages_and_cached_files_are_not_held_against_a_job(tracked):
     assert (outcome.exit_code, outcome.term) == (0, None)
 
 
-def test_the_keeper_does_not_count_against_a_small_limit(tracked):
+def test_the_shepherd_does_not_count_against_a_small_limit(tracked):
     result = tracked.ended(tracked.start("exec sleep 0.3", mem_limit=3 * MB))
     assert (result.outcome.exit_code, result.outcome.term) == (0, None)
     assert 0 < result.usage.peak_mem < 3 * MB

@@ -1,4 +1,4 @@
-"""A keeper that gets SIGSTOP must not shield its job."""
+"""A shepherd that gets SIGSTOP must not shield its job."""
 
 import psutil
 import pytest
@@ -9,28 +9,28 @@ from xce.model.orders import Terminate
 
 @pytest.mark.parametrize("is_adopted", [False, True])
 @pytest.mark.parametrize("term", [Term.OWNER, Term.RUNLIMIT])
-def test_a_kill_or_a_limit_ends_the_job_of_a_stopped_keeper(rig, term, is_adopted):
+def test_a_kill_or_a_limit_ends_the_job_of_a_stopped_shepherd(rig, term, is_adopted):
     job = rig.start("echo $$; exec sleep 1000", run_limit=3 if term is Term.RUNLIMIT else None)
     (process,) = rig.pids(job)
-    keeper = process.parent()
+    shepherd = process.parent()
     if is_adopted:
         launcher = rig.launchers[-1]
         launcher.kill()
         rig.until(lambda: rig.lost and rig.gone(launcher))
-        keeper.suspend()
-        rig.until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+        shepherd.suspend()
+        rig.until(lambda: shepherd.status() == psutil.STATUS_STOPPED)
         rig.connect()
     else:
-        keeper.suspend()
+        shepherd.suspend()
     if term is Term.OWNER:
         rig.send(Terminate, job, term)
     outcome = rig.ended(job).outcome
     assert (outcome.term, bool(outcome.signal), rig.gone(process)) == (term, True, True)
 
 
-def test_a_stopped_idle_keeper_takes_the_next_job(rig):
+def test_a_stopped_idle_shepherd_takes_the_next_job(rig):
     job = rig.start("echo $PPID")
-    (keeper,) = rig.pids(job)
+    (shepherd,) = rig.pids(job)
     rig.ended(job)
-    keeper.suspend()
+    shepherd.suspend()
     assert rig.run("exit 4")[0].exit_code == 4

@@ -1,4 +1,4 @@
-"""What is kept when the daemon, the launcher or a keeper dies."""
+"""What is kept when the daemon, the launcher or a shepherd dies."""
 
 import asyncio
 import os
@@ -72,13 +72,13 @@ def test_jobs_and_results_outlive_the_launcher(tracked):
     rig, lineage = tracked, tracked.worker.lineage
     ending, staying, over = rig.start(WAIT_FOR_GO), rig.start("echo $$; sleep 60"), rig.start("exit 3")
     (process,) = rig.pids(ending)
-    keeper = process.parent()
+    shepherd = process.parent()
     rig.pids(staying)
     rig.ended(over)
     kill(rig, *rig.launchers)
     rig.until(lambda: rig.lost)
     (rig.work / "go").touch()
-    rig.until(lambda: rig.gone(keeper))
+    rig.until(lambda: rig.gone(shepherd))
     rig.reports.clear()
     worker = rig.connect()
     assert worker.lineage != lineage
@@ -88,7 +88,7 @@ def test_jobs_and_results_outlive_the_launcher(tracked):
 
 
 @pytest.mark.parametrize("launcher_too", [False, True])
-def test_the_job_of_a_killed_keeper_is_ended_and_reported_lost(tracked, launcher_too):
+def test_the_job_of_a_killed_shepherd_is_ended_and_reported_lost(tracked, launcher_too):
     rig = tracked
     job, other = (
         rig.start("echo $$; (setsid sleep 60 & echo $!); env -i sleep 60 & echo $!; wait"),
@@ -113,12 +113,12 @@ def test_the_job_of_a_killed_keeper_is_ended_and_reported_lost(tracked, launcher
 @pytest.mark.parametrize("launcher_killed", [False, True])
 def test_nothing_lingers_once_the_folder_is_deleted(rig, launcher_killed):
     (process,) = rig.pids(rig.start("trap '' INT TERM; echo $$; sleep 60"))
-    keeper, groups = process.parent(), rig.groups()
+    shepherd, groups = process.parent(), rig.groups()
     rig.close()
     if launcher_killed:
         kill(rig, *rig.launchers)
     shutil.rmtree(rig.home)
-    rig.until(lambda: rig.gone(process, keeper, *rig.launchers))
+    rig.until(lambda: rig.gone(process, shepherd, *rig.launchers))
     assert not rig.home.exists()
     assert not any(map(os.path.exists, groups))
 
@@ -141,7 +141,7 @@ def test_an_idle_launcher_never_wakes(rig):
     rig.until(lambda: all(process.status() == psutil.STATUS_SLEEPING for process in processes))
     before = [process.num_ctx_switches() for process in processes]
     with pytest.raises(AssertionError):
-        rig.until(lambda: [process.num_ctx_switches() for process in processes] != before, patience=1.2)
+        rig.until(lambda: [process.num_ctx_switches() for process in processes] != before, timeout=1.2)
 
 
 def test_a_folder_with_a_long_and_odd_name(unconnected):

@@ -11,7 +11,7 @@ from typing import Any, Literal, Unpack, overload
 from msgspec import convert
 
 from xce.api import submitting
-from xce.api.link import Link
+from xce.api.link import Connection
 from xce.api.options import (
     Changes,
     Command,
@@ -48,7 +48,7 @@ class Client:
     """
 
     def __init__(self, *, reconnect_timeout: Seconds = 60) -> None:
-        self._link = Link(seconds_in(reconnect_timeout))
+        self._link = Connection(seconds_in(reconnect_timeout))
 
     def submit(
         self, command: Command | None = None, *, script: PathLike | None = None, **options: Unpack[Options]
@@ -171,7 +171,7 @@ class Client:
 class EventStream(Iterator[Event]):
     """`cursor` lies behind the last event that was given. Keep it to go on from there later."""
 
-    def __init__(self, link: Link, cursor: str, user: str | None, timeout: Seconds | None) -> None:
+    def __init__(self, link: Connection, cursor: str, user: str | None, timeout: Seconds | None) -> None:
         self.cursor = self._fetched = cursor
         self._link, self._user, self._timeout = link, user, timeout
         self._ready: list[Event] = []

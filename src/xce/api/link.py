@@ -22,12 +22,12 @@ class Unreachable(XceError):
     """No daemon answers."""
 
 
-class Link:
+class Connection:
     """Each request has a connection of its own, so threads may share a link."""
 
-    def __init__(self, patience: float = 0, *, may_start: bool = True) -> None:
+    def __init__(self, timeout: float = 0, *, may_start: bool = True) -> None:
         """It stays with the cluster that the environment names now. `may_start` concerns a private one."""
-        self._patience, self._may_start = patience, may_start
+        self._timeout, self._may_start = timeout, may_start
         self._birthmark: tuple[int, int] | None = None
         with _as_unreachable():
             self._site, self._home = wire.site_socket(), wire.private_home()
@@ -38,7 +38,7 @@ class Link:
         if len(payload) > wire.MAX_FRAME:
             raise XceError(f"A request may have {wire.MAX_FRAME // 2**20} MiB; this one has {len(payload):,} bytes")
         may_start, is_patient, losses = not is_waiting, is_waiting, 0
-        deadline, create = time.monotonic() + self._patience, name not in ABOUT_JOBS
+        deadline, create = time.monotonic() + self._timeout, name not in ABOUT_JOBS
         while losses < _MAX_LOSSES:
             try:
                 with closing(self.connect(may_start=may_start, is_patient=is_patient, create=create)) as channel:
@@ -59,7 +59,7 @@ class Link:
                 # An orderly stop drops the connections that it has not taken up, but leaves no socket behind.
                 may_start = has_crashed and os.path.exists(f"{self._home}/{wire.SOCKET_NAME}")
                 is_patient, losses = True, losses + 1
-                deadline = time.monotonic() + self._patience
+                deadline = time.monotonic() + self._timeout
             else:
                 if "result" in reply:
                     if "pause" in reply:  # the daemon is short of descriptors, and did not wait
@@ -69,7 +69,7 @@ class Link:
         raise Unreachable("The connection to the daemon is lost again and again")
 
     def connect(self, *, may_start: bool = True, is_patient: bool = False, create: bool = True) -> Channel:
-        deadline = time.monotonic() + self._patience * is_patient
+        deadline = time.monotonic() + self._timeout * is_patient
         while True:
             if is_patient:  # it goes on from an earlier request
                 with _as_unreachable():

@@ -6,7 +6,7 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from xce.api import sweeps
-from xce.api.link import Link, Unreachable, error_from
+from xce.api.link import Connection, Unreachable, error_from
 from xce.client import wire
 from xce.client.command import submission_key
 from xce.client.streams import peek
@@ -25,7 +25,7 @@ _REFUSALS = {
 }
 
 
-def read_output(link: Link, label: str, last: int | None = None) -> dict[str, bytes]:
+def read_output(link: Connection, label: str, last: int | None = None) -> dict[str, bytes]:
     """By stream. There is no "stderr" where it joins the output."""
     words = [word.encode() for word in (*(() if last is None else ("-c", str(last))), label)]
     call = [wire.VERSION, b"bpeek", submission_key().encode(), b"/", b"0", b"00", b"%d" % len(words), *words]
@@ -67,7 +67,7 @@ def _read_here(channel: Channel, wanted: bytes) -> list[bytes]:
     return pieces
 
 
-def read_results(link: Link, job: int) -> list[SweepItem]:
+def read_results(link: Connection, job: int) -> list[SweepItem]:
     """The cluster tells only of the items that printed or failed."""
     told: dict[int, SweepItem] = {}
     for update in sweeps.follow(link, job):

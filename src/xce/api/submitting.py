@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from xce.api import sweeps
-from xce.api.link import Link, error_from
+from xce.api.link import Connection, error_from
 from xce.api.options import PathLike, Submission, SweepOptions, check_names, condition, limit_seconds, size, words_of
 from xce.client.command import submission_key
 from xce.client.wire import pack_text
@@ -19,7 +19,7 @@ from xce.model.spec import MAX_SCRIPT_BYTES
 _KNOWN = Submission.__optional_keys__
 
 
-def submit(link: Link, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
+def submit(link: Connection, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
     scripts: dict[str, int] = {}
     variables: dict[tuple[tuple[str, str], ...], int] = {}
     rows = []
@@ -59,12 +59,12 @@ def submit(link: Link, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
     return ids
 
 
-def submit_sweep(link: Link, command: Sequence[PathLike], items: Iterable[object], options: SweepOptions) -> int:
+def submit_sweep(link: Connection, command: Sequence[PathLike], items: Iterable[object], options: SweepOptions) -> int:
     if isinstance(command, str) or isinstance(items, str):
         raise TypeError("A sweep takes a list of words and a list of items, as in (['gzip', '{}'], files)")
     check_names(options, SweepOptions.__optional_keys__)
     run_limit, requirement, mem_limit = options.get("run_limit"), options.get("requirement"), options.get("mem_limit")
-    sweep = sweep_talk.Submission(
+    sweep = sweep_talk.SweepSubmission(
         tuple(map(_bytes, command)),
         os.fsencode(_cwd()),
         b"\0".join(map(b"=".join, os.environb.items())),

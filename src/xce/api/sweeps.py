@@ -9,25 +9,25 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from xce.api.link import Link
+from xce.api.link import Connection
 from xce.model.errors import XceError
 from xce.model.items import Items, Printed, unpack_output
 from xce.model.sweep import Failure
-from xce.model.sweep_talk import News, Progress, Submission
+from xce.model.sweep_talk import SweepStatus, SweepSubmission, SweepUpdate
 
-PATIENCE = 300  # seconds for a daemon or a leader to come back
+TIMEOUT = 300  # seconds for a daemon or a leader to come back
 _INTERVAL = 0.5
 _UPLOAD_BYTES = 2 * 2**20  # a request is full once it has this much
 
 
 class Update(NamedTuple):
-    progress: Progress
+    progress: SweepStatus
     printed: list[Printed]  # each item's output comes once, and whole
     failures: list[Failure]
     was_released: bool
 
 
-def submit(link: Link, sweep: Submission, items: Items) -> int:
+def submit(link: Connection, sweep: SweepSubmission, items: Items) -> int:
     """Returns the job's id once it is in the journal."""
     pieces, batch, size = items.pieces(), list[bytes](), 0
     for chunk in items.chunks.values():
@@ -44,22 +44,23 @@ def submit(link: Link, sweep: Submission, items: Items) -> int:
     return int(link.ask("sweep_submit", sweep=msgspec.to_builtins(sweep), key=os.urandom(16).hex()))
 
 
-def rerun(link: Link, job: int) -> int:
+def rerun(link: Connection, job: int) -> int:
     """Submit a finished sweep's items that failed or never ran, as a new sweep."""
     return int(link.ask("sweep_rerun", job=job, key=os.urandom(16).hex()))
 
 
 def follow(
-    link: Link, job: int, *, in_order: bool = False, output: bool = True, is_waiting: bool = False
+    link: Connection, job: int, *, in_order: bool = False, output: bool = True, is_waiting: bool = False
 ) -> Iterator[Update]:
-    """From the sweep's start to its end, with an update at least twice a second. `is_waiting` is as for `Link.ask`.
+    """From the sweep's start to its end, with an update at least twice a second. `is_waiting` is as for
+    `Connection.ask`.
 
     Once the last update has been taken and the next is asked for, the cluster lets go of the output.
     """
     cursor, has_printed, held = 0, False, list[Printed]()
     while True:
         reply = link.ask("sweep_follow", is_waiting=is_waiting, job=job, cursor=cursor, wait=_INTERVAL, output=output)
-        news = msgspec.convert(reply, News)
+        news = msgspec.convert(reply, SweepUpdate)
         printed = [each for packed in news.output for each in unpack_output(packed)]
         cursor, is_waiting, has_printed = news.cursor, True, has_printed or bool(printed)
         if in_order:

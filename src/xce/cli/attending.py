@@ -6,7 +6,7 @@ from collections.abc import Callable
 from json import dumps
 
 from xce.api import sweeps
-from xce.api.link import Link
+from xce.api.link import Connection
 from xce.cli.following import Screen, summary
 from xce.model.errors import XceError
 
@@ -17,7 +17,7 @@ class _Detached(BaseException):
     pass
 
 
-def attend(link: Link, job: int, *, in_order: bool, tags: bool, json: bool, is_ours: bool) -> int:
+def attend(link: Connection, job: int, *, in_order: bool, tags: bool, json: bool, is_ours: bool) -> int:
     """As with xargs, Ctrl-C ends the work that this command began. Other signals leave it running.
 
     After Ctrl-C it follows to the end, since a rerun leaves out the items that are done but not yet printed.

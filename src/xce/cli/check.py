@@ -8,7 +8,7 @@ from pathlib import Path
 from xce.cli.readings import Reading, blaming, head, load_config, outliner_for, report, requirement_reading
 from xce.lsf import values
 from xce.lsf.script import Checked, check_script
-from xce.model.changes import Standing
+from xce.model.changes import ClusterState
 from xce.model.config import Config, Queue
 from xce.model.dependency_syntax import dependency_text, parse_dependency
 from xce.model.errors import XceError
@@ -84,7 +84,7 @@ def _admit(spec: JobSpec, cluster: Config) -> tuple[Request, list[str]]:
     from xce.sched.scheduler import Scheduler
     from xce.sched.timers import Timers
 
-    now, standing = time.time(), Standing()
+    now, standing = time.time(), ClusterState()
     cluster = cluster.with_unix_members(group_members(dict.fromkeys(cluster.unix_groups(), ()), [spec.request.user]))
     scheduler = Scheduler(cluster, Timers(now), standing, (), {})
     request = Admission(scheduler, standing).admit(spec, now).request

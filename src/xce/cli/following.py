@@ -11,7 +11,7 @@ from contextlib import suppress
 from xce.api.sweeps import Update
 from xce.model.job import FINISHED, State
 from xce.model.sweep import Failure
-from xce.model.sweep_talk import Progress
+from xce.model.sweep_talk import SweepStatus
 from xce.text import counted, duration
 
 FAILURES_SHOWN = 20
@@ -99,7 +99,7 @@ class Screen:
             self._said.add(text)
             self.say(text)
 
-    def conclude(self, progress: Progress) -> None:
+    def conclude(self, progress: SweepStatus) -> None:
         job, unfinished = self._job, progress.items - progress.done - progress.failed
         for failure in self.failures:
             self.say(failure_text(failure))
@@ -118,11 +118,11 @@ def _tagged(output: bytes, item: bytes) -> bytes:
     return b"".join([b"%s\t%s\n" % (item, line) for line in lines])
 
 
-def _ran(progress: Progress) -> int:
+def _ran(progress: SweepStatus) -> int:
     return min(progress.items, progress.done + progress.failed + progress.unreported)
 
 
-def progress_line(progress: Progress, rate: float) -> str:
+def progress_line(progress: SweepStatus, rate: float) -> str:
     ran = _ran(progress)
     parts = [f"Sweep {progress.job}", f"{ran:,}/{progress.items:,} ({100 * ran // max(1, progress.items)}%)"]
     if progress.failed:
@@ -148,7 +148,7 @@ def failure_text(failure: Failure) -> str:
     return "\n    ".join([head, *map(_plain, lines)])
 
 
-def summary(progress: Progress, failures: list[Failure]) -> dict[str, object]:
+def summary(progress: SweepStatus, failures: list[Failure]) -> dict[str, object]:
     return {
         "job": progress.job,
         "state": progress.state.value,

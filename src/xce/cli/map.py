@@ -13,13 +13,13 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from xce.api import sweeps
-from xce.api.link import Link
+from xce.api.link import Connection
 from xce.cli.attending import NOT_FOUND, attend
 from xce.cli.map_words import check_command, split_items
 from xce.client import wire
 from xce.model.errors import XceError
 from xce.model.items import Items, parse_ranges, read_items
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 from xce.worker.placeholders import Template
 
 NOT_EXECUTABLE = 126
@@ -113,7 +113,7 @@ def map_(
     shaping = (command, items, arg_file, null, placeholder, jobs, retries, halt, timeout, mem_limit, hosts, program)
     if (attach, rerun) != (None, None) and any((*shaping, requirement, queue, project, name, dependency, dry_run)):
         raise XceError("With --attach or --rerun, the sweep has its command, items and options already")
-    link = Link(sweeps.PATIENCE)
+    link = Connection(sweeps.TIMEOUT)
     if attach is not None:
         if detach or rerun is not None:
             raise XceError("--attach goes with neither --detach nor --rerun")
@@ -125,7 +125,7 @@ def map_(
         check_command(command, placeholder, has_programs=bool(program))
         halts_now, halt_after = _halt_in(halt)
         os.umask(umask := os.umask(0))
-        sweep = Submission(
+        sweep = SweepSubmission(
             tuple(map(os.fsencode, command)),
             os.getcwdb(),
             b"\0".join(map(b"=".join, os.environb.items())),
@@ -186,7 +186,7 @@ def _halt_in(text: str | None) -> tuple[bool, int]:
     return found[1] == "now", int(found[2] or 1)
 
 
-def _look_for_command(sweep: Submission) -> int:
+def _look_for_command(sweep: SweepSubmission) -> int:
     """An exit code if it is sure that no host has it. A job that the sweep waits for may yet build it."""
     program = None if sweep.programs or sweep.dependency else Template(sweep.words, sweep.placeholder).program
     if not program or "PATH" not in os.environ or shutil.which(name := os.fsdecode(program)):
@@ -208,7 +208,7 @@ def _look_for_command(sweep: Submission) -> int:
     return 0
 
 
-def _print_commands(sweep: Submission, items: Items, json: bool) -> int:
+def _print_commands(sweep: SweepSubmission, items: Items, json: bool) -> int:
     """As a shell would read them."""
     if json:
         raise XceError("--dry-run prints commands, and does not go with --json")

@@ -9,7 +9,7 @@ from datetime import datetime
 from json import dumps
 from typing import Any, Literal
 
-from xce.api.link import Link
+from xce.api.link import Connection
 from xce.explain.words import page
 from xce.lsf.words import clip
 from xce.model.configfile import parse_duration
@@ -67,7 +67,7 @@ def report(
     if start >= end:
         raise XceError("--since must be before --until, and in the past")
     search = {"user": user, "project": project, "queue": queue}
-    facts = Link().ask("usage", by=by, since=start, until=end, search=search, top=waste or _BRIEF)
+    facts = Connection().ask("usage", by=by, since=start, until=end, search=search, top=waste or _BRIEF)
     if json:
         print(dumps(facts))
     elif csv and waste:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from json import dumps
 from pathlib import Path
 
-from xce.api.link import Link
+from xce.api.link import Connection
 from xce.model.errors import XceError
 
 
@@ -36,7 +36,7 @@ def metrics(*, json: bool = False) -> None:
     with _extra("metrics"):
         from xce.web.metrics import Metrics
 
-    found = Metrics(Link(may_start=False))
+    found = Metrics(Connection(may_start=False))
     print(dumps(found.samples()) + "\n" if json else found.text(), end="")
 
 

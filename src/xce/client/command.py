@@ -28,7 +28,7 @@ _ABOUT_JOBS = (
 _HELP = (["-h"], ["--help"], ["-V"])
 _LONGEST_RETRY_PAUSE = 4.0  # seconds
 _MAX_QUICK_LOSSES = 10
-_SITE_PATIENCE = 60  # seconds for which a cluster that was there a moment ago may be away
+_SITE_TIMEOUT = 60  # seconds for which a cluster that was there a moment ago may be away
 
 FAILED = 255
 INTERRUPTED = 130
@@ -38,7 +38,7 @@ PIPE_CLOSED = 141
 def main(name: str) -> None:
     open_standard_streams()
     try:
-        if name == "blaunch":  # it talks to the job's keepers, and the daemon has no such command
+        if name == "blaunch":  # it talks to the job's shepherds, and the daemon has no such command
             from xce.client.blaunch import run
 
             code = run(sys.argv[1:])
@@ -190,7 +190,7 @@ def _connect_for_help() -> Channel:
 
 def _reconnect(birthmark: tuple[int, int] | None) -> Channel:
     site = wire.site_socket()
-    deadline = time.monotonic() + (_SITE_PATIENCE if site else 0)
+    deadline = time.monotonic() + (_SITE_TIMEOUT if site else 0)
     while True:
         time.sleep(0.05)
         if not site:

@@ -13,7 +13,7 @@ from xce.client.command import FAILED, write
 from xce.client.wire import ClientError
 from xce.resumable import Forgotten, Frame, Stream
 
-START_PATIENCE = 120  # seconds. Once a task has started, blaunch waits as long as it takes: unreachable is not dead
+START_TIMEOUT = 120  # seconds. Once a task has started, blaunch waits as long as it takes: unreachable is not dead
 
 _RETRY_INTERVAL = 0.5
 FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
@@ -37,7 +37,7 @@ class Launching:
         self._job = job
         self._tasks = [Task(host) for host, _ in starts]
         self._has_input = has_input
-        self._give_up_at = time.monotonic() + START_PATIENCE
+        self._give_up_at = time.monotonic() + START_TIMEOUT
         self._signals = _signal_pipe()
         with suppress(ValueError, OSError):  # a connection for each task
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -6,22 +6,22 @@ from pathlib import Path
 from xce.client.requests import request
 from xce.client.wire import Channel, ClientError
 
-_DAEMON_PATIENCE = 30
-_LAUNCHER_PATIENCE = 5
+_DAEMON_TIMEOUT = 30
+_LAUNCHER_TIMEOUT = 5
 
 
 def stop(channel: Channel, *, kill: bool) -> int:
     """Returns, once the daemon has gone, the number of jobs that go on running."""
     stopped = request("down", channel, kill=kill)
-    if not _await_exit(stopped["pid"], _DAEMON_PATIENCE):
-        raise ClientError(f"The daemon (pid {stopped['pid']}) has not stopped after {_DAEMON_PATIENCE} s")
+    if not _await_exit(stopped["pid"], _DAEMON_TIMEOUT):
+        raise ClientError(f"The daemon (pid {stopped['pid']}) has not stopped after {_DAEMON_TIMEOUT} s")
     if stopped["launcher_pid"] and not stopped["still_running"]:
-        _await_exit(stopped["launcher_pid"], _LAUNCHER_PATIENCE)
+        _await_exit(stopped["launcher_pid"], _LAUNCHER_TIMEOUT)
     return int(stopped["still_running"])
 
 
-def _await_exit(pid: int, patience: float) -> bool:
-    deadline = time.monotonic() + patience
+def _await_exit(pid: int, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
     while is_running(pid):
         if time.monotonic() > deadline:
             return False

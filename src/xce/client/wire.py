@@ -18,8 +18,8 @@ CALL = b"C"  # joined by NUL: VERSION, command, key, cwd, umask, terminals, numb
 REQUEST = b"R"  # JSON: {"name", "arguments"}
 JOB = b"J"  # from an interactive job: b"JOB ELEMENT ATTEMPT"
 TASK = b"T"  # from blaunch: b"JOB ELEMENT KEY HOST"
-KEEPER = b"K"  # from the keeper that was summoned for a TASK: its ticket
-OPENING = CALL + REQUEST + JOB + TASK + KEEPER
+SHEPHERD = b"K"  # from the shepherd that was summoned for a TASK: its ticket
+OPENING = CALL + REQUEST + JOB + TASK + SHEPHERD
 
 # From the daemon.
 OUT = b"o"

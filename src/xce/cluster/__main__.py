@@ -25,7 +25,7 @@ log = logging.getLogger("xce")
 
 _ROLES = ("agent", "controller", "server")  # in the order in which they stop: the first two take leave through the last
 _RESTART_PAUSE = 1
-_STOP_PATIENCE = 35
+_STOP_TIMEOUT = 35
 _PR_SET_PDEATHSIG = 1
 
 
@@ -83,14 +83,14 @@ async def _until_stopped(work: Coroutine[Any, Any, None]) -> None:
 
 
 async def _supervise(node: Node) -> None:
-    keepers = [asyncio.create_task(_keep_running(node, role)) for role in _ROLES if role in ("agent", *node.roles)]
+    shepherds = [asyncio.create_task(_keep_running(node, role)) for role in _ROLES if role in ("agent", *node.roles)]
     try:
-        await asyncio.wait(keepers, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(shepherds, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for keeper in keepers:
-            keeper.cancel()
+        for shepherd in shepherds:
+            shepherd.cancel()
             with suppress(asyncio.CancelledError):
-                await keeper
+                await shepherd
 
 
 async def _keep_running(node: Node, role: str) -> None:
@@ -103,7 +103,7 @@ async def _keep_running(node: Node, role: str) -> None:
             with suppress(ProcessLookupError):
                 process.terminate()
                 try:
-                    await asyncio.wait_for(process.wait(), _STOP_PATIENCE)
+                    await asyncio.wait_for(process.wait(), _STOP_TIMEOUT)
                 except TimeoutError:
                     process.kill()
             raise

@@ -15,15 +15,15 @@ from xce.client import wire
 from xce.cluster import config_file, peek
 from xce.cluster.bus import Bus
 from xce.cluster.dispatch import Dispatch
-from xce.cluster.link import Link
-from xce.cluster.messages import Arrival, Credit, Data, Down, Leaving, Open, Setup, Shut
+from xce.cluster.link import ReliableChannel
+from xce.cluster.messages import CloseTunnel, Credit, Data, Down, Leaving, NodeState, OpenTunnel, Setup
 from xce.cluster.node import Node
 from xce.cluster.site_report import SiteReport
 from xce.cluster.tasks import first_of
-from xce.cluster.tunnels import Tunnels, join
+from xce.cluster.tunnels import Multiplexer, join
 from xce.cluster.uplink import Sample, Uplink
 from xce.daemon.acceptor import Acceptor
-from xce.daemon.connection import FIRST_FRAME_PATIENCE, Connection, Gone, allow_many_descriptors
+from xce.daemon.connection import FIRST_FRAME_TIMEOUT, Connection, Gone, allow_many_descriptors
 from xce.model.errors import XceError
 from xce.system import user_name, write_whole
 from xce.worker import lease
@@ -37,7 +37,7 @@ SERVICES: dict[str, Callable[[Node, Connection], Awaitable[None]]] = {
 }
 """What the leader may call on a node."""
 
-_FAREWELL_PATIENCE = 1
+_FAREWELL_TIMEOUT = 1
 # The requests of xce's commands that are put to the next leader, if this one goes before it answers.
 _REPEATABLE = {"add_host", "environment", "export", "owner", "reload", "roster", "shares", "status", "trace", "why"}
 _NSS_THREADS = ThreadPoolExecutor(4, "nss")
@@ -52,7 +52,7 @@ class Agent:
         self._dispatch = Dispatch(node, self._uplink.start_over) if "host" in node.roles else None
         self._site = SiteReport(node)
         self._sampler = LoadSampler()
-        self._tunnels: Tunnels | None = None
+        self._tunnels: Multiplexer | None = None
         self._news = asyncio.Event()  # of the leader
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -80,7 +80,7 @@ class Agent:
         if link := self._uplink.link:
             link.put(Leaving())
             with suppress(TimeoutError):
-                async with asyncio.timeout(_FAREWELL_PATIENCE):
+                async with asyncio.timeout(_FAREWELL_TIMEOUT):
                     while link.backlog:
                         await asyncio.sleep(0.02)
         if self._dispatch:
@@ -94,19 +94,19 @@ class Agent:
 
     # What the leader says
 
-    def on_session(self, link: Link[Down] | None) -> None:
+    def on_session(self, link: ReliableChannel[Down] | None) -> None:
         if self._tunnels:
             self._tunnels.close()
-        self._tunnels = Tunnels(link, self._on_call, is_leader=False) if link else None
+        self._tunnels = Multiplexer(link, self._on_call, is_leader=False) if link else None
         if link:
-            arrival = Arrival(str(self._node.conf_dir))
+            arrival = NodeState(str(self._node.conf_dir))
             if self._dispatch:
                 self._dispatch.begin(link, arrival)
             else:
                 link.put(arrival)
 
     def on_message(self, message: Down) -> None:
-        if isinstance(message, (Open, Data, Credit, Shut)):
+        if isinstance(message, (OpenTunnel, Data, Credit, CloseTunnel)):
             assert self._tunnels
             self._tunnels.take(message)
         elif isinstance(message, Setup):
@@ -137,7 +137,7 @@ class Agent:
         except OSError as error:
             log.warning("Cannot write lsf.conf: %s", error)
 
-    def _on_call(self, opening: Open, leader: Connection) -> None:
+    def _on_call(self, opening: OpenTunnel, leader: Connection) -> None:
         async def serve() -> None:
             if opening.service not in SERVICES:
                 raise XceError(f"Host {self._node.name} has no service {opening.service}. Upgrade its XCE")
@@ -154,15 +154,15 @@ class Agent:
         is_daemon = client.uid == os.geteuid()
         if not is_daemon and os.geteuid() != 0:  # it could run the job as nobody but itself
             raise XceError(f"This node serves only {user_name(os.geteuid())}, because it was not started by root")
-        async with asyncio.timeout(FIRST_FRAME_PATIENCE):
+        async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
             kind, payload = await client.receive(wire.OPENING)
         timing = self._node.timing
-        patience = timing.leader_lease + timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
+        timeout = timing.leader_lease + timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
         is_repeatable = kind == wire.REQUEST and _is_repeatable(payload)
         is_awaited = kind == wire.CALL or is_repeatable
         user = await self._user_of(client.uid)
         for _ in range(_TRIES):
-            tunnels = await self._await_leader(patience)
+            tunnels = await self._await_leader(timeout)
             if client.is_lost and is_awaited:
                 return
             leader = tunnels.open(user, is_daemon=is_daemon)
@@ -180,14 +180,14 @@ class Agent:
             return
 
     async def _user_of(self, uid: int) -> str:
-        """LDAP may hang. That must stop neither the heartbeats nor the keepers, whose account is the agent's own."""
+        """LDAP may hang. That must stop neither the heartbeats nor the shepherds, whose account is the agent's own."""
         if uid == os.geteuid():
             return user_name(uid)
         return await asyncio.get_running_loop().run_in_executor(_NSS_THREADS, user_name, uid)
 
-    async def _await_leader(self, patience: float) -> Tunnels:
+    async def _await_leader(self, timeout: float) -> Multiplexer:
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while not self._uplink.is_live and not self._uplink.refusal:
                     self._news.clear()
                     await self._news.wait()

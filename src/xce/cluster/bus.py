@@ -30,7 +30,7 @@ logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no eff
 
 OLDEST_SERVER = (2, 10, 27)
 MAX_PAYLOAD = 512 * 1024  # well under the server's limit, which counts headers although the library does not
-_CONNECT_PATIENCE = 3
+_CONNECT_TIMEOUT = 3
 _PING_INTERVAL = 1
 _MISSED_PINGS = 3
 
@@ -70,7 +70,7 @@ async def connect(
         on_lost()
 
     try:
-        async with asyncio.timeout(_CONNECT_PATIENCE):
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
             await client.connect(
                 url,
                 name=node.name,
@@ -138,11 +138,11 @@ class Bus:
             self._outbox.append((subject, payload))
             self._has_work.set()
 
-    def expect_answer(self, patience: float) -> None:
+    def expect_answer(self, timeout: float) -> None:
         """A server that is cut off from the others still answers pings, so a long silence is a reason to leave it."""
         now = time.monotonic()
         self._waiting_since = self._waiting_since or now
-        if self._client and now - self._waiting_since > patience and len(self.node.settings.servers) > 1:
+        if self._client and now - self._waiting_since > timeout and len(self.node.settings.servers) > 1:
             log.info("Nothing comes through this NATS server; trying another")
             abandon(self._client)
             self._client = None

@@ -13,14 +13,14 @@ from xce.cluster.chain import Record
 from xce.cluster.config_file import follow_config
 from xce.cluster.founding import found
 from xce.cluster.leader import HOST_LEASE, Leader, longest_host_lease
-from xce.cluster.lease import Lease
+from xce.cluster.lease import LeaderLease
 from xce.cluster.node import Node
 from xce.cluster.replica import Replica
-from xce.cluster.roster import Roster, config_text
+from xce.cluster.roster import Members, config_text
 from xce.cluster.streams import Fenced, NoStream
 from xce.cluster.tasks import first_of
 from xce.daemon.engine import load_controller
-from xce.daemon.setbacks import Setbacks
+from xce.daemon.setbacks import FailureBackoff
 from xce.journal import JournalError
 from xce.model.changes import Changes
 from xce.model.errors import XceError
@@ -42,9 +42,9 @@ async def run(node: Node) -> None:
 
 
 async def _take_turns(bus: Bus) -> None:
-    setbacks = Setbacks()
+    backoff = FailureBackoff()
     while True:
-        lease, pause = Lease(bus), _PAUSE_AFTER_FAILURE
+        lease, pause = LeaderLease(bus), _PAUSE_AFTER_FAILURE
         try:
             replica = Replica(bus, bus.node.journal)
         except JournalError as error:
@@ -60,15 +60,15 @@ async def _take_turns(bus: Bus) -> None:
                 log.error("Stepping down: %s", error)
             except Exception as error:
                 log.error("Stepping down after an internal error")
-                setbacks.log(error)
-                pause = max(pause, setbacks.next_pause())
+                backoff.log(error)
+                pause = max(pause, backoff.next_pause())
             finally:
                 await lease.give_up()
         gc.unfreeze()  # the term's jobs were kept from the collector
         await asyncio.sleep(pause)
 
 
-async def _follow(bus: Bus, replica: Replica, lease: Lease) -> None:
+async def _follow(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     """Returns with the lease. A controller that cannot follow the journal to its end never asks for it."""
     node = bus.node
     problem: str | None = ""
@@ -115,12 +115,12 @@ def _log_problem(node: Node, error: Exception) -> None:
         log.info("%s yet. The first controller makes it once all servers have joined", error)
 
 
-async def _lead(bus: Bus, replica: Replica, lease: Lease) -> None:
+async def _lead(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     await replica.catch_up()
     longest = max(longest_host_lease(replica.journal), bus.node.timing.host_lease)
     replica.stage(Record(Changes(), {HOST_LEASE: msgpack.encode(longest)}), taking_over=True)
     await replica.commit()
-    roster = Roster(replica.journal, bus.node.settings.cluster)
+    roster = Members(replica.journal, bus.node.settings.cluster)
     follow_config(bus.node, roster.text)
     config = roster.config(user_name(os.geteuid()))
     loading = asyncio.ensure_future(asyncio.to_thread(load_controller, replica.journal, config))

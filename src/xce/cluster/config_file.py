@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("xce")
 
 SERVICE = "config"
-_PATIENCE = 10
+_TIMEOUT = 10
 
 
 class Edit(NamedTuple):
@@ -77,7 +77,7 @@ async def _fetch(leader: "Leader", name: str) -> bytes | None:
         except XceError:
             return None
         with closing(connection):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 kind, payload = await connection.receive(wire.ANSWER + wire.RELEASE + wire.REFUSAL)
     except (Gone, OSError) as error:
         raise ConfigError(f"Cannot read xce.toml on {name}: {str(error) or 'it does not answer'}") from None

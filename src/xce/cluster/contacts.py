@@ -12,20 +12,20 @@ from xce.cluster.bus import Bus
 from xce.cluster.messages import (
     PROTOCOL,
     VERSION,
-    Beat,
+    Connect,
+    Connected,
+    ConnectRefused,
     Grant,
-    Knock,
-    Open,
+    Heartbeat,
+    OpenTunnel,
     Packet,
-    Refusal,
     SessionId,
     Unknown,
     Up,
-    Welcome,
     decode_up_envelope,
 )
-from xce.cluster.roster import Member, Roster
-from xce.cluster.session import Session
+from xce.cluster.roster import Member, Members
+from xce.cluster.session import NodeChannel
 from xce.daemon.connection import Connection
 from xce.worker.lease import uptime
 from xce.worker.wire import encode
@@ -33,16 +33,16 @@ from xce.worker.wire import encode
 log = logging.getLogger("xce")
 
 MISSED_BEATS = 3
-# A keeper looks at the lease every two seconds, a kill takes a moment, and two machines' clocks run apart a little.
+# A shepherd looks at the lease every two seconds, a kill takes a moment, and two machines' clocks run apart a little.
 _KILL_MARGIN = 5
 _DRIFT = 1.01
 
 
 @dataclass
-class Contact:
-    """What this leader has seen of a member. Times on `Contacts.clock` start at its takeover."""
+class NodeConnection:
+    """What this leader has seen of a member. Times on `HeartbeatTracker.clock` start at its takeover."""
 
-    session: Session | None = None
+    session: NodeChannel | None = None
     heard: float = 0.0
     is_silent: bool = False
     lease_is_over: bool = False  # its rerunnable jobs have certainly been stopped
@@ -59,40 +59,40 @@ class Contact:
 
 
 class Listener(Protocol):
-    def on_message(self, session: Session, message: Up) -> None: ...
+    def on_message(self, session: NodeChannel, message: Up) -> None: ...
 
-    def on_open(self, session: Session, opening: Open, connection: Connection) -> None: ...
+    def on_open(self, session: NodeChannel, opening: OpenTunnel, connection: Connection) -> None: ...
 
-    def on_beat(self, name: str, beat: Beat) -> None: ...
+    def on_beat(self, name: str, beat: Heartbeat) -> None: ...
 
     def on_change(self, name: str) -> None:
         """The member has come, gone, or fallen silent."""
 
 
-class Contacts:
+class HeartbeatTracker:
     def __init__(
-        self, bus: Bus, roster: Roster, epoch: int, leads: Callable[[], bool], earlier_lease: float, listener: Listener
+        self, bus: Bus, roster: Members, epoch: int, leads: Callable[[], bool], earlier_lease: float, listener: Listener
     ) -> None:
         self._bus, self._roster, self._epoch, self._leads, self._listener = bus, roster, epoch, leads, listener
         self._subjects, self._timing = bus.node.subjects, bus.node.timing
         self._earlier_leases_end = _safely_over(earlier_lease)
-        self._contacts: dict[str, Contact] = {}
+        self._contacts: dict[str, NodeConnection] = {}
         self._warnings: dict[str, str] = {}
         self._serials = count(1)
         self._ticked_at = uptime()
         self.clock = 0.0
         """Runs only while this leader could hear the nodes, so that its own troubles are not counted against them."""
 
-    def of(self, member: Member) -> Contact:
+    def of(self, member: Member) -> NodeConnection:
         if member.token not in self._contacts:
-            self._contacts[member.token] = Contact()
+            self._contacts[member.token] = NodeConnection()
         return self._contacts[member.token]
 
-    def session(self, name: str) -> Session | None:
+    def session(self, name: str) -> NodeChannel | None:
         member = self._roster.by_name.get(name)
         return self.of(member).session if member else None
 
-    def sessions(self) -> list[Session]:
+    def sessions(self) -> list[NodeChannel]:
         return [contact.session for contact in self._contacts.values() if contact.session]
 
     @property
@@ -159,7 +159,7 @@ class Contacts:
             self._warn_once(token, f"it sends what cannot be read ({error})")
             return
         member = self._roster.members.get(token)
-        if isinstance(envelope, Knock):
+        if isinstance(envelope, Connect):
             self._answer_knock(token, member, envelope)
             return
         session = member and self.of(member).session
@@ -170,17 +170,19 @@ class Contacts:
         else:
             self._take_beat(member, envelope)
 
-    def _answer_knock(self, token: str, member: Member | None, knock: Knock) -> None:
+    def _answer_knock(self, token: str, member: Member | None, knock: Connect) -> None:
         if member is None or member.revoked:
             why = "This host has been revoked" if member else "This host is not in the cluster's roster"
-            self._send(token, Refusal(knock.nonce, f"{why}. Add it with 'xce cluster add-host'", member is not None))
+            self._send(
+                token, ConnectRefused(knock.nonce, f"{why}. Add it with 'xce cluster add-host'", member is not None)
+            )
             return
         contact = self.of(member)
         session = contact.session
         if session is None or session.knock.nonce != knock.nonce:
             if objection := _objection(knock, contact):
                 self._warn_once(token, objection)
-                self._send(token, Refusal(knock.nonce, objection))
+                self._send(token, ConnectRefused(knock.nonce, objection))
                 if not contact.is_in_touch and objection != contact.refusal:
                     contact.refusal = objection
                     self._listener.on_change(member.name)
@@ -188,12 +190,12 @@ class Contacts:
             if session:
                 session.close()
             identity = SessionId(self._epoch, next(self._serials))
-            session = Session(member.name, identity, knock, partial(self._send, token), self._listener.on_open)
+            session = NodeChannel(member.name, identity, knock, partial(self._send, token), self._listener.on_open)
             contact.session, contact.version, contact.refusal = session, knock.version[:40], ""
             self._listener.on_change(member.name)
-        self._send(token, Welcome(knock.nonce, self._grant(member, session.link.session, knock.uptime)))
+        self._send(token, Connected(knock.nonce, self._grant(member, session.link.session, knock.uptime)))
 
-    def _take_packet(self, member: Member, session: Session, packet: Packet) -> None:
+    def _take_packet(self, member: Member, session: NodeChannel, packet: Packet) -> None:
         try:
             messages = session.link.take(packet)
         except (ValueError, RecursionError) as error:
@@ -203,7 +205,7 @@ class Contacts:
         for message in messages:
             self._listener.on_message(session, message)
 
-    def _take_beat(self, member: Member, beat: Beat) -> None:
+    def _take_beat(self, member: Member, beat: Heartbeat) -> None:
         self._send(member.token, self._grant(member, beat.session, beat.uptime))
         contact = self.of(member)
         contact.clock_offset, contact.standby_problem = beat.time - time.time(), beat.standby_problem[:500]
@@ -226,7 +228,7 @@ def _safely_over(lease: float) -> float:
     return lease * _DRIFT + _KILL_MARGIN
 
 
-def _objection(knock: Knock, contact: Contact) -> str | None:
+def _objection(knock: Connect, contact: NodeConnection) -> str | None:
     if knock.protocol != PROTOCOL or _series(knock.version) != _series(VERSION):
         return f"The host has XCE {knock.version[:40]} and the controller {VERSION}. Install the same version on both"
     if contact.session and contact.is_in_touch and contact.session.knock.machine != knock.machine:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from xce.cluster.link import WINDOW_BYTES, Link
-from xce.cluster.messages import Arrival, Down, Reports
+from xce.cluster.link import WINDOW_BYTES, ReliableChannel
+from xce.cluster.messages import Down, NodeState, Reports
 from xce.cluster.node import Node
 from xce.daemon.spool_retention import keep_spool_pruned
 from xce.model.errors import XceError
 from xce.model.job import Term, Usage
 from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Terminate
 from xce.worker.lease import uptime
-from xce.worker.link import Settings, Worker
+from xce.worker.link import LauncherClient, Settings
 from xce.worker.probe import probe_host
 from xce.worker.wire import Acknowledge, Control, Environment, Script
 
@@ -32,9 +32,9 @@ class Dispatch:
         self._on_new_launcher = on_new_launcher
         self._settings = self._own(Settings())
         self._machine = probe_host()
-        self._worker: Worker | None = None
+        self._worker: LauncherClient | None = None
         self._problem = ""
-        self._link: Link[Down] | None = None
+        self._link: ReliableChannel[Down] | None = None
         self._results: dict[AttemptId, Ended] = {}
         self._told: dict[AttemptId, tuple[float, Usage]] = {}
         self._environment, self._script = Environment(), Script()
@@ -45,7 +45,7 @@ class Dispatch:
         before = self._problem
         try:
             self._results.clear()  # the launcher sends them again
-            self._worker = await Worker.connect(self._node.folder, self._settings, self._take, self._on_lost)
+            self._worker = await LauncherClient.connect(self._node.folder, self._settings, self._take, self._on_lost)
             log.info("The launcher is process %d and tracks jobs by %s", self._worker.pid, self._worker.tracking)
             self._problem = ""
         except (XceError, OSError) as error:
@@ -83,7 +83,7 @@ class Dispatch:
         self._worker = None
         self._is_lost.set()
 
-    def begin(self, link: Link[Down], arrival: Arrival) -> None:
+    def begin(self, link: ReliableChannel[Down], arrival: NodeState) -> None:
         self._link, self._environment, self._script = link, Environment(), Script()
         self._told.clear()
         if worker := self._worker:
@@ -134,7 +134,7 @@ class Dispatch:
             self._link.put(Reports(news))
 
     def _is_news(self, report: Report) -> bool:
-        """Keepers report every two seconds, which from thousands of hosts would be the leader's main work."""
+        """Shepherds report every two seconds, which from thousands of hosts would be the leader's main work."""
         if isinstance(report, Ended):
             self._results[report.attempt] = report
             self._told.pop(report.attempt, None)

@@ -8,9 +8,9 @@ import asyncio
 import time
 
 from xce.cluster.chain import Record
-from xce.cluster.fleet import Fleet
+from xce.cluster.fleet import HostManager
 from xce.cluster.replica import Replica
-from xce.cluster.roster import Roster
+from xce.cluster.roster import Members
 from xce.control import Controller
 from xce.daemon.engine import Engine
 from xce.daemon.notify import Notifier
@@ -18,11 +18,11 @@ from xce.daemon.notify import Notifier
 
 class LeaderEngine(Engine):
     def __init__(
-        self, replica: Replica, controller: Controller, roster: Roster, fleet: Fleet, notifier: Notifier
+        self, replica: Replica, controller: Controller, roster: Members, host_manager: HostManager, notifier: Notifier
     ) -> None:
         super().__init__(replica.journal, controller)
         self.facts: dict[str, bytes] = {}  # for the next record
-        self._replica, self._roster, self._fleet, self._notifier = replica, roster, fleet, notifier
+        self._replica, self._roster, self._host_manager, self._notifier = replica, roster, host_manager, notifier
         self._is_due = asyncio.Event()
 
     def wake(self) -> None:
@@ -37,15 +37,15 @@ class LeaderEngine(Engine):
             for future in settling:
                 if not future.done():
                     future.set_result(None)
-            if self._can_schedule() or self._fleet.needs_review:
+            if self._can_schedule() or self._host_manager.needs_review:
                 self.wake()
             self._set_timer(self.controller.next_timer)
             await asyncio.sleep(0)
 
     async def _step(self) -> None:
-        controller, fleet = self.controller, self._fleet
+        controller, host_manager = self.controller, self._host_manager
         controller.advance(time.time())
-        fleet.review()
+        host_manager.review()
         self._schedule()
         changes, orders = self._drain()
         facts, self.facts = self.facts | self._roster.drain(), {}
@@ -53,8 +53,8 @@ class LeaderEngine(Engine):
             self._replica.stage(Record(changes, facts))
         # Records change while the commit is under way, so all that will be sent is put into words before it.
         notices = self._notifier.notices(changes, orders)
-        fleet.route(orders)
-        parcels = fleet.take_held()
+        host_manager.route(orders)
+        parcels = host_manager.take_held()
         if changes or facts:
             await self._replica.commit()
             self._note_durable(changes, orders)

@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from xce.cluster.contacts import Contacts
-from xce.cluster.messages import Arrival, Beat, Reports
-from xce.cluster.parts import Parts
+from xce.cluster.contacts import HeartbeatTracker
+from xce.cluster.messages import Heartbeat, NodeState, Reports
+from xce.cluster.parts import MultiHostJobs
 from xce.cluster.reports import is_plausible, read_beat
-from xce.cluster.roster import Member, Roster
-from xce.cluster.session import Session
+from xce.cluster.roster import Member, Members
+from xce.cluster.session import NodeChannel
 from xce.control import Controller
 from xce.daemon.adoption import adopt, reserve_reported_ids
 from xce.journal import JournalError
@@ -26,7 +26,7 @@ log = logging.getLogger("xce")
 
 FULL = "The disk of its folder is full"
 
-Parcels = list[tuple[Session, bytearray]]
+Parcels = list[tuple[NodeChannel, bytearray]]
 
 
 def first_host(job: Job) -> str:
@@ -35,21 +35,23 @@ def first_host(job: Job) -> str:
     return job.run.allocation.buckets[0].host
 
 
-class Fleet:
-    def __init__(self, controller: Controller, roster: Roster, contacts: Contacts, refit: Callable[[], None]) -> None:
+class HostManager:
+    def __init__(
+        self, controller: Controller, roster: Members, contacts: HeartbeatTracker, refit: Callable[[], None]
+    ) -> None:
         self._controller, self._roster, self._contacts = controller, roster, contacts
         self._refit = refit  # makes the configuration follow the roster
-        self.parts = Parts(controller, self)
-        self._arrived: list[Session] = []
+        self.parts = MultiHostJobs(controller, self)
+        self._arrived: list[NodeChannel] = []
         self._changed: set[str] = set()
-        self._beats: dict[str, Beat] = {}
-        self._holding: set[Session] = set()
+        self._beats: dict[str, Heartbeat] = {}
+        self._holding: set[NodeChannel] = set()
         self._roster_changed = False
         self._earlier_machines: dict[str, Host | None] = {}  # by token, since the configuration was last made
 
     # What the hosts say
 
-    def take_arrival(self, session: Session, arrival: Arrival) -> None:
+    def take_arrival(self, session: NodeChannel, arrival: NodeState) -> None:
         if session.arrival:
             return
         if arrival.machine and not is_plausible(arrival.machine):
@@ -57,7 +59,7 @@ class Fleet:
         session.arrival, session.known = arrival, set(arrival.known)
         self._arrived.append(session)
 
-    def take_reports(self, session: Session, message: Reports) -> None:
+    def take_reports(self, session: NodeChannel, message: Reports) -> None:
         controller, ended = self._controller, []
         for report in message.reports:
             job = controller.running(report.attempt)
@@ -78,7 +80,7 @@ class Fleet:
                 session.known.difference_update(ended)
                 self.note_change(session.name)
 
-    def take_beat(self, name: str, beat: Beat) -> None:
+    def take_beat(self, name: str, beat: Heartbeat) -> None:
         self._beats[name] = beat
 
     def note_change(self, name: str) -> None:
@@ -93,7 +95,7 @@ class Fleet:
         for name in beats:
             self._apply_beat(name, beats[name])
 
-    def _apply_beat(self, name: str, beat: Beat) -> None:
+    def _apply_beat(self, name: str, beat: Heartbeat) -> None:
         member = self._roster.by_name.get(name)
         if member and member.machine:
             load, machine = read_beat(beat, member.machine, self._controller.config)
@@ -175,11 +177,11 @@ class Fleet:
             return (session.arrival and session.arrival.problem[:500]) or "It is joining"
         return "It is ending jobs that it should no longer have" if session.known else None
 
-    def in_touch(self, name: str) -> Session | None:
+    def in_touch(self, name: str) -> NodeChannel | None:
         session = self._contacts.session(name)
         return session if session and session.is_adopted and not session.is_leaving else None
 
-    def _adopt(self, session: Session, jobs: list[Job]) -> None:
+    def _adopt(self, session: NodeChannel, jobs: list[Job]) -> None:
         """The lineage is committed with the losses, or a failover between the two would run lost jobs again."""
         member, arrival = self._roster.by_name.get(session.name), session.arrival
         if not (member and member.runs_jobs and arrival and arrival.lineage and arrival.machine):
@@ -234,14 +236,14 @@ class Fleet:
             elif session.is_adopted:
                 self.hold(session, order)
 
-    def launch(self, session: Session, order: Launch) -> None:
+    def launch(self, session: NodeChannel, order: Launch) -> None:
         try:
             session.hold_launch(order, self._controller.content)
         except JournalError as error:
             self._controller.lost(order.job, str(error))
         self._holding.add(session)
 
-    def hold(self, session: Session, message: object) -> None:
+    def hold(self, session: NodeChannel, message: object) -> None:
         session.hold(message)
         self._holding.add(session)
 

@@ -19,7 +19,7 @@ from xce.cluster.bus import Bus, Unreachable
 from xce.cluster.chain import Position
 from xce.cluster.node import Node
 from xce.cluster.replica import POSITION, Replica, position_of
-from xce.cluster.roster import Member, Roster
+from xce.cluster.roster import Member, Members
 from xce.cluster.snapshots import Snapshots
 from xce.cluster.streams import Log, NoStream
 from xce.journal import Journal, copy_journal, set_aside
@@ -28,7 +28,7 @@ from xce.model.errors import XceError
 
 log = logging.getLogger("xce")
 
-_BACKUP_PATIENCE = 15
+_BACKUP_TIMEOUT = 15
 
 
 def check_seed_journal(path: Path) -> None:
@@ -94,7 +94,7 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         copy_journal(source, draft)
         check_seed_journal(draft)
     with closing(Journal(draft)) as journal:
-        roster = Roster(journal, node.settings.cluster)
+        roster = Members(journal, node.settings.cluster)
         if members.exists():  # of a new authority, under which no earlier member has a certificate
             for member in list(roster.by_name.values()):
                 roster.update(replace(member, revoked=True))
@@ -102,7 +102,7 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
                 roster.add(member.token, member.name, member.roles)
         else:
             with closing(Journal(node.journal)) as own:  # hosts that were added or revoked since a backup stay so
-                known = Roster(own, node.settings.cluster).members.values()
+                known = Members(own, node.settings.cluster).members.values()
                 for member in sorted(known, key=lambda member: not member.revoked):
                     roster.update(member)
         if node.token not in roster.members:
@@ -125,7 +125,7 @@ async def backup(node: Node, target: Path) -> bool:
     await asyncio.to_thread(copy_journal, node.journal, target)
     bus = Bus(node)
     connection = asyncio.create_task(bus.run())
-    deadline = time.monotonic() + _BACKUP_PATIENCE
+    deadline = time.monotonic() + _BACKUP_TIMEOUT
     try:
         with closing(Replica(bus, target)) as replica:
             while time.monotonic() < deadline:

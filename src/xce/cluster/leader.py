@@ -9,14 +9,14 @@ from msgspec import msgpack
 from xce.cluster import peek, requests
 from xce.cluster.bus import Bus
 from xce.cluster.config_file import edited_config, follow_config
-from xce.cluster.contacts import Contacts
+from xce.cluster.contacts import HeartbeatTracker
 from xce.cluster.engine import LeaderEngine
-from xce.cluster.fleet import Fleet, first_host
-from xce.cluster.lease import Lease
-from xce.cluster.messages import Arrival, Beat, Leaving, Open, Reports, Setup, Up
+from xce.cluster.fleet import HostManager, first_host
+from xce.cluster.lease import LeaderLease
+from xce.cluster.messages import Heartbeat, Leaving, NodeState, OpenTunnel, Reports, Setup, Up
 from xce.cluster.replica import Replica
-from xce.cluster.roster import Roster
-from xce.cluster.session import Session
+from xce.cluster.roster import Members
+from xce.cluster.session import NodeChannel
 from xce.cluster.tasks import first_of
 from xce.control import Controller
 from xce.daemon.connection import Caller, Connection
@@ -32,7 +32,7 @@ from xce.model.config import Config
 from xce.model.configfile.membership import Membership
 from xce.model.errors import XceError
 from xce.model.job import Job
-from xce.worker.wire import Summon
+from xce.worker.wire import StartTask
 
 log = logging.getLogger("xce")
 
@@ -50,23 +50,23 @@ class Leader(Service):
     is_one_machine = False
     requests = requests.HANDLERS
 
-    def __init__(self, bus: Bus, lease: Lease, replica: Replica, roster: Roster, controller: Controller) -> None:
+    def __init__(self, bus: Bus, lease: LeaderLease, replica: Replica, roster: Members, controller: Controller) -> None:
         super().__init__(Home(bus.node.folder), Options())
         self.node, self.roster, self.leader = bus.node, roster, bus.node.name
         self._lease, self._replica = lease, replica
         self._earlier_lease = longest_host_lease(replica.journal)
         self.epoch = replica.position.epoch
-        self.contacts = Contacts(bus, roster, self.epoch, lambda: lease.is_held, self._earlier_lease, self)
-        self.fleet = Fleet(controller, roster, self.contacts, self.refit)
+        self.contacts = HeartbeatTracker(bus, roster, self.epoch, lambda: lease.is_held, self._earlier_lease, self)
+        self.host_manager = HostManager(controller, roster, self.contacts, self.refit)
         self._notifier = Notifier(controller.config.notify_command)
-        self.engine = LeaderEngine(replica, controller, roster, self.fleet, self._notifier)
+        self.engine = LeaderEngine(replica, controller, roster, self.host_manager, self._notifier)
         self._attendants: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         """Ends only by an exception."""
-        self.fleet.show_health(self.engine.controller.config.hosts)
-        for name in self.fleet.jobs_by_host():
-            self.fleet.note_change(name)
+        self.host_manager.show_health(self.engine.controller.config.hosts)
+        for name in self.host_manager.jobs_by_host():
+            self.host_manager.note_change(name)
         self.contacts.open()
         self.engine.wake()
         try:
@@ -83,8 +83,8 @@ class Leader(Service):
             await asyncio.sleep(min(1, timing.heartbeat / 2))
             self.contacts.tick()
             self.engine.current().utc_offset = utc_offset()
-            self.fleet.apply_beats()
-            self.fleet.parts.review()
+            self.host_manager.apply_beats()
+            self.host_manager.parts.review()
             if self._earlier_lease > timing.host_lease and self.contacts.has_outlived_earlier_leases:
                 self._earlier_lease = timing.host_lease
                 self.engine.facts[HOST_LEASE] = msgpack.encode(timing.host_lease)
@@ -100,13 +100,13 @@ class Leader(Service):
 
     # What the nodes say
 
-    def on_message(self, session: Session, message: Up) -> None:
+    def on_message(self, session: NodeChannel, message: Up) -> None:
         match message:
             case Reports():
                 self.engine.current()
-                self.fleet.take_reports(session, message)
-            case Arrival():
-                self.fleet.take_arrival(session, message)
+                self.host_manager.take_reports(session, message)
+            case NodeState():
+                self.host_manager.take_arrival(session, message)
                 self._set_up([session])
             case Leaving():
                 session.is_leaving = True
@@ -114,18 +114,18 @@ class Leader(Service):
             case _:
                 session.tunnels.take(message)
 
-    def on_open(self, session: Session, opening: Open, connection: Connection) -> None:
+    def on_open(self, session: NodeChannel, opening: OpenTunnel, connection: Connection) -> None:
         conf_dir = session.arrival.conf_dir if session.arrival else ""
         caller = Caller(opening.user, session.name, conf_dir, opening.is_daemon)
         task = asyncio.create_task(attend(self, connection, caller))
         self._attendants.add(task)
         task.add_done_callback(self._attendants.discard)
 
-    def on_beat(self, name: str, beat: Beat) -> None:
-        self.fleet.take_beat(name, beat)
+    def on_beat(self, name: str, beat: Heartbeat) -> None:
+        self.host_manager.take_beat(name, beat)
 
     def on_change(self, name: str) -> None:
-        self.fleet.note_change(name)
+        self.host_manager.note_change(name)
         self.engine.wake()
 
     # What commands need
@@ -147,8 +147,8 @@ class Leader(Service):
             return str(error)
         return await peek.relay(self.engine, effect, reader, client)
 
-    def summon(self, job: Job, order: Summon) -> None:
-        self.fleet.parts.summon(job, order)
+    def summon(self, job: Job, order: StartTask) -> None:
+        self.host_manager.parts.summon(job, order)
         self.engine.wake()
 
     async def reconfigure(self) -> str | None:
@@ -183,15 +183,15 @@ class Leader(Service):
         controller = self.engine.current()
         before = controller.config
         controller.reconfigure(config)
-        self.fleet.show_health(config.hosts.keys() | before.hosts.keys())
+        self.host_manager.show_health(config.hosts.keys() | before.hosts.keys())
         self._notifier.command = config.notify_command
         if _setup(config, "") != _setup(before, ""):
             self._set_up(self.contacts.sessions())
 
-    def _set_up(self, sessions: Iterable[Session]) -> None:
+    def _set_up(self, sessions: Iterable[NodeChannel]) -> None:
         for session in sessions:
             if session.arrival:
-                self.fleet.hold(session, _setup(self.engine.controller.config, session.arrival.conf_dir))
+                self.host_manager.hold(session, _setup(self.engine.controller.config, session.arrival.conf_dir))
         self.engine.wake()
 
     def membership(self) -> Membership:

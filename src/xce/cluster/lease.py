@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec import Struct, msgpack
 
 from xce.cluster.bus import Bus
-from xce.cluster.streams import PATIENCE, Fenced, Log
+from xce.cluster.streams import TIMEOUT, Fenced, Log
 from xce.worker.lease import uptime
 
 _RENEWALS = 6  # in one lease
@@ -22,7 +22,7 @@ class _Claim(Struct, frozen=True):
     seconds: float  # 0: given up
 
 
-class Lease:
+class LeaderLease:
     def __init__(self, bus: Bus) -> None:
         self._log = Log(bus, bus.node.subjects.lease)
         self._claim = _Claim(bus.node.token, bus.node.timing.leader_lease)
@@ -53,7 +53,7 @@ class Lease:
             return extent.last < extent.first  # unless someone has claimed it this instant
         if latest.sequence != self._sequence:
             self._sequence, self._seen_at = latest.sequence, now
-        if now - self._looked_at > PATIENCE:
+        if now - self._looked_at > TIMEOUT:
             self._watching_since = now
         self._looked_at = now
         claim = msgpack.decode(latest.data, type=_Claim)
@@ -71,7 +71,7 @@ class Lease:
         """So that a standby need not wait."""
         self._valid_until = 0.0
         with suppress(Exception):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 latest = await self._log.latest()  # a renewal may have been cut short
                 if latest and msgpack.decode(latest.data, type=_Claim) == self._claim:
                     await self._log.append(latest.sequence, msgpack.encode(_Claim(self._claim.token, 0)))

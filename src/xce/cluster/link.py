@@ -17,7 +17,7 @@ RESEND_AFTER = 1.0
 _ACKNOWLEDGE_AFTER = 0.1  # seconds for which an acknowledgement waits for a packet to ride on
 
 
-class Link(Generic[T]):
+class ReliableChannel(Generic[T]):
     def __init__(
         self, session: SessionId, transmit: Callable[[Packet], None], decode: Callable[[bytearray], T]
     ) -> None:

@@ -1,7 +1,7 @@
 """What a node and the leader say to each other.
 
 Envelopes travel over NATS, which may lose any of them. `Packet`s carry a session's `Link`, which loses nothing.
-Keep `Knock` and `Refusal` as they are in every version: they tell an outdated node what is wrong.
+Keep `Connect` and `ConnectRefused` as they are in every version: they tell an outdated node what is wrong.
 """
 
 import os
@@ -14,7 +14,7 @@ from msgspec import Struct, msgpack
 
 from xce.model.config import Host
 from xce.model.orders import AttemptId, Ended, Order, Running
-from xce.worker.wire import Acknowledge, Elsewhere, Environment, Script, Settings, Summon
+from xce.worker.wire import Acknowledge, Environment, RemoteUsage, Script, Settings, StartTask
 
 PROTOCOL = 1
 VERSION = version("xce")
@@ -32,7 +32,7 @@ class _Tagged(Struct, frozen=True):
 # Envelopes
 
 
-class Knock(_Tagged, frozen=True, tag="Knock"):
+class Connect(_Tagged, frozen=True, tag="Knock"):
     """Asks for a session, and ends the node's last one."""
 
     nonce: bytes
@@ -43,7 +43,7 @@ class Knock(_Tagged, frozen=True, tag="Knock"):
     uptime: float = 0
 
 
-class Refusal(_Tagged, frozen=True, tag="Refusal"):
+class ConnectRefused(_Tagged, frozen=True, tag="Refusal"):
     nonce: bytes
     why: str
     revoked: bool = False
@@ -56,7 +56,7 @@ class Packet(_Tagged, frozen=True, tag="Packet"):
     data: bytes = b""
 
 
-class Beat(_Tagged, frozen=True, tag="Beat"):
+class Heartbeat(_Tagged, frozen=True, tag="Beat"):
     session: SessionId
     uptime: float
     time: float
@@ -74,7 +74,7 @@ class Grant(_Tagged, frozen=True, tag="Grant"):
     seconds: float
 
 
-class Welcome(_Tagged, frozen=True, tag="Welcome"):
+class Connected(_Tagged, frozen=True, tag="Welcome"):
     nonce: bytes
     grant: Grant
 
@@ -89,7 +89,7 @@ class Unknown(_Tagged, frozen=True, tag="Unknown"):
 # Through a link, either way
 
 
-class Open(_Tagged, frozen=True, tag="Open"):
+class OpenTunnel(_Tagged, frozen=True, tag="Open"):
     """From a node, a local connection of `user`. From the leader, a call of one of the node's services."""
 
     tunnel: int
@@ -108,14 +108,14 @@ class Credit(_Tagged, frozen=True, tag="Credit"):
     size: int
 
 
-class Shut(_Tagged, frozen=True, tag="Shut"):
+class CloseTunnel(_Tagged, frozen=True, tag="Shut"):
     tunnel: int
 
 
 # Through a link, one way
 
 
-class Arrival(_Tagged, frozen=True, tag="Arrival"):
+class NodeState(_Tagged, frozen=True, tag="Arrival"):
     """A session's first message: what the node is, and what its launcher holds."""
 
     conf_dir: str
@@ -138,11 +138,11 @@ class Setup(_Tagged, frozen=True, tag="Setup"):
     conf_files: dict[str, str]
 
 
-UpEnvelope = Knock | Packet | Beat
-DownEnvelope = Refusal | Welcome | Packet | Grant | Unknown
-Tunnelled = Open | Data | Credit | Shut
-Up = Arrival | Reports | Leaving | Tunnelled
-Down = Setup | Environment | Script | Order | Summon | Elsewhere | Acknowledge | Tunnelled
+UpEnvelope = Connect | Packet | Heartbeat
+DownEnvelope = ConnectRefused | Connected | Packet | Grant | Unknown
+Tunnelled = OpenTunnel | Data | Credit | CloseTunnel
+Up = NodeState | Reports | Leaving | Tunnelled
+Down = Setup | Environment | Script | Order | StartTask | RemoteUsage | Acknowledge | Tunnelled
 
 
 def _decoder(kind: Any) -> Callable[[bytes | bytearray], Any]:

@@ -1,4 +1,4 @@
-"""Jobs on several hosts. A host other than the first gets a keeper for the job, its part, at the first blaunch there.
+"""Jobs on several hosts. A host other than the first gets a shepherd for the job, its part, at the first blaunch there.
 
 Nothing of this is in the journal. A part's result stays unacknowledged until the job's end is durable, so a new leader
 learns it all again from the hosts.
@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from xce.cluster.session import Session
+from xce.cluster.session import NodeChannel
 from xce.control import Controller
 from xce.model.errors import WrongState, XceError
 from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Running, Terminate
-from xce.worker.wire import Elsewhere, Summon
+from xce.worker.wire import RemoteUsage, StartTask
 
 if TYPE_CHECKING:
-    from xce.cluster.fleet import Fleet
+    from xce.cluster.fleet import HostManager
 
-ABSENT_PATIENCE = 10  # seconds for which a job's end waits for a host that is out of touch
+ABSENT_TIMEOUT = 10  # seconds for which a job's end waits for a host that is out of touch
 
 _OF_THE_WHOLE_JOB = (Term.MEMLIMIT, Term.CPULIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
 
 
 @dataclass
-class Crew:
+class MultiHostJob:
     first: str
     others: frozenset[str]
     usage: dict[str, Usage] = field(default_factory=dict)
@@ -35,16 +35,16 @@ class Crew:
     patient_until: float = 0.0
 
 
-class Parts:
-    def __init__(self, controller: Controller, fleet: "Fleet") -> None:
-        self._controller, self._fleet = controller, fleet
-        self._crews: dict[AttemptId, Crew] = {}
+class MultiHostJobs:
+    def __init__(self, controller: Controller, host_manager: "HostManager") -> None:
+        self._controller, self._host_manager = controller, host_manager
+        self._crews: dict[AttemptId, MultiHostJob] = {}
 
-    def summon(self, job: Job, order: Summon) -> None:
+    def summon(self, job: Job, order: StartTask) -> None:
         crew = self._crew(job)
         if crew and (result := crew.results.get(order.host) or crew.results.get(crew.first)):
             raise WrongState(f"The job has ended on {order.host}. {result.outcome.detail}".rstrip())
-        if self._fleet.in_touch(order.host) is None:
+        if self._host_manager.in_touch(order.host) is None:
             raise XceError(f"Host {order.host} does not answer")
         if crew and order.host in crew.others - crew.living:
             crew.living.add(order.host)
@@ -62,13 +62,13 @@ class Parts:
             crew.results[host] = report
             crew.living.discard(host)
             if host == crew.first:
-                crew.patient_until = time.monotonic() + ABSENT_PATIENCE
+                crew.patient_until = time.monotonic() + ABSENT_TIMEOUT
                 self._dismiss(attempt, *crew.living)
             elif report.outcome.term in _OF_THE_WHOLE_JOB:
                 self._send(crew.first, Terminate(attempt, report.outcome.term, report.outcome.detail))
         if host != crew.first:
             others = [usage for name, usage in crew.usage.items() if name != crew.first]
-            self._send(crew.first, Elsewhere(attempt, Usage.total(others)))
+            self._send(crew.first, RemoteUsage(attempt, Usage.total(others)))
         self._controller.report(Running(attempt, _total(crew, job)))
         self._review(attempt, crew)
         return True
@@ -78,7 +78,7 @@ class Parts:
         for host in crew.living if crew else ():
             self._send(host, order)
 
-    def adopt(self, session: Session) -> None:
+    def adopt(self, session: NodeChannel) -> None:
         """Take the host's parts out of what it should no longer have, and tell them what they may have missed."""
         for attempt, each in self._crews.items():
             if attempt not in session.known:
@@ -92,13 +92,13 @@ class Parts:
                     crew.living.add(session.name)
                     orders = [order for order in self._controller.orders_for(job) if not isinstance(order, Launch)]
                     for order in [_dismissal(attempt)] if crew.first in crew.results else orders:
-                        self._fleet.hold(session, order)
+                        self._host_manager.hold(session, order)
 
     def review(self) -> None:
         for attempt, crew in list(self._crews.items()):
             self._review(attempt, crew)
 
-    def _review(self, attempt: AttemptId, crew: Crew) -> None:
+    def _review(self, attempt: AttemptId, crew: MultiHostJob) -> None:
         if job := self._controller.running(attempt):
             if crew.first not in crew.results or any(self._awaits(crew, host) for host in crew.others):
                 return
@@ -106,21 +106,21 @@ class Parts:
         del self._crews[attempt]
         self._dismiss(attempt, *crew.living)
         for host in crew.results:
-            self._fleet.acknowledge(host, [attempt])
+            self._host_manager.acknowledge(host, [attempt])
 
-    def _awaits(self, crew: Crew, host: str) -> bool:
-        if self._fleet.in_touch(host):
+    def _awaits(self, crew: MultiHostJob, host: str) -> bool:
+        if self._host_manager.in_touch(host):
             return host in crew.living
         return host not in crew.results and time.monotonic() < crew.patient_until
 
-    def _crew(self, job: Job) -> Crew | None:
+    def _crew(self, job: Job) -> MultiHostJob | None:
         assert job.run
         buckets = job.run.allocation.buckets
         if len(buckets) == 1:
             return None
         attempt, first = AttemptId.of(job), buckets[0].host
         if attempt not in self._crews and (others := frozenset(bucket.host for bucket in buckets) - {first}):
-            self._crews[attempt] = Crew(first, others)
+            self._crews[attempt] = MultiHostJob(first, others)
         return self._crews.get(attempt)
 
     def _dismiss(self, attempt: AttemptId, *hosts: str) -> None:
@@ -129,19 +129,19 @@ class Parts:
 
     def _send(self, host: str, *messages: object) -> None:
         """What finds no session is dropped: the host's next adoption repeats what still matters."""
-        if session := self._fleet.in_touch(host):
+        if session := self._host_manager.in_touch(host):
             for message in messages:
                 if isinstance(message, Launch):  # with the job's environment, for battach
-                    self._fleet.launch(session, message)
+                    self._host_manager.launch(session, message)
                 else:
-                    self._fleet.hold(session, message)
+                    self._host_manager.hold(session, message)
 
 
 def _dismissal(attempt: AttemptId) -> Terminate:
     return Terminate(attempt, Term.LOST, "The job has ended.")
 
 
-def _total(crew: Crew, job: Job) -> Usage:
+def _total(crew: MultiHostJob, job: Job) -> Usage:
     """What was counted under an earlier leader is not taken back while the hosts report again."""
     now, before = Usage.total(list(crew.usage.values())), job.usage or Usage()
     return replace(

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from xce.cluster.messages import Beat
+from xce.cluster.messages import Heartbeat
 from xce.model.config import MAX_GPUS, Config, Host
 from xce.model.configfile.hosts import MAX_CPUS, MAX_SLOTS
 from xce.resreq.names import BUILT_IN
@@ -34,7 +34,7 @@ def is_plausible(machine: Host) -> bool:
     )
 
 
-def read_beat(beat: Beat, machine: Host, config: Config) -> tuple[dict[str, float], Host]:
+def read_beat(beat: Heartbeat, machine: Host, config: Config) -> tuple[dict[str, float], Host]:
     """The load, with what is free of each counted resource, and the machine with the features that its script names.
 
     Where the configuration does not say how much of a resource a host has, it has the most that was ever free.

@@ -29,7 +29,7 @@ async def roster(request: Request) -> object:
 
 def _describe(leader: "Leader", member: Member) -> dict[str, object]:
     contact = leader.contacts.of(member)
-    problem = leader.fleet.trouble(member.name) if member.runs_jobs else None
+    problem = leader.host_manager.trouble(member.name) if member.runs_jobs else None
     if member.revoked:
         status = "revoked"
     elif contact.is_in_touch and not problem:
@@ -67,10 +67,10 @@ async def add_host(request: Request) -> None:
     leader, name = _leader(request), request.argument("host", str)
     if name in leader.engine.controller.config.host_groups:
         raise XceError(f"{name} is the name of a host group")
-    if name not in leader.roster.by_name and name in leader.fleet.jobs_by_host():
+    if name not in leader.roster.by_name and name in leader.host_manager.jobs_by_host():
         raise XceError(f"The revoked host {name} may still be running jobs. Add it when its lease has run out")
     leader.roster.add(request.argument("token", str), name, request.argument("roles", tuple[Role, ...]))
-    leader.fleet.note_roster()
+    leader.host_manager.note_roster()
     await request.settle()
 
 
@@ -83,8 +83,8 @@ async def revoke_host(request: Request) -> None:
         role = "leads the cluster. Stop it first" if name == leader.node.name else "is this host. Ask from another"
         raise XceError(f"{name} {role}")
     leader.roster.update(member := replace(member, revoked=True))
-    leader.fleet.note_roster()
-    leader.fleet.note_change(name)
+    leader.host_manager.note_roster()
+    leader.host_manager.note_change(name)
     await request.settle()
     leader.contacts.dismiss(member)
 

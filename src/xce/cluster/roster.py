@@ -35,7 +35,7 @@ def config_text(journal: Journal) -> bytes | None:
     return journal.facts(CONFIG).get(CONFIG)
 
 
-class Roster:
+class Members:
     def __init__(self, journal: Journal, cluster: str) -> None:
         self._cluster = cluster
         stored = (msgpack.decode(fact, type=Member) for fact in journal.facts(_MEMBER).values())

@@ -3,28 +3,28 @@
 from collections.abc import Callable
 from functools import partial
 
-from xce.cluster.link import Link
-from xce.cluster.messages import Arrival, Knock, Open, Packet, SessionId, decode_up
-from xce.cluster.tunnels import Tunnels
+from xce.cluster.link import ReliableChannel
+from xce.cluster.messages import Connect, NodeState, OpenTunnel, Packet, SessionId, decode_up
+from xce.cluster.tunnels import Multiplexer
 from xce.daemon.connection import Connection
 from xce.model.orders import AttemptId, Launch
 from xce.worker.wire import Environment, Script, frame
 
 
-class Session:
+class NodeChannel:
     def __init__(
         self,
         name: str,
         session: SessionId,
-        knock: Knock,
+        knock: Connect,
         transmit: Callable[[Packet], None],
-        on_open: Callable[["Session", Open, Connection], None],
+        on_open: Callable[["NodeChannel", OpenTunnel, Connection], None],
     ) -> None:
         self.name = name
         self.knock = knock
-        self.link = Link(session, transmit, decode_up)
-        self.tunnels = Tunnels(self.link, partial(on_open, self), is_leader=True)
-        self.arrival: Arrival | None = None
+        self.link = ReliableChannel(session, transmit, decode_up)
+        self.tunnels = Multiplexer(self.link, partial(on_open, self), is_leader=True)
+        self.arrival: NodeState | None = None
         self.is_adopted = False  # its jobs have been squared with the journal, so it may be given orders
         self.is_leaving = False
         self.misfit = ""  # why the configuration cannot be applied to what the host has

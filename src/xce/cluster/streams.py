@@ -19,8 +19,8 @@ from xce.model.errors import XceError
 log = logging.getLogger("xce")
 
 DATA, MARK = "data", "mark"  # a message's topic, by which the latest of a kind is found
-PATIENCE = 2  # seconds for one answer
-_SERVER_PATIENCE = 3.5  # seconds without any, after which another server is tried
+TIMEOUT = 2  # seconds for one answer
+_SERVER_TIMEOUT = 3.5  # seconds without any, after which another server is tried
 _RETRY_PAUSE = 0.1
 _NO_MESSAGE, _NO_STREAM = 10037, 10059
 _WRONG_SEQUENCE = (10071, 10164)
@@ -162,11 +162,11 @@ class Log:
 
     @asynccontextmanager
     async def _asking(self) -> AsyncIterator[JetStreamContext]:
-        self._bus.expect_answer(_SERVER_PATIENCE)
+        self._bus.expect_answer(_SERVER_TIMEOUT)
         try:
             with heeding_cancellation():
-                async with asyncio.timeout(PATIENCE):
-                    yield self._bus.client.jetstream(timeout=2 * PATIENCE)
+                async with asyncio.timeout(TIMEOUT):
+                    yield self._bus.client.jetstream(timeout=2 * TIMEOUT)
             self._bus.note_answer()
         except APIError as error:
             if error.err_code == _NO_STREAM:

@@ -6,16 +6,18 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from xce.cluster.link import Link
-from xce.cluster.messages import Credit, Data, Open, Shut, Tunnelled
+from xce.cluster.link import ReliableChannel
+from xce.cluster.messages import CloseTunnel, Credit, Data, OpenTunnel, Tunnelled
 from xce.cluster.tasks import first_of
 from xce.daemon.connection import Connection, Gone
 
 WINDOW = 256 * 1024
 
 
-class Tunnels:
-    def __init__(self, link: Link[Any], on_open: Callable[[Open, Connection], None], *, is_leader: bool) -> None:
+class Multiplexer:
+    def __init__(
+        self, link: ReliableChannel[Any], on_open: Callable[[OpenTunnel, Connection], None], *, is_leader: bool
+    ) -> None:
         self._link = link
         self._on_open = on_open
         self._open: dict[int, _Tunnel] = {}
@@ -24,7 +26,7 @@ class Tunnels:
 
     def open(self, user: str = "", *, is_daemon: bool = False, service: str = "") -> Connection:
         number = next(self._numbers)
-        self._link.put(Open(number, user, is_daemon, service))
+        self._link.put(OpenTunnel(number, user, is_daemon, service))
         tunnel = self._add(number)
         if self._link.is_closed:
             tunnel.finish()
@@ -33,7 +35,7 @@ class Tunnels:
     def take(self, message: Tunnelled) -> None:
         tunnel = self._open.get(message.tunnel)
         if tunnel is None:
-            if isinstance(message, Open):
+            if isinstance(message, OpenTunnel):
                 self._on_open(message, self._add(message.tunnel).connection)
         elif isinstance(message, Data):
             tunnel.take(message.data)
@@ -58,7 +60,7 @@ class Tunnels:
 
 
 class _Tunnel(asyncio.Transport):
-    def __init__(self, link: Link[Any], number: int, siblings: dict[int, "_Tunnel"]) -> None:
+    def __init__(self, link: ReliableChannel[Any], number: int, siblings: dict[int, "_Tunnel"]) -> None:
         super().__init__()
         self._link, self._number, self._siblings = link, number, siblings
         self._unsent = bytearray()
@@ -128,7 +130,7 @@ class _Tunnel(asyncio.Transport):
         if self._unsent:
             self.connection.pause_writing()
         elif self._is_closing:
-            self._link.put(Shut(self._number))
+            self._link.put(CloseTunnel(self._number))
             self.finish()
         else:
             self.connection.resume_writing()

@@ -12,18 +12,18 @@ from typing import Protocol
 from msgspec import DecodeError
 
 from xce.cluster.bus import Bus
-from xce.cluster.link import Link
+from xce.cluster.link import ReliableChannel
 from xce.cluster.messages import (
     PROTOCOL,
     VERSION,
-    Beat,
+    Connect,
+    Connected,
+    ConnectRefused,
     Down,
     Grant,
-    Knock,
+    Heartbeat,
     Packet,
-    Refusal,
     Unknown,
-    Welcome,
     decode_down,
     decode_down_envelope,
 )
@@ -39,7 +39,7 @@ Sample = tuple[dict[str, float], dict[str, str]]  # the load, and what the site'
 
 
 class Listener(Protocol):
-    def on_session(self, link: Link[Down] | None) -> None:
+    def on_session(self, link: ReliableChannel[Down] | None) -> None:
         """A session has begun, and wants an `Arrival`; or it has ended."""
 
     def on_message(self, message: Down) -> None: ...
@@ -51,7 +51,7 @@ class Listener(Protocol):
 
 class Uplink:
     def __init__(self, bus: Bus, machine: str, listener: Listener, sample: Callable[[], Sample]) -> None:
-        self.link: Link[Down] | None = None
+        self.link: ReliableChannel[Down] | None = None
         self.refusal: str | None = None
         self._bus, self._machine, self._listener, self._sample = bus, machine, listener, sample
         self._timing = bus.node.timing
@@ -74,21 +74,21 @@ class Uplink:
         self._bus.listen(subjects.down(self._bus.node.token), self._receive)
         self._bus.listen(subjects.everyone, self._receive)
         # Longer than a failover, and different for each node, so that thousands do not reconnect at once.
-        patience = self._timing.leader_lease + random.uniform(2, 4) * heartbeat
+        timeout = self._timing.leader_lease + random.uniform(2, 4) * heartbeat
         while True:
             self._hurry.clear()
             now = uptime()
             if self.link and now > self._lease_until:
                 log.warning("The controller has been silent for too long")
                 self.start_over()
-            self._bus.expect_answer(patience)
+            self._bus.expect_answer(timeout)
             if self.link is None:
-                self._send(Knock(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now))
+                self._send(Connect(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now))
             elif self._granted_at < self._beat_at or now - self._beat_at >= 0.9 * heartbeat:
                 self._beat_at = now
                 load, site = self._sample()
                 load = {name: float(load[name]) for name in load}
-                self._send(Beat(self.link.session, now, time.time(), {**load}, site, *self._health()))
+                self._send(Heartbeat(self.link.session, now, time.time(), {**load}, site, *self._health()))
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._pause()):
                     await self._hurry.wait()
@@ -138,9 +138,9 @@ class Uplink:
                 self.start_over()
             case Unknown() if link and envelope.session == link.session and envelope.epoch == self._epoch:
                 self.start_over()
-            case Welcome(nonce, grant) if not link and nonce == self._nonce and grant.session.epoch >= self._epoch:
+            case Connected(nonce, grant) if not link and nonce == self._nonce and grant.session.epoch >= self._epoch:
                 self._begin(grant)
-            case Refusal() if not link and envelope.nonce == self._nonce:
+            case ConnectRefused() if not link and envelope.nonce == self._nonce:
                 if envelope.why != self.refusal:
                     log.error("The controller refuses this node: %s", envelope.why)
                 self.refusal = envelope.why
@@ -151,7 +151,7 @@ class Uplink:
     def _begin(self, grant: Grant) -> None:
         log.info("In session with the leader of epoch %d", grant.session.epoch)
         self._epoch, self.refusal, self._beat_at = grant.session.epoch, None, 0.0
-        self.link = Link(grant.session, self._send, decode_down)
+        self.link = ReliableChannel(grant.session, self._send, decode_down)
         self._take_grant(grant)
         self._listener.on_session(self.link)
         self._hurry.set()

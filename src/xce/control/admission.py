@@ -3,15 +3,15 @@
 from msgspec.structs import replace
 
 from xce.control.pending_limits import PendingLimits
-from xce.control.records import Records
-from xce.model.changes import Standing
-from xce.model.commons import Commons
+from xce.control.records import JobStore
+from xce.model.changes import ClusterState
+from xce.model.commons import SpecInterner
 from xce.model.config import Config, Queue
 from xce.model.errors import NotPermitted, XceError
 from xce.model.spec import DEFAULT_PROJECT, JobSpec, Request
 from xce.resreq import format_amount
 from xce.sched.compiler import PluginError
-from xce.sched.demand import Demand
+from xce.sched.demand import CompiledRequest
 from xce.sched.scheduler import Scheduler
 
 _REMEMBERED_REQUESTS = 16_384
@@ -20,10 +20,10 @@ _REMEMBERED_REQUESTS = 16_384
 class Admission:
     """Holds for one version of the configuration. Equal requests come out as one object."""
 
-    def __init__(self, scheduler: Scheduler, standing: Standing) -> None:
+    def __init__(self, scheduler: Scheduler, standing: ClusterState) -> None:
         self._scheduler, self._standing, self._config = scheduler, standing, scheduler.config
         self._admitted: dict[Request, Request] = {}
-        self._commons = Commons()
+        self._interner = SpecInterner()
         self._pending_limits = PendingLimits(self._config)
 
     def admit(self, spec: JobSpec, now: float) -> JobSpec:
@@ -35,17 +35,17 @@ class Admission:
         self.check_open(spec.request.queue)
         if spec.deadline is not None:
             check_times(spec, now)
-        self._commons.share(spec)
+        self._interner.share(spec)
         return spec
 
-    def check_size(self, spec: JobSpec, records: Records) -> None:
+    def check_size(self, spec: JobSpec, records: JobStore) -> None:
         """Of a new job: the size of its array, and the room for it among the pending jobs."""
         count, most = len(spec.array) if spec.array else 1, self._config.max_array_size
         if count > most:
             raise XceError(f"Job array index too large: an array may have {most:,} elements; this one has {count:,}")
         self.check_pending(spec.request.user, count, records)
 
-    def check_pending(self, user: str, count: int, records: Records) -> None:
+    def check_pending(self, user: str, count: int, records: JobStore) -> None:
         self._pending_limits.check(user, count, records.pending, records.pending_by_user)
 
     def check_open(self, queue: str) -> None:
@@ -119,7 +119,7 @@ class Admission:
             origin=from_host if "local" in " ".join((queue.requirement, *request.requirements)) else "",
         )
         try:
-            demand = self._scheduler.machinery.compiler.demand(request)
+            demand = self._scheduler.scheduler_state.compiler.demand(request)
         except PluginError:  # not the user's fault: the job waits, and says why
             return request
         _check_demand(queue, demand)
@@ -137,7 +137,7 @@ def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
         raise XceError(f"Host or host group is not used by the queue {queue.name}")
 
 
-def _check_demand(queue: Queue, demand: Demand) -> None:
+def _check_demand(queue: Queue, demand: CompiledRequest) -> None:
     if queue.max_tasks and any(option.min_tasks > queue.max_tasks for option in demand.options):
         raise XceError(f"Too many tasks requested: queue {queue.name} allows {queue.max_tasks:,}")
     if not queue.exclusive and (

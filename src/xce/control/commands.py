@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from xce.control.admission import Admission, check_times
 from xce.control.dependencies import Dependencies
-from xce.control.gates import Gates
+from xce.control.gates import Eligibility
 from xce.control.lifecycle import Lifecycle
-from xce.control.records import Records
+from xce.control.records import JobStore
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
-from xce.model.job import FINISHED, STARTED, WAITING, Ending, Event, Happening, Job, Message, Run, State, Term
+from xce.model.job import FINISHED, STARTED, WAITING, Ending, Event, EventKind, Job, Message, Run, State, Term
 from xce.model.orders import AttemptId, SetLimits, Signal
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
@@ -63,17 +63,17 @@ MAX_MESSAGE_LENGTH = 512
 _WAYS_TO_REQUEUE = {State.EXIT: "brequeue -e runs failed jobs again", State.DONE: "brequeue -d runs done jobs again"}
 
 
-class Commands:
+class JobActions:
     def __init__(
         self,
-        records: Records,
+        records: JobStore,
         dependencies: Dependencies,
-        gates: Gates,
+        eligibility: Eligibility,
         lifecycle: Lifecycle,
         scheduler: Scheduler,
         timers: Timers,
     ) -> None:
-        self._records, self._dependencies, self._gates = records, dependencies, gates
+        self._records, self._dependencies, self._eligibility = records, dependencies, eligibility
         self._lifecycle, self._scheduler, self._timers = lifecycle, scheduler, timers
 
     def _check_owner(self, by: str, job: Job) -> None:
@@ -92,20 +92,20 @@ class Commands:
 
     def _take(self, job: Job, ref: JobRef) -> Job:
         """Withdraw the elements of a waiting record that `ref` names. The others go on waiting."""
-        self._gates.withdraw(job)
+        self._eligibility.withdraw(job)
         if job.indices is None or ref.indices is None:
             return job
         chosen, rest = job.indices.split(ref.indices)
         if not rest:
             return job
         part = self._records.split(job, chosen, rest)
-        self._gates.admit(job)
+        self._eligibility.admit(job)
         return part
 
     def _change_waiting(self, job: Job, ref: JobRef, change: Callable[[Job], None]) -> None:
         job = self._take(job, ref)
         change(job)
-        self._gates.admit(job)
+        self._eligibility.admit(job)
 
     def kill(self, by: str, ref: JobRef, as_done: bool, reason: str = "", at_once: bool = False) -> None:
         lifecycle, then = self._lifecycle, State.DONE if as_done else State.EXIT
@@ -114,14 +114,14 @@ class Commands:
                 self._kill_waiting(by, job, ref, then, reason)
                 continue
             if lifecycle.can_terminate(job, _killer(by, job)):
-                lifecycle.note(job, Happening.KILLED, by, reason)
+                lifecycle.note(job, EventKind.KILLED, by, reason)
                 lifecycle.terminate(job, Ending(_killer(by, job), then, by=by))
             if at_once and not job.tally:
                 lifecycle.remove(job)
 
     def _kill_waiting(self, by: str, job: Job, ref: JobRef, then: State, reason: str = "") -> None:
         job = self._take(job, ref)
-        self._lifecycle.note(job, Happening.KILLED, by, reason)
+        self._lifecycle.note(job, EventKind.KILLED, by, reason)
         self._lifecycle.finish_unstarted(job, then, _killer(by, job))
 
     def signal(self, by: str, ref: JobRef, number: int) -> None:
@@ -137,7 +137,7 @@ class Commands:
             elif job.tally:
                 self._lifecycle.sweeps.signal(job, number)
             else:
-                self._lifecycle.note(job, Happening.SIGNALLED, by, _signal_name(number))
+                self._lifecycle.note(job, EventKind.SIGNALLED, by, _signal_name(number))
                 self._lifecycle.orders.append(Signal(AttemptId.of(job), number))
         return None
 
@@ -148,19 +148,19 @@ class Commands:
         lifecycle = self._lifecycle
         for job in self._targets(by, ref, (State.PEND, State.RUN, State.SSUSP), "Job is already suspended"):
             if job.run is None:
-                self._change_waiting(job, ref, lambda job: lifecycle.note(job, Happening.HELD, by, state=State.PSUSP))
+                self._change_waiting(job, ref, lambda job: lifecycle.note(job, EventKind.HELD, by, state=State.PSUSP))
             elif not job.ending:
-                lifecycle.suspend(job, Happening.STOPPED, by, State.USUSP)
+                lifecycle.suspend(job, EventKind.STOPPED, by, State.USUSP)
 
     def resume(self, by: str, ref: JobRef) -> None:
         lifecycle = self._lifecycle
         for job in self._targets(by, ref, (State.PSUSP, State.USUSP), "Job has not been suspended by a user"):
             if job.run is None:
                 self._change_waiting(
-                    job, ref, lambda job: lifecycle.note(job, Happening.RELEASED, by, state=State.PEND)
+                    job, ref, lambda job: lifecycle.note(job, EventKind.RELEASED, by, state=State.PEND)
                 )
             elif job.gave_way:
-                lifecycle.suspend(job, Happening.RESUMED, by, State.SSUSP, "It waits for its slots.")
+                lifecycle.suspend(job, EventKind.RESUMED, by, State.SSUSP, "It waits for its slots.")
             else:
                 lifecycle.carry_on(job, by)
 
@@ -190,7 +190,7 @@ class Commands:
             if outcome := job.outcome:
                 how = f"as {job.state}" + (f", with code {outcome.exit_code}" if outcome.exit_code else "")
                 revived = records.revive(job, ref.indices, then)
-                revived.events += (Event(outcome.ended, Happening.ENDED, job.state, "", how),)
+                revived.events += (Event(outcome.ended, EventKind.ENDED, job.state, "", how),)
                 revived.spec, revived.retries, revived.pre_exec_failures = specs[job.key], 0, 0
                 revived.retry_at = None
                 self._lifecycle.requeue(revived, then, "", by)
@@ -211,7 +211,7 @@ class Commands:
 
         def move(job: Job) -> None:
             job.rank = place
-            self._lifecycle.note(job, Happening.MOVED, by, where)
+            self._lifecycle.note(job, EventKind.MOVED, by, where)
 
         end, step = ("top", -1) if to_top else ("bottom", 1)
         where = f"to the {end}" if position == 1 else f"to position {position} from the {end}"
@@ -220,10 +220,10 @@ class Commands:
             self._change_waiting(job, ref, move)
         for job in reversed(outer):  # they stay between it and the end, in their order
             place = place + step or step
-            self._gates.withdraw(job)
+            self._eligibility.withdraw(job)
             job.rank = place
             self._records.touch(job)
-            self._gates.admit(job)
+            self._eligibility.admit(job)
 
     def _nearest_the_end(self, by: str, moved: list[Job], to_top: bool, count: int) -> list[Job]:
         """The first or last eligible jobs of the moved one's queue: everybody's for an administrator."""
@@ -253,15 +253,15 @@ class Commands:
             self._check_can_force_on(host)
         spec = admission.admit(_without_failures(job.spec), now) if job.outcome else job.spec
         try:
-            demand = scheduler.machinery.compiler.demand(spec.request)
+            demand = scheduler.scheduler_state.compiler.demand(spec.request)
         except PluginError as error:
             raise XceError(str(error)) from None
-        allocation = forced_allocation(scheduler.machinery.books, demand, hosts, by_free_slots)
+        allocation = forced_allocation(scheduler.scheduler_state.ledgers, demand, hosts, by_free_slots)
         if job.outcome:
             self.requeue(by, ref, FINISHED, False, admission, is_forced=True)
         job = self._take(self._records.unfinished(ref)[0], ref)
         if job.state is State.PSUSP:
-            self._lifecycle.note(job, Happening.RELEASED, by, state=State.PEND)
+            self._lifecycle.note(job, EventKind.RELEASED, by, state=State.PEND)
         job.condition = None
         run = Run(now, allocation, forced_by=by, ignores_run_windows=ignore_run_windows)
         self._lifecycle.start(job, run, {}, ())
@@ -352,10 +352,10 @@ class Commands:
                 taken = self._take(job, ref)
                 taken.condition = condition if "dependency" in changes else taken.condition
                 self._apply(taken, new, by, changes)
-                self._gates.admit(taken)
+                self._eligibility.admit(taken)
             elif job.tally:  # its next leases follow
                 self._apply(job, new, by, changes)
-                self._gates.stirred.add(job.id)
+                self._eligibility.stirred.add(job.id)
             else:
                 self._apply(job, new, by, changes)
                 self._scheduler.update(job)
@@ -411,26 +411,26 @@ class Commands:
 
     def _check_room(self, moves: list[tuple[Job, Request]]) -> None:
         """Started jobs may not move to where a limit has no room for them all."""
-        machinery = self._scheduler.machinery
+        scheduler_state = self._scheduler.scheduler_state
         wanted: dict[Quota, list[Charge]] = {}
         for job, request in moves:
             assert job.run
             allocation, before = job.run.allocation, job.spec.request
-            for quota in machinery.limits.quotas(request):
-                if quota not in machinery.limits.quotas(before):
-                    wanted.setdefault(quota, []).extend(machinery.books.against(quota, allocation, 0))
+            for quota in scheduler_state.limits.quotas(request):
+                if quota not in scheduler_state.limits.quotas(before):
+                    wanted.setdefault(quota, []).extend(scheduler_state.ledgers.against(quota, allocation, 0))
         for quota, charges in wanted.items():
-            if not machinery.books.live.covers(charges):
+            if not scheduler_state.ledgers.live.covers(charges):
                 raise XceError(f"There is no room for the job under {quota.label}")
 
     def _apply(self, job: Job, spec: JobSpec, by: str, changes: dict[str, Any]) -> None:
         before, job.spec = job.spec, spec
         if changes.keys() == {"queue"}:
             self._lifecycle.note(
-                job, Happening.SWITCHED, by, f"from <{before.request.queue}> to <{spec.request.queue}>"
+                job, EventKind.SWITCHED, by, f"from <{before.request.queue}> to <{spec.request.queue}>"
             )
         else:
-            self._lifecycle.note(job, Happening.MODIFIED, by, ", ".join(changes).replace("_", " "))
+            self._lifecycle.note(job, EventKind.MODIFIED, by, ", ".join(changes).replace("_", " "))
         self._records.note_name(job)
         self._lifecycle.announce(job)
         if "deadline" in changes:

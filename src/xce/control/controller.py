@@ -6,15 +6,15 @@ from copy import copy, deepcopy
 
 from xce.control import status
 from xce.control.admission import Admission
-from xce.control.commands import Commands
+from xce.control.commands import JobActions
 from xce.control.dependencies import Dependencies
-from xce.control.gates import Gates, add_waits
+from xce.control.gates import Eligibility, add_waits
 from xce.control.lifecycle import Lifecycle, orders_for
 from xce.control.matching import matching_hosts
 from xce.control.quarantine import Quarantine
-from xce.control.records import Records
-from xce.control.sweeps.desk import Desk
-from xce.model.changes import Changes, History, Snapshot, Standing, UnixMembers
+from xce.control.records import JobStore
+from xce.control.sweeps.desk import SweepRequests
+from xce.model.changes import Changes, ClusterState, History, Snapshot, UnixMembers
 from xce.model.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus, Truth
 from xce.model.config import Config
 from xce.model.dependency import Condition
@@ -44,23 +44,23 @@ class Controller:
         utc_offset: float = 0,
         plugins: Factories | None = None,
     ) -> None:
-        snapshot = snapshot or Snapshot(Standing(), ())
+        snapshot = snapshot or Snapshot(ClusterState(), ())
         config = config.with_unix_members(snapshot.unix_members or config.unix_members)
         self.history, self.standing = history, snapshot.standing
         self._timers = timers = Timers(now)
         self.scheduler = scheduler = Scheduler(config, timers, self.standing, snapshot.past_use, plugins or {})
         scheduler.utc_offset = utc_offset
-        self._records = records = Records(history)
+        self._records = records = JobStore(history)
         self._dependencies = Dependencies(records)
         self._admission = Admission(scheduler, self.standing)
-        self._gates = Gates(records, self._dependencies, scheduler, timers)
-        self._lifecycle = Lifecycle(records, self._gates, scheduler, timers, self.standing)
-        self._commands = Commands(records, self._dependencies, self._gates, self._lifecycle, scheduler, timers)
+        self._eligibility = Eligibility(records, self._dependencies, scheduler, timers)
+        self._lifecycle = Lifecycle(records, self._eligibility, scheduler, timers, self.standing)
+        self._commands = JobActions(records, self._dependencies, self._eligibility, self._lifecycle, scheduler, timers)
         self._quarantine = Quarantine()
         self._unreachable: set[str] = set()
         self._changes = Changes()
         self.sweeps = self._lifecycle.sweeps
-        self.desk = Desk(scheduler, timers, self.standing, self._lifecycle, lambda: self._changes)
+        self.desk = SweepRequests(scheduler, timers, self.standing, self._lifecycle, lambda: self._changes)
         self._restore(snapshot.jobs)
 
     def _restore(self, stored: Iterable[Job]) -> None:
@@ -73,7 +73,7 @@ class Controller:
                 self._lifecycle.watch_deadline(job)
         for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run and not job.tally):
             self.scheduler.enter(job, restored=True)
-        now, admit = self.now, self._gates.admit
+        now, admit = self.now, self._eligibility.admit
         for job in jobs:
             if job.run is None:
                 since = _accounted_until(job) if job.waits or job.events else job.submitted
@@ -148,7 +148,7 @@ class Controller:
         else:
             job.usage = report.usage
             self.scheduler.update(job)
-            self.scheduler.machinery.plugins.tell("usage_reported", job, report.usage)
+            self.scheduler.scheduler_state.plugins.tell("usage_reported", job, report.usage)
 
     def running(self, attempt: AttemptId) -> Job | None:
         """The job, if this attempt is the one under way."""
@@ -181,7 +181,7 @@ class Controller:
 
     def started(self) -> list[Job]:
         """What hosts run, in the order of the starts. Of a sweep, that is its leases."""
-        return [tenant.job for tenant in self.scheduler.machinery.occupancy.tenants.values()]
+        return [running_job.job for running_job in self.scheduler.scheduler_state.running_jobs.tenants.values()]
 
     def started_jobs(self) -> list[Job]:
         """As listings show them: a sweep once."""
@@ -225,7 +225,7 @@ class Controller:
         if config.unix_members != before.unix_members:
             self._changes.unix_members = config.unix_members
         self._admission = Admission(self.scheduler, standing)
-        self._gates.review_timed()
+        self._eligibility.review_timed()
         self.desk.owners.review_all()
 
     def drain(self) -> tuple[Changes, list[Order]]:
@@ -266,7 +266,7 @@ class Controller:
         """A copy of a record whose `waits` reach to this moment."""
         result = copy(job)
         if job.state in WAITING and (held := self._records.holder(job.id, job.index)):
-            add_waits(result, self._gates.waits(held))
+            add_waits(result, self._eligibility.waits(held))
         return result
 
     # Submitting and reading
@@ -296,7 +296,7 @@ class Controller:
         self._records.add(job, is_new=True)
         self._records.touch(job)
         self._lifecycle.announce(job)
-        self._gates.admit(job)
+        self._eligibility.admit(job)
         self._lifecycle.watch_deadline(job)
         self._lifecycle.settle()
         return job
@@ -325,7 +325,7 @@ class Controller:
         """The present cause, the queue and the number, of groups of waiting jobs. Likewise."""
         for line in list(self.scheduler.backlog.lines.values()):
             yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries if not entry[3].lease])
-        for cause, job in self._gates.parked():
+        for cause, job in self._eligibility.parked():
             yield cause, job.spec.request.queue, job.count
 
     def counts(self, job_id: int) -> Mapping[State, int]:
@@ -339,7 +339,9 @@ class Controller:
         held = self._records.holder(job.id, job.index)
         if held is None or held.run:
             return [Reason(Code.NEW, "it has just left the queue")]
-        return self._gates.reasons(held, job.index) or (self.sweeps if held.tally else self.scheduler).reasons(held)
+        return self._eligibility.reasons(held, job.index) or (self.sweeps if held.tally else self.scheduler).reasons(
+            held
+        )
 
     def place_in_queue(self, job: Job) -> tuple[int, ...]:
         return -self.config.project_priority(job.spec.request), -job.spec.request.priority, place_of(job)
@@ -358,7 +360,7 @@ class Controller:
 
     def requirement(self, job: Job) -> str:
         try:
-            text = self.scheduler.machinery.compiler.demand(job.spec.request).text
+            text = self.scheduler.scheduler_state.compiler.demand(job.spec.request).text
         except (XceError, PluginError):
             text = " ".join(job.spec.request.requirements)
         return text if self.config.unit_for_limits == "MB" else with_size_unit(text, "MB")
@@ -375,10 +377,10 @@ class Controller:
     def matching_hosts(self, requirement: str, origin: str, order: str = "") -> list[str]:
         if self.config.unit_for_limits != "MB":
             requirement = with_size_unit(requirement, self.config.unit_for_limits)
-        return matching_hosts(self.scheduler.machinery, requirement, origin, order)
+        return matching_hosts(self.scheduler.scheduler_state, requirement, origin, order)
 
     def attribute(self, host: str, resource: str) -> float:
-        table = self.scheduler.machinery.table
+        table = self.scheduler.scheduler_state.table
         return float(table.column(resource)[table.ids[host]])
 
     def queues(self) -> list[QueueStatus]:
@@ -395,7 +397,7 @@ class Controller:
         return status.shared(self.scheduler)
 
     def limits(self) -> list[LimitUse]:
-        return self.scheduler.machinery.limits.in_use()
+        return self.scheduler.scheduler_state.limits.in_use()
 
     # Changing
 

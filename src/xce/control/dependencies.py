@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from xce.control.conditions import UNMET_KEPT, Graph, Node, Verdict
 from xce.control.names import Names
-from xce.control.records import Key, Records
+from xce.control.records import JobStore, Key
 from xce.control.targets import Targets, unpack
 from xce.control.watches import AnyWatch, ElementWatch, Watch
 from xce.model.cluster import Truth
@@ -26,7 +26,7 @@ _OPERANDS_SHOWN = 20  # enough to fill those
 
 
 class Dependencies:
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: JobStore) -> None:
         self._records = records
         self._names = Names(records)
         self._targets = Targets(records)

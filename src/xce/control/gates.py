@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from xce.control.dependencies import Dependencies
-from xce.control.records import Key, Records
+from xce.control.records import JobStore, Key
 from xce.control.watches import AnyWatch, ElementWatch, Watch
 from xce.model.cluster import Truth
 from xce.model.indices import Indices
@@ -30,16 +30,16 @@ _COMPARED = 64  # of the records that wait at an array's limit, the longest wait
 _MAX_RUNS = 32  # in the indices of a record that waits element by element: it is written anew for each release
 
 
-class Parking(NamedTuple):
+class BlockedJob(NamedTuple):
     cause: Code
     since: float
     watch: AnyWatch | None = None  # of its dependency
 
 
-class Gates:
-    def __init__(self, records: Records, dependencies: Dependencies, scheduler: Scheduler, timers: Timers) -> None:
+class Eligibility:
+    def __init__(self, records: JobStore, dependencies: Dependencies, scheduler: Scheduler, timers: Timers) -> None:
         self._records, self._dependencies, self._scheduler, self._timers = records, dependencies, scheduler, timers
-        self._parked: dict[Key, Parking] = {}
+        self._parked: dict[Key, BlockedJob] = {}
         self._limited: dict[int, OrderedDict[Key, Job]] = {}  # by array
         self._changed_arrays: set[int] = set()  # of `_limited`
         self.orphans: list[Job] = []  # to be ended; they are neither parked nor queued
@@ -159,7 +159,7 @@ class Gates:
             self._wake(job_id)
 
     def _park(self, job: Job, cause: Code, since: float | None, watch: AnyWatch | None = None) -> None:
-        self._parked[job.key] = Parking(cause, self._timers.now if since is None else since, watch)
+        self._parked[job.key] = BlockedJob(cause, self._timers.now if since is None else since, watch)
         if watch:
             self._dependencies.add_waiting(watch, job)
 

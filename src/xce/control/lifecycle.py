@@ -4,13 +4,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from xce.control.gates import Gates, add_waits
-from xce.control.records import Records
+from xce.control.gates import Eligibility, add_waits
+from xce.control.records import JobStore
 from xce.control.retries import Retry, automatic_retry, requeue_exit_values
-from xce.control.sweeps.dealer import Dealer
-from xce.model.changes import Standing, Transition
+from xce.control.sweeps.dealer import SweepManager
+from xce.model.changes import ClusterState, Transition
 from xce.model.indices import Indices
-from xce.model.job import MAX_EVENTS, WAITING, Ending, Event, Happening, Job, Outcome, Run, State, Term, Usage
+from xce.model.job import MAX_EVENTS, WAITING, Ending, Event, EventKind, Job, Outcome, Run, State, Term, Usage
 from xce.model.orders import AttemptId, Launch, Order, Resume, SetLimits, Signal, Suspend, Terminate
 from xce.model.selection import JobRef
 from xce.sched.ledger import Charges
@@ -28,29 +28,29 @@ class Lifecycle:
     """Implements the scheduler's `Clerk`."""
 
     def __init__(
-        self, records: Records, gates: Gates, scheduler: Scheduler, timers: Timers, standing: Standing
+        self, records: JobStore, eligibility: Eligibility, scheduler: Scheduler, timers: Timers, standing: ClusterState
     ) -> None:
-        self._records, self._gates, self._scheduler, self._timers = records, gates, scheduler, timers
-        self.sweeps = Dealer(records, gates, self, scheduler, timers, standing)
+        self._records, self._eligibility, self._scheduler, self._timers = records, eligibility, scheduler, timers
+        self.sweeps = SweepManager(records, eligibility, self, scheduler, timers, standing)
         self.orders: list[Order] = []
         self.transitions: list[Transition] = []
 
     def settle(self) -> None:
         """Follow the latest changes through to the jobs that depend on them."""
-        gates = self._gates
-        while gates.news or gates.orphans:
-            gates.review()
-            orphans, gates.orphans = gates.orphans, []
+        eligibility = self._eligibility
+        while eligibility.news or eligibility.orphans:
+            eligibility.review()
+            orphans, eligibility.orphans = eligibility.orphans, []
             for job in orphans:
-                self.finish_unstarted(job, State.EXIT, Term.ORPHAN, gates.why_orphaned(job))
+                self.finish_unstarted(job, State.EXIT, Term.ORPHAN, eligibility.why_orphaned(job))
         if self.sweeps.courses:
             self.sweeps.review()
-            if gates.news:
+            if eligibility.news:
                 self.settle()
 
     def set_state(self, job: Job, state: State) -> None:
         self._records.set_state(job, state)
-        self._gates.notice(job)
+        self._eligibility.notice(job)
         self.announce(job)
 
     def announce(self, job: Job) -> None:
@@ -60,11 +60,11 @@ class Lifecycle:
         self.transitions.append(
             Transition(self._timers.now, job.id, job.indices, job.spec.request.user, job.state, code)
         )
-        plugins = self._scheduler.machinery.plugins
+        plugins = self._scheduler.scheduler_state.plugins
         if plugins.hooks["job_updated"]:
             plugins.tell("job_updated", job)
 
-    def note(self, job: Job, what: Happening, by: str = "", detail: str = "", state: State | None = None) -> None:
+    def note(self, job: Job, what: EventKind, by: str = "", detail: str = "", state: State | None = None) -> None:
         """Add to the job's history, and go into `state` if one is given."""
         job.events = (*job.events[1 - MAX_EVENTS :], Event(self._timers.now, what, state or job.state, by, detail))
         if state:
@@ -86,7 +86,7 @@ class Lifecycle:
             if job.run:
                 self.terminate(job, Ending(Term.DEADLINE, State.EXIT, _DEADLINE_PASSED))
             else:
-                self._gates.withdraw(job)
+                self._eligibility.withdraw(job)
                 self.finish_unstarted(job, State.EXIT, Term.DEADLINE, _DEADLINE_PASSED)
 
     def finish_unstarted(self, job: Job, state: State, term: Term, detail: str = "") -> None:
@@ -99,7 +99,7 @@ class Lifecycle:
     def readiness(self, job: Job) -> Readiness:
         if not self._records.has(job):
             return self.sweeps.readiness(job) if job.lease else "job_not_found"
-        if job.state is not _PEND or (job.spec.array_limit and self._gates.is_at_limit(job)):
+        if job.state is not _PEND or (job.spec.array_limit and self._eligibility.is_at_limit(job)):
             return "nothing_to_schedule"
         return "ready"
 
@@ -107,9 +107,9 @@ class Lifecycle:
         if job.lease:
             self.sweeps.set_aside(job)
             return
-        self._gates.withdraw(job)
+        self._eligibility.withdraw(job)
         if job.state in WAITING:
-            self._gates.admit(job)
+            self._eligibility.admit(job)
 
     def start(self, job: Job, run: Run, waits: Waits, charges: Charges) -> Job:
         if job.lease:
@@ -136,10 +136,10 @@ class Lifecycle:
         else:
             detail = f"Displaced by job {label} of {by.spec.request.user} in queue {by.spec.request.queue}."
         if requeue:
-            self.note(victim, Happening.PREEMPTED, label, detail)
+            self.note(victim, EventKind.PREEMPTED, label, detail)
             self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
         else:
-            self.suspend(victim, Happening.PREEMPTED if by else Happening.STOPPED, label, State.SSUSP, detail)
+            self.suspend(victim, EventKind.PREEMPTED if by else EventKind.STOPPED, label, State.SSUSP, detail)
             if victim.lease and by:  # its slot is free at once, and other hosts can do its items
                 self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
 
@@ -148,12 +148,12 @@ class Lifecycle:
         assert job.run and number
         job.run = replace(job.run, signalled_until=opens)
         detail = f"Signal {number}: the run window of queue {job.spec.request.queue} has closed."
-        self.note(job, Happening.SIGNALLED, detail=detail)
+        self.note(job, EventKind.SIGNALLED, detail=detail)
         self.orders.append(Signal(AttemptId.of(job), number))
 
     def carry_on(self, job: Job, by: str = "") -> None:
         job.paused += self._timers.now - (job.suspended_since or self._timers.now)
-        self.note(job, Happening.RESUMED, by, state=State.RUN)
+        self.note(job, EventKind.RESUMED, by, state=State.RUN)
         if job.tally:
             self.sweeps.resume(job, by)
             return
@@ -162,7 +162,7 @@ class Lifecycle:
 
     # Running
 
-    def suspend(self, job: Job, what: Happening, by: str, state: State, detail: str = "") -> None:
+    def suspend(self, job: Job, what: EventKind, by: str, state: State, detail: str = "") -> None:
         if job.tally:
             self.note(job, what, by, detail, state)
             self.sweeps.suspend(job, by)
@@ -235,13 +235,13 @@ class Lifecycle:
     def requeue(self, job: Job, state: State, why: str, by: str = "") -> None:
         """Begin again with a record that holds nothing and waits nowhere."""
         if job.run:
-            start = Event(job.run.started, Happening.STARTED, State.RUN, "", describe_hosts(job.run.allocation))
+            start = Event(job.run.started, EventKind.STARTED, State.RUN, "", describe_hosts(job.run.allocation))
             at = max((place + 1 for place, event in enumerate(job.events) if event.state in WAITING), default=0)
             job.events = (*job.events[:at], start, *job.events[at:])
         job.run = job.usage = job.outcome = None
         job.paused, job.restarted = 0.0, False
-        self.note(job, Happening.REQUEUED, by, why, state)
-        self._gates.admit(job)
+        self.note(job, EventKind.REQUEUED, by, why, state)
+        self._eligibility.admit(job)
         self.watch_deadline(job)
 
 

@@ -5,12 +5,12 @@ from msgspec.structs import replace
 
 from xce.model.errors import XceError
 from xce.resreq import Expression, Kind, Name, Operation, Primary, ResreqError, Text, Unary, effective
-from xce.sched.machinery import Machinery
+from xce.sched.machinery import SchedulerState
 from xce.sched.select import EVERY_HOST, compile_expression, names_in
 
 
-def matching_hosts(machinery: Machinery, requirement: str, origin: str, order: str) -> list[str]:
-    table, books = machinery.table, machinery.books
+def matching_hosts(scheduler_state: SchedulerState, requirement: str, origin: str, order: str) -> list[str]:
+    table, ledgers = scheduler_state.table, scheduler_state.ledgers
     try:
         wanted = effective((requirement,), None, f"order[{order}]" if order else "", known=table.known)
     except ResreqError as error:
@@ -23,14 +23,14 @@ def matching_hosts(machinery: Machinery, requirement: str, origin: str, order: s
     if wanted.select is not None:
         # The scheduler looks only at hosts that answer, so to it every status is ok.
         if_up, if_down = (
-            compile_expression(_with_status(wanted.select, status), books, origin)(books.live, EVERY_HOST)
+            compile_expression(_with_status(wanted.select, status), ledgers, origin)(ledgers.live, EVERY_HOST)
             for status in ("ok", "unavail")
         )
         needs_report = any(table.known[name] in (Kind.LOAD, Kind.CONSUMABLE) for name in names_in(wanted.select))
         passing = np.where(table.unavailable, np.logical_and(if_down, not needs_report), if_up)
     hosts = np.flatnonzero(passing)
     if wanted.order:
-        hosts = hosts[np.lexsort((-machinery.ranking.merits(wanted.order)[hosts], table.unavailable[hosts]))]
+        hosts = hosts[np.lexsort((-scheduler_state.ranking.merits(wanted.order)[hosts], table.unavailable[hosts]))]
     return [table.names[host] for host in hosts]
 
 

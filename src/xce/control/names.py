@@ -9,7 +9,7 @@ from heapq import heappop, heappush
 
 from msgspec.structs import replace
 
-from xce.control.records import Records
+from xce.control.records import JobStore
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, Job
@@ -75,7 +75,7 @@ class _Matches:
 
 
 class Names:
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: JobStore) -> None:
         self._records = records
         self._kept: OrderedDict[Name, _Matches] = OrderedDict()  # the least recently used first
         # The highest id that a dependency has meant by a name, and the one that it meant before that.

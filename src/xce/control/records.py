@@ -21,7 +21,7 @@ _KEY = attrgetter("key")
 _REMEMBERED_COUNTS = 4096
 
 
-class Family:
+class JobArray:
     """An array's unfinished records, by their last index."""
 
     __slots__ = ("counts", "range_keys", "ranges", "records", "whole")
@@ -34,10 +34,10 @@ class Family:
         self.whole = False  # whether `counts` has the elements that were finished when it came into memory
 
 
-class Records:
+class JobStore:
     def __init__(self, history: History) -> None:
         self.history = history
-        self._live: dict[int, Job | Family] = {}
+        self._live: dict[int, Job | JobArray] = {}
         self._changed: dict[Key, Job] = {}  # since the last drain
         self._ended: dict[int, dict[Key, Job]] = {}  # finished, and not yet in the history
         self._revived: set[Key] = set()  # still in the history, and no longer true there
@@ -63,8 +63,8 @@ class Records:
         if job.indices is None:
             self._live[job.id] = job
         else:
-            family = self._live.get(job.id) or Family()
-            assert isinstance(family, Family)
+            family = self._live.get(job.id) or JobArray()
+            assert isinstance(family, JobArray)
             self._live[job.id] = family
             family.whole |= is_new
             family.counts[job.state] += job.count
@@ -87,13 +87,13 @@ class Records:
         count = 1 if family is job else job.count
         if change := (state in WAITING) - (was in WAITING):
             self._count_pending(job, count * change)
-        if type(family) is Family:
+        if type(family) is JobArray:
             family.counts[was] -= count
             family.counts[state] += count
         if state not in FINISHED:
             return
         self._ended.setdefault(job.id, {})[key] = job
-        if type(family) is Family:
+        if type(family) is JobArray:
             del family.records[key[1]]
             _remove_range(family, key[1])
             if family.records:
@@ -107,7 +107,7 @@ class Records:
     def split(self, job: Job, chosen: Indices, rest: Indices) -> Job:
         """Give some of an unfinished record's elements a record of their own. `job` keeps the rest."""
         family = self._live[job.id]
-        assert isinstance(family, Family)
+        assert isinstance(family, JobArray)
         part = replace(job, indices=chosen)
         job.indices = rest
         for each in (part, job):
@@ -127,7 +127,7 @@ class Records:
                 remainder = replace(finished, indices=rest)
                 self._changed[remainder.key] = self._ended.setdefault(job.id, {})[remainder.key] = remainder
         family = self._live.get(job.id)
-        if isinstance(family, Family):
+        if isinstance(family, JobArray):
             family.counts[finished.state] -= job.count
         self.add(job)
         self.touch(job)
@@ -151,7 +151,7 @@ class Records:
     def holder(self, job_id: int, index: int) -> Job | None:
         """The unfinished record that stands for an element. A plain job's index is 0."""
         found = self._live.get(job_id)
-        if not isinstance(found, Family):
+        if not isinstance(found, JobArray):
             return None if index else found
         if index in found.records:
             return found.records[index]
@@ -164,12 +164,12 @@ class Records:
 
     def any_unfinished(self, job_id: int) -> Job | None:
         found = self._live.get(job_id)
-        return next(reversed(found.records.values())) if isinstance(found, Family) else found
+        return next(reversed(found.records.values())) if isinstance(found, JobArray) else found
 
     def unfinished(self, ref: JobRef) -> list[Job]:
         """Whole records, which may stand for more elements than `ref` names."""
         found = self._live.get(ref.id)
-        if not isinstance(found, Family):
+        if not isinstance(found, JobArray):
             return [found] if found and ref.indices is None else []
         if ref.indices and len(ref.indices) == 1:
             return list(filter(None, [self.holder(ref.id, ref.indices.first)]))
@@ -214,7 +214,7 @@ class Records:
     def running(self, job_id: int) -> int:
         """An array's elements that have started and not finished."""
         found = self._live.get(job_id)
-        return sum([found.counts[state] for state in STARTED]) if isinstance(found, Family) else 0
+        return sum([found.counts[state] for state in STARTED]) if isinstance(found, JobArray) else 0
 
     def _finished_counts(self, job_id: int) -> Counter[State]:
         counts: Counter[State] = Counter()
@@ -232,7 +232,7 @@ class Records:
         """The unfinished records in key order. They may change between two steps."""
         for job_id in sorted(self._live):
             found = self._live.get(job_id)
-            if isinstance(found, Family):
+            if isinstance(found, JobArray):
                 yield from [job for _, job in sorted(found.records.items())]
             elif found:
                 yield found
@@ -241,7 +241,7 @@ class Records:
         ids = sorted(self._live)
         for job_id in reversed(ids[: bisect_right(ids, before[0])]):
             found = self._live.get(job_id)
-            if isinstance(found, Family):
+            if isinstance(found, JobArray):
                 yield from [job for _, job in sorted(found.records.items(), reverse=True) if job.key < before]
             elif found and (job_id, 0) < before:
                 yield found
@@ -311,7 +311,7 @@ class Records:
         self.on_name_change(job)
 
 
-def _file(family: Family, job: Job) -> None:
+def _file(family: JobArray, job: Job) -> None:
     assert job.indices
     first, last = job.indices.first, job.indices.last
     family.records[last] = job
@@ -323,7 +323,7 @@ def _file(family: Family, job: Job) -> None:
         _remove_range(family, last)
 
 
-def _remove_range(family: Family, last: int) -> None:
+def _remove_range(family: JobArray, last: int) -> None:
     if family.ranges.pop(last, None):
         del family.range_keys[bisect_left(family.range_keys, last)]
 

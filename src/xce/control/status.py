@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from xce.model.changes import Standing
+from xce.model.changes import ClusterState
 from xce.model.cluster import HostState, HostStatus, QueueStatus
 from xce.model.job import Job, State
 from xce.model.spec import Request
@@ -12,20 +12,20 @@ from xce.sched.ledger import POOLS
 from xce.sched.scheduler import Scheduler
 
 
-def hosts(scheduler: Scheduler, standing: Standing) -> list[HostStatus]:
-    table, books = scheduler.machinery.table, scheduler.machinery.books
+def hosts(scheduler: Scheduler, standing: ClusterState) -> list[HostStatus]:
+    table, ledgers = scheduler.scheduler_state.table, scheduler.scheduler_state.ledgers
     tasks: dict[str, Counter[State]] = defaultdict(Counter)
     reserved: dict[str, Counter[str]] = defaultdict(Counter)
     taken_whole = set()
-    for tenant in scheduler.machinery.occupancy.tenants.values():
-        job = tenant.job
+    for running_job in scheduler.scheduler_state.running_jobs.tenants.values():
+        job = running_job.job
         assert job.run
         for bucket in job.run.allocation.buckets:
             tasks[bucket.host][job.state] += bucket.tasks
             reserved[bucket.host].update({hold.resource: hold.amount for hold in bucket.holds})
             if not job.gave_way and (job.spec.request.exclusive or bucket.slots > bucket.tasks):
                 taken_whole.add(bucket.host)
-    accounts = {name: books.live.free[account] for name, account in books.accounts.items() if name not in RISING}
+    accounts = {name: ledgers.live.free[account] for name, account in ledgers.accounts.items() if name not in RISING}
     statuses = []
     for number, host in enumerate(table.hosts):
         free = {name: max(0, entries[number]) for name, entries in accounts.items()}
@@ -44,7 +44,7 @@ def hosts(scheduler: Scheduler, standing: Standing) -> list[HostStatus]:
     return statuses
 
 
-def queues(scheduler: Scheduler, standing: Standing, jobs: Iterable[Job]) -> list[QueueStatus]:
+def queues(scheduler: Scheduler, standing: ClusterState, jobs: Iterable[Job]) -> list[QueueStatus]:
     tasks = tasks_by(lambda request: request.queue, scheduler, jobs)
     return [
         QueueStatus(
@@ -58,7 +58,7 @@ def queues(scheduler: Scheduler, standing: Standing, jobs: Iterable[Job]) -> lis
     ]
 
 
-def _queue_comment(standing: Standing, name: str) -> str:
+def _queue_comment(standing: ClusterState, name: str) -> str:
     comments = (standing.queue_open_comments.get(name), standing.queue_active_comments.get(name))
     return "; ".join(dict.fromkeys(filter(None, comments)))
 
@@ -66,7 +66,7 @@ def _queue_comment(standing: Standing, name: str) -> str:
 def tasks_by(owner: Callable[[Request], str], scheduler: Scheduler, jobs: Iterable[Job]) -> dict[str, Counter[State]]:
     """A waiting job counts with the fewest tasks that it could start with."""
     tasks: dict[str, Counter[State]] = defaultdict(Counter)
-    min_tasks = scheduler.machinery.compiler.min_tasks
+    min_tasks = scheduler.scheduler_state.compiler.min_tasks
     for job in jobs:
         request = job.spec.request
         tasks[owner(request)][job.state] += job.run.allocation.tasks if job.run else job.count * min_tasks(request)
@@ -74,14 +74,14 @@ def tasks_by(owner: Callable[[Request], str], scheduler: Scheduler, jobs: Iterab
 
 
 def shared(scheduler: Scheduler) -> Mapping[str, tuple[int, int]]:
-    books = scheduler.machinery.books
-    live, idle = books.live.free[POOLS], books.idle.free[POOLS]
-    return {name: (max(0, live[pool]), idle[pool]) for name, pool in books.pools.items()}
+    ledgers = scheduler.scheduler_state.ledgers
+    live, idle = ledgers.live.free[POOLS], ledgers.idle.free[POOLS]
+    return {name: (max(0, live[pool]), idle[pool]) for name, pool in ledgers.pools.items()}
 
 
 def availability(scheduler: Scheduler) -> list[str]:
     """Of each host, whatever its jobs. Unlike `hosts`, this and the next two take no time for each job."""
-    table = scheduler.machinery.table
+    table = scheduler.scheduler_state.table
     return [
         "unavailable" if unavailable else "quarantined" if quarantined else "closed" if closed else "open"
         for unavailable, quarantined, closed in zip(
@@ -91,13 +91,15 @@ def availability(scheduler: Scheduler) -> list[str]:
 
 
 def free_by_host(scheduler: Scheduler, resource: str) -> list[int]:
-    books = scheduler.machinery.books
-    free: list[int] = books.live.vector(books.accounts[resource]).clip(0).tolist()
+    ledgers = scheduler.scheduler_state.ledgers
+    free: list[int] = ledgers.live.vector(ledgers.accounts[resource]).clip(0).tolist()
     return free
 
 
 def in_use(scheduler: Scheduler, resource: str) -> tuple[int, int]:
     """What jobs hold of a resource that hosts have, and all that there is."""
-    books = scheduler.machinery.books
-    live, drained, idle = (each.vector(books.accounts[resource]) for each in (books.live, books.drained, books.idle))
+    ledgers = scheduler.scheduler_state.ledgers
+    live, drained, idle = (
+        each.vector(ledgers.accounts[resource]) for each in (ledgers.live, ledgers.drained, ledgers.idle)
+    )
     return int((drained - live).sum()), int(idle.sum())

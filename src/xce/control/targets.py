@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from xce.control.records import Records
+from xce.control.records import JobStore
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.selection import JobRef
@@ -147,7 +147,7 @@ def _blocks_of(target: Target) -> Iterator[tuple[int, int]]:
 
 
 class Targets:
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: JobStore) -> None:
         self._records = records
         self._jobs: dict[int, _JobTargets] = {}
         self._arrays: dict[int, ArrayStatus] = {}

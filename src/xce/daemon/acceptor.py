@@ -23,7 +23,7 @@ _BATCH = 64  # connections accepted in one turn of the event loop
 class Acceptor:
     """Clients beyond the capacity stay in the kernel's queue, which costs nothing.
 
-    Half of the capacity is kept for short commands, and for the keepers of interactive jobs: past it, a connection
+    Half of the capacity is kept for short commands, and for the shepherds of interactive jobs: past it, a connection
     `is_crowded`, and a command that would wait on it is told to ask again later.
     """
 

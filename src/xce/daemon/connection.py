@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from xce.client import wire
 from xce.model.errors import XceError
 
-FIRST_FRAME_PATIENCE = 60
+FIRST_FRAME_TIMEOUT = 60
 _MAX_DESCRIPTORS = 65536  # each waiting command holds one
 _READ_AHEAD = 256 * 1024
 _HANG_UP_INTERVAL = 0.25

@@ -82,7 +82,7 @@ def check_storable(spec: JobSpec) -> None:
         raise XceError("A number is too large") from None
 
 
-class Conversation:
+class CommandRunner:
     def __init__(self, service: Service, client: Connection, caller: Caller, payload: bytes) -> None:
         self._service = service
         self._engine = service.engine
@@ -102,7 +102,7 @@ class Conversation:
             code = await self._drive()
         except BaseException:
             if self._view.interactive_job is not None:
-                self._service.switchboard.abandon(self._call.user, JobRef(self._view.interactive_job))
+                self._service.interactive_relay.abandon(self._call.user, JobRef(self._view.interactive_job))
             raise
         for note in self._service.notes() if self._call.stderr_is_terminal else ():
             self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
@@ -147,7 +147,7 @@ class Conversation:
             case Peek():
                 return await self._service.peek(self._client, effect)
             case Attach(job):
-                await self._service.switchboard.attach(self._client, job)
+                await self._service.interactive_relay.attach(self._client, job)
             case ReadStatistics(finished_since):
                 return self._service.statistics(finished_since)
             case EstimateStarts():

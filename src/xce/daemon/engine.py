@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from xce.control import Controller, status
 from xce.daemon.collector import COLLECTOR
-from xce.daemon.meters import Meters
+from xce.daemon.meters import DaemonMetrics
 from xce.daemon.perfmon import PerformanceMonitor
 from xce.daemon.retention import Retention
 from xce.journal import Journal
@@ -31,7 +31,7 @@ class Engine(ABC):
         self.controller = controller
         self.failure: XceError | None = None  # while set, no job starts and the ends of jobs are held back
         self.dispatching = True
-        self.meters = Meters()
+        self.meters = DaemonMetrics()
         self.perfmon = PerformanceMonitor(time.monotonic(), controller.standing.next_id)
         self._loop = asyncio.get_running_loop()
         self._settling: list[asyncio.Future[XceError | None]] = []

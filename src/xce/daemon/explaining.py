@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from xce.daemon.requests import Request
 
 COPIES_AT_ONCE = 2
-PATIENCE = 30  # seconds that a question waits for its turn
+TIMEOUT = 30  # seconds that a question waits for its turn
 
 _turns = asyncio.Semaphore(COPIES_AT_ONCE)
 
@@ -46,7 +46,7 @@ async def shares(request: "Request") -> str:
 
 async def _ask(request: "Request", question: Callable[[Controller, bool], Work]) -> str:
     json = request.argument("json", bool, False)
-    return await _answer_in_copy(request.service.engine, lambda controller: question(controller, json), PATIENCE)
+    return await _answer_in_copy(request.service.engine, lambda controller: question(controller, json), TIMEOUT)
 
 
 async def estimate_starts(engine: Engine, wanted: EstimateStarts) -> StartTimes:

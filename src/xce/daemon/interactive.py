@@ -13,10 +13,10 @@ from xce.model.job import Job
 from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
 
-CLIENT_PATIENCE = 30  # seconds for which a started job waits for a client that may have died while the daemon was down
+CLIENT_TIMEOUT = 30  # seconds for which a started job waits for a client that may have died while the daemon was down
 
 
-class Switchboard:
+class InteractiveRelay:
     def __init__(self, engine: Engine, *, is_one_machine: bool) -> None:
         self._engine = engine
         self._is_one_machine = is_one_machine  # then every host's jobs run here
@@ -52,7 +52,7 @@ class Switchboard:
         if job is None or not self._speaks_for(caller, job):
             raise NotPermitted()
         try:
-            async with asyncio.timeout(CLIENT_PATIENCE):
+            async with asyncio.timeout(CLIENT_TIMEOUT):
                 while place not in self._clients and job_id not in self._abandoned:
                     await self._clients_changed.wait()
         except TimeoutError:
@@ -77,7 +77,7 @@ class Switchboard:
         """Kill an interactive job whose client has gone. It waits for the client no longer."""
         self._kill(user, ref)
         self._abandoned.add(ref.id)
-        asyncio.get_running_loop().call_later(CLIENT_PATIENCE, self._abandoned.discard, ref.id)
+        asyncio.get_running_loop().call_later(CLIENT_TIMEOUT, self._abandoned.discard, ref.id)
         self._wake_jobs()
 
     def _kill(self, user: str, ref: JobRef) -> None:

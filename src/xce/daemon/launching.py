@@ -1,4 +1,4 @@
-"""Joins blaunch or battach to the job's keeper on one of its hosts. What the two then say is `xce.resumable`."""
+"""Joins blaunch or battach to the job's shepherd on one of its hosts. What the two then say is `xce.resumable`."""
 
 import asyncio
 import secrets
@@ -12,15 +12,15 @@ from xce.model.indices import Indices
 from xce.model.job import Job
 from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
-from xce.worker.wire import Summon
+from xce.worker.wire import StartTask
 
 if TYPE_CHECKING:
     from xce.daemon.service import Service
 
-KEEPER_PATIENCE = 10  # seconds, after which blaunch asks again
+SHEPHERD_TIMEOUT = 10  # seconds, after which blaunch asks again
 
 
-class Exchange:
+class TaskRelay:
     def __init__(self, service: "Service") -> None:
         self._service = service
         self._waiting: dict[bytes, tuple[str, Connection, asyncio.Event, asyncio.Event]] = {}  # by ticket
@@ -36,7 +36,7 @@ class Exchange:
         self._waiting[order.ticket] = (order.host, client, came, left)
         try:
             self._service.summon(job, order)
-            await asyncio.wait_for(came.wait(), KEEPER_PATIENCE)
+            await asyncio.wait_for(came.wait(), SHEPHERD_TIMEOUT)
             await left.wait()
         except WrongState as error:
             client.post(wire.DENIED, str(error).encode(errors="backslashreplace"))
@@ -46,14 +46,14 @@ class Exchange:
             self._waiting.pop(order.ticket, None)
         return None
 
-    async def answer(self, keeper: Connection, caller: Caller, ticket: bytes) -> None:
-        """The keeper's side: returns when either side has gone."""
+    async def answer(self, shepherd: Connection, caller: Caller, ticket: bytes) -> None:
+        """The shepherd's side: returns when either side has gone."""
         waiting = self._waiting.get(ticket)
         if not (waiting and caller.is_daemon and (self._service.is_one_machine or caller.host == waiting[0])):
             raise NotPermitted()
         _, client, came, left = self._waiting.pop(ticket)
         came.set()
-        pours = [asyncio.create_task(_pour(*ends)) for ends in ((client, keeper), (keeper, client))]
+        pours = [asyncio.create_task(_pour(*ends)) for ends in ((client, shepherd), (shepherd, client))]
         try:
             await asyncio.wait(pours, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -61,7 +61,7 @@ class Exchange:
             for pour in pours:
                 pour.cancel()
 
-    def _admit(self, caller: Caller, payload: bytes) -> tuple[Job, Summon]:
+    def _admit(self, caller: Caller, payload: bytes) -> tuple[Job, StartTask]:
         try:
             number, index, task, name = payload.split(b" ", 3)
             job_id, element, host = int(number), int(index), name.decode(errors="backslashreplace")
@@ -86,7 +86,7 @@ class Exchange:
         if host not in hosts:
             shown = ", ".join(hosts[:10]) + ", ..." * (len(hosts) > 10)
             raise NotPermitted(f"{host[:100]} is not one of the hosts of job <{ref}>: {shown}")
-        return job, Summon(AttemptId.of(job), host, task, secrets.token_bytes(16))
+        return job, StartTask(AttemptId.of(job), host, task, secrets.token_bytes(16))
 
 
 async def _pour(source: Connection, target: Connection) -> None:

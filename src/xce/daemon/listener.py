@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 from xce.client import wire
 from xce.daemon import requests
 from xce.daemon.acceptor import Acceptor
-from xce.daemon.connection import FIRST_FRAME_PATIENCE, Caller, Connection, Gone, RetryLater
-from xce.daemon.conversation import Conversation
+from xce.daemon.connection import FIRST_FRAME_TIMEOUT, Caller, Connection, Gone, RetryLater
+from xce.daemon.conversation import CommandRunner
 from xce.daemon.service import Service
 from xce.model.errors import XceError
 
@@ -66,7 +66,7 @@ async def attend(service: Service, connection: Connection, caller: Caller) -> No
 
 
 async def _dispatch(service: Service, connection: Connection, caller: Caller) -> None:
-    async with asyncio.timeout(FIRST_FRAME_PATIENCE):
+    async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
         kind, payload = await connection.receive(wire.OPENING + wire.CROWDED)
         if kind == wire.CROWDED:
             connection.is_crowded = True
@@ -74,12 +74,12 @@ async def _dispatch(service: Service, connection: Connection, caller: Caller) ->
     if kind in (wire.CALL, wire.REQUEST):
         await service.unix_groups.wait_for_user(caller.user)
     if kind == wire.CALL:
-        await Conversation(service, connection, caller, payload).run()
+        await CommandRunner(service, connection, caller, payload).run()
     elif kind == wire.REQUEST:
         connection.post(wire.REPLY, await requests.answer(service, caller, payload, may_wait=not connection.is_crowded))
     elif kind == wire.TASK:
         await service.exchange.ask(connection, caller, payload)
-    elif kind == wire.KEEPER:
+    elif kind == wire.SHEPHERD:
         await service.exchange.answer(connection, caller, payload)
     else:
-        await service.switchboard.offer(connection, caller, payload)
+        await service.interactive_relay.offer(connection, caller, payload)

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 
 from xce.daemon.adoption import adopt, orders_for_removed, reserve_reported_ids
 from xce.daemon.engine import Engine, load_controller
-from xce.daemon.setbacks import FIRST_PAUSE, Setbacks, describe
+from xce.daemon.setbacks import FIRST_PAUSE, FailureBackoff, describe
 from xce.journal import Journal, JournalError
 from xce.model.changes import Changes
 from xce.model.config import Config
 from xce.model.errors import XceError
 from xce.model.job import Term
 from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Terminate
-from xce.worker.link import Worker
+from xce.worker.link import LauncherClient
 
 log = logging.getLogger("xce")
 
@@ -27,8 +27,8 @@ class LocalEngine(Engine):
         journal.count_commits()
         if loss := journal.lost_commits():
             log.error("%s", loss)
-        self.worker: Worker | None = None
-        self.setbacks = Setbacks()
+        self.worker: LauncherClient | None = None
+        self.backoff = FailureBackoff()
         self._on_commit = on_commit
         self._worker_is_new = False
         self._ended: dict[AttemptId, Ended] = {}  # reported, and not yet durable
@@ -40,7 +40,7 @@ class LocalEngine(Engine):
             self._turn_is_due = True
             self._loop.call_soon(self._turn)
 
-    def use_worker(self, worker: Worker | None) -> None:
+    def use_worker(self, worker: LauncherClient | None) -> None:
         self.worker = worker
         self._worker_is_new = worker is not None
         self.wake()
@@ -60,7 +60,7 @@ class LocalEngine(Engine):
         try:
             yield
         except Exception as error:
-            self.setbacks.log(error)
+            self.backoff.log(error)
 
     def _turn(self) -> None:
         self._turn_is_due = False
@@ -74,7 +74,7 @@ class LocalEngine(Engine):
         if had_failed != (self.failure is not None):  # not at each failure, or those who wait would bring on the next
             self._announce(self._watchers)
             if had_failed:
-                self.setbacks.log_recovery()
+                self.backoff.log_recovery()
         for future in settling:
             if not future.done():
                 future.set_result(failure)
@@ -112,7 +112,7 @@ class LocalEngine(Engine):
         with self.shrugging_off():
             self._on_commit(changes, new_orders)
 
-    def _commit(self, changes: Changes, orders: list[Order], adopted: Worker | None) -> None:
+    def _commit(self, changes: Changes, orders: list[Order], adopted: LauncherClient | None) -> None:
         try:
             self.journal.commit(changes, adopted.lineage if adopted else None)
         except JournalError:
@@ -120,7 +120,7 @@ class LocalEngine(Engine):
             self._send(order for order in orders if isinstance(order, Terminate) and order.term not in _REQUEUEING)
             raise
 
-    def _adopt(self, worker: Worker) -> list[Order]:
+    def _adopt(self, worker: LauncherClient) -> list[Order]:
         """Its lineage is committed together with the losses, or a crash between the two would run lost jobs again."""
         reserve_reported_ids(self.controller, worker.known)
         same_lineage = worker.lineage == self.journal.lineage()
@@ -136,14 +136,14 @@ class LocalEngine(Engine):
             else:
                 self.worker.send(order)
 
-    def _launch(self, worker: Worker, order: Launch) -> None:
+    def _launch(self, worker: LauncherClient, order: Launch) -> None:
         program = order.job.spec.program
         try:
             environment = self.journal.content(program.environment) if program.environment else b""
             script = self.journal.content(program.script) if program.script else None
             worker.launch(order.job, environment, script)
         except Exception as error:  # the start is recorded, so starting over would leave the job running nowhere
-            self.setbacks.log(error)
+            self.backoff.log(error)
             self.current().lost(order.job, f"The job could not be handed to the launcher: {error}")
 
     def _can_schedule(self) -> bool:
@@ -151,7 +151,7 @@ class LocalEngine(Engine):
 
     def _start_over(self, error: Exception) -> None:
         """Forget all that is not in the journal."""
-        self.setbacks.log(error)
+        self.backoff.log(error)
         began = time.monotonic()
         try:
             self.controller = load_controller(self.journal, self.controller.config)
@@ -160,7 +160,7 @@ class LocalEngine(Engine):
             self.journal.close()
             raise SystemExit(1) from None
         if self.failure is None:
-            self._retry_time = time.monotonic() + max(self.setbacks.next_pause(), 4 * (time.monotonic() - began))
+            self._retry_time = time.monotonic() + max(self.backoff.next_pause(), 4 * (time.monotonic() - began))
         self.failure = XceError(describe(error))
 
     def _try_recovery(self) -> None:

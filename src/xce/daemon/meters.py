@@ -26,7 +26,7 @@ class Histogram:
         return {"bounds": self._bounds, "counts": self._counts, "sum": self._sum}
 
 
-class Meters:
+class DaemonMetrics:
     def __init__(self) -> None:
         self.session = Histogram(_SHORT)
         self.journal_lag = Histogram(_SHORT)

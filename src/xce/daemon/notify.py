@@ -18,7 +18,7 @@ log = logging.getLogger("xce")
 AT_ONCE = 4
 TIME_LIMIT = 60
 MAX_WAITING = 10_000
-_PATIENCE_AT_SHUTDOWN = 5
+_TIMEOUT_AT_SHUTDOWN = 5
 
 
 class Notice(NamedTuple):
@@ -55,7 +55,7 @@ class Notifier:
 
     async def finish(self) -> None:
         if self._senders:
-            await asyncio.wait(self._senders, timeout=_PATIENCE_AT_SHUTDOWN)
+            await asyncio.wait(self._senders, timeout=_TIMEOUT_AT_SHUTDOWN)
 
     def _post(self, notice: Notice) -> None:
         if len(self._waiting) == MAX_WAITING:

@@ -28,11 +28,11 @@ from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.orders import AttemptId
 from xce.system import write_whole
-from xce.worker.link import Settings, Worker
+from xce.worker.link import LauncherClient, Settings
 from xce.worker.probe import LoadSampler
 from xce.worker.shortages import read_shortages
 from xce.worker.spool import peek_path
-from xce.worker.wire import Summon
+from xce.worker.wire import StartTask
 
 log = logging.getLogger("xce")
 
@@ -116,7 +116,7 @@ class PrivateService(Service):
         kind, payload = await client.receive(wire.ANSWER + wire.REFUSAL)
         return os.fsdecode(payload) if kind == wire.REFUSAL else None
 
-    def summon(self, job: Job, order: Summon) -> None:
+    def summon(self, job: Job, order: StartTask) -> None:
         if self.engine.worker is None:
             raise XceError("The launcher is starting")
         self.engine.worker.send(order)
@@ -167,7 +167,7 @@ class PrivateService(Service):
 
     async def _connect_worker(self) -> None:
         settings = self._worker_settings()
-        worker = await Worker.connect(self.home.path, settings, self.engine.take_reports, self._on_worker_lost)
+        worker = await LauncherClient.connect(self.home.path, settings, self.engine.take_reports, self._on_worker_lost)
         log.info("The launcher is process %d and tracks jobs by %s", worker.pid, worker.tracking)
         self.engine.use_worker(worker)
 

@@ -22,7 +22,7 @@ from xce.worker.locks import CHECK_INTERVAL, LockFile, lock_folder
 
 log = logging.getLogger("xce")
 
-_LOCK_PATIENCE = 60
+_LOCK_TIMEOUT = 60
 _MARK_SYNC_INTERVAL = 1.0
 
 
@@ -106,7 +106,7 @@ def _is_still_there(path: Path, status: os.stat_result) -> bool:
 
 def _lock(home: Home) -> LockFile | None:
     """Held until the process ends. None if another daemon serves; one that is starting or stopping is waited for."""
-    deadline = time.monotonic() + _LOCK_PATIENCE
+    deadline = time.monotonic() + _LOCK_TIMEOUT
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
             folder = lock_folder(home.path)  # which holds even if the file is deleted

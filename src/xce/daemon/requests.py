@@ -23,7 +23,7 @@ from xce.model.selection import JobRef, Selection
 T = TypeVar("T")
 
 _BATCH = 2000  # records between two turns of the event loop
-_KILL_PATIENCE = 30  # seconds, beyond those that the signals take
+_KILL_TIMEOUT = 30  # seconds, beyond those that the signals take
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ async def _kill_everything(request: Request) -> None:
                 engine.current().kill(request.user, JobRef(job_id))
         await request.settle()
     with engine.watching(job.id for job in engine.controller.started()) as changed, suppress(TimeoutError):
-        async with asyncio.timeout(3 * engine.controller.config.kill_grace + _KILL_PATIENCE):
+        async with asyncio.timeout(3 * engine.controller.config.kill_grace + _KILL_TIMEOUT):
             while engine.controller.started():
                 await changed.wait()
                 changed.clear()

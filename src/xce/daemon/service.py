@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from xce.daemon.connection import Connection
 from xce.daemon.engine import Engine
 from xce.daemon.home import Home, Options
-from xce.daemon.interactive import Switchboard
-from xce.daemon.launching import Exchange
+from xce.daemon.interactive import InteractiveRelay
+from xce.daemon.launching import TaskRelay
 from xce.daemon.perfmon import PERIOD
 from xce.daemon.unix_groups import UnixGroups
 from xce.lsf.conffiles import conf_environment
@@ -27,7 +27,7 @@ from xce.model.job import Job
 from xce.system import user_name
 from xce.worker.link import Settings
 from xce.worker.probe import probe_host
-from xce.worker.wire import Summon
+from xce.worker.wire import StartTask
 
 if TYPE_CHECKING:
     from xce.daemon.requests import Handler
@@ -49,20 +49,20 @@ class Service(ABC):
         self.stopping = asyncio.Event()
 
     @cached_property
-    def switchboard(self) -> Switchboard:
-        return Switchboard(self.engine, is_one_machine=self.is_one_machine)
+    def interactive_relay(self) -> InteractiveRelay:
+        return InteractiveRelay(self.engine, is_one_machine=self.is_one_machine)
 
     @cached_property
-    def exchange(self) -> Exchange:
-        return Exchange(self)
+    def exchange(self) -> TaskRelay:
+        return TaskRelay(self)
 
     @cached_property
     def unix_groups(self) -> UnixGroups:
         return UnixGroups(self.engine)
 
     @abstractmethod
-    def summon(self, job: Job, order: Summon) -> None:
-        """Have the job's keeper on a host call back. WrongState: it never will."""
+    def summon(self, job: Job, order: StartTask) -> None:
+        """Have the job's shepherd on a host call back. WrongState: it never will."""
 
     @abstractmethod
     async def reconfigure(self) -> str | None:

@@ -12,7 +12,7 @@ LONGEST_PAUSE = 30.0
 QUIET = 600.0  # seconds for which the log hears no more of one fault
 
 
-class Setbacks:
+class FailureBackoff:
     def __init__(self) -> None:
         self._logged: dict[object, float] = {}
         self._is_open = False  # the log's last word is a fault

@@ -54,7 +54,7 @@ def prune_spool(home: Path, before: float, running: Container[tuple[int, int]]) 
                     os.unlink(file)
             yield
         with suppress(OSError):
-            if _is_older(folder, before):  # a keeper may be about to use one that it has just made
+            if _is_older(folder, before):  # a shepherd may be about to use one that it has just made
                 os.rmdir(folder)
 
 

@@ -19,7 +19,7 @@ from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.model.spec import digest
 from xce.model.sweep import NO_COMMAND, Failure, chunk_key, failures_key, output_key, released_key
-from xce.model.sweep_talk import News, Progress, Submission
+from xce.model.sweep_talk import SweepStatus, SweepSubmission, SweepUpdate
 from xce.text import counted
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _store(request: "Request", chunks: list[bytes]) -> None:
 
 
 async def submit(request: "Request") -> int:
-    given, controller = request.argument("sweep", Submission), request.service.engine.current()
+    given, controller = request.argument("sweep", SweepSubmission), request.service.engine.current()
     chunks = {chunk_key(request.user, digest(chunk)): chunk for chunk in given.chunks}
     spec = given.spec(request.user, request.caller.host, is_on_one_machine=request.service.is_one_machine)
     for piece in given.pieces:
@@ -76,7 +76,7 @@ def _sweep(request: "Request") -> Job:
     return job
 
 
-async def follow(request: "Request") -> News:
+async def follow(request: "Request") -> SweepUpdate:
     """The batches from `cursor` on. If there are none, it first waits for one, or for the end."""
     engine, cursor = request.service.engine, max(0, request.argument("cursor", int, 0))
     with engine.watching([_sweep(request).id]) as changed, suppress(TimeoutError):
@@ -89,7 +89,7 @@ async def follow(request: "Request") -> News:
     assert tally
     if await engine.settled():  # what was just read has been undone
         return await follow(request)
-    news, size, with_output = News(progress, cursor), 0, request.argument("output", bool, True)
+    news, size, with_output = SweepUpdate(progress, cursor), 0, request.argument("output", bool, True)
     while news.cursor < min(tally.batches, cursor + _NEWS_BATCHES) and size < _NEWS_BYTES:
         failures, output = engine.controller.content(failures_key(job.id, news.cursor)), b""
         news.failures += [_named(engine.controller, job, each) for each in msgpack.decode(failures, type=list[Failure])]
@@ -129,13 +129,13 @@ def _settled_below(controller: Controller, job: Job) -> int:
     return min((span.first for span in (*job.tally.waiting[:1], *leased) if span), default=1)
 
 
-def _progress(controller: Controller, job: Job) -> Progress:
+def _progress(controller: Controller, job: Job) -> SweepStatus:
     assert job.tally
     assert job.spec.sweep
     tally, course = job.tally, controller.sweeps.courses.get(job.id)
     leases = list(course.leases.values()) if course else []
     until = job.outcome.ended if job.outcome else controller.now
-    progress = Progress(
+    progress = SweepStatus(
         job.id,
         job.state,
         job.spec.sweep.count,
@@ -163,7 +163,7 @@ def _progress(controller: Controller, job: Job) -> Progress:
 
 
 def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
-    names = controller.scheduler.machinery.table.names
+    names = controller.scheduler.scheduler_state.table.names
     lines = [f"{names[pick.system]}  {pick}" for pick in picks[:_PICKS_SHOWN]]
     return lines + [f"and {len(picks) - len(lines):,} more hosts"] * (len(picks) > len(lines))
 

@@ -11,10 +11,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from xce.control import Controller
-from xce.explain.case import Case
+from xce.explain.case import ExplainContext
 from xce.explain.explanation import Advice
 from xce.explain.future import end, has_started
-from xce.explain.knobs import Knob, bmod_options, reserved_memory, switch
+from xce.explain.knobs import Relaxation, bmod_options, reserved_memory, switch
 from xce.lsf import commands
 from xce.lsf.effects import Call
 from xce.model.errors import XceError
@@ -27,7 +27,7 @@ from xce.sched.demand import Placement
 from xce.text import capitalised, counted, duration, listed
 
 InCopy = Callable[[Callable[[], str]], str]
-Setting = Mapping[Knob, int]  # the value of each knob that is turned
+Setting = Mapping[Relaxation, int]  # the value of each knob that is turned
 
 _QUEUES_ADVISED = 2
 _STAYS = ""  # what a trial returns for a job that does not start; else the number of jobs that it displaces
@@ -44,16 +44,21 @@ class OutOfTime(Exception):
 
 class Advisor:
     def __init__(
-        self, controller: Controller, case: Case, reasons: list[Reason], in_copy: InCopy, is_late: Callable[[], bool]
+        self,
+        controller: Controller,
+        case: ExplainContext,
+        reasons: list[Reason],
+        in_copy: InCopy,
+        is_late: Callable[[], bool],
     ) -> None:
         self._controller, self._case, self._in_copy, self._is_late = controller, case, in_copy, is_late
-        self._machinery, self._request = controller.scheduler.machinery, case.job.spec.request
+        self._scheduler_state, self._request = controller.scheduler.scheduler_state, case.job.spec.request
         self._codes = {reason.code for reason in reasons}
         self._lifted = [lifted for code, lifted in _LIFTED.items() if code in self._codes]
         self._trials: dict[tuple[str, ...], str] = {}
         self.was_cut_short = False
 
-    def advise(self, knobs: list[Knob]) -> list[Advice]:
+    def advise(self, knobs: list[Relaxation]) -> list[Advice]:
         found: list[Advice] = []
         try:
             found.extend(self._advice(knobs))  # what was proved in time stays
@@ -61,16 +66,18 @@ class Advisor:
             self.was_cut_short = True
         return found
 
-    def to_fit_at_all(self, knobs: list[Knob]) -> Advice | None:
+    def to_fit_at_all(self, knobs: list[Relaxation]) -> Advice | None:
         """A change with which the idle cluster could run the job, though it may have to wait."""
-        machinery = self._machinery
+        scheduler_state = self._scheduler_state
 
         def could_run(setting: Setting) -> bool:
             request = self._turned(setting)
             if not self._is_safe(request):
                 return False
-            demand = machinery.compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL)
-            return isinstance(machinery.placer.on(machinery.books.idle, demand, len(demand.options)), Placement)
+            demand = scheduler_state.compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL)
+            return isinstance(
+                scheduler_state.placer.on(scheduler_state.ledgers.idle, demand, len(demand.options)), Placement
+            )
 
         with suppress(OutOfTime, PluginError):
             singles = (self._least(could_run, could_run, {}, knob) for knob in knobs)
@@ -80,7 +87,7 @@ class Advisor:
                 return Advice(text, shlex.join(["bmod", *options, self._case.job.label]))
         return None
 
-    def _advice(self, knobs: list[Knob]) -> Iterator[Advice]:
+    def _advice(self, knobs: list[Relaxation]) -> Iterator[Advice]:
         job, label = self._case.job, self._case.job.label
         if self._codes & _UNMOVABLE:
             return
@@ -111,7 +118,7 @@ class Advisor:
 
     def _other_queues(self) -> list[str]:
         """The nearest in priority first: a queue that ranks far higher is seldom meant for this job."""
-        queues, own = self._machinery.config.queues, self._request.queue
+        queues, own = self._scheduler_state.config.queues, self._request.queue
         priority = queues[own].priority if own in queues else 0
         return sorted(queues.keys() - {own}, key=lambda name: (abs(queues[name].priority - priority), name))
 
@@ -122,7 +129,7 @@ class Advisor:
     # Searching. `may` is a quick test that every answer passes; `does` is the proof.
 
     def _least(
-        self, may: Callable[[Setting], bool], does: Callable[[Setting], bool], base: Setting, knob: Knob
+        self, may: Callable[[Setting], bool], does: Callable[[Setting], bool], base: Setting, knob: Relaxation
     ) -> Setting | None:
         """Turn one knob no further than it takes. Whatever is returned has passed `does`."""
         values = knob.values
@@ -138,7 +145,7 @@ class Advisor:
         return {**base, knob: values[first]} if first < len(values) else None
 
     def _together(
-        self, may: Callable[[Setting], bool], does: Callable[[Setting], bool], base: Setting, knobs: list[Knob]
+        self, may: Callable[[Setting], bool], does: Callable[[Setting], bool], base: Setting, knobs: list[Relaxation]
     ) -> Setting | None:
         """Turn every knob all the way, then each back as far as the others allow."""
         setting: Setting = {**base, **{knob: knob.values[-1] for knob in knobs}}
@@ -165,7 +172,7 @@ class Advisor:
         """The limits that another queue fills in, where the job's owner has given none."""
         if request.queue == self._request.queue:
             return {}
-        queue, asked = self._machinery.config.queues[request.queue], self._case.job.spec.as_asked().request
+        queue, asked = self._scheduler_state.config.queues[request.queue], self._case.job.spec.as_asked().request
         its_own = {
             "run_limit": queue.default_run_limit or queue.max_run_limit,
             "mem_limit": queue.default_mem_limit or queue.max_mem_limit,
@@ -182,7 +189,7 @@ class Advisor:
 
     def _is_safe(self, request: Request) -> bool:
         """Whether it is valid, and keeps the memory that earlier runs have needed."""
-        compiler, peak = self._machinery.compiler, self._case.earlier.peak_mem
+        compiler, peak = self._scheduler_state.compiler, self._case.earlier.peak_mem
         try:
             memory = reserved_memory(compiler.demand(request))
             return memory >= peak or memory >= reserved_memory(compiler.demand(self._request))
@@ -190,7 +197,7 @@ class Advisor:
             return False
 
     def _fits(self, setting: Setting) -> bool:
-        request, machinery = self._turned(setting), self._machinery
+        request, scheduler_state = self._turned(setting), self._scheduler_state
         if not self._is_safe(request) or self._controller.scheduler.queue_gate(request.queue):
             return False
         tightened, earlier = self._tightened(setting), self._case.earlier
@@ -199,13 +206,17 @@ class Advisor:
             or tightened.get("mem_limit", math.inf) < earlier.peak_mem
         ):
             return False
-        longest = machinery.config.queues[request.queue].max_run_limit
+        longest = scheduler_state.config.queues[request.queue].max_run_limit
         if longest and (request.run_limit or 0) > longest:
             return False
-        demand = machinery.compiler.demand(request)
-        ledger = machinery.books.drained if request.queue in machinery.preempting else machinery.books.live
+        demand = scheduler_state.compiler.demand(request)
+        ledger = (
+            scheduler_state.ledgers.drained
+            if request.queue in scheduler_state.preempting
+            else scheduler_state.ledgers.live
+        )
         try:
-            return isinstance(machinery.placer.on(ledger, demand, len(demand.options)), Placement)
+            return isinstance(scheduler_state.placer.on(ledger, demand, len(demand.options)), Placement)
         except PluginError:
             return False
 
@@ -246,7 +257,7 @@ def _in_queue(name: str, request: Request) -> Request:
     return replace(request, queue=name)
 
 
-def _try(controller: Controller, case: Case, words: list[str]) -> str:
+def _try(controller: Controller, case: ExplainContext, words: list[str]) -> str:
     element = case.first
     if words and not _obey(controller, case.job.spec.request.user, words):
         return _STAYS

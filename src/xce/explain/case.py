@@ -33,7 +33,7 @@ class EarlierRuns:
 
 
 @dataclass
-class Case:
+class ExplainContext:
     job: Job  # of an array, the record that is most in need of an explanation, cut down to the elements asked about
     is_privileged: bool  # whether the asker may change the job and read its paths
     elements: Mapping[State, int]  # of the whole array
@@ -51,10 +51,10 @@ class Case:
         return JobRef(self.job.id, self.job.indices and Indices.one(self.job.index))
 
 
-def open_case(controller: Controller, user: str, ref: JobRef) -> Case:
+def open_case(controller: Controller, user: str, ref: JobRef) -> ExplainContext:
     job = _subject(controller, ref)
     is_privileged = user == job.spec.request.user or user in controller.config.admins
-    case = Case(job, is_privileged, controller.counts(job.id) if job.spec.array else {}, ref.indices is None)
+    case = ExplainContext(job, is_privileged, controller.counts(job.id) if job.spec.array else {}, ref.indices is None)
     if job.state in WAITING and is_privileged:
         case.earlier = _earlier_runs(controller, job)
     if job.state in WAITING and job.condition is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from xce.control import Controller
-from xce.explain.case import Case, live_record
+from xce.explain.case import ExplainContext, live_record
 from xce.explain.words import Clock
 from xce.model.config import WEEK
 from xce.model.job import Job, Outcome, Usage
@@ -37,7 +37,7 @@ def detach(controller: Controller, history: MemoryHistory) -> None:
     controller.use_history(history)
     controller.sweeps.expires = False
     controller.scheduler.tracer.settings = None
-    controller.scheduler.machinery.plugins.hooks.update({hook: [] for hook in _WATCHING_HOOKS})
+    controller.scheduler.scheduler_state.plugins.hooks.update({hook: [] for hook in _WATCHING_HOOKS})
 
 
 def has_started(controller: Controller, element: JobRef) -> bool:
@@ -50,7 +50,7 @@ def end(controller: Controller, job: Job) -> None:
     controller.report(Ended(AttemptId.of(job), outcome, Usage()))
 
 
-def estimate(controller: Controller, case: Case, is_late: Callable[[], bool]) -> Estimate:
+def estimate(controller: Controller, case: ExplainContext, is_late: Callable[[], bool]) -> Estimate:
     clock, element = Clock(controller.now, controller.utc_offset), case.first
     begin = case.job.spec.begin or 0
     for _ in run_forward(controller, begin, lambda: has_started(controller, element) or is_late(), is_late):
@@ -74,7 +74,7 @@ def run_forward(
 
     `begin` is the latest start time (-b) that is worth waiting for. `should_stop` cuts a session short.
     """
-    horizon, by_end = controller.now + HORIZON, controller.scheduler.machinery.occupancy.by_end
+    horizon, by_end = controller.now + HORIZON, controller.scheduler.scheduler_state.running_jobs.by_end
     # Windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
     has_windows = any(queue.run_windows or queue.dispatch_windows for queue in controller.config.queues.values())
     has_windows = has_windows or any(host.dispatch_windows for host in controller.config.hosts.values())
@@ -97,8 +97,10 @@ def run_forward(
 
 def _forget_passed_estimates(controller: Controller) -> None:
     """A job that has outlived its -We is known only to end at its limit."""
-    overdue = takewhile(lambda tenant: tenant.end < controller.now, controller.scheduler.machinery.occupancy.by_end)
-    for job in [tenant.job for tenant in overdue if tenant.job.spec.request.run_estimate]:
+    overdue = takewhile(
+        lambda running_job: running_job.end < controller.now, controller.scheduler.scheduler_state.running_jobs.by_end
+    )
+    for job in [running_job.job for running_job in overdue if running_job.job.spec.request.run_estimate]:
         job.spec = replace(job.spec, request=replace(job.spec.request, run_estimate=None))
         controller.scheduler.update(job)
 
@@ -108,9 +110,13 @@ def _no_ground(controller: Controller, element: JobRef) -> str:
     assert job
     if job.condition is not None:
         return "it is not known when its dependency will be met"
-    found, machinery = scheduler.backlog.locate(job), scheduler.machinery
+    found, scheduler_state = scheduler.backlog.locate(job), scheduler.scheduler_state
     demand = found and found[0].demand
     failed = any(reason.code in (Code.PLUGIN, Code.ERROR) for reason in controller.reasons(job))
-    if failed or not machinery.occupancy.by_end or (demand and not machinery.placer.fits_drained(demand)):
+    if (
+        failed
+        or not scheduler_state.running_jobs.by_end
+        or (demand and not scheduler_state.placer.fits_drained(demand))
+    ):
         return "it would wait even if every other job ended"
     return "it depends on jobs of unknown length, which have neither -W nor -We"

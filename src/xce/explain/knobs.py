@@ -28,8 +28,8 @@ from xce.resreq import (
     with_size_unit,
 )
 from xce.resreq.names import MB
-from xce.sched.demand import Demand
-from xce.sched.machinery import Machinery
+from xce.sched.demand import CompiledRequest
+from xce.sched.machinery import SchedulerState
 from xce.sched.occupancy import FAR
 from xce.text import counted, duration
 
@@ -43,31 +43,36 @@ _GPU_COUNT = re.compile(r"(?<![\w.])num=[0-9]+")
 
 
 @dataclass(frozen=True, eq=False)
-class Knob:
+class Relaxation:
     values: Sequence[int]
     turn: Callable[[Request, int], Request]
     describe: Callable[[int], str]
 
 
-def switch(text: str, turn: Callable[[Request], Request]) -> Knob:
-    return Knob((1,), lambda request, _: turn(request), lambda _: text)
+def switch(text: str, turn: Callable[[Request], Request]) -> Relaxation:
+    return Relaxation((1,), lambda request, _: turn(request), lambda _: text)
 
 
 def knobs(
-    machinery: Machinery, request: Request, demand: Demand, earlier: EarlierRuns, now: float, until: float
-) -> list[Knob]:
+    scheduler_state: SchedulerState,
+    request: Request,
+    demand: CompiledRequest,
+    earlier: EarlierRuns,
+    now: float,
+    until: float,
+) -> list[Relaxation]:
     """The most painful first. `until` is when the reservation in the job's way begins, or else infinity."""
     found = [
         *_fewer_tasks(request, demand, earlier),
         *_fewer_gpus(request),
         *_less_memory(demand, earlier),
-        *_shorter_run(machinery, request, earlier, now, until),
-        *_anywhere(machinery, request, demand),
+        *_shorter_run(scheduler_state, request, earlier, now, until),
+        *_anywhere(scheduler_state, request, demand),
     ]
     return [knob for knob in found if knob.values]
 
 
-def reserved_memory(demand: Demand) -> int:
+def reserved_memory(demand: CompiledRequest) -> int:
     """For the smallest run, on one host."""
     holds = (hold for part in demand.parts for hold in part.holds(part.ask.min_tasks, lead=True))
     return max((hold.amount for hold in holds if hold.resource == "mem"), default=0)
@@ -89,7 +94,7 @@ def bmod_options(before: Request, after: Request) -> list[str]:
     return words + ["-xn"] * (after.exclusive != before.exclusive) + ["-mn"] * (after.hosts != before.hosts)
 
 
-def _fewer_tasks(request: Request, demand: Demand, earlier: EarlierRuns) -> Iterator[Knob]:
+def _fewer_tasks(request: Request, demand: CompiledRequest, earlier: EarlierRuns) -> Iterator[Relaxation]:
     if request.tasks is None:
         return
     least, most = request.tasks
@@ -97,24 +102,24 @@ def _fewer_tasks(request: Request, demand: Demand, earlier: EarlierRuns) -> Iter
     step = span.size if span and span.kind == "block" and span.size else 1
     each = [u.amount for part in demand.parts for u, scope in part.host_usage if (u.resource, scope) == ("mem", "task")]
     fewest = max(1, ceil(earlier.peak_mem / max(each)) if each else 1)
-    yield Knob(
+    yield Relaxation(
         range((least - 1) // step * step, fewest - 1, -step),
         lambda request, tasks: replace(request, tasks=(tasks, tasks if least == most else most)),
         lambda tasks: f"{'ask for' if least == most else 'accept'} {counted(tasks, 'task')} instead of {least:,}",
     )
 
 
-def _fewer_gpus(request: Request) -> Iterator[Knob]:
+def _fewer_gpus(request: Request) -> Iterator[Relaxation]:
     if request.gpu and (count := _GPU_COUNT.search(request.gpu)):
         written, asked = request.gpu, int(count[0].removeprefix("num="))
-        yield Knob(
+        yield Relaxation(
             range(asked - 1, 0, -1),
             lambda request, gpus: replace(request, gpu=_GPU_COUNT.sub(f"num={gpus}", written)),
             lambda gpus: f"ask for {counted(gpus, 'GPU')} instead of {asked}",
         )
 
 
-def _less_memory(demand: Demand, earlier: EarlierRuns) -> Iterator[Knob]:
+def _less_memory(demand: CompiledRequest, earlier: EarlierRuns) -> Iterator[Relaxation]:
     usages = [(u, scope, part) for part in demand.parts for u, scope in part.host_usage if u.resource == "mem"]
     floors = [
         check.floor[1] for part in demand.parts for check in part.filters if check.floor and check.subject == "mem"
@@ -127,7 +132,7 @@ def _less_memory(demand: Demand, earlier: EarlierRuns) -> Iterator[Knob]:
     step = max(MB, min(_GB, 1 << max(0, min(asked, least * 4 or asked).bit_length() - 5)))
     each = " for each task" if any(scope == "task" for _, scope, _ in usages) else ""
     inherited = usages[0][0] if len(demand.parts) == 1 and usages else None
-    yield Knob(
+    yield Relaxation(
         range((asked - 1) // step * step, max(least, 1) - 1, -step),
         lambda request, amount: _rewrite(request, lambda primary: _capped(primary, amount, inherited)),
         lambda amount: (
@@ -160,29 +165,29 @@ def _capped_test(condition: Expression, amount: int) -> Expression:
 
 
 def _shorter_run(
-    machinery: Machinery, request: Request, earlier: EarlierRuns, now: float, until: float
-) -> Iterator[Knob]:
+    scheduler_state: SchedulerState, request: Request, earlier: EarlierRuns, now: float, until: float
+) -> Iterator[Relaxation]:
     """Reservations begin when jobs end, so only the limits that just precede an end are worth trying."""
     last = min(until, FAR - 1, now + request.run_limit if request.run_limit else FAR)
-    ends = takewhile(lambda end: end <= last, (tenant.end for tenant in machinery.occupancy.by_end))
+    ends = takewhile(lambda end: end <= last, (running_job.end for running_job in scheduler_state.running_jobs.by_end))
     moments = [*islice(ends, _ENDS_TRIED), *([until] if until < FAR else [])]
     minutes = {max(int(moment - now - TIME_TO_PASTE) // 60, int(moment - now >= 60)) for moment in moments}
-    minutes |= {queue.max_run_limit // 60 for queue in machinery.config.queues.values() if queue.max_run_limit}
+    minutes |= {queue.max_run_limit // 60 for queue in scheduler_state.config.queues.values() if queue.max_run_limit}
     if request.run_limit is None:
         minutes.add(max(_DAY, ceil(earlier.longest / 30)))
     longest = min(until - now, (request.run_limit or FAR) - 1)
     instead = f" instead of {duration(request.run_limit)}" if request.run_limit else ""
-    yield Knob(
+    yield Relaxation(
         sorted((each * 60 for each in minutes if earlier.longest < each * 60 <= longest), reverse=True),
         lambda request, seconds: replace(request, run_limit=seconds),
         lambda seconds: f"limit its run to {duration(seconds)}{instead}",
     )
 
 
-def _anywhere(machinery: Machinery, request: Request, demand: Demand) -> Iterator[Knob]:
+def _anywhere(scheduler_state: SchedulerState, request: Request, demand: CompiledRequest) -> Iterator[Relaxation]:
     spans = [span for part in demand.parts if (span := part.ask.sections.span) and span.kind != "any"]
     if spans and not request.host_count:
-        cancelling = Span("any") if "span" in machinery.config.queues[request.queue].requirement else None
+        cancelling = Span("any") if "span" in scheduler_state.config.queues[request.queue].requirement else None
         yield switch(
             f"drop {canonical(Primary(span=spans[0]))} (if its tasks can work across hosts)",
             lambda request: _rewrite(request, lambda primary: replace(primary, span=cancelling)),

@@ -5,16 +5,23 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from xce.explain.explanation import Pick
-from xce.sched.demand import Part
-from xce.sched.machinery import Machinery
+from xce.sched.demand import CompiledTerm
+from xce.sched.machinery import SchedulerState
 from xce.sched.ranking import describe_choice
-from xce.sched.reservations import Reservation
+from xce.sched.reservations import BackfillReservation
 from xce.sched.verdicts import always_leads, typical_bucket, why_not
 
 
-def picks(machinery: Machinery, part: Part, reservation: Reservation | None = None) -> list[Pick]:
+def picks(
+    scheduler_state: SchedulerState, part: CompiledTerm, reservation: BackfillReservation | None = None
+) -> list[Pick]:
     """Best first, and rejected last. `reservation` is one that the request may not delay."""
-    table, live, ranking, order = machinery.table, machinery.books.live, machinery.ranking, part.ask.sections.order
+    table, live, ranking, order = (
+        scheduler_state.table,
+        scheduler_state.ledgers.live,
+        scheduler_state.ranking,
+        part.ask.sections.order,
+    )
     sizes, lead = np.broadcast_to(typical_bucket(part), table.size).tolist(), always_leads(part)
     eligible, rejected = [], []
     for host in np.argsort(-ranking.merits(order, part.avoided), kind="stable").tolist():

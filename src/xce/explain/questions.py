@@ -20,7 +20,7 @@ from xce.explain.why import explain
 from xce.explain.words import Clock
 from xce.model.errors import NoSuchJob, NotPermitted, XceError
 from xce.model.selection import JobRef
-from xce.sched.trace import DEFAULT_LINES, MAX_LINES, Level, Record, Settings
+from xce.sched.trace import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
 from xce.sim.history import MemoryHistory
 
 MAX_TRACED = 1000  # jobs named at once
@@ -62,7 +62,7 @@ def trace(
     if lines is not None and not 0 <= lines <= MAX_LINES:
         raise XceError(f"--lines must be from 0 to {MAX_LINES:,}")
     refs = () if list(names) == ["all"] else tuple(dict.fromkeys(map(JobRef.parse, names)))
-    settings = Settings(refs or None, level or "full", DEFAULT_LINES if lines is None else lines)
+    settings = TraceSettings(refs or None, level or "full", DEFAULT_LINES if lines is None else lines)
     if action:
         if user not in controller.config.admins:
             raise NotPermitted("Only an administrator may turn tracing on or off. 'xce trace JOB' works for everyone")
@@ -83,13 +83,13 @@ def trace(
     return partial(_rehearse, controller, settings, json)
 
 
-def _rehearse(controller: Controller, settings: Settings, json: bool) -> str:
+def _rehearse(controller: Controller, settings: TraceSettings, json: bool) -> str:
     tracer = controller.scheduler.tracer
     real = tracer.settings
     detach(controller, MemoryHistory())
     tracer.settings = settings
     tracer.records.clear()
-    controller.scheduler.machinery.placer.caching = False  # the attempt tells more than its remembered result
+    controller.scheduler.scheduler_state.placer.caching = False  # the attempt tells more than its remembered result
     controller.schedule()
     if tracer.records:
         note = "This is what a session would decide now, tried on a copy of the cluster."
@@ -98,7 +98,9 @@ def _rehearse(controller: Controller, settings: Settings, json: bool) -> str:
     return _show(real, list(tracer.records), json, note, on_copy=True)
 
 
-def _show(settings: Settings | None, records: list[Record], json: bool, note: str = "", on_copy: bool = False) -> str:
+def _show(
+    settings: TraceSettings | None, records: list[TraceRecord], json: bool, note: str = "", on_copy: bool = False
+) -> str:
     if json:
         jobs = settings and settings.jobs and [str(ref) for ref in settings.jobs]
         chosen = settings and {"jobs": jobs, "level": settings.level, "lines": settings.lines}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from xce.control.sweeps.owners import TAKEN_BACK
 from xce.explain.explanation import Cause, Receipt, Use, Wait
 from xce.explain.words import Clock
-from xce.model.job import Event, Happening, Job, State, Term
+from xce.model.job import Event, EventKind, Job, State, Term
 from xce.model.reasons import Code
 from xce.sched.ranking import describe_choice
 from xce.sched.runner import describe_hosts
@@ -102,7 +102,7 @@ def summary(job: Job, clock: Clock) -> str:
 
 
 def suspension(job: Job) -> list[Cause]:
-    stops = [event for event in job.events if event.what in (Happening.PREEMPTED, Happening.STOPPED)]
+    stops = [event for event in job.events if event.what in (EventKind.PREEMPTED, EventKind.STOPPED)]
     if job.state is State.USUSP:
         return [Cause("stopped", f"{stops[-1].by if stops else 'a user'} stopped it, and bresume lets it go on")]
     if job.state is not State.SSUSP:
@@ -110,7 +110,7 @@ def suspension(job: Job) -> list[Cause]:
     last = next((event for event in reversed(stops) if event.state is State.SSUSP), None)
     if last and last.detail.startswith(TAKEN_BACK):
         return [Cause(Code.HOST_BUSY, f"t{last.detail[1:-1]}; it goes on when the host is idle")]
-    if last and last.what is Happening.STOPPED:
+    if last and last.what is EventKind.STOPPED:
         return [
             Cause(Code.RUN_WINDOW, f"queue {job.spec.request.queue} left its run window, and it goes on in the next")
         ]
@@ -154,7 +154,7 @@ def events(job: Job, clock: Clock, is_privileged: bool) -> list[str]:
     """Details may hold paths, which only the owner and the administrators may read."""
 
     def line(event: Event) -> str:
-        by = f" by {'job ' * (event.what is Happening.PREEMPTED)}{event.by}" if event.by else ""
+        by = f" by {'job ' * (event.what is EventKind.PREEMPTED)}{event.by}" if event.by else ""
         return f"{clock.at(event.time)} {event.what}{by}" + (
             f": {event.detail}" if event.detail and is_privileged else ""
         )

@@ -2,7 +2,7 @@
 
 from xce.control import Controller
 from xce.explain import receipts, sentences
-from xce.explain.case import Case
+from xce.explain.case import ExplainContext
 from xce.explain.explanation import Cause, Explanation, Pick
 from xce.model.job import FINISHED, WAITING, State
 from xce.model.reasons import Code
@@ -11,8 +11,8 @@ from xce.text import counted, listed
 _NOW = {State.RUN: "is running", State.USUSP: "is stopped until bresume", State.DONE: "is done"}
 
 
-def explain_sweep(controller: Controller, case: Case) -> Explanation:
-    job, names = case.job, controller.scheduler.machinery.table.names
+def explain_sweep(controller: Controller, case: ExplainContext) -> Explanation:
+    job, names = case.job, controller.scheduler.scheduler_state.table.names
     assert job.tally
     assert job.spec.sweep
     tally, course = job.tally, controller.sweeps.courses.get(job.id)

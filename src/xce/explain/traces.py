@@ -11,7 +11,7 @@ from xce.model.indices import Indices
 from xce.model.reasons import Reason
 from xce.model.selection import JobRef
 from xce.resreq import format_amount
-from xce.sched.trace import Entry, Record, Settings
+from xce.sched.trace import TraceEntry, TraceRecord, TraceSettings
 from xce.text import counted, duration
 
 _REPEATS_SHOWN = 3
@@ -36,19 +36,19 @@ _LABELS = {
 }
 
 
-def about(records: Iterable[Record], refs: Sequence[JobRef]) -> list[Record]:
+def about(records: Iterable[TraceRecord], refs: Sequence[JobRef]) -> list[TraceRecord]:
     """The records that concern any of these jobs; with none named, all."""
     return [record for record in records if not refs or any(_concerns(record, ref) for ref in refs)]
 
 
-def _concerns(record: Record, ref: JobRef) -> bool:
+def _concerns(record: TraceRecord, ref: JobRef) -> bool:
     job_id, _, elements = record.job.removesuffix("]").partition("[")
     if int(job_id) != ref.id or ref.indices is None:
         return int(job_id) == ref.id
     return bool(elements and Indices.parse(elements.replace("..", "-")).split(ref.indices)[0])
 
 
-def settings_text(settings: Settings | None) -> str:
+def settings_text(settings: TraceSettings | None) -> str:
     if settings is None:
         return "Tracing is off."
     jobs = (
@@ -60,7 +60,7 @@ def settings_text(settings: Settings | None) -> str:
     return f"Tracing is on for {jobs}, {detail}."
 
 
-def records_text(records: Iterable[Record]) -> str:
+def records_text(records: Iterable[TraceRecord]) -> str:
     pages = []
     for _, alike in groupby(records, _decision):
         first, *rest = alike
@@ -71,12 +71,12 @@ def records_text(records: Iterable[Record]) -> str:
     return "\n".join(pages)
 
 
-def _decision(record: Record) -> tuple[str, Record]:
+def _decision(record: TraceRecord) -> tuple[str, TraceRecord]:
     """Equal for the elements of an array that were decided together."""
     return record.job.partition("[")[0], replace(record, job="", position=0) if record.reasons else record
 
 
-def _lines(record: Record) -> Iterator[str]:
+def _lines(record: TraceRecord) -> Iterator[str]:
     yield f"job {record.job}, session {record.session}, position {record.position}"
     if chosen := record.selection:
         queue = f"queue {chosen.queue} (priority {chosen.queue_priority})"
@@ -102,7 +102,7 @@ def _limit(use: LimitUse) -> str:
     return f"limit {use.limit}{whose}: {used} of {allowed} {use.resource} in use"
 
 
-def _entry(entry: Entry) -> str:
+def _entry(entry: TraceEntry) -> str:
     indent = "  " * len(entry.path)
     if entry.kind in ("begin", "end"):
         return f"{indent}{entry.kind} {' > '.join(entry.path)}" + f": {entry.text}" * bool(entry.text)

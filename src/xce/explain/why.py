@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from xce.control import Controller
 from xce.explain import order, receipts, sentences
 from xce.explain.advice import Advisor, InCopy
-from xce.explain.case import Case, live_record
+from xce.explain.case import ExplainContext, live_record
 from xce.explain.explanation import Cause, Explanation
 from xce.explain.future import detach, estimate
 from xce.explain.holders import holders, usable_hosts
@@ -20,14 +20,14 @@ from xce.explain.picks import picks
 from xce.explain.sweeps import explain_sweep
 from xce.explain.words import Clock
 from xce.model.errors import XceError
-from xce.model.job import WAITING, Happening, State
+from xce.model.job import WAITING, EventKind, State
 from xce.model.reasons import Code, Reason, on_idle
 from xce.resreq import format_amount
 from xce.sched import windows
 from xce.sched.compiler import PluginError
-from xce.sched.demand import Demand
+from xce.sched.demand import CompiledRequest
 from xce.sched.occupancy import FAR
-from xce.sched.reservations import Reservation
+from xce.sched.reservations import BackfillReservation
 from xce.text import counted, listed
 
 # Advice is bounded in CPU seconds, so that a busy machine makes it later but no poorer. The estimate comes last, and
@@ -48,7 +48,7 @@ class Watch(Protocol):
 
 
 def explain(
-    controller: Controller, case: Case, in_copy: InCopy, watch: Watch, *, with_picks: bool = False
+    controller: Controller, case: ExplainContext, in_copy: InCopy, watch: Watch, *, with_picks: bool = False
 ) -> Explanation:
     detach(controller, case.history)
     if case.job.tally:
@@ -61,7 +61,7 @@ def explain(
     if array and not array_leads:
         told.notes.append(f"{array}.")
     try:
-        demand = controller.scheduler.machinery.compiler.demand(job.spec.request)
+        demand = controller.scheduler.scheduler_state.compiler.demand(job.spec.request)
     except (XceError, PluginError):
         demand = None
     if job.state in WAITING:
@@ -78,16 +78,18 @@ def explain(
             told.notes += receipts.hints(job)
         told.receipt = receipts.receipt(job, clock, case.is_privileged)
         if with_picks and demand:
-            told.picks = [pick for part in demand.parts for pick in picks(controller.scheduler.machinery, part)]
+            told.picks = [pick for part in demand.parts for pick in picks(controller.scheduler.scheduler_state, part)]
     return told
 
 
 class _Inquiry:
     """Into a job that waits."""
 
-    def __init__(self, controller: Controller, case: Case, demand: Demand | None, told: Explanation) -> None:
+    def __init__(
+        self, controller: Controller, case: ExplainContext, demand: CompiledRequest | None, told: Explanation
+    ) -> None:
         self._controller, self._case, self._demand, self._told = controller, case, demand, told
-        self._scheduler, self._machinery = controller.scheduler, controller.scheduler.machinery
+        self._scheduler, self._scheduler_state = controller.scheduler, controller.scheduler.scheduler_state
         self._clock = Clock(controller.now, controller.utc_offset)
         self._reasons = case.dependency_reasons or controller.reasons(case.job)
         self._codes = {reason.code for reason in self._reasons}
@@ -104,7 +106,9 @@ class _Inquiry:
             self._give_holders(demand)
             self._give_place()
         if demand and with_picks:
-            told.picks = [pick for part in demand.parts for pick in picks(self._machinery, part, self._reservation)]
+            told.picks = [
+                pick for part in demand.parts for pick in picks(self._scheduler_state, part, self._reservation)
+            ]
         told.notes += self._notes()
         if self._case.is_privileged:
             most = max(ADVICE_EFFORT, watch.effort() + _LEAST_FOR_EACH)
@@ -113,7 +117,7 @@ class _Inquiry:
         self._give_estimate(lambda: watch.elapsed() > ANSWER_DUE and watch.effort() > least)
 
     def _give_reasons(self) -> None:
-        told, label, hosts = self._told, self._case.job.label, self._machinery.table.size
+        told, label, hosts = self._told, self._case.job.label, self._scheduler_state.table.size
         told.reasons = [_cause(reason) for reason in self._reasons]
         told.never = bool(self._on_idle) or Code.DEPENDENCY_NEVER in self._codes
         if self._on_idle:
@@ -132,10 +136,13 @@ class _Inquiry:
         told.reasons = [Cause(Code.ERROR, problem, 0, ""), *others]
         told.estimate_basis = "XCE must recover first"
 
-    def _give_holders(self, demand: Demand) -> None:
-        found = list(islice(holders(self._machinery, demand, self._reasons), _HOLDERS_SHOWN + 1))
+    def _give_holders(self, demand: CompiledRequest) -> None:
+        found = list(islice(holders(self._scheduler_state, demand, self._reasons), _HOLDERS_SHOWN + 1))
         self._told.holders = found[:_HOLDERS_SHOWN]
-        usable, names = np.flatnonzero(usable_hosts(self._machinery.books, demand)), self._machinery.table.names
+        usable, names = (
+            np.flatnonzero(usable_hosts(self._scheduler_state.ledgers, demand)),
+            self._scheduler_state.table.names,
+        )
         if found and 0 < len(usable) < len(names) and any(reason.hosts for reason in self._reasons):
             few = len(usable) <= _HOLDERS_SHOWN
             which = listed([names[host] for host in usable]) if few else f"{len(usable):,} of the {len(names):,} hosts"
@@ -162,13 +169,13 @@ class _Inquiry:
             element, reason = self._case.doomed
             yield f"Element {element} will never start: {reason.text}."
         if Code.RUN_WINDOW in self._codes:
-            queue = self._machinery.config.queues[job.spec.request.queue]
+            queue = self._scheduler_state.config.queues[job.spec.request.queue]
             opening = clock.now + windows.until_next_edge(queue, clock.now + clock.utc_offset)
             yield f"The next run window of queue {queue.name} opens {clock.coming(opening)}."
         yield from self._dispatch_window_notes()
         if Code.HOST_CLOSED in self._codes:
             yield from self._closing_comments()
-        requeued = next((event for event in reversed(job.events) if event.what is Happening.REQUEUED), None)
+        requeued = next((event for event in reversed(job.events) if event.what is EventKind.REQUEUED), None)
         if requeued:
             why = f" {requeued.detail}" if requeued.detail and self._case.is_privileged else ""
             yield f"It has run before, and was requeued at {clock.at(requeued.time)}.{why}"
@@ -181,7 +188,7 @@ class _Inquiry:
 
     def _dispatch_window_notes(self) -> Iterator[str]:
         """When the queue's window opens, and the first of the closed hosts that the job and its queue name."""
-        config, table, request = self._machinery.config, self._machinery.table, self._case.job.spec.request
+        config, table, request = self._scheduler_state.config, self._scheduler_state.table, self._case.job.spec.request
         clock = self._clock
         local_time = clock.now + clock.utc_offset
         if Code.DISPATCH_WINDOW in self._codes:
@@ -198,8 +205,8 @@ class _Inquiry:
 
     def _closing_comments(self) -> Iterator[str]:
         """What administrators said when they closed hosts: of those that the job names, if it names any."""
-        table, asked = self._machinery.table, self._case.job.spec.request.hosts
-        wanted = self._machinery.config.expand_hosts(asked) if asked else table.ids
+        table, asked = self._scheduler_state.table, self._case.job.spec.request.hosts
+        wanted = self._scheduler_state.config.expand_hosts(asked) if asked else table.ids
         hosts: dict[str, list[str]] = {}
         for host, comment in self._controller.standing.host_comments.items():
             if host in wanted and host in table.ids and table.closed[table.ids[host]]:
@@ -212,7 +219,7 @@ class _Inquiry:
         told, case, demand = self._told, self._case, self._demand
         until = self._reservation.moment if self._reservation else inf
         request, now = case.job.spec.request, self._clock.now
-        ways = knobs(self._machinery, request, demand, case.earlier, now, until) if demand else []
+        ways = knobs(self._scheduler_state, request, demand, case.earlier, now, until) if demand else []
         advisor = Advisor(self._controller, case, self._reasons, in_copy, is_late)
         change = advisor.to_fit_at_all(ways) if self._on_idle else None
         told.advice = advisor.advise(ways)
@@ -239,7 +246,7 @@ def _cause(reason: Reason) -> Cause:
     return Cause(reason.code, reason.text, reason.hosts, reason.where)
 
 
-def _describe_reservation(reservation: Reservation, clock: Clock) -> str:
+def _describe_reservation(reservation: BackfillReservation, clock: Clock) -> str:
     job = reservation.job
     whose = f"Job {job.label} of {job.spec.request.user}"
     if reservation.moment >= FAR:

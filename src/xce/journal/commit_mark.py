@@ -19,7 +19,7 @@ from msgspec import Struct, msgpack
 
 from xce.journal import rows
 from xce.journal.database import MARK_SUFFIX, check_journal, read_only, trying_to
-from xce.model.changes import Standing
+from xce.model.changes import ClusterState
 from xce.system import sync
 from xce.text import counted
 
@@ -94,7 +94,7 @@ def stored_mark(database: sqlite3.Connection) -> Mark:
     """The mark that matches what the journal holds."""
     facts: dict[str, bytes] = dict(rows.read(database, "facts"))
     commits = msgpack.decode(facts[COMMITS], type=int) if COMMITS in facts else 0
-    standing = msgpack.decode(facts["standing"], type=Standing) if "standing" in facts else Standing()
+    standing = msgpack.decode(facts["standing"], type=ClusterState) if "standing" in facts else ClusterState()
     return Mark(commits, standing.next_id, boot_id())
 
 

@@ -21,8 +21,8 @@ from xce.journal.database import (
     prepare_database,
     trying_to,
 )
-from xce.model.changes import Changes, PastUse, Snapshot, Standing, Transition, UnixMembers
-from xce.model.commons import Commons
+from xce.model.changes import Changes, ClusterState, PastUse, Snapshot, Transition, UnixMembers
+from xce.model.commons import SpecInterner
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection
 from xce.system import sync
@@ -76,7 +76,7 @@ class Journal:
         """Skip the lost jobs' ids, and forget the launcher's lineage so that no started job is launched again."""
         with self._reading():
             stored = self.facts("standing").get("standing")
-            standing = msgpack.decode(stored, type=Standing) if stored else Standing()
+            standing = msgpack.decode(stored, type=ClusterState) if stored else ClusterState()
         standing.next_id = loss.next_id + (0 if loss.is_exact else commit_mark.SKIPPED_IDS)
         with self._reading() as database:
             found = commit_mark.stored_mark(database)
@@ -157,7 +157,7 @@ class Journal:
             check_tables(database, self.path, ("facts", "past_use", "live"))
             timeline.check_ends(database)
             stored = self.facts("standing").get("standing")
-            standing = msgpack.decode(stored, type=Standing) if stored else Standing()
+            standing = msgpack.decode(stored, type=ClusterState) if stored else ClusterState()
             past_use = [PastUse(*row) for row in rows.read(database, "past_use")]
             stored = self.facts("unix_members").get("unix_members")
             unix_members = msgpack.decode(stored, type=UnixMembers) if stored else {}
@@ -225,7 +225,7 @@ class Journal:
         return bytes(row[1])
 
     def _live_jobs(self) -> Iterator[Job]:
-        share = Commons().share
+        share = SpecInterner().share
         with self._reading() as database:
             for _, _, record in rows.stream(database, "live", "ORDER BY id, last"):
                 job = history.decode_job(record)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from xce.lsf import monitoring, text, values
-from xce.lsf.command import Asked, Command
+from xce.lsf.command import Command, CommandContext
 from xce.lsf.conffiles import lsb_params, lsf_conf
 from xce.lsf.effects import Out, Reconfigure, Steps
 from xce.lsf.selectors import named_hosts
@@ -13,20 +13,20 @@ from xce.lsf.words import Option, clip
 from xce.model.errors import NotPermitted, XceError
 from xce.text import one_line, suggestion
 
-Subcommand = Callable[[Asked, list[str]], Steps]
+Subcommand = Callable[[CommandContext, list[str]], Steps]
 
 
 def _settings(settings: dict[str, str]) -> str:
     return "".join(f"\t{key} = {value}\n" for key, value in settings.items())
 
 
-def _showconf(daemon: str, asked: Asked, _: list[str]) -> Steps:
+def _showconf(daemon: str, asked: CommandContext, _: list[str]) -> Steps:
     settings = _settings(lsf_conf(asked.cluster.config, asked.call.conf_dir))
     yield Out(f"{daemon} configuration at {text.long_time(asked.cluster.now)}\n{settings}")
     return 0
 
 
-def _reconfig(asked: Asked, _: list[str]) -> Steps:
+def _reconfig(asked: CommandContext, _: list[str]) -> Steps:
     if asked.call.user not in asked.cluster.config.admins:
         raise NotPermitted()
     if problem := (yield Reconfigure()):
@@ -35,7 +35,7 @@ def _reconfig(asked: Asked, _: list[str]) -> Steps:
     return 0
 
 
-def _ckconfig(asked: Asked, _: list[str]) -> Steps:
+def _ckconfig(asked: CommandContext, _: list[str]) -> Steps:
     if asked.call.user not in asked.cluster.config.admins:
         raise NotPermitted()
     if problem := (yield Reconfigure(check_only=True)):
@@ -44,11 +44,11 @@ def _ckconfig(asked: Asked, _: list[str]) -> Steps:
     return 0
 
 
-def _comment(asked: Asked) -> str:
+def _comment(asked: CommandContext) -> str:
     return one_line(values.label(asked.values.get("-C", "")))
 
 
-def _set_hosts(asked: Asked, names: list[str], *, closed: bool) -> Steps:
+def _set_hosts(asked: CommandContext, names: list[str], *, closed: bool) -> Steps:
     config = asked.cluster.config
     chosen = named_hosts(config, names or [asked.call.host])
     hosts = [host for host in config.hosts if host in chosen]
@@ -58,7 +58,7 @@ def _set_hosts(asked: Asked, names: list[str], *, closed: bool) -> Steps:
     return 0
 
 
-def _set_queues(asked: Asked, names: list[str], *, reply: str, **change: bool) -> Steps:
+def _set_queues(asked: CommandContext, names: list[str], *, reply: str, **change: bool) -> Steps:
     config = asked.cluster.config
     queues = list(config.queues) if names == ["all"] else [config.known_queue(name).name for name in names]
     queues = queues or [config.default_queue]
@@ -68,8 +68,8 @@ def _set_queues(asked: Asked, names: list[str], *, reply: str, **change: bool) -
     return 0
 
 
-def _dispatcher(subcommands: dict[str, Subcommand]) -> Callable[[Asked], Steps]:
-    def dispatch(asked: Asked) -> Steps:
+def _dispatcher(subcommands: dict[str, Subcommand]) -> Callable[[CommandContext], Steps]:
+    def dispatch(asked: CommandContext) -> Steps:
         if not asked.operands:
             raise XceError(f"Expected one of: {', '.join(subcommands)}")
         name, *names = asked.operands
@@ -83,7 +83,7 @@ def _dispatcher(subcommands: dict[str, Subcommand]) -> Callable[[Asked], Steps]:
     return dispatch
 
 
-def _bparams(asked: Asked) -> Steps:
+def _bparams(asked: CommandContext) -> Steps:
     config = asked.cluster.config
     if asked.has("-a", "-l"):
         yield Out(f"lsb.params configuration at {text.long_time(asked.cluster.now)}\n{_settings(lsb_params(config))}")

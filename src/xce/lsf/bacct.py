@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xce.lsf import display, text
-from xce.lsf.command import FAILURE, Asked, Command, stream
+from xce.lsf.command import FAILURE, Command, CommandContext, stream
 from xce.lsf.detail import RULE, Detail, elements
 from xce.lsf.effects import Err, Out, Steps
 from xce.lsf.fields import pend_time, shown_name
@@ -44,7 +44,7 @@ def _measures(job: Job, now: float) -> dict[str, float]:
     }
 
 
-def _bacct(asked: Asked) -> Steps:
+def _bacct(asked: CommandContext) -> Steps:
     states = frozenset(state for flag, state in (("-d", State.DONE), ("-e", State.EXIT)) if asked.has(flag))
     chooser = Chooser(asked, asked.operands, states or FINISHED, earliest(asked))
     jobs = in_periods(asked, chooser.records())
@@ -83,14 +83,14 @@ def _filters(chooser: Chooser) -> str:
     return "\nAccounting information about jobs that are:\n" + "".join(f"  - {line}\n" for line in lines) + RULE
 
 
-def _brief_row(job: Job, asked: Asked, measures: dict[str, float]) -> str:
+def _brief_row(job: Job, asked: CommandContext, measures: dict[str, float]) -> str:
     spec, name = job.spec, shown_name(job, asked) + (f"[{job.index}]" if job.indices else "")
     times = f"{measures['CPU time']:.2f}", f"{measures['wait time']:.0f}", f"{measures['turnaround time']:.0f}"
     hosts = spec.from_host or "-", ":".join(display.exec_hosts(asked, job)) or "-"
     return _BRIEF.format(spec.request.user, spec.request.queue, text.short_time(job.submitted), *times, *hosts, name)
 
 
-def _account(job: Job, asked: Asked, measures: dict[str, float]) -> str:
+def _account(job: Job, asked: CommandContext, measures: dict[str, float]) -> str:
     detail = Detail(job, asked)
     dispatched = detail.event(job.run.started, f"Dispatched to {detail.hosts()}") if job.run else ""
     header = "     CPU_T     WAIT     TURNAROUND   STATUS     HOG_FACTOR    MEM    SWAP"

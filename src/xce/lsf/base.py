@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from xce.lsf import text, values
 from xce.lsf.cluster_fields import LOADS, MACHINES, features, loads
-from xce.lsf.command import Asked, Command
+from xce.lsf.command import Command, CommandContext
 from xce.lsf.effects import Out, Steps
 from xce.lsf.status import SELECTING, WIDE, chosen_hosts, print_table, refuse_format_with
 from xce.lsf.words import Option, clip
@@ -58,11 +58,11 @@ def product() -> str:
     return f"XCE {version('xce')}"
 
 
-def _master(asked: Asked) -> str | None:
+def _master(asked: CommandContext) -> str | None:
     return asked.call.leader or next(iter(asked.cluster.config.hosts), None)
 
 
-def _lsid(asked: Asked) -> Steps:
+def _lsid(asked: CommandContext) -> Steps:
     """lsfMonitor looks for the word LSF, lsf_exporter for a version in four parts, and IBM's exporter for six lines."""
     yield Out(
         f"{product()}\nIts commands are compatible with LSF 10.1.0.0, as its manual describes.\n"
@@ -72,14 +72,14 @@ def _lsid(asked: Asked) -> Steps:
     return 0
 
 
-def _lsclusters(asked: Asked) -> Steps:
+def _lsclusters(asked: CommandContext) -> Steps:
     config = asked.cluster.config
     row = (config.name, "ok", _master(asked), next(iter(config.admins), None), len(config.hosts), len(config.hosts))
     header = "CLUSTER_NAME   STATUS   MASTER_HOST               ADMIN    HOSTS  SERVERS"
     return print_table(asked, text.table(header, "{:<14} {:<8} {:<18} {:>12} {:>8} {:>8}", [row]))
 
 
-def _lshosts(asked: Asked) -> Steps:
+def _lshosts(asked: CommandContext) -> Steps:
     refuse_format_with(asked, "-l", "-gpu")
     if chosen := MACHINES.format(asked, "-l", "-gpu", "-w"):
         return chosen.show(chosen_hosts(asked), asked)
@@ -100,12 +100,12 @@ def _gpu_rows(host: Host) -> Iterator[tuple[object, ...]]:
         yield "" if place else host.name, gpu.id, "".join(gpu.model.split()) or None, None, None, None
 
 
-def _host_row(status: HostStatus, asked: Asked) -> tuple[object, ...]:
+def _host_row(status: HostStatus, asked: CommandContext) -> tuple[object, ...]:
     host, cells = status.host, MACHINES.cells("cpuf ncpus maxmem maxswp server", status, asked)
     return host.name, host.type, host.model, *cells, features(host, with_values=asked.has("-l"))
 
 
-def _lsload(asked: Asked) -> Steps:
+def _lsload(asked: CommandContext) -> Steps:
     refuse_format_with(asked, "-l", "-I")
     try:
         most = values.whole(asked.values["-n"], 10**9) if asked.has("-n") else None
@@ -125,7 +125,7 @@ def _lsload(asked: Asked) -> Steps:
     return print_table(asked, text.table(layout.format("HOST_NAME", "status", *indices), layout, rows))
 
 
-def _load_indices(asked: Asked, known: list[str]) -> list[str]:
+def _load_indices(asked: CommandContext, known: list[str]) -> list[str]:
     """The columns of lsload after the status. `known` has the built-in indices, then the site's."""
     if not asked.has("-I"):
         return list(dict.fromkeys([*_ALL_LOADS, *known])) if asked.has("-l") else [n for n in _ALL_LOADS if n != "io"]
@@ -137,7 +137,7 @@ def _load_indices(asked: Asked, known: list[str]) -> list[str]:
     return list(dict.fromkeys(indices))
 
 
-def _with_scaled_run_queues(status: HostStatus, asked: Asked) -> HostStatus:
+def _with_scaled_run_queues(status: HostStatus, asked: CommandContext) -> HostStatus:
     """-E divides run queue lengths by the number of CPUs, and -N by the CPU factor too."""
     host = status.host
     divisor = asked.cluster.attribute(host.name, "ncpus") * (host.cpuf if asked.has("-N") else 1) or 1
@@ -145,7 +145,7 @@ def _with_scaled_run_queues(status: HostStatus, asked: Asked) -> HostStatus:
     return replace(status, load={**status.load, **scaled})
 
 
-def _lsinfo(asked: Asked) -> Steps:
+def _lsinfo(asked: CommandContext) -> Steps:
     config = asked.cluster.config
     known = config.known_resources()
     for name in asked.operands:

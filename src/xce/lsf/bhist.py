@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from xce.lsf import display, text
-from xce.lsf.command import FAILURE, Asked, Command, stream
+from xce.lsf.command import FAILURE, Command, CommandContext, stream
 from xce.lsf.detail import JOBS_IN_CHUNK, Detail, elements, ruled
 from xce.lsf.effects import Err, Steps
 from xce.lsf.fields import exec_cwd, shown_name
@@ -11,7 +11,7 @@ from xce.lsf.periods import PERIOD_OPTIONS, PERIODS, earliest, in_periods
 from xce.lsf.selectors import FILTERS, JOBS, Chooser
 from xce.lsf.words import Option
 from xce.model.config import WEEK
-from xce.model.job import FINISHED, STARTED, WAITING, Event, Happening, Job, State
+from xce.model.job import FINISHED, STARTED, WAITING, Event, EventKind, Job, State
 
 _TIMED = (State.PEND, State.PSUSP, State.RUN, State.USUSP, State.SSUSP)
 _HEADER = (
@@ -19,19 +19,19 @@ _HEADER = (
     "{} USER    JOB_NAME  PEND    PSUSP   RUN     USUSP   SSUSP   UNKWN   TOTAL\n"
 )
 _HAPPENINGS = {
-    Happening.HELD: "Suspended while pending",
-    Happening.RELEASED: "Released to the queue",
-    Happening.STOPPED: "Suspended",
-    Happening.PREEMPTED: "Preempted",
-    Happening.RESUMED: "Resumed",
-    Happening.SIGNALLED: "Signal requested",
-    Happening.KILLED: "Signal <KILL> requested",
-    Happening.MODIFIED: "Parameters of Job are changed",
-    Happening.SWITCHED: "Switched to another queue",
-    Happening.MOVED: "Job moved",
-    Happening.STARTED: "Dispatched",
-    Happening.ENDED: "Ended",
-    Happening.REQUEUED: "Requeued",
+    EventKind.HELD: "Suspended while pending",
+    EventKind.RELEASED: "Released to the queue",
+    EventKind.STOPPED: "Suspended",
+    EventKind.PREEMPTED: "Preempted",
+    EventKind.RESUMED: "Resumed",
+    EventKind.SIGNALLED: "Signal requested",
+    EventKind.KILLED: "Signal <KILL> requested",
+    EventKind.MODIFIED: "Parameters of Job are changed",
+    EventKind.SWITCHED: "Switched to another queue",
+    EventKind.MOVED: "Job moved",
+    EventKind.STARTED: "Dispatched",
+    EventKind.ENDED: "Ended",
+    EventKind.REQUEUED: "Requeued",
 }
 
 
@@ -49,7 +49,7 @@ def _seconds_by_state(job: Job, now: float) -> list[int]:
     changes = [(event.time, event.state) for event in before]
     if job.run:
         changes += [(job.run.started, State.RUN), *((event.time, event.state) for event in after)]
-    held = before[0].what is Happening.RELEASED if before else job.state is State.PSUSP
+    held = before[0].what is EventKind.RELEASED if before else job.state is State.PSUSP
     since, state = job.submitted, State.PSUSP if held else State.PEND
     spent: dict[State, float] = defaultdict(float)
     for moment, following in [*changes, (job.outcome.ended if job.outcome else now, job.state)]:
@@ -59,7 +59,7 @@ def _seconds_by_state(job: Job, now: float) -> list[int]:
     return [*seconds, 0, sum(seconds)]
 
 
-def _bhist(asked: Asked) -> Steps:
+def _bhist(asked: CommandContext) -> Steps:
     flags = {"-a": frozenset(State), "-d": FINISHED, "-e": {State.EXIT}, "-p": WAITING, "-r": {State.RUN}}
     flags["-s"] = {State.PSUSP, State.USUSP, State.SSUSP}
     states = frozenset[State]().union(*(flags[name] for name in asked.values if name in flags))
@@ -77,7 +77,7 @@ def _bhist(asked: Asked) -> Steps:
     return 0 if listed else FAILURE
 
 
-def _row(job: Job, asked: Asked, id_width: int) -> str:
+def _row(job: Job, asked: CommandContext, id_width: int) -> str:
     user, name = job.spec.request.user, shown_name(job, asked) + (f"[{job.index}]" if job.indices else "")
     if not asked.has("-w"):
         user, name = user[:7], text.tail(name, 9)
@@ -85,13 +85,13 @@ def _row(job: Job, asked: Asked, id_width: int) -> str:
     return f"{job.id:<{id_width}} {user:<7} {name:<9} {seconds.rstrip()}\n"
 
 
-def _story(job: Job, asked: Asked) -> str:
+def _story(job: Job, asked: CommandContext) -> str:
     detail, now = Detail(job, asked), asked.cluster.now
 
     def told(event: Event) -> str:
-        who = "job" if event.what is Happening.PREEMPTED else "user or administrator"
+        who = "job" if event.what is EventKind.PREEMPTED else "user or administrator"
         words = _HAPPENINGS.get(event.what, event.what) + (f" by {who} <{event.by}>" if event.by else "")
-        if event.what is Happening.STARTED:
+        if event.what is EventKind.STARTED:
             return detail.event(event.time, f"{words} to <{event.detail}>")
         why = event.detail.rstrip(".") if asked.may_see(job) else ""
         return detail.event(event.time, f"{words}: {why}" if why else words)

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from xce.lsf import causes, detail, display, text
-from xce.lsf.command import FAILURE, ROWS_IN_CHUNK, Asked, Command, stream
+from xce.lsf.command import FAILURE, ROWS_IN_CHUNK, Command, CommandContext, stream
 from xce.lsf.effects import Effect, Err, EstimateStarts, Out, StartTimes, Steps
 from xce.lsf.fields import ESTIMATED_START, JOB_FIELDS, UNKNOWN, shown_name, shown_state
 from xce.lsf.formats import Format
@@ -39,10 +39,10 @@ _STATE_FLAGS = {
     "-s": (frozenset({State.PSUSP, State.USUSP, State.SSUSP}), "suspended "),
 }
 
-Cells = Callable[[Job, Asked], str]  # a row from SUBMIT_TIME on
+Cells = Callable[[Job, CommandContext], str]  # a row from SUBMIT_TIME on
 
 
-def _usage_cells(job: Job, _: Asked) -> str:
+def _usage_cells(job: Job, _: CommandContext) -> str:
     """No cell holds a space, since scripts count them from the right."""
     usage = job.usage or Usage()
     minutes, hundredths = divmod(round(usage.cpu_time * 100), 6000)
@@ -68,7 +68,7 @@ _MORE_COLUMNS: dict[str, tuple[str, Cells]] = {
 }
 
 
-def _bjobs(asked: Asked) -> Steps:
+def _bjobs(asked: CommandContext) -> Steps:
     flagged = [_STATE_FLAGS[name] for name in asked.values if name in _STATE_FLAGS]
     states = frozenset[State]().union(*(states for states, _ in flagged))
     by_id = bool(asked.operands) and "0" not in asked.operands
@@ -103,7 +103,9 @@ def _bjobs(asked: Asked) -> Steps:
     return FAILURE if chooser.missing and len(chooser.refs) > 1 else 0
 
 
-def _start_times(asked: Asked, chooser: Chooser, layout: Format[Job] | None) -> Generator[Effect, Any, StartTimes]:
+def _start_times(
+    asked: CommandContext, chooser: Chooser, layout: Format[Job] | None
+) -> Generator[Effect, Any, StartTimes]:
     """Only the field that shows them, and the long form of jobs named by id, pay for a simulation."""
     if asked.has("-l", "-UF"):
         seconds = _ESTIMATE_IN_LONG_FORM if chooser.refs else 0
@@ -125,7 +127,7 @@ def _copies(records: Iterator[Job]) -> Generator[Effect, Any, list[Job]]:
         yield Out("")
 
 
-def _lsf_order(asked: Asked, job: Job) -> tuple[float, ...]:
+def _lsf_order(asked: CommandContext, job: Job) -> tuple[float, ...]:
     """Started jobs, then waiting ones in the order of dispatch, then finished ones as they ended."""
     if job.outcome:
         return 2, job.outcome.ended
@@ -134,7 +136,7 @@ def _lsf_order(asked: Asked, job: Job) -> tuple[float, ...]:
     return (0, -priority, job.run.started) if job.run else (1, -priority, *asked.cluster.place_in_queue(job))
 
 
-def _cpu_factor(asked: Asked) -> float:
+def _cpu_factor(asked: CommandContext) -> float:
     """That of -N: a host's, a host model's or a number."""
     written, hosts = asked.values["-N"], asked.cluster.config.hosts
     if host := hosts.get(written) or next((host for host in hosts.values() if host.model == written), None):
@@ -153,7 +155,7 @@ def _with_normalised_cpu_time(jobs: Iterable[Job], config: Config, factor: float
 
 
 def _list(
-    asked: Asked, jobs: Iterator[Job], layout: Format[Job] | None, starts: StartTimes
+    asked: CommandContext, jobs: Iterator[Job], layout: Format[Job] | None, starts: StartTimes
 ) -> Generator[Effect, Any, int]:
     if asked.has("-l", "-UF"):
         texts = (
@@ -177,7 +179,9 @@ def _list(
     return (yield from stream(rows, "" if asked.has("-noheader") else header, size))
 
 
-def _chosen_cells(jobs: Iterable[Job], asked: Asked, layout: Format[Job], starts: StartTimes) -> Iterator[list[str]]:
+def _chosen_cells(
+    jobs: Iterable[Job], asked: CommandContext, layout: Format[Job], starts: StartTimes
+) -> Iterator[list[str]]:
     """A row for each element. What a record's elements share is worked out once."""
     varying = [(place, c.field.for_element) for place, c in enumerate(layout.columns) if c.field.for_element]
     estimated = [place for place, column in enumerate(layout.columns) if starts and column.field is ESTIMATED_START]
@@ -200,7 +204,7 @@ def _chosen_cells(jobs: Iterable[Job], asked: Asked, layout: Format[Job], starts
             yield with_estimate(row, job, index) if estimated else row
 
 
-def _rows(jobs: Iterable[Job], asked: Asked, last_cells: Cells | None) -> Iterator[str]:
+def _rows(jobs: Iterable[Job], asked: CommandContext, last_cells: Cells | None) -> Iterator[str]:
     """The standard columns. Long queues pass through here, so what neighbouring rows share is formatted once."""
     wide, with_reasons = asked.has("-w", "-W"), asked.has("-s", *_PENDING_FLAGS)
     columns = "{:<7} {:<5} {:<10} {:<11} {:<11}" if wide else "{:<7.7} {:<5} {:<10.10} {:<11.11} {:<11.11}"
@@ -233,7 +237,7 @@ def _rows(jobs: Iterable[Job], asked: Asked, last_cells: Cells | None) -> Iterat
             yield f"{start} {element if wide else text.tail(element):<10} {end}"
 
 
-def _reasons(job: Job, asked: Asked, wide: bool) -> str:
+def _reasons(job: Job, asked: CommandContext, wide: bool) -> str:
     # Programs read -w, and some take any line's first number for a job id.
     waiting, strict = job.state in WAITING, asked.cluster.config.strict_lsf
     counted = strict or not wide
@@ -251,7 +255,7 @@ def _one_per_array(jobs: Iterable[Job]) -> Iterator[Job]:
             yield next(detail.elements(job))
 
 
-def _array_rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
+def _array_rows(jobs: Iterable[Job], asked: CommandContext) -> Iterator[str]:
     layout = "{:<11} {:<10} {:<8} {:>5} {:>4} {:>4} {:>4} {:>4} {:>5} {:>5} {:>5}\n"
     for job in _one_per_array(jobs):
         spec, counts, name = job.spec, asked.cluster.counts(job.id), detail.array_spec(job)
@@ -259,7 +263,7 @@ def _array_rows(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
         yield layout.format(job.id, name, user, sum(counts.values()), *(counts.get(s, 0) for s in detail.ARRAY_STATES))
 
 
-def _summary(jobs: Iterable[Job], asked: Asked) -> Generator[Effect, Any, int]:
+def _summary(jobs: Iterable[Job], asked: CommandContext) -> Generator[Effect, Any, int]:
     tasks = Counter[str]()
     for job in jobs:
         each = job.run.allocation.tasks if job.run else (job.spec.request.tasks or (1, 1))[0]

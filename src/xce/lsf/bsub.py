@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Generator
 from typing import Any
 
-from xce.lsf.command import Asked, Command
+from xce.lsf.command import Command, CommandContext
 from xce.lsf.effects import Attach, Effect, Err, Out, Read, Steps, Wait
 from xce.lsf.job_builder import JobBuilder, submitted_message
 from xce.lsf.option_file import expand_option_file
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.pack import submit_pack
 from xce.lsf.script import Script, read_script
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.model.cluster import Cluster
 from xce.model.errors import PendingLimitReached, XceError
 from xce.model.job import FINISHED, WAITING, Job, State
@@ -25,11 +25,11 @@ RETRY_INTERVAL = 60  # seconds; the default of SUB_TRY_INTERVAL
 _JOB_FILES = ("-jsdl", "-jsdl_strict")
 
 
-def _bsub(asked: Asked) -> Steps:
+def _bsub(asked: CommandContext) -> Steps:
     if asked.has("-pack"):
         return (yield from submit_pack(asked))
     call, cluster = asked.call, asked.cluster
-    Draft(cluster.now).take(asked.given)  # a wrong option must not wait for a script to be typed
+    SpecBuilder(cluster.now).take(asked.given)  # a wrong option must not wait for a script to be typed
     given, words = yield from expand_option_file(asked.given, asked.operands, cluster.now)
     builder = JobBuilder(call, cluster, strict_words=cluster.config.strict_lsf)
     script = yield from (builder.script_named(words[0], given) if words else _script_from_stdin(asked))
@@ -56,7 +56,7 @@ def _bsub(asked: Asked) -> Steps:
     return 0
 
 
-def _retrying(asked: Asked, submit: Callable[[], Generator[Effect, Any, Job]]) -> Generator[Effect, Any, Job]:
+def _retrying(asked: CommandContext, submit: Callable[[], Generator[Effect, Any, Job]]) -> Generator[Effect, Any, Job]:
     """At a limit on pending jobs, LSF's bsub tries LSB_NTRIES times, and by default for ever."""
     cluster, tries = asked.cluster, asked.call.environment.get("LSB_NTRIES", "")
     left = float(tries) if tries.isdecimal() else math.inf if cluster.config.strict_lsf else 1
@@ -73,7 +73,7 @@ def _retrying(asked: Asked, submit: Callable[[], Generator[Effect, Any, Job]]) -
             yield Wait(frozenset(), until)
 
 
-def _script_from_stdin(asked: Asked) -> Generator[Effect, Any, Script]:
+def _script_from_stdin(asked: CommandContext) -> Generator[Effect, Any, Script]:
     for option in _JOB_FILES:
         if asked.has(option):
             raise XceError(f"No command is specified: XCE does not read the file of {option}")
@@ -85,7 +85,7 @@ def _script_from_stdin(asked: Asked) -> Generator[Effect, Any, Script]:
     return read_script(data, strict=asked.cluster.config.strict_lsf)
 
 
-def _follow(asked: Asked, job: Job) -> Steps:
+def _follow(asked: CommandContext, job: Job) -> Steps:
     """Stay until the job ends, and give its exit code."""
     cluster, ref, interactive = asked.cluster, JobRef(job.id), job.spec.program.interactive
     reports_start, reports_end = (name not in asked.call.environment for name in ("BSUB_QUIET", "BSUB_QUIET2"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from xce.model.job import Happening, Job, State
+from xce.model.job import EventKind, Job, State
 from xce.model.reasons import Code, Reason
 
 _UNSATISFIED = "Job's resource requirements not satisfied"
@@ -72,7 +72,7 @@ def suspension(job: Job) -> str:
     if job.state is State.USUSP:
         return "The job was suspended by user;"
     if job.state is State.SSUSP:
-        by = next((event.by for event in reversed(job.events) if event.what is Happening.PREEMPTED), "")
+        by = next((event.by for event in reversed(job.events) if event.what is EventKind.PREEMPTED), "")
         return f"The job was preempted by job <{by}>;" if by else "The job was suspended by the scheduler;"
     return ""
 

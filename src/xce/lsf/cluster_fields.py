@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from xce.lsf.command import Asked
+from xce.lsf.command import CommandContext
 from xce.lsf.formats import Field, Listing, Size, nothing
 from xce.model.cluster import HostStatus, QueueStatus
 from xce.model.config import Config, Dimension, Host
@@ -62,7 +62,7 @@ def _tasks(name: str, *states: State) -> Field[Any]:
     return Field(name, 8, lambda status, _: tasks_in(status.tasks, *states))
 
 
-def _gpus_in_use(status: HostStatus, _: Asked) -> int:
+def _gpus_in_use(status: HostStatus, _: CommandContext) -> int:
     return len(status.host.gpus) - status.free.get(GPUS, 0)
 
 
@@ -96,7 +96,7 @@ HOSTS: Listing[HostStatus] = Listing(
 )
 
 
-def _queue_state(status: QueueStatus, _: Asked) -> str:
+def _queue_state(status: QueueStatus, _: CommandContext) -> str:
     return f"{'Open' if status.open else 'Closed'}:{'Active' if status.active else 'Inact'}"
 
 
@@ -183,7 +183,7 @@ MACHINES: Listing[HostStatus] = Listing(
 )
 
 
-def _load_state(status: HostStatus, _: Asked) -> str:
+def _load_state(status: HostStatus, _: CommandContext) -> str:
     return {"closed_Excl": "lockU", "unavail": "unavail"}.get(status.status, "ok")
 
 
@@ -196,7 +196,7 @@ def _free(name: str) -> Field[HostStatus]:
 
 
 def _own_resource(name: str) -> Field[HostStatus]:
-    def value(status: HostStatus, asked: Asked) -> object:
+    def value(status: HostStatus, asked: CommandContext) -> object:
         configured = status.host.resources.get(name)
         is_counted = configured is not None and name in status.free
         return amount(asked.cluster.config, name, status.free[name]) if is_counted else configured

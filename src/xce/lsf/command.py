@@ -26,7 +26,7 @@ class Command:
     name: str
     operands: str  # as the help shows them; empty if it takes none
     summary: str
-    act: Callable[[Asked], Steps]
+    act: Callable[[CommandContext], Steps]
     options: tuple[Option, ...] = ()
     refusal: str = ""  # the sentence that ends each of its errors
     mixed: bool = True  # whether options may follow operands
@@ -40,7 +40,7 @@ class Command:
         }
 
 
-class Asked:
+class CommandContext:
     """One call, with its words read."""
 
     def __init__(self, call: Call, cluster: Cluster, given: list[Given], operands: list[str]) -> None:

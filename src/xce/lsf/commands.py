@@ -8,7 +8,7 @@ from xce.lsf.base import BASE, product
 from xce.lsf.bhist import BHIST
 from xce.lsf.bjobs import BJOBS
 from xce.lsf.bsub import BSUB
-from xce.lsf.command import FAILURE, Asked, closed
+from xce.lsf.command import FAILURE, CommandContext, closed
 from xce.lsf.effects import Call, Err, Steps
 from xce.lsf.groups import GROUPS
 from xce.lsf.help import help_text
@@ -37,7 +37,7 @@ def run(call: Call, cluster: Cluster) -> Steps:
         yield Err(f"{clip(call.command)}: No such command{suggestion(call.command, COMMANDS)}\n")
         return NOT_FOUND
     try:
-        asked = Asked(call, cluster, *read_words(call.words, command.table, mixed=command.mixed))
+        asked = CommandContext(call, cluster, *read_words(call.words, command.table, mixed=command.mixed))
         if asked.has("-h", "-V"):
             yield Err(help_text(command) if asked.has("-h") else product() + "\n")
             return 0

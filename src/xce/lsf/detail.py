@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from xce.lsf import causes, display, text
-from xce.lsf.command import Asked
+from xce.lsf.command import CommandContext
 from xce.lsf.effects import StartTimes
 from xce.lsf.fields import exec_cwd, idle_factor, private, shown_directory, shown_path, shown_state, slots
 from xce.lsf.formats import Size
@@ -43,7 +43,7 @@ def ruled(texts: Iterable[str]) -> Iterator[str]:
 class Detail:
     """Lines about one plain job or one element."""
 
-    def __init__(self, job: Job, asked: Asked) -> None:
+    def __init__(self, job: Job, asked: CommandContext) -> None:
         self._job = job
         self._asked = asked
         self._cut = not asked.has("-UF")
@@ -200,7 +200,7 @@ class Detail:
         return f"{collected.rstrip()} {cpu} {' '.join(f'{clause};' for line in lines for clause in line)}\n"
 
 
-def described(records: Iterable[Job], asked: Asked, starts: StartTimes) -> Iterator[str]:
+def described(records: Iterable[Job], asked: CommandContext, starts: StartTimes) -> Iterator[str]:
     """`bjobs -l` for each element."""
     for record in records:
         why = _why(record, asked)
@@ -226,7 +226,7 @@ def described(records: Iterable[Job], asked: Asked, starts: StartTimes) -> Itera
             )
 
 
-def described_arrays(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
+def described_arrays(jobs: Iterable[Job], asked: CommandContext) -> Iterator[str]:
     """`bjobs -A -l`, given one element of each array."""
     for job in jobs:
         detail, counts = Detail(job, asked), asked.cluster.counts(job.id)
@@ -236,7 +236,7 @@ def described_arrays(jobs: Iterable[Job], asked: Asked) -> Iterator[str]:
         yield f"{detail.heading(whole_array=True)}{detail.submitted()}{detail.limits()}\n COUNTERS:\n{counters}"
 
 
-def _why(job: Job, asked: Asked) -> str:
+def _why(job: Job, asked: CommandContext) -> str:
     if job.state not in WAITING:
         return f" SUSPENDING REASONS:\n {suspension}\n" if (suspension := causes.suspension(job)) else ""
     lines = [" PENDING REASONS:\n"]

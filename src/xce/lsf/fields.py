@@ -3,9 +3,9 @@
 import os.path
 
 from xce.lsf import causes, display, text
-from xce.lsf.command import Asked
+from xce.lsf.command import CommandContext
 from xce.lsf.formats import Field, Listing, Size, nothing
-from xce.model.job import FINISHED, STARTED, WAITING, Happening, Job, State
+from xce.model.job import FINISHED, STARTED, WAITING, EventKind, Job, State
 from xce.model.paths import fill_directory, fill_file
 from xce.text import one_line
 
@@ -13,29 +13,29 @@ HIDDEN = "(hidden)"
 UNKNOWN = "UNKWN"
 
 
-def private(job: Job, asked: Asked, words: bytes | None) -> str:
+def private(job: Job, asked: CommandContext, words: bytes | None) -> str:
     return one_line(words) if not words or asked.may_see(job) else HIDDEN
 
 
-def shown_state(job: Job, asked: Asked) -> str:
+def shown_state(job: Job, asked: CommandContext) -> str:
     return UNKNOWN if job.run and asked.cluster.is_unreachable(job) else job.state
 
 
-def shown_name(job: Job, asked: Asked) -> str:
+def shown_name(job: Job, asked: CommandContext) -> str:
     """Without indices. A job that was given no name goes by its command."""
     spec = job.spec
     return one_line(spec.name) if spec.name or spec.array else private(job, asked, spec.program.command)
 
 
-def shown_path(job: Job, asked: Asked, path: bytes | None) -> str:
+def shown_path(job: Job, asked: CommandContext, path: bytes | None) -> str:
     return private(job, asked, path and fill_file(job, path))
 
 
-def shown_directory(job: Job, asked: Asked, path: bytes | None) -> str:
+def shown_directory(job: Job, asked: CommandContext, path: bytes | None) -> str:
     return private(job, asked, path and fill_directory(job, path))
 
 
-def exec_cwd(job: Job, asked: Asked) -> str:
+def exec_cwd(job: Job, asked: CommandContext) -> str:
     program = job.spec.program
     directory = private(job, asked, program.submit_dir)
     if program.cwd and asked.may_see(job):
@@ -43,7 +43,7 @@ def exec_cwd(job: Job, asked: Asked) -> str:
     return directory
 
 
-def idle_factor(job: Job, asked: Asked) -> str:
+def idle_factor(job: Job, asked: CommandContext) -> str:
     """CPU time for each second of run time."""
     run_time = job.run_time(asked.cluster.now)
     return f"{job.usage.cpu_time / run_time if run_time else 0:.2f}" if job.usage else ""
@@ -59,24 +59,24 @@ def _allowance(job: Job) -> tuple[int, str] | None:
     return None if request.run_limit is None else (request.run_limit, "L")
 
 
-def _time_left(job: Job, asked: Asked) -> tuple[float, str] | None:
+def _time_left(job: Job, asked: CommandContext) -> tuple[float, str] | None:
     allowance = _allowance(job) if job.state in STARTED else None
     return allowance and (max(0, allowance[0] - job.run_time(asked.cluster.now)), allowance[1])
 
 
-def _finish_time(job: Job, asked: Asked) -> str | None:
+def _finish_time(job: Job, asked: CommandContext) -> str | None:
     if job.outcome:
         return display.field_time(asked, job.outcome.ended)
     left = _time_left(job, asked)
     return left and f"{display.field_time(asked, asked.cluster.now + left[0])} {left[1]}"
 
 
-def _time_left_text(job: Job, asked: Asked) -> str | None:
+def _time_left_text(job: Job, asked: CommandContext) -> str | None:
     left = _time_left(job, asked)
     return left and f"{int(left[0]) // 3600}:{int(left[0]) // 60 % 60:02} {left[1]}"
 
 
-def _complete(job: Job, asked: Asked) -> str | None:
+def _complete(job: Job, asked: CommandContext) -> str | None:
     allowance = _allowance(job)
     if allowance is None:
         return None
@@ -91,29 +91,29 @@ def slots(job: Job) -> int | None:
     return sum(bucket.slots for bucket in job.run.allocation.buckets) if job.run else None
 
 
-def _alloc_slot(job: Job, _: Asked) -> str:
+def _alloc_slot(job: Job, _: CommandContext) -> str:
     return ":".join(b.host for b in job.run.allocation.buckets for _ in range(b.slots)) if job.run else ""
 
 
-def _gpu_count(job: Job, _: Asked) -> int | None:
+def _gpu_count(job: Job, _: CommandContext) -> int | None:
     return (sum(len(bucket.gpus) for bucket in job.run.allocation.buckets) or None) if job.run else None
 
 
-def _gpu_alloc(job: Job, _: Asked) -> str:
+def _gpu_alloc(job: Job, _: CommandContext) -> str:
     buckets = job.run.allocation.buckets if job.run else ()
     return ";".join(f"{bucket.host}:{','.join(bucket.gpus)}" for bucket in buckets if bucket.gpus)
 
 
-def _pend_reason(job: Job, asked: Asked) -> str:
+def _pend_reason(job: Job, asked: CommandContext) -> str:
     return " ".join(causes.pending_lines(asked.cluster.reasons(job))) if job.state in WAITING else ""
 
 
 def _kill_event(job: Job, part: str) -> str:
-    event = next((event for event in reversed(job.events) if event.what is Happening.KILLED), None)
+    event = next((event for event in reversed(job.events) if event.what is EventKind.KILLED), None)
     return getattr(event, part) if event and job.state in FINISHED else ""
 
 
-def _exit_code(job: Job, _: Asked) -> int | None:
+def _exit_code(job: Job, _: CommandContext) -> int | None:
     return job.outcome.exit_code if job.outcome and job.state is State.EXIT else None
 
 
@@ -121,7 +121,7 @@ def _minutes(seconds: int | None) -> str:
     return "" if seconds is None else f"{seconds / 60:.1f}"
 
 
-def _moment(asked: Asked, moment: float | None) -> str:
+def _moment(asked: CommandContext, moment: float | None) -> str:
     return "" if moment is None else display.field_time(asked, moment)
 
 
@@ -139,7 +139,7 @@ def _peak(job: Job) -> Size | None:
 
 
 def _elements(name: str, *states: State) -> Field[Job]:
-    def count(job: Job, asked: Asked) -> int | None:
+    def count(job: Job, asked: CommandContext) -> int | None:
         if job.indices is None:
             return None
         return sum(n for state, n in asked.cluster.counts(job.id).items() if state in states or not states)

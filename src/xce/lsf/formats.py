@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 from xce.lsf import text
-from xce.lsf.command import Asked, stream
+from xce.lsf.command import CommandContext, stream
 from xce.lsf.effects import Steps
 from xce.lsf.unsupported import lsf_fields
 from xce.lsf.words import Option, clip
@@ -47,7 +47,7 @@ class Size(NamedTuple):
 class Field(Generic[T]):
     name: str
     width: int  # for `name:` without a number
-    get: Callable[[T, Asked], object]  # None or "" where it has no value
+    get: Callable[[T, CommandContext], object]  # None or "" where it has no value
     aliases: tuple[str, ...] = ()
     for_element: Callable[[str, int], str] | None = None  # from an array's value and one of its indices
     keeps_end: bool = False  # when it is cut to a width
@@ -73,7 +73,7 @@ class Listing(Generic[T]):
     def by_name(self) -> dict[str, Field[T]]:
         return {name.lower(): field for field in self.fields for name in (field.name, *field.aliases)}
 
-    def cells(self, names: str, subject: T, asked: Asked) -> list[str | None]:
+    def cells(self, names: str, subject: T, asked: CommandContext) -> list[str | None]:
         """For the command's usual table, where sizes are scaled."""
         return [
             cell or None for cell in _cells([(self.by_name[name].get, "S") for name in names.split()], subject, asked)
@@ -83,7 +83,7 @@ class Listing(Generic[T]):
     def options(self) -> tuple[Option, ...]:
         return Option("-o", "FORMAT", f'chosen fields: "{self.example}", or all', True), JSON, NO_HEADER
 
-    def format(self, asked: Asked, *other_layouts: str) -> "Format[T] | None":
+    def format(self, asked: CommandContext, *other_layouts: str) -> "Format[T] | None":
         """That of -o, or else of the variable, which gives way to the options that name other layouts."""
         default = None if asked.has(*other_layouts) else asked.call.environment.get(self.variable) or None
         written = asked.values.get("-o", default)
@@ -121,7 +121,7 @@ class Format(Generic[T]):
         self._getters = [(column.field.get, column.unit) for column in self.columns]
         self._titles = [listing.title(column.field.name) for column in self.columns]
 
-    def row(self, subject: T, asked: Asked) -> list[str]:
+    def row(self, subject: T, asked: CommandContext) -> list[str]:
         return _cells(self._getters, subject, asked)
 
     def header(self) -> str:
@@ -140,7 +140,7 @@ class Format(Generic[T]):
             gap = ","
         yield "\n  ]\n}\n"
 
-    def show(self, subjects: Sequence[T], asked: Asked) -> Steps:
+    def show(self, subjects: Sequence[T], asked: CommandContext) -> Steps:
         rows = (self.row(subject, asked) for subject in subjects)
         if asked.has("-json"):
             yield from stream(self.json(rows, len(subjects)))
@@ -149,7 +149,9 @@ class Format(Generic[T]):
         return 0
 
 
-def _cells(getters: Iterable[tuple[Callable[[T, Asked], object], str]], subject: T, asked: Asked) -> list[str]:
+def _cells(
+    getters: Iterable[tuple[Callable[[T, CommandContext], object], str]], subject: T, asked: CommandContext
+) -> list[str]:
     """Each getter comes with the unit that is wanted of a size."""
     cells = []
     for get, unit in getters:

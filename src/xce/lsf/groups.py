@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xce.lsf import text
-from xce.lsf.command import FAILURE, Asked, Command, stream
+from xce.lsf.command import FAILURE, Command, CommandContext, stream
 from xce.lsf.effects import Err, Steps
 from xce.lsf.share_info import format_assignments
 from xce.lsf.words import Option, clip
@@ -15,7 +15,7 @@ Groups = Mapping[str, Sequence[str]]
 _NAME_WIDTH = 12
 
 
-def _bugroup(asked: Asked) -> Steps:
+def _bugroup(asked: CommandContext) -> Steps:
     config = asked.cluster.config
 
     def shares(name: str) -> str:
@@ -25,11 +25,11 @@ def _bugroup(asked: Asked) -> Steps:
     return _list(asked, "user", {name: group.members for name, group in config.groups.items()}, shares)
 
 
-def _bmgroup(asked: Asked) -> Steps:
+def _bmgroup(asked: CommandContext) -> Steps:
     return _list(asked, "host", asked.cluster.config.host_groups)
 
 
-def _list(asked: Asked, kind: str, groups: Groups, shares: Callable[[str], str] | None = None) -> Steps:
+def _list(asked: CommandContext, kind: str, groups: Groups, shares: Callable[[str], str] | None = None) -> Steps:
     if not groups and not asked.operands:
         raise XceError(f"No {kind} group defined in the system")
     names, title = dict.fromkeys(asked.operands or groups), f"{kind.upper()}S"

@@ -7,7 +7,7 @@ from typing import Any
 from xce.lsf import values
 from xce.lsf.effects import Effect
 from xce.lsf.script import read_text_file
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.lsf.words import clip
 from xce.model.config import Config
 from xce.model.errors import XceError
@@ -20,7 +20,7 @@ MAX_BYTES = 2**20
 _CONFLICTS = ("-n", "-nnodes", "-m", "-R")
 
 
-def apply_host_file(draft: Draft, config: Config) -> Generator[Effect, Any, None]:
+def apply_host_file(draft: SpecBuilder, config: Config) -> Generator[Effect, Any, None]:
     """Have the client read the file of -hostfile, if there is one, and set the draft's tasks and hosts from it."""
     path = draft.settings.pop("host_file", None)
     if path is None:

@@ -4,13 +4,13 @@ from collections.abc import Generator
 from typing import Any
 
 from xce.lsf.effects import Effect, Read
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.lsf.words import clip
 
 MAX_BYTES = 2**16  # the copy is stored in the job's record
 
 
-def copy_input(draft: Draft) -> Generator[Effect, Any, int]:
+def copy_input(draft: SpecBuilder) -> Generator[Effect, Any, int]:
     """Have the client read the file of -is, if there is one, and return the copy's size.
 
     A file that cannot be copied is read when the job starts, as with -i.

@@ -13,7 +13,7 @@ from xce.lsf.effects import Call, Effect, NotExecutable, Read
 from xce.lsf.host_file import apply_host_file
 from xce.lsf.input_copy import copy_input
 from xce.lsf.script import Script, has_directives, is_text, needs_converting, read_script
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.lsf.user_limits import read_user_limits
 from xce.lsf.words import Given, clip
 from xce.model.cluster import Cluster
@@ -65,10 +65,10 @@ class JobBuilder:
             self._script_bytes += len(script.content) if script else 0
         return self._scripts[path, spool]
 
-    def draft(self, given: list[Given], script: Script | None) -> Generator[Effect, Any, Draft]:
+    def draft(self, given: list[Given], script: Script | None) -> Generator[Effect, Any, SpecBuilder]:
         """The command line's options, then the script's, then the defaults from the environment."""
         config, home = self._cluster.config, self._call.environment.get("HOME", "")
-        draft = Draft(self._cluster.now, home, unit=config.unit_for_limits, strict=config.strict_lsf)
+        draft = SpecBuilder(self._cluster.now, home, unit=config.unit_for_limits, strict=config.strict_lsf)
         if script:
             draft.notes += script.notes
         draft.take([*(script.options if script else ()), *given])
@@ -82,7 +82,7 @@ class JobBuilder:
         self._take_default_variables(draft)
         return draft
 
-    def _take_default_variables(self, draft: Draft) -> None:
+    def _take_default_variables(self, draft: SpecBuilder) -> None:
         for variable, option in _DEFAULT_VARIABLES.items():
             value = self._call.environment.get(variable, "").strip()
             if not value or draft.has(option) or (option == "-R" and draft.has("-hostfile")):
@@ -95,7 +95,7 @@ class JobBuilder:
             except XceError as error:
                 raise XceError(f"{variable}: {error}") from None
 
-    def check_requirement(self, draft: Draft) -> None:
+    def check_requirement(self, draft: SpecBuilder) -> None:
         """For BSUB_CHK_RESREQ, which submits nothing. The queue is not checked: wr names one that does not exist."""
         known = self._cluster.config.known_resources()
         try:
@@ -104,7 +104,7 @@ class JobBuilder:
             raise XceError(str(error)) from None
 
     def submit(
-        self, draft: Draft, words: list[str], script: Script | None, key: str | None
+        self, draft: SpecBuilder, words: list[str], script: Script | None, key: str | None
     ) -> Generator[Effect, Any, Job]:
         """`words` are the command, or the script's name and arguments."""
         if script and words and not script.shown():
@@ -153,7 +153,7 @@ class JobBuilder:
 
 def job_spec(
     call: Call,
-    draft: Draft,
+    draft: SpecBuilder,
     words: list[str],
     script: Script | None,
     script_digest: bytes | None,
@@ -184,7 +184,7 @@ def job_spec(
     return draft.apply(JobSpec(Request(call.user), program, from_host=to_label(call.host)))
 
 
-def submitted_message(draft: Draft, job: Job) -> str:
+def submitted_message(draft: SpecBuilder, job: Job) -> str:
     default = "" if draft.settings.get("queue") else "default "
     return f"Job <{job.id}> is submitted to {default}queue <{job.spec.request.queue}>.\n"
 

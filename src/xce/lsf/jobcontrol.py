@@ -8,14 +8,14 @@ from itertools import islice
 from msgspec.structs import fields, replace
 
 from xce.lsf import values
-from xce.lsf.command import FAILURE, Asked, Command, closed
+from xce.lsf.command import FAILURE, Command, CommandContext, closed
 from xce.lsf.command_words import ends_in_background
 from xce.lsf.effects import Err, Out, Steps
 from xce.lsf.host_file import apply_host_file
 from xce.lsf.input_copy import copy_input
 from xce.lsf.options import JOB_OPTIONS, Settings
 from xce.lsf.selectors import FILTERS, JOBS, Chooser, cleaned_test
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.lsf.words import Option, clip
 from xce.model.errors import NoSuchJob, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, State
@@ -34,14 +34,14 @@ _NO_ID = "Job ID or one of '-J', '-u', '-q', '-g' and '-m' must be specified; 0 
 Action = Callable[[JobRef], None]
 
 
-def _targets(asked: Asked, operands: list[str], states: frozenset[State]) -> list[JobRef]:
+def _targets(asked: CommandContext, operands: list[str], states: frozenset[State]) -> list[JobRef]:
     """As in LSF, filters other than -J reach only the latest job that they match, unless the id 0 is given.
 
     Beside any other id, -u, -q, -m and -J have no effect.
     """
     if operands and "0" not in " ".join(operands).split():
         given = [option for option in asked.given if option.name not in ("-u", "-q", "-m", "-J")]
-        asked = Asked(asked.call, asked.cluster, given, operands)
+        asked = CommandContext(asked.call, asked.cluster, given, operands)
     filtered = asked.has("-stat", *(option.name for option in FILTERS))
     if not operands and not filtered:
         raise XceError(_NO_ID)
@@ -59,7 +59,7 @@ def _targets(asked: Asked, operands: list[str], states: frozenset[State]) -> lis
     return refs + chooser.missing
 
 
-def _each(asked: Asked, refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Steps:
+def _each(asked: CommandContext, refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Steps:
     """Act on every job, whichever of them fail."""
     code, rest, is_cleaned = 0, iter(refs), cleaned_test(asked)
     while step := list(islice(rest, JOBS_IN_STEP)):
@@ -81,7 +81,7 @@ def _each(asked: Asked, refs: list[JobRef], act: Action, reply: str, refusal: st
     return code
 
 
-def _bkill(asked: Asked) -> Steps:
+def _bkill(asked: CommandContext) -> Steps:
     cluster, user = asked.cluster, asked.call.user
     if asked.has("-l"):
         yield Out(" ".join(s.name.removeprefix("SIG") for s in sorted(signal.Signals) if s < signal.SIGRTMIN) + "\n")
@@ -103,17 +103,17 @@ def _bkill(asked: Asked) -> Steps:
     return (yield from _each(asked, refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled"))
 
 
-def _bstop(asked: Asked) -> Steps:
+def _bstop(asked: CommandContext) -> Steps:
     refs = _targets(asked, asked.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
     return _each(asked, refs, lambda ref: asked.cluster.stop(asked.call.user, ref), "Job <{}> is being stopped")
 
 
-def _bresume(asked: Asked) -> Steps:
+def _bresume(asked: CommandContext) -> Steps:
     refs = _targets(asked, asked.operands, _SUSPENDED - {State.SSUSP})
     return _each(asked, refs, lambda ref: asked.cluster.resume(asked.call.user, ref), "Job <{}> is being resumed")
 
 
-def _brequeue(asked: Asked) -> Steps:
+def _brequeue(asked: CommandContext) -> Steps:
     flags = {"-d": {State.DONE}, "-e": {State.EXIT}, "-r": STARTED, "-a": STARTED | FINISHED}
     states = frozenset[State]().union(*(flags[name] for name in asked.values if name in flags)) or STARTED
 
@@ -123,8 +123,8 @@ def _brequeue(asked: Asked) -> Steps:
     return _each(asked, _targets(asked, asked.operands, states), requeue, "Job <{}> is being requeued")
 
 
-def _mover(end: str) -> Callable[[Asked], Steps]:
-    def move(asked: Asked) -> Steps:
+def _mover(end: str) -> Callable[[CommandContext], Steps]:
+    def move(asked: CommandContext) -> Steps:
         if len(asked.operands) > 2:
             raise XceError("Give one job, and at most one position")
         try:
@@ -141,7 +141,7 @@ def _mover(end: str) -> Callable[[Asked], Steps]:
     return move
 
 
-def _brun(asked: Asked) -> Steps:
+def _brun(asked: CommandContext) -> Steps:
     if len(asked.operands) != 1:
         raise XceError("Give one job ID, or one element of an array")
     hosts = _hosts_with_tasks(asked.values.get("-m", ""))
@@ -168,7 +168,7 @@ def _hosts_with_tasks(text: str) -> dict[str, int | None]:
     return {name: given[0] if len(given) == 1 else sum(n or 1 for n in given) for name, given in counts.items()}
 
 
-def _bswitch(asked: Asked) -> Steps:
+def _bswitch(asked: CommandContext) -> Steps:
     if not asked.operands:
         raise XceError("The destination queue must be specified")
     queue = asked.cluster.config.known_queue(asked.operands[0]).name
@@ -189,7 +189,7 @@ _MODIFIABLE = [option for option in JOB_OPTIONS.values() if option.fields or opt
 _RESETS = {f"{o.name}n": o.fields for o in _MODIFIABLE if f"{o.name}n" not in JOB_OPTIONS and o.name != "-rn"}
 
 
-def _bmod(asked: Asked) -> Steps:
+def _bmod(asked: CommandContext) -> Steps:
     if not asked.operands:
         raise XceError("Job ID must be specified")
     if not asked.given:
@@ -208,7 +208,7 @@ def _bmod(asked: Asked) -> Steps:
         return changed
 
     # Here -J, -q and the like are changes, so only the operands choose jobs.
-    refs = _targets(Asked(asked.call, asked.cluster, [], asked.operands), asked.operands, _UNFINISHED)
+    refs = _targets(CommandContext(asked.call, asked.cluster, [], asked.operands), asked.operands, _UNFINISHED)
     reply = "Parameters of job <{}> are being changed"
     code = yield from _each(
         asked, refs, lambda ref: asked.cluster.modify(asked.call.user, ref, change), reply, BMOD.refusal
@@ -220,8 +220,8 @@ def _bmod(asked: Asked) -> Steps:
     return code
 
 
-def _changes(asked: Asked) -> Draft:
-    draft = Draft(asked.cluster.now, asked.call.environment.get("HOME", ""))
+def _changes(asked: CommandContext) -> SpecBuilder:
+    draft = SpecBuilder(asked.cluster.now, asked.call.environment.get("HOME", ""))
     if not asked.call.from_api:  # whose bare sizes are always MB
         draft.unit, draft.strict = asked.cluster.config.unit_for_limits, asked.cluster.config.strict_lsf
     for given in asked.given:

@@ -1,7 +1,7 @@
 """bpost, bread and bstatus: messages that are attached to a job."""
 
 from xce.lsf import text, values
-from xce.lsf.command import Asked, Command, stream
+from xce.lsf.command import Command, CommandContext, stream
 from xce.lsf.effects import Steps
 from xce.lsf.selectors import cleaned_test
 from xce.lsf.words import Option
@@ -27,7 +27,7 @@ def _cells(message: Message) -> tuple[str, str, str]:
     return message.user, text.short_time(message.time), one_line(message.text)
 
 
-def _job_and_index(asked: Asked) -> tuple[JobRef, int]:
+def _job_and_index(asked: CommandContext) -> tuple[JobRef, int]:
     if asked.has("-a"):
         raise XceError(_NO_FILES)
     if len(asked.operands) != 1:
@@ -42,7 +42,7 @@ def _job_and_index(asked: Asked) -> tuple[JobRef, int]:
     return ref, index
 
 
-def _bpost(asked: Asked) -> Steps:
+def _bpost(asked: CommandContext) -> Steps:
     ref, index = _job_and_index(asked)
     if not asked.has("-d"):
         raise XceError("The message must be specified with -d")
@@ -54,7 +54,7 @@ def _bpost(asked: Asked) -> Steps:
     return 0
 
 
-def _posted(asked: Asked) -> list[tuple[str, Message]]:
+def _posted(asked: CommandContext) -> list[tuple[str, Message]]:
     """The message of each record that has one, with the record's label."""
     ref, index = _job_and_index(asked)
     jobs = asked.cluster.find(ref)
@@ -66,14 +66,14 @@ def _posted(asked: Asked) -> list[tuple[str, Message]]:
     return found
 
 
-def _bread(asked: Asked) -> Steps:
+def _bread(asked: CommandContext) -> Steps:
     rows = ((label, message.index, *_cells(message)) for label, message in _posted(asked))
     header = "JOBID      MSG_ID FROM       POST_TIME      DESCRIPTION"
     yield from stream(text.table(header, "{:<10} {:<6} {:<10} {:<14} {}", rows))
     return 0
 
 
-def _bstatus(asked: Asked) -> Steps:
+def _bstatus(asked: CommandContext) -> Steps:
     if asked.has("-d"):
         return (yield from _bpost(asked))
     rows = ((label, *_cells(message)) for label, message in _posted(asked))

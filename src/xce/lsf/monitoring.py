@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from xce.lsf import text
-from xce.lsf.command import Asked
+from xce.lsf.command import CommandContext
 from xce.lsf.effects import Out, ReadStatistics, Statistics, Steps
 from xce.lsf.selectors import RECENT
 from xce.model.errors import XceError
@@ -16,7 +16,7 @@ _JOBS_IN_CHUNK = 5000
 _RULE = "-" * 78 + "\n"
 
 
-def showstatus(asked: Asked, _: list[str]) -> Steps:
+def showstatus(asked: CommandContext, _: list[str]) -> Steps:
     """IBM's exporter finds each figure by counting words, so every line has as many as LSF's. Peaks are not kept."""
     cluster, config = asked.cluster, asked.cluster.config
     since = cluster.now - (config.clean_period or RECENT)
@@ -74,7 +74,7 @@ def _lines(figures: Mapping[str, object], indent: int = 4) -> str:
     return "".join(f"{' ' * indent + name + ':':<32}{value}\n" for name, value in figures.items())
 
 
-def perfmon(asked: Asked, words: list[str]) -> Steps:
+def perfmon(asked: CommandContext, words: list[str]) -> Steps:
     if words != ["view"]:
         raise XceError("Expected: badmin perfmon view [-json]. Sampling is always on")
     daemon: Statistics | None = yield ReadStatistics()
@@ -98,7 +98,7 @@ def perfmon(asked: Asked, words: list[str]) -> Steps:
     return 0
 
 
-def resource_connector(asked: Asked, words: list[str]) -> Steps:
+def resource_connector(asked: CommandContext, words: list[str]) -> Steps:
     """XCE borrows no hosts from a cloud, so the list of providers is empty."""
     if words != ["view"]:
         raise XceError("Expected: badmin rc view [-json]")

@@ -7,7 +7,7 @@ from typing import Any
 from xce.lsf.effects import Effect
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.script import read_text_file
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.lsf.words import Given, clip
 from xce.model.errors import XceError
 from xce.text import suggestion
@@ -64,7 +64,7 @@ def expand_option_file(
     text = yield from read_text_file(path, MAX_BYTES)
     try:
         options, command = _read_document(_parse_json(text) if kind == "-json" else _parse_yaml(text))
-        Draft(now).take(options)  # so that a bad value is reported with the file's name
+        SpecBuilder(now).take(options)  # so that a bad value is reported with the file's name
     except RecursionError:
         raise XceError(f"{clip(path)}: The file is nested too deeply") from None
     except XceError as error:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from xce.lsf.command import FAILURE, Asked, closed
+from xce.lsf.command import FAILURE, CommandContext, closed
 from xce.lsf.effects import Effect, Err, Out, Steps
 from xce.lsf.job_builder import JobBuilder, submitted_message
 from xce.lsf.option_file import expand_option_file
 from xce.lsf.options import JOB_OPTIONS
 from xce.lsf.script import Script, read_text_file
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.lsf.words import clip, read_words
 from xce.model.errors import XceError
 
@@ -28,12 +28,12 @@ _JOB_LINE = re.compile(r"^[^\S\n]*+[^\s#](?:[^\n]*\\\n)*+[^\n]*", re.MULTILINE)
 
 
 class _ParsedLine(NamedTuple):
-    draft: Draft
+    draft: SpecBuilder
     words: list[str]
     script: Script | None
 
 
-def submit_pack(asked: Asked) -> Steps:
+def submit_pack(asked: CommandContext) -> Steps:
     """Each line has a submission key of its own, so a client's retry submits only the lines that are left."""
     call, path = asked.call, asked.values["-pack"]
     if asked.operands or len(asked.given) > 1:

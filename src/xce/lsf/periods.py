@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from xce.lsf import values
-from xce.lsf.command import Asked
+from xce.lsf.command import CommandContext
 from xce.lsf.words import Option
 from xce.model.job import Job
 
@@ -19,13 +19,13 @@ PERIOD_OPTIONS = (
 )
 
 
-def in_periods(asked: Asked, jobs: Iterable[Job]) -> Iterator[Job]:
+def in_periods(asked: CommandContext, jobs: Iterable[Job]) -> Iterator[Job]:
     now = asked.cluster.now
     periods = [(get, *values.interval(asked.values[flag], now)) for flag, get in PERIODS.items() if asked.has(flag)]
     return (job for job in jobs if all((at := get(job)) is not None and a <= at <= b for get, a, b in periods))
 
 
-def earliest(asked: Asked) -> float | None:
+def earliest(asked: CommandContext) -> float | None:
     """No job that ended before this time lies in the periods asked for."""
     starts = [values.interval(asked.values[flag], asked.cluster.now)[0] for flag in PERIODS if asked.has(flag)]
     return max(starts, default=None)

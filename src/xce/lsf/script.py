@@ -9,7 +9,7 @@ from typing import Any
 
 from xce.lsf.effects import Effect, Read
 from xce.lsf.options import JOB_OPTIONS
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.lsf.values import DOUBLE_QUOTES, SINGLE_QUOTES
 from xce.lsf.words import DASHES, Given, clip, is_option, read_option
 from xce.model.config import Config
@@ -79,7 +79,7 @@ def check_script(data: bytes, *, user: str = "", now: float = 0.0, config: Confi
     """How `bsub < SCRIPT` reads a script. Queues, hosts, -R, -gpu and -w are left for a cluster to judge."""
     unit, strict = (config.unit_for_limits, config.strict_lsf) if config else ("MB", False)
     script = read_script(data, strict=strict)
-    draft = Draft(now, unit=unit, strict=strict)
+    draft = SpecBuilder(now, unit=unit, strict=strict)
     draft.take(script.options)
     draft.settings.pop("host_file", None)  # bsub reads it, from the directory in which it is run
     draft.settings.pop("pass_limits", None)  # and its own limits

@@ -6,7 +6,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from xce.lsf import values
-from xce.lsf.command import Asked
+from xce.lsf.command import CommandContext
 from xce.lsf.words import Option
 from xce.model.config import Config
 from xce.model.indices import Indices
@@ -36,7 +36,7 @@ class Chooser:
 
     def __init__(
         self,
-        asked: Asked,
+        asked: CommandContext,
         operands: list[str],
         states: frozenset[State] | None = None,
         since: float | None = None,
@@ -97,12 +97,12 @@ def clean_period(config: Config) -> float | None:
     return config.clean_period or (RECENT if config.strict_lsf else None)
 
 
-def _cleaned_before(asked: Asked) -> float | None:
+def _cleaned_before(asked: CommandContext) -> float | None:
     period = clean_period(asked.cluster.config)
     return None if period is None or asked.call.from_api else asked.cluster.now - period
 
 
-def cleaned_test(asked: Asked) -> Callable[[JobRef], bool]:
+def cleaned_test(asked: CommandContext) -> Callable[[JobRef], bool]:
     """A test of whether a job's clean period has passed. That of an array begins when its last element ends.
 
     However many of an array's elements a command names, the whole array is read at most once.

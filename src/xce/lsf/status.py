@@ -6,7 +6,7 @@ from functools import cache
 
 from xce.lsf import text
 from xce.lsf.cluster_fields import HOSTS, LOADS, QUEUES, amount, slot_limit, tasks_in, window_text, with_exceptions
-from xce.lsf.command import Asked, Command, stream
+from xce.lsf.command import Command, CommandContext, stream
 from xce.lsf.effects import Err, Steps
 from xce.lsf.formats import NO_HEADER
 from xce.lsf.selectors import named_hosts, users
@@ -28,14 +28,14 @@ _NO_LOAD = ("0.0", "0.0", "0.0", "0%", "0.0", "0", "0", "0")
 _SPACE = ("tmp", "swp", "mem")
 
 
-def print_table(asked: Asked, lines: Iterator[str]) -> Steps:
+def print_table(asked: CommandContext, lines: Iterator[str]) -> Steps:
     if asked.has("-noheader"):
         next(lines)
     yield from stream(lines)
     return 0
 
 
-def chosen_hosts(asked: Asked, order: str = "") -> list[HostStatus]:
+def chosen_hosts(asked: CommandContext, order: str = "") -> list[HostStatus]:
     """`order` is the one that holds unless -R gives another."""
     cluster, requirement = asked.cluster, asked.values.get("-R", "")
     named = named_hosts(cluster.config, asked.operands) if asked.operands else cluster.config.hosts
@@ -46,12 +46,12 @@ def chosen_hosts(asked: Asked, order: str = "") -> list[HostStatus]:
     return hosts
 
 
-def refuse_format_with(asked: Asked, *layouts: str) -> None:
+def refuse_format_with(asked: CommandContext, *layouts: str) -> None:
     if asked.has("-o") and (other := next(filter(asked.has, layouts), None)):
         raise XceError(f"-o does not go with {other}")
 
 
-def _bhosts(asked: Asked) -> Steps:
+def _bhosts(asked: CommandContext) -> Steps:
     refuse_format_with(asked, "-s", "-l", "-gpu")
     if chosen := HOSTS.format(asked, "-s", "-l", "-gpu", "-w"):
         return chosen.show(chosen_hosts(asked), asked)
@@ -80,13 +80,13 @@ def _bhosts(asked: Asked) -> Steps:
     return print_table(asked, text.table(header, "{:<18} {:<12} {:>4}" + " {:>6}" * 6, rows))
 
 
-def _host_row(status: HostStatus, asked: Asked) -> tuple[object, ...]:
+def _host_row(status: HostStatus, asked: CommandContext) -> tuple[object, ...]:
     name, state = status.host.name, status.status
     names = (name, state) if asked.has("-w") else (name[:18], state.partition("_")[0])
     return *names, *HOSTS.cells(_HOST_COUNTS, status, asked)
 
 
-def _host_in_full(status: HostStatus, asked: Asked) -> str:
+def _host_in_full(status: HostStatus, asked: CommandContext) -> str:
     header = "STATUS           CPUF  JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV DISPATCH_WINDOW"
     row = (status.status, status.host.cpuf, *HOSTS.cells(f"{_HOST_COUNTS} dispatch_window", status, asked))
     lines = [f"HOST  {status.host.name}\n", *text.table(header, "{:<14} {:>6.2f} {:>5}" + " {:>6}" * 7, [row])]
@@ -101,7 +101,7 @@ def _admin_comment(comment: str) -> str:
     return f'\nADMIN ACTION COMMENT: "{comment}"\n' if comment else ""
 
 
-def _load_tables(status: HostStatus, asked: Asked) -> Iterator[str]:
+def _load_tables(status: HostStatus, asked: CommandContext) -> Iterator[str]:
     """LSF's own indices, and then the other resources. Total is what jobs can still reserve."""
     config = asked.cluster.config
 
@@ -119,7 +119,7 @@ def _load_tables(status: HostStatus, asked: Asked) -> Iterator[str]:
         yield "\n"
 
 
-def _bqueues(asked: Asked) -> Steps:
+def _bqueues(asked: CommandContext) -> Steps:
     config = asked.cluster.config
     names = {config.known_queue(name).name for name in asked.operands}
     queues = [status for status in asked.cluster.queues() if not names or status.queue.name in names]
@@ -143,7 +143,9 @@ def _bqueues(asked: Asked) -> Steps:
     return print_table(asked, text.table(header, layout, rows))
 
 
-def _queue_in_full(status: QueueStatus, asked: Asked, tree_of: Callable[[str | None], list[ShareStatus]]) -> str:
+def _queue_in_full(
+    status: QueueStatus, asked: CommandContext, tree_of: Callable[[str | None], list[ShareStatus]]
+) -> str:
     queue, config = status.queue, asked.cluster.config
     default = "  This is the default queue." if queue.name == config.default_queue else ""
     lines = [f"\nQUEUE: {queue.name}\n  -- {queue.description or 'No description provided.'}{default}\n"]
@@ -185,7 +187,7 @@ def _with_group_marks(names: Iterable[str], groups: Container[str]) -> str:
     return " ".join(name + "/" * (name.removeprefix("~") in groups) for name in names) or "all"
 
 
-def _busers(asked: Asked) -> Steps:
+def _busers(asked: CommandContext) -> Steps:
     config, active = asked.cluster.config, asked.cluster.users()
     names = asked.operands or [asked.call.user]
     rows = []
@@ -202,7 +204,7 @@ def _busers(asked: Asked) -> Steps:
     return print_table(asked, text.table(header + "  MPEND" * wide, "{:<17}" + " {:>6}" * (8 + wide), rows))
 
 
-def _blimits(asked: Asked) -> Steps:
+def _blimits(asked: CommandContext) -> Steps:
     config = asked.cluster.config
     limits = {limit.name: limit for limit in config.limits}
     uses = asked.cluster.limits()

@@ -26,7 +26,7 @@ _READ_BY_BSUB = ("pack", "json_file", "yaml_file", "host_file", "pass_limits")
 
 
 @dataclass
-class Draft:
+class SpecBuilder:
     """What the options have said so far."""
 
     now: float

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from xce.lsf import values
-from xce.lsf.command import Asked, Command
+from xce.lsf.command import Command, CommandContext
 from xce.lsf.effects import Err, Out, Peek, Steps, Wait
 from xce.lsf.selectors import FILTERS, RECENT, Chooser
 from xce.lsf.words import Option
@@ -15,7 +15,7 @@ TIMED_OUT = 1
 NEVER_SATISFIED = 2
 
 
-def _bwait(asked: Asked) -> Steps:
+def _bwait(asked: CommandContext) -> Steps:
     cluster = asked.cluster
     if not asked.has("-w"):
         raise XceError("A condition must be specified, such as -w 'ended(7)'")
@@ -39,7 +39,7 @@ def _bwait(asked: Asked) -> Steps:
     return 0
 
 
-def _bpeek(asked: Asked) -> Steps:
+def _bpeek(asked: CommandContext) -> Steps:
     if len(asked.operands) > 1:
         raise XceError("Give one job at a time")
     chooser = Chooser(asked, asked.operands, since=asked.cluster.now - RECENT)

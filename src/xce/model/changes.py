@@ -13,7 +13,7 @@ from xce.model.sweep import Offer
 UnixMembers = dict[str, tuple[str, ...]]  # users by the name of a UNIX group
 
 
-class Standing(Struct, omit_defaults=True):
+class ClusterState(Struct, omit_defaults=True):
     """All that must outlive a restart and belongs to no one job."""
 
     next_id: int = 1
@@ -75,7 +75,7 @@ class Changes(Struct):
     contents: dict[bytes, bytes] = {}  # scripts and environments by digest
     submissions: dict[str, int] = {}  # job ids by the client's submission key
     past_use: list[PastUse] = []
-    standing: Standing | None = None
+    standing: ClusterState | None = None
     dropped: list[tuple[int, int]] = []  # keys of leases that have ended, of which nothing is kept
     forgotten: list[bytes] = []  # keys of `contents`
     transitions: list[Transition] = []  # of `jobs`, in the order in which they happened
@@ -89,7 +89,7 @@ class Changes(Struct):
 
 
 class Snapshot(Struct):
-    standing: Standing
+    standing: ClusterState
     jobs: Iterable[Job]  # the unfinished ones, in key order
     past_use: Iterable[PastUse] = ()
     unix_members: UnixMembers = {}

@@ -9,7 +9,7 @@ from xce.model.spec import JobSpec
 _REMEMBERED = 65_536
 
 
-class Commons:
+class SpecInterner:
     def __init__(self) -> None:
         self._values: dict[Any, Any] = {}
 

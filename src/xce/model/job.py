@@ -10,7 +10,7 @@ from msgspec import Struct
 from xce.model.dependency import Condition
 from xce.model.indices import Indices
 from xce.model.spec import JobSpec
-from xce.model.sweep import Lease, Tally
+from xce.model.sweep import Chunk, SweepProgress
 
 
 class State(StrEnum):
@@ -171,7 +171,7 @@ class Outcome(Stored, frozen=True):
     host_fault: bool = False  # it could not start, and nothing that its owner gave was the cause
 
 
-class Happening(StrEnum):
+class EventKind(StrEnum):
     HELD = "held"
     RELEASED = "released"
     STOPPED = "stopped"
@@ -191,7 +191,7 @@ class Event(Stored, frozen=True):
     """Something that happened to a job between its submission and its end."""
 
     time: float
-    what: Happening
+    what: EventKind
     state: State  # after it
     by: str = ""  # a user, or the job that displaced this one
     detail: str = ""
@@ -237,8 +237,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     outcome: Outcome | None = None
     events: tuple[Event, ...] = ()  # the latest MAX_EVENTS
     waits: tuple[tuple[str, float], ...] = ()  # seconds spent waiting, by cause
-    tally: Tally | None = None  # a sweep's
-    lease: Lease | None = None  # on the records that do a sweep's work, which no listing shows
+    tally: SweepProgress | None = None  # a sweep's
+    lease: Chunk | None = None  # on the records that do a sweep's work, which no listing shows
     restarted: bool = False  # it was last requeued because its host was lost
     pre_exec_failures: int = 0  # in a row
     retry_at: float | None = None  # after a failure, it does not start again before this time

@@ -76,7 +76,7 @@ class Halt(_Stored, frozen=True):
     exit_code: int = 1
 
 
-class Tally(_Stored, frozen=True):
+class SweepProgress(_Stored, frozen=True):
     """Each item is in `waiting`, in one lease, or counted in `done` or `failed`."""
 
     waiting: tuple[Span, ...] = ()  # ascending
@@ -92,7 +92,7 @@ class Tally(_Stored, frozen=True):
     halt: Halt | None = None
 
 
-class Lease(_Stored, frozen=True):
+class Chunk(_Stored, frozen=True):
     """With no items it is a request for leases while it waits, and has been revoked once it has started."""
 
     items: Span | None = None

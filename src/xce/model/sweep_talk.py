@@ -17,7 +17,7 @@ _MAX_NUMBER = 2**62
 _PLAIN = re.compile(r"[\w@%+=:,./{}-]+")
 
 
-class Submission(Struct, frozen=True, omit_defaults=True):
+class SweepSubmission(Struct, frozen=True, omit_defaults=True):
     words: tuple[bytes, ...]  # the command or, with `programs`, their arguments
     directory: bytes
     environment: bytes  # NAME=value entries joined by NUL
@@ -91,7 +91,7 @@ class Submission(Struct, frozen=True, omit_defaults=True):
             raise XceError("A sweep's directory must be absolute")
 
 
-class Progress(Struct):
+class SweepStatus(Struct):
     job: int
     state: State
     items: int
@@ -106,8 +106,8 @@ class Progress(Struct):
     exit_code: int | None = None  # once it has finished
 
 
-class News(Struct):
-    progress: Progress
+class SweepUpdate(Struct):
+    progress: SweepStatus
     cursor: int  # the next batch
     failures: list[Failure] = []
     output: list[bytes] = []  # as `xce.model.items.pack_output` makes it

@@ -10,23 +10,25 @@ from collections.abc import Callable
 from xce.model.job import Job
 from xce.model.reasons import Code, Reason
 from xce.sched.compiler import PluginError
-from xce.sched.demand import Demand, Refusal
-from xce.sched.embargoes import Embargo
-from xce.sched.lines import Entry
-from xce.sched.machinery import Machinery
-from xce.sched.reservations import Reservation, Reservations, expected_end
+from xce.sched.demand import CompiledRequest, Unschedulable
+from xce.sched.embargoes import ResourceReservation
+from xce.sched.lines import PendingJob
+from xce.sched.machinery import SchedulerState
+from xce.sched.reservations import BackfillReservation, BackfillReservations, expected_end
 
 log = logging.getLogger(__name__)
 
 
 class Backfill:
-    def __init__(self, machinery: Machinery, now: float, is_ready: Callable[[Job], bool]) -> None:
-        config = machinery.config
-        self._machinery, self._now, self._is_ready = machinery, now, is_ready
+    def __init__(self, scheduler_state: SchedulerState, now: float, is_ready: Callable[[Job], bool]) -> None:
+        config = scheduler_state.config
+        self._scheduler_state, self._now, self._is_ready = scheduler_state, now, is_ready
         self.greedy, self.strict = config.backfill == "greedy", config.backfill == "none"
         self.depth = self.left = config.reservation_depth if config.backfill == "easy" else int(self.strict)
-        self.reservations = Reservations(machinery.books, machinery.occupancy, machinery.placer, now)
-        self.blocked: list[tuple[Demand, Entry]] = []  # not yet settled
+        self.reservations = BackfillReservations(
+            scheduler_state.ledgers, scheduler_state.running_jobs, scheduler_state.placer, now
+        )
+        self.blocked: list[tuple[CompiledRequest, PendingJob]] = []  # not yet settled
         self.barrier: Reason | None = None  # in strict order, what holds back every later job
 
     def begin(self, now: float) -> None:
@@ -35,7 +37,7 @@ class Backfill:
         self.blocked.clear()
         self.reservations.begin(now)
 
-    def settle(self) -> Reservation | Embargo | None:
+    def settle(self) -> BackfillReservation | ResourceReservation | None:
         """Give the blocked jobs their due. Returns what the last of them got."""
         held = None
         for demand, entry in () if self.greedy else self.blocked:
@@ -48,8 +50,10 @@ class Backfill:
         self.blocked.clear()
         return held
 
-    def _hold_for(self, job: Job, demand: Demand, open_options: int) -> Reservation | Embargo | None:
-        if not self._is_ready(job) or not self._machinery.placer.fits_drained(demand):
+    def _hold_for(
+        self, job: Job, demand: CompiledRequest, open_options: int
+    ) -> BackfillReservation | ResourceReservation | None:
+        if not self._is_ready(job) or not self._scheduler_state.placer.fits_drained(demand):
             return None
         if demand.caps and not (self.left and self.reservations.has_lent(job)):
             embargoes, end = self.reservations.embargoes, expected_end(job, self._now)
@@ -67,7 +71,7 @@ class Backfill:
         self.left -= reservation is not None
         return reservation
 
-    def reason(self, demand: Demand, end: float) -> Reason:
+    def reason(self, demand: CompiledRequest, end: float) -> Reason:
         """Why a job that would end then may not take what is free."""
         held = self.reservations.held
         holder = held[0] if held and held[0].moment < end else None
@@ -79,10 +83,10 @@ class Backfill:
         holder.reason = holder.reason or _reserved_for(holder.job)
         return holder.reason
 
-    def _stops(self, embargo: Embargo, demand: Demand) -> bool:
-        ledger, options = self._machinery.books.live.with_ceilings(embargo.spare), len(demand.options)
+    def _stops(self, embargo: ResourceReservation, demand: CompiledRequest) -> bool:
+        ledger, options = self._scheduler_state.ledgers.live.with_ceilings(embargo.spare), len(demand.options)
         return demand.lacks_pools(ledger, options) or isinstance(
-            self._machinery.placer.on(ledger, demand, options), Refusal
+            self._scheduler_state.placer.on(ledger, demand, options), Unschedulable
         )
 
 

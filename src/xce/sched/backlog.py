@@ -10,8 +10,8 @@ from xce.model.spec import Request
 from xce.sched.bounds import Profiles
 from xce.sched.compiler import PluginError
 from xce.sched.index import ClassIndex, can_index
-from xce.sched.lines import Entry, Line, Tier, Waits
-from xce.sched.machinery import Machinery
+from xce.sched.lines import PendingJob, PriorityTier, RequestClass, Waits
+from xce.sched.machinery import SchedulerState
 
 # Beyond this many lines, a tier is indexed, and a change that concerns every line is followed a slice at a time.
 MANY_LINES = 256
@@ -29,48 +29,53 @@ def now_and_then(should_stop: Callable[[], bool] | None) -> Callable[[], bool]:
     return lambda: should_stop is not None and next(steps) % _STEPS_BETWEEN_CHECKS == 0 and should_stop()
 
 
-class Backlog:
+class PendingQueue:
     """A line that a gate holds back is in no tier, so sessions spend nothing on it."""
 
-    def __init__(self, machinery: Machinery) -> None:
-        self.lines: dict[Request, Line] = {}
-        self.unseen: dict[Line, None] = {}  # lines whose cause of waiting no session has found yet
-        self.indexes: dict[Tier, ClassIndex] = {}
-        self._to_fit: list[Line] = []  # lines that may be in no tier, or in one from before the last refit
+    def __init__(self, scheduler_state: SchedulerState) -> None:
+        self.lines: dict[Request, RequestClass] = {}
+        self.unseen: dict[RequestClass, None] = {}  # lines whose cause of waiting no session has found yet
+        self.indexes: dict[PriorityTier, ClassIndex] = {}
+        self._to_fit: list[RequestClass] = []  # lines that may be in no tier, or in one from before the last refit
         self._fitting, self._fitted_at = 0, 0.0  # the number and time of the last refit
         self._configured_in = 0  # the first refit under this version of the configuration
-        self._machinery, self._gates = machinery, dict[str, Reason]()
-        self._profiles = Profiles(machinery.books, machinery.preempting)
+        self._scheduler_state, self._eligibility = scheduler_state, dict[str, Reason]()
+        self._profiles = Profiles(scheduler_state.ledgers, scheduler_state.preempting)
         self._make_tiers()
 
     @property
-    def tiers(self) -> list[Tier]:
+    def tiers(self) -> list[PriorityTier]:
         if self._to_fit:
             self._finish_refit(lambda: False)
         return self._tiers
 
-    def refit(self, machinery: Machinery, gates: dict[str, Reason], now: float) -> None:
+    def refit(self, scheduler_state: SchedulerState, eligibility: dict[str, Reason], now: float) -> None:
         """Follow a change in the configuration, in the closed hosts, or in the queues that start no jobs."""
         is_long = len(self.lines) > MANY_LINES
-        machinery.table.note_bars()
-        if is_long and machinery is self._machinery and gates == self._gates:
+        scheduler_state.table.note_bars()
+        if is_long and scheduler_state is self._scheduler_state and eligibility == self._eligibility:
             return  # only hosts' states have changed, and `refresh` follows those
-        if machinery is not self._machinery:
-            self._profiles = Profiles(machinery.books, machinery.preempting)
+        if scheduler_state is not self._scheduler_state:
+            self._profiles = Profiles(scheduler_state.ledgers, scheduler_state.preempting)
             self._configured_in = self._fitting + 1
-        self._machinery, self._gates, self._fitting, self._fitted_at = machinery, gates, self._fitting + 1, now
+        self._scheduler_state, self._eligibility, self._fitting, self._fitted_at = (
+            scheduler_state,
+            eligibility,
+            self._fitting + 1,
+            now,
+        )
         self._make_tiers()
         self._to_fit = [*reversed(self.lines.values())]
         if not is_long:
             self._finish_refit(lambda: False)
 
     def _make_tiers(self) -> None:
-        config = self._machinery.config
-        tiers: dict[tuple[int, str], Tier] = {}
-        self._tier_of: dict[str, Tier] = {}
+        config = self._scheduler_state.config
+        tiers: dict[tuple[int, str], PriorityTier] = {}
+        self._tier_of: dict[str, PriorityTier] = {}
         for queue in sorted(config.queues.values(), key=lambda queue: -queue.priority):
             picker = (queue.picker or config.picker).removeprefix("builtin_")
-            tier = Tier(queue.priority, queue.picker or config.picker)
+            tier = PriorityTier(queue.priority, queue.picker or config.picker)
             self._tier_of[queue.name] = tiers.setdefault((queue.priority, picker), tier)
         self._tiers, self.indexes = list(tiers.values()), {}
 
@@ -83,7 +88,7 @@ class Backlog:
                 return False
         return True
 
-    def _refit_line(self, line: Line) -> None:
+    def _refit_line(self, line: RequestClass) -> None:
         self._fit(line, line.clock.since if line.fitting < 0 else max(self._fitted_at, line.clock.since))
         if line.tier:
             line.tier.refile(line)
@@ -95,10 +100,10 @@ class Backlog:
         stop = now_and_then(should_stop)
         return self._finish_refit(stop) and all(self._update_index(tier, now, stop) for tier in self._tiers)
 
-    def _update_index(self, tier: Tier, now: float, should_stop: Callable[[], bool]) -> bool:
+    def _update_index(self, tier: PriorityTier, now: float, should_stop: Callable[[], bool]) -> bool:
         if tier.changed is None:
             self.indexes.pop(tier, None)
-            picker = self._machinery.plugins.pickers[tier.picker]
+            picker = self._scheduler_state.plugins.pickers[tier.picker]
             if tier.size <= MANY_LINES or not can_index(picker):
                 return True
             self.indexes[tier] = ClassIndex(picker, self._profiles)
@@ -106,27 +111,27 @@ class Backlog:
         assert tier.changed is not None
         return self.indexes[tier].update(tier.changed, now, should_stop)
 
-    def index_of(self, tier: Tier, now: float) -> ClassIndex | None:
+    def index_of(self, tier: PriorityTier, now: float) -> ClassIndex | None:
         self._update_index(tier, now, lambda: False)
         return self.indexes.get(tier)
 
-    def refresh(self, line: Line) -> None:
+    def refresh(self, line: RequestClass) -> None:
         """Compile the line's request again if the configuration or a host's state has changed."""
         if line.fitting != self._fitting:
             self._refit_line(line)
-        elif line.compiled_in != self._machinery.host_states and line.tier:
+        elif line.compiled_in != self._scheduler_state.host_states and line.tier:
             tier = line.tier
             self._fit(line, line.clock.since)
             if not line.tier:  # a plugin has failed
                 tier.discard(line)
 
-    def _fit(self, line: Line, now: float) -> None:
-        request, machinery = line.request, self._machinery
+    def _fit(self, line: RequestClass, now: float) -> None:
+        request, scheduler_state = line.request, self._scheduler_state
         if line.fitting < self._configured_in:
             line.bounds = None
-        line.fitting, line.compiled_in = self._fitting, machinery.host_states
+        line.fitting, line.compiled_in = self._fitting, scheduler_state.host_states
         try:
-            line.demand, line.gate = machinery.compiler.demand(request), self._gates.get(request.queue)
+            line.demand, line.gate = scheduler_state.compiler.demand(request), self._eligibility.get(request.queue)
         except XceError as error:
             line.demand, line.gate = None, invalid(error)
         except PluginError as error:
@@ -136,7 +141,7 @@ class Backlog:
             line.blame(line.gate.code, now)
             self.unseen.pop(line, None)
         else:
-            line.precedence = (-machinery.config.project_priority(request), -request.priority)
+            line.precedence = (-scheduler_state.config.project_priority(request), -request.priority)
             line.tier = self._tier_of[request.queue]
             self.unseen[line] = None
 
@@ -144,7 +149,7 @@ class Backlog:
         request = job.spec.request
         line = self.lines.get(request)
         if line is None:
-            line = self.lines[request] = Line(request, since, cause)
+            line = self.lines[request] = RequestClass(request, since, cause)
             if is_restored and len(self.lines) > MANY_LINES:
                 self._to_fit.append(line)  # so that the daemon serves requests before all are compiled
             else:
@@ -153,13 +158,13 @@ class Backlog:
         if line.tier and line.entries[0][3] is job and line.fitting == self._fitting:
             line.tier.refile(line)
 
-    def line_of(self, request: Request) -> Line | None:
+    def line_of(self, request: Request) -> RequestClass | None:
         line = self.lines.get(request)
         if line:
             self.refresh(line)
         return line
 
-    def locate(self, job: Job) -> tuple[Line, Entry] | None:
+    def locate(self, job: Job) -> tuple[RequestClass, PendingJob] | None:
         line = self.line_of(job.spec.request)
         at = line.find(job) if line else None
         return None if line is None or at is None else (line, line.entries[at])
@@ -177,7 +182,7 @@ class Backlog:
         self.remove_at(line, at)
         return waits
 
-    def remove_at(self, line: Line, at: int) -> None:
+    def remove_at(self, line: RequestClass, at: int) -> None:
         del line.entries[at]
         if line.tier and not at and line.fitting == self._fitting:
             line.tier.refile(line)

@@ -29,7 +29,7 @@ class Quota:
         return f"limit {self.limit}" + (f" for {whose}" if whose else "")
 
 
-class Books:
+class ResourceLedgers:
     def __init__(self, table: HostTable) -> None:
         self.table = table
         slots = array("q", [host.slots for host in table.hosts])

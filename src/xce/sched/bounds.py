@@ -12,9 +12,9 @@ import numpy as np
 from xce.model.reasons import Code
 from xce.model.spec import Request
 from xce.sched.allocators import Parallel, Serial
-from xce.sched.books import Books
+from xce.sched.books import ResourceLedgers
 from xce.sched.constraints import Amount, Filter, HostLimit
-from xce.sched.demand import Demand, Option, Part
+from xce.sched.demand import CompiledAlternative, CompiledRequest, CompiledTerm
 from xce.sched.gpus import Gpus
 from xce.sched.hosts import BARS, Mask
 from xce.sched.ledger import POOLS, SLOTS, Cap, Ledger
@@ -50,9 +50,9 @@ class Profile:
     preempts: bool
     volatile: bool
 
-    def ceiling(self, books: Books, ledger: Ledger, seen: Ledger) -> list[float]:
+    def ceiling(self, ledgers: ResourceLedgers, ledger: Ledger, seen: Ledger) -> list[float]:
         """The most of each need that `ledger` could serve. Filters and `select` read `seen`."""
-        table, slots = books.table, ledger.vector(SLOTS)
+        table, slots = ledgers.table, ledger.vector(SLOTS)
         usable = (slots >= self.width) & ~table.barred
         if self.hosts is not None:
             usable &= self.hosts
@@ -84,11 +84,11 @@ class Profile:
 class Profiles:
     """The profiles of one version of the configuration. Equal ones are one object."""
 
-    def __init__(self, books: Books, preempting: set[str]) -> None:
-        self._books, self._preempting = books, preempting
+    def __init__(self, ledgers: ResourceLedgers, preempting: set[str]) -> None:
+        self._ledgers, self._preempting = ledgers, preempting
         self._known: dict[tuple[object, ...], Profile] = {}
 
-    def of(self, request: Request, demand: Demand) -> tuple[Profile | None, Needs]:
+    def of(self, request: Request, demand: CompiledRequest) -> tuple[Profile | None, Needs]:
         """No profile if a session must look at the request even when it cannot start."""
         parts, options = demand.parts, demand.options
         has_plugin = any(type(part.allocator) not in (Serial, Parallel) for part in parts)
@@ -117,7 +117,7 @@ class Profiles:
         negated = [-amount for amount in amounts[1 : 1 + len(pools)]]
         return profile, (math.inf if length is None else length, *amounts, *negated)
 
-    def _needs(self, option: Option) -> dict[Dimension, int]:
+    def _needs(self, option: CompiledAlternative) -> dict[Dimension, int]:
         needs = {_ALL_TASKS: option.min_tasks}
 
         def at_least(dimension: Dimension, amount: int) -> None:
@@ -135,15 +135,15 @@ class Profiles:
                     at_least(Dimension(_FLOOR, check.floor[0], Code.SELECT), check.floor[1])
             for supply in part.supplies[1:]:
                 if isinstance(supply, Amount | Gpus):
-                    account, cause = self._books.accounts[supply.subject], f"{supply.code}:{supply.subject}"
+                    account, cause = self._ledgers.accounts[supply.subject], f"{supply.code}:{supply.subject}"
                     at_least(Dimension(_ON_ONE_HOST, account, cause), supply.rate.total(width))
                     if part.ask.min_tasks > width:
                         at_least(Dimension(_ON_ALL_HOSTS, account, cause), supply.rate.total(part.ask.min_tasks))
         return needs
 
-    def _hosts(self, parts: tuple[Part, ...]) -> Mask | None:
+    def _hosts(self, parts: tuple[CompiledTerm, ...]) -> Mask | None:
         """The hosts that pass some part's fixed filters. Hosts' states are left out, since they change."""
-        idle, size, masks = self._books.idle, self._books.table.size, []
+        idle, size, masks = self._ledgers.idle, self._ledgers.table.size, []
         for part in parts:
             checks = [check for check in part.fixed if check.code not in BARS]
             if not checks:
@@ -155,6 +155,6 @@ class Profiles:
         return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
 
 
-def _width(part: Part) -> int:
+def _width(part: CompiledTerm) -> int:
     """The tasks that each of its hosts must take, at the least."""
     return part.smallest if part.units is None else 1

@@ -24,9 +24,9 @@ from xce.resreq.names import GPUS, RISING, Kind, scale
 from xce.resreq.tree import Alternative, Compound, Expression, Name, Number, Operation, Primary, Scope, Span, Usage
 from xce.sched.affinity import Cores
 from xce.sched.allocators import Allocator, Ask, Parallel, Serial
-from xce.sched.books import Books, Quota
+from xce.sched.books import Quota, ResourceLedgers
 from xce.sched.constraints import Amount, Filter, HostLimit, PoolNeed, Rate, Supply, mask_filter
-from xce.sched.demand import Demand, Option, Part
+from xce.sched.demand import CompiledAlternative, CompiledRequest, CompiledTerm
 from xce.sched.gpus import Gpus
 from xce.sched.hosts import BARS, Counts, Floats, Mask, number_groups
 from xce.sched.ledger import POOLS, SLOTS, Cap, Ledger, Place
@@ -69,18 +69,20 @@ class PluginError(Exception):
 
 
 class Compiler:
-    def __init__(self, books: Books, limits: Limits, ranking: Ranking, allocators: Sequence[Allocator]) -> None:
-        self._books, self._table, self._config = books, books.table, books.table.config
+    def __init__(
+        self, ledgers: ResourceLedgers, limits: Limits, ranking: Ranking, allocators: Sequence[Allocator]
+    ) -> None:
+        self._ledgers, self._table, self._config = ledgers, ledgers.table, ledgers.table.config
         self._limits, self._ranking, self._allocators = limits, ranking, allocators
         self._demand = lru_cache(maxsize=4096)(self._find)
-        self._in_use: WeakValueDictionary[tuple[object, ...], Demand] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[tuple[object, ...], CompiledRequest] = WeakValueDictionary()
         self._demand_of = lru_cache(maxsize=4096)(self._look_up)
-        self._handicap = partial(_handicap, books, ranking)
+        self._handicap = partial(_handicap, ledgers, ranking)
         self._parser = CachingParser(self._table.known)
         self._every_host: Mask = np.ones(self._table.size, np.bool_)  # shared by all parts that have no fixed filter
         self._every_host.flags.writeable = False
 
-    def demand(self, request: Request, ignore: Ignore | None = None) -> Demand:
+    def demand(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
         """Raises XceError if the request names something that the cluster lacks, or PluginError."""
         return self._demand_of(request) if ignore is None else self._look_up(request, ignore)
 
@@ -98,7 +100,7 @@ class Compiler:
         masks = ((code, complaint, getattr(self._table, name)) for code, (complaint, name) in BARS.items())
         return [mask_filter(code, complaint, ~barred) for code, complaint, barred in masks if barred.any()]
 
-    def _look_up(self, request: Request, ignore: Ignore | None = None) -> Demand:
+    def _look_up(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
         return self._demand(
             request.queue,
             request.requirements,
@@ -114,7 +116,7 @@ class Compiler:
             ignore,
         )
 
-    def _find(self, *fields: object) -> Demand:
+    def _find(self, *fields: object) -> CompiledRequest:
         """The demand that a pending job still holds, however many there are, or else a new one."""
         key, ignore = fields[:-1], fields[-1]
         demand = self._in_use.get(key)
@@ -124,17 +126,17 @@ class Compiler:
                 self._in_use[key] = demand
         return demand
 
-    def _depends_on_circumstances(self, demand: Demand) -> bool:
+    def _depends_on_circumstances(self, demand: CompiledRequest) -> bool:
         filters = (check for part in demand.parts for check in part.filters)
         return bool(self._bars) or demand.volatile or any(check.code is Code.ACCEPT_INTERVAL for check in filters)
 
-    def _compile(self, shape: _Shape) -> Demand:
+    def _compile(self, shape: _Shape) -> CompiledRequest:
         queue = self._config.queues.get(shape.queue)
         if queue is None:
             raise XceError(f"Queue {shape.queue} no longer exists")
         try:
             requirement = merged(shape.requirements, shape.gpu, queue.requirement, self._parser)
-            options: list[Option] = []
+            options: list[CompiledAlternative] = []
             delay, is_alternative = 0, isinstance(requirement, Alternative)
             for number, branch in enumerate(branches(requirement), 1):
                 delay += branch.delay
@@ -144,7 +146,7 @@ class Compiler:
         parts = tuple(part for option in options for part in option.parts)
         is_simple = len(parts) == 1 and options[0].groups is None and not shape.exclusive and self._table.size
         is_whole = len(options) == 1 and not is_alternative and self._config.unit_for_limits == "MB"
-        return Demand(
+        return CompiledRequest(
             tuple(options),
             parts,
             shape.quotas,
@@ -161,7 +163,7 @@ class Compiler:
 
     def _options(
         self, shape: _Shape, queue: Queue, requirement: Primary | Compound, where: str, delay: int
-    ) -> Iterator[Option]:
+    ) -> Iterator[CompiledAlternative]:
         asks = [Ask(*term) for term in terms(requirement, shape.tasks, shape.host_count)]
         choices = list(islice(product(*(ask.sections.rusage or ((),) for ask in asks)), MAX_OPTIONS + 1))
         if len(choices) > MAX_OPTIONS:
@@ -181,15 +183,17 @@ class Compiler:
             text = canonical(chosen)
             if self._config.unit_for_limits != "MB":  # users would read a bare size in that unit
                 text = with_size_unit(text, "MB")
-            yield Option(parts, text, here, delay, groups, tasks, _least_needs(parts))
+            yield CompiledAlternative(parts, text, here, delay, groups, tasks, _least_needs(parts))
 
-    def _part(self, shape: _Shape, queue: Queue, ask: Ask, usages: tuple[Usage, ...], where: str, first: bool) -> Part:
-        table, books, sections = self._table, self._books, ask.sections
+    def _part(
+        self, shape: _Shape, queue: Queue, ask: Ask, usages: tuple[Usage, ...], where: str, first: bool
+    ) -> CompiledTerm:
+        table, ledgers, sections = self._table, self._ledgers, ask.sections
         fixed, filters = self._filters(shape, queue, sections)
         allowed = self._every_host
         for check in fixed:
-            allowed = allowed & check.passing(books.idle, table.size)
-        part = Part(ask, where, self._allocator_for(ask), fixed, allowed, filters, (), self._handicap)
+            allowed = allowed & check.passing(ledgers.idle, table.size)
+        part = CompiledTerm(ask, where, self._allocator_for(ask), fixed, allowed, filters, (), self._handicap)
         self._add_supplies(part, usages, shape.quotas, first)
         self._add_layout(part)
         part.avoided = table.mask(shape.avoided_hosts) if shape.avoided_hosts else None
@@ -230,7 +234,7 @@ class Compiler:
             complaint = f"started a job of queue {queue.name} within the last {queue.accept_interval:g} s"
             filters.append(Filter(Code.ACCEPT_INTERVAL, complaint, lambda ledger, at: ~resting[at]))
         if shape.exclusive or (sections.cu and sections.cu.exclusive):
-            every_slot = self._books.idle.vector(SLOTS)
+            every_slot = self._ledgers.idle.vector(SLOTS)
             complaint = "in use, and the job wants hosts to itself"
             filters.append(
                 Filter(Code.EXCLUSIVE, complaint, lambda ledger, at: ledger.vector(SLOTS)[at] >= every_slot[at])
@@ -244,10 +248,10 @@ class Compiler:
         floor = None
         match condition:
             case Operation(">" | ">=" as sign, (Name(name), Number(value))) if name not in RISING:
-                if name in self._books.accounts and abs(value) * scale(name) < _MAX_AMOUNT:
+                if name in self._ledgers.accounts and abs(value) * scale(name) < _MAX_AMOUNT:
                     amount = value * scale(name)
-                    floor = (self._books.accounts[name], math.floor(amount) + 1 if sign == ">" else math.ceil(amount))
-        test = compile_expression(condition, self._books, origin)
+                    floor = (self._ledgers.accounts[name], math.floor(amount) + 1 if sign == ">" else math.ceil(amount))
+        test = compile_expression(condition, self._ledgers, origin)
         subject = " ".join(sorted(names_in(condition)))
         return Filter(Code.SELECT, f"select[{expression_text(condition)}] is false", test, subject, floor)
 
@@ -258,8 +262,10 @@ class Compiler:
             raise XceError(f"cu[] groups hosts by the string resource {name}, which this cluster does not declare")
         return name
 
-    def _add_supplies(self, part: Part, usages: tuple[Usage, ...], quotas: tuple[Quota, ...], first: bool) -> None:
-        books = self._books
+    def _add_supplies(
+        self, part: CompiledTerm, usages: tuple[Usage, ...], quotas: tuple[Quota, ...], first: bool
+    ) -> None:
+        ledgers = self._ledgers
         rates = {"slots": _SLOT.rate}
         supplies: list[Supply] = [_SLOT]
         pools = []
@@ -270,12 +276,12 @@ class Compiler:
             if usage.amount * part.ask.max_tasks > _MAX_AMOUNT:
                 raise XceError(f"The amount of {name} is too large")
             rate = rates[name] = _rate(usage.amount, scope)
-            if name in books.pools:
+            if name in ledgers.pools:
                 part.shared_usage += ((usage, scope),)
-                pools.append(PoolNeed(books.pools[name], name, rate))
+                pools.append(PoolNeed(ledgers.pools[name], name, rate))
                 continue
             part.host_usage += ((usage, scope),)
-            account = books.account(name)
+            account = ledgers.account(name)
             assert account is not None
             if name == GPUS:
                 part.gpus = Gpus(self._table, usage, rate)
@@ -296,7 +302,7 @@ class Compiler:
                 part.summed += (limit,) if quota.account == POOLS else ()
         part.supplies, part.pools = tuple(supplies), tuple(pools)
 
-    def _add_layout(self, part: Part) -> None:
+    def _add_layout(self, part: CompiledTerm) -> None:
         table, ask = self._table, part.ask
         sections, span = ask.sections, ask.sections.span
         if sections.same:
@@ -325,14 +331,14 @@ class Compiler:
         return np.array(tiles, dtype=np.int64)
 
 
-def _handicap(books: Books, ranking: Ranking, part: Part) -> Floats | None:
+def _handicap(ledgers: ResourceLedgers, ranking: Ranking, part: CompiledTerm) -> Floats | None:
     could_serve = part.allowed.copy()
     for supply in part.supplies:
-        could_serve &= supply.rooms(books.idle, False) >= part.smallest
+        could_serve &= supply.rooms(ledgers.idle, False) >= part.smallest
     return None if could_serve.all() else ranking.handicap(could_serve)
 
 
-def _least_needs(parts: Sequence[Part]) -> dict[Place, int]:
+def _least_needs(parts: Sequence[CompiledTerm]) -> dict[Place, int]:
     needs: dict[Place, int] = {}
     for part in parts:
         for need in part.pools:
@@ -340,7 +346,7 @@ def _least_needs(parts: Sequence[Part]) -> dict[Place, int]:
     return needs
 
 
-def _caps(parts: Sequence[Part], quotas: Sequence[Quota]) -> dict[Cap, str]:
+def _caps(parts: Sequence[CompiledTerm], quotas: Sequence[Quota]) -> dict[Cap, str]:
     needs = [need for part in parts for need in part.pools]
     if not needs and not quotas:
         return {}
@@ -355,7 +361,7 @@ def _summed_pools(quotas: tuple[Quota, ...]) -> frozenset[int]:
     return frozenset(quota.pool for quota in quotas if quota.account == POOLS and quota.hosts is not None)
 
 
-def _is_volatile(part: Part) -> bool:
+def _is_volatile(part: CompiledTerm) -> bool:
     return bool(
         part.units is not None
         or type(part.allocator) not in (Serial, Parallel)
@@ -363,7 +369,7 @@ def _is_volatile(part: Part) -> bool:
     )
 
 
-def _first_plan(part: Part) -> tuple[int, ...]:
+def _first_plan(part: CompiledTerm) -> tuple[int, ...]:
     """The built-in allocators' first choice, where it has few buckets and depends on no host. Else nothing."""
     span, tasks = part.ask.sections.span, part.ask.max_tasks
     is_grouped = part.groups is not None or part.units is not None

@@ -24,7 +24,7 @@ Seats = list[tuple[int, int]]  # (host, tasks), the job's first host first
 
 
 @dataclass(slots=True, eq=False)
-class Part:
+class CompiledTerm:
     """One primary, with one choice among its rusage options."""
 
     ask: Ask
@@ -34,7 +34,7 @@ class Part:
     allowed: Mask  # the hosts that pass them
     filters: tuple[Filter, ...]
     supplies: tuple[Supply, ...]  # slots first
-    find_handicap: Callable[[Part], Floats | None]
+    find_handicap: Callable[[CompiledTerm], Floats | None]
     pools: tuple[PoolNeed, ...] = ()
     host_usage: tuple[tuple[Usage, Scope], ...] = ()
     shared_usage: tuple[tuple[Usage, Scope], ...] = ()
@@ -104,7 +104,7 @@ class Part:
     def shared_holds(self, tasks: int, hosts: int) -> tuple[Hold, ...]:
         return _holds(self.shared_usage, {"task": tasks, "host": hosts, "job": 1})
 
-    def piece(self, seats: Seats, ledger: Ledger, names: list[str]) -> Piece:
+    def piece(self, seats: Seats, ledger: Ledger, names: list[str]) -> TermPlacement:
         """What it would hold on these seats, with its devices chosen from the ledger."""
         buckets, lead = [], True
         for host, tasks in seats:
@@ -116,7 +116,7 @@ class Part:
             buckets.append(bucket)
             lead = False
         shared = self.shared_holds(sum(tasks for _, tasks in seats), len(seats)) if self.shared_usage else ()
-        return Piece(self, seats, tuple(buckets), shared)
+        return TermPlacement(self, seats, tuple(buckets), shared)
 
 
 def _holds(usages: tuple[tuple[Usage, Scope], ...], factors: dict[Scope, int]) -> tuple[Hold, ...]:
@@ -130,10 +130,10 @@ def _holds(usages: tuple[tuple[Usage, Scope], ...], factors: dict[Scope, int]) -
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Option:
+class CompiledAlternative:
     """One whole way to satisfy a request: a branch of the alternative, with one rusage option for each term."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[CompiledTerm, ...]
     text: str
     where: str
     delay: float  # how long the job must have been eligible
@@ -142,10 +142,10 @@ class Option:
     least_needs: Mapping[Place, int]  # what its terms together take from each pool, at the least
 
 
-class Piece(Struct, gc=False):
+class TermPlacement(Struct, gc=False):
     """One term's share of a placement."""
 
-    part: Part
+    part: CompiledTerm
     seats: Seats
     buckets: tuple[Bucket, ...]
     shared: tuple[Hold, ...]
@@ -157,7 +157,7 @@ class Piece(Struct, gc=False):
 
 class Placement(Struct, frozen=True, gc=False):
     allocation: Allocation
-    pieces: list[Piece]
+    pieces: list[TermPlacement]
     charges: Charges
 
     def fits(self, ledger: Ledger) -> bool:
@@ -166,7 +166,7 @@ class Placement(Struct, frozen=True, gc=False):
 
 
 @dataclass(slots=True, eq=False)
-class Refusal:
+class Unschedulable:
     """An attempt that found no placement."""
 
     cause: str  # in a word, for the job's receipt: a reason code, then perhaps a colon and its subject
@@ -181,9 +181,9 @@ class Refusal:
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
-class Demand:
-    options: tuple[Option, ...]  # most preferred first, so with delays rising
-    parts: tuple[Part, ...]  # of all options
+class CompiledRequest:
+    options: tuple[CompiledAlternative, ...]  # most preferred first, so with delays rising
+    parts: tuple[CompiledTerm, ...]  # of all options
     quotas: tuple[Quota, ...]
     exclusive: bool
     min_tasks: int
@@ -195,7 +195,7 @@ class Demand:
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
     first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
     known: Placement | None = None  # one of that plan, which later jobs share or copy to another host
-    refusal: Refusal | None = None  # the latest, on the live ledger
+    refusal: Unschedulable | None = None  # the latest, on the live ledger
     fits_drained: tuple[int, bool] = (-1, False)  # with the version of the circumstances that it was found in
 
     def open_options(self, waited: float) -> int:

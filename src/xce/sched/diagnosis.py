@@ -9,10 +9,10 @@ from xce.model.reasons import Code, Reason
 from xce.resreq import canonical, format_amount
 from xce.resreq.tree import Primary
 from xce.sched.allocators import Parallel, Serial
-from xce.sched.books import Books
+from xce.sched.books import ResourceLedgers
 from xce.sched.constraints import HostLimit, PoolNeed, quantity
-from xce.sched.demand import Demand, Option, Refusal
-from xce.sched.field import Field
+from xce.sched.demand import CompiledAlternative, CompiledRequest, Unschedulable
+from xce.sched.field import CandidateHosts
 from xce.sched.ledger import POOLS, Ledger
 from xce.sched.ranking import Ranking
 from xce.sched.runner import NO_REASON_GIVEN, Attempt
@@ -20,10 +20,15 @@ from xce.sched.verdicts import always_leads, host_reasons, typical_bucket
 
 
 def diagnose(
-    books: Books, ranking: Ranking, demand: Demand, ledger: Ledger, refusal: Refusal, waited: float
+    ledgers: ResourceLedgers,
+    ranking: Ranking,
+    demand: CompiledRequest,
+    ledger: Ledger,
+    refusal: Unschedulable,
+    waited: float,
 ) -> list[Reason]:
     """Branch by branch and term by term; within each, causes that hold everywhere, then those of the most hosts."""
-    if not books.table.size:
+    if not ledgers.table.size:
         return [Reason(Code.TOO_FEW_SLOTS, "the cluster has no hosts")]
     reasons: list[Reason] = []
     for option in demand.options:
@@ -33,13 +38,15 @@ def diagnose(
         elif noted := [note for note in refusal.notes if note.where == option.where]:
             reasons += noted
         else:
-            reasons += _option_reasons(books, Attempt(books, ranking, demand, ledger, ledger), option, ledger)
+            reasons += _option_reasons(ledgers, Attempt(ledgers, ranking, demand, ledger, ledger), option, ledger)
     return reasons
 
 
-def _option_reasons(books: Books, attempt: Attempt, option: Option, ledger: Ledger) -> Iterator[Reason]:
+def _option_reasons(
+    ledgers: ResourceLedgers, attempt: Attempt, option: CompiledAlternative, ledger: Ledger
+) -> Iterator[Reason]:
     failing = option.parts if len(option.parts) == 1 else [p for p in option.parts if not attempt.fits_alone(p)]
-    together = list(_short_together(books, option, ledger)) if len(option.parts) > 1 else []
+    together = list(_short_together(ledgers, option, ledger)) if len(option.parts) > 1 else []
     yield from together
     if not failing and not together:
         alike = ", on hosts that agree as `same` asks" if option.groups is not None else ""
@@ -48,38 +55,38 @@ def _option_reasons(books: Books, attempt: Attempt, option: Option, ledger: Ledg
         if part.allocator is None:
             yield Reason(Code.NO_ALLOCATOR, "none of the cluster's allocators accepts this request", where=part.where)
         elif short := part.short_pools(ledger):
-            yield from (_pool_reason(need, part.least_of(need), part.where, books, ledger) for need in short)
+            yield from (_pool_reason(need, part.least_of(need), part.where, ledgers, ledger) for need in short)
             if not _has_plan(attempt.field(part)):
-                yield from _host_reasons(books, attempt.field(part))
+                yield from _host_reasons(ledgers, attempt.field(part))
         else:
-            yield from _host_reasons(books, attempt.field(part))
+            yield from _host_reasons(ledgers, attempt.field(part))
 
 
-def _short_together(books: Books, option: Option, ledger: Ledger) -> Iterator[Reason]:
+def _short_together(ledgers: ResourceLedgers, option: CompiledAlternative, ledger: Ledger) -> Iterator[Reason]:
     """The pools that could serve each term, but not all of them."""
     needs = {need.pool: need for part in option.parts for need in part.pools}
     blamed_on_a_term = {need.pool for part in option.parts for need in part.short_pools(ledger)}
     for (_, pool), amount in option.least_needs.items():
         if amount > ledger.free[POOLS][pool] and pool not in blamed_on_a_term:
-            yield _pool_reason(needs[pool], amount, option.where, books, ledger)
+            yield _pool_reason(needs[pool], amount, option.where, ledgers, ledger)
 
 
-def _host_reasons(books: Books, field: Field) -> list[Reason]:
+def _host_reasons(ledgers: ResourceLedgers, field: CandidateHosts) -> list[Reason]:
     part = field.part
-    by_host = sorted(host_reasons(part, books.table, field.ledger, field.seen), key=lambda reason: -reason.hosts)
-    if sum(reason.hosts for reason in by_host) == books.table.size and by_host:
+    by_host = sorted(host_reasons(part, ledgers.table, field.ledger, field.seen), key=lambda reason: -reason.hosts)
+    if sum(reason.hosts for reason in by_host) == ledgers.table.size and by_host:
         return by_host
-    return [_together(books, field), *by_host]
+    return [_together(ledgers, field), *by_host]
 
 
-def _has_plan(field: Field) -> bool:
+def _has_plan(field: CandidateHosts) -> bool:
     """Whether the hosts alone would do, by the built-in rules."""
     if field.part.tiles is not None:
         return bool(field.rooms.sum() >= field.min_tasks)
     return field.has_host_for(1) if field.max_tasks == 1 else next(Parallel().plans(field), None) is not None
 
 
-def _limit_to_blame(field: Field) -> HostLimit | None:
+def _limit_to_blame(field: CandidateHosts) -> HostLimit | None:
     """The first limit on hosts with which there is no plan, if there is one without any."""
     limits = [supply for supply in field.part.supplies if isinstance(supply, HostLimit)]
     if not limits:
@@ -88,13 +95,13 @@ def _limit_to_blame(field: Field) -> HostLimit | None:
     def has_plan_under(count: int) -> bool:
         part = copy(field.part)
         part.supplies = tuple(supply for supply in part.supplies if supply not in limits[count:])
-        return _has_plan(Field(part, field.ledger, field.seen, field.merits, field.min_tasks, field.max_tasks))
+        return _has_plan(CandidateHosts(part, field.ledger, field.seen, field.merits, field.min_tasks, field.max_tasks))
 
     first = next((count for count in range(len(limits) + 1) if not has_plan_under(count)), 0)
     return limits[first - 1] if first else None
 
 
-def _together(books: Books, field: Field) -> Reason:
+def _together(ledgers: ResourceLedgers, field: CandidateHosts) -> Reason:
     """Why the hosts that pass are not enough."""
     part, sections, tasks = field.part, field.ask.sections, field.min_tasks
     room = int(field.rooms.sum())
@@ -119,7 +126,7 @@ def _together(books: Books, field: Field) -> Reason:
         for need in part.pools:
             if need.rate.per_host:
                 amount = need.rate.total(part.ask.min_tasks, max(0, field.max_hosts) + 1)
-                return _pool_reason(need, amount, part.where, books, field.ledger)
+                return _pool_reason(need, amount, part.where, ledgers, field.ledger)
     if part.summed:
         quota = part.summed[0].quota
         return reason(Code.HOST_LIMIT, f"{quota.label} leaves too little on its hosts together", quota.limit)
@@ -134,8 +141,8 @@ def _together(books: Books, field: Field) -> Reason:
     return reason(Code.SPAN, f"{those} room for {room:,} tasks, but in no layout that the requirement allows")
 
 
-def _pool_reason(need: PoolNeed, amount: int, where: str, books: Books, ledger: Ledger) -> Reason:
-    name, total, free = need.resource, books.idle.free[POOLS][need.pool], ledger.free[POOLS][need.pool]
+def _pool_reason(need: PoolNeed, amount: int, where: str, ledgers: ResourceLedgers, ledger: Ledger) -> Reason:
+    name, total, free = need.resource, ledgers.idle.free[POOLS][need.pool], ledger.free[POOLS][need.pool]
     wanted = quantity(name, amount)
     if need.quota is None:
         text = f"needs {wanted}; {format_amount(name, max(0, free))} of {format_amount(name, total)} free"

@@ -11,17 +11,17 @@ from operator import attrgetter
 from msgspec import Struct
 
 from xce.model.job import Job
-from xce.sched.books import Books
-from xce.sched.demand import Demand, Placement
+from xce.sched.books import ResourceLedgers
+from xce.sched.demand import CompiledRequest, Placement
 from xce.sched.ledger import POOLS, Cap, Charges, Ledger, Place, cap_of
-from xce.sched.occupancy import Occupancy
+from xce.sched.occupancy import RunningJobs
 from xce.sched.placer import Placer
-from xce.sched.timetable import Tenant
+from xce.sched.timetable import RunningJob
 
 _BY_END = attrgetter("end", "number")
 
 
-class Embargo(Struct, eq=False, gc=False):
+class ResourceReservation(Struct, eq=False, gc=False):
     job: Job
     moment: float
     spare: dict[Place, int]  # what jobs that outlast the moment may still take
@@ -31,18 +31,18 @@ class Embargo(Struct, eq=False, gc=False):
         return " and ".join(dict.fromkeys(name for cap, name in self.caps.items() if among is None or cap in among))
 
 
-class Embargoes:
+class ResourceReservations:
     """Those of one session."""
 
-    def __init__(self, books: Books, occupancy: Occupancy, placer: Placer) -> None:
-        self._books, self._occupancy, self._placer = books, occupancy, placer
-        self.on: dict[Cap, Embargo] = {}
-        self._not_yet_passed: list[Embargo] = []
+    def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer) -> None:
+        self._ledgers, self._running_jobs, self._placer = ledgers, running_jobs, placer
+        self.on: dict[Cap, ResourceReservation] = {}
+        self._not_yet_passed: list[ResourceReservation] = []
 
     def clear(self) -> None:
         self.on, self._not_yet_passed = {}, []
 
-    def against(self, caps: Iterable[Cap], end: float) -> list[Embargo]:
+    def against(self, caps: Iterable[Cap], end: float) -> list[ResourceReservation]:
         """Those that a job must respect if it draws on these caps until `end`."""
         found = (self.on[cap] for cap in caps if cap in self.on)
         return [embargo for embargo in dict.fromkeys(found) if embargo.moment < end]
@@ -50,13 +50,13 @@ class Embargoes:
     def started(self, charges: Charges, end: float) -> None:
         while self._not_yet_passed:
             passed = self._not_yet_passed.pop()
-            self._occupancy.overtaken[passed.job.key].lacked.update(passed.caps.values())
+            self._running_jobs.overtaken[passed.job.key].lacked.update(passed.caps.values())
         for account, entry, amount in charges:
             embargo = self.on.get(cap_of(account, entry))
             if embargo and embargo.moment < end and (account, entry) in embargo.spare:
                 embargo.spare[account, entry] -= amount
 
-    def lacking(self, demand: Demand, open_options: int, end: float, *, search: bool) -> Iterable[Cap]:
+    def lacking(self, demand: CompiledRequest, open_options: int, end: float, *, search: bool) -> Iterable[Cap]:
         """The caps that the job waits for, if more hosts would not help it. Limits on hosts take a search to tell."""
         short: list[Cap] = []
         for option in demand.options[:open_options]:
@@ -67,8 +67,8 @@ class Embargoes:
             return short
         return demand.caps if search and not _needs_are_fixed(demand) and self._bind(demand, open_options, end) else ()
 
-    def _bind(self, demand: Demand, open_options: int, end: float) -> bool:
-        live, drained = self._books.live, self._books.drained
+    def _bind(self, demand: CompiledRequest, open_options: int, end: float) -> bool:
+        live, drained = self._ledgers.live, self._ledgers.drained
         allowed, per_host = live, {account for account, _ in demand.caps} - {POOLS}
         for embargo in self.against(demand.caps, end):
             allowed = allowed.with_ceilings(embargo.spare)
@@ -83,36 +83,36 @@ class Embargoes:
         return not per_host or fits(live, drained) or not fits(drained, drained)
 
     def _free(self, pool: Place, end: float) -> int:
-        free, embargo = self._books.live.free[POOLS][pool[1]], self.on.get(pool)
+        free, embargo = self._ledgers.live.free[POOLS][pool[1]], self.on.get(pool)
         return min(free, embargo.spare[pool]) if embargo and embargo.moment < end else free
 
-    def impose(self, job: Job, demand: Demand, open_options: int, now: float) -> Embargo | None:
+    def impose(self, job: Job, demand: CompiledRequest, open_options: int, now: float) -> ResourceReservation | None:
         """Keep what the job lacks, and what it lacked before, or else two caps could starve it by turns."""
         needs = demand.options[0].least_needs if _needs_are_fixed(demand) else self._soonest(demand, open_options)
-        free = self._books.live.free
+        free = self._ledgers.live.free
         caps = {cap_of(*place) for place, amount in needs.items() if amount > free[place[0]][place[1]]}
-        if earlier := self._occupancy.overtaken.get(job.key):
+        if earlier := self._running_jobs.overtaken.get(job.key):
             caps.update(cap for cap, name in demand.caps.items() if name in earlier.lacked)
         wanted = {place: n for place, n in needs.items() if (cap := cap_of(*place)) in caps and cap not in self.on}
         if not wanted:
             return None
         names = {cap_of(*place): demand.caps[cap_of(*place)] for place in wanted}
-        embargo = Embargo(job, *self._when_free(wanted, now), names)
+        embargo = ResourceReservation(job, *self._when_free(wanted, now), names)
         self.on |= dict.fromkeys(embargo.caps, embargo)
         self._not_yet_passed.append(embargo)
         return embargo
 
     def _when_free(self, wanted: dict[Place, int], now: float) -> tuple[float, dict[Place, int]]:
         """The first moment at which all of this is free, and what is spare then."""
-        free, moment = self._books.live.free, now
+        free, moment = self._ledgers.live.free, now
         spare = {place: free[place[0]][place[1]] - amount for place, amount in wanted.items()}
         short = {place for place, left in spare.items() if left < 0}
         binding = set(spare)  # where less is spare than is free today
-        for tenant in self._holders({cap_of(*place) for place in wanted}):
-            if not short and (tenant.end > moment or not binding):
+        for running_job in self._holders({cap_of(*place) for place in wanted}):
+            if not short and (running_job.end > moment or not binding):
                 break
-            moment = max(moment, tenant.end)
-            for account, entry, amount in tenant.charges:
+            moment = max(moment, running_job.end)
+            for account, entry, amount in running_job.charges:
                 if (place := (account, entry)) in spare:
                     spare[place] += amount
                     if spare[place] >= 0:
@@ -121,15 +121,17 @@ class Embargoes:
                         binding.discard(place)
         return moment, spare
 
-    def _soonest(self, demand: Demand, open_options: int) -> dict[Place, int]:
+    def _soonest(self, demand: CompiledRequest, open_options: int) -> dict[Place, int]:
         """What the job would draw on its caps, placed on empty hosts as soon as the caps allow."""
         holders = self._holders(demand.caps)
-        first_to_end: list[Tenant] = []
+        first_to_end: list[RunningJob] = []
 
         @cache
         def placed_after(ends: int) -> Placement | None:
-            ledger = self._books.drained.with_accounts(self._books.live, {account for account, _ in demand.caps})
-            ledger.give(c for tenant in first_to_end[:ends] for c in tenant.charges if cap_of(*c[:2]) in demand.caps)
+            ledger = self._ledgers.drained.with_accounts(self._ledgers.live, {account for account, _ in demand.caps})
+            ledger.give(
+                c for running_job in first_to_end[:ends] for c in running_job.charges if cap_of(*c[:2]) in demand.caps
+            )
             found = self._placer.on(ledger, demand, open_options)
             return found if isinstance(found, Placement) else None
 
@@ -145,13 +147,13 @@ class Embargoes:
             too_few = len(first_to_end)
         return {}
 
-    def _holders(self, caps: Iterable[Cap]) -> Iterator[Tenant]:
+    def _holders(self, caps: Iterable[Cap]) -> Iterator[RunningJob]:
         """The tenants that draw on any of these, in the order of their ends."""
-        every = merge(*(self._occupancy.holders.get(cap, ()) for cap in caps), key=_BY_END)
-        return (tenant for tenant, _ in groupby(every))
+        every = merge(*(self._running_jobs.holders.get(cap, ()) for cap in caps), key=_BY_END)
+        return (running_job for running_job, _ in groupby(every))
 
 
-def _needs_are_fixed(demand: Demand) -> bool:
+def _needs_are_fixed(demand: CompiledRequest) -> bool:
     """Whether the least that it draws on its caps is the same wherever it goes."""
     return (
         len(demand.options) == 1

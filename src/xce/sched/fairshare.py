@@ -11,7 +11,7 @@ from msgspec import Struct
 from xce.model.changes import PastUse
 from xce.model.config import Config, ShareLevel
 from xce.model.spec import Request
-from xce.sched.lines import Line, StandIn
+from xce.sched.lines import RequestClass, StandIn
 from xce.sched.pickers import merge
 from xce.sched.share_tree import Consumer, Node, Path, ShareTree
 
@@ -143,16 +143,16 @@ class FairShare:
                 totals[node] += use
         return totals
 
-    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
+    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
         """Where queues of one priority have different trees, the tree with the first job is served first."""
-        by_leaf: dict[Path, list[Line]] = {}
+        by_leaf: dict[Path, list[RequestClass]] = {}
         for line in lines:
             by_leaf.setdefault(self.path(line.request), []).append(line)
         for leaves in _by_node(by_leaf, 0).values():
             tree = self._tree_of(by_leaf[leaves[0]][0].request.queue)
             yield from self._serve(1, leaves, by_leaf, self._totals(tree, now))
 
-    def describe(self, line: Line, now: float) -> str:
+    def describe(self, line: RequestClass, now: float) -> str:
         totals = self._totals(self._tree_of(line.request.queue), now)
         parts = [
             f"{node.level} {node.name} " + (f"{_standing(node, totals) / 3600:.2f}" if node.shares else "has no shares")
@@ -161,9 +161,11 @@ class FairShare:
         ]
         return "slot-hours used for each share, least first: " + (", ".join(parts) or "no group")
 
-    def _serve(self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[Line]], totals: Totals) -> Iterator[Line]:
+    def _serve(
+        self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[RequestClass]], totals: Totals
+    ) -> Iterator[RequestClass]:
         if len(leaves[0]) == depth:
-            yield from merge(by_leaf[leaves[0]], Line.current_order)
+            yield from merge(by_leaf[leaves[0]], RequestClass.current_order)
             return
         turns = [
             (_standing(child, totals), arrival, child, self._serve(depth + 1, its_leaves, by_leaf, totals))
@@ -181,14 +183,14 @@ class FairShare:
                 yield offered
                 totals[child] += (self.running(offered) - running) * ADVANCE
 
-    def running(self, line: Line) -> int:
+    def running(self, line: RequestClass) -> int:
         """The slots in use by the account that the line's jobs count for."""
         if isinstance(line, StandIn):
             return line.running
         account = self._accounts.get(self.consumer(line.request))
         return account.running if account else 0
 
-    def tree(self, lines: Iterable[Line], now: float, queue: str | None = None) -> list[Share]:
+    def tree(self, lines: Iterable[RequestClass], now: float, queue: str | None = None) -> list[Share]:
         """A queue's tree, or the cluster's. Parents come before children, and siblings as they would be served."""
         tree = self._tree_of(queue)
         totals = self._totals(tree, now)

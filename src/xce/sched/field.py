@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from xce.sched.allocators import Ask
-from xce.sched.demand import Part
+from xce.sched.demand import CompiledTerm
 from xce.sched.hosts import Counts, Floats, Mask
 from xce.sched.ledger import POOLS, Ledger
 
@@ -13,7 +13,7 @@ _FEW = 6  # this many of the best hosts are found one by one; sorting pays only 
 _SUNK = -np.inf
 
 
-class Field:
+class CandidateHosts:
     """Implements `allocators.Offer`, and gives the runner its hosts in rank order."""
 
     __slots__ = (
@@ -23,7 +23,7 @@ class Field:
 
     def __init__(
         self,
-        part: Part,
+        part: CompiledTerm,
         ledger: Ledger,
         seen: Ledger,
         merits: Floats,
@@ -38,17 +38,19 @@ class Field:
         self._best: dict[int, int | None] = {}
         self._lists: dict[int, tuple[list[int], Floats | None]] = {}
 
-    def within(self, hosts: Mask, tasks: int | None = None) -> Field:
+    def within(self, hosts: Mask, tasks: int | None = None) -> CandidateHosts:
         """The same field on fewer hosts, and perhaps for an exact number of tasks."""
         scope = hosts if self.scope is None else hosts & self.scope
         least, most = (self.min_tasks, self.max_tasks) if tasks is None else (tasks, tasks)
-        narrow = Field(self.part, self.ledger, self.seen, self.merits, least, most, scope)
+        narrow = CandidateHosts(self.part, self.ledger, self.seen, self.merits, least, most, scope)
         narrow.max_hosts = self.max_hosts
         narrow._rooms = self.rooms * hosts
         return narrow
 
-    def for_lead(self) -> Field:
-        return Field(self.part, self.ledger, self.seen, self.merits, self.min_tasks, self.max_tasks, self.scope, True)
+    def for_lead(self) -> CandidateHosts:
+        return CandidateHosts(
+            self.part, self.ledger, self.seen, self.merits, self.min_tasks, self.max_tasks, self.scope, True
+        )
 
     def fit_to_pools(self) -> None:
         """Narrow the ranges to what cluster-wide amounts allow, so that allocators do not offer hopeless plans."""

@@ -3,11 +3,11 @@
 from msgspec import Struct
 
 from xce.model.reasons import Reason
-from xce.sched.lines import Line
+from xce.sched.lines import RequestClass
 
 
-class Findings(Struct):
-    by_line: dict[Line, Reason] = {}
+class SessionResult(Struct):
+    by_line: dict[RequestClass, Reason] = {}
     by_job: dict[tuple[int, int], Reason] = {}
     skipped_reserved: bool = False  # a line that was skipped may belong in `by_line`
     barrier: Reason | None = None

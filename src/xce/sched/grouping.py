@@ -7,12 +7,12 @@ import numpy as np
 
 from xce.resreq.tree import ComputeUnit
 from xce.sched.demand import Seats
-from xce.sched.field import Field
+from xce.sched.field import CandidateHosts
 from xce.sched.hosts import Counts, Mask
 from xce.sched.ledger import SLOTS, Ledger
 
 
-def alike(field: Field, groups: Counts) -> Iterator[Mask]:
+def alike(field: CandidateHosts, groups: Counts) -> Iterator[Mask]:
     """Each group of hosts that has room for the field's tasks, in the order of their best hosts."""
     enough = np.bincount(groups, field.rooms) >= field.min_tasks
     hosts = np.flatnonzero(enough[groups] & (field.rooms > 0))
@@ -27,7 +27,7 @@ class Units:
     Work is counted in portions: a ptile or a block cannot be cut between two units.
     """
 
-    def __init__(self, field: Field, units: Counts, wish: ComputeUnit, idle: Ledger) -> None:
+    def __init__(self, field: CandidateHosts, units: Counts, wish: ComputeUnit, idle: Ledger) -> None:
         self._field, self._units, self._wish = field, units, wish
         span, rooms = field.ask.sections.span, field.rooms
         self.usable: Mask = rooms > 0
@@ -49,7 +49,7 @@ class Units:
         self._rooms: list[int] = np.bincount(units, rooms).astype(np.int64).tolist()
         self._least = -(-(wish.min_tasks or 1) // self._portion)
 
-    def splits(self) -> Iterator[list[Field]]:
+    def splits(self) -> Iterator[list[CandidateHosts]]:
         """For each way, one field for each unit used. The most tasks come first."""
         field = self._field
         roomiest = sorted(self._rooms, reverse=True)[: self._most_units]

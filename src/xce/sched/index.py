@@ -9,10 +9,10 @@ from operator import itemgetter, le
 
 from xce.sched.bounds import Needs, Profile, Profiles
 from xce.sched.fairshare import FairShare
-from xce.sched.lines import Line
-from xce.sched.pickers import FirstCome, Key, Order, Smallest
+from xce.sched.lines import RequestClass
+from xce.sched.pickers import FirstCome, JobOrder, Key, Smallest
 
-Row = tuple[Key, Needs, Line]
+Row = tuple[Key, Needs, RequestClass]
 
 BLOCK_SIZE = 64  # a block is split when it has twice as many rows
 _KEY = itemgetter(0)
@@ -90,7 +90,7 @@ def is_within(needs: Needs, ceilings: Sequence[Sequence[float]]) -> bool:
     return False
 
 
-def can_index(picker: Order) -> bool:
+def can_index(picker: JobOrder) -> bool:
     """A plugin's keys may change at any time, so its classes cannot be kept in order."""
     return isinstance(picker, FirstCome | FairShare | Smallest)
 
@@ -101,21 +101,21 @@ class ClassIndex:
     It follows the tier only at `update`, so it stands still while a session reads it.
     """
 
-    def __init__(self, picker: Order, profiles: Profiles) -> None:
+    def __init__(self, picker: JobOrder, profiles: Profiles) -> None:
         self.picker, self._profiles = picker, profiles
         self.groups: dict[Hashable, dict[Profile | None, SortedRows]] = {}
-        self.rows: dict[Line, tuple[SortedRows, Row]] = {}
+        self.rows: dict[RequestClass, tuple[SortedRows, Row]] = {}
         self._smallest = picker if isinstance(picker, Smallest) else None
         self._key_changes: list[tuple[float, Key]] = []  # a heap: when a class will have waited long enough to go first
-        self._by_key: dict[Key, Line] = {}  # of those classes
+        self._by_key: dict[Key, RequestClass] = {}  # of those classes
 
-    def key(self, line: Line, now: float) -> Key:
+    def key(self, line: RequestClass, now: float) -> Key:
         """The place in its group of the job at the line's cursor."""
         if self._smallest:
             return (self._smallest.area(line, now), *line.current_order())
         return line.current_order()
 
-    def update(self, changed: dict[Line, None], now: float, should_stop: Callable[[], bool]) -> bool:
+    def update(self, changed: dict[RequestClass, None], now: float, should_stop: Callable[[], bool]) -> bool:
         """Move these classes to their places, and take them out of `changed`. Returns False if told to stop first."""
         while self._key_changes and self._key_changes[0][0] <= now:
             if line := self._by_key.get(heappop(self._key_changes)[1]):
@@ -133,7 +133,7 @@ class ClassIndex:
                 return False
         return True
 
-    def _remove(self, line: Line) -> None:
+    def _remove(self, line: RequestClass) -> None:
         rows, row = self.rows.pop(line)
         rows.remove(row[0])
         self._by_key.pop(row[0], None)
@@ -142,7 +142,7 @@ class ClassIndex:
             if not self.groups[rows.group]:
                 del self.groups[rows.group]
 
-    def _add(self, line: Line, now: float) -> None:
+    def _add(self, line: RequestClass, now: float) -> None:
         assert line.demand
         if line.bounds is None:
             line.bounds = self._profiles.of(line.request, line.demand)

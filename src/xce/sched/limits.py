@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from xce.model.cluster import LimitUse
 from xce.model.config import Limit
 from xce.model.spec import Request
-from xce.sched.books import Books, Quota
+from xce.sched.books import Quota, ResourceLedgers
 from xce.sched.ledger import EVERY_ENTRY, POOLS, Ledger, Sparse
 
 Consumer = tuple[tuple[str, str], ...]
 
 
 class Limits:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._config = books.table.config
+    def __init__(self, ledgers: ResourceLedgers) -> None:
+        self._ledgers = ledgers
+        self._config = ledgers.table.config
         self._quotas: dict[tuple[str, Consumer], list[Quota]] = {}
         self._resolved: dict[tuple[str, str, str, str], tuple[Quota, ...]] = {}
 
@@ -55,26 +55,26 @@ class Limits:
 
     def _open(self, limit: Limit, consumer: Consumer) -> list[Quota]:
         if (limit.name, consumer) not in self._quotas:
-            books, quotas = self._books, []
+            ledgers, quotas = self._ledgers, []
             for resource, allowed in limit.amounts.items():
-                is_shared = resource in books.pools
-                hosts = books.table.mask(limit.hosts) if limit.hosts and not is_shared else None
+                is_shared = resource in ledgers.pools
+                hosts = ledgers.table.mask(limit.hosts) if limit.hosts and not is_shared else None
                 if "host" in limit.per and not is_shared:
-                    account, pool = books.open_account(Sparse(allowed)), EVERY_ENTRY
-                    books.capped.add(account)
+                    account, pool = ledgers.open_account(Sparse(allowed)), EVERY_ENTRY
+                    ledgers.capped.add(account)
                 else:
-                    account, pool = POOLS, books.open_pool(allowed)
+                    account, pool = POOLS, ledgers.open_pool(allowed)
                 quotas.append(Quota(limit.name, consumer, resource, allowed, hosts, account, pool))
             self._quotas[limit.name, consumer] = quotas
         return self._quotas[limit.name, consumer]
 
     def in_use(self) -> list[LimitUse]:
         every = (quota for quotas in self._quotas.values() for quota in quotas)
-        return [use for quota in every for use in self.use_of(quota, self._books.live) if use.used]
+        return [use for quota in every for use in self.use_of(quota, self._ledgers.live) if use.used]
 
     def use_of(self, quota: Quota, ledger: Ledger) -> Iterator[LimitUse]:
         account = ledger.free[quota.account]
         for entry in sorted(account) if isinstance(account, Sparse) else [quota.pool]:
-            host = {"host": self._books.table.names[entry]} if isinstance(account, Sparse) else {}
+            host = {"host": self._ledgers.table.names[entry]} if isinstance(account, Sparse) else {}
             used = quota.allowed - account[entry]
             yield LimitUse(quota.limit, dict(quota.consumer) | host, quota.resource, used, quota.allowed)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from xce.model.job import Job
 from xce.model.reasons import Reason
 from xce.model.spec import Request
-from xce.sched.demand import Demand
+from xce.sched.demand import CompiledRequest
 
 if TYPE_CHECKING:
     from xce.sched.bounds import Needs, Profile
@@ -27,7 +27,7 @@ def place_of(job: Job) -> int:
     return job.rank or job.id * PLACES_PER_ID
 
 
-class Clock(Struct, frozen=True, gc=False):
+class WaitClock(Struct, frozen=True, gc=False):
     """How long a line has waited on each cause. Its jobs share these values, so a change of cause is cheap."""
 
     cause: str
@@ -42,10 +42,10 @@ class Clock(Struct, frozen=True, gc=False):
 
 # Place, id, last index; the job; when it joined the line, and the line's clock at that time.
 # None of these is an object that the garbage collector follows, so it drops a million entries from its rounds.
-Entry = tuple[int, int, int, Job, float, Clock]
+PendingJob = tuple[int, int, int, Job, float, WaitClock]
 
 
-class Line:
+class RequestClass:
     __slots__ = (
         "again",
         "bounds",
@@ -65,15 +65,15 @@ class Line:
 
     def __init__(self, request: Request, now: float, cause: str) -> None:
         self.request = request
-        self.entries: deque[Entry] = deque()
+        self.entries: deque[PendingJob] = deque()
         self.cause = cause
-        self.clock = Clock(cause, now, {})
-        self.demand: Demand | None = None
+        self.clock = WaitClock(cause, now, {})
+        self.demand: CompiledRequest | None = None
         self.bounds: tuple[Profile | None, Needs] | None = None  # worked out when it is first indexed
         self.fitting = -1  # the backlog's refit that it follows
         self.compiled_in = -1  # the version of the hosts' states that its demand follows
         self.gate: Reason | None = None  # why sessions pass it by
-        self.tier: Tier | None = None
+        self.tier: PriorityTier | None = None
         self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
         self.order: tuple[int, ...] = ()  # its head's, by which its tier is sorted
         self.cursor = 0  # the entry that the session is at. It is 0 between sessions
@@ -88,7 +88,7 @@ class Line:
 
     def blame(self, cause: str, now: float) -> None:
         clock = self.clock
-        self.cause, self.clock = cause, Clock(cause, now, clock.at(now) if now > clock.since else clock.before)
+        self.cause, self.clock = cause, WaitClock(cause, now, clock.at(now) if now > clock.since else clock.before)
 
     def add(self, job: Job, since: float) -> None:
         entries = self.entries
@@ -106,7 +106,7 @@ class Line:
         at = bisect_left(entries, (place_of(job), *job.key))
         return at if at < len(entries) and entries[at][3] is job else None
 
-    def waits(self, entry: Entry, now: float) -> Waits:
+    def waits(self, entry: PendingJob, now: float) -> Waits:
         """How long a job has waited in this line, by cause."""
         since, then = entry[4], entry[5]
         if then is self.clock:
@@ -118,12 +118,12 @@ class Line:
         return {cause: seconds for cause, seconds in spent.items() if seconds > 0}
 
 
-class StandIn(Line):
+class StandIn(RequestClass):
     """A line without jobs, which a picker is shown in place of one line or of several."""
 
     __slots__ = ("running",)
 
-    def __init__(self, line: Line, order: tuple[int, ...] | None = None) -> None:
+    def __init__(self, line: RequestClass, order: tuple[int, ...] | None = None) -> None:
         super().__init__(line.request, 0.0, line.cause)
         self.order = line.order if order is None else order
         self.running = 0  # the slots that its lines' accounts have gained in its turns
@@ -132,16 +132,18 @@ class StandIn(Line):
 _ORDER = attrgetter("order")
 
 
-class Tier:
+class PriorityTier:
     """The lines of the queues that share a priority and a picker."""
 
     __slots__ = ("_last", "_lines", "_tracked_down_to", "changed", "picker", "priority")
 
     def __init__(self, priority: int, picker: str) -> None:
         self.priority, self.picker = priority, picker
-        self._lines: dict[Line, None] = {}
+        self._lines: dict[RequestClass, None] = {}
         self._last: tuple[int, ...] | None = ()  # no line's order is later; None once they are out of order
-        self.changed: dict[Line, None] | None = None  # the lines that its index has yet to follow, if it has one
+        self.changed: dict[RequestClass, None] | None = (
+            None  # the lines that its index has yet to follow, if it has one
+        )
         self._tracked_down_to = 0
 
     @property
@@ -152,21 +154,21 @@ class Tier:
         """Note every line in `changed`, and each later change, for as long as there are more lines than `down_to`."""
         self.changed, self._tracked_down_to = self._lines.copy(), down_to
 
-    def discard(self, line: Line) -> None:
+    def discard(self, line: RequestClass) -> None:
         del self._lines[line]
         if self.changed is not None:
             self.changed[line] = None
             if len(self._lines) <= self._tracked_down_to:
                 self.changed = None
 
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[RequestClass]:
         """In first-come order. They are sorted only now, since a session may move each of them many times."""
         if self._last is None:
             self._lines = dict.fromkeys(sorted(self._lines, key=_ORDER))
             self._last = next(reversed(self._lines)).order if self._lines else ()
         return [*self._lines]
 
-    def refile(self, line: Line) -> None:
+    def refile(self, line: RequestClass) -> None:
         """Call when a line's head may have changed. An empty line leaves."""
         if not line.entries:
             self.discard(line)

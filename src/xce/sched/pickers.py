@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from xce.model.config import Config
 from xce.model.job import Job
 from xce.model.spec import Request
-from xce.sched.lines import Line
+from xce.sched.lines import RequestClass
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +23,13 @@ class Picker(Protocol):
         """Lower keys go first, and equal ones in order of arrival. Only each request class's first job is asked."""
 
 
-class Order(Protocol):
+class JobOrder(Protocol):
     """How the session sees a picker."""
 
-    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
+    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
         """Offer lines, which come in first-come order. Offer one again, in its new place, if `again` gets set."""
 
-    def describe(self, line: Line, now: float) -> str: ...
+    def describe(self, line: RequestClass, now: float) -> str: ...
 
 
 def expected_length(request: Request) -> int | None:
@@ -38,7 +38,7 @@ def expected_length(request: Request) -> int | None:
     return request.run_estimate if request.run_limit is None else min(request.run_estimate, request.run_limit)
 
 
-def merge(ordered: list[Line], key: Callable[[Line], Key]) -> Iterator[Line]:
+def merge(ordered: list[RequestClass], key: Callable[[RequestClass], Key]) -> Iterator[RequestClass]:
     """Offer lines that are sorted by `key`, and fit those that go on back in among them. No two keys are equal."""
     returning: list[Key] = []  # a heap of keys, each with its line as one more item: flat tuples compare faster
     for line in ordered:
@@ -51,7 +51,9 @@ def merge(ordered: list[Line], key: Callable[[Line], Key]) -> Iterator[Line]:
         yield from _offer_again(returning, key, None)
 
 
-def _offer_again(returning: list[Key], key: Callable[[Line], Key], before: Key | None) -> Iterator[Line]:
+def _offer_again(
+    returning: list[Key], key: Callable[[RequestClass], Key], before: Key | None
+) -> Iterator[RequestClass]:
     while returning and (before is None or returning[0] < before):
         line = returning[0][-1]
         yield line
@@ -62,10 +64,10 @@ def _offer_again(returning: list[Key], key: Callable[[Line], Key], before: Key |
 
 
 class FirstCome:
-    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
-        return merge(lines, Line.current_order)
+    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
+        return merge(lines, RequestClass.current_order)
 
-    def describe(self, line: Line, now: float) -> str:
+    def describe(self, line: RequestClass, now: float) -> str:
         moved = ", moved by btop or bbot" if line.job.rank else ""
         return f"project priority {-line.precedence[0]}, job priority {line.request.priority}{moved}"
 
@@ -74,21 +76,21 @@ class Smallest:
     def __init__(self, config: Config) -> None:
         self._age = config.starvation_age
 
-    def starves_at(self, line: Line) -> float:
+    def starves_at(self, line: RequestClass) -> float:
         """The first moment at which the job at the line's cursor has waited long enough to go first."""
         return math.nextafter(line.entries[line.cursor][4] + self._age, math.inf)
 
-    def area(self, line: Line, now: float) -> int:
+    def area(self, line: RequestClass, now: float) -> int:
         if now >= self.starves_at(line):
             return 0
         length = expected_length(line.request)
         return (line.demand.min_tasks if line.demand else 1) * (_UNKNOWN_LENGTH if length is None else length)
 
-    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
+    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
         by_area = sorted(lines, key=lambda line: self.area(line, now))
         return merge(by_area, lambda line: (self.area(line, now), line.current_order()))
 
-    def describe(self, line: Line, now: float) -> str:
+    def describe(self, line: RequestClass, now: float) -> str:
         area = self.area(line, now)
         return f"tasks x time is {area / 3600:,.2f} slot-hours" if area else "it has waited long enough to go first"
 
@@ -99,17 +101,17 @@ class ByKey:
     def __init__(self, picker: Picker) -> None:
         self._picker = picker
 
-    def _key(self, line: Line, now: float) -> Key:
+    def _key(self, line: RequestClass, now: float) -> Key:
         try:
             return (0, _Comparable(self._picker.key(line.job, now)), line.current_order())
         except Exception:
             log.exception("picker %s failed on job %s", type(self._picker).__name__, line.job.label)
             return (1, 0, line.current_order())
 
-    def order(self, lines: list[Line], now: float) -> Iterator[Line]:
+    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
         return merge(sorted(lines, key=lambda line: self._key(line, now)), lambda line: self._key(line, now))
 
-    def describe(self, line: Line, now: float) -> str:
+    def describe(self, line: RequestClass, now: float) -> str:
         failed, key, _ = self._key(line, now)
         return "the picker failed on it, so it goes last" if failed else f"key {key.value!r}"
 

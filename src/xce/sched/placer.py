@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from xce.model.reasons import Reason
-from xce.sched.books import Books
-from xce.sched.demand import Demand, Placement, Refusal
+from xce.sched.books import ResourceLedgers
+from xce.sched.demand import CompiledRequest, Placement, Unschedulable
 from xce.sched.diagnosis import diagnose
 from xce.sched.ledger import POOLS, Charges, Ledger
-from xce.sched.occupancy import Occupancy
+from xce.sched.occupancy import RunningJobs
 from xce.sched.ranking import Ranking
 from xce.sched.runner import Attempt
 from xce.sched.shortcut import on_best_hosts
@@ -21,88 +21,94 @@ _CHARGES_WORTH_CHECKING = 4 * _GAINS_WORTH_CHECKING
 
 
 class Placer:
-    def __init__(self, books: Books, ranking: Ranking, occupancy: Occupancy) -> None:
-        self._books, self._ranking, self._occupancy = books, ranking, occupancy
+    def __init__(self, ledgers: ResourceLedgers, ranking: Ranking, running_jobs: RunningJobs) -> None:
+        self._ledgers, self._ranking, self._running_jobs = ledgers, ranking, running_jobs
         self.caching = True
-        self._reasons: dict[tuple[Demand, int], list[Reason]] = {}
+        self._reasons: dict[tuple[CompiledRequest, int], list[Reason]] = {}
         self._reasons_version = -1
 
     def on(
         self,
         ledger: Ledger,
-        demand: Demand,
+        demand: CompiledRequest,
         open_options: int,
         seen: Ledger | None = None,
         trace: Recorder | None = None,
         cancelled: Callable[[], bool] | None = None,
-    ) -> Placement | Refusal:
+    ) -> Placement | Unschedulable:
         seen = seen or ledger
         if demand.first_plan and open_options and self.caching and not trace and not cancelled:
-            found = on_best_hosts(self._books, self._ranking, demand, ledger, seen)
+            found = on_best_hosts(self._ledgers, self._ranking, demand, ledger, seen)
             if found:
                 return found
-        return Attempt(self._books, self._ranking, demand, ledger, seen, trace, cancelled).run(open_options)
+        return Attempt(self._ledgers, self._ranking, demand, ledger, seen, trace, cancelled).run(open_options)
 
-    def live(self, demand: Demand, open_options: int, trace: Recorder | None = None) -> Placement | Refusal:
+    def live(
+        self, demand: CompiledRequest, open_options: int, trace: Recorder | None = None
+    ) -> Placement | Unschedulable:
         """A fresh attempt, whose refusal is remembered."""
-        result = self.on(self._books.live, demand, open_options, None, trace)
+        result = self.on(self._ledgers.live, demand, open_options, None, trace)
         if isinstance(result, Placement):
             demand.refusal = None
         else:
-            occupancy = self._occupancy
-            result.open_options, result.version = open_options, occupancy.version
-            result.gains_seen, result.pool_gains_seen = occupancy.gain_count, occupancy.pool_gain_count
+            running_jobs = self._running_jobs
+            result.open_options, result.version = open_options, running_jobs.version
+            result.gains_seen, result.pool_gains_seen = running_jobs.gain_count, running_jobs.pool_gain_count
             result.summed_gains_seen = self._summed_gains(demand) if demand.summed_pools else 0
             demand.refusal = result
         return result
 
-    def _summed_gains(self, demand: Demand) -> int:
-        return sum([self._occupancy.gains_by_pool[pool] for pool in demand.summed_pools])
+    def _summed_gains(self, demand: CompiledRequest) -> int:
+        return sum([self._running_jobs.gains_by_pool[pool] for pool in demand.summed_pools])
 
-    def still_refused(self, demand: Demand, open_options: int) -> Refusal | None:
+    def still_refused(self, demand: CompiledRequest, open_options: int) -> Unschedulable | None:
         """The last refusal, unless something has happened since that could help."""
-        refusal, occupancy = demand.refusal, self._occupancy
+        refusal, running_jobs = demand.refusal, self._running_jobs
         if refusal is None or refusal.open_options != open_options or not self.caching:
             return None
-        if refusal.version == occupancy.version:
+        if refusal.version == running_jobs.version:
             return refusal
-        if demand.uses_pools and not refusal.notes and demand.lacks_pools(self._books.live, open_options):
+        if demand.uses_pools and not refusal.notes and demand.lacks_pools(self._ledgers.live, open_options):
             return refusal
-        unseen = occupancy.gain_count - refusal.gains_seen
+        unseen = running_jobs.gain_count - refusal.gains_seen
         if demand.volatile or refusal.notes or unseen > _GAINS_WORTH_CHECKING:
             return None
         if demand.summed_pools and refusal.summed_gains_seen != self._summed_gains(demand):
             return None
-        gain, live = 0, self._books.live
-        for host in occupancy.gains[-unseen:] if unseen else ():
+        gain, live = 0, self._ledgers.live
+        for host in running_jobs.gains[-unseen:] if unseen else ():
             gain += demand.gain_on(host, live, live)
-        pools_gained = demand.uses_pools and refusal.pool_gains_seen != occupancy.pool_gain_count
+        pools_gained = demand.uses_pools and refusal.pool_gains_seen != running_jobs.pool_gain_count
         if gain >= refusal.short and (gain or pools_gained):
             return None
         refusal.short -= gain
-        refusal.version, refusal.gains_seen = occupancy.version, occupancy.gain_count
-        refusal.pool_gains_seen = occupancy.pool_gain_count
+        refusal.version, refusal.gains_seen = running_jobs.version, running_jobs.gain_count
+        refusal.pool_gains_seen = running_jobs.pool_gain_count
         return refusal
 
-    def reasons(self, demand: Demand, refusal: Refusal, waited: float) -> list[Reason]:
+    def reasons(self, demand: CompiledRequest, refusal: Unschedulable, waited: float) -> list[Reason]:
         """The full reasons for a refusal on the live ledger. They are kept until anything changes their numbers."""
-        if self._reasons_version != self._occupancy.version or not self.caching:
-            self._reasons, self._reasons_version = {}, self._occupancy.version
+        if self._reasons_version != self._running_jobs.version or not self.caching:
+            self._reasons, self._reasons_version = {}, self._running_jobs.version
         key = (demand, demand.open_options(waited))
         if key not in self._reasons:
-            self._reasons[key] = diagnose(self._books, self._ranking, demand, self._books.live, refusal, waited)
+            self._reasons[key] = diagnose(self._ledgers, self._ranking, demand, self._ledgers.live, refusal, waited)
         return self._reasons[key]
 
-    def fits_drained(self, demand: Demand) -> bool:
+    def fits_drained(self, demand: CompiledRequest) -> bool:
         """Whether the job could start if every other job ended."""
-        circumstances = self._occupancy.circumstances
+        circumstances = self._running_jobs.circumstances
         if demand.fits_drained[0] != circumstances or not self.caching:
-            fits = isinstance(self.on(self._books.drained, demand, len(demand.options)), Placement)
+            fits = isinstance(self.on(self._ledgers.drained, demand, len(demand.options)), Placement)
             demand.fits_drained = (circumstances, fits)
         return demand.fits_drained[1]
 
     def worth_trying(
-        self, demand: Demand, ledger: Ledger, steps: Iterable[tuple[Step, Charges | None]], last: list[Refusal]
+        self,
+        demand: CompiledRequest,
+        ledger: Ledger,
+        steps: Iterable[tuple[Step, Charges | None]],
+        last: list[Unschedulable],
     ) -> Iterator[Step]:
         """Follow a ledger as its caller frees more and more of it, and pass on only the steps that could help.
 

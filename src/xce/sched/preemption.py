@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from xce.model.config import Queue
 from xce.model.job import Job
-from xce.sched.backlog import Backlog
-from xce.sched.demand import Demand, Placement, Refusal
+from xce.sched.backlog import PendingQueue
+from xce.sched.demand import CompiledRequest, Placement, Unschedulable
 from xce.sched.ledger import SLOTS, Charges, Ledger
-from xce.sched.lines import Line
-from xce.sched.machinery import Machinery
-from xce.sched.reservations import Reservations
-from xce.sched.timetable import Tenant
+from xce.sched.lines import RequestClass
+from xce.sched.machinery import SchedulerState
+from xce.sched.reservations import BackfillReservations
+from xce.sched.timetable import RunningJob
 from xce.sched.victims import Victim
 
 _FIRST_FEW = 16  # victims are added one by one, then in batches that grow by this fraction of those so far
@@ -30,28 +30,28 @@ class Eviction:
     at_once: bool  # whether the job can start without waiting for any process to end
 
 
-class Pledge(NamedTuple):
+class PreemptionClaim(NamedTuple):
     job: Job
-    demand: Demand
+    demand: CompiledRequest
     placement: Placement
     lenders: list[Job]  # reserved jobs whose caps it will draw on
 
 
-class Pledges:
+class PreemptionClaims:
     """The room that requeued jobs are leaving belongs to the job that displaced them.
 
     Else a reservation could move there, the victims would backfill their old places, and be displaced without end.
     """
 
-    def __init__(self, machinery: Machinery, backlog: Backlog) -> None:
-        self._machinery, self._backlog = machinery, backlog
-        self.by_job: dict[tuple[int, int], Pledge] = {}
+    def __init__(self, scheduler_state: SchedulerState, backlog: PendingQueue) -> None:
+        self._scheduler_state, self._backlog = scheduler_state, backlog
+        self.by_job: dict[tuple[int, int], PreemptionClaim] = {}
 
-    def due(self) -> Iterator[tuple[Line, int]]:
+    def due(self) -> Iterator[tuple[RequestClass, int]]:
         """The places in the backlog of the jobs whose room is free. Pledges that cannot be kept are dropped."""
-        live = self._machinery.books.live
+        live = self._scheduler_state.ledgers.live
         soon = live.copy()
-        soon.give(charge for tenant in _leaving(self._machinery) for charge in tenant.charges)
+        soon.give(charge for running_job in _leaving(self._scheduler_state) for charge in running_job.charges)
         for key, (job, demand, placement, _) in list(self.by_job.items()):
             line = self._backlog.line_of(job.spec.request)
             at = line.find(job) if line and line.tier and line.demand is demand else None
@@ -62,38 +62,43 @@ class Pledges:
                 self.by_job.pop(key, None)
 
 
-def most_that_preemption_frees(machinery: Machinery) -> Ledger | None:
+def most_that_preemption_frees(scheduler_state: SchedulerState) -> Ledger | None:
     """The live ledger if every job that may be preempted gave way, and those that are ending had ended."""
     freed = [
-        *machinery.occupancy.victims.all_that_is_held(),
-        *(c for each in _leaving(machinery) for c in each.charges),
+        *scheduler_state.running_jobs.victims.all_that_is_held(),
+        *(c for each in _leaving(scheduler_state) for c in each.charges),
     ]
     if not freed:
         return None
-    ledger = machinery.books.live.copy()
+    ledger = scheduler_state.ledgers.live.copy()
     ledger.give(freed)
     return ledger
 
 
-def _leaving(machinery: Machinery) -> list[Tenant]:
-    return list(takewhile(lambda tenant: tenant.job.ending, machinery.occupancy.by_end))
+def _leaving(scheduler_state: SchedulerState) -> list[RunningJob]:
+    return list(takewhile(lambda running_job: running_job.job.ending, scheduler_state.running_jobs.by_end))
 
 
-class Preemption:
+class PreemptionPlanner:
     """The search on behalf of one job, which would run until `end`."""
 
     def __init__(
-        self, machinery: Machinery, reservations: Reservations, demand: Demand, open_options: int, end: float
+        self,
+        scheduler_state: SchedulerState,
+        reservations: BackfillReservations,
+        demand: CompiledRequest,
+        open_options: int,
+        end: float,
     ) -> None:
-        self._machinery, self._reservations = machinery, reservations
+        self._scheduler_state, self._reservations = scheduler_state, reservations
         self._demand, self._open_options, self._end = demand, open_options, end
 
     def plan(self, queue: Queue, available: Ledger, now: float) -> Eviction | None:
         """The victims that make room at the least cost. Jobs that are already ending cost nothing, and count first."""
         base = available.copy()
-        leaving = _leaving(self._machinery)
-        for tenant in leaving:
-            base.give(self._reservations.unpromised(tenant, tenant.charges, self._end))
+        leaving = _leaving(self._scheduler_state)
+        for running_job in leaving:
+            base.give(self._reservations.unpromised(running_job, running_job.charges, self._end))
         if leaving and isinstance(placed := self._on(base), Placement):
             return Eviction([], placed, at_once=False)
         candidates = self._candidates(queue, now)
@@ -109,21 +114,21 @@ class Preemption:
         at_once = not any(victim.requeue for victim in victims) and after.covers(placement.charges)
         return Eviction(victims, placement, at_once)
 
-    def _on(self, ledger: Ledger) -> Placement | Refusal:
-        return self._machinery.placer.on(ledger, self._demand, self._open_options)
+    def _on(self, ledger: Ledger) -> Placement | Unschedulable:
+        return self._scheduler_state.placer.on(ledger, self._demand, self._open_options)
 
     def _candidates(self, queue: Queue, now: float) -> Iterator[Victim]:
         """Each frees only what no reservation is waiting for."""
         reservations = self._reservations
-        for victim in self._machinery.occupancy.victims.cheapest_first(queue, now):
+        for victim in self._scheduler_state.running_jobs.victims.cheapest_first(queue, now):
             if not (reservations.held or reservations.embargoes.on):
                 yield victim
-            elif victim.requeue or not reservations.needs_end_of(victim.tenant):
-                yield replace(victim, frees=reservations.unpromised(victim.tenant, victim.frees, self._end))
+            elif victim.requeue or not reservations.needs_end_of(victim.running_job):
+                yield replace(victim, frees=reservations.unpromised(victim.running_job, victim.frees, self._end))
 
     def _fits_without_any(self, queue: Queue, base: Ledger) -> bool:
         ledger = base.copy()
-        ledger.give(self._machinery.occupancy.victims.all_that_is_freed(queue))
+        ledger.give(self._scheduler_state.running_jobs.victims.all_that_is_freed(queue))
         return isinstance(self._on(ledger), Placement)
 
     def _one_instead(
@@ -149,8 +154,8 @@ class Preemption:
                 ledger.give(freed := [charge for victim in batch for charge in victim.frees])
                 yield None, freed
 
-        last: list[Refusal] = []
-        for _ in self._machinery.placer.worth_trying(self._demand, ledger, evicting(), last):
+        last: list[Unschedulable] = []
+        for _ in self._scheduler_state.placer.worth_trying(self._demand, ledger, evicting(), last):
             result = self._on(ledger)
             if isinstance(result, Placement):
                 return _needed(ledger, taken, result), result

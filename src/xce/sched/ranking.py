@@ -9,7 +9,7 @@ import numpy as np
 from xce.model.job import Choice
 from xce.resreq.names import RISING, Kind
 from xce.resreq.tree import OrderKey
-from xce.sched.books import Books
+from xce.sched.books import ResourceLedgers
 from xce.sched.hosts import Floats, Mask
 from xce.sched.ledger import SLOTS
 from xce.sched.select import EVERY_HOST, compile_resource
@@ -56,11 +56,11 @@ class Ranking:
     one entry's update.
     """
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        table = books.table
+    def __init__(self, ledgers: ResourceLedgers) -> None:
+        self._ledgers = ledgers
+        table = ledgers.table
         self._weights = table.config.weights
-        self._slots, self._mem = books.live.free[SLOTS], books.live.free[books.accounts["mem"]]
+        self._slots, self._mem = ledgers.live.free[SLOTS], ledgers.live.free[ledgers.accounts["mem"]]
         self._measured = table.load["ut"].data
         self._widest = max((host.slots for host in table.hosts), default=1) or 1
         fastest = max((host.cpuf for host in table.hosts), default=1) or 1
@@ -102,7 +102,7 @@ class Ranking:
     def choice(self, order: tuple[OrderKey, ...], host: int) -> Choice:
         if not order:
             return Choice(SCORE, self._terms(host)) if host in self.stale else self._choices[host]
-        values = [float(compile_resource(key.name, self._books)(self._books.live, host)) for key in order]
+        values = [float(compile_resource(key.name, self._ledgers)(self._ledgers.live, host)) for key in order]
         return Choice(":".join("-" * key.reverse + key.name for key in order), tuple(values))
 
     def _terms(self, host: int) -> tuple[float, ...]:
@@ -127,14 +127,14 @@ class Ranking:
             self._score_of[host] = perf + load + mem + spread - (0 if self._slots[host] > 0 else 1e9)
         self.stale.clear()
         if self._orders:
-            known = self._books.table.known
+            known = self._ledgers.table.known
             for order in [order for order in self._orders if any(known[key.name] in _CHANGING for key in order)]:
                 del self._orders[order]
 
     def _merits_by(self, order: tuple[OrderKey, ...]) -> Floats:
-        size, columns = self._books.table.size, []
+        size, columns = self._ledgers.table.size, []
         for key in order:
-            values = np.broadcast_to(compile_resource(key.name, self._books)(self._books.live, EVERY_HOST), size)
+            values = np.broadcast_to(compile_resource(key.name, self._ledgers)(self._ledgers.live, EVERY_HOST), size)
             columns.append(-values if (key.name in RISING) != key.reverse else +values)
         if len(columns) == 1:
             return np.asarray(columns[0], np.float64)

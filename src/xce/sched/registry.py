@@ -8,7 +8,7 @@ from xce.model.config import Config
 from xce.model.errors import ConfigError
 from xce.sched.allocators import Allocator, Parallel, Serial
 from xce.sched.fairshare import FairShare
-from xce.sched.pickers import ByKey, FirstCome, Order, Smallest
+from xce.sched.pickers import ByKey, FirstCome, JobOrder, Smallest
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Plugins:
             "fairshare": fair_share,
             "smallest": Smallest(config),
         }
-        self.pickers: dict[str, Order] = {
+        self.pickers: dict[str, JobOrder] = {
             name: pickers.get(name) or ByKey(self._make("pickers", name, pickers, "key"))  # type: ignore[misc]
             for name in dict.fromkeys([config.picker, *(queue.picker for queue in config.queues.values())])
             if name

@@ -15,28 +15,28 @@ from msgspec import Struct
 
 from xce.model.job import Job, State
 from xce.model.reasons import Reason
-from xce.sched.books import Books
-from xce.sched.demand import Demand, Placement, Refusal
-from xce.sched.embargoes import Embargo, Embargoes
+from xce.sched.books import ResourceLedgers
+from xce.sched.demand import CompiledRequest, Placement, Unschedulable
+from xce.sched.embargoes import ResourceReservation, ResourceReservations
 from xce.sched.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, Place
-from xce.sched.occupancy import FAR, Occupancy
+from xce.sched.occupancy import FAR, RunningJobs
 from xce.sched.pickers import expected_length
 from xce.sched.placer import Placer
 from xce.sched.runner import describe_hosts
-from xce.sched.timetable import Tenant
+from xce.sched.timetable import RunningJob
 
 _ENOUGH_CHARGES = 256
 _BY_MOMENT, _WHEN = attrgetter("moment"), itemgetter(0)
 
 
-class Reservation(Struct, eq=False, gc=False):
+class BackfillReservation(Struct, eq=False, gc=False):
     job: Job
     moment: float  # FAR or more if it waits for jobs of unknown length
     end: float
     charges: list[Charge]
     ledger: Ledger
     placement: Placement | None = None
-    demand: Demand | None = None
+    demand: CompiledRequest | None = None
     _places: set[Place] | None = None  # not kept up for the one that `hold_now` adds to, which counts on no end
     reason: Reason | None = None  # for the jobs that it holds back, once one has asked
 
@@ -46,7 +46,7 @@ class Reservation(Struct, eq=False, gc=False):
         return self._places
 
 
-_Moment = tuple[float, Iterable[Tenant | Reservation]]
+_Moment = tuple[float, Iterable[RunningJob | BackfillReservation]]
 
 
 def expected_end(job: Job, start: float) -> float:
@@ -54,24 +54,24 @@ def expected_end(job: Job, start: float) -> float:
     return math.inf if length is None or start >= FAR else start + length
 
 
-def describe_hold(held: Reservation | Embargo, now: float) -> str:
+def describe_hold(held: BackfillReservation | ResourceReservation, now: float) -> str:
     when = "when the jobs in its way have ended" if held.moment >= FAR else f"in {held.moment - now:,.0f} s"
-    if isinstance(held, Embargo):
+    if isinstance(held, ResourceReservation):
         return f"holds {held.describe()}, but no host; there is enough {when}"
     assert held.placement
     return f"holds {describe_hosts(held.placement.allocation)}, to start {when}"
 
 
-class Reservations:
-    def __init__(self, books: Books, occupancy: Occupancy, placer: Placer, now: float) -> None:
-        self._books, self._occupancy, self._placer, self._now = books, occupancy, placer, now
-        self.held: list[Reservation] = []  # by moment
-        self.embargoes = Embargoes(books, occupancy, placer)
+class BackfillReservations:
+    def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer, now: float) -> None:
+        self._ledgers, self._running_jobs, self._placer, self._now = ledgers, running_jobs, placer, now
+        self.held: list[BackfillReservation] = []  # by moment
+        self.embargoes = ResourceReservations(ledgers, running_jobs, placer)
         self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
         self._held_now: set[tuple[int, int]] = set()  # the jobs that share the first reservation
         self._live_grew = False
         # The latest reservation that was made alone, and all that it rests on besides the time.
-        self._kept: tuple[Reservation, tuple[object, ...]] | None = None
+        self._kept: tuple[BackfillReservation, tuple[object, ...]] | None = None
 
     def begin(self, now: float) -> None:
         """Start another session, with nothing held."""
@@ -95,12 +95,12 @@ class Reservations:
             overlapping += reservation.moment < end
         view = self._views.get(overlapping) if overlapping else None
         if view is None and overlapping:
-            view = self._views[overlapping] = self._lowered(self._books.live, self.held[:overlapping])
+            view = self._views[overlapping] = self._lowered(self._ledgers.live, self.held[:overlapping])
         for embargo in self.embargoes.against(caps, end) if caps else ():
-            view = (view or self._books.live).with_ceilings(embargo.spare)
+            view = (view or self._ledgers.live).with_ceilings(embargo.spare)
         return view
 
-    def _lowered(self, ledger: Ledger, reservations: list[Reservation]) -> Ledger:
+    def _lowered(self, ledger: Ledger, reservations: list[BackfillReservation]) -> Ledger:
         # A future ledger can be below today's only where some reservation is charged.
         view = ledger.copy()
         for reservation in reservations:
@@ -121,7 +121,7 @@ class Reservations:
 
     def _lower_views(self, charges: Charges) -> None:
         for overlapping, view in self._views.items():
-            view.lower_to(self._books.live, charges)
+            view.lower_to(self._ledgers.live, charges)
             for reservation in self.held[:overlapping]:
                 view.lower_to(reservation.ledger, charges)
 
@@ -131,30 +131,34 @@ class Reservations:
     def note_loan(self, borrower: Job, lenders: list[Job]) -> None:
         for lender in lenders:
             if lender.state is State.PEND:
-                self._occupancy.overtaken[lender.key].borrowers.append(borrower.key)
+                self._running_jobs.overtaken[lender.key].borrowers.append(borrower.key)
 
     def has_lent(self, job: Job) -> bool:
         """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""
-        overtaken = self._occupancy.overtaken.get(job.key)
+        overtaken = self._running_jobs.overtaken.get(job.key)
         borrowers = overtaken.borrowers if overtaken else []
-        while borrowers and borrowers[-1] not in self._occupancy.tenants:
+        while borrowers and borrowers[-1] not in self._running_jobs.tenants:
             borrowers.pop()
         return bool(borrowers)
 
-    def unpromised(self, tenant: Tenant, charges: Charges, end: float) -> Charges:
+    def unpromised(self, running_job: RunningJob, charges: Charges, end: float) -> Charges:
         """Those of a tenant's charges that a job ending at `end` may take over. Reservations count on the rest."""
-        promised: list[Container[Place]] = [held.places for held in self.held if tenant.end <= held.moment < end]
-        promised += [each.spare for each in self.embargoes.against(tenant.caps, end) if tenant.end <= each.moment]
+        promised: list[Container[Place]] = [held.places for held in self.held if running_job.end <= held.moment < end]
+        promised += [
+            each.spare for each in self.embargoes.against(running_job.caps, end) if running_job.end <= each.moment
+        ]
         for places in promised:
             charges = [charge for charge in charges if charge[:2] not in places]
         return charges
 
-    def needs_end_of(self, tenant: Tenant) -> bool:
+    def needs_end_of(self, running_job: RunningJob) -> bool:
         """Whether a reservation counts on what a tenant would keep if it were suspended."""
         return not all(
-            held.ledger.covers(charge for charge in tenant.charges if charge[0] != SLOTS and charge[:2] in held.places)
+            held.ledger.covers(
+                charge for charge in running_job.charges if charge[0] != SLOTS and charge[:2] in held.places
+            )
             for held in self.held
-            if tenant.end <= held.moment
+            if running_job.end <= held.moment
         )
 
     def live_ledger_grew(self) -> None:
@@ -167,19 +171,19 @@ class Reservations:
     def hold_now(self, job: Job, charges: Charges) -> None:
         """Keep these amounts from every later job of the session. One reservation serves all who ask this."""
         if not self._held_now:
-            self._add(Reservation(job, -math.inf, math.inf, [], self._books.live.copy()))
+            self._add(BackfillReservation(job, -math.inf, math.inf, [], self._ledgers.live.copy()))
         self._held_now.add(job.key)
         self.held[0].charges += charges
         for reservation in self.held:
             reservation.ledger.take(charges)
         self._lower_views(charges)
 
-    def reserve(self, job: Job, demand: Demand, open_options: int) -> Reservation | None:
+    def reserve(self, job: Job, demand: CompiledRequest, open_options: int) -> BackfillReservation | None:
         """Hold the earliest placement that delays no earlier reservation."""
         if self.held:
             return self._earliest(job, demand, open_options)
-        accounts = self._books.live.free  # a new consumer of a limit adds to them
-        basis = (demand, open_options, self._occupancy.version, len(accounts), len(accounts[POOLS]))
+        accounts = self._ledgers.live.free  # a new consumer of a limit adds to them
+        basis = (demand, open_options, self._running_jobs.version, len(accounts), len(accounts[POOLS]))
         if self._kept and self._kept[1] == basis and self._placer.caching:
             kept = self._kept[0]
             if kept.job is job and kept.moment > self._now and kept.end == expected_end(job, kept.moment):
@@ -190,19 +194,19 @@ class Reservations:
         self._kept = (reservation, basis) if reservation else None
         return reservation
 
-    def _earliest(self, job: Job, demand: Demand, open_options: int) -> Reservation | None:
-        ledger = self._books.live.copy()
-        last: list[Refusal] = []
+    def _earliest(self, job: Job, demand: CompiledRequest, open_options: int) -> BackfillReservation | None:
+        ledger = self._ledgers.live.copy()
+        last: list[Unschedulable] = []
         for moment in self._placer.worth_trying(demand, ledger, self._future(ledger), last):
             end = expected_end(job, moment)
             ahead = [other for other in self.held if moment < other.moment < end] if self.held else None
             result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
             if isinstance(result, Placement):
-                return self._add(Reservation(job, moment, end, _with_floors(result), ledger, result, demand))
+                return self._add(BackfillReservation(job, moment, end, _with_floors(result), ledger, result, demand))
             last[:] = [result]
         return None
 
-    def _add(self, reservation: Reservation) -> Reservation:
+    def _add(self, reservation: BackfillReservation) -> BackfillReservation:
         reservation.ledger.take(reservation.charges)
         for other in self.held:
             self._kept = None
@@ -214,10 +218,10 @@ class Reservations:
 
     def _future(self, ledger: Ledger) -> Iterator[tuple[float, Charges | None]]:
         """Carry a ledger forward, and yield each moment at which it has changed, with what was freed."""
-        moments = self._moments_with_held() if self.held else self._occupancy.by_end.by_moment(self._now)
+        moments = self._moments_with_held() if self.held else self._running_jobs.by_end.by_moment(self._now)
         # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
         # others out only understates what is spare.
-        enough = _ENOUGH_CHARGES if self._books.table.size > _ENOUGH_CHARGES and not self.held else math.inf
+        enough = _ENOUGH_CHARGES if self._ledgers.table.size > _ENOUGH_CHARGES and not self.held else math.inf
         for moment, ending in moments:
             freed: list[Charge] = []
             for holder in ending:
@@ -239,7 +243,7 @@ class Reservations:
         reserved: list[_Moment] = [(max(held.moment, self._now), ()) for held in self.held]
         # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
         reserved += [(held.end if held.end < math.inf else 2 * FAR + n, [held]) for n, held in enumerate(self.held)]
-        every = merge(self._occupancy.by_end.by_moment(self._now), sorted(reserved, key=_WHEN), key=_WHEN)
+        every = merge(self._running_jobs.by_end.by_moment(self._now), sorted(reserved, key=_WHEN), key=_WHEN)
         for moment, together in groupby(every, _WHEN):
             yield moment, [holder for _, ending in together for holder in ending]
 

@@ -14,16 +14,24 @@ from msgspec.structs import replace
 from xce.model.job import Allocation, Bucket
 from xce.model.reasons import Code, Reason
 from xce.sched.allocators import Pend
-from xce.sched.books import Books
+from xce.sched.books import ResourceLedgers
 from xce.sched.constraints import Amount, Rate, quantity
-from xce.sched.demand import Demand, Option, Part, Piece, Placement, Refusal, Seats
-from xce.sched.field import Field
+from xce.sched.demand import (
+    CompiledAlternative,
+    CompiledRequest,
+    CompiledTerm,
+    Placement,
+    Seats,
+    TermPlacement,
+    Unschedulable,
+)
+from xce.sched.field import CandidateHosts
 from xce.sched.gpus import Gpus
 from xce.sched.grouping import alike
 from xce.sched.hosts import Mask
 from xce.sched.ledger import POOLS, SLOTS, Ledger
 from xce.sched.ranking import Ranking
-from xce.sched.seating import SearchLimit, Seating
+from xce.sched.seating import HostAssignment, SearchLimit
 from xce.sched.trace import Recorder
 
 NO_REASON_GIVEN = "a plugin left the job pending and gave no reason"
@@ -34,33 +42,33 @@ _OUTSIDE_ANY_TRACE = nullcontext()
 class Attempt:
     """Supplies are read from `ledger` and `select` from `seen`. They differ where a reservation holds amounts back."""
 
-    __slots__ = ("_books", "_demand", "_ledger", "_ranking", "_seating", "_seen", "_trace")
+    __slots__ = ("_demand", "_ledger", "_ledgers", "_ranking", "_seating", "_seen", "_trace")
 
     def __init__(
         self,
-        books: Books,
+        ledgers: ResourceLedgers,
         ranking: Ranking,
-        demand: Demand,
+        demand: CompiledRequest,
         ledger: Ledger,
         seen: Ledger,
         trace: Recorder | None = None,
         cancelled: Callable[[], bool] | None = None,
     ) -> None:
-        self._books, self._ranking, self._demand, self._trace = books, ranking, demand, trace
+        self._ledgers, self._ranking, self._demand, self._trace = ledgers, ranking, demand, trace
         self._ledger, self._seen = ledger, seen
-        self._seating = Seating(books, trace, cancelled)
+        self._seating = HostAssignment(ledgers, trace, cancelled)
 
-    def run(self, open_options: int) -> Placement | Refusal:
+    def run(self, open_options: int) -> Placement | Unschedulable:
         """Raises PluginError, or Cancelled."""
-        if not self._books.table.size:
-            return Refusal(Code.SLOTS)
+        if not self._ledgers.table.size:
+            return Unschedulable(Code.SLOTS)
         demand, notes = self._demand, []
         options = demand.options[:open_options]
         for number, option in enumerate(options, 1):
             try:
                 pieces = self._traced(option, number) if self._trace else self._most_tasks(option)
             except SearchLimit:
-                limit = self._books.table.config.search_limit
+                limit = self._ledgers.table.config.search_limit
                 text = f"the search for a placement was cut off after {limit:,} steps; one may exist"
                 notes.append(Reason(Code.SEARCH_LIMIT, text, where=option.where))
                 self._seating.steps = limit
@@ -69,23 +77,25 @@ class Attempt:
             else:
                 if pieces:
                     allocation = self._allocation(option, pieces)
-                    return Placement(allocation, pieces, self._books.charges(allocation, demand.quotas))
+                    return Placement(allocation, pieces, self._ledgers.charges(allocation, demand.quotas))
         shortfalls = [max((self._shortfall(part) for part in option.parts), key=lambda s: s[0]) for option in options]
         cause = notes[0].code if notes else shortfalls[0][1]
-        return Refusal(cause, min(short for short, _ in shortfalls), tuple(notes))
+        return Unschedulable(cause, min(short for short, _ in shortfalls), tuple(notes))
 
-    def fits_alone(self, part: Part) -> bool:
+    def fits_alone(self, part: CompiledTerm) -> bool:
         try:
             return next(self._ways(self.field(part)), None) is not None
         except (SearchLimit, Pend):
             return False
 
-    def field(self, part: Part, ledger: Ledger | None = None, at_least: int = 0, scope: Mask | None = None) -> Field:
+    def field(
+        self, part: CompiledTerm, ledger: Ledger | None = None, at_least: int = 0, scope: Mask | None = None
+    ) -> CandidateHosts:
         ask, merits = part.ask, self._ranking.merits(part.ask.sections.order, part.avoided)
         least = at_least if at_least > ask.min_tasks else ask.min_tasks
-        return Field(part, ledger or self._ledger, self._seen, merits, least, ask.max_tasks, scope)
+        return CandidateHosts(part, ledger or self._ledger, self._seen, merits, least, ask.max_tasks, scope)
 
-    def _traced(self, option: Option, number: int) -> list[Piece] | None:
+    def _traced(self, option: CompiledAlternative, number: int) -> list[TermPlacement] | None:
         assert self._trace
         options = len(self._demand.options)
         alternative = f"alternative {number} of {options}" * (options > 1 or self._demand.is_alternative)
@@ -96,7 +106,7 @@ class Attempt:
     def _inside(self, name: str, text: str) -> AbstractContextManager[None]:
         return self._trace.inside(name, text) if self._trace and name else _OUTSIDE_ANY_TRACE
 
-    def _most_tasks(self, option: Option) -> list[Piece] | None:
+    def _most_tasks(self, option: CompiledAlternative) -> list[TermPlacement] | None:
         last = option.parts[-1]
         if len(option.parts) == 1 and option.groups is None:
             if last.ties_hosts:
@@ -119,7 +129,7 @@ class Attempt:
             best = better
         return best
 
-    def _compound(self, option: Option, at_least: int) -> list[Piece] | None:
+    def _compound(self, option: CompiledAlternative, at_least: int) -> list[TermPlacement] | None:
         parts = option.parts
         for scope in self._scopes(option):
             found = self._descend(parts, self._ledger.copy(), scope, at_least, greedy=True)
@@ -137,15 +147,15 @@ class Attempt:
             self._seating.step(10 * len(parts))
         return None
 
-    def _scopes(self, option: Option) -> Iterator[Mask | None]:
+    def _scopes(self, option: CompiledAlternative) -> Iterator[Mask | None]:
         if option.groups is None:
             yield None
         else:
             yield from alike(self.field(option.parts[0]), option.groups)
 
-    def _may_fit_together(self, fields: list[Field]) -> bool:
+    def _may_fit_together(self, fields: list[CandidateHosts]) -> bool:
         """Quick tests that spare the full search most hopeless cases."""
-        slots, usable, tasks = self._ledger.vector(SLOTS), np.zeros(self._books.table.size, np.bool_), 0
+        slots, usable, tasks = self._ledger.vector(SLOTS), np.zeros(self._ledgers.table.size, np.bool_), 0
         wanted: dict[int, int] = {}
         for field in fields:
             usable |= field.rooms > 0
@@ -156,7 +166,7 @@ class Attempt:
                 wanted[need.pool] = wanted.get(need.pool, 0) + need.rate.total(field.min_tasks)
         if any(amount > self._ledger.free[POOLS][pool] for pool, amount in wanted.items()):
             return False
-        if not _host_amounts_suffice(fields, self._books.accounts):
+        if not _host_amounts_suffice(fields, self._ledgers.accounts):
             return False
         trace, self._seating.trace = self._seating.trace, None
         try:
@@ -165,8 +175,8 @@ class Attempt:
             self._seating.trace = trace
 
     def _descend(
-        self, parts: Sequence[Part], ledger: Ledger, scope: Mask | None, at_least: int, greedy: bool = False
-    ) -> list[Piece] | None:
+        self, parts: Sequence[CompiledTerm], ledger: Ledger, scope: Mask | None, at_least: int, greedy: bool = False
+    ) -> list[TermPlacement] | None:
         """Seat the first part, then the others on what it leaves. Unless greedy, try every way of seating it."""
         part, rest = parts[0], parts[1:]
         is_elastic = part.ask.min_tasks < part.ask.max_tasks
@@ -176,11 +186,11 @@ class Attempt:
             field.merits = field.merits - _CONTESTED * wanted_later
         ways = self._ways(field)
         while seats := self._next_traced(ways, field) if self._trace else next(ways, None):
-            piece = part.piece(seats, ledger, self._books.table.names)
+            piece = part.piece(seats, ledger, self._ledgers.table.names)
             if not rest:
                 return [piece]
             quotas = [quota for quota in self._demand.quotas if quota.resource != "jobs"]
-            charges = self._books.charges(Allocation(piece.buckets, piece.shared), quotas)
+            charges = self._ledgers.charges(Allocation(piece.buckets, piece.shared), quotas)
             ledger.take(charges)
             if found := self._descend(rest, ledger, scope, at_least, greedy):
                 return [piece, *found]
@@ -192,10 +202,10 @@ class Attempt:
             self._seating.step(len(seats) + len(rest))
         return None
 
-    def _ways(self, field: Field) -> Iterator[Seats]:
+    def _ways(self, field: CandidateHosts) -> Iterator[Seats]:
         return self._seating.ways(field) if field.part.allocator else iter(())
 
-    def _next_traced(self, ways: Iterator[Seats], field: Field) -> Seats | None:
+    def _next_traced(self, ways: Iterator[Seats], field: CandidateHosts) -> Seats | None:
         assert self._trace
         part, ask = field.part, field.ask
         term = part.where.rpartition("term ")[2] if "term " in part.where else ""
@@ -207,7 +217,7 @@ class Attempt:
                 self._trace.note(*(("limit", f"{need.quota.label} {text}") if need.quota else ("shared", text)))
             return next(ways, None)
 
-    def _likeness(self, option: Option, field: Field, host: int) -> Hashable:
+    def _likeness(self, option: CompiledAlternative, field: CandidateHosts, host: int) -> Hashable:
         ledger = field.ledger
         return tuple(
             (
@@ -221,7 +231,7 @@ class Attempt:
             for part in option.parts
         )
 
-    def _allocation(self, option: Option, pieces: list[Piece]) -> Allocation:
+    def _allocation(self, option: CompiledAlternative, pieces: list[TermPlacement]) -> Allocation:
         buckets, shared = pieces[0].buckets, pieces[0].shared
         for piece in pieces[1:]:
             buckets += piece.buckets
@@ -230,9 +240,9 @@ class Attempt:
             buckets = self._with_whole_hosts(buckets, pieces)
         return Allocation(buckets, shared, option.text)
 
-    def _with_whole_hosts(self, buckets: tuple[Bucket, ...], pieces: list[Piece]) -> tuple[Bucket, ...]:
+    def _with_whole_hosts(self, buckets: tuple[Bucket, ...], pieces: list[TermPlacement]) -> tuple[Bucket, ...]:
         """A job that wants hosts or compute units to itself holds all their slots."""
-        table, part = self._books.table, pieces[0].part
+        table, part = self._ledgers.table, pieces[0].part
         hosts = [host for piece in pieces for host, _ in piece.seats]
         if part.units is not None and part.ask.sections.cu and part.ask.sections.cu.exclusive:
             hosts = np.flatnonzero(np.isin(part.units, part.units[hosts])).tolist()
@@ -243,7 +253,7 @@ class Attempt:
         widened = [replace(bucket, slots=bucket.slots + spare.pop(bucket.host, 0)) for bucket in buckets]
         return (*widened, *(Bucket(name, 0, slots) for name, slots in spare.items()))
 
-    def _shortfall(self, part: Part) -> tuple[int, str]:
+    def _shortfall(self, part: CompiledTerm) -> tuple[int, str]:
         """How many tasks the hosts lack room for, and what is most to blame."""
         ledger, wanted, cause = self._ledger, part.ask.min_tasks, ""
         for need in part.short_pools(ledger):
@@ -265,9 +275,9 @@ class Attempt:
         return max(0, wanted - int(rooms.sum())), cause or Code.SPAN
 
 
-def _host_amounts_suffice(fields: list[Field], accounts: Mapping[str, int]) -> bool:
+def _host_amounts_suffice(fields: list[CandidateHosts], accounts: Mapping[str, int]) -> bool:
     """Whether the terms that want one of the hosts' resources could share it, in amount and in number of buckets."""
-    rivals: dict[str, list[tuple[Field, Rate]]] = {}
+    rivals: dict[str, list[tuple[CandidateHosts, Rate]]] = {}
     for field in fields:
         for supply in field.part.supplies[1:]:
             if isinstance(supply, Amount | Gpus):

@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 
-from xce.model.changes import PastUse, Standing
+from xce.model.changes import ClusterState, PastUse
 from xce.model.config import Config
 from xce.model.errors import XceError
 from xce.model.job import Allocation, Job, State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 from xce.sched import windows
-from xce.sched.backlog import Backlog, invalid
+from xce.sched.backlog import PendingQueue, invalid
 from xce.sched.compiler import Ignore, PluginError
-from xce.sched.demand import Refusal
+from xce.sched.demand import Unschedulable
 from xce.sched.diagnosis import diagnose
 from xce.sched.fairshare import FairShare
-from xce.sched.findings import Findings
+from xce.sched.findings import SessionResult
 from xce.sched.hosts import Mask
 from xce.sched.ledger import Charges
-from xce.sched.lines import Entry, Line, Waits
-from xce.sched.machinery import Machinery
+from xce.sched.lines import PendingJob, RequestClass, Waits
+from xce.sched.machinery import SchedulerState
 from xce.sched.registry import Factories, Plugins
-from xce.sched.session import Clerk, Session
+from xce.sched.session import Dispatcher, Session
 from xce.sched.timers import Timers
 from xce.sched.trace import Tracer
 from xce.sched.tracing import begin_tracing
@@ -35,14 +35,14 @@ _NEXT_SESSION = Reason(Code.NEW, "what it needs is free, and it waits for the ne
 
 class Scheduler:
     def __init__(
-        self, config: Config, timers: Timers, standing: Standing, past: Iterable[PastUse], extra: Factories
+        self, config: Config, timers: Timers, standing: ClusterState, past: Iterable[PastUse], extra: Factories
     ) -> None:
         self._timers, self._standing, self._extra = timers, standing, extra
         self._utc_offset = 0.0
         self.fair_share = FairShare(config, past)
         self.tracer = Tracer()
         self.sessions = 0
-        self.findings = Findings()
+        self.findings = SessionResult()
         self.unavailable: dict[str, str] = {}  # hosts that are out of touch, and why
         self.reclaimed: set[str] = set()  # hosts whose owners keep jobs off them for now
         self._due = False
@@ -54,14 +54,14 @@ class Scheduler:
         self._shut: set[str] = set()  # queues outside their run windows
         self._newly_shut: set[str] = set()
         self._install(config, Plugins(config, self.fair_share, extra, None))
-        self.backlog = Backlog(self.machinery)
-        self._session = Session(self.machinery, self.backlog, self._reasons)
+        self.backlog = PendingQueue(self.scheduler_state)
+        self._session = Session(self.scheduler_state, self.backlog, self._reasons)
 
     def _install(self, config: Config, plugins: Plugins) -> None:
-        self.config, self.machinery = config, Machinery(config, plugins, self.fair_share)
+        self.config, self.scheduler_state = config, SchedulerState(config, plugins, self.fair_share)
         self._windowed = [queue for queue in config.queues.values() if queue.run_windows]
-        self._resting_queues = self.machinery.table.resting
-        table = self.machinery.table
+        self._resting_queues = self.scheduler_state.table.resting
+        table = self.scheduler_state.table
         for name, closed in self._standing.closed_hosts.items():
             if name in table.ids:
                 table.closed[table.ids[name]] = closed
@@ -83,7 +83,7 @@ class Scheduler:
 
     def _follow_dispatch_windows(self) -> None:
         """Open and close hosts and queues as their dispatch windows say, and set a timer for the next change."""
-        now, table = self._timers.now, self.machinery.table
+        now, table = self._timers.now, self.scheduler_state.table
         change = self._dispatch_windows.update(now, self._utc_offset)
         if change is None:
             return
@@ -95,19 +95,19 @@ class Scheduler:
 
     def check_config(self, config: Config) -> None:
         """Raise the ConfigError that `reconfigure` would, and change nothing."""
-        Plugins(config, self.fair_share, self._extra, self.machinery.plugins)
+        Plugins(config, self.fair_share, self._extra, self.scheduler_state.plugins)
 
     def reconfigure(self, config: Config) -> None:
         """Raises ConfigError, and then nothing has changed."""
-        plugins = Plugins(config, self.fair_share, self._extra, self.machinery.plugins)
-        now, earlier = self._timers.now, self.machinery
-        started = earlier.occupancy.hand_over(now)
+        plugins = Plugins(config, self.fair_share, self._extra, self.scheduler_state.plugins)
+        now, earlier = self._timers.now, self.scheduler_state
+        started = earlier.running_jobs.hand_over(now)
         self.fair_share.configure(config)
         self._install(config, plugins)
-        self._session = Session(self.machinery, self.backlog, self._reasons)
-        self.machinery.placer.caching = earlier.placer.caching
+        self._session = Session(self.scheduler_state, self.backlog, self._reasons)
+        self.scheduler_state.placer.caching = earlier.placer.caching
         for job in started:
-            self.machinery.occupancy.enter(job, now)
+            self.scheduler_state.running_jobs.enter(job, now)
         for host, load in self._loads.items():
             self.report_load(host, load)
         for queue, host in self._resting:
@@ -120,40 +120,40 @@ class Scheduler:
     # Hosts and queues
 
     def report_load(self, host: str, load: Mapping[str, float]) -> None:
-        if host in self.machinery.table.ids:
+        if host in self.scheduler_state.table.ids:
             self._loads[host] = load
-            self.machinery.occupancy.report_load(self.machinery.table.ids[host], load)
+            self.scheduler_state.running_jobs.report_load(self.scheduler_state.table.ids[host], load)
             self._due = True
 
     def load(self, host: str) -> Mapping[str, float]:
         return self._loads.get(host, {})
 
     def set_closed(self, host: str, closed: bool) -> None:
-        self._bar(host, self.machinery.table.closed, closed)
+        self._bar(host, self.scheduler_state.table.closed, closed)
 
     def set_unavailable(self, host: str, why: str | None) -> None:
         if why is None:
             self.unavailable.pop(host, None)
         else:
             self.unavailable[host] = why
-        self._bar(host, self.machinery.table.unavailable, why is not None)
+        self._bar(host, self.scheduler_state.table.unavailable, why is not None)
 
     def set_quarantined(self, host: str, quarantined: bool) -> None:
-        self._bar(host, self.machinery.table.quarantined, quarantined)
+        self._bar(host, self.scheduler_state.table.quarantined, quarantined)
 
     def set_reclaimed(self, host: str, reclaimed: bool) -> None:
         self.reclaimed = self.reclaimed | {host} if reclaimed else self.reclaimed - {host}
-        self._bar(host, self.machinery.table.reclaimed, reclaimed)
+        self._bar(host, self.scheduler_state.table.reclaimed, reclaimed)
 
     def _bar(self, host: str, kind: Mask, barred: bool) -> None:
-        number = self.machinery.table.ids.get(host)
+        number = self.scheduler_state.table.ids.get(host)
         if number is not None and kind[number] != barred:
-            self.machinery.bar(number, kind, barred)
+            self.scheduler_state.bar(number, kind, barred)
             self._needs_refit = self._due = True
 
     def queue_changed(self, name: str) -> None:
         self._needs_refit = self._due = True
-        self.machinery.plugins.tell("queue_updated", self.config.queues[name])
+        self.scheduler_state.plugins.tell("queue_updated", self.config.queues[name])
 
     def queue_gate(self, name: str) -> Reason | None:
         queue = self.config.queues[name]
@@ -178,14 +178,14 @@ class Scheduler:
                 self._shut, self._needs_refit, self._due = shut, True, True
         if self._needs_refit:
             self._needs_refit = False
-            gates = {name: gate for name in self.config.queues if (gate := self.queue_gate(name))}
-            self.backlog.refit(self.machinery, gates, self._timers.now)
+            eligibility = {name: gate for name in self.config.queues if (gate := self.queue_gate(name))}
+            self.backlog.refit(self.scheduler_state, eligibility, self._timers.now)
 
     def _set_resting(self, queue: str, host: str, resting: bool) -> None:
-        ids = self.machinery.table.ids
+        ids = self.scheduler_state.table.ids
         if queue in self._resting_queues and host in ids:
             self._resting_queues[queue][ids[host]] = resting
-            self.machinery.occupancy.host_changed(ids[host])
+            self.scheduler_state.running_jobs.host_changed(ids[host])
 
     def _end_rest(self, queue: str, host: str) -> None:
         if self._resting.get((queue, host), self._timers.now) <= self._timers.now:
@@ -204,7 +204,7 @@ class Scheduler:
     def dequeue(self, job: Job) -> Waits:
         self._due = True
         self.findings.by_job.pop(job.key, None)
-        self.machinery.occupancy.overtaken.pop(job.key, None)
+        self.scheduler_state.running_jobs.overtaken.pop(job.key, None)
         return self.backlog.remove(job, self._timers.now)
 
     def waits(self, job: Job) -> Waits:
@@ -215,8 +215,8 @@ class Scheduler:
         found = self.backlog.locate(job)
         return self._reasons(*found) if found else [_NEXT_SESSION]
 
-    def _reasons(self, line: Line, entry: Entry) -> list[Reason]:
-        findings, placer = self.findings, self.machinery.placer
+    def _reasons(self, line: RequestClass, entry: PendingJob) -> list[Reason]:
+        findings, placer = self.findings, self.scheduler_state.placer
         if own := line.gate or findings.by_job.get(entry[1:3]):
             return [own]
         assert line.demand
@@ -225,12 +225,12 @@ class Scheduler:
         blocker = findings.by_line.get(line)
         try:
             found = placer.still_refused(line.demand, open_options) or placer.live(line.demand, open_options)
-            lacks = placer.reasons(line.demand, found, waited) if isinstance(found, Refusal) else []
+            lacks = placer.reasons(line.demand, found, waited) if isinstance(found, Unschedulable) else []
         except PluginError as error:
             return [Reason(Code.ERROR, str(error))]
         if blocker and blocker.code is Code.PREEMPTING:
             return [blocker, *lacks]
-        if findings.version not in (None, self.machinery.occupancy.version):
+        if findings.version not in (None, self.scheduler_state.running_jobs.version):
             blocker = None  # the reservation may be gone
         elif findings.skipped_reserved and findings.version and not (lacks or blocker or line in self.backlog.unseen):
             blocker = self._session.reservation_against(line, entry)
@@ -238,13 +238,13 @@ class Scheduler:
 
     def never(self, request: Request) -> list[Reason]:
         """Why no idle cluster of this shape could run the request. Empty if one could, or if that is not known."""
-        books, ranking = self.machinery.books, self.machinery.ranking
+        ledgers, ranking = self.scheduler_state.ledgers, self.scheduler_state.ranking
         try:
-            demand = self.machinery.compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL)
-            found = self.machinery.placer.on(books.idle, demand, len(demand.options))
-            if not isinstance(found, Refusal) or found.notes:
+            demand = self.scheduler_state.compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL)
+            found = self.scheduler_state.placer.on(ledgers.idle, demand, len(demand.options))
+            if not isinstance(found, Unschedulable) or found.notes:
                 return []
-            return diagnose(books, ranking, demand, books.idle, found, float("inf"))
+            return diagnose(ledgers, ranking, demand, ledgers.idle, found, float("inf"))
         except XceError as error:
             return [invalid(error)]
         except PluginError:
@@ -254,7 +254,7 @@ class Scheduler:
 
     def enter(self, job: Job, charges: Charges | None = None, *, restored: bool = False) -> None:
         assert job.run
-        self.machinery.occupancy.enter(job, self._timers.now, charges, restored=restored)
+        self.scheduler_state.running_jobs.enter(job, self._timers.now, charges, restored=restored)
         allocation, queue = job.run.allocation, job.spec.request.queue
         if queue in self._resting_queues:
             until = job.run.started + self.config.queues[queue].accept_interval
@@ -269,7 +269,7 @@ class Scheduler:
             self._await_next_phase(job)
 
     def update(self, job: Job) -> None:
-        self.machinery.occupancy.update(job, self._timers.now)
+        self.scheduler_state.running_jobs.update(job, self._timers.now)
         self._due = True
         if self._shut:
             self._check_run_window(job)
@@ -281,7 +281,7 @@ class Scheduler:
             self._newly_shut.add(queue)
 
     def leave(self, job: Job) -> None:
-        self.machinery.occupancy.leave(job, self._timers.now)
+        self.scheduler_state.running_jobs.leave(job, self._timers.now)
         self._due = True
 
     def _await_next_phase(self, job: Job) -> None:
@@ -292,31 +292,31 @@ class Scheduler:
             self._timers.at(moment, partial(self._next_phase, job.key, job.attempt))
 
     def _next_phase(self, key: tuple[int, int], attempt: int) -> None:
-        tenant = self.machinery.occupancy.tenants.get(key)
-        if tenant and tenant.job.attempt == attempt:
-            self.update(tenant.job)
-            self._await_next_phase(tenant.job)
+        running_job = self.scheduler_state.running_jobs.tenants.get(key)
+        if running_job and running_job.job.attempt == attempt:
+            self.update(running_job.job)
+            self._await_next_phase(running_job.job)
 
     # Sessions
 
     @property
     def needs_session(self) -> bool:
-        return self._due and bool(self.backlog.lines or self.machinery.occupancy.suspended or self._windowed)
+        return self._due and bool(self.backlog.lines or self.scheduler_state.running_jobs.suspended or self._windowed)
 
-    def run_session(self, clerk: Clerk, should_stop: Callable[[], bool] | None) -> None:
-        machinery, now = self.machinery, self._timers.now
+    def run_session(self, dispatcher: Dispatcher, should_stop: Callable[[], bool] | None) -> None:
+        scheduler_state, now = self.scheduler_state, self._timers.now
         if self._needs_refit or self._windowed or self._shut or self._dispatch_windows.exist:
             self._catch_up()
-            self._suspend_outside_windows(clerk)
+            self._suspend_outside_windows(dispatcher)
         if not self.backlog.prepare(now, should_stop):
             self._due = True
             return
         self.sessions += 1
-        version_before, self.findings = self.findings.version, (findings := Findings())
+        version_before, self.findings = self.findings.version, (findings := SessionResult())
         tracer = self.tracer
-        tracing = begin_tracing(tracer, machinery, self.backlog, self.sessions, now) if tracer.settings else None
-        finished = self._session.run(clerk, now, findings, tracing, self._shut, should_stop)
-        findings.version = machinery.occupancy.version
+        tracing = begin_tracing(tracer, scheduler_state, self.backlog, self.sessions, now) if tracer.settings else None
+        finished = self._session.run(dispatcher, now, findings, tracing, self._shut, should_stop)
+        findings.version = scheduler_state.running_jobs.version
         self._due = not finished or findings.calls_for_another
         if findings.version != version_before:
             self._last_change = now
@@ -326,7 +326,7 @@ class Scheduler:
         if findings.wake_at:
             self._wake_at(findings.wake_at)
         for queue in self._windowed:
-            if machinery.occupancy.tenants or (queue.name in self._shut and self.backlog.lines):
+            if scheduler_state.running_jobs.tenants or (queue.name in self._shut and self.backlog.lines):
                 self._wake_at(round(now + windows.until_next_edge(queue, now + self.utc_offset)))
 
     def _plan_review(self, now: float) -> None:
@@ -343,18 +343,18 @@ class Scheduler:
     def _review(self, moment: float) -> None:
         self._due |= moment == self._review_at
 
-    def _suspend_outside_windows(self, clerk: Clerk) -> None:
+    def _suspend_outside_windows(self, dispatcher: Dispatcher) -> None:
         shut, self._newly_shut = self._newly_shut, set()
-        for tenant in list(self.machinery.occupancy.tenants.values()) if shut else ():
-            job = tenant.job
+        for running_job in list(self.scheduler_state.running_jobs.tenants.values()) if shut else ():
+            job = running_job.job
             assert job.run
             is_exempt = job.ending or job.run.ignores_run_windows
             if job.spec.request.queue in shut and job.state is State.RUN and not is_exempt:
                 if job.spec.window_signal is None or job.lease:
-                    clerk.preempt(job, None, requeue=False)
+                    dispatcher.preempt(job, None, requeue=False)
                 elif (now := self._timers.now) >= job.run.signalled_until:
                     queue = self.config.queues[job.spec.request.queue]
-                    clerk.signal_closed_window(job, now + windows.until_next_edge(queue, now + self.utc_offset))
+                    dispatcher.signal_closed_window(job, now + windows.until_next_edge(queue, now + self.utc_offset))
 
     def _wake_at(self, time: float) -> None:
         if time not in self._wakes:

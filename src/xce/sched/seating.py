@@ -7,10 +7,10 @@ from operator import index
 import numpy as np
 
 from xce.sched.allocators import Pend, Plan
-from xce.sched.books import Books
+from xce.sched.books import ResourceLedgers
 from xce.sched.compiler import PluginError
 from xce.sched.demand import Seats
-from xce.sched.field import Field
+from xce.sched.field import CandidateHosts
 from xce.sched.grouping import Units, alike
 from xce.sched.ledger import POOLS
 from xce.sched.trace import Recorder
@@ -27,16 +27,16 @@ class SearchLimit(Exception):
     pass
 
 
-class Seating:
+class HostAssignment:
     """Yields every way to seat a field, best first. Going beyond the first costs steps, which are limited."""
 
-    __slots__ = ("books", "cancelled", "likeness", "steps", "trace")
+    __slots__ = ("cancelled", "ledgers", "likeness", "steps", "trace")
 
-    def __init__(self, books: Books, trace: Recorder | None, cancelled: Callable[[], bool] | None) -> None:
-        self.books, self.trace, self.cancelled = books, trace, cancelled
-        self.steps = books.table.config.search_limit
+    def __init__(self, ledgers: ResourceLedgers, trace: Recorder | None, cancelled: Callable[[], bool] | None) -> None:
+        self.ledgers, self.trace, self.cancelled = ledgers, trace, cancelled
+        self.steps = ledgers.table.config.search_limit
         # Hosts that this maps to equal values are interchangeable, so one's failure is the other's too.
-        self.likeness: Callable[[Field, int], Hashable] = lambda field, host: host
+        self.likeness: Callable[[CandidateHosts, int], Hashable] = lambda field, host: host
 
     def step(self, steps: int = 1) -> None:
         self.steps -= steps
@@ -45,7 +45,7 @@ class Seating:
         if self.cancelled and self.cancelled():
             raise Cancelled
 
-    def ways(self, field: Field) -> Iterator[Seats]:
+    def ways(self, field: CandidateHosts) -> Iterator[Seats]:
         part = field.part
         if part.pools or part.summed:
             field.fit_to_pools()
@@ -55,16 +55,16 @@ class Seating:
             return self._planned(field, part.has_lead)
         return self._grouped(field)
 
-    def _grouped(self, field: Field) -> Iterator[Seats]:
+    def _grouped(self, field: CandidateHosts) -> Iterator[Seats]:
         part, wish = field.part, field.ask.sections.cu
         for scope in [field] if part.groups is None else map(field.within, alike(field, part.groups)):
             if part.units is None or wish is None:
                 yield from self._planned(scope, part.has_lead)
             else:
-                yield from self._in_units(scope, Units(scope, part.units, wish, self.books.idle))
+                yield from self._in_units(scope, Units(scope, part.units, wish, self.ledgers.idle))
             self.step(_SURVEY_STEPS)
 
-    def _in_units(self, field: Field, units: Units) -> Iterator[Seats]:
+    def _in_units(self, field: CandidateHosts, units: Units) -> Iterator[Seats]:
         has_room = False
         for shares in units.splits():
             has_room = True
@@ -74,7 +74,7 @@ class Seating:
             # The splits go by each unit's own room, so what is left is to try every seating.
             yield from filter(units.allow, self._planned(field.within(units.usable), field.part.has_lead))
 
-    def _across_units(self, field: Field, shares: list[Field]) -> Iterator[Seats]:
+    def _across_units(self, field: CandidateHosts, shares: list[CandidateHosts]) -> Iterator[Seats]:
         """Units have no host in common, so each is seated by itself; only the first varies."""
         others: Seats = []
         for share in shares[1:]:
@@ -87,7 +87,7 @@ class Seating:
             if _pools_allow(field, [tasks for _, tasks in whole]) and _summed_limits_allow(field, whole):
                 yield whole
 
-    def _planned(self, field: Field, lead: bool) -> Iterator[Seats]:
+    def _planned(self, field: CandidateHosts, lead: bool) -> Iterator[Seats]:
         if lead and field.for_lead().best(1) is None:
             self._trace_hopeless(field.for_lead())
             return
@@ -124,7 +124,7 @@ class Seating:
         if not offered:
             self._trace_hopeless(field)
 
-    def _seated(self, field: Field, plan: list[int], lead: bool) -> Iterator[Seats]:
+    def _seated(self, field: CandidateHosts, plan: list[int], lead: bool) -> Iterator[Seats]:
         """Large buckets choose first: a host that can take one can take any smaller, so that order never loses."""
         order = sorted(range(len(plan)), key=plan.__getitem__, reverse=True)
         if len(plan) > 1 and (blocked := _first_without_host(field, [plan[place] for place in order])):
@@ -144,7 +144,7 @@ class Seating:
             for hosts in self._assigned([field.for_lead(), *[field] * (len(plan) - 1)], sizes):
                 yield list(zip(hosts, sizes, strict=True))
 
-    def _assigned(self, fields: list[Field], sizes: list[int]) -> Iterator[list[int]]:
+    def _assigned(self, fields: list[CandidateHosts], sizes: list[int]) -> Iterator[list[int]]:
         """Depth first, on a stack of its own: a plan may have thousands of buckets."""
         hosts: list[int] = []
         used: set[int] = set()
@@ -171,7 +171,7 @@ class Seating:
                 self.step()
 
     def _candidates(
-        self, field: Field, tasks: int, start: int, used: set[int], spent: list[int]
+        self, field: CandidateHosts, tasks: int, start: int, used: set[int], spent: list[int]
     ) -> Iterator[tuple[int, int]]:
         """One bucket's own forward-only iterator over hosts, with each host's place in the ranking."""
         tried: set[Hashable] = set()
@@ -200,16 +200,18 @@ class Seating:
                 spent[number] -= cost
             tried.add(self.likeness(field, host))
 
-    def _trace_hopeless(self, field: Field) -> None:
+    def _trace_hopeless(self, field: CandidateHosts) -> None:
         if self.trace:
             tasks = int(np.min(typical_bucket(field.part)))
             self.trace.note("plan", f"none can fit; the hosts for a bucket of {tasks}:")
             self._trace_hosts(field, tasks, set(), None)
 
-    def _trace_hosts(self, field: Field, tasks: int, used: set[int] | set[int | None], chosen: int | None) -> None:
+    def _trace_hosts(
+        self, field: CandidateHosts, tasks: int, used: set[int] | set[int | None], chosen: int | None
+    ) -> None:
         """The hosts that rank above the chosen one, and why each was passed over. The search itself skips them."""
         assert self.trace
-        merits, names = field.merits, self.books.table.names
+        merits, names = field.merits, self.ledgers.table.names
         ahead = np.ones(len(merits), np.bool_) if field.scope is None else field.scope.copy()
         if chosen is not None:
             ahead &= merits > merits[chosen]
@@ -234,7 +236,7 @@ class Seating:
             self.trace.note("host_passed", names[chosen])
 
 
-def _costs(field: Field, tasks: int, host: int) -> list[tuple[int, int, int]]:
+def _costs(field: CandidateHosts, tasks: int, host: int) -> list[tuple[int, int, int]]:
     """For each summed limit that a bucket on this host draws on: its number, its pool and the amount."""
     return [
         (number, limit.quota.pool, cost)
@@ -243,14 +245,14 @@ def _costs(field: Field, tasks: int, host: int) -> list[tuple[int, int, int]]:
     ]
 
 
-def _checked(plan: Plan, field: Field) -> list[int]:
+def _checked(plan: Plan, field: CandidateHosts) -> list[int]:
     sizes = list(map(index, plan))
     if not sizes or min(sizes) < 1 or not field.min_tasks <= sum(sizes) <= field.max_tasks:
         raise ValueError(f"plan {describe_plan(sizes)} is not {field.min_tasks} to {field.max_tasks} tasks in buckets")
     return sizes
 
 
-def _first_without_host(field: Field, falling: list[int]) -> tuple[int, int] | None:
+def _first_without_host(field: CandidateHosts, falling: list[int]) -> tuple[int, int] | None:
     """The size of the first bucket that the larger ones leave no host for, and how many hosts could take it."""
     for size, needed in {size: place for place, size in enumerate(falling, 1)}.items():
         if (hosts := field.hosts_with(size)) < needed:
@@ -258,12 +260,12 @@ def _first_without_host(field: Field, falling: list[int]) -> tuple[int, int] | N
     return None
 
 
-def _pools_allow(field: Field, plan: Sequence[int]) -> bool:
+def _pools_allow(field: CandidateHosts, plan: Sequence[int]) -> bool:
     free = field.ledger.free[POOLS]
     return all(need.rate.total(sum(plan), len(plan)) <= free[need.pool] for need in field.part.pools)
 
 
-def _summed_limits_allow(field: Field, seats: Seats) -> bool:
+def _summed_limits_allow(field: CandidateHosts, seats: Seats) -> bool:
     for limit in field.part.summed:
         inside = [(place, tasks) for place, (host, tasks) in enumerate(seats) if limit.applies(host)]
         if (

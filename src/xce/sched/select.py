@@ -9,7 +9,7 @@ import numpy as np
 
 from xce.resreq.names import Kind, scale
 from xce.resreq.tree import Defined, Expression, Name, Number, Operation, Text, Unary
-from xce.sched.books import Books
+from xce.sched.books import ResourceLedgers
 from xce.sched.ledger import POOLS, Ledger
 
 EVERY_HOST = slice(None)
@@ -59,46 +59,46 @@ def names_in(expression: Expression) -> set[str]:
     return set()
 
 
-def compile_expression(expression: Expression, books: Books, origin: str = "") -> Evaluate:
+def compile_expression(expression: Expression, ledgers: ResourceLedgers, origin: str = "") -> Evaluate:
     """`origin` is the host whose type or model `local` stands for."""
     match expression:
         case Number(value) | Text(value):
             return lambda ledger, at: value
         case Name(name):
-            return compile_resource(name, books)
+            return compile_resource(name, ledgers)
         case Defined(name):
-            defined = books.table.defined(name)
+            defined = ledgers.table.defined(name)
             return lambda ledger, at: defined[at]
         case Unary(sign, operand):
-            inner = compile_expression(operand, books, origin)
+            inner = compile_expression(operand, ledgers, origin)
             if sign == "!":
                 return lambda ledger, at: np.logical_not(inner(ledger, at))
             return lambda ledger, at: inner(ledger, at) * -1.0
         case Operation(symbol, (Name("type" | "model"), Text("any"))):
             return lambda ledger, at: symbol != "!="
         case Operation(symbol, (Name("type" | "model" as name), Text("local"))):
-            column, compare = books.table.column(name), _OPERATORS[symbol]
-            local = column[books.table.ids.get(origin, 0)]
+            column, compare = ledgers.table.column(name), _OPERATORS[symbol]
+            local = column[ledgers.table.ids.get(origin, 0)]
             return lambda ledger, at: compare(column[at], local)
     combine = _OPERATORS[expression.operator]
-    operands = [compile_expression(operand, books, origin) for operand in expression.operands]
+    operands = [compile_expression(operand, ledgers, origin) for operand in expression.operands]
     return lambda ledger, at: reduce(combine, [operand(ledger, at) for operand in operands])
 
 
-def compile_resource(name: str, books: Books) -> Evaluate:
+def compile_resource(name: str, ledgers: ResourceLedgers) -> Evaluate:
     """A resource's value in the units that users write. A consumable's value is what is free of it."""
-    table, unit = books.table, scale(name)
+    table, unit = ledgers.table, scale(name)
     kind = table.known[name]
     if kind is Kind.SHARED:
-        pool = books.pools[name]
+        pool = ledgers.pools[name]
         return lambda ledger, at: ledger.free[POOLS][pool] / unit
     if kind is Kind.CONSUMABLE:
-        account = books.accounts[name]
+        account = ledgers.accounts[name]
         return lambda ledger, at: (ledger.free[account][at] if isinstance(at, int) else ledger.vector(account)) / unit
     if kind is Kind.LOAD:
 
         def load(ledger: Ledger, at: int | slice) -> Any:
-            reserved = books.accounts.get(name)
+            reserved = ledgers.accounts.get(name)
             if reserved is None:
                 return table.load[name][at]
             return table.load[name][at] - ledger.vector(reserved)[at] / unit

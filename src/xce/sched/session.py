@@ -10,20 +10,20 @@ from xce.model.job import Job, Run
 from xce.model.reasons import Code, Reason
 from xce.sched.allocators import Pend
 from xce.sched.backfill import Backfill
-from xce.sched.backlog import Backlog, now_and_then
+from xce.sched.backlog import PendingQueue, now_and_then
 from xce.sched.compiler import PluginError
-from xce.sched.demand import Demand, Placement, Refusal
-from xce.sched.findings import Findings
+from xce.sched.demand import CompiledRequest, Placement, Unschedulable
+from xce.sched.findings import SessionResult
 from xce.sched.ledger import POOLS, Charges, Ledger
-from xce.sched.lines import Entry, Line, Tier, Waits
-from xce.sched.machinery import Machinery
-from xce.sched.preemption import Pledge, Pledges, Preemption
+from xce.sched.lines import PendingJob, PriorityTier, RequestClass, Waits
+from xce.sched.machinery import SchedulerState
+from xce.sched.preemption import PreemptionClaim, PreemptionClaims, PreemptionPlanner
 from xce.sched.pruning import Pruner
 from xce.sched.reservations import describe_hold, expected_end
 from xce.sched.resumption import resume
 from xce.sched.runner import NO_REASON_GIVEN, describe_hosts
-from xce.sched.trace import Record, Recorder
-from xce.sched.tracing import Tracing
+from xce.sched.trace import Recorder, TraceRecord
+from xce.sched.tracing import SessionTracer
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _SLOTS, _ORDER, _RESERVED, _PREEMPTING = Code.SLOTS, Code.ORDER, Code.RESERVED, 
 _LOOK_BEHIND = 256
 
 
-class Clerk(Protocol):
+class Dispatcher(Protocol):
     """Carries out a session's decisions. It leaves the backlog alone, except in `set_aside`."""
 
     def readiness(self, job: Job) -> Readiness: ...
@@ -56,33 +56,40 @@ class Clerk(Protocol):
 class Session:
     """Serves for one session after another, under one version of the configuration."""
 
-    _clerk: Clerk
+    _dispatcher: Dispatcher
 
-    def __init__(self, machinery: Machinery, backlog: Backlog, reasons: Callable[[Line, Entry], list[Reason]]) -> None:
-        self._machinery, self._backlog, self._reasons = machinery, backlog, reasons
-        self._live, self._now = machinery.books.live, 0.0
-        self._findings = Findings()
-        self._tracing: Tracing | None = None
-        self._backfill = backfill = Backfill(machinery, self._now, self._is_ready)
-        self._pledges = Pledges(machinery, backlog)
+    def __init__(
+        self,
+        scheduler_state: SchedulerState,
+        backlog: PendingQueue,
+        reasons: Callable[[RequestClass, PendingJob], list[Reason]],
+    ) -> None:
+        self._scheduler_state, self._backlog, self._reasons = scheduler_state, backlog, reasons
+        self._live, self._now = scheduler_state.ledgers.live, 0.0
+        self._findings = SessionResult()
+        self._tracing: SessionTracer | None = None
+        self._backfill = backfill = Backfill(scheduler_state, self._now, self._is_ready)
+        self._pledges = PreemptionClaims(scheduler_state, backlog)
         self._pruner: Pruner | None = None  # of this session, if it has served an indexed tier
         self._only_heads = backfill.depth <= 1 and not backfill.strict  # of blocked lines can get a reservation
-        self._stuck: dict[Line, int] = {}  # the lines whose cursor has moved, and how many of their jobs are blocked
+        self._stuck: dict[
+            RequestClass, int
+        ] = {}  # the lines whose cursor has moved, and how many of their jobs are blocked
 
     def _is_ready(self, job: Job) -> bool:
-        return self._clerk.readiness(job) == "ready"
+        return self._dispatcher.readiness(job) == "ready"
 
     def run(
         self,
-        clerk: Clerk,
+        dispatcher: Dispatcher,
         now: float,
-        findings: Findings,
-        tracing: Tracing | None,
+        findings: SessionResult,
+        tracing: SessionTracer | None,
         paused_queues: set[str],
         should_stop: Callable[[], bool] | None,
     ) -> bool:
         """Returns False if it was told to stop before its end."""
-        self._clerk, self._now, self._findings, self._tracing = clerk, now, findings, tracing
+        self._dispatcher, self._now, self._findings, self._tracing = dispatcher, now, findings, tracing
         self._backfill.begin(now)
         self._pruner = None
         try:
@@ -92,8 +99,16 @@ class Session:
                 self._consider(line, line.demand)
                 line.cursor = 0
             for tier in self._backlog.tiers:
-                if self._machinery.occupancy.suspended:
-                    resume(self._machinery, self._backlog, tier, self._backfill, paused_queues, clerk.carry_on, now)
+                if self._scheduler_state.running_jobs.suspended:
+                    resume(
+                        self._scheduler_state,
+                        self._backlog,
+                        tier,
+                        self._backfill,
+                        paused_queues,
+                        dispatcher.carry_on,
+                        now,
+                    )
                 if not self._serve(tier, should_stop):
                     return False
         finally:
@@ -115,25 +130,25 @@ class Session:
                 return False
         return True
 
-    def reservation_against(self, line: Line, entry: Entry) -> Reason | None:
+    def reservation_against(self, line: RequestClass, entry: PendingJob) -> Reason | None:
         """What the last session's reservations keep from a job that it skipped."""
         assert line.demand
         end = expected_end(entry[3], self._now)
         view = self._backfill.reservations.view(end, line.demand.caps)
         return self._backfill.reason(line.demand, end) if view else None
 
-    def _offers(self, tier: Tier) -> Iterable[Line]:
+    def _offers(self, tier: PriorityTier) -> Iterable[RequestClass]:
         if self._backlog.indexes and not self._tracing and (index := self._backlog.index_of(tier, self._now)):
             self._pruner = self._pruner or Pruner(
-                self._machinery, self._backfill, self._pledges, self._findings, self._now
+                self._scheduler_state, self._backfill, self._pledges, self._findings, self._now
             )
             return self._pruner.order(index)
-        return self._machinery.plugins.pickers[tier.picker].order(tier.lines(), self._now)
+        return self._scheduler_state.plugins.pickers[tier.picker].order(tier.lines(), self._now)
 
-    def _serve(self, tier: Tier, should_stop: Callable[[], bool] | None) -> bool:
+    def _serve(self, tier: PriorityTier, should_stop: Callable[[], bool] | None) -> bool:
         if (widest := self._widest()) == 0 or not tier.size:
             return True
-        blocked, host_states = self._backfill.blocked, self._machinery.host_states
+        blocked, host_states = self._backfill.blocked, self._scheduler_state.host_states
         for line in self._offers(tier):
             line.again = False
             if line.compiled_in != host_states:
@@ -158,15 +173,15 @@ class Session:
             return math.inf
         if self._backfill.barrier:
             return 0
-        if self._machinery.preempting:
+        if self._scheduler_state.preempting:
             return math.inf
         free = self._live.free_slots
         return free if self._only_heads or not free else math.inf
 
-    def _consider(self, line: Line, demand: Demand) -> bool:
+    def _consider(self, line: RequestClass, demand: CompiledRequest) -> bool:
         """Decide on the job at the line's cursor. Returns whether it started."""
         entry = line.entries[line.cursor]
-        readiness = self._clerk.readiness(entry[3])
+        readiness = self._dispatcher.readiness(entry[3])
         if readiness == "ready" and not self._tracing:
             started = self._decide(line, demand, entry, None, None)
         else:
@@ -175,7 +190,9 @@ class Session:
             line.again = False
         return started is not None
 
-    def _consider_closely(self, line: Line, demand: Demand, entry: Entry, readiness: Readiness) -> Job | None:
+    def _consider_closely(
+        self, line: RequestClass, demand: CompiledRequest, entry: PendingJob, readiness: Readiness
+    ) -> Job | None:
         """For a job that may be traced, or that is not ready."""
         job, tracing, started = entry[3], self._tracing, None
         record = tracing.open(line) if tracing else None
@@ -195,16 +212,21 @@ class Session:
             tracing.close(record, started or job)
         return started
 
-    def _drop(self, line: Line, job: Job, readiness: Readiness) -> None:
+    def _drop(self, line: RequestClass, job: Job, readiness: Readiness) -> None:
         if readiness == "job_not_found":
             log.error("Job %s was queued, but has no record", job.label)
             self._backlog.remove_at(line, line.cursor)
         else:
-            self._clerk.set_aside(job)
+            self._dispatcher.set_aside(job)
         line.again = True
 
     def _decide(
-        self, line: Line, demand: Demand, entry: Entry, record: Record | None, trace: Recorder | None
+        self,
+        line: RequestClass,
+        demand: CompiledRequest,
+        entry: PendingJob,
+        record: TraceRecord | None,
+        trace: Recorder | None,
     ) -> Job | None:
         job, run, charges = entry[3], None, None
         try:
@@ -229,16 +251,18 @@ class Session:
             trace.note("commit", describe_hosts(run.allocation))
         return self._start(line, demand, entry, run, charges)
 
-    def _place(self, line: Line, demand: Demand, entry: Entry, trace: Recorder | None) -> Placement | str:
+    def _place(
+        self, line: RequestClass, demand: CompiledRequest, entry: PendingJob, trace: Recorder | None
+    ) -> Placement | str:
         """A placement that may be taken now, or the cause of waiting."""
-        backfill, placer = self._backfill, self._machinery.placer
+        backfill, placer = self._backfill, self._scheduler_state.placer
         if backfill.barrier:
             return _ORDER
         if self._stuck and self._stuck.get(line):
             self._trace_cache_hit(line, entry, trace)
             return line.cause
         open_options = demand.open_options(self._now - entry[4])
-        preempts = line.request.queue in self._machinery.preempting
+        preempts = line.request.queue in self._scheduler_state.preempting
         if preempts and (pledge := self._pledges.by_job.get(entry[3].key)) and pledge.placement.fits(self._live):
             return pledge.placement
         if demand.min_tasks > self._live.free_slots and not trace and not preempts:
@@ -256,7 +280,7 @@ class Session:
             if not trace and not preempts and reservations.leave_too_few(demand.min_tasks, end):
                 return self._give_way(line, demand, end, trace)
             view = reservations.view(end, demand.caps)
-        found: Placement | Refusal | None = refusal
+        found: Placement | Unschedulable | None = refusal
         if not refusal and (view is None or trace or demand.min_tasks <= view.free_slots):
             found = placer.live(demand, open_options, trace)
             if isinstance(found, Placement):
@@ -266,54 +290,64 @@ class Session:
                     return found
         if preempts and (made := self._preempt(line, demand, entry[3], open_options, view or self._live, trace)):
             return made
-        return found.cause if isinstance(found, Refusal) else self._give_way(line, demand, end, trace)
+        return found.cause if isinstance(found, Unschedulable) else self._give_way(line, demand, end, trace)
 
-    def _give_way(self, line: Line, demand: Demand, end: float, trace: Recorder | None) -> str:
+    def _give_way(self, line: RequestClass, demand: CompiledRequest, end: float, trace: Recorder | None) -> str:
         self._findings.by_line[line] = reason = self._backfill.reason(demand, end)
         if trace:
             trace.note("reservation", reason.text)
         return _RESERVED
 
     def _around_reservations(
-        self, best: Placement, demand: Demand, open_options: int, view: Ledger, trace: Recorder | None
+        self, best: Placement, demand: CompiledRequest, open_options: int, view: Ledger, trace: Recorder | None
     ) -> Placement | None:
         if trace:
             trace.note("rollback", f"{describe_hosts(best.allocation)} is reserved; trying what is not")
         seen = view if demand.exclusive else self._live
         if job_counts := [q.account for q in demand.quotas if q.resource == "jobs" and q.account != POOLS]:
             seen = seen.with_accounts(view, job_counts)  # filters test these
-        other = self._machinery.placer.on(view, demand, open_options, seen, trace)
+        other = self._scheduler_state.placer.on(view, demand, open_options, seen, trace)
         return other if isinstance(other, Placement) and view.covers(other.charges) else None
 
     def _preempt(
-        self, line: Line, demand: Demand, job: Job, open_options: int, available: Ledger, trace: Recorder | None
+        self,
+        line: RequestClass,
+        demand: CompiledRequest,
+        job: Job,
+        open_options: int,
+        available: Ledger,
+        trace: Recorder | None,
     ) -> Placement | str | None:
-        machinery, reservations = self._machinery, self._backfill.reservations
+        scheduler_state, reservations = self._scheduler_state, self._backfill.reservations
         if job.key in self._pledges.by_job:
             return self._await_room(line, job)
-        if not machinery.placer.fits_drained(demand):
+        if not scheduler_state.placer.fits_drained(demand):
             return None
-        preemption = Preemption(machinery, reservations, demand, open_options, expected_end(job, self._now))
-        eviction = preemption.plan(machinery.config.queues[line.request.queue], available, self._now)
+        preemption = PreemptionPlanner(
+            scheduler_state, reservations, demand, open_options, expected_end(job, self._now)
+        )
+        eviction = preemption.plan(scheduler_state.config.queues[line.request.queue], available, self._now)
         if eviction is None:
             return None
         if eviction.victims:
             self._prepare(job, eviction.placement)  # nobody gives way to a job that a plugin would hold back
         for victim in eviction.victims:
-            self._clerk.preempt(victim.tenant.job, job, requeue=victim.requeue)
+            self._dispatcher.preempt(victim.running_job.job, job, requeue=victim.requeue)
             if trace:
                 how = "requeued" if victim.requeue else "suspended"
                 trace.note(
-                    "preemption", f"job {victim.tenant.job.label} is {how}, after {victim.work:,.0f} slot-seconds"
+                    "preemption", f"job {victim.running_job.job.label} is {how}, after {victim.work:,.0f} slot-seconds"
                 )
         reservations.live_ledger_grew()
         self._findings.preempted |= bool(eviction.victims)
         if eviction.at_once:
             return eviction.placement
-        self._pledges.by_job[job.key] = Pledge(job, demand, eviction.placement, reservations.lenders(demand.caps))
+        self._pledges.by_job[job.key] = PreemptionClaim(
+            job, demand, eviction.placement, reservations.lenders(demand.caps)
+        )
         return self._await_room(line, job)
 
-    def _await_room(self, line: Line, job: Job) -> str:
+    def _await_room(self, line: RequestClass, job: Job) -> str:
         self._backfill.reservations.hold_now(job, self._pledges.by_job[job.key].placement.charges)
         self._findings.by_line[line] = Reason(
             Code.PREEMPTING, "it starts when the jobs that are making room have ended"
@@ -321,7 +355,7 @@ class Session:
         return _PREEMPTING
 
     def _prepare(self, job: Job, placement: Placement) -> Run:
-        for hook in self._machinery.plugins.hooks["prepare_allocation"]:
+        for hook in self._scheduler_state.plugins.hooks["prepare_allocation"]:
             try:
                 hook(job, placement.allocation)
             except Pend:
@@ -329,33 +363,35 @@ class Session:
             except Exception as error:
                 raise PluginError(f"a plugin's prepare_allocation failed: {error!r}") from error
         first = placement.pieces[0]
-        choice = self._machinery.ranking.choice(first.part.ask.sections.order, first.seats[0][0])
+        choice = self._scheduler_state.ranking.choice(first.part.ask.sections.order, first.seats[0][0])
         return Run(self._now, placement.allocation, choice)
 
-    def _start(self, line: Line, demand: Demand, entry: Entry, run: Run, charges: Charges) -> Job:
+    def _start(self, line: RequestClass, demand: CompiledRequest, entry: PendingJob, run: Run, charges: Charges) -> Job:
         job, reservations = entry[3], self._backfill.reservations
-        started = self._clerk.start(job, run, line.waits(entry, self._now), charges)
+        started = self._dispatcher.start(job, run, line.waits(entry, self._now), charges)
         if started is job:
             self._backlog.remove_at(line, line.cursor)
         elif job.spec.array_limit and not self._is_ready(job):
-            self._clerk.set_aside(job)
+            self._dispatcher.set_aside(job)
         if reservations.held or reservations.embargoes.on:
             reservations.started(started, charges, demand.caps, expected_end(started, self._now))
         if self._pledges.by_job and (pledge := self._pledges.by_job.pop(job.key, None)):
             reservations.note_loan(started, pledge.lenders)
-        if overtaken := self._machinery.occupancy.overtaken:
+        if overtaken := self._scheduler_state.running_jobs.overtaken:
             overtaken.pop(job.key, None)
         line.again = True
         return started
 
-    def _block(self, line: Line, demand: Demand, entry: Entry, cause: str, trace: Recorder | None) -> None:
+    def _block(
+        self, line: RequestClass, demand: CompiledRequest, entry: PendingJob, cause: str, trace: Recorder | None
+    ) -> None:
         """The job stays, and so do those behind it in its line. They are visited only for reservations or the trace."""
         backfill, findings = self._backfill, self._findings
         self._backlog.unseen.pop(line, None)
         if line.cause != cause:
             line.blame(cause, self._now)
         if demand.volatile and findings.volatile_at is None and demand.min_tasks <= self._live.free_slots:
-            findings.volatile_at = self._machinery.occupancy.version
+            findings.volatile_at = self._scheduler_state.running_jobs.version
         blocked = self._stuck.get(line, 0) + 1
         if blocked <= backfill.depth and cause is not _PREEMPTING and not backfill.barrier:
             backfill.blocked.append((demand, entry))
@@ -381,7 +417,7 @@ class Session:
             if self._tracing and blocked >= backfill.depth:
                 self._tracing.skip_ahead(line)
 
-    def _pass_over(self, line: Line, job: Job, reason: Reason, trace: Recorder | None) -> None:
+    def _pass_over(self, line: RequestClass, job: Job, reason: Reason, trace: Recorder | None) -> None:
         """A plugin's word, or a failure, is about one job: the next in its line gets its own chance."""
         self._findings.by_job[job.key] = reason
         if trace:
@@ -390,16 +426,16 @@ class Session:
         line.blame(reason.code, self._now)
         self._step_past(line)
 
-    def _step_past(self, line: Line) -> None:
+    def _step_past(self, line: RequestClass) -> None:
         self._stuck.setdefault(line, 0)
         line.cursor += 1
         line.again = True
 
-    def _trace_cache_hit(self, line: Line, entry: Entry, trace: Recorder | None) -> None:
+    def _trace_cache_hit(self, line: RequestClass, entry: PendingJob, trace: Recorder | None) -> None:
         if trace:
             trace.note("cache_hit", "; ".join(reason.text for reason in self._reasons_or_error(line, entry)))
 
-    def _reasons_or_error(self, line: Line, entry: Entry) -> list[Reason]:
+    def _reasons_or_error(self, line: RequestClass, entry: PendingJob) -> list[Reason]:
         """A failure to explain must not change a decision."""
         try:
             return self._reasons(line, entry)
@@ -407,7 +443,7 @@ class Session:
             log.exception("The reasons of job %s could not be found", entry[3].label)
             return [Reason(Code.ERROR, f"the reasons could not be found: {error!r}")]
 
-    def _record_pend(self, record: Record, line: Line, entry: Entry) -> None:
+    def _record_pend(self, record: TraceRecord, line: RequestClass, entry: PendingJob) -> None:
         record.reasons = self._reasons_or_error(line, entry)
         first = record.reasons[0]
         if first.code is Code.ERROR:

@@ -3,14 +3,16 @@
 import numpy as np
 
 from xce.model.job import Allocation, Bucket
-from xce.sched.books import Books
-from xce.sched.demand import Demand, Part, Piece, Placement, Seats
+from xce.sched.books import ResourceLedgers
+from xce.sched.demand import CompiledRequest, CompiledTerm, Placement, Seats, TermPlacement
 from xce.sched.hosts import Floats, Mask
 from xce.sched.ledger import POOLS, SLOTS, Ledger
 from xce.sched.ranking import Ranking
 
 
-def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger, seen: Ledger) -> Placement | None:
+def on_best_hosts(
+    ledgers: ResourceLedgers, ranking: Ranking, demand: CompiledRequest, ledger: Ledger, seen: Ledger
+) -> Placement | None:
     """Each bucket of the first plan on the best host that is left for it. None if that plan does not fit."""
     part = demand.parts[0]
     for need in part.pools:
@@ -36,10 +38,10 @@ def on_best_hosts(books: Books, ranking: Ranking, demand: Demand, ledger: Ledger
         if known.pieces[0].seats == seats:
             return known
         if len(seats) == 1 and not demand.quotas:
-            return _moved(known, seats, books.table.names)
-    piece = part.piece(seats, ledger, books.table.names)
+            return _moved(known, seats, ledgers.table.names)
+    piece = part.piece(seats, ledger, ledgers.table.names)
     allocation = Allocation(piece.buckets, piece.shared, demand.options[0].text)
-    demand.known = Placement(allocation, [piece], books.charges(allocation, demand.quotas))
+    demand.known = Placement(allocation, [piece], ledgers.charges(allocation, demand.quotas))
     return demand.known
 
 
@@ -48,11 +50,11 @@ def _moved(placement: Placement, seats: Seats, names: list[str]) -> Placement:
     (host, tasks), before = seats[0], placement.allocation
     buckets = (Bucket(names[host], tasks, tasks, before.buckets[0].holds),)
     charges = [(account, entry if account == POOLS else host, amount) for account, entry, amount in placement.charges]
-    piece = Piece(placement.pieces[0].part, seats, buckets, before.shared)
+    piece = TermPlacement(placement.pieces[0].part, seats, buckets, before.shared)
     return Placement(Allocation(buckets, before.shared, before.requirement), [piece], tuple(charges))
 
 
-def _survey(part: Part, merits: Floats, ledger: Ledger, seen: Ledger, tasks: int, lead: bool) -> int | None:
+def _survey(part: CompiledTerm, merits: Floats, ledger: Ledger, seen: Ledger, tasks: int, lead: bool) -> int | None:
     """Mostly it is slots that the best host lacks, and those are the quickest to look through."""
     host = _best_of(ledger.vector(SLOTS) >= tasks, merits)
     if host is None or part.room(ledger, seen, host, lead) >= tasks:

@@ -14,7 +14,7 @@ from xce.sched.ledger import Cap, Charges
 _NUMBER = attrgetter("number")
 
 
-class Tenant(Struct, eq=False, gc=False):
+class RunningJob(Struct, eq=False, gc=False):
     job: Job
     number: int  # rises with each start
     charges: Charges = ()
@@ -25,39 +25,39 @@ class Tenant(Struct, eq=False, gc=False):
     slots: int = 0
 
 
-class Timetable:
+class EndTimeIndex:
     """Tenants are grouped by their ends, since a session starts many jobs with the same few limits."""
 
     def __init__(self) -> None:
         self.ends: list[float] = []  # rising
-        self._due: dict[float, list[Tenant]] = {}  # oldest first
+        self._due: dict[float, list[RunningJob]] = {}  # oldest first
 
     def __bool__(self) -> bool:
         return bool(self.ends)
 
-    def __iter__(self) -> Iterator[Tenant]:
+    def __iter__(self) -> Iterator[RunningJob]:
         return chain.from_iterable(map(self._due.__getitem__, self.ends))
 
-    def by_moment(self, now: float) -> Iterator[tuple[float, Iterable[Tenant]]]:
+    def by_moment(self, now: float) -> Iterator[tuple[float, Iterable[RunningJob]]]:
         """Those that are overdue are taken to end now."""
         if overdue := bisect_right(self.ends, now):
             yield now, chain.from_iterable(map(self._due.__getitem__, islice(self.ends, overdue)))
         for end in islice(self.ends, overdue, None):
             yield end, self._due[end]
 
-    def add(self, tenant: Tenant) -> None:
-        together = self._due.get(tenant.end)
+    def add(self, running_job: RunningJob) -> None:
+        together = self._due.get(running_job.end)
         if together is None:
-            self._due[tenant.end] = [tenant]
-            insort(self.ends, tenant.end)
-        elif together[-1].number < tenant.number:
-            together.append(tenant)
+            self._due[running_job.end] = [running_job]
+            insort(self.ends, running_job.end)
+        elif together[-1].number < running_job.number:
+            together.append(running_job)
         else:
-            insort(together, tenant, key=_NUMBER)
+            insort(together, running_job, key=_NUMBER)
 
-    def remove(self, tenant: Tenant) -> None:
-        together = self._due[tenant.end]
+    def remove(self, running_job: RunningJob) -> None:
+        together = self._due[running_job.end]
         if len(together) > 1:
-            del together[bisect_left(together, tenant.number, key=_NUMBER)]
+            del together[bisect_left(together, running_job.number, key=_NUMBER)]
         else:
-            del self._due[tenant.end], self.ends[bisect_left(self.ends, tenant.end)]
+            del self._due[running_job.end], self.ends[bisect_left(self.ends, running_job.end)]

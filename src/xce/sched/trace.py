@@ -26,7 +26,7 @@ KEPT_RECORDS = 1000
 RECORDS_PER_ARRAY = 100  # in one session; the elements behind them share a record
 
 
-class Settings(Struct, frozen=True):
+class TraceSettings(Struct, frozen=True):
     jobs: tuple[JobRef, ...] | None = None  # None: all
     level: Level = "full"
     lines: int = DEFAULT_LINES
@@ -42,7 +42,7 @@ class Settings(Struct, frozen=True):
         return Indices.of(sorted(picked)) or False
 
 
-class Entry(Struct, frozen=True):
+class TraceEntry(Struct, frozen=True):
     kind: EntryKind
     text: str
     path: tuple[str, ...]  # the alternative, compound and primary that it lies in; a begin or end includes its own
@@ -56,14 +56,14 @@ class Selected(Struct, frozen=True):
     standing: str = ""  # what the picker made of the job
 
 
-class Record(Struct):
+class TraceRecord(Struct):
     job: str
     session: int
     position: int
     user: str = ""
     selection: Selected | None = None
     limits: list[LimitUse] | None = None
-    entries: list[Entry] = []
+    entries: list[TraceEntry] = []
     omitted: int = 0
     outcome: Result = "internal_error"
     hosts: dict[str, int] = {}
@@ -74,7 +74,7 @@ class Record(Struct):
 class Recorder:
     """Writes one record's entries, within a budget."""
 
-    def __init__(self, record: Record, lines: int) -> None:
+    def __init__(self, record: TraceRecord, lines: int) -> None:
         self._record, self._left = record, lines
         self._path: tuple[str, ...] = ()
 
@@ -85,7 +85,7 @@ class Recorder:
     def note(self, kind: EntryKind, text: str) -> None:
         if self._left > 0:
             self._left -= 1
-            self._record.entries.append(Entry(kind, text, self._path))
+            self._record.entries.append(TraceEntry(kind, text, self._path))
         else:
             self._record.omitted += 1
 
@@ -99,7 +99,7 @@ class Recorder:
         self._path += (name,)
         if stored:
             self._left -= 2
-            self._record.entries.append(Entry("begin", text, self._path))
+            self._record.entries.append(TraceEntry("begin", text, self._path))
         else:
             self._left = 0
             self._record.omitted += 2
@@ -107,7 +107,7 @@ class Recorder:
             yield
         finally:
             if stored:
-                self._record.entries.append(Entry("end", "", self._path))
+                self._record.entries.append(TraceEntry("end", "", self._path))
             self._path = self._path[:-1]
 
 
@@ -115,5 +115,5 @@ class Tracer:
     """Settings, which a session reads once as it begins, and the latest records."""
 
     def __init__(self) -> None:
-        self.settings: Settings | None = None
-        self.records: deque[Record] = deque(maxlen=KEPT_RECORDS)
+        self.settings: TraceSettings | None = None
+        self.records: deque[TraceRecord] = deque(maxlen=KEPT_RECORDS)

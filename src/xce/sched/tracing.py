@@ -9,51 +9,53 @@ from msgspec.structs import replace
 
 from xce.model.indices import Indices
 from xce.model.job import Job
-from xce.sched.backlog import Backlog
+from xce.sched.backlog import PendingQueue
 from xce.sched.ledger import POOLS
-from xce.sched.lines import Entry, Line, StandIn
-from xce.sched.machinery import Machinery
-from xce.sched.trace import KEPT_RECORDS, RECORDS_PER_ARRAY, Record, Recorder, Selected, Settings, Tracer
+from xce.sched.lines import PendingJob, RequestClass, StandIn
+from xce.sched.machinery import SchedulerState
+from xce.sched.trace import KEPT_RECORDS, RECORDS_PER_ARRAY, Recorder, Selected, Tracer, TraceRecord, TraceSettings
 
 # These pickers treat alike all of a line's jobs that came before some other job, and likewise all that came after it.
 _COUNTABLE = ("fcfs", "fairshare")
 LEAST_SKIPPED = 4  # jobs in the average line, for each chosen job. With fewer, visiting them is quicker than counting
 
 
-def begin_tracing(tracer: Tracer, machinery: Machinery, backlog: Backlog, session: int, now: float) -> "Tracing | None":
+def begin_tracing(
+    tracer: Tracer, scheduler_state: SchedulerState, backlog: PendingQueue, session: int, now: float
+) -> "SessionTracer | None":
     """None if the session has nobody to trace, so that settings which were left on do not slow it down."""
     settings = tracer.settings
     if settings is None:
         return None
     if settings.jobs is None:
-        return Tracing(tracer, settings, machinery, session, now, None)
+        return SessionTracer(tracer, settings, scheduler_state, session, now, None)
     ids = {ref.id for ref in settings.jobs}
     lines = [line for line in backlog.lines.values() if line.tier]
     found = [(line, entry[3]) for line in lines for entry in line.entries if entry[1] in ids]
     if not (awaited := {job.key: line for line, job in found if settings.chosen(job)}):
         return None
     skips = sum(len(line.entries) for line in lines) >= LEAST_SKIPPED * len(awaited) * len(lines)
-    return Tracing(tracer, settings, machinery, session, now, awaited, skips)
+    return SessionTracer(tracer, settings, scheduler_state, session, now, awaited, skips)
 
 
-class Tracing:
+class SessionTracer:
     def __init__(
         self,
         tracer: Tracer,
-        settings: Settings,
-        machinery: Machinery,
+        settings: TraceSettings,
+        scheduler_state: SchedulerState,
         session: int,
         now: float,
-        awaited: dict[tuple[int, int], Line] | None,
+        awaited: dict[tuple[int, int], RequestClass] | None,
         skips: bool = False,
     ) -> None:
-        self._tracer, self._settings, self._machinery = tracer, settings, machinery
+        self._tracer, self._settings, self._scheduler_state = tracer, settings, scheduler_state
         self._session, self._now = session, now
         self._position = self._written = 0
         self._awaited = awaited  # by key, the chosen records that the picker has yet to yield; None: all jobs
         self._ids = None if settings.jobs is None else {ref.id for ref in settings.jobs}
         self._skips, self._chosen_lines = skips, set(awaited.values() if awaited else ())
-        self._skipped: dict[Line, list[Entry]] = {}  # and not yet counted
+        self._skipped: dict[RequestClass, list[PendingJob]] = {}  # and not yet counted
         self._counted_for: tuple[int, ...] = ()
 
     @property
@@ -64,7 +66,7 @@ class Tracing:
     def _chosen(self, job: Job) -> Indices | bool:
         return not self.is_full and (self._ids is None or job.id in self._ids) and self._settings.chosen(job)
 
-    def open(self, line: Line) -> Record | None:
+    def open(self, line: RequestClass) -> TraceRecord | None:
         """A record for the job that the picker has just yielded, if any of its elements is chosen."""
         job = line.job
         if not self._chosen(job):
@@ -72,9 +74,9 @@ class Tracing:
         if self._skipped and self._counted_for != (order := line.current_order()):
             self._counted_for = order
             self._count_skipped(line)
-        return Record(job.label, self._session, self._position + 1)
+        return TraceRecord(job.label, self._session, self._position + 1)
 
-    def skip_ahead(self, line: Line) -> None:
+    def skip_ahead(self, line: RequestClass) -> None:
         """Move a blocked line on to its next chosen job. Those in between would stay anyway, and are only counted."""
         if self._skips and (ids := self._ids) and line.tier and line.tier.picker in _COUNTABLE:
             rest = islice(line.entries, line.cursor, None)
@@ -82,11 +84,11 @@ class Tracing:
             self._skipped.setdefault(line, []).extend(skipped)
             line.cursor += len(skipped)
 
-    def _count_skipped(self, chosen: Line) -> None:
+    def _count_skipped(self, chosen: RequestClass) -> None:
         """The picker says which come before the chosen job. It is shown one stand-in for each stretch of them."""
         tier, order = chosen.tier, chosen.current_order()
         assert tier
-        stretches: dict[Line, tuple[Line, list[Entry]]] = {}
+        stretches: dict[RequestClass, tuple[RequestClass, list[PendingJob]]] = {}
         for line, entries in self._skipped.items():
             if line.tier is not tier:
                 self._position += _count(entries)
@@ -97,7 +99,7 @@ class Tracing:
         goal = StandIn(chosen, order)
         heads = [StandIn(line) for line in tier.lines()]  # they settle ties between users
         shown = sorted([goal, *heads, *stretches], key=attrgetter("order"))
-        for offered in self._machinery.plugins.pickers[tier.picker].order(shown, self._now):
+        for offered in self._scheduler_state.plugins.pickers[tier.picker].order(shown, self._now):
             if offered is goal:
                 break
             if offered in stretches:
@@ -106,23 +108,23 @@ class Tracing:
         for line, stretch in stretches.values():
             self._skipped.setdefault(line, []).extend(stretch)
 
-    def recorder(self, record: Record) -> Recorder | None:
+    def recorder(self, record: TraceRecord) -> Recorder | None:
         return Recorder(record, self._settings.lines) if self._settings.level == "full" else None
 
-    def note_selection(self, record: Record, line: Line) -> None:
+    def note_selection(self, record: TraceRecord, line: RequestClass) -> None:
         assert line.tier
-        standing = self._machinery.plugins.pickers[line.tier.picker].describe(line, self._now)
+        standing = self._scheduler_state.plugins.pickers[line.tier.picker].describe(line, self._now)
         queued = self._now - line.job.submitted
         record.user = line.request.user
         record.selection = Selected(line.tier.picker, line.request.queue, line.tier.priority, queued, standing)
 
-    def note_limits(self, record: Record, line: Line) -> None:
+    def note_limits(self, record: TraceRecord, line: RequestClass) -> None:
         assert line.demand
-        limits, live = self._machinery.limits, self._machinery.books.live
+        limits, live = self._scheduler_state.limits, self._scheduler_state.ledgers.live
         summed = (quota for quota in line.demand.quotas if quota.account == POOLS)
         record.limits = [use for quota in summed for use in limits.use_of(quota, live)]
 
-    def close(self, record: Record | None, decided: Job) -> None:
+    def close(self, record: TraceRecord | None, decided: Job) -> None:
         """Count the elements that the decision covers, and keep a record for each that is chosen."""
         if record is not None:
             for each in self._by_element(record, decided):
@@ -132,7 +134,7 @@ class Tracing:
                 self._awaited.pop(decided.key, None)
         self._position += decided.count
 
-    def _by_element(self, record: Record, job: Job) -> Iterator[Record]:
+    def _by_element(self, record: TraceRecord, job: Job) -> Iterator[TraceRecord]:
         chosen = self._chosen(job)
         if job.indices is None or not isinstance(chosen, Indices):
             yield from [record] if chosen else []
@@ -145,5 +147,5 @@ class Tracing:
             yield replace(record, job=f"{job.id}[{index}..{chosen.last}]", position=position)
 
 
-def _count(entries: list[Entry]) -> int:
+def _count(entries: list[PendingJob]) -> int:
     return sum([entry[3].count if entry[2] else 1 for entry in entries])  # only an array has a last index

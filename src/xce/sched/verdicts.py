@@ -6,12 +6,12 @@ import numpy as np
 
 from xce.model.reasons import Code, Reason
 from xce.sched.constraints import Amount
-from xce.sched.demand import Part
+from xce.sched.demand import CompiledTerm
 from xce.sched.hosts import Counts, HostTable
 from xce.sched.ledger import Ledger
 
 
-def typical_bucket(part: Part) -> int | Counts:
+def typical_bucket(part: CompiledTerm) -> int | Counts:
     """The bucket by which to judge hosts when no plan fits. With ptile by host, each host has its own."""
     span, tasks = part.ask.sections.span, part.ask.min_tasks
     if part.tiles is not None:
@@ -21,12 +21,12 @@ def typical_bucket(part: Part) -> int | Counts:
     return part.smallest
 
 
-def always_leads(part: Part) -> bool:
+def always_leads(part: CompiledTerm) -> bool:
     """Whether the one host of every plan must bear the amounts that are charged once."""
     return part.has_lead and part.smallest == part.ask.max_tasks
 
 
-def why_not(part: Part, ledger: Ledger, seen: Ledger, host: int, tasks: int, lead: bool) -> str | None:
+def why_not(part: CompiledTerm, ledger: Ledger, seen: Ledger, host: int, tasks: int, lead: bool) -> str | None:
     for check in (*part.fixed, *part.filters):
         if not check.test(seen, host):
             return check.complaint
@@ -36,7 +36,7 @@ def why_not(part: Part, ledger: Ledger, seen: Ledger, host: int, tasks: int, lea
     return None
 
 
-def host_reasons(part: Part, table: HostTable, ledger: Ledger, seen: Ledger) -> Iterator[Reason]:
+def host_reasons(part: CompiledTerm, table: HostTable, ledger: Ledger, seen: Ledger) -> Iterator[Reason]:
     """The hosts that cannot take a typical bucket, counted by cause."""
     left = np.ones(table.size, np.bool_)
     for check in (*part.fixed, *part.filters):

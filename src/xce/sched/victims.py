@@ -11,14 +11,14 @@ from msgspec import Struct
 from xce.model.config import Config, Queue
 from xce.model.job import State
 from xce.sched.ledger import SLOTS, Charge, Charges, Place
-from xce.sched.timetable import Tenant
+from xce.sched.timetable import RunningJob
 
 _Key = tuple[float, int]  # when it would have started had it never paused, and its number, negated
 _CHEAPEST = attrgetter("cost", "tenant.number")
 
 
 class Victim(Struct, frozen=True, eq=False, gc=False):
-    tenant: Tenant
+    running_job: RunningJob
     requeue: bool
     frees: Charges
     work: float  # slot-seconds done so far
@@ -35,9 +35,9 @@ class Victims:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.queues = {lower.name: lower for queue in config.queues.values() for lower in self._below(queue)}
-        self._by_size: dict[str, defaultdict[int, list[tuple[_Key, Tenant]]]] = {}
+        self._by_size: dict[str, defaultdict[int, list[tuple[_Key, RunningJob]]]] = {}
         self._frees: dict[str, Counter[Place]] = {}
-        self._places: dict[Tenant, tuple[str, int, _Key]] = {}
+        self._places: dict[RunningJob, tuple[str, int, _Key]] = {}
         for name in self.queues:
             self._by_size[name], self._frees[name] = defaultdict(list), Counter()
 
@@ -45,32 +45,32 @@ class Victims:
         named = (self._config.queues[name] for name in dict.fromkeys(queue.preempts))
         return [lower for lower in named if lower.priority < queue.priority]
 
-    def add(self, tenant: Tenant) -> None:
-        job, queue = tenant.job, tenant.job.spec.request.queue
+    def add(self, running_job: RunningJob) -> None:
+        job, queue = running_job.job, running_job.job.spec.request.queue
         if queue not in self.queues or job.state is not State.RUN or job.ending or job.spec.program.interactive:
             return
         assert job.run
         if job.run.forced_by:
             return
-        tasks, key = job.run.allocation.tasks, (job.run.started + job.paused, -tenant.number)
-        self._places[tenant] = (queue, tasks, key)
-        insort(self._by_size[queue][tasks], (key, tenant))
-        for account, entry, amount in self._given_up(tenant, queue):
+        tasks, key = job.run.allocation.tasks, (job.run.started + job.paused, -running_job.number)
+        self._places[running_job] = (queue, tasks, key)
+        insort(self._by_size[queue][tasks], (key, running_job))
+        for account, entry, amount in self._given_up(running_job, queue):
             self._frees[queue][account, entry] += amount
 
-    def discard(self, tenant: Tenant) -> None:
-        if tenant in self._places:
-            queue, tasks, key = self._places.pop(tenant)
+    def discard(self, running_job: RunningJob) -> None:
+        if running_job in self._places:
+            queue, tasks, key = self._places.pop(running_job)
             alike = self._by_size[queue][tasks]
             del alike[bisect_left(alike, (key,))]
-            for account, entry, amount in self._given_up(tenant, queue):
+            for account, entry, amount in self._given_up(running_job, queue):
                 self._frees[queue][account, entry] -= amount
 
-    def _given_up(self, tenant: Tenant, queue: str) -> Charges:
+    def _given_up(self, running_job: RunningJob, queue: str) -> Charges:
         """A suspended job gives up its slots and keeps the rest."""
         if self.queues[queue].when_preempted == "requeue":
-            return tenant.charges
-        return [charge for charge in tenant.charges if charge[0] == SLOTS]
+            return running_job.charges
+        return [charge for charge in running_job.charges if charge[0] == SLOTS]
 
     def cheapest_first(self, by: Queue, now: float) -> Iterable[Victim]:
         groups = ((lower, tasks) for lower in self._below(by) for tasks in self._by_size[lower.name])
@@ -78,8 +78,8 @@ class Victims:
 
     def _alike(self, queue: Queue, tasks: int, now: float) -> Iterator[Victim]:
         requeue = queue.when_preempted == "requeue"
-        for (began, _), tenant in reversed(self._by_size[queue.name][tasks]):
-            yield Victim(tenant, requeue, self._given_up(tenant, queue.name), (now - began) * tasks)
+        for (began, _), running_job in reversed(self._by_size[queue.name][tasks]):
+            yield Victim(running_job, requeue, self._given_up(running_job, queue.name), (now - began) * tasks)
 
     def all_that_is_held(self) -> Iterator[Charge]:
         """What the victims of all queues would give up."""

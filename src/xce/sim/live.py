@@ -10,11 +10,11 @@ from statistics import median
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from xce.model.changes import Changes, PastUse, Snapshot, Standing
+from xce.model.changes import Changes, ClusterState, PastUse, Snapshot
 from xce.model.config import Config, Host
 from xce.model.configfile.membership import Membership
 from xce.model.indices import Indices
-from xce.model.job import FINISHED, Happening, Job, State
+from xce.model.job import FINISHED, EventKind, Job, State
 from xce.sim.configs import config_bytes, load_config
 from xce.sim.history import MemoryHistory
 from xce.sim.virtual import VirtualCluster
@@ -33,7 +33,7 @@ class Circumstances(Struct):
     membership: Membership | None  # with which it is read instead, in a cluster of many machines
     now: float
     utc_offset: float
-    standing: Standing
+    standing: ClusterState
     past_use: list[PastUse]
     loads: dict[str, dict[str, float]]
     user: str  # who asked
@@ -103,7 +103,7 @@ class LiveCopy:
                 last, length = _as_array(last, length)
                 kept = [last]
             submit = max(submit, last.submitted)  # ids must rise, even if the clock was once set back
-            releases = [event.time for event in last.events if event.what is Happening.RELEASED]
+            releases = [event.time for event in last.events if event.what is EventKind.RELEASED]
             spec = replace(
                 last.spec.as_asked(),
                 array=last.indices and Indices.of(sorted(chain.from_iterable(job.indices or () for job in kept))),

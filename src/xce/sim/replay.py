@@ -18,7 +18,7 @@ from xce.sim.history import MemoryHistory, NoHistory
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Arrival, Element, Workload
 
-PATIENCE = 2 * WEEK  # with nothing running or to come, for a run window or a delay to let a job start
+TIMEOUT = 2 * WEEK  # with nothing running or to come, for a run window or a delay to let a job start
 _RECORD_EVERY = 128  # jobs: changes are taken in batches, as a busy daemon commits them
 _PROGRESS_EVERY = 1024
 _PROGRAM = Program(b"replayed")
@@ -96,7 +96,7 @@ class Replay:
                     on_progress((turn - len(self._unfinished) / 2) / total)
         cluster.catch_up()
         steps, busy_until = 0, max(now, self._last_begin)
-        while self._unfinished and cluster.step(inf if (busy := cluster.next_end() < inf) else busy_until + PATIENCE):
+        while self._unfinished and cluster.step(inf if (busy := cluster.next_end() < inf) else busy_until + TIMEOUT):
             if busy:
                 busy_until = max(busy_until, cluster.now)
             if not (steps := steps + 1) % _PROGRESS_EVERY:

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from xce.model.errors import XceError
 from xce.model.items import parse_ranges
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 from xce.sim.virtual import VirtualCluster
 
 _USAGE = "map --items 1-N [-j N] [-q QUEUE] [-m HOST] [-R NEEDS] -- COMMAND"
@@ -27,7 +27,7 @@ def map_command(cluster: VirtualCluster, user: str, words: list[str]) -> str:
     parser.add_argument("-R", "--requirement", action="append", default=[])
     parser.add_argument("command", nargs="+", metavar="COMMAND")
     given = parser.parse_args(words)
-    sweep = Submission(
+    sweep = SweepSubmission(
         tuple(map(os.fsencode, given.command)),
         os.getcwdb(),
         b"",

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from xce.api.link import Link, Unreachable
+from xce.api.link import Connection, Unreachable
 from xce.client.wire import Channel
 
 TIMEOUT = 15  # seconds; less than the page's own, so that the page can say what is wrong
 
 
-class TimedLink(Link):
+class TimedLink(Connection):
     """Gives up on a silent daemon, which would otherwise hold each of the server's threads. It starts no daemon."""
 
     def __init__(self, timeout: float = TIMEOUT) -> None:

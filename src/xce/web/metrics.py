@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from xce.api.link import Link, Unreachable
+from xce.api.link import Connection, Unreachable
 from xce.resreq.names import GPUS
 
 _HOST_STATES = ("open", "closed", "quarantined", "unavailable")
@@ -22,7 +22,7 @@ _TIMES = {
 
 
 class Metrics(Collector):
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Connection) -> None:
         self._link = link
 
     def text(self) -> str:

@@ -22,7 +22,7 @@ from xce.api.options import label_of
 from xce.explain.shares import Shares, shown_trees
 from xce.model.errors import NoSuchJob, NotPermitted, XceError
 from xce.model.sweep import Failure
-from xce.model.sweep_talk import News
+from xce.model.sweep_talk import SweepUpdate
 from xce.model.views import Job
 from xce.web import figures, words
 from xce.web.link import TimedLink
@@ -189,7 +189,7 @@ class Dashboard:
         """A sweep's first failures, in the order of their items."""
         job, failures, cursor = self._ask_job(request), list[Failure](), 0
         while len(failures) < min(job.items.get("failed", 0), FAILURES_ON_PAGE):
-            news = msgspec.convert(self._link.ask("sweep_follow", job=job.id, cursor=cursor, output=False), News)
+            news = msgspec.convert(self._link.ask("sweep_follow", job=job.id, cursor=cursor, output=False), SweepUpdate)
             if news.cursor == cursor:
                 break
             failures, cursor = failures + news.failures, news.cursor

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from xce.api.link import Link
+from xce.api.link import Connection
 from xce.model.errors import XceError
 from xce.web.link import TimedLink
 from xce.web.pages import Dashboard
@@ -31,7 +31,7 @@ _HEADERS = [
 ]
 
 
-class Door:
+class AuthMiddleware:
     """The token is the first part of every path. A cookie would also go to other users' servers on this host."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
@@ -57,9 +57,9 @@ class Door:
 def serve(port: int | None, token_file: Path | None) -> None:
     token = _kept_token(token_file.expanduser()) if token_file else secrets.token_urlsafe(18)
     with _listen(port) as listener:
-        Link().ask("cluster")
+        Connection().ask("cluster")
         # From here on it starts no daemon: an open page must not undo `xce down`.
-        app = Door(Dashboard(TimedLink(), f"/{token}").app, token)
+        app = AuthMiddleware(Dashboard(TimedLink(), f"/{token}").app, token)
         port = listener.getsockname()[1]
         print(f"http://{_LOOPBACK}:{port}/{token}/")
         print("Whoever has this address, on this machine, sees what you may see. Ctrl-C stops the dashboard.")

@@ -1,5 +1,5 @@
 """Processes on one host.
 
 The daemon talks through `link` to the `launcher`, a process that outlives it. The launcher hands each job to a
-`keeper`, a reusable process that starts the job, adopts all that it forks, and enforces its limits.
+`shepherd`, a reusable process that starts the job, adopts all that it forks, and enforces its limits.
 """

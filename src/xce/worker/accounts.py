@@ -1,6 +1,6 @@
 """The account that a job runs under.
 
-A keeper that root runs stays root, out of its job's reach. It takes the owner's rights while it touches the owner's
+A shepherd that root runs stays root, out of its job's reach. It takes the owner's rights while it touches the owner's
 paths, and its children become the owner for good.
 """
 

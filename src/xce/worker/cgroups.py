@@ -1,4 +1,4 @@
-"""Control groups: one for each keeper, always below the launcher's own.
+"""Control groups: one for each shepherd, always below the launcher's own.
 
 A group lists a job's processes cheaply and, with the memory controller, lets the kernel stop a runaway at once.
 It can also confine the job to its share of the CPU and to its GPUs.
@@ -48,7 +48,7 @@ V2 = Dialect(
 class Hierarchy(NamedTuple):
     dialect: Dialect
     base: str  # groups are made here
-    outside: str  # where a keeper is when it is not in its group
+    outside: str  # where a shepherd is when it is not in its group
     has_memory: bool
     # Where groups are made for each controller, if it can be used. Under version 1 each has a tree of its own.
     cpu: str | None = None
@@ -56,7 +56,7 @@ class Hierarchy(NamedTuple):
 
 
 class Group:
-    """Entering a group is slow, so its keeper stays inside from job to job, and leaves only for a memory limit."""
+    """Entering a group is slow, so its shepherd stays inside from job to job, and leaves only for a memory limit."""
 
     def __init__(self, hierarchy: Hierarchy, name: str) -> None:
         self.path = f"{hierarchy.base}/xce-{name}"
@@ -64,7 +64,7 @@ class Group:
         self.was_limited = False
         self.confinement: Confinement | None = None
         self._name = f"xce-{name}"
-        self._other_trees: list[str] = []  # in which the keeper is in a group as well
+        self._other_trees: list[str] = []  # in which the shepherd is in a group as well
         self._is_made = False
         self._hierarchy = hierarchy
         self._dialect = hierarchy.dialect
@@ -110,7 +110,7 @@ class Group:
         return [pid for pid in members(self.path) if pid != me]
 
     def set_ceiling(self, ceiling: int | None) -> None:
-        """Have the kernel kill past `ceiling` bytes. The keeper steps out first, so it is never the victim."""
+        """Have the kernel kill past `ceiling` bytes. The shepherd steps out first, so it is never the victim."""
         self._leave()
         v1 = self._dialect is V1
         unlimited = -1 if v1 else "max"
@@ -161,7 +161,7 @@ class Group:
             device_filter.deny(self.path, denied)
 
     def _join(self, tree: str) -> str:
-        """Enter this keeper's group in another tree of version 1, and return its folder."""
+        """Enter this shepherd's group in another tree of version 1, and return its folder."""
         group = f"{tree}/{self._name}"
         if group != self.path and tree not in self._other_trees:
             _make(group)
@@ -197,7 +197,7 @@ def remove(path: str) -> bool:
 
 
 def remove_confinement(name: str) -> bool:
-    """Remove a keeper's groups in the other trees of version 1, and say whether they are gone."""
+    """Remove a shepherd's groups in the other trees of version 1, and say whether they are gone."""
     own = own_groups()
     return all(remove(f"{own[tree][0]}/xce-{name}") for tree in ("cpu", "devices") if tree in own)
 

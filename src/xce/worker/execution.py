@@ -1,4 +1,4 @@
-"""One attempt at a job, from opening its files to its result. This runs in a keeper."""
+"""One attempt at a job, from opening its files to its result. This runs in a shepherd."""
 
 import errno
 import os
@@ -32,7 +32,7 @@ from xce.worker.environment import (
 from xce.worker.failures import CannotStart, HostFault, cannot
 from xce.worker.file_copies import Copy, copies_after, copies_before
 from xce.worker.held_output import HeldOutput
-from xce.worker.line import Line
+from xce.worker.line import LauncherConnection
 from xce.worker.linux import memory_file
 from xce.worker.relay import Relay
 from xce.worker.rlimits import soft_limits
@@ -48,20 +48,20 @@ from xce.worker.shell import (
     sources_local_file,
 )
 from xce.worker.spawning import FileAction, pinned, spawn
-from xce.worker.spool import KeeperFiles
+from xce.worker.spool import ShepherdFiles
 from xce.worker.streams import Streams
 from xce.worker.tasks import Tasks
-from xce.worker.tree import Tree
-from xce.worker.watch import Abandoned, Watch, exit_code_and_signal
-from xce.worker.wire import Settings, Summon
+from xce.worker.tree import ProcessTree
+from xce.worker.watch import Abandoned, JobMonitor, exit_code_and_signal
+from xce.worker.wire import Settings, StartTask
 
 POST_EXEC_LIMIT = 3600
 
 
-class Bench:
-    """What a keeper has to run jobs with. It lasts from one job to the next."""
+class ShepherdContext:
+    """What a shepherd has to run jobs with. It lasts from one job to the next."""
 
-    def __init__(self, home: Path, files: KeeperFiles, line: Line, tree: Tree) -> None:
+    def __init__(self, home: Path, files: ShepherdFiles, line: LauncherConnection, tree: ProcessTree) -> None:
         self.home = home
         self.files = files
         self.line = line
@@ -69,13 +69,13 @@ class Bench:
         self.settings = Settings()
         self.environment = b""
         self.script: bytes | None = None
-        self.spent = False  # the last job left threads or descriptors behind, so this keeper must go
+        self.spent = False  # the last job left threads or descriptors behind, so this shepherd must go
         self._written: dict[bytes, tuple[bytes, int, int]] = {}
 
     def provide(self, path: bytes, content: bytes, account: Account) -> bytes:
-        """A file with `content`, for `account` alone: one of the keeper's, where an array's elements find it already.
+        """A file with `content`, for `account` alone: one of the shepherd's, where an array's elements find it already.
 
-        On a full disk it is a file in memory instead, which lasts as long as the keeper. No other user can open that.
+        On a full disk it is a file in memory instead, which lasts as long as the shepherd. No other user can open that.
         """
         with suppress(OSError):
             if self._written.get(path) == (content, account.uid, os.stat(path).st_ctime_ns):
@@ -107,7 +107,7 @@ class Bench:
 
 
 class Execution:
-    def __init__(self, bench: Bench, attempt: AttemptId, job: Job) -> None:
+    def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
         assert job.run is not None
         self._bench = bench
         self._attempt = attempt
@@ -115,7 +115,7 @@ class Execution:
         self._run = job.run
         self._program = job.spec.program
         self._tree = bench.tree
-        self._watch = Watch(attempt, job, bench.settings, bench.line, bench.tree)
+        self._watch = JobMonitor(attempt, job, bench.settings, bench.line, bench.tree)
         self._streams = Streams(bench.home, job, strict=bench.settings.strict_lsf)
         self._host = job.run.allocation.buckets[0].host
         self._account = own_account()  # until the owner's has been looked up
@@ -124,7 +124,7 @@ class Execution:
         self._sh_mode = True
         self._plain: tuple[bytes, list[bytes]] | None = None  # the program and its words, if it needs no shell
         self._limits = soft_limits(self._program)
-        # Telling a process its id takes a fork of the keeper, which would slow an array of short jobs down.
+        # Telling a process its id takes a fork of the shepherd, which would slow an array of short jobs down.
         wants_pid = job.indices is None or b"_JOBPID" in (bench.script or self._program.command)
         self._pid_variables: tuple[bytes, ...] = PID_VARIABLES if wants_pid else ()
         self._relay: Relay | None = None
@@ -151,7 +151,7 @@ class Execution:
     def _prepare(self) -> None:
         bench, job = self._bench, self._job
         self._account = account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
-        if account.is_other:  # the keeper forks anyway
+        if account.is_other:  # the shepherd forks anyway
             self._pid_variables = PID_VARIABLES
         submitted = bench.environment
         if self._program.login_environment and self._program.login_shell:
@@ -270,7 +270,7 @@ class Execution:
                 return _noting(outcome, "The job was ended while the files of -f were being copied.")
         return outcome
 
-    def _watch_after_job(self) -> Watch:
+    def _watch_after_job(self) -> JobMonitor:
         """For what follows the job's command, which the job's own limits must not end."""
         bench, spec = self._bench, self._job.spec
         request = replace(spec.request, run_limit=POST_EXEC_LIMIT)
@@ -278,7 +278,7 @@ class Execution:
             spec.program, warning=None, cpu_limit=None, swap_limit=None, process_limit=None, thread_limit=None
         )
         job = replace(self._job, spec=replace(spec, request=request, program=program))
-        return Watch(self._attempt, job, bench.settings, bench.line, self._tree)
+        return JobMonitor(self._attempt, job, bench.settings, bench.line, self._tree)
 
     def _post_exec(self, command: bytes, status: int, outcome: Outcome) -> Outcome:
         """It runs however the job ended, under a watch of its own, and cannot change the job's exit code."""
@@ -293,7 +293,7 @@ class Execution:
         watch.clear_out()
         return _noting(outcome, f"The post-execution command exited with code {code}.") if code else outcome
 
-    def _summon(self, order: Summon) -> None:
+    def _summon(self, order: StartTask) -> None:
         self._tasks = self._tasks or Tasks(self._bench, self._job, lambda: None)
         self._tasks.summon(order)
 
@@ -346,7 +346,7 @@ class Execution:
         if self._relay and self._program.echo_output:  # the relay copies these to the files
             fds |= {stream: self._relay.fds[stream] for stream in (1, 2)}
         actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, fds[1], 1), (os.POSIX_SPAWN_DUP2, fds.get(2, fds[1]), 2)]
-        if with_input and 0 in fds:  # else it has the keeper's, which is /dev/null
+        if with_input and 0 in fds:  # else it has the shepherd's, which is /dev/null
             actions.append((os.POSIX_SPAWN_DUP2, fds[0], 0))
         if self._relay and self._relay.terminal:  # a new session takes the first terminal that it opens as its own
             actions += [(os.POSIX_SPAWN_OPEN, 3, self._relay.terminal, os.O_RDWR, 0), (os.POSIX_SPAWN_CLOSE, 3)]

@@ -20,7 +20,7 @@ _PLENTY = 1000
 
 class Headroom:
     def __init__(self, starting: Callable[[], int]) -> None:
-        """`starting` counts the jobs that have a keeper, and may not have forked yet."""
+        """`starting` counts the jobs that have a shepherd, and may not have forked yet."""
         self._starting = starting
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._groups = _groups_with_limits()
@@ -28,14 +28,14 @@ class Headroom:
         self._count_at = 0.0
         self._is_short = False
 
-    def take(self, keepers: int, *, needs_keeper: bool, is_first: bool) -> str | None:
+    def take(self, shepherds: int, *, needs_shepherd: bool, is_first: bool) -> str | None:
         """Count one more job, or say why it must wait. With no other job running, no processes are held in reserve."""
-        if needs_keeper and keepers >= max(1, self._descriptors - _RESERVED_DESCRIPTORS):
+        if needs_shepherd and shepherds >= max(1, self._descriptors - _RESERVED_DESCRIPTORS):
             return (
                 f"the launcher may open only {self._descriptors} files, and needs one for each job. "
                 "Raise the hard limit (ulimit -Hn, or LimitNOFILE under systemd) and restart XCE when no job runs"
             )
-        needed = _JOB_PROCESSES + needs_keeper
+        needed = _JOB_PROCESSES + needs_shepherd
         wanted = needed + (0 if is_first else _RESERVED_PROCESSES)
         if monotonic() >= self._count_at or (self._free < wanted and (is_first or not self._is_short)):
             self._count_at = monotonic() + RETRY_INTERVAL

@@ -1,7 +1,7 @@
-"""A keeper: a process forked from the launcher that runs one job at a time.
+"""A shepherd: a process forked from the launcher that runs one job at a time.
 
 It is the reaper of all that its job forks, so it knows exactly when nothing is left. A path that hangs stops this
-keeper alone. Being reused, it costs a job neither a fork of Python nor a move between control groups.
+shepherd alone. Being reused, it costs a job neither a fork of Python nor a move between control groups.
 """
 
 import os
@@ -15,45 +15,45 @@ from xce.model.job import Job
 from xce.model.orders import AttemptId, Ended
 from xce.worker.cgroups import Group, Hierarchy
 from xce.worker.confinement import confinement_of
-from xce.worker.execution import Bench, Execution
-from xce.worker.line import Line
+from xce.worker.execution import Execution, ShepherdContext
+from xce.worker.line import LauncherConnection
 from xce.worker.linux import become_reaper
-from xce.worker.part import PartExecution
-from xce.worker.spool import KeeperFiles, Layout, open_passage
-from xce.worker.sweeping import LeaseExecution
-from xce.worker.tree import Tree
+from xce.worker.part import RemotePartExecution
+from xce.worker.spool import Layout, ShepherdFiles, open_passage
+from xce.worker.sweeping import ChunkExecution
+from xce.worker.tree import ProcessTree
 from xce.worker.wire import Close, Environment, Script, Settings, Start
 
 _decode_job = msgpack.Decoder(Job).decode
 
 
-def keep(sock: socket.socket, layout: Layout, files: KeeperFiles, hierarchy: Hierarchy | None) -> None:
+def keep(sock: socket.socket, layout: Layout, files: ShepherdFiles, hierarchy: Hierarchy | None) -> None:
     become_reaper(b"xce-keeper")
     group = Group(hierarchy, files.name) if hierarchy else None
     with suppress(OSError):  # on a full disk, each job is told which file could not be written
         open_passage(files.folder)
         if group:
             os.symlink(group.path, files.cgroup)
-    line = Line(sock, files)
-    _serve(Bench(layout.home, files, line, Tree(group)))
+    line = LauncherConnection(sock, files)
+    _serve(ShepherdContext(layout.home, files, line, ProcessTree(group)))
     if group:
         group.remove()
     if not (line.orphaned and line.save_result()):
         shutil.rmtree(files.folder, ignore_errors=True)
 
 
-def _run(bench: Bench, attempt: AttemptId, job: Job) -> Ended:
+def _run(bench: ShepherdContext, attempt: AttemptId, job: Job) -> Ended:
     assert job.run
     bench.tree.confine(confinement_of(job.run.allocation, bench.settings))
     if bench.settings.host not in ("", job.run.allocation.buckets[0].host):
-        result = PartExecution(bench, attempt, job).run()
+        result = RemotePartExecution(bench, attempt, job).run()
     else:
-        result = (LeaseExecution if job.lease else Execution)(bench, attempt, job).run()
+        result = (ChunkExecution if job.lease else Execution)(bench, attempt, job).run()
     bench.spent |= bench.tree.lost_group
     return result
 
 
-def _serve(bench: Bench) -> None:
+def _serve(bench: ShepherdContext) -> None:
     line = bench.line
     while line.inbox or not line.orphaned:
         if not line.inbox:

@@ -1,4 +1,4 @@
-"""The launcher: the process that outlives the daemon, hands jobs to keepers, and holds results until acknowledged."""
+"""The launcher: the process that outlives the daemon, hands jobs to shepherds, and holds results until acknowledged."""
 
 import os
 import signal
@@ -19,11 +19,11 @@ from xce.worker import cgroups, sockets
 from xce.worker.accounts import own_account
 from xce.worker.enforcement import Enforcement
 from xce.worker.headroom import RETRY_INTERVAL
-from xce.worker.ledger import Given, Ledger
+from xce.worker.ledger import Assigned, LauncherLog
 from xce.worker.linux import become_reaper, signal_pipe
 from xce.worker.locks import Absence, LockFile, is_deleted, lock_folder
 from xce.worker.poller import Poller
-from xce.worker.pool import NoRoom, Pool
+from xce.worker.pool import NoRoom, ShepherdPool
 from xce.worker.shortages import ShortageNotice
 from xce.worker.spool import Layout, open_passage
 from xce.worker.wire import (
@@ -33,9 +33,9 @@ from xce.worker.wire import (
     Close,
     Control,
     Downward,
-    Elsewhere,
     Environment,
     Hello,
+    RemoteUsage,
     Script,
     Settings,
     Start,
@@ -47,7 +47,7 @@ _BACKLOG = 2**20  # bytes that the daemon may be behind before usage reports are
 
 
 class _Waiting(NamedTuple):
-    """A job for which there is no keeper yet."""
+    """A job for which there is no shepherd yet."""
 
     start: Start
     environment: Environment
@@ -67,9 +67,9 @@ class Launcher:
         self._layout = layout
         self._enforcement = Enforcement.of(hierarchy)
         self._enforcement.save(layout)
-        self._ledger = Ledger(layout)
+        self._ledger = LauncherLog(layout)
         self._poller = Poller()
-        self._pool = Pool(layout, os.urandom(4).hex(), hierarchy, self._poller, self._report)
+        self._pool = ShepherdPool(layout, os.urandom(4).hex(), hierarchy, self._poller, self._report)
         self._daemon: Channel[Downward] | None = None
         self._greeted = False
         self._closing = False
@@ -93,7 +93,7 @@ class Launcher:
             self._start_waiting()
             leaving = not attended and not pool.busy and (deleted or monotonic() >= self._leave_at)
             timeout = pool.tend(closing=leaving)
-            self._ledger.flush()  # before any keeper hears of a job, or the daemon of a result
+            self._ledger.flush()  # before any shepherd hears of a job, or the daemon of a result
             if leaving and pool.is_empty:
                 if deleted or self._ledger.hand_on() or not self._ledger.results:
                     return
@@ -180,19 +180,19 @@ class Launcher:
                 self._start_waiting()
 
     def _start_waiting(self) -> None:
-        """Hand jobs to keepers in the order in which they came, for as long as there is room."""
+        """Hand jobs to shepherds in the order in which they came, for as long as there is room."""
         while self._waiting:
             start, environment, script, orders = next(iter(self._waiting.values()))
             self._ledger.flush()
-            if self._ledger.is_behind:  # the next launcher would take a keeper's new job for the one in the file
+            if self._ledger.is_behind:  # the next launcher would take a shepherd's new job for the one in the file
                 self._pool.dismiss_idle()
             try:
-                keeper, channel = self._pool.assign(start.attempt, self._settings)
+                shepherd, channel = self._pool.assign(start.attempt, self._settings)
             except NoRoom as cause:
                 self._shortage.set(f"Some jobs that show as running have yet to start, because {cause}")
                 return
             del self._waiting[start.attempt]
-            self._ledger.record(Given(start.attempt, keeper))
+            self._ledger.record(Assigned(start.attempt, shepherd))
             channel.put_start(start, environment, script)
             for order in orders:
                 self._pool.forward(order)
@@ -206,7 +206,7 @@ class Launcher:
         elif isinstance(order, Signal):  # there is no process to take it
             if order.number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
                 self._end_waiting(order.attempt, Term.OWNER, "")
-        elif not isinstance(order, Elsewhere):  # which comes again
+        elif not isinstance(order, RemoteUsage):  # which comes again
             self._waiting[order.attempt].orders.append(order)
 
     def _end_waiting(self, attempt: AttemptId, term: Term, detail: str) -> None:
@@ -231,10 +231,10 @@ class Launcher:
 
     def _end_all_jobs(self) -> None:
         """Nobody can ask for their results any more, or stop them."""
-        for attempt, keeper in self._pool.busy.items():
-            if keeper.ending is None:
+        for attempt, shepherd in self._pool.busy.items():
+            if shepherd.ending is None:
                 self._pool.forward(Terminate(attempt, Term.LOST, "The cluster's folder was deleted."))
-            elif monotonic() - keeper.since > 1:
+            elif monotonic() - shepherd.since > 1:
                 self._pool.forward(Signal(attempt, signal.SIGKILL))
 
 
@@ -252,7 +252,7 @@ def main(home: str) -> None:
         lock_file = LockFile(layout.lock)  # which an earlier release, and another host, can see
     except BlockingIOError:
         return
-    for folder in (layout.folder, layout.keepers):
+    for folder in (layout.folder, layout.shepherds):
         open_passage(folder)
     listener = sockets.listen(layout.socket)
     with suppress(OSError):  # before Linux 6.2, the move to a systemd scope resets the daemon's CPU affinity
@@ -261,7 +261,7 @@ def main(home: str) -> None:
     if os.fork() == 0:
         become_reaper(b"xce-launcher")
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        own_account()  # looked up once, for all keepers
+        own_account()  # looked up once, for all shepherds
         Launcher(layout, lock, listener, hierarchy).run()
         lock_file.release()
         os.close(lock)  # before the daemon sees its connection close, and starts another

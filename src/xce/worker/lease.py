@@ -1,6 +1,6 @@
 """A host's lease: until when its rerunnable jobs may run. After that, the controller may start them elsewhere.
 
-It is a file that the keepers read themselves, so it runs out even if the host's daemon is dead or frozen.
+It is a file that the shepherds read themselves, so it runs out even if the host's daemon is dead or frozen.
 """
 
 import os

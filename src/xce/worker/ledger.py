@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from time import monotonic
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Struct, field, msgpack
 
 from xce.model.orders import AttemptId, Ended
 from xce.worker.linux import read
@@ -18,17 +18,17 @@ from xce.worker.wire import Acknowledge, frame, take_frames
 _SLACK = 2**18  # bytes of settled records that are worth a rewrite
 
 
-class Given(Struct, frozen=True, tag="Given"):
+class Assigned(Struct, frozen=True, tag="Given"):
     attempt: AttemptId
-    keeper: str
+    shepherd: str = field(name="keeper")
 
 
-Record = Given | Ended | Acknowledge
+Record = Assigned | Ended | Acknowledge
 
 
-class Ledger:
+class LauncherLog:
     def __init__(self, layout: Layout) -> None:
-        self.running: dict[AttemptId, str] = {}  # to the keeper's name
+        self.running: dict[AttemptId, str] = {}  # to the shepherd's name
         self.results: dict[AttemptId, Ended] = {}
         self._layout = layout
         self._unwritten = bytearray()
@@ -81,8 +81,8 @@ class Ledger:
 
     def _apply(self, record: Record) -> None:
         match record:
-            case Given():
-                self.running[record.attempt] = record.keeper
+            case Assigned():
+                self.running[record.attempt] = record.shepherd
             case Ended():
                 self.running.pop(record.attempt, None)
                 self.results[record.attempt] = record
@@ -111,7 +111,7 @@ class Ledger:
         return not content
 
     def _rewrite(self, *, sync: bool = False) -> bool:
-        records = [*(Given(*entry) for entry in self.running.items()), *self.results.values()]
+        records = [*(Assigned(*entry) for entry in self.running.items()), *self.results.values()]
         content = b"".join(map(frame, records))
         draft = self._layout.ledger.with_suffix(".new")
         try:

@@ -1,4 +1,4 @@
-"""A keeper's line to its launcher, or to the one that takes over after that has died."""
+"""A shepherd's line to its launcher, or to the one that takes over after that has died."""
 
 import os
 import select
@@ -11,16 +11,16 @@ from contextlib import suppress
 from xce.model.orders import Ended, Running
 from xce.worker import sockets
 from xce.worker.linux import signal_pipe
-from xce.worker.spool import KeeperFiles
+from xce.worker.spool import ShepherdFiles
 from xce.worker.wire import Channel, Close, Downward, decode_downward, encode
 
 
-class Line:
-    """`wait` is the one place where a keeper sleeps: a message, a child's end or a signal wakes it."""
+class LauncherConnection:
+    """`wait` is the one place where a shepherd sleeps: a message, a child's end or a signal wakes it."""
 
-    def __init__(self, sock: socket.socket, files: KeeperFiles) -> None:
+    def __init__(self, sock: socket.socket, files: ShepherdFiles) -> None:
         self.inbox: deque[Downward] = deque()
-        self.orphaned = False  # the launcher that forked this keeper has died
+        self.orphaned = False  # the launcher that forked this shepherd has died
         self.told_to_quit = False  # by SIGTERM, as when the machine shuts down
         self.client_gone = False
         self._files = files
@@ -108,7 +108,7 @@ class Line:
         return True
 
     def _listen(self) -> None:
-        with suppress(OSError):  # on a full disk the keeper still serves, but cannot be adopted
+        with suppress(OSError):  # on a full disk the shepherd still serves, but cannot be adopted
             old, self._listener = self._listener, sockets.listen(self._files.socket)
             self._poll.register(self._listener, select.POLLIN)
             if old:

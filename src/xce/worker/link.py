@@ -37,14 +37,14 @@ from xce.worker.wire import (
     encode,
 )
 
-__all__ = ["Settings", "Worker"]
+__all__ = ["LauncherClient", "Settings"]
 
-PATIENCE = 30  # seconds for the launcher to answer
-SCOPE_PATIENCE = 10
+TIMEOUT = 30  # seconds for the launcher to answer
+SCOPE_TIMEOUT = 10
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from xce.worker.launcher import main; main(sys.argv[1])"
 
 
-class Worker:
+class LauncherClient:
     """Orders go out in one write per turn of the event loop. No method blocks."""
 
     def __init__(
@@ -77,11 +77,11 @@ class Worker:
         settings: Settings,
         on_reports: Callable[[list[Report]], None],
         on_lost: Callable[[], None],
-    ) -> "Worker":
+    ) -> "LauncherClient":
         """Attach to `home`'s launcher, starting one if need be. Unacknowledged results then arrive again."""
         layout = Layout(home.absolute())
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 while (greeted := await _greet(layout)) is None or greeted[1].protocol < PROTOCOL:
                     if greeted:
                         greeted[0].socket.close()
@@ -120,7 +120,7 @@ class Worker:
         self._channel.put(Close())
         self._flush()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._gone.wait(), PATIENCE)
+            await asyncio.wait_for(self._gone.wait(), TIMEOUT)
         self._disconnect()
 
     def _flush_soon(self) -> None:
@@ -193,7 +193,7 @@ async def _start_launcher(layout: Layout) -> None:
 
 
 async def _run_starter(layout: Layout, command: list[str], scope: Scope | None) -> bool:
-    """Say whether it succeeded. systemd is given `SCOPE_PATIENCE` to make the scope."""
+    """Say whether it succeeded. systemd is given `SCOPE_TIMEOUT` to make the scope."""
     environment = {name: os.environ[name] for name in ("XCE_TRACKING", "TZ", "LD_LIBRARY_PATH") if name in os.environ}
     with layout.log.open("ab") as log, ExitStack() as stack:
         inherited = [keep_session_open()] if scope and scope.needs_session else []
@@ -209,7 +209,7 @@ async def _run_starter(layout: Layout, command: list[str], scope: Scope | None) 
             env={**environment, **scope.environment} if scope else environment,
             start_new_session=True,
         )
-    deadline = time.monotonic() + SCOPE_PATIENCE
+    deadline = time.monotonic() + SCOPE_TIMEOUT
     while starter.poll() is None:
         if scope and time.monotonic() > deadline:
             deadline = math.inf

@@ -1,4 +1,4 @@
-"""A job's part on a host other than its first: it has no command, only tasks. This runs in a keeper."""
+"""A job's part on a host other than its first: it has no command, only tasks. This runs in a shepherd."""
 
 import math
 import os
@@ -7,12 +7,12 @@ from signal import SIGTERM
 
 from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended, Running, Signal
-from xce.worker.execution import Bench
+from xce.worker.execution import ShepherdContext
 from xce.worker.tasks import Tasks
-from xce.worker.watch import SHORT_GRACE, Watch
+from xce.worker.watch import SHORT_GRACE, JobMonitor
 
 
-class PartWatch(Watch):
+class RemotePartMonitor(JobMonitor):
     def follow_tasks(self) -> None:
         """Until it is told to end, which the controller does when the job has."""
         self._tree.limit_memory(self._mem_limit)
@@ -40,14 +40,14 @@ class PartWatch(Watch):
         return math.inf  # the first host keeps the job's clock
 
 
-class PartExecution:
-    def __init__(self, bench: Bench, attempt: AttemptId, job: Job) -> None:
+class RemotePartExecution:
+    def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
         self._bench, self._attempt, self._job = bench, attempt, job
 
     def run(self) -> Ended:
         bench, job = self._bench, self._job
         bench.tree.reset(limited=job.spec.request.mem_limit is not None)
-        watch = PartWatch(self._attempt, job, bench.settings, bench.line, bench.tree)
+        watch = RemotePartMonitor(self._attempt, job, bench.settings, bench.line, bench.tree)
         tasks = Tasks(bench, job, watch.report_now)
         watch.on_summon = tasks.summon
         watch.follow_tasks()

@@ -1,4 +1,4 @@
-"""The launcher's keepers: forking, adopting, retiring and burying them."""
+"""The launcher's shepherds: forking, adopting, retiring and burying them."""
 
 import gc
 import os
@@ -20,14 +20,14 @@ from xce.worker.headroom import Headroom
 from xce.worker.keeper import keep
 from xce.worker.linux import read
 from xce.worker.poller import Poller
-from xce.worker.spool import KeeperFiles, Layout
+from xce.worker.spool import Layout, ShepherdFiles
 from xce.worker.watch import REPORT_INTERVAL
 from xce.worker.wire import Channel, Close, Control, Settings, Upward, decode_upward
 
 IDLE_LIFE = 5.0
-SILENCE = 30.0  # a keeper reports every few seconds unless the kernel holds it, as on a dead file server
+SILENCE = 30.0  # a shepherd reports every few seconds unless the kernel holds it, as on a dead file server
 BURIAL = 10.0  # for killed processes to go
-CHECK_INTERVAL = 1.0  # between two checks for stopped keepers
+CHECK_INTERVAL = 1.0  # between two checks for stopped shepherds
 _OVERDUE = REPORT_INTERVAL + 0.5
 
 
@@ -35,8 +35,8 @@ class NoRoom(Exception):
     """No job can start now. The message completes "Jobs wait, because"."""
 
 
-class Keeper:
-    def __init__(self, files: KeeperFiles, pid: int | None, channel: Channel[Upward] | None) -> None:
+class Shepherd:
+    def __init__(self, files: ShepherdFiles, pid: int | None, channel: Channel[Upward] | None) -> None:
         self.files = files
         self.pid = pid  # None if it is not known
         self.channel = channel
@@ -49,24 +49,24 @@ class Keeper:
         self.stopped_at: float | None = None  # when it was first found stopped, since it last spoke
 
 
-class Pool:
+class ShepherdPool:
     def __init__(
         self, layout: Layout, name: str, hierarchy: Hierarchy | None, poller: Poller, report: Callable[[Report], None]
     ) -> None:
-        self.busy: dict[AttemptId, Keeper] = {}
+        self.busy: dict[AttemptId, Shepherd] = {}
         self._layout = layout
         self._names = (f"{name}-{number}" for number in count(1))
         self._hierarchy = hierarchy
         self._poller = poller
         self._report = report
-        self._living: set[Keeper] = set()
-        self._idle: list[Keeper] = []  # the one that worked last is last
-        self._dead: list[Keeper] = []
+        self._living: set[Shepherd] = set()
+        self._idle: list[Shepherd] = []  # the one that worked last is last
+        self._dead: list[Shepherd] = []
         self._children: set[int] = set()
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):  # a socket for each keeper; jobs get the old limit back
+        with suppress(ValueError, OSError):  # a socket for each shepherd; jobs get the old limit back
             resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limit[1],) * 2)
-        self._headroom = Headroom(lambda: sum(not keeper.usage.pid for keeper in self.busy.values()))
+        self._headroom = Headroom(lambda: sum(not shepherd.usage.pid for shepherd in self.busy.values()))
         self._check_at = 0.0
 
     @property
@@ -76,19 +76,19 @@ class Pool:
     def adopt(self, running: dict[AttemptId, str]) -> None:
         """Take over what earlier launchers have left."""
         attempts = {name: attempt for attempt, name in running.items()}
-        for name in attempts.keys() | os.listdir(self._layout.keepers):
-            keeper = Keeper(KeeperFiles(self._layout, name), None, None)
+        for name in attempts.keys() | os.listdir(self._layout.shepherds):
+            shepherd = Shepherd(ShepherdFiles(self._layout, name), None, None)
             if name in attempts:
-                keeper.attempt = attempts[name]
-                self.busy[attempts[name]] = keeper
+                shepherd.attempt = attempts[name]
+                self.busy[attempts[name]] = shepherd
             else:  # a job that a full disk kept out of the ledger will count as lost, and may be run again
-                remains.kill_strays(keeper.files, self._children)
+                remains.kill_strays(shepherd.files, self._children)
             try:
-                sock = sockets.connect(keeper.files.socket)
-                keeper.pid = sockets.peer_pid(sock)
-                self._connect(keeper, sock)
+                sock = sockets.connect(shepherd.files.socket)
+                shepherd.pid = sockets.peer_pid(sock)
+                self._connect(shepherd, sock)
             except OSError:
-                self._dead.append(keeper)
+                self._dead.append(shepherd)
 
     def warm_up(self) -> None:
         if not self._living:
@@ -96,21 +96,21 @@ class Pool:
                 self._idle.append(self._fork())
 
     def assign(self, attempt: AttemptId, settings: Settings) -> tuple[str, Channel[Upward]]:
-        """The name and the channel of a keeper that is ready for this job. NoRoom: try again later."""
-        if cause := self._headroom.take(len(self._living), needs_keeper=not self._idle, is_first=not self.busy):
+        """The name and the channel of a shepherd that is ready for this job. NoRoom: try again later."""
+        if cause := self._headroom.take(len(self._living), needs_shepherd=not self._idle, is_first=not self.busy):
             raise NoRoom(cause)
         try:
-            keeper = self._idle.pop() if self._idle else self._fork()
+            shepherd = self._idle.pop() if self._idle else self._fork()
         except OSError as error:
             raise NoRoom(f"the launcher cannot start a process: {error.strerror}") from None
-        assert keeper.channel
-        if keeper.settings is not settings:
-            keeper.settings = settings
-            keeper.channel.put(settings)
-        keeper.attempt, keeper.usage = attempt, Usage()
-        self.busy[attempt] = keeper
-        self._poller.flush_later(keeper.channel)
-        return keeper.files.name, keeper.channel
+        assert shepherd.channel
+        if shepherd.settings is not settings:
+            shepherd.settings = settings
+            shepherd.channel.put(settings)
+        shepherd.attempt, shepherd.usage = attempt, Usage()
+        self.busy[attempt] = shepherd
+        self._poller.flush_later(shepherd.channel)
+        return shepherd.files.name, shepherd.channel
 
     def dismiss_idle(self) -> None:
         while self._idle:
@@ -118,11 +118,11 @@ class Pool:
                 self._poller.send(channel, Close())
 
     def forward(self, order: Control) -> None:
-        keeper = self.busy.get(order.attempt)
-        if keeper and keeper.channel:
-            self._poller.send(keeper.channel, order)
-            if isinstance(order, Terminate) and keeper.ending is None:
-                keeper.ending, keeper.since = order, monotonic()
+        shepherd = self.busy.get(order.attempt)
+        if shepherd and shepherd.channel:
+            self._poller.send(shepherd.channel, order)
+            if isinstance(order, Terminate) and shepherd.ending is None:
+                shepherd.ending, shepherd.since = order, monotonic()
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
@@ -130,14 +130,14 @@ class Pool:
                 pid, status = found
                 if not os.WIFSTOPPED(status):
                     self._children.discard(pid)
-                elif pid in self._children:  # at once; `_check` sees to adopted keepers, and to repeated stops
+                elif pid in self._children:  # at once; `_check` sees to adopted shepherds, and to repeated stops
                     os.kill(pid, signal.SIGCONT)
-                    for keeper in self._living:
-                        if keeper.pid == pid and keeper.attempt:
-                            keeper.stopped_at = keeper.stopped_at or monotonic()
+                    for shepherd in self._living:
+                        if shepherd.pid == pid and shepherd.attempt:
+                            shepherd.stopped_at = shepherd.stopped_at or monotonic()
 
     def tend(self, *, closing: bool) -> float | None:
-        """Do what has come due, and return the seconds until more may. One idle keeper stays until `closing`."""
+        """Do what has come due, and return the seconds until more may. One idle shepherd stays until `closing`."""
         now = monotonic()
         spare = 0 if closing else 1
         while len(self._idle) > spare and (closing or now - self._idle[0].since > IDLE_LIFE):
@@ -145,30 +145,31 @@ class Pool:
                 self._poller.send(channel, Close())
         if now >= self._check_at or closing:
             self._check_at = now + CHECK_INTERVAL
-            for keeper in self._living:
-                self._check(keeper, now)
+            for shepherd in self._living:
+                self._check(shepherd, now)
         if self._dead:
-            self._dead = [keeper for keeper in self._dead if not self._bury(keeper)]
+            self._dead = [shepherd for shepherd in self._dead if not self._bury(shepherd)]
             return 0.02
         return self._check_at - now if self.busy or len(self._idle) > spare else None
 
-    def _check(self, keeper: Keeper, now: float) -> None:
-        """A stopped keeper enforces no limit and obeys no order, so it is continued. If it stays silent, it is killed.
+    def _check(self, shepherd: Shepherd, now: float) -> None:
+        """A stopped shepherd enforces no limit and obeys no order, so it is continued. If it stays silent, it is
+        killed.
 
         Its pid is still its own: it is a child that has not been reaped, or its connection was open in this turn.
         """
-        is_due = not keeper.attempt or keeper.ending or now - keeper.since > _OVERDUE
-        if keeper.pid is None or not is_due or not (state := _state(keeper.pid)):
+        is_due = not shepherd.attempt or shepherd.ending or now - shepherd.since > _OVERDUE
+        if shepherd.pid is None or not is_due or not (state := _state(shepherd.pid)):
             return
         if state in b"Tt":
-            keeper.stopped_at = (keeper.stopped_at or now) if keeper.attempt else None
-            processes.send([keeper.pid], signal.SIGCONT)
-        silent_since = keeper.stopped_at or (keeper.since if keeper.ending else now)
+            shepherd.stopped_at = (shepherd.stopped_at or now) if shepherd.attempt else None
+            processes.send([shepherd.pid], signal.SIGCONT)
+        silent_since = shepherd.stopped_at or (shepherd.since if shepherd.ending else now)
         if now - silent_since > SILENCE:
-            processes.send([keeper.pid], signal.SIGKILL)
+            processes.send([shepherd.pid], signal.SIGKILL)
 
-    def _fork(self) -> Keeper:
-        files = KeeperFiles(self._layout, next(self._names))
+    def _fork(self) -> Shepherd:
+        files = ShepherdFiles(self._layout, next(self._names))
         ours, theirs = socket.socketpair()
         with theirs:
             gc.freeze()  # so that the child's collector leaves shared pages alone
@@ -178,13 +179,13 @@ class Pool:
                 ours.close()
                 raise
             if pid == 0:
-                self._become_keeper(theirs, files)
-        keeper = Keeper(files, pid, None)
+                self._become_shepherd(theirs, files)
+        shepherd = Shepherd(files, pid, None)
         self._children.add(pid)
-        self._connect(keeper, ours)
-        return keeper
+        self._connect(shepherd, ours)
+        return shepherd
 
-    def _become_keeper(self, sock: socket.socket, files: KeeperFiles) -> None:
+    def _become_shepherd(self, sock: socket.socket, files: ShepherdFiles) -> None:
         try:
             signal.set_wakeup_fd(-1)
             os.dup2(sock.fileno(), 3, inheritable=False)
@@ -197,51 +198,51 @@ class Pool:
         finally:
             os._exit(0)
 
-    def _connect(self, keeper: Keeper, sock: socket.socket) -> None:
-        keeper.channel = Channel(sock, decode_upward)
-        self._living.add(keeper)
-        self._poller.watch(keeper.channel.fd, lambda: self._read(keeper))
+    def _connect(self, shepherd: Shepherd, sock: socket.socket) -> None:
+        shepherd.channel = Channel(sock, decode_upward)
+        self._living.add(shepherd)
+        self._poller.watch(shepherd.channel.fd, lambda: self._read(shepherd))
 
-    def _read(self, keeper: Keeper) -> None:
-        assert keeper.channel
-        messages = keeper.channel.receive()
-        keeper.since, keeper.stopped_at = monotonic(), None
+    def _read(self, shepherd: Shepherd) -> None:
+        assert shepherd.channel
+        messages = shepherd.channel.receive()
+        shepherd.since, shepherd.stopped_at = monotonic(), None
         if messages is None:
-            self._poller.close(keeper.channel)
-            keeper.channel = None
-            self._living.remove(keeper)
-            if keeper in self._idle:
-                self._idle.remove(keeper)
-            self._dead.append(keeper)
+            self._poller.close(shepherd.channel)
+            shepherd.channel = None
+            self._living.remove(shepherd)
+            if shepherd in self._idle:
+                self._idle.remove(shepherd)
+            self._dead.append(shepherd)
         for message in messages or ():
             match message:
                 case Close():
-                    keeper.reusable = False
+                    shepherd.reusable = False
                 case Running():
-                    keeper.usage = message.usage
+                    shepherd.usage = message.usage
                     self._report(message)
-                case Ended() if message.attempt == keeper.attempt:
-                    self._release(keeper, message)
-                    if keeper.reusable:
-                        self._idle.append(keeper)
+                case Ended() if message.attempt == shepherd.attempt:
+                    self._release(shepherd, message)
+                    if shepherd.reusable:
+                        self._idle.append(shepherd)
 
-    def _release(self, keeper: Keeper, result: Ended) -> None:
+    def _release(self, shepherd: Shepherd, result: Ended) -> None:
         del self.busy[result.attempt]
-        keeper.attempt = keeper.ending = None
+        shepherd.attempt = shepherd.ending = None
         self._report(result)
 
-    def _bury(self, keeper: Keeper) -> bool:
+    def _bury(self, shepherd: Shepherd) -> bool:
         """Say whether it is over. A job is reported as lost only once its processes have gone."""
-        patient = monotonic() - keeper.since < BURIAL
-        if keeper.attempt is not None:
-            result = remains.saved_result(keeper.files)
-            if result is None or result.attempt != keeper.attempt:
-                if remains.kill_strays(keeper.files, self._children) and patient:
+        patient = monotonic() - shepherd.since < BURIAL
+        if shepherd.attempt is not None:
+            result = remains.saved_result(shepherd.files)
+            if result is None or result.attempt != shepherd.attempt:
+                if remains.kill_strays(shepherd.files, self._children) and patient:
                     return False
-                result = Ended(keeper.attempt, self._lost(keeper.ending), keeper.usage)
-            self._release(keeper, result)
+                result = Ended(shepherd.attempt, self._lost(shepherd.ending), shepherd.usage)
+            self._release(shepherd, result)
             return False  # the ledger takes the result before its file goes
-        return remains.remove(keeper.files) or not patient
+        return remains.remove(shepherd.files) or not patient
 
     def _lost(self, ending: Terminate | None) -> Outcome:
         if ending:

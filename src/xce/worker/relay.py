@@ -1,7 +1,7 @@
 """An interactive job's streams, relayed to the user's client through the daemon.
 
 A frame is a type byte, a length in four bytes, and a payload. Each direction has a thread, so that a client that is
-slow to read or a job that is slow to read holds up nothing else. The threads end with their keeper.
+slow to read or a job that is slow to read holds up nothing else. The threads end with their shepherd.
 """
 
 import os
@@ -15,7 +15,7 @@ from threading import Event, Lock, Thread
 from xce.model.orders import AttemptId
 from xce.worker import sockets
 
-_WINDOW_PATIENCE = 2.0
+_WINDOW_TIMEOUT = 2.0
 
 
 class Relay:
@@ -47,7 +47,7 @@ class Relay:
     def wait_for_client(self) -> None:
         """So that a program which asks for its window's size at once gets the true one."""
         if self.terminal:
-            self._sized.wait(_WINDOW_PATIENCE)
+            self._sized.wait(_WINDOW_TIMEOUT)
 
     def close_job_side(self) -> None:
         for fd in set(self.fds.values()):

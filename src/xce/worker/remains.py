@@ -1,4 +1,4 @@
-"""Clearing up after a keeper that has gone, whether it was killed or had left a result for a later launcher."""
+"""Clearing up after a shepherd that has gone, whether it was killed or had left a result for a later launcher."""
 
 import os
 import shutil
@@ -10,21 +10,22 @@ from msgspec import DecodeError, msgpack
 from xce.model.orders import Ended
 from xce.worker import cgroups, processes
 from xce.worker.processes import Process
-from xce.worker.spool import KeeperFiles
+from xce.worker.spool import ShepherdFiles
 
 
-def saved_result(files: KeeperFiles) -> Ended | None:
+def saved_result(files: ShepherdFiles) -> Ended | None:
     try:
         return msgpack.decode(files.result.read_bytes(), type=Ended)
     except (OSError, DecodeError):
         return None
 
 
-def kill_strays(files: KeeperFiles, keepers: Container[int]) -> bool:
-    """Kill what is left of the keeper's job, and say whether there was anything.
+def kill_strays(files: ShepherdFiles, shepherds: Container[int]) -> bool:
+    """Kill what is left of the shepherd's job, and say whether there was anything.
 
-    A stray is in the keeper's group, has fallen to this launcher as the next reaper, or has the keeper's host file in
-    its environment. `keepers` are this launcher's rightful children.
+    A stray is in the shepherd's group, has fallen to this launcher as the next reaper, or has the shepherd's host file
+    in
+    its environment. `shepherds` are this launcher's rightful children.
     """
     me = os.getpid()
     group = _group(files)
@@ -32,7 +33,7 @@ def kill_strays(files: KeeperFiles, keepers: Container[int]) -> bool:
     mark = b"LSB_DJOB_HOSTFILE=" + files.hosts
 
     def is_stray(process: Process) -> bool:
-        if process.pid in keepers:
+        if process.pid in shepherds:
             return False
         return process.pid in members or process.parent == me or processes.has_variable(process.pid, mark)
 
@@ -41,8 +42,8 @@ def kill_strays(files: KeeperFiles, keepers: Container[int]) -> bool:
     return bool(strays)
 
 
-def remove(files: KeeperFiles) -> bool:
-    """Remove the keeper's group and folder. False if the group is still busy."""
+def remove(files: ShepherdFiles) -> bool:
+    """Remove the shepherd's group and folder. False if the group is still busy."""
     if (group := _group(files)) and not cgroups.remove(group):
         return False
     if group and not cgroups.remove_confinement(files.name):
@@ -51,7 +52,7 @@ def remove(files: KeeperFiles) -> bool:
     return True
 
 
-def _group(files: KeeperFiles) -> str | None:
+def _group(files: ShepherdFiles) -> str | None:
     try:
         path = os.readlink(files.cgroup)
     except OSError:

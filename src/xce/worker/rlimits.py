@@ -26,7 +26,7 @@ def soft_limits(program: Program) -> dict[int, int]:
 
 
 def apply(limits: Mapping[int, int]) -> None:
-    """Set this process's soft limits, each to its hard limit at most. Only a keeper's child may call it."""
+    """Set this process's soft limits, each to its hard limit at most. Only a shepherd's child may call it."""
     for kind, soft in limits.items():
         hard = resource.getrlimit(kind)[1]
         is_above = hard != resource.RLIM_INFINITY and not 0 <= soft <= hard

@@ -17,7 +17,7 @@ FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int
 _CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _IGNORED = tuple(number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN)
 _NO_LIMITS: Mapping[int, int] = {}
-_EXEC_PATIENCE = 2000  # milliseconds. The child is its owner's by then, who must not be able to hold the keeper up
+_EXEC_TIMEOUT = 2000  # milliseconds. The child is its owner's by then, who must not be able to hold the shepherd up
 
 
 def spawn(
@@ -35,7 +35,7 @@ def spawn(
 
     An OSError's `filename` is `directory` if that was the trouble.
     """
-    # posix_spawn costs no copy of the keeper, but can do none of these.
+    # posix_spawn costs no copy of the shepherd, but can do none of these.
     if not (account.is_other or directory is not None or limits or pid_variables):
         with suppress(NotImplementedError):  # a Python built for an old C library, such as conda's, lacks `setsid`
             return os.posix_spawn(
@@ -45,7 +45,7 @@ def spawn(
         raise ValueError("embedded null byte")
     reader, writer = os.pipe()
     try:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)  # or the child would take them for the keeper's
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)  # or the child would take them for the shepherd's
         try:
             if (pid := os.fork()) == 0:
                 own = dict.fromkeys(pid_variables, b"%d" % os.getpid())
@@ -55,7 +55,7 @@ def spawn(
             os.close(writer)
         poll = select.poll()
         poll.register(reader, select.POLLIN)
-        failure = os.read(reader, 2) if poll.poll(_EXEC_PATIENCE) else b""
+        failure = os.read(reader, 2) if poll.poll(_EXEC_TIMEOUT) else b""
     finally:
         os.close(reader)
     if failure:
@@ -104,7 +104,8 @@ def _execute(
 
 @contextmanager
 def pinned(threads: frozenset[int], nodes: frozenset[int]) -> Iterator[None]:
-    """Pin the keeper for as long as it takes a child to inherit that. Threads that this machine lacks are left out."""
+    """Pin the shepherd for as long as it takes a child to inherit that. Threads that this machine lacks are left out.
+    """
     allowed = os.sched_getaffinity(0) if threads else set()
     if usable := allowed & threads:
         os.sched_setaffinity(0, usable)

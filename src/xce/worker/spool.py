@@ -27,15 +27,15 @@ class Layout:
         self.log = self.folder / "log"
         self.ledger = self.folder / "ledger"
         self.lineage = self.folder / "lineage"
-        self.keepers = self.folder / "keepers"
+        self.shepherds = self.folder / "keepers"
 
 
-class KeeperFiles:
-    """One keeper's folder. It lasts as long as anything of the keeper may be left."""
+class ShepherdFiles:
+    """One shepherd's folder. It lasts as long as anything of the shepherd may be left."""
 
     def __init__(self, layout: Layout, name: str) -> None:
         self.name = name
-        self.folder = layout.keepers / name
+        self.folder = layout.shepherds / name
         self.socket = self.folder / "socket"  # by which a later launcher adopts it
         self.cgroup = self.folder / "cgroup"  # a link to its group
         self.result = self.folder / "result"  # written only if its launcher has died

@@ -150,7 +150,7 @@ def _make_folders(path: bytes, mode: int = 0o777) -> None:
 
 
 def _open_kept(path: bytes, account: Account) -> int:
-    """The spool's folders are the keeper's alone, so no user can put a link there."""
+    """The spool's folders are the shepherd's alone, so no user can put a link there."""
     try:
         fd = os.open(path, _APPEND, 0o600)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""One lease of a sweep: its items run one after another, each under the limits of a job. This runs in a keeper."""
+"""One lease of a sweep: its items run one after another, each under the limits of a job. This runs in a shepherd."""
 
 import errno
 import os
@@ -16,21 +16,21 @@ from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended, Recall, Running, SetLimits
 from xce.model.sweep import MAX_ITEM_OUTPUT, NO_COMMAND, STDERR_TAIL, Failure, Results
 from xce.worker.accounts import Account
-from xce.worker.execution import Bench, Execution
+from xce.worker.execution import Execution, ShepherdContext
 from xce.worker.failures import CannotStart
-from xce.worker.line import Line
+from xce.worker.line import LauncherConnection
 from xce.worker.placeholders import Template
 from xce.worker.report import duration
 from xce.worker.shell import find_program, shell_words
 from xce.worker.spawning import FileAction
-from xce.worker.watch import Watch, exit_code_and_signal
+from xce.worker.watch import JobMonitor, exit_code_and_signal
 
 ENOUGH_TO_REPORT = 2**20  # bytes of output and failures, after which a lease hands the rest of its items back
 _FAILURE_SIZE = 200  # apart from its item and its stderr
 _OWN_FAULTS = (Term.RUNLIMIT, Term.MEMLIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
 
 
-class LeaseWatch(Watch):
+class ChunkMonitor(JobMonitor):
     ran = 0
     is_recalled = False
 
@@ -56,7 +56,7 @@ class LeaseWatch(Watch):
 class Capture:
     """Two pipes that serve item after item. Unlike files, they come to no harm by `> /dev/stderr`."""
 
-    def __init__(self, line: Line, watch: Watch, account: Account) -> None:
+    def __init__(self, line: LauncherConnection, watch: JobMonitor, account: Account) -> None:
         self._line, self._watch = line, watch
         self._pipes = (os.pipe(), os.pipe())
         self._read = {fd: bytearray() for fd, _ in self._pipes}
@@ -99,14 +99,14 @@ class Capture:
         return True
 
 
-class LeaseExecution(Execution):
-    _watch: LeaseWatch
+class ChunkExecution(Execution):
+    _watch: ChunkMonitor
 
-    def __init__(self, bench: Bench, attempt: AttemptId, job: Job) -> None:
+    def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
         super().__init__(bench, attempt, job)
         assert job.lease
         self._lease = job.lease
-        self._watch = LeaseWatch(attempt, job, bench.settings, bench.line, bench.tree)
+        self._watch = ChunkMonitor(attempt, job, bench.settings, bench.line, bench.tree)
         self._template = Template(self._program.arguments, job.lease.placeholder)
         self._pid_variables = ()
         self._path: bytes | None = None  # of the program, unless that depends on the item
@@ -167,7 +167,7 @@ class LeaseExecution(Execution):
             detail = f"It could not be run: {getattr(error, 'strerror', error)}."
         else:
             code, signal = exit_code_and_signal(watch.follow_command())
-            if signal == SIGTERM:  # at a shutdown, the keeper's own may be a moment behind
+            if signal == SIGTERM:  # at a shutdown, the shepherd's own may be a moment behind
                 self._bench.line.wait(0.05)
         was_cut_short = self._bench.line.told_to_quit or watch.term not in (None, *_OWN_FAULTS)
         watch.clear_out()

@@ -1,4 +1,4 @@
-"""The tasks that blaunch and battach start. They are children of the job's keeper, and so part of the job."""
+"""The tasks that blaunch and battach start. They are children of the job's shepherd, and so part of the job."""
 
 import os
 import resource
@@ -22,15 +22,15 @@ from xce.worker.rlimits import soft_limits
 from xce.worker.shell import command_words, shell_words
 from xce.worker.spawning import FileAction, pinned, spawn
 from xce.worker.watch import exit_code_and_signal
-from xce.worker.wire import Summon
+from xce.worker.wire import StartTask
 
 if TYPE_CHECKING:
-    from xce.worker.execution import Bench
+    from xce.worker.execution import ShepherdContext
 
 MAX_TASKS = 4096  # of one job on one machine, at once
 
 _LAST_READS = 32  # more than it takes to empty a terminal
-_KEEPER = b"K"  # the first frame to the daemon
+_SHEPHERD = b"K"  # the first frame to the daemon
 _PASSED_ON = {b"%d" % number: number for number in (SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU)}
 
 
@@ -49,9 +49,9 @@ class Task:
 
 
 class Tasks:
-    """It is made when a job first needs it, and its keeper runs no job after that one."""
+    """It is made when a job first needs it, and its shepherd runs no job after that one."""
 
-    def __init__(self, bench: "Bench", job: Job, on_end: Callable[[], None]) -> None:
+    def __init__(self, bench: "ShepherdContext", job: Job, on_end: Callable[[], None]) -> None:
         self._bench, self._job, self._on_end = bench, job, on_end
         self._tasks: dict[bytes, Task] = {}
         self._epoll = select.epoll()
@@ -59,7 +59,7 @@ class Tasks:
         bench.spent = True
         bench.line.set_reader(self._epoll.fileno(), self._serve)
 
-    def summon(self, order: Summon) -> None:
+    def summon(self, order: StartTask) -> None:
         """Call back the blaunch that waits at the daemon. If that fails, it asks again."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft < min(hard, 4 * len(self._tasks) + 100):  # only when it must be, since tasks inherit it
@@ -69,7 +69,7 @@ class Tasks:
         except OSError:
             return
         with suppress(OSError):
-            sock.sendall(resumable.frame(_KEEPER, order.ticket))
+            sock.sendall(resumable.frame(_SHEPHERD, order.ticket))
         task = self._tasks.setdefault(order.task, Task(order.host))
         self._step(order.task, partial(task.stream.attach, sock))
 
@@ -163,7 +163,7 @@ class Tasks:
         self._start(key, task, account, argv, variables)
 
     def _start_shell(self, key: bytes, task: Task, shell: bytes, size: bytes, terminal_type: bytes) -> None:
-        # An older leader sends no environment to a job's other hosts, where the keeper then has another job's.
+        # An older leader sends no environment to a job's other hosts, where the shepherd then has another job's.
         is_own = digest(self._bench.environment) == self._job.spec.program.environment
         account, variables = self._environment(task, self._bench.environment if is_own else b"")
         if size and terminal_type:

@@ -1,4 +1,4 @@
-"""All the processes of a keeper's present job, as one thing to start, measure and signal."""
+"""All the processes of a shepherd's present job, as one thing to start, measure and signal."""
 
 import os
 import resource
@@ -19,11 +19,11 @@ MB = 2**20
 _ECHO = 2.0  # seconds
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, group: Group | None) -> None:
         self._group = group
         self._descendants = Descendants()
-        self.lost_group = False  # its keeper then takes no other job
+        self.lost_group = False  # its shepherd then takes no other job
         self.reset(limited=False)
 
     def reset(self, *, limited: bool) -> None:
@@ -124,7 +124,7 @@ class Tree:
                 self.status = status
             self._reaped_cpu_time += used.ru_utime + used.ru_stime
             self.cpu_time = max(self.cpu_time, self._reaped_cpu_time)
-            # A child's peak starts at its parent's, so it is the job's own only when it is above the keeper's.
+            # A child's peak starts at its parent's, so it is the job's own only when it is above the shepherd's.
             if used.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024:
                 self.peak_memory = max(self.peak_memory, used.ru_maxrss * 1024)
             if pid in self._tasks:

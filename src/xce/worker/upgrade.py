@@ -6,7 +6,7 @@ import os
 import signal
 from contextlib import suppress
 
-from xce.worker.ledger import Ledger
+from xce.worker.ledger import LauncherLog
 from xce.worker.spool import Layout
 from xce.worker.wire import Hello
 
@@ -23,7 +23,7 @@ async def stop_old_launcher(layout: Layout, hello: Hello) -> None:
             except BlockingIOError:
                 await asyncio.sleep(0.005)
         # If its log has every job that it knew, nothing was lost, and a launch that never arrived can be sent again.
-        ledger = Ledger(layout)
+        ledger = LauncherLog(layout)
         if all(attempt in ledger for attempt in hello.known):
             ledger.lineage = hello.lineage
             ledger.hand_on()

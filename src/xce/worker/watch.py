@@ -9,10 +9,10 @@ from time import monotonic, process_time
 from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
 from xce.worker.lease import has_run_out
-from xce.worker.line import Line
+from xce.worker.line import LauncherConnection
 from xce.worker.report import duration, size
-from xce.worker.tree import Tree
-from xce.worker.wire import Elsewhere, Settings, Summon
+from xce.worker.tree import ProcessTree
+from xce.worker.wire import RemoteUsage, Settings, StartTask
 
 REPORT_INTERVAL = 2.0
 FIRST_SAMPLE = 0.05
@@ -28,10 +28,12 @@ class Abandoned(Exception):
     """The job was ended while a call on its behalf was blocked."""
 
 
-class Watch:
-    def __init__(self, attempt: AttemptId, job: Job, settings: Settings, line: Line, tree: Tree) -> None:
+class JobMonitor:
+    def __init__(
+        self, attempt: AttemptId, job: Job, settings: Settings, line: LauncherConnection, tree: ProcessTree
+    ) -> None:
         self.term: Term | None = None
-        self.on_summon: Callable[[Summon], None] | None = None
+        self.on_summon: Callable[[StartTask], None] | None = None
         self._detail = ""
         self._attempt = attempt
         self._line = line
@@ -190,9 +192,9 @@ class Watch:
             case Suspend() if self._suspended_at is None and (self._in_warning_period or not self._signals):
                 self._suspended_at = monotonic()
                 self._tree.signal(SIGSTOP)
-            case Summon() if self.on_summon:
+            case StartTask() if self.on_summon:
                 self.on_summon(order)
-            case Elsewhere():
+            case RemoteUsage():
                 self._tree.elsewhere = order.usage
                 self._next_sample = min(self._next_sample, monotonic() + FIRST_SAMPLE)
             case Resume():

@@ -1,4 +1,4 @@
-"""The messages between the daemon, the launcher and its keepers, and the channel that carries them.
+"""The messages between the daemon, the launcher and its shepherds, and the channel that carries them.
 
 A launcher may outlive an upgrade of its daemon: add fields with defaults, and never rename one.
 """
@@ -52,11 +52,11 @@ class Script(Struct, frozen=True, tag="Script"):
 
 class Start(Struct, frozen=True, tag="Start"):
     attempt: AttemptId
-    job: Raw  # only its keeper decodes it
+    job: Raw  # only its shepherd decodes it
 
 
-class Summon(Struct, frozen=True, tag="Summon"):
-    """A blaunch waits at the daemon, which knows the keeper by the ticket."""
+class StartTask(Struct, frozen=True, tag="Summon"):
+    """A blaunch waits at the daemon, which knows the shepherd by the ticket."""
 
     attempt: AttemptId
     host: str
@@ -64,7 +64,7 @@ class Summon(Struct, frozen=True, tag="Summon"):
     ticket: bytes
 
 
-class Elsewhere(Struct, frozen=True, tag="Elsewhere"):
+class RemoteUsage(Struct, frozen=True, tag="Elsewhere"):
     """What the job uses on its other hosts."""
 
     attempt: AttemptId
@@ -76,7 +76,7 @@ class Acknowledge(Struct, frozen=True, tag="Acknowledge"):
 
 
 class Close(Struct, frozen=True, tag="Close"):
-    """To the launcher: exit once no job runs. To an idle keeper: exit. From a keeper: give me no other job."""
+    """To the launcher: exit once no job runs. To an idle shepherd: exit. From a shepherd: give me no other job."""
 
 
 class Hello(Struct, frozen=True, tag="Hello"):
@@ -87,7 +87,7 @@ class Hello(Struct, frozen=True, tag="Hello"):
     protocol: int = 1
 
 
-Control = Terminate | Signal | Suspend | Resume | SetLimits | Recall | Summon | Elsewhere
+Control = Terminate | Signal | Suspend | Resume | SetLimits | Recall | StartTask | RemoteUsage
 Downward = Settings | Environment | Script | Start | Control | Acknowledge | Close
 Upward = Hello | Running | Ended | Close
 

@@ -29,7 +29,7 @@ class Checks:
         self._world = world
         self._broken = []
         self._engines = {}  # by process
-        self.harmed_hosts = set()  # whose launcher or keepers were killed, or could not save their state
+        self.harmed_hosts = set()  # whose launcher or shepherds were killed, or could not save their state
         self._forgotten = {}  # by retention
         self.executions = {}  # by attempt
         self.acknowledged = {}  # job ids by name
@@ -62,7 +62,7 @@ class Checks:
             engine = self._engines.get(CURRENT.get())
             if engine and engine.journal is journal:
                 self._check_replay(engine)
-                self._check_books(engine.controller)
+                self._check_ledgers(engine.controller)
 
         return [(Engine, "__init__", note_engine), (Journal, "stage", check_stage)]
 
@@ -79,7 +79,7 @@ class Checks:
                 self.require(False, "replay differs", f"{mine.get(key)} is stored as {theirs.get(key)}")
         self.require(live.standing == stored.standing, "replay differs", "in what belongs to no job")
 
-    def _check_books(self, controller):
+    def _check_ledgers(self, controller):
         slots, licences = Counter(), 0
         for job in controller.started():
             slots.update(job.run.allocation.tasks_by_host())

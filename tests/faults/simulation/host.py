@@ -1,4 +1,4 @@
-"""Starts the real launcher and keepers as simulated processes. Only a job's own processes are make-believe."""
+"""Starts the real launcher and shepherds as simulated processes. Only a job's own processes are make-believe."""
 
 import shutil
 import signal
@@ -9,18 +9,18 @@ from tests.faults.simulation.kernel import Listener, Sleeper, here, socket_pair
 from xce.model.job import Outcome, Usage
 from xce.model.orders import Ended
 from xce.model.sweep import Results
-from xce.worker import keeper, pool
+from xce.worker import pool, shepherd
 from xce.worker.launcher import Launcher
-from xce.worker.line import Line
-from xce.worker.spool import KeeperFiles
-from xce.worker.watch import Watch, exit_code_and_signal
+from xce.worker.line import LauncherConnection
+from xce.worker.spool import ShepherdFiles
+from xce.worker.watch import JobMonitor, exit_code_and_signal
 from xce.worker.wire import Start
 
 
 async def start_launcher(layout):
     if here().machine.living("launcher"):
         return
-    layout.keepers.mkdir(parents=True, exist_ok=True)
+    layout.shepherds.mkdir(parents=True, exist_ok=True)
     process = here().machine.spawn("launcher", Sleeper)
     listener = Listener(layout.socket, process)
 
@@ -38,9 +38,9 @@ async def start_launcher(layout):
     process.wake()
 
 
-def fork_keeper(self):
+def fork_shepherd(self):
     """In place of `Pool._fork`."""
-    files = KeeperFiles(self._layout, next(self._names))
+    files = ShepherdFiles(self._layout, next(self._names))
     process = here().machine.spawn("keeper", Sleeper)
     ours, theirs = socket_pair(here(), process)
     process.files, process.bench, process.execution = files, None, None
@@ -48,22 +48,22 @@ def fork_keeper(self):
     def keep():
         if process.bench is None:
             files.folder.mkdir()
-            process.bench = SimpleNamespace(line=Line(theirs, files), spent=False)
+            process.bench = SimpleNamespace(line=LauncherConnection(theirs, files), spent=False)
         line = process.bench.line
         if process.execution:
             line.inbox.appendleft(Start(process.execution.attempt, process.execution.record))
-        keeper._serve(process.bench)
+        shepherd._serve(process.bench)
         if not (line.orphaned and line.save_result()):
             shutil.rmtree(files.folder, ignore_errors=True)
 
     process.main = keep
     process.wake()
-    forked = pool.Keeper(files, -1, None)
+    forked = pool.Shepherd(files, -1, None)
     self._connect(forked, ours)
     return forked
 
 
-def kill_strays(files, keepers):
+def kill_strays(files, shepherds):
     """In place of `xce.worker.remains.kill_strays`."""
     for process in here().machine.living("keeper"):
         if process.files.name == files.name and process.execution:
@@ -71,7 +71,7 @@ def kill_strays(files, keepers):
 
 
 def run_job(bench, attempt, job):
-    """In place of `xce.worker.keeper._run`. It is called again each time that the keeper wakes."""
+    """In place of `xce.worker.shepherd._run`. It is called again each time that the shepherd wakes."""
     process = here()
     process.execution = process.execution or Execution(process, attempt, job)
     result = process.execution.go_on()
@@ -84,12 +84,12 @@ class Execution:
 
     def __init__(self, process, attempt, job):
         self.process, self.attempt, self.job = process, attempt, job
-        self.record = keeper.msgpack.encode(job)
+        self.record = shepherd.msgpack.encode(job)
         _, seconds, code = job.spec.program.command.split()[:3]
         self._left, self._code = float(seconds), 0 if job.lease else int(code)
         self.status = self._timer = None
         self.empty = True
-        self._watch = Watch(attempt, job, process.bench.settings, process.bench.line, self)
+        self._watch = JobMonitor(attempt, job, process.bench.settings, process.bench.line, self)
         self._watch.check_host_lease()
         if not self._watch.term:
             self.empty = False
@@ -123,7 +123,7 @@ class Execution:
             self.process.wake()
 
     def close(self):
-        """Its keeper has died. A real job would be killed a moment later, by the launcher."""
+        """Its shepherd has died. A real job would be killed a moment later, by the launcher."""
         self._exit(signal.SIGKILL)
 
     def usage(self):

@@ -12,7 +12,7 @@ from xce.daemon.connection import Connection
 from xce.model.config import Host
 
 EPOCH = 1_800_000_000
-_SHORTEST_SLEEP = 0.25  # which spares a keeper its samples of a young job
+_SHORTEST_SLEEP = 0.25  # which spares a shepherd its samples of a young job
 
 
 class Machine:

@@ -73,7 +73,7 @@ class Bus:
         here().machine.world.may_crash("before a message")
         self._network.publish(here(), subject, payload)
 
-    def expect_answer(self, patience):
+    def expect_answer(self, timeout):
         pass
 
     def note_answer(self):

@@ -8,7 +8,7 @@ from tests.faults.simulation.world import simulated
 from xce.journal import copy_journal, set_aside
 
 STORMS = (6, 12, 25)  # seconds; in a short one, faults pile up
-PATIENCE = 300
+TIMEOUT = 300
 _CLUSTERS = 3  # every third seed; the others have one machine
 
 
@@ -49,7 +49,7 @@ when_preempted = "requeue"
 
 
 def _let_it_come_right(world, users):
-    for _ in range(PATIENCE // 3):
+    for _ in range(TIMEOUT // 3):
         world.run_for(3)
         left = world.checks.unfinished() + ["a command has no answer"] * users.at_work
         if not left:

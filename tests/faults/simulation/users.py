@@ -10,7 +10,7 @@ import msgspec
 from xce.client import wire
 from xce.daemon.connection import Connection, Gone
 from xce.model.sweep import Piece
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 
 
 class _Pipe(asyncio.Transport):
@@ -71,7 +71,7 @@ class Users:
         self.type("bsub", *words, "sleep", seconds, random.choice("0003"), name=name)
 
     def _submit_sweep(self, name):
-        sweep = Submission((b"sleep", b"0.3", b"0"), b"/", b"", name=name, pieces=(Piece(6, start=1),))
+        sweep = SweepSubmission((b"sleep", b"0.3", b"0"), b"/", b"", name=name, pieces=(Piece(6, start=1),))
         message = {"name": "sweep_submit", "arguments": {"sweep": msgspec.to_builtins(sweep), "key": name}}
         self._begin(f"xce map {name}", wire.REQUEST, json.dumps(message).encode(), name)
 

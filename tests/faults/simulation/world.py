@@ -27,13 +27,13 @@ from tests.faults.simulation.loop import CURRENT, Killed, Loop
 from xce.cluster import agent, candidate, replica
 from xce.cluster.bus import Bus
 from xce.cluster.node import Node, Settings, Timing
-from xce.cluster.session import Session
+from xce.cluster.session import NodeChannel
 from xce.daemon import connection
 from xce.daemon.acceptor import Acceptor
 from xce.daemon.home import Home, Options
 from xce.daemon.listener import serve
 from xce.daemon.private import PrivateService
-from xce.worker import keeper, ledger, line, link, linux, pool, probe, remains, sockets
+from xce.worker import ledger, line, link, linux, pool, probe, remains, shepherd, sockets
 
 TIMING = Timing(heartbeat=2, leader_lease=4, host_lease=10)
 SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where syncing costs nothing
@@ -197,12 +197,12 @@ def _stand_ins(world):
         (link, "_start_launcher", host.start_launcher),
         (pool.resource, "setrlimit", nothing),
         (pool.Headroom, "take", lambda *_, **__: None),
-        (pool.Pool, "_fork", host.fork_keeper),
-        (keeper, "_run", host.run_job),
+        (pool.ShepherdPool, "_fork", host.fork_shepherd),
+        (shepherd, "_run", host.run_job),
         (remains, "kill_strays", host.kill_strays),
         (candidate, "_POLL_INTERVAL", 1),
         (replica, "SNAPSHOT_AFTER", world.random.choice([0, replica.SNAPSHOT_AFTER])),
-        *((kind, "__hash__", hash_in_order) for kind in (Session, asyncio.Event, pool.Keeper)),
+        *((kind, "__hash__", hash_in_order) for kind in (NodeChannel, asyncio.Event, pool.Shepherd)),
     )
 
 

@@ -16,7 +16,7 @@ from xce.model.changes import Level
 from xce.model.items import Items, parse_ranges
 from xce.model.spec import JobSpec, Program, Request, digest
 from xce.model.sweep import Offer, chunk_key
-from xce.model.sweep_talk import Submission
+from xce.model.sweep_talk import SweepSubmission
 
 BEGAN = 1_800_000_000.0
 SCRIPT, ENVIRONMENT = b"#!/bin/sh\necho \xff\n", b"HOME=/home/ann\0LANG=C"
@@ -65,7 +65,7 @@ def fill(journal):
         journal.commit(changes, lineage="0123456789abcdef")
 
     def sweep(name, items, seconds):
-        given = Submission((b"sleep", seconds), b"/work", ENVIRONMENT, name=name, pieces=items.pieces(), at_once=2)
+        given = SweepSubmission((b"sleep", seconds), b"/work", ENVIRONMENT, name=name, pieces=items.pieces(), at_once=2)
         chunks = {chunk_key("ann", key): chunk for key, chunk in items.chunks.items()}
         controller.submit(given.spec("ann", "h1"), {**chunks, digest(ENVIRONMENT): ENVIRONMENT})
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from xce.client import site
 from xce.cluster.node import Node
-from xce.cluster.roster import Roster
+from xce.cluster.roster import Members
 from xce.cluster.setup import files
 from xce.cluster.setup.local import require_owner
 from xce.cluster.setup.losses import Losses, keep_ids_used
@@ -64,7 +64,7 @@ def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: b
     with _made(home), files.scratch(home.path) as scratch:
         draft = _checked_copy(source, scratch / "journal.db")
         with closing(Journal(draft)) as journal:
-            if Roster(journal, "").members and not from_shared:
+            if Members(journal, "").members and not from_shared:
                 raise _not_joined(source, home)
             # With the launcher's own lineage, a job that has ended since the backup would be launched again.
             journal.commit(Changes(), lineage="restored")

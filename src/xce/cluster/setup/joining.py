@@ -13,9 +13,9 @@ from xce.cluster.setup.plan import Address, Plan
 from xce.model.errors import XceError
 from xce.system import write_whole
 
-_PATIENCE = 40
-_FIRST_CONTROLLER_PATIENCE = 10
-_FOUNDING_PATIENCE = 300
+_TIMEOUT = 40
+_FIRST_CONTROLLER_TIMEOUT = 10
+_FOUNDING_TIMEOUT = 300
 
 
 def install(path: Path, folder: Path) -> Node:
@@ -59,13 +59,13 @@ def await_cluster(node: Node) -> list[str]:
     """Wait until the leader has heard from the node. Or return the founders without which there is no leader yet."""
     plan = Plan.read(node.folder)
     if node.token not in (founder.token for founder in plan.founders):
-        cause = _await_leader(node, _PATIENCE)
+        cause = _await_leader(node, _TIMEOUT)
     elif absent := _missing_servers(node, plan):
         return absent
     elif node.has_met_leader or (first := plan.first_controller.name) in (node.name, *plan.servers):
-        cause = _await_leader(node, _PATIENCE)
+        cause = _await_leader(node, _TIMEOUT)
     else:  # the first controller listens on no port, so only its silence shows that it has yet to join
-        return [first] if _await_leader(node, _FIRST_CONTROLLER_PATIENCE) else []
+        return [first] if _await_leader(node, _FIRST_CONTROLLER_TIMEOUT) else []
     if cause:
         raise XceError(
             f"{node.name} runs and keeps trying, but has not joined yet ({cause}). "
@@ -74,12 +74,12 @@ def await_cluster(node: Node) -> list[str]:
     return []
 
 
-def _await_leader(node: Node, patience: float) -> str | None:
+def _await_leader(node: Node, timeout: float) -> str | None:
     """Why the leader has not heard from the node in that time."""
-    deadline, cause = time.monotonic() + patience, "no controller has answered"
+    deadline, cause = time.monotonic() + timeout, "no controller has answered"
     while time.monotonic() < deadline:
         try:
-            own = next((each for each in ask(node, "roster", patience)["members"] if each["token"] == node.token), None)
+            own = next((each for each in ask(node, "roster", timeout)["members"] if each["token"] == node.token), None)
         except XceError as error:
             cause = str(error)
         else:
@@ -100,7 +100,7 @@ def _missing_servers(node: Node, plan: Plan) -> list[str]:
 
 
 def _await_own_server(node: Node, address: Address) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while not _is_open(address):
         if time.monotonic() > deadline:
             raise XceError(f"The NATS server of {node.name} does not listen at {address}. See {service.log_of(node)}")
@@ -118,7 +118,7 @@ def _is_open(address: Address) -> bool:
 def await_founding(node: Node) -> None:
     """Start a controller that has a seed, and wait until the cluster serves from it."""
     service.start(node)
-    deadline = time.monotonic() + _FOUNDING_PATIENCE
+    deadline = time.monotonic() + _FOUNDING_TIMEOUT
     while node.seed.exists():
         if time.monotonic() > deadline:
             raise XceError(f"The stream is not rebuilt yet. {node.name} keeps trying; see {service.log_of(node)}")

@@ -12,7 +12,7 @@ from xce.client.requests import request
 from xce.cluster.node import DEFAULT_FOLDER, FILE_NAME, Node
 from xce.model.errors import XceError
 
-PATIENCE = 60  # outlasts a failover
+TIMEOUT = 60  # outlasts a failover
 
 
 def find_node(folder: Path | None) -> Node | None:
@@ -73,17 +73,17 @@ def holder(lock: Path) -> int | None:
     return None
 
 
-def ask(node: Node, name: str, patience: float = PATIENCE, /, **arguments: object) -> Any:
+def ask(node: Node, name: str, timeout: float = TIMEOUT, /, **arguments: object) -> Any:
     """A request to the leader, through the node's socket. Every failure is an XceError."""
     try:
         channel = wire.Channel(str(node.socket))
     except OSError as error:
         start = command_for(node, "cluster start")
         raise XceError(f"Cannot reach {node.socket}: {error.strerror}. Start the node with '{start}'") from None
-    channel.socket.settimeout(patience)
+    channel.socket.settimeout(timeout)
     try:
         return request(name, channel, **arguments)
     except TimeoutError:
-        raise XceError(f"No controller has answered in {patience:g} s") from None
+        raise XceError(f"No controller has answered in {timeout:g} s") from None
     except wire.ClientError as error:
         raise XceError(str(error)) from None

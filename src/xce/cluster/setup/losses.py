@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from xce.journal import Journal, JournalError
 from xce.journal.commit_mark import read_mark
-from xce.model.changes import Changes, Standing
+from xce.model.changes import Changes, ClusterState
 from xce.model.job import STARTED, Job
 from xce.model.orders import AttemptId
 from xce.system import write_whole
@@ -71,7 +71,7 @@ def keep_ids_used(backup: Path, later: Path) -> None:
     if later.exists():
         with suppress(JournalError), closing(Journal(later)) as journal:
             if stored := journal.facts("standing").get("standing"):
-                next_id = max(next_id, msgspec.msgpack.decode(stored, type=Standing).next_id)
+                next_id = max(next_id, msgspec.msgpack.decode(stored, type=ClusterState).next_id)
     with closing(Journal(backup)) as journal:
         standing = journal.snapshot().standing
         journal.commit(Changes(standing=replace(standing, next_id=max(next_id, standing.next_id))))

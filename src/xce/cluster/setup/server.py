@@ -27,7 +27,7 @@ CONFIG_FILE = "nats.conf"
 ROUTE_ERROR_FILE = "route-error"  # the latest failure of a connection between servers, written when it happened
 _MEMBERS_FILE = "nats-members.json"
 _POLL_INTERVAL = 2
-_PATIENCE = 10
+_TIMEOUT = 10
 _PR_SET_PDEATHSIG = 1
 # Only the store's own lines: those about a connection may quote what it sent.
 _NO_ROOM = re.compile(rb"[^A-Z]*\[(ERR|WRN)\] (Filestore|JetStream|RAFT).*(no space left|quota exceeded)")
@@ -121,7 +121,7 @@ def _end_once_there_is_room(node: Node, server: subprocess.Popen[bytes]) -> None
 def _follow_roster(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:
     while not stopping.wait(min(_POLL_INTERVAL, node.timing.heartbeat)):
         try:
-            roster = msgspec.convert(ask(node, "roster", _PATIENCE)["members"], list[Member])
+            roster = msgspec.convert(ask(node, "roster", _TIMEOUT)["members"], list[Member])
         except XceError:
             continue  # the agent tells of an absent leader
         try:

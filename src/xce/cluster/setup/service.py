@@ -20,7 +20,7 @@ UNIT = "xce.service"
 LOG_NAME = "node.log"
 SYSTEM_UNITS = Path("/etc/systemd/system")
 _SYSTEMD_MARK = Path("/run/systemd/system")
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 def is_managed(node: Node) -> bool:
@@ -83,7 +83,7 @@ def start(node: Node) -> bool:
             process = subprocess.Popen(
                 _command(node), stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd="/", start_new_session=True
             )
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while not _has_started(node):
         if time.monotonic() > deadline or (process and process.poll() is not None):
             raise XceError(f"The node did not start. See {log_of(node)}")
@@ -122,10 +122,10 @@ def stop(node: Node) -> bool:
         _systemctl("stop", UNIT)
     if running := holder(node.lock):
         os.kill(running, signal.SIGTERM)
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while holder(node.lock) is not None:
         if time.monotonic() > deadline:
-            raise XceError(f"The node (pid {pid}) has not stopped after {_PATIENCE} s. See {log_of(node)}")
+            raise XceError(f"The node (pid {pid}) has not stopped after {_TIMEOUT} s. See {log_of(node)}")
         time.sleep(0.02)
     return pid is not None
 

@@ -15,8 +15,8 @@ from xce.cluster.node import Node
 from xce.cluster.setup.natsconf import survey_subject
 from xce.model.errors import XceError
 
-_PATIENCE = 2
-_ELECTION_PATIENCE = 30
+_TIMEOUT = 2
+_ELECTION_TIMEOUT = 30
 _NO_SUCH_STREAM = 10059
 
 
@@ -43,7 +43,7 @@ def survey(node: Node, *, settings: bool) -> Survey:
 
 
 def has_journal(node: Node) -> bool:
-    deadline = time.monotonic() + _ELECTION_PATIENCE
+    deadline = time.monotonic() + _ELECTION_TIMEOUT
     while (found := survey(node, settings=False)).has_journal is None:
         if time.monotonic() > deadline:
             cause = next(iter(found.failures.values()), "JetStream does not answer")
@@ -72,14 +72,14 @@ async def _survey(node: Node, settings: bool) -> Survey:
             await _ask_journal(node, clients[0], found)
     for client in clients:
         with suppress(NatsError, OSError, TimeoutError):
-            await asyncio.wait_for(client.close(), _PATIENCE)
+            await asyncio.wait_for(client.close(), _TIMEOUT)
     return found
 
 
 async def _ask_settings(node: Node, client: Client, found: Survey) -> None:
     replies = await client.subscribe(inbox := client.new_inbox())
     await client.publish(survey_subject(node.settings.cluster), reply=inbox)
-    while len(found.settings) < len(found.versions) and (reply := (await replies.next_msg(_PATIENCE)).data):
+    while len(found.settings) < len(found.versions) and (reply := (await replies.next_msg(_TIMEOUT)).data):
         server = json.loads(reply)["data"]
         if store := server.get("jetstream", {}).get("config"):  # a server that met a full disk has turned it off
             offset = datetime.fromisoformat(server["now"]).timestamp() - time.time()
@@ -88,7 +88,7 @@ async def _ask_settings(node: Node, client: Client, found: Survey) -> None:
 
 
 async def _ask_journal(node: Node, client: Client, found: Survey) -> None:
-    reply = await client.request(f"$JS.API.STREAM.INFO.{node.subjects.journal.name}", timeout=_PATIENCE)
+    reply = await client.request(f"$JS.API.STREAM.INFO.{node.subjects.journal.name}", timeout=_TIMEOUT)
     stream = json.loads(reply.data)
     if "error" not in stream:
         found.has_journal = True

@@ -15,13 +15,13 @@ from xce.control.sweeps.survey import lease_request
 from xce.model.indices import Indices
 from xce.model.job import Allocation, Bucket, Job, Run, State, Usage
 from xce.model.spec import JobSpec, Request
-from xce.model.sweep import Lease, Sweep, Tally, chunk_key
+from xce.model.sweep import Chunk, Sweep, SweepProgress, chunk_key
 
 _FIRST_LEASE = 1000  # lower indices are the bids'
 
 
 @dataclass(slots=True, eq=False)
-class Held:
+class HeldChunk:
     """A lease that a host has."""
 
     job: Job  # the record by which the scheduler and the host know it
@@ -30,7 +30,7 @@ class Held:
     is_recalled: bool = False
 
     @property
-    def terms(self) -> Lease:
+    def terms(self) -> Chunk:
         assert self.job.lease
         return self.job.lease
 
@@ -49,7 +49,7 @@ class Held:
 
 
 @dataclass(slots=True, eq=False)
-class Bid:
+class ChunkRequest:
     """A waiting record that asks the scheduler for leases, on the hosts that run one program with the same needs."""
 
     job: Job
@@ -59,10 +59,10 @@ class Bid:
 
 
 @dataclass(slots=True, eq=False)
-class Course:
+class SweepState:
     job: Job
-    leases: dict[int, Held] = field(default_factory=dict)  # by index; not the revoked ones
-    bids: dict[int, Bid] = field(default_factory=dict)
+    leases: dict[int, HeldChunk] = field(default_factory=dict)  # by index; not the revoked ones
+    bids: dict[int, ChunkRequest] = field(default_factory=dict)
     basis: object = None  # all that the bids were made from
     speeds: Speeds = field(default_factory=Speeds)
     unfit: dict[Runner, str] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Course:
         return self.job.spec.sweep
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> SweepProgress:
         assert self.job.tally
         return self.job.tally
 
@@ -112,12 +112,12 @@ class Course:
         for index, (needs, ways) in zip(range(_FIRST_LEASE), groups.items(), strict=False):
             own = lease_request(request, needs)
             spec = JobSpec(replace(own, hosts=() if len(ways) == len(names) else tuple(ways)), job.spec.program)
-            record = Job(job.id, spec, job.submitted, Indices.one(index), rank=job.rank, lease=Lease())
-            self.bids[index] = Bid(record, own, ways)
+            record = Job(job.id, spec, job.submitted, Indices.one(index), rank=job.rank, lease=Chunk())
+            self.bids[index] = ChunkRequest(record, own, ways)
         runners = {(host, way.program) for bid in self.bids.values() for host, way in bid.ways.items()}
         self.speeds.keep_only(runners.__contains__)
 
-    def grant(self, bid: Bid, run: Run, *, is_busy: bool) -> Held:
+    def grant(self, bid: ChunkRequest, run: Run, *, is_busy: bool) -> HeldChunk:
         """Take the next items out of the tally, all from one piece."""
         job, tally, spec, host = self.job, self.tally, self.job.spec, run.allocation.buckets[0].host
         way, span = bid.ways[host], tallying.next_span(tally, host)
@@ -125,12 +125,12 @@ class Course:
         size = FLOOR if is_busy else self.speeds.size(runner, self.left)
         job.tally, items = tallying.take(tally, span, min(size, self._firsts[at + 1] - span.first))
         piece = self.sweep.pieces[at]
-        lease = Lease(
+        lease = Chunk(
             items,
             piece,
             items.first - self._firsts[at],
             way.program,
-            self.speeds.patience(runner, items.count),
+            self.speeds.timeout(runner, items.count),
             spec.request.run_limit,
             last_try=items.failures >= self.sweep.retries,
             placeholder=self.sweep.placeholder,
@@ -144,9 +144,9 @@ class Course:
         )
         own = JobSpec(bid.request, program, spec.name, from_host=spec.from_host, rerunnable=True)
         index = Indices.one(_FIRST_LEASE + tally.leases)
-        return Held(Job(job.id, own, job.submitted, index, State.RUN, attempt=1, run=run, lease=lease))
+        return HeldChunk(Job(job.id, own, job.submitted, index, State.RUN, attempt=1, run=run, lease=lease))
 
-    def add(self, held: Held) -> None:
+    def add(self, held: HeldChunk) -> None:
         assert held.terms.items
         self.leases[held.job.index] = held
         self.speeds.granted(held.runner, held.terms.items.count, held.run.started)
@@ -154,12 +154,12 @@ class Course:
             self.tasks[host] += tasks
             self.most_tasks[host] = max(self.tasks[host], self.most_tasks.get(host, 0))
 
-    def remove(self, held: Held, ran: int = 0, failed: int = 0, seconds: float = 0) -> None:
+    def remove(self, held: HeldChunk, ran: int = 0, failed: int = 0, seconds: float = 0) -> None:
         del self.leases[held.job.index]
         self.speeds.ended(held.runner, ran, failed, seconds)
         self.tasks.subtract(held.run.allocation.tasks_by_host())
 
-    def charge(self, held: Held, usage: Usage, now: float) -> None:
+    def charge(self, held: HeldChunk, usage: Usage, now: float) -> None:
         """Add what a lease has held and used to the sweep's own account."""
         tally, seconds, buckets = self.tally, held.job.run_time(now), held.run.allocation.buckets
         mem = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])

@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from xce.control.gates import Gates
-from xce.control.records import Key, Records
+from xce.control.gates import Eligibility
+from xce.control.records import JobStore, Key
 from xce.control.sweeps import tallying
-from xce.control.sweeps.course import Course, Held
+from xce.control.sweeps.course import HeldChunk, SweepState
 from xce.control.sweeps.selection import Pick, select
 from xce.control.sweeps.sizing import Runner
 from xce.control.sweeps.survey import SchedulerJudge, candidates
-from xce.model.changes import Changes, Standing
-from xce.model.job import FINISHED, Ending, Happening, Job, Outcome, Run, State, Term, Usage
+from xce.model.changes import Changes, ClusterState
+from xce.model.job import FINISHED, Ending, EventKind, Job, Outcome, Run, State, Term, Usage
 from xce.model.orders import AttemptId, Ended, Launch, Recall, Report, Signal
 from xce.model.reasons import Code, Reason
-from xce.model.sweep import Failure, Halt, Results, Span, Tally, failures_key, output_key
+from xce.model.sweep import Failure, Halt, Results, Span, SweepProgress, failures_key, output_key
 from xce.sched.scheduler import Scheduler
 from xce.sched.session import Readiness
 from xce.sched.timers import Timers
@@ -39,35 +39,37 @@ UNFIT_FOR = 60  # seconds until hosts that could not run a program are tried aga
 LONGEST_UNFIT = 900
 
 
-class Dealer:
+class SweepManager:
     def __init__(
         self,
-        records: Records,
-        gates: Gates,
+        records: JobStore,
+        eligibility: Eligibility,
         lifecycle: Lifecycle,
         scheduler: Scheduler,
         timers: Timers,
-        standing: Standing,
+        standing: ClusterState,
     ) -> None:
-        self._records, self._gates, self._lifecycle = records, gates, lifecycle
+        self._records, self._eligibility, self._lifecycle = records, eligibility, lifecycle
         self._scheduler, self._timers, self._standing = scheduler, timers, standing
-        self.courses: dict[int, Course] = {}
-        self.leases: dict[Key, Held] = {}  # with the revoked ones, which may outlive their sweep
+        self.courses: dict[int, SweepState] = {}
+        self.leases: dict[Key, HeldChunk] = {}  # with the revoked ones, which may outlive their sweep
         self.expires = True  # false where hosts are make-believe, and renew nothing
         self.due: set[int] = set()  # sweeps whose bids may be out of date, or that may have no lease
-        self._stirred = gates.stirred
+        self._stirred = eligibility.stirred
         self._shown: set[int] = set()  # sweeps whose hosts have changed since the last drain
         self._dropped: list[Key] = []
         self._batches: dict[bytes, bytes] = {}
-        self._compiler = scheduler.machinery.compiler  # the scheduler replaces it whenever a host is barred or added
+        self._compiler = (
+            scheduler.scheduler_state.compiler
+        )  # the scheduler replaces it whenever a host is barred or added
         self._hosts_version = 0
         self._check_is_due = False
 
     def open(self, job: Job) -> None:
         assert job.spec.sweep
         count = job.spec.sweep.count
-        job.tally = job.tally or Tally((Span(1, count),) if count else ())
-        self.courses[job.id] = Course(job)
+        job.tally = job.tally or SweepProgress((Span(1, count),) if count else ())
+        self.courses[job.id] = SweepState(job)
         self._stirred.add(job.id)
 
     def restore(self, jobs: list[Job]) -> None:
@@ -75,7 +77,7 @@ class Dealer:
             if job.lease is None:
                 self.open(job)
                 continue
-            held = self.leases[job.key] = Held(job)
+            held = self.leases[job.key] = HeldChunk(job)
             if job.lease.items:
                 self.courses[job.id].add(held)
             self._await_check()
@@ -101,8 +103,8 @@ class Dealer:
         self._stirred.update(self.courses)
 
     def review(self) -> None:
-        if self._compiler is not self._scheduler.machinery.compiler:
-            self._compiler = self._scheduler.machinery.compiler
+        if self._compiler is not self._scheduler.scheduler_state.compiler:
+            self._compiler = self._scheduler.scheduler_state.compiler
             self.hosts_changed()
         while self._stirred:
             for job_id in sorted(self._stirred):
@@ -110,7 +112,7 @@ class Dealer:
                     self._review(self.courses[job_id])
                 self._stirred.discard(job_id)
 
-    def _review(self, course: Course) -> None:
+    def _review(self, course: SweepState) -> None:
         job = course.job
         may_run = self._may_run(job)
         if not course.leases and (course.is_ending or (not course.tally.waiting and (may_run or job.run))):
@@ -131,7 +133,7 @@ class Dealer:
         for job_id in sorted(self.due & self.courses.keys()):
             self._refresh(self.courses[job_id])
 
-    def _refresh(self, course: Course) -> None:
+    def _refresh(self, course: SweepState) -> None:
         job, now = course.job, self._timers.now
         laggards, until = course.speeds.laggards(course.left, now)
         if laggards != course.laggards:
@@ -142,12 +144,12 @@ class Dealer:
         if course.basis != self._basis(job) and self._may_run(job):
             self._queue_bids(course, False)
             course.basis = self._basis(job)
-            course.make_bids(self.picks(job), self._scheduler.machinery.table.names)
+            course.make_bids(self.picks(job), self._scheduler.scheduler_state.table.names)
             self._recall_from_busy_hosts(course)
             self._queue_bids(course, course.wants_leases)
 
     def _may_run(self, job: Job) -> bool:
-        return job.state is State.RUN or self._gates.has_passed(job)
+        return job.state is State.RUN or self._eligibility.has_passed(job)
 
     def after_session(self) -> None:
         """A sweep that is left with no lease is pending again, and so has reasons."""
@@ -156,10 +158,10 @@ class Dealer:
             if course.job.state is State.RUN and not course.leases and not course.job.ending:
                 course.job.run = None
                 self._lifecycle.set_state(course.job, State.PEND)
-                self._gates.admit(course.job)
+                self._eligibility.admit(course.job)
         self.due.clear()
 
-    def _queue_bids(self, course: Course, wanted: bool) -> None:
+    def _queue_bids(self, course: SweepState, wanted: bool) -> None:
         for bid in course.bids.values():
             if wanted and not bid.is_queued:
                 self._scheduler.enqueue(bid.job, self._timers.now)
@@ -167,21 +169,21 @@ class Dealer:
                 self._scheduler.dequeue(bid.job)
             bid.is_queued = wanted
 
-    def _recall_from_busy_hosts(self, course: Course) -> None:
+    def _recall_from_busy_hosts(self, course: SweepState) -> None:
         for held in course.leases.values() if self._standing.busy_hosts else ():
             if held.host in self._standing.busy_hosts:
                 self._recall(held)
 
-    def _recall(self, held: Held) -> None:
+    def _recall(self, held: HeldChunk) -> None:
         if not held.is_recalled:
             held.is_recalled = True
             self._lifecycle.orders.append(Recall(AttemptId.of(held.job)))
 
-    def _finish(self, course: Course) -> None:
+    def _finish(self, course: SweepState) -> None:
         job, tally, now = course.job, course.tally, self._timers.now
         ending, job.ending = job.ending, None
         if job.run is None:
-            self._gates.withdraw(job)
+            self._eligibility.withdraw(job)
         course.show_hosts()
         job.paused += now - (job.suspended_since or now)
         if ending and tally.waiting:
@@ -206,13 +208,13 @@ class Dealer:
         self._stirred.add(job.id)
         for lease in self.leases_of(job):
             if not lease.ending:
-                self._lifecycle.suspend(lease, Happening.STOPPED, by, State.USUSP)
+                self._lifecycle.suspend(lease, EventKind.STOPPED, by, State.USUSP)
 
     def resume(self, job: Job, by: str) -> None:
         self._stirred.add(job.id)
         for lease in self.leases_of(job):
             if lease.state is State.USUSP and lease.gave_way:
-                self._lifecycle.suspend(lease, Happening.RESUMED, by, State.SSUSP)
+                self._lifecycle.suspend(lease, EventKind.RESUMED, by, State.SSUSP)
             elif lease.state is State.USUSP:
                 self._lifecycle.carry_on(lease, by)
 
@@ -237,7 +239,7 @@ class Dealer:
         self.leases[held.job.key] = held
         course.add(held)
         if job.run is None:
-            self._gates.withdraw(job)
+            self._eligibility.withdraw(job)
             began = run.started if course.tally.began is None else course.tally.began
             job.tally, job.run, job.attempt = replace(course.tally, began=began), Run(began, run.allocation), 1
             self._lifecycle.set_state(job, State.RUN)
@@ -285,7 +287,7 @@ class Dealer:
         if not course.is_ending and (halt := tallying.reason_to_halt(course.job.spec, course.tally, results)):
             self._halt(course, halt)
 
-    def _halt(self, course: Course, halt: Halt) -> None:
+    def _halt(self, course: SweepState, halt: Halt) -> None:
         course.job.tally = replace(course.tally, halt=halt)
         for held in course.leases.values():
             if course.sweep.halts_now:
@@ -293,7 +295,7 @@ class Dealer:
             else:
                 self._recall(held)
 
-    def _store(self, job_id: int, tally: Tally, failures: list[Failure], output: bytes) -> Tally:
+    def _store(self, job_id: int, tally: SweepProgress, failures: list[Failure], output: bytes) -> SweepProgress:
         if not failures and not output:
             return tally
         self._batches[failures_key(job_id, tally.batches)] = msgpack.encode(failures)
@@ -305,14 +307,14 @@ class Dealer:
         self._stirred.add(job.id)
         self._shown.add(job.id)
 
-    def _note_unfit(self, course: Course, runner: Runner, why: str) -> None:
+    def _note_unfit(self, course: SweepState, runner: Runner, why: str) -> None:
         if not course.unfit:
             course.unfit_for = min(max(2 * course.unfit_for, UNFIT_FOR), LONGEST_UNFIT)
             self._timers.at(self._timers.now + course.unfit_for, partial(self._try_again, course))
         if runner not in course.unfit:
             course.unfit[runner], course.basis = why, None
 
-    def _try_again(self, course: Course) -> None:
+    def _try_again(self, course: SweepState) -> None:
         course.unfit, course.basis = {}, None
         self._stirred.add(course.job.id)
 
@@ -330,7 +332,7 @@ class Dealer:
                     self._revoke(course, held)
                 self._await_check()
 
-    def _revoke(self, course: Course, held: Held) -> None:
+    def _revoke(self, course: SweepState, held: HeldChunk) -> None:
         """Its items go to others. It keeps its slot until its host says that it has ended, or is given up."""
         lease = held.job
         assert held.terms.items

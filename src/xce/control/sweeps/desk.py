@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from xce.control.sweeps.owners import Owners
-from xce.model.changes import Changes, Standing
+from xce.control.sweeps.owners import OwnerPolicies
+from xce.model.changes import Changes, ClusterState
 from xce.model.errors import NotPermitted, XceError
 from xce.model.sweep import Offer
 from xce.resreq import ResreqError, parse
@@ -22,17 +22,17 @@ MAX_OFFER_BYTES = 4096
 _NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,63}")
 
 
-class Desk:
+class SweepRequests:
     def __init__(
         self,
         scheduler: Scheduler,
         timers: Timers,
-        standing: Standing,
+        standing: ClusterState,
         lifecycle: Lifecycle,
         changes: Callable[[], Changes],
     ) -> None:
         self._scheduler, self._standing, self._lifecycle, self._changes = scheduler, standing, lifecycle, changes
-        self.owners = Owners(scheduler, timers, standing, lifecycle, self._hosts_changed)
+        self.owners = OwnerPolicies(scheduler, timers, standing, lifecycle, self._hosts_changed)
 
     def _hosts_changed(self) -> None:
         self._changes().standing = self._standing

@@ -7,9 +7,9 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
-from xce.model.changes import Standing
+from xce.model.changes import ClusterState
 from xce.model.config import OwnerPolicy
-from xce.model.job import Ending, Happening, State, Term
+from xce.model.job import Ending, EventKind, State, Term
 from xce.sched import windows
 from xce.sched.scheduler import Scheduler
 from xce.sched.timers import Timers
@@ -24,7 +24,7 @@ ON_BATTERY = "it is on battery"
 LOADED = "load that is not XCE's is high"
 TAKEN_BACK = "The owner has taken"  # begins the event of a job that gave way
 
-LOAD_PATIENCE = 15  # seconds for which load must stay high, so that a short burst counts for nothing
+LOAD_TIMEOUT = 15  # seconds for which load must stay high, so that a short burst counts for nothing
 
 
 def sign_of_owner(policy: OwnerPolicy, load: Mapping[str, float]) -> str:
@@ -38,14 +38,14 @@ def sign_of_owner(policy: OwnerPolicy, load: Mapping[str, float]) -> str:
     return ""
 
 
-class Owners:
+class OwnerPolicies:
     """A host turns busy at once, and idle only after its policy's calm has passed with no sign of its owner."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         timers: Timers,
-        standing: Standing,
+        standing: ClusterState,
         lifecycle: Lifecycle,
         on_change: Callable[[], None],
     ) -> None:
@@ -65,7 +65,7 @@ class Owners:
         sign = sign_of_owner(policy, load)
         if sign != LOADED:
             self._loaded_since.pop(host, None)
-        elif now - self._loaded_since.setdefault(host, now) < LOAD_PATIENCE and host not in self._signs:
+        elif now - self._loaded_since.setdefault(host, now) < LOAD_TIMEOUT and host not in self._signs:
             sign = ""
         if sign:
             self._signs[host] = (sign, now)
@@ -132,11 +132,11 @@ class Owners:
     def _clear(self, host: str, why: str, *, evict: bool) -> None:
         """A lease is always ended, since other hosts can do its items. An interactive job cannot be requeued."""
         lifecycle = self._lifecycle
-        for job in [tenant.job for tenant in self._scheduler.machinery.occupancy.tenants.values()]:
+        for job in [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.tenants.values()]:
             if job.ending or not job.run or host not in job.run.allocation.tasks_by_host():
                 continue
             if job.lease or (evict and not job.spec.program.interactive):
-                lifecycle.note(job, Happening.PREEMPTED, detail=why)
+                lifecycle.note(job, EventKind.PREEMPTED, detail=why)
                 lifecycle.terminate(job, Ending(Term.PREEMPT, State.PEND, why))
             elif job.state is State.RUN:
-                lifecycle.suspend(job, Happening.STOPPED, "", State.SSUSP, why)
+                lifecycle.suspend(job, EventKind.STOPPED, "", State.SSUSP, why)

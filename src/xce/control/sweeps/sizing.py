@@ -45,7 +45,7 @@ class Speeds:
         seconds = min(LEASE_SECONDS, left / total / 2)
         return max(FLOOR, min(int(measure.speed * seconds), _GROWTH * measure.succeeded, MAX_LEASE))
 
-    def patience(self, runner: Runner, count: int) -> float:
+    def timeout(self, runner: Runner, count: int) -> float:
         """Seconds after which a lease that turns out slow hands the rest of its items back."""
         measure = self._measures.get(runner)
         return min(LONGEST_LEASE, 2 * count / measure.speed + 1) if measure and measure.speed else LONGEST_LEASE

@@ -6,11 +6,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from xce.control.sweeps.selection import Candidate, Rejection, Way
-from xce.model.changes import Standing
+from xce.model.changes import ClusterState
 from xce.model.errors import XceError
 from xce.model.spec import JobSpec, Request
 from xce.sched.compiler import Ignore, PluginError
-from xce.sched.demand import Part
+from xce.sched.demand import CompiledTerm
 from xce.sched.ranking import Score
 from xce.sched.scheduler import Scheduler
 from xce.sched.verdicts import always_leads, typical_bucket, why_not
@@ -23,11 +23,11 @@ def lease_request(request: Request, needs: tuple[str, ...] | None) -> Request:
 
 
 def candidates(
-    spec: JobSpec, scheduler: Scheduler, standing: Standing, unfit: Mapping[tuple[str, str], str]
+    spec: JobSpec, scheduler: Scheduler, standing: ClusterState, unfit: Mapping[tuple[str, str], str]
 ) -> Iterator[Candidate]:
     """`unfit` has, by host and program, why a lease could not run there."""
     assert spec.sweep
-    config, table, request = scheduler.config, scheduler.machinery.table, spec.request
+    config, table, request = scheduler.config, scheduler.scheduler_state.table, spec.request
     queue, programs = config.queues.get(request.queue), spec.sweep.programs
     members, in_queue = config.expand_hosts(request.hosts), config.expand_hosts(queue.hosts if queue else ())
     needs = request.requirements if request.requirements or request.gpu or (queue and queue.requirement) else None
@@ -56,7 +56,7 @@ def candidates(
 
 
 def _absence(scheduler: Scheduler, system: int) -> str:
-    table = scheduler.machinery.table
+    table = scheduler.scheduler_state.table
     for barred, why in (
         (table.unavailable[system], "out of touch with the controller"),
         (table.closed[system], "closed by an administrator"),
@@ -74,10 +74,14 @@ class SchedulerJudge:
     """Implements `Judge` with the filters and the score of ordinary jobs."""
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
-        self._machinery, self._request = scheduler.machinery, request
+        self._scheduler_state, self._request = scheduler.scheduler_state, request
 
     def judge(self, system: int, needs: tuple[str, ...]) -> Score | Rejection:
-        compiler, books, request = self._machinery.compiler, self._machinery.books, lease_request(self._request, needs)
+        compiler, ledgers, request = (
+            self._scheduler_state.compiler,
+            self._scheduler_state.ledgers,
+            lease_request(self._request, needs),
+        )
         try:
             ideal, actual = (
                 compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL),
@@ -85,15 +89,15 @@ class SchedulerJudge:
             )
         except (XceError, PluginError) as error:
             return Rejection(str(error).partition("\n")[0].rstrip("."), lasting=True)
-        for demand, ledger in ((ideal, books.idle), (actual, books.live)):
+        for demand, ledger in ((ideal, ledgers.idle), (actual, ledgers.live)):
             complaints = [
                 why_not(part, ledger, ledger, system, _tasks(part, system), always_leads(part)) for part in demand.parts
             ]
             if all(complaints):
-                return Rejection(complaints[0] or "", lasting=ledger is books.idle)
-        return self._machinery.ranking.score(system)
+                return Rejection(complaints[0] or "", lasting=ledger is ledgers.idle)
+        return self._scheduler_state.ranking.score(system)
 
 
-def _tasks(part: Part, system: int) -> int:
+def _tasks(part: CompiledTerm, system: int) -> int:
     tasks = typical_bucket(part)
     return int(tasks[system] if isinstance(tasks, np.ndarray) else tasks)

@@ -15,7 +15,7 @@ from xce.lsf.bsub import BSUB
 from xce.lsf.effects import Call, Err
 from xce.lsf.job_builder import job_spec
 from xce.lsf.script import Script, read_script
-from xce.lsf.submission import Draft
+from xce.lsf.submission import SpecBuilder
 from xce.lsf.words import clip, read_words
 from xce.model.cluster import Cluster
 from xce.model.errors import XceError, refusal_of
@@ -68,7 +68,7 @@ class _Preparer:
             raise XceError(f"{clip((operands or ['-h, -V'])[0])}: Not an option of a job")
         if any("\0" in word for word in job.words):
             raise XceError("A command cannot hold a NUL character")
-        draft = Draft(self._now, self._call.environment.get("HOME", ""))
+        draft = SpecBuilder(self._now, self._call.environment.get("HOME", ""))
         if script:  # #BSUB lines mean the same as to bsub; the API's own options are the same on every cluster
             draft.unit, draft.strict = self._config.unit_for_limits, self._config.strict_lsf
             draft.take(script.options)

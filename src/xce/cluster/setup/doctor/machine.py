@@ -29,7 +29,7 @@ from xce.worker.spool import Layout
 
 VERSION = version("xce")
 
-_PATIENCE = 10
+_TIMEOUT = 10
 _NAMES_SHOWN = 8
 _LITTLE_ROOM = 2**30
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.glusterfs")
@@ -63,7 +63,7 @@ def check_private(home: Home) -> Iterator[Finding]:
     except wire.ClientError as error:
         yield Finding("daemon", "fail", str(error), f"See {home.log}")
     except TimeoutError:
-        yield Finding("daemon", "fail", f"It has not answered in {_PATIENCE} s", f"See {home.log}")
+        yield Finding("daemon", "fail", f"It has not answered in {_TIMEOUT} s", f"See {home.log}")
     else:
         yield _check_daemon(home, status)
     if status:
@@ -93,7 +93,7 @@ def _check_site() -> Iterator[Finding]:
 def _status(home: Home) -> Any:
     channel = wire.connect_private(str(home.path))
     if channel:
-        channel.socket.settimeout(_PATIENCE)
+        channel.socket.settimeout(_TIMEOUT)
     return channel and request("status", channel)
 
 
@@ -201,6 +201,6 @@ def _trial_enforcement() -> enforcement.Enforcement:
         command = scope.command([sys.executable, "-Pm", enforcement.__name__])
         with suppress(subprocess.SubprocessError):
             environment = os.environ | scope.environment
-            trial = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=3 * _PATIENCE)
+            trial = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=3 * _TIMEOUT)
             return json.decode(trial.stdout, type=enforcement.Enforcement)
     return enforcement.Enforcement.of(cgroups.detect(f"doctor-{os.getpid()}", set()))

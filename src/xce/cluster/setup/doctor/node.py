@@ -28,7 +28,7 @@ from xce.cluster.setup.survey import Survey, survey
 from xce.model.errors import XceError
 from xce.text import nearest
 
-_PATIENCE = 5
+_TIMEOUT = 5
 _EXPIRY_NOTICE = timedelta(days=60)
 _CLOCK_TOLERANCE = 2  # seconds
 _ROUTE_ERROR_AGE = 60  # seconds for which a failed handshake counts as current
@@ -209,7 +209,7 @@ def _check_stream(node: Node, found: Survey) -> Finding:
 def _check_roster(node: Node) -> Iterator[Finding]:
     before = time.time()
     try:
-        roster = ask(node, "roster", _PATIENCE)
+        roster = ask(node, "roster", _TIMEOUT)
         answered = time.time()
         configured = [host["name"] for host in ask(node, "status")["hosts"]]
     except XceError as error:
