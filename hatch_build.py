@@ -24,10 +24,10 @@ class CommandScripts(BuildHookInterface):
         try:
             from xce.client import battach, blaunch
             from xce.client.command import COMMANDS
-            from xce.lsf.command import Command
-            from xce.lsf.commands import COMMANDS as OPTION_TABLES
-            from xce.lsf.help import man_page
-            from xce.lsf.words import Option
+            from xce.commands.command import Command
+            from xce.commands.help import man_page
+            from xce.commands.parsing import Option
+            from xce.commands.registry import COMMANDS as OPTION_TABLES
         finally:
             sys.path.pop(0)
         tables = dict(OPTION_TABLES)

@@ -21,17 +21,17 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.cluster import harness
 from tests.cluster.harness import Cluster, Machine
 from tests.waiting import until
-from xce.cluster.bus import Bus
-from xce.cluster.messages import NodeState, Reports
+from xce.cluster.admin.authority import Authority
+from xce.cluster.admin.local_node import ask
+from xce.cluster.admin.plan import Member
+from xce.cluster.agent.uplink import Uplink
 from xce.cluster.node import Node
-from xce.cluster.setup.authority import Authority
-from xce.cluster.setup.local import ask
-from xce.cluster.setup.plan import Member
-from xce.cluster.uplink import Uplink
-from xce.model.config import Cpu, Host
+from xce.cluster.transport.bus import Bus
+from xce.cluster.transport.messages import NodeState, Reports
+from xce.config.schema import Cpu, Host
 from xce.model.job import Outcome, Usage
 from xce.model.orders import Ended, Launch
-from xce.worker.probe import LoadSampler
+from xce.worker.probes.hardware import LoadSampler
 
 WORKERS = {"w1": 6, "w2": 5, "w3": 5}  # as many slots as the single machine has
 CONTROLLERS = ("c1", "c2")

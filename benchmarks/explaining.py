@@ -14,11 +14,12 @@ import time
 
 from scale import CLASSES, HOSTS, KINDS_OF_JOB, end, make_controller, submit
 
+from xce.core.scheduler import session
+from xce.core.scheduler.diagnostics.trace import TraceSettings
+from xce.core.scheduler.placement import assign, runner
 from xce.explain import questions
 from xce.explain.forking import Copy, answer_in, in_copy
 from xce.model.spec import Request
-from xce.sched import runner, seating, session
-from xce.sched.trace import TraceSettings
 
 PENDING = 100_000
 ASKED = 20
@@ -100,7 +101,7 @@ class WithoutTracing(ast.NodeTransformer):
 
 
 def recompile(transformer):
-    for module in (seating, runner, session):
+    for module in (assign, runner, session):
         names = dict(vars(module))
         exec(compile(transformer.visit(ast.parse(inspect.getsource(module))), module.__file__, "exec"), names)
         for name, original in vars(module).items():

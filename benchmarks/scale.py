@@ -14,8 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 
-from xce.control import Controller
-from xce.model.configfile import read_config
+from xce.config import read_config
+from xce.core import Controller
 from xce.model.job import Outcome, Usage
 from xce.model.orders import AttemptId, Ended
 from xce.model.selection import JobRef

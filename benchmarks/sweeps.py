@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 from harness import SLOTS, XCE, add_folder_option, machine, private_cluster, run, seconds
 
-from xce.model.configfile import read_config
+from xce.config import read_config
 from xce.model.items import parse_ranges
 from xce.model.job import FINISHED
-from xce.model.sweep_talk import SweepSubmission
+from xce.protocol.sweeps import SweepSubmission
 from xce.sim.virtual import VirtualCluster
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import xce
-from xce.worker import cgroups
+from xce.worker.os import cgroups
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

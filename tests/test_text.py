@@ -1,6 +1,6 @@
 import pytest
 
-from xce.text import columns, duration, nearest
+from xce.util.text import columns, duration, nearest
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from xce.api.client import Client, EventStream
-    from xce.api.link import Unreachable
+    from xce.api.connection import Unreachable
     from xce.api.simulation import Simulation, simulate
     from xce.explain.explanation import Explanation
     from xce.model.errors import NoSuchJob, NotPermitted, StaleCursor, WrongState, XceError
-    from xce.model.views import Event, Job, SweepItem
+    from xce.protocol.views import Event, Job, SweepItem
 
 __all__ = [
     "Client",

@@ -3,10 +3,10 @@
 
 from typing import Protocol
 
-from xce.model.config import Queue
+from xce.config.schema import Queue
+from xce.core.scheduler.placement.allocators import Allocator, Ask, Offer, Pend, Plan
+from xce.core.scheduler.queue.pickers import Picker
 from xce.model.job import Allocation, Job, Usage
-from xce.sched.allocators import Allocator, Ask, Offer, Pend, Plan
-from xce.sched.pickers import Picker
 
 
 class Observer(Protocol):

@@ -13,7 +13,7 @@ from tests.daemon.helpers import attempt, crash, described, gated, release, run,
 from tests.waiting import until
 from xce.client.requests import request
 from xce.client.wire import SOCKET_NAME
-from xce.worker.sockets import listen
+from xce.worker.os.sockets import listen
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,12 +12,12 @@ import xce
 from tests.daemon.helpers import attempt, run
 from tests.web.helpers import XCE
 from tests.web.stage import staged
-from xce.api.link import Connection
-from xce.daemon.views import jobs as listing
-from xce.journal import Journal, browsing, timeline
+from xce.api.connection import Connection
+from xce.journal import Journal, events, history
 from xce.model.changes import Changes, Level, Transition
 from xce.model.job import State
 from xce.model.selection import Selection, job_name
+from xce.server.rpc import jobs as listing
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_only_owners_and_administrators_see_commands(stage):
 
 @pytest.mark.parametrize("search_time", [0, 60])
 def test_pages_hold_every_match_once_and_in_order(stage, monkeypatch, search_time):
-    monkeypatch.setattr(browsing, "STRETCH", 7)
+    monkeypatch.setattr(history, "STRETCH", 7)
     monkeypatch.setattr(listing, "SEARCH_TIME", search_time)
     dice, records = random.Random(3), []
 
@@ -146,7 +146,7 @@ def test_the_report_lists_no_waste_too_small_to_show(stage):
 
 
 def test_old_events_go_and_their_cursors_are_refused(stage, monkeypatch):
-    monkeypatch.setattr(timeline, "KEPT_TRANSITIONS", 1000)
+    monkeypatch.setattr(events, "KEPT_TRANSITIONS", 1000)
     client = stage(lambda cluster: None)("user1")
     client.submit("true", hold=True)
     old = client.events().cursor
@@ -160,7 +160,7 @@ def test_old_events_go_and_their_cursors_are_refused(stage, monkeypatch):
 
 
 def test_use_over_time_is_exact_and_outlives_the_daemon(tmp_path):
-    journal, month = Journal(tmp_path / "journal.db"), timeline.KEPT_SECONDS
+    journal, month = Journal(tmp_path / "journal.db"), events.KEPT_SECONDS
     submitted = [Transition(0, 1, None, "user1", State.PEND, None)]
     for moment, slots, waiting in [(101, 4, 2), (103, 0, 2), (125, 8, 0), (120, 1, 0)]:  # the clock is set back once
         journal.commit(Changes(transitions=submitted, level=Level(moment, slots, waiting)))

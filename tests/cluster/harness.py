@@ -27,12 +27,12 @@ import tomli_w
 
 from tests.waiting import until
 from xce import testing
+from xce.cluster.admin.local_node import ask
+from xce.cluster.admin.nats import binary
+from xce.cluster.admin.plan import ROUTE_OFFSET
 from xce.cluster.node import Node
-from xce.cluster.setup import binary
-from xce.cluster.setup.local import ask
-from xce.cluster.setup.plan import ROUTE_OFFSET
 from xce.model.errors import XceError
-from xce.worker import cgroups
+from xce.worker.os import cgroups
 
 QUICK = {"heartbeat": 0.5, "leader_lease": 3, "host_lease": 10}
 

@@ -6,11 +6,11 @@ from signal import SIGHUP
 
 from tests.cluster.harness import free_port, require_nats
 from tests.waiting import until
+from xce.cluster.admin.authority import Authority
+from xce.cluster.admin.nats import config
+from xce.cluster.admin.nats.server import Users
+from xce.cluster.admin.plan import Member, Plan
 from xce.cluster.node import Node
-from xce.cluster.setup import natsconf
-from xce.cluster.setup.authority import Authority
-from xce.cluster.setup.plan import Member, Plan
-from xce.cluster.setup.server import Users
 
 A, B = Member.new("a.example.org", ["host"]), Member.new("b", ["host"])
 
@@ -25,7 +25,7 @@ class Site:
         self.head, self.a, self.b = map(self.node, (self.plan.first_controller, A, B))
         self.users = Users(self.head.folder, self.plan)
         self.users.follow([A, B])
-        self.start(natsconf.server(self.plan, "s0", self.head.folder))
+        self.start(config.server(self.plan, "s0", self.head.folder))
 
     def start(self, configuration):
         path, self.log = self.head.folder / "nats.conf", self.folder / "log"
@@ -51,14 +51,14 @@ class Site:
         self.close()
         own, trusted = self.head.folder, keys / "clients-ca.pem"
         trusted.write_bytes(self.head.ca.read_bytes() + (keys / "ca.pem").read_bytes())
-        shutil.copy(keys / natsconf.ACCOUNT_FILE, own)
+        shutil.copy(keys / config.ACCOUNT_FILE, own)
         snippet = advice[advice.index("jetstream {") : advice.rindex("}") + 1].replace(trusted.name, str(trusted))
         snippet = snippet.replace("tls {", f"tls {{\ncert_file: '{own}/server.pem'\nkey_file: '{own}/server.key'")
         snippet = snippet.replace("jetstream {", f"jetstream {{\nstore_dir: '{own}'")
         self.start(f'listen: "{self.plan.servers["s0"]}"\n{snippet}')
 
     def take_account(self, keys):
-        shutil.copy(keys / natsconf.ACCOUNT_FILE, self.head.folder)
+        shutil.copy(keys / config.ACCOUNT_FILE, self.head.folder)
         self._reload()
 
     def _reload(self):

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from nats.aio.client import Client
 
 from tests.cluster.nats_site import A, B, Site
-from xce.cluster import bus
-from xce.cluster.setup import certificates, natsconf
-from xce.cluster.setup.plan import Member
-from xce.cluster.setup.server import Users
-from xce.cluster.setup.survey import survey
+from xce.cluster.admin import certificates
+from xce.cluster.admin.nats import config
+from xce.cluster.admin.nats.server import Users
+from xce.cluster.admin.nats.status import survey
+from xce.cluster.admin.plan import Member
+from xce.cluster.transport import bus
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_a_host_speaks_and_listens_only_as_itself(site):
             overheard = [await a.subscribe(subject) for subject in others]
             own = await a.subscribe(names.down(A.token))
             await settle(leader)
-            forbidden = [names.up(B.token), names.down(B.token), names.everyone, natsconf.survey_subject("test")]
+            forbidden = [names.up(B.token), names.down(B.token), names.everyone, config.survey_subject("test")]
             for subject in [*forbidden, names.up(A.token)]:
                 await a.publish(subject, b"from a")
             assert (await heard.next_msg(20)).subject == names.up(A.token)
@@ -140,7 +141,7 @@ def test_servers_sync_every_write_and_say_so(site):
     assert found.has_journal is False
 
     site.close()
-    site.start(natsconf.server(site.plan, "s0", site.head.folder).replace('"always"', '"2m"'))
+    site.start(config.server(site.plan, "s0", site.head.folder).replace('"always"', '"2m"'))
     assert not survey(site.head, settings=True).settings["s0"].syncs_always
 
 

@@ -11,10 +11,10 @@ from tests.cluster.harness import Cluster, Machine, attempt, run
 from tests.cluster.nats_site import Site
 from tests.daemon.helpers import job_id
 from tests.waiting import until
+from xce.cluster.admin.local_node import holder
+from xce.cluster.admin.nats.status import survey
+from xce.cluster.admin.plan import Plan
 from xce.cluster.node import Node
-from xce.cluster.setup.local import holder
-from xce.cluster.setup.plan import Plan
-from xce.cluster.setup.survey import survey
 from xce.journal import set_aside
 
 pytestmark = pytest.mark.cluster

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from xce.cluster.bus import MAX_PAYLOAD
-from xce.cluster.chain import BrokenChain, Position, Reader, Record, seal
+from xce.cluster.replication.chain import BrokenChain, Position, Reader, Record, seal
+from xce.cluster.transport.bus import MAX_PAYLOAD
 from xce.model.changes import Changes, ClusterState
 
 START = Position(100, 0, b"")

@@ -6,9 +6,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from xce.cluster import contacts as module
-from xce.cluster.contacts import HeartbeatTracker
-from xce.cluster.messages import (
+from xce.cluster.leader import heartbeats as module
+from xce.cluster.leader.heartbeats import HeartbeatTracker
+from xce.cluster.leader.membership import Members
+from xce.cluster.node import Node, Settings
+from xce.cluster.transport.messages import (
     PROTOCOL,
     VERSION,
     Connect,
@@ -19,11 +21,9 @@ from xce.cluster.messages import (
     Unknown,
     decode_down_envelope,
 )
-from xce.cluster.node import Node, Settings
-from xce.cluster.roster import Members
 from xce.journal import Journal
-from xce.worker.watch import REPORT_INTERVAL
-from xce.worker.wire import encode
+from xce.protocol.launcher import encode
+from xce.worker.shepherd.monitor import REPORT_INTERVAL
 
 LEASE = 120
 

@@ -14,10 +14,10 @@ import pytest
 from tests.cluster.harness import Cluster, Machine, environment, with_root_jobs
 from tests.daemon.helpers import job_id
 from tests.waiting import until
-from xce.cluster.setup.local import ask, holder
+from xce.cluster.admin.local_node import ask, holder
 from xce.journal import set_aside
 from xce.model.errors import XceError
-from xce.worker.probe import probe_host
+from xce.worker.probes.hardware import probe_host
 
 THREE = [Machine("s", server=True), Machine("a", controller=True), Machine("b", controller=True)]
 CONFIG = """
@@ -209,9 +209,7 @@ def test_a_host_on_which_jobs_cannot_start_is_quarantined_until_it_is_opened(clu
 @pytest.mark.cluster
 def test_a_host_of_another_version_is_refused_and_told_why(cluster):
     host = cluster.add("old")
-    boot = (
-        "import runpy, xce.cluster.messages as m; m.VERSION = '0.0.9'; runpy.run_module('xce.cluster', {}, '__main__')"
-    )
+    boot = "import runpy, xce.cluster.transport.messages as m; m.VERSION = '0.0.9'; runpy.run_module('xce.cluster', {}, '__main__')"
     with background(host, sys.executable, "-c", boot, host.folder, "agent"):
         until(lambda: cluster["head"].roster()["old"]["status"] == "refused")
         assert "The host has XCE 0.0.9" in host.attempt("bjobs").stderr

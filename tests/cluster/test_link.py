@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from xce.cluster import link as links
-from xce.cluster import tunnels as tunnelling
-from xce.cluster.link import ReliableChannel
-from xce.cluster.messages import Data, SessionId, decode_up
-from xce.cluster.tunnels import Multiplexer
-from xce.daemon.connection import Gone
+from xce.cluster.transport import channel as links
+from xce.cluster.transport import multiplexer as tunnelling
+from xce.cluster.transport.channel import ReliableChannel
+from xce.cluster.transport.messages import Data, SessionId, decode_up
+from xce.cluster.transport.multiplexer import Multiplexer
+from xce.server.clients.connection import Gone
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster.harness import Cluster, Machine, environment
 from tests.waiting import until
-from xce.cluster.setup.local import holder
+from xce.cluster.admin.local_node import holder
 
 pytestmark = pytest.mark.cluster
 

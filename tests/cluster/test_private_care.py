@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.daemon.helpers import attempt, bsub, crash, field, finish, gated, release, run, started
-from xce.daemon import journal_host
+from xce.server.process import journal_host
 
 
 @pytest.fixture(autouse=True)

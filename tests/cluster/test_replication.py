@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from tests.cluster.harness import Cluster
 from tests.waiting import until
-from xce.cluster import founding
-from xce.cluster.bus import Bus, Unreachable
-from xce.cluster.chain import BrokenChain, Record
-from xce.cluster.lease import LeaderLease
 from xce.cluster.node import Node, Timing
-from xce.cluster.replica import Replica
-from xce.cluster.streams import Fenced, Log, NoStream
+from xce.cluster.replication import bootstrap
+from xce.cluster.replication.chain import BrokenChain, Record
+from xce.cluster.replication.leader_lease import LeaderLease
+from xce.cluster.replication.replica import Replica
+from xce.cluster.replication.streams import Fenced, Log, NoStream
+from xce.cluster.transport.bus import Bus, Unreachable
 from xce.model.changes import Changes
 
 
@@ -50,7 +50,7 @@ class Bench:
         (self.bus.node.seed / "replace").touch()
         while True:
             try:
-                return await founding.found(self.bus)
+                return await bootstrap.found(self.bus)
             except Unreachable:
                 await asyncio.sleep(0.05)
 

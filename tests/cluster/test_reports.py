@@ -2,12 +2,12 @@
 
 import pytest
 
-from xce.cluster.messages import Heartbeat, SessionId
-from xce.cluster.reports import is_plausible, read_beat
-from xce.cluster.site_report import read_report
-from xce.control.quarantine import STREAK, Quarantine
-from xce.model.config import Host
-from xce.model.configfile import read_cluster_config
+from xce.cluster.agent.site_report import read_report
+from xce.cluster.leader.host_reports import is_plausible, read_beat
+from xce.cluster.transport.messages import Heartbeat, SessionId
+from xce.config import read_cluster_config
+from xce.config.schema import Host
+from xce.core.hosts.quarantine import STREAK, Quarantine
 from xce.model.job import Job, Outcome, Term
 from xce.model.spec import JobSpec, Program, Request
 

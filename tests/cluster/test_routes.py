@@ -8,7 +8,7 @@ import pytest
 from tests.cluster.harness import Cluster, Machine
 from tests.cluster.network import Network
 from tests.waiting import until
-from xce.cluster.setup.plan import Plan
+from xce.cluster.admin.plan import Plan
 
 pytestmark = pytest.mark.cluster
 

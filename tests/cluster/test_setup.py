@@ -12,11 +12,14 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.harness import attempt, run
+from xce.admin import create_cluster
+from xce.admin.doctor.machine import VERSION
+from xce.admin.doctor.node import check_certificates, check_members, check_open_to_users
+from xce.cluster.admin import bundle, service
+from xce.cluster.admin import join as joining
+from xce.cluster.admin.nats import binary
+from xce.cluster.admin.plan import Address, Member, Plan
 from xce.cluster.node import Node
-from xce.cluster.setup import binary, bundle, joining, making, service
-from xce.cluster.setup.doctor.machine import VERSION
-from xce.cluster.setup.doctor.node import check_certificates, check_members, check_open_to_users
-from xce.cluster.setup.plan import Address, Member, Plan
 from xce.model.errors import XceError
 
 
@@ -29,7 +32,9 @@ def init(folder=Path(), **options):
     """The controllers c1 and c2 run no server, so they join without one."""
     folder.mkdir(exist_ok=True)
     plan = Plan.make("lab", ["head"], (), ["c1", "c2"], jobs=True)
-    return making.init(plan, folder / "keys", folder, **{"config": None, "source": None, "site_ca": None, **options})
+    return create_cluster.init(
+        plan, folder / "keys", folder, **{"config": None, "source": None, "site_ca": None, **options}
+    )
 
 
 def join(name="c1", folder="node"):
@@ -113,7 +118,7 @@ def test_joining_again_takes_new_keys_and_keeps_the_rest():
     assert not node.seed.exists()
 
     Path("c1.bundle").unlink()
-    list(making.renew(None, authority, ["c1"], Path()))
+    list(create_cluster.renew(None, authority, ["c1"], Path()))
     renewed = join()
     assert renewed.key.read_bytes() != old_key
     assert (renewed.token, renewed.settings.report_script) == (node.token, "licences")

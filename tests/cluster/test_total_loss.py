@@ -9,8 +9,8 @@ import pytest
 from tests.cluster.harness import Cluster, Machine, attempt, run
 from tests.daemon.helpers import gated, job_id, started
 from tests.waiting import until
+from xce.admin.backup import restore_node
 from xce.client.stop import is_running
-from xce.cluster.setup.backups import restore_node
 
 pytestmark = pytest.mark.cluster
 

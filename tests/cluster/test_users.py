@@ -13,9 +13,9 @@ from tests.cluster import accounts
 from tests.cluster.harness import Cluster
 from tests.waiting import until
 from xce.client.command import COMMANDS
-from xce.daemon.access import REQUESTS, Access
 from xce.model.sweep import Piece
-from xce.model.sweep_talk import SweepSubmission
+from xce.protocol.sweeps import SweepSubmission
+from xce.server.rpc.access import REQUESTS, Access
 from xce.sim.live import LiveCopy
 
 pytestmark = pytest.mark.cluster

@@ -9,11 +9,11 @@ from msgspec import msgpack
 
 from tests.sched.site import Site, hosts
 from xce.model import dependency
-from xce.model.cluster import Truth
 from xce.model.dependency import All, AnyOf, Each, Not, job_ids
 from xce.model.indices import Indices
 from xce.model.job import Job
 from xce.model.selection import JobRef, Selection
+from xce.protocol.cluster import Truth
 
 SIZE = 6
 SIGNS = {"==": operator.eq, "!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tests.control.chaos import assert_nothing_is_held, audit, draw_toml, play, unfinished, waiting
 from tests.sched.site import Site
-from xce.control import Controller
+from xce.core import Controller
 from xce.journal import Journal
 from xce.model.selection import Selection
 

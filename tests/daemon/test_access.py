@@ -1,9 +1,9 @@
 import pytest
 
-from xce.cluster import requests as cluster_requests
-from xce.daemon import access, requests
-from xce.model.configfile import read_cluster_config, read_config
+from xce.cluster.leader import requests as cluster_requests
+from xce.config import read_cluster_config, read_config
 from xce.model.errors import NotPermitted
+from xce.server.rpc import access, requests
 
 
 def test_every_request_has_its_rule():

@@ -1,6 +1,6 @@
 from xce.client import command
-from xce.lsf import commands
+from xce.commands import registry
 
 
 def test_every_command_has_a_script():
-    assert sorted(command.COMMANDS) == sorted([*commands.COMMANDS, "battach", "blaunch"])
+    assert sorted(command.COMMANDS) == sorted([*registry.COMMANDS, "battach", "blaunch"])

@@ -11,7 +11,7 @@ import pytest
 from tests.daemon.helpers import attempt, background, bsub, described, field, finish, gated, job_id, started
 from tests.waiting import until
 from xce.client.requests import request
-from xce.daemon.interactive import CLIENT_TIMEOUT
+from xce.server.clients.interactive import CLIENT_TIMEOUT
 
 pytestmark = pytest.mark.usefixtures("xce_cluster")
 

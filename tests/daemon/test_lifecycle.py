@@ -29,7 +29,7 @@ from tests.daemon.helpers import (
     status,
 )
 from tests.waiting import until
-from xce.api.link import Connection, Unreachable
+from xce.api.connection import Connection, Unreachable
 from xce.client.requests import request
 from xce.client.stop import is_running
 

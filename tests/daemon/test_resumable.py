@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from xce.resumable import Forgotten, Stream
+from xce.protocol.resumable import Forgotten, Stream
 
 
 def connect(ends):

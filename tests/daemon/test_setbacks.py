@@ -7,15 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from xce.control import Controller
-from xce.daemon import backoff, local_engine
-from xce.daemon.waiting import until_over
+from xce.config import read_config
+from xce.core import Controller
 from xce.journal import Journal
-from xce.model.configfile import read_config
 from xce.model.job import State
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
-from xce.worker.probe import probe_host
+from xce.server import backoff
+from xce.server.clients.waiting import until_over
+from xce.standalone import engine
+from xce.worker.probes.hardware import probe_host
 
 SPEC = JobSpec(Request("ann"), Program(b"true"))
 
@@ -23,18 +24,18 @@ SPEC = JobSpec(Request("ann"), Program(b"true"))
 class Rig:
     def __init__(self, journal, monkeypatch):
         self.now, self.loads, self.launched = 1000.0, 0, []
-        clock = SimpleNamespace(monotonic=lambda: self.now, time=local_engine.time.time)
-        load = local_engine.load_controller
+        clock = SimpleNamespace(monotonic=lambda: self.now, time=engine.time.time)
+        load = engine.load_controller
 
         def counted_load(*arguments):
             self.loads += 1
             return load(*arguments)
 
-        monkeypatch.setattr(local_engine, "time", clock)
+        monkeypatch.setattr(engine, "time", clock)
         monkeypatch.setattr(backoff, "time", clock)
-        monkeypatch.setattr("xce.daemon.engine.gc", SimpleNamespace(**dict.fromkeys(GC, lambda: None)))
-        self.engine = local_engine.LocalEngine(journal, read_config(b"", "", probe_host(), 1), lambda *_: None)
-        monkeypatch.setattr(local_engine, "load_controller", counted_load)
+        monkeypatch.setattr("xce.server.engine.gc", SimpleNamespace(**dict.fromkeys(GC, lambda: None)))
+        self.engine = engine.LocalEngine(journal, read_config(b"", "", probe_host(), 1), lambda *_: None)
+        monkeypatch.setattr(engine, "load_controller", counted_load)
         self.worker = SimpleNamespace(lineage="a", known=set(), launch=lambda job, *_: self.launched.append(job.id))
         self.engine.use_worker(self.worker)
 

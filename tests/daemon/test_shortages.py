@@ -14,7 +14,7 @@ from tests.daemon.helpers import attempt, background, bsub, crash, field, finish
 from tests.waiting import until
 from xce.client import command, wire
 from xce.client.requests import request
-from xce.worker.cgroups import own_groups
+from xce.worker.os.cgroups import own_groups
 
 FILES = 64  # room for 16 clients and 40 jobs
 

@@ -13,8 +13,8 @@ import pytest
 import xce
 from tests.daemon.helpers import attempt, run
 from tests.sched.site import Site
-from xce.daemon import unix_groups
 from xce.journal import Journal
+from xce.server import unix_groups
 
 ME = pwd.getpwuid(os.geteuid())
 PRIMARY = grp.getgrgid(ME.pw_gid).gr_name

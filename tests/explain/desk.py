@@ -4,10 +4,10 @@ import json
 import random
 
 from tests.sched.site import Site
-from xce.explain.shell import COMMANDS
+from xce.explain.questions import COMMANDS
 from xce.model.job import WAITING
 from xce.model.selection import Selection
-from xce.sim.shell import Shell
+from xce.sim.shell.shell import Shell
 
 GB = 2**30
 THREE_HOSTS = """

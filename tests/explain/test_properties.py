@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.explain.desk import GB, Desk, random_desk
+from xce.commands.lsf.output.reasons import PENDING
 from xce.explain.forking import in_copy
-from xce.lsf.causes import PENDING
 from xce.model.job import Outcome, Usage
 from xce.model.orders import AttemptId, Ended
 

@@ -5,11 +5,11 @@ import random
 import pytest
 
 from tests.explain.desk import ONE_HOST, THREE_HOSTS, Desk
-from xce.control.lifecycle import Lifecycle
+from xce.core.jobs.lifecycle import Lifecycle
+from xce.core.scheduler.diagnostics import session_tracer
+from xce.core.scheduler.placement.allocators import Parallel
+from xce.core.scheduler.placement.placer import Placer
 from xce.plugins import Pend
-from xce.sched import tracing
-from xce.sched.allocators import Parallel
-from xce.sched.placer import Placer
 
 USERS = ["ann", "bob", "cy"]
 
@@ -230,8 +230,8 @@ def long_queue(seed):
 def test_jobs_that_are_only_counted_give_the_same_records_as_if_visited(seed, monkeypatch):
     visits = []
     monkeypatch.setattr(Lifecycle, "readiness", lambda _, job: visits.append(job) or "ready")
-    monkeypatch.setattr(tracing, "LEAST_SKIPPED", 1000)
+    monkeypatch.setattr(session_tracer, "LEAST_SKIPPED", 1000)
     visited, thorough = records(long_queue(seed)), len(visits)
-    monkeypatch.setattr(tracing, "LEAST_SKIPPED", 0)
+    monkeypatch.setattr(session_tracer, "LEAST_SKIPPED", 0)
     assert records(long_queue(seed)) == visited
     assert len(visits) - thorough < thorough

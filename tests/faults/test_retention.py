@@ -12,19 +12,19 @@ from tests.faults.simulation.kernel import EPOCH
 from tests.faults.simulation.users import Users
 from tests.faults.simulation.world import simulated
 from tests.waiting import until
-from xce.daemon.retention import Retention
-from xce.daemon.spool_retention import prune_spool
+from xce.config import read_config
 from xce.journal import Journal
-from xce.journal.expiry import STRETCH
+from xce.journal.prune import STRETCH
 from xce.model import dependency
 from xce.model.changes import Changes, ClusterState, Transition
-from xce.model.configfile import read_config
 from xce.model.errors import ConfigError
 from xce.model.indices import Indices
 from xce.model.job import Job, Outcome, State
 from xce.model.selection import Selection
 from xce.model.spec import JobSpec, Program, Request
 from xce.model.sweep import Piece, Sweep, chunk_key, failures_key, output_key, released_key
+from xce.server.retention import Retention
+from xce.server.spool_retention import prune_spool
 
 HOUR = 3600
 NOW = 1000 * HOUR

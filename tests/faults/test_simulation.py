@@ -9,12 +9,12 @@ import pytest
 
 from tests.faults.simulation.checks import Broken
 from tests.faults.simulation.scenario import play
-from xce.cluster import contacts
-from xce.control.records import JobStore
-from xce.daemon import local_engine
-from xce.daemon.engine import Engine
-from xce.sched.scheduler import Scheduler
-from xce.worker import ledger
+from xce.cluster.leader import heartbeats
+from xce.core.jobs.store import JobStore
+from xce.core.scheduler.scheduler import Scheduler
+from xce.server.engine import Engine
+from xce.standalone import engine as local_engine
+from xce.worker.launcher import log
 
 pytestmark = [
     pytest.mark.faults,
@@ -54,8 +54,8 @@ def leave_out_restored_jobs(scheduler, job, restored=False, enter=Scheduler.ente
 
 BUGS = {
     "a reply leaves before its commit": (Engine, "settled", answer_before_the_commit, "acknowledged job lost"),
-    "a launcher hides that it crashed": (ledger, "_new_lineage", lambda: "the same", "run twice"),
-    "a leader does not wait out a host's lease": (contacts, "_safely_over", lambda lease: 3, "run twice"),
+    "a launcher hides that it crashed": (log, "_new_lineage", lambda: "the same", "run twice"),
+    "a leader does not wait out a host's lease": (heartbeats, "_safely_over", lambda lease: 3, "run twice"),
     "a change is not written": (JobStore, "touch", lambda records, job: None, "replay differs"),
     "a restart forgets what is held": (Scheduler, "enter", leave_out_restored_jobs, "over-committed"),
     "missed orders are not repeated": (local_engine, "adopt", lambda *_, **__: [], "stuck"),
@@ -66,7 +66,7 @@ BUGS = {
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     owner, name, stand_in, promise = BUGS[bug]
     monkeypatch.setattr(owner, name, stand_in)
-    for seed in CLUSTERS if owner is contacts else ONE_MACHINE:
+    for seed in CLUSTERS if owner is heartbeats else ONE_MACHINE:
         try:
             play(seed)
         except Broken as broken:

@@ -5,14 +5,18 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from xce.cluster import chain, lease, messages, node, roster, snapshots
-from xce.cluster.setup import plan
-from xce.daemon.home import Options
+from xce.cluster import node
+from xce.cluster.admin import plan
+from xce.cluster.leader import membership
+from xce.cluster.replication import chain, leader_lease, snapshots
+from xce.cluster.transport import messages
 from xce.model.changes import ClusterState, Transition
 from xce.model.items import Printed
 from xce.model.job import Job
 from xce.model.sweep import Failure
-from xce.worker import ledger, wire
+from xce.protocol import launcher
+from xce.server.process.home import Options
+from xce.worker.launcher import log
 
 TYPES = {
     "journal job": Job,
@@ -21,9 +25,9 @@ TYPES = {
     "journal sweep failure": Failure,
     "journal sweep output": Printed,
     "daemon options": Options,
-    "to launcher": wire.Downward,
-    "from launcher": wire.Upward,
-    "launcher log": ledger.Record,
+    "to launcher": launcher.Downward,
+    "from launcher": launcher.Upward,
+    "launcher log": log.Record,
     "node to leader envelope": messages.UpEnvelope,
     "leader to node envelope": messages.DownEnvelope,
     "node to leader": messages.Up,
@@ -32,8 +36,8 @@ TYPES = {
     "replicated piece": chain._Piece,
     "replica position": chain.Position,
     "snapshot manifest": snapshots.Manifest,
-    "leader lease": lease._Claim,
-    "member": roster.Member,
+    "leader lease": leader_lease._Claim,
+    "member": membership.Member,
     "cluster plan": plan.Plan,
     "node settings": node.Settings,
 }

@@ -8,12 +8,23 @@ from itertools import count
 from pathlib import Path
 
 TARGETS = {  # with the modules whose coverage guides each
-    "requirement": ("xce.resreq", "xce.sched.compiler", "xce.sched.select", "xce.sched.demand"),
-    "directive": ("xce.lsf.script", "xce.lsf.options", "xce.lsf.values", "xce.lsf.words", "xce.lsf.submission"),
-    "dependency": ("xce.model.dependency", "xce.model.indices", "xce.resreq.syntax"),
-    "configuration": ("xce.model.configfile",),
+    "requirement": (
+        "xce.resreq",
+        "xce.core.scheduler.request.compiler",
+        "xce.core.scheduler.request.select",
+        "xce.core.scheduler.request.compiled",
+    ),
+    "directive": (
+        "xce.commands.submit.script",
+        "xce.commands.submit.options",
+        "xce.commands.values",
+        "xce.commands.parsing",
+        "xce.commands.submit.spec_builder",
+    ),
+    "dependency": ("xce.model.dependency", "xce.model.indices", "xce.resreq.parsing.grammar"),
+    "configuration": ("xce.config",),
     "log": ("xce.sim.readers",),
-    "socket": ("xce.daemon", "xce.lsf", "xce.model.sweep_talk", "xce.model.selection"),
+    "socket": ("xce.server", "xce.commands", "xce.protocol.sweeps", "xce.model.selection"),
 }
 HANG = 25  # seconds
 _ONE_DAEMON = 500  # inputs

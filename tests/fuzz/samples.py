@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tests.control.chaos import COMPOUNDS, REQUIREMENTS
-from xce.lsf.options import JOB_OPTIONS
+from xce.commands.submit.options import JOB_OPTIONS
 
 _ROOT = Path(__file__).parents[2]
 

@@ -12,14 +12,14 @@ from tests.faults.simulation.users import connect
 from tests.faults.simulation.world import simulated
 from tests.fuzz.samples import SWEEP
 from xce.client import wire
-from xce.control import Controller
-from xce.daemon import requests
-from xce.lsf.script import check_script
-from xce.model.configfile import read_config
-from xce.model.dependency_syntax import dependency_text, parse_dependency
+from xce.commands.submit.script import check_script
+from xce.config import read_config
+from xce.core import Controller
+from xce.model.dependency import dependency_text, parse_dependency
 from xce.model.errors import XceError
 from xce.model.spec import JobSpec, Program, Request
 from xce.resreq import ResreqError, canonical, parse
+from xce.server.rpc import requests
 from xce.sim.readers import read_workload
 
 _CLUSTER = """
@@ -90,7 +90,7 @@ def log(data):
 @contextmanager
 def daemon():
     """Yields the target `socket`. The daemon is a simulated one, so no word of the input can run as a command."""
-    no_fork = patch("xce.daemon.conversation.estimate_starts", AsyncMock(return_value={}))
+    no_fork = patch("xce.server.clients.command_runner.estimate_starts", AsyncMock(return_value={}))
     with simulated(0) as world, no_fork:
         world.build_one_machine("[cluster]\nroot_jobs = true\n" + _CLUSTER)
         world.run_for(1)

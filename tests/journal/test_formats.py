@@ -11,7 +11,7 @@ from msgspec.structs import astuple, fields
 from tests.journal.formats import make
 from tests.sched.site import Site
 from xce.journal import Journal
-from xce.journal.database import FORMAT_VERSION
+from xce.journal.schema import FORMAT_VERSION
 from xce.model.changes import Changes
 from xce.model.job import FINISHED
 from xce.model.selection import Selection

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.journal.test_journal import waiting
-from xce.journal import Journal, commit_mark, copy_journal, database, lost_commits, set_aside
+from xce.journal import Journal, commit_mark, copy_journal, lost_commits, schema, set_aside
 from xce.model.changes import Changes, ClusterState
 
 JOBS = 30
@@ -125,7 +125,7 @@ def test_a_replicas_position_goes_back_with_its_jobs_so_the_stream_supplies_them
 @pytest.mark.parametrize(("small_file", "checks"), [(2**30, 1), (0, 0)])
 def test_an_old_sqlite_checks_a_small_journal_once_and_a_large_one_never(crashed, monkeypatch, small_file, checks):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 26, 0))
-    monkeypatch.setattr(database, "_SMALL_FILE", small_file)
+    monkeypatch.setattr(schema, "_SMALL_FILE", small_file)
     statements = []
     with closing(Journal(crashed)) as journal:
         journal._database.set_trace_callback(statements.append)

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import pytest
 from msgspec.structs import replace
 
-from xce.explain.start_times import estimate_starts
-from xce.lsf import commands
-from xce.lsf.effects import (
+from xce.commands import registry
+from xce.commands.effects import (
     Attach,
     Call,
     Err,
@@ -21,7 +20,8 @@ from xce.lsf.effects import (
     Reconfigure,
     Wait,
 )
-from xce.model.configfile import read_config
+from xce.config import read_config
+from xce.explain.estimates import estimate_starts
 from xce.model.selection import JobRef
 from xce.sim.virtual import VirtualCluster
 
@@ -80,7 +80,7 @@ class Terminal:
 
     def __call__(self, line, stdin="", user="ann", **facts):
         command, *words = shlex.split(line) if isinstance(line, str) else line
-        steps = commands.run(
+        steps = registry.run(
             Call(command, words, user, "login", "/home/ann", conf_dir="/conf", **facts), self.cluster.controller
         )
         self.effects, answer = [], None

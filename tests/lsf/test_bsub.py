@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from xce.lsf.effects import Attach, Read
-from xce.lsf.job_builder import FIRST_READ
+from xce.commands.effects import Attach, Read
+from xce.commands.submit.job_builder import FIRST_READ
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
 

@@ -5,9 +5,9 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from xce.explain.case import EarlierRuns
-from xce.explain.knobs import bmod_options, knobs
-from xce.lsf.script import check_script
+from xce.commands.submit.script import check_script
+from xce.explain.context import EarlierRuns
+from xce.explain.relaxations import bmod_options, knobs
 from xce.model.selection import JobRef
 from xce.resreq import effective, with_size_unit
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from xce.lsf.conffiles import conf_files
+from xce.commands.conf_files import conf_files
 
 
 @pytest.fixture

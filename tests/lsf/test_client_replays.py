@@ -4,7 +4,7 @@ import json
 import re
 from datetime import datetime
 
-from xce.lsf.conffiles import conf_files
+from xce.commands.conf_files import conf_files
 
 MB = 2**20
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from xce.lsf.cluster_fields import HOSTS, LOADS, MACHINES, QUEUES
+from xce.commands.lsf.output.cluster_fields import HOSTS, LOADS, MACHINES, QUEUES
 
 DOCS = (Path(__file__).parents[2] / "docs/user/lsf.md").read_text()
 LISTINGS = pytest.mark.parametrize("listing", [HOSTS, QUEUES, MACHINES, LOADS], ids=lambda listing: listing.command)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from xce.lsf.command_words import join_arguments
-from xce.worker.shell import command_words
+from xce.commands.submit.command_words import join_arguments
+from xce.worker.job_setup.shell import command_words
 
 VARIABLES = {"PATH": os.environ["PATH"], "HOME": "/h", "LSB_JOBINDEX": "3", "LS_SUBCWD": "/d", "LSB_HOSTS": "a b"}
 

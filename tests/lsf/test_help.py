@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from xce.lsf.commands import COMMANDS
-from xce.lsf.help import EXAMPLES, man_page
-from xce.lsf.unsupported import lsf_options
+from xce.commands.help import EXAMPLES, man_page
+from xce.commands.registry import COMMANDS
+from xce.commands.unsupported import lsf_options
 
 
 def test_bsub_help_starts_with_examples_and_common_options(sh):

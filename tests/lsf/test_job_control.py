@@ -1,6 +1,6 @@
 import pytest
 
-from xce.lsf.effects import Peek, Reconfigure
+from xce.commands.effects import Peek, Reconfigure
 
 
 def test_bkill_handles_each_id_whichever_fail(sh):

@@ -4,16 +4,16 @@ from datetime import datetime
 
 import pytest
 
-from xce.lsf import text
-from xce.lsf.command import ROWS_IN_CHUNK
-from xce.lsf.commands import COMMANDS
-from xce.lsf.conffiles import conf_files
-from xce.lsf.fields import JOB_FIELDS
+from xce.commands.command import ROWS_IN_CHUNK
+from xce.commands.conf_files import conf_files
+from xce.commands.lsf.output import text
+from xce.commands.lsf.output.job_fields import JOB_FIELDS
+from xce.commands.registry import COMMANDS
 from xce.model.items import parse_ranges
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.model.selection import JobRef
-from xce.model.sweep_talk import SweepSubmission
+from xce.protocol.sweeps import SweepSubmission
 
 
 def test_the_standard_layout(sh):

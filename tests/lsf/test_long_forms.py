@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from xce.lsf import text
+from xce.commands.lsf.output import text
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.model.selection import JobRef

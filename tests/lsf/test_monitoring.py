@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from xce.daemon.perfmon import PeriodCounter
-from xce.lsf.effects import Reconfigure
-from xce.model.config import Host
-from xce.model.configfile import read_config
-from xce.model.configfile.membership import Membership
+from xce.commands.effects import Reconfigure
+from xce.config import read_config
+from xce.config.membership import Membership
+from xce.config.schema import Host
+from xce.server.metrics import PeriodCounter
 from xce.sim.virtual import VirtualCluster
 
 

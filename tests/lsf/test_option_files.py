@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from xce.lsf.options import JOB_OPTIONS
+from xce.commands.submit.options import JOB_OPTIONS
 
 DOCUMENT = {
     "io": {"inputFile": "/tmp/in", "oo": "out.%J"},

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from xce.lsf import causes, text, values
-from xce.lsf.commands import COMMANDS
-from xce.lsf.fields import JOB_FIELDS
-from xce.lsf.options import JOB_OPTIONS
-from xce.lsf.words import read_words
+from xce.commands import values
+from xce.commands.lsf.output import reasons, text
+from xce.commands.lsf.output.job_fields import JOB_FIELDS
+from xce.commands.parsing import read_words
+from xce.commands.registry import COMMANDS
+from xce.commands.submit.options import JOB_OPTIONS
 from xce.model.errors import XceError
 from xce.model.job import Term
 from xce.model.reasons import Code
@@ -89,7 +90,7 @@ def test_long_lines_keep_short_clauses_whole_and_join_up_again():
 
 
 def test_every_cause_has_words():
-    assert set(causes.PENDING) == set(Code)
+    assert set(reasons.PENDING) == set(Code)
     assert len({term.meaning for term in Term}) == len(Term)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from xce.lsf import commands
-from xce.lsf.effects import Call, Out
-from xce.lsf.pack import LINES_IN_COMMIT
+from xce.commands import registry as commands
+from xce.commands.effects import Call, Out
+from xce.commands.submit.pack import LINES_IN_COMMIT
 from xce.model.selection import JobRef
 
 PACK = """# a comment

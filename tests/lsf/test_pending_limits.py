@@ -1,6 +1,6 @@
 import pytest
 
-from xce.lsf.effects import Wait
+from xce.commands.effects import Wait
 
 REACHED = "Pending job threshold reached"
 

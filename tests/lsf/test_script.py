@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xce.lsf.script import MAX_DIRECTIVES, check_script, read_script
+from xce.commands.submit.script import MAX_DIRECTIVES, check_script, read_script
 from xce.model.errors import XceError
 from xce.model.spec import MAX_SCRIPT_BYTES
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from xce.lsf.effects import EstimateStarts
+from xce.commands.effects import EstimateStarts
 
 YEAR = {"LSB_DISPLAY_YEAR": "Y"}
 

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xce.migrate import import_lsf
-from xce.migrate.site import compressed
-from xce.model.config import Limit, Queue
-from xce.model.configfile import read_config
-from xce.model.configfile.hosts import expand_names
-from xce.model.configfile.times import parse_windows
+from xce.config import read_config
+from xce.config.hosts import expand_names
+from xce.config.schema import Limit, Queue
+from xce.config.times import parse_windows
+from xce.import_lsf import import_lsf
+from xce.import_lsf.site import compressed
 from xce.model.errors import ConfigError, XceError
 
 SITE = Path(__file__).with_name("site")

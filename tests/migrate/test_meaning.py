@@ -7,7 +7,7 @@ import pytest
 from tests.migrate.test_import import section
 from tests.sched.site import Site
 from xce.cli.import_lsf import import_lsf as command
-from xce.migrate import import_lsf
+from xce.import_lsf import import_lsf
 
 QUEUES = section("Queue", "QUEUE_NAME = q1") + section("Queue", "QUEUE_NAME = q2")
 HOSTS = section("Host", "HOST_NAME MXJ", "h1 8", "h2 8")

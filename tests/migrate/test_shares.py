@@ -6,7 +6,7 @@ import pytest
 from tests.migrate.test_import import section
 from tests.sched.site import Site, config_of
 from tests.sched.test_fair_share import flood, starts
-from xce.migrate import import_lsf
+from xce.import_lsf import import_lsf
 
 GROUPS = "GROUP_NAME GROUP_MEMBER USER_SHARES"
 

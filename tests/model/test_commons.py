@@ -1,7 +1,6 @@
 from msgspec import msgpack
 
-from xce.model.commons import SpecInterner
-from xce.model.spec import JobSpec, Program, Request
+from xce.model.spec import JobSpec, Program, Request, SpecInterner
 
 
 def test_recurring_parts_become_one_object_and_nothing_else_changes():

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from xce.model.config import WEEK, Config, Cpu, Gpu, Host, Limit, Queue, Weights
-from xce.model.configfile import parse_duration, read_config
-from xce.model.configfile.hosts import expand_names
-from xce.model.configfile.times import DAY, HOUR, parse_windows
+from xce.config import parse_duration, read_config
+from xce.config.hosts import expand_names
+from xce.config.schema import WEEK, Config, Cpu, Gpu, Host, Limit, Queue, Weights
+from xce.config.times import DAY, HOUR, parse_windows
 from xce.model.errors import ConfigError
 
 GB = 2**30
@@ -207,7 +207,7 @@ MANUAL = Path(__file__).parents[2] / "docs/reference/configuration.md"
 )
 def test_the_manual_lists_every_key(table, monkeypatch):
     keys = []
-    monkeypatch.setattr("xce.model.configfile.values.did_you_mean", lambda _, valid: keys.extend(valid) or "")
+    monkeypatch.setattr("xce.config.values.did_you_mean", lambda _, valid: keys.extend(valid) or "")
     with pytest.raises(ConfigError):
         read(f"[{table}]\nunheard_of = 1")
     assert keys

@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xce.model import dependency
-from xce.model.dependency import All, AnyOf, Not
-from xce.model.dependency_syntax import dependency_text, parse_dependency
+from xce.model.dependency import All, AnyOf, Not, dependency_text, parse_dependency
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from xce.resreq import ResreqError, grammar, parse
+from xce.resreq import ResreqError, parse
 from xce.resreq.caching import CachingParser
+from xce.resreq.parsing import grammar
 
 TEXTS = (
     "rusage[mem={}]",

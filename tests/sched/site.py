@@ -2,10 +2,10 @@
 
 import re
 
-from xce.model.configfile import read_config
+from xce.config import read_config
+from xce.core.scheduler.placement.runner import describe_hosts
 from xce.model.selection import JobRef
-from xce.sched.runner import describe_hosts
-from xce.sim.shell import Shell
+from xce.sim.shell.shell import Shell
 from xce.sim.virtual import VirtualCluster
 
 MB, GB = 2**20, 2**30

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.sched.site import Site, hosts
-from xce.explain.shell import COMMANDS
+from xce.explain.questions import COMMANDS
 from xce.model.reasons import Code
-from xce.sim.shell import Shell
+from xce.sim.shell.shell import Shell
 
 HOUR = 3600
 WINDOW = 'dispatch_windows = ["01:00-02:00"]\n'

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.sched.site import Site
-from xce.sched.gpu_models import model_matches
+from xce.core.scheduler.resources.gpus import model_matches
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.sched.site import GB, IN_ORDER, THREE_HOSTS, Site, hosts
+from xce.core.scheduler.placement.allocators import partitions
+from xce.core.scheduler.placement.scoring import describe_choice
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
-from xce.sched.allocators import partitions
-from xce.sched.ranking import describe_choice
 
 RACKS = IN_ORDER + '[resources]\nrack.type = "string"\n[hosts]\n"a[1-3]" = { slots = 2, resources.rack = "a" }\n'
 RACKS += '"b[1-2]" = { slots = 2, resources.rack = "b" }\nloose.slots = 2\n'

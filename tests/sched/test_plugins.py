@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.sched.site import THREE_HOSTS, Site, hosts
+from xce.core.scheduler.placement.assign import Cancelled
+from xce.core.scheduler.request.compiled import Placement
 from xce.model.errors import ConfigError
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.plugins import Pend
-from xce.sched.demand import Placement
-from xce.sched.seating import Cancelled
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "even_allocator"
 

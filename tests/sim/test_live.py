@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from xce.daemon.exports import _hidden
 from xce.model.job import Job, Outcome
 from xce.model.spec import JobSpec, Program, Request
+from xce.server.rpc.exports import _hidden
 
 QUEUES = '[queues.normal]\ndefault = true\ndefault_run_limit = "1h"\n[queues.long]\n'
 

@@ -12,8 +12,8 @@ from prompt_toolkit.document import Document
 from xce.model.job import Term
 from xce.model.selection import JobRef
 from xce.sim.configs import load_config
-from xce.sim.shell import Shell
-from xce.sim.terminal import ShellCompleter
+from xce.sim.shell.shell import Shell
+from xce.sim.shell.terminal import ShellCompleter
 from xce.sim.virtual import VirtualCluster
 
 SCENARIOS = Path(__file__).parent / "scenarios"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from xce.model.errors import XceError
 from xce.model.items import MAX_ITEM_BYTES, Items, parse_ranges, read_items, select_items
-from xce.worker.placeholders import Template
+from xce.worker.shepherd.placeholders import Template
 
 NASTY = b"""a  b; touch hacked $(touch hacked) `touch hacked` "' \\ * {} \xff\n$HOME"""
 

@@ -5,11 +5,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.sweeps.world import ADMIN, THREE_HOSTS, World, config_of, host_of
-from xce.control import Controller
-from xce.control.sweeps.dealer import CHECK_INTERVAL, SILENT_CHECKS
-from xce.control.sweeps.sizing import LEASE_SECONDS
-from xce.control.sweeps.tallying import MAX_LOSSES
-from xce.explain.shell import COMMANDS
+from xce.core import Controller
+from xce.core.sweeps.chunk_size import LEASE_SECONDS
+from xce.core.sweeps.manager import CHECK_INTERVAL, SILENT_CHECKS
+from xce.core.sweeps.progress import MAX_LOSSES
+from xce.explain.questions import COMMANDS
 from xce.model.errors import WrongState
 from xce.model.items import parse_ranges
 from xce.model.job import FINISHED, Outcome, State, Term, Usage
@@ -17,9 +17,9 @@ from xce.model.orders import AttemptId, Ended, Launch, Running, Terminate
 from xce.model.reasons import Code
 from xce.model.selection import JobRef, Selection
 from xce.model.sweep import Results
-from xce.model.sweep_talk import SweepSubmission
+from xce.protocol.sweeps import SweepSubmission
 from xce.sim.history import MemoryHistory
-from xce.sim.shell import Shell
+from xce.sim.shell.shell import Shell
 
 ONE_SLOT = "[hosts.h1]\nslots = 1\n"
 

@@ -15,7 +15,7 @@ import pytest
 from tests.daemon.helpers import attempt, background, crash, field, kill, release, run, status
 from tests.waiting import until
 from xce import testing
-from xce.cli.following import Meter
+from xce.cli.map.progress import Meter
 
 CONFIG = '[cluster]\nkill_grace = "1s"\n[hosts.desk]\nslots = 2\n[hosts.server]\nslots = 2\n'
 GATED = "echo $PPID >> started; until [ -e gate ]; do sleep 0.02; done; echo {}"

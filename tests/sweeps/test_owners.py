@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from tests.sweeps.world import World, config_of, host_of
-from xce.control.sweeps import owners
-from xce.explain.receipts import suspension
+from xce.core.hosts import owner_policy
+from xce.explain.finished import suspension
 from xce.model.errors import ConfigError, NotPermitted
 from xce.model.job import State
 from xce.model.orders import AttemptId, Recall
 from xce.model.reasons import Code
-from xce.worker import presence
+from xce.worker.probes import owner_activity
 
 AWAY = {"it": 60, "other_ut": 0.0, "on_battery": 0}
 TYPING = AWAY | {"it": 0}
@@ -34,9 +34,9 @@ def observe(world, load, seconds=5):
 @pytest.mark.parametrize(
     ("load", "why", "off"),
     [
-        (AWAY | {"it": 9.9}, owners.ACTIVE, "idle = false"),
-        (AWAY | {"on_battery": 1}, owners.ON_BATTERY, "battery = false"),
-        (AWAY | {"other_ut": 0.6}, owners.LOADED, "load = false"),
+        (AWAY | {"it": 9.9}, owner_policy.ACTIVE, "idle = false"),
+        (AWAY | {"on_battery": 1}, owner_policy.ON_BATTERY, "battery = false"),
+        (AWAY | {"other_ut": 0.6}, owner_policy.LOADED, "load = false"),
     ],
 )
 def test_each_sign_makes_a_host_busy_unless_it_is_turned_off(load, why, off):
@@ -56,7 +56,7 @@ def test_it_does_not_flap_even_across_a_restart():
     for _ in range(5):
         seen += observe(world, AWAY, 50) + observe(world, AWAY | {"other_ut": 0.9}, 5)
     world.restart()
-    assert set(seen + observe(world, AWAY, 55)) == {owners.LOADED}
+    assert set(seen + observe(world, AWAY, 55)) == {owner_policy.LOADED}
     assert observe(world, AWAY, 10)[-1] is None
 
 
@@ -66,7 +66,7 @@ def test_set_hours():
     for hours in (8.9, 0.2, 7.8, 0.2):
         world.cluster.advance(hours * 3600)
         seen.append(world.controller.standing.busy_hosts.get("desk"))
-    assert seen == [None, owners.IN_HOURS, owners.IN_HOURS, None]
+    assert seen == [None, owner_policy.IN_HOURS, owner_policy.IN_HOURS, None]
 
 
 def test_only_its_owner_claims_a_host_and_the_claim_runs_out():
@@ -78,7 +78,7 @@ def test_only_its_owner_claims_a_host_and_the_claim_runs_out():
     world.controller.desk.claim("dee", ["desk"], 60)
     world.restart()
     world.cluster.advance(59)
-    assert world.controller.standing.busy_hosts == {"desk": owners.TOLD}
+    assert world.controller.standing.busy_hosts == {"desk": owner_policy.TOLD}
     world.cluster.advance(1)
     assert world.controller.standing.busy_hosts == {}
 
@@ -146,7 +146,7 @@ def test_a_mouses_battery_is_not_the_machines(tmp_path):
     for name, scope, expected in (("mouse", "POWER_SUPPLY_SCOPE=Device", False), ("BAT0", "", True)):
         (tmp_path / name).mkdir()
         (tmp_path / name / "uevent").write_text(f"POWER_SUPPLY_STATUS=Discharging\n{scope}\n")
-        assert presence.on_battery(tmp_path) is expected
+        assert owner_activity.on_battery(tmp_path) is expected
 
 
 def test_a_desktops_idle_time_comes_from_logind(tmp_path, monkeypatch):
@@ -155,12 +155,12 @@ def test_a_desktops_idle_time_comes_from_logind(tmp_path, monkeypatch):
     os.mkfifo(sessions / "2.ref")
     (sessions / "1").write_text("TYPE=wayland\nCLASS=greeter\nSTATE=active\n")
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert presence.desktop_idle_seconds(sessions) is None
+    assert owner_activity.desktop_idle_seconds(sessions) is None
     (sessions / "2").write_text("TYPE=x11\nCLASS=user\nSTATE=active\n")
     for hint, expected in (("no", 0), ("yes", 600)):
         loginctl.write_text(f"#!/bin/sh\necho IdleHint={hint}; echo IdleSinceHint={int((time.time() - 600) * 1e6)}")
         loginctl.chmod(0o755)
-        assert presence.desktop_idle_seconds(sessions) == pytest.approx(expected, abs=30)
+        assert owner_activity.desktop_idle_seconds(sessions) == pytest.approx(expected, abs=30)
 
 
 def test_only_what_runs_below_a_shepherd_is_xces_own_load(tmp_path):
@@ -174,4 +174,4 @@ def test_only_what_runs_below_a_shepherd_is_xces_own_load(tmp_path):
         (tmp_path / str(pid)).mkdir()
         fields[1], fields[11:15] = str(parent), [str(ticks)] * 4
         (tmp_path / str(pid) / "stat").write_text(f"{pid} ({name}) {' '.join(fields)}")
-    assert presence.own_ticks(str(tmp_path)) == 444
+    assert owner_activity.own_ticks(str(tmp_path)) == 444

@@ -1,12 +1,12 @@
 import pytest
 
 from tests.sweeps.world import ADMIN, THREE_HOSTS, World
-from xce.control.sweeps.selection import Candidate, Rejection, Way, select
+from xce.core.scheduler.placement.scoring import Score
+from xce.core.sweeps.host_selection import Candidate, Rejection, Way, select
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import State
 from xce.model.reasons import Code
 from xce.model.sweep import Offer
-from xce.sched.ranking import Score
 
 UNSCORED = "0.000 = perf 0.00 load 0.00 mem 0.00 spread 0.00 (, cpu after 0.00)"
 PLAIN = (Way("fold"),)

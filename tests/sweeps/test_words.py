@@ -5,8 +5,8 @@ from inspect import signature
 
 import pytest
 
-from xce.cli.map import map_
-from xce.cli.map_words import check_command, in_plain_form, split_items
+from xce.cli.map.arguments import check_command, in_plain_form, split_items
+from xce.cli.map.command import map_
 from xce.model.errors import XceError
 
 

@@ -4,14 +4,14 @@ from collections import Counter
 
 from msgspec import msgpack
 
-from xce.model.configfile import read_config
+from xce.config import read_config
 from xce.model.items import parse_ranges
 from xce.model.job import FINISHED, Job, Outcome, Usage
 from xce.model.orders import AttemptId, Ended
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
 from xce.model.sweep import Failure, Offer, Results, failures_key
-from xce.model.sweep_talk import SweepSubmission
+from xce.protocol.sweeps import SweepSubmission
 from xce.sim.virtual import VirtualCluster
 from xce.sim.worker import sleep_length
 

@@ -10,20 +10,20 @@ import time
 from contextlib import contextmanager
 
 from xce.client import wire
-from xce.control import status
-from xce.daemon.connection import Caller, Connection
-from xce.daemon.engine import Engine
-from xce.daemon.listener import attend
-from xce.daemon.unix_groups import UnixGroups
+from xce.commands import registry
+from xce.commands.effects import Call, Err
+from xce.config import read_config
+from xce.core import status
 from xce.journal import Journal
-from xce.lsf import commands
-from xce.lsf.effects import Call, Err
 from xce.model.changes import Level
-from xce.model.configfile import read_config
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
+from xce.server.clients.connection import Caller, Connection
+from xce.server.clients.listener import attend
+from xce.server.engine import Engine
+from xce.server.unix_groups import UnixGroups
 from xce.sim.virtual import VirtualCluster
-from xce.worker.sockets import listen
+from xce.worker.os.sockets import listen
 
 CONFIG = """
 [cluster]
@@ -85,7 +85,7 @@ class Stage:
         self.cluster.on_commit = self._commit
 
     def run(self, user, command, *words):
-        effects = commands.run(Call(command, list(words), user, "login", f"/home/{user}/work"), self.cluster.controller)
+        effects = registry.run(Call(command, list(words), user, "login", f"/home/{user}/work"), self.cluster.controller)
         answer = None
         while True:
             try:

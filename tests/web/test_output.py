@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from xce.model import views
 from xce.model.job import Allocation, Bucket, Job, Outcome, Run, Usage
 from xce.model.spec import JobSpec, Program, Request
+from xce.protocol import views
 from xce.web.output import own_part
-from xce.worker.report import Facts, job_report
+from xce.worker.job_setup.report import Facts, job_report
 
 START = 1_700_000_000
 

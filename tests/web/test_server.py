@@ -9,11 +9,11 @@ from tests.daemon.helpers import attempt, run
 from tests.waiting import until
 from tests.web.helpers import dashboard, fetch, stopped
 from tests.web.stage import staged
-from xce.api.link import Unreachable
+from xce.api.connection import Unreachable
 from xce.client.requests import request
 from xce.model.errors import WrongState
-from xce.web import figures, words
-from xce.web.link import TimedLink
+from xce.web import figures, filters
+from xce.web.connection import TimedLink
 
 
 def test_who_is_let_in(address):
@@ -144,4 +144,4 @@ def test_a_large_cluster_fits_the_map_and_trouble_still_shows():
     ("output", "shown"), [(b"\x1b[1;31mred\x1b[0m\r\n", "red\n"), (b"10%\r99%\r", "99%"), (b"\xff\0\t", "\ufffd\t")]
 )
 def test_output_is_shown_as_a_terminal_would_leave_it(output, shown):
-    assert words.screen(output) == shown
+    assert filters.screen(output) == shown

@@ -13,9 +13,9 @@ from xce.model.indices import Indices
 from xce.model.job import Allocation, Bucket, Job, Run, State
 from xce.model.orders import AttemptId, Ended
 from xce.model.spec import JobSpec, Program, Request
-from xce.worker.accounts import own_account
-from xce.worker.cgroups import own_groups
-from xce.worker.link import LauncherClient, Settings
+from xce.worker.client import LauncherClient, Settings
+from xce.worker.os.accounts import own_account
+from xce.worker.os.cgroups import own_groups
 from xce.worker.spool import output_path
 
 ONE_SLOT = (Bucket("h1", 1, 1),)

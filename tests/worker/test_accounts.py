@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from xce.worker import accounts
-from xce.worker.failures import CannotStart
+from xce.worker.job_setup.failures import CannotStart
+from xce.worker.os import accounts
 
 
 def test_a_host_that_root_does_not_run_runs_only_its_own_users_jobs(monkeypatch):

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from xce.cluster.setup.doctor.machine import check_tracking
-from xce.cluster.setup.making import with_confinement
+from xce.admin.create_cluster import with_confinement
+from xce.admin.doctor.machine import check_tracking
 from xce.model.job import Bucket, Term
 from xce.model.orders import Terminate
-from xce.worker import cgroups, enforcement, link, scope
-from xce.worker.confinement import renumbered
+from xce.worker import client
+from xce.worker.os import cgroups, enforcement, scope
+from xce.worker.os.confinement import renumbered
 
 MB = 2**20
 STAND_INS = {"0": "/dev/zero", "1": "/dev/full", "2": "/dev/urandom"}
@@ -23,7 +24,7 @@ def confined(tracked, monkeypatch):
     if not enforcement.of_running_launcher(tracked.home).devices:
         pytest.skip("devices cannot be denied here")
     numbers = {gpu: os.stat(path).st_rdev for gpu, path in STAND_INS.items()}
-    monkeypatch.setattr(link, "gpu_devices", lambda: {g: ((os.major(n), os.minor(n)),) for g, n in numbers.items()})
+    monkeypatch.setattr(client, "gpu_devices", lambda: {g: ((os.major(n), os.minor(n)),) for g, n in numbers.items()})
     tracked.configure(confine_jobs=True)
     return tracked
 
@@ -106,8 +107,8 @@ def test_the_launcher_starts_where_systemd_refuses_or_hangs(unconnected, tmp_pat
     (tmp_path / "systemd-run").write_text(f"#!/bin/sh\n: > {tmp_path}/asked\n{script}\n")
     (tmp_path / "systemd-run").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(link, "new_scope", lambda: scope.Scope("x.scope", [], {}, needs_session=True))
-    monkeypatch.setattr(link, "SCOPE_PATIENCE", 1)
+    monkeypatch.setattr(client, "new_scope", lambda: scope.Scope("x.scope", [], {}, needs_session=True))
+    monkeypatch.setattr(client, "SCOPE_PATIENCE", 1)
     unconnected.connect()
     assert (tmp_path / "asked").exists()
     assert unconnected.run("echo ran")[1] == b"ran\n"

@@ -4,7 +4,7 @@ import pytest
 
 from xce.model.job import Term
 from xce.model.orders import Running, Terminate
-from xce.worker import sockets
+from xce.worker.os import sockets
 
 
 class Client:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from xce.worker.accounts import own_account
-from xce.worker.linux import memory_file
-from xce.worker.spawning import spawn
+from xce.worker.os.accounts import own_account
+from xce.worker.os.linux import memory_file
+from xce.worker.os.spawn import spawn
 
 
 def test_a_program_gets_its_own_session_where_posix_spawn_cannot_make_one(monkeypatch):

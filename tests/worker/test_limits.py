@@ -8,8 +8,8 @@ import pytest
 
 from xce.model.job import Term
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
-from xce.worker import cgroups, processes
-from xce.worker.linux import read_counters
+from xce.worker.os import cgroups, processes
+from xce.worker.os.linux import read_counters
 
 MB = 2**20
 ESCAPEE = "(setsid env -i sh -c 'trap \"\" INT TERM HUP; echo $$; : > ready; exec sleep 60' &)"

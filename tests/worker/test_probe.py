@@ -4,11 +4,12 @@ import sys
 import pytest
 
 from tests.vm.stand_in import pynvml
-from xce.model.config import Cpu, Gpu
+from xce.config.schema import Cpu, Gpu
 from xce.resreq.names import RISING
-from xce.worker import cgroups, gpus, probe
-from xce.worker.gpus import probe_gpus
-from xce.worker.probe import LoadSampler, probe_host
+from xce.worker.os import cgroups
+from xce.worker.probes import gpus, hardware
+from xce.worker.probes.gpus import probe_gpus
+from xce.worker.probes.hardware import LoadSampler, probe_host
 
 GB = 2**30
 
@@ -65,10 +66,10 @@ def test_the_limits_of_an_enclosing_group_count(tmp_path, monkeypatch, membershi
     write(tmp_path / "c g", files)
     write(tmp_path, {"cgroup": membership, "mountinfo": f"30 20 0:26 /box {tmp_path}/c\\040g rw shared:4 - {kind}"})
     groups = cgroups.own_groups(str(tmp_path))
-    monkeypatch.setattr(probe, "own_groups", lambda: groups)
+    monkeypatch.setattr(hardware, "own_groups", lambda: groups)
     host = probe_host()
-    assert (probe.cpu_quota(groups), host.slots, host.mem) == (1.5, 1, GB)
-    assert [limit.free() for limit in probe.memory_limits(groups)] == [GB * 3 // 4]
+    assert (hardware.cpu_quota(groups), host.slots, host.mem) == (1.5, 1, GB)
+    assert [limit.free() for limit in hardware.memory_limits(groups)] == [GB * 3 // 4]
 
 
 def test_topology_numbers_cores_across_sockets(tmp_path):
@@ -79,7 +80,7 @@ def test_topology_numbers_cores_across_sockets(tmp_path):
             "topology/thread_siblings_list": f"{socket},{socket + 2}",
         }
         write(tmp_path / f"cpu{thread}", files | {f"node{socket * 2}/x": ""})
-    assert probe.topology([0, 1, 2, 3], tmp_path) == (
+    assert hardware.topology([0, 1, 2, 3], tmp_path) == (
         Cpu(0, 0, 0, 0),
         Cpu(1, 1, 1, 2),
         Cpu(2, 0, 0, 0),

@@ -8,7 +8,7 @@ import pytest
 
 from xce.model.job import Term
 from xce.model.orders import Running
-from xce.worker import processes
+from xce.worker.os import processes
 
 MB = 2**20
 HOLD = f"{sys.executable} -c 'import time; x = bytes([1]) * 60 * 2**20; time.sleep(%s)'"
@@ -79,5 +79,5 @@ def test_average_memory_and_threads_are_measured(rig):
 
 def test_swap_is_summed_over_the_processes(monkeypatch):
     files = {"/proc/1/status": b"Name:\ta\nVmRSS:\t  8 kB\nVmSwap:\t  12 kB\n", "/proc/2/status": b"VmSwap:\t 4 kB\n"}
-    monkeypatch.setattr("xce.worker.linux.read", files.__getitem__)
+    monkeypatch.setattr("xce.worker.os.linux.read", files.__getitem__)
     assert processes.swapped(processes.Process(pid, 0, False, 0, 0, 0, 1) for pid in (1, 2)) == 16 * 1024

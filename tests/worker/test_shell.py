@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from xce.model.orders import Signal
-from xce.worker.shell import command_words, plain_words
+from xce.worker.job_setup.shell import command_words, plain_words
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 from xce.model.job import Term
 from xce.model.orders import AttemptId, Terminate
-from xce.worker import sockets
+from xce.worker.os import sockets
 
 WAIT_FOR_GO = "echo $$; until test -e go; do sleep 0.02; done; exit 7"
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, Unpack, overload
 from msgspec import convert
 
 from xce.api import submitting
-from xce.api.link import Connection
+from xce.api.connection import Connection
 from xce.api.options import (
     Changes,
     Command,
@@ -33,8 +33,8 @@ from xce.api.output import read_output, read_results
 from xce.explain.explanation import Explanation
 from xce.model.errors import WrongState, XceError
 from xce.model.job import State
-from xce.model.views import Event, Job, SweepItem
-from xce.system import user_name
+from xce.protocol.views import Event, Job, SweepItem
+from xce.util.system import user_name
 
 _PAGE = 1000
 _POLL = 20.0  # seconds for which one request waits at the daemon

@@ -7,10 +7,10 @@ from datetime import timedelta
 from math import ceil, inf
 from typing import Any, TypedDict
 
-from xce.model import views
 from xce.model.errors import XceError
 from xce.model.indices import Indices
-from xce.text import nearest
+from xce.protocol import views
+from xce.util.text import nearest
 
 PathLike = str | os.PathLike[str]
 Command = PathLike | Sequence[PathLike]  # shell text, a program, or a program and its arguments

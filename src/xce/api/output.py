@@ -6,14 +6,14 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from xce.api import sweeps
-from xce.api.link import Connection, Unreachable, error_from
+from xce.api.connection import Connection, Unreachable, error_from
 from xce.client import wire
 from xce.client.command import submission_key
 from xce.client.streams import peek
 from xce.client.wire import Channel, ClientError, ConnectionLost
 from xce.model.errors import WrongState, XceError
 from xce.model.job import FINISHED
-from xce.model.views import SweepItem
+from xce.protocol.views import SweepItem
 
 _HEADINGS = {b"<< output from stdout >>\n": "stdout", b"\n<< output from stderr >>\n": "stderr"}
 _REFUSALS = {

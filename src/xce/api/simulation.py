@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from xce.api.options import PathLike
-from xce.model.config import Backfill
+from xce.config.schema import Backfill
 from xce.model.errors import XceError
 from xce.sim.configs import load_config
-from xce.sim.files import job_row
 from xce.sim.readers import read_workload
+from xce.sim.results.files import job_row
 from xce.sim.study import set_up, study
 
 

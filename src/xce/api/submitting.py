@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from xce.api import sweeps
-from xce.api.link import Connection, error_from
+from xce.api.connection import Connection, error_from
 from xce.api.options import PathLike, Submission, SweepOptions, check_names, condition, limit_seconds, size, words_of
 from xce.client.command import submission_key
 from xce.client.wire import pack_text
-from xce.lsf import values
-from xce.model import sweep_talk
+from xce.commands import values
 from xce.model.errors import XceError
 from xce.model.items import Items, parse_ranges
 from xce.model.spec import MAX_SCRIPT_BYTES
+from xce.protocol import sweeps as sweep_talk
 
 _KNOWN = Submission.__optional_keys__
 

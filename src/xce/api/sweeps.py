@@ -9,11 +9,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from xce.api.link import Connection
+from xce.api.connection import Connection
 from xce.model.errors import XceError
 from xce.model.items import Items, Printed, unpack_output
 from xce.model.sweep import Failure
-from xce.model.sweep_talk import SweepStatus, SweepSubmission, SweepUpdate
+from xce.protocol.sweeps import SweepStatus, SweepSubmission, SweepUpdate
 
 TIMEOUT = 300  # seconds for a daemon or a leader to come back
 _INTERVAL = 0.5

@@ -15,7 +15,7 @@ COMMANDS = {
     "up": ("xce.cli.daemon:up", "Start your private cluster."),
     "down": ("xce.cli.daemon:down", "Stop the daemon. Running jobs go on, and waiting ones are kept."),
     "status": ("xce.cli.daemon:status", "Show whether the cluster is up, and what it holds."),
-    "map": ("xce.cli.map:map_", "Run a command on each of many items, as one job."),
+    "map": ("xce.cli.map.command:map_", "Run a command on each of many items, as one job."),
     "owner": ("xce.cli.owner:owner", "Show which hosts their owners need, or claim yours."),
     "program": ("xce.cli.owner:program", "Show or change the programs that hosts advertise to sweeps."),
     "why": ("xce.cli.explain:why", "Say why a job waits and what would start it, or what became of it."),
@@ -25,7 +25,7 @@ COMMANDS = {
     "report": ("xce.cli.report:report", "Sum up what was used in a period, and what went to waste."),
     "metrics": ("xce.cli.web:metrics", "Print the cluster's metrics for Prometheus."),
     "config": ("xce.cli.daemon:config", "Work with the running cluster's configuration."),
-    "resreq": ("xce.cli.resreq:resreq", "Show how a requirement string is read, and what it reserves."),
+    "resreq": ("xce.cli.check:resreq", "Show how a requirement string is read, and what it reserves."),
     "check": ("xce.cli.check:check", "Show how a job script is read, without submitting it."),
     "import-lsf": ("xce.cli.import_lsf:import_lsf", "Make an xce.toml from an LSF site's configuration files."),
     "env": ("xce.cli.daemon:env", "Print the variables with which LSF's clients find the cluster."),
@@ -71,7 +71,7 @@ def _version() -> str:
 def _words() -> list[str]:
     if sys.argv[1:2] != ["map"]:
         return sys.argv[1:]
-    from xce.cli.map_words import in_plain_form
+    from xce.cli.map.arguments import in_plain_form
 
     return ["map", *in_plain_form(sys.argv[2:])]
 

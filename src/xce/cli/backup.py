@@ -6,12 +6,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from xce.admin import backup as backups
 from xce.client import site, wire
-from xce.cluster.setup import backups
-from xce.cluster.setup.local import find_node
-from xce.daemon.home import Home
+from xce.cluster.admin.local_node import find_node
 from xce.model.errors import XceError
-from xce.text import counted
+from xce.server.process.home import Home
+from xce.util.text import counted
 
 Folder = Annotated[
     Path | None,
@@ -59,12 +59,12 @@ def restore(
         restored = backups.restore_private(home, file, replacing=replace, from_shared=private)
         where = f"the private cluster in {home.path}"
     else:
-        from xce.cluster.setup import joining  # a private cluster may lack the libraries
+        from xce.cluster.admin import join  # a private cluster may lack the libraries
 
         restored = backups.restore_node(node, file, replacing=replace)
         where = f"the cluster {node.settings.cluster}"
         try:
-            joining.await_founding(node)
+            join.await_founding(node)
         except XceError:
             _print_losses(restored, is_shared=True)  # the node keeps trying, so they are still to come
             raise

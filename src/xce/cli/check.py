@@ -1,26 +1,108 @@
-"""`xce check`: how a job script is read. No daemon is asked."""
+"""What `xce resreq` and `xce check` share: each input is read by itself, and shown as text or as JSON.
+
+`xce check`: how a job script is read. No daemon is asked.
+
+`xce resreq`: how a requirement is read. No daemon is asked.
+"""
 
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated, Any
 
-from xce.cli.readings import Reading, blaming, head, load_config, outliner_for, report, requirement_reading
-from xce.lsf import values
-from xce.lsf.script import Checked, check_script
+import msgspec
+from cyclopts import Parameter
+
+from xce.commands import values
+from xce.commands.submit.script import Checked, check_script
+from xce.config import read_config
+from xce.config.schema import Config, Queue
+from xce.config.source import MAX_BYTES as MAX_CONFIG_BYTES
 from xce.model.changes import ClusterState
-from xce.model.config import Config, Queue
-from xce.model.dependency_syntax import dependency_text, parse_dependency
+from xce.model.dependency import dependency_text, parse_dependency
 from xce.model.errors import XceError
 from xce.model.reasons import never_notice
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Request
-from xce.nss import group_members
-from xce.resreq import ResreqError, effective, format_amount
+from xce.resreq import Kind, Requirement, ResreqError, canonical, effective, format_amount, parse, unhonoured
+from xce.resreq.demand import primaries
 from xce.resreq.errors import did_you_mean, quote
-from xce.resreq.names import MB
-from xce.resreq.outline_text import duration_text, outline_lines
-from xce.system import user_name
-from xce.text import columns, one_line, to_label
+from xce.resreq.names import BUILT_IN, MB
+from xce.resreq.outline import Accounting, Outline, Outliner, duration_text, outline_lines
+from xce.util.nss import group_members
+from xce.util.system import user_name
+from xce.util.text import columns, one_line, to_label
+
+Reading = dict[str, Any]
+
+
+def report(
+    inputs: Sequence[str],
+    read: Callable[[str], Reading],
+    lines: Callable[[Reading], Iterator[str]],
+    *,
+    json: bool,
+    headed: bool = False,
+) -> int:
+    readings = []
+    for given in inputs:
+        try:
+            readings.append({"input": to_label(given), "ok": True, **read(given)})
+        except (XceError, ResreqError) as error:
+            readings.append({"input": to_label(given), "ok": False, "error": to_label(str(error))})
+    if json:
+        print(msgspec.json.encode(readings).decode())
+    for place, reading in enumerate([] if json else readings):
+        print("\n" * bool(place), end="", flush=True)
+        if not reading["ok"]:
+            print(f"{one_line(reading['input'])}: " * headed + reading["error"], file=sys.stderr)
+        else:
+            print("\n".join(map(one_line, lines(reading))))
+    return int(not all(reading["ok"] for reading in readings))
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (XceError, ResreqError) as error:
+        raise XceError(f"{place}: {error}") from None
+
+
+def head(path: str | Path, limit: int) -> bytes:
+    """One byte past the limit, so that the reader can tell that there is more."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(limit + 1)
+    except OSError as error:
+        raise XceError(error.strerror) from None
+
+
+def load_config(path: Path | None) -> Config | None:
+    if path is None:
+        return None
+    from xce.worker.probes.hardware import probe_host  # slow to import
+
+    with blaming(f"Cannot read the configuration {path}"):
+        data = head(path, MAX_CONFIG_BYTES)
+    return read_config(data, str(path), probe_host())
+
+
+def outliner_for(cluster: Config | None) -> Outliner:
+    if cluster is None:
+        return Outliner()
+    known = cluster.known_resources()
+    return Outliner(lambda name: Accounting(known[name] is Kind.SHARED, cluster.default_scope(name)))
+
+
+def requirement_reading(requirement: Requirement, tree: Outline, cluster: Config | None) -> Reading:
+    notes = unhonoured(requirement)
+    reserved = (usage.resource for part in primaries(requirement) for option in part.rusage for usage in option)
+    if cluster is None and (own := [name for name in dict.fromkeys(reserved) if name not in BUILT_IN]):
+        notes.append(f"Only --config can tell whether the cluster shares {', '.join(own)}; here each host has its own.")
+    return {"canonical": canonical(requirement), "tree": tree, "notes": notes}
 
 
 def check(
@@ -80,9 +162,9 @@ def _read_script(path: str, cluster: Config | None) -> Reading:
 
 def _admit(spec: JobSpec, cluster: Config) -> tuple[Request, list[str]]:
     """The request as the idle cluster would take it, and why it could never run there."""
-    from xce.control.admission import Admission  # these load NumPy
-    from xce.sched.scheduler import Scheduler
-    from xce.sched.timers import Timers
+    from xce.core.jobs.admission import Admission  # these load NumPy
+    from xce.core.scheduler.scheduler import Scheduler
+    from xce.core.timers import Timers
 
     now, standing = time.time(), ClusterState()
     cluster = cluster.with_unix_members(group_members(dict.fromkeys(cluster.unix_groups(), ()), [spec.request.user]))
@@ -126,5 +208,45 @@ def _script_lines(reading: Reading) -> Iterator[str]:
         "Requirement": reading["canonical"],
     }
     yield from columns([(f"{label}:", text) for label, text in facts.items() if text], indent="")
+    yield from outline_lines(reading["tree"])
+    yield from (f"Note: {note}" for note in reading["notes"])
+
+
+def resreq(
+    string: list[str],
+    /,
+    *,
+    tasks: Annotated[str | None, Parameter(name="-n")] = None,
+    config: Path | None = None,
+    json: bool = False,
+) -> int:
+    """Show how each requirement string is read. The exit code is 1 if any is wrong.
+
+    Parameters
+    ----------
+    string
+        What you would give to bsub -R.
+    tasks
+        Show what this many tasks reserve: N or MIN,MAX.
+    config
+        A cluster's configuration, to check names against.
+    json
+        Print a JSON list with an object for each string.
+    """
+    with blaming(f"-n {tasks}"):
+        asked = None if tasks is None else values.tasks(tasks)
+    cluster = load_config(config)
+
+    def read(text: str) -> Reading:
+        requirement = parse(values.plain(text), cluster.known_resources() if cluster else None)
+        outliner = outliner_for(cluster)
+        tree = outliner.for_job(requirement, asked) if asked else outliner.written(requirement)
+        return requirement_reading(requirement, tree, cluster)
+
+    return report(string, read, _requirement_lines, json=json)
+
+
+def _requirement_lines(reading: Reading) -> Iterator[str]:
+    yield reading["canonical"] or "(empty)"
     yield from outline_lines(reading["tree"])
     yield from (f"Note: {note}" for note in reading["notes"])

@@ -13,17 +13,20 @@ from cyclopts import App, Parameter
 
 from xce.client import wire
 from xce.cluster.node import DEFAULT_FOLDER, Node, Role
-from xce.model.configfile.hosts import expand_names
-from xce.model.configfile.values import Invalid
+from xce.config.hosts import expand_names
+from xce.config.values import Invalid
 from xce.model.errors import XceError
-from xce.text import columns
+from xce.util.text import columns
 
 try:
-    from xce.cluster.setup import joining, local, making, natsconf, service
-    from xce.cluster.setup.authority import DEFAULT_FOLDER as AUTHORITY
-    from xce.cluster.setup.authority import Authority
-    from xce.cluster.setup.doctor.node import check_open_to_users
-    from xce.cluster.setup.plan import Plan
+    from xce.admin import create_cluster
+    from xce.admin.doctor.node import check_open_to_users
+    from xce.cluster.admin import join as joining
+    from xce.cluster.admin import local_node, service
+    from xce.cluster.admin.authority import DEFAULT_FOLDER as AUTHORITY
+    from xce.cluster.admin.authority import Authority
+    from xce.cluster.admin.nats import config as natsconf
+    from xce.cluster.admin.plan import Plan
 except ModuleNotFoundError as error:
     raise XceError(f"A cluster needs {error.name}. Install XCE with its extra: pip install '.[cluster]'") from None
 
@@ -80,17 +83,17 @@ def init(
     short = machine.partition(".")[0]
     servers = server if server or nats else (f"{short}={machine}",)
     plan = Plan.make(name, servers, nats, controller or ((short,) if nats else ()), not no_jobs)
-    keys = making.init(plan, authority, _HERE, config=config, source=source, site_ca=nats_ca)
+    keys = create_cluster.init(plan, authority, _HERE, config=config, source=source, site_ca=nats_ca)
 
     print(f"The keys of {name} are in {authority}. Keep a copy: they admit hosts.")
     if source and source.is_dir():
-        print(f"The journal has moved into {making.bundle_path(_HERE, plan.first_controller.name)}.")
+        print(f"The journal has moved into {create_cluster.bundle_path(_HERE, plan.first_controller.name)}.")
     if nats:
         print(f"\nCopy ca.pem and {natsconf.ACCOUNT_FILE} from {keys.folder} to each NATS server, and merge this in:\n")
         print(natsconf.for_site(name))
     print("\nCopy each bundle to its machine, and run there as root:\n")
     for member in plan.founders:
-        print(f"  xce join {making.bundle_path(_HERE, member.name)}    # {', '.join(member.roles)}")
+        print(f"  xce join {create_cluster.bundle_path(_HERE, member.name)}    # {', '.join(member.roles)}")
 
 
 @cluster.command(sort_key=2)
@@ -107,25 +110,25 @@ def add_host(
         They run no jobs. Their users can still submit them.
     """
     held: dict[Role, bool] = {"controller": controller, "host": not no_jobs}
-    wanted, keys, node = _expanded(names), Authority(authority), local.require_node(folder)
-    _announce(making.add_hosts(node, keys, wanted, [role for role in held if held[role]], _HERE))
+    wanted, keys, node = _expanded(names), Authority(authority), local_node.require_node(folder)
+    _announce(create_cluster.add_hosts(node, keys, wanted, [role for role in held if held[role]], _HERE))
     _update_site_nats(node, keys)
 
 
 @cluster.command(sort_key=3)
 def renew(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
     """Write new bundles, with new certificates, for hosts that are in the cluster."""
-    _announce(making.renew(local.machine_node(folder), Authority(authority), _expanded(names), _HERE))
+    _announce(create_cluster.renew(local_node.machine_node(folder), Authority(authority), _expanded(names), _HERE))
 
 
 @cluster.command(sort_key=4)
 def revoke(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
     """Put hosts out of the cluster. Their certificates never work again."""
-    wanted, node = _expanded(names), local.require_node(folder)
+    wanted, node = _expanded(names), local_node.require_node(folder)
     keys = Authority(authority) if Plan.read(node.folder).site_servers else None
     if keys:
-        making.require_same_cluster(node, keys)
-    for name in making.revoke(node, wanted):
+        create_cluster.require_same_cluster(node, keys)
+    for name in create_cluster.revoke(node, wanted):
         print(f"{name} is revoked")
     if keys:
         _update_site_nats(node, keys)
@@ -140,7 +143,7 @@ def hosts(*, json: bool = False, folder: Folder = None) -> None:
     json
         Print one JSON list.
     """
-    roster = local.ask(local.require_node(folder), "roster")
+    roster = local_node.ask(local_node.require_node(folder), "roster")
     latest = {member["name"]: member for member in sorted(roster["members"], key=lambda member: not member["revoked"])}
     keys = ("name", "roles", "status", "problem", "version", "last_seen")
     rows = [{**{key: latest[name][key] for key in keys}, "leader": name == roster["leader"]} for name in sorted(latest)]
@@ -161,13 +164,13 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
 @cluster.command(sort_key=6)
 def start(*, folder: Folder = None) -> None:
     """Start this machine's node, and wait until it has joined."""
-    _start(local.require_node(folder))
+    _start(local_node.require_node(folder))
 
 
 @cluster.command(sort_key=7)
 def stop(*, folder: Folder = None) -> None:
     """Stop this machine's node. Its running jobs go on."""
-    node = local.require_node(folder)
+    node = local_node.require_node(folder)
     print(f"{node.name} has stopped" if service.stop(node) else f"{node.name} is not running")
 
 
@@ -225,4 +228,4 @@ def _announce(bundles: Iterable[Path]) -> None:
 
 def _update_site_nats(node: Node, keys: Authority) -> None:
     if keys.plan.site_servers:
-        print(f"Copy {keys.write_site_account(making.members(node))} to each NATS server, and reload it")
+        print(f"Copy {keys.write_site_account(create_cluster.members(node))} to each NATS server, and reload it")

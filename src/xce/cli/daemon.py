@@ -20,7 +20,7 @@ from xce.model.errors import XceError
 _HOSTS_SHOWN = 8
 
 config = App(name="config", help="Work with the running cluster's configuration.")
-config.command("xce.cli.preview:preview", name="preview", help="Show what a new configuration would do to recent jobs.")
+config.command("xce.cli.sim:preview", name="preview", help="Show what a new configuration would do to recent jobs.")
 
 
 def up(*, config: Path | None = None, slots: int | None = None, reset: bool = False) -> None:

@@ -9,11 +9,11 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
+from xce.admin.doctor.machine import Finding, check_private
 from xce.client import wire
-from xce.cluster.setup.doctor.machine import Finding, check_private
-from xce.cluster.setup.local import find_node
-from xce.daemon.home import Home
+from xce.cluster.admin.local_node import find_node
 from xce.model.errors import XceError
+from xce.server.process.home import Home
 
 _INDENT = " " * 21
 
@@ -43,7 +43,7 @@ def doctor(*, json: bool = False, folder: Annotated[Path | None, Parameter(name=
 def _findings(folder: Path | None) -> Iterator[Finding]:
     try:
         if node := find_node(folder):
-            from xce.cluster.setup.doctor.node import check_node  # a private cluster may lack the libraries
+            from xce.admin.doctor.node import check_node  # a private cluster may lack the libraries
 
             yield from check_node(node)
         else:

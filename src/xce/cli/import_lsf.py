@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from xce import migrate
-from xce.lsf.words import clip
-from xce.text import one_line
+from xce import import_lsf as migrate
+from xce.commands.parsing import clip
+from xce.util.text import one_line
 
 _LISTED_SINGLY = 3  # more notes than this with one cause share an entry
 

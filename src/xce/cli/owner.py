@@ -10,11 +10,11 @@ from typing import Annotated, Literal
 import msgspec
 from cyclopts import Parameter
 
-from xce.cli.map import seconds_in
+from xce.cli.map.command import seconds_in
 from xce.client.requests import request
 from xce.model.errors import XceError
 from xce.model.sweep import Offer
-from xce.text import columns
+from xce.util.text import columns
 
 _Hosts = Annotated[list[str] | None, Parameter(alias="-m", consume_multiple=False, json_list=False)]
 _JOBS = {"run": "go on", "keep_off": "are kept off", "suspend": "are suspended", "evict": "are evicted"}

@@ -9,12 +9,12 @@ from datetime import datetime
 from json import dumps
 from typing import Any, Literal
 
-from xce.api.link import Connection
-from xce.explain.words import page
-from xce.lsf.words import clip
-from xce.model.configfile import parse_duration
+from xce.api.connection import Connection
+from xce.commands.parsing import clip
+from xce.config import parse_duration
+from xce.explain.text import page
 from xce.model.errors import XceError
-from xce.text import as_cell, columns, duration
+from xce.util.text import as_cell, columns, duration
 
 _HOURS = {"slot_hours": "SLOT-H", "cpu_hours": "CPU-H", "gpu_hours": "GPU-H", "mem_gb_hours": "MEM-GB-H"}
 _WASTE = {"cpu": ("cores", "CORE-H"), "mem": ("memory", "GB-H")}

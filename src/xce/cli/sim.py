@@ -1,4 +1,7 @@
-"""The simulator's commands."""
+"""The simulator's commands.
+
+`xce config preview`.
+"""
 
 import gc
 import os
@@ -14,22 +17,23 @@ from cyclopts import App, Parameter
 
 from xce.client import wire
 from xce.client.requests import request
-from xce.model.config import Backfill, Config
-from xce.model.configfile import parse_duration
+from xce.config import parse_duration
+from xce.config.schema import Backfill, Config
 from xce.model.errors import XceError
-from xce.sim import files, summary
-from xce.sim.compare import compare as compare_setups
 from xce.sim.configs import load_config, on_one_pool
 from xce.sim.readers import read_workload
 from xce.sim.replay import Setup
-from xce.sim.report import write_report
+from xce.sim.results import files, summary
+from xce.sim.results.compare import compare as compare_setups
+from xce.sim.results.report import write_report
 from xce.sim.study import Progress, set_up, study
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Workload
-from xce.system import user_name
+from xce.util.system import user_name
 
 if TYPE_CHECKING:
     from xce.sim.live import LiveCopy
+
 
 WORSE = 3  # the exit code of a comparison that finds harm
 LAST_WEEK = "7d"
@@ -53,10 +57,10 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
     live
         Start from a copy of the running cluster, which nothing typed here can touch.
     """
-    from xce.explain.shell import COMMANDS
-    from xce.explain.start_times import estimate_starts
-    from xce.sim.shell import Shell
-    from xce.sim.terminal import run_script, run_terminal
+    from xce.explain.estimates import estimate_starts
+    from xce.explain.questions import COMMANDS
+    from xce.sim.shell.shell import Shell
+    from xce.sim.shell.terminal import run_script, run_terminal
 
     copy = copy_live(_SHELL_PAST) if live else None
 
@@ -242,3 +246,24 @@ def _progress() -> Iterator[Progress | None]:
         yield show
     finally:
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def preview(new: Path, /, *, since: str = LAST_WEEK, tolerance: float | None = None, json: bool = False) -> int:
+    """Replay the last week and the present queue under a new configuration. Nothing is changed.
+
+    The exit code is 3 if a job would no longer get through.
+
+    Parameters
+    ----------
+    new
+        The configuration to try.
+    since
+        How far back to reach.
+    tolerance
+        Also exit with 3 if the mean wait grows by more than this many percent.
+    json
+        Print one JSON object.
+    """
+    copy = copy_live(since)
+    before, after = Setup(copy.circumstances.config), Setup(copy.read_config(new))
+    return show_comparison(copy.workload(), ("the live configuration", before), (str(new), after), tolerance, json)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from json import dumps
 from pathlib import Path
 
-from xce.api.link import Connection
+from xce.api.connection import Connection
 from xce.model.errors import XceError
 
 

@@ -5,11 +5,11 @@ import re
 import signal
 from contextlib import nullcontext
 
-from xce import resumable
 from xce.client.blaunch import print_help_or_version
-from xce.client.launching import FATAL, Launching, Task
 from xce.client.streams import raw_terminal, window_size
+from xce.client.tasks import FATAL, Launching, Task
 from xce.client.wire import ClientError
+from xce.protocol import resumable
 
 DEFAULT_SHELL = "/bin/sh"
 START_TIMEOUT = 30  # seconds

@@ -6,9 +6,9 @@ import shutil
 from typing import NamedTuple
 
 from xce.client.command import caller_environment, current_directory
-from xce.client.launching import Launching
+from xce.client.tasks import Launching
 from xce.client.wire import ClientError
-from xce.resumable import START
+from xce.protocol.resumable import START
 
 MAX_TASKS = 100_000
 

@@ -42,7 +42,7 @@ def connect_stand_in() -> Channel:
     """Connect to a process that answers one command as an empty cluster would, and leaves nothing behind."""
     ours, theirs = _socket.socketpair()
     try:
-        command = [*_PYTHON, "xce.daemon.no_cluster"]
+        command = [*_PYTHON, "xce.standalone.no_cluster"]
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
         quiet = subprocess.DEVNULL
         subprocess.run(command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, env=environment, check=False)

@@ -14,12 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from xce.cluster.admin.service import LOG_NAME
 from xce.cluster.node import Node
-from xce.cluster.setup.service import LOG_NAME
 from xce.cluster.tasks import first_of
-from xce.daemon.logs import keep_rotating, log_to
 from xce.model.errors import XceError
-from xce.worker.locks import CHECK_INTERVAL, LockFile, is_deleted, lock_folder
+from xce.server.process.logs import keep_rotating, log_to
+from xce.worker.os.locks import CHECK_INTERVAL, LockFile, is_deleted, lock_folder
 
 log = logging.getLogger("xce")
 
@@ -36,17 +36,17 @@ def main(folder: Path, role: str | None) -> None:
     os.umask(0o077)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and none would be used
     if role == "server":
-        from xce.cluster.setup import server
+        from xce.cluster.admin.nats import server
 
         server.main(node)
     elif role == "controller":
-        from xce.cluster import candidate
-        from xce.daemon import journal_host
+        from xce.cluster.leader import election
+        from xce.server.process import journal_host
 
         with journal_host.recorded(node.folder):
-            asyncio.run(_until_stopped(candidate.run(node)))
+            asyncio.run(_until_stopped(election.run(node)))
     elif role == "agent":
-        from xce.cluster.agent import run
+        from xce.cluster.agent.agent import run
 
         asyncio.run(_until_stopped(run(node)))
     else:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from xce.client.wire import JOURNAL_NAME, SOCKET_NAME
-from xce.cluster.subjects import TOKEN, Subjects
+from xce.cluster.transport.subjects import TOKEN, Subjects
 from xce.model.errors import ConfigError
 
 Role = Literal["host", "controller", "server"]

@@ -10,8 +10,8 @@ from msgspec import msgpack
 
 from xce.client import streams, wire
 from xce.model.job import Job
-from xce.worker.accounts import account_of
-from xce.worker.failures import CannotStart
+from xce.worker.job_setup.failures import CannotStart
+from xce.worker.os.accounts import account_of
 from xce.worker.spool import peek_path
 
 

@@ -10,21 +10,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from xce.control import Controller
-from xce.explain.case import ExplainContext
+from xce.commands import registry
+from xce.commands.effects import Call
+from xce.core import Controller
+from xce.core.scheduler.request.compiled import Placement
+from xce.core.scheduler.request.compiler import Ignore, PluginError
+from xce.explain.context import ExplainContext
+from xce.explain.estimates import end, has_started
 from xce.explain.explanation import Advice
-from xce.explain.future import end, has_started
-from xce.explain.knobs import Relaxation, bmod_options, reserved_memory, switch
-from xce.lsf import commands
-from xce.lsf.effects import Call
+from xce.explain.relaxations import Relaxation, bmod_options, reserved_memory, switch
 from xce.model.errors import XceError
 from xce.model.job import State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 from xce.resreq import format_amount
-from xce.sched.compiler import Ignore, PluginError
-from xce.sched.demand import Placement
-from xce.text import capitalised, counted, duration, listed
+from xce.util.text import capitalised, counted, duration, listed
 
 InCopy = Callable[[Callable[[], str]], str]
 Setting = Mapping[Relaxation, int]  # the value of each knob that is turned
@@ -273,7 +273,7 @@ def _try(controller: Controller, case: ExplainContext, words: list[str]) -> str:
 
 
 def _obey(controller: Controller, user: str, words: list[str]) -> bool:
-    steps = commands.run(Call(words[0], words[1:], user, ""), controller)
+    steps = registry.run(Call(words[0], words[1:], user, ""), controller)
     try:
         while True:
             next(steps)

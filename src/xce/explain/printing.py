@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from xce.explain.explanation import Cause, Explanation, Holder, Receipt, Use
-from xce.explain.picks import pick_lines
-from xce.explain.words import Clock, page
+from xce.explain.hosts import pick_lines
+from xce.explain.text import Clock, page
 from xce.model.job import WAITING
-from xce.text import columns, counted, duration
+from xce.util.text import columns, counted, duration
 
 _WIDTH = 100
 _LABEL = 8

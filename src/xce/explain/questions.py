@@ -1,27 +1,33 @@
 """`why`, `trace` and `shares`, for the daemon and the simulator's shell alike.
 
 Each takes the real controller, reads or sets the little that it must, and returns the work for a copy to do.
+
+`why`, `trace` and `shares` in the simulator's shell, with the words that `xce` takes.
 """
 
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from functools import partial
+from typing import NoReturn
 
 import msgspec
 
-from xce.control import Controller
+from xce.core import Controller
+from xce.core.scheduler.diagnostics.trace import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
 from xce.explain import traces
-from xce.explain.case import open_case
+from xce.explain.context import open_case
+from xce.explain.estimates import detach
 from xce.explain.forking import Stopwatch, Work, in_copy
-from xce.explain.future import detach
 from xce.explain.printing import explanation_text
 from xce.explain.shares import shares as share_tree
 from xce.explain.shares import shares_text
+from xce.explain.text import Clock
 from xce.explain.why import explain
-from xce.explain.words import Clock
 from xce.model.errors import NoSuchJob, NotPermitted, XceError
 from xce.model.selection import JobRef
-from xce.sched.trace import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
 from xce.sim.history import MemoryHistory
+from xce.sim.shell.shell import ShellCommand
+from xce.sim.virtual import VirtualCluster
 
 MAX_TRACED = 1000  # jobs named at once
 
@@ -110,3 +116,37 @@ def _show(
 
 def _json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode() + "\n"
+
+
+class _Words(ArgumentParser):
+    def __init__(self, usage: str) -> None:
+        super().__init__(usage=usage, add_help=False, allow_abbrev=False)
+        self.add_argument("--json", action="store_true")
+
+    def error(self, message: str) -> NoReturn:
+        raise XceError(f"Usage: {self.usage} ({message[:200]})")
+
+
+def _why(cluster: VirtualCluster, user: str, words: list[str]) -> str:
+    """Why JOB waits and what would start it, or what became of it; --hosts ranks the hosts."""
+    parser = _Words("why JOB [--hosts] [--json]")
+    parser.add_argument("job", metavar="JOB")
+    parser.add_argument("--hosts", action="store_true")
+    return in_copy(why(cluster.controller, user, **vars(parser.parse_args(words))))
+
+
+def _trace(cluster: VirtualCluster, user: str, words: list[str]) -> str:
+    """Record decisions ('trace on [JOB...]', 'trace off') and show them ('trace [JOB...]')."""
+    parser = _Words("trace [on|off] [JOB...] [--level summary|full] [--lines N] [--json]")
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--level", choices=("summary", "full"))
+    parser.add_argument("--lines", type=int)
+    return in_copy(trace(cluster.controller, user, **vars(parser.parse_intermixed_args(words))))
+
+
+def _shares(cluster: VirtualCluster, _: str, words: list[str]) -> str:
+    """Who is ahead under fair share, and why."""
+    return in_copy(shares(cluster.controller, json=_Words("shares [--json]").parse_args(words).json))
+
+
+COMMANDS: dict[str, ShellCommand] = {"why": _why, "trace": _trace, "shares": _shares}

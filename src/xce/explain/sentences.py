@@ -1,7 +1,7 @@
 """The one plain sentence on a waiting job."""
 
 from xce.model.reasons import RULED_OUT, Code, Reason
-from xce.text import counted, listed
+from xce.util.text import counted, listed
 
 _TROUBLE = {
     Code.SLOTS: "too few slots",

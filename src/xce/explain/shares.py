@@ -5,11 +5,11 @@ from math import inf
 
 from msgspec import Struct
 
-from xce.control import Controller
-from xce.explain.words import page
-from xce.model.config import ShareLevel
-from xce.sched.fairshare import ADVANCE, Share
-from xce.text import columns, duration, listed
+from xce.config.schema import ShareLevel
+from xce.core import Controller
+from xce.core.scheduler.queue.fairshare import ADVANCE, Share
+from xce.explain.text import page
+from xce.util.text import columns, duration, listed
 
 _NOT_IN_USE = "No queue picks by fair share, so past use decides nothing."
 

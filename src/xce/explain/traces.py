@@ -5,14 +5,14 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from xce.explain.words import page
-from xce.model.cluster import LimitUse
+from xce.core.scheduler.diagnostics.trace import TraceEntry, TraceRecord, TraceSettings
+from xce.explain.text import page
 from xce.model.indices import Indices
 from xce.model.reasons import Reason
 from xce.model.selection import JobRef
+from xce.protocol.cluster import LimitUse
 from xce.resreq import format_amount
-from xce.sched.trace import TraceEntry, TraceRecord, TraceSettings
-from xce.text import counted, duration
+from xce.util.text import counted, duration
 
 _REPEATS_SHOWN = 3
 _OUTCOMES = {

@@ -8,27 +8,26 @@ from typing import Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from xce.control import Controller
-from xce.explain import order, receipts, sentences
+from xce.core import Controller
+from xce.core.scheduler.backfill.host_reservations import BackfillReservation
+from xce.core.scheduler.queue import windows
+from xce.core.scheduler.request.compiled import CompiledRequest
+from xce.core.scheduler.request.compiler import PluginError
+from xce.core.scheduler.resources.running import FAR
+from xce.explain import blockers, finished, sentences
 from xce.explain.advice import Advisor, InCopy
-from xce.explain.case import ExplainContext, live_record
+from xce.explain.blockers import holders, usable_hosts
+from xce.explain.context import ExplainContext, live_record
+from xce.explain.estimates import detach, estimate
 from xce.explain.explanation import Cause, Explanation
-from xce.explain.future import detach, estimate
-from xce.explain.holders import holders, usable_hosts
-from xce.explain.knobs import knobs, reserved_memory
-from xce.explain.picks import picks
-from xce.explain.sweeps import explain_sweep
-from xce.explain.words import Clock
+from xce.explain.hosts import explain_sweep, picks
+from xce.explain.relaxations import knobs, reserved_memory
+from xce.explain.text import Clock
 from xce.model.errors import XceError
 from xce.model.job import WAITING, EventKind, State
 from xce.model.reasons import Code, Reason, on_idle
 from xce.resreq import format_amount
-from xce.sched import windows
-from xce.sched.compiler import PluginError
-from xce.sched.demand import CompiledRequest
-from xce.sched.occupancy import FAR
-from xce.sched.reservations import BackfillReservation
-from xce.text import counted, listed
+from xce.util.text import counted, listed
 
 # Advice is bounded in CPU seconds, so that a busy machine makes it later but no poorer. The estimate comes last, and
 # goes on until the answer is due.
@@ -54,7 +53,7 @@ def explain(
     if case.job.tally:
         return explain_sweep(controller, case)
     job, clock = case.job, Clock(controller.now, controller.utc_offset)
-    told = Explanation(job=job.label, state=job.state, summary="", waits=receipts.waits(job))
+    told = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))
     counts = [f"{case.elements[state]:,} {state}" for state in State if case.elements.get(state)]
     array = f"Array {job.id} has {listed(counts)}" if sum(case.elements.values()) > job.count else ""
     array_leads = array and case.is_whole_array and job.state not in WAITING  # or one element would pass for them all
@@ -67,16 +66,16 @@ def explain(
     if job.state in WAITING:
         _Inquiry(controller, case, demand, told).run(in_copy, watch, with_picks)
     else:
-        told.summary, told.reasons = receipts.summary(job, clock), receipts.suspension(job)
-        if silent := receipts.silent_hosts(job, controller.scheduler.unavailable):
+        told.summary, told.reasons = finished.summary(job, clock), finished.suspension(job)
+        if silent := finished.silent_hosts(job, controller.scheduler.unavailable):
             told.summary = f"{told.summary[:-1]}, as far as is known."
             told.notes += silent
         if array_leads:
             told.summary = f"{array}; j{told.summary[1:]}"
             told.notes.append(f"These figures are of {job.label} alone, not of the whole array.")
         if case.is_privileged:
-            told.notes += receipts.hints(job)
-        told.receipt = receipts.receipt(job, clock, case.is_privileged)
+            told.notes += finished.hints(job)
+        told.receipt = finished.receipt(job, clock, case.is_privileged)
         if with_picks and demand:
             told.picks = [pick for part in demand.parts for pick in picks(controller.scheduler.scheduler_state, part)]
     return told
@@ -94,7 +93,7 @@ class _Inquiry:
         self._reasons = case.dependency_reasons or controller.reasons(case.job)
         self._codes = {reason.code for reason in self._reasons}
         self._on_idle = self._scheduler.never(case.job.spec.request)
-        self._reservation = order.reservation_against(controller, self._reasons)
+        self._reservation = blockers.reservation_against(controller, self._reasons)
 
     def run(self, in_copy: InCopy, watch: Watch, with_picks: bool) -> None:
         told, demand = self._told, self._demand
@@ -153,10 +152,10 @@ class _Inquiry:
     def _give_place(self) -> None:
         record, now = live_record(self._controller, self._case.first), self._clock.now
         found = self._scheduler.backlog.locate(record) if record else None
-        place = found and order.place(self._scheduler, *found, self._case.job.index, now)
+        place = found and blockers.place(self._scheduler, *found, self._case.job.index, now)
         if found and place:
             is_blocked = not self._codes & {Code.NEW, Code.RESERVED, Code.PREEMPTING, Code.PLUGIN, Code.ERROR}
-            kept = order.kept_for(self._scheduler, *found, not place.ahead, now) if is_blocked else ""
+            kept = blockers.kept_for(self._scheduler, *found, not place.ahead, now) if is_blocked else ""
             self._told.place = replace(place, text=place.text + kept)
 
     def _notes(self) -> Iterator[str]:

@@ -17,11 +17,11 @@ from zlib import crc32
 
 from msgspec import Struct, msgpack
 
-from xce.journal import rows
-from xce.journal.database import MARK_SUFFIX, check_journal, read_only, trying_to
+from xce.journal import schema
+from xce.journal.schema import MARK_SUFFIX, check_journal, read_only, trying_to
 from xce.model.changes import ClusterState
-from xce.system import sync
-from xce.text import counted
+from xce.util.system import sync
+from xce.util.text import counted
 
 COMMITS = "commits"  # names in the table of facts
 LOSS = "loss"
@@ -92,7 +92,7 @@ def write_mark(journal: Path, mark: Mark, *, create: bool = False) -> None:
 
 def stored_mark(database: sqlite3.Connection) -> Mark:
     """The mark that matches what the journal holds."""
-    facts: dict[str, bytes] = dict(rows.read(database, "facts"))
+    facts: dict[str, bytes] = dict(schema.read(database, "facts"))
     commits = msgpack.decode(facts[COMMITS], type=int) if COMMITS in facts else 0
     standing = msgpack.decode(facts["standing"], type=ClusterState) if "standing" in facts else ClusterState()
     return Mark(commits, standing.next_id, boot_id())
@@ -129,7 +129,7 @@ def keep_copy(journal: Path) -> str:
 
 
 def recorded_loss(database: sqlite3.Connection) -> Loss | None:
-    row = rows.first(database, "facts", "WHERE name = ?", LOSS)
+    row = schema.first(database, "facts", "WHERE name = ?", LOSS)
     return msgpack.decode(row[1], type=Loss) if row else None
 
 

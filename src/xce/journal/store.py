@@ -10,9 +10,10 @@ from pathlib import Path
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from xce.journal import browsing, commit_mark, expiry, history, rows, timeline
+from xce.journal import commit_mark, events, history, prune, schema
+from xce.journal import history as browsing
 from xce.journal.commit_mark import Loss, Mark
-from xce.journal.database import (
+from xce.journal.schema import (
     JournalDamaged,
     check_tables,
     close_untouched,
@@ -22,10 +23,10 @@ from xce.journal.database import (
     trying_to,
 )
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot, Transition, UnixMembers
-from xce.model.commons import SpecInterner
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection
-from xce.system import sync
+from xce.model.spec import SpecInterner
+from xce.util.system import sync
 
 _PROBE_BYTES = 256 * 1024
 _encode = msgpack.Encoder().encode
@@ -111,23 +112,23 @@ class Journal:
         past_use = [(use.project, use.group, use.user, float(use.amount), float(use.time)) for use in changes.past_use]
         with self._transaction() as database:
             if changes.expired:
-                expiry.delete(database, changes.expired)
+                prune.delete(database, changes.expired)
             for statement, keys in (
                 ("DELETE FROM history WHERE id = ? AND last = ?", changes.revived),
                 ("DELETE FROM contents WHERE digest = ?", [(key,) for key in changes.forgotten]),
             ):
                 if keys:
                     database.executemany(statement, keys)
-            rows.write(database, "live", live)
+            schema.write(database, "live", live)
             if gone := [*ended, *changes.dropped]:
                 database.executemany("DELETE FROM live WHERE id = ? AND last = ?", gone)
-            rows.write(database, "history", ended.values())
+            schema.write(database, "history", ended.values())
             # Many jobs share one environment, so a damaged copy must give way to the next that is submitted.
-            rows.write(database, "contents", changes.contents.items(), "REPLACE" if self._is_damaged else "IGNORE")
-            rows.write(database, "submissions", changes.submissions.items())
-            rows.write(database, "past_use", past_use)
-            rows.write(database, "facts", facts.items())
-            timeline.write(database, changes)
+            schema.write(database, "contents", changes.contents.items(), "REPLACE" if self._is_damaged else "IGNORE")
+            schema.write(database, "submissions", changes.submissions.items())
+            schema.write(database, "past_use", past_use)
+            schema.write(database, "facts", facts.items())
+            events.write(database, changes)
 
     def confirm(self) -> None:
         with self._transaction() as database:
@@ -147,7 +148,7 @@ class Journal:
         with suppress(sqlite3.Error):
             self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")  # lets the log's space be used again
         with self._transaction() as database:
-            rows.write(database, "facts", [("probe", os.urandom(_PROBE_BYTES))])
+            schema.write(database, "facts", [("probe", os.urandom(_PROBE_BYTES))])
             database.execute("DELETE FROM facts WHERE name = 'probe'")
         self.confirm()
 
@@ -155,10 +156,10 @@ class Journal:
         """Its jobs are read as they are iterated, which must be over before the next commit."""
         with self._reading() as database:
             check_tables(database, self.path, ("facts", "past_use", "live"))
-            timeline.check_ends(database)
+            events.check_ends(database)
             stored = self.facts("standing").get("standing")
             standing = msgpack.decode(stored, type=ClusterState) if stored else ClusterState()
-            past_use = [PastUse(*row) for row in rows.read(database, "past_use")]
+            past_use = [PastUse(*row) for row in schema.read(database, "past_use")]
             stored = self.facts("unix_members").get("unix_members")
             unix_members = msgpack.decode(stored, type=UnixMembers) if stored else {}
         return Snapshot(standing, self._live_jobs(), past_use, unix_members)
@@ -170,7 +171,7 @@ class Journal:
 
     def facts(self, prefix: str) -> dict[str, bytes]:
         with self._reading() as database:
-            stored = rows.read(database, "facts")  # all, or one with a damaged name would just be missing
+            stored = schema.read(database, "facts")  # all, or one with a damaged name would just be missing
         return {name: value for name, value in stored if name.startswith(prefix)}
 
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
@@ -199,27 +200,27 @@ class Journal:
 
     def latest_transition(self) -> int:
         with self._reading() as database:
-            return timeline.latest(database)
+            return events.latest(database)
 
     def transitions(self, first: int, count: int) -> list[tuple[int, Transition]]:
         with self._reading() as database:
-            return timeline.transitions(database, first, count)
+            return events.transitions(database, first, count)
 
-    def level_sums(self, moments: list[float]) -> list[timeline.Sums]:
+    def level_sums(self, moments: list[float]) -> list[events.Sums]:
         with self._reading() as database:
-            return list(timeline.sums(database, moments))
+            return list(events.sums(database, moments))
 
-    def inventory(self) -> expiry.Inventory:
-        return expiry.Inventory(self._reading)
+    def inventory(self) -> prune.Inventory:
+        return prune.Inventory(self._reading)
 
     def submitted_as(self, key: str) -> int | None:
         with self._reading() as database:
-            row = rows.first(database, "submissions", "WHERE key = ?", key)
+            row = schema.first(database, "submissions", "WHERE key = ?", key)
         return None if row is None else int(row[1])
 
     def content(self, digest: bytes) -> bytes:
         with self._reading() as database:
-            row = rows.first(database, "contents", "WHERE digest = ?", digest)
+            row = schema.first(database, "contents", "WHERE digest = ?", digest)
         if row is None or row[0] != digest:  # a caller may know better: a sweep's output is released
             raise damaged(self.path, f"the script or environment {digest.hex()} is missing")
         return bytes(row[1])
@@ -227,7 +228,7 @@ class Journal:
     def _live_jobs(self) -> Iterator[Job]:
         share = SpecInterner().share
         with self._reading() as database:
-            for _, _, record in rows.stream(database, "live", "ORDER BY id, last"):
+            for _, _, record in schema.stream(database, "live", "ORDER BY id, last"):
                 job = history.decode_job(record)
                 share(job.spec)
                 yield job

@@ -2,13 +2,15 @@
 
 Whatever reaches the job's process is bytes, so that it arrives unchanged whatever its encoding.
 These structures are stored by field name: add fields with defaults, and never rename one.
+
+Jobs that are submitted together are alike in most things, which a long queue should hold only once.
 """
 
 from hashlib import blake2b
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from xce.model.indices import Indices
 from xce.model.sweep import Sweep
@@ -117,3 +119,26 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
 def digest(content: bytes) -> bytes:
     """The name under which a script or an environment is stored once."""
     return blake2b(content, digest_size=20).digest()
+
+
+_REMEMBERED = 65_536
+
+
+class SpecInterner:
+    def __init__(self) -> None:
+        self._values: dict[Any, Any] = {}
+
+    def share(self, spec: JobSpec) -> None:
+        """Swap the parts that usually recur for equal ones of earlier jobs, which changes nothing but memory."""
+        if len(self._values) > _REMEMBERED:
+            self._values.clear()
+        first, program = self._values.setdefault, spec.program
+        force_setattr(spec, "request", first(spec.request, spec.request))
+        force_setattr(spec, "from_host", first(spec.from_host, spec.from_host))
+        force_setattr(spec, "inherited", first(spec.inherited, spec.inherited))
+        force_setattr(program, "submit_dir", first(program.submit_dir, program.submit_dir))
+        force_setattr(program, "environment", first(program.environment, program.environment))
+        if program.stdout:
+            force_setattr(program, "stdout", first(program.stdout, program.stdout))
+        if program.script:
+            force_setattr(program, "script", first(program.script, program.script))

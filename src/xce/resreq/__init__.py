@@ -5,7 +5,7 @@ from xce.resreq.demand import amount_at, branches, terms, unhonoured
 from xce.resreq.errors import ResreqError
 from xce.resreq.merging import effective
 from xce.resreq.names import Kind, Known
-from xce.resreq.parser import parse
+from xce.resreq.parsing.parser import parse
 from xce.resreq.printing import canonical, expression_text
 from xce.resreq.tree import (
     Affinity,

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from xce.resreq.errors import ResreqError
-from xce.resreq.grammar import read_tree
 from xce.resreq.names import ALIASES, SIZES
-from xce.resreq.parser import parse, parse_gpu
-from xce.resreq.syntax import Parsed
+from xce.resreq.parsing.grammar import Parsed, read_tree
+from xce.resreq.parsing.parser import parse, parse_gpu
 from xce.resreq.units import is_bare_number, read_quantity
 
 _SIZE_NAMES = SIZES | {alias for alias, name in ALIASES.items() if name in SIZES} | {"gmem"}

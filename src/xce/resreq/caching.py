@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 from msgspec.structs import replace
 
 from xce.resreq.errors import ResreqError
-from xce.resreq.grammar import MAX_LENGTH
 from xce.resreq.names import MB, Known
-from xce.resreq.parser import parse
+from xce.resreq.parsing.grammar import MAX_LENGTH
+from xce.resreq.parsing.parser import parse
 from xce.resreq.tree import Phase, Primary, Requirement, Usage
 from xce.resreq.units import read_quantity
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from xce.text import nearest
+from xce.util.text import nearest
 
 _REACH = 60  # characters shown on each side of a fault
 

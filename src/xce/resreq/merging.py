@@ -6,11 +6,11 @@ from functools import partial, reduce
 from msgspec.structs import replace
 
 from xce.resreq.errors import ResreqError
-from xce.resreq.expressions import conjunction
-from xce.resreq.grammar import MAX_LENGTH
 from xce.resreq.names import GPUS, Known
-from xce.resreq.parser import parse, parse_gpu
-from xce.resreq.rusage import MAX_OPTIONS
+from xce.resreq.parsing.expressions import conjunction
+from xce.resreq.parsing.grammar import MAX_LENGTH
+from xce.resreq.parsing.parser import parse, parse_gpu
+from xce.resreq.parsing.rusage import MAX_OPTIONS
 from xce.resreq.tree import Alternative, Compound, OrderKey, Primary, Requirement, Usage
 
 MAX_STRINGS = 4096

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from xce.resreq.expressions import COMPARISONS
 from xce.resreq.names import BUILT_IN, GPUS, MB, Kind, scale
-from xce.resreq.rusage import MODEL_WITH_MEMORY
+from xce.resreq.parsing.expressions import COMPARISONS
+from xce.resreq.parsing.rusage import MODEL_WITH_MEMORY
 from xce.resreq.tree import (
     Affinity,
     Alternative,

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from xce.model.config import Config, Host
-from xce.model.configfile import read_config
-from xce.model.configfile.hosts import MAX_SLOTS
-from xce.model.configfile.source import MAX_BYTES
+from xce.config import read_config
+from xce.config.hosts import MAX_SLOTS
+from xce.config.schema import Config, Host
+from xce.config.source import MAX_BYTES
 from xce.model.errors import ConfigError
-from xce.nss import group_members
+from xce.util.nss import group_members
 
 POOL = "pool"
 _MEMORY_OF_SLOT = 4 * 2**30

@@ -10,9 +10,9 @@ from statistics import median
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from xce.config.membership import Membership
+from xce.config.schema import Config, Host
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot
-from xce.model.config import Config, Host
-from xce.model.configfile.membership import Membership
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, EventKind, Job, State
 from xce.sim.configs import config_bytes, load_config

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from xce.model.config import Backfill, Config
+from xce.config.schema import Backfill, Config
 from xce.model.errors import XceError
 from xce.sim.configs import on_one_pool
-from xce.sim.metrics import Metrics
 from xce.sim.replay import Replay, Result, Setup
+from xce.sim.results.metrics import Metrics
 from xce.sim.spool import Spool
 from xce.sim.workload import Workload
 

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from xce.control import Controller
+from xce.config.schema import Config
+from xce.core import Controller
+from xce.core.scheduler.plugins import Factories
 from xce.model.changes import Changes, Snapshot
-from xce.model.config import Config
 from xce.model.errors import NoSuchJob, WrongState
 from xce.model.job import STARTED, WAITING
 from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
-from xce.sched.registry import Factories
 from xce.sim.history import MemoryHistory
 from xce.sim.worker import LengthOf, ResultOf, VirtualWorker, sleep_length
 

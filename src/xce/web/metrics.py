@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from xce.api.link import Connection, Unreachable
+from xce.api.connection import Connection, Unreachable
 from xce.resreq.names import GPUS
 
 _HOST_STATES = ("open", "closed", "quarantined", "unavailable")

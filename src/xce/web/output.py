@@ -1,6 +1,7 @@
 """A job's own part of its output file, which other jobs and its own earlier runs may also have written to.
 
-The job reports in the file (`xce.worker.report`) are the only marks of who wrote when. Lines of jobs that ran at the
+The job reports in the file (`xce.worker.job_setup.report`) are the only marks of who wrote when. Lines of jobs that ran
+at the
 same time cannot be told apart.
 """
 
@@ -13,8 +14,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from xce.api.output import read_output
-from xce.model.views import Job
-from xce.web.link import TimedLink
+from xce.protocol.views import Job
+from xce.web.connection import TimedLink
 
 SHOWN = 64 * 1024
 SEARCHED = (SHOWN + 16 * 1024, 2**20, 16 * 2**20)  # bytes from the file's end, until the job's report is found

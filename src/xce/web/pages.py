@@ -17,15 +17,15 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from xce.api.link import Unreachable
+from xce.api.connection import Unreachable
 from xce.api.options import label_of
 from xce.explain.shares import Shares, shown_trees
 from xce.model.errors import NoSuchJob, NotPermitted, XceError
 from xce.model.sweep import Failure
-from xce.model.sweep_talk import SweepUpdate
-from xce.model.views import Job
-from xce.web import figures, words
-from xce.web.link import TimedLink
+from xce.protocol.sweeps import SweepUpdate
+from xce.protocol.views import Job
+from xce.web import figures, filters
+from xce.web.connection import TimedLink
 from xce.web.metrics import Metrics
 from xce.web.output import job_output
 
@@ -66,7 +66,7 @@ class Dashboard:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.filters |= words.FILTERS
+        self._templates.filters |= filters.FILTERS
         pages: dict[str, tuple[str, Callable[[Request], Context]]] = {
             "/": ("overview", self._overview),
             "/jobs": ("jobs", self._jobs),
@@ -174,7 +174,7 @@ class Dashboard:
         return {"why": why, "is_of_one_element": bool(why["receipt"]) and why["job"] != _label(request)}
 
     def _trace(self, request: Request) -> Context:
-        trace = json.loads(self._link.ask("trace", words=[_label(request)], json=True))
+        trace = json.loads(self._link.ask("trace", filters=[_label(request)], json=True))
         latest = trace["records"][-3:]
         return {"on_copy": trace["on_copy"], "records": [(each, figures.tree(each["entries"])) for each in latest]}
 

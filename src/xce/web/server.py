@@ -13,9 +13,9 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from xce.api.link import Connection
+from xce.api.connection import Connection
 from xce.model.errors import XceError
-from xce.web.link import TimedLink
+from xce.web.connection import TimedLink
 from xce.web.pages import Dashboard
 
 DEFAULT_PORT = 8765

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from xce.model.job import Job
 from xce.model.paths import fill_directory, fill_file
-from xce.worker.accounts import account_of
-from xce.worker.failures import CannotStart
+from xce.worker.job_setup.failures import CannotStart
+from xce.worker.os.accounts import account_of
 
 PASSAGE = 0o711  # of the folders through which a job reaches its own files
 _CLOCK_ERROR = 2  # seconds by which a file's time may lag behind the master's clock

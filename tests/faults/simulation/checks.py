@@ -9,13 +9,13 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.faults.simulation.loop import CURRENT
-from xce.daemon.engine import Engine
 from xce.journal import Journal
 from xce.journal.history import decode_job
 from xce.model.job import STARTED, WAITING, State, Term
 from xce.model.orders import AttemptId
 from xce.model.selection import Selection
 from xce.resreq.names import scale
+from xce.server.engine import Engine
 
 LICENCES = 2
 

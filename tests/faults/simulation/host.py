@@ -9,12 +9,13 @@ from tests.faults.simulation.kernel import Listener, Sleeper, here, socket_pair
 from xce.model.job import Outcome, Usage
 from xce.model.orders import Ended
 from xce.model.sweep import Results
-from xce.worker import pool, shepherd
-from xce.worker.launcher import Launcher
-from xce.worker.line import LauncherConnection
+from xce.protocol.launcher import Start
+from xce.worker import shepherd
+from xce.worker.launcher import pool
+from xce.worker.launcher.server import Launcher
+from xce.worker.shepherd.connection import LauncherConnection
+from xce.worker.shepherd.monitor import JobMonitor, exit_code_and_signal
 from xce.worker.spool import ShepherdFiles
-from xce.worker.watch import JobMonitor, exit_code_and_signal
-from xce.worker.wire import Start
 
 
 async def start_launcher(layout):
@@ -64,7 +65,7 @@ def fork_shepherd(self):
 
 
 def kill_strays(files, shepherds):
-    """In place of `xce.worker.remains.kill_strays`."""
+    """In place of `xce.worker.launcher.cleanup.kill_strays`."""
     for process in here().machine.living("keeper"):
         if process.files.name == files.name and process.execution:
             process.execution.signal(signal.SIGKILL)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import count
 
 from tests.faults.simulation.loop import CURRENT, Killed, Process
-from xce.daemon.connection import Connection
-from xce.model.config import Host
+from xce.config.schema import Host
+from xce.server.clients.connection import Connection
 
 EPOCH = 1_800_000_000
 _SHORTEST_SLEEP = 0.25  # which spares a shepherd its samples of a young job

@@ -58,7 +58,7 @@ class Network:
 
 
 class Bus:
-    """Stands for `xce.cluster.bus.Bus`, and for the client and the JetStream context behind it."""
+    """Stands for `xce.cluster.transport.bus.Bus`, and for the client and the JetStream context behind it."""
 
     problem = None
 

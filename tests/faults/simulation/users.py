@@ -8,9 +8,9 @@ import re
 import msgspec
 
 from xce.client import wire
-from xce.daemon.connection import Connection, Gone
 from xce.model.sweep import Piece
-from xce.model.sweep_talk import SweepSubmission
+from xce.protocol.sweeps import SweepSubmission
+from xce.server.clients.connection import Connection, Gone
 
 
 class _Pipe(asyncio.Transport):

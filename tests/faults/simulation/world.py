@@ -24,16 +24,22 @@ from tests.faults.simulation import host, kernel, network
 from tests.faults.simulation.checks import Checks
 from tests.faults.simulation.kernel import Machine, here
 from tests.faults.simulation.loop import CURRENT, Killed, Loop
-from xce.cluster import agent, candidate, replica
-from xce.cluster.bus import Bus
+from xce.cluster.agent import agent
+from xce.cluster.leader import election
+from xce.cluster.leader.heartbeats import NodeChannel
 from xce.cluster.node import Node, Settings, Timing
-from xce.cluster.session import NodeChannel
-from xce.daemon import connection
-from xce.daemon.acceptor import Acceptor
-from xce.daemon.home import Home, Options
-from xce.daemon.listener import serve
-from xce.daemon.private import PrivateService
-from xce.worker import ledger, line, link, linux, pool, probe, remains, shepherd, sockets
+from xce.cluster.replication import replica
+from xce.cluster.transport.bus import Bus
+from xce.server.clients import connection
+from xce.server.clients.acceptor import Acceptor
+from xce.server.clients.listener import serve
+from xce.server.process.home import Home, Options
+from xce.standalone.service import PrivateService
+from xce.worker import client, shepherd
+from xce.worker.launcher import cleanup, log, pool
+from xce.worker.os import linux, sockets
+from xce.worker.probes import hardware
+from xce.worker.shepherd import connection as line
 
 TIMING = Timing(heartbeat=2, leader_lease=4, host_lease=10)
 SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where syncing costs nothing
@@ -82,7 +88,7 @@ class World:
             node = Node(self.folder / name, Settings("sim", name, name, roles, ("nats",), timing=TIMING))
             mains = {"agent": lambda _, node=node: agent.run(node)} if "host" in roles else {}
             if "controller" in roles:
-                mains["controller"] = lambda _, node=node: candidate.run(node)
+                mains["controller"] = lambda _, node=node: election.run(node)
             self._add(name, 2, mains)
         seed = self.machines[0].folder / "seed"
         seed.mkdir()
@@ -174,8 +180,8 @@ def _stand_ins(world):
         (Acceptor, kernel.Acceptor),
         (sockets.peer_pid, nothing),
         (sockets.connect, kernel.connect),
-        (probe.probe_host, lambda: here().machine.hardware),
-        (probe.LoadSampler, lambda: SimpleNamespace(sample=dict)),
+        (hardware.probe_host, lambda: here().machine.hardware),
+        (hardware.LoadSampler, lambda: SimpleNamespace(sample=dict)),
         (linux.signal_pipe, lambda *_: kernel.Socket(here()).fd),
         (connection.allow_many_descriptors, nothing),
     ):
@@ -193,14 +199,14 @@ def _stand_ins(world):
         (select, "epoll", partial(kernel.Poll, 1)),
         (select, "poll", partial(kernel.Poll, 0.001)),
         (line, "signal", SimpleNamespace(**{**vars(signal), "signal": nothing})),
-        (ledger, "_boot_id", lambda: str(here().machine.booted)),
-        (link, "_start_launcher", host.start_launcher),
+        (log, "_boot_id", lambda: str(here().machine.booted)),
+        (client, "_start_launcher", host.start_launcher),
         (pool.resource, "setrlimit", nothing),
         (pool.Headroom, "take", lambda *_, **__: None),
         (pool.ShepherdPool, "_fork", host.fork_shepherd),
         (shepherd, "_run", host.run_job),
-        (remains, "kill_strays", host.kill_strays),
-        (candidate, "_POLL_INTERVAL", 1),
+        (cleanup, "kill_strays", host.kill_strays),
+        (election, "_POLL_INTERVAL", 1),
         (replica, "SNAPSHOT_AFTER", world.random.choice([0, replica.SNAPSHOT_AFTER])),
         *((kind, "__hash__", hash_in_order) for kind in (NodeChannel, asyncio.Event, pool.Shepherd)),
     )

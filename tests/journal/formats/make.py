@@ -10,13 +10,13 @@ from pathlib import Path
 
 from tests.sched.site import Site
 from xce.journal import Journal
-from xce.journal.database import APPLICATION_ID, FORMAT_VERSION
 from xce.journal.history import decode_job
+from xce.journal.schema import APPLICATION_ID, FORMAT_VERSION
 from xce.model.changes import Level
 from xce.model.items import Items, parse_ranges
 from xce.model.spec import JobSpec, Program, Request, digest
 from xce.model.sweep import Offer, chunk_key
-from xce.model.sweep_talk import SweepSubmission
+from xce.protocol.sweeps import SweepSubmission
 
 BEGAN = 1_800_000_000.0
 SCRIPT, ENVIRONMENT = b"#!/bin/sh\necho \xff\n", b"HOME=/home/ann\0LANG=C"

@@ -16,7 +16,7 @@ from xce.model.errors import XceError
 from xce.sim.readers import lsbacct, swf, table
 from xce.sim.readers.values import BadLine, skip_or_raise
 from xce.sim.workload import Arrival, Workload
-from xce.text import counted
+from xce.util.text import counted
 
 MAX_LINE = 2**24  # characters; a line of lsb.acct names a host for each task
 HEAD_LINES = 2000  # that are looked at to tell the format, and the order of day and month

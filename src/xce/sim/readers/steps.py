@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from xce.text import counted
+from xce.util.text import counted
 
 _STEP = re.compile(r"([0-9]+(?:[_+][0-9]+)?)\.(\S+)")
 

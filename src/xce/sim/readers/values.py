@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from xce.model.configfile import parse_duration
+from xce.config import parse_duration
 from xce.resreq.errors import quote
 from xce.sim.workload import Workload
 

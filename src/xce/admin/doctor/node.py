@@ -1,0 +1,265 @@
+"""Checks of a node, and of its cluster as seen from there."""
+
+import stat
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from xce.admin.doctor.machine import (
+    VERSION,
+    Finding,
+    check_commands,
+    check_disk,
+    check_shortages,
+    check_tracking,
+    first_names,
+)
+from xce.cluster.admin.certificates import Credential, read_certificate
+from xce.cluster.admin.local_node import ask, command_for, holder, is_owner
+from xce.cluster.admin.nats import binary
+from xce.cluster.admin.nats.server import CONFIG_FILE, ROUTE_ERROR_FILE
+from xce.cluster.admin.nats.status import Survey, survey
+from xce.cluster.admin.plan import Plan
+from xce.cluster.admin.service import log_of
+from xce.cluster.node import Node
+from xce.model.errors import XceError
+from xce.util.text import nearest
+
+_TIMEOUT = 5
+_EXPIRY_NOTICE = timedelta(days=60)
+_CLOCK_TOLERANCE = 2  # seconds
+_ROUTE_ERROR_AGE = 60  # seconds for which a failed handshake counts as current
+_SYNC_CLOCKS = "Keep every machine's clock by NTP, as with 'timedatectl set-ntp true'"
+
+
+def check_node(node: Node) -> Iterator[Finding]:
+    yield check_commands()
+    if is_owner(node):
+        yield from _check_as_owner(node)
+    else:
+        yield Finding("node", "warn", "Its certificates and NATS were not checked", "Run 'xce doctor' as root")
+    yield check_disk(node.folder, "Put the node's folder on a local disk")
+    if not is_owner(node) or holder(node.lock):
+        yield from _check_roster(node)
+
+
+def _check_as_owner(node: Node) -> Iterator[Finding]:
+    if pid := holder(node.lock):
+        yield Finding("node", "ok", f"{node.name} runs in {node.folder} (pid {pid})")
+        yield from check_shortages(node.folder)
+    else:
+        yield Finding("node", "fail", f"{node.name} is not running", f"Run '{command_for(node, 'cluster start')}'")
+    yield from check_open_to_users(node)
+    if "host" in node.roles:
+        yield check_tracking(node.folder)
+    if "server" in node.roles:
+        try:
+            yield Finding("nats-server", "ok", binary.find()[0])
+        except XceError as error:
+            detail, _, fix = str(error).partition(". ")
+            yield Finding("nats-server", "warn" if pid else "fail", detail, fix)  # the service may have another PATH
+    certificates = check_certificates(node, datetime.now(UTC))
+    yield certificates
+    if certificates.status != "fail":
+        plan = Plan.read(node.folder)
+        found = survey(node, settings=bool(plan.servers))
+        yield from check_nats(node, plan, found)
+        if len(plan.servers) > 1:
+            yield from check_routes(node, plan, found)
+
+
+def check_open_to_users(node: Node) -> Iterator[Finding]:
+    """Root's node serves everybody, and root never meets what would stop them."""
+    if node.folder.stat().st_uid != 0:
+        return
+    needs = {
+        node.folder: "the node, so their commands and jobs fail here",
+        Path(sys.executable): "XCE's Python, so they cannot run its commands",
+        Path(__file__).parents[2]: "XCE, so they cannot run its commands",
+    }
+    told = set()
+    for path, loss in needs.items():
+        way = (*reversed(path.parents), *reversed(path.resolve().parents), path)
+        closed = next((each for each in way if each.is_dir() and not each.stat().st_mode & stat.S_IXOTH), None)
+        if closed and closed not in told:
+            told.add(closed)
+            fix = f"Run 'chmod o+x {closed}', or move {path} to a place that all users can enter"
+            yield Finding("users", "warn", f"{closed} keeps other users from {loss}", fix)
+
+
+def check_certificates(node: Node, now: datetime) -> Finding:
+    renew = f"Run 'xce cluster renew {node.name}' where the cluster's keys are, and 'xce join' here with the new bundle"
+    pairs = [(node.certificate, node.key)]
+    if "server" in node.roles:
+        stems = ("server", "route") if len(node.settings.servers) > 1 else ("server",)
+        pairs += [(node.folder / f"{stem}.pem", node.folder / f"{stem}.key") for stem in stems]
+    try:
+        held = {path: Credential.load(path, key).certificate for path, key in pairs}
+        held[node.ca] = read_certificate(node.ca)
+    except (XceError, OSError) as error:
+        return Finding("certificates", "fail", str(error), renew)
+    for path, certificate in held.items():
+        if now < certificate.not_valid_before_utc:
+            detail = f"{path} is not valid until {certificate.not_valid_before_utc:%Y-%m-%d}, so this clock is behind"
+            return Finding("certificates", "fail", detail, _SYNC_CLOCKS)
+    end, path = min((certificate.not_valid_after_utc, path) for path, certificate in held.items())
+    if end < now:
+        return Finding("certificates", "fail", f"{path} expired on {end:%Y-%m-%d}", renew)
+    for _, key in pairs:
+        if key.stat().st_mode & 0o077:
+            fix = f"Run 'chmod 600 {key}'. If it may have been copied, revoke the host and add it again"
+            return Finding("certificates", "fail", f"Other users may use {key}", fix)
+    if end < now + _EXPIRY_NOTICE:
+        return Finding("certificates", "warn", f"{path} expires on {end:%Y-%m-%d}", renew)
+    return Finding("certificates", "ok", f"Valid until {end:%Y-%m-%d}")
+
+
+def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
+    for url in node.settings.servers:
+        if cause := found.failures.get(url):
+            serves = 2 * len(found.versions) > len(node.settings.servers)
+            yield Finding("nats", "warn" if serves else "fail", cause, _way_in(node, plan, url, cause))
+        elif (version := found.versions[url]) < binary.ADVISED:
+            detail = f"{url} is version {binary.dotted(version)}, which has known faults of authentication"
+            yield Finding("nats", "warn", detail, f"Upgrade it to {binary.dotted(binary.ADVISED)} or later")
+        else:
+            yield Finding("nats", "ok", f"{url} is version {binary.dotted(version)}")
+    if "controller" in node.roles and found.versions:
+        yield _check_sync(plan, found)
+        yield _check_stream(node, found)
+    if astray := [name for name, each in found.settings.items() if abs(each.clock_offset) > _CLOCK_TOLERANCE]:
+        yield Finding(
+            "clocks", "warn", f"This clock differs from that of the server {first_names(astray)}", _SYNC_CLOCKS
+        )
+
+
+def check_routes(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
+    """The connections between XCE's own servers. A server knows its failures, and a controller knows who is linked."""
+    problems = list(_own_route_problems(node)) if node.name in plan.servers and holder(node.lock) else []
+    is_surveyed = bool(found.settings) and len(found.versions) > 1
+    reached = [name for name, address in plan.servers.items() if f"tls://{address}" in found.versions]
+    # Only a server's own count is evidence: one that did not answer may just be slow.
+    if unlinked := sorted(name for name, each in found.settings.items() if each.peers < len(reached) - 1):
+        ports = ", ".join(str(address.route) for address in plan.servers.values())
+        fix = f"Check that each server can reach {ports}, and run 'xce doctor' on each"
+        problems.append(
+            Finding("routes", "fail", f"Not connected to every running server: {first_names(unlinked)}", fix)
+        )
+    yield from problems
+    if is_surveyed and not problems:
+        yield Finding("routes", "ok", f"{first_names(reached)} are connected to each other")
+
+
+def _own_route_problems(node: Node) -> Iterator[Finding]:
+    restart = f"Run '{command_for(node, 'cluster stop')}' and '{command_for(node, 'cluster start')}'"
+    config, error = node.folder / CONFIG_FILE, node.folder / ROUTE_ERROR_FILE
+    if config.exists() and b'"advertise"' not in config.read_bytes():
+        detail = f"{config} is from an earlier XCE, under which TLS handshakes between named servers fail"
+        yield Finding("routes", "warn", detail, f"{restart}. Do so on each server, one at a time")
+    if error.exists() and time.time() - error.stat().st_mtime < _ROUTE_ERROR_AGE:
+        detail = f"A connection with {error.read_text(errors='replace')[:300]}"
+        fix = f"Run 'xce doctor' on each server, and see {log_of(node)}. Restart any that still runs an earlier XCE"
+        yield Finding("routes", "warn", detail, fix)
+
+
+def _way_in(node: Node, plan: Plan, url: str, cause: str) -> str:
+    if "authorization" in cause.lower():
+        if plan.site_servers:
+            return "Give the server the xce-account.conf from the cluster's keys, and reload it"
+        return f"If 'xce cluster hosts' shows {node.name} as revoked, add it again with 'xce cluster add-host'"
+    if "certificate" in cause.lower() or "ssl" in cause.lower():
+        return "Run 'xce doctor' on that server, and check that the address leads to this cluster's"
+    if "version" in cause:
+        return f"Upgrade it to {binary.dotted(binary.ADVISED)} or later"
+    own = plan.servers.get(node.name)
+    if own and url.endswith(f"//{own}") and holder(node.lock):
+        return f"It is this node's own. See {log_of(node)}, and check that no other program holds its ports"
+    start = "Start that server" if plan.site_servers else "Run 'xce cluster start' on that server"
+    return f"{start}, and check that its name resolves and that no firewall bars port {url.rpartition(':')[2]}"
+
+
+def _check_sync(plan: Plan, found: Survey) -> Finding:
+    if lax := [name for name, each in found.settings.items() if not each.syncs_always]:
+        detail = f"{first_names(lax)} acknowledges writes before they are on disk"
+        return Finding("sync", "fail", detail, "Run 'xce cluster stop' and 'start' there, which rewrites nats.conf")
+    if not found.settings:
+        detail = "A site's servers do not tell how they sync" if plan.site_servers else "No server told how it syncs"
+        return Finding("sync", "warn", detail, "Check that each has 'sync_interval: always' under jetstream")
+    return Finding("sync", "ok", f"Each write is synced on {first_names(sorted(found.settings))}")
+
+
+def _check_stream(node: Node, found: Survey) -> Finding:
+    is_unfounded = node.seed.exists() or bool(found.failures and not node.has_met_leader)
+    if found.has_journal is None or (not found.has_journal and is_unfounded):
+        fix = "Start the other servers, and let them reach each other 2000 above the clients' port (6222)"
+        return Finding("journal", "fail", "JetStream does not answer, or has too few servers", fix)
+    if not found.has_journal:
+        fix = "In a new cluster, start the first controller. Otherwise run 'xce restore' on the one that last led"
+        return Finding("journal", "fail", "Its stream does not exist", fix)
+    if found.lagging:
+        return Finding(
+            "journal", "warn", f"The copy on {first_names(found.lagging)} is behind", "Run 'xce doctor' there"
+        )
+    return Finding("journal", "ok", "Every copy of its stream is current")
+
+
+def _check_roster(node: Node) -> Iterator[Finding]:
+    before = time.time()
+    try:
+        roster = ask(node, "roster", _TIMEOUT)
+        answered = time.time()
+        configured = [host["name"] for host in ask(node, "status")["hosts"]]
+    except XceError as error:
+        yield Finding("leader", "fail", str(error), "Mend what is listed above, then run 'xce doctor' on a controller")
+    else:
+        yield from check_members(node, roster, before, answered)
+        yield from check_declared_hosts(configured, roster)
+
+
+def check_declared_hosts(configured: Sequence[str], roster: dict[str, Any]) -> Iterator[Finding]:
+    """Hosts that only the configuration knows. They never get a job, and their settings apply to no machine."""
+    roles = {member["name"]: member["roles"] for member in roster["members"] if not member["revoked"]}
+    if unknown := [name for name in configured if name not in roles]:
+        meant = nearest(unknown[0], roles)
+        fix = "Correct [hosts] in xce.toml and run 'badmin reconfig', or run 'xce cluster add-host'"
+        detail = f"In the configuration, but never added to the cluster: {first_names(unknown)}"
+        yield Finding("hosts", "warn", detail, fix + (f". Is {unknown[0]} meant to be {meant}?" if meant else ""))
+    if jobless := [name for name in configured if "host" not in roles.get(name, ["host"])]:
+        fix = "Take them out of [hosts] in xce.toml and run 'badmin reconfig'"
+        yield Finding("hosts", "warn", f"In the configuration, but added with --no-jobs: {first_names(jobless)}", fix)
+
+
+def check_members(node: Node, roster: dict[str, Any], asked: float, answered: float) -> Iterator[Finding]:
+    members = [member for member in roster["members"] if not member["revoked"]]
+    heard = [member for member in members if member["status"] == "ok"]
+    yield Finding("leader", "ok", f"{roster['leader']} leads")
+
+    for status, detail, fix in (
+        ("unavail", "Unavailable", "See 'xce cluster hosts', and run 'xce doctor' there"),
+        ("never_joined", "Yet to join", "Run 'xce join BUNDLE' there, or 'xce cluster revoke' here"),
+        ("refused", "Refused", "'xce cluster hosts' has the reason"),
+    ):
+        if names := [member["name"] for member in members if member["status"] == status]:
+            yield Finding("hosts", "warn", f"{detail}: {first_names(names)}", fix)
+    if ailing := [member["name"] for member in heard if member["problem"]]:
+        yield Finding("hosts", "warn", f"In trouble: {first_names(ailing)}", "'xce cluster hosts' has the reason")
+    elif len(heard) == len(members):
+        yield Finding("hosts", "ok", f"{len(heard)} of {len(members)} are heard from")
+
+    if other := [f"{member['name']} ({member['version']})" for member in heard if member["version"] != VERSION]:
+        fix = "Install one version everywhere, then run 'xce cluster stop' and 'start' on those machines"
+        yield Finding(
+            "version", "warn", f"XCE {VERSION} is installed here, and another runs on {first_names(other)}", fix
+        )
+    else:
+        yield Finding("version", "ok", f"XCE {VERSION}")
+
+    offsets = {member["name"]: member["clock_offset"] or 0 for member in heard}
+    offsets[node.name] = min(max(asked - roster["now"], 0), answered - roster["now"])  # the least that it can be
+    if astray := [f"{name} ({offset:+.0f} s)" for name, offset in offsets.items() if abs(offset) > _CLOCK_TOLERANCE]:
+        yield Finding("clocks", "warn", f"Apart from the leader's: {first_names(astray)}", _SYNC_CLOCKS)
+    else:
+        yield Finding("clocks", "ok", f"Within {_CLOCK_TOLERANCE} s of the leader's")

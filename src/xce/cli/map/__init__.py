@@ -1,0 +1,1 @@
+"""`xce map`: runs a command on each of many items."""

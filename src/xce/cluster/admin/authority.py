@@ -1,0 +1,78 @@
+"""The administrator's folder: the keys that sign every certificate of a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import tomli_w
+
+from xce.cluster import node
+from xce.cluster.admin import certificates, plan
+from xce.cluster.admin.certificates import Credential
+from xce.cluster.admin.nats import config
+from xce.cluster.admin.plan import Member, Plan
+from xce.model.errors import XceError
+from xce.util.system import write_whole
+
+DEFAULT_FOLDER = Path("/etc/xce/authority")
+_SITE_CA = "site-ca.pem"
+
+
+class Authority:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.plan = Plan.read(folder)
+        except FileNotFoundError:
+            raise XceError(
+                f"{folder} holds no cluster's keys. Run this where 'xce cluster init' ran, or give --authority"
+            ) from None
+        except PermissionError:
+            raise XceError(f"Only the owner of the keys in {folder} may do that. Run it as root") from None
+        self._ca = Credential.load(folder / "ca.pem", folder / "ca.key")
+
+    @classmethod
+    def create(cls, folder: Path, cluster: Plan, site_ca: bytes | None) -> Authority:
+        """`site_ca` is what the site's own servers are trusted by."""
+        contents = certificates.new_authority(f"XCE {cluster.cluster}").files("ca")
+        if len(cluster.servers) > 1:
+            contents |= certificates.new_authority(f"XCE {cluster.cluster} routes").files("route-ca")
+        if site_ca:
+            contents[_SITE_CA] = site_ca
+        for name, content in {**contents, plan.FILE_NAME: cluster.encode()}.items():
+            write_whole(folder / name, content)
+        authority = cls(folder)
+        authority.write_site_account(cluster.founders)
+        return authority
+
+    def write_site_account(self, members: Iterable[Member]) -> Path | None:
+        """The users for a site's own NATS. XCE's servers keep theirs by themselves."""
+        if not self.plan.site_servers:
+            return None
+        path = self.folder / config.ACCOUNT_FILE
+        write_whole(path, config.account(self.plan.cluster, members).encode(), 0o644)
+        return path
+
+    def issue(self, member: Member) -> dict[str, bytes]:
+        """The files of a node, with new keys."""
+        urls = self.plan.urls
+        settings = node.Settings(
+            self.plan.cluster, member.name, member.token, member.roles, urls, replicas=3 if len(urls) >= 3 else 1
+        )
+        essential = ("cluster", "name", "token", "roles", "servers", "replicas")
+        table = {key: value for key, value in msgspec.to_builtins(settings).items() if key in essential}
+        contents = {
+            node.FILE_NAME: tomli_w.dumps(table).encode(),
+            plan.FILE_NAME: self.plan.encode(),
+            settings.ca: (self.folder / _SITE_CA).read_bytes() if self.plan.site_servers else self._ca.public_pem,
+            **certificates.for_node(self._ca, member.token).files("node"),
+        }
+        if address := self.plan.servers.get(member.name):
+            contents |= certificates.for_server(self._ca, address.host).files("server")
+            if len(self.plan.servers) > 1:
+                routes = Credential.load(self.folder / "route-ca.pem", self.folder / "route-ca.key")
+                contents["route-ca.pem"] = routes.public_pem
+                contents |= certificates.for_route(routes, address.host).files("route")
+        return contents

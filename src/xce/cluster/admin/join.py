@@ -1,0 +1,127 @@
+"""Making this machine a node."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+from xce.client import wire
+from xce.cluster.admin import bundle, files, service
+from xce.cluster.admin.local_node import ask, command_for
+from xce.cluster.admin.nats import binary
+from xce.cluster.admin.plan import Address, Plan
+from xce.cluster.node import DEFAULT_FOLDER, FILE_NAME, Node
+from xce.model.errors import XceError
+from xce.util.system import write_whole
+
+_TIMEOUT = 40
+_FIRST_CONTROLLER_TIMEOUT = 10
+_FOUNDING_TIMEOUT = 300
+
+
+def install(path: Path, folder: Path) -> Node:
+    """Unpack a bundle in `folder`. A node that runs there is stopped, to take its new certificates."""
+    if not path.is_file():
+        raise XceError(f"There is no bundle at {path}")
+    if not files.is_writable(folder):
+        raise XceError(f"You may not write {folder}. Run this as root, or name a folder of your own with --dir")
+    if folder.exists() and folder.stat().st_uid != os.geteuid():
+        raise XceError(f"{folder} is another user's. Run this as its owner, or name another folder with --dir")
+    present = Node.read(folder) if (folder / FILE_NAME).exists() else None
+    if not present and folder.exists() and any(entry.name != "lost+found" for entry in folder.iterdir()):
+        raise XceError(f"{folder} is neither empty nor a node's folder. Name another with --dir")
+    files.make_folder(folder, 0o711 if os.geteuid() == 0 else 0o700)  # root serves all users, through its socket
+    with bundle.unpacked(path, folder) as new:
+        if "server" in new.roles:
+            binary.find()
+        if present:
+            _require_same(present, new)
+            service.stop(present)
+        node = bundle.install(new, folder)
+    service.install(node)
+    if node.folder == DEFAULT_FOLDER:
+        site_file = Path(wire.SITE_FILE)
+        files.make_folder(site_file.parent, 0o755)
+        write_whole(site_file, os.fsencode(node.socket) + b"\n", 0o644)
+    return node
+
+
+def _require_same(present: Node, new: Node) -> None:
+    if Plan.read(present.folder).founders != Plan.read(new.folder).founders:
+        whose = f"{present.name} of another cluster, {present.settings.cluster}"
+    elif present.name != new.name:
+        whose = f"{present.name}, and the bundle is for {new.name}"
+    else:
+        return
+    raise XceError(f"{present.folder} holds the node {whose}. Stop it and move the folder away, or give another --dir")
+
+
+def await_cluster(node: Node) -> list[str]:
+    """Wait until the leader has heard from the node. Or return the founders without which there is no leader yet."""
+    plan = Plan.read(node.folder)
+    if node.token not in (founder.token for founder in plan.founders):
+        cause = _await_leader(node, _TIMEOUT)
+    elif absent := _missing_servers(node, plan):
+        return absent
+    elif node.has_met_leader or (first := plan.first_controller.name) in (node.name, *plan.servers):
+        cause = _await_leader(node, _TIMEOUT)
+    else:  # the first controller listens on no port, so only its silence shows that it has yet to join
+        return [first] if _await_leader(node, _FIRST_CONTROLLER_TIMEOUT) else []
+    if cause:
+        raise XceError(
+            f"{node.name} runs and keeps trying, but has not joined yet ({cause}). "
+            f"Run '{command_for(node, 'doctor')}', and see {service.log_of(node)}"
+        )
+    return []
+
+
+def _await_leader(node: Node, timeout: float) -> str | None:
+    """Why the leader has not heard from the node in that time."""
+    deadline, cause = time.monotonic() + timeout, "no controller has answered"
+    while time.monotonic() < deadline:
+        try:
+            own = next((each for each in ask(node, "roster", timeout)["members"] if each["token"] == node.token), None)
+        except XceError as error:
+            cause = str(error)
+        else:
+            if own and own["status"] == "ok":
+                return None
+            cause = (own and own["problem"]) or "the controller has not heard from it"
+        time.sleep(0.2)
+    return cause
+
+
+def _missing_servers(node: Node, plan: Plan) -> list[str]:
+    """Those that are down, if the cluster cannot do without them: a new stream needs all, an old one a majority."""
+    if node.name in plan.servers:
+        _await_own_server(node, plan.servers[node.name].from_within)
+    absent = [name for name, address in plan.servers.items() if name != node.name and not _is_open(address)]
+    is_new = node.seed.exists() or not node.has_met_leader
+    return absent if is_new or 2 * len(absent) > len(plan.servers) else []
+
+
+def _await_own_server(node: Node, address: Address) -> None:
+    deadline = time.monotonic() + _TIMEOUT
+    while not _is_open(address):
+        if time.monotonic() > deadline:
+            raise XceError(f"The NATS server of {node.name} does not listen at {address}. See {service.log_of(node)}")
+        time.sleep(0.05)
+
+
+def _is_open(address: Address) -> bool:
+    try:
+        socket.create_connection((address.host, address.port), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def await_founding(node: Node) -> None:
+    """Start a controller that has a seed, and wait until the cluster serves from it."""
+    service.start(node)
+    deadline = time.monotonic() + _FOUNDING_TIMEOUT
+    while node.seed.exists():
+        if time.monotonic() > deadline:
+            raise XceError(f"The stream is not rebuilt yet. {node.name} keeps trying; see {service.log_of(node)}")
+        time.sleep(0.1)
+    await_cluster(node)

@@ -1,0 +1,136 @@
+"""The server role: runs nats-server, and keeps its users the same as the roster."""
+
+import ctypes
+import logging
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from xce.cluster.admin.local_node import ask
+from xce.cluster.admin.nats import binary, config
+from xce.cluster.admin.plan import Member, Plan
+from xce.cluster.node import Node
+from xce.model.errors import XceError
+from xce.util.system import write_whole
+
+log = logging.getLogger("xce")
+
+CONFIG_FILE = "nats.conf"
+ROUTE_ERROR_FILE = "route-error"  # the latest failure of a connection between servers, written when it happened
+_MEMBERS_FILE = "nats-members.json"
+_POLL_INTERVAL = 2
+_TIMEOUT = 10
+_PR_SET_PDEATHSIG = 1
+# Only the store's own lines: those about a connection may quote what it sent.
+_NO_ROOM = re.compile(rb"[^A-Z]*\[(ERR|WRN)\] (Filestore|JetStream|RAFT).*(no space left|quota exceeded)")
+_ROUTE_ERROR = re.compile(rb"[^A-Z]*\[ERR\] (\S+) - rid:\d+ - (TLS route handshake error: .*)")
+
+
+class Users:
+    """Kept on disk, since the roster can be read only through NATS."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self._folder, self._plan = folder, plan
+        self.members = {member.token: member for member in plan.founders}
+        if (path := folder / _MEMBERS_FILE).exists():
+            try:
+                self.members = msgspec.json.decode(path.read_bytes(), type=dict[str, Member])
+            except msgspec.DecodeError as error:
+                raise XceError(f"{path} is damaged ({error}). Delete it, and the roster will fill it again") from None
+        self._write(self.members)
+
+    def follow(self, roster: Iterable[Member]) -> bool:
+        """Whether anything changed. A revocation is for good, even if the journal is restored to before it."""
+        members = {member.token: member for member in roster}
+        members |= {token: member for token, member in self.members.items() if member.revoked}
+        members |= {founder.token: founder for founder in self._plan.founders if founder.token not in members}
+        if members == self.members:
+            return False
+        self._write(members)
+        self.members = members
+        return True
+
+    def _write(self, members: dict[str, Member]) -> None:
+        account = config.account(self._plan.cluster, members.values(), surveyed=True)
+        write_whole(self._folder / _MEMBERS_FILE, msgspec.json.encode(members))
+        write_whole(self._folder / config.ACCOUNT_FILE, account.encode())
+
+
+def main(node: Node) -> None:
+    """Returns when told to stop. The server's own end is an error, after which the role is started again."""
+    program, version = binary.find()
+    plan = Plan.read(node.folder)
+    users = Users(node.folder, plan)
+    write_whole(node.folder / CONFIG_FILE, os.fsencode(config.server(plan, node.name, node.folder)))
+    (node.folder / ROUTE_ERROR_FILE).unlink(missing_ok=True)
+
+    stopping = threading.Event()
+    command = [program, "--config", str(node.folder / CONFIG_FILE)]
+    server = subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=_die_with_parent)
+
+    def stop(*_: object) -> None:
+        stopping.set()
+        server.terminate()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    log.info("nats-server %s is process %d", binary.dotted(version), server.pid)
+    threading.Thread(target=_follow_roster, args=(node, users, server, stopping), daemon=True).start()
+    _pass_on_log(node, server)
+    code = server.wait()
+    if not stopping.is_set():
+        raise XceError(f"nats-server ended with code {code}")
+
+
+def _pass_on_log(node: Node, server: subprocess.Popen[bytes]) -> None:
+    """Until the server ends. Only its log tells that it has met a full disk, or that a route's handshakes fail."""
+    assert server.stderr
+    was_full, next_note = False, 0.0
+    for line in server.stderr:
+        if (error := _ROUTE_ERROR.match(line)) and time.monotonic() >= next_note:
+            next_note = time.monotonic() + _POLL_INTERVAL
+            with suppress(OSError):
+                write_whole(node.folder / ROUTE_ERROR_FILE, b"%s: %s" % error.groups())
+                os.utime(node.folder / ROUTE_ERROR_FILE)
+        if _NO_ROOM.match(line):
+            if was_full:
+                continue
+            was_full = True
+            threading.Thread(target=_end_once_there_is_room, args=(node, server), daemon=True).start()
+        with suppress(OSError):
+            os.write(2, line)
+
+
+def _end_once_there_is_room(node: Node, server: subprocess.Popen[bytes]) -> None:
+    """After one failed write, NATS refuses all others until it is started again."""
+    time.sleep(_POLL_INTERVAL)
+    while not node.has_room:
+        time.sleep(_POLL_INTERVAL)
+    log.warning("The disk was full, so nats-server is started again")
+    server.terminate()
+
+
+def _follow_roster(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:
+    while not stopping.wait(min(_POLL_INTERVAL, node.timing.heartbeat)):
+        try:
+            roster = msgspec.convert(ask(node, "roster", _TIMEOUT)["members"], list[Member])
+        except XceError:
+            continue  # the agent tells of an absent leader
+        try:
+            if users.follow(roster):
+                server.send_signal(signal.SIGHUP)  # NATS then also drops the connections of users that are gone
+        except (XceError, OSError) as error:
+            log.error("Cannot bring NATS's users up to date: %s", error)
+
+
+def _die_with_parent() -> None:
+    """A server that nobody keeps in step would go on admitting revoked hosts, and hold the port against the next."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)

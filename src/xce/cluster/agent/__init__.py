@@ -1,0 +1,1 @@
+"""The agent on every node, which serves local users and runs jobs."""

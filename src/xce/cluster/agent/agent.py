@@ -1,0 +1,231 @@
+"""Every node's daemon: it serves the local users through the leader, and on a host it runs the jobs."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from xce.client import wire
+from xce.cluster.agent import peek
+from xce.cluster.agent.dispatch import Dispatch
+from xce.cluster.agent.site_report import SiteReport
+from xce.cluster.agent.uplink import Sample, Uplink
+from xce.cluster.leader import config_file
+from xce.cluster.node import Node
+from xce.cluster.tasks import first_of
+from xce.cluster.transport.bus import Bus
+from xce.cluster.transport.channel import ReliableChannel
+from xce.cluster.transport.messages import CloseTunnel, Credit, Data, Down, Leaving, NodeState, OpenTunnel, Setup
+from xce.cluster.transport.multiplexer import Multiplexer, join
+from xce.model.errors import XceError
+from xce.server.clients.acceptor import Acceptor
+from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Connection, Gone, allow_many_descriptors
+from xce.util.system import user_name, write_whole
+from xce.worker import host_lease
+from xce.worker.probes.hardware import LoadSampler
+
+log = logging.getLogger("xce")
+
+SERVICES: dict[str, Callable[[Node, Connection], Awaitable[None]]] = {
+    config_file.SERVICE: config_file.serve,
+    peek.SERVICE: peek.serve,
+}
+"""What the leader may call on a node."""
+
+_FAREWELL_TIMEOUT = 1
+# The requests of xce's commands that are put to the next leader, if this one goes before it answers.
+_REPEATABLE = {"add_host", "environment", "export", "owner", "reload", "roster", "shares", "status", "trace", "why"}
+_NSS_THREADS = ThreadPoolExecutor(4, "nss")
+_TRIES = 3
+
+
+class Agent:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._bus = Bus(node)
+        self._uplink = Uplink(self._bus, _machine_id(node.folder), self, self._sample)
+        self._dispatch = Dispatch(node, self._uplink.start_over) if "host" in node.roles else None
+        self._site = SiteReport(node)
+        self._sampler = LoadSampler()
+        self._tunnels: Multiplexer | None = None
+        self._news = asyncio.Event()  # of the leader
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        connection = asyncio.create_task(self._bus.run())
+        work = [self._uplink.run(), self._site.run()]
+        if self._dispatch:
+            await self._dispatch.connect()
+            work += [self._dispatch.keep_connected(), self._dispatch.keep_spool_pruned()]
+        allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
+        server = self._listen()
+        try:
+            await first_of(asyncio.shield(connection), *work)
+        finally:
+            server.close()
+            await self._take_leave()
+            connection.cancel()
+
+    def _listen(self) -> Acceptor:
+        path = self._node.socket
+        path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        return Acceptor(self._node.folder, path, self._on_client, 0o666 if os.geteuid() == 0 else 0o600)
+
+    async def _take_leave(self) -> None:
+        if link := self._uplink.link:
+            link.put(Leaving())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FAREWELL_TIMEOUT):
+                    while link.backlog:
+                        await asyncio.sleep(0.02)
+        if self._dispatch:
+            await self._dispatch.close()
+
+    def _sample(self) -> Sample:
+        try:
+            return self._sampler.sample() if self._dispatch else {}, self._site.values
+        except OSError:
+            return {}, self._site.values
+
+    # What the leader says
+
+    def on_session(self, link: ReliableChannel[Down] | None) -> None:
+        if self._tunnels:
+            self._tunnels.close()
+        self._tunnels = Multiplexer(link, self._on_call, is_leader=False) if link else None
+        if link:
+            arrival = NodeState(str(self._node.conf_dir))
+            if self._dispatch:
+                self._dispatch.begin(link, arrival)
+            else:
+                link.put(arrival)
+
+    def on_message(self, message: Down) -> None:
+        if isinstance(message, (OpenTunnel, Data, Credit, CloseTunnel)):
+            assert self._tunnels
+            self._tunnels.take(message)
+        elif isinstance(message, Setup):
+            self._set_up(message)
+        elif self._dispatch:
+            self._dispatch.obey(message)
+
+    def on_lease(self, until: float) -> None:
+        self._news.set()
+        if self._dispatch:
+            try:
+                host_lease.extend(self._node.host_lease, until)
+            except OSError as error:
+                log.error("Cannot extend the lease, so rerunnable jobs will be stopped: %s", error)
+
+    def on_revoked(self) -> None:
+        if self._dispatch:
+            self._dispatch.end_all_jobs("The host has been revoked.")
+
+    def _set_up(self, setup: Setup) -> None:
+        if self._dispatch:
+            self._dispatch.configure(setup.settings)
+        try:
+            for name, text in setup.conf_files.items():
+                write_whole(self._node.conf_dir / name, os.fsencode(text), 0o644)
+            for path in (self._node.conf_dir, *self._node.conf_dir.rglob("*")):  # every user's clients read them
+                path.chmod(0o755 if path.is_dir() else 0o644)
+        except OSError as error:
+            log.warning("Cannot write lsf.conf: %s", error)
+
+    def _on_call(self, opening: OpenTunnel, leader: Connection) -> None:
+        async def serve() -> None:
+            if opening.service not in SERVICES:
+                raise XceError(f"Host {self._node.name} has no service {opening.service}. Upgrade its XCE")
+            await SERVICES[opening.service](self._node, leader)
+
+        self._attend(leader, serve())
+
+    # Local users
+
+    def _on_client(self, client: Connection) -> None:
+        self._attend(client, self._pass_on(client))
+
+    async def _pass_on(self, client: Connection) -> None:
+        is_daemon = client.uid == os.geteuid()
+        if not is_daemon and os.geteuid() != 0:  # it could run the job as nobody but itself
+            raise XceError(f"This node serves only {user_name(os.geteuid())}, because it was not started by root")
+        async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
+            kind, payload = await client.receive(wire.OPENING)
+        timing = self._node.timing
+        timeout = timing.leader_lease + timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
+        is_repeatable = kind == wire.REQUEST and _is_repeatable(payload)
+        is_awaited = kind == wire.CALL or is_repeatable
+        user = await self._user_of(client.uid)
+        for _ in range(_TRIES):
+            tunnels = await self._await_leader(timeout)
+            if client.is_lost and is_awaited:
+                return
+            leader = tunnels.open(user, is_daemon=is_daemon)
+            if client.is_crowded:
+                leader.post(wire.CROWDED)
+            leader.post(kind, payload)
+            if is_awaited:  # a job's last words must still be passed on, but not a client's unread input
+                client.on_hang_up = leader.abort
+            if is_repeatable:
+                try:
+                    await client.write(await leader.read())
+                except Gone:
+                    continue
+            await join(client, leader)
+            return
+
+    async def _user_of(self, uid: int) -> str:
+        """LDAP may hang. That must stop neither the heartbeats nor the shepherds, whose account is the agent's own."""
+        if uid == os.geteuid():
+            return user_name(uid)
+        return await asyncio.get_running_loop().run_in_executor(_NSS_THREADS, user_name, uid)
+
+    async def _await_leader(self, timeout: float) -> Multiplexer:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not self._uplink.is_live and not self._uplink.refusal:
+                    self._news.clear()
+                    await self._news.wait()
+        if not (self._uplink.is_live and self._tunnels):
+            raise XceError(f"Cannot reach the cluster from {self._node.name}: {self._uplink.problem}")
+        return self._tunnels
+
+    def _attend(self, connection: Connection, work: Coroutine[Any, Any, None]) -> None:
+        async def attend() -> None:
+            try:
+                await work
+            except (Gone, TimeoutError):
+                pass
+            except (XceError, OSError) as error:
+                connection.post(wire.REFUSAL, str(error).encode(errors="backslashreplace"))
+            finally:
+                connection.close()
+
+        task = asyncio.create_task(attend())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+class _Request(msgspec.Struct):
+    name: str
+
+
+def _is_repeatable(request: bytes) -> bool:
+    try:
+        return msgspec.json.decode(request, type=_Request).name in _REPEATABLE
+    except (ValueError, RecursionError):
+        return False
+
+
+async def run(node: Node) -> None:
+    await Agent(node).run()
+
+
+def _machine_id(folder: Path) -> str:
+    return f"{os.uname().nodename} {folder} {folder.stat().st_ino}"

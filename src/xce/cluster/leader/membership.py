@@ -1,0 +1,89 @@
+"""The cluster's members and the text of its configuration. Both are facts in the journal, so standbys have them too."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from xce.cluster.node import Role
+from xce.cluster.transport.subjects import TOKEN
+from xce.config.membership import Membership
+from xce.config.schema import Config, Host
+from xce.journal import Journal
+from xce.model.errors import XceError
+
+CONFIG = "config"
+_MEMBER = "member:"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
+
+
+class Member(Struct, frozen=True, omit_defaults=True):
+    token: str
+    name: str
+    roles: tuple[Role, ...]
+    revoked: bool = False
+    machine: Host | None = None  # as it was last probed
+    lineage: str | None = None  # of the launcher that holds its jobs
+
+    @property
+    def runs_jobs(self) -> bool:
+        return "host" in self.roles and not self.revoked
+
+
+def config_text(journal: Journal) -> bytes | None:
+    return journal.facts(CONFIG).get(CONFIG)
+
+
+class Members:
+    def __init__(self, journal: Journal, cluster: str) -> None:
+        self._cluster = cluster
+        stored = (msgpack.decode(fact, type=Member) for fact in journal.facts(_MEMBER).values())
+        self.members = {member.token: member for member in stored}
+        self.by_name = {member.name: member for member in self.members.values() if not member.revoked}
+        self.text = config_text(journal) or b""
+        self._changed: dict[str, bytes] = {}
+
+    def drain(self) -> dict[str, bytes]:
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def add(self, token: str, name: str, roles: Iterable[Role]) -> None:
+        """Adding the same member again changes nothing, so that a request can be repeated."""
+        member = Member(token, name, tuple(sorted(set(roles))))
+        if not re.fullmatch(TOKEN, token):
+            raise XceError(f"{token[:100]!a} cannot be a token: it may have only letters, digits, - and _")
+        if not _NAME.fullmatch(name) or name == "localhost":
+            raise XceError(f"{name[:100]!a} cannot be a host's name")
+        if token in self.members:
+            if replace(self.members[token], machine=None, lineage=None) != member:
+                raise XceError(f"The token {token} has been used before")
+            return
+        if name in self.by_name:
+            raise XceError(f"The cluster has a host {name} already. Revoke it first to replace it")
+        self.update(member)
+
+    def update(self, member: Member) -> None:
+        if member != self.members.get(member.token):
+            self.members[member.token] = member
+            self._changed[_MEMBER + member.token] = msgpack.encode(member)
+            if not member.revoked:
+                self.by_name[member.name] = member
+            elif member.name in self.by_name and self.by_name[member.name].token == member.token:
+                del self.by_name[member.name]
+
+    def set_text(self, text: bytes) -> None:
+        if text != self.text:
+            self.text = self._changed[CONFIG] = text
+
+    def config(self, admin: str, text: bytes | None = None, source: str = "xce.toml") -> Config:
+        return self.membership(admin).read_config(self.text if text is None else text, source)
+
+    def membership(self, admin: str) -> Membership:
+        hosts = {
+            member.name: member.machine or Host(member.name, slots=0, mem=0)
+            for member in sorted(self.members.values(), key=lambda member: (member.name, not member.revoked))
+            if "host" in member.roles
+        }
+        controllers = tuple(sorted(name for name, member in self.by_name.items() if "controller" in member.roles))
+        return Membership(self._cluster, hosts, frozenset(hosts.keys() - self.by_name.keys()), admin, controllers)

@@ -1,0 +1,1 @@
+"""The replicated journal and the leader's lease, in NATS JetStream."""

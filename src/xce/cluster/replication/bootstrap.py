@@ -1,0 +1,142 @@
+"""How a cluster's streams come to be, from a seed, and how its journal is copied out again.
+
+A new cluster, a journal moved in from one machine and a restored backup are all one thing: a first snapshot. Streams
+are made only from a seed, never because they are missing, for then a fault would pass for an empty cluster.
+"""
+
+import asyncio
+import logging
+import shutil
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from xce.cluster.leader.membership import Member, Members
+from xce.cluster.node import Node
+from xce.cluster.replication.chain import Position
+from xce.cluster.replication.replica import POSITION, Replica, position_of
+from xce.cluster.replication.snapshots import Snapshots
+from xce.cluster.replication.streams import Log, NoStream
+from xce.cluster.transport.bus import Bus, Unreachable
+from xce.journal import Journal, copy_journal, set_aside
+from xce.model.changes import Changes
+from xce.model.errors import XceError
+
+log = logging.getLogger("xce")
+
+_BACKUP_TIMEOUT = 15
+
+
+def check_seed_journal(path: Path) -> None:
+    """A single machine's running jobs cannot move with its journal, since no host of the cluster watches them."""
+    with closing(Journal(path)) as journal:
+        if position_of(journal) is None and (started := sum(1 for job in journal.snapshot().jobs if job.run)):
+            raise XceError(
+                f"{started} of the journal's jobs are running. Let them finish, or bkill them, before 'xce down'"
+            )
+
+
+async def found(bus: Bus, replica: Replica | None = None) -> None:
+    """Use up the node's seed. It can be cut short at any point and done again.
+
+    `replica` is the node's own copy, through which the ids of a stream that is replaced stay used.
+    """
+    node = bus.node
+    journal, lease, snapshots = Log(bus, node.subjects.journal), Log(bus, node.subjects.lease), Snapshots(bus)
+    overwrite = node.seed / "replace"
+    if overwrite.exists() or not await _exists(journal):
+        draft = node.seed / "snapshot.db"
+        # Sequences start from the time, so that nothing which was true of earlier streams can pass for true of these.
+        position = await asyncio.to_thread(_prepare, node, draft, time.time_ns() // 1000)
+        if replica and overwrite.exists():
+            await _keep_latest_ids(replica, draft)
+        for stream in (journal, lease, snapshots.log):
+            with suppress(NoStream):
+                await stream.delete()
+        overwrite.unlink(missing_ok=True)
+        await snapshots.log.create(position.sequence)
+        await snapshots.upload(draft, position)
+        await lease.create(position.sequence, keep=1)
+        await journal.create(position.sequence + 1)  # last: with it, the cluster exists
+        log.info("Founded the cluster's streams")
+        shutil.rmtree(node.seed)
+    else:
+        unused = node.seed.rename(node.seed.with_name(f"seed.unused.{int(time.time())}"))
+        log.warning("The cluster's streams exist, so the seed was moved to %s", unused)
+
+
+async def _keep_latest_ids(replica: Replica, draft: Path) -> None:
+    """Another controller may have taken jobs since `xce restore` stopped this one."""
+    with closing(Journal(draft)) as journal, suppress(XceError):  # the stream may be the very thing that is damaged
+        standing = journal.snapshot().standing
+        await replica.catch_up()
+        if (next_id := replica.journal.snapshot().standing.next_id) > standing.next_id:
+            log.warning("Jobs %d to %d came during the restore, and are forgotten", standing.next_id, next_id - 1)
+            journal.commit(Changes(standing=replace(standing, next_id=next_id)))
+
+
+async def _exists(stream: Log) -> bool:
+    try:
+        await stream.extent()
+    except NoStream:
+        return False
+    return True
+
+
+def _prepare(node: Node, draft: Path, sequence: int) -> Position:
+    source, config, members = (node.seed / name for name in ("journal.db", "xce.toml", "roster.json"))
+    set_aside(draft, None)
+    if source.exists():
+        copy_journal(source, draft)
+        check_seed_journal(draft)
+    with closing(Journal(draft)) as journal:
+        roster = Members(journal, node.settings.cluster)
+        if members.exists():  # of a new authority, under which no earlier member has a certificate
+            for member in list(roster.by_name.values()):
+                roster.update(replace(member, revoked=True))
+            for member in msgspec.json.decode(members.read_bytes(), type=list[Member]):
+                roster.add(member.token, member.name, member.roles)
+        else:
+            with closing(Journal(node.journal)) as own:  # hosts that were added or revoked since a backup stay so
+                known = Members(own, node.settings.cluster).members.values()
+                for member in sorted(known, key=lambda member: not member.revoked):
+                    roster.update(member)
+        if node.token not in roster.members:
+            roster.add(node.token, node.name, node.roles)
+        for member in list(roster.members.values()):
+            # A job that its host does not know of may have run since this journal's time: it must not be sent again.
+            roster.update(replace(member, lineage=None))
+        if config.exists():
+            roster.set_text(config.read_bytes())
+        roster.config("", source=str(config))
+        earlier = position_of(journal)
+        position = Position(max(sequence, earlier.sequence + 1 if earlier else 0), 0, b"")
+        journal.stage(Changes(), {**roster.drain(), POSITION: msgpack.encode(position)})
+        journal.confirm()
+    return position
+
+
+async def backup(node: Node, target: Path) -> bool:
+    """Copy a controller's journal, and say whether the copy could be brought up to the stream's end."""
+    await asyncio.to_thread(copy_journal, node.journal, target)
+    bus = Bus(node)
+    connection = asyncio.create_task(bus.run())
+    deadline = time.monotonic() + _BACKUP_TIMEOUT
+    try:
+        with closing(Replica(bus, target)) as replica:
+            while time.monotonic() < deadline:
+                try:
+                    await replica.catch_up()
+                except Unreachable:
+                    await asyncio.sleep(0.2)
+                except XceError:
+                    break
+                else:
+                    return True
+        return False
+    finally:
+        connection.cancel()

@@ -1,0 +1,88 @@
+"""The replicated journal's records, and the chain of hashes that ties each message to all before it."""
+
+from __future__ import annotations
+
+import zlib
+from hashlib import blake2b
+
+from msgspec import DecodeError, Struct, msgpack
+
+from xce.cluster.transport.bus import MAX_PAYLOAD
+from xce.model.changes import Changes
+from xce.model.errors import XceError
+
+FORMAT = 1
+_DIGEST_SIZE = 32
+
+
+class BrokenChain(XceError):
+    pass
+
+
+class Record(Struct, omit_defaults=True):
+    """One atomic step."""
+
+    changes: Changes
+    facts: dict[str, bytes] = {}
+
+
+class Position(Struct, frozen=True):
+    """How far a journal reaches: its last message."""
+
+    sequence: int
+    epoch: int  # the sequence at which that message's writer took over
+    digest: bytes
+
+
+class _Piece(Struct, array_like=True):
+    format: int
+    epoch: int
+    more: bool  # whether the record goes on in the next message
+    part: bytes
+
+
+_decode_piece = msgpack.Decoder(_Piece).decode
+_decode_record = msgpack.Decoder(Record).decode
+
+
+def _link(before: Position, body: bytes) -> bytes:
+    return blake2b(body, key=before.digest, salt=before.sequence.to_bytes(8), digest_size=_DIGEST_SIZE).digest()
+
+
+def seal(record: Record, after: Position, epoch: int) -> tuple[list[bytes], Position]:
+    """The messages that put `record` behind `after`, and where they end."""
+    packed = zlib.compress(msgpack.encode(record), 1)
+    messages = []
+    for start in range(0, len(packed), MAX_PAYLOAD):
+        end = start + MAX_PAYLOAD
+        body = msgpack.encode(_Piece(FORMAT, epoch, end < len(packed), packed[start:end]))
+        after = Position(after.sequence + 1, epoch, _link(after, body))
+        messages.append(after.digest + body)
+    return messages, after
+
+
+class Reader:
+    """Takes the messages that follow `tip`, in order."""
+
+    def __init__(self, tip: Position) -> None:
+        self.tip = tip
+        self._parts: list[bytes] = []
+
+    def take(self, message: bytes) -> Record | None:
+        """The record that this message completes."""
+        sequence, digest, body = self.tip.sequence + 1, message[:_DIGEST_SIZE], message[_DIGEST_SIZE:]
+        if digest != _link(self.tip, body):
+            raise BrokenChain(f"Message {sequence} of the journal does not follow from the one before")
+        try:
+            piece = _decode_piece(body)
+            if piece.format > FORMAT:
+                raise BrokenChain(f"Message {sequence} of the journal was written by a later XCE. Upgrade this one")
+            if piece.epoch not in (self.tip.epoch, sequence):
+                raise BrokenChain(f"Message {sequence} of the journal is from a controller that did not lead")
+            # A takeover ends a record that the earlier leader left half written, and told nobody of.
+            parts = [*(self._parts if piece.epoch == self.tip.epoch else ()), piece.part]
+            record = None if piece.more else _decode_record(zlib.decompress(b"".join(parts)))
+        except (DecodeError, zlib.error) as error:
+            raise BrokenChain(f"Message {sequence} of the journal cannot be read: {error}") from None
+        self.tip, self._parts = Position(sequence, piece.epoch, digest), parts if piece.more else []
+        return record

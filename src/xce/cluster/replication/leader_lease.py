@@ -1,0 +1,82 @@
+"""Which controller leads.
+
+The lease says only when to try a takeover, and for how long a leader may vouch for hosts. What keeps two leaders from
+both writing is the journal's fence. No clock is compared with another machine's: each times only its own waiting.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from msgspec import Struct, msgpack
+
+from xce.cluster.replication.streams import TIMEOUT, Fenced, Log
+from xce.cluster.transport.bus import Bus
+from xce.worker.host_lease import uptime
+
+_RENEWALS = 6  # in one lease
+_DRIFT = 0.99  # a leader counts on this much of its lease
+
+
+class _Claim(Struct, frozen=True):
+    token: str
+    seconds: float  # 0: given up
+
+
+class LeaderLease:
+    def __init__(self, bus: Bus) -> None:
+        self._log = Log(bus, bus.node.subjects.lease)
+        self._claim = _Claim(bus.node.token, bus.node.timing.leader_lease)
+        self._sequence = 0
+        self._valid_until = 0.0
+        self._seen_at = self._looked_at = self._watching_since = 0.0
+
+    @property
+    def is_held(self) -> bool:
+        """While this is true, nobody else can have taken over."""
+        return uptime() < self._valid_until
+
+    async def try_to_take(self) -> bool:
+        """Call it often: a claim lapses once it has been seen to stay the same for its length."""
+        if not await self._has_lapsed():
+            return False
+        try:
+            await self._write(self._claim)
+        except Fenced:
+            return False
+        return True
+
+    async def _has_lapsed(self) -> bool:
+        latest, now = await self._log.latest(), uptime()
+        if latest is None:
+            extent = await self._log.extent()
+            self._sequence = extent.last
+            return extent.last < extent.first  # unless someone has claimed it this instant
+        if latest.sequence != self._sequence:
+            self._sequence, self._seen_at = latest.sequence, now
+        if now - self._looked_at > TIMEOUT:
+            self._watching_since = now
+        self._looked_at = now
+        claim = msgpack.decode(latest.data, type=_Claim)
+        # After an outage of NATS, a leader that is alive gets its chance to renew.
+        is_stale = now - self._seen_at >= claim.seconds and now - self._watching_since >= claim.seconds / 3
+        return is_stale or claim.token == self._claim.token  # the role's lock shows that this node's last run is over
+
+    async def keep(self) -> None:
+        """Ends only by raising Fenced."""
+        while True:
+            await asyncio.sleep(self._claim.seconds / _RENEWALS if self.is_held else 0)
+            await self._write(self._claim)
+
+    async def give_up(self) -> None:
+        """So that a standby need not wait."""
+        self._valid_until = 0.0
+        with suppress(Exception):
+            async with asyncio.timeout(TIMEOUT):
+                latest = await self._log.latest()  # a renewal may have been cut short
+                if latest and msgpack.decode(latest.data, type=_Claim) == self._claim:
+                    await self._log.append(latest.sequence, msgpack.encode(_Claim(self._claim.token, 0)))
+
+    async def _write(self, claim: _Claim) -> None:
+        sent = uptime()
+        self._sequence = await self._log.append(self._sequence, msgpack.encode(claim))
+        self._valid_until = sent + claim.seconds * _DRIFT

@@ -1,0 +1,126 @@
+"""A controller's own copy of the journal, kept in step with the stream: by reading it, or as its one writer."""
+
+import asyncio
+import logging
+from contextlib import closing
+from pathlib import Path
+
+from msgspec import msgpack
+
+from xce.cluster.replication.chain import BrokenChain, Position, Reader, Record, seal
+from xce.cluster.replication.snapshots import Snapshots
+from xce.cluster.replication.streams import Log
+from xce.cluster.transport.bus import Bus
+from xce.journal import Journal, copy_journal, set_aside
+
+log = logging.getLogger("xce")
+
+POSITION = "position"
+SNAPSHOT_AFTER = 32 * 2**20  # bytes of records, at least
+_READ_AHEAD = 32
+
+
+def position_of(journal: Journal) -> Position | None:
+    stored = journal.facts(POSITION).get(POSITION)
+    return msgpack.decode(stored, type=Position) if stored else None
+
+
+class Replica:
+    """The file may lose its latest commits in a power cut, because the stream has them."""
+
+    def __init__(self, bus: Bus, path: Path) -> None:
+        self._path = path
+        self._log = Log(bus, bus.node.subjects.journal)
+        self._snapshots = Snapshots(bus)
+        self._staged: list[bytes] = []
+        self._open()
+
+    def _open(self) -> None:
+        self.journal = Journal(self._path, synced=False)
+        self._reader = Reader(position_of(self.journal) or Position(0, 0, b""))
+
+    @property
+    def position(self) -> Position:
+        return self._reader.tip
+
+    def close(self) -> None:
+        """Whatever was staged is forgotten."""
+        self.journal.close()
+
+    # Following
+
+    async def catch_up(self) -> None:
+        extent = await self._log.extent()
+        if self.position.sequence > extent.last:
+            raise BrokenChain(f"The stream ends at message {extent.last}, and this copy has {self.position.sequence}")
+        if self.position.sequence < extent.first - 1:
+            await self._start_from_snapshot(extent.first)
+        while (first := self.position.sequence + 1) <= extent.last:
+            wanted = range(first, min(first + _READ_AHEAD, extent.last + 1))
+            self._apply(await asyncio.gather(*map(self._log.read, wanted)))
+
+    def _apply(self, messages: list[bytes | None]) -> None:
+        try:
+            for message in messages:
+                if message is None:
+                    raise BrokenChain(f"Message {self.position.sequence + 1} is missing from the stream")
+                if record := self._reader.take(message):
+                    self._store(record, self.position)
+            self.journal.confirm()
+        except BaseException:
+            self.close()
+            self._open()
+            raise
+
+    def _store(self, record: Record, position: Position) -> None:
+        self.journal.stage(record.changes, {**record.facts, POSITION: msgpack.encode(position)})
+
+    async def _start_from_snapshot(self, first: int) -> None:
+        manifest = await self._snapshots.latest()
+        if manifest is None or manifest.position.sequence < first - 1:
+            raise BrokenChain(f"The stream begins at message {first}, and no snapshot reaches that far")
+        draft = self._path.with_suffix(".fetched")
+        await self._snapshots.download(manifest, draft)
+        self.close()
+        try:
+            # After a restore, the copy that is replaced may be the only one with the latest jobs.
+            set_aside(self._path, self._path.with_suffix(".previous") if self.position.sequence else None)
+            draft.rename(self._path)
+        finally:
+            self._open()
+        log.info("Began from the snapshot at message %d", self.position.sequence)
+
+    # Leading
+
+    def stage(self, record: Record, *, taking_over: bool = False) -> None:
+        """Let this process read the record. It counts for nothing until `commit` has returned."""
+        epoch = self.position.sequence + 1 if taking_over else self.position.epoch
+        self._staged, position = seal(record, self.position, epoch)
+        self._store(record, position)
+        self._reader = Reader(position)
+
+    async def commit(self) -> None:
+        """After any failure, close the replica."""
+        sequence = self.position.sequence - len(self._staged)
+        for message in self._staged:
+            sequence = await self._log.append(sequence, message)
+        self._staged = []
+        self.journal.confirm()
+
+    async def wants_snapshot(self) -> bool:
+        """Once the records outweigh two snapshots, so that writing snapshots stays a fixed share of all writing."""
+        size = (await self._log.extent()).size
+        return size > SNAPSHOT_AFTER and size > 2 * (await self._snapshots.log.extent()).size
+
+    async def take_snapshot(self) -> None:
+        draft = self._path.with_suffix(".snapshot")
+        try:
+            await asyncio.to_thread(copy_journal, self._path, draft)
+            with closing(Journal(draft)) as copy:
+                position = position_of(copy)
+            assert position
+            await self._snapshots.upload(draft, position)
+        finally:
+            set_aside(draft, None)
+        await self._log.purge(position.sequence + 1)
+        log.info("Took a snapshot at message %d", position.sequence)

@@ -1,0 +1,112 @@
+"""One end of a session: messages of any size that arrive once and in order, over packets that may be lost."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from xce.cluster.transport.messages import Packet, SessionId
+from xce.protocol.launcher import frame, take_frames
+
+T = TypeVar("T")
+
+PACKET_BYTES = 128 * 1024
+WINDOW_BYTES = 2**20  # on their way at once, so that NATS never takes the receiver for a slow consumer
+MAX_MESSAGE = 64 * 2**20
+RESEND_AFTER = 1.0
+_ACKNOWLEDGE_AFTER = 0.1  # seconds for which an acknowledgement waits for a packet to ride on
+
+
+class ReliableChannel(Generic[T]):
+    def __init__(
+        self, session: SessionId, transmit: Callable[[Packet], None], decode: Callable[[bytearray], T]
+    ) -> None:
+        self.session = session
+        self.is_closed = False
+        self._transmit = transmit
+        self._decode = decode
+        self._loop = asyncio.get_running_loop()
+        self._unsent = bytearray()
+        self._unread = bytearray()
+        self._on_the_way: deque[bytes] = deque()
+        self._bytes_on_the_way = 0
+        self._delivered = 0  # of this end's packets
+        self._received = 0
+        self._bytes_to_acknowledge = 0
+        self._flush_is_due = False
+        self._resend_timer: asyncio.TimerHandle | None = None
+        self._acknowledge_timer: asyncio.TimerHandle | None = None
+        self._moved_at = 0.0
+
+    @property
+    def backlog(self) -> int:
+        """Bytes that the other end is not known to have."""
+        return len(self._unsent) + self._bytes_on_the_way
+
+    def put(self, message: object) -> None:
+        self.write(frame(message))
+
+    def write(self, frames: bytes | bytearray) -> None:
+        """All that is written in one turn of the event loop leaves together."""
+        if not self.is_closed:
+            self._unsent += frames
+            if not self._flush_is_due:
+                self._flush_is_due = True
+                self._loop.call_soon(self._flush)
+
+    def take(self, packet: Packet) -> list[T]:
+        """The messages that the packet completes. A ValueError means that the other end is not to be trusted."""
+        while self._delivered < packet.received and self._on_the_way:
+            self._bytes_on_the_way -= len(self._on_the_way.popleft())
+            self._delivered += 1
+            self._moved_at = self._loop.time()
+        is_next = packet.number == self._received + 1
+        if is_next:
+            self._received += 1
+            self._bytes_to_acknowledge += len(packet.data)
+            self._unread += packet.data
+        if self._bytes_to_acknowledge >= WINDOW_BYTES // 2:
+            self._send()
+        elif packet.number and not self._acknowledge_timer:
+            self._acknowledge_timer = self._loop.call_later(_ACKNOWLEDGE_AFTER, self._send)
+        if self._unsent:
+            self._flush()
+        if len(self._unread) > MAX_MESSAGE:
+            raise ValueError(f"a message has more than {MAX_MESSAGE // 2**20} MiB")
+        return [self._decode(body) for body in take_frames(self._unread)] if is_next else []
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._unsent.clear()
+        for timer in (self._resend_timer, self._acknowledge_timer):
+            if timer:
+                timer.cancel()
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        while self._unsent and self._bytes_on_the_way < WINDOW_BYTES:
+            if not self._on_the_way:
+                self._moved_at = self._loop.time()
+            data = bytes(self._unsent[:PACKET_BYTES])
+            del self._unsent[:PACKET_BYTES]
+            self._on_the_way.append(data)
+            self._bytes_on_the_way += len(data)
+            self._send(self._delivered + len(self._on_the_way), data)
+            self._resend_timer = self._resend_timer or self._loop.call_later(RESEND_AFTER, self._resend)
+
+    def _resend(self) -> None:
+        self._resend_timer = None
+        if not self._on_the_way:
+            return
+        now = self._loop.time()
+        if now - self._moved_at >= RESEND_AFTER:
+            self._moved_at = now
+            for number, data in enumerate(self._on_the_way, self._delivered + 1):
+                self._send(number, data)
+        self._resend_timer = self._loop.call_at(self._moved_at + RESEND_AFTER, self._resend)
+
+    def _send(self, number: int = 0, data: bytes = b"") -> None:
+        if self._acknowledge_timer:
+            self._acknowledge_timer.cancel()
+        self._acknowledge_timer, self._bytes_to_acknowledge = None, 0
+        self._transmit(Packet(self.session, self._received, number, data))

@@ -1,0 +1,151 @@
+"""Many connections through one link. Each has its own window, so a reader that is slow holds up no other."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from xce.cluster.tasks import first_of
+from xce.cluster.transport.channel import ReliableChannel
+from xce.cluster.transport.messages import CloseTunnel, Credit, Data, OpenTunnel, Tunnelled
+from xce.server.clients.connection import Connection, Gone
+
+WINDOW = 256 * 1024
+
+
+class Multiplexer:
+    def __init__(
+        self, link: ReliableChannel[Any], on_open: Callable[[OpenTunnel, Connection], None], *, is_leader: bool
+    ) -> None:
+        self._link = link
+        self._on_open = on_open
+        self._open: dict[int, _Tunnel] = {}
+        self._first_number = 2 if is_leader else 1
+        self._numbers = count(self._first_number, 2)
+
+    def open(self, user: str = "", *, is_daemon: bool = False, service: str = "") -> Connection:
+        number = next(self._numbers)
+        self._link.put(OpenTunnel(number, user, is_daemon, service))
+        tunnel = self._add(number)
+        if self._link.is_closed:
+            tunnel.finish()
+        return tunnel.connection
+
+    def take(self, message: Tunnelled) -> None:
+        tunnel = self._open.get(message.tunnel)
+        if tunnel is None:
+            if isinstance(message, OpenTunnel):
+                self._on_open(message, self._add(message.tunnel).connection)
+        elif isinstance(message, Data):
+            tunnel.take(message.data)
+        elif isinstance(message, Credit):
+            tunnel.allow(message.size)
+        else:
+            tunnel.finish()
+
+    def hang_up(self) -> None:
+        """Give up on the tunnels that this end opened. The others stay."""
+        for number, tunnel in list(self._open.items()):
+            if number % 2 == self._first_number % 2:
+                tunnel.abort()
+
+    def close(self) -> None:
+        for tunnel in list(self._open.values()):
+            tunnel.finish()
+
+    def _add(self, number: int) -> "_Tunnel":
+        tunnel = self._open[number] = _Tunnel(self._link, number, self._open)
+        return tunnel
+
+
+class _Tunnel(asyncio.Transport):
+    def __init__(self, link: ReliableChannel[Any], number: int, siblings: dict[int, "_Tunnel"]) -> None:
+        super().__init__()
+        self._link, self._number, self._siblings = link, number, siblings
+        self._unsent = bytearray()
+        self._credit = WINDOW
+        self._owed = 0
+        self._is_reading = True
+        self._is_closing = False
+        self.connection = Connection(lambda _: None)
+        self.connection.connection_made(self)
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self._unsent += data
+        self._push()
+
+    def close(self) -> None:
+        if not self._is_closing:
+            self._is_closing = True
+            self.resume_reading()  # or two ends that both close with something unsent would wait for each other
+            self._push()
+
+    def abort(self) -> None:
+        self._unsent.clear()
+        self._is_closing = True
+        self._push()
+
+    def is_closing(self) -> bool:
+        return self._is_closing
+
+    def is_reading(self) -> bool:
+        return self._is_reading
+
+    def pause_reading(self) -> None:
+        self._is_reading = False
+
+    def resume_reading(self) -> None:
+        self._is_reading = True
+        self._repay()
+
+    def take(self, data: bytes) -> None:
+        self._owed += len(data)
+        if not self._is_closing:
+            self.connection.data_received(data)
+        self._repay()
+
+    def allow(self, size: int) -> None:
+        self._credit += size
+        self._push()
+
+    def finish(self) -> None:
+        self._is_closing = True
+        if self._siblings.pop(self._number, None):
+            self.connection.connection_lost(None)
+
+    def _repay(self) -> None:
+        if self._is_reading and self._owed >= WINDOW // 2:
+            self._link.put(Credit(self._number, self._owed))
+            self._owed = 0
+
+    def _push(self) -> None:
+        if self._number not in self._siblings:
+            return
+        if self._unsent and self._credit > 0:
+            data = bytes(self._unsent[: self._credit])
+            del self._unsent[: self._credit]
+            self._credit -= len(data)
+            self._link.put(Data(self._number, data))
+        if self._unsent:
+            self.connection.pause_writing()
+        elif self._is_closing:
+            self._link.put(CloseTunnel(self._number))
+            self.finish()
+        else:
+            self.connection.resume_writing()
+
+
+async def join(one: Connection, other: Connection) -> None:
+    """Pass bytes both ways, until one side has gone and all that it sent has been passed on."""
+    try:
+        await first_of(_pour(one, other), _pour(other, one))
+    finally:
+        one.close()
+        other.close()
+
+
+async def _pour(source: Connection, target: Connection) -> None:
+    with suppress(Gone):
+        while True:
+            await target.write(await source.read())

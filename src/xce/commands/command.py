@@ -1,0 +1,84 @@
+"""What every command is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from xce.commands.effects import Call, Effect, Out, Steps
+from xce.commands.parsing import Given, Option
+from xce.commands.unsupported import lsf_options
+from xce.model.job import Job
+from xce.model.spec import Request
+from xce.protocol.cluster import Cluster
+
+FAILURE = 255
+ROWS_IN_CHUNK = 400
+
+_ALWAYS = (Option("-h", "", "print this help"), Option("-V", "", "print the version"))
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    operands: str  # as the help shows them; empty if it takes none
+    summary: str
+    act: Callable[[CommandContext], Steps]
+    options: tuple[Option, ...] = ()
+    refusal: str = ""  # the sentence that ends each of its errors
+    mixed: bool = True  # whether options may follow operands
+
+    @cached_property
+    def table(self) -> dict[str, Option]:
+        """Its options by name, and then those of LSF's command that it lacks."""
+        own = {option.name: option for option in (*self.options, *_ALWAYS)}
+        return own | {
+            name: Option(name, "", "", is_supported=False) for name in lsf_options(self.name) if name not in own
+        }
+
+
+class CommandContext:
+    """One call, with its words read."""
+
+    def __init__(self, call: Call, cluster: Cluster, given: list[Given], operands: list[str]) -> None:
+        self.call = call
+        self.cluster = cluster
+        self.given = given
+        self.operands = operands
+        self.values = {option.name: option.value for option in given}
+        self._is_admin = call.user in cluster.config.admins
+        self._never: dict[Request, str | None] = {}
+
+    def has(self, *names: str) -> bool:
+        return any(name in self.values for name in names)
+
+    def may_see(self, job: Job) -> bool:
+        """Whether the caller may read the job's commands and output."""
+        return self._is_admin or job.spec.request.user == self.call.user
+
+    def never(self, job: Job) -> str | None:
+        """Why no idle cluster could run it. A listing asks once for all the jobs that want the same."""
+        request = job.spec.request
+        if request not in self._never:
+            self._never[request] = self.cluster.never(job)
+        return self._never[request]
+
+
+def stream(rows: Iterable[str], header: str = "", size: int = ROWS_IN_CHUNK) -> Generator[Effect, Any, int]:
+    """Print rows in chunks, under a header if there are any, and return how many there were."""
+    rest, count = iter(rows), 0
+    while chunk := list(islice(rest, size)):
+        yield Out(("" if count else header) + "".join(chunk))
+        count += len(chunk)
+    return count
+
+
+def closed(message: str, refusal: str) -> str:
+    """A message with the sentence that says what did not happen. One with a caret keeps its lines to itself."""
+    message = message.rstrip()
+    if not refusal or message.endswith(refusal):
+        return message
+    return message + ("\n" if "\n" in message else " " if message.endswith((".", "?")) else ". ") + refusal

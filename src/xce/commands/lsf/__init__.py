@@ -1,0 +1,1 @@
+"""LSF's b* and ls* commands."""

@@ -1,0 +1,245 @@
+"""The subcommands of badmin that monitoring tools poll: showstatus, perfmon and rc.
+
+badmin, lsadmin and bparams.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from xce.commands import values
+from xce.commands.command import Command, CommandContext
+from xce.commands.conf_files import lsb_params, lsf_conf
+from xce.commands.effects import Out, ReadStatistics, Reconfigure, Statistics, Steps
+from xce.commands.lsf.output import text
+from xce.commands.parsing import Option, clip
+from xce.commands.selectors import RECENT, named_hosts
+from xce.commands.unsupported import lsf_subcommands
+from xce.model.errors import NotPermitted, XceError
+from xce.model.job import FINISHED, WAITING, State
+from xce.model.selection import Selection
+from xce.util.text import one_line, suggestion
+
+_JOBS_IN_CHUNK = 5000
+_RULE = "-" * 78 + "\n"
+
+
+def showstatus(asked: CommandContext, _: list[str]) -> Steps:
+    """IBM's exporter finds each figure by counting words, so every line has as many as LSF's. Peaks are not kept."""
+    cluster, config = asked.cluster, asked.cluster.config
+    since = cluster.now - (config.clean_period or RECENT)
+    daemon: Statistics | None = yield ReadStatistics(finished_since=since)
+    jobs: Counter[State] = Counter()
+    active_users = set()
+    # The daemon counts finished jobs in its database, without reading them.
+    selection = Selection(states=frozenset(State) - FINISHED) if daemon else Selection(ended_after=since)
+    for number, job in enumerate(cluster.select(selection), 1):
+        jobs[job.state] += job.count
+        if job.state not in FINISHED:
+            active_users.add(job.spec.request.user)
+        if number % _JOBS_IN_CHUNK == 0:
+            yield Out("")
+    states = {
+        "Running": jobs[State.RUN],
+        "Suspended": jobs[State.SSUSP] + jobs[State.USUSP],
+        "Pending": sum(jobs[state] for state in WAITING),
+        "Finished": daemon.finished if daemon else sum(jobs[state] for state in FINISHED),
+    }
+    hosts = cluster.hosts()
+    up = [status.host for status in hosts if status.status != "unavail"]
+    ok = sum(status.status == "ok" for status in hosts)
+    available = {
+        "Clients": daemon.client_hosts if daemon else 0,
+        "Servers": len(up),
+        "CPUs": sum(int(cluster.attribute(host.name, "nprocs")) for host in up),
+        "Cores": sum(int(cluster.attribute(host.name, "ncpus")) for host in up),
+        "Slots": sum(host.slots for host in up),
+    }
+    servers = {"Ok": ok, "Closed": len(up) - ok, "Unreachable": 0, "Unavailable": len(hosts) - len(up)}
+    members = {name for group in config.groups.values() for name in group.members} - config.groups.keys()
+    sections = [
+        "XCE runtime daemon information\n    Available local hosts (current/peak):\n"
+        + _lines({name: f"{count}/-" for name, count in available.items()}, 8),
+        _lines({"Number of servers": len(hosts)}) + _lines(servers, 8),
+        _lines({"Number of jobs": sum(states.values())}) + _lines(states, 8),
+        _lines(
+            {
+                "Number of users": len(active_users | members),
+                "Number of user groups": len(config.groups),
+                "Number of active users": len(active_users),
+            }
+        ),
+    ]
+    if daemon:
+        sections.append(
+            _lines({"Latest daemon start": text.long_time(daemon.started), "Active daemon PID": daemon.pid})
+        )
+    yield Out("\n".join(sections))
+    return 0
+
+
+def _lines(figures: Mapping[str, object], indent: int = 4) -> str:
+    return "".join(f"{' ' * indent + name + ':':<32}{value}\n" for name, value in figures.items())
+
+
+def perfmon(asked: CommandContext, words: list[str]) -> Steps:
+    if words != ["view"]:
+        raise XceError("Expected: badmin perfmon view [-json]. Sampling is always on")
+    daemon: Statistics | None = yield ReadStatistics()
+    if daemon is None:
+        raise XceError("No performance metric data available: the simulator has no daemon")
+    used, total = daemon.open_files, daemon.max_open_files
+    if asked.has("-json"):
+        records = [{"name": name, **rate._asdict()} for name, rate in daemon.rates.items()]
+        files = {"name": "mbatchd file descriptor usage", "free": total - used, "used": used, "total": total}
+        yield Out(json.dumps({"period": daemon.period, "record": records, "fd": files}, indent=2) + "\n")
+        return 0
+    layout = "{:<35} {:>7} {:>7} {:>7} {:>7} {:>9}\n"
+    yield Out(
+        f"Performance monitor start time: {text.long_time(daemon.started)}\n"
+        f"Sample period:                  {daemon.period} Second(s)\n"
+        f"{_RULE}{layout.format('Metrics', 'Last', 'Max', 'Min', 'Avg', 'Total')}{_RULE}"
+        + "".join(layout.format(name, *rate) for name, rate in daemon.rates.items())
+        + f"{_RULE}{layout.format('File Descriptor Metrics', 'Free', '', 'Used', '', 'Total')}{_RULE}"
+        + layout.format("MBD file descriptor usage", total - used, "", used, "", total)
+    )
+    return 0
+
+
+def resource_connector(asked: CommandContext, words: list[str]) -> Steps:
+    """XCE borrows no hosts from a cloud, so the list of providers is empty."""
+    if words != ["view"]:
+        raise XceError("Expected: badmin rc view [-json]")
+    yield Out('{"numProviders": 0, "providers": []}\n' if asked.has("-json") else "No host provider is configured.\n")
+    return 0
+
+
+Subcommand = Callable[[CommandContext, list[str]], Steps]
+
+
+def _settings(settings: dict[str, str]) -> str:
+    return "".join(f"\t{key} = {value}\n" for key, value in settings.items())
+
+
+def _showconf(daemon: str, asked: CommandContext, _: list[str]) -> Steps:
+    settings = _settings(lsf_conf(asked.cluster.config, asked.call.conf_dir))
+    yield Out(f"{daemon} configuration at {text.long_time(asked.cluster.now)}\n{settings}")
+    return 0
+
+
+def _reconfig(asked: CommandContext, _: list[str]) -> Steps:
+    if asked.call.user not in asked.cluster.config.admins:
+        raise NotPermitted()
+    if problem := (yield Reconfigure()):
+        raise XceError(f"{problem}\nThe configuration is unchanged.")
+    yield Out("No errors found.\nReconfiguration is done.\n")
+    return 0
+
+
+def _ckconfig(asked: CommandContext, _: list[str]) -> Steps:
+    if asked.call.user not in asked.cluster.config.admins:
+        raise NotPermitted()
+    if problem := (yield Reconfigure(check_only=True)):
+        raise XceError(problem)
+    yield Out("Checking configuration files ...\n\nNo errors found.\n")
+    return 0
+
+
+def _comment(asked: CommandContext) -> str:
+    return one_line(values.label(asked.values.get("-C", "")))
+
+
+def _set_hosts(asked: CommandContext, names: list[str], *, closed: bool) -> Steps:
+    config = asked.cluster.config
+    chosen = named_hosts(config, names or [asked.call.host])
+    hosts = [host for host in config.hosts if host in chosen]
+    for host in hosts:
+        asked.cluster.set_host(asked.call.user, host, closed=closed, comment=_comment(asked))
+    yield Out("".join(f"{'Close' if closed else 'Open'} <{host}> ...... done\n" for host in hosts))
+    return 0
+
+
+def _set_queues(asked: CommandContext, names: list[str], *, reply: str, **change: bool) -> Steps:
+    config = asked.cluster.config
+    queues = list(config.queues) if names == ["all"] else [config.known_queue(name).name for name in names]
+    queues = queues or [config.default_queue]
+    for queue in queues:
+        asked.cluster.set_queue(asked.call.user, queue, comment=_comment(asked), **change)
+    yield Out("".join(f"Queue <{queue}> is {reply}\n" for queue in queues))
+    return 0
+
+
+def _dispatcher(subcommands: dict[str, Subcommand]) -> Callable[[CommandContext], Steps]:
+    def dispatch(asked: CommandContext) -> Steps:
+        if not asked.operands:
+            raise XceError(f"Expected one of: {', '.join(subcommands)}")
+        name, *names = asked.operands
+        if name not in subcommands:
+            if name in lsf_subcommands(asked.call.command):
+                raise XceError(f"{name}: LSF has this subcommand, but XCE does not support it. See -h")
+            advice = suggestion(name, subcommands) or f"; expected one of: {', '.join(subcommands)}"
+            raise XceError(f"{clip(name)}: Invalid command{advice}")
+        return subcommands[name](asked, names)
+
+    return dispatch
+
+
+def _bparams(asked: CommandContext) -> Steps:
+    config = asked.cluster.config
+    if asked.has("-a", "-l"):
+        yield Out(f"lsb.params configuration at {text.long_time(asked.cluster.now)}\n{_settings(lsb_params(config))}")
+    else:
+        yield Out(f"Default Queues:  {config.default_queue}\n")
+    return 0
+
+
+_BADMIN: dict[str, Subcommand] = {
+    "showconf": partial(_showconf, "MBD"),
+    "showstatus": showstatus,
+    "perfmon": perfmon,
+    "rc": resource_connector,
+    "ckconfig": _ckconfig,
+    "reconfig": _reconfig,
+    "mbdrestart": _reconfig,
+    "hopen": partial(_set_hosts, closed=False),
+    "hclose": partial(_set_hosts, closed=True),
+    "qopen": partial(_set_queues, reply="opened", open=True),
+    "qclose": partial(_set_queues, reply="closed", open=False),
+    "qact": partial(_set_queues, reply="activated", active=True),
+    "qinact": partial(_set_queues, reply="inactivated", active=False),
+}
+_VERBOSE = Option("-v", "", "accepted: an error is always shown in full")
+_UNASKED = Option("-f", "", "accepted: nothing asks for confirmation")
+
+ADMIN = (
+    Command(
+        "badmin",
+        "showconf | showstatus | {perfmon|rc} view | ckconfig | reconfig | {hopen|hclose} [HOST]... "
+        "| {qopen|qclose|qact|qinact} [QUEUE]...",
+        "Show the cluster's settings and figures, check or reload the configuration, and open or close hosts and\n"
+        "queues. A closed queue takes no new jobs; an inactive one starts none. Everyone may show and view; the rest\n"
+        "is for administrators.",
+        _dispatcher(_BADMIN),
+        (
+            _UNASKED,
+            _VERBOSE,
+            Option("-json", "", "with view, print JSON"),
+            Option("-C", "COMMENT", "say why; bhosts -l, bqueues -l and xce why show it"),
+        ),
+    ),
+    Command(
+        "lsadmin",
+        "showconf | ckconfig | reconfig",
+        "Show the settings of lsf.conf, or check or reload the configuration.",
+        _dispatcher({"showconf": partial(_showconf, "LIM"), "ckconfig": _ckconfig, "reconfig": _reconfig}),
+        (_UNASKED, _VERBOSE),
+    ),
+    Command(
+        "bparams",
+        "",
+        "Show the settings of lsb.params.",
+        _bparams,
+        (Option("-a", "", "all of them"), Option("-l", "", "as -a")),
+    ),
+)

@@ -1,0 +1,134 @@
+"""bhist: what happened to jobs."""
+
+from collections import defaultdict
+
+from xce.commands.command import FAILURE, Command, CommandContext, stream
+from xce.commands.effects import Err, Steps
+from xce.commands.lsf.output import display, text
+from xce.commands.lsf.output.job_fields import exec_cwd, shown_name
+from xce.commands.lsf.output.long_form import JOBS_IN_CHUNK, Detail, elements, ruled
+from xce.commands.parsing import Option
+from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, PERIODS, Chooser, earliest, in_periods
+from xce.config.schema import WEEK
+from xce.model.job import FINISHED, STARTED, WAITING, Event, EventKind, Job, State
+
+_TIMED = (State.PEND, State.PSUSP, State.RUN, State.USUSP, State.SSUSP)
+_HEADER = (
+    "Summary of time in seconds spent in various states:\n"
+    "{} USER    JOB_NAME  PEND    PSUSP   RUN     USUSP   SSUSP   UNKWN   TOTAL\n"
+)
+_HAPPENINGS = {
+    EventKind.HELD: "Suspended while pending",
+    EventKind.RELEASED: "Released to the queue",
+    EventKind.STOPPED: "Suspended",
+    EventKind.PREEMPTED: "Preempted",
+    EventKind.RESUMED: "Resumed",
+    EventKind.SIGNALLED: "Signal requested",
+    EventKind.KILLED: "Signal <KILL> requested",
+    EventKind.MODIFIED: "Parameters of Job are changed",
+    EventKind.SWITCHED: "Switched to another queue",
+    EventKind.MOVED: "Job moved",
+    EventKind.STARTED: "Dispatched",
+    EventKind.ENDED: "Ended",
+    EventKind.REQUEUED: "Requeued",
+}
+
+
+def _around_start(job: Job) -> tuple[tuple[Event, ...], tuple[Event, ...]]:
+    """The events before the latest start and those after it. Times cannot tell, as several may share an instant."""
+    if job.run is None:
+        return job.events, ()
+    before = max((place + 1 for place, event in enumerate(job.events) if event.state in WAITING), default=0)
+    return job.events[:before], job.events[before:]
+
+
+def _seconds_by_state(job: Job, now: float) -> list[int]:
+    """As bhist's columns have them, with UNKWN and the total."""
+    before, after = _around_start(job)
+    changes = [(event.time, event.state) for event in before]
+    if job.run:
+        changes += [(job.run.started, State.RUN), *((event.time, event.state) for event in after)]
+    held = before[0].what is EventKind.RELEASED if before else job.state is State.PSUSP
+    since, state = job.submitted, State.PSUSP if held else State.PEND
+    spent: dict[State, float] = defaultdict(float)
+    for moment, following in [*changes, (job.outcome.ended if job.outcome else now, job.state)]:
+        spent[state] += max(0, moment - since)
+        since, state = moment, following
+    seconds = [round(spent[state]) for state in _TIMED]
+    return [*seconds, 0, sum(seconds)]
+
+
+def _bhist(asked: CommandContext) -> Steps:
+    flags = {"-a": frozenset(State), "-d": FINISHED, "-e": {State.EXIT}, "-p": WAITING, "-r": {State.RUN}}
+    flags["-s"] = {State.PSUSP, State.USUSP, State.SSUSP}
+    states = frozenset[State]().union(*(flags[name] for name in asked.values if name in flags))
+    any_state = (asked.operands and "0" not in asked.operands) or asked.has(*PERIODS)
+    hours, width = display.history_hours(asked), display.job_id_width(asked)
+    since = earliest(asked) if asked.has("-n", *PERIODS) else asked.cluster.now - (hours * 3600 if hours else WEEK)
+    chooser = Chooser(asked, asked.operands, states or (None if any_state else WAITING | STARTED), since)
+    jobs = (job for record in in_periods(asked, chooser.records()) for job in elements(record))
+    if asked.has("-l", "-b", "-UF"):
+        listed = yield from stream(ruled(_story(job, asked) for job in jobs), size=JOBS_IN_CHUNK)
+    else:
+        listed = yield from stream((_row(job, asked, width) for job in jobs), _HEADER.format("JOBID".ljust(width)))
+    if not listed:
+        yield Err("No matching job found\n")
+    return 0 if listed else FAILURE
+
+
+def _row(job: Job, asked: CommandContext, id_width: int) -> str:
+    user, name = job.spec.request.user, shown_name(job, asked) + (f"[{job.index}]" if job.indices else "")
+    if not asked.has("-w"):
+        user, name = user[:7], text.tail(name, 9)
+    seconds = " ".join(f"{count:<7}" for count in _seconds_by_state(job, asked.cluster.now))
+    return f"{job.id:<{id_width}} {user:<7} {name:<9} {seconds.rstrip()}\n"
+
+
+def _story(job: Job, asked: CommandContext) -> str:
+    detail, now = Detail(job, asked), asked.cluster.now
+
+    def told(event: Event) -> str:
+        who = "job" if event.what is EventKind.PREEMPTED else "user or administrator"
+        words = _HAPPENINGS.get(event.what, event.what) + (f" by {who} <{event.by}>" if event.by else "")
+        if event.what is EventKind.STARTED:
+            return detail.event(event.time, f"{words} to <{event.detail}>")
+        why = event.detail.rstrip(".") if asked.may_see(job) else ""
+        return detail.event(event.time, f"{words}: {why}" if why else words)
+
+    before, after = _around_start(job)
+    lines = [detail.heading(status=False), detail.submitted(queue=True, tasks="Processors Requested")]
+    lines += [limits + "\n" if (limits := detail.limits()) else "", *map(told, before)]
+    if run := job.run:
+        requirement = [f"Effective RES_REQ <{run.allocation.requirement}>"] if run.allocation.requirement else []
+        lines.append(detail.event(run.started, f"Dispatched to {detail.hosts()}", *requirement))
+        if job.usage and job.usage.pid:
+            lines.append(detail.event(run.started, f"Starting (Pid {job.usage.pid})"))
+        lines.append(detail.event(run.started, "Running", f"Execution CWD <{exec_cwd(job, asked)}>"))
+    until = display.event_time(asked, job.outcome.ended if job.outcome else now)
+    lines += [*map(told, after), detail.ended(";"), detail.memory()]
+    lines.append(f"\nSummary of time in seconds spent in various states by  {until}\n")
+    header = "  PEND     PSUSP    RUN      USUSP    SSUSP    UNKWN    TOTAL"
+    return "".join([*lines, *text.table(header, " " + " {:<8}" * 7, [_seconds_by_state(job, now)])])
+
+
+BHIST = Command(
+    "bhist",
+    JOBS,
+    "Show the time that jobs spent in each state: your unfinished ones by default.",
+    _bhist,
+    (
+        Option("-a", "", "all states, with jobs that ended in the last week"),
+        Option("-d", "", "finished jobs"),
+        Option("-e", "", "jobs that ended as EXIT"),
+        Option("-p", "", "pending jobs"),
+        Option("-r", "", "running jobs"),
+        Option("-s", "", "suspended jobs"),
+        Option("-n", "N", "search all of the history, whatever N is"),
+        Option("-w", "", "cut no names"),
+        Option("-b", "", "as -l"),
+        Option("-l", "", "all about each job"),
+        Option("-UF", "", "as -l, without cutting long lines"),
+        *PERIOD_OPTIONS,
+        *FILTERS,
+    ),
+)

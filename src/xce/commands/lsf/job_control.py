@@ -1,0 +1,310 @@
+"""The commands that act on jobs: bkill, bstop, bresume, brequeue, brun, btop, bbot, bmod and bswitch."""
+
+import re
+import signal
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from msgspec.structs import fields, replace
+
+from xce.commands import values
+from xce.commands.command import FAILURE, Command, CommandContext, closed
+from xce.commands.effects import Err, Out, Steps
+from xce.commands.parsing import Option, clip
+from xce.commands.selectors import FILTERS, JOBS, Chooser, cleaned_test
+from xce.commands.submit.command_words import ends_in_background
+from xce.commands.submit.host_file import apply_host_file
+from xce.commands.submit.input_copy import copy_input
+from xce.commands.submit.options import JOB_OPTIONS, Settings
+from xce.commands.submit.spec_builder import SpecBuilder
+from xce.model.errors import NoSuchJob, XceError
+from xce.model.job import FINISHED, STARTED, WAITING, State
+from xce.model.selection import JobRef
+from xce.model.spec import MAX_TASKS, JobSpec, Program, Request
+from xce.util.text import to_bytes
+
+JOBS_IN_STEP = 200
+MAX_POSITION = 10_000
+
+_UNFINISHED = WAITING | STARTED
+_SUSPENDED = frozenset({State.PSUSP, State.USUSP, State.SSUSP})
+_STAT = {"run": frozenset({State.RUN}), "pend": WAITING, "susp": frozenset({State.USUSP, State.SSUSP})}
+_NO_ID = "Job ID or one of '-J', '-u', '-q', '-g' and '-m' must be specified; 0 stands for all of your jobs"
+
+Action = Callable[[JobRef], None]
+
+
+def _targets(asked: CommandContext, operands: list[str], states: frozenset[State]) -> list[JobRef]:
+    """As in LSF, filters other than -J reach only the latest job that they match, unless the id 0 is given.
+
+    Beside any other id, -u, -q, -m and -J have no effect.
+    """
+    if operands and "0" not in " ".join(operands).split():
+        given = [option for option in asked.given if option.name not in ("-u", "-q", "-m", "-J")]
+        asked = CommandContext(asked.call, asked.cluster, given, operands)
+    filtered = asked.has("-stat", *(option.name for option in FILTERS))
+    if not operands and not filtered:
+        raise XceError(_NO_ID)
+    chooser = Chooser(asked, operands, states, skip_cleaned=True)
+    if chooser.refs and not filtered:
+        return chooser.refs
+    in_part = asked.has("-m", "-stat", "-q") or chooser.indices is not None or any(r.indices for r in chooser.refs)
+    refs = list(dict.fromkeys(JobRef(job.id, job.indices if in_part else None) for job in chooser.records()))
+    if refs and not operands and not asked.has("-J", "-stat"):
+        latest = max(ref.id for ref in refs)
+        refs = [ref for ref in refs if ref.id == latest]
+    if not refs and not chooser.missing:
+        name = asked.values.get("-J")
+        raise NoSuchJob() if name is None else NoSuchJob(f"Job <{name}> is not found")
+    return refs + chooser.missing
+
+
+def _each(asked: CommandContext, refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Steps:
+    """Act on every job, whichever of them fail."""
+    code, rest, is_cleaned = 0, iter(refs), cleaned_test(asked)
+    while step := list(islice(rest, JOBS_IN_STEP)):
+        done, failed, cause = [], [], None
+        for ref in step:
+            try:
+                if is_cleaned(ref):
+                    raise NoSuchJob()
+                act(ref)
+                done.append(reply.replace("{}", str(ref), 1) + "\n")
+            except XceError as error:
+                failed.append(f"Job <{ref}>: {closed(str(error), refusal)}\n")
+                cause = cause or error
+        if done:
+            yield Out("".join(done))
+        if failed:
+            yield Err("".join(failed), cause)
+            code = FAILURE
+    return code
+
+
+def _bkill(asked: CommandContext) -> Steps:
+    cluster, user = asked.cluster, asked.call.user
+    if asked.has("-l"):
+        yield Out(" ".join(s.name.removeprefix("SIG") for s in sorted(signal.Signals) if s < signal.SIGRTMIN) + "\n")
+        return 0
+    states = _STAT.get(asked.values["-stat"]) if asked.has("-stat") else _UNFINISHED
+    if states is None:
+        raise XceError("-stat takes run, pend or susp")
+    if not asked.has("-s"):
+        reason = values.label(asked.values.get("-C", ""))
+
+        def kill(ref: JobRef) -> None:
+            cluster.kill(user, ref, as_done=asked.has("-d"), reason=reason, at_once=asked.has("-r"))
+
+        return (yield from _each(asked, _targets(asked, asked.operands, states), kill, "Job <{}> is being terminated"))
+    if asked.has("-r"):
+        raise XceError("-r cannot be used with -s")
+    number = values.signal_number(asked.values["-s"])
+    refs = _targets(asked, asked.operands, states)
+    return (yield from _each(asked, refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled"))
+
+
+def _bstop(asked: CommandContext) -> Steps:
+    refs = _targets(asked, asked.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
+    return _each(asked, refs, lambda ref: asked.cluster.stop(asked.call.user, ref), "Job <{}> is being stopped")
+
+
+def _bresume(asked: CommandContext) -> Steps:
+    refs = _targets(asked, asked.operands, _SUSPENDED - {State.SSUSP})
+    return _each(asked, refs, lambda ref: asked.cluster.resume(asked.call.user, ref), "Job <{}> is being resumed")
+
+
+def _brequeue(asked: CommandContext) -> Steps:
+    flags = {"-d": {State.DONE}, "-e": {State.EXIT}, "-r": STARTED, "-a": STARTED | FINISHED}
+    states = frozenset[State]().union(*(flags[name] for name in asked.values if name in flags)) or STARTED
+
+    def requeue(ref: JobRef) -> None:
+        asked.cluster.requeue(asked.call.user, ref, states=states, hold=asked.has("-H"))
+
+    return _each(asked, _targets(asked, asked.operands, states), requeue, "Job <{}> is being requeued")
+
+
+def _mover(end: str) -> Callable[[CommandContext], Steps]:
+    def move(asked: CommandContext) -> Steps:
+        if len(asked.operands) > 2:
+            raise XceError("Give one job, and at most one position")
+        try:
+            position = values.whole(asked.operands[1], MAX_POSITION) if asked.operands[1:] else 1
+        except XceError as error:
+            raise XceError(f"Position: {error}") from None
+        return _each(
+            asked,
+            _targets(asked, asked.operands[:1], WAITING),
+            lambda ref: asked.cluster.move(asked.call.user, ref, to_top=end == "top", position=position),
+            f"Job <{{}}> has been moved to position {position} from {end}.",
+        )
+
+    return move
+
+
+def _brun(asked: CommandContext) -> Steps:
+    if len(asked.operands) != 1:
+        raise XceError("Give one job ID, or one element of an array")
+    hosts = _hosts_with_tasks(asked.values.get("-m", ""))
+
+    def force(ref: JobRef) -> None:
+        asked.cluster.force(
+            asked.call.user, ref, hosts, by_free_slots=asked.has("-c"), ignore_run_windows=asked.has("-f")
+        )
+
+    return _each(asked, [JobRef.parse(asked.operands[0])], force, "Job <{}> is being forced to run.")
+
+
+def _hosts_with_tasks(text: str) -> dict[str, int | None]:
+    """Read brun's `HOST[#TASKS] ...`. A host that is named n times gets n tasks."""
+    counts: dict[str, list[int | None]] = {}
+    for word in text.split():
+        name, has_count, count = word.partition("#")
+        try:
+            counts.setdefault(name, []).append(values.whole(count, MAX_TASKS) if has_count else None)
+        except XceError as error:
+            raise XceError(f"-m {clip(word)}: {error}") from None
+    if not counts:
+        raise XceError("The hosts must be specified with -m")
+    return {name: given[0] if len(given) == 1 else sum(n or 1 for n in given) for name, given in counts.items()}
+
+
+def _bswitch(asked: CommandContext) -> Steps:
+    if not asked.operands:
+        raise XceError("The destination queue must be specified")
+    queue = asked.cluster.config.known_queue(asked.operands[0]).name
+
+    def switch(ref: JobRef) -> None:
+        asked.cluster.modify(
+            asked.call.user, ref, lambda spec: replace(spec, request=replace(spec.request, queue=queue))
+        )
+
+    return _each(
+        asked, _targets(asked, asked.operands[1:], _UNFINISHED), switch, f"Job <{{}}> is switched to queue <{queue}>"
+    )
+
+
+_DEFAULTS = {field.name: field.default for part in (Request, Program, JobSpec) for field in fields(part)}
+_SCRIPT_FIELDS = ("script", "arguments", "script_path", "argument_text")
+_MODIFIABLE = [option for option in JOB_OPTIONS.values() if option.fields or option.read is None]
+_RESETS = {f"{o.name}n": o.fields for o in _MODIFIABLE if f"{o.name}n" not in JOB_OPTIONS and o.name != "-rn"}
+
+
+def _bmod(asked: CommandContext) -> Steps:
+    if not asked.operands:
+        raise XceError("Job ID must be specified")
+    if not asked.given:
+        raise XceError("No option says what to change")
+    draft = _changes(asked)
+    if not asked.call.from_api:  # which cannot be asked to read a file
+        yield from apply_host_file(draft, asked.cluster.config)
+        yield from copy_input(draft)
+
+    def change(spec: JobSpec) -> JobSpec:
+        changed = draft.apply(spec)
+        if changed.array != spec.array:
+            raise XceError("An array's indices cannot be changed")
+        if changed.array_limit and not (changed.array or changed.sweep):
+            raise XceError("Only an array has a limit on running elements")
+        return changed
+
+    # Here -J, -q and the like are changes, so only the operands choose jobs.
+    refs = _targets(CommandContext(asked.call, asked.cluster, [], asked.operands), asked.operands, _UNFINISHED)
+    reply = "Parameters of job <{}> are being changed"
+    code = yield from _each(
+        asked, refs, lambda ref: asked.cluster.modify(asked.call.user, ref, change), reply, BMOD.refusal
+    )
+    if draft.warnings:
+        yield Err(draft.warning_text())
+    if asked.call.stderr_is_terminal and (notices := dict.fromkeys(draft.notices())):
+        yield Err("".join(f"Note: {notice}.\n" for notice in notices))
+    return code
+
+
+def _changes(asked: CommandContext) -> SpecBuilder:
+    draft = SpecBuilder(asked.cluster.now, asked.call.environment.get("HOME", ""))
+    if not asked.call.from_api:  # whose bare sizes are always MB
+        draft.unit, draft.strict = asked.cluster.config.unit_for_limits, asked.cluster.config.strict_lsf
+    for given in asked.given:
+        if given.name in _RESETS:
+            draft.settings |= {field: _DEFAULTS.get(field) for field in _RESETS[given.name]}
+        elif given.name == "-Z":
+            if not given.value.strip():
+                raise XceError("-Z: No command is specified")
+            command = to_bytes(given.value)
+            draft.settings |= {field: _DEFAULTS[field] for field in _SCRIPT_FIELDS}
+            draft.settings |= {"command": command, "wait_for_background": draft.strict or ends_in_background(command)}
+        elif given.name == "-J":
+            draft.settings |= dict(_renaming(given.value))
+        else:
+            draft.take([given])
+    return draft
+
+
+def _renaming(text: str) -> Iterator[tuple[str, object]]:
+    """Only what is written changes: `new`, `%5` or `new[1-9]%5`."""
+    if re.fullmatch(r"%[0-9]+", text):
+        yield "array_limit", values.whole(text[1:], 10**9)
+        return
+    parts: Settings = dict(zip(("name", "array", "array_limit"), values.job_name(text), strict=True))
+    yield from ((field, value) for field, value in parts.items() if value is not None)
+
+
+BMOD = Command(
+    "bmod",
+    JOBS,
+    "Change jobs with bsub's options. An option followed by n, such as -Wn, takes its setting away.",
+    _bmod,
+    (*_MODIFIABLE, Option("-Z", "COMMAND", "replace the command"), *(Option(name, "", "") for name in _RESETS)),
+    refusal="Job not modified.",
+)
+
+JOB_CONTROL = (
+    Command(
+        "bkill",
+        JOBS,
+        "End jobs, or signal them. Without an id or -J, filters reach only the latest job; with 0, all that match.",
+        _bkill,
+        (
+            Option("-s", "SIGNAL", "send this signal, by name or number", True),
+            Option("-d", "", "record the job as DONE"),
+            Option("-l", "", "list the signals' names"),
+            Option("-stat", "STATE", "jobs that are in run, pend or susp"),
+            Option("-r", "", "record the end and free the slots at once, without waiting for the processes"),
+            Option("-b", "", "accepted: many jobs are always killed in bulk"),
+            Option("-C", "REASON", "record why, for bhist -l and bjobs -o kill_reason"),
+            *FILTERS,
+        ),
+    ),
+    Command("bstop", JOBS, "Suspend running jobs and hold pending ones.", _bstop, FILTERS),
+    Command("bresume", JOBS, "Resume jobs that were stopped or held.", _bresume, FILTERS),
+    Command(
+        "brequeue",
+        JOBS,
+        "Send jobs back to their queue: those that have started, by default.",
+        _brequeue,
+        (
+            Option("-r", "", "running and suspended jobs"),
+            Option("-d", "", "jobs that ended as DONE"),
+            Option("-e", "", "jobs that ended as EXIT"),
+            Option("-a", "", "all of these"),
+            Option("-H", "", "hold them until bresume"),
+            *FILTERS,
+        ),
+    ),
+    Command(
+        "brun",
+        "ID | ID[INDEX]",
+        "Start a pending or finished job now, whatever its requirements and the limits say. For administrators.",
+        _brun,
+        (
+            Option("-m", "HOSTS", "where, as 'HOST[#TASKS] ...'; the hosts are filled in this order", True),
+            Option("-c", "", "fill each host up to its free slots, not to all of its slots"),
+            Option("-f", "", "do not suspend the job outside its queue's run windows"),
+            Option("-b", "", "start from the beginning, as every job does: there are no checkpoints"),
+        ),
+    ),
+    Command("btop", "ID [POSITION]", "Move a pending job to the front, or near it.", _mover("top"), FILTERS),
+    Command("bbot", "ID [POSITION]", "Move a pending job to the back, or near it.", _mover("bottom"), FILTERS),
+    Command("bswitch", f"QUEUE {JOBS}", "Move unfinished jobs to another queue.", _bswitch, FILTERS),
+    BMOD,
+)

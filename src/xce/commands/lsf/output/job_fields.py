@@ -1,0 +1,234 @@
+"""The field table: every field of `bjobs -o`. An empty value prints as `-`, and as "" in JSON."""
+
+import os.path
+
+from xce.commands.command import CommandContext
+from xce.commands.lsf.output import display, reasons, text
+from xce.commands.lsf.output.formats import Field, Listing, Size, nothing
+from xce.model.job import FINISHED, STARTED, WAITING, EventKind, Job, State
+from xce.model.paths import fill_directory, fill_file
+from xce.util.text import one_line
+
+HIDDEN = "(hidden)"
+UNKNOWN = "UNKWN"
+
+
+def private(job: Job, asked: CommandContext, words: bytes | None) -> str:
+    return one_line(words) if not words or asked.may_see(job) else HIDDEN
+
+
+def shown_state(job: Job, asked: CommandContext) -> str:
+    return UNKNOWN if job.run and asked.cluster.is_unreachable(job) else job.state
+
+
+def shown_name(job: Job, asked: CommandContext) -> str:
+    """Without indices. A job that was given no name goes by its command."""
+    spec = job.spec
+    return one_line(spec.name) if spec.name or spec.array else private(job, asked, spec.program.command)
+
+
+def shown_path(job: Job, asked: CommandContext, path: bytes | None) -> str:
+    return private(job, asked, path and fill_file(job, path))
+
+
+def shown_directory(job: Job, asked: CommandContext, path: bytes | None) -> str:
+    return private(job, asked, path and fill_directory(job, path))
+
+
+def exec_cwd(job: Job, asked: CommandContext) -> str:
+    program = job.spec.program
+    directory = private(job, asked, program.submit_dir)
+    if program.cwd and asked.may_see(job):
+        return os.path.normpath(os.path.join(directory, shown_directory(job, asked, program.cwd)))
+    return directory
+
+
+def idle_factor(job: Job, asked: CommandContext) -> str:
+    """CPU time for each second of run time."""
+    run_time = job.run_time(asked.cluster.now)
+    return f"{job.usage.cpu_time / run_time if run_time else 0:.2f}" if job.usage else ""
+
+
+def _allowance(job: Job) -> tuple[int, str] | None:
+    """How long a started job may (L) or is expected to (E) run."""
+    request = job.spec.request
+    if job.run is None:
+        return None
+    if request.run_estimate is not None:
+        return request.run_estimate, "E"
+    return None if request.run_limit is None else (request.run_limit, "L")
+
+
+def _time_left(job: Job, asked: CommandContext) -> tuple[float, str] | None:
+    allowance = _allowance(job) if job.state in STARTED else None
+    return allowance and (max(0, allowance[0] - job.run_time(asked.cluster.now)), allowance[1])
+
+
+def _finish_time(job: Job, asked: CommandContext) -> str | None:
+    if job.outcome:
+        return display.field_time(asked, job.outcome.ended)
+    left = _time_left(job, asked)
+    return left and f"{display.field_time(asked, asked.cluster.now + left[0])} {left[1]}"
+
+
+def _time_left_text(job: Job, asked: CommandContext) -> str | None:
+    left = _time_left(job, asked)
+    return left and f"{int(left[0]) // 3600}:{int(left[0]) // 60 % 60:02} {left[1]}"
+
+
+def _complete(job: Job, asked: CommandContext) -> str | None:
+    allowance = _allowance(job)
+    if allowance is None:
+        return None
+    return f"{min(100, 100 * job.run_time(asked.cluster.now) / max(allowance[0], 1)):.2f}% {allowance[1]}"
+
+
+def pend_time(job: Job, now: float) -> float:
+    return max(0, (job.run.started if job.run else job.outcome.ended if job.outcome else now) - job.submitted)
+
+
+def slots(job: Job) -> int | None:
+    return sum(bucket.slots for bucket in job.run.allocation.buckets) if job.run else None
+
+
+def _alloc_slot(job: Job, _: CommandContext) -> str:
+    return ":".join(b.host for b in job.run.allocation.buckets for _ in range(b.slots)) if job.run else ""
+
+
+def _gpu_count(job: Job, _: CommandContext) -> int | None:
+    return (sum(len(bucket.gpus) for bucket in job.run.allocation.buckets) or None) if job.run else None
+
+
+def _gpu_alloc(job: Job, _: CommandContext) -> str:
+    buckets = job.run.allocation.buckets if job.run else ()
+    return ";".join(f"{bucket.host}:{','.join(bucket.gpus)}" for bucket in buckets if bucket.gpus)
+
+
+def _pend_reason(job: Job, asked: CommandContext) -> str:
+    return " ".join(reasons.pending_lines(asked.cluster.reasons(job))) if job.state in WAITING else ""
+
+
+def _kill_event(job: Job, part: str) -> str:
+    event = next((event for event in reversed(job.events) if event.what is EventKind.KILLED), None)
+    return getattr(event, part) if event and job.state in FINISHED else ""
+
+
+def _exit_code(job: Job, _: CommandContext) -> int | None:
+    return job.outcome.exit_code if job.outcome and job.state is State.EXIT else None
+
+
+def _minutes(seconds: int | None) -> str:
+    return "" if seconds is None else f"{seconds / 60:.1f}"
+
+
+def _moment(asked: CommandContext, moment: float | None) -> str:
+    return "" if moment is None else display.field_time(asked, moment)
+
+
+def _limit(amount: int | None) -> Size | None:
+    return None if amount is None else Size(amount, gap=" ")
+
+
+def _memory(amount: int) -> Size:
+    return Size(amount, gap=" ", suffix="bytes")
+
+
+def _peak(job: Job) -> Size | None:
+    """A job that ends within milliseconds is never measured."""
+    return _memory(job.usage.peak_mem) if job.usage and job.usage.peak_mem else None
+
+
+def _elements(name: str, *states: State) -> Field[Job]:
+    def count(job: Job, asked: CommandContext) -> int | None:
+        if job.indices is None:
+            return None
+        return sum(n for state, n in asked.cluster.counts(job.id).items() if state in states or not states)
+
+    return Field(name, 6, count)
+
+
+# Its value takes a simulation, so bjobs asks for all its jobs at once and fills in the cells.
+ESTIMATED_START: Field[Job] = Field("estimated_start_time", 20, lambda *_: None, ("estart_time",))
+
+_FIELDS: tuple[Field[Job], ...] = (
+    Field("jobid", 7, lambda job, _: job.id, ("id",)),
+    Field("jobindex", 8, lambda *_: 0, (), lambda _, index: str(index)),
+    Field("stat", 5, shown_state),
+    Field("user", 7, lambda job, _: job.spec.request.user),
+    Field("user_group", 15, lambda job, _: job.spec.request.group, ("ugroup",)),
+    Field("queue", 10, lambda job, _: job.spec.request.queue),
+    Field("job_name", 10, shown_name, ("name",), lambda name, index: f"{name}[{index}]", keeps_end=True),
+    Field("job_description", 17, lambda job, _: job.spec.description, ("description",)),
+    Field("proj_name", 11, lambda job, _: job.spec.request.project, ("proj", "project")),
+    Field("job_group", 10, lambda job, _: job.spec.job_group, ("group",)),
+    Field("job_priority", 12, lambda job, _: job.spec.request.priority, ("priority",)),
+    Field("dependency", 15, lambda job, _: job.spec.dependency),
+    Field("command", 15, lambda job, asked: private(job, asked, job.spec.program.command), ("cmd",)),
+    Field("pre_exec_command", 16, lambda job, asked: private(job, asked, job.spec.program.pre_exec), ("pre_cmd",)),
+    Field("post_exec_command", 17, lambda job, asked: private(job, asked, job.spec.program.post_exec), ("post_cmd",)),
+    Field("pids", 20, lambda job, _: job.usage and (job.usage.pid or None)),
+    Field("exit_code", 10, _exit_code),
+    Field("exit_reason", 50, lambda job, _: reasons.termination(job)),
+    Field("pend_reason", 11, _pend_reason),
+    Field("suspend_reason", 50, lambda job, _: reasons.suspension(job)),
+    Field("kill_reason", 50, lambda job, _: _kill_event(job, "detail")),
+    Field("kill_issue_user", 15, lambda job, _: _kill_event(job, "by")),
+    Field("interactive", 11, lambda job, _: "Y" if job.spec.program.interactive else "N"),
+    Field("exclusive", 9, lambda job, _: "Y" if job.spec.request.exclusive else "N"),
+    Field("from_host", 11, lambda job, _: job.spec.from_host),
+    Field("first_host", 11, lambda job, _: job.run and job.run.allocation.buckets[0].host),
+    Field("exec_host", 11, lambda job, asked: ":".join(display.exec_hosts(asked, job))),
+    Field("nexec_host", 10, lambda job, _: len(text.exec_hosts(job)) or None),
+    Field("ask_hosts", 30, lambda job, _: " ".join(job.spec.request.hosts)),
+    Field("alloc_slot", 20, _alloc_slot),
+    Field("nalloc_slot", 10, lambda job, _: slots(job) or 0),
+    Field("slots", 5, lambda job, _: slots(job)),
+    Field("nreq_slot", 10, lambda job, _: (job.spec.request.tasks or (1, 1))[0]),
+    Field("min_req_proc", 12, lambda job, _: (job.spec.request.tasks or (1, 1))[0]),
+    Field("max_req_proc", 12, lambda job, _: (job.spec.request.tasks or (1, 1))[1]),
+    Field("gpu_num", 10, _gpu_count),
+    Field("gpu_alloc", 30, _gpu_alloc),
+    Field("submit_time", 15, lambda job, asked: display.field_time(asked, job.submitted)),
+    Field("start_time", 15, lambda job, asked: job.run and display.field_time(asked, job.run.started)),
+    Field("finish_time", 16, _finish_time),
+    Field("specified_start_time", 20, lambda job, asked: _moment(asked, job.spec.begin), ("sstart_time",)),
+    Field("specified_terminate_time", 24, lambda job, asked: _moment(asked, job.spec.deadline), ("sterminate_time",)),
+    Field("time_left", 11, _time_left_text),
+    Field("%complete", 11, _complete),
+    Field("pend_time", 12, lambda job, asked: int(pend_time(job, asked.cluster.now))),
+    Field("run_time", 15, lambda job, asked: display.duration(asked, int(job.run_time(asked.cluster.now)))),
+    Field("cpu_used", 10, lambda job, asked: job.usage and display.duration(asked, job.usage.cpu_time, 1)),
+    Field("idle_factor", 11, idle_factor),
+    Field("runtimelimit", 12, lambda job, _: _minutes(job.spec.request.run_limit), ("rtlimit",)),
+    Field("estimated_run_time", 20, lambda job, _: _minutes(job.spec.request.run_estimate), ("ertime",)),
+    Field("mem", 10, lambda job, _: job.usage and _memory(job.usage.mem)),
+    Field("max_mem", 10, lambda job, _: _peak(job)),
+    Field("memlimit", 10, lambda job, _: _limit(job.spec.request.mem_limit)),
+    Field("avg_mem", 10, lambda job, _: _memory(job.usage.avg_mem) if job.usage and job.usage.avg_mem else None),
+    Field("swap", 10, lambda job, _: job.usage and _memory(job.usage.peak_swap if job.outcome else job.usage.swap)),
+    Field("nthreads", 10, lambda job, _: job.usage and (job.usage.threads or None)),
+    Field("swaplimit", 10, lambda job, _: _limit(job.spec.program.swap_limit)),
+    Field("corelimit", 10, lambda job, _: _limit(job.spec.program.core_limit)),
+    Field("stacklimit", 10, lambda job, _: _limit(job.spec.program.stack_limit)),
+    Field("filelimit", 10, lambda job, _: _limit(job.spec.program.file_limit)),
+    Field("processlimit", 12, lambda job, _: job.spec.program.process_limit),
+    Field("input_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stdin)),
+    Field("output_file", 11, lambda job, asked: shown_path(job, asked, job.spec.program.stdout)),
+    Field("error_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stderr)),
+    Field("output_dir", 15, lambda job, asked: shown_directory(job, asked, job.spec.program.outdir)),
+    Field("sub_cwd", 10, lambda job, asked: private(job, asked, job.spec.program.submit_dir)),
+    Field("exec_cwd", 10, lambda job, asked: job.run and exec_cwd(job, asked)),
+    Field("combined_resreq", 20, lambda job, asked: asked.cluster.requirement(job), ("cresreq",)),
+    Field("effective_resreq", 20, lambda job, _: job.run and job.run.allocation.requirement, ("eresreq",)),
+    _elements("njobs"),
+    _elements("npend", State.PEND),
+    _elements("nrun", State.RUN),
+    _elements("ndone", State.DONE),
+    _elements("nexit", State.EXIT),
+    nothing("application", "app"),
+    nothing("service_class", "sla"),
+    ESTIMATED_START,
+    *map(nothing, ("exec_home", "rsvid", "forward_cluster")),
+)
+
+JOB_FIELDS = Listing("bjobs", "JOBS", "LSB_BJOBS_FORMAT", "jobid stat:6 name:-20 delimiter=','", _FIELDS)

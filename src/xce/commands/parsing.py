@@ -1,0 +1,113 @@
+"""LSF's way of writing options: `-n 16`, `-n16`, `-noheader`, `-aJ NAME`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xce.model.errors import XceError
+from xce.util.text import suggestion
+
+# What word processors make of a dash, in UTF-8 and as the stray bytes of Windows-1252.
+DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\udc96\udc97"
+
+# Other schedulers' spellings, which would otherwise pass for a short option fused with its value.
+_FOREIGN = {
+    **dict.fromkeys(("mem", "memory"), "-M"),
+    **dict.fromkeys(("time", "walltime"), "-W"),
+    **dict.fromkeys(("queue", "partition"), "-q"),
+    **dict.fromkeys(("name", "job-name"), "-J"),
+    **dict.fromkeys(("cpus", "ntasks", "np"), "-n"),
+    **dict.fromkeys(("user", "mail"), "-u"),
+    "output": "-o",
+    "error": "-e",
+    "project": "-P",
+    "Project": "-P",
+    "Group": "-G",
+}
+_NAME_LIKE = re.compile(r"[A-Za-z_-]+(?:=.*)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    name: str
+    value: str  # what the help calls its value; empty for a flag
+    help: str
+    takes_names: bool = False  # whether letters fused to it, as in `-qshort`, are a value rather than a typing slip
+    is_supported: bool = field(default=True, kw_only=True)  # false: only LSF has it
+
+
+class Given(NamedTuple):
+    name: str
+    value: str = ""
+    line: int = 0  # in a script; 0 on the command line
+
+
+def is_option(word: str) -> bool:
+    return len(word) > 1 and (word[0] == "-" or word[0] in DASHES)
+
+
+def supported(table: Mapping[str, Option]) -> list[str]:
+    return [name for name, option in table.items() if option.is_supported]
+
+
+def read_words(words: list[str], table: Mapping[str, Option], *, mixed: bool) -> tuple[list[Given], list[str]]:
+    """The options and the operands. Unless they may be `mixed`, the first operand ends the options."""
+    given: list[Given] = []
+    operands: list[str] = []
+    place = 0
+    while place < len(words) and words[place] != "--":
+        if is_option(words[place]):
+            found, place = read_option(words, place, table)
+            given += found
+        elif mixed:
+            operands.append(words[place])
+            place += 1
+        else:
+            return given, words[place:]
+    return given, operands + words[place + 1 :]
+
+
+def read_option(words: list[str], place: int, table: Mapping[str, Option]) -> tuple[list[Given], int]:
+    """The options in the word at `place`, and the place of the next unread word."""
+    word = "-" + words[place][1:]
+    parts = _split("-h" if word == "--help" else word, table)
+    if parts is None:
+        raise XceError(f"{clip(word)}: Illegal option{_advice(word, table)}")
+    for part in parts:
+        if not table[part.name].is_supported:
+            raise XceError(f"{part.name}: LSF has this option, but XCE does not support it. See -h")
+    option, value = table[parts[-1].name], parts[-1].value
+    if value or not option.value:
+        return parts, place + 1
+    if place + 1 == len(words) or ((following := table.get(words[place + 1])) and following.is_supported):
+        raise XceError(f"{option.name} needs a value: {option.name} {option.value}")
+    return [*parts[:-1], Given(option.name, words[place + 1])], place + 2
+
+
+def _split(word: str, table: Mapping[str, Option]) -> list[Given] | None:
+    flags: list[Given] = []
+    if word not in table and word[1:].partition("=")[0] in _FOREIGN:
+        return None
+    while word not in table:
+        for size in range(min(len(word), 16) - 1, 1, -1):
+            option, value = table.get(word[:size]), word[size:]
+            if option and option.value and value.strip() and (option.takes_names or not _NAME_LIKE.fullmatch(value)):
+                return [*flags, Given(option.name, value.lstrip())]
+        flag = table.get(word[:2])
+        if flag is None or flag.value or flag.name in ("-h", "-V") or len(flags) == len(table):
+            return None
+        flags.append(Given(flag.name))
+        word = "-" + word[2:]
+    return [*flags, Given(word)]
+
+
+def _advice(word: str, table: Mapping[str, Option]) -> str:
+    bare = word.lstrip("-").partition("=")[0]
+    if _FOREIGN.get(bare) in supported(table):
+        return f"; did you mean {_FOREIGN[bare]}?"
+    return suggestion("-" + bare, supported(table))
+
+
+def clip(text: str, size: int = 60) -> str:
+    return text if len(text) <= size else text[: size - 3] + "..."

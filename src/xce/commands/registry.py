@@ -1,0 +1,63 @@
+"""Every command, and the one way in."""
+
+import re
+
+from xce.commands.command import FAILURE, CommandContext, closed
+from xce.commands.effects import Call, Err, Steps
+from xce.commands.help import help_text
+from xce.commands.lsf.bacct import BACCT
+from xce.commands.lsf.badmin import ADMIN
+from xce.commands.lsf.bhist import BHIST
+from xce.commands.lsf.bjobs import BJOBS
+from xce.commands.lsf.bsub import BSUB
+from xce.commands.lsf.bwait_bpeek import WATCHING
+from xce.commands.lsf.groups import GROUPS
+from xce.commands.lsf.job_control import JOB_CONTROL
+from xce.commands.lsf.ls_commands import BASE, product
+from xce.commands.lsf.messages import MESSAGES
+from xce.commands.lsf.status import STATUS
+from xce.commands.parsing import clip, read_words
+from xce.config.schema import Config
+from xce.model.errors import NoSuchQueue, XceError
+from xce.protocol.cluster import Cluster
+from xce.util.text import listed, suggestion
+
+NOT_FOUND = 127
+_QUEUES_LISTED = 30
+
+COMMANDS = {
+    c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, *MESSAGES, BHIST, BACCT, *STATUS, *GROUPS, *ADMIN, *BASE)
+}
+
+
+def run(call: Call, cluster: Cluster) -> Steps:
+    """Run a command. Whatever is refused becomes a message on stderr and LSF's exit code."""
+    command = COMMANDS.get(call.command)
+    if command is None:
+        yield Err(f"{clip(call.command)}: No such command{suggestion(call.command, COMMANDS)}\n")
+        return NOT_FOUND
+    try:
+        asked = CommandContext(call, cluster, *read_words(call.words, command.table, mixed=command.mixed))
+        if asked.has("-h", "-V"):
+            yield Err(help_text(command) if asked.has("-h") else product() + "\n")
+            return 0
+        if any(asked.operands) and not command.operands:  # lsf_exporter gives lsid an empty word
+            raise XceError(f"{clip(asked.operands[0])}: {command.name} takes only options; see {command.name} -h")
+        return (yield from command.act(asked))
+    except XceError as error:
+        yield Err(closed(str(error), command.refusal) + "\n", error)
+        if isinstance(error, NoSuchQueue):
+            yield Err(_queue_advice(error.name, cluster.config, call.config_file))
+        return FAILURE
+
+
+def _queue_advice(name: str, config: Config, config_file: str | None) -> str:
+    """The queues that exist and, on a private cluster, how to add this one."""
+    names = list(config.queues)
+    shown = names if len(names) <= _QUEUES_LISTED else [*names[:_QUEUES_LISTED], "others: see bqueues"]
+    advice = f"The only queue is {names[0]}.\n" if len(names) == 1 else f"The queues are {listed(shown)}.\n"
+    if config_file and re.fullmatch(r"\w[\w-]{0,99}", name, re.ASCII):
+        # A file that declares any queue has no implied one.
+        keep = f", and [queues.{names[0]}] if it is not there," if len(names) == 1 else ""
+        advice += f"To add it, put the line [queues.{name}]{keep} in {config_file}, and run 'xce config reload'.\n"
+    return advice

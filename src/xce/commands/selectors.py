@@ -1,0 +1,161 @@
+"""Choosing jobs by id and by filter, the same way in every command.
+
+The options of bhist and bacct that choose jobs by when they were submitted, started or ended.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+
+from msgspec.structs import replace
+
+from xce.commands import values
+from xce.commands.command import CommandContext
+from xce.commands.parsing import Option
+from xce.config.schema import Config
+from xce.model.indices import Indices
+from xce.model.job import FINISHED, Job, State
+from xce.model.selection import JobRef, Selection
+from xce.util.text import to_label
+
+JOBS = "[ID | ID[INDICES] | 0]..."
+RECENT = 3600  # how long a finished job stays in listings, unless clean_period is set
+
+FILTERS = (
+    Option("-J", "NAME", "jobs of this name; * matches anything, and NAME[1-9] picks elements", True),
+    Option("-u", "USER", "jobs of this user or user group, or of all; yours by default", True),
+    Option("-q", "QUEUE", "jobs in this queue", True),
+    Option("-P", "PROJECT", "jobs of this project", True),
+    Option("-G", "GROUP", "jobs submitted with this -G", True),
+    Option("-g", "/GROUP", "jobs in this job group or below it"),
+    Option("-m", "HOSTS", "jobs that started on these hosts or host groups; the cluster's name means all jobs", True),
+)
+
+
+class Chooser:
+    """The jobs that a command's operands and filters name. Ids reach any user's jobs, whatever `since` is.
+
+    With `skip_cleaned`, a job whose clean period has passed does not exist.
+    """
+
+    def __init__(
+        self,
+        asked: CommandContext,
+        operands: list[str],
+        states: frozenset[State] | None = None,
+        since: float | None = None,
+        *,
+        skip_cleaned: bool = False,
+    ) -> None:
+        self._asked = asked
+        self._is_cleaned = cleaned_test(asked) if skip_cleaned else lambda _: False
+        if skip_cleaned and since is None:
+            since = _cleaned_before(asked)
+        refs = dict.fromkeys(JobRef.parse(word) for operand in operands for word in operand.split() or [operand])
+        self.everything = JobRef(0) in refs
+        self.refs = [] if self.everything else list(refs)
+        self.missing: list[JobRef] = []
+        config, given = asked.cluster.config, {name: to_label(value) for name, value in asked.values.items()}
+        self.indices: Indices | None = None
+        if name := given.get("-J"):
+            name, self.indices, _ = values.job_name(name.removesuffix("[*]"))
+        self._group = given.get("-G")
+        by_host = "-m" in given and not any(map(config.is_cluster_name, given["-m"].split()))
+        self.selection = Selection(
+            users=users(config, given["-u"]) if "-u" in given else None if self.refs else frozenset({asked.call.user}),
+            states=states,
+            queue=config.known_queue(given["-q"]).name if "-q" in given else None,
+            project=given.get("-P"),
+            name=name,
+            job_group=given.get("-g"),
+            hosts=frozenset(named_hosts(config, given["-m"].split())) if by_host else None,
+            ended_after=None if self.refs else since,
+        )
+
+    def records(self) -> Iterator[Job]:
+        """Also notes in `missing` the ids that name no job."""
+        if not self.refs:
+            yield from self._narrowed(self._asked.cluster.select(self.selection))
+        for ref in self.refs:
+            yield from self.records_of(ref)
+
+    def records_of(self, ref: JobRef) -> Iterable[Job]:
+        found = [] if self._is_cleaned(ref) else self._asked.cluster.find(ref)
+        if not found:
+            self.missing.append(ref)
+        return self._narrowed(filter(self.selection.matches, found))
+
+    def _narrowed(self, jobs: Iterable[Job]) -> Iterable[Job]:
+        if self._group is not None:
+            jobs = (job for job in jobs if job.spec.request.group == self._group)
+        if self.selection.name is not None:  # or patterns could spell out another user's command
+            jobs = (job for job in jobs if job.spec.name or self._asked.may_see(job))
+        if (wanted := self.indices) is not None:
+            cut = (replace(job, indices=job.indices.split(wanted)[0]) for job in jobs if job.indices)
+            jobs = (job for job in cut if job.indices)
+        return jobs
+
+
+def clean_period(config: Config) -> float | None:
+    """With strict_lsf it has LSF's default."""
+    return config.clean_period or (RECENT if config.strict_lsf else None)
+
+
+def _cleaned_before(asked: CommandContext) -> float | None:
+    period = clean_period(asked.cluster.config)
+    return None if period is None or asked.call.from_api else asked.cluster.now - period
+
+
+def cleaned_test(asked: CommandContext) -> Callable[[JobRef], bool]:
+    """A test of whether a job's clean period has passed. That of an array begins when its last element ends.
+
+    However many of an array's elements a command names, the whole array is read at most once.
+    """
+    cutoff, cluster = _cleaned_before(asked), asked.cluster
+    if cutoff is None:
+        return lambda _: False
+
+    def is_old(ref: JobRef) -> bool:
+        return all(job.outcome and job.outcome.ended < cutoff for job in cluster.find(ref))
+
+    @cache
+    def is_all_old(job_id: int) -> bool:
+        return cluster.counts(job_id).keys() <= FINISHED and is_old(JobRef(job_id))
+
+    return lambda ref: (ref.indices is None or is_old(ref)) and is_all_old(ref.id)
+
+
+def users(config: Config, text: str) -> frozenset[str] | None:
+    """None stands for everyone."""
+    names = text.split()
+    if "all" in names:
+        return None
+    return frozenset(names).union(*(config.groups[name].members for name in names if name in config.groups))
+
+
+def named_hosts(config: Config, names: Iterable[str]) -> set[str]:
+    names = tuple(names)
+    return set(config.hosts) if "all" in names and "all" not in config.host_groups else config.known_hosts(names)
+
+
+PERIODS: dict[str, Callable[[Job], float | None]] = {
+    "-S": lambda job: job.submitted,
+    "-D": lambda job: job.run.started if job.run else None,
+    "-C": lambda job: job.outcome.ended if job.outcome else None,
+}
+PERIOD_OPTIONS = (
+    Option("-C", "FROM,TO", "jobs that ended then; each time is YYYY/MM/DD[/HH:MM], .-DAYS or left out"),
+    Option("-S", "FROM,TO", "jobs that were submitted then"),
+    Option("-D", "FROM,TO", "jobs that started then"),
+)
+
+
+def in_periods(asked: CommandContext, jobs: Iterable[Job]) -> Iterator[Job]:
+    now = asked.cluster.now
+    periods = [(get, *values.interval(asked.values[flag], now)) for flag, get in PERIODS.items() if asked.has(flag)]
+    return (job for job in jobs if all((at := get(job)) is not None and a <= at <= b for get, a, b in periods))
+
+
+def earliest(asked: CommandContext) -> float | None:
+    """No job that ended before this time lies in the periods asked for."""
+    starts = [values.interval(asked.values[flag], asked.cluster.now)[0] for flag in PERIODS if asked.has(flag)]
+    return max(starts, default=None)

@@ -1,0 +1,1 @@
+"""Job submission: from options, script and environment to a JobSpec."""

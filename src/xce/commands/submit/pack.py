@@ -1,0 +1,128 @@
+"""bsub -pack: submit a job for each line of a file."""
+
+import re
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from xce.commands.command import FAILURE, CommandContext, closed
+from xce.commands.effects import Effect, Err, Out, Steps
+from xce.commands.parsing import clip, read_words
+from xce.commands.submit.job_builder import JobBuilder, submitted_message
+from xce.commands.submit.option_file import expand_option_file
+from xce.commands.submit.options import JOB_OPTIONS
+from xce.commands.submit.script import Script, read_text_file
+from xce.commands.submit.spec_builder import SpecBuilder
+from xce.model.errors import XceError
+
+MAX_BYTES = 16 * 2**20
+MAX_JOBS = 100_000
+MAX_LINE = 2**18  # characters
+# Lines between two commits, after each of which the daemon serves other clients. The number is fixed, because a client
+# that reconnects recognizes the output that it has already printed only if it comes in the same chunks.
+LINES_IN_COMMIT = 250
+
+_QUOTED = re.compile(r"""\\(.)|'([^']*+)'|"((?:[^"\\]++|\\.)*+)\"""")
+_WORD = re.compile(r"""(#.*)|((?:[^\s'"\\]++|\\.|'[^']*+'|"(?:[^"\\]++|\\.)*+")++)|(\S)""")
+_ESCAPE_IN_DOUBLE_QUOTES = re.compile(r'\\([$`"\\])')
+_JOB_LINE = re.compile(r"^[^\S\n]*+[^\s#](?:[^\n]*\\\n)*+[^\n]*", re.MULTILINE)
+
+
+class _ParsedLine(NamedTuple):
+    draft: SpecBuilder
+    words: list[str]
+    script: Script | None
+
+
+def submit_pack(asked: CommandContext) -> Steps:
+    """Each line has a submission key of its own, so a client's retry submits only the lines that are left."""
+    call, path = asked.call, asked.values["-pack"]
+    if asked.operands or len(asked.given) > 1:
+        raise XceError("-pack takes no command and no other option; write them on the file's lines")
+    lines = _job_lines(path, (yield from read_text_file(path, MAX_BYTES)))
+    # No shell has read these lines, so the job's shell reads their words as it does in LSF.
+    builder = JobBuilder(call, asked.cluster, strict_words=True)
+    skips_errors = call.environment.get("LSB_PACK_SKIP_ERROR", "").upper() == "Y"
+    report = Err if "BSUB_STDERR" in call.environment else Out
+    is_quiet = "BSUB_QUIET" in call.environment
+    only_checks = "BSUB_CHK_RESREQ" in call.environment
+    submitted = failed = 0
+    for start in range(0, len(lines), LINES_IN_COMMIT):
+        messages, errors, warnings = [], [], []
+        chunk = lines[start : start + LINES_IN_COMMIT]
+        for number, parsed in (yield from _parse_lines(builder, chunk, asked.cluster.now)):
+            try:
+                if isinstance(parsed, XceError):
+                    raise parsed
+                if only_checks:
+                    builder.check_requirement(parsed.draft)
+                    continue
+                job = yield from builder.submit(*parsed, call.key and f"{call.key}:{number}")
+                messages.append(submitted_message(parsed.draft, job))
+                if parsed.draft.warnings:
+                    warnings.append(f"Line#{number} {parsed.draft.warning_text()}")
+            except XceError as error:
+                errors.append(f"Line#{number} {closed(str(error), 'Job not submitted.')}\n")
+                if not skips_errors:
+                    break
+        submitted, failed = submitted + len(messages), failed + len(errors)
+        yield report("" if is_quiet else "".join(messages))
+        if warnings:
+            yield Err("".join(warnings))
+        if errors:
+            yield Err("".join(errors))
+            if not skips_errors:
+                break
+    if not (is_quiet or only_checks):
+        yield report(f"{submitted + failed} lines parsed, {submitted} jobs submitted, {failed} errors found.\n")
+    return FAILURE if failed else 0
+
+
+def _job_lines(path: str, text: str) -> list[tuple[int, str]]:
+    """The number and text of each line that is not blank or a comment. A final backslash continues a line."""
+    lines: list[tuple[int, str]] = []
+    number, counted = 1, 0
+    for match in _JOB_LINE.finditer(text):
+        if len(lines) == MAX_JOBS:
+            raise XceError(f"{clip(path)}: A pack may have {MAX_JOBS:,} jobs")
+        number += text.count("\n", counted, match.start())
+        counted = match.start()
+        lines.append((number, match[0].replace("\\\n", "")))
+    if not lines:
+        raise XceError(f"{clip(path)}: The file has no jobs")
+    return lines
+
+
+def _parse_lines(
+    builder: JobBuilder, lines: list[tuple[int, str]], now: float
+) -> Generator[Effect, Any, list[tuple[int, _ParsedLine | XceError]]]:
+    """Read the files that the lines name before any is submitted: a read between two jobs would cost a commit."""
+    parsed: list[tuple[int, _ParsedLine | XceError]] = []
+    for number, line in lines:
+        try:
+            given, words = read_words(_split(line), JOB_OPTIONS, mixed=False)
+            given, words = yield from expand_option_file(given, words, now)
+            script = (yield from builder.script_named(words[0], given)) if words else None
+            draft = yield from builder.draft(given, script)
+            if draft.settings.keys() & {"interactive", "wait", "pack"}:
+                raise XceError("-I, -K and -pack cannot be used in a pack")
+            parsed.append((number, _ParsedLine(draft, words, script)))
+        except XceError as error:
+            parsed.append((number, error))
+    return parsed
+
+
+def _split(line: str) -> list[str]:
+    """The words of a line, quoted as for sh. `shlex.split` would take longer than the rest of the submission."""
+    if len(line) > MAX_LINE:
+        raise XceError(f"A line may have {MAX_LINE:,} characters")
+    words = []
+    for _, word, stray in _WORD.findall(line):
+        if stray:
+            raise XceError("The line ends with a backslash" if stray == "\\" else f"A quote ({stray}) is not closed")
+        if word:
+            words.append(_QUOTED.sub(_unquote, word))
+    return words
+
+
+def _unquote(match: re.Match[str]) -> str:
+    return match[1] or match[2] or _ESCAPE_IN_DOUBLE_QUOTES.sub(r"\1", match[3] or "")

@@ -1,0 +1,28 @@
+"""What a cluster of many machines knows beside its file, and without which the file cannot be read."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from xce.config.loading import read_cluster_config
+from xce.config.schema import Config, Host
+
+
+class Membership(Struct, frozen=True):
+    name: str  # the cluster's, unless the file gives another
+    hosts: dict[str, Host]  # as they were probed
+    revoked: frozenset[str]  # the file may go on naming these, or else revoking a host would make it wrong
+    admin: str  # who runs the leader
+    controllers: tuple[str, ...] = ()
+
+    def read_config(self, data: bytes, source: str) -> Config:
+        config, revoked = read_cluster_config(data, source, self.hosts, self.name), self.revoked
+        return replace(
+            config,
+            hosts={name: host for name, host in config.hosts.items() if name not in revoked},
+            host_groups={
+                group: tuple(name for name in names if name not in revoked)
+                for group, names in config.host_groups.items()
+            },
+            controllers=self.controllers,
+            admins=tuple(dict.fromkeys((*config.admins, self.admin))),
+        )

@@ -1,0 +1,166 @@
+"""Readers of TOML values. Each takes what was written and returns what it means, or raises `Invalid`."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from xce.config.times import parse_duration
+from xce.resreq import ResreqError, parse_size
+from xce.resreq.errors import did_you_mean, either, quote
+from xce.resreq.names import FIXED_POINT, MB
+from xce.resreq.units import MAX_AMOUNT
+
+T = TypeVar("T")
+Reader = Callable[[object], T]
+Table = dict[str, Any]
+
+MAX_WHOLE = 10**9
+MAX_NUMBER = MAX_AMOUNT // FIXED_POINT
+
+_NAME = re.compile(r"\w[\w.@+$-]{0,254}")
+
+
+class Invalid(Exception):
+    """A wrong key or value. `path` grows as the error passes out through the tables that hold it."""
+
+    def __init__(self, message: str, *path: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+@contextmanager
+def under(*path: str) -> Iterator[None]:
+    try:
+        yield
+    except Invalid as error:
+        error.path = path + error.path
+        raise
+    except (ValueError, ResreqError) as error:
+        raise Invalid(str(error), *path) from None
+
+
+def unknown(what: str, word: str, valid: Collection[str], *path: str) -> Invalid:
+    listed = f" Expected {either(valid)}." if 0 < len(valid) <= 24 else ""
+    return Invalid(f"unknown {what} {quote(word)}.{did_you_mean(word, valid) or listed}", *path)
+
+
+def expected(wanted: str, value: object) -> Invalid:
+    kinds = {dict: "a table", list: "a list", bool: str(value is True).lower()}
+    found = quote(value) if isinstance(value, str) else kinds.get(type(value)) or str(value)[:60]
+    return Invalid(f"expected {wanted}, not {found}")
+
+
+def table(value: object) -> Table:
+    if not isinstance(value, dict):
+        raise expected("a table", value)
+    return value
+
+
+def record(fields: Mapping[str, Reader[Any]]) -> Reader[Table]:
+    """A table with fixed keys, all optional."""
+
+    def read(value: object) -> Table:
+        result = {}
+        for key, item in table(value).items():
+            if key not in fields:
+                raise unknown("key", key, fields, key)
+            with under(key):
+                result[key] = fields[key](item)
+        return result
+
+    return read
+
+
+def named(reader: Reader[T], value: object) -> dict[str, T]:
+    """A table whose keys are names of the site's choosing."""
+    result = {}
+    for key, item in table(value).items():
+        with under(key):
+            result[name(key)] = reader(item)
+    return result
+
+
+def many(reader: Reader[T]) -> Reader[tuple[T, ...]]:
+    """A list, or one value that stands for a list of one."""
+    return lambda value: tuple(dict.fromkeys(map(reader, value if isinstance(value, list) else [value])))
+
+
+def one_of(what: str, valid: Collection[str]) -> Reader[str]:
+    def read(value: object) -> str:
+        if text(value) not in valid:
+            raise unknown(what, text(value), valid)
+        return text(value)
+
+    return read
+
+
+def whole(least: int = 0, most: int = MAX_WHOLE) -> Reader[int]:
+    def read(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            quoted = isinstance(value, str) and value.isdigit()
+            raise expected("a number without quotes" if quoted else f"a whole number from {least:,} to {most:,}", value)
+        return value
+
+    return read
+
+
+def real(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= MAX_NUMBER:
+        raise expected(f"a number of at most {MAX_NUMBER:.0e}", value)
+    return float(value)
+
+
+def positive(reader: Reader[float]) -> Reader[float]:
+    def read(value: object) -> float:
+        if reader(value) <= 0:
+            raise expected("more than zero", value)
+        return reader(value)
+
+    return read
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise expected("true or false", value)
+    return value
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise expected("text in quotes", value)
+    return value
+
+
+def name(value: object) -> str:
+    if not _NAME.fullmatch(text(value)):
+        raise expected("a name of letters, digits, dots, dashes and underscores", value)
+    return text(value)
+
+
+def size(value: object) -> int:
+    return parse_size(_written(value, 'a size such as "16G"'))
+
+
+def amount(value: object) -> float:
+    """Of a site's resource. A size counts MB, as it does in a requirement."""
+    if isinstance(value, str):
+        return size(value) / MB
+    if real(value) < 0:
+        raise expected("zero or more", value)
+    return real(value)
+
+
+def duration(value: object) -> float:
+    return parse_duration(_written(value, 'a duration such as "10m"'))
+
+
+def whole_seconds(value: object) -> int:
+    return math.ceil(positive(duration)(value))
+
+
+def _written(value: object, wanted: str) -> str:
+    if type(value) not in (str, int, float):
+        raise expected(wanted, value)
+    return str(value)

@@ -1,0 +1,1 @@
+"""Job dependencies (bsub -w), evaluated incrementally."""

@@ -1,0 +1,1 @@
+"""Host state outside the scheduler: quarantine, owner policies and host matching."""

@@ -1,0 +1,1 @@
+"""Job records and their life cycle: admission, eligibility, dependencies, user actions and retries."""

@@ -1,0 +1,252 @@
+"""Which waiting jobs the scheduler gets to see. The others are parked, each until the event that it waits for."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from heapq import nsmallest
+from itertools import islice
+from typing import NamedTuple
+
+from xce.core.dependencies.tracker import Dependencies
+from xce.core.dependencies.watches import AnyWatch, ElementWatch, Watch
+from xce.core.jobs.store import JobStore, Key
+from xce.core.scheduler.queue.request_classes import Waits, place_of
+from xce.core.scheduler.scheduler import Scheduler
+from xce.core.timers import Timers
+from xce.model.indices import Indices
+from xce.model.job import Job, State
+from xce.model.reasons import Code, Reason
+from xce.model.requeue import MAX_PRE_EXEC_TRIES
+from xce.model.selection import JobRef
+from xce.model.spec import Request
+from xce.protocol.cluster import Truth
+from xce.util.text import duration
+
+UNRECORDED = "unrecorded"  # the cause of the waiting that a restart has wiped out
+OTHER = "other"
+MAX_CAUSES = 12
+_TIMED = (Code.BEGIN_TIME, Code.SCHEDULING_DELAY, Code.PRE_EXEC_FAILED, Code.REQUEUED)
+_COMPARED = 64  # of the records that wait at an array's limit, the longest waiting compete for each free place
+_MAX_RUNS = 32  # in the indices of a record that waits element by element: it is written anew for each release
+
+
+class BlockedJob(NamedTuple):
+    cause: Code
+    since: float
+    watch: AnyWatch | None = None  # of its dependency
+
+
+class Eligibility:
+    def __init__(self, records: JobStore, dependencies: Dependencies, scheduler: Scheduler, timers: Timers) -> None:
+        self._records, self._dependencies, self._scheduler, self._timers = records, dependencies, scheduler, timers
+        self._parked: dict[Key, BlockedJob] = {}
+        self._limited: dict[int, OrderedDict[Key, Job]] = {}  # by array
+        self._changed_arrays: set[int] = set()  # of `_limited`
+        self.orphans: list[Job] = []  # to be ended; they are neither parked nor queued
+        self.stirred: set[int] = set()  # sweeps that have come or gone
+
+    def admit(self, job: Job, since: float | None = None) -> None:
+        """Queue or park a waiting record. `since` is given for one that was waiting before a restart."""
+        now, spec = self._timers.now, job.spec
+        if job.state is State.PSUSP:
+            self._park(job, Code.HELD, since)
+        elif job.condition is not None:
+            self._admit_dependent(job, since)
+        elif (wait := self._timed_wait(job, now)) is not None:
+            self._park(job, wait[0], since)
+            is_retry = job.retry_at == wait[1]  # then it is one element, of an array that may have very many
+            self._timers.at(wait[1], partial(self._wake, job.id, job.indices if is_retry else None))
+        elif spec.array_limit and self.is_at_limit(job):
+            self._park(job, Code.ARRAY_LIMIT, since)
+            self._limited.setdefault(job.id, OrderedDict())[job.key] = job
+        elif spec.sweep:  # its bids wait in the lines for it
+            self._park(job, Code.SLOTS, since)
+            self.stirred.add(job.id)
+        elif since is None:
+            self._scheduler.enqueue(job, now)
+        else:
+            if wait := self._timed_wait(job, since):  # it has ended since the record was written
+                add_waits(job, {wait[0]: wait[1] - since})
+                self.admit(job, wait[1])
+            else:
+                self._scheduler.enqueue(job, since, UNRECORDED)
+
+    def withdraw(self, job: Job) -> None:
+        """Take a waiting record from wherever it waits, and note for how long it did."""
+        key = job.key
+        parking = self._parked.pop(key, None)
+        if parking is None:
+            add_waits(job, self._scheduler.dequeue(job))
+            return
+        add_waits(job, {parking.cause: self._timers.now - parking.since})
+        if job.spec.sweep:
+            self.stirred.add(job.id)
+        if parking.watch:
+            self._dependencies.remove_waiting(parking.watch, key)
+        if parking.cause is Code.ARRAY_LIMIT:
+            del self._limited[job.id][key]
+            if not self._limited[job.id]:
+                del self._limited[job.id]
+
+    def waits(self, job: Job) -> Waits:
+        """The waiting that is not yet in the record."""
+        parking = self._parked.get(job.key)
+        return {parking.cause: self._timers.now - parking.since} if parking else self._scheduler.waits(job)
+
+    def parked(self) -> Iterator[tuple[Code, Job]]:
+        for key in list(self._parked):
+            if (parking := self._parked.get(key)) and (job := self._records.holder(*key)):
+                yield parking.cause, job
+
+    def has_passed(self, sweep: Job) -> bool:
+        return sweep.key in self._parked and self._parked[sweep.key].cause is Code.SLOTS
+
+    def is_at_limit(self, job: Job) -> bool:
+        return job.spec.array_limit is not None and 0 < job.spec.array_limit <= self._records.running(job.id)
+
+    def reasons(self, job: Job, index: int) -> list[Reason]:
+        """Why an element of this record is not the scheduler's to start. Empty if it is."""
+        reasons = []
+        if job.state is State.PSUSP:
+            reasons.append(Reason(Code.HELD, "it is held until bresume releases it"))
+        if job.condition is not None:
+            reasons += self._dependencies.reasons(self._dependencies.for_element(job, index))
+        if wait := self._timed_wait(job, self._timers.now):
+            why = _describe_timed_wait(job, wait[0])
+            reasons.append(Reason(wait[0], f"{why} in {duration(wait[1] - self._timers.now)}"))
+        if self.is_at_limit(job):
+            reasons.append(Reason(Code.ARRAY_LIMIT, f"its array may run {job.spec.array_limit:,} at once, and does"))
+        elif job.key in self._limited.get(job.id, ()):
+            text = f"its array may run {job.spec.array_limit:,} at once, and other elements are next"
+            reasons.append(Reason(Code.ARRAY_LIMIT, text))
+        return reasons
+
+    def why_orphaned(self, job: Job) -> str:
+        """A sentence that holds for all of the record's elements."""
+        condition = self._dependencies.for_element(job, job.index)
+        reasons = self._dependencies.reasons(condition) if job.count == 1 or condition == job.condition else []
+        text = reasons[0].text if reasons else "its dependency can never be met"
+        return f"{text[0].upper()}{text[1:]}."
+
+    def notice(self, job: Job) -> None:
+        """Call when a record's state has changed."""
+        self._dependencies.notice(job)
+        if job.id in self._limited:
+            self._changed_arrays.add(job.id)
+
+    @property
+    def news(self) -> bool:
+        """Whether a record that somebody waits on has changed since the last review."""
+        return bool(self._changed_arrays) or self._dependencies.has_news
+
+    def review(self) -> None:
+        """Look again at the parked jobs that the news concerns."""
+        for job, indices in self._dependencies.take_decided():
+            self.withdraw(job)
+            self._admit_dependent(job, None, Indices.of(indices) if indices else None)
+        arrays, self._changed_arrays = self._changed_arrays, set()
+        for job_id in sorted(arrays & self._limited.keys()):
+            waiting = self._limited[job_id]
+            room = (next(iter(waiting.values())).spec.array_limit or 0) - self._records.running(job_id)
+            for job in _next_in_turn(waiting.values(), room) if room > 0 else ():
+                self.withdraw(job)
+                self._records.touch(job)  # a branch's delay (`@1`) counts from now, also after a restart
+                self.admit(job)
+
+    def review_timed(self) -> None:
+        """Queues' scheduling delays may have changed."""
+        for job_id in {key[0] for key, parking in self._parked.items() if parking.cause is Code.SCHEDULING_DELAY}:
+            self._wake(job_id)
+
+    def _park(self, job: Job, cause: Code, since: float | None, watch: AnyWatch | None = None) -> None:
+        self._parked[job.key] = BlockedJob(cause, self._timers.now if since is None else since, watch)
+        if watch:
+            self._dependencies.add_waiting(watch, job)
+
+    def _timed_wait(self, job: Job, now: float) -> tuple[Code, float] | None:
+        begin = job.spec.begin
+        if begin is not None and begin > now:
+            return Code.BEGIN_TIME, begin
+        if job.retry_at is not None and job.retry_at > now:
+            return Code.PRE_EXEC_FAILED if job.pre_exec_failures else Code.REQUEUED, job.retry_at
+        queue = self._scheduler.config.queues.get(job.spec.request.queue)
+        if queue and queue.scheduling_delay and job.submitted + queue.scheduling_delay > now:
+            return Code.SCHEDULING_DELAY, job.submitted + queue.scheduling_delay
+        return None
+
+    def _wake(self, job_id: int, indices: Indices | None = None) -> None:
+        for job in self._records.unfinished(JobRef(job_id, indices)):
+            parking = self._parked.get(job.key)
+            if parking and parking.cause in _TIMED:
+                self.withdraw(job)
+                self.admit(job)
+
+    def _admit_dependent(self, job: Job, since: float | None, changed: Indices | None = None) -> None:
+        """`changed` has the only elements that can have been decided, if that is known."""
+        watch = self._dependencies.watch(job)
+        if not isinstance(watch, Watch):
+            if not self._release_elements(job, watch, changed):
+                self._park_elements(job, watch, since)
+                return
+        elif watch.node.verdict.holds:
+            self._release(job)
+        elif watch.node.verdict.final and job.spec.end_if_orphaned:
+            self.orphans.append(job)
+            return  # `why_orphaned` will use the watch
+        else:
+            self._park(job, Code.DEPENDENCY, since, watch)
+        self._dependencies.close_if_idle(watch)
+
+    def _park_elements(self, job: Job, watch: ElementWatch, since: float | None) -> None:
+        assert job.indices
+        runs, parts = job.indices.runs, [job]
+        if len(runs) > _MAX_RUNS and since is None:
+            half = len(runs) // 2
+            parts.append(self._records.split(job, Indices(runs[:half]), Indices(runs[half:])))
+        for part in parts:
+            self._park(part, Code.DEPENDENCY, since, watch)
+
+    def _release(self, job: Job) -> None:
+        job.condition = None
+        self._records.touch(job)
+        self.admit(job)
+
+    def _release_elements(self, job: Job, watch: ElementWatch, changed: Indices | None) -> bool:
+        """Split off the elements whose own conditions are decided. Returns whether that was all of them."""
+        for truth in (Truth.MET, Truth.NEVER) if job.spec.end_if_orphaned else (Truth.MET,):
+            assert job.indices
+            decided = watch.having(truth, changed or job.indices)
+            chosen, rest = job.indices.split(decided) if decided else (None, None)
+            if chosen:
+                part = self._records.split(job, chosen, rest) if rest else job
+                self._release(part) if truth is Truth.MET else self.orphans.append(part)
+                if not rest:
+                    return True
+        return False
+
+
+def add_waits(job: Job, waits: Waits) -> None:
+    if waits:
+        totals = dict(job.waits)
+        for cause, seconds in waits.items():
+            if seconds > 0:
+                name = str(cause) if cause in totals or len(totals) < MAX_CAUSES else OTHER
+                totals[name] = totals.get(name, 0.0) + seconds
+        job.waits = tuple(totals.items())
+
+
+def _describe_timed_wait(job: Job, cause: Code) -> str:
+    """A phrase that the time still to wait completes."""
+    if cause is Code.PRE_EXEC_FAILED:
+        return f"its pre-execution command failed; try {job.pre_exec_failures + 1} of {MAX_PRE_EXEC_TRIES} is"
+    if cause is Code.REQUEUED:
+        return f"it has been requeued {job.retries:,} times; its next run is"
+    return "its begin time is" if cause is Code.BEGIN_TIME else "its queue's scheduling delay ends"
+
+
+def _next_in_turn(jobs: Iterable[Job], room: int) -> list[Job]:
+    """Each request class gets its chance, since the elements of one may not fit where another's do."""
+    classes: dict[Request, list[Job]] = {}
+    for job in islice(jobs, room + _COMPARED):
+        classes.setdefault(job.spec.request, []).append(job)
+    return [job for alike in classes.values() for job in nsmallest(room, alike, key=place_of)]

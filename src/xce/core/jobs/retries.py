@@ -1,0 +1,129 @@
+"""When a job that has failed runs again by itself."""
+
+import math
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from xce.config.schema import Queue, queue_exit_values
+from xce.core.scheduler.scheduler import Scheduler
+from xce.model.job import Job, Outcome, Term
+from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, retries_pre_exec
+from xce.model.spec import Request
+from xce.resreq import (
+    Alternative,
+    Compound,
+    Primary,
+    Requirement,
+    Usage,
+    canonical,
+    format_amount,
+    parse,
+    with_size_unit,
+)
+from xce.resreq.names import MB
+from xce.util.text import counted
+
+PRE_EXEC_DELAY = 2  # seconds before the second try; each later one waits three times as long
+IMMEDIATE_RERUNS = 5
+RERUN_DELAY = 10  # seconds before each rerun after those, so that an endless loop stays cheap
+
+
+class Retry(NamedTuple):
+    request: Request
+    why: str
+    delay: float = 0
+    hold: bool = False
+
+
+def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry | None:
+    """How a job that has ended by itself is to run again, if it is."""
+    request = job.spec.request
+    if retries_pre_exec(job, outcome):
+        return _after_pre_exec(job, outcome)
+    queue = scheduler.config.queues.get(request.queue)
+    if queue is None or job.spec.program.interactive:
+        return None
+    retry = _on_exit_code(job, outcome, queue)
+    if job.retries >= queue.max_requeues:
+        if retry and scheduler.config.strict_lsf:
+            why = f"{retry.why} It has been requeued {counted(job.retries, 'time')}, and is held until bresume."
+            return Retry(retry.request, why, hold=True)
+        return None
+    if outcome.term is Term.LOST and job.spec.rerunnable:
+        return Retry(request, outcome.detail)
+    if outcome.term is Term.MEMLIMIT:
+        retry = _with_more_memory(request, queue, scheduler.config.unit_for_limits)
+        return retry if retry and not scheduler.never(retry.request) else None
+    return retry
+
+
+def requeue_exit_values(job: Job, queue: Queue | None) -> str:
+    """The list that applies to a job, as LSB_EXIT_REQUEUE shows it."""
+    return job.spec.requeue_exit_values or (queue_exit_values(queue) if queue else "")
+
+
+def _after_pre_exec(job: Job, outcome: Outcome) -> Retry:
+    assert job.run
+    request, host = job.spec.request, job.run.allocation.buckets[0].host
+    avoided = tuple(sorted({*request.avoided_hosts, host}))
+    why = f"Try {job.pre_exec_failures + 1} of {MAX_PRE_EXEC_TRIES} failed on {host}. {outcome.detail}".rstrip()
+    return Retry(replace(request, avoided_hosts=avoided), why, PRE_EXEC_DELAY * 3**job.pre_exec_failures)
+
+
+def _on_exit_code(job: Job, outcome: Outcome, queue: Queue) -> Retry | None:
+    """The job's -Q replaces its queue's list. A job that a signal ended is not requeued."""
+    assert job.run
+    request, code, own = job.spec.request, outcome.exit_code, job.spec.requeue_exit_values
+    if outcome.term or outcome.signal:
+        return None
+    delay = RERUN_DELAY if job.retries >= IMMEDIATE_RERUNS else 0
+    values = own or queue_exit_values(queue)
+    if not values or code not in (listed := parse_requeue_codes(values)).codes:
+        return None
+    why = f"{'Its -Q' if own else f'Queue {queue.name}'} requeues on exit code {code}"
+    if code in listed.excluding and job.run.allocation.tasks == 1:  # as in LSF, not for parallel jobs
+        host = job.run.allocation.buckets[0].host
+        request = replace(request, excluded_hosts=tuple(sorted({*request.excluded_hosts, host})))
+        why += f", and excludes host {host}"
+    return Retry(request, f"{why}.", delay)
+
+
+def _with_more_memory(request: Request, queue: Queue, unit: str) -> Retry | None:
+    """The reservation grows with the limit, or the job would take memory that others were promised."""
+    if not queue.memory_retry or not request.mem_limit:
+        return None
+    limit = _scaled(request.mem_limit, queue.memory_retry)
+    limit = min(limit, queue.max_mem_limit or limit)
+    if limit <= request.mem_limit:
+        return None
+    requirements = tuple(canonical(_grown(parse(text), limit / request.mem_limit)) for text in request.requirements)
+    if unit != "MB":  # users would read a bare size in that unit
+        requirements = tuple(with_size_unit(text, "MB") for text in requirements)
+    why = (
+        f"It ran out of memory at {format_amount('mem', request.mem_limit)}; now it has {format_amount('mem', limit)}."
+    )
+    return Retry(replace(request, mem_limit=limit, requirements=requirements), why)
+
+
+def _grown(requirement: Requirement, factor: float) -> Requirement:
+    match requirement:
+        case Alternative():
+            grown = (replace(each, requirement=_grown(each.requirement, factor)) for each in requirement.branches)
+            return replace(requirement, branches=tuple(grown))
+        case Compound():
+            terms = (replace(term, primary=_grown(term.primary, factor)) for term in requirement.terms)
+            return replace(requirement, terms=tuple(terms))
+        case Primary():
+            options = (tuple(_grown_usage(usage, factor) for usage in option) for option in requirement.rusage)
+            return replace(requirement, rusage=tuple(options))
+
+
+def _grown_usage(usage: Usage, factor: float) -> Usage:
+    if usage.resource != "mem":
+        return usage
+    return replace(usage, phases=tuple(replace(phase, amount=_scaled(phase.amount, factor)) for phase in usage.phases))
+
+
+def _scaled(size: int, factor: float) -> int:
+    return math.ceil(size * factor / MB) * MB

@@ -1,0 +1,1 @@
+"""Backfill: reservations for blocked jobs, which later jobs must not delay."""

@@ -1,0 +1,263 @@
+"""Backfill: what one session holds back for the first jobs that did not fit.
+
+A reservation is the ledger as it will stand at the moment when its job can start, with that job charged. A later job
+that would still be running at that moment must fit that ledger as well as today's.
+"""
+
+import math
+from bisect import insort
+from collections.abc import Collection, Container, Iterable, Iterator
+from heapq import merge
+from itertools import groupby
+from operator import attrgetter, itemgetter
+
+from msgspec import Struct
+
+from xce.core.scheduler.backfill.resource_reservations import ResourceReservation, ResourceReservations
+from xce.core.scheduler.placement.placer import Placer
+from xce.core.scheduler.placement.runner import describe_hosts
+from xce.core.scheduler.queue.pickers import expected_length
+from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable
+from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, Place, ResourceLedgers
+from xce.core.scheduler.resources.running import FAR, RunningJob, RunningJobs
+from xce.model.job import Job, State
+from xce.model.reasons import Reason
+
+_ENOUGH_CHARGES = 256
+_BY_MOMENT, _WHEN = attrgetter("moment"), itemgetter(0)
+
+
+class BackfillReservation(Struct, eq=False, gc=False):
+    job: Job
+    moment: float  # FAR or more if it waits for jobs of unknown length
+    end: float
+    charges: list[Charge]
+    ledger: Ledger
+    placement: Placement | None = None
+    demand: CompiledRequest | None = None
+    _places: set[Place] | None = None  # not kept up for the one that `hold_now` adds to, which counts on no end
+    reason: Reason | None = None  # for the jobs that it holds back, once one has asked
+
+    @property
+    def places(self) -> set[Place]:
+        self._places = self._places or {charge[:2] for charge in self.charges}
+        return self._places
+
+
+_Moment = tuple[float, Iterable[RunningJob | BackfillReservation]]
+
+
+def expected_end(job: Job, start: float) -> float:
+    length = expected_length(job.spec.request)
+    return math.inf if length is None or start >= FAR else start + length
+
+
+def describe_hold(held: BackfillReservation | ResourceReservation, now: float) -> str:
+    when = "when the jobs in its way have ended" if held.moment >= FAR else f"in {held.moment - now:,.0f} s"
+    if isinstance(held, ResourceReservation):
+        return f"holds {held.describe()}, but no host; there is enough {when}"
+    assert held.placement
+    return f"holds {describe_hosts(held.placement.allocation)}, to start {when}"
+
+
+class BackfillReservations:
+    def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer, now: float) -> None:
+        self._ledgers, self._running_jobs, self._placer, self._now = ledgers, running_jobs, placer, now
+        self.held: list[BackfillReservation] = []  # by moment
+        self.embargoes = ResourceReservations(ledgers, running_jobs, placer)
+        self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
+        self._held_now: set[tuple[int, int]] = set()  # the jobs that share the first reservation
+        self._live_grew = False
+        # The latest reservation that was made alone, and all that it rests on besides the time.
+        self._kept: tuple[BackfillReservation, tuple[object, ...]] | None = None
+
+    def begin(self, now: float) -> None:
+        """Start another session, with nothing held."""
+        self._now, self._live_grew = now, False
+        if self.held:
+            self.held, self._views, self._held_now = [], {}, set()
+        if self.embargoes.on:
+            self.embargoes.clear()
+
+    def leave_too_few(self, slots: int, end: float) -> bool:
+        """Whether the view for a job that ends then is sure to lack this many slots, told without making it."""
+        for reservation in self.held:
+            if reservation.moment < end and reservation.ledger.free_slots < slots:
+                return not self._live_grew
+        return False
+
+    def view(self, end: float, caps: Iterable[Cap] = ()) -> Ledger | None:
+        """What a job that starts now and ends then may take, or None if nothing is held back from it."""
+        overlapping = 0
+        for reservation in self.held:
+            overlapping += reservation.moment < end
+        view = self._views.get(overlapping) if overlapping else None
+        if view is None and overlapping:
+            view = self._views[overlapping] = self._lowered(self._ledgers.live, self.held[:overlapping])
+        for embargo in self.embargoes.against(caps, end) if caps else ():
+            view = (view or self._ledgers.live).with_ceilings(embargo.spare)
+        return view
+
+    def _lowered(self, ledger: Ledger, reservations: list[BackfillReservation]) -> Ledger:
+        # A future ledger can be below today's only where some reservation is charged.
+        view = ledger.copy()
+        for reservation in reservations:
+            for other in self.held:
+                view.lower_to(reservation.ledger, other.charges)
+        return view
+
+    def started(self, job: Job, charges: Charges, caps: Collection[Cap], end: float) -> None:
+        """Account for a job that has just been charged to the live ledger."""
+        for reservation in self.held:
+            if reservation.moment < end:
+                reservation.ledger.take(charges)
+        if caps:
+            self.note_loan(job, self.lenders(caps))
+        self._lower_views(charges)
+        if self.embargoes.on:
+            self.embargoes.started(charges if caps else (), end)
+
+    def _lower_views(self, charges: Charges) -> None:
+        for overlapping, view in self._views.items():
+            view.lower_to(self._ledgers.live, charges)
+            for reservation in self.held[:overlapping]:
+                view.lower_to(reservation.ledger, charges)
+
+    def lenders(self, caps: Collection[Cap]) -> list[Job]:
+        return [held.job for held in self.held if held.demand and not held.demand.caps.keys().isdisjoint(caps)]
+
+    def note_loan(self, borrower: Job, lenders: list[Job]) -> None:
+        for lender in lenders:
+            if lender.state is State.PEND:
+                self._running_jobs.overtaken[lender.key].borrowers.append(borrower.key)
+
+    def has_lent(self, job: Job) -> bool:
+        """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""
+        overtaken = self._running_jobs.overtaken.get(job.key)
+        borrowers = overtaken.borrowers if overtaken else []
+        while borrowers and borrowers[-1] not in self._running_jobs.tenants:
+            borrowers.pop()
+        return bool(borrowers)
+
+    def unpromised(self, running_job: RunningJob, charges: Charges, end: float) -> Charges:
+        """Those of a tenant's charges that a job ending at `end` may take over. Reservations count on the rest."""
+        promised: list[Container[Place]] = [held.places for held in self.held if running_job.end <= held.moment < end]
+        promised += [
+            each.spare for each in self.embargoes.against(running_job.caps, end) if running_job.end <= each.moment
+        ]
+        for places in promised:
+            charges = [charge for charge in charges if charge[:2] not in places]
+        return charges
+
+    def needs_end_of(self, running_job: RunningJob) -> bool:
+        """Whether a reservation counts on what a tenant would keep if it were suspended."""
+        return not all(
+            held.ledger.covers(
+                charge for charge in running_job.charges if charge[0] != SLOTS and charge[:2] in held.places
+            )
+            for held in self.held
+            if running_job.end <= held.moment
+        )
+
+    def live_ledger_grew(self) -> None:
+        self._live_grew = True
+        self._views.clear()
+
+    def holds_for(self, job: Job) -> bool:
+        return job.key in self._held_now
+
+    def hold_now(self, job: Job, charges: Charges) -> None:
+        """Keep these amounts from every later job of the session. One reservation serves all who ask this."""
+        if not self._held_now:
+            self._add(BackfillReservation(job, -math.inf, math.inf, [], self._ledgers.live.copy()))
+        self._held_now.add(job.key)
+        self.held[0].charges += charges
+        for reservation in self.held:
+            reservation.ledger.take(charges)
+        self._lower_views(charges)
+
+    def reserve(self, job: Job, demand: CompiledRequest, open_options: int) -> BackfillReservation | None:
+        """Hold the earliest placement that delays no earlier reservation."""
+        if self.held:
+            return self._earliest(job, demand, open_options)
+        accounts = self._ledgers.live.free  # a new consumer of a limit adds to them
+        basis = (demand, open_options, self._running_jobs.version, len(accounts), len(accounts[POOLS]))
+        if self._kept and self._kept[1] == basis and self._placer.caching:
+            kept = self._kept[0]
+            if kept.job is job and kept.moment > self._now and kept.end == expected_end(job, kept.moment):
+                self.held.append(kept)
+                kept.reason = kept.reason if job.indices is None else None  # an array may have lost elements
+                return kept
+        reservation = self._earliest(job, demand, open_options)
+        self._kept = (reservation, basis) if reservation else None
+        return reservation
+
+    def _earliest(self, job: Job, demand: CompiledRequest, open_options: int) -> BackfillReservation | None:
+        ledger = self._ledgers.live.copy()
+        last: list[Unschedulable] = []
+        for moment in self._placer.worth_trying(demand, ledger, self._future(ledger), last):
+            end = expected_end(job, moment)
+            ahead = [other for other in self.held if moment < other.moment < end] if self.held else None
+            result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
+            if isinstance(result, Placement):
+                return self._add(BackfillReservation(job, moment, end, _with_floors(result), ledger, result, demand))
+            last[:] = [result]
+        return None
+
+    def _add(self, reservation: BackfillReservation) -> BackfillReservation:
+        reservation.ledger.take(reservation.charges)
+        for other in self.held:
+            self._kept = None
+            if reservation.moment <= other.moment < reservation.end:
+                other.ledger.take(reservation.charges)
+        insort(self.held, reservation, key=_BY_MOMENT)
+        self._views.clear()
+        return reservation
+
+    def _future(self, ledger: Ledger) -> Iterator[tuple[float, Charges | None]]:
+        """Carry a ledger forward, and yield each moment at which it has changed, with what was freed."""
+        moments = self._moments_with_held() if self.held else self._running_jobs.by_end.by_moment(self._now)
+        # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
+        # others out only understates what is spare.
+        enough = _ENOUGH_CHARGES if self._ledgers.table.size > _ENOUGH_CHARGES and not self.held else math.inf
+        for moment, ending in moments:
+            freed: list[Charge] = []
+            for holder in ending:
+                freed += holder.charges
+                if len(freed) > enough:
+                    ledger.give(freed)
+                    yield moment, freed
+                    freed, enough = [], 2 * enough
+            ledger.give(freed)
+            only_freed = True
+            for held in self.held:
+                if max(held.moment, self._now) == moment:
+                    ledger.take(held.charges)
+                    only_freed = False
+            yield moment, freed if only_freed else None
+
+    def _moments_with_held(self) -> Iterator[_Moment]:
+        """The moments at which a reserved job starts or any job ends, each with those that end."""
+        reserved: list[_Moment] = [(max(held.moment, self._now), ()) for held in self.held]
+        # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
+        reserved += [(held.end if held.end < math.inf else 2 * FAR + n, [held]) for n, held in enumerate(self.held)]
+        every = merge(self._running_jobs.by_end.by_moment(self._now), sorted(reserved, key=_WHEN), key=_WHEN)
+        for moment, together in groupby(every, _WHEN):
+            yield moment, [holder for _, ending in together for holder in ending]
+
+
+def _with_floors(placement: Placement) -> list[Charge]:
+    """The job's own amounts, and what more must be held back for `select[mem>..]` to be true when its moment comes."""
+    needed: dict[tuple[int, int], int] = {}
+    for piece in placement.pieces:
+        for check in piece.part.filters:
+            if check.floor:
+                account, amount = check.floor
+                for host, _ in piece.seats:
+                    needed[account, host] = max(amount, needed.get((account, host), 0))
+    if not needed:
+        return [*placement.charges]
+    for account, host, amount in placement.charges:
+        if (account, host) in needed:
+            needed[account, host] -= amount
+    return [*placement.charges, *((account, host, amount) for (account, host), amount in needed.items() if amount > 0)]

@@ -1,0 +1,95 @@
+"""Which of a session's blocked jobs get something held back for them.
+
+The work is put off until a later job might start. The live ledger cannot change in between, so the result is the
+same, and most sessions on a busy cluster never pay for it.
+"""
+
+import logging
+from collections.abc import Callable
+
+from xce.core.scheduler.backfill.host_reservations import BackfillReservation, BackfillReservations, expected_end
+from xce.core.scheduler.backfill.resource_reservations import ResourceReservation
+from xce.core.scheduler.queue.request_classes import PendingJob
+from xce.core.scheduler.request.compiled import CompiledRequest, Unschedulable
+from xce.core.scheduler.request.compiler import PluginError
+from xce.core.scheduler.state import SchedulerState
+from xce.model.job import Job
+from xce.model.reasons import Code, Reason
+
+log = logging.getLogger(__name__)
+
+
+class Backfill:
+    def __init__(self, scheduler_state: SchedulerState, now: float, is_ready: Callable[[Job], bool]) -> None:
+        config = scheduler_state.config
+        self._scheduler_state, self._now, self._is_ready = scheduler_state, now, is_ready
+        self.greedy, self.strict = config.backfill == "greedy", config.backfill == "none"
+        self.depth = self.left = config.reservation_depth if config.backfill == "easy" else int(self.strict)
+        self.reservations = BackfillReservations(
+            scheduler_state.ledgers, scheduler_state.running_jobs, scheduler_state.placer, now
+        )
+        self.blocked: list[tuple[CompiledRequest, PendingJob]] = []  # not yet settled
+        self.barrier: Reason | None = None  # in strict order, what holds back every later job
+
+    def begin(self, now: float) -> None:
+        """Start another session."""
+        self._now, self.left, self.barrier = now, self.depth, None
+        self.blocked.clear()
+        self.reservations.begin(now)
+
+    def settle(self) -> BackfillReservation | ResourceReservation | None:
+        """Give the blocked jobs their due. Returns what the last of them got."""
+        held = None
+        for demand, entry in () if self.greedy else self.blocked:
+            held = None
+            if self.left or demand.caps:
+                try:
+                    held = self._hold_for(entry[3], demand, demand.open_options(self._now - entry[4]))
+                except PluginError as error:
+                    log.warning("No reservation for job %s: %s", entry[3].label, error)
+        self.blocked.clear()
+        return held
+
+    def _hold_for(
+        self, job: Job, demand: CompiledRequest, open_options: int
+    ) -> BackfillReservation | ResourceReservation | None:
+        if not self._is_ready(job) or not self._scheduler_state.placer.fits_drained(demand):
+            return None
+        if demand.caps and not (self.left and self.reservations.has_lent(job)):
+            embargoes, end = self.reservations.embargoes, expected_end(job, self._now)
+            if lacking := embargoes.lacking(demand, open_options, end, search=bool(self.left)):
+                # It could not use hosts that were kept for it.
+                is_first = embargoes.on.keys().isdisjoint(lacking)
+                return embargoes.impose(job, demand, open_options, self._now) if is_first else None
+        if not self.left:
+            return None
+        if self.strict:
+            text = f"job {job.label} is ahead of it, and jobs start in strict order"
+            self.barrier, self.left = Reason(Code.ORDER, text, subject=job.label), 0
+            return None
+        reservation = self.reservations.reserve(job, demand, open_options)
+        self.left -= reservation is not None
+        return reservation
+
+    def reason(self, demand: CompiledRequest, end: float) -> Reason:
+        """Why a job that would end then may not take what is free."""
+        held = self.reservations.held
+        holder = held[0] if held and held[0].moment < end else None
+        embargoes = self.reservations.embargoes.against(demand.caps, end) if demand.caps else []
+        for embargo in embargoes:
+            if (holder is None and embargo is embargoes[-1]) or self._stops(embargo, demand):
+                return _reserved_for(embargo.job, f" ({embargo.describe(demand.caps)})")
+        assert holder
+        holder.reason = holder.reason or _reserved_for(holder.job)
+        return holder.reason
+
+    def _stops(self, embargo: ResourceReservation, demand: CompiledRequest) -> bool:
+        ledger, options = self._scheduler_state.ledgers.live.with_ceilings(embargo.spare), len(demand.options)
+        return demand.lacks_pools(ledger, options) or isinstance(
+            self._scheduler_state.placer.on(ledger, demand, options), Unschedulable
+        )
+
+
+def _reserved_for(job: Job, what: str = "") -> Reason:
+    text = f"what it needs is free, but reserved for job {job.label}, which it would delay{what}"
+    return Reason(Code.RESERVED, text, 0, job.label)

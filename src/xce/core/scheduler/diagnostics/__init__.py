@@ -1,0 +1,1 @@
+"""Pending reasons and the decision trace."""

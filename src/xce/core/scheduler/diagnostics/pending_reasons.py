@@ -1,0 +1,205 @@
+"""Why single hosts cannot take a bucket. A host is blamed on the first test that it fails.
+
+The reasons for a refusal, in full. Sessions only decide; this runs when somebody asks, or for the trace.
+"""
+
+from collections.abc import Iterator
+from copy import copy
+
+import numpy as np
+
+from xce.core.scheduler.placement.allocators import Parallel, Serial
+from xce.core.scheduler.placement.candidates import CandidateHosts
+from xce.core.scheduler.placement.runner import NO_REASON_GIVEN, Attempt
+from xce.core.scheduler.placement.scoring import Ranking
+from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledRequest, CompiledTerm, Unschedulable
+from xce.core.scheduler.request.filters import Amount, HostLimit, PoolNeed, quantity
+from xce.core.scheduler.resources.hosts import Counts, HostTable
+from xce.core.scheduler.resources.ledger import POOLS, Ledger, ResourceLedgers
+from xce.model.reasons import Code, Reason
+from xce.resreq import canonical, format_amount
+from xce.resreq.tree import Primary
+
+
+def typical_bucket(part: CompiledTerm) -> int | Counts:
+    """The bucket by which to judge hosts when no plan fits. With ptile by host, each host has its own."""
+    span, tasks = part.ask.sections.span, part.ask.min_tasks
+    if part.tiles is not None:
+        return np.minimum(part.tiles, tasks)
+    if span and span.kind == "ptile" and span.size:
+        return min(span.size, tasks)
+    return part.smallest
+
+
+def always_leads(part: CompiledTerm) -> bool:
+    """Whether the one host of every plan must bear the amounts that are charged once."""
+    return part.has_lead and part.smallest == part.ask.max_tasks
+
+
+def why_not(part: CompiledTerm, ledger: Ledger, seen: Ledger, host: int, tasks: int, lead: bool) -> str | None:
+    for check in (*part.fixed, *part.filters):
+        if not check.test(seen, host):
+            return check.complaint
+    for supply in part.supplies:
+        if supply.room(ledger, host, lead) < tasks:
+            return f"needs {supply.wanted(tasks, lead)}; free: {supply.free(ledger, host)[1]}"
+    return None
+
+
+def host_reasons(part: CompiledTerm, table: HostTable, ledger: Ledger, seen: Ledger) -> Iterator[Reason]:
+    """The hosts that cannot take a typical bucket, counted by cause."""
+    left = np.ones(table.size, np.bool_)
+    for check in (*part.fixed, *part.filters):
+        failing = left & ~check.passing(seen, table.size)
+        if failing.any():
+            left &= ~failing
+            yield Reason(check.code, check.complaint, int(failing.sum()), check.subject, part.where)
+    sizes, lead = np.broadcast_to(typical_bucket(part), table.size), always_leads(part)
+    for supply in part.supplies:
+        failing = left & (supply.rooms(ledger, lead) < sizes)
+        if failing.any():
+            left &= ~failing
+            hosts = np.flatnonzero(failing)
+            if isinstance(supply, Amount):
+                closest = int(hosts[np.maximum(ledger.vector(supply.account)[hosts], 0).argmax()])
+            else:
+                closest = max(hosts.tolist(), key=lambda host: supply.free(ledger, host)[0])
+            amount, free = supply.free(ledger, closest)
+            most = f"the most free is {free}, on {table.names[closest]}" if amount else "none is free"
+            # Of slots, a user thinks of the whole job's, unless the layout says how many each host must have.
+            tasks = part.ask.min_tasks if supply.code is Code.SLOTS and not part.ask.sections.span else sizes[closest]
+            text = f"needs {supply.wanted(int(tasks), lead)}; {most}"
+            yield Reason(supply.code, text, len(hosts), supply.subject, part.where)
+
+
+def diagnose(
+    ledgers: ResourceLedgers,
+    ranking: Ranking,
+    demand: CompiledRequest,
+    ledger: Ledger,
+    refusal: Unschedulable,
+    waited: float,
+) -> list[Reason]:
+    """Branch by branch and term by term; within each, causes that hold everywhere, then those of the most hosts."""
+    if not ledgers.table.size:
+        return [Reason(Code.TOO_FEW_SLOTS, "the cluster has no hosts")]
+    reasons: list[Reason] = []
+    for option in demand.options:
+        if option.delay > waited:
+            text = f"not in play until the job has waited {option.delay / 60:g} min"
+            reasons.append(Reason(Code.BRANCH_DELAY, text, where=option.where))
+        elif noted := [note for note in refusal.notes if note.where == option.where]:
+            reasons += noted
+        else:
+            reasons += _option_reasons(ledgers, Attempt(ledgers, ranking, demand, ledger, ledger), option, ledger)
+    return reasons
+
+
+def _option_reasons(
+    ledgers: ResourceLedgers, attempt: Attempt, option: CompiledAlternative, ledger: Ledger
+) -> Iterator[Reason]:
+    failing = option.parts if len(option.parts) == 1 else [p for p in option.parts if not attempt.fits_alone(p)]
+    together = list(_short_together(ledgers, option, ledger)) if len(option.parts) > 1 else []
+    yield from together
+    if not failing and not together:
+        alike = ", on hosts that agree as `same` asks" if option.groups is not None else ""
+        yield Reason(Code.COMPOUND, f"each term fits by itself, but not all together{alike}", where=option.where)
+    for part in failing:
+        if part.allocator is None:
+            yield Reason(Code.NO_ALLOCATOR, "none of the cluster's allocators accepts this request", where=part.where)
+        elif short := part.short_pools(ledger):
+            yield from (_pool_reason(need, part.least_of(need), part.where, ledgers, ledger) for need in short)
+            if not _has_plan(attempt.field(part)):
+                yield from _host_reasons(ledgers, attempt.field(part))
+        else:
+            yield from _host_reasons(ledgers, attempt.field(part))
+
+
+def _short_together(ledgers: ResourceLedgers, option: CompiledAlternative, ledger: Ledger) -> Iterator[Reason]:
+    """The pools that could serve each term, but not all of them."""
+    needs = {need.pool: need for part in option.parts for need in part.pools}
+    blamed_on_a_term = {need.pool for part in option.parts for need in part.short_pools(ledger)}
+    for (_, pool), amount in option.least_needs.items():
+        if amount > ledger.free[POOLS][pool] and pool not in blamed_on_a_term:
+            yield _pool_reason(needs[pool], amount, option.where, ledgers, ledger)
+
+
+def _host_reasons(ledgers: ResourceLedgers, field: CandidateHosts) -> list[Reason]:
+    part = field.part
+    by_host = sorted(host_reasons(part, ledgers.table, field.ledger, field.seen), key=lambda reason: -reason.hosts)
+    if sum(reason.hosts for reason in by_host) == ledgers.table.size and by_host:
+        return by_host
+    return [_together(ledgers, field), *by_host]
+
+
+def _has_plan(field: CandidateHosts) -> bool:
+    """Whether the hosts alone would do, by the built-in rules."""
+    if field.part.tiles is not None:
+        return bool(field.rooms.sum() >= field.min_tasks)
+    return field.has_host_for(1) if field.max_tasks == 1 else next(Parallel().plans(field), None) is not None
+
+
+def _limit_to_blame(field: CandidateHosts) -> HostLimit | None:
+    """The first limit on hosts with which there is no plan, if there is one without any."""
+    limits = [supply for supply in field.part.supplies if isinstance(supply, HostLimit)]
+    if not limits:
+        return None
+
+    def has_plan_under(count: int) -> bool:
+        part = copy(field.part)
+        part.supplies = tuple(supply for supply in part.supplies if supply not in limits[count:])
+        return _has_plan(CandidateHosts(part, field.ledger, field.seen, field.merits, field.min_tasks, field.max_tasks))
+
+    first = next((count for count in range(len(limits) + 1) if not has_plan_under(count)), 0)
+    return limits[first - 1] if first else None
+
+
+def _together(ledgers: ResourceLedgers, field: CandidateHosts) -> Reason:
+    """Why the hosts that pass are not enough."""
+    part, sections, tasks = field.part, field.ask.sections, field.min_tasks
+    room = int(field.rooms.sum())
+    passing = field.hosts_with(int(np.min(typical_bucket(part))))
+    those = f"the {passing:,} usable hosts have" if passing != 1 else "the one usable host has"
+
+    def reason(code: Code, text: str, subject: str = "") -> Reason:
+        return Reason(code, text, 0, subject, part.where)
+
+    if limit := _limit_to_blame(field):
+        text = f"needs {tasks:,} tasks; under {limit.quota.label}, {those} room for {room:,}"
+        return reason(Code.HOST_LIMIT, text + ", but not laid out as it asks" * (room >= tasks), limit.subject)
+    if room < tasks and not sections.span:
+        return reason(Code.TOO_FEW_SLOTS, f"needs {tasks:,} tasks; {those} room for {room:,}")
+    if not _has_plan(field):
+        span = canonical(Primary(span=sections.span)) if sections.span else "its span"
+        return reason(Code.SPAN, f"{tasks:,} tasks cannot be laid out as {span} asks on the usable hosts ({passing:,})")
+    if part.has_lead and not always_leads(part) and field.for_lead().best(part.smallest) is None:
+        return reason(Code.RESOURCE, "no usable host has the amounts that are charged to the job's first host")
+    field.fit_to_pools()
+    if field.max_tasks < tasks or field.max_hosts < 1 or not _has_plan(field):
+        for need in part.pools:
+            if need.rate.per_host:
+                amount = need.rate.total(part.ask.min_tasks, max(0, field.max_hosts) + 1)
+                return _pool_reason(need, amount, part.where, ledgers, field.ledger)
+    if part.summed:
+        quota = part.summed[0].quota
+        return reason(Code.HOST_LIMIT, f"{quota.label} leaves too little on its hosts together", quota.limit)
+    if not isinstance(part.allocator, Serial | Parallel):
+        return reason(Code.PLUGIN, NO_REASON_GIVEN, type(part.allocator).__name__)
+    if sections.cu:
+        asked = canonical(Primary(cu=sections.cu, same=sections.same))
+        return reason(Code.COMPUTE_UNIT, f"no compute units can hold {tasks:,} tasks as {asked} asks")
+    if part.groups is not None:
+        agree = " and ".join(sections.same) or "their ptile"
+        return reason(Code.SAME, f"no set of hosts that agree on {agree} has room for {tasks:,} tasks")
+    return reason(Code.SPAN, f"{those} room for {room:,} tasks, but in no layout that the requirement allows")
+
+
+def _pool_reason(need: PoolNeed, amount: int, where: str, ledgers: ResourceLedgers, ledger: Ledger) -> Reason:
+    name, total, free = need.resource, ledgers.idle.free[POOLS][need.pool], ledger.free[POOLS][need.pool]
+    wanted = quantity(name, amount)
+    if need.quota is None:
+        text = f"needs {wanted}; {format_amount(name, max(0, free))} of {format_amount(name, total)} free"
+        return Reason(Code.SHARED, text, 0, name, where)
+    used = format_amount(name, total - free)
+    text = f"needs {wanted}; {need.quota.label} allows {quantity(name, total)}, with {used} in use"
+    return Reason(Code.LIMIT, text, 0, need.quota.limit, where)

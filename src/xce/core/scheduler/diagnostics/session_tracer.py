@@ -1,0 +1,159 @@
+"""One session's part in the decision trace: it counts positions, and opens a record for each chosen job."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from xce.core.scheduler.diagnostics.trace import (
+    KEPT_RECORDS,
+    RECORDS_PER_ARRAY,
+    Recorder,
+    Selected,
+    Tracer,
+    TraceRecord,
+    TraceSettings,
+)
+from xce.core.scheduler.queue.pending import PendingQueue
+from xce.core.scheduler.queue.request_classes import PendingJob, RequestClass, StandIn
+from xce.core.scheduler.resources.ledger import POOLS
+from xce.core.scheduler.state import SchedulerState
+from xce.model.indices import Indices
+from xce.model.job import Job
+
+# These pickers treat alike all of a line's jobs that came before some other job, and likewise all that came after it.
+_COUNTABLE = ("fcfs", "fairshare")
+LEAST_SKIPPED = 4  # jobs in the average line, for each chosen job. With fewer, visiting them is quicker than counting
+
+
+def begin_tracing(
+    tracer: Tracer, scheduler_state: SchedulerState, backlog: PendingQueue, session: int, now: float
+) -> "SessionTracer | None":
+    """None if the session has nobody to trace, so that settings which were left on do not slow it down."""
+    settings = tracer.settings
+    if settings is None:
+        return None
+    if settings.jobs is None:
+        return SessionTracer(tracer, settings, scheduler_state, session, now, None)
+    ids = {ref.id for ref in settings.jobs}
+    lines = [line for line in backlog.lines.values() if line.tier]
+    found = [(line, entry[3]) for line in lines for entry in line.entries if entry[1] in ids]
+    if not (awaited := {job.key: line for line, job in found if settings.chosen(job)}):
+        return None
+    skips = sum(len(line.entries) for line in lines) >= LEAST_SKIPPED * len(awaited) * len(lines)
+    return SessionTracer(tracer, settings, scheduler_state, session, now, awaited, skips)
+
+
+class SessionTracer:
+    def __init__(
+        self,
+        tracer: Tracer,
+        settings: TraceSettings,
+        scheduler_state: SchedulerState,
+        session: int,
+        now: float,
+        awaited: dict[tuple[int, int], RequestClass] | None,
+        skips: bool = False,
+    ) -> None:
+        self._tracer, self._settings, self._scheduler_state = tracer, settings, scheduler_state
+        self._session, self._now = session, now
+        self._position = self._written = 0
+        self._awaited = awaited  # by key, the chosen records that the picker has yet to yield; None: all jobs
+        self._ids = None if settings.jobs is None else {ref.id for ref in settings.jobs}
+        self._skips, self._chosen_lines = skips, set(awaited.values() if awaited else ())
+        self._skipped: dict[RequestClass, list[PendingJob]] = {}  # and not yet counted
+        self._counted_for: tuple[int, ...] = ()
+
+    @property
+    def is_full(self) -> bool:
+        """No chosen job is left, or more records would only push this session's first ones out."""
+        return self._written >= KEPT_RECORDS or (self._awaited is not None and not self._awaited)
+
+    def _chosen(self, job: Job) -> Indices | bool:
+        return not self.is_full and (self._ids is None or job.id in self._ids) and self._settings.chosen(job)
+
+    def open(self, line: RequestClass) -> TraceRecord | None:
+        """A record for the job that the picker has just yielded, if any of its elements is chosen."""
+        job = line.job
+        if not self._chosen(job):
+            return None
+        if self._skipped and self._counted_for != (order := line.current_order()):
+            self._counted_for = order
+            self._count_skipped(line)
+        return TraceRecord(job.label, self._session, self._position + 1)
+
+    def skip_ahead(self, line: RequestClass) -> None:
+        """Move a blocked line on to its next chosen job. Those in between would stay anyway, and are only counted."""
+        if self._skips and (ids := self._ids) and line.tier and line.tier.picker in _COUNTABLE:
+            rest = islice(line.entries, line.cursor, None)
+            skipped = list(takewhile(lambda entry: entry[1] not in ids, rest) if line in self._chosen_lines else rest)
+            self._skipped.setdefault(line, []).extend(skipped)
+            line.cursor += len(skipped)
+
+    def _count_skipped(self, chosen: RequestClass) -> None:
+        """The picker says which come before the chosen job. It is shown one stand-in for each stretch of them."""
+        tier, order = chosen.tier, chosen.current_order()
+        assert tier
+        stretches: dict[RequestClass, tuple[RequestClass, list[PendingJob]]] = {}
+        for line, entries in self._skipped.items():
+            if line.tier is not tier:
+                self._position += _count(entries)
+                continue
+            cut = bisect_left(entries, order, key=lambda entry: line.precedence + entry[:3])
+            for stretch in filter(None, (entries[:cut], entries[cut:])):
+                stretches[StandIn(line, line.precedence + stretch[0][:3])] = line, stretch
+        goal = StandIn(chosen, order)
+        heads = [StandIn(line) for line in tier.lines()]  # they settle ties between users
+        shown = sorted([goal, *heads, *stretches], key=attrgetter("order"))
+        for offered in self._scheduler_state.plugins.pickers[tier.picker].order(shown, self._now):
+            if offered is goal:
+                break
+            if offered in stretches:
+                self._position += _count(stretches.pop(offered)[1])
+        self._skipped = {}
+        for line, stretch in stretches.values():
+            self._skipped.setdefault(line, []).extend(stretch)
+
+    def recorder(self, record: TraceRecord) -> Recorder | None:
+        return Recorder(record, self._settings.lines) if self._settings.level == "full" else None
+
+    def note_selection(self, record: TraceRecord, line: RequestClass) -> None:
+        assert line.tier
+        standing = self._scheduler_state.plugins.pickers[line.tier.picker].describe(line, self._now)
+        queued = self._now - line.job.submitted
+        record.user = line.request.user
+        record.selection = Selected(line.tier.picker, line.request.queue, line.tier.priority, queued, standing)
+
+    def note_limits(self, record: TraceRecord, line: RequestClass) -> None:
+        assert line.demand
+        limits, live = self._scheduler_state.limits, self._scheduler_state.ledgers.live
+        summed = (quota for quota in line.demand.quotas if quota.account == POOLS)
+        record.limits = [use for quota in summed for use in limits.use_of(quota, live)]
+
+    def close(self, record: TraceRecord | None, decided: Job) -> None:
+        """Count the elements that the decision covers, and keep a record for each that is chosen."""
+        if record is not None:
+            for each in self._by_element(record, decided):
+                self._tracer.records.append(each)
+                self._written += 1
+            if self._awaited:
+                self._awaited.pop(decided.key, None)
+        self._position += decided.count
+
+    def _by_element(self, record: TraceRecord, job: Job) -> Iterator[TraceRecord]:
+        chosen = self._chosen(job)
+        if job.indices is None or not isinstance(chosen, Indices):
+            yield from [record] if chosen else []
+            return
+        elements = iter(chosen)
+        for index in islice(elements, RECORDS_PER_ARRAY):
+            yield replace(record, job=f"{job.id}[{index}]", position=record.position + job.indices.position(index))
+        if (index := next(elements, 0)) > 0:
+            position = record.position + job.indices.position(index)
+            yield replace(record, job=f"{job.id}[{index}..{chosen.last}]", position=position)
+
+
+def _count(entries: list[PendingJob]) -> int:
+    return sum([entry[3].count if entry[2] else 1 for entry in entries])  # only an array has a last index

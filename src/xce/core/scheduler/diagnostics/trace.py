@@ -1,0 +1,119 @@
+"""The decision trace: how a session reached its decision on a chosen job."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from msgspec import Struct
+
+from xce.model.indices import Indices
+from xce.model.job import Job
+from xce.model.reasons import Reason
+from xce.model.selection import JobRef
+from xce.protocol.cluster import LimitUse
+
+Level = Literal["summary", "full"]
+EntryKind = Literal[
+    "begin", "end", "plan", "bucket", "host_passed", "host_rejected", "shared", "limit", "cache_hit", "reservation",
+    "preemption", "commit", "rollback",
+]  # fmt: skip
+Result = Literal["dispatch", "pend", "pend_without_reason", "job_not_found", "nothing_to_schedule", "internal_error"]
+
+DEFAULT_LINES = 200
+MAX_LINES = 100_000
+KEPT_RECORDS = 1000
+RECORDS_PER_ARRAY = 100  # in one session; the elements behind them share a record
+
+
+class TraceSettings(Struct, frozen=True):
+    jobs: tuple[JobRef, ...] | None = None  # None: all
+    level: Level = "full"
+    lines: int = DEFAULT_LINES
+
+    def chosen(self, job: Job) -> Indices | bool:
+        """Whether a record is traced, or which of its elements are."""
+        refs = [JobRef(job.id)] if self.jobs is None else [ref for ref in self.jobs if ref.id == job.id]
+        if any(ref.indices is None for ref in refs):
+            return True if job.lease else job.indices or True
+        if not refs or job.indices is None:
+            return False
+        picked = {index for ref in refs if ref.indices for index in job.indices.split(ref.indices)[0]}
+        return Indices.of(sorted(picked)) or False
+
+
+class TraceEntry(Struct, frozen=True):
+    kind: EntryKind
+    text: str
+    path: tuple[str, ...]  # the alternative, compound and primary that it lies in; a begin or end includes its own
+
+
+class Selected(Struct, frozen=True):
+    picker: str
+    queue: str
+    queue_priority: int
+    queued: float  # seconds
+    standing: str = ""  # what the picker made of the job
+
+
+class TraceRecord(Struct):
+    job: str
+    session: int
+    position: int
+    user: str = ""
+    selection: Selected | None = None
+    limits: list[LimitUse] | None = None
+    entries: list[TraceEntry] = []
+    omitted: int = 0
+    outcome: Result = "internal_error"
+    hosts: dict[str, int] = {}
+    reasons: list[Reason] = []
+    error: str = ""
+
+
+class Recorder:
+    """Writes one record's entries, within a budget."""
+
+    def __init__(self, record: TraceRecord, lines: int) -> None:
+        self._record, self._left = record, lines
+        self._path: tuple[str, ...] = ()
+
+    @property
+    def has_room(self) -> bool:
+        return self._left > 0
+
+    def note(self, kind: EntryKind, text: str) -> None:
+        if self._left > 0:
+            self._left -= 1
+            self._record.entries.append(TraceEntry(kind, text, self._path))
+        else:
+            self._record.omitted += 1
+
+    def omit(self, lines: int) -> None:
+        self._record.omitted += lines
+
+    @contextmanager
+    def inside(self, name: str, text: str = "") -> Iterator[None]:
+        # A begin pays for its end in advance, so that the budget never leaves one without the other.
+        stored = self._left >= 2
+        self._path += (name,)
+        if stored:
+            self._left -= 2
+            self._record.entries.append(TraceEntry("begin", text, self._path))
+        else:
+            self._left = 0
+            self._record.omitted += 2
+        try:
+            yield
+        finally:
+            if stored:
+                self._record.entries.append(TraceEntry("end", "", self._path))
+            self._path = self._path[:-1]
+
+
+class Tracer:
+    """Settings, which a session reads once as it begins, and the latest records."""
+
+    def __init__(self) -> None:
+        self.settings: TraceSettings | None = None
+        self.records: deque[TraceRecord] = deque(maxlen=KEPT_RECORDS)

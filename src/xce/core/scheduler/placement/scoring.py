@@ -1,0 +1,142 @@
+"""The order in which hosts are offered: by `order[]`, else by score. Ties go to the lower host id."""
+
+from array import array
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from xce.core.scheduler.request.select import EVERY_HOST, compile_resource
+from xce.core.scheduler.resources.hosts import Floats, Mask
+from xce.core.scheduler.resources.ledger import SLOTS, ResourceLedgers
+from xce.model.job import Choice
+from xce.resreq.names import RISING, Kind
+from xce.resreq.tree import OrderKey
+
+SCORE = "score"
+_CHANGING = (Kind.CONSUMABLE, Kind.SHARED, Kind.LOAD)
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """A host's score as the sum of its weighted terms."""
+
+    perf: float = 0.0
+    load: float = 0.0
+    mem: float = 0.0
+    spread: float = 0.0
+    cpu_after: float = 0.0  # the share of the host's CPU in use with one more task on it
+    perf_source: str = ""
+
+    @property
+    def total(self) -> float:
+        return self.perf + self.load + self.mem + self.spread
+
+    def __str__(self) -> str:
+        return (
+            f"{self.total:.3f} = perf {self.perf:.2f} load {self.load:.2f} mem {self.mem:.2f} "
+            f"spread {self.spread:.2f} ({self.perf_source}, cpu after {self.cpu_after:.2f})"
+        )
+
+
+def describe_choice(choice: Choice) -> str:
+    if choice.ranked_by == SCORE:
+        perf, load, mem, spread, cpu_after, cpuf = choice.values
+        return f"score {Score(perf, load, mem, spread, cpu_after, f'cpuf {cpuf:g}')}"
+    keys = [key.lstrip("-") for key in choice.ranked_by.split(":")]
+    values = ", ".join(f"{key} {value:g}" for key, value in zip(keys, choice.values, strict=True))
+    return f"order[{choice.ranked_by}] with {values}"
+
+
+class Ranking:
+    """Gives each ordering as a column of merits, highest best, that is always true of the live ledger.
+
+    The score does not depend on the request, so all request classes share one column, and a change to one host costs
+    one entry's update.
+    """
+
+    def __init__(self, ledgers: ResourceLedgers) -> None:
+        self._ledgers = ledgers
+        table = ledgers.table
+        self._weights = table.config.weights
+        self._slots, self._mem = ledgers.live.free[SLOTS], ledgers.live.free[ledgers.accounts["mem"]]
+        self._measured = table.load["ut"].data
+        self._widest = max((host.slots for host in table.hosts), default=1) or 1
+        fastest = max((host.cpuf for host in table.hosts), default=1) or 1
+        # What never changes of each host. Alike hosts share one tuple, which then stays in the processor's cache.
+        kinds = [(self._weights.perf * h.cpuf / fastest, h.cpuf, h.slots or 1, h.mem) for h in table.hosts]
+        self._fixed = [*map({kind: kind for kind in kinds}.__getitem__, kinds)]
+        self._score_of = array("d", [0]) * table.size
+        self._scores: Floats = np.frombuffer(self._score_of)
+        self._choices = [Choice(SCORE, ())] * table.size  # the terms of each score
+        self._orders: dict[tuple[OrderKey, ...], Floats] = {}
+        self._handicaps: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
+        self.stale = set(range(table.size))  # hosts that have changed since the columns were read
+
+    def merits(self, order: tuple[OrderKey, ...], avoided: Mask | None = None) -> Floats:
+        """`avoided` hosts rank below all others."""
+        if avoided is not None:
+            merits = self.merits(order)
+            return merits - avoided * (np.ptp(merits) + 1) if len(merits) else merits
+        if self.stale:
+            self._refresh()
+        if not order:
+            return self._scores
+        if order not in self._orders:
+            self._orders[order] = self._merits_by(order)
+        return self._orders[order]
+
+    def handicap(self, hosts: Mask) -> Floats:
+        """A column that, added to merits, sinks every other host. Adding is several times faster than masking."""
+        key = hosts.tobytes()
+        found = self._handicaps.get(key)
+        if found is None:
+            found = self._handicaps[key] = np.where(hosts, 0.0, -np.inf)
+        return found
+
+    def score(self, host: int) -> Score:
+        perf, load, mem, spread, cpu_after, cpuf = self._terms(host)
+        return Score(perf, load, mem, spread, cpu_after, f"cpuf {cpuf:g}")
+
+    def choice(self, order: tuple[OrderKey, ...], host: int) -> Choice:
+        if not order:
+            return Choice(SCORE, self._terms(host)) if host in self.stale else self._choices[host]
+        values = [float(compile_resource(key.name, self._ledgers)(self._ledgers.live, host)) for key in order]
+        return Choice(":".join("-" * key.reverse + key.name for key in order), tuple(values))
+
+    def _terms(self, host: int) -> tuple[float, ...]:
+        perf, cpuf, slots, all_mem = self._fixed[host]
+        weights, free, mem = self._weights, self._slots[host], self._mem[host]
+        busy, measured = 1 - free / slots, self._measured[host]
+        cpu_after = (busy if busy > measured else measured) + 1 / slots
+        return (
+            perf,
+            weights.load * (1 - cpu_after) if cpu_after < 1 else 0.0,
+            weights.mem * mem / all_mem if mem > 0 else 0.0,
+            weights.spread * free / self._widest,
+            cpu_after,
+            cpuf,
+        )
+
+    def _refresh(self) -> None:
+        for host in self.stale:
+            perf, load, mem, spread, _, _ = terms = self._terms(host)
+            self._choices[host] = Choice(SCORE, terms)
+            # Full hosts sink, so that the best host is nearly always one that can be used.
+            self._score_of[host] = perf + load + mem + spread - (0 if self._slots[host] > 0 else 1e9)
+        self.stale.clear()
+        if self._orders:
+            known = self._ledgers.table.known
+            for order in [order for order in self._orders if any(known[key.name] in _CHANGING for key in order)]:
+                del self._orders[order]
+
+    def _merits_by(self, order: tuple[OrderKey, ...]) -> Floats:
+        size, columns = self._ledgers.table.size, []
+        for key in order:
+            values = np.broadcast_to(compile_resource(key.name, self._ledgers)(self._ledgers.live, EVERY_HOST), size)
+            columns.append(-values if (key.name in RISING) != key.reverse else +values)
+        if len(columns) == 1:
+            return np.asarray(columns[0], np.float64)
+        merits = np.empty(size)
+        merits[np.lexsort([-column for column in reversed(columns)])] = np.arange(size, 0, -1)
+        return merits

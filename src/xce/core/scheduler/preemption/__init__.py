@@ -1,0 +1,1 @@
+"""Preemption: chooses running jobs to suspend or requeue, and resumes them later."""

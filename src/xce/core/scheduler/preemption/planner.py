@@ -1,0 +1,175 @@
+"""Choosing the running jobs that give way to one of a higher queue."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice, takewhile
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from xce.config.schema import Queue
+from xce.core.scheduler.backfill.host_reservations import BackfillReservations
+from xce.core.scheduler.preemption.victims import Victim
+from xce.core.scheduler.queue.pending import PendingQueue
+from xce.core.scheduler.queue.request_classes import RequestClass
+from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable
+from xce.core.scheduler.resources.ledger import SLOTS, Charges, Ledger
+from xce.core.scheduler.resources.running import RunningJob
+from xce.core.scheduler.state import SchedulerState
+from xce.model.job import Job
+
+_FIRST_FEW = 16  # victims are added one by one, then in batches that grow by this fraction of those so far
+_SINGLE_VICTIMS_SEEN, _SINGLE_VICTIMS_TRIED = 1024, 32
+
+
+@dataclass(frozen=True, slots=True)
+class Eviction:
+    victims: list[Victim]
+    placement: Placement
+    at_once: bool  # whether the job can start without waiting for any process to end
+
+
+class PreemptionClaim(NamedTuple):
+    job: Job
+    demand: CompiledRequest
+    placement: Placement
+    lenders: list[Job]  # reserved jobs whose caps it will draw on
+
+
+class PreemptionClaims:
+    """The room that requeued jobs are leaving belongs to the job that displaced them.
+
+    Else a reservation could move there, the victims would backfill their old places, and be displaced without end.
+    """
+
+    def __init__(self, scheduler_state: SchedulerState, backlog: PendingQueue) -> None:
+        self._scheduler_state, self._backlog = scheduler_state, backlog
+        self.by_job: dict[tuple[int, int], PreemptionClaim] = {}
+
+    def due(self) -> Iterator[tuple[RequestClass, int]]:
+        """The places in the backlog of the jobs whose room is free. Pledges that cannot be kept are dropped."""
+        live = self._scheduler_state.ledgers.live
+        soon = live.copy()
+        soon.give(charge for running_job in _leaving(self._scheduler_state) for charge in running_job.charges)
+        for key, (job, demand, placement, _) in list(self.by_job.items()):
+            line = self._backlog.line_of(job.spec.request)
+            at = line.find(job) if line and line.tier and line.demand is demand else None
+            if line is None or at is None or not placement.fits(soon):
+                del self.by_job[key]
+            elif placement.fits(live):
+                yield line, at
+                self.by_job.pop(key, None)
+
+
+def most_that_preemption_frees(scheduler_state: SchedulerState) -> Ledger | None:
+    """The live ledger if every job that may be preempted gave way, and those that are ending had ended."""
+    freed = [
+        *scheduler_state.running_jobs.victims.all_that_is_held(),
+        *(c for each in _leaving(scheduler_state) for c in each.charges),
+    ]
+    if not freed:
+        return None
+    ledger = scheduler_state.ledgers.live.copy()
+    ledger.give(freed)
+    return ledger
+
+
+def _leaving(scheduler_state: SchedulerState) -> list[RunningJob]:
+    return list(takewhile(lambda running_job: running_job.job.ending, scheduler_state.running_jobs.by_end))
+
+
+class PreemptionPlanner:
+    """The search on behalf of one job, which would run until `end`."""
+
+    def __init__(
+        self,
+        scheduler_state: SchedulerState,
+        reservations: BackfillReservations,
+        demand: CompiledRequest,
+        open_options: int,
+        end: float,
+    ) -> None:
+        self._scheduler_state, self._reservations = scheduler_state, reservations
+        self._demand, self._open_options, self._end = demand, open_options, end
+
+    def plan(self, queue: Queue, available: Ledger, now: float) -> Eviction | None:
+        """The victims that make room at the least cost. Jobs that are already ending cost nothing, and count first."""
+        base = available.copy()
+        leaving = _leaving(self._scheduler_state)
+        for running_job in leaving:
+            base.give(self._reservations.unpromised(running_job, running_job.charges, self._end))
+        if leaving and isinstance(placed := self._on(base), Placement):
+            return Eviction([], placed, at_once=False)
+        candidates = self._candidates(queue, now)
+        first = list(islice(candidates, _FIRST_FEW))
+        found = self._cheapest_first(base, first)
+        if found is None and len(first) == _FIRST_FEW and self._fits_without_any(queue, base):
+            found = self._cheapest_first(base, chain(first, candidates))
+        if found is None:
+            return None
+        victims, placement = self._one_instead(queue, now, base, found[0]) or found
+        after = available.copy()
+        after.give(charge for victim in victims if not victim.requeue for charge in victim.frees)
+        at_once = not any(victim.requeue for victim in victims) and after.covers(placement.charges)
+        return Eviction(victims, placement, at_once)
+
+    def _on(self, ledger: Ledger) -> Placement | Unschedulable:
+        return self._scheduler_state.placer.on(ledger, self._demand, self._open_options)
+
+    def _candidates(self, queue: Queue, now: float) -> Iterator[Victim]:
+        """Each frees only what no reservation is waiting for."""
+        reservations = self._reservations
+        for victim in self._scheduler_state.running_jobs.victims.cheapest_first(queue, now):
+            if not (reservations.held or reservations.embargoes.on):
+                yield victim
+            elif victim.requeue or not reservations.needs_end_of(victim.running_job):
+                yield replace(victim, frees=reservations.unpromised(victim.running_job, victim.frees, self._end))
+
+    def _fits_without_any(self, queue: Queue, base: Ledger) -> bool:
+        ledger = base.copy()
+        ledger.give(self._scheduler_state.running_jobs.victims.all_that_is_freed(queue))
+        return isinstance(self._on(ledger), Placement)
+
+    def _one_instead(
+        self, queue: Queue, now: float, base: Ledger, victims: list[Victim]
+    ) -> tuple[list[Victim], Placement] | None:
+        """One larger victim may lose less than several small ones."""
+        if len(victims) < 2:
+            return None
+        total = tuple(map(sum, zip(*(victim.cost for victim in victims), strict=True)))
+        cheaper = islice(takewhile(lambda each: each.cost < total, self._candidates(queue, now)), _SINGLE_VICTIMS_SEEN)
+        short = self._demand.min_tasks - base.free_slots
+        large = (each for each in cheaper if sum(n for account, _, n in each.frees if account == SLOTS) >= short)
+        found = (self._cheapest_first(base, [victim]) for victim in deque(large, _SINGLE_VICTIMS_TRIED))
+        return next(filter(None, found), None)
+
+    def _cheapest_first(self, base: Ledger, candidates: Iterable[Victim]) -> tuple[list[Victim], Placement] | None:
+        ledger, others = base.copy(), iter(candidates)
+        taken: list[Victim] = []
+
+        def evicting() -> Iterator[tuple[None, Charges]]:
+            while batch := list(islice(others, 1 + len(taken) // _FIRST_FEW)):
+                taken.extend(batch)
+                ledger.give(freed := [charge for victim in batch for charge in victim.frees])
+                yield None, freed
+
+        last: list[Unschedulable] = []
+        for _ in self._scheduler_state.placer.worth_trying(self._demand, ledger, evicting(), last):
+            result = self._on(ledger)
+            if isinstance(result, Placement):
+                return _needed(ledger, taken, result), result
+            last[:] = [result]
+        return None
+
+
+def _needed(ledger: Ledger, victims: list[Victim], placement: Placement) -> list[Victim]:
+    """Spare each victim, dearest first, that the placement can do without."""
+    touched, needed = {charge[:2] for charge in placement.charges}, []
+    for victim in reversed(victims):
+        if not touched.isdisjoint([charge[:2] for charge in victim.frees]):
+            ledger.take(victim.frees)
+            if not placement.fits(ledger):
+                ledger.give(victim.frees)
+                needed.append(victim)
+    return needed[::-1]

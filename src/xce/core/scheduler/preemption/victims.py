@@ -1,0 +1,91 @@
+"""The running jobs that may be made to give way, kept in the order of what that would cost."""
+
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from heapq import merge
+from operator import attrgetter
+
+from msgspec import Struct
+
+from xce.config.schema import Config, Queue
+from xce.core.scheduler.resources.ledger import SLOTS, Charge, Charges, Place
+from xce.core.scheduler.resources.running import RunningJob
+from xce.model.job import State
+
+_Key = tuple[float, int]  # when it would have started had it never paused, and its number, negated
+_CHEAPEST = attrgetter("cost", "tenant.number")
+
+
+class Victim(Struct, frozen=True, eq=False, gc=False):
+    running_job: RunningJob
+    requeue: bool
+    frees: Charges
+    work: float  # slot-seconds done so far
+
+    @property
+    def cost(self) -> tuple[float, float]:
+        """The work that is lost, then the work that is held up."""
+        return (self.work * self.requeue, self.work)
+
+
+class Victims:
+    """Of two jobs with as many tasks, the one that began later has done less, whatever the time is."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.queues = {lower.name: lower for queue in config.queues.values() for lower in self._below(queue)}
+        self._by_size: dict[str, defaultdict[int, list[tuple[_Key, RunningJob]]]] = {}
+        self._frees: dict[str, Counter[Place]] = {}
+        self._places: dict[RunningJob, tuple[str, int, _Key]] = {}
+        for name in self.queues:
+            self._by_size[name], self._frees[name] = defaultdict(list), Counter()
+
+    def _below(self, queue: Queue) -> list[Queue]:
+        named = (self._config.queues[name] for name in dict.fromkeys(queue.preempts))
+        return [lower for lower in named if lower.priority < queue.priority]
+
+    def add(self, running_job: RunningJob) -> None:
+        job, queue = running_job.job, running_job.job.spec.request.queue
+        if queue not in self.queues or job.state is not State.RUN or job.ending or job.spec.program.interactive:
+            return
+        assert job.run
+        if job.run.forced_by:
+            return
+        tasks, key = job.run.allocation.tasks, (job.run.started + job.paused, -running_job.number)
+        self._places[running_job] = (queue, tasks, key)
+        insort(self._by_size[queue][tasks], (key, running_job))
+        for account, entry, amount in self._given_up(running_job, queue):
+            self._frees[queue][account, entry] += amount
+
+    def discard(self, running_job: RunningJob) -> None:
+        if running_job in self._places:
+            queue, tasks, key = self._places.pop(running_job)
+            alike = self._by_size[queue][tasks]
+            del alike[bisect_left(alike, (key,))]
+            for account, entry, amount in self._given_up(running_job, queue):
+                self._frees[queue][account, entry] -= amount
+
+    def _given_up(self, running_job: RunningJob, queue: str) -> Charges:
+        """A suspended job gives up its slots and keeps the rest."""
+        if self.queues[queue].when_preempted == "requeue":
+            return running_job.charges
+        return [charge for charge in running_job.charges if charge[0] == SLOTS]
+
+    def cheapest_first(self, by: Queue, now: float) -> Iterable[Victim]:
+        groups = ((lower, tasks) for lower in self._below(by) for tasks in self._by_size[lower.name])
+        return merge(*(self._alike(lower, tasks, now) for lower, tasks in groups), key=_CHEAPEST)
+
+    def _alike(self, queue: Queue, tasks: int, now: float) -> Iterator[Victim]:
+        requeue = queue.when_preempted == "requeue"
+        for (began, _), running_job in reversed(self._by_size[queue.name][tasks]):
+            yield Victim(running_job, requeue, self._given_up(running_job, queue.name), (now - began) * tasks)
+
+    def all_that_is_held(self) -> Iterator[Charge]:
+        """What the victims of all queues would give up."""
+        return ((*place, amount) for frees in self._frees.values() for place, amount in frees.items() if amount)
+
+    def all_that_is_freed(self, by: Queue) -> Iterator[Charge]:
+        for lower in self._below(by):
+            for (account, entry), amount in self._frees[lower.name].items():
+                yield account, entry, amount

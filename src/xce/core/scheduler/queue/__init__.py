@@ -1,0 +1,1 @@
+"""Pending jobs, and the order in which they are considered."""

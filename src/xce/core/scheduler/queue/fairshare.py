@@ -1,0 +1,228 @@
+"""Past use, and the picker that serves whoever is furthest behind their share, level by level of a share tree."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from heapq import heapify, heappop, heapreplace
+
+from msgspec import Struct
+
+from xce.config.schema import Config, ShareLevel
+from xce.core.scheduler.queue.pickers import merge
+from xce.core.scheduler.queue.request_classes import RequestClass, StandIn
+from xce.core.scheduler.queue.share_tree import Consumer, Node, Path, ShareTree
+from xce.model.changes import PastUse
+from xce.model.spec import Request
+
+# A running slot counts as this many slot-seconds at once, so that equals take turns within one session.
+ADVANCE = 600.0
+_REMEMBERED_CONSUMERS = 2**17
+
+Totals = defaultdict[Node, float]
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    """The use of one user in one project and group, over all queues."""
+
+    path: Consumer
+    time: float
+    used: float = 0.0  # decayed slot-seconds, as of `time`
+    running: int = 0
+
+
+class Share(Struct, frozen=True):
+    """One node of the tree. Fractions are among its siblings."""
+
+    path: tuple[str, ...]  # names, from the top level down
+    shares: float
+    entitled: float
+    got: float
+    used: float  # decayed slot-seconds
+    running: int
+    pending: int
+    standing: float  # use for each share; the lowest among siblings goes first
+    level: ShareLevel
+    is_leaf: bool
+
+
+class FairShare:
+    def __init__(self, config: Config, past: Iterable[PastUse] = ()) -> None:
+        accounts = (Account((use.project, use.group, use.user), use.time, use.amount) for use in past)
+        self._accounts = {account.path: account for account in accounts}
+        self._changed: dict[Account, None] = {}
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        """No account may have running slots."""
+        self._config, self._rate = config, math.log(2) / config.half_life
+        self._first_group = {user: name for name, group in reversed(config.groups.items()) for user in group.members}
+        self._consumers: dict[Consumer, Consumer] = {}
+        self._paths: dict[tuple[str, str, str, str], Path] = {}
+        self._cluster_tree = ShareTree(config, config.shares)
+        trees = {(): self._cluster_tree, tuple(config.shares.items()): self._cluster_tree}
+        self._trees = {  # queues with equal assignments have one tree
+            name: trees.setdefault(tuple(queue.shares.items()), ShareTree(config, queue.shares))
+            for name, queue in config.queues.items()
+        }
+        self._sort_accounts()
+
+    def _sort_accounts(self) -> None:
+        """Add up the use under names that no longer count. The stored accounts stay, as the names may come back."""
+        self._current: list[Account] = []
+        merged: dict[Consumer, Account] = {}
+        for (project, group, user), account in self._accounts.items():
+            consumer = self.consumer(Request(user, project=project, group=group))
+            if consumer == account.path:
+                self._current.append(account)
+                continue
+            total = merged.setdefault(consumer, Account(consumer, account.time))
+            time = max(total.time, account.time)
+            total.used, total.time = self._used(total, time) + self._used(account, time), time
+        self._current += merged.values()
+
+    def consumer(self, request: Request) -> Consumer:
+        """The project, group and user that a job's use counts for. Names that a user makes up count for nothing."""
+        named = (request.project, request.group, request.user)
+        consumer = self._consumers.get(named)
+        if consumer is None:
+            if len(self._consumers) >= _REMEMBERED_CONSUMERS:
+                self._consumers.clear()
+            group = self._config.named_group(request) or self._first_group.get(request.user, "")
+            consumer = self._consumers[named] = (self._config.charged_project(request), group, request.user)
+        return consumer
+
+    def path(self, request: Request) -> Path:
+        """A job's nodes in its queue's tree."""
+        key = (request.queue, request.project, request.group, request.user)
+        path = self._paths.get(key)
+        if path is None:
+            if len(self._paths) >= _REMEMBERED_CONSUMERS:
+                self._paths.clear()
+            path = self._paths[key] = self._tree_of(request.queue).path(self.consumer(request))
+        return path
+
+    def _tree_of(self, queue: str | None) -> ShareTree:
+        return self._trees.get(queue or "", self._cluster_tree)
+
+    def account(self, request: Request) -> Account:
+        consumer = self.consumer(request)
+        account = self._accounts.get(consumer)
+        if account is None:
+            account = self._accounts[consumer] = Account(consumer, 0.0)
+            self._current.append(account)
+        return account
+
+    def run(self, account: Account, slots: int, now: float | None) -> None:
+        """Slots start or, if negative, stop. `now` is None for those that were running when the use was stored."""
+        if now is not None:
+            if now != account.time:
+                account.used, account.time = self._used(account, now), now
+            self._changed[account] = None
+        account.running += slots
+
+    def drain(self) -> list[PastUse]:
+        changed, self._changed = self._changed, {}
+        return [PastUse(*account.path, account.used, account.time) for account in changed]
+
+    def everything(self) -> list[PastUse]:
+        return [PastUse(*path, account.used, account.time) for path, account in self._accounts.items()]
+
+    def _used(self, account: Account, now: float) -> float:
+        if now <= account.time:
+            return account.used
+        lost = -math.expm1(self._rate * (account.time - now))
+        return account.used * (1 - lost) + account.running * lost / self._rate
+
+    def _totals(self, tree: ShareTree, now: float) -> Totals:
+        totals: Totals = defaultdict(float)
+        for account in self._current:
+            use = self._used(account, now) + account.running * ADVANCE
+            for node in tree.path(account.path):
+                totals[node] += use
+        return totals
+
+    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
+        """Where queues of one priority have different trees, the tree with the first job is served first."""
+        by_leaf: dict[Path, list[RequestClass]] = {}
+        for line in lines:
+            by_leaf.setdefault(self.path(line.request), []).append(line)
+        for leaves in _by_node(by_leaf, 0).values():
+            tree = self._tree_of(by_leaf[leaves[0]][0].request.queue)
+            yield from self._serve(1, leaves, by_leaf, self._totals(tree, now))
+
+    def describe(self, line: RequestClass, now: float) -> str:
+        totals = self._totals(self._tree_of(line.request.queue), now)
+        parts = [
+            f"{node.level} {node.name} " + (f"{_standing(node, totals) / 3600:.2f}" if node.shares else "has no shares")
+            for node in self.path(line.request)
+            if node.name
+        ]
+        return "slot-hours used for each share, least first: " + (", ".join(parts) or "no group")
+
+    def _serve(
+        self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[RequestClass]], totals: Totals
+    ) -> Iterator[RequestClass]:
+        if len(leaves[0]) == depth:
+            yield from merge(by_leaf[leaves[0]], RequestClass.current_order)
+            return
+        turns = [
+            (_standing(child, totals), arrival, child, self._serve(depth + 1, its_leaves, by_leaf, totals))
+            for arrival, (child, its_leaves) in enumerate(_by_node(leaves, depth).items())
+        ]
+        heapify(turns)
+        while turns:
+            standing, arrival, child, offers = turns[0]
+            if (current := _standing(child, totals)) != standing:
+                heapreplace(turns, (current, arrival, child, offers))
+            elif (offered := next(offers, None)) is None:
+                heappop(turns)
+            else:
+                running = self.running(offered)
+                yield offered
+                totals[child] += (self.running(offered) - running) * ADVANCE
+
+    def running(self, line: RequestClass) -> int:
+        """The slots in use by the account that the line's jobs count for."""
+        if isinstance(line, StandIn):
+            return line.running
+        account = self._accounts.get(self.consumer(line.request))
+        return account.running if account else 0
+
+    def tree(self, lines: Iterable[RequestClass], now: float, queue: str | None = None) -> list[Share]:
+        """A queue's tree, or the cluster's. Parents come before children, and siblings as they would be served."""
+        tree = self._tree_of(queue)
+        totals = self._totals(tree, now)
+        waiting: defaultdict[Consumer, int] = defaultdict(int)
+        for line in lines:
+            if self._tree_of(line.request.queue) is tree:
+                waiting[self.consumer(line.request)] += sum([entry[3].count for entry in line.entries])
+        figures: dict[Node, list[float]] = {}  # used, running, pending
+        rows = [(a.path, (self._used(a, now), a.running, 0)) for a in self._current]
+        for consumer, values in (*rows, *((consumer, (0, 0, count)) for consumer, count in waiting.items())):
+            for node in tree.path(consumer):
+                figures[node] = [sum(pair) for pair in zip(figures.get(node, (0, 0, 0)), values, strict=True)]
+
+        def below(parent: Node, names: tuple[str, ...]) -> Iterator[Share]:
+            family = [node for node in parent.children.values() if node in figures]
+            shares, used = sum(node.shares for node in family) or 1, sum(figures[node][0] for node in family) or 1
+            for node in sorted(family, key=lambda node: (_standing(node, totals), node.name)):
+                path, (use, running, pending) = (*names, node.name), figures[node]
+                fractions, standing = (node.shares / shares, use / used), _standing(node, totals)
+                counts = (int(running), int(pending))
+                yield Share(path, node.shares, *fractions, use, *counts, standing, node.level, not node.children)
+                yield from below(node, path)
+
+        return list(below(tree.root, ()))
+
+
+def _standing(node: Node, totals: Totals) -> float:
+    return totals[node] / node.shares if node.shares else math.inf
+
+
+def _by_node(leaves: Iterable[Path], depth: int) -> dict[Node, list[Path]]:
+    nodes: dict[Node, list[Path]] = {}
+    for path in leaves:
+        nodes.setdefault(path[depth], []).append(path)
+    return nodes

@@ -1,0 +1,161 @@
+"""An index of a long tier's request classes, in which a session finds the next one that could fit."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Hashable, Sequence
+from heapq import heapify, heappop, heappush
+from operator import itemgetter, le
+
+from xce.core.scheduler.queue.bounds import Needs, Profile, Profiles
+from xce.core.scheduler.queue.fairshare import FairShare
+from xce.core.scheduler.queue.pickers import FirstCome, JobOrder, Key, Smallest
+from xce.core.scheduler.queue.request_classes import RequestClass
+
+Row = tuple[Key, Needs, RequestClass]
+
+BLOCK_SIZE = 64  # a block is split when it has twice as many rows
+_KEY = itemgetter(0)
+
+
+class SortedRows:
+    """The classes of one profile in the picker's order, in blocks that each know the least of their rows' needs."""
+
+    __slots__ = ("_blocks", "_first_keys", "_least", "count", "group", "profile")
+
+    def __init__(self, group: Hashable, profile: Profile | None) -> None:
+        self.group, self.profile, self.count = group, profile, 0
+        self._blocks: list[list[Row]] = []
+        self._first_keys: list[Key] = []
+        self._least: list[Needs | None] = []  # None: to be worked out again
+
+    @property
+    def first(self) -> Row:
+        return self._blocks[0][0]
+
+    def add(self, row: Row) -> None:
+        self.count += 1
+        if not self._blocks:
+            self._blocks, self._first_keys, self._least = [[row]], [row[0]], [None]
+            return
+        at = self._block_of(row[0])
+        block = self._blocks[at]
+        insort(block, row, key=_KEY)
+        self._first_keys[at], self._least[at] = block[0][0], None
+        if len(block) >= 2 * BLOCK_SIZE:
+            self._blocks[at : at + 1] = block[:BLOCK_SIZE], block[BLOCK_SIZE:]
+            self._first_keys.insert(at + 1, block[BLOCK_SIZE][0])
+            self._least.insert(at + 1, None)
+
+    def remove(self, key: Key) -> None:
+        self.count -= 1
+        at = self._block_of(key)
+        block = self._blocks[at]
+        del block[bisect_left(block, key, key=_KEY)]
+        if block:
+            self._first_keys[at], self._least[at] = block[0][0], None
+        else:
+            del self._blocks[at], self._first_keys[at], self._least[at]
+
+    def _block_of(self, key: Key) -> int:
+        return max(0, bisect_right(self._first_keys, key) - 1)
+
+    def after(self, key: Key) -> Row | None:
+        at = self._block_of(key)
+        block = self._blocks[at]
+        place = bisect_right(block, key, key=_KEY)
+        if place < len(block):
+            return block[place]
+        return self._blocks[at + 1][0] if at + 1 < len(self._blocks) else None
+
+    def first_within(self, key: Key, ceilings: Sequence[Sequence[float]]) -> Row | None:
+        """The first row from `key` on whose needs are all within one of the ceilings."""
+        start, blocks, leasts = self._block_of(key), self._blocks, self._least
+        for at in range(start, len(blocks)):
+            least = leasts[at]
+            if least is None:
+                least = leasts[at] = tuple(map(min, zip(*[row[1] for row in blocks[at]], strict=True)))
+            if is_within(least, ceilings):
+                block = blocks[at]
+                for row in block[bisect_left(block, key, key=_KEY) :] if at == start else block:
+                    if is_within(row[1], ceilings):
+                        return row
+        return None
+
+
+def is_within(needs: Needs, ceilings: Sequence[Sequence[float]]) -> bool:
+    for ceiling in ceilings:  # noqa: SIM110 - a generator would double the time of a search
+        if all(map(le, needs, ceiling)):
+            return True
+    return False
+
+
+def can_index(picker: JobOrder) -> bool:
+    """A plugin's keys may change at any time, so its classes cannot be kept in order."""
+    return isinstance(picker, FirstCome | FairShare | Smallest)
+
+
+class ClassIndex:
+    """Classes by group and profile. A group is what the picker serves in a fixed order: under fair share, one user's.
+
+    It follows the tier only at `update`, so it stands still while a session reads it.
+    """
+
+    def __init__(self, picker: JobOrder, profiles: Profiles) -> None:
+        self.picker, self._profiles = picker, profiles
+        self.groups: dict[Hashable, dict[Profile | None, SortedRows]] = {}
+        self.rows: dict[RequestClass, tuple[SortedRows, Row]] = {}
+        self._smallest = picker if isinstance(picker, Smallest) else None
+        self._key_changes: list[tuple[float, Key]] = []  # a heap: when a class will have waited long enough to go first
+        self._by_key: dict[Key, RequestClass] = {}  # of those classes
+
+    def key(self, line: RequestClass, now: float) -> Key:
+        """The place in its group of the job at the line's cursor."""
+        if self._smallest:
+            return (self._smallest.area(line, now), *line.current_order())
+        return line.current_order()
+
+    def update(self, changed: dict[RequestClass, None], now: float, should_stop: Callable[[], bool]) -> bool:
+        """Move these classes to their places, and take them out of `changed`. Returns False if told to stop first."""
+        while self._key_changes and self._key_changes[0][0] <= now:
+            if line := self._by_key.get(heappop(self._key_changes)[1]):
+                changed[line] = None
+        # A job that moves to another class takes its key along, so all old keys go before any new one comes.
+        for line in [line for line in changed if line in self.rows]:
+            self._remove(line)
+            if should_stop():
+                return False
+        while changed:
+            line = changed.popitem()[0]
+            if line.entries and line.tier:
+                self._add(line, now)
+            if should_stop():
+                return False
+        return True
+
+    def _remove(self, line: RequestClass) -> None:
+        rows, row = self.rows.pop(line)
+        rows.remove(row[0])
+        self._by_key.pop(row[0], None)
+        if not rows.count:
+            del self.groups[rows.group][rows.profile]
+            if not self.groups[rows.group]:
+                del self.groups[rows.group]
+
+    def _add(self, line: RequestClass, now: float) -> None:
+        assert line.demand
+        if line.bounds is None:
+            line.bounds = self._profiles.of(line.request, line.demand)
+        profile, needs = line.bounds
+        group = self.picker.path(line.request) if isinstance(self.picker, FairShare) else None
+        by_profile = self.groups.setdefault(group, {})
+        rows = by_profile.get(profile) or by_profile.setdefault(profile, SortedRows(group, profile))
+        key = self.key(line, now)
+        rows.add(row := (key, needs, line))
+        self.rows[line] = rows, row
+        if self._smallest and key[0]:
+            self._by_key[key] = line
+            heappush(self._key_changes, (self._smallest.starves_at(line), key))
+            if len(self._key_changes) > 2 * len(self._by_key) + BLOCK_SIZE:
+                self._key_changes = [change for change in set(self._key_changes) if change[1] in self._by_key]
+                heapify(self._key_changes)

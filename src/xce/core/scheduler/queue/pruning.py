@@ -1,0 +1,182 @@
+"""Offers a session the request classes of an indexed tier, in the picker's order, less those that it need not try.
+
+A class is skipped only if it can neither start nor get a reservation, so the decisions are those of a full pass.
+"""
+
+import math
+from collections.abc import Iterator
+from heapq import heapify, heappop, heappush
+from operator import attrgetter
+
+from xce.core.scheduler.backfill.policy import Backfill
+from xce.core.scheduler.preemption.planner import PreemptionClaims, most_that_preemption_frees
+from xce.core.scheduler.queue.bounds import Profile
+from xce.core.scheduler.queue.fairshare import FairShare
+from xce.core.scheduler.queue.index import ClassIndex, SortedRows
+from xce.core.scheduler.queue.pickers import Key
+from xce.core.scheduler.queue.request_classes import RequestClass, StandIn
+from xce.core.scheduler.resources.ledger import POOLS
+from xce.core.scheduler.session_result import SessionResult
+from xce.core.scheduler.state import SchedulerState
+from xce.model.reasons import Code
+
+FEW_ROWS = 4  # trying this many classes costs less than working out the ceilings
+
+Ceilings = list[list[float]]
+
+
+class Pruner:
+    """Serves for one session."""
+
+    def __init__(
+        self,
+        scheduler_state: SchedulerState,
+        backfill: Backfill,
+        pledges: PreemptionClaims,
+        findings: SessionResult,
+        now: float,
+    ) -> None:
+        self._scheduler_state, self._pledges = scheduler_state, pledges
+        self._ledgers, self._running_jobs = scheduler_state.ledgers, scheduler_state.running_jobs
+        self._backfill, self._findings, self._now = backfill, findings, now
+        self._ceilings: dict[Profile, Ceilings] = {}
+        self._ceilings_state: tuple[int, ...] = ()
+        self._final_ceilings: dict[Profile, list[float]] = {}
+
+    def order(self, index: ClassIndex) -> Iterator[RequestClass]:
+        groups = [list(group.values()) for group in index.groups.values()]
+        return self._walk(index, groups[0]) if len(groups) == 1 else self._in_turns(index, groups)
+
+    def _in_turns(self, index: ClassIndex, groups: list[list[SortedRows]]) -> Iterator[RequestClass]:
+        """The picker is shown one stand-in for each group, whose turn lasts until the ledger changes."""
+        picker = index.picker
+        assert isinstance(picker, FairShare)
+        walks = {StandIn(min([rows.first for rows in group])[2]): self._walk(index, group) for group in groups}
+        for stand_in in picker.order(sorted(walks, key=attrgetter("order")), self._now):
+            assert isinstance(stand_in, StandIn)
+            version, stand_in.again = self._running_jobs.version, False
+            for line in walks[stand_in]:
+                running = picker.running(line)
+                yield line
+                if self._running_jobs.version != version:
+                    stand_in.running += picker.running(line) - running
+                    stand_in.again = True
+                    break
+
+    def _walk(self, index: ClassIndex, group: list[SortedRows]) -> Iterator[RequestClass]:
+        # Each profile's next class, and without their rows the classes that are to be offered again.
+        heap: list[tuple[Key, RequestClass, SortedRows | None]] = [
+            (rows.first[0], rows.first[2], rows) for rows in group
+        ]
+        heapify(heap)
+        skipping: dict[SortedRows, tuple[int, ...]] = {}  # with what the skip rests on
+        position: Key = ()
+        while heap:
+            key, line, rows = heappop(heap)
+            position, version = max(position, key), self._running_jobs.version
+            yield line
+            if line.again:
+                heappush(heap, (index.key(line, self._now), line, None))
+            has_changed = self._running_jobs.version != version
+            if rows:
+                skipping.pop(rows, None)
+                row = rows.after(key)
+                if row and rows.profile and rows.count > FEW_ROWS and not has_changed:
+                    following, row = row, rows.first_within(row[0], self._ceilings_of(rows.profile))
+                    if row is not following:
+                        self._note_skip(rows.profile)
+                        skipping[rows] = self._basis(rows.profile)
+                if row:
+                    heappush(heap, (row[0], row[2], rows))
+            if has_changed and (outdated := [r for r, basis in skipping.items() if basis != self._basis(r.profile)]):
+                for each in outdated:
+                    del skipping[each]
+                undone = set(outdated)
+                heap = [item for item in heap if item[2] not in undone]
+                heap += [(row[0], row[2], each) for each in outdated if (row := each.after(position))]
+                heapify(heap)
+
+    def _note_skip(self, profile: Profile) -> None:
+        findings, reservations = self._findings, self._backfill.reservations
+        findings.skipped_reserved |= bool(reservations.held or reservations.embargoes.on)
+        if profile.volatile and findings.volatile_at is None:
+            findings.volatile_at = self._running_jobs.version
+
+    def _basis(self, profile: Profile | None) -> tuple[int, ...]:
+        """What may change in a session so that a skipped class matters after all. Else the ceilings only sink."""
+        assert profile
+        running_jobs, free = self._running_jobs, self._ledgers.live.free[POOLS]
+        if not profile.caps:
+            return (running_jobs.gain_count,)
+        return (running_jobs.gain_count, self._may_reserve_lent_caps(), *[free[pool] for pool in profile.pools])
+
+    def _may_reserve_lent_caps(self) -> bool:
+        """Whether some job may get a reservation although it lacks a licence or a limit's room: see `has_lent`."""
+        tenants, overtaken = self._running_jobs.tenants, self._running_jobs.overtaken.values()
+        return bool(self._backfill.left) and any(key in tenants for job in overtaken for key in reversed(job.borrowers))
+
+    def _ceilings_of(self, profile: Profile) -> Ceilings:
+        """A class must be tried if its needs are within any of these."""
+        backfill, reservations = self._backfill, self._backfill.reservations
+        backfill.settle()
+        state = (self._running_jobs.version, backfill.left, len(reservations.held), len(reservations.embargoes.on))
+        if state != self._ceilings_state:
+            self._ceilings, self._ceilings_state = {}, state
+        if profile not in self._ceilings:
+            self._ceilings[profile] = self._find_ceilings(profile)
+        return self._ceilings[profile]
+
+    def _find_ceilings(self, profile: Profile) -> Ceilings:
+        ledgers = self._ledgers
+        if profile.preempts and self._pledges.by_job:  # their room is kept when the session comes to them
+            return [profile.ceiling(ledgers, ledgers.drained, ledgers.drained)]
+        freed = most_that_preemption_frees(self._scheduler_state) if profile.preempts else None
+        return self._to_start_or_reserve(profile) + ([profile.ceiling(ledgers, freed, freed)] if freed else [])
+
+    def _to_start_or_reserve(self, profile: Profile) -> Ceilings:
+        ledgers, backfill = self._ledgers, self._backfill
+        if not (backfill.left or (profile.pools and not backfill.greedy)):
+            return self._to_start(profile)
+        drained = profile.ceiling(ledgers, ledgers.drained, ledgers.drained)
+        free, embargoed = ledgers.live.free[POOLS], backfill.reservations.embargoes.on
+        # A job that lacks what is already kept for an earlier one gets nothing.
+        for pool in () if self._may_reserve_lent_caps() else profile.pools:
+            if (POOLS, pool) in embargoed:
+                drained[profile.place_of(pool)] = free[pool]
+        if backfill.left:
+            return [drained]
+        ceilings = self._to_start(profile)
+        for pool in profile.pools:
+            if (POOLS, pool) not in embargoed:  # the first job that needs more than is free has it kept
+                ceilings.append(drained.copy())
+                ceilings[-1][profile.negated_place_of(pool)] = -free[pool] - 1
+        return ceilings
+
+    def _to_start(self, profile: Profile) -> Ceilings:
+        """One ceiling for each span of run times: a longer job must respect more reservations."""
+        ledgers, reservations = self._ledgers, self._backfill.reservations
+        moments = {held.moment for held in reservations.held if held.moment > -math.inf}
+        moments.update(embargo.moment for embargo in reservations.embargoes.against(profile.caps, math.inf))
+        ceilings = []
+        for end in (*moments, math.inf):
+            ceilings.append(
+                profile.ceiling(ledgers, reservations.view(end, profile.caps) or ledgers.live, ledgers.live)
+            )
+            ceilings[-1][0] = end - self._now + 1  # the second covers rounding
+        return ceilings
+
+    def cause(self, line: RequestClass) -> str:
+        """Why a class that was skipped waits, at the session's end."""
+        profile, needs = line.bounds or (None, ())
+        if profile is None:
+            return Code.SLOTS
+        if profile.hosts is not None and not profile.hosts.any():
+            return Code.SELECT
+        if profile not in self._final_ceilings:
+            self._final_ceilings[profile] = profile.ceiling(self._ledgers, self._ledgers.live, self._ledgers.live)
+        for dimension, need, most in zip(
+            profile.dimensions, needs[1:], self._final_ceilings[profile][1:], strict=False
+        ):
+            if need > most:
+                return dimension.cause
+        return Code.RESERVED if self._findings.skipped_reserved else Code.SLOTS

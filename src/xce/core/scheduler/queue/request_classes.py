@@ -1,0 +1,181 @@
+"""Request classes. Jobs that the scheduler cannot tell apart wait in one line, and only its head needs a decision."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import deque
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from xce.core.scheduler.request.compiled import CompiledRequest
+from xce.model.job import Job
+from xce.model.reasons import Reason
+from xce.model.spec import Request
+
+if TYPE_CHECKING:
+    from xce.core.scheduler.queue.bounds import Needs, Profile
+
+# Room between the places of two consecutive ids, for the jobs that btop and bbot move.
+PLACES_PER_ID = 2**20
+
+Waits = dict[str, float]
+
+
+def place_of(job: Job) -> int:
+    return job.rank or job.id * PLACES_PER_ID
+
+
+class WaitClock(Struct, frozen=True, gc=False):
+    """How long a line has waited on each cause. Its jobs share these values, so a change of cause is cheap."""
+
+    cause: str
+    since: float
+    before: Waits
+
+    def at(self, time: float) -> Waits:
+        waits = self.before.copy()
+        waits[self.cause] = waits.get(self.cause, 0.0) + time - self.since
+        return waits
+
+
+# Place, id, last index; the job; when it joined the line, and the line's clock at that time.
+# None of these is an object that the garbage collector follows, so it drops a million entries from its rounds.
+PendingJob = tuple[int, int, int, Job, float, WaitClock]
+
+
+class RequestClass:
+    __slots__ = (
+        "again",
+        "bounds",
+        "cause",
+        "clock",
+        "compiled_in",
+        "cursor",
+        "demand",
+        "entries",
+        "fitting",
+        "gate",
+        "order",
+        "precedence",
+        "request",
+        "tier",
+    )
+
+    def __init__(self, request: Request, now: float, cause: str) -> None:
+        self.request = request
+        self.entries: deque[PendingJob] = deque()
+        self.cause = cause
+        self.clock = WaitClock(cause, now, {})
+        self.demand: CompiledRequest | None = None
+        self.bounds: tuple[Profile | None, Needs] | None = None  # worked out when it is first indexed
+        self.fitting = -1  # the backlog's refit that it follows
+        self.compiled_in = -1  # the version of the hosts' states that its demand follows
+        self.gate: Reason | None = None  # why sessions pass it by
+        self.tier: PriorityTier | None = None
+        self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
+        self.order: tuple[int, ...] = ()  # its head's, by which its tier is sorted
+        self.cursor = 0  # the entry that the session is at. It is 0 between sessions
+        self.again = False  # set by the session: the picker is to offer this line once more
+
+    @property
+    def job(self) -> Job:
+        return self.entries[self.cursor][3]
+
+    def current_order(self) -> tuple[int, ...]:
+        return self.precedence + self.entries[self.cursor][:3] if self.cursor else self.order
+
+    def blame(self, cause: str, now: float) -> None:
+        clock = self.clock
+        self.cause, self.clock = cause, WaitClock(cause, now, clock.at(now) if now > clock.since else clock.before)
+
+    def add(self, job: Job, since: float) -> None:
+        entries = self.entries
+        job_id, last = job.key
+        entry = (place_of(job), job_id, last, job, since, self.clock)
+        if not entries or entries[-1][0] < entry[0] or entries[-1][:3] < entry[:3]:
+            entries.append(entry)
+        else:
+            entries.insert(bisect_left(entries, entry[:3]), entry)
+
+    def find(self, job: Job) -> int | None:
+        entries = self.entries
+        if entries and entries[0][3] is job:
+            return 0
+        at = bisect_left(entries, (place_of(job), *job.key))
+        return at if at < len(entries) and entries[at][3] is job else None
+
+    def waits(self, entry: PendingJob, now: float) -> Waits:
+        """How long a job has waited in this line, by cause."""
+        since, then = entry[4], entry[5]
+        if then is self.clock:
+            return {self.cause: now - since} if now > since else {}
+        spent = self.clock.at(now)
+        if since != then.since or then.before:
+            for cause, seconds in then.at(since).items():
+                spent[cause] = spent.get(cause, 0.0) - seconds
+        return {cause: seconds for cause, seconds in spent.items() if seconds > 0}
+
+
+class StandIn(RequestClass):
+    """A line without jobs, which a picker is shown in place of one line or of several."""
+
+    __slots__ = ("running",)
+
+    def __init__(self, line: RequestClass, order: tuple[int, ...] | None = None) -> None:
+        super().__init__(line.request, 0.0, line.cause)
+        self.order = line.order if order is None else order
+        self.running = 0  # the slots that its lines' accounts have gained in its turns
+
+
+_ORDER = attrgetter("order")
+
+
+class PriorityTier:
+    """The lines of the queues that share a priority and a picker."""
+
+    __slots__ = ("_last", "_lines", "_tracked_down_to", "changed", "picker", "priority")
+
+    def __init__(self, priority: int, picker: str) -> None:
+        self.priority, self.picker = priority, picker
+        self._lines: dict[RequestClass, None] = {}
+        self._last: tuple[int, ...] | None = ()  # no line's order is later; None once they are out of order
+        self.changed: dict[RequestClass, None] | None = (
+            None  # the lines that its index has yet to follow, if it has one
+        )
+        self._tracked_down_to = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._lines)
+
+    def track_changes(self, down_to: int) -> None:
+        """Note every line in `changed`, and each later change, for as long as there are more lines than `down_to`."""
+        self.changed, self._tracked_down_to = self._lines.copy(), down_to
+
+    def discard(self, line: RequestClass) -> None:
+        del self._lines[line]
+        if self.changed is not None:
+            self.changed[line] = None
+            if len(self._lines) <= self._tracked_down_to:
+                self.changed = None
+
+    def lines(self) -> list[RequestClass]:
+        """In first-come order. They are sorted only now, since a session may move each of them many times."""
+        if self._last is None:
+            self._lines = dict.fromkeys(sorted(self._lines, key=_ORDER))
+            self._last = next(reversed(self._lines)).order if self._lines else ()
+        return [*self._lines]
+
+    def refile(self, line: RequestClass) -> None:
+        """Call when a line's head may have changed. An empty line leaves."""
+        if not line.entries:
+            self.discard(line)
+            return
+        if self.changed is not None:
+            self.changed[line] = None
+        line.order = order = line.precedence + line.entries[0][:3]
+        if self._last is not None:
+            self._last = None if order < self._last or line in self._lines else order
+        self._lines[line] = None

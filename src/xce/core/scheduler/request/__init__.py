@@ -1,0 +1,1 @@
+"""Compiles a resource request against the hosts."""

@@ -1,0 +1,158 @@
+"""The tests that a host must pass. Each answers for one host and for all at once, and can say what it wants.
+
+A filter passes or fails a host, as the host stood before the attempt. A supply says for how many tasks a host has room,
+after what the attempt's earlier terms took.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from xce.core.scheduler.request.select import EVERY_HOST, Evaluate
+from xce.core.scheduler.resources.hosts import Counts, Mask
+from xce.core.scheduler.resources.ledger import POOLS, Ledger, Quota
+from xce.model.reasons import Code
+from xce.resreq import format_amount
+
+PLENTY = 2**40  # room for more tasks than any job has
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Filter:
+    code: Code
+    complaint: str  # about a host that fails
+    test: Evaluate
+    subject: str = ""
+    floor: tuple[int, int] | None = None  # the account and amount that must be free, if that is what the test means
+
+    def passing(self, ledger: Ledger, size: int) -> Mask:
+        passing: Mask = np.broadcast_to(np.not_equal(self.test(ledger, EVERY_HOST), 0), size)
+        return passing
+
+
+def mask_filter(code: Code, complaint: str, mask: Mask) -> Filter:
+    return Filter(code, complaint, lambda ledger, at: mask[at])
+
+
+class Supply(Protocol):
+    """`lead` is true for the job's first host, which also bears the amounts that are charged once."""
+
+    @property
+    def code(self) -> Code: ...
+
+    @property
+    def subject(self) -> str: ...
+
+    def room(self, ledger: Ledger, host: int, lead: bool) -> int: ...
+
+    def rooms(self, ledger: Ledger, lead: bool) -> Counts: ...
+
+    def wanted(self, tasks: int, lead: bool) -> str:
+        """What a bucket of this size needs: "64 GB of mem"."""
+
+    def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
+        """What a host has left, as a number to compare and as text."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """An amount that grows with a job's tasks and hosts."""
+
+    per_task: int = 0
+    per_host: int = 0
+    once: int = 0
+
+    def total(self, tasks: int, hosts: int = 1, lead: bool = True) -> int:
+        return self.per_task * tasks + self.per_host * hosts + (self.once if lead else 0)
+
+    def room(self, free: int, lead: bool) -> int:
+        """The tasks that one host can take with this much free."""
+        left = free - self.per_host - (self.once if lead else 0)
+        if self.per_task:
+            return left // self.per_task if left > 0 else 0
+        return PLENTY if left >= 0 or not (lead or self.per_host) else 0
+
+    def rooms(self, free: Counts, lead: bool) -> Counts:
+        fixed = self.per_host + (self.once if lead else 0)
+        if not self.per_task:
+            return (free >= fixed) * PLENTY if fixed else np.full(len(free), PLENTY)
+        left = free - fixed if fixed else free
+        return left // self.per_task if self.per_task > 1 else left
+
+
+def quantity(resource: str, amount: int) -> str:
+    if resource in ("slots", "jobs"):
+        return f"{amount:,} {resource[:-1] if amount == 1 else resource}"
+    return f"{format_amount(resource, amount)} of {resource}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Amount:
+    """Slots, or some of a host's consumable."""
+
+    code: Code
+    subject: str
+    account: int
+    rate: Rate
+
+    def room(self, ledger: Ledger, host: int, lead: bool) -> int:
+        return self.rate.room(ledger.free[self.account][host], lead)
+
+    def rooms(self, ledger: Ledger, lead: bool) -> Counts:
+        return self.rate.rooms(ledger.vector(self.account), lead)
+
+    def wanted(self, tasks: int, lead: bool) -> str:
+        return quantity(self.subject, self.rate.total(tasks, lead=lead))
+
+    def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
+        free = max(0, ledger.free[self.account][host])
+        return free, format_amount(self.subject, free)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class HostLimit:
+    """A limit for each host, or one summed over some of the hosts."""
+
+    quota: Quota
+    rate: Rate
+    code = Code.HOST_LIMIT
+
+    @property
+    def subject(self) -> str:
+        return self.quota.limit
+
+    def applies(self, host: int) -> bool:
+        return self.quota.hosts is None or bool(self.quota.hosts[host])
+
+    def room(self, ledger: Ledger, host: int, lead: bool) -> int:
+        return self.rate.room(self.free(ledger, host)[0], lead) if self.applies(host) else PLENTY
+
+    def rooms(self, ledger: Ledger, lead: bool) -> Counts:
+        quota = self.quota
+        if quota.account == POOLS:
+            rooms = np.int64(self.rate.room(ledger.free[POOLS][quota.pool], lead))
+            assert quota.hosts is not None
+            return np.where(quota.hosts, rooms, PLENTY)
+        each = self.rate.rooms(ledger.vector(quota.account), lead)
+        return each if quota.hosts is None else np.where(quota.hosts, each, PLENTY)
+
+    def wanted(self, tasks: int, lead: bool) -> str:
+        return f"{quantity(self.quota.resource, self.rate.total(tasks, lead=lead))} within {self.quota.label}"
+
+    def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
+        quota = self.quota
+        free = max(0, ledger.free[quota.account][quota.pool if quota.account == POOLS else host])
+        return free, f"{format_amount(quota.resource, free)} of {format_amount(quota.resource, quota.allowed)}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PoolNeed:
+    """Some of a shared resource, or of a limit that is summed over the whole cluster."""
+
+    pool: int
+    resource: str
+    rate: Rate
+    quota: Quota | None = None

@@ -1,0 +1,1 @@
+"""Hosts, free resources, limits and the running jobs that hold them."""

@@ -1,0 +1,140 @@
+"""Choosing a host's threads, cores, sockets and NUMA nodes. A set of threads is an integer, one bit for each."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from xce.config.schema import Cpu
+from xce.core.scheduler.resources.hosts import Counts, HostTable, threads_of
+from xce.core.scheduler.resources.ledger import CPU_BITS, Ledger
+from xce.model.reasons import Code
+from xce.resreq.tree import Affinity, Level
+
+
+class Topology:
+    def __init__(self, cpus: tuple[Cpu, ...]) -> None:
+        self.cpus = cpus
+        self.everything = sum(1 << cpu.id for cpu in cpus)
+        self.units: dict[Level, list[int]] = {
+            "thread": [1 << cpu.id for cpu in sorted(cpus, key=lambda cpu: (cpu.socket, cpu.numa, cpu.core))],
+            "core": self._sets([(cpu.socket, cpu.numa, cpu.core) for cpu in cpus]),
+            "numa": self._sets([(cpu.numa,) for cpu in cpus]),
+            "socket": self._sets([(cpu.socket,) for cpu in cpus]),
+        }
+
+    def _sets(self, keys: list[tuple[int, ...]]) -> list[int]:
+        sets: dict[tuple[int, ...], int] = {}
+        for key, cpu in zip(keys, self.cpus, strict=True):
+            sets[key] = sets.get(key, 0) | 1 << cpu.id
+        return [sets[key] for key in sorted(sets)]
+
+    def within(self, level: Level, threads: int) -> list[int]:
+        return [unit for unit in self.units[level] if unit & threads == unit]
+
+    def around(self, level: Level, threads: int) -> int:
+        return sum(unit for unit in self.units[level] if unit & threads)
+
+    def ids(self, threads: int) -> tuple[int, ...]:
+        return tuple(sorted(cpu.id for cpu in self.cpus if threads >> cpu.id & 1))
+
+
+_topology = lru_cache(maxsize=256)(Topology)
+
+
+class Pinning(NamedTuple):
+    cpus: tuple[int, ...]
+    pinned: tuple[tuple[int, ...], ...]
+    memory_nodes: tuple[int, ...]
+
+
+def _one_group(topology: Topology, wish: Affinity, free: int) -> int:
+    """`wish.count` units out of the free threads, or 0."""
+    domains = topology.units[wish.same] if wish.same else [topology.everything]
+    if wish.distribute == "balance":
+        nodes = max(topology.units["socket"], topology.units["numa"], key=len)
+        emptiest_first = sorted(domains if wish.same else nodes, key=lambda domain: -(domain & free).bit_count())
+        domains = emptiest_first if wish.same else emptiest_first + domains
+    for domain in domains:
+        units = topology.within(wish.unit, free & domain)
+        if len(units) >= wish.count:
+            return sum(units[: wish.count])
+    return 0
+
+
+def _tasks(topology: Topology, wish: Affinity, free: int) -> Iterator[int]:
+    """The threads of one task after another, for as long as they last."""
+    fence, scope = wish.exclusive, wish.exclusive_scope or "alljobs"
+    if fence and scope == "alljobs":
+        free = sum(topology.within(fence, free))
+    while True:
+        task, left = 0, free
+        for _ in range(wish.groups):
+            group = _one_group(topology, wish, left)
+            if not group:
+                return
+            task |= group
+            left &= ~(topology.around(fence, group) if fence and scope == "intask" else group)
+        yield task
+        free &= ~(task | topology.around(fence, task) if fence and scope != "intask" else task)
+
+
+def _domains(topology: Topology, wish: Affinity) -> list[int]:
+    return topology.units[wish.pack_into] if wish.pack_into else [topology.everything]
+
+
+@lru_cache(maxsize=2**14)
+def _room(topology: Topology, wish: Affinity, free: int) -> int:
+    return max(sum(1 for _ in _tasks(topology, wish, free & domain)) for domain in _domains(topology, wish))
+
+
+class Cores:
+    code = Code.AFFINITY
+    subject = "affinity"
+
+    def __init__(self, table: HostTable, wish: Affinity) -> None:
+        self._wish = wish
+        by_shape: dict[tuple[int, int], Topology] = {}
+        self._topologies = []
+        for host in table.hosts:
+            shape = (id(host.cpus), host.slots)  # the hosts of one range share their tuple, which is slow to hash
+            if shape not in by_shape:
+                by_shape[shape] = _topology(threads_of(host))
+            self._topologies.append(by_shape[shape])
+        when_idle = {topology: _room(topology, wish, topology.everything) for topology in by_shape.values()}
+        self._when_idle = np.array([when_idle[topology] for topology in self._topologies], dtype=np.int64)
+
+    def room(self, ledger: Ledger, host: int, lead: bool) -> int:
+        topology = self._topologies[host]
+        return _room(topology, self._wish, ledger.free[CPU_BITS][host] & topology.everything)
+
+    def rooms(self, ledger: Ledger, lead: bool) -> Counts:
+        rooms = self._when_idle.copy()
+        for host in ledger.free[CPU_BITS]:
+            rooms[host] = self.room(ledger, host, lead)
+        return rooms
+
+    def wanted(self, tasks: int, lead: bool) -> str:
+        count = tasks * self._wish.count * self._wish.groups
+        unit = "NUMA node" if self._wish.unit == "numa" else self._wish.unit
+        return f"{count} {unit}{'s' * (count != 1)} placed as its affinity says"
+
+    def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
+        count = len(self._topologies[host].within(self._wish.unit, ledger.free[CPU_BITS][host]))
+        return count, str(count)
+
+    def choose(self, ledger: Ledger, host: int, tasks: int) -> Pinning:
+        topology, wish, free = self._topologies[host], self._wish, ledger.free[CPU_BITS][host]
+        # `pack` tries single NUMA nodes and sockets before it lets the job straddle them.
+        near = [*topology.units["numa"], *topology.units["socket"]] if wish.distribute == "pack" else []
+        domains = _domains(topology, wish) if wish.pack_into else [*near, topology.everything]
+        tries = (list(islice(_tasks(topology, wish, free & domain), tasks)) for domain in domains)
+        chosen = next(found for found in tries if len(found) == tasks)
+        taken = sum(chosen)
+        nodes = {cpu.numa for cpu in topology.cpus if taken >> cpu.id & 1} if wish.membind == "localonly" else set()
+        if wish.exclusive and (wish.exclusive_scope or "alljobs") == "alljobs":
+            taken |= topology.around(wish.exclusive, taken)
+        pinned = tuple(topology.ids(topology.around(wish.cpubind or wish.unit, task)) for task in chosen)
+        return Pinning(topology.ids(taken), pinned, tuple(sorted(nodes)))

@@ -1,0 +1,258 @@
+"""Started jobs in the order of their expected ends.
+
+What started jobs hold on the live ledger, when they are expected to end, and where room has been gained.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, count, islice
+from operator import attrgetter
+
+from msgspec import Struct
+
+from xce.core.scheduler.placement.scoring import Ranking
+from xce.core.scheduler.preemption.victims import Victims
+from xce.core.scheduler.queue.fairshare import Account, FairShare
+from xce.core.scheduler.queue.pickers import expected_length
+from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, ResourceLedgers
+from xce.core.scheduler.resources.limits import Limits
+from xce.model.job import Allocation, Bucket, Job, State
+from xce.resreq.names import scale
+
+_NUMBER = attrgetter("number")
+
+
+class RunningJob(Struct, eq=False, gc=False):
+    job: Job
+    number: int  # rises with each start
+    charges: Charges = ()
+    caps: Iterable[Cap] = ()  # that they draw on
+    end: float = 0.0
+    used_mem: int = 0  # as last reported
+    account: Account | None = None  # of fair share, while it pays for the slots
+    slots: int = 0
+
+
+class EndTimeIndex:
+    """Tenants are grouped by their ends, since a session starts many jobs with the same few limits."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []  # rising
+        self._due: dict[float, list[RunningJob]] = {}  # oldest first
+
+    def __bool__(self) -> bool:
+        return bool(self.ends)
+
+    def __iter__(self) -> Iterator[RunningJob]:
+        return chain.from_iterable(map(self._due.__getitem__, self.ends))
+
+    def by_moment(self, now: float) -> Iterator[tuple[float, Iterable[RunningJob]]]:
+        """Those that are overdue are taken to end now."""
+        if overdue := bisect_right(self.ends, now):
+            yield now, chain.from_iterable(map(self._due.__getitem__, islice(self.ends, overdue)))
+        for end in islice(self.ends, overdue, None):
+            yield end, self._due[end]
+
+    def add(self, running_job: RunningJob) -> None:
+        together = self._due.get(running_job.end)
+        if together is None:
+            self._due[running_job.end] = [running_job]
+            insort(self.ends, running_job.end)
+        elif together[-1].number < running_job.number:
+            together.append(running_job)
+        else:
+            insort(together, running_job, key=_NUMBER)
+
+    def remove(self, running_job: RunningJob) -> None:
+        together = self._due[running_job.end]
+        if len(together) > 1:
+            del together[bisect_left(together, running_job.number, key=_NUMBER)]
+        else:
+            del self._due[running_job.end], self.ends[bisect_left(self.ends, running_job.end)]
+
+
+# A job of unknown length is taken to end beyond any known time, and the older of two such jobs first. A wide job
+# therefore waits only for jobs that were already running, and newer ones cannot starve it.
+FAR = 1e15
+_REMEMBERED_GAINS = 64
+_SLOTS_OF = attrgetter("slots")
+_RUN = State.RUN
+
+
+class Overtaken(Struct):
+    """What a waiting job remembers of the later jobs that started ahead of it."""
+
+    borrowers: list[tuple[int, int]] = []  # those that drew on its caps while it had a reservation
+    lacked: set[str] = set()  # the names of the caps that were kept for it at the time
+
+
+class RunningJobs:
+    def __init__(self, ledgers: ResourceLedgers, limits: Limits, ranking: Ranking, fair_share: FairShare) -> None:
+        self._ledgers, self._limits, self._ranking, self._fair_share = ledgers, limits, ranking, fair_share
+        self.tenants: dict[tuple[int, int], RunningJob] = {}
+        self.by_end = EndTimeIndex()
+        self.victims = Victims(ledgers.table.config)
+        self.holders: defaultdict[Cap, EndTimeIndex] = defaultdict(EndTimeIndex)
+        self.suspended: dict[tuple[int, int], RunningJob] = {}  # by preemption
+        self.overtaken: defaultdict[tuple[int, int], Overtaken] = defaultdict(Overtaken)
+        self._has_limits = bool(ledgers.table.config.limits)
+        self._numbers = count()
+        self._foreign: dict[tuple[int, int], int] = {}
+        self._used_mem = [0] * ledgers.table.size
+        self.version = 0  # rises with every change to the live ledger or the hosts
+        self.circumstances = 0  # rises with every change that no job made
+        self.gains: list[int] = []  # the latest hosts to gain room
+        self.gain_count = 0  # all such gains so far
+        self.pool_gain_count = 0
+        self.gains_by_pool: defaultdict[int, int] = defaultdict(int)
+
+    def enter(self, job: Job, now: float, charges: Charges | None = None, *, restored: bool = False) -> None:
+        """A job that starts now may come with the charges of its placement."""
+        assert job.run
+        running_job = self.tenants[job.key] = RunningJob(job, next(self._numbers))
+        self._settle(running_job, charges or self._holdings(running_job, now), None if restored else now)
+
+    def update(self, job: Job, now: float) -> None:
+        """Follow a change in a started job's state, limits or use, or the passing of time."""
+        running_job = self.tenants[job.key]
+        before = running_job.charges
+        self._withdraw(running_job, now)
+        self._settle(running_job, self._holdings(running_job, now), now)
+        if running_job.charges != before:
+            self._gained(before)
+
+    def leave(self, job: Job, now: float) -> None:
+        running_job = self.tenants.pop(job.key)
+        self._withdraw(running_job, now)
+        self._gained(running_job.charges)
+
+    def given_up(self, job: Job) -> Charges:
+        """What a job that gave way must get back before it runs again."""
+        assert job.run
+        slots = Allocation(tuple(Bucket(each.host, each.tasks, each.slots) for each in job.run.allocation.buckets))
+        quotas = [quota for quota in self._limits.quotas(job.spec.request) if quota.resource == "slots"]
+        return self._ledgers.charges(slots, quotas)
+
+    def hand_over(self, now: float) -> list[Job]:
+        """Stop paying for the tenants, oldest first, so that another set of books can take them."""
+        for running_job in self.tenants.values():
+            self._withdraw(running_job, now)
+        return [running_job.job for running_job in self.tenants.values()]
+
+    def _holdings(self, running_job: RunningJob, now: float) -> Charges:
+        job = running_job.job
+        assert job.run
+        quotas = self._limits.quotas(job.spec.request)
+        charges = self._ledgers.charges(job.run.allocation, quotas, now - job.run.started, with_slots=not job.gave_way)
+        if job.usage and job.usage.mem:
+            return (*charges, *self._excess_memory(running_job, job.usage.mem, charges))
+        return charges
+
+    def _settle(self, running_job: RunningJob, charges: Charges, paying_from: float | None) -> None:
+        job = running_job.job
+        assert job.run
+        running_job.charges = charges
+        self._ledgers.live.take(charges)
+        self._changed(charges)
+        request, is_running = job.spec.request, job.state is _RUN
+        if job.ending:
+            running_job.end = 0.0
+        elif is_running and (length := expected_length(request)) is not None:
+            running_job.end = job.run.started + job.paused + length
+        else:
+            running_job.end = FAR + running_job.number
+        self.by_end.add(running_job)
+        if self.victims.queues:
+            self.victims.add(running_job)
+        if self._has_limits or job.run.allocation.shared:
+            running_job.caps = tuple(self._ledgers.caps(charges))
+            for cap in running_job.caps:
+                self.holders[cap].add(running_job)
+        if is_running or not job.gave_way:
+            running_job.account = self._fair_share.account(request)
+            running_job.slots = sum(map(_SLOTS_OF, job.run.allocation.buckets))
+            self._fair_share.run(running_job.account, running_job.slots, paying_from)
+        else:
+            self.suspended[job.key] = running_job
+
+    def _withdraw(self, running_job: RunningJob, now: float) -> None:
+        self._ledgers.live.give(running_job.charges)
+        self._changed(running_job.charges)
+        self.by_end.remove(running_job)
+        if self.victims.queues:
+            self.victims.discard(running_job)
+        for cap in running_job.caps:
+            self.holders[cap].remove(running_job)
+        if running_job.account:
+            self._fair_share.run(running_job.account, -running_job.slots, now)
+            running_job.account = None
+        else:
+            del self.suspended[running_job.job.key]
+        if running_job.used_mem:
+            self._used_mem[running_job.charges[-1][1]] -= running_job.used_mem
+            running_job.used_mem = 0
+
+    def _excess_memory(self, running_job: RunningJob, used: int, charges: Charges) -> Charges:
+        """Memory that a job uses beyond its reservation is not there for others either. This charge comes last."""
+        assert running_job.job.run
+        host = self._ledgers.table.ids.get(running_job.job.run.allocation.buckets[0].host)
+        if host is None:
+            return ()
+        mem = self._ledgers.accounts["mem"]
+        reserved = sum(amount for account, entry, amount in charges if account == mem and entry == host)
+        running_job.used_mem = used
+        self._used_mem[host] += used
+        return [(mem, host, max(0, used - reserved))]
+
+    def report_load(self, host: int, load: Mapping[str, float]) -> None:
+        ledgers = self._ledgers
+        for name, value in load.items():
+            if name in ledgers.table.load:
+                ledgers.table.load[name][host] = value
+            elif name in ledgers.table.hosts[host].measured:
+                account = ledgers.accounts[name]
+                by_jobs = self._used_mem[host] if name == "mem" else 0
+                foreign = max(0, ledgers.idle.free[account][host] - int(value) - by_jobs)
+                change = [(account, host, foreign - self._foreign.get((account, host), 0))]
+                self._foreign[account, host] = foreign
+                ledgers.live.take(change)
+                ledgers.drained.take(change)
+            elif name in ledgers.pools:
+                self._report_free(POOLS, ledgers.pools[name], round(value * scale(name)))
+            elif name in ledgers.table.config.resources and name in ledgers.accounts:
+                self._report_free(ledgers.accounts[name], host, round(value * scale(name)))
+        self.host_changed(host)
+
+    def _report_free(self, account: int, entry: int, free: int) -> None:
+        """Of a site's own resource, whatever is neither free nor reserved is in use outside XCE."""
+        ledgers, before = self._ledgers, self._foreign.get((account, entry), 0)
+        self._foreign[account, entry] = foreign = max(0, ledgers.live.free[account][entry] + before - free)
+        change = [(account, entry, foreign - before)]
+        ledgers.live.take(change)
+        ledgers.drained.take(change)
+        self._gained(change)
+
+    def host_changed(self, host: int) -> None:
+        self.circumstances += 1
+        self._changed([(SLOTS, host, 0)])
+        self._gained([(SLOTS, host, 0)])
+
+    def _changed(self, charges: Iterable[Charge]) -> None:
+        self.version += 1
+        stale = self._ranking.stale
+        for account, entry, _ in charges:
+            if account != POOLS:
+                stale.add(entry)
+
+    def _gained(self, charges: Iterable[Charge]) -> None:
+        gains, last = self.gains, -1
+        for account, entry, _ in charges:
+            if account == POOLS:
+                self.pool_gain_count += 1
+                self.gains_by_pool[entry] += 1
+            elif entry != last:
+                gains.append(last := entry)
+                self.gain_count += 1
+        if len(gains) > 2 * _REMEMBERED_GAINS:
+            del gains[:-_REMEMBERED_GAINS]

@@ -1,0 +1,33 @@
+"""All that the scheduler derives from one version of the configuration."""
+
+from xce.config.schema import Config
+from xce.core.scheduler.placement.placer import Placer
+from xce.core.scheduler.placement.scoring import Ranking
+from xce.core.scheduler.plugins import Plugins
+from xce.core.scheduler.queue.fairshare import FairShare
+from xce.core.scheduler.request.compiler import Compiler
+from xce.core.scheduler.resources.hosts import HostTable, Mask
+from xce.core.scheduler.resources.ledger import ResourceLedgers
+from xce.core.scheduler.resources.limits import Limits
+from xce.core.scheduler.resources.running import RunningJobs
+
+
+class SchedulerState:
+    def __init__(self, config: Config, plugins: Plugins, fair_share: FairShare) -> None:
+        self.config, self.plugins = config, plugins
+        self.table = HostTable(config)
+        self.ledgers = ResourceLedgers(self.table)
+        self.limits = Limits(self.ledgers)
+        self.ranking = Ranking(self.ledgers)
+        self.running_jobs = RunningJobs(self.ledgers, self.limits, self.ranking, fair_share)
+        self.placer = Placer(self.ledgers, self.ranking, self.running_jobs)
+        self.compiler = Compiler(self.ledgers, self.limits, self.ranking, plugins.allocators)
+        self.host_states = 0  # rises whenever a host is barred or admitted again
+        self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
+
+    def bar(self, host: int, kind: Mask, barred: bool) -> None:
+        """Set the host's entry in one of the table's masks. Demands compiled before this are out of date."""
+        kind[host] = barred
+        self.host_states += 1
+        self.compiler = Compiler(self.ledgers, self.limits, self.ranking, self.plugins.allocators)
+        self.running_jobs.host_changed(host)

@@ -1,0 +1,131 @@
+"""All that an explanation needs from the history. It is read before the state is copied, as a copy cannot read it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+from msgspec.structs import replace
+
+from xce.core import Controller
+from xce.model.changes import Changes
+from xce.model.dependency import job_ids
+from xce.model.errors import NoSuchJob
+from xce.model.indices import Indices
+from xce.model.job import WAITING, Job, State
+from xce.model.reasons import Code, Reason
+from xce.model.selection import JobRef, Selection, job_name
+from xce.sim.history import MemoryHistory
+
+_EARLIER_RUNS = 20
+_RECORDS_READ = 1000  # of one job
+_TRIED_FOR_STUCK = 20  # of each array's records, that differ in their requests or dependencies
+_PREDECESSORS = 200
+_MOST_TELLING = (State.PEND, State.PSUSP, State.SSUSP, State.USUSP, State.RUN, State.EXIT, State.DONE)
+
+
+@dataclass(frozen=True)
+class EarlierRuns:
+    """Of the same user's jobs of the same name or, if it has none, the same command."""
+
+    count: int = 0
+    peak_mem: int = 0
+    longest: float = 0.0  # of those that succeeded
+
+
+@dataclass
+class ExplainContext:
+    job: Job  # of an array, the record that is most in need of an explanation, cut down to the elements asked about
+    is_privileged: bool  # whether the asker may change the job and read its paths
+    elements: Mapping[State, int]  # of the whole array
+    is_whole_array: bool = False  # which was asked about, rather than some of its elements
+    earlier: EarlierRuns = EarlierRuns()
+    dependency_reasons: list[Reason] = field(default_factory=list)
+    stuck_predecessors: list[str] = field(default_factory=list)  # those that it waits for and that will never start
+    problem: str = ""  # why the daemon holds no sessions
+    doomed: tuple[JobRef, Reason] | None = None  # an element whose dependency can never be met
+    history: MemoryHistory = field(default_factory=MemoryHistory)
+
+    @property
+    def first(self) -> JobRef:
+        """The element that would start first."""
+        return JobRef(self.job.id, self.job.indices and Indices.one(self.job.index))
+
+
+def open_case(controller: Controller, user: str, ref: JobRef) -> ExplainContext:
+    job = _subject(controller, ref)
+    is_privileged = user == job.spec.request.user or user in controller.config.admins
+    case = ExplainContext(job, is_privileged, controller.counts(job.id) if job.spec.array else {}, ref.indices is None)
+    if job.state in WAITING and is_privileged:
+        case.earlier = _earlier_runs(controller, job)
+    if job.state in WAITING and job.condition is not None:
+        case.dependency_reasons = controller.reasons(job)
+        case.stuck_predecessors = list(_stuck_predecessors(controller, case.dependency_reasons))
+        case.doomed = controller.doomed(job)
+        case.history.commit(Changes(jobs=list(islice(finished_predecessors(controller, job), 10 * _RECORDS_READ))))
+    return case
+
+
+def live_record(controller: Controller, element: JobRef) -> Job | None:
+    return next(iter(controller.unfinished(element)), None)
+
+
+def _subject(controller: Controller, ref: JobRef) -> Job:
+    jobs = controller.unfinished(ref)
+    if not jobs and ref.indices and len(ref.indices) == 1:
+        jobs = controller.find(ref)
+    elif not jobs:
+        stored = controller.history.records(ref.id)
+        asked = (job for job in stored if not ref.indices or (job.indices and job.indices.split(ref.indices)[0]))
+        jobs = list(islice(asked, _RECORDS_READ))
+    if not jobs:
+        raise NoSuchJob(f"Job <{ref}> is not found")
+    job = controller.with_waits(min(jobs, key=lambda job: (_MOST_TELLING.index(job.state), job.index)))
+    if job.indices and ref.indices:
+        job.indices = job.indices.split(ref.indices)[0]
+    return job
+
+
+def _earlier_runs(controller: Controller, job: Job) -> EarlierRuns:
+    name, command = job_name(job), job.spec.program.command
+    alike = controller.history.finished(Selection(frozenset({job.spec.request.user}), name=name), newest_first=True)
+    same = (
+        other
+        for other in islice(alike, 10 * _EARLIER_RUNS)
+        if other.run and job_name(other) == name and (job.spec.name or other.spec.program.command == command)
+    )
+    runs = list(islice(same, _EARLIER_RUNS))
+    peak = max((run.usage.peak_mem for run in runs if run.usage), default=0)
+    longest = max((run.run_time(controller.now) for run in runs if run.state is State.DONE), default=0.0)
+    return EarlierRuns(len(runs), peak, longest)
+
+
+def _stuck_predecessors(controller: Controller, reasons: list[Reason]) -> Iterator[str]:
+    subjects = (reason.subject for reason in reasons if reason.code is Code.DEPENDENCY and reason.subject)
+    for subject in dict.fromkeys(subjects):
+        ref = JobRef.parse(subject)
+        if found := _stuck_element(controller, ref):
+            yield str(found)
+
+
+def _stuck_element(controller: Controller, ref: JobRef) -> JobRef | None:
+    kinds: dict[object, Job] = {}
+    for job in controller.unfinished(ref):
+        if job.state in WAITING and len(kinds) < _TRIED_FOR_STUCK:
+            kinds.setdefault((job.spec.request, id(job.condition)), job)
+    for job in kinds.values():
+        asked = replace(job, indices=job.indices.split(ref.indices)[0]) if ref.indices and job.indices else job
+        if controller.never(asked):
+            return JobRef(job.id, asked.indices and Indices.one(asked.index))
+        if doomed := controller.doomed(asked):
+            return doomed[0]
+    return None
+
+
+def finished_predecessors(controller: Controller, job: Job) -> Iterator[Job]:
+    seen, waiting = {job.id}, [job]
+    while waiting and len(seen) < _PREDECESSORS:
+        condition = waiting.pop().condition
+        for job_id in job_ids(condition) - seen if condition else ():
+            seen.add(job_id)
+            waiting += [other for other in controller.unfinished(JobRef(job_id)) if other.condition]
+            yield from islice(controller.history.records(job_id), _RECORDS_READ)

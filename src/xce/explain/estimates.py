@@ -1,0 +1,186 @@
+"""Runs a copy of the controller forward. Everything here changes the controller that it is given.
+
+Estimated start times of many pending jobs, from one forward simulation, for `bjobs`.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, takewhile
+from math import inf
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from xce.commands.effects import EstimateStarts, StartTimes
+from xce.config.schema import WEEK
+from xce.core import Controller
+from xce.core.scheduler.resources.running import FAR
+from xce.explain.context import ExplainContext, finished_predecessors, live_record
+from xce.explain.forking import Stopwatch, Work, in_copy
+from xce.explain.text import Clock
+from xce.model.changes import Changes
+from xce.model.job import Job, Outcome, State, Usage
+from xce.model.orders import AttemptId, Ended
+from xce.model.reasons import Code
+from xce.model.selection import JobRef
+from xce.sim.history import MemoryHistory
+
+HORIZON = 366 * 86400
+
+_WATCHING_HOOKS = ("job_updated", "queue_updated", "usage_reported")
+_KILLED = 130
+_EVERY_WINDOW = WEEK + 86400
+_NOBODY_NEW = "if no new job goes first"
+_ASSUMPTIONS = "if jobs run until their -We or -W (or else for ever), succeed, and no new job goes first"
+
+
+class Estimate(NamedTuple):
+    start: float | None
+    basis: str
+
+
+def detach(controller: Controller, history: MemoryHistory) -> None:
+    """What happens from here on is make-believe: it must reach neither the journal nor the plugins that watch."""
+    controller.use_history(history)
+    controller.sweeps.expires = False
+    controller.scheduler.tracer.settings = None
+    controller.scheduler.scheduler_state.plugins.hooks.update({hook: [] for hook in _WATCHING_HOOKS})
+
+
+def has_started(controller: Controller, element: JobRef) -> bool:
+    job = live_record(controller, element)
+    return job is not None and job.run is not None
+
+
+def end(controller: Controller, job: Job) -> None:
+    outcome = Outcome(controller.now, _KILLED if job.ending else 0)
+    controller.report(Ended(AttemptId.of(job), outcome, Usage()))
+
+
+def estimate(controller: Controller, case: ExplainContext, is_late: Callable[[], bool]) -> Estimate:
+    clock, element = Clock(controller.now, controller.utc_offset), case.first
+    begin = case.job.spec.begin or 0
+    for _ in run_forward(controller, begin, lambda: has_started(controller, element) or is_late(), is_late):
+        if has_started(controller, element):
+            return Estimate(controller.now, _NOBODY_NEW if controller.now == clock.now else _ASSUMPTIONS)
+        case.history.commit(controller.drain()[0])
+        if live_record(controller, element) is None:
+            return Estimate(None, f"it would be ended at {clock.at(controller.now)}, before it could start")
+        if is_late():
+            reached = (
+                f"not before {clock.at(controller.now)}, as far as" if controller.now > clock.now else "later than"
+            )
+            return Estimate(None, f"{reached} there was time to simulate")
+    return Estimate(None, _no_ground(controller, element))
+
+
+def run_forward(
+    controller: Controller, begin: float, should_stop: Callable[[], bool], is_late: Callable[[], bool]
+) -> Iterator[None]:
+    """Simulate job ends and sessions until nothing more will happen, and pause after each session.
+
+    `begin` is the latest start time (-b) that is worth waiting for. `should_stop` cuts a session short.
+    """
+    horizon, by_end = controller.now + HORIZON, controller.scheduler.scheduler_state.running_jobs.by_end
+    # Windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
+    has_windows = any(queue.run_windows or queue.dispatch_windows for queue in controller.config.queues.values())
+    has_windows = has_windows or any(host.dispatch_windows for host in controller.config.hosts.values())
+    hope = max(controller.now, begin) + _EVERY_WINDOW
+    _forget_passed_estimates(controller)
+    while True:
+        controller.schedule(should_stop)
+        yield
+        if not controller.needs_session:
+            timer = controller.next_timer
+            moment = min(by_end.ends[0] if by_end and by_end.ends[0] < FAR else inf, inf if timer is None else timer)
+            if by_end and by_end.ends[0] < FAR:
+                hope = max(hope, controller.now + _EVERY_WINDOW)
+            if moment > horizon or (has_windows and moment > hope):
+                return
+            controller.advance(max(moment, controller.now))
+        while by_end and by_end.ends[0] <= controller.now and not is_late():
+            end(controller, next(iter(by_end)).job)
+
+
+def _forget_passed_estimates(controller: Controller) -> None:
+    """A job that has outlived its -We is known only to end at its limit."""
+    overdue = takewhile(
+        lambda running_job: running_job.end < controller.now, controller.scheduler.scheduler_state.running_jobs.by_end
+    )
+    for job in [running_job.job for running_job in overdue if running_job.job.spec.request.run_estimate]:
+        job.spec = replace(job.spec, request=replace(job.spec.request, run_estimate=None))
+        controller.scheduler.update(job)
+
+
+def _no_ground(controller: Controller, element: JobRef) -> str:
+    job, scheduler = live_record(controller, element), controller.scheduler
+    assert job
+    if job.condition is not None:
+        return "it is not known when its dependency will be met"
+    found, scheduler_state = scheduler.backlog.locate(job), scheduler.scheduler_state
+    demand = found and found[0].demand
+    failed = any(reason.code in (Code.PLUGIN, Code.ERROR) for reason in controller.reasons(job))
+    if (
+        failed
+        or not scheduler_state.running_jobs.by_end
+        or (demand and not scheduler_state.placer.fits_drained(demand))
+    ):
+        return "it would wait even if every other job ended"
+    return "it depends on jobs of unknown length, which have neither -W nor -We"
+
+
+# The copy cannot read the history, so what dependencies need of it is read first, for so many jobs and records.
+_JOBS_PREPARED = 200
+_PREDECESSORS_READ = 2000
+
+
+def estimate_starts(controller: Controller, wanted: EstimateStarts) -> StartTimes:
+    """For a caller that can wait for the copy."""
+    return decode(in_copy(prepare(controller, wanted))) if has_pending(controller, wanted) else {}
+
+
+def has_pending(controller: Controller, wanted: EstimateStarts) -> bool:
+    return next(_pending(controller, wanted), None) is not None
+
+
+def prepare(controller: Controller, wanted: EstimateStarts) -> Work:
+    """The work for a copy of the cluster."""
+    first = islice(_pending(controller, wanted), _JOBS_PREPARED)
+    dependants = {job.id: job for job in first if job.condition}.values()
+    finished = chain.from_iterable(finished_predecessors(controller, job) for job in dependants)
+    history = MemoryHistory()
+    history.commit(Changes(jobs=list(islice(finished, _PREDECESSORS_READ))))
+    return lambda: json.dumps(list(_simulate(controller, wanted, history)))
+
+
+def decode(answer: str) -> StartTimes:
+    return {(job_id, index): start for job_id, index, start in reversed(json.loads(answer))}  # the first start counts
+
+
+def _pending(controller: Controller, wanted: EstimateStarts) -> Iterator[Job]:
+    if wanted.refs:
+        return filter(wanted.selection.matches, chain.from_iterable(map(controller.unfinished, wanted.refs)))
+    return controller.select(wanted.selection) if controller.pending else iter(())
+
+
+def _simulate(
+    controller: Controller, wanted: EstimateStarts, history: MemoryHistory
+) -> Iterator[tuple[int, int, float]]:
+    watch = Stopwatch()
+
+    def is_late() -> bool:
+        return watch.effort() > wanted.seconds
+
+    detach(controller, history)
+    jobs = list(_pending(controller, wanted))
+    waiting = {job.id for job in jobs}
+    for _ in run_forward(controller, max((job.spec.begin or 0 for job in jobs), default=0), is_late, is_late):
+        changes = controller.drain()[0]
+        history.commit(changes)
+        changed = [job for job in changes.jobs if job.id in waiting and not job.lease]
+        yield from ((job.id, job.index, job.run.started) for job in changed if job.run)
+        for job_id in {job.id for job in changed}:
+            if all(job.state is not State.PEND for job in controller.unfinished(JobRef(job_id))):
+                waiting.remove(job_id)
+        if not waiting or is_late():
+            return

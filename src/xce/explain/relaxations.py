@@ -1,0 +1,218 @@
+"""The ways in which a request can be made easier to meet, each in steps from the slightest to the most drastic."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from math import ceil
+
+from msgspec.structs import replace
+
+from xce.core.scheduler.request.compiled import CompiledRequest
+from xce.core.scheduler.resources.running import FAR
+from xce.core.scheduler.state import SchedulerState
+from xce.explain.context import EarlierRuns
+from xce.model.spec import Request
+from xce.resreq import (
+    Alternative,
+    Compound,
+    Expression,
+    Name,
+    Number,
+    Operation,
+    Phase,
+    Primary,
+    Requirement,
+    Span,
+    Usage,
+    canonical,
+    effective,
+    format_amount,
+    with_size_unit,
+)
+from xce.resreq.names import MB
+from xce.util.text import counted, duration
+
+TIME_TO_PASTE = 60  # seconds by which an advised -W ends before the reservation that it must not delay
+
+_GB = 1024 * MB
+_ENDS_TRIED = 5000
+_DAY = 24 * 60  # minutes
+_MEMORY = re.compile(r"(?<![\w.])(mem(?:=|>=?))([0-9]+)(?![\w.])")
+_GPU_COUNT = re.compile(r"(?<![\w.])num=[0-9]+")
+
+
+@dataclass(frozen=True, eq=False)
+class Relaxation:
+    values: Sequence[int]
+    turn: Callable[[Request, int], Request]
+    describe: Callable[[int], str]
+
+
+def switch(text: str, turn: Callable[[Request], Request]) -> Relaxation:
+    return Relaxation((1,), lambda request, _: turn(request), lambda _: text)
+
+
+def knobs(
+    scheduler_state: SchedulerState,
+    request: Request,
+    demand: CompiledRequest,
+    earlier: EarlierRuns,
+    now: float,
+    until: float,
+) -> list[Relaxation]:
+    """The most painful first. `until` is when the reservation in the job's way begins, or else infinity."""
+    found = [
+        *_fewer_tasks(request, demand, earlier),
+        *_fewer_gpus(request),
+        *_less_memory(demand, earlier),
+        *_shorter_run(scheduler_state, request, earlier, now, until),
+        *_anywhere(scheduler_state, request, demand),
+    ]
+    return [knob for knob in found if knob.values]
+
+
+def reserved_memory(demand: CompiledRequest) -> int:
+    """For the smallest run, on one host."""
+    holds = (hold for part in demand.parts for hold in part.holds(part.ask.min_tasks, lead=True))
+    return max((hold.amount for hold in holds if hold.resource == "mem"), default=0)
+
+
+def bmod_options(before: Request, after: Request) -> list[str]:
+    words = []
+    if after.queue != before.queue:
+        words += ["-q", after.queue]
+    if after.tasks and after.tasks != before.tasks:
+        words += ["-n", ",".join(map(str, dict.fromkeys(after.tasks)))]
+    if after.requirements != before.requirements:
+        words += ["-R", *after.requirements] if after.requirements else ["-Rn"]
+    if after.gpu and after.gpu != before.gpu:
+        words += ["-gpu", after.gpu]
+    if after.run_limit and after.run_limit != before.run_limit:
+        hours, minutes = divmod(after.run_limit // 60, 60)
+        words += ["-W", f"{hours}:{minutes:02}" if hours else str(minutes)]
+    return words + ["-xn"] * (after.exclusive != before.exclusive) + ["-mn"] * (after.hosts != before.hosts)
+
+
+def _fewer_tasks(request: Request, demand: CompiledRequest, earlier: EarlierRuns) -> Iterator[Relaxation]:
+    if request.tasks is None:
+        return
+    least, most = request.tasks
+    span = demand.parts[-1].ask.sections.span
+    step = span.size if span and span.kind == "block" and span.size else 1
+    each = [u.amount for part in demand.parts for u, scope in part.host_usage if (u.resource, scope) == ("mem", "task")]
+    fewest = max(1, ceil(earlier.peak_mem / max(each)) if each else 1)
+    yield Relaxation(
+        range((least - 1) // step * step, fewest - 1, -step),
+        lambda request, tasks: replace(request, tasks=(tasks, tasks if least == most else most)),
+        lambda tasks: f"{'ask for' if least == most else 'accept'} {counted(tasks, 'task')} instead of {least:,}",
+    )
+
+
+def _fewer_gpus(request: Request) -> Iterator[Relaxation]:
+    if request.gpu and (count := _GPU_COUNT.search(request.gpu)):
+        written, asked = request.gpu, int(count[0].removeprefix("num="))
+        yield Relaxation(
+            range(asked - 1, 0, -1),
+            lambda request, gpus: replace(request, gpu=_GPU_COUNT.sub(f"num={gpus}", written)),
+            lambda gpus: f"ask for {counted(gpus, 'GPU')} instead of {asked}",
+        )
+
+
+def _less_memory(demand: CompiledRequest, earlier: EarlierRuns) -> Iterator[Relaxation]:
+    usages = [(u, scope, part) for part in demand.parts for u, scope in part.host_usage if u.resource == "mem"]
+    floors = [
+        check.floor[1] for part in demand.parts for check in part.filters if check.floor and check.subject == "mem"
+    ]
+    asked = max([*(usage.amount for usage, _, _ in usages), *(floor // MB * MB for floor in floors)], default=0)
+    if asked < 2 * MB:
+        return
+    sharing = min((part.ask.min_tasks if scope == "task" else 1 for _, scope, part in usages), default=1)
+    least = ceil(earlier.peak_mem / sharing)
+    step = max(MB, min(_GB, 1 << max(0, min(asked, least * 4 or asked).bit_length() - 5)))
+    each = " for each task" if any(scope == "task" for _, scope, _ in usages) else ""
+    inherited = usages[0][0] if len(demand.parts) == 1 and usages else None
+    yield Relaxation(
+        range((asked - 1) // step * step, max(least, 1) - 1, -step),
+        lambda request, amount: _rewrite(request, lambda primary: _capped(primary, amount, inherited)),
+        lambda amount: (
+            f"ask for {format_amount('mem', amount)} of memory{each} instead of {format_amount('mem', asked)}"
+        ),
+    )
+
+
+def _capped(primary: Primary, amount: int, inherited: Usage | None) -> Primary:
+    """`inherited` is written out if it came from the queue, whose rusage is only a default."""
+    options = primary.rusage
+    if inherited and not any(usage.resource == "mem" for option in options for usage in option):
+        options = tuple((*option, inherited) for option in options or ((),))
+
+    def cap(usage: Usage) -> Usage:
+        phases = tuple(Phase(min(phase.amount, amount), phase.duration, phase.decay) for phase in usage.phases)
+        return replace(usage, phases=phases) if usage.resource == "mem" else usage
+
+    select = primary.select and _capped_test(primary.select, amount)
+    return replace(primary, select=select, rusage=tuple(tuple(map(cap, option)) for option in options))
+
+
+def _capped_test(condition: Expression, amount: int) -> Expression:
+    match condition:
+        case Operation(">" | ">=", (Name("mem"), Number(megabytes))) if megabytes * MB >= amount:
+            return Operation(">=", (Name("mem"), Number(amount / MB)))
+        case Operation("&&", operands):
+            return Operation("&&", tuple(_capped_test(operand, amount) for operand in operands))
+    return condition
+
+
+def _shorter_run(
+    scheduler_state: SchedulerState, request: Request, earlier: EarlierRuns, now: float, until: float
+) -> Iterator[Relaxation]:
+    """Reservations begin when jobs end, so only the limits that just precede an end are worth trying."""
+    last = min(until, FAR - 1, now + request.run_limit if request.run_limit else FAR)
+    ends = takewhile(lambda end: end <= last, (running_job.end for running_job in scheduler_state.running_jobs.by_end))
+    moments = [*islice(ends, _ENDS_TRIED), *([until] if until < FAR else [])]
+    minutes = {max(int(moment - now - TIME_TO_PASTE) // 60, int(moment - now >= 60)) for moment in moments}
+    minutes |= {queue.max_run_limit // 60 for queue in scheduler_state.config.queues.values() if queue.max_run_limit}
+    if request.run_limit is None:
+        minutes.add(max(_DAY, ceil(earlier.longest / 30)))
+    longest = min(until - now, (request.run_limit or FAR) - 1)
+    instead = f" instead of {duration(request.run_limit)}" if request.run_limit else ""
+    yield Relaxation(
+        sorted((each * 60 for each in minutes if earlier.longest < each * 60 <= longest), reverse=True),
+        lambda request, seconds: replace(request, run_limit=seconds),
+        lambda seconds: f"limit its run to {duration(seconds)}{instead}",
+    )
+
+
+def _anywhere(scheduler_state: SchedulerState, request: Request, demand: CompiledRequest) -> Iterator[Relaxation]:
+    spans = [span for part in demand.parts if (span := part.ask.sections.span) and span.kind != "any"]
+    if spans and not request.host_count:
+        cancelling = Span("any") if "span" in scheduler_state.config.queues[request.queue].requirement else None
+        yield switch(
+            f"drop {canonical(Primary(span=spans[0]))} (if its tasks can work across hosts)",
+            lambda request: _rewrite(request, lambda primary: replace(primary, span=cancelling)),
+        )
+    if request.exclusive:
+        yield switch("let it share its hosts", lambda request: replace(request, exclusive=False))
+    if request.hosts:
+        yield switch("let it run on any host", lambda request: replace(request, hosts=()))
+
+
+def _rewrite(request: Request, change: Callable[[Primary], Primary]) -> Request:
+    text = _MEMORY.sub(_with_unit, canonical(_each_primary(effective(request.requirements), change)))
+    text = with_size_unit(text, "MB")  # bmod would read a bare size in the unit_for_limits
+    return replace(request, requirements=(text,) if text else ())
+
+
+def _with_unit(match: re.Match[str]) -> str:
+    gigabytes, rest = divmod(int(match[2]), 1024)
+    return f"{match[1]}{gigabytes}GB" if gigabytes and not rest else f"{match[0]}MB"
+
+
+def _each_primary(requirement: Requirement, change: Callable[[Primary], Primary]) -> Requirement:
+    if isinstance(requirement, Alternative):
+        branches = [replace(each, requirement=_each_primary(each.requirement, change)) for each in requirement.branches]
+        return Alternative(tuple(branches))
+    if isinstance(requirement, Compound):
+        return replace(requirement, terms=tuple(replace(t, primary=change(t.primary)) for t in requirement.terms))
+    return change(requirement)

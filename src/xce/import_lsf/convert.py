@@ -1,0 +1,158 @@
+"""The import as a whole: which section goes to which reader, and what none of them took."""
+
+from pathlib import Path
+
+import tomli_w
+from msgspec import Struct
+
+from xce.config import read_config
+from xce.import_lsf import conf, hosts, limits, queues, resources, shares, users
+from xce.import_lsf.files import BATCH_FILES, CLUSTER_FILE, Folder, Line
+from xce.import_lsf.sections import Section, read_sections, read_table
+from xce.import_lsf.settings import Note, Record, Setting
+from xce.import_lsf.site import Site, compressed, is_name
+from xce.model.errors import XceError
+from xce.resreq.names import RISING
+
+_REASONS = {
+    key: reason
+    for reason, keys in {
+        "XCE has no load thresholds for a host; use select[] in a queue's requirement": " ".join(
+            (*RISING, "it", "mem", "swp", "tmp")
+        ).upper(),
+        "XCE limits slots for each host, not for each processor": "PJOB_LIMIT JL/P SLOTS_PER_PROCESSOR",
+        "XCE's queues limit only run time, memory and tasks": "CPULIMIT FILELIMIT DATALIMIT STACKLIMIT CORELIMIT "
+        "SWAPLIMIT PROCESSLIMIT THREADLIMIT HOSTLIMIT_PER_JOB",
+        "XCE's queues run no commands of their own; a job may, with bsub -E and -Ep": "PRE_EXEC POST_EXEC JOB_STARTER "
+        "HOST_PRE_EXEC HOST_POST_EXEC JOB_CONTROLS",
+        "XCE reserves and backfills for the whole cluster: see backfill under [cluster]": "BACKFILL SLOT_RESERVE "
+        "RESOURCE_RESERVE",
+        "it is for lsrun's interactive tasks; a host's dispatch_windows are for batch jobs": "RUNWINDOW",
+        "XCE's administrators are those of the whole cluster": "ADMINISTRATORS GROUP_ADMIN ADMIN",
+        "XCE does not suspend jobs for load": "STOP_COND RESUME_COND",
+        "XCE's order[] puts the hosts with most of a site's resource first; write order[-name]": "INCREASING",
+        "jobs may reserve any numeric resource in XCE": "CONSUMABLE",
+        "a job asks for this itself, with bsub -r": "RERUNNABLE",
+        "every queue takes both interactive and batch jobs": "INTERACTIVE",
+        "XCE's fair share is over the whole cluster, not over some hosts": "HOSTS",
+    }.items()
+    for key in keys.split()
+}
+
+
+class Imported(Struct, frozen=True):
+    toml: str
+    notes: list[Note]  # by file and line
+    missing: list[str]  # the files that were sought and not found
+    ignored: list[str] = []  # the settings of lsf.conf that concern only LSF's own installation and daemons
+
+
+def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = None) -> Imported:
+    """`lshosts` holds the output of `lshosts -w`."""
+    notes: list[Note] = []
+    folder = Folder(root, cluster, notes)
+    files = _Files(folder)
+    site = Site(cluster={"strict_lsf": True})
+    ignored = conf.read_conf(site, folder)
+    _read_name(site, folder, files.take("lsf.shared", "cluster"))
+    params = Record(folder.setting(Line("lsb.params", 1, ""), "Begin Parameters"))
+    for record in files.take("lsb.params", "parameters"):
+        params.settings |= record.settings
+
+    dynamic = resources.read_resources(site, files.take("lsf.shared", "resource"))
+    declared = hosts.read_cluster_hosts(site, files.take(CLUSTER_FILE, "host"))
+    if lshosts:
+        hosts.read_lshosts(site, _lshosts_rows(folder, lshosts))
+    hosts.read_models(site, files.take("lsf.shared", "hostmodel"))
+    for row in files.take("lsf.shared", "hosttype"):
+        row.accept("TYPENAME")
+    hosts.read_batch_hosts(site, files.take("lsb.hosts", "host"), declared)
+    hosts.read_host_groups(site, files.take("lsb.hosts", "hostgroup"))
+    resources.read_resource_map(site, files.take(CLUSTER_FILE, "resourcemap"), dynamic)
+    hosts.read_compute_units(site, files.take("lsb.hosts", "computeunit"), params.take("COMPUTE_UNIT_TYPES"))
+    per_task = params.take("RESOURCE_RESERVE_PER_TASK", "RESOURCE_RESERVE_PER_SLOT")
+    resources.read_reservation_usage(site, files.take("lsb.resources", "reservationusage"), per_task)
+
+    users.read_user_groups(site, files.take("lsb.users", "usergroup"))
+    users.read_user_limits(site, files.take("lsb.users", "user"))
+    users.read_admins(site, files.take(CLUSTER_FILE, "clusteradmins") + files.take(CLUSTER_FILE, "clustermanager"))
+    users.read_submission_limits(site, params)
+    shares.read_partitions(site, files.take("lsb.hosts", "hostpartition"))
+    queues.read_queues(site, files.take("lsb.queues", "queue"), params)
+    limits.read_limits(site, files.take("lsb.resources", "limit"))
+
+    files.take(CLUSTER_FILE, "parameters")  # so that each is listed, and not just the section
+    _note_unsized(site, declared)
+    files.note_the_rest()
+    for name in folder.unread:
+        folder.setting(Line(name, 1, ""), "File").lose("XCE has nothing like this file, so it is not read")
+    toml = _toml(site)
+    read_config(toml.encode(), "the imported configuration")
+    missing = [name for name in ("lsf.conf", "lsf.shared", CLUSTER_FILE, *BATCH_FILES) if name not in folder.paths]
+    return Imported(toml, sorted(dict.fromkeys(notes), key=lambda note: (note.file, note.line)), missing, ignored)
+
+
+class _Files:
+    def __init__(self, folder: Folder) -> None:
+        self._sections: dict[str, list[Section]] = {
+            name: read_sections(folder, folder.lines(path)) for name, path in folder.paths.items() if name != "lsf.conf"
+        }
+
+    def take(self, file: str, name: str) -> list[Record]:
+        found = [section for section in self._sections.get(file, ()) if section.name == name]
+        for section in found:
+            section.place.taken = True
+        return [record for section in found for record in section.records]
+
+    def note_the_rest(self) -> None:
+        for section in (section for sections in self._sections.values() for section in sections):
+            if section.records and not section.place.taken:
+                section.place.value = next((first.value for first in section.records[0].settings.values()), "")
+                section.place.lose("XCE has nothing like this section, so all of it is left out")
+                continue
+            for record in section.records:
+                for key, setting in record.settings.items():
+                    if not (setting.taken or setting.is_blank):
+                        setting.lose(_REASONS.get(key, "XCE has no equivalent"))
+
+
+def _read_name(site: Site, folder: Folder, rows: list[Record]) -> None:
+    name = folder.cluster
+    for row in rows:
+        if setting := row.take("CLUSTERNAME"):
+            name = name or setting.text
+            if setting.text != name:
+                row.lose("XCE does not join clusters", setting)
+    if name and is_name(name):
+        site.cluster["name"] = name
+    elif name:
+        place = folder.setting(Line("lsf.shared", 1, ""), "ClusterName", name)
+        place.lose("a name has letters, digits, dots, dashes and underscores")
+
+
+def _lshosts_rows(folder: Folder, path: Path) -> list[Record]:
+    lines = list(folder.lines(path))
+    header = next((place for place, line in enumerate(lines) if line.text.startswith("HOST_NAME")), None)
+    if header is None or "ncpus" not in lines[header].text.lower().split():
+        raise XceError(f"{path} is not the output of lshosts -w: it has no header with HOST_NAME and ncpus")
+    return list(read_table(folder, lines[header:]))
+
+
+def _note_unsized(site: Site, declared: dict[str, Setting]) -> None:
+    for name, setting in declared.items():
+        if unknown := [key for key in ("slots", "mem") if name in site.hosts and key not in site.hosts[name]]:
+            setting.differs(f"the files do not give its {' or '.join(unknown)}; use --lshosts, or set them by hand")
+
+
+def _toml(site: Site) -> str:
+    document = {
+        "cluster": site.cluster,
+        "resources": site.resources,
+        "hosts": hosts.host_tables(site),
+        "host_groups": {name: compressed(members) for name, members in site.host_groups.items()},
+        "groups": site.groups,
+        "users": site.users,
+        "queues": site.queues,
+        "limits": site.limits,
+    }
+    return tomli_w.dumps({name: table for name, table in document.items() if table})

@@ -1,0 +1,138 @@
+"""The site's own resources: lsf.shared, the ResourceMap, and ReservationUsage."""
+
+import re
+
+from xce.config import values as v
+from xce.config.loading import built_in_scope
+from xce.config.values import Table
+from xce.import_lsf.settings import Record, Setting
+from xce.import_lsf.site import NO, YES, Site, is_yes, items, number
+from xce.resreq.errors import quote
+from xce.resreq.names import ALIASES, BUILT_IN
+
+_TYPES = {"boolean": "boolean", "numeric": "number", "string": "string"}
+_METHODS = {"per_task": "task", "per_slot": "task", "per_host": "host", "per_job": "job"}
+_INSTANCE = re.compile(r"[\s()]*(?:([^\s@\[\]()]+)\s*@\s*)?\[((?:[^\[\]]|\[[^\[\]]*\])*)\][\s()]*")
+_NO_ELIM = "XCE runs no ELIM, so its value is what the configuration says"
+
+
+def read_resources(site: Site, rows: list[Record]) -> set[str]:
+    """Returns the names of the dynamic ones."""
+    dynamic = set()
+    for row in rows:
+        name, kind, description = row.take("RESOURCENAME"), row.take("TYPE"), row.take("DESCRIPTION")
+        if name is None:
+            row.lose("it has no RESOURCENAME")
+            continue
+        row.accept("INCREASING", *NO)
+        row.accept("CONSUMABLE", *YES)
+        with row.hanging_on(name) as text:
+            given = {"type": _TYPES[v.one_of("type", _TYPES)(kind.text.lower() if kind else "boolean")]}
+            site.declare(text, given | ({"description": v.text(description.text)} if description else {}))
+            if interval := row.take("INTERVAL"):
+                interval.lose(_NO_ELIM)
+                dynamic.add(text)
+    return dynamic
+
+
+def _is_built_in(name: str) -> bool:
+    return ALIASES.get(name, name) in BUILT_IN
+
+
+def give_resources(site: Site, setting: Setting, held: Table) -> None:
+    """A host's `(linux !bigmem scratch=100)`."""
+    for word in items(re.sub(r"\s*=\s*", "=", setting.text)):
+        name, _, value = word.removeprefix("!").partition("=")
+        if word.startswith("!"):
+            setting.differs(f"{name} is not exclusive in XCE: jobs that do not ask for it may run here too")
+        try:
+            if name not in site.resources and not value:
+                site.declare(name, {"type": "boolean"})
+            held[name] = _value(site, name, value)
+        except (ValueError, v.Invalid) as error:
+            setting.differs(f"{quote(word)} is left out: {error}")
+
+
+def _value(site: Site, name: str, text: str) -> bool | float | str:
+    if name not in site.resources:
+        raise ValueError("lsf.shared does not declare it")
+    kind = site.resources[name]["type"]
+    if kind == "boolean":
+        return text != "0"
+    if not text:
+        raise ValueError("it needs a value")
+    return number(text) if kind == "number" else v.text(text.strip("'\""))
+
+
+def read_resource_map(site: Site, rows: list[Record], dynamic: set[str]) -> None:
+    mapped: set[str] = set()
+    for row in rows:
+        name, location = row.take("RESOURCENAME"), row.take("LOCATION")
+        if name is None or location is None:
+            row.lose("it needs a RESOURCENAME and a LOCATION")
+        elif name.text not in site.resources or name.text in mapped:
+            reason = "XCE has its own resource of this name" if _is_built_in(name.text) else "it is not declared"
+            row.lose("it is mapped already" if name.text in mapped else reason, name)
+        else:
+            mapped.add(name.text)
+            with location.reading():
+                _place(site, name.text, location)
+    for name_alone in dynamic - mapped:  # LSF shares these among all hosts
+        if site.resources[name_alone]["type"] == "number":
+            _share(site, name_alone, 0)
+
+
+def _place(site: Site, name: str, location: Setting) -> None:
+    if _INSTANCE.sub("", location.value):
+        raise ValueError("expected instances such as 5@[all] or 2@[hostA hostB]")
+    instances: list[tuple[str, list[str]]] = []
+    placed: set[str] = set()
+    pooled = False
+    for value, where in sorted(_INSTANCE.findall(location.value), key=lambda pair: pair[1].strip() == "others"):
+        where = where.strip()
+        hosts = list(site.hosts) if where in ("all", "default", "others") else site.host_list(location, where)
+        hosts = [host for host in hosts if host not in placed]
+        placed.update(hosts)
+        pooled |= where == "all" or (where != "default" and len(hosts) > 1)
+        instances.append((value, hosts))
+
+    kind = site.resources[name]["type"]
+    if kind != "boolean" and not all(value for value, _ in instances):
+        location.differs(f"it has no value here, and {_NO_ELIM}")
+    if kind == "number" and pooled:
+        _share(site, name, v.real(sum(number(value) for value, _ in instances if value)))
+        if len(instances) > 1 or placed != site.hosts.keys():
+            location.differs("XCE shares a resource among all hosts or none; this is one pool, of the summed amounts")
+        return
+    values = [(_value(site, name, value), hosts) for value, hosts in instances if value or kind == "boolean"]
+    for held, hosts in values:
+        for host in hosts:
+            site.hosts[host].setdefault("resources", {})[name] = held
+
+
+def _share(site: Site, name: str, amount: float) -> None:
+    if any(name in host.get("resources", ()) for host in site.hosts.values()):
+        raise ValueError("hosts have amounts of their own, so it cannot be shared as well")
+    site.resources[name]["shared"] = int(amount) if amount == int(amount) else amount
+
+
+def read_reservation_usage(site: Site, rows: list[Record], per_task: Setting | None) -> None:
+    if per_task:
+        numbers = [name for name, resource in site.resources.items() if resource["type"] == "number"]
+        with per_task.reading() as text:
+            for name in ("mem", "swp", "tmp", *numbers) if is_yes(text) else ():
+                site.resources.setdefault(name, {})["per"] = "task"
+    for row in rows:
+        row.accept("RESERVE", *NO)
+        resource, method = row.take("RESOURCE"), row.take("METHOD")
+        if resource is None or method is None:
+            row.lose("it needs a RESOURCE and a METHOD")
+            continue
+        with method.reading() as text:
+            name = ALIASES.get(resource.text, resource.text)
+            scope = _METHODS[v.one_of("method", _METHODS)(text.lower())]
+            if name in BUILT_IN:
+                built_in_scope(name, {"per": scope})
+            elif site.resources.get(name, {}).get("type") != "number":
+                raise ValueError(f"{quote(name)} is not a numeric resource of this cluster")
+            site.resources.setdefault(name, {})["per"] = scope

@@ -1,6 +1,0 @@
-"""The configuration file: TOML in, a checked `Config` out."""
-
-from xce.model.configfile.reader import read_cluster_config, read_config
-from xce.model.configfile.times import parse_duration
-
-__all__ = ["parse_duration", "read_cluster_config", "read_config"]

@@ -1,0 +1,1 @@
+"""The messages and interfaces between XCE's processes and layers."""

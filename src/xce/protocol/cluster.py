@@ -1,0 +1,171 @@
+"""What commands may ask of a cluster, live or simulated. Every refusal is an `XceError`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from xce.config.schema import Config, Host, Queue, ShareLevel
+from xce.model.dependency import Condition
+from xce.model.job import Job, State
+from xce.model.reasons import Reason
+from xce.model.selection import JobRef, Selection
+from xce.model.spec import JobSpec
+
+
+class Truth(Enum):
+    MET = "met"
+    NOT_YET = "not yet"
+    NEVER = "never"
+
+
+HostState = Literal[
+    "ok", "unavail", "closed_Adm", "closed_Fail", "closed_Busy", "closed_Full", "closed_Excl", "closed_Wind"
+]
+
+
+class HostStatus(Struct, frozen=True):
+    host: Host
+    status: HostState
+    tasks: Mapping[State, int]  # in RUN, USUSP and SSUSP
+    free: Mapping[str, int]  # slots and each consumable, in the units of `resreq.names.scale`
+    reserved: Mapping[str, int]
+    load: Mapping[str, float]
+    trouble: str = ""  # why it is unavailable or quarantined
+    comment: str = ""  # the -C of the latest badmin hclose or hopen
+
+
+class QueueStatus(Struct, frozen=True):
+    queue: Queue
+    open: bool
+    active: bool  # false outside its run windows or dispatch windows too
+    tasks: Mapping[State, int]  # of unfinished jobs
+    comment: str = ""  # the -C of the latest badmin qclose or qopen, and of the latest qinact or qact
+
+
+class LimitUse(Struct, frozen=True):
+    limit: str
+    consumer: Mapping[str, str]  # the value of each `per` dimension
+    resource: str
+    used: int
+    allowed: int
+
+
+class ShareStatus(Struct, frozen=True):
+    """One node of the fair share tree."""
+
+    path: tuple[str, ...]  # names, from the top level down; "" for no group
+    shares: float
+    running: int  # slots
+    used: float  # decayed slot-seconds
+    use_per_share: float  # the lowest among siblings goes first
+    level: ShareLevel = "user"
+
+
+class Cluster(Protocol):
+    """`by` is the user whom the shell has identified. Only a job's owner and the administrators may change it."""
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def now(self) -> float: ...
+
+    def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
+        """Admit a job, with its script and environment by digest. A key seen before gives the same job again."""
+
+    def find(self, ref: JobRef) -> list[Job]:
+        """The records of a job, finished long ago or not, cut down to the indices asked for, in key order."""
+
+    def select(self, selection: Selection) -> Iterator[Job]:
+        """Unfinished records in key order, then finished ones. The cluster may move on between two of them."""
+
+    def counts(self, job_id: int) -> Mapping[State, int]:
+        """A job's elements by state, without reading each of them. Empty if there is no such job."""
+
+    def content(self, digest: bytes) -> bytes: ...
+
+    def kill(self, by: str, ref: JobRef, *, as_done: bool = False, reason: str = "", at_once: bool = False) -> None:
+        """`at_once` records a started job's end without waiting for its processes."""
+
+    def signal(self, by: str, ref: JobRef, number: int) -> None:
+        """STOP and CONT are `stop` and `resume`. INT, TERM and KILL also end a job that has not started."""
+
+    def stop(self, by: str, ref: JobRef) -> None: ...
+
+    def resume(self, by: str, ref: JobRef) -> None: ...
+
+    def requeue(self, by: str, ref: JobRef, *, states: frozenset[State], hold: bool = False) -> None:
+        """Send back to the queue those of its elements that are in `states`, which may be finished ones."""
+
+    def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
+        """Change each unfinished record, or none. `change` gets the spec as it was asked for."""
+
+    def move(self, by: str, ref: JobRef, *, to_top: bool, position: int = 1) -> None: ...
+
+    def force(
+        self,
+        by: str,
+        ref: JobRef,
+        hosts: Mapping[str, int | None],
+        *,
+        by_free_slots: bool = False,
+        ignore_run_windows: bool = False,
+    ) -> None:
+        """Start one waiting or finished job now. `hosts` has the tasks for each host, or None to fill it up."""
+
+    def post(self, by: str, ref: JobRef, index: int, text: str) -> None:
+        """Set one of a job's messages."""
+
+    def reasons(self, job: Job) -> list[Reason]:
+        """Why a waiting record waits, weightiest first. Never empty."""
+
+    def place_in_queue(self, job: Job) -> tuple[int, ...]:
+        """A key that sorts a queue's waiting jobs by project priority, job priority, btop and bbot, and id."""
+
+    def is_unreachable(self, job: Job) -> bool:
+        """Whether it has started on a host that has been silent for so long that nobody knows how it fares."""
+
+    def never(self, job: Job) -> str | None:
+        """A sentence if no idle cluster of this shape could run the job."""
+
+    def doomed(self, job: Job) -> tuple[JobRef, Reason] | None:
+        """The waiting job, or one of its elements, if its dependency can never be met."""
+
+    def requirement(self, job: Job) -> str:
+        """The job's requirement merged with its queue's, in canonical form."""
+
+    def resolve(self, by: str, dependency: str) -> Condition:
+        """Read a dependency and turn the names of `by`'s jobs into ids."""
+
+    def truth(self, condition: Condition) -> Truth: ...
+
+    def hosts(self) -> list[HostStatus]: ...
+
+    def matching_hosts(self, requirement: str, origin: str, order: str = "") -> list[str]:
+        """Those that pass its `select` now: by its `order`, else by the given keys, else as they are configured."""
+
+    def attribute(self, host: str, resource: str) -> float:
+        """A number that never changes, such as `ncpus`, as `select` sees it."""
+
+    def queues(self) -> list[QueueStatus]:
+        """Highest priority first."""
+
+    def users(self) -> Mapping[str, Mapping[State, int]]:
+        """The tasks of each user's unfinished jobs."""
+
+    def shares(self, queue: str | None = None) -> list[ShareStatus]:
+        """Parents before children, and siblings in the order in which they are served."""
+
+    def shared(self) -> Mapping[str, tuple[int, int]]:
+        """The free and the total amount of each shared resource."""
+
+    def limits(self) -> list[LimitUse]:
+        """The limits that are in use."""
+
+    def set_host(self, by: str, name: str, *, closed: bool, comment: str = "") -> None: ...
+
+    def set_queue(
+        self, by: str, name: str, *, open: bool | None = None, active: bool | None = None, comment: str = ""
+    ) -> None: ...

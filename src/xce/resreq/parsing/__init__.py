@@ -1,0 +1,1 @@
+"""Parses a resource requirement into a tree."""

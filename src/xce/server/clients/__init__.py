@@ -1,0 +1,1 @@
+"""Client connections: b* commands, interactive jobs and blaunch."""

@@ -1,0 +1,207 @@
+"""One run of a b* command: steps its generator, and performs each effect once what came before it is durable."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from typing import Any, assert_never, cast
+
+from msgspec import msgpack
+
+from xce.client import wire
+from xce.commands import registry
+from xce.commands.effects import (
+    Attach,
+    Call,
+    Effect,
+    Err,
+    EstimateStarts,
+    NotExecutable,
+    Out,
+    Peek,
+    Read,
+    ReadStatistics,
+    Reconfigure,
+    StartTimes,
+    Statistics,
+    Wait,
+)
+from xce.model.errors import XceError
+from xce.model.job import Job
+from xce.model.selection import JobRef
+from xce.model.spec import JobSpec
+from xce.protocol.cluster import Cluster
+from xce.server.clients.connection import Caller, Connection, RetryLater
+from xce.server.engine import Engine
+from xce.server.rpc.explain import estimate_starts
+from xce.server.service import Service
+
+_CHANGING = frozenset({"kill", "signal", "stop", "resume", "requeue", "move", "force", "post", "set_host", "set_queue"})
+
+
+class ClusterView:
+    """The engine's controller of the moment, for a command that may outlive it. It notes what the command does."""
+
+    def __init__(self, engine: Engine, *, is_crowded: bool = False) -> None:
+        self._engine = engine
+        self._is_crowded = is_crowded
+        self.has_changes = False
+        self.interactive_job: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _CHANGING:
+            self.has_changes = True
+        return getattr(self._engine.controller, name)
+
+    def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
+        if self._is_crowded and spec.program.interactive:  # once submitted, it needs its connection
+            raise RetryLater
+        self._admit(spec)
+        job = self._engine.controller.submit(spec, contents, key)
+        if spec.program.interactive:
+            self.interactive_job = job.id
+        return job
+
+    def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
+        self._engine.controller.modify(by, ref, lambda spec: self._admit(change(spec)))
+
+    def _admit(self, spec: JobSpec) -> JobSpec:
+        check_storable(spec)
+        self.has_changes = True
+        return spec
+
+
+def check_storable(spec: JobSpec) -> None:
+    """What cannot be stored must not get as far as a commit that others share."""
+    try:
+        msgpack.encode(spec)
+    except UnicodeEncodeError:
+        raise XceError("Names and descriptions must be UTF-8") from None
+    except OverflowError:
+        raise XceError("A number is too large") from None
+
+
+class CommandRunner:
+    def __init__(self, service: Service, client: Connection, caller: Caller, payload: bytes) -> None:
+        self._service = service
+        self._engine = service.engine
+        self._client = client
+        self._call = _read_call(payload, caller, service)
+        self._view = ClusterView(service.engine, is_crowded=client.is_crowded)
+        self._may_warn = self._call.stderr_is_terminal
+
+    async def run(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        if self._client.is_lost:
+            return
+        self._client.on_hang_up = task.cancel
+        self._engine.perfmon.count_command(self._call.command, time.monotonic())
+        try:
+            code = await self._drive()
+        except BaseException:
+            if self._view.interactive_job is not None:
+                self._service.interactive_relay.abandon(self._call.user, JobRef(self._view.interactive_job))
+            raise
+        for note in self._service.notes() if self._call.stderr_is_terminal else ():
+            self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
+        self._client.post(wire.EXIT, b"%d" % code)
+
+    async def _drive(self) -> int:
+        with closing(registry.run(self._call, cast(Cluster, self._view))) as steps:
+            answer = None
+            while True:
+                self._engine.current()
+                try:
+                    effect = steps.send(answer)
+                except StopIteration as end:
+                    await self._settle()
+                    return int(end.value)
+                answer = await self._perform(effect)
+
+    async def _settle(self) -> None:
+        failure = await self._engine.settled()
+        if failure and self._view.has_changes:
+            self._view.interactive_job = None  # its id may yet go to another job
+            raise failure
+        self._view.has_changes = False
+        if self._engine.failure and self._may_warn:
+            self._may_warn = False
+            self._client.post(wire.ERR, os.fsencode(f"Note: No job starts at present. {self._engine.failure}.\n"))
+
+    async def _perform(self, effect: Effect) -> bytes | str | StartTimes | Statistics | None:
+        if self._client.is_crowded and (isinstance(effect, Wait) or (isinstance(effect, Peek) and effect.follow)):
+            await self._settle()
+            raise RetryLater
+        if isinstance(effect, Wait):
+            await self._wait(effect)
+            return None
+        await self._settle()
+        match effect:
+            case Out(text) | Err(text):
+                await self._client.send(wire.OUT if isinstance(effect, Out) else wire.ERR, os.fsencode(text))
+            case Read(path, limit):
+                self._client.post(wire.READ, os.fsencode(str(limit) if path is None else f"{limit} {path}"))
+                return await self._answer()
+            case Peek():
+                return await self._service.peek(self._client, effect)
+            case Attach(job):
+                await self._service.interactive_relay.attach(self._client, job)
+            case ReadStatistics(finished_since):
+                return self._service.statistics(finished_since)
+            case EstimateStarts():
+                return await estimate_starts(self._engine, effect)
+            case Reconfigure(check_only):
+                try:
+                    if note := await (self._service.check_config() if check_only else self._service.reconfigure()):
+                        self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
+                except XceError as error:
+                    return str(error)
+            case _:
+                assert_never(effect)
+        return None
+
+    async def _wait(self, wait: Wait) -> None:
+        with self._engine.watching(wait.jobs) as changed:  # before the commit, whose session may be the awaited change
+            await self._settle()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if wait.until is None else wait.until - time.time()):
+                    while await changed.wait() and not wait.is_over():
+                        changed.clear()
+
+    async def _answer(self) -> bytes | str:
+        kind, payload = await self._client.receive(wire.ANSWER + wire.NOT_EXECUTABLE + wire.REFUSAL)
+        if kind == wire.REFUSAL:
+            return os.fsdecode(payload)
+        return payload if kind == wire.ANSWER else NotExecutable(payload)
+
+
+def _read_call(payload: bytes, caller: Caller, service: Service) -> Call:
+    version, *fields = os.fsdecode(payload).split("\0")
+    if version != wire.VERSION.decode():
+        raise XceError("The daemon is of another version of XCE. Restart it with 'xce down' and 'xce up'")
+    try:
+        command, key, cwd, umask, terminals, count, *rest = fields
+        words, entries, mask = rest[: int(count)], rest[int(count) :], int(umask) & 0o777
+        if not (key.isascii() and 0 < len(key) <= 64):
+            raise ValueError(key)
+    except ValueError:
+        raise XceError("This is not XCE's protocol") from None
+    if command not in registry.COMMANDS:
+        raise XceError(f"The daemon has no command {command[:40]!a}")
+    return Call(
+        command=command,
+        words=words,
+        user=caller.user,
+        host=caller.host,
+        cwd=cwd,
+        environment=dict(entry.split("=", 1) for entry in entries if "=" in entry),
+        umask=mask,
+        stdin_is_terminal=terminals.startswith("1"),
+        stderr_is_terminal=terminals.endswith("1"),
+        key=f"{caller.user}:{key}",
+        conf_dir=caller.conf_dir,
+        leader=service.leader,
+        config_file=service.private_config_file,
+    )

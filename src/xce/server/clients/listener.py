@@ -1,0 +1,85 @@
+"""The daemon's socket: who may connect, and what each connection is for."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from xce.client import wire
+from xce.model.errors import XceError
+from xce.server.clients.acceptor import Acceptor
+from xce.server.clients.command_runner import CommandRunner
+from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Caller, Connection, Gone, RetryLater
+from xce.server.rpc import requests
+from xce.server.service import Service
+
+log = logging.getLogger("xce")
+
+
+@asynccontextmanager
+async def serve(service: Service) -> AsyncIterator[None]:
+    tasks = {asyncio.create_task(service.unix_groups.run())}
+    owner = Caller(service.user, service.machine.name, str(service.home.conf_dir), is_daemon=True)
+
+    def on_open(connection: Connection) -> None:
+        if connection.uid != os.geteuid():
+            connection.post(wire.REFUSAL, f"This is the private cluster of {service.user}".encode())
+            connection.close()
+            return
+        task = asyncio.create_task(attend(service, connection, owner))
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+
+    server = Acceptor(service.home.path, service.home.socket, on_open)
+    try:
+        yield
+    finally:
+        if service.stopping.is_set():  # a crash leaves the file, so a client that is cut off can tell the two apart
+            service.home.socket.unlink(missing_ok=True)
+        server.close()
+        await service.engine.settled()  # commands whose changes are durable get their answer
+        await service.engine.settled()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def attend(service: Service, connection: Connection, caller: Caller) -> None:
+    try:
+        await _dispatch(service, connection, caller)
+    except (Gone, TimeoutError):
+        pass
+    except RetryLater:
+        connection.post(wire.RETRY)
+    except XceError as error:
+        connection.post(wire.REFUSAL, str(error).encode(errors="backslashreplace"))
+    except asyncio.CancelledError:
+        if service.stopping.is_set():  # a waiting command would otherwise start the daemon again
+            connection.post(wire.REFUSAL, wire.SHUT_DOWN.encode())
+        raise
+    except Exception as error:
+        log.exception("A request failed")
+        connection.post(wire.REFUSAL, f"Internal error ({error!a}). See the daemon's log".encode())
+    finally:
+        connection.close()
+
+
+async def _dispatch(service: Service, connection: Connection, caller: Caller) -> None:
+    async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
+        kind, payload = await connection.receive(wire.OPENING + wire.CROWDED)
+        if kind == wire.CROWDED:
+            connection.is_crowded = True
+            kind, payload = await connection.receive(wire.OPENING)
+    if kind in (wire.CALL, wire.REQUEST):
+        await service.unix_groups.wait_for_user(caller.user)
+    if kind == wire.CALL:
+        await CommandRunner(service, connection, caller, payload).run()
+    elif kind == wire.REQUEST:
+        connection.post(wire.REPLY, await requests.answer(service, caller, payload, may_wait=not connection.is_crowded))
+    elif kind == wire.TASK:
+        await service.exchange.ask(connection, caller, payload)
+    elif kind == wire.SHEPHERD:
+        await service.exchange.answer(connection, caller, payload)
+    else:
+        await service.interactive_relay.offer(connection, caller, payload)

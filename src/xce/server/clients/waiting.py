@@ -1,0 +1,18 @@
+"""Waiting for a job's end."""
+
+from xce.model.job import FINISHED, Job
+from xce.model.selection import JobRef
+from xce.server.engine import Engine
+
+
+async def until_over(engine: Engine, job: Job) -> None:
+    """Return once it is durable that the record's elements have finished."""
+    ref = JobRef(job.id, job.indices)
+    with engine.watching([job.id]) as changed:
+        while True:
+            changed.clear()
+            over = all(record.state in FINISHED for record in engine.current().find(ref))
+            if not over:
+                await changed.wait()
+            elif await engine.settled() is None:
+                return

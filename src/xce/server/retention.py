@@ -1,0 +1,180 @@
+"""Prunes the journal by `keep_history` and `keep_output`: a little in each turn of the engine.
+
+A pass marks what is in use, and then deletes the rest. Whatever changes meanwhile is marked on its way to the journal.
+Deletions are changes like any other, so every copy of a journal makes the same ones.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from xce.config.schema import Config
+from xce.journal import Journal, JournalError
+from xce.journal.prune import STRETCH
+from xce.model.changes import Changes, Expired
+from xce.model.dependency import id_ranges
+from xce.model.job import Job
+from xce.model.sweep import chunk_key, released_key
+
+log = logging.getLogger("xce")
+
+FIRST_PASS = 60  # seconds after a start, at most, in which clients repeat the submissions whose replies they lost
+_LONGEST_INTERVAL = 6 * 3600
+_OF_A_SWEEP = re.compile(rb"(failures|output|released) (\d{20})")
+_LARGE_DELETIONS = 8  # in one commit: a sweep's output comes in megabytes
+
+
+def pass_interval(period: float) -> float:
+    return min(period / 10, _LONGEST_INTERVAL)
+
+
+class Retention:
+    def __init__(self, journal: Journal, now: float, is_awaited: Callable[[int], bool]) -> None:
+        self._journal, self._inventory, self._is_awaited = journal, journal.inventory(), is_awaited
+        self._rested_since = now
+        self._periods: tuple[float | None, float | None] = (None, None)
+        self._has_passed = False
+        self._pass: Iterator[None] | None = None
+        self._changes = Changes()  # of this turn
+        self._needed_jobs: set[int] = set()
+        self._marked_until: dict[tuple[int, int], int] = {}  # ranges of ids in it, by their start and step
+        self._needed_contents: set[bytes] = set()  # with all that was stored since the last pass, for jobs yet to come
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pass is not None
+
+    def step(self, changes: Changes, config: Config, now: float) -> None:
+        """Must be shown all changes before they are written. It adds its deletions to them."""
+        period, periods = config.output_period, (config.keep_history, config.keep_output)
+        if periods != self._periods:
+            self._periods, self._has_passed = periods, False
+            self.interrupt(now)
+        if period is None:
+            return
+        self._needed_contents.update(changes.contents)
+        interval = pass_interval(period)
+        self._rested_since = min(self._rested_since, now)  # the clock may have been set back
+        if not self._pass and now - self._rested_since >= (interval if self._has_passed else min(interval, FIRST_PASS)):
+            self._pass = self._prune(config.keep_history, now - period, now)
+        if not self._pass:
+            return
+        self._changes = changes
+        for job in changes.jobs:
+            self._mark(job)
+        try:
+            next(self._pass)
+        except (StopIteration, JournalError) as end:
+            if isinstance(end, JournalError):
+                log.error("Cannot prune the history: %s", end)
+            self._has_passed = True
+            self.interrupt(now)
+
+    def interrupt(self, now: float) -> None:
+        """The next pass begins from the start, after a rest."""
+        self._pass, self._rested_since = None, now
+        self._needed_jobs.clear()
+        self._marked_until.clear()
+        self._needed_contents.clear()
+
+    def _prune(self, keep_history: float | None, output_before: float, now: float) -> Iterator[None]:
+        if keep_history is not None:
+            old: list[int] = []
+            yield from self._survey(now - keep_history, old)
+            yield from self._delete_jobs(old)
+            for keys in self._inventory.keys_of_no_job():
+                self._expire(Expired(submissions=[key for key in keys if key not in self._changes.submissions]))
+                yield
+            for last in self._inventory.transitions_before(now - keep_history):
+                self._expire(Expired(transitions_before=last))  # that row stays, so the numbering goes on
+                yield
+        yield from self._delete_contents(output_before, is_marked=keep_history is not None)
+
+    def _expire(self, expired: Expired) -> None:
+        if expired != Expired():
+            self._changes.expired = expired
+
+    # Marking
+
+    def _survey(self, before: float, old: list[int]) -> Iterator[None]:
+        """Collect the jobs with a record that ended `before`. Those that have any other are marked."""
+        recent = 0
+        for jobs in self._inventory.jobs():
+            for job in jobs:
+                if job.outcome is None:
+                    self._mark(job)
+                    continue
+                self._mark_contents(job)  # even an old job's, which a request may be copying: they go in the next pass
+                if job.outcome.ended >= before:
+                    self._mark_dependencies(job)  # brequeue would bring them back
+                    recent = job.id
+                    if old and old[-1] == job.id:
+                        old.pop()
+                elif job.id != recent and not (old and old[-1] == job.id):
+                    old.append(job.id)
+            yield
+
+    def _mark(self, job: Job) -> None:
+        self._needed_jobs.add(job.id)
+        self._mark_dependencies(job)
+        self._mark_contents(job)
+
+    def _mark_dependencies(self, job: Job) -> None:
+        for ids in id_ranges(job.condition) if job.condition else ():
+            start = self._marked_until.get((ids.start, ids.step), ids.start)  # many jobs may wait for the same ones
+            if start < ids.stop:
+                self._needed_jobs.update(range(start, ids.stop, ids.step))
+                if len(ids) > 1:
+                    self._marked_until[ids.start, ids.step] = ids[-1] + ids.step
+
+    def _mark_contents(self, job: Job) -> None:
+        spec = job.spec
+        self._needed_contents.update(filter(None, (spec.program.environment, spec.program.script)))
+        for piece in spec.sweep.pieces if spec.sweep else ():
+            if piece.chunk:
+                self._needed_contents.add(chunk_key(spec.request.user, piece.chunk))
+
+    # Deleting
+
+    def _delete_jobs(self, old: list[int]) -> Iterator[None]:
+        old.reverse()
+        while old:
+            keys: list[tuple[int, int]] = []
+            for _ in range(STRETCH):
+                if not old or len(keys) == STRETCH:
+                    break
+                if old[-1] not in self._needed_jobs and not self._is_awaited(old[-1]):
+                    keys += self._inventory.record_keys(old[-1], STRETCH - len(keys))
+                if len(keys) < STRETCH:  # or else it may have more
+                    old.pop()
+            self._expire(Expired(records=keys))
+            yield
+
+    def _delete_contents(self, output_before: float, *, is_marked: bool) -> Iterator[None]:
+        for keys in self._inventory.content_keys():
+            unneeded = iter(self._unneeded(keys, output_before, is_marked=is_marked))
+            while True:
+                batch = list(islice(unneeded, _LARGE_DELETIONS))
+                self._changes.forgotten.extend(batch)
+                yield
+                if len(batch) < _LARGE_DELETIONS:
+                    break
+
+    def _unneeded(self, keys: list[bytes], output_before: float, *, is_marked: bool) -> Iterable[bytes]:
+        """Lazily, so that each key is judged in the turn that deletes it."""
+        for key in keys:
+            if key in self._needed_contents:
+                continue
+            if (found := _OF_A_SWEEP.match(key)) is None:
+                if is_marked:
+                    yield key
+            elif not self._inventory.has_job(job_id := int(found[2])):
+                yield key
+            elif found[1] == b"output" and self._ended_before(job_id, output_before):
+                self._changes.contents[released_key(job_id)] = b""
+                yield key
+
+    def _ended_before(self, job_id: int, moment: float) -> bool:
+        sweep = next(self._journal.records(job_id, 0), None)
+        return bool(sweep and sweep.outcome and sweep.outcome.ended < moment and not self._is_awaited(job_id))

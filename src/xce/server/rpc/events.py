@@ -1,0 +1,73 @@
+"""The stream of events. A cursor is an event's number and a checksum of it, which no other journal will match."""
+
+import asyncio
+import re
+import zlib
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec import msgpack
+
+from xce.journal import Journal
+from xce.model.changes import Transition
+from xce.model.errors import StaleCursor, XceError
+from xce.model.selection import JobRef
+from xce.protocol.views import Event
+from xce.server.engine import ANY_JOB
+from xce.server.pacing import LONGEST_POLL
+
+if TYPE_CHECKING:
+    from xce.server.rpc.requests import Request
+
+PAGE = 2000
+BEGINNING = "0"  # the cursor before a journal's first event
+
+_OPTIONAL_TEXT: Any = str | None
+
+
+async def events(request: "Request") -> object:
+    """Those behind `after`, waiting up to `seconds` for any; and the cursor to go on from. With no `after`: none."""
+    engine = request.service.engine
+    after, user = request.argument("after", _OPTIONAL_TEXT), request.argument("user", _OPTIONAL_TEXT)
+    found: list[tuple[int, Transition]] = []
+    if after is None:
+        latest = engine.journal.transitions(engine.journal.latest_transition(), 1)
+        after = _cursor(*latest[0]) if latest else BEGINNING
+    else:
+        with engine.watching([ANY_JOB]) as changed, suppress(TimeoutError):
+            while not (found := _behind(engine.journal, after)):
+                async with asyncio.timeout(min(request.argument("seconds", float, 0.0), LONGEST_POLL)):
+                    await changed.wait()
+                changed.clear()
+    await request.settle()  # the leader of a cluster can read what is not yet durable
+    chosen = [_event(number, each) for number, each in found if user in (None, each.user)]
+    return {"events": chosen, "after": _cursor(*found[-1]) if found else after, "more": len(found) >= PAGE - 1}
+
+
+def _behind(journal: Journal, cursor: str) -> list[tuple[int, Transition]]:
+    match = re.fullmatch(r"0|([1-9][0-9]{0,17})-[0-9a-f]{8}", cursor)
+    if not match:
+        raise XceError(f"{cursor[:40]!a} is not a cursor")
+    number = int(match[1] or 0)
+    found = journal.transitions(number or 1, PAGE)
+    if found and found[0][0] > (number or 1):
+        raise StaleCursor(f"The events behind cursor {cursor} are no longer kept")
+    if number and not (found and _cursor(*found[0]) == cursor):
+        raise StaleCursor(f"Cursor {cursor} is of another cluster, or this one was restored from an earlier backup")
+    return found[1:] if number else found
+
+
+def _cursor(number: int, transition: Transition) -> str:
+    return f"{number}-{zlib.crc32(msgpack.encode((transition.time, transition.id))):08x}"
+
+
+def _event(number: int, each: Transition) -> Event:
+    return Event(
+        cursor=_cursor(number, each),
+        time=each.time,
+        id=each.id,
+        label=str(JobRef(each.id, each.indices)),
+        user=each.user,
+        state=each.state.value,
+        exit_code=each.exit_code,
+    )

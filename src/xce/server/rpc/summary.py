@@ -1,0 +1,125 @@
+"""The cluster at a glance. Nothing here is private: bjobs, bqueues and bhosts tell everyone as much."""
+
+import time
+from collections import Counter, defaultdict
+from itertools import pairwise
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta
+
+from xce.core import status
+from xce.explain.finished import waited
+from xce.journal.events import KEPT_SECONDS, STEP
+from xce.model.job import STARTED, WAITING, State
+from xce.model.reasons import Code
+from xce.resreq.names import GPUS, scale
+from xce.server.pacing import Pace, batches
+
+if TYPE_CHECKING:
+    from xce.server.rpc.requests import Request
+
+MAX_HOSTS = 1000  # on a page
+
+_POINTS = 120
+_PERIOD: Any = Annotated[float, Meta(gt=0, le=KEPT_SECONDS)]
+_OFFSET: Any = Annotated[int, Meta(ge=0)]
+_LIMIT: Any = Annotated[int, Meta(ge=0, le=MAX_HOSTS)]
+
+
+async def cluster(request: "Request") -> object:
+    engine = request.service.engine
+    config = engine.controller.config
+    return {
+        "name": config.name,
+        "user": request.user,
+        "queues": list(config.queues),
+        "problem": engine.failure and str(engine.failure),
+    }
+
+
+async def census(request: "Request") -> object:
+    engine, pace = request.service.engine, Pace()
+    controller = engine.current()
+    jobs: dict[str, Counter[State]] = defaultdict(Counter)
+    causes: Counter[str] = Counter()
+    slots: Counter[str] = Counter()
+    for waiting in batches(controller.waiting(), 200):
+        for cause, queue, count in waiting:
+            jobs[queue][State.PSUSP if cause == Code.HELD else State.PEND] += count
+            causes[cause] += count
+        await pace.rest()
+    leases = [held.job for held in controller.sweeps.leases.values()]  # they hold a sweep's slots
+    for started in batches(controller.started_jobs() + leases, 1000):
+        for job in started:
+            if job.run and job.state in STARTED:
+                queue = job.spec.request.queue
+                jobs[queue][job.state] += not job.lease
+                for bucket in () if job.tally or job.gave_way else job.run.allocation.buckets:
+                    slots[queue] += bucket.slots
+        await pace.rest()
+    controller = engine.controller
+    unfinished = [state for state in State if state in WAITING | STARTED]
+    return {
+        "jobs": {state: sum(counts[state] for counts in jobs.values()) for state in unfinished},
+        "queues": [
+            {
+                "name": (name := each.queue.name),
+                "priority": each.queue.priority,
+                "open": each.open,
+                "active": each.active,
+                "slots": slots[name],
+                "jobs": {state: jobs[name][state] for state in unfinished},
+            }
+            for each in status.queues(controller.scheduler, controller.standing, ())
+        ],
+        "causes": [{"cause": cause, "text": waited(cause), "jobs": count} for cause, count in causes.most_common()],
+        "hosts": Counter(status.availability(controller.scheduler)),
+        "resources": {name: status.in_use(controller.scheduler, name) for name in ("slots", "mem", GPUS)},
+        "shared": {
+            name: ((total - free) / scale(name), total / scale(name))
+            for name, (free, total) in controller.shared().items()
+        },
+        "meters": engine.meters.facts(),
+        "journal_ok": engine.failure is None,
+    }
+
+
+async def hosts(request: "Request") -> object:
+    """Those whose names hold `text` and that are in `state`: all of them for the map, and a page in full."""
+    controller = request.service.engine.controller
+    scheduler, text, state = controller.scheduler, request.argument("text", str, ""), request.argument("state", str, "")
+    offset, limit = request.argument("offset", _OFFSET, 0), request.argument("limit", _LIMIT, 0)
+    known, states = list(controller.config.hosts.values()), status.availability(scheduler)
+    free = {name: status.free_by_host(scheduler, name) for name in ("slots", "mem", GPUS)}
+    chosen = [n for n, host in enumerate(known) if text.lower() in host.name.lower() and state in ("", states[n])]
+
+    def row(number: int) -> dict[str, object]:
+        host = known[number]
+        totals = {"slots": host.slots, "mem": host.mem, GPUS: len(host.gpus)}
+        return {
+            "name": host.name,
+            "state": states[number],
+            "model": host.model,
+            "resources": {name: (total - free[name][number], total) for name, total in totals.items()},
+            "load": scheduler.load(host.name).get("r1m"),
+            "trouble": scheduler.unavailable.get(host.name) or controller.standing.quarantined_hosts.get(host.name, ""),
+        }
+
+    return {
+        "map": [(known[n].name, states[n], known[n].slots - free["slots"][n], known[n].slots) for n in chosen],
+        "page": [row(number) for number in chosen[offset : offset + limit]],
+    }
+
+
+async def levels(request: "Request") -> object:
+    """The mean slots in use and jobs waiting, in equal parts of the last `seconds`. The last part is under way."""
+    width = STEP * max(1, round(request.argument("seconds", _PERIOD) / _POINTS / STEP))
+    await request.service.engine.settled()
+    now = time.time()
+    first = (now - request.argument("seconds", _PERIOD)) // width + 1
+    edges = [*(width * number for number in range(int(first), int(-(-now // width)))), now]
+    sums = request.service.engine.journal.level_sums(edges)
+    return [
+        (start, end, *((after - before) / (end - start) for before, after in zip(*pair, strict=True)))
+        for (start, end), pair in zip(pairwise(edges), pairwise(sums), strict=True)
+    ]

@@ -1,0 +1,221 @@
+"""The requests about sweeps. `xce.api.sweeps` is their other end."""
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from xce.core import Controller
+from xce.core.sweeps.host_selection import Pick
+from xce.core.sweeps.progress import command_name
+from xce.journal import JournalError
+from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
+from xce.model.items import MAX_CHUNK_BYTES, items_in, select_items
+from xce.model.job import FINISHED, WAITING, Job
+from xce.model.reasons import Code
+from xce.model.selection import JobRef
+from xce.model.spec import digest
+from xce.model.sweep import NO_COMMAND, Failure, chunk_key, failures_key, output_key, released_key
+from xce.protocol.sweeps import SweepStatus, SweepSubmission, SweepUpdate
+from xce.server.pacing import Pace
+from xce.util.text import counted
+
+if TYPE_CHECKING:
+    from xce.server.rpc.requests import Handler, Request
+
+_NEWS_BYTES = 2**20  # a reply stops at the batch that passes this
+_NEWS_BATCHES = 2000
+_LONGEST_WAIT = 5
+_PICKS_SHOWN = 20
+_MAX_NUMBER = 2**62
+
+
+async def store(request: "Request") -> None:
+    """Chunks of a list that is too long for its submission to carry."""
+    _store(request, request.argument("chunks", list[bytes], []))
+    await request.settle()
+
+
+def _store(request: "Request", chunks: list[bytes]) -> None:
+    if any(len(chunk) > MAX_CHUNK_BYTES for chunk in chunks):
+        raise XceError("A chunk of items is too large")
+    request.service.engine.current().desk.store({chunk_key(request.user, digest(chunk)): chunk for chunk in chunks})
+
+
+async def submit(request: "Request") -> int:
+    given, controller = request.argument("sweep", SweepSubmission), request.service.engine.current()
+    chunks = {chunk_key(request.user, digest(chunk)): chunk for chunk in given.chunks}
+    spec = given.spec(request.user, request.caller.host, is_on_one_machine=request.service.is_one_machine)
+    for piece in given.pieces:
+        if piece.chunk and (key := chunk_key(request.user, piece.chunk)) not in chunks:
+            try:
+                controller.content(key)
+            except JournalError:
+                raise XceError("Part of the list of items has not arrived") from None
+    job = controller.submit(spec, {**chunks, digest(given.environment): given.environment}, _key(request))
+    await request.settle()
+    return job.id
+
+
+def _key(request: "Request") -> str | None:
+    key = request.argument("key", str, "")
+    return f"{request.user}:{key[:64]}" if key else None
+
+
+def _sweep(request: "Request") -> Job:
+    job_id, controller = request.argument("job", int), request.service.engine.current()
+    job = next(iter(controller.find(JobRef(job_id))), None) if 0 < job_id < _MAX_NUMBER else None
+    if job is None:
+        raise NoSuchJob(f"Job <{job_id}> is not found")
+    if job.tally is None:
+        raise WrongState(f"Job <{job_id}> is not a sweep")
+    if request.user != job.spec.request.user and request.user not in controller.config.admins:
+        raise NotPermitted()
+    return job
+
+
+async def follow(request: "Request") -> SweepUpdate:
+    """The batches from `cursor` on. If there are none, it first waits for one, or for the end."""
+    engine, cursor = request.service.engine, max(0, request.argument("cursor", int, 0))
+    with engine.watching([_sweep(request).id]) as changed, suppress(TimeoutError):
+        async with asyncio.timeout(min(request.argument("wait", float, 0.0), _LONGEST_WAIT)):
+            while (job := _sweep(request)).state not in FINISHED and job.tally and job.tally.batches <= cursor:
+                await changed.wait()
+                changed.clear()
+    job = _sweep(request)
+    tally, progress, settled = job.tally, _progress(engine.controller, job), _settled_below(engine.controller, job)
+    assert tally
+    if await engine.settled():  # what was just read has been undone
+        return await follow(request)
+    news, size, with_output = SweepUpdate(progress, cursor), 0, request.argument("output", bool, True)
+    while news.cursor < min(tally.batches, cursor + _NEWS_BATCHES) and size < _NEWS_BYTES:
+        failures, output = engine.controller.content(failures_key(job.id, news.cursor)), b""
+        news.failures += [_named(engine.controller, job, each) for each in msgpack.decode(failures, type=list[Failure])]
+        try:
+            output = engine.controller.content(output_key(job.id, news.cursor)) if with_output else b""
+        except JournalError:
+            engine.controller.content(released_key(job.id))  # if that is not there, the journal is at fault
+            news.was_released = True
+        news.output += [output] * bool(output)
+        news.cursor, size = news.cursor + 1, size + len(failures) + len(output)
+    if news.cursor >= tally.batches:
+        news.settled_below, news.is_last = settled, progress.state in FINISHED
+    return news
+
+
+def _named(controller: Controller, job: Job, failure: Failure) -> Failure:
+    """No host has named an item that was lost."""
+    if failure.item:
+        return failure
+    assert job.spec.sweep
+    offset = failure.number - 1
+    for piece in job.spec.sweep.pieces:
+        if offset < piece.count:
+            chunk = piece.chunk and controller.content(chunk_key(job.spec.request.user, piece.chunk))
+            return replace(failure, item=next(iter(items_in(piece, chunk, offset, 1))))
+        offset -= piece.count
+    return failure
+
+
+def _settled_below(controller: Controller, job: Job) -> int:
+    assert job.tally
+    assert job.spec.sweep
+    course = controller.sweeps.courses.get(job.id)
+    if course is None:
+        return job.spec.sweep.count + 1
+    leased = [held.terms.items for held in course.leases.values()]
+    return min((span.first for span in (*job.tally.waiting[:1], *leased) if span), default=1)
+
+
+def _progress(controller: Controller, job: Job) -> SweepStatus:
+    assert job.tally
+    assert job.spec.sweep
+    tally, course = job.tally, controller.sweeps.courses.get(job.id)
+    leases = list(course.leases.values()) if course else []
+    until = job.outcome.ended if job.outcome else controller.now
+    progress = SweepStatus(
+        job.id,
+        job.state,
+        job.spec.sweep.count,
+        tally.done,
+        tally.failed,
+        sum([held.ran for held in leases]),
+        len(leases),
+        len({held.host for held in leases}),
+        0 if tally.began is None else max(0.0, until - tally.began),
+    )
+    if job.outcome:
+        progress.exit_code = job.outcome.exit_code
+        if job.outcome.term or tally.waiting:
+            progress.why = job.outcome.detail or "It was killed."
+    elif job.state in WAITING:
+        reason = controller.reasons(job)[0]
+        progress.why = "" if reason.code is Code.NEW else reason.text
+        if reason.code is Code.NO_ELIGIBLE_HOST or controller.never(job):
+            picks = controller.sweeps.picks(job)
+            progress.picks = _lines(controller, picks)
+            if not job.spec.sweep.programs and (lacking := sum([pick.rejection == NO_COMMAND for pick in picks])):
+                where = "any host" if lacking == len(picks) else f"{counted(lacking, 'host')}, and no other is eligible"
+                progress.why = f"the command {command_name(job.spec)} was not found on {where}"
+    return progress
+
+
+def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
+    names = controller.scheduler.scheduler_state.table.names
+    lines = [f"{names[pick.system]}  {pick}" for pick in picks[:_PICKS_SHOWN]]
+    return lines + [f"and {len(picks) - len(lines):,} more hosts"] * (len(picks) > len(lines))
+
+
+async def release(request: "Request") -> None:
+    """The output of a finished sweep has been delivered. Its failures are kept."""
+    job = _sweep(request)
+    if job.tally and job.state in FINISHED and request.user == job.spec.request.user:
+        desk = request.service.engine.controller.desk
+        desk.store({released_key(job.id): b""})
+        desk.forget(output_key(job.id, n) for n in range(job.tally.batches))
+        await request.settle()
+
+
+async def kill(request: "Request") -> None:
+    with suppress(WrongState):
+        request.service.engine.current().kill(request.user, JobRef(_sweep(request).id))
+    await request.settle()
+
+
+async def rerun(request: "Request") -> int:
+    """A new sweep like a finished one, of the items that failed or never ran."""
+    job, engine = _sweep(request), request.service.engine
+    assert job.tally
+    assert job.spec.sweep
+    if request.user != job.spec.request.user:
+        raise NotPermitted("Only its owner may rerun a sweep")
+    if job.state not in FINISHED:
+        raise WrongState(f"Sweep {job.id} has not finished")
+    await request.settle()
+    spans, pace = [range(span.first, span.end) for span in job.tally.waiting], Pace()
+    for batch in range(job.tally.batches):
+        failures = msgpack.decode(engine.controller.content(failures_key(job.id, batch)), type=list[Failure])
+        spans += [range(each.number, each.number + 1) for each in failures]
+        await pace.rest()
+    spans.sort(key=lambda span: span.start)
+    steps = select_items(job.spec.sweep.pieces, spans, lambda d: engine.controller.content(chunk_key(request.user, d)))
+    items = next(steps)
+    for _ in steps:
+        await pace.rest()
+    spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
+    chunks = {chunk_key(request.user, name): chunk for name, chunk in items.chunks.items()}
+    again = engine.current().submit(spec, chunks, _key(request))
+    await request.settle()
+    return again.id
+
+
+HANDLERS: "dict[str, Handler]" = {
+    "sweep_follow": follow,
+    "sweep_kill": kill,
+    "sweep_release": release,
+    "sweep_rerun": rerun,
+    "sweep_store": store,
+    "sweep_submit": submit,
+}

@@ -1,0 +1,149 @@
+"""`xce report`: what was used in a period, by whom, and how much of what they asked for went unused."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from msgspec import Meta
+
+from xce.model.job import Job, State
+from xce.model.selection import Search
+from xce.server.pacing import Pace, batches
+from xce.server.rpc.jobs import Viewer
+
+if TYPE_CHECKING:
+    from xce.server.rpc.requests import Request
+
+MAX_TOP = 1000
+
+_HOUR, _GB = 3600, 2**30
+_DIGITS = 6  # of hours
+_BY: Any = Literal["user", "project", "queue"]
+_TOP: Any = Annotated[int, Meta(ge=0, le=MAX_TOP)]
+_TIME: Any = Annotated[float, Meta(ge=-(2**40), le=2**40)]
+
+
+@dataclass(slots=True)
+class Tally:
+    jobs: int = 0
+    failed: int = 0
+    slot_hours: float = 0.0
+    cpu_hours: float = 0.0
+    gpu_hours: float = 0.0
+    mem_gb_hours: float = 0.0
+    starts: int = 0
+    waited: float = 0.0
+    max_wait: float = 0.0
+
+    def facts(self) -> dict[str, float | None]:
+        hours = ("slot_hours", "cpu_hours", "gpu_hours", "mem_gb_hours")
+        return {
+            "jobs": self.jobs,
+            "failed": self.failed,
+            **{name: round(getattr(self, name), _DIGITS) for name in hours},
+            "mean_wait": round(self.waited / self.starts, 3) if self.starts else None,
+            "max_wait": round(self.max_wait, 3) if self.starts else None,
+        }
+
+
+class Accounts:
+    """A job counts with the part of its latest attempt that lies in the period, and its wait if it started there."""
+
+    def __init__(self, by: str, since: float, until: float, now: float, top: int) -> None:
+        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        self.total = Tally()
+        self._owner, self._since, self._until, self._now, self._top = attrgetter(by), since, until, now, top
+        self._worst: dict[str, list[tuple[float, int, float, float, Job]]] = {"cpu": [], "mem": []}
+        self._order = count()
+
+    def add(self, job: Job) -> None:
+        if job.run is None:
+            return
+        started, ended = job.run.started, job.outcome.ended if job.outcome else self._now
+        if started >= self._until or ended < self._since:
+            return
+        inside = (min(ended, self._until) - max(started, self._since)) / (ended - started) if ended > started else 1.0
+        ran, buckets = job.run_time(self._now), job.run.allocation.buckets
+        hours = ran * inside / _HOUR
+        slots: float = sum([bucket.slots for bucket in buckets])
+        gpus: float = sum([len(bucket.gpus) for bucket in buckets])
+        mem: float = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])
+        if job.tally and ran:  # a sweep's leases come and go
+            slots, gpus, mem = job.tally.slot_seconds / ran, job.tally.gpu_seconds / ran, job.tally.mem_seconds / ran
+        cpu_time, peak = (job.usage.cpu_time, job.usage.peak_mem) if job.usage else (0.0, 0)
+        for tally in (self.total, self.tallies[self._owner(job.spec.request)]):
+            tally.jobs += 1
+            tally.failed += job.state is State.EXIT and ended < self._until
+            tally.slot_hours += slots * hours
+            tally.cpu_hours += cpu_time * inside / _HOUR
+            tally.gpu_hours += gpus * hours
+            tally.mem_gb_hours += mem / _GB * hours
+            if started >= self._since:
+                tally.starts += 1
+                tally.waited += started - job.submitted
+                tally.max_wait = max(tally.max_wait, started - job.submitted)
+        # Use is measured only on the host where the command runs, so a job on several cannot be judged.
+        if (
+            job.outcome
+            and job.usage
+            and ran
+            and not job.tally
+            and all(bucket.host == buckets[0].host for bucket in buckets)
+        ):
+            self._rank("cpu", slots, cpu_time / ran, hours, job)
+            if peak:
+                self._rank("mem", mem / _GB, peak / _GB, hours, job)
+
+    def _rank(self, resource: str, asked: float, used: float, hours: float, job: Job) -> None:
+        worst, entry = self._worst[resource], ((asked - used) * hours, next(self._order), asked, used, job)
+        if round(entry[0], _DIGITS) > 0:
+            (heapq.heappush if len(worst) < self._top else heapq.heappushpop)(worst, entry)
+
+    def waste(self, viewer: Viewer) -> list[dict[str, object]]:
+        """Amounts are cores or GB, and what is unused is that times hours."""
+        return [
+            {
+                "resource": resource,
+                "job": job.label,
+                "user": job.spec.request.user,
+                "name": viewer.name(job)[:200],
+                "asked": round(asked, 3),
+                "used": round(used, 3),
+                "unused_hours": round(unused, _DIGITS),
+            }
+            for resource, worst in self._worst.items()
+            for unused, _, asked, used, job in sorted(worst, reverse=True)
+        ]
+
+
+async def usage(request: "Request") -> object:
+    engine, pace, wanted = request.service.engine, Pace(), request.argument("search", Search)
+    by, since, until = request.argument("by", _BY), request.argument("since", _TIME), request.argument("until", _TIME)
+    controller = engine.current()
+    accounts = Accounts(by, since, until, controller.now, request.argument("top", _TOP))
+    running = controller.started_jobs()
+    counted = {job.key for job in running}
+    for batch in batches(running, 200):
+        for job in filter(wanted.matches, batch):
+            accounts.add(job)
+        await pace.rest()
+    await engine.settled()
+    position = (since, 0, 0)
+    while page := engine.journal.ended_after(position, 200):
+        for _, job in page:
+            if wanted.matches(job) and job.key not in counted:
+                accounts.add(job)
+        position = page[-1][0]
+        await pace.rest()
+    ranked = sorted(accounts.tallies.items(), key=lambda item: (-item[1].slot_hours, item[0]))
+    return {
+        "by": by,
+        "since": since,
+        "until": until,
+        "rows": [{by: name, **tally.facts()} for name, tally in ranked],
+        "total": accounts.total.facts(),
+        "waste": accounts.waste(Viewer(request)),
+    }

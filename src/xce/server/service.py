@@ -1,0 +1,116 @@
+"""What commands and requests are served by: a private daemon, or a cluster's leader."""
+
+import asyncio
+import os
+import resource
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from xce.commands.conf_files import conf_environment
+from xce.commands.effects import Peek, Statistics
+from xce.config.membership import Membership
+from xce.config.schema import Config
+from xce.model.job import Job
+from xce.protocol.launcher import StartTask
+from xce.server.clients.connection import Connection
+from xce.server.clients.interactive import InteractiveRelay
+from xce.server.clients.remote_tasks import TaskRelay
+from xce.server.engine import Engine
+from xce.server.metrics import PERIOD
+from xce.server.process.home import Home, Options
+from xce.server.unix_groups import UnixGroups
+from xce.util.system import user_name
+from xce.worker.client import Settings
+from xce.worker.probes.hardware import probe_host
+
+if TYPE_CHECKING:
+    from xce.server.rpc.requests import Handler
+
+
+class Service(ABC):
+    engine: Engine
+    is_one_machine: bool
+    leader: str | None = None  # this machine's name in a cluster of many
+    private_config_file: str | None = None  # the file that a private cluster's owner edits
+    requests: Mapping[str, "Handler"] = MappingProxyType({})  # its own, which go before the common ones
+
+    def __init__(self, home: Home, options: Options) -> None:
+        self.home = home
+        self.options = options
+        self.user = user_name(os.geteuid())
+        self.machine = probe_host()
+        self.started = time.time()
+        self.stopping = asyncio.Event()
+
+    @cached_property
+    def interactive_relay(self) -> InteractiveRelay:
+        return InteractiveRelay(self.engine, is_one_machine=self.is_one_machine)
+
+    @cached_property
+    def exchange(self) -> TaskRelay:
+        return TaskRelay(self)
+
+    @cached_property
+    def unix_groups(self) -> UnixGroups:
+        return UnixGroups(self.engine)
+
+    @abstractmethod
+    def summon(self, job: Job, order: StartTask) -> None:
+        """Have the job's shepherd on a host call back. WrongState: it never will."""
+
+    @abstractmethod
+    async def reconfigure(self) -> str | None:
+        """Read the configuration again, and return any note for the caller. A ConfigError changes nothing."""
+
+    @abstractmethod
+    async def check_config(self) -> str | None:
+        """Raise the ConfigError that `reconfigure` would, or return any note for the caller. Nothing changes."""
+
+    @abstractmethod
+    async def peek(self, client: Connection, effect: Peek) -> str | None:
+        """Show a job's output, or say why that cannot be done."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, object]:
+        """Its own part of `xce status`."""
+
+    def notes(self) -> list[str]:
+        """Sentences for people at a terminal, about what they have changed that has yet to take effect."""
+        return []
+
+    def client_hosts(self) -> int:
+        """The number of machines in touch that run no jobs."""
+        return 0
+
+    def statistics(self, finished_since: float | None) -> Statistics:
+        return Statistics(
+            started=self.started,
+            pid=os.getpid(),
+            client_hosts=self.client_hosts(),
+            finished=0 if finished_since is None else self.engine.journal.count_finished(finished_since),
+            period=PERIOD,
+            rates=self.engine.perfmon.rates(time.monotonic()),
+            open_files=len(os.listdir("/proc/self/fd")),
+            max_open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        )
+
+    def membership(self) -> Membership | None:
+        """None on one machine."""
+        return None
+
+    def environment(self, conf_dir: str) -> dict[str, str]:
+        """What a shell or a job needs for commands and LSF's clients to find this cluster."""
+        return conf_environment(conf_dir)
+
+
+def worker_settings(config: Config, environment: Mapping[str, str]) -> Settings:
+    encoded = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+    settings = Settings(config.name, config.kill_grace, config.job_report, encoded, root_jobs=config.root_jobs)
+    settings = replace(settings, confine_jobs=config.confine_jobs)
+    return replace(settings, keep_output=config.output_period, job_shell=config.job_shell, strict_lsf=config.strict_lsf)

@@ -1,0 +1,1 @@
+"""A replay's metrics, summaries and reports."""

@@ -1,0 +1,137 @@
+"""A replay's results as one HTML page, with no script and nothing to fetch."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from html import escape
+from importlib.resources import files
+from itertools import accumulate
+from math import ceil
+from typing import TextIO
+
+from xce.sim.results import charts, summary
+from xce.sim.results.files import local_time
+from xce.sim.results.summary import Facts, duration
+from xce.sim.study import Study
+
+_STEPS = 300
+_ROWS = 15
+_DAY = 86400
+_WAIT_CLASSES = {
+    "none": 0.005,
+    "< 1m": 60,
+    "1-10m": 600,
+    "10-60m": 3600,
+    "1-6h": 21600,
+    "6-24h": _DAY,
+    "1-3d": 3 * _DAY,
+}
+_MARK_GAPS = (
+    1,
+    5,
+    15,
+    60,
+    300,
+    900,
+    1800,
+    3600,
+    7200,
+    21600,
+    43200,
+    *(_DAY * n for n in (1, 2, 7, 14, 30, 60, 180, 365)),
+)
+
+
+class _Timeline:
+    """The mean height, in each step of time, of many intervals laid on one another."""
+
+    def __init__(self, begin: float, span: float) -> None:
+        self._begin, self._step = begin, span / _STEPS
+        self._rises = [0.0] * (_STEPS + 2)
+
+    def add(self, start: float, end: float, height: float) -> None:
+        for moment, rise in ((start, height), (end, -height)):
+            place, part = divmod((moment - self._begin) / self._step, 1)
+            self._rises[int(place)] += rise * (1 - part)
+            self._rises[int(place) + 1] += rise * part
+
+    def heights(self) -> list[float]:
+        return [max(0.0, height) for height in accumulate(self._rises[:_STEPS])]
+
+
+def write_report(study: Study, file: TextIO) -> None:
+    facts = study.facts()
+    tiles = "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in summary.headline(facts).items())
+    remarks = "".join(f"<li>{escape(line)}</li>" for line in summary.remarks(facts))
+    file.write(
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(facts['trace'])}: XCE replay</title>\n"
+        f"<style>\n{files('xce.sim').joinpath('report.css').read_text()}</style></head>\n<body>\n"
+        f"<h1>{escape(facts['trace'])}</h1><p>An XCE replay of {escape(summary.title(facts))}</p>\n"
+        f"<dl>{tiles}</dl>{remarks and f'<ul>{remarks}</ul>'}\n"
+    )
+    if study.metrics.makespan:
+        file.write(_charts(study, facts))
+        for name, key in (("size", "by_size"), ("queue", "by_queue"), ("user", "by_user")):
+            file.write(f"<h2>By {name}</h2>{_table('tasks' if key == 'by_size' else name, facts[key])}\n")
+    file.write("</body></html>\n")
+
+
+def _charts(study: Study, facts: Facts) -> str:
+    begin, span, slots = study.metrics.first_submit, study.metrics.makespan, study.setup.slots
+    used, waiting = _Timeline(begin, span), _Timeline(begin, span)
+    bounds, counts = list(_WAIT_CLASSES.values()), [0.0] * (len(_WAIT_CLASSES) + 1)
+    for job in study.results:
+        if job.ending:
+            counts[bisect_right(bounds, job.wait)] += 1
+            waiting.add(job.submit, job.start, 1)
+            if job.end > job.start:
+                used.add(job.start, job.end, job.tasks / slots * job.run / (job.end - job.start))
+    times = [_moment(study, begin + span * place / _STEPS, "%a %d %b %Y %H:%M") for place in range(_STEPS)]
+    marks, lengths = _marks(study), waiting.heights()
+    causes = summary.cause_shares(facts)
+    use = charts.over_time("Utilisation", used.heights(), (0, 0.25, 0.5, 0.75, 1), "{:.0%}".format, times, marks)
+    queue = charts.over_time("Queue length", lengths, charts.round_ticks(max(lengths)), _amount, times, marks)
+    waits = charts.columns("Waits", dict(zip([*_WAIT_CLASSES, "longer"], counts, strict=True)), _amount)
+    why = charts.shares("Causes of waiting", causes) if causes else "<p>No job waited.</p>"
+    step = duration(span / _STEPS)
+    return (
+        f'<h2>Utilisation</h2><p>Slots in use, as a mean over each {step}</p><div class="wide">{use}</div>\n'
+        f'<h2>Queue length</h2><p>Jobs waiting, as a mean over each {step}</p><div class="wide">{queue}</div>\n'
+        f'<div class="pair"><section><h2>Waits</h2><p>Jobs by how long they waited</p>{waits}</section>\n'
+        f"<section><h2>Causes of waiting</h2><p>The share of all the time spent waiting</p>{why}</section></div>\n"
+    )
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.1f}".removesuffix(".0")
+
+
+def _marks(study: Study) -> list[tuple[float, str]]:
+    """Round moments along the axis of time."""
+    begin, span = study.metrics.first_submit, study.metrics.makespan
+    gap = next((gap for gap in _MARK_GAPS if span / gap <= 8), span / 8)
+    first = -(begin + study.workload.utc_offset) % min(gap, _DAY) if study.workload.dated else 0
+    layout = "%H:%M:%S" if gap < 60 else "%a %H:%M" if gap < _DAY else "%d %b" if gap < 30 * _DAY else "%d %b %Y"
+    offsets = [first + gap * place for place in range(ceil((span - first) / gap))]
+    return [(offset / span, _moment(study, begin + offset, layout)) for offset in offsets]
+
+
+def _moment(study: Study, seconds: float, layout: str) -> str:
+    if study.workload.dated:
+        return local_time(study.workload, seconds).strftime(layout)
+    return duration(seconds - study.metrics.first_submit).removesuffix(" 00h").removesuffix(" 00m").removesuffix(" 00s")
+
+
+def _table(name: str, groups: dict[str, Facts]) -> str:
+    head = "".join(f'<th scope="col">{column}</th>' for column in (name, *summary.COLUMNS))
+
+    def sheet(some: Iterable[tuple[str, Facts]]) -> str:
+        rows = "".join(
+            f'<tr><th scope="row">{escape(group)}</th><td>{"</td><td>".join(summary.cells(figures))}</td></tr>\n'
+            for group, figures in some
+        )
+        return f'<div class="sheet"><table><thead><tr>{head}</tr></thead><tbody>\n{rows}</tbody></table></div>'
+
+    first, rest = list(groups.items())[:_ROWS], list(groups.items())[_ROWS:]
+    return sheet(first) + (f"<details><summary>{len(rest):,} more</summary>{sheet(rest)}</details>" if rest else "")

@@ -1,0 +1,161 @@
+"""Results as text for a terminal."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from xce.model.reasons import Code
+from xce.util.text import columns, counted, one_line
+
+Facts = Mapping[str, Any]
+
+COLUMNS = ("jobs", "mean wait", "median", "95%", "longest", "slowdown", "utilisation")
+
+_ROWS = 8
+_CAUSES: dict[str, str] = {
+    Code.SLOTS: "too few free slots",
+    Code.ORDER: "an earlier job went first",
+    Code.RESERVED: "reserved for an earlier job",
+    Code.RESOURCE: "too little free {}",
+    Code.SHARED: "too little free {}",
+    Code.GPU: "too few free GPUs",
+    Code.LIMIT: "the limit {}",
+    Code.HOST_LIMIT: "the limit {} on hosts",
+    Code.RUN_WINDOW: "outside the run window",
+    Code.DISPATCH_WINDOW: "outside the queue's dispatch window",
+    Code.HOST_DISPATCH_WINDOW: "outside the hosts' dispatch windows",
+    Code.SPAN: "no hosts of the shape asked for",
+    Code.DEPENDENCY: "a dependency",
+}
+
+
+def cause_shares(facts: Facts) -> dict[str, float]:
+    """The causes of waiting in words, each with its share of the time. Those too small to show are left out."""
+    total, shares = sum(facts["wait_causes"].values()), {}
+    for cause, seconds in facts["wait_causes"].items():
+        code, _, subject = cause.partition(":")
+        if seconds > total / 200:
+            shares[_CAUSES.get(code, code.replace("_", " ") + " {}").format(subject).strip()] = seconds / total
+    return shares
+
+
+def duration(seconds: float) -> str:
+    """`0`, `4.1s`, `12m 05s`, `3h 20m` or `2d 04h`."""
+    if seconds < 59.5:
+        return f"{seconds:.2g}s" if seconds >= 0.005 else "0"
+    for small, large, names in ((1, 60, "ms"), (60, 60, "hm")):
+        whole, part = divmod(round(seconds / small), large)
+        if whole < (60 if small == 1 else 24):
+            return f"{whole}{names[0]} {part:02}{names[1]}"
+    return "{}d {:02}h".format(*divmod(round(seconds / 3600), 24))
+
+
+def cells(facts: Facts) -> list[str]:
+    """One group's figures, under `COLUMNS`."""
+    waits = [duration(facts[key]) for key in ("mean_wait", "p50_wait", "p95_wait", "max_wait")]
+    return [f"{facts['jobs']:,}", *waits, f"{facts['mean_bsld']:,.1f}", f"{facts['utilisation']:.1%}"]
+
+
+def headline(facts: Facts) -> dict[str, str]:
+    return {
+        "Mean wait": duration(facts["mean_wait"]),
+        "Median wait": duration(facts["p50_wait"]),
+        "95% start within": duration(facts["p95_wait"]),
+        "Longest wait": duration(facts["max_wait"]),
+        "Mean slowdown": f"{facts['mean_bsld']:,.1f}",
+        "Utilisation": f"{facts['utilisation']:.1%}",
+        "Makespan": duration(facts["makespan"]),
+    }
+
+
+def title(facts: Facts) -> str:
+    return f"{counted(facts['jobs'], 'job')} on {counted(facts['procs'], 'slot')}, policy {facts['policy']}"
+
+
+def remarks(facts: Facts) -> list[str]:
+    lines = _left_out(facts) + _by_reason("Never ran", facts["never_ran"])
+    return lines + [f"Ended at a limit: {counted(facts['killed_at_limit'], 'job')}"] * bool(facts["killed_at_limit"])
+
+
+def describe_run(facts: Facts) -> str:
+    parts = [[f"{facts['trace']}: {title(facts)}", *remarks(facts)], _table(list(headline(facts).items()))]
+    if shares := [(cause, f"{share:.0%}") for cause, share in cause_shares(facts).items()]:
+        parts.append(_table([("Cause of waiting", "share"), *shares[:_ROWS]]))
+    for name, key in (("Tasks", "by_size"), ("Queue", "by_queue"), ("User", "by_user")):
+        if len(facts[key]) > 1:
+            shown = list(facts[key].items())[: None if key == "by_size" else _ROWS]
+            rows = _table([(name, *COLUMNS), *((group, *cells(figures)) for group, figures in shown)])
+            parts.append(rows + _more(len(facts[key]) - len(shown)))
+    return _paragraphs(parts)
+
+
+def describe_comparison(facts: Facts, old: str, new: str) -> str:
+    before, after = facts["before"], facts["after"]
+    figures = [(name, was, headline(after)[name]) for name, was in headline(before).items()]
+    sizes = [(name, f"{before[key]:,}", f"{after[key]:,}") for name, key in (("Slots", "procs"), ("Jobs run", "jobs"))]
+    notes = dict.fromkeys(_left_out(before) + _left_out(after) + _by_reason("Did not run before", before["never_ran"]))
+    heading = [f"{before['trace']}: before is {old}, after is {new}", *notes]
+    if not before["jobs"] and not after["jobs"]:
+        return _paragraphs([heading, ["OK: no job got through before, so none is harmed"]])
+    parts = [
+        heading,
+        _table([("", "before", "after"), ("Policy", before["policy"], after["policy"]), *sizes, *figures]),
+        [
+            f"Of {counted(facts['jobs'], 'job')} that ran both times, "
+            f"{facts['sooner']:,} start sooner and {facts['later']:,} later"
+        ],
+    ]
+    if facts["sooner"] or facts["later"]:
+        users = [item for item in facts["by_user"].items() if item[1]["sooner"] or item[1]["later"]]
+        gains = [item for item in users if item[1]["mean_wait_after"] < item[1]["mean_wait_before"]]
+        losses = [item for item in reversed(users) if item[1]["mean_wait_after"] > item[1]["mean_wait_before"]]
+        parts += [
+            _shifts(name, list(facts[key].items()))
+            for name, key in (("Tasks", "by_size"), ("Queue", "by_queue"))
+            if len(facts[key]) > 1
+        ]
+        parts += [_shifts("Who gains", gains), _shifts("Who loses", losses)]
+    parts.append(_by_reason("No longer get through", facts["broken"]))
+    if facts["mended"]:
+        parts.append([f"Now get through: {counted(facts['mended'], 'job')}"])
+    parts.append(
+        ["OK: every job that got through still does" if facts["ok"] else f"Not OK: {'; '.join(facts['problems'])}"]
+    )
+    return _paragraphs(parts)
+
+
+def _shifts(name: str, groups: Sequence[tuple[str, Facts]]) -> list[str]:
+    rows = [
+        (
+            group,
+            *(f"{shift[key]:,}" for key in ("jobs", "sooner", "later")),
+            *(duration(shift[key]) for key in ("mean_wait_before", "mean_wait_after")),
+        )
+        for group, shift in groups[:_ROWS]
+    ]
+    header = (name, "jobs", "sooner", "later", "mean wait before", "after")
+    return _table([header, *rows]) + _more(len(groups) - len(rows)) if rows else []
+
+
+def _left_out(facts: Facts) -> list[str]:
+    dropped = (f"Dropped: {counted(count, 'job')} that {why}" for why, count in facts["dropped"].items())
+    return [*dropped, *facts["notes"]]
+
+
+def _by_reason(label: str, reasons: Sequence[Facts]) -> list[str]:
+    def jobs(entry: Facts) -> str:
+        return f"{counted(entry['jobs'], 'job')} ({', '.join(entry['examples'][:3])}{', ...' * (entry['jobs'] > 3)})"
+
+    return [f"{label}: {jobs(entry)}: {entry['reason']}" for entry in reasons[:_ROWS]] + _more(len(reasons) - _ROWS)
+
+
+def _more(count: int) -> list[str]:
+    return [f"and {count:,} more, which --json lists"] if count > 0 else []
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    return list(columns([(one_line(first)[:40], *rest) for first, *rest in rows], range(1, len(rows[0])), ""))
+
+
+def _paragraphs(parts: Iterable[Iterable[str]]) -> str:
+    blocks: Iterator[str] = ("\n".join(map(one_line, lines)) for lines in parts)
+    return "\n\n".join(filter(None, blocks))

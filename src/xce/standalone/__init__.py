@@ -1,0 +1,1 @@
+"""A private cluster: one user's daemon on one machine."""

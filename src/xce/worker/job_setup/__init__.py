@@ -1,0 +1,1 @@
+"""A job's environment, shell, files, limits and report."""

@@ -1,0 +1,186 @@
+"""Turning a job's text into the words that start it.
+
+Decides whether a spooled script can run from the file that was submitted.
+"""
+
+import os
+import re
+import shlex
+import stat
+import time
+from collections.abc import Container, Mapping
+from functools import cache, lru_cache
+
+from xce.model.spec import Program
+
+SHELL = b"/bin/sh"
+# It keeps the exit code of the text before it, as in LSF. In bash a bare `wait` would never return after
+# `exec > >(tee log)`, so there it names the jobs, and a process that is no child in case there are none.
+WAIT_FOR_BACKGROUND = b"""
+
+set -- "$?"; unset IFS; wait ${BASH_VERSION:+$(jobs -p) $$} 2>/dev/null || :; exit "$1"
+"""
+
+_ONE_COMMAND = re.compile(
+    rb"""
+    [ \t]*+ ([\w./~][\w./+-]*+) (?=[ \t\n]|\Z)     # the program
+    (?: [<>]& | [^\n;&|()`'"\\\#] | \\.            # words and redirections, but no lists, pipes or groups
+      | '[^']*+'
+      | " (?: (?!\$\() [^"`\\] | \\. )*+ "         # no substituted commands, whose quotes would nest
+    )*+ \n*+
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_PART_OF_THE_SHELL = frozenset(
+    b". alias bg break builtin case cd chdir command continue coproc declare do done echo elif else enable esac eval "
+    b"exec exit export false fc fg fi for function getopts hash help if in jobs kill let local printf pwd read "
+    b"readonly return select set shift shopt source test then time times trap true type typeset ulimit umask unalias "
+    b"unset until wait while bind caller compgen complete compopt dirs disown history logout mapfile popd pushd "
+    b"readarray suspend".split()
+)
+_NUMBER = rb"\$(?:LSB_JOBI(?:D|NDEX)\b|\{LSB_JOBI(?:D|NDEX)\})"  # these hold only digits, which no shell splits
+_PLAIN_PART = rb"""[\w./+,:=@%%-]++|'[^'\0]*+'|%s|"%s\"""" % (_NUMBER, _NUMBER)
+_PLAIN_WORDS = re.compile(rb"[\w./][\w./+-]*+(?: ++(?:%s)++)*+" % _PLAIN_PART)
+_KNOWN_SHELLS = ("sh", "ash", "bash", "dash")  # whose built-in commands are all listed above
+_SOURCED_NAME = re.compile(rb"""(?<![^\s;&|(])(?:source|\.)[ \t]++["']?([\w.+-]++)(?![^\s;&|)"'])""")
+_SOURCE_OFF_PATH = re.compile(r": line \d+: (?:source|\.): ([^/:]+): file not found$")
+_DASH_ON_BASH = re.compile(
+    r": \d+: (?:(?:source|\[\[|declare|typeset|let|shopt|pushd|function): not found"
+    r"|Bad substitution|set: Illegal option -o pipefail|Syntax error: (?:\"\(\"|redirection) unexpected.*)$"
+)
+
+
+def bash_advice(complaint: str) -> str:
+    """What to do about a shell's error message, if its cause is that the shell is dash, or bash in its sh mode."""
+    if found := _SOURCE_OFF_PATH.search(complaint):
+        return f"In its sh mode bash looks only on PATH: write ./{found[1]}, or make #!/bin/bash the first line."
+    if not _DASH_ON_BASH.search(complaint):
+        return ""
+    return "The job's shell is not bash: begin the script with #!/bin/bash, or submit bash -c 'COMMAND'."
+
+
+def sources_local_file(text: bytes) -> bool:
+    """Whether shell text has `source NAME`, without a slash, for a file of the job's directory. Call it there."""
+    return any(map(os.path.isfile, set(_SOURCED_NAME.findall(text))))
+
+
+@cache
+def shell_words(job_shell: str | None = None, *, sh_mode: bool = True) -> tuple[bytes, ...]:
+    """The shell for command text and scripts without #!. LSF's jobs come from systems whose /bin/sh is bash.
+
+    Only outside its `sh_mode` does bash look for a sourced file in the current directory.
+    """
+    if job_shell is not None:
+        return (os.fsencode(job_shell),)
+    bash = next((path for path in (b"/bin/bash", b"/usr/bin/bash") if os.access(path, os.X_OK)), None)
+    # Called as sh, bash would not read ~/.bashrc either when it finds SSH_CLIENT set.
+    if bash is None:
+        return (SHELL,)
+    return (bash, b"--norc", b"--posix") if sh_mode else (bash, b"--norc", b"-O", b"expand_aliases")
+
+
+def plain_words(command: bytes, variables: Mapping[bytes, bytes], job_shell: str | None = None) -> list[bytes] | None:
+    """The program and its arguments, if the shell would do no more than fill in the job's id and index and start it.
+
+    That saves the shell's start-up, which is much of a short job's cost.
+    """
+    if job_shell is not None or (words := _split_plain(command)) is None or _is_function(words[0][0], variables):
+        return None
+
+    def value(part: bytes) -> bytes:
+        return variables[part.strip(b'"${}')] if part.startswith((b"$", b'"')) else part.strip(b"'")
+
+    return [b"".join(map(value, parts)) for parts in words]
+
+
+@lru_cache(maxsize=1)
+def _split_plain(command: bytes) -> list[list[bytes]] | None:
+    """The words, each as its bare, quoted and variable parts."""
+    if not _PLAIN_WORDS.fullmatch(command):
+        return None
+    words = [re.findall(_PLAIN_PART, word) for word in re.findall(rb"(?:%s)++" % _PLAIN_PART, command)]
+    return None if words[0][0] in _PART_OF_THE_SHELL and command not in (b"true", b"false") else words
+
+
+def _is_function(name: bytes, variables: Container[bytes]) -> bool:
+    return b"BASH_FUNC_" + name + b"%%" in variables or b"BASH_FUNC_" + name + b"()" in variables
+
+
+def find_program(name: bytes, search_path: bytes) -> bytes | None:
+    """The file that a shell would run for `name`. Call it with the owner's rights, in the job's directory."""
+    folders = [b""] if b"/" in name else search_path.split(b":")
+    paths = (os.path.join(folder, name) for folder in folders)
+    return next((path for path in paths if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)), None)
+
+
+def command_words(
+    command: bytes,
+    variables: Container[bytes] = (),
+    job_shell: str | None = None,
+    *,
+    wait: bool = False,
+    sh_mode: bool = True,
+) -> list[bytes]:
+    """A single program replaces its shell, as under bash.
+
+    Dash would stay as its parent, and die of a signal that the program handles, which would end the job.
+    """
+    is_known = job_shell is None or os.path.basename(job_shell) in _KNOWN_SHELLS
+    single = _ONE_COMMAND.fullmatch(command) if is_known else None
+    if single and single[1] not in _PART_OF_THE_SHELL and not _is_function(single[1], variables):
+        command = b"exec " + command
+    elif wait:
+        command += WAIT_FOR_BACKGROUND
+    return [*shell_words(job_shell, sh_mode=sh_mode), b"-c", command]
+
+
+def interpreter_words(script: bytes, job_shell: str | None = None, *, sh_mode: bool = True) -> list[bytes]:
+    """The `#!` line is read here, because the kernel would refuse a script in a folder that is mounted noexec."""
+    line = script[2:4096].partition(b"\n")[0] if script.startswith(b"#!") else b""
+    return line.strip().split(None, 1) or list(shell_words(job_shell, sh_mode=sh_mode))
+
+
+def login_words(shell: bytes, words: list[bytes]) -> list[bytes]:
+    """A leading dash makes a login shell of every family; csh refuses -l beside -c."""
+    return [b"-" + os.path.basename(shell), b"-c", os.fsencode("exec " + shlex.join(map(os.fsdecode, words)))]
+
+
+_JUST_WRITTEN = 60  # seconds
+_SHELL_SCRIPT = re.compile(rb"(?!#!)|#!.*[/ ](?:ba|da|k|z|t?c)?sh\b")
+_OWN_PATH = re.compile(rb"\$\{?0|BASH_SOURCE|BASH_ARGV0")
+_SOURCES_FILE = re.compile(rb"(?<![^\s;&|(])(?:source|\.)[ \t]+\S")
+
+
+def unchanged_script_path(program: Program, content: bytes) -> bytes | None:
+    """The path to run, if the submitted file still has `content`. Call it as the job's user, in the job's directory."""
+    if program.script_path is None:
+        return None
+    path = os.path.join(program.submit_dir, program.script_path)
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode) or status.st_size != len(content):
+            return None
+        if _is_generated(content, status):
+            return None
+        with open(path, "rb") as file:
+            if file.read(len(content) + 1) != content:
+                return None
+        if not os.path.samefile(".", program.submit_dir):
+            return path
+    except OSError:
+        return None
+    # $0 is what the user typed. A bare name gets ./ so that no interpreter searches PATH for it.
+    return program.script_path if b"/" in program.script_path else b"./" + program.script_path
+
+
+def _is_generated(content: bytes, status: os.stat_result) -> bool:
+    """Whether it is a shell script that was just written and does not use its own path.
+
+    Tools such as dask remove or rewrite such a file right after bsub, perhaps after it has been checked here and
+    before the shell has read it. Its copy does the same work, and cannot change. A file that it sources may use its
+    path too; that is assumed only of an executable script, since LSF too would copy any other.
+    """
+    if status.st_mode & stat.S_IXUSR and _SOURCES_FILE.search(content):
+        return False
+    is_new = time.time() - status.st_mtime < _JUST_WRITTEN
+    return is_new and bool(_SHELL_SCRIPT.match(content)) and not _OWN_PATH.search(content)

@@ -1,0 +1,60 @@
+"""Clearing up after a shepherd that has gone, whether it was killed or had left a result for a later launcher."""
+
+import os
+import shutil
+import signal
+from collections.abc import Container
+
+from msgspec import DecodeError, msgpack
+
+from xce.model.orders import Ended
+from xce.worker.os import cgroups, processes
+from xce.worker.os.processes import Process
+from xce.worker.spool import ShepherdFiles
+
+
+def saved_result(files: ShepherdFiles) -> Ended | None:
+    try:
+        return msgpack.decode(files.result.read_bytes(), type=Ended)
+    except (OSError, DecodeError):
+        return None
+
+
+def kill_strays(files: ShepherdFiles, shepherds: Container[int]) -> bool:
+    """Kill what is left of the shepherd's job, and say whether there was anything.
+
+    A stray is in the shepherd's group, has fallen to this launcher as the next reaper, or has the shepherd's host file
+    in
+    its environment. `shepherds` are this launcher's rightful children.
+    """
+    me = os.getpid()
+    group = _group(files)
+    members = set(cgroups.members(group)) if group else set()
+    mark = b"LSB_DJOB_HOSTFILE=" + files.hosts
+
+    def is_stray(process: Process) -> bool:
+        if process.pid in shepherds:
+            return False
+        return process.pid in members or process.parent == me or processes.has_variable(process.pid, mark)
+
+    strays = [p.pid for p in processes.families(processes.everyone(), is_stray) if not p.dead and p.pid != me]
+    processes.send(strays, signal.SIGKILL)
+    return bool(strays)
+
+
+def remove(files: ShepherdFiles) -> bool:
+    """Remove the shepherd's group and folder. False if the group is still busy."""
+    if (group := _group(files)) and not cgroups.remove(group):
+        return False
+    if group and not cgroups.remove_confinement(files.name):
+        return False
+    shutil.rmtree(files.folder, ignore_errors=True)
+    return True
+
+
+def _group(files: ShepherdFiles) -> str | None:
+    try:
+        path = os.readlink(files.cgroup)
+    except OSError:
+        return None
+    return path if path.endswith(f"/xce-{files.name}") else None

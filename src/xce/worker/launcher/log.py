@@ -1,0 +1,141 @@
+"""What the launcher owes the daemon: the jobs that run, and the results that are not yet acknowledged.
+
+It is a log that is appended to once per turn of the launcher's loop. It is not synced until the launcher exits: it
+has to outlive a process, and after a crash of the machine the new lineage says that something may be missing.
+"""
+
+import os
+from contextlib import suppress
+from time import monotonic
+
+from msgspec import DecodeError, Struct, field, msgpack
+
+from xce.model.orders import AttemptId, Ended
+from xce.protocol.launcher import Acknowledge, frame, take_frames
+from xce.worker.os.linux import read
+from xce.worker.spool import Layout
+
+_SLACK = 2**18  # bytes of settled records that are worth a rewrite
+
+
+class Assigned(Struct, frozen=True, tag="Given"):
+    attempt: AttemptId
+    shepherd: str = field(name="keeper")
+
+
+Record = Assigned | Ended | Acknowledge
+
+
+class LauncherLog:
+    def __init__(self, layout: Layout) -> None:
+        self.running: dict[AttemptId, str] = {}  # to the shepherd's name
+        self.results: dict[AttemptId, Ended] = {}
+        self._layout = layout
+        self._unwritten = bytearray()
+        self._fd: int | None = None  # None: the file is behind, and must be written anew
+        self._room = 0
+        self._retry_at = 0.0
+        self.lineage = self._take_lineage()
+        if not self._load():
+            self.lineage = _new_lineage()
+        self._rewrite()
+
+    def __contains__(self, attempt: AttemptId) -> bool:
+        return attempt in self.running or attempt in self.results
+
+    @property
+    def is_behind(self) -> bool:
+        return self._fd is None
+
+    def record(self, record: Record) -> None:
+        self._apply(record)
+        self._unwritten += frame(record)
+
+    def flush(self) -> None:
+        """On a full disk the ledger lives on in memory, and is written when there is room again."""
+        if not self._unwritten and self._fd is not None:
+            return
+        self._room -= len(self._unwritten)
+        if self._fd is not None:
+            written = 0
+            with suppress(OSError):
+                written = os.write(self._fd, self._unwritten)
+            if written < len(self._unwritten):
+                self.close()
+        self._unwritten.clear()
+        if (self._fd is None or self._room < 0) and monotonic() >= self._retry_at:
+            self._rewrite()
+
+    def hand_on(self) -> bool:
+        """Save everything for the next launcher, and say whether that worked."""
+        if not self._rewrite(sync=bool(self.results)):
+            return False
+        with suppress(OSError):
+            self._layout.lineage.write_text(f"{self.lineage} {_boot_id()}")
+        return True
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
+
+    def _apply(self, record: Record) -> None:
+        match record:
+            case Assigned():
+                self.running[record.attempt] = record.shepherd
+            case Ended():
+                self.running.pop(record.attempt, None)
+                self.results[record.attempt] = record
+            case Acknowledge():
+                for attempt in record.attempts:
+                    self.results.pop(attempt, None)
+
+    def _take_lineage(self) -> str:
+        """The file exists only between a clean exit and the next start."""
+        try:
+            lineage, _, boot = self._layout.lineage.read_text(errors="replace").partition(" ")
+        except FileNotFoundError:
+            return _new_lineage()
+        self._layout.lineage.unlink()
+        return lineage if boot == _boot_id() else _new_lineage()
+
+    def _load(self) -> bool:
+        """Take in all that can be read, and say whether that was everything."""
+        try:
+            content = bytearray(self._layout.ledger.read_bytes())
+            decoder = msgpack.Decoder(Record)
+            for body in take_frames(content):
+                self._apply(decoder.decode(body))
+        except (FileNotFoundError, DecodeError):
+            return False
+        return not content
+
+    def _rewrite(self, *, sync: bool = False) -> bool:
+        records = [*(Assigned(*entry) for entry in self.running.items()), *self.results.values()]
+        content = b"".join(map(frame, records))
+        draft = self._layout.ledger.with_suffix(".new")
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+            draft.replace(self._layout.ledger)
+            fd = os.open(self._layout.ledger, os.O_WRONLY | os.O_APPEND)
+        except OSError:
+            self._retry_at = monotonic() + 1
+            return False
+        self.close()
+        self._fd, self._room = fd, len(content) + _SLACK
+        return True
+
+
+def _new_lineage() -> str:
+    return os.urandom(8).hex()
+
+
+def _boot_id() -> str:
+    try:
+        return read("/proc/sys/kernel/random/boot_id").decode().strip()
+    except OSError:
+        return ""

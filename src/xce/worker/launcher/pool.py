@@ -1,0 +1,263 @@
+"""The launcher's shepherds: forking, adopting, retiring and burying them."""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from time import monotonic
+
+from xce.model.job import Outcome, Term, Usage
+from xce.model.orders import AttemptId, Ended, Report, Running, Terminate
+from xce.protocol.launcher import Channel, Close, Control, Settings, Upward, decode_upward
+from xce.worker.launcher import cleanup
+from xce.worker.launcher.headroom import Headroom
+from xce.worker.launcher.poller import Poller
+from xce.worker.os import processes, sockets
+from xce.worker.os.cgroups import Hierarchy
+from xce.worker.os.linux import read
+from xce.worker.shepherd.main import keep
+from xce.worker.shepherd.monitor import REPORT_INTERVAL
+from xce.worker.spool import Layout, ShepherdFiles
+
+IDLE_LIFE = 5.0
+SILENCE = 30.0  # a shepherd reports every few seconds unless the kernel holds it, as on a dead file server
+BURIAL = 10.0  # for killed processes to go
+CHECK_INTERVAL = 1.0  # between two checks for stopped shepherds
+_OVERDUE = REPORT_INTERVAL + 0.5
+
+
+class NoRoom(Exception):
+    """No job can start now. The message completes "Jobs wait, because"."""
+
+
+class Shepherd:
+    def __init__(self, files: ShepherdFiles, pid: int | None, channel: Channel[Upward] | None) -> None:
+        self.files = files
+        self.pid = pid  # None if it is not known
+        self.channel = channel
+        self.reusable = pid is not None  # not if an earlier launcher forked it
+        self.settings: Settings | None = None
+        self.attempt: AttemptId | None = None
+        self.usage = Usage()
+        self.ending: Terminate | None = None
+        self.since = monotonic()  # when it last spoke, was told to end its job, or died
+        self.stopped_at: float | None = None  # when it was first found stopped, since it last spoke
+
+
+class ShepherdPool:
+    def __init__(
+        self, layout: Layout, name: str, hierarchy: Hierarchy | None, poller: Poller, report: Callable[[Report], None]
+    ) -> None:
+        self.busy: dict[AttemptId, Shepherd] = {}
+        self._layout = layout
+        self._names = (f"{name}-{number}" for number in count(1))
+        self._hierarchy = hierarchy
+        self._poller = poller
+        self._report = report
+        self._living: set[Shepherd] = set()
+        self._idle: list[Shepherd] = []  # the one that worked last is last
+        self._dead: list[Shepherd] = []
+        self._children: set[int] = set()
+        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # a socket for each shepherd; jobs get the old limit back
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limit[1],) * 2)
+        self._headroom = Headroom(lambda: sum(not shepherd.usage.pid for shepherd in self.busy.values()))
+        self._check_at = 0.0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._living or self._dead or self._children)
+
+    def adopt(self, running: dict[AttemptId, str]) -> None:
+        """Take over what earlier launchers have left."""
+        attempts = {name: attempt for attempt, name in running.items()}
+        for name in attempts.keys() | os.listdir(self._layout.shepherds):
+            shepherd = Shepherd(ShepherdFiles(self._layout, name), None, None)
+            if name in attempts:
+                shepherd.attempt = attempts[name]
+                self.busy[attempts[name]] = shepherd
+            else:  # a job that a full disk kept out of the ledger will count as lost, and may be run again
+                cleanup.kill_strays(shepherd.files, self._children)
+            try:
+                sock = sockets.connect(shepherd.files.socket)
+                shepherd.pid = sockets.peer_pid(sock)
+                self._connect(shepherd, sock)
+            except OSError:
+                self._dead.append(shepherd)
+
+    def warm_up(self) -> None:
+        if not self._living:
+            with suppress(OSError):
+                self._idle.append(self._fork())
+
+    def assign(self, attempt: AttemptId, settings: Settings) -> tuple[str, Channel[Upward]]:
+        """The name and the channel of a shepherd that is ready for this job. NoRoom: try again later."""
+        if cause := self._headroom.take(len(self._living), needs_shepherd=not self._idle, is_first=not self.busy):
+            raise NoRoom(cause)
+        try:
+            shepherd = self._idle.pop() if self._idle else self._fork()
+        except OSError as error:
+            raise NoRoom(f"the launcher cannot start a process: {error.strerror}") from None
+        assert shepherd.channel
+        if shepherd.settings is not settings:
+            shepherd.settings = settings
+            shepherd.channel.put(settings)
+        shepherd.attempt, shepherd.usage = attempt, Usage()
+        self.busy[attempt] = shepherd
+        self._poller.flush_later(shepherd.channel)
+        return shepherd.files.name, shepherd.channel
+
+    def dismiss_idle(self) -> None:
+        while self._idle:
+            if channel := self._idle.pop().channel:
+                self._poller.send(channel, Close())
+
+    def forward(self, order: Control) -> None:
+        shepherd = self.busy.get(order.attempt)
+        if shepherd and shepherd.channel:
+            self._poller.send(shepherd.channel, order)
+            if isinstance(order, Terminate) and shepherd.ending is None:
+                shepherd.ending, shepherd.since = order, monotonic()
+
+    def reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = found
+                if not os.WIFSTOPPED(status):
+                    self._children.discard(pid)
+                elif pid in self._children:  # at once; `_check` sees to adopted shepherds, and to repeated stops
+                    os.kill(pid, signal.SIGCONT)
+                    for shepherd in self._living:
+                        if shepherd.pid == pid and shepherd.attempt:
+                            shepherd.stopped_at = shepherd.stopped_at or monotonic()
+
+    def tend(self, *, closing: bool) -> float | None:
+        """Do what has come due, and return the seconds until more may. One idle shepherd stays until `closing`."""
+        now = monotonic()
+        spare = 0 if closing else 1
+        while len(self._idle) > spare and (closing or now - self._idle[0].since > IDLE_LIFE):
+            if channel := self._idle.pop(0).channel:
+                self._poller.send(channel, Close())
+        if now >= self._check_at or closing:
+            self._check_at = now + CHECK_INTERVAL
+            for shepherd in self._living:
+                self._check(shepherd, now)
+        if self._dead:
+            self._dead = [shepherd for shepherd in self._dead if not self._bury(shepherd)]
+            return 0.02
+        return self._check_at - now if self.busy or len(self._idle) > spare else None
+
+    def _check(self, shepherd: Shepherd, now: float) -> None:
+        """A stopped shepherd enforces no limit and obeys no order, so it is continued. If it stays silent, it is
+        killed.
+
+        Its pid is still its own: it is a child that has not been reaped, or its connection was open in this turn.
+        """
+        is_due = not shepherd.attempt or shepherd.ending or now - shepherd.since > _OVERDUE
+        if shepherd.pid is None or not is_due or not (state := _state(shepherd.pid)):
+            return
+        if state in b"Tt":
+            shepherd.stopped_at = (shepherd.stopped_at or now) if shepherd.attempt else None
+            processes.send([shepherd.pid], signal.SIGCONT)
+        silent_since = shepherd.stopped_at or (shepherd.since if shepherd.ending else now)
+        if now - silent_since > SILENCE:
+            processes.send([shepherd.pid], signal.SIGKILL)
+
+    def _fork(self) -> Shepherd:
+        files = ShepherdFiles(self._layout, next(self._names))
+        ours, theirs = socket.socketpair()
+        with theirs:
+            gc.freeze()  # so that the child's collector leaves shared pages alone
+            try:
+                pid = os.fork()
+            except OSError:
+                ours.close()
+                raise
+            if pid == 0:
+                self._become_shepherd(theirs, files)
+        shepherd = Shepherd(files, pid, None)
+        self._children.add(pid)
+        self._connect(shepherd, ours)
+        return shepherd
+
+    def _become_shepherd(self, sock: socket.socket, files: ShepherdFiles) -> None:
+        try:
+            signal.set_wakeup_fd(-1)
+            os.dup2(sock.fileno(), 3, inheritable=False)
+            os.closerange(4, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
+            keep(socket.socket(fileno=3), self._layout, files, self._hierarchy)
+        except BaseException:
+            stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+            os.write(2, f"{stamp} Keeper {files.name} crashed\n{traceback.format_exc()}".encode(errors="replace"))
+        finally:
+            os._exit(0)
+
+    def _connect(self, shepherd: Shepherd, sock: socket.socket) -> None:
+        shepherd.channel = Channel(sock, decode_upward)
+        self._living.add(shepherd)
+        self._poller.watch(shepherd.channel.fd, lambda: self._read(shepherd))
+
+    def _read(self, shepherd: Shepherd) -> None:
+        assert shepherd.channel
+        messages = shepherd.channel.receive()
+        shepherd.since, shepherd.stopped_at = monotonic(), None
+        if messages is None:
+            self._poller.close(shepherd.channel)
+            shepherd.channel = None
+            self._living.remove(shepherd)
+            if shepherd in self._idle:
+                self._idle.remove(shepherd)
+            self._dead.append(shepherd)
+        for message in messages or ():
+            match message:
+                case Close():
+                    shepherd.reusable = False
+                case Running():
+                    shepherd.usage = message.usage
+                    self._report(message)
+                case Ended() if message.attempt == shepherd.attempt:
+                    self._release(shepherd, message)
+                    if shepherd.reusable:
+                        self._idle.append(shepherd)
+
+    def _release(self, shepherd: Shepherd, result: Ended) -> None:
+        del self.busy[result.attempt]
+        shepherd.attempt = shepherd.ending = None
+        self._report(result)
+
+    def _bury(self, shepherd: Shepherd) -> bool:
+        """Say whether it is over. A job is reported as lost only once its processes have gone."""
+        patient = monotonic() - shepherd.since < BURIAL
+        if shepherd.attempt is not None:
+            result = cleanup.saved_result(shepherd.files)
+            if result is None or result.attempt != shepherd.attempt:
+                if cleanup.kill_strays(shepherd.files, self._children) and patient:
+                    return False
+                result = Ended(shepherd.attempt, self._lost(shepherd.ending), shepherd.usage)
+            self._release(shepherd, result)
+            return False  # the ledger takes the result before its file goes
+        return cleanup.remove(shepherd.files) or not patient
+
+    def _lost(self, ending: Terminate | None) -> Outcome:
+        if ending:
+            return Outcome(time.time(), term=ending.term, detail=ending.detail)
+        detail = (
+            "The process that watched the job was killed or crashed, or its host restarted, so the job's result is "
+            f"unknown. A crash is logged in {os.fsencode(self._layout.log).decode(errors='replace')} on that host."
+        )
+        return Outcome(time.time(), term=Term.LOST, detail=detail)
+
+
+def _state(pid: int) -> bytes:
+    """The process's state letter, or nothing if it has gone."""
+    try:
+        return read(f"/proc/{pid}/stat").rpartition(b") ")[2][:1]
+    except OSError:
+        return b""

@@ -1,0 +1,268 @@
+"""The launcher: the process that outlives the daemon, hands jobs to shepherds, and holds results until acknowledged."""
+
+import os
+import signal
+import socket
+import time
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
+
+from msgspec import DecodeError
+from msgspec.structs import replace
+
+from xce.model.job import Outcome, Term, Usage
+from xce.model.orders import AttemptId, Ended, Report, Signal, Terminate
+from xce.protocol.launcher import (
+    PROTOCOL,
+    Acknowledge,
+    Channel,
+    Close,
+    Control,
+    Downward,
+    Environment,
+    Hello,
+    RemoteUsage,
+    Script,
+    Settings,
+    Start,
+    decode_downward,
+)
+from xce.worker.launcher.headroom import RETRY_INTERVAL
+from xce.worker.launcher.log import Assigned, LauncherLog
+from xce.worker.launcher.poller import Poller
+from xce.worker.launcher.pool import NoRoom, ShepherdPool
+from xce.worker.os import cgroups, sockets
+from xce.worker.os.accounts import own_account
+from xce.worker.os.enforcement import Enforcement
+from xce.worker.os.linux import become_reaper, signal_pipe
+from xce.worker.os.locks import Absence, LockFile, is_deleted, lock_folder
+from xce.worker.shortages import ShortageNotice
+from xce.worker.spool import Layout, open_passage
+
+LINGER = 2.0  # with nothing to do, for a daemon that has died to come back
+_BACKLOG = 2**20  # bytes that the daemon may be behind before usage reports are dropped
+
+
+class _Waiting(NamedTuple):
+    """A job for which there is no shepherd yet."""
+
+    start: Start
+    environment: Environment
+    script: Script
+    orders: list[Control]  # that came meanwhile
+
+
+class Launcher:
+    def __init__(self, layout: Layout, lock: int, listener: socket.socket, hierarchy: cgroups.Hierarchy | None) -> None:
+        self._layout = layout
+        self._lock = lock  # of its folder
+        self._absence = Absence(layout.socket)
+        self._waiting = OrderedDict[AttemptId, _Waiting]()
+        self._shortage = ShortageNotice(layout.home, "jobs", _log)
+        self._listener = listener
+        self._tracking = hierarchy.dialect.title if hierarchy else "process tracking"
+        self._layout = layout
+        self._enforcement = Enforcement.of(hierarchy)
+        self._enforcement.save(layout)
+        self._ledger = LauncherLog(layout)
+        self._poller = Poller()
+        self._pool = ShepherdPool(layout, os.urandom(4).hex(), hierarchy, self._poller, self._report)
+        self._daemon: Channel[Downward] | None = None
+        self._greeted = False
+        self._closing = False
+        self._leave_at = monotonic() + 5 * LINGER
+        self._settings, self._environment, self._script = Settings(), Environment(), Script()
+        self._signals = signal_pipe(signal.SIGCHLD)
+        listener.setblocking(False)
+        self._poller.watch(self._signals, self._reap)
+        self._poller.watch(listener.fileno(), self._accept)
+        self._pool.adopt(self._ledger.running)
+
+    def run(self) -> None:
+        pool = self._pool
+        while True:
+            attended = self._daemon is not None and not self._closing
+            deleted = not attended and is_deleted(self._lock)
+            if deleted:
+                self._end_all_jobs()
+            elif not attended and self._absence.has_lasted():
+                self._restore_socket()
+            self._start_waiting()
+            leaving = not attended and not pool.busy and (deleted or monotonic() >= self._leave_at)
+            timeout = pool.tend(closing=leaving)
+            self._ledger.flush()  # before any shepherd hears of a job, or the daemon of a result
+            if leaving and pool.is_empty:
+                if deleted or self._ledger.hand_on() or not self._ledger.results:
+                    return
+                self._hang_up()  # the disk is full: hold the results until a daemon comes or there is room
+            is_timed = self._waiting or not attended
+            self._poller.turn(min(timeout or RETRY_INTERVAL, RETRY_INTERVAL) if is_timed else timeout)
+
+    def _reap(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self._signals, 4096)
+        self._pool.reap()
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except OSError:
+            return
+        self._hang_up()  # what a dead daemon had sent and we have not read is not `known`, so it is sent again
+        self._daemon = Channel(sock, decode_downward)
+        self._poller.watch(self._daemon.fd, self._read)
+        ledger = self._ledger
+        hello = Hello(os.getpid(), self._tracking, ledger.lineage, [*ledger.running, *ledger.results], PROTOCOL)
+        self._poller.send(self._daemon, hello)
+
+    def _hang_up(self) -> None:
+        if self._daemon:
+            self._poller.close(self._daemon)
+            self._leave_at = monotonic() + (0 if self._closing else LINGER)
+        self._waiting.clear()  # they are not `known`, so the next daemon sends them again
+        self._daemon = None
+        self._greeted = self._closing = False
+        self._environment, self._script = Environment(), Script()
+
+    def _read(self) -> None:
+        assert self._daemon
+        try:
+            messages = self._daemon.receive()
+        except DecodeError:
+            messages = None
+        if messages is None:
+            self._hang_up()
+        for message in messages or ():
+            self._obey(message)
+
+    def _obey(self, message: Downward) -> None:
+        match message:
+            case Start():
+                self._start(message)
+            case Acknowledge():
+                self._ledger.record(message)
+            case Environment():
+                self._environment = message
+            case Script():
+                self._script = message
+            case Settings():
+                self._configure(message)
+            case Close():
+                # With no job running, the connection stays until the exit, which the daemon thus waits for.
+                self._closing, self._leave_at = True, 0
+                self._waiting.clear()
+                if self._pool.busy:
+                    self._hang_up()
+            case _:
+                self._forward(message)
+
+    def _configure(self, settings: Settings) -> None:
+        self._settings = settings
+        enforcement = replace(
+            self._enforcement, confine_jobs=settings.confine_jobs, has_gpus=bool(settings.gpu_devices)
+        )
+        if enforcement != self._enforcement:
+            self._enforcement = enforcement
+            enforcement.save(self._layout)
+        if self._daemon and not self._greeted:
+            self._greeted = True
+            for result in self._ledger.results.values():
+                self._poller.send(self._daemon, result)
+            self._pool.warm_up()
+
+    def _start(self, start: Start) -> None:
+        if start.attempt not in self._ledger and start.attempt not in self._waiting:
+            self._waiting[start.attempt] = _Waiting(start, self._environment, self._script, [])
+            if len(self._waiting) == 1:
+                self._start_waiting()
+
+    def _start_waiting(self) -> None:
+        """Hand jobs to shepherds in the order in which they came, for as long as there is room."""
+        while self._waiting:
+            start, environment, script, orders = next(iter(self._waiting.values()))
+            self._ledger.flush()
+            if self._ledger.is_behind:  # the next launcher would take a shepherd's new job for the one in the file
+                self._pool.dismiss_idle()
+            try:
+                shepherd, channel = self._pool.assign(start.attempt, self._settings)
+            except NoRoom as cause:
+                self._shortage.set(f"Some jobs that show as running have yet to start, because {cause}")
+                return
+            del self._waiting[start.attempt]
+            self._ledger.record(Assigned(start.attempt, shepherd))
+            channel.put_start(start, environment, script)
+            for order in orders:
+                self._pool.forward(order)
+        self._shortage.set(None)
+
+    def _forward(self, order: Control) -> None:
+        if order.attempt not in self._waiting:
+            self._pool.forward(order)
+        elif isinstance(order, Terminate):
+            self._end_waiting(order.attempt, order.term, order.detail)
+        elif isinstance(order, Signal):  # there is no process to take it
+            if order.number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+                self._end_waiting(order.attempt, Term.OWNER, "")
+        elif not isinstance(order, RemoteUsage):  # which comes again
+            self._waiting[order.attempt].orders.append(order)
+
+    def _end_waiting(self, attempt: AttemptId, term: Term, detail: str) -> None:
+        del self._waiting[attempt]
+        self._report(Ended(attempt, Outcome(time.time(), term=term, detail=detail), Usage()))
+
+    def _restore_socket(self) -> None:
+        with suppress(OSError):
+            old, self._listener = self._listener, sockets.listen(self._layout.socket)
+            self._poller.forget(old.fileno())
+            old.close()
+            self._listener.setblocking(False)
+            self._poller.watch(self._listener.fileno(), self._accept)
+
+    def _report(self, report: Report) -> None:
+        if isinstance(report, Ended):
+            self._ledger.record(report)
+        elif self._daemon and len(self._daemon.unsent) > _BACKLOG:
+            return
+        if self._daemon and self._greeted:
+            self._poller.send(self._daemon, report)
+
+    def _end_all_jobs(self) -> None:
+        """Nobody can ask for their results any more, or stop them."""
+        for attempt, shepherd in self._pool.busy.items():
+            if shepherd.ending is None:
+                self._pool.forward(Terminate(attempt, Term.LOST, "The cluster's folder was deleted."))
+            elif monotonic() - shepherd.since > 1:
+                self._pool.forward(Signal(attempt, signal.SIGKILL))
+
+
+def _log(message: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n".encode(errors="replace"))
+
+
+def main(home: str) -> None:
+    """Exits once a launcher listens, and leaves that launcher running as nobody's child."""
+    layout = Layout(Path(home))
+    os.umask(0o077)
+    try:
+        lock = lock_folder(layout.folder)
+        lock_file = LockFile(layout.lock)  # which an earlier release, and another host, can see
+    except BlockingIOError:
+        return
+    for folder in (layout.folder, layout.shepherds):
+        open_passage(folder)
+    listener = sockets.listen(layout.socket)
+    with suppress(OSError):  # before Linux 6.2, the move to a systemd scope resets the daemon's CPU affinity
+        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    hierarchy = cgroups.detect(os.urandom(4).hex(), {os.getpid(), os.getppid()})
+    if os.fork() == 0:
+        become_reaper(b"xce-launcher")
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        own_account()  # looked up once, for all shepherds
+        Launcher(layout, lock, listener, hierarchy).run()
+        lock_file.release()
+        os.close(lock)  # before the daemon sees its connection close, and starts another
+    os._exit(0)

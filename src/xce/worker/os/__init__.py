@@ -1,0 +1,1 @@
+"""Linux interfaces: accounts, cgroups, processes and sockets."""

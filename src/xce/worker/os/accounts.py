@@ -1,0 +1,117 @@
+"""The account that a job runs under.
+
+A shepherd that root runs stays root, out of its job's reach. It takes the owner's rights while it touches the owner's
+paths, and its children become the owner for good.
+"""
+
+import os
+import pwd
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from time import monotonic
+
+from xce.worker.job_setup.failures import CannotStart
+
+_REMEMBERED = 5.0  # seconds, so that an array asks a directory service once
+
+
+class Account:
+    """That of this process, with which there is nothing to do."""
+
+    is_other = False
+
+    def __init__(self, uid: int, entry: pwd.struct_passwd | None) -> None:
+        self.uid = uid
+        self.name = entry.pw_name if entry else str(uid)  # a container's user may have no name
+        self.defaults = {b"PATH": b"/usr/local/bin:/usr/bin:/bin"}
+        """What a job has even when it was submitted with no environment."""
+        if entry:
+            name = os.fsencode(entry.pw_name)
+            self.defaults |= {b"HOME": os.fsencode(entry.pw_dir), b"USER": name, b"LOGNAME": name}
+
+    def acting(self) -> AbstractContextManager[None]:
+        """Meanwhile, paths are entered, opened and written with this account's rights and no others."""
+        return nullcontext()
+
+    def become(self) -> None:
+        """With no way back."""
+
+    def give(self, fd: int) -> None:
+        """Make it the owner of a file, pipe or terminal, which it may then open by name."""
+
+
+class OtherAccount(Account):
+    is_other = True
+
+    def __init__(self, entry: pwd.struct_passwd) -> None:
+        super().__init__(entry.pw_uid, entry)
+        self._gid = entry.pw_gid
+        self._groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """The real and the saved id stay root's: those are the ones that decide who may signal a process."""
+        groups, gid = os.getgroups(), os.getegid()
+        try:
+            os.setgroups(self._groups)
+            os.setegid(self._gid)
+            os.seteuid(self.uid)
+        except OSError as error:
+            _back_to_root(groups, gid)
+            raise CannotStart(f"This host cannot act as user {self.name}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            _back_to_root(groups, gid)
+
+    def become(self) -> None:
+        os.setgroups(self._groups)
+        os.setresgid(self._gid, self._gid, self._gid)
+        os.setresuid(self.uid, self.uid, self.uid)
+
+    def give(self, fd: int) -> None:
+        os.fchown(fd, self.uid, -1)
+
+
+def _back_to_root(groups: list[int], gid: int) -> None:
+    os.seteuid(0)
+    os.setegid(gid)
+    if os.getgroups() != groups:  # a user namespace may forbid the call
+        os.setgroups(groups)
+
+
+@cache
+def own_account() -> Account:
+    uid = os.getuid()
+    try:
+        return Account(uid, pwd.getpwuid(uid))
+    except KeyError:
+        return Account(uid, None)
+
+
+_recent: dict[str, tuple[float, Account]] = {}
+
+
+def account_of(user: str, *, allow_root: bool) -> Account:
+    """The account under which this host may run `user`'s jobs."""
+    account = own_account()
+    if user != account.name:
+        if account.uid != 0:
+            raise CannotStart(f"This host runs only the jobs of {account.name}, because root did not start XCE there.")
+        account = _look_up(user)
+    if account.uid == 0 and not allow_root:
+        raise CannotStart(f"User {user} is root on this host, and the cluster does not run root's jobs.")
+    return account
+
+
+def _look_up(user: str) -> Account:
+    if user not in _recent or monotonic() > _recent[user][0]:
+        try:
+            account = OtherAccount(pwd.getpwnam(user))
+        except (KeyError, ValueError):
+            # No fault of the host's, or one user who lacks an account could have every host quarantined.
+            raise CannotStart(f"This host has no account for user {user}.") from None
+        _recent.clear()
+        _recent[user] = (monotonic() + _REMEMBERED, account)
+    return _recent[user][1]

@@ -1,0 +1,120 @@
+"""Starting a program in a session of its own, with every signal at its default, as the job's owner."""
+
+import errno
+import os
+import select
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from xce.worker.job_setup import rlimits
+from xce.worker.os.accounts import Account
+from xce.worker.os.linux import bind_memory, prepare_exec
+
+FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int, int]
+
+_CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+_IGNORED = tuple(number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN)
+_NO_LIMITS: Mapping[int, int] = {}
+_EXEC_TIMEOUT = 2000  # milliseconds. The child is its owner's by then, who must not be able to hold the shepherd up
+
+
+def spawn(
+    account: Account,
+    path: bytes,
+    argv: Sequence[bytes],
+    environment: Mapping[bytes, bytes],
+    actions: Sequence[FileAction],
+    directory: bytes | None = None,
+    *,
+    limits: Mapping[int, int] = _NO_LIMITS,
+    pid_variables: Sequence[bytes] = (),
+) -> int:
+    """Return the child's pid, which it also finds in its `pid_variables`. `limits` are its soft resource limits.
+
+    An OSError's `filename` is `directory` if that was the trouble.
+    """
+    # posix_spawn costs no copy of the shepherd, but can do none of these.
+    if not (account.is_other or directory is not None or limits or pid_variables):
+        with suppress(NotImplementedError):  # a Python built for an old C library, such as conda's, lacks `setsid`
+            return os.posix_spawn(
+                path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
+            )
+    if any(b"\0" in word for word in (path, *argv)):
+        raise ValueError("embedded null byte")
+    reader, writer = os.pipe()
+    try:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)  # or the child would take them for the shepherd's
+        try:
+            if (pid := os.fork()) == 0:
+                own = dict.fromkeys(pid_variables, b"%d" % os.getpid())
+                _execute(account, path, argv, {**environment, **own}, actions, directory, limits, writer)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(writer)
+        poll = select.poll()
+        poll.register(reader, select.POLLIN)
+        failure = os.read(reader, 2) if poll.poll(_EXEC_TIMEOUT) else b""
+    finally:
+        os.close(reader)
+    if failure:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        raise OSError(failure[0], os.strerror(failure[0]), directory if failure[1] else path)
+    return pid
+
+
+def _execute(
+    account: Account,
+    path: bytes,
+    argv: Sequence[bytes],
+    environment: Mapping[bytes, bytes],
+    actions: Sequence[Any],
+    directory: bytes | None,
+    limits: Mapping[int, int],
+    complaints: int,
+) -> NoReturn:
+    is_entering = False
+    try:
+        os.setsid()
+        account.become()
+        if directory is not None:
+            is_entering = True
+            os.chdir(directory)
+            is_entering = False
+        for kind, fd, *rest in actions:
+            if kind == os.POSIX_SPAWN_DUP2:
+                os.dup2(fd, rest[0])
+            elif kind == os.POSIX_SPAWN_OPEN:  # only for its effect: the descriptor closes with the exec
+                os.open(*rest)
+        for number in (*_IGNORED, signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if limits:
+            execute = prepare_exec(path, argv, environment)
+            rlimits.apply(limits)
+            execute()
+        os.execve(path, list(argv), environment)
+    except BaseException as error:
+        os.write(complaints, bytes([getattr(error, "errno", None) or errno.EINVAL, is_entering]))
+    finally:
+        os._exit(126)
+
+
+@contextmanager
+def pinned(threads: frozenset[int], nodes: frozenset[int]) -> Iterator[None]:
+    """Pin the shepherd for as long as it takes a child to inherit that. Threads that this machine lacks are left out.
+    """
+    allowed = os.sched_getaffinity(0) if threads else set()
+    if usable := allowed & threads:
+        os.sched_setaffinity(0, usable)
+    if nodes:
+        bind_memory(nodes)
+    try:
+        yield
+    finally:
+        if usable:
+            os.sched_setaffinity(0, allowed)
+        if nodes:
+            bind_memory(())

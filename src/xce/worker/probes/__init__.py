@@ -1,0 +1,1 @@
+"""Measures this host's hardware and load."""

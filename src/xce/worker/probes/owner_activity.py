@@ -1,0 +1,63 @@
+"""The signs of a machine's owner, beyond its terminals: a desktop in use, a battery, and load that is not XCE's."""
+
+import os
+import subprocess
+import time
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from xce.worker.os.linux import read
+
+_OURS = (b"xce-launcher", b"xce-keeper")
+
+
+def on_battery(supplies: Path = Path("/sys/class/power_supply")) -> bool:
+    """The battery of a mouse or a headset has the scope Device."""
+    for supply in supplies.glob("*"):
+        with suppress(OSError):
+            facts = _facts((supply / "uevent").read_text(errors="replace"))
+            if facts.get("POWER_SUPPLY_STATUS") == "Discharging" and facts.get("POWER_SUPPLY_SCOPE") != "Device":
+                return True
+    return False
+
+
+def desktop_idle_seconds(sessions: Path = Path("/run/systemd/sessions")) -> float | None:
+    """By the word of the desktops that are on a screen, which tell logind when they go idle. None if there is none."""
+    idle = []
+    for session in sessions.glob("*"):
+        with suppress(OSError, subprocess.SubprocessError, ValueError):
+            facts = _facts(session.read_text(errors="replace")) if session.is_file() else {}
+            if facts.get("TYPE") in ("x11", "wayland") and (facts.get("CLASS"), facts.get("STATE")) == (
+                "user",
+                "active",
+            ):
+                words = ["loginctl", "show-session", session.name, "-p", "IdleHint", "-p", "IdleSinceHint"]
+                hints = _facts(subprocess.run(words, capture_output=True, text=True, timeout=1, check=True).stdout)
+                since = int(hints.get("IdleSinceHint", "")) / 1e6
+                idle.append(max(0.0, time.time() - since) if hints.get("IdleHint") == "yes" else 0.0)
+    return min(idle, default=None)
+
+
+def _facts(text: str) -> dict[str, str]:
+    return dict(line.split("=", 1) for line in text.splitlines() if "=" in line)
+
+
+def own_ticks(proc: str = "/proc") -> int:
+    """The CPU time of XCE's launchers and all below them. An ended process's time is with the one that reaped it."""
+    children: dict[bytes, list[tuple[bytes, int]]] = defaultdict(list)
+    ours: dict[bytes, int] = {}
+    for pid in filter(bytes.isdigit, os.listdir(os.fsencode(proc))):
+        with suppress(OSError, ValueError, IndexError):
+            name, _, rest = read(f"{proc}/{int(pid)}/stat").partition(b"(")[2].rpartition(b") ")
+            fields = rest.split(None, 15)
+            ticks = sum(map(int, fields[11:15]))
+            children[fields[1]].append((pid, ticks))
+            if name in _OURS:
+                ours[pid] = ticks
+    parents = list(ours)
+    while parents:
+        for pid, ticks in children.pop(parents.pop(), ()):
+            ours[pid] = ticks
+            parents.append(pid)
+    return sum(ours.values())

@@ -1,0 +1,127 @@
+"""A shepherd's line to its launcher, or to the one that takes over after that has died."""
+
+import os
+import select
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from xce.model.orders import Ended, Running
+from xce.protocol.launcher import Channel, Close, Downward, decode_downward, encode
+from xce.worker.os import sockets
+from xce.worker.os.linux import signal_pipe
+from xce.worker.spool import ShepherdFiles
+
+
+class LauncherConnection:
+    """`wait` is the one place where a shepherd sleeps: a message, a child's end or a signal wakes it."""
+
+    def __init__(self, sock: socket.socket, files: ShepherdFiles) -> None:
+        self.inbox: deque[Downward] = deque()
+        self.orphaned = False  # the launcher that forked this shepherd has died
+        self.told_to_quit = False  # by SIGTERM, as when the machine shuts down
+        self.client_gone = False
+        self._files = files
+        self._readers: dict[int, Callable[[], object]] = {}
+        self._signals = signal_pipe(signal.SIGCHLD, signal.SIGTERM)
+        self._on_alarm: Callable[[], None] | None = None
+        signal.signal(signal.SIGALRM, lambda *_: self._on_alarm and self._on_alarm())
+        self._poll = select.poll()
+        self._poll.register(self._signals, select.POLLIN)
+        self._channel: Channel[Downward] | None = None
+        self._last_result: Ended | None = None
+        self._attach(sock)
+        self._listener: socket.socket | None = None
+        self._listen()
+
+    def watch_client(self, client: socket.socket) -> None:
+        self._poll.register(client, select.POLLRDHUP)
+
+    def set_reader(self, fd: int, callback: Callable[[], object] | None) -> None:
+        """Have `wait` call back whenever there is something to read, until this is called with None."""
+        if callback:
+            self._readers[fd] = callback
+            self._poll.register(fd, select.POLLIN)
+        else:
+            del self._readers[fd]
+            self._poll.unregister(fd)
+
+    def set_alarm(self, callback: Callable[[], None] | None) -> None:
+        """Call back in a moment, even from inside a blocked system call, which an exception then breaks off."""
+        self._on_alarm = callback
+        signal.setitimer(signal.ITIMER_REAL, 0.1 if callback else 0)
+
+    def wait(self, seconds: float | None) -> None:
+        for fd, _ in self._poll.poll(None if seconds is None else max(0.0, seconds * 1000)):
+            if fd == self._signals:
+                self.told_to_quit |= signal.SIGTERM in os.read(fd, 4096)
+            elif self._channel and fd == self._channel.fd:
+                messages = self._channel.receive()
+                if messages is None:
+                    self._detach()
+                    if not self._files.socket.exists():  # a cleaner of temporary files has deleted it
+                        self._listen()
+                        return
+                else:
+                    self.inbox += messages
+            elif fd in self._readers:
+                self._readers[fd]()
+            elif self._listener and fd == self._listener.fileno():
+                self._detach()
+                self._attach(self._listener.accept()[0])
+                return
+            else:
+                self.client_gone = True
+                self._poll.unregister(fd)
+
+    def is_forsaken(self) -> bool:
+        """Whether the cluster's folder has been deleted, so that no launcher can ever ask for a result."""
+        return self._channel is None and not self._files.folder.exists()
+
+    def report(self, running: Running) -> None:
+        """Never waits: a launcher that is not reading must not stop the watch on a job."""
+        if self._channel and self._channel.flush():
+            self._channel.put(running)
+            self._channel.flush()
+
+    def finish(self, result: Ended, *, last: bool) -> None:
+        self._last_result = result
+        if self.orphaned:
+            self.save_result()
+        if channel := self._channel:
+            if last:
+                channel.put(Close())
+            channel.put(result)
+            while not channel.flush():
+                select.select([], [channel.fd], [])
+
+    def save_result(self) -> bool:
+        """Leave the last result for the next launcher, since the dead one may not have recorded it."""
+        if self._last_result is None:
+            return False
+        with suppress(OSError):
+            draft = self._files.result.with_suffix(".new")
+            draft.write_bytes(encode(self._last_result))
+            draft.replace(self._files.result)
+        return True
+
+    def _listen(self) -> None:
+        with suppress(OSError):  # on a full disk the shepherd still serves, but cannot be adopted
+            old, self._listener = self._listener, sockets.listen(self._files.socket)
+            self._poll.register(self._listener, select.POLLIN)
+            if old:
+                self._poll.unregister(old.fileno())
+                old.close()
+
+    def _attach(self, sock: socket.socket) -> None:
+        self._channel = Channel(sock, decode_downward)
+        self._poll.register(sock, select.POLLIN)
+
+    def _detach(self) -> None:
+        self.orphaned = True
+        if self._channel:
+            self._poll.unregister(self._channel.fd)
+            self._channel.socket.close()
+            self._channel = None

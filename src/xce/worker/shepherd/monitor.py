@@ -1,0 +1,285 @@
+"""Watching one running job: its orders, its limits, and the signals that end it."""
+
+import math
+import os
+from collections.abc import Callable
+from signal import NSIG, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR2, SIGXCPU
+from time import monotonic, process_time
+
+from xce.model.job import Job, Term, Usage
+from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
+from xce.protocol.launcher import RemoteUsage, Settings, StartTask
+from xce.worker.host_lease import has_run_out
+from xce.worker.job_setup.report import duration, size
+from xce.worker.shepherd.connection import LauncherConnection
+from xce.worker.shepherd.process_tree import ProcessTree
+
+REPORT_INTERVAL = 2.0
+FIRST_SAMPLE = 0.05
+SETTLE = 0.2  # for what a finished command leaves behind, such as a `tee`, to end by itself
+SHORT_GRACE = 1.0  # for those leftovers, and for a job that is eating other jobs' memory
+FORK_TIMEOUT = 600.0  # for which a job waits for a free process, before it fails
+LSF_WARNING_PERIOD = 600.0  # under strict_lsf, from the USR2 of a run limit or a deadline to the next signal
+
+_FIRST_SIGNAL = {Term.RUNLIMIT: SIGUSR2, Term.DEADLINE: SIGUSR2, Term.CPULIMIT: SIGXCPU}
+
+
+class Abandoned(Exception):
+    """The job was ended while a call on its behalf was blocked."""
+
+
+class JobMonitor:
+    def __init__(
+        self, attempt: AttemptId, job: Job, settings: Settings, line: LauncherConnection, tree: ProcessTree
+    ) -> None:
+        self.term: Term | None = None
+        self.on_summon: Callable[[StartTask], None] | None = None
+        self._detail = ""
+        self._attempt = attempt
+        self._line = line
+        self._tree = tree
+        self._grace = settings.kill_grace
+        self._host_lease = settings.lease if job.spec.rerunnable else None
+        self._run_limit: float | None = job.spec.request.run_limit
+        self._mem_limit = job.spec.request.mem_limit
+        self._cpu_limit = job.spec.program.cpu_limit
+        self._swap_limit = job.spec.program.swap_limit
+        self._process_limit = job.spec.program.process_limit
+        self._thread_limit = job.spec.program.thread_limit
+        self._warning = job.spec.program.warning
+        self._has_warning_period = settings.strict_lsf and not job.lease
+        self._in_warning_period = False
+        now = monotonic()
+        self._clock_zero = now  # moves forward by the length of each suspension
+        self._suspended_at: float | None = None
+        self._next_sample = now + FIRST_SAMPLE
+        self._next_report = now + REPORT_INTERVAL
+        self._signals: list[int] = []  # still to send
+        self._last_signal: int | None = None
+        self._next_signal = math.inf
+        self._signal_gap = self._grace
+
+    @property
+    def run_time(self) -> float:
+        return (self._suspended_at or monotonic()) - self._clock_zero
+
+    @property
+    def detail(self) -> str:
+        if self.term is Term.MEMLIMIT and self._mem_limit is not None and not self._detail:
+            peak = self._tree.whole_usage().peak_mem
+            return f"The job reached {size(peak)} of memory; its limit is {size(self._mem_limit)}."
+        return self._detail
+
+    def follow_command(self) -> int:
+        """Watch until the command that has just been started ends, and return its wait status."""
+        tree = self._tree
+        if self._mem_limit is not None:
+            tree.limit_memory(self._mem_limit)
+        if self._suspended_at is not None:
+            tree.signal(SIGSTOP)
+        while True:
+            self._sleep(math.inf)
+            if tree.status is not None:  # it has ended by itself, whatever else has come due
+                return tree.status
+            self._act()
+
+    def clear_out(self) -> None:
+        """Return when no process is left."""
+        tree = self._tree
+        if not tree.empty and not self._signals:
+            self._escalate(SIGTERM, min(self._grace, SHORT_GRACE), delay=SETTLE)
+        pause = 0.005
+        while not tree.empty:
+            # A shell's background commands ignore INT, so their grace would be spent for nothing.
+            if (last := self._last_signal) and all(member.ignores(last) for member in tree.members()):
+                self._next_signal = min(self._next_signal, monotonic())
+            self._step(pause)
+            pause = min(pause * 2, 0.5)
+        self._signals, self._last_signal, self._next_signal = [], None, math.inf
+        self._in_warning_period = False
+
+    def wait_for(self, condition: Callable[[], bool]) -> None:
+        """Wait with no process left. Once the job has been told to end, wait only briefly."""
+        give_up = math.inf
+        pause = 0.001
+        while not condition() and monotonic() < give_up:
+            self._step(pause)
+            pause = min(pause * 2, 0.1)
+            if self.term:
+                give_up = min(give_up, monotonic() + 2 * SHORT_GRACE)
+
+    def retry_fork(self, spawn: Callable[[], None]) -> None:
+        """Call `spawn`, and again while the limit on processes refuses it. Its error is raised if the job is ended."""
+        began, pause = monotonic(), 0.05
+        while True:
+            try:
+                return spawn()
+            except BlockingIOError:
+                if monotonic() > began + FORK_TIMEOUT:
+                    raise
+                if self._suspended_at is None:  # waiting does not count towards the run limit
+                    self._clock_zero += pause
+                resume_at, pause = monotonic() + pause, min(2 * pause, 1.0)
+                while not self.term and (left := resume_at - monotonic()) > 0:
+                    self._step(left)
+                if self.term:
+                    raise
+
+    def during(self, work: Callable[[], None]) -> None:
+        """Keep watch during work that may block, such as opening a FIFO, and break it off if the job is ended."""
+        self._line.set_alarm(self._look_up)
+        try:
+            work()
+        finally:
+            self._line.set_alarm(None)
+
+    def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
+        if self.term is None:
+            self.term, self._detail = term, detail
+            gap = min(self._grace, SHORT_GRACE) if term in (Term.MEMLIMIT, Term.SWAP) else self._grace
+            self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
+            self._in_warning_period = self._has_warning_period and self._signals[0] == SIGUSR2
+        elif self._in_warning_period and term not in (Term.RUNLIMIT, Term.DEADLINE):  # bkill does not wait for its end
+            self._in_warning_period = False
+            self._escalate(SIGINT, self._grace)
+
+    def check_host_lease(self) -> None:
+        """There is no grace, even for a job that is already ending: the controller will soon start it elsewhere."""
+        if self._host_lease and has_run_out(self._host_lease):
+            self.end(Term.LOST, "The host lost touch with the controller, and stopped the job so that it can be rerun.")
+            self._signals, self._next_signal = [SIGKILL], monotonic()
+
+    def _look_up(self) -> None:
+        self._step(0)
+        if self.term:
+            raise Abandoned
+        self._line.set_alarm(self._look_up)
+
+    def _step(self, longest: float) -> None:
+        self._sleep(longest)
+        self._act()
+
+    def _sleep(self, longest: float) -> None:
+        line, tree = self._line, self._tree
+        if not line.inbox:
+            due = min(self._next_sample, self._next_report, self._next_signal, self._next_run_limit_event())
+            line.wait(min(longest, due - monotonic()))
+        tree.reap()
+        if self._mem_limit is not None and tree.killed_for_memory():
+            self.end(Term.MEMLIMIT)
+
+    def _act(self) -> None:
+        line = self._line
+        while line.inbox:
+            self._obey(line.inbox.popleft())
+        if line.client_gone:
+            self.end(Term.OWNER, "The interactive client was closed, or cut off by a restart of XCE.", SIGHUP)
+        if line.told_to_quit:
+            self.end(Term.LOST, "The job's keeper was told to quit, as when a host shuts down.", SIGTERM)
+        self._do_what_is_due(monotonic())
+
+    def _obey(self, order: object) -> None:
+        if getattr(order, "attempt", None) != self._attempt:
+            return
+        match order:
+            case Terminate():
+                self.end(order.term, order.detail)
+            case Signal() if self._tree.empty:
+                if order.number in (SIGINT, SIGTERM, SIGKILL):  # with no process to take it, it would be lost
+                    self.end(Term.OWNER)
+            case Signal() if 0 < order.number < NSIG:
+                self._tree.signal(order.number)
+            case Suspend() if self._suspended_at is None and (self._in_warning_period or not self._signals):
+                self._suspended_at = monotonic()
+                self._tree.signal(SIGSTOP)
+            case StartTask() if self.on_summon:
+                self.on_summon(order)
+            case RemoteUsage():
+                self._tree.elsewhere = order.usage
+                self._next_sample = min(self._next_sample, monotonic() + FIRST_SAMPLE)
+            case Resume():
+                self._resume()
+            case SetLimits():
+                self._run_limit = order.run_limit
+                if order.mem_limit != self._mem_limit and self.term is None:
+                    self._mem_limit = order.mem_limit
+                    self._tree.limit_memory(order.mem_limit)
+                    self._next_sample = monotonic()
+
+    def _do_what_is_due(self, now: float) -> None:
+        if now >= self._next_sample:
+            self._sample(now)
+        if now >= self._next_run_limit_event() and self._run_limit is not None:
+            if self._warning:
+                self._tree.signal(self._warning[0])
+                self._warning = None
+            else:
+                self.end(Term.RUNLIMIT, f"The job reached its run limit of {duration(round(self._run_limit))}.")
+        if monotonic() >= self._next_signal:
+            self._send_next_signal()
+        if now >= self._next_report:
+            self._next_report = now + REPORT_INTERVAL
+            self._line.report(self._running())
+            self.check_host_lease()
+            if self._line.is_forsaken():
+                self._grace = min(self._grace, SHORT_GRACE)
+                self.end(Term.LOST, "The cluster's folder was deleted.")
+
+    def _running(self) -> Running:
+        return Running(self._attempt, self._tree.usage())
+
+    def _sample(self, now: float) -> None:
+        tree = self._tree
+        cost = -process_time()
+        if not tree.empty:
+            tree.measure(self._swap_limit if self._mem_limit is None else self._mem_limit)
+        cost += process_time()
+        # Often while the job is young or has a memory limit, and less often where a sample is dear.
+        settled = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
+        self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, settled), min(20 * cost, 10))
+        self._check_limits(tree.whole_usage())
+
+    def _check_limits(self, used: Usage) -> None:
+        # As with LSF's control groups, -v is what the job may hold beyond -M, in memory and swap together.
+        virtual_limit = math.inf if self._swap_limit is None else self._swap_limit + (self._mem_limit or 0)
+        if self._mem_limit is not None and used.mem > self._mem_limit:
+            self.end(Term.MEMLIMIT)
+        elif self._cpu_limit is not None and used.cpu_time > self._cpu_limit:
+            self.end(Term.CPULIMIT, f"The job reached its CPU time limit of {duration(self._cpu_limit)}.")
+        elif (held := used.mem + used.swap) > virtual_limit:
+            limit = size(int(virtual_limit))
+            self.end(Term.SWAP, f"The job reached {size(held)} of memory and swap; its limit is {limit}.")
+        elif self._process_limit is not None and used.processes > self._process_limit:
+            self.end(Term.PROCESSLIMIT, f"The job had {used.processes} processes; its limit is {self._process_limit}.")
+        elif self._thread_limit is not None and used.threads > self._thread_limit:
+            self.end(Term.THREADLIMIT, f"The job had {used.threads} threads; its limit is {self._thread_limit}.")
+
+    def _next_run_limit_event(self) -> float:
+        if self._run_limit is None or self._suspended_at is not None or self.term:
+            return math.inf
+        return self._clock_zero + self._run_limit - (self._warning[1] if self._warning else 0)
+
+    def _escalate(self, first: int, gap: float, delay: float = 0) -> None:
+        self._signals = list(dict.fromkeys([first, SIGTERM, SIGKILL]))
+        self._signal_gap = gap
+        self._next_signal = monotonic() + delay
+
+    def _send_next_signal(self) -> None:
+        self._last_signal = number = self._signals.pop(0) if len(self._signals) > 1 else SIGKILL
+        if not self._tree.empty:
+            self._tree.signal(number)
+        self._resume()  # a stopped process cannot catch it
+        self._in_warning_period &= number == SIGUSR2
+        gap = LSF_WARNING_PERIOD if self._in_warning_period else self._signal_gap
+        self._next_signal = monotonic() + (0.1 if number == SIGKILL else gap)
+
+    def _resume(self) -> None:
+        if self._suspended_at is not None:
+            self._clock_zero += monotonic() - self._suspended_at
+            self._suspended_at = None
+            self._tree.signal(SIGCONT)
+
+
+def exit_code_and_signal(status: int) -> tuple[int, int | None]:
+    code = os.waitstatus_to_exitcode(status)
+    return (code, None) if code >= 0 else (128 - code, -code)

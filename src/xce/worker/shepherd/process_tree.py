@@ -1,0 +1,203 @@
+"""All the processes of a shepherd's present job, as one thing to start, measure and signal."""
+
+import os
+import resource
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic, strftime
+
+from msgspec.structs import replace
+
+from xce.model.job import Usage
+from xce.worker.os import processes
+from xce.worker.os.cgroups import Group
+from xce.worker.os.confinement import Confinement
+from xce.worker.os.processes import Descendants, Process
+
+MB = 2**20
+_ECHO = 2.0  # seconds
+
+
+class ProcessTree:
+    def __init__(self, group: Group | None) -> None:
+        self._group = group
+        self._descendants = Descendants()
+        self.lost_group = False  # its shepherd then takes no other job
+        self.reset(limited=False)
+
+    def reset(self, *, limited: bool) -> None:
+        """Get ready for another job, which may be `limited` in memory."""
+        self.pid = 0  # of the command that was started last
+        self.status: int | None = None  # its wait status, once it has ended
+        self.empty = True
+        self.cpu_time = 0.0
+        self.memory = 0
+        self.peak_memory = 0
+        self.count = 0
+        self.peak_count = 0
+        self.threads = 0
+        self.peak_threads = 0
+        self.swap = 0
+        self.peak_swap = 0
+        self._memory_seconds = 0.0  # the integral of the samples
+        self._sampled_seconds = 0.0
+        self._sampled_at = monotonic()
+        self._reaped_cpu_time = 0.0
+        self._whole_peak = 0
+        self._limited = limited
+        self._limit: int | None = None
+        self._tasks: dict[int, Callable[[int], None]] = {}  # what to tell of each one's wait status
+        self._signalled: dict[int, float] = {}
+        self.elsewhere = Usage()  # on the job's other hosts
+
+    def confine(self, confinement: Confinement | None) -> None:
+        """Set the next job's confinement, as far as this host's cgroups allow it."""
+        if self._group:
+            try:
+                self._group.confine(confinement)
+                if self._group.denies_devices:  # the job's environment depends on whether that works
+                    self._group.enter()
+            except OSError as error:
+                self._drop_group(error)
+
+    @property
+    def hides_gpus(self) -> bool:
+        return self._group is not None and self._group.denies_devices
+
+    def spawn(self, start: Callable[[], int]) -> None:
+        """Run the job's next command, which `start` makes a child of this process."""
+        self._enter_group()
+        self.pid = start()
+        self.status = None
+        self.empty = False
+
+    def spawn_task(self, start: Callable[[], int], on_end: Callable[[int], None]) -> int:
+        """Add a process to a job that is under way."""
+        self._enter_group()
+        try:
+            pid = start()
+        finally:
+            if self._limit is not None:
+                self.limit_memory(self._limit)
+        self._tasks[pid] = on_end
+        self.empty = False
+        if self._signalled.get(signal.SIGSTOP, 0) > self._signalled.get(signal.SIGCONT, 0):
+            self.signal(signal.SIGSTOP)
+        return pid
+
+    def signal_task(self, pid: int, number: int) -> None:
+        """What blaunch passes on may be a signal to the whole job, which the task has had already."""
+        if monotonic() > self._signalled.get(number, -_ECHO) + _ECHO:
+            with suppress(OSError):
+                os.killpg(pid, number)
+
+    def _enter_group(self) -> None:
+        if self._group:
+            try:
+                if self.empty and self._group.has_memory and (self._limited or self._group.was_limited):
+                    self._group.remove()  # a new one is not charged for what earlier jobs left
+                self._group.enter()
+            except OSError as error:  # the machine's limit on groups, say: being the reaper is enough
+                self._drop_group(error)
+
+    def _drop_group(self, error: OSError) -> None:
+        assert self._group
+        with suppress(OSError):
+            if self._group.confinement:
+                os.write(2, f"{strftime('%Y-%m-%d %H:%M:%S')} A job runs without its cgroup: {error}\n".encode())
+        with suppress(OSError):
+            self._group.remove()
+        self._group, self.lost_group = None, True
+
+    def reap(self) -> None:
+        while not self.empty:
+            try:
+                pid, status, used = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.empty = True
+                self.memory = self.count = self.threads = self.swap = 0
+                return
+            if not pid:
+                return
+            if pid == self.pid and self.status is None:
+                self.status = status
+            self._reaped_cpu_time += used.ru_utime + used.ru_stime
+            self.cpu_time = max(self.cpu_time, self._reaped_cpu_time)
+            # A child's peak starts at its parent's, so it is the job's own only when it is above the shepherd's.
+            if used.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024:
+                self.peak_memory = max(self.peak_memory, used.ru_maxrss * 1024)
+            if pid in self._tasks:
+                self._tasks.pop(pid)(status)
+
+    def members(self) -> list[Process]:
+        found = processes.inspect(self._group.members()) if self._group else []
+        # A privileged job can leave its group, but not its reaper.
+        return found or self._descendants.find()
+
+    def measure(self, limit: int | None) -> None:
+        members = self.members()
+        self.count = sum(not process.dead for process in members)
+        self.cpu_time = max(self.cpu_time, self._reaped_cpu_time + sum(process.cpu_time for process in members))
+        self.memory = sum(process.resident for process in members)
+        # That sum counts shared pages many times, and mapped files. Look closer where it matters.
+        if (self.count > 1 and self.memory > 32 * MB) or (limit is not None and self.memory > limit):
+            self.memory = min(self.memory, self._own_memory(members))
+        self.peak_memory = max(self.peak_memory, self.memory)
+        self.peak_count = max(self.peak_count, self.count)
+        self.threads = sum(process.threads for process in members)
+        self.peak_threads = max(self.peak_threads, self.threads)
+        self.swap = processes.swapped(members)
+        self.peak_swap = max(self.peak_swap, self.swap)
+        before, self._sampled_at = self._sampled_at, monotonic()
+        if self.count:  # a sample stands for the time since the one before
+            self._memory_seconds += self.memory * (self._sampled_at - before)
+            self._sampled_seconds += self._sampled_at - before
+
+    def limit_memory(self, limit: int | None) -> None:
+        """Have the kernel kill a little past `limit`, which leaves a job that grows slowly a catchable signal."""
+        self._limit = limit
+        if self._group and self._group.has_memory:
+            with suppress(OSError):
+                self._group.set_ceiling(None if limit is None else min(limit + max(limit // 10, 8 * MB), 2**62))
+
+    def killed_for_memory(self) -> bool:
+        peak = self._group.killed_at() if self._group else None
+        self.peak_memory = max(self.peak_memory, peak or 0)
+        return peak is not None
+
+    def signal(self, number: int) -> None:
+        """Signal every process once. STOP and KILL also catch those that are forked meanwhile."""
+        self._signalled[number] = monotonic()
+        reached: set[int] = set()
+        for _ in range(100 if number in (signal.SIGSTOP, signal.SIGKILL) else 1):
+            pids = [process.pid for process in self.members() if process.pid not in reached]
+            if not pids:
+                break
+            processes.send(pids, number)
+            reached.update(pids)
+
+    def usage(self) -> Usage:
+        return Usage(
+            cpu_time=self.cpu_time,
+            mem=self.memory,
+            peak_mem=self.peak_memory,
+            processes=self.count,
+            pid=self.pid,
+            avg_mem=round(self._memory_seconds / self._sampled_seconds) if self._sampled_seconds else 0,
+            swap=self.swap,
+            peak_swap=self.peak_swap,
+            threads=self.threads,
+        )
+
+    def whole_usage(self) -> Usage:
+        """With that on the job's other hosts."""
+        whole = Usage.total([self.usage(), self.elsewhere])
+        self._whole_peak = max(self._whole_peak, whole.peak_mem)
+        return replace(whole, peak_mem=self._whole_peak, pid=self.pid)
+
+    def _own_memory(self, members: list[Process]) -> int:
+        if self._group and self._group.has_memory:
+            with suppress(OSError):
+                return self._group.own_memory()
+        return processes.own_memory(members)

@@ -1,0 +1,120 @@
+"""An interactive job's streams, relayed to the user's client through the daemon.
+
+A frame is a type byte, a length in four bytes, and a payload. Each direction has a thread, so that a client that is
+slow to read or a job that is slow to read holds up nothing else. The threads end with their shepherd.
+"""
+
+import os
+import socket
+import termios
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from threading import Event, Lock, Thread
+
+from xce.model.orders import AttemptId
+from xce.worker.os import sockets
+
+_WINDOW_TIMEOUT = 2.0
+
+
+class Relay:
+    def __init__(self, daemon_socket: Path, attempt: AttemptId, *, terminal: bool) -> None:
+        self.socket = sockets.connect(daemon_socket)
+        self._sending = Lock()
+        self._sized = Event()
+        self._is_answered = False
+        self._copies: dict[bytes, int] = {}  # by the kind of frame: a file that also gets it
+        self._send(b"J", b"%d %d %d" % attempt)
+        self.terminal: bytes | None = None
+        if terminal:
+            self._input, slave = os.openpty()
+            self.terminal = os.fsencode(os.ttyname(slave))
+            self.fds = dict.fromkeys(range(3), slave)
+            outputs = {b"o": self._input}
+        else:
+            (stdin, self._input), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
+            self.fds = {0: stdin, 1: stdout, 2: stderr}
+            outputs = {b"o": out, b"e": err}
+        self._pumps = [_thread(self._pump_output, kind, fd) for kind, fd in outputs.items()]
+        _thread(self._pump_input)
+
+    def copy_output(self, files: Mapping[int, int]) -> None:
+        """Also write the job's output to these descriptors, by stream number. A terminal's is all stream 1."""
+        output, errors = files.get(1), files.get(2, files.get(1))
+        self._copies = {kind: fd for kind, fd in ((b"o", output), (b"e", errors)) if fd is not None}
+
+    def wait_for_client(self) -> None:
+        """So that a program which asks for its window's size at once gets the true one."""
+        if self.terminal:
+            self._sized.wait(_WINDOW_TIMEOUT)
+
+    def close_job_side(self) -> None:
+        for fd in set(self.fds.values()):
+            os.close(fd)
+
+    def delivered(self) -> bool:
+        """Not before the daemon has answered, or the report of a short job's end could overtake its output."""
+        return self._is_answered and not any(pump.is_alive() for pump in self._pumps)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def _send(self, kind: bytes, payload: bytes) -> None:
+        with self._sending:
+            self.socket.sendall(kind + len(payload).to_bytes(4) + payload)
+
+    def _pump_output(self, kind: bytes, fd: int) -> None:
+        with suppress(OSError):  # a terminal ends with EIO
+            while data := os.read(fd, 2**16):
+                if kind in self._copies:
+                    _write(self._copies[kind], data)
+                with suppress(OSError):  # with the client gone, the job's last words must not block it
+                    self._send(kind, data)
+
+    def _pump_input(self) -> None:
+        is_open = at_line_start = True
+        with suppress(OSError), self.socket.makefile("rb") as frames:
+            while len(head := frames.read(5)) == 5:
+                kind, payload = head[:1], frames.read(int.from_bytes(head[1:]))
+                self._is_answered = True
+                if kind == b"w":
+                    self._resize(payload)
+                elif kind == b"i" and is_open and payload:
+                    self._feed(payload)
+                    at_line_start = payload.endswith((b"\n", b"\r"))
+                elif kind == b"i" and is_open:
+                    is_open = False
+                    if self.terminal:
+                        self._feed(b"\x04" if at_line_start else b"\x04\x04")  # the first only ends the line
+                    else:
+                        os.close(self._input)
+        self._is_answered = True  # by hanging up
+
+    def _feed(self, data: bytes) -> None:
+        _write(self._input, data)
+
+    def _resize(self, payload: bytes) -> None:
+        if self.terminal:
+            resize_terminal(self._input, payload)
+        self._sized.set()
+
+
+def resize_terminal(terminal: int, size: bytes) -> None:
+    """`size` is the client's rows and columns, with a space between."""
+    with suppress(ValueError, OverflowError, termios.error):
+        rows, columns = map(int, size.split())
+        termios.tcsetwinsize(terminal, (rows, columns) if rows and columns else (24, 80))
+
+
+def _write(fd: int, data: bytes) -> None:
+    with suppress(OSError):
+        while data:
+            data = data[os.write(fd, data) :]
+
+
+def _thread(target: Callable[..., None], *arguments: object) -> Thread:
+    thread = Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,57 @@
+"""A job's part on a host other than its first: it has no command, only tasks. This runs in a shepherd."""
+
+import math
+import os
+import time
+from signal import SIGTERM
+
+from xce.model.job import Job, Outcome, Term
+from xce.model.orders import AttemptId, Ended, Running, Signal
+from xce.worker.shepherd.execution import ShepherdContext
+from xce.worker.shepherd.monitor import SHORT_GRACE, JobMonitor
+from xce.worker.shepherd.tasks import Tasks
+
+
+class RemotePartMonitor(JobMonitor):
+    def follow_tasks(self) -> None:
+        """Until it is told to end, which the controller does when the job has."""
+        self._tree.limit_memory(self._mem_limit)
+        while not self.term:
+            self._step(math.inf)
+
+    def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
+        if term is Term.LOST:  # what is left has outlived the job's command
+            self._grace, first_signal = min(self._grace, SHORT_GRACE), SIGTERM
+        super().end(term, detail, first_signal)
+
+    def report_now(self) -> None:
+        self._line.report(Running(self._attempt, self._tree.usage(), is_urgent=True))
+
+    def _running(self) -> Running:
+        limits = (self._mem_limit, self._cpu_limit, self._swap_limit, self._process_limit, self._thread_limit)
+        is_limited = any(limit is not None for limit in limits)
+        return Running(self._attempt, self._tree.usage(), is_urgent=is_limited and not self._tree.empty)
+
+    def _obey(self, order: object) -> None:
+        if not (isinstance(order, Signal) and self._tree.empty):
+            super()._obey(order)
+
+    def _next_run_limit_event(self) -> float:
+        return math.inf  # the first host keeps the job's clock
+
+
+class RemotePartExecution:
+    def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
+        self._bench, self._attempt, self._job = bench, attempt, job
+
+    def run(self) -> Ended:
+        bench, job = self._bench, self._job
+        bench.tree.reset(limited=job.spec.request.mem_limit is not None)
+        watch = RemotePartMonitor(self._attempt, job, bench.settings, bench.line, bench.tree)
+        tasks = Tasks(bench, job, watch.report_now)
+        watch.on_summon = tasks.summon
+        watch.follow_tasks()
+        watch.clear_out()
+        tasks.close()
+        os.umask(0o077)
+        return Ended(self._attempt, Outcome(time.time(), term=watch.term, detail=watch.detail), bench.tree.usage())
