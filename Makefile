@@ -29,45 +29,45 @@ test: install
 
 # One test at a time: they hold leases of a few seconds.
 test-cluster: install
-	XCE_TEST_CLUSTER=required $(VENV)/bin/pytest -m 'not install' tests/cluster
+	XCE_TEST_CLUSTER=required $(VENV)/bin/pytest -m 'not install' tests/slow/cluster
 
 nats-server: install
 	.ci/fetch-nats-server "$(BIN)"
 
 # Needs Chromium on PATH, or named by XCE_TEST_CHROMIUM.
 test-web: install
-	$(VENV)/bin/pytest -m browser tests/web
+	$(VENV)/bin/pytest -m browser tests/fast/web
 
 test-install: install
-	$(VENV)/bin/pytest -n 2 -m install tests/daemon/test_install.py tests/daemon/test_upgrade.py
+	$(VENV)/bin/pytest -n 2 -m install tests/fast/server/test_install.py tests/fast/server/test_upgrade.py
 
 # The workflow tools are large and have their own needs, so they get an environment of their own.
 test-clients: $(CLIENTS)/.installed $(CLIENTS)/servers/.installed
-	$(CLIENTS)/bin/pytest -n 2 tests/integration
+	$(CLIENTS)/bin/pytest -n 2 tests/slow/clients
 
-$(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $(addprefix tests/integration/,requirements.txt constraints.txt)
+$(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $(addprefix tests/slow/clients/,requirements.txt constraints.txt)
 	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
-		--constraint tests/integration/constraints.txt --requirement tests/integration/requirements.txt
+		--constraint tests/slow/clients/constraints.txt --requirement tests/slow/clients/requirements.txt
 	@touch "$@"
 
-$(CLIENTS)/servers/.installed: tests/integration/servers.txt
+$(CLIENTS)/servers/.installed: tests/slow/clients/servers.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	@touch "$@"
 
 # Needs root on Debian 12, where it installs qemu and systemd, and nats-server on PATH.
 test-vm: install
-	$(VENV)/bin/python -m tests.vm $(ARGS)
+	$(VENV)/bin/python -m tests.slow.vm $(ARGS)
 
 test-faults: install
 	$(VENV)/bin/pytest -n 2 -m faults
-	$(VENV)/bin/python -m tests.faults.simulation 1 $(SEEDS)
+	$(VENV)/bin/python -m tests.slow.faults.simulation 1 $(SEEDS)
 
 # atheris is built for few versions of Python, so it is not among the tools that every developer must install.
 fuzz: install
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt atheris
-	$(VENV)/bin/python -m tests.fuzz $(FUZZ_SECONDS)
+	$(VENV)/bin/python -m tests.fast.fuzz $(FUZZ_SECONDS)
 
 soak: install
 	$(VENV)/bin/python benchmarks/soak.py $(JOBS)

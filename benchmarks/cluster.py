@@ -18,8 +18,8 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.cluster import harness
-from tests.cluster.harness import Cluster, Machine
+from tests.slow.cluster import harness
+from tests.slow.cluster.harness import Cluster, Machine
 from tests.waiting import until
 from xce.cluster.admin.authority import Authority
 from xce.cluster.admin.local_node import ask

@@ -1,0 +1,109 @@
+"""An imported configuration schedules as LSF's files meant, and the report says what it leaves out."""
+
+import tomllib
+
+import pytest
+
+from tests.fast.core.scheduler.site import Site
+from tests.fast.import_lsf.test_import import section
+from xce.cli.import_lsf import import_lsf as command
+from xce.import_lsf import import_lsf
+
+QUEUES = section("Queue", "QUEUE_NAME = q1") + section("Queue", "QUEUE_NAME = q2")
+HOSTS = section("Host", "HOST_NAME MXJ", "h1 8", "h2 8")
+UNIT = "LSF_UNIT_FOR_LIMITS=MB\n"
+
+
+@pytest.fixture
+def convert(tmp_path):
+    def run(**files):
+        for name, text in files.items():
+            (tmp_path / name.replace("_", ".")).write_text(text)
+        return import_lsf(tmp_path)
+
+    return run
+
+
+def limit(layout, key, value):
+    if layout == "lines":
+        return section("Limit", "NAME = a", f"{key} = {value}", "JOBS = 1")
+    return section("Limit", f"NAME {key} JOBS", f"a ({value}) 1")
+
+
+@pytest.mark.parametrize("layout", ["lines", "table"])
+@pytest.mark.parametrize("ending", ["", "S"])
+@pytest.mark.parametrize(("word", "flag"), [("PROJECT", "-P p"), ("QUEUE", "-q q"), ("HOST", "-m h"), ("USER", "u")])
+@pytest.mark.parametrize(
+    ("prefix", "value", "running"),  # of two jobs for the first name and then two for the second
+    [
+        ("", "all", "RUN PEND PEND PEND"),
+        ("", "all ~{}1", "RUN RUN RUN PEND"),
+        ("", "{0}1 {0}2 ~{0}2", "RUN PEND RUN RUN"),
+        ("PER_", "all", "RUN PEND RUN PEND"),
+        ("PER_", "-", "RUN PEND RUN PEND"),
+        ("PER_", "all ~ {}1", "RUN RUN RUN PEND"),
+        ("PER_", "{0}1 {0}2", "RUN PEND RUN PEND"),
+    ],
+)
+def test_each_filter_of_a_limit(convert, layout, ending, word, flag, prefix, value, running):
+    resources = limit(layout, prefix + word + ending, value.format(flag[-1]))
+    imported = convert(lsb_queues=QUEUES, lsb_hosts=HOSTS, lsb_resources=resources)
+    site = Site(imported.toml)
+    jobs = [site.start(user=f"u{n}") if word == "USER" else site.start(f"{flag}{n}") for n in (1, 1, 2, 2)]
+    assert site.states(*jobs) == running
+    assert not [note for note in imported.notes if note.file == "lsb.resources"]
+
+
+@pytest.mark.parametrize("lines", [["PROJETS = p1"], ["PER_APP = all"], ["USERS = a", "PER_USER = b"]])
+def test_a_limit_with_a_filter_that_cannot_be_kept_is_left_out(convert, lines):
+    imported = convert(lsb_resources=section("Limit", "SLOTS = 1", *lines))
+    assert "limits" not in tomllib.loads(imported.toml)
+    assert ["the limit is left out" in note.reason for note in imported.notes] == [True]
+
+
+def test_dispatch_windows_suspend_no_job(convert):
+    hosts = section("Host", "HOST_NAME MXJ DISPATCH_WINDOW", "h1 8 (0:00-2:00 4:00-5:00)")
+    queues = section("Queue", "QUEUE_NAME = q", "DISPATCH_WINDOW = 1:00-3:00", "RUN_WINDOW = 0:00-9:00")
+    site = Site(convert(lsb_hosts=hosts, lsb_queues=queues).toml)
+    first = site.start()
+    site.do("advance 150m")
+    second = site.start()
+    site.do("advance 3h")
+    assert (site.started(first), site.states(first, second)) == (3600, "RUN PEND")
+
+
+def test_exclude_requeues_to_another_host(convert):
+    queues = section("Queue", "QUEUE_NAME = q", "REQUEUE_EXIT_VALUES = 3 EXCLUDE(4)")
+    site = Site(convert(lsb_hosts=HOSTS, lsb_queues=queues).toml)
+    job = site.start()
+    places = [site.where(job)]
+    for code in (3, 4):
+        site.do(f"finish {job} {code}", "session")
+        places.append(site.where(job))
+    assert places[0] == places[1] != places[2] and site.state(job) == "RUN"
+    assert "REQUEUE_EXIT_VALUES:  3 EXCLUDE(4)" in site.do("bqueues -l")
+
+
+@pytest.mark.parametrize(
+    ("files", "setting"),
+    [
+        ({"lsf_conf": UNIT + 'LSB_ESUB_METHOD="site"'}, "LSB_ESUB_METHOD"),
+        ({"lsf_conf": UNIT + "export LSB_NEVER_HEARD_OF=1"}, "LSB_NEVER_HEARD_OF"),
+        ({"lsf_conf": UNIT + "LSB_JOB_MEMLIMIT=N"}, "LSB_JOB_MEMLIMIT"),
+        ({"lsf_licensescheduler": ""}, "File"),
+        ({"lsb_params": section("Parameters", "RESOURCE_RESERVE_PER_TASK = 1")}, "RESOURCE_RESERVE_PER_TASK"),
+        ({"lsb_params": section("Parameters", "JOB_ACCEPT_INTERVAL = 1")}, "JOB_ACCEPT_INTERVAL"),
+        ({"lsb_users": section("User", "USER_NAME MAX_JOBS MAX_JOBS", "a 1 2")}, "MAX_JOBS"),
+    ],
+)
+def test_a_setting_that_loses_its_meaning_gets_a_note(convert, files, setting):
+    assert [note.setting for note in convert(lsb_queues=QUEUES, **files).notes] == [setting]
+
+
+def test_the_report_names_the_settings_that_get_no_note(convert, tmp_path, capfd):
+    convert(lsb_queues=QUEUES, lsf_conf=UNIT + "LSF_LIM_PORT=7869\nLSB_JOB_MEMLIMIT=y")
+    command(tmp_path)
+    assert capfd.readouterr().err.endswith(
+        "Every setting in the other files was carried over, "
+        "except those of LSF's own installation and daemons: LSF_LIM_PORT.\n"
+    )

@@ -1,0 +1,185 @@
+"""The replicated journal and the lease, against a real NATS server."""
+
+import asyncio
+import os
+import random
+import signal
+from contextlib import ExitStack, closing
+
+import pytest
+from msgspec.structs import replace
+
+from tests.slow.cluster.harness import Cluster
+from tests.waiting import until
+from xce.cluster.node import Node, Timing
+from xce.cluster.replication import bootstrap
+from xce.cluster.replication.chain import BrokenChain, Record
+from xce.cluster.replication.leader_lease import LeaderLease
+from xce.cluster.replication.replica import Replica
+from xce.cluster.replication.streams import Fenced, Log, NoStream
+from xce.cluster.transport.bus import Bus, Unreachable
+from xce.model.changes import Changes
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("replication")) as cluster:
+        until(cluster.first.start("server").nats_pid)
+        yield cluster.first
+
+
+class Bench:
+    def __init__(self, bus, folder, stack):
+        self.bus, self._folder, self._stack = bus, folder, stack
+        self.log = Log(bus, bus.node.subjects.journal)
+
+    async def replica(self, name):
+        replica = self._stack.enter_context(closing(Replica(self.bus, self._folder / f"{name}.db")))
+        await replica.catch_up()
+        return replica
+
+    async def leader(self, name):
+        replica = await self.replica(name)
+        replica.stage(Record(Changes()), taking_over=True)
+        await replica.commit()
+        return replica
+
+    async def found(self):
+        self.bus.node.seed.mkdir(exist_ok=True)
+        (self.bus.node.seed / "roster.json").unlink(missing_ok=True)
+        (self.bus.node.seed / "replace").touch()
+        while True:
+            try:
+                return await bootstrap.found(self.bus)
+            except Unreachable:
+                await asyncio.sleep(0.05)
+
+
+@pytest.fixture
+def on_new_streams(host, tmp_path):
+    async def play(scenario):
+        bus = Bus(host.node)
+        connection = asyncio.create_task(bus.run())
+        with ExitStack() as stack:
+            bench = Bench(bus, tmp_path, stack)
+            await bench.found()
+            await scenario(bench)
+        connection.cancel()
+
+    return lambda scenario: asyncio.run(play(scenario))
+
+
+async def write(replica, name, value=b"1"):
+    replica.stage(Record(Changes(), {f"test:{name}": value}))
+    await replica.commit()
+
+
+def written(replica):
+    return [name.removeprefix("test:") for name in replica.journal.facts("test:")]
+
+
+def test_a_deposed_leader_commits_nothing_and_forgets_what_it_had_staged(on_new_streams):
+    async def scenario(bench):
+        old = await bench.leader("old")
+        await write(old, "a", random.Random(1).randbytes(1_500_000))
+        new = await bench.leader("new")
+        with pytest.raises(Fenced):
+            await write(old, "stale")
+        await write(new, "b")
+        old.close()
+        assert written(await bench.replica("old")) == written(new) == ["a", "b"]
+
+    on_new_streams(scenario)
+
+
+def test_an_append_whose_answer_was_lost_is_stored_once(on_new_streams, monkeypatch):
+    async def scenario(bench):
+        leader, honest = await bench.leader("leader"), Log._try_append
+
+        async def lose_the_answer(*arguments):
+            monkeypatch.setattr(Log, "_try_append", forget_the_id)
+            await honest(*arguments)
+            raise Unreachable("timeout")
+
+        async def forget_the_id(log, after, data, topic, identity):  # as NATS does after two minutes
+            return await honest(log, after, data, topic, "another")
+
+        monkeypatch.setattr(Log, "_try_append", lose_the_answer)
+        await write(leader, "once")
+        assert (await bench.log.extent()).last == leader.position.sequence == leader.position.epoch + 1
+
+    on_new_streams(scenario)
+
+
+def test_a_snapshot_lets_records_go_and_starts_a_replica_that_fell_behind(on_new_streams):
+    async def scenario(bench):
+        leader, behind = await bench.leader("leader"), await bench.replica("behind")
+        await write(leader, "a", random.Random(1).randbytes(1_500_000))
+        await leader.take_snapshot()
+        assert (await bench.log.extent()).size == 0
+        await write(leader, "b")
+        await behind.catch_up()
+        assert behind.journal.facts("") == leader.journal.facts("")
+
+    on_new_streams(scenario)
+
+
+def test_all_that_was_acknowledged_outlives_a_killed_server(on_new_streams, host):
+    async def scenario(bench):
+        leader = await bench.leader("leader")
+        await write(leader, "before")
+        os.kill(host.nats_pid(), signal.SIGKILL)
+        host.stop("server")
+        host.start("server")
+        await write(leader, "since")
+        assert written(await bench.replica("new")) == ["before", "since"]
+
+    on_new_streams(scenario)
+
+
+def test_a_replica_stops_at_a_message_that_is_not_of_the_chain(on_new_streams):
+    async def scenario(bench):
+        leader, standby = await bench.leader("leader"), await bench.replica("standby")
+        await bench.log.append(leader.position.sequence, b"x" * 100)
+        with pytest.raises(BrokenChain, match="does not follow"):
+            await standby.catch_up()
+        assert standby.position == leader.position
+
+    on_new_streams(scenario)
+
+
+def test_a_lost_stream_is_not_made_again_and_a_restored_one_fences_the_old_leader(on_new_streams):
+    async def scenario(bench):
+        old = await bench.leader("old")
+        await write(old, "since the backup")
+        await bench.log.delete()
+        with pytest.raises(NoStream):
+            await bench.replica("standby")
+        await bench.found()
+        with pytest.raises(Fenced):
+            await write(old, "stale")
+        old.close()
+        assert written(await bench.replica("old")) == []
+
+    on_new_streams(scenario)
+
+
+def test_the_lease_passes_on_only_after_its_holder_has_stopped_counting_on_it(on_new_streams):
+    def lease_of(bus, token):
+        own = bus.node
+        bus.node = Node(own.folder, replace(own.settings, token=token, timing=Timing(0.1, 0.6, 10)))
+        lease, bus.node = LeaderLease(bus), own
+        return lease
+
+    async def scenario(bench):
+        first, second = lease_of(bench.bus, "first"), lease_of(bench.bus, "second")
+        assert await first.try_to_take()
+        while not await second.try_to_take():
+            await asyncio.sleep(0.01)
+        assert not first.is_held
+        with pytest.raises(Fenced):
+            await first.keep()
+        await second.give_up()
+        assert await first.try_to_take()
+
+    on_new_streams(scenario)

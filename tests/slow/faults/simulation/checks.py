@@ -1,0 +1,176 @@
+"""The promises, judged by what users were told and by what really ran."""
+
+import traceback
+from collections import Counter, defaultdict
+from contextlib import closing
+from sqlite3 import connect
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tests.slow.faults.simulation.loop import CURRENT
+from xce.journal import Journal
+from xce.journal.history import decode_job
+from xce.model.job import STARTED, WAITING, State, Term
+from xce.model.orders import AttemptId
+from xce.model.selection import Selection
+from xce.resreq.names import scale
+from xce.server.engine import Engine
+
+LICENCES = 2
+
+
+class Broken(AssertionError):
+    pass
+
+
+class Checks:
+    def __init__(self, world):
+        self._world = world
+        self._broken = []
+        self._engines = {}  # by process
+        self.harmed_hosts = set()  # whose launcher or shepherds were killed, or could not save their state
+        self._forgotten = {}  # by retention
+        self.executions = {}  # by attempt
+        self.acknowledged = {}  # job ids by name
+        self.killed, self.requeued = set(), set()  # the ids for which that was asked
+
+    def require(self, holds, promise, detail):
+        if not holds:
+            self._broken.append(f"{promise}: {detail}")
+            self._world.note(f"BROKEN {self._broken[-1]}")
+
+    def unexpected(self, message, error):
+        self.require(False, "internal error", f"{message}\n{''.join(traceback.format_exception(error))}")
+
+    def raise_first(self):
+        if self._broken:
+            raise Broken(self._broken[0])
+
+    def probes(self):
+        """They look, and change nothing."""
+        begin, stage = Engine.__init__, Journal.stage
+
+        def note_engine(engine, *args):
+            self._engines[CURRENT.get()] = engine
+            begin(engine, *args)
+
+        def check_stage(journal, changes, facts):
+            for key in changes.expired.records if changes.expired else ():
+                self._forgotten.update((job.key, job) for job in journal.records(*key))
+            stage(journal, changes, facts)
+            engine = self._engines.get(CURRENT.get())
+            if engine and engine.journal is journal:
+                self._check_replay(engine)
+                self._check_ledgers(engine.controller)
+
+        return [(Engine, "__init__", note_engine), (Journal, "stage", check_stage)]
+
+    # At every commit
+
+    def _check_replay(self, engine):
+        def lasting(jobs):
+            return {job.key: replace(job, waits=(), usage=None) for job in jobs}
+
+        live, stored = engine.controller.snapshot(), engine.journal.snapshot()
+        mine, theirs = lasting(live.jobs), lasting(stored.jobs)
+        for key in mine.keys() | theirs.keys():
+            if mine.get(key) != theirs.get(key):
+                self.require(False, "replay differs", f"{mine.get(key)} is stored as {theirs.get(key)}")
+        self.require(live.standing == stored.standing, "replay differs", "in what belongs to no job")
+
+    def _check_ledgers(self, controller):
+        slots, licences = Counter(), 0
+        for job in controller.started():
+            slots.update(job.run.allocation.tasks_by_host())
+            licences += sum(hold.amount for hold in job.run.allocation.shared)
+        self.require(licences <= LICENCES * scale("lic"), "over-committed", "licences")
+        for host, used in slots.items():
+            self.require(used <= controller.config.hosts[host].slots, "over-committed", f"the books of {host}")
+
+    # At every start
+
+    def job_begins(self, execution):
+        attempt, job, machine = execution.attempt, execution.job, execution.process.machine
+        self._world.note(f"{machine.name} starts {tuple(attempt)}")
+        self.require(attempt not in self.executions, "run twice", attempt)
+        earlier = [each for other, each in self.executions.items() if other[:2] == attempt[:2]]
+        may_repeat = job.spec.rerunnable or job.id in self.requeued or job.spec.request.queue == "low"
+        self.require(may_repeat or not earlier, "run twice", f"{attempt} may not be rerun")
+        # A killed job on an unreachable host is given up although it may still run, and brequeue then revives it.
+        if not (job.id in self.killed and job.id in self.requeued):
+            self.require(all(each.empty for each in earlier), "run twice", f"{attempt} beside an earlier attempt")
+        self.executions[attempt] = execution
+        running = [each.job for each in self.executions.values() if each.process.machine is machine and not each.empty]
+        used = sum(each.run.allocation.buckets[0].slots for each in running)
+        self.require(used <= machine.hardware.slots, "over-committed", f"{machine.name} runs {used} tasks")
+
+    # Once the faults have stopped
+
+    def leader(self):
+        """The one engine at work, if there is one."""
+        engines = [engine for process, engine in self._engines.items() if process.is_alive and _is_open(engine.journal)]
+        return engines[0] if len(engines) == 1 else None
+
+    def unfinished(self):
+        engine = self.leader()
+        if engine is None:
+            return ["no leader"]
+        controller = engine.controller
+        jobs = [*controller.select(Selection(states=WAITING | STARTED)), *controller.started()]
+        left = [f"{job.label} {job.state} {[each.text for each in controller.reasons(job)]}" for job in jobs]
+        for machine in self._world.machines:
+            for ledger in [each.launcher._ledger for each in machine.living("launcher") if hasattr(each, "launcher")]:
+                left += [f"{machine.name} holds {attempt}" for attempt in (*ledger.running, *ledger.results)]
+        left += [f"{attempt} runs" for attempt, each in self.executions.items() if not each.empty]
+        copies = [_tables(each.folder / "journal.db") for each in self._world.machines if not left]
+        return left or ["the journals differ"] * any(copy not in (None, copies[0]) for copy in copies)
+
+    def check_the_end(self):
+        jobs = {**self._forgotten, **{job.key: job for job in self.leader().journal.finished(Selection())}}
+        ids = defaultdict(set)
+        for job in jobs.values():
+            ids[job.spec.name].add(job.id)
+            self._check_outcome(job)
+        for name, job_id in self.acknowledged.items():
+            self.require(job_id in ids[name], "acknowledged job lost", f"{name} as {job_id}")
+        for name, found in ids.items():  # a key is forgotten with its job, which a clock's jump can bring forward
+            self.require(len(found - {key[0] for key in self._forgotten}) <= 1, "run twice", f"{name} as {found}")
+        self.raise_first()
+
+    def _check_outcome(self, job):
+        was_killed = job.id in self.killed
+        if job.tally:
+            done = job.tally.done + job.tally.failed == job.spec.sweep.count
+            self.require(done or was_killed, "wrong outcome", f"sweep {job.id}: {job.tally}")
+            return
+        ran = self.executions.get(AttemptId.of(job)) if job.run else None
+        status = ran and ran.status
+        if job.state is State.DONE:
+            self.require(status == 0, "wrong outcome", f"{job.label} is DONE, and its status was {status}")
+        elif job.outcome.term is None:
+            self.require(status == job.outcome.exit_code << 8, "wrong outcome", f"{job.label}: {job.outcome}")
+        elif job.outcome.term is Term.LOST:
+            has_cause = job.spec.rerunnable or job.run.allocation.buckets[0].host in self.harmed_hosts
+            self.require(has_cause, "acknowledged job lost", f"{job.label}: {job.outcome.detail}")
+        else:
+            self.require(was_killed, "wrong outcome", f"{job.label}: {job.outcome}")
+
+
+def _is_open(journal):
+    try:
+        return journal.latest_transition() >= 0
+    except Exception:
+        return False
+
+
+def _tables(path):
+    if not path.exists():
+        return None
+    with closing(connect(path)) as database:
+        names = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        tables = {name: sorted(row[:-1] for row in database.execute(f"SELECT * FROM {name}")) for (name,) in names}
+    for name in ("live", "history"):  # a whole number of seconds has two encodings
+        tables[name] = [(*row[:-1], decode_job(row[-1])) for row in tables[name]]
+    tables["transitions"] = [(last, msgpack.decode(batch)) for last, batch in tables["transitions"]]
+    return tables
