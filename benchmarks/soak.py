@@ -134,7 +134,7 @@ def faults_in(samples):
         values = [getattr(sample, name) for sample in samples]
         if third and max(values[2 * third :]) > slack * max(values[: 2 * third]):
             yield f"{name} grows"
-    for name, most in (("keepers", 2 * SLOTS), ("cgroups", 2 * SLOTS), ("overdue", 0)):
+    for name, most in (("shepherds", 2 * SLOTS), ("cgroups", 2 * SLOTS), ("overdue", 0)):
         if (peak := max(getattr(sample, name) for sample in samples)) > most:
             yield f"{name} reached {peak}"
 

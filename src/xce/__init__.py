@@ -31,13 +31,13 @@ __all__ = [
 _MODULES = {
     "Client": "api.client",
     "EventStream": "api.client",
-    "Unreachable": "api.link",
+    "Unreachable": "api.connection",
     "simulate": "api.simulation",
     "Simulation": "api.simulation",
     "Explanation": "explain.explanation",
-    "Event": "model.views",
-    "Job": "model.views",
-    "SweepItem": "model.views",
+    "Event": "protocol.views",
+    "Job": "protocol.views",
+    "SweepItem": "protocol.views",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -108,7 +108,7 @@ def test_the_launcher_starts_where_systemd_refuses_or_hangs(unconnected, tmp_pat
     (tmp_path / "systemd-run").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(client, "new_scope", lambda: scope.Scope("x.scope", [], {}, needs_session=True))
-    monkeypatch.setattr(client, "SCOPE_PATIENCE", 1)
+    monkeypatch.setattr(client, "SCOPE_TIMEOUT", 1)
     unconnected.connect()
     assert (tmp_path / "asked").exists()
     assert unconnected.run("echo ran")[1] == b"ran\n"

@@ -209,7 +209,8 @@ def test_a_host_on_which_jobs_cannot_start_is_quarantined_until_it_is_opened(clu
 @pytest.mark.cluster
 def test_a_host_of_another_version_is_refused_and_told_why(cluster):
     host = cluster.add("old")
-    boot = "import runpy, xce.cluster.transport.messages as m; m.VERSION = '0.0.9'; runpy.run_module('xce.cluster', {}, '__main__')"
+    boot = "import runpy, xce.cluster.transport.messages as m; m.VERSION = '0.0.9'; "
+    boot += "runpy.run_module('xce.cluster', {}, '__main__')"
     with background(host, sys.executable, "-c", boot, host.folder, "agent"):
         until(lambda: cluster["head"].roster()["old"]["status"] == "refused")
         assert "The host has XCE 0.0.9" in host.attempt("bjobs").stderr

@@ -23,7 +23,7 @@ IS_V2 = (CGROUPS / "cgroup.controllers").exists()  # else booted with systemd.un
 JOB = """\
 name=$1; shift
 {
-    echo "pid=$$"; echo "keeper=$PPID"; echo "id=$LSB_JOBID"
+    echo "pid=$$"; echo "shepherd=$PPID"; echo "id=$LSB_JOBID"
     echo "visible=$CUDA_VISIBLE_DEVICES"; echo "original=$CUDA_VISIBLE_DEVICES_ORIG"
     for minor in 0 1; do echo "nvidia$minor=$(cat /dev/nvidia$minor 2>&1)"; done
 } > $name.draft
@@ -81,7 +81,7 @@ class Job:
         submit(f"bsub {options} 'exec sh job.sh {name} {command}'")
         until(Path(f"{name}.facts").exists)
         self.facts = dict(line.split("=", 1) for line in Path(f"{name}.facts").read_text().splitlines())
-        self.pid, self.shepherd = int(self.facts["pid"]), int(self.facts["keeper"])
+        self.pid, self.shepherd = int(self.facts["pid"]), int(self.facts["shepherd"])
 
     def group(self, controller):
         lines = (line.split(":", 2) for line in Path(f"/proc/{self.pid}/cgroup").read_text().splitlines())
@@ -185,7 +185,7 @@ def check_joined_node():
     check("the other job is not harmed", result["STAT"] == "DONE", result)
 
     third = Job(as_ann, "third", "")
-    check("a keeper is reused", third.shepherd in (first.shepherd, second.shepherd))
+    check("a shepherd is reused", third.shepherd in (first.shepherd, second.shepherd))
     is_own = third.usable_gpus() == [] and third.cpu_weight() == weights[0]
     check("its next job has no GPU and one slot's weight", is_own, third.facts)
     third.finish()

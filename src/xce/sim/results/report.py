@@ -66,7 +66,7 @@ def write_report(study: Study, file: TextIO) -> None:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(facts['trace'])}: XCE replay</title>\n"
-        f"<style>\n{files('xce.sim').joinpath('report.css').read_text()}</style></head>\n<body>\n"
+        f"<style>\n{files('xce.sim.results').joinpath('report.css').read_text()}</style></head>\n<body>\n"
         f"<h1>{escape(facts['trace'])}</h1><p>An XCE replay of {escape(summary.title(facts))}</p>\n"
         f"<dl>{tiles}</dl>{remarks and f'<ul>{remarks}</ul>'}\n"
     )

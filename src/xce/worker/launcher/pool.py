@@ -195,7 +195,7 @@ class ShepherdPool:
             keep(socket.socket(fileno=3), self._layout, files, self._hierarchy)
         except BaseException:
             stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-            os.write(2, f"{stamp} Keeper {files.name} crashed\n{traceback.format_exc()}".encode(errors="replace"))
+            os.write(2, f"{stamp} Shepherd {files.name} crashed\n{traceback.format_exc()}".encode(errors="replace"))
         finally:
             os._exit(0)
 

@@ -175,7 +175,7 @@ class JobMonitor:
         if line.client_gone:
             self.end(Term.OWNER, "The interactive client was closed, or cut off by a restart of XCE.", SIGHUP)
         if line.told_to_quit:
-            self.end(Term.LOST, "The job's keeper was told to quit, as when a host shuts down.", SIGTERM)
+            self.end(Term.LOST, "The job's shepherd was told to quit, as when a host shuts down.", SIGTERM)
         self._do_what_is_due(monotonic())
 
     def _obey(self, order: object) -> None:

@@ -42,7 +42,7 @@ async def start_launcher(layout):
 def fork_shepherd(self):
     """In place of `Pool._fork`."""
     files = ShepherdFiles(self._layout, next(self._names))
-    process = here().machine.spawn("keeper", Sleeper)
+    process = here().machine.spawn("shepherd", Sleeper)
     ours, theirs = socket_pair(here(), process)
     process.files, process.bench, process.execution = files, None, None
 
@@ -66,7 +66,7 @@ def fork_shepherd(self):
 
 def kill_strays(files, shepherds):
     """In place of `xce.worker.launcher.cleanup.kill_strays`."""
-    for process in here().machine.living("keeper"):
+    for process in here().machine.living("shepherd"):
         if process.files.name == files.name and process.execution:
             process.execution.signal(signal.SIGKILL)
 

@@ -82,7 +82,7 @@ class Faults:
         return self._random.choice(living) if living else None
 
     def _kill(self, machine, _):
-        if process := self._victim(machine, "keeper"):
+        if process := self._victim(machine, "shepherd"):
             self._world.crash(process)
 
     def _kill_in_a_step(self, machine, _):
@@ -127,7 +127,7 @@ class Faults:
         def cut():
             self._world.note(f"{machine.name} loses power")
             is_synced = not machine.living("launcher")  # it syncs as it leaves
-            for process in machine.living("daemon", "agent", "controller", "launcher", "keeper"):
+            for process in machine.living("daemon", "agent", "controller", "launcher", "shepherd"):
                 self._world.crash(process)
             self._world.checks.harmed_hosts.add(machine.name)
             machine.booted = self._loop.now

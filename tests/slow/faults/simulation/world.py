@@ -73,7 +73,7 @@ class World:
 
     def crash(self, process, where="between two steps"):
         self.note(f"{process} is killed {where}")
-        if process.name in ("launcher", "keeper"):
+        if process.name in ("launcher", "shepherd"):
             self.checks.harmed_hosts.add(process.machine.name)
         process.kill()
         self.down_until[process.machine, process.name] = self.loop.now + self.random.choice([0, 0, 3, 8, 20])
