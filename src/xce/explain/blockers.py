@@ -15,7 +15,7 @@ from xce.core import Controller
 from xce.core.scheduler.backfill.host_reservations import BackfillReservation, BackfillReservations
 from xce.core.scheduler.backfill.policy import Backfill
 from xce.core.scheduler.backfill.resource_reservations import ResourceReservation
-from xce.core.scheduler.diagnostics.pending_reasons import always_leads, typical_bucket
+from xce.core.scheduler.diagnostics.host_reasons import always_leads, typical_bucket
 from xce.core.scheduler.queue.pickers import FirstCome, JobOrder
 from xce.core.scheduler.queue.request_classes import PendingJob, PriorityTier, RequestClass
 from xce.core.scheduler.request.compiled import CompiledRequest

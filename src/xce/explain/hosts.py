@@ -9,7 +9,7 @@ import numpy as np
 
 from xce.core import Controller
 from xce.core.scheduler.backfill.host_reservations import BackfillReservation
-from xce.core.scheduler.diagnostics.pending_reasons import always_leads, typical_bucket, why_not
+from xce.core.scheduler.diagnostics.host_reasons import always_leads, typical_bucket, why_not
 from xce.core.scheduler.placement.scoring import describe_choice
 from xce.core.scheduler.request.compiled import CompiledTerm
 from xce.core.scheduler.state import SchedulerState

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from xce.core.scheduler.diagnostics.pending_reasons import always_leads, typical_bucket, why_not
+from xce.core.scheduler.diagnostics.host_reasons import always_leads, typical_bucket, why_not
 from xce.core.scheduler.placement.scoring import Score
 from xce.core.scheduler.request.compiled import CompiledTerm
 from xce.core.scheduler.request.compiler import Ignore, PluginError

@@ -104,7 +104,7 @@ def _execute(
 
 @contextmanager
 def pinned(threads: frozenset[int], nodes: frozenset[int]) -> Iterator[None]:
-    """Pin the shepherd for as long as it takes a child to inherit that. Threads that this machine lacks are left out."""
+    """Pin the shepherd until a child has inherited the affinity. Threads that this machine lacks are left out."""
     allowed = os.sched_getaffinity(0) if threads else set()
     if usable := allowed & threads:
         os.sched_setaffinity(0, usable)

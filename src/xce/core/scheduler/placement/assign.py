@@ -6,7 +6,7 @@ from operator import index
 
 import numpy as np
 
-from xce.core.scheduler.diagnostics.pending_reasons import typical_bucket, why_not
+from xce.core.scheduler.diagnostics.host_reasons import typical_bucket, why_not
 from xce.core.scheduler.diagnostics.trace import Recorder
 from xce.core.scheduler.placement.allocators import Pend, Plan
 from xce.core.scheduler.placement.candidates import CandidateHosts
