@@ -20,9 +20,10 @@ from xce.core.scheduler.queue.pickers import FirstCome, JobOrder
 from xce.core.scheduler.queue.request_classes import PendingJob, PriorityTier, RequestClass
 from xce.core.scheduler.request.compiled import CompiledRequest
 from xce.core.scheduler.request.filters import Amount, quantity
+from xce.core.scheduler.resources.end_times import RunningJob
 from xce.core.scheduler.resources.hosts import Mask
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, ResourceLedgers
-from xce.core.scheduler.resources.running import FAR, RunningJob
+from xce.core.scheduler.resources.running import FAR
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.scheduler.state import SchedulerState
 from xce.explain.explanation import Holder, Place

@@ -14,7 +14,7 @@ from xce.model.errors import XceError
 from xce.model.job import Term
 from xce.model.reasons import Code
 
-DOCS = (Path(__file__).parents[3] / "docs" / "lsf.md").read_text()
+DOCS = (Path(__file__).parents[3] / "docs/user/lsf.md").read_text()
 
 
 def read(command, *words):

@@ -199,7 +199,7 @@ def test_windows(texts, spans):
     assert list(parse_windows(texts)) == spans
 
 
-MANUAL = Path(__file__).parents[3] / "docs" / "configuration.md"
+MANUAL = Path(__file__).parents[3] / "docs/reference/configuration.md"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`python -m tests.fast.web.screenshot` makes docs/dashboard.png."""
+"""`python -m tests.fast.web.screenshot` makes docs/user/dashboard.png."""
 
 import tempfile
 from pathlib import Path
@@ -16,4 +16,4 @@ if __name__ == "__main__":
         page = browser.new_page(viewport={"width": 1280, "height": 800})
         page.goto(address + "?period=24h")
         page.wait_for_selector(".loading", state="detached")
-        page.screenshot(path=Path(__file__).parents[3] / "docs/dashboard.png", full_page=True)
+        page.screenshot(path=Path(__file__).parents[3] / "docs/user/dashboard.png", full_page=True)

@@ -19,7 +19,7 @@ CONFIG = "[cluster]\nkill_grace = 1\n[hosts.n1]\nslots = 2\n[hosts.n2]\nslots = 
 WIDE = ("-n", "4", "-R", "span[ptile=2]")
 OTHER = "$(tail -1 $LSB_DJOB_HOSTFILE)"
 SPIN = f"{sys.executable} -c 'import time\nwhile time.process_time() < %s: pass'"
-DOCS = Path(__file__).parents[3] / "docs/parallel.md"
+DOCS = Path(__file__).parents[3] / "docs/user/parallel.md"
 
 RING = r"""
 #include <mpi.h>

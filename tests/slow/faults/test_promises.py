@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs/reliability.md").read_text()
+PAGE = (ROOT / "docs/admin/reliability.md").read_text()
 _NAMED_TEST = re.compile(r"`(tests/\S+\.py)::(\w+)`")
 
 

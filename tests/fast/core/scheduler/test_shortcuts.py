@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fast.core.scheduler.site import Site, hosts
-from xce.core.scheduler.resources.running import EndTimeIndex, RunningJob
+from xce.core.scheduler.resources.end_times import EndTimeIndex, RunningJob
 
 SPANS = ("", "span[hosts=1]", "span[ptile=1]", "span[ptile=2]", "span[ptile=3]")
 USAGES = ("", "rusage[mem=3G]", "rusage[mem=1G/task]", "rusage[mem=2G/host,ngpus_physical=1]", "select[mem>4G]")

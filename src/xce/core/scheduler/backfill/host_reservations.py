@@ -18,8 +18,9 @@ from xce.core.scheduler.placement.placer import Placer
 from xce.core.scheduler.placement.runner import describe_hosts
 from xce.core.scheduler.queue.pickers import expected_length
 from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable
+from xce.core.scheduler.resources.end_times import RunningJob
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, Place, ResourceLedgers
-from xce.core.scheduler.resources.running import FAR, RunningJob, RunningJobs
+from xce.core.scheduler.resources.running import FAR, RunningJobs
 from xce.model.job import Job, State
 from xce.model.reasons import Reason
 

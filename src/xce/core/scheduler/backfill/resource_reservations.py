@@ -12,8 +12,9 @@ from msgspec import Struct
 
 from xce.core.scheduler.placement.placer import Placer
 from xce.core.scheduler.request.compiled import CompiledRequest, Placement
+from xce.core.scheduler.resources.end_times import RunningJob
 from xce.core.scheduler.resources.ledger import POOLS, Cap, Charges, Ledger, Place, ResourceLedgers, cap_of
-from xce.core.scheduler.resources.running import RunningJob, RunningJobs
+from xce.core.scheduler.resources.running import RunningJobs
 from xce.model.job import Job
 
 _BY_END = attrgetter("end", "number")

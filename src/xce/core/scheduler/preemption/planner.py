@@ -14,8 +14,8 @@ from xce.core.scheduler.preemption.victims import Victim
 from xce.core.scheduler.queue.pending import PendingQueue
 from xce.core.scheduler.queue.request_classes import RequestClass
 from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable
+from xce.core.scheduler.resources.end_times import RunningJob
 from xce.core.scheduler.resources.ledger import SLOTS, Charges, Ledger
-from xce.core.scheduler.resources.running import RunningJob
 from xce.core.scheduler.state import SchedulerState
 from xce.model.job import Job
 

@@ -9,8 +9,8 @@ from operator import attrgetter
 from msgspec import Struct
 
 from xce.config.schema import Config, Queue
+from xce.core.scheduler.resources.end_times import RunningJob
 from xce.core.scheduler.resources.ledger import SLOTS, Charge, Charges, Place
-from xce.core.scheduler.resources.running import RunningJob
 from xce.model.job import State
 
 _Key = tuple[float, int]  # when it would have started had it never paused, and its number, negated

@@ -1,76 +1,21 @@
-"""Started jobs in the order of their expected ends.
+"""What started jobs hold on the live ledger, when they are expected to end, and where room has been gained."""
 
-What started jobs hold on the live ledger, when they are expected to end, and where room has been gained.
-"""
-
-from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, count, islice
+from collections.abc import Iterable, Mapping
+from itertools import count
 from operator import attrgetter
 
 from msgspec import Struct
 
 from xce.core.scheduler.placement.scoring import Ranking
 from xce.core.scheduler.preemption.victims import Victims
-from xce.core.scheduler.queue.fairshare import Account, FairShare
+from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.pickers import expected_length
+from xce.core.scheduler.resources.end_times import EndTimeIndex, RunningJob
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, ResourceLedgers
 from xce.core.scheduler.resources.limits import Limits
 from xce.model.job import Allocation, Bucket, Job, State
 from xce.resreq.names import scale
-
-_NUMBER = attrgetter("number")
-
-
-class RunningJob(Struct, eq=False, gc=False):
-    job: Job
-    number: int  # rises with each start
-    charges: Charges = ()
-    caps: Iterable[Cap] = ()  # that they draw on
-    end: float = 0.0
-    used_mem: int = 0  # as last reported
-    account: Account | None = None  # of fair share, while it pays for the slots
-    slots: int = 0
-
-
-class EndTimeIndex:
-    """Tenants are grouped by their ends, since a session starts many jobs with the same few limits."""
-
-    def __init__(self) -> None:
-        self.ends: list[float] = []  # rising
-        self._due: dict[float, list[RunningJob]] = {}  # oldest first
-
-    def __bool__(self) -> bool:
-        return bool(self.ends)
-
-    def __iter__(self) -> Iterator[RunningJob]:
-        return chain.from_iterable(map(self._due.__getitem__, self.ends))
-
-    def by_moment(self, now: float) -> Iterator[tuple[float, Iterable[RunningJob]]]:
-        """Those that are overdue are taken to end now."""
-        if overdue := bisect_right(self.ends, now):
-            yield now, chain.from_iterable(map(self._due.__getitem__, islice(self.ends, overdue)))
-        for end in islice(self.ends, overdue, None):
-            yield end, self._due[end]
-
-    def add(self, running_job: RunningJob) -> None:
-        together = self._due.get(running_job.end)
-        if together is None:
-            self._due[running_job.end] = [running_job]
-            insort(self.ends, running_job.end)
-        elif together[-1].number < running_job.number:
-            together.append(running_job)
-        else:
-            insort(together, running_job, key=_NUMBER)
-
-    def remove(self, running_job: RunningJob) -> None:
-        together = self._due[running_job.end]
-        if len(together) > 1:
-            del together[bisect_left(together, running_job.number, key=_NUMBER)]
-        else:
-            del self._due[running_job.end], self.ends[bisect_left(self.ends, running_job.end)]
-
 
 # A job of unknown length is taken to end beyond any known time, and the older of two such jobs first. A wide job
 # therefore waits only for jobs that were already running, and newer ones cannot starve it.

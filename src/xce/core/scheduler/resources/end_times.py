@@ -1,0 +1,63 @@
+"""Running jobs, indexed by their expected end times."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from operator import attrgetter
+
+from msgspec import Struct
+
+from xce.core.scheduler.queue.fairshare import Account
+from xce.core.scheduler.resources.ledger import Cap, Charges
+from xce.model.job import Job
+
+_NUMBER = attrgetter("number")
+
+
+class RunningJob(Struct, eq=False, gc=False):
+    job: Job
+    number: int  # rises with each start
+    charges: Charges = ()
+    caps: Iterable[Cap] = ()  # that they draw on
+    end: float = 0.0
+    used_mem: int = 0  # as last reported
+    account: Account | None = None  # of fair share, while it pays for the slots
+    slots: int = 0
+
+
+class EndTimeIndex:
+    """Tenants are grouped by their ends, since a session starts many jobs with the same few limits."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []  # rising
+        self._due: dict[float, list[RunningJob]] = {}  # oldest first
+
+    def __bool__(self) -> bool:
+        return bool(self.ends)
+
+    def __iter__(self) -> Iterator[RunningJob]:
+        return chain.from_iterable(map(self._due.__getitem__, self.ends))
+
+    def by_moment(self, now: float) -> Iterator[tuple[float, Iterable[RunningJob]]]:
+        """Those that are overdue are taken to end now."""
+        if overdue := bisect_right(self.ends, now):
+            yield now, chain.from_iterable(map(self._due.__getitem__, islice(self.ends, overdue)))
+        for end in islice(self.ends, overdue, None):
+            yield end, self._due[end]
+
+    def add(self, running_job: RunningJob) -> None:
+        together = self._due.get(running_job.end)
+        if together is None:
+            self._due[running_job.end] = [running_job]
+            insort(self.ends, running_job.end)
+        elif together[-1].number < running_job.number:
+            together.append(running_job)
+        else:
+            insort(together, running_job, key=_NUMBER)
+
+    def remove(self, running_job: RunningJob) -> None:
+        together = self._due[running_job.end]
+        if len(together) > 1:
+            del together[bisect_left(together, running_job.number, key=_NUMBER)]
+        else:
+            del self._due[running_job.end], self.ends[bisect_left(self.ends, running_job.end)]
