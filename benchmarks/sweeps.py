@@ -95,7 +95,7 @@ def simulated(hosts, items, seed):
     work = [dice.uniform(1, 3) for _ in range(items)]
 
     def length(job):
-        span = job.lease.items
+        span = job.chunk.items
         return sum(work[span.first - 1 : span.end - 1]) / speeds[job.run.allocation.buckets[0].host]
 
     cluster = VirtualCluster(config, length, now=0)
@@ -110,12 +110,12 @@ def simulated(hosts, items, seed):
     cluster.session()
     while job.state not in FINISHED:
         cluster.step()
-    assert job.tally.done == items
+    assert job.progress.done == items
     ideal = halfway + sum(work) / 2 / (whole - slots * speeds[lost])
     print(
         f"Simulated, {hosts:,} hosts, {items:,} items: {cluster.now:,.1f} s, ideal {ideal:,.1f} s, "
-        f"ratio {cluster.now / ideal:.3f} (target <= 1.1); {job.tally.leases:,} leases, "
-        f"{(time.process_time() - began) / job.tally.leases * 1e6:,.0f} microseconds of CPU each"
+        f"ratio {cluster.now / ideal:.3f} (target <= 1.1); {job.progress.leases:,} leases, "
+        f"{(time.process_time() - began) / job.progress.leases * 1e6:,.0f} microseconds of CPU each"
     )
 
 

@@ -15,7 +15,7 @@ from xce.journal.commit_mark import read_mark
 from xce.model.changes import Changes, ClusterState
 from xce.model.job import STARTED, Job
 from xce.model.orders import AttemptId
-from xce.util.system import write_whole
+from xce.util.system import write_atomic
 from xce.util.text import columns, one_line
 
 
@@ -40,9 +40,9 @@ class Losses:
                 snapshot = journal.snapshot()
                 for job in snapshot.jobs:
                     if job.state in STARTED:
-                        if AttemptId.of(job) not in known_runs and not job.lease:
+                        if AttemptId.of(job) not in known_runs and not job.chunk:
                             running.append(job)
-                    elif job.id >= first_new and not job.lease:
+                    elif job.id >= first_new and not job.chunk:
                         waiting.append(job)
         except JournalError:
             return None
@@ -54,7 +54,7 @@ class Losses:
             return None
         heading = ("JOBID", "USER", "STAT", "EXEC_HOST", "SUBMIT_TIME", "JOB_NAME")
         lines = columns([heading, *map(_cells, [*self.running, *self.waiting])], indent="")
-        write_whole(path, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
+        write_atomic(path, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
         return path
 
 

@@ -11,7 +11,7 @@ from xce.client import wire
 from xce.client.requests import ABOUT_JOBS
 from xce.client.start import connect_stand_in, has_cluster, start
 from xce.client.wire import Channel, ClientError, ConnectionLost
-from xce.model.errors import REFUSALS, XceError
+from xce.model.errors import ERROR_TYPES, XceError
 
 _PAUSE = 0.1  # seconds between two tries to reach a daemon
 _MAX_LOSSES = 10
@@ -97,7 +97,7 @@ class Connection:
 
 def error_from(refusal: list[str]) -> XceError:
     kind, message = refusal
-    return REFUSALS.get(kind, XceError)(message)
+    return ERROR_TYPES.get(kind, XceError)(message)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from xce.model.errors import XceError
 from xce.sim.configs import load_config
 from xce.sim.readers import read_workload
 from xce.sim.results.files import job_row
-from xce.sim.study import set_up, study
+from xce.sim.study import run_replay, set_up
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,5 @@ def simulate(
         raise XceError(f"backfill takes 'none', 'greedy' or 'easy', not {backfill!r}")
     chosen = load_config(None if config is None else Path(config))
     workload = read_workload(Path(log), skip_bad_lines=skip_bad_lines)
-    done = study(workload, set_up(workload, chosen, procs, picker, backfill), keep_results=True)
+    done = run_replay(workload, set_up(workload, chosen, procs, picker, backfill), keep_results=True)
     return Simulation(done.facts(), list(map(job_row, done.results)))

@@ -71,9 +71,9 @@ def _version() -> str:
 def _words() -> list[str]:
     if sys.argv[1:2] != ["map"]:
         return sys.argv[1:]
-    from xce.cli.map.arguments import in_plain_form
+    from xce.cli.map.arguments import normalize_argv
 
-    return ["map", *in_plain_form(sys.argv[2:])]
+    return ["map", *normalize_argv(sys.argv[2:])]
 
 
 def _run(app: App) -> int:

@@ -26,7 +26,7 @@ from xce.sim.replay import Setup
 from xce.sim.results import files, summary
 from xce.sim.results.compare import compare as compare_setups
 from xce.sim.results.report import write_report
-from xce.sim.study import Progress, set_up, study
+from xce.sim.study import Progress, run_replay, set_up
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Workload
 from xce.util.system import user_name
@@ -136,7 +136,7 @@ def run(
         copy = copy_live(since or LAST_WEEK)
         chosen, workload = copy.read_config(config), copy.workload()
     with _progress() as progress:
-        done = study(
+        done = run_replay(
             workload, set_up(workload, chosen, procs, picker, backfill), keep_results=bool(outputs), progress=progress
         )
     facts = done.facts()

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from xce.commands.effects import Call, Effect, Out, Steps
-from xce.commands.parsing import Given, Option
+from xce.commands.parsing import Option, ParsedOption
 from xce.commands.unsupported import lsf_options
 from xce.model.job import Job
 from xce.model.spec import Request
@@ -26,9 +26,9 @@ class Command:
     name: str
     operands: str  # as the help shows them; empty if it takes none
     summary: str
-    act: Callable[[CommandContext], Steps]
+    run: Callable[[CommandContext], Steps]
     options: tuple[Option, ...] = ()
-    refusal: str = ""  # the sentence that ends each of its errors
+    error_suffix: str = ""  # the sentence that ends each of its errors
     mixed: bool = True  # whether options may follow operands
 
     @cached_property
@@ -43,10 +43,10 @@ class Command:
 class CommandContext:
     """One call, with its words read."""
 
-    def __init__(self, call: Call, cluster: Cluster, given: list[Given], operands: list[str]) -> None:
+    def __init__(self, call: Call, cluster: Cluster, given: list[ParsedOption], operands: list[str]) -> None:
         self.call = call
         self.cluster = cluster
-        self.given = given
+        self.options = given
         self.operands = operands
         self.values = {option.name: option.value for option in given}
         self._is_admin = call.user in cluster.config.admins
@@ -76,9 +76,9 @@ def stream(rows: Iterable[str], header: str = "", size: int = ROWS_IN_CHUNK) -> 
     return count
 
 
-def closed(message: str, refusal: str) -> str:
+def error_message(message: str, error_suffix: str) -> str:
     """A message with the sentence that says what did not happen. One with a caret keeps its lines to itself."""
     message = message.rstrip()
-    if not refusal or message.endswith(refusal):
+    if not error_suffix or message.endswith(error_suffix):
         return message
-    return message + ("\n" if "\n" in message else " " if message.endswith((".", "?")) else ". ") + refusal
+    return message + ("\n" if "\n" in message else " " if message.endswith((".", "?")) else ". ") + error_suffix

@@ -19,7 +19,7 @@ class Call:
     """One run of a command. Text that is not UTF-8 is carried, here and in effects, by `surrogateescape`."""
 
     command: str
-    words: list[str]
+    argv: list[str]
     user: str
     host: str
     cwd: str = "/"

@@ -37,7 +37,7 @@ class Option:
     is_supported: bool = field(default=True, kw_only=True)  # false: only LSF has it
 
 
-class Given(NamedTuple):
+class ParsedOption(NamedTuple):
     name: str
     value: str = ""
     line: int = 0  # in a script; 0 on the command line
@@ -51,26 +51,26 @@ def supported(table: Mapping[str, Option]) -> list[str]:
     return [name for name, option in table.items() if option.is_supported]
 
 
-def read_words(words: list[str], table: Mapping[str, Option], *, mixed: bool) -> tuple[list[Given], list[str]]:
+def parse_argv(argv: list[str], table: Mapping[str, Option], *, mixed: bool) -> tuple[list[ParsedOption], list[str]]:
     """The options and the operands. Unless they may be `mixed`, the first operand ends the options."""
-    given: list[Given] = []
+    given: list[ParsedOption] = []
     operands: list[str] = []
-    place = 0
-    while place < len(words) and words[place] != "--":
-        if is_option(words[place]):
-            found, place = read_option(words, place, table)
+    index = 0
+    while index < len(argv) and argv[index] != "--":
+        if is_option(argv[index]):
+            found, index = parse_option(argv, index, table)
             given += found
         elif mixed:
-            operands.append(words[place])
-            place += 1
+            operands.append(argv[index])
+            index += 1
         else:
-            return given, words[place:]
-    return given, operands + words[place + 1 :]
+            return given, argv[index:]
+    return given, operands + argv[index + 1 :]
 
 
-def read_option(words: list[str], place: int, table: Mapping[str, Option]) -> tuple[list[Given], int]:
-    """The options in the word at `place`, and the place of the next unread word."""
-    word = "-" + words[place][1:]
+def parse_option(argv: list[str], index: int, table: Mapping[str, Option]) -> tuple[list[ParsedOption], int]:
+    """The options in the word at `index`, and the place of the next unread word."""
+    word = "-" + argv[index][1:]
     parts = _split("-h" if word == "--help" else word, table)
     if parts is None:
         raise XceError(f"{clip(word)}: Illegal option{_advice(word, table)}")
@@ -79,27 +79,27 @@ def read_option(words: list[str], place: int, table: Mapping[str, Option]) -> tu
             raise XceError(f"{part.name}: LSF has this option, but XCE does not support it. See -h")
     option, value = table[parts[-1].name], parts[-1].value
     if value or not option.value:
-        return parts, place + 1
-    if place + 1 == len(words) or ((following := table.get(words[place + 1])) and following.is_supported):
+        return parts, index + 1
+    if index + 1 == len(argv) or ((following := table.get(argv[index + 1])) and following.is_supported):
         raise XceError(f"{option.name} needs a value: {option.name} {option.value}")
-    return [*parts[:-1], Given(option.name, words[place + 1])], place + 2
+    return [*parts[:-1], ParsedOption(option.name, argv[index + 1])], index + 2
 
 
-def _split(word: str, table: Mapping[str, Option]) -> list[Given] | None:
-    flags: list[Given] = []
+def _split(word: str, table: Mapping[str, Option]) -> list[ParsedOption] | None:
+    flags: list[ParsedOption] = []
     if word not in table and word[1:].partition("=")[0] in _FOREIGN:
         return None
     while word not in table:
         for size in range(min(len(word), 16) - 1, 1, -1):
             option, value = table.get(word[:size]), word[size:]
             if option and option.value and value.strip() and (option.takes_names or not _NAME_LIKE.fullmatch(value)):
-                return [*flags, Given(option.name, value.lstrip())]
+                return [*flags, ParsedOption(option.name, value.lstrip())]
         flag = table.get(word[:2])
         if flag is None or flag.value or flag.name in ("-h", "-V") or len(flags) == len(table):
             return None
-        flags.append(Given(flag.name))
+        flags.append(ParsedOption(flag.name))
         word = "-" + word[2:]
-    return [*flags, Given(word)]
+    return [*flags, ParsedOption(word)]
 
 
 def _advice(word: str, table: Mapping[str, Option]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from xce.commands.command import FAILURE, CommandContext, closed
+from xce.commands.command import FAILURE, CommandContext, error_message
 from xce.commands.effects import Call, Err, Steps
 from xce.commands.help import help_text
 from xce.commands.lsf.bacct import BACCT
@@ -16,7 +16,7 @@ from xce.commands.lsf.job_control import JOB_CONTROL
 from xce.commands.lsf.ls_commands import BASE, product
 from xce.commands.lsf.messages import MESSAGES
 from xce.commands.lsf.status import STATUS
-from xce.commands.parsing import clip, read_words
+from xce.commands.parsing import clip, parse_argv
 from xce.config.schema import Config
 from xce.model.errors import NoSuchQueue, XceError
 from xce.protocol.cluster import Cluster
@@ -37,15 +37,15 @@ def run(call: Call, cluster: Cluster) -> Steps:
         yield Err(f"{clip(call.command)}: No such command{suggestion(call.command, COMMANDS)}\n")
         return NOT_FOUND
     try:
-        asked = CommandContext(call, cluster, *read_words(call.words, command.table, mixed=command.mixed))
-        if asked.has("-h", "-V"):
-            yield Err(help_text(command) if asked.has("-h") else product() + "\n")
+        context = CommandContext(call, cluster, *parse_argv(call.argv, command.table, mixed=command.mixed))
+        if context.has("-h", "-V"):
+            yield Err(help_text(command) if context.has("-h") else product() + "\n")
             return 0
-        if any(asked.operands) and not command.operands:  # lsf_exporter gives lsid an empty word
-            raise XceError(f"{clip(asked.operands[0])}: {command.name} takes only options; see {command.name} -h")
-        return (yield from command.act(asked))
+        if any(context.operands) and not command.operands:  # lsf_exporter gives lsid an empty word
+            raise XceError(f"{clip(context.operands[0])}: {command.name} takes only options; see {command.name} -h")
+        return (yield from command.run(context))
     except XceError as error:
-        yield Err(closed(str(error), command.refusal) + "\n", error)
+        yield Err(error_message(str(error), command.error_suffix) + "\n", error)
         if isinstance(error, NoSuchQueue):
             yield Err(_queue_advice(error.name, cluster.config, call.config_file))
         return FAILURE

@@ -31,7 +31,7 @@ FILTERS = (
 )
 
 
-class Chooser:
+class JobSelector:
     """The jobs that a command's operands and filters name. Ids reach any user's jobs, whatever `since` is.
 
     With `skip_cleaned`, a job whose clean period has passed does not exist.
@@ -39,29 +39,33 @@ class Chooser:
 
     def __init__(
         self,
-        asked: CommandContext,
+        context: CommandContext,
         operands: list[str],
         states: frozenset[State] | None = None,
         since: float | None = None,
         *,
         skip_cleaned: bool = False,
     ) -> None:
-        self._asked = asked
-        self._is_cleaned = cleaned_test(asked) if skip_cleaned else lambda _: False
+        self._context = context
+        self._is_cleaned = cleaned_test(context) if skip_cleaned else lambda _: False
         if skip_cleaned and since is None:
-            since = _cleaned_before(asked)
+            since = _cleaned_before(context)
         refs = dict.fromkeys(JobRef.parse(word) for operand in operands for word in operand.split() or [operand])
         self.everything = JobRef(0) in refs
         self.refs = [] if self.everything else list(refs)
         self.missing: list[JobRef] = []
-        config, given = asked.cluster.config, {name: to_label(value) for name, value in asked.values.items()}
+        config, given = context.cluster.config, {name: to_label(value) for name, value in context.values.items()}
         self.indices: Indices | None = None
         if name := given.get("-J"):
             name, self.indices, _ = values.job_name(name.removesuffix("[*]"))
         self._group = given.get("-G")
         by_host = "-m" in given and not any(map(config.is_cluster_name, given["-m"].split()))
         self.selection = Selection(
-            users=users(config, given["-u"]) if "-u" in given else None if self.refs else frozenset({asked.call.user}),
+            users=users(config, given["-u"])
+            if "-u" in given
+            else None
+            if self.refs
+            else frozenset({context.call.user}),
             states=states,
             queue=config.known_queue(given["-q"]).name if "-q" in given else None,
             project=given.get("-P"),
@@ -74,12 +78,12 @@ class Chooser:
     def records(self) -> Iterator[Job]:
         """Also notes in `missing` the ids that name no job."""
         if not self.refs:
-            yield from self._narrowed(self._asked.cluster.select(self.selection))
+            yield from self._narrowed(self._context.cluster.select(self.selection))
         for ref in self.refs:
             yield from self.records_of(ref)
 
     def records_of(self, ref: JobRef) -> Iterable[Job]:
-        found = [] if self._is_cleaned(ref) else self._asked.cluster.find(ref)
+        found = [] if self._is_cleaned(ref) else self._context.cluster.find(ref)
         if not found:
             self.missing.append(ref)
         return self._narrowed(filter(self.selection.matches, found))
@@ -88,7 +92,7 @@ class Chooser:
         if self._group is not None:
             jobs = (job for job in jobs if job.spec.request.group == self._group)
         if self.selection.name is not None:  # or patterns could spell out another user's command
-            jobs = (job for job in jobs if job.spec.name or self._asked.may_see(job))
+            jobs = (job for job in jobs if job.spec.name or self._context.may_see(job))
         if (wanted := self.indices) is not None:
             cut = (replace(job, indices=job.indices.split(wanted)[0]) for job in jobs if job.indices)
             jobs = (job for job in cut if job.indices)
@@ -100,17 +104,17 @@ def clean_period(config: Config) -> float | None:
     return config.clean_period or (RECENT if config.strict_lsf else None)
 
 
-def _cleaned_before(asked: CommandContext) -> float | None:
-    period = clean_period(asked.cluster.config)
-    return None if period is None or asked.call.from_api else asked.cluster.now - period
+def _cleaned_before(context: CommandContext) -> float | None:
+    period = clean_period(context.cluster.config)
+    return None if period is None or context.call.from_api else context.cluster.now - period
 
 
-def cleaned_test(asked: CommandContext) -> Callable[[JobRef], bool]:
+def cleaned_test(context: CommandContext) -> Callable[[JobRef], bool]:
     """A test of whether a job's clean period has passed. That of an array begins when its last element ends.
 
     However many of an array's elements a command names, the whole array is read at most once.
     """
-    cutoff, cluster = _cleaned_before(asked), asked.cluster
+    cutoff, cluster = _cleaned_before(context), context.cluster
     if cutoff is None:
         return lambda _: False
 
@@ -149,13 +153,13 @@ PERIOD_OPTIONS = (
 )
 
 
-def in_periods(asked: CommandContext, jobs: Iterable[Job]) -> Iterator[Job]:
-    now = asked.cluster.now
-    periods = [(get, *values.interval(asked.values[flag], now)) for flag, get in PERIODS.items() if asked.has(flag)]
+def in_periods(context: CommandContext, jobs: Iterable[Job]) -> Iterator[Job]:
+    now = context.cluster.now
+    periods = [(get, *values.interval(context.values[flag], now)) for flag, get in PERIODS.items() if context.has(flag)]
     return (job for job in jobs if all((at := get(job)) is not None and a <= at <= b for get, a, b in periods))
 
 
-def earliest(asked: CommandContext) -> float | None:
+def earliest(context: CommandContext) -> float | None:
     """No job that ended before this time lies in the periods asked for."""
-    starts = [values.interval(asked.values[flag], asked.cluster.now)[0] for flag in PERIODS if asked.has(flag)]
+    starts = [values.interval(context.values[flag], context.cluster.now)[0] for flag in PERIODS if context.has(flag)]
     return max(starts, default=None)

@@ -65,13 +65,13 @@ class Controller:
 
     def _restore(self, stored: Iterable[Job]) -> None:
         jobs = list(stored)
-        self.sweeps.restore([job for job in jobs if job.tally or job.lease])
+        self.sweeps.restore([job for job in jobs if job.progress or job.chunk])
         for job in jobs:
-            if not job.lease:
+            if not job.chunk:
                 self._records.add(job)
             if job.spec.deadline is not None:
                 self._lifecycle.watch_deadline(job)
-        for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run and not job.tally):
+        for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run and not job.progress):
             self.scheduler.enter(job, restored=True)
         now, admit = self.now, self._eligibility.admit
         for job in jobs:
@@ -137,7 +137,7 @@ class Controller:
         job = self.running(report.attempt)
         if job is None:
             return
-        if job.lease:
+        if job.chunk:
             self.sweeps.report(job, report)
             self._lifecycle.settle()
         elif isinstance(report, Ended):
@@ -186,7 +186,7 @@ class Controller:
     def started_jobs(self) -> list[Job]:
         """As listings show them: a sweep once."""
         sweeps = [course.job for course in self.sweeps.courses.values() if course.job.run]
-        return [job for job in self.started() if not job.lease] + sweeps
+        return [job for job in self.started() if not job.chunk] + sweeps
 
     def orders_for(self, job: Job) -> list[Order]:
         return orders_for(job)
@@ -324,7 +324,7 @@ class Controller:
     def waiting(self) -> Iterator[tuple[str, str, int]]:
         """The present cause, the queue and the number, of groups of waiting jobs. Likewise."""
         for line in list(self.scheduler.backlog.lines.values()):
-            yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries if not entry[3].lease])
+            yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries if not entry[3].chunk])
         for cause, job in self._eligibility.parked():
             yield cause, job.spec.request.queue, job.count
 
@@ -339,7 +339,7 @@ class Controller:
         held = self._records.holder(job.id, job.index)
         if held is None or held.run:
             return [Reason(Code.NEW, "it has just left the queue")]
-        return self._eligibility.reasons(held, job.index) or (self.sweeps if held.tally else self.scheduler).reasons(
+        return self._eligibility.reasons(held, job.index) or (self.sweeps if held.progress else self.scheduler).reasons(
             held
         )
 
@@ -347,7 +347,7 @@ class Controller:
         return -self.config.project_priority(job.spec.request), -job.spec.request.priority, place_of(job)
 
     def is_unreachable(self, job: Job) -> bool:
-        if job.run is None or job.outcome or job.tally:  # a sweep's work moves to other hosts
+        if job.run is None or job.outcome or job.progress:  # a sweep's work moves to other hosts
             return False
         return job.run.allocation.buckets[0].host in self._unreachable
 

@@ -23,7 +23,7 @@ def hosts(scheduler: Scheduler, standing: ClusterState) -> list[HostStatus]:
         for bucket in job.run.allocation.buckets:
             tasks[bucket.host][job.state] += bucket.tasks
             reserved[bucket.host].update({hold.resource: hold.amount for hold in bucket.holds})
-            if not job.gave_way and (job.spec.request.exclusive or bucket.slots > bucket.tasks):
+            if not job.preempted and (job.spec.request.exclusive or bucket.slots > bucket.tasks):
                 taken_whole.add(bucket.host)
     accounts = {name: ledgers.live.free[account] for name, account in ledgers.accounts.items() if name not in RISING}
     statuses = []

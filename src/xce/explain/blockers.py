@@ -58,7 +58,7 @@ def holders(scheduler_state: SchedulerState, demand: CompiledRequest, reasons: l
         for account, entry, amount in () if running_job.job.id in sweeps else running_job.charges:
             if amount and account in lacks and any(entry in lack.entries for lack in lacks[account]):
                 holds = _describe(running_job, lacks, scheduler_state.table.names)
-                if running_job.job.lease:
+                if running_job.job.chunk:
                     sweeps.add(running_job.job.id)
                     holds = f"a sweep's leases, such as {holds}"
                 yield Holder(

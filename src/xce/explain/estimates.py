@@ -177,7 +177,7 @@ def _simulate(
     for _ in run_forward(controller, max((job.spec.begin or 0 for job in jobs), default=0), is_late, is_late):
         changes = controller.drain()[0]
         history.commit(changes)
-        changed = [job for job in changes.jobs if job.id in waiting and not job.lease]
+        changed = [job for job in changes.jobs if job.id in waiting and not job.chunk]
         yield from ((job.id, job.index, job.run.started) for job in changed if job.run)
         for job_id in {job.id for job in changed}:
             if all(job.state is not State.PEND for job in controller.unfinished(JobRef(job_id))):

@@ -59,9 +59,9 @@ _NOW = {State.RUN: "is running", State.USUSP: "is stopped until bresume", State.
 
 def explain_sweep(controller: Controller, case: ExplainContext) -> Explanation:
     job, names = case.job, controller.scheduler.scheduler_state.table.names
-    assert job.tally
+    assert job.progress
     assert job.spec.sweep
-    tally, course = job.tally, controller.sweeps.courses.get(job.id)
+    tally, course = job.progress, controller.sweeps.courses.get(job.id)
     counts = f"{tally.done:,} of {counted(job.spec.sweep.count, 'item')} done, {tally.failed:,} failed"
     told = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))
     if job.state in WAITING:

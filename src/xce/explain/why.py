@@ -50,7 +50,7 @@ def explain(
     controller: Controller, case: ExplainContext, in_copy: InCopy, watch: Watch, *, with_picks: bool = False
 ) -> Explanation:
     detach(controller, case.history)
-    if case.job.tally:
+    if case.job.progress:
         return explain_sweep(controller, case)
     job, clock = case.job, Clock(controller.now, controller.utc_offset)
     told = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from xce.model.errors import XceError
 from xce.model.indices import MAX_ELEMENTS, Indices
-from xce.resreq.errors import Fault, did_you_mean, either, point_at, quote
-from xce.resreq.parsing.grammar import Grammar, Parsed, Unexpected, first_token
+from xce.resreq.errors import ParseError, did_you_mean, either, point_at, quote
+from xce.resreq.parsing.grammar import Grammar, Parsed, UnexpectedInput, first_token
 
 Comparison = Literal["==", "!=", ">", ">=", "<", "<="]
 Milestone = Literal["done", "ended", "exit", "started", "post_done", "post_err"]
@@ -134,13 +134,13 @@ def parse_dependency(text: str) -> Condition:
         raise _error(f"It may have {MAX_LENGTH:,} characters; this one has {len(text):,}.", text, MAX_LENGTH)
     try:
         return _Reader().condition(_GRAMMAR.parse(text, "any"), 0)
-    except Unexpected as fault:
+    except UnexpectedInput as fault:
         found = quote(fault.found) if fault.found else "the end"
         message = f"Expected {either(fault.wanted(_PHRASES))} but found {found}."
         if fault.found in ("'", '"', "["):
             message = f"This {fault.found} is never closed."
         raise _error(message, text, fault.position) from None
-    except Fault as fault:
+    except ParseError as fault:
         raise _error(fault.message, text, fault.position) from None
 
 
@@ -179,7 +179,7 @@ class _Reader:
 
     def condition(self, tree: Parsed, depth: int) -> Condition:
         if depth > MAX_DEPTH:
-            raise Fault(first_token(tree), f"Conditions may nest {MAX_DEPTH} deep.")
+            raise ParseError(first_token(tree), f"Conditions may nest {MAX_DEPTH} deep.")
         if tree.data == "job":
             return Test("done", *self._job(tree))
         if tree.data == "test":
@@ -192,17 +192,17 @@ class _Reader:
     def _test(self, call: Parsed, job: Parsed, sign: Parsed | None, number: Parsed | None) -> Test:
         what = call[:-1].strip().lower()
         if what == "external":
-            raise Fault(call, "external() is not supported: XCE's jobs have no posted messages to wait for.")
+            raise ParseError(call, "external() is not supported: XCE's jobs have no posted messages to wait for.")
         if what not in _TESTS:
             hint = did_you_mean(what, _TESTS) or f" Expected {either(_TESTS)}."
-            raise Fault(call, f"Unknown condition {quote(what)}.{hint}")
+            raise ParseError(call, f"Unknown condition {quote(what)}.{hint}")
         comparison = cast(Comparison, "==" if sign in (None, "=") else str(sign))
         if number is None:
             if what in _COUNTERS:
-                raise Fault(call, f"{what} needs a number of elements, as in {what}(7, >=3), or * for all.")
+                raise ParseError(call, f"{what} needs a number of elements, as in {what}(7, >=3), or * for all.")
             compare = None
         elif what != "exit" and what not in _COUNTERS:
-            raise Fault(sign or number, f"{what} takes a job and nothing more.")
+            raise ParseError(sign or number, f"{what} takes a job and nothing more.")
         elif number == "*" and what in _COUNTERS and comparison == "==":
             compare = None
         else:
@@ -217,20 +217,20 @@ class _Reader:
             if brackets is None and (match := _WITH_INDICES.fullmatch(job)):
                 job, brackets = match.groups()
         if not job:
-            raise Fault(word, "Expected a job's name, or an id from 1 up.")
+            raise ParseError(word, "Expected a job's name, or an id from 1 up.")
         if brackets is None or brackets[1:-1].strip() == "*":
             return job, None, brackets is not None
         try:
             indices = Indices.parse(brackets[1:-1])
         except XceError as error:
-            raise Fault(tree.children[1] or word, f"{error}.") from None
+            raise ParseError(tree.children[1] or word, f"{error}.") from None
         self._listed += len(indices) if "," in brackets else 0
         if self._listed > MAX_ELEMENTS:
-            raise Fault(word, f"Lists of indices may name {MAX_ELEMENTS:,} elements in all.")
+            raise ParseError(word, f"Lists of indices may name {MAX_ELEMENTS:,} elements in all.")
         return job, indices, False
 
 
 def _whole_number(word: Parsed) -> int:
     if not _DIGITS.fullmatch(word) or len(word) > 18:
-        raise Fault(word, f"Expected a whole number of up to 18 digits but found {quote(word)}.")
+        raise ParseError(word, f"Expected a whole number of up to 18 digits but found {quote(word)}.")
     return int(word)

@@ -37,9 +37,9 @@ class StaleCursor(XceError):
     """The events behind a cursor cannot all be given."""
 
 
-REFUSALS = {kind.__name__: kind for kind in (NoSuchJob, WrongState, NotPermitted, StaleCursor, XceError)}
+ERROR_TYPES = {kind.__name__: kind for kind in (NoSuchJob, WrongState, NotPermitted, StaleCursor, XceError)}
 
 
-def refusal_of(error: XceError) -> tuple[str, str]:
+def encode_error(error: XceError) -> tuple[str, str]:
     """Its key in REFUSALS and its message, from which a client makes it again."""
-    return next(name for name, kind in REFUSALS.items() if isinstance(error, kind)), str(error)
+    return next(name for name, kind in ERROR_TYPES.items() if isinstance(error, kind)), str(error)

@@ -5,7 +5,7 @@ These structures are stored by field name: add fields with defaults, and never r
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from xce.model.dependency import Condition
 from xce.model.indices import Indices
@@ -237,8 +237,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     outcome: Outcome | None = None
     events: tuple[Event, ...] = ()  # the latest MAX_EVENTS
     waits: tuple[tuple[str, float], ...] = ()  # seconds spent waiting, by cause
-    tally: SweepProgress | None = None  # a sweep's
-    lease: Chunk | None = None  # on the records that do a sweep's work, which no listing shows
+    progress: SweepProgress | None = field(default=None, name="tally")  # set on a sweep
+    chunk: Chunk | None = field(default=None, name="lease")  # set on the hidden records that run a sweep's items
     restarted: bool = False  # it was last requeued because its host was lost
     pre_exec_failures: int = 0  # in a row
     retry_at: float | None = None  # after a failure, it does not start again before this time
@@ -261,7 +261,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     @property
     def label(self) -> str:
         """`7`, `7[3]` or `7[4-100]`."""
-        return str(self.id) if self.indices is None or self.lease else f"{self.id}[{self.indices}]"
+        return str(self.id) if self.indices is None or self.chunk else f"{self.id}[{self.indices}]"
 
     def run_time(self, now: float) -> float:
         """Seconds that the latest attempt has run, less suspensions."""
@@ -271,7 +271,7 @@ class Job(Struct, omit_defaults=True, gc=False):
         return max(0.0, until - self.run.started - self.paused)
 
     @property
-    def gave_way(self) -> bool:
+    def preempted(self) -> bool:
         """Whether the scheduler has taken its slots. It stays so if its owner stops it meanwhile."""
         if self.state is not State.USUSP:
             return self.state is State.SSUSP

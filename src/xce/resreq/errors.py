@@ -20,7 +20,7 @@ class ResreqError(Exception):
         return self.message if self.position is None else f"{self.message}\n{point_at(self.text, self.position)}"
 
 
-class Fault(Exception):
+class ParseError(Exception):
     """Raised by a reader that sees only its own tokens; whoever holds the whole text reports it."""
 
     def __init__(self, at: object, message: str) -> None:

@@ -24,7 +24,7 @@ from xce.sim.workload import NOT_STARTED, Arrival, Element, Workload
 USUAL_LENGTH = 3600  # of a job about which nothing at all is known
 
 
-class Circumstances(Struct):
+class LiveState(Struct):
     """All that a copy needs besides the jobs."""
 
     config: Config
@@ -39,7 +39,7 @@ class Circumstances(Struct):
     user: str  # who asked
 
 
-def pack(value: Circumstances | list[Job]) -> str:
+def pack(value: LiveState | list[Job]) -> str:
     return b64encode(zlib.compress(msgpack.encode(value), 1)).decode()
 
 
@@ -47,7 +47,7 @@ class LiveCopy:
     def __init__(self, packed: list[str]) -> None:
         """`packed` has the circumstances, and then batches of jobs."""
         first, *batches = (zlib.decompress(b64decode(text)) for text in packed)
-        self.circumstances = msgpack.decode(first, type=Circumstances)
+        self.circumstances = msgpack.decode(first, type=LiveState)
         jobs = chain.from_iterable(msgpack.decode(batch, type=list[Job]) for batch in batches)
         self.jobs = sorted(jobs, key=lambda job: job.key)
 
@@ -90,7 +90,7 @@ class LiveCopy:
     def _arrivals(self, workload: Workload) -> Iterator[Arrival]:
         usual = _usual_length(self.jobs, USUAL_LENGTH)
         submit = 0.0
-        for job_id, group in groupby((job for job in self.jobs if not job.lease), lambda job: job.id):
+        for job_id, group in groupby((job for job in self.jobs if not job.chunk), lambda job: job.id):
             records = list(group)
             kept = [job for job in records if job.run or job.state not in FINISHED]
             if left_out := sum(job.count for job in records) - sum(job.count for job in kept):
@@ -99,7 +99,7 @@ class LiveCopy:
                 continue
             last, request = kept[-1], kept[-1].spec.request
             length = sleep_length(last) or request.run_estimate or _usual_length(kept, request.run_limit or usual)
-            if last.tally:
+            if last.progress:
                 last, length = _as_array(last, length)
                 kept = [last]
             submit = max(submit, last.submitted)  # ids must rise, even if the clock was once set back
@@ -132,9 +132,9 @@ class LiveCopy:
 
 def _as_array(sweep: Job, guess: float) -> tuple[Job, float]:
     """A sweep is replayed as elements that hold as many slots for as long. Also returns the length of each."""
-    assert sweep.tally
+    assert sweep.progress
     assert sweep.spec.sweep
-    tally, width = sweep.tally, sweep.run.allocation.tasks if sweep.run else 1
+    tally, width = sweep.progress, sweep.run.allocation.tasks if sweep.run else 1
     share = 1 if sweep.outcome else (tally.done + tally.failed) / max(1, sweep.spec.sweep.count)
     indices = Indices(((1, width, 1),))
     spec = replace(sweep.spec, sweep=None, request=replace(sweep.spec.request, run_limit=None))

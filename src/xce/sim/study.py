@@ -21,7 +21,7 @@ _NAMED = 5
 
 
 @dataclass
-class Study:
+class ReplayResults:
     workload: Workload
     setup: Setup
     metrics: Metrics
@@ -70,7 +70,9 @@ def set_up(
     return Setup(on_one_pool(config, procs), is_pool=True, notes=notes)
 
 
-def study(workload: Workload, setup: Setup, *, keep_results: bool = False, progress: Progress | None = None) -> Study:
+def run_replay(
+    workload: Workload, setup: Setup, *, keep_results: bool = False, progress: Progress | None = None
+) -> ReplayResults:
     metrics = Metrics()
     results = Spool(Result, attrgetter("turn", "index"))
 
@@ -88,4 +90,4 @@ def study(workload: Workload, setup: Setup, *, keep_results: bool = False, progr
         names = sorted(replay.foreign_queues)
         listed = ", ".join(names[:_NAMED]) + (", ..." if len(names) > _NAMED else "")
         notes.append(f"Jobs of queues that the configuration lacks ({listed}) went to {setup.config.default_queue}")
-    return Study(workload, setup, metrics, results, dropped, notes)
+    return ReplayResults(workload, setup, metrics, results, dropped, notes)

@@ -46,13 +46,13 @@ class VirtualCluster:
         for job in sorted(self.controller.started(), key=lambda job: job.run.started if job.run else now):
             if ended := self._worker.adopt(job, now):
                 self.controller.report(ended)
-        self.settle()
+        self.flush()
 
     @property
     def now(self) -> float:
         return self.controller.now
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Record what has changed and carry out the orders, such as a kill. Call it after using the controller."""
         self._obey()
         self.record()
@@ -76,7 +76,7 @@ class VirtualCluster:
 
     def session(self) -> None:
         """Start all that can start now."""
-        self.settle()
+        self.flush()
         self.controller.schedule()
         self.catch_up()
 
@@ -137,7 +137,7 @@ class VirtualCluster:
 
     def finish(self, ref: JobRef, code: int = 0, peak_mem: int = 0) -> None:
         """End the started elements of a job as if their command had exited."""
-        self.settle()
+        self.flush()
         records = self.controller.find(ref)
         if not records:
             raise NoSuchJob(f"Job <{ref}> is not found")
@@ -145,13 +145,13 @@ class VirtualCluster:
         if not started:
             waits = any(job.state in WAITING for job in records)
             raise WrongState(f"Job <{ref}> has {'not started' if waits else 'already finished'}")
-        for job in self.controller.sweeps.leases_of(started[0]) if started[0].tally else started:
+        for job in self.controller.sweeps.leases_of(started[0]) if started[0].progress else started:
             self.controller.report(self._worker.finish(AttemptId.of(job), self.now, code, peak_mem))
-        self.settle()
+        self.flush()
 
     def lose_jobs_on(self, host: str) -> None:
         for job in list(self.controller.started()):
             if job.run and host in job.run.allocation.tasks_by_host():
                 self._worker.forget(AttemptId.of(job))
                 self.controller.lost(job, f"The host {host} failed")
-        self.settle()
+        self.flush()

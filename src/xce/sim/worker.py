@@ -25,7 +25,7 @@ _NO_USAGE = Usage()
 def sleep_length(job: Job) -> float | None:
     """N if the command, or a script's only one, is `sleep N`; in a sweep, that for each item."""
     match = _SLEEP.fullmatch(job.spec.program.command)
-    items = job.lease.items.count if job.lease and job.lease.items else 1
+    items = job.chunk.items.count if job.chunk and job.chunk.items else 1
     return items * float(match[1]) * _SLEEP_UNITS[match[2]] if match else None
 
 

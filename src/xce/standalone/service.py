@@ -28,7 +28,7 @@ from xce.server.process.home import Home, Options, read_config_file
 from xce.server.service import Service, worker_settings
 from xce.server.spool_retention import keep_spool_pruned
 from xce.standalone.engine import LocalEngine
-from xce.util.system import write_whole
+from xce.util.system import write_atomic
 from xce.worker.client import LauncherClient, Settings
 from xce.worker.probes.hardware import LoadSampler
 from xce.worker.shortages import read_shortages
@@ -159,7 +159,7 @@ class PrivateService(Service):
 
     def _write_conf_files(self) -> None:
         for name, text in conf_files(self.engine.controller.config, str(self.home.conf_dir)).items():
-            write_whole(self.home.conf_dir / name, os.fsencode(text))
+            write_atomic(self.home.conf_dir / name, os.fsencode(text))
 
     def _worker_settings(self) -> Settings:
         settings = worker_settings(self.engine.controller.config, self.environment(str(self.home.conf_dir)))

@@ -28,7 +28,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
+def atomic_open(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     """The file appears whole and durable, or not at all, and is never open to more than `mode` allows."""
     try:
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".xce-")
@@ -46,10 +46,10 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     sync(path.parent)
 
 
-def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
+def write_atomic(path: Path, content: bytes, mode: int = 0o600) -> None:
     """An unchanged file is left alone, so a full disk stops no restart."""
     if path.exists() and stat.S_IMODE(path.stat().st_mode) == mode and path.read_bytes() == content:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, mode) as file:
+    with atomic_open(path, mode) as file:
         file.write(content)

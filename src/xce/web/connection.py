@@ -8,7 +8,7 @@ from xce.client.wire import Channel
 TIMEOUT = 15  # seconds; less than the page's own, so that the page can say what is wrong
 
 
-class TimedLink(Connection):
+class TimeoutConnection(Connection):
     """Gives up on a silent daemon, which would otherwise hold each of the server's threads. It starts no daemon."""
 
     def __init__(self, timeout: float = TIMEOUT) -> None:

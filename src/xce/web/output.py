@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from xce.api.output import read_output
 from xce.protocol.views import Job
-from xce.web.connection import TimedLink
+from xce.web.connection import TimeoutConnection
 
 SHOWN = 64 * 1024
 SEARCHED = (SHOWN + 16 * 1024, 2**20, 16 * 2**20)  # bytes from the file's end, until the job's report is found
@@ -43,7 +43,7 @@ class _Report(NamedTuple):
     written: float
 
 
-def job_output(link: TimedLink, job: Job) -> list[Stream]:
+def job_output(link: TimeoutConnection, job: Job) -> list[Stream]:
     for size in SEARCHED:
         try:
             streams = read_output(link, job.label, size)

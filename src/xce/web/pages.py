@@ -25,7 +25,7 @@ from xce.model.sweep import Failure
 from xce.protocol.sweeps import SweepUpdate
 from xce.protocol.views import Job
 from xce.web import figures, filters
-from xce.web.connection import TimedLink
+from xce.web.connection import TimeoutConnection
 from xce.web.metrics import Metrics
 from xce.web.output import job_output
 
@@ -56,7 +56,7 @@ _PROBLEMS = {
 
 
 class Dashboard:
-    def __init__(self, link: TimedLink, root: str) -> None:
+    def __init__(self, link: TimeoutConnection, root: str) -> None:
         self._link, self._root = link, root
         self._cluster: Context = link.ask("cluster")
         self._templates = jinja2.Environment(

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xce.api.connection import Connection
 from xce.model.errors import XceError
-from xce.web.connection import TimedLink
+from xce.web.connection import TimeoutConnection
 from xce.web.pages import Dashboard
 
 DEFAULT_PORT = 8765
@@ -59,7 +59,7 @@ def serve(port: int | None, token_file: Path | None) -> None:
     with _listen(port) as listener:
         Connection().ask("cluster")
         # From here on it starts no daemon: an open page must not undo `xce down`.
-        app = AuthMiddleware(Dashboard(TimedLink(), f"/{token}").app, token)
+        app = AuthMiddleware(Dashboard(TimeoutConnection(), f"/{token}").app, token)
         port = listener.getsockname()[1]
         print(f"http://{_LOOPBACK}:{port}/{token}/")
         print("Whoever has this address, on this machine, sees what you may see. Ctrl-C stops the dashboard.")

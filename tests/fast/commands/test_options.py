@@ -7,7 +7,7 @@ import pytest
 from xce.commands import values
 from xce.commands.lsf.output import reasons, text
 from xce.commands.lsf.output.job_fields import JOB_FIELDS
-from xce.commands.parsing import read_words
+from xce.commands.parsing import parse_argv
 from xce.commands.registry import COMMANDS
 from xce.commands.submit.options import JOB_OPTIONS
 from xce.model.errors import XceError
@@ -18,7 +18,7 @@ DOCS = (Path(__file__).parents[3] / "docs/user/lsf.md").read_text()
 
 
 def read(command, *words):
-    given, operands = read_words(list(words), COMMANDS[command].table, mixed=COMMANDS[command].mixed)
+    given, operands = parse_argv(list(words), COMMANDS[command].table, mixed=COMMANDS[command].mixed)
     return [(option.name, option.value) for option in given], operands
 
 

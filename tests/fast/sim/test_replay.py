@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from xce.sim import spool
 from xce.sim.configs import load_config
-from xce.sim.study import set_up, study
+from xce.sim.study import run_replay, set_up
 from xce.sim.workload import Arrival, Workload
 
 LOGS = Path(__file__).parent / "logs"
@@ -59,7 +59,7 @@ def used(running, moment):
 )
 def test_starts_are_the_textbook_s_even_with_many_ties(jobs, backfill):
     workload = workload_of(jobs)
-    done = study(workload, set_up(workload, load_config(None), backfill=backfill), keep_results=True)
+    done = run_replay(workload, set_up(workload, load_config(None), backfill=backfill), keep_results=True)
     assert {int(result.id): result.start for result in done.results} == textbook_starts(jobs, backfill == "easy")
 
 
@@ -151,7 +151,7 @@ def test_memory_does_not_grow_with_the_log(monkeypatch):
     def peak(count):
         tracemalloc.start()
         workload = workload_of((10 * n, 25, 1 + n % 3, 30) for n in range(count))
-        assert study(workload, set_up(workload, load_config(None)), keep_results=True).facts()["jobs"] == count
+        assert run_replay(workload, set_up(workload, load_config(None)), keep_results=True).facts()["jobs"] == count
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most

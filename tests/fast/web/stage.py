@@ -133,7 +133,7 @@ class _Engine(Engine):
         self._loop.call_soon(self._turn)
 
     def _turn(self):
-        self._cluster.settle()
+        self._cluster.flush()
         settling, self._settling = self._settling, []
         for future in settling:
             future.set_result(None)

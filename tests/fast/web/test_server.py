@@ -13,7 +13,7 @@ from xce.api.connection import Unreachable
 from xce.client.requests import request
 from xce.model.errors import WrongState
 from xce.web import figures, filters
-from xce.web.connection import TimedLink
+from xce.web.connection import TimeoutConnection
 
 
 def test_who_is_let_in(address):
@@ -120,7 +120,7 @@ def test_a_job_on_a_silent_host_is_not_shown_as_running(tmp_path):
 
 
 def test_a_silent_daemon_does_not_hold_the_server(client):
-    link, pid = TimedLink(timeout=0.2), request("status")["pid"]
+    link, pid = TimeoutConnection(timeout=0.2), request("status")["pid"]
     with stopped(pid), pytest.raises(Unreachable, match="has not answered"):
         link.ask("cluster")
 

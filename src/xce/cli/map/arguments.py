@@ -48,7 +48,7 @@ _COLUMN = re.compile(r"(?<![^\s=/])\{[1-9](?:|\.|/|//|/\.)\}")  # after anything
 _SLOT = re.compile(r"\{%\}|\{=.*=\}")
 
 
-def in_plain_form(words: Sequence[str]) -> list[str]:
+def normalize_argv(words: Sequence[str]) -> list[str]:
     """Each option by itself, then -- and the command. That begins at the first other word, and keeps its options."""
     options, rest = list[str](), deque(words)
     while rest and rest[0].startswith("-") and rest[0] != "-" and (word := rest.popleft()) != "--":

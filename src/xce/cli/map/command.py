@@ -15,7 +15,7 @@ from cyclopts import Parameter
 from xce.api import sweeps
 from xce.api.connection import Connection
 from xce.cli.map.arguments import check_command, split_items
-from xce.cli.map.progress import NOT_FOUND, attend
+from xce.cli.map.progress import NOT_FOUND, follow_sweep
 from xce.client import wire
 from xce.model.errors import XceError
 from xce.model.items import Items, parse_ranges, read_items
@@ -117,7 +117,7 @@ def map_(
     if attach is not None:
         if detach or rerun is not None:
             raise XceError("--attach goes with neither --detach nor --rerun")
-        return attend(link, attach, in_order=keep_order, tags=tag, json=json, is_ours=False)
+        return follow_sweep(link, attach, in_order=keep_order, tags=tag, json=json, is_ours=False)
     if rerun is not None:
         job = sweeps.rerun(link, rerun)
     else:
@@ -153,7 +153,7 @@ def map_(
     if detach:
         print(dumps({"job": job}) if json else job)
         return 0
-    return attend(link, job, in_order=keep_order, tags=tag, json=json, is_ours=True)
+    return follow_sweep(link, job, in_order=keep_order, tags=tag, json=json, is_ours=True)
 
 
 def seconds_in(text: str) -> float:

@@ -30,7 +30,7 @@ _REDRAW_AFTER = 0.1
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
-class Meter:
+class RateMeter:
     """Items a second, of late. Counts come in steps, so it holds between them, and sinks only in a long stall."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Meter:
         return max(0, count - before) / max(measured, now - began - measured) if measured > 0 else 0.0
 
 
-class Screen:
+class ProgressDisplay:
     def __init__(self, job: int, *, keeps_every_failure: bool, tags: bool) -> None:
         self.failures: list[Failure] = []
         self._job, self._keeps_every_failure, self._tags = job, keeps_every_failure, tags
@@ -54,7 +54,7 @@ class Screen:
         self._has_line = False
         self._is_mid_line = False  # an item's output did not end its line, which must not be wiped
         self._drawn_at = 0.0
-        self._meter = Meter()
+        self._meter = RateMeter()
         self._said: set[str] = set()
 
     def show(self, update: Update) -> None:
@@ -191,12 +191,12 @@ class _Detached(BaseException):
     pass
 
 
-def attend(link: Connection, job: int, *, in_order: bool, tags: bool, json: bool, is_ours: bool) -> int:
+def follow_sweep(link: Connection, job: int, *, in_order: bool, tags: bool, json: bool, is_ours: bool) -> int:
     """As with xargs, Ctrl-C ends the work that this command began. Other signals leave it running.
 
     After Ctrl-C it follows to the end, since a rerun leaves out the items that are done but not yet printed.
     """
-    screen, was_stopped = Screen(job, keeps_every_failure=json, tags=tags), False
+    screen, was_stopped = ProgressDisplay(job, keeps_every_failure=json, tags=tags), False
 
     def stop(*_: object) -> None:
         nonlocal was_stopped

@@ -14,7 +14,7 @@ from xce.cluster.admin.certificates import Credential
 from xce.cluster.admin.nats import config
 from xce.cluster.admin.plan import Member, Plan
 from xce.model.errors import XceError
-from xce.util.system import write_whole
+from xce.util.system import write_atomic
 
 DEFAULT_FOLDER = Path("/etc/xce/authority")
 _SITE_CA = "site-ca.pem"
@@ -42,7 +42,7 @@ class Authority:
         if site_ca:
             contents[_SITE_CA] = site_ca
         for name, content in {**contents, plan.FILE_NAME: cluster.encode()}.items():
-            write_whole(folder / name, content)
+            write_atomic(folder / name, content)
         authority = cls(folder)
         authority.write_site_account(cluster.founders)
         return authority
@@ -52,7 +52,7 @@ class Authority:
         if not self.plan.site_servers:
             return None
         path = self.folder / config.ACCOUNT_FILE
-        write_whole(path, config.account(self.plan.cluster, members).encode(), 0o644)
+        write_atomic(path, config.account(self.plan.cluster, members).encode(), 0o644)
         return path
 
     def issue(self, member: Member) -> dict[str, bytes]:

@@ -16,7 +16,7 @@ from xce.cluster.admin import files, plan
 from xce.cluster.admin.plan import Plan
 from xce.cluster.node import Node
 from xce.model.errors import XceError
-from xce.util.system import replacing, write_whole
+from xce.util.system import atomic_open, write_atomic
 
 SUFFIX = ".bundle"
 
@@ -27,7 +27,7 @@ _MAX_BYTES = 32 * 2**20  # of any file but a journal
 
 
 def write(path: Path, contents: Mapping[str, bytes | Path]) -> None:
-    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    with atomic_open(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, content in contents.items():
             if isinstance(content, Path):
                 archive.write(content, name)
@@ -62,7 +62,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
             raise XceError(f"its {name} is larger than the {room // 2**20:,} MiB that there is room for")
         (folder / name).parent.mkdir(0o700, exist_ok=True)
         mode = 0o600 if name.endswith(".key") or name in _SEEDS else 0o644
-        with archive.open(name) as source, replacing(folder / name, mode) as target:
+        with archive.open(name) as source, atomic_open(folder / name, mode) as target:
             shutil.copyfileobj(source, target)
 
 
@@ -78,7 +78,7 @@ def install(new: Node, folder: Path) -> Node:
     for name in (_REQUIRED | _OF_SERVERS) - {nodes.FILE_NAME}:
         if (new.folder / name).exists():
             os.replace(new.folder / name, folder / name)
-    write_whole(settings, tomli_w.dumps(table).encode(), 0o644)
+    write_atomic(settings, tomli_w.dumps(table).encode(), 0o644)
     return Node.read(folder)
 
 

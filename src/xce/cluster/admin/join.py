@@ -12,7 +12,7 @@ from xce.cluster.admin.nats import binary
 from xce.cluster.admin.plan import Address, Plan
 from xce.cluster.node import DEFAULT_FOLDER, FILE_NAME, Node
 from xce.model.errors import XceError
-from xce.util.system import write_whole
+from xce.util.system import write_atomic
 
 _TIMEOUT = 40
 _FIRST_CONTROLLER_TIMEOUT = 10
@@ -42,7 +42,7 @@ def install(path: Path, folder: Path) -> Node:
     if node.folder == DEFAULT_FOLDER:
         site_file = Path(wire.SITE_FILE)
         files.make_folder(site_file.parent, 0o755)
-        write_whole(site_file, os.fsencode(node.socket) + b"\n", 0o644)
+        write_atomic(site_file, os.fsencode(node.socket) + b"\n", 0o644)
     return node
 
 

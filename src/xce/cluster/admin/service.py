@@ -14,7 +14,7 @@ from xce.cluster.admin.nats import binary
 from xce.cluster.admin.plan import Plan
 from xce.cluster.node import DEFAULT_FOLDER, Node
 from xce.model.errors import XceError
-from xce.util.system import write_whole
+from xce.util.system import write_atomic
 
 UNIT = "xce.service"
 LOG_NAME = "node.log"
@@ -61,9 +61,9 @@ WantedBy=multi-user.target
 
 def install(node: Node) -> None:
     text = os.fsencode(unit(node, binary.find()[0] if "server" in node.roles else None))
-    write_whole(node.folder / UNIT, text, 0o644)
+    write_atomic(node.folder / UNIT, text, 0o644)
     if is_managed(node):
-        write_whole(SYSTEM_UNITS / UNIT, text, 0o644)
+        write_atomic(SYSTEM_UNITS / UNIT, text, 0o644)
         _systemctl("daemon-reload")
         _systemctl("enable", UNIT)
 

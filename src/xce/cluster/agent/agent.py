@@ -26,7 +26,7 @@ from xce.cluster.transport.multiplexer import Multiplexer, join
 from xce.model.errors import XceError
 from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Connection, Gone, allow_many_descriptors
-from xce.util.system import user_name, write_whole
+from xce.util.system import user_name, write_atomic
 from xce.worker import host_lease
 from xce.worker.probes.hardware import LoadSampler
 
@@ -132,7 +132,7 @@ class Agent:
             self._dispatch.configure(setup.settings)
         try:
             for name, text in setup.conf_files.items():
-                write_whole(self._node.conf_dir / name, os.fsencode(text), 0o644)
+                write_atomic(self._node.conf_dir / name, os.fsencode(text), 0o644)
             for path in (self._node.conf_dir, *self._node.conf_dir.rglob("*")):  # every user's clients read them
                 path.chmod(0o755 if path.is_dir() else 0o644)
         except OSError as error:

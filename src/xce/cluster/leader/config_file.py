@@ -11,7 +11,7 @@ from xce.cluster.node import Node
 from xce.config.source import MAX_BYTES
 from xce.model.errors import ConfigError, XceError
 from xce.server.clients.connection import Connection, Gone
-from xce.util.system import write_whole
+from xce.util.system import write_atomic
 
 if TYPE_CHECKING:
     from xce.cluster.leader.service import Leader
@@ -36,8 +36,8 @@ def follow_config(node: Node, text: bytes) -> None:
     """Bring the file up to date, unless that would undo an edit."""
     try:
         if _edited(node) in (None, text):
-            write_whole(node.config_file, text)
-            write_whole(_in_step(node), text)
+            write_atomic(node.config_file, text)
+            write_atomic(_in_step(node), text)
     except (OSError, ConfigError) as error:
         log.warning("Cannot update %s: %s", node.config_file, error)
 

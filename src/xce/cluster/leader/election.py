@@ -24,7 +24,7 @@ from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.server.backoff import FailureBackoff
 from xce.server.engine import load_controller
-from xce.util.system import user_name, write_whole
+from xce.util.system import user_name, write_atomic
 
 log = logging.getLogger("xce")
 
@@ -101,7 +101,7 @@ def _publish_problem(node: Node, error: Exception | None) -> None:
     """The agent passes it on with its heartbeats. Otherwise nobody would learn of it before the leader failed."""
     with suppress(OSError):
         if error:
-            write_whole(node.standby_problem, str(error).encode(errors="backslashreplace"))
+            write_atomic(node.standby_problem, str(error).encode(errors="backslashreplace"))
         else:
             node.standby_problem.unlink(missing_ok=True)
 

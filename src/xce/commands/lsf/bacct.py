@@ -8,9 +8,9 @@ from xce.commands.command import FAILURE, Command, CommandContext, stream
 from xce.commands.effects import Err, Out, Steps
 from xce.commands.lsf.output import display, text
 from xce.commands.lsf.output.job_fields import pend_time, shown_name
-from xce.commands.lsf.output.long_form import RULE, Detail, elements
+from xce.commands.lsf.output.long_form import RULE, LongForm, elements
 from xce.commands.parsing import Option
-from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, Chooser, earliest, in_periods
+from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, JobSelector, earliest, in_periods
 from xce.model.job import FINISHED, Job, State
 
 _BRIEF = "{:<8} {:<10} {:<12} {:>9} {:>7} {:>10} {:<11} {:<11} {}\n"
@@ -43,33 +43,33 @@ def _measures(job: Job, now: float) -> dict[str, float]:
     }
 
 
-def _bacct(asked: CommandContext) -> Steps:
-    states = frozenset(state for flag, state in (("-d", State.DONE), ("-e", State.EXIT)) if asked.has(flag))
-    chooser = Chooser(asked, asked.operands, states or FINISHED, earliest(asked))
-    jobs = in_periods(asked, chooser.records())
-    entry = _account if asked.has("-l", "-UF") else _brief_row if asked.has("-b") else None
+def _bacct(context: CommandContext) -> Steps:
+    states = frozenset(state for flag, state in (("-d", State.DONE), ("-e", State.EXIT)) if context.has(flag))
+    selector = JobSelector(context, context.operands, states or FINISHED, earliest(context))
+    jobs = in_periods(context, selector.records())
+    entry = _account if context.has("-l", "-UF") else _brief_row if context.has("-b") else None
     counts = dict.fromkeys(FINISHED, 0)
     tallies: dict[str, _Tally] = defaultdict(_Tally)
 
     def entries() -> Iterator[str]:
         for record in jobs:
             counts[record.state] += record.count
-            measures = _measures(record, asked.cluster.now)
+            measures = _measures(record, context.cluster.now)
             for name, value in measures.items():
                 tallies[name].add(value, record.count)
             # An empty entry still counts towards a chunk, so that a long history does not hold up others.
-            yield from (entry(job, asked, measures) for job in elements(record)) if entry else [""]
+            yield from (entry(job, context, measures) for job in elements(record)) if entry else [""]
 
-    if not (yield from stream(entries(), _filters(chooser) + _BRIEF_HEADER * (entry is _brief_row))):
+    if not (yield from stream(entries(), _filters(selector) + _BRIEF_HEADER * (entry is _brief_row))):
         yield Err("No matching job found\n")
         # Toil asks here about a job that is UNKWN, and gives up its whole run on a failure.
-        return 0 if chooser.refs and not chooser.missing else FAILURE
+        return 0 if selector.refs and not selector.missing else FAILURE
     yield Out(_summary(counts, tallies))
     return 0
 
 
-def _filters(chooser: Chooser) -> str:
-    chosen = chooser.selection
+def _filters(selector: JobSelector) -> str:
+    chosen = selector.selection
     endings = {State.DONE: "completed normally", State.EXIT: "exited"}
     lines = [
         f"submitted by users {', '.join(sorted(chosen.users))}." if chosen.users else "submitted by all users.",
@@ -82,15 +82,15 @@ def _filters(chooser: Chooser) -> str:
     return "\nAccounting information about jobs that are:\n" + "".join(f"  - {line}\n" for line in lines) + RULE
 
 
-def _brief_row(job: Job, asked: CommandContext, measures: dict[str, float]) -> str:
-    spec, name = job.spec, shown_name(job, asked) + (f"[{job.index}]" if job.indices else "")
+def _brief_row(job: Job, context: CommandContext, measures: dict[str, float]) -> str:
+    spec, name = job.spec, shown_name(job, context) + (f"[{job.index}]" if job.indices else "")
     times = f"{measures['CPU time']:.2f}", f"{measures['wait time']:.0f}", f"{measures['turnaround time']:.0f}"
-    hosts = spec.from_host or "-", ":".join(display.exec_hosts(asked, job)) or "-"
+    hosts = spec.from_host or "-", ":".join(display.exec_hosts(context, job)) or "-"
     return _BRIEF.format(spec.request.user, spec.request.queue, text.short_time(job.submitted), *times, *hosts, name)
 
 
-def _account(job: Job, asked: CommandContext, measures: dict[str, float]) -> str:
-    detail = Detail(job, asked)
+def _account(job: Job, context: CommandContext, measures: dict[str, float]) -> str:
+    detail = LongForm(job, context)
     dispatched = detail.event(job.run.started, f"Dispatched to {detail.hosts()}") if job.run else ""
     header = "     CPU_T     WAIT     TURNAROUND   STATUS     HOG_FACTOR    MEM    SWAP"
     times = [measures[name] for name in ("CPU time", "wait time", "turnaround time")]

@@ -25,9 +25,9 @@ _JOBS_IN_CHUNK = 5000
 _RULE = "-" * 78 + "\n"
 
 
-def showstatus(asked: CommandContext, _: list[str]) -> Steps:
+def showstatus(context: CommandContext, _: list[str]) -> Steps:
     """IBM's exporter finds each figure by counting words, so every line has as many as LSF's. Peaks are not kept."""
-    cluster, config = asked.cluster, asked.cluster.config
+    cluster, config = context.cluster, context.cluster.config
     since = cluster.now - (config.clean_period or RECENT)
     daemon: Statistics | None = yield ReadStatistics(finished_since=since)
     jobs: Counter[State] = Counter()
@@ -83,14 +83,14 @@ def _lines(figures: Mapping[str, object], indent: int = 4) -> str:
     return "".join(f"{' ' * indent + name + ':':<32}{value}\n" for name, value in figures.items())
 
 
-def perfmon(asked: CommandContext, words: list[str]) -> Steps:
-    if words != ["view"]:
+def perfmon(context: CommandContext, argv: list[str]) -> Steps:
+    if argv != ["view"]:
         raise XceError("Expected: badmin perfmon view [-json]. Sampling is always on")
     daemon: Statistics | None = yield ReadStatistics()
     if daemon is None:
         raise XceError("No performance metric data available: the simulator has no daemon")
     used, total = daemon.open_files, daemon.max_open_files
-    if asked.has("-json"):
+    if context.has("-json"):
         records = [{"name": name, **rate._asdict()} for name, rate in daemon.rates.items()]
         files = {"name": "mbatchd file descriptor usage", "free": total - used, "used": used, "total": total}
         yield Out(json.dumps({"period": daemon.period, "record": records, "fd": files}, indent=2) + "\n")
@@ -107,11 +107,11 @@ def perfmon(asked: CommandContext, words: list[str]) -> Steps:
     return 0
 
 
-def resource_connector(asked: CommandContext, words: list[str]) -> Steps:
+def resource_connector(context: CommandContext, argv: list[str]) -> Steps:
     """XCE borrows no hosts from a cloud, so the list of providers is empty."""
-    if words != ["view"]:
+    if argv != ["view"]:
         raise XceError("Expected: badmin rc view [-json]")
-    yield Out('{"numProviders": 0, "providers": []}\n' if asked.has("-json") else "No host provider is configured.\n")
+    yield Out('{"numProviders": 0, "providers": []}\n' if context.has("-json") else "No host provider is configured.\n")
     return 0
 
 
@@ -122,14 +122,14 @@ def _settings(settings: dict[str, str]) -> str:
     return "".join(f"\t{key} = {value}\n" for key, value in settings.items())
 
 
-def _showconf(daemon: str, asked: CommandContext, _: list[str]) -> Steps:
-    settings = _settings(lsf_conf(asked.cluster.config, asked.call.conf_dir))
-    yield Out(f"{daemon} configuration at {text.long_time(asked.cluster.now)}\n{settings}")
+def _showconf(daemon: str, context: CommandContext, _: list[str]) -> Steps:
+    settings = _settings(lsf_conf(context.cluster.config, context.call.conf_dir))
+    yield Out(f"{daemon} configuration at {text.long_time(context.cluster.now)}\n{settings}")
     return 0
 
 
-def _reconfig(asked: CommandContext, _: list[str]) -> Steps:
-    if asked.call.user not in asked.cluster.config.admins:
+def _reconfig(context: CommandContext, _: list[str]) -> Steps:
+    if context.call.user not in context.cluster.config.admins:
         raise NotPermitted()
     if problem := (yield Reconfigure()):
         raise XceError(f"{problem}\nThe configuration is unchanged.")
@@ -137,8 +137,8 @@ def _reconfig(asked: CommandContext, _: list[str]) -> Steps:
     return 0
 
 
-def _ckconfig(asked: CommandContext, _: list[str]) -> Steps:
-    if asked.call.user not in asked.cluster.config.admins:
+def _ckconfig(context: CommandContext, _: list[str]) -> Steps:
+    if context.call.user not in context.cluster.config.admins:
         raise NotPermitted()
     if problem := (yield Reconfigure(check_only=True)):
         raise XceError(problem)
@@ -146,49 +146,49 @@ def _ckconfig(asked: CommandContext, _: list[str]) -> Steps:
     return 0
 
 
-def _comment(asked: CommandContext) -> str:
-    return one_line(values.label(asked.values.get("-C", "")))
+def _comment(context: CommandContext) -> str:
+    return one_line(values.label(context.values.get("-C", "")))
 
 
-def _set_hosts(asked: CommandContext, names: list[str], *, closed: bool) -> Steps:
-    config = asked.cluster.config
-    chosen = named_hosts(config, names or [asked.call.host])
+def _set_hosts(context: CommandContext, names: list[str], *, closed: bool) -> Steps:
+    config = context.cluster.config
+    chosen = named_hosts(config, names or [context.call.host])
     hosts = [host for host in config.hosts if host in chosen]
     for host in hosts:
-        asked.cluster.set_host(asked.call.user, host, closed=closed, comment=_comment(asked))
+        context.cluster.set_host(context.call.user, host, closed=closed, comment=_comment(context))
     yield Out("".join(f"{'Close' if closed else 'Open'} <{host}> ...... done\n" for host in hosts))
     return 0
 
 
-def _set_queues(asked: CommandContext, names: list[str], *, reply: str, **change: bool) -> Steps:
-    config = asked.cluster.config
+def _set_queues(context: CommandContext, names: list[str], *, reply: str, **change: bool) -> Steps:
+    config = context.cluster.config
     queues = list(config.queues) if names == ["all"] else [config.known_queue(name).name for name in names]
     queues = queues or [config.default_queue]
     for queue in queues:
-        asked.cluster.set_queue(asked.call.user, queue, comment=_comment(asked), **change)
+        context.cluster.set_queue(context.call.user, queue, comment=_comment(context), **change)
     yield Out("".join(f"Queue <{queue}> is {reply}\n" for queue in queues))
     return 0
 
 
 def _dispatcher(subcommands: dict[str, Subcommand]) -> Callable[[CommandContext], Steps]:
-    def dispatch(asked: CommandContext) -> Steps:
-        if not asked.operands:
+    def dispatch(context: CommandContext) -> Steps:
+        if not context.operands:
             raise XceError(f"Expected one of: {', '.join(subcommands)}")
-        name, *names = asked.operands
+        name, *names = context.operands
         if name not in subcommands:
-            if name in lsf_subcommands(asked.call.command):
+            if name in lsf_subcommands(context.call.command):
                 raise XceError(f"{name}: LSF has this subcommand, but XCE does not support it. See -h")
             advice = suggestion(name, subcommands) or f"; expected one of: {', '.join(subcommands)}"
             raise XceError(f"{clip(name)}: Invalid command{advice}")
-        return subcommands[name](asked, names)
+        return subcommands[name](context, names)
 
     return dispatch
 
 
-def _bparams(asked: CommandContext) -> Steps:
-    config = asked.cluster.config
-    if asked.has("-a", "-l"):
-        yield Out(f"lsb.params configuration at {text.long_time(asked.cluster.now)}\n{_settings(lsb_params(config))}")
+def _bparams(context: CommandContext) -> Steps:
+    config = context.cluster.config
+    if context.has("-a", "-l"):
+        yield Out(f"lsb.params configuration at {text.long_time(context.cluster.now)}\n{_settings(lsb_params(config))}")
     else:
         yield Out(f"Default Queues:  {config.default_queue}\n")
     return 0

@@ -6,9 +6,9 @@ from xce.commands.command import FAILURE, Command, CommandContext, stream
 from xce.commands.effects import Err, Steps
 from xce.commands.lsf.output import display, text
 from xce.commands.lsf.output.job_fields import exec_cwd, shown_name
-from xce.commands.lsf.output.long_form import JOBS_IN_CHUNK, Detail, elements, ruled
+from xce.commands.lsf.output.long_form import JOBS_IN_CHUNK, LongForm, elements, ruled
 from xce.commands.parsing import Option
-from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, PERIODS, Chooser, earliest, in_periods
+from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, PERIODS, JobSelector, earliest, in_periods
 from xce.config.schema import WEEK
 from xce.model.job import FINISHED, STARTED, WAITING, Event, EventKind, Job, State
 
@@ -58,41 +58,43 @@ def _seconds_by_state(job: Job, now: float) -> list[int]:
     return [*seconds, 0, sum(seconds)]
 
 
-def _bhist(asked: CommandContext) -> Steps:
+def _bhist(context: CommandContext) -> Steps:
     flags = {"-a": frozenset(State), "-d": FINISHED, "-e": {State.EXIT}, "-p": WAITING, "-r": {State.RUN}}
     flags["-s"] = {State.PSUSP, State.USUSP, State.SSUSP}
-    states = frozenset[State]().union(*(flags[name] for name in asked.values if name in flags))
-    any_state = (asked.operands and "0" not in asked.operands) or asked.has(*PERIODS)
-    hours, width = display.history_hours(asked), display.job_id_width(asked)
-    since = earliest(asked) if asked.has("-n", *PERIODS) else asked.cluster.now - (hours * 3600 if hours else WEEK)
-    chooser = Chooser(asked, asked.operands, states or (None if any_state else WAITING | STARTED), since)
-    jobs = (job for record in in_periods(asked, chooser.records()) for job in elements(record))
-    if asked.has("-l", "-b", "-UF"):
-        listed = yield from stream(ruled(_story(job, asked) for job in jobs), size=JOBS_IN_CHUNK)
+    states = frozenset[State]().union(*(flags[name] for name in context.values if name in flags))
+    any_state = (context.operands and "0" not in context.operands) or context.has(*PERIODS)
+    hours, width = display.history_hours(context), display.job_id_width(context)
+    since = (
+        earliest(context) if context.has("-n", *PERIODS) else context.cluster.now - (hours * 3600 if hours else WEEK)
+    )
+    selector = JobSelector(context, context.operands, states or (None if any_state else WAITING | STARTED), since)
+    jobs = (job for record in in_periods(context, selector.records()) for job in elements(record))
+    if context.has("-l", "-b", "-UF"):
+        listed = yield from stream(ruled(_story(job, context) for job in jobs), size=JOBS_IN_CHUNK)
     else:
-        listed = yield from stream((_row(job, asked, width) for job in jobs), _HEADER.format("JOBID".ljust(width)))
+        listed = yield from stream((_row(job, context, width) for job in jobs), _HEADER.format("JOBID".ljust(width)))
     if not listed:
         yield Err("No matching job found\n")
     return 0 if listed else FAILURE
 
 
-def _row(job: Job, asked: CommandContext, id_width: int) -> str:
-    user, name = job.spec.request.user, shown_name(job, asked) + (f"[{job.index}]" if job.indices else "")
-    if not asked.has("-w"):
+def _row(job: Job, context: CommandContext, id_width: int) -> str:
+    user, name = job.spec.request.user, shown_name(job, context) + (f"[{job.index}]" if job.indices else "")
+    if not context.has("-w"):
         user, name = user[:7], text.tail(name, 9)
-    seconds = " ".join(f"{count:<7}" for count in _seconds_by_state(job, asked.cluster.now))
+    seconds = " ".join(f"{count:<7}" for count in _seconds_by_state(job, context.cluster.now))
     return f"{job.id:<{id_width}} {user:<7} {name:<9} {seconds.rstrip()}\n"
 
 
-def _story(job: Job, asked: CommandContext) -> str:
-    detail, now = Detail(job, asked), asked.cluster.now
+def _story(job: Job, context: CommandContext) -> str:
+    detail, now = LongForm(job, context), context.cluster.now
 
     def told(event: Event) -> str:
         who = "job" if event.what is EventKind.PREEMPTED else "user or administrator"
         words = _HAPPENINGS.get(event.what, event.what) + (f" by {who} <{event.by}>" if event.by else "")
         if event.what is EventKind.STARTED:
             return detail.event(event.time, f"{words} to <{event.detail}>")
-        why = event.detail.rstrip(".") if asked.may_see(job) else ""
+        why = event.detail.rstrip(".") if context.may_see(job) else ""
         return detail.event(event.time, f"{words}: {why}" if why else words)
 
     before, after = _around_start(job)
@@ -103,8 +105,8 @@ def _story(job: Job, asked: CommandContext) -> str:
         lines.append(detail.event(run.started, f"Dispatched to {detail.hosts()}", *requirement))
         if job.usage and job.usage.pid:
             lines.append(detail.event(run.started, f"Starting (Pid {job.usage.pid})"))
-        lines.append(detail.event(run.started, "Running", f"Execution CWD <{exec_cwd(job, asked)}>"))
-    until = display.event_time(asked, job.outcome.ended if job.outcome else now)
+        lines.append(detail.event(run.started, "Running", f"Execution CWD <{exec_cwd(job, context)}>"))
+    until = display.event_time(context, job.outcome.ended if job.outcome else now)
     lines += [*map(told, after), detail.ended(";"), detail.memory()]
     lines.append(f"\nSummary of time in seconds spent in various states by  {until}\n")
     header = "  PEND     PSUSP    RUN      USUSP    SSUSP    UNKWN    TOTAL"

@@ -16,7 +16,7 @@ from xce.commands.lsf.output import display, long_form, reasons, text
 from xce.commands.lsf.output.formats import Format
 from xce.commands.lsf.output.job_fields import ESTIMATED_START, JOB_FIELDS, UNKNOWN, shown_name, shown_state
 from xce.commands.parsing import Option, clip
-from xce.commands.selectors import FILTERS, JOBS, RECENT, Chooser
+from xce.commands.selectors import FILTERS, JOBS, RECENT, JobSelector
 from xce.config.schema import Config
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Job, State, Usage
@@ -57,7 +57,7 @@ def _usage_cells(job: Job, _: CommandContext) -> str:
 
 def _with_field(name: str) -> tuple[str, Cells]:
     get = JOB_FIELDS.by_name[name].get
-    return f"   {name.upper()}", lambda job, asked: f"{text.short_time(job.submitted)}  {get(job, asked) or '-'}"
+    return f"   {name.upper()}", lambda job, context: f"{text.short_time(job.submitted)}  {get(job, context) or '-'}"
 
 
 _MORE_COLUMNS: dict[str, tuple[str, Cells]] = {
@@ -68,53 +68,57 @@ _MORE_COLUMNS: dict[str, tuple[str, Cells]] = {
 }
 
 
-def _bjobs(asked: CommandContext) -> Steps:
-    flagged = [_STATE_FLAGS[name] for name in asked.values if name in _STATE_FLAGS]
+def _bjobs(context: CommandContext) -> Steps:
+    flagged = [_STATE_FLAGS[name] for name in context.values if name in _STATE_FLAGS]
     states = frozenset[State]().union(*(states for states, _ in flagged))
-    by_id = bool(asked.operands) and "0" not in asked.operands
-    since = asked.cluster.now - (asked.cluster.config.clean_period or RECENT)
-    chooser = Chooser(asked, asked.operands, states or (None if by_id else WAITING | STARTED), since, skip_cleaned=True)
-    layout = JOB_FIELDS.format(asked, "-w", "-A", "-l", "-UF", "-sum", *_MORE_COLUMNS)
-    if asked.has("-json") and asked.has("-noheader"):
+    by_id = bool(context.operands) and "0" not in context.operands
+    since = context.cluster.now - (context.cluster.config.clean_period or RECENT)
+    selector = JobSelector(
+        context, context.operands, states or (None if by_id else WAITING | STARTED), since, skip_cleaned=True
+    )
+    layout = JOB_FIELDS.format(context, "-w", "-A", "-l", "-UF", "-sum", *_MORE_COLUMNS)
+    if context.has("-json") and context.has("-noheader"):
         raise XceError("-json does not go with -noheader")
-    starts = yield from _start_times(asked, chooser, layout)
-    records = chooser.records()
-    if asked.has("-N"):
-        records = _with_normalised_cpu_time(records, asked.cluster.config, _cpu_factor(asked))
-    if asked.cluster.config.strict_lsf and not chooser.refs and not asked.has("-A", "-sum"):
-        records = iter(sorted((yield from _copies(records)), key=partial(_lsf_order, asked)))
-    if layout and asked.has("-json"):
+    starts = yield from _start_times(context, selector, layout)
+    records = selector.records()
+    if context.has("-N"):
+        records = _with_normalised_cpu_time(records, context.cluster.config, _cpu_factor(context))
+    if context.cluster.config.strict_lsf and not selector.refs and not context.has("-A", "-sum"):
+        records = iter(sorted((yield from _copies(records)), key=partial(_lsf_order, context)))
+    if layout and context.has("-json"):
         jobs = yield from _copies(records)  # their count comes first
-        errors = [{"JOBID": str(ref), "ERROR": f"Job <{ref}> is not found"} for ref in chooser.missing]
+        errors = [{"JOBID": str(ref), "ERROR": f"Job <{ref}> is not found"} for ref in selector.missing]
         yield from stream(
-            layout.json(_chosen_cells(jobs, asked, layout, starts), sum(job.count for job in jobs), errors)
+            layout.json(_chosen_cells(jobs, context, layout, starts), sum(job.count for job in jobs), errors)
         )
         return 0
 
-    listed = yield from _list(asked, records, layout, starts)
-    if chooser.missing:
-        yield Err("".join(f"Job <{ref}> is not found\n" for ref in chooser.missing))
+    listed = yield from _list(context, records, layout, starts)
+    if selector.missing:
+        yield Err("".join(f"Job <{ref}> is not found\n" for ref in selector.missing))
     elif not listed:
-        kind = "array " if asked.has("-A") else flagged[0][1] if len(flagged) == 1 else "" if flagged else "unfinished "
-        name = asked.values.get("-J")
+        kind = (
+            "array " if context.has("-A") else flagged[0][1] if len(flagged) == 1 else "" if flagged else "unfinished "
+        )
+        name = context.values.get("-J")
         yield Err(f"No {kind}job found\n" if name is None else f"Job <{name}> is not found\n")
-    if display.is_set(asked, "LSB_BJOBS_CONSISTENT_EXIT_CODE"):
-        return FAILURE if chooser.missing or not listed else 0
-    return FAILURE if chooser.missing and len(chooser.refs) > 1 else 0
+    if display.is_set(context, "LSB_BJOBS_CONSISTENT_EXIT_CODE"):
+        return FAILURE if selector.missing or not listed else 0
+    return FAILURE if selector.missing and len(selector.refs) > 1 else 0
 
 
 def _start_times(
-    asked: CommandContext, chooser: Chooser, layout: Format[Job] | None
+    context: CommandContext, selector: JobSelector, layout: Format[Job] | None
 ) -> Generator[Effect, Any, StartTimes]:
     """Only the field that shows them, and the long form of jobs named by id, pay for a simulation."""
-    if asked.has("-l", "-UF"):
-        seconds = _ESTIMATE_IN_LONG_FORM if chooser.refs else 0
+    if context.has("-l", "-UF"):
+        seconds = _ESTIMATE_IN_LONG_FORM if selector.refs else 0
     else:
         seconds = _ESTIMATE_IN_FIELD if layout and any(c.field is ESTIMATED_START for c in layout.columns) else 0
-    if not seconds or State.PEND not in (chooser.selection.states or WAITING):
+    if not seconds or State.PEND not in (selector.selection.states or WAITING):
         return {}
-    pending = replace(chooser.selection, states=frozenset({State.PEND}))
-    return (yield EstimateStarts(pending, tuple(chooser.refs), seconds)) or {}
+    pending = replace(selector.selection, states=frozenset({State.PEND}))
+    return (yield EstimateStarts(pending, tuple(selector.refs), seconds)) or {}
 
 
 def _copies(records: Iterator[Job]) -> Generator[Effect, Any, list[Job]]:
@@ -127,18 +131,18 @@ def _copies(records: Iterator[Job]) -> Generator[Effect, Any, list[Job]]:
         yield Out("")
 
 
-def _lsf_order(asked: CommandContext, job: Job) -> tuple[float, ...]:
+def _lsf_order(context: CommandContext, job: Job) -> tuple[float, ...]:
     """Started jobs, then waiting ones in the order of dispatch, then finished ones as they ended."""
     if job.outcome:
         return 2, job.outcome.ended
-    queue = asked.cluster.config.queues.get(job.spec.request.queue)
+    queue = context.cluster.config.queues.get(job.spec.request.queue)
     priority = queue.priority if queue else -inf
-    return (0, -priority, job.run.started) if job.run else (1, -priority, *asked.cluster.place_in_queue(job))
+    return (0, -priority, job.run.started) if job.run else (1, -priority, *context.cluster.place_in_queue(job))
 
 
-def _cpu_factor(asked: CommandContext) -> float:
+def _cpu_factor(context: CommandContext) -> float:
     """That of -N: a host's, a host model's or a number."""
-    written, hosts = asked.values["-N"], asked.cluster.config.hosts
+    written, hosts = context.values["-N"], context.cluster.config.hosts
     if host := hosts.get(written) or next((host for host in hosts.values() if host.model == written), None):
         return host.cpuf
     if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,9})?|\.[0-9]{1,9}", written) and float(written):
@@ -155,32 +159,32 @@ def _with_normalised_cpu_time(jobs: Iterable[Job], config: Config, factor: float
 
 
 def _list(
-    asked: CommandContext, jobs: Iterator[Job], layout: Format[Job] | None, starts: StartTimes
+    context: CommandContext, jobs: Iterator[Job], layout: Format[Job] | None, starts: StartTimes
 ) -> Generator[Effect, Any, int]:
-    if asked.has("-l", "-UF"):
+    if context.has("-l", "-UF"):
         texts = (
-            long_form.described_arrays(_one_per_array(jobs), asked)
-            if asked.has("-A")
-            else long_form.described(jobs, asked, starts)
+            long_form.described_arrays(_one_per_array(jobs), context)
+            if context.has("-A")
+            else long_form.described(jobs, context, starts)
         )
         return (yield from stream(long_form.ruled(texts), size=long_form.JOBS_IN_CHUNK))
-    if asked.has("-sum"):
-        return (yield from _summary(jobs, asked))
+    if context.has("-sum"):
+        return (yield from _summary(jobs, context))
     rows: Iterator[str]
     if layout:
-        chosen = _chosen_cells(_one_per_array(jobs) if asked.has("-A") else jobs, asked, layout, starts)
+        chosen = _chosen_cells(_one_per_array(jobs) if context.has("-A") else jobs, context, layout, starts)
         header, rows = layout.header(), map(layout.line, chosen)
-    elif asked.has("-A"):
-        header, rows = _ARRAY_HEADER, _array_rows(jobs, asked)
+    elif context.has("-A"):
+        header, rows = _ARRAY_HEADER, _array_rows(jobs, context)
     else:
-        titles, cells = next((_MORE_COLUMNS[name] for name in asked.values if name in _MORE_COLUMNS), ("", None))
-        header, rows = f"{'JOBID':<{display.job_id_width(asked)}} {_HEADER}{titles}\n", _rows(jobs, asked, cells)
-    size = _EXPLAINED_ROWS_IN_CHUNK if layout or asked.has(*_PENDING_FLAGS) else ROWS_IN_CHUNK
-    return (yield from stream(rows, "" if asked.has("-noheader") else header, size))
+        titles, cells = next((_MORE_COLUMNS[name] for name in context.values if name in _MORE_COLUMNS), ("", None))
+        header, rows = f"{'JOBID':<{display.job_id_width(context)}} {_HEADER}{titles}\n", _rows(jobs, context, cells)
+    size = _EXPLAINED_ROWS_IN_CHUNK if layout or context.has(*_PENDING_FLAGS) else ROWS_IN_CHUNK
+    return (yield from stream(rows, "" if context.has("-noheader") else header, size))
 
 
 def _chosen_cells(
-    jobs: Iterable[Job], asked: CommandContext, layout: Format[Job], starts: StartTimes
+    jobs: Iterable[Job], context: CommandContext, layout: Format[Job], starts: StartTimes
 ) -> Iterator[list[str]]:
     """A row for each element. What a record's elements share is worked out once."""
     varying = [(place, c.field.for_element) for place, c in enumerate(layout.columns) if c.field.for_element]
@@ -189,11 +193,11 @@ def _chosen_cells(
     def with_estimate(row: list[str], job: Job, index: int) -> list[str]:
         if job.state is State.PEND and (start := starts.get((job.id, index))) is not None:
             for place in estimated:
-                row[place] = display.field_time(asked, start)
+                row[place] = display.field_time(context, start)
         return row
 
     for job in jobs:
-        shared = layout.row(job, asked)
+        shared = layout.row(job, context)
         if job.indices is None:
             yield with_estimate(shared, job, 0) if estimated else shared
             continue
@@ -204,11 +208,11 @@ def _chosen_cells(
             yield with_estimate(row, job, index) if estimated else row
 
 
-def _rows(jobs: Iterable[Job], asked: CommandContext, last_cells: Cells | None) -> Iterator[str]:
+def _rows(jobs: Iterable[Job], context: CommandContext, last_cells: Cells | None) -> Iterator[str]:
     """The standard columns. Long queues pass through here, so what neighbouring rows share is formatted once."""
-    wide, with_reasons = asked.has("-w", "-W"), asked.has("-s", *_PENDING_FLAGS)
+    wide, with_reasons = context.has("-w", "-W"), context.has("-s", *_PENDING_FLAGS)
     columns = "{:<7} {:<5} {:<10} {:<11} {:<11}" if wide else "{:<7.7} {:<5} {:<10.10} {:<11.11} {:<11.11}"
-    no_hosts, id_width = ["-" if wide else ""], display.job_id_width(asked)
+    no_hosts, id_width = ["-" if wide else ""], display.job_id_width(context)
     host_indent = " " * (id_width + 1 + _HEADER.index("EXEC_HOST"))
     minute, submitted = -1.0, ""
     cells: tuple[str, ...] = ()
@@ -217,17 +221,17 @@ def _rows(jobs: Iterable[Job], asked: CommandContext, last_cells: Cells | None) 
         spec, hosts = job.spec, no_hosts
         if job.submitted // 60 != minute:
             minute, submitted = job.submitted // 60, text.short_time(job.submitted) + "\n"
-        end = last_cells(job, asked) + "\n" if last_cells else submitted
+        end = last_cells(job, context) + "\n" if last_cells else submitted
         if job.run:
-            hosts = display.exec_hosts(asked, job)
+            hosts = display.exec_hosts(context, job)
             hosts = [":".join(hosts)] if wide else hosts
             end += "".join(f"{host_indent}{host}\n" for host in hosts[1:])
         if with_reasons:
-            end += _reasons(job, asked, wide)
-        state = shown_state(job, asked)
+            end += _reasons(job, context, wide)
+        state = shown_state(job, context)
         if cells != (cells := (spec.request.user, state, spec.request.queue, spec.from_host or "-", hosts[0])):
             middle = columns.format(*cells)
-        name = shown_name(job, asked)
+        name = shown_name(job, context)
         if job.indices is None:
             yield f"{job.id:<{id_width}} {middle} {name if wide else text.tail(name):<10} {end}"
             continue
@@ -237,12 +241,14 @@ def _rows(jobs: Iterable[Job], asked: CommandContext, last_cells: Cells | None) 
             yield f"{start} {element if wide else text.tail(element):<10} {end}"
 
 
-def _reasons(job: Job, asked: CommandContext, wide: bool) -> str:
+def _reasons(job: Job, context: CommandContext, wide: bool) -> str:
     # Programs read -w, and some take any line's first number for a job id.
-    waiting, strict = job.state in WAITING, asked.cluster.config.strict_lsf
+    waiting, strict = job.state in WAITING, context.cluster.config.strict_lsf
     counted = strict or not wide
-    lines = reasons.pending_lines(asked.cluster.reasons(job), counted=counted) if waiting else [reasons.suspension(job)]
-    if waiting and not wide and not strict and (never := asked.never(job)):
+    lines = (
+        reasons.pending_lines(context.cluster.reasons(job), counted=counted) if waiting else [reasons.suspension(job)]
+    )
+    if waiting and not wide and not strict and (never := context.never(job)):
         lines.append(f"{one_line(never)};")
     return "".join(f" {line}\n" for line in lines if line)
 
@@ -255,21 +261,21 @@ def _one_per_array(jobs: Iterable[Job]) -> Iterator[Job]:
             yield next(long_form.elements(job))
 
 
-def _array_rows(jobs: Iterable[Job], asked: CommandContext) -> Iterator[str]:
+def _array_rows(jobs: Iterable[Job], context: CommandContext) -> Iterator[str]:
     layout = "{:<11} {:<10} {:<8} {:>5} {:>4} {:>4} {:>4} {:>4} {:>5} {:>5} {:>5}\n"
     for job in _one_per_array(jobs):
-        spec, counts, name = job.spec, asked.cluster.counts(job.id), long_form.array_spec(job)
-        name, user = (name, spec.request.user) if asked.has("-w") else (name[:8], spec.request.user[:8])
+        spec, counts, name = job.spec, context.cluster.counts(job.id), long_form.array_spec(job)
+        name, user = (name, spec.request.user) if context.has("-w") else (name[:8], spec.request.user[:8])
         yield layout.format(
             job.id, name, user, sum(counts.values()), *(counts.get(s, 0) for s in long_form.ARRAY_STATES)
         )
 
 
-def _summary(jobs: Iterable[Job], asked: CommandContext) -> Generator[Effect, Any, int]:
+def _summary(jobs: Iterable[Job], context: CommandContext) -> Generator[Effect, Any, int]:
     tasks = Counter[str]()
     for job in jobs:
         each = job.run.allocation.tasks if job.run else (job.spec.request.tasks or (1, 1))[0]
-        tasks[State.PEND if job.state in WAITING else shown_state(job, asked)] += each * job.count
+        tasks[State.PEND if job.state in WAITING else shown_state(job, context)] += each * job.count
     names = ("RUN", "SSUSP", "USUSP", "UNKNOWN", "PEND", "FWD_PEND")
     tasks["UNKNOWN"] = tasks[UNKNOWN]
     layout = " ".join(["{:<10}"] * len(names))

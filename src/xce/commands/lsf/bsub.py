@@ -25,14 +25,14 @@ RETRY_INTERVAL = 60  # seconds; the default of SUB_TRY_INTERVAL
 _JOB_FILES = ("-jsdl", "-jsdl_strict")
 
 
-def _bsub(asked: CommandContext) -> Steps:
-    if asked.has("-pack"):
-        return (yield from submit_pack(asked))
-    call, cluster = asked.call, asked.cluster
-    SpecBuilder(cluster.now).take(asked.given)  # a wrong option must not wait for a script to be typed
-    given, words = yield from expand_option_file(asked.given, asked.operands, cluster.now)
+def _bsub(context: CommandContext) -> Steps:
+    if context.has("-pack"):
+        return (yield from submit_pack(context))
+    call, cluster = context.call, context.cluster
+    SpecBuilder(cluster.now).take(context.options)  # a wrong option must not wait for a script to be typed
+    given, words = yield from expand_option_file(context.options, context.operands, cluster.now)
     builder = JobBuilder(call, cluster, strict_words=cluster.config.strict_lsf)
-    script = yield from (builder.script_named(words[0], given) if words else _script_from_stdin(asked))
+    script = yield from (builder.script_named(words[0], given) if words else _script_from_stdin(context))
     draft = yield from builder.draft(given, script)
     report = Err if "BSUB_STDERR" in call.environment else Out
     if "BSUB_CHK_RESREQ" in call.environment:
@@ -40,7 +40,7 @@ def _bsub(asked: CommandContext) -> Steps:
         yield report("Resource requirement string is valid.\n")
         return 0
 
-    job = yield from _retrying(asked, lambda: builder.submit(draft, words, script, call.key))
+    job = yield from _retrying(context, lambda: builder.submit(draft, words, script, call.key))
     if "BSUB_QUIET" not in call.environment:
         yield report(submitted_message(draft, job))
     if draft.warnings:
@@ -52,13 +52,15 @@ def _bsub(asked: CommandContext) -> Steps:
         if notices := [*draft.notices(), *([never] if never else [])]:
             yield Err("".join(f"Note: {one_line(notice).rstrip('.')}.\n" for notice in notices))
     if job.spec.program.interactive or draft.settings.get("wait"):
-        return (yield from _follow(asked, job))
+        return (yield from _follow(context, job))
     return 0
 
 
-def _retrying(asked: CommandContext, submit: Callable[[], Generator[Effect, Any, Job]]) -> Generator[Effect, Any, Job]:
+def _retrying(
+    context: CommandContext, submit: Callable[[], Generator[Effect, Any, Job]]
+) -> Generator[Effect, Any, Job]:
     """At a limit on pending jobs, LSF's bsub tries LSB_NTRIES times, and by default for ever."""
-    cluster, tries = asked.cluster, asked.call.environment.get("LSB_NTRIES", "")
+    cluster, tries = context.cluster, context.call.environment.get("LSB_NTRIES", "")
     left = float(tries) if tries.isdecimal() else math.inf if cluster.config.strict_lsf else 1
     while True:
         try:
@@ -73,22 +75,22 @@ def _retrying(asked: CommandContext, submit: Callable[[], Generator[Effect, Any,
             yield Wait(frozenset(), until)
 
 
-def _script_from_stdin(asked: CommandContext) -> Generator[Effect, Any, Script]:
+def _script_from_stdin(context: CommandContext) -> Generator[Effect, Any, Script]:
     for option in _JOB_FILES:
-        if asked.has(option):
+        if context.has(option):
             raise XceError(f"No command is specified: XCE does not read the file of {option}")
-    if asked.call.stdin_is_terminal:
+    if context.call.stdin_is_terminal:
         yield Err("bsub> Type the job's commands, then Ctrl-D.\n")
     data = yield Read(None, MAX_SCRIPT_BYTES + 1)
     if isinstance(data, str):
         raise XceError(f"No command is specified, and no script can be read: {data}")
-    return read_script(data, strict=asked.cluster.config.strict_lsf)
+    return read_script(data, strict=context.cluster.config.strict_lsf)
 
 
-def _follow(asked: CommandContext, job: Job) -> Steps:
+def _follow(context: CommandContext, job: Job) -> Steps:
     """Stay until the job ends, and give its exit code."""
-    cluster, ref, interactive = asked.cluster, JobRef(job.id), job.spec.program.interactive
-    reports_start, reports_end = (name not in asked.call.environment for name in ("BSUB_QUIET", "BSUB_QUIET2"))
+    cluster, ref, interactive = context.cluster, JobRef(job.id), job.spec.program.interactive
+    reports_start, reports_end = (name not in context.call.environment for name in ("BSUB_QUIET", "BSUB_QUIET2"))
     if reports_start:
         yield Err("<<Waiting for dispatch ...>>\n")
     while set(_states(cluster, job)) <= WAITING:
@@ -124,6 +126,6 @@ BSUB = Command(
     "Submit a job. Options on the command line win over a script's #BSUB lines.",
     _bsub,
     tuple(JOB_OPTIONS.values()),
-    refusal="Job not submitted.",
+    error_suffix="Job not submitted.",
     mixed=False,
 )

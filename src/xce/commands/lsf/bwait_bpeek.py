@@ -6,7 +6,7 @@ from xce.commands import values
 from xce.commands.command import Command, CommandContext
 from xce.commands.effects import Err, Out, Peek, Steps, Wait
 from xce.commands.parsing import Option
-from xce.commands.selectors import FILTERS, RECENT, Chooser
+from xce.commands.selectors import FILTERS, RECENT, JobSelector
 from xce.model.dependency import job_ids
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
 from xce.protocol.cluster import Truth
@@ -15,18 +15,18 @@ TIMED_OUT = 1
 NEVER_SATISFIED = 2
 
 
-def _bwait(asked: CommandContext) -> Steps:
-    cluster = asked.cluster
-    if not asked.has("-w"):
+def _bwait(context: CommandContext) -> Steps:
+    cluster = context.cluster
+    if not context.has("-w"):
         raise XceError("A condition must be specified, such as -w 'ended(7)'")
-    written = values.plain(asked.values["-w"])
+    written = values.plain(context.values["-w"])
     try:
-        until = cluster.now + values.duration(asked.values["-t"]) if asked.has("-t") else None
+        until = cluster.now + values.duration(context.values["-t"]) if context.has("-t") else None
     except XceError as error:
         raise XceError(f"-t: {error}") from None
-    if until is not None and (waited := asked.call.environment.get("XCE_WAITED", "")).isdecimal():
+    if until is not None and (waited := context.call.environment.get("XCE_WAITED", "")).isdecimal():
         until -= int(waited[:9])  # seconds, before the client had to ask again
-    condition = cluster.resolve(asked.call.user, written)
+    condition = cluster.resolve(context.call.user, written)
     jobs = job_ids(condition)
     while (truth := cluster.truth(condition)) is Truth.NOT_YET:
         if until is not None and cluster.now >= until:
@@ -39,16 +39,16 @@ def _bwait(asked: CommandContext) -> Steps:
     return 0
 
 
-def _bpeek(asked: CommandContext) -> Steps:
-    if len(asked.operands) > 1:
+def _bpeek(context: CommandContext) -> Steps:
+    if len(context.operands) > 1:
         raise XceError("Give one job at a time")
-    chooser = Chooser(asked, asked.operands, since=asked.cluster.now - RECENT)
-    job = max(chooser.records(), key=lambda job: (job.id, job.run is not None, job.index), default=None)
+    selector = JobSelector(context, context.operands, since=context.cluster.now - RECENT)
+    job = max(selector.records(), key=lambda job: (job.id, job.run is not None, job.index), default=None)
     if job is None:
-        raise NoSuchJob(f"Job <{chooser.missing[0]}> is not found") if chooser.missing else NoSuchJob()
-    if not asked.may_see(job):
+        raise NoSuchJob(f"Job <{selector.missing[0]}> is not found") if selector.missing else NoSuchJob()
+    if not context.may_see(job):
         raise NotPermitted(f"Job <{job.label}>: User permission denied")
-    if job.tally:
+    if job.progress:
         raise WrongState(f"Job <{job.label}> is a sweep: 'xce map --attach {job.id}' prints its output")
     if job.run is None and job.outcome and job.attempt:
         raise WrongState(f"Job <{job.label}>: Job was requeued, and ended before it started again")
@@ -56,14 +56,14 @@ def _bpeek(asked: CommandContext) -> Steps:
         raise WrongState(f"Job <{job.label}>: " + ("Job ended before it started" if job.outcome else "Not yet started"))
     if job.spec.program.interactive and not job.spec.program.stdout:
         raise WrongState(f"Job <{job.label}> is interactive: its output goes to its bsub, and is not kept")
-    last = values.whole(asked.values["-c"], 2**53) if asked.has("-c") else 0
+    last = values.whole(context.values["-c"], 2**53) if context.has("-c") else 0
     program = job.spec.program
     streams: list[Literal["stdout", "stderr"]] = ["stdout"]
     if program.stderr not in (None, program.stdout):
         streams.append("stderr")
     for name in streams:
         yield Out(("\n" if name == "stderr" else "") + f"<< output from {name} >>\n")
-        if problem := (yield Peek(job, name, follow=asked.has("-f"), last=last)):
+        if problem := (yield Peek(job, name, follow=context.has("-f"), last=last)):
             raise XceError(f"Job <{job.label}>: {problem}")
     return 0
 

@@ -15,33 +15,33 @@ Groups = Mapping[str, Sequence[str]]
 _NAME_WIDTH = 12
 
 
-def _bugroup(asked: CommandContext) -> Steps:
-    config = asked.cluster.config
+def _bugroup(context: CommandContext) -> Steps:
+    config = context.cluster.config
 
     def shares(name: str) -> str:
         group = config.groups[name]
         return format_assignments(group.member_shares or {u: config.user_shares.get(u, 1) for u in group.members})
 
-    return _list(asked, "user", {name: group.members for name, group in config.groups.items()}, shares)
+    return _list(context, "user", {name: group.members for name, group in config.groups.items()}, shares)
 
 
-def _bmgroup(asked: CommandContext) -> Steps:
-    return _list(asked, "host", asked.cluster.config.host_groups)
+def _bmgroup(context: CommandContext) -> Steps:
+    return _list(context, "host", context.cluster.config.host_groups)
 
 
-def _list(asked: CommandContext, kind: str, groups: Groups, shares: Callable[[str], str] | None = None) -> Steps:
-    if not groups and not asked.operands:
+def _list(context: CommandContext, kind: str, groups: Groups, shares: Callable[[str], str] | None = None) -> Steps:
+    if not groups and not context.operands:
         raise XceError(f"No {kind} group defined in the system")
-    names, title = dict.fromkeys(asked.operands or groups), f"{kind.upper()}S"
+    names, title = dict.fromkeys(context.operands or groups), f"{kind.upper()}S"
     known = {name: groups[name] for name in names if name in groups}
-    if asked.has("-l"):
+    if context.has("-l"):
         yield from stream(
             f"GROUP_NAME:  {name}\n{title + ':':<13}{_members(members)}\n"
             + (f"SHARES:      {one_line(shares(name))}\n\n" if shares and members else "\n")
             for name, members in known.items()
         )
     elif known:
-        cut = _NAME_WIDTH if asked.cluster.config.strict_lsf and not asked.has("-w") else None
+        cut = _NAME_WIDTH if context.cluster.config.strict_lsf and not context.has("-w") else None
         rows = ((name[:cut], _members(members)) for name, members in known.items())
         yield from stream(text.table(f"GROUP_NAME    {title}", f"{{:<{_NAME_WIDTH}}} {{}}", rows))
     if missing := [name for name in names if name not in groups]:

@@ -8,10 +8,10 @@ from itertools import islice
 from msgspec.structs import fields, replace
 
 from xce.commands import values
-from xce.commands.command import FAILURE, Command, CommandContext, closed
+from xce.commands.command import FAILURE, Command, CommandContext, error_message
 from xce.commands.effects import Err, Out, Steps
 from xce.commands.parsing import Option, clip
-from xce.commands.selectors import FILTERS, JOBS, Chooser, cleaned_test
+from xce.commands.selectors import FILTERS, JOBS, JobSelector, cleaned_test
 from xce.commands.submit.command_words import ends_in_background
 from xce.commands.submit.host_file import apply_host_file
 from xce.commands.submit.input_copy import copy_input
@@ -34,34 +34,34 @@ _NO_ID = "Job ID or one of '-J', '-u', '-q', '-g' and '-m' must be specified; 0 
 Action = Callable[[JobRef], None]
 
 
-def _targets(asked: CommandContext, operands: list[str], states: frozenset[State]) -> list[JobRef]:
+def _targets(context: CommandContext, operands: list[str], states: frozenset[State]) -> list[JobRef]:
     """As in LSF, filters other than -J reach only the latest job that they match, unless the id 0 is given.
 
     Beside any other id, -u, -q, -m and -J have no effect.
     """
     if operands and "0" not in " ".join(operands).split():
-        given = [option for option in asked.given if option.name not in ("-u", "-q", "-m", "-J")]
-        asked = CommandContext(asked.call, asked.cluster, given, operands)
-    filtered = asked.has("-stat", *(option.name for option in FILTERS))
+        given = [option for option in context.options if option.name not in ("-u", "-q", "-m", "-J")]
+        context = CommandContext(context.call, context.cluster, given, operands)
+    filtered = context.has("-stat", *(option.name for option in FILTERS))
     if not operands and not filtered:
         raise XceError(_NO_ID)
-    chooser = Chooser(asked, operands, states, skip_cleaned=True)
-    if chooser.refs and not filtered:
-        return chooser.refs
-    in_part = asked.has("-m", "-stat", "-q") or chooser.indices is not None or any(r.indices for r in chooser.refs)
-    refs = list(dict.fromkeys(JobRef(job.id, job.indices if in_part else None) for job in chooser.records()))
-    if refs and not operands and not asked.has("-J", "-stat"):
+    selector = JobSelector(context, operands, states, skip_cleaned=True)
+    if selector.refs and not filtered:
+        return selector.refs
+    in_part = context.has("-m", "-stat", "-q") or selector.indices is not None or any(r.indices for r in selector.refs)
+    refs = list(dict.fromkeys(JobRef(job.id, job.indices if in_part else None) for job in selector.records()))
+    if refs and not operands and not context.has("-J", "-stat"):
         latest = max(ref.id for ref in refs)
         refs = [ref for ref in refs if ref.id == latest]
-    if not refs and not chooser.missing:
-        name = asked.values.get("-J")
+    if not refs and not selector.missing:
+        name = context.values.get("-J")
         raise NoSuchJob() if name is None else NoSuchJob(f"Job <{name}> is not found")
-    return refs + chooser.missing
+    return refs + selector.missing
 
 
-def _each(asked: CommandContext, refs: list[JobRef], act: Action, reply: str, refusal: str = "") -> Steps:
+def _each(context: CommandContext, refs: list[JobRef], act: Action, reply: str, error_suffix: str = "") -> Steps:
     """Act on every job, whichever of them fail."""
-    code, rest, is_cleaned = 0, iter(refs), cleaned_test(asked)
+    code, rest, is_cleaned = 0, iter(refs), cleaned_test(context)
     while step := list(islice(rest, JOBS_IN_STEP)):
         done, failed, cause = [], [], None
         for ref in step:
@@ -71,7 +71,7 @@ def _each(asked: CommandContext, refs: list[JobRef], act: Action, reply: str, re
                 act(ref)
                 done.append(reply.replace("{}", str(ref), 1) + "\n")
             except XceError as error:
-                failed.append(f"Job <{ref}>: {closed(str(error), refusal)}\n")
+                failed.append(f"Job <{ref}>: {error_message(str(error), error_suffix)}\n")
                 cause = cause or error
         if done:
             yield Out("".join(done))
@@ -81,77 +81,81 @@ def _each(asked: CommandContext, refs: list[JobRef], act: Action, reply: str, re
     return code
 
 
-def _bkill(asked: CommandContext) -> Steps:
-    cluster, user = asked.cluster, asked.call.user
-    if asked.has("-l"):
+def _bkill(context: CommandContext) -> Steps:
+    cluster, user = context.cluster, context.call.user
+    if context.has("-l"):
         yield Out(" ".join(s.name.removeprefix("SIG") for s in sorted(signal.Signals) if s < signal.SIGRTMIN) + "\n")
         return 0
-    states = _STAT.get(asked.values["-stat"]) if asked.has("-stat") else _UNFINISHED
+    states = _STAT.get(context.values["-stat"]) if context.has("-stat") else _UNFINISHED
     if states is None:
         raise XceError("-stat takes run, pend or susp")
-    if not asked.has("-s"):
-        reason = values.label(asked.values.get("-C", ""))
+    if not context.has("-s"):
+        reason = values.label(context.values.get("-C", ""))
 
         def kill(ref: JobRef) -> None:
-            cluster.kill(user, ref, as_done=asked.has("-d"), reason=reason, at_once=asked.has("-r"))
+            cluster.kill(user, ref, as_done=context.has("-d"), reason=reason, at_once=context.has("-r"))
 
-        return (yield from _each(asked, _targets(asked, asked.operands, states), kill, "Job <{}> is being terminated"))
-    if asked.has("-r"):
+        return (
+            yield from _each(context, _targets(context, context.operands, states), kill, "Job <{}> is being terminated")
+        )
+    if context.has("-r"):
         raise XceError("-r cannot be used with -s")
-    number = values.signal_number(asked.values["-s"])
-    refs = _targets(asked, asked.operands, states)
-    return (yield from _each(asked, refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled"))
+    number = values.signal_number(context.values["-s"])
+    refs = _targets(context, context.operands, states)
+    return (
+        yield from _each(context, refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled")
+    )
 
 
-def _bstop(asked: CommandContext) -> Steps:
-    refs = _targets(asked, asked.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
-    return _each(asked, refs, lambda ref: asked.cluster.stop(asked.call.user, ref), "Job <{}> is being stopped")
+def _bstop(context: CommandContext) -> Steps:
+    refs = _targets(context, context.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
+    return _each(context, refs, lambda ref: context.cluster.stop(context.call.user, ref), "Job <{}> is being stopped")
 
 
-def _bresume(asked: CommandContext) -> Steps:
-    refs = _targets(asked, asked.operands, _SUSPENDED - {State.SSUSP})
-    return _each(asked, refs, lambda ref: asked.cluster.resume(asked.call.user, ref), "Job <{}> is being resumed")
+def _bresume(context: CommandContext) -> Steps:
+    refs = _targets(context, context.operands, _SUSPENDED - {State.SSUSP})
+    return _each(context, refs, lambda ref: context.cluster.resume(context.call.user, ref), "Job <{}> is being resumed")
 
 
-def _brequeue(asked: CommandContext) -> Steps:
+def _brequeue(context: CommandContext) -> Steps:
     flags = {"-d": {State.DONE}, "-e": {State.EXIT}, "-r": STARTED, "-a": STARTED | FINISHED}
-    states = frozenset[State]().union(*(flags[name] for name in asked.values if name in flags)) or STARTED
+    states = frozenset[State]().union(*(flags[name] for name in context.values if name in flags)) or STARTED
 
     def requeue(ref: JobRef) -> None:
-        asked.cluster.requeue(asked.call.user, ref, states=states, hold=asked.has("-H"))
+        context.cluster.requeue(context.call.user, ref, states=states, hold=context.has("-H"))
 
-    return _each(asked, _targets(asked, asked.operands, states), requeue, "Job <{}> is being requeued")
+    return _each(context, _targets(context, context.operands, states), requeue, "Job <{}> is being requeued")
 
 
 def _mover(end: str) -> Callable[[CommandContext], Steps]:
-    def move(asked: CommandContext) -> Steps:
-        if len(asked.operands) > 2:
+    def move(context: CommandContext) -> Steps:
+        if len(context.operands) > 2:
             raise XceError("Give one job, and at most one position")
         try:
-            position = values.whole(asked.operands[1], MAX_POSITION) if asked.operands[1:] else 1
+            position = values.whole(context.operands[1], MAX_POSITION) if context.operands[1:] else 1
         except XceError as error:
             raise XceError(f"Position: {error}") from None
         return _each(
-            asked,
-            _targets(asked, asked.operands[:1], WAITING),
-            lambda ref: asked.cluster.move(asked.call.user, ref, to_top=end == "top", position=position),
+            context,
+            _targets(context, context.operands[:1], WAITING),
+            lambda ref: context.cluster.move(context.call.user, ref, to_top=end == "top", position=position),
             f"Job <{{}}> has been moved to position {position} from {end}.",
         )
 
     return move
 
 
-def _brun(asked: CommandContext) -> Steps:
-    if len(asked.operands) != 1:
+def _brun(context: CommandContext) -> Steps:
+    if len(context.operands) != 1:
         raise XceError("Give one job ID, or one element of an array")
-    hosts = _hosts_with_tasks(asked.values.get("-m", ""))
+    hosts = _hosts_with_tasks(context.values.get("-m", ""))
 
     def force(ref: JobRef) -> None:
-        asked.cluster.force(
-            asked.call.user, ref, hosts, by_free_slots=asked.has("-c"), ignore_run_windows=asked.has("-f")
+        context.cluster.force(
+            context.call.user, ref, hosts, by_free_slots=context.has("-c"), ignore_run_windows=context.has("-f")
         )
 
-    return _each(asked, [JobRef.parse(asked.operands[0])], force, "Job <{}> is being forced to run.")
+    return _each(context, [JobRef.parse(context.operands[0])], force, "Job <{}> is being forced to run.")
 
 
 def _hosts_with_tasks(text: str) -> dict[str, int | None]:
@@ -168,18 +172,21 @@ def _hosts_with_tasks(text: str) -> dict[str, int | None]:
     return {name: given[0] if len(given) == 1 else sum(n or 1 for n in given) for name, given in counts.items()}
 
 
-def _bswitch(asked: CommandContext) -> Steps:
-    if not asked.operands:
+def _bswitch(context: CommandContext) -> Steps:
+    if not context.operands:
         raise XceError("The destination queue must be specified")
-    queue = asked.cluster.config.known_queue(asked.operands[0]).name
+    queue = context.cluster.config.known_queue(context.operands[0]).name
 
     def switch(ref: JobRef) -> None:
-        asked.cluster.modify(
-            asked.call.user, ref, lambda spec: replace(spec, request=replace(spec.request, queue=queue))
+        context.cluster.modify(
+            context.call.user, ref, lambda spec: replace(spec, request=replace(spec.request, queue=queue))
         )
 
     return _each(
-        asked, _targets(asked, asked.operands[1:], _UNFINISHED), switch, f"Job <{{}}> is switched to queue <{queue}>"
+        context,
+        _targets(context, context.operands[1:], _UNFINISHED),
+        switch,
+        f"Job <{{}}> is switched to queue <{queue}>",
     )
 
 
@@ -189,14 +196,14 @@ _MODIFIABLE = [option for option in JOB_OPTIONS.values() if option.fields or opt
 _RESETS = {f"{o.name}n": o.fields for o in _MODIFIABLE if f"{o.name}n" not in JOB_OPTIONS and o.name != "-rn"}
 
 
-def _bmod(asked: CommandContext) -> Steps:
-    if not asked.operands:
+def _bmod(context: CommandContext) -> Steps:
+    if not context.operands:
         raise XceError("Job ID must be specified")
-    if not asked.given:
+    if not context.options:
         raise XceError("No option says what to change")
-    draft = _changes(asked)
-    if not asked.call.from_api:  # which cannot be asked to read a file
-        yield from apply_host_file(draft, asked.cluster.config)
+    draft = _changes(context)
+    if not context.call.from_api:  # which cannot be asked to read a file
+        yield from apply_host_file(draft, context.cluster.config)
         yield from copy_input(draft)
 
     def change(spec: JobSpec) -> JobSpec:
@@ -208,23 +215,23 @@ def _bmod(asked: CommandContext) -> Steps:
         return changed
 
     # Here -J, -q and the like are changes, so only the operands choose jobs.
-    refs = _targets(CommandContext(asked.call, asked.cluster, [], asked.operands), asked.operands, _UNFINISHED)
+    refs = _targets(CommandContext(context.call, context.cluster, [], context.operands), context.operands, _UNFINISHED)
     reply = "Parameters of job <{}> are being changed"
     code = yield from _each(
-        asked, refs, lambda ref: asked.cluster.modify(asked.call.user, ref, change), reply, BMOD.refusal
+        context, refs, lambda ref: context.cluster.modify(context.call.user, ref, change), reply, BMOD.error_suffix
     )
     if draft.warnings:
         yield Err(draft.warning_text())
-    if asked.call.stderr_is_terminal and (notices := dict.fromkeys(draft.notices())):
+    if context.call.stderr_is_terminal and (notices := dict.fromkeys(draft.notices())):
         yield Err("".join(f"Note: {notice}.\n" for notice in notices))
     return code
 
 
-def _changes(asked: CommandContext) -> SpecBuilder:
-    draft = SpecBuilder(asked.cluster.now, asked.call.environment.get("HOME", ""))
-    if not asked.call.from_api:  # whose bare sizes are always MB
-        draft.unit, draft.strict = asked.cluster.config.unit_for_limits, asked.cluster.config.strict_lsf
-    for given in asked.given:
+def _changes(context: CommandContext) -> SpecBuilder:
+    draft = SpecBuilder(context.cluster.now, context.call.environment.get("HOME", ""))
+    if not context.call.from_api:  # whose bare sizes are always MB
+        draft.unit, draft.strict = context.cluster.config.unit_for_limits, context.cluster.config.strict_lsf
+    for given in context.options:
         if given.name in _RESETS:
             draft.settings |= {field: _DEFAULTS.get(field) for field in _RESETS[given.name]}
         elif given.name == "-Z":
@@ -255,7 +262,7 @@ BMOD = Command(
     "Change jobs with bsub's options. An option followed by n, such as -Wn, takes its setting away.",
     _bmod,
     (*_MODIFIABLE, Option("-Z", "COMMAND", "replace the command"), *(Option(name, "", "") for name in _RESETS)),
-    refusal="Job not modified.",
+    error_suffix="Job not modified.",
 )
 
 JOB_CONTROL = (

@@ -59,40 +59,40 @@ def product() -> str:
     return f"XCE {version('xce')}"
 
 
-def _master(asked: CommandContext) -> str | None:
-    return asked.call.leader or next(iter(asked.cluster.config.hosts), None)
+def _master(context: CommandContext) -> str | None:
+    return context.call.leader or next(iter(context.cluster.config.hosts), None)
 
 
-def _lsid(asked: CommandContext) -> Steps:
+def _lsid(context: CommandContext) -> Steps:
     """lsfMonitor looks for the word LSF, lsf_exporter for a version in four parts, and IBM's exporter for six lines."""
     yield Out(
         f"{product()}\nIts commands are compatible with LSF 10.1.0.0, as its manual describes.\n"
         "XCE is not an IBM product.\n\n"
-        f"My cluster name is {asked.cluster.config.name}\nMy master name is {_master(asked) or '-'}\n"
+        f"My cluster name is {context.cluster.config.name}\nMy master name is {_master(context) or '-'}\n"
     )
     return 0
 
 
-def _lsclusters(asked: CommandContext) -> Steps:
-    config = asked.cluster.config
-    row = (config.name, "ok", _master(asked), next(iter(config.admins), None), len(config.hosts), len(config.hosts))
+def _lsclusters(context: CommandContext) -> Steps:
+    config = context.cluster.config
+    row = (config.name, "ok", _master(context), next(iter(config.admins), None), len(config.hosts), len(config.hosts))
     header = "CLUSTER_NAME   STATUS   MASTER_HOST               ADMIN    HOSTS  SERVERS"
-    return print_table(asked, text.table(header, "{:<14} {:<8} {:<18} {:>12} {:>8} {:>8}", [row]))
+    return print_table(context, text.table(header, "{:<14} {:<8} {:<18} {:>12} {:>8} {:>8}", [row]))
 
 
-def _lshosts(asked: CommandContext) -> Steps:
-    refuse_format_with(asked, "-l", "-gpu")
-    if chosen := MACHINES.format(asked, "-l", "-gpu", "-w"):
-        return chosen.show(chosen_hosts(asked), asked)
-    if asked.has("-gpu"):
+def _lshosts(context: CommandContext) -> Steps:
+    refuse_format_with(context, "-l", "-gpu")
+    if chosen := MACHINES.format(context, "-l", "-gpu", "-w"):
+        return chosen.show(chosen_hosts(context), context)
+    if context.has("-gpu"):
         header = "HOST_NAME   gpu_id       gpu_model   gpu_driver   gpu_factor      numa_id"
-        layout = ("{:<11} {:>6} {:>15}" if asked.has("-w", "-l") else "{:<11.11} {:>6} {:>15.15}") + " {:>12}" * 3
-        gpus = (row for status in chosen_hosts(asked) for row in _gpu_rows(status.host))
-        return print_table(asked, text.table(header, layout, gpus))
+        layout = ("{:<11} {:>6} {:>15}" if context.has("-w", "-l") else "{:<11.11} {:>6} {:>15.15}") + " {:>12}" * 3
+        gpus = (row for status in chosen_hosts(context) for row in _gpu_rows(status.host))
+        return print_table(context, text.table(header, layout, gpus))
     header = "HOST_NAME      type    model  cpuf ncpus maxmem maxswp server RESOURCES"
-    names = "{:<11} {:>7} {:>8}" if asked.has("-w", "-l") else "{:<11.11} {:>7.7} {:>8.8}"
-    rows = (_host_row(status, asked) for status in chosen_hosts(asked))
-    return print_table(asked, text.table(header, names + " {:>5} {:>5} {:>6} {:>6} {:>6} {}", rows))
+    names = "{:<11} {:>7} {:>8}" if context.has("-w", "-l") else "{:<11.11} {:>7.7} {:>8.8}"
+    rows = (_host_row(status, context) for status in chosen_hosts(context))
+    return print_table(context, text.table(header, names + " {:>5} {:>5} {:>6} {:>6} {:>6} {}", rows))
 
 
 def _gpu_rows(host: Host) -> Iterator[tuple[object, ...]]:
@@ -101,36 +101,36 @@ def _gpu_rows(host: Host) -> Iterator[tuple[object, ...]]:
         yield "" if place else host.name, gpu.id, "".join(gpu.model.split()) or None, None, None, None
 
 
-def _host_row(status: HostStatus, asked: CommandContext) -> tuple[object, ...]:
-    host, cells = status.host, MACHINES.cells("cpuf ncpus maxmem maxswp server", status, asked)
-    return host.name, host.type, host.model, *cells, features(host, with_values=asked.has("-l"))
+def _host_row(status: HostStatus, context: CommandContext) -> tuple[object, ...]:
+    host, cells = status.host, MACHINES.cells("cpuf ncpus maxmem maxswp server", status, context)
+    return host.name, host.type, host.model, *cells, features(host, with_values=context.has("-l"))
 
 
-def _lsload(asked: CommandContext) -> Steps:
-    refuse_format_with(asked, "-l", "-I")
+def _lsload(context: CommandContext) -> Steps:
+    refuse_format_with(context, "-l", "-I")
     try:
-        most = values.whole(asked.values["-n"], 10**9) if asked.has("-n") else None
+        most = values.whole(context.values["-n"], 10**9) if context.has("-n") else None
     except XceError as error:
         raise XceError(f"-n: {error}") from None
-    hosts = chosen_hosts(asked, order="r15s:pg")[:most]
-    if asked.has("-E", "-N"):
-        hosts = [_with_scaled_run_queues(status, asked) for status in hosts]
-    listing = loads(asked.cluster.config)
-    if chosen := listing.format(asked, "-l", "-w", "-I"):
-        return chosen.show(hosts, asked)
-    indices = _load_indices(asked, [field.name for field in listing.fields[2:]])
-    name = "{:<15}" if asked.has("-w", "-l") else "{:<15.15}"
+    hosts = chosen_hosts(context, order="r15s:pg")[:most]
+    if context.has("-E", "-N"):
+        hosts = [_with_scaled_run_queues(status, context) for status in hosts]
+    listing = loads(context.cluster.config)
+    if chosen := listing.format(context, "-l", "-w", "-I"):
+        return chosen.show(hosts, context)
+    indices = _load_indices(context, [field.name for field in listing.fields[2:]])
+    name = "{:<15}" if context.has("-w", "-l") else "{:<15.15}"
     layout = name + " {:>6}" + "".join(f" {{:>{_LOAD_WIDTHS.get(index, max(5, len(index)))}}}" for index in indices)
     fields = " ".join(("host_name", "status", *indices)).lower()
-    rows = (listing.cells(fields, status, asked) for status in hosts)
-    return print_table(asked, text.table(layout.format("HOST_NAME", "status", *indices), layout, rows))
+    rows = (listing.cells(fields, status, context) for status in hosts)
+    return print_table(context, text.table(layout.format("HOST_NAME", "status", *indices), layout, rows))
 
 
-def _load_indices(asked: CommandContext, known: list[str]) -> list[str]:
+def _load_indices(context: CommandContext, known: list[str]) -> list[str]:
     """The columns of lsload after the status. `known` has the built-in indices, then the site's."""
-    if not asked.has("-I"):
-        return list(dict.fromkeys([*_ALL_LOADS, *known])) if asked.has("-l") else [n for n in _ALL_LOADS if n != "io"]
-    indices = [ALIASES.get(name, name) for name in asked.values["-I"].split(":")]
+    if not context.has("-I"):
+        return list(dict.fromkeys([*_ALL_LOADS, *known])) if context.has("-l") else [n for n in _ALL_LOADS if n != "io"]
+    indices = [ALIASES.get(name, name) for name in context.values["-I"].split(":")]
     for name in indices:
         if name not in known:
             advice = suggestion(name, known) or f"; expected one of: {', '.join(known)}"
@@ -138,22 +138,22 @@ def _load_indices(asked: CommandContext, known: list[str]) -> list[str]:
     return list(dict.fromkeys(indices))
 
 
-def _with_scaled_run_queues(status: HostStatus, asked: CommandContext) -> HostStatus:
+def _with_scaled_run_queues(status: HostStatus, context: CommandContext) -> HostStatus:
     """-E divides run queue lengths by the number of CPUs, and -N by the CPU factor too."""
     host = status.host
-    divisor = asked.cluster.attribute(host.name, "ncpus") * (host.cpuf if asked.has("-N") else 1) or 1
+    divisor = context.cluster.attribute(host.name, "ncpus") * (host.cpuf if context.has("-N") else 1) or 1
     scaled = {name: status.load.get(name, 0) / divisor for name in ("r15s", "r1m", "r15m")}
     return replace(status, load={**status.load, **scaled})
 
 
-def _lsinfo(asked: CommandContext) -> Steps:
-    config = asked.cluster.config
+def _lsinfo(context: CommandContext) -> Steps:
+    config = context.cluster.config
     known = config.known_resources()
-    for name in asked.operands:
+    for name in context.operands:
         if name not in known:
             raise XceError(f"{clip(name)}: No such resource{suggestion(name, known)}")
     rows = []
-    for name in asked.operands or known:
+    for name in context.operands or known:
         kind = {Kind.BOOLEAN: "Boolean", Kind.STRING: "String"}.get(known[name], "Numeric")
         order = "N/A" if kind != "Numeric" else "Inc" if name in RISING else "Dec"
         description = config.resources[name].description if name in config.resources else _BUILT_IN.get(name, "")
@@ -165,8 +165,8 @@ def _lsinfo(asked: CommandContext) -> Steps:
         "-t": text.table("TYPE_NAME", "{}", types),
         "-m": text.table("MODEL_NAME      CPU_FACTOR", "{:<15} {:>10.2f}", models.items()),
     }
-    chosen = [flag for flag in tables if asked.has(flag)] or (["-r"] if asked.operands else list(tables))
-    return print_table(asked, chain.from_iterable(chain("\n" * (n > 0), tables[f]) for n, f in enumerate(chosen)))
+    chosen = [flag for flag in tables if context.has(flag)] or (["-r"] if context.operands else list(tables))
+    return print_table(context, chain.from_iterable(chain("\n" * (n > 0), tables[f]) for n, f in enumerate(chosen)))
 
 
 _HOSTS = "[HOST | HOST_GROUP]..."

@@ -28,37 +28,37 @@ def _cells(message: Message) -> tuple[str, str, str]:
     return message.user, text.short_time(message.time), one_line(message.text)
 
 
-def _job_and_index(asked: CommandContext) -> tuple[JobRef, int]:
-    if asked.has("-a"):
+def _job_and_index(context: CommandContext) -> tuple[JobRef, int]:
+    if context.has("-a"):
         raise XceError(_NO_FILES)
-    if len(asked.operands) != 1:
+    if len(context.operands) != 1:
         raise XceError("Give one job ID")
     try:
-        index = values.whole(asked.values.get("-i", "0"), 10**9, least=0)
+        index = values.whole(context.values.get("-i", "0"), 10**9, least=0)
     except XceError as error:
         raise XceError(f"-i: {error}") from None
-    ref = JobRef.parse(asked.operands[0])
-    if cleaned_test(asked)(ref):
+    ref = JobRef.parse(context.operands[0])
+    if cleaned_test(context)(ref):
         raise NoSuchJob(f"Job <{ref}>: No matching job found")
     return ref, index
 
 
-def _bpost(asked: CommandContext) -> Steps:
-    ref, index = _job_and_index(asked)
-    if not asked.has("-d"):
+def _bpost(context: CommandContext) -> Steps:
+    ref, index = _job_and_index(context)
+    if not context.has("-d"):
         raise XceError("The message must be specified with -d")
     try:
-        asked.cluster.post(asked.call.user, ref, index, to_label(asked.values["-d"]))
+        context.cluster.post(context.call.user, ref, index, to_label(context.values["-d"]))
     except XceError as error:
         raise type(error)(f"Job <{ref}>: {error}") from None
     yield from ()
     return 0
 
 
-def _posted(asked: CommandContext) -> list[tuple[str, Message]]:
+def _posted(context: CommandContext) -> list[tuple[str, Message]]:
     """The message of each record that has one, with the record's label."""
-    ref, index = _job_and_index(asked)
-    jobs = asked.cluster.find(ref)
+    ref, index = _job_and_index(context)
+    jobs = context.cluster.find(ref)
     if not jobs:
         raise NoSuchJob(f"Job <{ref}>: No matching job found")
     found = [(job.label, message) for job in jobs for message in job.messages if message.index == index]
@@ -67,17 +67,17 @@ def _posted(asked: CommandContext) -> list[tuple[str, Message]]:
     return found
 
 
-def _bread(asked: CommandContext) -> Steps:
-    rows = ((label, message.index, *_cells(message)) for label, message in _posted(asked))
+def _bread(context: CommandContext) -> Steps:
+    rows = ((label, message.index, *_cells(message)) for label, message in _posted(context))
     header = "JOBID      MSG_ID FROM       POST_TIME      DESCRIPTION"
     yield from stream(text.table(header, "{:<10} {:<6} {:<10} {:<14} {}", rows))
     return 0
 
 
-def _bstatus(asked: CommandContext) -> Steps:
-    if asked.has("-d"):
-        return (yield from _bpost(asked))
-    rows = ((label, *_cells(message)) for label, message in _posted(asked))
+def _bstatus(context: CommandContext) -> Steps:
+    if context.has("-d"):
+        return (yield from _bpost(context))
+    rows = ((label, *_cells(message)) for label, message in _posted(context))
     yield from stream(text.table("JOBID      FROM       UPDATE_TIME    STATUS", "{:<10} {:<10} {:<14} {}", rows))
     return 0
 

@@ -37,71 +37,71 @@ _NO_LOAD = ("0.0", "0.0", "0.0", "0%", "0.0", "0", "0", "0")
 _SPACE = ("tmp", "swp", "mem")
 
 
-def print_table(asked: CommandContext, lines: Iterator[str]) -> Steps:
-    if asked.has("-noheader"):
+def print_table(context: CommandContext, lines: Iterator[str]) -> Steps:
+    if context.has("-noheader"):
         next(lines)
     yield from stream(lines)
     return 0
 
 
-def chosen_hosts(asked: CommandContext, order: str = "") -> list[HostStatus]:
+def chosen_hosts(context: CommandContext, order: str = "") -> list[HostStatus]:
     """`order` is the one that holds unless -R gives another."""
-    cluster, requirement = asked.cluster, asked.values.get("-R", "")
-    named = named_hosts(cluster.config, asked.operands) if asked.operands else cluster.config.hosts
+    cluster, requirement = context.cluster, context.values.get("-R", "")
+    named = named_hosts(cluster.config, context.operands) if context.operands else cluster.config.hosts
     statuses = {status.host.name: status for status in cluster.hosts()}
-    hosts = [statuses[name] for name in cluster.matching_hosts(requirement, asked.call.host, order) if name in named]
-    if requirement and not hosts and not asked.has("-json"):
+    hosts = [statuses[name] for name in cluster.matching_hosts(requirement, context.call.host, order) if name in named]
+    if requirement and not hosts and not context.has("-json"):
         raise XceError("Not enough host(s) currently eligible")
     return hosts
 
 
-def refuse_format_with(asked: CommandContext, *layouts: str) -> None:
-    if asked.has("-o") and (other := next(filter(asked.has, layouts), None)):
+def refuse_format_with(context: CommandContext, *layouts: str) -> None:
+    if context.has("-o") and (other := next(filter(context.has, layouts), None)):
         raise XceError(f"-o does not go with {other}")
 
 
-def _bhosts(asked: CommandContext) -> Steps:
-    refuse_format_with(asked, "-s", "-l", "-gpu")
-    if chosen := HOSTS.format(asked, "-s", "-l", "-gpu", "-w"):
-        return chosen.show(chosen_hosts(asked), asked)
-    if asked.has("-s"):
-        config, shared = asked.cluster.config, asked.cluster.shared().items()
+def _bhosts(context: CommandContext) -> Steps:
+    refuse_format_with(context, "-s", "-l", "-gpu")
+    if chosen := HOSTS.format(context, "-s", "-l", "-gpu", "-w"):
+        return chosen.show(chosen_hosts(context), context)
+    if context.has("-s"):
+        config, shared = context.cluster.config, context.cluster.shared().items()
         rows: Iterable[tuple[object, ...]] = (
             (name, amount(config, name, free), amount(config, name, total - free), "ALL")
             for name, (free, total) in shared
-            if not asked.operands or name in asked.operands
+            if not context.operands or name in context.operands
         )
         header = "RESOURCE                 TOTAL       RESERVED       LOCATION"
-        return print_table(asked, text.table(header, "{:<20} {:>9} {:>14}       {}", rows))
-    hosts = chosen_hosts(asked)
-    if asked.has("-l"):
-        return print_table(asked, (_host_in_full(status, asked) for status in hosts))
-    if asked.has("-gpu"):
+        return print_table(context, text.table(header, "{:<20} {:>9} {:>14}       {}", rows))
+    hosts = chosen_hosts(context)
+    if context.has("-l"):
+        return print_table(context, (_host_in_full(status, context) for status in hosts))
+    if context.has("-gpu"):
         rows = (
             (status.host.name, gpu.id, gpu.model or None, text.size(gpu.memory) if gpu.memory else None)
             for status in hosts
             for gpu in status.host.gpus
         )
         header = "HOST_NAME          ID   MODEL                      MTOTAL"
-        return print_table(asked, text.table(header, "{:<18} {:<4} {:<24} {:>8}", rows))
-    rows = (_host_row(status, asked) for status in hosts)
+        return print_table(context, text.table(header, "{:<18} {:<4} {:<24} {:>8}", rows))
+    rows = (_host_row(status, context) for status in hosts)
     header = "HOST_NAME          STATUS       JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV"
-    return print_table(asked, text.table(header, "{:<18} {:<12} {:>4}" + " {:>6}" * 6, rows))
+    return print_table(context, text.table(header, "{:<18} {:<12} {:>4}" + " {:>6}" * 6, rows))
 
 
-def _host_row(status: HostStatus, asked: CommandContext) -> tuple[object, ...]:
+def _host_row(status: HostStatus, context: CommandContext) -> tuple[object, ...]:
     name, state = status.host.name, status.status
-    names = (name, state) if asked.has("-w") else (name[:18], state.partition("_")[0])
-    return *names, *HOSTS.cells(_HOST_COUNTS, status, asked)
+    names = (name, state) if context.has("-w") else (name[:18], state.partition("_")[0])
+    return *names, *HOSTS.cells(_HOST_COUNTS, status, context)
 
 
-def _host_in_full(status: HostStatus, asked: CommandContext) -> str:
+def _host_in_full(status: HostStatus, context: CommandContext) -> str:
     header = "STATUS           CPUF  JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV DISPATCH_WINDOW"
-    row = (status.status, status.host.cpuf, *HOSTS.cells(f"{_HOST_COUNTS} dispatch_window", status, asked))
+    row = (status.status, status.host.cpuf, *HOSTS.cells(f"{_HOST_COUNTS} dispatch_window", status, context))
     lines = [f"HOST  {status.host.name}\n", *text.table(header, "{:<14} {:>6.2f} {:>5}" + " {:>6}" * 7, [row])]
     if status.trouble:
         lines.append(f"\n REASON: {status.trouble}\n")
-    lines += ["\n CURRENT LOAD USED FOR SCHEDULING:\n", *_load_tables(status, asked)]
+    lines += ["\n CURRENT LOAD USED FOR SCHEDULING:\n", *_load_tables(status, context)]
     lines += [f" LOAD THRESHOLD USED FOR SCHEDULING:\n{text.LOAD_THRESHOLDS}", _admin_comment(status.comment)]
     return "".join(lines) + "\n"
 
@@ -110,14 +110,14 @@ def _admin_comment(comment: str) -> str:
     return f'\nADMIN ACTION COMMENT: "{comment}"\n' if comment else ""
 
 
-def _load_tables(status: HostStatus, asked: CommandContext) -> Iterator[str]:
+def _load_tables(status: HostStatus, context: CommandContext) -> Iterator[str]:
     """LSF's own indices, and then the other resources. Total is what jobs can still reserve."""
-    config = asked.cluster.config
+    config = context.cluster.config
 
     def total_and_reserved(name: str) -> tuple[str | None, str | None]:
         return amount(config, name, status.free.get(name, 0)), amount(config, name, status.reserved.get(name, 0))
 
-    loads = zip(LOADS.cells(" ".join(_LOAD_INDICES), status, asked), _NO_LOAD, strict=True)
+    loads = zip(LOADS.cells(" ".join(_LOAD_INDICES), status, context), _NO_LOAD, strict=True)
     own: dict[str, tuple[str | None, str | None]] = dict(zip(_LOAD_INDICES, loads, strict=True))
     own |= {name: total_and_reserved(name) for name in _SPACE} | {"slots": (str(status.free["slots"]), None)}
     others = {name: total_and_reserved(name) for name in status.free if name not in own}
@@ -128,39 +128,39 @@ def _load_tables(status: HostStatus, asked: CommandContext) -> Iterator[str]:
         yield "\n"
 
 
-def _bqueues(asked: CommandContext) -> Steps:
-    config = asked.cluster.config
-    names = {config.known_queue(name).name for name in asked.operands}
-    queues = [status for status in asked.cluster.queues() if not names or status.queue.name in names]
-    if asked.has("-u") and (wanted := users(config, asked.values["-u"])):
+def _bqueues(context: CommandContext) -> Steps:
+    config = context.cluster.config
+    names = {config.known_queue(name).name for name in context.operands}
+    queues = [status for status in context.cluster.queues() if not names or status.queue.name in names]
+    if context.has("-u") and (wanted := users(config, context.values["-u"])):
         queues = [s for s in queues if any(config.may_use(user, s.queue) for user in wanted - config.groups.keys())]
-    if asked.has("-m"):
-        hosts = named_hosts(config, asked.values["-m"].split())
+    if context.has("-m"):
+        hosts = named_hosts(config, context.values["-m"].split())
         queues = [s for s in queues if not s.queue.hosts or hosts & config.expand_hosts(s.queue.hosts)]
-    refuse_format_with(asked, "-l", "-r")
-    if chosen := QUEUES.format(asked, "-l", "-r", "-w"):
-        return chosen.show(queues, asked)
-    if asked.has("-l", "-r"):
-        tree_of = cache(asked.cluster.shares)
-        return print_table(asked, (_queue_in_full(status, asked, tree_of) for status in queues))
+    refuse_format_with(context, "-l", "-r")
+    if chosen := QUEUES.format(context, "-l", "-r", "-w"):
+        return chosen.show(queues, context)
+    if context.has("-l", "-r"):
+        tree_of = cache(context.cluster.shares)
+        return print_table(context, (_queue_in_full(status, context, tree_of) for status in queues))
     header = "QUEUE_NAME      PRIO STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN  SUSP"
     layout = "{:<15} {:>3}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 4
-    if wide := asked.has("-w"):
+    if wide := context.has("-w"):
         header, layout = header + "   RSV PJOBS", layout + " {:>5}" * 2
     counts = f"{_QUEUE_COUNTS} susp rsv pend"
-    rows = ((s.queue.name if wide else s.queue.name[:15], *QUEUES.cells(counts, s, asked)) for s in queues)
-    return print_table(asked, text.table(header, layout, rows))
+    rows = ((s.queue.name if wide else s.queue.name[:15], *QUEUES.cells(counts, s, context)) for s in queues)
+    return print_table(context, text.table(header, layout, rows))
 
 
 def _queue_in_full(
-    status: QueueStatus, asked: CommandContext, tree_of: Callable[[str | None], list[ShareStatus]]
+    status: QueueStatus, context: CommandContext, tree_of: Callable[[str | None], list[ShareStatus]]
 ) -> str:
-    queue, config = status.queue, asked.cluster.config
+    queue, config = status.queue, context.cluster.config
     default = "  This is the default queue." if queue.name == config.default_queue else ""
     lines = [f"\nQUEUE: {queue.name}\n  -- {queue.description or 'No description provided.'}{default}\n"]
     lines.append("\nPARAMETERS/STATISTICS\n")
     header = "PRIO NICE STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN SSUSP USUSP  RSV PJOBS"
-    priority, *counts = QUEUES.cells(f"{_QUEUE_COUNTS} ssusp ususp rsv pend", status, asked)
+    priority, *counts = QUEUES.cells(f"{_QUEUE_COUNTS} ssusp ususp rsv pend", status, context)
     layout = "{:>3} {:>4}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 5 + " {:>4} {:>5}"
     lines += text.table(header, layout, [(priority, 0, *counts)])
     lines.append(f"Interval for a host to accept two jobs is {queue.accept_interval:g} seconds\n")
@@ -168,7 +168,7 @@ def _queue_in_full(
         ("DEFAULT", "default_runlimit default_memlimit"),
         ("MAXIMUM", "max_runlimit max_memlimit max_tasklimit"),
     ):
-        limits = zip(names.split(), QUEUES.cells(names, status, asked), strict=True)
+        limits = zip(names.split(), QUEUES.cells(names, status, context), strict=True)
         blocks = [f" {name.partition('_')[2].upper()}\n {value}\n" for name, value in limits if value]
         lines += [f"\n{title} LIMITS:\n", *blocks] if blocks else []
     picker = queue.picker or config.picker
@@ -177,7 +177,7 @@ def _queue_in_full(
     if picker == "fairshare":
         if assignments := queue.shares or config.shares:
             lines.append(f"USER_SHARES:  {format_assignments(assignments)}\n")
-        lines += share_info(queue.name, tree_of(queue.name if queue.shares else None), recursive=asked.has("-r"))
+        lines += share_info(queue.name, tree_of(queue.name if queue.shares else None), recursive=context.has("-r"))
     settings = {
         "USERS": _with_group_marks(with_exceptions(queue.users, queue.except_users), config.groups),
         "HOSTS": _with_group_marks(queue.hosts, config.host_groups),
@@ -196,11 +196,11 @@ def _with_group_marks(names: Iterable[str], groups: Container[str]) -> str:
     return " ".join(name + "/" * (name.removeprefix("~") in groups) for name in names) or "all"
 
 
-def _busers(asked: CommandContext) -> Steps:
-    config, active = asked.cluster.config, asked.cluster.users()
-    names = asked.operands or [asked.call.user]
+def _busers(context: CommandContext) -> Steps:
+    config, active = context.cluster.config, context.cluster.users()
+    names = context.operands or [context.call.user]
     rows = []
-    for name in sorted({*active, *config.groups, asked.call.user}) if "all" in names else names:
+    for name in sorted({*active, *config.groups, context.call.user}) if "all" in names else names:
         tasks = Counter[State]()
         for member in users(config, name) or ():
             tasks.update(active.get(member, {}))
@@ -209,15 +209,15 @@ def _busers(asked: CommandContext) -> Steps:
         pending = config.groups[name].max_pending_jobs if name in config.groups else config.pending_limit(name)
         rows.append((one_line(name), None, limit, tasks.total(), tasks_in(tasks, *WAITING), *started, 0, pending))
     header = "USER/GROUP          JL/P    MAX  NJOBS   PEND    RUN  SSUSP  USUSP    RSV"
-    wide = asked.has("-w")
-    return print_table(asked, text.table(header + "  MPEND" * wide, "{:<17}" + " {:>6}" * (8 + wide), rows))
+    wide = context.has("-w")
+    return print_table(context, text.table(header + "  MPEND" * wide, "{:<17}" + " {:>6}" * (8 + wide), rows))
 
 
-def _blimits(asked: CommandContext) -> Steps:
-    config = asked.cluster.config
+def _blimits(context: CommandContext) -> Steps:
+    config = context.cluster.config
     limits = {limit.name: limit for limit in config.limits}
-    uses = asked.cluster.limits()
-    if asked.has("-a", "-c"):
+    uses = context.cluster.limits()
+    if context.has("-a", "-c"):
         used = {(use.limit, use.resource) for use in uses}
         every = (LimitUse(name, {}, r, 0, most) for name, limit in limits.items() for r, most in limit.amounts.items())
         uses = [*uses, *(use for use in every if (use.limit, use.resource) not in used)]
@@ -230,10 +230,10 @@ def _blimits(asked: CommandContext) -> Steps:
             for dimension, names in (lists | {"project": limit.projects}).items()
         }
         wanted = {"-n": (use.limit,), "-u": scope["user"], "-q": scope["queue"], "-m": scope["host"]}
-        is_excepted = "-u" in asked.values and config.is_among(asked.values["-u"], limit.except_users)
-        is_excepted = is_excepted or asked.values.get("-P") in limit.except_projects
+        is_excepted = "-u" in context.values and config.is_among(context.values["-u"], limit.except_users)
+        is_excepted = is_excepted or context.values.get("-P") in limit.except_projects
         if not is_excepted and all(
-            not names or flag not in asked.values or set(names) & set(asked.values[flag].split())
+            not names or flag not in context.values or set(names) & set(context.values[flag].split())
             for flag, names in (wanted | {"-P": scope["project"]}).items()
         ):
             if "user" not in use.consumer:
@@ -247,7 +247,7 @@ def _blimits(asked: CommandContext) -> Steps:
         return 0
     layout = "{:<14}" + " {:<10}" * 6 + " {}"
     header = layout.format("NAME", "USERS", "GROUPS", "QUEUES", "HOSTS", "PROJECTS", "RESOURCE", "USED/LIMIT")
-    return (yield from print_table(asked, text.table(header, layout, rows)))
+    return (yield from print_table(context, text.table(header, layout, rows)))
 
 
 STATUS = (

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from xce.commands import values
 from xce.commands.effects import Call, Effect, NotExecutable, Read
-from xce.commands.parsing import Given, clip
+from xce.commands.parsing import ParsedOption, clip
 from xce.commands.submit.command_words import ends_in_background, join_arguments, quote_program
 from xce.commands.submit.host_file import apply_host_file
 from xce.commands.submit.input_copy import copy_input
@@ -54,7 +54,7 @@ class JobBuilder:
         self._environments: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
         self._user_limits: tuple[tuple[str, int], ...] = ()
 
-    def script_named(self, path: str, given: list[Given]) -> Generator[Effect, Any, Script | None]:
+    def script_named(self, path: str, given: list[ParsedOption]) -> Generator[Effect, Any, Script | None]:
         """The script to spool, if `path` names one that has directives or could not run as a command."""
         spool = any(option.name == "-Zs" for option in given)
         if (path, spool) not in self._scripts:
@@ -65,7 +65,7 @@ class JobBuilder:
             self._script_bytes += len(script.content) if script else 0
         return self._scripts[path, spool]
 
-    def draft(self, given: list[Given], script: Script | None) -> Generator[Effect, Any, SpecBuilder]:
+    def draft(self, given: list[ParsedOption], script: Script | None) -> Generator[Effect, Any, SpecBuilder]:
         """The command line's options, then the script's, then the defaults from the environment."""
         config, home = self._cluster.config, self._call.environment.get("HOME", "")
         draft = SpecBuilder(self._cluster.now, home, unit=config.unit_for_limits, strict=config.strict_lsf)
@@ -91,7 +91,7 @@ class JobBuilder:
                 project = draft.settings.get("project", DEFAULT_PROJECT)
                 value = value.replace("%u", self._call.user).replace("%p", project)
             try:
-                draft.take([Given(option, value)])
+                draft.take([ParsedOption(option, value)])
             except XceError as error:
                 raise XceError(f"{variable}: {error}") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from xce.commands.effects import Effect
-from xce.commands.parsing import Given, clip
+from xce.commands.parsing import ParsedOption, clip
 from xce.commands.submit.options import JOB_OPTIONS
 from xce.commands.submit.script import read_text_file
 from xce.commands.submit.spec_builder import SpecBuilder
@@ -52,8 +52,8 @@ _KEYS = {name[1:]: name for name in JOB_OPTIONS} | _ALIASES
 
 
 def expand_option_file(
-    given: list[Given], words: list[str], now: float
-) -> Generator[Effect, Any, tuple[list[Given], list[str]]]:
+    given: list[ParsedOption], words: list[str], now: float
+) -> Generator[Effect, Any, tuple[list[ParsedOption], list[str]]]:
     """The command line's options and command words, with what its -json or -yaml file adds. The command line wins."""
     files = [option for option in given if option.name in _FORMATS]
     if not files:
@@ -95,10 +95,10 @@ def _parse_yaml(text: str) -> object:
         raise XceError(f"Not valid YAML: {str(error).splitlines()[0]}") from None
 
 
-def _read_document(document: object) -> tuple[list[Given], list[str]]:
+def _read_document(document: object) -> tuple[list[ParsedOption], list[str]]:
     if not isinstance(document, dict):
         raise XceError("Expected categories of options, such as io and limit, and a command")
-    options: list[Given] = []
+    options: list[ParsedOption] = []
     command: list[str] = []
     size = 0
     for key, value in _entries(document):
@@ -128,7 +128,7 @@ def _entries(document: dict[str, object]) -> Iterator[tuple[str, str]]:
                 yield key, text
 
 
-def _read_option(key: str, value: str) -> Given | None:
+def _read_option(key: str, value: str) -> ParsedOption | None:
     """None for a flag that is switched off."""
     name = _KEYS.get(key)
     if name is None:
@@ -137,7 +137,7 @@ def _read_option(key: str, value: str) -> Given | None:
     if name in _BARRED:
         raise XceError(f"{name} cannot be used in this file")
     if JOB_OPTIONS[name].value:
-        return Given(name, value)
+        return ParsedOption(name, value)
     if value.lower() not in _FLAG_VALUES:
         raise XceError(f"{key} takes no value; write null")
-    return Given(name) if _FLAG_VALUES[value.lower()] else None
+    return ParsedOption(name) if _FLAG_VALUES[value.lower()] else None

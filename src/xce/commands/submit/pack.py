@@ -4,9 +4,9 @@ import re
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from xce.commands.command import FAILURE, CommandContext, closed
+from xce.commands.command import FAILURE, CommandContext, error_message
 from xce.commands.effects import Effect, Err, Out, Steps
-from xce.commands.parsing import clip, read_words
+from xce.commands.parsing import clip, parse_argv
 from xce.commands.submit.job_builder import JobBuilder, submitted_message
 from xce.commands.submit.option_file import expand_option_file
 from xce.commands.submit.options import JOB_OPTIONS
@@ -33,14 +33,14 @@ class _ParsedLine(NamedTuple):
     script: Script | None
 
 
-def submit_pack(asked: CommandContext) -> Steps:
+def submit_pack(context: CommandContext) -> Steps:
     """Each line has a submission key of its own, so a client's retry submits only the lines that are left."""
-    call, path = asked.call, asked.values["-pack"]
-    if asked.operands or len(asked.given) > 1:
+    call, path = context.call, context.values["-pack"]
+    if context.operands or len(context.options) > 1:
         raise XceError("-pack takes no command and no other option; write them on the file's lines")
     lines = _job_lines(path, (yield from read_text_file(path, MAX_BYTES)))
     # No shell has read these lines, so the job's shell reads their words as it does in LSF.
-    builder = JobBuilder(call, asked.cluster, strict_words=True)
+    builder = JobBuilder(call, context.cluster, strict_words=True)
     skips_errors = call.environment.get("LSB_PACK_SKIP_ERROR", "").upper() == "Y"
     report = Err if "BSUB_STDERR" in call.environment else Out
     is_quiet = "BSUB_QUIET" in call.environment
@@ -49,7 +49,7 @@ def submit_pack(asked: CommandContext) -> Steps:
     for start in range(0, len(lines), LINES_IN_COMMIT):
         messages, errors, warnings = [], [], []
         chunk = lines[start : start + LINES_IN_COMMIT]
-        for number, parsed in (yield from _parse_lines(builder, chunk, asked.cluster.now)):
+        for number, parsed in (yield from _parse_lines(builder, chunk, context.cluster.now)):
             try:
                 if isinstance(parsed, XceError):
                     raise parsed
@@ -61,7 +61,7 @@ def submit_pack(asked: CommandContext) -> Steps:
                 if parsed.draft.warnings:
                     warnings.append(f"Line#{number} {parsed.draft.warning_text()}")
             except XceError as error:
-                errors.append(f"Line#{number} {closed(str(error), 'Job not submitted.')}\n")
+                errors.append(f"Line#{number} {error_message(str(error), 'Job not submitted.')}\n")
                 if not skips_errors:
                     break
         submitted, failed = submitted + len(messages), failed + len(errors)
@@ -99,7 +99,7 @@ def _parse_lines(
     parsed: list[tuple[int, _ParsedLine | XceError]] = []
     for number, line in lines:
         try:
-            given, words = read_words(_split(line), JOB_OPTIONS, mixed=False)
+            given, words = parse_argv(_split(line), JOB_OPTIONS, mixed=False)
             given, words = yield from expand_option_file(given, words, now)
             script = (yield from builder.script_named(words[0], given)) if words else None
             draft = yield from builder.draft(given, script)

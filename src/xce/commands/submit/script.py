@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from xce.commands.effects import Effect, Read
-from xce.commands.parsing import DASHES, Given, clip, is_option, read_option
+from xce.commands.parsing import DASHES, ParsedOption, clip, is_option, parse_option
 from xce.commands.submit.options import JOB_OPTIONS
 from xce.commands.submit.spec_builder import SpecBuilder
 from xce.commands.values import DOUBLE_QUOTES, SINGLE_QUOTES
@@ -41,7 +41,7 @@ _WORD = re.compile(rf"([-{DASHES}][A-Za-z]+)?(?=[{_QUOTES}])((?:{_QUOTED})(?:{_Q
 @dataclass(frozen=True)
 class Script:
     content: bytes  # as it will run
-    options: list[Given]
+    options: list[ParsedOption]
     notes: list[str]
     is_converted: bool = False  # its encoding or line ends differ from the file's
 
@@ -126,7 +126,7 @@ def read_script(data: bytes, *, strict: bool = False) -> Script:
         raise XceError("The job script is not text")
     notes: list[str] = []
     content = _as_unix_text(data, notes)
-    options: list[Given] = []
+    options: list[ParsedOption] = []
     for line, text in _directive_lines(_decoded(content), notes, strict=strict):
         try:
             options += _read_directive(line, text, notes)
@@ -206,17 +206,17 @@ def _directive_lines(text: str, notes: list[str], *, strict: bool = False) -> It
             yield line, rest
 
 
-def _read_directive(line: int, text: str, notes: list[str]) -> list[Given]:
+def _read_directive(line: int, text: str, notes: list[str]) -> list[ParsedOption]:
     words = list(_split(text))
     if words and not is_option(words[0]):
         raise XceError(f"Expected an option such as -n after #BSUB, not {clip(words[0])}")
-    options: list[Given] = []
+    options: list[ParsedOption] = []
     stray: list[str] = []
     place = 0
     while place < len(words):
         word = words[place]
         if is_option(word):
-            found, place = read_option(words, place, JOB_OPTIONS)
+            found, place = parse_option(words, place, JOB_OPTIONS)
             options += [given._replace(line=line) for given in found]
             continue
         place += 1

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from xce.commands import values
-from xce.commands.parsing import Given, clip
+from xce.commands.parsing import ParsedOption, clip
 from xce.commands.submit.options import ACCUMULATING, JOB_OPTIONS, Settings
 from xce.model.errors import XceError
 from xce.model.spec import JobSpec
@@ -32,14 +32,14 @@ class SpecBuilder:
     now: float
     home: str = ""  # the submitter's, where it is known
     settings: Settings = field(default_factory=dict)
-    ignored: list[Given] = field(default_factory=list)
+    ignored: list[ParsedOption] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # printed even when stderr is no terminal
     unit: str = "MB"  # of bare sizes
     strict: bool = False  # strict_lsf
-    _sources: dict[str, Given] = field(default_factory=dict)
+    _sources: dict[str, ParsedOption] = field(default_factory=dict)
 
-    def take(self, options: Iterable[Given]) -> None:
+    def take(self, options: Iterable[ParsedOption]) -> None:
         """Later options win, and those on the command line replace all that a script has said of their setting."""
         for given in options:
             read = JOB_OPTIONS[given.name].read
@@ -61,14 +61,14 @@ class SpecBuilder:
     def has(self, option: str) -> bool:
         return any(given.name == option for given in self._sources.values())
 
-    def _winning_repeat(self, given: Given, settings: Settings) -> Given | None:
+    def _winning_repeat(self, given: ParsedOption, settings: Settings) -> ParsedOption | None:
         """Under strict_lsf, an earlier -n, -M or -W from the same source: the command line, or the script."""
         if not (self.strict and given.name in _FIRST_WINS_IN_LSF):
             return None
         earlier = self._sources.get(next(iter(settings)))
         return earlier if earlier and bool(earlier.line) == bool(given.line) else None
 
-    def _value(self, given: Given) -> str:
+    def _value(self, given: ParsedOption) -> str:
         if given.name in ("-R", "-gpu"):
             text = values.requirement(given.value)
             return text if self.unit == "MB" else with_size_unit(text, self.unit, is_gpu=given.name == "-gpu")
@@ -82,7 +82,7 @@ class SpecBuilder:
             self.notes.append(f"{describe(given)} is taken as written: only $HOME, %J and %I are replaced in a path")
         return self.home + rest if start and self.home else given.value
 
-    def _set(self, name: str, value: Any, given: Given) -> Given | None:
+    def _set(self, name: str, value: Any, given: ParsedOption) -> ParsedOption | None:
         """Returns the directive that this one overrides."""
         earlier = self._sources.get(name)
         self._sources[name] = given
@@ -137,6 +137,6 @@ class SpecBuilder:
         return [*self.notes, *(f"{describe(given)} is ignored" for given in self.ignored)]
 
 
-def describe(given: Given) -> str:
+def describe(given: ParsedOption) -> str:
     written = clip(f"{given.name} {given.value}".strip())
     return f"Line {given.line}: {written}" if given.line else written

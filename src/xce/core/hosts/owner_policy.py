@@ -135,7 +135,7 @@ class OwnerPolicies:
         for job in [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.tenants.values()]:
             if job.ending or not job.run or host not in job.run.allocation.tasks_by_host():
                 continue
-            if job.lease or (evict and not job.spec.program.interactive):
+            if job.chunk or (evict and not job.spec.program.interactive):
                 lifecycle.note(job, EventKind.PREEMPTED, detail=why)
                 lifecycle.terminate(job, Ending(Term.PREEMPT, State.PEND, why))
             elif job.state is State.RUN:

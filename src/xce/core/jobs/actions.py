@@ -115,7 +115,7 @@ class JobActions:
             if lifecycle.can_terminate(job, _killer(by, job)):
                 lifecycle.note(job, EventKind.KILLED, by, reason)
                 lifecycle.terminate(job, Ending(_killer(by, job), then, by=by))
-            if at_once and not job.tally:
+            if at_once and not job.progress:
                 lifecycle.remove(job)
 
     def _kill_waiting(self, by: str, job: Job, ref: JobRef, then: State, reason: str = "") -> None:
@@ -131,9 +131,9 @@ class JobActions:
         for job in self._targets(by, ref, _UNFINISHED if number in _FATAL else STARTED, "Job has not started yet"):
             if job.run is None:
                 self._kill_waiting(by, job, ref, State.EXIT)
-            elif job.tally and number in _FATAL:  # the next item would only take the place of the one that it ends
+            elif job.progress and number in _FATAL:  # the next item would only take the place of the one that it ends
                 self.kill(by, ref, as_done=False)
-            elif job.tally:
+            elif job.progress:
                 self._lifecycle.sweeps.signal(job, number)
             else:
                 self._lifecycle.note(job, EventKind.SIGNALLED, by, _signal_name(number))
@@ -141,7 +141,9 @@ class JobActions:
         return None
 
     def _is_parallel(self, ref: JobRef) -> bool:
-        return any(job.run and not job.tally and job.run.allocation.tasks > 1 for job in self._records.unfinished(ref))
+        return any(
+            job.run and not job.progress and job.run.allocation.tasks > 1 for job in self._records.unfinished(ref)
+        )
 
     def stop(self, by: str, ref: JobRef) -> None:
         lifecycle = self._lifecycle
@@ -158,7 +160,7 @@ class JobActions:
                 self._change_waiting(
                     job, ref, lambda job: lifecycle.note(job, EventKind.RELEASED, by, state=State.PEND)
                 )
-            elif job.gave_way:
+            elif job.preempted:
                 lifecycle.suspend(job, EventKind.RESUMED, by, State.SSUSP, "It waits for its slots.")
             else:
                 lifecycle.carry_on(job, by)
@@ -177,7 +179,7 @@ class JobActions:
             now_is = ", ".join(sorted({job.state for job in jobs}))
             ways = [way for state, way in _WAYS_TO_REQUEUE.items() if any(job.state is state for job in jobs)]
             raise WrongState("; ".join([f"Job is in {now_is}, not in {' or '.join(sorted(states))}", *ways]))
-        if chosen[0].tally:
+        if chosen[0].progress:
             raise WrongState(f"A sweep cannot be requeued. 'xce map --rerun {ref.id}' runs what did not succeed")
         if chosen[0].spec.program.interactive:
             raise WrongState("An interactive job cannot be requeued")
@@ -232,7 +234,7 @@ class JobActions:
             for line in (self._scheduler.backlog.lines.values() if count else ())
             if line.request.queue == queue and (is_admin or line.request.user == by)
             for entry in islice(line.entries if to_top else reversed(line.entries), count + len(keys))
-            if not entry[3].lease and entry[3].key not in keys
+            if not entry[3].chunk and entry[3].key not in keys
         )
         return [entry[3] for entry in (nsmallest if to_top else nlargest)(count, entries, key=lambda entry: entry[:3])]
 
@@ -272,7 +274,7 @@ class JobActions:
         job = next(iter(self._records.find(ref)), None)
         if job is None:
             raise NoSuchJob()
-        if job.tally:
+        if job.progress:
             raise WrongState("A sweep cannot be forced to run")
         if job.state in STARTED:
             raise WrongState("Job has already started")
@@ -338,9 +340,9 @@ class JobActions:
             if changes := live if job.run else changes:
                 edits.append((job, changes, self._changed_spec(job, changes, admission)))
         for job, _, new in edits:
-            if job.run and not job.tally:
+            if job.run and not job.progress:
                 self._check_share_account(by, job.spec.request, new.request)
-        self._check_room([(job, new.request) for job, _, new in edits if job.run and not job.tally])
+        self._check_room([(job, new.request) for job, _, new in edits if job.run and not job.progress])
         condition = None
         if spec := next((new for _, changes, new in edits if changes.get("dependency")), None):
             assert spec.dependency
@@ -352,7 +354,7 @@ class JobActions:
                 taken.condition = condition if "dependency" in changes else taken.condition
                 self._apply(taken, new, by, changes)
                 self._eligibility.admit(taken)
-            elif job.tally:  # its next leases follow
+            elif job.progress:  # its next leases follow
                 self._apply(job, new, by, changes)
                 self._eligibility.stirred.add(job.id)
             else:
@@ -377,7 +379,7 @@ class JobActions:
             spec = admission.completed(spec)
             if spec.request.queue != old.request.queue:
                 admission.check_open(spec.request.queue)
-                if job.run and not job.tally:
+                if job.run and not job.progress:
                     self._check_switch(job, spec)
         if changes.keys() & {"begin", "deadline"}:
             check_times(spec, self._timers.now)

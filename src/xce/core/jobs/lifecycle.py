@@ -54,7 +54,7 @@ class Lifecycle:
         self.announce(job)
 
     def announce(self, job: Job) -> None:
-        if job.lease:
+        if job.chunk:
             return
         code = job.outcome.exit_code if job.outcome else None
         self.transitions.append(
@@ -98,13 +98,13 @@ class Lifecycle:
 
     def readiness(self, job: Job) -> Readiness:
         if not self._records.has(job):
-            return self.sweeps.readiness(job) if job.lease else "job_not_found"
+            return self.sweeps.readiness(job) if job.chunk else "job_not_found"
         if job.state is not _PEND or (job.spec.array_limit and self._eligibility.is_at_limit(job)):
             return "nothing_to_schedule"
         return "ready"
 
     def set_aside(self, job: Job) -> None:
-        if job.lease:
+        if job.chunk:
             self.sweeps.set_aside(job)
             return
         self._eligibility.withdraw(job)
@@ -112,7 +112,7 @@ class Lifecycle:
             self._eligibility.admit(job)
 
     def start(self, job: Job, run: Run, waits: Waits, charges: Charges) -> Job:
-        if job.lease:
+        if job.chunk:
             return self.sweeps.start(job, run)
         indices = job.indices
         if indices is not None and indices.first < indices.last:
@@ -130,7 +130,7 @@ class Lifecycle:
 
     def preempt(self, victim: Job, by: Job | None, *, requeue: bool) -> None:
         """`by` is None when the queue's run window closes."""
-        label = "" if by is None else f"{by.id}[{by.index}]" if by.indices and not by.lease else by.label
+        label = "" if by is None else f"{by.id}[{by.index}]" if by.indices and not by.chunk else by.label
         if by is None:
             detail = f"The run window of queue {victim.spec.request.queue} has closed."
         else:
@@ -140,7 +140,7 @@ class Lifecycle:
             self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
         else:
             self.suspend(victim, EventKind.PREEMPTED if by else EventKind.STOPPED, label, State.SSUSP, detail)
-            if victim.lease and by:  # its slot is free at once, and other hosts can do its items
+            if victim.chunk and by:  # its slot is free at once, and other hosts can do its items
                 self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
 
     def signal_closed_window(self, job: Job, opens: float) -> None:
@@ -154,7 +154,7 @@ class Lifecycle:
     def carry_on(self, job: Job, by: str = "") -> None:
         job.paused += self._timers.now - (job.suspended_since or self._timers.now)
         self.note(job, EventKind.RESUMED, by, state=State.RUN)
-        if job.tally:
+        if job.progress:
             self.sweeps.resume(job, by)
             return
         self._scheduler.update(job)
@@ -163,7 +163,7 @@ class Lifecycle:
     # Running
 
     def suspend(self, job: Job, what: EventKind, by: str, state: State, detail: str = "") -> None:
-        if job.tally:
+        if job.progress:
             self.note(job, what, by, detail, state)
             self.sweeps.suspend(job, by)
             return
@@ -183,7 +183,7 @@ class Lifecycle:
         if self.can_terminate(job, ending.term):
             job.ending = ending
             self._records.touch(job)
-            if job.tally:
+            if job.progress:
                 self.sweeps.terminate(job, ending)
                 return
             self._scheduler.update(job)
@@ -198,7 +198,7 @@ class Lifecycle:
         self.ended(job, Outcome(self._timers.now, detail=detail), job.usage)
 
     def ended(self, job: Job, outcome: Outcome, usage: Usage | None) -> None:
-        if job.lease:
+        if job.chunk:
             self.sweeps.ended(job, outcome, usage)
             return
         self._scheduler.leave(job)

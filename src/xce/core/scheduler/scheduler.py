@@ -350,7 +350,7 @@ class Scheduler:
             assert job.run
             is_exempt = job.ending or job.run.ignores_run_windows
             if job.spec.request.queue in shut and job.state is State.RUN and not is_exempt:
-                if job.spec.window_signal is None or job.lease:
+                if job.spec.window_signal is None or job.chunk:
                     dispatcher.preempt(job, None, requeue=False)
                 elif (now := self._timers.now) >= job.run.signalled_until:
                     queue = self.config.queues[job.spec.request.queue]

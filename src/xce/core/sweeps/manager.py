@@ -67,17 +67,17 @@ class SweepManager:
     def open(self, job: Job) -> None:
         assert job.spec.sweep
         count = job.spec.sweep.count
-        job.tally = job.tally or SweepProgress((Span(1, count),) if count else ())
+        job.progress = job.progress or SweepProgress((Span(1, count),) if count else ())
         self.courses[job.id] = SweepState(job)
         self._stirred.add(job.id)
 
     def restore(self, jobs: list[Job]) -> None:
         for job in jobs:
-            if job.lease is None:
+            if job.chunk is None:
                 self.open(job)
                 continue
             held = self.leases[job.key] = HeldChunk(job)
-            if job.lease.items:
+            if job.chunk.items:
                 self.courses[job.id].add(held)
             self._await_check()
 
@@ -212,7 +212,7 @@ class SweepManager:
     def resume(self, job: Job, by: str) -> None:
         self._stirred.add(job.id)
         for lease in self.leases_of(job):
-            if lease.state is State.USUSP and lease.gave_way:
+            if lease.state is State.USUSP and lease.preempted:
                 self._lifecycle.suspend(lease, EventKind.RESUMED, by, State.SSUSP)
             elif lease.state is State.USUSP:
                 self._lifecycle.carry_on(lease, by)
@@ -240,7 +240,7 @@ class SweepManager:
         if job.run is None:
             self._eligibility.withdraw(job)
             began = run.started if course.tally.began is None else course.tally.began
-            job.tally, job.run, job.attempt = replace(course.tally, began=began), Run(began, run.allocation), 1
+            job.progress, job.run, job.attempt = replace(course.tally, began=began), Run(began, run.allocation), 1
             self._lifecycle.set_state(job, State.RUN)
         self._changed(job)
         self._records.touch(held.job)
@@ -280,14 +280,14 @@ class SweepManager:
             tally, failures = progress.lose(course.tally, span, host, outcome.detail)
         if results and results.unfit:
             self._note_unfit(course, held.runner, results.unfit)
-        course.job.tally = self._store(lease.id, tally, failures, results.output if results else b"")
+        course.job.progress = self._store(lease.id, tally, failures, results.output if results else b"")
         course.charge(held, usage or Usage(), self._timers.now)
         self._changed(course.job)
         if not course.is_ending and (halt := progress.reason_to_halt(course.job.spec, course.tally, results)):
             self._halt(course, halt)
 
     def _halt(self, course: SweepState, halt: Halt) -> None:
-        course.job.tally = replace(course.tally, halt=halt)
+        course.job.progress = replace(course.tally, halt=halt)
         for held in course.leases.values():
             if course.sweep.halts_now:
                 self._lifecycle.terminate(held.job, Ending(Term.OWNER, State.EXIT, halt.why))
@@ -336,9 +336,9 @@ class SweepManager:
         lease = held.job
         assert held.terms.items
         course.remove(held)
-        course.job.tally = progress.put_back(course.tally, [held.terms.items])
+        course.job.progress = progress.put_back(course.tally, [held.terms.items])
         course.charge(held, lease.usage or Usage(), self._timers.now)
-        lease.lease = replace(held.terms, items=None)
+        lease.chunk = replace(held.terms, items=None)
         self._records.touch(lease)
         self._changed(course.job)
         self._lifecycle.terminate(lease, Ending(Term.LOST, State.PEND, "The lease has expired."))

@@ -30,8 +30,8 @@ class HeldChunk:
 
     @property
     def terms(self) -> Chunk:
-        assert self.job.lease
-        return self.job.lease
+        assert self.job.chunk
+        return self.job.chunk
 
     @property
     def run(self) -> Run:
@@ -82,8 +82,8 @@ class SweepState:
 
     @property
     def tally(self) -> SweepProgress:
-        assert self.job.tally
-        return self.job.tally
+        assert self.job.progress
+        return self.job.progress
 
     @property
     def left(self) -> int:
@@ -111,7 +111,7 @@ class SweepState:
         for index, (needs, ways) in zip(range(_FIRST_LEASE), groups.items(), strict=False):
             own = lease_request(request, needs)
             spec = JobSpec(replace(own, hosts=() if len(ways) == len(names) else tuple(ways)), job.spec.program)
-            record = Job(job.id, spec, job.submitted, Indices.one(index), rank=job.rank, lease=Chunk())
+            record = Job(job.id, spec, job.submitted, Indices.one(index), rank=job.rank, chunk=Chunk())
             self.bids[index] = ChunkRequest(record, own, ways)
         runners = {(host, way.program) for bid in self.bids.values() for host, way in bid.ways.items()}
         self.speeds.keep_only(runners.__contains__)
@@ -122,7 +122,7 @@ class SweepState:
         way, span = bid.ways[host], progress.next_span(tally, host)
         runner, at = (host, way.program), bisect_right(self._firsts, span.first) - 1
         size = FLOOR if is_busy else self.speeds.size(runner, self.left)
-        job.tally, items = progress.take(tally, span, min(size, self._firsts[at + 1] - span.first))
+        job.progress, items = progress.take(tally, span, min(size, self._firsts[at + 1] - span.first))
         piece = self.sweep.pieces[at]
         lease = Chunk(
             items,
@@ -143,7 +143,7 @@ class SweepState:
         )
         own = JobSpec(bid.request, program, spec.name, from_host=spec.from_host, rerunnable=True)
         index = Indices.one(_FIRST_LEASE + tally.leases)
-        return HeldChunk(Job(job.id, own, job.submitted, index, State.RUN, attempt=1, run=run, lease=lease))
+        return HeldChunk(Job(job.id, own, job.submitted, index, State.RUN, attempt=1, run=run, chunk=lease))
 
     def add(self, held: HeldChunk) -> None:
         assert held.terms.items
@@ -162,7 +162,7 @@ class SweepState:
         """Add what a lease has held and used to the sweep's own account."""
         tally, seconds, buckets = self.tally, held.job.run_time(now), held.run.allocation.buckets
         mem = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])
-        self.job.tally = replace(
+        self.job.progress = replace(
             tally,
             slot_seconds=tally.slot_seconds + seconds * sum([bucket.slots for bucket in buckets]),
             gpu_seconds=tally.gpu_seconds + seconds * sum([len(bucket.gpus) for bucket in buckets]),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import cast
 
-from xce.resreq.errors import Fault, quote
+from xce.resreq.errors import ParseError, quote
 from xce.resreq.names import Kind, Known
 from xce.resreq.parsing.grammar import MAX_DEPTH, Parsed, first_token
 from xce.resreq.parsing.settings import NAME, read_resource, unquote
@@ -22,7 +22,7 @@ def conjunction(parts: Iterable[Expression | None]) -> Expression | None:
 
 def read_expression(node: Parsed, known: Known | None, depth: int = 0) -> Expression:
     if depth > MAX_DEPTH:
-        raise Fault(first_token(node), f"Operators may nest {MAX_DEPTH} deep.")
+        raise ParseError(first_token(node), f"Operators may nest {MAX_DEPTH} deep.")
     if isinstance(node, str):
         return _leaf(node, known)
     if node.data == "defined":
@@ -46,7 +46,7 @@ def _chain(children: list[Parsed], known: Known | None, depth: int) -> Expressio
     if result is None:
         result = read_expression(children[0], known, depth + len(runs))
     elif depth + len(runs) > MAX_DEPTH:
-        raise Fault(children[0], f"Operators may nest {MAX_DEPTH} deep.")
+        raise ParseError(children[0], f"Operators may nest {MAX_DEPTH} deep.")
     else:
         del runs[0]
     for done, (operator, operands) in enumerate(runs):
@@ -72,13 +72,15 @@ def _text_comparison(left: Parsed, operator: Operator, right: Parsed, known: Kno
     name, kind = read_resource(left, known)
     if not isinstance(right, str):
         if kind is Kind.STRING:
-            raise Fault(first_token(right), f"{name} is compared with one value. Quote one with punctuation: 'a-1'.")
+            raise ParseError(
+                first_token(right), f"{name} is compared with one value. Quote one with punctuation: 'a-1'."
+            )
         return None
     only_text = not NAME.fullmatch(right) and read_quantity(right) is None
     if kind is Kind.STRING or (kind is None and only_text):
         return Operation(operator, (Name(name), Text(unquote(right))))
     if kind is not None and right[0] in "'\"":
-        raise Fault(right, f"{name} is not a string resource; compare it with a number.")
+        raise ParseError(right, f"{name} is not a string resource; compare it with a number.")
     return None
 
 
@@ -86,13 +88,13 @@ def _leaf(word: Parsed, known: Known | None) -> Expression:
     if NAME.fullmatch(word):
         name, kind = read_resource(word, known)
         if kind is Kind.STRING:
-            raise Fault(word, f"{name} is a string: it can only be compared with a value, as in {name}=='value'.")
+            raise ParseError(word, f"{name} is a string: it can only be compared with a value, as in {name}=='value'.")
         return Name(name)
     if word[0] in "'\"":
-        raise Fault(word, "A string stands only on the right of a comparison with a string resource.")
+        raise ParseError(word, "A string stands only on the right of a comparison with a string resource.")
     value = read_quantity(word)
     if value is None:
-        raise Fault(word, f'Expected number, string, name, or "(" but found {quote(word)}.')
+        raise ParseError(word, f'Expected number, string, name, or "(" but found {quote(word)}.')
     if value > _MAX_NUMBER:
-        raise Fault(word, "This number is too large.")
+        raise ParseError(word, "This number is too large.")
     return Number(round(float(value), 12))

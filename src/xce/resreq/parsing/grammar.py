@@ -26,7 +26,7 @@ _ZEROS = str.maketrans("123456789", "0" * 9)
 _LONGEST_TEMPLATE = 1000  # characters
 
 
-class Unexpected(Exception):
+class UnexpectedInput(Exception):
     """`found` is empty at the end of the text. `expected` holds the names of terminals."""
 
     def __init__(self, position: int, found: str, expected: set[str]) -> None:
@@ -57,7 +57,7 @@ class Grammar:
     def parse(self, text: str, start: str) -> Parsed:
         """Trees share their branches, so do not change one."""
         if self._any_digits and len(text) <= _LONGEST_TEMPLATE:
-            with suppress(Unexpected, RecursionError):  # the text itself is then parsed, for the message
+            with suppress(UnexpectedInput, RecursionError):  # the text itself is then parsed, for the message
                 return _with_digits(self._template(text.translate(_ZEROS), start), text)
         return self._parse(text, start)
 
@@ -67,10 +67,10 @@ class Grammar:
         try:
             return self._parser.parse(text, start)
         except UnexpectedCharacters as error:
-            raise Unexpected(error.pos_in_stream or 0, error.char, _accepted(error)) from None
+            raise UnexpectedInput(error.pos_in_stream or 0, error.char, _accepted(error)) from None
         except UnexpectedToken as error:
             position = len(text.rstrip()) if error.token.type == "$END" else error.token.start_pos
-            raise Unexpected(position, str(error.token), _accepted(error)) from None
+            raise UnexpectedInput(position, str(error.token), _accepted(error)) from None
 
 
 def _with_digits(node: Parsed, text: str) -> Parsed:
@@ -183,7 +183,7 @@ def read_tree(text: str, start: str = "requirement", section: str | None = None)
         raise error(f"It may have {MAX_LENGTH:,} characters; this one has {len(text):,}.", text, MAX_LENGTH, "")
     try:
         return _GRAMMAR.parse(text, start)
-    except Unexpected as unexpected:
+    except UnexpectedInput as unexpected:
         raise _syntax_error(text, unexpected, section) from None
 
 
@@ -202,7 +202,7 @@ def _section_at(text: str, position: int) -> str:
     return section if section in SECTIONS else ""
 
 
-def _syntax_error(text: str, fault: Unexpected, section: str | None) -> ResreqError:
+def _syntax_error(text: str, fault: UnexpectedInput, section: str | None) -> ResreqError:
     found, expected = fault.found, fault.expected
     if found in ("&", "|"):
         message = f"Error with <{found}>: '{found}' cannot be used in the resource requirement section."

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from xce.resreq.errors import Fault, ResreqError, did_you_mean, either, quote
+from xce.resreq.errors import ParseError, ResreqError, did_you_mean, either, quote
 from xce.resreq.names import Known
 from xce.resreq.parsing.expressions import conjunction, read_expression
 from xce.resreq.parsing.grammar import MAX_DEPTH, SECTIONS, Parsed, error, first_token, read_tree
@@ -41,7 +41,7 @@ def parse_gpu(text: str) -> Primary:
 def _reporting(text: str, section: str | None = None) -> Iterator[None]:
     try:
         yield
-    except Fault as fault:
+    except ParseError as fault:
         raise error(fault.message, text, fault.position, section) from None
 
 
@@ -58,18 +58,18 @@ class _Reader:
         if tree.data == "primary":
             return self._primary(*tree.children)
         if depth > MAX_DEPTH:
-            raise Fault(first_token(tree), f"Braces may nest {MAX_DEPTH} deep.")
+            raise ParseError(first_token(tree), f"Braces may nest {MAX_DEPTH} deep.")
         branches = []
         parts = _parts(tree, "branches")
         for place, part in enumerate(parts):
             terms, sections, delay = part.children
             if delay is not None and place == 0:
-                raise Fault(delay, "The first alternative is tried at once; only later ones take a delay.")
+                raise ParseError(delay, "The first alternative is tried at once; only later ones take a delay.")
             requirement = self._with_same(self._compound(terms, depth), sections)
             if len(parts) == 1:
                 return requirement
             if isinstance(requirement, Alternative):
-                raise Fault(first_token(part), "Alternatives do not nest; write {A} || {B} || {C}.")
+                raise ParseError(first_token(part), "Alternatives do not nest; write {A} || {B} || {C}.")
             _check_part(requirement, part)
             branches.append(Branch(requirement, read_duration(delay, least=0) if delay else 0))
         return Alternative(tuple(branches))
@@ -83,9 +83,9 @@ class _Reader:
             if opening == "{" and len(parts) == 1:
                 return requirement
             if opening == "{" and part is not parts[-1]:
-                raise Fault(opening, "Only the last term may go without a count, as in 2*{A} + {B}.")
+                raise ParseError(opening, "Only the last term may go without a count, as in 2*{A} + {B}.")
             if not isinstance(requirement, Primary):
-                raise Fault(first_token(inner), "A term holds sections, not further terms or alternatives.")
+                raise ParseError(first_token(inner), "A term holds sections, not further terms or alternatives.")
             _check_part(requirement, part)
             count = None if opening == "{" else read_count(opening, opening.partition("*")[0].strip())
             terms.append(Term(count, requirement))
@@ -94,7 +94,7 @@ class _Reader:
     def _with_same(self, requirement: Requirement, sections: Parsed) -> Requirement:
         for name, (opening, body) in self._sections(sections).items():
             if name != "same" or isinstance(requirement, Alternative):
-                raise Fault(opening, "Sections go inside the braces; only same[..] may follow a compound.")
+                raise ParseError(opening, "Sections go inside the braces; only same[..] may follow a compound.")
             same = read_same(read_settings(body), self._known)
             requirement = replace(requirement, same=tuple(dict.fromkeys(requirement.same + same)))
         return requirement
@@ -106,7 +106,7 @@ class _Reader:
             name = opening[:-1].strip().lower()
             if name not in SECTIONS:
                 hint = did_you_mean(name, SECTIONS) or f" Expected {either(SECTIONS)}."
-                raise Fault(opening, f"Unknown section {quote(name)}.{hint}")
+                raise ParseError(opening, f"Unknown section {quote(name)}.{hint}")
             if name in sections:
                 raise ResreqError(f'Error near "{name}" : duplicate section.', self._text, opening.start_pos)
             sections[name] = section.children
@@ -136,10 +136,10 @@ class _Reader:
 def _parts(tree: Parsed, what: str) -> list[Parsed]:
     parts: list[Parsed] = tree.children[::2]
     if len(parts) > MAX_PARTS:
-        raise Fault(first_token(parts[MAX_PARTS]), f"There may be {MAX_PARTS} {what}.")
+        raise ParseError(first_token(parts[MAX_PARTS]), f"There may be {MAX_PARTS} {what}.")
     return parts
 
 
 def _check_part(requirement: Primary | Compound, part: Parsed) -> None:
     if isinstance(requirement, Primary) and requirement.cu and (requirement.cu.exclusive or requirement.cu.balance):
-        raise Fault(first_token(part), "cu[excl] and cu[balance] cannot be used in a compound or an alternative.")
+        raise ParseError(first_token(part), "cu[excl] and cu[balance] cannot be used in a compound or an alternative.")

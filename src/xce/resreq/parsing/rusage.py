@@ -5,7 +5,7 @@ from math import ceil
 
 from msgspec.structs import replace
 
-from xce.resreq.errors import Fault, did_you_mean, quote
+from xce.resreq.errors import ParseError, did_you_mean, quote
 from xce.resreq.names import GPUS, RISING, Kind, Known, scale
 from xce.resreq.parsing.grammar import Parsed
 from xce.resreq.parsing.sections import Notes, read_gpu_tile
@@ -36,7 +36,7 @@ def read_rusage(settings: list[Setting], known: Known | None, notes: Notes) -> t
     for setting in _without_mps_flags(settings):
         if not options or setting.separator == "||":
             if len(options) == MAX_OPTIONS:
-                raise Fault(setting.key, f'There may be {MAX_OPTIONS} options joined by "||".')
+                raise ParseError(setting.key, f'There may be {MAX_OPTIONS} options joined by "||".')
             options.append([])
         options[-1].append(setting)
     return tuple(dict.fromkeys(_read_option(option, known, notes) for option in options))
@@ -67,14 +67,14 @@ def _read_option(settings: list[Setting], known: Known | None, notes: Notes) -> 
     for setting in settings:
         if setting.key in _TIMING:
             if not groups or setting.separator != ":":
-                raise Fault(setting.key, f'{setting.key} follows the resources that it applies to, after a ":".')
+                raise ParseError(setting.key, f'{setting.key} follows the resources that it applies to, after a ":".')
             groups[-1][1].append(setting)
         elif setting.key in _GPU_KEYS and GPUS in seen:
             gpu_settings.append(setting)
         else:
             name = _reservable(setting.key, known)
             if name in seen:
-                raise Fault(setting.key, f"{name} is reserved twice.")
+                raise ParseError(setting.key, f"{name} is reserved twice.")
             seen.add(name)
             if not groups or groups[-1][1] or setting.separator == ",":
                 groups.append(({}, []))
@@ -92,17 +92,17 @@ def _read_option(settings: list[Setting], known: Known | None, notes: Notes) -> 
 
 def _reservable(word: Parsed, known: Known | None) -> str:
     if word in ("gmodel", "gmem"):
-        raise Fault(word, f"{word} follows a number of GPUs, as in {GPUS}=1:{word}=...")
+        raise ParseError(word, f"{word} follows a number of GPUs, as in {GPUS}=1:{word}=...")
     if known is not None and word not in known and (hint := did_you_mean(word, _TIMING)):
-        raise Fault(word, f"Unknown resource {quote(word)}.{did_you_mean(word, (*known, *_TIMING)) or hint}")
+        raise ParseError(word, f"Unknown resource {quote(word)}.{did_you_mean(word, (*known, *_TIMING)) or hint}")
     name, kind = read_resource(word, known)
     if known is None or kind is None:
         return name
     if name == "slots":
-        raise Fault(word, "Slots are asked for with -n.")
+        raise ParseError(word, "Slots are asked for with -n.")
     if kind not in (Kind.CONSUMABLE, Kind.SHARED) and name not in RISING:
         hint = f' Did you mean "{GPUS}"?' if name == "ngpus" else f" Test it in select[{name}..] instead."
-        raise Fault(word, f"{name} cannot be reserved.{hint}")
+        raise ParseError(word, f"{name} cannot be reserved.{hint}")
     return name
 
 
@@ -116,16 +116,16 @@ def _phases(name: str, setting: Setting, timing: dict[str, Setting]) -> tuple[Ph
     amounts = [_amount(name, word) for word in words] or [0]
     for word, amount, before in zip(words[1:], amounts[1:], amounts, strict=False):
         if amount > before:
-            raise Fault(word, "An amount cannot grow from one phase to the next.")
+            raise ParseError(word, "An amount cannot grow from one phase to the next.")
 
     lists = {key: given.given().words() for key, given in timing.items()}
     for key, values in lists.items():
         if len(values) > len(amounts):
-            raise Fault(values[len(amounts)], f"There are more {key} values than amounts of {name}.")
+            raise ParseError(values[len(amounts)], f"There are more {key} values than amounts of {name}.")
     durations = [read_duration(word) for word in lists.get("duration", ())]
     decays = [choose(word, ("0", "1")) == "1" for word in lists.get("decay", ())]
     if len(durations) < len(amounts) - 1:
-        raise Fault(setting.key, "Every phase but the last needs a duration.")
+        raise ParseError(setting.key, "Every phase but the last needs a duration.")
     return tuple(
         Phase(amount, durations[i], i < len(decays) and decays[i]) if i < len(durations) else Phase(amount)
         for i, amount in enumerate(amounts)
@@ -135,18 +135,18 @@ def _phases(name: str, setting: Setting, timing: dict[str, Setting]) -> tuple[Ph
 def _amount(name: str, word: Parsed, text: str | None = None) -> int:
     value = read_quantity(word if text is None else text)
     if value is None:
-        raise Fault(word, f"Expected an amount such as 4, 0.5 or 16G but found {quote(word)}.")
+        raise ParseError(word, f"Expected an amount such as 4, 0.5 or 16G but found {quote(word)}.")
     if name == GPUS and value.denominator != 1:
-        raise Fault(word, "GPUs are reserved whole.")
+        raise ParseError(word, "GPUs are reserved whole.")
     if value * scale(name) > MAX_AMOUNT:
-        raise Fault(word, "This amount is too large.")
+        raise ParseError(word, "This amount is too large.")
     return ceil(value * scale(name))
 
 
 def _for_life(usage: Usage, setting: Setting, notes: Notes) -> Usage:
     """A running program cannot hand a device back."""
     if len(usage.phases) > 1:
-        raise Fault(setting.key, "GPUs are held for a job's whole run, not in phases.")
+        raise ParseError(setting.key, "GPUs are held for a job's whole run, not in phases.")
     if usage.phases[0].duration:
         notes["rusage", "duration"] = minutes_text(usage.phases[0].duration)
     return replace(usage, phases=(Phase(usage.amount),))

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from xce.resreq.errors import Fault, quote
+from xce.resreq.errors import ParseError, quote
 from xce.resreq.names import Kind, Known
 from xce.resreq.parsing.grammar import Parsed
 from xce.resreq.parsing.settings import Setting, by_key, choose, read_count, read_resource, unquote
@@ -39,7 +39,7 @@ def read_order(settings: list[Setting], known: Known | None) -> tuple[OrderKey, 
         if signed:
             name, kind = read_resource(word, known, signed.removeprefix("-"))
             if known is not None and kind is Kind.STRING:
-                raise Fault(word, f"{name} is a string; hosts are ordered by numbers.")
+                raise ParseError(word, f"{name} is a string; hosts are ordered by numbers.")
             keys.setdefault(name, OrderKey(name, signed.startswith("-")))
     return tuple(keys.values())
 
@@ -51,7 +51,9 @@ def read_same(settings: list[Setting], known: Known | None) -> tuple[str, ...]:
 def _fixed_resource(word: Parsed, known: Known | None) -> str:
     name, kind = read_resource(word, known)
     if known is not None and kind not in (Kind.STATIC, Kind.STRING, Kind.BOOLEAN):
-        raise Fault(word, f"{name} changes as jobs run; hosts are grouped by a static, string or boolean resource.")
+        raise ParseError(
+            word, f"{name} changes as jobs run; hosts are grouped by a static, string or boolean resource."
+        )
     return name
 
 
@@ -64,7 +66,7 @@ def read_span(settings: list[Setting], notes: Notes) -> Span | None:
         if key == "gtile":
             notes["span", key] = read_gpu_tile(setting.word())
         elif span is not None:
-            raise Fault(setting.key, "A span is one of hosts, ptile, block and stripe.")
+            raise ParseError(setting.key, "A span is one of hosts, ptile, block and stripe.")
         elif key == "ptile":
             span = _read_ptile(setting.word(), rest)
         elif key == "hosts":
@@ -88,7 +90,7 @@ def _read_ptile(first: Parsed, rest: list[Setting]) -> Span:
         words.append(rest.pop().flag())
     default = words.pop(0) if len(words) % 2 or unquote(first) == "!" else None
     if len(words) % 2:
-        raise Fault(words[-1].end_pos, f'Expected ":" and a number of tasks after {quote(words[-1])}.')
+        raise ParseError(words[-1].end_pos, f'Expected ":" and a number of tasks after {quote(words[-1])}.')
     tiles = {unquote(name): read_count(size) for name, size in zip(words[::2], words[1::2], strict=True)}
     size = None if default is None or unquote(default) == "!" else read_count(default)
     return Span("ptile", size, tuple(tiles.items()))
@@ -107,7 +109,7 @@ def read_compute_unit(settings: list[Setting], known: Known | None) -> ComputeUn
         exclusive="excl" in given and bool(given["excl"].flag()),
     )
     if unit.balance and (unit.prefer == "bestfit" or unit.min_tasks):
-        raise Fault(given["balance"].key, "balance cannot go with pref=bestfit or usablecuslots.")
+        raise ParseError(given["balance"].key, "balance cannot go with pref=bestfit or usablecuslots.")
     return unit
 
 
@@ -117,7 +119,7 @@ def read_affinity(settings: list[Setting]) -> Affinity | None:
         return None
     units = [setting for key, setting in given.items() if key in _LEVELS]
     if len(units) > 1:
-        raise Fault(units[1].key, "A task asks for one kind of unit.")
+        raise ParseError(units[1].key, "A task asks for one kind of unit.")
     affinity = _read_unit(units[0]) if units else Affinity()
     if "cpubind" in given:
         affinity = replace(affinity, cpubind=_level(given["cpubind"].word()))
@@ -128,7 +130,7 @@ def read_affinity(settings: list[Setting]) -> Affinity | None:
         affinity = replace(affinity, distribute=choose(word, _DISTRIBUTIONS))
         if items:
             if affinity.distribute != "pack" or len(items) > 1 or items[0].word() != "1":
-                raise Fault(word, "Expected any, balance, pack, or pack with one level as in pack(socket=1).")
+                raise ParseError(word, "Expected any, balance, pack, or pack with one level as in pack(socket=1).")
             affinity = replace(affinity, pack_into=_level(items[0].key))
     return affinity
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, TypeVar
 
-from xce.resreq.errors import Fault, did_you_mean, either, quote
+from xce.resreq.errors import ParseError, did_you_mean, either, quote
 from xce.resreq.names import ALIASES, BUILT_IN, Kind, Known
 from xce.resreq.parsing.grammar import Parsed, first_token
 from xce.resreq.units import read_minutes
@@ -28,7 +28,7 @@ class Value(NamedTuple):
 
     def plain(self) -> Parsed:
         if self.items is not None:
-            raise Fault(self.word, "Expected a single word here, without parentheses.")
+            raise ParseError(self.word, "Expected a single word here, without parentheses.")
         return self.word
 
     def words(self) -> list[Parsed]:
@@ -56,7 +56,7 @@ class Setting(NamedTuple):
         present = {"items": self.head.items, "times": self.times, "value": self.value, "per": self.per}
         for part, sign in (("items", "(..)"), ("times", "*"), ("value", "="), ("per", "/")):
             if present[part] is not None and part not in parts:
-                raise Fault(self.key, f'{quote(self.key)} takes no "{sign}".')
+                raise ParseError(self.key, f'{quote(self.key)} takes no "{sign}".')
 
     def flag(self) -> Parsed:
         self.only()
@@ -65,7 +65,7 @@ class Setting(NamedTuple):
     def given(self, *parts: str) -> Value:
         self.only("value", *parts)
         if self.value is None:
-            raise Fault(self.key.end_pos, f'Expected "=" and a value after {quote(self.key)}.')
+            raise ParseError(self.key.end_pos, f'Expected "=" and a value after {quote(self.key)}.')
         return self.value
 
     def word(self, *parts: str) -> Parsed:
@@ -78,17 +78,17 @@ def read_settings(tree: Parsed, *, options: bool = False, nesting: int = 0) -> l
     separator = None
     for child in tree.children:
         if child == "||" and not (options and settings and separator != "||"):
-            raise Fault(child, '"||" stands only between two lists of resources in rusage.')
+            raise ParseError(child, '"||" stands only between two lists of resources in rusage.')
         if isinstance(child, str):
             separator = separator if separator == "||" else child
             continue
         if settings and separator is None and not nesting:
-            raise Fault(first_token(child), f'Expected ":" or "," but found {quote(first_token(child))}.')
+            raise ParseError(first_token(child), f'Expected ":" or "," but found {quote(first_token(child))}.')
         head, _, times, value, _, per = child.children
         settings.append(Setting(separator, _value(head, nesting), times, value and _value(value, nesting), per))
         separator = None
     if separator == "||":
-        raise Fault(separator, 'Expected resources after "||".')
+        raise ParseError(separator, 'Expected resources after "||".')
     return settings
 
 
@@ -97,7 +97,7 @@ def _value(tree: Parsed, nesting: int) -> Value:
     if inner is None:
         return Value(word, None)
     if nesting == _MAX_NESTING:
-        raise Fault(first_token(inner), "Parentheses nest too deeply here.")
+        raise ParseError(first_token(inner), "Parentheses nest too deeply here.")
     return Value(word, read_settings(inner.children[1], nesting=nesting + 1))
 
 
@@ -106,7 +106,7 @@ def by_key(settings: Iterable[Setting], keys: Collection[str]) -> dict[str, Sett
     for setting in settings:
         key = choose(setting.key, keys)
         if key in found:
-            raise Fault(setting.key, f"{quote(key)} is given twice.")
+            raise ParseError(setting.key, f"{quote(key)} is given twice.")
         found[key] = setting
     return found
 
@@ -115,30 +115,30 @@ def choose(word: Parsed, choices: Collection[Choice]) -> Choice:
     for choice in choices:
         if unquote(word).lower() == choice:
             return choice
-    raise Fault(word, f"Expected {either(choices)} but found {quote(word)}.{did_you_mean(word, choices)}")
+    raise ParseError(word, f"Expected {either(choices)} but found {quote(word)}.{did_you_mean(word, choices)}")
 
 
 def unquote(word: Parsed) -> str:
     if word[0] not in "'\"":
         return str(word)
     if len(word) == 2:
-        raise Fault(word, "A string cannot be empty.")
+        raise ParseError(word, "A string cannot be empty.")
     return str(word[1:-1])
 
 
 def read_count(word: Parsed, digits: str | None = None, least: int = 1) -> int:
     digits = word if digits is None else digits
     if not re.fullmatch(r"[0-9]{1,18}", digits) or not least <= int(digits) <= MAX_COUNT:
-        raise Fault(word, f"Expected a whole number from {least} to {MAX_COUNT:,} but found {quote(digits)}.")
+        raise ParseError(word, f"Expected a whole number from {least} to {MAX_COUNT:,} but found {quote(digits)}.")
     return int(digits)
 
 
 def read_duration(word: Parsed, least: int = 1) -> int:
     seconds = read_minutes(word)
     if seconds is None:
-        raise Fault(word, f"Expected minutes, or a number with s, m or h, but found {quote(word)}.")
+        raise ParseError(word, f"Expected minutes, or a number with s, m or h, but found {quote(word)}.")
     if not least <= seconds <= MAX_DURATION:
-        raise Fault(word, "A duration must lie between a second and ten years.")
+        raise ParseError(word, "A duration must lie between a second and ten years.")
     return seconds
 
 
@@ -147,11 +147,11 @@ def read_resource(word: Parsed, known: Known | None, name: str | None = None) ->
     name = str(word) if name is None else name
     position = word.end_pos - len(name)
     if not NAME.fullmatch(name):
-        raise Fault(position, f"Expected a resource's name but found {quote(name)}.")
+        raise ParseError(position, f"Expected a resource's name but found {quote(name)}.")
     name = ALIASES.get(name, name)
     if known is None:
         return name, BUILT_IN.get(name)
     if name not in known:
         hint = did_you_mean("mem" if name.lower() in ("memory", "ram") else name, known)
-        raise Fault(position, f"Unknown resource {quote(name)}.{hint}")
+        raise ParseError(position, f"Unknown resource {quote(name)}.{hint}")
     return name, known[name]

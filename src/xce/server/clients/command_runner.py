@@ -192,7 +192,7 @@ def _read_call(payload: bytes, caller: Caller, service: Service) -> Call:
         raise XceError(f"The daemon has no command {command[:40]!a}")
     return Call(
         command=command,
-        words=words,
+        argv=words,
         user=caller.user,
         host=caller.host,
         cwd=cwd,

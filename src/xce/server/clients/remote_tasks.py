@@ -79,7 +79,7 @@ class TaskRelay:
             raise NoSuchJob(f"Job <{ref}> is not running")
         if job.spec.request.user != caller.user:  # not even an administrator, since the task runs as the owner
             raise NotPermitted(f"Job <{ref}>: User permission denied")
-        if job.tally:
+        if job.progress:
             raise WrongState("A sweep's item has one slot, and cannot start tasks")
         if job.run is None:
             raise WrongState(f"Job <{ref}> is not running")

@@ -10,7 +10,7 @@ import msgspec
 from xce.client.wire import JOURNAL_NAME, LOCK_NAME, LOG_NAME, SOCKET_NAME
 from xce.config.source import MAX_BYTES
 from xce.model.errors import ConfigError
-from xce.util.system import write_whole
+from xce.util.system import write_atomic
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -62,7 +62,7 @@ class Home:
             raise ConfigError(f"{self._options} is damaged ({error}). Start with 'xce up --reset'") from None
 
     def remember(self, options: Options) -> None:
-        write_whole(self._options, msgspec.json.encode(options))
+        write_atomic(self._options, msgspec.json.encode(options))
 
     def config_file(self, options: Options) -> Path | None:
         if options.config is not None:

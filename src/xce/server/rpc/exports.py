@@ -20,14 +20,14 @@ _HIDDEN = Program(b"-")
 
 async def export(request: "Request") -> list[str]:
     """The unfinished jobs and those that ended in the last `seconds`, as `xce.sim.live.LiveCopy` reads them."""
-    from xce.sim.live import Circumstances, pack  # most daemons are never asked
+    from xce.sim.live import LiveState, pack  # most daemons are never asked
 
     service, user = request.service, request.user
     seconds = request.argument("seconds", float)
     controller = service.engine.current()
     snapshot = controller.snapshot()
     unfinished = list(snapshot.jobs)
-    circumstances = Circumstances(
+    circumstances = LiveState(
         controller.config if user in controller.config.admins else replace(controller.config, notify_command=None),
         service.machine,
         service.options.slots,

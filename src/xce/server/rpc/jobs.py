@@ -112,9 +112,9 @@ def _text(data: bytes) -> str:
 
 
 def _items(job: Job) -> dict[str, int]:
-    if not (job.spec.sweep and job.tally):
+    if not (job.spec.sweep and job.progress):
         return {}
-    return {"total": job.spec.sweep.count, "done": job.tally.done, "failed": job.tally.failed}
+    return {"total": job.spec.sweep.count, "done": job.progress.done, "failed": job.progress.failed}
 
 
 def _describe(viewer: Viewer, engine: Engine, ref: JobRef) -> views.Job:

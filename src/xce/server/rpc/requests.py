@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from xce.model.errors import WrongState, XceError, refusal_of
+from xce.model.errors import WrongState, XceError, encode_error
 from xce.model.job import STARTED, WAITING, State
 from xce.model.selection import JobRef, Selection
 from xce.server import rpc
@@ -148,7 +148,7 @@ _LONG_POLLS = {"events": "seconds", "wait": "seconds", "sweep_follow": "wait"}  
 class _Message(msgspec.Struct):
     name: str
     arguments: dict[str, Any] = {}
-    typed: bool = False  # the reply is {"result": ...}, or {"refusal": ...} as `refusal_of` gives it
+    typed: bool = False  # the reply is {"result": ...}, or {"refusal": ...} as `encode_error` gives it
 
 
 async def answer(service: Service, caller: Caller, payload: bytes, *, may_wait: bool = True) -> bytes:
@@ -170,5 +170,5 @@ async def answer(service: Service, caller: Caller, payload: bytes, *, may_wait: 
     except XceError as error:
         if not message.typed:
             raise
-        result = {"refusal": refusal_of(error)}
+        result = {"refusal": encode_error(error)}
     return json.dumps(msgspec.to_builtins(result)).encode()  # unlike msgspec, json can carry a path that is not UTF-8

@@ -11,11 +11,11 @@ from xce.client.wire import unpack_text
 from xce.commands import registry, values
 from xce.commands.effects import Call, Err
 from xce.commands.lsf.bsub import BSUB
-from xce.commands.parsing import clip, read_words
+from xce.commands.parsing import clip, parse_argv
 from xce.commands.submit.job_builder import job_spec
 from xce.commands.submit.script import Script, read_script
 from xce.commands.submit.spec_builder import SpecBuilder
-from xce.model.errors import XceError, refusal_of
+from xce.model.errors import XceError, encode_error
 from xce.model.spec import JobSpec, digest
 from xce.protocol.cluster import Cluster
 from xce.server.clients.command_runner import ClusterView, check_storable
@@ -62,7 +62,7 @@ class _Preparer:
         )
 
     def spec(self, job: Submission) -> JobSpec:
-        given, operands = read_words(list(map(unpack_text, job.options)), BSUB.table, mixed=False)
+        given, operands = parse_argv(list(map(unpack_text, job.options)), BSUB.table, mixed=False)
         script, stored = (None, None) if job.script is None else self._script(job.script)
         if operands or any(option.name in ("-h", "-V") for option in given):
             raise XceError(f"{clip((operands or ['-h, -V'])[0])}: Not an option of a job")
@@ -138,7 +138,7 @@ async def submit(request: "Request") -> object:
                 durable = len(ids)
     except XceError as error:
         place = len(specs) if len(specs) < len(jobs) else durable
-        return {"ids": ids[:durable], "place": place, "refusal": refusal_of(error)}
+        return {"ids": ids[:durable], "place": place, "refusal": encode_error(error)}
     return {"ids": ids}
 
 

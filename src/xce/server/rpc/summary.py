@@ -53,8 +53,8 @@ async def census(request: "Request") -> object:
         for job in started:
             if job.run and job.state in STARTED:
                 queue = job.spec.request.queue
-                jobs[queue][job.state] += not job.lease
-                for bucket in () if job.tally or job.gave_way else job.run.allocation.buckets:
+                jobs[queue][job.state] += not job.chunk
+                for bucket in () if job.progress or job.preempted else job.run.allocation.buckets:
                     slots[queue] += bucket.slots
         await pace.rest()
     controller = engine.controller

@@ -69,7 +69,7 @@ def _sweep(request: "Request") -> Job:
     job = next(iter(controller.find(JobRef(job_id))), None) if 0 < job_id < _MAX_NUMBER else None
     if job is None:
         raise NoSuchJob(f"Job <{job_id}> is not found")
-    if job.tally is None:
+    if job.progress is None:
         raise WrongState(f"Job <{job_id}> is not a sweep")
     if request.user != job.spec.request.user and request.user not in controller.config.admins:
         raise NotPermitted()
@@ -81,11 +81,11 @@ async def follow(request: "Request") -> SweepUpdate:
     engine, cursor = request.service.engine, max(0, request.argument("cursor", int, 0))
     with engine.watching([_sweep(request).id]) as changed, suppress(TimeoutError):
         async with asyncio.timeout(min(request.argument("wait", float, 0.0), _LONGEST_WAIT)):
-            while (job := _sweep(request)).state not in FINISHED and job.tally and job.tally.batches <= cursor:
+            while (job := _sweep(request)).state not in FINISHED and job.progress and job.progress.batches <= cursor:
                 await changed.wait()
                 changed.clear()
     job = _sweep(request)
-    tally, progress, settled = job.tally, _progress(engine.controller, job), _settled_below(engine.controller, job)
+    tally, progress, settled = job.progress, _progress(engine.controller, job), _settled_below(engine.controller, job)
     assert tally
     if await engine.settled():  # what was just read has been undone
         return await follow(request)
@@ -120,19 +120,19 @@ def _named(controller: Controller, job: Job, failure: Failure) -> Failure:
 
 
 def _settled_below(controller: Controller, job: Job) -> int:
-    assert job.tally
+    assert job.progress
     assert job.spec.sweep
     course = controller.sweeps.courses.get(job.id)
     if course is None:
         return job.spec.sweep.count + 1
     leased = [held.terms.items for held in course.leases.values()]
-    return min((span.first for span in (*job.tally.waiting[:1], *leased) if span), default=1)
+    return min((span.first for span in (*job.progress.waiting[:1], *leased) if span), default=1)
 
 
 def _progress(controller: Controller, job: Job) -> SweepStatus:
-    assert job.tally
+    assert job.progress
     assert job.spec.sweep
-    tally, course = job.tally, controller.sweeps.courses.get(job.id)
+    tally, course = job.progress, controller.sweeps.courses.get(job.id)
     leases = list(course.leases.values()) if course else []
     until = job.outcome.ended if job.outcome else controller.now
     progress = SweepStatus(
@@ -171,10 +171,10 @@ def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
 async def release(request: "Request") -> None:
     """The output of a finished sweep has been delivered. Its failures are kept."""
     job = _sweep(request)
-    if job.tally and job.state in FINISHED and request.user == job.spec.request.user:
+    if job.progress and job.state in FINISHED and request.user == job.spec.request.user:
         desk = request.service.engine.controller.desk
         desk.store({released_key(job.id): b""})
-        desk.forget(output_key(job.id, n) for n in range(job.tally.batches))
+        desk.forget(output_key(job.id, n) for n in range(job.progress.batches))
         await request.settle()
 
 
@@ -187,15 +187,15 @@ async def kill(request: "Request") -> None:
 async def rerun(request: "Request") -> int:
     """A new sweep like a finished one, of the items that failed or never ran."""
     job, engine = _sweep(request), request.service.engine
-    assert job.tally
+    assert job.progress
     assert job.spec.sweep
     if request.user != job.spec.request.user:
         raise NotPermitted("Only its owner may rerun a sweep")
     if job.state not in FINISHED:
         raise WrongState(f"Sweep {job.id} has not finished")
     await request.settle()
-    spans, pace = [range(span.first, span.end) for span in job.tally.waiting], Pace()
-    for batch in range(job.tally.batches):
+    spans, pace = [range(span.first, span.end) for span in job.progress.waiting], Pace()
+    for batch in range(job.progress.batches):
         failures = msgpack.decode(engine.controller.content(failures_key(job.id, batch)), type=list[Failure])
         spans += [range(each.number, each.number + 1) for each in failures]
         await pace.rest()

@@ -71,8 +71,12 @@ class Accounts:
         slots: float = sum([bucket.slots for bucket in buckets])
         gpus: float = sum([len(bucket.gpus) for bucket in buckets])
         mem: float = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])
-        if job.tally and ran:  # a sweep's leases come and go
-            slots, gpus, mem = job.tally.slot_seconds / ran, job.tally.gpu_seconds / ran, job.tally.mem_seconds / ran
+        if job.progress and ran:  # a sweep's leases come and go
+            slots, gpus, mem = (
+                job.progress.slot_seconds / ran,
+                job.progress.gpu_seconds / ran,
+                job.progress.mem_seconds / ran,
+            )
         cpu_time, peak = (job.usage.cpu_time, job.usage.peak_mem) if job.usage else (0.0, 0)
         for tally in (self.total, self.tallies[self._owner(job.spec.request)]):
             tally.jobs += 1
@@ -90,7 +94,7 @@ class Accounts:
             job.outcome
             and job.usage
             and ran
-            and not job.tally
+            and not job.progress
             and all(bucket.host == buckets[0].host for bucket in buckets)
         ):
             self._rank("cpu", slots, cpu_time / ran, hours, job)

@@ -15,7 +15,7 @@ from xce.resreq.errors import quote
 from xce.sim.readers import values
 from xce.sim.readers.states import States
 from xce.sim.readers.steps import Steps
-from xce.sim.readers.values import BadLine, Clock, skip_or_raise
+from xce.sim.readers.values import BadLine, TimestampParser, skip_or_raise
 from xce.sim.workload import NO_LENGTH, NO_SIZE, NO_SUBMISSION, NO_TIME, NOT_FINISHED, NOT_STARTED, Arrival, Workload
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
         quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
         skipinitialspace=delimiter != "\t",
     )
-    table = _Table(names, delimiter, delimiter == "|" or "JobID" in header, Clock(sample), workload)
+    table = _Table(names, delimiter, delimiter == "|" or "JobID" in header, TimestampParser(sample), workload)
     with suppress(csv.Error):  # it is reported below, with its line
         table.preview(split(sample[before + 1 :]))
     rows, titles = split(lines), next(split([header]))
@@ -116,7 +116,9 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
 
 
 class _Table:
-    def __init__(self, names: list[str], delimiter: str, is_sacct: bool, clock: Clock, workload: Workload) -> None:
+    def __init__(
+        self, names: list[str], delimiter: str, is_sacct: bool, clock: TimestampParser, workload: Workload
+    ) -> None:
         self.places = {column: [names.index(n) for n in known if n in names] for column, known in COLUMNS.items()}
         self.clock = clock
         self.steps, self.states = Steps(), States()

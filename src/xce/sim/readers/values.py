@@ -74,7 +74,7 @@ def seconds(text: str, *, slurm: bool) -> float:
     return int(days or 0) * 86400 + int(first) * 3600 + int(second) * 60 + int(third or 0) + float(fraction or 0)
 
 
-class Clock:
+class TimestampParser:
     """Reads one file's moments. A date without a zone is taken as UTC, so that no setting changes a result."""
 
     def __init__(self, sample: Iterable[str]) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from xce.model.job import Term
 from xce.sim.replay import Result, Setup
-from xce.sim.results.metrics import LIMITS, Reasons, size_class, size_name
-from xce.sim.study import Progress, study
+from xce.sim.results.metrics import LIMITS, ReasonCounts, size_class, size_name
+from xce.sim.study import Progress, run_replay
 from xce.sim.workload import Workload
 from xce.util.text import counted
 
@@ -49,10 +49,10 @@ def compare(
     tell = progress or (lambda _: None)
     # A queue that the new configuration takes away refuses its jobs, as it would on the live cluster.
     new = replace(new, queues=old.config.queues)
-    before = study(workload, old, keep_results=True, progress=lambda part: tell(part / 2))
-    after = study(workload, new, keep_results=True, progress=lambda part: tell(0.5 + part / 2))
+    before = run_replay(workload, old, keep_results=True, progress=lambda part: tell(part / 2))
+    after = run_replay(workload, new, keep_results=True, progress=lambda part: tell(0.5 + part / 2))
 
-    overall, broken, mended = _Shift(), Reasons(), 0
+    overall, broken, mended = _Shift(), ReasonCounts(), 0
     users: dict[str, _Shift] = defaultdict(_Shift)
     queues: dict[str, _Shift] = defaultdict(_Shift)
     sizes: dict[int, _Shift] = defaultdict(_Shift)

@@ -7,14 +7,14 @@ from typing import Any, TextIO
 
 from xce.sim.replay import Result
 from xce.sim.results.metrics import SHORTEST, plain
-from xce.sim.study import Study
+from xce.sim.study import ReplayResults
 from xce.sim.workload import Workload
 from xce.util.text import as_cell
 
 _HEADER = ("id", "user", "queue", "tasks", "submit", "start", "end", "wait", "run", "bsld", "outcome", "cause")
 
 
-def write_starts(study: Study, file: TextIO) -> None:
+def write_starts(study: ReplayResults, file: TextIO) -> None:
     file.writelines(f"{result.id} {plain(result.start)}\n" for result in study.results if result.ending)
 
 
@@ -35,7 +35,7 @@ def job_row(job: Result) -> dict[str, Any]:
     }
 
 
-def write_jobs(study: Study, file: TextIO) -> None:
+def write_jobs(study: ReplayResults, file: TextIO) -> None:
     workload, rows = study.workload, csv.writer(file)
 
     def cell(column: str, value: str | float | None) -> object:

@@ -31,12 +31,12 @@ def plain(seconds: float) -> float:
     return int(rounded) if rounded == int(rounded) else rounded
 
 
-class Tally:
+class WaitStats:
     """Of some jobs that ran."""
 
     __slots__ = ("jobs", "longest", "slowdown", "wait", "waits", "work")
 
-    def __init__(self, parts: Iterable["Tally"] = ()) -> None:
+    def __init__(self, parts: Iterable["WaitStats"] = ()) -> None:
         self.jobs = 0
         self.wait = self.slowdown = self.work = self.longest = 0.0
         self.waits: dict[float, int] = {}  # how many jobs had each wait above 0, cut to three significant digits
@@ -73,7 +73,7 @@ class Tally:
         }
 
 
-class Reasons:
+class ReasonCounts:
     """Jobs counted by a reason, with the first few of each."""
 
     def __init__(self) -> None:
@@ -95,9 +95,11 @@ class Reasons:
 
 class Metrics:
     def __init__(self) -> None:
-        self._tallies: dict[tuple[str, str, int], Tally] = defaultdict(Tally)  # by user, queue and class of size
+        self._tallies: dict[tuple[str, str, int], WaitStats] = defaultdict(
+            WaitStats
+        )  # by user, queue and class of size
         self.causes: dict[str, float] = defaultdict(float)
-        self.never_ran = Reasons()
+        self.never_ran = ReasonCounts()
         self.killed = 0  # at a limit
         self.first_submit, self.last_end = inf, -inf
 
@@ -133,20 +135,20 @@ class Metrics:
     def makespan(self) -> float:
         return max(0.0, self.last_end - self.first_submit)
 
-    def overall(self) -> Tally:
-        return Tally(self._tallies.values())
+    def overall(self) -> WaitStats:
+        return WaitStats(self._tallies.values())
 
-    def _summed_by(self, place: int) -> dict[Any, Tally]:
-        groups: dict[Any, list[Tally]] = defaultdict(list)
+    def _summed_by(self, place: int) -> dict[Any, WaitStats]:
+        groups: dict[Any, list[WaitStats]] = defaultdict(list)
         for key, tally in self._tallies.items():
             groups[key[place]].append(tally)
-        return {name: Tally(parts) for name, parts in groups.items()}
+        return {name: WaitStats(parts) for name, parts in groups.items()}
 
     def facts(self, slots: int) -> dict[str, Any]:
         capacity = slots * self.makespan
         users, queues, sizes = map(self._summed_by, range(3))
 
-        def heaviest_first(tallies: dict[str, Tally]) -> dict[str, Any]:
+        def heaviest_first(tallies: dict[str, WaitStats]) -> dict[str, Any]:
             ranked = sorted(tallies.items(), key=lambda item: (-item[1].work, item[0]))
             return {name or "default": tally.facts(capacity) for name, tally in ranked}
 

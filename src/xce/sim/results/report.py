@@ -10,8 +10,8 @@ from typing import TextIO
 
 from xce.sim.results import charts, summary
 from xce.sim.results.files import local_time
-from xce.sim.results.summary import Facts, duration
-from xce.sim.study import Study
+from xce.sim.results.summary import Summary, duration
+from xce.sim.study import ReplayResults
 
 _STEPS = 300
 _ROWS = 15
@@ -58,7 +58,7 @@ class _Timeline:
         return [max(0.0, height) for height in accumulate(self._rises[:_STEPS])]
 
 
-def write_report(study: Study, file: TextIO) -> None:
+def write_report(study: ReplayResults, file: TextIO) -> None:
     facts = study.facts()
     tiles = "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in summary.headline(facts).items())
     remarks = "".join(f"<li>{escape(line)}</li>" for line in summary.remarks(facts))
@@ -77,7 +77,7 @@ def write_report(study: Study, file: TextIO) -> None:
     file.write("</body></html>\n")
 
 
-def _charts(study: Study, facts: Facts) -> str:
+def _charts(study: ReplayResults, facts: Summary) -> str:
     begin, span, slots = study.metrics.first_submit, study.metrics.makespan, study.setup.slots
     used, waiting = _Timeline(begin, span), _Timeline(begin, span)
     bounds, counts = list(_WAIT_CLASSES.values()), [0.0] * (len(_WAIT_CLASSES) + 1)
@@ -107,7 +107,7 @@ def _amount(value: float) -> str:
     return f"{value:,.1f}".removesuffix(".0")
 
 
-def _marks(study: Study) -> list[tuple[float, str]]:
+def _marks(study: ReplayResults) -> list[tuple[float, str]]:
     """Round moments along the axis of time."""
     begin, span = study.metrics.first_submit, study.metrics.makespan
     gap = next((gap for gap in _MARK_GAPS if span / gap <= 8), span / 8)
@@ -117,16 +117,16 @@ def _marks(study: Study) -> list[tuple[float, str]]:
     return [(offset / span, _moment(study, begin + offset, layout)) for offset in offsets]
 
 
-def _moment(study: Study, seconds: float, layout: str) -> str:
+def _moment(study: ReplayResults, seconds: float, layout: str) -> str:
     if study.workload.dated:
         return local_time(study.workload, seconds).strftime(layout)
     return duration(seconds - study.metrics.first_submit).removesuffix(" 00h").removesuffix(" 00m").removesuffix(" 00s")
 
 
-def _table(name: str, groups: dict[str, Facts]) -> str:
+def _table(name: str, groups: dict[str, Summary]) -> str:
     head = "".join(f'<th scope="col">{column}</th>' for column in (name, *summary.COLUMNS))
 
-    def sheet(some: Iterable[tuple[str, Facts]]) -> str:
+    def sheet(some: Iterable[tuple[str, Summary]]) -> str:
         rows = "".join(
             f'<tr><th scope="row">{escape(group)}</th><td>{"</td><td>".join(summary.cells(figures))}</td></tr>\n'
             for group, figures in some

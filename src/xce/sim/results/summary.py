@@ -6,7 +6,7 @@ from typing import Any
 from xce.model.reasons import Code
 from xce.util.text import columns, counted, one_line
 
-Facts = Mapping[str, Any]
+Summary = Mapping[str, Any]
 
 COLUMNS = ("jobs", "mean wait", "median", "95%", "longest", "slowdown", "utilisation")
 
@@ -28,7 +28,7 @@ _CAUSES: dict[str, str] = {
 }
 
 
-def cause_shares(facts: Facts) -> dict[str, float]:
+def cause_shares(facts: Summary) -> dict[str, float]:
     """The causes of waiting in words, each with its share of the time. Those too small to show are left out."""
     total, shares = sum(facts["wait_causes"].values()), {}
     for cause, seconds in facts["wait_causes"].items():
@@ -49,13 +49,13 @@ def duration(seconds: float) -> str:
     return "{}d {:02}h".format(*divmod(round(seconds / 3600), 24))
 
 
-def cells(facts: Facts) -> list[str]:
+def cells(facts: Summary) -> list[str]:
     """One group's figures, under `COLUMNS`."""
     waits = [duration(facts[key]) for key in ("mean_wait", "p50_wait", "p95_wait", "max_wait")]
     return [f"{facts['jobs']:,}", *waits, f"{facts['mean_bsld']:,.1f}", f"{facts['utilisation']:.1%}"]
 
 
-def headline(facts: Facts) -> dict[str, str]:
+def headline(facts: Summary) -> dict[str, str]:
     return {
         "Mean wait": duration(facts["mean_wait"]),
         "Median wait": duration(facts["p50_wait"]),
@@ -67,16 +67,16 @@ def headline(facts: Facts) -> dict[str, str]:
     }
 
 
-def title(facts: Facts) -> str:
+def title(facts: Summary) -> str:
     return f"{counted(facts['jobs'], 'job')} on {counted(facts['procs'], 'slot')}, policy {facts['policy']}"
 
 
-def remarks(facts: Facts) -> list[str]:
+def remarks(facts: Summary) -> list[str]:
     lines = _left_out(facts) + _by_reason("Never ran", facts["never_ran"])
     return lines + [f"Ended at a limit: {counted(facts['killed_at_limit'], 'job')}"] * bool(facts["killed_at_limit"])
 
 
-def describe_run(facts: Facts) -> str:
+def describe_run(facts: Summary) -> str:
     parts = [[f"{facts['trace']}: {title(facts)}", *remarks(facts)], _table(list(headline(facts).items()))]
     if shares := [(cause, f"{share:.0%}") for cause, share in cause_shares(facts).items()]:
         parts.append(_table([("Cause of waiting", "share"), *shares[:_ROWS]]))
@@ -88,7 +88,7 @@ def describe_run(facts: Facts) -> str:
     return _paragraphs(parts)
 
 
-def describe_comparison(facts: Facts, old: str, new: str) -> str:
+def describe_comparison(facts: Summary, old: str, new: str) -> str:
     before, after = facts["before"], facts["after"]
     figures = [(name, was, headline(after)[name]) for name, was in headline(before).items()]
     sizes = [(name, f"{before[key]:,}", f"{after[key]:,}") for name, key in (("Slots", "procs"), ("Jobs run", "jobs"))]
@@ -123,7 +123,7 @@ def describe_comparison(facts: Facts, old: str, new: str) -> str:
     return _paragraphs(parts)
 
 
-def _shifts(name: str, groups: Sequence[tuple[str, Facts]]) -> list[str]:
+def _shifts(name: str, groups: Sequence[tuple[str, Summary]]) -> list[str]:
     rows = [
         (
             group,
@@ -136,13 +136,13 @@ def _shifts(name: str, groups: Sequence[tuple[str, Facts]]) -> list[str]:
     return _table([header, *rows]) + _more(len(groups) - len(rows)) if rows else []
 
 
-def _left_out(facts: Facts) -> list[str]:
+def _left_out(facts: Summary) -> list[str]:
     dropped = (f"Dropped: {counted(count, 'job')} that {why}" for why, count in facts["dropped"].items())
     return [*dropped, *facts["notes"]]
 
 
-def _by_reason(label: str, reasons: Sequence[Facts]) -> list[str]:
-    def jobs(entry: Facts) -> str:
+def _by_reason(label: str, reasons: Sequence[Summary]) -> list[str]:
+    def jobs(entry: Summary) -> str:
         return f"{counted(entry['jobs'], 'job')} ({', '.join(entry['examples'][:3])}{', ...' * (entry['jobs'] > 3)})"
 
     return [f"{label}: {jobs(entry)}: {entry['reason']}" for entry in reasons[:_ROWS]] + _more(len(reasons) - _ROWS)

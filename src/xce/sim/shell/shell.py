@@ -109,7 +109,7 @@ class Shell:
             reply = self._run(self.user, *_split(line))
         except XceError as error:
             reply = Reply(err=f"{error}\n", code=FAILED)
-        self.cluster.settle()
+        self.cluster.flush()
         replies = [reply, *map(self._drive, earlier)]
         return Reply("".join(each.out for each in replies), "".join(each.err for each in replies), reply.code)
 
@@ -145,7 +145,7 @@ class Shell:
         answer, code = None, 0
         try:
             while not isinstance(effect := steps.send(answer), Wait):
-                self.cluster.settle()
+                self.cluster.flush()
                 if isinstance(effect, Out | Err):
                     (out if isinstance(effect, Out) else err).append(effect.text)
                 answer = self._answer(effect, stdin)

@@ -83,7 +83,7 @@ class _News:
 
     def _note(self, changes: Changes) -> None:
         for job in changes.jobs:
-            if job.state is State.RUN and not job.lease and AttemptId.of(job) not in self._started:
+            if job.state is State.RUN and not job.chunk and AttemptId.of(job) not in self._started:
                 self._started.add(AttemptId.of(job))
                 what = f"starts on {text.tail(':'.join(text.exec_hosts(job)), 60)}"
             elif job.outcome:

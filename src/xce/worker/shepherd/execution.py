@@ -188,7 +188,7 @@ class Execution:
 
     def _find_plain_command(self) -> None:
         bench, program = self._bench, self._program
-        if bench.script is None and program.pre_exec is None and program.login_shell is None and not self._job.lease:
+        if bench.script is None and program.pre_exec is None and program.login_shell is None and not self._job.chunk:
             words = plain_words(program.command, self._variables, bench.settings.job_shell)
             if words and (path := find_program(words[0], self._variables[b"PATH"])):
                 self._plain = path, words

@@ -48,7 +48,7 @@ def _run(bench: ShepherdContext, attempt: AttemptId, job: Job) -> Ended:
     if bench.settings.host not in ("", job.run.allocation.buckets[0].host):
         result = RemotePartExecution(bench, attempt, job).run()
     else:
-        result = (ChunkExecution if job.lease else Execution)(bench, attempt, job).run()
+        result = (ChunkExecution if job.chunk else Execution)(bench, attempt, job).run()
     bench.spent |= bench.tree.lost_group
     return result
 

@@ -47,7 +47,7 @@ class JobMonitor:
         self._process_limit = job.spec.program.process_limit
         self._thread_limit = job.spec.program.thread_limit
         self._warning = job.spec.program.warning
-        self._has_warning_period = settings.strict_lsf and not job.lease
+        self._has_warning_period = settings.strict_lsf and not job.chunk
         self._in_warning_period = False
         now = monotonic()
         self._clock_zero = now  # moves forward by the length of each suspension

@@ -104,10 +104,10 @@ class ChunkExecution(Execution):
 
     def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
         super().__init__(bench, attempt, job)
-        assert job.lease
-        self._lease = job.lease
+        assert job.chunk
+        self._lease = job.chunk
         self._watch = ChunkMonitor(attempt, job, bench.settings, bench.line, bench.tree)
-        self._template = Template(self._program.arguments, job.lease.placeholder)
+        self._template = Template(self._program.arguments, job.chunk.placeholder)
         self._pid_variables = ()
         self._path: bytes | None = None  # of the program, unless that depends on the item
         self._results: Results | None = None

@@ -148,7 +148,7 @@ def play(random, site, steps, twins=()):
     machines = site.toml.partition("\n[cluster]")[0]
     for _ in range(steps):
         for each in (site, *twins) if random.random() < 0.05 else ():
-            each.cluster.settle()
+            each.cluster.flush()
             for job in each.controller.started()[-1:]:
                 fail_pre_exec(each, job)
         line = draw_command(random, site.controller.standing.next_id - 1)
@@ -174,7 +174,7 @@ def audit(site):
     used, slots = Counter(), Counter()
     for job in site.controller.started():
         for bucket in job.run.allocation.buckets:
-            slots[bucket.host] += 0 if job.gave_way else bucket.slots
+            slots[bucket.host] += 0 if job.preempted else bucket.slots
             used.update(("device", bucket.host, device) for device in (*bucket.gpus, *bucket.cpus))
         if job.run.forced_by:  # it may exceed anything but the devices
             continue
@@ -191,7 +191,7 @@ def audit(site):
             host, mem = bucket.host, sum(held(hold) for hold in bucket.holds if hold.resource == "mem")
             used["mem", host] += mem
             used["pair"] += mem * (host != "h2")
-            if not job.gave_way:
+            if not job.preempted:
                 used["slots", host] += bucket.slots
                 used["users", user] += bucket.tasks
                 used["each", host, queue] += bucket.tasks

@@ -44,7 +44,7 @@ def test_the_finish_is_near_the_ideal_with_unequal_hosts_and_one_lost(lost):
     rates = {host: 1 / factor for host, factor in slowness.items()}  # two slots, two seconds
     ideal = (items - lost_at * rates.pop(lost)) / sum(rates.values())
     assert ideal <= world.run_out(sweep) < 1.1 * ideal
-    assert world.record(sweep).tally.done == items
+    assert world.record(sweep).progress.done == items
 
 
 @pytest.mark.parametrize("items", [90, 100, 110])
@@ -69,7 +69,7 @@ def test_a_sweep_is_charged_for_what_its_leases_held():
     world = World(slowness={"h1": 3})
     sweep = world.sweep(3, "sleep 10", requirements=("rusage[mem=1]",), hosts=("h1", "h2"))
     world.run_out(sweep)
-    seconds, tally = sum(30 if host == "h1" else 10 for _, host, _ in world.granted), world.record(sweep).tally
+    seconds, tally = sum(30 if host == "h1" else 10 for _, host, _ in world.granted), world.record(sweep).progress
     assert (tally.slot_seconds, tally.mem_seconds) == (seconds, seconds * 2**20)
 
 
@@ -80,7 +80,7 @@ def test_a_sweep_is_one_job_whose_record_does_not_grow():
     world.cluster.advance(600)
     record = world.record(sweep)
     assert (record.state, record.run.allocation.tasks_by_host()) == (State.RUN, {"h1": 2, "h2": 2, "h3": 2})
-    assert record.tally.done > 300_000
+    assert record.progress.done > 300_000
     assert len(msgpack.encode(record)) < 700
     assert [job.id for job in world.controller.select(Selection())] == [1, 2, 3]
     world.controller.kill("ann", JobRef(sweep))
@@ -113,7 +113,7 @@ def test_fair_share_divides_the_slots_between_two_sweeps():
     world = World(THREE_HOSTS + '[queues.normal]\npicker = "fairshare"\n[users.bob]\nshares = 2')
     ann, bob = world.sweep(10**6, "sleep 1"), world.sweep(10**6, "sleep 1", user="bob")
     world.cluster.advance(1800)
-    assert world.record(bob).tally.done / world.record(ann).tally.done == pytest.approx(2, rel=0.1)
+    assert world.record(bob).progress.done / world.record(ann).progress.done == pytest.approx(2, rel=0.1)
 
 
 def test_leases_do_not_starve_a_wide_job_of_a_higher_queue():
@@ -155,7 +155,7 @@ def test_a_failed_item_is_tried_again_on_another_host():
     world.end(world.leases()[0], failing=[1])
     world.end(world.leases()[0])
     retry = world.leases()[-1]
-    assert (host_of(retry), retry.lease.items.first, retry.lease.last_try) == ("h2", 1, True)
+    assert (host_of(retry), retry.chunk.items.first, retry.chunk.last_try) == ("h2", 1, True)
     world.end(retry, failing=[1])
     while world.leases():
         world.end(world.leases()[0])
@@ -169,12 +169,12 @@ def test_a_halt_outlasts_a_restart(now):
     job = world.sweep(1000, "sleep 5", halt_after=2, halts_now=now)
     for _ in range(2):
         lease = world.leases()[0]
-        world.end(lease, failing=[lease.lease.items.first])
+        world.end(lease, failing=[lease.chunk.items.first])
     granted = len(world.granted)
     world.restart()
     world.run_out(job)
     record = world.record(job)
-    assert (len(world.granted), record.tally.done, record.tally.failed) == (granted, 0 if now else 5, 2)
+    assert (len(world.granted), record.progress.done, record.progress.failed) == (granted, 0 if now else 5, 2)
     assert (record.state, record.outcome.detail) == ("EXIT", "It was halted after 2 failures.")
 
 
@@ -182,13 +182,13 @@ def test_an_item_that_takes_its_host_down_fails_alone():
     world = World(ONE_SLOT)
     sweep = world.sweep(40)
     while leases := world.leases():
-        if leases[0].lease.items.first <= 7 < leases[0].lease.items.end:
+        if leases[0].chunk.items.first <= 7 < leases[0].chunk.items.end:
             world.cluster.lose_jobs_on("h1")
             world.cluster.session()
         else:
             world.end(leases[0], seconds=0.001)
     assert [(each.number, each.tries) for each in world.failures(sweep)] == [(7, MAX_LOSSES)]
-    assert world.record(sweep).tally.done == 39
+    assert world.record(sweep).progress.done == 39
 
 
 def test_a_lease_is_renewed_expires_and_its_stale_holder_is_ignored():
@@ -216,11 +216,11 @@ def test_a_lease_is_renewed_expires_and_its_stale_holder_is_ignored():
     end(renewed)
     end(renewed)
     (again,) = orders()
-    assert (type(again), host_of(again.job), again.job.lease.items.first) == (Launch, "h2", 1)
+    assert (type(again), host_of(again.job), again.job.chunk.items.first) == (Launch, "h2", 1)
     end(silent)
-    assert (sweep.state, sweep.tally.done) == (State.RUN, 1)
+    assert (sweep.state, sweep.progress.done) == (State.RUN, 1)
     end(again.attempt)
-    assert (sweep.state, sweep.tally.done, controller.started()) == (State.DONE, 2, [])
+    assert (sweep.state, sweep.progress.done, controller.started()) == (State.DONE, 2, [])
 
 
 def test_a_controller_that_was_itself_held_up_expires_nothing():
@@ -241,7 +241,7 @@ def test_every_item_gets_one_result_whatever_happens(seed):
         host, roll, leases = dice.choice(["h1", "h2", "h3"]), dice.random(), world.leases()
         if roll < 0.7 and leases:
             lease = dice.choice(leases)
-            ran = range(lease.lease.items.first, lease.lease.items.end)[: dice.randint(0, 30)]
+            ran = range(lease.chunk.items.first, lease.chunk.items.end)[: dice.randint(0, 30)]
             failing = [number for number in ran if dice.random() < 0.2]
             succeeded += [number for number in ran if number not in failing]
             world.end(lease, len(ran), failing, dice.random())
@@ -263,7 +263,7 @@ def test_every_item_gets_one_result_whatever_happens(seed):
         else:
             world.cluster.advance(dice.choice([5, 80]))
         world.cluster.session()
-    failed, tally = [each.number for each in world.failures(sweep)], world.record(sweep).tally
+    failed, tally = [each.number for each in world.failures(sweep)], world.record(sweep).progress
     assert sorted(succeeded + failed) == list(range(1, items + 1))
     assert (tally.done, tally.failed, tally.waiting) == (len(succeeded), len(failed), ())
     assert (world.controller.started(), world.controller.pending, world.controller.scheduler.backlog.lines) == (

@@ -15,7 +15,7 @@ import pytest
 from tests.fast.server.helpers import attempt, background, crash, field, kill, release, run, status
 from tests.waiting import until
 from xce import testing
-from xce.cli.map.progress import Meter
+from xce.cli.map.progress import RateMeter
 
 CONFIG = '[cluster]\nkill_grace = "1s"\n[hosts.desk]\nslots = 2\n[hosts.server]\nslots = 2\n'
 GATED = "echo $PPID >> started; until [ -e gate ]; do sleep 0.02; done; echo {}"
@@ -267,7 +267,7 @@ def test_a_terminal_shows_progress_rate_and_time_left():
 
 
 def test_the_rate_holds_between_the_ends_of_long_items_and_sinks_in_a_stall():
-    meter = Meter()
+    meter = RateMeter()
     assert {meter.rate(second, second // 100 * 4) for second in range(100, 1000)} == {0.04}
     assert meter.rate(2000, 36) < 0.01
 

@@ -181,6 +181,6 @@ def test_a_plain_command_counts_only_where_it_is_found_and_is_looked_for_again()
         world.end(lease, 0, unfit="has no command work")
     assert world.hosts() == {"h2": 2, "h3": 2}
     assert world.picks(sweep)[-1] == "pick system 0 rejected: has no command work"
-    assert world.record(sweep).tally.failed == 0
+    assert world.record(sweep).progress.failed == 0
     world.cluster.advance(61)
     assert world.hosts()["h1"] == 2

@@ -5,13 +5,13 @@ from inspect import signature
 
 import pytest
 
-from xce.cli.map.arguments import check_command, in_plain_form, split_items
+from xce.cli.map.arguments import check_command, normalize_argv, split_items
 from xce.cli.map.command import map_
 from xce.model.errors import XceError
 
 
 def read(line):
-    words = in_plain_form(shlex.split(line))
+    words = normalize_argv(shlex.split(line))
     command, _ = split_items(tuple(words[words.index("--") + 1 :] if "--" in words else ()))
     check_command(command, words[words.index("-I") + 1] if "-I" in words else None, has_programs=False)
     return shlex.join(words)
@@ -37,7 +37,7 @@ def test_what_is_understood(typed, meant):
 def test_no_flag_swallows_the_command():
     flags = [name for name, each in signature(map_).parameters.items() if each.default is False]
     for flag in (f"--{name.replace('_', '-')}" for name in flags):
-        assert in_plain_form([flag, "echo"]) == [flag, "--", "echo"]
+        assert normalize_argv([flag, "echo"]) == [flag, "--", "echo"]
 
 
 @pytest.mark.parametrize(

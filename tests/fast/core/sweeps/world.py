@@ -38,8 +38,8 @@ class World:
 
     def _length(self, job):
         length = sleep_length(job)
-        if job.lease:
-            self.granted.append((self.cluster.now - self.began, host_of(job), job.lease.items))
+        if job.chunk:
+            self.granted.append((self.cluster.now - self.began, host_of(job), job.chunk.items))
         return length and length * self.slowness.get(host_of(job), 1)
 
     @property
@@ -48,7 +48,7 @@ class World:
 
     def restart(self):
         """From what the journal would hold."""
-        self.cluster.settle()
+        self.cluster.flush()
         old, granted = self.cluster, self.granted[:]
         snapshot = old.controller.snapshot()
         snapshot.jobs = msgpack.decode(msgpack.encode(snapshot.jobs), type=list[Job])
@@ -72,7 +72,7 @@ class World:
         return record
 
     def leases(self, job=None):
-        return [each for each in self.controller.started() if each.lease and job in (None, each.id)]
+        return [each for each in self.controller.started() if each.chunk and job in (None, each.id)]
 
     def hosts(self, job=None):
         return Counter(map(host_of, self.leases(job)))
@@ -93,14 +93,14 @@ class World:
 
     def end(self, lease, ran=None, failing=(), seconds=1.0, **more):
         """As its host would report it."""
-        ran = lease.lease.items.count if ran is None else ran
+        ran = lease.chunk.items.count if ran is None else ran
         results = Results(ran, seconds, tuple(Failure(number, exit_code=1) for number in failing), **more)
         self.cluster._worker.forget(AttemptId.of(lease))
         self.controller.report(Ended(AttemptId.of(lease), Outcome(self.cluster.now, 0), Usage(), results))
         self.cluster.session()
 
     def failures(self, job):
-        batches = (self.controller.content(failures_key(job, n)) for n in range(self.record(job).tally.batches))
+        batches = (self.controller.content(failures_key(job, n)) for n in range(self.record(job).progress.batches))
         return [failure for batch in batches for failure in msgpack.decode(batch, type=list[Failure])]
 
     def run_out(self, job):

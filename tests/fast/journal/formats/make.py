@@ -86,7 +86,7 @@ def dump(path):
         for statement in database.iterdump():
             if statement.startswith(('INSERT INTO "live"', 'INSERT INTO "history"')):
                 job = decode_job(bytes.fromhex(statement.split("'")[-2]))
-                yield f"-- {'A lease of job' if job.lease else 'Job'} {job.label}, {job.spec.name}: {job.state}"
+                yield f"-- {'A lease of job' if job.chunk else 'Job'} {job.label}, {job.spec.name}: {job.state}"
             yield statement
 
 

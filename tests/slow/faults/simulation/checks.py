@@ -140,9 +140,9 @@ class Checks:
 
     def _check_outcome(self, job):
         was_killed = job.id in self.killed
-        if job.tally:
-            done = job.tally.done + job.tally.failed == job.spec.sweep.count
-            self.require(done or was_killed, "wrong outcome", f"sweep {job.id}: {job.tally}")
+        if job.progress:
+            done = job.progress.done + job.progress.failed == job.spec.sweep.count
+            self.require(done or was_killed, "wrong outcome", f"sweep {job.id}: {job.progress}")
             return
         ran = self.executions.get(AttemptId.of(job)) if job.run else None
         status = ran and ran.status

@@ -87,7 +87,7 @@ class Execution:
         self.process, self.attempt, self.job = process, attempt, job
         self.record = shepherd.msgpack.encode(job)
         _, seconds, code = job.spec.program.command.split()[:3]
-        self._left, self._code = float(seconds), 0 if job.lease else int(code)
+        self._left, self._code = float(seconds), 0 if job.chunk else int(code)
         self.status = self._timer = None
         self.empty = True
         self._watch = JobMonitor(attempt, job, process.bench.settings, process.bench.line, self)
@@ -103,7 +103,7 @@ class Execution:
         if self.status is not None or not self.empty:
             code, number = exit_code_and_signal(watch.follow_command())
         outcome = Outcome(time.time(), code, number, watch.term, watch.detail)
-        lease = self.job.lease
+        lease = self.job.chunk
         results = Results(lease.items.count if code == 0 and lease.items else 0, 1) if lease else None
         return Ended(self.attempt, outcome, Usage(), results)
 

@@ -19,7 +19,7 @@ from xce.cluster.admin.nats import binary, config
 from xce.cluster.admin.plan import Member, Plan
 from xce.cluster.node import Node
 from xce.model.errors import XceError
-from xce.util.system import write_whole
+from xce.util.system import write_atomic
 
 log = logging.getLogger("xce")
 
@@ -60,8 +60,8 @@ class Users:
 
     def _write(self, members: dict[str, Member]) -> None:
         account = config.account(self._plan.cluster, members.values(), surveyed=True)
-        write_whole(self._folder / _MEMBERS_FILE, msgspec.json.encode(members))
-        write_whole(self._folder / config.ACCOUNT_FILE, account.encode())
+        write_atomic(self._folder / _MEMBERS_FILE, msgspec.json.encode(members))
+        write_atomic(self._folder / config.ACCOUNT_FILE, account.encode())
 
 
 def main(node: Node) -> None:
@@ -69,7 +69,7 @@ def main(node: Node) -> None:
     program, version = binary.find()
     plan = Plan.read(node.folder)
     users = Users(node.folder, plan)
-    write_whole(node.folder / CONFIG_FILE, os.fsencode(config.server(plan, node.name, node.folder)))
+    write_atomic(node.folder / CONFIG_FILE, os.fsencode(config.server(plan, node.name, node.folder)))
     (node.folder / ROUTE_ERROR_FILE).unlink(missing_ok=True)
 
     stopping = threading.Event()
@@ -98,7 +98,7 @@ def _pass_on_log(node: Node, server: subprocess.Popen[bytes]) -> None:
         if (error := _ROUTE_ERROR.match(line)) and time.monotonic() >= next_note:
             next_note = time.monotonic() + _POLL_INTERVAL
             with suppress(OSError):
-                write_whole(node.folder / ROUTE_ERROR_FILE, b"%s: %s" % error.groups())
+                write_atomic(node.folder / ROUTE_ERROR_FILE, b"%s: %s" % error.groups())
                 os.utime(node.folder / ROUTE_ERROR_FILE)
         if _NO_ROOM.match(line):
             if was_full:

@@ -101,7 +101,7 @@ def _queue_state(status: QueueStatus, _: CommandContext) -> str:
 
 
 def _queue_slots(name: str, aliases: tuple[str, ...], *per: Dimension) -> Field[QueueStatus]:
-    return Field(name, 10, lambda s, asked: slot_limit(asked.cluster.config, set(per), queue=s.queue.name), aliases)
+    return Field(name, 10, lambda s, context: slot_limit(context.cluster.config, set(per), queue=s.queue.name), aliases)
 
 
 def _run_limit(seconds: int | None) -> str | None:
@@ -152,7 +152,7 @@ def _as_written(name: str) -> str:
 
 def _static(name: str) -> Field[HostStatus]:
     """As `select` sees it."""
-    return Field(name, 8, lambda status, asked: int(asked.cluster.attribute(status.host.name, name)))
+    return Field(name, 8, lambda status, context: int(context.cluster.attribute(status.host.name, name)))
 
 
 def _installed(size: int) -> Size | None:
@@ -196,10 +196,10 @@ def _free(name: str) -> Field[HostStatus]:
 
 
 def _own_resource(name: str) -> Field[HostStatus]:
-    def value(status: HostStatus, asked: CommandContext) -> object:
+    def value(status: HostStatus, context: CommandContext) -> object:
         configured = status.host.resources.get(name)
         is_counted = configured is not None and name in status.free
-        return amount(asked.cluster.config, name, status.free[name]) if is_counted else configured
+        return amount(context.cluster.config, name, status.free[name]) if is_counted else configured
 
     return Field(name, 10, value)
 

@@ -8,45 +8,45 @@ from xce.model.job import Job
 JOB_ID_WIDTH = 7
 
 
-def is_set(asked: CommandContext, variable: str) -> bool:
-    return asked.call.environment.get(variable) in ("Y", "y")
+def is_set(context: CommandContext, variable: str) -> bool:
+    return context.call.environment.get(variable) in ("Y", "y")
 
 
-def shows_year(asked: CommandContext) -> bool:
-    return is_set(asked, "LSB_DISPLAY_YEAR")
+def shows_year(context: CommandContext) -> bool:
+    return is_set(context, "LSB_DISPLAY_YEAR")
 
 
-def field_time(asked: CommandContext, moment: float) -> str:
+def field_time(context: CommandContext, moment: float) -> str:
     """A time in `bjobs -o`."""
-    return text.long_time(moment, year=True).partition(" ")[2] if shows_year(asked) else text.short_time(moment)
+    return text.long_time(moment, year=True).partition(" ")[2] if shows_year(context) else text.short_time(moment)
 
 
-def event_time(asked: CommandContext, moment: float) -> str:
+def event_time(context: CommandContext, moment: float) -> str:
     """A time in the long forms."""
-    return text.long_time(moment, year=shows_year(asked))
+    return text.long_time(moment, year=shows_year(context))
 
 
-def duration(asked: CommandContext, seconds: float, decimals: int = 0) -> str:
-    if asked.has("-hms") or is_set(asked, "LSB_HMS_TIME_FORMAT"):
+def duration(context: CommandContext, seconds: float, decimals: int = 0) -> str:
+    if context.has("-hms") or is_set(context, "LSB_HMS_TIME_FORMAT"):
         return f"{int(seconds) // 3600:02}:{int(seconds) // 60 % 60:02}:{int(seconds) % 60:02}"
     return f"{seconds:.{decimals}f} second(s)"
 
 
-def exec_hosts(asked: CommandContext, job: Job) -> list[str]:
+def exec_hosts(context: CommandContext, job: Job) -> list[str]:
     """`8*h1`, or with LSB_SHORT_HOSTLIST=0 a name for each task."""
-    if job.run and asked.call.environment.get("LSB_SHORT_HOSTLIST") == "0":
+    if job.run and context.call.environment.get("LSB_SHORT_HOSTLIST") == "0":
         return [host for host, tasks in job.run.allocation.tasks_by_host().items() for _ in range(tasks)]
     return text.exec_hosts(job)
 
 
-def job_id_width(asked: CommandContext) -> int:
+def job_id_width(context: CommandContext) -> int:
     """As in LSF, a value outside 7 to 10 is ignored."""
-    written = asked.call.environment.get("LSB_JOBID_DISP_LENGTH", "")
+    written = context.call.environment.get("LSB_JOBID_DISP_LENGTH", "")
     return int(written) if written in ("8", "9", "10") else JOB_ID_WIDTH
 
 
-def history_hours(asked: CommandContext) -> int | None:
-    written = asked.call.environment.get("LSB_BHIST_HOURS", "").strip()
+def history_hours(context: CommandContext) -> int | None:
+    written = context.call.environment.get("LSB_BHIST_HOURS", "").strip()
     if written and not (written.isdecimal() and len(written) < 10):
         raise XceError("LSB_BHIST_HOURS must be a whole number of hours")
     return int(written) if written else None

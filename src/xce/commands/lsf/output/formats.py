@@ -73,21 +73,21 @@ class Listing(Generic[T]):
     def by_name(self) -> dict[str, Field[T]]:
         return {name.lower(): field for field in self.fields for name in (field.name, *field.aliases)}
 
-    def cells(self, names: str, subject: T, asked: CommandContext) -> list[str | None]:
+    def cells(self, names: str, subject: T, context: CommandContext) -> list[str | None]:
         """For the command's usual table, where sizes are scaled."""
         return [
-            cell or None for cell in _cells([(self.by_name[name].get, "S") for name in names.split()], subject, asked)
+            cell or None for cell in _cells([(self.by_name[name].get, "S") for name in names.split()], subject, context)
         ]
 
     @property
     def options(self) -> tuple[Option, ...]:
         return Option("-o", "FORMAT", f'chosen fields: "{self.example}", or all', True), JSON, NO_HEADER
 
-    def format(self, asked: CommandContext, *other_layouts: str) -> "Format[T] | None":
+    def format(self, context: CommandContext, *other_layouts: str) -> "Format[T] | None":
         """That of -o, or else of the variable, which gives way to the options that name other layouts."""
-        default = None if asked.has(*other_layouts) else asked.call.environment.get(self.variable) or None
-        written = asked.values.get("-o", default)
-        if written is None and asked.has("-json"):
+        default = None if context.has(*other_layouts) else context.call.environment.get(self.variable) or None
+        written = context.values.get("-o", default)
+        if written is None and context.has("-json"):
             raise XceError(f'-json needs -o, such as -o "{self.example}"')
         return None if written is None else Format(written, self)
 
@@ -121,8 +121,8 @@ class Format(Generic[T]):
         self._getters = [(column.field.get, column.unit) for column in self.columns]
         self._titles = [listing.title(column.field.name) for column in self.columns]
 
-    def row(self, subject: T, asked: CommandContext) -> list[str]:
-        return _cells(self._getters, subject, asked)
+    def row(self, subject: T, context: CommandContext) -> list[str]:
+        return _cells(self._getters, subject, context)
 
     def header(self) -> str:
         return self.line([title[: c.width or None] for title, c in zip(self._titles, self.columns, strict=True)])
@@ -140,24 +140,24 @@ class Format(Generic[T]):
             gap = ","
         yield "\n  ]\n}\n"
 
-    def show(self, subjects: Sequence[T], asked: CommandContext) -> Steps:
-        rows = (self.row(subject, asked) for subject in subjects)
-        if asked.has("-json"):
+    def show(self, subjects: Sequence[T], context: CommandContext) -> Steps:
+        rows = (self.row(subject, context) for subject in subjects)
+        if context.has("-json"):
             yield from stream(self.json(rows, len(subjects)))
         else:
-            yield from stream(map(self.line, rows), "" if asked.has("-noheader") else self.header())
+            yield from stream(map(self.line, rows), "" if context.has("-noheader") else self.header())
         return 0
 
 
 def _cells(
-    getters: Iterable[tuple[Callable[[T, CommandContext], object], str]], subject: T, asked: CommandContext
+    getters: Iterable[tuple[Callable[[T, CommandContext], object], str]], subject: T, context: CommandContext
 ) -> list[str]:
     """Each getter comes with the unit that is wanted of a size."""
     cells = []
     for get, unit in getters:
-        value = get(subject, asked)
+        value = get(subject, context)
         if type(value) is Size:
-            value = value.shown(asked.cluster.config, unit)
+            value = value.shown(context.cluster.config, unit)
         cells.append("" if value is None else one_line(str(value)))
     return cells
 

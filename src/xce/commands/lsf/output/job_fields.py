@@ -13,39 +13,39 @@ HIDDEN = "(hidden)"
 UNKNOWN = "UNKWN"
 
 
-def private(job: Job, asked: CommandContext, words: bytes | None) -> str:
-    return one_line(words) if not words or asked.may_see(job) else HIDDEN
+def private(job: Job, context: CommandContext, words: bytes | None) -> str:
+    return one_line(words) if not words or context.may_see(job) else HIDDEN
 
 
-def shown_state(job: Job, asked: CommandContext) -> str:
-    return UNKNOWN if job.run and asked.cluster.is_unreachable(job) else job.state
+def shown_state(job: Job, context: CommandContext) -> str:
+    return UNKNOWN if job.run and context.cluster.is_unreachable(job) else job.state
 
 
-def shown_name(job: Job, asked: CommandContext) -> str:
+def shown_name(job: Job, context: CommandContext) -> str:
     """Without indices. A job that was given no name goes by its command."""
     spec = job.spec
-    return one_line(spec.name) if spec.name or spec.array else private(job, asked, spec.program.command)
+    return one_line(spec.name) if spec.name or spec.array else private(job, context, spec.program.command)
 
 
-def shown_path(job: Job, asked: CommandContext, path: bytes | None) -> str:
-    return private(job, asked, path and fill_file(job, path))
+def shown_path(job: Job, context: CommandContext, path: bytes | None) -> str:
+    return private(job, context, path and fill_file(job, path))
 
 
-def shown_directory(job: Job, asked: CommandContext, path: bytes | None) -> str:
-    return private(job, asked, path and fill_directory(job, path))
+def shown_directory(job: Job, context: CommandContext, path: bytes | None) -> str:
+    return private(job, context, path and fill_directory(job, path))
 
 
-def exec_cwd(job: Job, asked: CommandContext) -> str:
+def exec_cwd(job: Job, context: CommandContext) -> str:
     program = job.spec.program
-    directory = private(job, asked, program.submit_dir)
-    if program.cwd and asked.may_see(job):
-        return os.path.normpath(os.path.join(directory, shown_directory(job, asked, program.cwd)))
+    directory = private(job, context, program.submit_dir)
+    if program.cwd and context.may_see(job):
+        return os.path.normpath(os.path.join(directory, shown_directory(job, context, program.cwd)))
     return directory
 
 
-def idle_factor(job: Job, asked: CommandContext) -> str:
+def idle_factor(job: Job, context: CommandContext) -> str:
     """CPU time for each second of run time."""
-    run_time = job.run_time(asked.cluster.now)
+    run_time = job.run_time(context.cluster.now)
     return f"{job.usage.cpu_time / run_time if run_time else 0:.2f}" if job.usage else ""
 
 
@@ -59,28 +59,28 @@ def _allowance(job: Job) -> tuple[int, str] | None:
     return None if request.run_limit is None else (request.run_limit, "L")
 
 
-def _time_left(job: Job, asked: CommandContext) -> tuple[float, str] | None:
+def _time_left(job: Job, context: CommandContext) -> tuple[float, str] | None:
     allowance = _allowance(job) if job.state in STARTED else None
-    return allowance and (max(0, allowance[0] - job.run_time(asked.cluster.now)), allowance[1])
+    return allowance and (max(0, allowance[0] - job.run_time(context.cluster.now)), allowance[1])
 
 
-def _finish_time(job: Job, asked: CommandContext) -> str | None:
+def _finish_time(job: Job, context: CommandContext) -> str | None:
     if job.outcome:
-        return display.field_time(asked, job.outcome.ended)
-    left = _time_left(job, asked)
-    return left and f"{display.field_time(asked, asked.cluster.now + left[0])} {left[1]}"
+        return display.field_time(context, job.outcome.ended)
+    left = _time_left(job, context)
+    return left and f"{display.field_time(context, context.cluster.now + left[0])} {left[1]}"
 
 
-def _time_left_text(job: Job, asked: CommandContext) -> str | None:
-    left = _time_left(job, asked)
+def _time_left_text(job: Job, context: CommandContext) -> str | None:
+    left = _time_left(job, context)
     return left and f"{int(left[0]) // 3600}:{int(left[0]) // 60 % 60:02} {left[1]}"
 
 
-def _complete(job: Job, asked: CommandContext) -> str | None:
+def _complete(job: Job, context: CommandContext) -> str | None:
     allowance = _allowance(job)
     if allowance is None:
         return None
-    return f"{min(100, 100 * job.run_time(asked.cluster.now) / max(allowance[0], 1)):.2f}% {allowance[1]}"
+    return f"{min(100, 100 * job.run_time(context.cluster.now) / max(allowance[0], 1)):.2f}% {allowance[1]}"
 
 
 def pend_time(job: Job, now: float) -> float:
@@ -104,8 +104,8 @@ def _gpu_alloc(job: Job, _: CommandContext) -> str:
     return ";".join(f"{bucket.host}:{','.join(bucket.gpus)}" for bucket in buckets if bucket.gpus)
 
 
-def _pend_reason(job: Job, asked: CommandContext) -> str:
-    return " ".join(reasons.pending_lines(asked.cluster.reasons(job))) if job.state in WAITING else ""
+def _pend_reason(job: Job, context: CommandContext) -> str:
+    return " ".join(reasons.pending_lines(context.cluster.reasons(job))) if job.state in WAITING else ""
 
 
 def _kill_event(job: Job, part: str) -> str:
@@ -121,8 +121,8 @@ def _minutes(seconds: int | None) -> str:
     return "" if seconds is None else f"{seconds / 60:.1f}"
 
 
-def _moment(asked: CommandContext, moment: float | None) -> str:
-    return "" if moment is None else display.field_time(asked, moment)
+def _moment(context: CommandContext, moment: float | None) -> str:
+    return "" if moment is None else display.field_time(context, moment)
 
 
 def _limit(amount: int | None) -> Size | None:
@@ -139,10 +139,10 @@ def _peak(job: Job) -> Size | None:
 
 
 def _elements(name: str, *states: State) -> Field[Job]:
-    def count(job: Job, asked: CommandContext) -> int | None:
+    def count(job: Job, context: CommandContext) -> int | None:
         if job.indices is None:
             return None
-        return sum(n for state, n in asked.cluster.counts(job.id).items() if state in states or not states)
+        return sum(n for state, n in context.cluster.counts(job.id).items() if state in states or not states)
 
     return Field(name, 6, count)
 
@@ -163,9 +163,11 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("job_group", 10, lambda job, _: job.spec.job_group, ("group",)),
     Field("job_priority", 12, lambda job, _: job.spec.request.priority, ("priority",)),
     Field("dependency", 15, lambda job, _: job.spec.dependency),
-    Field("command", 15, lambda job, asked: private(job, asked, job.spec.program.command), ("cmd",)),
-    Field("pre_exec_command", 16, lambda job, asked: private(job, asked, job.spec.program.pre_exec), ("pre_cmd",)),
-    Field("post_exec_command", 17, lambda job, asked: private(job, asked, job.spec.program.post_exec), ("post_cmd",)),
+    Field("command", 15, lambda job, context: private(job, context, job.spec.program.command), ("cmd",)),
+    Field("pre_exec_command", 16, lambda job, context: private(job, context, job.spec.program.pre_exec), ("pre_cmd",)),
+    Field(
+        "post_exec_command", 17, lambda job, context: private(job, context, job.spec.program.post_exec), ("post_cmd",)
+    ),
     Field("pids", 20, lambda job, _: job.usage and (job.usage.pid or None)),
     Field("exit_code", 10, _exit_code),
     Field("exit_reason", 50, lambda job, _: reasons.termination(job)),
@@ -177,7 +179,7 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("exclusive", 9, lambda job, _: "Y" if job.spec.request.exclusive else "N"),
     Field("from_host", 11, lambda job, _: job.spec.from_host),
     Field("first_host", 11, lambda job, _: job.run and job.run.allocation.buckets[0].host),
-    Field("exec_host", 11, lambda job, asked: ":".join(display.exec_hosts(asked, job))),
+    Field("exec_host", 11, lambda job, context: ":".join(display.exec_hosts(context, job))),
     Field("nexec_host", 10, lambda job, _: len(text.exec_hosts(job)) or None),
     Field("ask_hosts", 30, lambda job, _: " ".join(job.spec.request.hosts)),
     Field("alloc_slot", 20, _alloc_slot),
@@ -188,16 +190,18 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("max_req_proc", 12, lambda job, _: (job.spec.request.tasks or (1, 1))[1]),
     Field("gpu_num", 10, _gpu_count),
     Field("gpu_alloc", 30, _gpu_alloc),
-    Field("submit_time", 15, lambda job, asked: display.field_time(asked, job.submitted)),
-    Field("start_time", 15, lambda job, asked: job.run and display.field_time(asked, job.run.started)),
+    Field("submit_time", 15, lambda job, context: display.field_time(context, job.submitted)),
+    Field("start_time", 15, lambda job, context: job.run and display.field_time(context, job.run.started)),
     Field("finish_time", 16, _finish_time),
-    Field("specified_start_time", 20, lambda job, asked: _moment(asked, job.spec.begin), ("sstart_time",)),
-    Field("specified_terminate_time", 24, lambda job, asked: _moment(asked, job.spec.deadline), ("sterminate_time",)),
+    Field("specified_start_time", 20, lambda job, context: _moment(context, job.spec.begin), ("sstart_time",)),
+    Field(
+        "specified_terminate_time", 24, lambda job, context: _moment(context, job.spec.deadline), ("sterminate_time",)
+    ),
     Field("time_left", 11, _time_left_text),
     Field("%complete", 11, _complete),
-    Field("pend_time", 12, lambda job, asked: int(pend_time(job, asked.cluster.now))),
-    Field("run_time", 15, lambda job, asked: display.duration(asked, int(job.run_time(asked.cluster.now)))),
-    Field("cpu_used", 10, lambda job, asked: job.usage and display.duration(asked, job.usage.cpu_time, 1)),
+    Field("pend_time", 12, lambda job, context: int(pend_time(job, context.cluster.now))),
+    Field("run_time", 15, lambda job, context: display.duration(context, int(job.run_time(context.cluster.now)))),
+    Field("cpu_used", 10, lambda job, context: job.usage and display.duration(context, job.usage.cpu_time, 1)),
     Field("idle_factor", 11, idle_factor),
     Field("runtimelimit", 12, lambda job, _: _minutes(job.spec.request.run_limit), ("rtlimit",)),
     Field("estimated_run_time", 20, lambda job, _: _minutes(job.spec.request.run_estimate), ("ertime",)),
@@ -212,13 +216,13 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("stacklimit", 10, lambda job, _: _limit(job.spec.program.stack_limit)),
     Field("filelimit", 10, lambda job, _: _limit(job.spec.program.file_limit)),
     Field("processlimit", 12, lambda job, _: job.spec.program.process_limit),
-    Field("input_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stdin)),
-    Field("output_file", 11, lambda job, asked: shown_path(job, asked, job.spec.program.stdout)),
-    Field("error_file", 10, lambda job, asked: shown_path(job, asked, job.spec.program.stderr)),
-    Field("output_dir", 15, lambda job, asked: shown_directory(job, asked, job.spec.program.outdir)),
-    Field("sub_cwd", 10, lambda job, asked: private(job, asked, job.spec.program.submit_dir)),
-    Field("exec_cwd", 10, lambda job, asked: job.run and exec_cwd(job, asked)),
-    Field("combined_resreq", 20, lambda job, asked: asked.cluster.requirement(job), ("cresreq",)),
+    Field("input_file", 10, lambda job, context: shown_path(job, context, job.spec.program.stdin)),
+    Field("output_file", 11, lambda job, context: shown_path(job, context, job.spec.program.stdout)),
+    Field("error_file", 10, lambda job, context: shown_path(job, context, job.spec.program.stderr)),
+    Field("output_dir", 15, lambda job, context: shown_directory(job, context, job.spec.program.outdir)),
+    Field("sub_cwd", 10, lambda job, context: private(job, context, job.spec.program.submit_dir)),
+    Field("exec_cwd", 10, lambda job, context: job.run and exec_cwd(job, context)),
+    Field("combined_resreq", 20, lambda job, context: context.cluster.requirement(job), ("cresreq",)),
     Field("effective_resreq", 20, lambda job, _: job.run and job.run.allocation.requirement, ("eresreq",)),
     _elements("njobs"),
     _elements("npend", State.PEND),

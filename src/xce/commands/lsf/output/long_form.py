@@ -48,22 +48,22 @@ def ruled(texts: Iterable[str]) -> Iterator[str]:
     return (RULE + entry if place else entry for place, entry in enumerate(texts))
 
 
-class Detail:
+class LongForm:
     """Lines about one plain job or one element."""
 
-    def __init__(self, job: Job, asked: CommandContext) -> None:
+    def __init__(self, job: Job, context: CommandContext) -> None:
         self._job = job
-        self._asked = asked
-        self._cut = not asked.has("-UF")
-        self._strict = asked.cluster.config.strict_lsf
-        self._indent = text.INDENT + " " * len(" YYYY") * display.shows_year(asked)
+        self._context = context
+        self._cut = not context.has("-UF")
+        self._strict = context.cluster.config.strict_lsf
+        self._indent = text.INDENT + " " * len(" YYYY") * display.shows_year(context)
 
     def _wrapped(self, clauses: list[str], end: str = "") -> str:
         return text.wrapped(clauses, end, cut=self._cut, indent=self._indent, mid_word=self._strict)
 
     def event(self, moment: float, *clauses: str, end: str = ";") -> str:
         first, *rest = map(one_line, clauses)
-        return self._wrapped([f"{display.event_time(self._asked, moment)}: {first}", *rest], end)
+        return self._wrapped([f"{display.event_time(self._context, moment)}: {first}", *rest], end)
 
     def heading(self, *, status: bool = True, whole_array: bool = False) -> str:
         job, spec, request = self._job, self._job.spec, self._job.spec.request
@@ -75,10 +75,10 @@ class Detail:
             ("User Group", request.group),
             ("Job Group", spec.job_group),
             ("Mail", spec.notify_address),
-            ("Status", status and not whole_array and shown_state(job, self._asked)),
+            ("Status", status and not whole_array and shown_state(job, self._context)),
             ("Queue", status and request.queue),
             ("Job Priority", request.priority != DEFAULT_PRIORITY and request.priority),
-            ("Command", private(job, self._asked, spec.program.command)),
+            ("Command", private(job, self._context, spec.program.command)),
             ("Job Description", spec.description),
         )
         if spec.program.interactive:
@@ -87,16 +87,16 @@ class Detail:
 
     def submitted(self, *, queue: bool = False, tasks: str = "Task(s)") -> str:
         job, spec, request, program = self._job, self._job.spec, self._job.spec.request, self._job.spec.program
-        asked, (least, most) = self._asked, request.tasks or (1, 1)
+        context, (least, most) = self._context, request.tasks or (1, 1)
         clauses = _labelled(
             ("Submitted from host", spec.from_host or "-"),
             ("to Queue", queue and request.queue),
-            ("CWD", private(job, asked, program.submit_dir)),
-            ("Specified CWD", shown_directory(job, asked, program.cwd)),
-            ("Input File", shown_path(job, asked, program.stdin)),
-            ("Output File" + " (overwrite)" * program.overwrite_stdout, shown_path(job, asked, program.stdout)),
-            ("Error File" + " (overwrite)" * program.overwrite_stderr, shown_path(job, asked, program.stderr)),
-            ("Output Directory", shown_directory(job, asked, program.outdir)),
+            ("CWD", private(job, context, program.submit_dir)),
+            ("Specified CWD", shown_directory(job, context, program.cwd)),
+            ("Input File", shown_path(job, context, program.stdin)),
+            ("Output File" + " (overwrite)" * program.overwrite_stdout, shown_path(job, context, program.stdout)),
+            ("Error File" + " (overwrite)" * program.overwrite_stderr, shown_path(job, context, program.stderr)),
+            ("Output Directory", shown_directory(job, context, program.outdir)),
         )
         clauses += ["Exclusive Execution"] * request.exclusive + ["Re-runnable"] * spec.rerunnable
         clauses += [f"{least if least == most else f'{least}-{most}'} {tasks}"] * (most > 1)
@@ -106,20 +106,20 @@ class Detail:
             ("Requested Hosts", request.host_count),
             ("Specified Hosts", ">, <".join(request.hosts)),
             ("Dependency Condition", spec.dependency),
-            ("Specified Start Time", spec.begin and display.event_time(asked, spec.begin)),
-            ("Specified Termination Time", spec.deadline and display.event_time(asked, spec.deadline)),
-            ("Pre-execute Command", private(job, asked, program.pre_exec)),
-            ("Post-execute Command", private(job, asked, program.post_exec)),
+            ("Specified Start Time", spec.begin and display.event_time(context, spec.begin)),
+            ("Specified Termination Time", spec.deadline and display.event_time(context, spec.deadline)),
+            ("Pre-execute Command", private(job, context, program.pre_exec)),
+            ("Post-execute Command", private(job, context, program.post_exec)),
             ("Requeue Exit Values", spec.requeue_exit_values),
-            ("Copy Files", private(job, asked, _file_copies(job))),
+            ("Copy Files", private(job, context, _file_copies(job))),
             ("Run Window Signal", spec.window_signal),
             ("Login Shell", one_line(program.login_shell)),
-            ("Ignored Options", asked.may_see(job) and " ".join(spec.ignored)),
+            ("Ignored Options", context.may_see(job) and " ".join(spec.ignored)),
         )
         return self.event(job.submitted, *clauses)
 
     def hosts(self) -> str:
-        return " ".join(f"<{host}>" for host in display.exec_hosts(self._asked, self._job))
+        return " ".join(f"<{host}>" for host in display.exec_hosts(self._context, self._job))
 
     def started(self) -> str:
         job = self._job
@@ -127,7 +127,7 @@ class Detail:
             return ""
         where = f"on Host(s) {self.hosts()}"
         clauses = [f"Started {job.run.allocation.tasks} Task(s) {where}", f"Allocated {slots(job)} Slot(s) {where}"]
-        clauses += [f"Execution CWD <{exec_cwd(job, self._asked)}>", *_labelled(("Forced by", job.run.forced_by))]
+        clauses += [f"Execution CWD <{exec_cwd(job, self._context)}>", *_labelled(("Forced by", job.run.forced_by))]
         return self.event(job.run.started, *clauses)
 
     def ended(self, end: str = ".") -> str:
@@ -147,11 +147,11 @@ class Detail:
         if outcome is None:
             return ""
         words = "; ".join(filter(None, (f"Completed <{job.state.lower()}>", reasons.termination(job))))
-        cause = outcome.detail.rstrip(".") if self._asked.may_see(job) and not self._strict else ""
+        cause = outcome.detail.rstrip(".") if self._context.may_see(job) and not self._strict else ""
         return self.event(outcome.ended, words, end=end) + (f" CAUSE: {one_line(cause)}.\n" if cause else "")
 
     def limits(self) -> str:
-        request, program, config = self._job.spec.request, self._job.spec.program, self._asked.cluster.config
+        request, program, config = self._job.spec.request, self._job.spec.program, self._context.cluster.config
         times = (("RUNLIMIT", request.run_limit), ("RUNTIME", request.run_estimate), ("CPULIMIT", program.cpu_limit))
         spec = self._job.spec
         waits = {"PENDING TIME LIMIT": spec.pending_limit, "ELIGIBLE PENDING TIME LIMIT": spec.eligible_pending_limit}
@@ -170,14 +170,14 @@ class Detail:
         return "".join(blocks)
 
     def estimate(self, starts: StartTimes) -> str:
-        start, asked = starts.get((self._job.id, self._job.index)), self._asked
+        start, context = starts.get((self._job.id, self._job.index)), self._context
         if start is None or self._job.state is not State.PEND:
             return ""
-        words = f"Simulated job start time <{display.event_time(asked, start)}>"
-        return "\n ESTIMATION:\n" + self.event(asked.cluster.now, words)
+        words = f"Simulated job start time <{display.event_time(context, start)}>"
+        return "\n ESTIMATION:\n" + self.event(context.cluster.now, words)
 
     def items(self) -> str:
-        sweep, tally = self._job.spec.sweep, self._job.tally
+        sweep, tally = self._job.spec.sweep, self._job.progress
         if sweep is None or tally is None:
             return ""
         return f"\n ITEMS:\n {sweep.count} in all, {tally.done} done, {tally.failed} failed;\n"
@@ -191,15 +191,15 @@ class Detail:
 
     def usage(self) -> str:
         usage = self._job.usage
-        if self._asked.cluster.is_unreachable(self._job):
-            return self.event(self._asked.cluster.now, "Unknown; unable to reach the execution host")
-        if usage is None or self._job.outcome or self._job.tally:  # a sweep has no processes of its own
+        if self._context.cluster.is_unreachable(self._job):
+            return self.event(self._context.cluster.now, "Unknown; unable to reach the execution host")
+        if usage is None or self._job.outcome or self._job.progress:  # a sweep has no processes of its own
             return ""
-        collected = self.event(self._asked.cluster.now, "Resource usage collected", end=".")
+        collected = self.event(self._context.cluster.now, "Resource usage collected", end=".")
         cpu = f"The CPU time used is {usage.cpu_time:.0f} seconds."
         threads = [f"NTHREAD: {usage.threads}"] * bool(usage.threads) + [f"PROCESSES: {usage.processes}"]
         lines = [
-            [f"IDLE_FACTOR(cputime/runtime):   {idle_factor(self._job, self._asked)}"],
+            [f"IDLE_FACTOR(cputime/runtime):   {idle_factor(self._job, self._context)}"],
             [f"MEM: {text.memory(usage.mem)}", f"SWAP: {text.memory(usage.swap)}", *threads],
             *[[f"PGID: {usage.pid}", f"PIDs: {usage.pid}"]] * bool(usage.pid),  # the command leads its own group
         ]
@@ -208,18 +208,18 @@ class Detail:
         return f"{collected.rstrip()} {cpu} {' '.join(f'{clause};' for line in lines for clause in line)}\n"
 
 
-def described(records: Iterable[Job], asked: CommandContext, starts: StartTimes) -> Iterator[str]:
+def described(records: Iterable[Job], context: CommandContext, starts: StartTimes) -> Iterator[str]:
     """`bjobs -l` for each element."""
     for record in records:
-        why = _why(record, asked)
+        why = _why(record, context)
         effective = record.run.allocation.requirement if record.run else ""
         requirements = (
             "\n RESOURCE REQUIREMENT DETAILS:\n"
-            f" Combined: {one_line(asked.cluster.requirement(record)) or '-'}\n"
+            f" Combined: {one_line(context.cluster.requirement(record)) or '-'}\n"
             f" Effective: {one_line(effective) or '-'}\n"
         )
         for job in elements(record):
-            detail = Detail(job, asked)
+            detail = LongForm(job, context)
             story = detail.heading() + detail.submitted() + detail.started() + detail.usage() + detail.ended()
             yield (
                 story
@@ -234,26 +234,26 @@ def described(records: Iterable[Job], asked: CommandContext, starts: StartTimes)
             )
 
 
-def described_arrays(jobs: Iterable[Job], asked: CommandContext) -> Iterator[str]:
+def described_arrays(jobs: Iterable[Job], context: CommandContext) -> Iterator[str]:
     """`bjobs -A -l`, given one element of each array."""
     for job in jobs:
-        detail, counts = Detail(job, asked), asked.cluster.counts(job.id)
+        detail, counts = LongForm(job, context), context.cluster.counts(job.id)
         layout = " {:>5}" * (1 + len(ARRAY_STATES))
         row = (sum(counts.values()), *(counts.get(state, 0) for state in ARRAY_STATES))
         counters = "".join(text.table(layout.format("NJOBS", *ARRAY_STATES), layout, [row]))
         yield f"{detail.heading(whole_array=True)}{detail.submitted()}{detail.limits()}\n COUNTERS:\n{counters}"
 
 
-def _why(job: Job, asked: CommandContext) -> str:
+def _why(job: Job, context: CommandContext) -> str:
     if job.state not in WAITING:
         return f" SUSPENDING REASONS:\n {suspension}\n" if (suspension := reasons.suspension(job)) else ""
     lines = [" PENDING REASONS:\n"]
-    if asked.cluster.config.strict_lsf:
-        return "".join([*lines, *(f" {line}\n" for line in reasons.pending_lines(asked.cluster.reasons(job)))])
-    for reason in asked.cluster.reasons(job):
+    if context.cluster.config.strict_lsf:
+        return "".join([*lines, *(f" {line}\n" for line in reasons.pending_lines(context.cluster.reasons(job)))])
+    for reason in context.cluster.reasons(job):
         where = f" ({reason.where})" if reason.where else ""
         lines.append(f" {reasons.pending_line(reason)}\n   {capitalised(one_line(reason.text))}{where}.\n")
-    if never := asked.never(job):
+    if never := context.never(job):
         lines.append(f" {one_line(never)}.\n")
     return "".join(lines)
 

@@ -35,7 +35,7 @@ class TraceSettings(Struct, frozen=True):
         """Whether a record is traced, or which of its elements are."""
         refs = [JobRef(job.id)] if self.jobs is None else [ref for ref in self.jobs if ref.id == job.id]
         if any(ref.indices is None for ref in refs):
-            return True if job.lease else job.indices or True
+            return True if job.chunk else job.indices or True
         if not refs or job.indices is None:
             return False
         picked = {index for ref in refs if ref.indices for index in job.indices.split(ref.indices)[0]}

@@ -89,7 +89,7 @@ class RunningJobs:
         job = running_job.job
         assert job.run
         quotas = self._limits.quotas(job.spec.request)
-        charges = self._ledgers.charges(job.run.allocation, quotas, now - job.run.started, with_slots=not job.gave_way)
+        charges = self._ledgers.charges(job.run.allocation, quotas, now - job.run.started, with_slots=not job.preempted)
         if job.usage and job.usage.mem:
             return (*charges, *self._excess_memory(running_job, job.usage.mem, charges))
         return charges
@@ -114,7 +114,7 @@ class RunningJobs:
             running_job.caps = tuple(self._ledgers.caps(charges))
             for cap in running_job.caps:
                 self.holders[cap].add(running_job)
-        if is_running or not job.gave_way:
+        if is_running or not job.preempted:
             running_job.account = self._fair_share.account(request)
             running_job.slots = sum(map(_SLOTS_OF, job.run.allocation.buckets))
             self._fair_share.run(running_job.account, running_job.slots, paying_from)
