@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from xce.admin.lost_jobs import Losses, keep_ids_used
+from xce.admin.lost_jobs import LostJobs, keep_ids_used
 from xce.client import site
 from xce.cluster.admin import files
 from xce.cluster.admin.local_node import require_owner
@@ -27,11 +27,11 @@ from xce.util.system import sync
 @dataclass(frozen=True)
 class Restored:
     kept: Path | None  # the journal that was replaced
-    losses: Losses | None  # None if no journal could tell
+    losses: LostJobs | None  # None if no journal could tell
     lost_jobs: Path | None  # the list of them
 
     @classmethod
-    def with_list(cls, kept: Path | None, losses: Losses | None) -> "Restored":
+    def with_list(cls, kept: Path | None, losses: LostJobs | None) -> "Restored":
         return cls(kept, losses, losses.write_list(kept.with_suffix(".jobs.txt")) if kept and losses else None)
 
 
@@ -71,7 +71,7 @@ def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: b
         with _stopped(home):
             if home.journal.exists() and not replacing:
                 raise XceError(f"{home.path} has a journal. Add --replace to set it aside and go back to the backup")
-            losses = Losses.between(draft, home.journal)
+            losses = LostJobs.between(draft, home.journal)
             keep_ids_used(draft, home.journal)
             kept = _set_aside(home.journal, "replaced")
             draft.rename(home.journal)
@@ -129,7 +129,7 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Restore
         if source and has_copy:
             with suppress(XceError):  # it may be the very thing that is damaged
                 back_up(node, aside := _aside(node.journal, "replaced"))
-                losses = Losses.between(draft, kept := aside)
+                losses = LostJobs.between(draft, kept := aside)
                 keep_ids_used(draft, kept)
                 _seal(kept, node.journal)
         service.stop(node)

@@ -20,13 +20,13 @@ from xce.util.text import columns, one_line
 
 
 @dataclass(frozen=True)
-class Losses:
+class LostJobs:
     new_ids: range  # given out since the backup
     running: list[Job]  # in a run that began after the backup
     waiting: list[Job]  # submitted after the backup
 
     @classmethod
-    def between(cls, backup: Path, later: Path) -> Losses | None:
+    def between(cls, backup: Path, later: Path) -> LostJobs | None:
         """None if the later journal is missing or cannot be read."""
         if not later.exists():
             return None

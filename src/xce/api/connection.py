@@ -9,7 +9,7 @@ from typing import Any
 
 from xce.client import wire
 from xce.client.requests import ABOUT_JOBS
-from xce.client.start import connect_stand_in, has_cluster, start
+from xce.client.start import connect_empty_cluster, has_cluster, start
 from xce.client.wire import Channel, ClientError, ConnectionLost
 from xce.model.errors import ERROR_TYPES, XceError
 
@@ -77,7 +77,7 @@ class Connection:
             try:
                 channel = self._connect_once(may_start and self._may_start, create)
                 if not self._site and not (is_patient and self._birthmark):
-                    self._birthmark = wire.birthmark(self._home)
+                    self._birthmark = wire.cluster_identity(self._home)
                 return channel
             except Unreachable:
                 if time.monotonic() >= deadline:
@@ -92,7 +92,7 @@ class Connection:
                 return channel
             if not may_start:
                 raise Unreachable("XCE is not running; start it with 'xce up'")
-            return start(self._home) if create or has_cluster(self._home) else connect_stand_in()
+            return start(self._home) if create or has_cluster(self._home) else connect_empty_cluster()
 
 
 def error_from(refusal: list[str]) -> XceError:

@@ -64,7 +64,7 @@ def restore(
         restored = backups.restore_node(node, file, replacing=replace)
         where = f"the cluster {node.settings.cluster}"
         try:
-            join.await_founding(node)
+            join.await_bootstrap(node)
         except XceError:
             _print_losses(restored, is_shared=True)  # the node keeps trying, so they are still to come
             raise

@@ -107,7 +107,7 @@ class Command:
 
     def _run_to_the_end(self) -> int:
         channel = _connect_for_help() if self._is_help else wire.connect(create=self._name not in _ABOUT_JOBS)
-        birthmark = wire.birthmark(wire.private_home())
+        birthmark = wire.cluster_identity(wire.private_home())
         quick_losses, self._began = 0, time.monotonic()
         while True:
             began = time.monotonic()
@@ -183,9 +183,9 @@ def _connect_for_help() -> Channel:
             return channel
     except ClientError:
         pass
-    from xce.client.start import connect_stand_in
+    from xce.client.start import connect_empty_cluster
 
-    return connect_stand_in()
+    return connect_empty_cluster()
 
 
 def _reconnect(birthmark: tuple[int, int] | None) -> Channel:
@@ -239,11 +239,11 @@ def _read(request: bytes) -> tuple[bytes, bytes]:
         if not named:
             return wire.ANSWER, _read_up_to(0, int(limit))
         if not stat.S_ISREG(os.stat(path).st_mode):
-            return wire.REFUSAL, b"Not a regular file"
+            return wire.ERROR, b"Not a regular file"
         with open(path, "rb") as file:
             return wire.ANSWER if os.access(path, os.X_OK) else wire.NOT_EXECUTABLE, file.read(int(limit))
     except OSError as error:
-        return wire.REFUSAL, str(error.strerror).encode()
+        return wire.ERROR, str(error.strerror).encode()
 
 
 def _read_up_to(descriptor: int, limit: int) -> bytes:

@@ -23,7 +23,7 @@ _PYTHON = (sys.executable, "-P", "-X", "utf8", "-m")
 def start_or_await(home: str, *, create: bool = True) -> Channel:
     """One of the cluster's own jobs waits: a daemon that it started would share its GPUs, its limits and its end."""
     if not os.environ.get("LSB_DJOB_HOSTFILE", "").startswith(f"{home}/"):
-        return start(home) if create or has_cluster(home) else connect_stand_in()
+        return start(home) if create or has_cluster(home) else connect_empty_cluster()
     speak_at: float | None = time.monotonic() + _QUIET_WAIT
     while not (channel := connect_private(home)):
         if speak_at and time.monotonic() > speak_at:
@@ -38,7 +38,7 @@ def has_cluster(home: str) -> bool:
     return any(os.path.lexists(f"{home}/{name}") for name in (JOURNAL_NAME, "xce.toml"))
 
 
-def connect_stand_in() -> Channel:
+def connect_empty_cluster() -> Channel:
     """Connect to a process that answers one command as an empty cluster would, and leaves nothing behind."""
     ours, theirs = _socket.socketpair()
     try:

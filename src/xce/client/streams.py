@@ -29,7 +29,7 @@ def peek(channel: Channel, wanted: bytes, write: Write) -> tuple[bytes, bytes]:
             channel.receive()
         copied = _copy(path, offset, write)
         if last_round:
-            return (wire.REFUSAL, copied.encode()) if isinstance(copied, str) else (wire.ANSWER, b"")
+            return (wire.ERROR, copied.encode()) if isinstance(copied, str) else (wire.ANSWER, b"")
         if isinstance(copied, int):  # else the job may have yet to create the file
             offset = copied
         if select.select([channel.socket], [], [], _FOLLOW_INTERVAL)[0]:

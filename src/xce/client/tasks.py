@@ -101,7 +101,7 @@ class Launching:
                 self._end(task, int(payload))
             elif kind in (resumable.FAILED, wire.DENIED):
                 self._fail(task, payload.decode(errors="replace"))
-            elif kind == wire.REFUSAL:
+            elif kind == wire.ERROR:
                 task.trouble = payload.decode(errors="replace")
         return self._hang_up(task) if frames is None else None
 

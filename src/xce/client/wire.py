@@ -19,7 +19,7 @@ REQUEST = b"R"  # JSON: {"name", "arguments"}
 JOB = b"J"  # from an interactive job: b"JOB ELEMENT ATTEMPT"
 TASK = b"T"  # from blaunch: b"JOB ELEMENT KEY HOST"
 SHEPHERD = b"K"  # from the shepherd that was summoned for a TASK: its ticket
-OPENING = CALL + REQUEST + JOB + TASK + SHEPHERD
+FIRST_FRAMES = CALL + REQUEST + JOB + TASK + SHEPHERD
 
 # From the daemon.
 OUT = b"o"
@@ -30,12 +30,12 @@ ATTACH = b"a"  # b"pipe" or b"terminal": send INPUT and WINDOW until RELEASE
 RELEASE = b"d"
 EXIT = b"x"  # the exit code
 REPLY = b"j"  # JSON: the result of a REQUEST
-REFUSAL = b"!"  # the last frame of a conversation that failed; also the client's answer to a READ or PEEK that did
+ERROR = b"!"  # the last frame of a conversation that failed; also the client's answer to a READ or PEEK that did
 DENIED = b"D"  # why a TASK will never be served
 RETRY = b"y"  # the daemon has no descriptor to spare for a command that waits: ask again later
 
 # From a node to the leader, before a connection's first frame: the node is short of descriptors.
-CROWDED = b"c"
+LOW_ON_FDS = b"c"
 
 # From the client.
 ANSWER = b"A"
@@ -124,7 +124,7 @@ class Channel:
         end = HEADER + int.from_bytes(self._received[1:HEADER])
         kind, payload = bytes(self._received[:1]), bytes(self._received[HEADER:end])
         del self._received[:end]
-        if kind == REFUSAL:
+        if kind == ERROR:
             raise ClientError(payload.decode(errors="replace"))
         return kind, payload
 
@@ -159,7 +159,7 @@ def was_shut_down() -> bool:
     return site_socket() is None and not os.path.exists(f"{private_home()}/{SOCKET_NAME}")
 
 
-def birthmark(home: str) -> tuple[int, int] | None:
+def cluster_identity(home: str) -> tuple[int, int] | None:
     """Tells a private cluster from a later one in the same place. Its lock keeps its modification time."""
     try:
         return os.stat(home).st_ino, os.stat(f"{home}/{LOCK_NAME}").st_mtime_ns
@@ -169,7 +169,7 @@ def birthmark(home: str) -> tuple[int, int] | None:
 
 def check_same_cluster(home: str, earlier: tuple[int, int] | None) -> None:
     """Before asking again: a new cluster would run a submission a second time, and gives the old ids to other jobs."""
-    if earlier and birthmark(home) != earlier:
+    if earlier and cluster_identity(home) != earlier:
         raise ClientError(f"The cluster in {home} was deleted, and its jobs with it")
 
 

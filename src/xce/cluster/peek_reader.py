@@ -27,10 +27,10 @@ def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
     try:
         account_of(job.spec.request.user, allow_root=True).become()
     except CannotStart as failure:
-        return wire.REFUSAL, str(failure).encode()
+        return wire.ERROR, str(failure).encode()
     path = peek_path(folder, job, stream)
     if path is None:
-        return wire.REFUSAL, f"The job's {stream} does not go to a file of its own".encode()
+        return wire.ERROR, f"The job's {stream} does not go to a file of its own".encode()
     wanted = b"%d %s" % (last, path)
     return streams.peek(channel, wanted, lambda _, data: channel.socket.sendall(wire.frame(wire.OUT, data)))
 

@@ -15,7 +15,9 @@ from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection, as_glob, job_name
 
 PAGE = 256
-FEW = 10_000  # up to this many matches are taken from an index and sorted; more are worth a scan in key order
+MAX_INDEX_MATCHES = (
+    10_000  # up to this many matches are taken from an index and sorted; more are worth a scan in key order
+)
 NAME_PREFIX = 100  # of a name, which may be a whole command, only this much is indexed
 
 decode_job = msgpack.Decoder(Job).decode
@@ -92,8 +94,10 @@ def _storable(text: str) -> str:
 def _few_keys(database: sqlite3.Connection, filters: list[_Filter]) -> list[tuple[int, int]] | None:
     for sql, values, indexed in filters:
         if indexed:
-            keys = database.execute(f"SELECT id, last FROM history WHERE {sql} LIMIT {FEW + 1}", values).fetchall()
-            if len(keys) <= FEW:
+            keys = database.execute(
+                f"SELECT id, last FROM history WHERE {sql} LIMIT {MAX_INDEX_MATCHES + 1}", values
+            ).fetchall()
+            if len(keys) <= MAX_INDEX_MATCHES:
                 return keys
     return None
 
@@ -128,7 +132,7 @@ def _scan(
 Key = tuple[int, int]
 End = tuple[float, int, int]  # a job's end, and its key
 
-STRETCH = 4000  # rows
+SEARCH_ROWS = 4000  # rows
 
 
 def search(database: sqlite3.Connection, wanted: Search, before: Key, limit: int) -> tuple[list[Job], Key | None]:
@@ -140,7 +144,7 @@ def search(database: sqlite3.Connection, wanted: Search, before: Key, limit: int
         within, values = f"user = ? AND {within}", [wanted.user, *before]
     order = "ORDER BY id DESC, last DESC"
     edge: Key | None = database.execute(
-        f"SELECT id, last FROM history WHERE {within} {order} LIMIT 1 OFFSET {STRETCH}", values
+        f"SELECT id, last FROM history WHERE {within} {order} LIMIT 1 OFFSET {SEARCH_ROWS}", values
     ).fetchone()
     filters = [("(id, last) >= (?, ?)", edge)] if edge and wanted.id is None else []
     tests, more = zip(*filters, *_search_filters(wanted, edge), strict=True)

@@ -12,7 +12,7 @@ from xce.journal.history import decode_job
 from xce.model.changes import Expired, Transition
 from xce.model.job import Job
 
-STRETCH = 200  # rows
+BATCH_ROWS = 200  # rows
 
 _HAS_JOB = "(EXISTS (SELECT 1 FROM live WHERE live.id = {0}) OR EXISTS (SELECT 1 FROM history WHERE history.id = {0}))"
 
@@ -23,7 +23,7 @@ def delete(database: sqlite3.Connection, expired: Expired) -> None:
     database.execute("DELETE FROM transitions WHERE last < ?", (expired.transitions_before,))
 
 
-class Inventory:
+class PruneReader:
     """Its iterators yield a stretch at a time, and commits may happen between two stretches."""
 
     def __init__(self, reading: Callable[[], AbstractContextManager[sqlite3.Connection]]) -> None:
@@ -32,7 +32,7 @@ class Inventory:
     def jobs(self) -> Iterator[list[Job]]:
         """The unfinished records, then the finished ones, both in key order."""
         for table in ("live", "history"):
-            after, clauses = (0, 0), f"WHERE (id, last) > (?, ?) ORDER BY id, last LIMIT {STRETCH}"
+            after, clauses = (0, 0), f"WHERE (id, last) > (?, ?) ORDER BY id, last LIMIT {BATCH_ROWS}"
             while True:
                 with self._reading() as database:
                     jobs = [decode_job(row[-1]) for row in schema.read(database, table, clauses, *after)]
@@ -58,7 +58,7 @@ class Inventory:
     def transitions_before(self, moment: float) -> Iterator[int]:
         """Rising numbers, each the last of a row that is older than `moment`, as are all rows before it."""
         last = 0
-        step = STRETCH
+        step = BATCH_ROWS
         while step:
             with self._reading() as database:
                 row = schema.first(database, "transitions", "WHERE last >= ? ORDER BY last", last + step)
@@ -69,7 +69,7 @@ class Inventory:
                 step //= 2
 
     def _stretches(self, table: str, key: str, after: object, wanted: str) -> Iterator[list[Any]]:
-        query = f"SELECT {key}, {wanted} FROM {table} WHERE {key} > ? ORDER BY {key} LIMIT {STRETCH}"
+        query = f"SELECT {key}, {wanted} FROM {table} WHERE {key} > ? ORDER BY {key} LIMIT {BATCH_ROWS}"
         while found := self._rows(query, after):
             yield found
             after = found[-1][0]

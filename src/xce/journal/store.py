@@ -83,7 +83,7 @@ class Journal:
             found = commit_mark.stored_mark(database)
         self._mark = found._replace(commits=found.commits + loss.commits)
         self.stage(Changes(standing=standing), {commit_mark.LOSS: _encode(loss), "lineage": _encode("")})
-        self.confirm()
+        self.commit_staged()
         self._loss = loss
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class Journal:
     def commit(self, changes: Changes, lineage: str | None = None) -> None:
         """Make all of `changes` durable, with the lineage of the launcher that holds the started jobs, or nothing."""
         self.stage(changes, {"lineage": _encode(lineage)} if lineage else {})
-        self.confirm()
+        self.commit_staged()
 
     def stage(self, changes: Changes, facts: Mapping[str, bytes]) -> None:
         """Write what only this journal's own reads see until `confirm`. A failure undoes all that is staged."""
@@ -130,7 +130,7 @@ class Journal:
             schema.write(database, "facts", facts.items())
             events.write(database, changes)
 
-    def confirm(self) -> None:
+    def commit_staged(self) -> None:
         with self._transaction() as database:
             database.execute("COMMIT")
         if self._staged_mark:
@@ -150,7 +150,7 @@ class Journal:
         with self._transaction() as database:
             schema.write(database, "facts", [("probe", os.urandom(_PROBE_BYTES))])
             database.execute("DELETE FROM facts WHERE name = 'probe'")
-        self.confirm()
+        self.commit_staged()
 
     def snapshot(self) -> Snapshot:
         """Its jobs are read as they are iterated, which must be over before the next commit."""
@@ -210,8 +210,8 @@ class Journal:
         with self._reading() as database:
             return list(events.sums(database, moments))
 
-    def inventory(self) -> prune.Inventory:
-        return prune.Inventory(self._reading)
+    def inventory(self) -> prune.PruneReader:
+        return prune.PruneReader(self._reading)
 
     def submitted_as(self, key: str) -> int | None:
         with self._reading() as database:

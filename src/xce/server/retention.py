@@ -11,7 +11,7 @@ from itertools import islice
 
 from xce.config.schema import Config
 from xce.journal import Journal, JournalError
-from xce.journal.prune import STRETCH
+from xce.journal.prune import BATCH_ROWS
 from xce.model.changes import Changes, Expired
 from xce.model.dependency import id_ranges
 from xce.model.job import Job
@@ -141,12 +141,12 @@ class Retention:
         old.reverse()
         while old:
             keys: list[tuple[int, int]] = []
-            for _ in range(STRETCH):
-                if not old or len(keys) == STRETCH:
+            for _ in range(BATCH_ROWS):
+                if not old or len(keys) == BATCH_ROWS:
                     break
                 if old[-1] not in self._needed_jobs and not self._is_awaited(old[-1]):
-                    keys += self._inventory.record_keys(old[-1], STRETCH - len(keys))
-                if len(keys) < STRETCH:  # or else it may have more
+                    keys += self._inventory.record_keys(old[-1], BATCH_ROWS - len(keys))
+                if len(keys) < BATCH_ROWS:  # or else it may have more
                     old.pop()
             self._expire(Expired(records=keys))
             yield

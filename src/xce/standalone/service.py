@@ -113,8 +113,8 @@ class PrivateService(Service):
         if effect.follow:
             await until_over(self.engine, effect.job)
         client.post(wire.RELEASE)
-        kind, payload = await client.receive(wire.ANSWER + wire.REFUSAL)
-        return os.fsdecode(payload) if kind == wire.REFUSAL else None
+        kind, payload = await client.receive(wire.ANSWER + wire.ERROR)
+        return os.fsdecode(payload) if kind == wire.ERROR else None
 
     def summon(self, job: Job, order: StartTask) -> None:
         if self.engine.worker is None:

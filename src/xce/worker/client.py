@@ -40,7 +40,7 @@ from xce.worker.launcher.log import LauncherLog
 from xce.worker.os import sockets
 from xce.worker.os.scope import Scope, keep_session_open, new_scope
 from xce.worker.probes.gpus import gpu_devices
-from xce.worker.spool import Layout
+from xce.worker.spool import LauncherFiles
 
 __all__ = ["LauncherClient", "Settings"]
 
@@ -84,7 +84,7 @@ class LauncherClient:
         on_lost: Callable[[], None],
     ) -> "LauncherClient":
         """Attach to `home`'s launcher, starting one if need be. Unacknowledged results then arrive again."""
-        layout = Layout(home.absolute())
+        layout = LauncherFiles(home.absolute())
         try:
             async with asyncio.timeout(TIMEOUT):
                 while (greeted := await _greet(layout)) is None or greeted[1].protocol < PROTOCOL:
@@ -161,7 +161,7 @@ class LauncherClient:
             self._channel.socket.close()
 
 
-async def _greet(layout: Layout) -> tuple[Channel[Upward], Hello] | None:
+async def _greet(layout: LauncherFiles) -> tuple[Channel[Upward], Hello] | None:
     """None if no launcher listens, or if the one that did was on its way out."""
     try:
         channel = Channel(sockets.connect(layout.socket), decode_upward)
@@ -184,7 +184,7 @@ async def _greet(layout: Layout) -> tuple[Channel[Upward], Hello] | None:
     return None if hello is None else (channel, hello)
 
 
-async def _start_launcher(layout: Layout) -> None:
+async def _start_launcher(layout: LauncherFiles) -> None:
     """Returns when a launcher listens, or when another one holds the lock and is about to listen or to exit."""
     layout.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The launcher is isolated from PYTHON* variables and from the current folder, and finds what this process found.
@@ -197,7 +197,7 @@ async def _start_launcher(layout: Layout) -> None:
         raise XceError(f"The job launcher could not start ({cause}); see {layout.log}")
 
 
-async def _run_starter(layout: Layout, command: list[str], scope: Scope | None) -> bool:
+async def _run_starter(layout: LauncherFiles, command: list[str], scope: Scope | None) -> bool:
     """Say whether it succeeded. systemd is given `SCOPE_TIMEOUT` to make the scope."""
     environment = {name: os.environ[name] for name in ("XCE_TRACKING", "TZ", "LD_LIBRARY_PATH") if name in os.environ}
     with layout.log.open("ab") as log, ExitStack() as stack:
@@ -224,7 +224,7 @@ async def _run_starter(layout: Layout, command: list[str], scope: Scope | None) 
     return starter.returncode == 0
 
 
-async def stop_old_launcher(layout: Layout, hello: Hello) -> None:
+async def stop_old_launcher(layout: LauncherFiles, hello: Hello) -> None:
     """Its jobs go on, and the next launcher adopts them as it does after a crash. It has no gentler way to exit."""
     with suppress(ProcessLookupError):
         os.kill(hello.pid, signal.SIGKILL)

@@ -21,7 +21,7 @@ def extend(path: Path, until: float) -> None:
     draft.replace(path)
 
 
-def has_run_out(path: Path) -> bool:
+def has_expired(path: Path) -> bool:
     try:
         return uptime() >= float(os.readlink(path))
     except (OSError, ValueError):

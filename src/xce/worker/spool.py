@@ -12,11 +12,11 @@ from xce.model.paths import fill_directory, fill_file
 from xce.worker.job_setup.failures import CannotStart
 from xce.worker.os.accounts import account_of
 
-PASSAGE = 0o711  # of the folders through which a job reaches its own files
+TRAVERSABLE = 0o711  # of the folders through which a job reaches its own files
 _CLOCK_ERROR = 2  # seconds by which a file's time may lag behind the master's clock
 
 
-class Layout:
+class LauncherFiles:
     """The worker's private files in a cluster's folder."""
 
     def __init__(self, home: Path) -> None:
@@ -33,7 +33,7 @@ class Layout:
 class ShepherdFiles:
     """One shepherd's folder. It lasts as long as anything of the shepherd may be left."""
 
-    def __init__(self, layout: Layout, name: str) -> None:
+    def __init__(self, layout: LauncherFiles, name: str) -> None:
         self.name = name
         self.folder = layout.shepherds / name
         self.socket = self.folder / "socket"  # by which a later launcher adopts it
@@ -45,9 +45,9 @@ class ShepherdFiles:
         self.mpi_hosts = os.fsencode(self.folder / "mpi-hosts")
 
 
-def open_passage(folder: Path) -> None:
+def make_traversable(folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    folder.chmod(PASSAGE)
+    folder.chmod(TRAVERSABLE)
 
 
 def output_path(home: Path, job: Job, stream: Literal["stdout", "stderr"]) -> bytes | None:

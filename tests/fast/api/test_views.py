@@ -65,7 +65,7 @@ def test_only_owners_and_administrators_see_commands(stage):
 
 @pytest.mark.parametrize("search_time", [0, 60])
 def test_pages_hold_every_match_once_and_in_order(stage, monkeypatch, search_time):
-    monkeypatch.setattr(history, "STRETCH", 7)
+    monkeypatch.setattr(history, "SEARCH_ROWS", 7)
     monkeypatch.setattr(listing, "SEARCH_TIME", search_time)
     dice, records = random.Random(3), []
 

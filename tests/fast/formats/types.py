@@ -33,7 +33,7 @@ TYPES = {
     "node to leader": messages.Up,
     "leader to node": messages.Down,
     "replicated record": chain.Record,
-    "replicated piece": chain._Piece,
+    "replicated piece": chain._Fragment,
     "replica position": chain.Position,
     "snapshot manifest": snapshots.Manifest,
     "leader lease": leader_lease._Claim,

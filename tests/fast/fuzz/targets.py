@@ -119,7 +119,7 @@ def _framed(data):
     if data.startswith(b"$"):
         command, *words = data[1:].split(b" ")
         head = [wire.VERSION, command, os.urandom(8).hex().encode(), b"/", b"18", b"01", b"%d" % len(words)]
-        return wire.frame(wire.CALL, b"\0".join([*head, *words])) + wire.frame(wire.REFUSAL, b"No such file")
+        return wire.frame(wire.CALL, b"\0".join([*head, *words])) + wire.frame(wire.ERROR, b"No such file")
     if data.startswith(b"{"):
         return wire.frame(wire.REQUEST, data)
     return wire.frame(data[1:2], data[2:]) if data.startswith(b"+") else data

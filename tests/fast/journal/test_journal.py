@@ -68,7 +68,7 @@ def test_an_index_finds_the_record_that_holds_it(journal):
 
 @pytest.mark.parametrize("few", [3, 10_000])
 def test_queries_agree_with_the_selection_itself(journal, monkeypatch, few):
-    monkeypatch.setattr(history, "FEW", few)
+    monkeypatch.setattr(history, "MAX_INDEX_MATCHES", few)
     monkeypatch.setattr(history, "PAGE", 7)
     choose = random.Random(few).choice
     long = "x" * history.NAME_PREFIX

@@ -115,7 +115,7 @@ def test_a_replicas_position_goes_back_with_its_jobs_so_the_stream_supplies_them
     with closing(Journal(running / "journal.db", synced=False)) as journal:
         for job_id in range(1, JOBS + 1):
             journal.stage(Changes([waiting(job_id)]), {"position": b"%d" % job_id})
-            journal.confirm()
+            journal.commit_staged()
         shutil.copytree(running, tmp_path / "crashed")
     flip(tmp_path / "crashed/journal.db-wal")
     with closing(Journal(tmp_path / "crashed/journal.db", synced=False)) as journal:

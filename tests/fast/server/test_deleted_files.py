@@ -24,10 +24,10 @@ def delete_sockets_and_locks(home):
 
 def test_the_same_daemon_answers_and_stops_after_its_socket_and_lock_are_deleted(home):
     bsub("-H", "true")
-    daemon, birthmark = status()["pid"], wire.birthmark(str(home))
+    daemon, birthmark = status()["pid"], wire.cluster_identity(str(home))
     delete_sockets_and_locks(home)
     assert bsub("-H", "true", timeout=30) == "2"
-    assert until(lambda: wire.birthmark(str(home)) == birthmark)
+    assert until(lambda: wire.cluster_identity(str(home)) == birthmark)
     (home / "daemon.sock").unlink()
     assert run("xce", "down") == "XCE is down\n"
     assert not is_running(daemon)

@@ -11,7 +11,7 @@ from tests.fast.server.helpers import job_id
 from tests.slow.cluster.harness import Cluster, Machine, attempt, run
 from tests.slow.cluster.nats_site import Site
 from tests.waiting import until
-from xce.cluster.admin.local_node import holder
+from xce.cluster.admin.local_node import lock_holder
 from xce.cluster.admin.nats.status import survey
 from xce.cluster.admin.plan import Plan
 from xce.cluster.node import Node
@@ -73,7 +73,7 @@ def test_a_server_whose_port_is_taken_says_so_and_does_not_start(tmp_path):
             with socket.create_server((address.host, address.port)):
                 result = host.attempt("xce", "cluster", "start")
             assert f"cannot listen at {address}: Address already in use" in result.stderr
-            assert (result.returncode, holder(host.node.lock)) == (1, None)
+            assert (result.returncode, lock_holder(host.node.lock)) == (1, None)
 
 
 def test_a_server_waits_for_a_first_controller_that_is_no_server(tmp_path):
@@ -130,7 +130,7 @@ def test_jobs_outlive_a_stop_and_a_renewal(tmp_path):
         job = job_id(head.run("bsub", "touch started; until [ -e go ]; do sleep 0.05; done"))
         until((tmp_path / "started").exists)
         head.run("xce", "cluster", "stop")
-        assert (holder(head.node.lock), head.nats_pid()) == (None, None)
+        assert (lock_holder(head.node.lock), head.nats_pid()) == (None, None)
         assert "Run 'xce cluster start'" in [each["fix"] for each in diagnosis(head)]
 
         head.run("xce", "cluster", "renew", "head", "--authority", cluster.authority)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from xce.cluster.replication.chain import BrokenChain, Position, Reader, Record, seal
+from xce.cluster.replication.chain import BrokenChain, ChainReader, Position, Record, encode_record
 from xce.cluster.transport.bus import MAX_PAYLOAD
 from xce.model.changes import Changes, ClusterState
 
@@ -20,13 +20,13 @@ def term(after, *records):
     """A leader's messages, from its takeover."""
     epoch, messages = after.sequence + 1, []
     for record in records:
-        sealed, after = seal(record, after, epoch)
+        sealed, after = encode_record(record, after, epoch)
         messages += sealed
     return messages, after
 
 
 def read(messages):
-    reader = Reader(START)
+    reader = ChainReader(START)
     return list(filter(None, map(reader.take, messages))), reader.tip
 
 
@@ -59,6 +59,6 @@ def test_a_gap_a_swap_or_a_repeat_is_noticed(order):
 def test_a_deposed_leader_cannot_write_behind_its_successor():
     first, end = term(START, small(1))
     second, later = term(end, small(2))
-    stale, _ = seal(small(3), later, end.epoch)
+    stale, _ = encode_record(small(3), later, end.epoch)
     with pytest.raises(BrokenChain, match="did not lead"):
         read(first + second + stale)

@@ -15,10 +15,10 @@ from xce.cluster.transport.messages import (
     VERSION,
     Connect,
     Connected,
-    Grant,
     Heartbeat,
+    HostLeaseGrant,
     OpenTunnel,
-    Unknown,
+    UnknownSession,
     decode_down_envelope,
 )
 from xce.journal import Journal
@@ -87,9 +87,9 @@ def test_the_leader_waits_longer_than_the_host_and_then_renews_nothing_unseen(pl
         session = leader.join()
         leader.wait(100)
         leader.now += 0.9
-        assert leader.hear(Heartbeat(session, 55.0, 0.0)) == Grant(session, 55.0, LEASE)
+        assert leader.hear(Heartbeat(session, 55.0, 0.0)) == HostLeaseGrant(session, 55.0, LEASE)
         assert LEASE + REPORT_INTERVAL < leader.seconds_until_the_lease_is_over() < LEASE + 10
-        assert leader.hear(Heartbeat(session, 56.0, 0.0)) == Unknown(session, 7)
+        assert leader.hear(Heartbeat(session, 56.0, 0.0)) == UnknownSession(session, 7)
 
     play(scenario)
 

@@ -14,7 +14,7 @@ import pytest
 from tests.fast.server.helpers import job_id
 from tests.slow.cluster.harness import Cluster, Machine, environment, with_root_jobs
 from tests.waiting import until
-from xce.cluster.admin.local_node import ask, holder
+from xce.cluster.admin.local_node import ask, lock_holder
 from xce.journal import set_aside
 from xce.model.errors import XceError
 from xce.worker.probes.hardware import probe_host
@@ -289,7 +289,7 @@ def test_the_configuration_is_edited_on_either_controller_and_outlives_a_failove
         job = submit(user, "-m", "s", gated(cluster, "gate"))
         with background(user, "bwait", "-w", f"done({job})") as waiting:
             until(lambda: starts(cluster, "gate"))
-            os.kill(holder(leader.folder / "controller.lock"), signal.SIGSTOP)
+            os.kill(lock_holder(leader.folder / "controller.lock"), signal.SIGSTOP)
             assert ask(user.node, "status")["leader"] == standby.name  # it was put to the frozen one first
             (cluster.folder / "gate").touch()
             assert waiting.wait(60) == 0

@@ -7,7 +7,7 @@ import pytest
 
 from tests.slow.cluster.harness import Cluster, Machine, environment
 from tests.waiting import until
-from xce.cluster.admin.local_node import holder
+from xce.cluster.admin.local_node import lock_holder
 
 pytestmark = pytest.mark.cluster
 
@@ -26,10 +26,10 @@ def host(tmp_path_factory):
 
 
 def test_a_deleted_socket_and_lock_come_back(host):
-    pid, mode = holder(host.node.lock), host.node.socket.stat().st_mode
+    pid, mode = lock_holder(host.node.lock), host.node.socket.stat().st_mode
     host.node.socket.unlink()
     host.node.lock.unlink()
-    until(lambda: host.node.socket.exists() and holder(host.node.lock) == pid)
+    until(lambda: host.node.socket.exists() and lock_holder(host.node.lock) == pid)
     host.run("lsid")
     assert host.node.socket.stat().st_mode == mode
 

@@ -16,7 +16,7 @@ from xce.cluster.replication import bootstrap
 from xce.cluster.replication.chain import BrokenChain, Record
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
-from xce.cluster.replication.streams import Fenced, Log, NoStream
+from xce.cluster.replication.streams import Fenced, FencedLog, NoStream
 from xce.cluster.transport.bus import Bus, Unreachable
 from xce.model.changes import Changes
 
@@ -31,7 +31,7 @@ def host(tmp_path_factory):
 class Bench:
     def __init__(self, bus, folder, stack):
         self.bus, self._folder, self._stack = bus, folder, stack
-        self.log = Log(bus, bus.node.subjects.journal)
+        self.log = FencedLog(bus, bus.node.subjects.journal)
 
     async def replica(self, name):
         replica = self._stack.enter_context(closing(Replica(self.bus, self._folder / f"{name}.db")))
@@ -44,13 +44,13 @@ class Bench:
         await replica.commit()
         return replica
 
-    async def found(self):
+    async def create_streams(self):
         self.bus.node.seed.mkdir(exist_ok=True)
         (self.bus.node.seed / "roster.json").unlink(missing_ok=True)
         (self.bus.node.seed / "replace").touch()
         while True:
             try:
-                return await bootstrap.found(self.bus)
+                return await bootstrap.create_streams(self.bus)
             except Unreachable:
                 await asyncio.sleep(0.05)
 
@@ -62,7 +62,7 @@ def on_new_streams(host, tmp_path):
         connection = asyncio.create_task(bus.run())
         with ExitStack() as stack:
             bench = Bench(bus, tmp_path, stack)
-            await bench.found()
+            await bench.create_streams()
             await scenario(bench)
         connection.cancel()
 
@@ -94,17 +94,17 @@ def test_a_deposed_leader_commits_nothing_and_forgets_what_it_had_staged(on_new_
 
 def test_an_append_whose_answer_was_lost_is_stored_once(on_new_streams, monkeypatch):
     async def scenario(bench):
-        leader, honest = await bench.leader("leader"), Log._try_append
+        leader, honest = await bench.leader("leader"), FencedLog._try_append
 
         async def lose_the_answer(*arguments):
-            monkeypatch.setattr(Log, "_try_append", forget_the_id)
+            monkeypatch.setattr(FencedLog, "_try_append", forget_the_id)
             await honest(*arguments)
             raise Unreachable("timeout")
 
         async def forget_the_id(log, after, data, topic, identity):  # as NATS does after two minutes
             return await honest(log, after, data, topic, "another")
 
-        monkeypatch.setattr(Log, "_try_append", lose_the_answer)
+        monkeypatch.setattr(FencedLog, "_try_append", lose_the_answer)
         await write(leader, "once")
         assert (await bench.log.extent()).last == leader.position.sequence == leader.position.epoch + 1
 
@@ -155,7 +155,7 @@ def test_a_lost_stream_is_not_made_again_and_a_restored_one_fences_the_old_leade
         await bench.log.delete()
         with pytest.raises(NoStream):
             await bench.replica("standby")
-        await bench.found()
+        await bench.create_streams()
         with pytest.raises(Fenced):
             await write(old, "stale")
         old.close()
@@ -173,13 +173,13 @@ def test_the_lease_passes_on_only_after_its_holder_has_stopped_counting_on_it(on
 
     async def scenario(bench):
         first, second = lease_of(bench.bus, "first"), lease_of(bench.bus, "second")
-        assert await first.try_to_take()
-        while not await second.try_to_take():
+        assert await first.try_acquire()
+        while not await second.try_acquire():
             await asyncio.sleep(0.01)
         assert not first.is_held
         with pytest.raises(Fenced):
-            await first.keep()
-        await second.give_up()
-        assert await first.try_to_take()
+            await first.renew_forever()
+        await second.release()
+        assert await first.try_acquire()
 
     on_new_streams(scenario)

@@ -14,7 +14,7 @@ from tests.slow.faults.simulation.world import simulated
 from tests.waiting import until
 from xce.config import read_config
 from xce.journal import Journal
-from xce.journal.prune import STRETCH
+from xce.journal.prune import BATCH_ROWS
 from xce.model import dependency
 from xce.model.changes import Changes, ClusterState, Transition
 from xce.model.errors import ConfigError
@@ -116,7 +116,7 @@ def test_what_comes_into_use_during_a_pass_is_spared(site):
 def test_each_turn_deletes_only_a_stretch(site):
     site.turn(jobs=[*(job(1, 20, index) for index in range(1, 1001)), *(job(n, 20) for n in range(2, 1000))])
     sizes = [len(changes.expired.records) for changes in site.make_pass() if changes.expired]
-    assert (max(sizes), sum(sizes), site.ids()) == (STRETCH, 1998, [])
+    assert (max(sizes), sum(sizes), site.ids()) == (BATCH_ROWS, 1998, [])
 
 
 def test_a_longer_period_takes_effect_in_the_middle_of_a_pass(site):

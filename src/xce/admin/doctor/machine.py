@@ -25,7 +25,7 @@ from xce.worker.os import cgroups, enforcement
 from xce.worker.os.scope import new_scope
 from xce.worker.probes.hardware import probe_host
 from xce.worker.shortages import read_shortages
-from xce.worker.spool import Layout
+from xce.worker.spool import LauncherFiles
 
 VERSION = version("xce")
 
@@ -181,7 +181,7 @@ def check_tracking(home: Path) -> Finding:
         elif os.geteuid():
             fix = "Start XCE as root, or on cgroup v2 from a login in which 'systemd-run --user --scope true' works"
         else:
-            fix = f"XCE needs systemd, or a writable cgroup with the memory controller. See {Layout(home).log}"
+            fix = f"XCE needs systemd, or a writable cgroup with the memory controller. See {LauncherFiles(home).log}"
         return Finding("cgroups", "warn", detail, f"{fix}. Then restart XCE while no job runs")
     detail = f"Jobs are tracked by {found.tracking}, and the kernel enforces memory limits"
     missing = ["CPU share"] * (not found.cpu) + ["GPUs"] * (found.has_gpus and not found.devices)

@@ -18,7 +18,7 @@ from xce.admin.doctor.machine import (
     first_names,
 )
 from xce.cluster.admin.certificates import Credential, read_certificate
-from xce.cluster.admin.local_node import ask, command_for, holder, is_owner
+from xce.cluster.admin.local_node import ask, command_for, is_owner, lock_holder
 from xce.cluster.admin.nats import binary
 from xce.cluster.admin.nats.server import CONFIG_FILE, ROUTE_ERROR_FILE
 from xce.cluster.admin.nats.status import Survey, survey
@@ -42,12 +42,12 @@ def check_node(node: Node) -> Iterator[Finding]:
     else:
         yield Finding("node", "warn", "Its certificates and NATS were not checked", "Run 'xce doctor' as root")
     yield check_disk(node.folder, "Put the node's folder on a local disk")
-    if not is_owner(node) or holder(node.lock):
+    if not is_owner(node) or lock_holder(node.lock):
         yield from _check_roster(node)
 
 
 def _check_as_owner(node: Node) -> Iterator[Finding]:
-    if pid := holder(node.lock):
+    if pid := lock_holder(node.lock):
         yield Finding("node", "ok", f"{node.name} runs in {node.folder} (pid {pid})")
         yield from check_shortages(node.folder)
     else:
@@ -138,7 +138,7 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
 
 def check_routes(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
     """The connections between XCE's own servers. A server knows its failures, and a controller knows who is linked."""
-    problems = list(_own_route_problems(node)) if node.name in plan.servers and holder(node.lock) else []
+    problems = list(_own_route_problems(node)) if node.name in plan.servers and lock_holder(node.lock) else []
     is_surveyed = bool(found.settings) and len(found.versions) > 1
     reached = [name for name, address in plan.servers.items() if f"tls://{address}" in found.versions]
     # Only a server's own count is evidence: one that did not answer may just be slow.
@@ -175,7 +175,7 @@ def _way_in(node: Node, plan: Plan, url: str, cause: str) -> str:
     if "version" in cause:
         return f"Upgrade it to {binary.dotted(binary.ADVISED)} or later"
     own = plan.servers.get(node.name)
-    if own and url.endswith(f"//{own}") and holder(node.lock):
+    if own and url.endswith(f"//{own}") and lock_holder(node.lock):
         return f"It is this node's own. See {log_of(node)}, and check that no other program holds its ports"
     start = "Start that server" if plan.site_servers else "Run 'xce cluster start' on that server"
     return f"{start}, and check that its name resolves and that no firewall bars port {url.rpartition(':')[2]}"

@@ -16,7 +16,7 @@ from xce.util.system import write_atomic
 
 _TIMEOUT = 40
 _FIRST_CONTROLLER_TIMEOUT = 10
-_FOUNDING_TIMEOUT = 300
+_BOOTSTRAP_TIMEOUT = 300
 
 
 def install(path: Path, folder: Path) -> Node:
@@ -116,10 +116,10 @@ def _is_open(address: Address) -> bool:
     return True
 
 
-def await_founding(node: Node) -> None:
+def await_bootstrap(node: Node) -> None:
     """Start a controller that has a seed, and wait until the cluster serves from it."""
     service.start(node)
-    deadline = time.monotonic() + _FOUNDING_TIMEOUT
+    deadline = time.monotonic() + _BOOTSTRAP_TIMEOUT
     while node.seed.exists():
         if time.monotonic() > deadline:
             raise XceError(f"The stream is not rebuilt yet. {node.name} keeps trying; see {service.log_of(node)}")

@@ -63,7 +63,7 @@ def command_for(node: Node, words: str) -> str:
     return f"xce {words}" if wire.site_socket() == str(node.socket) else f"xce {words} --dir {node.folder}"
 
 
-def holder(lock: Path) -> int | None:
+def lock_holder(lock: Path) -> int | None:
     """The id of the process that holds a lock file, or 0 if it has yet to write it."""
     with suppress(FileNotFoundError), lock.open("rb") as file:
         try:

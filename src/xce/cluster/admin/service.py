@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from xce.client.stop import is_running
-from xce.cluster.admin.local_node import command_for, holder, require_owner
+from xce.cluster.admin.local_node import command_for, lock_holder, require_owner
 from xce.cluster.admin.nats import binary
 from xce.cluster.admin.plan import Plan
 from xce.cluster.node import DEFAULT_FOLDER, Node
@@ -71,7 +71,7 @@ def install(node: Node) -> None:
 def start(node: Node) -> bool:
     """Whether it had to be started."""
     require_owner(node)
-    if holder(node.lock) is not None:
+    if lock_holder(node.lock) is not None:
         return False
     _require_free_ports(node)
     process = None
@@ -94,7 +94,7 @@ def start(node: Node) -> bool:
 def _require_free_ports(node: Node) -> None:
     """Or whatever holds a server's port would pass for the server."""
     servers = Plan.read(node.folder).servers
-    if node.name not in servers or holder(node.folder / "server.lock") is not None:  # it is still on its way out
+    if node.name not in servers or lock_holder(node.folder / "server.lock") is not None:  # it is still on its way out
         return
     own = servers[node.name]
     for address in (own.listener, own.route.listener) if len(servers) > 1 else (own.listener,):
@@ -111,19 +111,19 @@ def _require_free_ports(node: Node) -> None:
 def _has_started(node: Node) -> bool:
     """Reads the lock without trying it, which could make the starting process think that it is taken."""
     pid = node.lock.read_bytes().strip() if node.lock.exists() else b""
-    return pid.isdigit() and is_running(int(pid)) and holder(node.lock) is not None
+    return pid.isdigit() and is_running(int(pid)) and lock_holder(node.lock) is not None
 
 
 def stop(node: Node) -> bool:
     """Whether it was running. Its jobs go on."""
     require_owner(node)
-    pid = holder(node.lock)
+    pid = lock_holder(node.lock)
     if is_managed(node) and (SYSTEM_UNITS / UNIT).exists():
         _systemctl("stop", UNIT)
-    if running := holder(node.lock):
+    if running := lock_holder(node.lock):
         os.kill(running, signal.SIGTERM)
     deadline = time.monotonic() + _TIMEOUT
-    while holder(node.lock) is not None:
+    while lock_holder(node.lock) is not None:
         if time.monotonic() > deadline:
             raise XceError(f"The node (pid {pid}) has not stopped after {_TIMEOUT} s. See {log_of(node)}")
         time.sleep(0.02)

@@ -21,7 +21,7 @@ from xce.cluster.node import Node
 from xce.cluster.tasks import first_of
 from xce.cluster.transport.bus import Bus
 from xce.cluster.transport.channel import ReliableChannel
-from xce.cluster.transport.messages import CloseTunnel, Credit, Data, Down, Leaving, NodeState, OpenTunnel, Setup
+from xce.cluster.transport.messages import CloseTunnel, Credit, Data, Down, NodeState, NodeStopping, OpenTunnel, Setup
 from xce.cluster.transport.multiplexer import Multiplexer, join
 from xce.model.errors import XceError
 from xce.server.clients.acceptor import Acceptor
@@ -79,7 +79,7 @@ class Agent:
 
     async def _take_leave(self) -> None:
         if link := self._uplink.link:
-            link.put(Leaving())
+            link.put(NodeStopping())
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FAREWELL_TIMEOUT):
                     while link.backlog:
@@ -156,7 +156,7 @@ class Agent:
         if not is_daemon and os.geteuid() != 0:  # it could run the job as nobody but itself
             raise XceError(f"This node serves only {user_name(os.geteuid())}, because it was not started by root")
         async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
-            kind, payload = await client.receive(wire.OPENING)
+            kind, payload = await client.receive(wire.FIRST_FRAMES)
         timing = self._node.timing
         timeout = timing.leader_lease + timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
         is_repeatable = kind == wire.REQUEST and _is_repeatable(payload)
@@ -168,7 +168,7 @@ class Agent:
                 return
             leader = tunnels.open(user, is_daemon=is_daemon)
             if client.is_crowded:
-                leader.post(wire.CROWDED)
+                leader.post(wire.LOW_ON_FDS)
             leader.post(kind, payload)
             if is_awaited:  # a job's last words must still be passed on, but not a client's unread input
                 client.on_hang_up = leader.abort
@@ -203,7 +203,7 @@ class Agent:
             except (Gone, TimeoutError):
                 pass
             except (XceError, OSError) as error:
-                connection.post(wire.REFUSAL, str(error).encode(errors="backslashreplace"))
+                connection.post(wire.ERROR, str(error).encode(errors="backslashreplace"))
             finally:
                 connection.close()
 

@@ -32,9 +32,9 @@ async def relay(engine: Engine, effect: Peek, reader: Connection, client: Connec
     releasing = asyncio.create_task(release())
     try:
         while True:
-            kind, payload = await reader.receive(wire.OUT + wire.ANSWER + wire.REFUSAL)
+            kind, payload = await reader.receive(wire.OUT + wire.ANSWER + wire.ERROR)
             if kind != wire.OUT:
-                return os.fsdecode(payload) if kind == wire.REFUSAL else None
+                return os.fsdecode(payload) if kind == wire.ERROR else None
             await client.send(kind, payload)
     except Gone:
         return f"Host {first_host(effect.job)} does not answer"

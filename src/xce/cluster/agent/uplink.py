@@ -20,10 +20,10 @@ from xce.cluster.transport.messages import (
     Connected,
     ConnectRefused,
     Down,
-    Grant,
     Heartbeat,
+    HostLeaseGrant,
     Packet,
-    Unknown,
+    UnknownSession,
     decode_down,
     decode_down_envelope,
 )
@@ -131,12 +131,12 @@ class Uplink:
                 for message in link.take(envelope):
                     if not link.is_closed:
                         self._listener.on_message(message)
-            case Grant() if link and envelope.session == link.session and envelope.uptime > self._granted_at:
+            case HostLeaseGrant() if link and envelope.session == link.session and envelope.uptime > self._granted_at:
                 self._take_grant(envelope)
-            case Unknown() if envelope.epoch > self._epoch:
+            case UnknownSession() if envelope.epoch > self._epoch:
                 self._epoch = envelope.epoch
                 self.start_over()
-            case Unknown() if link and envelope.session == link.session and envelope.epoch == self._epoch:
+            case UnknownSession() if link and envelope.session == link.session and envelope.epoch == self._epoch:
                 self.start_over()
             case Connected(nonce, grant) if not link and nonce == self._nonce and grant.session.epoch >= self._epoch:
                 self._begin(grant)
@@ -148,7 +148,7 @@ class Uplink:
                 if envelope.revoked:
                     self._listener.on_revoked()
 
-    def _begin(self, grant: Grant) -> None:
+    def _begin(self, grant: HostLeaseGrant) -> None:
         log.info("In session with the leader of epoch %d", grant.session.epoch)
         self._epoch, self.refusal, self._beat_at = grant.session.epoch, None, 0.0
         self.link = ReliableChannel(grant.session, self._send, decode_down)
@@ -156,7 +156,7 @@ class Uplink:
         self._listener.on_session(self.link)
         self._hurry.set()
 
-    def _take_grant(self, grant: Grant) -> None:
+    def _take_grant(self, grant: HostLeaseGrant) -> None:
         self._granted_at, self._lease_until = grant.uptime, grant.uptime + grant.seconds
         self._bus.note_answer()
         self._listener.on_lease(self._lease_until)

@@ -78,9 +78,9 @@ async def _fetch(leader: "Leader", name: str) -> bytes | None:
             return None
         with closing(connection):
             async with asyncio.timeout(_TIMEOUT):
-                kind, payload = await connection.receive(wire.ANSWER + wire.RELEASE + wire.REFUSAL)
+                kind, payload = await connection.receive(wire.ANSWER + wire.RELEASE + wire.ERROR)
     except (Gone, OSError) as error:
         raise ConfigError(f"Cannot read xce.toml on {name}: {str(error) or 'it does not answer'}") from None
-    if kind == wire.REFUSAL:
+    if kind == wire.ERROR:
         raise ConfigError(f"Cannot read xce.toml on {name}: {payload.decode(errors='replace')}")
     return payload if kind == wire.ANSWER else None

@@ -12,7 +12,7 @@ from xce.cluster.leader.config_file import follow_config
 from xce.cluster.leader.membership import Members, config_text
 from xce.cluster.leader.service import HOST_LEASE, Leader, longest_host_lease
 from xce.cluster.node import Node
-from xce.cluster.replication.bootstrap import found
+from xce.cluster.replication.bootstrap import create_streams
 from xce.cluster.replication.chain import Record
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
@@ -53,7 +53,7 @@ async def _take_turns(bus: Bus) -> None:
         with closing(replica):
             await _follow(bus, replica, lease)
             try:
-                await first_of(lease.keep(), _lead(bus, replica, lease))
+                await first_of(lease.renew_forever(), _lead(bus, replica, lease))
             except Fenced as error:
                 log.warning("Deposed: %s", error)
             except (XceError, OSError) as error:
@@ -63,7 +63,7 @@ async def _take_turns(bus: Bus) -> None:
                 backoff.log(error)
                 pause = max(pause, backoff.next_pause())
             finally:
-                await lease.give_up()
+                await lease.release()
         gc.unfreeze()  # the term's jobs were kept from the collector
         await asyncio.sleep(pause)
 
@@ -76,13 +76,13 @@ async def _follow(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     while True:
         try:
             if node.seed.exists():
-                await found(bus, replica)
+                await create_streams(bus, replica)
             await replica.catch_up()
             if (latest := config_text(replica.journal) or b"") != text:
                 follow_config(node, text := latest)
             if problem is not None:
                 _publish_problem(node, None)
-            if await lease.try_to_take():
+            if await lease.try_acquire():
                 return
             if problem is not None:
                 log.info("Standing by at message %d", replica.position.sequence)

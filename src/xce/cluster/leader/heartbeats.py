@@ -20,13 +20,13 @@ from xce.cluster.transport.messages import (
     Connect,
     Connected,
     ConnectRefused,
-    Grant,
     Heartbeat,
+    HostLeaseGrant,
     NodeState,
     OpenTunnel,
     Packet,
     SessionId,
-    Unknown,
+    UnknownSession,
     Up,
     decode_up,
     decode_up_envelope,
@@ -165,7 +165,7 @@ class HeartbeatTracker:
             return
         self.clock += min(passed, self._timing.heartbeat)
         if self.clock < self._timing.heartbeat:  # after that, each node learns of it from the answer to its beat
-            self._bus.send(self._subjects.everyone, encode(Unknown(SessionId(0, 0), self._epoch)))
+            self._bus.send(self._subjects.everyone, encode(UnknownSession(SessionId(0, 0), self._epoch)))
         lease = _safely_over(self._timing.host_lease)
         for member in list(self._roster.members.values()):
             contact = self.of(member)
@@ -185,7 +185,7 @@ class HeartbeatTracker:
         session, contact.session = contact.session, None
         if session:
             session.close()
-            self._send(member.token, Unknown(session.link.session, self._epoch))
+            self._send(member.token, UnknownSession(session.link.session, self._epoch))
         self._listener.on_change(member.name)
 
     def _now(self) -> float:
@@ -214,7 +214,7 @@ class HeartbeatTracker:
             return
         session = member and self.of(member).session
         if not member or not session or session.link.session != envelope.session:
-            self._send(token, Unknown(envelope.session, self._epoch))
+            self._send(token, UnknownSession(envelope.session, self._epoch))
         elif isinstance(envelope, Packet):
             self._take_packet(member, session, envelope)
         else:
@@ -264,14 +264,14 @@ class HeartbeatTracker:
             self._listener.on_change(member.name)
         self._listener.on_beat(member.name, beat)
 
-    def _grant(self, member: Member, session: SessionId, asked_at: float) -> Grant:
+    def _grant(self, member: Member, session: SessionId, asked_at: float) -> HostLeaseGrant:
         contact = self.of(member)
         if contact.is_silent:
             log.info("Host %s is heard again", member.name, extra={"host": member.name})
             self._listener.on_change(member.name)
         contact.heard, contact.last_seen = self._now(), time.time()
         contact.is_silent = contact.lease_is_over = False
-        return Grant(session, asked_at, self._timing.host_lease)
+        return HostLeaseGrant(session, asked_at, self._timing.host_lease)
 
 
 def _safely_over(lease: float) -> float:

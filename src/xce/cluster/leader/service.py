@@ -17,7 +17,7 @@ from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
 from xce.cluster.tasks import first_of
 from xce.cluster.transport.bus import Bus
-from xce.cluster.transport.messages import Heartbeat, Leaving, NodeState, OpenTunnel, Reports, Setup, Up
+from xce.cluster.transport.messages import Heartbeat, NodeState, NodeStopping, OpenTunnel, Reports, Setup, Up
 from xce.commands.conf_files import conf_environment, conf_files
 from xce.commands.effects import Peek
 from xce.config.membership import Membership
@@ -108,7 +108,7 @@ class Leader(Service):
             case NodeState():
                 self.host_manager.take_arrival(session, message)
                 self._set_up([session])
-            case Leaving():
+            case NodeStopping():
                 session.is_leaving = True
                 self.on_change(session.name)
             case _:

@@ -20,7 +20,7 @@ from xce.cluster.node import Node
 from xce.cluster.replication.chain import Position
 from xce.cluster.replication.replica import POSITION, Replica, position_of
 from xce.cluster.replication.snapshots import Snapshots
-from xce.cluster.replication.streams import Log, NoStream
+from xce.cluster.replication.streams import FencedLog, NoStream
 from xce.cluster.transport.bus import Bus, Unreachable
 from xce.journal import Journal, copy_journal, set_aside
 from xce.model.changes import Changes
@@ -40,13 +40,17 @@ def check_seed_journal(path: Path) -> None:
             )
 
 
-async def found(bus: Bus, replica: Replica | None = None) -> None:
+async def create_streams(bus: Bus, replica: Replica | None = None) -> None:
     """Use up the node's seed. It can be cut short at any point and done again.
 
     `replica` is the node's own copy, through which the ids of a stream that is replaced stay used.
     """
     node = bus.node
-    journal, lease, snapshots = Log(bus, node.subjects.journal), Log(bus, node.subjects.lease), Snapshots(bus)
+    journal, lease, snapshots = (
+        FencedLog(bus, node.subjects.journal),
+        FencedLog(bus, node.subjects.lease),
+        Snapshots(bus),
+    )
     overwrite = node.seed / "replace"
     if overwrite.exists() or not await _exists(journal):
         draft = node.seed / "snapshot.db"
@@ -79,7 +83,7 @@ async def _keep_latest_ids(replica: Replica, draft: Path) -> None:
             journal.commit(Changes(standing=replace(standing, next_id=next_id)))
 
 
-async def _exists(stream: Log) -> bool:
+async def _exists(stream: FencedLog) -> bool:
     try:
         await stream.extent()
     except NoStream:
@@ -116,7 +120,7 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         earlier = position_of(journal)
         position = Position(max(sequence, earlier.sequence + 1 if earlier else 0), 0, b"")
         journal.stage(Changes(), {**roster.drain(), POSITION: msgpack.encode(position)})
-        journal.confirm()
+        journal.commit_staged()
     return position
 
 

@@ -34,34 +34,34 @@ class Position(Struct, frozen=True):
     digest: bytes
 
 
-class _Piece(Struct, array_like=True):
+class _Fragment(Struct, array_like=True):
     format: int
     epoch: int
     more: bool  # whether the record goes on in the next message
     part: bytes
 
 
-_decode_piece = msgpack.Decoder(_Piece).decode
+_decode_piece = msgpack.Decoder(_Fragment).decode
 _decode_record = msgpack.Decoder(Record).decode
 
 
-def _link(before: Position, body: bytes) -> bytes:
+def _chain_hash(before: Position, body: bytes) -> bytes:
     return blake2b(body, key=before.digest, salt=before.sequence.to_bytes(8), digest_size=_DIGEST_SIZE).digest()
 
 
-def seal(record: Record, after: Position, epoch: int) -> tuple[list[bytes], Position]:
+def encode_record(record: Record, after: Position, epoch: int) -> tuple[list[bytes], Position]:
     """The messages that put `record` behind `after`, and where they end."""
     packed = zlib.compress(msgpack.encode(record), 1)
     messages = []
     for start in range(0, len(packed), MAX_PAYLOAD):
         end = start + MAX_PAYLOAD
-        body = msgpack.encode(_Piece(FORMAT, epoch, end < len(packed), packed[start:end]))
-        after = Position(after.sequence + 1, epoch, _link(after, body))
+        body = msgpack.encode(_Fragment(FORMAT, epoch, end < len(packed), packed[start:end]))
+        after = Position(after.sequence + 1, epoch, _chain_hash(after, body))
         messages.append(after.digest + body)
     return messages, after
 
 
-class Reader:
+class ChainReader:
     """Takes the messages that follow `tip`, in order."""
 
     def __init__(self, tip: Position) -> None:
@@ -71,7 +71,7 @@ class Reader:
     def take(self, message: bytes) -> Record | None:
         """The record that this message completes."""
         sequence, digest, body = self.tip.sequence + 1, message[:_DIGEST_SIZE], message[_DIGEST_SIZE:]
-        if digest != _link(self.tip, body):
+        if digest != _chain_hash(self.tip, body):
             raise BrokenChain(f"Message {sequence} of the journal does not follow from the one before")
         try:
             piece = _decode_piece(body)

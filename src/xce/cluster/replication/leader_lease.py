@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from msgspec import Struct, msgpack
 
-from xce.cluster.replication.streams import TIMEOUT, Fenced, Log
+from xce.cluster.replication.streams import TIMEOUT, Fenced, FencedLog
 from xce.cluster.transport.bus import Bus
 from xce.worker.host_lease import uptime
 
@@ -24,7 +24,7 @@ class _Claim(Struct, frozen=True):
 
 class LeaderLease:
     def __init__(self, bus: Bus) -> None:
-        self._log = Log(bus, bus.node.subjects.lease)
+        self._log = FencedLog(bus, bus.node.subjects.lease)
         self._claim = _Claim(bus.node.token, bus.node.timing.leader_lease)
         self._sequence = 0
         self._valid_until = 0.0
@@ -35,7 +35,7 @@ class LeaderLease:
         """While this is true, nobody else can have taken over."""
         return uptime() < self._valid_until
 
-    async def try_to_take(self) -> bool:
+    async def try_acquire(self) -> bool:
         """Call it often: a claim lapses once it has been seen to stay the same for its length."""
         if not await self._has_lapsed():
             return False
@@ -61,13 +61,13 @@ class LeaderLease:
         is_stale = now - self._seen_at >= claim.seconds and now - self._watching_since >= claim.seconds / 3
         return is_stale or claim.token == self._claim.token  # the role's lock shows that this node's last run is over
 
-    async def keep(self) -> None:
+    async def renew_forever(self) -> None:
         """Ends only by raising Fenced."""
         while True:
             await asyncio.sleep(self._claim.seconds / _RENEWALS if self.is_held else 0)
             await self._write(self._claim)
 
-    async def give_up(self) -> None:
+    async def release(self) -> None:
         """So that a standby need not wait."""
         self._valid_until = 0.0
         with suppress(Exception):

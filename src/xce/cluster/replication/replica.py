@@ -7,9 +7,9 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from xce.cluster.replication.chain import BrokenChain, Position, Reader, Record, seal
+from xce.cluster.replication.chain import BrokenChain, ChainReader, Position, Record, encode_record
 from xce.cluster.replication.snapshots import Snapshots
-from xce.cluster.replication.streams import Log
+from xce.cluster.replication.streams import FencedLog
 from xce.cluster.transport.bus import Bus
 from xce.journal import Journal, copy_journal, set_aside
 
@@ -30,14 +30,14 @@ class Replica:
 
     def __init__(self, bus: Bus, path: Path) -> None:
         self._path = path
-        self._log = Log(bus, bus.node.subjects.journal)
+        self._log = FencedLog(bus, bus.node.subjects.journal)
         self._snapshots = Snapshots(bus)
         self._staged: list[bytes] = []
         self._open()
 
     def _open(self) -> None:
         self.journal = Journal(self._path, synced=False)
-        self._reader = Reader(position_of(self.journal) or Position(0, 0, b""))
+        self._reader = ChainReader(position_of(self.journal) or Position(0, 0, b""))
 
     @property
     def position(self) -> Position:
@@ -66,7 +66,7 @@ class Replica:
                     raise BrokenChain(f"Message {self.position.sequence + 1} is missing from the stream")
                 if record := self._reader.take(message):
                     self._store(record, self.position)
-            self.journal.confirm()
+            self.journal.commit_staged()
         except BaseException:
             self.close()
             self._open()
@@ -95,9 +95,9 @@ class Replica:
     def stage(self, record: Record, *, taking_over: bool = False) -> None:
         """Let this process read the record. It counts for nothing until `commit` has returned."""
         epoch = self.position.sequence + 1 if taking_over else self.position.epoch
-        self._staged, position = seal(record, self.position, epoch)
+        self._staged, position = encode_record(record, self.position, epoch)
         self._store(record, position)
-        self._reader = Reader(position)
+        self._reader = ChainReader(position)
 
     async def commit(self) -> None:
         """After any failure, close the replica."""
@@ -105,7 +105,7 @@ class Replica:
         for message in self._staged:
             sequence = await self._log.append(sequence, message)
         self._staged = []
-        self.journal.confirm()
+        self.journal.commit_staged()
 
     async def wants_snapshot(self) -> bool:
         """Once the records outweigh two snapshots, so that writing snapshots stays a fixed share of all writing."""

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from msgspec import DecodeError, Struct, msgpack
 
 from xce.cluster.replication.chain import BrokenChain, Position
-from xce.cluster.replication.streams import MARK, Log
+from xce.cluster.replication.streams import MARK, FencedLog
 from xce.cluster.transport.bus import MAX_PAYLOAD, Bus
 
 
@@ -27,7 +27,7 @@ class Manifest(Struct, frozen=True):
 
 class Snapshots:
     def __init__(self, bus: Bus) -> None:
-        self.log = Log(bus, bus.node.subjects.snapshots)
+        self.log = FencedLog(bus, bus.node.subjects.snapshots)
 
     async def latest(self) -> Manifest | None:
         found = await self.log.latest(MARK)

@@ -45,7 +45,7 @@ class Extent(NamedTuple):
     size: int
 
 
-class Log:
+class FencedLog:
     """Its sequences are NATS's plus a base, which rises each time that the stream is made and is in its subjects.
 
     So nothing that was meant for an earlier stream of the same name can land in this one. NATS's own `first_seq` would

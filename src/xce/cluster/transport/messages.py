@@ -66,7 +66,7 @@ class Heartbeat(_Tagged, frozen=True, tag="Beat"):
     standby_problem: str = ""  # why its controller cannot follow the journal
 
 
-class Grant(_Tagged, frozen=True, tag="Grant"):
+class HostLeaseGrant(_Tagged, frozen=True, tag="Grant"):
     """No job of this host will be given to another for `seconds` from the `uptime` at which it asked."""
 
     session: SessionId
@@ -76,10 +76,10 @@ class Grant(_Tagged, frozen=True, tag="Grant"):
 
 class Connected(_Tagged, frozen=True, tag="Welcome"):
     nonce: bytes
-    grant: Grant
+    grant: HostLeaseGrant
 
 
-class Unknown(_Tagged, frozen=True, tag="Unknown"):
+class UnknownSession(_Tagged, frozen=True, tag="Unknown"):
     """The leader has no such session. With a serial of 0 it goes to every node, and tells of a new leader."""
 
     session: SessionId
@@ -129,7 +129,7 @@ class Reports(_Tagged, frozen=True, tag="Reports"):
     reports: list[Running | Ended]
 
 
-class Leaving(_Tagged, frozen=True, tag="Leaving"):
+class NodeStopping(_Tagged, frozen=True, tag="Leaving"):
     """The node's daemon is being stopped. Its jobs run on."""
 
 
@@ -139,9 +139,9 @@ class Setup(_Tagged, frozen=True, tag="Setup"):
 
 
 UpEnvelope = Connect | Packet | Heartbeat
-DownEnvelope = ConnectRefused | Connected | Packet | Grant | Unknown
+DownEnvelope = ConnectRefused | Connected | Packet | HostLeaseGrant | UnknownSession
 Tunnelled = OpenTunnel | Data | Credit | CloseTunnel
-Up = NodeState | Reports | Leaving | Tunnelled
+Up = NodeState | Reports | NodeStopping | Tunnelled
 Down = Setup | Environment | Script | Order | StartTask | RemoteUsage | Acknowledge | Tunnelled
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from xce.server.clients.connection import Connection
-from xce.worker.os.locks import CHECK_INTERVAL, Absence, is_deleted
+from xce.worker.os.locks import CHECK_INTERVAL, MissingFileTimer, is_deleted
 from xce.worker.os.sockets import listen
 from xce.worker.shortages import ShortageNotice
 
@@ -34,7 +34,7 @@ class Acceptor:
         self._capacity = max(self._limit - _RESERVED, 8)
         self._clients: set[asyncio.Task[None]] = set()
         self._notice = ShortageNotice(home, "clients", log.warning)
-        self._absence = Absence(path)
+        self._absence = MissingFileTimer(path)
         self._home = os.open(home, os.O_PATH)
         self._socket = self._listen()
         self._is_accepting = False

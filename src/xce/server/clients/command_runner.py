@@ -171,8 +171,8 @@ class CommandRunner:
                         changed.clear()
 
     async def _answer(self) -> bytes | str:
-        kind, payload = await self._client.receive(wire.ANSWER + wire.NOT_EXECUTABLE + wire.REFUSAL)
-        if kind == wire.REFUSAL:
+        kind, payload = await self._client.receive(wire.ANSWER + wire.NOT_EXECUTABLE + wire.ERROR)
+        if kind == wire.ERROR:
             return os.fsdecode(payload)
         return payload if kind == wire.ANSWER else NotExecutable(payload)
 

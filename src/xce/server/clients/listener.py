@@ -24,7 +24,7 @@ async def serve(service: Service) -> AsyncIterator[None]:
 
     def on_open(connection: Connection) -> None:
         if connection.uid != os.geteuid():
-            connection.post(wire.REFUSAL, f"This is the private cluster of {service.user}".encode())
+            connection.post(wire.ERROR, f"This is the private cluster of {service.user}".encode())
             connection.close()
             return
         task = asyncio.create_task(attend(service, connection, owner))
@@ -53,24 +53,24 @@ async def attend(service: Service, connection: Connection, caller: Caller) -> No
     except RetryLater:
         connection.post(wire.RETRY)
     except XceError as error:
-        connection.post(wire.REFUSAL, str(error).encode(errors="backslashreplace"))
+        connection.post(wire.ERROR, str(error).encode(errors="backslashreplace"))
     except asyncio.CancelledError:
         if service.stopping.is_set():  # a waiting command would otherwise start the daemon again
-            connection.post(wire.REFUSAL, wire.SHUT_DOWN.encode())
+            connection.post(wire.ERROR, wire.SHUT_DOWN.encode())
         raise
     except Exception as error:
         log.exception("A request failed")
-        connection.post(wire.REFUSAL, f"Internal error ({error!a}). See the daemon's log".encode())
+        connection.post(wire.ERROR, f"Internal error ({error!a}). See the daemon's log".encode())
     finally:
         connection.close()
 
 
 async def _dispatch(service: Service, connection: Connection, caller: Caller) -> None:
     async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
-        kind, payload = await connection.receive(wire.OPENING + wire.CROWDED)
-        if kind == wire.CROWDED:
+        kind, payload = await connection.receive(wire.FIRST_FRAMES + wire.LOW_ON_FDS)
+        if kind == wire.LOW_ON_FDS:
             connection.is_crowded = True
-            kind, payload = await connection.receive(wire.OPENING)
+            kind, payload = await connection.receive(wire.FIRST_FRAMES)
     if kind in (wire.CALL, wire.REQUEST):
         await service.unix_groups.wait_for_user(caller.user)
     if kind == wire.CALL:

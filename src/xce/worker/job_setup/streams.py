@@ -16,7 +16,7 @@ from xce.worker.job_setup.failures import CannotStart, HostFault, cannot
 from xce.worker.os.accounts import Account
 from xce.worker.os.linux import memory_file
 from xce.worker.os.spawn import FileAction
-from xce.worker.spool import PASSAGE, job_directory, job_path, moved_to_tmp, output_path, working_directory
+from xce.worker.spool import TRAVERSABLE, job_directory, job_path, moved_to_tmp, output_path, working_directory
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 _PRIVATE = 0o700  # of the directories of -cwd and -outdir, as in LSF
@@ -162,8 +162,8 @@ def _open_kept(path: bytes, account: Account) -> int:
         folder = os.path.dirname(path)
         for each in (os.path.dirname(folder), folder):  # without bringing a deleted cluster's folder back
             with suppress(FileExistsError):
-                os.mkdir(each, PASSAGE)
-                os.chmod(each, PASSAGE)
+                os.mkdir(each, TRAVERSABLE)
+                os.chmod(each, TRAVERSABLE)
         fd = os.open(path, _APPEND, 0o600)
     if account.is_other and (status := os.fstat(fd)).st_uid != account.uid:
         if status.st_size or status.st_uid:  # after a restore, a job's id can be given again

@@ -13,7 +13,7 @@ from msgspec import DecodeError, Struct, field, msgpack
 from xce.model.orders import AttemptId, Ended
 from xce.protocol.launcher import Acknowledge, frame, take_frames
 from xce.worker.os.linux import read
-from xce.worker.spool import Layout
+from xce.worker.spool import LauncherFiles
 
 _SLACK = 2**18  # bytes of settled records that are worth a rewrite
 
@@ -27,7 +27,7 @@ Record = Assigned | Ended | Acknowledge
 
 
 class LauncherLog:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: LauncherFiles) -> None:
         self.running: dict[AttemptId, str] = {}  # to the shepherd's name
         self.results: dict[AttemptId, Ended] = {}
         self._layout = layout

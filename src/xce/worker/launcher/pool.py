@@ -23,7 +23,7 @@ from xce.worker.os.cgroups import Hierarchy
 from xce.worker.os.linux import read
 from xce.worker.shepherd.main import keep
 from xce.worker.shepherd.monitor import REPORT_INTERVAL
-from xce.worker.spool import Layout, ShepherdFiles
+from xce.worker.spool import LauncherFiles, ShepherdFiles
 
 IDLE_LIFE = 5.0
 SILENCE = 30.0  # a shepherd reports every few seconds unless the kernel holds it, as on a dead file server
@@ -52,7 +52,12 @@ class Shepherd:
 
 class ShepherdPool:
     def __init__(
-        self, layout: Layout, name: str, hierarchy: Hierarchy | None, poller: Poller, report: Callable[[Report], None]
+        self,
+        layout: LauncherFiles,
+        name: str,
+        hierarchy: Hierarchy | None,
+        poller: Poller,
+        report: Callable[[Report], None],
     ) -> None:
         self.busy: dict[AttemptId, Shepherd] = {}
         self._layout = layout

@@ -38,9 +38,9 @@ from xce.worker.os import cgroups, sockets
 from xce.worker.os.accounts import own_account
 from xce.worker.os.enforcement import Enforcement
 from xce.worker.os.linux import become_reaper, signal_pipe
-from xce.worker.os.locks import Absence, LockFile, is_deleted, lock_folder
+from xce.worker.os.locks import LockFile, MissingFileTimer, is_deleted, lock_folder
 from xce.worker.shortages import ShortageNotice
-from xce.worker.spool import Layout, open_passage
+from xce.worker.spool import LauncherFiles, make_traversable
 
 LINGER = 2.0  # with nothing to do, for a daemon that has died to come back
 _BACKLOG = 2**20  # bytes that the daemon may be behind before usage reports are dropped
@@ -56,10 +56,12 @@ class _Waiting(NamedTuple):
 
 
 class Launcher:
-    def __init__(self, layout: Layout, lock: int, listener: socket.socket, hierarchy: cgroups.Hierarchy | None) -> None:
+    def __init__(
+        self, layout: LauncherFiles, lock: int, listener: socket.socket, hierarchy: cgroups.Hierarchy | None
+    ) -> None:
         self._layout = layout
         self._lock = lock  # of its folder
-        self._absence = Absence(layout.socket)
+        self._absence = MissingFileTimer(layout.socket)
         self._waiting = OrderedDict[AttemptId, _Waiting]()
         self._shortage = ShortageNotice(layout.home, "jobs", _log)
         self._listener = listener
@@ -245,7 +247,7 @@ def _log(message: str) -> None:
 
 def main(home: str) -> None:
     """Exits once a launcher listens, and leaves that launcher running as nobody's child."""
-    layout = Layout(Path(home))
+    layout = LauncherFiles(Path(home))
     os.umask(0o077)
     try:
         lock = lock_folder(layout.folder)
@@ -253,7 +255,7 @@ def main(home: str) -> None:
     except BlockingIOError:
         return
     for folder in (layout.folder, layout.shepherds):
-        open_passage(folder)
+        make_traversable(folder)
     listener = sockets.listen(layout.socket)
     with suppress(OSError):  # before Linux 6.2, the move to a systemd scope resets the daemon's CPU affinity
         os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))

@@ -8,7 +8,7 @@ from msgspec import DecodeError, Struct, json
 
 from xce.worker.os import cgroups
 from xce.worker.os.linux import read
-from xce.worker.spool import Layout
+from xce.worker.spool import LauncherFiles
 
 
 class Enforcement(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Enforcement(Struct, frozen=True):
         title = hierarchy.dialect.title
         return cls(os.getpid(), title, hierarchy.has_memory, hierarchy.cpu is not None, hierarchy.devices is not None)
 
-    def save(self, layout: Layout) -> None:
+    def save(self, layout: LauncherFiles) -> None:
         draft = _path(layout).with_suffix(".new")
         with suppress(OSError):  # a full disk must not stop the launcher
             draft.write_bytes(json.encode(self))
@@ -36,13 +36,13 @@ class Enforcement(Struct, frozen=True):
 
 def of_running_launcher(home: Path) -> Enforcement | None:
     try:
-        saved = json.decode(_path(Layout(home)).read_bytes(), type=Enforcement)
+        saved = json.decode(_path(LauncherFiles(home)).read_bytes(), type=Enforcement)
         return saved if read(f"/proc/{saved.pid}/comm") == b"xce-launcher\n" else None
     except (OSError, DecodeError):
         return None
 
 
-def _path(layout: Layout) -> Path:
+def _path(layout: LauncherFiles) -> Path:
     return layout.folder / "enforcement.json"
 
 

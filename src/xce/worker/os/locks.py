@@ -30,7 +30,7 @@ class LockFile:
     def __init__(self, path: Path, content: bytes = b"") -> None:
         self._path, self._content = path, content
         self._descriptor = self._acquire()
-        self._absence = Absence(path)
+        self._absence = MissingFileTimer(path)
 
     @property
     def is_deleted(self) -> bool:
@@ -56,7 +56,7 @@ class LockFile:
         return descriptor
 
 
-class Absence:
+class MissingFileTimer:
     """Tells when to create a deleted file again. Doing it at once would make `rm -r` of its folder fail."""
 
     def __init__(self, path: Path) -> None:

@@ -22,16 +22,16 @@ from xce.worker.shepherd.execution import Execution, ShepherdContext
 from xce.worker.shepherd.process_tree import ProcessTree
 from xce.worker.shepherd.remote_part import RemotePartExecution
 from xce.worker.shepherd.sweep import ChunkExecution
-from xce.worker.spool import Layout, ShepherdFiles, open_passage
+from xce.worker.spool import LauncherFiles, ShepherdFiles, make_traversable
 
 _decode_job = msgpack.Decoder(Job).decode
 
 
-def keep(sock: socket.socket, layout: Layout, files: ShepherdFiles, hierarchy: Hierarchy | None) -> None:
+def keep(sock: socket.socket, layout: LauncherFiles, files: ShepherdFiles, hierarchy: Hierarchy | None) -> None:
     become_reaper(b"xce-keeper")
     group = Group(hierarchy, files.name) if hierarchy else None
     with suppress(OSError):  # on a full disk, each job is told which file could not be written
-        open_passage(files.folder)
+        make_traversable(files.folder)
         if group:
             os.symlink(group.path, files.cgroup)
     line = LauncherConnection(sock, files)

@@ -9,7 +9,7 @@ from time import monotonic, process_time
 from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
 from xce.protocol.launcher import RemoteUsage, Settings, StartTask
-from xce.worker.host_lease import has_run_out
+from xce.worker.host_lease import has_expired
 from xce.worker.job_setup.report import duration, size
 from xce.worker.shepherd.connection import LauncherConnection
 from xce.worker.shepherd.process_tree import ProcessTree
@@ -145,7 +145,7 @@ class JobMonitor:
 
     def check_host_lease(self) -> None:
         """There is no grace, even for a job that is already ending: the controller will soon start it elsewhere."""
-        if self._host_lease and has_run_out(self._host_lease):
+        if self._host_lease and has_expired(self._host_lease):
             self.end(Term.LOST, "The host lost touch with the controller, and stopped the job so that it can be rerun.")
             self._signals, self._next_signal = [SIGKILL], monotonic()
 

@@ -113,9 +113,9 @@ async def _ask(user, kind, payload):
     said = b""
     try:
         while True:
-            kind, text = await ours.receive(wire.OUT + wire.ERR + wire.READ + wire.EXIT + wire.REPLY + wire.REFUSAL)
+            kind, text = await ours.receive(wire.OUT + wire.ERR + wire.READ + wire.EXIT + wire.REPLY + wire.ERROR)
             if kind == wire.READ:
-                ours.post(wire.REFUSAL, b"No such file")
+                ours.post(wire.ERROR, b"No such file")
             elif kind in wire.OUT + wire.ERR:
                 said += text
             else:
