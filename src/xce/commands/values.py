@@ -29,7 +29,7 @@ _ENV_NAME = re.compile(r"~?[A-Za-z_][A-Za-z0-9_]*")
 _ENV_REFERENCE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
 
 
-def plain(text: str) -> str:
+def ascii_punctuation(text: str) -> str:
     """The text as it was typed, before a word processor curled its quotes and stretched its dashes."""
     return to_label(text.translate(_PLAIN))
 
@@ -47,19 +47,19 @@ def path(text: str) -> bytes:
     return data
 
 
-def whole(text: str, most: int, least: int = 1) -> int:
+def integer(text: str, most: int, least: int = 1) -> int:
     if not re.fullmatch(r"\s*[0-9]{1,18}\s*", text) or not least <= int(text) <= most:
         raise XceError(f"Expected a whole number from {least} to {most:,}")
     return int(text)
 
 
 def priority(text: str) -> int:
-    return whole(text, MAX_PRIORITY)
+    return integer(text, MAX_PRIORITY)
 
 
 def tasks(text: str) -> tuple[int, int]:
     least, comma, most = text.partition(",")
-    span = whole(least, MAX_TASKS), whole(most if comma else least, MAX_TASKS)
+    span = integer(least, MAX_TASKS), integer(most if comma else least, MAX_TASKS)
     if span[0] > span[1]:
         raise XceError("The least number of tasks is above the most")
     return span
@@ -84,7 +84,7 @@ def with_unit(text: str, unit: str) -> str:
 
 def requirement(text: str) -> str:
     """Without a pair of quotes around the whole, which LSF accepts and dvsim sends."""
-    text = plain(text)
+    text = ascii_punctuation(text)
     quoted = re.fullmatch(r"""\s*(['"])(.*)\1\s*""", text, re.DOTALL)
     return quoted[2] if quoted else text
 
@@ -110,7 +110,7 @@ def size_limit(text: str, unit: str) -> int:
     return amount
 
 
-def moment(text: str, now: float) -> float:
+def next_time(text: str, now: float) -> float:
     """The next time that fits `[[[year:]month:]day:]hour:minute`. The present minute counts."""
     expected = XceError("Expected a time as [[[year:]month:]day:]hour:minute")
     if not re.fullmatch(r"[0-9]{1,4}(?::[0-9]{1,2}){1,4}", text):
@@ -162,7 +162,7 @@ def job_name(text: str) -> tuple[str, Indices | None, int | None]:
             raise XceError("Bad job name. An array is written as NAME[1-100] or NAME[1-100]%5")
         return label(text), None, None
     try:
-        indices = Indices.parse(plain(match[2]))
+        indices = Indices.parse(ascii_punctuation(match[2]))
     except XceError as error:
         raise XceError(f"Bad job name. {error}") from None
     if match[3] and int(match[3]) == 0:
@@ -194,7 +194,7 @@ def signal_number(text: str) -> int:
     return known[name]
 
 
-def notices(text: str) -> tuple[str, ...]:
+def notify_events(text: str) -> tuple[str, ...]:
     events = {"start": "start", "done": "end", "exit": "failure"}
     words = [word for word in text.split() if word != "suspend"]
     if not set(words) <= set(events):

@@ -172,7 +172,7 @@ class Advisor:
         """The limits that another queue fills in, where the job's owner has given none."""
         if request.queue == self._request.queue:
             return {}
-        queue, asked = self._scheduler_state.config.queues[request.queue], self._case.job.spec.as_asked().request
+        queue, asked = self._scheduler_state.config.queues[request.queue], self._case.job.spec.as_submitted().request
         its_own = {
             "run_limit": queue.default_run_limit or queue.max_run_limit,
             "mem_limit": queue.default_mem_limit or queue.max_mem_limit,

@@ -109,7 +109,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     pending_limit: int | None = None  # -ptl; as in LSF, this and -eptl are only shown
     eligible_pending_limit: int | None = None
 
-    def as_asked(self) -> "JobSpec":
+    def as_submitted(self) -> "JobSpec":
         """Without the limits that its queue filled in, so that another queue can give its own."""
         if not self.inherited:
             return self

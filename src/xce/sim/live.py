@@ -105,7 +105,7 @@ class LiveCopy:
             submit = max(submit, last.submitted)  # ids must rise, even if the clock was once set back
             releases = [event.time for event in last.events if event.what is EventKind.RELEASED]
             spec = replace(
-                last.spec.as_asked(),
+                last.spec.as_submitted(),
                 array=last.indices and Indices.of(sorted(chain.from_iterable(job.indices or () for job in kept))),
                 hold=False,
                 begin=max(filter(None, [last.spec.begin, *releases]), default=None),

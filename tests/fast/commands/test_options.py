@@ -58,13 +58,13 @@ def test_durations(written, seconds):
 )
 def test_a_past_time_rolls_forward_unless_its_year_is_given(written, expected):
     now = datetime(2026, 12, 25, 12, 0, 30).timestamp()
-    assert values.moment(written, now) == datetime(*expected).timestamp()
+    assert values.next_time(written, now) == datetime(*expected).timestamp()
 
 
 @pytest.mark.parametrize("written", ["25:00", "2:30:8:00", "noon", "21:1:1:1:1", "9999:13:1:1:1"])
 def test_impossible_times(written):
     with pytest.raises(XceError, match="Expected"):
-        values.moment(written, 1.7e9)
+        values.next_time(written, 1.7e9)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def _bpeek(context: CommandContext) -> Steps:
         raise WrongState(f"Job <{job.label}>: " + ("Job ended before it started" if job.outcome else "Not yet started"))
     if job.spec.program.interactive and not job.spec.program.stdout:
         raise WrongState(f"Job <{job.label}> is interactive: its output goes to its bsub, and is not kept")
-    last = values.whole(context.values["-c"], 2**53) if context.has("-c") else 0
+    last = values.integer(context.values["-c"], 2**53) if context.has("-c") else 0
     program = job.spec.program
     streams: list[Literal["stdout", "stderr"]] = ["stdout"]
     if program.stderr not in (None, program.stdout):

@@ -132,7 +132,7 @@ def _mover(end: str) -> Callable[[CommandContext], Steps]:
         if len(context.operands) > 2:
             raise XceError("Give one job, and at most one position")
         try:
-            position = values.whole(context.operands[1], MAX_POSITION) if context.operands[1:] else 1
+            position = values.integer(context.operands[1], MAX_POSITION) if context.operands[1:] else 1
         except XceError as error:
             raise XceError(f"Position: {error}") from None
         return _each(
@@ -164,7 +164,7 @@ def _hosts_with_tasks(text: str) -> dict[str, int | None]:
     for word in text.split():
         name, has_count, count = word.partition("#")
         try:
-            counts.setdefault(name, []).append(values.whole(count, MAX_TASKS) if has_count else None)
+            counts.setdefault(name, []).append(values.integer(count, MAX_TASKS) if has_count else None)
         except XceError as error:
             raise XceError(f"-m {clip(word)}: {error}") from None
     if not counts:
@@ -250,7 +250,7 @@ def _changes(context: CommandContext) -> SpecBuilder:
 def _renaming(text: str) -> Iterator[tuple[str, object]]:
     """Only what is written changes: `new`, `%5` or `new[1-9]%5`."""
     if re.fullmatch(r"%[0-9]+", text):
-        yield "array_limit", values.whole(text[1:], 10**9)
+        yield "array_limit", values.integer(text[1:], 10**9)
         return
     parts: Settings = dict(zip(("name", "array", "array_limit"), values.job_name(text), strict=True))
     yield from ((field, value) for field, value in parts.items() if value is not None)

@@ -109,7 +109,7 @@ def _host_row(status: HostStatus, context: CommandContext) -> tuple[object, ...]
 def _lsload(context: CommandContext) -> Steps:
     refuse_format_with(context, "-l", "-I")
     try:
-        most = values.whole(context.values["-n"], 10**9) if context.has("-n") else None
+        most = values.integer(context.values["-n"], 10**9) if context.has("-n") else None
     except XceError as error:
         raise XceError(f"-n: {error}") from None
     hosts = chosen_hosts(context, order="r15s:pg")[:most]

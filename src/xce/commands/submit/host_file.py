@@ -62,4 +62,4 @@ def _read_entry(words: list[str], config: Config) -> tuple[str, int]:
         raise XceError("Expected a host's name, and optionally its number of slots")
     if words[0] not in config.hosts:
         raise XceError(f"{clip(words[0])}: No such host{suggestion(words[0], config.hosts)}")
-    return words[0], values.whole(words[1], MAX_TASKS) if words[1:] else 1
+    return words[0], values.integer(words[1], MAX_TASKS) if words[1:] else 1

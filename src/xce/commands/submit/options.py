@@ -39,7 +39,7 @@ def _flag(name: str, help: str, *, modifiable: bool = True, **settings: Any) -> 
 
 
 def _time(name: str, field: str, help: str) -> JobOption:
-    return JobOption(name, "TIME", help, False, lambda text, now: {field: values.moment(text, now)}, (field,))
+    return JobOption(name, "TIME", help, False, lambda text, now: {field: values.next_time(text, now)}, (field,))
 
 
 def _output(name: str, stream: str, help: str, *, overwrite: bool) -> JobOption:
@@ -75,7 +75,7 @@ def _read_project(text: str) -> str:
 
 
 def _read_requeue_codes(text: str) -> str:
-    parse_requeue_codes(text := values.plain(text))
+    parse_requeue_codes(text := _plain(text))
     return " ".join(text.split())
 
 
@@ -104,7 +104,7 @@ def _read_file_copy(text: str) -> tuple[tuple[bytes, str, bytes]]:
 
 
 def _read_count(text: str) -> int:
-    return values.whole(text, 2**31 - 1)
+    return values.integer(text, 2**31 - 1)
 
 
 def _read_command(text: str) -> bytes:
@@ -113,6 +113,7 @@ def _read_command(text: str) -> bytes:
     return to_bytes(text)
 
 
+_plain = values.ascii_punctuation
 _ANY = ".*"
 _MINUTES = "[H:]M"
 
@@ -125,12 +126,12 @@ _HONOURED = (
     _value("-g", "/GROUP", "job_group", values.job_group, "the job group"),
     _value("-sp", "1-100", "priority", values.priority, "priority within the queue; 50 by default"),
     _value("-n", "MIN[,MAX]", "tasks", values.tasks, "the number of tasks", more=",.*|[0-9]+"),
-    _value("-nnodes", "N", "host_count", lambda text: values.whole(text, MAX_TASKS), "the number of hosts"),
+    _value("-nnodes", "N", "host_count", lambda text: values.integer(text, MAX_TASKS), "the number of hosts"),
     _value(
-        "-R", "REQUIREMENT", "requirements", lambda text: (values.plain(text),), "resources; several -R merge",
+        "-R", "REQUIREMENT", "requirements", lambda text: (_plain(text),), "resources; several -R merge",
         names=True, more=_ANY,
     ),
-    _value("-gpu", "SPEC", "gpu", values.plain, "GPUs, such as num=2:gmem=16G; - for one"),
+    _value("-gpu", "SPEC", "gpu", _plain, "GPUs, such as num=2:gmem=16G; - for one"),
     _value("-m", "HOSTS", "hosts", values.hosts, "run only on these hosts or host groups", names=True, more=_ANY),
     JobOption(
         "-hostfile", "FILE", "run on exactly the hosts and slots in FILE", False, lambda text, _: {"host_file": text},
@@ -152,7 +153,7 @@ _HONOURED = (
     _flag("-hl", "the memory limit covers all of the job's processes, as it always does"),
     _value("-wa", "SIGNAL", "warning_signal", values.signal_number, "the signal that warns of the run limit"),
     _value("-wt", _MINUTES, "warning_time", values.duration, "how long before the run limit to send it"),
-    _value("-w", "CONDITION", "dependency", values.plain, "wait for other jobs: done(7) && ended(prep)", more=_ANY),
+    _value("-w", "CONDITION", "dependency", _plain, "wait for other jobs: done(7) && ended(prep)", more=_ANY),
     _flag("-ti", "end the job if its dependency can never be met", end_if_orphaned=True),
     _time("-b", "begin", "start no earlier than [[[year:]month:]day:]hour:minute"),
     _time("-t", "deadline", "end the job at this time"),
@@ -204,7 +205,7 @@ _HONOURED = (
     _flag("-B", "notify when the job starts", notify=("start",)),
     _flag("-N", "notify when the job ends; the -o file gets no job report", notify=("end",), mail_report=True),
     _flag("-Ne", "notify if the job fails", notify=("failure",)),
-    _value("-notify", "STATES", "notify", values.notices, "notify on start, done or exit", more=_ANY),
+    _value("-notify", "STATES", "notify", values.notify_events, "notify on start, done or exit", more=_ANY),
     _value("-u", "ADDRESS", "notify_address", values.label, "whom to notify", names=True),
 )  # fmt: skip
 

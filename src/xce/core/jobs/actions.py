@@ -332,7 +332,7 @@ class JobActions:
         is_under_way = all(job.run for job in jobs)
         edits = []
         for job in jobs:
-            changes = _changes_to(job.spec.as_asked(), change)
+            changes = _changes_to(job.spec.as_submitted(), change)
             _check_changeable(by, ref, job.spec, changes)
             live = {name: value for name, value in changes.items() if name in _CHANGEABLE_ONCE_STARTED}
             if live != changes and is_under_way:
@@ -366,7 +366,7 @@ class JobActions:
                     )
 
     def _changed_spec(self, job: Job, changes: dict[str, Any], admission: Admission) -> JobSpec:
-        old = job.spec.as_asked() if "queue" in changes else job.spec
+        old = job.spec.as_submitted() if "queue" in changes else job.spec
         spec = replace(
             _with(old, changes),
             request=_with(old.request, changes),
@@ -444,7 +444,7 @@ def _count_named(job: Job, ref: JobRef) -> int:
 
 def _without_failures(spec: JobSpec) -> JobSpec:
     """The spec as it was asked for, without the hosts that earlier attempts failed on."""
-    asked = spec.as_asked()
+    asked = spec.as_submitted()
     return replace(asked, request=replace(asked.request, avoided_hosts=(), excluded_hosts=()))
 
 
