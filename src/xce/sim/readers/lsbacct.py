@@ -86,15 +86,15 @@ def _records(lines: Iterable[str], workload: Workload) -> Iterator[tuple[int, li
 
 
 def _arrival(fields: list[str], workload: Workload) -> Arrival | None:
-    ended, job, tasks, submit, start = (values.integer(fields[at]) for at in (_ENDED, _JOB, _TASKS, _SUBMIT, _START))
-    used_hosts = _ASKED_HOSTS + 1 + values.integer(fields[_ASKED_HOSTS])
-    rest = fields[used_hosts + 1 + values.integer(fields[used_hosts]) :]
-    status = values.integer(rest[_EXIT_STATUS])
+    ended, job, tasks, submit, start = (values.whole(fields[at]) for at in (_ENDED, _JOB, _TASKS, _SUBMIT, _START))
+    used_hosts = _ASKED_HOSTS + 1 + values.whole(fields[_ASKED_HOSTS])
+    rest = fields[used_hosts + 1 + values.whole(fields[used_hosts]) :]
+    status = values.whole(rest[_EXIT_STATUS])
     if start <= 0 or ended <= start or tasks <= 0:
         workload.dropped[NOT_STARTED if start <= 0 else NO_TIME if ended <= start else NO_SIZE] += 1
         return None
-    index, peak = (values.integer(rest[at]) if at < len(rest) else 0 for at in (_INDEX, _PEAK_KB))
-    has_exited = values.integer(rest[0]) & _EXITED
+    index, peak = (values.whole(rest[at]) if at < len(rest) else 0 for at in (_INDEX, _PEAK_KB))
+    has_exited = values.whole(rest[0]) & _EXITED
     return Arrival(
         id=f"{job}[{index}]" if index > 0 else str(job),
         submit=submit,

@@ -229,7 +229,7 @@ class _Table:
         hosts = self._value("hosts", _count) or _count(resources.get("node", "0"))
         memory = self._value("mem", lambda text: _memory(text, tasks, hosts or 1))
         memory = memory or _memory(resources.get("mem", "0"), tasks, hosts or 1)
-        gpus = self._value("gpus", values.integer) or _count(resources.get("gres/gpu", "0"))
+        gpus = self._value("gpus", values.whole) or _count(resources.get("gres/gpu", "0"))
         if gpus > 0 and hosts <= 0:
             hosts = 1
         amounts = [f"mem={max(1, memory // tasks // _MB)}/task"] * (memory > 0)
@@ -240,7 +240,7 @@ class _Table:
 
 def _count(text: str) -> int:
     """sacct writes 1024 as 1K."""
-    return round(values.number(text[:-1]) * 1024) if text.endswith("K") else values.integer(text)
+    return round(values.number(text[:-1]) * 1024) if text.endswith("K") else values.whole(text)
 
 
 def _memory(text: str, tasks: int, hosts: int) -> int:
