@@ -25,7 +25,7 @@ class Subjects:
         self.everyone = f"{root}.all"
         self.journal = Stream(f"XCE_{cluster}_JOURNAL", f"{root}.journal")
         self.snapshots = Stream(f"XCE_{cluster}_SNAPSHOTS", f"{root}.snapshot")
-        self.lease = Stream(f"XCE_{cluster}_LEASE", f"{root}.chunk")
+        self.lease = Stream(f"XCE_{cluster}_LEASE", f"{root}.lease")
         self.streams = (self.journal, self.snapshots, self.lease)
 
     def up(self, token: str) -> str:
