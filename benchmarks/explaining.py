@@ -60,8 +60,8 @@ def ask(controller, job, hosts):
 
 
 def time_why(controller, show):
-    entries = (entry for line in controller.scheduler.backlog.lines.values() for entry in line.entries)
-    waiting = sorted((entry[3] for entry in entries), key=lambda job: job.id)
+    entries = (entry for line in controller.scheduler.pending.classes.values() for entry in line.entries)
+    waiting = sorted((entry.job for entry in entries), key=lambda job: job.id)
     jobs = [*waiting[:2], *waiting[:: len(waiting) // ASKED], waiting[-1]]
     print(f"{len(controller.config.hosts):,} hosts, {len(controller.started()):,} running, {len(waiting):,} pending")
     print(f"  {len(jobs)} jobs, from the first in line to the last")

@@ -181,7 +181,7 @@ class Controller:
 
     def started(self) -> list[Job]:
         """What hosts run, in the order of the starts. Of a sweep, that is its leases."""
-        return [running_job.job for running_job in self.scheduler.scheduler_state.running_jobs.tenants.values()]
+        return [running_job.job for running_job in self.scheduler.scheduler_state.running_jobs.by_key.values()]
 
     def started_jobs(self) -> list[Job]:
         """As listings show them: a sweep once."""
@@ -323,8 +323,12 @@ class Controller:
 
     def waiting(self) -> Iterator[tuple[str, str, int]]:
         """The present cause, the queue and the number, of groups of waiting jobs. Likewise."""
-        for line in list(self.scheduler.backlog.lines.values()):
-            yield line.cause, line.request.queue, sum([entry[3].count for entry in line.entries if not entry[3].chunk])
+        for line in list(self.scheduler.pending.classes.values()):
+            yield (
+                line.cause,
+                line.request.queue,
+                sum([entry.job.count for entry in line.entries if not entry.job.chunk]),
+            )
         for cause, job in self._eligibility.parked():
             yield cause, job.spec.request.queue, job.count
 
@@ -360,7 +364,7 @@ class Controller:
 
     def requirement(self, job: Job) -> str:
         try:
-            text = self.scheduler.scheduler_state.compiler.demand(job.spec.request).text
+            text = self.scheduler.scheduler_state.compiler.compile(job.spec.request).text
         except (XceError, PluginError):
             text = " ".join(job.spec.request.requirements)
         return text if self.config.unit_for_limits == "MB" else with_size_unit(text, "MB")
@@ -390,7 +394,7 @@ class Controller:
         return status.tasks_by(lambda request: request.user, self.scheduler, self._records)
 
     def shares(self, queue: str | None = None) -> list[ShareStatus]:
-        tree = self.scheduler.fair_share.tree(self.scheduler.backlog.lines.values(), self.now, queue)
+        tree = self.scheduler.fair_share.tree(self.scheduler.pending.classes.values(), self.now, queue)
         return [ShareStatus(n.path, n.shares, n.running, n.used, n.standing, n.level) for n in tree]
 
     def shared(self) -> Mapping[str, tuple[int, int]]:

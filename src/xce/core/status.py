@@ -17,7 +17,7 @@ def hosts(scheduler: Scheduler, standing: ClusterState) -> list[HostStatus]:
     tasks: dict[str, Counter[State]] = defaultdict(Counter)
     reserved: dict[str, Counter[str]] = defaultdict(Counter)
     taken_whole = set()
-    for running_job in scheduler.scheduler_state.running_jobs.tenants.values():
+    for running_job in scheduler.scheduler_state.running_jobs.by_key.values():
         job = running_job.job
         assert job.run
         for bucket in job.run.allocation.buckets:
@@ -50,7 +50,7 @@ def queues(scheduler: Scheduler, standing: ClusterState, jobs: Iterable[Job]) ->
         QueueStatus(
             queue,
             standing.open_queues.get(queue.name, queue.open),
-            scheduler.queue_gate(queue.name) is None,
+            scheduler.queue_ineligible_reason(queue.name) is None,
             tasks.get(queue.name, Counter()),
             _queue_comment(standing, queue.name),
         )

@@ -74,9 +74,9 @@ class Advisor:
             request = self._turned(setting)
             if not self._is_safe(request):
                 return False
-            demand = scheduler_state.compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL)
+            demand = scheduler_state.compiler.compile(request, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL)
             return isinstance(
-                scheduler_state.placer.on(scheduler_state.ledgers.idle, demand, len(demand.options)), Placement
+                scheduler_state.placer.on(scheduler_state.ledgers.idle, demand, len(demand.alternatives)), Placement
             )
 
         with suppress(OutOfTime, PluginError):
@@ -123,7 +123,7 @@ class Advisor:
         return sorted(queues.keys() - {own}, key=lambda name: (abs(queues[name].priority - priority), name))
 
     def _is_behind_its_owner(self) -> bool:
-        lines = self._controller.scheduler.backlog.lines
+        lines = self._controller.scheduler.pending.classes
         return any(request.user == self._request.user and request != self._request for request in lines)
 
     # Searching. `may` is a quick test that every answer passes; `does` is the proof.
@@ -191,14 +191,14 @@ class Advisor:
         """Whether it is valid, and keeps the memory that earlier runs have needed."""
         compiler, peak = self._scheduler_state.compiler, self._case.earlier.peak_mem
         try:
-            memory = reserved_memory(compiler.demand(request))
-            return memory >= peak or memory >= reserved_memory(compiler.demand(self._request))
+            memory = reserved_memory(compiler.compile(request))
+            return memory >= peak or memory >= reserved_memory(compiler.compile(self._request))
         except (XceError, PluginError):
             return False
 
     def _fits(self, setting: Setting) -> bool:
         request, scheduler_state = self._turned(setting), self._scheduler_state
-        if not self._is_safe(request) or self._controller.scheduler.queue_gate(request.queue):
+        if not self._is_safe(request) or self._controller.scheduler.queue_ineligible_reason(request.queue):
             return False
         tightened, earlier = self._tightened(setting), self._case.earlier
         if (
@@ -209,14 +209,14 @@ class Advisor:
         longest = scheduler_state.config.queues[request.queue].max_run_limit
         if longest and (request.run_limit or 0) > longest:
             return False
-        demand = scheduler_state.compiler.demand(request)
+        demand = scheduler_state.compiler.compile(request)
         ledger = (
             scheduler_state.ledgers.drained
             if request.queue in scheduler_state.preempting
             else scheduler_state.ledgers.live
         )
         try:
-            return isinstance(scheduler_state.placer.on(ledger, demand, len(demand.options)), Placement)
+            return isinstance(scheduler_state.placer.on(ledger, demand, len(demand.alternatives)), Placement)
         except PluginError:
             return False
 

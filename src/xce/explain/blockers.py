@@ -15,15 +15,15 @@ from xce.core import Controller
 from xce.core.scheduler.backfill.host_reservations import BackfillReservation, BackfillReservations
 from xce.core.scheduler.backfill.policy import Backfill
 from xce.core.scheduler.backfill.resource_reservations import ResourceReservation
-from xce.core.scheduler.diagnostics.host_reasons import always_leads, typical_bucket
+from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket
 from xce.core.scheduler.queue.pickers import FirstCome, JobOrder
-from xce.core.scheduler.queue.request_classes import PendingJob, PriorityTier, RequestClass
+from xce.core.scheduler.queue.request_classes import PendingJob, PriorityTier, RequestClass, job_order
 from xce.core.scheduler.request.compiled import CompiledRequest
 from xce.core.scheduler.request.filters import Amount, quantity
 from xce.core.scheduler.resources.end_times import RunningJob
 from xce.core.scheduler.resources.hosts import Mask
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, ResourceLedgers
-from xce.core.scheduler.resources.running import FAR
+from xce.core.scheduler.resources.running import UNKNOWN_END
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.scheduler.state import SchedulerState
 from xce.explain.explanation import Holder, Place
@@ -62,7 +62,7 @@ def holders(scheduler_state: SchedulerState, demand: CompiledRequest, reasons: l
                     sweeps.add(running_job.job.id)
                     holds = f"a sweep's leases, such as {holds}"
                 yield Holder(
-                    running_job.job.label, running_job.job.spec.request.user, holds, end if end < FAR else None
+                    running_job.job.label, running_job.job.spec.request.user, holds, end if end < UNKNOWN_END else None
                 )
                 break
 
@@ -70,7 +70,10 @@ def holders(scheduler_state: SchedulerState, demand: CompiledRequest, reasons: l
 def usable_hosts(ledgers: ResourceLedgers, demand: CompiledRequest) -> Mask:
     """Those that could take some of the job if they were idle."""
     usable: Mask = np.logical_or.reduce(
-        [part.rooms(ledgers.idle, ledgers.idle, always_leads(part)) >= typical_bucket(part) for part in demand.parts]
+        [
+            part.rooms(ledgers.idle, ledgers.idle, has_only_first_host(part)) >= typical_bucket(part)
+            for part in demand.terms
+        ]
     )
     return usable
 
@@ -91,9 +94,9 @@ def _lacks(ledgers: ResourceLedgers, demand: CompiledRequest, reasons: list[Reas
                 yield _Lack(quota.resource, quota.account, frozenset(entries), quota.limit)
         elif code in (Code.SLOTS, Code.RESOURCE):
             # A host is blamed only on the first thing that it lacks, but the job waits for them all.
-            for part in demand.parts:
+            for part in demand.terms:
                 for supply in (each for each in part.supplies if isinstance(each, Amount)):
-                    add(supply.subject, supply.rooms(ledgers.live, always_leads(part)) < typical_bucket(part))
+                    add(supply.subject, supply.rooms(ledgers.live, has_only_first_host(part)) < typical_bucket(part))
         elif code is Code.SELECT:
             for name in (name for name in subject.split() if name in ledgers.accounts and name not in RISING):
                 add(name, usable)
@@ -124,11 +127,11 @@ _LONGEST_WALK = 10_000  # records; a picker other than the first-come one can on
 
 def place(scheduler: Scheduler, line: RequestClass, entry: PendingJob, index: int, now: float) -> Place | None:
     """None if sessions pass the job's line by."""
-    tier, tiers, job = line.tier, scheduler.backlog.tiers, entry[3]
+    tier, tiers, job = line.tier, scheduler.pending.tiers, entry.job
     if tier is None:
         return None
     picker = scheduler.scheduler_state.plugins.pickers[tier.picker]
-    higher = sum(_count(other.entries) for above in tiers[: tiers.index(tier)] for other in above.lines())
+    higher = sum(_count(other.entries) for above in tiers[: tiers.index(tier)] for other in above.classes())
     within, is_exact = (
         (_before(tier, line, entry), True) if isinstance(picker, FirstCome) else _walk(picker, tier, entry, now)
     )
@@ -144,15 +147,19 @@ def place(scheduler: Scheduler, line: RequestClass, entry: PendingJob, index: in
 
 
 def _count(entries: Iterable[PendingJob]) -> int:
-    return sum([entry[3].count if entry[2] else 1 for entry in entries])
+    return sum([entry.job.count if entry.last_index else 1 for entry in entries])
 
 
 def _before(tier: PriorityTier, line: RequestClass, entry: PendingJob) -> int:
-    ahead, own = 0, line.precedence + entry[:3]
-    for other in tier.lines():
+    ahead, own = 0, line.precedence + job_order(entry)
+    for other in tier.classes():
         if other.order >= own:
             break
-        passed = len(other.entries) if other.precedence < line.precedence else bisect_left(other.entries, entry[:3])
+        passed = (
+            len(other.entries)
+            if other.precedence < line.precedence
+            else bisect_left(other.entries, job_order(entry), key=job_order)
+        )
         ahead += _count(islice(other.entries, passed))
     return ahead
 
@@ -161,7 +168,7 @@ def _walk(picker: JobOrder, tier: PriorityTier, entry: PendingJob, now: float) -
     """Have the picker offer the jobs as in a session that starts none."""
     ahead, moved = 0, set()
     try:
-        for line in islice(picker.order(tier.lines(), now), _LONGEST_WALK):
+        for line in islice(picker.order(tier.classes(), now), _LONGEST_WALK):
             if line.entries[line.cursor] is entry:
                 return ahead, True
             ahead += line.job.count
@@ -176,13 +183,13 @@ def _walk(picker: JobOrder, tier: PriorityTier, entry: PendingJob, now: float) -
 
 def kept_for(scheduler: Scheduler, line: RequestClass, entry: PendingJob, is_first: bool, now: float) -> str:
     """What backfill does for a blocked job, if that is known to be anything."""
-    job, demand = entry[3], line.demand
-    yielding = (reason for reason in scheduler.findings.by_line.values() if reason.code is Code.RESERVED)
+    job, demand = entry.job, line.compiled
+    yielding = (reason for reason in scheduler.last_result.by_class.values() if reason.code is Code.RESERVED)
     if demand is None or not (is_first or any(reason.subject == job.label for reason in yielding)):
         return ""
     backfill = Backfill(scheduler.scheduler_state, now, lambda job: True)
     backfill.blocked.append((demand, entry))
-    held = backfill.settle()
+    held = backfill.reserve_for_blocked()
     if isinstance(held, ResourceReservation):
         return f"; it has {held.describe()} reserved, but no host"
     return "; it has a reservation, which no later job may delay" if held else ""
@@ -193,13 +200,13 @@ def reservation_against(controller: Controller, reasons: list[Reason]) -> Backfi
     scheduler, scheduler_state = controller.scheduler, controller.scheduler.scheduler_state
     label = next((reason.subject for reason in reasons if reason.code is Code.RESERVED), None)
     waiting: list[Job] = [job for job in controller.unfinished(JobRef.parse(label)) if not job.run] if label else []
-    found = scheduler.backlog.locate(waiting[0]) if waiting else None
-    if found is None or (demand := found[0].demand) is None:
+    found = scheduler.pending.locate(waiting[0]) if waiting else None
+    if found is None or (demand := found[0].compiled) is None:
         return None
     reservations = BackfillReservations(
         scheduler_state.ledgers, scheduler_state.running_jobs, scheduler_state.placer, controller.now
     )
-    open_options = demand.open_options(controller.now - found[1][4])
-    if demand.caps and reservations.embargoes.lacking(demand, open_options, math.inf, search=True):
+    open_options = demand.open_alternatives(controller.now - found[1].since)
+    if demand.caps and reservations.resources.lacking(demand, open_options, math.inf, search=True):
         return None  # then no host is kept for it
     return reservations.reserve(waiting[0], demand, open_options)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from xce.commands.effects import EstimateStarts, StartTimes
 from xce.config.schema import WEEK
 from xce.core import Controller
-from xce.core.scheduler.resources.running import FAR
+from xce.core.scheduler.resources.running import UNKNOWN_END
 from xce.explain.context import ExplainContext, finished_predecessors, live_record
 from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.text import Clock
@@ -92,8 +92,10 @@ def run_forward(
         yield
         if not controller.needs_session:
             timer = controller.next_timer
-            moment = min(by_end.ends[0] if by_end and by_end.ends[0] < FAR else inf, inf if timer is None else timer)
-            if by_end and by_end.ends[0] < FAR:
+            moment = min(
+                by_end.ends[0] if by_end and by_end.ends[0] < UNKNOWN_END else inf, inf if timer is None else timer
+            )
+            if by_end and by_end.ends[0] < UNKNOWN_END:
                 hope = max(hope, controller.now + _EVERY_WINDOW)
             if moment > horizon or (has_windows and moment > hope):
                 return
@@ -117,8 +119,8 @@ def _no_ground(controller: Controller, element: JobRef) -> str:
     assert job
     if job.condition is not None:
         return "it is not known when its dependency will be met"
-    found, scheduler_state = scheduler.backlog.locate(job), scheduler.scheduler_state
-    demand = found and found[0].demand
+    found, scheduler_state = scheduler.pending.locate(job), scheduler.scheduler_state
+    demand = found and found[0].compiled
     failed = any(reason.code in (Code.PLUGIN, Code.ERROR) for reason in controller.reasons(job))
     if (
         failed

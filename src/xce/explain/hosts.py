@@ -9,7 +9,7 @@ import numpy as np
 
 from xce.core import Controller
 from xce.core.scheduler.backfill.host_reservations import BackfillReservation
-from xce.core.scheduler.diagnostics.host_reasons import always_leads, typical_bucket, why_not
+from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket, why_not
 from xce.core.scheduler.placement.scoring import describe_choice
 from xce.core.scheduler.request.compiled import CompiledTerm
 from xce.core.scheduler.state import SchedulerState
@@ -31,9 +31,9 @@ def picks(
         scheduler_state.ranking,
         part.ask.sections.order,
     )
-    sizes, lead = np.broadcast_to(typical_bucket(part), table.size).tolist(), always_leads(part)
+    sizes, lead = np.broadcast_to(typical_bucket(part), table.size).tolist(), has_only_first_host(part)
     eligible, rejected = [], []
-    for host in np.argsort(-ranking.merits(order, part.avoided), kind="stable").tolist():
+    for host in np.argsort(-ranking.scores(order, part.avoided), kind="stable").tolist():
         why = why_not(part, live, live, host, sizes[host], lead)
         if not why and reservation and why_not(part, reservation.ledger, live, host, sizes[host], lead):
             why = f"reserved for job {reservation.job.label}"

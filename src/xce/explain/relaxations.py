@@ -9,7 +9,7 @@ from math import ceil
 from msgspec.structs import replace
 
 from xce.core.scheduler.request.compiled import CompiledRequest
-from xce.core.scheduler.resources.running import FAR
+from xce.core.scheduler.resources.running import UNKNOWN_END
 from xce.core.scheduler.state import SchedulerState
 from xce.explain.context import EarlierRuns
 from xce.model.spec import Request
@@ -74,7 +74,7 @@ def knobs(
 
 def reserved_memory(demand: CompiledRequest) -> int:
     """For the smallest run, on one host."""
-    holds = (hold for part in demand.parts for hold in part.holds(part.ask.min_tasks, lead=True))
+    holds = (hold for part in demand.terms for hold in part.holds(part.ask.min_tasks, is_first_host=True))
     return max((hold.amount for hold in holds if hold.resource == "mem"), default=0)
 
 
@@ -98,9 +98,9 @@ def _fewer_tasks(request: Request, demand: CompiledRequest, earlier: EarlierRuns
     if request.tasks is None:
         return
     least, most = request.tasks
-    span = demand.parts[-1].ask.sections.span
+    span = demand.terms[-1].ask.sections.span
     step = span.size if span and span.kind == "block" and span.size else 1
-    each = [u.amount for part in demand.parts for u, scope in part.host_usage if (u.resource, scope) == ("mem", "task")]
+    each = [u.amount for part in demand.terms for u, scope in part.host_usage if (u.resource, scope) == ("mem", "task")]
     fewest = max(1, ceil(earlier.peak_mem / max(each)) if each else 1)
     yield Relaxation(
         range((least - 1) // step * step, fewest - 1, -step),
@@ -120,9 +120,9 @@ def _fewer_gpus(request: Request) -> Iterator[Relaxation]:
 
 
 def _less_memory(demand: CompiledRequest, earlier: EarlierRuns) -> Iterator[Relaxation]:
-    usages = [(u, scope, part) for part in demand.parts for u, scope in part.host_usage if u.resource == "mem"]
+    usages = [(u, scope, part) for part in demand.terms for u, scope in part.host_usage if u.resource == "mem"]
     floors = [
-        check.floor[1] for part in demand.parts for check in part.filters if check.floor and check.subject == "mem"
+        check.floor[1] for part in demand.terms for check in part.filters if check.floor and check.subject == "mem"
     ]
     asked = max([*(usage.amount for usage, _, _ in usages), *(floor // MB * MB for floor in floors)], default=0)
     if asked < 2 * MB:
@@ -131,7 +131,7 @@ def _less_memory(demand: CompiledRequest, earlier: EarlierRuns) -> Iterator[Rela
     least = ceil(earlier.peak_mem / sharing)
     step = max(MB, min(_GB, 1 << max(0, min(asked, least * 4 or asked).bit_length() - 5)))
     each = " for each task" if any(scope == "task" for _, scope, _ in usages) else ""
-    inherited = usages[0][0] if len(demand.parts) == 1 and usages else None
+    inherited = usages[0][0] if len(demand.terms) == 1 and usages else None
     yield Relaxation(
         range((asked - 1) // step * step, max(least, 1) - 1, -step),
         lambda request, amount: _rewrite(request, lambda primary: _capped(primary, amount, inherited)),
@@ -168,14 +168,14 @@ def _shorter_run(
     scheduler_state: SchedulerState, request: Request, earlier: EarlierRuns, now: float, until: float
 ) -> Iterator[Relaxation]:
     """Reservations begin when jobs end, so only the limits that just precede an end are worth trying."""
-    last = min(until, FAR - 1, now + request.run_limit if request.run_limit else FAR)
+    last = min(until, UNKNOWN_END - 1, now + request.run_limit if request.run_limit else UNKNOWN_END)
     ends = takewhile(lambda end: end <= last, (running_job.end for running_job in scheduler_state.running_jobs.by_end))
-    moments = [*islice(ends, _ENDS_TRIED), *([until] if until < FAR else [])]
+    moments = [*islice(ends, _ENDS_TRIED), *([until] if until < UNKNOWN_END else [])]
     minutes = {max(int(moment - now - TIME_TO_PASTE) // 60, int(moment - now >= 60)) for moment in moments}
     minutes |= {queue.max_run_limit // 60 for queue in scheduler_state.config.queues.values() if queue.max_run_limit}
     if request.run_limit is None:
         minutes.add(max(_DAY, ceil(earlier.longest / 30)))
-    longest = min(until - now, (request.run_limit or FAR) - 1)
+    longest = min(until - now, (request.run_limit or UNKNOWN_END) - 1)
     instead = f" instead of {duration(request.run_limit)}" if request.run_limit else ""
     yield Relaxation(
         sorted((each * 60 for each in minutes if earlier.longest < each * 60 <= longest), reverse=True),
@@ -185,7 +185,7 @@ def _shorter_run(
 
 
 def _anywhere(scheduler_state: SchedulerState, request: Request, demand: CompiledRequest) -> Iterator[Relaxation]:
-    spans = [span for part in demand.parts if (span := part.ask.sections.span) and span.kind != "any"]
+    spans = [span for part in demand.terms if (span := part.ask.sections.span) and span.kind != "any"]
     if spans and not request.host_count:
         cancelling = Span("any") if "span" in scheduler_state.config.queues[request.queue].requirement else None
         yield switch(

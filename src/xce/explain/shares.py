@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from xce.config.schema import ShareLevel
 from xce.core import Controller
-from xce.core.scheduler.queue.fairshare import ADVANCE, Share
+from xce.core.scheduler.queue.fairshare import RUNNING_SLOT_CHARGE, Share
 from xce.explain.text import page
 from xce.util.text import columns, duration, listed
 
@@ -38,7 +38,7 @@ class Shares(Struct, frozen=True):
 
 def shares(controller: Controller) -> Shares:
     config, fair_share, now = controller.config, controller.scheduler.fair_share, controller.now
-    lines = controller.scheduler.backlog.lines.values()
+    lines = controller.scheduler.pending.classes.values()
     queues = [name for name, queue in config.queues.items() if (queue.picker or config.picker) == "fairshare"]
     own = [name for name in queues if config.queues[name].shares]
     competing = [line for line in lines if line.tier and line.request.queue in queues]
@@ -109,7 +109,8 @@ def _lines(told: Shares) -> Iterator[str]:
         yield from columns(rows, right=range(1, len(rows[0])), indent="")
     yield ""
     yield "STANDING is slot-hours for each share, and at each level the lowest goes first."
-    yield f"Use halves every {duration(told.half_life)}; a running slot counts {duration(ADVANCE)} in advance."
+    charge = duration(RUNNING_SLOT_CHARGE)
+    yield f"Use halves every {duration(told.half_life)}; a running slot counts {charge} in advance."
     if told.queues:
         yield f"Fair share orders the queue{'s' * (len(told.queues) > 1)} {listed(told.queues)}."
 

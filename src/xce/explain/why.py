@@ -13,7 +13,7 @@ from xce.core.scheduler.backfill.host_reservations import BackfillReservation
 from xce.core.scheduler.queue import windows
 from xce.core.scheduler.request.compiled import CompiledRequest
 from xce.core.scheduler.request.compiler import PluginError
-from xce.core.scheduler.resources.running import FAR
+from xce.core.scheduler.resources.running import UNKNOWN_END
 from xce.explain import blockers, finished, sentences
 from xce.explain.advice import Advisor, InCopy
 from xce.explain.blockers import holders, usable_hosts
@@ -60,7 +60,7 @@ def explain(
     if array and not array_leads:
         told.notes.append(f"{array}.")
     try:
-        demand = controller.scheduler.scheduler_state.compiler.demand(job.spec.request)
+        demand = controller.scheduler.scheduler_state.compiler.compile(job.spec.request)
     except (XceError, PluginError):
         demand = None
     if job.state in WAITING:
@@ -77,7 +77,7 @@ def explain(
             told.notes += finished.hints(job)
         told.receipt = finished.receipt(job, clock, case.is_privileged)
         if with_picks and demand:
-            told.picks = [pick for part in demand.parts for pick in picks(controller.scheduler.scheduler_state, part)]
+            told.picks = [pick for part in demand.terms for pick in picks(controller.scheduler.scheduler_state, part)]
     return told
 
 
@@ -106,7 +106,7 @@ class _Inquiry:
             self._give_place()
         if demand and with_picks:
             told.picks = [
-                pick for part in demand.parts for pick in picks(self._scheduler_state, part, self._reservation)
+                pick for part in demand.terms for pick in picks(self._scheduler_state, part, self._reservation)
             ]
         told.notes += self._notes()
         if self._case.is_privileged:
@@ -151,7 +151,7 @@ class _Inquiry:
 
     def _give_place(self) -> None:
         record, now = live_record(self._controller, self._case.first), self._clock.now
-        found = self._scheduler.backlog.locate(record) if record else None
+        found = self._scheduler.pending.locate(record) if record else None
         place = found and blockers.place(self._scheduler, *found, self._case.job.index, now)
         if found and place:
             is_blocked = not self._codes & {Code.NEW, Code.RESERVED, Code.PREEMPTING, Code.PLUGIN, Code.ERROR}
@@ -248,6 +248,6 @@ def _cause(reason: Reason) -> Cause:
 def _describe_reservation(reservation: BackfillReservation, clock: Clock) -> str:
     job = reservation.job
     whose = f"Job {job.label} of {job.spec.request.user}"
-    if reservation.moment >= FAR:
+    if reservation.moment >= UNKNOWN_END:
         return f"{whose} waits for jobs of unknown length. Any job that has a -W or -We may pass it."
     return f"{whose} is due to start {clock.coming(reservation.moment)}. A job that ends by then may pass it."

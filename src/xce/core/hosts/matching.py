@@ -30,7 +30,7 @@ def matching_hosts(scheduler_state: SchedulerState, requirement: str, origin: st
         passing = np.where(table.unavailable, np.logical_and(if_down, not needs_report), if_up)
     hosts = np.flatnonzero(passing)
     if wanted.order:
-        hosts = hosts[np.lexsort((-scheduler_state.ranking.merits(wanted.order)[hosts], table.unavailable[hosts]))]
+        hosts = hosts[np.lexsort((-scheduler_state.ranking.scores(wanted.order)[hosts], table.unavailable[hosts]))]
     return [table.names[host] for host in hosts]
 
 

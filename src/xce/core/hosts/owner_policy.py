@@ -132,7 +132,7 @@ class OwnerPolicies:
     def _clear(self, host: str, why: str, *, evict: bool) -> None:
         """A lease is always ended, since other hosts can do its items. An interactive job cannot be requeued."""
         lifecycle = self._lifecycle
-        for job in [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.tenants.values()]:
+        for job in [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.by_key.values()]:
             if job.ending or not job.run or host not in job.run.allocation.tasks_by_host():
                 continue
             if job.chunk or (evict and not job.spec.program.interactive):

@@ -15,7 +15,7 @@ from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.lifecycle import Lifecycle
 from xce.core.jobs.store import JobStore
 from xce.core.scheduler.placement.forced import forced_allocation
-from xce.core.scheduler.queue.request_classes import place_of
+from xce.core.scheduler.queue.request_classes import job_order, place_of
 from xce.core.scheduler.request.compiler import PluginError
 from xce.core.scheduler.resources.ledger import Charge, Quota
 from xce.core.scheduler.scheduler import Scheduler
@@ -163,7 +163,7 @@ class JobActions:
             elif job.preempted:
                 lifecycle.suspend(job, EventKind.RESUMED, by, State.SSUSP, "It waits for its slots.")
             else:
-                lifecycle.carry_on(job, by)
+                lifecycle.resume(job, by)
 
     def requeue(
         self, by: str, ref: JobRef, states: frozenset[State], hold: bool, admission: Admission, is_forced: bool = False
@@ -201,12 +201,12 @@ class JobActions:
     def move(self, by: str, ref: JobRef, to_top: bool, position: int = 1) -> None:
         """An owner reorders only their own jobs; an administrator's job passes everybody's."""
         jobs = self._targets(by, ref, WAITING, "Job has already started")
-        lines = self._scheduler.backlog.lines.values()
+        lines = self._scheduler.pending.classes.values()
         if to_top and by not in self._scheduler.config.admins:
             own = (by, jobs[0].spec.request.queue)  # an old job in another queue must not lend its place
-            ends = [line.entries[0][0] for line in lines if (line.request.user, line.request.queue) == own]
+            ends = [line.entries[0].position for line in lines if (line.request.user, line.request.queue) == own]
         else:
-            ends = [line.entries[0 if to_top else -1][0] for line in lines]
+            ends = [line.entries[0 if to_top else -1].position for line in lines]
         places = [*ends, *map(place_of, jobs)]
         place = (min(places) - 1 or -1) if to_top else (max(places) + 1 or 1)
 
@@ -231,12 +231,12 @@ class JobActions:
         queue, is_admin, keys = moved[0].spec.request.queue, by in self._scheduler.config.admins, {j.key for j in moved}
         entries = (
             entry
-            for line in (self._scheduler.backlog.lines.values() if count else ())
+            for line in (self._scheduler.pending.classes.values() if count else ())
             if line.request.queue == queue and (is_admin or line.request.user == by)
             for entry in islice(line.entries if to_top else reversed(line.entries), count + len(keys))
-            if not entry[3].chunk and entry[3].key not in keys
+            if not entry.job.chunk and entry.job.key not in keys
         )
-        return [entry[3] for entry in (nsmallest if to_top else nlargest)(count, entries, key=lambda entry: entry[:3])]
+        return [entry.job for entry in (nsmallest if to_top else nlargest)(count, entries, key=job_order)]
 
     def force(
         self,
@@ -254,7 +254,7 @@ class JobActions:
             self._check_can_force_on(host)
         spec = admission.admit(_without_failures(job.spec), now) if job.outcome else job.spec
         try:
-            demand = scheduler.scheduler_state.compiler.demand(spec.request)
+            demand = scheduler.scheduler_state.compiler.compile(spec.request)
         except PluginError as error:
             raise XceError(str(error)) from None
         allocation = forced_allocation(scheduler.scheduler_state.ledgers, demand, hosts, by_free_slots)

@@ -118,7 +118,7 @@ class Admission:
             origin=from_host if "local" in " ".join((queue.requirement, *request.requirements)) else "",
         )
         try:
-            demand = self._scheduler.scheduler_state.compiler.demand(request)
+            demand = self._scheduler.scheduler_state.compiler.compile(request)
         except PluginError:  # not the user's fault: the job waits, and says why
             return request
         _check_demand(queue, demand)
@@ -137,10 +137,10 @@ def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
 
 
 def _check_demand(queue: Queue, demand: CompiledRequest) -> None:
-    if queue.max_tasks and any(option.min_tasks > queue.max_tasks for option in demand.options):
+    if queue.max_tasks and any(option.min_tasks > queue.max_tasks for option in demand.alternatives):
         raise XceError(f"Too many tasks requested: queue {queue.name} allows {queue.max_tasks:,}")
     if not queue.exclusive and (
-        demand.exclusive or any(part.ask.sections.cu and part.ask.sections.cu.exclusive for part in demand.parts)
+        demand.exclusive or any(part.ask.sections.cu and part.ask.sections.cu.exclusive for part in demand.terms)
     ):
         raise XceError(f"Queue {queue.name} does not accept EXCLUSIVE jobs")
 

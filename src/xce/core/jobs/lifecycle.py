@@ -151,7 +151,7 @@ class Lifecycle:
         self.note(job, EventKind.SIGNALLED, detail=detail)
         self.orders.append(Signal(AttemptId.of(job), number))
 
-    def carry_on(self, job: Job, by: str = "") -> None:
+    def resume(self, job: Job, by: str = "") -> None:
         job.paused += self._timers.now - (job.suspended_since or self._timers.now)
         self.note(job, EventKind.RESUMED, by, state=State.RUN)
         if job.progress:

@@ -35,14 +35,14 @@ _NEXT_SESSION = Reason(Code.NEW, "what it needs is free, and it waits for the ne
 
 class Scheduler:
     def __init__(
-        self, config: Config, timers: Timers, standing: ClusterState, past: Iterable[PastUse], extra: Factories
+        self, config: Config, timers: Timers, cluster_state: ClusterState, past: Iterable[PastUse], extra: Factories
     ) -> None:
-        self._timers, self._standing, self._extra = timers, standing, extra
+        self._timers, self._cluster_state, self._extra = timers, cluster_state, extra
         self._utc_offset = 0.0
         self.fair_share = FairShare(config, past)
         self.tracer = Tracer()
         self.sessions = 0
-        self.findings = SessionResult()
+        self.last_result = SessionResult()
         self.unavailable: dict[str, str] = {}  # hosts that are out of touch, and why
         self.reclaimed: set[str] = set()  # hosts whose owners keep jobs off them for now
         self._due = False
@@ -50,25 +50,25 @@ class Scheduler:
         self._review_at: float | None = None
         self._wakes: set[float] = set()
         self._loads: dict[str, Mapping[str, float]] = {}
-        self._resting: dict[tuple[str, str], float] = {}  # by queue and host: until when
-        self._shut: set[str] = set()  # queues outside their run windows
-        self._newly_shut: set[str] = set()
+        self._accept_interval_ends: dict[tuple[str, str], float] = {}  # by queue and host: until when
+        self._closed_queues: set[str] = set()  # queues outside their run windows
+        self._newly_closed: set[str] = set()
         self._install(config, Plugins(config, self.fair_share, extra, None))
-        self.backlog = PendingQueue(self.scheduler_state)
-        self._session = Session(self.scheduler_state, self.backlog, self._reasons)
+        self.pending = PendingQueue(self.scheduler_state)
+        self._session = Session(self.scheduler_state, self.pending, self._reasons)
 
     def _install(self, config: Config, plugins: Plugins) -> None:
         self.config, self.scheduler_state = config, SchedulerState(config, plugins, self.fair_share)
         self._windowed = [queue for queue in config.queues.values() if queue.run_windows]
-        self._resting_queues = self.scheduler_state.table.resting
+        self._in_accept_interval = self.scheduler_state.table.in_accept_interval
         table = self.scheduler_state.table
-        for name, closed in self._standing.closed_hosts.items():
+        for name, closed in self._cluster_state.closed_hosts.items():
             if name in table.ids:
                 table.closed[table.ids[name]] = closed
         table.unavailable[:] = table.mask(self.unavailable)
         table.reclaimed[:] = table.mask(self.reclaimed)
-        table.quarantined[:] = table.mask(self._standing.quarantined_hosts)
-        self._needs_refit = self._due = True
+        table.quarantined[:] = table.mask(self._cluster_state.quarantined_hosts)
+        self._needs_rebuild = self._due = True
         self._dispatch_windows = windows.DispatchWindows(config)
         self._follow_dispatch_windows()
 
@@ -88,9 +88,9 @@ class Scheduler:
         if change is None:
             return
         for host, is_closed in change.hosts.items():
-            self._bar(host, table.outside_windows, is_closed)
+            self._set_host_state(host, table.outside_windows, is_closed)
         if change.has_queues:
-            self._needs_refit = self._due = True
+            self._needs_rebuild = self._due = True
         self._timers.at(change.next_edge, self._follow_dispatch_windows)
 
     def check_config(self, config: Config) -> None:
@@ -101,18 +101,18 @@ class Scheduler:
         """Raises ConfigError, and then nothing has changed."""
         plugins = Plugins(config, self.fair_share, self._extra, self.scheduler_state.plugins)
         now, earlier = self._timers.now, self.scheduler_state
-        started = earlier.running_jobs.hand_over(now)
+        started = earlier.running_jobs.release_all(now)
         self.fair_share.configure(config)
         self._install(config, plugins)
-        self._session = Session(self.scheduler_state, self.backlog, self._reasons)
+        self._session = Session(self.scheduler_state, self.pending, self._reasons)
         self.scheduler_state.placer.caching = earlier.placer.caching
         for job in started:
             self.scheduler_state.running_jobs.enter(job, now)
         for host, load in self._loads.items():
             self.report_load(host, load)
-        for queue, host in self._resting:
-            self._set_resting(queue, host, True)
-        self._catch_up()
+        for queue, host in self._accept_interval_ends:
+            self._set_in_accept_interval(queue, host, True)
+        self._apply_pending_changes()
         for name, queue_now in config.queues.items():
             if queue_now != earlier.config.queues.get(name):
                 plugins.tell("queue_updated", queue_now)
@@ -129,36 +129,36 @@ class Scheduler:
         return self._loads.get(host, {})
 
     def set_closed(self, host: str, closed: bool) -> None:
-        self._bar(host, self.scheduler_state.table.closed, closed)
+        self._set_host_state(host, self.scheduler_state.table.closed, closed)
 
     def set_unavailable(self, host: str, why: str | None) -> None:
         if why is None:
             self.unavailable.pop(host, None)
         else:
             self.unavailable[host] = why
-        self._bar(host, self.scheduler_state.table.unavailable, why is not None)
+        self._set_host_state(host, self.scheduler_state.table.unavailable, why is not None)
 
     def set_quarantined(self, host: str, quarantined: bool) -> None:
-        self._bar(host, self.scheduler_state.table.quarantined, quarantined)
+        self._set_host_state(host, self.scheduler_state.table.quarantined, quarantined)
 
     def set_reclaimed(self, host: str, reclaimed: bool) -> None:
         self.reclaimed = self.reclaimed | {host} if reclaimed else self.reclaimed - {host}
-        self._bar(host, self.scheduler_state.table.reclaimed, reclaimed)
+        self._set_host_state(host, self.scheduler_state.table.reclaimed, reclaimed)
 
-    def _bar(self, host: str, kind: Mask, barred: bool) -> None:
+    def _set_host_state(self, host: str, kind: Mask, unusable: bool) -> None:
         number = self.scheduler_state.table.ids.get(host)
-        if number is not None and kind[number] != barred:
-            self.scheduler_state.bar(number, kind, barred)
-            self._needs_refit = self._due = True
+        if number is not None and kind[number] != unusable:
+            self.scheduler_state.set_host_state(number, kind, unusable)
+            self._needs_rebuild = self._due = True
 
     def queue_changed(self, name: str) -> None:
-        self._needs_refit = self._due = True
+        self._needs_rebuild = self._due = True
         self.scheduler_state.plugins.tell("queue_updated", self.config.queues[name])
 
-    def queue_gate(self, name: str) -> Reason | None:
+    def queue_ineligible_reason(self, name: str) -> Reason | None:
         queue = self.config.queues[name]
-        if not self._standing.active_queues.get(name, queue.active):
-            comment = self._standing.queue_active_comments.get(name)
+        if not self._cluster_state.active_queues.get(name, queue.active):
+            comment = self._cluster_state.queue_active_comments.get(name)
             text = f"queue {name} is inactive: it starts no jobs" + (f' ("{comment}")' if comment else "")
             return Reason(Code.QUEUE_INACTIVE, text, subject=name)
         if not windows.is_open(queue, self._timers.now + self.utc_offset):
@@ -167,84 +167,92 @@ class Scheduler:
             return Reason(Code.DISPATCH_WINDOW, f"queue {name} is outside its dispatch windows", subject=name)
         return None
 
-    def _catch_up(self) -> None:
+    def _apply_pending_changes(self) -> None:
         if self._dispatch_windows.exist:  # the clock may have been set back
             self._follow_dispatch_windows()
-        if self._windowed or self._shut:
+        if self._windowed or self._closed_queues:
             local_time = self._timers.now + self.utc_offset
-            shut = {queue.name for queue in self._windowed if not windows.is_open(queue, local_time)}
-            if shut != self._shut:
-                self._newly_shut = (self._newly_shut | (shut - self._shut)) & shut
-                self._shut, self._needs_refit, self._due = shut, True, True
-        if self._needs_refit:
-            self._needs_refit = False
-            eligibility = {name: gate for name in self.config.queues if (gate := self.queue_gate(name))}
-            self.backlog.refit(self.scheduler_state, eligibility, self._timers.now)
+            closed = {queue.name for queue in self._windowed if not windows.is_open(queue, local_time)}
+            if closed != self._closed_queues:
+                self._newly_closed = (self._newly_closed | (closed - self._closed_queues)) & closed
+                self._closed_queues, self._needs_rebuild, self._due = closed, True, True
+        if self._needs_rebuild:
+            self._needs_rebuild = False
+            eligibility = {
+                name: reason for name in self.config.queues if (reason := self.queue_ineligible_reason(name))
+            }
+            self.pending.rebuild(self.scheduler_state, eligibility, self._timers.now)
 
-    def _set_resting(self, queue: str, host: str, resting: bool) -> None:
+    def _set_in_accept_interval(self, queue: str, host: str, in_accept_interval: bool) -> None:
         ids = self.scheduler_state.table.ids
-        if queue in self._resting_queues and host in ids:
-            self._resting_queues[queue][ids[host]] = resting
+        if queue in self._in_accept_interval and host in ids:
+            self._in_accept_interval[queue][ids[host]] = in_accept_interval
             self.scheduler_state.running_jobs.host_changed(ids[host])
 
-    def _end_rest(self, queue: str, host: str) -> None:
-        if self._resting.get((queue, host), self._timers.now) <= self._timers.now:
-            self._resting.pop((queue, host), None)
-            self._set_resting(queue, host, False)
+    def _end_accept_interval(self, queue: str, host: str) -> None:
+        if self._accept_interval_ends.get((queue, host), self._timers.now) <= self._timers.now:
+            self._accept_interval_ends.pop((queue, host), None)
+            self._set_in_accept_interval(queue, host, False)
             self._due = True
 
     # Waiting jobs
 
     def enqueue(self, job: Job, since: float, cause: str = Code.NEW) -> None:
-        if self._needs_refit:
-            self._catch_up()
-        self.backlog.add(job, since, cause, is_restored=not self.sessions and since < self._timers.now)
+        if self._needs_rebuild:
+            self._apply_pending_changes()
+        self.pending.add(job, since, cause, is_restored=not self.sessions and since < self._timers.now)
         self._due = True
 
     def dequeue(self, job: Job) -> Waits:
         self._due = True
-        self.findings.by_job.pop(job.key, None)
+        self.last_result.by_job.pop(job.key, None)
         self.scheduler_state.running_jobs.overtaken.pop(job.key, None)
-        return self.backlog.remove(job, self._timers.now)
+        return self.pending.remove(job, self._timers.now)
 
     def waits(self, job: Job) -> Waits:
-        return self.backlog.waits(job, self._timers.now)
+        return self.pending.waits(job, self._timers.now)
 
     def reasons(self, job: Job) -> list[Reason]:
-        self._catch_up()
-        found = self.backlog.locate(job)
+        self._apply_pending_changes()
+        found = self.pending.locate(job)
         return self._reasons(*found) if found else [_NEXT_SESSION]
 
-    def _reasons(self, line: RequestClass, entry: PendingJob) -> list[Reason]:
-        findings, placer = self.findings, self.scheduler_state.placer
-        if own := line.gate or findings.by_job.get(entry[1:3]):
+    def _reasons(self, request_class: RequestClass, entry: PendingJob) -> list[Reason]:
+        result, placer = self.last_result, self.scheduler_state.placer
+        if own := request_class.ineligible_reason or result.by_job.get((entry.job_id, entry.last_index)):
             return [own]
-        assert line.demand
-        waited = self._timers.now - entry[4]
-        open_options = line.demand.open_options(waited)
-        blocker = findings.by_line.get(line)
+        assert request_class.compiled
+        waited = self._timers.now - entry.since
+        open_alternatives = request_class.compiled.open_alternatives(waited)
+        blocker = result.by_class.get(request_class)
         try:
-            found = placer.still_refused(line.demand, open_options) or placer.live(line.demand, open_options)
-            lacks = placer.reasons(line.demand, found, waited) if isinstance(found, Unschedulable) else []
+            found = placer.cached_failure(request_class.compiled, open_alternatives) or placer.live(
+                request_class.compiled, open_alternatives
+            )
+            lacks = placer.reasons(request_class.compiled, found, waited) if isinstance(found, Unschedulable) else []
         except PluginError as error:
             return [Reason(Code.ERROR, str(error))]
         if blocker and blocker.code is Code.PREEMPTING:
             return [blocker, *lacks]
-        if findings.version not in (None, self.scheduler_state.running_jobs.version):
+        if result.version not in (None, self.scheduler_state.running_jobs.version):
             blocker = None  # the reservation may be gone
-        elif findings.skipped_reserved and findings.version and not (lacks or blocker or line in self.backlog.unseen):
-            blocker = self._session.reservation_against(line, entry)
-        return lacks or [blocker or findings.barrier or _NEXT_SESSION]
+        elif (
+            result.skipped_reserved
+            and result.version
+            and not (lacks or blocker or request_class in self.pending.unconsidered)
+        ):
+            blocker = self._session.reservation_against(request_class, entry)
+        return lacks or [blocker or result.barrier or _NEXT_SESSION]
 
     def never(self, request: Request) -> list[Reason]:
         """Why no idle cluster of this shape could run the request. Empty if one could, or if that is not known."""
         ledgers, ranking = self.scheduler_state.ledgers, self.scheduler_state.ranking
         try:
-            demand = self.scheduler_state.compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL)
-            found = self.scheduler_state.placer.on(ledgers.idle, demand, len(demand.options))
+            compiled = self.scheduler_state.compiler.compile(request, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL)
+            found = self.scheduler_state.placer.on(ledgers.idle, compiled, len(compiled.alternatives))
             if not isinstance(found, Unschedulable) or found.notes:
                 return []
-            return diagnose(ledgers, ranking, demand, ledgers.idle, found, float("inf"))
+            return diagnose(ledgers, ranking, compiled, ledgers.idle, found, float("inf"))
         except XceError as error:
             return [invalid(error)]
         except PluginError:
@@ -256,12 +264,12 @@ class Scheduler:
         assert job.run
         self.scheduler_state.running_jobs.enter(job, self._timers.now, charges, restored=restored)
         allocation, queue = job.run.allocation, job.spec.request.queue
-        if queue in self._resting_queues:
+        if queue in self._in_accept_interval:
             until = job.run.started + self.config.queues[queue].accept_interval
             for host in allocation.tasks_by_host() if until > self._timers.now else ():
-                self._resting[queue, host] = until
-                self._set_resting(queue, host, True)
-                self._timers.at(until, partial(self._end_rest, queue, host))
+                self._accept_interval_ends[queue, host] = until
+                self._set_in_accept_interval(queue, host, True)
+                self._timers.at(until, partial(self._end_accept_interval, queue, host))
         if job.run.forced_by:  # outside a session
             self._due = True
             self._check_run_window(job)
@@ -271,14 +279,14 @@ class Scheduler:
     def update(self, job: Job) -> None:
         self.scheduler_state.running_jobs.update(job, self._timers.now)
         self._due = True
-        if self._shut:
+        if self._closed_queues:
             self._check_run_window(job)
 
     def _check_run_window(self, job: Job) -> None:
         """A job that brun, bswitch or bresume has set running outside its queue's windows is suspended next."""
         queue = job.spec.request.queue
-        if queue in self._shut and job.state is State.RUN and job.run and not job.run.ignores_run_windows:
-            self._newly_shut.add(queue)
+        if queue in self._closed_queues and job.state is State.RUN and job.run and not job.run.ignores_run_windows:
+            self._newly_closed.add(queue)
 
     def leave(self, job: Job) -> None:
         self.scheduler_state.running_jobs.leave(job, self._timers.now)
@@ -292,7 +300,7 @@ class Scheduler:
             self._timers.at(moment, partial(self._next_phase, job.key, job.attempt))
 
     def _next_phase(self, key: tuple[int, int], attempt: int) -> None:
-        running_job = self.scheduler_state.running_jobs.tenants.get(key)
+        running_job = self.scheduler_state.running_jobs.by_key.get(key)
         if running_job and running_job.job.attempt == attempt:
             self.update(running_job.job)
             self._await_next_phase(running_job.job)
@@ -301,32 +309,32 @@ class Scheduler:
 
     @property
     def needs_session(self) -> bool:
-        return self._due and bool(self.backlog.lines or self.scheduler_state.running_jobs.suspended or self._windowed)
+        return self._due and bool(self.pending.classes or self.scheduler_state.running_jobs.suspended or self._windowed)
 
     def run_session(self, dispatcher: Dispatcher, should_stop: Callable[[], bool] | None) -> None:
         scheduler_state, now = self.scheduler_state, self._timers.now
-        if self._needs_refit or self._windowed or self._shut or self._dispatch_windows.exist:
-            self._catch_up()
+        if self._needs_rebuild or self._windowed or self._closed_queues or self._dispatch_windows.exist:
+            self._apply_pending_changes()
             self._suspend_outside_windows(dispatcher)
-        if not self.backlog.prepare(now, should_stop):
+        if not self.pending.prepare(now, should_stop):
             self._due = True
             return
         self.sessions += 1
-        version_before, self.findings = self.findings.version, (findings := SessionResult())
+        version_before, self.last_result = self.last_result.version, (result := SessionResult())
         tracer = self.tracer
-        tracing = begin_tracing(tracer, scheduler_state, self.backlog, self.sessions, now) if tracer.settings else None
-        finished = self._session.run(dispatcher, now, findings, tracing, self._shut, should_stop)
-        findings.version = scheduler_state.running_jobs.version
-        self._due = not finished or findings.calls_for_another
-        if findings.version != version_before:
+        tracing = begin_tracing(tracer, scheduler_state, self.pending, self.sessions, now) if tracer.settings else None
+        finished = self._session.run(dispatcher, now, result, tracing, self._closed_queues, should_stop)
+        result.version = scheduler_state.running_jobs.version
+        self._due = not finished or result.calls_for_another
+        if result.version != version_before:
             self._last_change = now
         self._review_at = None
-        if findings.by_line or findings.barrier or findings.skipped_reserved:
+        if result.by_class or result.barrier or result.skipped_reserved:
             self._plan_review(now)
-        if findings.wake_at:
-            self._wake_at(findings.wake_at)
+        if result.wake_at:
+            self._wake_at(result.wake_at)
         for queue in self._windowed:
-            if scheduler_state.running_jobs.tenants or (queue.name in self._shut and self.backlog.lines):
+            if scheduler_state.running_jobs.by_key or (queue.name in self._closed_queues and self.pending.classes):
                 self._wake_at(round(now + windows.until_next_edge(queue, now + self.utc_offset)))
 
     def _plan_review(self, now: float) -> None:
@@ -335,7 +343,7 @@ class Scheduler:
         The pauses double for as long as nothing else happens.
         """
         quiet = now - self._last_change
-        pickers = (tier.picker.removeprefix("builtin_") for tier in self.backlog.tiers)
+        pickers = (tier.picker.removeprefix("builtin_") for tier in self.pending.tiers)
         if quiet < REVIEW_PERIOD and any(picker != "fcfs" for picker in pickers):
             self._review_at = moment = now + max(REVIEW_DELAY, quiet)
             self._timers.at(moment, partial(self._review, moment))
@@ -344,12 +352,12 @@ class Scheduler:
         self._due |= moment == self._review_at
 
     def _suspend_outside_windows(self, dispatcher: Dispatcher) -> None:
-        shut, self._newly_shut = self._newly_shut, set()
-        for running_job in list(self.scheduler_state.running_jobs.tenants.values()) if shut else ():
+        closed, self._newly_closed = self._newly_closed, set()
+        for running_job in list(self.scheduler_state.running_jobs.by_key.values()) if closed else ():
             job = running_job.job
             assert job.run
             is_exempt = job.ending or job.run.ignores_run_windows
-            if job.spec.request.queue in shut and job.state is State.RUN and not is_exempt:
+            if job.spec.request.queue in closed and job.state is State.RUN and not is_exempt:
                 if job.spec.window_signal is None or job.chunk:
                     dispatcher.preempt(job, None, requeue=False)
                 elif (now := self._timers.now) >= job.run.signalled_until:

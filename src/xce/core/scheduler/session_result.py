@@ -7,9 +7,9 @@ from xce.model.reasons import Reason
 
 
 class SessionResult(Struct):
-    by_line: dict[RequestClass, Reason] = {}
+    by_class: dict[RequestClass, Reason] = {}
     by_job: dict[tuple[int, int], Reason] = {}
-    skipped_reserved: bool = False  # a line that was skipped may belong in `by_line`
+    skipped_reserved: bool = False  # a line that was skipped may belong in `by_class`
     barrier: Reason | None = None
     wake_at: float | None = None  # when a blocked job's next alternative comes into play
     preempted: bool = False  # victims may have left more room than was needed, for a job that had been passed

@@ -22,12 +22,12 @@ class SchedulerState:
         self.running_jobs = RunningJobs(self.ledgers, self.limits, self.ranking, fair_share)
         self.placer = Placer(self.ledgers, self.ranking, self.running_jobs)
         self.compiler = Compiler(self.ledgers, self.limits, self.ranking, plugins.allocators)
-        self.host_states = 0  # rises whenever a host is barred or admitted again
+        self.host_state_version = 0  # rises whenever a host is barred or admitted again
         self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
 
-    def bar(self, host: int, kind: Mask, barred: bool) -> None:
+    def set_host_state(self, host: int, kind: Mask, unusable: bool) -> None:
         """Set the host's entry in one of the table's masks. Demands compiled before this are out of date."""
-        kind[host] = barred
-        self.host_states += 1
+        kind[host] = unusable
+        self.host_state_version += 1
         self.compiler = Compiler(self.ledgers, self.limits, self.ranking, self.plugins.allocators)
         self.running_jobs.host_changed(host)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from xce.core.scheduler.diagnostics.host_reasons import always_leads, typical_bucket, why_not
+from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket, why_not
 from xce.core.scheduler.placement.scoring import Score
 from xce.core.scheduler.request.compiled import CompiledTerm
 from xce.core.scheduler.request.compiler import Ignore, PluginError
@@ -158,14 +158,15 @@ class SchedulerJudge:
         )
         try:
             ideal, actual = (
-                compiler.demand(request, Ignore.CIRCUMSTANCES | Ignore.ACCEPT_INTERVAL),
-                compiler.demand(request),
+                compiler.compile(request, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL),
+                compiler.compile(request),
             )
         except (XceError, PluginError) as error:
             return Rejection(str(error).partition("\n")[0].rstrip("."), lasting=True)
         for demand, ledger in ((ideal, ledgers.idle), (actual, ledgers.live)):
             complaints = [
-                why_not(part, ledger, ledger, system, _tasks(part, system), always_leads(part)) for part in demand.parts
+                why_not(part, ledger, ledger, system, _tasks(part, system), has_only_first_host(part))
+                for part in demand.terms
             ]
             if all(complaints):
                 return Rejection(complaints[0] or "", lasting=ledger is ledgers.idle)

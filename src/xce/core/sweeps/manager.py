@@ -215,7 +215,7 @@ class SweepManager:
             if lease.state is State.USUSP and lease.preempted:
                 self._lifecycle.suspend(lease, EventKind.RESUMED, by, State.SSUSP)
             elif lease.state is State.USUSP:
-                self._lifecycle.carry_on(lease, by)
+                self._lifecycle.resume(lease, by)
 
     def signal(self, job: Job, number: int) -> None:
         self._lifecycle.orders += [Signal(AttemptId.of(lease), number) for lease in self.leases_of(job)]

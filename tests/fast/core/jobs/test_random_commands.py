@@ -87,7 +87,7 @@ def check_restart(seed):
             site.shell.execute(line)
             if step % 15 == 0:
                 site.cluster.advance(20)
-                while live.scheduler._resting:  # hosts' rests after a finished job are not stored
+                while live.scheduler._accept_interval_ends:  # hosts' rests after a finished job are not stored
                     site.cluster.advance(10)
                 site.cluster.session()  # a restart holds one at once, and fair share's order changes with time
                 back = Controller(live.config, journal, live.now, journal.snapshot(), live.utc_offset)

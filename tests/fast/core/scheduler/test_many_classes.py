@@ -69,7 +69,7 @@ def runs_of_a_busy_day(seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_skipping_classes_changes_no_start_and_no_host(seed, monkeypatch):
     in_full = runs_of_a_busy_day(seed)
-    monkeypatch.setattr(pending, "MANY_LINES", 2)
+    monkeypatch.setattr(pending, "MANY_CLASSES", 2)
     monkeypatch.setattr(index, "BLOCK_SIZE", 2)
     monkeypatch.setattr(pruning, "FEW_ROWS", 0)
     assert any(run for _, _, run in in_full)
@@ -108,7 +108,7 @@ def count_calls(monkeypatch, owner, name):
     ],
 )
 def test_a_session_considers_a_few_classes_however_many_wait(shape, settings, monkeypatch):
-    monkeypatch.setattr(pending, "MANY_LINES", 8)
+    monkeypatch.setattr(pending, "MANY_CLASSES", 8)
     site = long_queue(150, shape, settings)
     considered, sessions = count_calls(monkeypatch, Session, "_consider"), site.controller.scheduler.sessions
     last = site.start("-W 1", "sleep 1")
@@ -120,15 +120,15 @@ def test_a_session_considers_a_few_classes_however_many_wait(shape, settings, mo
 def test_listings_compile_no_pending_request_again(monkeypatch):
     site = long_queue(20)
     # as in a queue that is longer than the caches
-    site.controller.scheduler.scheduler_state.compiler._demand.cache_clear()
-    site.controller.scheduler.scheduler_state.compiler._demand_of.cache_clear()
+    site.controller.scheduler.scheduler_state.compiler._by_shape.cache_clear()
+    site.controller.scheduler.scheduler_state.compiler._by_request.cache_clear()
     compiled = count_calls(monkeypatch, Compiler, "_compile")
     site.do("user me bjobs -p", "user me bjobs -l -p", "bqueues", "busers me")
     assert len(compiled) <= 1  # the running job's
 
 
 def test_a_reload_and_a_restart_compile_a_long_queue_a_slice_at_a_time(monkeypatch):
-    site = long_queue(pending.MANY_LINES + 200)
+    site = long_queue(pending.MANY_CLASSES + 200)
     site.do("advance 1s")
     compiled = count_calls(monkeypatch, Compiler, "_compile")
     site.controller.reconfigure(site.controller.config)
@@ -138,14 +138,14 @@ def test_a_reload_and_a_restart_compile_a_long_queue_a_slice_at_a_time(monkeypat
     assert site.codes(400) == [Code.RESOURCE]
     compiled.clear()
     restarted = Site(site.toml, now=site.cluster.now + 1, snapshot=site.controller.snapshot())
-    assert len(compiled) <= pending.MANY_LINES
+    assert len(compiled) <= pending.MANY_CLASSES
     for each in (site, restarted):
         each.do("advance 90s")
         assert each.states(1, 2, 3) == "DONE RUN PEND"
 
 
 def test_a_skipped_job_has_its_reason_and_its_cause_of_waiting(monkeypatch):
-    monkeypatch.setattr(pending, "MANY_LINES", 8)
+    monkeypatch.setattr(pending, "MANY_CLASSES", 8)
     site = long_queue(20)
     too_large, too_long = site.start("-R 'rusage[mem=12000]'"), site.start("-R 'rusage[mem=7384]'")
     site.do("advance 10s")

@@ -266,7 +266,7 @@ def test_every_item_gets_one_result_whatever_happens(seed):
     failed, tally = [each.number for each in world.failures(sweep)], world.record(sweep).progress
     assert sorted(succeeded + failed) == list(range(1, items + 1))
     assert (tally.done, tally.failed, tally.waiting) == (len(succeeded), len(failed), ())
-    assert (world.controller.started(), world.controller.pending, world.controller.scheduler.backlog.lines) == (
+    assert (world.controller.started(), world.controller.pending, world.controller.scheduler.pending.classes) == (
         [],
         0,
         {},

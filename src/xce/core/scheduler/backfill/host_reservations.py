@@ -19,8 +19,8 @@ from xce.core.scheduler.placement.runner import describe_hosts
 from xce.core.scheduler.queue.pickers import expected_length
 from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable
 from xce.core.scheduler.resources.end_times import RunningJob
-from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, Place, ResourceLedgers
-from xce.core.scheduler.resources.running import FAR, RunningJobs
+from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, LedgerKey, ResourceLedgers
+from xce.core.scheduler.resources.running import UNKNOWN_END, RunningJobs
 from xce.model.job import Job, State
 from xce.model.reasons import Reason
 
@@ -35,12 +35,12 @@ class BackfillReservation(Struct, eq=False, gc=False):
     charges: list[Charge]
     ledger: Ledger
     placement: Placement | None = None
-    demand: CompiledRequest | None = None
-    _places: set[Place] | None = None  # not kept up for the one that `hold_now` adds to, which counts on no end
+    compiled: CompiledRequest | None = None
+    _places: set[LedgerKey] | None = None  # not kept up for the one that `hold_now` adds to, which counts on no end
     reason: Reason | None = None  # for the jobs that it holds back, once one has asked
 
     @property
-    def places(self) -> set[Place]:
+    def places(self) -> set[LedgerKey]:
         self._places = self._places or {charge[:2] for charge in self.charges}
         return self._places
 
@@ -50,11 +50,11 @@ _Moment = tuple[float, Iterable[RunningJob | BackfillReservation]]
 
 def expected_end(job: Job, start: float) -> float:
     length = expected_length(job.spec.request)
-    return math.inf if length is None or start >= FAR else start + length
+    return math.inf if length is None or start >= UNKNOWN_END else start + length
 
 
-def describe_hold(held: BackfillReservation | ResourceReservation, now: float) -> str:
-    when = "when the jobs in its way have ended" if held.moment >= FAR else f"in {held.moment - now:,.0f} s"
+def describe_reservation(held: BackfillReservation | ResourceReservation, now: float) -> str:
+    when = "when the jobs in its way have ended" if held.moment >= UNKNOWN_END else f"in {held.moment - now:,.0f} s"
     if isinstance(held, ResourceReservation):
         return f"holds {held.describe()}, but no host; there is enough {when}"
     assert held.placement
@@ -65,7 +65,7 @@ class BackfillReservations:
     def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer, now: float) -> None:
         self._ledgers, self._running_jobs, self._placer, self._now = ledgers, running_jobs, placer, now
         self.held: list[BackfillReservation] = []  # by moment
-        self.embargoes = ResourceReservations(ledgers, running_jobs, placer)
+        self.resources = ResourceReservations(ledgers, running_jobs, placer)
         self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
         self._held_now: set[tuple[int, int]] = set()  # the jobs that share the first reservation
         self._live_grew = False
@@ -77,8 +77,8 @@ class BackfillReservations:
         self._now, self._live_grew = now, False
         if self.held:
             self.held, self._views, self._held_now = [], {}, set()
-        if self.embargoes.on:
-            self.embargoes.clear()
+        if self.resources.by_cap:
+            self.resources.clear()
 
     def leave_too_few(self, slots: int, end: float) -> bool:
         """Whether the view for a job that ends then is sure to lack this many slots, told without making it."""
@@ -95,8 +95,8 @@ class BackfillReservations:
         view = self._views.get(overlapping) if overlapping else None
         if view is None and overlapping:
             view = self._views[overlapping] = self._lowered(self._ledgers.live, self.held[:overlapping])
-        for embargo in self.embargoes.against(caps, end) if caps else ():
-            view = (view or self._ledgers.live).with_ceilings(embargo.spare)
+        for resource_reservation in self.resources.against(caps, end) if caps else ():
+            view = (view or self._ledgers.live).with_ceilings(resource_reservation.spare)
         return view
 
     def _lowered(self, ledger: Ledger, reservations: list[BackfillReservation]) -> Ledger:
@@ -115,8 +115,8 @@ class BackfillReservations:
         if caps:
             self.note_loan(job, self.lenders(caps))
         self._lower_views(charges)
-        if self.embargoes.on:
-            self.embargoes.started(charges if caps else (), end)
+        if self.resources.by_cap:
+            self.resources.started(charges if caps else (), end)
 
     def _lower_views(self, charges: Charges) -> None:
         for overlapping, view in self._views.items():
@@ -125,7 +125,7 @@ class BackfillReservations:
                 view.lower_to(reservation.ledger, charges)
 
     def lenders(self, caps: Collection[Cap]) -> list[Job]:
-        return [held.job for held in self.held if held.demand and not held.demand.caps.keys().isdisjoint(caps)]
+        return [held.job for held in self.held if held.compiled and not held.compiled.caps.keys().isdisjoint(caps)]
 
     def note_loan(self, borrower: Job, lenders: list[Job]) -> None:
         for lender in lenders:
@@ -136,15 +136,17 @@ class BackfillReservations:
         """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""
         overtaken = self._running_jobs.overtaken.get(job.key)
         borrowers = overtaken.borrowers if overtaken else []
-        while borrowers and borrowers[-1] not in self._running_jobs.tenants:
+        while borrowers and borrowers[-1] not in self._running_jobs.by_key:
             borrowers.pop()
         return bool(borrowers)
 
     def unpromised(self, running_job: RunningJob, charges: Charges, end: float) -> Charges:
         """Those of a tenant's charges that a job ending at `end` may take over. Reservations count on the rest."""
-        promised: list[Container[Place]] = [held.places for held in self.held if running_job.end <= held.moment < end]
+        promised: list[Container[LedgerKey]] = [
+            held.places for held in self.held if running_job.end <= held.moment < end
+        ]
         promised += [
-            each.spare for each in self.embargoes.against(running_job.caps, end) if running_job.end <= each.moment
+            each.spare for each in self.resources.against(running_job.caps, end) if running_job.end <= each.moment
         ]
         for places in promised:
             charges = [charge for charge in charges if charge[:2] not in places]
@@ -177,31 +179,33 @@ class BackfillReservations:
             reservation.ledger.take(charges)
         self._lower_views(charges)
 
-    def reserve(self, job: Job, demand: CompiledRequest, open_options: int) -> BackfillReservation | None:
+    def reserve(self, job: Job, compiled: CompiledRequest, open_alternatives: int) -> BackfillReservation | None:
         """Hold the earliest placement that delays no earlier reservation."""
         if self.held:
-            return self._earliest(job, demand, open_options)
+            return self._earliest(job, compiled, open_alternatives)
         accounts = self._ledgers.live.free  # a new consumer of a limit adds to them
-        basis = (demand, open_options, self._running_jobs.version, len(accounts), len(accounts[POOLS]))
+        basis = (compiled, open_alternatives, self._running_jobs.version, len(accounts), len(accounts[POOLS]))
         if self._kept and self._kept[1] == basis and self._placer.caching:
             kept = self._kept[0]
             if kept.job is job and kept.moment > self._now and kept.end == expected_end(job, kept.moment):
                 self.held.append(kept)
                 kept.reason = kept.reason if job.indices is None else None  # an array may have lost elements
                 return kept
-        reservation = self._earliest(job, demand, open_options)
+        reservation = self._earliest(job, compiled, open_alternatives)
         self._kept = (reservation, basis) if reservation else None
         return reservation
 
-    def _earliest(self, job: Job, demand: CompiledRequest, open_options: int) -> BackfillReservation | None:
+    def _earliest(self, job: Job, compiled: CompiledRequest, open_alternatives: int) -> BackfillReservation | None:
         ledger = self._ledgers.live.copy()
         last: list[Unschedulable] = []
-        for moment in self._placer.worth_trying(demand, ledger, self._future(ledger), last):
+        for moment in self._placer.worth_trying(compiled, ledger, self._future(ledger), last):
             end = expected_end(job, moment)
             ahead = [other for other in self.held if moment < other.moment < end] if self.held else None
-            result = self._placer.on(self._lowered(ledger, ahead) if ahead else ledger, demand, open_options, ledger)
+            result = self._placer.on(
+                self._lowered(ledger, ahead) if ahead else ledger, compiled, open_alternatives, ledger
+            )
             if isinstance(result, Placement):
-                return self._add(BackfillReservation(job, moment, end, _with_floors(result), ledger, result, demand))
+                return self._add(BackfillReservation(job, moment, end, _with_floors(result), ledger, result, compiled))
             last[:] = [result]
         return None
 
@@ -241,7 +245,9 @@ class BackfillReservations:
         """The moments at which a reserved job starts or any job ends, each with those that end."""
         reserved: list[_Moment] = [(max(held.moment, self._now), ()) for held in self.held]
         # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
-        reserved += [(held.end if held.end < math.inf else 2 * FAR + n, [held]) for n, held in enumerate(self.held)]
+        reserved += [
+            (held.end if held.end < math.inf else 2 * UNKNOWN_END + n, [held]) for n, held in enumerate(self.held)
+        ]
         every = merge(self._running_jobs.by_end.by_moment(self._now), sorted(reserved, key=_WHEN), key=_WHEN)
         for moment, together in groupby(every, _WHEN):
             yield moment, [holder for _, ending in together for holder in ending]
@@ -250,11 +256,11 @@ class BackfillReservations:
 def _with_floors(placement: Placement) -> list[Charge]:
     """The job's own amounts, and what more must be held back for `select[mem>..]` to be true when its moment comes."""
     needed: dict[tuple[int, int], int] = {}
-    for piece in placement.pieces:
-        for check in piece.part.filters:
+    for placed in placement.term_placements:
+        for check in placed.term.filters:
             if check.floor:
                 account, amount = check.floor
-                for host, _ in piece.seats:
+                for host, _ in placed.host_tasks:
                     needed[account, host] = max(amount, needed.get((account, host), 0))
     if not needed:
         return [*placement.charges]

@@ -37,56 +37,59 @@ class Backfill:
         self.blocked.clear()
         self.reservations.begin(now)
 
-    def settle(self) -> BackfillReservation | ResourceReservation | None:
+    def reserve_for_blocked(self) -> BackfillReservation | ResourceReservation | None:
         """Give the blocked jobs their due. Returns what the last of them got."""
         held = None
-        for demand, entry in () if self.greedy else self.blocked:
+        for compiled, entry in () if self.greedy else self.blocked:
             held = None
-            if self.left or demand.caps:
+            if self.left or compiled.caps:
                 try:
-                    held = self._hold_for(entry[3], demand, demand.open_options(self._now - entry[4]))
+                    held = self._reserve_for(entry.job, compiled, compiled.open_alternatives(self._now - entry.since))
                 except PluginError as error:
-                    log.warning("No reservation for job %s: %s", entry[3].label, error)
+                    log.warning("No reservation for job %s: %s", entry.job.label, error)
         self.blocked.clear()
         return held
 
-    def _hold_for(
-        self, job: Job, demand: CompiledRequest, open_options: int
+    def _reserve_for(
+        self, job: Job, compiled: CompiledRequest, open_alternatives: int
     ) -> BackfillReservation | ResourceReservation | None:
-        if not self._is_ready(job) or not self._scheduler_state.placer.fits_drained(demand):
+        if not self._is_ready(job) or not self._scheduler_state.placer.fits_drained(compiled):
             return None
-        if demand.caps and not (self.left and self.reservations.has_lent(job)):
-            embargoes, end = self.reservations.embargoes, expected_end(job, self._now)
-            if lacking := embargoes.lacking(demand, open_options, end, search=bool(self.left)):
+        if compiled.caps and not (self.left and self.reservations.has_lent(job)):
+            resources, end = self.reservations.resources, expected_end(job, self._now)
+            if lacking := resources.lacking(compiled, open_alternatives, end, search=bool(self.left)):
                 # It could not use hosts that were kept for it.
-                is_first = embargoes.on.keys().isdisjoint(lacking)
-                return embargoes.impose(job, demand, open_options, self._now) if is_first else None
+                is_first = resources.by_cap.keys().isdisjoint(lacking)
+                return resources.reserve(job, compiled, open_alternatives, self._now) if is_first else None
         if not self.left:
             return None
         if self.strict:
             text = f"job {job.label} is ahead of it, and jobs start in strict order"
             self.barrier, self.left = Reason(Code.ORDER, text, subject=job.label), 0
             return None
-        reservation = self.reservations.reserve(job, demand, open_options)
+        reservation = self.reservations.reserve(job, compiled, open_alternatives)
         self.left -= reservation is not None
         return reservation
 
-    def reason(self, demand: CompiledRequest, end: float) -> Reason:
+    def reason(self, compiled: CompiledRequest, end: float) -> Reason:
         """Why a job that would end then may not take what is free."""
         held = self.reservations.held
         holder = held[0] if held and held[0].moment < end else None
-        embargoes = self.reservations.embargoes.against(demand.caps, end) if demand.caps else []
-        for embargo in embargoes:
-            if (holder is None and embargo is embargoes[-1]) or self._stops(embargo, demand):
-                return _reserved_for(embargo.job, f" ({embargo.describe(demand.caps)})")
+        applying = self.reservations.resources.against(compiled.caps, end) if compiled.caps else []
+        for reservation in applying:
+            if (holder is None and reservation is applying[-1]) or self._stops(reservation, compiled):
+                return _reserved_for(reservation.job, f" ({reservation.describe(compiled.caps)})")
         assert holder
         holder.reason = holder.reason or _reserved_for(holder.job)
         return holder.reason
 
-    def _stops(self, embargo: ResourceReservation, demand: CompiledRequest) -> bool:
-        ledger, options = self._scheduler_state.ledgers.live.with_ceilings(embargo.spare), len(demand.options)
-        return demand.lacks_pools(ledger, options) or isinstance(
-            self._scheduler_state.placer.on(ledger, demand, options), Unschedulable
+    def _stops(self, reservation: ResourceReservation, compiled: CompiledRequest) -> bool:
+        ledger, alternatives = (
+            self._scheduler_state.ledgers.live.with_ceilings(reservation.spare),
+            len(compiled.alternatives),
+        )
+        return compiled.lacks_pools(ledger, alternatives) or isinstance(
+            self._scheduler_state.placer.on(ledger, compiled, alternatives), Unschedulable
         )
 
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from xce.core.scheduler.placement.placer import Placer
 from xce.core.scheduler.request.compiled import CompiledRequest, Placement
 from xce.core.scheduler.resources.end_times import RunningJob
-from xce.core.scheduler.resources.ledger import POOLS, Cap, Charges, Ledger, Place, ResourceLedgers, cap_of
+from xce.core.scheduler.resources.ledger import POOLS, Cap, Charges, Ledger, LedgerKey, ResourceLedgers, cap_of
 from xce.core.scheduler.resources.running import RunningJobs
 from xce.model.job import Job
 
@@ -23,7 +23,7 @@ _BY_END = attrgetter("end", "number")
 class ResourceReservation(Struct, eq=False, gc=False):
     job: Job
     moment: float
-    spare: dict[Place, int]  # what jobs that outlast the moment may still take
+    spare: dict[LedgerKey, int]  # what jobs that outlast the moment may still take
     caps: dict[Cap, str]
 
     def describe(self, among: Container[Cap] | None = None) -> str:
@@ -35,73 +35,85 @@ class ResourceReservations:
 
     def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer) -> None:
         self._ledgers, self._running_jobs, self._placer = ledgers, running_jobs, placer
-        self.on: dict[Cap, ResourceReservation] = {}
+        self.by_cap: dict[Cap, ResourceReservation] = {}
         self._not_yet_passed: list[ResourceReservation] = []
 
     def clear(self) -> None:
-        self.on, self._not_yet_passed = {}, []
+        self.by_cap, self._not_yet_passed = {}, []
 
     def against(self, caps: Iterable[Cap], end: float) -> list[ResourceReservation]:
         """Those that a job must respect if it draws on these caps until `end`."""
-        found = (self.on[cap] for cap in caps if cap in self.on)
-        return [embargo for embargo in dict.fromkeys(found) if embargo.moment < end]
+        found = (self.by_cap[cap] for cap in caps if cap in self.by_cap)
+        return [reservation for reservation in dict.fromkeys(found) if reservation.moment < end]
 
     def started(self, charges: Charges, end: float) -> None:
         while self._not_yet_passed:
             passed = self._not_yet_passed.pop()
             self._running_jobs.overtaken[passed.job.key].lacked.update(passed.caps.values())
         for account, entry, amount in charges:
-            embargo = self.on.get(cap_of(account, entry))
-            if embargo and embargo.moment < end and (account, entry) in embargo.spare:
-                embargo.spare[account, entry] -= amount
+            reservation = self.by_cap.get(cap_of(account, entry))
+            if reservation and reservation.moment < end and (account, entry) in reservation.spare:
+                reservation.spare[account, entry] -= amount
 
-    def lacking(self, demand: CompiledRequest, open_options: int, end: float, *, search: bool) -> Iterable[Cap]:
+    def lacking(self, compiled: CompiledRequest, open_alternatives: int, end: float, *, search: bool) -> Iterable[Cap]:
         """The caps that the job waits for, if more hosts would not help it. Limits on hosts take a search to tell."""
         short: list[Cap] = []
-        for option in demand.options[:open_options]:
-            if not (pools := [pool for pool, amount in option.least_needs.items() if amount > self._free(pool, end)]):
+        for alternative in compiled.alternatives[:open_alternatives]:
+            if not (
+                pools := [pool for pool, amount in alternative.least_needs.items() if amount > self._free(pool, end)]
+            ):
                 break
             short += pools
         else:
             return short
-        return demand.caps if search and not _needs_are_fixed(demand) and self._bind(demand, open_options, end) else ()
+        return (
+            compiled.caps
+            if search and not _needs_are_fixed(compiled) and self._bind(compiled, open_alternatives, end)
+            else ()
+        )
 
-    def _bind(self, demand: CompiledRequest, open_options: int, end: float) -> bool:
+    def _bind(self, compiled: CompiledRequest, open_alternatives: int, end: float) -> bool:
         live, drained = self._ledgers.live, self._ledgers.drained
-        allowed, per_host = live, {account for account, _ in demand.caps} - {POOLS}
-        for embargo in self.against(demand.caps, end):
-            allowed = allowed.with_ceilings(embargo.spare)
+        allowed, per_host = live, {account for account, _ in compiled.caps} - {POOLS}
+        for reservation in self.against(compiled.caps, end):
+            allowed = allowed.with_ceilings(reservation.spare)
 
         def fits(hosts: Ledger, limits_per_host: Ledger) -> bool:
             ledger = hosts.with_accounts(limits_per_host, per_host).with_accounts(allowed, [POOLS])
-            return isinstance(self._placer.on(ledger, demand, open_options), Placement)
+            return isinstance(self._placer.on(ledger, compiled, open_alternatives), Placement)
 
         if fits(drained, allowed):
             return False
         # Full hosts use up their own limits too, and then it is hosts that the job waits for.
         return not per_host or fits(live, drained) or not fits(drained, drained)
 
-    def _free(self, pool: Place, end: float) -> int:
-        free, embargo = self._ledgers.live.free[POOLS][pool[1]], self.on.get(pool)
-        return min(free, embargo.spare[pool]) if embargo and embargo.moment < end else free
+    def _free(self, pool: LedgerKey, end: float) -> int:
+        free, reservation = self._ledgers.live.free[POOLS][pool[1]], self.by_cap.get(pool)
+        return min(free, reservation.spare[pool]) if reservation and reservation.moment < end else free
 
-    def impose(self, job: Job, demand: CompiledRequest, open_options: int, now: float) -> ResourceReservation | None:
+    def reserve(
+        self, job: Job, compiled: CompiledRequest, open_alternatives: int, now: float
+    ) -> ResourceReservation | None:
         """Keep what the job lacks, and what it lacked before, or else two caps could starve it by turns."""
-        needs = demand.options[0].least_needs if _needs_are_fixed(demand) else self._soonest(demand, open_options)
+        needs = (
+            compiled.alternatives[0].least_needs
+            if _needs_are_fixed(compiled)
+            else self._soonest(compiled, open_alternatives)
+        )
         free = self._ledgers.live.free
         caps = {cap_of(*place) for place, amount in needs.items() if amount > free[place[0]][place[1]]}
         if earlier := self._running_jobs.overtaken.get(job.key):
-            caps.update(cap for cap, name in demand.caps.items() if name in earlier.lacked)
-        wanted = {place: n for place, n in needs.items() if (cap := cap_of(*place)) in caps and cap not in self.on}
+            caps.update(cap for cap, name in compiled.caps.items() if name in earlier.lacked)
+        wanted = {place: n for place, n in needs.items() if (cap := cap_of(*place)) in caps and cap not in self.by_cap}
         if not wanted:
             return None
-        names = {cap_of(*place): demand.caps[cap_of(*place)] for place in wanted}
-        embargo = ResourceReservation(job, *self._when_free(wanted, now), names)
-        self.on |= dict.fromkeys(embargo.caps, embargo)
-        self._not_yet_passed.append(embargo)
-        return embargo
+        names = {cap_of(*place): compiled.caps[cap_of(*place)] for place in wanted}
+        reservation = ResourceReservation(job, *self._when_free(wanted, now), names)
+        self.by_cap |= dict.fromkeys(reservation.caps, reservation)
+        self._not_yet_passed.append(reservation)
+        return reservation
 
-    def _when_free(self, wanted: dict[Place, int], now: float) -> tuple[float, dict[Place, int]]:
+    def _when_free(self, wanted: dict[LedgerKey, int], now: float) -> tuple[float, dict[LedgerKey, int]]:
         """The first moment at which all of this is free, and what is spare then."""
         free, moment = self._ledgers.live.free, now
         spare = {place: free[place[0]][place[1]] - amount for place, amount in wanted.items()}
@@ -120,18 +132,18 @@ class ResourceReservations:
                         binding.discard(place)
         return moment, spare
 
-    def _soonest(self, demand: CompiledRequest, open_options: int) -> dict[Place, int]:
+    def _soonest(self, compiled: CompiledRequest, open_alternatives: int) -> dict[LedgerKey, int]:
         """What the job would draw on its caps, placed on empty hosts as soon as the caps allow."""
-        holders = self._holders(demand.caps)
+        holders = self._holders(compiled.caps)
         first_to_end: list[RunningJob] = []
 
         @cache
         def placed_after(ends: int) -> Placement | None:
-            ledger = self._ledgers.drained.with_accounts(self._ledgers.live, {account for account, _ in demand.caps})
+            ledger = self._ledgers.drained.with_accounts(self._ledgers.live, {account for account, _ in compiled.caps})
             ledger.give(
-                c for running_job in first_to_end[:ends] for c in running_job.charges if cap_of(*c[:2]) in demand.caps
+                c for running_job in first_to_end[:ends] for c in running_job.charges if cap_of(*c[:2]) in compiled.caps
             )
-            found = self._placer.on(ledger, demand, open_options)
+            found = self._placer.on(ledger, compiled, open_alternatives)
             return found if isinstance(found, Placement) else None
 
         too_few = 0
@@ -139,10 +151,10 @@ class ResourceReservations:
             first_to_end += more
             if placed_after(len(first_to_end)):
                 ends = bisect_left(range(len(first_to_end)), True, too_few + 1, key=lambda n: bool(placed_after(n)))
-                placement, needs = placed_after(ends), Counter[Place]()
+                placement, needs = placed_after(ends), Counter[LedgerKey]()
                 for account, entry, amount in placement.charges if placement else ():
                     needs[account, entry] += amount
-                return {place: amount for place, amount in needs.items() if cap_of(*place) in demand.caps}
+                return {place: amount for place, amount in needs.items() if cap_of(*place) in compiled.caps}
             too_few = len(first_to_end)
         return {}
 
@@ -152,10 +164,10 @@ class ResourceReservations:
         return (running_job for running_job, _ in groupby(every))
 
 
-def _needs_are_fixed(demand: CompiledRequest) -> bool:
+def _needs_are_fixed(compiled: CompiledRequest) -> bool:
     """Whether the least that it draws on its caps is the same wherever it goes."""
     return (
-        len(demand.options) == 1
-        and demand.caps.keys() <= {(POOLS, need.pool) for part in demand.parts for need in part.pools}
-        and not any(need.rate.per_host and part.ask.min_tasks > 1 for part in demand.parts for need in part.pools)
+        len(compiled.alternatives) == 1
+        and compiled.caps.keys() <= {(POOLS, need.pool) for term in compiled.terms for need in term.pools}
+        and not any(need.rate.per_host and term.ask.min_tasks > 1 for term in compiled.terms for need in term.pools)
     )

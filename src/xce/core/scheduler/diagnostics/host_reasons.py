@@ -11,42 +11,44 @@ from xce.core.scheduler.resources.ledger import Ledger
 from xce.model.reasons import Code, Reason
 
 
-def typical_bucket(part: CompiledTerm) -> int | Counts:
+def typical_bucket(term: CompiledTerm) -> int | Counts:
     """The bucket by which to judge hosts when no plan fits. With ptile by host, each host has its own."""
-    span, tasks = part.ask.sections.span, part.ask.min_tasks
-    if part.tiles is not None:
-        return np.minimum(part.tiles, tasks)
+    span, tasks = term.ask.sections.span, term.ask.min_tasks
+    if term.tiles is not None:
+        return np.minimum(term.tiles, tasks)
     if span and span.kind == "ptile" and span.size:
         return min(span.size, tasks)
-    return part.smallest
+    return term.smallest
 
 
-def always_leads(part: CompiledTerm) -> bool:
+def has_only_first_host(term: CompiledTerm) -> bool:
     """Whether the one host of every plan must bear the amounts that are charged once."""
-    return part.has_lead and part.smallest == part.ask.max_tasks
+    return term.has_per_job_usage and term.smallest == term.ask.max_tasks
 
 
-def why_not(part: CompiledTerm, ledger: Ledger, seen: Ledger, host: int, tasks: int, lead: bool) -> str | None:
-    for check in (*part.fixed, *part.filters):
-        if not check.test(seen, host):
-            return check.complaint
-    for supply in part.supplies:
-        if supply.room(ledger, host, lead) < tasks:
-            return f"needs {supply.wanted(tasks, lead)}; free: {supply.free(ledger, host)[1]}"
+def why_not(
+    term: CompiledTerm, ledger: Ledger, filter_ledger: Ledger, host: int, tasks: int, is_first_host: bool
+) -> str | None:
+    for check in (*term.fixed, *term.filters):
+        if not check.test(filter_ledger, host):
+            return check.message
+    for supply in term.supplies:
+        if supply.room(ledger, host, is_first_host) < tasks:
+            return f"needs {supply.wanted(tasks, is_first_host)}; free: {supply.free(ledger, host)[1]}"
     return None
 
 
-def host_reasons(part: CompiledTerm, table: HostTable, ledger: Ledger, seen: Ledger) -> Iterator[Reason]:
+def host_reasons(term: CompiledTerm, table: HostTable, ledger: Ledger, filter_ledger: Ledger) -> Iterator[Reason]:
     """The hosts that cannot take a typical bucket, counted by cause."""
     left = np.ones(table.size, np.bool_)
-    for check in (*part.fixed, *part.filters):
-        failing = left & ~check.passing(seen, table.size)
+    for check in (*term.fixed, *term.filters):
+        failing = left & ~check.passing(filter_ledger, table.size)
         if failing.any():
             left &= ~failing
-            yield Reason(check.code, check.complaint, int(failing.sum()), check.subject, part.where)
-    sizes, lead = np.broadcast_to(typical_bucket(part), table.size), always_leads(part)
-    for supply in part.supplies:
-        failing = left & (supply.rooms(ledger, lead) < sizes)
+            yield Reason(check.code, check.message, int(failing.sum()), check.subject, term.where)
+    sizes, is_first_host = np.broadcast_to(typical_bucket(term), table.size), has_only_first_host(term)
+    for supply in term.supplies:
+        failing = left & (supply.rooms(ledger, is_first_host) < sizes)
         if failing.any():
             left &= ~failing
             hosts = np.flatnonzero(failing)
@@ -57,6 +59,6 @@ def host_reasons(part: CompiledTerm, table: HostTable, ledger: Ledger, seen: Led
             amount, free = supply.free(ledger, closest)
             most = f"the most free is {free}, on {table.names[closest]}" if amount else "none is free"
             # Of slots, a user thinks of the whole job's, unless the layout says how many each host must have.
-            tasks = part.ask.min_tasks if supply.code is Code.SLOTS and not part.ask.sections.span else sizes[closest]
-            text = f"needs {supply.wanted(int(tasks), lead)}; {most}"
-            yield Reason(supply.code, text, len(hosts), supply.subject, part.where)
+            tasks = term.ask.min_tasks if supply.code is Code.SLOTS and not term.ask.sections.span else sizes[closest]
+            text = f"needs {supply.wanted(int(tasks), is_first_host)}; {most}"
+            yield Reason(supply.code, text, len(hosts), supply.subject, term.where)

@@ -5,7 +5,7 @@ from copy import copy
 
 import numpy as np
 
-from xce.core.scheduler.diagnostics.host_reasons import always_leads, host_reasons, typical_bucket
+from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, host_reasons, typical_bucket
 from xce.core.scheduler.placement.allocators import Parallel, Serial
 from xce.core.scheduler.placement.candidates import CandidateHosts
 from xce.core.scheduler.placement.runner import NO_REASON_GIVEN, Attempt
@@ -21,120 +21,145 @@ from xce.resreq.tree import Primary
 def diagnose(
     ledgers: ResourceLedgers,
     ranking: Ranking,
-    demand: CompiledRequest,
+    compiled: CompiledRequest,
     ledger: Ledger,
-    refusal: Unschedulable,
+    failure: Unschedulable,
     waited: float,
 ) -> list[Reason]:
     """Branch by branch and term by term; within each, causes that hold everywhere, then those of the most hosts."""
     if not ledgers.table.size:
         return [Reason(Code.TOO_FEW_SLOTS, "the cluster has no hosts")]
     reasons: list[Reason] = []
-    for option in demand.options:
-        if option.delay > waited:
-            text = f"not in play until the job has waited {option.delay / 60:g} min"
-            reasons.append(Reason(Code.BRANCH_DELAY, text, where=option.where))
-        elif noted := [note for note in refusal.notes if note.where == option.where]:
+    for alternative in compiled.alternatives:
+        if alternative.delay > waited:
+            text = f"not in play until the job has waited {alternative.delay / 60:g} min"
+            reasons.append(Reason(Code.BRANCH_DELAY, text, where=alternative.where))
+        elif noted := [note for note in failure.notes if note.where == alternative.where]:
             reasons += noted
         else:
-            reasons += _option_reasons(ledgers, Attempt(ledgers, ranking, demand, ledger, ledger), option, ledger)
+            reasons += _alternative_reasons(
+                ledgers, Attempt(ledgers, ranking, compiled, ledger, ledger), alternative, ledger
+            )
     return reasons
 
 
-def _option_reasons(
-    ledgers: ResourceLedgers, attempt: Attempt, option: CompiledAlternative, ledger: Ledger
+def _alternative_reasons(
+    ledgers: ResourceLedgers, attempt: Attempt, alternative: CompiledAlternative, ledger: Ledger
 ) -> Iterator[Reason]:
-    failing = option.parts if len(option.parts) == 1 else [p for p in option.parts if not attempt.fits_alone(p)]
-    together = list(_short_together(ledgers, option, ledger)) if len(option.parts) > 1 else []
+    failing = (
+        alternative.terms
+        if len(alternative.terms) == 1
+        else [p for p in alternative.terms if not attempt.fits_alone(p)]
+    )
+    together = list(_short_together(ledgers, alternative, ledger)) if len(alternative.terms) > 1 else []
     yield from together
     if not failing and not together:
-        alike = ", on hosts that agree as `same` asks" if option.groups is not None else ""
-        yield Reason(Code.COMPOUND, f"each term fits by itself, but not all together{alike}", where=option.where)
-    for part in failing:
-        if part.allocator is None:
-            yield Reason(Code.NO_ALLOCATOR, "none of the cluster's allocators accepts this request", where=part.where)
-        elif short := part.short_pools(ledger):
-            yield from (_pool_reason(need, part.least_of(need), part.where, ledgers, ledger) for need in short)
-            if not _has_plan(attempt.field(part)):
-                yield from _host_reasons(ledgers, attempt.field(part))
+        alike = ", on hosts that agree as `same` asks" if alternative.groups is not None else ""
+        yield Reason(Code.COMPOUND, f"each term fits by itself, but not all together{alike}", where=alternative.where)
+    for term in failing:
+        if term.allocator is None:
+            yield Reason(Code.NO_ALLOCATOR, "none of the cluster's allocators accepts this request", where=term.where)
+        elif short := term.short_pools(ledger):
+            yield from (_pool_reason(need, term.least_of(need), term.where, ledgers, ledger) for need in short)
+            if not _has_plan(attempt.candidates(term)):
+                yield from _host_reasons(ledgers, attempt.candidates(term))
         else:
-            yield from _host_reasons(ledgers, attempt.field(part))
+            yield from _host_reasons(ledgers, attempt.candidates(term))
 
 
-def _short_together(ledgers: ResourceLedgers, option: CompiledAlternative, ledger: Ledger) -> Iterator[Reason]:
+def _short_together(ledgers: ResourceLedgers, alternative: CompiledAlternative, ledger: Ledger) -> Iterator[Reason]:
     """The pools that could serve each term, but not all of them."""
-    needs = {need.pool: need for part in option.parts for need in part.pools}
-    blamed_on_a_term = {need.pool for part in option.parts for need in part.short_pools(ledger)}
-    for (_, pool), amount in option.least_needs.items():
+    needs = {need.pool: need for term in alternative.terms for need in term.pools}
+    blamed_on_a_term = {need.pool for term in alternative.terms for need in term.short_pools(ledger)}
+    for (_, pool), amount in alternative.least_needs.items():
         if amount > ledger.free[POOLS][pool] and pool not in blamed_on_a_term:
-            yield _pool_reason(needs[pool], amount, option.where, ledgers, ledger)
+            yield _pool_reason(needs[pool], amount, alternative.where, ledgers, ledger)
 
 
-def _host_reasons(ledgers: ResourceLedgers, field: CandidateHosts) -> list[Reason]:
-    part = field.part
-    by_host = sorted(host_reasons(part, ledgers.table, field.ledger, field.seen), key=lambda reason: -reason.hosts)
+def _host_reasons(ledgers: ResourceLedgers, candidates: CandidateHosts) -> list[Reason]:
+    term = candidates.term
+    by_host = sorted(
+        host_reasons(term, ledgers.table, candidates.ledger, candidates.filter_ledger), key=lambda reason: -reason.hosts
+    )
     if sum(reason.hosts for reason in by_host) == ledgers.table.size and by_host:
         return by_host
-    return [_together(ledgers, field), *by_host]
+    return [_together(ledgers, candidates), *by_host]
 
 
-def _has_plan(field: CandidateHosts) -> bool:
+def _has_plan(candidates: CandidateHosts) -> bool:
     """Whether the hosts alone would do, by the built-in rules."""
-    if field.part.tiles is not None:
-        return bool(field.rooms.sum() >= field.min_tasks)
-    return field.has_host_for(1) if field.max_tasks == 1 else next(Parallel().plans(field), None) is not None
+    if candidates.term.tiles is not None:
+        return bool(candidates.rooms.sum() >= candidates.min_tasks)
+    return (
+        candidates.has_host_for(1)
+        if candidates.max_tasks == 1
+        else next(Parallel().plans(candidates), None) is not None
+    )
 
 
-def _limit_to_blame(field: CandidateHosts) -> HostLimit | None:
+def _binding_limit(candidates: CandidateHosts) -> HostLimit | None:
     """The first limit on hosts with which there is no plan, if there is one without any."""
-    limits = [supply for supply in field.part.supplies if isinstance(supply, HostLimit)]
+    limits = [supply for supply in candidates.term.supplies if isinstance(supply, HostLimit)]
     if not limits:
         return None
 
     def has_plan_under(count: int) -> bool:
-        part = copy(field.part)
-        part.supplies = tuple(supply for supply in part.supplies if supply not in limits[count:])
-        return _has_plan(CandidateHosts(part, field.ledger, field.seen, field.merits, field.min_tasks, field.max_tasks))
+        term = copy(candidates.term)
+        term.supplies = tuple(supply for supply in term.supplies if supply not in limits[count:])
+        return _has_plan(
+            CandidateHosts(
+                term,
+                candidates.ledger,
+                candidates.filter_ledger,
+                candidates.scores,
+                candidates.min_tasks,
+                candidates.max_tasks,
+            )
+        )
 
     first = next((count for count in range(len(limits) + 1) if not has_plan_under(count)), 0)
     return limits[first - 1] if first else None
 
 
-def _together(ledgers: ResourceLedgers, field: CandidateHosts) -> Reason:
+def _together(ledgers: ResourceLedgers, candidates: CandidateHosts) -> Reason:
     """Why the hosts that pass are not enough."""
-    part, sections, tasks = field.part, field.ask.sections, field.min_tasks
-    room = int(field.rooms.sum())
-    passing = field.hosts_with(int(np.min(typical_bucket(part))))
+    term, sections, tasks = candidates.term, candidates.ask.sections, candidates.min_tasks
+    room = int(candidates.rooms.sum())
+    passing = candidates.hosts_with(int(np.min(typical_bucket(term))))
     those = f"the {passing:,} usable hosts have" if passing != 1 else "the one usable host has"
 
     def reason(code: Code, text: str, subject: str = "") -> Reason:
-        return Reason(code, text, 0, subject, part.where)
+        return Reason(code, text, 0, subject, term.where)
 
-    if limit := _limit_to_blame(field):
+    if limit := _binding_limit(candidates):
         text = f"needs {tasks:,} tasks; under {limit.quota.label}, {those} room for {room:,}"
         return reason(Code.HOST_LIMIT, text + ", but not laid out as it asks" * (room >= tasks), limit.subject)
     if room < tasks and not sections.span:
         return reason(Code.TOO_FEW_SLOTS, f"needs {tasks:,} tasks; {those} room for {room:,}")
-    if not _has_plan(field):
+    if not _has_plan(candidates):
         span = canonical(Primary(span=sections.span)) if sections.span else "its span"
         return reason(Code.SPAN, f"{tasks:,} tasks cannot be laid out as {span} asks on the usable hosts ({passing:,})")
-    if part.has_lead and not always_leads(part) and field.for_lead().best(part.smallest) is None:
+    if (
+        term.has_per_job_usage
+        and not has_only_first_host(term)
+        and candidates.for_first_host().best(term.smallest) is None
+    ):
         return reason(Code.RESOURCE, "no usable host has the amounts that are charged to the job's first host")
-    field.fit_to_pools()
-    if field.max_tasks < tasks or field.max_hosts < 1 or not _has_plan(field):
-        for need in part.pools:
+    candidates.fit_to_pools()
+    if candidates.max_tasks < tasks or candidates.max_hosts < 1 or not _has_plan(candidates):
+        for need in term.pools:
             if need.rate.per_host:
-                amount = need.rate.total(part.ask.min_tasks, max(0, field.max_hosts) + 1)
-                return _pool_reason(need, amount, part.where, ledgers, field.ledger)
-    if part.summed:
-        quota = part.summed[0].quota
+                amount = need.rate.total(term.ask.min_tasks, max(0, candidates.max_hosts) + 1)
+                return _pool_reason(need, amount, term.where, ledgers, candidates.ledger)
+    if term.summed:
+        quota = term.summed[0].quota
         return reason(Code.HOST_LIMIT, f"{quota.label} leaves too little on its hosts together", quota.limit)
-    if not isinstance(part.allocator, Serial | Parallel):
-        return reason(Code.PLUGIN, NO_REASON_GIVEN, type(part.allocator).__name__)
+    if not isinstance(term.allocator, Serial | Parallel):
+        return reason(Code.PLUGIN, NO_REASON_GIVEN, type(term.allocator).__name__)
     if sections.cu:
         asked = canonical(Primary(cu=sections.cu, same=sections.same))
         return reason(Code.COMPUTE_UNIT, f"no compute units can hold {tasks:,} tasks as {asked} asks")
-    if part.groups is not None:
+    if term.groups is not None:
         agree = " and ".join(sections.same) or "their ptile"
         return reason(Code.SAME, f"no set of hosts that agree on {agree} has room for {tasks:,} tasks")
     return reason(Code.SPAN, f"{those} room for {room:,} tasks, but in no layout that the requirement allows")

@@ -17,7 +17,7 @@ from xce.core.scheduler.diagnostics.trace import (
     TraceSettings,
 )
 from xce.core.scheduler.queue.pending import PendingQueue
-from xce.core.scheduler.queue.request_classes import PendingJob, RequestClass, StandIn
+from xce.core.scheduler.queue.request_classes import PendingJob, PlaceholderClass, RequestClass, job_order
 from xce.core.scheduler.resources.ledger import POOLS
 from xce.core.scheduler.state import SchedulerState
 from xce.model.indices import Indices
@@ -29,7 +29,7 @@ LEAST_SKIPPED = 4  # jobs in the average line, for each chosen job. With fewer, 
 
 
 def begin_tracing(
-    tracer: Tracer, scheduler_state: SchedulerState, backlog: PendingQueue, session: int, now: float
+    tracer: Tracer, scheduler_state: SchedulerState, pending: PendingQueue, session: int, now: float
 ) -> "SessionTracer | None":
     """None if the session has nobody to trace, so that settings which were left on do not slow it down."""
     settings = tracer.settings
@@ -38,11 +38,16 @@ def begin_tracing(
     if settings.jobs is None:
         return SessionTracer(tracer, settings, scheduler_state, session, now, None)
     ids = {ref.id for ref in settings.jobs}
-    lines = [line for line in backlog.lines.values() if line.tier]
-    found = [(line, entry[3]) for line in lines for entry in line.entries if entry[1] in ids]
-    if not (awaited := {job.key: line for line, job in found if settings.chosen(job)}):
+    classes = [request_class for request_class in pending.classes.values() if request_class.tier]
+    found = [
+        (request_class, entry.job)
+        for request_class in classes
+        for entry in request_class.entries
+        if entry.job_id in ids
+    ]
+    if not (awaited := {job.key: request_class for request_class, job in found if settings.chosen(job)}):
         return None
-    skips = sum(len(line.entries) for line in lines) >= LEAST_SKIPPED * len(awaited) * len(lines)
+    skips = sum(len(request_class.entries) for request_class in classes) >= LEAST_SKIPPED * len(awaited) * len(classes)
     return SessionTracer(tracer, settings, scheduler_state, session, now, awaited, skips)
 
 
@@ -62,7 +67,7 @@ class SessionTracer:
         self._position = self._written = 0
         self._awaited = awaited  # by key, the chosen records that the picker has yet to yield; None: all jobs
         self._ids = None if settings.jobs is None else {ref.id for ref in settings.jobs}
-        self._skips, self._chosen_lines = skips, set(awaited.values() if awaited else ())
+        self._skips, self._chosen_classes = skips, set(awaited.values() if awaited else ())
         self._skipped: dict[RequestClass, list[PendingJob]] = {}  # and not yet counted
         self._counted_for: tuple[int, ...] = ()
 
@@ -74,38 +79,45 @@ class SessionTracer:
     def _chosen(self, job: Job) -> Indices | bool:
         return not self.is_full and (self._ids is None or job.id in self._ids) and self._settings.chosen(job)
 
-    def open(self, line: RequestClass) -> TraceRecord | None:
+    def open(self, request_class: RequestClass) -> TraceRecord | None:
         """A record for the job that the picker has just yielded, if any of its elements is chosen."""
-        job = line.job
+        job = request_class.job
         if not self._chosen(job):
             return None
-        if self._skipped and self._counted_for != (order := line.current_order()):
+        if self._skipped and self._counted_for != (order := request_class.current_order()):
             self._counted_for = order
-            self._count_skipped(line)
+            self._count_skipped(request_class)
         return TraceRecord(job.label, self._session, self._position + 1)
 
-    def skip_ahead(self, line: RequestClass) -> None:
+    def skip_ahead(self, request_class: RequestClass) -> None:
         """Move a blocked line on to its next chosen job. Those in between would stay anyway, and are only counted."""
-        if self._skips and (ids := self._ids) and line.tier and line.tier.picker in _COUNTABLE:
-            rest = islice(line.entries, line.cursor, None)
-            skipped = list(takewhile(lambda entry: entry[1] not in ids, rest) if line in self._chosen_lines else rest)
-            self._skipped.setdefault(line, []).extend(skipped)
-            line.cursor += len(skipped)
+        if self._skips and (ids := self._ids) and request_class.tier and request_class.tier.picker in _COUNTABLE:
+            rest = islice(request_class.entries, request_class.cursor, None)
+            skipped = list(
+                takewhile(lambda entry: entry.job_id not in ids, rest)
+                if request_class in self._chosen_classes
+                else rest
+            )
+            self._skipped.setdefault(request_class, []).extend(skipped)
+            request_class.cursor += len(skipped)
 
     def _count_skipped(self, chosen: RequestClass) -> None:
         """The picker says which come before the chosen job. It is shown one stand-in for each stretch of them."""
         tier, order = chosen.tier, chosen.current_order()
         assert tier
         stretches: dict[RequestClass, tuple[RequestClass, list[PendingJob]]] = {}
-        for line, entries in self._skipped.items():
-            if line.tier is not tier:
+        for request_class, entries in self._skipped.items():
+            if request_class.tier is not tier:
                 self._position += _count(entries)
                 continue
-            cut = bisect_left(entries, order, key=lambda entry: line.precedence + entry[:3])
+            cut = bisect_left(entries, order, key=lambda entry: request_class.precedence + job_order(entry))
             for stretch in filter(None, (entries[:cut], entries[cut:])):
-                stretches[StandIn(line, line.precedence + stretch[0][:3])] = line, stretch
-        goal = StandIn(chosen, order)
-        heads = [StandIn(line) for line in tier.lines()]  # they settle ties between users
+                stretches[PlaceholderClass(request_class, request_class.precedence + job_order(stretch[0]))] = (
+                    request_class,
+                    stretch,
+                )
+        goal = PlaceholderClass(chosen, order)
+        heads = [PlaceholderClass(request_class) for request_class in tier.classes()]  # they settle ties between users
         shown = sorted([goal, *heads, *stretches], key=attrgetter("order"))
         for offered in self._scheduler_state.plugins.pickers[tier.picker].order(shown, self._now):
             if offered is goal:
@@ -113,23 +125,25 @@ class SessionTracer:
             if offered in stretches:
                 self._position += _count(stretches.pop(offered)[1])
         self._skipped = {}
-        for line, stretch in stretches.values():
-            self._skipped.setdefault(line, []).extend(stretch)
+        for request_class, stretch in stretches.values():
+            self._skipped.setdefault(request_class, []).extend(stretch)
 
     def recorder(self, record: TraceRecord) -> Recorder | None:
         return Recorder(record, self._settings.lines) if self._settings.level == "full" else None
 
-    def note_selection(self, record: TraceRecord, line: RequestClass) -> None:
-        assert line.tier
-        standing = self._scheduler_state.plugins.pickers[line.tier.picker].describe(line, self._now)
-        queued = self._now - line.job.submitted
-        record.user = line.request.user
-        record.selection = Selected(line.tier.picker, line.request.queue, line.tier.priority, queued, standing)
+    def note_selection(self, record: TraceRecord, request_class: RequestClass) -> None:
+        assert request_class.tier
+        standing = self._scheduler_state.plugins.pickers[request_class.tier.picker].describe(request_class, self._now)
+        queued = self._now - request_class.job.submitted
+        record.user = request_class.request.user
+        record.selection = Selected(
+            request_class.tier.picker, request_class.request.queue, request_class.tier.priority, queued, standing
+        )
 
-    def note_limits(self, record: TraceRecord, line: RequestClass) -> None:
-        assert line.demand
+    def note_limits(self, record: TraceRecord, request_class: RequestClass) -> None:
+        assert request_class.compiled
         limits, live = self._scheduler_state.limits, self._scheduler_state.ledgers.live
-        summed = (quota for quota in line.demand.quotas if quota.account == POOLS)
+        summed = (quota for quota in request_class.compiled.quotas if quota.account == POOLS)
         record.limits = [use for quota in summed for use in limits.use_of(quota, live)]
 
     def close(self, record: TraceRecord | None, decided: Job) -> None:
@@ -156,4 +170,4 @@ class SessionTracer:
 
 
 def _count(entries: list[PendingJob]) -> int:
-    return sum([entry[3].count if entry[2] else 1 for entry in entries])  # only an array has a last index
+    return sum([entry.job.count if entry.last_index else 1 for entry in entries])  # only an array has a last index

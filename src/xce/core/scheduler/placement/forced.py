@@ -5,39 +5,39 @@ from dataclasses import replace as copy_with
 
 from msgspec.structs import replace
 
-from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledRequest, CompiledTerm, Seats
+from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledRequest, CompiledTerm, HostTasks
 from xce.core.scheduler.resources.ledger import SLOTS, Ledger, ResourceLedgers
 from xce.model.errors import XceError
 from xce.model.job import Allocation, Bucket, Hold
 
 
 def forced_allocation(
-    ledgers: ResourceLedgers, demand: CompiledRequest, hosts: Mapping[str, int | None], by_free_slots: bool
+    ledgers: ResourceLedgers, compiled: CompiledRequest, hosts: Mapping[str, int | None], by_free_slots: bool
 ) -> Allocation:
     """`hosts` has the tasks for each host, or None to fill it up. The first option whose GPUs are free is taken.
 
     Slots, memory, licences and limits may be overdrawn. A GPU or a core cannot belong to two jobs: a job is refused
     without its GPUs, and runs unpinned without its cores.
     """
-    refusals = []
-    for option in demand.options:
+    errors = []
+    for alternative in compiled.alternatives:
         try:
-            allocation = _allocate(ledgers, option, _spread(ledgers, option, hosts, by_free_slots))
+            allocation = _allocate(ledgers, alternative, _spread(ledgers, alternative, hosts, by_free_slots))
         except XceError as error:
-            refusals.append(error)
+            errors.append(error)
         else:
-            return _with_whole_hosts(ledgers, allocation) if demand.exclusive else allocation
-    raise refusals[0]
+            return _with_whole_hosts(ledgers, allocation) if compiled.exclusive else allocation
+    raise errors[0]
 
 
 def _spread(
-    ledgers: ResourceLedgers, option: CompiledAlternative, hosts: Mapping[str, int | None], by_free_slots: bool
-) -> Seats:
+    ledgers: ResourceLedgers, alternative: CompiledAlternative, hosts: Mapping[str, int | None], by_free_slots: bool
+) -> HostTasks:
     """Fill the hosts in their order. Tasks that are left over are shared among them evenly."""
     counts = {ledgers.table.ids[name]: count or 0 for name, count in hosts.items()}
     flexible = [host for host, count in counts.items() if not count]
-    given, least = sum(counts.values()), option.min_tasks
-    most = option.parts[0].ask.max_tasks if len(option.parts) == 1 else least
+    given, least = sum(counts.values()), alternative.min_tasks
+    most = alternative.terms[0].ask.max_tasks if len(alternative.terms) == 1 else least
     if given > most or (given < least and not flexible):
         needed = f"{least:,}" if least == most else f"{least:,} to {most:,}"
         raise XceError(f"The hosts are given {given:,} tasks, and the job has {needed}")
@@ -51,39 +51,39 @@ def _spread(
     return [(host, count) for host, count in counts.items() if count]
 
 
-def _allocate(ledgers: ResourceLedgers, option: CompiledAlternative, seats: Seats) -> Allocation:
-    """The terms of a compound take their tasks from `seats` in order."""
-    ledger, left = ledgers.live.copy(), dict(seats)
+def _allocate(ledgers: ResourceLedgers, alternative: CompiledAlternative, host_tasks: HostTasks) -> Allocation:
+    """The terms of a compound take their tasks from `host_tasks` in order."""
+    ledger, left = ledgers.live.copy(), dict(host_tasks)
     buckets: list[Bucket] = []
     shared: list[Hold] = []
-    for part in option.parts:
-        own = _take_tasks(left, part.ask.min_tasks) if len(option.parts) > 1 else seats
-        piece = _check_devices(ledgers, part, own, ledger).piece(own, ledger, ledgers.table.names)
-        ledger.take(ledgers.charges(Allocation(piece.buckets)))
-        buckets += piece.buckets
-        shared += piece.shared
-    return Allocation(tuple(buckets), tuple(shared), option.text)
+    for term in alternative.terms:
+        own = _take_tasks(left, term.ask.min_tasks) if len(alternative.terms) > 1 else host_tasks
+        placed = _check_devices(ledgers, term, own, ledger).place_on(own, ledger, ledgers.table.names)
+        ledger.take(ledgers.charges(Allocation(placed.buckets)))
+        buckets += placed.buckets
+        shared += placed.shared
+    return Allocation(tuple(buckets), tuple(shared), alternative.text)
 
 
-def _take_tasks(left: dict[int, int], tasks: int) -> Seats:
-    seats = []
+def _take_tasks(left: dict[int, int], tasks: int) -> HostTasks:
+    host_tasks = []
     for host in left:
         if count := min(tasks, left[host]):
-            seats.append((host, count))
+            host_tasks.append((host, count))
             left[host] -= count
             tasks -= count
-    return seats
+    return host_tasks
 
 
-def _check_devices(ledgers: ResourceLedgers, part: CompiledTerm, seats: Seats, ledger: Ledger) -> CompiledTerm:
+def _check_devices(ledgers: ResourceLedgers, term: CompiledTerm, host_tasks: HostTasks, ledger: Ledger) -> CompiledTerm:
     """Refuse a term whose GPUs are not free, and return it without its affinity if its cores are not."""
-    for place, (host, tasks) in enumerate(seats):
-        if part.gpus and part.gpus.room(ledger, host, not place) < tasks:
-            wanted, free = part.gpus.wanted(tasks, not place), part.gpus.free(ledger, host)[1]
+    for place, (host, tasks) in enumerate(host_tasks):
+        if term.gpus and term.gpus.room(ledger, host, not place) < tasks:
+            wanted, free = term.gpus.wanted(tasks, not place), term.gpus.free(ledger, host)[1]
             raise XceError(f"The job needs {wanted} on {ledgers.table.names[host]}, which has {free} free")
-    if part.cores and any(part.cores.room(ledger, host, False) < tasks for host, tasks in seats):
-        return copy_with(part, cores=None)
-    return part
+    if term.cores and any(term.cores.room(ledger, host, False) < tasks for host, tasks in host_tasks):
+        return copy_with(term, cores=None)
+    return term
 
 
 def _with_whole_hosts(ledgers: ResourceLedgers, allocation: Allocation) -> Allocation:

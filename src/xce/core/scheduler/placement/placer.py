@@ -15,8 +15,8 @@ from xce.core.scheduler.placement.scoring import Ranking
 from xce.core.scheduler.request.compiled import (
     CompiledRequest,
     CompiledTerm,
+    HostTasks,
     Placement,
-    Seats,
     TermPlacement,
     Unschedulable,
 )
@@ -28,61 +28,63 @@ from xce.model.reasons import Reason
 
 
 def on_best_hosts(
-    ledgers: ResourceLedgers, ranking: Ranking, demand: CompiledRequest, ledger: Ledger, seen: Ledger
+    ledgers: ResourceLedgers, ranking: Ranking, compiled: CompiledRequest, ledger: Ledger, filter_ledger: Ledger
 ) -> Placement | None:
     """Each bucket of the first plan on the best host that is left for it. None if that plan does not fit."""
-    part = demand.parts[0]
-    for need in part.pools:
-        if need.rate.total(part.ask.max_tasks, len(demand.first_plan)) > ledger.free[POOLS][need.pool]:
+    term = compiled.terms[0]
+    for need in term.pools:
+        if need.rate.total(term.ask.max_tasks, len(compiled.first_plan)) > ledger.free[POOLS][need.pool]:
             return None
-    merits = ranking.merits(part.ask.sections.order, part.avoided)
-    if (handicap := part.handicap) is not None:
-        merits = merits + handicap
-    seats: Seats = []
-    for tasks in demand.first_plan:
-        if seats:
-            merits = merits.copy() if handicap is None else merits
-            merits[seats[-1][0]] = -np.inf
+    scores = ranking.scores(term.ask.sections.order, term.avoided)
+    if (penalty := term.penalty) is not None:
+        scores = scores + penalty
+    host_tasks: HostTasks = []
+    for tasks in compiled.first_plan:
+        if host_tasks:
+            scores = scores.copy() if penalty is None else scores
+            scores[host_tasks[-1][0]] = -np.inf
         # The best of the hosts that could ever serve usually can now, and then no other needs a look.
-        host = int(merits.argmax())
-        if part.room(ledger, seen, host, not seats) < tasks or (seats and merits[host] == -np.inf):
-            if (found := _survey(part, merits, ledger, seen, tasks, not seats)) is None:
+        host = int(scores.argmax())
+        if term.room(ledger, filter_ledger, host, not host_tasks) < tasks or (host_tasks and scores[host] == -np.inf):
+            if (found := _best_host_with_room(term, scores, ledger, filter_ledger, tasks, not host_tasks)) is None:
                 return None
             host = found
-        seats.append((host, tasks))
-    known = demand.known
-    if known and not part.gpus:
-        if known.pieces[0].seats == seats:
+        host_tasks.append((host, tasks))
+    known = compiled.known
+    if known and not term.gpus:
+        if known.term_placements[0].host_tasks == host_tasks:
             return known
-        if len(seats) == 1 and not demand.quotas:
-            return _moved(known, seats, ledgers.table.names)
-    piece = part.piece(seats, ledger, ledgers.table.names)
-    allocation = Allocation(piece.buckets, piece.shared, demand.options[0].text)
-    demand.known = Placement(allocation, [piece], ledgers.charges(allocation, demand.quotas))
-    return demand.known
+        if len(host_tasks) == 1 and not compiled.quotas:
+            return _moved(known, host_tasks, ledgers.table.names)
+    placed = term.place_on(host_tasks, ledger, ledgers.table.names)
+    allocation = Allocation(placed.buckets, placed.shared, compiled.alternatives[0].text)
+    compiled.known = Placement(allocation, [placed], ledgers.charges(allocation, compiled.quotas))
+    return compiled.known
 
 
-def _moved(placement: Placement, seats: Seats, names: list[str]) -> Placement:
+def _moved(placement: Placement, host_tasks: HostTasks, names: list[str]) -> Placement:
     """The same amounts on another single host."""
-    (host, tasks), before = seats[0], placement.allocation
+    (host, tasks), before = host_tasks[0], placement.allocation
     buckets = (Bucket(names[host], tasks, tasks, before.buckets[0].holds),)
     charges = [(account, entry if account == POOLS else host, amount) for account, entry, amount in placement.charges]
-    piece = TermPlacement(placement.pieces[0].part, seats, buckets, before.shared)
-    return Placement(Allocation(buckets, before.shared, before.requirement), [piece], tuple(charges))
+    placed = TermPlacement(placement.term_placements[0].term, host_tasks, buckets, before.shared)
+    return Placement(Allocation(buckets, before.shared, before.requirement), [placed], tuple(charges))
 
 
-def _survey(part: CompiledTerm, merits: Floats, ledger: Ledger, seen: Ledger, tasks: int, lead: bool) -> int | None:
+def _best_host_with_room(
+    term: CompiledTerm, scores: Floats, ledger: Ledger, filter_ledger: Ledger, tasks: int, is_first_host: bool
+) -> int | None:
     """Mostly it is slots that the best host lacks, and those are the quickest to look through."""
-    host = _best_of(ledger.vector(SLOTS) >= tasks, merits)
-    if host is None or part.room(ledger, seen, host, lead) >= tasks:
+    host = _best_of(ledger.vector(SLOTS) >= tasks, scores)
+    if host is None or term.room(ledger, filter_ledger, host, is_first_host) >= tasks:
         return host
-    return _best_of(part.rooms(ledger, seen, lead) >= tasks, merits)
+    return _best_of(term.rooms(ledger, filter_ledger, is_first_host) >= tasks, scores)
 
 
-def _best_of(able: Mask, merits: Floats) -> int | None:
+def _best_of(able: Mask, scores: Floats) -> int | None:
     hosts = able.nonzero()[0]
-    best = int(hosts[merits[hosts].argmax()]) if len(hosts) else None
-    return None if best is None or merits[best] == -np.inf else best
+    best = int(hosts[scores[hosts].argmax()]) if len(hosts) else None
+    return None if best is None or scores[best] == -np.inf else best
 
 
 Step = TypeVar("Step")
@@ -101,82 +103,84 @@ class Placer:
     def on(
         self,
         ledger: Ledger,
-        demand: CompiledRequest,
-        open_options: int,
-        seen: Ledger | None = None,
+        compiled: CompiledRequest,
+        open_alternatives: int,
+        filter_ledger: Ledger | None = None,
         trace: Recorder | None = None,
         cancelled: Callable[[], bool] | None = None,
     ) -> Placement | Unschedulable:
-        seen = seen or ledger
-        if demand.first_plan and open_options and self.caching and not trace and not cancelled:
-            found = on_best_hosts(self._ledgers, self._ranking, demand, ledger, seen)
+        filter_ledger = filter_ledger or ledger
+        if compiled.first_plan and open_alternatives and self.caching and not trace and not cancelled:
+            found = on_best_hosts(self._ledgers, self._ranking, compiled, ledger, filter_ledger)
             if found:
                 return found
-        return Attempt(self._ledgers, self._ranking, demand, ledger, seen, trace, cancelled).run(open_options)
+        return Attempt(self._ledgers, self._ranking, compiled, ledger, filter_ledger, trace, cancelled).run(
+            open_alternatives
+        )
 
     def live(
-        self, demand: CompiledRequest, open_options: int, trace: Recorder | None = None
+        self, compiled: CompiledRequest, open_alternatives: int, trace: Recorder | None = None
     ) -> Placement | Unschedulable:
         """A fresh attempt, whose refusal is remembered."""
-        result = self.on(self._ledgers.live, demand, open_options, None, trace)
+        result = self.on(self._ledgers.live, compiled, open_alternatives, None, trace)
         if isinstance(result, Placement):
-            demand.refusal = None
+            compiled.failure = None
         else:
             running_jobs = self._running_jobs
-            result.open_options, result.version = open_options, running_jobs.version
+            result.open_alternatives, result.version = open_alternatives, running_jobs.version
             result.gains_seen, result.pool_gains_seen = running_jobs.gain_count, running_jobs.pool_gain_count
-            result.summed_gains_seen = self._summed_gains(demand) if demand.summed_pools else 0
-            demand.refusal = result
+            result.summed_gains_seen = self._summed_gains(compiled) if compiled.summed_pools else 0
+            compiled.failure = result
         return result
 
-    def _summed_gains(self, demand: CompiledRequest) -> int:
-        return sum([self._running_jobs.gains_by_pool[pool] for pool in demand.summed_pools])
+    def _summed_gains(self, compiled: CompiledRequest) -> int:
+        return sum([self._running_jobs.gains_by_pool[pool] for pool in compiled.summed_pools])
 
-    def still_refused(self, demand: CompiledRequest, open_options: int) -> Unschedulable | None:
+    def cached_failure(self, compiled: CompiledRequest, open_alternatives: int) -> Unschedulable | None:
         """The last refusal, unless something has happened since that could help."""
-        refusal, running_jobs = demand.refusal, self._running_jobs
-        if refusal is None or refusal.open_options != open_options or not self.caching:
+        failure, running_jobs = compiled.failure, self._running_jobs
+        if failure is None or failure.open_alternatives != open_alternatives or not self.caching:
             return None
-        if refusal.version == running_jobs.version:
-            return refusal
-        if demand.uses_pools and not refusal.notes and demand.lacks_pools(self._ledgers.live, open_options):
-            return refusal
-        unseen = running_jobs.gain_count - refusal.gains_seen
-        if demand.volatile or refusal.notes or unseen > _GAINS_WORTH_CHECKING:
+        if failure.version == running_jobs.version:
+            return failure
+        if compiled.uses_pools and not failure.notes and compiled.lacks_pools(self._ledgers.live, open_alternatives):
+            return failure
+        new_gains = running_jobs.gain_count - failure.gains_seen
+        if compiled.volatile or failure.notes or new_gains > _GAINS_WORTH_CHECKING:
             return None
-        if demand.summed_pools and refusal.summed_gains_seen != self._summed_gains(demand):
+        if compiled.summed_pools and failure.summed_gains_seen != self._summed_gains(compiled):
             return None
         gain, live = 0, self._ledgers.live
-        for host in running_jobs.gains[-unseen:] if unseen else ():
-            gain += demand.gain_on(host, live, live)
-        pools_gained = demand.uses_pools and refusal.pool_gains_seen != running_jobs.pool_gain_count
-        if gain >= refusal.short and (gain or pools_gained):
+        for host in running_jobs.gains[-new_gains:] if new_gains else ():
+            gain += compiled.gain_on(host, live, live)
+        pools_gained = compiled.uses_pools and failure.pool_gains_seen != running_jobs.pool_gain_count
+        if gain >= failure.short and (gain or pools_gained):
             return None
-        refusal.short -= gain
-        refusal.version, refusal.gains_seen = running_jobs.version, running_jobs.gain_count
-        refusal.pool_gains_seen = running_jobs.pool_gain_count
-        return refusal
+        failure.short -= gain
+        failure.version, failure.gains_seen = running_jobs.version, running_jobs.gain_count
+        failure.pool_gains_seen = running_jobs.pool_gain_count
+        return failure
 
-    def reasons(self, demand: CompiledRequest, refusal: Unschedulable, waited: float) -> list[Reason]:
+    def reasons(self, compiled: CompiledRequest, failure: Unschedulable, waited: float) -> list[Reason]:
         """The full reasons for a refusal on the live ledger. They are kept until anything changes their numbers."""
         if self._reasons_version != self._running_jobs.version or not self.caching:
             self._reasons, self._reasons_version = {}, self._running_jobs.version
-        key = (demand, demand.open_options(waited))
+        key = (compiled, compiled.open_alternatives(waited))
         if key not in self._reasons:
-            self._reasons[key] = diagnose(self._ledgers, self._ranking, demand, self._ledgers.live, refusal, waited)
+            self._reasons[key] = diagnose(self._ledgers, self._ranking, compiled, self._ledgers.live, failure, waited)
         return self._reasons[key]
 
-    def fits_drained(self, demand: CompiledRequest) -> bool:
+    def fits_drained(self, compiled: CompiledRequest) -> bool:
         """Whether the job could start if every other job ended."""
-        circumstances = self._running_jobs.circumstances
-        if demand.fits_drained[0] != circumstances or not self.caching:
-            fits = isinstance(self.on(self._ledgers.drained, demand, len(demand.options)), Placement)
-            demand.fits_drained = (circumstances, fits)
-        return demand.fits_drained[1]
+        host_version = self._running_jobs.host_version
+        if compiled.fits_drained[0] != host_version or not self.caching:
+            fits = isinstance(self.on(self._ledgers.drained, compiled, len(compiled.alternatives)), Placement)
+            compiled.fits_drained = (host_version, fits)
+        return compiled.fits_drained[1]
 
     def worth_trying(
         self,
-        demand: CompiledRequest,
+        compiled: CompiledRequest,
         ledger: Ledger,
         steps: Iterable[tuple[Step, Charges | None]],
         last: list[Unschedulable],
@@ -188,14 +192,16 @@ class Placer:
         """
         gain, pools_gained = 0, False
         for step, freed in steps:
-            if ledger.free_slots < demand.min_tasks:
+            if ledger.free_slots < compiled.min_tasks:
                 last.clear()
                 continue
-            if last and freed is not None and len(freed) <= _CHARGES_WORTH_CHECKING and not demand.volatile:
+            if last and freed is not None and len(freed) <= _CHARGES_WORTH_CHECKING and not compiled.volatile:
                 hosts = {entry for account, entry, _ in freed if account != POOLS}
-                gain += sum(demand.gain_on(host, ledger, ledger) for host in hosts)
-                pools_gained |= demand.uses_pools and any(account == POOLS for account, _, _ in freed)
-                all_gained = demand.summed_pools and any(a == POOLS and e in demand.summed_pools for a, e, _ in freed)
+                gain += sum(compiled.gain_on(host, ledger, ledger) for host in hosts)
+                pools_gained |= compiled.uses_pools and any(account == POOLS for account, _, _ in freed)
+                all_gained = compiled.summed_pools and any(
+                    a == POOLS and e in compiled.summed_pools for a, e, _ in freed
+                )
                 if not all_gained and (gain < last[0].short or not (gain or pools_gained)):
                     continue
             gain, pools_gained = 0, False

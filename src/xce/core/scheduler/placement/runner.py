@@ -21,8 +21,8 @@ from xce.core.scheduler.request.compiled import (
     CompiledAlternative,
     CompiledRequest,
     CompiledTerm,
+    HostTasks,
     Placement,
-    Seats,
     TermPlacement,
     Unschedulable,
 )
@@ -39,87 +39,92 @@ _OUTSIDE_ANY_TRACE = nullcontext()
 
 
 class Attempt:
-    """Supplies are read from `ledger` and `select` from `seen`. They differ where a reservation holds amounts back."""
+    """Supplies are read from `ledger` and `select` from `filter_ledger`. They differ where a reservation holds amounts
+    back.
+    """
 
-    __slots__ = ("_demand", "_ledger", "_ledgers", "_ranking", "_seating", "_seen", "_trace")
+    __slots__ = ("_assignment", "_compiled", "_filter_ledger", "_ledger", "_ledgers", "_ranking", "_trace")
 
     def __init__(
         self,
         ledgers: ResourceLedgers,
         ranking: Ranking,
-        demand: CompiledRequest,
+        compiled: CompiledRequest,
         ledger: Ledger,
-        seen: Ledger,
+        filter_ledger: Ledger,
         trace: Recorder | None = None,
         cancelled: Callable[[], bool] | None = None,
     ) -> None:
-        self._ledgers, self._ranking, self._demand, self._trace = ledgers, ranking, demand, trace
-        self._ledger, self._seen = ledger, seen
-        self._seating = HostAssignment(ledgers, trace, cancelled)
+        self._ledgers, self._ranking, self._compiled, self._trace = ledgers, ranking, compiled, trace
+        self._ledger, self._filter_ledger = ledger, filter_ledger
+        self._assignment = HostAssignment(ledgers, trace, cancelled)
 
-    def run(self, open_options: int) -> Placement | Unschedulable:
+    def run(self, open_alternatives: int) -> Placement | Unschedulable:
         """Raises PluginError, or Cancelled."""
         if not self._ledgers.table.size:
             return Unschedulable(Code.SLOTS)
-        demand, notes = self._demand, []
-        options = demand.options[:open_options]
-        for number, option in enumerate(options, 1):
+        compiled, notes = self._compiled, []
+        alternatives = compiled.alternatives[:open_alternatives]
+        for number, alternative in enumerate(alternatives, 1):
             try:
-                pieces = self._traced(option, number) if self._trace else self._most_tasks(option)
+                term_placements = self._traced(alternative, number) if self._trace else self._most_tasks(alternative)
             except SearchLimit:
                 limit = self._ledgers.table.config.search_limit
                 text = f"the search for a placement was cut off after {limit:,} steps; one may exist"
-                notes.append(Reason(Code.SEARCH_LIMIT, text, where=option.where))
-                self._seating.steps = limit
+                notes.append(Reason(Code.SEARCH_LIMIT, text, where=alternative.where))
+                self._assignment.steps = limit
             except Pend as pend:
-                notes.append(Reason(Code.PLUGIN, str(pend) or NO_REASON_GIVEN, where=option.where))
+                notes.append(Reason(Code.PLUGIN, str(pend) or NO_REASON_GIVEN, where=alternative.where))
             else:
-                if pieces:
-                    allocation = self._allocation(option, pieces)
-                    return Placement(allocation, pieces, self._ledgers.charges(allocation, demand.quotas))
-        shortfalls = [max((self._shortfall(part) for part in option.parts), key=lambda s: s[0]) for option in options]
+                if term_placements:
+                    allocation = self._allocation(alternative, term_placements)
+                    return Placement(allocation, term_placements, self._ledgers.charges(allocation, compiled.quotas))
+        shortfalls = [
+            max((self._shortfall(term) for term in alternative.terms), key=lambda s: s[0])
+            for alternative in alternatives
+        ]
         cause = notes[0].code if notes else shortfalls[0][1]
         return Unschedulable(cause, min(short for short, _ in shortfalls), tuple(notes))
 
-    def fits_alone(self, part: CompiledTerm) -> bool:
+    def fits_alone(self, term: CompiledTerm) -> bool:
         try:
-            return next(self._ways(self.field(part)), None) is not None
+            return next(self._assignments(self.candidates(term)), None) is not None
         except (SearchLimit, Pend):
             return False
 
-    def field(
-        self, part: CompiledTerm, ledger: Ledger | None = None, at_least: int = 0, scope: Mask | None = None
+    def candidates(
+        self, term: CompiledTerm, ledger: Ledger | None = None, at_least: int = 0, scope: Mask | None = None
     ) -> CandidateHosts:
-        ask, merits = part.ask, self._ranking.merits(part.ask.sections.order, part.avoided)
+        ask, scores = term.ask, self._ranking.scores(term.ask.sections.order, term.avoided)
         least = at_least if at_least > ask.min_tasks else ask.min_tasks
-        return CandidateHosts(part, ledger or self._ledger, self._seen, merits, least, ask.max_tasks, scope)
+        return CandidateHosts(term, ledger or self._ledger, self._filter_ledger, scores, least, ask.max_tasks, scope)
 
-    def _traced(self, option: CompiledAlternative, number: int) -> list[TermPlacement] | None:
+    def _traced(self, alternative: CompiledAlternative, number: int) -> list[TermPlacement] | None:
         assert self._trace
-        options = len(self._demand.options)
-        alternative = f"alternative {number} of {options}" * (options > 1 or self._demand.is_alternative)
-        compound = "compound" * (len(option.parts) > 1)
-        with self._inside(alternative, option.text), self._inside(compound, f"{len(option.parts)} terms"):
-            return self._most_tasks(option)
+        total = len(self._compiled.alternatives)
+        label = f"alternative {number} of {total}" * (total > 1 or self._compiled.is_alternative)
+        compound = "compound" * (len(alternative.terms) > 1)
+        with self._inside(label, alternative.text), self._inside(compound, f"{len(alternative.terms)} terms"):
+            return self._most_tasks(alternative)
 
     def _inside(self, name: str, text: str) -> AbstractContextManager[None]:
         return self._trace.inside(name, text) if self._trace and name else _OUTSIDE_ANY_TRACE
 
-    def _most_tasks(self, option: CompiledAlternative) -> list[TermPlacement] | None:
-        last = option.parts[-1]
-        if len(option.parts) == 1 and option.groups is None:
+    def _most_tasks(self, alternative: CompiledAlternative) -> list[TermPlacement] | None:
+        last = alternative.terms[-1]
+        if len(alternative.terms) == 1 and alternative.groups is None:
             if last.ties_hosts:
-                self._seating.likeness = partial(self._likeness, option)
-            search = partial(self._descend, option.parts, self._ledger, None)
+                self._assignment.equivalence_key = partial(self._equivalence_key, alternative)
+            search = partial(self._descend, alternative.terms, self._ledger, None)
             plans_fall = last.groups is None and not (last.units is not None and last.ties_hosts)
         else:
-            self._seating.likeness = partial(self._likeness, option)
-            search, plans_fall = partial(self._compound, option), False
+            self._assignment.equivalence_key = partial(self._equivalence_key, alternative)
+            search, plans_fall = partial(self._compound, alternative), False
         best = search(0)
         # Plans come with the most tasks first, but another group of hosts or another first term may allow more.
         while best and not plans_fall and best[-1].tasks < last.ask.max_tasks:
             try:
-                self._seating.step()
+                self._assignment.step()
                 better = search(best[-1].tasks + 1)
             except SearchLimit:
                 break
@@ -128,168 +133,175 @@ class Attempt:
             best = better
         return best
 
-    def _compound(self, option: CompiledAlternative, at_least: int) -> list[TermPlacement] | None:
-        parts = option.parts
-        for scope in self._scopes(option):
-            found = self._descend(parts, self._ledger.copy(), scope, at_least, greedy=True)
+    def _compound(self, alternative: CompiledAlternative, at_least: int) -> list[TermPlacement] | None:
+        terms = alternative.terms
+        for scope in self._scopes(alternative):
+            found = self._descend(terms, self._ledger.copy(), scope, at_least, greedy=True)
             if found:
                 return found
             # An early term may have taken what a later one cannot do without, so let the neediest choose first.
-            fields = [self.field(part, None, at_least * (part is parts[-1]), scope) for part in parts]
-            fields.sort(
-                key=lambda field: (field.ask.min_tasks < field.ask.max_tasks, field.rooms.sum() / field.min_tasks)
+            all_candidates = [self.candidates(term, None, at_least * (term is terms[-1]), scope) for term in terms]
+            all_candidates.sort(
+                key=lambda candidates: (
+                    candidates.ask.min_tasks < candidates.ask.max_tasks,
+                    candidates.rooms.sum() / candidates.min_tasks,
+                )
             )
-            if self._may_fit_together(fields):
-                found = self._descend([field.part for field in fields], self._ledger.copy(), scope, at_least)
+            if self._may_fit_together(all_candidates):
+                found = self._descend(
+                    [candidates.term for candidates in all_candidates], self._ledger.copy(), scope, at_least
+                )
                 if found:
-                    return sorted(found, key=lambda piece: parts.index(piece.part))
-            self._seating.step(10 * len(parts))
+                    return sorted(found, key=lambda placed: terms.index(placed.term))
+            self._assignment.step(10 * len(terms))
         return None
 
-    def _scopes(self, option: CompiledAlternative) -> Iterator[Mask | None]:
-        if option.groups is None:
+    def _scopes(self, alternative: CompiledAlternative) -> Iterator[Mask | None]:
+        if alternative.groups is None:
             yield None
         else:
-            yield from alike(self.field(option.parts[0]), option.groups)
+            yield from alike(self.candidates(alternative.terms[0]), alternative.groups)
 
-    def _may_fit_together(self, fields: list[CandidateHosts]) -> bool:
+    def _may_fit_together(self, all_candidates: list[CandidateHosts]) -> bool:
         """Quick tests that spare the full search most hopeless cases."""
         slots, usable, tasks = self._ledger.vector(SLOTS), np.zeros(self._ledgers.table.size, np.bool_), 0
         wanted: dict[int, int] = {}
-        for field in fields:
-            usable |= field.rooms > 0
-            tasks += field.min_tasks
+        for candidates in all_candidates:
+            usable |= candidates.rooms > 0
+            tasks += candidates.min_tasks
             if slots[usable].sum() < tasks:
                 return False
-            for need in field.part.pools:
-                wanted[need.pool] = wanted.get(need.pool, 0) + need.rate.total(field.min_tasks)
+            for need in candidates.term.pools:
+                wanted[need.pool] = wanted.get(need.pool, 0) + need.rate.total(candidates.min_tasks)
         if any(amount > self._ledger.free[POOLS][pool] for pool, amount in wanted.items()):
             return False
-        if not _host_amounts_suffice(fields, self._ledgers.accounts):
+        if not _host_amounts_suffice(all_candidates, self._ledgers.accounts):
             return False
-        trace, self._seating.trace = self._seating.trace, None
+        trace, self._assignment.trace = self._assignment.trace, None
         try:
-            return all(next(self._ways(field), None) for field in fields)
+            return all(next(self._assignments(candidates), None) for candidates in all_candidates)
         finally:
-            self._seating.trace = trace
+            self._assignment.trace = trace
 
     def _descend(
-        self, parts: Sequence[CompiledTerm], ledger: Ledger, scope: Mask | None, at_least: int, greedy: bool = False
+        self, terms: Sequence[CompiledTerm], ledger: Ledger, scope: Mask | None, at_least: int, greedy: bool = False
     ) -> list[TermPlacement] | None:
         """Seat the first part, then the others on what it leaves. Unless greedy, try every way of seating it."""
-        part, rest = parts[0], parts[1:]
-        is_elastic = part.ask.min_tasks < part.ask.max_tasks
-        field = self.field(part, ledger, at_least if is_elastic else 0, scope)
+        term, rest = terms[0], terms[1:]
+        is_elastic = term.ask.min_tasks < term.ask.max_tasks
+        candidates = self.candidates(term, ledger, at_least if is_elastic else 0, scope)
         if rest and not greedy:
-            wanted_later = np.logical_or.reduce([later.rooms(ledger, self._seen) > 0 for later in rest])
-            field.merits = field.merits - _CONTESTED * wanted_later
-        ways = self._ways(field)
-        while seats := self._next_traced(ways, field) if self._trace else next(ways, None):
-            piece = part.piece(seats, ledger, self._ledgers.table.names)
+            wanted_later = np.logical_or.reduce([later.rooms(ledger, self._filter_ledger) > 0 for later in rest])
+            candidates.scores = candidates.scores - _CONTESTED * wanted_later
+        assignments = self._assignments(candidates)
+        while host_tasks := self._next_traced(assignments, candidates) if self._trace else next(assignments, None):
+            placed = term.place_on(host_tasks, ledger, self._ledgers.table.names)
             if not rest:
-                return [piece]
-            quotas = [quota for quota in self._demand.quotas if quota.resource != "jobs"]
-            charges = self._ledgers.charges(Allocation(piece.buckets, piece.shared), quotas)
+                return [placed]
+            quotas = [quota for quota in self._compiled.quotas if quota.resource != "jobs"]
+            charges = self._ledgers.charges(Allocation(placed.buckets, placed.shared), quotas)
             ledger.take(charges)
             if found := self._descend(rest, ledger, scope, at_least, greedy):
-                return [piece, *found]
+                return [placed, *found]
             ledger.give(charges)
             if self._trace:
-                self._trace.note("rollback", f"{part.where}: {describe_hosts(Allocation(piece.buckets))}")
+                self._trace.note("rollback", f"{term.where}: {describe_hosts(Allocation(placed.buckets))}")
             if greedy:
                 break
-            self._seating.step(len(seats) + len(rest))
+            self._assignment.step(len(host_tasks) + len(rest))
         return None
 
-    def _ways(self, field: CandidateHosts) -> Iterator[Seats]:
-        return self._seating.ways(field) if field.part.allocator else iter(())
+    def _assignments(self, candidates: CandidateHosts) -> Iterator[HostTasks]:
+        return self._assignment.assignments(candidates) if candidates.term.allocator else iter(())
 
-    def _next_traced(self, ways: Iterator[Seats], field: CandidateHosts) -> Seats | None:
+    def _next_traced(self, assignments: Iterator[HostTasks], candidates: CandidateHosts) -> HostTasks | None:
         assert self._trace
-        part, ask = field.part, field.ask
-        term = part.where.rpartition("term ")[2] if "term " in part.where else ""
+        term, ask = candidates.term, candidates.ask
+        nth = term.where.rpartition("term ")[2] if "term " in term.where else ""
         tasks = f"{ask.min_tasks}" + (f" to {ask.max_tasks}" if ask.max_tasks > ask.min_tasks else "")
-        with self._trace.inside(f"primary {term}".strip(), f"{tasks} task{'s' * (ask.max_tasks > 1)}"):
-            for need in part.pools:
-                wanted, free = part.least_of(need), max(0, field.ledger.free[POOLS][need.pool])
+        with self._trace.inside(f"primary {nth}".strip(), f"{tasks} task{'s' * (ask.max_tasks > 1)}"):
+            for need in term.pools:
+                wanted, free = term.least_of(need), max(0, candidates.ledger.free[POOLS][need.pool])
                 text = f"wants {quantity(need.resource, wanted)}; free: {quantity(need.resource, free)}"
                 self._trace.note(*(("limit", f"{need.quota.label} {text}") if need.quota else ("shared", text)))
-            return next(ways, None)
+            return next(assignments, None)
 
-    def _likeness(self, option: CompiledAlternative, field: CandidateHosts, host: int) -> Hashable:
-        ledger = field.ledger
+    def _equivalence_key(self, alternative: CompiledAlternative, candidates: CandidateHosts, host: int) -> Hashable:
+        ledger = candidates.ledger
         return tuple(
             (
-                part.room(ledger, self._seen, host),
-                *(supply.free(ledger, host)[0] for supply in part.supplies),
-                *(supply.room(ledger, host, False) for supply in part.supplies),
-                *(limit.applies(host) for limit in part.summed),
-                *(column[host] for column in (part.groups, part.units) if column is not None),
-                host if part.gpus or part.cores else None,  # equal counts may hide unlike devices
+                term.room(ledger, self._filter_ledger, host),
+                *(supply.free(ledger, host)[0] for supply in term.supplies),
+                *(supply.room(ledger, host, False) for supply in term.supplies),
+                *(limit.applies(host) for limit in term.summed),
+                *(column[host] for column in (term.groups, term.units) if column is not None),
+                host if term.gpus or term.cores else None,  # equal counts may hide unlike devices
             )
-            for part in option.parts
+            for term in alternative.terms
         )
 
-    def _allocation(self, option: CompiledAlternative, pieces: list[TermPlacement]) -> Allocation:
-        buckets, shared = pieces[0].buckets, pieces[0].shared
-        for piece in pieces[1:]:
-            buckets += piece.buckets
-            shared += piece.shared
-        if self._demand.exclusive or pieces[0].part.units is not None:
-            buckets = self._with_whole_hosts(buckets, pieces)
-        return Allocation(buckets, shared, option.text)
+    def _allocation(self, alternative: CompiledAlternative, term_placements: list[TermPlacement]) -> Allocation:
+        buckets, shared = term_placements[0].buckets, term_placements[0].shared
+        for placed in term_placements[1:]:
+            buckets += placed.buckets
+            shared += placed.shared
+        if self._compiled.exclusive or term_placements[0].term.units is not None:
+            buckets = self._with_whole_hosts(buckets, term_placements)
+        return Allocation(buckets, shared, alternative.text)
 
-    def _with_whole_hosts(self, buckets: tuple[Bucket, ...], pieces: list[TermPlacement]) -> tuple[Bucket, ...]:
+    def _with_whole_hosts(
+        self, buckets: tuple[Bucket, ...], term_placements: list[TermPlacement]
+    ) -> tuple[Bucket, ...]:
         """A job that wants hosts or compute units to itself holds all their slots."""
-        table, part = self._ledgers.table, pieces[0].part
-        hosts = [host for piece in pieces for host, _ in piece.seats]
-        if part.units is not None and part.ask.sections.cu and part.ask.sections.cu.exclusive:
-            hosts = np.flatnonzero(np.isin(part.units, part.units[hosts])).tolist()
-        elif not self._demand.exclusive:
+        table, term = self._ledgers.table, term_placements[0].term
+        hosts = [host for placed in term_placements for host, _ in placed.host_tasks]
+        if term.units is not None and term.ask.sections.cu and term.ask.sections.cu.exclusive:
+            hosts = np.flatnonzero(np.isin(term.units, term.units[hosts])).tolist()
+        elif not self._compiled.exclusive:
             return buckets
         tasks = Allocation(buckets).tasks_by_host()
         spare = {table.names[host]: table.hosts[host].slots - tasks.get(table.names[host], 0) for host in hosts}
         widened = [replace(bucket, slots=bucket.slots + spare.pop(bucket.host, 0)) for bucket in buckets]
         return (*widened, *(Bucket(name, 0, slots) for name, slots in spare.items()))
 
-    def _shortfall(self, part: CompiledTerm) -> tuple[int, str]:
+    def _shortfall(self, term: CompiledTerm) -> tuple[int, str]:
         """How many tasks the hosts lack room for, and what is most to blame."""
-        ledger, wanted, cause = self._ledger, part.ask.min_tasks, ""
-        for need in part.short_pools(ledger):
+        ledger, wanted, cause = self._ledger, term.ask.min_tasks, ""
+        for need in term.short_pools(ledger):
             cause = f"{Code.LIMIT}:{need.quota.limit}" if need.quota else f"{Code.SHARED}:{need.resource}"
-        if not part.allocator:
+        if not term.allocator:
             return wanted, Code.NO_ALLOCATOR
         # Full hosts are left out first: on a busy cluster that is nearly all of them.
-        hosts = np.flatnonzero((ledger.vector(SLOTS) >= part.smallest) & part.allowed)
+        hosts = np.flatnonzero((ledger.vector(SLOTS) >= term.smallest) & term.allowed)
         rooms = ledger.vector(SLOTS)[hosts]
         if rooms.sum() < wanted:
-            cause = cause or (Code.SLOTS if part.allowed.any() else Code.SELECT)
-        for check in part.filters if len(hosts) else ():
-            rooms = rooms * check.passing(self._seen, len(part.allowed))[hosts]
+            cause = cause or (Code.SLOTS if term.allowed.any() else Code.SELECT)
+        for check in term.filters if len(hosts) else ():
+            rooms = rooms * check.passing(self._filter_ledger, len(term.allowed))[hosts]
             cause = cause or (check.code if rooms.sum() < wanted else "")
-        for supply in part.supplies[1:] if len(hosts) else ():
+        for supply in term.supplies[1:] if len(hosts) else ():
             rooms = np.minimum(rooms, supply.rooms(ledger, False)[hosts])
-            rooms *= rooms >= part.smallest
+            rooms *= rooms >= term.smallest
             cause = cause or (f"{supply.code}:{supply.subject}" if rooms.sum() < wanted else "")
         return max(0, wanted - int(rooms.sum())), cause or Code.SPAN
 
 
-def _host_amounts_suffice(fields: list[CandidateHosts], accounts: Mapping[str, int]) -> bool:
+def _host_amounts_suffice(all_candidates: list[CandidateHosts], accounts: Mapping[str, int]) -> bool:
     """Whether the terms that want one of the hosts' resources could share it, in amount and in number of buckets."""
     rivals: dict[str, list[tuple[CandidateHosts, Rate]]] = {}
-    for field in fields:
-        for supply in field.part.supplies[1:]:
+    for candidates in all_candidates:
+        for supply in candidates.term.supplies[1:]:
             if isinstance(supply, Amount | Gpus):
-                rivals.setdefault(supply.subject, []).append((field, supply.rate))
+                rivals.setdefault(supply.subject, []).append((candidates, supply.rate))
     for resource, wishes in rivals.items():
         free = wishes[0][0].ledger.vector(accounts[resource])
-        free = np.maximum(free[np.logical_or.reduce([field.rooms > 0 for field, _ in wishes])], 0)
+        free = np.maximum(free[np.logical_or.reduce([candidates.rooms > 0 for candidates, _ in wishes])], 0)
         amount = buckets = 0
-        for field, rate in wishes:
-            largest = (field.tile if field.part.tiles is None else None) or int(field.rooms.max())
-            hosts = -(-field.min_tasks // max(1, largest))
-            amount, buckets = amount + rate.total(field.min_tasks, hosts), buckets + hosts
-        least = min(rate.total(1, lead=False) for _, rate in wishes)
+        for candidates, rate in wishes:
+            largest = (candidates.tile if candidates.term.tiles is None else None) or int(candidates.rooms.max())
+            hosts = -(-candidates.min_tasks // max(1, largest))
+            amount, buckets = amount + rate.total(candidates.min_tasks, hosts), buckets + hosts
+        least = min(rate.total(1, is_first_host=False) for _, rate in wishes)
         if amount > free.sum(dtype=float) or (least and buckets > (free // least).sum(dtype=float)):
             return False
     return True

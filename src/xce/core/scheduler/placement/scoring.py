@@ -70,28 +70,28 @@ class Ranking:
         self._scores: Floats = np.frombuffer(self._score_of)
         self._choices = [Choice(SCORE, ())] * table.size  # the terms of each score
         self._orders: dict[tuple[OrderKey, ...], Floats] = {}
-        self._handicaps: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
+        self._penalties: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
         self.stale = set(range(table.size))  # hosts that have changed since the columns were read
 
-    def merits(self, order: tuple[OrderKey, ...], avoided: Mask | None = None) -> Floats:
+    def scores(self, order: tuple[OrderKey, ...], avoided: Mask | None = None) -> Floats:
         """`avoided` hosts rank below all others."""
         if avoided is not None:
-            merits = self.merits(order)
-            return merits - avoided * (np.ptp(merits) + 1) if len(merits) else merits
+            scores = self.scores(order)
+            return scores - avoided * (np.ptp(scores) + 1) if len(scores) else scores
         if self.stale:
             self._refresh()
         if not order:
             return self._scores
         if order not in self._orders:
-            self._orders[order] = self._merits_by(order)
+            self._orders[order] = self._scores_by(order)
         return self._orders[order]
 
-    def handicap(self, hosts: Mask) -> Floats:
+    def penalty(self, hosts: Mask) -> Floats:
         """A column that, added to merits, sinks every other host. Adding is several times faster than masking."""
         key = hosts.tobytes()
-        found = self._handicaps.get(key)
+        found = self._penalties.get(key)
         if found is None:
-            found = self._handicaps[key] = np.where(hosts, 0.0, -np.inf)
+            found = self._penalties[key] = np.where(hosts, 0.0, -np.inf)
         return found
 
     def score(self, host: int) -> Score:
@@ -130,13 +130,13 @@ class Ranking:
             for order in [order for order in self._orders if any(known[key.name] in _CHANGING for key in order)]:
                 del self._orders[order]
 
-    def _merits_by(self, order: tuple[OrderKey, ...]) -> Floats:
+    def _scores_by(self, order: tuple[OrderKey, ...]) -> Floats:
         size, columns = self._ledgers.table.size, []
         for key in order:
             values = np.broadcast_to(compile_resource(key.name, self._ledgers)(self._ledgers.live, EVERY_HOST), size)
             columns.append(-values if (key.name in RISING) != key.reverse else +values)
         if len(columns) == 1:
             return np.asarray(columns[0], np.float64)
-        merits = np.empty(size)
-        merits[np.lexsort([-column for column in reversed(columns)])] = np.arange(size, 0, -1)
-        return merits
+        scores = np.empty(size)
+        scores[np.lexsort([-column for column in reversed(columns)])] = np.arange(size, 0, -1)
+        return scores

@@ -6,38 +6,38 @@ from collections.abc import Iterator
 import numpy as np
 
 from xce.core.scheduler.placement.candidates import CandidateHosts
-from xce.core.scheduler.request.compiled import Seats
+from xce.core.scheduler.request.compiled import HostTasks
 from xce.core.scheduler.resources.hosts import Counts, Mask
 from xce.core.scheduler.resources.ledger import SLOTS, Ledger
 from xce.resreq.tree import ComputeUnit
 
 
-def alike(field: CandidateHosts, groups: Counts) -> Iterator[Mask]:
+def alike(candidates: CandidateHosts, groups: Counts) -> Iterator[Mask]:
     """Each group of hosts that has room for the field's tasks, in the order of their best hosts."""
-    enough = np.bincount(groups, field.rooms) >= field.min_tasks
-    hosts = np.flatnonzero(enough[groups] & (field.rooms > 0))
-    ranked = hosts[np.argsort(-field.merits[hosts], kind="stable")]
+    enough = np.bincount(groups, candidates.rooms) >= candidates.min_tasks
+    hosts = np.flatnonzero(enough[groups] & (candidates.rooms > 0))
+    ranked = hosts[np.argsort(-candidates.scores[hosts], kind="stable")]
     for group in dict.fromkeys(groups[ranked].tolist()):
         yield groups == group
 
 
-class Units:
+class ComputeUnits:
     """The ways to share a field's tasks among compute units.
 
     Work is counted in portions: a ptile or a block cannot be cut between two units.
     """
 
-    def __init__(self, field: CandidateHosts, units: Counts, wish: ComputeUnit, idle: Ledger) -> None:
-        self._field, self._units, self._wish = field, units, wish
-        span, rooms = field.ask.sections.span, field.rooms
+    def __init__(self, candidates: CandidateHosts, units: Counts, spec: ComputeUnit, idle: Ledger) -> None:
+        self._candidates, self._units, self._spec = candidates, units, spec
+        span, rooms = candidates.ask.sections.span, candidates.rooms
         self.usable: Mask = rooms > 0
-        if wish.exclusive:
-            in_use = np.bincount(units, field.seen.vector(SLOTS) < idle.vector(SLOTS)) > 0
+        if spec.exclusive:
+            in_use = np.bincount(units, candidates.filter_ledger.vector(SLOTS) < idle.vector(SLOTS)) > 0
             self.usable &= ~in_use[units]
             rooms = rooms * self.usable
-        self._portion, self._most_units = 1, wish.max_units or len(units)
+        self._portion, self._most_units = 1, spec.max_units or len(units)
         self._odd_rooms = np.zeros(units.max() + 1, np.int64)  # each unit's roomiest host that is short of a tile
-        if tile := field.tile:
+        if tile := candidates.tile:
             np.maximum.at(self._odd_rooms, units, rooms * (rooms < tile))
             self._portion, rooms = tile, (rooms >= tile).astype(np.int64)
         elif span and span.kind == "block" and span.size:
@@ -47,36 +47,36 @@ class Units:
         elif span and span.kind == "hosts":
             self._most_units = 1
         self._rooms: list[int] = np.bincount(units, rooms).astype(np.int64).tolist()
-        self._least = -(-(wish.min_tasks or 1) // self._portion)
+        self._least = -(-(spec.min_tasks or 1) // self._portion)
 
     def splits(self) -> Iterator[list[CandidateHosts]]:
         """For each way, one field for each unit used. The most tasks come first."""
-        field = self._field
+        candidates = self._candidates
         roomiest = sorted(self._rooms, reverse=True)[: self._most_units]
-        most = min(field.max_tasks, (sum(roomiest) + 1) * self._portion - 1)
-        for tasks in range(most, field.min_tasks - 1, -1):
+        most = min(candidates.max_tasks, (sum(roomiest) + 1) * self._portion - 1)
+        for tasks in range(most, candidates.min_tasks - 1, -1):
             tried = []
             for order in self._orders(tasks):
                 shares = self._share(order, tasks)
                 if shares and shares not in tried:
                     tried.append(shares)
-                    yield [field.within(self._units == unit, count) for unit, count in shares.items()]
+                    yield [candidates.within(self._units == unit, count) for unit, count in shares.items()]
 
-    def allow(self, seats: Seats) -> bool:
+    def allow(self, host_tasks: HostTasks) -> bool:
         """Whether seats on usable hosts, chosen without regard to units, happen to be as wished."""
         shares = Counter[int]()
-        for host, tasks in seats:
+        for host, tasks in host_tasks:
             shares[self._units[host]] += tasks
         if len(shares) > self._most_units:
             return False
-        if self._wish.balance:
+        if self._spec.balance:
             portions = [share // self._portion for share in shares.values() if share >= self._portion] or [0]
             return max(portions) - min(portions) <= 1
-        return len(shares) == 1 or min(shares.values()) >= (self._wish.min_tasks or 1)
+        return len(shares) == 1 or min(shares.values()) >= (self._spec.min_tasks or 1)
 
     def _orders(self, tasks: int) -> Iterator[list[int]]:
         """The preferred order of units, the one most likely to work, and then other starting points."""
-        rooms, prefer = self._rooms, self._wish.prefer
+        rooms, prefer = self._rooms, self._spec.prefer
         usable = [unit for unit, room in enumerate(rooms) if room or self._odd_rooms[unit]]
         falling, rising = sorted(usable, key=lambda unit: -rooms[unit]), sorted(usable, key=rooms.__getitem__)
         alone = [unit for unit in rising if rooms[unit] * self._portion >= tasks]
@@ -89,14 +89,14 @@ class Units:
 
     def _share(self, order: list[int], tasks: int) -> dict[int, int] | None:
         portions, rest = divmod(tasks, self._portion)
-        if rest and not self._field.tile:
+        if rest and not self._candidates.tile:
             return None
-        counts = self._balance(order, portions) if self._wish.balance else self._fill(order, portions)
+        counts = self._balance(order, portions) if self._spec.balance else self._fill(order, portions)
         if counts is None:
             return None
         shares = {unit: count * self._portion for unit, count in counts.items()}
         if rest:
-            may_add = len(shares) < self._most_units and (not shares or rest >= (self._wish.min_tasks or 1))
+            may_add = len(shares) < self._most_units and (not shares or rest >= (self._spec.min_tasks or 1))
             for unit in [*reversed(shares), *(order if may_add else ())]:
                 if self._rooms[unit] > counts.get(unit, 0) or self._odd_rooms[unit] >= rest:
                     shares[unit] = shares.pop(unit, 0) + rest  # last, since only the last host may get fewer

@@ -24,7 +24,7 @@ _SINGLE_VICTIMS_SEEN, _SINGLE_VICTIMS_TRIED = 1024, 32
 
 
 @dataclass(frozen=True, slots=True)
-class Eviction:
+class PreemptionPlan:
     victims: list[Victim]
     placement: Placement
     at_once: bool  # whether the job can start without waiting for any process to end
@@ -32,7 +32,7 @@ class Eviction:
 
 class PreemptionClaim(NamedTuple):
     job: Job
-    demand: CompiledRequest
+    compiled: CompiledRequest
     placement: Placement
     lenders: list[Job]  # reserved jobs whose caps it will draw on
 
@@ -43,8 +43,8 @@ class PreemptionClaims:
     Else a reservation could move there, the victims would backfill their old places, and be displaced without end.
     """
 
-    def __init__(self, scheduler_state: SchedulerState, backlog: PendingQueue) -> None:
-        self._scheduler_state, self._backlog = scheduler_state, backlog
+    def __init__(self, scheduler_state: SchedulerState, pending: PendingQueue) -> None:
+        self._scheduler_state, self._pending = scheduler_state, pending
         self.by_job: dict[tuple[int, int], PreemptionClaim] = {}
 
     def due(self) -> Iterator[tuple[RequestClass, int]]:
@@ -52,13 +52,17 @@ class PreemptionClaims:
         live = self._scheduler_state.ledgers.live
         soon = live.copy()
         soon.give(charge for running_job in _leaving(self._scheduler_state) for charge in running_job.charges)
-        for key, (job, demand, placement, _) in list(self.by_job.items()):
-            line = self._backlog.line_of(job.spec.request)
-            at = line.find(job) if line and line.tier and line.demand is demand else None
-            if line is None or at is None or not placement.fits(soon):
+        for key, (job, compiled, placement, _) in list(self.by_job.items()):
+            request_class = self._pending.class_of(job.spec.request)
+            at = (
+                request_class.find(job)
+                if request_class and request_class.tier and request_class.compiled is compiled
+                else None
+            )
+            if request_class is None or at is None or not placement.fits(soon):
                 del self.by_job[key]
             elif placement.fits(live):
-                yield line, at
+                yield request_class, at
                 self.by_job.pop(key, None)
 
 
@@ -86,21 +90,21 @@ class PreemptionPlanner:
         self,
         scheduler_state: SchedulerState,
         reservations: BackfillReservations,
-        demand: CompiledRequest,
-        open_options: int,
+        compiled: CompiledRequest,
+        open_alternatives: int,
         end: float,
     ) -> None:
         self._scheduler_state, self._reservations = scheduler_state, reservations
-        self._demand, self._open_options, self._end = demand, open_options, end
+        self._compiled, self._open_alternatives, self._end = compiled, open_alternatives, end
 
-    def plan(self, queue: Queue, available: Ledger, now: float) -> Eviction | None:
+    def plan(self, queue: Queue, available: Ledger, now: float) -> PreemptionPlan | None:
         """The victims that make room at the least cost. Jobs that are already ending cost nothing, and count first."""
         base = available.copy()
         leaving = _leaving(self._scheduler_state)
         for running_job in leaving:
             base.give(self._reservations.unpromised(running_job, running_job.charges, self._end))
         if leaving and isinstance(placed := self._on(base), Placement):
-            return Eviction([], placed, at_once=False)
+            return PreemptionPlan([], placed, at_once=False)
         candidates = self._candidates(queue, now)
         first = list(islice(candidates, _FIRST_FEW))
         found = self._cheapest_first(base, first)
@@ -112,16 +116,16 @@ class PreemptionPlanner:
         after = available.copy()
         after.give(charge for victim in victims if not victim.requeue for charge in victim.frees)
         at_once = not any(victim.requeue for victim in victims) and after.covers(placement.charges)
-        return Eviction(victims, placement, at_once)
+        return PreemptionPlan(victims, placement, at_once)
 
     def _on(self, ledger: Ledger) -> Placement | Unschedulable:
-        return self._scheduler_state.placer.on(ledger, self._demand, self._open_options)
+        return self._scheduler_state.placer.on(ledger, self._compiled, self._open_alternatives)
 
     def _candidates(self, queue: Queue, now: float) -> Iterator[Victim]:
         """Each frees only what no reservation is waiting for."""
         reservations = self._reservations
         for victim in self._scheduler_state.running_jobs.victims.cheapest_first(queue, now):
-            if not (reservations.held or reservations.embargoes.on):
+            if not (reservations.held or reservations.resources.by_cap):
                 yield victim
             elif victim.requeue or not reservations.needs_end_of(victim.running_job):
                 yield replace(victim, frees=reservations.unpromised(victim.running_job, victim.frees, self._end))
@@ -139,7 +143,7 @@ class PreemptionPlanner:
             return None
         total = tuple(map(sum, zip(*(victim.cost for victim in victims), strict=True)))
         cheaper = islice(takewhile(lambda each: each.cost < total, self._candidates(queue, now)), _SINGLE_VICTIMS_SEEN)
-        short = self._demand.min_tasks - base.free_slots
+        short = self._compiled.min_tasks - base.free_slots
         large = (each for each in cheaper if sum(n for account, _, n in each.frees if account == SLOTS) >= short)
         found = (self._cheapest_first(base, [victim]) for victim in deque(large, _SINGLE_VICTIMS_TRIED))
         return next(filter(None, found), None)
@@ -155,7 +159,7 @@ class PreemptionPlanner:
                 yield None, freed
 
         last: list[Unschedulable] = []
-        for _ in self._scheduler_state.placer.worth_trying(self._demand, ledger, evicting(), last):
+        for _ in self._scheduler_state.placer.worth_trying(self._compiled, ledger, evicting(), last):
             result = self._on(ledger)
             if isinstance(result, Placement):
                 return _needed(ledger, taken, result), result

@@ -10,13 +10,13 @@ from xce.core.scheduler.state import SchedulerState
 from xce.model.job import Job, State
 
 
-def resume(
+def resume_preempted_jobs(
     scheduler_state: SchedulerState,
-    backlog: PendingQueue,
+    pending: PendingQueue,
     tier: PriorityTier,
     backfill: Backfill,
     paused_queues: set[str],
-    carry_on: Callable[[Job], None],
+    resume: Callable[[Job], None],
     now: float,
 ) -> None:
     """They go before their tier's waiting jobs.
@@ -24,7 +24,7 @@ def resume(
     They ignore a reservation that counts on their end: it may be waiting for the very memory that they hold.
     """
     reservations, live = backfill.reservations, scheduler_state.ledgers.live
-    queues, is_last = scheduler_state.config.queues, tier is backlog.tiers[-1]
+    queues, is_last = scheduler_state.config.queues, tier is pending.tiers[-1]
     reclaimed = {scheduler_state.table.names[host] for host in scheduler_state.table.reclaimed.nonzero()[0]}
     for running_job in sorted(
         scheduler_state.running_jobs.suspended.values(), key=lambda running_job: running_job.number
@@ -36,12 +36,12 @@ def resume(
             continue
         if reclaimed and job.run and not reclaimed.isdisjoint(job.run.allocation.tasks_by_host()):
             continue
-        backfill.settle()
-        charges = scheduler_state.running_jobs.given_up(job)
+        backfill.reserve_for_blocked()
+        charges = scheduler_state.running_jobs.released_by_suspension(job)
         caps, end = scheduler_state.ledgers.caps(charges), expected_end(job, now)
         is_forced = job.run and job.run.forced_by  # it may have more tasks than there will ever be room for
         if not is_forced and not (reservations.view(now) or live).covers(charges):
             reservations.hold_now(job, charges)
         elif is_forced or (reservations.view(min(end, running_job.end), caps) or live).covers(charges):
-            carry_on(job)
+            resume(job)
             reservations.started(job, charges, caps, end)

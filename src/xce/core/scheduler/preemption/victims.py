@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from xce.config.schema import Config, Queue
 from xce.core.scheduler.resources.end_times import RunningJob
-from xce.core.scheduler.resources.ledger import SLOTS, Charge, Charges, Place
+from xce.core.scheduler.resources.ledger import SLOTS, Charge, Charges, LedgerKey
 from xce.model.job import State
 
 _Key = tuple[float, int]  # when it would have started had it never paused, and its number, negated
-_CHEAPEST = attrgetter("cost", "tenant.number")
+_CHEAPEST = attrgetter("cost", "running_job.number")
 
 
 class Victim(Struct, frozen=True, eq=False, gc=False):
@@ -29,14 +29,14 @@ class Victim(Struct, frozen=True, eq=False, gc=False):
         return (self.work * self.requeue, self.work)
 
 
-class Victims:
+class VictimIndex:
     """Of two jobs with as many tasks, the one that began later has done less, whatever the time is."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self.queues = {lower.name: lower for queue in config.queues.values() for lower in self._below(queue)}
         self._by_size: dict[str, defaultdict[int, list[tuple[_Key, RunningJob]]]] = {}
-        self._frees: dict[str, Counter[Place]] = {}
+        self._frees: dict[str, Counter[LedgerKey]] = {}
         self._places: dict[RunningJob, tuple[str, int, _Key]] = {}
         for name in self.queues:
             self._by_size[name], self._frees[name] = defaultdict(list), Counter()

@@ -14,7 +14,7 @@ from xce.core.scheduler.queue.pickers import expected_length
 from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledRequest, CompiledTerm
 from xce.core.scheduler.request.filters import Amount, Filter, HostLimit
 from xce.core.scheduler.resources.gpus import Gpus
-from xce.core.scheduler.resources.hosts import BARS, Mask
+from xce.core.scheduler.resources.hosts import UNUSABLE_STATES, Mask
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Ledger, ResourceLedgers
 from xce.model.reasons import Code
 from xce.model.spec import Request
@@ -49,14 +49,14 @@ class Profile:
     preempts: bool
     volatile: bool
 
-    def ceiling(self, ledgers: ResourceLedgers, ledger: Ledger, seen: Ledger) -> list[float]:
-        """The most of each need that `ledger` could serve. Filters and `select` read `seen`."""
+    def ceiling(self, ledgers: ResourceLedgers, ledger: Ledger, filter_ledger: Ledger) -> list[float]:
+        """The most of each need that `ledger` could serve. Filters and `select` read `filter_ledger`."""
         table, slots = ledgers.table, ledger.vector(SLOTS)
-        usable = (slots >= self.width) & ~table.barred
+        usable = (slots >= self.width) & ~table.unusable
         if self.hosts is not None:
             usable &= self.hosts
         for check in self.filters:
-            usable &= check.passing(seen, table.size)
+            usable &= check.passing(filter_ledger, table.size)
         for limit in self.slot_limits:
             usable &= limit.rooms(ledger, False) > 0
         hosts = usable.nonzero()[0]
@@ -65,7 +65,7 @@ class Profile:
             if measure == _POOL:
                 ceiling.append(ledger.free[POOLS][account])
                 continue
-            free = (seen if measure == _FLOOR else ledger).vector(account)[hosts].tolist()
+            free = (filter_ledger if measure == _FLOOR else ledger).vector(account)[hosts].tolist()
             if measure in (_TASKS, _ON_ALL_HOSTS):
                 ceiling.append(sum(free) - sum(filter((0).__gt__, free)))  # an overdrawn host counts as having none
             else:
@@ -87,73 +87,75 @@ class Profiles:
         self._ledgers, self._preempting = ledgers, preempting
         self._known: dict[tuple[object, ...], Profile] = {}
 
-    def of(self, request: Request, demand: CompiledRequest) -> tuple[Profile | None, Needs]:
+    def of(self, request: Request, compiled: CompiledRequest) -> tuple[Profile | None, Needs]:
         """No profile if a session must look at the request even when it cannot start."""
-        parts, options = demand.parts, demand.options
-        has_plugin = any(type(part.allocator) not in (Serial, Parallel) for part in parts)
-        if has_plugin or options[-1].delay or (demand.caps and len(options) > 1):
+        terms, alternatives = compiled.terms, compiled.alternatives
+        has_plugin = any(type(term.allocator) not in (Serial, Parallel) for term in terms)
+        if has_plugin or alternatives[-1].delay or (compiled.caps and len(alternatives) > 1):
             return None, ()
-        needs = self._needs(options[0])
-        for option in options[1:]:
-            needs = {each: min(amount, needs[each]) for each, amount in self._needs(option).items() if each in needs}
+        needs = self._needs(alternatives[0])
+        for alternative in alternatives[1:]:
+            needs = {
+                each: min(amount, needs[each]) for each, amount in self._needs(alternative).items() if each in needs
+            }
         dimensions = tuple(sorted(needs))
         pools = tuple([each.account for each in dimensions if each.measure == _POOL])
-        hosts = self._hosts(parts)
-        width = 1 << min(map(_width, parts)).bit_length() - 1  # rounded down, so that there are few profiles
+        hosts = self._hosts(terms)
+        width = 1 << min(map(_width, terms)).bit_length() - 1  # rounded down, so that there are few profiles
         filters: tuple[Filter, ...] = ()
         limits: tuple[HostLimit, ...] = ()
-        if len(parts) == 1:
-            filters = tuple([check for check in parts[0].filters if check.code is not Code.SELECT])
-            limits = tuple([s for s in parts[0].supplies if isinstance(s, HostLimit) and s.quota.resource == "slots"])
-        caps, preempts = tuple(demand.caps), request.queue in self._preempting
-        hosts_key, complaints = None if hosts is None else hosts.tobytes(), [check.complaint for check in filters]
-        key = (dimensions, caps, hosts_key, width, preempts, demand.volatile, len(limits), *complaints)
+        if len(terms) == 1:
+            filters = tuple([check for check in terms[0].filters if check.code is not Code.SELECT])
+            limits = tuple([s for s in terms[0].supplies if isinstance(s, HostLimit) and s.quota.resource == "slots"])
+        caps, preempts = tuple(compiled.caps), request.queue in self._preempting
+        hosts_key, messages = None if hosts is None else hosts.tobytes(), [check.message for check in filters]
+        key = (dimensions, caps, hosts_key, width, preempts, compiled.volatile, len(limits), *messages)
         profile = self._known.get(key)
         if profile is None:
-            profile = Profile(dimensions, pools, caps, hosts, width, filters, limits, preempts, demand.volatile)
+            profile = Profile(dimensions, pools, caps, hosts, width, filters, limits, preempts, compiled.volatile)
             self._known[key] = profile
         length, amounts = expected_length(request), [needs[each] for each in dimensions]
         negated = [-amount for amount in amounts[1 : 1 + len(pools)]]
         return profile, (math.inf if length is None else length, *amounts, *negated)
 
-    def _needs(self, option: CompiledAlternative) -> dict[Dimension, int]:
-        needs = {_ALL_TASKS: option.min_tasks}
+    def _needs(self, alternative: CompiledAlternative) -> dict[Dimension, int]:
+        needs = {_ALL_TASKS: alternative.min_tasks}
 
         def at_least(dimension: Dimension, amount: int) -> None:
             if amount > needs.get(dimension, 0):
                 needs[dimension] = amount
 
-        for part in option.parts:
-            width = _width(part)
+        for term in alternative.terms:
+            width = _width(term)
             at_least(_TASKS_ON_ONE_HOST, width)
-            for need in part.pools:
+            for need in term.pools:
                 cause = f"{Code.LIMIT}:{need.quota.limit}" if need.quota else f"{Code.SHARED}:{need.resource}"
-                needs[Dimension(_POOL, need.pool, cause)] = option.least_needs[POOLS, need.pool]
-            for check in part.filters:
+                needs[Dimension(_POOL, need.pool, cause)] = alternative.least_needs[POOLS, need.pool]
+            for check in term.filters:
                 if check.floor:
                     at_least(Dimension(_FLOOR, check.floor[0], Code.SELECT), check.floor[1])
-            for supply in part.supplies[1:]:
+            for supply in term.supplies[1:]:
                 if isinstance(supply, Amount | Gpus):
                     account, cause = self._ledgers.accounts[supply.subject], f"{supply.code}:{supply.subject}"
                     at_least(Dimension(_ON_ONE_HOST, account, cause), supply.rate.total(width))
-                    if part.ask.min_tasks > width:
-                        at_least(Dimension(_ON_ALL_HOSTS, account, cause), supply.rate.total(part.ask.min_tasks))
+                    if term.ask.min_tasks > width:
+                        at_least(Dimension(_ON_ALL_HOSTS, account, cause), supply.rate.total(term.ask.min_tasks))
         return needs
 
-    def _hosts(self, parts: tuple[CompiledTerm, ...]) -> Mask | None:
+    def _hosts(self, terms: tuple[CompiledTerm, ...]) -> Mask | None:
         """The hosts that pass some part's fixed filters. Hosts' states are left out, since they change."""
         idle, size, masks = self._ledgers.idle, self._ledgers.table.size, []
-        for part in parts:
-            checks = [check for check in part.fixed if check.code not in BARS]
+        for term in terms:
+            checks = [check for check in term.fixed if check.code not in UNUSABLE_STATES]
             if not checks:
                 return None
-            if len(checks) == len(part.fixed):
-                masks.append(part.allowed)
+            if len(checks) == len(term.fixed):
+                masks.append(term.allowed)
             else:
                 masks.append(np.logical_and.reduce([check.passing(idle, size) for check in checks]))
         return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
 
 
-def _width(part: CompiledTerm) -> int:
+def _width(term: CompiledTerm) -> int:
     """The tasks that each of its hosts must take, at the least."""
-    return part.smallest if part.units is None else 1
+    return term.smallest if term.units is None else 1

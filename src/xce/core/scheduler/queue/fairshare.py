@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from xce.config.schema import Config, ShareLevel
 from xce.core.scheduler.queue.pickers import merge
-from xce.core.scheduler.queue.request_classes import RequestClass, StandIn
+from xce.core.scheduler.queue.request_classes import PlaceholderClass, RequestClass
 from xce.core.scheduler.queue.share_tree import Consumer, Node, Path, ShareTree
 from xce.model.changes import PastUse
 from xce.model.spec import Request
 
 # A running slot counts as this many slot-seconds at once, so that equals take turns within one session.
-ADVANCE = 600.0
+RUNNING_SLOT_CHARGE = 600.0
 _REMEMBERED_CONSUMERS = 2**17
 
 Totals = defaultdict[Node, float]
@@ -138,28 +138,29 @@ class FairShare:
     def _totals(self, tree: ShareTree, now: float) -> Totals:
         totals: Totals = defaultdict(float)
         for account in self._current:
-            use = self._used(account, now) + account.running * ADVANCE
+            use = self._used(account, now) + account.running * RUNNING_SLOT_CHARGE
             for node in tree.path(account.path):
                 totals[node] += use
         return totals
 
-    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
+    def order(self, classes: list[RequestClass], now: float) -> Iterator[RequestClass]:
         """Where queues of one priority have different trees, the tree with the first job is served first."""
         by_leaf: dict[Path, list[RequestClass]] = {}
-        for line in lines:
-            by_leaf.setdefault(self.path(line.request), []).append(line)
+        for request_class in classes:
+            by_leaf.setdefault(self.path(request_class.request), []).append(request_class)
         for leaves in _by_node(by_leaf, 0).values():
             tree = self._tree_of(by_leaf[leaves[0]][0].request.queue)
             yield from self._serve(1, leaves, by_leaf, self._totals(tree, now))
 
-    def describe(self, line: RequestClass, now: float) -> str:
-        totals = self._totals(self._tree_of(line.request.queue), now)
-        parts = [
-            f"{node.level} {node.name} " + (f"{_standing(node, totals) / 3600:.2f}" if node.shares else "has no shares")
-            for node in self.path(line.request)
+    def describe(self, request_class: RequestClass, now: float) -> str:
+        totals = self._totals(self._tree_of(request_class.request.queue), now)
+        terms = [
+            f"{node.level} {node.name} "
+            + (f"{_use_per_share(node, totals) / 3600:.2f}" if node.shares else "has no shares")
+            for node in self.path(request_class.request)
             if node.name
         ]
-        return "slot-hours used for each share, least first: " + (", ".join(parts) or "no group")
+        return "slot-hours used for each share, least first: " + (", ".join(terms) or "no group")
 
     def _serve(
         self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[RequestClass]], totals: Totals
@@ -168,36 +169,38 @@ class FairShare:
             yield from merge(by_leaf[leaves[0]], RequestClass.current_order)
             return
         turns = [
-            (_standing(child, totals), arrival, child, self._serve(depth + 1, its_leaves, by_leaf, totals))
+            (_use_per_share(child, totals), arrival, child, self._serve(depth + 1, its_leaves, by_leaf, totals))
             for arrival, (child, its_leaves) in enumerate(_by_node(leaves, depth).items())
         ]
         heapify(turns)
         while turns:
             standing, arrival, child, offers = turns[0]
-            if (current := _standing(child, totals)) != standing:
+            if (current := _use_per_share(child, totals)) != standing:
                 heapreplace(turns, (current, arrival, child, offers))
             elif (offered := next(offers, None)) is None:
                 heappop(turns)
             else:
                 running = self.running(offered)
                 yield offered
-                totals[child] += (self.running(offered) - running) * ADVANCE
+                totals[child] += (self.running(offered) - running) * RUNNING_SLOT_CHARGE
 
-    def running(self, line: RequestClass) -> int:
+    def running(self, request_class: RequestClass) -> int:
         """The slots in use by the account that the line's jobs count for."""
-        if isinstance(line, StandIn):
-            return line.running
-        account = self._accounts.get(self.consumer(line.request))
+        if isinstance(request_class, PlaceholderClass):
+            return request_class.running
+        account = self._accounts.get(self.consumer(request_class.request))
         return account.running if account else 0
 
-    def tree(self, lines: Iterable[RequestClass], now: float, queue: str | None = None) -> list[Share]:
+    def tree(self, classes: Iterable[RequestClass], now: float, queue: str | None = None) -> list[Share]:
         """A queue's tree, or the cluster's. Parents come before children, and siblings as they would be served."""
         tree = self._tree_of(queue)
         totals = self._totals(tree, now)
         waiting: defaultdict[Consumer, int] = defaultdict(int)
-        for line in lines:
-            if self._tree_of(line.request.queue) is tree:
-                waiting[self.consumer(line.request)] += sum([entry[3].count for entry in line.entries])
+        for request_class in classes:
+            if self._tree_of(request_class.request.queue) is tree:
+                waiting[self.consumer(request_class.request)] += sum(
+                    [entry.job.count for entry in request_class.entries]
+                )
         figures: dict[Node, list[float]] = {}  # used, running, pending
         rows = [(a.path, (self._used(a, now), a.running, 0)) for a in self._current]
         for consumer, values in (*rows, *((consumer, (0, 0, count)) for consumer, count in waiting.items())):
@@ -207,9 +210,9 @@ class FairShare:
         def below(parent: Node, names: tuple[str, ...]) -> Iterator[Share]:
             family = [node for node in parent.children.values() if node in figures]
             shares, used = sum(node.shares for node in family) or 1, sum(figures[node][0] for node in family) or 1
-            for node in sorted(family, key=lambda node: (_standing(node, totals), node.name)):
+            for node in sorted(family, key=lambda node: (_use_per_share(node, totals), node.name)):
                 path, (use, running, pending) = (*names, node.name), figures[node]
-                fractions, standing = (node.shares / shares, use / used), _standing(node, totals)
+                fractions, standing = (node.shares / shares, use / used), _use_per_share(node, totals)
                 counts = (int(running), int(pending))
                 yield Share(path, node.shares, *fractions, use, *counts, standing, node.level, not node.children)
                 yield from below(node, path)
@@ -217,7 +220,7 @@ class FairShare:
         return list(below(tree.root, ()))
 
 
-def _standing(node: Node, totals: Totals) -> float:
+def _use_per_share(node: Node, totals: Totals) -> float:
     return totals[node] / node.shares if node.shares else math.inf
 
 

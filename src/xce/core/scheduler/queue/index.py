@@ -109,32 +109,32 @@ class ClassIndex:
         self._key_changes: list[tuple[float, Key]] = []  # a heap: when a class will have waited long enough to go first
         self._by_key: dict[Key, RequestClass] = {}  # of those classes
 
-    def key(self, line: RequestClass, now: float) -> Key:
+    def key(self, request_class: RequestClass, now: float) -> Key:
         """The place in its group of the job at the line's cursor."""
         if self._smallest:
-            return (self._smallest.area(line, now), *line.current_order())
-        return line.current_order()
+            return (self._smallest.area(request_class, now), *request_class.current_order())
+        return request_class.current_order()
 
     def update(self, changed: dict[RequestClass, None], now: float, should_stop: Callable[[], bool]) -> bool:
         """Move these classes to their places, and take them out of `changed`. Returns False if told to stop first."""
         while self._key_changes and self._key_changes[0][0] <= now:
-            if line := self._by_key.get(heappop(self._key_changes)[1]):
-                changed[line] = None
+            if request_class := self._by_key.get(heappop(self._key_changes)[1]):
+                changed[request_class] = None
         # A job that moves to another class takes its key along, so all old keys go before any new one comes.
-        for line in [line for line in changed if line in self.rows]:
-            self._remove(line)
+        for request_class in [request_class for request_class in changed if request_class in self.rows]:
+            self._remove(request_class)
             if should_stop():
                 return False
         while changed:
-            line = changed.popitem()[0]
-            if line.entries and line.tier:
-                self._add(line, now)
+            request_class = changed.popitem()[0]
+            if request_class.entries and request_class.tier:
+                self._add(request_class, now)
             if should_stop():
                 return False
         return True
 
-    def _remove(self, line: RequestClass) -> None:
-        rows, row = self.rows.pop(line)
+    def _remove(self, request_class: RequestClass) -> None:
+        rows, row = self.rows.pop(request_class)
         rows.remove(row[0])
         self._by_key.pop(row[0], None)
         if not rows.count:
@@ -142,20 +142,20 @@ class ClassIndex:
             if not self.groups[rows.group]:
                 del self.groups[rows.group]
 
-    def _add(self, line: RequestClass, now: float) -> None:
-        assert line.demand
-        if line.bounds is None:
-            line.bounds = self._profiles.of(line.request, line.demand)
-        profile, needs = line.bounds
-        group = self.picker.path(line.request) if isinstance(self.picker, FairShare) else None
+    def _add(self, request_class: RequestClass, now: float) -> None:
+        assert request_class.compiled
+        if request_class.bounds is None:
+            request_class.bounds = self._profiles.of(request_class.request, request_class.compiled)
+        profile, needs = request_class.bounds
+        group = self.picker.path(request_class.request) if isinstance(self.picker, FairShare) else None
         by_profile = self.groups.setdefault(group, {})
         rows = by_profile.get(profile) or by_profile.setdefault(profile, SortedRows(group, profile))
-        key = self.key(line, now)
-        rows.add(row := (key, needs, line))
-        self.rows[line] = rows, row
+        key = self.key(request_class, now)
+        rows.add(row := (key, needs, request_class))
+        self.rows[request_class] = rows, row
         if self._smallest and key[0]:
-            self._by_key[key] = line
-            heappush(self._key_changes, (self._smallest.starves_at(line), key))
+            self._by_key[key] = request_class
+            heappush(self._key_changes, (self._smallest.starves_at(request_class), key))
             if len(self._key_changes) > 2 * len(self._by_key) + BLOCK_SIZE:
                 self._key_changes = [change for change in set(self._key_changes) if change[1] in self._by_key]
                 heapify(self._key_changes)

@@ -14,7 +14,7 @@ from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 
 # Beyond this many lines, a tier is indexed, and a change that concerns every line is followed a slice at a time.
-MANY_LINES = 256
+MANY_CLASSES = 256
 _STEPS_BETWEEN_CHECKS = 128
 
 
@@ -23,7 +23,7 @@ def invalid(error: XceError) -> Reason:
     return Reason(Code.INVALID, str(error).partition("\n")[0].rstrip("."))
 
 
-def now_and_then(should_stop: Callable[[], bool] | None) -> Callable[[], bool]:
+def throttled(should_stop: Callable[[], bool] | None) -> Callable[[], bool]:
     """For a loop of many small steps: it asks `should_stop` only after a number of them."""
     steps = count(1)
     return lambda: should_stop is not None and next(steps) % _STEPS_BETWEEN_CHECKS == 0 and should_stop()
@@ -33,11 +33,11 @@ class PendingQueue:
     """A line that a gate holds back is in no tier, so sessions spend nothing on it."""
 
     def __init__(self, scheduler_state: SchedulerState) -> None:
-        self.lines: dict[Request, RequestClass] = {}
-        self.unseen: dict[RequestClass, None] = {}  # lines whose cause of waiting no session has found yet
+        self.classes: dict[Request, RequestClass] = {}
+        self.unconsidered: dict[RequestClass, None] = {}  # lines whose cause of waiting no session has found yet
         self.indexes: dict[PriorityTier, ClassIndex] = {}
-        self._to_fit: list[RequestClass] = []  # lines that may be in no tier, or in one from before the last refit
-        self._fitting, self._fitted_at = 0, 0.0  # the number and time of the last refit
+        self._to_rebuild: list[RequestClass] = []  # lines that may be in no tier, or in one from before the last refit
+        self._generation, self._rebuilt_at = 0, 0.0  # the number and time of the last refit
         self._configured_in = 0  # the first refit under this version of the configuration
         self._scheduler_state, self._eligibility = scheduler_state, dict[str, Reason]()
         self._profiles = Profiles(scheduler_state.ledgers, scheduler_state.preempting)
@@ -45,29 +45,29 @@ class PendingQueue:
 
     @property
     def tiers(self) -> list[PriorityTier]:
-        if self._to_fit:
-            self._finish_refit(lambda: False)
+        if self._to_rebuild:
+            self._finish_rebuild(lambda: False)
         return self._tiers
 
-    def refit(self, scheduler_state: SchedulerState, eligibility: dict[str, Reason], now: float) -> None:
+    def rebuild(self, scheduler_state: SchedulerState, eligibility: dict[str, Reason], now: float) -> None:
         """Follow a change in the configuration, in the closed hosts, or in the queues that start no jobs."""
-        is_long = len(self.lines) > MANY_LINES
-        scheduler_state.table.note_bars()
+        is_long = len(self.classes) > MANY_CLASSES
+        scheduler_state.table.update_unusable()
         if is_long and scheduler_state is self._scheduler_state and eligibility == self._eligibility:
             return  # only hosts' states have changed, and `refresh` follows those
         if scheduler_state is not self._scheduler_state:
             self._profiles = Profiles(scheduler_state.ledgers, scheduler_state.preempting)
-            self._configured_in = self._fitting + 1
-        self._scheduler_state, self._eligibility, self._fitting, self._fitted_at = (
+            self._configured_in = self._generation + 1
+        self._scheduler_state, self._eligibility, self._generation, self._rebuilt_at = (
             scheduler_state,
             eligibility,
-            self._fitting + 1,
+            self._generation + 1,
             now,
         )
         self._make_tiers()
-        self._to_fit = [*reversed(self.lines.values())]
+        self._to_rebuild = [*reversed(self.classes.values())]
         if not is_long:
-            self._finish_refit(lambda: False)
+            self._finish_rebuild(lambda: False)
 
     def _make_tiers(self) -> None:
         config = self._scheduler_state.config
@@ -79,35 +79,40 @@ class PendingQueue:
             self._tier_of[queue.name] = tiers.setdefault((queue.priority, picker), tier)
         self._tiers, self.indexes = list(tiers.values()), {}
 
-    def _finish_refit(self, should_stop: Callable[[], bool]) -> bool:
-        while self._to_fit:
-            line = self._to_fit.pop()
-            if line.entries and line.fitting != self._fitting:
-                self._refit_line(line)
+    def _finish_rebuild(self, should_stop: Callable[[], bool]) -> bool:
+        while self._to_rebuild:
+            request_class = self._to_rebuild.pop()
+            if request_class.entries and request_class.generation != self._generation:
+                self._rebuild_class(request_class)
             if should_stop():
                 return False
         return True
 
-    def _refit_line(self, line: RequestClass) -> None:
-        self._fit(line, line.clock.since if line.fitting < 0 else max(self._fitted_at, line.clock.since))
-        if line.tier:
-            line.tier.refile(line)
+    def _rebuild_class(self, request_class: RequestClass) -> None:
+        self._compile(
+            request_class,
+            request_class.clock.since
+            if request_class.generation < 0
+            else max(self._rebuilt_at, request_class.clock.since),
+        )
+        if request_class.tier:
+            request_class.tier.refile(request_class)
 
     def prepare(self, now: float, should_stop: Callable[[], bool] | None) -> bool:
         """Bring the tiers and their indexes up to date for a session. Returns False if it was told to stop first."""
-        if len(self.lines) <= MANY_LINES and not self.indexes and not self._to_fit:
+        if len(self.classes) <= MANY_CLASSES and not self.indexes and not self._to_rebuild:
             return True
-        stop = now_and_then(should_stop)
-        return self._finish_refit(stop) and all(self._update_index(tier, now, stop) for tier in self._tiers)
+        stop = throttled(should_stop)
+        return self._finish_rebuild(stop) and all(self._update_index(tier, now, stop) for tier in self._tiers)
 
     def _update_index(self, tier: PriorityTier, now: float, should_stop: Callable[[], bool]) -> bool:
         if tier.changed is None:
             self.indexes.pop(tier, None)
             picker = self._scheduler_state.plugins.pickers[tier.picker]
-            if tier.size <= MANY_LINES or not can_index(picker):
+            if tier.size <= MANY_CLASSES or not can_index(picker):
                 return True
             self.indexes[tier] = ClassIndex(picker, self._profiles)
-            tier.track_changes(down_to=MANY_LINES // 2)
+            tier.track_changes(down_to=MANY_CLASSES // 2)
         assert tier.changed is not None
         return self.indexes[tier].update(tier.changed, now, should_stop)
 
@@ -115,79 +120,82 @@ class PendingQueue:
         self._update_index(tier, now, lambda: False)
         return self.indexes.get(tier)
 
-    def refresh(self, line: RequestClass) -> None:
+    def refresh(self, request_class: RequestClass) -> None:
         """Compile the line's request again if the configuration or a host's state has changed."""
-        if line.fitting != self._fitting:
-            self._refit_line(line)
-        elif line.compiled_in != self._scheduler_state.host_states and line.tier:
-            tier = line.tier
-            self._fit(line, line.clock.since)
-            if not line.tier:  # a plugin has failed
-                tier.discard(line)
+        if request_class.generation != self._generation:
+            self._rebuild_class(request_class)
+        elif request_class.compiled_in != self._scheduler_state.host_state_version and request_class.tier:
+            tier = request_class.tier
+            self._compile(request_class, request_class.clock.since)
+            if not request_class.tier:  # a plugin has failed
+                tier.discard(request_class)
 
-    def _fit(self, line: RequestClass, now: float) -> None:
-        request, scheduler_state = line.request, self._scheduler_state
-        if line.fitting < self._configured_in:
-            line.bounds = None
-        line.fitting, line.compiled_in = self._fitting, scheduler_state.host_states
+    def _compile(self, request_class: RequestClass, now: float) -> None:
+        request, scheduler_state = request_class.request, self._scheduler_state
+        if request_class.generation < self._configured_in:
+            request_class.bounds = None
+        request_class.generation, request_class.compiled_in = self._generation, scheduler_state.host_state_version
         try:
-            line.demand, line.gate = scheduler_state.compiler.demand(request), self._eligibility.get(request.queue)
+            request_class.compiled, request_class.ineligible_reason = (
+                scheduler_state.compiler.compile(request),
+                self._eligibility.get(request.queue),
+            )
         except XceError as error:
-            line.demand, line.gate = None, invalid(error)
+            request_class.compiled, request_class.ineligible_reason = None, invalid(error)
         except PluginError as error:
-            line.demand, line.gate = None, Reason(Code.ERROR, str(error))
-        if line.gate:
-            line.tier = None
-            line.blame(line.gate.code, now)
-            self.unseen.pop(line, None)
+            request_class.compiled, request_class.ineligible_reason = None, Reason(Code.ERROR, str(error))
+        if request_class.ineligible_reason:
+            request_class.tier = None
+            request_class.set_wait_reason(request_class.ineligible_reason.code, now)
+            self.unconsidered.pop(request_class, None)
         else:
-            line.precedence = (-scheduler_state.config.project_priority(request), -request.priority)
-            line.tier = self._tier_of[request.queue]
-            self.unseen[line] = None
+            request_class.precedence = (-scheduler_state.config.project_priority(request), -request.priority)
+            request_class.tier = self._tier_of[request.queue]
+            self.unconsidered[request_class] = None
 
     def add(self, job: Job, since: float, cause: str = Code.NEW, *, is_restored: bool = False) -> None:
         request = job.spec.request
-        line = self.lines.get(request)
-        if line is None:
-            line = self.lines[request] = RequestClass(request, since, cause)
-            if is_restored and len(self.lines) > MANY_LINES:
-                self._to_fit.append(line)  # so that the daemon serves requests before all are compiled
+        request_class = self.classes.get(request)
+        if request_class is None:
+            request_class = self.classes[request] = RequestClass(request, since, cause)
+            if is_restored and len(self.classes) > MANY_CLASSES:
+                self._to_rebuild.append(request_class)  # so that the daemon serves requests before all are compiled
             else:
-                self._fit(line, since)
-        line.add(job, since)
-        if line.tier and line.entries[0][3] is job and line.fitting == self._fitting:
-            line.tier.refile(line)
+                self._compile(request_class, since)
+        request_class.add(job, since)
+        if request_class.tier and request_class.entries[0].job is job and request_class.generation == self._generation:
+            request_class.tier.refile(request_class)
 
-    def line_of(self, request: Request) -> RequestClass | None:
-        line = self.lines.get(request)
-        if line:
-            self.refresh(line)
-        return line
+    def class_of(self, request: Request) -> RequestClass | None:
+        request_class = self.classes.get(request)
+        if request_class:
+            self.refresh(request_class)
+        return request_class
 
     def locate(self, job: Job) -> tuple[RequestClass, PendingJob] | None:
-        line = self.line_of(job.spec.request)
-        at = line.find(job) if line else None
-        return None if line is None or at is None else (line, line.entries[at])
+        request_class = self.class_of(job.spec.request)
+        at = request_class.find(job) if request_class else None
+        return None if request_class is None or at is None else (request_class, request_class.entries[at])
 
     def waits(self, job: Job, now: float) -> Waits:
-        line = self.lines.get(job.spec.request)
-        at = line.find(job) if line else None
-        return {} if line is None or at is None else line.waits(line.entries[at], now)
+        request_class = self.classes.get(job.spec.request)
+        at = request_class.find(job) if request_class else None
+        return {} if request_class is None or at is None else request_class.waits(request_class.entries[at], now)
 
     def remove(self, job: Job, now: float) -> Waits:
-        line = self.lines[job.spec.request]
-        at = line.find(job)
+        request_class = self.classes[job.spec.request]
+        at = request_class.find(job)
         assert at is not None
-        waits = line.waits(line.entries[at], now)
-        self.remove_at(line, at)
+        waits = request_class.waits(request_class.entries[at], now)
+        self.remove_at(request_class, at)
         return waits
 
-    def remove_at(self, line: RequestClass, at: int) -> None:
-        del line.entries[at]
-        if line.tier and not at and line.fitting == self._fitting:
-            line.tier.refile(line)
-        if not line.entries:
-            del self.lines[line.request]
-            self.unseen.pop(line, None)
-            if not self.lines:
-                self._to_fit, self.indexes = [], {}
+    def remove_at(self, request_class: RequestClass, at: int) -> None:
+        del request_class.entries[at]
+        if request_class.tier and not at and request_class.generation == self._generation:
+            request_class.tier.refile(request_class)
+        if not request_class.entries:
+            del self.classes[request_class.request]
+            self.unconsidered.pop(request_class, None)
+            if not self.classes:
+                self._to_rebuild, self.indexes = [], {}

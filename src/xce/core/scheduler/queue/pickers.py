@@ -26,10 +26,10 @@ class Picker(Protocol):
 class JobOrder(Protocol):
     """How the session sees a picker."""
 
-    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
+    def order(self, classes: list[RequestClass], now: float) -> Iterator[RequestClass]:
         """Offer lines, which come in first-come order. Offer one again, in its new place, if `again` gets set."""
 
-    def describe(self, line: RequestClass, now: float) -> str: ...
+    def describe(self, request_class: RequestClass, now: float) -> str: ...
 
 
 def expected_length(request: Request) -> int | None:
@@ -41,12 +41,12 @@ def expected_length(request: Request) -> int | None:
 def merge(ordered: list[RequestClass], key: Callable[[RequestClass], Key]) -> Iterator[RequestClass]:
     """Offer lines that are sorted by `key`, and fit those that go on back in among them. No two keys are equal."""
     returning: list[Key] = []  # a heap of keys, each with its line as one more item: flat tuples compare faster
-    for line in ordered:
+    for request_class in ordered:
         if returning:
-            yield from _offer_again(returning, key, key(line))
-        yield line
-        if line.again:
-            heappush(returning, (*key(line), line))
+            yield from _offer_again(returning, key, key(request_class))
+        yield request_class
+        if request_class.again:
+            heappush(returning, (*key(request_class), request_class))
     if returning:
         yield from _offer_again(returning, key, None)
 
@@ -55,43 +55,45 @@ def _offer_again(
     returning: list[Key], key: Callable[[RequestClass], Key], before: Key | None
 ) -> Iterator[RequestClass]:
     while returning and (before is None or returning[0] < before):
-        line = returning[0][-1]
-        yield line
-        if line.again:
-            heapreplace(returning, (*key(line), line))
+        request_class = returning[0][-1]
+        yield request_class
+        if request_class.again:
+            heapreplace(returning, (*key(request_class), request_class))
         else:
             heappop(returning)
 
 
 class FirstCome:
-    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
-        return merge(lines, RequestClass.current_order)
+    def order(self, classes: list[RequestClass], now: float) -> Iterator[RequestClass]:
+        return merge(classes, RequestClass.current_order)
 
-    def describe(self, line: RequestClass, now: float) -> str:
-        moved = ", moved by btop or bbot" if line.job.rank else ""
-        return f"project priority {-line.precedence[0]}, job priority {line.request.priority}{moved}"
+    def describe(self, request_class: RequestClass, now: float) -> str:
+        moved = ", moved by btop or bbot" if request_class.job.rank else ""
+        return f"project priority {-request_class.precedence[0]}, job priority {request_class.request.priority}{moved}"
 
 
 class Smallest:
     def __init__(self, config: Config) -> None:
         self._age = config.starvation_age
 
-    def starves_at(self, line: RequestClass) -> float:
+    def starves_at(self, request_class: RequestClass) -> float:
         """The first moment at which the job at the line's cursor has waited long enough to go first."""
-        return math.nextafter(line.entries[line.cursor][4] + self._age, math.inf)
+        return math.nextafter(request_class.entries[request_class.cursor].since + self._age, math.inf)
 
-    def area(self, line: RequestClass, now: float) -> int:
-        if now >= self.starves_at(line):
+    def area(self, request_class: RequestClass, now: float) -> int:
+        if now >= self.starves_at(request_class):
             return 0
-        length = expected_length(line.request)
-        return (line.demand.min_tasks if line.demand else 1) * (_UNKNOWN_LENGTH if length is None else length)
+        length = expected_length(request_class.request)
+        return (request_class.compiled.min_tasks if request_class.compiled else 1) * (
+            _UNKNOWN_LENGTH if length is None else length
+        )
 
-    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
-        by_area = sorted(lines, key=lambda line: self.area(line, now))
-        return merge(by_area, lambda line: (self.area(line, now), line.current_order()))
+    def order(self, classes: list[RequestClass], now: float) -> Iterator[RequestClass]:
+        by_area = sorted(classes, key=lambda request_class: self.area(request_class, now))
+        return merge(by_area, lambda request_class: (self.area(request_class, now), request_class.current_order()))
 
-    def describe(self, line: RequestClass, now: float) -> str:
-        area = self.area(line, now)
+    def describe(self, request_class: RequestClass, now: float) -> str:
+        area = self.area(request_class, now)
         return f"tasks x time is {area / 3600:,.2f} slot-hours" if area else "it has waited long enough to go first"
 
 
@@ -101,18 +103,21 @@ class ByKey:
     def __init__(self, picker: Picker) -> None:
         self._picker = picker
 
-    def _key(self, line: RequestClass, now: float) -> Key:
+    def _key(self, request_class: RequestClass, now: float) -> Key:
         try:
-            return (0, _Comparable(self._picker.key(line.job, now)), line.current_order())
+            return (0, _Comparable(self._picker.key(request_class.job, now)), request_class.current_order())
         except Exception:
-            log.exception("picker %s failed on job %s", type(self._picker).__name__, line.job.label)
-            return (1, 0, line.current_order())
+            log.exception("picker %s failed on job %s", type(self._picker).__name__, request_class.job.label)
+            return (1, 0, request_class.current_order())
 
-    def order(self, lines: list[RequestClass], now: float) -> Iterator[RequestClass]:
-        return merge(sorted(lines, key=lambda line: self._key(line, now)), lambda line: self._key(line, now))
+    def order(self, classes: list[RequestClass], now: float) -> Iterator[RequestClass]:
+        return merge(
+            sorted(classes, key=lambda request_class: self._key(request_class, now)),
+            lambda request_class: self._key(request_class, now),
+        )
 
-    def describe(self, line: RequestClass, now: float) -> str:
-        failed, key, _ = self._key(line, now)
+    def describe(self, request_class: RequestClass, now: float) -> str:
+        failed, key, _ = self._key(request_class, now)
         return "the picker failed on it, so it goes last" if failed else f"key {key.value!r}"
 
 

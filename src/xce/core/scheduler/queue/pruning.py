@@ -14,7 +14,7 @@ from xce.core.scheduler.queue.bounds import Profile
 from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.index import ClassIndex, SortedRows
 from xce.core.scheduler.queue.pickers import Key
-from xce.core.scheduler.queue.request_classes import RequestClass, StandIn
+from xce.core.scheduler.queue.request_classes import PlaceholderClass, RequestClass
 from xce.core.scheduler.resources.ledger import POOLS
 from xce.core.scheduler.session_result import SessionResult
 from xce.core.scheduler.state import SchedulerState
@@ -32,13 +32,13 @@ class Pruner:
         self,
         scheduler_state: SchedulerState,
         backfill: Backfill,
-        pledges: PreemptionClaims,
-        findings: SessionResult,
+        claims: PreemptionClaims,
+        result: SessionResult,
         now: float,
     ) -> None:
-        self._scheduler_state, self._pledges = scheduler_state, pledges
+        self._scheduler_state, self._claims = scheduler_state, claims
         self._ledgers, self._running_jobs = scheduler_state.ledgers, scheduler_state.running_jobs
-        self._backfill, self._findings, self._now = backfill, findings, now
+        self._backfill, self._result, self._now = backfill, result, now
         self._ceilings: dict[Profile, Ceilings] = {}
         self._ceilings_state: tuple[int, ...] = ()
         self._final_ceilings: dict[Profile, list[float]] = {}
@@ -51,15 +51,15 @@ class Pruner:
         """The picker is shown one stand-in for each group, whose turn lasts until the ledger changes."""
         picker = index.picker
         assert isinstance(picker, FairShare)
-        walks = {StandIn(min([rows.first for rows in group])[2]): self._walk(index, group) for group in groups}
+        walks = {PlaceholderClass(min([rows.first for rows in group])[2]): self._walk(index, group) for group in groups}
         for stand_in in picker.order(sorted(walks, key=attrgetter("order")), self._now):
-            assert isinstance(stand_in, StandIn)
+            assert isinstance(stand_in, PlaceholderClass)
             version, stand_in.again = self._running_jobs.version, False
-            for line in walks[stand_in]:
-                running = picker.running(line)
-                yield line
+            for request_class in walks[stand_in]:
+                running = picker.running(request_class)
+                yield request_class
                 if self._running_jobs.version != version:
-                    stand_in.running += picker.running(line) - running
+                    stand_in.running += picker.running(request_class) - running
                     stand_in.again = True
                     break
 
@@ -72,11 +72,11 @@ class Pruner:
         skipping: dict[SortedRows, tuple[int, ...]] = {}  # with what the skip rests on
         position: Key = ()
         while heap:
-            key, line, rows = heappop(heap)
+            key, request_class, rows = heappop(heap)
             position, version = max(position, key), self._running_jobs.version
-            yield line
-            if line.again:
-                heappush(heap, (index.key(line, self._now), line, None))
+            yield request_class
+            if request_class.again:
+                heappush(heap, (index.key(request_class, self._now), request_class, None))
             has_changed = self._running_jobs.version != version
             if rows:
                 skipping.pop(rows, None)
@@ -97,10 +97,10 @@ class Pruner:
                 heapify(heap)
 
     def _note_skip(self, profile: Profile) -> None:
-        findings, reservations = self._findings, self._backfill.reservations
-        findings.skipped_reserved |= bool(reservations.held or reservations.embargoes.on)
-        if profile.volatile and findings.volatile_at is None:
-            findings.volatile_at = self._running_jobs.version
+        result, reservations = self._result, self._backfill.reservations
+        result.skipped_reserved |= bool(reservations.held or reservations.resources.by_cap)
+        if profile.volatile and result.volatile_at is None:
+            result.volatile_at = self._running_jobs.version
 
     def _basis(self, profile: Profile | None) -> tuple[int, ...]:
         """What may change in a session so that a skipped class matters after all. Else the ceilings only sink."""
@@ -112,14 +112,14 @@ class Pruner:
 
     def _may_reserve_lent_caps(self) -> bool:
         """Whether some job may get a reservation although it lacks a licence or a limit's room: see `has_lent`."""
-        tenants, overtaken = self._running_jobs.tenants, self._running_jobs.overtaken.values()
-        return bool(self._backfill.left) and any(key in tenants for job in overtaken for key in reversed(job.borrowers))
+        by_key, overtaken = self._running_jobs.by_key, self._running_jobs.overtaken.values()
+        return bool(self._backfill.left) and any(key in by_key for job in overtaken for key in reversed(job.borrowers))
 
     def _ceilings_of(self, profile: Profile) -> Ceilings:
         """A class must be tried if its needs are within any of these."""
         backfill, reservations = self._backfill, self._backfill.reservations
-        backfill.settle()
-        state = (self._running_jobs.version, backfill.left, len(reservations.held), len(reservations.embargoes.on))
+        backfill.reserve_for_blocked()
+        state = (self._running_jobs.version, backfill.left, len(reservations.held), len(reservations.resources.by_cap))
         if state != self._ceilings_state:
             self._ceilings, self._ceilings_state = {}, state
         if profile not in self._ceilings:
@@ -128,7 +128,7 @@ class Pruner:
 
     def _find_ceilings(self, profile: Profile) -> Ceilings:
         ledgers = self._ledgers
-        if profile.preempts and self._pledges.by_job:  # their room is kept when the session comes to them
+        if profile.preempts and self._claims.by_job:  # their room is kept when the session comes to them
             return [profile.ceiling(ledgers, ledgers.drained, ledgers.drained)]
         freed = most_that_preemption_frees(self._scheduler_state) if profile.preempts else None
         return self._to_start_or_reserve(profile) + ([profile.ceiling(ledgers, freed, freed)] if freed else [])
@@ -138,16 +138,16 @@ class Pruner:
         if not (backfill.left or (profile.pools and not backfill.greedy)):
             return self._to_start(profile)
         drained = profile.ceiling(ledgers, ledgers.drained, ledgers.drained)
-        free, embargoed = ledgers.live.free[POOLS], backfill.reservations.embargoes.on
+        free, reserved = ledgers.live.free[POOLS], backfill.reservations.resources.by_cap
         # A job that lacks what is already kept for an earlier one gets nothing.
         for pool in () if self._may_reserve_lent_caps() else profile.pools:
-            if (POOLS, pool) in embargoed:
+            if (POOLS, pool) in reserved:
                 drained[profile.place_of(pool)] = free[pool]
         if backfill.left:
             return [drained]
         ceilings = self._to_start(profile)
         for pool in profile.pools:
-            if (POOLS, pool) not in embargoed:  # the first job that needs more than is free has it kept
+            if (POOLS, pool) not in reserved:  # the first job that needs more than is free has it kept
                 ceilings.append(drained.copy())
                 ceilings[-1][profile.negated_place_of(pool)] = -free[pool] - 1
         return ceilings
@@ -156,7 +156,7 @@ class Pruner:
         """One ceiling for each span of run times: a longer job must respect more reservations."""
         ledgers, reservations = self._ledgers, self._backfill.reservations
         moments = {held.moment for held in reservations.held if held.moment > -math.inf}
-        moments.update(embargo.moment for embargo in reservations.embargoes.against(profile.caps, math.inf))
+        moments.update(reservation.moment for reservation in reservations.resources.against(profile.caps, math.inf))
         ceilings = []
         for end in (*moments, math.inf):
             ceilings.append(
@@ -165,9 +165,9 @@ class Pruner:
             ceilings[-1][0] = end - self._now + 1  # the second covers rounding
         return ceilings
 
-    def cause(self, line: RequestClass) -> str:
+    def cause(self, request_class: RequestClass) -> str:
         """Why a class that was skipped waits, at the session's end."""
-        profile, needs = line.bounds or (None, ())
+        profile, needs = request_class.bounds or (None, ())
         if profile is None:
             return Code.SLOTS
         if profile.hosts is not None and not profile.hosts.any():
@@ -179,4 +179,4 @@ class Pruner:
         ):
             if need > most:
                 return dimension.cause
-        return Code.RESERVED if self._findings.skipped_reserved else Code.SLOTS
+        return Code.RESERVED if self._result.skipped_reserved else Code.SLOTS

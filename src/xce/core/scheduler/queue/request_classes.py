@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -40,9 +41,19 @@ class WaitClock(Struct, frozen=True, gc=False):
         return waits
 
 
-# Place, id, last index; the job; when it joined the line, and the line's clock at that time.
-# None of these is an object that the garbage collector follows, so it drops a million entries from its rounds.
-PendingJob = tuple[int, int, int, Job, float, WaitClock]
+class PendingJob(Struct, frozen=True, gc=False):
+    """A job in its request class. The garbage collector does not track these, of which there may be a million."""
+
+    position: int
+    job_id: int
+    last_index: int  # 0 unless it is part of an array
+    job: Job
+    since: float  # when it joined the class
+    clock: WaitClock  # the class's, at that time
+
+
+# A pending job's sort key within its class.
+job_order: Callable[[PendingJob], tuple[int, int, int]] = attrgetter("position", "job_id", "last_index")
 
 
 class RequestClass:
@@ -51,12 +62,12 @@ class RequestClass:
         "bounds",
         "cause",
         "clock",
+        "compiled",
         "compiled_in",
         "cursor",
-        "demand",
         "entries",
-        "fitting",
-        "gate",
+        "generation",
+        "ineligible_reason",
         "order",
         "precedence",
         "request",
@@ -68,11 +79,11 @@ class RequestClass:
         self.entries: deque[PendingJob] = deque()
         self.cause = cause
         self.clock = WaitClock(cause, now, {})
-        self.demand: CompiledRequest | None = None
+        self.compiled: CompiledRequest | None = None
         self.bounds: tuple[Profile | None, Needs] | None = None  # worked out when it is first indexed
-        self.fitting = -1  # the backlog's refit that it follows
+        self.generation = -1  # the backlog's refit that it follows
         self.compiled_in = -1  # the version of the hosts' states that its demand follows
-        self.gate: Reason | None = None  # why sessions pass it by
+        self.ineligible_reason: Reason | None = None  # why sessions pass it by
         self.tier: PriorityTier | None = None
         self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
         self.order: tuple[int, ...] = ()  # its head's, by which its tier is sorted
@@ -81,34 +92,34 @@ class RequestClass:
 
     @property
     def job(self) -> Job:
-        return self.entries[self.cursor][3]
+        return self.entries[self.cursor].job
 
     def current_order(self) -> tuple[int, ...]:
-        return self.precedence + self.entries[self.cursor][:3] if self.cursor else self.order
+        return self.precedence + job_order(self.entries[self.cursor]) if self.cursor else self.order
 
-    def blame(self, cause: str, now: float) -> None:
+    def set_wait_reason(self, cause: str, now: float) -> None:
         clock = self.clock
         self.cause, self.clock = cause, WaitClock(cause, now, clock.at(now) if now > clock.since else clock.before)
 
     def add(self, job: Job, since: float) -> None:
         entries = self.entries
         job_id, last = job.key
-        entry = (place_of(job), job_id, last, job, since, self.clock)
-        if not entries or entries[-1][0] < entry[0] or entries[-1][:3] < entry[:3]:
+        entry = PendingJob(place_of(job), job_id, last, job, since, self.clock)
+        if not entries or entries[-1].position < entry.position or job_order(entries[-1]) < job_order(entry):
             entries.append(entry)
         else:
-            entries.insert(bisect_left(entries, entry[:3]), entry)
+            entries.insert(bisect_left(entries, job_order(entry), key=job_order), entry)
 
     def find(self, job: Job) -> int | None:
         entries = self.entries
-        if entries and entries[0][3] is job:
+        if entries and entries[0].job is job:
             return 0
-        at = bisect_left(entries, (place_of(job), *job.key))
-        return at if at < len(entries) and entries[at][3] is job else None
+        at = bisect_left(entries, (place_of(job), *job.key), key=job_order)
+        return at if at < len(entries) and entries[at].job is job else None
 
     def waits(self, entry: PendingJob, now: float) -> Waits:
         """How long a job has waited in this line, by cause."""
-        since, then = entry[4], entry[5]
+        since, then = entry.since, entry.clock
         if then is self.clock:
             return {self.cause: now - since} if now > since else {}
         spent = self.clock.at(now)
@@ -118,14 +129,14 @@ class RequestClass:
         return {cause: seconds for cause, seconds in spent.items() if seconds > 0}
 
 
-class StandIn(RequestClass):
+class PlaceholderClass(RequestClass):
     """A line without jobs, which a picker is shown in place of one line or of several."""
 
     __slots__ = ("running",)
 
-    def __init__(self, line: RequestClass, order: tuple[int, ...] | None = None) -> None:
-        super().__init__(line.request, 0.0, line.cause)
-        self.order = line.order if order is None else order
+    def __init__(self, request_class: RequestClass, order: tuple[int, ...] | None = None) -> None:
+        super().__init__(request_class.request, 0.0, request_class.cause)
+        self.order = request_class.order if order is None else order
         self.running = 0  # the slots that its lines' accounts have gained in its turns
 
 
@@ -135,11 +146,11 @@ _ORDER = attrgetter("order")
 class PriorityTier:
     """The lines of the queues that share a priority and a picker."""
 
-    __slots__ = ("_last", "_lines", "_tracked_down_to", "changed", "picker", "priority")
+    __slots__ = ("_classes", "_last", "_tracked_down_to", "changed", "picker", "priority")
 
     def __init__(self, priority: int, picker: str) -> None:
         self.priority, self.picker = priority, picker
-        self._lines: dict[RequestClass, None] = {}
+        self._classes: dict[RequestClass, None] = {}
         self._last: tuple[int, ...] | None = ()  # no line's order is later; None once they are out of order
         self.changed: dict[RequestClass, None] | None = (
             None  # the lines that its index has yet to follow, if it has one
@@ -148,34 +159,34 @@ class PriorityTier:
 
     @property
     def size(self) -> int:
-        return len(self._lines)
+        return len(self._classes)
 
     def track_changes(self, down_to: int) -> None:
         """Note every line in `changed`, and each later change, for as long as there are more lines than `down_to`."""
-        self.changed, self._tracked_down_to = self._lines.copy(), down_to
+        self.changed, self._tracked_down_to = self._classes.copy(), down_to
 
-    def discard(self, line: RequestClass) -> None:
-        del self._lines[line]
+    def discard(self, request_class: RequestClass) -> None:
+        del self._classes[request_class]
         if self.changed is not None:
-            self.changed[line] = None
-            if len(self._lines) <= self._tracked_down_to:
+            self.changed[request_class] = None
+            if len(self._classes) <= self._tracked_down_to:
                 self.changed = None
 
-    def lines(self) -> list[RequestClass]:
+    def classes(self) -> list[RequestClass]:
         """In first-come order. They are sorted only now, since a session may move each of them many times."""
         if self._last is None:
-            self._lines = dict.fromkeys(sorted(self._lines, key=_ORDER))
-            self._last = next(reversed(self._lines)).order if self._lines else ()
-        return [*self._lines]
+            self._classes = dict.fromkeys(sorted(self._classes, key=_ORDER))
+            self._last = next(reversed(self._classes)).order if self._classes else ()
+        return [*self._classes]
 
-    def refile(self, line: RequestClass) -> None:
+    def refile(self, request_class: RequestClass) -> None:
         """Call when a line's head may have changed. An empty line leaves."""
-        if not line.entries:
-            self.discard(line)
+        if not request_class.entries:
+            self.discard(request_class)
             return
         if self.changed is not None:
-            self.changed[line] = None
-        line.order = order = line.precedence + line.entries[0][:3]
+            self.changed[request_class] = None
+        request_class.order = order = request_class.precedence + job_order(request_class.entries[0])
         if self._last is not None:
-            self._last = None if order < self._last or line in self._lines else order
-        self._lines[line] = None
+            self._last = None if order < self._last or request_class in self._classes else order
+        self._classes[request_class] = None

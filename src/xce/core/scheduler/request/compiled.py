@@ -14,12 +14,12 @@ from xce.core.scheduler.request.filters import Filter, HostLimit, PoolNeed, Supp
 from xce.core.scheduler.resources.affinity import Cores
 from xce.core.scheduler.resources.gpus import Gpus
 from xce.core.scheduler.resources.hosts import Counts, Floats, Mask
-from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charges, Ledger, Place, Quota
+from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charges, Ledger, LedgerKey, Quota
 from xce.model.job import Allocation, Bucket, Hold
 from xce.model.reasons import Reason
 from xce.resreq.tree import Scope, Usage
 
-Seats = list[tuple[int, int]]  # (host, tasks), the job's first host first
+HostTasks = list[tuple[int, int]]  # (host, tasks), the job's first host first
 
 
 @dataclass(slots=True, eq=False)
@@ -33,14 +33,14 @@ class CompiledTerm:
     allowed: Mask  # the hosts that pass them
     filters: tuple[Filter, ...]
     supplies: tuple[Supply, ...]  # slots first
-    find_handicap: Callable[[CompiledTerm], Floats | None]
+    find_penalty: Callable[[CompiledTerm], Floats | None]
     pools: tuple[PoolNeed, ...] = ()
     host_usage: tuple[tuple[Usage, Scope], ...] = ()
     shared_usage: tuple[tuple[Usage, Scope], ...] = ()
     gpus: Gpus | None = None
     cores: Cores | None = None
     summed: tuple[HostLimit, ...] = ()  # supplies that the hosts of a plan draw on together
-    has_lead: bool = False  # whether the first host must bear more than the others
+    has_per_job_usage: bool = False  # whether the first host must bear more than the others
     tiles: Counts | None = None  # for each host, where ptile depends on the host
     groups: Counts | None = None  # hosts of one plan must have equal numbers here
     units: Counts | None = None  # each host's compute unit
@@ -48,42 +48,42 @@ class CompiledTerm:
     fewest_hosts: int = 1  # no plan has fewer buckets
     avoided: Mask | None = None  # hosts that rank below all others
     _holds: dict[tuple[int, bool], tuple[Hold, ...]] = field(default_factory=dict)
-    _handicap: tuple[Floats | None] | None = None
+    _penalty: tuple[Floats | None] | None = None
 
     @property
-    def handicap(self) -> Floats | None:
+    def penalty(self) -> Floats | None:
         """Sinks the hosts that are too small even when idle; None if there are none. Many parts never need it."""
-        if self._handicap is None:
-            self._handicap = (self.find_handicap(self),)
-        return self._handicap[0]
+        if self._penalty is None:
+            self._penalty = (self.find_penalty(self),)
+        return self._penalty[0]
 
-    def room(self, ledger: Ledger, seen: Ledger, host: int, lead: bool = False) -> int:
-        """The tasks that a host can take. Filters read `seen`; supplies read `ledger`."""
+    def room(self, ledger: Ledger, filter_ledger: Ledger, host: int, is_first_host: bool = False) -> int:
+        """The tasks that a host can take. Filters read `filter_ledger`; supplies read `ledger`."""
         room = ledger.free[SLOTS][host]
         if room <= 0 or (self.fixed and not self.allowed[host]):
             return 0
         for supply in self.supplies[1:]:
-            if (offered := supply.room(ledger, host, lead)) < room:
+            if (offered := supply.room(ledger, host, is_first_host)) < room:
                 room = offered
         for check in self.filters:
-            if not check.test(seen, host):
+            if not check.test(filter_ledger, host):
                 return 0
         return room
 
-    def rooms(self, ledger: Ledger, seen: Ledger, lead: bool = False) -> Counts:
+    def rooms(self, ledger: Ledger, filter_ledger: Ledger, is_first_host: bool = False) -> Counts:
         passing = self.allowed
         for check in self.filters:
-            passing = passing & check.passing(seen, len(passing))
+            passing = passing & check.passing(filter_ledger, len(passing))
         rooms: Counts = ledger.vector(SLOTS) * passing
         for supply in self.supplies[1:]:
-            np.minimum(rooms, supply.rooms(ledger, lead), out=rooms)
+            np.minimum(rooms, supply.rooms(ledger, is_first_host), out=rooms)
         np.maximum(rooms, 0, out=rooms)
         return rooms
 
     @property
     def ties_hosts(self) -> bool:
         """Whether what one host can take depends on which others are in the plan."""
-        return bool(self.summed or self.has_lead or any(need.rate.per_host for need in self.pools))
+        return bool(self.summed or self.has_per_job_usage or any(need.rate.per_host for need in self.pools))
 
     def least_of(self, need: PoolNeed) -> int:
         return need.rate.total(self.ask.min_tasks, self.fewest_hosts)
@@ -93,29 +93,31 @@ class CompiledTerm:
         free = ledger.free[POOLS]
         return [need for need in self.pools if self.least_of(need) > free[need.pool]]
 
-    def holds(self, tasks: int, lead: bool) -> tuple[Hold, ...]:
+    def holds(self, tasks: int, is_first_host: bool) -> tuple[Hold, ...]:
         """What a bucket reserves on its host. Equal buckets share one value."""
-        holds = self._holds.get((tasks, lead))
+        holds = self._holds.get((tasks, is_first_host))
         if holds is None:
-            holds = self._holds[tasks, lead] = _holds(self.host_usage, {"task": tasks, "host": 1, "job": int(lead)})
+            holds = self._holds[tasks, is_first_host] = _holds(
+                self.host_usage, {"task": tasks, "host": 1, "job": int(is_first_host)}
+            )
         return holds
 
     def shared_holds(self, tasks: int, hosts: int) -> tuple[Hold, ...]:
         return _holds(self.shared_usage, {"task": tasks, "host": hosts, "job": 1})
 
-    def piece(self, seats: Seats, ledger: Ledger, names: list[str]) -> TermPlacement:
+    def place_on(self, host_tasks: HostTasks, ledger: Ledger, names: list[str]) -> TermPlacement:
         """What it would hold on these seats, with its devices chosen from the ledger."""
-        buckets, lead = [], True
-        for host, tasks in seats:
-            bucket = Bucket(names[host], tasks, tasks, self.holds(tasks, lead) if self.host_usage else ())
+        buckets, is_first_host = [], True
+        for host, tasks in host_tasks:
+            bucket = Bucket(names[host], tasks, tasks, self.holds(tasks, is_first_host) if self.host_usage else ())
             if self.gpus:
-                bucket = replace(bucket, gpus=self.gpus.choose(ledger, host, tasks, lead))
+                bucket = replace(bucket, gpus=self.gpus.choose(ledger, host, tasks, is_first_host))
             if self.cores:
                 bucket = replace(bucket, **self.cores.choose(ledger, host, tasks)._asdict())
             buckets.append(bucket)
-            lead = False
-        shared = self.shared_holds(sum(tasks for _, tasks in seats), len(seats)) if self.shared_usage else ()
-        return TermPlacement(self, seats, tuple(buckets), shared)
+            is_first_host = False
+        shared = self.shared_holds(sum(tasks for _, tasks in host_tasks), len(host_tasks)) if self.shared_usage else ()
+        return TermPlacement(self, host_tasks, tuple(buckets), shared)
 
 
 def _holds(usages: tuple[tuple[Usage, Scope], ...], factors: dict[Scope, int]) -> tuple[Hold, ...]:
@@ -132,35 +134,37 @@ def _holds(usages: tuple[tuple[Usage, Scope], ...], factors: dict[Scope, int]) -
 class CompiledAlternative:
     """One whole way to satisfy a request: a branch of the alternative, with one rusage option for each term."""
 
-    parts: tuple[CompiledTerm, ...]
+    terms: tuple[CompiledTerm, ...]
     text: str
     where: str
     delay: float  # how long the job must have been eligible
     groups: Counts | None  # a compound's `same`
     min_tasks: int
-    least_needs: Mapping[Place, int]  # what its terms together take from each pool, at the least
+    least_needs: Mapping[LedgerKey, int]  # what its terms together take from each pool, at the least
 
 
 class TermPlacement(Struct, gc=False):
     """One term's share of a placement."""
 
-    part: CompiledTerm
-    seats: Seats
+    term: CompiledTerm
+    host_tasks: HostTasks
     buckets: tuple[Bucket, ...]
     shared: tuple[Hold, ...]
 
     @property
     def tasks(self) -> int:
-        return sum([tasks for _, tasks in self.seats])
+        return sum([tasks for _, tasks in self.host_tasks])
 
 
 class Placement(Struct, frozen=True, gc=False):
     allocation: Allocation
-    pieces: list[TermPlacement]
+    term_placements: list[TermPlacement]
     charges: Charges
 
     def fits(self, ledger: Ledger) -> bool:
-        checks = ((check, host) for each in self.pieces for check in each.part.filters for host, _ in each.seats)
+        checks = (
+            (check, host) for each in self.term_placements for check in each.term.filters for host, _ in each.host_tasks
+        )
         return ledger.covers(self.charges) and all(check.test(ledger, host) for check, host in checks)
 
 
@@ -172,7 +176,7 @@ class Unschedulable:
     short: int = 0  # tasks for which hosts must gain room before another attempt can succeed
     notes: tuple[Reason, ...] = ()  # what only the attempt knows: a plugin's word, or that the search was cut off
     # Kept by the scheduler's cache:
-    open_options: int = 0
+    open_alternatives: int = 0
     version: int = -1
     gains_seen: int = 0
     pool_gains_seen: int = 0
@@ -181,8 +185,8 @@ class Unschedulable:
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class CompiledRequest:
-    options: tuple[CompiledAlternative, ...]  # most preferred first, so with delays rising
-    parts: tuple[CompiledTerm, ...]  # of all options
+    alternatives: tuple[CompiledAlternative, ...]  # most preferred first, so with delays rising
+    terms: tuple[CompiledTerm, ...]  # of all options
     quotas: tuple[Quota, ...]
     exclusive: bool
     min_tasks: int
@@ -194,31 +198,31 @@ class CompiledRequest:
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
     first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
     known: Placement | None = None  # one of that plan, which later jobs share or copy to another host
-    refusal: Unschedulable | None = None  # the latest, on the live ledger
+    failure: Unschedulable | None = None  # the latest, on the live ledger
     fits_drained: tuple[int, bool] = (-1, False)  # with the version of the circumstances that it was found in
 
-    def open_options(self, waited: float) -> int:
+    def open_alternatives(self, waited: float) -> int:
         """How many options are in play for a job that has been eligible this long."""
-        if not self.options[-1].delay:
-            return len(self.options)
-        return sum(option.delay <= waited for option in self.options)
+        if not self.alternatives[-1].delay:
+            return len(self.alternatives)
+        return sum(alternative.delay <= waited for alternative in self.alternatives)
 
-    def lacks_pools(self, ledger: Ledger, open_options: int) -> bool:
+    def lacks_pools(self, ledger: Ledger, open_alternatives: int) -> bool:
         """Whether cluster-wide amounts rule out every option, whatever the hosts have."""
         free = ledger.free[POOLS]
-        for option in self.options[:open_options]:
-            for (_, pool), amount in option.least_needs.items():
+        for alternative in self.alternatives[:open_alternatives]:
+            for (_, pool), amount in alternative.least_needs.items():
                 if amount > free[pool]:
                     break
             else:
                 return False
         return True
 
-    def gain_on(self, host: int, ledger: Ledger, seen: Ledger) -> int:
+    def gain_on(self, host: int, ledger: Ledger, filter_ledger: Ledger) -> int:
         """An upper bound on the tasks that any one term could put on a host."""
         best = 0
-        for part in self.parts:
-            room = part.room(ledger, seen, host)
-            if room > best and room >= part.smallest:
+        for term in self.terms:
+            room = term.room(ledger, filter_ledger, host)
+            if room > best and room >= term.smallest:
                 best = room
         return best

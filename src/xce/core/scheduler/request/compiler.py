@@ -21,13 +21,14 @@ from xce.core.scheduler.request.filters import Amount, Filter, HostLimit, PoolNe
 from xce.core.scheduler.request.select import compile_expression, conjuncts, names_in
 from xce.core.scheduler.resources.affinity import Cores
 from xce.core.scheduler.resources.gpus import Gpus
-from xce.core.scheduler.resources.hosts import BARS, Counts, Floats, Mask, number_groups
-from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Ledger, Place, Quota, ResourceLedgers
+from xce.core.scheduler.resources.hosts import UNUSABLE_STATES, Counts, Floats, Mask, number_groups
+from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Ledger, LedgerKey, Quota, ResourceLedgers
 from xce.core.scheduler.resources.limits import Limits
 from xce.model.errors import XceError
 from xce.model.reasons import Code
 from xce.model.spec import Request
-from xce.resreq import ResreqError, branches, canonical, expression_text, terms, with_size_unit
+from xce.resreq import ResreqError, branches, canonical, expression_text, with_size_unit
+from xce.resreq import terms as split_terms
 from xce.resreq.caching import CachingParser
 from xce.resreq.merging import merged
 from xce.resreq.names import GPUS, RISING, Kind, scale
@@ -45,7 +46,7 @@ class Ignore(Flag):
 
     NOTHING = 0
     ACCEPT_INTERVAL = auto()
-    CIRCUMSTANCES = auto()  # load, and hosts that are closed
+    HOST_STATE = auto()  # load, and hosts that are closed
 
 
 class _Shape(NamedTuple):
@@ -73,34 +74,34 @@ class Compiler:
     ) -> None:
         self._ledgers, self._table, self._config = ledgers, ledgers.table, ledgers.table.config
         self._limits, self._ranking, self._allocators = limits, ranking, allocators
-        self._demand = lru_cache(maxsize=4096)(self._find)
+        self._by_shape = lru_cache(maxsize=4096)(self._find)
         self._in_use: WeakValueDictionary[tuple[object, ...], CompiledRequest] = WeakValueDictionary()
-        self._demand_of = lru_cache(maxsize=4096)(self._look_up)
-        self._handicap = partial(_handicap, ledgers, ranking)
+        self._by_request = lru_cache(maxsize=4096)(self._look_up)
+        self._penalty = partial(_penalty, ledgers, ranking)
         self._parser = CachingParser(self._table.known)
         self._every_host: Mask = np.ones(self._table.size, np.bool_)  # shared by all parts that have no fixed filter
         self._every_host.flags.writeable = False
 
-    def demand(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
+    def compile(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
         """Raises XceError if the request names something that the cluster lacks, or PluginError."""
-        return self._demand_of(request) if ignore is None else self._look_up(request, ignore)
+        return self._by_request(request) if ignore is None else self._look_up(request, ignore)
 
     def min_tasks(self, request: Request) -> int:
         """The fewest tasks that a job could start with. Most requests need no compiling for that."""
         queue = self._config.queues.get(request.queue)
         if queue and (request.host_count or _SETS_TASKS.search(queue.requirement + "".join(request.requirements))):
             with suppress(XceError, PluginError):
-                return self.demand(request).min_tasks
+                return self.compile(request).min_tasks
         return request.tasks[0] if request.tasks else 1
 
     @cached_property
-    def _bars(self) -> list[Filter]:
+    def _host_state_filters(self) -> list[Filter]:
         """A compiler serves only until a host's state changes, so all its demands share these."""
-        masks = ((code, complaint, getattr(self._table, name)) for code, (complaint, name) in BARS.items())
-        return [mask_filter(code, complaint, ~barred) for code, complaint, barred in masks if barred.any()]
+        masks = ((code, message, getattr(self._table, name)) for code, (message, name) in UNUSABLE_STATES.items())
+        return [mask_filter(code, message, ~unusable) for code, message, unusable in masks if unusable.any()]
 
     def _look_up(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
-        return self._demand(
+        return self._by_shape(
             request.queue,
             request.requirements,
             request.gpu,
@@ -115,19 +116,23 @@ class Compiler:
             ignore,
         )
 
-    def _find(self, *fields: object) -> CompiledRequest:
+    def _find(self, *all_candidates: object) -> CompiledRequest:
         """The demand that a pending job still holds, however many there are, or else a new one."""
-        key, ignore = fields[:-1], fields[-1]
-        demand = self._in_use.get(key)
-        if demand is None or (ignore and self._depends_on_circumstances(demand)):
-            demand = self._compile(_Shape._make((*key, ignore or Ignore.NOTHING)))
+        key, ignore = all_candidates[:-1], all_candidates[-1]
+        compiled = self._in_use.get(key)
+        if compiled is None or (ignore and self._depends_on_host_state(compiled)):
+            compiled = self._compile(_Shape._make((*key, ignore or Ignore.NOTHING)))
             if not ignore:
-                self._in_use[key] = demand
-        return demand
+                self._in_use[key] = compiled
+        return compiled
 
-    def _depends_on_circumstances(self, demand: CompiledRequest) -> bool:
-        filters = (check for part in demand.parts for check in part.filters)
-        return bool(self._bars) or demand.volatile or any(check.code is Code.ACCEPT_INTERVAL for check in filters)
+    def _depends_on_host_state(self, compiled: CompiledRequest) -> bool:
+        filters = (check for term in compiled.terms for check in term.filters)
+        return (
+            bool(self._host_state_filters)
+            or compiled.volatile
+            or any(check.code is Code.ACCEPT_INTERVAL for check in filters)
+        )
 
     def _compile(self, shape: _Shape) -> CompiledRequest:
         queue = self._config.queues.get(shape.queue)
@@ -135,44 +140,46 @@ class Compiler:
             raise XceError(f"Queue {shape.queue} no longer exists")
         try:
             requirement = merged(shape.requirements, shape.gpu, queue.requirement, self._parser)
-            options: list[CompiledAlternative] = []
+            alternatives: list[CompiledAlternative] = []
             delay, is_alternative = 0, isinstance(requirement, Alternative)
             for number, branch in enumerate(branches(requirement), 1):
                 delay += branch.delay
-                options += self._options(shape, queue, branch.requirement, f"branch {number}" * is_alternative, delay)
+                alternatives += self._alternatives(
+                    shape, queue, branch.requirement, f"branch {number}" * is_alternative, delay
+                )
         except ResreqError as error:
             raise XceError(str(error)) from None
-        parts = tuple(part for option in options for part in option.parts)
-        is_simple = len(parts) == 1 and options[0].groups is None and not shape.exclusive and self._table.size
-        is_whole = len(options) == 1 and not is_alternative and self._config.unit_for_limits == "MB"
+        terms = tuple(term for alternative in alternatives for term in alternative.terms)
+        is_simple = len(terms) == 1 and alternatives[0].groups is None and not shape.exclusive and self._table.size
+        is_whole = len(alternatives) == 1 and not is_alternative and self._config.unit_for_limits == "MB"
         return CompiledRequest(
-            tuple(options),
-            parts,
+            tuple(alternatives),
+            terms,
             shape.quotas,
             shape.exclusive,
-            min(option.min_tasks for option in options),
-            options[0].text if is_whole else canonical(requirement),
+            min(alternative.min_tasks for alternative in alternatives),
+            alternatives[0].text if is_whole else canonical(requirement),
             is_alternative,
-            uses_pools=any(part.pools for part in parts),
-            caps=_caps(parts, shape.quotas),
+            uses_pools=any(term.pools for term in terms),
+            caps=_caps(terms, shape.quotas),
             summed_pools=_summed_pools(shape.quotas),
-            volatile=any(map(_is_volatile, parts)),
-            first_plan=_first_plan(parts[0]) if is_simple else (),
+            volatile=any(map(_is_volatile, terms)),
+            first_plan=_first_plan(terms[0]) if is_simple else (),
         )
 
-    def _options(
+    def _alternatives(
         self, shape: _Shape, queue: Queue, requirement: Primary | Compound, where: str, delay: int
     ) -> Iterator[CompiledAlternative]:
-        asks = [Ask(*term) for term in terms(requirement, shape.tasks, shape.host_count)]
+        asks = [Ask(*each) for each in split_terms(requirement, shape.tasks, shape.host_count)]
         choices = list(islice(product(*(ask.sections.rusage or ((),) for ask in asks)), MAX_OPTIONS + 1))
         if len(choices) > MAX_OPTIONS:
             raise XceError(f"A requirement may have {MAX_OPTIONS} combinations of rusage options")
         same = requirement.same if isinstance(requirement, Compound) else ()
         for number, choice in enumerate(choices, 1):
             here = _join(where, f"rusage option {number}" * (len(choices) > 1))
-            parts = tuple(
-                self._part(shape, queue, ask, usages, _join(here, f"term {term}" * (len(asks) > 1)), first=term == 1)
-                for term, (ask, usages) in enumerate(zip(asks, choice, strict=True), 1)
+            terms = tuple(
+                self._term(shape, queue, ask, usages, _join(here, f"term {nth}" * (len(asks) > 1)), first=nth == 1)
+                for nth, (ask, usages) in enumerate(zip(asks, choice, strict=True), 1)
             )
             chosen = requirement
             if isinstance(requirement, Primary) and len(choices) > 1:
@@ -182,9 +189,9 @@ class Compiler:
             text = canonical(chosen)
             if self._config.unit_for_limits != "MB":  # users would read a bare size in that unit
                 text = with_size_unit(text, "MB")
-            yield CompiledAlternative(parts, text, here, delay, groups, tasks, _least_needs(parts))
+            yield CompiledAlternative(terms, text, here, delay, groups, tasks, _least_needs(terms))
 
-    def _part(
+    def _term(
         self, shape: _Shape, queue: Queue, ask: Ask, usages: tuple[Usage, ...], where: str, first: bool
     ) -> CompiledTerm:
         table, ledgers, sections = self._table, self._ledgers, ask.sections
@@ -192,11 +199,11 @@ class Compiler:
         allowed = self._every_host
         for check in fixed:
             allowed = allowed & check.passing(ledgers.idle, table.size)
-        part = CompiledTerm(ask, where, self._allocator_for(ask), fixed, allowed, filters, (), self._handicap)
-        self._add_supplies(part, usages, shape.quotas, first)
-        self._add_layout(part)
-        part.avoided = table.mask(shape.avoided_hosts) if shape.avoided_hosts else None
-        return part
+        term = CompiledTerm(ask, where, self._allocator_for(ask), fixed, allowed, filters, (), self._penalty)
+        self._add_supplies(term, usages, shape.quotas, first)
+        self._add_layout(term)
+        term.avoided = table.mask(shape.avoided_hosts) if shape.avoided_hosts else None
+        return term
 
     def _allocator_for(self, ask: Ask) -> Allocator | None:
         for allocator in self._allocators:
@@ -209,14 +216,14 @@ class Compiler:
 
     def _filters(self, shape: _Shape, queue: Queue, sections: Primary) -> tuple[tuple[Filter, ...], tuple[Filter, ...]]:
         """Those that never change, and those that do."""
-        table, ideal = self._table, Ignore.CIRCUMSTANCES in shape.ignore
+        table, ideal = self._table, Ignore.HOST_STATE in shape.ignore
         fixed: list[Filter] = []
         filters: list[Filter] = []
         if shape.hosts:
             fixed.append(mask_filter(Code.HOST_NOT_ASKED, "not among the hosts asked for", table.mask(shape.hosts)))
         if shape.excluded_hosts:
-            complaint = "excluded, because the job exited there with an EXCLUDE() code of its -Q"
-            fixed.append(mask_filter(Code.HOST_EXCLUDED, complaint, ~table.mask(shape.excluded_hosts)))
+            message = "excluded, because the job exited there with an EXCLUDE() code of its -Q"
+            fixed.append(mask_filter(Code.HOST_EXCLUDED, message, ~table.mask(shape.excluded_hosts)))
         if queue.hosts:
             fixed.append(mask_filter(Code.HOST_NOT_IN_QUEUE, f"not in queue {queue.name}", table.mask(queue.hosts)))
         for condition in conjuncts(sections.select):
@@ -227,16 +234,16 @@ class Compiler:
         if sections.cu:
             unit = self._unit_resource(sections)
             fixed.append(mask_filter(Code.COMPUTE_UNIT, f"in no {unit}", table.column(unit) != ""))
-        fixed += () if ideal else self._bars
+        fixed += () if ideal else self._host_state_filters
         if queue.accept_interval and Ignore.ACCEPT_INTERVAL not in shape.ignore:
-            resting = table.resting[queue.name]
-            complaint = f"started a job of queue {queue.name} within the last {queue.accept_interval:g} s"
-            filters.append(Filter(Code.ACCEPT_INTERVAL, complaint, lambda ledger, at: ~resting[at]))
+            in_accept_interval = table.in_accept_interval[queue.name]
+            message = f"started a job of queue {queue.name} within the last {queue.accept_interval:g} s"
+            filters.append(Filter(Code.ACCEPT_INTERVAL, message, lambda ledger, at: ~in_accept_interval[at]))
         if shape.exclusive or (sections.cu and sections.cu.exclusive):
             every_slot = self._ledgers.idle.vector(SLOTS)
-            complaint = "in use, and the job wants hosts to itself"
+            message = "in use, and the job wants hosts to itself"
             filters.append(
-                Filter(Code.EXCLUSIVE, complaint, lambda ledger, at: ledger.vector(SLOTS)[at] >= every_slot[at])
+                Filter(Code.EXCLUSIVE, message, lambda ledger, at: ledger.vector(SLOTS)[at] >= every_slot[at])
             )
         filters += [
             _job_count_filter(quota) for quota in shape.quotas if quota.resource == "jobs" and not _is_global(quota)
@@ -262,7 +269,7 @@ class Compiler:
         return name
 
     def _add_supplies(
-        self, part: CompiledTerm, usages: tuple[Usage, ...], quotas: tuple[Quota, ...], first: bool
+        self, term: CompiledTerm, usages: tuple[Usage, ...], quotas: tuple[Quota, ...], first: bool
     ) -> None:
         ledgers = self._ledgers
         rates = {"slots": _SLOT.rate}
@@ -272,25 +279,25 @@ class Compiler:
             name, scope = usage.resource, usage.scope or self._config.default_scope(usage.resource)
             if not usage.amount:
                 continue
-            if usage.amount * part.ask.max_tasks > _MAX_AMOUNT:
+            if usage.amount * term.ask.max_tasks > _MAX_AMOUNT:
                 raise XceError(f"The amount of {name} is too large")
             rate = rates[name] = _rate(usage.amount, scope)
             if name in ledgers.pools:
-                part.shared_usage += ((usage, scope),)
+                term.shared_usage += ((usage, scope),)
                 pools.append(PoolNeed(ledgers.pools[name], name, rate))
                 continue
-            part.host_usage += ((usage, scope),)
+            term.host_usage += ((usage, scope),)
             account = ledgers.account(name)
             assert account is not None
             if name == GPUS:
-                part.gpus = Gpus(self._table, usage, rate)
-                supplies.append(part.gpus)
+                term.gpus = Gpus(self._table, usage, rate)
+                supplies.append(term.gpus)
             elif name not in RISING:
                 supplies.append(Amount(Code.RESOURCE, name, account, rate))
-            part.has_lead |= scope == "job"
-        if part.ask.sections.affinity:
-            part.cores = Cores(self._table, part.ask.sections.affinity)
-            supplies.append(part.cores)
+            term.has_per_job_usage |= scope == "job"
+        if term.ask.sections.affinity:
+            term.cores = Cores(self._table, term.ask.sections.affinity)
+            supplies.append(term.cores)
         for quota in quotas:
             if quota.resource == "jobs" and _is_global(quota) and first:
                 pools.append(PoolNeed(quota.pool, "jobs", Rate(once=1), quota))
@@ -298,31 +305,31 @@ class Compiler:
                 pools.append(PoolNeed(quota.pool, quota.resource, rates[quota.resource], quota))
             elif quota.resource in rates:
                 supplies.append(limit := HostLimit(quota, rates[quota.resource]))
-                part.summed += (limit,) if quota.account == POOLS else ()
-        part.supplies, part.pools = tuple(supplies), tuple(pools)
+                term.summed += (limit,) if quota.account == POOLS else ()
+        term.supplies, term.pools = tuple(supplies), tuple(pools)
 
-    def _add_layout(self, part: CompiledTerm) -> None:
-        table, ask = self._table, part.ask
+    def _add_layout(self, term: CompiledTerm) -> None:
+        table, ask = self._table, term.ask
         sections, span = ask.sections, ask.sections.span
         if sections.same:
-            part.groups = table.groups(sections.same)
+            term.groups = table.groups(sections.same)
         if sections.cu:
-            part.units = table.groups((self._unit_resource(sections),))
+            term.units = table.groups((self._unit_resource(sections),))
         if span is None:
             return
         if span.size and span.kind in ("ptile", "stripe") and not span.tiles:
-            part.fewest_hosts = -(-ask.min_tasks // span.size)
+            term.fewest_hosts = -(-ask.min_tasks // span.size)
         elif span.size and span.kind == "hosts":
-            part.fewest_hosts = min(span.size, ask.min_tasks)
+            term.fewest_hosts = min(span.size, ask.min_tasks)
         if span.kind == "ptile" and (span.size is None or span.tiles):
-            part.tiles = self._tiles(span)
-            part.groups = number_groups([part.tiles] if part.groups is None else [part.tiles, part.groups])
+            term.tiles = self._tiles(span)
+            term.groups = number_groups([term.tiles] if term.groups is None else [term.tiles, term.groups])
         elif span.kind == "hosts" and span.size == 1:
-            part.smallest = ask.min_tasks
+            term.smallest = ask.min_tasks
         elif span.kind == "block" and span.size:
-            part.smallest = span.size
+            term.smallest = span.size
         elif span.kind == "ptile" and span.size and ask.min_tasks == ask.max_tasks:
-            part.smallest = ask.min_tasks % span.size or span.size
+            term.smallest = ask.min_tasks % span.size or span.size
 
     def _tiles(self, span: Span) -> Counts:
         named = dict(span.tiles)
@@ -330,27 +337,27 @@ class Compiler:
         return np.array(tiles, dtype=np.int64)
 
 
-def _handicap(ledgers: ResourceLedgers, ranking: Ranking, part: CompiledTerm) -> Floats | None:
-    could_serve = part.allowed.copy()
-    for supply in part.supplies:
-        could_serve &= supply.rooms(ledgers.idle, False) >= part.smallest
-    return None if could_serve.all() else ranking.handicap(could_serve)
+def _penalty(ledgers: ResourceLedgers, ranking: Ranking, term: CompiledTerm) -> Floats | None:
+    could_serve = term.allowed.copy()
+    for supply in term.supplies:
+        could_serve &= supply.rooms(ledgers.idle, False) >= term.smallest
+    return None if could_serve.all() else ranking.penalty(could_serve)
 
 
-def _least_needs(parts: Sequence[CompiledTerm]) -> dict[Place, int]:
-    needs: dict[Place, int] = {}
-    for part in parts:
-        for need in part.pools:
-            needs[POOLS, need.pool] = needs.get((POOLS, need.pool), 0) + part.least_of(need)
+def _least_needs(terms: Sequence[CompiledTerm]) -> dict[LedgerKey, int]:
+    needs: dict[LedgerKey, int] = {}
+    for term in terms:
+        for need in term.pools:
+            needs[POOLS, need.pool] = needs.get((POOLS, need.pool), 0) + term.least_of(need)
     return needs
 
 
-def _caps(parts: Sequence[CompiledTerm], quotas: Sequence[Quota]) -> dict[Cap, str]:
-    needs = [need for part in parts for need in part.pools]
+def _caps(terms: Sequence[CompiledTerm], quotas: Sequence[Quota]) -> dict[Cap, str]:
+    needs = [need for term in terms for need in term.pools]
     if not needs and not quotas:
         return {}
     limits = [need.quota for need in needs if need.quota] + [quota for quota in quotas if quota.resource == "jobs"]
-    limits += [supply.quota for part in parts for supply in part.supplies if isinstance(supply, HostLimit)]
+    limits += [supply.quota for term in terms for supply in term.supplies if isinstance(supply, HostLimit)]
     licences = {(POOLS, need.pool): need.resource for need in needs if not need.quota}
     return licences | {(quota.account, quota.pool): f"room under {quota.label}" for quota in limits}
 
@@ -360,19 +367,19 @@ def _summed_pools(quotas: tuple[Quota, ...]) -> frozenset[int]:
     return frozenset(quota.pool for quota in quotas if quota.account == POOLS and quota.hosts is not None)
 
 
-def _is_volatile(part: CompiledTerm) -> bool:
+def _is_volatile(term: CompiledTerm) -> bool:
     return bool(
-        part.units is not None
-        or type(part.allocator) not in (Serial, Parallel)
-        or any(check.code is Code.SELECT and not check.floor for check in part.filters)
+        term.units is not None
+        or type(term.allocator) not in (Serial, Parallel)
+        or any(check.code is Code.SELECT and not check.floor for check in term.filters)
     )
 
 
-def _first_plan(part: CompiledTerm) -> tuple[int, ...]:
+def _first_plan(term: CompiledTerm) -> tuple[int, ...]:
     """The built-in allocators' first choice, where it has few buckets and depends on no host. Else nothing."""
-    span, tasks = part.ask.sections.span, part.ask.max_tasks
-    is_grouped = part.groups is not None or part.units is not None
-    if type(part.allocator) not in (Serial, Parallel) or is_grouped or part.summed or part.cores:
+    span, tasks = term.ask.sections.span, term.ask.max_tasks
+    is_grouped = term.groups is not None or term.units is not None
+    if type(term.allocator) not in (Serial, Parallel) or is_grouped or term.summed or term.cores:
         return ()
     if span is None or (span.kind, span.size) == ("hosts", 1):
         return (tasks,)

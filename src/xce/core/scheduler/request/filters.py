@@ -17,13 +17,13 @@ from xce.core.scheduler.resources.ledger import POOLS, Ledger, Quota
 from xce.model.reasons import Code
 from xce.resreq import format_amount
 
-PLENTY = 2**40  # room for more tasks than any job has
+UNLIMITED = 2**40  # room for more tasks than any job has
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Filter:
     code: Code
-    complaint: str  # about a host that fails
+    message: str  # about a host that fails
     test: Evaluate
     subject: str = ""
     floor: tuple[int, int] | None = None  # the account and amount that must be free, if that is what the test means
@@ -33,12 +33,12 @@ class Filter:
         return passing
 
 
-def mask_filter(code: Code, complaint: str, mask: Mask) -> Filter:
-    return Filter(code, complaint, lambda ledger, at: mask[at])
+def mask_filter(code: Code, message: str, mask: Mask) -> Filter:
+    return Filter(code, message, lambda ledger, at: mask[at])
 
 
 class Supply(Protocol):
-    """`lead` is true for the job's first host, which also bears the amounts that are charged once."""
+    """`is_first_host` is true for the job's first host, which also bears the amounts that are charged once."""
 
     @property
     def code(self) -> Code: ...
@@ -46,11 +46,11 @@ class Supply(Protocol):
     @property
     def subject(self) -> str: ...
 
-    def room(self, ledger: Ledger, host: int, lead: bool) -> int: ...
+    def room(self, ledger: Ledger, host: int, is_first_host: bool) -> int: ...
 
-    def rooms(self, ledger: Ledger, lead: bool) -> Counts: ...
+    def rooms(self, ledger: Ledger, is_first_host: bool) -> Counts: ...
 
-    def wanted(self, tasks: int, lead: bool) -> str:
+    def wanted(self, tasks: int, is_first_host: bool) -> str:
         """What a bucket of this size needs: "64 GB of mem"."""
 
     def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
@@ -65,20 +65,20 @@ class Rate:
     per_host: int = 0
     once: int = 0
 
-    def total(self, tasks: int, hosts: int = 1, lead: bool = True) -> int:
-        return self.per_task * tasks + self.per_host * hosts + (self.once if lead else 0)
+    def total(self, tasks: int, hosts: int = 1, is_first_host: bool = True) -> int:
+        return self.per_task * tasks + self.per_host * hosts + (self.once if is_first_host else 0)
 
-    def room(self, free: int, lead: bool) -> int:
+    def room(self, free: int, is_first_host: bool) -> int:
         """The tasks that one host can take with this much free."""
-        left = free - self.per_host - (self.once if lead else 0)
+        left = free - self.per_host - (self.once if is_first_host else 0)
         if self.per_task:
             return left // self.per_task if left > 0 else 0
-        return PLENTY if left >= 0 or not (lead or self.per_host) else 0
+        return UNLIMITED if left >= 0 or not (is_first_host or self.per_host) else 0
 
-    def rooms(self, free: Counts, lead: bool) -> Counts:
-        fixed = self.per_host + (self.once if lead else 0)
+    def rooms(self, free: Counts, is_first_host: bool) -> Counts:
+        fixed = self.per_host + (self.once if is_first_host else 0)
         if not self.per_task:
-            return (free >= fixed) * PLENTY if fixed else np.full(len(free), PLENTY)
+            return (free >= fixed) * UNLIMITED if fixed else np.full(len(free), UNLIMITED)
         left = free - fixed if fixed else free
         return left // self.per_task if self.per_task > 1 else left
 
@@ -98,14 +98,14 @@ class Amount:
     account: int
     rate: Rate
 
-    def room(self, ledger: Ledger, host: int, lead: bool) -> int:
-        return self.rate.room(ledger.free[self.account][host], lead)
+    def room(self, ledger: Ledger, host: int, is_first_host: bool) -> int:
+        return self.rate.room(ledger.free[self.account][host], is_first_host)
 
-    def rooms(self, ledger: Ledger, lead: bool) -> Counts:
-        return self.rate.rooms(ledger.vector(self.account), lead)
+    def rooms(self, ledger: Ledger, is_first_host: bool) -> Counts:
+        return self.rate.rooms(ledger.vector(self.account), is_first_host)
 
-    def wanted(self, tasks: int, lead: bool) -> str:
-        return quantity(self.subject, self.rate.total(tasks, lead=lead))
+    def wanted(self, tasks: int, is_first_host: bool) -> str:
+        return quantity(self.subject, self.rate.total(tasks, is_first_host=is_first_host))
 
     def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
         free = max(0, ledger.free[self.account][host])
@@ -127,20 +127,21 @@ class HostLimit:
     def applies(self, host: int) -> bool:
         return self.quota.hosts is None or bool(self.quota.hosts[host])
 
-    def room(self, ledger: Ledger, host: int, lead: bool) -> int:
-        return self.rate.room(self.free(ledger, host)[0], lead) if self.applies(host) else PLENTY
+    def room(self, ledger: Ledger, host: int, is_first_host: bool) -> int:
+        return self.rate.room(self.free(ledger, host)[0], is_first_host) if self.applies(host) else UNLIMITED
 
-    def rooms(self, ledger: Ledger, lead: bool) -> Counts:
+    def rooms(self, ledger: Ledger, is_first_host: bool) -> Counts:
         quota = self.quota
         if quota.account == POOLS:
-            rooms = np.int64(self.rate.room(ledger.free[POOLS][quota.pool], lead))
+            rooms = np.int64(self.rate.room(ledger.free[POOLS][quota.pool], is_first_host))
             assert quota.hosts is not None
-            return np.where(quota.hosts, rooms, PLENTY)
-        each = self.rate.rooms(ledger.vector(quota.account), lead)
-        return each if quota.hosts is None else np.where(quota.hosts, each, PLENTY)
+            return np.where(quota.hosts, rooms, UNLIMITED)
+        each = self.rate.rooms(ledger.vector(quota.account), is_first_host)
+        return each if quota.hosts is None else np.where(quota.hosts, each, UNLIMITED)
 
-    def wanted(self, tasks: int, lead: bool) -> str:
-        return f"{quantity(self.quota.resource, self.rate.total(tasks, lead=lead))} within {self.quota.label}"
+    def wanted(self, tasks: int, is_first_host: bool) -> str:
+        amount = self.rate.total(tasks, is_first_host=is_first_host)
+        return f"{quantity(self.quota.resource, amount)} within {self.quota.label}"
 
     def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
         quota = self.quota

@@ -50,29 +50,29 @@ class Pinning(NamedTuple):
     memory_nodes: tuple[int, ...]
 
 
-def _one_group(topology: Topology, wish: Affinity, free: int) -> int:
-    """`wish.count` units out of the free threads, or 0."""
-    domains = topology.units[wish.same] if wish.same else [topology.everything]
-    if wish.distribute == "balance":
+def _one_group(topology: Topology, spec: Affinity, free: int) -> int:
+    """`spec.count` units out of the free threads, or 0."""
+    domains = topology.units[spec.same] if spec.same else [topology.everything]
+    if spec.distribute == "balance":
         nodes = max(topology.units["socket"], topology.units["numa"], key=len)
-        emptiest_first = sorted(domains if wish.same else nodes, key=lambda domain: -(domain & free).bit_count())
-        domains = emptiest_first if wish.same else emptiest_first + domains
+        emptiest_first = sorted(domains if spec.same else nodes, key=lambda domain: -(domain & free).bit_count())
+        domains = emptiest_first if spec.same else emptiest_first + domains
     for domain in domains:
-        units = topology.within(wish.unit, free & domain)
-        if len(units) >= wish.count:
-            return sum(units[: wish.count])
+        units = topology.within(spec.unit, free & domain)
+        if len(units) >= spec.count:
+            return sum(units[: spec.count])
     return 0
 
 
-def _tasks(topology: Topology, wish: Affinity, free: int) -> Iterator[int]:
+def _tasks(topology: Topology, spec: Affinity, free: int) -> Iterator[int]:
     """The threads of one task after another, for as long as they last."""
-    fence, scope = wish.exclusive, wish.exclusive_scope or "alljobs"
+    fence, scope = spec.exclusive, spec.exclusive_scope or "alljobs"
     if fence and scope == "alljobs":
         free = sum(topology.within(fence, free))
     while True:
         task, left = 0, free
-        for _ in range(wish.groups):
-            group = _one_group(topology, wish, left)
+        for _ in range(spec.groups):
+            group = _one_group(topology, spec, left)
             if not group:
                 return
             task |= group
@@ -81,21 +81,21 @@ def _tasks(topology: Topology, wish: Affinity, free: int) -> Iterator[int]:
         free &= ~(task | topology.around(fence, task) if fence and scope != "intask" else task)
 
 
-def _domains(topology: Topology, wish: Affinity) -> list[int]:
-    return topology.units[wish.pack_into] if wish.pack_into else [topology.everything]
+def _domains(topology: Topology, spec: Affinity) -> list[int]:
+    return topology.units[spec.pack_into] if spec.pack_into else [topology.everything]
 
 
 @lru_cache(maxsize=2**14)
-def _room(topology: Topology, wish: Affinity, free: int) -> int:
-    return max(sum(1 for _ in _tasks(topology, wish, free & domain)) for domain in _domains(topology, wish))
+def _room(topology: Topology, spec: Affinity, free: int) -> int:
+    return max(sum(1 for _ in _tasks(topology, spec, free & domain)) for domain in _domains(topology, spec))
 
 
 class Cores:
     code = Code.AFFINITY
     subject = "affinity"
 
-    def __init__(self, table: HostTable, wish: Affinity) -> None:
-        self._wish = wish
+    def __init__(self, table: HostTable, spec: Affinity) -> None:
+        self._spec = spec
         by_shape: dict[tuple[int, int], Topology] = {}
         self._topologies = []
         for host in table.hosts:
@@ -103,38 +103,38 @@ class Cores:
             if shape not in by_shape:
                 by_shape[shape] = _topology(threads_of(host))
             self._topologies.append(by_shape[shape])
-        when_idle = {topology: _room(topology, wish, topology.everything) for topology in by_shape.values()}
+        when_idle = {topology: _room(topology, spec, topology.everything) for topology in by_shape.values()}
         self._when_idle = np.array([when_idle[topology] for topology in self._topologies], dtype=np.int64)
 
-    def room(self, ledger: Ledger, host: int, lead: bool) -> int:
+    def room(self, ledger: Ledger, host: int, is_first_host: bool) -> int:
         topology = self._topologies[host]
-        return _room(topology, self._wish, ledger.free[CPU_BITS][host] & topology.everything)
+        return _room(topology, self._spec, ledger.free[CPU_BITS][host] & topology.everything)
 
-    def rooms(self, ledger: Ledger, lead: bool) -> Counts:
+    def rooms(self, ledger: Ledger, is_first_host: bool) -> Counts:
         rooms = self._when_idle.copy()
         for host in ledger.free[CPU_BITS]:
-            rooms[host] = self.room(ledger, host, lead)
+            rooms[host] = self.room(ledger, host, is_first_host)
         return rooms
 
-    def wanted(self, tasks: int, lead: bool) -> str:
-        count = tasks * self._wish.count * self._wish.groups
-        unit = "NUMA node" if self._wish.unit == "numa" else self._wish.unit
+    def wanted(self, tasks: int, is_first_host: bool) -> str:
+        count = tasks * self._spec.count * self._spec.groups
+        unit = "NUMA node" if self._spec.unit == "numa" else self._spec.unit
         return f"{count} {unit}{'s' * (count != 1)} placed as its affinity says"
 
     def free(self, ledger: Ledger, host: int) -> tuple[int, str]:
-        count = len(self._topologies[host].within(self._wish.unit, ledger.free[CPU_BITS][host]))
+        count = len(self._topologies[host].within(self._spec.unit, ledger.free[CPU_BITS][host]))
         return count, str(count)
 
     def choose(self, ledger: Ledger, host: int, tasks: int) -> Pinning:
-        topology, wish, free = self._topologies[host], self._wish, ledger.free[CPU_BITS][host]
+        topology, spec, free = self._topologies[host], self._spec, ledger.free[CPU_BITS][host]
         # `pack` tries single NUMA nodes and sockets before it lets the job straddle them.
-        near = [*topology.units["numa"], *topology.units["socket"]] if wish.distribute == "pack" else []
-        domains = _domains(topology, wish) if wish.pack_into else [*near, topology.everything]
-        tries = (list(islice(_tasks(topology, wish, free & domain), tasks)) for domain in domains)
+        near = [*topology.units["numa"], *topology.units["socket"]] if spec.distribute == "pack" else []
+        domains = _domains(topology, spec) if spec.pack_into else [*near, topology.everything]
+        tries = (list(islice(_tasks(topology, spec, free & domain), tasks)) for domain in domains)
         chosen = next(found for found in tries if len(found) == tasks)
         taken = sum(chosen)
-        nodes = {cpu.numa for cpu in topology.cpus if taken >> cpu.id & 1} if wish.membind == "localonly" else set()
-        if wish.exclusive and (wish.exclusive_scope or "alljobs") == "alljobs":
-            taken |= topology.around(wish.exclusive, taken)
-        pinned = tuple(topology.ids(topology.around(wish.cpubind or wish.unit, task)) for task in chosen)
+        nodes = {cpu.numa for cpu in topology.cpus if taken >> cpu.id & 1} if spec.membind == "localonly" else set()
+        if spec.exclusive and (spec.exclusive_scope or "alljobs") == "alljobs":
+            taken |= topology.around(spec.exclusive, taken)
+        pinned = tuple(topology.ids(topology.around(spec.cpubind or spec.unit, task)) for task in chosen)
         return Pinning(topology.ids(taken), pinned, tuple(sorted(nodes)))

@@ -62,14 +62,16 @@ class Gpus:
     def _free_bits(self, ledger: Ledger, host: int) -> int:
         return ledger.free[GPU_BITS][host] & self._suitable.item(host)
 
-    def room(self, ledger: Ledger, host: int, lead: bool) -> int:
-        return self.rate.room(self._free_bits(ledger, host).bit_count(), lead)
+    def room(self, ledger: Ledger, host: int, is_first_host: bool) -> int:
+        return self.rate.room(self._free_bits(ledger, host).bit_count(), is_first_host)
 
-    def rooms(self, ledger: Ledger, lead: bool) -> Counts:
-        return self.rate.rooms(np.bitwise_count(ledger.vector(GPU_BITS) & self._suitable).astype(np.int64), lead)
+    def rooms(self, ledger: Ledger, is_first_host: bool) -> Counts:
+        return self.rate.rooms(
+            np.bitwise_count(ledger.vector(GPU_BITS) & self._suitable).astype(np.int64), is_first_host
+        )
 
-    def wanted(self, tasks: int, lead: bool) -> str:
-        usage, count = self._usage, self.rate.total(tasks, lead=lead)
+    def wanted(self, tasks: int, is_first_host: bool) -> str:
+        usage, count = self._usage, self.rate.total(tasks, is_first_host=is_first_host)
         model = f"{usage.gpu_model} " if usage.gpu_model else ""
         memory = f" with {format_amount('mem', usage.gpu_memory)}" if usage.gpu_memory else ""
         return f"{count} {model}GPU{'s' * (count != 1)}{memory}"
@@ -78,8 +80,8 @@ class Gpus:
         count = self._free_bits(ledger, host).bit_count()
         return count, str(count)
 
-    def choose(self, ledger: Ledger, host: int, tasks: int, lead: bool) -> tuple[str, ...]:
+    def choose(self, ledger: Ledger, host: int, tasks: int, is_first_host: bool) -> tuple[str, ...]:
         """The smallest cards that will do, which leaves the large ones for jobs that need them."""
         gpus, free = self._hosts[host].gpus, self._free_bits(ledger, host)
         bits = sorted((bit for bit in range(len(gpus)) if free >> bit & 1), key=lambda bit: gpus[bit].memory)
-        return tuple(gpus[bit].id for bit in sorted(bits[: self.rate.total(tasks, lead=lead)]))
+        return tuple(gpus[bit].id for bit in sorted(bits[: self.rate.total(tasks, is_first_host=is_first_host)]))

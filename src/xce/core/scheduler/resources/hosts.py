@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 _IDLE_MINUTES_OF_A_SILENT_HOST = 1e6
 
 # The states in which a host takes no jobs, each with the words for it and the table's mask.
-BARS = {
+UNUSABLE_STATES = {
     Code.HOST_UNAVAILABLE: ("out of touch with the controller", "unavailable"),
     Code.HOST_CLOSED: ("closed by an administrator", "closed"),
     Code.HOST_DISPATCH_WINDOW: ("closed by its dispatch windows", "outside_windows"),
@@ -89,17 +89,17 @@ class HostTable:
         self.reclaimed: Mask = np.zeros(self.size, np.bool_)  # by their owners
         self.outside_windows: Mask = np.zeros(self.size, np.bool_)  # closed by their dispatch windows
         # For each queue with an accept interval, the hosts that started one of its jobs too recently.
-        self.resting: dict[str, Mask] = {
+        self.in_accept_interval: dict[str, Mask] = {
             name: np.zeros(self.size, np.bool_) for name, queue in config.queues.items() if queue.accept_interval
         }
         self._columns: dict[str, NDArray[Any]] = {}
         if "mg" not in config.resources:
             self._columns["mg"] = np.isin(self.names, config.management_hosts).astype(float)
-        self.barred: Mask = np.zeros(self.size, np.bool_)  # in any state of BARS, as of `note_bars`
+        self.unusable: Mask = np.zeros(self.size, np.bool_)  # in any state of BARS, as of `update_unusable`
         self._groups: dict[tuple[str, ...], Counts] = {}
 
-    def note_bars(self) -> None:
-        self.barred = np.logical_or.reduce([getattr(self, name) for _, name in BARS.values()])
+    def update_unusable(self) -> None:
+        self.unusable = np.logical_or.reduce([getattr(self, name) for _, name in UNUSABLE_STATES.values()])
 
     def column(self, name: str) -> NDArray[Any]:
         """A resource that does not change, as strings or as numbers in the units that users write."""

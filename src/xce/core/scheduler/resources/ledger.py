@@ -28,7 +28,7 @@ _BITS = (GPU_BITS, CPU_BITS)
 
 Charge = tuple[int, int, int]  # account, entry, amount
 Charges = Sequence[Charge]
-Place = tuple[int, int]  # account, entry
+LedgerKey = tuple[int, int]  # account, entry
 # A licence or a limit, which can be kept for a job without keeping a host: a pool, or the whole of a limit's account.
 Cap = tuple[int, int]
 EVERY_ENTRY = -1
@@ -111,7 +111,7 @@ class Ledger:
             view.free[account] = other.free[account].__copy__()
         return view
 
-    def with_ceilings(self, ceilings: Mapping[Place, int]) -> Ledger:
+    def with_ceilings(self, ceilings: Mapping[LedgerKey, int]) -> Ledger:
         """A view in which some entries, of other accounts than the slots', hold no more than a ceiling."""
         view = self.with_accounts(self, {account for account, _ in ceilings})
         for (account, entry), ceiling in ceilings.items():

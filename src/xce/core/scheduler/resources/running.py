@@ -8,7 +8,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from xce.core.scheduler.placement.scoring import Ranking
-from xce.core.scheduler.preemption.victims import Victims
+from xce.core.scheduler.preemption.victims import VictimIndex
 from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.pickers import expected_length
 from xce.core.scheduler.resources.end_times import EndTimeIndex, RunningJob
@@ -19,7 +19,7 @@ from xce.resreq.names import scale
 
 # A job of unknown length is taken to end beyond any known time, and the older of two such jobs first. A wide job
 # therefore waits only for jobs that were already running, and newer ones cannot starve it.
-FAR = 1e15
+UNKNOWN_END = 1e15
 _REMEMBERED_GAINS = 64
 _SLOTS_OF = attrgetter("slots")
 _RUN = State.RUN
@@ -35,18 +35,18 @@ class Overtaken(Struct):
 class RunningJobs:
     def __init__(self, ledgers: ResourceLedgers, limits: Limits, ranking: Ranking, fair_share: FairShare) -> None:
         self._ledgers, self._limits, self._ranking, self._fair_share = ledgers, limits, ranking, fair_share
-        self.tenants: dict[tuple[int, int], RunningJob] = {}
+        self.by_key: dict[tuple[int, int], RunningJob] = {}
         self.by_end = EndTimeIndex()
-        self.victims = Victims(ledgers.table.config)
+        self.victims = VictimIndex(ledgers.table.config)
         self.holders: defaultdict[Cap, EndTimeIndex] = defaultdict(EndTimeIndex)
         self.suspended: dict[tuple[int, int], RunningJob] = {}  # by preemption
         self.overtaken: defaultdict[tuple[int, int], Overtaken] = defaultdict(Overtaken)
         self._has_limits = bool(ledgers.table.config.limits)
         self._numbers = count()
-        self._foreign: dict[tuple[int, int], int] = {}
+        self._external_use: dict[tuple[int, int], int] = {}
         self._used_mem = [0] * ledgers.table.size
         self.version = 0  # rises with every change to the live ledger or the hosts
-        self.circumstances = 0  # rises with every change that no job made
+        self.host_version = 0  # rises with every change that no job made
         self.gains: list[int] = []  # the latest hosts to gain room
         self.gain_count = 0  # all such gains so far
         self.pool_gain_count = 0
@@ -55,35 +55,35 @@ class RunningJobs:
     def enter(self, job: Job, now: float, charges: Charges | None = None, *, restored: bool = False) -> None:
         """A job that starts now may come with the charges of its placement."""
         assert job.run
-        running_job = self.tenants[job.key] = RunningJob(job, next(self._numbers))
-        self._settle(running_job, charges or self._holdings(running_job, now), None if restored else now)
+        running_job = self.by_key[job.key] = RunningJob(job, next(self._numbers))
+        self._charge(running_job, charges or self._holdings(running_job, now), None if restored else now)
 
     def update(self, job: Job, now: float) -> None:
         """Follow a change in a started job's state, limits or use, or the passing of time."""
-        running_job = self.tenants[job.key]
+        running_job = self.by_key[job.key]
         before = running_job.charges
-        self._withdraw(running_job, now)
-        self._settle(running_job, self._holdings(running_job, now), now)
+        self._release(running_job, now)
+        self._charge(running_job, self._holdings(running_job, now), now)
         if running_job.charges != before:
             self._gained(before)
 
     def leave(self, job: Job, now: float) -> None:
-        running_job = self.tenants.pop(job.key)
-        self._withdraw(running_job, now)
+        running_job = self.by_key.pop(job.key)
+        self._release(running_job, now)
         self._gained(running_job.charges)
 
-    def given_up(self, job: Job) -> Charges:
+    def released_by_suspension(self, job: Job) -> Charges:
         """What a job that gave way must get back before it runs again."""
         assert job.run
         slots = Allocation(tuple(Bucket(each.host, each.tasks, each.slots) for each in job.run.allocation.buckets))
         quotas = [quota for quota in self._limits.quotas(job.spec.request) if quota.resource == "slots"]
         return self._ledgers.charges(slots, quotas)
 
-    def hand_over(self, now: float) -> list[Job]:
+    def release_all(self, now: float) -> list[Job]:
         """Stop paying for the tenants, oldest first, so that another set of books can take them."""
-        for running_job in self.tenants.values():
-            self._withdraw(running_job, now)
-        return [running_job.job for running_job in self.tenants.values()]
+        for running_job in self.by_key.values():
+            self._release(running_job, now)
+        return [running_job.job for running_job in self.by_key.values()]
 
     def _holdings(self, running_job: RunningJob, now: float) -> Charges:
         job = running_job.job
@@ -94,7 +94,7 @@ class RunningJobs:
             return (*charges, *self._excess_memory(running_job, job.usage.mem, charges))
         return charges
 
-    def _settle(self, running_job: RunningJob, charges: Charges, paying_from: float | None) -> None:
+    def _charge(self, running_job: RunningJob, charges: Charges, paying_from: float | None) -> None:
         job = running_job.job
         assert job.run
         running_job.charges = charges
@@ -106,7 +106,7 @@ class RunningJobs:
         elif is_running and (length := expected_length(request)) is not None:
             running_job.end = job.run.started + job.paused + length
         else:
-            running_job.end = FAR + running_job.number
+            running_job.end = UNKNOWN_END + running_job.number
         self.by_end.add(running_job)
         if self.victims.queues:
             self.victims.add(running_job)
@@ -121,7 +121,7 @@ class RunningJobs:
         else:
             self.suspended[job.key] = running_job
 
-    def _withdraw(self, running_job: RunningJob, now: float) -> None:
+    def _release(self, running_job: RunningJob, now: float) -> None:
         self._ledgers.live.give(running_job.charges)
         self._changed(running_job.charges)
         self.by_end.remove(running_job)
@@ -158,9 +158,9 @@ class RunningJobs:
             elif name in ledgers.table.hosts[host].measured:
                 account = ledgers.accounts[name]
                 by_jobs = self._used_mem[host] if name == "mem" else 0
-                foreign = max(0, ledgers.idle.free[account][host] - int(value) - by_jobs)
-                change = [(account, host, foreign - self._foreign.get((account, host), 0))]
-                self._foreign[account, host] = foreign
+                external_use = max(0, ledgers.idle.free[account][host] - int(value) - by_jobs)
+                change = [(account, host, external_use - self._external_use.get((account, host), 0))]
+                self._external_use[account, host] = external_use
                 ledgers.live.take(change)
                 ledgers.drained.take(change)
             elif name in ledgers.pools:
@@ -171,15 +171,15 @@ class RunningJobs:
 
     def _report_free(self, account: int, entry: int, free: int) -> None:
         """Of a site's own resource, whatever is neither free nor reserved is in use outside XCE."""
-        ledgers, before = self._ledgers, self._foreign.get((account, entry), 0)
-        self._foreign[account, entry] = foreign = max(0, ledgers.live.free[account][entry] + before - free)
-        change = [(account, entry, foreign - before)]
+        ledgers, before = self._ledgers, self._external_use.get((account, entry), 0)
+        self._external_use[account, entry] = external_use = max(0, ledgers.live.free[account][entry] + before - free)
+        change = [(account, entry, external_use - before)]
         ledgers.live.take(change)
         ledgers.drained.take(change)
         self._gained(change)
 
     def host_changed(self, host: int) -> None:
-        self.circumstances += 1
+        self.host_version += 1
         self._changed([(SLOTS, host, 0)])
         self._gained([(SLOTS, host, 0)])
 
