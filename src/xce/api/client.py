@@ -151,7 +151,7 @@ class Client:
         rest, refusals = iter(labels_of(jobs)), []
         while labels := list(islice(rest, _PAGE)):
             try:
-                self._link.ask("act", repeatable=False, command=command, words=[*options, "--", *labels])
+                self._link.ask("act", command=command, words=[*options, "--", *labels])
             except XceError as error:
                 refusals.append(error)
         if refusals:

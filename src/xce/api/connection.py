@@ -12,6 +12,7 @@ from xce.client.requests import ABOUT_JOBS
 from xce.client.start import connect_empty_cluster, has_cluster, start
 from xce.client.wire import Channel, ClientError, ConnectionLost
 from xce.model.errors import ERROR_TYPES, XceError
+from xce.protocol.requests import REQUESTS, Retry
 
 _PAUSE = 0.1  # seconds between two tries to reach a daemon
 _MAX_LOSSES = 10
@@ -32,7 +33,7 @@ class Connection:
         with _as_unreachable():
             self._site, self._home = wire.site_socket(), wire.private_home()
 
-    def ask(self, name: str, /, *, repeatable: bool = True, is_waiting: bool = False, **arguments: object) -> Any:
+    def ask(self, name: str, /, *, is_waiting: bool = False, **arguments: object) -> Any:
         """`is_waiting` says that the request goes on from an earlier one, and so must not undo an `xce down`."""
         payload = json.dumps({"name": name, "arguments": arguments, "typed": True}).encode()
         if len(payload) > wire.MAX_FRAME:
@@ -53,7 +54,7 @@ class Connection:
                 has_crashed = isinstance(error, ConnectionLost)
                 if not has_crashed and str(error) != wire.SHUT_DOWN:
                     raise XceError(str(error)) from None
-                if not repeatable:
+                if REQUESTS[name].retry is Retry.NEVER:
                     raise Unreachable(f"{error}. The request may or may not have taken effect") from None
                 time.sleep(_PAUSE)
                 # An orderly stop drops the connections that it has not taken up, but leaves no socket behind.

@@ -12,7 +12,7 @@ ABOUT_JOBS = frozenset({"act", "job", "jobs", "sweep_follow", "sweep_kill", "swe
 
 
 def request(name: str, channel: Channel | None = None, /, **arguments: object) -> Any:
-    """Ask one of `xce.server.rpc.requests.HANDLERS` and close the channel. A refusal is a ClientError."""
+    """Ask one of `xce.protocol.requests.REQUESTS` and close the channel. A refusal is a ClientError."""
     with closing(channel or wire.connect(create=name not in ABOUT_JOBS)) as channel:
         channel.send(wire.REQUEST, json.dumps({"name": name, "arguments": arguments}).encode())
         return json.loads(channel.receive()[1])

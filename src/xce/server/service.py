@@ -7,8 +7,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from types import MappingProxyType
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -29,16 +27,12 @@ from xce.util.system import user_name
 from xce.worker.client import Settings
 from xce.worker.probes.hardware import probe_host
 
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Handler
-
 
 class Service(ABC):
     engine: Engine
     is_one_machine: bool
     leader: str | None = None  # this machine's name in a cluster of many
     private_config_file: str | None = None  # the file that a private cluster's owner edits
-    requests: Mapping[str, "Handler"] = MappingProxyType({})  # its own, which go before the common ones
 
     def __init__(self, home: Home, options: Options) -> None:
         self.home = home

@@ -174,7 +174,7 @@ class Dashboard:
         return {"why": why, "is_of_one_element": bool(why["receipt"]) and why["job"] != _label(request)}
 
     def _trace(self, request: Request) -> Context:
-        trace = json.loads(self._link.ask("trace", filters=[_label(request)], json=True))
+        trace = json.loads(self._link.ask("trace", words=[_label(request)], json=True))
         latest = trace["records"][-3:]
         return {"on_copy": trace["on_copy"], "records": [(each, figures.tree(each["entries"])) for each in latest]}
 

@@ -14,8 +14,8 @@ from tests.slow.cluster.harness import Cluster
 from tests.waiting import until
 from xce.client.command import COMMANDS
 from xce.model.sweep import Piece
+from xce.protocol.requests import REQUESTS, Access
 from xce.protocol.sweeps import SweepSubmission
-from xce.server.rpc.access import REQUESTS, Access
 from xce.sim.live import LiveCopy
 
 pytestmark = pytest.mark.cluster
@@ -168,7 +168,7 @@ def test_every_request_keeps_a_job_from_others(world, anns):
     sweep = int(ann.ask("sweep_submit", sweep=msgspec.to_builtins(submission)).stdout)
     ann.run("bwait", "-w", f"done({sweep})")
     refused = {
-        **{name: {} for name, access in REQUESTS.items() if access is Access.ADMINISTRATORS},
+        **{name: {} for name, kind in REQUESTS.items() if kind.access is Access.ADMINISTRATORS},
         **{f"sweep_{verb}": {"job": sweep} for verb in ("follow", "kill", "release", "rerun")},
         "act": {"command": "bkill", "words": [job]},
         "trace": {"words": ["on"]},
@@ -183,7 +183,7 @@ def test_every_request_keeps_a_job_from_others(world, anns):
         "usage": {"search": {}, "by": "user", "since": 0, "until": 2**33, "top": 100},
         "events": {"after": "0"},
     }
-    unlisted = {name for name, access in REQUESTS.items() if access is not Access.ANYONE} - {*refused, *showing}
+    unlisted = {name for name, kind in REQUESTS.items() if kind.access is not Access.ANYONE} - {*refused, *showing}
     assert unlisted == {"export", "submit", "sweep_store", "sweep_submit"}
     for name, arguments in refused.items():
         assert re.search(f"{DENIED}|administrator", bob.ask(name, **arguments).stderr), name

@@ -24,6 +24,7 @@ from xce.cluster.transport.channel import ReliableChannel
 from xce.cluster.transport.messages import CloseTunnel, Credit, Data, Down, NodeState, NodeStopping, OpenTunnel, Setup
 from xce.cluster.transport.multiplexer import Multiplexer, join
 from xce.model.errors import XceError
+from xce.protocol.requests import REQUESTS, Retry
 from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Connection, Gone, allow_many_descriptors
 from xce.util.system import user_name, write_atomic
@@ -39,8 +40,6 @@ SERVICES: dict[str, Callable[[Node, Connection], Awaitable[None]]] = {
 """What the leader may call on a node."""
 
 _FAREWELL_TIMEOUT = 1
-# The requests of xce's commands that are put to the next leader, if this one goes before it answers.
-_REPEATABLE = {"add_host", "environment", "export", "owner", "reload", "roster", "shares", "status", "trace", "why"}
 _NSS_THREADS = ThreadPoolExecutor(4, "nss")
 _TRIES = 3
 
@@ -218,8 +217,8 @@ class _Request(msgspec.Struct):
 
 def _is_repeatable(request: bytes) -> bool:
     try:
-        return msgspec.json.decode(request, type=_Request).name in _REPEATABLE
-    except (ValueError, RecursionError):
+        return REQUESTS[msgspec.json.decode(request, type=_Request).name].retry is Retry.AGENT
+    except (KeyError, ValueError, RecursionError):
         return False
 
 

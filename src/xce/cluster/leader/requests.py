@@ -1,102 +1,96 @@
-"""The requests that only a cluster of many machines answers, or answers in its own way."""
+"""Handlers of the requests that only a shared cluster's leader answers, or that it answers differently."""
 
 import time
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from xce.cluster.leader.hosts import FULL
-from xce.cluster.leader.membership import Member
-from xce.cluster.node import Role
+from xce.cluster.leader.heartbeats import HeartbeatTracker
+from xce.cluster.leader.hosts import FULL, HostManager
+from xce.cluster.leader.membership import Member, Members
+from xce.cluster.node import Node
 from xce.model.errors import XceError
-from xce.server.rpc.requests import Handler, Request
+from xce.protocol import requests
+from xce.server.rpc.context import Context
 from xce.util.text import suggestion
 
-if TYPE_CHECKING:
-    from xce.cluster.leader.service import Leader
+_NOT_PRIVATE = "This is a cluster of many machines. 'xce cluster start' and 'xce cluster stop' act on this one"
 
 
-def _leader(request: Request) -> "Leader":
-    return cast("Leader", request.service)
+@dataclass
+class LeaderRequests:
+    """The leader's own request handlers, with the parts of the leader that they use."""
 
+    node: Node
+    members: Members
+    heartbeats: HeartbeatTracker
+    host_manager: HostManager
 
-async def roster(request: Request) -> object:
-    leader = _leader(request)
-    members = [_describe(leader, member) for member in leader.roster.members.values()]
-    await request.settle()
-    return {"leader": leader.node.name, "now": time.time(), "members": members}
+    async def list_nodes(self, context: Context, request: requests.ListNodes) -> object:
+        members = [self._describe(context, member) for member in self.members.members.values()]
+        await context.commit()
+        return {"leader": self.node.name, "now": time.time(), "members": members}
 
+    async def add_node(self, context: Context, request: requests.AddNode) -> None:
+        name = request.host
+        if name in context.service.engine.controller.config.host_groups:
+            raise XceError(f"{name} is the name of a host group")
+        if name not in self.members.by_name and name in self.host_manager.jobs_by_host():
+            raise XceError(f"The revoked host {name} may still be running jobs. Add it when its lease has run out")
+        self.members.add(request.token, name, request.roles)
+        self.host_manager.note_roster()
+        await context.commit()
 
-def _describe(leader: "Leader", member: Member) -> dict[str, object]:
-    contact = leader.contacts.of(member)
-    problem = leader.host_manager.trouble(member.name) if member.runs_jobs else None
-    if member.revoked:
-        status = "revoked"
-    elif contact.is_in_touch and not problem:
-        status = "ok"
-    elif contact.refusal:
-        status = "refused"
-    else:
-        status = "unavail" if member.machine or contact.last_seen or not member.runs_jobs else "never_joined"
-    return {
-        "token": member.token,
-        "name": member.name,
-        "roles": member.roles,
-        "revoked": member.revoked,
-        "status": status,
-        "problem": problem or contact.refusal or _ailment(leader, member),
-        "last_seen": contact.last_seen,
-        "version": contact.version,
-        "clock_offset": contact.clock_offset,
-    }
+    async def revoke_node(self, context: Context, request: requests.RevokeNode) -> None:
+        name = request.host
+        member = self.members.by_name.get(name)
+        if member is None:
+            raise XceError(f"The cluster has no host {name[:100]!a}{suggestion(name, self.members.by_name)}")
+        if name in (self.node.name, context.caller.host):
+            role = "leads the cluster. Stop it first" if name == self.node.name else "is this host. Ask from another"
+            raise XceError(f"{name} {role}")
+        self.members.update(member := replace(member, revoked=True))
+        self.host_manager.note_roster()
+        self.host_manager.note_change(name)
+        await context.commit()
+        self.heartbeats.dismiss(member)
 
+    async def down(self, context: Context, request: requests.Down) -> None:
+        raise XceError(_NOT_PRIVATE)
 
-def _ailment(leader: "Leader", member: Member) -> str | None:
-    """Of a node that is heard from."""
-    contact = leader.contacts.of(member)
-    if not contact.is_in_touch:
-        return None
-    if why := leader.engine.controller.standing.quarantined_hosts.get(member.name):
-        return f"It is quarantined: {why}"
-    if contact.is_full:
-        return FULL
-    return f"It could not take over: {contact.standby_problem}" if contact.standby_problem else None
+    async def options(self, context: Context, request: requests.StartOptions) -> None:
+        raise XceError(_NOT_PRIVATE)
 
+    def _describe(self, context: Context, member: Member) -> dict[str, object]:
+        contact = self.heartbeats.of(member)
+        problem = self.host_manager.trouble(member.name) if member.runs_jobs else None
+        if member.revoked:
+            status = "revoked"
+        elif contact.is_in_touch and not problem:
+            status = "ok"
+        elif contact.refusal:
+            status = "refused"
+        else:
+            status = "unavail" if member.machine or contact.last_seen or not member.runs_jobs else "never_joined"
+        return {
+            "token": member.token,
+            "name": member.name,
+            "roles": member.roles,
+            "revoked": member.revoked,
+            "status": status,
+            "problem": problem or contact.refusal or self._warning(context, member),
+            "last_seen": contact.last_seen,
+            "version": contact.version,
+            "clock_offset": contact.clock_offset,
+        }
 
-async def add_host(request: Request) -> None:
-    leader, name = _leader(request), request.argument("host", str)
-    if name in leader.engine.controller.config.host_groups:
-        raise XceError(f"{name} is the name of a host group")
-    if name not in leader.roster.by_name and name in leader.host_manager.jobs_by_host():
-        raise XceError(f"The revoked host {name} may still be running jobs. Add it when its lease has run out")
-    leader.roster.add(request.argument("token", str), name, request.argument("roles", tuple[Role, ...]))
-    leader.host_manager.note_roster()
-    await request.settle()
-
-
-async def revoke_host(request: Request) -> None:
-    leader, name = _leader(request), request.argument("host", str)
-    member = leader.roster.by_name.get(name)
-    if member is None:
-        raise XceError(f"The cluster has no host {name[:100]!a}{suggestion(name, leader.roster.by_name)}")
-    if name in (leader.node.name, request.caller.host):
-        role = "leads the cluster. Stop it first" if name == leader.node.name else "is this host. Ask from another"
-        raise XceError(f"{name} {role}")
-    leader.roster.update(member := replace(member, revoked=True))
-    leader.host_manager.note_roster()
-    leader.host_manager.note_change(name)
-    await request.settle()
-    leader.contacts.dismiss(member)
-
-
-async def _not_here(request: Request) -> None:
-    raise XceError("This is a cluster of many machines. 'xce cluster start' and 'xce cluster stop' act on this one")
-
-
-HANDLERS: dict[str, Handler] = {
-    "add_host": add_host,
-    "down": _not_here,
-    "options": _not_here,
-    "revoke_host": revoke_host,
-    "roster": roster,
-}
+    def _warning(self, context: Context, member: Member) -> str | None:
+        """What is wrong with a node that is connected, if anything."""
+        contact = self.heartbeats.of(member)
+        if not contact.is_in_touch:
+            return None
+        if why := context.service.engine.controller.standing.quarantined_hosts.get(member.name):
+            return f"It is quarantined: {why}"
+        if contact.is_full:
+            return FULL
+        return f"It could not take over: {contact.standby_problem}" if contact.standby_problem else None

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from msgspec import msgpack
 
 from xce.cluster.agent import peek
-from xce.cluster.leader import requests
 from xce.cluster.leader.config_file import edited_config, follow_config
 from xce.cluster.leader.engine import LeaderEngine
 from xce.cluster.leader.heartbeats import HeartbeatTracker, NodeChannel
 from xce.cluster.leader.hosts import HostManager, first_host
 from xce.cluster.leader.membership import Members
+from xce.cluster.leader.requests import LeaderRequests
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
 from xce.cluster.tasks import first_of
@@ -32,6 +32,8 @@ from xce.server.clients.listener import attend
 from xce.server.engine import utc_offset
 from xce.server.notify import Notifier
 from xce.server.process.home import Home, Options
+from xce.server.rpc.context import handlers_in
+from xce.server.rpc.dispatch import HANDLERS
 from xce.server.service import Service, worker_settings
 
 log = logging.getLogger("xce")
@@ -48,7 +50,6 @@ def longest_host_lease(journal: Journal) -> float:
 class Leader(Service):
     engine: LeaderEngine
     is_one_machine = False
-    requests = requests.HANDLERS
 
     def __init__(self, bus: Bus, lease: LeaderLease, replica: Replica, roster: Members, controller: Controller) -> None:
         super().__init__(Home(bus.node.folder), Options())
@@ -60,6 +61,10 @@ class Leader(Service):
         self.host_manager = HostManager(controller, roster, self.contacts, self.refit)
         self._notifier = Notifier(controller.config.notify_command)
         self.engine = LeaderEngine(replica, controller, roster, self.host_manager, self._notifier)
+        self._handlers = {
+            **HANDLERS,
+            **handlers_in(LeaderRequests(self.node, roster, self.contacts, self.host_manager)),
+        }
         self._attendants: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -117,7 +122,7 @@ class Leader(Service):
     def on_open(self, session: NodeChannel, opening: OpenTunnel, connection: Connection) -> None:
         conf_dir = session.arrival.conf_dir if session.arrival else ""
         caller = Caller(opening.user, session.name, conf_dir, opening.is_daemon)
-        task = asyncio.create_task(attend(self, connection, caller))
+        task = asyncio.create_task(attend(self, connection, caller, self._handlers))
         self._attendants.add(task)
         task.add_done_callback(self._attendants.discard)
 

@@ -11,7 +11,8 @@ from xce.model.errors import XceError
 from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.command_runner import CommandRunner
 from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Caller, Connection, Gone, RetryLater
-from xce.server.rpc import requests
+from xce.server.rpc.context import Context, Handlers
+from xce.server.rpc.dispatch import HANDLERS, answer
 from xce.server.service import Service
 
 log = logging.getLogger("xce")
@@ -45,9 +46,9 @@ async def serve(service: Service) -> AsyncIterator[None]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def attend(service: Service, connection: Connection, caller: Caller) -> None:
+async def attend(service: Service, connection: Connection, caller: Caller, handlers: Handlers = HANDLERS) -> None:
     try:
-        await _dispatch(service, connection, caller)
+        await _dispatch(service, connection, caller, handlers)
     except (Gone, TimeoutError):
         pass
     except RetryLater:
@@ -65,7 +66,7 @@ async def attend(service: Service, connection: Connection, caller: Caller) -> No
         connection.close()
 
 
-async def _dispatch(service: Service, connection: Connection, caller: Caller) -> None:
+async def _dispatch(service: Service, connection: Connection, caller: Caller, handlers: Handlers) -> None:
     async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
         kind, payload = await connection.receive(wire.FIRST_FRAMES + wire.LOW_ON_FDS)
         if kind == wire.LOW_ON_FDS:
@@ -76,7 +77,8 @@ async def _dispatch(service: Service, connection: Connection, caller: Caller) ->
     if kind == wire.CALL:
         await CommandRunner(service, connection, caller, payload).run()
     elif kind == wire.REQUEST:
-        connection.post(wire.REPLY, await requests.answer(service, caller, payload, may_wait=not connection.is_crowded))
+        reply = await answer(Context(service, caller), payload, handlers, may_wait=not connection.is_crowded)
+        connection.post(wire.REPLY, reply)
     elif kind == wire.TASK:
         await service.exchange.ask(connection, caller, payload)
     elif kind == wire.SHEPHERD:

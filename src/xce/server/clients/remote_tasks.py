@@ -5,7 +5,7 @@
 import asyncio
 import secrets
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from xce.client import wire
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
@@ -15,15 +15,25 @@ from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
 from xce.protocol.launcher import StartTask
 from xce.server.clients.connection import Caller, Connection, Gone
-
-if TYPE_CHECKING:
-    from xce.server.service import Service
+from xce.server.engine import Engine
 
 SHEPHERD_TIMEOUT = 10  # seconds, after which blaunch asks again
 
 
+class _Service(Protocol):
+    """What the relay needs of `xce.server.service.Service`, which creates it."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def is_one_machine(self) -> bool: ...
+
+    def summon(self, job: Job, order: StartTask) -> None: ...
+
+
 class TaskRelay:
-    def __init__(self, service: "Service") -> None:
+    def __init__(self, service: _Service) -> None:
         self._service = service
         self._waiting: dict[bytes, tuple[str, Connection, asyncio.Event, asyncio.Event]] = {}  # by ticket
 

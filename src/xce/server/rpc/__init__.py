@@ -1,20 +1,4 @@
-"""The requests behind the Python API, the dashboard, the report and the metrics.
+"""The handlers of the requests in `xce.protocol.requests`, which serve the Python API, the dashboard and `xce`.
 
-Who may see what is decided here, never by a client. Long work is cut into pieces, between which others are served.
+The daemon decides who may see what, never the client. Long work yields to the event loop between batches.
 """
-
-from xce.server.rpc import events, jobs, submit, summary, usage
-
-HANDLERS = {
-    "act": submit.act,
-    "submit": submit.submit,
-    "events": events.events,
-    "job": jobs.job,
-    "jobs": jobs.jobs,
-    "wait": jobs.wait,
-    "cluster": summary.cluster,
-    "census": summary.census,
-    "hosts": summary.hosts,
-    "levels": summary.levels,
-    "usage": usage.usage,
-}

@@ -4,7 +4,6 @@ import asyncio
 import re
 import zlib
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 
@@ -12,23 +11,19 @@ from xce.journal import Journal
 from xce.model.changes import Transition
 from xce.model.errors import StaleCursor, XceError
 from xce.model.selection import JobRef
+from xce.protocol import requests
 from xce.protocol.views import Event
 from xce.server.engine import ANY_JOB
 from xce.server.pacing import LONGEST_POLL
-
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Request
+from xce.server.rpc.context import Context
 
 PAGE = 2000
 BEGINNING = "0"  # the cursor before a journal's first event
 
-_OPTIONAL_TEXT: Any = str | None
 
-
-async def events(request: "Request") -> object:
-    """Those behind `after`, waiting up to `seconds` for any; and the cursor to go on from. With no `after`: none."""
-    engine = request.service.engine
-    after, user = request.argument("after", _OPTIONAL_TEXT), request.argument("user", _OPTIONAL_TEXT)
+async def events(context: Context, request: requests.Events) -> object:
+    engine = context.service.engine
+    after, user = request.after, request.user
     found: list[tuple[int, Transition]] = []
     if after is None:
         latest = engine.journal.transitions(engine.journal.latest_transition(), 1)
@@ -36,10 +31,10 @@ async def events(request: "Request") -> object:
     else:
         with engine.watching([ANY_JOB]) as changed, suppress(TimeoutError):
             while not (found := _behind(engine.journal, after)):
-                async with asyncio.timeout(min(request.argument("seconds", float, 0.0), LONGEST_POLL)):
+                async with asyncio.timeout(min(request.seconds, LONGEST_POLL)):
                     await changed.wait()
                 changed.clear()
-    await request.settle()  # the leader of a cluster can read what is not yet durable
+    await context.commit()  # the leader of a cluster can read what is not yet durable
     chosen = [_event(number, each) for number, each in found if user in (None, each.user)]
     return {"events": chosen, "after": _cursor(*found[-1]) if found else after, "more": len(found) >= PAGE - 1}
 

@@ -3,18 +3,15 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 from xce.commands.effects import EstimateStarts, StartTimes
 from xce.core import Controller
-from xce.core.scheduler.diagnostics.trace import Level
 from xce.explain import estimates, questions
 from xce.explain.forking import Copy, Work, answer_in
 from xce.model.errors import XceError
+from xce.protocol import requests
 from xce.server.engine import Engine
-
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Request
+from xce.server.rpc.context import Context
 
 COPIES_AT_ONCE = 2
 TIMEOUT = 30  # seconds that a question waits for its turn
@@ -22,31 +19,29 @@ TIMEOUT = 30  # seconds that a question waits for its turn
 _turns = asyncio.Semaphore(COPIES_AT_ONCE)
 
 
-async def why(request: "Request") -> str:
-    job, hosts = request.argument("job", str), request.argument("hosts", bool, False)
+async def why(context: Context, request: requests.Why) -> str:
+    engine = context.service.engine
 
-    def question(controller: Controller, json: bool) -> Work:
-        problem = str(request.service.engine.failure or "")
-        return questions.why(controller, request.user, job, hosts=hosts, json=json, problem=problem)
+    def prepare(controller: Controller) -> Work:
+        problem = str(engine.failure or "")
+        return questions.why(
+            controller, context.user, request.job, hosts=request.hosts, json=request.json, problem=problem
+        )
 
-    return await _ask(request, question)
-
-
-async def trace(request: "Request") -> str:
-    kinds: dict[str, Any] = {"words": list[str], "level": Level | None, "lines": int | None}
-    arguments = {name: request.argument(name, kind) for name, kind in kinds.items()}
-    return await _ask(
-        request, lambda controller, json: questions.trace(controller, request.user, json=json, **arguments)
-    )
+    return await _answer_in_copy(engine, prepare, TIMEOUT)
 
 
-async def shares(request: "Request") -> str:
-    return await _ask(request, lambda controller, json: questions.shares(controller, json=json))
+async def trace(context: Context, request: requests.Trace) -> str:
+    def prepare(controller: Controller) -> Work:
+        return questions.trace(
+            controller, context.user, request.words, level=request.level, lines=request.lines, json=request.json
+        )
+
+    return await _answer_in_copy(context.service.engine, prepare, TIMEOUT)
 
 
-async def _ask(request: "Request", question: Callable[[Controller, bool], Work]) -> str:
-    json = request.argument("json", bool, False)
-    return await _answer_in_copy(request.service.engine, lambda controller: question(controller, json), TIMEOUT)
+async def shares(context: Context, request: requests.Shares) -> str:
+    return await _answer_in_copy(context.service.engine, partial(questions.shares, json=request.json), TIMEOUT)
 
 
 async def estimate_starts(engine: Engine, wanted: EstimateStarts) -> StartTimes:

@@ -3,27 +3,24 @@
 import asyncio
 from collections.abc import Iterable
 from itertools import chain, islice
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from xce.model.job import Job
 from xce.model.selection import Selection
 from xce.model.spec import Program
-
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Request
+from xce.protocol import requests
+from xce.server.rpc.context import Context
 
 _BATCH = 1000  # records between two turns of the event loop
 _HIDDEN = Program(b"-")
 
 
-async def export(request: "Request") -> list[str]:
-    """The unfinished jobs and those that ended in the last `seconds`, as `xce.sim.live.LiveCopy` reads them."""
+async def export(context: Context, request: requests.Export) -> list[str]:
     from xce.sim.live import LiveState, pack  # most daemons are never asked
 
-    service, user = request.service, request.user
-    seconds = request.argument("seconds", float)
+    service, user = context.service, context.user
+    seconds = request.seconds
     controller = service.engine.current()
     snapshot = controller.snapshot()
     unfinished = list(snapshot.jobs)
@@ -40,7 +37,7 @@ async def export(request: "Request") -> list[str]:
         user,
     )
     packed = [pack(circumstances)]
-    await request.settle()  # what had finished by then is now in the journal
+    await context.commit()  # what had finished by then is now in the journal
     finished = service.engine.journal.finished(Selection(ended_after=circumstances.now - seconds))
     earlier = (job for job in finished if job.outcome and job.outcome.ended <= circumstances.now)
     jobs: Iterable[Job] = chain(unfinished, _without(earlier, unfinished))

@@ -6,23 +6,19 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-from msgspec import Meta
 from msgspec.structs import replace
 
 from xce.model.errors import NoSuchJob
 from xce.model.job import FINISHED, Job, State, Term
 from xce.model.selection import JobRef, Search, job_name
-from xce.protocol import views
+from xce.protocol import requests, views
 from xce.server.engine import Engine
 from xce.server.pacing import LONGEST_POLL, Pace, batches
+from xce.server.rpc.context import Context
 from xce.worker.spool import job_path, working_directory
 
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Request
-
-MAX_PAGE = 1000
 SEARCH_TIME = 0.2  # seconds, after which a page is given as far as it has got
 
 Key = tuple[int, int]
@@ -31,19 +27,15 @@ _TOP = (2**62, 0)
 _EXITS_READ = 500  # records of a finished array, to see whether one cause ended them all
 _SHOWN = 4096  # characters of a command
 _SPEAKS_FOR_ARRAY = (State.RUN, State.PEND, State.SSUSP, State.USUSP, State.PSUSP, State.EXIT, State.DONE)
-_LIMIT: Any = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
-_KEY_PART = Annotated[int, Meta(ge=0, le=2**62)]
-_KEY: Any = tuple[_KEY_PART, _KEY_PART]
-_REFS: Any = Annotated[list[str], Meta(max_length=MAX_PAGE)]
 
 
 class Viewer:
     """Only its owner and the administrators may read a job's command and paths."""
 
-    def __init__(self, request: "Request") -> None:
-        self._user, self._now = request.user, time.time()
-        self._controller = request.service.engine.controller
-        self._is_admin = request.user in self._controller.config.admins
+    def __init__(self, context: Context) -> None:
+        self._user, self._now = context.user, time.time()
+        self._controller = context.service.engine.controller
+        self._is_admin = context.user in self._controller.config.admins
 
     def may_see(self, job: Job) -> bool:
         return self._is_admin or job.spec.request.user == self._user
@@ -155,22 +147,21 @@ def _common_term(records: list[Job]) -> Term | None:
     return terms.pop() if len(terms) == 1 else None
 
 
-async def job(request: "Request") -> views.Job:
-    ref = JobRef.parse(request.argument("job", str))
-    found = _describe(Viewer(request), request.service.engine, ref)
-    await request.settle()
+async def job(context: Context, request: requests.GetJob) -> views.Job:
+    ref = JobRef.parse(request.job)
+    found = _describe(Viewer(context), context.service.engine, ref)
+    await context.commit()
     return found
 
 
-async def wait(request: "Request") -> list[views.Job]:
-    """The jobs, in order, as far as they have finished within `seconds`."""
-    engine, viewer, pace = request.service.engine, Viewer(request), Pace()
-    refs = [JobRef.parse(text) for text in request.argument("jobs", _REFS)]
+async def wait(context: Context, request: requests.WaitForJobs) -> list[views.Job]:
+    engine, viewer, pace = context.service.engine, Viewer(context), Pace()
+    refs = [JobRef.parse(text) for text in request.jobs]
     for ref in refs:
         if ref.id >= engine.controller.standing.next_id:  # now, rather than after those before it
             raise NoSuchJob(f"Job <{ref}> is not found")
     found: list[views.Job] = []
-    deadline = asyncio.get_running_loop().time() + min(request.argument("seconds", float), LONGEST_POLL)
+    deadline = asyncio.get_running_loop().time() + min(request.seconds, LONGEST_POLL)
     with suppress(TimeoutError):
         for ref in refs:
             with engine.watching([ref.id]) as changed:
@@ -180,20 +171,15 @@ async def wait(request: "Request") -> list[views.Job]:
                     changed.clear()
             found.append(_describe(viewer, engine, ref))
             await pace.rest()
-    await request.settle()
+    await context.commit()
     return found
 
 
-async def jobs(request: "Request") -> object:
-    """A page of records, highest key first. `before` goes on behind it, and is None at the end.
-
-    With `whole_arrays`, an array of which any element matches is one row. A text such as `arr[63]` also finds that
-    element of the arrays whose names contain `arr`, and lists it by itself.
-    """
-    wanted, limit = request.argument("search", Search), request.argument("limit", _LIMIT, MAX_PAGE)
-    before: Key = request.argument("before", _KEY | None) or _TOP
-    engine, whole_arrays = request.service.engine, request.argument("whole_arrays", bool, False)
-    viewer, pace, deadline = Viewer(request), Pace(), time.monotonic() + SEARCH_TIME
+async def jobs(context: Context, request: requests.ListJobs) -> object:
+    wanted, limit = request.search, request.limit
+    before: Key = request.before or _TOP
+    engine, whole_arrays = context.service.engine, request.whole_arrays
+    viewer, pace, deadline = Viewer(context), Pace(), time.monotonic() + SEARCH_TIME
     text, (array_name, indices) = wanted.text.lower(), wanted.elements()
     whole_arrays, array_name = whole_arrays and not indices, array_name.lower()
 

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing
 from functools import lru_cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
-
-from msgspec import Meta, Struct
+from typing import TypeVar, cast
 
 from xce.client.wire import unpack_text
 from xce.commands import registry, values
@@ -17,51 +15,41 @@ from xce.commands.submit.script import Script, read_script
 from xce.commands.submit.spec_builder import SpecBuilder
 from xce.model.errors import XceError, encode_error
 from xce.model.spec import JobSpec, digest
+from xce.protocol import requests
 from xce.protocol.cluster import Cluster
 from xce.server.clients.command_runner import ClusterView, check_storable
 from xce.server.pacing import Pace, batches
-
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Request
+from xce.server.rpc.context import Context
 
 T = TypeVar("T")
 
 MAX_JOBS = 100_000
 
 _JOBS_IN_COMMIT = 500
-_KEY: Any = Annotated[str, Meta(pattern="^[0-9a-f]{1,64}$")]
-_COMMAND: Any = Literal["bkill", "bmod", "brequeue", "bresume", "bstop"]
-
-
-class Submission(Struct, array_like=True, gc=False):
-    options: tuple[str, ...]  # bsub's
-    words: list[str]  # the command, or the script's name and arguments
-    script: int | None  # its place among the request's scripts
-    variables: int | None  # the place of those that it adds to the caller's environment
 
 
 class _Preparer:
     """Thousands of jobs share a few scripts and environments, each of which is read once."""
 
-    def __init__(self, request: "Request") -> None:
+    def __init__(self, context: Context, request: requests.Submit) -> None:
         self.contents: dict[bytes, bytes] = {}
-        self._scripts = request.argument("scripts", list[str])
+        self._scripts = request.scripts
         self._script = lru_cache(64)(self._read_script)
-        self._variables = request.argument("variables", list[dict[str, str]])
+        self._variables = request.variables
         self._environment = lru_cache(64)(self._make_environment)
-        self._now = request.service.engine.current().now
-        self._config = request.service.engine.controller.config
+        self._now = context.service.engine.current().now
+        self._config = context.service.engine.controller.config
         self._call = Call(
             "bsub",
             [],
-            request.user,
-            request.caller.host,
-            unpack_text(request.argument("cwd", str)),
-            _unpacked(request.argument("environment", dict[str, str])),
-            request.argument("umask", int) & 0o777,
+            context.user,
+            context.caller.host,
+            unpack_text(request.cwd),
+            _unpacked(request.environment),
+            request.umask & 0o777,
         )
 
-    def spec(self, job: Submission) -> JobSpec:
+    def spec(self, job: requests.SubmittedJob) -> JobSpec:
         given, operands = parse_argv(list(map(unpack_text, job.options)), BSUB.table, mixed=False)
         script, stored = (None, None) if job.script is None else self._script(job.script)
         if operands or any(option.name in ("-h", "-V") for option in given):
@@ -111,14 +99,13 @@ def _unpacked(variables: dict[str, str]) -> dict[str, str]:
     return {unpack_text(name): unpack_text(value) for name, value in variables.items()}
 
 
-async def submit(request: "Request") -> object:
-    """Every job is checked before any is submitted. With the same key, a repeated request submits only the rest."""
-    engine, pace, key = request.service.engine, Pace(), request.argument("key", _KEY)
-    jobs: list[Submission] = request.argument("jobs", list[Submission])
+async def submit(context: Context, request: requests.Submit) -> object:
+    engine, pace, key = context.service.engine, Pace(), request.key
+    jobs = request.jobs
     if len(jobs) > MAX_JOBS:
         raise XceError(f"One call may submit {MAX_JOBS:,} jobs; this one has {len(jobs):,}. An array may have more")
-    preparer, specs, ids = _Preparer(request), list[JobSpec](), list[int]()
-    is_repeated = engine.journal.submitted_as(f"{request.user}:{key}:0") is not None
+    preparer, specs, ids = _Preparer(context, request), list[JobSpec](), list[int]()
+    is_repeated = engine.journal.submitted_as(f"{context.user}:{key}:0") is not None
     durable = 0
     try:
         for job in jobs:
@@ -131,10 +118,10 @@ async def submit(request: "Request") -> object:
             controller = engine.current()
             try:
                 for spec in batch:
-                    name = f"{request.user}:{key}:{len(ids)}"
+                    name = f"{context.user}:{key}:{len(ids)}"
                     ids.append(controller.submit(spec, preparer.contents_of(spec), name).id)
             finally:
-                await request.settle()
+                await context.commit()
                 durable = len(ids)
     except XceError as error:
         place = len(specs) if len(specs) < len(jobs) else durable
@@ -142,18 +129,17 @@ async def submit(request: "Request") -> object:
     return {"ids": ids}
 
 
-async def act(request: "Request") -> None:
-    """Run a command that changes jobs. It tries them all, and its first refusal is the request's."""
-    engine = request.service.engine
-    command, words = request.argument("command", _COMMAND), request.argument("words", list[str])
-    call = Call(command, words, request.user, request.caller.host, from_api=True)
+async def act(context: Context, request: requests.ControlJobs) -> None:
+    engine = context.service.engine
+    command, words = request.command, request.words
+    call = Call(command, words, context.user, context.caller.host, from_api=True)
     first: XceError | None = None
     engine.current()
     with closing(registry.run(call, cast(Cluster, ClusterView(engine)))) as steps:
         for effect in steps:
             if isinstance(effect, Err) and effect.cause and not first:
                 first = type(effect.cause)(effect.text.rstrip("\n"))
-            await request.settle()
+            await context.commit()
             engine.current()
     if first:
         raise first

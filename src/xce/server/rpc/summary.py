@@ -3,42 +3,33 @@
 import time
 from collections import Counter, defaultdict
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any
-
-from msgspec import Meta
 
 from xce.core import status
 from xce.explain.finished import waited
-from xce.journal.events import KEPT_SECONDS, STEP
+from xce.journal.events import STEP
 from xce.model.job import STARTED, WAITING, State
 from xce.model.reasons import Code
+from xce.protocol import requests
 from xce.resreq.names import GPUS, scale
 from xce.server.pacing import Pace, batches
-
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Request
-
-MAX_HOSTS = 1000  # on a page
+from xce.server.rpc.context import Context
 
 _POINTS = 120
-_PERIOD: Any = Annotated[float, Meta(gt=0, le=KEPT_SECONDS)]
-_OFFSET: Any = Annotated[int, Meta(ge=0)]
-_LIMIT: Any = Annotated[int, Meta(ge=0, le=MAX_HOSTS)]
 
 
-async def cluster(request: "Request") -> object:
-    engine = request.service.engine
+async def cluster(context: Context, request: requests.ClusterInfo) -> object:
+    engine = context.service.engine
     config = engine.controller.config
     return {
         "name": config.name,
-        "user": request.user,
+        "user": context.user,
         "queues": list(config.queues),
         "problem": engine.failure and str(engine.failure),
     }
 
 
-async def census(request: "Request") -> object:
-    engine, pace = request.service.engine, Pace()
+async def census(context: Context, request: requests.Totals) -> object:
+    engine, pace = context.service.engine, Pace()
     controller = engine.current()
     jobs: dict[str, Counter[State]] = defaultdict(Counter)
     causes: Counter[str] = Counter()
@@ -84,11 +75,10 @@ async def census(request: "Request") -> object:
     }
 
 
-async def hosts(request: "Request") -> object:
-    """Those whose names hold `text` and that are in `state`: all of them for the map, and a page in full."""
-    controller = request.service.engine.controller
-    scheduler, text, state = controller.scheduler, request.argument("text", str, ""), request.argument("state", str, "")
-    offset, limit = request.argument("offset", _OFFSET, 0), request.argument("limit", _LIMIT, 0)
+async def hosts(context: Context, request: requests.ListHosts) -> object:
+    controller = context.service.engine.controller
+    scheduler, text, state = controller.scheduler, request.text, request.state
+    offset, limit = request.offset, request.limit
     known, states = list(controller.config.hosts.values()), status.availability(scheduler)
     free = {name: status.free_by_host(scheduler, name) for name in ("slots", "mem", GPUS)}
     chosen = [n for n, host in enumerate(known) if text.lower() in host.name.lower() and state in ("", states[n])]
@@ -111,14 +101,13 @@ async def hosts(request: "Request") -> object:
     }
 
 
-async def levels(request: "Request") -> object:
-    """The mean slots in use and jobs waiting, in equal parts of the last `seconds`. The last part is under way."""
-    width = STEP * max(1, round(request.argument("seconds", _PERIOD) / _POINTS / STEP))
-    await request.service.engine.settled()
+async def levels(context: Context, request: requests.Levels) -> object:
+    width = STEP * max(1, round(request.seconds / _POINTS / STEP))
+    await context.service.engine.settled()
     now = time.time()
-    first = (now - request.argument("seconds", _PERIOD)) // width + 1
+    first = (now - request.seconds) // width + 1
     edges = [*(width * number for number in range(int(first), int(-(-now // width)))), now]
-    sums = request.service.engine.journal.level_sums(edges)
+    sums = context.service.engine.journal.level_sums(edges)
     return [
         (start, end, *((after - before) / (end - start) for before, after in zip(*pair, strict=True)))
         for (start, end), pair in zip(pairwise(edges), pairwise(sums), strict=True)

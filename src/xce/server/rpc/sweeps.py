@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -18,12 +17,11 @@ from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.model.spec import digest
 from xce.model.sweep import NO_COMMAND, Failure, chunk_key, failures_key, output_key, released_key
-from xce.protocol.sweeps import SweepStatus, SweepSubmission, SweepUpdate
+from xce.protocol import requests
+from xce.protocol.sweeps import SweepStatus, SweepUpdate
 from xce.server.pacing import Pace
+from xce.server.rpc.context import Context
 from xce.util.text import counted
-
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Handler, Request
 
 _NEWS_BYTES = 2**20  # a reply stops at the batch that passes this
 _NEWS_BATCHES = 2000
@@ -32,64 +30,65 @@ _PICKS_SHOWN = 20
 _MAX_NUMBER = 2**62
 
 
-async def store(request: "Request") -> None:
-    """Chunks of a list that is too long for its submission to carry."""
-    _store(request, request.argument("chunks", list[bytes], []))
-    await request.settle()
+async def store(context: Context, request: requests.StoreSweepItems) -> None:
+    _store(context, request.chunks)
+    await context.commit()
 
 
-def _store(request: "Request", chunks: list[bytes]) -> None:
+def _store(context: Context, chunks: list[bytes]) -> None:
     if any(len(chunk) > MAX_CHUNK_BYTES for chunk in chunks):
         raise XceError("A chunk of items is too large")
-    request.service.engine.current().desk.store({chunk_key(request.user, digest(chunk)): chunk for chunk in chunks})
+    context.service.engine.current().desk.store({chunk_key(context.user, digest(chunk)): chunk for chunk in chunks})
 
 
-async def submit(request: "Request") -> int:
-    given, controller = request.argument("sweep", SweepSubmission), request.service.engine.current()
-    chunks = {chunk_key(request.user, digest(chunk)): chunk for chunk in given.chunks}
-    spec = given.spec(request.user, request.caller.host, is_on_one_machine=request.service.is_one_machine)
+async def submit(context: Context, request: requests.SubmitSweep) -> int:
+    given, controller = request.sweep, context.service.engine.current()
+    chunks = {chunk_key(context.user, digest(chunk)): chunk for chunk in given.chunks}
+    spec = given.spec(context.user, context.caller.host, is_on_one_machine=context.service.is_one_machine)
     for piece in given.pieces:
-        if piece.chunk and (key := chunk_key(request.user, piece.chunk)) not in chunks:
+        if piece.chunk and (key := chunk_key(context.user, piece.chunk)) not in chunks:
             try:
                 controller.content(key)
             except JournalError:
                 raise XceError("Part of the list of items has not arrived") from None
-    job = controller.submit(spec, {**chunks, digest(given.environment): given.environment}, _key(request))
-    await request.settle()
+    job = controller.submit(spec, {**chunks, digest(given.environment): given.environment}, _key(context, request.key))
+    await context.commit()
     return job.id
 
 
-def _key(request: "Request") -> str | None:
-    key = request.argument("key", str, "")
-    return f"{request.user}:{key[:64]}" if key else None
+def _key(context: Context, key: str) -> str | None:
+    return f"{context.user}:{key[:64]}" if key else None
 
 
-def _sweep(request: "Request") -> Job:
-    job_id, controller = request.argument("job", int), request.service.engine.current()
+def _sweep(context: Context, request: requests.SweepRequest) -> Job:
+    job_id, controller = request.job, context.service.engine.current()
     job = next(iter(controller.find(JobRef(job_id))), None) if 0 < job_id < _MAX_NUMBER else None
     if job is None:
         raise NoSuchJob(f"Job <{job_id}> is not found")
     if job.progress is None:
         raise WrongState(f"Job <{job_id}> is not a sweep")
-    if request.user != job.spec.request.user and request.user not in controller.config.admins:
+    if context.user != job.spec.request.user and context.user not in controller.config.admins:
         raise NotPermitted()
     return job
 
 
-async def follow(request: "Request") -> SweepUpdate:
-    """The batches from `cursor` on. If there are none, it first waits for one, or for the end."""
-    engine, cursor = request.service.engine, max(0, request.argument("cursor", int, 0))
-    with engine.watching([_sweep(request).id]) as changed, suppress(TimeoutError):
-        async with asyncio.timeout(min(request.argument("wait", float, 0.0), _LONGEST_WAIT)):
-            while (job := _sweep(request)).state not in FINISHED and job.progress and job.progress.batches <= cursor:
+async def follow(context: Context, request: requests.FollowSweep) -> SweepUpdate:
+    engine, cursor = context.service.engine, max(0, request.cursor)
+    with engine.watching([_sweep(context, request).id]) as changed, suppress(TimeoutError):
+        async with asyncio.timeout(min(request.wait, _LONGEST_WAIT)):
+            while (
+                (job := _sweep(context, request)).state not in FINISHED
+                and job.progress
+                and job.progress.batches <= cursor
+            ):
                 await changed.wait()
                 changed.clear()
-    job = _sweep(request)
+    job = _sweep(context, request)
     tally, progress, settled = job.progress, _progress(engine.controller, job), _settled_below(engine.controller, job)
     assert tally
     if await engine.settled():  # what was just read has been undone
-        return await follow(request)
-    news, size, with_output = SweepUpdate(progress, cursor), 0, request.argument("output", bool, True)
+        return await follow(context, request)
+    news, size, with_output = SweepUpdate(progress, cursor), 0, request.output
     while news.cursor < min(tally.batches, cursor + _NEWS_BATCHES) and size < _NEWS_BYTES:
         failures, output = engine.controller.content(failures_key(job.id, news.cursor)), b""
         news.failures += [_named(engine.controller, job, each) for each in msgpack.decode(failures, type=list[Failure])]
@@ -168,54 +167,42 @@ def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
     return lines + [f"and {len(picks) - len(lines):,} more hosts"] * (len(picks) > len(lines))
 
 
-async def release(request: "Request") -> None:
-    """The output of a finished sweep has been delivered. Its failures are kept."""
-    job = _sweep(request)
-    if job.progress and job.state in FINISHED and request.user == job.spec.request.user:
-        desk = request.service.engine.controller.desk
+async def release(context: Context, request: requests.ReleaseSweep) -> None:
+    job = _sweep(context, request)
+    if job.progress and job.state in FINISHED and context.user == job.spec.request.user:
+        desk = context.service.engine.controller.desk
         desk.store({released_key(job.id): b""})
         desk.forget(output_key(job.id, n) for n in range(job.progress.batches))
-        await request.settle()
+        await context.commit()
 
 
-async def kill(request: "Request") -> None:
+async def kill(context: Context, request: requests.KillSweep) -> None:
     with suppress(WrongState):
-        request.service.engine.current().kill(request.user, JobRef(_sweep(request).id))
-    await request.settle()
+        context.service.engine.current().kill(context.user, JobRef(_sweep(context, request).id))
+    await context.commit()
 
 
-async def rerun(request: "Request") -> int:
-    """A new sweep like a finished one, of the items that failed or never ran."""
-    job, engine = _sweep(request), request.service.engine
+async def rerun(context: Context, request: requests.RerunSweep) -> int:
+    job, engine = _sweep(context, request), context.service.engine
     assert job.progress
     assert job.spec.sweep
-    if request.user != job.spec.request.user:
+    if context.user != job.spec.request.user:
         raise NotPermitted("Only its owner may rerun a sweep")
     if job.state not in FINISHED:
         raise WrongState(f"Sweep {job.id} has not finished")
-    await request.settle()
+    await context.commit()
     spans, pace = [range(span.first, span.end) for span in job.progress.waiting], Pace()
     for batch in range(job.progress.batches):
         failures = msgpack.decode(engine.controller.content(failures_key(job.id, batch)), type=list[Failure])
         spans += [range(each.number, each.number + 1) for each in failures]
         await pace.rest()
     spans.sort(key=lambda span: span.start)
-    steps = select_items(job.spec.sweep.pieces, spans, lambda d: engine.controller.content(chunk_key(request.user, d)))
+    steps = select_items(job.spec.sweep.pieces, spans, lambda d: engine.controller.content(chunk_key(context.user, d)))
     items = next(steps)
     for _ in steps:
         await pace.rest()
     spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
-    chunks = {chunk_key(request.user, name): chunk for name, chunk in items.chunks.items()}
-    again = engine.current().submit(spec, chunks, _key(request))
-    await request.settle()
+    chunks = {chunk_key(context.user, name): chunk for name, chunk in items.chunks.items()}
+    again = engine.current().submit(spec, chunks, _key(context, request.key))
+    await context.commit()
     return again.id
-
-
-HANDLERS: "dict[str, Handler]" = {
-    "sweep_follow": follow,
-    "sweep_kill": kill,
-    "sweep_release": release,
-    "sweep_rerun": rerun,
-    "sweep_store": store,
-    "sweep_submit": submit,
-}

@@ -5,25 +5,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-from msgspec import Meta
 
 from xce.model.job import Job, State
-from xce.model.selection import Search
+from xce.protocol import requests
 from xce.server.pacing import Pace, batches
+from xce.server.rpc.context import Context
 from xce.server.rpc.jobs import Viewer
-
-if TYPE_CHECKING:
-    from xce.server.rpc.requests import Request
-
-MAX_TOP = 1000
 
 _HOUR, _GB = 3600, 2**30
 _DIGITS = 6  # of hours
-_BY: Any = Literal["user", "project", "queue"]
-_TOP: Any = Annotated[int, Meta(ge=0, le=MAX_TOP)]
-_TIME: Any = Annotated[float, Meta(ge=-(2**40), le=2**40)]
 
 
 @dataclass(slots=True)
@@ -123,11 +113,11 @@ class Accounts:
         ]
 
 
-async def usage(request: "Request") -> object:
-    engine, pace, wanted = request.service.engine, Pace(), request.argument("search", Search)
-    by, since, until = request.argument("by", _BY), request.argument("since", _TIME), request.argument("until", _TIME)
+async def usage(context: Context, request: requests.Usage) -> object:
+    engine, pace, wanted = context.service.engine, Pace(), request.search
+    by, since, until = request.by, request.since, request.until
     controller = engine.current()
-    accounts = Accounts(by, since, until, controller.now, request.argument("top", _TOP))
+    accounts = Accounts(by, since, until, controller.now, request.top)
     running = controller.started_jobs()
     counted = {job.key for job in running}
     for batch in batches(running, 200):
@@ -149,5 +139,5 @@ async def usage(request: "Request") -> object:
         "until": until,
         "rows": [{by: name, **tally.facts()} for name, tally in ranked],
         "total": accounts.total.facts(),
-        "waste": accounts.waste(Viewer(request)),
+        "waste": accounts.waste(Viewer(context)),
     }

@@ -1,0 +1,89 @@
+"""Handlers of the requests about the daemon itself: status, reload and shutdown."""
+
+import asyncio
+import os
+from collections import Counter
+from contextlib import suppress
+from importlib.metadata import version
+
+from xce.model.errors import WrongState
+from xce.model.job import STARTED, WAITING, State
+from xce.model.selection import JobRef, Selection
+from xce.protocol import requests
+from xce.server.rpc.context import Context
+
+VERSION = version("xce")  # of the code that is running, whatever is installed later
+
+_BATCH = 2000  # records between two turns of the event loop
+_KILL_TIMEOUT = 30  # seconds, beyond those that the signals take
+
+
+async def status(context: Context, request: requests.Status) -> object:
+    service, engine = context.service, context.service.engine
+    jobs = Counter({state: 0 for state in State if state in WAITING | STARTED})
+    for place, job in enumerate(engine.current().select(Selection(states=WAITING | STARTED)), 1):
+        jobs[job.state] += job.count
+        if place % _BATCH == 0:
+            await asyncio.sleep(0)
+    return {
+        "running": True,
+        "pid": os.getpid(),
+        "version": VERSION,
+        "started": service.started,
+        "cluster": engine.controller.config.name,
+        "home": str(service.home.path),
+        **service.describe(),
+        "problem": engine.failure and str(engine.failure),
+        "hosts": [
+            {"name": each.host.name, "status": each.status, "slots": each.host.slots, "free_slots": each.free["slots"]}
+            for each in engine.controller.hosts()
+        ],
+        "jobs": {state.value: count for state, count in jobs.items() if state in WAITING | STARTED},
+    }
+
+
+async def options(context: Context, request: requests.StartOptions) -> object:
+    return {"pid": os.getpid(), "options": context.service.options}
+
+
+async def environment(context: Context, request: requests.Environment) -> object:
+    return context.service.environment(context.caller.conf_dir)
+
+
+async def reload(context: Context, request: requests.Reload) -> str | None:
+    note = await context.service.reconfigure()
+    await context.commit()
+    return note
+
+
+async def down(context: Context, request: requests.Down) -> object:
+    engine = context.service.engine
+    if request.kill:
+        engine.dispatching = False
+        try:
+            await _kill_everything(context)
+        except BaseException:
+            engine.dispatching = True
+            raise
+    engine.dispatching = False
+    context.service.stopping.set()
+    return {
+        "pid": os.getpid(),
+        "launcher_pid": context.service.describe()["launcher_pid"],
+        "still_running": len(engine.controller.started_jobs()),
+    }
+
+
+async def _kill_everything(context: Context) -> None:
+    engine = context.service.engine
+    unfinished = sorted({job.id for job in engine.current().select(Selection(states=WAITING | STARTED))})
+    for start in range(0, len(unfinished), _BATCH):
+        for job_id in unfinished[start : start + _BATCH]:
+            with suppress(WrongState):
+                engine.current().kill(context.user, JobRef(job_id))
+        await context.commit()
+    with engine.watching(job.id for job in engine.controller.started()) as changed, suppress(TimeoutError):
+        async with asyncio.timeout(3 * engine.controller.config.kill_grace + _KILL_TIMEOUT):
+            while engine.controller.started():
+                await changed.wait()
+                changed.clear()

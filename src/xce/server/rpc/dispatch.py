@@ -1,0 +1,50 @@
+"""Decodes a request, checks the caller's access, runs its handler and encodes the reply."""
+
+import json
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from xce.model.errors import NotPermitted, XceError, encode_error
+from xce.protocol.requests import REQUESTS, Access
+from xce.server.rpc import daemon, events, explain, exports, jobs, owners, submit, summary, sweeps, usage
+from xce.server.rpc.context import Context, Handlers, handlers_in
+
+HANDLERS = handlers_in(daemon, events, explain, exports, jobs, owners, submit, summary, sweeps, usage)
+
+_MAX_PAUSE = 1.0  # seconds
+
+
+class _Envelope(msgspec.Struct):
+    name: str
+    arguments: dict[str, Any] = {}
+    typed: bool = False  # the reply is {"result": ...}, or {"refusal": ...} as `encode_error` gives it
+
+
+async def answer(context: Context, payload: bytes, handlers: Handlers = HANDLERS, *, may_wait: bool = True) -> bytes:
+    """Return the reply to one request.
+
+    Unless `may_wait`, a long poll is answered at once, and its typed reply tells the client how long to "pause".
+    """
+    try:
+        envelope = msgspec.json.decode(payload, type=_Envelope)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise XceError(f"The request cannot be read: {error}") from None
+    kind = REQUESTS.get(envelope.name)
+    if kind is None or kind.arguments not in handlers:
+        raise XceError(f"The daemon has no request {envelope.name[:40]!a}. If XCE was upgraded, restart it")
+    try:
+        if kind.access is Access.ADMINISTRATORS and context.user not in context.service.engine.controller.config.admins:
+            raise NotPermitted("User permission denied: only the cluster's administrators may do that")
+        request, extra = kind.decode(envelope.arguments), {}
+        if kind.long_poll and not may_wait:
+            extra["pause"] = min(getattr(request, kind.long_poll), _MAX_PAUSE)
+            request = replace(request, **{kind.long_poll: 0.0})
+        result = await handlers[kind.arguments](context, request)
+        result = {"result": result, **extra} if envelope.typed else result
+    except XceError as error:
+        if not envelope.typed:
+            raise
+        result = {"refusal": encode_error(error)}
+    return json.dumps(msgspec.to_builtins(result)).encode()  # unlike msgspec, json can carry a path that is not UTF-8
