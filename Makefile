@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 CLIENTS := .venv-clients
+WORKERS ?= 4
 SEEDS ?= 500
 FUZZ_SECONDS ?= 60
 JOBS ?= 200000
 
-.PHONY: install demo test test-cluster test-web nats-server test-install test-clients test-vm test-faults fuzz soak lint bench bench-all hyperqueue
+.PHONY: install demo test test-cluster test-web nats-server test-install test-clients clients-environment test-vm test-faults test-crashes test-seeds fuzz soak lint bench bench-all hyperqueue
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -24,26 +25,29 @@ export PATH := $(BIN):$(PATH)
 demo: install
 	@examples/demo.sh
 
+# More workers than cores, since many tests wait for other processes.
 test: install
-	$(VENV)/bin/pytest -n 2
+	$(VENV)/bin/pytest -n $(WORKERS) --dist worksteal
 
 # One test at a time: they hold leases of a few seconds.
 test-cluster: install
-	XCE_TEST_CLUSTER=required $(VENV)/bin/pytest -m 'not install' tests/slow/cluster
+	XCE_TEST_CLUSTER=required $(VENV)/bin/pytest tests/slow/cluster
 
 nats-server: install
 	.ci/fetch-nats-server "$(BIN)"
 
 # Needs Chromium on PATH, or named by XCE_TEST_CHROMIUM.
 test-web: install
-	$(VENV)/bin/pytest -m browser tests/fast/web
+	$(VENV)/bin/pytest -n 2 tests/slow/browser
 
 test-install: install
-	$(VENV)/bin/pytest -n 2 -m install tests/fast/server/test_install.py tests/fast/server/test_upgrade.py
+	$(VENV)/bin/pytest -n 2 tests/slow/install
 
 # The workflow tools are large and have their own needs, so they get an environment of their own.
-test-clients: $(CLIENTS)/.installed $(CLIENTS)/servers/.installed
+test-clients: clients-environment
 	$(CLIENTS)/bin/pytest -n 2 tests/slow/clients
+
+clients-environment: $(CLIENTS)/.installed $(CLIENTS)/servers/.installed
 
 $(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $(addprefix tests/slow/clients/,requirements.txt constraints.txt)
 	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
@@ -60,14 +64,18 @@ $(CLIENTS)/servers/.installed: tests/slow/clients/servers.txt
 test-vm: install
 	$(VENV)/bin/python -m tests.slow.vm $(ARGS)
 
-test-faults: install
-	$(VENV)/bin/pytest -n 2 -m faults
+test-faults: test-crashes test-seeds
+
+test-crashes: install
+	$(VENV)/bin/pytest -n 2 --dist worksteal tests/slow/faults
+
+test-seeds: install
 	$(VENV)/bin/python -m tests.slow.faults.simulation 1 $(SEEDS)
 
 # atheris is built for few versions of Python, so it is not among the tools that every developer must install.
 fuzz: install
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt atheris
-	$(VENV)/bin/python -m tests.fast.fuzz $(FUZZ_SECONDS)
+	$(VENV)/bin/python -m tests.slow.fuzz $(FUZZ_SECONDS)
 
 soak: install
 	$(VENV)/bin/python benchmarks/soak.py $(JOBS)

@@ -7,17 +7,15 @@ from contextlib import closing
 
 import pytest
 
+from tests.fast.cluster.nats_site import Site
 from tests.fast.server.helpers import job_id
 from tests.slow.cluster.harness import Cluster, Machine, attempt, run
-from tests.slow.cluster.nats_site import Site
 from tests.waiting import until
 from xce.cluster.admin.local_node import lock_holder
 from xce.cluster.admin.nats.status import survey
 from xce.cluster.admin.plan import Plan
 from xce.cluster.node import Node
 from xce.journal import set_aside
-
-pytestmark = pytest.mark.cluster
 
 THREE = [Machine("a", True, True), Machine("b", True, True), Machine("c", True)]
 

@@ -13,8 +13,6 @@ from tests.waiting import until
 from xce.cluster.node import LEAST_ROOM
 from xce.journal import set_aside
 
-pytestmark = pytest.mark.cluster
-
 
 @pytest.fixture
 def small_disk(tmp_path):

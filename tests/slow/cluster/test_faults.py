@@ -19,7 +19,7 @@ from tests.slow.cluster.harness import Cluster, Machine, attempt
 from tests.slow.cluster.network import Network
 from tests.waiting import until
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+pytestmark = pytest.mark.timeout(1500)
 
 SERVERS, CONTROLLERS, WORKERS = ("s1", "s2", "s3"), ("c1", "c2"), ("w1", "w2", "w3")
 SLOTS, LICENCES = 4, 5

@@ -115,7 +115,6 @@ def test_a_job_can_submit_jobs_and_find_lsf_conf(cluster):
     assert output.count("is submitted") == 2
 
 
-@pytest.mark.cluster
 def test_a_dying_client_takes_its_job_along_even_if_its_input_is_backed_up(cluster):
     words = ("bsub", "-I", "-m", "n2", gated(cluster, "client"))
     with open("/dev/zero", "rb") as endless, background(cluster["n1"], *words, stdin=endless) as client:
@@ -124,7 +123,6 @@ def test_a_dying_client_takes_its_job_along_even_if_its_input_is_backed_up(clust
     until(lambda: field(cluster["n1"], "stat", job) == "EXIT")
 
 
-@pytest.mark.cluster
 def test_output_is_followed_to_the_jobs_end(cluster):
     job = submit(cluster["n1"], "-m", "n2", f"echo first; {gated(cluster, 'peek')}; echo last")
     until(lambda: starts(cluster, "peek"))
@@ -134,7 +132,6 @@ def test_output_is_followed_to_the_jobs_end(cluster):
         assert (reader.stdout.read(), reader.wait()) == (b"last\n", 0)
 
 
-@pytest.mark.cluster
 def test_a_sites_script_adds_resources(cluster):
     head, report = cluster["head"], cluster["n2"].folder / "report"
     report.write_bytes(b"\xef\xbb\xbfseats 1\r\nscratch = 40\r\nfast yes\r\nunheard_of 3\r\n")
@@ -147,7 +144,6 @@ def test_a_sites_script_adds_resources(cluster):
     assert "'unheard_of'" in head.log.read_text()
 
 
-@pytest.mark.cluster
 def test_a_host_drains_stops_and_rejoins_with_its_results(cluster):
     head, host = cluster["head"], cluster["n1"]
     running = submit(head, "-m", "n1", f"{gated(cluster, 'drain')}; exit 3")
@@ -169,7 +165,6 @@ def test_a_host_drains_stops_and_rejoins_with_its_results(cluster):
     assert starts(cluster, "drain") == ["n1"]
 
 
-@pytest.mark.cluster
 def test_a_job_that_is_killed_on_a_lost_host_ends_and_is_ended_there_on_its_return(cluster):
     head, host = cluster["head"], cluster["n1"]
     job = submit(head, "-m", "n1", f"trap 'touch {cluster.folder}/told; exit' INT TERM; {gated(cluster, 'stray')}")
@@ -187,7 +182,6 @@ def test_a_job_that_is_killed_on_a_lost_host_ends_and_is_ended_there_on_its_retu
     assert (cluster.folder / "told").exists()
 
 
-@pytest.mark.cluster
 def test_a_host_on_which_jobs_cannot_start_is_quarantined_until_it_is_opened(cluster):
     head, spool = cluster["head"], cluster["n1"].folder / "spool"
     mistaken = submit(head, "-J", "mistaken[1-8]", "-m", "n1", "-cwd", "/nowhere", "true")
@@ -206,7 +200,6 @@ def test_a_host_on_which_jobs_cannot_start_is_quarantined_until_it_is_opened(clu
     assert field(head, "stat", array).split().count("DONE") >= 23
 
 
-@pytest.mark.cluster
 def test_a_host_of_another_version_is_refused_and_told_why(cluster):
     host = cluster.add("old")
     boot = "import runpy, xce.cluster.transport.messages as m; m.VERSION = '0.0.9'; "
@@ -217,7 +210,6 @@ def test_a_host_of_another_version_is_refused_and_told_why(cluster):
         assert "The host has XCE 0.0.9" in cluster["head"].run("bhosts", "-l", "old")
 
 
-@pytest.mark.cluster
 def test_a_table_that_does_not_fit_its_host_keeps_out_that_host_alone(cluster):
     head = cluster["head"]
     if probe_host().slots < 2:
@@ -231,7 +223,6 @@ def test_a_table_that_does_not_fit_its_host_keeps_out_that_host_alone(cluster):
     cluster["odd"].stop()
 
 
-@pytest.mark.cluster
 def test_a_revoked_hosts_jobs_are_given_up_and_a_rerunnable_one_moves(cluster):
     head, host = cluster["head"], cluster.add("doomed").start()
     cluster.await_hosts("doomed")
@@ -253,7 +244,6 @@ def test_a_revoked_hosts_jobs_are_given_up_and_a_rerunnable_one_moves(cluster):
     host.stop()
 
 
-@pytest.mark.cluster
 def test_a_second_machine_with_the_same_certificate_is_refused(cluster):
     twin = cluster.folder / "twin"
     twin.mkdir()
@@ -266,7 +256,6 @@ def test_a_second_machine_with_the_same_certificate_is_refused(cluster):
     cluster["head"].run("bwait", "-w", f"done({job})")
 
 
-@pytest.mark.cluster
 def test_the_configuration_is_edited_on_either_controller_and_outlives_a_failover(tmp_path):
     with Cluster(tmp_path, THREE) as cluster:
         cluster.start()
@@ -296,7 +285,6 @@ def test_the_configuration_is_edited_on_either_controller_and_outlives_a_failove
         assert field(user, "queue", job) == "night"
 
 
-@pytest.mark.cluster
 def test_a_controller_that_lost_its_disk_starts_from_a_snapshot_and_can_lead(tmp_path):
     with Cluster(tmp_path, THREE) as cluster:
         cluster.start()
@@ -316,7 +304,6 @@ def test_a_controller_that_lost_its_disk_starts_from_a_snapshot_and_can_lead(tmp
         assert all(user.run("bpeek", job).endswith("kept\n") for job in jobs)
 
 
-@pytest.mark.cluster
 def test_an_interactive_job_outlasts_an_outage_of_nats_and_ends_with_its_leader(tmp_path):
     with Cluster(tmp_path, THREE, timing={"heartbeat": 0.5, "leader_lease": 30, "host_lease": 120}) as cluster:
         user = cluster["s"].start("agent", "server")

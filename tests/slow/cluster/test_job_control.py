@@ -8,8 +8,6 @@ import pytest
 from tests.slow.cluster.harness import Cluster, Machine
 from tests.waiting import until
 
-pytestmark = pytest.mark.cluster
-
 CONFIG = "[cluster]\nkill_grace = 1\n[hosts.n1]\nslots = 1\n[hosts.n2]\nslots = 1\n"
 
 

@@ -9,8 +9,6 @@ from tests.slow.cluster.harness import Cluster, Machine, environment
 from tests.waiting import until
 from xce.cluster.admin.local_node import lock_holder
 
-pytestmark = pytest.mark.cluster
-
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):

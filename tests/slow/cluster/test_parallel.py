@@ -13,8 +13,6 @@ import pytest
 from tests.slow.cluster.harness import Cluster, Machine
 from tests.waiting import until
 
-pytestmark = pytest.mark.cluster
-
 CONFIG = "[cluster]\nkill_grace = 1\n[hosts.n1]\nslots = 2\n[hosts.n2]\nslots = 2\n"
 WIDE = ("-n", "4", "-R", "span[ptile=2]")
 OTHER = "$(tail -1 $LSB_DJOB_HOSTFILE)"

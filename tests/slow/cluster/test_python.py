@@ -3,13 +3,9 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 import xce
 from tests.fast.server.helpers import gated, release, started
 from tests.slow.cluster.harness import Cluster, Machine
-
-pytestmark = pytest.mark.cluster
 
 
 def test_waiting_events_and_output_outlast_the_leader(tmp_path, monkeypatch):

@@ -10,8 +10,6 @@ from tests.slow.cluster.network import Network
 from tests.waiting import until
 from xce.cluster.admin.plan import Plan
 
-pytestmark = pytest.mark.cluster
-
 NAMES = ("head1", "head2", "head3")
 
 

@@ -6,13 +6,10 @@ from collections import Counter
 from contextlib import suppress
 
 import psutil
-import pytest
 
 from tests.fast.server.helpers import background
 from tests.slow.cluster.harness import Cluster, Machine, _family, _processes_of, environment
 from tests.waiting import until
-
-pytestmark = pytest.mark.cluster
 
 ITEMS = 600
 CONFIG = '[cluster]\nkill_grace = "1s"\n[hosts."n[1-3]"]\nslots = 2\n'

@@ -12,8 +12,6 @@ from tests.waiting import until
 from xce.admin.backup import restore_node
 from xce.client.stop import is_running
 
-pytestmark = pytest.mark.cluster
-
 
 def test_replace_counts_and_lists_the_jobs_that_it_kills(tmp_path):
     with Cluster(tmp_path, config="[hosts.head]\nslots = 4\n[hosts.haed]\nslots = 4\n") as cluster:

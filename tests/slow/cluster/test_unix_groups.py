@@ -3,13 +3,9 @@
 import signal
 import subprocess
 
-import pytest
-
 from tests.slow.cluster import accounts
 from tests.slow.cluster.harness import Cluster, Machine
 from tests.waiting import until
-
-pytestmark = pytest.mark.cluster
 
 
 def test_members_are_found_and_a_new_leader_has_them():

@@ -18,8 +18,6 @@ from xce.protocol.requests import REQUESTS, Access
 from xce.protocol.sweeps import SweepSubmission
 from xce.sim.live import LiveCopy
 
-pytestmark = pytest.mark.cluster
-
 SECRET = "s3cr3t"
 DENIED = "permission denied"
 

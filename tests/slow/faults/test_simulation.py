@@ -17,7 +17,6 @@ from xce.standalone import engine as local_engine
 from xce.worker.launcher import log
 
 pytestmark = [
-    pytest.mark.faults,
     pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),  # of a process that was killed
 ]
 

@@ -23,7 +23,6 @@ def git_url():
     return f"git+{CHECKOUT.as_uri()}"
 
 
-@pytest.mark.install
 @pytest.mark.parametrize("source", [wheel_from_sdist, git_url])
 def test_an_installed_copy_runs_a_job_with_no_set_up(source, tmp_path):
     run(sys.executable, "-m", "venv", "venv")

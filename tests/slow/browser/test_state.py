@@ -13,7 +13,7 @@ from tests.fast.web.helpers import stopped
 from tests.waiting import until
 from xce.client.requests import request
 
-pytestmark = [pytest.mark.browser, pytest.mark.xce_cluster(hosts=2, slots=4)]
+pytestmark = pytest.mark.xce_cluster(hosts=2, slots=4)
 expect.set_options(timeout=60_000)
 
 

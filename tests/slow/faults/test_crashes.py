@@ -35,7 +35,7 @@ from xce.client.command import _describe_call
 from xce.client.requests import request
 from xce.client.stop import is_running
 
-pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("xce_cluster")]
+pytestmark = pytest.mark.usefixtures("xce_cluster")
 
 
 @pytest.mark.timeout(600)

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 from nats.aio.client import Client
 
-from tests.slow.cluster.nats_site import A, B, Site
+from tests.fast.cluster.nats_site import A, B, Site
 from xce.cluster.admin import certificates
 from xce.cluster.admin.nats import config
 from xce.cluster.admin.nats.server import Users

@@ -1,4 +1,4 @@
-"""`python -m tests.fast.fuzz SECONDS [TARGET...]` fuzzes each parser with atheris. Input that fails is saved, and
+"""`python -m tests.slow.fuzz SECONDS [TARGET...]` fuzzes each parser with atheris. Input that fails is saved, and
 named.
 """
 
@@ -78,7 +78,7 @@ def main(seconds="60", *names):
     failed = False
     for name in names or TARGETS:
         with tempfile.TemporaryDirectory(prefix="xce-fuzz-", dir=SCRATCH) as folder:
-            command = [sys.executable, "-m", "tests.fast.fuzz", "--in", folder, name, seconds]
+            command = [sys.executable, "-m", "tests.slow.fuzz", "--in", folder, name, seconds]
             result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
         lines = [line for line in result.stdout.splitlines() if not line.startswith("INFO:")]
         runs = next((line.split()[-1] for line in lines if "number_of_executed_units" in line), "no")

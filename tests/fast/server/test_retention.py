@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from tests.fast.server.conftest import home  # noqa: F401
 from tests.fast.server.helpers import attempt, bsub, finish, gated, release, run, started
 from tests.slow.faults.simulation.kernel import EPOCH
 from tests.slow.faults.simulation.users import Users
@@ -172,7 +171,7 @@ def test_the_spool_loses_only_old_output_of_jobs_that_have_ended(tmp_path):
     assert {str(path.relative_to(spool)) for path in spool.rglob("*")} == {"0", "1", "mine", *kept}
 
 
-def test_a_daemon_forgets_an_old_job_and_its_output(home, tmp_path, monkeypatch):  # noqa: F811
+def test_a_daemon_forgets_an_old_job_and_its_output(home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     home.mkdir(parents=True)
     (home / "xce.toml").write_text('[cluster]\nkeep_history = "1m"\n')

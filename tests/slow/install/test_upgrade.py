@@ -13,8 +13,6 @@ from xce.client.stop import is_running
 CHECKOUT = Path(__file__).parents[3]
 RELEASES = ["8077eb8"]
 
-pytestmark = pytest.mark.install
-
 
 def install(source):
     run("venv/bin/pip", "install", "--constraint", CHECKOUT / "constraints.txt", source)

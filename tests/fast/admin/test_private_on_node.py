@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.fast.cluster.test_setup import init, join
 from tests.fast.server.helpers import attempt, job_id, run
-from tests.slow.cluster.test_setup import init, join
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ solver = { shared = 2 }
 """
 MARKUP = "<img src=x onerror=alert(1)>\"'</td><script>alert(2)</script>"
 
-pytestmark = [pytest.mark.browser, pytest.mark.xce_cluster(hosts=2, slots=4, config=CONFIG)]
+pytestmark = pytest.mark.xce_cluster(hosts=2, slots=4, config=CONFIG)
 expect.set_options(timeout=60_000)
 
 

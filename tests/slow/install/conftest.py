@@ -1,0 +1,1 @@
+from tests.fast.server.conftest import _own_folder  # noqa: F401
