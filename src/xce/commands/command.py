@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from xce.commands.effects import Call, Effect, Out, Steps
 from xce.commands.parsing import Option, ParsedOption
@@ -15,8 +15,12 @@ from xce.model.job import Job
 from xce.model.spec import Request
 from xce.protocol.cluster import Cluster
 
+T = TypeVar("T")
+
 FAILURE = 255
 ROWS_IN_CHUNK = 400
+RECORDS_IN_STEP = 2000  # jobs that a command reads between two pauses
+PAUSE = Out("")  # prints nothing, and lets the daemon serve other clients
 
 _ALWAYS = (Option("-h", "", "print this help"), Option("-V", "", "print the version"))
 
@@ -74,6 +78,16 @@ def stream(rows: Iterable[str], header: str = "", size: int = ROWS_IN_CHUNK) -> 
         yield Out(("" if count else header) + "".join(chunk))
         count += len(chunk)
     return count
+
+
+def collect(items: Iterable[T]) -> Generator[Effect, Any, list[T]]:
+    """Build a list in steps, with a pause after each full step."""
+    rest, collected = iter(items), list[T]()
+    while True:
+        collected += (step := list(islice(rest, RECORDS_IN_STEP)))
+        if len(step) < RECORDS_IN_STEP:
+            return collected
+        yield PAUSE
 
 
 def error_message(message: str, error_suffix: str) -> str:

@@ -3,17 +3,21 @@
 The options of bhist and bacct that choose jobs by when they were submitted, started or ended.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
 from msgspec.structs import replace
 
 from xce.commands import values
-from xce.commands.command import CommandContext
+from xce.commands.command import PAUSE, RECORDS_IN_STEP, CommandContext
+from xce.commands.effects import Effect
 from xce.commands.parsing import Option
 from xce.config.schema import Config
 from xce.model.indices import Indices
-from xce.model.job import FINISHED, Job, State
+from xce.model.job import FINISHED, STARTED, WAITING, Job, State
 from xce.model.selection import JobRef, Selection
 from xce.util.text import to_label
 
@@ -40,7 +44,7 @@ class JobSelector:
     def __init__(
         self,
         context: CommandContext,
-        operands: list[str],
+        refs: Iterable[JobRef],
         states: frozenset[State] | None = None,
         since: float | None = None,
         *,
@@ -50,9 +54,9 @@ class JobSelector:
         self._is_cleaned = cleaned_test(context) if skip_cleaned else lambda _: False
         if skip_cleaned and since is None:
             since = _cleaned_before(context)
-        refs = dict.fromkeys(JobRef.parse(word) for operand in operands for word in operand.split() or [operand])
-        self.everything = JobRef(0) in refs
-        self.refs = [] if self.everything else list(refs)
+        unique = dict.fromkeys(refs)
+        self.everything = JobRef(0) in unique
+        self.refs = [] if self.everything else list(unique)
         self.missing: list[JobRef] = []
         config, given = context.cluster.config, {name: to_label(value) for name, value in context.values.items()}
         self.indices: Indices | None = None
@@ -80,13 +84,33 @@ class JobSelector:
         if not self.refs:
             yield from self._narrowed(self._context.cluster.select(self.selection))
         for ref in self.refs:
-            yield from self.records_of(ref)
+            yield from self._narrowed(filter(self.selection.matches, self._lookup(ref)))
 
-    def records_of(self, ref: JobRef) -> Iterable[Job]:
+    def find_refs(self, *, whole_arrays: bool) -> Generator[Effect, Any, list[JobRef]]:
+        """Return references to the jobs of `records`, with regular pauses however few jobs match."""
+        cluster, states = self._context.cluster, self.selection.states or FINISHED
+        groups: Iterable[tuple[int, Iterable[Job]]]
+        if self.refs:
+            groups = ((0, self._lookup(ref)) for ref in self.refs)
+        elif states & FINISHED:
+            groups = ((0, [job]) for job in cluster.select(self.selection))
+        else:  # filter here, so that jobs which do not match count towards a step
+            groups = groupby(cluster.select(Selection(states=WAITING | STARTED)), attrgetter("id"))
+        found: dict[JobRef, None] = {}
+        for count, (unfinished_id, jobs) in enumerate(groups, 1):
+            if count % RECORDS_IN_STEP == 0:
+                yield PAUSE
+                if unfinished_id:  # an array's elements may have moved to new records during the pause
+                    jobs = cluster.find(JobRef(unfinished_id))
+            for job in self._narrowed(filter(self.selection.matches, jobs)):
+                found[JobRef(job.id, None if whole_arrays else job.indices)] = None
+        return list(found)
+
+    def _lookup(self, ref: JobRef) -> list[Job]:
         found = [] if self._is_cleaned(ref) else self._context.cluster.find(ref)
         if not found:
             self.missing.append(ref)
-        return self._narrowed(filter(self.selection.matches, found))
+        return found
 
     def _narrowed(self, jobs: Iterable[Job]) -> Iterable[Job]:
         if self._group is not None:
@@ -97,6 +121,11 @@ class JobSelector:
             cut = (replace(job, indices=job.indices.split(wanted)[0]) for job in jobs if job.indices)
             jobs = (job for job in cut if job.indices)
         return jobs
+
+
+def parse_refs(operands: Iterable[str]) -> Iterator[JobRef]:
+    """Parse the job ids in a command's operands. One operand may hold several."""
+    return (JobRef.parse(word) for operand in operands for word in operand.split() or [operand])
 
 
 def clean_period(config: Config) -> float | None:

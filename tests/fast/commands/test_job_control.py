@@ -1,6 +1,8 @@
 import pytest
 
-from xce.commands.effects import Peek, Reconfigure
+from xce.commands import registry, selectors
+from xce.commands.command import PAUSE
+from xce.commands.effects import Call, Peek, Reconfigure
 
 
 def test_bkill_handles_each_id_whichever_fail(sh):
@@ -225,3 +227,34 @@ def test_badmin_keeps_the_comment_of_the_latest_action(sh):
     sh.start("work")
     assert '("upgrade")' in sh("bjobs -l 1").out
     assert "COMMENT" not in sh("bhosts -l").out
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bkill 0",
+        "bkill -J nosuch",
+        "bkill -s INT 0",
+        "bstop -q normal",
+        "bresume 0",
+        "btop 0",
+        "bswitch short 0",
+        "bmod -W 5 0",
+    ],
+)
+def test_the_search_for_jobs_lets_other_clients_in(sh, monkeypatch, line):
+    monkeypatch.setattr(selectors, "RECORDS_IN_STEP", 3)
+    sh.submit(*["work"] * 10)
+    sh(line)
+    assert sh.effects[:3] == [PAUSE] * 3
+    assert sh.effects[3].text
+
+
+def test_jobs_that_change_during_the_search_are_still_killed(sh, monkeypatch):
+    monkeypatch.setattr(selectors, "RECORDS_IN_STEP", 2)
+    sh.submit("work", "-J 'a[1-40]' work", "work", "work")
+    for effect in registry.run(Call("bkill", ["-q", "normal", "0"], "ann", "login"), sh.cluster.controller):
+        if effect == PAUSE:
+            sh.cluster.session()
+    sh.cluster.flush()
+    assert sh("bjobs").err == "No unfinished job found\n"

@@ -10,7 +10,7 @@ from xce.commands.lsf.output import display, text
 from xce.commands.lsf.output.job_fields import pend_time, shown_name
 from xce.commands.lsf.output.long_form import RULE, LongForm, elements
 from xce.commands.parsing import Option
-from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, JobSelector, earliest, in_periods
+from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, JobSelector, earliest, in_periods, parse_refs
 from xce.model.job import FINISHED, Job, State
 
 _BRIEF = "{:<8} {:<10} {:<12} {:>9} {:>7} {:>10} {:<11} {:<11} {}\n"
@@ -45,7 +45,7 @@ def _measures(job: Job, now: float) -> dict[str, float]:
 
 def _bacct(context: CommandContext) -> Steps:
     states = frozenset(state for flag, state in (("-d", State.DONE), ("-e", State.EXIT)) if context.has(flag))
-    selector = JobSelector(context, context.operands, states or FINISHED, earliest(context))
+    selector = JobSelector(context, parse_refs(context.operands), states or FINISHED, earliest(context))
     jobs = in_periods(context, selector.records())
     entry = _account if context.has("-l", "-UF") else _brief_row if context.has("-b") else None
     counts = dict.fromkeys(FINISHED, 0)

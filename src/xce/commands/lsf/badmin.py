@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from xce.commands import values
-from xce.commands.command import Command, CommandContext
+from xce.commands.command import PAUSE, RECORDS_IN_STEP, Command, CommandContext
 from xce.commands.conf_files import lsb_params, lsf_conf
 from xce.commands.effects import Out, ReadStatistics, Reconfigure, Statistics, Steps
 from xce.commands.lsf.output import text
@@ -21,7 +21,6 @@ from xce.model.job import FINISHED, WAITING, State
 from xce.model.selection import Selection
 from xce.util.text import one_line, suggestion
 
-_JOBS_IN_CHUNK = 5000
 _RULE = "-" * 78 + "\n"
 
 
@@ -38,8 +37,8 @@ def showstatus(context: CommandContext, _: list[str]) -> Steps:
         jobs[job.state] += job.count
         if job.state not in FINISHED:
             active_users.add(job.spec.request.user)
-        if number % _JOBS_IN_CHUNK == 0:
-            yield Out("")
+        if number % RECORDS_IN_STEP == 0:
+            yield PAUSE
     states = {
         "Running": jobs[State.RUN],
         "Suspended": jobs[State.SSUSP] + jobs[State.USUSP],

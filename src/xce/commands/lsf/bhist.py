@@ -8,7 +8,7 @@ from xce.commands.lsf.output import display, text
 from xce.commands.lsf.output.job_fields import exec_cwd, shown_name
 from xce.commands.lsf.output.long_form import JOBS_IN_CHUNK, LongForm, elements, ruled
 from xce.commands.parsing import Option
-from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, PERIODS, JobSelector, earliest, in_periods
+from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, PERIODS, JobSelector, earliest, in_periods, parse_refs
 from xce.config.schema import WEEK
 from xce.model.job import FINISHED, STARTED, WAITING, Event, EventKind, Job, State
 
@@ -67,7 +67,9 @@ def _bhist(context: CommandContext) -> Steps:
     since = (
         earliest(context) if context.has("-n", *PERIODS) else context.cluster.now - (hours * 3600 if hours else WEEK)
     )
-    selector = JobSelector(context, context.operands, states or (None if any_state else WAITING | STARTED), since)
+    selector = JobSelector(
+        context, parse_refs(context.operands), states or (None if any_state else WAITING | STARTED), since
+    )
     jobs = (job for record in in_periods(context, selector.records()) for job in elements(record))
     if context.has("-l", "-b", "-UF"):
         listed = yield from stream(ruled(_story(job, context) for job in jobs), size=JOBS_IN_CHUNK)

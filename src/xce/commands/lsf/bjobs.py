@@ -4,19 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
-from itertools import islice
 from math import inf
 from typing import Any
 
 from msgspec.structs import replace
 
-from xce.commands.command import FAILURE, ROWS_IN_CHUNK, Command, CommandContext, stream
+from xce.commands.command import FAILURE, ROWS_IN_CHUNK, Command, CommandContext, collect, stream
 from xce.commands.effects import Effect, Err, EstimateStarts, Out, StartTimes, Steps
 from xce.commands.lsf.output import display, long_form, reasons, text
 from xce.commands.lsf.output.formats import Format
 from xce.commands.lsf.output.job_fields import ESTIMATED_START, JOB_FIELDS, UNKNOWN, shown_name, shown_state
 from xce.commands.parsing import Option, clip
-from xce.commands.selectors import FILTERS, JOBS, RECENT, JobSelector
+from xce.commands.selectors import FILTERS, JOBS, RECENT, JobSelector, parse_refs
 from xce.config.schema import Config
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Job, State, Usage
@@ -26,7 +25,6 @@ from xce.util.text import one_line
 _HEADER = "USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME"  # after JOBID
 _ARRAY_HEADER = "JOBID       ARRAY_SPEC  OWNER   NJOBS PEND DONE  RUN EXIT SSUSP USUSP PSUSP\n"
 _ESTIMATE_IN_FIELD, _ESTIMATE_IN_LONG_FORM = 2.0, 0.1  # CPU seconds of simulation
-_RECORDS_IN_STEP = 2000
 _EXPLAINED_ROWS_IN_CHUNK = 50  # each may need an attempt at placement, and other clients wait meanwhile
 _PENDING_FLAGS = ("-p", "-p0", "-p1", "-p2", "-p3")
 
@@ -74,7 +72,11 @@ def _bjobs(context: CommandContext) -> Steps:
     by_id = bool(context.operands) and "0" not in context.operands
     since = context.cluster.now - (context.cluster.config.clean_period or RECENT)
     selector = JobSelector(
-        context, context.operands, states or (None if by_id else WAITING | STARTED), since, skip_cleaned=True
+        context,
+        parse_refs(context.operands),
+        states or (None if by_id else WAITING | STARTED),
+        since,
+        skip_cleaned=True,
     )
     layout = JOB_FIELDS.format(context, "-w", "-A", "-l", "-UF", "-sum", *_MORE_COLUMNS)
     if context.has("-json") and context.has("-noheader"):
@@ -84,9 +86,9 @@ def _bjobs(context: CommandContext) -> Steps:
     if context.has("-N"):
         records = _with_normalised_cpu_time(records, context.cluster.config, _cpu_factor(context))
     if context.cluster.config.strict_lsf and not selector.refs and not context.has("-A", "-sum"):
-        records = iter(sorted((yield from _copies(records)), key=partial(_lsf_order, context)))
+        records = iter(sorted((yield from collect(map(replace, records))), key=partial(_lsf_order, context)))
     if layout and context.has("-json"):
-        jobs = yield from _copies(records)  # their count comes first
+        jobs = yield from collect(map(replace, records))  # their count comes first
         errors = [{"JOBID": str(ref), "ERROR": f"Job <{ref}> is not found"} for ref in selector.missing]
         yield from stream(
             layout.json(_chosen_cells(jobs, context, layout, starts), sum(job.count for job in jobs), errors)
@@ -119,16 +121,6 @@ def _start_times(
         return {}
     pending = replace(selector.selection, states=frozenset({State.PEND}))
     return (yield EstimateStarts(pending, tuple(selector.refs), seconds)) or {}
-
-
-def _copies(records: Iterator[Job]) -> Generator[Effect, Any, list[Job]]:
-    """Read them all, and let the daemon serve others meanwhile."""
-    jobs: list[Job] = []
-    while True:
-        jobs += (step := list(map(replace, islice(records, _RECORDS_IN_STEP))))
-        if len(step) < _RECORDS_IN_STEP:
-            return jobs
-        yield Out("")
 
 
 def _lsf_order(context: CommandContext, job: Job) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ from xce.commands import values
 from xce.commands.command import Command, CommandContext
 from xce.commands.effects import Err, Out, Peek, Steps, Wait
 from xce.commands.parsing import Option
-from xce.commands.selectors import FILTERS, RECENT, JobSelector
+from xce.commands.selectors import FILTERS, RECENT, JobSelector, parse_refs
 from xce.model.dependency import job_ids
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
 from xce.protocol.cluster import Truth
@@ -42,7 +42,7 @@ def _bwait(context: CommandContext) -> Steps:
 def _bpeek(context: CommandContext) -> Steps:
     if len(context.operands) > 1:
         raise XceError("Give one job at a time")
-    selector = JobSelector(context, context.operands, since=context.cluster.now - RECENT)
+    selector = JobSelector(context, parse_refs(context.operands), since=context.cluster.now - RECENT)
     job = max(selector.records(), key=lambda job: (job.id, job.run is not None, job.index), default=None)
     if job is None:
         raise NoSuchJob(f"Job <{selector.missing[0]}> is not found") if selector.missing else NoSuchJob()

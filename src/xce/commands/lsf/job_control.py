@@ -2,16 +2,17 @@
 
 import re
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import islice
+from typing import Any
 
 from msgspec.structs import fields, replace
 
 from xce.commands import values
-from xce.commands.command import FAILURE, Command, CommandContext, error_message
-from xce.commands.effects import Err, Out, Steps
+from xce.commands.command import FAILURE, Command, CommandContext, collect, error_message
+from xce.commands.effects import Effect, Err, Out, Steps
 from xce.commands.parsing import Option, clip
-from xce.commands.selectors import FILTERS, JOBS, JobSelector, cleaned_test
+from xce.commands.selectors import FILTERS, JOBS, JobSelector, cleaned_test, parse_refs
 from xce.commands.submit.command_words import ends_in_background
 from xce.commands.submit.host_file import apply_host_file
 from xce.commands.submit.input_copy import copy_input
@@ -32,24 +33,26 @@ _STAT = {"run": frozenset({State.RUN}), "pend": WAITING, "susp": frozenset({Stat
 _NO_ID = "Job ID or one of '-J', '-u', '-q', '-g' and '-m' must be specified; 0 stands for all of your jobs"
 
 Action = Callable[[JobRef], None]
+Targets = Generator[Effect, Any, list[JobRef]]
 
 
-def _targets(context: CommandContext, operands: list[str], states: frozenset[State]) -> list[JobRef]:
-    """As in LSF, filters other than -J reach only the latest job that they match, unless the id 0 is given.
+def _targets(context: CommandContext, operands: list[str], states: frozenset[State]) -> Targets:
+    """Find the jobs that a command acts on, by LSF's rules. Other clients are served during a long search.
 
-    Beside any other id, -u, -q, -m and -J have no effect.
+    Filters other than -J select only the latest matching job, unless the id 0 is given. With any other id, -u, -q, -m
+    and -J have no effect.
     """
     if operands and "0" not in " ".join(operands).split():
-        given = [option for option in context.options if option.name not in ("-u", "-q", "-m", "-J")]
-        context = CommandContext(context.call, context.cluster, given, operands)
+        options = [option for option in context.options if option.name not in ("-u", "-q", "-m", "-J")]
+        context = CommandContext(context.call, context.cluster, options, operands)
     filtered = context.has("-stat", *(option.name for option in FILTERS))
     if not operands and not filtered:
         raise XceError(_NO_ID)
-    selector = JobSelector(context, operands, states, skip_cleaned=True)
+    selector = JobSelector(context, (yield from collect(parse_refs(operands))), states, skip_cleaned=True)
     if selector.refs and not filtered:
         return selector.refs
     in_part = context.has("-m", "-stat", "-q") or selector.indices is not None or any(r.indices for r in selector.refs)
-    refs = list(dict.fromkeys(JobRef(job.id, job.indices if in_part else None) for job in selector.records()))
+    refs = yield from selector.find_refs(whole_arrays=not in_part)
     if refs and not operands and not context.has("-J", "-stat"):
         latest = max(ref.id for ref in refs)
         refs = [ref for ref in refs if ref.id == latest]
@@ -59,8 +62,9 @@ def _targets(context: CommandContext, operands: list[str], states: frozenset[Sta
     return refs + selector.missing
 
 
-def _each(context: CommandContext, refs: list[JobRef], act: Action, reply: str, error_suffix: str = "") -> Steps:
-    """Act on every job, whichever of them fail."""
+def _each(context: CommandContext, targets: Targets, act: Action, reply: str, error_suffix: str = "") -> Steps:
+    """Apply `act` to each job in steps, print a line for each, and continue after errors."""
+    refs = yield from targets
     code, rest, is_cleaned = 0, iter(refs), cleaned_test(context)
     while step := list(islice(rest, JOBS_IN_STEP)):
         done, failed, cause = [], [], None
@@ -101,20 +105,24 @@ def _bkill(context: CommandContext) -> Steps:
     if context.has("-r"):
         raise XceError("-r cannot be used with -s")
     number = values.signal_number(context.values["-s"])
-    refs = _targets(context, context.operands, states)
+    targets = _targets(context, context.operands, states)
     return (
-        yield from _each(context, refs, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled")
+        yield from _each(context, targets, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled")
     )
 
 
 def _bstop(context: CommandContext) -> Steps:
-    refs = _targets(context, context.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
-    return _each(context, refs, lambda ref: context.cluster.stop(context.call.user, ref), "Job <{}> is being stopped")
+    targets = _targets(context, context.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
+    return _each(
+        context, targets, lambda ref: context.cluster.stop(context.call.user, ref), "Job <{}> is being stopped"
+    )
 
 
 def _bresume(context: CommandContext) -> Steps:
-    refs = _targets(context, context.operands, _SUSPENDED - {State.SSUSP})
-    return _each(context, refs, lambda ref: context.cluster.resume(context.call.user, ref), "Job <{}> is being resumed")
+    targets = _targets(context, context.operands, _SUSPENDED - {State.SSUSP})
+    return _each(
+        context, targets, lambda ref: context.cluster.resume(context.call.user, ref), "Job <{}> is being resumed"
+    )
 
 
 def _brequeue(context: CommandContext) -> Steps:
@@ -155,7 +163,7 @@ def _brun(context: CommandContext) -> Steps:
             context.call.user, ref, hosts, by_free_slots=context.has("-c"), ignore_run_windows=context.has("-f")
         )
 
-    return _each(context, [JobRef.parse(context.operands[0])], force, "Job <{}> is being forced to run.")
+    return _each(context, collect([JobRef.parse(context.operands[0])]), force, "Job <{}> is being forced to run.")
 
 
 def _hosts_with_tasks(text: str) -> dict[str, int | None]:
@@ -215,10 +223,12 @@ def _bmod(context: CommandContext) -> Steps:
         return changed
 
     # Here -J, -q and the like are changes, so only the operands choose jobs.
-    refs = _targets(CommandContext(context.call, context.cluster, [], context.operands), context.operands, _UNFINISHED)
+    targets = _targets(
+        CommandContext(context.call, context.cluster, [], context.operands), context.operands, _UNFINISHED
+    )
     reply = "Parameters of job <{}> are being changed"
     code = yield from _each(
-        context, refs, lambda ref: context.cluster.modify(context.call.user, ref, change), reply, BMOD.error_suffix
+        context, targets, lambda ref: context.cluster.modify(context.call.user, ref, change), reply, BMOD.error_suffix
     )
     if draft.warnings:
         yield Err(draft.warning_text())
