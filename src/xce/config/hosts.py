@@ -1,4 +1,4 @@
-"""The [hosts] and [host_groups] tables."""
+"""Reads the [hosts] and [host_groups] tables."""
 
 import re
 from collections.abc import Mapping
@@ -9,15 +9,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from xce.config import values as v
-from xce.config.schema import MAX_GPUS, Cpu, Gpu, Host, OwnerPolicy, Resource
-from xce.config.times import parse_windows
+from xce.config.keys import Ref, readers_of
+from xce.config.schema import MAX_CPUS, Cpu, Gpu, Host, HostHardware, Resource
 from xce.config.values import Invalid, Table, under
 from xce.resreq.errors import quote
 from xce.util.text import nearest
 
 MAX_HOSTS = 100_000
-MAX_SLOTS = 10_000_000
-MAX_CPUS = 8192
 SIMULATED_SLOTS = 8  # where there is no machine to take the number from
 LOCAL = "localhost"
 
@@ -28,7 +26,7 @@ _PROBED = {"mem": "mem", "swap": "swp", "tmp": "tmp"}
 
 
 def expand_names(pattern: str) -> list[str]:
-    """`n[08-10,12]` is n08, n09, n10 and n12. There may be several brackets."""
+    """Expand a host range: `n[08-10,12]` is n08, n09, n10 and n12. There may be several brackets."""
     pieces = re.split(r"\[([^\[\]]*)\]", pattern)
     ranges = [[_range(item) for item in piece.split(",")] for piece in pieces[1::2]]
     if prod(sum(len(numbers) for numbers, _ in items) for items in ranges) > MAX_HOSTS:
@@ -49,11 +47,12 @@ def _range(item: str) -> tuple[range, int]:
 def read_hosts(
     value: object, resources: Mapping[str, Resource], machine: Host | None, slots: int | None
 ) -> dict[str, Host]:
+    """Read a private or simulated cluster's hosts. `machine` is the local host, and `slots` overrides its slots."""
     declared = v.table(value)
     if machine and slots:
         machine = replace(machine, slots=slots)
     if not declared:
-        only = machine or (_host({"slots": slots}, _blank({"slots": slots}, None)) if slots else None)
+        only = machine or (_host({"slots": slots}, _defaults({"slots": slots}, None)) if slots else None)
         return {only.name: only} if only else {}
 
     read = _host_reader(resources)
@@ -65,9 +64,9 @@ def read_hosts(
             for name in expand_names(pattern):
                 if name in (LOCAL, local_name):
                     own = given | {"slots": slots} if slots else given
-                    host = _host(own, machine or _blank(own, None))
+                    host = _host(own, machine or _defaults(own, None))
                 else:
-                    template = template or _host(given, _blank(given, machine))
+                    template = template or _host(given, _defaults(given, machine))
                     host = replace(template, name=name)
                 if hosts.setdefault(host.name, host) is not host:
                     raise Invalid(f"host {host.name} is declared twice")
@@ -77,7 +76,7 @@ def read_hosts(
 
 
 def read_members(value: object, resources: Mapping[str, Resource], members: Mapping[str, Host]) -> dict[str, Host]:
-    """The hosts of many machines: those declared, then the other members. A table amends a member's probe."""
+    """Read a shared cluster's hosts: those declared, then the other members. A table overrides what was probed."""
     read = _host_reader(resources)
     hosts: dict[str, Host] = {}
     for pattern, table in v.table(value).items():
@@ -87,14 +86,17 @@ def read_members(value: object, resources: Mapping[str, Resource], members: Mapp
                 if name in hosts:
                     raise Invalid(f"host {name} is declared twice")
                 probed = members.get(name) or Host(name, slots=0, mem=0)
-                hosts[name] = _host(given, _with_known(probed, resources), strict=False)  # its GPUs may yet be found
+                base = _with_declared_resources(probed, resources)
+                hosts[name] = _host(given, base, strict=False)  # its GPUs may yet be found
             if len(hosts) > MAX_HOSTS:
                 raise Invalid(f"a cluster may have {MAX_HOSTS:,} hosts")
-    return hosts | {name: _with_known(host, resources) for name, host in members.items() if name not in hosts}
+    return hosts | {
+        name: _with_declared_resources(host, resources) for name, host in members.items() if name not in hosts
+    }
 
 
-def _with_known(host: Host, resources: Mapping[str, Resource]) -> Host:
-    """What a host once reported may since have been withdrawn, or given another type."""
+def _with_declared_resources(host: Host, resources: Mapping[str, Resource]) -> Host:
+    """Drop the resources that the host once reported, and that have since been removed or given another type."""
     if not host.resources:
         return host
     types = {"boolean": bool, "number": float, "string": str}
@@ -103,22 +105,11 @@ def _with_known(host: Host, resources: Mapping[str, Resource]) -> Host:
 
 
 def _host_reader(resources: Mapping[str, Resource]) -> v.Reader[Table]:
-    fields: dict[str, v.Reader[Any]] = {
-        "slots": v.whole(0, MAX_SLOTS),
-        **dict.fromkeys(("mem", "swap", "tmp", "gpu_mem"), v.size),
-        **dict.fromkeys(("type", "model", "gpu_model"), v.text),
-        "cpuf": v.positive(v.real),
-        "gpus": _listed_gpus,
-        **dict.fromkeys(_TOPOLOGY, v.whole(1, MAX_CPUS)),
-        "resources": lambda value: _resources(value, resources),
-        "closed": v.flag,
-        "dispatch_windows": lambda value: parse_windows(v.many(v.text)(value)),
-        "owner": _owner,
-    }
+    fields = readers_of(Host, HostHardware, refs={Ref.HOST_RESOURCES: lambda value: _resources(value, resources)})
     read = v.record(fields)
 
     def read_host(value: object) -> Table:
-        for key, item in v.table(value).items():  # two slips for which the nearest key would be a false lead
+        for key, item in v.table(value).items():  # two mistakes for which suggesting the nearest key would mislead
             if key not in fields and key in resources:
                 raise Invalid(f"a site's resource is given as resources = {{ {key} = ... }}", key)
             if isinstance(item, dict) and not nearest(key, fields):
@@ -126,26 +117,6 @@ def _host_reader(resources: Mapping[str, Resource]) -> v.Reader[Table]:
         return read(value)
 
     return read_host
-
-
-def _owner(value: object) -> OwnerPolicy:
-    def share(value: object) -> float:
-        if not 0 < v.real(value) <= 1:
-            raise v.expected("a share of the CPU, above 0 and at most 1, or false", value)
-        return v.real(value)
-
-    read = v.record(
-        {
-            "users": v.many(v.name),
-            "idle": lambda value: None if value is False else v.duration(value),
-            "load": lambda value: None if value is False else share(value),
-            "battery": v.flag,
-            "hours": lambda value: parse_windows(v.many(v.text)(value)),
-            "calm": v.duration,
-            "jobs": v.one_of("action", ("run", "keep_off", "suspend", "evict")),
-        }
-    )
-    return OwnerPolicy(**read(value))
 
 
 def _resources(value: object, resources: Mapping[str, Resource]) -> dict[str, bool | float | str]:
@@ -161,8 +132,8 @@ def _resources(value: object, resources: Mapping[str, Resource]) -> dict[str, bo
     return held
 
 
-def _blank(given: Table, machine: Host | None) -> Host:
-    """What a host has where its table is silent."""
+def _defaults(given: Table, machine: Host | None) -> Host:
+    """The values that a host has for the keys that its table leaves out."""
     if machine:
         return Host(LOCAL, machine.slots, machine.mem, machine.swap, machine.tmp, machine.type, machine.model)
     slots: int = given.get("slots", SIMULATED_SLOTS)
@@ -178,15 +149,6 @@ def _host(given: Table, base: Host, *, strict: bool = True) -> Host:
         resources=base.resources | host.resources,
         measured=base.measured - {resource for key, resource in _PROBED.items() if key in given},
     )
-
-
-def _listed_gpus(value: object) -> list[Table]:
-    if not isinstance(value, list):
-        return [{}] * v.whole(0, MAX_GPUS)(value)
-    if len(value) > MAX_GPUS:
-        raise Invalid(f"a host may have {MAX_GPUS} GPUs")
-    read = v.record({"id": lambda id: v.name(str(id) if type(id) is int else id), "model": v.text, "mem": v.size})
-    return [read(item) for item in value]
 
 
 def _gpus(given: Table, probed: tuple[Gpu, ...], strict: bool) -> tuple[Gpu, ...]:
@@ -207,10 +169,10 @@ def _gpus(given: Table, probed: tuple[Gpu, ...], strict: bool) -> tuple[Gpu, ...
 
 
 def _cpus(given: Table, slots: int) -> tuple[Cpu, ...]:
-    sockets: int = given.get("sockets", 1)
-    threads: int = given.get("threads", 1)
-    cores: int = given.get("cores", max(1, -(-slots // sockets)))
-    nodes, all_cores = given.get("numa", sockets), sockets * cores
+    shape = HostHardware(**{key: given[key] for key in _TOPOLOGY if key in given})
+    sockets, threads = shape.sockets, shape.threads
+    cores = shape.cores or max(1, -(-slots // sockets))
+    nodes, all_cores = shape.numa or sockets, sockets * cores
     if all_cores * threads > MAX_CPUS:
         raise Invalid(f"a host may have {MAX_CPUS:,} hardware threads")
     if all_cores % nodes or (nodes % sockets and sockets % nodes):

@@ -1,32 +1,30 @@
-"""The tables of the configuration file, and the references between them."""
+"""Loads a configuration file: reads each table by its declared keys, and checks the references between tables."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import ceil
-from typing import Any, get_args
+from typing import Any
 
 from msgspec.structs import replace
 
 from xce.config import users
 from xce.config import values as v
-from xce.config.hosts import LOCAL, MAX_SLOTS, HostNames, read_hosts, read_members
+from xce.config.hosts import LOCAL, HostNames, read_hosts, read_members
+from xce.config.keys import Ref, Refs, keys_of, readers_of, table_reader
 from xce.config.schema import (
-    Backfill,
+    MAX_SLOTS,
     Config,
-    Dimension,
     Host,
     Limit,
     Project,
     Queue,
+    QueueRole,
     Resource,
-    ShareLevel,
-    SizeUnit,
+    User,
     Weights,
 )
 from xce.config.source import Source
-from xce.config.times import parse_windows
 from xce.config.values import Invalid, Table, under
 from xce.model.errors import ConfigError
-from xce.model.indices import MAX_ELEMENTS
 from xce.resreq import Kind, Known, Scope, parse
 from xce.resreq.names import ALIASES, BUILT_IN, COUNTS, GPUS, RISING, SIZES, scale
 from xce.resreq.parsing.settings import NAME
@@ -34,63 +32,15 @@ from xce.resreq.parsing.settings import NAME
 DEFAULT_QUEUE = "normal"
 
 _TABLES = ("cluster", "resources", "hosts", "host_groups", "queues", "limits", "groups", "projects", "users", "score")
-_FILTERS = ("users", "except_users", "groups", "queues", "projects", "except_projects", "hosts")
 # Words that mean something else where a resource may stand: in rusage, and in a limit.
-_RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", "per", *_FILTERS)
-
-_NAMES = v.many(v.name)
-_PRIORITY = v.whole(-v.MAX_WHOLE)
-_SCOPE = v.one_of("scope", get_args(Scope))
-
-
-def _period(value: object) -> float:
-    """A client needs a moment to fetch a result, or to repeat a submission whose reply it lost."""
-    if v.duration(value) < 60:
-        raise v.expected('a duration of a minute or more, such as "30d"', value)
-    return v.duration(value)
-
-
-def _absolute_path(value: object) -> str:
-    if not v.text(value).startswith("/"):
-        raise v.expected('an absolute path, such as "/bin/bash"', value)
-    return v.text(value)
-
-
-_CLUSTER = v.record(
-    {
-        **dict.fromkeys(("name", "picker", "compute_unit"), v.name),
-        **dict.fromkeys(("allocators", "observers", "admins", "admin_groups"), _NAMES),
-        "backfill": v.one_of("kind of backfill", get_args(Backfill)),
-        "reservation_depth": v.whole(1),
-        "search_limit": v.whole(1),
-        "half_life": v.positive(v.duration),
-        **dict.fromkeys(("starvation_age", "kill_grace"), v.duration),
-        **dict.fromkeys(("job_report", "root_jobs", "strict_lsf"), v.flag),
-        "confine_jobs": v.flag,
-        "job_shell": _absolute_path,
-        "unit_for_limits": v.one_of("unit", get_args(SizeUnit)),
-        "clean_period": v.positive(v.duration),
-        "notify_command": v.text,
-        **dict.fromkeys(("keep_history", "keep_output"), _period),
-        "share_levels": v.many(v.one_of("level", get_args(ShareLevel))),
-        "shares": lambda value: value,  # read once the groups are known
-        "max_array_size": v.whole(1, MAX_ELEMENTS),
-        **dict.fromkeys(("max_pending_jobs", "max_pending_jobs_per_user"), v.whole()),
-    }
-)
-_RESOURCE = v.record(
-    {
-        "type": v.one_of("type", ("number", "boolean", "string")),
-        "shared": v.amount,
-        "per": _SCOPE,
-        "description": v.text,
-    }
-)
-_SCORE = v.record(dict.fromkeys(Weights.__struct_fields__, v.real))
+_RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", *keys_of(Limit))
 
 
 def read_config(data: bytes, source: str, machine: Host | None = None, slots: int | None = None) -> Config:
-    """Check a whole file. `source` names it in errors, `machine` is the local host, and `slots` overrides its slots."""
+    """Load a private or simulated cluster's file.
+
+    `source` names it in errors, `machine` is the local host, and `slots` overrides its slots.
+    """
     if slots is not None and not 1 <= slots <= MAX_SLOTS:
         raise ConfigError(f"The number of slots must be from 1 to {MAX_SLOTS:,}, not {slots}")
     file = Source(data, source)
@@ -101,7 +51,7 @@ def read_config(data: bytes, source: str, machine: Host | None = None, slots: in
 
 
 def read_cluster_config(data: bytes, source: str, members: Mapping[str, Host], name: str = "xce") -> Config:
-    """Check the file of a cluster of many machines, whose `members` are hosts whether it names them or not."""
+    """Load a shared cluster's file. Its `members` are hosts whether it names them or not."""
     file = Source(data, source)
     try:
         tables = file.tables()
@@ -129,7 +79,7 @@ def _read(
     else:
         hosts = section("hosts", lambda value: read_members(value, resources, members))
     host_names = section("host_groups", lambda value: HostNames(hosts, machine.name if machine else LOCAL, value))
-    groups, user_tables = section("groups", users.read_groups), each("users", users.USER)
+    groups, user_tables = section("groups", users.read_groups), each("users", table_reader(User))
     config = Config(
         hosts=hosts,
         queues={},
@@ -138,35 +88,46 @@ def _read(
         scopes=scopes,
         host_groups=host_names.groups,
         groups=groups,
-        projects={name: Project(**given) for name, given in each("projects", users.PROJECT).items()},
+        projects={name: Project(**given) for name, given in each("projects", table_reader(Project)).items()},
         user_shares={name: given["shares"] for name, given in user_tables.items() if "shares" in given},
         user_max_pending_jobs={
             name: given["max_pending_jobs"] for name, given in user_tables.items() if "max_pending_jobs" in given
         },
-        weights=Weights(**section("score", _SCORE)),
-        **{"root_jobs": members is None, **section("cluster", _CLUSTER)},
+        weights=Weights(**section("score", table_reader(Weights))),
+        root_jobs=members is None,
     )
     known = config.known_resources()
-    if "compute_unit" in tables.get("cluster", {}):
-        with under("cluster", "compute_unit"):
-            v.one_of("string resource", [name for name in known if known[name] is Kind.STRING])(config.compute_unit)
+    refs = _references(known, groups, host_names)
+    config = replace(config, **section("cluster", table_reader(Config, refs=refs)))
     if not config.allocators:
         raise Invalid("without an allocator no job could start", "cluster", "allocators")
     if not config.share_levels:
         raise Invalid("fair share needs a level: project, group or user", "cluster", "share_levels")
-    with under("cluster", "admin_groups"):
-        v.many(v.one_of("group", groups))(list(config.admin_groups))
-    read_shares = users.assignments(groups)
-    with under("cluster", "shares"):
-        config = replace(config, shares=read_shares(config.shares))
 
-    queues, default = section("queues", lambda value: _queues(value, known, host_names, read_shares))
+    queues, default = section("queues", lambda value: _queues(value, refs))
     if config.strict_lsf:  # LSF requeues without end unless the queue sets a limit
         limited = {name for name, keys in tables.get("queues", {}).items() if "max_requeues" in keys}
         queues = {n: q if n in limited else replace(q, max_requeues=v.MAX_WHOLE) for n, q in queues.items()}
     config = replace(config, queues=queues, default_queue=default)
-    limits = each("limits", _limit_reader(config, host_names))
+    limits = each("limits", _limit_reader(known, {**refs, Ref.QUEUES: v.many(v.one_of("queue", queues))}))
     return replace(config, limits=tuple(Limit(name, **given) for name, given in limits.items()))
+
+
+def _references(known: Known, groups: Collection[str], host_names: HostNames) -> Refs:
+    """The readers of the keys that refer to resources, groups and hosts."""
+
+    def requirement(value: object) -> str:
+        parse(v.text(value), known)
+        return v.text(value)
+
+    string_resource = v.one_of("string resource", [name for name in known if known[name] is Kind.STRING])
+    return {
+        Ref.GROUPS: v.many(v.one_of("group", groups)),
+        Ref.HOSTS: host_names.read,
+        Ref.REQUIREMENT: requirement,
+        Ref.SHARE_ASSIGNMENTS: users.assignments(groups),
+        Ref.STRING_RESOURCE: lambda value: string_resource(v.name(value)),
+    }
 
 
 def _resources(value: object) -> tuple[dict[str, Resource], dict[str, Scope]]:
@@ -176,13 +137,14 @@ def _resources(value: object) -> tuple[dict[str, Resource], dict[str, Scope]]:
         with under(written):
             name = GPUS if written == "gpus" else ALIASES.get(written, written)
             if name in BUILT_IN:
-                scopes[name] = built_in_scope(name, _RESOURCE(table))
+                scopes[name] = built_in_scope(name, table_reader(Resource)(table))
             else:
-                resources[name] = own_resource(name, _RESOURCE(table))
+                resources[name] = own_resource(name, table_reader(Resource)(table))
     return resources, scopes
 
 
 def built_in_scope(name: str, given: Table) -> Any:
+    """Check the table of a built-in resource, and return its `per`."""
     if name == "slots" or not (BUILT_IN[name] is Kind.CONSUMABLE or name in RISING):
         raise Invalid(f"{name} is built in; choose another name")
     if list(given) != ["per"]:
@@ -193,6 +155,7 @@ def built_in_scope(name: str, given: Table) -> Any:
 
 
 def own_resource(name: str, given: Table) -> Resource:
+    """Check the table of a resource that the site defines."""
     if not NAME.fullmatch(name):
         raise Invalid("a resource's name has letters, digits and underscores, and does not start with a digit")
     if name in _RESERVED:
@@ -206,37 +169,10 @@ def own_resource(name: str, given: Table) -> Resource:
     return resource
 
 
-def _queues(
-    value: object, known: Known, host_names: HostNames, read_shares: v.Reader[Table]
-) -> tuple[dict[str, Queue], str]:
+def _queues(value: object, refs: Refs) -> tuple[dict[str, Queue], str]:
+    """Return the queues, and the name of the default one."""
     tables = v.table(value) or {DEFAULT_QUEUE: {}}
-
-    def requirement(value: object) -> str:
-        parse(v.text(value), known)
-        return v.text(value)
-
-    read = v.record(
-        {
-            "priority": _PRIORITY,
-            **dict.fromkeys(("default", "open", "active", "exclusive"), v.flag),
-            "description": v.text,
-            "requirement": requirement,
-            "picker": v.name,
-            "shares": read_shares,
-            **dict.fromkeys(("accept_interval", "scheduling_delay"), v.duration),
-            **dict.fromkeys(("users", "except_users"), _NAMES),
-            "hosts": host_names.read,
-            **dict.fromkeys(("run_windows", "dispatch_windows"), lambda value: parse_windows(v.many(v.text)(value))),
-            **dict.fromkeys(("default_run_limit", "max_run_limit"), v.whole_seconds),
-            **dict.fromkeys(("default_mem_limit", "max_mem_limit"), v.positive(v.size)),
-            "max_tasks": v.whole(1),
-            "preempts": v.many(v.one_of("queue", tables)),
-            "when_preempted": v.one_of("action", ("suspend", "requeue")),
-            **dict.fromkeys(("requeue_exit_codes", "exclusive_requeue_codes"), v.many(v.whole(1, 255))),
-            "max_requeues": v.whole(),
-            "memory_retry": v.real,
-        }
-    )
+    read = table_reader(Queue, QueueRole, refs={**refs, Ref.QUEUES: v.many(v.one_of("queue", tables))})
     given = v.named(read, tables)
     defaults = [name for name, keys in given.items() if keys.pop("default", False)]
     if len(defaults) > 1:
@@ -260,27 +196,19 @@ def _check_queue(queue: Queue, queues: Mapping[str, Queue]) -> None:
             raise Invalid(f"this is more than max_{limit}", f"default_{limit}")
     for name in queue.preempts:
         if queues[name].priority >= queue.priority:
-            message = f"{name} has priority {queues[name].priority}; only a queue below {queue.priority} can give way"
+            message = (
+                f"{name} has priority {queues[name].priority}; only a queue below {queue.priority} can be preempted"
+            )
             raise Invalid(message, "preempts")
     if queue.memory_retry is not None and queue.memory_retry <= 1:
         raise Invalid("this multiplies a job's memory, so it must be more than 1", "memory_retry")
 
 
-def _limit_reader(config: Config, host_names: HostNames) -> v.Reader[Table]:
-    known = config.known_resources()
+def _limit_reader(known: Known, refs: Refs) -> v.Reader[Table]:
     resources = {name: name for name in ("jobs", *known) if known.get(name) in (None, Kind.CONSUMABLE, Kind.SHARED)}
     resources |= {"gpus": GPUS, "swap": "swp"}
-    read_keys = v.record(
-        {
-            **{key: _units_reader(resource) for key, resource in resources.items()},
-            **dict.fromkeys(("users", "except_users"), _NAMES),
-            "groups": v.many(v.one_of("group", config.groups)),
-            "queues": v.many(v.one_of("queue", config.queues)),
-            **dict.fromkeys(("projects", "except_projects"), _NAMES),
-            "hosts": host_names.read,
-            "per": v.many(v.one_of("dimension", get_args(Dimension))),
-        }
-    )
+    amount_readers = {key: _units_reader(resource) for key, resource in resources.items()}
+    read_keys = v.record(amount_readers | readers_of(Limit, refs=refs))
 
     def read(value: object) -> Table:
         given = read_keys(value)

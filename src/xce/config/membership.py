@@ -1,4 +1,4 @@
-"""What a cluster of many machines knows beside its file, and without which the file cannot be read."""
+"""A shared cluster's membership, which is needed to load its configuration file."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,9 +8,11 @@ from xce.config.schema import Config, Host
 
 
 class Membership(Struct, frozen=True):
+    """The name, nodes and administrator of a shared cluster, which come from its journal and not from its file."""
+
     name: str  # the cluster's, unless the file gives another
     hosts: dict[str, Host]  # as they were probed
-    revoked: frozenset[str]  # the file may go on naming these, or else revoking a host would make it wrong
+    revoked: frozenset[str]  # the file may still name these, so that revoking a host does not invalidate it
     admin: str  # who runs the leader
     controllers: tuple[str, ...] = ()
 

@@ -1,10 +1,17 @@
-"""A cluster's configuration, after it has been read and checked. Times are seconds and sizes are bytes."""
+"""A cluster's configuration, and the declaration of every key of its file. Times are seconds and sizes are bytes.
 
-from typing import Literal
+A field with a `Key` is a key of the file, and the docstring below it is its row in the manual: see `xce.config.keys`.
+These structures are sent between processes, and plugins see `Queue`, so a field keeps its name and its place.
+"""
+
+from typing import Annotated, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from xce.config import values as v
+from xce.config.keys import Key, Ref, table_reader
+from xce.config.times import WEEK
 from xce.model.changes import UnixMembers
 from xce.model.errors import NoSuchQueue, XceError
 from xce.model.indices import MAX_ELEMENTS
@@ -14,19 +21,28 @@ from xce.resreq.tree import Scope
 from xce.util.text import suggestion
 
 Backfill = Literal["none", "greedy", "easy"]
+BusyAction = Literal["run", "keep_off", "suspend", "evict"]
 Dimension = Literal["user", "group", "queue", "project", "host"]
+PreemptAction = Literal["suspend", "requeue"]
+ResourceType = Literal["number", "boolean", "string"]
 ShareLevel = Literal["project", "group", "user"]
 SizeUnit = Literal["KB", "MB", "GB", "TB", "PB", "EB"]
 
-WEEK = 7 * 24 * 3600
+MAX_SLOTS = 10_000_000
+MAX_CPUS = 8192
 MAX_GPUS = 62
 _HOSTS_TO_SUGGEST = 2000
 
 
 class Gpu(Struct, frozen=True):
-    id: str  # as CUDA_VISIBLE_DEVICES names it
-    model: str = ""
-    memory: int = 0
+    """One GPU of a host."""
+
+    id: Annotated[str, Key(v.name_or_number, "the probed one, or its place")]
+    """As `CUDA_VISIBLE_DEVICES` names it."""
+    model: Annotated[str, Key(v.text, "`gpu_model`")] = ""
+    """Its model."""
+    memory: Annotated[int, Key(v.size, "`gpu_mem`", name="mem")] = 0
+    """Its memory."""
 
 
 class Cpu(Struct, frozen=True):
@@ -39,70 +55,168 @@ class Cpu(Struct, frozen=True):
 
 
 class OwnerPolicy(Struct, frozen=True):
-    """When a borrowed host is busy, and what then becomes of ordinary jobs."""
+    """When a borrowed workstation counts as busy, and what then happens to ordinary jobs on it."""
 
-    users: tuple[str, ...] = ()  # who may say so themselves
-    idle: float | None = 600  # since the last key press
-    load: float | None = 0.5  # the share of its CPU that other programs may use
-    battery: bool = True
-    hours: tuple[tuple[int, int], ...] = ()  # as a queue's run windows
-    calm: float = 120  # from the last sign of its owner until it is idle again
-    jobs: Literal["run", "keep_off", "suspend", "evict"] = "run"
+    users: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """Who may run `xce owner busy` for it, besides the administrators."""
+    idle: Annotated[float | None, Key(v.or_false(v.duration))] = 600
+    """Busy until its terminals and its desktop (by logind's idle hint) have been idle this long. `false`: never."""
+    load: Annotated[float | None, Key(v.or_false(v.cpu_share))] = 0.5
+    """Busy once programs that are not XCE's have used this share of its CPU for 15 s. `false`: never."""
+    battery: Annotated[bool, Key(v.flag)] = True
+    """Busy while on battery."""
+    hours: Annotated[tuple[tuple[int, int], ...], Key(v.windows)] = ()
+    """Busy in these windows, by the controller's clock."""
+    calm: Annotated[float, Key(v.duration)] = 120
+    """It stays busy this long after the last sign of activity, load or battery, so that it does not flap."""
+    jobs: Annotated[BusyAction, Key(v.choice("action", BusyAction))] = "run"
+    """What happens to ordinary jobs while it is busy. With `keep_off` none starts, and `evict` requeues them."""
+
+
+_GPU_TABLE, _OWNER_TABLE = table_reader(Gpu), table_reader(OwnerPolicy)
+
+
+def _read_gpus(value: object) -> list[v.Table]:
+    """Read a count or a list of GPUs as tables, each of which amends a probed GPU."""
+    if not isinstance(value, list):
+        return [{}] * v.whole(0, MAX_GPUS)(value)
+    if len(value) > MAX_GPUS:
+        raise v.Invalid(f"a host may have {MAX_GPUS} GPUs")
+    return list(map(_GPU_TABLE, value))
+
+
+def _read_owner(value: object) -> OwnerPolicy:
+    return OwnerPolicy(**_OWNER_TABLE(value))
 
 
 class Host(Struct, frozen=True):
+    """An execution host: `[hosts.NAME]`, over what was probed."""
+
     name: str
-    slots: int
-    mem: int
-    swap: int = 0
-    tmp: int = 0
-    type: str = "X86_64"
-    model: str = "generic"
-    cpuf: float = 1.0
-    gpus: tuple[Gpu, ...] = ()
+    slots: Annotated[int, Key(v.whole(0, MAX_SLOTS), "probed")]
+    """Tasks that may run at once. `xce up --slots` overrides it for this machine."""
+    mem: Annotated[int, Key(v.size, "probed")]
+    """Memory. Where it is probed, other programs' use counts against it; where it is given, only reservations do."""
+    swap: Annotated[int, Key(v.size, "probed")] = 0
+    """Swap space, counted as `mem` is."""
+    tmp: Annotated[int, Key(v.size, "probed")] = 0
+    """Temporary disk space, counted as `mem` is."""
+    type: Annotated[str, Key(v.text, "probed")] = "X86_64"
+    """The host type, for `select` and `same`."""
+    model: Annotated[str, Key(v.text, "probed")] = "generic"
+    """The host model, for `select` and `same`."""
+    cpuf: Annotated[float, Key(v.positive(v.real))] = 1.0
+    """Relative speed: LSF's CPU factor."""
+    gpus: Annotated[tuple[Gpu, ...], Key(_read_gpus, "probed")] = ()
+    """A count, or a list of [GPU tables](#hostsnamegpus) such as `[{ id = "0", model = "A100", mem = "80G" }]`."""
     cpus: tuple[Cpu, ...] = ()  # empty: one socket with a core for each slot
-    resources: dict[str, bool | float | str] = {}
-    closed: bool = False
-    measured: frozenset[str] = frozenset()  # of mem, swp and tmp: those probed, so that other programs' use counts
-    owner: OwnerPolicy | None = None
-    dispatch_windows: tuple[tuple[int, int], ...] = ()  # as a queue's
+    resources: Annotated[dict[str, bool | float | str], Key(Ref.HOST_RESOURCES)] = {}
+    """Values of the site's resources: `{ bigmem = true, scratch = 500 }`."""
+    closed: Annotated[bool, Key(v.flag)] = False
+    """True: no job starts here."""
+    measured: frozenset[str] = frozenset()  # of mem, swp and tmp: those that were probed
+    owner: Annotated[OwnerPolicy | None, Key(_read_owner)] = None
+    """The [table](#hostsnameowner) that says when a borrowed workstation is busy."""
+    dispatch_windows: Annotated[tuple[tuple[int, int], ...], Key(v.windows, "always")] = ()
+    """When jobs start here. Outside them the host is `closed_Wind`, and its jobs run on."""
+
+
+class HostHardware(Struct, frozen=True):
+    """The keys of `[hosts.NAME]` from which `Host.cpus` and `Host.gpus` are built."""
+
+    sockets: Annotated[int, Key(v.whole(1, MAX_CPUS))] = 1
+    """CPU sockets, for `affinity`."""
+    numa: Annotated[int | None, Key(v.whole(1, MAX_CPUS), "one for each socket")] = None
+    """NUMA nodes."""
+    cores: Annotated[int | None, Key(v.whole(1, MAX_CPUS), "enough for the slots")] = None
+    """Cores in a socket."""
+    threads: Annotated[int, Key(v.whole(1, MAX_CPUS))] = 1
+    """Hardware threads in a core."""
+    gpu_model: Annotated[str | None, Key(v.text, "probed")] = None
+    """The model of each GPU that does not give its own."""
+    gpu_mem: Annotated[int | None, Key(v.size, "probed")] = None
+    """The memory of each GPU that does not give its own."""
 
 
 class Resource(Struct, frozen=True):
-    type: Literal["number", "boolean", "string"]
-    shared: float | None = None  # the cluster-wide amount; None: each host has its own
-    per: Scope | None = None  # what rusage means without a suffix; None: job if shared, else host
-    description: str = ""
+    """A resource that the site defines: `[resources.NAME]`."""
+
+    type: Annotated[ResourceType, Key(v.choice("type", ResourceType), "required without `shared`")]
+    """Jobs can reserve a number."""
+    shared: Annotated[float | None, Key(v.amount)] = None
+    """The amount that the whole cluster shares, such as licences; implies `"number"`. Without it, each host has its
+    own."""
+    per: Annotated[Scope | None, Key(v.choice("scope", Scope), "job if shared, else host")] = None
+    """What `rusage` means without a suffix."""
+    description: Annotated[str, Key(v.text)] = ""
+    """Shown by `lsinfo`."""
 
 
 class Queue(Struct, frozen=True):
+    """A queue: `[queues.NAME]`. Windows are [start, end) in seconds since Monday 00:00, local time."""
+
     name: str
-    priority: int = 30
-    description: str = ""
-    open: bool = True  # takes submissions
-    active: bool = True  # starts jobs
-    requirement: str = ""
-    picker: str | None = None  # None: the cluster's
-    accept_interval: float = 0  # between two of this queue's starts on one host
-    scheduling_delay: float = 0  # between a submission and its first session
-    users: tuple[str, ...] = ()  # users or groups; empty: all
-    except_users: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()  # hosts or host groups; empty: all
-    run_windows: tuple[tuple[int, int], ...] = ()  # [start, end) in seconds since Monday 00:00, local time
-    exclusive: bool = True  # whether jobs may ask for whole hosts, sockets or compute units
-    default_run_limit: int | None = None
-    max_run_limit: int | None = None
-    default_mem_limit: int | None = None
-    max_mem_limit: int | None = None
-    max_tasks: int | None = None
-    preempts: tuple[str, ...] = ()  # queues of lower priority whose jobs give way to this one's
-    when_preempted: Literal["suspend", "requeue"] = "suspend"
-    requeue_exit_codes: tuple[int, ...] = ()
-    max_requeues: int = 5  # automatic ones, for each job
-    memory_retry: float | None = None  # after a memory kill, run again with this many times the memory
-    shares: dict[str, float] = {}  # share assignments: by user, `group`, `group@`, `default` or `others`
-    dispatch_windows: tuple[tuple[int, int], ...] = ()  # as `run_windows`, but they only keep jobs from starting
-    exclusive_requeue_codes: tuple[int, ...] = ()  # exit codes after which a job runs again on another host
+    priority: Annotated[int, Key(v.priority)] = 30
+    """Higher queues are served first."""
+    description: Annotated[str, Key(v.text)] = ""
+    """Shown by `bqueues -l`."""
+    open: Annotated[bool, Key(v.flag)] = True
+    """Takes submissions."""
+    active: Annotated[bool, Key(v.flag)] = True
+    """Starts jobs."""
+    requirement: Annotated[str, Key(Ref.REQUIREMENT)] = ""
+    """[Merged](requirements.md#merging) into each job's. Its `rusage` is a default, not a ceiling."""
+    picker: Annotated[str | None, Key(v.name, "the cluster's")] = None
+    """The sort order of its jobs."""
+    accept_interval: Annotated[float, Key(v.duration)] = 0
+    """The least time between two of its starts on one host."""
+    scheduling_delay: Annotated[float, Key(v.duration)] = 0
+    """How long a new job waits before it is considered."""
+    users: Annotated[tuple[str, ...], Key(v.names, "all")] = ()
+    """Users and groups who may submit."""
+    except_users: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """Users and groups among `users` who may not submit."""
+    hosts: Annotated[tuple[str, ...], Key(Ref.HOSTS, "all")] = ()
+    """Where its jobs may run."""
+    run_windows: Annotated[tuple[tuple[int, int], ...], Key(v.windows, "always")] = ()
+    """When jobs run. Running jobs are suspended while all are closed, unless they have `bsub -s`."""
+    exclusive: Annotated[bool, Key(v.flag)] = True
+    """Whether jobs may use `-x` and `cu[excl]`."""
+    default_run_limit: Annotated[int | None, Key(v.whole_seconds, "the maximum")] = None
+    """For jobs without `-W`."""
+    max_run_limit: Annotated[int | None, Key(v.whole_seconds)] = None
+    """A larger `-W` is refused."""
+    default_mem_limit: Annotated[int | None, Key(v.positive(v.size), "the maximum")] = None
+    """For jobs without `-M`."""
+    max_mem_limit: Annotated[int | None, Key(v.positive(v.size))] = None
+    """A larger `-M` is refused."""
+    max_tasks: Annotated[int | None, Key(v.whole(1))] = None
+    """A larger `-n` is refused; a range is cut to it."""
+    preempts: Annotated[tuple[str, ...], Key(Ref.QUEUES)] = ()
+    """Queues of lower priority whose jobs this one's may preempt."""
+    when_preempted: Annotated[PreemptAction, Key(v.choice("action", PreemptAction))] = "suspend"
+    """What happens to this queue's jobs when they are preempted."""
+    requeue_exit_codes: Annotated[tuple[int, ...], Key(v.exit_codes)] = ()
+    """Exit codes after which a job runs again."""
+    max_requeues: Annotated[int, Key(v.whole())] = 5
+    """Automatic reruns of one job. Under `strict_lsf` there is no default limit, and a job that reaches one is held."""
+    memory_retry: Annotated[float | None, Key(v.real)] = None
+    """After a memory kill, run again with this many times the memory, up to `max_mem_limit`."""
+    shares: Annotated[dict[str, float], Key(Ref.SHARE_ASSIGNMENTS, "the cluster's")] = {}
+    """[Share assignments](../admin/fair-share.md#share-assignments) for this queue. They imply `picker =
+    "fairshare"`."""
+    dispatch_windows: Annotated[tuple[tuple[int, int], ...], Key(v.windows, "always")] = ()
+    """When jobs start. Running jobs go on while all are closed."""
+    exclusive_requeue_codes: Annotated[tuple[int, ...], Key(v.exit_codes)] = ()
+    """Exit codes after which a job runs again on another host, as LSF's `EXCLUDE()`. A parallel job may get the same
+    hosts."""
+
+
+class QueueRole(Struct, frozen=True):
+    """The key of `[queues.NAME]` that sets `Config.default_queue`."""
+
+    default: Annotated[bool, Key(v.flag)] = False
+    """True for the queue of jobs without `-q`. Otherwise that is `normal`, or the first."""
 
 
 def queue_exit_values(queue: Queue) -> str:
@@ -114,26 +228,42 @@ def queue_exit_values(queue: Queue) -> str:
 
 
 class Limit(Struct, frozen=True):
-    """A ceiling on the jobs that match every non-empty list: on their sum, or on each value of the `per` dimensions."""
+    """A resource allocation limit: `[limits.NAME]`. It applies to the jobs that match every non-empty list."""
 
     name: str
     amounts: dict[str, int]  # `slots`, `jobs` or a resource, in the units of `resreq.names.scale`
-    users: tuple[str, ...] = ()
-    groups: tuple[str, ...] = ()
-    queues: tuple[str, ...] = ()
-    projects: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()  # hosts or host groups
-    per: tuple[Dimension, ...] = ()
-    except_users: tuple[str, ...] = ()  # users or groups
-    except_projects: tuple[str, ...] = ()
+    users: Annotated[tuple[str, ...], Key(v.names, "all")] = ()
+    """Users and groups whose jobs count."""
+    groups: Annotated[tuple[str, ...], Key(Ref.GROUPS, "all")] = ()
+    """Groups whose jobs count."""
+    queues: Annotated[tuple[str, ...], Key(Ref.QUEUES, "all")] = ()
+    """Queues whose jobs count."""
+    projects: Annotated[tuple[str, ...], Key(v.names, "all")] = ()
+    """Projects whose jobs count."""
+    hosts: Annotated[tuple[str, ...], Key(Ref.HOSTS, "all")] = ()
+    """Hosts on which jobs count."""
+    per: Annotated[tuple[Dimension, ...], Key(v.many(v.choice("dimension", Dimension)))] = ()
+    """Each user, group and so on gets the whole amount. Once the file declares a project, those that it neither
+    declares nor lists in the limit count as `default`."""
+    except_users: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """Users and groups whose jobs do not count."""
+    except_projects: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """Projects whose jobs do not count."""
 
 
 class Group(Struct, frozen=True):
-    members: tuple[str, ...] = ()  # those in the file, and then `from_unix`
-    shares: float = 1.0
-    member_shares: dict[str, float] = {}  # share assignments that divide what an assignment gives this group
-    max_pending_jobs: int | None = None  # of all members together
-    unix_groups: tuple[str, ...] = ()
+    """A user group: `[groups.NAME]`. `members` holds those of the file, and then `from_unix`."""
+
+    members: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """User names. Without `-G`, a user's share is in the first group that lists them."""
+    shares: Annotated[float, Key(v.shares)] = 1.0
+    """Its weight in fair share."""
+    member_shares: Annotated[dict[str, float], Key(Ref.SHARE_ASSIGNMENTS)] = {}
+    """[Share assignments](../admin/fair-share.md#share-assignments) within the group."""
+    max_pending_jobs: Annotated[int | None, Key(v.whole(), "no limit")] = None
+    """The most pending jobs of all members together."""
+    unix_groups: Annotated[tuple[str, ...], Key(v.many(v.unix_group))] = ()
+    """[UNIX or LDAP groups](../admin/fair-share.md#unix-and-ldap-groups) whose users are members too."""
     from_unix: tuple[str, ...] = ()  # the members that only `unix_groups` brought in
 
     def admits(self, user: str) -> bool:
@@ -147,25 +277,46 @@ class Group(Struct, frozen=True):
 
 
 class Project(Struct, frozen=True):
-    priority: int = 0
-    shares: float = 1.0
-    members: tuple[str, ...] | None = None  # users or groups; None: all
+    """A project, as `bsub -P` names it: `[projects.NAME]`."""
+
+    priority: Annotated[int, Key(v.priority)] = 0
+    """Within a queue, `fcfs` serves higher projects first."""
+    shares: Annotated[float, Key(v.shares)] = 1.0
+    """Its weight in fair share."""
+    members: Annotated[tuple[str, ...] | None, Key(v.names, "all")] = None
+    """Users and groups who may name it with `-P`."""
+
+
+class User(Struct, frozen=True):
+    """The keys of `[users.NAME]`, which go into `Config.user_shares` and `Config.user_max_pending_jobs`."""
+
+    shares: Annotated[float | None, Key(v.shares, "`1.0`")] = None
+    """The user's weight in fair share."""
+    max_pending_jobs: Annotated[int | None, Key(v.whole(), "`max_pending_jobs_per_user`")] = None
+    """The most pending jobs of this user."""
 
 
 class Weights(Struct, frozen=True):
-    """Of the terms in a host's score."""
+    """The weights of the terms in a host's score: `[score]`."""
 
-    perf: float = 1.0
-    load: float = 0.3
-    mem: float = 0.2
-    spread: float = 0.0
+    perf: Annotated[float, Key(v.real)] = 1.0
+    """`cpuf`, over the fastest host's."""
+    load: Annotated[float, Key(v.real)] = 0.3
+    """The share of the CPU that is idle with one more task on it."""
+    mem: Annotated[float, Key(v.real)] = 0.2
+    """The share of the memory that is free."""
+    spread: Annotated[float, Key(v.real)] = 0.0
+    """Free slots, over the largest host's slots. A negative weight packs jobs."""
 
 
 class Config(Struct, frozen=True):
+    """The whole configuration. Its own keys are those of `[cluster]`; its other fields hold the other tables."""
+
     hosts: dict[str, Host]  # a host's place here is its id
     queues: dict[str, Queue]
     default_queue: str
-    name: str = "xce"
+    name: Annotated[str, Key(v.name, '`"xce"`, or as given to `xce cluster init`')] = "xce"
+    """The cluster's name."""
     resources: dict[str, Resource] = {}  # the site's own
     scopes: dict[str, Scope] = {}  # what rusage means without a suffix, for built-in resources
     limits: tuple[Limit, ...] = ()
@@ -173,38 +324,72 @@ class Config(Struct, frozen=True):
     groups: dict[str, Group] = {}
     projects: dict[str, Project] = {}
     user_shares: dict[str, float] = {}
-    admins: tuple[str, ...] = ()
-    root_jobs: bool = True  # in a cluster of many machines, false unless the file says otherwise
+    admins: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """Users who may act on everyone's jobs, hosts and queues. Whoever starts the daemon is one."""
+    root_jobs: Annotated[bool, Key(v.flag, "`false` on a cluster, `true` on one machine")] = True
+    """Whether root may submit jobs: see [security](../admin/security.md)."""
     weights: Weights = Weights()
-    picker: str = "fcfs"
-    allocators: tuple[str, ...] = ("serial", "parallel")  # the first that accepts a request places it
-    observers: tuple[str, ...] = ()
-    backfill: Backfill = "easy"
-    reservation_depth: int = 1
-    search_limit: int = 20_000  # steps of backtracking in one attempt
-    half_life: float = WEEK  # of past use, in fair share
-    starvation_age: float = 24 * 3600  # past it, `smallest` lets a job go first
-    compute_unit: str = "rack"  # the string resource that `cu` means without a type
-    kill_grace: float = 10  # between the signals that end a job
-    job_report: bool = True
-    strict_lsf: bool = False  # LSF's behaviour wherever XCE's default is gentler
-    confine_jobs: bool = False  # to their CPU share and their GPUs, by cgroups
-    job_shell: str | None = None  # runs shell text and scripts without #!; None: bash in its sh mode, else /bin/sh
-    unit_for_limits: SizeUnit = "MB"  # of a bare size in a job's limits and requirements
-    clean_period: float | None = None  # how long bjobs knows a finished job; None: as long as its history is kept
-    notify_command: str | None = None
-    keep_history: float | None = None  # after a job's end; None: for good
-    keep_output: float | None = None
-    controllers: tuple[str, ...] | None = None  # the machines that can lead a cluster of many; not a key of the file
-    share_levels: tuple[ShareLevel, ...] = ("project", "group", "user")
-    shares: dict[str, float] = {}  # share assignments, for the queues that have none
-    max_array_size: int = MAX_ELEMENTS
-    max_pending_jobs: int | None = None  # of all users together
-    max_pending_jobs_per_user: int | None = None
+    picker: Annotated[str, Key(v.name)] = "fcfs"
+    """The sort order of jobs within a queue: `"fcfs"`, `"fairshare"`, `"smallest"` or a plugin's name."""
+    allocators: Annotated[tuple[str, ...], Key(v.names)] = ("serial", "parallel")
+    """The first that accepts a request places it."""
+    observers: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """Plugins that are told of events."""
+    backfill: Annotated[Backfill, Key(v.choice("kind of backfill", Backfill))] = "easy"
+    """Behind a job that must wait: `"none"` starts nothing, `"greedy"` whatever fits, `"easy"` whatever does not delay
+    it."""
+    reservation_depth: Annotated[int, Key(v.whole(1))] = 1
+    """How many waiting jobs hold a reservation under `"easy"`."""
+    search_limit: Annotated[int, Key(v.whole(1))] = 20_000
+    """Steps of backtracking in one attempt to place a job."""
+    half_life: Annotated[float, Key(v.positive(v.duration))] = WEEK
+    """How fast fair share forgets past use."""
+    starvation_age: Annotated[float, Key(v.duration)] = 24 * 3600
+    """After this wait, `smallest` lets a job go first."""
+    compute_unit: Annotated[str, Key(Ref.STRING_RESOURCE)] = "rack"
+    """The string resource that `cu[]` means without a type."""
+    kill_grace: Annotated[float, Key(v.duration)] = 10
+    """The time between the signals that end a job."""
+    job_report: Annotated[bool, Key(v.flag)] = True
+    """Whether LSF's job report is added to the `-o` file."""
+    strict_lsf: Annotated[bool, Key(v.flag)] = False
+    """True gives [LSF's behaviour](../user/lsf.md#differences-from-lsf) wherever XCE's default is gentler."""
+    confine_jobs: Annotated[bool, Key(v.flag, "`false`; `xce cluster init` writes `true`")] = False
+    """[Confine each job](../user/execution.md#confinement) to its CPU share and its GPUs."""
+    job_shell: Annotated[str | None, Key(v.absolute_path, "bash in its `sh` mode, else `/bin/sh`")] = None
+    """The absolute path of the shell that runs command text and scripts without `#!`."""
+    unit_for_limits: Annotated[SizeUnit, Key(v.choice("unit", SizeUnit))] = "MB"
+    """The unit of a bare size in `-M` and in a job's requirements."""
+    clean_period: Annotated[float | None, Key(v.positive(v.duration), "unset; an hour with `strict_lsf`")] = None
+    """How long `bjobs` and the job control commands know a finished job. `bhist` and `bacct` still know it
+    afterwards."""
+    notify_command: Annotated[str | None, Key(v.text)] = None
+    """A shell command that delivers the notices of `bsub -B` and `-N`. It gets the message on stdin, and `XCE_TO`,
+    `XCE_SUBJECT`, `XCE_EVENT`, `XCE_JOB`, `XCE_JOB_NAME`, `XCE_STATE` and `XCE_EXIT_CODE`."""
+    keep_history: Annotated[float | None, Key(v.retention_period, "for good")] = None
+    """How long a finished job is remembered: see [retention](#retention)."""
+    keep_output: Annotated[float | None, Key(v.retention_period, "as the history")] = None
+    """How long XCE keeps the output of jobs without `-o`, and of sweeps."""
+    controllers: tuple[str, ...] | None = None  # the nodes that can lead a shared cluster
+    share_levels: Annotated[tuple[ShareLevel, ...], Key(v.many(v.choice("level", ShareLevel)))] = (
+        "project",
+        "group",
+        "user",
+    )
+    """The levels of the [share tree](../admin/fair-share.md), from the top. Any of them, in any order."""
+    shares: Annotated[dict[str, float], Key(Ref.SHARE_ASSIGNMENTS)] = {}
+    """[Share assignments](../admin/fair-share.md#share-assignments) for the fair share queues that have none."""
+    max_array_size: Annotated[int, Key(v.whole(1, MAX_ELEMENTS))] = MAX_ELEMENTS
+    """The most elements in one array. A sweep's items are not limited by it."""
+    max_pending_jobs: Annotated[int | None, Key(v.whole(), "no limit")] = None
+    """The most [pending jobs](../admin/fair-share.md#limits-on-pending-jobs) of all users together."""
+    max_pending_jobs_per_user: Annotated[int | None, Key(v.whole(), "no limit")] = None
+    """The most pending jobs of each user."""
     user_max_pending_jobs: dict[str, int] = {}  # in place of `max_pending_jobs_per_user`
-    admin_groups: tuple[str, ...] = ()
+    admin_groups: Annotated[tuple[str, ...], Key(Ref.GROUPS)] = ()
+    """Groups whose members are administrators too."""
     admins_from_groups: tuple[str, ...] = ()  # those of `admins` that only `admin_groups` brought in
-    unix_members: UnixMembers = {}  # as last looked up; not a key of the file
+    unix_members: UnixMembers = {}  # as last looked up
 
     @property
     def management_hosts(self) -> tuple[str, ...]:
@@ -213,7 +398,7 @@ class Config(Struct, frozen=True):
 
     @property
     def output_period(self) -> float | None:
-        """Nobody can ask for the output of a job that has been forgotten."""
+        """How long output is kept, which is never longer than its job's history."""
         return min(filter(None, (self.keep_history, self.keep_output)), default=None)
 
     def known_resources(self) -> dict[str, Kind]:
@@ -235,7 +420,7 @@ class Config(Struct, frozen=True):
         return self.queues[name]
 
     def known_hosts(self, names: tuple[str, ...]) -> set[str]:
-        """As `expand_hosts`, for names that a user gave."""
+        """Expand host and host group names that a user gave, and reject unknown ones."""
         for name in names:
             if name not in self.hosts and name not in self.host_groups and not self.is_cluster_name(name):
                 advice = suggestion(name, [*self.host_groups, *self.hosts][:_HOSTS_TO_SUGGEST])
@@ -286,7 +471,7 @@ class Config(Struct, frozen=True):
         return {name for group in self.groups.values() for name in group.unix_groups}
 
     def with_unix_members(self, found: UnixMembers) -> "Config":
-        """With these members of UNIX groups in place of the earlier ones, in `groups` and in `admins`."""
+        """Return a copy whose `groups` and `admins` have these members of UNIX groups in place of the earlier ones."""
         groups = {name: group.with_unix_members(found) for name, group in self.groups.items()}
         listed = [user for user in self.admins if user not in self.admins_from_groups]
         added = dict.fromkeys(user for name in self.admin_groups for user in groups[name].members if user not in listed)

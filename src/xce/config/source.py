@@ -1,4 +1,4 @@
-"""From bytes to TOML tables, and from a key back to its line."""
+"""Parses a configuration file's TOML, and finds the line of a key for error messages."""
 
 import codecs
 import json
@@ -19,6 +19,8 @@ _MAY_CLOSE = re.compile(r"""\]|\"\"\"|'''""")
 
 
 class Source:
+    """The text of a configuration file, and its name in error messages."""
+
     def __init__(self, data: bytes, name: str) -> None:
         if len(data) > MAX_BYTES:
             raise ConfigError(f"{name}: a configuration may have {MAX_BYTES >> 20} MB; this one is larger")

@@ -1,13 +1,13 @@
-"""Durations and weekly windows as they are written."""
+"""Parses durations and weekly time windows."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-from xce.config.schema import WEEK
 from xce.resreq.errors import did_you_mean, quote
 
 HOUR = 3600
 DAY = 24 * HOUR
+WEEK = 7 * DAY
 MAX_DURATION = 100 * 365 * DAY
 
 _UNITS = {
@@ -22,8 +22,8 @@ _NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12}"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-_MOMENT = r"[0-9]{1,2}(?::[0-9]{1,2}){0,2}"
-_WINDOW = re.compile(rf"(?:([a-z][a-z,-]*) ?)?(?:({_MOMENT})-({_MOMENT})(?![0-9:]))?[ ,]?")
+_TIME = r"[0-9]{1,2}(?::[0-9]{1,2}){0,2}"
+_WINDOW = re.compile(rf"(?:([a-z][a-z,-]*) ?)?(?:({_TIME})-({_TIME})(?![0-9:]))?[ ,]?")
 
 
 def parse_duration(text: str) -> float:
@@ -41,7 +41,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_windows(texts: Iterable[str]) -> tuple[tuple[int, int], ...]:
-    """Ascending, separate [start, end) spans of seconds since Monday 00:00. One that crosses that moment is cut."""
+    """Ascending, separate [start, end) spans of seconds since Monday 00:00. A span across that time is split."""
     spans = []
     for text in texts:
         for start, length in _windows(text):
@@ -78,7 +78,7 @@ def _window(days: str | None, first: str | None, last: str | None) -> list[tuple
         weekly = first.count(":") == 2
         if weekly != (last.count(":") == 2) or (weekly and days):
             raise ValueError(f"{first}-{last}: give day numbers at both ends, or name the days in front")
-        start, end = _moment(first), _moment(last)
+        start, end = _time_of_week(first), _time_of_week(last)
         if start == end:
             raise ValueError(f"{first}-{last} is empty; a whole day is 00:00-24:00")
         length = (end - start) % (WEEK if weekly else DAY) or (WEEK if weekly else DAY)
@@ -87,7 +87,7 @@ def _window(days: str | None, first: str | None, last: str | None) -> list[tuple
     return [((day * DAY + start) % WEEK, length) for day in (_days(days) if days else range(7))]
 
 
-def _moment(text: str) -> int:
+def _time_of_week(text: str) -> int:
     """`hour`, `hour:minute`, or LSF's `day:hour:minute`, where day 0 is Sunday."""
     fields = [int(field) for field in text.split(":")]
     day, hour, minute = fields if len(fields) == 3 else [1, *fields, 0][:3]

@@ -1,35 +1,22 @@
-"""The tables [groups], [projects] and [users], and share assignments."""
+"""Reads the [groups] tables and share assignments."""
 
 from collections.abc import Collection
 
 from xce.config import values as v
+from xce.config.keys import Ref, table_reader
 from xce.config.schema import Group
 from xce.config.values import Invalid, Table, under
 
 MAX_GROUP_DEPTH = 32
 
-_NAMES = v.many(v.name)
-_SHARES = v.positive(v.real)
-
-
-def _unix_group(value: object) -> str:
-    """Directories have names such as `domain users`."""
-    if not v.text(value):
-        raise v.expected("the name of a UNIX group", value)
-    return v.text(value)
-
-
-PROJECT = v.record({"priority": v.whole(-v.MAX_WHOLE), "shares": _SHARES, "members": _NAMES})
-USER = v.record({"shares": _SHARES, "max_pending_jobs": v.whole()})
-
 
 def assignments(groups: Collection[str]) -> v.Reader[Table]:
-    """Shares by user, `group`, `group@`, `default` or `others`."""
+    """Return a reader of shares by user, `group`, `group@`, `default` or `others`."""
 
     def read(value: object) -> Table:
         if not isinstance(value, dict):
             raise v.expected("a table such as { ann = 2, default = 1 }", value)
-        shares = v.named(_SHARES, value)
+        shares = v.named(v.shares, value)
         for key in shares:
             if key.endswith("@") and key[:-1] not in groups:
                 raise v.unknown("group", key[:-1], groups, key)
@@ -41,15 +28,7 @@ def assignments(groups: Collection[str]) -> v.Reader[Table]:
 
 
 def read_groups(value: object) -> dict[str, Group]:
-    read = v.record(
-        {
-            "members": _NAMES,
-            "unix_groups": v.many(_unix_group),
-            "shares": _SHARES,
-            "member_shares": assignments(v.table(value)),
-            "max_pending_jobs": v.whole(),
-        }
-    )
+    read = table_reader(Group, refs={Ref.SHARE_ASSIGNMENTS: assignments(v.table(value))})
     groups = {name: Group(**given) for name, given in v.named(read, value).items()}
     depths: dict[str, int] = {}
     for name, group in groups.items():

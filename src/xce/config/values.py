@@ -4,9 +4,10 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, TypeVar, get_args
 
-from xce.config.times import parse_duration
+from xce.config.times import parse_duration, parse_windows
 from xce.resreq import ResreqError, parse_size
 from xce.resreq.errors import did_you_mean, either, quote
 from xce.resreq.names import FIXED_POINT, MB
@@ -32,6 +33,7 @@ class Invalid(Exception):
 
 @contextmanager
 def under(*path: str) -> Iterator[None]:
+    """Report any error in the block as one of the key at `path`."""
     try:
         yield
     except Invalid as error:
@@ -96,6 +98,21 @@ def one_of(what: str, valid: Collection[str]) -> Reader[str]:
     return read
 
 
+def choice(what: str, literal: object) -> Reader[str]:
+    """One of the values of a `Literal` type."""
+    return one_of(what, get_args(literal))
+
+
+def or_false(reader: Reader[T]) -> Reader[T | None]:
+    """A value, or `false` to turn the setting off."""
+
+    @wraps(reader)
+    def read(value: object) -> T | None:
+        return None if value is False else reader(value)
+
+    return read
+
+
 def whole(least: int = 0, most: int = MAX_WHOLE) -> Reader[int]:
     def read(value: object) -> int:
         if type(value) is not int or not least <= value <= most:
@@ -113,6 +130,7 @@ def real(value: object) -> float:
 
 
 def positive(reader: Reader[float]) -> Reader[float]:
+    @wraps(reader)
     def read(value: object) -> float:
         if reader(value) <= 0:
             raise expected("more than zero", value)
@@ -139,12 +157,35 @@ def name(value: object) -> str:
     return text(value)
 
 
+def name_or_number(value: object) -> str:
+    return name(str(value) if type(value) is int else value)
+
+
+def unix_group(value: object) -> str:
+    """Any text, since directory services have names such as `domain users`."""
+    if not text(value):
+        raise expected("the name of a UNIX group", value)
+    return text(value)
+
+
+def absolute_path(value: object) -> str:
+    if not text(value).startswith("/"):
+        raise expected('an absolute path, such as "/bin/bash"', value)
+    return text(value)
+
+
+def cpu_share(value: object) -> float:
+    if not 0 < real(value) <= 1:
+        raise expected("a share of the CPU, above 0 and at most 1, or false", value)
+    return real(value)
+
+
 def size(value: object) -> int:
     return parse_size(_written(value, 'a size such as "16G"'))
 
 
 def amount(value: object) -> float:
-    """Of a site's resource. A size counts MB, as it does in a requirement."""
+    """An amount of a site's resource. A size counts MB, as it does in a requirement."""
     if isinstance(value, str):
         return size(value) / MB
     if real(value) < 0:
@@ -160,7 +201,24 @@ def whole_seconds(value: object) -> int:
     return math.ceil(positive(duration)(value))
 
 
+def retention_period(value: object) -> float:
+    """At least a minute: a client needs time to fetch a result, or to repeat a submission whose reply it lost."""
+    if duration(value) < 60:
+        raise expected('a duration of a minute or more, such as "30d"', value)
+    return duration(value)
+
+
+def windows(value: object) -> tuple[tuple[int, int], ...]:
+    return parse_windows(many(text)(value))
+
+
 def _written(value: object, wanted: str) -> str:
     if type(value) not in (str, int, float):
         raise expected(wanted, value)
     return str(value)
+
+
+names = many(name)
+priority = whole(-MAX_WHOLE)
+shares = positive(real)
+exit_codes = many(whole(1, 255))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from xce.commands.effects import EstimateStarts, StartTimes
-from xce.config.schema import WEEK
+from xce.config.times import WEEK
 from xce.core import Controller
 from xce.core.scheduler.resources.running import UNKNOWN_END
 from xce.explain.context import ExplainContext, finished_predecessors, live_record

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from fnmatch import filter as matching
 
 from xce.config import values as v
-from xce.config.hosts import MAX_HOSTS, MAX_SLOTS, expand_names
+from xce.config.hosts import MAX_HOSTS, expand_names
 from xce.config.loading import own_resource
-from xce.config.schema import Config, Resource
+from xce.config.schema import MAX_SLOTS, Config, Resource
 from xce.config.times import parse_windows
 from xce.config.values import Table
 from xce.import_lsf.settings import Record, Setting, words

@@ -6,8 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from xce.config import read_config
-from xce.config.hosts import MAX_SLOTS
-from xce.config.schema import Config, Host
+from xce.config.schema import MAX_SLOTS, Config, Host
 from xce.config.source import MAX_BYTES
 from xce.model.errors import ConfigError
 from xce.util.nss import group_members

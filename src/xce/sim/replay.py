@@ -8,7 +8,8 @@ from signal import SIGKILL
 from msgspec import Struct
 from msgspec.structs import replace
 
-from xce.config.schema import WEEK, Config
+from xce.config.schema import Config
+from xce.config.times import WEEK
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Job

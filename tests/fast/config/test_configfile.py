@@ -5,8 +5,8 @@ import pytest
 
 from xce.config import parse_duration, read_config
 from xce.config.hosts import expand_names
-from xce.config.schema import WEEK, Config, Cpu, Gpu, Host, Limit, Queue, Weights
-from xce.config.times import DAY, HOUR, parse_windows
+from xce.config.schema import Config, Cpu, Gpu, Host, Limit, Queue, Weights
+from xce.config.times import DAY, HOUR, WEEK, parse_windows
 from xce.model.errors import ConfigError
 
 GB = 2**30
@@ -203,7 +203,19 @@ MANUAL = Path(__file__).parents[3] / "docs/reference/configuration.md"
 
 
 @pytest.mark.parametrize(
-    "table", ["cluster", "resources.a", "hosts.a", "queues.a", "limits.a", "groups.a", "projects.a", "users.a", "score"]
+    "table",
+    [
+        "cluster",
+        "resources.a",
+        "hosts.a",
+        "hosts.a.owner",
+        "queues.a",
+        "limits.a",
+        "groups.a",
+        "projects.a",
+        "users.a",
+        "score",
+    ],
 )
 def test_the_manual_lists_every_key(table, monkeypatch):
     keys = []

@@ -8,8 +8,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from xce.cluster.transport.messages import Heartbeat
-from xce.config.hosts import MAX_CPUS, MAX_SLOTS
-from xce.config.schema import MAX_GPUS, Config, Host
+from xce.config.schema import MAX_CPUS, MAX_GPUS, MAX_SLOTS, Config, Host
 from xce.resreq.names import BUILT_IN
 
 log = logging.getLogger("xce")

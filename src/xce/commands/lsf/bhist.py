@@ -9,7 +9,7 @@ from xce.commands.lsf.output.job_fields import exec_cwd, shown_name
 from xce.commands.lsf.output.long_form import JOBS_IN_CHUNK, LongForm, elements, ruled
 from xce.commands.parsing import Option
 from xce.commands.selectors import FILTERS, JOBS, PERIOD_OPTIONS, PERIODS, JobSelector, earliest, in_periods, parse_refs
-from xce.config.schema import WEEK
+from xce.config.times import WEEK
 from xce.model.job import FINISHED, STARTED, WAITING, Event, EventKind, Job, State
 
 _TIMED = (State.PEND, State.PSUSP, State.RUN, State.USUSP, State.SSUSP)

@@ -3,7 +3,8 @@
 from math import inf
 from typing import NamedTuple
 
-from xce.config.schema import WEEK, Config, Queue
+from xce.config.schema import Config, Queue
+from xce.config.times import WEEK
 
 Windows = tuple[tuple[int, int], ...]
 
