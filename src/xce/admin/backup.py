@@ -1,4 +1,4 @@
-"""Copying a journal out of a cluster, private or not, and putting one back."""
+"""Backs up and restores the journal of a private or shared cluster."""
 
 import asyncio
 import fcntl
@@ -26,9 +26,11 @@ from xce.util.system import sync
 
 @dataclass(frozen=True)
 class Restored:
+    """The outcome of a restore."""
+
     kept: Path | None  # the journal that was replaced
-    losses: LostJobs | None  # None if no journal could tell
-    lost_jobs: Path | None  # the list of them
+    losses: LostJobs | None  # None if the replaced journal was missing or unreadable
+    lost_jobs: Path | None  # the file that lists them
 
     @classmethod
     def with_list(cls, kept: Path | None, losses: LostJobs | None) -> "Restored":
@@ -36,7 +38,7 @@ class Restored:
 
 
 def back_up(cluster: Home | Node, target: Path) -> bool:
-    """False if NATS was out of reach, so that the copy may lack the latest changes."""
+    """Copy the journal to `target`. Returns False if NATS was unreachable, so the copy may lack the latest changes."""
     if isinstance(cluster, Node):
         _require_controller(cluster)
     if not cluster.journal.exists():
@@ -60,7 +62,7 @@ def back_up(cluster: Home | Node, target: Path) -> bool:
 
 
 def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: bool = False) -> Restored:
-    """`from_shared` allows the backup of a shared cluster."""
+    """Restore a stopped private cluster from `source`. `from_shared` allows the backup of a shared cluster."""
     with _made(home), files.scratch(home.path) as scratch:
         draft = _checked_copy(source, scratch / "journal.db")
         with closing(Journal(draft)) as journal:
@@ -81,7 +83,7 @@ def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: b
 
 @contextmanager
 def _made(home: Home) -> Iterator[None]:
-    """Make the folder. A refused restore leaves no empty one behind."""
+    """Create the cluster's folder, and remove it again if a failed restore leaves it empty."""
     is_new = not home.path.exists()
     files.make_folder(home.path, 0o700)
     try:
@@ -107,7 +109,7 @@ def _not_joined(source: Path, home: Home) -> XceError:
 
 
 def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Restored:
-    """Make the stream anew from `source`, or from the controller's own copy."""
+    """Leave a seed from which the controller recreates the streams: from `source`, or else from its own journal."""
     from xce.cluster.admin import service
     from xce.cluster.admin.nats import status
 
@@ -127,7 +129,7 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Restore
             raise XceError("The cluster has its journal. Add --replace to go back to the backup all the same")
         kept = losses = None
         if source and has_copy:
-            with suppress(XceError):  # it may be the very thing that is damaged
+            with suppress(XceError):  # the current journal may be the damaged one
                 back_up(node, aside := _aside(node.journal, "replaced"))
                 losses = LostJobs.between(draft, kept := aside)
                 keep_ids_used(draft, kept)
@@ -147,7 +149,7 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Restore
 
 
 def _is_blank(path: Path) -> bool:
-    """Whether a controller's copy is sound, and has never followed a stream."""
+    """Whether a controller's journal is undamaged, and has never followed a stream."""
     from xce.cluster.replication.replica import position_of
 
     with suppress(XceError), closing(Journal(path)) as journal:
@@ -156,7 +158,7 @@ def _is_blank(path: Path) -> bool:
 
 
 def seed_copy(source: Path, target: Path, *, is_locked: bool = False) -> Path:
-    """A checked copy of a journal that a cluster can start from. `is_locked`: the caller holds its daemon's lock."""
+    """Make a checked copy of a journal for a seed. `is_locked` says that the caller holds its daemon's lock."""
     from xce.cluster.replication import bootstrap
 
     bootstrap.check_seed_journal(_checked_copy(source, target, is_locked=is_locked))
@@ -165,7 +167,7 @@ def seed_copy(source: Path, target: Path, *, is_locked: bool = False) -> Path:
 
 @contextmanager
 def moving_out(home: Home) -> Iterator[Path]:
-    """A private cluster's journal. Afterwards it is set aside, or its waiting jobs would run in both clusters."""
+    """Yield a private cluster's journal, and then move it aside, or its pending jobs would run in both clusters."""
     if not home.journal.exists():
         raise XceError(f"{home.path} holds no journal. Name a private cluster's folder, as 'xce status' shows it")
     with _stopped(home):
@@ -175,7 +177,7 @@ def moving_out(home: Home) -> Iterator[Path]:
 
 @contextmanager
 def _stopped(home: Home) -> Iterator[None]:
-    """Holds the daemon's lock, so that no command starts it meanwhile."""
+    """Hold the daemon's lock, so that no command starts it meanwhile."""
     with home.lock.open("ab") as lock:
         journal_host.require_no_other_host(home.path)
         try:
@@ -194,7 +196,7 @@ def _require_controller(node: Node) -> None:
 
 
 def _require_followed(node: Node, copy: Path) -> None:
-    """A controller that has never read the stream has an empty file, which must not pass for an empty cluster."""
+    """Reject the journal of a controller that never read the stream: it would look like an empty cluster."""
     from xce.cluster.replication.replica import position_of
 
     with closing(Journal(copy)) as journal:
@@ -216,7 +218,7 @@ def _checked_copy(source: Path, target: Path, *, is_locked: bool = False) -> Pat
 
 
 def _seal(copy: Path, origin: Path) -> None:
-    """Check every row, and leave one durable file that can be read where nothing may be written."""
+    """Check every row of a copy, and make it one synced file that can be read on a read-only file system."""
     check_journal(copy, known_as=origin)
     try:
         with closing(sqlite3.connect(copy)) as database:

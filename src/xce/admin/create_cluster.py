@@ -1,4 +1,4 @@
-"""Making a cluster, and changing who belongs to it."""
+"""Creates a shared cluster, and adds, renews and revokes its members."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def bundle_path(folder: Path, name: str) -> Path:
 def init(
     plan: Plan, folder: Path, out: Path, *, config: Path | None, source: Path | None, site_ca: Path | None
 ) -> Authority:
-    """Write the authority in `folder` and the founders' bundles in `out`: all of it, or nothing.
+    """Write the certificate authority to `folder` and the first nodes' bundles to `out`. A failure leaves nothing.
 
     `source` is a private cluster's folder or a backup, whose journal the cluster starts with.
     """
@@ -122,7 +122,7 @@ def members(node: Node) -> list[Member]:
 def add_hosts(
     node: Node, authority: Authority, names: Sequence[str], roles: Sequence[Role], out: Path
 ) -> Iterator[Path]:
-    """Enter each host in the roster, and yield its bundle."""
+    """Add each host to the cluster's members, and yield its bundle."""
     require_same_cluster(node, authority)
     newcomers = [Member.new(name, roles) for name in names]
     present = _present(node)
@@ -141,7 +141,7 @@ def add_hosts(
 
 
 def renew(node: Node | None, authority: Authority, names: Sequence[str], out: Path) -> Iterator[Path]:
-    """Yield bundles with new certificates. Founders need no running cluster, which their expiry would have stopped."""
+    """Yield bundles with new certificates. The first nodes need no running cluster, which their expiry would stop."""
     known = {member.name: member for member in authority.plan.founders}
     if node and not all(name in authority.plan.servers for name in names):
         require_same_cluster(node, authority)

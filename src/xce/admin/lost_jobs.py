@@ -1,4 +1,4 @@
-"""What going back to a backup loses: the jobs submitted since, and the runs that the backup does not know."""
+"""Finds the jobs that a restore loses: those that were submitted or started after the backup."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ from xce.util.text import columns, one_line
 
 @dataclass(frozen=True)
 class LostJobs:
+    """The job ids and unfinished jobs that the replaced journal has, and the backup lacks."""
+
     new_ids: range  # given out since the backup
     running: list[Job]  # in a run that began after the backup
     waiting: list[Job]  # submitted after the backup
 
     @classmethod
     def between(cls, backup: Path, later: Path) -> LostJobs | None:
-        """None if the later journal is missing or cannot be read."""
+        """Compare a backup with a later journal. None if the later one is missing or unreadable."""
         if not later.exists():
             return None
         with closing(Journal(backup)) as journal:
@@ -66,7 +68,7 @@ def _cells(job: Job) -> tuple[str, ...]:
 
 
 def keep_ids_used(backup: Path, later: Path) -> None:
-    """Ids that were given since the backup stay used, if the later journal or its mark can still tell them."""
+    """Advance the backup's next job id past those given out since, as far as the later journal or its mark tells."""
     next_id = mark.next_id if (mark := read_mark(later)) else 1
     if later.exists():
         with suppress(JournalError), closing(Journal(later)) as journal:

@@ -1,5 +1,6 @@
-"""What a b* command loads: a way to reach the daemon, and nothing else.
+"""The client side of the b* commands: it sends argv to the daemon, and prints what comes back.
 
-Starting Python is most of a command's time, so `command` and `wire` import only modules that are built in or that
-the interpreter has loaded already. The other modules here are imported at the moment they are needed.
+`command` is the entry point, `wire` the connection, and `locations` finds the cluster. Starting Python is most of a
+command's time, so these import only modules that are built in or already loaded. The other modules are imported when
+they are needed.
 """

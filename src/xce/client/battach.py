@@ -1,4 +1,4 @@
-"""battach: a shell inside a running job. It is a task, like those of blaunch, and may have a terminal."""
+"""battach: starts a shell inside a running job, as a task like those of blaunch."""
 
 import os
 import re
@@ -28,6 +28,8 @@ OPTIONS = (
 
 
 class Attachment(Launching):
+    """Runs battach's one task. It also forwards the window size, and times out if the job does not answer."""
+
     def __init__(self, job: str, host: str, shell: str, *, has_terminal: bool) -> None:
         size = window_size() if has_terminal else b""
         first = b"\0".join([os.fsencode(shell), size, os.environb.get(b"TERM", b"")])
@@ -60,7 +62,7 @@ def run(words: list[str]) -> int:
 
 
 def _read_words(words: list[str]) -> tuple[str, str, str]:
-    """The job as `ID INDEX`, the host (empty for the job's first) and the shell."""
+    """Parse the arguments into the job as `ID INDEX`, the host (empty for the job's first) and the shell."""
     given = {"-m": "", "-L": os.environ.get("LSB_BATTACH_DEFAULT_SHELL") or DEFAULT_SHELL}
     operands, rest = [], iter(words)
     for word in rest:

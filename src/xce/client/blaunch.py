@@ -1,4 +1,4 @@
-"""blaunch's words: which command to run, and on which of the job's hosts."""
+"""blaunch: runs a command on the hosts of the current job. This module parses its arguments."""
 
 import os
 import shlex
@@ -26,6 +26,8 @@ OPTIONS = (
 
 
 class Wanted(NamedTuple):
+    """blaunch's parsed arguments."""
+
     hosts: list[str]
     command: str
     has_input: bool
@@ -44,7 +46,7 @@ def run(words: list[str]) -> int:
 
 
 def print_help_or_version(words: list[str], usage: str, options: tuple[tuple[str, str, str], ...]) -> bool:
-    """Answer -h and -V, and say whether one was given."""
+    """Handle -h and -V, and return whether one was given."""
     if words[:1] == ["-V"]:
         from importlib.metadata import version
 
@@ -82,7 +84,7 @@ def read_words(words: list[str]) -> Wanted:
 
 
 def _is_host(words: list[str]) -> bool:
-    """A word that is neither the job's host nor a program is taken for a host, so that the refusal says so."""
+    """Whether the first operand is a host. One that is no program either counts, so that the error names it."""
     first = words[0]
     could_be = first.replace("-", "").replace(".", "").replace("_", "").isalnum()
     return could_be and (first in _slots() or (len(words) > 1 and not shutil.which(first)))

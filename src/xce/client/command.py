@@ -1,4 +1,4 @@
-"""A b* command: pass the words to the daemon, and do for it what only the user's own process may."""
+"""The entry point of every b* command: sends argv to the daemon, and does the I/O that must be done as the user."""
 
 import os
 import stat
@@ -15,10 +15,10 @@ COMMANDS = (
     "bswitch", "btop", "bugroup", "busers", "bwait", "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
 )  # fmt: skip
 
-# After a lost connection most commands run again if they have printed nothing. These say the same each time, so they
-# go on from where they were...
+# After a lost connection most commands run again if they have printed nothing. These print the same each time, so they
+# run again and skip what they have printed.
 _RESUMABLE = ("bsub", "bwait")
-# ...and these would act twice.
+# These never run again, because they would act twice.
 _UNREPEATABLE = ("bkill", "brequeue", "bresume", "brun", "bstop", "bswitch")
 # These concern only jobs that exist, so they create no private cluster: a tool may run one after its cluster is gone.
 _ABOUT_JOBS = (
@@ -28,7 +28,7 @@ _ABOUT_JOBS = (
 _HELP = (["-h"], ["--help"], ["-V"])
 _LONGEST_RETRY_PAUSE = 4.0  # seconds
 _MAX_QUICK_LOSSES = 10
-_SITE_TIMEOUT = 60  # seconds for which a cluster that was there a moment ago may be away
+_SITE_TIMEOUT = 60  # seconds for which a command tries to reconnect to a shared cluster
 
 FAILED = 255
 INTERRUPTED = 130
@@ -62,7 +62,7 @@ def main(name: str) -> None:
 
 
 def open_standard_streams() -> None:
-    """Put /dev/null in the place of closed ones, or the socket would take their number."""
+    """Open /dev/null on closed standard streams, or the socket would take their descriptors."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), mode, closefd=False))  # noqa: SIM115
@@ -84,6 +84,8 @@ def write(descriptor: int, data: bytes) -> None:
 
 
 class Command:
+    """One run of a b* command, including its reconnections."""
+
     def __init__(self, name: str, words: list[str]) -> None:
         self._name = name
         self._call = _describe_call(name, words)
@@ -127,7 +129,7 @@ class Command:
             channel = _reconnect(birthmark)
 
     def _converse(self, channel: Channel) -> int | None:
-        """The exit code, or None if the daemon says to ask again later."""
+        """Send the call and serve the daemon's frames. Returns the exit code, or None if the daemon says to retry."""
         already_printed = self._printed.copy()
         waited = b"\0XCE_WAITED=%d" % (time.monotonic() - self._began) if self._name == "bwait" else b""
         channel.send(wire.CALL, self._call + waited)
@@ -177,7 +179,7 @@ class Command:
 
 
 def _connect_for_help() -> Channel:
-    """Help and the version need no cluster, so none is started for them."""
+    """Connect for -h or -V, without starting a cluster."""
     try:
         if channel := wire.connect_if_running():
             return channel
@@ -225,7 +227,7 @@ def current_directory() -> bytes:
 
 
 def caller_environment() -> bytes:
-    """As the caller gave it: Python adds LC_CTYPE to its own in the C locale."""
+    """The environment exactly as the caller passed it. In the C locale Python adds LC_CTYPE to `os.environ`."""
     try:
         with open("/proc/self/environ", "rb", buffering=0) as file:
             return file.readall()

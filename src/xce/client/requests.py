@@ -1,4 +1,4 @@
-"""Requests to the daemon that are answered with data rather than text."""
+"""Sends a JSON request to the daemon, and returns its result."""
 
 import json
 from contextlib import closing
@@ -12,7 +12,7 @@ ABOUT_JOBS = frozenset({"act", "job", "jobs", "sweep_follow", "sweep_kill", "swe
 
 
 def request(name: str, channel: Channel | None = None, /, **arguments: object) -> Any:
-    """Ask one of `xce.protocol.requests.REQUESTS` and close the channel. A refusal is a ClientError."""
+    """Send one of `xce.protocol.requests.REQUESTS` and close the channel. An error reply raises ClientError."""
     with closing(channel or wire.connect(create=name not in ABOUT_JOBS)) as channel:
         channel.send(wire.REQUEST, json.dumps({"name": name, "arguments": arguments}).encode())
         return json.loads(channel.receive()[1])

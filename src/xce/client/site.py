@@ -1,4 +1,4 @@
-"""Private clusters on a machine that belongs to a shared one: the warning, and the site's ban."""
+"""Warns about or bans private clusters on a machine that belongs to a shared one."""
 
 import os
 
@@ -8,12 +8,12 @@ NODE_FILE = "node.toml"
 
 
 def ban_file() -> str:
-    """While this file exists, the machine allows no private cluster. Its text is shown to users."""
+    """The path of the file that bans private clusters on this machine. Its text is shown to users."""
     return os.path.join(os.path.dirname(wire.SITE_FILE), "no-private-clusters")
 
 
 def bypass_warning() -> str | None:
-    """Says so if XCE_HOME sends commands to a private cluster although the machine has joined a shared one."""
+    """A warning if XCE_HOME selects a private cluster although the machine has joined a shared one."""
     if not os.environ.get("XCE_HOME") or os.environ.get("XCE_SERVER") or not os.path.exists(wire.SITE_FILE):
         return None
     if os.path.exists(os.path.join(home := wire.private_home(), NODE_FILE)):

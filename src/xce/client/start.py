@@ -1,4 +1,4 @@
-"""Starting the user's private daemon."""
+"""Starts the daemon of the user's private cluster."""
 
 import _socket
 import errno
@@ -12,7 +12,7 @@ import time
 from xce.client.site import check_may_start
 from xce.client.wire import JOURNAL_NAME, LOG_NAME, SOCKET_NAME, Channel, ClientError, connect_private
 
-READY = b"ready"  # the daemon's only word on standard output, unless it has an error to tell of
+READY = b"ready"  # all that the daemon prints to standard output, unless it fails
 
 _MAX_TRIES = 5
 _QUIET_WAIT = 10  # seconds
@@ -21,7 +21,7 @@ _PYTHON = (sys.executable, "-P", "-X", "utf8", "-m")
 
 
 def start_or_await(home: str, *, create: bool = True) -> Channel:
-    """One of the cluster's own jobs waits: a daemon that it started would share its GPUs, its limits and its end."""
+    """Start the daemon, or inside one of its jobs wait for it: it would inherit that job's GPUs, limits and end."""
     if not os.environ.get("LSB_DJOB_HOSTFILE", "").startswith(f"{home}/"):
         return start(home) if create or has_cluster(home) else connect_empty_cluster()
     speak_at: float | None = time.monotonic() + _QUIET_WAIT
@@ -39,7 +39,7 @@ def has_cluster(home: str) -> bool:
 
 
 def connect_empty_cluster() -> Channel:
-    """Connect to a process that answers one command as an empty cluster would, and leaves nothing behind."""
+    """Connect to a temporary process that answers one command as an empty cluster would, and writes no file."""
     ours, theirs = _socket.socketpair()
     try:
         command = [*_PYTHON, "xce.standalone.no_cluster"]
@@ -67,7 +67,7 @@ def await_socket(home: str) -> None:
 
 
 def start(home: str, options: str | None = None) -> Channel:
-    """Connect to the daemon of `home`, starting it if need be: with `options` (JSON), or else with its last ones."""
+    """Connect to the daemon of `home`, starting it if needed: with `options` (JSON), or else with its last ones."""
     check_may_start(home)
     try:
         _prepare(home)
@@ -101,7 +101,7 @@ def _prepare(home: str) -> None:
 
 
 def _spawn(home: str, options: str | None) -> None:
-    """Returns when the daemon listens, or has died without a word."""
+    """Start the daemon. Returns when it listens, or has exited without a message."""
     with open(os.path.join(home, LOG_NAME), "ab") as log:
         said = subprocess.run(
             [*_PYTHON, "xce.daemon", home, *([options] if options else [])],

@@ -1,4 +1,4 @@
-"""Stopping the daemon."""
+"""Stops a private cluster's daemon."""
 
 import time
 from pathlib import Path
@@ -11,7 +11,7 @@ _LAUNCHER_TIMEOUT = 5
 
 
 def stop(channel: Channel, *, kill: bool) -> int:
-    """Returns, once the daemon has gone, the number of jobs that go on running."""
+    """Stop the daemon, wait for it to exit, and return the number of jobs that are still running."""
     stopped = request("down", channel, kill=kill)
     if not _await_exit(stopped["pid"], _DAEMON_TIMEOUT):
         raise ClientError(f"The daemon (pid {stopped['pid']}) has not stopped after {_DAEMON_TIMEOUT} s")
@@ -30,7 +30,7 @@ def _await_exit(pid: int, timeout: float) -> bool:
 
 
 def is_running(pid: int) -> bool:
-    """A zombie is not, and in a container nothing may ever reap it."""
+    """Whether the process exists and is no zombie. In a container, nothing may ever reap a zombie."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
     except (FileNotFoundError, ProcessLookupError):

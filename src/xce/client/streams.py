@@ -1,4 +1,4 @@
-"""A job's output and input, for bpeek and for interactive jobs."""
+"""Copies a job's output and input on the client's side, for bpeek and interactive jobs."""
 
 import os
 import select
@@ -20,7 +20,7 @@ _FOLLOW_INTERVAL = 0.1
 
 
 def peek(channel: Channel, wanted: bytes, write: Write) -> tuple[bytes, bytes]:
-    """Copy a growing file to standard output until the daemon says that it is complete. Returns the answer."""
+    """Copy a growing file to standard output until the daemon says that it is complete. Returns the reply frame."""
     last, _, path = wanted.partition(b" ")
     offset = -int(last)
     while True:
@@ -37,7 +37,7 @@ def peek(channel: Channel, wanted: bytes, write: Write) -> tuple[bytes, bytes]:
 
 
 def _copy(path: bytes, offset: int, write: Write) -> int | str:
-    """The offset reached, or why the file cannot be read. A negative one counts from the end."""
+    """Copy from `offset`, which counts from the end if negative. Returns the new offset, or an error message."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
@@ -56,7 +56,7 @@ def _copy(path: bytes, offset: int, write: Write) -> int | str:
 
 
 def attach(channel: Channel, terminal: bool, write: Write) -> None:
-    """Pass input, output and the window's size until the daemon releases the client."""
+    """Relay input, output and the window size until the daemon releases the client."""
     with ExitStack() as stack:
         resized = stack.enter_context(_resizes())
         if terminal and os.isatty(0):
@@ -67,7 +67,7 @@ def attach(channel: Channel, terminal: bool, write: Write) -> None:
 
 
 def _relay(channel: Channel, resized: int, write: Write) -> bytes:
-    """Never blocks on sending, because a job may write a lot before it reads. Returns what is left to send."""
+    """The relay's loop. Returns the unsent bytes. Sending never blocks, since a job may write much before it reads."""
     unsent = _window()
     input_open = True
     while True:

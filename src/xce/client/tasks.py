@@ -1,4 +1,4 @@
-"""A running blaunch: it passes input, output and signals between its caller and its tasks, and gathers their ends."""
+"""The client side of blaunch and battach tasks: relays input, output and signals, and collects exit codes."""
 
 import os
 import resource
@@ -13,7 +13,7 @@ from xce.client.wire import ClientError
 from xce.protocol import resumable
 from xce.protocol.resumable import Forgotten, Frame, Stream
 
-START_TIMEOUT = 120  # seconds. Once a task has started, blaunch waits as long as it takes: unreachable is not dead
+START_TIMEOUT = 120  # seconds. Once a task has started there is no timeout, since an unreachable task may be alive
 
 _RETRY_INTERVAL = 0.5
 FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
@@ -21,6 +21,8 @@ _PASSED_ON = (*FATAL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class Task:
+    """One task, and its stream to the shepherd that runs it."""
+
     def __init__(self, host: str) -> None:
         self.host = host
         self.key = os.urandom(12).hex()
@@ -32,6 +34,8 @@ class Task:
 
 
 class Launching:
+    """Runs a set of tasks to their ends, reconnecting to the daemon when a connection is lost."""
+
     def __init__(self, job: str, starts: list[tuple[str, Frame]], has_input: bool) -> None:
         """`job` is its id and index, with a space between. `starts` has each task's host and first frame."""
         self._job = job
@@ -47,7 +51,7 @@ class Launching:
                 task.stream.put(resumable.INPUT)
 
     def run(self) -> int:
-        """The exit code of the first task that failed, in the order of the hosts."""
+        """Run the tasks, and return the exit code of the first that failed, in host order."""
         while living := [task for task in self._tasks if task.code is None]:
             self._turn(living)
         return next((task.code for task in self._tasks if task.code), 0)

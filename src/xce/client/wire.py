@@ -1,4 +1,4 @@
-"""Where the daemon listens, and the frames that pass: a type byte, four bytes of big-endian length, the payload."""
+"""The client's connection to the daemon, and its frames: a type byte, a four-byte big-endian length, the payload."""
 
 import _socket
 import os
@@ -13,12 +13,12 @@ LOG_NAME = "daemon.log"
 SITE_FILE = "/etc/xce/server"
 SHUT_DOWN = "The cluster was shut down"
 
-# A connection's first frame says what it is.
+# A connection's first frame says what kind of connection it is.
 CALL = b"C"  # joined by NUL: VERSION, command, key, cwd, umask, terminals, number of words, words, environment
 REQUEST = b"R"  # JSON: {"name", "arguments"}
 JOB = b"J"  # from an interactive job: b"JOB ELEMENT ATTEMPT"
 TASK = b"T"  # from blaunch: b"JOB ELEMENT KEY HOST"
-SHEPHERD = b"K"  # from the shepherd that was summoned for a TASK: its ticket
+SHEPHERD = b"K"  # from the shepherd that was asked to serve a TASK: its ticket
 FIRST_FRAMES = CALL + REQUEST + JOB + TASK + SHEPHERD
 
 # From the daemon.
@@ -30,9 +30,9 @@ ATTACH = b"a"  # b"pipe" or b"terminal": send INPUT and WINDOW until RELEASE
 RELEASE = b"d"
 EXIT = b"x"  # the exit code
 REPLY = b"j"  # JSON: the result of a REQUEST
-ERROR = b"!"  # the last frame of a conversation that failed; also the client's answer to a READ or PEEK that did
+ERROR = b"!"  # the last frame of a failed command or request; also the client's reply to a failed READ or PEEK
 DENIED = b"D"  # why a TASK will never be served
-RETRY = b"y"  # the daemon has no descriptor to spare for a command that waits: ask again later
+RETRY = b"y"  # the daemon is too short of descriptors for a command that waits: retry later
 
 # From a node to the leader, before a connection's first frame: the node is short of descriptors.
 LOW_ON_FDS = b"c"
@@ -47,10 +47,12 @@ _MAX_ADDRESS = 107
 
 
 class ClientError(Exception):
-    """The message is written for the user."""
+    """An error whose message is written for the user."""
 
 
 class ConnectionLost(ClientError):
+    """The daemon closed the connection before it had answered."""
+
     def __init__(self) -> None:
         super().__init__("The connection to the daemon was lost")
 
@@ -60,7 +62,7 @@ def frame(kind: bytes, payload: bytes = b"") -> bytes:
 
 
 def site_socket() -> str | None:
-    """The socket of a cluster that someone else runs, if the user or the machine is set up for one."""
+    """The shared cluster's socket, from XCE_SERVER or the site's file. None if commands go to a private cluster."""
     if named := os.environ.get("XCE_SERVER"):
         return named
     if os.environ.get("XCE_HOME"):
@@ -116,7 +118,7 @@ class Channel:
         try:
             self.socket.sendall(frame(kind, payload))
         except ConnectionError:
-            return  # `receive` tells of it, after any last word from the daemon
+            return  # `receive` reports it, after any last frame from the daemon
 
     def receive(self) -> tuple[bytes, bytes]:
         while not self.has_frame():
@@ -142,9 +144,9 @@ class Channel:
 
 
 def connect(*, create: bool = True) -> Channel:
-    """Reach the cluster that the environment names, starting it if it is the user's own.
+    """Connect to the cluster that the environment selects, starting it if it is private.
 
-    Unless `create`, a private cluster that does not exist is not made, and an empty stand-in answers.
+    Without `create`, a private cluster that does not exist is not created, and a temporary empty one answers.
     """
     channel = connect_if_running()
     if channel is None:
@@ -155,12 +157,12 @@ def connect(*, create: bool = True) -> Channel:
 
 
 def was_shut_down() -> bool:
-    """Of a daemon that was there a moment ago. One that crashed has left its socket behind."""
+    """Whether a private daemon that has just gone was shut down. One that crashed leaves its socket behind."""
     return site_socket() is None and not os.path.exists(f"{private_home()}/{SOCKET_NAME}")
 
 
 def cluster_identity(home: str) -> tuple[int, int] | None:
-    """Tells a private cluster from a later one in the same place. Its lock keeps its modification time."""
+    """A value that tells a private cluster from a later one in the same folder."""
     try:
         return os.stat(home).st_ino, os.stat(f"{home}/{LOCK_NAME}").st_mtime_ns
     except OSError:
@@ -168,7 +170,7 @@ def cluster_identity(home: str) -> tuple[int, int] | None:
 
 
 def check_same_cluster(home: str, earlier: tuple[int, int] | None) -> None:
-    """Before asking again: a new cluster would run a submission a second time, and gives the old ids to other jobs."""
+    """Raise if the cluster was replaced. A retry would submit twice, or act on another job with the same id."""
     if earlier and cluster_identity(home) != earlier:
         raise ClientError(f"The cluster in {home} was deleted, and its jobs with it")
 
@@ -213,12 +215,12 @@ def connect_private(home: str) -> Channel | None:
 
 
 def peer_uid(credentials: bytes) -> int:
-    """From a `struct ucred`."""
+    """The uid in a `struct ucred`."""
     return memoryview(credentials).cast("I")[1]
 
 
 def pack_text(text: str) -> str:
-    """Its bytes, one character for each: JSON cannot carry a file's name or a variable that is not UTF-8."""
+    """Encode text as one character per byte, since JSON cannot carry a path or variable that is not UTF-8."""
     return text if text.isascii() else os.fsencode(text).decode("latin-1")
 
 

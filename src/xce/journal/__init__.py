@@ -1,4 +1,8 @@
-"""Durable facts and the history of finished jobs."""
+"""The journal: the SQLite database that holds every live job, the history, and the cluster's own state.
+
+`store.Journal` is the interface, and `schema` the file's format. `history`, `events` and `prune` hold the queries, and
+`commit_mark` detects lost commits. A shared cluster replicates the journal through `xce.cluster.replication`.
+"""
 
 from xce.journal.commit_mark import lost_commits
 from xce.journal.schema import JournalDamaged, JournalError, check_journal, copy_journal, set_aside

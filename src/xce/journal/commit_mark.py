@@ -1,8 +1,8 @@
 """Detects commits that were acknowledged and are no longer in the journal.
 
-SQLite takes a damaged, truncated or deleted WAL for a commit that was cut short, and silently drops the rest. So the
-journal counts its commits, and the count is copied to a small file, the mark, after each is durable. The mark is never
-ahead of an intact journal. It is synced apart from commits, so only a crash of the machine can leave it behind.
+SQLite treats a damaged, truncated or deleted WAL as an interrupted commit, and silently drops the rest. So the journal
+counts its commits, and copies the count to a small file, the mark, after each is durable. The mark is never ahead of an
+intact journal. It is synced separately from commits, so only a crash of the machine can leave it behind.
 """
 
 import os
@@ -31,6 +31,8 @@ _LAYOUT = Layout("<QQ36s")
 
 
 class Mark(NamedTuple):
+    """The journal's commit count and next job id, and the boot in which they were written."""
+
     commits: int
     next_id: int
     boot_id: bytes
@@ -70,7 +72,7 @@ def mark_path(journal: Path) -> Path:
 
 
 def read_mark(journal: Path) -> Mark | None:
-    """None if it is missing or damaged, which says nothing about the journal."""
+    """Read the mark. None if it is missing or damaged, which says nothing about the journal."""
     try:
         stored = mark_path(journal).read_bytes()
     except FileNotFoundError:
@@ -80,7 +82,7 @@ def read_mark(journal: Path) -> Mark | None:
 
 
 def write_mark(journal: Path, mark: Mark, *, create: bool = False) -> None:
-    """Overwrite the mark in place, without a sync. A failure leaves it behind, which raises no alarm."""
+    """Overwrite the mark in place, without a sync. After a failure it lags, which causes no false alarm."""
     body = _LAYOUT.pack(*mark)
     with suppress(OSError):
         descriptor = os.open(mark_path(journal), os.O_WRONLY | (os.O_CREAT | os.O_TRUNC if create else 0), 0o600)
@@ -134,12 +136,12 @@ def recorded_loss(database: sqlite3.Connection) -> Loss | None:
 
 
 def describe_if_kept(loss: Loss | None, journal: Path) -> str | None:
-    """A recorded loss is reported until the user deletes the damaged copy."""
+    """Describe a recorded loss, until the user deletes the damaged copy."""
     return loss.describe(journal) if loss and journal.with_name(loss.copy).exists() else None
 
 
 def lost_commits(journal: Path) -> str | None:
-    """What the journal has lost, whether or not a daemon has opened it since. Nothing is changed."""
+    """Describe the journal's lost commits, if any, whether or not a daemon has recorded them. Read-only."""
     with trying_to("read", journal):
         if loss := find_loss(journal):
             return loss.describe(journal)

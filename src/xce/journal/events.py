@@ -1,6 +1,6 @@
-"""What happened when: every change of a job's state, and how full the cluster was.
+"""The event tables: every change of a job's state (transitions), and slot use and pending jobs over time (levels).
 
-Both are written with the changes that they tell of, and from nothing else, so all copies of a journal agree on them.
+Both are derived only from the committed changes, so all replicas of a journal agree on them.
 """
 
 import sqlite3
@@ -21,7 +21,7 @@ _decode = msgpack.Decoder(list[Transition]).decode
 
 
 class Sums(NamedTuple):
-    """Since the journal was made."""
+    """Slot use and pending jobs, integrated over time since the journal was created."""
 
     slot_seconds: float
     waiting_seconds: float
@@ -45,12 +45,12 @@ def _append(database: sqlite3.Connection, transitions: Sequence[Transition]) -> 
 
 
 def latest(database: sqlite3.Connection) -> int:
-    """Transitions are numbered from 1, without gaps."""
+    """The number of the latest transition. They are numbered from 1, without gaps."""
     return int(database.execute("SELECT max(last) FROM transitions").fetchone()[0] or 0)
 
 
 def transitions(database: sqlite3.Connection, first: int, count: int) -> list[tuple[int, Transition]]:
-    """With their numbers. They begin later than `first` if that one is no longer kept."""
+    """Up to `count` numbered transitions from `first` on, or from the oldest that is still kept."""
     found: list[tuple[int, Transition]] = []
     for last, stored in schema.stream(database, "transitions", "WHERE last >= ? ORDER BY last", first):
         batch = _decode(stored)
@@ -61,7 +61,7 @@ def transitions(database: sqlite3.Connection, first: int, count: int) -> list[tu
 
 
 def check_ends(database: sqlite3.Connection) -> None:
-    """The rows that the next commit builds on."""
+    """Verify the checksums of the last rows, on which the next commit builds."""
     schema.first(database, "transitions", "ORDER BY last DESC")
     schema.first(database, "levels", "ORDER BY step DESC")
 
@@ -73,13 +73,13 @@ def _note(database: sqlite3.Connection, level: Level) -> None:
     time = max(level.time, row[1]) if row else level.time  # the clock may have been set back
     step = int(time // STEP)
     schema.write(database, "levels", [(step, float(time), level.slots, level.waiting, *_sums(row, time))])
-    if row and row[0] != step:  # the newest of the old rows still tells how the period began
+    if row and row[0] != step:  # keep the newest expired row, which gives the period's starting level
         old = "SELECT max(step) FROM levels WHERE step < ?"
         database.execute(f"DELETE FROM levels WHERE step < ({old})", (step - KEPT_SECONDS // STEP,))
 
 
 def sums(database: sqlite3.Connection, moments: Sequence[float]) -> Iterator[Sums]:
-    """Exact for a multiple of STEP, and for a moment after the latest commit."""
+    """The sums at each moment. They are exact at multiples of STEP, and after the latest commit."""
     for moment in moments:
         clauses = "WHERE step <= ? AND time <= ? ORDER BY step DESC"
         yield _sums(schema.first(database, "levels", clauses, int(moment // STEP), moment), moment)

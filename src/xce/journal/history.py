@@ -1,6 +1,6 @@
-"""Queries on finished jobs. They read a page at a time, so that no cursor is open while the caller commits.
+"""Queries on finished jobs.
 
-Reading the history a stretch at a time. Each stretch is short, however long the history or rare the match.
+They read a page at a time, so no cursor is open during a commit, and each step is short however long the history is.
 """
 
 import sqlite3
@@ -15,10 +15,8 @@ from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection, as_glob, job_name
 
 PAGE = 256
-MAX_INDEX_MATCHES = (
-    10_000  # up to this many matches are taken from an index and sorted; more are worth a scan in key order
-)
-NAME_PREFIX = 100  # of a name, which may be a whole command, only this much is indexed
+MAX_INDEX_MATCHES = 10_000  # more matches than this are found by a scan in key order
+NAME_PREFIX = 100  # characters of a name that are indexed; a name may be a whole command
 
 decode_job = msgpack.Decoder(Job).decode
 
@@ -64,7 +62,7 @@ def finished(database: sqlite3.Connection, selection: Selection, newest_first: b
 
 
 def _filters(selection: Selection) -> list[_Filter]:
-    """Conditions that every match meets, likeliest to be narrow first. `Selection.matches` has the last word."""
+    """SQL conditions that every match meets, most selective first. `Selection.matches` makes the final test."""
     filters = []
     if selection.name is not None:
         prefix, star, _ = _storable(selection.name)[:NAME_PREFIX].partition("*")
@@ -116,7 +114,7 @@ def _scan(
 ) -> Iterator[Job]:
     beyond, order = ("<", "DESC") if descending else (">", "ASC")
     start = f"id = ? AND last {beyond} ?" if only_that_job else f"(id, last) {beyond} (?, ?)"
-    # The plus keeps SQLite off the other indices, with which it would sort every match for every page.
+    # The unary plus stops SQLite from using other indices, with which it would sort every match for every page.
     where = " AND ".join([start, *(f"+{each.sql}" for each in filters)])
     clauses = f"WHERE {where} ORDER BY id {order}, last {order} LIMIT {PAGE}"
     values = [value for each in filters for value in each.values]
@@ -130,13 +128,13 @@ def _scan(
 
 
 Key = tuple[int, int]
-End = tuple[float, int, int]  # a job's end, and its key
+End = tuple[float, int, int]  # a job's end time, and its key
 
-SEARCH_ROWS = 4000  # rows
+SEARCH_ROWS = 4000  # scanned in one call of `search`
 
 
 def search(database: sqlite3.Connection, wanted: Search, before: Key, limit: int) -> tuple[list[Job], Key | None]:
-    """Candidates with lower keys, highest first, and the key that the search has reached; None at the end."""
+    """Scan backwards from `before`. Returns candidates, highest key first, and where to resume; None at the end."""
     within, values = "(id, last) < (?, ?)", list[object](before)
     if wanted.id is not None:
         within, values = "id = ? AND last < ?", [wanted.id, before[1] if before[0] == wanted.id else 2**62]
@@ -154,7 +152,7 @@ def search(database: sqlite3.Connection, wanted: Search, before: Key, limit: int
 
 
 def _search_filters(wanted: Search, edge: Key | None) -> list[tuple[str, tuple[object, ...]]]:
-    """Conditions that every match meets. The plus keeps SQLite on the index that gives the order."""
+    """SQL conditions that every match meets. The unary plus keeps SQLite on the index that gives the sort order."""
     states = tuple(state.value for state in wanted.states)
     filters: list[tuple[str, tuple[object, ...]]] = [(f"+state IN ({', '.join('?' * len(states))})", states)]
     if edge and wanted.id is not None:
@@ -164,8 +162,8 @@ def _search_filters(wanted: Search, edge: Key | None) -> list[tuple[str, tuple[o
             filters.append((f"+{column} = ?", (value,)))
     if wanted.host is not None:
         filters.append(("instr(record, ?)", (wanted.host.encode(),)))
-    if wanted.text and wanted.text.isascii():  # SQLite knows the case of no other letters
-        # A long name is cut short in this column, and an array that goes by its command has none.
+    if wanted.text and wanted.text.isascii():  # SQLite folds the case of ASCII only
+        # This column truncates a long name, and is empty for an array that is named by its command.
         named = f"(instr(lower(name), ?) OR length(name) IN (0, {NAME_PREFIX}))"
         name, indices = wanted.elements()
         if indices:
@@ -178,21 +176,21 @@ def _search_filters(wanted: Search, edge: Key | None) -> list[tuple[str, tuple[o
 
 
 def ended_after(database: sqlite3.Connection, after: End, limit: int) -> list[tuple[End, Job]]:
-    """In the order of their ends, each with the value of `after` that goes on behind it."""
+    """Jobs by end time, each with the value of `after` that resumes behind it."""
     clauses = "INDEXED BY history_ended WHERE (ended, id, last) > (?, ?, ?) ORDER BY ended, id, last LIMIT ?"
     found = schema.read(database, "history", clauses, *after, limit)
     return [((ended, job_id, last), decode_job(record)) for job_id, last, _, ended, *_, record in found]
 
 
 def count_finished(database: sqlite3.Connection, since: float) -> int:
-    """The jobs and array elements that ended at or after `since`. Only the records that stand for several are read."""
+    """Count the jobs and array elements that ended at or after `since`. Only records of ranges are decoded."""
     (records,) = database.execute("SELECT count(*) FROM history WHERE ended >= ?", (since,)).fetchone()
     ranges = jobs_where(database, "INDEXED BY history_ranges WHERE first < last AND ended >= ?", since)
     return int(records) + sum(job.count - 1 for job in ranges)
 
 
 def counts(database: sqlite3.Connection, job_id: int) -> Counter[State]:
-    """A job's finished elements by state. Only the records that stand for several are read."""
+    """Count a job's finished elements by state. Only records of ranges are decoded."""
     query = "SELECT state, count(*) FROM history WHERE id = ? AND first = last GROUP BY state"
     counted = dict(database.execute(query, (job_id,)))
     if not counted.keys() <= set(State):

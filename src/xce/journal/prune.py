@@ -1,4 +1,4 @@
-"""What pruning reads and deletes. Each query covers a short stretch, however large the journal."""
+"""The queries that prune old history. Each covers a small batch, however large the journal is."""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from xce.journal.history import decode_job
 from xce.model.changes import Expired, Transition
 from xce.model.job import Job
 
-BATCH_ROWS = 200  # rows
+BATCH_ROWS = 200
 
 _HAS_JOB = "(EXISTS (SELECT 1 FROM live WHERE live.id = {0}) OR EXISTS (SELECT 1 FROM history WHERE history.id = {0}))"
 
@@ -24,7 +24,7 @@ def delete(database: sqlite3.Connection, expired: Expired) -> None:
 
 
 class PruneReader:
-    """Its iterators yield a stretch at a time, and commits may happen between two stretches."""
+    """Lists what the journal holds, for pruning. Its iterators yield batches, and commits may happen between them."""
 
     def __init__(self, reading: Callable[[], AbstractContextManager[sqlite3.Connection]]) -> None:
         self._reading = reading
@@ -56,7 +56,7 @@ class PruneReader:
             yield [key for key, has_job in found if not has_job]
 
     def transitions_before(self, moment: float) -> Iterator[int]:
-        """Rising numbers, each the last of a row that is older than `moment`, as are all rows before it."""
+        """Yield increasing transition numbers, up to which every stored row is older than `moment`."""
         last = 0
         step = BATCH_ROWS
         while step:

@@ -1,6 +1,6 @@
-"""Each row ends with a checksum of its other columns, since SQLite notices no change within a value.
+"""The journal's file: its tables and checksums, and how it is created, opened, checked and copied.
 
-The journal's file: its format, and how it is made and recognised.
+Each row ends with a checksum of its other columns, since SQLite does not detect a corrupted value.
 """
 
 import os
@@ -22,13 +22,13 @@ _encode = msgpack.Encoder().encode
 
 
 def write(database: sqlite3.Connection, table: str, rows: Iterable[Row], existing: str = "REPLACE") -> None:
-    """Values must have their columns' types: SQLite would give back 1.0 for a REAL column's 1."""
+    """Insert rows with checksums. Values must have their columns' types, or they would read back differently."""
     if sealed := [(*row, crc32(_encode(row))) for row in rows]:
         database.executemany(f"INSERT OR {existing} INTO {table} VALUES ({', '.join('?' * len(sealed[0]))})", sealed)
 
 
 def stream(database: sqlite3.Connection, table: str, clauses: str = "", *values: object) -> Iterator[Row]:
-    """Checked, and without their checksums. Its cursor is open until it ends, so it must end before a commit."""
+    """Yield verified rows without their checksums. The cursor stays open, so finish iterating before a commit."""
     for stored in database.execute(f"SELECT * FROM {table} {clauses}", values):
         row = stored[:-1]
         if crc32(_encode(row)) != stored[-1]:
@@ -91,7 +91,7 @@ class JournalError(XceError):
 
 
 class JournalDamaged(JournalError):
-    """Unlike a full disk, this does not pass."""
+    """The journal is corrupt. Unlike a full disk, this is permanent."""
 
 
 def damaged(path: Path, cause: object) -> JournalDamaged:
@@ -103,12 +103,12 @@ def damaged(path: Path, cause: object) -> JournalDamaged:
 
 @contextmanager
 def trying_to(verb: str, path: Path) -> Iterator[None]:
-    """Turns what SQLite and the decoders raise into a JournalError."""
+    """Convert errors from SQLite and the decoders into JournalError."""
     try:
         yield
     except (sqlite3.Error, OSError, DecodeError, UnicodeDecodeError) as error:
         is_garbled = isinstance(error, DecodeError | UnicodeDecodeError) or str(error).startswith(_GARBLED)
-        if is_garbled or type(error) is sqlite3.DatabaseError:  # its subclasses tell of the disk, or of a statement
+        if is_garbled or type(error) is sqlite3.DatabaseError:  # its subclasses mean a disk or SQL error
             raise damaged(path, error) from error
         raise JournalError(f"Cannot {verb} the journal {path}: {error}") from error
 
@@ -132,7 +132,7 @@ def open_database(path: Path, *, synced: bool = True) -> sqlite3.Connection:
 
 
 def close_untouched(database: sqlite3.Connection, path: Path) -> None:
-    """The last connection to close moves the log into the file, unless it may only read."""
+    """Close a damaged journal without a checkpoint, by leaving a read-only connection to close last."""
     with suppress(sqlite3.Error), closing(read_only(path)) as last:
         last.execute("PRAGMA user_version").fetchall()
         database.close()
@@ -140,7 +140,7 @@ def close_untouched(database: sqlite3.Connection, path: Path) -> None:
 
 
 def check_pages(database: sqlite3.Connection, pragma: str) -> None:
-    """Finds what no checksum can: rows that the file's own structure has lost."""
+    """Run SQLite's own integrity check, which finds missing rows that no checksum can."""
     verdict = database.execute(f"PRAGMA {pragma}").fetchall()[0][0]
     if verdict != "ok":
         raise sqlite3.DatabaseError(verdict.removeprefix("*** in database main ***"))
@@ -167,7 +167,7 @@ def check_journal(path: Path, known_as: Path | None = None) -> None:
 
 
 def copy_journal(source: Path, target: Path) -> None:
-    """A consistent copy of what is committed, even while a daemon goes on writing."""
+    """Make a consistent copy of what is committed, even while a daemon is writing."""
     with trying_to("open", source):
         _check(source)
     set_aside(target, None)
@@ -181,7 +181,7 @@ def copy_journal(source: Path, target: Path) -> None:
 
 
 def set_aside(path: Path, place: Path | None) -> None:
-    """Move or delete a closed journal with its log, which SQLite would play into the next file of that name."""
+    """Move a closed journal to `place`, or delete it. Its WAL goes too, or SQLite would apply it to the next file."""
     for suffix in (MARK_SUFFIX, "-shm", "-wal", ""):
         if place:
             Path(f"{place}{suffix}").unlink(missing_ok=True)
@@ -196,7 +196,7 @@ def read_only(path: Path) -> sqlite3.Connection:
 
 
 def _create(path: Path) -> None:
-    """The file appears whole or not at all, so an empty one means damage, never a fresh start that reuses ids."""
+    """Create the journal atomically, so that an empty file always means damage, and job ids are never reused."""
     draft = Path(f"{path}.new")
     for leftover in (draft, Path(f"{path}-wal"), Path(f"{path}-shm"), Path(f"{path}{MARK_SUFFIX}")):
         leftover.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The journal in SQLite. The table of live jobs is always a current snapshot, so a restart replays nothing."""
+"""The journal's commits and queries. The table of live jobs is always current, so a restart replays nothing."""
 
 import os
 import sqlite3
@@ -33,10 +33,10 @@ _encode = msgpack.Encoder().encode
 
 
 class Journal:
-    """Implements `xce.model.changes.History`. One process writes it at a time."""
+    """An open journal. It implements `xce.model.changes.History`, and has one writing process at a time."""
 
     def __init__(self, path: Path, *, synced: bool = True) -> None:
-        """Unless `synced`, a power cut may undo the latest commits, though it damages nothing."""
+        """Open or create the journal. Without `synced`, a power cut may undo the latest commits, but does no damage."""
         self.path = path
         self._is_damaged = False
         self._mark: Mark | None = None  # of the last commit, once commits are counted
@@ -52,7 +52,7 @@ class Journal:
             self._record_loss(loss)
 
     def count_commits(self) -> None:
-        """From now on, keep the mark by which a later start detects missing commits. A replica needs none."""
+        """Start maintaining the mark by which a later start detects missing commits. A replica does not need it."""
         with self._reading() as database:
             self._mark = commit_mark.stored_mark(database)
             self._loss = commit_mark.recorded_loss(database)
@@ -63,7 +63,7 @@ class Journal:
         return self._mark == self._synced_mark
 
     def sync_mark(self) -> None:
-        """Make the mark outlast a power cut. It may be called from another thread."""
+        """Sync the mark to disk. It may be called from another thread."""
         mark = self._mark
         with suppress(OSError):
             sync(commit_mark.mark_path(self.path))
@@ -93,12 +93,12 @@ class Journal:
             self._database.close()
 
     def commit(self, changes: Changes, lineage: str | None = None) -> None:
-        """Make all of `changes` durable, with the lineage of the launcher that holds the started jobs, or nothing."""
+        """Commit `changes` atomically and durably, with the lineage of the launcher that runs the started jobs."""
         self.stage(changes, {"lineage": _encode(lineage)} if lineage else {})
         self.commit_staged()
 
     def stage(self, changes: Changes, facts: Mapping[str, bytes]) -> None:
-        """Write what only this journal's own reads see until `confirm`. A failure undoes all that is staged."""
+        """Write `changes` in an open transaction, which `commit_staged` ends. A failure rolls all of it back."""
         latest = {job.key: job for job in changes.jobs}
         live = [(*key, _encode(job)) for key, job in latest.items() if job.state not in FINISHED]
         ended = {key: history.row(job, _encode(job)) for key, job in latest.items() if job.state in FINISHED}
@@ -123,7 +123,7 @@ class Journal:
             if gone := [*ended, *changes.dropped]:
                 database.executemany("DELETE FROM live WHERE id = ? AND last = ?", gone)
             schema.write(database, "history", ended.values())
-            # Many jobs share one environment, so a damaged copy must give way to the next that is submitted.
+            # Many jobs share one environment, so let the next submission replace a damaged copy.
             schema.write(database, "contents", changes.contents.items(), "REPLACE" if self._is_damaged else "IGNORE")
             schema.write(database, "submissions", changes.submissions.items())
             schema.write(database, "past_use", past_use)
@@ -138,13 +138,13 @@ class Journal:
             commit_mark.write_mark(self.path, self._mark)
 
     def checkpoint(self) -> None:
-        """Leave all in the one file if that can be done. SQLite takes damage to its log for a commit cut short."""
+        """Move the WAL into the main file if possible, where damage is detected instead of silently dropped."""
         if not self._is_damaged:
             with suppress(sqlite3.Error):
                 self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def probe(self) -> None:
-        """Raise JournalError unless a commit of some size would succeed now."""
+        """Test that the disk has room: raise JournalError unless a sizeable commit succeeds now."""
         with suppress(sqlite3.Error):
             self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")  # lets the log's space be used again
         with self._transaction() as database:
@@ -153,7 +153,7 @@ class Journal:
         self.commit_staged()
 
     def snapshot(self) -> Snapshot:
-        """Its jobs are read as they are iterated, which must be over before the next commit."""
+        """Read the state that a restart needs. Its jobs are read lazily, so iterate them before the next commit."""
         with self._reading() as database:
             check_tables(database, self.path, ("facts", "past_use", "live"))
             events.check_ends(database)
@@ -170,8 +170,9 @@ class Journal:
             return msgpack.decode(stored, type=str) if stored else None
 
     def facts(self, prefix: str) -> dict[str, bytes]:
+        """The named values, such as the cluster's state and the launcher's lineage, whose names start with `prefix`."""
         with self._reading() as database:
-            stored = schema.read(database, "facts")  # all, or one with a damaged name would just be missing
+            stored = schema.read(database, "facts")  # read all, or a row with a damaged name would go unnoticed
         return {name: value for name, value in stored if name.startswith(prefix)}
 
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
@@ -221,7 +222,7 @@ class Journal:
     def content(self, digest: bytes) -> bytes:
         with self._reading() as database:
             row = schema.first(database, "contents", "WHERE digest = ?", digest)
-        if row is None or row[0] != digest:  # a caller may know better: a sweep's output is released
+        if row is None or row[0] != digest:  # a caller may expect this: a sweep's output is deleted once it is read
             raise damaged(self.path, f"the script or environment {digest.hex()} is missing")
         return bytes(row[1])
 

@@ -1,4 +1,7 @@
-"""What passes between the controller and a worker. An order leaves only once its cause is durable."""
+"""Orders from the controller to a host, and the host's reports back.
+
+An order is sent only after the change that caused it is committed to the journal.
+"""
 
 from typing import NamedTuple
 
@@ -9,6 +12,8 @@ from xce.model.sweep import Results
 
 
 class AttemptId(NamedTuple):
+    """Identifies one run of a job or array element. A requeued job gets a new attempt number."""
+
     job: int
     element: int  # the array index, or 0
     attempt: int
@@ -23,11 +28,13 @@ class _Message(Struct, frozen=True, gc=False):
 
 
 class Launch(_Message, frozen=True, tag="Launch"):
+    """Start the job."""
+
     job: Job
 
 
 class Terminate(_Message, frozen=True, tag="Terminate"):
-    """Catchable signals first, then KILL."""
+    """End the job: catchable signals first, then KILL."""
 
     term: Term
     detail: str = ""
@@ -35,6 +42,8 @@ class Terminate(_Message, frozen=True, tag="Terminate"):
 
 
 class Signal(_Message, frozen=True, tag="Signal"):
+    """Send a signal to all of the job's processes."""
+
     number: int
 
 
@@ -43,33 +52,37 @@ class Suspend(_Message, frozen=True, tag="Suspend"):
 
 
 class Resume(_Message, frozen=True, tag="Resume"):
-    pass
+    """Continue a suspended job."""
 
 
 class SetLimits(_Message, frozen=True, tag="SetLimits"):
+    """Change a running job's run limit and memory limit, as bmod does."""
+
     run_limit: int | None
     mem_limit: int | None
 
 
 class Recall(_Message, frozen=True, tag="Recall"):
-    """End a lease after the item that is running."""
+    """End a sweep's chunk after its current item."""
 
 
 Order = Launch | Terminate | Signal | Suspend | Resume | SetLimits | Recall
 
 
 class Running(_Message, frozen=True, tag="Running"):
+    """A periodic report of a running job's usage."""
+
     usage: Usage
-    items: int = 0  # that a lease has run so far
-    is_urgent: bool = False  # another host needs it, to hold the job to its limits or to write its report
+    items: int = 0  # that a chunk has run so far
+    is_urgent: bool = False  # the first host needs it, to enforce the job's limits or to write its report
 
 
 class Ended(_Message, frozen=True, tag="Ended"):
-    """Sent when no process is left and the job's files are complete, and again until it is acknowledged."""
+    """A job's result. It is sent when no process is left and the files are complete, and resent until acknowledged."""
 
     outcome: Outcome
     usage: Usage
-    results: Results | None = None  # a lease's
+    results: Results | None = None  # a chunk's
 
 
 Report = Running | Ended

@@ -1,6 +1,6 @@
 """The messages between the daemon, the launcher and its shepherds, and the channel that carries them.
 
-A launcher may outlive an upgrade of its daemon: add fields with defaults, and never rename one.
+A launcher may outlive an upgrade of its daemon, so add fields with defaults, and never rename a field or a tag.
 """
 
 import os
@@ -21,17 +21,17 @@ PROTOCOL = 2
 
 
 class Settings(Struct, frozen=True, tag="Settings"):
-    """What applies to every job that starts from now on."""
+    """The configuration for every job that starts from now on."""
 
     cluster: str = "xce"
     kill_grace: float = 10
     job_report: bool = True
     environment: dict[bytes, bytes] = {}
     daemon_socket: Path = Path()
-    lease: Path | None = None  # in a cluster: see `xce.worker.host_lease`
+    lease: Path | None = None  # the host lease's file, in a shared cluster: see `xce.worker.host_lease`
     root_jobs: bool = True
-    keep_output: float | None = None  # seconds; the host's daemon sees to it
-    host: str = ""  # in a cluster. On one machine, every host is this one
+    keep_output: float | None = None  # seconds; enforced by the host's daemon
+    host: str = ""  # this host's name in a shared cluster; empty in a private one, where all hosts are this machine
     job_shell: str | None = None  # None: bash in its sh mode, else /bin/sh
     strict_lsf: bool = False
     confine_jobs: bool = False
@@ -39,47 +39,53 @@ class Settings(Struct, frozen=True, tag="Settings"):
 
 
 class Environment(Struct, frozen=True, tag="Environment"):
-    """Holds for every later `Start` on its channel, so that an array sends it once."""
+    """The environment for every later `Start` on the channel, so that an array sends it once."""
 
     entries: bytes = b""
 
 
 class Script(Struct, frozen=True, tag="Script"):
-    """Holds for every later `Start` on its channel."""
+    """The script for every later `Start` on the channel."""
 
     text: bytes | None = None
 
 
 class Start(Struct, frozen=True, tag="Start"):
+    """Start a job. The launcher passes it on to a shepherd."""
+
     attempt: AttemptId
     job: Raw  # only its shepherd decodes it
 
 
 class StartTask(Struct, frozen=True, tag="Summon"):
-    """A blaunch waits at the daemon, which knows the shepherd by the ticket."""
+    """Tells a shepherd that a blaunch waits at the daemon. The shepherd connects there, and presents the ticket."""
 
     attempt: AttemptId
     host: str
-    task: bytes  # the same each time that the blaunch comes back
+    task: bytes  # stays the same when the blaunch reconnects
     ticket: bytes
 
 
 class RemoteUsage(Struct, frozen=True, tag="Elsewhere"):
-    """What the job uses on its other hosts."""
+    """The job's usage on its other hosts."""
 
     attempt: AttemptId
     usage: Usage
 
 
 class Acknowledge(Struct, frozen=True, tag="Acknowledge"):
+    """These results are in the journal, so the launcher may forget them."""
+
     attempts: list[AttemptId]
 
 
 class Close(Struct, frozen=True, tag="Close"):
-    """To the launcher: exit once no job runs. To an idle shepherd: exit. From a shepherd: give me no other job."""
+    """To the launcher: exit once no job runs. To an idle shepherd: exit. From a shepherd: send no more jobs."""
 
 
 class Hello(Struct, frozen=True, tag="Hello"):
+    """The launcher's greeting. `LauncherClient` describes `lineage` and `known`."""
+
     pid: int
     tracking: str
     lineage: str
@@ -99,6 +105,7 @@ decode_upward: Callable[[bytearray], Upward] = msgpack.Decoder(Upward).decode
 
 
 def frame(message: object) -> bytes:
+    """Encode a message, with its length in front."""
     body = encode(message)
     return len(body).to_bytes(4) + body
 
@@ -115,7 +122,7 @@ def take_frames(buffer: bytearray) -> list[bytearray]:
 
 
 class Channel(Generic[T]):
-    """Messages over a stream socket. Nothing here blocks: the owner polls `fd`."""
+    """Length-prefixed messages over a non-blocking stream socket. The caller polls `fd`."""
 
     def __init__(self, sock: socket.socket, decode: Callable[[bytearray], T]) -> None:
         sock.setblocking(False)
@@ -138,7 +145,7 @@ class Channel(Generic[T]):
         self.put(start)
 
     def flush(self) -> bool:
-        """Send what the socket takes, and say whether that was all. `receive` is what notices a dead peer."""
+        """Send as much as the socket accepts, and return whether all was sent. `receive` detects a closed peer."""
         try:
             if self.unsent:
                 del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
@@ -149,7 +156,7 @@ class Channel(Generic[T]):
         return not self.unsent
 
     def receive(self) -> list[T] | None:
-        """The messages that have arrived whole, or None once the peer has gone."""
+        """Return the complete messages that have arrived, or None if the peer has closed."""
         try:
             data = self.socket.recv(2**16)
         except BlockingIOError:

@@ -1,5 +1,22 @@
-"""Processes on one host.
+"""Runs jobs on one host. It corresponds to LSF's sbatchd and res, or to Slurm's slurmd and slurmstepd.
 
-The daemon talks through `link` to the `launcher`, a process that outlives it. The launcher hands each job to a
-`shepherd`, a reusable process that starts the job, adopts all that it forks, and enforces its limits.
+Three kinds of process take part:
+
+    daemon or node agent       can restart at any time
+      |  `client`, over a Unix socket (`xce.protocol.launcher`)
+    launcher                   one per host; outlives the daemon, and holds results until they are acknowledged
+      |  fork, and a socket pair
+    shepherd                   one per running job; outlives the launcher, and is reused
+      |  spawn
+    the job's processes
+
+A job's launch:
+
+1. The controller makes a `Launch` order (`xce.model.orders`), which is sent once the job's start is in the journal.
+2. `client.LauncherClient.launch` sends it to the launcher as a `Start` message.
+3. `launcher.server` logs it, and passes it to an idle or new shepherd from `launcher.pool`.
+4. `shepherd.execution` prepares the job with `job_setup`, spawns it as its user, and monitors it.
+5. The `Ended` report returns the same way. The launcher resends it until the daemon has committed and acknowledged it.
+
+`os` wraps Linux's interfaces, `probes` measures the host, and `spool` names the files.
 """

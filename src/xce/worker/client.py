@@ -1,7 +1,4 @@
-"""The daemon's handle on the launcher.
-
-Stops a launcher that an earlier release started, so that new jobs run with this release's code.
-"""
+"""The daemon's client for the launcher: starts it, sends it orders, and receives its reports."""
 
 import asyncio
 import fcntl
@@ -50,7 +47,7 @@ _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from xce.worker.launcher import
 
 
 class LauncherClient:
-    """Orders go out in one write per turn of the event loop. No method blocks."""
+    """An asyncio connection to the launcher. Orders are batched into one write per loop iteration, and never block."""
 
     def __init__(
         self,
@@ -64,7 +61,10 @@ class LauncherClient:
         self.known = set(hello.known)
         """The attempts that were running, or had ended without an acknowledgement, at connection."""
         self.lineage = hello.lineage
-        """While this stays the same no launcher has lost anything, so a launch that is not `known` never arrived."""
+        """The id of an unbroken series of launchers. It changes when one of them may have lost a record.
+
+        While it is unchanged, a launch that is not in `known` never arrived, and can safely be sent again.
+        """
         self._channel = channel
         self._on_reports = on_reports
         self._on_lost = on_lost
@@ -83,7 +83,7 @@ class LauncherClient:
         on_reports: Callable[[list[Report]], None],
         on_lost: Callable[[], None],
     ) -> "LauncherClient":
-        """Attach to `home`'s launcher, starting one if need be. Unacknowledged results then arrive again."""
+        """Connect to the launcher of `home`, starting or upgrading it if needed. It resends unacknowledged results."""
         layout = LauncherFiles(home.absolute())
         try:
             async with asyncio.timeout(TIMEOUT):
@@ -120,7 +120,7 @@ class LauncherClient:
         self._flush_soon()
 
     async def close(self) -> None:
-        """Detach. Running jobs go on; if there are none, the launcher has cleaned up when this returns."""
+        """Disconnect. Running jobs continue. If there are none, wait until the launcher has cleaned up and exited."""
         self._closing = True
         self._channel.put(Close())
         self._flush()
@@ -162,7 +162,7 @@ class LauncherClient:
 
 
 async def _greet(layout: LauncherFiles) -> tuple[Channel[Upward], Hello] | None:
-    """None if no launcher listens, or if the one that did was on its way out."""
+    """Connect and read the greeting. None if no launcher listens, or if it is exiting."""
     try:
         channel = Channel(sockets.connect(layout.socket), decode_upward)
     except (FileNotFoundError, ConnectionError):
@@ -185,9 +185,9 @@ async def _greet(layout: LauncherFiles) -> tuple[Channel[Upward], Hello] | None:
 
 
 async def _start_launcher(layout: LauncherFiles) -> None:
-    """Returns when a launcher listens, or when another one holds the lock and is about to listen or to exit."""
+    """Start a launcher. Returns when it listens, or when another one turns out to hold the lock."""
     layout.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # The launcher is isolated from PYTHON* variables and from the current folder, and finds what this process found.
+    # The launcher ignores PYTHON* variables and the current folder, and uses this process's import path.
     search_path = [entry for entry in sys.path[0 if sys.flags.safe_path else 1 :] if os.path.isabs(entry)]
     command = [sys.executable, "-ISc", _BOOT, str(layout.home), *search_path, str(Path(__file__).parents[2])]
     if (scope := new_scope()) and await _run_starter(layout, command, scope):
@@ -198,7 +198,7 @@ async def _start_launcher(layout: LauncherFiles) -> None:
 
 
 async def _run_starter(layout: LauncherFiles, command: list[str], scope: Scope | None) -> bool:
-    """Say whether it succeeded. systemd is given `SCOPE_TIMEOUT` to make the scope."""
+    """Run the command that starts the launcher, and return whether it succeeded. systemd gets `SCOPE_TIMEOUT`."""
     environment = {name: os.environ[name] for name in ("XCE_TRACKING", "TZ", "LD_LIBRARY_PATH") if name in os.environ}
     with layout.log.open("ab") as log, ExitStack() as stack:
         inherited = [keep_session_open()] if scope and scope.needs_session else []
@@ -225,7 +225,10 @@ async def _run_starter(layout: LauncherFiles, command: list[str], scope: Scope |
 
 
 async def stop_old_launcher(layout: LauncherFiles, hello: Hello) -> None:
-    """Its jobs go on, and the next launcher adopts them as it does after a crash. It has no gentler way to exit."""
+    """Kill the launcher of an earlier release, so that new jobs run with this release's code.
+
+    It has no message for exiting while jobs run. They continue, and the next launcher adopts them as after a crash.
+    """
     with suppress(ProcessLookupError):
         os.kill(hello.pid, signal.SIGKILL)
     with layout.lock.open("ab") as lock:
@@ -235,7 +238,7 @@ async def stop_old_launcher(layout: LauncherFiles, hello: Hello) -> None:
                 break
             except BlockingIOError:
                 await asyncio.sleep(0.005)
-        # If its log has every job that it knew, nothing was lost, and a launch that never arrived can be sent again.
+        # If its log has every job that it knew, nothing was lost, so the lineage carries over.
         ledger = LauncherLog(layout)
         if all(attempt in ledger for attempt in hello.known):
             ledger.lineage = hello.lineage

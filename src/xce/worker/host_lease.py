@@ -1,6 +1,7 @@
-"""A host's lease: until when its rerunnable jobs may run. After that, the controller may start them elsewhere.
+"""The host lease: the time until which this host's rerunnable jobs may run.
 
-It is a file that the shepherds read themselves, so it runs out even if the host's daemon is dead or frozen.
+After it, the controller may start them elsewhere. Shepherds read its file themselves, so it expires even if the host's
+daemon is dead or frozen.
 """
 
 import os
@@ -9,12 +10,12 @@ from pathlib import Path
 
 
 def uptime() -> float:
-    """Unlike the monotonic clock, it goes on while the machine sleeps."""
+    """Seconds since boot. Unlike the monotonic clock, it includes time spent suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def extend(path: Path, until: float) -> None:
-    """A link, because it changes in one step, and anyone who may see its folder may read it."""
+    """Set the lease's expiry. It is stored as a symlink, which changes atomically and needs no read permission."""
     draft = path.with_suffix(".new")
     draft.unlink(missing_ok=True)
     draft.symlink_to(f"{until:.3f}")

@@ -1,4 +1,4 @@
-"""Notices that clients or jobs wait for descriptors or processes. They are files, so reading one needs no daemon."""
+"""Notices that clients or jobs wait for descriptors or processes. They are files, so reading them needs no daemon."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,10 +6,12 @@ from pathlib import Path
 from time import monotonic
 from typing import Literal
 
-_LOG_INTERVAL = 600  # seconds for which a cause that comes and goes is not logged again
+_LOG_INTERVAL = 600  # seconds before the same cause is logged again
 
 
 class ShortageNotice:
+    """One notice's file, which exists while the shortage lasts."""
+
     def __init__(self, home: Path, who_waits: Literal["clients", "jobs"], log: Callable[[str], None]) -> None:
         self._path, self._log = home / f"shortage-{who_waits}", log
         self._cause: str | None = ""  # an earlier process may have left a notice

@@ -1,4 +1,4 @@
-"""Where the worker keeps its files, and where a job's files are."""
+"""The paths of the launcher's and shepherds' files, and of a job's directories and output."""
 
 import os
 from contextlib import suppress
@@ -12,12 +12,12 @@ from xce.model.paths import fill_directory, fill_file
 from xce.worker.job_setup.failures import CannotStart
 from xce.worker.os.accounts import account_of
 
-TRAVERSABLE = 0o711  # of the folders through which a job reaches its own files
-_CLOCK_ERROR = 2  # seconds by which a file's time may lag behind the master's clock
+TRAVERSABLE = 0o711  # lets a job reach its own files, but not list the folder
+_CLOCK_ERROR = 2  # seconds by which a file's time may lag behind the leader's clock
 
 
 class LauncherFiles:
-    """The worker's private files in a cluster's folder."""
+    """The paths of the launcher's files in a cluster's folder."""
 
     def __init__(self, home: Path) -> None:
         self.home = home
@@ -31,7 +31,7 @@ class LauncherFiles:
 
 
 class ShepherdFiles:
-    """One shepherd's folder. It lasts as long as anything of the shepherd may be left."""
+    """The paths in one shepherd's folder, which exists until all of its processes and cgroups are gone."""
 
     def __init__(self, layout: LauncherFiles, name: str) -> None:
         self.name = name

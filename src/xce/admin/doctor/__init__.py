@@ -1,1 +1,1 @@
-"""The checks of `xce doctor`. They change nothing, and each that fails names its fix."""
+"""The checks of `xce doctor`. They change nothing, and each failure names its fix."""

@@ -1,4 +1,4 @@
-"""Checks of this machine, and of a private cluster. They need none of a cluster's libraries."""
+"""Checks of this machine and of a private cluster. They do not need the `cluster` extra."""
 
 import os
 import shutil
@@ -36,6 +36,8 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph
 
 
 class Finding(Struct, frozen=True):
+    """The result of one check."""
+
     check: str
     status: Literal["ok", "warn", "fail"]
     detail: str
@@ -165,7 +167,7 @@ def check_disk(folder: Path, move: str) -> Finding:
 
 
 def check_tracking(home: Path) -> Finding:
-    """What the launcher of `home` enforces, or if none runs, what one that was started from here would."""
+    """Check which limits the launcher of `home` enforces or, if none runs, which a new one would."""
     found = enforcement.of_running_launcher(home)
     if found is None and _launcher_is_running(home):
         detail = "The launcher has not said whether the kernel enforces memory limits"

@@ -1,4 +1,4 @@
-"""Checks of a node, and of its cluster as seen from there."""
+"""Checks of a shared cluster's node, and of the cluster as that node sees it."""
 
 import stat
 import sys
@@ -72,7 +72,7 @@ def _check_as_owner(node: Node) -> Iterator[Finding]:
 
 
 def check_open_to_users(node: Node) -> Iterator[Finding]:
-    """Root's node serves everybody, and root never meets what would stop them."""
+    """Check that other users can enter the folders of root's node, since root itself would never notice."""
     if node.folder.stat().st_uid != 0:
         return
     needs = {
@@ -137,7 +137,7 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
 
 
 def check_routes(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
-    """The connections between XCE's own servers. A server knows its failures, and a controller knows who is linked."""
+    """Check the routes between XCE's own NATS servers, from this server's errors and each server's count of peers."""
     problems = list(_own_route_problems(node)) if node.name in plan.servers and lock_holder(node.lock) else []
     is_surveyed = bool(found.settings) and len(found.versions) > 1
     reached = [name for name, address in plan.servers.items() if f"tls://{address}" in found.versions]
@@ -220,7 +220,7 @@ def _check_roster(node: Node) -> Iterator[Finding]:
 
 
 def check_declared_hosts(configured: Sequence[str], roster: dict[str, Any]) -> Iterator[Finding]:
-    """Hosts that only the configuration knows. They never get a job, and their settings apply to no machine."""
+    """Check for configured hosts that are not members or take no jobs. Their settings have no effect."""
     roles = {member["name"]: member["roles"] for member in roster["members"] if not member["revoked"]}
     if unknown := [name for name in configured if name not in roles]:
         meant = nearest(unknown[0], roles)
@@ -258,7 +258,7 @@ def check_members(node: Node, roster: dict[str, Any], asked: float, answered: fl
         yield Finding("version", "ok", f"XCE {VERSION}")
 
     offsets = {member["name"]: member["clock_offset"] or 0 for member in heard}
-    offsets[node.name] = min(max(asked - roster["now"], 0), answered - roster["now"])  # the least that it can be
+    offsets[node.name] = min(max(asked - roster["now"], 0), answered - roster["now"])  # the smallest offset that fits
     if astray := [f"{name} ({offset:+.0f} s)" for name, offset in offsets.items() if abs(offset) > _CLOCK_TOLERANCE]:
         yield Finding("clocks", "warn", f"Apart from the leader's: {first_names(astray)}", _SYNC_CLOCKS)
     else:

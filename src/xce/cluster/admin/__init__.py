@@ -1,1 +1,1 @@
-"""Making a cluster: its certificates, its NATS servers, and the bundles with which machines join."""
+"""Sets up a shared cluster's nodes: certificates, join bundles, the NATS servers and the systemd service."""

@@ -1,4 +1,4 @@
-"""The administrator's folder: the keys that sign every certificate of a cluster."""
+"""The cluster's certificate authority: the administrator's folder with the keys that sign every certificate."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _SITE_CA = "site-ca.pem"
 
 
 class Authority:
+    """Issues certificates and node files from the keys and the plan in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
@@ -35,7 +37,7 @@ class Authority:
 
     @classmethod
     def create(cls, folder: Path, cluster: Plan, site_ca: bytes | None) -> Authority:
-        """`site_ca` is what the site's own servers are trusted by."""
+        """Create the keys in `folder`. `site_ca` is the CA certificate of the site's own NATS servers, if any."""
         contents = certificates.new_authority(f"XCE {cluster.cluster}").files("ca")
         if len(cluster.servers) > 1:
             contents |= certificates.new_authority(f"XCE {cluster.cluster} routes").files("route-ca")
@@ -48,7 +50,7 @@ class Authority:
         return authority
 
     def write_site_account(self, members: Iterable[Member]) -> Path | None:
-        """The users for a site's own NATS. XCE's servers keep theirs by themselves."""
+        """Write the account file for a site's own NATS servers. XCE's servers maintain theirs themselves."""
         if not self.plan.site_servers:
             return None
         path = self.folder / config.ACCOUNT_FILE
@@ -56,7 +58,7 @@ class Authority:
         return path
 
     def issue(self, member: Member) -> dict[str, bytes]:
-        """The files of a node, with new keys."""
+        """Create a node's files, with new keys."""
         urls = self.plan.urls
         settings = node.Settings(
             self.plan.cluster, member.name, member.token, member.roles, urls, replicas=3 if len(urls) >= 3 else 1

@@ -1,4 +1,4 @@
-"""A bundle: all that one machine needs to join, in one ZIP file."""
+"""Join bundles: ZIP files with the keys and settings that one machine needs to join the cluster."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ def write(path: Path, contents: Mapping[str, bytes | Path]) -> None:
 
 @contextmanager
 def unpacked(path: Path, near: Path) -> Iterator[Node]:
-    """The bundle as a node in a scratch folder, so that it is checked before anything changes."""
+    """Unpack a bundle in a temporary folder and yield it as a node, so that it is checked before anything changes."""
     with files.scratch(near) as folder:
         try:
             with zipfile.ZipFile(path) as archive:
@@ -72,7 +72,7 @@ def install(new: Node, folder: Path) -> Node:
     table = _table(new.folder)
     if settings.exists():
         table = _table(folder) | table
-    elif new.seed.exists():  # only once: a second time, it would found the cluster anew after the loss of its stream
+    elif new.seed.exists():  # only on the first install, or it could recreate an empty cluster after the stream's loss
         shutil.rmtree(folder / new.seed.name, ignore_errors=True)
         new.seed.rename(folder / new.seed.name)
     for name in (_REQUIRED | _OF_SERVERS) - {nodes.FILE_NAME}:

@@ -1,4 +1,4 @@
-"""Certificate authorities, and the certificates that they sign."""
+"""Creates and loads X.509 certificate authorities and certificates."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def new_authority(title: str) -> Credential:
 
 
 def for_node(authority: Credential, token: str) -> Credential:
-    """Good only for connecting, so that no host can pose as a server."""
+    """Issue a node's certificate. It is for client authentication only, so no host can pose as a server."""
     return _issue(authority, token, x509.RFC822Name(nats_user(token)), [_CLIENT])
 
 
@@ -82,7 +82,7 @@ def for_server(authority: Credential, address: str) -> Credential:
 
 
 def for_route(authority: Credential, address: str) -> Credential:
-    """Servers both make and take the connections between them."""
+    """Issue a certificate for routes, on which a NATS server is both client and server."""
     return _issue(authority, "NATS route", _machine(address), [_CLIENT, _SERVER])
 
 

@@ -1,4 +1,4 @@
-"""Folders for files that hold keys."""
+"""Creates the folders for files that hold keys."""
 
 import os
 import shutil
@@ -11,13 +11,13 @@ from xce.model.errors import XceError
 
 
 def is_writable(folder: Path) -> bool:
-    """Or could be made."""
+    """Whether the folder is writable, or could be created."""
     nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))
     return os.access(nearest, os.W_OK)
 
 
 def make_folder(path: Path, mode: int) -> None:
-    """Missing parents are open to all, whatever the umask: users reach a node's socket through them."""
+    """Create a folder. Missing parents get mode 755 whatever the umask, so that users can reach a node's socket."""
     if not path.parent.exists():
         make_folder(path.parent, 0o755)
     path.mkdir(mode, exist_ok=True)
@@ -26,7 +26,7 @@ def make_folder(path: Path, mode: int) -> None:
 
 @contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
-    """A private folder on the disk of `parent`, since /tmp may be too small for a journal."""
+    """Yield a private temporary folder in `parent`, since /tmp may be too small for a journal."""
     try:
         folder = tempfile.mkdtemp(dir=parent, prefix=".xce-")
     except OSError as error:

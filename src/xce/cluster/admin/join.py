@@ -1,4 +1,4 @@
-"""Making this machine a node."""
+"""`xce join`: installs a bundle on this machine, and waits until the node is in the cluster."""
 
 import os
 import socket
@@ -20,7 +20,7 @@ _BOOTSTRAP_TIMEOUT = 300
 
 
 def install(path: Path, folder: Path) -> Node:
-    """Unpack a bundle in `folder`. A node that runs there is stopped, to take its new certificates."""
+    """Install a bundle in `folder`. A node that runs there is stopped, so that it loads its new certificates."""
     if not path.is_file():
         raise XceError(f"There is no bundle at {path}")
     if not files.is_writable(folder):
@@ -57,7 +57,7 @@ def _require_same(present: Node, new: Node) -> None:
 
 
 def await_cluster(node: Node) -> list[str]:
-    """Wait until the leader has heard from the node. Or return the founders without which there is no leader yet."""
+    """Wait until the leader has heard from the node, or return the nodes that must join before there is a leader."""
     plan = Plan.read(node.folder)
     if node.token not in (founder.token for founder in plan.founders):
         cause = _await_leader(node, _TIMEOUT)
@@ -65,7 +65,7 @@ def await_cluster(node: Node) -> list[str]:
         return absent
     elif node.has_met_leader or (first := plan.first_controller.name) in (node.name, *plan.servers):
         cause = _await_leader(node, _TIMEOUT)
-    else:  # the first controller listens on no port, so only its silence shows that it has yet to join
+    else:  # the first controller listens on no port, so only a timeout shows that it has not joined
         return [first] if _await_leader(node, _FIRST_CONTROLLER_TIMEOUT) else []
     if cause:
         raise XceError(
@@ -76,7 +76,7 @@ def await_cluster(node: Node) -> list[str]:
 
 
 def _await_leader(node: Node, timeout: float) -> str | None:
-    """Why the leader has not heard from the node in that time."""
+    """Wait until the leader has heard from the node. Returns None, or on a timeout the reason."""
     deadline, cause = time.monotonic() + timeout, "no controller has answered"
     while time.monotonic() < deadline:
         try:
@@ -92,7 +92,7 @@ def _await_leader(node: Node, timeout: float) -> str | None:
 
 
 def _missing_servers(node: Node, plan: Plan) -> list[str]:
-    """Those that are down, if the cluster cannot do without them: a new stream needs all, an old one a majority."""
+    """The servers that are down, if too few are up: a new stream needs all of them, and an existing one a majority."""
     if node.name in plan.servers:
         _await_own_server(node, plan.servers[node.name].from_within)
     absent = [name for name, address in plan.servers.items() if name != node.name and not _is_open(address)]
@@ -117,7 +117,7 @@ def _is_open(address: Address) -> bool:
 
 
 def await_bootstrap(node: Node) -> None:
-    """Start a controller that has a seed, and wait until the cluster serves from it."""
+    """Start a controller that has a seed, and wait until it has created the streams and the cluster answers."""
     service.start(node)
     deadline = time.monotonic() + _BOOTSTRAP_TIMEOUT
     while node.seed.exists():

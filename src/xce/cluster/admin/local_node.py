@@ -1,4 +1,4 @@
-"""This machine's node: where it is, whether it runs, and how to ask it something."""
+"""Finds this machine's node, checks whether it runs, and sends requests through it."""
 
 import fcntl
 import os
@@ -59,12 +59,12 @@ def require_owner(node: Node) -> None:
 
 
 def command_for(node: Node, words: str) -> str:
-    """An `xce` command that acts on this node, whichever one the user's commands go to."""
+    """An `xce` command line that acts on this node, with --dir if the user's commands go elsewhere."""
     return f"xce {words}" if wire.site_socket() == str(node.socket) else f"xce {words} --dir {node.folder}"
 
 
 def lock_holder(lock: Path) -> int | None:
-    """The id of the process that holds a lock file, or 0 if it has yet to write it."""
+    """The pid that holds a lock file, 0 if it has not been written yet, or None if the lock is free."""
     with suppress(FileNotFoundError), lock.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -74,7 +74,7 @@ def lock_holder(lock: Path) -> int | None:
 
 
 def ask(node: Node, name: str, timeout: float = TIMEOUT, /, **arguments: object) -> Any:
-    """A request to the leader, through the node's socket. Every failure is an XceError."""
+    """Send a request to the leader, through the node's socket. Every failure raises XceError."""
     try:
         channel = wire.Channel(str(node.socket))
     except OSError as error:

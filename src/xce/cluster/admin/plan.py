@@ -1,4 +1,4 @@
-"""What is decided when a cluster is made: its name, its NATS servers and its first machines."""
+"""The plan of a cluster, fixed at its creation: its name, its NATS servers and its first nodes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from xce.model.errors import XceError
 
 FILE_NAME = "plan.json"
 DEFAULT_PORT = 4222
-ROUTE_OFFSET = 2000  # servers reach each other this far above the clients' port, as NATS's own 4222 and 6222
+ROUTE_OFFSET = 2000  # from the client port to the route port, as between NATS's defaults of 4222 and 6222
 
 _CLUSTER = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
 _LABEL = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
@@ -26,7 +26,7 @@ _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^:\[\]]+))(?::(?P<port>[
 
 
 class Member(Struct, frozen=True):
-    """A line of the roster, as far as NATS is concerned."""
+    """A member of the cluster, with the fields that certificates and NATS need."""
 
     token: str
     name: str
@@ -35,11 +35,13 @@ class Member(Struct, frozen=True):
 
     @classmethod
     def new(cls, name: str, roles: Sequence[Role]) -> Member:
-        """Each token is new, so adding a name again does not revive its revoked certificate."""
+        """Create a member with a random token, so that reusing a name does not revive a revoked certificate."""
         return cls(f"{host_name(name).replace('.', '-')[:48]}-{secrets.token_hex(4)}", name, tuple(sorted(roles)))
 
 
 class Address(Struct, frozen=True):
+    """A NATS server's host and port."""
+
     host: str
     port: int = DEFAULT_PORT
 
@@ -63,19 +65,21 @@ class Address(Struct, frozen=True):
 
     @property
     def listener(self) -> Address:
-        """Every interface, since the address may be a router's or an alias. Only loopback stays as it is."""
+        """The address to bind: loopback as it is, or else every interface, since the address may be behind NAT."""
         if self.host == "localhost" or (_is_ip(self.host) and ipaddress.ip_address(self.host).is_loopback):
             return self
         return Address("::" if ":" in self.host else "0.0.0.0", self.port)
 
     @property
     def from_within(self) -> Address:
-        """Where the server's own machine reaches it."""
+        """The address at which the server's own machine reaches it."""
         host = self.listener.host
         return Address({"::": "::1", "0.0.0.0": "127.0.0.1"}.get(host, host), self.port)
 
 
 class Plan(Struct, frozen=True):
+    """What `xce cluster init` decided. `founders` are the cluster's first nodes."""
+
     cluster: str
     servers: dict[str, Address]  # those that XCE runs, by node
     site_servers: tuple[Address, ...]  # or those that the site runs
@@ -85,7 +89,7 @@ class Plan(Struct, frozen=True):
     def make(
         cls, cluster: str, servers: Sequence[str], site_servers: Sequence[str], controllers: Sequence[str], jobs: bool
     ) -> Plan:
-        """From the words of `xce cluster init`. A server is NAME or NAME=ADDRESS."""
+        """Build a plan from the arguments of `xce cluster init`. A server is NAME or NAME=ADDRESS."""
         if not _CLUSTER.fullmatch(cluster):
             raise XceError(f"{cluster!a} cannot name a cluster. Use up to 40 letters, digits, dashes and underscores")
         own = dict(map(_server, servers))
@@ -120,7 +124,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def first_controller(self) -> Member:
-        """The one that carries the seed, and so makes the journal."""
+        """The node whose bundle has the seed, and which therefore creates the streams."""
         return self.founders[0]
 
 

@@ -1,4 +1,4 @@
-"""Starting and stopping a node: by systemd where that runs the machine, and otherwise as a detached process."""
+"""Starts and stops a node: through systemd if the machine has it, and otherwise as a detached process."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ _TIMEOUT = 60
 
 
 def is_managed(node: Node) -> bool:
-    """Only the node in the usual folder is the machine's own. Any other leaves the system as it is."""
+    """Whether systemd runs the node. Only the node in the default folder is installed as a service."""
     return node.folder == DEFAULT_FOLDER and _SYSTEMD_MARK.is_dir()
 
 
@@ -69,7 +69,7 @@ def install(node: Node) -> None:
 
 
 def start(node: Node) -> bool:
-    """Whether it had to be started."""
+    """Start the node, and return whether it was not already running."""
     require_owner(node)
     if lock_holder(node.lock) is not None:
         return False
@@ -92,9 +92,9 @@ def start(node: Node) -> bool:
 
 
 def _require_free_ports(node: Node) -> None:
-    """Or whatever holds a server's port would pass for the server."""
+    """Check that the server's ports are free, or the program that holds one would be mistaken for the server."""
     servers = Plan.read(node.folder).servers
-    if node.name not in servers or lock_holder(node.folder / "server.lock") is not None:  # it is still on its way out
+    if node.name not in servers or lock_holder(node.folder / "server.lock") is not None:  # it is still exiting
         return
     own = servers[node.name]
     for address in (own.listener, own.route.listener) if len(servers) > 1 else (own.listener,):
@@ -109,13 +109,13 @@ def _require_free_ports(node: Node) -> None:
 
 
 def _has_started(node: Node) -> bool:
-    """Reads the lock without trying it, which could make the starting process think that it is taken."""
+    """Whether the node runs. It reads the pid before testing the lock, which could make a starting node fail."""
     pid = node.lock.read_bytes().strip() if node.lock.exists() else b""
     return pid.isdigit() and is_running(int(pid)) and lock_holder(node.lock) is not None
 
 
 def stop(node: Node) -> bool:
-    """Whether it was running. Its jobs go on."""
+    """Stop the node, and return whether it was running. Its jobs keep running."""
     require_owner(node)
     pid = lock_holder(node.lock)
     if is_managed(node) and (SYSTEM_UNITS / UNIT).exists():

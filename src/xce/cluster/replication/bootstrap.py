@@ -1,7 +1,7 @@
-"""How a cluster's streams come to be, from a seed, and how its journal is copied out again.
+"""Creates a cluster's streams from a seed, and backs up its journal.
 
-A new cluster, a journal moved in from one machine and a restored backup are all one thing: a first snapshot. Streams
-are made only from a seed, never because they are missing, for then a fault would pass for an empty cluster.
+A seed is a folder with a first journal, configuration and member list. New, moved and restored clusters all start from
+one. Streams are never created just because they are missing, or a fault would look like an empty cluster.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ _BACKUP_TIMEOUT = 15
 
 
 def check_seed_journal(path: Path) -> None:
-    """A single machine's running jobs cannot move with its journal, since no host of the cluster watches them."""
+    """Reject a private cluster's journal that has running jobs, since no host of the new cluster would monitor them."""
     with closing(Journal(path)) as journal:
         if position_of(journal) is None and (started := sum(1 for job in journal.snapshot().jobs if job.run)):
             raise XceError(
@@ -41,9 +41,9 @@ def check_seed_journal(path: Path) -> None:
 
 
 async def create_streams(bus: Bus, replica: Replica | None = None) -> None:
-    """Use up the node's seed. It can be cut short at any point and done again.
+    """Create the streams from the node's seed, and remove the seed. It is safe to interrupt and repeat.
 
-    `replica` is the node's own copy, through which the ids of a stream that is replaced stay used.
+    `replica` is the node's own copy. When streams are replaced, it tells which job ids must not be reused.
     """
     node = bus.node
     journal, lease, snapshots = (
@@ -54,7 +54,7 @@ async def create_streams(bus: Bus, replica: Replica | None = None) -> None:
     overwrite = node.seed / "replace"
     if overwrite.exists() or not await _exists(journal):
         draft = node.seed / "snapshot.db"
-        # Sequences start from the time, so that nothing which was true of earlier streams can pass for true of these.
+        # Sequence numbers start at the current time, so that they never repeat those of earlier streams.
         position = await asyncio.to_thread(_prepare, node, draft, time.time_ns() // 1000)
         if replica and overwrite.exists():
             await _keep_latest_ids(replica, draft)
@@ -74,7 +74,7 @@ async def create_streams(bus: Bus, replica: Replica | None = None) -> None:
 
 
 async def _keep_latest_ids(replica: Replica, draft: Path) -> None:
-    """Another controller may have taken jobs since `xce restore` stopped this one."""
+    """Skip the ids of jobs that another controller accepted after `xce restore` stopped this one."""
     with closing(Journal(draft)) as journal, suppress(XceError):  # the stream may be the very thing that is damaged
         standing = journal.snapshot().standing
         await replica.catch_up()
@@ -125,7 +125,7 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
 
 
 async def backup(node: Node, target: Path) -> bool:
-    """Copy a controller's journal, and say whether the copy could be brought up to the stream's end."""
+    """Copy a controller's journal, and return whether the copy could catch up with the stream."""
     await asyncio.to_thread(copy_journal, node.journal, target)
     bus = Bus(node)
     connection = asyncio.create_task(bus.run())

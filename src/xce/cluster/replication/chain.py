@@ -1,4 +1,4 @@
-"""The replicated journal's records, and the chain of hashes that ties each message to all before it."""
+"""The records of the replicated journal, and the hash chain that links each message to all earlier ones."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ _DIGEST_SIZE = 32
 
 
 class BrokenChain(XceError):
-    pass
+    """The stream or a snapshot is damaged, incomplete, or inconsistent with this replica."""
 
 
 class Record(Struct, omit_defaults=True):
-    """One atomic step."""
+    """One commit."""
 
     changes: Changes
     facts: dict[str, bytes] = {}
 
 
 class Position(Struct, frozen=True):
-    """How far a journal reaches: its last message."""
+    """The last message that a journal has applied."""
 
     sequence: int
     epoch: int  # the sequence at which that message's writer took over
@@ -50,7 +50,7 @@ def _chain_hash(before: Position, body: bytes) -> bytes:
 
 
 def encode_record(record: Record, after: Position, epoch: int) -> tuple[list[bytes], Position]:
-    """The messages that put `record` behind `after`, and where they end."""
+    """Encode `record` as the messages that follow `after`. Returns them, and the new position."""
     packed = zlib.compress(msgpack.encode(record), 1)
     messages = []
     for start in range(0, len(packed), MAX_PAYLOAD):
@@ -62,14 +62,14 @@ def encode_record(record: Record, after: Position, epoch: int) -> tuple[list[byt
 
 
 class ChainReader:
-    """Takes the messages that follow `tip`, in order."""
+    """Verifies the messages that follow `tip`, and reassembles them into records."""
 
     def __init__(self, tip: Position) -> None:
         self.tip = tip
         self._parts: list[bytes] = []
 
     def take(self, message: bytes) -> Record | None:
-        """The record that this message completes."""
+        """Take the next message, and return the record that it completes, if any."""
         sequence, digest, body = self.tip.sequence + 1, message[:_DIGEST_SIZE], message[_DIGEST_SIZE:]
         if digest != _chain_hash(self.tip, body):
             raise BrokenChain(f"Message {sequence} of the journal does not follow from the one before")
@@ -79,7 +79,7 @@ class ChainReader:
                 raise BrokenChain(f"Message {sequence} of the journal was written by a later XCE. Upgrade this one")
             if piece.epoch not in (self.tip.epoch, sequence):
                 raise BrokenChain(f"Message {sequence} of the journal is from a controller that did not lead")
-            # A takeover ends a record that the earlier leader left half written, and told nobody of.
+            # A takeover discards a record that the previous leader left incomplete, and so never acknowledged.
             parts = [*(self._parts if piece.epoch == self.tip.epoch else ()), piece.part]
             record = None if piece.more else _decode_record(zlib.decompress(b"".join(parts)))
         except (DecodeError, zlib.error) as error:

@@ -1,7 +1,7 @@
-"""Which controller leads.
+"""The leader lease, which decides which controller leads.
 
-The lease says only when to try a takeover, and for how long a leader may vouch for hosts. What keeps two leaders from
-both writing is the journal's fence. No clock is compared with another machine's: each times only its own waiting.
+It decides only when to attempt a takeover, and for how long a leader may grant host leases. Fencing on the journal's
+stream is what prevents two writers. Clocks of different machines are never compared: each measures only durations.
 """
 
 import asyncio
@@ -13,16 +13,18 @@ from xce.cluster.replication.streams import TIMEOUT, Fenced, FencedLog
 from xce.cluster.transport.bus import Bus
 from xce.worker.host_lease import uptime
 
-_RENEWALS = 6  # in one lease
-_DRIFT = 0.99  # a leader counts on this much of its lease
+_RENEWALS = 6  # per lease period
+_DRIFT = 0.99  # the fraction of its lease that a leader relies on, allowing for clock drift
 
 
 class _Claim(Struct, frozen=True):
     token: str
-    seconds: float  # 0: given up
+    seconds: float  # 0: released
 
 
 class LeaderLease:
+    """One controller's handle on the lease, which is the latest claim in a stream of its own."""
+
     def __init__(self, bus: Bus) -> None:
         self._log = FencedLog(bus, bus.node.subjects.lease)
         self._claim = _Claim(bus.node.token, bus.node.timing.leader_lease)
@@ -32,11 +34,11 @@ class LeaderLease:
 
     @property
     def is_held(self) -> bool:
-        """While this is true, nobody else can have taken over."""
+        """Whether the lease is still valid. While it is, no other controller can have taken over."""
         return uptime() < self._valid_until
 
     async def try_acquire(self) -> bool:
-        """Call it often: a claim lapses once it has been seen to stay the same for its length."""
+        """Take the lease if it has expired. Poll this: a claim expires once it is seen unchanged for its duration."""
         if not await self._has_lapsed():
             return False
         try:
@@ -59,16 +61,17 @@ class LeaderLease:
         claim = msgpack.decode(latest.data, type=_Claim)
         # After an outage of NATS, a leader that is alive gets its chance to renew.
         is_stale = now - self._seen_at >= claim.seconds and now - self._watching_since >= claim.seconds / 3
-        return is_stale or claim.token == self._claim.token  # the role's lock shows that this node's last run is over
+        # The role's lock proves that this node's last process is gone.
+        return is_stale or claim.token == self._claim.token
 
     async def renew_forever(self) -> None:
-        """Ends only by raising Fenced."""
+        """Renew the lease until another controller takes it, which raises Fenced."""
         while True:
             await asyncio.sleep(self._claim.seconds / _RENEWALS if self.is_held else 0)
             await self._write(self._claim)
 
     async def release(self) -> None:
-        """So that a standby need not wait."""
+        """Release the lease, so that a standby need not wait for it to expire."""
         self._valid_until = 0.0
         with suppress(Exception):
             async with asyncio.timeout(TIMEOUT):

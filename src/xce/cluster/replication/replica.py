@@ -1,4 +1,4 @@
-"""A controller's own copy of the journal, kept in step with the stream: by reading it, or as its one writer."""
+"""A controller's local copy of the journal, which follows the stream as a standby and appends to it as the leader."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ def position_of(journal: Journal) -> Position | None:
 
 
 class Replica:
-    """The file may lose its latest commits in a power cut, because the stream has them."""
+    """A local journal and its position in the stream. Its commits are not synced, because the stream has them."""
 
     def __init__(self, bus: Bus, path: Path) -> None:
         self._path = path
@@ -44,10 +44,10 @@ class Replica:
         return self._reader.tip
 
     def close(self) -> None:
-        """Whatever was staged is forgotten."""
+        """Close the journal, discarding whatever was staged."""
         self.journal.close()
 
-    # Following
+    # As a standby
 
     async def catch_up(self) -> None:
         extent = await self._log.extent()
@@ -90,17 +90,17 @@ class Replica:
             self._open()
         log.info("Began from the snapshot at message %d", self.position.sequence)
 
-    # Leading
+    # As the leader
 
     def stage(self, record: Record, *, taking_over: bool = False) -> None:
-        """Let this process read the record. It counts for nothing until `commit` has returned."""
+        """Apply the record locally, so that this process can read it. It is not durable until `commit` returns."""
         epoch = self.position.sequence + 1 if taking_over else self.position.epoch
         self._staged, position = encode_record(record, self.position, epoch)
         self._store(record, position)
         self._reader = ChainReader(position)
 
     async def commit(self) -> None:
-        """After any failure, close the replica."""
+        """Append the staged record to the stream, then commit it locally. After any failure, close the replica."""
         sequence = self.position.sequence - len(self._staged)
         for message in self._staged:
             sequence = await self._log.append(sequence, message)
@@ -108,7 +108,7 @@ class Replica:
         self.journal.commit_staged()
 
     async def wants_snapshot(self) -> bool:
-        """Once the records outweigh two snapshots, so that writing snapshots stays a fixed share of all writing."""
+        """Whether the records outweigh two snapshots. This keeps snapshots to a fixed share of all writes."""
         size = (await self._log.extent()).size
         return size > SNAPSHOT_AFTER and size > 2 * (await self._snapshots.log.extent()).size
 

@@ -1,6 +1,6 @@
-"""Whole copies of the journal, kept in a stream of their own. They start a new replica, and let old records go.
+"""Snapshots of the journal, in a stream of their own. They start a new replica, and allow old records to be purged.
 
-The files are read and written in threads, so that a large one stalls no heartbeat.
+Files are read and written in threads, so that a large one delays no heartbeat.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from xce.cluster.transport.bus import MAX_PAYLOAD, Bus
 
 
 class Manifest(Struct, frozen=True):
-    """Written behind the last chunk, so that half an upload is never seen."""
+    """Describes a snapshot. It is written after the last chunk, so a partial upload is never used."""
 
     position: Position
     chunks: tuple[int, int]  # their first and last sequence
@@ -26,6 +26,8 @@ class Manifest(Struct, frozen=True):
 
 
 class Snapshots:
+    """Uploads and downloads snapshots. Only the latest is kept."""
+
     def __init__(self, bus: Bus) -> None:
         self.log = FencedLog(bus, bus.node.subjects.snapshots)
 
@@ -37,7 +39,7 @@ class Snapshots:
             raise BrokenChain(f"The snapshot's manifest cannot be read: {error}") from None
 
     async def upload(self, path: Path, position: Position) -> None:
-        """Every append is fenced, so a deposed leader cannot put an older snapshot over a newer one."""
+        """Store a snapshot and purge older ones. Appends are fenced, so a deposed leader cannot replace a newer one."""
         before = last = (await self.log.extent()).last
         newest = await self.latest()
         if newest and newest.position.sequence >= position.sequence:

@@ -1,4 +1,4 @@
-"""A JetStream stream as an append-only log with a fence. It is all that XCE asks of JetStream."""
+"""A JetStream stream as an append-only log with fencing. This is XCE's only use of JetStream."""
 
 import asyncio
 import logging
@@ -20,36 +20,41 @@ log = logging.getLogger("xce")
 
 DATA, MARK = "data", "mark"  # a message's topic, by which the latest of a kind is found
 TIMEOUT = 2  # seconds for one answer
-_SERVER_TIMEOUT = 3.5  # seconds without any, after which another server is tried
+_SERVER_TIMEOUT = 3.5  # seconds without any answer, after which another server is tried
 _RETRY_PAUSE = 0.1
 _NO_MESSAGE, _NO_STREAM = 10037, 10059
 _WRONG_SEQUENCE = (10071, 10164)
 
 
 class Fenced(XceError):
-    """Someone else has written to the stream since."""
+    """An append failed because another writer has appended since."""
 
 
 class NoStream(XceError):
-    pass
+    """The stream does not exist."""
 
 
 class Message(NamedTuple):
+    """A stored message and its sequence number."""
+
     sequence: int
     data: bytes
 
 
 class Extent(NamedTuple):
+    """A stream's range of sequence numbers, and its size in bytes."""
+
     first: int
     last: int  # first - 1 while it is empty
     size: int
 
 
 class FencedLog:
-    """Its sequences are NATS's plus a base, which rises each time that the stream is made and is in its subjects.
+    """A stream on which an append succeeds only if the writer knows the last sequence number.
 
-    So nothing that was meant for an earlier stream of the same name can land in this one. NATS's own `first_seq` would
-    be simpler, but version 2.10 empties such a stream when it restarts.
+    Sequence numbers are NATS's plus a base, which rises each time the stream is created and is part of its subjects. So
+    a message for an earlier stream of the same name cannot be stored in this one. NATS's own `first_seq` would be
+    simpler, but version 2.10 empties such a stream when it restarts.
     """
 
     def __init__(self, bus: Bus, stream: Stream) -> None:
@@ -103,9 +108,9 @@ class FencedLog:
         return None if self._base == base else await self.latest(topic)
 
     async def append(self, after: int, data: bytes, topic: str = DATA) -> int:
-        """Put `data` right behind message `after`, and return its sequence. It waits for as long as NATS is away.
+        """Append `data` directly after message `after`, and return its sequence. Retries while NATS is unreachable.
 
-        Never have two of these under way: behind a refused one, the next may find its expectation met by a rival.
+        Never run two at once: if the first is refused, another writer's message could satisfy the second's condition.
         """
         identity = f"{after}-{blake2b(data, digest_size=16).hexdigest()}"
         complaint = None
@@ -113,7 +118,7 @@ class FencedLog:
             try:
                 if await self._try_append(after, data, topic, identity):
                     return after + 1
-            except Unreachable as error:  # it may have been stored all the same, so the very same is sent again
+            except Unreachable as error:  # it may have been stored, so resend with the same message id
                 if complaint is None:
                     log.warning("Waiting to write %s: %s", self.name, complaint := error)
             await asyncio.sleep(_RETRY_PAUSE)
@@ -135,7 +140,7 @@ class FencedLog:
         last = (await self.extent()).last
         if last == after:  # an earlier try may still be on its way
             return False
-        if last < after:  # a server that lags has answered, or messages are lost: neither is a reason to go on
+        if last < after:  # a lagging server answered, or messages were lost
             raise Unreachable(f"it ends at message {last}, although {after} was stored")
         if await self.read(after + 1) != data:
             raise Fenced(f"{self.name} has moved on from message {after} to {last}")

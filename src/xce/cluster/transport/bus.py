@@ -1,7 +1,7 @@
-"""A connection to NATS that never stalls and never delivers late.
+"""A NATS connection that fails over quickly, and never delivers a stale message.
 
-The library's own reconnection waits half a minute for a silent server, and sends afterwards what was published
-meanwhile. So it is turned off: a connection that fails is thrown away with all that it holds, and a new one is made.
+The library's own reconnection waits half a minute for a silent server, and then sends what was published meanwhile. So
+it is turned off: a failed connection is discarded with its unsent messages, and a new one is made.
 """
 
 import asyncio
@@ -24,8 +24,8 @@ from xce.cluster.tasks import heeding_cancellation
 from xce.model.errors import ConfigError, XceError
 
 log = logging.getLogger("xce")
-log.addHandler(logging.NullHandler())  # or a command such as `xce backup` would print each server that it passes over
-# asyncio warns of this whenever a server closes a connection that began in the clear, as each of NATS's does.
+log.addHandler(logging.NullHandler())  # or a command such as `xce backup` would print each server that it skips
+# asyncio warns of this whenever a server closes a connection that was upgraded to TLS, as each of NATS's is.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
 OLDEST_SERVER = (2, 10, 27)
@@ -38,7 +38,7 @@ Listener = Callable[[str, bytes], None]
 
 
 class Unreachable(XceError):
-    """NATS did not answer. What was asked of it may or may not have happened."""
+    """NATS did not answer. The operation may or may not have taken effect."""
 
 
 def server_version(client: Client) -> tuple[int, ...]:
@@ -57,7 +57,7 @@ def tls_context(node: Node) -> ssl.SSLContext:
 async def connect(
     node: Node, url: str, on_lost: Callable[[], None] = lambda: None, ping_interval: float = _PING_INTERVAL
 ) -> Client:
-    """One try at one server. Raises Unreachable with the cause."""
+    """Connect to one server, without retrying. Raises Unreachable with the cause."""
     client, context, dialling = Client(), tls_context(node), True
 
     async def on_error(error: Exception) -> None:
@@ -97,17 +97,17 @@ async def connect(
 
 
 def abandon(client: Client) -> None:
-    """Cut the socket without TLS's farewell, which a silent server never answers. The library then cleans up."""
+    """Abort the socket without a TLS shutdown, which a silent server would never answer. The library cleans up."""
     writer = getattr(client._transport, "_io_writer", None)
     if writer:
         with suppress(AttributeError):  # of a transport that was closed twice, in Debian 12's Python 3.11.2
             writer.transport.abort()
-    for subscription in client._subs.values():  # it forgets these if it had something left to send
+    for subscription in client._subs.values():  # the library leaks these if it had unsent data
         subscription._stop_processing()
 
 
 class Bus:
-    """Delivers each message at most once, and only while it is fresh."""
+    """Publishes and subscribes with at-most-once delivery. Messages sent while it is disconnected are dropped."""
 
     def __init__(self, node: Node, ping_interval: float = _PING_INTERVAL) -> None:
         self.node = node
@@ -126,7 +126,7 @@ class Bus:
         return self._client
 
     def listen(self, subject: str, listener: Listener | None) -> None:
-        """Listeners are not shown the reply address: a sender may name any subject there."""
+        """Subscribe, or with None unsubscribe. Listeners never see the reply subject, which a sender could forge."""
         if listener:
             self._listeners[subject] = listener
         else:
@@ -139,7 +139,7 @@ class Bus:
             self._has_work.set()
 
     def expect_answer(self, timeout: float) -> None:
-        """A server that is cut off from the others still answers pings, so a long silence is a reason to leave it."""
+        """Note that an answer is due, and change servers if it is overdue: a partitioned one still answers pings."""
         now = time.monotonic()
         self._waiting_since = self._waiting_since or now
         if self._client and now - self._waiting_since > timeout and len(self.node.settings.servers) > 1:
@@ -151,7 +151,7 @@ class Bus:
         self._waiting_since = None
 
     async def run(self) -> None:
-        """Stay connected, to one server after another."""
+        """Stay connected, trying the servers in turn."""
         servers = random.sample(self.node.settings.servers, len(self.node.settings.servers))
         failures, logged = 0, set()
         for url in cycle(servers):

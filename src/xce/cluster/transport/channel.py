@@ -1,4 +1,4 @@
-"""One end of a session: messages of any size that arrive once and in order, over packets that may be lost."""
+"""A reliable, ordered channel for messages of any size, over packets that may be lost."""
 
 import asyncio
 from collections import deque
@@ -11,13 +11,15 @@ from xce.protocol.launcher import frame, take_frames
 T = TypeVar("T")
 
 PACKET_BYTES = 128 * 1024
-WINDOW_BYTES = 2**20  # on their way at once, so that NATS never takes the receiver for a slow consumer
+WINDOW_BYTES = 2**20  # in flight at once, so that NATS never drops the receiver as a slow consumer
 MAX_MESSAGE = 64 * 2**20
 RESEND_AFTER = 1.0
-_ACKNOWLEDGE_AFTER = 0.1  # seconds for which an acknowledgement waits for a packet to ride on
+_ACKNOWLEDGE_AFTER = 0.1  # seconds for which an acknowledgement waits to piggyback on data
 
 
 class ReliableChannel(Generic[T]):
+    """One end of a node's connection to the leader. It uses a sliding window with go-back-N resends."""
+
     def __init__(
         self, session: SessionId, transmit: Callable[[Packet], None], decode: Callable[[bytearray], T]
     ) -> None:
@@ -30,7 +32,7 @@ class ReliableChannel(Generic[T]):
         self._unread = bytearray()
         self._on_the_way: deque[bytes] = deque()
         self._bytes_on_the_way = 0
-        self._delivered = 0  # of this end's packets
+        self._delivered = 0  # this end's packets that were acknowledged
         self._received = 0
         self._bytes_to_acknowledge = 0
         self._flush_is_due = False
@@ -40,14 +42,14 @@ class ReliableChannel(Generic[T]):
 
     @property
     def backlog(self) -> int:
-        """Bytes that the other end is not known to have."""
+        """The bytes that the other end has not acknowledged."""
         return len(self._unsent) + self._bytes_on_the_way
 
     def put(self, message: object) -> None:
         self.write(frame(message))
 
     def write(self, frames: bytes | bytearray) -> None:
-        """All that is written in one turn of the event loop leaves together."""
+        """Queue encoded messages. All that is written in one iteration of the event loop is sent together."""
         if not self.is_closed:
             self._unsent += frames
             if not self._flush_is_due:
@@ -55,7 +57,7 @@ class ReliableChannel(Generic[T]):
                 self._loop.call_soon(self._flush)
 
     def take(self, packet: Packet) -> list[T]:
-        """The messages that the packet completes. A ValueError means that the other end is not to be trusted."""
+        """Process a packet, and return the messages that it completes. ValueError means a protocol violation."""
         while self._delivered < packet.received and self._on_the_way:
             self._bytes_on_the_way -= len(self._on_the_way.popleft())
             self._delivered += 1

@@ -1,7 +1,7 @@
-"""What a node and the leader say to each other.
+"""The messages between a node and the leader.
 
-Envelopes travel over NATS, which may lose any of them. `Packet`s carry a session's `Link`, which loses nothing.
-Keep `Connect` and `ConnectRefused` as they are in every version: they tell an outdated node what is wrong.
+Envelopes travel directly over NATS, which may lose them. The other messages travel in a `ReliableChannel`, inside
+`Packet` envelopes. Never change `Connect` or `ConnectRefused`: they tell an outdated node what is wrong.
 """
 
 import os
@@ -21,6 +21,8 @@ VERSION = version("xce")
 
 
 class SessionId(NamedTuple):
+    """Identifies one connection between a node and a leader."""
+
     epoch: int  # the leader's, which is higher than that of any before it
     serial: int
 
@@ -33,7 +35,7 @@ class _Tagged(Struct, frozen=True):
 
 
 class Connect(_Tagged, frozen=True, tag="Knock"):
-    """Asks for a session, and ends the node's last one."""
+    """A node's request for a connection. It ends the node's previous one."""
 
     nonce: bytes
     protocol: int
@@ -44,12 +46,16 @@ class Connect(_Tagged, frozen=True, tag="Knock"):
 
 
 class ConnectRefused(_Tagged, frozen=True, tag="Refusal"):
+    """The leader's rejection of a `Connect`."""
+
     nonce: bytes
     why: str
     revoked: bool = False
 
 
 class Packet(_Tagged, frozen=True, tag="Packet"):
+    """A piece of a `ReliableChannel`'s byte stream, with a cumulative acknowledgement."""
+
     session: SessionId
     received: int  # the packets that the sender has had, in order
     number: int = 0  # from 1; 0 if it only acknowledges
@@ -57,6 +63,8 @@ class Packet(_Tagged, frozen=True, tag="Packet"):
 
 
 class Heartbeat(_Tagged, frozen=True, tag="Beat"):
+    """A node's periodic report of its load. It also requests a renewal of its host lease."""
+
     session: SessionId
     uptime: float
     time: float
@@ -67,7 +75,7 @@ class Heartbeat(_Tagged, frozen=True, tag="Beat"):
 
 
 class HostLeaseGrant(_Tagged, frozen=True, tag="Grant"):
-    """No job of this host will be given to another for `seconds` from the `uptime` at which it asked."""
+    """A host lease: no job of the host is rerun elsewhere for `seconds` from the `uptime` at which it asked."""
 
     session: SessionId
     uptime: float
@@ -75,22 +83,24 @@ class HostLeaseGrant(_Tagged, frozen=True, tag="Grant"):
 
 
 class Connected(_Tagged, frozen=True, tag="Welcome"):
+    """The leader's acceptance of a `Connect`, with the first host lease."""
+
     nonce: bytes
     grant: HostLeaseGrant
 
 
 class UnknownSession(_Tagged, frozen=True, tag="Unknown"):
-    """The leader has no such session. With a serial of 0 it goes to every node, and tells of a new leader."""
+    """The leader does not know this connection. With a serial of 0 it is a broadcast that announces a new leader."""
 
     session: SessionId
     epoch: int
 
 
-# Through a link, either way
+# In a channel, in either direction
 
 
 class OpenTunnel(_Tagged, frozen=True, tag="Open"):
-    """From a node, a local connection of `user`. From the leader, a call of one of the node's services."""
+    """Opens a tunnel: from a node for a local client of `user`, and from the leader to call a service of the node."""
 
     tunnel: int
     user: str = ""
@@ -99,24 +109,30 @@ class OpenTunnel(_Tagged, frozen=True, tag="Open"):
 
 
 class Data(_Tagged, frozen=True, tag="Data"):
+    """Bytes for a tunnel."""
+
     tunnel: int
     data: bytes
 
 
 class Credit(_Tagged, frozen=True, tag="Credit"):
+    """Flow control: the other end may send `size` more bytes through the tunnel."""
+
     tunnel: int
     size: int
 
 
 class CloseTunnel(_Tagged, frozen=True, tag="Shut"):
+    """Closes a tunnel in both directions."""
+
     tunnel: int
 
 
-# Through a link, one way
+# In a channel, in one direction
 
 
 class NodeState(_Tagged, frozen=True, tag="Arrival"):
-    """A session's first message: what the node is, and what its launcher holds."""
+    """A connection's first message: the node's hardware, and the jobs that its launcher knows."""
 
     conf_dir: str
     machine: Host | None = None
@@ -126,14 +142,18 @@ class NodeState(_Tagged, frozen=True, tag="Arrival"):
 
 
 class Reports(_Tagged, frozen=True, tag="Reports"):
+    """Usage and results from the node's launcher."""
+
     reports: list[Running | Ended]
 
 
 class NodeStopping(_Tagged, frozen=True, tag="Leaving"):
-    """The node's daemon is being stopped. Its jobs run on."""
+    """The node's daemon is stopping. Its jobs keep running."""
 
 
 class Setup(_Tagged, frozen=True, tag="Setup"):
+    """The launcher's settings, and the configuration files for the node to write."""
+
     settings: Settings
     conf_files: dict[str, str]
 

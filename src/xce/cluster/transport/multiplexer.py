@@ -1,4 +1,4 @@
-"""Many connections through one link. Each has its own window, so a reader that is slow holds up no other."""
+"""Multiplexes client connections (tunnels) over one channel. Each has its own window, so a slow one blocks no other."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,6 +15,8 @@ WINDOW = 256 * 1024
 
 
 class Multiplexer:
+    """One end's tunnels. The leader numbers those that it opens evenly, and a node oddly."""
+
     def __init__(
         self, link: ReliableChannel[Any], on_open: Callable[[OpenTunnel, Connection], None], *, is_leader: bool
     ) -> None:
@@ -45,7 +47,7 @@ class Multiplexer:
             tunnel.finish()
 
     def hang_up(self) -> None:
-        """Give up on the tunnels that this end opened. The others stay."""
+        """Abort the tunnels that this end opened, and keep the others."""
         for number, tunnel in list(self._open.items()):
             if number % 2 == self._first_number % 2:
                 tunnel.abort()
@@ -60,6 +62,8 @@ class Multiplexer:
 
 
 class _Tunnel(asyncio.Transport):
+    """An asyncio transport for one tunnel, with credit-based flow control."""
+
     def __init__(self, link: ReliableChannel[Any], number: int, siblings: dict[int, "_Tunnel"]) -> None:
         super().__init__()
         self._link, self._number, self._siblings = link, number, siblings
@@ -78,7 +82,7 @@ class _Tunnel(asyncio.Transport):
     def close(self) -> None:
         if not self._is_closing:
             self._is_closing = True
-            self.resume_reading()  # or two ends that both close with something unsent would wait for each other
+            self.resume_reading()  # or two ends that both close with unsent data would deadlock
             self._push()
 
     def abort(self) -> None:
@@ -137,7 +141,7 @@ class _Tunnel(asyncio.Transport):
 
 
 async def join(one: Connection, other: Connection) -> None:
-    """Pass bytes both ways, until one side has gone and all that it sent has been passed on."""
+    """Copy bytes both ways, until one side has closed and all that it sent has been forwarded."""
     try:
         await first_of(_pour(one, other), _pour(other, one))
     finally:

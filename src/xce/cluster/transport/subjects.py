@@ -1,6 +1,6 @@
-"""Every name that a cluster has in NATS, and what each role may do with them.
+"""A cluster's NATS subjects and streams, and each role's permissions on them.
 
-A message carries no sender, so a node's identity is the token in the one subject that it may publish to.
+A NATS message carries no sender, so a node is identified by the token in the one subject that it may publish to.
 """
 
 from collections.abc import Collection
@@ -10,16 +10,22 @@ TOKEN = r"[A-Za-z0-9_-]{1,100}"  # no dot, wildcard or space, which would change
 
 
 class Stream(NamedTuple):
+    """A JetStream stream's name and subject prefix."""
+
     name: str
     subject: str
 
 
 class Permissions(NamedTuple):
+    """The subjects that a NATS user may publish and subscribe to."""
+
     publish: list[str]
     subscribe: list[str]
 
 
 class Subjects:
+    """Builds the subjects and stream names of one cluster."""
+
     def __init__(self, cluster: str) -> None:
         self._root = root = f"xce.{cluster}"
         self.everyone = f"{root}.all"
@@ -29,11 +35,11 @@ class Subjects:
         self.streams = (self.journal, self.snapshots, self.lease)
 
     def up(self, token: str) -> str:
-        """From a node to the leader."""
+        """The subject from a node to the leader."""
         return f"{self._root}.up.{token}"
 
     def down(self, token: str) -> str:
-        """From the leader to a node."""
+        """The subject from the leader to a node."""
         return f"{self._root}.down.{token}"
 
     def inbox(self, token: str) -> str:
@@ -41,7 +47,7 @@ class Subjects:
         return f"{self._root}.inbox.{token}"
 
     def permissions(self, token: str, roles: Collection[str]) -> Permissions:
-        """All that a node needs. Only a controller can reach JetStream."""
+        """The least permissions that a node needs. Only a controller can reach JetStream."""
         publish, subscribe = [self.up(token)], [self.down(token), self.everyone]
         if "controller" in roles:
             publish += [self.down("*"), self.everyone]

@@ -1,9 +1,7 @@
-"""The variables that give a job's allocation to Open MPI's mpirun.
+"""Builds a job's environment: LSF's variables, the host files, and defaults for Open MPI.
 
-Open MPI reads LSF's own variables only if it was built against LSF's C library. Version 4 takes its parameters from
+Open MPI reads LSF's variables only if it was built against LSF's C library. Version 4 takes its parameters from
 OMPI_MCA_*, and version 5 from PRTE_MCA_*. Options on mpirun's command line override both.
-
-The environment that a job starts with.
 """
 
 import os
@@ -16,7 +14,7 @@ from xce.protocol.launcher import Settings
 from xce.worker.os.accounts import Account
 from xce.worker.spool import job_directory, working_directory
 
-# Holds the entries that XCE added, a line each, so that a job's own jobs and tasks do not take them for the user's.
+# Lists the Open MPI entries that XCE added, one per line, so that nested jobs and tasks can tell them from the user's.
 _ADDED = b"XCE_MPI_DEFAULTS"
 
 _SLOTS = (b"OMPI_MCA_orte_set_default_slots", b"PRTE_MCA_prte_set_default_slots")
@@ -31,7 +29,7 @@ _NO_OVERSUBSCRIBE = b"OMPI_MCA_rmaps_base_no_oversubscribe"
 
 
 def without_defaults(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    """Without what XCE added for the job that these variables come from, unless that job changed it."""
+    """Remove the Open MPI defaults that XCE added for a parent job, unless that job changed them."""
     if _ADDED not in variables:
         return variables
     added = set(variables[_ADDED].split(b"\n"))
@@ -39,15 +37,13 @@ def without_defaults(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
 
 
 def open_mpi_host_file(allocation: Allocation) -> bytes | None:
-    """For a job on several hosts. With LSF's file, Open MPI would use every core of a host that is named once."""
+    """Open MPI's host file for a multi-host job. With LSF's, it would use every core of a host that is named once."""
     counts = allocation.tasks_by_host()
     return "".join(f"{host} slots={n}\n" for host, n in counts.items()).encode() if len(counts) > 1 else None
 
 
 def defaults(tasks: int, path: bytes | None, variables: Mapping[bytes, bytes], *, strict: bool) -> dict[bytes, bytes]:
-    """What to add to `variables`. `path` has the `open_mpi_host_file`. What the user has set, for either version,
-    stays.
-    """
+    """The Open MPI variables to add to `variables`, given the `path` of its host file. The user's own are kept."""
     if path:
         folder = variables.get(b"LSF_BINDIR")
         wanted = {_HOST_FILE: path, _AGENT: folder + b"/blaunch" if folder else b"blaunch", _WHOLE_NAMES: b"1"}
@@ -55,7 +51,7 @@ def defaults(tasks: int, path: bytes | None, variables: Mapping[bytes, bytes], *
         wanted = {_SLOTS: b"%d" % tasks}
     added = {name: value for names, value in wanted.items() if variables.keys().isdisjoint(names) for name in names}
     if not strict and variables.keys().isdisjoint([*_OVERSUBSCRIBE, _NO_OVERSUBSCRIBE]):
-        added |= _OVERSUBSCRIBE  # `mpirun -np 4` in a job of one slot goes on working
+        added |= _OVERSUBSCRIBE  # so that `mpirun -np 4` works in a job of one slot
     return added | {_ADDED: b"\n".join(map(b"=".join, added.items()))}
 
 
@@ -86,13 +82,13 @@ _EXIT_INFO = {
     Term.MEMLIMIT: b"-25 SIG_TERM_MEMLIMIT",
 }
 
-# By it MPI's launchers know that they may use blaunch, and find it.
+# MPI launchers use LSF_BINDIR to find blaunch.
 _BIN = os.path.dirname(os.fsencode(sys.executable))
 _COMMANDS = {b"LSF_BINDIR": _BIN} if os.path.exists(_BIN + b"/blaunch") else {}
 
 
 def job_environment(job: Job, host: str, account: Account, submitted: bytes, settings: Settings) -> dict[bytes, bytes]:
-    """On one of its hosts. All but the variables that name files, which are added as those are opened."""
+    """Build the job's environment on `host`. Variables that name files are added later, as those are opened."""
     assert job.run
     spec, program, allocation = job.spec, job.spec.program, job.run.allocation
     directory = working_directory(job)
@@ -142,14 +138,14 @@ def job_environment(job: Job, host: str, account: Account, submitted: bytes, set
 
 
 def before_login(submitted: bytes, shell: bytes, account: Account) -> bytes:
-    """What stands for the submitter's environment with -L. The login shell's files add the rest."""
+    """The environment that replaces the submitter's with -L. The login shell's start-up files add the rest."""
     kept = [entry for entry in submitted.split(b"\0") if entry.startswith(_KEPT_AT_LOGIN)]
     path = b":".join([account.defaults[b"PATH"], *_COMMANDS.values()])
     return b"\0".join([*kept, b"SHELL=" + shell, b"PATH=" + path])
 
 
 def post_exec_variables(status: int, term: Term | None) -> dict[bytes, bytes]:
-    """How the job ended: its wait status, and the cause if XCE ended it."""
+    """The variables that tell the post-execution command how the job ended."""
     variables = {b"LSB_JOBEXIT_STAT": b"%d" % status, b"LS_EXEC_T": b"END"}
     if term:
         variables[b"LSB_JOBEXIT_INFO"] = b"SIGNAL " + _EXIT_INFO.get(term, b"-17 SIG_TERM_OTHER")
@@ -165,13 +161,13 @@ def job_name(job: Job) -> bytes:
 
 @lru_cache(maxsize=1)
 def host_file(allocation: Allocation) -> bytes:
-    """A line for each task, in the order of their ranks."""
+    """The content of LSB_DJOB_HOSTFILE: a line for each task, in rank order."""
     return b"".join(f"{bucket.host}\n".encode() * bucket.tasks for bucket in allocation.buckets)
 
 
 @lru_cache(maxsize=1)
 def affinity_file(allocation: Allocation) -> bytes:
-    """A line for each pinned task: its host, its CPUs and any NUMA nodes, with LSF's code for `localonly`."""
+    """The content of LSB_AFFINITY_HOSTFILE: each pinned task's host, CPUs, NUMA nodes and code for `localonly`."""
     lines = []
     for bucket in allocation.buckets:
         nodes = f" {','.join(map(str, bucket.memory_nodes))} 1" if bucket.memory_nodes else ""

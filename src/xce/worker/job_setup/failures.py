@@ -1,10 +1,10 @@
-"""Why a job could not start."""
+"""The errors that keep a job from starting."""
 
 from xce.model.job import Term
 
 
 class CannotStart(Exception):
-    """The message is a sentence for the job's owner."""
+    """The job cannot start. The message is a sentence for its owner."""
 
     def __init__(self, message: str, term: Term | None = None, exit_code: int | None = None) -> None:
         super().__init__(message)
@@ -13,7 +13,7 @@ class CannotStart(Exception):
 
 
 class HostFault(CannotStart):
-    """Nothing that the job's owner gave is the cause."""
+    """The job cannot start because of this host, not its submission. It counts towards the host's quarantine."""
 
 
 def cannot(action: str, path: bytes, error: Exception) -> str:

@@ -11,12 +11,14 @@ from xce.worker.spool import job_directory
 
 
 class Copy(NamedTuple):
+    """One file transfer of -f."""
+
     source: bytes
     target: bytes
     append: bool = False
 
     def run(self) -> None:
-        """Raises CannotStart with the cause. A new file gets the source's mode, so that a program can be run."""
+        """Copy the file, or raise CannotStart. A new file gets the source's mode, so a program stays executable."""
         try:
             os.stat(self.source)
             is_new = not os.path.exists(self.target)
@@ -34,7 +36,7 @@ class Copy(NamedTuple):
 
 
 def copies_before(job: Job, directory: bytes) -> list[Copy]:
-    """`directory` is the one that the job runs in."""
+    """The copies to make before the job starts. `directory` is its working directory."""
     program = job.spec.program
     return [
         Copy(_path(job, program.submit_dir, local), _path(job, directory, remote))
@@ -44,7 +46,7 @@ def copies_before(job: Job, directory: bytes) -> list[Copy]:
 
 
 def copies_after(job: Job, directory: bytes) -> list[Copy]:
-    """As in LSF, files come back to -outdir if the job has one, and else to the submission directory."""
+    """The copies to make after the job. As in LSF, they go to -outdir, or else to the submission directory."""
     program = job.spec.program
     destination = program.submit_dir if program.outdir is None else job_directory(job, program.outdir)
     return [

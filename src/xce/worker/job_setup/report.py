@@ -17,7 +17,7 @@ _MB = 2**20
 
 
 class Facts(NamedTuple):
-    """What only the execution host knows of a run."""
+    """The details of a run that only the execution host knows."""
 
     name: bytes
     script: bytes | None
@@ -32,7 +32,7 @@ class Facts(NamedTuple):
 
 
 def job_report(job: Job, outcome: Outcome, facts: Facts) -> bytes:
-    """One piece, so that a single write keeps it whole in a file that other jobs append to."""
+    """Format the whole report, so that one write keeps it together in a file that other jobs append to."""
     assert job.run
     done = outcome.exit_code == 0 and outcome.term is None
     command = job.spec.program.command if facts.script is None else _opening(facts.script)

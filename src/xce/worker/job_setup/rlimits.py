@@ -10,7 +10,7 @@ _RESOURCES: dict[str, int] = {name: getattr(resource, f"RLIMIT_{name}") for name
 
 
 def soft_limits(program: Program) -> dict[int, int]:
-    """By resource; -1 is no limit. An option overrides the shell's limit of the same kind, as in LSF."""
+    """The job's soft limits by resource; -1 is unlimited. As in LSF, an option overrides the shell's limit."""
     limits = dict(program.user_limits)
     for name, option in (("CPU", program.cpu_limit), ("AS", program.swap_limit), ("NPROC", program.process_limit)):
         if option is not None:  # these limit the whole job instead

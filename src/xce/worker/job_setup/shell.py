@@ -1,7 +1,4 @@
-"""Turning a job's text into the words that start it.
-
-Decides whether a spooled script can run from the file that was submitted.
-"""
+"""Builds the argv that runs a job's command or script, with a shell where one is needed."""
 
 import os
 import re
@@ -51,7 +48,7 @@ _DASH_ON_BASH = re.compile(
 
 
 def bash_advice(complaint: str) -> str:
-    """What to do about a shell's error message, if its cause is that the shell is dash, or bash in its sh mode."""
+    """Advice for a shell error that is caused by dash or by bash's sh mode. Empty for any other error."""
     if found := _SOURCE_OFF_PATH.search(complaint):
         return f"In its sh mode bash looks only on PATH: write ./{found[1]}, or make #!/bin/bash the first line."
     if not _DASH_ON_BASH.search(complaint):
@@ -66,9 +63,9 @@ def sources_local_file(text: bytes) -> bool:
 
 @cache
 def shell_words(job_shell: str | None = None, *, sh_mode: bool = True) -> tuple[bytes, ...]:
-    """The shell for command text and scripts without #!. LSF's jobs come from systems whose /bin/sh is bash.
+    """The argv of the shell for commands and for scripts without #!. It prefers bash, which LSF jobs expect.
 
-    Only outside its `sh_mode` does bash look for a sourced file in the current directory.
+    Bash looks for a sourced file in the current directory only outside its `sh_mode`.
     """
     if job_shell is not None:
         return (os.fsencode(job_shell),)
@@ -80,9 +77,9 @@ def shell_words(job_shell: str | None = None, *, sh_mode: bool = True) -> tuple[
 
 
 def plain_words(command: bytes, variables: Mapping[bytes, bytes], job_shell: str | None = None) -> list[bytes] | None:
-    """The program and its arguments, if the shell would do no more than fill in the job's id and index and start it.
+    """The argv of a command that needs no shell, because it expands at most the job's id and index. Otherwise None.
 
-    That saves the shell's start-up, which is much of a short job's cost.
+    This saves the shell's start-up, which is much of a short job's cost.
     """
     if job_shell is not None or (words := _split_plain(command)) is None or _is_function(words[0][0], variables):
         return None
@@ -95,7 +92,7 @@ def plain_words(command: bytes, variables: Mapping[bytes, bytes], job_shell: str
 
 @lru_cache(maxsize=1)
 def _split_plain(command: bytes) -> list[list[bytes]] | None:
-    """The words, each as its bare, quoted and variable parts."""
+    """Split a command that needs no shell into words, and each word into bare, quoted and variable parts."""
     if not _PLAIN_WORDS.fullmatch(command):
         return None
     words = [re.findall(_PLAIN_PART, word) for word in re.findall(rb"(?:%s)++" % _PLAIN_PART, command)]
@@ -107,7 +104,7 @@ def _is_function(name: bytes, variables: Container[bytes]) -> bool:
 
 
 def find_program(name: bytes, search_path: bytes) -> bytes | None:
-    """The file that a shell would run for `name`. Call it with the owner's rights, in the job's directory."""
+    """Find the file that a shell would run for `name`. Call it as the job's user, in the job's directory."""
     folders = [b""] if b"/" in name else search_path.split(b":")
     paths = (os.path.join(folder, name) for folder in folders)
     return next((path for path in paths if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)), None)
@@ -121,9 +118,9 @@ def command_words(
     wait: bool = False,
     sh_mode: bool = True,
 ) -> list[bytes]:
-    """A single program replaces its shell, as under bash.
+    """The argv that runs `command` in a shell. A single program gets `exec` in front, so that it replaces the shell.
 
-    Dash would stay as its parent, and die of a signal that the program handles, which would end the job.
+    Otherwise dash would stay as its parent, and die of a signal that the program handles, which would end the job.
     """
     is_known = job_shell is None or os.path.basename(job_shell) in _KNOWN_SHELLS
     single = _ONE_COMMAND.fullmatch(command) if is_known else None
@@ -135,13 +132,13 @@ def command_words(
 
 
 def interpreter_words(script: bytes, job_shell: str | None = None, *, sh_mode: bool = True) -> list[bytes]:
-    """The `#!` line is read here, because the kernel would refuse a script in a folder that is mounted noexec."""
+    """The argv of a script's interpreter. `#!` is parsed here, since the kernel refuses scripts on a noexec mount."""
     line = script[2:4096].partition(b"\n")[0] if script.startswith(b"#!") else b""
     return line.strip().split(None, 1) or list(shell_words(job_shell, sh_mode=sh_mode))
 
 
 def login_words(shell: bytes, words: list[bytes]) -> list[bytes]:
-    """A leading dash makes a login shell of every family; csh refuses -l beside -c."""
+    """Wrap an argv in a login shell. A leading dash works for every shell, whereas csh refuses -l with -c."""
     return [b"-" + os.path.basename(shell), b"-c", os.fsencode("exec " + shlex.join(map(os.fsdecode, words)))]
 
 
@@ -152,7 +149,10 @@ _SOURCES_FILE = re.compile(rb"(?<![^\s;&|(])(?:source|\.)[ \t]+\S")
 
 
 def unchanged_script_path(program: Program, content: bytes) -> bytes | None:
-    """The path to run, if the submitted file still has `content`. Call it as the job's user, in the job's directory."""
+    """The submitted script's own path if it still has `content`, so that it can run in place of the spooled copy.
+
+    Call it as the job's user, in the job's directory.
+    """
     if program.script_path is None:
         return None
     path = os.path.join(program.submit_dir, program.script_path)

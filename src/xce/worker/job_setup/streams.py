@@ -1,7 +1,4 @@
-"""A job's directory and its three standard streams.
-
-The output of a pre-execution command, kept in memory until it is known whether the try will be repeated.
-"""
+"""Opens a job's working directory and its standard streams."""
 
 import os
 import stat
@@ -33,23 +30,26 @@ def _trying_to(
 
 
 class Streams:
-    """The files that the job's streams go to, by stream number. A stream without an entry has no file of its own."""
+    """The job's stdin, stdout and stderr files, by stream number. A stream without an entry has no file of its own."""
 
     def __init__(self, home: Path, job: Job, *, strict: bool = False) -> None:
         self.fds: dict[int, int] = {}
         self.paths: dict[int, bytes] = {}
         self.directory = working_directory(job)
-        self.notes: list[str] = []  # for the job's owner, on what strict_lsf let it start without
+        self.notes: list[str] = []  # for the job's owner: the failures that strict_lsf tolerated
         self._home = home
         self._job = job
         self._strict = strict
 
     def enter_directory(self, *, must_exist: bool) -> None:
-        """Under strict_lsf a job runs in /tmp if its directory cannot be entered, or with `must_exist` exits with 2."""
+        """Enter the working directory and create -outdir.
+
+        If the directory cannot be entered under strict_lsf, the job runs in /tmp, or with `must_exist` exits with 2.
+        """
         program = self._job.spec.program
         try:
             with _trying_to("enter the working directory", self.directory, Term.CWD_NOTEXIST):
-                if program.cwd is not None and has_directory_pattern(program.cwd):  # nobody could have made it before
+                if program.cwd is not None and has_directory_pattern(program.cwd):  # its name was not known in advance
                     _make_folders(self.directory, _PRIVATE)
                 os.chdir(self.directory)
         except CannotStart as failure:
@@ -68,14 +68,14 @@ class Streams:
                 _make_folders(outdir, _PRIVATE)
 
     def open_kept(self, account: Account) -> None:
-        """The file in the spool, for a job that names none."""
+        """Open the output file in the spool, for a job without -o."""
         if self._job.spec.program.stdout is None and (path := output_path(self._home, self._job, "stdout")):
             with _trying_to("write the output file", path, kind=HostFault):
                 self.fds[1], self.paths[1] = _open_kept(path, account), path
             self._date_kept()
 
     def open(self) -> None:
-        """The files that the job names."""
+        """Open the files of -o, -e and -i."""
         job, program = self._job, self._job.spec.program
         if 1 not in self.fds and (path := output_path(self._home, job, "stdout")) is not None:
             self._open_output(1, path, program.stdout or b"", program.overwrite_stdout)
@@ -96,7 +96,7 @@ class Streams:
         return stream in self.fds and stat.S_ISREG(os.fstat(self.fds[stream]).st_mode)
 
     def write(self, content: bytes) -> None:
-        """Add to the output file."""
+        """Append to the output file."""
         with _trying_to("write the output file", self.paths[1]):
             while content:
                 content = content[os.write(self.fds[1], content) :]
@@ -117,13 +117,13 @@ class Streams:
                 os.close(self.fds.popitem()[1])
 
     def _date_kept(self) -> None:
-        """`keep_output` counts from the job's end, however long ago it last wrote."""
+        """Touch the spool's output file, so that `keep_output` counts from the job's end and not its last write."""
         if self._job.spec.program.stdout is None and 1 in self.paths and 1 in self.fds:
             with suppress(OSError):
                 os.utime(self.fds[1])
 
     def _open_output(self, stream: int, path: bytes, name: bytes, overwrite: bool) -> None:
-        """Always for appending, so that two streams or two jobs can share a file."""
+        """Open an output file for appending, so that two streams or two jobs can share it."""
         flags = _APPEND | os.O_TRUNC if overwrite else _APPEND
         action = "write the output file" if stream == 1 else "write the error file"
         with self._optional("What the job wrote there was not stored."), _trying_to(action, path):
@@ -140,7 +140,7 @@ class Streams:
 
     @contextmanager
     def _optional(self, consequence: str) -> Iterator[None]:
-        """A step whose failure ends the job, except under strict_lsf."""
+        """Wrap a step whose failure ends the job. Under strict_lsf the failure is only noted."""
         try:
             yield
         except CannotStart as failure:
@@ -155,12 +155,12 @@ def _make_folders(path: bytes, mode: int = 0o777) -> None:
 
 
 def _open_kept(path: bytes, account: Account) -> int:
-    """The spool's folders are the shepherd's alone, so no user can put a link there."""
+    """Open a spool file for `account`. Only the shepherd can write the folders, so no user can plant a link there."""
     try:
         fd = os.open(path, _APPEND, 0o600)
     except FileNotFoundError:
         folder = os.path.dirname(path)
-        for each in (os.path.dirname(folder), folder):  # without bringing a deleted cluster's folder back
+        for each in (os.path.dirname(folder), folder):  # never recreate a deleted cluster's folder
             with suppress(FileExistsError):
                 os.mkdir(each, TRAVERSABLE)
                 os.chmod(each, TRAVERSABLE)
@@ -179,6 +179,8 @@ _LAST_LINE_BYTES = 200
 
 
 class HeldOutput:
+    """Buffers a pre-execution command's output in memory, until it is known whether the try will be repeated."""
+
     def __init__(self, streams: Mapping[int, int]) -> None:
         """`streams` has the job's descriptors by stream number. Without any, nothing is held."""
         self._streams = streams
@@ -192,19 +194,19 @@ class HeldOutput:
             os.close(fd)
 
     def actions(self) -> list[FileAction]:
-        """Errors join the output where they have no file of their own."""
+        """The spawn actions that redirect to the buffers. Stderr joins stdout if it has no file of its own."""
         held = self._held
         return [(os.POSIX_SPAWN_DUP2, held.get(stream, held[1]), stream) for stream in (1, 2)] if held else []
 
     def last_line(self) -> str:
-        """Of the errors, or else of the output."""
+        """The last line of stderr, or else of stdout."""
         for fd in reversed(self._held.values()):
             if end := os.pread(fd, _LAST_LINE_BYTES, max(0, os.fstat(fd).st_size - _LAST_LINE_BYTES)).strip():
                 return end.rpartition(b"\n")[2].decode(errors="backslashreplace")
         return ""
 
     def release(self) -> None:
-        """Append what was held to the job's files. A file that takes no output does not fail the job."""
+        """Append the buffers to the job's files. A write error does not fail the job."""
         for stream, fd in self._held.items():
             offset, size = 0, os.fstat(fd).st_size
             with suppress(OSError):

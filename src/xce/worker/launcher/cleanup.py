@@ -1,4 +1,4 @@
-"""Clearing up after a shepherd that has gone, whether it was killed or had left a result for a later launcher."""
+"""Cleans up after a shepherd that has exited or was killed: its saved result, processes, cgroups and folder."""
 
 import os
 import shutil
@@ -21,11 +21,10 @@ def saved_result(files: ShepherdFiles) -> Ended | None:
 
 
 def kill_strays(files: ShepherdFiles, shepherds: Container[int]) -> bool:
-    """Kill what is left of the shepherd's job, and say whether there was anything.
+    """Kill the remaining processes of a dead shepherd's job, and return whether there were any.
 
-    A stray is in the shepherd's group, has fallen to this launcher as the next reaper, or has the shepherd's host file
-    in
-    its environment. `shepherds` are this launcher's rightful children.
+    They are in the shepherd's cgroup, were reparented to this launcher, or have the shepherd's host file in their
+    environment. `shepherds` are the pids of this launcher's live shepherds, which are spared.
     """
     me = os.getpid()
     group = _group(files)

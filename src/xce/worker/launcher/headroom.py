@@ -1,4 +1,4 @@
-"""Whether the limits on descriptors and processes leave the launcher room for another job."""
+"""Checks whether the limits on descriptors and processes allow the launcher another job."""
 
 import math
 import os
@@ -19,6 +19,8 @@ _PLENTY = 1000
 
 
 class Headroom:
+    """Counts free descriptors and processes, keeping some in reserve for running jobs and commands."""
+
     def __init__(self, starting: Callable[[], int]) -> None:
         """`starting` counts the jobs that have a shepherd, and may not have forked yet."""
         self._starting = starting
@@ -29,7 +31,7 @@ class Headroom:
         self._is_short = False
 
     def take(self, shepherds: int, *, needs_shepherd: bool, is_first: bool) -> str | None:
-        """Count one more job, or say why it must wait. With no other job running, no processes are held in reserve."""
+        """Reserve room for one more job, or return why it must wait. The only job may use the reserve."""
         if needs_shepherd and shepherds >= max(1, self._descriptors - _RESERVED_DESCRIPTORS):
             return (
                 f"the launcher may open only {self._descriptors} files, and needs one for each job. "
@@ -64,7 +66,7 @@ def _free_in_group(group: str) -> tuple[float, str]:
 
 
 def _free_for_user() -> tuple[float, str]:
-    """RLIMIT_NPROC counts all of a user's threads. They are counted only when the machine's total is near it."""
+    """The processes left under RLIMIT_NPROC. The user's threads are counted only if the machine's total is near it."""
     limit, uid, name = resource.getrlimit(resource.RLIMIT_NPROC)[0], os.getuid(), "ulimit -u, and restart XCE"
     if uid == 0 or limit == resource.RLIM_INFINITY:
         return math.inf, name

@@ -1,7 +1,7 @@
-"""What the launcher owes the daemon: the jobs that run, and the results that are not yet acknowledged.
+"""The launcher's log of running jobs, and of results that the daemon has not yet acknowledged.
 
-It is a log that is appended to once per turn of the launcher's loop. It is not synced until the launcher exits: it
-has to outlive a process, and after a crash of the machine the new lineage says that something may be missing.
+It is appended to once per loop iteration, and synced only when the launcher exits. It need only survive a crash of the
+process: after a crash of the machine, a new lineage tells the daemon that records may be missing.
 """
 
 import os
@@ -15,10 +15,12 @@ from xce.protocol.launcher import Acknowledge, frame, take_frames
 from xce.worker.os.linux import read
 from xce.worker.spool import LauncherFiles
 
-_SLACK = 2**18  # bytes of settled records that are worth a rewrite
+_SLACK = 2**18  # bytes of obsolete records, after which the file is compacted
 
 
 class Assigned(Struct, frozen=True, tag="Given"):
+    """A log record: this attempt was given to this shepherd."""
+
     attempt: AttemptId
     shepherd: str = field(name="keeper")
 
@@ -27,6 +29,8 @@ Record = Assigned | Ended | Acknowledge
 
 
 class LauncherLog:
+    """The running attempts and unacknowledged results, in memory and in an append-only file."""
+
     def __init__(self, layout: LauncherFiles) -> None:
         self.running: dict[AttemptId, str] = {}  # to the shepherd's name
         self.results: dict[AttemptId, Ended] = {}
@@ -52,7 +56,7 @@ class LauncherLog:
         self._unwritten += frame(record)
 
     def flush(self) -> None:
-        """On a full disk the ledger lives on in memory, and is written when there is room again."""
+        """Append the new records. On a full disk they stay in memory, and the file is rewritten when there is room."""
         if not self._unwritten and self._fd is not None:
             return
         self._room -= len(self._unwritten)
@@ -67,7 +71,7 @@ class LauncherLog:
             self._rewrite()
 
     def hand_on(self) -> bool:
-        """Save everything for the next launcher, and say whether that worked."""
+        """Save the log and the lineage for the next launcher, and return whether that succeeded."""
         if not self._rewrite(sync=bool(self.results)):
             return False
         with suppress(OSError):
@@ -91,7 +95,7 @@ class LauncherLog:
                     self.results.pop(attempt, None)
 
     def _take_lineage(self) -> str:
-        """The file exists only between a clean exit and the next start."""
+        """Read and delete the saved lineage, or start a new one. Its file exists only after a clean exit."""
         try:
             lineage, _, boot = self._layout.lineage.read_text(errors="replace").partition(" ")
         except FileNotFoundError:
@@ -100,7 +104,7 @@ class LauncherLog:
         return lineage if boot == _boot_id() else _new_lineage()
 
     def _load(self) -> bool:
-        """Take in all that can be read, and say whether that was everything."""
+        """Load as much of the file as can be read, and return whether it was complete."""
         try:
             content = bytearray(self._layout.ledger.read_bytes())
             decoder = msgpack.Decoder(Record)

@@ -1,4 +1,4 @@
-"""The launcher's event loop, which is too small to be worth the start-up time and memory of asyncio."""
+"""The launcher's epoll loop. asyncio would cost start-up time, and memory in every shepherd."""
 
 import select
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from xce.protocol.launcher import Channel
 
 
 class Poller:
+    """Calls readers for readable descriptors, and flushes channels that have unsent messages."""
+
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._readers: dict[int, Callable[[], None]] = {}
@@ -15,7 +17,7 @@ class Poller:
         self._full: set[int] = set()
 
     def watch(self, fd: int, read: Callable[[], None]) -> None:
-        """`read` may also be called when there is nothing to read."""
+        """Call `read` when `fd` is readable. It must tolerate a call with nothing to read."""
         self._readers[fd] = read
         self._epoll.register(fd, select.EPOLLIN)
 
@@ -37,7 +39,7 @@ class Poller:
         self._to_flush[channel.fd] = channel
 
     def turn(self, timeout: float | None) -> None:
-        """Send what has gathered, wait, and read."""
+        """Run one iteration: flush the channels, wait for events, and call the readers."""
         for fd, channel in list(self._to_flush.items()):
             if channel.flush():
                 del self._to_flush[fd]

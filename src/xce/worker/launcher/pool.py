@@ -1,4 +1,4 @@
-"""The launcher's shepherds: forking, adopting, retiring and burying them."""
+"""The launcher's pool of shepherds: forks, reuses and adopts them, and cleans up after dead ones."""
 
 import gc
 import os
@@ -26,17 +26,19 @@ from xce.worker.shepherd.monitor import REPORT_INTERVAL
 from xce.worker.spool import LauncherFiles, ShepherdFiles
 
 IDLE_LIFE = 5.0
-SILENCE = 30.0  # a shepherd reports every few seconds unless the kernel holds it, as on a dead file server
-BURIAL = 10.0  # for killed processes to go
+SILENCE = 30.0  # seconds; a shepherd reports every few unless it is blocked, as on a dead file server
+BURIAL = 10.0  # seconds for killed processes to exit
 CHECK_INTERVAL = 1.0  # between two checks for stopped shepherds
 _OVERDUE = REPORT_INTERVAL + 0.5
 
 
 class NoRoom(Exception):
-    """No job can start now. The message completes "Jobs wait, because"."""
+    """No job can start now, for lack of descriptors or processes. The message is a clause to follow "because"."""
 
 
 class Shepherd:
+    """The launcher's record of one shepherd process."""
+
     def __init__(self, files: ShepherdFiles, pid: int | None, channel: Channel[Upward] | None) -> None:
         self.files = files
         self.pid = pid  # None if it is not known
@@ -46,11 +48,13 @@ class Shepherd:
         self.attempt: AttemptId | None = None
         self.usage = Usage()
         self.ending: Terminate | None = None
-        self.since = monotonic()  # when it last spoke, was told to end its job, or died
-        self.stopped_at: float | None = None  # when it was first found stopped, since it last spoke
+        self.since = monotonic()  # when it last reported, was told to end its job, or died
+        self.stopped_at: float | None = None  # when it was first found stopped after its last report
 
 
 class ShepherdPool:
+    """Assigns jobs to shepherds, forwards orders to them, and passes their reports to `report`."""
+
     def __init__(
         self,
         layout: LauncherFiles,
@@ -66,7 +70,7 @@ class ShepherdPool:
         self._poller = poller
         self._report = report
         self._living: set[Shepherd] = set()
-        self._idle: list[Shepherd] = []  # the one that worked last is last
+        self._idle: list[Shepherd] = []  # the most recently used is last
         self._dead: list[Shepherd] = []
         self._children: set[int] = set()
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -80,14 +84,14 @@ class ShepherdPool:
         return not (self._living or self._dead or self._children)
 
     def adopt(self, running: dict[AttemptId, str]) -> None:
-        """Take over what earlier launchers have left."""
+        """Reconnect to the shepherds that earlier launchers left. `running` is from the launcher's log."""
         attempts = {name: attempt for attempt, name in running.items()}
         for name in attempts.keys() | os.listdir(self._layout.shepherds):
             shepherd = Shepherd(ShepherdFiles(self._layout, name), None, None)
             if name in attempts:
                 shepherd.attempt = attempts[name]
                 self.busy[attempts[name]] = shepherd
-            else:  # a job that a full disk kept out of the ledger will count as lost, and may be run again
+            else:  # a job that a full disk kept out of the log counts as lost, and may be run again
                 cleanup.kill_strays(shepherd.files, self._children)
             try:
                 sock = sockets.connect(shepherd.files.socket)
@@ -102,7 +106,7 @@ class ShepherdPool:
                 self._idle.append(self._fork())
 
     def assign(self, attempt: AttemptId, settings: Settings) -> tuple[str, Channel[Upward]]:
-        """The name and the channel of a shepherd that is ready for this job. NoRoom: try again later."""
+        """Take a shepherd for the job, and return its name and channel. After NoCapacity, try again later."""
         if cause := self._headroom.take(len(self._living), needs_shepherd=not self._idle, is_first=not self.busy):
             raise NoRoom(cause)
         try:
@@ -136,14 +140,17 @@ class ShepherdPool:
                 pid, status = found
                 if not os.WIFSTOPPED(status):
                     self._children.discard(pid)
-                elif pid in self._children:  # at once; `_check` sees to adopted shepherds, and to repeated stops
+                elif pid in self._children:  # `_check` handles adopted shepherds and repeated stops
                     os.kill(pid, signal.SIGCONT)
                     for shepherd in self._living:
                         if shepherd.pid == pid and shepherd.attempt:
                             shepherd.stopped_at = shepherd.stopped_at or monotonic()
 
     def tend(self, *, closing: bool) -> float | None:
-        """Do what has come due, and return the seconds until more may. One idle shepherd stays until `closing`."""
+        """Retire idle shepherds, check live ones and clean up dead ones. Returns the seconds until the next call.
+
+        One idle shepherd is kept unless `closing`.
+        """
         now = monotonic()
         spare = 0 if closing else 1
         while len(self._idle) > spare and (closing or now - self._idle[0].since > IDLE_LIFE):
@@ -159,10 +166,9 @@ class ShepherdPool:
         return self._check_at - now if self.busy or len(self._idle) > spare else None
 
     def _check(self, shepherd: Shepherd, now: float) -> None:
-        """A stopped shepherd enforces no limit and obeys no order, so it is continued. If it stays silent, it is
-        killed.
+        """Continue a stopped shepherd, which would enforce no limit, and kill one that stays unresponsive.
 
-        Its pid is still its own: it is a child that has not been reaped, or its connection was open in this turn.
+        Its pid cannot have been reused: it is an unreaped child, or its connection was open in this iteration.
         """
         is_due = not shepherd.attempt or shepherd.ending or now - shepherd.since > _OVERDUE
         if shepherd.pid is None or not is_due or not (state := _state(shepherd.pid)):
@@ -238,7 +244,10 @@ class ShepherdPool:
         self._report(result)
 
     def _bury(self, shepherd: Shepherd) -> bool:
-        """Say whether it is over. A job is reported as lost only once its processes have gone."""
+        """Advance the clean-up after a dead shepherd, and return whether it is complete.
+
+        Its job is reported as lost only after the job's processes have exited.
+        """
         patient = monotonic() - shepherd.since < BURIAL
         if shepherd.attempt is not None:
             result = cleanup.saved_result(shepherd.files)
@@ -247,7 +256,7 @@ class ShepherdPool:
                     return False
                 result = Ended(shepherd.attempt, self._lost(shepherd.ending), shepherd.usage)
             self._release(shepherd, result)
-            return False  # the ledger takes the result before its file goes
+            return False  # the result must reach the log before its file is deleted
         return cleanup.remove(shepherd.files) or not patient
 
     def _lost(self, ending: Terminate | None) -> Outcome:

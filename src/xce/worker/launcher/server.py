@@ -1,4 +1,4 @@
-"""The launcher: the process that outlives the daemon, hands jobs to shepherds, and holds results until acknowledged."""
+"""The launcher's main loop: passes jobs to shepherds, and holds their results until the daemon acknowledges them."""
 
 import os
 import signal
@@ -42,7 +42,7 @@ from xce.worker.os.locks import LockFile, MissingFileTimer, is_deleted, lock_fol
 from xce.worker.shortages import ShortageNotice
 from xce.worker.spool import LauncherFiles, make_traversable
 
-LINGER = 2.0  # with nothing to do, for a daemon that has died to come back
+LINGER = 2.0  # seconds for which an idle launcher waits for a dead daemon to restart
 _BACKLOG = 2**20  # bytes that the daemon may be behind before usage reports are dropped
 
 
@@ -52,10 +52,12 @@ class _Waiting(NamedTuple):
     start: Start
     environment: Environment
     script: Script
-    orders: list[Control]  # that came meanwhile
+    orders: list[Control]  # received while it waited
 
 
 class Launcher:
+    """Serves one daemon at a time. A new connection replaces the previous one."""
+
     def __init__(
         self, layout: LauncherFiles, lock: int, listener: socket.socket, hierarchy: cgroups.Hierarchy | None
     ) -> None:
@@ -95,7 +97,7 @@ class Launcher:
             self._start_waiting()
             leaving = not attended and not pool.busy and (deleted or monotonic() >= self._leave_at)
             timeout = pool.tend(closing=leaving)
-            self._ledger.flush()  # before any shepherd hears of a job, or the daemon of a result
+            self._ledger.flush()  # before a shepherd gets a job, or the daemon a result
             if leaving and pool.is_empty:
                 if deleted or self._ledger.hand_on() or not self._ledger.results:
                     return
@@ -113,7 +115,7 @@ class Launcher:
             sock, _ = self._listener.accept()
         except OSError:
             return
-        self._hang_up()  # what a dead daemon had sent and we have not read is not `known`, so it is sent again
+        self._hang_up()  # a dead daemon's unread launches are not `known`, so they are sent again
         self._daemon = Channel(sock, decode_downward)
         self._poller.watch(self._daemon.fd, self._read)
         ledger = self._ledger
@@ -153,7 +155,7 @@ class Launcher:
             case Settings():
                 self._configure(message)
             case Close():
-                # With no job running, the connection stays until the exit, which the daemon thus waits for.
+                # If no job runs, keep the connection open until exit, so that the daemon can wait for it.
                 self._closing, self._leave_at = True, 0
                 self._waiting.clear()
                 if self._pool.busy:
@@ -182,11 +184,11 @@ class Launcher:
                 self._start_waiting()
 
     def _start_waiting(self) -> None:
-        """Hand jobs to shepherds in the order in which they came, for as long as there is room."""
+        """Give waiting jobs to shepherds, first come first served, while there is capacity."""
         while self._waiting:
             start, environment, script, orders = next(iter(self._waiting.values()))
             self._ledger.flush()
-            if self._ledger.is_behind:  # the next launcher would take a shepherd's new job for the one in the file
+            if self._ledger.is_behind:  # the file may list an older job for a reused shepherd, so use a new one
                 self._pool.dismiss_idle()
             try:
                 shepherd, channel = self._pool.assign(start.attempt, self._settings)
@@ -205,10 +207,10 @@ class Launcher:
             self._pool.forward(order)
         elif isinstance(order, Terminate):
             self._end_waiting(order.attempt, order.term, order.detail)
-        elif isinstance(order, Signal):  # there is no process to take it
+        elif isinstance(order, Signal):  # no process exists yet to receive it
             if order.number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
                 self._end_waiting(order.attempt, Term.OWNER, "")
-        elif not isinstance(order, RemoteUsage):  # which comes again
+        elif not isinstance(order, RemoteUsage):  # usage is sent periodically, so it can be dropped
             self._waiting[order.attempt].orders.append(order)
 
     def _end_waiting(self, attempt: AttemptId, term: Term, detail: str) -> None:
@@ -232,7 +234,7 @@ class Launcher:
             self._poller.send(self._daemon, report)
 
     def _end_all_jobs(self) -> None:
-        """Nobody can ask for their results any more, or stop them."""
+        """End every job after the cluster's folder was deleted, since nobody can stop them or collect their results."""
         for attempt, shepherd in self._pool.busy.items():
             if shepherd.ending is None:
                 self._pool.forward(Terminate(attempt, Term.LOST, "The cluster's folder was deleted."))
@@ -246,12 +248,12 @@ def _log(message: str) -> None:
 
 
 def main(home: str) -> None:
-    """Exits once a launcher listens, and leaves that launcher running as nobody's child."""
+    """Start the launcher as a detached process, and exit once it listens."""
     layout = LauncherFiles(Path(home))
     os.umask(0o077)
     try:
         lock = lock_folder(layout.folder)
-        lock_file = LockFile(layout.lock)  # which an earlier release, and another host, can see
+        lock_file = LockFile(layout.lock)  # visible to earlier releases and to other hosts, unlike the folder's lock
     except BlockingIOError:
         return
     for folder in (layout.folder, layout.shepherds):

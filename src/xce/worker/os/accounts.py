@@ -1,7 +1,7 @@
-"""The account that a job runs under.
+"""The Unix account that a job runs under.
 
-A shepherd that root runs stays root, out of its job's reach. It takes the owner's rights while it touches the owner's
-paths, and its children become the owner for good.
+A shepherd that root started stays root, so its job cannot signal it. It impersonates the job's owner while it uses the
+owner's paths, and its children drop privileges permanently.
 """
 
 import os
@@ -13,11 +13,11 @@ from time import monotonic
 
 from xce.worker.job_setup.failures import CannotStart
 
-_REMEMBERED = 5.0  # seconds, so that an array asks a directory service once
+_REMEMBERED = 5.0  # seconds, so that an array queries the directory service once
 
 
 class Account:
-    """That of this process, with which there is nothing to do."""
+    """The account of this process, for which changing user does nothing."""
 
     is_other = False
 
@@ -25,23 +25,25 @@ class Account:
         self.uid = uid
         self.name = entry.pw_name if entry else str(uid)  # a container's user may have no name
         self.defaults = {b"PATH": b"/usr/local/bin:/usr/bin:/bin"}
-        """What a job has even when it was submitted with no environment."""
+        """The variables that a job has even when it was submitted with no environment."""
         if entry:
             name = os.fsencode(entry.pw_name)
             self.defaults |= {b"HOME": os.fsencode(entry.pw_dir), b"USER": name, b"LOGNAME": name}
 
     def acting(self) -> AbstractContextManager[None]:
-        """Meanwhile, paths are entered, opened and written with this account's rights and no others."""
+        """A context in which files are accessed with this account's permissions."""
         return nullcontext()
 
     def become(self) -> None:
-        """With no way back."""
+        """Switch this process to the account permanently."""
 
     def give(self, fd: int) -> None:
-        """Make it the owner of a file, pipe or terminal, which it may then open by name."""
+        """Make the account the owner of a file, pipe or terminal, so that it can open it by name."""
 
 
 class OtherAccount(Account):
+    """Another user's account, which only root can switch to."""
+
     is_other = True
 
     def __init__(self, entry: pwd.struct_passwd) -> None:
@@ -51,7 +53,7 @@ class OtherAccount(Account):
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        """The real and the saved id stay root's: those are the ones that decide who may signal a process."""
+        """Change only the effective ids. The real and saved ids stay root's, so the user cannot signal the shepherd."""
         groups, gid = os.getgroups(), os.getegid()
         try:
             os.setgroups(self._groups)
@@ -110,7 +112,7 @@ def _look_up(user: str) -> Account:
         try:
             account = OtherAccount(pwd.getpwnam(user))
         except (KeyError, ValueError):
-            # No fault of the host's, or one user who lacks an account could have every host quarantined.
+            # Not a HostFault, or one user without an account could get every host quarantined.
             raise CannotStart(f"This host has no account for user {user}.") from None
         _recent.clear()
         _recent[user] = (monotonic() + _REMEMBERED, account)

@@ -1,7 +1,7 @@
-"""Control groups: one for each shepherd, always below the launcher's own.
+"""Manages cgroups, v1 and v2: one for each shepherd, always below the launcher's own.
 
-A group lists a job's processes cheaply and, with the memory controller, lets the kernel stop a runaway at once.
-It can also confine the job to its share of the CPU and to its GPUs.
+A cgroup lists a job's processes cheaply, and lets the kernel enforce its memory limit. It can also confine the job to
+its share of the CPU and to its GPUs.
 """
 
 import errno
@@ -20,7 +20,7 @@ _WEIGHT_PER_SLOT, _MAX_WEIGHT = 25, 10_000  # version 2
 
 
 class Dialect(NamedTuple):
-    """The names that differ between the two versions."""
+    """The file and counter names that differ between cgroup v1 and v2."""
 
     title: str
     join: str
@@ -46,6 +46,8 @@ V2 = Dialect(
 
 
 class Hierarchy(NamedTuple):
+    """Where this launcher can create cgroups, and which controllers they have."""
+
     dialect: Dialect
     base: str  # groups are made here
     outside: str  # where a shepherd is when it is not in its group
@@ -56,7 +58,7 @@ class Hierarchy(NamedTuple):
 
 
 class Group:
-    """Entering a group is slow, so its shepherd stays inside from job to job, and leaves only for a memory limit."""
+    """One shepherd's cgroup. Joining is slow, so the shepherd stays in it, and leaves only to set a memory limit."""
 
     def __init__(self, hierarchy: Hierarchy, name: str) -> None:
         self.path = f"{hierarchy.base}/xce-{name}"
@@ -72,7 +74,7 @@ class Group:
         self._ceiling: int | None = None
 
     def enter(self) -> None:
-        """Be inside, with no ceiling, so that children start there."""
+        """Join the cgroup and lift its memory limit, so that new children start in it."""
         if not self._inside:
             if self._ceiling is not None:
                 self.set_ceiling(None)
@@ -83,7 +85,7 @@ class Group:
             self._inside = True
 
     def remove(self) -> bool:
-        """Say whether it is gone, and its limits and confinement with it."""
+        """Remove the cgroup with its limits, and return whether it is gone."""
         self._leave()
         gone = remove(self.path)
         while self._other_trees:
@@ -95,7 +97,7 @@ class Group:
         return gone
 
     def confine(self, confinement: Confinement | None) -> None:
-        """Apply from the next `enter`. A change takes a new group, so that nothing of an earlier job's is left."""
+        """Set the confinement for the next `enter`. A change recreates the cgroup, so no earlier setting remains."""
         if confinement != self.confinement:
             if not self.remove() and self.confinement:
                 raise OSError(errno.EBUSY, os.strerror(errno.EBUSY), self.path)
@@ -110,7 +112,7 @@ class Group:
         return [pid for pid in members(self.path) if pid != me]
 
     def set_ceiling(self, ceiling: int | None) -> None:
-        """Have the kernel kill past `ceiling` bytes. The shepherd steps out first, so it is never the victim."""
+        """Set the kernel's memory limit, in bytes. The shepherd leaves the cgroup first, so it is never OOM-killed."""
         self._leave()
         v1 = self._dialect is V1
         unlimited = -1 if v1 else "max"
@@ -125,12 +127,12 @@ class Group:
                 _write(f"{self.path}/{name}", value)
 
     def own_memory(self) -> int:
-        """Bytes in use, less the cache of files."""
+        """The bytes in use, without the page cache."""
         sizes = read_counters(f"{self.path}/memory.stat")
         return sum(sizes.get(name, 0) for name in self._dialect.held)
 
     def killed_at(self) -> int | None:
-        """The bytes in use when the kernel killed a member at the ceiling, if it has."""
+        """The peak bytes in use if the kernel OOM-killed a member at this cgroup's limit. Otherwise None."""
         try:
             if self._ceiling is None or not read_counters(f"{self.path}/{self._dialect.events}").get(b"oom_kill"):
                 return None
@@ -240,9 +242,10 @@ def detect(name: str, service: set[int]) -> Hierarchy | None:
 
 
 def _unified(own: str, service: set[int]) -> Hierarchy:
-    """Version 2 gives the memory controller only to the children of a group that has no process of its own.
+    """Describe the cgroup v2 hierarchy, enabling its memory controller if possible.
 
-    So if XCE has its group to itself, as in its systemd scope, it moves into a leaf of it.
+    Version 2 gives a controller only to the children of a cgroup without processes. So if XCE has its cgroup to itself,
+    as in its systemd scope, it moves into a leaf.
     """
     base = own.removesuffix(f"/{SERVICE_GROUP}")
     devices = base if device_filter.is_available() else None
@@ -271,7 +274,7 @@ def _if_writable(folders: list[str] | None) -> str | None:
 
 
 def _make(path: str) -> bool:
-    """Say whether the group is new."""
+    """Create the cgroup, and return whether it is new."""
     try:
         os.mkdir(path, 0o755)  # whatever the job's umask
     except FileExistsError:

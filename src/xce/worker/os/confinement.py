@@ -1,4 +1,4 @@
-"""What `confine_jobs` allows a job on this host: its share of the CPU, and its own GPUs."""
+"""Computes a job's confinement under `confine_jobs`: its share of the CPU, and the GPUs that it may not open."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from xce.worker.os.device_filter import Device
 
 
 class Confinement(NamedTuple):
+    """The cgroup settings that confine one job on this host."""
+
     slots: int  # the job's CPU weight is in proportion to these
     denied: frozenset[Device]
 

@@ -1,4 +1,4 @@
-"""Denying character devices to a cgroup v2 group, which takes a BPF program. The numbers are those of linux/bpf.h."""
+"""Denies character devices to a v2 cgroup, with a BPF program. The constants are from linux/bpf.h."""
 
 import ctypes
 import errno
@@ -30,7 +30,7 @@ def is_available() -> bool:
 
 
 def deny(group: str, devices: Iterable[Device]) -> None:
-    """Opening one of `devices` in the group fails with EPERM, for as long as the group exists."""
+    """Make opening any of `devices` fail with EPERM in the cgroup, for as long as it exists."""
     program = _load(devices)
     try:
         folder = os.open(group, os.O_RDONLY | os.O_DIRECTORY)

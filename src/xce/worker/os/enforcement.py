@@ -1,4 +1,4 @@
-"""Which limits the kernel enforces on this host. The launcher writes it down, for `xce doctor` to read."""
+"""Records which limits the kernel enforces on this host. The launcher saves it, and `xce doctor` reads it."""
 
 import os
 from contextlib import suppress
@@ -12,6 +12,8 @@ from xce.worker.spool import LauncherFiles
 
 
 class Enforcement(Struct, frozen=True):
+    """The cgroup controllers that a launcher can use."""
+
     pid: int  # of the launcher
     tracking: str | None = None  # the version of cgroups
     memory: bool = False
@@ -46,5 +48,5 @@ def _path(layout: LauncherFiles) -> Path:
     return layout.folder / "enforcement.json"
 
 
-if __name__ == "__main__":  # what a launcher would find in this process's place
+if __name__ == "__main__":  # `xce doctor` runs this in a trial scope
     print(json.encode(Enforcement.of(cgroups.detect(f"doctor-{os.getpid()}", {os.getpid()}))).decode())

@@ -1,4 +1,4 @@
-"""The few system calls that `os` lacks, and where a process waits for signals."""
+"""System calls that `os` lacks, a signal pipe, and fast readers for /proc and /sys."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ _MPOL_DEFAULT, _MPOL_BIND = 0, 2
 
 
 def become_reaper(name: bytes) -> None:
-    """From now on, orphaned descendants become this process's children. `name` is what `top` shows."""
+    """Become a subreaper: orphaned descendants become this process's children. `name` is what `top` shows."""
     _libc.prctl(_PR_SET_NAME, name, 0, 0, 0)
     if _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "This kernel cannot track orphaned processes")
@@ -36,7 +36,7 @@ def bind_memory(nodes: Iterable[int]) -> None:
 
 
 def memory_file() -> int:
-    """A file that needs no disk. A Python built for an old C library, such as conda's, lacks `os.memfd_create`."""
+    """Create an in-memory file. A Python built for an old C library, such as conda's, lacks `os.memfd_create`."""
     fd: int = _libc.memfd_create(b"xce", _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -44,7 +44,7 @@ def memory_file() -> int:
 
 
 def prepare_exec(path: bytes, argv: Sequence[bytes], environment: Mapping[bytes, bytes]) -> Callable[[], NoReturn]:
-    """`os.execve` in two steps. The second needs no new memory, so it works under a data limit below Python's size."""
+    """Return a function that calls execve without allocating, so that it works under a small data limit."""
     entries = [name + b"=" + value for name, value in environment.items()]
     arrays = [(ctypes.c_char_p * (len(texts) + 1))(*texts) for texts in (argv, entries)]
     execve = _libc.execve
@@ -66,7 +66,7 @@ def signal_pipe(*numbers: int) -> int:
 
 
 def read(path: str) -> bytes:
-    """A small file of /proc or /sys, at a third of the cost of `open`."""
+    """Read a small file of /proc or /sys, at a third of the cost of `open`."""
     fd = os.open(path, os.O_RDONLY)
     try:
         content = b""
@@ -78,6 +78,6 @@ def read(path: str) -> bytes:
 
 
 def read_counters(path: str) -> dict[bytes, int]:
-    """A file with lines of `name number`, such as /proc/meminfo or a cgroup's memory.stat."""
+    """Parse a file with lines of `name number`, such as /proc/meminfo or a cgroup's memory.stat."""
     rows = (line.split() for line in read(path).splitlines())
     return {row[0].rstrip(b":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

@@ -1,4 +1,4 @@
-"""Locks and sockets that still work after their files are deleted, as cleaners of temporary folders do."""
+"""Locks that survive the deletion of their files, as by a cleaner of temporary folders."""
 
 import fcntl
 import os
@@ -57,7 +57,7 @@ class LockFile:
 
 
 class MissingFileTimer:
-    """Tells when to create a deleted file again. Doing it at once would make `rm -r` of its folder fail."""
+    """Delays recreating a deleted file. Recreating it at once would make `rm -r` of its folder fail."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""Finding and measuring processes through /proc."""
+"""Finds and measures processes through /proc."""
 
 import os
 import re
@@ -14,9 +14,11 @@ _TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class Process(NamedTuple):
+    """The fields of /proc/PID/stat that XCE uses."""
+
     pid: int
     parent: int
-    dead: bool  # but not yet reaped
+    dead: bool  # a zombie
     cpu_time: float  # with that of the children that it has reaped
     resident: int
     ignored_signals: int
@@ -27,7 +29,7 @@ class Process(NamedTuple):
 
 
 def inspect(pids: Iterable[int]) -> list[Process]:
-    """Those of the processes that still exist."""
+    """Read the processes, skipping those that no longer exist."""
     found = []
     for pid in pids:
         with suppress(OSError, IndexError):
@@ -45,7 +47,7 @@ def everyone() -> list[Process]:
 
 
 def families(processes: list[Process], is_head: Callable[[Process], bool]) -> list[Process]:
-    """The heads among `processes`, and all their descendants. Parents come first."""
+    """The processes that satisfy `is_root`, and all their descendants. Parents come first."""
     found = []
     children = defaultdict(list)
     for process in processes:
@@ -59,10 +61,10 @@ def families(processes: list[Process], is_head: Callable[[Process], bool]) -> li
 
 
 class Descendants:
-    """Finds this process's descendants, which as their reaper it cannot lose."""
+    """Finds this process's descendants. As a subreaper it also keeps those whose parents have exited."""
 
     def __init__(self) -> None:
-        # A stranger never becomes a descendant, so it is read only once. The inode tells a reused pid apart.
+        # An unrelated process never becomes a descendant, so it is read only once. The inode detects a reused pid.
         self._strangers: set[tuple[int, int]] = set()
 
     def find(self) -> list[Process]:
@@ -71,7 +73,7 @@ class Descendants:
         self._strangers &= present
         inodes = dict(present - self._strangers)
         unknown = inspect(inodes)
-        # One whose parent died during this scan is neither: the next scan sees who has adopted it.
+        # A process whose parent died during this scan stays unclassified until the next scan.
         others = {pid for pid, _ in self._strangers} | {0}
         not_mine = [process for process in unknown if process.parent != me]
         self._strangers.update((p.pid, inodes[p.pid]) for p in families(not_mine, lambda p: p.parent in others))
@@ -79,7 +81,7 @@ class Descendants:
 
 
 def own_memory(processes: Iterable[Process]) -> int:
-    """The bytes that the processes hold together: shared pages count once, and pages of files not at all."""
+    """The processes' total memory in bytes. Shared pages count once, and file-backed pages not at all."""
     total = 0
     for process in processes:
         try:
@@ -92,7 +94,7 @@ def own_memory(processes: Iterable[Process]) -> int:
 
 
 def _proportional_size(pid: int) -> int:
-    """Before Linux 4.14 there is no smaps_rollup, and before 5.3 it does not set the pages of files apart."""
+    """A process's PSS without file-backed pages. smaps_rollup needs Linux 4.14, and its Pss_File 5.3."""
     try:
         sizes = read_counters(f"/proc/{pid}/smaps_rollup")
     except FileNotFoundError:

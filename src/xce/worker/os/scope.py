@@ -19,13 +19,15 @@ _SYSTEMD_MARK = "/run/systemd/system"
 
 
 class Scope(NamedTuple):
+    """A transient systemd scope, and the systemd-run arguments that create it."""
+
     unit: str
     options: list[str]  # of systemd-run
     environment: dict[str, str]
-    needs_session: bool  # it is the user's own systemd that runs it, which stops with the user's last login session
+    needs_session: bool  # it runs under the user's systemd, which stops at the user's last logout
 
     def command(self, words: list[str]) -> list[str]:
-        # From 258 systemd-run expands variables here. Before 254 it lacks the option, and the scope is done without.
+        # From version 258 systemd-run expands variables here. Before 254 it lacks the option, so no scope is used.
         literal = ["--expand-environment=no"] if any("${" in word or "$$" in word for word in words) else []
         return [shutil.which("systemd-run") or "systemd-run", *self.options, *literal, "--", *words]
 
@@ -34,7 +36,7 @@ class Scope(NamedTuple):
 
 
 def new_scope() -> Scope | None:
-    """None where there is no systemd to ask or no need to, or where this process must stay in its present group."""
+    """Describe a scope for the launcher. None without systemd or cgroup v2, or if it must stay in this cgroup."""
     if os.environ.get("XCE_TRACKING") == "process" or not os.path.isdir(_SYSTEMD_MARK):
         return None
     groups = own_groups()

@@ -1,4 +1,4 @@
-"""Unix sockets under a path of any length: the kernel takes 108 bytes, so the folder is named by a descriptor."""
+"""Unix sockets at paths of any length. The kernel allows 108 bytes, so the folder is addressed by a descriptor."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ from pathlib import Path
 
 def listen(path: Path) -> socket.socket:
     """A blocking, listening socket. It replaces whatever is at `path`, so hold a lock that makes the path yours."""
-    draft = path.with_suffix(".new")  # the path is never missing, which would say that its owner has shut down
+    draft = path.with_suffix(".new")  # renamed into place, since a missing socket means a shutdown
     draft.unlink(missing_ok=True)
     with _socket_for(draft) as (sock, address):
         sock.bind(address)

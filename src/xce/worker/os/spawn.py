@@ -1,4 +1,4 @@
-"""Starting a program in a session of its own, with every signal at its default, as the job's owner."""
+"""Starts a program as the job's owner, in a new session, with default signal handling."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int
 _CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _IGNORED = tuple(number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN)
 _NO_LIMITS: Mapping[int, int] = {}
-_EXEC_TIMEOUT = 2000  # milliseconds. The child is its owner's by then, who must not be able to hold the shepherd up
+_EXEC_TIMEOUT = 2000  # milliseconds. The job's owner could stop the child, which must not block the shepherd
 
 
 def spawn(
@@ -31,11 +31,11 @@ def spawn(
     limits: Mapping[int, int] = _NO_LIMITS,
     pid_variables: Sequence[bytes] = (),
 ) -> int:
-    """Return the child's pid, which it also finds in its `pid_variables`. `limits` are its soft resource limits.
+    """Start the program, and return its pid. The pid is also put in the `pid_variables` of its environment.
 
-    An OSError's `filename` is `directory` if that was the trouble.
+    `limits` are its soft resource limits. An OSError's `filename` is `directory` if that could not be entered.
     """
-    # posix_spawn costs no copy of the shepherd, but can do none of these.
+    # posix_spawn avoids copying the shepherd, but supports none of these.
     if not (account.is_other or directory is not None or limits or pid_variables):
         with suppress(NotImplementedError):  # a Python built for an old C library, such as conda's, lacks `setsid`
             return os.posix_spawn(
@@ -45,7 +45,7 @@ def spawn(
         raise ValueError("embedded null byte")
     reader, writer = os.pipe()
     try:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)  # or the child would take them for the shepherd's
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)  # or the child would run the shepherd's handlers
         try:
             if (pid := os.fork()) == 0:
                 own = dict.fromkeys(pid_variables, b"%d" % os.getpid())
@@ -104,7 +104,7 @@ def _execute(
 
 @contextmanager
 def pinned(threads: frozenset[int], nodes: frozenset[int]) -> Iterator[None]:
-    """Pin the shepherd until a child has inherited the affinity. Threads that this machine lacks are left out."""
+    """Pin the shepherd temporarily, so that a child inherits the affinity. CPUs that this machine lacks are ignored."""
     allowed = os.sched_getaffinity(0) if threads else set()
     if usable := allowed & threads:
         os.sched_setaffinity(0, usable)

@@ -1,4 +1,4 @@
-"""The NVIDIA cards and MIG instances that jobs may be given, and their device numbers."""
+"""Detects NVIDIA GPUs and MIG instances through NVML, with their device numbers."""
 
 import os
 import re
@@ -34,7 +34,7 @@ class _Card(NamedTuple):
 
 
 def probe_gpus() -> tuple[Gpu, ...]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves to this process. None without a driver."""
+    """The GPUs that CUDA_VISIBLE_DEVICES allows this process. Empty without a driver."""
     _cards.cache_clear()
     cards = _cards()
     # NVML counts cards in bus order, and CUDA the fastest first. Only among equal, whole cards do the two agree.
@@ -77,7 +77,7 @@ def _named(name: str, cards: list[_Card | None]) -> list[_Gpu] | None:
 
 @cache
 def _cards() -> list[_Card | None]:
-    """In NVML's order. Starting NVML can take seconds."""
+    """The cards in NVML's order. Cached, because starting NVML can take seconds."""
     import pynvml
 
     try:
@@ -94,7 +94,7 @@ def _cards() -> list[_Card | None]:
 
 
 def _card(nvml: Any, index: int) -> _Card | None:
-    """None for a card that has failed or is barred to this process."""
+    """Describe a card. None if it has failed, or if this process may not use it."""
     try:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         whole = _describe(nvml, handle)

@@ -1,4 +1,4 @@
-"""What this machine has, and how busy it is."""
+"""Detects this machine's CPUs, memory, disk space and GPUs."""
 
 import math
 import os
@@ -18,7 +18,7 @@ __all__ = ["LoadSampler", "probe_host"]
 
 
 def probe_host(tmp_dir: Path | None = None) -> Host:
-    """The machine as far as this process may use it: its affinity and its control groups count."""
+    """Describe this machine as a host, limited to what this process's affinity and cgroups allow."""
     system = os.uname()
     groups = own_groups()
     threads = sorted(os.sched_getaffinity(0))
@@ -37,7 +37,7 @@ def probe_host(tmp_dir: Path | None = None) -> Host:
 
 
 def cpu_quota(groups: dict[str, list[str]]) -> float:
-    """The cores' worth of time that the strictest enclosing control group allows."""
+    """The CPU quota, in cores, of the strictest enclosing cgroup."""
     cores = math.inf
     for controller, names in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
         for folder in groups.get(controller, ()):
@@ -49,7 +49,7 @@ def cpu_quota(groups: dict[str, list[str]]) -> float:
 
 
 def topology(threads: list[int], sysfs: Path = Path("/sys/devices/system/cpu")) -> tuple[Cpu, ...]:
-    """Cores and sockets are numbered from 0 across the host. Threads and NUMA nodes keep the kernel's numbers."""
+    """Read the CPU topology. Cores and sockets are renumbered from 0; threads and NUMA nodes keep their numbers."""
     sockets: dict[str, int] = {}
     cores: dict[tuple[str, str], int] = {}
     cpus = []

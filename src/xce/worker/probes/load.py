@@ -1,4 +1,4 @@
-"""LSF's load indices for this machine."""
+"""Samples LSF's load indices for this machine."""
 
 import math
 import os
@@ -21,12 +21,14 @@ _FILES = {
 
 
 class MemoryLimit(NamedTuple):
+    """One cgroup's memory limit."""
+
     amount: int
     folder: str
     controller: str
 
     def free(self) -> int:
-        """The cache of files counts as free, since the kernel gives it up on demand."""
+        """The bytes left under the limit. The page cache counts as free, since the kernel reclaims it."""
         _, usage, *cache = _FILES[self.controller]
         sizes = read_counters(f"{self.folder}/memory.stat")
         used = int(read(f"{self.folder}/{usage}")) - sum(sizes.get(name, 0) for name in cache)
@@ -34,7 +36,7 @@ class MemoryLimit(NamedTuple):
 
 
 def memory_limits(groups: dict[str, list[str]]) -> list[MemoryLimit]:
-    """Those of this process's control group and its ancestors."""
+    """The memory limits of this process's cgroup and its ancestors."""
     limits = []
     for controller, (name, *_) in _FILES.items():
         for folder in groups.get(controller, ()):
@@ -45,7 +47,7 @@ def memory_limits(groups: dict[str, list[str]]) -> list[MemoryLimit]:
 
 
 class _Counters(NamedTuple):
-    """Since the machine started."""
+    """The kernel's counters, cumulative since boot."""
 
     seconds: float = 0
     busy_ticks: int = 0
@@ -56,7 +58,7 @@ class _Counters(NamedTuple):
 
 
 class LoadSampler:
-    """Rates cover the time since the previous sample."""
+    """Samples the load indices. Rates cover the time since the previous sample."""
 
     def __init__(self, tmp_dir: Path | None = None) -> None:
         self._tmp_dir = tmp_dir or tempfile.gettempdir()
@@ -66,7 +68,7 @@ class LoadSampler:
         self._rates = {"ut": min(1.0, self._r15s / (os.cpu_count() or 1)), "pg": 0.0, "io": 0.0}
 
     def sample(self) -> dict[str, float]:
-        """`ut` is a fraction, `pg` pages a second, `io` KB a second, `it` minutes, and the free amounts are bytes."""
+        """Read every index. `ut` is a fraction, `pg` pages/s, `io` KB/s, `it` minutes, and free amounts are bytes."""
         r1m, _, r15m, tasks, _ = read("/proc/loadavg").split()
         self._update_rates(runnable=max(0, int(tasks.partition(b"/")[0]) - 1))
         memory = read_counters("/proc/meminfo")
@@ -97,7 +99,7 @@ class LoadSampler:
         if seconds >= 0.2 and ticks > 0:  # a shorter time holds too few ticks
             self._before = now
             self._rates = {"ut": min(1.0, max(0.0, busy / ticks)), "pg": pages / seconds, "io": kilobytes / seconds}
-            self._rates["other_ut"] = min(1.0, max(0.0, (busy - max(0, own)) / ticks))  # what is not XCE's
+            self._rates["other_ut"] = min(1.0, max(0.0, (busy - max(0, own)) / ticks))  # load that is not XCE's
             self._r15s += (runnable - self._r15s) * (1 - math.exp(-seconds / 15))
 
 
@@ -113,7 +115,7 @@ def _counters() -> _Counters:
 
 
 def _idle_seconds(terminals: list[str]) -> float:
-    """Since a key was last pressed on any of them or on a desktop, or since the machine started."""
+    """Seconds since the last input on any of the terminals or on a desktop, or else since boot."""
     idle = time.clock_gettime(time.CLOCK_BOOTTIME)
     if (desktop := desktop_idle_seconds()) is not None:
         idle = min(idle, desktop)

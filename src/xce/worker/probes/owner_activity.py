@@ -1,4 +1,4 @@
-"""The signs of a machine's owner, beyond its terminals: a desktop in use, a battery, and load that is not XCE's."""
+"""Detects whether a workstation's owner needs it: desktop activity, battery power, and load that is not XCE's."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ _OURS = (b"xce-launcher", b"xce-keeper")
 
 
 def on_battery(supplies: Path = Path("/sys/class/power_supply")) -> bool:
-    """The battery of a mouse or a headset has the scope Device."""
+    """Whether the machine runs on battery. Batteries of the scope Device, such as a mouse's, are ignored."""
     for supply in supplies.glob("*"):
         with suppress(OSError):
             facts = _facts((supply / "uevent").read_text(errors="replace"))
@@ -23,7 +23,7 @@ def on_battery(supplies: Path = Path("/sys/class/power_supply")) -> bool:
 
 
 def desktop_idle_seconds(sessions: Path = Path("/run/systemd/sessions")) -> float | None:
-    """By the word of the desktops that are on a screen, which tell logind when they go idle. None if there is none."""
+    """The shortest idle time that an active desktop session has reported to logind. None if there is no session."""
     idle = []
     for session in sessions.glob("*"):
         with suppress(OSError, subprocess.SubprocessError, ValueError):
@@ -44,7 +44,7 @@ def _facts(text: str) -> dict[str, str]:
 
 
 def own_ticks(proc: str = "/proc") -> int:
-    """The CPU time of XCE's launchers and all below them. An ended process's time is with the one that reaped it."""
+    """The CPU ticks of XCE's launchers and their descendants, including those that have exited."""
     children: dict[bytes, list[tuple[bytes, int]]] = defaultdict(list)
     ours: dict[bytes, int] = {}
     for pid in filter(bytes.isdigit, os.listdir(os.fsencode(proc))):

@@ -1,4 +1,4 @@
-"""A shepherd's line to its launcher, or to the one that takes over after that has died."""
+"""A shepherd's connection to its launcher, or to the next launcher if that one dies."""
 
 import os
 import select
@@ -16,12 +16,15 @@ from xce.worker.spool import ShepherdFiles
 
 
 class LauncherConnection:
-    """`wait` is the one place where a shepherd sleeps: a message, a child's end or a signal wakes it."""
+    """The shepherd's socket to the launcher, and its event loop.
+
+    `wait` is the only place where a shepherd sleeps. A message, a child's exit or a signal wakes it.
+    """
 
     def __init__(self, sock: socket.socket, files: ShepherdFiles) -> None:
         self.inbox: deque[Downward] = deque()
         self.orphaned = False  # the launcher that forked this shepherd has died
-        self.told_to_quit = False  # by SIGTERM, as when the machine shuts down
+        self.told_to_quit = False  # as when the machine shuts down
         self.client_gone = False
         self._files = files
         self._readers: dict[int, Callable[[], object]] = {}
@@ -40,7 +43,7 @@ class LauncherConnection:
         self._poll.register(client, select.POLLRDHUP)
 
     def set_reader(self, fd: int, callback: Callable[[], object] | None) -> None:
-        """Have `wait` call back whenever there is something to read, until this is called with None."""
+        """Have `wait` call `callback` whenever `fd` is readable. None unregisters it."""
         if callback:
             self._readers[fd] = callback
             self._poll.register(fd, select.POLLIN)
@@ -49,11 +52,12 @@ class LauncherConnection:
             self._poll.unregister(fd)
 
     def set_alarm(self, callback: Callable[[], None] | None) -> None:
-        """Call back in a moment, even from inside a blocked system call, which an exception then breaks off."""
+        """Call `callback` from SIGALRM in 0.1 s. An exception that it raises interrupts a blocked system call."""
         self._on_alarm = callback
         signal.setitimer(signal.ITIMER_REAL, 0.1 if callback else 0)
 
     def wait(self, seconds: float | None) -> None:
+        """Sleep for up to `seconds`, and queue the messages that arrive in `inbox`."""
         for fd, _ in self._poll.poll(None if seconds is None else max(0.0, seconds * 1000)):
             if fd == self._signals:
                 self.told_to_quit |= signal.SIGTERM in os.read(fd, 4096)
@@ -81,12 +85,13 @@ class LauncherConnection:
         return self._channel is None and not self._files.folder.exists()
 
     def report(self, running: Running) -> None:
-        """Never waits: a launcher that is not reading must not stop the watch on a job."""
+        """Send a usage report, or drop it if the socket is full: a stalled launcher must not block monitoring."""
         if self._channel and self._channel.flush():
             self._channel.put(running)
             self._channel.flush()
 
     def finish(self, result: Ended, *, last: bool) -> None:
+        """Send a job's result. With `last`, also tell the launcher to send no more jobs."""
         self._last_result = result
         if self.orphaned:
             self.save_result()
@@ -98,7 +103,7 @@ class LauncherConnection:
                 select.select([], [channel.fd], [])
 
     def save_result(self) -> bool:
-        """Leave the last result for the next launcher, since the dead one may not have recorded it."""
+        """Write the last result to disk for the next launcher, since the dead one may not have recorded it."""
         if self._last_result is None:
             return False
         with suppress(OSError):
@@ -108,7 +113,7 @@ class LauncherConnection:
         return True
 
     def _listen(self) -> None:
-        with suppress(OSError):  # on a full disk the shepherd still serves, but cannot be adopted
+        with suppress(OSError):  # on a full disk the shepherd still works, but cannot be adopted
             old, self._listener = self._listener, sockets.listen(self._files.socket)
             self._poll.register(self._listener, select.POLLIN)
             if old:

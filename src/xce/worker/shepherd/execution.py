@@ -1,4 +1,4 @@
-"""One attempt at a job, from opening its files to its result. This runs in a shepherd."""
+"""Runs one attempt at a job in its shepherd, from opening its files to its result."""
 
 import errno
 import os
@@ -58,7 +58,7 @@ POST_EXEC_LIMIT = 3600
 
 
 class ShepherdContext:
-    """What a shepherd has to run jobs with. It lasts from one job to the next."""
+    """The state that a shepherd keeps from one job to the next."""
 
     def __init__(self, home: Path, files: ShepherdFiles, line: LauncherConnection, tree: ProcessTree) -> None:
         self.home = home
@@ -68,13 +68,14 @@ class ShepherdContext:
         self.settings = Settings()
         self.environment = b""
         self.script: bytes | None = None
-        self.spent = False  # the last job left threads or descriptors behind, so this shepherd must go
+        self.spent = False  # the last job left threads or descriptors behind, so take no other
         self._written: dict[bytes, tuple[bytes, int, int]] = {}
 
     def provide(self, path: bytes, content: bytes, account: Account) -> bytes:
-        """A file with `content`, for `account` alone: one of the shepherd's, where an array's elements find it already.
+        """Write a file in the shepherd's folder that only `account` can read, and return its path.
 
-        On a full disk it is a file in memory instead, which lasts as long as the shepherd. No other user can open that.
+        An identical file is reused, which saves an array's elements the write. On a full disk the file is created in
+        memory, unless the job is another user's, who could not open it there.
         """
         with suppress(OSError):
             if self._written.get(path) == (content, account.uid, os.stat(path).st_ctime_ns):
@@ -106,6 +107,8 @@ class ShepherdContext:
 
 
 class Execution:
+    """One attempt at a job on its first host. Start reading at `run`."""
+
     def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
         assert job.run is not None
         self._bench = bench
@@ -121,16 +124,17 @@ class Execution:
         self._variables: dict[bytes, bytes] = {}
         self._script_in_place: bytes | None = None
         self._sh_mode = True
-        self._plain: tuple[bytes, list[bytes]] | None = None  # the program and its words, if it needs no shell
+        self._plain: tuple[bytes, list[bytes]] | None = None  # the program's path and argv, if it needs no shell
         self._limits = soft_limits(self._program)
-        # Telling a process its id takes a fork of the shepherd, which would slow an array of short jobs down.
+        # Setting LS_JOBPID needs fork instead of posix_spawn, which would slow down an array of short jobs.
         wants_pid = job.indices is None or b"_JOBPID" in (bench.script or self._program.command)
         self._pid_variables: tuple[bytes, ...] = PID_VARIABLES if wants_pid else ()
         self._relay: Relay | None = None
         self._tasks: Tasks | None = None
-        self._output_copies: list[Copy] = []  # of -f, which wait until the job's report is in its output file
+        self._output_copies: list[Copy] = []  # those of -f that must wait for the job report to be written
 
     def run(self) -> Ended:
+        """Set the job up, run its commands, write its report, and return its result."""
         tree, watch = self._tree, self._watch
         tree.reset(limited=self._job.spec.request.mem_limit is not None)
         try:
@@ -148,6 +152,7 @@ class Execution:
         return Ended(self._attempt, outcome, tree.usage())
 
     def _prepare(self) -> None:
+        """Look up the account, build the environment and open the job's files. Any of these may block."""
         bench, job = self._bench, self._job
         self._account = account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
         if account.is_other:  # the shepherd forks anyway
@@ -168,6 +173,7 @@ class Execution:
             self._open_files()
 
     def _open_files(self) -> None:
+        """Enter the working directory, copy the files of -f, and open the streams. Runs as the job's user."""
         program, variables, streams = self._program, self._variables, self._streams
         streams.enter_directory(must_exist=variables.get(b"LSB_EXIT_IF_CWD_NOTEXIST", b"").upper() == b"Y")
         is_tidy = streams.directory == os.path.normpath(streams.directory)
@@ -216,18 +222,19 @@ class Execution:
         )
 
     def _run_commands(self) -> Outcome:
+        """Run the pre-execution command, the job's command and the post-execution command."""
         program, watch = self._program, self._watch
         argv = self._command()
         watch.on_summon = self._summon
         watch.check_host_lease()
-        if watch.term:  # its launch was held up on the way
+        if watch.term:  # the job was ended before it could start
             raise CannotStart(watch.detail, watch.term)
         if program.pre_exec is not None and (failure := self._pre_exec(program.pre_exec)):
             return failure
         if not self._spawn_plain():
             self._spawn(argv)
         status = watch.follow_command()
-        term = watch.term  # what befalls its leftovers is not the cause of the job's end
+        term = watch.term  # read now: a limit that leftover processes hit is not why the job ended
         watch.clear_out()
         code, number = exit_code_and_signal(status)
         outcome = Outcome(time.time(), code, number, term, watch.detail if term else self._explain(code))
@@ -239,7 +246,10 @@ class Execution:
         return outcome if program.post_exec is None else self._post_exec(program.post_exec, status, outcome)
 
     def _pre_exec(self, command: bytes) -> Outcome | None:
-        """Returns the job's outcome if it fails. A try that will be repeated leaves nothing in the job's files."""
+        """Run the pre-execution command, and return the job's outcome if it fails.
+
+        The output of a try that will be repeated is discarded.
+        """
         watch, failure = self._watch, None
         with HeldOutput(self._streams.fds if has_pre_exec_tries_left(self._job) else {}) as held:
             self._spawn(self._shell_command(command), with_input=False, redirect=held.actions())
@@ -255,7 +265,7 @@ class Execution:
         return failure
 
     def _copy_back(self, copies: list[Copy], outcome: Outcome) -> Outcome:
-        """Files are copied however the job ended. A job whose file is not copied does not end as DONE."""
+        """Copy the files of -f back, however the job ended. If a copy fails, the job does not end as DONE."""
         watch = self._watch_after_job()
         for copy in copies:
             try:
@@ -270,7 +280,7 @@ class Execution:
         return outcome
 
     def _watch_after_job(self) -> JobMonitor:
-        """For what follows the job's command, which the job's own limits must not end."""
+        """Create a monitor for the steps after the job's command, to which the job's own limits do not apply."""
         bench, spec = self._bench, self._job.spec
         request = replace(spec.request, run_limit=POST_EXEC_LIMIT)
         program = replace(
@@ -280,7 +290,7 @@ class Execution:
         return JobMonitor(self._attempt, job, bench.settings, bench.line, self._tree)
 
     def _post_exec(self, command: bytes, status: int, outcome: Outcome) -> Outcome:
-        """It runs however the job ended, under a watch of its own, and cannot change the job's exit code."""
+        """Run the post-execution command, however the job ended. It cannot change the job's exit code."""
         watch = self._watch_after_job()
         watch.on_summon = self._summon
         self._variables |= post_exec_variables(status, outcome.term)
@@ -314,7 +324,7 @@ class Execution:
         return command_words(command, self._variables, self._bench.settings.job_shell, wait=wait, sh_mode=self._sh_mode)
 
     def _spawn_plain(self) -> bool:
-        """Start the command without a shell if that can be done. The shell deals with a failure, such as no #! line."""
+        """Start the command without a shell if possible. After a failure, such as no #! line, the shell is tried."""
         if self._plain is None:
             return False
         self._variables[b"_"] = self._plain[0]
@@ -347,12 +357,12 @@ class Execution:
         actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, fds[1], 1), (os.POSIX_SPAWN_DUP2, fds.get(2, fds[1]), 2)]
         if with_input and 0 in fds:  # else it has the shepherd's, which is /dev/null
             actions.append((os.POSIX_SPAWN_DUP2, fds[0], 0))
-        if self._relay and self._relay.terminal:  # a new session takes the first terminal that it opens as its own
+        if self._relay and self._relay.terminal:  # a new session's first opened terminal becomes its controlling one
             actions += [(os.POSIX_SPAWN_OPEN, 3, self._relay.terminal, os.O_RDWR, 0), (os.POSIX_SPAWN_CLOSE, 3)]
         return actions
 
     def _explain(self, code: int) -> str:
-        """The shell's codes for what it could not read or run, with its own words if they can be found."""
+        """Explain an exit code that comes from the shell or from the file size limit, quoting stderr if possible."""
         if code == 128 + SIGXFSZ and self._program.file_limit is not None:
             return f"A file reached the job's file size limit of {self._program.file_limit // 1024:,} KB."
         if code not in (1, 2, 126, 127):
@@ -382,6 +392,7 @@ class Execution:
         )
 
     def _finish(self, outcome: Outcome) -> Outcome:
+        """Drain interactive output, write the job report, and restore the shepherd's own state."""
         streams = self._streams
         self._watch.on_summon = None
         if self._tasks:
@@ -392,7 +403,7 @@ class Execution:
             relay.close_job_side()
             self._watch.wait_for(relay.delivered)
             relay.close()
-        if self._wants_report() and not retries_pre_exec(self._job, outcome):  # tools take a report for the job's end
+        if self._wants_report() and not retries_pre_exec(self._job, outcome):  # tools read a report as the job's end
             try:
                 with self._account.acting():  # within the owner's quota
                     streams.write(report.job_report(self._job, outcome, self._report_facts()))

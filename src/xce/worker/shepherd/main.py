@@ -1,7 +1,7 @@
-"""A shepherd: a process forked from the launcher that runs one job at a time.
+"""A shepherd's main loop: take a job from the launcher, run it, send back its result.
 
-It is the reaper of all that its job forks, so it knows exactly when nothing is left. A path that hangs stops this
-shepherd alone. Being reused, it costs a job neither a fork of Python nor a move between control groups.
+The shepherd is the subreaper of everything that its job forks, so it knows exactly when no process is left. A hung file
+system blocks only this shepherd. Reusing it saves each job a fork of Python and a move between cgroups.
 """
 
 import os
@@ -28,6 +28,7 @@ _decode_job = msgpack.Decoder(Job).decode
 
 
 def keep(sock: socket.socket, layout: LauncherFiles, files: ShepherdFiles, hierarchy: Hierarchy | None) -> None:
+    """The entry point, in the launcher's forked child. Returns when the shepherd should exit."""
     become_reaper(b"xce-keeper")
     group = Group(hierarchy, files.name) if hierarchy else None
     with suppress(OSError):  # on a full disk, each job is told which file could not be written

@@ -1,4 +1,4 @@
-"""Watching one running job: its orders, its limits, and the signals that end it."""
+"""Monitors one running job: handles orders, enforces limits, and sends the signals that end it."""
 
 import math
 import os
@@ -16,19 +16,24 @@ from xce.worker.shepherd.process_tree import ProcessTree
 
 REPORT_INTERVAL = 2.0
 FIRST_SAMPLE = 0.05
-SETTLE = 0.2  # for what a finished command leaves behind, such as a `tee`, to end by itself
-SHORT_GRACE = 1.0  # for those leftovers, and for a job that is eating other jobs' memory
-FORK_TIMEOUT = 600.0  # for which a job waits for a free process, before it fails
+SETTLE = 0.2  # seconds for a finished command's leftover processes, such as a `tee`, to exit by themselves
+SHORT_GRACE = 1.0  # seconds between signals for leftover processes, and for a job over its memory limit
+FORK_TIMEOUT = 600.0  # seconds for which a job retries a fork that the process limit refuses
 LSF_WARNING_PERIOD = 600.0  # under strict_lsf, from the USR2 of a run limit or a deadline to the next signal
 
 _FIRST_SIGNAL = {Term.RUNLIMIT: SIGUSR2, Term.DEADLINE: SIGUSR2, Term.CPULIMIT: SIGXCPU}
 
 
 class Abandoned(Exception):
-    """The job was ended while a call on its behalf was blocked."""
+    """The job was ended while the shepherd was blocked on its files."""
 
 
 class JobMonitor:
+    """Handles a running job's orders, samples its usage, and ends it when it passes a limit.
+
+    `term` is why XCE is ending the job, or None. Ending escalates from a catchable signal through TERM to KILL.
+    """
+
     def __init__(
         self, attempt: AttemptId, job: Job, settings: Settings, line: LauncherConnection, tree: ProcessTree
     ) -> None:
@@ -71,7 +76,7 @@ class JobMonitor:
         return self._detail
 
     def follow_command(self) -> int:
-        """Watch until the command that has just been started ends, and return its wait status."""
+        """Monitor the command that was just started until it exits, and return its wait status."""
         tree = self._tree
         if self._mem_limit is not None:
             tree.limit_memory(self._mem_limit)
@@ -79,18 +84,18 @@ class JobMonitor:
             tree.signal(SIGSTOP)
         while True:
             self._sleep(math.inf)
-            if tree.status is not None:  # it has ended by itself, whatever else has come due
+            if tree.status is not None:  # checked first, so that a job that has exited is not ended for a limit
                 return tree.status
             self._act()
 
     def clear_out(self) -> None:
-        """Return when no process is left."""
+        """End the job's remaining processes, and return when none is left."""
         tree = self._tree
         if not tree.empty and not self._signals:
             self._escalate(SIGTERM, min(self._grace, SHORT_GRACE), delay=SETTLE)
         pause = 0.005
         while not tree.empty:
-            # A shell's background commands ignore INT, so their grace would be spent for nothing.
+            # Skip the grace period if every process ignores the signal, as a shell's background commands do INT.
             if (last := self._last_signal) and all(member.ignores(last) for member in tree.members()):
                 self._next_signal = min(self._next_signal, monotonic())
             self._step(pause)
@@ -99,7 +104,7 @@ class JobMonitor:
         self._in_warning_period = False
 
     def wait_for(self, condition: Callable[[], bool]) -> None:
-        """Wait with no process left. Once the job has been told to end, wait only briefly."""
+        """Wait for `condition` after the job's processes have exited. If the job was ended, wait only briefly."""
         give_up = math.inf
         pause = 0.001
         while not condition() and monotonic() < give_up:
@@ -109,7 +114,7 @@ class JobMonitor:
                 give_up = min(give_up, monotonic() + 2 * SHORT_GRACE)
 
     def retry_fork(self, spawn: Callable[[], None]) -> None:
-        """Call `spawn`, and again while the limit on processes refuses it. Its error is raised if the job is ended."""
+        """Call `spawn`, retrying while the process limit refuses it. Raises its error if the job is ended."""
         began, pause = monotonic(), 0.05
         while True:
             try:
@@ -126,7 +131,7 @@ class JobMonitor:
                     raise
 
     def during(self, work: Callable[[], None]) -> None:
-        """Keep watch during work that may block, such as opening a FIFO, and break it off if the job is ended."""
+        """Run work that may block, such as opening a FIFO. Raises SetupInterrupted if the job is ended meanwhile."""
         self._line.set_alarm(self._look_up)
         try:
             work()
@@ -134,17 +139,18 @@ class JobMonitor:
             self._line.set_alarm(None)
 
     def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
+        """Begin to end the job. The first cause is the one that is reported."""
         if self.term is None:
             self.term, self._detail = term, detail
             gap = min(self._grace, SHORT_GRACE) if term in (Term.MEMLIMIT, Term.SWAP) else self._grace
             self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
             self._in_warning_period = self._has_warning_period and self._signals[0] == SIGUSR2
-        elif self._in_warning_period and term not in (Term.RUNLIMIT, Term.DEADLINE):  # bkill does not wait for its end
+        elif self._in_warning_period and term not in (Term.RUNLIMIT, Term.DEADLINE):  # bkill cuts the period short
             self._in_warning_period = False
             self._escalate(SIGINT, self._grace)
 
     def check_host_lease(self) -> None:
-        """There is no grace, even for a job that is already ending: the controller will soon start it elsewhere."""
+        """Kill a rerunnable job at once if the host lease has expired: the controller will soon start it elsewhere."""
         if self._host_lease and has_expired(self._host_lease):
             self.end(Term.LOST, "The host lost touch with the controller, and stopped the job so that it can be rerun.")
             self._signals, self._next_signal = [SIGKILL], monotonic()
@@ -185,7 +191,7 @@ class JobMonitor:
             case Terminate():
                 self.end(order.term, order.detail)
             case Signal() if self._tree.empty:
-                if order.number in (SIGINT, SIGTERM, SIGKILL):  # with no process to take it, it would be lost
+                if order.number in (SIGINT, SIGTERM, SIGKILL):  # no process exists yet to receive it
                     self.end(Term.OWNER)
             case Signal() if 0 < order.number < NSIG:
                 self._tree.signal(order.number)
@@ -234,7 +240,7 @@ class JobMonitor:
         if not tree.empty:
             tree.measure(self._swap_limit if self._mem_limit is None else self._mem_limit)
         cost += process_time()
-        # Often while the job is young or has a memory limit, and less often where a sample is dear.
+        # Sample often while the job is young or has a memory limit, and less often where sampling is expensive.
         settled = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
         self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, settled), min(20 * cost, 10))
         self._check_limits(tree.whole_usage())
@@ -281,5 +287,6 @@ class JobMonitor:
 
 
 def exit_code_and_signal(status: int) -> tuple[int, int | None]:
+    """Convert a wait status to a shell's exit code, and the signal that ended the process, if any."""
     code = os.waitstatus_to_exitcode(status)
     return (code, None) if code >= 0 else (128 - code, -code)

@@ -1,4 +1,4 @@
-"""Puts an item into a sweep's command, in such a way that no shell reads it."""
+"""Substitutes an item into a sweep's command, so that no shell ever parses the item."""
 
 import os
 import re
@@ -20,9 +20,9 @@ _FORMS: _Forms = {
 
 
 class Template:
-    """A command with no placeholder gets the item as its last word.
+    """A sweep's command with placeholders such as {}. If it has none, the item becomes its last argument.
 
-    Not so with a `placeholder`, which takes the place of {} as after xargs -I, and like that spares the first word.
+    A custom `placeholder` replaces {}, as with xargs -I. Then the item is never appended, and argv[0] is left alone.
     """
 
     def __init__(self, words: Sequence[bytes], placeholder: bytes = b"") -> None:
@@ -42,7 +42,7 @@ class Template:
         spared = (script, None if whole == b"{}" else 0)
         self._places = [at for at, word in enumerate(self._words) if at not in spared and pattern.search(word)]
         self.program = None if 0 in self._places else self._words[0]
-        """None if it depends on the item."""
+        """The program to run, or None if it depends on the item."""
 
     def fill(self, item: bytes, number: int, variables: dict[bytes, bytes]) -> list[bytes]:
         words = self._words.copy()
@@ -57,14 +57,17 @@ class Template:
 
 
 def _script_place(words: Sequence[bytes]) -> int | None:
-    """Of the text in `sh -c TEXT`, wherever that stands, as in `nice bash -e -c TEXT`."""
+    """Find the index of TEXT in `sh -c TEXT`, even behind a wrapper, as in `nice bash -e -c TEXT`."""
     shell = next((at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
     option = next((at for at in range(shell + 1, len(words)) if _SCRIPT_OPTION.fullmatch(words[at])), len(words))
     return next((at for at in range(option + 1, len(words)) if not words[at].startswith(b"-")), None)
 
 
 def _with_variables(script: bytes, forms: _Forms, placeholders: re.Pattern[bytes]) -> bytes:
-    """A shell does not parse what a variable expands to, so the item stays text even if a quote is misjudged here."""
+    """Replace the placeholders in shell text with references to variables.
+
+    A shell does not parse a variable's value, so the item stays text even if the quoting is misjudged here.
+    """
     inside = [b"("]  # the quotes and parentheses that are open
     escaped_at = -1
 

@@ -1,4 +1,4 @@
-"""All the processes of a shepherd's present job, as one thing to start, measure and signal."""
+"""Starts, measures and signals all the processes of a shepherd's current job."""
 
 import os
 import resource
@@ -20,6 +20,8 @@ _ECHO = 2.0  # seconds
 
 
 class ProcessTree:
+    """The current job's processes and their usage, found through a cgroup or else as the shepherd's descendants."""
+
     def __init__(self, group: Group | None) -> None:
         self._group = group
         self._descendants = Descendants()
@@ -27,7 +29,7 @@ class ProcessTree:
         self.reset(limited=False)
 
     def reset(self, *, limited: bool) -> None:
-        """Get ready for another job, which may be `limited` in memory."""
+        """Prepare for the next job. `limited` says whether it has a memory limit."""
         self.pid = 0  # of the command that was started last
         self.status: int | None = None  # its wait status, once it has ended
         self.empty = True
@@ -47,7 +49,7 @@ class ProcessTree:
         self._whole_peak = 0
         self._limited = limited
         self._limit: int | None = None
-        self._tasks: dict[int, Callable[[int], None]] = {}  # what to tell of each one's wait status
+        self._tasks: dict[int, Callable[[int], None]] = {}  # by pid: the callback for each task's wait status
         self._signalled: dict[int, float] = {}
         self.elsewhere = Usage()  # on the job's other hosts
 
@@ -73,7 +75,7 @@ class ProcessTree:
         self.empty = False
 
     def spawn_task(self, start: Callable[[], int], on_end: Callable[[int], None]) -> int:
-        """Add a process to a job that is under way."""
+        """Add a task's process to a running job. `on_end` is called with its wait status."""
         self._enter_group()
         try:
             pid = start()
@@ -87,7 +89,7 @@ class ProcessTree:
         return pid
 
     def signal_task(self, pid: int, number: int) -> None:
-        """What blaunch passes on may be a signal to the whole job, which the task has had already."""
+        """Forward blaunch's signal to a task, unless the whole job has just had the same signal."""
         if monotonic() > self._signalled.get(number, -_ECHO) + _ECHO:
             with suppress(OSError):
                 os.killpg(pid, number)
@@ -98,7 +100,7 @@ class ProcessTree:
                 if self.empty and self._group.has_memory and (self._limited or self._group.was_limited):
                     self._group.remove()  # a new one is not charged for what earlier jobs left
                 self._group.enter()
-            except OSError as error:  # the machine's limit on groups, say: being the reaper is enough
+            except OSError as error:  # such as the limit on cgroups; the subreaper can still track the job
                 self._drop_group(error)
 
     def _drop_group(self, error: OSError) -> None:
@@ -132,7 +134,7 @@ class ProcessTree:
 
     def members(self) -> list[Process]:
         found = processes.inspect(self._group.members()) if self._group else []
-        # A privileged job can leave its group, but not its reaper.
+        # A privileged job can leave its cgroup, but remains the shepherd's descendant.
         return found or self._descendants.find()
 
     def measure(self, limit: int | None) -> None:
@@ -140,7 +142,7 @@ class ProcessTree:
         self.count = sum(not process.dead for process in members)
         self.cpu_time = max(self.cpu_time, self._reaped_cpu_time + sum(process.cpu_time for process in members))
         self.memory = sum(process.resident for process in members)
-        # That sum counts shared pages many times, and mapped files. Look closer where it matters.
+        # That sum overcounts shared pages and includes mapped files. Measure exactly where it matters.
         if (self.count > 1 and self.memory > 32 * MB) or (limit is not None and self.memory > limit):
             self.memory = min(self.memory, self._own_memory(members))
         self.peak_memory = max(self.peak_memory, self.memory)
@@ -155,7 +157,7 @@ class ProcessTree:
             self._sampled_seconds += self._sampled_at - before
 
     def limit_memory(self, limit: int | None) -> None:
-        """Have the kernel kill a little past `limit`, which leaves a job that grows slowly a catchable signal."""
+        """Set the cgroup's limit a little above `limit`, so that a job that grows slowly gets a catchable signal."""
         self._limit = limit
         if self._group and self._group.has_memory:
             with suppress(OSError):
@@ -191,7 +193,7 @@ class ProcessTree:
         )
 
     def whole_usage(self) -> Usage:
-        """With that on the job's other hosts."""
+        """The job's usage on all of its hosts."""
         whole = Usage.total([self.usage(), self.elsewhere])
         self._whole_peak = max(self._whole_peak, whole.peak_mem)
         return replace(whole, peak_mem=self._whole_peak, pid=self.pid)

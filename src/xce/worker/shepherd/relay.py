@@ -1,7 +1,7 @@
-"""An interactive job's streams, relayed to the user's client through the daemon.
+"""Relays an interactive job's streams to the user's client, through the daemon.
 
-A frame is a type byte, a length in four bytes, and a payload. Each direction has a thread, so that a client that is
-slow to read or a job that is slow to read holds up nothing else. The threads end with their shepherd.
+A frame is a type byte, a four-byte length and a payload. Each direction has its own thread, so a slow reader blocks
+nothing else. The threads end when the shepherd exits.
 """
 
 import os
@@ -19,6 +19,8 @@ _WINDOW_TIMEOUT = 2.0
 
 
 class Relay:
+    """The pipes or pseudo-terminal of `bsub -I`, and the threads that copy between them and the daemon."""
+
     def __init__(self, daemon_socket: Path, attempt: AttemptId, *, terminal: bool) -> None:
         self.socket = sockets.connect(daemon_socket)
         self._sending = Lock()
@@ -45,7 +47,7 @@ class Relay:
         self._copies = {kind: fd for kind, fd in ((b"o", output), (b"e", errors)) if fd is not None}
 
     def wait_for_client(self) -> None:
-        """So that a program which asks for its window's size at once gets the true one."""
+        """Wait for the client's window size, so that a program that asks at once gets the right one."""
         if self.terminal:
             self._sized.wait(_WINDOW_TIMEOUT)
 
@@ -54,7 +56,7 @@ class Relay:
             os.close(fd)
 
     def delivered(self) -> bool:
-        """Not before the daemon has answered, or the report of a short job's end could overtake its output."""
+        """Whether all output has been sent, and the daemon has answered, so that the result cannot overtake it."""
         return self._is_answered and not any(pump.is_alive() for pump in self._pumps)
 
     def close(self) -> None:
@@ -70,7 +72,7 @@ class Relay:
             while data := os.read(fd, 2**16):
                 if kind in self._copies:
                     _write(self._copies[kind], data)
-                with suppress(OSError):  # with the client gone, the job's last words must not block it
+                with suppress(OSError):  # keep draining after the client has gone, or the job would block
                     self._send(kind, data)
 
     def _pump_input(self) -> None:
@@ -90,7 +92,7 @@ class Relay:
                         self._feed(b"\x04" if at_line_start else b"\x04\x04")  # the first only ends the line
                     else:
                         os.close(self._input)
-        self._is_answered = True  # by hanging up
+        self._is_answered = True  # closing the connection counts as an answer
 
     def _feed(self, data: bytes) -> None:
         _write(self._input, data)

@@ -1,4 +1,4 @@
-"""A job's part on a host other than its first: it has no command, only tasks. This runs in a shepherd."""
+"""Runs a multi-host job's part on a host other than its first. It has no command, only blaunch tasks."""
 
 import math
 import os
@@ -13,14 +13,16 @@ from xce.worker.shepherd.tasks import Tasks
 
 
 class RemotePartMonitor(JobMonitor):
+    """Monitors a job's tasks on one of its other hosts. The first host enforces the run limit."""
+
     def follow_tasks(self) -> None:
-        """Until it is told to end, which the controller does when the job has."""
+        """Monitor the tasks until a Terminate order, which the controller sends when the job has ended."""
         self._tree.limit_memory(self._mem_limit)
         while not self.term:
             self._step(math.inf)
 
     def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
-        if term is Term.LOST:  # what is left has outlived the job's command
+        if term is Term.LOST:  # the remaining tasks have outlived the job's command
             self._grace, first_signal = min(self._grace, SHORT_GRACE), SIGTERM
         super().end(term, detail, first_signal)
 
@@ -37,10 +39,12 @@ class RemotePartMonitor(JobMonitor):
             super()._obey(order)
 
     def _next_run_limit_event(self) -> float:
-        return math.inf  # the first host keeps the job's clock
+        return math.inf  # the first host enforces the run limit
 
 
 class RemotePartExecution:
+    """Serves blaunch on one of a job's other hosts, until the job ends."""
+
     def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
         self._bench, self._attempt, self._job = bench, attempt, job
 

@@ -1,4 +1,4 @@
-"""One lease of a sweep: its items run one after another, each under the limits of a job. This runs in a shepherd."""
+"""Runs one chunk of a sweep in a shepherd: its items run one after another, each under a job's limits."""
 
 import errno
 import os
@@ -25,17 +25,19 @@ from xce.worker.shepherd.execution import Execution, ShepherdContext
 from xce.worker.shepherd.monitor import JobMonitor, exit_code_and_signal
 from xce.worker.shepherd.placeholders import Template
 
-ENOUGH_TO_REPORT = 2**20  # bytes of output and failures, after which a lease hands the rest of its items back
-_FAILURE_SIZE = 200  # apart from its item and its stderr
+ENOUGH_TO_REPORT = 2**20  # bytes of output and failures, after which a chunk returns its remaining items
+_FAILURE_SIZE = 200  # estimated bytes, without the item and its stderr
 _OWN_FAULTS = (Term.RUNLIMIT, Term.MEMLIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
 
 
 class ChunkMonitor(JobMonitor):
+    """Monitors a chunk. The run limit applies to each item, and a Recall order stops the chunk between items."""
+
     ran = 0
     is_recalled = False
 
     def next_item(self, timeout: int | None) -> bool:
-        """Say whether it may start, and give it a run limit of its own."""
+        """Set the next item's run limit, and return whether it may start."""
         self._run_limit = None
         self._act()
         while self._suspended_at is not None and not self.term:
@@ -46,7 +48,7 @@ class ChunkMonitor(JobMonitor):
     def _obey(self, order: object) -> None:
         if isinstance(order, Recall):
             self.is_recalled |= order.attempt == self._attempt
-        elif not isinstance(order, SetLimits):  # a lease's limits never change
+        elif not isinstance(order, SetLimits):  # a chunk's limits never change
             super()._obey(order)
 
     def _running(self) -> Running:
@@ -54,7 +56,7 @@ class ChunkMonitor(JobMonitor):
 
 
 class Capture:
-    """Two pipes that serve item after item. Unlike files, they come to no harm by `> /dev/stderr`."""
+    """Captures items' stdout and stderr through two reused pipes. Unlike a file, a pipe survives `> /dev/stderr`."""
 
     def __init__(self, line: LauncherConnection, watch: JobMonitor, account: Account) -> None:
         self._line, self._watch = line, watch
@@ -75,7 +77,7 @@ class Capture:
             os.close(end)
 
     def collect(self) -> tuple[bytes, bytes]:
-        """What the item has printed. Call it once no process is left."""
+        """Return the item's stdout and stderr. Call it once no process is left."""
         for fd, _ in self._poll.poll(0):
             while self._take(fd):
                 pass
@@ -100,6 +102,8 @@ class Capture:
 
 
 class ChunkExecution(Execution):
+    """Runs a chunk's items in place of a job's command, and collects their output and failures."""
+
     _watch: ChunkMonitor
 
     def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
@@ -148,14 +152,14 @@ class ChunkExecution(Execution):
         return Outcome(time.time(), 0, term=watch.term, detail=watch.detail)
 
     def _name_the_sweep(self) -> None:
-        """To its items a sweep is one plain job."""
+        """Set the LSB_* variables so that items see the sweep as one plain job."""
         variables = self._variables
         variables |= {b"LSB_JOBINDEX": b"0", b"LSB_BATCH_JID": variables[b"LSB_JOBID"]}
         variables[b"LSB_JOBNAME"] = variables[b"LSB_JOBNAME"].rpartition(b"[")[0]
         variables.pop(b"LSB_OUTPUTFILE", None)
 
     def _find(self, program: bytes) -> bytes | None:
-        """Call it with the owner's rights."""
+        """Search PATH for the program. Call it as the job's user."""
         return find_program(program, self._variables[b"PATH"])
 
     def _run_item(self, number: int, item: bytes, capture: Capture) -> None:
@@ -167,7 +171,7 @@ class ChunkExecution(Execution):
             detail = f"It could not be run: {getattr(error, 'strerror', error)}."
         else:
             code, signal = exit_code_and_signal(watch.follow_command())
-            if signal == SIGTERM:  # at a shutdown, the shepherd's own may be a moment behind
+            if signal == SIGTERM:  # at a shutdown, the shepherd's own SIGTERM may come a moment later
                 self._bench.line.wait(0.05)
         was_cut_short = self._bench.line.told_to_quit or watch.term not in (None, *_OWN_FAULTS)
         watch.clear_out()

@@ -29,12 +29,14 @@ if TYPE_CHECKING:
 
 MAX_TASKS = 4096  # of one job on one machine, at once
 
-_LAST_READS = 32  # more than it takes to empty a terminal
+_LAST_READS = 32  # reads; more than it takes to drain a terminal
 _SHEPHERD = b"K"  # the first frame to the daemon
 _PASSED_ON = {b"%d" % number: number for number in (SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU)}
 
 
 class Task:
+    """One process of blaunch or battach, with its pipes and its stream to the client."""
+
     def __init__(self, host: str) -> None:
         self.host = host
         self.stream = Stream()
@@ -49,7 +51,10 @@ class Task:
 
 
 class Tasks:
-    """It is made when a job first needs it, and its shepherd runs no job after that one."""
+    """Starts a job's tasks on this host, and relays their input, output and signals.
+
+    It is created when the job first needs it. The shepherd exits after that job.
+    """
 
     def __init__(self, bench: "ShepherdContext", job: Job, on_end: Callable[[], None]) -> None:
         self._bench, self._job, self._on_end = bench, job, on_end
@@ -60,7 +65,7 @@ class Tasks:
         bench.line.set_reader(self._epoll.fileno(), self._serve)
 
     def summon(self, order: StartTask) -> None:
-        """Call back the blaunch that waits at the daemon. If that fails, it asks again."""
+        """Connect to the daemon, which joins the socket to the waiting blaunch. After a failure blaunch retries."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft < min(hard, 4 * len(self._tasks) + 100):  # only when it must be, since tasks inherit it
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft), hard))
@@ -81,7 +86,7 @@ class Tasks:
 
     def _serve(self) -> None:
         for fd, _ in self._epoll.poll(0):
-            if fd in self._handlers:  # a step may have ended the wait, so every handler copes with nothing to do
+            if fd in self._handlers:  # an earlier step may have unregistered it
                 self._step(*self._handlers[fd])
 
     def _step(self, key: bytes, work: Callable[[], None]) -> None:
@@ -205,7 +210,7 @@ class Tasks:
         self._step(key, partial(self._close_terminal, task))
 
     def _close_terminal(self, task: Task) -> None:
-        """A terminal ends with its shell, even if a background process still has it open."""
+        """Drain and close a task's terminal when its shell exits, even if a background process has it open."""
         if task.terminal is not None and task.terminal in task.outputs:
             with suppress(OSError):
                 for _ in range(_LAST_READS):

@@ -1,4 +1,4 @@
-"""Finding nats-server."""
+"""Finds the nats-server program, and checks its version."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from xce.cluster.transport.bus import OLDEST_SERVER
 from xce.model.errors import XceError
 
 VARIABLE = "XCE_NATS_SERVER"
-ADVISED = (2, 12, 7)  # earlier ones have known faults of authentication
+ADVISED = (2, 12, 7)  # earlier ones have known authentication flaws
 
 _HOW = (
     f"Install {'.'.join(map(str, ADVISED))} or later (docs/admin/cluster.md says how), on PATH or named by {VARIABLE}"

@@ -1,4 +1,4 @@
-"""The text of NATS's configuration. Values are written as JSON, so that no name or path can change its sense."""
+"""Generates the configuration of NATS. Values are written as JSON, so no name or path can inject syntax."""
 
 import json
 from collections.abc import Iterable
@@ -14,12 +14,12 @@ _VARZ = "$SYS.REQ.SERVER.PING.VARZ"
 
 
 def survey_subject(cluster: str) -> str:
-    """Each server answers a controller's message here with its version, its settings and its time."""
+    """The subject on which each server answers a controller with its version, settings and time."""
     return f"xce.{cluster}.survey"
 
 
 def account(cluster: str, members: Iterable[Member], *, surveyed: bool = False) -> str:
-    """The inside of the cluster's account: one user for each member that is not revoked."""
+    """The body of the cluster's NATS account: one user for each member that is not revoked."""
     users = "".join(f"  {_text(_user(cluster, member))}\n" for member in members if not member.revoked)
     survey = {"service": {"account": "SYS", "subject": _VARZ}, "to": survey_subject(cluster)}
     imports = f"imports: [{_text(survey)}]\n" if surveyed else ""
@@ -57,7 +57,7 @@ def server(plan: Plan, name: str, folder: Path) -> str:
             # Servers tell each other of their peers. By default they tell an IP address, which no certificate names.
             "advertise": str(address.route),
             "routes": [f"tls://{other.route}" for other in plan.servers.values() if other != address],
-            # A route has every right, so routes have an authority of their own, which signs no host's certificate.
+            # A route has every permission, so routes have their own CA, which signs no host's certificate.
             "tls": tls("route", "route-ca", "verify"),
             "no_advertise": True,
         }
@@ -75,7 +75,7 @@ def server(plan: Plan, name: str, folder: Path) -> str:
 
 
 def for_site(cluster: str) -> str:
-    """What a site adds to servers of its own."""
+    """The configuration that a site adds to its own NATS servers."""
     return f"""\
 jetstream {{
   sync_interval: always

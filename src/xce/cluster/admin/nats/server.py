@@ -1,4 +1,4 @@
-"""The server role: runs nats-server, and keeps its users the same as the roster."""
+"""The server role: runs nats-server, and keeps its users in step with the cluster's members."""
 
 import ctypes
 import logging
@@ -29,13 +29,13 @@ _MEMBERS_FILE = "nats-members.json"
 _POLL_INTERVAL = 2
 _TIMEOUT = 10
 _PR_SET_PDEATHSIG = 1
-# Only the store's own lines: those about a connection may quote what it sent.
+# Match only the store's own log lines: those about a connection may quote what a client sent.
 _NO_ROOM = re.compile(rb"[^A-Z]*\[(ERR|WRN)\] (Filestore|JetStream|RAFT).*(no space left|quota exceeded)")
 _ROUTE_ERROR = re.compile(rb"[^A-Z]*\[ERR\] (\S+) - rid:\d+ - (TLS route handshake error: .*)")
 
 
 class Users:
-    """Kept on disk, since the roster can be read only through NATS."""
+    """The NATS server's users. They are cached on disk, since the member list can be read only through NATS."""
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         self._folder, self._plan = folder, plan
@@ -48,7 +48,7 @@ class Users:
         self._write(self.members)
 
     def follow(self, roster: Iterable[Member]) -> bool:
-        """Whether anything changed. A revocation is for good, even if the journal is restored to before it."""
+        """Update the users, and return whether any changed. A revocation is permanent, even across a restore."""
         members = {member.token: member for member in roster}
         members |= {token: member for token, member in self.members.items() if member.revoked}
         members |= {founder.token: founder for founder in self._plan.founders if founder.token not in members}
@@ -65,7 +65,7 @@ class Users:
 
 
 def main(node: Node) -> None:
-    """Returns when told to stop. The server's own end is an error, after which the role is started again."""
+    """Run nats-server until told to stop. If it exits by itself, raise, so that the role is restarted."""
     program, version = binary.find()
     plan = Plan.read(node.folder)
     users = Users(node.folder, plan)
@@ -91,7 +91,7 @@ def main(node: Node) -> None:
 
 
 def _pass_on_log(node: Node, server: subprocess.Popen[bytes]) -> None:
-    """Until the server ends. Only its log tells that it has met a full disk, or that a route's handshakes fail."""
+    """Copy the server's log until it exits, watching for a full disk and for failed route handshakes."""
     assert server.stderr
     was_full, next_note = False, 0.0
     for line in server.stderr:
@@ -110,7 +110,7 @@ def _pass_on_log(node: Node, server: subprocess.Popen[bytes]) -> None:
 
 
 def _end_once_there_is_room(node: Node, server: subprocess.Popen[bytes]) -> None:
-    """After one failed write, NATS refuses all others until it is started again."""
+    """Stop the server for a restart once the disk has room. After one failed write, NATS refuses all others."""
     time.sleep(_POLL_INTERVAL)
     while not node.has_room:
         time.sleep(_POLL_INTERVAL)
@@ -123,7 +123,7 @@ def _follow_roster(node: Node, users: Users, server: subprocess.Popen[bytes], st
         try:
             roster = msgspec.convert(ask(node, "roster", _TIMEOUT)["members"], list[Member])
         except XceError:
-            continue  # the agent tells of an absent leader
+            continue  # the agent logs the leader's absence
         try:
             if users.follow(roster):
                 server.send_signal(signal.SIGHUP)  # NATS then also drops the connections of users that are gone
@@ -132,5 +132,5 @@ def _follow_roster(node: Node, users: Users, server: subprocess.Popen[bytes], st
 
 
 def _die_with_parent() -> None:
-    """A server that nobody keeps in step would go on admitting revoked hosts, and hold the port against the next."""
+    """Have the server killed when this process dies, or it would admit revoked hosts and keep the port."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)

@@ -1,4 +1,4 @@
-"""Asking each NATS server about itself."""
+"""Queries the NATS servers for their versions, their settings and the state of the journal's stream."""
 
 import asyncio
 import json
@@ -22,6 +22,8 @@ _NO_SUCH_STREAM = 10059
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """What one of XCE's own NATS servers reports about itself."""
+
     syncs_always: bool
     clock_offset: float  # seconds ahead of this machine
     peers: int  # the other servers to which it has a route
@@ -29,6 +31,8 @@ class ServerSettings:
 
 @dataclass
 class Survey:
+    """The answers of all the cluster's NATS servers."""
+
     versions: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by URL
     failures: dict[str, str] = field(default_factory=dict)
     # Only a controller may learn the rest.
@@ -38,7 +42,7 @@ class Survey:
 
 
 def survey(node: Node, *, settings: bool) -> Survey:
-    """`settings` asks for those, which only XCE's own servers tell."""
+    """Query every server. With `settings`, also ask for those, which only XCE's own servers report."""
     return asyncio.run(_survey(node, settings))
 
 
