@@ -30,10 +30,10 @@ from xce.resreq import Kind, Requirement, ResreqError, canonical, effective, for
 from xce.resreq.demand import primaries
 from xce.resreq.errors import did_you_mean, quote
 from xce.resreq.names import BUILT_IN, MB
-from xce.resreq.outline import Accounting, Outline, Outliner, duration_text, outline_lines
+from xce.resreq.outline import Accounting, Outline, Outliner, outline_lines
 from xce.util.nss import group_members
 from xce.util.system import user_name
-from xce.util.text import columns, one_line, to_label
+from xce.util.text import columns, duration, one_line, to_label
 
 Reading = dict[str, Any]
 
@@ -187,7 +187,7 @@ def _line_of(checked: Checked, option: str) -> str:
 
 def _line_at_fault(checked: Checked, error: ResreqError) -> str:
     written = [d for d in checked.directives if d.option in ("-R", "-gpu")]
-    at_fault = [d for d in written if to_label(values.plain(d.value)) == to_label(error.text)]
+    at_fault = [d for d in written if to_label(values.ascii_punctuation(d.value)) == to_label(error.text)]
     lines = [d.line for d in at_fault or written]
     return f"Line {lines[0]}: " if at_fault or len(lines) == 1 else ""
 
@@ -202,7 +202,7 @@ def _script_lines(reading: Reading) -> Iterator[str]:
     facts = {
         "Queue": reading["queue"],
         "Array": reading["array"] and f"{reading['elements']:,} elements: {reading['array']}",
-        "Run limit": reading["run_limit"] and duration_text(reading["run_limit"]),
+        "Run limit": reading["run_limit"] and duration(reading["run_limit"], exact=True),
         "Memory limit": reading["mem_limit"] and format_amount("mem", round(reading["mem_limit"] * MB)) + " in all",
         "Waits for": reading["dependency"],
         "Requirement": reading["canonical"],
@@ -238,7 +238,7 @@ def resreq(
     cluster = load_config(config)
 
     def read(text: str) -> Reading:
-        requirement = parse(values.plain(text), cluster.known_resources() if cluster else None)
+        requirement = parse(values.ascii_punctuation(text), cluster.known_resources() if cluster else None)
         outliner = outliner_for(cluster)
         tree = outliner.for_job(requirement, asked) if asked else outliner.written(requirement)
         return requirement_reading(requirement, tree, cluster)

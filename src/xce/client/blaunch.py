@@ -9,6 +9,7 @@ from xce.client.command import caller_environment, current_directory
 from xce.client.tasks import Launching
 from xce.client.wire import ClientError
 from xce.protocol.resumable import START
+from xce.util.encoding import decode
 
 MAX_TASKS = 100_000
 
@@ -101,5 +102,4 @@ def _names_in(path: str) -> list[str]:
             data = file.read(256 * MAX_TASKS)
     except OSError as error:
         raise ClientError(f"Cannot read {path}: {error.strerror}") from None
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    return [name for line in text.splitlines() for name in line.partition("#")[0].split()]
+    return [name for line in decode(data).splitlines() for name in line.partition("#")[0].split()]

@@ -1,6 +1,5 @@
 """Parses a configuration file's TOML, and finds the line of a key for error messages."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from xce.config.values import Invalid, Table
 from xce.model.errors import ConfigError
 from xce.resreq.errors import point_at
+from xce.util.encoding import decode
 
 MAX_BYTES = 16 * 2**20
 
@@ -74,16 +74,7 @@ class Source:
 
 def text_lines(data: bytes) -> list[str]:
     """The lines of a file, however an editor saved it."""
-    return re.split(r"\r*\n|\r", _decode(data))
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    return re.split(r"\r*\n|\r", decode(data))
 
 
 def _hint(line: str, place: int) -> str:

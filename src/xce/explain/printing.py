@@ -8,11 +8,10 @@ from xce.explain.explanation import Cause, Explanation, Holder, Receipt, Use
 from xce.explain.hosts import pick_lines
 from xce.explain.text import Clock, page
 from xce.model.job import WAITING
-from xce.util.text import columns, counted, duration
+from xce.util.text import columns, counted, duration, size
 
 _WIDTH = 100
 _LABEL = 8
-_UNITS = ((2**40, "TB"), (2**30, "GB"), (2**20, "MB"), (2**10, "KB"))
 
 
 def explanation_text(told: Explanation, clock: Clock) -> str:
@@ -128,17 +127,12 @@ def _use(use: Use) -> str:
     def amount(value: float) -> str:
         if use.resource == "cpu":
             return f"{value:g} core{'s' * (value != 1)}"
-        return _size(value) if use.resource == "mem" else duration(value)
+        return size(value, 1) if use.resource == "mem" else duration(value)
 
     if use.used is None:
         return f"asked for {amount(use.asked)}; no use was measured" if use.asked and use.resource == "mem" else ""
     used = f"{'peaked at' if use.resource == 'mem' else 'used'} {amount(use.used)}"
     return f"asked for {amount(use.asked)}, {used} ({use.used / use.asked:.0%})" if use.asked else used
-
-
-def _size(amount: float) -> str:
-    unit, name = next((each for each in _UNITS if amount >= each[0]), _UNITS[-1])
-    return f"{round(amount / unit, 1):g} {name}"
 
 
 def _picks(told: Explanation) -> Iterator[str]:

@@ -13,6 +13,7 @@ from msgspec import msgpack
 from xce.model.errors import XceError
 from xce.model.spec import digest
 from xce.model.sweep import MAX_ITEMS, MAX_PIECES, Piece
+from xce.util.encoding import UTF8, declared_encoding
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,8 +29,6 @@ _LONG_RANGE = 10_000
 _RANGE = re.compile(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18})(?:\s*:\s*([0-9]{1,18}))?)?\s*")
 _BLANK_LINES = re.compile(rb"\n[ \t\n]*\n")
 _EMPTY_ITEMS = re.compile(rb"\0\0+")
-_WIDE = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"))
-_WIDE_MARKS = (*_WIDE, (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
 
 class Printed(NamedTuple):
@@ -129,7 +128,7 @@ def read_items(file: IO[bytes], source: str, *, null: bool = False) -> Items:
 
 def _as_lines(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
     first = next(blocks, b"")
-    if encoding := next((name for mark, name in _WIDE_MARKS if first.startswith(mark)), None):
+    if (encoding := declared_encoding(first)) != UTF8:
         blocks = _recoded(chain([first], blocks), encoding, source)
     else:
         blocks = chain([first.removeprefix(codecs.BOM_UTF8)], blocks)

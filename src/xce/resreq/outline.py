@@ -16,7 +16,7 @@ from xce.resreq.names import MB, scale
 from xce.resreq.printing import section_texts
 from xce.resreq.tree import Alternative, Compound, Primary, Requirement, Scope, Span, Usage
 from xce.resreq.units import amount_text, format_amount
-from xce.util.text import columns
+from xce.util.text import columns, duration
 
 Range = tuple[int, int]  # least and most
 
@@ -159,7 +159,7 @@ def outline_lines(outline: Outline, lead: str = "") -> Iterator[str]:
     if isinstance(outline, AlternativeOutline):
         yield "Alternative: the first branch that fits"
         for number, branch in enumerate(outline.branches, 1):
-            wait = f", after waiting {duration_text(branch.delay)}" if branch.delay else ""
+            wait = f", after waiting {duration(branch.delay, exact=True)}" if branch.delay else ""
             yield from indented(outline_lines(branch.requirement, f"Branch {number}{wait}: "))
     elif isinstance(outline, CompoundOutline):
         yield f"{lead}Compound" + (f", {_counted(outline.tasks, 'task')}" if outline.tasks else "")
@@ -173,11 +173,6 @@ def outline_lines(outline: Outline, lead: str = "") -> Iterator[str]:
 
 def indented(lines: Iterable[str]) -> Iterator[str]:
     return (f"  {line}" for line in lines)
-
-
-def duration_text(seconds: int) -> str:
-    parts = {"h": seconds // 3600, "min": seconds // 60 % 60, "s": seconds % 60}
-    return " ".join(f"{count} {unit}" for unit, count in parts.items() if count) or "0 s"
 
 
 def _primary(part: PrimaryOutline, lead: str, uncounted: str = "") -> Iterator[str]:
@@ -206,9 +201,9 @@ def _usage(usage: UsageOutline) -> str:
             text += " to the end" if place else " for the whole run"
         elif phase.decay:
             following = usage.phases[place + 1].amount if place + 1 < len(usage.phases) else 0
-            text += f", decaying to {_amount(usage.resource, following)} over {duration_text(phase.duration)}"
+            text += f", decaying to {_amount(usage.resource, following)} over {duration(phase.duration, exact=True)}"
         else:
-            text += f" for {duration_text(phase.duration)}"
+            text += f" for {duration(phase.duration, exact=True)}"
         stretches.append(text)
     model = f", model {usage.gpu_model}" if usage.gpu_model else ""
     memory = f", each with {_amount('mem', usage.gpu_memory)} or more" if usage.gpu_memory else ""

@@ -7,13 +7,13 @@ from math import ceil
 
 from xce.resreq.errors import quote
 from xce.resreq.names import MB, SIZES, scale
+from xce.util.text import SIZE_PREFIXES, size
 
 MAX_AMOUNT = 2**53  # exact as a float: 8 PB of memory
 
 _NUMBER = r"((?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:e[0-9])?)"
 _QUANTITY = re.compile(rf"{_NUMBER}\s*(?:([KMGTPEZ])(?:i?B)?)?", re.IGNORECASE | re.ASCII)
 _DURATION = re.compile(rf"{_NUMBER}([smh]?)", re.IGNORECASE | re.ASCII)
-_PREFIXES = "KMGTPEZ"
 
 
 def read_quantity(text: str) -> Fraction | int | None:
@@ -21,7 +21,7 @@ def read_quantity(text: str) -> Fraction | int | None:
     match = _QUANTITY.fullmatch(text)
     if not match:
         return None
-    power = _PREFIXES.index((match[2] or "M").upper()) - 1
+    power = SIZE_PREFIXES.index((match[2] or "M").upper()) - 1
     if power >= 0 and match[1].isdigit():  # as most are, and fractions are slow
         return int(match[1]) << 10 * power
     return Fraction(match[1]) * Fraction(1024) ** power
@@ -52,12 +52,11 @@ def format_amount(resource: str, units: int) -> str:
     """An amount for people to read: `64 GB`, `1.5`. Sizes are rounded to two decimals."""
     if resource not in SIZES:
         return "-" * (units < 0) + amount_text(abs(units), scale(resource))
-    if not units:
-        return "0 MB"
-    power = min(max((abs(units).bit_length() - 1) // 10, 1), len(_PREFIXES))
+    return size(units)
+    power = min(max((abs(units).bit_length() - 1) // 10, 1), len(SIZE_PREFIXES))
     if power > 1 and abs(units) < 10 * 1024**power and units % 1024 ** (power - 1) == 0 and 4 * units % 1024**power:
         power -= 1  # 4000 MB, as it was written, rather than 3.91 GB
-    return f"{number_text(round(units / 1024**power, 2))} {_PREFIXES[power - 1]}B"
+    return f"{number_text(round(units / 1024**power, 2))} {SIZE_PREFIXES[power - 1]}B"
 
 
 def amount_text(units: int, per_one: int) -> str:

@@ -5,8 +5,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+SIZE_PREFIXES = "KMGTPEZ"
+
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+_TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:
@@ -36,17 +38,28 @@ def listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def duration(seconds: float) -> str:
-    """The two largest units: `1 h 20 min`."""
+def duration(seconds: float, *, exact: bool = False) -> str:
+    """Format a duration in its two largest units, such as `1 h 20 min`. With `exact`, as for a limit, in all units."""
     if seconds < 10:
         return f"{round(max(0, seconds), 1):g} s"
-    whole = round(seconds)
-    place = next(place for place, (_, size) in enumerate(_UNITS) if whole >= size)
+    rest = round(seconds)
+    units = [(name, length) for name, length in _TIME_UNITS if rest >= length]
     parts = []
-    for name, size in _UNITS[place : place + 2]:
-        count, whole = divmod(whole, size)
+    for name, length in units if exact else units[:2]:
+        count, rest = divmod(rest, length)
         parts += [f"{count:,} {name}"] if count else []
     return " ".join(parts)
+
+
+def size(amount: float, decimals: int = 2) -> str:
+    """Format a number of bytes in binary units, such as `64 GB` or `1.5 MB`."""
+    count = abs(round(amount))
+    if not count:
+        return "0 MB"
+    power = min(max((count.bit_length() - 1) // 10, 1), len(SIZE_PREFIXES))
+    if power > 1 and count < 10 * 1024**power and count % 1024 ** (power - 1) == 0 and 4 * count % 1024**power:
+        power -= 1  # 4000 MB, as it was written, rather than 3.91 GB
+    return f"{round(amount / 1024**power, decimals):.15g} {SIZE_PREFIXES[power - 1]}B"
 
 
 def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = (), indent: str = "  ") -> Iterator[str]:

@@ -2,56 +2,41 @@
 
 import time
 from collections.abc import Sequence
-from math import ceil, floor, log10
+from math import ceil
 from typing import Any, NamedTuple
+
+from markupsafe import Markup
+
+from xce.util import charts
+from xce.util.charts import Sample
+from xce.web.filters import number
 
 MAP_CELLS = 600
 SHADES = 4  # besides idle
 
-_WIDTH, _HEIGHT = 1000, 100
-_MOST_TICKS = 6
-_TICK_STEPS = (300, 900, 3600, 2 * 3600, 6 * 3600, 2 * 86400, 7 * 86400)
-
 
 class Chart(NamedTuple):
-    line: str  # an SVG path
-    top: float
+    """A time series on the overview page."""
+
+    html: Markup
     mean: float
-    ticks: list[tuple[float, str]]  # how far across, in percent
-    columns: list[tuple[float, float, str]]  # x, width and what to say of it
 
 
-def chart(parts: Sequence[tuple[float, float, float]], capacity: float = 0) -> Chart:
-    """Each part has its start, its end and its mean."""
-    first, span = parts[0][0], parts[-1][1] - parts[0][0]
-    peak = max(value for _, _, value in parts)
-    top = capacity if capacity >= round(peak) and capacity else _round_up(peak)
-    points, columns = list[str](), []
-    for start, end, value in parts:
-        left, right = (round((moment - first) / span * _WIDTH, 1) for moment in (start, end))
-        y = round(_HEIGHT * (1 - value / top), 1)
-        points += [f"{(left + right) / 2 if points else 0:g},{y:g}"]
-        said = time.strftime("%b %-d %H:%M", time.localtime(start)) + f": {round(value, 1):,.10g}"
-        columns.append((left, round(right - left, 1), said))
-    mean = sum((end - start) * value for start, end, value in parts) / span
-    return Chart(f"M{' '.join(points)}H{_WIDTH}", top, mean, _ticks(first, span), columns)
-
-
-def _ticks(first: float, span: float) -> list[tuple[float, str]]:
-    """At round local times, and clear of the edges."""
-    step, offset = next(step for step in _TICK_STEPS if span / step < _MOST_TICKS), time.localtime(first).tm_gmtoff
-    moments = range(ceil((first + offset) / step) * step - offset, int(first + span), step)
-    form = "%H:%M" if step < 86400 else "%b %-d"
-    ticks = [(round(100 * (each - first) / span, 1), time.strftime(form, time.localtime(each))) for each in moments]
-    return [tick for tick in ticks if 2 < tick[0] < 89]
-
-
-def _round_up(value: float) -> float:
-    """To a number whose half is round too."""
-    if value <= 2:
-        return 2
-    unit = 10.0 ** floor(log10(value))
-    return next(step * unit for step in (1, 2, 4, 6, 8, 10) if step * unit >= value)
+def chart(samples: Sequence[Sample], capacity: float = 0) -> Chart:
+    """Draw samples that end now. The axis ends at `capacity`, if one is given and the peak is within it."""
+    start, span = samples[0].start, samples[-1].end - samples[0].start
+    peak = max(sample.value for sample in samples)
+    step, times = charts.time_ticks(start, span, time.localtime(start).tm_gmtoff)
+    layout = "%H:%M" if step < charts.DAY else "%b %-d"
+    html = charts.time_series(
+        samples,
+        top=capacity if capacity and capacity >= round(peak) else charts.axis_top(peak),
+        ticks=[(moment, time.strftime(layout, time.localtime(moment))) for moment in times],
+        format_value=number,
+        format_time=lambda moment: time.strftime("%b %-d %H:%M", time.localtime(moment)),
+        end_label="now",
+    )
+    return Chart(Markup(html), sum((sample.end - sample.start) * sample.value for sample in samples) / span)
 
 
 class Cell(NamedTuple):

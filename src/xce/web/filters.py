@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from xce.commands.lsf.output.text import size
 from xce.model.job import Term
-from xce.util.text import capitalised, counted, duration
+from xce.util.text import capitalised, counted, duration, size
 
 _STATES = {
     "PEND": "Waiting",
@@ -75,7 +74,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "percent": percent,
     "screen": screen,
     "sentence": capitalised,
-    "size": lambda amount: size(amount, "B", " "),
+    "size": lambda amount: size(amount, 1),
     "state": state,
     "tally": tally,
 }

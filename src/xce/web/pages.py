@@ -24,6 +24,7 @@ from xce.model.errors import NoSuchJob, NotPermitted, XceError
 from xce.model.sweep import Failure
 from xce.protocol.sweeps import SweepUpdate
 from xce.protocol.views import Job
+from xce.util.charts import Sample
 from xce.web import figures, filters
 from xce.web.connection import TimeoutConnection
 from xce.web.metrics import Metrics
@@ -118,8 +119,10 @@ class Dashboard:
             **census,
             "periods": PERIODS,
             "period": period,
-            "slots_chart": figures.chart([(a, b, slots) for a, b, slots, _ in levels], census["resources"]["slots"][1]),
-            "waiting_chart": figures.chart([(a, b, waiting) for a, b, _, waiting in levels]),
+            "slots_chart": figures.chart(
+                [Sample(a, b, slots) for a, b, slots, _ in levels], census["resources"]["slots"][1]
+            ),
+            "waiting_chart": figures.chart([Sample(a, b, waiting) for a, b, _, waiting in levels]),
             "map": figures.host_map(self._link.ask("hosts")["map"]),
         }
 

@@ -1,6 +1,6 @@
 import pytest
 
-from xce.util.text import columns, duration, nearest
+from xce.util.text import columns, duration, nearest, size
 
 
 @pytest.mark.parametrize(
@@ -20,3 +20,12 @@ def test_a_duration_has_its_two_largest_units(seconds, text):
 
 def test_an_empty_column_takes_no_room():
     assert list(columns([("a", "", "1"), ("bb", "", "20")], right=[2], indent="")) == ["a    1", "bb  20"]
+
+
+def test_an_exact_duration_has_every_unit():
+    assert (duration(90061), duration(90061, exact=True)) == ("1 d 1 h", "1 d 1 h 1 min 1 s")
+
+
+def test_sizes():
+    amounts = (0, 1536, 4000 * 2**20, 1536 * 2**20, 12_345_678)
+    assert [size(amount) for amount in amounts] == ["0 MB", "1.5 KB", "4000 MB", "1.5 GB", "11.77 MB"]

@@ -19,7 +19,7 @@ def _bwait(context: CommandContext) -> Steps:
     cluster = context.cluster
     if not context.has("-w"):
         raise XceError("A condition must be specified, such as -w 'ended(7)'")
-    written = values.plain(context.values["-w"])
+    written = values.ascii_punctuation(context.values["-w"])
     try:
         until = cluster.now + values.duration(context.values["-t"]) if context.has("-t") else None
     except XceError as error:

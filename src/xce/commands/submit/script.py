@@ -15,6 +15,7 @@ from xce.commands.values import DOUBLE_QUOTES, SINGLE_QUOTES
 from xce.config.schema import Config
 from xce.model.errors import XceError
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Program, Request, digest
+from xce.util.encoding import UTF8, declared_encoding, decode
 from xce.util.text import to_label
 
 MAX_DIRECTIVES = 10_000
@@ -22,7 +23,6 @@ MAX_DIRECTIVE_TEXT = 2**17  # characters in all of them
 MAX_HERE_DOCUMENTS = 1000  # later ones are not told from other lines
 SHOWN_BYTES = 512
 
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _BLANK = r"[ \t\xa0\u200b\ufeff\udca0]"
 _DIRECTIVE = re.compile(rf"#({_BLANK}*+)((?i:BSUB))(?!\w)((?:[^\n]*\\\n)*+[^\n]*)")
 _INDENT = re.compile(f"{_BLANK}*")
@@ -93,7 +93,7 @@ def check_script(data: bytes, *, user: str = "", now: float = 0.0, config: Confi
 
 
 def is_text(head: bytes) -> bool:
-    return head.startswith(_UTF16) or b"\0" not in head[:128]
+    return declared_encoding(head) != UTF8 or b"\0" not in head[:128]
 
 
 def has_directives(data: bytes) -> bool:
@@ -141,9 +141,9 @@ def _decoded(content: bytes) -> str:
 
 def _as_unix_text(data: bytes, notes: list[str]) -> bytes:
     """Undo what a Windows editor did to the whole file. A CR here and there in a Unix file is meant, and stays."""
-    if data.startswith(_UTF16):
-        data = data.decode("utf-16", errors="replace").encode()
-        notes.append("The script was saved as UTF-16, and runs as UTF-8")
+    if (encoding := declared_encoding(data)) != UTF8:
+        data = decode(data).encode()
+        notes.append(f"The script was saved as {encoding.upper()}, and runs as UTF-8")
     if data.startswith(codecs.BOM_UTF8):
         data = data.removeprefix(codecs.BOM_UTF8)
         notes.append("The script's byte order mark is removed")

@@ -1,6 +1,5 @@
 """Reads a log of jobs, telling its format from its content."""
 
-import codecs
 import gzip
 import io
 import sys
@@ -10,19 +9,17 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, cast
+from typing import cast
 
 from xce.model.errors import XceError
 from xce.sim.readers import lsbacct, swf, table
 from xce.sim.readers.values import BadLine, skip_or_raise
 from xce.sim.workload import Arrival, Workload
+from xce.util.encoding import text_reader
 from xce.util.text import counted
 
 MAX_LINE = 2**24  # characters; a line of lsb.acct names a host for each task
 HEAD_LINES = 2000  # that are looked at to tell the format, and the order of day and month
-
-# Bytes that are not UTF-8 are taken for Windows' usual encoding.
-codecs.register_error("xce-cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[union-attr]
 
 
 def read_workload(path: Path, *, skip_bad_lines: bool = False) -> Workload:
@@ -48,15 +45,8 @@ def read_workload(path: Path, *, skip_bad_lines: bool = False) -> Workload:
 
 
 def _lines(file: io.BufferedReader, workload: Workload) -> Iterator[str]:
-    raw: IO[bytes] = file
-    start = file.peek(2)[:2]
-    if start == b"\x1f\x8b":
-        unzipped = gzip.GzipFile(fileobj=file)
-        raw, start = cast(IO[bytes], unzipped), unzipped.peek(2)[:2]
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        text = io.TextIOWrapper(raw, "utf-16", "replace")
-    else:
-        text = io.TextIOWrapper(raw, "utf-8-sig", "xce-cp1252")
+    is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+    text = text_reader(cast(io.BufferedReader, gzip.GzipFile(fileobj=file)) if is_gzip else file)
     for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), 1):
         if len(line) == MAX_LINE or "\0" in line:
             cause = "this is not a text file" if "\0" in line else f"a line may have {MAX_LINE:,} characters"

@@ -5,40 +5,27 @@ from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
 from itertools import accumulate
-from math import ceil
 from typing import TextIO
 
-from xce.sim.results import charts, summary
+from xce.sim.results import summary
 from xce.sim.results.files import local_time
-from xce.sim.results.summary import Summary, duration
+from xce.sim.results.summary import Summary
 from xce.sim.study import ReplayResults
+from xce.util import charts
+from xce.util.charts import DAY, Formatter, Sample
+from xce.util.text import duration
 
 _STEPS = 300
 _ROWS = 15
-_DAY = 86400
 _WAIT_CLASSES = {
     "none": 0.005,
     "< 1m": 60,
     "1-10m": 600,
     "10-60m": 3600,
     "1-6h": 21600,
-    "6-24h": _DAY,
-    "1-3d": 3 * _DAY,
+    "6-24h": DAY,
+    "1-3d": 3 * DAY,
 }
-_MARK_GAPS = (
-    1,
-    5,
-    15,
-    60,
-    300,
-    900,
-    1800,
-    3600,
-    7200,
-    21600,
-    43200,
-    *(_DAY * n for n in (1, 2, 7, 14, 30, 60, 180, 365)),
-)
 
 
 class _Timeline:
@@ -54,8 +41,11 @@ class _Timeline:
             self._rises[int(place)] += rise * (1 - part)
             self._rises[int(place) + 1] += rise * part
 
-    def heights(self) -> list[float]:
-        return [max(0.0, height) for height in accumulate(self._rises[:_STEPS])]
+    def samples(self) -> list[Sample]:
+        return [
+            Sample(self._begin + index * self._step, self._begin + (index + 1) * self._step, max(0.0, height))
+            for index, height in enumerate(accumulate(self._rises[:_STEPS]))
+        ]
 
 
 def write_report(study: ReplayResults, file: TextIO) -> None:
@@ -87,40 +77,37 @@ def _charts(study: ReplayResults, facts: Summary) -> str:
             waiting.add(job.submit, job.start, 1)
             if job.end > job.start:
                 used.add(job.start, job.end, job.tasks / slots * job.run / (job.end - job.start))
-    times = [_moment(study, begin + span * place / _STEPS, "%a %d %b %Y %H:%M") for place in range(_STEPS)]
-    marks, lengths = _marks(study), waiting.heights()
-    causes = summary.cause_shares(facts)
-    use = charts.over_time("Utilisation", used.heights(), (0, 0.25, 0.5, 0.75, 1), "{:.0%}".format, times, marks)
-    queue = charts.over_time("Queue length", lengths, charts.round_ticks(max(lengths)), _amount, times, marks)
-    waits = charts.columns("Waits", dict(zip([*_WAIT_CLASSES, "longer"], counts, strict=True)), _amount)
-    why = charts.shares("Causes of waiting", causes) if causes else "<p>No job waited.</p>"
+    causes, lengths = summary.cause_shares(facts), waiting.samples()
+    use = _time_series(study, "Utilisation", used.samples(), 1, "{:.0%}".format)
+    queue = _time_series(study, "Queue length", lengths, charts.axis_top(max(s.value for s in lengths)), _amount)
+    waits = charts.histogram("Waits", dict(zip([*_WAIT_CLASSES, "longer"], counts, strict=True)), _amount)
+    why = charts.share_bars("Causes of waiting", causes) if causes else "<p>No job waited.</p>"
     step = duration(span / _STEPS)
     return (
-        f'<h2>Utilisation</h2><p>Slots in use, as a mean over each {step}</p><div class="wide">{use}</div>\n'
-        f'<h2>Queue length</h2><p>Jobs waiting, as a mean over each {step}</p><div class="wide">{queue}</div>\n'
+        f"<h2>Utilisation</h2><p>Slots in use, as a mean over each {step}</p>{use}\n"
+        f"<h2>Queue length</h2><p>Jobs waiting, as a mean over each {step}</p>{queue}\n"
         f'<div class="pair"><section><h2>Waits</h2><p>Jobs by how long they waited</p>{waits}</section>\n'
         f"<section><h2>Causes of waiting</h2><p>The share of all the time spent waiting</p>{why}</section></div>\n"
     )
+
+
+def _time_series(study: ReplayResults, name: str, samples: list[Sample], top: float, format_value: Formatter) -> str:
+    begin, workload = study.metrics.first_submit, study.workload
+    step, times = charts.time_ticks(begin, study.metrics.makespan, workload.utc_offset if workload.dated else -begin)
+    layout = "%H:%M:%S" if step < 60 else "%a %H:%M" if step < DAY else "%d %b" if step < 30 * DAY else "%d %b %Y"
+    ticks = [(moment, _moment(study, moment, layout)) for moment in times]
+    html = charts.time_series(samples, top, ticks, format_value, lambda at: _moment(study, at, "%a %d %b %Y %H:%M"))
+    return f'<div class="wide"><div class="chart" role="img" aria-label="{name}">{html}</div></div>'
 
 
 def _amount(value: float) -> str:
     return f"{value:,.1f}".removesuffix(".0")
 
 
-def _marks(study: ReplayResults) -> list[tuple[float, str]]:
-    """Round moments along the axis of time."""
-    begin, span = study.metrics.first_submit, study.metrics.makespan
-    gap = next((gap for gap in _MARK_GAPS if span / gap <= 8), span / 8)
-    first = -(begin + study.workload.utc_offset) % min(gap, _DAY) if study.workload.dated else 0
-    layout = "%H:%M:%S" if gap < 60 else "%a %H:%M" if gap < _DAY else "%d %b" if gap < 30 * _DAY else "%d %b %Y"
-    offsets = [first + gap * place for place in range(ceil((span - first) / gap))]
-    return [(offset / span, _moment(study, begin + offset, layout)) for offset in offsets]
-
-
 def _moment(study: ReplayResults, seconds: float, layout: str) -> str:
     if study.workload.dated:
         return local_time(study.workload, seconds).strftime(layout)
-    return duration(seconds - study.metrics.first_submit).removesuffix(" 00h").removesuffix(" 00m").removesuffix(" 00s")
+    return duration(seconds - study.metrics.first_submit)
 
 
 def _table(name: str, groups: dict[str, Summary]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xce.model.reasons import Code
-from xce.util.text import columns, counted, one_line
+from xce.util.text import columns, counted, duration, one_line
 
 Summary = Mapping[str, Any]
 
@@ -36,17 +36,6 @@ def cause_shares(facts: Summary) -> dict[str, float]:
         if seconds > total / 200:
             shares[_CAUSES.get(code, code.replace("_", " ") + " {}").format(subject).strip()] = seconds / total
     return shares
-
-
-def duration(seconds: float) -> str:
-    """`0`, `4.1s`, `12m 05s`, `3h 20m` or `2d 04h`."""
-    if seconds < 59.5:
-        return f"{seconds:.2g}s" if seconds >= 0.005 else "0"
-    for small, large, names in ((1, 60, "ms"), (60, 60, "hm")):
-        whole, part = divmod(round(seconds / small), large)
-        if whole < (60 if small == 1 else 24):
-            return f"{whole}{names[0]} {part:02}{names[1]}"
-    return "{}d {:02}h".format(*divmod(round(seconds / 3600), 24))
 
 
 def cells(facts: Summary) -> list[str]:
