@@ -16,7 +16,7 @@ from xce.core.scheduler.backfill.host_reservations import BackfillReservation, B
 from xce.core.scheduler.backfill.policy import Backfill
 from xce.core.scheduler.backfill.resource_reservations import ResourceReservation
 from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket
-from xce.core.scheduler.queue.pickers import FirstCome, JobOrder
+from xce.core.scheduler.queue.pickers import FirstCome, JobOrder, next_job
 from xce.core.scheduler.queue.request_classes import PendingJob, PriorityTier, RequestClass, job_order
 from xce.core.scheduler.request.compiled import CompiledRequest
 from xce.core.scheduler.request.filters import Amount, quantity
@@ -136,9 +136,7 @@ def place(scheduler: Scheduler, line: RequestClass, entry: PendingJob, index: in
         (_before(tier, line, entry), True) if isinstance(picker, FirstCome) else _walk(picker, tier, entry, now)
     )
     ahead = higher + within + (job.indices.position(index) if job.indices else 0)
-    line.cursor = line.find(job) or 0
-    standing = picker.describe(line, now)
-    line.cursor = 0
+    standing = picker.describe(line, line.find(job) or 0, now)
     text = f"{'' if is_exact else 'at least '}{counted(ahead, 'job')} ahead of it" if ahead else "first in line"
     if higher:
         text += f", {'all' if higher == ahead else f'{higher:,}'} in queues that go first"
@@ -166,19 +164,16 @@ def _before(tier: PriorityTier, line: RequestClass, entry: PendingJob) -> int:
 
 def _walk(picker: JobOrder, tier: PriorityTier, entry: PendingJob, now: float) -> tuple[int, bool]:
     """Have the picker offer the jobs as in a session that starts none."""
-    ahead, moved = 0, set()
-    try:
-        for line in islice(picker.order(tier.classes(), now), _LONGEST_WALK):
-            if line.entries[line.cursor] is entry:
-                return ahead, True
-            ahead += line.job.count
-            moved.add(line)
-            line.cursor += 1
-            line.again = line.cursor < len(line.entries)
-        return ahead, False
-    finally:
-        for line in moved:
-            line.cursor, line.again = 0, False
+    ahead, jobs, reply = 0, picker.order(tier.classes(), now), None
+    for _ in range(_LONGEST_WALK):
+        if (found := next_job(jobs, reply)) is None:
+            break
+        request_class, index = found
+        if request_class.entries[index] is entry:
+            return ahead, True
+        ahead += request_class.entries[index].job.count
+        reply = index + 1 if index + 1 < len(request_class.entries) else None
+    return ahead, False
 
 
 def kept_for(scheduler: Scheduler, line: RequestClass, entry: PendingJob, is_first: bool, now: float) -> str:

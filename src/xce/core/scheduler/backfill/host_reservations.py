@@ -16,8 +16,7 @@ from msgspec import Struct
 from xce.core.scheduler.backfill.resource_reservations import ResourceReservation, ResourceReservations
 from xce.core.scheduler.placement.placer import Placer
 from xce.core.scheduler.placement.runner import describe_hosts
-from xce.core.scheduler.queue.pickers import expected_length
-from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable
+from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable, expected_length
 from xce.core.scheduler.resources.end_times import RunningJob
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, LedgerKey, ResourceLedgers
 from xce.core.scheduler.resources.running import UNKNOWN_END, RunningJobs

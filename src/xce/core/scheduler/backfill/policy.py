@@ -37,6 +37,12 @@ class Backfill:
         self.blocked.clear()
         self.reservations.begin(now)
 
+    def current_reservations(self) -> BackfillReservations:
+        """The reservations of all the jobs that this session has found blocked so far."""
+        if self.blocked:
+            self.reserve_for_blocked()
+        return self.reservations
+
     def reserve_for_blocked(self) -> BackfillReservation | ResourceReservation | None:
         """Give the blocked jobs their due. Returns what the last of them got."""
         held = None

@@ -79,31 +79,31 @@ class SessionTracer:
     def _chosen(self, job: Job) -> Indices | bool:
         return not self.is_full and (self._ids is None or job.id in self._ids) and self._settings.chosen(job)
 
-    def open(self, request_class: RequestClass) -> TraceRecord | None:
+    def open(self, request_class: RequestClass, index: int) -> TraceRecord | None:
         """A record for the job that the picker has just yielded, if any of its elements is chosen."""
-        job = request_class.job
+        job = request_class.entries[index].job
         if not self._chosen(job):
             return None
-        if self._skipped and self._counted_for != (order := request_class.current_order()):
+        if self._skipped and self._counted_for != (order := request_class.order_at(index)):
             self._counted_for = order
-            self._count_skipped(request_class)
+            self._count_skipped(request_class, order)
         return TraceRecord(job.label, self._session, self._position + 1)
 
-    def skip_ahead(self, request_class: RequestClass) -> None:
-        """Move a blocked line on to its next chosen job. Those in between would stay anyway, and are only counted."""
-        if self._skips and (ids := self._ids) and request_class.tier and request_class.tier.picker in _COUNTABLE:
-            rest = islice(request_class.entries, request_class.cursor, None)
-            skipped = list(
-                takewhile(lambda entry: entry.job_id not in ids, rest)
-                if request_class in self._chosen_classes
-                else rest
-            )
-            self._skipped.setdefault(request_class, []).extend(skipped)
-            request_class.cursor += len(skipped)
+    def skip_ahead(self, request_class: RequestClass, index: int) -> int:
+        """The index of a blocked class's next traced job. Those before it cannot start, and are only counted."""
+        ids, tier = self._ids, request_class.tier
+        if not (self._skips and ids and tier and tier.picker in _COUNTABLE):
+            return index
+        rest: Iterator[PendingJob] = islice(request_class.entries, index, None)
+        if request_class in self._chosen_classes:
+            rest = takewhile(lambda entry: entry.job_id not in ids, rest)
+        skipped = list(rest)
+        self._skipped.setdefault(request_class, []).extend(skipped)
+        return index + len(skipped)
 
-    def _count_skipped(self, chosen: RequestClass) -> None:
-        """The picker says which come before the chosen job. It is shown one stand-in for each stretch of them."""
-        tier, order = chosen.tier, chosen.current_order()
+    def _count_skipped(self, chosen: RequestClass, order: tuple[int, ...]) -> None:
+        """Count the skipped jobs that come before a traced one. The picker orders a placeholder for each stretch."""
+        tier = chosen.tier
         assert tier
         stretches: dict[RequestClass, tuple[RequestClass, list[PendingJob]]] = {}
         for request_class, entries in self._skipped.items():
@@ -119,7 +119,7 @@ class SessionTracer:
         goal = PlaceholderClass(chosen, order)
         heads = [PlaceholderClass(request_class) for request_class in tier.classes()]  # they settle ties between users
         shown = sorted([goal, *heads, *stretches], key=attrgetter("order"))
-        for offered in self._scheduler_state.plugins.pickers[tier.picker].order(shown, self._now):
+        for offered, _ in self._scheduler_state.plugins.pickers[tier.picker].order(shown, self._now):
             if offered is goal:
                 break
             if offered in stretches:
@@ -131,10 +131,11 @@ class SessionTracer:
     def recorder(self, record: TraceRecord) -> Recorder | None:
         return Recorder(record, self._settings.lines) if self._settings.level == "full" else None
 
-    def note_selection(self, record: TraceRecord, request_class: RequestClass) -> None:
+    def note_selection(self, record: TraceRecord, request_class: RequestClass, index: int) -> None:
         assert request_class.tier
-        standing = self._scheduler_state.plugins.pickers[request_class.tier.picker].describe(request_class, self._now)
-        queued = self._now - request_class.job.submitted
+        picker = self._scheduler_state.plugins.pickers[request_class.tier.picker]
+        standing = picker.describe(request_class, index, self._now)
+        queued = self._now - request_class.entries[index].job.submitted
         record.user = request_class.request.user
         record.selection = Selected(
             request_class.tier.picker, request_class.request.queue, request_class.tier.priority, queued, standing

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xce.core.scheduler.placement.allocators import Parallel, Serial
-from xce.core.scheduler.queue.pickers import expected_length
-from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledRequest, CompiledTerm
+from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledRequest, CompiledTerm, expected_length
 from xce.core.scheduler.request.filters import Amount, Filter, HostLimit
 from xce.core.scheduler.resources.gpus import Gpus
 from xce.core.scheduler.resources.hosts import UNUSABLE_STATES, Mask

@@ -9,7 +9,7 @@ from heapq import heapify, heappop, heapreplace
 from msgspec import Struct
 
 from xce.config.schema import Config, ShareLevel
-from xce.core.scheduler.queue.pickers import merge
+from xce.core.scheduler.queue.pickers import JobSequence, merge
 from xce.core.scheduler.queue.request_classes import PlaceholderClass, RequestClass
 from xce.core.scheduler.queue.share_tree import Consumer, Node, Path, ShareTree
 from xce.model.changes import PastUse
@@ -143,46 +143,51 @@ class FairShare:
                 totals[node] += use
         return totals
 
-    def order(self, classes: list[RequestClass], now: float) -> Iterator[RequestClass]:
+    def order(self, classes: list[RequestClass], now: float) -> JobSequence:
         """Where queues of one priority have different trees, the tree with the first job is served first."""
         by_leaf: dict[Path, list[RequestClass]] = {}
         for request_class in classes:
             by_leaf.setdefault(self.path(request_class.request), []).append(request_class)
         for leaves in _by_node(by_leaf, 0).values():
             tree = self._tree_of(by_leaf[leaves[0]][0].request.queue)
-            yield from self._serve(1, leaves, by_leaf, self._totals(tree, now))
+            yield from self._order_below(1, leaves, by_leaf, self._totals(tree, now))
 
-    def describe(self, request_class: RequestClass, now: float) -> str:
+    def describe(self, request_class: RequestClass, index: int, now: float) -> str:
         totals = self._totals(self._tree_of(request_class.request.queue), now)
-        terms = [
+        levels = [
             f"{node.level} {node.name} "
             + (f"{_use_per_share(node, totals) / 3600:.2f}" if node.shares else "has no shares")
             for node in self.path(request_class.request)
             if node.name
         ]
-        return "slot-hours used for each share, least first: " + (", ".join(terms) or "no group")
+        return "slot-hours used for each share, least first: " + (", ".join(levels) or "no group")
 
-    def _serve(
+    def _order_below(
         self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[RequestClass]], totals: Totals
-    ) -> Iterator[RequestClass]:
+    ) -> JobSequence:
+        """The jobs below one node. Each comes from the child that has, by then, the least use for each share."""
         if len(leaves[0]) == depth:
-            yield from merge(by_leaf[leaves[0]], RequestClass.current_order)
+            yield from merge(by_leaf[leaves[0]], RequestClass.order_at)
             return
-        turns = [
-            (_use_per_share(child, totals), arrival, child, self._serve(depth + 1, its_leaves, by_leaf, totals))
+        children = [
+            (_use_per_share(child, totals), arrival, child, self._order_below(depth + 1, its_leaves, by_leaf, totals))
             for arrival, (child, its_leaves) in enumerate(_by_node(leaves, depth).items())
         ]
-        heapify(turns)
-        while turns:
-            standing, arrival, child, offers = turns[0]
-            if (current := _use_per_share(child, totals)) != standing:
-                heapreplace(turns, (current, arrival, child, offers))
-            elif (offered := next(offers, None)) is None:
-                heappop(turns)
-            else:
-                running = self.running(offered)
-                yield offered
-                totals[child] += (self.running(offered) - running) * RUNNING_SLOT_CHARGE
+        heapify(children)
+        replies: list[int | None] = [None] * len(children)  # to each child's last job, sent on at its next turn
+        while children:
+            use, arrival, child, jobs = children[0]
+            if (current := _use_per_share(child, totals)) != use:
+                heapreplace(children, (current, arrival, child, jobs))
+                continue
+            try:
+                job = jobs.send(replies[arrival])
+            except StopIteration:
+                heappop(children)
+                continue
+            running = self.running(job[0])
+            replies[arrival] = yield job
+            totals[child] += (self.running(job[0]) - running) * RUNNING_SLOT_CHARGE
 
     def running(self, request_class: RequestClass) -> int:
         """The slots in use by the account that the line's jobs count for."""

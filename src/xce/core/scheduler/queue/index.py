@@ -109,11 +109,11 @@ class ClassIndex:
         self._key_changes: list[tuple[float, Key]] = []  # a heap: when a class will have waited long enough to go first
         self._by_key: dict[Key, RequestClass] = {}  # of those classes
 
-    def key(self, request_class: RequestClass, now: float) -> Key:
-        """The place in its group of the job at the line's cursor."""
+    def key(self, request_class: RequestClass, index: int, now: float) -> Key:
+        """The sort key of one of a class's jobs within its group."""
         if self._smallest:
-            return (self._smallest.area(request_class, now), *request_class.current_order())
-        return request_class.current_order()
+            return (self._smallest.area(request_class, index, now), *request_class.order_at(index))
+        return request_class.order_at(index)
 
     def update(self, changed: dict[RequestClass, None], now: float, should_stop: Callable[[], bool]) -> bool:
         """Move these classes to their places, and take them out of `changed`. Returns False if told to stop first."""
@@ -150,12 +150,12 @@ class ClassIndex:
         group = self.picker.path(request_class.request) if isinstance(self.picker, FairShare) else None
         by_profile = self.groups.setdefault(group, {})
         rows = by_profile.get(profile) or by_profile.setdefault(profile, SortedRows(group, profile))
-        key = self.key(request_class, now)
+        key = self.key(request_class, 0, now)
         rows.add(row := (key, needs, request_class))
         self.rows[request_class] = rows, row
         if self._smallest and key[0]:
             self._by_key[key] = request_class
-            heappush(self._key_changes, (self._smallest.starves_at(request_class), key))
+            heappush(self._key_changes, (self._smallest.starves_at(request_class, 0), key))
             if len(self._key_changes) > 2 * len(self._by_key) + BLOCK_SIZE:
                 self._key_changes = [change for change in set(self._key_changes) if change[1] in self._by_key]
                 heapify(self._key_changes)

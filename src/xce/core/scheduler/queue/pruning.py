@@ -4,7 +4,6 @@ A class is skipped only if it can neither start nor get a reservation, so the de
 """
 
 import math
-from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
@@ -13,7 +12,7 @@ from xce.core.scheduler.preemption.planner import PreemptionClaims, most_that_pr
 from xce.core.scheduler.queue.bounds import Profile
 from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.index import ClassIndex, SortedRows
-from xce.core.scheduler.queue.pickers import Key
+from xce.core.scheduler.queue.pickers import JobSequence, Key, next_job
 from xce.core.scheduler.queue.request_classes import PlaceholderClass, RequestClass
 from xce.core.scheduler.resources.ledger import POOLS
 from xce.core.scheduler.session_result import SessionResult
@@ -43,40 +42,42 @@ class Pruner:
         self._ceilings_state: tuple[int, ...] = ()
         self._final_ceilings: dict[Profile, list[float]] = {}
 
-    def order(self, index: ClassIndex) -> Iterator[RequestClass]:
+    def order(self, index: ClassIndex) -> JobSequence:
+        """The tier's jobs in its picker's order, without the classes that need not be tried."""
         groups = [list(group.values()) for group in index.groups.values()]
         return self._walk(index, groups[0]) if len(groups) == 1 else self._in_turns(index, groups)
 
-    def _in_turns(self, index: ClassIndex, groups: list[list[SortedRows]]) -> Iterator[RequestClass]:
-        """The picker is shown one stand-in for each group, whose turn lasts until the ledger changes."""
+    def _in_turns(self, index: ClassIndex, groups: list[list[SortedRows]]) -> JobSequence:
+        """Let fair share order the groups, each as one placeholder. A group's turn lasts until the ledger changes."""
         picker = index.picker
         assert isinstance(picker, FairShare)
         walks = {PlaceholderClass(min([rows.first for rows in group])[2]): self._walk(index, group) for group in groups}
-        for stand_in in picker.order(sorted(walks, key=attrgetter("order")), self._now):
-            assert isinstance(stand_in, PlaceholderClass)
-            version, stand_in.again = self._running_jobs.version, False
-            for request_class in walks[stand_in]:
-                running = picker.running(request_class)
-                yield request_class
-                if self._running_jobs.version != version:
-                    stand_in.running += picker.running(request_class) - running
-                    stand_in.again = True
-                    break
+        replies: dict[RequestClass, int | None] = {}  # to each group's last job, sent on at its next turn
+        turns, has_more = picker.order(sorted(walks, key=attrgetter("order")), self._now), False
+        while turn := next_job(turns, 0 if has_more else None):
+            group = turn[0]
+            assert isinstance(group, PlaceholderClass)
+            version, has_more = self._running_jobs.version, False
+            while not has_more and (job := next_job(walks[group], replies.get(group))):
+                running = picker.running(job[0])
+                replies[group] = yield job
+                if has_more := self._running_jobs.version != version:
+                    group.running += picker.running(job[0]) - running
 
-    def _walk(self, index: ClassIndex, group: list[SortedRows]) -> Iterator[RequestClass]:
-        # Each profile's next class, and without their rows the classes that are to be offered again.
-        heap: list[tuple[Key, RequestClass, SortedRows | None]] = [
-            (rows.first[0], rows.first[2], rows) for rows in group
+    def _walk(self, index: ClassIndex, group: list[SortedRows]) -> JobSequence:
+        """One group's jobs. After each that changes nothing, its profile skips to the next class that could fit."""
+        # Each profile's next class, with its rows; and the later jobs of classes already seen, without rows.
+        heap: list[tuple[Key, RequestClass, SortedRows | None, int]] = [
+            (rows.first[0], rows.first[2], rows, 0) for rows in group
         ]
         heapify(heap)
-        skipping: dict[SortedRows, tuple[int, ...]] = {}  # with what the skip rests on
+        skipping: dict[SortedRows, tuple[int, ...]] = {}  # each with the `_basis` on which classes were skipped
         position: Key = ()
         while heap:
-            key, request_class, rows = heappop(heap)
+            key, request_class, rows, at = heappop(heap)
             position, version = max(position, key), self._running_jobs.version
-            yield request_class
-            if request_class.again:
-                heappush(heap, (index.key(request_class, self._now), request_class, None))
+            if (next_at := (yield request_class, at)) is not None:
+                heappush(heap, (index.key(request_class, next_at, self._now), request_class, None, next_at))
             has_changed = self._running_jobs.version != version
             if rows:
                 skipping.pop(rows, None)
@@ -87,13 +88,13 @@ class Pruner:
                         self._note_skip(rows.profile)
                         skipping[rows] = self._basis(rows.profile)
                 if row:
-                    heappush(heap, (row[0], row[2], rows))
+                    heappush(heap, (row[0], row[2], rows, 0))
             if has_changed and (outdated := [r for r, basis in skipping.items() if basis != self._basis(r.profile)]):
                 for each in outdated:
                     del skipping[each]
                 undone = set(outdated)
                 heap = [item for item in heap if item[2] not in undone]
-                heap += [(row[0], row[2], each) for each in outdated if (row := each.after(position))]
+                heap += [(row[0], row[2], each, 0) for each in outdated if (row := each.after(position))]
                 heapify(heap)
 
     def _note_skip(self, profile: Profile) -> None:

@@ -6,17 +6,14 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from xce.core.scheduler.queue.bounds import Needs, Profile
 from xce.core.scheduler.request.compiled import CompiledRequest
 from xce.model.job import Job
 from xce.model.reasons import Reason
 from xce.model.spec import Request
-
-if TYPE_CHECKING:
-    from xce.core.scheduler.queue.bounds import Needs, Profile
 
 # Room between the places of two consecutive ids, for the jobs that btop and bbot move.
 PLACES_PER_ID = 2**20
@@ -58,13 +55,11 @@ job_order: Callable[[PendingJob], tuple[int, int, int]] = attrgetter("position",
 
 class RequestClass:
     __slots__ = (
-        "again",
         "bounds",
         "cause",
         "clock",
         "compiled",
         "compiled_in",
-        "cursor",
         "entries",
         "generation",
         "ineligible_reason",
@@ -87,15 +82,10 @@ class RequestClass:
         self.tier: PriorityTier | None = None
         self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
         self.order: tuple[int, ...] = ()  # its head's, by which its tier is sorted
-        self.cursor = 0  # the entry that the session is at. It is 0 between sessions
-        self.again = False  # set by the session: the picker is to offer this line once more
 
-    @property
-    def job(self) -> Job:
-        return self.entries[self.cursor].job
-
-    def current_order(self) -> tuple[int, ...]:
-        return self.precedence + job_order(self.entries[self.cursor]) if self.cursor else self.order
+    def order_at(self, index: int) -> tuple[int, ...]:
+        """The first-come sort key of one of its jobs."""
+        return self.precedence + job_order(self.entries[index]) if index else self.order
 
     def set_wait_reason(self, cause: str, now: float) -> None:
         clock = self.clock

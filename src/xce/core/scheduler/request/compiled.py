@@ -17,6 +17,7 @@ from xce.core.scheduler.resources.hosts import Counts, Floats, Mask
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charges, Ledger, LedgerKey, Quota
 from xce.model.job import Allocation, Bucket, Hold
 from xce.model.reasons import Reason
+from xce.model.spec import Request
 from xce.resreq.tree import Scope, Usage
 
 HostTasks = list[tuple[int, int]]  # (host, tasks), the job's first host first
@@ -226,3 +227,10 @@ class CompiledRequest:
             if room > best and room >= term.smallest:
                 best = room
         return best
+
+
+def expected_length(request: Request) -> int | None:
+    """A job's expected run time in seconds: the lesser of its estimate and its run limit. None if it has neither."""
+    if request.run_estimate is None:
+        return request.run_limit
+    return request.run_estimate if request.run_limit is None else min(request.run_estimate, request.run_limit)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from xce.core.scheduler.placement.scoring import Ranking
 from xce.core.scheduler.preemption.victims import VictimIndex
 from xce.core.scheduler.queue.fairshare import FairShare
-from xce.core.scheduler.queue.pickers import expected_length
+from xce.core.scheduler.request.compiled import expected_length
 from xce.core.scheduler.resources.end_times import EndTimeIndex, RunningJob
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, ResourceLedgers
 from xce.core.scheduler.resources.limits import Limits
