@@ -11,7 +11,7 @@ from xce.client import wire
 from xce.client.command import FAILED, write
 from xce.client.wire import ClientError
 from xce.protocol import resumable
-from xce.protocol.resumable import Forgotten, Frame, Stream
+from xce.protocol.resumable import Frame, PeerStateLost, Stream
 
 START_TIMEOUT = 120  # seconds. Once a task has started there is no timeout, since an unreachable task may be alive
 
@@ -94,7 +94,7 @@ class Launching:
     def _listen(self, task: Task) -> None:
         try:
             frames = task.stream.receive()
-        except Forgotten:
+        except PeerStateLost:
             return self._fail(task, "The task was lost, as when its host restarts")
         for kind, payload in frames or ():
             if kind in (resumable.OUT, resumable.ERR):

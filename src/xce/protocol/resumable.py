@@ -33,7 +33,7 @@ _MAX_FRAME = 2**23
 Frame = tuple[bytes, bytes]
 
 
-class Forgotten(Exception):
+class PeerStateLost(Exception):
     """The other side has no memory of what has passed."""
 
 
@@ -115,7 +115,7 @@ class Stream:
     def _confirm(self, payload: bytes) -> None:
         news = int(payload[:20]) - self._confirmed if payload.isdigit() else -1
         if not 0 <= news <= len(self._unconfirmed):
-            raise Forgotten
+            raise PeerStateLost
         self._confirmed += news
         self._unconfirmed_size -= sum(len(self._unconfirmed.popleft()) for _ in range(news))
         if not self.is_joined:

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from xce.server.clients.connection import Caller, Connection
-from xce.server.clients.listener import attend
+from xce.server.clients.listener import serve_connection
 from xce.server.process.home import Home, Options
 from xce.standalone.service import PrivateService
 
@@ -20,7 +20,9 @@ async def _answer(home: Home) -> None:
     loop = asyncio.get_running_loop()
     _, client = await loop.connect_accepted_socket(lambda: Connection(lambda _: None), socket.socket(fileno=0))
     try:
-        await attend(service, client, Caller(service.user, service.machine.name, str(home.conf_dir), is_daemon=True))
+        await serve_connection(
+            service, client, Caller(service.user, service.machine.name, str(home.conf_dir), is_daemon=True)
+        )
     finally:
         await client.closed()
 

@@ -21,7 +21,7 @@ from xce.model.job import Job
 from xce.model.orders import AttemptId
 from xce.protocol.launcher import StartTask
 from xce.server.clients.connection import Connection
-from xce.server.clients.waiting import until_over
+from xce.server.clients.waiting import wait_until_finished
 from xce.server.engine import utc_offset
 from xce.server.notify import Notifier
 from xce.server.process.home import Home, Options, read_config_file
@@ -111,7 +111,7 @@ class PrivateService(Service):
             return f"The job's {effect.stream} does not go to a file of its own"
         client.post(wire.PEEK, b"%d %s" % (effect.last, path))
         if effect.follow:
-            await until_over(self.engine, effect.job)
+            await wait_until_finished(self.engine, effect.job)
         client.post(wire.RELEASE)
         kind, payload = await client.receive(wire.ANSWER + wire.ERROR)
         return os.fsdecode(payload) if kind == wire.ERROR else None

@@ -10,7 +10,7 @@ from xce.cluster.transport import multiplexer as tunnelling
 from xce.cluster.transport.channel import ReliableChannel
 from xce.cluster.transport.messages import Data, SessionId, decode_up
 from xce.cluster.transport.multiplexer import Multiplexer
-from xce.server.clients.connection import Gone
+from xce.server.clients.connection import ConnectionClosed
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ async def everything(connection):
     try:
         while True:
             data += await connection.read()
-    except Gone:
+    except ConnectionClosed:
         return data
 
 

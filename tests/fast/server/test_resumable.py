@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from xce.protocol.resumable import Forgotten, Stream
+from xce.protocol.resumable import PeerStateLost, Stream
 
 
 def connect(ends):
@@ -44,7 +44,7 @@ def test_a_side_that_has_forgotten_is_noticed():
             end.receive()
     connect((old, new))
     new.flush()
-    with pytest.raises(Forgotten):
+    with pytest.raises(PeerStateLost):
         old.receive()
     for end in (old, other, new):
         end.detach()

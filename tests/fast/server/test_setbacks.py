@@ -14,7 +14,7 @@ from xce.model.job import State
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
 from xce.server import backoff
-from xce.server.clients.waiting import until_over
+from xce.server.clients.waiting import wait_until_finished
 from xce.standalone import engine
 from xce.worker.probes.hardware import probe_host
 
@@ -92,7 +92,7 @@ def test_a_waiting_command_does_not_make_a_failing_engine_spin(play, monkeypatch
     async def story(rig):
         job = rig.engine.current().submit(SPEC, {})
         await rig.engine.settled()
-        waiter = asyncio.create_task(until_over(rig.engine, job))
+        waiter = asyncio.create_task(wait_until_finished(rig.engine, job))
         monkeypatch.setattr(Controller, "drain", fail)
         await rig.engine.settled()
         for _ in range(200):

@@ -19,7 +19,7 @@ from xce.model.changes import Level
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.server.clients.connection import Caller, Connection
-from xce.server.clients.listener import attend
+from xce.server.clients.listener import serve_connection
 from xce.server.engine import Engine
 from xce.server.unix_groups import UnixGroups
 from xce.sim.virtual import VirtualCluster
@@ -165,7 +165,7 @@ def staged(folder, prepare, **options):
             for user, path in sockets.items():
 
                 def on_open(connection, caller=Caller(user, "login", "", False)):  # noqa: B008
-                    tasks.append(asyncio.create_task(attend(service, connection, caller)))
+                    tasks.append(asyncio.create_task(serve_connection(service, connection, caller)))
 
                 loop = asyncio.get_running_loop()
                 servers.append(await loop.create_unix_server(lambda f=on_open: Connection(f), sock=listen(path)))

@@ -26,7 +26,7 @@ from xce.cluster.transport.multiplexer import Multiplexer, join
 from xce.model.errors import XceError
 from xce.protocol.requests import REQUESTS, Retry
 from xce.server.clients.acceptor import Acceptor
-from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Connection, Gone, allow_many_descriptors
+from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Connection, ConnectionClosed, allow_many_descriptors
 from xce.util.system import user_name, write_atomic
 from xce.worker import host_lease
 from xce.worker.probes.hardware import LoadSampler
@@ -174,7 +174,7 @@ class Agent:
             if is_repeatable:
                 try:
                     await client.write(await leader.read())
-                except Gone:
+                except ConnectionClosed:
                     continue
             await join(client, leader)
             return
@@ -199,7 +199,7 @@ class Agent:
         async def attend() -> None:
             try:
                 await work
-            except (Gone, TimeoutError):
+            except (ConnectionClosed, TimeoutError):
                 pass
             except (XceError, OSError) as error:
                 connection.post(wire.ERROR, str(error).encode(errors="backslashreplace"))

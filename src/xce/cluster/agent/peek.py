@@ -13,8 +13,8 @@ from xce.cluster.leader.hosts import first_host
 from xce.cluster.node import Node
 from xce.cluster.transport.multiplexer import join
 from xce.commands.effects import Peek
-from xce.server.clients.connection import Connection, Gone
-from xce.server.clients.waiting import until_over
+from xce.server.clients.connection import Connection, ConnectionClosed
+from xce.server.clients.waiting import wait_until_finished
 from xce.server.engine import Engine
 
 SERVICE = "peek"
@@ -25,7 +25,7 @@ async def relay(engine: Engine, effect: Peek, reader: Connection, client: Connec
 
     async def release() -> None:
         if effect.follow:
-            await until_over(engine, effect.job)
+            await wait_until_finished(engine, effect.job)
         reader.post(wire.RELEASE)
 
     reader.post(wire.PEEK, msgpack.encode((effect.job, effect.stream, effect.last)))
@@ -36,7 +36,7 @@ async def relay(engine: Engine, effect: Peek, reader: Connection, client: Connec
             if kind != wire.OUT:
                 return os.fsdecode(payload) if kind == wire.ERROR else None
             await client.send(kind, payload)
-    except Gone:
+    except ConnectionClosed:
         return f"Host {first_host(effect.job)} does not answer"
     finally:
         releasing.cancel()

@@ -10,7 +10,7 @@ from xce.client import wire
 from xce.cluster.node import Node
 from xce.config.source import MAX_BYTES
 from xce.model.errors import ConfigError, XceError
-from xce.server.clients.connection import Connection, Gone
+from xce.server.clients.connection import Connection, ConnectionClosed
 from xce.util.system import write_atomic
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ async def _fetch(leader: "Leader", name: str) -> bytes | None:
         with closing(connection):
             async with asyncio.timeout(_TIMEOUT):
                 kind, payload = await connection.receive(wire.ANSWER + wire.RELEASE + wire.ERROR)
-    except (Gone, OSError) as error:
+    except (ConnectionClosed, OSError) as error:
         raise ConfigError(f"Cannot read xce.toml on {name}: {str(error) or 'it does not answer'}") from None
     if kind == wire.ERROR:
         raise ConfigError(f"Cannot read xce.toml on {name}: {payload.decode(errors='replace')}")

@@ -28,7 +28,7 @@ from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.protocol.launcher import StartTask
 from xce.server.clients.connection import Caller, Connection
-from xce.server.clients.listener import attend
+from xce.server.clients.listener import serve_connection
 from xce.server.engine import utc_offset
 from xce.server.notify import Notifier
 from xce.server.process.home import Home, Options
@@ -122,7 +122,7 @@ class Leader(Service):
     def on_open(self, session: NodeChannel, opening: OpenTunnel, connection: Connection) -> None:
         conf_dir = session.arrival.conf_dir if session.arrival else ""
         caller = Caller(opening.user, session.name, conf_dir, opening.is_daemon)
-        task = asyncio.create_task(attend(self, connection, caller, self._handlers))
+        task = asyncio.create_task(serve_connection(self, connection, caller, self._handlers))
         self._attendants.add(task)
         task.add_done_callback(self._attendants.discard)
 

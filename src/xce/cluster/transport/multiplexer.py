@@ -9,7 +9,7 @@ from typing import Any
 from xce.cluster.tasks import first_of
 from xce.cluster.transport.channel import ReliableChannel
 from xce.cluster.transport.messages import CloseTunnel, Credit, Data, OpenTunnel, Tunnelled
-from xce.server.clients.connection import Connection, Gone
+from xce.server.clients.connection import Connection, ConnectionClosed
 
 WINDOW = 256 * 1024
 
@@ -150,6 +150,6 @@ async def join(one: Connection, other: Connection) -> None:
 
 
 async def _pour(source: Connection, target: Connection) -> None:
-    with suppress(Gone):
+    with suppress(ConnectionClosed):
         while True:
             await target.write(await source.read())

@@ -16,7 +16,7 @@ _READ_AHEAD = 256 * 1024
 _HANG_UP_INTERVAL = 0.25
 
 
-class Gone(Exception):
+class ConnectionClosed(Exception):
     """The other side has closed the connection."""
 
 
@@ -124,7 +124,7 @@ class Connection(asyncio.Protocol):
         self._wanted = size
         while len(self._received) < size:
             if self.is_lost:
-                raise Gone
+                raise ConnectionClosed
             self._arrived.clear()
             self._transport.resume_reading()
             await self._arrived.wait()

@@ -9,8 +9,8 @@ from xce.model.indices import Indices
 from xce.model.job import Job
 from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
-from xce.server.clients.connection import Caller, Connection, Gone
-from xce.server.clients.waiting import until_over
+from xce.server.clients.connection import Caller, Connection, ConnectionClosed
+from xce.server.clients.waiting import wait_until_finished
 from xce.server.engine import Engine
 
 CLIENT_TIMEOUT = 30  # seconds for which a started job waits for a client that may have died while the daemon was down
@@ -32,7 +32,7 @@ class InteractiveRelay:
         self._clients[place] = client
         try:
             self._wake_jobs()
-            await until_over(self._engine, job)
+            await wait_until_finished(self._engine, job)
             if splice := self._splices.get(place):
                 await asyncio.wait([splice])
         finally:
@@ -99,6 +99,6 @@ async def _splice(client: Connection, job_side: Connection) -> None:
 
 
 async def _pass_frames(source: Connection, target: Connection, kinds: bytes) -> None:
-    with suppress(Gone, XceError):
+    with suppress(ConnectionClosed, XceError):
         while True:
             await target.send(*await source.receive(kinds))

@@ -10,7 +10,7 @@ from xce.client import wire
 from xce.model.errors import XceError
 from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.command_runner import CommandRunner
-from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Caller, Connection, Gone, RetryLater
+from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Caller, Connection, ConnectionClosed, RetryLater
 from xce.server.rpc.context import Context, Handlers
 from xce.server.rpc.dispatch import HANDLERS, answer
 from xce.server.service import Service
@@ -28,7 +28,7 @@ async def serve(service: Service) -> AsyncIterator[None]:
             connection.post(wire.ERROR, f"This is the private cluster of {service.user}".encode())
             connection.close()
             return
-        task = asyncio.create_task(attend(service, connection, owner))
+        task = asyncio.create_task(serve_connection(service, connection, owner))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
@@ -46,10 +46,12 @@ async def serve(service: Service) -> AsyncIterator[None]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def attend(service: Service, connection: Connection, caller: Caller, handlers: Handlers = HANDLERS) -> None:
+async def serve_connection(
+    service: Service, connection: Connection, caller: Caller, handlers: Handlers = HANDLERS
+) -> None:
     try:
         await _dispatch(service, connection, caller, handlers)
-    except (Gone, TimeoutError):
+    except (ConnectionClosed, TimeoutError):
         pass
     except RetryLater:
         connection.post(wire.RETRY)

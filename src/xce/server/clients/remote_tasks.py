@@ -14,7 +14,7 @@ from xce.model.job import Job
 from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
 from xce.protocol.launcher import StartTask
-from xce.server.clients.connection import Caller, Connection, Gone
+from xce.server.clients.connection import Caller, Connection, ConnectionClosed
 from xce.server.engine import Engine
 
 SHEPHERD_TIMEOUT = 10  # seconds, after which blaunch asks again
@@ -102,6 +102,6 @@ class TaskRelay:
 
 
 async def _pour(source: Connection, target: Connection) -> None:
-    with suppress(Gone):
+    with suppress(ConnectionClosed):
         while True:
             await target.write(await source.read())

@@ -5,7 +5,7 @@ from xce.model.selection import JobRef
 from xce.server.engine import Engine
 
 
-async def until_over(engine: Engine, job: Job) -> None:
+async def wait_until_finished(engine: Engine, job: Job) -> None:
     """Return once it is durable that the record's elements have finished."""
     ref = JobRef(job.id, job.indices)
     with engine.watching([job.id]) as changed:

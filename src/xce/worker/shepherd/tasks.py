@@ -13,7 +13,7 @@ from xce.model.job import Job
 from xce.model.spec import digest
 from xce.protocol import resumable
 from xce.protocol.launcher import StartTask
-from xce.protocol.resumable import CHUNK, Forgotten, Stream
+from xce.protocol.resumable import CHUNK, PeerStateLost, Stream
 from xce.worker.job_setup.environment import PID_VARIABLES, job_environment, pinning
 from xce.worker.job_setup.failures import CannotStart, cannot
 from xce.worker.job_setup.rlimits import soft_limits
@@ -119,7 +119,7 @@ class Tasks:
     def _listen(self, key: bytes, task: Task) -> None:
         try:
             frames = task.stream.receive()
-        except Forgotten:
+        except PeerStateLost:
             frames = None
         if frames is None or (not task.stream.is_joined and frames):
             return task.stream.detach()

@@ -10,7 +10,7 @@ import msgspec
 from xce.client import wire
 from xce.model.sweep import Piece
 from xce.protocol.sweeps import SweepSubmission
-from xce.server.clients.connection import Connection, Gone
+from xce.server.clients.connection import Connection, ConnectionClosed
 
 
 class _Pipe(asyncio.Transport):
@@ -120,7 +120,7 @@ async def _ask(user, kind, payload):
                 said += text
             else:
                 return (said if kind == wire.EXIT else text).decode()
-    except Gone:
+    except ConnectionClosed:
         return None
     finally:
         ours.close()
