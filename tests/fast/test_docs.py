@@ -1,4 +1,4 @@
-"""The manual holds together."""
+"""The manual's links, and the files and tests that it names, exist."""
 
 import re
 from pathlib import Path
@@ -27,7 +27,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, ROOT / "CONTRIBUTING.md", *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     broken = [
         f"{file.name}#{anchor}"
@@ -45,3 +45,10 @@ def test_the_architecture_names_every_package():
     parts = {path.stem for path in (ROOT / "src/xce").iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs/internals/architecture.md").read_text()))
     assert parts - {"__init__"} <= named
+
+
+def test_the_named_tests_exist():
+    page = (ROOT / "docs/internals/testing.md").read_text()
+    named = re.findall(r"`(tests/\S+?\.py)::(\w+)`", page)
+    assert len(named) == page.count("::") > 0
+    assert [name for path, name in named if f"\ndef {name}(" not in (ROOT / path).read_text()] == []

@@ -8,7 +8,7 @@ import pytest
 
 from xce.commands.lsf.output.cluster_fields import HOSTS, LOADS, MACHINES, QUEUES
 
-DOCS = (Path(__file__).parents[3] / "docs/user/lsf.md").read_text()
+DOCS = (Path(__file__).parents[3] / "docs/reference/listings.md").read_text()
 LISTINGS = pytest.mark.parametrize("listing", [HOSTS, QUEUES, MACHINES, LOADS], ids=lambda listing: listing.command)
 HOST_COMMANDS = ("bhosts", "lshosts", "lsload")
 

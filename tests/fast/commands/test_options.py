@@ -14,7 +14,8 @@ from xce.model.errors import XceError
 from xce.model.job import Term
 from xce.model.reasons import Code
 
-DOCS = (Path(__file__).parents[3] / "docs/user/lsf.md").read_text()
+ROOT = Path(__file__).parents[3]
+DOCS = (ROOT / "docs/user/lsf.md").read_text() + (ROOT / "docs/reference/listings.md").read_text()
 
 
 def read(command, *words):
@@ -107,4 +108,4 @@ def test_the_manual_lists_each_option_of_bsub_where_it_belongs():
 
 def test_the_manual_lists_each_field_and_command():
     assert documented("Fields of jobs", r"`([%\w]+)`") == set(JOB_FIELDS.by_name)
-    assert documented("Commands", r"(?m)^\| `(\w+)`") == {*COMMANDS, "battach", "blaunch"}
+    assert documented("Commands", r"`(\w+)`(?=, `| \|)") == {*COMMANDS, "battach", "blaunch"}
