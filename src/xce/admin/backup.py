@@ -66,7 +66,7 @@ def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: b
     with _made(home), files.scratch(home.path) as scratch:
         draft = _checked_copy(source, scratch / "journal.db")
         with closing(Journal(draft)) as journal:
-            if Members(journal, "").members and not from_shared:
+            if Members(journal, "").by_token and not from_shared:
                 raise _not_joined(source, home)
             # With the launcher's own lineage, a job that has ended since the backup would be launched again.
             journal.commit(Changes(), lineage="restored")

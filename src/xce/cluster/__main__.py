@@ -40,11 +40,11 @@ def main(folder: Path, role: str | None) -> None:
 
         server.main(node)
     elif role == "controller":
-        from xce.cluster.leader import election
+        from xce.cluster.leader import failover
         from xce.server.process import journal_host
 
         with journal_host.recorded(node.folder):
-            asyncio.run(_until_stopped(election.run(node)))
+            asyncio.run(_until_stopped(failover.run(node)))
     elif role == "agent":
         from xce.cluster.agent.agent import run
 

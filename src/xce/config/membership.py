@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from xce.config.loading import read_cluster_config
 from xce.config.schema import Config, Host
+from xce.model.errors import ConfigError
 
 
 class Membership(Struct, frozen=True):
@@ -18,6 +19,8 @@ class Membership(Struct, frozen=True):
 
     def read_config(self, data: bytes, source: str) -> Config:
         config, revoked = read_cluster_config(data, source, self.hosts, self.name), self.revoked
+        if config.report_script:
+            raise ConfigError(f"{source}: in a shared cluster, set report_script in each host's node.toml")
         return replace(
             config,
             hosts={name: host for name, host in config.hosts.items() if name not in revoked},

@@ -366,6 +366,9 @@ class Config(Struct, frozen=True):
     notify_command: Annotated[str | None, Key(v.text)] = None
     """A shell command that delivers the notices of `bsub -B` and `-N`. It gets the message on stdin, and `XCE_TO`,
     `XCE_SUBJECT`, `XCE_EVENT`, `XCE_JOB`, `XCE_JOB_NAME`, `XCE_STATE` and `XCE_EXIT_CODE`."""
+    report_script: Annotated[str | None, Key(v.text)] = None
+    """In a private cluster, a shell command that prints site resources as `NAME VALUE` lines, like LSF's ELIM. It runs
+    every 5 s in `XCE_HOME`. A shared cluster has this key in each host's `node.toml` instead."""
     keep_history: Annotated[float | None, Key(v.retention_period, "for good")] = None
     """How long a finished job is remembered: see [retention](#retention)."""
     keep_output: Annotated[float | None, Key(v.retention_period, "as the history")] = None

@@ -1,64 +1,88 @@
-"""What drives the controller, on one machine or as a cluster's leader.
+"""The engine: the commit loop that drives the controller, in a private daemon and in a cluster's leader.
 
-Nothing leaves, neither a reply nor an order nor an acknowledgement, before its cause is in the journal.
+Each turn applies what the hosts reported, runs one scheduling session, and commits all changes at once. No reply, order
+or acknowledgement is sent before the change that caused it is durable. The two modes differ only in their ports
+(`xce.server.ports`). With a local journal a turn is one synchronous call. With a replicated one, a single commit is in
+flight at a time, and the next turn's changes collect meanwhile.
 """
 
 import asyncio
 import gc
+import logging
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from xce.config.schema import Config
 from xce.core import Controller, status
-from xce.journal import Journal
+from xce.journal import Journal, JournalError
 from xce.model.changes import Changes, Level
 from xce.model.errors import XceError
 from xce.model.orders import Order
+from xce.server.failures import FIRST_DELAY, FailureTracker, describe
 from xce.server.metrics import DaemonMetrics, PerformanceMonitor
+from xce.server.notify import Notifier
+from xce.server.ports import CommitLog, HostTransport
 from xce.server.process.gc_tuning import COLLECTOR
 from xce.server.retention import Retention
+
+log = logging.getLogger("xce")
 
 SESSION_SLICE = 0.02  # seconds, after which a session yields to waiting commands
 ANY_JOB = -1  # to be watched like a job's id
 
+_Waiter = asyncio.Future[XceError | None]
 
-class Engine(ABC):
-    def __init__(self, journal: Journal, controller: Controller) -> None:
-        self.journal = journal
+
+class Engine:
+    """Runs the controller's sessions, commits their changes, and then sends orders and wakes the waiting commands."""
+
+    def __init__(self, controller: Controller, commit_log: CommitLog, hosts: HostTransport) -> None:
         self.controller = controller
-        self.failure: XceError | None = None  # while set, no job starts and the ends of jobs are held back
+        self.journal = commit_log.journal
+        self.failure: XceError | None = None  # while set, no job starts and no job's end is recorded
         self.dispatching = True
         self.meters = DaemonMetrics()
         self.perfmon = PerformanceMonitor(time.monotonic(), controller.standing.next_id)
+        self.notifier = Notifier(controller.config.notify_command)
+        self._log, self._hosts = commit_log, hosts
         self._loop = asyncio.get_running_loop()
-        self._settling: list[asyncio.Future[XceError | None]] = []
+        self._turn_is_due = False
+        self._commit: asyncio.Future[None] | None = None  # in flight
+        self._stopped: asyncio.Future[None] = self._loop.create_future()
+        self._waiters: list[_Waiter] = []  # for the next commit
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_time: float | None = None
-        self._retention = Retention(journal, time.time(), self._watchers.__contains__)
+        self._retention = Retention(self.journal, time.time(), self._watchers.__contains__)
+        self._failures = FailureTracker()
+        self._retry_time = 0.0  # on the monotonic clock, since the wall clock may be set back
+
+    # For commands and requests
 
     def current(self) -> Controller:
-        """The controller, with its clock set. A failed commit replaces it, so keep it across no `await`."""
+        """Return the controller with its clock set. A failed commit replaces it, so keep it across no `await`."""
         self.controller.advance(time.time())
         self.wake()
         return self.controller
 
-    @abstractmethod
     def wake(self) -> None:
-        """Have a turn soon."""
+        """Schedule a turn."""
+        if not self._turn_is_due:
+            self._turn_is_due = True
+            self._loop.call_soon(self._turn)
 
-    def settled(self) -> asyncio.Future[XceError | None]:
-        """Done when all changes so far are durable, or with the reason why they were undone."""
-        future: asyncio.Future[XceError | None] = self._loop.create_future()
-        self._settling.append(future)
+    def settled(self) -> _Waiter:
+        """Return a future that is done when all changes so far are durable. After a rollback, its result says why."""
+        waiter: _Waiter = self._loop.create_future()
+        self._waiters.append(waiter)
         self.wake()
-        return future
+        return waiter
 
     @contextmanager
     def watching(self, job_ids: Iterable[int]) -> Iterator[asyncio.Event]:
-        """An event that is set whenever a change to one of these jobs has become durable."""
+        """Yield an event that is set whenever a change to one of these jobs has become durable."""
         changed = asyncio.Event()
         ids = set(job_ids)
         for job_id in ids:
@@ -71,8 +95,121 @@ class Engine(ABC):
                 if not self._watchers[job_id]:
                     del self._watchers[job_id]
 
+    def reconfigure(self, config: Config) -> None:
+        """Apply a new configuration to the controller, the notifier and the hosts. A ConfigError changes nothing."""
+        controller = self.current()
+        before = controller.config
+        controller.reconfigure(config)
+        self.notifier.command = config.notify_command
+        self._hosts.reconfigure(before, controller.config)
+
+    @contextmanager
+    def logging_errors(self) -> Iterator[None]:
+        """Log and suppress an error in work that needs no rollback."""
+        try:
+            yield
+        except Exception as error:
+            self._failures.log(error)
+
+    async def run_until_failure(self) -> None:
+        """Raise the first failure of a commit log that cannot roll back. After that or a cancellation, no turn runs."""
+        try:
+            await self._stopped
+        finally:
+            self._set_timer(None)
+            if self._commit:
+                self._commit.cancel()
+                await asyncio.gather(self._commit, return_exceptions=True)
+
+    # One turn
+
+    def _turn(self) -> None:
+        if self._commit or self._stopped.done():
+            return
+        self._turn_is_due = False
+        waiters, self._waiters = self._waiters, []
+        had_failed, rejection = self.failure is not None, None
+        try:
+            publish = self._schedule_and_commit()
+            if self._commit:
+                self._commit.add_done_callback(partial(self._on_committed, publish, waiters))
+                return
+            publish()
+        except Exception as error:
+            if not self._log.can_roll_back:
+                self._stopped.set_exception(error)
+                return
+            self._roll_back(error)
+            rejection = XceError(f"The request was not recorded. {self.failure}")
+        if had_failed != (self.failure is not None):  # not at each failure, or the watchers would trigger the next
+            self._notify_watchers(self._watchers)
+            if had_failed:
+                self._failures.log_recovery()
+        self._end_turn(waiters, rejection)
+
+    def _schedule_and_commit(self) -> Callable[[], None]:
+        """Run a session and start its commit. Return the function that publishes the results once they are durable."""
+        if self.failure and time.monotonic() >= self._retry_time:
+            self._try_recovery()
+        controller, hosts = self.controller, self._hosts
+        controller.advance(time.time())
+        hosts.apply_reports(controller, is_degraded=self.failure is not None)
+        self._schedule()
+        changes, orders = self._drain()
+        facts = hosts.take_facts()
+        if changes or facts:
+            try:
+                self._commit = self._log.append(changes, facts)
+            except JournalError:
+                hosts.on_commit_failed(orders)
+                raise
+        # Jobs keep changing while a commit is in flight, so everything that will be sent is encoded now.
+        notices = []
+        with self.logging_errors():
+            notices = self.notifier.notices(changes, orders)
+        send = hosts.route(controller, orders)
+
+        def publish() -> None:
+            if changes or facts:
+                self.meters.after_commit(changes, orders, time.time())
+                self.perfmon.count_commit(changes, orders, time.monotonic())
+            send()
+            if changes.transitions:
+                self._notify_watchers([ANY_JOB])
+            self._notify_watchers(job.id for job in changes.jobs)
+            self.notifier.post(notices)
+
+        return publish
+
+    def _on_committed(self, publish: Callable[[], None], waiters: list[_Waiter], commit: asyncio.Future[None]) -> None:
+        """Finish the turn whose commit was in flight."""
+        if commit.cancelled():
+            self._stopped.cancel()
+        if self._stopped.done():
+            return
+        self._commit = None
+        try:
+            commit.result()
+            publish()
+            if self._turn_is_due:
+                self._loop.call_soon(self._turn)
+            self._end_turn(waiters, None)
+        except Exception as error:
+            self._stopped.set_exception(error)
+
+    def _end_turn(self, waiters: list[_Waiter], rejection: XceError | None) -> None:
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(rejection)
+        if self._can_schedule() or self._hosts.needs_turn:
+            self.wake()
+        elif self.failure:
+            self._set_timer(time.time() + self._retry_time - time.monotonic())
+        else:
+            self._set_timer(self.controller.next_timer)
+
     def _can_schedule(self) -> bool:
-        return self.dispatching and not self.failure and self.controller.needs_session
+        return self.dispatching and not self.failure and self._hosts.can_launch and self.controller.needs_session
 
     def _schedule(self) -> None:
         if self._can_schedule():
@@ -99,13 +236,7 @@ class Engine(ABC):
         if self._retention.is_busy:
             self.wake()
 
-    def _note_durable(self, changes: Changes, orders: list[Order]) -> None:
-        self.meters.after_commit(changes, orders, time.time())
-        self.perfmon.count_commit(changes, orders, time.monotonic())
-        if changes.transitions:
-            self._announce([ANY_JOB])
-
-    def _announce(self, job_ids: Iterable[int]) -> None:
+    def _notify_watchers(self, job_ids: Iterable[int]) -> None:
         if self._watchers:
             for job_id in self._watchers.keys() & job_ids:
                 for changed in self._watchers[job_id]:
@@ -122,13 +253,36 @@ class Engine(ABC):
         self._timer_time = None
         self.wake()
 
+    # Failures
+
+    def _roll_back(self, error: Exception) -> None:
+        """Discard every change that is not in the journal, and start no job until the journal can be written again."""
+        self._failures.log(error)
+        began = time.monotonic()
+        try:
+            self.controller = load_controller(self.journal, self.controller.config)
+        except Exception:
+            log.exception("Stopping, because the state cannot be rebuilt from the journal")
+            self.journal.close()
+            raise SystemExit(1) from None
+        if self.failure is None:
+            self._retry_time = time.monotonic() + max(self._failures.next_delay(), 4 * (time.monotonic() - began))
+        self.failure = XceError(describe(error))
+
+    def _try_recovery(self) -> None:
+        self._retry_time = time.monotonic() + FIRST_DELAY
+        with suppress(JournalError):
+            self.journal.probe()
+            self.failure = None
+
 
 def utc_offset() -> float:
+    """Return the local time zone's current offset, in seconds."""
     return time.localtime().tm_gmtoff
 
 
 def load_controller(journal: Journal, config: Config) -> Controller:
-    """The collector would walk a million long-lived objects again and again, so they are kept out of its sight."""
+    """Build the controller from the journal. Its objects are frozen, or each garbage collection would walk them all."""
     gc.unfreeze()
     gc.collect()
     gc.disable()

@@ -1,7 +1,7 @@
-"""Squaring the started jobs with what a newly connected launcher holds."""
+"""Reconciles the journal's running jobs with a launcher's, after a restart, a reconnect or a failover."""
 
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 
 from xce.core import Controller
 from xce.model.indices import Indices
@@ -11,13 +11,19 @@ from xce.model.selection import JobRef
 
 log = logging.getLogger("xce")
 
-_MAX_REPORTED_ID = 2**31  # a host's word must not be able to use up the ids
+_MAX_REPORTED_ID = 2**31  # so that a faulty host cannot use up the job ids
 
 
-def adopt(
-    controller: Controller, jobs: Iterable[Job], known: Container[AttemptId], *, same_lineage: bool
+def reconcile(
+    controller: Controller, jobs: Iterable[Job], known: Collection[AttemptId], *, same_lineage: bool
 ) -> list[Order]:
-    """The orders that the launcher may have missed. A job that it may have had, and lacks now, is lost."""
+    """Return the orders that the launcher may have missed, and end the jobs that it has lost.
+
+    `jobs` run on its host according to the journal, and `known` is what it holds. Its lineage changes whenever it may
+    have lost a job. So a job that it lacks is launched again if the lineage is the same, and is lost otherwise.
+    The caller commits the new lineage together with the losses, or a crash between the two would run lost jobs again.
+    """
+    _reserve_reported_ids(controller, known)
     orders: list[Order] = []
     for job in jobs:
         if AttemptId.of(job) in known:
@@ -30,8 +36,8 @@ def adopt(
     return orders
 
 
-def reserve_reported_ids(controller: Controller, known: Iterable[AttemptId]) -> None:
-    """A launcher may hold jobs that are newer than a restored journal. Their ids must not be given out again."""
+def _reserve_reported_ids(controller: Controller, known: Iterable[AttemptId]) -> None:
+    """Mark as used the ids of jobs that are newer than a restored journal."""
     newer = sorted({each.job for each in known if controller.standing.next_id <= each.job < _MAX_REPORTED_ID})
     for job in newer:
         log.warning("Job %d is newer than the journal. Its id stays used", job, extra={"job": str(job)})

@@ -16,17 +16,12 @@ from xce.model.changes import Changes, Expired
 from xce.model.dependency import id_ranges
 from xce.model.job import Job
 from xce.model.sweep import chunk_key, released_key
+from xce.util.pruning import FIRST_PASS, pass_interval
 
 log = logging.getLogger("xce")
 
-FIRST_PASS = 60  # seconds after a start, at most, in which clients repeat the submissions whose replies they lost
-_LONGEST_INTERVAL = 6 * 3600
 _OF_A_SWEEP = re.compile(rb"(failures|output|released) (\d{20})")
 _LARGE_DELETIONS = 8  # in one commit: a sweep's output comes in megabytes
-
-
-def pass_interval(period: float) -> float:
-    return min(period / 10, _LONGEST_INTERVAL)
 
 
 class Retention:

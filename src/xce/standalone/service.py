@@ -1,12 +1,10 @@
-"""The wiring of a private cluster: configuration, engine, worker and load reports."""
+"""A private cluster's service: one engine and one host agent in the same process, and the configuration file."""
 
 import asyncio
 import logging
 import os
-from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,79 +12,81 @@ from xce.client import wire
 from xce.commands.conf_files import conf_files
 from xce.commands.effects import Peek
 from xce.config import read_config
-from xce.config.schema import Config
+from xce.config.schema import Config, Host
 from xce.journal import Journal, JournalDamaged
 from xce.model.errors import XceError
 from xce.model.job import Job
-from xce.model.orders import AttemptId
-from xce.protocol.launcher import StartTask
+from xce.model.orders import Ended, Report
+from xce.protocol.launcher import Settings, StartTask
 from xce.server.clients.connection import Connection
 from xce.server.clients.waiting import wait_until_finished
-from xce.server.engine import utc_offset
-from xce.server.notify import Notifier
+from xce.server.engine import Engine, load_controller, utc_offset
+from xce.server.host_reports import read_site_values
 from xce.server.process.home import Home, Options, read_config_file
 from xce.server.service import Service, worker_settings
-from xce.server.spool_retention import keep_spool_pruned
-from xce.standalone.engine import LocalEngine
+from xce.standalone.ports import JournalLog, LocalTransport
 from xce.util.system import write_atomic
-from xce.worker.client import LauncherClient, Settings
-from xce.worker.probes.hardware import LoadSampler
+from xce.worker.host_agent import HostAgent
+from xce.worker.probes.report_script import ReportScript
 from xce.worker.shortages import read_shortages
 from xce.worker.spool import peek_path
 
 log = logging.getLogger("xce")
 
-LOAD_INTERVAL = 5
+LOAD_INTERVAL = 5  # seconds between load samples, and between runs of the report script
 
 
 class PrivateService(Service):
-    engine: LocalEngine
+    """The daemon of one user on one machine."""
+
     is_one_machine = True
 
     def __init__(self, home: Home, options: Options) -> None:
         super().__init__(home, options)
         self._code_stamp = _stamp(Path(__file__))
-        config = self._read_config()
-        self._notifier = Notifier(config.notify_command)
+        self._reported = self.machine  # with the resources that the report script gave it
+        self._load: dict[str, float] = {}
+        self._file_config = config = self._read_config()
         journal = Journal(home.journal)
         try:
-            self.engine = LocalEngine(journal, config, self._notifier.after_commit)
+            controller = load_controller(journal, config)
+            journal.count_commits()
+            if loss := journal.lost_commits():
+                log.error("%s", loss)
         except JournalDamaged:
             journal.close()
             raise
-        self._sampler = LoadSampler()
-        self._tasks: set[asyncio.Task[None]] = set()
+        script = ReportScript(config.report_script, home.path, LOAD_INTERVAL, self._on_site_values)
+        self._agent = HostAgent(home.path, self._launcher_settings(config), script, self._on_reports, self._wake)
+        transport = LocalTransport(self._agent, journal, self._launcher_settings)
+        self.engine = Engine(controller, JournalLog(journal), transport)
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
+        """Connect to the launcher and reconcile its jobs. Call it before clients are served."""
         self.home.remember(self.options)
         self._write_conf_files()
-        self._report_load()
-        await self._connect_worker()
+        self._sample_load()
+        await self._agent.connect()
         await self.engine.settled()
-        self._spawn(self._keep_reporting_load())
-        self._spawn(self._keep_spool_pruned())
+        self._tasks = [asyncio.create_task(loop) for loop in (self._keep_sampling(), *self._agent.background_loops())]
 
     async def close(self) -> None:
-        """Running jobs go on under the launcher, and the next daemon learns how they ended."""
+        """Stop the daemon's work. Running jobs continue under the launcher, and the next daemon gets their results."""
         self.engine.dispatching = False
         for task in self._tasks:
             task.cancel()
         await self.engine.settled()
-        worker = self.engine.worker
-        self.engine.use_worker(None)
-        if worker:
-            await worker.close()
+        await self._agent.close()
         self.engine.journal.checkpoint()
-        await self._notifier.finish()
+        await self.engine.notifier.finish()
 
     def reload(self) -> None:
-        """A ConfigError changes nothing."""
+        """Read the configuration file again. A ConfigError changes nothing."""
         config = self._read_config()
-        self.engine.current().reconfigure(config)
-        self._notifier.command = config.notify_command
-        if self.engine.worker:
-            self.engine.worker.configure(self._worker_settings())
+        self._apply(config, _declared_only(self._reported, config, self._file_config))
         log.info("Reloaded the configuration")
+        self._on_site_values()
         try:
             self._write_conf_files()
         except OSError as error:
@@ -105,7 +105,7 @@ class PrivateService(Service):
         self.engine.controller.scheduler.check_config(self._parse_config(self.home.config_file(self.options)))
 
     async def peek(self, client: Connection, effect: Peek) -> str | None:
-        """The client reads the file itself."""
+        """Send the client the output file's path, since it can read the file itself."""
         path = peek_path(self.home.path, effect.job, effect.stream)
         if path is None:
             return f"The job's {effect.stream} does not go to a file of its own"
@@ -117,18 +117,18 @@ class PrivateService(Service):
         return os.fsdecode(payload) if kind == wire.ERROR else None
 
     def summon(self, job: Job, order: StartTask) -> None:
-        if self.engine.worker is None:
+        if self._agent.launcher is None:
             raise XceError("The launcher is starting")
-        self.engine.worker.send(order)
+        self._agent.launcher.send(order)
 
     def describe(self) -> dict[str, object]:
-        worker, config_file = self.engine.worker, self.home.config_file(self.options)
+        launcher, config_file = self._agent.launcher, self.home.config_file(self.options)
         return {
             "config": config_file and str(config_file),
             "notes": self.notes(),
             "log": str(self.home.log),
-            "launcher_pid": worker and worker.pid,
-            "tracking": worker and worker.tracking,
+            "launcher_pid": launcher and launcher.pid,
+            "tracking": launcher and launcher.tracking,
         }
 
     def notes(self) -> list[str]:
@@ -161,60 +161,72 @@ class PrivateService(Service):
         for name, text in conf_files(self.engine.controller.config, str(self.home.conf_dir)).items():
             write_atomic(self.home.conf_dir / name, os.fsencode(text))
 
-    def _worker_settings(self) -> Settings:
-        settings = worker_settings(self.engine.controller.config, self.environment(str(self.home.conf_dir)))
+    def _launcher_settings(self, config: Config) -> Settings:
+        settings = worker_settings(config, self.environment(str(self.home.conf_dir)))
         return replace(settings, daemon_socket=self.home.socket)
 
-    async def _connect_worker(self) -> None:
-        settings = self._worker_settings()
-        worker = await LauncherClient.connect(self.home.path, settings, self.engine.take_reports, self._on_worker_lost)
-        log.info("The launcher is process %d and tracks jobs by %s", worker.pid, worker.tracking)
-        self.engine.use_worker(worker)
+    def _apply(self, config: Config, reported: Host) -> None:
+        """Use the file's configuration with the reported resources. What the file gives a host takes precedence."""
+        hosts = config.hosts
+        if reported.resources and (host := hosts.get(reported.name)):
+            hosts = {**hosts, host.name: replace(host, resources={**reported.resources, **host.resources})}
+        self.engine.reconfigure(replace(config, hosts=hosts))
+        self._file_config, self._reported = config, reported
 
-    def _on_worker_lost(self) -> None:
-        if self.engine.worker:
-            log.warning("The launcher went away")
-            self.engine.use_worker(None)
-            self._spawn(self._replace_worker())
+    # The host agent's reports
 
-    async def _replace_worker(self) -> None:
-        pause = 0.05
-        while self.engine.worker is None:
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 10)
-            try:
-                await self._connect_worker()
-            except (XceError, OSError) as error:
-                log.error("Cannot start a launcher: %s", error)
+    def _wake(self) -> None:
+        self.engine.wake()
 
-    async def _keep_reporting_load(self) -> None:
+    def _on_reports(self, reports: list[Report]) -> None:
+        """Apply usage reports at once. The next turn takes the results from the host agent."""
+        self.engine.wake()
+        for report in reports:
+            if not isinstance(report, Ended):
+                with self.engine.logging_errors():
+                    self.engine.current().report(report)
+
+    def _on_site_values(self) -> None:
+        with self.engine.logging_errors():
+            self._report_load()
+
+    async def _keep_sampling(self) -> None:
         while True:
             await asyncio.sleep(LOAD_INTERVAL)
-            with self.engine.shrugging_off(), suppress(OSError):
-                self._report_load()
+            with self.engine.logging_errors(), suppress(OSError):
+                self._sample_load()
 
-    async def _keep_spool_pruned(self) -> None:
-        engine = self.engine
-        await keep_spool_pruned(
-            self.home.path,
-            lambda: engine.controller.config.output_period,
-            lambda: map(AttemptId.of, engine.controller.started()),
-        )
+    def _sample_load(self) -> None:
+        self.engine.current().utc_offset = utc_offset()
+        if self.machine.name in self._file_config.hosts:
+            self._load = self._agent.sample_load()
+        self._report_load()
 
     def _report_load(self) -> None:
-        controller = self.engine.current()
-        controller.utc_offset = utc_offset()
-        if self.machine.name in controller.config.hosts:
-            controller.report_load(self.machine.name, self._sampler.sample())
+        """Give the controller the latest load indices and the report script's values."""
+        config = self._file_config
+        free, reported = read_site_values(self._agent.report_script.values, self._reported, config)
+        if reported.name in config.hosts:
+            if reported is not self._reported:
+                self._apply(config, reported)
+            self.engine.current().report_load(reported.name, {**self._load, **free})
+        elif config.report_script and config.hosts:  # the declared hosts are emulated, so only shared resources apply
+            shared = {name: free[name] for name in free if config.resources[name].shared is not None}
+            self.engine.current().report_load(next(iter(config.hosts)), shared)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+
+def _declared_only(reported: Host, config: Config, before: Config) -> Host:
+    """Drop the reported resources that a new configuration declares differently, or all if the script has changed."""
+    kept = {
+        name: value
+        for name, value in reported.resources.items()
+        if config.report_script == before.report_script and config.resources.get(name) == before.resources.get(name)
+    }
+    return replace(reported, resources=kept)
 
 
 def _stamp(path: Path | None) -> tuple[int, int, int] | None:
-    """Changes when the file is written, replaced or removed."""
+    """Return a value that changes when the file is written, replaced or removed."""
     if path:
         with suppress(OSError):
             status = path.stat()

@@ -2,14 +2,13 @@
 
 import pytest
 
-from xce.cluster.agent.site_report import read_report
-from xce.cluster.leader.host_reports import is_plausible, read_beat
-from xce.cluster.transport.messages import Heartbeat, SessionId
 from xce.config import read_cluster_config
 from xce.config.schema import Host
 from xce.core.hosts.quarantine import STREAK, Quarantine
 from xce.model.job import Job, Outcome, Term
 from xce.model.spec import JobSpec, Program, Request
+from xce.server.host_reports import is_plausible, read_site_values, valid_load
+from xce.worker.probes.report_script import read_report
 
 MACHINE = Host("n1", 8, 2**34)
 RESOURCES = b"""[resources]
@@ -22,7 +21,8 @@ CONFIG = read_cluster_config(RESOURCES, "xce.toml", {"n1": MACHINE})
 
 
 def read(site, machine=MACHINE, load=None):
-    return read_beat(Heartbeat(SessionId(1, 1), 0, 0, load or {}, site), machine, CONFIG)
+    free, machine = read_site_values(site, machine, CONFIG)
+    return valid_load(load or {}) | free, machine
 
 
 @pytest.mark.parametrize("output", [b"seats 3\nrack r 1\n", b"\xef\xbb\xbf# note\r\n seats = 3 \r\n\r\nrack\tr 1"])

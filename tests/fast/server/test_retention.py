@@ -23,7 +23,7 @@ from xce.model.selection import Selection
 from xce.model.spec import JobSpec, Program, Request
 from xce.model.sweep import Piece, Sweep, chunk_key, failures_key, output_key, released_key
 from xce.server.retention import Retention
-from xce.server.spool_retention import prune_spool
+from xce.worker.spool_retention import prune_spool
 
 HOUR = 3600
 NOW = 1000 * HOUR

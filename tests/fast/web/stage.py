@@ -23,6 +23,7 @@ from xce.server.clients.listener import serve_connection
 from xce.server.engine import Engine
 from xce.server.unix_groups import UnixGroups
 from xce.sim.virtual import VirtualCluster
+from xce.standalone.ports import JournalLog
 from xce.worker.os.sockets import listen
 
 CONFIG = """
@@ -126,7 +127,7 @@ class Stage:
 
 class _Engine(Engine):
     def __init__(self, stage):
-        super().__init__(stage.journal, stage.cluster.controller)
+        super().__init__(stage.cluster.controller, JournalLog(stage.journal), hosts=None)
         self._cluster = stage.cluster
 
     def wake(self):
@@ -134,8 +135,8 @@ class _Engine(Engine):
 
     def _turn(self):
         self._cluster.flush()
-        settling, self._settling = self._settling, []
-        for future in settling:
+        waiters, self._waiters = self._waiters, []
+        for future in waiters:
             future.set_result(None)
 
 

@@ -13,7 +13,7 @@ from xce.cluster.leader import heartbeats
 from xce.core.jobs.store import JobStore
 from xce.core.scheduler.scheduler import Scheduler
 from xce.server.engine import Engine
-from xce.standalone import engine as local_engine
+from xce.standalone import ports
 from xce.worker.launcher import log
 
 pytestmark = [
@@ -54,10 +54,10 @@ def leave_out_restored_jobs(scheduler, job, restored=False, enter=Scheduler.ente
 BUGS = {
     "a reply leaves before its commit": (Engine, "settled", answer_before_the_commit, "acknowledged job lost"),
     "a launcher hides that it crashed": (log, "_new_lineage", lambda: "the same", "run twice"),
-    "a leader does not wait out a host's lease": (heartbeats, "_safely_over", lambda lease: 3, "run twice"),
+    "a leader does not wait out a host's lease": (heartbeats, "_with_margin", lambda lease: 3, "run twice"),
     "a change is not written": (JobStore, "touch", lambda records, job: None, "replay differs"),
     "a restart forgets what is held": (Scheduler, "enter", leave_out_restored_jobs, "over-committed"),
-    "missed orders are not repeated": (local_engine, "adopt", lambda *_, **__: [], "stuck"),
+    "missed orders are not repeated": (ports, "reconcile", lambda *_, **__: [], "stuck"),
 }
 
 

@@ -12,11 +12,9 @@ from typing import Any
 import msgspec
 
 from xce.client import wire
-from xce.cluster.agent import peek
-from xce.cluster.agent.dispatch import Dispatch
-from xce.cluster.agent.site_report import SiteReport
+from xce.cluster.agent import config_file, peek
+from xce.cluster.agent.job_relay import JobRelay
 from xce.cluster.agent.uplink import Sample, Uplink
-from xce.cluster.leader import config_file
 from xce.cluster.node import Node
 from xce.cluster.tasks import first_of
 from xce.cluster.transport.bus import Bus
@@ -29,7 +27,6 @@ from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Connection, ConnectionClosed, allow_many_descriptors
 from xce.util.system import user_name, write_atomic
 from xce.worker import host_lease
-from xce.worker.probes.hardware import LoadSampler
 
 log = logging.getLogger("xce")
 
@@ -49,19 +46,17 @@ class Agent:
         self._node = node
         self._bus = Bus(node)
         self._uplink = Uplink(self._bus, _machine_id(node.folder), self, self._sample)
-        self._dispatch = Dispatch(node, self._uplink.start_over) if "host" in node.roles else None
-        self._site = SiteReport(node)
-        self._sampler = LoadSampler()
+        self._jobs = JobRelay(node, self._uplink.start_over) if "host" in node.roles else None
         self._tunnels: Multiplexer | None = None
         self._news = asyncio.Event()  # of the leader
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         connection = asyncio.create_task(self._bus.run())
-        work = [self._uplink.run(), self._site.run()]
-        if self._dispatch:
-            await self._dispatch.connect()
-            work += [self._dispatch.keep_connected(), self._dispatch.keep_spool_pruned()]
+        work = [self._uplink.run()]
+        if self._jobs:
+            await self._jobs.host_agent.try_connect()  # without a launcher, the node still serves its users
+            work += self._jobs.host_agent.background_loops()
         allow_many_descriptors()  # only now, so that the launcher and its jobs keep the usual limit
         server = self._listen()
         try:
@@ -83,14 +78,17 @@ class Agent:
                 async with asyncio.timeout(_FAREWELL_TIMEOUT):
                     while link.backlog:
                         await asyncio.sleep(0.02)
-        if self._dispatch:
-            await self._dispatch.close()
+        if self._jobs:
+            await self._jobs.host_agent.close()
 
     def _sample(self) -> Sample:
+        if self._jobs is None:
+            return {}, {}
+        agent = self._jobs.host_agent
         try:
-            return self._sampler.sample() if self._dispatch else {}, self._site.values
+            return agent.sample_load(), agent.report_script.values
         except OSError:
-            return {}, self._site.values
+            return {}, agent.report_script.values
 
     # What the leader says
 
@@ -100,8 +98,8 @@ class Agent:
         self._tunnels = Multiplexer(link, self._on_call, is_leader=False) if link else None
         if link:
             arrival = NodeState(str(self._node.conf_dir))
-            if self._dispatch:
-                self._dispatch.begin(link, arrival)
+            if self._jobs:
+                self._jobs.on_connected(link, arrival)
             else:
                 link.put(arrival)
 
@@ -111,24 +109,24 @@ class Agent:
             self._tunnels.take(message)
         elif isinstance(message, Setup):
             self._set_up(message)
-        elif self._dispatch:
-            self._dispatch.obey(message)
+        elif self._jobs:
+            self._jobs.host_agent.handle(message)
 
     def on_lease(self, until: float) -> None:
         self._news.set()
-        if self._dispatch:
+        if self._jobs:
             try:
                 host_lease.extend(self._node.host_lease, until)
             except OSError as error:
                 log.error("Cannot extend the lease, so rerunnable jobs will be stopped: %s", error)
 
     def on_revoked(self) -> None:
-        if self._dispatch:
-            self._dispatch.end_all_jobs("The host has been revoked.")
+        if self._jobs:
+            self._jobs.end_all_jobs("The host has been revoked.")
 
     def _set_up(self, setup: Setup) -> None:
-        if self._dispatch:
-            self._dispatch.configure(setup.settings)
+        if self._jobs:
+            self._jobs.configure(setup.settings)
         try:
             for name, text in setup.conf_files.items():
                 write_atomic(self._node.conf_dir / name, os.fsencode(text), 0o644)

@@ -12,8 +12,8 @@ from itertools import count
 from typing import Protocol
 
 from xce.cluster.leader.membership import Member, Members
+from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.transport.bus import Bus
-from xce.cluster.transport.channel import ReliableChannel
 from xce.cluster.transport.messages import (
     PROTOCOL,
     VERSION,
@@ -22,67 +22,20 @@ from xce.cluster.transport.messages import (
     ConnectRefused,
     Heartbeat,
     HostLeaseGrant,
-    NodeState,
     OpenTunnel,
     Packet,
     SessionId,
     UnknownSession,
     Up,
-    decode_up,
     decode_up_envelope,
 )
-from xce.cluster.transport.multiplexer import Multiplexer
-from xce.model.orders import AttemptId, Launch
-from xce.protocol.launcher import Environment, Script, encode, frame
+from xce.protocol.launcher import encode
 from xce.server.clients.connection import Connection
 from xce.worker.host_lease import uptime
 
-
-class NodeChannel:
-    def __init__(
-        self,
-        name: str,
-        session: SessionId,
-        knock: Connect,
-        transmit: Callable[[Packet], None],
-        on_open: Callable[["NodeChannel", OpenTunnel, Connection], None],
-    ) -> None:
-        self.name = name
-        self.knock = knock
-        self.link = ReliableChannel(session, transmit, decode_up)
-        self.tunnels = Multiplexer(self.link, partial(on_open, self), is_leader=True)
-        self.arrival: NodeState | None = None
-        self.is_adopted = False  # its jobs have been squared with the journal, so it may be given orders
-        self.is_leaving = False
-        self.misfit = ""  # why the configuration cannot be applied to what the host has
-        self.known: set[AttemptId] = set()
-        """What it held on arrival and has yet to report on. After adoption: only what should not be running."""
-        self.held = bytearray()  # messages that may leave only when all that came before them is durable
-        self._contents: tuple[bytes | None, bytes | None] = (None, None)
-
-    def hold(self, message: object) -> None:
-        self.held += frame(message)
-
-    def hold_launch(self, order: Launch, content: Callable[[bytes], bytes]) -> None:
-        """An array's script and environment are sent once."""
-        program = order.job.spec.program
-        context: list[object] = []
-        if program.environment != self._contents[0]:
-            context.append(Environment(content(program.environment) if program.environment else b""))
-        if program.script != self._contents[1]:
-            context.append(Script(content(program.script) if program.script else None))
-        self._contents = (program.environment, program.script)
-        for message in (*context, order):
-            self.hold(message)
-
-    def close(self) -> None:
-        self.link.close()
-        self.tunnels.close()
-
-
 log = logging.getLogger("xce")
 
-MISSED_BEATS = 3
+MISSED_HEARTBEATS = 3
 # A shepherd looks at the lease every two seconds, a kill takes a moment, and two machines' clocks run apart a little.
 _KILL_MARGIN = 5
 _DRIFT = 1.01
@@ -92,8 +45,8 @@ _DRIFT = 1.01
 class NodeConnection:
     """What this leader has seen of a member. Times on `HeartbeatTracker.clock` start at its takeover."""
 
-    session: NodeChannel | None = None
-    heard: float = 0.0
+    channel: NodeChannel | None = None
+    last_heard: float = 0.0
     is_silent: bool = False
     lease_is_over: bool = False  # its rerunnable jobs have certainly been stopped
     refusal: str = ""
@@ -104,16 +57,16 @@ class NodeConnection:
     clock_offset: float | None = None
 
     @property
-    def is_in_touch(self) -> bool:
-        return self.session is not None and not (self.is_silent or self.session.is_leaving)
+    def is_reachable(self) -> bool:
+        return self.channel is not None and not (self.is_silent or self.channel.is_stopping)
 
 
 class Listener(Protocol):
-    def on_message(self, session: NodeChannel, message: Up) -> None: ...
+    def on_message(self, channel: NodeChannel, message: Up) -> None: ...
 
-    def on_open(self, session: NodeChannel, opening: OpenTunnel, connection: Connection) -> None: ...
+    def on_open(self, channel: NodeChannel, opening: OpenTunnel, connection: Connection) -> None: ...
 
-    def on_beat(self, name: str, beat: Heartbeat) -> None: ...
+    def on_heartbeat(self, name: str, heartbeat: Heartbeat) -> None: ...
 
     def on_change(self, name: str) -> None:
         """The member has come, gone, or fallen silent."""
@@ -121,12 +74,18 @@ class Listener(Protocol):
 
 class HeartbeatTracker:
     def __init__(
-        self, bus: Bus, roster: Members, epoch: int, leads: Callable[[], bool], earlier_lease: float, listener: Listener
+        self,
+        bus: Bus,
+        members: Members,
+        epoch: int,
+        leads: Callable[[], bool],
+        earlier_lease: float,
+        listener: Listener,
     ) -> None:
-        self._bus, self._roster, self._epoch, self._leads, self._listener = bus, roster, epoch, leads, listener
+        self._bus, self._members, self._epoch, self._leads, self._listener = bus, members, epoch, leads, listener
         self._subjects, self._timing = bus.node.subjects, bus.node.timing
-        self._earlier_leases_end = _safely_over(earlier_lease)
-        self._contacts: dict[str, NodeConnection] = {}
+        self._earlier_leases_end = _with_margin(earlier_lease)
+        self._nodes: dict[str, NodeConnection] = {}
         self._warnings: dict[str, str] = {}
         self._serials = count(1)
         self._ticked_at = uptime()
@@ -134,16 +93,16 @@ class HeartbeatTracker:
         """Runs only while this leader could hear the nodes, so that its own troubles are not counted against them."""
 
     def of(self, member: Member) -> NodeConnection:
-        if member.token not in self._contacts:
-            self._contacts[member.token] = NodeConnection()
-        return self._contacts[member.token]
+        if member.token not in self._nodes:
+            self._nodes[member.token] = NodeConnection()
+        return self._nodes[member.token]
 
-    def session(self, name: str) -> NodeChannel | None:
-        member = self._roster.by_name.get(name)
-        return self.of(member).session if member else None
+    def channel(self, name: str) -> NodeChannel | None:
+        member = self._members.by_name.get(name)
+        return self.of(member).channel if member else None
 
-    def sessions(self) -> list[NodeChannel]:
-        return [contact.session for contact in self._contacts.values() if contact.session]
+    def channels(self) -> list[NodeChannel]:
+        return [node.channel for node in self._nodes.values() if node.channel]
 
     @property
     def has_outlived_earlier_leases(self) -> bool:
@@ -155,8 +114,8 @@ class HeartbeatTracker:
 
     def close(self) -> None:
         self._bus.listen(self._subjects.up("*"), None)
-        for session in self.sessions():
-            session.close()
+        for channel in self.channels():
+            channel.close()
 
     def tick(self) -> None:
         now = uptime()
@@ -166,26 +125,26 @@ class HeartbeatTracker:
         self.clock += min(passed, self._timing.heartbeat)
         if self.clock < self._timing.heartbeat:  # after that, each node learns of it from the answer to its beat
             self._bus.send(self._subjects.everyone, encode(UnknownSession(SessionId(0, 0), self._epoch)))
-        lease = _safely_over(self._timing.host_lease)
-        for member in list(self._roster.members.values()):
-            contact = self.of(member)
-            silence = self._now() - contact.heard
-            if not contact.lease_is_over and self.clock - contact.heard > lease and self.has_outlived_earlier_leases:
-                contact.lease_is_over = True
-                self.dismiss(member)
-            elif contact.session and not contact.is_silent and silence > MISSED_BEATS * contact.session.knock.heartbeat:
+        lease = _with_margin(self._timing.host_lease)
+        for member in list(self._members.by_token.values()):
+            node = self.of(member)
+            silence = self._now() - node.last_heard
+            if not node.lease_is_over and self.clock - node.last_heard > lease and self.has_outlived_earlier_leases:
+                node.lease_is_over = True
+                self.disconnect(member)
+            elif node.channel and not node.is_silent and silence > MISSED_HEARTBEATS * node.channel.request.heartbeat:
                 log.warning("Host %s has fallen silent", member.name, extra={"host": member.name})
-                contact.is_silent = True
-                contact.session.tunnels.hang_up()  # or bpeek would wait for the end of the lease
+                node.is_silent = True
+                node.channel.tunnels.hang_up()  # or bpeek would wait for the end of the lease
                 self._listener.on_change(member.name)
 
-    def dismiss(self, member: Member) -> None:
+    def disconnect(self, member: Member) -> None:
         """The node must knock again, and have its jobs squared, before its lease is renewed."""
-        contact = self.of(member)
-        session, contact.session = contact.session, None
-        if session:
-            session.close()
-            self._send(member.token, UnknownSession(session.link.session, self._epoch))
+        node = self.of(member)
+        channel, node.channel = node.channel, None
+        if channel:
+            channel.close()
+            self._send(member.token, UnknownSession(channel.link.session, self._epoch))
         self._listener.on_change(member.name)
 
     def _now(self) -> float:
@@ -208,80 +167,80 @@ class HeartbeatTracker:
         except (ValueError, RecursionError) as error:
             self._warn_once(token, f"it sends what cannot be read ({error})")
             return
-        member = self._roster.members.get(token)
+        member = self._members.by_token.get(token)
         if isinstance(envelope, Connect):
-            self._answer_knock(token, member, envelope)
+            self._answer_connect(token, member, envelope)
             return
-        session = member and self.of(member).session
-        if not member or not session or session.link.session != envelope.session:
+        channel = member and self.of(member).channel
+        if not member or not channel or channel.link.session != envelope.session:
             self._send(token, UnknownSession(envelope.session, self._epoch))
         elif isinstance(envelope, Packet):
-            self._take_packet(member, session, envelope)
+            self._take_packet(member, channel, envelope)
         else:
-            self._take_beat(member, envelope)
+            self._take_heartbeat(member, envelope)
 
-    def _answer_knock(self, token: str, member: Member | None, knock: Connect) -> None:
+    def _answer_connect(self, token: str, member: Member | None, request: Connect) -> None:
         if member is None or member.revoked:
             why = "This host has been revoked" if member else "This host is not in the cluster's roster"
             self._send(
-                token, ConnectRefused(knock.nonce, f"{why}. Add it with 'xce cluster add-host'", member is not None)
+                token, ConnectRefused(request.nonce, f"{why}. Add it with 'xce cluster add-host'", member is not None)
             )
             return
-        contact = self.of(member)
-        session = contact.session
-        if session is None or session.knock.nonce != knock.nonce:
-            if objection := _objection(knock, contact):
-                self._warn_once(token, objection)
-                self._send(token, ConnectRefused(knock.nonce, objection))
-                if not contact.is_in_touch and objection != contact.refusal:
-                    contact.refusal = objection
+        node = self.of(member)
+        channel = node.channel
+        if channel is None or channel.request.nonce != request.nonce:
+            if reason := _reason_to_refuse(request, node):
+                self._warn_once(token, reason)
+                self._send(token, ConnectRefused(request.nonce, reason))
+                if not node.is_reachable and reason != node.refusal:
+                    node.refusal = reason
                     self._listener.on_change(member.name)
                 return
-            if session:
-                session.close()
+            if channel:
+                channel.close()
             identity = SessionId(self._epoch, next(self._serials))
-            session = NodeChannel(member.name, identity, knock, partial(self._send, token), self._listener.on_open)
-            contact.session, contact.version, contact.refusal = session, knock.version[:40], ""
+            channel = NodeChannel(member.name, identity, request, partial(self._send, token), self._listener.on_open)
+            node.channel, node.version, node.refusal = channel, request.version[:40], ""
             self._listener.on_change(member.name)
-        self._send(token, Connected(knock.nonce, self._grant(member, session.link.session, knock.uptime)))
+        self._send(token, Connected(request.nonce, self._grant(member, channel.link.session, request.uptime)))
 
-    def _take_packet(self, member: Member, session: NodeChannel, packet: Packet) -> None:
+    def _take_packet(self, member: Member, channel: NodeChannel, packet: Packet) -> None:
         try:
-            messages = session.link.take(packet)
+            messages = channel.link.take(packet)
         except (ValueError, RecursionError) as error:
             log.warning("Host %s sent what cannot be read: %s", member.name, error)
-            self.dismiss(member)
+            self.disconnect(member)
             return
         for message in messages:
-            self._listener.on_message(session, message)
+            self._listener.on_message(channel, message)
 
-    def _take_beat(self, member: Member, beat: Heartbeat) -> None:
-        self._send(member.token, self._grant(member, beat.session, beat.uptime))
-        contact = self.of(member)
-        contact.clock_offset, contact.standby_problem = beat.time - time.time(), beat.standby_problem[:500]
-        if contact.is_full != beat.is_full:
-            contact.is_full = beat.is_full
+    def _take_heartbeat(self, member: Member, heartbeat: Heartbeat) -> None:
+        self._send(member.token, self._grant(member, heartbeat.session, heartbeat.uptime))
+        node = self.of(member)
+        node.clock_offset, node.standby_problem = heartbeat.time - time.time(), heartbeat.standby_problem[:500]
+        if node.is_full != heartbeat.is_full:
+            node.is_full = heartbeat.is_full
             self._listener.on_change(member.name)
-        self._listener.on_beat(member.name, beat)
+        self._listener.on_heartbeat(member.name, heartbeat)
 
-    def _grant(self, member: Member, session: SessionId, asked_at: float) -> HostLeaseGrant:
-        contact = self.of(member)
-        if contact.is_silent:
+    def _grant(self, member: Member, identity: SessionId, asked_at: float) -> HostLeaseGrant:
+        node = self.of(member)
+        if node.is_silent:
             log.info("Host %s is heard again", member.name, extra={"host": member.name})
             self._listener.on_change(member.name)
-        contact.heard, contact.last_seen = self._now(), time.time()
-        contact.is_silent = contact.lease_is_over = False
-        return HostLeaseGrant(session, asked_at, self._timing.host_lease)
+        node.last_heard, node.last_seen = self._now(), time.time()
+        node.is_silent = node.lease_is_over = False
+        return HostLeaseGrant(identity, asked_at, self._timing.host_lease)
 
 
-def _safely_over(lease: float) -> float:
+def _with_margin(lease: float) -> float:
     return lease * _DRIFT + _KILL_MARGIN
 
 
-def _objection(knock: Connect, contact: NodeConnection) -> str | None:
-    if knock.protocol != PROTOCOL or _series(knock.version) != _series(VERSION):
-        return f"The host has XCE {knock.version[:40]} and the controller {VERSION}. Install the same version on both"
-    if contact.session and contact.is_in_touch and contact.session.knock.machine != knock.machine:
+def _reason_to_refuse(request: Connect, node: NodeConnection) -> str | None:
+    if request.protocol != PROTOCOL or _series(request.version) != _series(VERSION):
+        return f"The host has XCE {request.version[:40]} and the controller {VERSION}. Install the same version on both"
+    if node.channel and node.is_reachable and node.channel.request.machine != request.machine:
         return "Another machine is in the cluster with the same certificate. Each host needs a bundle of its own"
     return None
 

@@ -2,30 +2,32 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
-from xce.cluster.leader.heartbeats import HeartbeatTracker, NodeChannel
-from xce.cluster.leader.host_reports import is_plausible, read_beat
+from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.leader.multi_host import MultiHostJobs
-from xce.cluster.transport.messages import Heartbeat, NodeState, Reports
-from xce.config.schema import Host
+from xce.cluster.leader.node_channel import NodeChannel
+from xce.cluster.transport.messages import Heartbeat, NodeState, Reports, Setup
+from xce.commands.conf_files import conf_environment, conf_files
+from xce.config.schema import Config, Host
 from xce.core import Controller
 from xce.journal import JournalError
 from xce.model.errors import ConfigError
 from xce.model.job import WAITING, Job, Term
 from xce.model.orders import AttemptId, Ended, Launch, Order, Terminate
 from xce.protocol.launcher import Acknowledge
-from xce.server.reconcile import adopt, reserve_reported_ids
+from xce.server.host_reports import is_plausible, read_site_values, valid_load
+from xce.server.reconcile import reconcile
+from xce.server.service import worker_settings
 
 log = logging.getLogger("xce")
 
 FULL = "The disk of its folder is full"
-
-Parcels = list[tuple[NodeChannel, bytearray]]
 
 
 def first_host(job: Job) -> str:
@@ -36,111 +38,122 @@ def first_host(job: Job) -> str:
 
 class HostManager:
     def __init__(
-        self, controller: Controller, roster: Members, contacts: HeartbeatTracker, refit: Callable[[], None]
+        self, controller: Controller, members: Members, heartbeats: HeartbeatTracker, apply_members: Callable[[], None]
     ) -> None:
-        self._controller, self._roster, self._contacts = controller, roster, contacts
-        self._refit = refit  # makes the configuration follow the roster
-        self.parts = MultiHostJobs(controller, self)
-        self._arrived: list[NodeChannel] = []
+        self._controller, self._members, self._heartbeats = controller, members, heartbeats
+        self._rebuild_config = apply_members  # makes the configuration follow the roster
+        self.facts: dict[str, bytes] = {}  # for the next commit
+        self.multi_host = MultiHostJobs(controller, self)
+        self._connected: list[NodeChannel] = []
         self._changed: set[str] = set()
-        self._beats: dict[str, Heartbeat] = {}
-        self._holding: set[NodeChannel] = set()
-        self._roster_changed = False
+        self._new_heartbeats: dict[str, Heartbeat] = {}
+        self._with_messages: set[NodeChannel] = set()
+        self._members_changed = False
         self._earlier_machines: dict[str, Host | None] = {}  # by token, since the configuration was last made
 
-    # What the hosts say
+    @property
+    def can_launch(self) -> bool:
+        """Always true: the scheduler knows which hosts are unavailable."""
+        return True
 
-    def take_arrival(self, session: NodeChannel, arrival: NodeState) -> None:
-        if session.arrival:
+    @property
+    def needs_turn(self) -> bool:
+        return bool(self._connected or self._changed or self._members_changed)
+
+    # Messages from the hosts
+
+    def take_state(self, channel: NodeChannel, state: NodeState) -> None:
+        if channel.state:
             return
-        if arrival.machine and not is_plausible(arrival.machine):
-            arrival = replace(arrival, machine=None, lineage=None, problem="What it says of its hardware cannot be")
-        session.arrival, session.known = arrival, set(arrival.known)
-        self._arrived.append(session)
+        if state.machine and not is_plausible(state.machine):
+            state = replace(state, machine=None, lineage=None, problem="What it says of its hardware cannot be")
+        channel.state, channel.known = state, set(state.known)
+        self._connected.append(channel)
+        self._send_setup(channel, self._controller.config)
 
-    def take_reports(self, session: NodeChannel, message: Reports) -> None:
+    def take_reports(self, channel: NodeChannel, message: Reports) -> None:
         controller, ended = self._controller, []
         for report in message.reports:
             job = controller.running(report.attempt)
-            if job and self.parts.take(session.name, job, report):
+            if job and self.multi_host.take(channel.name, job, report):
                 continue
-            if job and first_host(job) == session.name:
+            if job and first_host(job) == channel.name:
                 controller.report(report)
             if isinstance(report, Ended):
                 ended.append(report.attempt)
         if ended:
-            self.acknowledge(session.name, ended)
+            self.acknowledge(channel.name, ended)
 
     def acknowledge(self, name: str, ended: list[AttemptId]) -> None:
         """A host that has no session sends its results again in the next."""
-        if session := self._contacts.session(name):
-            self.hold(session, Acknowledge(ended))
-            if session.known:
-                session.known.difference_update(ended)
-                self.note_change(session.name)
+        if channel := self._heartbeats.channel(name):
+            self.enqueue(channel, Acknowledge(ended))
+            if channel.known:
+                channel.known.difference_update(ended)
+                self.note_change(channel.name)
 
-    def take_beat(self, name: str, beat: Heartbeat) -> None:
-        self._beats[name] = beat
+    def take_heartbeat(self, name: str, heartbeat: Heartbeat) -> None:
+        self._new_heartbeats[name] = heartbeat
 
     def note_change(self, name: str) -> None:
         self._changed.add(name)
 
-    def note_roster(self) -> None:
-        self._roster_changed = True
+    def note_members_changed(self) -> None:
+        self._members_changed = True
 
-    def apply_beats(self) -> None:
+    def apply_heartbeats(self) -> None:
         """Together, so that a thousand of them cause one session."""
-        beats, self._beats = self._beats, {}
-        for name in beats:
-            self._apply_beat(name, beats[name])
+        heartbeats, self._new_heartbeats = self._new_heartbeats, {}
+        for name in heartbeats:
+            self._apply_heartbeat(name, heartbeats[name])
 
-    def _apply_beat(self, name: str, beat: Heartbeat) -> None:
-        member = self._roster.by_name.get(name)
+    def _apply_heartbeat(self, name: str, heartbeat: Heartbeat) -> None:
+        member = self._members.by_name.get(name)
         if member and member.machine:
-            load, machine = read_beat(beat, member.machine, self._controller.config)
+            free, machine = read_site_values(heartbeat.site, member.machine, self._controller.config)
             self._set_machine(member, machine)
-            self._controller.report_load(name, load)
+            self._controller.report_load(name, valid_load(heartbeat.load) | free)
 
     def _set_machine(self, member: Member, machine: Host) -> None:
         if machine != member.machine:
             self._earlier_machines.setdefault(member.token, member.machine)
-            self._roster.update(replace(member, machine=machine))
-            self._roster_changed = True
+            self._members.update(replace(member, machine=machine))
+            self._members_changed = True
 
     # Before a session
 
-    def review(self) -> None:
-        arrived, self._arrived = [session for session in self._arrived if not session.link.is_closed], []
+    def apply_reports(self, controller: Controller, *, is_degraded: bool) -> None:
+        connected, self._connected = [channel for channel in self._connected if not channel.link.is_closed], []
         changed, self._changed = self._changed, set()
-        absent = [name for name in changed if self._contacts.session(name) is None]
-        jobs = self.jobs_by_host() if arrived or absent else {}
-        for session in arrived:
-            self._adopt(session, jobs.get(session.name, []))
-            changed.add(session.name)
+        absent = [name for name in changed if self._heartbeats.channel(name) is None]
+        jobs = self.jobs_by_host() if connected or absent else {}
+        for channel in connected:
+            self._reconcile(channel, jobs.get(channel.name, []))
+            changed.add(channel.name)
         for name in jobs.keys() & absent:
-            self._give_up(name, jobs[name])
-        if self._roster_changed:
-            self._roster_changed = False
-            self._follow_roster()
-        self.show_health(changed)
+            self._handle_unreachable(name, jobs[name])
+        if self._members_changed:
+            self._members_changed = False
+            self._apply_members()
+        self.update_availability(changed)
 
-    def _follow_roster(self) -> None:
+    def _apply_members(self) -> None:
         """A host's table may prove wrong only once its hardware is known. That must keep out this host and no other."""
         earlier, self._earlier_machines = self._earlier_machines, {}
         with suppress(ConfigError):
-            return self._refit()
-        members = [self._roster.members[token] for token in earlier]
+            return self._rebuild_config()
+        members = [self._members.by_token[token] for token in earlier]
         for member in members:
-            self._roster.update(replace(member, machine=earlier[member.token]))
+            self._members.update(replace(member, machine=earlier[member.token]))
         for member in members:
-            self._roster.update(member)
+            self._members.update(member)
             try:
-                self._roster.config("")
+                self._members.config("")
             except ConfigError as error:
-                self._roster.update(replace(member, machine=earlier[member.token]))
-                if session := self._contacts.session(member.name):
-                    session.misfit = f"Mend the configuration, then restart the host's daemon: {error}"
-        return self._refit()
+                self._members.update(replace(member, machine=earlier[member.token]))
+                if channel := self._heartbeats.channel(member.name):
+                    channel.config_error = f"Mend the configuration, then restart the host's daemon: {error}"
+        return self._rebuild_config()
 
     def jobs_by_host(self) -> dict[str, list[Job]]:
         jobs = defaultdict(list)
@@ -148,111 +161,133 @@ class HostManager:
             jobs[first_host(job)].append(job)
         return jobs
 
-    def show_health(self, names: Iterable[str]) -> None:
+    def update_availability(self, names: Iterable[str]) -> None:
         for name in names:
-            member = self._roster.by_name.get(name)
-            why = self.trouble(name) if name in self._controller.config.hosts else None
-            for_long = member is not None and self._contacts.of(member).lease_is_over
+            member = self._members.by_name.get(name)
+            why = self.unavailable_reason(name) if name in self._controller.config.hosts else None
+            for_long = member is not None and self._heartbeats.of(member).lease_is_over
             self._controller.set_unavailable(name, why, for_long=for_long)
 
-    def trouble(self, name: str) -> str | None:
+    def unavailable_reason(self, name: str) -> str | None:
         """Why the host cannot be given jobs."""
-        member = self._roster.by_name.get(name)
+        member = self._members.by_name.get(name)
         if member is None:
             return "It is in the configuration, and has not been added with 'xce cluster add-host'"
         if not member.runs_jobs:
             return "It is in the configuration, and was added with --no-jobs"
-        contact = self._contacts.of(member)
-        session = contact.session
-        if session and session.is_leaving:
-            return contact.refusal or "Its daemon was stopped"
-        if session is None or contact.is_silent:
-            return contact.refusal or ("It does not answer" if member.machine else "It has not joined yet")
-        if session.misfit:
-            return session.misfit
-        if contact.is_full:  # each job would fail at its first line of output, and the queue would soon be empty
+        node = self._heartbeats.of(member)
+        channel = node.channel
+        if channel and channel.is_stopping:
+            return node.refusal or "Its daemon was stopped"
+        if channel is None or node.is_silent:
+            return node.refusal or ("It does not answer" if member.machine else "It has not joined yet")
+        if channel.config_error:
+            return channel.config_error
+        if node.is_full:  # each job would fail at its first line of output, and the queue would soon be empty
             return FULL
-        if not session.is_adopted:
-            return (session.arrival and session.arrival.problem[:500]) or "It is joining"
-        return "It is ending jobs that it should no longer have" if session.known else None
+        if not channel.is_reconciled:
+            return (channel.state and channel.state.problem[:500]) or "It is joining"
+        return "It is ending jobs that it should no longer have" if channel.known else None
 
-    def in_touch(self, name: str) -> NodeChannel | None:
-        session = self._contacts.session(name)
-        return session if session and session.is_adopted and not session.is_leaving else None
+    def ready_channel(self, name: str) -> NodeChannel | None:
+        channel = self._heartbeats.channel(name)
+        return channel if channel and channel.is_reconciled and not channel.is_stopping else None
 
-    def _adopt(self, session: NodeChannel, jobs: list[Job]) -> None:
+    def _reconcile(self, channel: NodeChannel, jobs: list[Job]) -> None:
         """The lineage is committed with the losses, or a failover between the two would run lost jobs again."""
-        member, arrival = self._roster.by_name.get(session.name), session.arrival
-        if not (member and member.runs_jobs and arrival and arrival.lineage and arrival.machine):
+        member, state = self._members.by_name.get(channel.name), channel.state
+        if not (member and member.runs_jobs and state and state.lineage and state.machine):
             return
-        reserve_reported_ids(self._controller, session.known)
-        orders = adopt(self._controller, jobs, session.known, same_lineage=arrival.lineage == member.lineage)
-        session.known.difference_update(map(AttemptId.of, jobs))
-        self.parts.adopt(session)
-        strays = [Terminate(attempt, Term.LOST, "The cluster has given the job up.") for attempt in session.known]
-        session.is_adopted = True
-        self.route(orders)
-        for order in strays:
+        orders = reconcile(self._controller, jobs, channel.known, same_lineage=state.lineage == member.lineage)
+        channel.known.difference_update(map(AttemptId.of, jobs))
+        self.multi_host.reconcile(channel)
+        orphans = [Terminate(attempt, Term.LOST, "The cluster has given the job up.") for attempt in channel.known]
+        channel.is_reconciled = True
+        self._route(orders)
+        for order in orphans:
             label = f"{order.attempt.job}[{order.attempt.element}]".removesuffix("[0]")
             log.warning("Killing job %s on %s: the journal has no such run", label, member.name, extra={"job": label})
-            self.hold(session, order)
-        self._roster.update(member := replace(member, lineage=arrival.lineage))
+            self.enqueue(channel, order)
+        self._members.update(member := replace(member, lineage=state.lineage))
         features = member.machine.resources if member.machine else {}
-        self._set_machine(member, replace(arrival.machine, name=member.name, resources=features, closed=False))
-        if beat := self._beats.pop(member.name, None):
-            self._apply_beat(member.name, beat)
+        self._set_machine(member, replace(state.machine, name=member.name, resources=features, closed=False))
+        if heartbeat := self._new_heartbeats.pop(member.name, None):
+            self._apply_heartbeat(member.name, heartbeat)
 
-    def _give_up(self, name: str, jobs: list[Job]) -> None:
+    def _handle_unreachable(self, name: str, jobs: list[Job]) -> None:
         """Unreachable is not dead: a job that must not run twice stays with its host, unless it is to end anyway."""
-        is_member = name in self._roster.by_name
-        holders = [self._roster.by_name[name]] if is_member else self._roster.members.values()
-        lease_is_over = all(self._contacts.of(member).lease_is_over for member in holders if member.name == name)
+        is_member = name in self._members.by_name
+        holders = [self._members.by_name[name]] if is_member else self._members.by_token.values()
+        lease_is_over = all(self._heartbeats.of(member).lease_is_over for member in holders if member.name == name)
         why = f"Host {name} {'does not answer' if is_member else 'is no longer in the cluster'}."
         for job in jobs:
-            is_doomed = job.ending is not None and job.ending.then not in WAITING
-            if (lease_is_over and (job.spec.rerunnable or is_doomed)) or not (is_member or job.spec.rerunnable):
+            is_being_killed = job.ending is not None and job.ending.then not in WAITING
+            if (lease_is_over and (job.spec.rerunnable or is_being_killed)) or not (is_member or job.spec.rerunnable):
                 log.warning("Gave up job %s: %s", job.label, why, extra={"job": job.label})
                 self._controller.lost(job, why)
 
     # After a session
 
-    def route(self, orders: Iterable[Order]) -> None:
+    def take_facts(self) -> Mapping[str, bytes]:
+        facts, self.facts = self.facts | self._members.drain(), {}
+        return facts
+
+    def on_commit_failed(self, orders: list[Order]) -> None:
+        """Send nothing: this leader steps down, and the next one reconciles."""
+
+    def route(self, controller: Controller, orders: list[Order]) -> Callable[[], None]:
+        self._route(orders)
+        batches = [(channel.link, b"".join(channel.outbox.take())) for channel in self._with_messages]
+        self._with_messages.clear()
+
+        def send() -> None:
+            for link, frames in batches:
+                link.write(frames)
+
+        return send
+
+    def _route(self, orders: Iterable[Order]) -> None:
         """An order that finds no session is not kept: the host's next adoption repeats what still matters."""
         for order in orders:
             job = self._controller.running(order.attempt)
             if job is None:
                 for host in order.hosts if isinstance(order, Terminate) else ():
-                    if session := self.in_touch(host):
-                        self.hold(session, order)
+                    if channel := self.ready_channel(host):
+                        self.enqueue(channel, order)
                 continue
             if not isinstance(order, Launch):
-                self.parts.relay(order)
-            session = self._contacts.session(first_host(job))
-            if session is None:
+                self.multi_host.relay(order)
+            channel = self._heartbeats.channel(first_host(job))
+            if channel is None:
                 self.note_change(first_host(job))
-            elif session.is_adopted and isinstance(order, Launch):
-                self.launch(session, order)
-            elif session.is_adopted:
-                self.hold(session, order)
+            elif channel.is_reconciled and isinstance(order, Launch):
+                self.launch(channel, order)
+            elif channel.is_reconciled:
+                self.enqueue(channel, order)
 
-    def launch(self, session: NodeChannel, order: Launch) -> None:
+    def launch(self, channel: NodeChannel, order: Launch) -> None:
         try:
-            session.hold_launch(order, self._controller.content)
+            channel.outbox.put_launch(order, self._controller.content)
         except JournalError as error:
             self._controller.lost(order.job, str(error))
-        self._holding.add(session)
+        self._with_messages.add(channel)
 
-    def hold(self, session: NodeChannel, message: object) -> None:
-        session.hold(message)
-        self._holding.add(session)
+    def enqueue(self, channel: NodeChannel, message: Any) -> None:
+        channel.outbox.put(message)
+        self._with_messages.add(channel)
 
-    def take_held(self) -> Parcels:
-        parcels = [(session, session.held) for session in self._holding]
-        for session in self._holding:
-            session.held = bytearray()
-        self._holding.clear()
-        return parcels
+    # Configuration
 
-    @property
-    def needs_review(self) -> bool:
-        return bool(self._arrived or self._changed or self._roster_changed)
+    def reconfigure(self, before: Config, config: Config) -> None:
+        self.update_availability(config.hosts.keys() | before.hosts.keys())
+        if _setup(config, "") != _setup(before, ""):
+            for channel in self._heartbeats.channels():
+                self._send_setup(channel, config)
+
+    def _send_setup(self, channel: NodeChannel, config: Config) -> None:
+        if channel.state:
+            self.enqueue(channel, _setup(config, channel.state.conf_dir))
+
+
+def _setup(config: Config, conf_dir: str) -> Setup:
+    return Setup(worker_settings(config, conf_environment(conf_dir)), conf_files(config, conf_dir))

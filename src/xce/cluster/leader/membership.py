@@ -39,8 +39,8 @@ class Members:
     def __init__(self, journal: Journal, cluster: str) -> None:
         self._cluster = cluster
         stored = (msgpack.decode(fact, type=Member) for fact in journal.facts(_MEMBER).values())
-        self.members = {member.token: member for member in stored}
-        self.by_name = {member.name: member for member in self.members.values() if not member.revoked}
+        self.by_token = {member.token: member for member in stored}
+        self.by_name = {member.name: member for member in self.by_token.values() if not member.revoked}
         self.text = config_text(journal) or b""
         self._changed: dict[str, bytes] = {}
 
@@ -55,8 +55,8 @@ class Members:
             raise XceError(f"{token[:100]!a} cannot be a token: it may have only letters, digits, - and _")
         if not _NAME.fullmatch(name) or name == "localhost":
             raise XceError(f"{name[:100]!a} cannot be a host's name")
-        if token in self.members:
-            if replace(self.members[token], machine=None, lineage=None) != member:
+        if token in self.by_token:
+            if replace(self.by_token[token], machine=None, lineage=None) != member:
                 raise XceError(f"The token {token} has been used before")
             return
         if name in self.by_name:
@@ -64,8 +64,8 @@ class Members:
         self.update(member)
 
     def update(self, member: Member) -> None:
-        if member != self.members.get(member.token):
-            self.members[member.token] = member
+        if member != self.by_token.get(member.token):
+            self.by_token[member.token] = member
             self._changed[_MEMBER + member.token] = msgpack.encode(member)
             if not member.revoked:
                 self.by_name[member.name] = member
@@ -82,7 +82,7 @@ class Members:
     def membership(self, admin: str) -> Membership:
         hosts = {
             member.name: member.machine or Host(member.name, slots=0, mem=0)
-            for member in sorted(self.members.values(), key=lambda member: (member.name, not member.revoked))
+            for member in sorted(self.by_token.values(), key=lambda member: (member.name, not member.revoked))
             if "host" in member.roles
         }
         controllers = tuple(sorted(name for name, member in self.by_name.items() if "controller" in member.roles))

@@ -6,23 +6,32 @@ learns it all again from the hosts.
 
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from xce.cluster.leader.heartbeats import NodeChannel
+from xce.cluster.leader.node_channel import NodeChannel
 from xce.core import Controller
 from xce.model.errors import WrongState, XceError
 from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Running, Terminate
 from xce.protocol.launcher import RemoteUsage, StartTask
 
-if TYPE_CHECKING:
-    from xce.cluster.leader.hosts import HostManager
-
 ABSENT_TIMEOUT = 10  # seconds for which a job's end waits for a host that is out of touch
 
-_OF_THE_WHOLE_JOB = (Term.MEMLIMIT, Term.CPULIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
+_JOB_WIDE_LIMITS = (Term.MEMLIMIT, Term.CPULIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
+
+
+class Sender(Protocol):
+    """The part of `HostManager` that sends messages to hosts."""
+
+    def ready_channel(self, name: str) -> NodeChannel | None: ...
+
+    def launch(self, channel: NodeChannel, order: Launch) -> None: ...
+
+    def enqueue(self, channel: NodeChannel, message: Any) -> None: ...
+
+    def acknowledge(self, name: str, ended: list[AttemptId]) -> None: ...
 
 
 @dataclass
@@ -30,124 +39,124 @@ class MultiHostJob:
     first: str
     others: frozenset[str]
     usage: dict[str, Usage] = field(default_factory=dict)
-    living: set[str] = field(default_factory=set)  # the hosts that have a part
+    running_on: set[str] = field(default_factory=set)  # the hosts that have a part
     results: dict[str, Ended] = field(default_factory=dict)
-    patient_until: float = 0.0
+    wait_until: float = 0.0
 
 
 class MultiHostJobs:
-    def __init__(self, controller: Controller, host_manager: "HostManager") -> None:
+    def __init__(self, controller: Controller, host_manager: Sender) -> None:
         self._controller, self._host_manager = controller, host_manager
-        self._crews: dict[AttemptId, MultiHostJob] = {}
+        self._jobs: dict[AttemptId, MultiHostJob] = {}
 
     def summon(self, job: Job, order: StartTask) -> None:
-        crew = self._crew(job)
-        if crew and (result := crew.results.get(order.host) or crew.results.get(crew.first)):
+        state = self._state_of(job)
+        if state and (result := state.results.get(order.host) or state.results.get(state.first)):
             raise WrongState(f"The job has ended on {order.host}. {result.outcome.detail}".rstrip())
-        if self._host_manager.in_touch(order.host) is None:
+        if self._host_manager.ready_channel(order.host) is None:
             raise XceError(f"Host {order.host} does not answer")
-        if crew and order.host in crew.others - crew.living:
-            crew.living.add(order.host)
+        if state and order.host in state.others - state.running_on:
+            state.running_on.add(order.host)
             self._send(order.host, *self._controller.orders_for(job))
         self._send(order.host, order)
 
     def take(self, host: str, job: Job, report: Report) -> bool:
         """Say whether the report was of a job on several hosts, whose acknowledgement is then left to this."""
-        crew = self._crew(job)
-        if crew is None or (host != crew.first and host not in crew.others):
+        state = self._state_of(job)
+        if state is None or (host != state.first and host not in state.others):
             return False
         attempt = report.attempt
-        crew.usage[host] = report.usage
+        state.usage[host] = report.usage
         if isinstance(report, Ended):
-            crew.results[host] = report
-            crew.living.discard(host)
-            if host == crew.first:
-                crew.patient_until = time.monotonic() + ABSENT_TIMEOUT
-                self._dismiss(attempt, *crew.living)
-            elif report.outcome.term in _OF_THE_WHOLE_JOB:
-                self._send(crew.first, Terminate(attempt, report.outcome.term, report.outcome.detail))
-        if host != crew.first:
-            others = [usage for name, usage in crew.usage.items() if name != crew.first]
-            self._send(crew.first, RemoteUsage(attempt, Usage.total(others)))
-        self._controller.report(Running(attempt, _total(crew, job)))
-        self._review(attempt, crew)
+            state.results[host] = report
+            state.running_on.discard(host)
+            if host == state.first:
+                state.wait_until = time.monotonic() + ABSENT_TIMEOUT
+                self._end_parts(attempt, *state.running_on)
+            elif report.outcome.term in _JOB_WIDE_LIMITS:
+                self._send(state.first, Terminate(attempt, report.outcome.term, report.outcome.detail))
+        if host != state.first:
+            others = [usage for name, usage in state.usage.items() if name != state.first]
+            self._send(state.first, RemoteUsage(attempt, Usage.total(others)))
+        self._controller.report(Running(attempt, _total(state, job)))
+        self._review(attempt, state)
         return True
 
     def relay(self, order: Order) -> None:
-        crew = self._crews.get(order.attempt)
-        for host in crew.living if crew else ():
+        state = self._jobs.get(order.attempt)
+        for host in state.running_on if state else ():
             self._send(host, order)
 
-    def adopt(self, session: NodeChannel) -> None:
+    def reconcile(self, channel: NodeChannel) -> None:
         """Take the host's parts out of what it should no longer have, and tell them what they may have missed."""
-        for attempt, each in self._crews.items():
-            if attempt not in session.known:
-                each.living.discard(session.name)
-        for attempt in list(session.known):
+        for attempt, each in self._jobs.items():
+            if attempt not in channel.known:
+                each.running_on.discard(channel.name)
+        for attempt in list(channel.known):
             job = self._controller.running(attempt)
-            crew = self._crew(job) if job else None
-            if job and crew and session.name in crew.others:
-                session.known.remove(attempt)
-                if session.name not in crew.results:
-                    crew.living.add(session.name)
+            state = self._state_of(job) if job else None
+            if job and state and channel.name in state.others:
+                channel.known.remove(attempt)
+                if channel.name not in state.results:
+                    state.running_on.add(channel.name)
                     orders = [order for order in self._controller.orders_for(job) if not isinstance(order, Launch)]
-                    for order in [_dismissal(attempt)] if crew.first in crew.results else orders:
-                        self._host_manager.hold(session, order)
+                    for order in [_end_order(attempt)] if state.first in state.results else orders:
+                        self._host_manager.enqueue(channel, order)
 
     def review(self) -> None:
-        for attempt, crew in list(self._crews.items()):
-            self._review(attempt, crew)
+        for attempt, state in list(self._jobs.items()):
+            self._review(attempt, state)
 
-    def _review(self, attempt: AttemptId, crew: MultiHostJob) -> None:
+    def _review(self, attempt: AttemptId, state: MultiHostJob) -> None:
         if job := self._controller.running(attempt):
-            if crew.first not in crew.results or any(self._awaits(crew, host) for host in crew.others):
+            if state.first not in state.results or any(self._awaits(state, host) for host in state.others):
                 return
-            self._controller.report(replace(crew.results[crew.first], usage=_total(crew, job)))
-        del self._crews[attempt]
-        self._dismiss(attempt, *crew.living)
-        for host in crew.results:
+            self._controller.report(replace(state.results[state.first], usage=_total(state, job)))
+        del self._jobs[attempt]
+        self._end_parts(attempt, *state.running_on)
+        for host in state.results:
             self._host_manager.acknowledge(host, [attempt])
 
-    def _awaits(self, crew: MultiHostJob, host: str) -> bool:
-        if self._host_manager.in_touch(host):
-            return host in crew.living
-        return host not in crew.results and time.monotonic() < crew.patient_until
+    def _awaits(self, state: MultiHostJob, host: str) -> bool:
+        if self._host_manager.ready_channel(host):
+            return host in state.running_on
+        return host not in state.results and time.monotonic() < state.wait_until
 
-    def _crew(self, job: Job) -> MultiHostJob | None:
+    def _state_of(self, job: Job) -> MultiHostJob | None:
         assert job.run
         buckets = job.run.allocation.buckets
         if len(buckets) == 1:
             return None
         attempt, first = AttemptId.of(job), buckets[0].host
-        if attempt not in self._crews and (others := frozenset(bucket.host for bucket in buckets) - {first}):
-            self._crews[attempt] = MultiHostJob(first, others)
-        return self._crews.get(attempt)
+        if attempt not in self._jobs and (others := frozenset(bucket.host for bucket in buckets) - {first}):
+            self._jobs[attempt] = MultiHostJob(first, others)
+        return self._jobs.get(attempt)
 
-    def _dismiss(self, attempt: AttemptId, *hosts: str) -> None:
+    def _end_parts(self, attempt: AttemptId, *hosts: str) -> None:
         for host in hosts:
-            self._send(host, _dismissal(attempt))
+            self._send(host, _end_order(attempt))
 
     def _send(self, host: str, *messages: object) -> None:
         """What finds no session is dropped: the host's next adoption repeats what still matters."""
-        if session := self._host_manager.in_touch(host):
+        if channel := self._host_manager.ready_channel(host):
             for message in messages:
                 if isinstance(message, Launch):  # with the job's environment, for battach
-                    self._host_manager.launch(session, message)
+                    self._host_manager.launch(channel, message)
                 else:
-                    self._host_manager.hold(session, message)
+                    self._host_manager.enqueue(channel, message)
 
 
-def _dismissal(attempt: AttemptId) -> Terminate:
+def _end_order(attempt: AttemptId) -> Terminate:
     return Terminate(attempt, Term.LOST, "The job has ended.")
 
 
-def _total(crew: MultiHostJob, job: Job) -> Usage:
+def _total(state: MultiHostJob, job: Job) -> Usage:
     """What was counted under an earlier leader is not taken back while the hosts report again."""
-    now, before = Usage.total(list(crew.usage.values())), job.usage or Usage()
+    now, before = Usage.total(list(state.usage.values())), job.usage or Usage()
     return replace(
         now,
         cpu_time=max(now.cpu_time, before.cpu_time),
         peak_mem=max(now.peak_mem, before.peak_mem),
         peak_swap=max(now.peak_swap, before.peak_swap),
-        pid=crew.usage.get(crew.first, before).pid,
+        pid=state.usage.get(state.first, before).pid,
     )

@@ -27,7 +27,7 @@ class LeaderRequests:
     host_manager: HostManager
 
     async def list_nodes(self, context: Context, request: requests.ListNodes) -> object:
-        members = [self._describe(context, member) for member in self.members.members.values()]
+        members = [self._describe(context, member) for member in self.members.by_token.values()]
         await context.commit()
         return {"leader": self.node.name, "now": time.time(), "members": members}
 
@@ -38,7 +38,7 @@ class LeaderRequests:
         if name not in self.members.by_name and name in self.host_manager.jobs_by_host():
             raise XceError(f"The revoked host {name} may still be running jobs. Add it when its lease has run out")
         self.members.add(request.token, name, request.roles)
-        self.host_manager.note_roster()
+        self.host_manager.note_members_changed()
         await context.commit()
 
     async def revoke_node(self, context: Context, request: requests.RevokeNode) -> None:
@@ -50,10 +50,10 @@ class LeaderRequests:
             role = "leads the cluster. Stop it first" if name == self.node.name else "is this host. Ask from another"
             raise XceError(f"{name} {role}")
         self.members.update(member := replace(member, revoked=True))
-        self.host_manager.note_roster()
+        self.host_manager.note_members_changed()
         self.host_manager.note_change(name)
         await context.commit()
-        self.heartbeats.dismiss(member)
+        self.heartbeats.disconnect(member)
 
     async def down(self, context: Context, request: requests.Down) -> None:
         raise XceError(_NOT_PRIVATE)
@@ -62,35 +62,35 @@ class LeaderRequests:
         raise XceError(_NOT_PRIVATE)
 
     def _describe(self, context: Context, member: Member) -> dict[str, object]:
-        contact = self.heartbeats.of(member)
-        problem = self.host_manager.trouble(member.name) if member.runs_jobs else None
+        connection = self.heartbeats.of(member)
+        problem = self.host_manager.unavailable_reason(member.name) if member.runs_jobs else None
         if member.revoked:
             status = "revoked"
-        elif contact.is_in_touch and not problem:
+        elif connection.is_reachable and not problem:
             status = "ok"
-        elif contact.refusal:
+        elif connection.refusal:
             status = "refused"
         else:
-            status = "unavail" if member.machine or contact.last_seen or not member.runs_jobs else "never_joined"
+            status = "unavail" if member.machine or connection.last_seen or not member.runs_jobs else "never_joined"
         return {
             "token": member.token,
             "name": member.name,
             "roles": member.roles,
             "revoked": member.revoked,
             "status": status,
-            "problem": problem or contact.refusal or self._warning(context, member),
-            "last_seen": contact.last_seen,
-            "version": contact.version,
-            "clock_offset": contact.clock_offset,
+            "problem": problem or connection.refusal or self._warning(context, member),
+            "last_seen": connection.last_seen,
+            "version": connection.version,
+            "clock_offset": connection.clock_offset,
         }
 
     def _warning(self, context: Context, member: Member) -> str | None:
         """What is wrong with a node that is connected, if anything."""
-        contact = self.heartbeats.of(member)
-        if not contact.is_in_touch:
+        connection = self.heartbeats.of(member)
+        if not connection.is_reachable:
             return None
         if why := context.service.engine.controller.standing.quarantined_hosts.get(member.name):
             return f"It is quarantined: {why}"
-        if contact.is_full:
+        if connection.is_full:
             return FULL
-        return f"It could not take over: {contact.standby_problem}" if contact.standby_problem else None
+        return f"It could not take over: {connection.standby_problem}" if connection.standby_problem else None

@@ -106,12 +106,12 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
                 roster.add(member.token, member.name, member.roles)
         else:
             with closing(Journal(node.journal)) as own:  # hosts that were added or revoked since a backup stay so
-                known = Members(own, node.settings.cluster).members.values()
+                known = Members(own, node.settings.cluster).by_token.values()
                 for member in sorted(known, key=lambda member: not member.revoked):
                     roster.update(member)
-        if node.token not in roster.members:
+        if node.token not in roster.by_token:
             roster.add(node.token, node.name, node.roles)
-        for member in list(roster.members.values()):
+        for member in list(roster.by_token.values()):
             # A job that its host does not know of may have run since this journal's time: it must not be sent again.
             roster.update(replace(member, lineage=None))
         if config.exists():

@@ -23,9 +23,9 @@ async def export(context: Context, request: requests.Export) -> list[str]:
     seconds = request.seconds
     controller = service.engine.current()
     snapshot = controller.snapshot()
-    unfinished = list(snapshot.jobs)
+    config, unfinished = controller.config, list(snapshot.jobs)
     circumstances = LiveState(
-        controller.config if user in controller.config.admins else replace(controller.config, notify_command=None),
+        config if user in config.admins else replace(config, notify_command=None, report_script=None),
         service.machine,
         service.options.slots,
         service.membership(),

@@ -10,9 +10,9 @@ from xce.model.job import Outcome, Usage
 from xce.model.orders import Ended
 from xce.model.sweep import Results
 from xce.protocol.launcher import Start
-from xce.worker import shepherd
 from xce.worker.launcher import pool
 from xce.worker.launcher.server import Launcher
+from xce.worker.shepherd import main as shepherd
 from xce.worker.shepherd.connection import LauncherConnection
 from xce.worker.shepherd.monitor import JobMonitor, exit_code_and_signal
 from xce.worker.spool import ShepherdFiles
@@ -72,7 +72,7 @@ def kill_strays(files, shepherds):
 
 
 def run_job(bench, attempt, job):
-    """In place of `xce.worker.shepherd._run`. It is called again each time that the shepherd wakes."""
+    """In place of `xce.worker.shepherd.main._run`. It is called again each time that the shepherd wakes."""
     process = here()
     process.execution = process.execution or Execution(process, attempt, job)
     result = process.execution.go_on()

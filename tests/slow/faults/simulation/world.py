@@ -25,8 +25,8 @@ from tests.slow.faults.simulation.checks import Checks
 from tests.slow.faults.simulation.kernel import Machine, here
 from tests.slow.faults.simulation.loop import CURRENT, Killed, Loop
 from xce.cluster.agent import agent
-from xce.cluster.leader import election
-from xce.cluster.leader.heartbeats import NodeChannel
+from xce.cluster.leader import failover
+from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.node import Node, Settings, Timing
 from xce.cluster.replication import replica
 from xce.cluster.transport.bus import Bus
@@ -35,11 +35,12 @@ from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.listener import serve
 from xce.server.process.home import Home, Options
 from xce.standalone.service import PrivateService
-from xce.worker import client, shepherd
+from xce.worker import client
 from xce.worker.launcher import cleanup, log, pool
 from xce.worker.os import linux, sockets
 from xce.worker.probes import hardware
 from xce.worker.shepherd import connection as line
+from xce.worker.shepherd import main as shepherd
 
 TIMING = Timing(heartbeat=2, leader_lease=4, host_lease=10)
 SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where syncing costs nothing
@@ -88,7 +89,7 @@ class World:
             node = Node(self.folder / name, Settings("sim", name, name, roles, ("nats",), timing=TIMING))
             mains = {"agent": lambda _, node=node: agent.run(node)} if "host" in roles else {}
             if "controller" in roles:
-                mains["controller"] = lambda _, node=node: election.run(node)
+                mains["controller"] = lambda _, node=node: failover.run(node)
             self._add(name, 2, mains)
         seed = self.machines[0].folder / "seed"
         seed.mkdir()
@@ -206,7 +207,7 @@ def _stand_ins(world):
         (pool.ShepherdPool, "_fork", host.fork_shepherd),
         (shepherd, "_run", host.run_job),
         (cleanup, "kill_strays", host.kill_strays),
-        (election, "_POLL_INTERVAL", 1),
+        (failover, "_POLL_INTERVAL", 1),
         (replica, "SNAPSHOT_AFTER", world.random.choice([0, replica.SNAPSHOT_AFTER])),
         *((kind, "__hash__", hash_in_order) for kind in (NodeChannel, asyncio.Event, pool.Shepherd)),
     )

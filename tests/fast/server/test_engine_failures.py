@@ -13,9 +13,11 @@ from xce.journal import Journal
 from xce.model.job import State
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
-from xce.server import backoff
+from xce.protocol.launcher import Settings
+from xce.server import engine, failures
 from xce.server.clients.waiting import wait_until_finished
-from xce.standalone import engine
+from xce.standalone.ports import JournalLog, LocalTransport
+from xce.worker.host_agent import HostAgent
 from xce.worker.probes.hardware import probe_host
 
 SPEC = JobSpec(Request("ann"), Program(b"true"))
@@ -24,7 +26,7 @@ SPEC = JobSpec(Request("ann"), Program(b"true"))
 class Rig:
     def __init__(self, journal, monkeypatch):
         self.now, self.loads, self.launched = 1000.0, 0, []
-        clock = SimpleNamespace(monotonic=lambda: self.now, time=engine.time.time)
+        clock = SimpleNamespace(monotonic=lambda: self.now, time=engine.time.time, localtime=engine.time.localtime)
         load = engine.load_controller
 
         def counted_load(*arguments):
@@ -32,12 +34,14 @@ class Rig:
             return load(*arguments)
 
         monkeypatch.setattr(engine, "time", clock)
-        monkeypatch.setattr(backoff, "time", clock)
+        monkeypatch.setattr(failures, "time", clock)
         monkeypatch.setattr("xce.server.engine.gc", SimpleNamespace(**dict.fromkeys(GC, lambda: None)))
-        self.engine = engine.LocalEngine(journal, read_config(b"", "", probe_host(), 1), lambda *_: None)
+        agent = HostAgent(journal.path.parent, Settings(), None, None, None)
+        agent.launcher = SimpleNamespace(lineage="a", known=set(), launch=lambda job, *_: self.launched.append(job.id))
+        self.worker = agent.launcher
+        controller = load(journal, read_config(b"", "", probe_host(), 1))
+        self.engine = engine.Engine(controller, JournalLog(journal), LocalTransport(agent, journal, None))
         monkeypatch.setattr(engine, "load_controller", counted_load)
-        self.worker = SimpleNamespace(lineage="a", known=set(), launch=lambda job, *_: self.launched.append(job.id))
-        self.engine.use_worker(self.worker)
 
     async def let_pass(self, seconds):
         for _ in range(seconds):
@@ -77,7 +81,7 @@ def test_a_fault_that_repeats_is_told_once_tried_ever_less_often_and_passes(play
             await rig.let_pass(500)
             assert "planted" in str(rig.engine.failure)
         assert 10 < rig.loads < 25
-        await rig.let_pass(int(backoff.LONGEST_PAUSE))
+        await rig.let_pass(int(failures.LONGEST_DELAY))
         assert (rig.engine.failure, rig.launched) == (None, [1])
 
     caplog.set_level(logging.INFO)

@@ -1,4 +1,4 @@
-"""What the leader makes of a host's word on itself. A faulty host must not be able to upset the scheduler."""
+"""Validates what a host reports about its hardware, load and site resources, so that it cannot break the scheduler."""
 
 import logging
 import math
@@ -7,7 +7,6 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from xce.cluster.transport.messages import Heartbeat
 from xce.config.schema import MAX_CPUS, MAX_GPUS, MAX_SLOTS, Config, Host
 from xce.resreq.names import BUILT_IN
 
@@ -22,6 +21,7 @@ _LOADS = frozenset({*BUILT_IN, "on_battery", "other_ut"})
 
 
 def is_plausible(machine: Host) -> bool:
+    """Say whether the reported hardware values are within the limits that the scheduler supports."""
     return (
         0 <= machine.slots <= MAX_SLOTS
         and all(0 <= size < _MAX_SIZE for size in (machine.mem, machine.swap, machine.tmp))
@@ -33,48 +33,48 @@ def is_plausible(machine: Host) -> bool:
     )
 
 
-def read_beat(beat: Heartbeat, machine: Host, config: Config) -> tuple[dict[str, float], Host]:
-    """The load, with what is free of each counted resource, and the machine with the features that its script names.
+def valid_load(load: Mapping[str, float]) -> dict[str, float]:
+    """Return the built-in load indices that have usable values."""
+    return {name: value for name, value in load.items() if name in _LOADS and abs(value) < _MAX_SIZE}
+
+
+def read_site_values(values: Mapping[str, str], machine: Host, config: Config) -> tuple[dict[str, float], Host]:
+    """Interpret a report script's values: what is free of each numeric resource, and the host with its resources.
 
     Where the configuration does not say how much of a resource a host has, it has the most that was ever free.
     """
-    load = {name: value for name, value in beat.load.items() if name in _LOADS and abs(value) < _MAX_SIZE}
+    free: dict[str, float] = {}
     features: dict[str, bool | float | str] = {}
-    for name, word in beat.site.items():
-        value = _site_value(name, word, config)
+    for name, text in values.items():
+        value = _site_value(name, text, config)
         if value is None:
-            _complain(machine.name, name[:_MAX_TEXT], name in config.resources)
+            _warn_once(machine.name, name[:_MAX_TEXT], name in config.resources)
         elif isinstance(value, float):
-            load[name] = value
+            free[name] = value
             most = machine.resources.get(name)
             if config.resources[name].shared is None and not (isinstance(most, float) and most >= value):
                 features[name] = value
         elif machine.resources.get(name) != value:
             features[name] = value
-    return load, _with(machine, features)
+    return free, replace(machine, resources={**machine.resources, **features}) if features else machine
 
 
-def _with(machine: Host, features: Mapping[str, bool | float | str]) -> Host:
-    return replace(machine, resources={**machine.resources, **features}) if features else machine
-
-
-def _site_value(name: str, word: str, config: Config) -> bool | float | str | None:
+def _site_value(name: str, text: str, config: Config) -> bool | float | str | None:
     resource = config.resources.get(name)
     if resource is None:
         return None
     if resource.type == "string":
-        return word[:_MAX_TEXT]
+        return text[:_MAX_TEXT]
     if resource.type == "boolean":
-        return _FLAGS.get(word.lower())
+        return _FLAGS.get(text.lower())
     try:
-        amount = float(word)
+        amount = float(text)
     except ValueError:
         return None
     return amount if math.isfinite(amount) and 0 <= amount <= _MAX_AMOUNT else None
 
 
 @lru_cache(maxsize=10_000)
-def _complain(host: str, name: str, is_declared: bool) -> None:
-    """Once, not at every heartbeat."""
+def _warn_once(host: str, name: str, is_declared: bool) -> None:
     fault = "its value does not fit its type" if is_declared else "it is not declared under [resources]"
     log.warning("Skipping the resource %a in the report of %s: %s", name, host, fault)

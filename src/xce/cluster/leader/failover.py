@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from msgspec import msgpack
 
-from xce.cluster.leader.config_file import follow_config
+from xce.cluster.agent.config_file import update_config_file
 from xce.cluster.leader.membership import Members, config_text
 from xce.cluster.leader.service import HOST_LEASE, Leader, longest_host_lease
 from xce.cluster.node import Node
@@ -22,8 +22,8 @@ from xce.cluster.transport.bus import Bus, Unreachable
 from xce.journal import JournalError
 from xce.model.changes import Changes
 from xce.model.errors import XceError
-from xce.server.backoff import FailureBackoff
 from xce.server.engine import load_controller
+from xce.server.failures import FailureTracker
 from xce.util.system import user_name, write_atomic
 
 log = logging.getLogger("xce")
@@ -42,7 +42,7 @@ async def run(node: Node) -> None:
 
 
 async def _take_turns(bus: Bus) -> None:
-    backoff = FailureBackoff()
+    failures = FailureTracker()
     while True:
         lease, pause = LeaderLease(bus), _PAUSE_AFTER_FAILURE
         try:
@@ -60,8 +60,8 @@ async def _take_turns(bus: Bus) -> None:
                 log.error("Stepping down: %s", error)
             except Exception as error:
                 log.error("Stepping down after an internal error")
-                backoff.log(error)
-                pause = max(pause, backoff.next_pause())
+                failures.log(error)
+                pause = max(pause, failures.next_delay())
             finally:
                 await lease.release()
         gc.unfreeze()  # the term's jobs were kept from the collector
@@ -79,7 +79,7 @@ async def _follow(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
                 await create_streams(bus, replica)
             await replica.catch_up()
             if (latest := config_text(replica.journal) or b"") != text:
-                follow_config(node, text := latest)
+                update_config_file(node, text := latest)
             if problem is not None:
                 _publish_problem(node, None)
             if await lease.try_acquire():
@@ -120,13 +120,13 @@ async def _lead(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     longest = max(longest_host_lease(replica.journal), bus.node.timing.host_lease)
     replica.stage(Record(Changes(), {HOST_LEASE: msgpack.encode(longest)}), taking_over=True)
     await replica.commit()
-    roster = Members(replica.journal, bus.node.settings.cluster)
-    follow_config(bus.node, roster.text)
-    config = roster.config(user_name(os.geteuid()))
+    members = Members(replica.journal, bus.node.settings.cluster)
+    update_config_file(bus.node, members.text)
+    config = members.config(user_name(os.geteuid()))
     loading = asyncio.ensure_future(asyncio.to_thread(load_controller, replica.journal, config))
     try:
         controller = await asyncio.shield(loading)  # in a thread, so that a long queue costs no renewal of the lease
     finally:
         await asyncio.wait([loading])  # the journal must not be closed under it
     log.info("Leading from message %d", replica.position.epoch)
-    await Leader(bus, lease, replica, roster, controller).run()
+    await Leader(bus, lease, replica, members, controller).run()

@@ -36,13 +36,13 @@ class Leader:
     def __init__(self, folder, earlier_lease=LEASE):
         self.node = Node(Path(folder), Settings("test", "c", "c", ("controller",), ("tls://nowhere",)))
         self.now, self.leads, self.sent = 0.0, True, []
-        roster = Members(Journal(folder / "journal.db"), "test")
-        roster.add("token", "n1", ["host"])
+        members = Members(Journal(folder / "journal.db"), "test")
+        members.add("token", "n1", ["host"])
         module.uptime = lambda: self.now
         self.listener = Mock()
-        self.contacts = HeartbeatTracker(self, roster, 7, lambda: self.leads, earlier_lease, self.listener)
-        self.contacts.open()
-        self.host = self.contacts.of(roster.by_name["n1"])
+        self.heartbeats = HeartbeatTracker(self, members, 7, lambda: self.leads, earlier_lease, self.listener)
+        self.heartbeats.open()
+        self.host = self.heartbeats.of(members.by_name["n1"])
 
     def listen(self, subject, listener):
         self._listener = listener
@@ -63,7 +63,7 @@ class Leader:
     def wait(self, seconds):
         for _ in range(seconds):
             self.now += 1
-            self.contacts.tick()
+            self.heartbeats.tick()
 
     def seconds_until_the_lease_is_over(self):
         began = self.now
@@ -97,7 +97,7 @@ def test_the_leader_waits_longer_than_the_host_and_then_renews_nothing_unseen(pl
 def test_the_leader_stops_waiting_for_a_silent_host_and_keeps_that_hosts_own_calls(play):
     def scenario(leader):
         leader.join()
-        tunnels = leader.host.session.tunnels
+        tunnels = leader.host.channel.tunnels
         ours = tunnels.open(service="peek")
         tunnels.take(OpenTunnel(1, "ann", False, ""))
         theirs = leader.listener.on_open.call_args.args[2]
@@ -134,6 +134,6 @@ def test_the_leaders_own_outage_or_freeze_is_not_held_against_a_host(play):
         leader.problem = None
         leader.now += 1000
         leader.wait(1)
-        assert leader.host.is_in_touch
+        assert leader.host.is_reachable
 
     play(scenario)
