@@ -20,10 +20,12 @@ import pytest
 __all__ = ["ThrowAwayCluster"]
 
 _DEFAULT_SLOTS = 4
-_PRETEND_MEMORY = "16G"
+_HOST_MEMORY = "16G"
 
 
 class ThrowAwayCluster:
+    """A temporary private cluster, as the `xce_cluster` fixture provides it."""
+
     def __init__(self, home: Path) -> None:
         self.home = home  # XCE_HOME
 
@@ -57,7 +59,7 @@ def xce_cluster(
     from xce.client.start import start
 
     marker = request.node.get_closest_marker("xce_cluster")
-    config, slots = _shape(**(marker.kwargs if marker else {}))
+    config, slots = _config_and_slots(**(marker.kwargs if marker else {}))
     home = tmp_path_factory.mktemp("xce")
     if config:
         (home / "xce.toml").write_bytes(config)
@@ -72,13 +74,15 @@ def xce_cluster(
         _remove(home)
 
 
-def _shape(*, slots: int | None = None, hosts: int | None = None, config: str | Path = "") -> tuple[bytes, int | None]:
+def _config_and_slots(
+    *, slots: int | None = None, hosts: int | None = None, config: str | Path = ""
+) -> tuple[bytes, int | None]:
     """The configuration file, and the value of --slots."""
     text = config.encode() if isinstance(config, str) else config.read_bytes()
     if hosts is None:
         return text, slots or (None if text else _DEFAULT_SLOTS)
     for number in range(1, hosts + 1):
-        text += f'\n[hosts.host{number}]\nslots = {slots or _DEFAULT_SLOTS}\nmem = "{_PRETEND_MEMORY}"\n'.encode()
+        text += f'\n[hosts.host{number}]\nslots = {slots or _DEFAULT_SLOTS}\nmem = "{_HOST_MEMORY}"\n'.encode()
     return text, None
 
 

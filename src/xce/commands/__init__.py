@@ -1,1 +1,1 @@
-"""The `b*` and `ls*` commands: words to requests, replies to text. No I/O: see `effects`."""
+"""The `b*` and `ls*` commands, which run inside the daemon or the simulator. They do no I/O: see `effects`."""

@@ -1,4 +1,4 @@
-"""What every command is made of."""
+"""The definition of a command, its run-time context, and helpers for output."""
 
 from __future__ import annotations
 
@@ -27,17 +27,19 @@ _ALWAYS = (Option("-h", "", "print this help"), Option("-V", "", "print the vers
 
 @dataclass(frozen=True)
 class Command:
+    """One command: its name, help, options and implementation."""
+
     name: str
     operands: str  # as the help shows them; empty if it takes none
     summary: str
     run: Callable[[CommandContext], Steps]
     options: tuple[Option, ...] = ()
-    error_suffix: str = ""  # the sentence that ends each of its errors
+    error_suffix: str = ""  # the sentence that ends each error message, such as "Job not modified."
     mixed: bool = True  # whether options may follow operands
 
     @cached_property
     def table(self) -> dict[str, Option]:
-        """Its options by name, and then those of LSF's command that it lacks."""
+        """Its options by name, including those of LSF's command that XCE does not support."""
         own = {option.name: option for option in (*self.options, *_ALWAYS)}
         return own | {
             name: Option(name, "", "", is_supported=False) for name in lsf_options(self.name) if name not in own
@@ -45,14 +47,14 @@ class Command:
 
 
 class CommandContext:
-    """One call, with its words read."""
+    """What a running command needs: the call, the cluster, and the parsed options and operands."""
 
-    def __init__(self, call: Call, cluster: Cluster, given: list[ParsedOption], operands: list[str]) -> None:
+    def __init__(self, call: Call, cluster: Cluster, options: list[ParsedOption], operands: list[str]) -> None:
         self.call = call
         self.cluster = cluster
-        self.options = given
+        self.options = options
         self.operands = operands
-        self.values = {option.name: option.value for option in given}
+        self.values = {option.name: option.value for option in options}
         self._is_admin = call.user in cluster.config.admins
         self._never: dict[Request, str | None] = {}
 
@@ -64,7 +66,7 @@ class CommandContext:
         return self._is_admin or job.spec.request.user == self.call.user
 
     def never(self, job: Job) -> str | None:
-        """Why no idle cluster could run it. A listing asks once for all the jobs that want the same."""
+        """Return why the job could not run even on an idle cluster, or None. Cached for each request."""
         request = job.spec.request
         if request not in self._never:
             self._never[request] = self.cluster.never(job)
@@ -91,7 +93,7 @@ def collect(items: Iterable[T]) -> Generator[Effect, Any, list[T]]:
 
 
 def error_message(message: str, error_suffix: str) -> str:
-    """A message with the sentence that says what did not happen. One with a caret keeps its lines to itself."""
+    """Append a command's closing sentence to an error. After a multi-line error it gets its own line."""
     message = message.rstrip()
     if not error_suffix or message.endswith(error_suffix):
         return message

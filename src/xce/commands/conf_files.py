@@ -1,4 +1,4 @@
-"""XCE's configuration in the words of LSF's files, for the clients that read them."""
+"""Generates lsf.conf and lsb.params from XCE's configuration, for clients that read those files."""
 
 from math import ceil
 
@@ -11,7 +11,7 @@ _PREFACE = "# Written by XCE from its own configuration, for programs that expec
 
 
 def lsf_conf(config: Config, conf_dir: str) -> dict[str, str]:
-    """No value is empty: Snakemake stops at one that is."""
+    """Return the settings of lsf.conf. None may be empty, because Snakemake stops at an empty value."""
     return {
         "LSF_CONFDIR": conf_dir or ".",
         "LSF_ENVDIR": conf_dir or ".",
@@ -50,7 +50,7 @@ def conf_files(config: Config, conf_dir: str) -> dict[str, str]:
     return {
         "lsf.conf": _PREFACE + conf,
         f"lsbatch/{config.name}/configdir/lsb.params": f"{_PREFACE}Begin Parameters\n{params}End Parameters\n",
-        # Clients search it for jobs that bjobs has forgotten. XCE keeps those in its journal.
+        # Clients search it for jobs that bjobs no longer lists. XCE keeps those in its journal.
         f"work/{config.name}/logdir/lsb.events": "",
     }
 

@@ -1,8 +1,8 @@
-"""How a command talks to the shell that runs it.
+"""Effects: the I/O that a command asks its runner to perform.
 
-A command is a generator: it yields effects, is sent each one's answer, and returns its exit code. The daemon and the
-simulator's shell both drive these generators. The daemon performs no effect until all that the command has changed is
-durable, and serves others between two effects, so a long listing comes as many `Out`s.
+A command is a generator. It yields effects, is sent each one's answer, and returns its exit code. The daemon and the
+simulator's shell both run these generators. The daemon performs an effect only once the command's changes are durable,
+and it serves other clients between effects. A long listing is therefore yielded as many `Out` effects.
 """
 
 from collections.abc import Callable, Generator, Mapping
@@ -16,7 +16,7 @@ from xce.model.selection import JobRef, Selection
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One run of a command. Text that is not UTF-8 is carried, here and in effects, by `surrogateescape`."""
+    """One invocation of a command. Non-UTF-8 bytes are preserved, here and in effects, with `surrogateescape`."""
 
     command: str
     argv: list[str]
@@ -27,22 +27,26 @@ class Call:
     umask: int = 0o022
     stdin_is_terminal: bool = False
     stderr_is_terminal: bool = False
-    key: str | None = None  # the same in a client's retries
+    key: str | None = None  # idempotency key: the same in each of a client's retries
     conf_dir: str = ""  # where the cluster keeps lsf.conf
-    leader: str | None = None  # the machine that leads a cluster of many
-    config_file: str | None = None  # a private cluster's, whether it exists yet or not
-    from_api: bool = False  # the Python API runs it, and still knows a job after its clean period
+    leader: str | None = None  # the leader's host name, in a shared cluster
+    config_file: str | None = None  # a private cluster's configuration file, which may not exist yet
+    from_api: bool = False  # called by the Python API, which still sees jobs after their clean period
 
 
 @dataclass(frozen=True, slots=True)
 class Out:
+    """Write to the client's stdout."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Err:
+    """Write to the client's stderr."""
+
     text: str
-    cause: XceError | None = field(default=None, compare=False)  # the refusal that it tells of
+    cause: XceError | None = field(default=None, compare=False)  # the error that the text reports
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +70,7 @@ class Wait:
 
     jobs: frozenset[int]
     until: float | None = None
-    is_over: Callable[[], bool] = lambda: True  # if it says no after a change, the sleep may go on
+    is_over: Callable[[], bool] = lambda: True  # if it returns False after a change, the runner may keep sleeping
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,13 +102,13 @@ class Reconfigure:
 
 @dataclass(frozen=True, slots=True)
 class ReadStatistics:
-    """Ask for the daemon's own figures. Answer: `Statistics`, or None in the simulator."""
+    """Read the daemon's counters. Answer: `Statistics`, or None in the simulator."""
 
     finished_since: float | None = None  # None: do not count finished jobs
 
 
 class Rate(NamedTuple):
-    """Events in the last sample period, the most, fewest and mean in one period, and the total."""
+    """An event count for each sample period: the latest, maximum, minimum and mean, and the total."""
 
     current: int
     max: int
@@ -115,9 +119,11 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Statistics:
+    """The daemon's own counters, for badmin showstatus and perfmon."""
+
     started: float
     pid: int
-    client_hosts: int  # machines in touch that run no jobs
+    client_hosts: int  # connected hosts that run no jobs
     finished: int
     period: int  # seconds in a sample period
     rates: Mapping[str, Rate]

@@ -17,7 +17,7 @@ EXAMPLES = {
         ("bsub -Is bash", "get a shell on an execution host"),
     ),
     "bjobs": (
-        ("bjobs -a", "your jobs, with those that ended lately"),
+        ("bjobs -a", "your jobs, with those that ended recently"),
         ("bjobs -p", "why your pending jobs wait"),
         ("bjobs -o 'jobid stat max_mem' -json 1", "chosen fields of job 1, for a program"),
     ),
@@ -68,7 +68,7 @@ def man_page(command: Command, version: str, related: Iterable[str]) -> str:
         lines += [f".SH {title.upper()}", *_tagged_paragraphs((_synopsis(o), _meaning(o)) for o in options)]
     lines += [
         ".SH EXIT STATUS",
-        f"A request that is refused prints its cause on standard error, and exits with {FAILURE}.",
+        f"On an error, the command prints the cause on standard error and exits with {FAILURE}.",
         ".SH SEE ALSO",
         ", ".join(f"\\fB{name}\\fR(1)" for name in related if name != command.name),
     ]
@@ -111,5 +111,5 @@ _ROFF_ESCAPES = str.maketrans({"\\": "\\e", "-": "\\-", "'": "\\(aq", "`": "\\(g
 
 
 def _roff(text: str) -> str:
-    """One line that roff prints as it is, so that a reader can paste it into a shell."""
+    """Escape one line, so that roff prints it literally and it can be pasted into a shell."""
     return "\\&" + " ".join(text.split()).translate(_ROFF_ESCAPES)

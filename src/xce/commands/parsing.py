@@ -1,4 +1,4 @@
-"""LSF's way of writing options: `-n 16`, `-n16`, `-noheader`, `-aJ NAME`."""
+"""Parses a command line in LSF's style: `-n 16`, `-n16`, `-noheader`, `-aJ NAME`."""
 
 import re
 from collections.abc import Mapping
@@ -8,10 +8,10 @@ from typing import NamedTuple
 from xce.model.errors import XceError
 from xce.util.text import suggestion
 
-# What word processors make of a dash, in UTF-8 and as the stray bytes of Windows-1252.
+# Typographic dashes from word processors, in UTF-8 and as undecoded Windows-1252 bytes.
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\udc96\udc97"
 
-# Other schedulers' spellings, which would otherwise pass for a short option fused with its value.
+# Other schedulers' option names, which would otherwise parse as a short option with an attached value.
 _FOREIGN = {
     **dict.fromkeys(("mem", "memory"), "-M"),
     **dict.fromkeys(("time", "walltime"), "-W"),
@@ -30,14 +30,18 @@ _NAME_LIKE = re.compile(r"[A-Za-z_-]+(?:=.*)?")
 
 @dataclass(frozen=True, slots=True)
 class Option:
+    """The declaration of one command-line option."""
+
     name: str
     value: str  # what the help calls its value; empty for a flag
     help: str
-    takes_names: bool = False  # whether letters fused to it, as in `-qshort`, are a value rather than a typing slip
+    takes_names: bool = False  # whether attached letters, as in `-qshort`, are a value rather than a typo
     is_supported: bool = field(default=True, kw_only=True)  # false: only LSF has it
 
 
 class ParsedOption(NamedTuple):
+    """One option and its value, as read from a command line or a #BSUB line."""
+
     name: str
     value: str = ""
     line: int = 0  # in a script; 0 on the command line
@@ -52,24 +56,24 @@ def supported(table: Mapping[str, Option]) -> list[str]:
 
 
 def parse_argv(argv: list[str], table: Mapping[str, Option], *, mixed: bool) -> tuple[list[ParsedOption], list[str]]:
-    """The options and the operands. Unless they may be `mixed`, the first operand ends the options."""
-    given: list[ParsedOption] = []
+    """Split `argv` into options and operands. Unless `mixed`, the first operand ends the options."""
+    options: list[ParsedOption] = []
     operands: list[str] = []
     index = 0
     while index < len(argv) and argv[index] != "--":
         if is_option(argv[index]):
             found, index = parse_option(argv, index, table)
-            given += found
+            options += found
         elif mixed:
             operands.append(argv[index])
             index += 1
         else:
-            return given, argv[index:]
-    return given, operands + argv[index + 1 :]
+            return options, argv[index:]
+    return options, operands + argv[index + 1 :]
 
 
 def parse_option(argv: list[str], index: int, table: Mapping[str, Option]) -> tuple[list[ParsedOption], int]:
-    """The options in the word at `index`, and the place of the next unread word."""
+    """Parse the options in `argv[index]`. Return them and the index of the next unread argument."""
     word = "-" + argv[index][1:]
     parts = _split("-h" if word == "--help" else word, table)
     if parts is None:
@@ -110,4 +114,5 @@ def _advice(word: str, table: Mapping[str, Option]) -> str:
 
 
 def clip(text: str, size: int = 60) -> str:
+    """Shorten a user's text for an error message."""
     return text if len(text) <= size else text[: size - 3] + "..."

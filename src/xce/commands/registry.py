@@ -1,4 +1,4 @@
-"""Every command, and the one way in."""
+"""The table of commands, and `run`, the entry point for all of them."""
 
 import re
 
@@ -31,7 +31,7 @@ COMMANDS = {
 
 
 def run(call: Call, cluster: Cluster) -> Steps:
-    """Run a command. Whatever is refused becomes a message on stderr and LSF's exit code."""
+    """Run a command. An `XceError` becomes a message on stderr and LSF's exit code."""
     command = COMMANDS.get(call.command)
     if command is None:
         yield Err(f"{clip(call.command)}: No such command{suggestion(call.command, COMMANDS)}\n")
@@ -52,7 +52,7 @@ def run(call: Call, cluster: Cluster) -> Steps:
 
 
 def _queue_advice(name: str, config: Config, config_file: str | None) -> str:
-    """The queues that exist and, on a private cluster, how to add this one."""
+    """List the existing queues and, on a private cluster, say how to add the missing one."""
     names = list(config.queues)
     shown = names if len(names) <= _QUEUES_LISTED else [*names[:_QUEUES_LISTED], "others: see bqueues"]
     advice = f"The only queue is {names[0]}.\n" if len(names) == 1 else f"The queues are {listed(shown)}.\n"

@@ -1,7 +1,4 @@
-"""Choosing jobs by id and by filter, the same way in every command.
-
-The options of bhist and bacct that choose jobs by when they were submitted, started or ended.
-"""
+"""Selects jobs by id, filter and time period, in the same way for every command."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cache
@@ -36,7 +33,7 @@ FILTERS = (
 
 
 class JobSelector:
-    """The jobs that a command's operands and filters name. Ids reach any user's jobs, whatever `since` is.
+    """Finds the jobs that a command's ids and filters select. An id selects any user's job, regardless of `since`.
 
     With `skip_cleaned`, a job whose clean period has passed does not exist.
     """
@@ -58,29 +55,29 @@ class JobSelector:
         self.everything = JobRef(0) in unique
         self.refs = [] if self.everything else list(unique)
         self.missing: list[JobRef] = []
-        config, given = context.cluster.config, {name: to_label(value) for name, value in context.values.items()}
+        config, options = context.cluster.config, {name: to_label(value) for name, value in context.values.items()}
         self.indices: Indices | None = None
-        if name := given.get("-J"):
+        if name := options.get("-J"):
             name, self.indices, _ = values.job_name(name.removesuffix("[*]"))
-        self._group = given.get("-G")
-        by_host = "-m" in given and not any(map(config.is_cluster_name, given["-m"].split()))
+        self._group = options.get("-G")
+        by_host = "-m" in options and not any(map(config.is_cluster_name, options["-m"].split()))
         self.selection = Selection(
-            users=users(config, given["-u"])
-            if "-u" in given
+            users=users(config, options["-u"])
+            if "-u" in options
             else None
             if self.refs
             else frozenset({context.call.user}),
             states=states,
-            queue=config.known_queue(given["-q"]).name if "-q" in given else None,
-            project=given.get("-P"),
+            queue=config.known_queue(options["-q"]).name if "-q" in options else None,
+            project=options.get("-P"),
             name=name,
-            job_group=given.get("-g"),
-            hosts=frozenset(named_hosts(config, given["-m"].split())) if by_host else None,
+            job_group=options.get("-g"),
+            hosts=frozenset(named_hosts(config, options["-m"].split())) if by_host else None,
             ended_after=None if self.refs else since,
         )
 
     def records(self) -> Iterator[Job]:
-        """Also notes in `missing` the ids that name no job."""
+        """Yield the matching records, and add the ids that match no job to `missing`."""
         if not self.refs:
             yield from self._narrowed(self._context.cluster.select(self.selection))
         for ref in self.refs:
@@ -115,7 +112,7 @@ class JobSelector:
     def _narrowed(self, jobs: Iterable[Job]) -> Iterable[Job]:
         if self._group is not None:
             jobs = (job for job in jobs if job.spec.request.group == self._group)
-        if self.selection.name is not None:  # or patterns could spell out another user's command
+        if self.selection.name is not None:  # an unnamed job matches by its command, which other users may not see
             jobs = (job for job in jobs if job.spec.name or self._context.may_see(job))
         if (wanted := self.indices) is not None:
             cut = (replace(job, indices=job.indices.split(wanted)[0]) for job in jobs if job.indices)
@@ -129,7 +126,7 @@ def parse_refs(operands: Iterable[str]) -> Iterator[JobRef]:
 
 
 def clean_period(config: Config) -> float | None:
-    """With strict_lsf it has LSF's default."""
+    """Return how long finished jobs stay visible to bjobs. With strict_lsf it defaults to LSF's hour."""
     return config.clean_period or (RECENT if config.strict_lsf else None)
 
 
@@ -139,9 +136,9 @@ def _cleaned_before(context: CommandContext) -> float | None:
 
 
 def cleaned_test(context: CommandContext) -> Callable[[JobRef], bool]:
-    """A test of whether a job's clean period has passed. That of an array begins when its last element ends.
+    """Return a function that tells whether a job's clean period has passed.
 
-    However many of an array's elements a command names, the whole array is read at most once.
+    An array's period begins when its last element ends. Each array is read at most once.
     """
     cutoff, cluster = _cleaned_before(context), context.cluster
     if cutoff is None:
@@ -158,7 +155,7 @@ def cleaned_test(context: CommandContext) -> Callable[[JobRef], bool]:
 
 
 def users(config: Config, text: str) -> frozenset[str] | None:
-    """None stands for everyone."""
+    """Expand the user and group names of -u. None means all users."""
     names = text.split()
     if "all" in names:
         return None
@@ -183,12 +180,13 @@ PERIOD_OPTIONS = (
 
 
 def in_periods(context: CommandContext, jobs: Iterable[Job]) -> Iterator[Job]:
+    """Filter jobs by the time periods of -S, -D and -C."""
     now = context.cluster.now
     periods = [(get, *values.interval(context.values[flag], now)) for flag, get in PERIODS.items() if context.has(flag)]
     return (job for job in jobs if all((at := get(job)) is not None and a <= at <= b for get, a, b in periods))
 
 
 def earliest(context: CommandContext) -> float | None:
-    """No job that ended before this time lies in the periods asked for."""
+    """Return a lower bound on the end time of the jobs that -S, -D and -C can select."""
     starts = [values.interval(context.values[flag], context.cluster.now)[0] for flag in PERIODS if context.has(flag)]
     return max(starts, default=None)

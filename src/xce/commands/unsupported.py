@@ -1,4 +1,4 @@
-"""LSF 10.1's options, subcommands and -o fields that XCE may lack. They are refused as such, not as typing mistakes.
+"""Lists LSF 10.1's options, subcommands and -o fields, so that an error can say "unsupported" instead of "unknown".
 
 What a command's own table has is supported, whether it is listed here or not. bsub's table is complete.
 """

@@ -1,1 +1,1 @@
-"""The vocabulary that every other package shares. Values only: no I/O and no clock."""
+"""The data types that all packages share: jobs, specs, reasons and errors. No I/O and no clock."""

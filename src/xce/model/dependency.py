@@ -1,7 +1,4 @@
-"""The conditions of `bsub -w` and `bwait -w`, as stored. `dependency_syntax` reads them.
-
-Reading and printing the conditions of `bsub -w` and `bwait -w`.
-"""
+"""Dependency conditions of `bsub -w` and `bwait -w`: their stored form, parser and printer."""
 
 from __future__ import annotations
 
@@ -27,7 +24,7 @@ class _Node(Struct, frozen=True, omit_defaults=True, gc=False, cache_hash=True):
 
 
 class Test(_Node, frozen=True, tag="test"):
-    """`done(7)`, `exit(build[1-3], >2)` or `numdone(7, *)`."""
+    """One condition on one job, such as `done(7)`, `exit(build[1-3], >2)` or `numdone(7, *)`."""
 
     what: Milestone | Counter
     job: int | str  # a name, which may hold `*`, only until admission
@@ -37,19 +34,25 @@ class Test(_Node, frozen=True, tag="test"):
 
 
 class Not(_Node, frozen=True, tag="not"):
+    """The negation `!A`."""
+
     operand: Condition
 
 
 class All(_Node, frozen=True, tag="all"):
+    """The conjunction `A && B`."""
+
     operands: tuple[Condition, ...]
 
 
 class AnyOf(_Node, frozen=True, tag="anyof"):
+    """The disjunction `A || B`."""
+
     operands: tuple[Condition, ...]
 
 
 class Each(_Node, frozen=True, tag="each"):
-    """One test that must hold for each of several whole jobs: what a name that several jobs have resolves to."""
+    """One test that must hold for each of several jobs. A name that matches several jobs resolves to this."""
 
     test: Test  # its `job` is 0
     jobs: Indices  # two or more ids
@@ -129,23 +132,23 @@ _WITH_INDICES = re.compile(r"(.+)(\[[^\[\]]*\])", re.DOTALL)
 
 
 def parse_dependency(text: str) -> Condition:
-    """Ids come out as int, and names as str. A bare job means `done(job)`."""
+    """Parse a condition. Job ids become int and names str. A bare job means `done(job)`."""
     if len(text) > MAX_LENGTH:
         raise _error(f"It may have {MAX_LENGTH:,} characters; this one has {len(text):,}.", text, MAX_LENGTH)
     try:
         return _Reader().condition(_GRAMMAR.parse(text, "any"), 0)
-    except UnexpectedInput as fault:
-        found = quote(fault.found) if fault.found else "the end"
-        message = f"Expected {either(fault.wanted(_PHRASES))} but found {found}."
-        if fault.found in ("'", '"', "["):
-            message = f"This {fault.found} is never closed."
-        raise _error(message, text, fault.position) from None
-    except ParseError as fault:
-        raise _error(fault.message, text, fault.position) from None
+    except UnexpectedInput as error:
+        found = quote(error.found) if error.found else "the end"
+        message = f"Expected {either(error.wanted(_PHRASES))} but found {found}."
+        if error.found in ("'", '"', "["):
+            message = f"This {error.found} is never closed."
+        raise _error(message, text, error.position) from None
+    except ParseError as error:
+        raise _error(error.message, text, error.position) from None
 
 
 def dependency_text(condition: Condition) -> str:
-    """One spelling, which reads back to the same condition."""
+    """Print a condition in canonical form, which parses back to the same condition."""
     match condition:
         case AnyOf(operands):
             return " || ".join(_operand_text(operand, AnyOf) for operand in operands)
@@ -175,7 +178,7 @@ def _error(message: str, text: str, position: int) -> XceError:
 
 class _Reader:
     def __init__(self) -> None:
-        self._listed = 0  # elements in lists of several ranges, which may have to be spelled out
+        self._listed = 0  # elements in comma-separated index lists, which may have to be expanded
 
     def condition(self, tree: Parsed, depth: int) -> Condition:
         if depth > MAX_DEPTH:

@@ -1,4 +1,4 @@
-"""Sets of array indices, kept as ranges so that a million elements cost what one does."""
+"""Sets of job array indices, stored as ranges so that their cost does not depend on the number of elements."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ITEM = re.compile(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18})(?:\s*:\s*([0-9]{1,1
 
 
 class Indices(Struct, frozen=True, array_like=True, gc=False):
-    """Ascending runs of (first, last, step). `last` is a member, and each run ends before the next begins."""
+    """A set of array indices, as ascending runs of (first, last, step). `last` is a member, and runs do not overlap."""
 
     runs: tuple[tuple[int, int, int], ...]
 
@@ -100,7 +100,7 @@ class Indices(Struct, frozen=True, array_like=True, gc=False):
         return Indices(self.cut(index)[0].runs + self.cut(index + 1)[1].runs)
 
     def followed_by(self, index: int) -> Indices:
-        """With one more member, which is above all others."""
+        """Add one index, which must be larger than all members."""
         return Indices(self.runs[:-1] + _joined([*Indices(self.runs[-1:]).ranges(), range(index, index + 1)]).runs)
 
     def cut(self, index: int) -> tuple[Indices, Indices]:
@@ -156,7 +156,7 @@ def _append(runs: list[tuple[int, int, int]], index: int) -> None:
 
 
 def _joined(ascending: Iterable[range]) -> Indices:
-    """What `Indices.of` makes of the members of these ranges, without going through them all."""
+    """Return `Indices.of` of these ranges' members, without iterating over them all."""
     runs: list[tuple[int, int, int]] = []
     for run in ascending:
         for index in run[:3]:  # after three members, the last run has this range's step

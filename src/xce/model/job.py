@@ -1,4 +1,4 @@
-"""A job's record: the unit that the controller changes and the journal stores.
+"""The job record, which the controller changes and the journal stores.
 
 These structures are stored by field name: add fields with defaults, and never rename one.
 """
@@ -14,6 +14,8 @@ from xce.model.sweep import Chunk, SweepProgress
 
 
 class State(StrEnum):
+    """A job's state, as bjobs shows it."""
+
     PEND = "PEND"
     PSUSP = "PSUSP"  # held before it started
     RUN = "RUN"
@@ -29,7 +31,7 @@ FINISHED = frozenset({State.DONE, State.EXIT})
 
 
 class Term(StrEnum):
-    """Why XCE ended a job."""
+    """LSF's termination reason: why XCE ended a job."""
 
     OWNER = "TERM_OWNER"
     ADMIN = "TERM_ADMIN"
@@ -49,7 +51,7 @@ class Term(StrEnum):
 
     @property
     def meaning(self) -> str:
-        """In LSF's words, which scripts look for in listings and job reports."""
+        """LSF's description, which scripts search for in listings and job reports."""
         return _MEANINGS[self]
 
 
@@ -73,11 +75,11 @@ _MEANINGS = {
 
 
 class Stored(Struct, omit_defaults=True, frozen=True, gc=False):
-    pass
+    """The base class of the immutable parts of a job record."""
 
 
 class Hold(Stored, frozen=True):
-    """An amount that is reserved. If it changes with time, `phases` has (amount, seconds or None, decay)."""
+    """A reserved amount of one resource. If it changes over time, `phases` has (amount, seconds or None, decay)."""
 
     resource: str
     amount: int
@@ -85,7 +87,7 @@ class Hold(Stored, frozen=True):
 
 
 class Bucket(Stored, frozen=True):
-    """Some of a job's tasks on one host, and what they hold there. Each term of a compound has its own buckets."""
+    """A job's tasks on one host, with their resources. Each term of a compound requirement has its own buckets."""
 
     host: str
     tasks: int
@@ -98,6 +100,8 @@ class Bucket(Stored, frozen=True):
 
 
 class Allocation(Stored, frozen=True):
+    """The hosts and resources that the scheduler gave a job."""
+
     buckets: tuple[Bucket, ...]  # the job's command runs on the first one's host
     shared: tuple[Hold, ...] = ()
     requirement: str = ""  # the branch that was placed, merged with the queue's
@@ -115,14 +119,14 @@ class Allocation(Stored, frozen=True):
 
 
 class Choice(Stored, frozen=True):
-    """Why the first host won: the terms of its score, or the `order` keys that ranked it."""
+    """Why the first host was chosen: the terms of its score, or the `order[]` keys that ranked it."""
 
     ranked_by: str
     values: tuple[float, ...]
 
 
 class Run(Stored, frozen=True):
-    """One start of a job."""
+    """One execution attempt of a job: its start time and allocation."""
 
     started: float
     allocation: Allocation
@@ -130,10 +134,12 @@ class Run(Stored, frozen=True):
     requeue_exit_values: str = ""  # the job's or else its queue's, for LSB_EXIT_REQUEUE
     forced_by: str = ""  # the administrator who started it with brun
     ignores_run_windows: bool = False  # brun -f
-    signalled_until: float = 0.0  # it has had the signal of -s for the closed run window that lasts until then
+    signalled_until: float = 0.0  # the -s signal was sent for the closed run window that ends at this time
 
 
 class Usage(Stored, frozen=True):
+    """A job's measured resource usage. Sizes are in bytes."""
+
     cpu_time: float = 0.0
     mem: int = 0
     peak_mem: int = 0
@@ -163,15 +169,19 @@ class Usage(Stored, frozen=True):
 
 
 class Outcome(Stored, frozen=True):
+    """How a job's attempt ended."""
+
     ended: float
     exit_code: int | None = None  # 128 + n after signal n; None if the command never ran
     signal: int | None = None
     term: Term | None = None
     detail: str = ""  # a sentence on the cause: the limit and the peak, the file that could not be opened
-    host_fault: bool = False  # it could not start, and nothing that its owner gave was the cause
+    host_fault: bool = False  # it failed to start because of the host, not because of the submission
 
 
 class EventKind(StrEnum):
+    """The kinds of event in a job's history."""
+
     HELD = "held"
     RELEASED = "released"
     STOPPED = "stopped"
@@ -188,17 +198,17 @@ class EventKind(StrEnum):
 
 
 class Event(Stored, frozen=True):
-    """Something that happened to a job between its submission and its end."""
+    """One entry in a job's history, as `bhist -l` shows it."""
 
     time: float
     what: EventKind
     state: State  # after it
-    by: str = ""  # a user, or the job that displaced this one
+    by: str = ""  # a user, or the job that preempted this one
     detail: str = ""
 
 
 class Ending(Stored, frozen=True):
-    """A request to end a started job, kept until its processes are gone."""
+    """A pending request to terminate a started job, kept until its processes have exited."""
 
     term: Term
     then: State  # EXIT, DONE (`bkill -d`), or PEND or PSUSP to requeue
@@ -216,7 +226,7 @@ class Message(Stored, frozen=True):
 
 
 class Job(Struct, omit_defaults=True, gc=False):
-    """A plain job, one element of an array, or many elements that so far share one history.
+    """A job record: a plain job, one array element, or several elements that still share one history.
 
     A record that has started always stands for one element.
     """
@@ -226,10 +236,10 @@ class Job(Struct, omit_defaults=True, gc=False):
     submitted: float
     indices: Indices | None = None
     state: State = State.PEND
-    rank: int = 0  # the place in the queue that btop or bbot gave it; 0: the one that its id gives
+    rank: int = 0  # queue position from btop or bbot; 0: ordered by id
     condition: Condition | None = None  # the dependency with names turned into ids, until it is met
     attempt: int = 0  # starts so far
-    retries: int = 0  # of those, the ones that XCE granted by itself after a failure
+    retries: int = 0  # of those, the automatic retries after a failure
     run: Run | None = None
     usage: Usage | None = None
     paused: float = 0.0  # seconds of this run spent suspended, up to the last resumption
@@ -251,7 +261,7 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def key(self) -> tuple[int, int]:
-        """Unique among records. It uses the last index, which stays put while elements start from the first."""
+        """The record's unique key. It uses the last index, which does not change as the first elements start."""
         return (self.id, 0 if self.indices is None else self.indices.runs[-1][1])
 
     @property
@@ -272,7 +282,7 @@ class Job(Struct, omit_defaults=True, gc=False):
 
     @property
     def preempted(self) -> bool:
-        """Whether the scheduler has taken its slots. It stays so if its owner stops it meanwhile."""
+        """Whether the scheduler has suspended it and taken its slots. A later bstop does not change that."""
         if self.state is not State.USUSP:
             return self.state is State.SSUSP
         return next((e.state for e in reversed(self.events) if e.state is not State.USUSP), None) is State.SSUSP

@@ -1,4 +1,4 @@
-"""The % patterns in the paths that a job names."""
+"""Expands %J, %I and the other patterns in a job's file and directory names."""
 
 import os
 import re

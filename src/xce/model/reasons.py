@@ -1,4 +1,4 @@
-"""Why a job waits."""
+"""Pending reasons: why a job has not started."""
 
 from enum import StrEnum
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Code(StrEnum):
+    """The kinds of pending reason."""
+
     # The job itself
     NEW = "new"  # it fits, and the next session starts it
     HELD = "held"
@@ -27,7 +29,7 @@ class Code(StrEnum):
     SHARED = "shared"
     ORDER = "order"  # an earlier job goes first
     RESERVED = "reserved"
-    PREEMPTING = "preempting"  # jobs that it displaced are still ending
+    PREEMPTING = "preempting"  # the jobs that it preempted are still ending
     # One host
     HOST_NOT_ASKED = "host_not_asked"
     HOST_NOT_IN_QUEUE = "host_not_in_queue"
@@ -37,7 +39,7 @@ class Code(StrEnum):
     HOST_UNAVAILABLE = "host_unavailable"
     HOST_QUARANTINED = "host_quarantined"
     HOST_BUSY = "host_busy"  # its owner needs it
-    HOST_NOT_ELIGIBLE = "host_not_eligible"  # for a sweep's leases
+    HOST_NOT_ELIGIBLE = "host_not_eligible"  # for a sweep's chunks
     SELECT = "select"
     ACCEPT_INTERVAL = "accept_interval"
     EXCLUSIVE = "exclusive"
@@ -61,6 +63,8 @@ class Code(StrEnum):
 
 
 class Reason(Struct, frozen=True):
+    """One pending reason, with the figures behind it."""
+
     code: Code
     text: str  # lower case, no full stop: "needs 64 GB of mem; the most free is 41 GB, on n017"
     hosts: int = 0  # how many hosts it rules out; 0 where it is not about single hosts
@@ -68,12 +72,12 @@ class Reason(Struct, frozen=True):
     where: str = ""  # "branch 2, term 1" in a requirement of several parts
 
 
-# Hosts that fail these were never in the running, so they are seldom what the asker wants to hear about.
+# Hosts with these reasons were never candidates, so other reasons are more useful to the user.
 RULED_OUT = frozenset({Code.HOST_NOT_ASKED, Code.HOST_NOT_IN_QUEUE, Code.SELECT})
 
 
 def on_idle(reason: Reason) -> str:
-    """A reason found on the idle cluster, where what is free is all there is."""
+    """Reword a reason for an idle cluster, where the free amount is the total."""
     text = reason.text.replace("the most free is", "the most is").replace("none is free", "no host has any")
     if reason.code is Code.SHARED:
         return f"{text.partition(';')[0]}; the cluster has {text.rpartition(' of ')[2].removesuffix(' free')}"
@@ -81,7 +85,7 @@ def on_idle(reason: Reason) -> str:
 
 
 def never_notice(reasons: list[Reason]) -> str:
-    """One line on why the idle cluster refuses a job."""
+    """Say in one line why a job cannot run even on an idle cluster."""
     own = [reason for reason in reasons if reason.where == reasons[0].where]
     chief = next((reason for reason in own if reason.code not in RULED_OUT), own[0])
     text = on_idle(chief)

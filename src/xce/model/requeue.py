@@ -1,4 +1,4 @@
-"""The rules for running a failed job again that the controller and the worker share: -Q's list and -E's tries."""
+"""Requeue rules that the controller and the worker share: -Q's exit codes and -E's retries."""
 
 import re
 from functools import lru_cache
@@ -16,6 +16,8 @@ _CODE = re.compile(r"~?[0-9]{1,3}")
 
 
 class RequeueCodes(NamedTuple):
+    """A parsed list of requeue exit values."""
+
     codes: frozenset[int]
     excluding: frozenset[int]  # those of `codes` after which the job must run on another host
 
@@ -27,28 +29,28 @@ def parse_requeue_codes(text: str) -> RequeueCodes:
         raise XceError(f"A list of exit codes may have {MAX_LIST_LENGTH:,} characters")
     if not text.strip():
         raise XceError("Expected exit codes, such as 'all ~1 EXCLUDE(9)'")
-    plain, spared = _read_codes(_EXCLUDE.sub(" ", text))
+    plain, negated = _read_codes(_EXCLUDE.sub(" ", text))
     excluding, not_excluding = _read_codes(" ".join(_EXCLUDE.findall(text)))
-    excluding -= not_excluding | spared
-    return RequeueCodes(frozenset((plain - spared) | excluding), frozenset(excluding))
+    excluding -= not_excluding | negated
+    return RequeueCodes(frozenset((plain - negated) | excluding), frozenset(excluding))
 
 
 def _read_codes(text: str) -> tuple[set[int], set[int]]:
     """The codes that are listed, and those that `~` takes out."""
     listed: set[int] = set()
-    spared: set[int] = set()
+    negated: set[int] = set()
     for word in text.split():
         if word.lower() == "all":
             listed.update(range(1, 256))
         elif _CODE.fullmatch(word) and (code := int(word.removeprefix("~"))) <= 255:
-            (spared if word.startswith("~") else listed).add(code)
+            (negated if word.startswith("~") else listed).add(code)
         else:
             raise XceError(f"{word[:40]}: Bad requeue exit value; expected 0 to 255, all, ~CODE or EXCLUDE(CODES)")
-    return listed, spared
+    return listed, negated
 
 
 def has_pre_exec_tries_left(job: Job) -> bool:
-    """Whether another try may follow this one. An interactive job has only one, which takes its client's input."""
+    """Whether the pre-execution command may be retried. An interactive job gets one try, which consumes its input."""
     return job.pre_exec_failures + 1 < MAX_PRE_EXEC_TRIES and not job.spec.program.interactive
 
 

@@ -1,4 +1,4 @@
-"""Ways to name jobs."""
+"""Job references and filters."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ELEMENTS = re.compile(r"\[([0-9]{1,9})(?:-([0-9]{1,9}))?\]\Z")
 
 
 class JobRef(Struct, frozen=True):
-    """A job or a whole array, or some of an array's elements."""
+    """A reference to a job, a whole array, or some of an array's elements."""
 
     id: int
     indices: Indices | None = None
@@ -35,7 +35,7 @@ class JobRef(Struct, frozen=True):
 
 
 class Selection(Struct, frozen=True):
-    """The jobs that pass every filter that is given."""
+    """A filter for the b* commands. A job must match every field that is set."""
 
     users: frozenset[str] | None = None
     states: frozenset[State] | None = None
@@ -64,7 +64,7 @@ class Selection(Struct, frozen=True):
 
 
 class Search(Struct, frozen=True):
-    """The filters of a listing that is read a page at a time."""
+    """A filter for the paged job listings of the API and the dashboard."""
 
     id: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
     user: str | None = None
@@ -94,7 +94,7 @@ class Search(Struct, frozen=True):
 
 
 def job_name(job: Job) -> str:
-    """The name without indices. A job that was given none goes by its command."""
+    """Return the job's name without array indices, or its command if it has no name."""
     return job.spec.name or ("" if job.spec.array else job.spec.program.command.decode(errors="backslashreplace"))
 
 

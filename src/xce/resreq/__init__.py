@@ -1,4 +1,7 @@
-"""The requirement language: `select[..] rusage[..] span[..]` and the rest."""
+"""LSF's resource requirement language, as in `bsub -R 'select[..] rusage[..] span[..]'`.
+
+A *primary* is LSF's simple requirement. A *compound* is `2*{A} + {B}`, and an *alternative* is `{A} || {B}`.
+"""
 
 from xce.resreq.bare_sizes import with_size_unit
 from xce.resreq.demand import amount_at, branches, terms, unhonoured

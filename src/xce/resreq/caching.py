@@ -1,4 +1,4 @@
-"""Parses requirement strings for one cluster, and only once where they differ just in the memory that they reserve."""
+"""A caching parser for requirement strings."""
 
 import re
 from contextlib import suppress
@@ -13,13 +13,15 @@ from xce.resreq.parsing.parser import parse
 from xce.resreq.tree import Phase, Primary, Requirement, Usage
 from xce.resreq.units import read_quantity
 
-# A text without quotes, braces or options, cut at a whole amount of memory that cannot be too large.
+# Splits a string without quotes, braces or `||` around its memory amount, if that is a small integer.
 _MEMORY = re.compile(
     r"""([^'"{]*?rusage\[(?:[^\]'"(|]*?[,:] ?)?mem=)([0-9]{1,6}(?:[MG]B?)?)((?:[,:/][^\]'"|]*)?\][^'"{]*)"""
 )
 
 
 class CachingParser:
+    """Parses one cluster's requirements. Strings that differ only in reserved memory share one parse."""
+
     def __init__(self, known: Known | None) -> None:
         self._parse = lru_cache(maxsize=1024)(partial(parse, known=known))
 

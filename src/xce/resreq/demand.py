@@ -1,4 +1,4 @@
-"""What a requirement asks for: of which tasks, at what time, and in vain."""
+"""Derives a requirement's branches, task counts, reservations over time and ignored settings."""
 
 from collections.abc import Iterable
 from itertools import chain, pairwise
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from xce.resreq.errors import ResreqError
 from xce.resreq.tree import Alternative, Branch, Compound, Primary, Requirement, Span
 
-_INSTEAD = {
+_WHY_IGNORED = {
     "mps": "XCE starts no MPS server, and gives each GPU to one job",
     "mig": "XCE hands out whole GPUs and does not partition them",
     "gvendor": "GPUs are told apart by gmodel, not by vendor",
@@ -32,28 +32,30 @@ def primaries(requirement: Requirement) -> list[Primary]:
 
 
 def terms(
-    requirement: Primary | Compound, asked: tuple[int, int] | None, hosts: int | None = None
+    requirement: Primary | Compound, tasks_range: tuple[int, int] | None, hosts: int | None = None
 ) -> list[tuple[Primary, int, int]]:
-    """Each primary with its least and most tasks, given the range in -n and the count in -nnodes, if given."""
+    """Return each simple requirement with its minimum and maximum tasks, given -n and -nnodes."""
     if isinstance(requirement, Primary):
         if hosts:
             span = requirement.span
             tile = span.size if span and span.kind == "ptile" else None
-            asked = asked or (hosts * (tile or 1),) * 2
+            tasks_range = tasks_range or (hosts * (tile or 1),) * 2
             requirement = requirement if tile else replace(requirement, span=Span("hosts", hosts))
-        return [_in_blocks(requirement, *(asked or (1, 1)))]
+        return [_in_blocks(requirement, *(tasks_range or (1, 1)))]
     counted = [_in_blocks(term.primary, term.count, term.count) for term in requirement.terms if term.count]
     total = sum(least for _, least, _ in counted)
     last = requirement.terms[-1]
     if last.count is not None:
-        if asked and not asked[0] <= total <= asked[1]:
-            raise _mismatch(f"The terms add up to {total} tasks, but -n asks for {_range_text(*asked)}.")
+        if tasks_range and not tasks_range[0] <= total <= tasks_range[1]:
+            raise _mismatch(f"The terms add up to {total} tasks, but -n asks for {_range_text(*tasks_range)}.")
         return counted
-    if asked is None:
+    if tasks_range is None:
         raise _mismatch("The last term has no count, so -n must give the number of tasks.")
-    if asked[1] <= total:
-        raise _mismatch(f"The counted terms take {total} tasks, so -n {_range_text(*asked)} leaves none for the last.")
-    return [*counted, _in_blocks(last.primary, max(1, asked[0] - total), asked[1] - total)]
+    if tasks_range[1] <= total:
+        raise _mismatch(
+            f"The counted terms take {total} tasks, so -n {_range_text(*tasks_range)} leaves none for the last."
+        )
+    return [*counted, _in_blocks(last.primary, max(1, tasks_range[0] - total), tasks_range[1] - total)]
 
 
 def _in_blocks(primary: Primary, least: int, most: int) -> tuple[Primary, int, int]:
@@ -75,7 +77,7 @@ def _range_text(least: int, most: int) -> str:
 
 
 def amount_at(phases: Iterable[tuple[int, int | None, bool]], elapsed: float) -> int:
-    """What is still held `elapsed` seconds into a run, given each phase's amount, duration and decay."""
+    """Return the amount reserved `elapsed` seconds into a run, given each phase's amount, duration and decay."""
     elapsed = max(elapsed, 0)
     for (amount, duration, decay), (following, _, _) in pairwise(chain(phases, [(0, None, False)])):
         if duration is None:
@@ -89,4 +91,4 @@ def amount_at(phases: Iterable[tuple[int, int | None, bool]], elapsed: float) ->
 def unhonoured(requirement: Requirement) -> list[str]:
     """A sentence for each setting that was read but has no effect."""
     settings = dict.fromkeys(text for primary in primaries(requirement) for _, text in primary.unhonoured)
-    return [f"{text} has no effect: {_INSTEAD[text.partition('=')[0]]}." for text in settings]
+    return [f"{text} has no effect: {_WHY_IGNORED[text.partition('=')[0]]}." for text in settings]

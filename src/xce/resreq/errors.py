@@ -1,14 +1,14 @@
-"""Errors that point at the fault in what the user wrote."""
+"""Requirement errors, and helpers that point at the position of an error in the user's text."""
 
 from collections.abc import Iterable
 
 from xce.util.text import nearest
 
-_REACH = 60  # characters shown on each side of a fault
+_REACH = 60  # characters shown on each side of an error
 
 
 class ResreqError(Exception):
-    """A requirement that cannot be read or met. The first line of `str()` stands alone; a caret may follow."""
+    """An invalid requirement. The first line of `str()` is a whole message; the text and a caret may follow."""
 
     def __init__(self, message: str, text: str = "", position: int | None = None) -> None:
         super().__init__(message, text, position)
@@ -21,7 +21,7 @@ class ResreqError(Exception):
 
 
 class ParseError(Exception):
-    """Raised by a reader that sees only its own tokens; whoever holds the whole text reports it."""
+    """An error at a token. The caller that has the whole text turns it into an error for the user."""
 
     def __init__(self, at: object, message: str) -> None:
         super().__init__(message)

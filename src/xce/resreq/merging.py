@@ -1,4 +1,4 @@
-"""One requirement from a job's -R options, its -gpu string and its queue's requirement."""
+"""Merges a job's -R options, its -gpu string and its queue's requirement into the effective requirement."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -19,23 +19,23 @@ _SINGLE_SECTIONS = ("span", "cu", "affinity")
 
 
 def effective(job: Sequence[str], gpu: str | None = None, queue: str = "", known: Known | None = None) -> Requirement:
-    """What the job asks for in the end. The job's own words win over -gpu, and both over the queue."""
+    """Return the job's effective requirement. -R takes precedence over -gpu, and both over the queue."""
     return merged(job, gpu, queue, partial(parse, known=known))
 
 
 def merged(job: Sequence[str], gpu: str | None, queue: str, read: Callable[[str], Requirement]) -> Requirement:
     """As `effective`, with the caller's parser."""
     texts = [text for text in job if text.strip()]
-    requirement, defaults = _of_job(texts, read), read(queue)
+    requirement, defaults = _job_requirement(texts, read), read(queue)
     if not isinstance(defaults, Primary):
-        # A queue's compound or alternative is a whole default: there is no telling which part a job's -R would amend.
+        # A queue's compound or alternative requirement cannot be merged, so a job's -R replaces it.
         requirement, defaults = requirement if texts else defaults, Primary()
     if gpu is not None:
         requirement = _with_defaults(requirement, parse_gpu(gpu))
     return _with_defaults(requirement, defaults)
 
 
-def _of_job(texts: list[str], read: Callable[[str], Requirement]) -> Requirement:
+def _job_requirement(texts: list[str], read: Callable[[str], Requirement]) -> Requirement:
     if len(texts) == 1:
         return read(texts[0])
     if len(texts) > MAX_STRINGS or sum(map(len, texts)) > MAX_LENGTH:
@@ -53,7 +53,7 @@ def _of_job(texts: list[str], read: Callable[[str], Requirement]) -> Requirement
                 message = f'Error near "{name}" : duplicate section. An earlier -R has a different one.'
                 raise ResreqError(message, text, text.lower().rfind(name))
         primaries.append(primary)
-    together = reduce(_beside, (replace(primary, select=None) for primary in primaries), Primary())
+    together = reduce(_merge_job_strings, (replace(primary, select=None) for primary in primaries), Primary())
     return replace(together, select=conjunction(primary.select for primary in primaries))
 
 
@@ -65,26 +65,26 @@ def _with_defaults(requirement: Requirement, defaults: Primary) -> Requirement:
             tuple(replace(b, requirement=_with_defaults(b.requirement, defaults)) for b in requirement.branches)
         )
     if isinstance(requirement, Compound):
-        # Terms exist to land on different kinds of host, so the queue's `same` does not bind them.
+        # Terms usually run on different kinds of host, so the queue's `same[]` does not apply.
         defaults = replace(defaults, same=())
         terms = tuple(replace(term, primary=_with_defaults(term.primary, defaults)) for term in requirement.terms)
         return replace(requirement, terms=terms)
     return _merge(requirement, defaults, requirement.order or defaults.order, _inherit)
 
 
-def _beside(first: Primary, second: Primary) -> Primary:
+def _merge_job_strings(first: Primary, second: Primary) -> Primary:
     named = {key.name for key in first.order}
     return _merge(first, second, first.order + tuple(k for k in second.order if k.name not in named), _larger)
 
 
 def _merge(
-    first: Primary, second: Primary, order: tuple[OrderKey, ...], settle: Callable[[Usage, Usage], Usage]
+    first: Primary, second: Primary, order: tuple[OrderKey, ...], combine: Callable[[Usage, Usage], Usage]
 ) -> Primary:
     notes = {(section, text.partition("=")[0]): text for section, text in second.unhonoured + first.unhonoured}
     return Primary(
         select=conjunction((first.select, second.select)),
         order=order,
-        rusage=_merge_options(first, second, settle),
+        rusage=_merge_options(first, second, combine),
         span=first.span or second.span,
         same=tuple(dict.fromkeys(first.same + second.same)),
         cu=first.cu or second.cu,
@@ -94,9 +94,9 @@ def _merge(
 
 
 def _merge_options(
-    first: Primary, second: Primary, settle: Callable[[Usage, Usage], Usage]
+    first: Primary, second: Primary, combine: Callable[[Usage, Usage], Usage]
 ) -> tuple[tuple[Usage, ...], ...]:
-    """Every option of one with every option of the other, in the first's order of preference."""
+    """Combine each `||` option of one rusage with each of the other, in the first's order of preference."""
     if not (first.rusage and second.rusage):
         return first.rusage or second.rusage
     if len(first.rusage) * len(second.rusage) > MAX_OPTIONS:
@@ -106,7 +106,7 @@ def _merge_options(
         for theirs in second.rusage:
             usages = {usage.resource: usage for usage in ours}
             for usage in theirs:
-                usages[usage.resource] = settle(usages[usage.resource], usage) if usage.resource in usages else usage
+                usages[usage.resource] = combine(usages[usage.resource], usage) if usage.resource in usages else usage
             options.append(tuple(usages.values()))
     return tuple(dict.fromkeys(options))
 

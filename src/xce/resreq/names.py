@@ -1,4 +1,4 @@
-"""The resources that every cluster has, and the units that amounts are counted in."""
+"""The built-in resources, and the integer units of resource amounts."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -9,6 +9,8 @@ GPUS = "ngpus_physical"
 
 
 class Kind(Enum):
+    """The type of a resource."""
+
     BOOLEAN = "boolean"
     STRING = "string"
     STATIC = "static number"
@@ -40,5 +42,8 @@ COUNTS = frozenset({"slots", "jobs", GPUS})
 
 
 def scale(resource: str) -> int:
-    """The integer units in a written 1: sizes are held in bytes, counts as they are, the rest in thousandths."""
+    """Return the internal units in one written unit.
+
+    Sizes are held in bytes, counts as they are, and the rest in thousandths.
+    """
     return MB if resource in SIZES else 1 if resource in COUNTS else FIXED_POINT

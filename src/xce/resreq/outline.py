@@ -1,8 +1,6 @@
-"""A requirement as it is shown to its author: each part with its tasks, and what they reserve.
+"""Describes a requirement for `xce resreq` and `xce check`: each part, its tasks and what they reserve.
 
-These structures are the JSON of `xce resreq`. Amounts are as they are written, so sizes are MB; times are seconds.
-
-An outline as an indented tree.
+The structs are those commands' JSON, and `outline_lines` prints them as a tree. Sizes are MB, and times are seconds.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -22,19 +20,23 @@ Range = tuple[int, int]  # least and most
 
 
 class Accounting(NamedTuple):
-    """How a cluster counts a resource."""
+    """Whether a resource is shared by the cluster, and its default reservation scope."""
 
     shared: bool = False
     default_scope: Scope = "host"
 
 
 class PhaseOutline(Struct):
+    """One phase of a reservation."""
+
     amount: float
     duration: int | None
     decay: bool
 
 
 class UsageOutline(Struct, omit_defaults=True):
+    """One reserved resource, with its amounts per host and in total."""
+
     resource: str
     scope: Scope
     phases: list[PhaseOutline]
@@ -45,6 +47,8 @@ class UsageOutline(Struct, omit_defaults=True):
 
 
 class PrimaryOutline(Struct, tag="primary", tag_field="kind"):
+    """A simple requirement, with the ranges of tasks and hosts that it can take."""
+
     tasks: Range | None  # None: only -n can tell
     hosts: Range | None
     tasks_per_host: Range | None
@@ -53,17 +57,23 @@ class PrimaryOutline(Struct, tag="primary", tag_field="kind"):
 
 
 class CompoundOutline(Struct, tag="compound", tag_field="kind"):
+    """A compound requirement and its terms."""
+
     tasks: Range | None
     same: tuple[str, ...]
     terms: list[PrimaryOutline]
 
 
 class BranchOutline(Struct):
+    """One branch of an alternative requirement."""
+
     delay: int  # since the job became eligible
     requirement: PrimaryOutline | CompoundOutline
 
 
 class AlternativeOutline(Struct, tag="alternative", tag_field="kind"):
+    """An alternative requirement and its branches."""
+
     branches: list[BranchOutline]
 
 
@@ -71,15 +81,17 @@ Outline = PrimaryOutline | CompoundOutline | AlternativeOutline
 
 
 class Outliner:
+    """Builds the outline of a requirement."""
+
     def __init__(self, accounting: Callable[[str], Accounting] = lambda _: Accounting()) -> None:
         self._accounting = accounting
 
     def written(self, requirement: Requirement) -> Outline:
-        """With no tasks but those that a compound counts."""
+        """Outline the requirement alone. Only a compound's counts give numbers of tasks."""
         return self._outline(requirement, _written_terms)
 
     def for_job(self, requirement: Requirement, tasks: Range | None, hosts: int | None = None) -> Outline:
-        """With the job's -n and -nnodes, or None where it has none. Raises ResreqError if they do not suit it."""
+        """Outline it for a job's -n and -nnodes, which may be None. Raises ResreqError if they conflict with it."""
         return self._outline(requirement, lambda part: [(p, (a, b)) for p, a, b in terms(part, tasks, hosts)])
 
     def _outline(
@@ -119,7 +131,7 @@ class Outliner:
         per_host = total = None
         if part.tasks and part.hosts and part.tasks_per_host:
             total = between({"task": part.tasks, "host": part.hosts, "job": (1, 1)}[scope])
-            # Only the first host bears what is charged to the job.
+            # An amount per job is reserved on the first host only.
             on_one = {"task": part.tasks_per_host, "host": (1, 1), "job": (int(part.hosts[1] == 1), 1)}[scope]
             per_host = None if accounting.shared else between(on_one)
         phases = [PhaseOutline(written(phase.amount), phase.duration, phase.decay) for phase in usage.phases]

@@ -1,4 +1,4 @@
-"""From tree to text, in one spelling that reads back to the same tree."""
+"""Prints a requirement in canonical form, which parses back to the same tree."""
 
 import re
 from collections.abc import Iterable
@@ -47,14 +47,14 @@ def canonical(requirement: Requirement) -> str:
 
 def section_texts(primary: Primary) -> dict[str, str]:
     """The body of each section that the primary has."""
-    idle: dict[str, list[str]] = {"rusage": [], "span": []}
+    ignored: dict[str, list[str]] = {"rusage": [], "span": []}
     for section, text in primary.unhonoured:
-        idle[section].append(text)
+        ignored[section].append(text)
     bodies = {
         "select": "" if primary.select is None else expression_text(primary.select),
         "order": ":".join(["-" * key.reverse + key.name for key in primary.order]),
-        "rusage": _rusage(primary.rusage, idle["rusage"]),
-        "span": _joined([primary.span and _span(primary.span), *idle["span"]]),
+        "rusage": _rusage(primary.rusage, ignored["rusage"]),
+        "span": _joined([primary.span and _span(primary.span), *ignored["span"]]),
         "same": ":".join(primary.same),
         "cu": _compute_unit(primary.cu) if primary.cu else "",
         "affinity": _affinity(primary.affinity) if primary.affinity else "",

@@ -1,4 +1,4 @@
-"""A requirement as a tree of immutable, hashable values."""
+"""The syntax tree of a requirement. Nodes are immutable and hashable."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Operator = Literal["||", "&&", "==", "!=", ">", "<", ">=", "<=", "+", "-", "*", 
 
 
 class Node(Struct, frozen=True, cache_hash=True):
-    pass
+    """The base class of all nodes."""
 
 
 class Number(Node, frozen=True):
@@ -22,6 +22,8 @@ class Number(Node, frozen=True):
 
 
 class Text(Node, frozen=True):
+    """A string constant."""
+
     value: str
 
 
@@ -32,16 +34,20 @@ class Name(Node, frozen=True):
 
 
 class Defined(Node, frozen=True):
+    """The test `defined(name)`."""
+
     name: str
 
 
 class Unary(Node, frozen=True):
+    """A logical or arithmetic negation."""
+
     operator: Literal["!", "-"]
     operand: Expression
 
 
 class Operation(Node, frozen=True):
-    """Two or more operands, combined from the left. Text appears only as the second of two, after a Name."""
+    """A left-associative operator with two or more operands. Text appears only as the second of two, after a Name."""
 
     operator: Operator
     operands: tuple[Expression, ...]
@@ -51,12 +57,14 @@ Expression = Number | Text | Name | Defined | Unary | Operation
 
 
 class OrderKey(Node, frozen=True):
+    """One sort key of `order[]`."""
+
     name: str
     reverse: bool = False
 
 
 class Phase(Node, frozen=True):
-    """A stretch of a job's run. With decay, the amount slides to the next phase's, or to zero after the last."""
+    """One phase of a reservation. With decay, the amount falls linearly to the next phase's, or to zero."""
 
     amount: int  # in the resource's own units: see `names.scale`
     duration: int | None = None  # seconds; None lasts to the job's end
@@ -78,7 +86,7 @@ class Usage(Node, frozen=True):
 
 
 class Span(Node, frozen=True):
-    """How tasks lie on hosts. `any` is `hosts=-1`, which only cancels a queue's span."""
+    """The `span[]` section: how tasks are spread over hosts. `any` is `hosts=-1`, which only cancels a queue's span."""
 
     kind: Literal["any", "hosts", "ptile", "block", "stripe"]
     size: int | None = None  # None: `ptile='!'` (a whole host), or a stripe with no cap
@@ -86,6 +94,8 @@ class Span(Node, frozen=True):
 
 
 class ComputeUnit(Node, frozen=True):
+    """The `cu[]` section: placement within racks or other groups of hosts."""
+
     type: str | None = None  # a string resource; None: the cluster's default
     prefer: Literal["config", "maxavail", "minavail", "bestfit"] = "config"
     max_units: int | None = None
@@ -95,7 +105,7 @@ class ComputeUnit(Node, frozen=True):
 
 
 class Affinity(Node, frozen=True):
-    """What each task gets: `groups` times `count` units."""
+    """The `affinity[]` section. Each task is bound to `groups` times `count` processor units."""
 
     unit: Level = "core"
     count: int = 1
@@ -110,6 +120,8 @@ class Affinity(Node, frozen=True):
 
 
 class Primary(Node, frozen=True):
+    """A simple requirement: at most one of each section."""
+
     select: Expression | None = None
     order: tuple[OrderKey, ...] = ()
     rusage: tuple[tuple[Usage, ...], ...] = ()  # the `||` options, most preferred first
@@ -121,21 +133,29 @@ class Primary(Node, frozen=True):
 
 
 class Term(Node, frozen=True):
+    """One `count*{...}` term of a compound requirement."""
+
     count: int | None  # None: the tasks that the other terms leave
     primary: Primary
 
 
 class Compound(Node, frozen=True):
+    """A compound requirement, `2*{A} + {B}`, which gives groups of tasks different requirements."""
+
     terms: tuple[Term, ...]
     same: tuple[str, ...] = ()  # over all terms
 
 
 class Branch(Node, frozen=True):
+    """One choice in an alternative requirement."""
+
     requirement: Primary | Compound
-    delay: int = 0  # seconds after the previous branch came into play
+    delay: int = 0  # seconds after the previous branch became eligible
 
 
 class Alternative(Node, frozen=True):
+    """An alternative requirement, `{A} || {B}`. The first branch that fits is used."""
+
     branches: tuple[Branch, ...]
 
 

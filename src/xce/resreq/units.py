@@ -1,4 +1,4 @@
-"""Numbers, sizes and durations as they are written."""
+"""Parses and prints the numbers, sizes and durations in requirements."""
 
 import re
 from decimal import Decimal

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of scheduling."""
+"""General helpers: text, encodings, charts, files and retries. Nothing here knows about scheduling."""

@@ -1,4 +1,4 @@
-"""What several packages ask of the operating system."""
+"""Operating system helpers: user names and atomic, durable file writes."""
 
 import os
 import pwd
@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 
 def user_name(uid: int) -> str:
-    """Never remembered: a removed account's number may be given to somebody else."""
+    """Look up a uid's name. It is not cached, because a removed account's uid may be reused."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:  # common in containers
@@ -19,7 +19,7 @@ def user_name(uid: int) -> str:
 
 
 def sync(path: Path) -> None:
-    """A file, or the names in a folder."""
+    """Flush a file, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -29,9 +29,9 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def atomic_open(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
-    """The file appears whole and durable, or not at all, and is never open to more than `mode` allows."""
+    """Open a temporary file that replaces `path` atomically and durably. Its permissions never exceed `mode`."""
     try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".xce-")
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".xce-")
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
@@ -40,14 +40,14 @@ def atomic_open(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
             os.fchmod(descriptor, mode)
             file.flush()
             os.fsync(descriptor)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
     sync(path.parent)
 
 
 def write_atomic(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """An unchanged file is left alone, so a full disk stops no restart."""
+    """Replace a file atomically. An unchanged file is not rewritten, so a restart works on a full disk."""
     if path.exists() and stat.S_IMODE(path.stat().st_mode) == mode and path.read_bytes() == content:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
-"""Names, numbers, columns and users' own text, as people read them. LSF's own ways are in
-`xce.commands.lsf.output.text`.
+"""Formats names, durations, sizes, tables and users' text for display.
+
+The formats that LSF fixes are in `xce.commands.lsf.output.text`.
 """
 
 import re
@@ -12,7 +13,7 @@ _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:
-    """The one of `names` that `name` most likely stands for, if any is close."""
+    """Return the closest match for a mistyped `name`, or None if none is close."""
     from difflib import get_close_matches  # slow to import, and only a mistake needs it
 
     by_lower: dict[str, list[str]] = {}
@@ -25,16 +26,18 @@ def nearest(name: str, names: Iterable[str]) -> str | None:
 
 
 def suggestion(name: str, names: Iterable[str]) -> str:
-    """The end of a sentence that suggests the likeliest of `names`, or nothing."""
+    """Return "; did you mean X?" for the closest match, or an empty string."""
     match = nearest(name, names)
     return f"; did you mean {match}?" if match else ""
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun: `1 job`, `2,000 jobs`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def listed(items: Sequence[str]) -> str:
+    """Join items as `a, b and c`."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
@@ -63,7 +66,7 @@ def size(amount: float, decimals: int = 2) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = (), indent: str = "  ") -> Iterator[str]:
-    """Rows in aligned columns, of which those numbered in `right` are flush right. An empty column takes no room."""
+    """Align rows in columns. Those numbered in `right` are right-aligned, and empty ones are omitted."""
     widths, flush_right = [max(map(len, column)) for column in zip(*rows, strict=True)], set(right)
     for row in rows:
         cells = [
@@ -75,16 +78,17 @@ def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = (), indent: st
 
 
 def to_bytes(text: str) -> bytes:
+    """Encode text, restoring any non-UTF-8 bytes that `surrogateescape` preserved."""
     return text.encode(errors="surrogateescape")
 
 
 def to_label(text: str) -> str:
-    """Valid UTF-8, as everything that is stored as text must be."""
+    """Escape non-UTF-8 bytes, so that the text can be stored."""
     return to_bytes(text).decode(errors="backslashreplace")
 
 
 def one_line(text: str | bytes | None) -> str:
-    """A user's text in a form that can neither add a row to a listing nor steer a terminal."""
+    """Escape newlines and control characters, so that a user's text cannot add rows or control the terminal."""
     if not isinstance(text, str):
         text = (text or b"").decode(errors="backslashreplace")
     if text.isprintable():
@@ -98,5 +102,5 @@ def capitalised(text: str) -> str:
 
 
 def as_cell(cell: str) -> str:
-    """For CSV, in a form that no spreadsheet takes for a formula."""
+    """Quote a CSV cell that a spreadsheet would run as a formula."""
     return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell

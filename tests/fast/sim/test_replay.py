@@ -134,7 +134,7 @@ def test_a_user_s_text_stays_text(xce):
     report = Path("report.html").read_text()
     assert "&lt;b&gt;x&lt;/b&gt;" in report
     assert not re.search("<(script|b|i)>|src=|href=|url\\(", report)
-    assert report.count("<svg") == 4
+    assert report.count('role="img"') == 4
     assert "\x1b" not in text
 
 

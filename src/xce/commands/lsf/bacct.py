@@ -1,4 +1,4 @@
-"""bacct: what finished jobs used."""
+"""bacct: accounting statistics for finished jobs."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _BRIEF_HEADER = _BRIEF.format(
 
 
 @dataclass
-class _Tally:
+class _Statistic:
     total: float = 0.0
     most: float = 0.0
     least: float = float("inf")
@@ -47,24 +47,24 @@ def _bacct(context: CommandContext) -> Steps:
     states = frozenset(state for flag, state in (("-d", State.DONE), ("-e", State.EXIT)) if context.has(flag))
     selector = JobSelector(context, parse_refs(context.operands), states or FINISHED, earliest(context))
     jobs = in_periods(context, selector.records())
-    entry = _account if context.has("-l", "-UF") else _brief_row if context.has("-b") else None
+    entry = _long_entry if context.has("-l", "-UF") else _brief_row if context.has("-b") else None
     counts = dict.fromkeys(FINISHED, 0)
-    tallies: dict[str, _Tally] = defaultdict(_Tally)
+    statistics: dict[str, _Statistic] = defaultdict(_Statistic)
 
     def entries() -> Iterator[str]:
         for record in jobs:
             counts[record.state] += record.count
             measures = _measures(record, context.cluster.now)
             for name, value in measures.items():
-                tallies[name].add(value, record.count)
-            # An empty entry still counts towards a chunk, so that a long history does not hold up others.
+                statistics[name].add(value, record.count)
+            # An empty entry counts towards a chunk, so that a long history does not block other clients.
             yield from (entry(job, context, measures) for job in elements(record)) if entry else [""]
 
     if not (yield from stream(entries(), _filters(selector) + _BRIEF_HEADER * (entry is _brief_row))):
         yield Err("No matching job found\n")
-        # Toil asks here about a job that is UNKWN, and gives up its whole run on a failure.
+        # Toil calls bacct for a job that is UNKWN, and aborts its whole run on a non-zero exit code.
         return 0 if selector.refs and not selector.missing else FAILURE
-    yield Out(_summary(counts, tallies))
+    yield Out(_summary(counts, statistics))
     return 0
 
 
@@ -74,7 +74,7 @@ def _filters(selector: JobSelector) -> str:
     lines = [
         f"submitted by users {', '.join(sorted(chosen.users))}." if chosen.users else "submitted by all users.",
         f"accounted on projects {chosen.project}." if chosen.project else "accounted on all projects.",
-        " or ".join(words for state, words in endings.items() if state in (chosen.states or FINISHED)),
+        " or ".join(label for state, label in endings.items() if state in (chosen.states or FINISHED)),
         f"executed on hosts {', '.join(sorted(chosen.hosts))}." if chosen.hosts else "executed on all hosts.",
         f"submitted to queues {chosen.queue}." if chosen.queue else "submitted to all queues.",
         "accounted on all service classes.",
@@ -89,20 +89,20 @@ def _brief_row(job: Job, context: CommandContext, measures: dict[str, float]) ->
     return _BRIEF.format(spec.request.user, spec.request.queue, text.short_time(job.submitted), *times, *hosts, name)
 
 
-def _account(job: Job, context: CommandContext, measures: dict[str, float]) -> str:
-    detail = LongForm(job, context)
-    dispatched = detail.event(job.run.started, f"Dispatched to {detail.hosts()}") if job.run else ""
+def _long_entry(job: Job, context: CommandContext, measures: dict[str, float]) -> str:
+    form = LongForm(job, context)
+    dispatched = form.event(job.run.started, f"Dispatched to {form.hosts()}") if job.run else ""
     header = "     CPU_T     WAIT     TURNAROUND   STATUS     HOG_FACTOR    MEM    SWAP"
     times = [measures[name] for name in ("CPU time", "wait time", "turnaround time")]
     row = (*times, job.state.lower(), measures["hog factor"], job.usage and text.size(job.usage.peak_mem), None)
     figures = "".join(text.table(header, "{:>10.2f} {:>8.0f} {:>14.0f} {:>8} {:>14.4f} {:>6} {:>7}", [row]))
-    story = detail.heading() + detail.submitted() + dispatched + detail.completed()
-    return f"{story}\nAccounting information about this job:\n{figures}{RULE}"
+    history = form.heading() + form.submitted() + dispatched + form.completed()
+    return f"{history}\nAccounting information about this job:\n{figures}{RULE}"
 
 
-def _summary(counts: dict[State, int], tallies: dict[str, _Tally]) -> str:
+def _summary(counts: dict[State, int], statistics: dict[str, _Statistic]) -> str:
     done, exited = counts[State.DONE], counts[State.EXIT]
-    jobs, cpu = done + exited, tallies["CPU time"]
+    jobs, cpu = done + exited, statistics["CPU time"]
     lines = [
         "\nSUMMARY:      ( time unit: second )",
         f" Total number of done jobs: {done:>7}      Total number of exited jobs: {exited:>5}",
@@ -112,26 +112,26 @@ def _summary(counts: dict[State, int], tallies: dict[str, _Tally]) -> str:
     def pair(*cells: tuple[str, float]) -> str:
         return " " + "      ".join(f"{label}: {value:>{max(1, 32 - len(label))}.2f}" for label, value in cells)
 
-    for name, tally in tallies.items():
-        if tally is not cpu:
-            total = [] if name.endswith("factor") else [(f"Total {name}", tally.total)]
-            lines.append(pair(*total, (f"Average {name}", tally.total / jobs)))
-        lines.append(pair((f"Maximum {name}", tally.most), (f"Minimum {name}", tally.least)))
+    for name, statistic in statistics.items():
+        if statistic is not cpu:
+            total = [] if name.endswith("factor") else [(f"Total {name}", statistic.total)]
+            lines.append(pair(*total, (f"Average {name}", statistic.total / jobs)))
+        lines.append(pair((f"Maximum {name}", statistic.most), (f"Minimum {name}", statistic.least)))
     return "\n".join(lines) + "\n"
 
 
 BACCT = Command(
     "bacct",
     JOBS,
-    "Sum up what finished jobs used: yours by default.",
+    "Summarise the resource usage of finished jobs: yours by default.",
     _bacct,
     (
         Option("-d", "", "jobs that ended as DONE"),
         Option("-e", "", "jobs that ended as EXIT"),
-        Option("-w", "", "accepted: no name is cut"),
+        Option("-w", "", "accepted: names are never truncated"),
         Option("-b", "", "one row for each job"),
-        Option("-l", "", "all about each job"),
-        Option("-UF", "", "as -l, without cutting long lines"),
+        Option("-l", "", "full details of each job"),
+        Option("-UF", "", "as -l, without wrapping long lines"),
         *PERIOD_OPTIONS,
         *FILTERS,
     ),

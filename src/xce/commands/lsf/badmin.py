@@ -1,7 +1,4 @@
-"""The subcommands of badmin that monitoring tools poll: showstatus, perfmon and rc.
-
-badmin, lsadmin and bparams.
-"""
+"""badmin, lsadmin and bparams: administration, and the figures that monitoring tools poll."""
 
 import json
 from collections import Counter
@@ -25,7 +22,10 @@ _RULE = "-" * 78 + "\n"
 
 
 def showstatus(context: CommandContext, _: list[str]) -> Steps:
-    """IBM's exporter finds each figure by counting words, so every line has as many as LSF's. Peaks are not kept."""
+    """Print host, job and user counts.
+
+    IBM's exporter finds figures by word position, so each line has as many words as LSF's. Peaks are not recorded.
+    """
     cluster, config = context.cluster, context.cluster.config
     since = cluster.now - (config.clean_period or RECENT)
     daemon: Statistics | None = yield ReadStatistics(finished_since=since)
@@ -107,7 +107,7 @@ def perfmon(context: CommandContext, argv: list[str]) -> Steps:
 
 
 def resource_connector(context: CommandContext, argv: list[str]) -> Steps:
-    """XCE borrows no hosts from a cloud, so the list of providers is empty."""
+    """Print an empty list of providers: XCE has no resource connector for cloud hosts."""
     if argv != ["view"]:
         raise XceError("Expected: badmin rc view [-json]")
     yield Out('{"numProviders": 0, "providers": []}\n' if context.has("-json") else "No host provider is configured.\n")
@@ -209,7 +209,7 @@ _BADMIN: dict[str, Subcommand] = {
     "qinact": partial(_set_queues, reply="inactivated", active=False),
 }
 _VERBOSE = Option("-v", "", "accepted: an error is always shown in full")
-_UNASKED = Option("-f", "", "accepted: nothing asks for confirmation")
+_FORCE = Option("-f", "", "accepted: nothing asks for confirmation")
 
 ADMIN = (
     Command(
@@ -221,10 +221,10 @@ ADMIN = (
         "is for administrators.",
         _dispatcher(_BADMIN),
         (
-            _UNASKED,
+            _FORCE,
             _VERBOSE,
             Option("-json", "", "with view, print JSON"),
-            Option("-C", "COMMENT", "say why; bhosts -l, bqueues -l and xce why show it"),
+            Option("-C", "COMMENT", "the reason; bhosts -l, bqueues -l and xce why show it"),
         ),
     ),
     Command(
@@ -232,7 +232,7 @@ ADMIN = (
         "showconf | ckconfig | reconfig",
         "Show the settings of lsf.conf, or check or reload the configuration.",
         _dispatcher({"showconf": partial(_showconf, "LIM"), "ckconfig": _ckconfig, "reconfig": _reconfig}),
-        (_UNASKED, _VERBOSE),
+        (_FORCE, _VERBOSE),
     ),
     Command(
         "bparams",

@@ -1,4 +1,4 @@
-"""bhist: what happened to jobs."""
+"""bhist: the event history of jobs, and the time that they spent in each state."""
 
 from collections import defaultdict
 
@@ -17,7 +17,7 @@ _HEADER = (
     "Summary of time in seconds spent in various states:\n"
     "{} USER    JOB_NAME  PEND    PSUSP   RUN     USUSP   SSUSP   UNKWN   TOTAL\n"
 )
-_HAPPENINGS = {
+_EVENT_TEXTS = {
     EventKind.HELD: "Suspended while pending",
     EventKind.RELEASED: "Released to the queue",
     EventKind.STOPPED: "Suspended",
@@ -34,8 +34,8 @@ _HAPPENINGS = {
 }
 
 
-def _around_start(job: Job) -> tuple[tuple[Event, ...], tuple[Event, ...]]:
-    """The events before the latest start and those after it. Times cannot tell, as several may share an instant."""
+def _split_at_start(job: Job) -> tuple[tuple[Event, ...], tuple[Event, ...]]:
+    """Split a job's events at its latest start. It goes by state, because several events may share a timestamp."""
     if job.run is None:
         return job.events, ()
     before = max((place + 1 for place, event in enumerate(job.events) if event.state in WAITING), default=0)
@@ -43,8 +43,8 @@ def _around_start(job: Job) -> tuple[tuple[Event, ...], tuple[Event, ...]]:
 
 
 def _seconds_by_state(job: Job, now: float) -> list[int]:
-    """As bhist's columns have them, with UNKWN and the total."""
-    before, after = _around_start(job)
+    """Return the seconds in each of bhist's state columns, followed by UNKWN and the total."""
+    before, after = _split_at_start(job)
     changes = [(event.time, event.state) for event in before]
     if job.run:
         changes += [(job.run.started, State.RUN), *((event.time, event.state) for event in after)]
@@ -72,7 +72,7 @@ def _bhist(context: CommandContext) -> Steps:
     )
     jobs = (job for record in in_periods(context, selector.records()) for job in elements(record))
     if context.has("-l", "-b", "-UF"):
-        listed = yield from stream(ruled(_story(job, context) for job in jobs), size=JOBS_IN_CHUNK)
+        listed = yield from stream(ruled(_long_entry(job, context) for job in jobs), size=JOBS_IN_CHUNK)
     else:
         listed = yield from stream((_row(job, context, width) for job in jobs), _HEADER.format("JOBID".ljust(width)))
     if not listed:
@@ -88,28 +88,28 @@ def _row(job: Job, context: CommandContext, id_width: int) -> str:
     return f"{job.id:<{id_width}} {user:<7} {name:<9} {seconds.rstrip()}\n"
 
 
-def _story(job: Job, context: CommandContext) -> str:
-    detail, now = LongForm(job, context), context.cluster.now
+def _long_entry(job: Job, context: CommandContext) -> str:
+    form, now = LongForm(job, context), context.cluster.now
 
-    def told(event: Event) -> str:
+    def event_line(event: Event) -> str:
         who = "job" if event.what is EventKind.PREEMPTED else "user or administrator"
-        words = _HAPPENINGS.get(event.what, event.what) + (f" by {who} <{event.by}>" if event.by else "")
+        message = _EVENT_TEXTS.get(event.what, event.what) + (f" by {who} <{event.by}>" if event.by else "")
         if event.what is EventKind.STARTED:
-            return detail.event(event.time, f"{words} to <{event.detail}>")
+            return form.event(event.time, f"{message} to <{event.detail}>")
         why = event.detail.rstrip(".") if context.may_see(job) else ""
-        return detail.event(event.time, f"{words}: {why}" if why else words)
+        return form.event(event.time, f"{message}: {why}" if why else message)
 
-    before, after = _around_start(job)
-    lines = [detail.heading(status=False), detail.submitted(queue=True, tasks="Processors Requested")]
-    lines += [limits + "\n" if (limits := detail.limits()) else "", *map(told, before)]
+    before, after = _split_at_start(job)
+    lines = [form.heading(status=False), form.submitted(queue=True, tasks="Processors Requested")]
+    lines += [limits + "\n" if (limits := form.limits()) else "", *map(event_line, before)]
     if run := job.run:
         requirement = [f"Effective RES_REQ <{run.allocation.requirement}>"] if run.allocation.requirement else []
-        lines.append(detail.event(run.started, f"Dispatched to {detail.hosts()}", *requirement))
+        lines.append(form.event(run.started, f"Dispatched to {form.hosts()}", *requirement))
         if job.usage and job.usage.pid:
-            lines.append(detail.event(run.started, f"Starting (Pid {job.usage.pid})"))
-        lines.append(detail.event(run.started, "Running", f"Execution CWD <{exec_cwd(job, context)}>"))
+            lines.append(form.event(run.started, f"Starting (Pid {job.usage.pid})"))
+        lines.append(form.event(run.started, "Running", f"Execution CWD <{exec_cwd(job, context)}>"))
     until = display.event_time(context, job.outcome.ended if job.outcome else now)
-    lines += [*map(told, after), detail.ended(";"), detail.memory()]
+    lines += [*map(event_line, after), form.ended(";"), form.memory()]
     lines.append(f"\nSummary of time in seconds spent in various states by  {until}\n")
     header = "  PEND     PSUSP    RUN      USUSP    SSUSP    UNKWN    TOTAL"
     return "".join([*lines, *text.table(header, " " + " {:<8}" * 7, [_seconds_by_state(job, now)])])
@@ -128,10 +128,10 @@ BHIST = Command(
         Option("-r", "", "running jobs"),
         Option("-s", "", "suspended jobs"),
         Option("-n", "N", "search all of the history, whatever N is"),
-        Option("-w", "", "cut no names"),
+        Option("-w", "", "do not truncate names"),
         Option("-b", "", "as -l"),
-        Option("-l", "", "all about each job"),
-        Option("-UF", "", "as -l, without cutting long lines"),
+        Option("-l", "", "full details of each job"),
+        Option("-UF", "", "as -l, without wrapping long lines"),
         *PERIOD_OPTIONS,
         *FILTERS,
     ),

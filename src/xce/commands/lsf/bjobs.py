@@ -25,7 +25,7 @@ from xce.util.text import one_line
 _HEADER = "USER    STAT  QUEUE      FROM_HOST   EXEC_HOST   JOB_NAME   SUBMIT_TIME"  # after JOBID
 _ARRAY_HEADER = "JOBID       ARRAY_SPEC  OWNER   NJOBS PEND DONE  RUN EXIT SSUSP USUSP PSUSP\n"
 _ESTIMATE_IN_FIELD, _ESTIMATE_IN_LONG_FORM = 2.0, 0.1  # CPU seconds of simulation
-_EXPLAINED_ROWS_IN_CHUNK = 50  # each may need an attempt at placement, and other clients wait meanwhile
+_EXPLAINED_ROWS_IN_CHUNK = 50  # each row may need a trial placement, which blocks other clients
 _PENDING_FLAGS = ("-p", "-p0", "-p1", "-p2", "-p3")
 
 # Each flag's states, and what such jobs are called when there are none.
@@ -41,7 +41,7 @@ Cells = Callable[[Job, CommandContext], str]  # a row from SUBMIT_TIME on
 
 
 def _usage_cells(job: Job, _: CommandContext) -> str:
-    """No cell holds a space, since scripts count them from the right."""
+    """Format the extra columns of -W. No cell has a space, because scripts count cells from the right."""
     usage = job.usage or Usage()
     minutes, hundredths = divmod(round(usage.cpu_time * 100), 6000)
     cpu = f"{minutes // 60:03}:{minutes % 60:02}:{hundredths / 100:05.2f}"
@@ -91,7 +91,7 @@ def _bjobs(context: CommandContext) -> Steps:
         jobs = yield from collect(map(replace, records))  # their count comes first
         errors = [{"JOBID": str(ref), "ERROR": f"Job <{ref}> is not found"} for ref in selector.missing]
         yield from stream(
-            layout.json(_chosen_cells(jobs, context, layout, starts), sum(job.count for job in jobs), errors)
+            layout.json(_format_rows(jobs, context, layout, starts), sum(job.count for job in jobs), errors)
         )
         return 0
 
@@ -112,7 +112,7 @@ def _bjobs(context: CommandContext) -> Steps:
 def _start_times(
     context: CommandContext, selector: JobSelector, layout: Format[Job] | None
 ) -> Generator[Effect, Any, StartTimes]:
-    """Only the field that shows them, and the long form of jobs named by id, pay for a simulation."""
+    """Estimate start times by simulation, but only for the field that shows them or for `-l` with job ids."""
     if context.has("-l", "-UF"):
         seconds = _ESTIMATE_IN_LONG_FORM if selector.refs else 0
     else:
@@ -124,7 +124,7 @@ def _start_times(
 
 
 def _lsf_order(context: CommandContext, job: Job) -> tuple[float, ...]:
-    """Started jobs, then waiting ones in the order of dispatch, then finished ones as they ended."""
+    """Return LSF's sort key: started jobs, then pending ones in dispatch order, then finished ones by end time."""
     if job.outcome:
         return 2, job.outcome.ended
     queue = context.cluster.config.queues.get(job.spec.request.queue)
@@ -133,7 +133,7 @@ def _lsf_order(context: CommandContext, job: Job) -> tuple[float, ...]:
 
 
 def _cpu_factor(context: CommandContext) -> float:
-    """That of -N: a host's, a host model's or a number."""
+    """Return the CPU factor that -N names: a host's, a host model's or a number."""
     written, hosts = context.values["-N"], context.cluster.config.hosts
     if host := hosts.get(written) or next((host for host in hosts.values() if host.model == written), None):
         return host.cpuf
@@ -164,7 +164,7 @@ def _list(
         return (yield from _summary(jobs, context))
     rows: Iterator[str]
     if layout:
-        chosen = _chosen_cells(_one_per_array(jobs) if context.has("-A") else jobs, context, layout, starts)
+        chosen = _format_rows(_one_per_array(jobs) if context.has("-A") else jobs, context, layout, starts)
         header, rows = layout.header(), map(layout.line, chosen)
     elif context.has("-A"):
         header, rows = _ARRAY_HEADER, _array_rows(jobs, context)
@@ -175,10 +175,10 @@ def _list(
     return (yield from stream(rows, "" if context.has("-noheader") else header, size))
 
 
-def _chosen_cells(
+def _format_rows(
     jobs: Iterable[Job], context: CommandContext, layout: Format[Job], starts: StartTimes
 ) -> Iterator[list[str]]:
-    """A row for each element. What a record's elements share is worked out once."""
+    """Yield an -o row for each job or array element. Cells that a record's elements share are computed once."""
     varying = [(place, c.field.for_element) for place, c in enumerate(layout.columns) if c.field.for_element]
     estimated = [place for place, column in enumerate(layout.columns) if starts and column.field is ESTIMATED_START]
 
@@ -201,7 +201,7 @@ def _chosen_cells(
 
 
 def _rows(jobs: Iterable[Job], context: CommandContext, last_cells: Cells | None) -> Iterator[str]:
-    """The standard columns. Long queues pass through here, so what neighbouring rows share is formatted once."""
+    """Yield the standard rows. For speed on long queues, cells that adjacent rows share are formatted once."""
     wide, with_reasons = context.has("-w", "-W"), context.has("-s", *_PENDING_FLAGS)
     columns = "{:<7} {:<5} {:<10} {:<11} {:<11}" if wide else "{:<7.7} {:<5} {:<10.10} {:<11.11} {:<11.11}"
     no_hosts, id_width = ["-" if wide else ""], display.job_id_width(context)
@@ -288,13 +288,13 @@ BJOBS = Command(
         Option("-s", "", "suspended jobs, with their reasons"),
         Option("-A", "", "one row for each array"),
         Option("-sum", "", "count tasks by state"),
-        Option("-w", "", "cut nothing, and keep each job on one line"),
+        Option("-w", "", "truncate nothing, and keep each job on one line"),
         Option("-W", "", "as -w, with the project, CPU time, memory in MB, and the start and the end"),
-        Option("-WL", "", "with the time that is left"),
-        Option("-WF", "", "with the time of the end"),
-        Option("-WP", "", "with the share of its time that has passed"),
-        Option("-l", "", "all about each job"),
-        Option("-UF", "", "as -l, without cutting long lines"),
+        Option("-WL", "", "with the remaining run time"),
+        Option("-WF", "", "with the finish time"),
+        Option("-WP", "", "with the percentage of its run time that has elapsed"),
+        Option("-l", "", "full details of each job"),
+        Option("-UF", "", "as -l, without wrapping long lines"),
         Option("-N", "HOST|MODEL|FACTOR", "scale CPU times to this CPU factor", True),
         *JOB_FIELDS.options,
         Option("-hms", "", "with -o, print times as hh:mm:ss"),

@@ -1,4 +1,4 @@
-"""bwait and bpeek: watching a job from outside."""
+"""bwait and bpeek: wait for a condition on jobs, and print a job's output."""
 
 from typing import Literal
 
@@ -25,7 +25,7 @@ def _bwait(context: CommandContext) -> Steps:
     except XceError as error:
         raise XceError(f"-t: {error}") from None
     if until is not None and (waited := context.call.environment.get("XCE_WAITED", "")).isdecimal():
-        until -= int(waited[:9])  # seconds, before the client had to ask again
+        until -= int(waited[:9])  # seconds that the client waited before it reconnected
     condition = cluster.resolve(context.call.user, written)
     jobs = job_ids(condition)
     while (truth := cluster.truth(condition)) is Truth.NOT_YET:

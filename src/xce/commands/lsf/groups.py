@@ -56,7 +56,7 @@ def _members(names: Iterable[str]) -> str:
 
 _OPTIONS = (
     Option("-r", "", "accepted: subgroups are always expanded"),
-    Option("-w", "", "cut no names"),
+    Option("-w", "", "do not truncate names"),
     Option("-l", "", "a paragraph for each group"),
 )
 

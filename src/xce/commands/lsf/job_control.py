@@ -167,7 +167,7 @@ def _brun(context: CommandContext) -> Steps:
 
 
 def _hosts_with_tasks(text: str) -> dict[str, int | None]:
-    """Read brun's `HOST[#TASKS] ...`. A host that is named n times gets n tasks."""
+    """Parse brun's `HOST[#TASKS] ...`. A host that is named n times gets n tasks."""
     counts: dict[str, list[int | None]] = {}
     for word in text.split():
         name, has_count, count = word.partition("#")
@@ -269,7 +269,7 @@ def _renaming(text: str) -> Iterator[tuple[str, object]]:
 BMOD = Command(
     "bmod",
     JOBS,
-    "Change jobs with bsub's options. An option followed by n, such as -Wn, takes its setting away.",
+    "Change jobs with bsub's options. An option followed by n, such as -Wn, removes that setting.",
     _bmod,
     (*_MODIFIABLE, Option("-Z", "COMMAND", "replace the command"), *(Option(name, "", "") for name in _RESETS)),
     error_suffix="Job not modified.",
@@ -279,7 +279,7 @@ JOB_CONTROL = (
     Command(
         "bkill",
         JOBS,
-        "End jobs, or signal them. Without an id or -J, filters reach only the latest job; with 0, all that match.",
+        "End jobs, or signal them. Without an id or -J, filters select only the latest job; with 0, all that match.",
         _bkill,
         (
             Option("-s", "SIGNAL", "send this signal, by name or number", True),

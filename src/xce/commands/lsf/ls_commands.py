@@ -1,4 +1,4 @@
-"""The `ls*` commands, which describe the machines: lsid, lsclusters, lshosts, lsload and lsinfo."""
+"""lsid, lsclusters, lshosts, lsload and lsinfo: information about hosts and their resources."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -64,7 +64,10 @@ def _master(context: CommandContext) -> str | None:
 
 
 def _lsid(context: CommandContext) -> Steps:
-    """lsfMonitor looks for the word LSF, lsf_exporter for a version in four parts, and IBM's exporter for six lines."""
+    """Print the version and the cluster's name.
+
+    lsfMonitor needs the word LSF, lsf_exporter a four-part version, and IBM's exporter six lines.
+    """
     yield Out(
         f"{product()}\nIts commands are compatible with LSF 10.1.0.0, as its manual describes.\n"
         "XCE is not an IBM product.\n\n"
@@ -96,7 +99,10 @@ def _lshosts(context: CommandContext) -> Steps:
 
 
 def _gpu_rows(host: Host) -> Iterator[tuple[object, ...]]:
-    """As in LSF, only a host's first row names it. XCE knows no GPU's driver, compute capability or NUMA node."""
+    """Yield a row for each GPU, with the host's name only in the first, as LSF does.
+
+    The driver, compute capability and NUMA node are unknown.
+    """
     for place, gpu in enumerate(host.gpus):
         yield "" if place else host.name, gpu.id, "".join(gpu.model.split()) or None, None, None, None
 
@@ -177,7 +183,7 @@ BASE = (
     Command(
         "lshosts",
         _HOSTS,
-        "List what hosts have.",
+        "List hosts and their static resources.",
         _lshosts,
         (
             WIDE,

@@ -56,7 +56,7 @@ def _bpost(context: CommandContext) -> Steps:
 
 
 def _posted(context: CommandContext) -> list[tuple[str, Message]]:
-    """The message of each record that has one, with the record's label."""
+    """Return the label and the requested message of each record that has that message."""
     ref, index = _job_and_index(context)
     jobs = context.cluster.find(ref)
     if not jobs:
@@ -83,7 +83,7 @@ def _bstatus(context: CommandContext) -> Steps:
 
 
 _INDEX = Option("-i", "INDEX", "the message's index, from 0 to 127; 0 by default")
-_FILE = Option("-a", "FILE", "refused: XCE keeps no attached files")
+_FILE = Option("-a", "FILE", "not supported: XCE keeps no attached files")
 
 MESSAGES = (
     Command(
@@ -98,7 +98,7 @@ MESSAGES = (
         _JOB,
         "Print a message that bpost has posted to a job.",
         _bread,
-        (_INDEX, Option("-w", "", "accepted: a message is never cut short"), _FILE),
+        (_INDEX, Option("-w", "", "accepted: a message is never truncated"), _FILE),
     ),
     Command(
         "bstatus",

@@ -1,4 +1,4 @@
-"""The batch system's standing: bhosts, bqueues, busers and blimits."""
+"""bhosts, bqueues, busers and blimits: the status of hosts, queues, users and limits."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -27,8 +27,8 @@ from xce.model.job import WAITING, State
 from xce.protocol.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus
 from xce.util.text import one_line
 
-WIDE = Option("-w", "", "cut no names")
-SELECTING = Option("-R", "REQUIREMENT", "hosts that pass its select[], in its order[]", True)
+WIDE = Option("-w", "", "do not truncate names")
+SELECTING = Option("-R", "REQUIREMENT", "hosts that match its select[], sorted by its order[]", True)
 
 _HOST_COUNTS = "jl_u max njobs run ssusp ususp rsv"
 _QUEUE_COUNTS = "priority status max jl_u jl_p jl_h njobs pend run"
@@ -45,7 +45,7 @@ def print_table(context: CommandContext, lines: Iterator[str]) -> Steps:
 
 
 def chosen_hosts(context: CommandContext, order: str = "") -> list[HostStatus]:
-    """`order` is the one that holds unless -R gives another."""
+    """Return the hosts that the operands and -R select. `order` is the sort order unless -R gives one."""
     cluster, requirement = context.cluster, context.values.get("-R", "")
     named = named_hosts(cluster.config, context.operands) if context.operands else cluster.config.hosts
     statuses = {status.host.name: status for status in cluster.hosts()}
@@ -111,7 +111,7 @@ def _admin_comment(comment: str) -> str:
 
 
 def _load_tables(status: HostStatus, context: CommandContext) -> Iterator[str]:
-    """LSF's own indices, and then the other resources. Total is what jobs can still reserve."""
+    """Yield the tables of LSF's load indices and of other resources. Total is what jobs can still reserve."""
     config = context.cluster.config
 
     def total_and_reserved(name: str) -> tuple[str | None, str | None]:
@@ -192,7 +192,7 @@ def _queue_in_full(
 
 
 def _with_group_marks(names: Iterable[str], groups: Container[str]) -> str:
-    """A slash follows a group's name, so that tools know to ask bugroup or bmgroup."""
+    """Append a slash to each group's name, as LSF does, so that tools expand it with bugroup or bmgroup."""
     return " ".join(name + "/" * (name.removeprefix("~") in groups) for name in names) or "all"
 
 

@@ -1,4 +1,4 @@
-"""Reading the expression in a select section."""
+"""Parses the expression of a select section."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -55,7 +55,7 @@ def _chain(children: list[Parsed], known: Known | None, depth: int) -> Expressio
 
 
 def _join(operator: Operator, operands: list[Expression]) -> Expression:
-    """Parentheses that change nothing leave no trace, so that equal meanings make equal trees."""
+    """Join operands and drop redundant parentheses, so that equivalent expressions give equal trees."""
     flat: list[Expression] = []
     for operand in operands:
         regroups = operator in ("&&", "||") or (not flat and operator not in COMPARISONS)

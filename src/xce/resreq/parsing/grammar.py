@@ -1,8 +1,7 @@
-"""LALR grammars that are built on first use, since importing Lark costs more than most commands take.
+"""The Lark grammar of requirements, and its syntax error messages.
 
-The grammar of requirements, and the words for a text that does not follow it.
-
-Every section but select is a list of settings of one shape; `sections` and `rusage` say which ones mean something.
+Every section but select is a generic list of settings, which `sections` and `rusage` validate. Parsers are built on
+first use, because importing Lark takes longer than most commands.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from lark import Lark
 
 
-# A Lark Tree, or a Token: a str that knows its `start_pos`. Which of them stands where is the grammar's business.
+# A Lark Tree, or a Token: a str with a `start_pos`. The grammar decides which one appears where.
 Parsed = Any
 
 _ZEROS = str.maketrans("123456789", "0" * 9)
@@ -27,7 +26,7 @@ _LONGEST_TEMPLATE = 1000  # characters
 
 
 class UnexpectedInput(Exception):
-    """`found` is empty at the end of the text. `expected` holds the names of terminals."""
+    """A syntax error. `found` is empty at the end of the text, and `expected` holds the names of terminals."""
 
     def __init__(self, position: int, found: str, expected: set[str]) -> None:
         super().__init__(found)
@@ -40,7 +39,7 @@ class UnexpectedInput(Exception):
 
 
 class Grammar:
-    """With `any_digits`, the rules tell no digit from another, so texts that differ only in them are parsed once."""
+    """A lazily built LALR parser. With `any_digits`, texts that differ only in their digits share one parse."""
 
     def __init__(self, rules: str, *starts: str, any_digits: bool = False) -> None:
         self._any_digits = any_digits
@@ -55,7 +54,7 @@ class Grammar:
         return Lark(self._rules, parser="lalr", start=self._starts)
 
     def parse(self, text: str, start: str) -> Parsed:
-        """Trees share their branches, so do not change one."""
+        """Parse a text. Trees share nodes, so the caller must not modify them."""
         if self._any_digits and len(text) <= _LONGEST_TEMPLATE:
             with suppress(UnexpectedInput, RecursionError):  # the text itself is then parsed, for the message
                 return _with_digits(self._template(text.translate(_ZEROS), start), text)
@@ -85,7 +84,7 @@ def _with_digits(node: Parsed, text: str) -> Parsed:
 
 
 def _accepted(error: Any) -> set[str]:
-    # A stray closer can finish the whole text, and Lark then accepts nothing at all.
+    # After a stray closing bracket, Lark accepts no terminal at all.
     return set(error.interactive_parser.accepts()) or {"$END"}
 
 
@@ -188,7 +187,7 @@ def read_tree(text: str, start: str = "requirement", section: str | None = None)
 
 
 def error(message: str, text: str, position: int, section: str | None = None) -> ResreqError:
-    """Head the message as LSF does: its clients know these words, and stop retrying when they see them."""
+    """Build an error with LSF's heading. Clients recognise these headings, and stop retrying when they see one."""
     section = _section_at(text, position) if section is None else section
     headings = {"": "Bad resource requirement.", "select": "Error in select section:", "gpu": "Error in -gpu."}
     return ResreqError(f"{headings.get(section, f'Error in {section} section.')} {message}", text, position)
@@ -202,23 +201,23 @@ def _section_at(text: str, position: int) -> str:
     return section if section in SECTIONS else ""
 
 
-def _syntax_error(text: str, fault: UnexpectedInput, section: str | None) -> ResreqError:
-    found, expected = fault.found, fault.expected
+def _syntax_error(text: str, failure: UnexpectedInput, section: str | None) -> ResreqError:
+    found, expected = failure.found, failure.expected
     if found in ("&", "|"):
         message = f"Error with <{found}>: '{found}' cannot be used in the resource requirement section."
-        return ResreqError(f'{message} Write "{found * 2}".', text, fault.position)
+        return ResreqError(f'{message} Write "{found * 2}".', text, failure.position)
     if found in ("'", '"'):
-        return error("This quote is never closed.", text, fault.position, section)
+        return error("This quote is never closed.", text, failure.position, section)
 
     seen = "end of section" if found == "]" else quote(found) if found else "the end"
     if "NOT" in expected and "SECTION" not in expected:
         message = f'Expected number, string, name, or "(" but found {seen}.'
-        return error(message, text, fault.position, "select")
+        return error(message, text, failure.position, "select")
     if "AND" in expected:
-        fault.expected -= {"PLUS", "OR"}
-    message = f"Expected {either(fault.wanted(_PHRASES))} but found {seen}."
-    if found == "||" and text[: fault.position].rstrip().endswith("]"):
+        failure.expected -= {"PLUS", "OR"}
+    message = f"Expected {either(failure.wanted(_PHRASES))} but found {seen}."
+    if found == "||" and text[: failure.position].rstrip().endswith("]"):
         message += " Alternatives go in braces: {A} || {B}."
     elif found == ":" and "AND" in expected:
         message += ' Join conditions with "&&".'
-    return error(message, text, fault.position, section)
+    return error(message, text, failure.position, section)

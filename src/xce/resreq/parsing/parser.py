@@ -1,4 +1,4 @@
-"""From text to tree: how sections make a primary, and primaries a compound or an alternative."""
+"""Parses requirement and -gpu strings into simple, compound and alternative requirements."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ MAX_PARTS = 256  # terms in a compound, or branches in an alternative
 
 
 def parse(text: str, known: Known | None = None) -> Requirement:
-    """Read one requirement string. Names are checked only against `known`."""
+    """Parse one requirement string. Resource names are checked only if `known` is given."""
     if not text.strip():
         return Primary()
     with _reporting(text):

@@ -1,4 +1,4 @@
-"""Reading what a job reserves: the rusage section and the -gpu string."""
+"""Parses resource reservations: the rusage section and the -gpu string."""
 
 import re
 from math import ceil
@@ -19,7 +19,7 @@ MODEL_WITH_MEMORY = re.compile(r"(.+)[-#]([0-9.]+[MGT]B?)", re.IGNORECASE)
 _SCOPES: tuple[Scope, ...] = ("task", "host", "job")
 _TIMING = ("duration", "decay")
 
-# For each GPU switch, its values. The first `met` of them describe what XCE does anyway: a job has its GPUs to itself.
+# The values of each GPU switch, and how many of the first ones XCE honours. A job always has its GPUs to itself.
 _SWITCHES: dict[str, tuple[tuple[str, ...], int]] = {
     "mode": (("shared", "exclusive_process"), 2),
     "j_exclusive": (("no", "yes"), 2),
@@ -60,7 +60,7 @@ def _without_mps_flags(settings: list[Setting]) -> list[Setting]:
 
 
 def _read_option(settings: list[Setting], known: Known | None, notes: Notes) -> tuple[Usage, ...]:
-    """A group is resources joined by colons, then their duration and decay. The next resource starts another."""
+    """Parse one `||` option: groups of resources joined by colons, each followed by its duration and decay."""
     groups: list[tuple[dict[str, Setting], list[Setting]]] = []
     gpu_settings: list[Setting] = []
     seen: set[str] = set()
@@ -85,7 +85,9 @@ def _read_option(settings: list[Setting], known: Known | None, notes: Notes) -> 
         for name, setting in resources.items():
             usage = Usage(name, _phases(name, setting, by_key(timing, _TIMING)), _scope(setting, name))
             if name == GPUS:
-                usage = _with_gpu_settings(_for_life(usage, setting, notes), by_key(gpu_settings, _GPU_KEYS), notes)
+                usage = _with_gpu_settings(
+                    _for_whole_run(usage, setting, notes), by_key(gpu_settings, _GPU_KEYS), notes
+                )
             usages.append(usage)
     return tuple(usages)
 
@@ -143,8 +145,8 @@ def _amount(name: str, word: Parsed, text: str | None = None) -> int:
     return ceil(value * scale(name))
 
 
-def _for_life(usage: Usage, setting: Setting, notes: Notes) -> Usage:
-    """A running program cannot hand a device back."""
+def _for_whole_run(usage: Usage, setting: Setting, notes: Notes) -> Usage:
+    """Reserve GPUs for the whole run, because a running program cannot release a device."""
     if len(usage.phases) > 1:
         raise ParseError(setting.key, "GPUs are held for a job's whole run, not in phases.")
     if usage.phases[0].duration:
@@ -166,7 +168,7 @@ def _with_gpu_settings(usage: Usage, given: dict[str, Setting], notes: Notes) ->
     if "mig" in given:
         sizes = (given["mig"].word("per"), given["mig"].per)
         notes["rusage", "mig"] = "/".join(str(read_count(size)) for size in sizes if size)
-    for key, (values, met) in _SWITCHES.items():
-        if key in given and (value := choose(given[key].word(), values)) not in values[:met]:
+    for key, (values, honoured) in _SWITCHES.items():
+        if key in given and (value := choose(given[key].word(), values)) not in values[:honoured]:
             notes["rusage", key] = value
     return usage

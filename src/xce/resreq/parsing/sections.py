@@ -1,4 +1,4 @@
-"""Reading the sections that shape a placement: order, span, same, cu and affinity."""
+"""Parses the placement sections: order, span, same, cu and affinity."""
 
 from typing import Literal
 
@@ -35,7 +35,7 @@ def read_order(settings: list[Setting], known: Known | None) -> tuple[OrderKey, 
     keys: dict[str, OrderKey] = {}
     for setting in settings:
         word = setting.flag()
-        signed = word.removeprefix("!")  # asks for a fresh ranking for each job, which every job gets
+        signed = word.removeprefix("!")  # LSF's `!` asks to sort hosts again for each job, which XCE always does
         if signed:
             name, kind = read_resource(word, known, signed.removeprefix("-"))
             if known is not None and kind is Kind.STRING:

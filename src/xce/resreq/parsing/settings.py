@@ -1,4 +1,4 @@
-"""The `key=value` lists that fill most sections, and readers for the words in them."""
+"""Parses the `key=value` lists of most sections, and the counts, durations and names in them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Choice = TypeVar("Choice", bound=str)
 
 
 class Value(NamedTuple):
-    """`word`, `word(items)` or `(items)`. Without a word, `word` is the opening parenthesis."""
+    """A value of the form `word`, `word(items)` or `(items)`. Without a word, `word` is the opening parenthesis."""
 
     word: Parsed
     items: list[Setting] | None
@@ -39,7 +39,7 @@ class Value(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """`head*times=value/per`, with the separator before it."""
+    """One list item of the form `head*times=value/per`, with the separator before it."""
 
     separator: Parsed | None
     head: Value
@@ -52,7 +52,7 @@ class Setting(NamedTuple):
         return self.head.word
 
     def only(self, *parts: str) -> None:
-        """Refuse the parts that this setting has no use for."""
+        """Raise an error if the setting has any part other than `parts`."""
         present = {"items": self.head.items, "times": self.times, "value": self.value, "per": self.per}
         for part, sign in (("items", "(..)"), ("times", "*"), ("value", "="), ("per", "/")):
             if present[part] is not None and part not in parts:
@@ -73,7 +73,11 @@ class Setting(NamedTuple):
 
 
 def read_settings(tree: Parsed, *, options: bool = False, nesting: int = 0) -> list[Setting]:
-    """Spare commas and colons are forgiven. Blanks separate only inside parentheses, and `||` only `options`."""
+    """Parse a list of settings.
+
+    Extra commas and colons are ignored. Blanks separate items only in parentheses, and `||` is allowed only with
+    `options`.
+    """
     settings: list[Setting] = []
     separator = None
     for child in tree.children:
@@ -143,7 +147,7 @@ def read_duration(word: Parsed, least: int = 1) -> int:
 
 
 def read_resource(word: Parsed, known: Known | None, name: str | None = None) -> tuple[str, Kind | None]:
-    """A resource's main name and its kind, which only the cluster can tell for a site's own."""
+    """Return a resource's canonical name and kind. The kind of a site's resource is None without `known`."""
     name = str(word) if name is None else name
     position = word.end_pos - len(name)
     if not NAME.fullmatch(name):

@@ -1,4 +1,4 @@
-"""The fields of hosts and queues, for `-o` of bhosts, bqueues, lshosts and lsload, and for their usual tables."""
+"""The fields of bhosts, bqueues, lshosts and lsload, for `-o` and for their default tables."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -36,7 +36,7 @@ def with_exceptions(names: tuple[str, ...], excepted: tuple[str, ...]) -> tuple[
 
 
 def slot_limit(config: Config, per: set[Dimension], *, queue: str = "", user: str = "") -> int | None:
-    """The tightest slot limit that is about nothing but this queue or user, for each of the `per` dimensions."""
+    """Return the smallest slot limit that applies only to this queue or user and has exactly the `per` dimensions."""
     own = {"queue"} if queue else {"user"}
     allowed = []
     for limit in config.limits:
@@ -151,7 +151,7 @@ def _as_written(name: str) -> str:
 
 
 def _static(name: str) -> Field[HostStatus]:
-    """As `select` sees it."""
+    """A field with a static resource's value, as `select[]` evaluates it."""
     return Field(name, 8, lambda status, context: int(context.cluster.attribute(status.host.name, name)))
 
 
@@ -195,7 +195,7 @@ def _free(name: str) -> Field[HostStatus]:
     return Field(name, 10, lambda s, _: None if s.status == "unavail" else Size(s.free.get(name, 0), "M"))
 
 
-def _own_resource(name: str) -> Field[HostStatus]:
+def _site_resource(name: str) -> Field[HostStatus]:
     def value(status: HostStatus, context: CommandContext) -> object:
         configured = status.host.resources.get(name)
         is_counted = configured is not None and name in status.free
@@ -223,9 +223,9 @@ LOADS: Listing[HostStatus] = Listing(
 
 
 def loads(config: Config) -> Listing[HostStatus]:
-    """With the site's own numbers and strings, which are LSF's external load indices."""
+    """Return lsload's fields, with the site's numeric and string resources: LSF's external load indices."""
     own = [
-        _own_resource(name)
+        _site_resource(name)
         for name, resource in config.resources.items()
         if resource.type != "boolean" and resource.shared is None and name not in BUILT_IN
     ]

@@ -1,4 +1,4 @@
-"""The variables with which a user changes how listings print times, hosts and job ids."""
+"""Applies the LSB_* environment variables that change how listings print times, hosts and job ids."""
 
 from xce.commands.command import CommandContext
 from xce.commands.lsf.output import text
@@ -17,16 +17,17 @@ def shows_year(context: CommandContext) -> bool:
 
 
 def field_time(context: CommandContext, moment: float) -> str:
-    """A time in `bjobs -o`."""
+    """Format a time for `bjobs -o`."""
     return text.long_time(moment, year=True).partition(" ")[2] if shows_year(context) else text.short_time(moment)
 
 
 def event_time(context: CommandContext, moment: float) -> str:
-    """A time in the long forms."""
+    """Format a time for the `-l` forms."""
     return text.long_time(moment, year=shows_year(context))
 
 
 def duration(context: CommandContext, seconds: float, decimals: int = 0) -> str:
+    """Format a duration as LSF does: in seconds, or as hh:mm:ss on request."""
     if context.has("-hms") or is_set(context, "LSB_HMS_TIME_FORMAT"):
         return f"{int(seconds) // 3600:02}:{int(seconds) // 60 % 60:02}:{int(seconds) % 60:02}"
     return f"{seconds:.{decimals}f} second(s)"
@@ -40,7 +41,7 @@ def exec_hosts(context: CommandContext, job: Job) -> list[str]:
 
 
 def job_id_width(context: CommandContext) -> int:
-    """As in LSF, a value outside 7 to 10 is ignored."""
+    """Return LSB_JOBID_DISP_LENGTH. As in LSF, a value outside 7 to 10 is ignored."""
     written = context.call.environment.get("LSB_JOBID_DISP_LENGTH", "")
     return int(written) if written in ("8", "9", "10") else JOB_ID_WIDTH
 

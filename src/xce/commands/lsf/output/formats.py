@@ -1,4 +1,4 @@
-"""`-o` of the commands that list: chosen fields, as text or JSON."""
+"""The `-o` option of the listing commands: user-selected fields, as text or JSON."""
 
 import json
 import re
@@ -37,7 +37,7 @@ class Size(NamedTuple):
     suffix: str = ""  # `bytes` for what a job has used
 
     def shown(self, config: Config, unit: str = "") -> str:
-        """Limits and hosts' amounts have the site's unit in the place of MB. What a job has used does not."""
+        """Format the size. Limits and host resources use `unit_for_limits` in place of MB; measured usage does not."""
         site = "M" if self.suffix else config.unit_for_limits[0]
         unit = unit or (site if self.unit == "M" else self.unit)
         return text.size(self.amount, self.suffix, self.gap, unit, smallest=site)
@@ -45,26 +45,28 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Field(Generic[T]):
+    """One field that `-o` can select, and the function that gets its value."""
+
     name: str
     width: int  # for `name:` without a number
     get: Callable[[T, CommandContext], object]  # None or "" where it has no value
     aliases: tuple[str, ...] = ()
     for_element: Callable[[str, int], str] | None = None  # from an array's value and one of its indices
-    keeps_end: bool = False  # when it is cut to a width
+    keeps_end: bool = False  # truncate at the start instead of the end
 
 
 def nothing(name: str, *aliases: str) -> Field[T]:
-    """A field about something that XCE lacks, so that formats which name it still work."""
+    """Declare an always-empty field for a feature that XCE lacks, so that LSF formats which name it still work."""
     return Field(name, 10, lambda *_: None, aliases)
 
 
 @dataclass(frozen=True)
 class Listing(Generic[T]):
-    """What one command can show."""
+    """The table of one command's fields."""
 
     command: str
     counted: str  # the JSON key of the number of records
-    variable: str  # which holds a default format
+    variable: str  # the environment variable with a default format
     example: str
     fields: Sequence[Field[T]]
     title: Callable[[str], str] = str.upper  # of a field's column and JSON key
@@ -74,7 +76,7 @@ class Listing(Generic[T]):
         return {name.lower(): field for field in self.fields for name in (field.name, *field.aliases)}
 
     def cells(self, names: str, subject: T, context: CommandContext) -> list[str | None]:
-        """For the command's usual table, where sizes are scaled."""
+        """Return the named fields for the command's default table, with sizes scaled."""
         return [
             cell or None for cell in _cells([(self.by_name[name].get, "S") for name in names.split()], subject, context)
         ]
@@ -84,7 +86,7 @@ class Listing(Generic[T]):
         return Option("-o", "FORMAT", f'chosen fields: "{self.example}", or all', True), JSON, NO_HEADER
 
     def format(self, context: CommandContext, *other_layouts: str) -> "Format[T] | None":
-        """That of -o, or else of the variable, which gives way to the options that name other layouts."""
+        """Return the format from -o, or else from the environment variable unless another layout option is given."""
         default = None if context.has(*other_layouts) else context.call.environment.get(self.variable) or None
         written = context.values.get("-o", default)
         if written is None and context.has("-json"):
@@ -94,6 +96,8 @@ class Listing(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class Column(Generic[T]):
+    """One field of a format string, with its width, alignment and unit."""
+
     field: Field[T]
     width: int = 0  # 0: as wide as each value
     right: bool = False
@@ -108,6 +112,8 @@ class Column(Generic[T]):
 
 
 class Format(Generic[T]):
+    """A parsed `-o` format string, which prints rows as text or JSON."""
+
     def __init__(self, written: str, listing: Listing[T]) -> None:
         delimiter = _DELIMITER.search(written)
         self._delimiter = "".join(filter(None, delimiter.groups())) if delimiter else " "
@@ -152,7 +158,7 @@ class Format(Generic[T]):
 def _cells(
     getters: Iterable[tuple[Callable[[T, CommandContext], object], str]], subject: T, context: CommandContext
 ) -> list[str]:
-    """Each getter comes with the unit that is wanted of a size."""
+    """Get and format one row's values. Each getter comes with the unit to use for a size."""
     cells = []
     for get, unit in getters:
         value = get(subject, context)

@@ -1,4 +1,4 @@
-"""The field table: every field of `bjobs -o`. An empty value prints as `-`, and as "" in JSON."""
+"""The fields of `bjobs -o`. An empty value prints as `-`, and as "" in JSON."""
 
 import os.path
 
@@ -13,8 +13,9 @@ HIDDEN = "(hidden)"
 UNKNOWN = "UNKWN"
 
 
-def private(job: Job, context: CommandContext, words: bytes | None) -> str:
-    return one_line(words) if not words or context.may_see(job) else HIDDEN
+def private(job: Job, context: CommandContext, value: bytes | None) -> str:
+    """Format a value that only the job's owner and administrators may see."""
+    return one_line(value) if not value or context.may_see(job) else HIDDEN
 
 
 def shown_state(job: Job, context: CommandContext) -> str:
@@ -22,7 +23,7 @@ def shown_state(job: Job, context: CommandContext) -> str:
 
 
 def shown_name(job: Job, context: CommandContext) -> str:
-    """Without indices. A job that was given no name goes by its command."""
+    """Return the job's name without array indices. An unnamed job is shown by its command."""
     spec = job.spec
     return one_line(spec.name) if spec.name or spec.array else private(job, context, spec.program.command)
 
@@ -49,8 +50,8 @@ def idle_factor(job: Job, context: CommandContext) -> str:
     return f"{job.usage.cpu_time / run_time if run_time else 0:.2f}" if job.usage else ""
 
 
-def _allowance(job: Job) -> tuple[int, str] | None:
-    """How long a started job may (L) or is expected to (E) run."""
+def _expected_run_time(job: Job) -> tuple[int, str] | None:
+    """Return a started job's run time estimate (E) or else its run limit (L)."""
     request = job.spec.request
     if job.run is None:
         return None
@@ -60,8 +61,8 @@ def _allowance(job: Job) -> tuple[int, str] | None:
 
 
 def _time_left(job: Job, context: CommandContext) -> tuple[float, str] | None:
-    allowance = _allowance(job) if job.state in STARTED else None
-    return allowance and (max(0, allowance[0] - job.run_time(context.cluster.now)), allowance[1])
+    expected = _expected_run_time(job) if job.state in STARTED else None
+    return expected and (max(0, expected[0] - job.run_time(context.cluster.now)), expected[1])
 
 
 def _finish_time(job: Job, context: CommandContext) -> str | None:
@@ -77,10 +78,10 @@ def _time_left_text(job: Job, context: CommandContext) -> str | None:
 
 
 def _complete(job: Job, context: CommandContext) -> str | None:
-    allowance = _allowance(job)
-    if allowance is None:
+    expected = _expected_run_time(job)
+    if expected is None:
         return None
-    return f"{min(100, 100 * job.run_time(context.cluster.now) / max(allowance[0], 1)):.2f}% {allowance[1]}"
+    return f"{min(100, 100 * job.run_time(context.cluster.now) / max(expected[0], 1)):.2f}% {expected[1]}"
 
 
 def pend_time(job: Job, now: float) -> float:
@@ -134,7 +135,7 @@ def _memory(amount: int) -> Size:
 
 
 def _peak(job: Job) -> Size | None:
-    """A job that ends within milliseconds is never measured."""
+    """Return the peak memory, or None for a job that ended before it was measured."""
     return _memory(job.usage.peak_mem) if job.usage and job.usage.peak_mem else None
 
 

@@ -1,4 +1,4 @@
-"""The long form of a job, whose parts `bjobs -l`, `bhist -l` and `bacct -l` share."""
+"""The long (`-l`) form of a job, shared by bjobs, bhist and bacct."""
 
 from collections.abc import Iterable, Iterator
 
@@ -31,7 +31,7 @@ _THRESHOLDS = f"\n SCHEDULING PARAMETERS:\n{text.LOAD_THRESHOLDS}"
 
 
 def elements(record: Job) -> Iterator[Job]:
-    """Each element as the record stands now, however it changes while they are printed."""
+    """Yield a copy of the record for each array element. Later changes to the record do not affect them."""
     record = replace(record)
     if record.indices is None:
         return iter([record])
@@ -49,17 +49,17 @@ def ruled(texts: Iterable[str]) -> Iterator[str]:
 
 
 class LongForm:
-    """Lines about one plain job or one element."""
+    """Formats the sections of the long form for one job or array element."""
 
     def __init__(self, job: Job, context: CommandContext) -> None:
         self._job = job
         self._context = context
-        self._cut = not context.has("-UF")
+        self._wraps = not context.has("-UF")
         self._strict = context.cluster.config.strict_lsf
         self._indent = text.INDENT + " " * len(" YYYY") * display.shows_year(context)
 
     def _wrapped(self, clauses: list[str], end: str = "") -> str:
-        return text.wrapped(clauses, end, cut=self._cut, indent=self._indent, mid_word=self._strict)
+        return text.wrapped(clauses, end, cut=self._wraps, indent=self._indent, mid_word=self._strict)
 
     def event(self, moment: float, *clauses: str, end: str = ";") -> str:
         first, *rest = map(one_line, clauses)
@@ -146,9 +146,9 @@ class LongForm:
         job, outcome = self._job, self._job.outcome
         if outcome is None:
             return ""
-        words = "; ".join(filter(None, (f"Completed <{job.state.lower()}>", reasons.termination(job))))
+        message = "; ".join(filter(None, (f"Completed <{job.state.lower()}>", reasons.termination(job))))
         cause = outcome.detail.rstrip(".") if self._context.may_see(job) and not self._strict else ""
-        return self.event(outcome.ended, words, end=end) + (f" CAUSE: {one_line(cause)}.\n" if cause else "")
+        return self.event(outcome.ended, message, end=end) + (f" CAUSE: {one_line(cause)}.\n" if cause else "")
 
     def limits(self) -> str:
         request, program, config = self._job.spec.request, self._job.spec.program, self._context.cluster.config
@@ -173,14 +173,14 @@ class LongForm:
         start, context = starts.get((self._job.id, self._job.index)), self._context
         if start is None or self._job.state is not State.PEND:
             return ""
-        words = f"Simulated job start time <{display.event_time(context, start)}>"
-        return "\n ESTIMATION:\n" + self.event(context.cluster.now, words)
+        message = f"Simulated job start time <{display.event_time(context, start)}>"
+        return "\n ESTIMATION:\n" + self.event(context.cluster.now, message)
 
     def items(self) -> str:
-        sweep, tally = self._job.spec.sweep, self._job.progress
-        if sweep is None or tally is None:
+        sweep, progress = self._job.spec.sweep, self._job.progress
+        if sweep is None or progress is None:
             return ""
-        return f"\n ITEMS:\n {sweep.count} in all, {tally.done} done, {tally.failed} failed;\n"
+        return f"\n ITEMS:\n {sweep.count} in all, {progress.done} done, {progress.failed} failed;\n"
 
     def memory(self) -> str:
         usage = self._job.usage
@@ -203,7 +203,7 @@ class LongForm:
             [f"MEM: {text.memory(usage.mem)}", f"SWAP: {text.memory(usage.swap)}", *threads],
             *[[f"PGID: {usage.pid}", f"PIDs: {usage.pid}"]] * bool(usage.pid),  # the command leads its own group
         ]
-        if self._cut:
+        if self._wraps:
             return collected + "".join(f"{self._indent}{line}\n" for line in (cpu, *map(";  ".join, lines)))
         return f"{collected.rstrip()} {cpu} {' '.join(f'{clause};' for line in lines for clause in line)}\n"
 
@@ -211,7 +211,7 @@ class LongForm:
 def described(records: Iterable[Job], context: CommandContext, starts: StartTimes) -> Iterator[str]:
     """`bjobs -l` for each element."""
     for record in records:
-        why = _why(record, context)
+        why = _reasons(record, context)
         effective = record.run.allocation.requirement if record.run else ""
         requirements = (
             "\n RESOURCE REQUIREMENT DETAILS:\n"
@@ -219,15 +219,15 @@ def described(records: Iterable[Job], context: CommandContext, starts: StartTime
             f" Effective: {one_line(effective) or '-'}\n"
         )
         for job in elements(record):
-            detail = LongForm(job, context)
-            story = detail.heading() + detail.submitted() + detail.started() + detail.usage() + detail.ended()
+            form = LongForm(job, context)
+            history = form.heading() + form.submitted() + form.started() + form.usage() + form.ended()
             yield (
-                story
+                history
                 + why
-                + detail.estimate(starts)
-                + detail.items()
-                + detail.limits()
-                + detail.memory()
+                + form.estimate(starts)
+                + form.items()
+                + form.limits()
+                + form.memory()
                 + _THRESHOLDS
                 + messages_block(job)
                 + requirements
@@ -237,14 +237,14 @@ def described(records: Iterable[Job], context: CommandContext, starts: StartTime
 def described_arrays(jobs: Iterable[Job], context: CommandContext) -> Iterator[str]:
     """`bjobs -A -l`, given one element of each array."""
     for job in jobs:
-        detail, counts = LongForm(job, context), context.cluster.counts(job.id)
+        form, counts = LongForm(job, context), context.cluster.counts(job.id)
         layout = " {:>5}" * (1 + len(ARRAY_STATES))
         row = (sum(counts.values()), *(counts.get(state, 0) for state in ARRAY_STATES))
         counters = "".join(text.table(layout.format("NJOBS", *ARRAY_STATES), layout, [row]))
-        yield f"{detail.heading(whole_array=True)}{detail.submitted()}{detail.limits()}\n COUNTERS:\n{counters}"
+        yield f"{form.heading(whole_array=True)}{form.submitted()}{form.limits()}\n COUNTERS:\n{counters}"
 
 
-def _why(job: Job, context: CommandContext) -> str:
+def _reasons(job: Job, context: CommandContext) -> str:
     if job.state not in WAITING:
         return f" SUSPENDING REASONS:\n {suspension}\n" if (suspension := reasons.suspension(job)) else ""
     lines = [" PENDING REASONS:\n"]

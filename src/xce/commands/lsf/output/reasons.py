@@ -1,4 +1,4 @@
-"""LSF's words for why a job waits, is suspended or has ended."""
+"""LSF's texts for pending, suspending and termination reasons."""
 
 from collections.abc import Iterable
 
@@ -59,9 +59,9 @@ PENDING = {
 
 
 def pending_line(reason: Reason, *, counted: bool = True) -> str:
-    words = PENDING.get(reason.code, _UNSATISFIED).format(reason.subject).replace(" ()", "")
+    message = PENDING.get(reason.code, _UNSATISFIED).format(reason.subject).replace(" ()", "")
     hosts = f": {reason.hosts} host{'s' if reason.hosts > 1 else ''}" if reason.hosts and counted else ""
-    return f"{words}{hosts};"
+    return f"{message}{hosts};"
 
 
 def pending_lines(reasons: Iterable[Reason], *, counted: bool = True) -> list[str]:

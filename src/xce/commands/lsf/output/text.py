@@ -1,4 +1,4 @@
-"""LSF's ways of printing times, sizes, hosts and long lines."""
+"""LSF's formats for times, sizes, host lists and wrapped lines. Scripts parse them, so they must stay exact."""
 
 import re
 import time
@@ -32,7 +32,7 @@ def long_time(moment: float, *, year: bool = False) -> str:
 
 
 def size(amount: float, suffix: str = "", gap: str = "", unit: str = "S", smallest: str = "M") -> str:
-    """`512M`, `15.4G`; with a gap and a suffix, `9 Mbytes`. The unit S is the one that suits, from `smallest` up."""
+    """Format a size as `512M`, `15.4G` or `9 Mbytes`. The unit S scales to fit, but not below `smallest`."""
     decimals = 0 if unit in "KM" else 1
     if unit == "S":
         fitting = "T" if amount >= 2**40 else "G" if amount >= 2**30 else "K" if 0 < amount < 2**20 else "M"
@@ -56,13 +56,14 @@ def exec_hosts(job: Job) -> list[str]:
 
 
 def tail(name: str, width: int = 10) -> str:
+    """Truncate a name at its start and mark that with `*`, as LSF does."""
     return name if len(name) <= width else "*" + name[len(name) + 1 - width :]
 
 
 def wrapped(
     clauses: Sequence[str], end: str = "", *, cut: bool = True, indent: str = INDENT, mid_word: bool = False
 ) -> str:
-    """Clauses joined by commas and cut to LSF's width: `mid_word` as LSF does, or else between clauses or words.
+    """Join clauses with commas and wrap them at LSF's width: `mid_word` as LSF does, or else between clauses or words.
 
     As with LSF, joining the lines without their indent gives the uncut text.
     """
