@@ -1,11 +1,12 @@
-"""lsf.conf: the unit of sizes, and a note on each other setting that users or their jobs would notice."""
+"""Imports lsf.conf: the unit of sizes, and a note on each other setting that users or their jobs would notice."""
 
 import re
 
-from xce.import_lsf.files import Folder, Line
+from xce.import_lsf.files import ConfFolder, Line
 from xce.import_lsf.sections import read_assignments
 from xce.import_lsf.settings import Record
-from xce.import_lsf.site import NO, YES, Site
+from xce.import_lsf.site import Site
+from xce.import_lsf.values import NO, YES
 from xce.model.errors import XceError
 
 _UNITS = {prefix + suffix: prefix for prefix in "KMGTPE" for suffix in ("", "B")}
@@ -29,7 +30,7 @@ _INSTALLATION = {
 }
 _INSTALLATION_KEYS = frozenset(" ".join(_INSTALLATION.values()).split())
 
-_AS_IN_XCE = {
+_XCE_BEHAVIOUR = {
     "LSB_JOB_MEMLIMIT": YES,
     "LSB_BSUB_PARSE_SCRIPT": YES,
     "LSB_STDOUT_DIRECT": YES,
@@ -50,23 +51,23 @@ _REASONS = {
 }
 
 
-def read_conf(site: Site, folder: Folder) -> list[str]:
+def read_conf(site: Site, folder: ConfFolder) -> list[str]:
     """Returns the names of the settings that concern only LSF's own installation and daemons."""
     if "lsf.conf" not in folder.paths:
         return []
     lines = (line._replace(text=_without_export(line.text)) for line in folder.lines(folder.paths["lsf.conf"]))
     record = read_assignments(folder, folder.setting(Line("lsf.conf", 1, ""), "LSF_UNIT_FOR_LIMITS"), lines)
     _read_units(site, record)
-    for key, values in _AS_IN_XCE.items():
+    for key, values in _XCE_BEHAVIOUR.items():
         record.accept(key, *values)
     for key, setting in record.settings.items():
         if not (setting.taken or setting.is_blank or key in _INSTALLATION_KEYS):
-            setting.lose(_REASONS.get(key, "the import does not know it; check whether your jobs depend on it"))
+            setting.drop(_REASONS.get(key, "the import does not know it; check whether your jobs depend on it"))
     return [key for key in record.settings if key in _INSTALLATION_KEYS]
 
 
 def _without_export(text: str) -> str:
-    """lsf.conf is a shell script too."""
+    """Strip a leading `export`, since lsf.conf is also sourced by shells."""
     return text[match.end() :] if (match := _EXPORT.match(text)) else text
 
 
@@ -74,13 +75,15 @@ def _read_units(site: Site, record: Record) -> None:
     setting, tmp_unit = record.take("LSF_UNIT_FOR_LIMITS"), record.take("LSF_ENABLE_TMP_UNIT")
     if setting is None:
         site.limit_unit = "K"
-        record.place.differs("it is not set, so LSF reads a bare bsub -M, -v, -C or -S as KB; XCE reads it as MB")
+        record.heading.note_difference(
+            "it is not set, so LSF reads a bare bsub -M, -v, -C or -S as KB; XCE reads it as MB"
+        )
     elif setting.text.upper() not in _UNITS:
         raise XceError(f"{setting.file}:{setting.line}: {setting.key} must be KB, MB, GB, TB, PB or EB")
     else:
         site.unit = site.limit_unit = _UNITS[setting.text.upper()]
         site.cluster["unit_for_limits"] = f"{site.unit}B"
         if tmp_unit and tmp_unit.text.upper() not in NO and site.unit != "M":
-            tmp_unit.lose(
+            tmp_unit.drop(
                 f"XCE reads a bare tmp in a requirement as MB: write {site.unit}B after it in queues and scripts"
             )

@@ -1,4 +1,4 @@
-"""The import as a whole: which section goes to which reader, and what none of them took."""
+"""Runs an import: passes each section of LSF's files to its reader, and reports the settings that none used."""
 
 from pathlib import Path
 
@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from xce.config import read_config
 from xce.import_lsf import conf, hosts, limits, queues, resources, shares, users
-from xce.import_lsf.files import BATCH_FILES, CLUSTER_FILE, Folder, Line
+from xce.import_lsf.files import BATCH_FILES, CLUSTER_FILE, ConfFolder, Line
 from xce.import_lsf.sections import Section, read_sections, read_table
 from xce.import_lsf.settings import Note, Record, Setting
-from xce.import_lsf.site import Site, compressed, is_name
+from xce.import_lsf.site import Site
+from xce.import_lsf.values import compress_hosts, is_name
 from xce.model.errors import XceError
 from xce.resreq.names import RISING
 
@@ -41,17 +42,19 @@ _REASONS = {
 
 
 class Imported(Struct, frozen=True):
+    """The result of an import."""
+
     toml: str
     notes: list[Note]  # by file and line
-    missing: list[str]  # the files that were sought and not found
+    missing: list[str]  # the files that were expected and not found
     ignored: list[str] = []  # the settings of lsf.conf that concern only LSF's own installation and daemons
 
 
 def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = None) -> Imported:
-    """`lshosts` holds the output of `lshosts -w`."""
+    """Convert the LSF configuration under `root`. `lshosts` is a file with the output of `lshosts -w`."""
     notes: list[Note] = []
-    folder = Folder(root, cluster, notes)
-    files = _Files(folder)
+    folder = ConfFolder(root, cluster, notes)
+    files = _Sections(folder)
     site = Site(cluster={"strict_lsf": True})
     ignored = conf.read_conf(site, folder)
     _read_name(site, folder, files.take("lsf.shared", "cluster"))
@@ -83,17 +86,19 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
 
     files.take(CLUSTER_FILE, "parameters")  # so that each is listed, and not just the section
     _note_unsized(site, declared)
-    files.note_the_rest()
+    files.note_unused()
     for name in folder.unread:
-        folder.setting(Line(name, 1, ""), "File").lose("XCE has nothing like this file, so it is not read")
+        folder.setting(Line(name, 1, ""), "File").drop("XCE has nothing like this file, so it is not read")
     toml = _toml(site)
     read_config(toml.encode(), "the imported configuration")
     missing = [name for name in ("lsf.conf", "lsf.shared", CLUSTER_FILE, *BATCH_FILES) if name not in folder.paths]
     return Imported(toml, sorted(dict.fromkeys(notes), key=lambda note: (note.file, note.line)), missing, ignored)
 
 
-class _Files:
-    def __init__(self, folder: Folder) -> None:
+class _Sections:
+    """The sections of all files. Those that no reader takes are reported as dropped."""
+
+    def __init__(self, folder: ConfFolder) -> None:
         self._sections: dict[str, list[Section]] = {
             name: read_sections(folder, folder.lines(path)) for name, path in folder.paths.items() if name != "lsf.conf"
         }
@@ -101,36 +106,36 @@ class _Files:
     def take(self, file: str, name: str) -> list[Record]:
         found = [section for section in self._sections.get(file, ()) if section.name == name]
         for section in found:
-            section.place.taken = True
+            section.heading.taken = True
         return [record for section in found for record in section.records]
 
-    def note_the_rest(self) -> None:
+    def note_unused(self) -> None:
         for section in (section for sections in self._sections.values() for section in sections):
-            if section.records and not section.place.taken:
-                section.place.value = next((first.value for first in section.records[0].settings.values()), "")
-                section.place.lose("XCE has nothing like this section, so all of it is left out")
+            if section.records and not section.heading.taken:
+                section.heading.value = next((first.value for first in section.records[0].settings.values()), "")
+                section.heading.drop("XCE has nothing like this section, so all of it is left out")
                 continue
             for record in section.records:
                 for key, setting in record.settings.items():
                     if not (setting.taken or setting.is_blank):
-                        setting.lose(_REASONS.get(key, "XCE has no equivalent"))
+                        setting.drop(_REASONS.get(key, "XCE has no equivalent"))
 
 
-def _read_name(site: Site, folder: Folder, rows: list[Record]) -> None:
+def _read_name(site: Site, folder: ConfFolder, rows: list[Record]) -> None:
     name = folder.cluster
     for row in rows:
         if setting := row.take("CLUSTERNAME"):
             name = name or setting.text
             if setting.text != name:
-                row.lose("XCE does not join clusters", setting)
+                row.drop("XCE does not join clusters", setting)
     if name and is_name(name):
         site.cluster["name"] = name
     elif name:
         place = folder.setting(Line("lsf.shared", 1, ""), "ClusterName", name)
-        place.lose("a name has letters, digits, dots, dashes and underscores")
+        place.drop("a name has letters, digits, dots, dashes and underscores")
 
 
-def _lshosts_rows(folder: Folder, path: Path) -> list[Record]:
+def _lshosts_rows(folder: ConfFolder, path: Path) -> list[Record]:
     lines = list(folder.lines(path))
     header = next((place for place, line in enumerate(lines) if line.text.startswith("HOST_NAME")), None)
     if header is None or "ncpus" not in lines[header].text.lower().split():
@@ -141,7 +146,9 @@ def _lshosts_rows(folder: Folder, path: Path) -> list[Record]:
 def _note_unsized(site: Site, declared: dict[str, Setting]) -> None:
     for name, setting in declared.items():
         if unknown := [key for key in ("slots", "mem") if name in site.hosts and key not in site.hosts[name]]:
-            setting.differs(f"the files do not give its {' or '.join(unknown)}; use --lshosts, or set them by hand")
+            setting.note_difference(
+                f"the files do not give its {' or '.join(unknown)}; use --lshosts, or set them by hand"
+            )
 
 
 def _toml(site: Site) -> str:
@@ -149,7 +156,7 @@ def _toml(site: Site) -> str:
         "cluster": site.cluster,
         "resources": site.resources,
         "hosts": hosts.host_tables(site),
-        "host_groups": {name: compressed(members) for name, members in site.host_groups.items()},
+        "host_groups": {name: compress_hosts(members) for name, members in site.host_groups.items()},
         "groups": site.groups,
         "users": site.users,
         "queues": site.queues,

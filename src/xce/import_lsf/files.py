@@ -1,4 +1,4 @@
-"""Finding a cluster's files in a folder, and reading their lines."""
+"""Finds an LSF cluster's configuration files, and reads their lines."""
 
 import os
 import re
@@ -18,7 +18,12 @@ MAX_FILES = 10_000
 CLUSTER_FILE = "lsf.cluster"
 BATCH_FILES = ("lsb.params", "lsb.hosts", "lsb.users", "lsb.queues", "lsb.resources")
 
-_FOREIGN_FILES = ("lsb.applications", "lsb.serviceclasses", "lsb.globalpolicies", "lsb.modules")  # only to be listed
+_UNSUPPORTED_FILES = (
+    "lsb.applications",
+    "lsb.serviceclasses",
+    "lsb.globalpolicies",
+    "lsb.modules",
+)  # only to report their sections
 _UNREAD_FILES = ("lsf.task", "lsf.licensescheduler", "lsf.usermapping", "lsf.datamanager", "lsb.reasons")
 _COMMENT = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\\#|(#.*)")
 _INCLUDE = re.compile(r"""\s*#(?:INCLUDE\s+|(?i:include)\s*(?=["']))["']?([^"'\0]+)["']?\s*(?:#.*)?""")
@@ -27,13 +32,15 @@ _BACKUP = re.compile(r"~$|\.(?:bak\w*|old|orig|save?|tmpl|template|in|rpm\w+|sw[
 
 
 class Line(NamedTuple):
+    """A line of a file, with its position."""
+
     file: str
     number: int
     text: str
 
 
-class Folder:
-    """LSF's installation folder, its conf folder, or copies of the files side by side."""
+class ConfFolder:
+    """The folder to import: LSF's installation folder, its conf folder, or one with copies of the files."""
 
     def __init__(self, root: Path, cluster: str | None, notes: list[Note]) -> None:
         if not root.is_dir():
@@ -45,7 +52,7 @@ class Folder:
         self.paths: dict[str, Path] = {}  # by LSF's name for the file
         self.unread: list[str] = []  # other files with settings for users or jobs
         for folder in (conf / "lsbatch" / (self.cluster or "") / "configdir", conf / "configdir", conf):
-            for name in (*BATCH_FILES, *_FOREIGN_FILES):
+            for name in (*BATCH_FILES, *_UNSUPPORTED_FILES):
                 if os.path.lexists(folder / name):
                     self.paths.setdefault(name, folder / name)
             others = (folder / (name + end) for name in _UNREAD_FILES for end in ("", f".{self.cluster}"))
@@ -60,8 +67,8 @@ class Folder:
         return Setting(line.file, line.number, key, value, self._notes)
 
     def lines(self, path: Path) -> Iterator[Line]:
-        """Without comments, with continued lines joined and included files in place."""
-        return _joined(self._untimed(self._included(path, ())))
+        """Read a file without its comments, with continued lines joined and included files in place."""
+        return _joined(self._without_time_branches(self._included(path, ())))
 
     def _label(self, path: Path) -> str:
         return str(path.relative_to(self._root) if path.is_relative_to(self._root) else path)
@@ -91,14 +98,16 @@ class Folder:
             places = (path.parent / name, path.parent / name.name, self._root / name.name)
             found = next(filter(os.path.isfile, places), None)
             if found is None:
-                self.setting(line, "#INCLUDE", str(name)).lose("there is no such file; put a copy beside this one")
+                self.setting(line, "#INCLUDE", str(name)).drop("there is no such file; put a copy beside this one")
             elif len(within) > MAX_INCLUDE_DEPTH or any(map(found.samefile, within)):
-                raise XceError(f"{label}:{number}: #INCLUDE may nest {MAX_INCLUDE_DEPTH} deep, and not in a circle")
+                raise XceError(
+                    f"{label}:{number}: #INCLUDE may nest {MAX_INCLUDE_DEPTH} deep, and a file may not include itself"
+                )
             else:
                 yield from self._included(found, within)
 
-    def _untimed(self, lines: Iterator[Line]) -> Iterator[Line]:
-        """Of `#if time(..)`, only what follows `#else`."""
+    def _without_time_branches(self, lines: Iterator[Line]) -> Iterator[Line]:
+        """Keep only the `#else` branch of each `#if time(...)`, and report the others as dropped."""
         timed: list[bool] = []  # for each open #if, whether its present branch has a condition
         for line in lines:
             word = (match[1] or match[2]).lower() if (match := _BRANCH.match(line.text)) else None
@@ -109,7 +118,7 @@ class Folder:
             elif not any(timed):
                 yield line
             elif text := _uncommented(line.text):
-                self.setting(line, "#if time", text).lose("XCE's settings do not change with the time of day")
+                self.setting(line, "#if time", text).drop("XCE's settings do not change with the time of day")
 
 
 def _choose_cluster(conf: Path, wanted: str | None) -> str | None:
@@ -138,11 +147,11 @@ def _joined(lines: Iterator[Line]) -> Iterator[Line]:
         text = _uncommented(line.text)
         pieces.append(line._replace(text=text.removesuffix("\\").strip()))
         if not text.endswith("\\"):
-            yield from _whole(pieces)
+            yield from _join(pieces)
             pieces = []
-    yield from _whole(pieces)
+    yield from _join(pieces)
 
 
-def _whole(pieces: list[Line]) -> Iterator[Line]:
+def _join(pieces: list[Line]) -> Iterator[Line]:
     if text := " ".join(piece.text for piece in pieces if piece.text):
         yield pieces[0]._replace(text=text)

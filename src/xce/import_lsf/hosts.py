@@ -1,27 +1,39 @@
-"""Hosts and their groups: lsf.cluster.NAME, lsb.hosts, and the output of lshosts."""
+"""Imports hosts and host groups from lsf.cluster.NAME, lsb.hosts, and the output of lshosts."""
 
 from collections.abc import Iterator
 
 from xce.config import values as v
 from xce.config.values import Table
-from xce.import_lsf.resources import give_resources
+from xce.import_lsf.resources import read_host_resources
 from xce.import_lsf.settings import Record, Setting
-from xce.import_lsf.site import NO, YES, Site, compressed, host_range, items, new_name, number, size, whole, windows
+from xce.import_lsf.site import Site
+from xce.import_lsf.values import (
+    NO,
+    YES,
+    compress_hosts,
+    host_range,
+    list_items,
+    new_name,
+    number,
+    size,
+    whole,
+    windows,
+)
 
 _DETECTED = "!"
 
 
 def read_cluster_hosts(site: Site, rows: list[Record]) -> dict[str, Setting]:
-    """Returns where each host is declared."""
+    """Add the hosts of lsf.cluster.NAME, and return the setting that declares each."""
     declared = {}
     for row in rows:
         name, server = row.take("HOSTNAME", "HOST_NAME"), row.take("SERVER")
         if name is None:
-            row.lose("it has no HOSTNAME")
+            row.drop("it has no HOSTNAME")
         elif server and server.text.upper() in ("0", *NO):
-            row.lose("a client runs no jobs, and XCE need not know of it", name)
+            row.drop("a client runs no jobs, and XCE need not know of it", name)
         else:
-            with row.hanging_on(name) as text:
+            with row.reading_name(name) as text:
                 names = [host for host in host_range(text) if host not in site.hosts]
                 if not names:
                     raise ValueError("this host is declared already")
@@ -40,7 +52,7 @@ def _description(site: Site, row: Record) -> Table:
             with setting.reading() as text:
                 given[key] = v.text(text)
     if resources := row.take("RESOURCES"):
-        give_resources(site, resources, given["resources"])
+        read_host_resources(site, resources, given["resources"])
     return given
 
 
@@ -58,7 +70,7 @@ def read_models(site: Site, rows: list[Record]) -> None:
 
 
 def read_lshosts(site: Site, rows: list[Record]) -> None:
-    """What LSF measured, which its configuration does not hold. It also knows the hosts that joined by themselves."""
+    """Add the hardware that LSF measured, and its dynamic hosts. Neither is in its configuration files."""
     readers = {
         "TYPE": ("type", v.text),
         "MODEL": ("model", v.text),
@@ -72,22 +84,22 @@ def read_lshosts(site: Site, rows: list[Record]) -> None:
         if name is None or (server and server.text.upper() in NO):
             continue
         with name.reading() as text:
-            known = site.host_called(text)
+            known = site.resolve_host(text)
             host = site.hosts[known] if known else site.add_host(v.name(text))
             for column, (key, read) in readers.items():
                 if (setting := row.take(column)) and not setting.text.startswith("UNKNOWN"):
                     with setting.reading() as value:
                         host[key] = read(value)
             if not known and (resources := row.take("RESOURCES")):
-                give_resources(site, resources, host.setdefault("resources", {}))
+                read_host_resources(site, resources, host.setdefault("resources", {}))
     site.hosts_are_listed = bool(site.hosts)
 
 
 def read_batch_hosts(site: Site, rows: list[Record], declared: dict[str, Setting]) -> None:
-    """A host follows the one row that names it most closely. If there are rows and none does, it runs no jobs."""
+    """Apply to each host its most specific row of lsb.hosts. If there are rows and none matches, drop the host."""
     chosen: dict[str, int] = {}
-    for _, place, hosts in sorted(_claims(site, rows)):
-        chosen.update(dict.fromkeys(hosts, place))
+    for _, index, hosts in sorted(_row_matches(site, rows)):
+        chosen.update(dict.fromkeys(hosts, index))
     by_row: dict[int, list[str]] = {}
     for host in list(site.hosts) if chosen else ():
         if host in chosen:
@@ -95,9 +107,9 @@ def read_batch_hosts(site: Site, rows: list[Record], declared: dict[str, Setting
         else:
             del site.hosts[host]
             if host in declared:
-                declared[host].lose("lsb.hosts does not make it a batch host")
-    for place, row in enumerate(rows):
-        hosts = by_row.get(place, [])
+                declared[host].drop("lsb.hosts does not make it a batch host")
+    for index, row in enumerate(rows):
+        hosts = by_row.get(index, [])
         row.accept("AFFINITY", *YES)
         if (slots := row.take("MXJ")) and slots.text != _DETECTED:
             with slots.reading() as text:
@@ -110,35 +122,35 @@ def read_batch_hosts(site: Site, rows: list[Record], declared: dict[str, Setting
                 for host in hosts:
                     site.hosts[host]["dispatch_windows"] = spans
         if (each := row.take("JL/U")) and hosts:
-            site.slot_limit(each, f"{hosts[0]}_per_user", hosts=compressed(hosts), per=["user", "host"])
+            site.slot_limit(each, f"{hosts[0]}_per_user", hosts=compress_hosts(hosts), per=["user", "host"])
         declared.update((host, row.settings["HOST_NAME"]) for host in hosts if host not in declared)
 
 
-def _claims(site: Site, rows: list[Record]) -> Iterator[tuple[int, int, list[str]]]:
-    """For each row: how closely it names its hosts, its place, and the hosts."""
+def _row_matches(site: Site, rows: list[Record]) -> Iterator[tuple[int, int, list[str]]]:
+    """Yield each row's specificity (default, type, model, then name), its index, and its hosts."""
     kinds: dict[tuple[int, str], list[str]] = {}
     for host, given in site.hosts.items():
-        for closeness, key in enumerate(("type", "model"), 1):
-            kinds.setdefault((closeness, given.get(key, "")), []).append(host)
+        for specificity, key in enumerate(("type", "model"), 1):
+            kinds.setdefault((specificity, given.get(key, "")), []).append(host)
     defaults = []
-    for place, row in enumerate(rows):
+    for index, row in enumerate(rows):
         name = row.take("HOST_NAME")
         if name is None:
-            row.lose("it has no HOST_NAME")
+            row.drop("it has no HOST_NAME")
         elif name.text == "default":
-            defaults.append(place)
+            defaults.append(index)
         elif kind := next((kind for kind in ((2, name.text), (1, name.text)) if kind in kinds), None):
-            yield kind[0], place, kinds[kind]
+            yield kind[0], index, kinds[kind]
         else:
             with name.reading():
-                hosts = [host for word in items(name.text) for host in site.hosts_called(word)]
+                hosts = [host for word in list_items(name.text) for host in site.resolve_hosts(word)]
                 if not hosts:
                     raise ValueError("it names no host, type or model of this cluster, so its row is left out")
-                yield 3, place, hosts
-    for place in defaults:
+                yield 3, index, hosts
+    for index in defaults:
         if not site.hosts:
-            rows[place].lose("no file lists the hosts that it stands for", rows[place].settings["HOST_NAME"])
-        yield 0, place, list(site.hosts)
+            rows[index].drop("no file lists the hosts that it stands for", rows[index].settings["HOST_NAME"])
+        yield 0, index, list(site.hosts)
 
 
 def read_host_groups(site: Site, rows: list[Record]) -> None:
@@ -147,16 +159,16 @@ def read_host_groups(site: Site, rows: list[Record]) -> None:
 
 
 def read_compute_units(site: Site, rows: list[Record], types: Setting | None) -> None:
-    """A kind of unit becomes a string resource, and each unit a host group as well."""
-    written = items(types.text) if types else []
+    """Import compute units. Each type becomes a string resource, and each unit a host group as well."""
+    written = list_items(types.text) if types else []
     default = next((word for word in written if word.endswith("!")), written[0] if written else "").rstrip("!")
     for row in rows:
         name, kind = _add_group(site, row, "NAME", "MEMBER"), row.take("TYPE")
         if name and not kind:
-            row.settings["NAME"].differs("it has no TYPE, so it is only a host group")
+            row.settings["NAME"].note_difference("it has no TYPE, so it is only a host group")
         elif name and kind:
             with kind.reading() as text:
-                site.declare(text, {"type": "string"}, again=True)
+                site.declare_resource(text, {"type": "string"}, again=True)
                 for host in site.host_groups[name]:
                     site.hosts[host].setdefault("resources", {})[text] = name
                 if text == default:
@@ -169,20 +181,20 @@ def _add_group(site: Site, row: Record, name_key: str, members_key: str) -> str 
     if name is None:
         return None
     if listed and listed.text == _DETECTED:
-        listed.lose("XCE does not run egroup, so the group is empty; list its hosts under [host_groups]")
+        listed.drop("XCE does not run egroup, so the group is empty; list its hosts under [host_groups]")
         listed = None
     hosts = site.host_list(listed) if listed else []
     if name in site.hosts:
-        row.lose("the group has the name of one of its hosts", row.settings[name_key])
+        row.drop("the group has the name of one of its hosts", row.settings[name_key])
         return None
     site.host_groups[name] = hosts
     return name
 
 
 def host_tables(site: Site) -> dict[str, Table]:
-    """Hosts that are alike share a table."""
+    """Return the [hosts] tables. Identical hosts share one."""
     alike: dict[str, tuple[Table, list[str]]] = {}
     for name, host in site.hosts.items():
         given = {key: value for key, value in sorted(host.items()) if value != {}}
         alike.setdefault(repr(given), (given, []))[1].append(name)
-    return {pattern: given for given, names in alike.values() for pattern in compressed(names)}
+    return {pattern: given for given, names in alike.values() for pattern in compress_hosts(names)}

@@ -1,11 +1,12 @@
-"""The Limit sections of lsb.resources."""
+"""Imports the Limit sections of lsb.resources."""
 
 import re
 from collections.abc import Iterator
 
 from xce.config.values import Table
 from xce.import_lsf.settings import Record, Setting
-from xce.import_lsf.site import Site, items, members, number, size, valid_names, whole
+from xce.import_lsf.site import Site
+from xce.import_lsf.values import expand_list, list_items, number, size, valid_names, whole
 from xce.resreq import Kind
 from xce.resreq.errors import quote
 from xce.resreq.names import ALIASES, COUNTS, SIZES
@@ -21,7 +22,7 @@ _PAIR = re.compile(r"\[\s*([^\s,\[\]]+)\s*,\s*([^\s,\[\]]+)\s*\]")
 
 
 def read_limits(site: Site, records: list[Record]) -> None:
-    """Without one of its filters, a limit would fall on jobs that it was never meant for, so it is left out whole."""
+    """Import limits. One with a filter that XCE lacks is dropped whole, or it would apply to the wrong jobs."""
     for record in records:
         filters = _filters(record)
         scope = None if filters is None else _scope(site, record, filters)
@@ -29,13 +30,13 @@ def read_limits(site: Site, records: list[Record]) -> None:
             continue
         name, amounts = record.take("NAME"), dict(_amounts(site, record))
         if not amounts:
-            (name or record.place).lose("nothing that XCE can limit is left in it")
+            (name or record.heading).drop("nothing that XCE can limit is left in it")
             continue
         site.add_limit(name.text if name else "limit", amounts | scope)
         is_by_host = "hosts" in scope or "host" in scope.get("per", ())
         for resource in amounts if is_by_host else ():
             if "shared" in site.resources.get(resource, ()):
-                filters["host"].differs(f"{resource} is shared, so XCE limits it over all hosts together")
+                filters["host"].note_difference(f"{resource} is shared, so XCE limits it over all hosts together")
 
 
 def _filters(record: Record) -> dict[str, Setting] | None:
@@ -58,7 +59,7 @@ def _filters(record: Record) -> dict[str, Setting] | None:
             if earlier is None or earlier.is_blank:
                 filters[dimension] = setting
             continue
-        record.lose(f"{problem}, so the limit is left out", setting)
+        record.drop(f"{problem}, so the limit is left out", setting)
         return None
     return filters
 
@@ -73,28 +74,28 @@ def _scope(site: Site, record: Record, filters: dict[str, Setting]) -> Table | N
         if setting.is_blank:
             continue
         if dimension == "user":
-            scope |= site.exceptions(setting)
+            scope |= site.excluded_users(setting)
         elif dimension == "project":
             scope |= _excepted_projects(setting)
-        if (names := _consumers(site, dimension, setting)) is None:
+        if (names := _consumer_names(site, dimension, setting)) is None:
             continue
         if not names:
-            record.lose(f"no {dimension} is left, so the limit is left out", setting)
+            record.drop(f"no {dimension} is left, so the limit is left out", setting)
             return None
         scope[f"{dimension}s"] = names
     return scope | ({"per": per} if per else {})
 
 
 def _excepted_projects(setting: Setting) -> Table:
-    written = items(setting.text)
+    written = list_items(setting.text)
     excepted = dict.fromkeys(word[1:] for word in written if word.startswith("~") and "all" in written)
     names = list(valid_names(setting, excepted))
     return {"except_projects": names} if names else {}
 
 
-def _consumers(site: Site, dimension: str, setting: Setting) -> list[str] | None:
-    """None: all of them, but for the exceptions."""
-    written = items(setting.text)
+def _consumer_names(site: Site, dimension: str, setting: Setting) -> list[str] | None:
+    """The users, hosts, projects or queues that a filter names. None: all but the excluded ones."""
+    written = list_items(setting.text)
     if dimension == "user":
         return site.user_names(setting)
     if dimension == "host":
@@ -102,11 +103,11 @@ def _consumers(site: Site, dimension: str, setting: Setting) -> list[str] | None
     if written == ["all"] or (dimension == "project" and "all" in written):
         return None
     if dimension == "project":
-        return list(valid_names(setting, members(written, lambda word: [word])))
-    queues = members(written, lambda word: site.queues if word == "all" else [word])
+        return list(valid_names(setting, expand_list(written, lambda word: [word])))
+    queues = expand_list(written, lambda word: site.queues if word == "all" else [word])
     for name in queues:
         if name not in site.queues:
-            setting.differs(f"{quote(name)} is left out: lsb.queues has no such queue")
+            setting.note_difference(f"{quote(name)} is left out: lsb.queues has no such queue")
     return [name for name in queues if name in site.queues]
 
 
@@ -119,7 +120,7 @@ def _amounts(site: Site, record: Record) -> Iterator[tuple[str, float | str]]:
     for key in ("RESOURCE", "LICENSE"):
         if setting := record.take(key):
             if _PAIR.sub("", setting.text).strip("() \t,"):
-                setting.lose("expected amounts such as [licA, 4] [licB, 2]")
+                setting.drop("expected amounts such as [licA, 4] [licB, 2]")
                 continue
             for written, text in _PAIR.findall(setting.text):
                 name = ALIASES.get(written, written)

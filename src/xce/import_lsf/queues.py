@@ -1,4 +1,4 @@
-"""Queues: lsb.queues, and the defaults that lsb.params gives them."""
+"""Imports lsb.queues, and the defaults that lsb.params gives to queues."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from xce.config.times import HOUR
 from xce.config.values import Table
 from xce.import_lsf.settings import Record, Setting
 from xce.import_lsf.shares import read_queue_shares
-from xce.import_lsf.site import NO, YES, Site, duration_text, is_yes, items, new_name, number, size, whole, windows
+from xce.import_lsf.site import Site
+from xce.import_lsf.values import NO, YES, duration_text, is_yes, list_items, new_name, number, size, whole, windows
 from xce.model.errors import XceError
 from xce.model.requeue import parse_requeue_codes
 from xce.resreq import canonical, effective, parse, unhonoured, with_size_unit
@@ -44,17 +45,17 @@ def read_queues(site: Site, records: list[Record], params: Record) -> None:
                 _read_preemption(site, name, setting)
     read_queue_shares(site, named)
     if len(named) > 1 and defaults.get("accept_interval", "0s") != "0s":
-        params.settings["JOB_ACCEPT_INTERVAL"].differs("XCE keeps this interval for each queue by itself")
+        params.settings["JOB_ACCEPT_INTERVAL"].note_difference("XCE keeps this interval for each queue by itself")
     _choose_default(site, params.take("DEFAULT_QUEUE"))
 
 
 def _read_cluster_params(site: Site, params: Record) -> int:
-    """Returns the seconds that LSF's intervals are counted in."""
+    """Import the cluster-wide parameters. Return MBD_SLEEP_TIME, the unit of LSF's intervals."""
     params.accept("ABS_RUNLIMIT", *YES)
     _copy(params.take("JOB_TERMINATE_INTERVAL"), site.cluster, "kill_grace", lambda text: duration_text(whole(text)))
     site.cluster["clean_period"] = duration_text(_LSF_CLEAN_PERIOD)
     _copy(params.take("CLEAN_PERIOD"), site.cluster, "clean_period", lambda text: duration_text(whole(text, 1, 2**31)))
-    # Use fades to a tenth in HIST_HOURS.
+    # Past use decays to a tenth in HIST_HOURS.
     _copy(params.take("HIST_HOURS"), site.cluster, "half_life", lambda t: duration_text(whole(t, 1) * HOUR * log10(2)))
     sleep = {"seconds": _LSF_SLEEP}
     _copy(params.take("MBD_SLEEP_TIME"), sleep, "seconds", whole)
@@ -94,24 +95,24 @@ def _requeue_codes(setting: Setting) -> Table:
     except XceError as error:
         raise ValueError(str(error)) from None
     if 0 in codes:
-        setting.differs("a job that exits with 0 is never requeued")
+        setting.note_difference("a job that exits with 0 is never requeued")
     lists = {"requeue_exit_codes": codes - excluding - {0}, "exclusive_requeue_codes": excluding - {0}}
     return {key: sorted(listed) for key, listed in lists.items() if listed}
 
 
 def _read_access(site: Site, record: Record, queue: Table) -> None:
-    """An empty list would mean everyone and everywhere, so a queue that is left with one is shut."""
+    """Import USERS and HOSTS. An empty list would mean all, so a queue left with one is closed or inactivated."""
     for key, read, switch, effect in (
         ("users", site.user_names, "open", "no user is left, so the queue is closed"),
         ("hosts", site.host_names, "active", "no host is left, so the queue is inactive"),
     ):
         setting = record.take(key.upper())
         if setting and key == "users":
-            queue |= site.exceptions(setting)
+            queue |= site.excluded_users(setting)
         if setting and (names := read(setting)) is not None:
             queue |= {key: names} if names else {switch: False}
             if not names:
-                setting.lose(effect)
+                setting.drop(effect)
 
 
 def _read_requirement(site: Site, record: Record, queue: Table) -> None:
@@ -120,10 +121,10 @@ def _read_requirement(site: Site, record: Record, queue: Table) -> None:
         with setting.reading() as text:
             text = _with_units(text, site.unit)
             for sentence in unhonoured(parse(text, known)):
-                setting.differs(sentence.rstrip("."))
+                setting.note_difference(sentence.rstrip("."))
             queue["requirement"] = v.text(text)
             if re.search(r"\brusage\s*\[", text):
-                setting.differs("its rusage is a default, and no longer the most that a job may ask for")
+                setting.note_difference("its rusage is a default, and no longer the most that a job may ask for")
     for index in (*RISING, *_FALLING):
         if threshold := record.take(index.upper()):
             with threshold.reading() as text:
@@ -134,7 +135,9 @@ def _read_requirement(site: Site, record: Record, queue: Table) -> None:
                 merged = effective([queue.get("requirement", "")], None, _with_units(condition, site.unit), known)
                 queue["requirement"] = canonical(merged)
                 if stop not in ("", "-"):
-                    threshold.differs("jobs start only within the first threshold, but XCE does not suspend for load")
+                    threshold.note_difference(
+                        "jobs start only within the first threshold, but XCE does not suspend for load"
+                    )
 
 
 def _with_units(text: str, unit: str) -> str:
@@ -144,18 +147,20 @@ def _with_units(text: str, unit: str) -> str:
 def _read_job_limits(site: Site, record: Record, queue: Table) -> None:
     if run := record.take("RUNLIMIT"):
         with run.reading() as text:
-            _default_and_most(queue, "run_limit", [_run_time(run, word) for word in text.split()], v.duration)
+            _set_default_and_maximum(queue, "run_limit", [_run_time(run, word) for word in text.split()], v.duration)
     if memory := record.take("MEMLIMIT"):
         with memory.reading() as text:
             written = re.sub(r"\s+(?=[A-Za-z])", "", text.replace("!", "")).split()
-            _default_and_most(queue, "mem_limit", [size(word, site.limit_unit or "M") for word in written], v.size)
+            _set_default_and_maximum(
+                queue, "mem_limit", [size(word, site.limit_unit or "M") for word in written], v.size
+            )
             if site.limit_unit is None and any(word[-1].isdigit() for word in written):
-                memory.differs("it is read as MB: there is no lsf.conf to give LSF_UNIT_FOR_LIMITS")
+                memory.note_difference("it is read as MB: there is no lsf.conf to give LSF_UNIT_FOR_LIMITS")
     if tasks := record.take("TASKLIMIT", "PROCLIMIT"):
         with tasks.reading() as text:
             *smaller, queue["max_tasks"] = (whole(word, 1) for word in text.split())
             if set(smaller) - {1}:
-                tasks.differs("XCE's queues have no least or default number of tasks")
+                tasks.note_difference("XCE's queues have no least or default number of tasks")
 
 
 def _run_time(setting: Setting, word: str) -> str:
@@ -163,11 +168,11 @@ def _run_time(setting: Setting, word: str) -> str:
     if not match:
         raise ValueError(f"expected [hours:]minutes, not {quote(word)}")
     if match[3]:
-        setting.differs("XCE does not scale limits by a host's speed")
+        setting.note_difference("XCE does not scale limits by a host's speed")
     return duration_text(int(match[1] or 0) * HOUR + int(match[2]) * 60)
 
 
-def _default_and_most(queue: Table, limit: str, written: list[str], measure: Callable[[object], float]) -> None:
+def _set_default_and_maximum(queue: Table, limit: str, written: list[str], measure: Callable[[object], float]) -> None:
     if len(written) not in (1, 2) or not 0 < measure(written[0]) <= measure(written[-1]):
         raise ValueError("expected a maximum above zero, or a default and then a maximum")
     queue |= ({f"default_{limit}": written[0]} if len(written) == 2 else {}) | {f"max_{limit}": written[-1]}
@@ -185,21 +190,23 @@ def _read_preemption(site: Site, name: str, setting: Setting) -> None:
         raise ValueError("expected PREEMPTIVE or PREEMPTABLE, each perhaps with [queues]")
     for kind, listed in _PREEMPTION.findall(setting.text):
         if "+" in listed:
-            setting.differs("XCE has no preferences among the queues that give way")
-        for other in [word.partition("+")[0] for word in items(listed)] or site.queues:
+            setting.note_difference("XCE has no preferences among the queues that are preempted")
+        for other in [word.partition("+")[0] for word in list_items(listed)] or site.queues:
             high, low = (name, other) if kind.upper() == "PREEMPTIVE" else (other, name)
             if other in site.queues and site.queues[high]["priority"] > site.queues[low]["priority"]:
                 site.queues[high]["preempts"] = list(dict.fromkeys([*site.queues[high].get("preempts", ()), low]))
             elif listed.strip():
-                setting.differs(f"{quote(other)} is left out: a queue gives way only to one of higher priority")
+                setting.note_difference(
+                    f"{quote(other)} is left out: a queue can be preempted only by one of higher priority"
+                )
 
 
 def _choose_default(site: Site, setting: Setting | None) -> None:
-    written = items(setting.text) if setting else ["default"]
+    written = list_items(setting.text) if setting else ["default"]
     found = [name for name in written if name in site.queues]
     if found:
         site.queues[found[0]]["default"] = True
     if setting and not found:
-        setting.lose("lsb.queues has no such queue")
+        setting.drop("lsb.queues has no such queue")
     elif setting and len(written) > 1:
-        setting.differs(f"XCE has one default queue: {found[0]}")
+        setting.note_difference(f"XCE has one default queue: {found[0]}")

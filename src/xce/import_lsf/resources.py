@@ -1,4 +1,4 @@
-"""The site's own resources: lsf.shared, the ResourceMap, and ReservationUsage."""
+"""Imports the site's resources from lsf.shared, and the ResourceMap and ReservationUsage sections."""
 
 import re
 
@@ -6,7 +6,8 @@ from xce.config import values as v
 from xce.config.loading import built_in_scope
 from xce.config.values import Table
 from xce.import_lsf.settings import Record, Setting
-from xce.import_lsf.site import NO, YES, Site, is_yes, items, number
+from xce.import_lsf.site import Site
+from xce.import_lsf.values import NO, YES, is_yes, list_items, number
 from xce.resreq.errors import quote
 from xce.resreq.names import ALIASES, BUILT_IN
 
@@ -17,20 +18,20 @@ _NO_ELIM = "XCE runs no ELIM, so its value is what the configuration says"
 
 
 def read_resources(site: Site, rows: list[Record]) -> set[str]:
-    """Returns the names of the dynamic ones."""
+    """Declare the resources of lsf.shared, and return the names of the dynamic ones."""
     dynamic = set()
     for row in rows:
         name, kind, description = row.take("RESOURCENAME"), row.take("TYPE"), row.take("DESCRIPTION")
         if name is None:
-            row.lose("it has no RESOURCENAME")
+            row.drop("it has no RESOURCENAME")
             continue
         row.accept("INCREASING", *NO)
         row.accept("CONSUMABLE", *YES)
-        with row.hanging_on(name) as text:
+        with row.reading_name(name) as text:
             given = {"type": _TYPES[v.one_of("type", _TYPES)(kind.text.lower() if kind else "boolean")]}
-            site.declare(text, given | ({"description": v.text(description.text)} if description else {}))
+            site.declare_resource(text, given | ({"description": v.text(description.text)} if description else {}))
             if interval := row.take("INTERVAL"):
-                interval.lose(_NO_ELIM)
+                interval.drop(_NO_ELIM)
                 dynamic.add(text)
     return dynamic
 
@@ -39,18 +40,18 @@ def _is_built_in(name: str) -> bool:
     return ALIASES.get(name, name) in BUILT_IN
 
 
-def give_resources(site: Site, setting: Setting, held: Table) -> None:
-    """A host's `(linux !bigmem scratch=100)`."""
-    for word in items(re.sub(r"\s*=\s*", "=", setting.text)):
+def read_host_resources(site: Site, setting: Setting, held: Table) -> None:
+    """Read a host's RESOURCES, such as `(linux !bigmem scratch=100)`, into `held`."""
+    for word in list_items(re.sub(r"\s*=\s*", "=", setting.text)):
         name, _, value = word.removeprefix("!").partition("=")
         if word.startswith("!"):
-            setting.differs(f"{name} is not exclusive in XCE: jobs that do not ask for it may run here too")
+            setting.note_difference(f"{name} is not exclusive in XCE: jobs that do not ask for it may run here too")
         try:
             if name not in site.resources and not value:
-                site.declare(name, {"type": "boolean"})
+                site.declare_resource(name, {"type": "boolean"})
             held[name] = _value(site, name, value)
         except (ValueError, v.Invalid) as error:
-            setting.differs(f"{quote(word)} is left out: {error}")
+            setting.note_difference(f"{quote(word)} is left out: {error}")
 
 
 def _value(site: Site, name: str, text: str) -> bool | float | str:
@@ -69,20 +70,20 @@ def read_resource_map(site: Site, rows: list[Record], dynamic: set[str]) -> None
     for row in rows:
         name, location = row.take("RESOURCENAME"), row.take("LOCATION")
         if name is None or location is None:
-            row.lose("it needs a RESOURCENAME and a LOCATION")
+            row.drop("it needs a RESOURCENAME and a LOCATION")
         elif name.text not in site.resources or name.text in mapped:
             reason = "XCE has its own resource of this name" if _is_built_in(name.text) else "it is not declared"
-            row.lose("it is mapped already" if name.text in mapped else reason, name)
+            row.drop("it is mapped already" if name.text in mapped else reason, name)
         else:
             mapped.add(name.text)
             with location.reading():
-                _place(site, name.text, location)
-    for name_alone in dynamic - mapped:  # LSF shares these among all hosts
-        if site.resources[name_alone]["type"] == "number":
-            _share(site, name_alone, 0)
+                _read_location(site, name.text, location)
+    for unmapped in dynamic - mapped:  # LSF shares these among all hosts
+        if site.resources[unmapped]["type"] == "number":
+            _share(site, unmapped, 0)
 
 
-def _place(site: Site, name: str, location: Setting) -> None:
+def _read_location(site: Site, name: str, location: Setting) -> None:
     if _INSTANCE.sub("", location.value):
         raise ValueError("expected instances such as 5@[all] or 2@[hostA hostB]")
     instances: list[tuple[str, list[str]]] = []
@@ -98,11 +99,13 @@ def _place(site: Site, name: str, location: Setting) -> None:
 
     kind = site.resources[name]["type"]
     if kind != "boolean" and not all(value for value, _ in instances):
-        location.differs(f"it has no value here, and {_NO_ELIM}")
+        location.note_difference(f"it has no value here, and {_NO_ELIM}")
     if kind == "number" and pooled:
         _share(site, name, v.real(sum(number(value) for value, _ in instances if value)))
         if len(instances) > 1 or placed != site.hosts.keys():
-            location.differs("XCE shares a resource among all hosts or none; this is one pool, of the summed amounts")
+            location.note_difference(
+                "XCE shares a resource among all hosts or none; this is one pool, of the summed amounts"
+            )
         return
     values = [(_value(site, name, value), hosts) for value, hosts in instances if value or kind == "boolean"]
     for held, hosts in values:
@@ -126,7 +129,7 @@ def read_reservation_usage(site: Site, rows: list[Record], per_task: Setting | N
         row.accept("RESERVE", *NO)
         resource, method = row.take("RESOURCE"), row.take("METHOD")
         if resource is None or method is None:
-            row.lose("it needs a RESOURCE and a METHOD")
+            row.drop("it needs a RESOURCE and a METHOD")
             continue
         with method.reading() as text:
             name = ALIASES.get(resource.text, resource.text)

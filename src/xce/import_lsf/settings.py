@@ -1,4 +1,4 @@
-"""LSF's settings with their places, and the account of those that were not carried over whole."""
+"""LSF's settings with their positions, and the notes on those that an import drops or changes."""
 
 import re
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ _TOKEN = re.compile(r"[()\[\]]|\s+|[^\s()\[\]]+")
 
 
 class Note(Struct, frozen=True):
+    """A report that a setting was dropped, or has another meaning in XCE."""
+
     file: str
     line: int
     setting: str
@@ -25,6 +27,8 @@ class Note(Struct, frozen=True):
 
 @dataclass(eq=False)
 class Setting:
+    """One key and value of an LSF file. It is `taken` once a reader has used it or written a note on it."""
+
     file: str
     line: int
     key: str
@@ -38,15 +42,15 @@ class Setting:
 
     @property
     def text(self) -> str:
-        """Without the parentheses or quotes around it."""
+        """The value without the parentheses or quotes around it."""
         value = self.value
         enclosed = re.fullmatch(r'"[^"]*"', value) or (value[:1] + value[-1:] == "()" and len(words(value)) == 1)
         return value[1:-1].strip() if enclosed else value
 
-    def lose(self, reason: str) -> None:
+    def drop(self, reason: str) -> None:
         self._note(reason, carried=False)
 
-    def differs(self, reason: str) -> None:
+    def note_difference(self, reason: str) -> None:
         self._note(reason, carried=True)
 
     def _note(self, reason: str, *, carried: bool) -> None:
@@ -55,24 +59,24 @@ class Setting:
 
     @contextmanager
     def reading(self) -> Iterator[str]:
-        """Gives the text. If the block cannot use it, the block ends and the setting is listed as lost."""
+        """Yield the text. If the block raises a value error, it ends and the setting is reported as dropped."""
         self.taken = True
         try:
             yield self.text
         except (ValueError, Invalid, ResreqError) as error:
-            self.lose(str(error).splitlines()[0].rstrip("."))
+            self.drop(str(error).splitlines()[0].rstrip("."))
 
 
 @dataclass
 class Record:
-    """A section of `KEY = value` lines, or one row of a table. Whatever nobody takes from it is listed as lost."""
+    """A section of `KEY = value` lines, or one row of a table. Settings not taken are reported as dropped."""
 
-    place: Setting
+    heading: Setting  # its Begin line, or its row
     settings: dict[str, Setting] = field(default_factory=dict)  # by key in upper case
     is_row: bool = False
 
     def take(self, *keys: str) -> Setting | None:
-        """The first of these that has a value."""
+        """Take the first of these settings that has a value."""
         for key in keys:
             if (setting := self.settings.get(key)) and not setting.is_blank:
                 setting.taken = True
@@ -84,13 +88,13 @@ class Record:
         if (setting := self.settings.get(key)) and (not values or setting.text.upper() in values):
             setting.taken = True
 
-    def lose(self, reason: str, blame: Setting | None = None) -> None:
+    def drop(self, reason: str, cause: Setting | None = None) -> None:
         self._take_all()
-        (blame or self.place).lose(reason)
+        (cause or self.heading).drop(reason)
 
     @contextmanager
-    def hanging_on(self, name: Setting) -> Iterator[str]:
-        """As `name.reading`, but if the name is lost, that one note stands for the whole record."""
+    def reading_name(self, name: Setting) -> Iterator[str]:
+        """As `name.reading`, but if the name is dropped, that one note covers the whole record."""
         with name.reading() as text:
             try:
                 yield text

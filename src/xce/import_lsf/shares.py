@@ -1,17 +1,18 @@
-"""Share assignments: FAIRSHARE in lsb.queues, USER_SHARES in lsb.users, and HostPartition in lsb.hosts."""
+"""Imports share assignments: FAIRSHARE in lsb.queues, USER_SHARES in lsb.users, and HostPartition in lsb.hosts."""
 
 import re
 from collections.abc import Mapping
 
 from xce.import_lsf.settings import Record, Setting
-from xce.import_lsf.site import Site, is_name, items, number
+from xce.import_lsf.site import Site
+from xce.import_lsf.values import is_name, list_items, number
 from xce.resreq.errors import quote
 
 _SHARE = re.compile(r"\[\s*([^\s,\[\]]+)\s*,\s*([^\s,\[\]]+)\s*\]")
 
 
 def assignments(site: Site, setting: Setting) -> dict[str, float]:
-    """Empty, with a note, if the setting cannot be used."""
+    """Parse share assignments. If they cannot be used, write a note and return none."""
     shares: dict[str, float] = {}
     with setting.reading() as text:
         written = {name: number(amount) for name, amount in _SHARE.findall(text)}
@@ -22,9 +23,13 @@ def assignments(site: Site, setting: Setting) -> dict[str, float]:
         for name, amount in written.items():
             key = _key(site, setting, name)
             if amount <= 0 or not is_name(key):
-                setting.differs(f"the share of {quote(name)} is left out: XCE gives shares above zero to valid names")
+                setting.note_difference(
+                    f"the share of {quote(name)} is left out: XCE gives shares above zero to valid names"
+                )
             elif key in ("default", "others") and shares.keys() & {"default", "others"}:
-                setting.differs(f"the share of {quote(name)} is left out: an earlier one covers the remaining users")
+                setting.note_difference(
+                    f"the share of {quote(name)} is left out: an earlier one covers the remaining users"
+                )
             else:
                 shares[key] = amount
     return shares
@@ -38,26 +43,26 @@ def _key(site: Site, setting: Setting, written: str) -> str:
     if name not in site.everyone:
         return f"{name}@" if each and name in site.groups else name
     if not each and name in site.shares_of_everyone:
-        setting.differs(f"{quote(name)} holds all users, who share its part in first-come order")
+        setting.note_difference(f"{quote(name)} holds all users, who share its part in first-come order")
     return "default" if each else "others"
 
 
 def read_queue_shares(site: Site, records: Mapping[str, Record]) -> None:
-    """`records` has each queue of the result."""
+    """Import FAIRSHARE and FAIRSHARE_QUEUES. `records` has each imported queue."""
     for name, record in records.items():
         if not (setting := record.take("FAIRSHARE")):
             continue
         shares, queues = assignments(site, setting), [name]
         if others := record.take("FAIRSHARE_QUEUES"):
-            queues += [other for other in items(others.text) if other in records]
-            for other in items(others.text):
+            queues += [other for other in list_items(others.text) if other in records]
+            for other in list_items(others.text):
                 if other not in records:
-                    others.differs(f"{quote(other)} is left out: lsb.queues has no such queue")
+                    others.note_difference(f"{quote(other)} is left out: lsb.queues has no such queue")
         for queue in queues:
             site.queues[queue] |= {"picker": "fairshare"} | ({"shares": shares} if shares else {})
         site.cluster["share_levels"] = ["user"]
         if shares and records.keys() - queues:
-            setting.differs("XCE counts a user's past use in all queues, and LSF only that in this one")
+            setting.note_difference("XCE counts a user's past use in all queues, and LSF only that in this one")
 
 
 def read_partitions(site: Site, records: list[Record]) -> None:
@@ -67,4 +72,4 @@ def read_partitions(site: Site, records: list[Record]) -> None:
         if setting := record.take("USER_SHARES"):
             site.cluster |= {"picker": "fairshare", "share_levels": ["user"]}
             if (shares := assignments(site, setting)) and site.cluster.setdefault("shares", shares) != shares:
-                setting.lose("XCE has one set of shares for all hosts, and an earlier partition gave it")
+                setting.drop("XCE has one set of shares for all hosts, and an earlier partition gave it")

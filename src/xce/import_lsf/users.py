@@ -1,10 +1,11 @@
-"""People: lsb.users, administrators, and the limits on what they may submit."""
+"""Imports users, user groups, administrators, and the limits on what users may submit."""
 
 from xce.config import values as v
 from xce.config.values import Table
 from xce.import_lsf.settings import Record, Setting
 from xce.import_lsf.shares import assignments
-from xce.import_lsf.site import Site, items, members, new_name, valid_names, whole
+from xce.import_lsf.site import Site
+from xce.import_lsf.values import expand_list, list_items, new_name, valid_names, whole
 from xce.model.indices import MAX_ELEMENTS
 from xce.resreq.errors import quote
 
@@ -20,11 +21,11 @@ def read_admins(site: Site, records: list[Record]) -> None:
 
 
 def _users_and_unix_groups(site: Site, setting: Setting) -> tuple[list[str], list[str]]:
-    written = items(setting.text)
-    names = list(valid_names(setting, members(written, site.users_called)))
+    written = list_items(setting.text)
+    names = list(valid_names(setting, expand_list(written, site.resolve_users)))
     unix_groups = [name for name in names if name in site.unix_groups]
     if any(word.startswith("~") for word in written) and site.names_unix_group(written):
-        setting.differs("here XCE cannot except anybody from a UNIX group, or except a UNIX group's members")
+        setting.note_difference("here XCE cannot except anybody from a UNIX group, or except a UNIX group's members")
     return [name for name in names if name not in site.unix_groups], unix_groups
 
 
@@ -36,18 +37,20 @@ def read_user_groups(site: Site, rows: list[Record]) -> None:
         if name is None:
             continue
         if listed and listed.text == "!":
-            listed.lose("XCE does not run egroup, so the group is empty; give it members or unix_groups")
+            listed.drop("XCE does not run egroup, so the group is empty; give it members or unix_groups")
             listed = None
         shares = assignments(site, setting) if (setting := row.take("USER_SHARES")) else {}
         for key in list(shares):
             if setting and key != f"{name}@" and key.removesuffix("@") in declared - site.groups.keys():
-                setting.differs(f"the share of {quote(key)} is left out: that group is not declared above this one")
+                setting.note_difference(
+                    f"the share of {quote(key)} is left out: that group is not declared above this one"
+                )
                 del shares[key]
         if listed and site.user_names(listed) is None:
             site.everyone.add(name)
             site.shares_of_everyone |= {name: shares} if shares else {}
-            but = ", with no exception" * bool(site.exceptions(listed))
-            listed.lose(f"XCE has no group of everyone; where this one is named, all users are meant{but}")
+            but = ", with no exception" * bool(site.excluded_users(listed))
+            listed.drop(f"XCE has no group of everyone; where this one is named, all users are meant{but}")
         else:
             users, unix_groups = _users_and_unix_groups(site, listed) if listed else ([], [])
             optional = {"unix_groups": unix_groups, "member_shares": shares}
@@ -60,7 +63,7 @@ def read_user_limits(site: Site, rows: list[Record]) -> None:
     for row in rows:
         name, most, pending = row.take("USER_NAME"), row.take("MAX_JOBS"), row.take("MAX_PEND_JOBS")
         if name is None:
-            row.lose("it has no USER_NAME")
+            row.drop("it has no USER_NAME")
             continue
         each, who = name.text.endswith("@") or name.text == "default", name.text.removesuffix("@")
         who = who if who == "default" else site.user_or_group(who, is_group=each)
@@ -81,7 +84,7 @@ def read_user_limits(site: Site, rows: list[Record]) -> None:
 
 
 def _read_pending_limit(site: Site, setting: Setting, who: str, each: bool) -> None:
-    """A user's own row goes before their group's `@` row, and of two limits on all users the lower holds."""
+    """Import MAX_PEND_JOBS. A user's own row overrides a group's `@` row; of two limits on all, the lower holds."""
     with setting.reading() as text:
         who, most = v.name(who), min(whole(text, 0, _UNLIMITED), v.MAX_WHOLE)
         if who == "default" or who in site.everyone:
@@ -94,7 +97,7 @@ def _read_pending_limit(site: Site, setting: Setting, who: str, each: bool) -> N
             for user in site.groups[who].get("members", ()):
                 site.users.setdefault(user, {}).setdefault("max_pending_jobs", most)
             if "unix_groups" in site.groups[who]:
-                setting.lose("XCE cannot give each member of a UNIX group a limit on pending jobs")
+                setting.drop("XCE cannot give each member of a UNIX group a limit on pending jobs")
 
 
 def read_submission_limits(site: Site, params: Record) -> None:
@@ -105,4 +108,4 @@ def read_submission_limits(site: Site, params: Record) -> None:
             most = whole(text, 1, _UNLIMITED)
             site.cluster["max_array_size"] = min(most, MAX_ELEMENTS)
             if most > MAX_ELEMENTS:
-                setting.differs(f"an array may have {MAX_ELEMENTS:,} elements in XCE")
+                setting.note_difference(f"an array may have {MAX_ELEMENTS:,} elements in XCE")

@@ -1,7 +1,7 @@
-"""Frames between blaunch and a task's shepherd, which arrive once and in order over any number of connections.
+"""The protocol between blaunch or battach and a job's shepherd, which survives reconnects.
 
-The daemons between the two only pass bytes on, so a task outlives a failover. A frame is a type byte, a length in four
-bytes, and a payload.
+Frames arrive once and in order over any number of connections. The daemons between the two only relay bytes, so a
+task outlives a failover. A frame is a type byte, a length in four bytes, and a payload.
 """
 
 from collections import deque
@@ -25,7 +25,7 @@ FAILED = b"f"  # in place of EXIT: why the task did not start
 
 CHUNK = 2**16
 
-_RECEIVED = b"n"  # how many frames, from the beginning. Each side opens each connection with it
+_RECEIVED = b"n"  # the count of frames received so far. Each side opens each connection with it
 _HEADER = 5
 _WINDOW = 2**19
 _MAX_FRAME = 2**23
@@ -34,17 +34,20 @@ Frame = tuple[bytes, bytes]
 
 
 class PeerStateLost(Exception):
-    """The other side has no memory of what has passed."""
+    """The other side has lost the stream's state, so the stream cannot be resumed."""
 
 
 class Stream:
-    """Nothing here blocks: its owner polls `socket`."""
+    """One end of a resumable stream. It keeps each frame until the other side confirms it.
+
+    No method blocks: the owner polls `socket`.
+    """
 
     def __init__(self) -> None:
         self.socket: SocketType | None = None
-        self.is_joined = False  # the other side has spoken on this connection
+        self.is_joined = False  # the other side's opening frame has arrived on this connection
         self.received = 0
-        self._told: int | None = None
+        self._acknowledged: int | None = None
         self._confirmed = 0
         self._unconfirmed: deque[bytes] = deque()
         self._unconfirmed_size = 0
@@ -67,7 +70,7 @@ class Stream:
     def detach(self) -> None:
         if self.socket:
             self.socket.close()
-        self.socket, self.is_joined, self._told = None, False, None
+        self.socket, self.is_joined, self._acknowledged = None, False, None
         self._unsent.clear()
         self._unread.clear()
 
@@ -79,9 +82,9 @@ class Stream:
 
     def flush(self) -> bool:
         """Send what the socket takes, and say whether that was all. `receive` is what notices a dead connection."""
-        while self.socket and (self._unsent or self._told != self.received):
-            if self._told is None or not self._unsent:
-                self._told = self.received
+        while self.socket and (self._unsent or self._acknowledged != self.received):
+            if self._acknowledged is None or not self._unsent:
+                self._acknowledged = self.received
                 self._unsent[:0] = frame(_RECEIVED, b"%d" % self.received)
             try:
                 del self._unsent[: self.socket.send(self._unsent, MSG_NOSIGNAL)]
@@ -92,7 +95,7 @@ class Stream:
         return True
 
     def receive(self) -> list[Frame] | None:
-        """The frames that have arrived whole, or None if the connection has gone. Until it is joined, a daemon's."""
+        """Return the complete frames, or None if the connection closed. Before `is_joined`, they come from a daemon."""
         assert self.socket
         try:
             data = self.socket.recv(4 * CHUNK)
@@ -113,11 +116,11 @@ class Stream:
         return frames if data and len(unread) <= _MAX_FRAME else None
 
     def _confirm(self, payload: bytes) -> None:
-        news = int(payload[:20]) - self._confirmed if payload.isdigit() else -1
-        if not 0 <= news <= len(self._unconfirmed):
+        count = int(payload[:20]) - self._confirmed if payload.isdigit() else -1
+        if not 0 <= count <= len(self._unconfirmed):
             raise PeerStateLost
-        self._confirmed += news
-        self._unconfirmed_size -= sum(len(self._unconfirmed.popleft()) for _ in range(news))
+        self._confirmed += count
+        self._unconfirmed_size -= sum(len(self._unconfirmed.popleft()) for _ in range(count))
         if not self.is_joined:
             self.is_joined = True
             self._unsent += b"".join(self._unconfirmed)

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Job(Struct, frozen=True, kw_only=True, gc=False):
-    """A job, an array, or some of an array's elements, as it stood when it was asked for."""
+    """A job, an array, or some of an array's elements, at the time of the request."""
 
     id: int
     label: str  # "7", "7[3]" or "7[4-100]"
@@ -28,7 +28,7 @@ class Job(Struct, frozen=True, kw_only=True, gc=False):
     requirement: str = ""
     starts: int = 0  # so far; after a requeue, `started` and the figures above are of the latest run only
     host_unavailable: bool = False  # so `state` is the last that was known, and bjobs says UNKWN
-    # None unless the asker is its owner or an administrator:
+    # None unless the caller is its owner or an administrator:
     command: str | None = None
     cwd: str | None = None
     stdout_file: str | None = None  # as -o names it; also None without -o, and for several elements
@@ -43,7 +43,7 @@ class Job(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Event(Struct, frozen=True, kw_only=True, gc=False):
-    """A job, or some of an array's elements, has entered a state."""
+    """A change of state of a job, or of some of an array's elements."""
 
     cursor: str
     time: float
@@ -55,7 +55,7 @@ class Event(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class SweepItem(Struct, frozen=True, gc=False):
-    """What became of one item of a sweep."""
+    """The result of one item of a sweep."""
 
     number: int  # from 1
     ok: bool = True

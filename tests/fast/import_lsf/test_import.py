@@ -16,7 +16,7 @@ from xce.config.hosts import expand_names
 from xce.config.schema import Limit, Queue
 from xce.config.times import parse_windows
 from xce.import_lsf import import_lsf
-from xce.import_lsf.site import compressed
+from xce.import_lsf.values import compress_hosts
 from xce.model.errors import ConfigError, XceError
 
 SITE = Path(__file__).with_name("site")
@@ -289,7 +289,7 @@ def test_what_cannot_be_imported_is_refused(convert, files, cause):
 
 @given(st.lists(st.builds("n{}{}".format, st.text("019", max_size=3), st.sampled_from(["", "x", ".1"])), unique=True))
 def test_compressed_names_expand_to_the_same(names):
-    assert sorted(name for pattern in compressed(names) for name in expand_names(pattern)) == sorted(names)
+    assert sorted(name for pattern in compress_hosts(names) for name in expand_names(pattern)) == sorted(names)
 
 
 WORDS = sorted({word for text in FILES.values() for word in re.findall(r"[\w.]+", text)})

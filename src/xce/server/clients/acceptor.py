@@ -1,4 +1,4 @@
-"""Accepts clients on the daemon's socket, within the limit on descriptors, and replaces the socket if it is deleted."""
+"""Accepts connections on the daemon's UNIX socket."""
 
 import asyncio
 import logging
@@ -21,10 +21,10 @@ _BATCH = 64  # connections accepted in one turn of the event loop
 
 
 class Acceptor:
-    """Clients beyond the capacity stay in the kernel's queue, which costs nothing.
+    """Accepts as many clients as the limit on open files allows, and recreates the socket if it is deleted.
 
-    Half of the capacity is kept for short commands, and for the shepherds of interactive jobs: past it, a connection
-    `is_crowded`, and a command that would wait on it is told to ask again later.
+    Further clients wait in the kernel's backlog. Half of the capacity is reserved for short commands and the shepherds
+    of interactive jobs: past it, a connection `is_crowded`, and a command that would block on it is told to retry.
     """
 
     def __init__(self, home: Path, path: Path, on_open: Callable[[Connection], None], mode: int = 0o600) -> None:
@@ -87,11 +87,11 @@ class Acceptor:
                     f"Waiting commands such as bsub -K and bwait are slower, because XCE may open only {self._limit} "
                     "files. Raise the hard limit (ulimit -Hn, or LimitNOFILE under systemd) and restart XCE"
                 )
-            task = self._loop.create_task(self._hold(client, is_crowded))
+            task = self._loop.create_task(self._serve(client, is_crowded))
             self._clients.add(task)
             task.add_done_callback(self._release)
 
-    async def _hold(self, client: socket.socket, is_crowded: bool) -> None:
+    async def _serve(self, client: socket.socket, is_crowded: bool) -> None:
         """Runs for as long as the client's descriptor is open."""
         connection = Connection(self._on_open)
         connection.is_crowded = is_crowded

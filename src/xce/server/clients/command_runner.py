@@ -1,4 +1,4 @@
-"""One run of a b* command: steps its generator, and performs each effect once what came before it is durable."""
+"""Runs a b* command in the daemon, for a client that only passes its input and output."""
 
 import asyncio
 import os
@@ -41,7 +41,10 @@ _CHANGING = frozenset({"kill", "signal", "stop", "resume", "requeue", "move", "f
 
 
 class ClusterView:
-    """The engine's controller of the moment, for a command that may outlive it. It notes what the command does."""
+    """A command's proxy for the engine's controller, which may be replaced while the command runs.
+
+    It records whether the command changed anything, and the interactive job that it submitted.
+    """
 
     def __init__(self, engine: Engine, *, is_crowded: bool = False) -> None:
         self._engine = engine
@@ -73,7 +76,7 @@ class ClusterView:
 
 
 def check_storable(spec: JobSpec) -> None:
-    """What cannot be stored must not get as far as a commit that others share."""
+    """Reject a job that cannot be encoded, before it can fail a commit that other clients share."""
     try:
         msgpack.encode(spec)
     except UnicodeEncodeError:
@@ -83,6 +86,8 @@ def check_storable(spec: JobSpec) -> None:
 
 
 class CommandRunner:
+    """Steps one command's generator, and performs each effect once the changes before it are durable."""
+
     def __init__(self, service: Service, client: Connection, caller: Caller, payload: bytes) -> None:
         self._service = service
         self._engine = service.engine
@@ -99,7 +104,7 @@ class CommandRunner:
         self._client.on_hang_up = task.cancel
         self._engine.perfmon.count_command(self._call.command, time.monotonic())
         try:
-            code = await self._drive()
+            code = await self._run_steps()
         except BaseException:
             if self._view.interactive_job is not None:
                 self._service.interactive_relay.abandon(self._call.user, JobRef(self._view.interactive_job))
@@ -108,7 +113,7 @@ class CommandRunner:
             self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
         self._client.post(wire.EXIT, b"%d" % code)
 
-    async def _drive(self) -> int:
+    async def _run_steps(self) -> int:
         with closing(registry.run(self._call, cast(Cluster, self._view))) as steps:
             answer = None
             while True:
@@ -116,14 +121,14 @@ class CommandRunner:
                 try:
                     effect = steps.send(answer)
                 except StopIteration as end:
-                    await self._settle()
+                    await self._commit()
                     return int(end.value)
                 answer = await self._perform(effect)
 
-    async def _settle(self) -> None:
+    async def _commit(self) -> None:
         failure = await self._engine.settled()
         if failure and self._view.has_changes:
-            self._view.interactive_job = None  # its id may yet go to another job
+            self._view.interactive_job = None  # its id may be reused for another job
             raise failure
         self._view.has_changes = False
         if self._engine.failure and self._may_warn:
@@ -132,18 +137,18 @@ class CommandRunner:
 
     async def _perform(self, effect: Effect) -> bytes | str | StartTimes | Statistics | None:
         if self._client.is_crowded and (isinstance(effect, Wait) or (isinstance(effect, Peek) and effect.follow)):
-            await self._settle()
+            await self._commit()
             raise RetryLater
         if isinstance(effect, Wait):
             await self._wait(effect)
             return None
-        await self._settle()
+        await self._commit()
         match effect:
             case Out(text) | Err(text):
                 await self._client.send(wire.OUT if isinstance(effect, Out) else wire.ERR, os.fsencode(text))
             case Read(path, limit):
                 self._client.post(wire.READ, os.fsencode(str(limit) if path is None else f"{limit} {path}"))
-                return await self._answer()
+                return await self._receive_answer()
             case Peek():
                 return await self._service.peek(self._client, effect)
             case Attach(job):
@@ -164,13 +169,13 @@ class CommandRunner:
 
     async def _wait(self, wait: Wait) -> None:
         with self._engine.watching(wait.jobs) as changed:  # before the commit, whose session may be the awaited change
-            await self._settle()
+            await self._commit()
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if wait.until is None else wait.until - time.time()):
                     while await changed.wait() and not wait.is_over():
                         changed.clear()
 
-    async def _answer(self) -> bytes | str:
+    async def _receive_answer(self) -> bytes | str:
         kind, payload = await self._client.receive(wire.ANSWER + wire.NOT_EXECUTABLE + wire.ERROR)
         if kind == wire.ERROR:
             return os.fsdecode(payload)
@@ -178,9 +183,10 @@ class CommandRunner:
 
 
 def _read_call(payload: bytes, caller: Caller, service: Service) -> Call:
+    """Decode the frame with which a client starts a command."""
     version, *fields = os.fsdecode(payload).split("\0")
     if version != wire.VERSION.decode():
-        raise XceError("The daemon is of another version of XCE. Restart it with 'xce down' and 'xce up'")
+        raise XceError("The daemon runs another version of XCE. Restart it with 'xce down' and 'xce up'")
     try:
         command, key, cwd, umask, terminals, count, *rest = fields
         words, entries, mask = rest[: int(count)], rest[int(count) :], int(umask) & 0o777

@@ -1,4 +1,4 @@
-"""One connection to the daemon's socket, as frames with back-pressure both ways."""
+"""A connection to the daemon, and the identity of its caller."""
 
 import asyncio
 import resource
@@ -21,11 +21,11 @@ class ConnectionClosed(Exception):
 
 
 class RetryLater(Exception):
-    """The command would wait on a crowded connection. Its client asks again after a pause."""
+    """The command would block while the daemon is short of file descriptors. Its client retries after a pause."""
 
 
 class Caller(NamedTuple):
-    """Who is at the other end, by the word of a kernel and, across machines, of a certificate."""
+    """A client's identity, from the kernel and, across hosts, from a certificate. It never comes from a message."""
 
     user: str
     host: str
@@ -34,6 +34,8 @@ class Caller(NamedTuple):
 
 
 class Connection(asyncio.Protocol):
+    """Sends and receives the frames of `xce.client.wire`, with back-pressure in both directions."""
+
     def __init__(self, on_open: Callable[["Connection"], None]) -> None:
         self.on_hang_up: Callable[[], object] | None = None
         self._on_open = on_open
@@ -42,10 +44,10 @@ class Connection(asyncio.Protocol):
         self._arrived = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
-        self._next_look: asyncio.TimerHandle | None = None
+        self._next_poll: asyncio.TimerHandle | None = None
         self._lost = asyncio.Event()
         self.is_lost = False
-        self.is_crowded = False  # descriptors are short at the client's socket, so it must not wait on this connection
+        self.is_crowded = False  # the daemon is short of file descriptors, so no command may block on this connection
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -60,7 +62,7 @@ class Connection(asyncio.Protocol):
             self._arrived.set()
             if len(self._received) > _READ_AHEAD:
                 self._transport.pause_reading()
-                self._look_for_hang_up()
+                self._poll_for_hang_up()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = True
@@ -89,6 +91,7 @@ class Connection(asyncio.Protocol):
         return kind, payload
 
     def post(self, kind: bytes, payload: bytes = b"") -> None:
+        """Queue a frame without waiting for the other side to read."""
         if not self._transport.is_closing():
             self._transport.write(wire.frame(kind, payload))
 
@@ -97,7 +100,7 @@ class Connection(asyncio.Protocol):
         await self._writable.wait()
 
     async def read(self) -> bytes:
-        """Whatever has arrived, frames or parts of them."""
+        """Return the raw bytes that have arrived, once there are any."""
         await self._fill(1)
         data = bytes(self._received)
         self._received.clear()
@@ -129,17 +132,17 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
             await self._arrived.wait()
 
-    def _look_for_hang_up(self) -> None:
-        """While it does not read, the event loop cannot see the other side go."""
+    def _poll_for_hang_up(self) -> None:
+        """Poll for a disconnect, which the event loop cannot see while reading is paused."""
         if self.on_hang_up and self._socket and not self._transport.is_reading() and not self._transport.is_closing():
             poll = select.poll()
             poll.register(self._socket.fileno(), select.POLLHUP)
             if poll.poll(0):
                 self._hang_up()
             else:
-                if self._next_look:
-                    self._next_look.cancel()
-                self._next_look = asyncio.get_running_loop().call_later(_HANG_UP_INTERVAL, self._look_for_hang_up)
+                if self._next_poll:
+                    self._next_poll.cancel()
+                self._next_poll = asyncio.get_running_loop().call_later(_HANG_UP_INTERVAL, self._poll_for_hang_up)
 
     def _hang_up(self) -> None:
         on_hang_up, self.on_hang_up = self.on_hang_up, None
@@ -148,5 +151,6 @@ class Connection(asyncio.Protocol):
 
 
 def allow_many_descriptors() -> None:
+    """Raise the soft limit on open files."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_DESCRIPTORS)), hard))

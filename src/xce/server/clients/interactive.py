@@ -1,4 +1,4 @@
-"""Joins an interactive job's connection to its client's, whichever comes first."""
+"""Relays the input and output of interactive jobs (`bsub -I`)."""
 
 import asyncio
 from contextlib import suppress
@@ -17,64 +17,66 @@ CLIENT_TIMEOUT = 30  # seconds for which a started job waits for a client that m
 
 
 class InteractiveRelay:
+    """Joins an interactive job's connection to its client's, whichever of them connects first."""
+
     def __init__(self, engine: Engine, *, is_one_machine: bool) -> None:
         self._engine = engine
         self._is_one_machine = is_one_machine  # then every host's jobs run here
         self._clients: dict[tuple[int, int], Connection] = {}
-        self._abandoned: set[int] = set()  # jobs whose client has lately gone
+        self._abandoned: set[int] = set()  # jobs whose client disconnected recently
         self._clients_changed = asyncio.Event()
-        self._splices: dict[tuple[int, int], asyncio.Task[None]] = {}
+        self._relays: dict[tuple[int, int], asyncio.Task[None]] = {}
 
     async def attach(self, client: Connection, job: Job) -> None:
-        """The client's side: returns when the job has ended and all that it wrote has been passed on."""
-        place = (job.id, job.index)
+        """Serve the client's connection. Returns when the job has ended and all that it wrote has been passed on."""
+        key = (job.id, job.index)
         client.post(wire.ATTACH, (job.spec.program.interactive or "pipe").encode())
-        self._clients[place] = client
+        self._clients[key] = client
         try:
             self._wake_jobs()
             await wait_until_finished(self._engine, job)
-            if splice := self._splices.get(place):
-                await asyncio.wait([splice])
+            if relay := self._relays.get(key):
+                await asyncio.wait([relay])
         finally:
-            self._clients.pop(place, None)
-            if splice := self._splices.get(place):
-                splice.cancel()
+            self._clients.pop(key, None)
+            if relay := self._relays.get(key):
+                relay.cancel()
         client.post(wire.RELEASE)
 
-    async def offer(self, job_side: Connection, caller: Caller, payload: bytes) -> None:
-        """The job's side: returns when either side has gone."""
+    async def serve_job(self, job_side: Connection, caller: Caller, payload: bytes) -> None:
+        """Serve the job's connection. Returns when either side has disconnected."""
         try:
             attempt = AttemptId(*map(int, payload.split()))
         except (ValueError, TypeError):
             raise XceError("This is not XCE's protocol") from None
-        job_id, element = place = attempt[:2]
+        job_id, element = key = attempt[:2]
         job = self._engine.controller.running(attempt)
-        if job is None or not self._speaks_for(caller, job):
+        if job is None or not self._is_shepherd_of(caller, job):
             raise NotPermitted()
         try:
             async with asyncio.timeout(CLIENT_TIMEOUT):
-                while place not in self._clients and job_id not in self._abandoned:
+                while key not in self._clients and job_id not in self._abandoned:
                     await self._clients_changed.wait()
         except TimeoutError:
             self._kill(job.spec.request.user, JobRef(job_id, Indices.one(element) if element else None))
             return
-        client = self._clients.get(place)
+        client = self._clients.get(key)
         if client is None:
             return
-        splice = self._splices[place] = asyncio.create_task(_splice(client, job_side))
+        relay = self._relays[key] = asyncio.create_task(_relay(client, job_side))
         try:
-            await asyncio.wait([splice])
+            await asyncio.wait([relay])
         finally:
-            if self._splices.get(place) is splice:
-                del self._splices[place]
+            if self._relays.get(key) is relay:
+                del self._relays[key]
 
-    def _speaks_for(self, caller: Caller, job: Job) -> bool:
+    def _is_shepherd_of(self, caller: Caller, job: Job) -> bool:
         assert job.run
         is_there = self._is_one_machine or caller.host == job.run.allocation.buckets[0].host
         return is_there and (caller.is_daemon or caller.user == job.spec.request.user)
 
     def abandon(self, user: str, ref: JobRef) -> None:
-        """Kill an interactive job whose client has gone. It waits for the client no longer."""
+        """Kill an interactive job whose client has disconnected, and stop its wait for that client."""
         self._kill(user, ref)
         self._abandoned.add(ref.id)
         asyncio.get_running_loop().call_later(CLIENT_TIMEOUT, self._abandoned.discard, ref.id)
@@ -89,7 +91,7 @@ class InteractiveRelay:
         self._clients_changed.clear()
 
 
-async def _splice(client: Connection, job_side: Connection) -> None:
+async def _relay(client: Connection, job_side: Connection) -> None:
     job_side.post(wire.ATTACH)  # from now on `attach` waits for the output, so the job may report its end
     inward = asyncio.create_task(_pass_frames(client, job_side, wire.INPUT + wire.WINDOW))
     try:

@@ -1,4 +1,4 @@
-"""The daemon's socket: who may connect, and what each connection is for."""
+"""Listens on the daemon's socket, and routes each connection by its first frame."""
 
 import asyncio
 import logging
@@ -20,6 +20,7 @@ log = logging.getLogger("xce")
 
 @asynccontextmanager
 async def serve(service: Service) -> AsyncIterator[None]:
+    """Listen on a private cluster's socket, for its owner only."""
     tasks = {asyncio.create_task(service.unix_groups.run())}
     owner = Caller(service.user, service.machine.name, str(service.home.conf_dir), is_daemon=True)
 
@@ -49,6 +50,7 @@ async def serve(service: Service) -> AsyncIterator[None]:
 async def serve_connection(
     service: Service, connection: Connection, caller: Caller, handlers: Handlers = HANDLERS
 ) -> None:
+    """Serve one connection to its end. An error is sent to the client."""
     try:
         await _dispatch(service, connection, caller, handlers)
     except (ConnectionClosed, TimeoutError):
@@ -82,8 +84,8 @@ async def _dispatch(service: Service, connection: Connection, caller: Caller, ha
         reply = await answer(Context(service, caller), payload, handlers, may_wait=not connection.is_crowded)
         connection.post(wire.REPLY, reply)
     elif kind == wire.TASK:
-        await service.exchange.ask(connection, caller, payload)
+        await service.exchange.serve_client(connection, caller, payload)
     elif kind == wire.SHEPHERD:
-        await service.exchange.answer(connection, caller, payload)
+        await service.exchange.serve_shepherd(connection, caller, payload)
     else:
-        await service.interactive_relay.offer(connection, caller, payload)
+        await service.interactive_relay.serve_job(connection, caller, payload)

@@ -1,6 +1,4 @@
-"""Joins blaunch or battach to the job's shepherd on one of its hosts. What the two then say is
-`xce.protocol.resumable`.
-"""
+"""Relays between blaunch or battach and a job's shepherd. The two speak `xce.protocol.resumable`."""
 
 import asyncio
 import secrets
@@ -33,23 +31,25 @@ class _Service(Protocol):
 
 
 class TaskRelay:
+    """Orders a shepherd to connect with a one-time ticket, and joins that connection to the waiting client's."""
+
     def __init__(self, service: _Service) -> None:
         self._service = service
         self._waiting: dict[bytes, tuple[str, Connection, asyncio.Event, asyncio.Event]] = {}  # by ticket
 
-    async def ask(self, client: Connection, caller: Caller, payload: bytes) -> None:
-        """Blaunch's side. It takes a REFUSAL for a passing trouble, and DENIED for the last word."""
+    async def serve_client(self, client: Connection, caller: Caller, payload: bytes) -> None:
+        """Serve blaunch's or battach's connection. The client retries after a REFUSAL, and gives up after DENIED."""
         await self._service.engine.settled()
         try:
-            job, order = self._admit(caller, payload)
+            job, order = self._check_request(caller, payload)
         except XceError as error:
             return client.post(wire.DENIED, str(error).encode(errors="backslashreplace"))
-        came, left = asyncio.Event(), asyncio.Event()
-        self._waiting[order.ticket] = (order.host, client, came, left)
+        connected, closed = asyncio.Event(), asyncio.Event()
+        self._waiting[order.ticket] = (order.host, client, connected, closed)
         try:
             self._service.summon(job, order)
-            await asyncio.wait_for(came.wait(), SHEPHERD_TIMEOUT)
-            await left.wait()
+            await asyncio.wait_for(connected.wait(), SHEPHERD_TIMEOUT)
+            await closed.wait()
         except WrongState as error:
             client.post(wire.DENIED, str(error).encode(errors="backslashreplace"))
         except TimeoutError:
@@ -58,22 +58,22 @@ class TaskRelay:
             self._waiting.pop(order.ticket, None)
         return None
 
-    async def answer(self, shepherd: Connection, caller: Caller, ticket: bytes) -> None:
-        """The shepherd's side: returns when either side has gone."""
+    async def serve_shepherd(self, shepherd: Connection, caller: Caller, ticket: bytes) -> None:
+        """Serve the shepherd's connection. Returns when either side has disconnected."""
         waiting = self._waiting.get(ticket)
         if not (waiting and caller.is_daemon and (self._service.is_one_machine or caller.host == waiting[0])):
             raise NotPermitted()
-        _, client, came, left = self._waiting.pop(ticket)
-        came.set()
-        pours = [asyncio.create_task(_pour(*ends)) for ends in ((client, shepherd), (shepherd, client))]
+        _, client, connected, closed = self._waiting.pop(ticket)
+        connected.set()
+        copies = [asyncio.create_task(_copy(*ends)) for ends in ((client, shepherd), (shepherd, client))]
         try:
-            await asyncio.wait(pours, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            left.set()
-            for pour in pours:
-                pour.cancel()
+            closed.set()
+            for copy in copies:
+                copy.cancel()
 
-    def _admit(self, caller: Caller, payload: bytes) -> tuple[Job, StartTask]:
+    def _check_request(self, caller: Caller, payload: bytes) -> tuple[Job, StartTask]:
         try:
             number, index, task, name = payload.split(b" ", 3)
             job_id, element, host = int(number), int(index), name.decode(errors="backslashreplace")
@@ -101,7 +101,7 @@ class TaskRelay:
         return job, StartTask(AttemptId.of(job), host, task, secrets.token_bytes(16))
 
 
-async def _pour(source: Connection, target: Connection) -> None:
+async def _copy(source: Connection, target: Connection) -> None:
     with suppress(ConnectionClosed):
         while True:
             await target.write(await source.read())

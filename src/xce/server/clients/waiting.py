@@ -1,4 +1,4 @@
-"""Waiting for a job's end."""
+"""Waits for a job to finish."""
 
 from xce.model.job import FINISHED, Job
 from xce.model.selection import JobRef

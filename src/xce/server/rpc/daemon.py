@@ -21,9 +21,9 @@ _KILL_TIMEOUT = 30  # seconds, beyond those that the signals take
 async def status(context: Context, request: requests.Status) -> object:
     service, engine = context.service, context.service.engine
     jobs = Counter({state: 0 for state in State if state in WAITING | STARTED})
-    for place, job in enumerate(engine.current().select(Selection(states=WAITING | STARTED)), 1):
+    for count, job in enumerate(engine.current().select(Selection(states=WAITING | STARTED)), 1):
         jobs[job.state] += job.count
-        if place % _BATCH == 0:
+        if count % _BATCH == 0:
             await asyncio.sleep(0)
     return {
         "running": True,
@@ -61,7 +61,7 @@ async def down(context: Context, request: requests.Down) -> object:
     if request.kill:
         engine.dispatching = False
         try:
-            await _kill_everything(context)
+            await _kill_all_jobs(context)
         except BaseException:
             engine.dispatching = True
             raise
@@ -74,7 +74,7 @@ async def down(context: Context, request: requests.Down) -> object:
     }
 
 
-async def _kill_everything(context: Context) -> None:
+async def _kill_all_jobs(context: Context) -> None:
     engine = context.service.engine
     unfinished = sorted({job.id for job in engine.current().select(Selection(states=WAITING | STARTED))})
     for start in range(0, len(unfinished), _BATCH):

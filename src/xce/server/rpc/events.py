@@ -1,4 +1,7 @@
-"""The stream of events. A cursor is an event's number and a checksum of it, which no other journal will match."""
+"""Handler of the `events` request: the stream of job state changes.
+
+A cursor is an event's number and a checksum of the event, so a cursor from another journal is detected.
+"""
 
 import asyncio
 import re
@@ -30,25 +33,27 @@ async def events(context: Context, request: requests.Events) -> object:
         after = _cursor(*latest[0]) if latest else BEGINNING
     else:
         with engine.watching([ANY_JOB]) as changed, suppress(TimeoutError):
-            while not (found := _behind(engine.journal, after)):
+            while not (found := _read_after(engine.journal, after)):
                 async with asyncio.timeout(min(request.seconds, LONGEST_POLL)):
                     await changed.wait()
                 changed.clear()
-    await context.commit()  # the leader of a cluster can read what is not yet durable
+    await context.commit()  # a shared cluster's leader can read what is not yet durable
     chosen = [_event(number, each) for number, each in found if user in (None, each.user)]
     return {"events": chosen, "after": _cursor(*found[-1]) if found else after, "more": len(found) >= PAGE - 1}
 
 
-def _behind(journal: Journal, cursor: str) -> list[tuple[int, Transition]]:
+def _read_after(journal: Journal, cursor: str) -> list[tuple[int, Transition]]:
     match = re.fullmatch(r"0|([1-9][0-9]{0,17})-[0-9a-f]{8}", cursor)
     if not match:
         raise XceError(f"{cursor[:40]!a} is not a cursor")
     number = int(match[1] or 0)
     found = journal.transitions(number or 1, PAGE)
     if found and found[0][0] > (number or 1):
-        raise StaleCursor(f"The events behind cursor {cursor} are no longer kept")
+        raise StaleCursor(f"The events after cursor {cursor} are no longer kept")
     if number and not (found and _cursor(*found[0]) == cursor):
-        raise StaleCursor(f"Cursor {cursor} is of another cluster, or this one was restored from an earlier backup")
+        raise StaleCursor(
+            f"Cursor {cursor} belongs to another cluster, or this one was restored from an earlier backup"
+        )
     return found[1:] if number else found
 
 

@@ -1,4 +1,7 @@
-"""`xce why`, `trace`, `shares` and start times. A copy of the daemon works out each, while scheduling goes on."""
+"""Handlers of `xce why`, `trace` and `shares`, and start time estimates.
+
+Each answer is computed in a forked copy of the daemon, so that scheduling goes on meanwhile.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -13,10 +16,10 @@ from xce.protocol import requests
 from xce.server.engine import Engine
 from xce.server.rpc.context import Context
 
-COPIES_AT_ONCE = 2
-TIMEOUT = 30  # seconds that a question waits for its turn
+MAX_COPIES = 2
+TIMEOUT = 30  # seconds that a request waits while MAX_COPIES are running
 
-_turns = asyncio.Semaphore(COPIES_AT_ONCE)
+_copy_slots = asyncio.Semaphore(MAX_COPIES)
 
 
 async def why(context: Context, request: requests.Why) -> str:
@@ -45,19 +48,19 @@ async def shares(context: Context, request: requests.Shares) -> str:
 
 
 async def estimate_starts(engine: Engine, wanted: EstimateStarts) -> StartTimes:
-    """A listing goes without them rather than fail, or wait much longer than the simulation would take."""
+    """Estimate pending jobs' start times. On an error or a long wait it returns none, so that the listing succeeds."""
     if engine.failure or not estimates.has_pending(engine.current(), wanted):
         return {}
     try:
         prepare = partial(estimates.prepare, wanted=wanted)
-        return estimates.decode(await _answer_in_copy(engine, prepare, COPIES_AT_ONCE * wanted.seconds))
+        return estimates.decode(await _answer_in_copy(engine, prepare, MAX_COPIES * wanted.seconds))
     except XceError:
         return {}
 
 
 async def _answer_in_copy(engine: Engine, prepare: Callable[[Controller], Work], timeout: float) -> str:
     try:
-        await asyncio.wait_for(_turns.acquire(), timeout)
+        await asyncio.wait_for(_copy_slots.acquire(), timeout)
     except TimeoutError:
         raise XceError("Too many questions are waiting for an answer. Try again later") from None
     try:
@@ -71,5 +74,5 @@ async def _answer_in_copy(engine: Engine, prepare: Callable[[Controller], Work],
             finally:
                 transport.close()
     finally:
-        _turns.release()
+        _copy_slots.release()
     return answer_in(data)

@@ -1,4 +1,4 @@
-"""Hands a copy of the cluster's state and recent past to the simulator, which runs in the asker's own process."""
+"""Handler of the `export` request: the cluster's state and recent history, for the simulator in the client."""
 
 import asyncio
 from collections.abc import Iterable
@@ -13,11 +13,11 @@ from xce.protocol import requests
 from xce.server.rpc.context import Context
 
 _BATCH = 1000  # records between two turns of the event loop
-_HIDDEN = Program(b"-")
+_REDACTED = Program(b"-")
 
 
 async def export(context: Context, request: requests.Export) -> list[str]:
-    from xce.sim.live import LiveState, pack  # most daemons are never asked
+    from xce.sim.live import LiveState, pack  # imported late, since most daemons never get this request
 
     service, user = context.service, context.user
     seconds = request.seconds
@@ -42,7 +42,7 @@ async def export(context: Context, request: requests.Export) -> list[str]:
     earlier = (job for job in finished if job.outcome and job.outcome.ended <= circumstances.now)
     jobs: Iterable[Job] = chain(unfinished, _without(earlier, unfinished))
     if user not in circumstances.config.admins:
-        jobs = (job if job.spec.request.user == user else _hidden(job) for job in jobs)
+        jobs = (job if job.spec.request.user == user else _redacted(job) for job in jobs)
     while batch := list(islice(jobs, _BATCH)):
         packed.append(pack(batch))
         await asyncio.sleep(0)
@@ -50,16 +50,16 @@ async def export(context: Context, request: requests.Export) -> list[str]:
 
 
 def _without(finished: Iterable[Job], unfinished: list[Job]) -> Iterable[Job]:
-    """A job's end may be reported late, and so be dated before the copy in which it still runs."""
+    """Drop the jobs that the snapshot has as unfinished. A late report can date a job's end before the snapshot."""
     keys = {job.key for job in unfinished}
     return (job for job in finished if job.key not in keys)
 
 
-def _hidden(job: Job) -> Job:
-    """Only its owner and the administrators may read a job's command and paths."""
+def _redacted(job: Job) -> Job:
+    """Return the job without its command and paths, which only its owner and the administrators may read."""
     return replace(
         job,
-        spec=replace(job.spec, program=_HIDDEN, ignored=(), notify_address=""),
+        spec=replace(job.spec, program=_REDACTED, ignored=(), notify_address=""),
         events=tuple(replace(event, detail="") for event in job.events),
         outcome=job.outcome and replace(job.outcome, detail=""),
     )

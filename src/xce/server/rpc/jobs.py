@@ -1,4 +1,4 @@
-"""Reading jobs: one, a page of them, or some once they have finished."""
+"""Handlers of the requests that read jobs: `job`, `jobs` and `wait`."""
 
 import asyncio
 import os
@@ -19,18 +19,18 @@ from xce.server.pacing import LONGEST_POLL, Pace, batches
 from xce.server.rpc.context import Context
 from xce.worker.spool import job_path, working_directory
 
-SEARCH_TIME = 0.2  # seconds, after which a page is given as far as it has got
+SEARCH_TIME = 0.2  # seconds, after which a search returns a partial page
 
 Key = tuple[int, int]
 
-_TOP = (2**62, 0)
+_MAX_KEY = (2**62, 0)
 _EXITS_READ = 500  # records of a finished array, to see whether one cause ended them all
-_SHOWN = 4096  # characters of a command
-_SPEAKS_FOR_ARRAY = (State.RUN, State.PEND, State.SSUSP, State.USUSP, State.PSUSP, State.EXIT, State.DONE)
+_MAX_TEXT = 4096  # characters of a command
+_ARRAY_STATE_PRECEDENCE = (State.RUN, State.PEND, State.SSUSP, State.USUSP, State.PSUSP, State.EXIT, State.DONE)
 
 
-class Viewer:
-    """Only its owner and the administrators may read a job's command and paths."""
+class JobViewer:
+    """Converts jobs to what one caller may see. Only a job's owner and the administrators see its command and paths."""
 
     def __init__(self, context: Context) -> None:
         self._user, self._now = context.user, time.time()
@@ -41,11 +41,11 @@ class Viewer:
         return self._is_admin or job.spec.request.user == self._user
 
     def name(self, job: Job) -> str:
-        """A job that was given no name goes by its command."""
+        """The job's name. Without `-J` that is its command, which the caller may not be allowed to see."""
         return job_name(job) if job.spec.name or self.may_see(job) else ""
 
     def listed_name(self, job: Job) -> str:
-        """As `name`, but an array without a name goes by its command too."""
+        """The name that searches match: as `name`, but for an unnamed array it is the command too."""
         return self.name(job) or (_text(job.spec.program.command) if self.may_see(job) else "")
 
     def view(self, job: Job) -> views.Job:
@@ -73,10 +73,11 @@ class Viewer:
     def _file(self, job: Job, name: bytes | None) -> str | None:
         if name is None or job.count > 1 or not self.may_see(job):
             return None
-        return _text(job_path(job, name)[:_SHOWN])
+        return _text(job_path(job, name)[:_MAX_TEXT])
 
     def summary(self, ref: JobRef, sample: Job, counts: Mapping[State, int], term: Term | None = None) -> views.Job:
-        state = next(state for state in _SPEAKS_FOR_ARRAY if counts.get(state))
+        """One row for several elements of an array, from a sample element and the counts by state."""
+        state = next(state for state in _ARRAY_STATE_PRECEDENCE if counts.get(state))
         elements = {each.value: counts[each] for each in State if counts.get(each)}
         unplaced = replace(
             sample, run=None, indices=sample.spec.array
@@ -84,18 +85,18 @@ class Viewer:
         return views.Job(**self._common(unplaced), label=str(ref), state=state.value, elements=elements, term=term)
 
     def _common(self, job: Job) -> dict[str, Any]:
-        request, is_open = job.spec.request, self.may_see(job)
+        request, is_visible = job.spec.request, self.may_see(job)
         return {
             "id": job.id,
-            "name": self.name(job)[:_SHOWN],
+            "name": self.name(job)[:_MAX_TEXT],
             "user": request.user,
             "queue": request.queue,
             "project": request.project,
             "tasks": job.run.allocation.tasks if job.run else request.tasks[0] if request.tasks else 1,
             "submitted": job.submitted,
-            "requirement": " ".join(request.requirements)[:_SHOWN],
-            "command": _text(job.spec.program.command[:_SHOWN]) if is_open else None,
-            "cwd": _text(os.path.normpath(working_directory(job))) if is_open else None,
+            "requirement": " ".join(request.requirements)[:_MAX_TEXT],
+            "command": _text(job.spec.program.command[:_MAX_TEXT]) if is_visible else None,
+            "cwd": _text(os.path.normpath(working_directory(job))) if is_visible else None,
         }
 
 
@@ -109,11 +110,12 @@ def _items(job: Job) -> dict[str, int]:
     return {"total": job.spec.sweep.count, "done": job.progress.done, "failed": job.progress.failed}
 
 
-def _describe(viewer: Viewer, engine: Engine, ref: JobRef) -> views.Job:
+def _describe(viewer: JobViewer, engine: Engine, ref: JobRef) -> views.Job:
+    """The view of a job, or the summary of an array or a range of its elements."""
     controller = engine.controller
     if ref.indices is None and (live := controller.unfinished(ref)):
         return viewer.summary(ref, live[0], controller.counts(ref.id)) if live[0].indices else viewer.view(live[0])
-    # A large array that is over is counted in the journal, unless some of its end is not there yet.
+    # A finished array is counted by a journal query, unless some of its elements are not committed yet.
     stored = None if ref.indices else next(engine.journal.records(ref.id), None)
     if (
         stored
@@ -136,9 +138,9 @@ def _describe(viewer: Viewer, engine: Engine, ref: JobRef) -> views.Job:
 def _stored_term(engine: Engine, job_id: int, exits: int) -> Term | None:
     """Why XCE ended a finished array's failed elements, if it ended them all for one reason, as bkill does."""
     wanted = Search(id=job_id, states=frozenset({State.EXIT}))
-    if not exits or not _common_term(engine.journal.search(wanted, _TOP, 1)[0]):
+    if not exits or not _common_term(engine.journal.search(wanted, _MAX_KEY, 1)[0]):
         return None
-    exited = engine.journal.search(wanted, _TOP, _EXITS_READ)[0]
+    exited = engine.journal.search(wanted, _MAX_KEY, _EXITS_READ)[0]
     return _common_term(exited) if sum(record.count for record in exited) == exits else None
 
 
@@ -149,13 +151,13 @@ def _common_term(records: list[Job]) -> Term | None:
 
 async def job(context: Context, request: requests.GetJob) -> views.Job:
     ref = JobRef.parse(request.job)
-    found = _describe(Viewer(context), context.service.engine, ref)
+    found = _describe(JobViewer(context), context.service.engine, ref)
     await context.commit()
     return found
 
 
 async def wait(context: Context, request: requests.WaitForJobs) -> list[views.Job]:
-    engine, viewer, pace = context.service.engine, Viewer(context), Pace()
+    engine, viewer, pace = context.service.engine, JobViewer(context), Pace()
     refs = [JobRef.parse(text) for text in request.jobs]
     for ref in refs:
         if ref.id >= engine.controller.standing.next_id:  # now, rather than after those before it
@@ -177,9 +179,9 @@ async def wait(context: Context, request: requests.WaitForJobs) -> list[views.Jo
 
 async def jobs(context: Context, request: requests.ListJobs) -> object:
     wanted, limit = request.search, request.limit
-    before: Key = request.before or _TOP
+    before: Key = request.before or _MAX_KEY
     engine, whole_arrays = context.service.engine, request.whole_arrays
-    viewer, pace, deadline = Viewer(context), Pace(), time.monotonic() + SEARCH_TIME
+    viewer, pace, deadline = JobViewer(context), Pace(), time.monotonic() + SEARCH_TIME
     text, (array_name, indices) = wanted.text.lower(), wanted.elements()
     whole_arrays, array_name = whole_arrays and not indices, array_name.lower()
 
@@ -198,9 +200,9 @@ async def jobs(context: Context, request: requests.ListJobs) -> object:
             if wanted.matches(record) and record.key < before and (shown := named(record))
         }
 
-    # The history is read last, so that a job that finishes meanwhile is met twice rather than never.
+    # The history is read last, so that a job that finishes meanwhile is found twice rather than missed.
     found: dict[Key, Job] = {}
-    reached: Key | None = None  # where the search stopped short
+    reached: Key | None = None  # the key at which the search stopped early
     if wanted.states - FINISHED:
         controller = engine.controller
         records = controller.newest(before) if wanted.id is None else controller.unfinished(JobRef(wanted.id))[::-1]
@@ -224,7 +226,7 @@ async def jobs(context: Context, request: requests.ListJobs) -> object:
     keys = sorted((key for key in found if reached is None or key >= reached), reverse=True)
     page = []
     for key in keys[:limit]:
-        is_summed = whole_arrays and found[key].indices
-        page.append(_describe(viewer, engine, JobRef(key[0])) if is_summed else viewer.view(found[key]))
+        is_summary = whole_arrays and found[key].indices
+        page.append(_describe(viewer, engine, JobRef(key[0])) if is_summary else viewer.view(found[key]))
         await pace.rest()
     return {"jobs": page, "before": keys[limit - 1] if len(keys) > limit else reached}

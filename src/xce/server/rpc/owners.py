@@ -1,4 +1,4 @@
-"""The requests of `xce owner` and `xce program`: what hosts tell the cluster about themselves."""
+"""Handlers of `xce owner` and `xce program`: a workstation's busy state, and the programs it offers to sweeps."""
 
 import os
 from math import inf

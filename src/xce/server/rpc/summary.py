@@ -1,4 +1,4 @@
-"""The cluster at a glance. Nothing here is private: bjobs, bqueues and bhosts tell everyone as much."""
+"""Handlers of the dashboard's and the metrics' requests. They show no more than bjobs, bqueues and bhosts do."""
 
 import time
 from collections import Counter, defaultdict
@@ -28,7 +28,7 @@ async def cluster(context: Context, request: requests.ClusterInfo) -> object:
     }
 
 
-async def census(context: Context, request: requests.Totals) -> object:
+async def totals(context: Context, request: requests.Totals) -> object:
     engine, pace = context.service.engine, Pace()
     controller = engine.current()
     jobs: dict[str, Counter[State]] = defaultdict(Counter)
@@ -39,8 +39,8 @@ async def census(context: Context, request: requests.Totals) -> object:
             jobs[queue][State.PSUSP if cause == Code.HELD else State.PEND] += count
             causes[cause] += count
         await pace.rest()
-    leases = [held.job for held in controller.sweeps.leases.values()]  # they hold a sweep's slots
-    for started in batches(controller.started_jobs() + leases, 1000):
+    chunks = [held.job for held in controller.sweeps.leases.values()]  # they hold a sweep's slots
+    for started in batches(controller.started_jobs() + chunks, 1000):
         for job in started:
             if job.run and job.state in STARTED:
                 queue = job.spec.request.queue

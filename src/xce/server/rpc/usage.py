@@ -1,4 +1,4 @@
-"""`xce report`: what was used in a period, by whom, and how much of what they asked for went unused."""
+"""Handler of the `usage` request, behind `xce report`: resources used in a period, and those requested but unused."""
 
 import heapq
 from collections import defaultdict
@@ -10,14 +10,16 @@ from xce.model.job import Job, State
 from xce.protocol import requests
 from xce.server.pacing import Pace, batches
 from xce.server.rpc.context import Context
-from xce.server.rpc.jobs import Viewer
+from xce.server.rpc.jobs import JobViewer
 
 _HOUR, _GB = 3600, 2**30
 _DIGITS = 6  # of hours
 
 
 @dataclass(slots=True)
-class Tally:
+class UsageTotals:
+    """One row of the report."""
+
     jobs: int = 0
     failed: int = 0
     slot_hours: float = 0.0
@@ -28,7 +30,7 @@ class Tally:
     waited: float = 0.0
     max_wait: float = 0.0
 
-    def facts(self) -> dict[str, float | None]:
+    def to_json(self) -> dict[str, float | None]:
         hours = ("slot_hours", "cpu_hours", "gpu_hours", "mem_gb_hours")
         return {
             "jobs": self.jobs,
@@ -39,13 +41,16 @@ class Tally:
         }
 
 
-class Accounts:
-    """A job counts with the part of its latest attempt that lies in the period, and its wait if it started there."""
+class UsageReport:
+    """Sums the usage of jobs by user, project or queue, and ranks the jobs by what they left unused.
+
+    A job counts with the part of its latest attempt that lies in the period, and with its wait if it started in it.
+    """
 
     def __init__(self, by: str, since: float, until: float, now: float, top: int) -> None:
-        self.tallies: dict[str, Tally] = defaultdict(Tally)
-        self.total = Tally()
-        self._owner, self._since, self._until, self._now, self._top = attrgetter(by), since, until, now, top
+        self.rows: dict[str, UsageTotals] = defaultdict(UsageTotals)
+        self.total = UsageTotals()
+        self._row_of, self._since, self._until, self._now, self._top = attrgetter(by), since, until, now, top
         self._worst: dict[str, list[tuple[float, int, float, float, Job]]] = {"cpu": [], "mem": []}
         self._order = count()
 
@@ -61,24 +66,24 @@ class Accounts:
         slots: float = sum([bucket.slots for bucket in buckets])
         gpus: float = sum([len(bucket.gpus) for bucket in buckets])
         mem: float = sum([hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"])
-        if job.progress and ran:  # a sweep's leases come and go
+        if job.progress and ran:  # a sweep's chunks come and go
             slots, gpus, mem = (
                 job.progress.slot_seconds / ran,
                 job.progress.gpu_seconds / ran,
                 job.progress.mem_seconds / ran,
             )
         cpu_time, peak = (job.usage.cpu_time, job.usage.peak_mem) if job.usage else (0.0, 0)
-        for tally in (self.total, self.tallies[self._owner(job.spec.request)]):
-            tally.jobs += 1
-            tally.failed += job.state is State.EXIT and ended < self._until
-            tally.slot_hours += slots * hours
-            tally.cpu_hours += cpu_time * inside / _HOUR
-            tally.gpu_hours += gpus * hours
-            tally.mem_gb_hours += mem / _GB * hours
+        for totals in (self.total, self.rows[self._row_of(job.spec.request)]):
+            totals.jobs += 1
+            totals.failed += job.state is State.EXIT and ended < self._until
+            totals.slot_hours += slots * hours
+            totals.cpu_hours += cpu_time * inside / _HOUR
+            totals.gpu_hours += gpus * hours
+            totals.mem_gb_hours += mem / _GB * hours
             if started >= self._since:
-                tally.starts += 1
-                tally.waited += started - job.submitted
-                tally.max_wait = max(tally.max_wait, started - job.submitted)
+                totals.starts += 1
+                totals.waited += started - job.submitted
+                totals.max_wait = max(totals.max_wait, started - job.submitted)
         # Use is measured only on the host where the command runs, so a job on several cannot be judged.
         if (
             job.outcome
@@ -91,25 +96,26 @@ class Accounts:
             if peak:
                 self._rank("mem", mem / _GB, peak / _GB, hours, job)
 
-    def _rank(self, resource: str, asked: float, used: float, hours: float, job: Job) -> None:
-        worst, entry = self._worst[resource], ((asked - used) * hours, next(self._order), asked, used, job)
+    def _rank(self, resource: str, requested: float, used: float, hours: float, job: Job) -> None:
+        worst = self._worst[resource]
+        entry = ((requested - used) * hours, next(self._order), requested, used, job)
         if round(entry[0], _DIGITS) > 0:
             (heapq.heappush if len(worst) < self._top else heapq.heappushpop)(worst, entry)
 
-    def waste(self, viewer: Viewer) -> list[dict[str, object]]:
-        """Amounts are cores or GB, and what is unused is that times hours."""
+    def waste(self, viewer: JobViewer) -> list[dict[str, object]]:
+        """The jobs that left most unused. Amounts are cores or GB; `unused_hours` is the difference times hours."""
         return [
             {
                 "resource": resource,
                 "job": job.label,
                 "user": job.spec.request.user,
                 "name": viewer.name(job)[:200],
-                "asked": round(asked, 3),
+                "asked": round(requested, 3),
                 "used": round(used, 3),
                 "unused_hours": round(unused, _DIGITS),
             }
             for resource, worst in self._worst.items()
-            for unused, _, asked, used, job in sorted(worst, reverse=True)
+            for unused, _, requested, used, job in sorted(worst, reverse=True)
         ]
 
 
@@ -117,27 +123,27 @@ async def usage(context: Context, request: requests.Usage) -> object:
     engine, pace, wanted = context.service.engine, Pace(), request.search
     by, since, until = request.by, request.since, request.until
     controller = engine.current()
-    accounts = Accounts(by, since, until, controller.now, request.top)
+    report = UsageReport(by, since, until, controller.now, request.top)
     running = controller.started_jobs()
     counted = {job.key for job in running}
     for batch in batches(running, 200):
         for job in filter(wanted.matches, batch):
-            accounts.add(job)
+            report.add(job)
         await pace.rest()
     await engine.settled()
     position = (since, 0, 0)
     while page := engine.journal.ended_after(position, 200):
         for _, job in page:
             if wanted.matches(job) and job.key not in counted:
-                accounts.add(job)
+                report.add(job)
         position = page[-1][0]
         await pace.rest()
-    ranked = sorted(accounts.tallies.items(), key=lambda item: (-item[1].slot_hours, item[0]))
+    ranked = sorted(report.rows.items(), key=lambda item: (-item[1].slot_hours, item[0]))
     return {
         "by": by,
         "since": since,
         "until": until,
-        "rows": [{by: name, **tally.facts()} for name, tally in ranked],
-        "total": accounts.total.facts(),
-        "waste": accounts.waste(Viewer(context)),
+        "rows": [{by: name, **totals.to_json()} for name, totals in ranked],
+        "total": report.total.to_json(),
+        "waste": report.waste(JobViewer(context)),
     }
