@@ -84,9 +84,13 @@ class PrivateService(Service):
     def reload(self) -> None:
         """Read the configuration file again. A ConfigError changes nothing."""
         config = self._read_config()
-        self._apply(config, _declared_only(self._reported, config, self._file_config))
+        if self._file_config.report_script:  # or the scheduler would carry the old script's values over
+            self.engine.current().report_load(self._reporting_host(), self._load)
+        try:
+            self._apply(config, _declared_only(self._reported, config, self._file_config))
+        finally:
+            self._on_site_values()
         log.info("Reloaded the configuration")
-        self._on_site_values()
         try:
             self._write_conf_files()
         except OSError as error:
@@ -198,8 +202,7 @@ class PrivateService(Service):
 
     def _sample_load(self) -> None:
         self.engine.current().utc_offset = utc_offset()
-        if self.machine.name in self._file_config.hosts:
-            self._load = self._agent.sample_load()
+        self._load = self._agent.sample_load() if self.machine.name in self._file_config.hosts else {}
         self._report_load()
 
     def _report_load(self) -> None:
@@ -210,9 +213,14 @@ class PrivateService(Service):
             if reported is not self._reported:
                 self._apply(config, reported)
             self.engine.current().report_load(reported.name, {**self._load, **free})
-        elif config.report_script and config.hosts:  # the declared hosts are emulated, so only shared resources apply
+        elif config.report_script:  # the declared hosts are emulated, so only shared resources apply
             shared = {name: free[name] for name in free if config.resources[name].shared is not None}
-            self.engine.current().report_load(next(iter(config.hosts)), shared)
+            self.engine.current().report_load(self._reporting_host(), shared)
+
+    def _reporting_host(self) -> str:
+        """Return this machine's name, or the first declared host's if the configuration leaves this machine out."""
+        hosts, name = self._file_config.hosts, self.machine.name
+        return name if name in hosts else next(iter(hosts), name)
 
 
 def _declared_only(reported: Host, config: Config, before: Config) -> Host:
