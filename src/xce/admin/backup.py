@@ -55,7 +55,7 @@ def back_up(cluster: Home | Node, target: Path) -> bool:
         else:
             with journal_host.reading(cluster.journal):
                 copy_journal(cluster.journal, draft)
-        _seal(draft, cluster.journal)
+        _check_and_sync(draft, cluster.journal)
         draft.rename(target)
     sync(target.parent)
     return current
@@ -63,7 +63,7 @@ def back_up(cluster: Home | Node, target: Path) -> bool:
 
 def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: bool = False) -> Restored:
     """Restore a stopped private cluster from `source`. `from_shared` allows the backup of a shared cluster."""
-    with _made(home), files.scratch(home.path) as scratch:
+    with _created_folder(home), files.scratch(home.path) as scratch:
         draft = _checked_copy(source, scratch / "journal.db")
         with closing(Journal(draft)) as journal:
             if Members(journal, "").by_token and not from_shared:
@@ -82,7 +82,7 @@ def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: b
 
 
 @contextmanager
-def _made(home: Home) -> Iterator[None]:
+def _created_folder(home: Home) -> Iterator[None]:
     """Create the cluster's folder, and remove it again if a failed restore leaves it empty."""
     is_new = not home.path.exists()
     files.make_folder(home.path, 0o700)
@@ -133,7 +133,7 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Restore
                 back_up(node, aside := _aside(node.journal, "replaced"))
                 losses = LostJobs.between(draft, kept := aside)
                 keep_ids_used(draft, kept)
-                _seal(kept, node.journal)
+                _check_and_sync(kept, node.journal)
         service.stop(node)
         if source:
             keep_ids_used(draft, node.journal)  # it may have taken jobs until it stopped, or be readable only in part
@@ -213,11 +213,11 @@ def _checked_copy(source: Path, target: Path, *, is_locked: bool = False) -> Pat
         raise XceError(f"There is no backup at {source}")
     with nullcontext() if is_locked else journal_host.reading(source):
         copy_journal(source, target)
-    _seal(target, source)
+    _check_and_sync(target, source)
     return target
 
 
-def _seal(copy: Path, origin: Path) -> None:
+def _check_and_sync(copy: Path, origin: Path) -> None:
     """Check every row of a copy, and make it one synced file that can be read on a read-only file system."""
     check_journal(copy, known_as=origin)
     try:

@@ -124,12 +124,12 @@ def add_hosts(
 ) -> Iterator[Path]:
     """Add each host to the cluster's members, and yield its bundle."""
     require_same_cluster(node, authority)
-    newcomers = [Member.new(name, roles) for name in names]
+    new_members = [Member.new(name, roles) for name in names]
     present = _present(node)
     if taken := [name for name in names if name in present]:
         raise XceError(f"{taken[0]} is already in the cluster. For a new bundle, run 'xce cluster renew {taken[0]}'")
     _require_free(out, names)
-    for member in newcomers:
+    for member in new_members:
         path = bundle_path(out, member.name)
         bundle.write(path, authority.issue(member))
         try:

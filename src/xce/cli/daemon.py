@@ -10,7 +10,7 @@ from typing import Any
 
 from cyclopts import App
 
-from xce.client import wire
+from xce.client import connect, wire
 from xce.client.requests import request
 from xce.client.site import bypass_warning
 from xce.client.start import start
@@ -64,7 +64,7 @@ def down(*, kill: bool = False) -> None:
     """
     channel = wire.connect_if_running()
     if channel is None and kill and Path(wire.private_home(), wire.JOURNAL_NAME).exists():
-        channel = wire.connect()  # jobs outlive the daemon
+        channel = connect()  # jobs outlive the daemon
     if channel is None:
         print("XCE is not running")
         return

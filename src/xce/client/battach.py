@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 from xce.client.blaunch import print_help_or_version
 from xce.client.streams import raw_terminal, window_size
-from xce.client.tasks import FATAL, Launching, Task
+from xce.client.tasks import FATAL, Task, TaskClient
 from xce.client.wire import ClientError
 from xce.protocol import resumable
 
@@ -27,7 +27,7 @@ OPTIONS = (
 )
 
 
-class Attachment(Launching):
+class AttachClient(TaskClient):
     """Runs battach's one task. It also forwards the window size, and times out if the job does not answer."""
 
     def __init__(self, job: str, host: str, shell: str, *, has_terminal: bool) -> None:
@@ -44,7 +44,9 @@ class Attachment(Launching):
             task.stream.put(resumable.WINDOW, window_size())
         elif number == signal.SIGALRM:
             if not task.stream.received:
-                self._fail(task, task.trouble or "The job does not answer. An XCE without battach may have started it")
+                self._fail(
+                    task, task.last_error or "The job does not answer. An XCE without battach may have started it"
+                )
         else:  # an interactive shell ignores INT and TERM
             super()._signal(signal.SIGHUP if number in FATAL else number)
 
@@ -52,19 +54,19 @@ class Attachment(Launching):
         raise ClientError(why)  # printed once the terminal is restored
 
 
-def run(words: list[str]) -> int:
-    if print_help_or_version(words, f"battach [options] {OPERANDS}\n{SUMMARY}", OPTIONS):
+def run(argv: list[str]) -> int:
+    if print_help_or_version(argv, f"battach [options] {OPERANDS}\n{SUMMARY}", OPTIONS):
         return 0
-    job, host, shell = _read_words(words)
+    job, host, shell = _parse_args(argv)
     has_terminal = os.isatty(0)
     with raw_terminal() if has_terminal else nullcontext():
-        return Attachment(job, host, shell, has_terminal=has_terminal).run()
+        return AttachClient(job, host, shell, has_terminal=has_terminal).run()
 
 
-def _read_words(words: list[str]) -> tuple[str, str, str]:
+def _parse_args(argv: list[str]) -> tuple[str, str, str]:
     """Parse the arguments into the job as `ID INDEX`, the host (empty for the job's first) and the shell."""
     given = {"-m": "", "-L": os.environ.get("LSB_BATTACH_DEFAULT_SHELL") or DEFAULT_SHELL}
-    operands, rest = [], iter(words)
+    operands, rest = [], iter(argv)
     for word in rest:
         if not word.startswith("-"):
             operands.append(word)

@@ -5,8 +5,8 @@ import shlex
 import shutil
 from typing import NamedTuple
 
-from xce.client.command import caller_environment, current_directory
-from xce.client.tasks import Launching
+from xce.client import caller_environment, current_directory
+from xce.client.tasks import TaskClient
 from xce.client.wire import ClientError
 from xce.protocol.resumable import START
 from xce.util.encoding import decode
@@ -26,7 +26,7 @@ OPTIONS = (
 )
 
 
-class Wanted(NamedTuple):
+class Arguments(NamedTuple):
     """blaunch's parsed arguments."""
 
     hosts: list[str]
@@ -34,25 +34,25 @@ class Wanted(NamedTuple):
     has_input: bool
 
 
-def run(words: list[str]) -> int:
-    if print_help_or_version(words, f"blaunch [options] {OPERANDS}\n{SUMMARY}", OPTIONS):
+def run(argv: list[str]) -> int:
+    if print_help_or_version(argv, f"blaunch [options] {OPERANDS}\n{SUMMARY}", OPTIONS):
         return 0
     if not os.environ.get("LSB_JOBID"):
         raise ClientError("It works only inside a job, and LSB_JOBID is not set")
-    hosts, command, has_input = read_words(words)
+    hosts, command, has_input = parse_args(argv)
     job = f"{os.environ['LSB_JOBID']} {os.environ.get('LSB_JOBINDEX') or 0}"
     common = (current_directory(), os.fsencode(command), caller_environment())
     starts = [(host, (START, b"\0".join([b"%d" % number, *common]))) for number, host in enumerate(hosts, 1)]
-    return Launching(job, starts, has_input).run()
+    return TaskClient(job, starts, has_input).run()
 
 
-def print_help_or_version(words: list[str], usage: str, options: tuple[tuple[str, str, str], ...]) -> bool:
+def print_help_or_version(argv: list[str], usage: str, options: tuple[tuple[str, str, str], ...]) -> bool:
     """Handle -h and -V, and return whether one was given."""
-    if words[:1] == ["-V"]:
+    if argv[:1] == ["-V"]:
         from importlib.metadata import version
 
         os.write(2, f"XCE {version('xce')}\n".encode())
-    elif words[:1] in (["-h"], ["--help"]):
+    elif argv[:1] in (["-h"], ["--help"]):
         rows = "".join(f"  {f'{name} {value}':<13}  {text}\n" for name, value, text in options)
         os.write(2, f"Usage: {usage}\n\nOptions:\n{rows}".encode())
     else:
@@ -60,8 +60,8 @@ def print_help_or_version(words: list[str], usage: str, options: tuple[tuple[str
     return True
 
 
-def read_words(words: list[str]) -> Wanted:
-    rest, flags = list(words), set()
+def parse_args(argv: list[str]) -> Arguments:
+    rest, flags = list(argv), set()
     hosts: list[str] | None = None
     while rest:
         if rest[0] in ("-n", "-no-shell"):
@@ -81,14 +81,14 @@ def read_words(words: list[str]) -> Wanted:
     hosts = _slots() if hosts is None else hosts
     if not 0 < len(hosts) <= MAX_TASKS:
         raise ClientError(f"From 1 to {MAX_TASKS:,} hosts must be named, not {len(hosts):,}")
-    return Wanted(hosts, shlex.join(rest) if "-no-shell" in flags else " ".join(rest), "-n" not in flags)
+    return Arguments(hosts, shlex.join(rest) if "-no-shell" in flags else " ".join(rest), "-n" not in flags)
 
 
-def _is_host(words: list[str]) -> bool:
+def _is_host(argv: list[str]) -> bool:
     """Whether the first operand is a host. One that is no program either counts, so that the error names it."""
-    first = words[0]
+    first = argv[0]
     could_be = first.replace("-", "").replace(".", "").replace("_", "").isalnum()
-    return could_be and (first in _slots() or (len(words) > 1 and not shutil.which(first)))
+    return could_be and (first in _slots() or (len(argv) > 1 and not shutil.which(first)))
 
 
 def _slots() -> list[str]:

@@ -5,8 +5,12 @@ import stat
 import sys
 import time
 
-from xce.client import wire
+from xce.client import FAILED, caller_environment, connect, current_directory, wire, write
 from xce.client.wire import Channel, ClientError, ConnectionLost
+
+TYPE_CHECKING = False  # importing `typing` is slow
+if TYPE_CHECKING:
+    from xce.util.backoff import Backoff
 
 # The build makes a script of each.
 COMMANDS = (
@@ -30,7 +34,6 @@ _LONGEST_RETRY_PAUSE = 4.0  # seconds
 _MAX_QUICK_LOSSES = 10
 _SITE_TIMEOUT = 60  # seconds for which a command tries to reconnect to a shared cluster
 
-FAILED = 255
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
@@ -68,29 +71,15 @@ def open_standard_streams() -> None:
             setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), mode, closefd=False))  # noqa: SIM115
 
 
-def write(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            import select
-
-            select.select([], [descriptor], [])
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise ClientError(f"Cannot write the output: {error.strerror}") from None
-
-
 class Command:
     """One run of a b* command, including its reconnections."""
 
-    def __init__(self, name: str, words: list[str]) -> None:
+    def __init__(self, name: str, argv: list[str]) -> None:
         self._name = name
-        self._call = _describe_call(name, words)
-        self._is_help = words[:1] in _HELP
+        self._call = _encode_call(name, argv)
+        self._is_help = argv[:1] in _HELP
         self._began = 0.0  # when it first reached the daemon
+        self._backoff: Backoff | None = None
         self._has_printed = False
         self._printed: list[tuple[bytes, bytes]] = []  # by a resumable command
         self._read: dict[bytes, tuple[bytes, bytes]] = {}
@@ -101,24 +90,23 @@ class Command:
 
             before_submitting("bsub")
         try:
-            return self._run_to_the_end()
+            return self._run_with_retries()
         except ClientError as error:
             if self._name == "bsub" and self._has_printed and str(error) == wire.SHUT_DOWN:
                 raise ClientError(f"{error}. See with bjobs what becomes of the job") from None
             raise
 
-    def _run_to_the_end(self) -> int:
-        channel = _connect_for_help() if self._is_help else wire.connect(create=self._name not in _ABOUT_JOBS)
-        birthmark = wire.cluster_identity(wire.private_home())
+    def _run_with_retries(self) -> int:
+        channel = _connect_for_help() if self._is_help else connect(create=self._name not in _ABOUT_JOBS)
+        identity = wire.cluster_identity(wire.private_home())
         quick_losses, self._began = 0, time.monotonic()
         while True:
             began = time.monotonic()
             try:
-                if (code := self._converse(channel)) is not None:
+                if (code := self._exchange(channel)) is not None:
                     return code
                 channel.close()
-                pause = min(0.5 + (began - self._began) / 4, _LONGEST_RETRY_PAUSE)
-                time.sleep(pause * (0.5 + os.urandom(1)[0] / 512))
+                self._back_off()
             except ConnectionLost as lost:
                 channel.close()
                 quick_losses = quick_losses + 1 if time.monotonic() - began < 1 else 0
@@ -126,9 +114,16 @@ class Command:
                     raise ClientError(f"{lost}. See with bjobs whether the request took effect") from None
                 if quick_losses > _MAX_QUICK_LOSSES or (self._has_printed and self._name not in _RESUMABLE):
                     raise
-            channel = _reconnect(birthmark)
+            channel = _reconnect(identity)
 
-    def _converse(self, channel: Channel) -> int | None:
+    def _back_off(self) -> None:
+        """Sleep before asking a daemon again that is short of descriptors. The jitter spreads out many commands."""
+        from xce.util.backoff import Backoff
+
+        self._backoff = self._backoff or Backoff(0.5, _LONGEST_RETRY_PAUSE, factor=1.2)
+        time.sleep(self._backoff.next_delay() * (0.5 + os.urandom(1)[0] / 512))
+
+    def _exchange(self, channel: Channel) -> int | None:
         """Send the call and serve the daemon's frames. Returns the exit code, or None if the daemon says to retry."""
         already_printed = self._printed.copy()
         waited = b"\0XCE_WAITED=%d" % (time.monotonic() - self._began) if self._name == "bwait" else b""
@@ -190,17 +185,17 @@ def _connect_for_help() -> Channel:
     return connect_empty_cluster()
 
 
-def _reconnect(birthmark: tuple[int, int] | None) -> Channel:
+def _reconnect(identity: tuple[int, int] | None) -> Channel:
     site = wire.site_socket()
     deadline = time.monotonic() + (_SITE_TIMEOUT if site else 0)
     while True:
         time.sleep(0.05)
         if not site:
-            wire.check_same_cluster(wire.private_home(), birthmark)
+            wire.check_same_cluster(wire.private_home(), identity)
         if wire.was_shut_down():
             raise ClientError(wire.SHUT_DOWN)
         try:
-            return wire.connect()
+            return connect(timeout=0)
         except ClientError:
             if time.monotonic() > deadline:
                 raise
@@ -210,29 +205,13 @@ def submission_key() -> str:
     return f"{time.time_ns():x}{os.urandom(8).hex()}"  # rising keys keep the journal's index compact
 
 
-def _describe_call(name: str, words: list[str]) -> bytes:
+def _encode_call(name: str, argv: list[str]) -> bytes:
     umask = os.umask(0)
     os.umask(umask)
     cwd = current_directory()
     terminals = b"%d%d" % (os.isatty(0), os.isatty(2))
-    head = [wire.VERSION, name.encode(), submission_key().encode(), cwd, b"%d" % umask, terminals, b"%d" % len(words)]
-    return b"\0".join([*head, *map(os.fsencode, words), caller_environment()])
-
-
-def current_directory() -> bytes:
-    try:
-        return os.getcwdb()
-    except OSError:
-        return os.environb.get(b"PWD", b"/")
-
-
-def caller_environment() -> bytes:
-    """The environment exactly as the caller passed it. In the C locale Python adds LC_CTYPE to `os.environ`."""
-    try:
-        with open("/proc/self/environ", "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:
-        return b"\0".join([name + b"=" + value for name, value in os.environb.items()])
+    head = [wire.VERSION, name.encode(), submission_key().encode(), cwd, b"%d" % umask, terminals, b"%d" % len(argv)]
+    return b"\0".join([*head, *map(os.fsencode, argv), caller_environment()])
 
 
 def _read(request: bytes) -> tuple[bytes, bytes]:

@@ -4,7 +4,7 @@ import json
 from contextlib import closing
 from typing import Any
 
-from xce.client import wire
+from xce.client import connect, wire
 from xce.client.wire import Channel
 
 # The requests that concern only jobs that exist, and so create no private cluster.
@@ -13,6 +13,6 @@ ABOUT_JOBS = frozenset({"act", "job", "jobs", "sweep_follow", "sweep_kill", "swe
 
 def request(name: str, channel: Channel | None = None, /, **arguments: object) -> Any:
     """Send one of `xce.protocol.requests.REQUESTS` and close the channel. An error reply raises ClientError."""
-    with closing(channel or wire.connect(create=name not in ABOUT_JOBS)) as channel:
+    with closing(channel or connect(create=name not in ABOUT_JOBS)) as channel:
         channel.send(wire.REQUEST, json.dumps({"name": name, "arguments": arguments}).encode())
         return json.loads(channel.receive()[1])

@@ -10,13 +10,12 @@ import sys
 import time
 
 from xce.client.site import check_may_start
-from xce.client.wire import JOURNAL_NAME, LOG_NAME, SOCKET_NAME, Channel, ClientError, connect_private
+from xce.client.wire import JOURNAL_NAME, LOG_NAME, Channel, ClientError, connect_private
 
 READY = b"ready"  # all that the daemon prints to standard output, unless it fails
 
 _MAX_TRIES = 5
 _QUIET_WAIT = 10  # seconds
-_SOCKET_TIMEOUT = 5  # seconds for a running daemon to replace its deleted socket
 _PYTHON = (sys.executable, "-P", "-X", "utf8", "-m")
 
 
@@ -24,10 +23,10 @@ def start_or_await(home: str, *, create: bool = True) -> Channel:
     """Start the daemon, or inside one of its jobs wait for it: it would inherit that job's GPUs, limits and end."""
     if not os.environ.get("LSB_DJOB_HOSTFILE", "").startswith(f"{home}/"):
         return start(home) if create or has_cluster(home) else connect_empty_cluster()
-    speak_at: float | None = time.monotonic() + _QUIET_WAIT
+    warn_at: float | None = time.monotonic() + _QUIET_WAIT
     while not (channel := connect_private(home)):
-        if speak_at and time.monotonic() > speak_at:
-            speak_at = None
+        if warn_at and time.monotonic() > warn_at:
+            warn_at = None
             print("XCE is down. Waiting for 'xce up', which a job cannot do ...", file=sys.stderr, flush=True)
         time.sleep(0.25)
     return channel
@@ -49,21 +48,6 @@ def connect_empty_cluster() -> Channel:
     finally:
         theirs.close()
     return Channel(ours)
-
-
-def await_socket(home: str) -> None:
-    """Wait while a daemon has locked `home` and has no socket there: it replaces a deleted one within a second."""
-    folder = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
-    deadline = time.monotonic() + _SOCKET_TIMEOUT
-    try:
-        while not os.path.lexists(f"{home}/{SOCKET_NAME}") and time.monotonic() < deadline:
-            try:
-                fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                return
-            except BlockingIOError:
-                time.sleep(0.02)
-    finally:
-        os.close(folder)
 
 
 def start(home: str, options: str | None = None) -> Channel:
@@ -103,7 +87,7 @@ def _prepare(home: str) -> None:
 def _spawn(home: str, options: str | None) -> None:
     """Start the daemon. Returns when it listens, or has exited without a message."""
     with open(os.path.join(home, LOG_NAME), "ab") as log:
-        said = subprocess.run(
+        output = subprocess.run(
             [*_PYTHON, "xce.daemon", home, *([options] if options else [])],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -111,5 +95,5 @@ def _spawn(home: str, options: str | None) -> None:
             start_new_session=True,
             check=False,
         ).stdout
-    if said not in (READY, b""):
-        raise ClientError(said.decode(errors="replace"))
+    if output not in (READY, b""):
+        raise ClientError(output.decode(errors="replace"))

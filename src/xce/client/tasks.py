@@ -7,8 +7,7 @@ import signal
 import time
 from contextlib import suppress
 
-from xce.client import wire
-from xce.client.command import FAILED, write
+from xce.client import FAILED, connect, wire, write
 from xce.client.wire import ClientError
 from xce.protocol import resumable
 from xce.protocol.resumable import Frame, PeerStateLost, Stream
@@ -17,7 +16,7 @@ START_TIMEOUT = 120  # seconds. Once a task has started there is no timeout, sin
 
 _RETRY_INTERVAL = 0.5
 FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
-_PASSED_ON = (*FATAL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_FORWARDED = (*FATAL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class Task:
@@ -29,11 +28,11 @@ class Task:
         self.stream = Stream()
         self.wants_input = False
         self.code: int | None = None
-        self.trouble = ""
+        self.last_error = ""
         self.retry_at = 0.0
 
 
-class Launching:
+class TaskClient:
     """Runs a set of tasks to their ends, reconnecting to the daemon when a connection is lost."""
 
     def __init__(self, job: str, starts: list[tuple[str, Frame]], has_input: bool) -> None:
@@ -41,7 +40,7 @@ class Launching:
         self._job = job
         self._tasks = [Task(host) for host, _ in starts]
         self._has_input = has_input
-        self._give_up_at = time.monotonic() + START_TIMEOUT
+        self._start_deadline = time.monotonic() + START_TIMEOUT
         self._signals = _signal_pipe()
         with suppress(ValueError, OSError):  # a connection for each task
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -52,46 +51,46 @@ class Launching:
 
     def run(self) -> int:
         """Run the tasks, and return the exit code of the first that failed, in host order."""
-        while living := [task for task in self._tasks if task.code is None]:
-            self._turn(living)
+        while running := [task for task in self._tasks if task.code is None]:
+            self._poll_once(running)
         return next((task.code for task in self._tasks if task.code), 0)
 
-    def _turn(self, living: list[Task]) -> None:
+    def _poll_once(self, running: list[Task]) -> None:
         poll, connected = select.poll(), {}
-        for task in living:
+        for task in running:
             if not task.stream.socket and time.monotonic() >= task.retry_at:
                 self._connect(task)
             if sock := task.stream.socket:
                 poll.register(sock, select.POLLIN if task.stream.flush() else select.POLLIN | select.POLLOUT)
                 connected[sock.fileno()] = task
         poll.register(self._signals, select.POLLIN)
-        if self._has_input and all(task.wants_input for task in living):
+        if self._has_input and all(task.wants_input for task in running):
             poll.register(0, select.POLLIN)
-        for fd, _ in poll.poll(None if len(connected) == len(living) else _RETRY_INTERVAL * 1000):
+        for fd, _ in poll.poll(None if len(connected) == len(running) else _RETRY_INTERVAL * 1000):
             if fd == self._signals:
                 for number in os.read(fd, 64):
                     self._signal(number)
             elif fd == 0:
-                self._pass_input(living)
+                self._forward_input(running)
             elif connected[fd].code is None:
-                self._listen(connected[fd])
+                self._receive(connected[fd])
 
     def _connect(self, task: Task) -> None:
         try:
-            channel = wire.connect(create=False)
+            channel = connect(create=False, timeout=0)
         except ClientError as error:
-            task.trouble = str(error)
-            return self._hang_up(task)
+            task.last_error = str(error)
+            return self._disconnect(task)
         channel.send(wire.TASK, os.fsencode(f"{self._job} {task.key} {task.host}"))
         return task.stream.attach(channel.socket)
 
-    def _hang_up(self, task: Task) -> None:
+    def _disconnect(self, task: Task) -> None:
         task.stream.detach()
         task.retry_at = time.monotonic() + _RETRY_INTERVAL
-        if not task.stream.received and time.monotonic() > self._give_up_at:
-            self._fail(task, task.trouble or "The host does not answer")
+        if not task.stream.received and time.monotonic() > self._start_deadline:
+            self._fail(task, task.last_error or "The host does not answer")
 
-    def _listen(self, task: Task) -> None:
+    def _receive(self, task: Task) -> None:
         try:
             frames = task.stream.receive()
         except PeerStateLost:
@@ -106,8 +105,8 @@ class Launching:
             elif kind in (resumable.FAILED, wire.DENIED):
                 self._fail(task, payload.decode(errors="replace"))
             elif kind == wire.ERROR:
-                task.trouble = payload.decode(errors="replace")
-        return self._hang_up(task) if frames is None else None
+                task.last_error = payload.decode(errors="replace")
+        return self._disconnect(task) if frames is None else None
 
     def _print(self, descriptor: int, data: bytes) -> None:
         try:
@@ -116,7 +115,7 @@ class Launching:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
             self._signal(signal.SIGHUP)
 
-    def _pass_input(self, living: list[Task]) -> None:
+    def _forward_input(self, running: list[Task]) -> None:
         try:
             data = os.read(0, resumable.CHUNK)
         except BlockingIOError:
@@ -124,7 +123,7 @@ class Launching:
         except OSError:
             data = b""
         self._has_input = bool(data)
-        for task in living:
+        for task in running:
             task.wants_input = False
             task.stream.put(resumable.INPUT, data)
 
@@ -147,7 +146,7 @@ class Launching:
 def _signal_pipe() -> int:
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in _PASSED_ON:
+    for number in _FORWARDED:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
     return reader

@@ -2,6 +2,7 @@
 
 import _socket
 import os
+import time
 
 VERSION = b"1"
 HEADER = 5
@@ -44,6 +45,7 @@ INPUT = b"i"  # empty at the end of input
 WINDOW = b"w"  # b"ROWS COLS"
 
 _MAX_ADDRESS = 107
+_SOCKET_TIMEOUT = 5  # seconds for a running daemon to replace its deleted socket
 
 
 class ClientError(Exception):
@@ -143,19 +145,6 @@ class Channel:
         self._received += data
 
 
-def connect(*, create: bool = True) -> Channel:
-    """Connect to the cluster that the environment selects, starting it if it is private.
-
-    Without `create`, a private cluster that does not exist is not created, and a temporary empty one answers.
-    """
-    channel = connect_if_running()
-    if channel is None:
-        from xce.client.start import start_or_await
-
-        channel = start_or_await(private_home(), create=create)
-    return channel
-
-
 def was_shut_down() -> bool:
     """Whether a private daemon that has just gone was shut down. One that crashed leaves its socket behind."""
     return site_socket() is None and not os.path.exists(f"{private_home()}/{SOCKET_NAME}")
@@ -175,15 +164,23 @@ def check_same_cluster(home: str, earlier: tuple[int, int] | None) -> None:
         raise ClientError(f"The cluster in {home} was deleted, and its jobs with it")
 
 
-def connect_if_running() -> Channel | None:
+def connect_if_running(timeout: float = 0) -> Channel | None:
+    """Connect without starting anything. None if the cluster is private and down. `timeout` is `connect_site`'s."""
     path = site_socket()
     if path is None:
         return connect_private(private_home())
-    return connect_site(path)
+    return connect_site(path, timeout)
 
 
-def connect_site(path: str) -> Channel:
+def connect_site(path: str, timeout: float = 0) -> Channel:
+    """Connect to a shared cluster's node. While its socket exists but nothing listens, retry for `timeout` seconds."""
+    deadline = time.monotonic() + timeout
     try:
+        while time.monotonic() < deadline:
+            try:
+                return Channel(path)
+            except ConnectionRefusedError:
+                time.sleep(0.05)
         return Channel(path)
     except OSError as error:
         if os.environ.get("XCE_SERVER"):
@@ -199,9 +196,7 @@ def connect_site(path: str) -> Channel:
 def connect_private(home: str) -> Channel | None:
     try:
         if not os.path.lexists(f"{home}/{SOCKET_NAME}"):
-            from xce.client.start import await_socket
-
-            await_socket(home)
+            _await_socket(home)
         channel = Channel(f"{home}/{SOCKET_NAME}")
     except (FileNotFoundError, ConnectionError):
         return None
@@ -212,6 +207,23 @@ def connect_private(home: str) -> Channel | None:
         channel.close()
         raise ClientError(f"The cluster in {home} is another user's. Set XCE_HOME to a folder of your own")
     return channel
+
+
+def _await_socket(home: str) -> None:
+    """Wait while a daemon has locked `home` and has no socket there: it replaces a deleted one within a second."""
+    import fcntl
+
+    folder = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
+    deadline = time.monotonic() + _SOCKET_TIMEOUT
+    try:
+        while not os.path.lexists(f"{home}/{SOCKET_NAME}") and time.monotonic() < deadline:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.02)
+    finally:
+        os.close(folder)
 
 
 def peer_uid(credentials: bytes) -> int:

@@ -31,7 +31,7 @@ def write(database: sqlite3.Connection, changes: Changes) -> None:
     if changes.transitions:
         _append(database, changes.transitions)
     if changes.level:
-        _note(database, changes.level)
+        _record_level(database, changes.level)
 
 
 def _append(database: sqlite3.Connection, transitions: Sequence[Transition]) -> None:
@@ -66,7 +66,7 @@ def check_ends(database: sqlite3.Connection) -> None:
     schema.first(database, "levels", "ORDER BY step DESC")
 
 
-def _note(database: sqlite3.Connection, level: Level) -> None:
+def _record_level(database: sqlite3.Connection, level: Level) -> None:
     row = schema.first(database, "levels", "ORDER BY step DESC")
     if row and tuple(row[2:4]) == (level.slots, level.waiting):
         return

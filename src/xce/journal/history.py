@@ -53,7 +53,7 @@ def finished(database: sqlite3.Connection, selection: Selection, newest_first: b
     if selection.states is not None and not selection.states & FINISHED:
         return
     filters = _filters(selection)
-    keys = _few_keys(database, filters)
+    keys = _keys_from_index(database, filters)
     if keys is None:
         jobs = _scan(database, filters, (2**63 - 1, 0) if newest_first else (0, 0), descending=newest_first)
     else:
@@ -89,7 +89,7 @@ def _storable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _few_keys(database: sqlite3.Connection, filters: list[_Filter]) -> list[tuple[int, int]] | None:
+def _keys_from_index(database: sqlite3.Connection, filters: list[_Filter]) -> list[tuple[int, int]] | None:
     for sql, values, indexed in filters:
         if indexed:
             keys = database.execute(

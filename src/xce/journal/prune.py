@@ -48,11 +48,11 @@ class PruneReader:
         return bool(self._rows(f"SELECT {_HAS_JOB.format('?1')}", job_id)[0][0])
 
     def content_keys(self) -> Iterator[list[bytes]]:
-        for found in self._stretches("contents", "digest", b"", "1"):
+        for found in self._batches("contents", "digest", b"", "1"):
             yield [key for key, _ in found]
 
     def keys_of_no_job(self) -> Iterator[list[str]]:
-        for found in self._stretches("submissions", "key", "", _HAS_JOB.format("submissions.id")):
+        for found in self._batches("submissions", "key", "", _HAS_JOB.format("submissions.id")):
             yield [key for key, has_job in found if not has_job]
 
     def transitions_before(self, moment: float) -> Iterator[int]:
@@ -68,7 +68,7 @@ class PruneReader:
             else:
                 step //= 2
 
-    def _stretches(self, table: str, key: str, after: object, wanted: str) -> Iterator[list[Any]]:
+    def _batches(self, table: str, key: str, after: object, wanted: str) -> Iterator[list[Any]]:
         query = f"SELECT {key}, {wanted} FROM {table} WHERE {key} > ? ORDER BY {key} LIMIT {BATCH_ROWS}"
         while found := self._rows(query, after):
             yield found

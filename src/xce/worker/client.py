@@ -94,9 +94,9 @@ class LauncherClient:
                     await _start_launcher(layout)
         except TimeoutError:
             raise XceError(f"The job launcher does not answer; see {layout.log}") from None
-        worker = cls(*greeted, on_reports, on_lost)
-        worker.configure(settings)
-        return worker
+        client = cls(*greeted, on_reports, on_lost)
+        client.configure(settings)
+        return client
 
     def launch(self, job: Job, environment: bytes, script: bytes | None) -> None:
         start = Start(AttemptId.of(job), Raw(encode(job)))
@@ -239,8 +239,8 @@ async def stop_old_launcher(layout: LauncherFiles, hello: Hello) -> None:
             except BlockingIOError:
                 await asyncio.sleep(0.005)
         # If its log has every job that it knew, nothing was lost, so the lineage carries over.
-        ledger = LauncherLog(layout)
-        if all(attempt in ledger for attempt in hello.known):
-            ledger.lineage = hello.lineage
-            ledger.hand_on()
-        ledger.close()
+        job_log = LauncherLog(layout)
+        if all(attempt in job_log for attempt in hello.known):
+            job_log.lineage = hello.lineage
+            job_log.save_for_successor()
+        job_log.close()

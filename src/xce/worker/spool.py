@@ -25,7 +25,7 @@ class LauncherFiles:
         self.lock = self.folder / "lock"
         self.socket = self.folder / "socket"
         self.log = self.folder / "log"
-        self.ledger = self.folder / "ledger"
+        self.job_log = self.folder / "ledger"
         self.lineage = self.folder / "lineage"
         self.shepherds = self.folder / "keepers"
 

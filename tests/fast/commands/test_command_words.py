@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from xce.commands.submit.command_words import join_arguments
-from xce.worker.job_setup.shell import command_words
+from xce.worker.job_setup.shell import command_argv
 
 VARIABLES = {"PATH": os.environ["PATH"], "HOME": "/h", "LSB_JOBINDEX": "3", "LS_SUBCWD": "/d", "LSB_HOSTS": "a b"}
 
@@ -28,7 +28,7 @@ def run(sh, tmp_path):
     def run(line, **facts):
         reply = sh(f"bsub {line}", **facts)
         program = sh.spec(int(reply.out.split("<")[1].split(">")[0])).program
-        words = command_words(program.command, wait=program.wait_for_background)
+        words = command_argv(program.command, wait=program.wait_for_background)
         return subprocess.run(words, cwd=tmp_path, env=VARIABLES, capture_output=True, text=True, check=False)
 
     return run

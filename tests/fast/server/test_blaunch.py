@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.waiting import until
-from xce.client.blaunch import read_words
+from xce.client.blaunch import parse_args
 from xce.client.requests import request
 from xce.client.wire import ClientError
 
@@ -68,7 +68,7 @@ def test_it_stays_within_the_allocation(inside, xce_cluster):
 @pytest.mark.parametrize("words", [[], ["-z"], ["-x", "true"], ["-z", "", "true"], ["-u", "missing", "true"]])
 def test_wrong_words_are_refused(words):
     with pytest.raises(ClientError):
-        read_words(words)
+        parse_args(words)
 
 
 @pytest.mark.xce_cluster(

@@ -12,7 +12,7 @@ import pytest
 import xce
 from tests.fast.server.helpers import attempt, background, bsub, crash, field, finish, job_id, run, status
 from tests.waiting import until
-from xce.client import command, wire
+from xce.client import command, connect
 from xce.client.requests import request
 from xce.worker.os.cgroups import own_groups
 
@@ -61,9 +61,9 @@ def test_clients_past_the_limit_stay_in_the_kernels_queue(home):
     daemon = psutil.Process(status()["pid"])
     with ExitStack() as stack:
         for _ in range(2 * FILES):
-            stack.enter_context(closing(wire.connect()))
+            stack.enter_context(closing(connect()))
         until((home / "shortage-clients").exists)
-        last = wire.connect()
+        last = connect()
         assert daemon.num_fds() < FILES
     assert request("status", last)["running"]
     assert "Traceback" not in (home / "daemon.log").read_text()

@@ -8,7 +8,7 @@ from xce.model.job import Allocation, Bucket, Job, Outcome, Run, Usage
 from xce.model.spec import JobSpec, Program, Request
 from xce.protocol import views
 from xce.web.output import own_part
-from xce.worker.job_setup.report import Facts, job_report
+from xce.worker.job_setup.report import RunDetails, job_report
 
 START = 1_700_000_000
 
@@ -18,7 +18,7 @@ def report(job_id, started, ended, *, exit_code=0, stderr=None, zone=0):
     run = Run(START + started + zone, Allocation((Bucket("host1", 1, 1),)))
     job = Job(job_id, JobSpec(Request("user1", "normal", "default"), Program(b"work", b"/", b"")), START, run=run)
     outcome = Outcome(START + ended + zone, exit_code)
-    text = job_report(job, outcome, Facts(b"work", None, "lab", b"/", b"/", stderr, Usage(), 1, 1, 1))
+    text = job_report(job, outcome, RunDetails(b"work", None, "lab", b"/", b"/", stderr, Usage(), 1, 1, 1))
     before, label, rest = text.partition(b"Results reported at ")
     return before + label + time.ctime(outcome.ended).encode() + rest[24:]
 

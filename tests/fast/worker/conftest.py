@@ -129,13 +129,13 @@ class Rig:
         """Deleting the cluster's folder must be enough to end everything."""
         groups = self.groups()
         log = self.home / "worker/log"
-        with log.open() if log.exists() else open(os.devnull) as complaints:
+        with log.open() if log.exists() else open(os.devnull) as error_pipe:
             shutil.rmtree(self.home, ignore_errors=True)
             if self.worker:
                 self.close()
             self.until(lambda: self.gone(*self.launchers) and not any(map(os.path.exists, groups)))
             self.loop.close()
-            assert complaints.read() == ""
+            assert error_pipe.read() == ""
 
 
 @pytest.fixture

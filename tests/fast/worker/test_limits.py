@@ -184,8 +184,8 @@ def test_memory_is_measured_on_an_old_kernel(rig, monkeypatch, lacking):
 
 
 def test_a_kill_by_the_kernel_is_noticed_without_memory_peak(tmp_path):
-    group = cgroups.Group(cgroups.Hierarchy(cgroups.V2, str(tmp_path), str(tmp_path), True), "a")
+    group = cgroups.Cgroup(cgroups.Hierarchy(cgroups.V2, str(tmp_path), str(tmp_path), True), "a")
     (tmp_path / "xce-a").mkdir()
-    group.set_ceiling(110 * MB)
+    group.set_memory_limit(110 * MB)
     (tmp_path / "xce-a/memory.events").write_text("oom 1\noom_kill 1\n")
-    assert group.killed_at() == 110 * MB
+    assert group.oom_peak() == 110 * MB

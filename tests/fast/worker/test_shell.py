@@ -6,14 +6,14 @@ from random import Random
 import pytest
 
 from xce.model.orders import Signal
-from xce.worker.job_setup.shell import command_words, plain_words
+from xce.worker.job_setup.shell import command_argv, direct_argv
 
 
 @pytest.mark.parametrize(
     "command", [b"./run.sh", b"python -c 'a; b' \"c|$D(\" e\\;f", b"/bin/x $HOME/*.c > log 2>&1\n", b"~/bin/x"]
 )
 def test_a_single_program_replaces_its_shell(command):
-    assert command_words(command)[-1] == b"exec " + command
+    assert command_argv(command)[-1] == b"exec " + command
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_a_single_program_replaces_its_shell(command):
     ],
 )
 def test_anything_else_is_left_as_it_is(command):
-    assert command_words(command, {b"BASH_FUNC_module%%"})[-1] == command
+    assert command_argv(command, {b"BASH_FUNC_module%%"})[-1] == command
 
 
 def test_a_program_that_handles_a_signal_goes_on(rig):
@@ -90,10 +90,10 @@ def test_a_command_starts_without_a_shell_only_if_bash_would_give_it_the_same_wo
     pieces += ["$LSB_JOBINDEX", "${LSB_JOBID}", '"$LSB_JOBID"'] * 2
     env = {b"LSB_JOBID": b"7", b"LSB_JOBINDEX": b"12"}
     commands = ["./a " + "".join(random.choices(pieces, k=random.randint(1, 6))) for _ in range(10_000)]
-    plain = {command: words for command in commands if (words := plain_words(command.encode(), env))}
+    plain = {command: words for command in commands if (words := direct_argv(command.encode(), env))}
     assert len(plain) > 200
     script = "".join(f"printf '%s\\0' {command}; printf '\\1'\n" for command in plain)
     printed = subprocess.check_output(["/bin/bash", "--posix"], input=script.encode(), env=env)
     assert [each.split(b"\0")[:-1] for each in printed.split(b"\1")[:-1]] == list(plain.values())
     for command in (b"echo a", b"time a", b"X=1 a", b"module load x", b"pushd a", b"true --help"):
-        assert plain_words(command, {b"BASH_FUNC_module%%": b""}) is None
+        assert direct_argv(command, {b"BASH_FUNC_module%%": b""}) is None

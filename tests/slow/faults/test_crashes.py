@@ -30,8 +30,8 @@ from tests.fast.server.helpers import (
     started,
 )
 from tests.waiting import until
-from xce.client import wire
-from xce.client.command import _describe_call
+from xce.client import connect, wire
+from xce.client.command import _encode_call
 from xce.client.requests import request
 from xce.client.stop import is_running
 
@@ -167,10 +167,10 @@ def test_a_full_disk_loses_nothing_and_passes_by_itself(xce_cluster):
 
 
 def test_a_submission_that_is_sent_again_gives_the_same_job():
-    call = _describe_call("bsub", ["/bin/true"])
+    call = _encode_call("bsub", ["/bin/true"])
     replies = []
     for _ in range(2):
-        with closing(wire.connect()) as channel:
+        with closing(connect()) as channel:
             channel.send(wire.CALL, call)
             replies.append(channel.receive())
         finish("1")
@@ -180,7 +180,7 @@ def test_a_submission_that_is_sent_again_gives_the_same_job():
 
 
 def test_garbage_gets_a_refusal(xce_cluster):
-    call = _describe_call("bjobs", [])
+    call = _encode_call("bjobs", [])
     for garbage in (
         b"GET / HTTP/1.1\r\n\r\n",
         b"C\xff\xff\xff\xff",
@@ -193,7 +193,7 @@ def test_garbage_gets_a_refusal(xce_cluster):
         wire.frame(wire.REQUEST, b'{"name": "absent"}'),
         wire.frame(wire.REQUEST, b'{"name": "down", "arguments": {"kill": "yes"}}'),
     ):
-        with closing(wire.connect()) as channel, pytest.raises(wire.ClientError) as refusal:
+        with closing(connect()) as channel, pytest.raises(wire.ClientError) as refusal:
             channel.socket.sendall(garbage)
             channel.receive()
         assert not isinstance(refusal.value, wire.ConnectionLost)
@@ -207,12 +207,12 @@ def test_clients_that_hang_or_die_hold_up_nobody_and_leak_nothing():
     descriptors = daemon.num_fds()
     with ExitStack() as stack:
         for words in ([b"C\0\0"], ["bjobs", big], ["bsub"], ["bwait", "-w", f"done({big})"]) * 5:
-            channel = stack.enter_context(closing(wire.connect()))
+            channel = stack.enter_context(closing(connect()))
             channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             if isinstance(words[0], bytes):
                 channel.socket.sendall(words[0])
             else:
-                channel.send(wire.CALL, _describe_call(words[0], words[1:]))
+                channel.send(wire.CALL, _encode_call(words[0], words[1:]))
         run("bsub", "-K", "true")
     until(lambda: daemon.num_fds() <= descriptors)
 

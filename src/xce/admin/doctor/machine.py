@@ -117,8 +117,8 @@ def _check_config(home: Home) -> Iterator[Finding]:
         yield Finding("configuration", "fail", str(error), "Correct it: the daemon will not start as it is")
         return
     yield Finding("configuration", "ok", str(path or "None: this machine, one queue"))
-    if pretend := [name for name in hosts if name != machine.name]:
-        detail = f"Pretend hosts, whose jobs all run on this machine ({machine.name}): {first_names(pretend)}"
+    if simulated := [name for name in hosts if name != machine.name]:
+        detail = f"Pretend hosts, whose jobs all run on this machine ({machine.name}): {first_names(simulated)}"
         fix = f"Unless that is meant, keep only [hosts.localhost] in {path}, and run 'xce config reload'"
         yield Finding("hosts", "warn", detail, fix)
 

@@ -43,7 +43,7 @@ def check_node(node: Node) -> Iterator[Finding]:
         yield Finding("node", "warn", "Its certificates and NATS were not checked", "Run 'xce doctor' as root")
     yield check_disk(node.folder, "Put the node's folder on a local disk")
     if not is_owner(node) or lock_holder(node.lock):
-        yield from _check_roster(node)
+        yield from _check_membership(node)
 
 
 def _check_as_owner(node: Node) -> Iterator[Finding]:
@@ -80,12 +80,12 @@ def check_open_to_users(node: Node) -> Iterator[Finding]:
         Path(sys.executable): "XCE's Python, so they cannot run its commands",
         Path(__file__).parents[2]: "XCE, so they cannot run its commands",
     }
-    told = set()
+    reported = set()
     for path, loss in needs.items():
         way = (*reversed(path.parents), *reversed(path.resolve().parents), path)
         closed = next((each for each in way if each.is_dir() and not each.stat().st_mode & stat.S_IXOTH), None)
-        if closed and closed not in told:
-            told.add(closed)
+        if closed and closed not in reported:
+            reported.add(closed)
             fix = f"Run 'chmod o+x {closed}', or move {path} to a place that all users can enter"
             yield Finding("users", "warn", f"{closed} keeps other users from {loss}", fix)
 
@@ -121,7 +121,7 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
     for url in node.settings.servers:
         if cause := found.failures.get(url):
             serves = 2 * len(found.versions) > len(node.settings.servers)
-            yield Finding("nats", "warn" if serves else "fail", cause, _way_in(node, plan, url, cause))
+            yield Finding("nats", "warn" if serves else "fail", cause, _connection_fix(node, plan, url, cause))
         elif (version := found.versions[url]) < binary.ADVISED:
             detail = f"{url} is version {binary.dotted(version)}, which has known faults of authentication"
             yield Finding("nats", "warn", detail, f"Upgrade it to {binary.dotted(binary.ADVISED)} or later")
@@ -130,9 +130,9 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
     if "controller" in node.roles and found.versions:
         yield _check_sync(plan, found)
         yield _check_stream(node, found)
-    if astray := [name for name, each in found.settings.items() if abs(each.clock_offset) > _CLOCK_TOLERANCE]:
+    if skewed := [name for name, each in found.settings.items() if abs(each.clock_offset) > _CLOCK_TOLERANCE]:
         yield Finding(
-            "clocks", "warn", f"This clock differs from that of the server {first_names(astray)}", _SYNC_CLOCKS
+            "clocks", "warn", f"This clock differs from that of the server {first_names(skewed)}", _SYNC_CLOCKS
         )
 
 
@@ -165,7 +165,7 @@ def _own_route_problems(node: Node) -> Iterator[Finding]:
         yield Finding("routes", "warn", detail, fix)
 
 
-def _way_in(node: Node, plan: Plan, url: str, cause: str) -> str:
+def _connection_fix(node: Node, plan: Plan, url: str, cause: str) -> str:
     if "authorization" in cause.lower():
         if plan.site_servers:
             return "Give the server the xce-account.conf from the cluster's keys, and reload it"
@@ -182,8 +182,8 @@ def _way_in(node: Node, plan: Plan, url: str, cause: str) -> str:
 
 
 def _check_sync(plan: Plan, found: Survey) -> Finding:
-    if lax := [name for name, each in found.settings.items() if not each.syncs_always]:
-        detail = f"{first_names(lax)} acknowledges writes before they are on disk"
+    if unsynced := [name for name, each in found.settings.items() if not each.syncs_always]:
+        detail = f"{first_names(unsynced)} acknowledges writes before they are on disk"
         return Finding("sync", "fail", detail, "Run 'xce cluster stop' and 'start' there, which rewrites nats.conf")
     if not found.settings:
         detail = "A site's servers do not tell how they sync" if plan.site_servers else "No server told how it syncs"
@@ -192,8 +192,8 @@ def _check_sync(plan: Plan, found: Survey) -> Finding:
 
 
 def _check_stream(node: Node, found: Survey) -> Finding:
-    is_unfounded = node.seed.exists() or bool(found.failures and not node.has_met_leader)
-    if found.has_journal is None or (not found.has_journal and is_unfounded):
+    is_new = node.seed.exists() or bool(found.failures and not node.has_met_leader)
+    if found.has_journal is None or (not found.has_journal and is_new):
         fix = "Start the other servers, and let them reach each other 2000 above the clients' port (6222)"
         return Finding("journal", "fail", "JetStream does not answer, or has too few servers", fix)
     if not found.has_journal:
@@ -206,7 +206,7 @@ def _check_stream(node: Node, found: Survey) -> Finding:
     return Finding("journal", "ok", "Every copy of its stream is current")
 
 
-def _check_roster(node: Node) -> Iterator[Finding]:
+def _check_membership(node: Node) -> Iterator[Finding]:
     before = time.time()
     try:
         roster = ask(node, "roster", _TIMEOUT)
@@ -232,9 +232,9 @@ def check_declared_hosts(configured: Sequence[str], roster: dict[str, Any]) -> I
         yield Finding("hosts", "warn", f"In the configuration, but added with --no-jobs: {first_names(jobless)}", fix)
 
 
-def check_members(node: Node, roster: dict[str, Any], asked: float, answered: float) -> Iterator[Finding]:
+def check_members(node: Node, roster: dict[str, Any], sent: float, answered: float) -> Iterator[Finding]:
     members = [member for member in roster["members"] if not member["revoked"]]
-    heard = [member for member in members if member["status"] == "ok"]
+    reporting = [member for member in members if member["status"] == "ok"]
     yield Finding("leader", "ok", f"{roster['leader']} leads")
 
     for status, detail, fix in (
@@ -244,12 +244,12 @@ def check_members(node: Node, roster: dict[str, Any], asked: float, answered: fl
     ):
         if names := [member["name"] for member in members if member["status"] == status]:
             yield Finding("hosts", "warn", f"{detail}: {first_names(names)}", fix)
-    if ailing := [member["name"] for member in heard if member["problem"]]:
-        yield Finding("hosts", "warn", f"In trouble: {first_names(ailing)}", "'xce cluster hosts' has the reason")
-    elif len(heard) == len(members):
-        yield Finding("hosts", "ok", f"{len(heard)} of {len(members)} are heard from")
+    if unhealthy := [member["name"] for member in reporting if member["problem"]]:
+        yield Finding("hosts", "warn", f"In trouble: {first_names(unhealthy)}", "'xce cluster hosts' has the reason")
+    elif len(reporting) == len(members):
+        yield Finding("hosts", "ok", f"{len(reporting)} of {len(members)} are heard from")
 
-    if other := [f"{member['name']} ({member['version']})" for member in heard if member["version"] != VERSION]:
+    if other := [f"{member['name']} ({member['version']})" for member in reporting if member["version"] != VERSION]:
         fix = "Install one version everywhere, then run 'xce cluster stop' and 'start' on those machines"
         yield Finding(
             "version", "warn", f"XCE {VERSION} is installed here, and another runs on {first_names(other)}", fix
@@ -257,9 +257,9 @@ def check_members(node: Node, roster: dict[str, Any], asked: float, answered: fl
     else:
         yield Finding("version", "ok", f"XCE {VERSION}")
 
-    offsets = {member["name"]: member["clock_offset"] or 0 for member in heard}
-    offsets[node.name] = min(max(asked - roster["now"], 0), answered - roster["now"])  # the smallest offset that fits
-    if astray := [f"{name} ({offset:+.0f} s)" for name, offset in offsets.items() if abs(offset) > _CLOCK_TOLERANCE]:
-        yield Finding("clocks", "warn", f"Apart from the leader's: {first_names(astray)}", _SYNC_CLOCKS)
+    offsets = {member["name"]: member["clock_offset"] or 0 for member in reporting}
+    offsets[node.name] = min(max(sent - roster["now"], 0), answered - roster["now"])  # the smallest offset that fits
+    if skewed := [f"{name} ({offset:+.0f} s)" for name, offset in offsets.items() if abs(offset) > _CLOCK_TOLERANCE]:
+        yield Finding("clocks", "warn", f"Apart from the leader's: {first_names(skewed)}", _SYNC_CLOCKS)
     else:
         yield Finding("clocks", "ok", f"Within {_CLOCK_TOLERANCE} s of the leader's")

@@ -21,7 +21,7 @@ from xce.util.system import atomic_open, write_atomic
 SUFFIX = ".bundle"
 
 _REQUIRED = {nodes.FILE_NAME, plan.FILE_NAME, "ca.pem", "node.pem", "node.key"}
-_OF_SERVERS = {"server.pem", "server.key", "route-ca.pem", "route.pem", "route.key"}
+_SERVER_FILES = {"server.pem", "server.key", "route-ca.pem", "route.pem", "route.key"}
 _SEEDS = {"seed/roster.json", "seed/xce.toml", "seed/journal.db"}
 _MAX_BYTES = 32 * 2**20  # of any file but a journal
 
@@ -54,7 +54,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
     names = set(archive.namelist())
     if missing := _REQUIRED - names:
         raise XceError(f"it has no {min(missing)}")
-    if foreign := names - _REQUIRED - _OF_SERVERS - _SEEDS:
+    if foreign := names - _REQUIRED - _SERVER_FILES - _SEEDS:
         raise XceError(f"it holds {min(foreign)[:80]!a}")
     for name in names:
         room = shutil.disk_usage(folder).free if name.endswith(".db") else _MAX_BYTES
@@ -75,7 +75,7 @@ def install(new: Node, folder: Path) -> Node:
     elif new.seed.exists():  # only on the first install, or it could recreate an empty cluster after the stream's loss
         shutil.rmtree(folder / new.seed.name, ignore_errors=True)
         new.seed.rename(folder / new.seed.name)
-    for name in (_REQUIRED | _OF_SERVERS) - {nodes.FILE_NAME}:
+    for name in (_REQUIRED | _SERVER_FILES) - {nodes.FILE_NAME}:
         if (new.folder / name).exists():
             os.replace(new.folder / name, folder / name)
     write_atomic(settings, tomli_w.dumps(table).encode(), 0o644)

@@ -65,7 +65,7 @@ def nats_user(token: str) -> str:
 def new_authority(title: str) -> Credential:
     key = ec.generate_private_key(ec.SECP256R1())
     draft = (
-        _draft(title, key, AUTHORITY_LIFE, signs_certificates=True)
+        _builder(title, key, AUTHORITY_LIFE, signs_certificates=True)
         .issuer_name(_name(title))
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
     )
@@ -96,7 +96,7 @@ def _machine(address: str) -> x509.GeneralName:
 def _issue(authority: Credential, title: str, name: x509.GeneralName, uses: list[x509.ObjectIdentifier]) -> Credential:
     key = ec.generate_private_key(ec.SECP256R1())
     draft = (
-        _draft(title, key, CERTIFICATE_LIFE, signs_certificates=False)
+        _builder(title, key, CERTIFICATE_LIFE, signs_certificates=False)
         .issuer_name(authority.certificate.subject)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key()), critical=False)
@@ -106,7 +106,7 @@ def _issue(authority: Credential, title: str, name: x509.GeneralName, uses: list
     return Credential(draft.sign(authority.key, hashes.SHA256()), key)
 
 
-def _draft(
+def _builder(
     title: str, key: ec.EllipticCurvePrivateKey, life: timedelta, *, signs_certificates: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)

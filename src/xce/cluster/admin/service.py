@@ -138,7 +138,7 @@ def _quoted(word: str) -> str:
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
 
 
-def _systemctl(*words: str) -> None:
-    result = subprocess.run(["systemctl", *words], capture_output=True, text=True, check=False)
+def _systemctl(*argv: str) -> None:
+    result = subprocess.run(["systemctl", *argv], capture_output=True, text=True, check=False)
     if result.returncode:
-        raise XceError(f"'systemctl {' '.join(words)}' failed: {result.stderr.strip()}")
+        raise XceError(f"'systemctl {' '.join(argv)}' failed: {result.stderr.strip()}")

@@ -98,28 +98,28 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         copy_journal(source, draft)
         check_seed_journal(draft)
     with closing(Journal(draft)) as journal:
-        roster = Members(journal, node.settings.cluster)
+        membership = Members(journal, node.settings.cluster)
         if members.exists():  # of a new authority, under which no earlier member has a certificate
-            for member in list(roster.by_name.values()):
-                roster.update(replace(member, revoked=True))
+            for member in list(membership.by_name.values()):
+                membership.update(replace(member, revoked=True))
             for member in msgspec.json.decode(members.read_bytes(), type=list[Member]):
-                roster.add(member.token, member.name, member.roles)
+                membership.add(member.token, member.name, member.roles)
         else:
             with closing(Journal(node.journal)) as own:  # hosts that were added or revoked since a backup stay so
                 known = Members(own, node.settings.cluster).by_token.values()
                 for member in sorted(known, key=lambda member: not member.revoked):
-                    roster.update(member)
-        if node.token not in roster.by_token:
-            roster.add(node.token, node.name, node.roles)
-        for member in list(roster.by_token.values()):
+                    membership.update(member)
+        if node.token not in membership.by_token:
+            membership.add(node.token, node.name, node.roles)
+        for member in list(membership.by_token.values()):
             # A job that its host does not know of may have run since this journal's time: it must not be sent again.
-            roster.update(replace(member, lineage=None))
+            membership.update(replace(member, lineage=None))
         if config.exists():
-            roster.set_text(config.read_bytes())
-        roster.config("", source=str(config))
+            membership.set_text(config.read_bytes())
+        membership.config("", source=str(config))
         earlier = position_of(journal)
         position = Position(max(sequence, earlier.sequence + 1 if earlier else 0), 0, b"")
-        journal.stage(Changes(), {**roster.drain(), POSITION: msgpack.encode(position)})
+        journal.stage(Changes(), {**membership.drain(), POSITION: msgpack.encode(position)})
         journal.commit_staged()
     return position
 

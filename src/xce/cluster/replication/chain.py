@@ -41,7 +41,7 @@ class _Fragment(Struct, array_like=True):
     part: bytes
 
 
-_decode_piece = msgpack.Decoder(_Fragment).decode
+_decode_fragment = msgpack.Decoder(_Fragment).decode
 _decode_record = msgpack.Decoder(Record).decode
 
 
@@ -74,15 +74,15 @@ class ChainReader:
         if digest != _chain_hash(self.tip, body):
             raise BrokenChain(f"Message {sequence} of the journal does not follow from the one before")
         try:
-            piece = _decode_piece(body)
-            if piece.format > FORMAT:
+            fragment = _decode_fragment(body)
+            if fragment.format > FORMAT:
                 raise BrokenChain(f"Message {sequence} of the journal was written by a later XCE. Upgrade this one")
-            if piece.epoch not in (self.tip.epoch, sequence):
+            if fragment.epoch not in (self.tip.epoch, sequence):
                 raise BrokenChain(f"Message {sequence} of the journal is from a controller that did not lead")
             # A takeover discards a record that the previous leader left incomplete, and so never acknowledged.
-            parts = [*(self._parts if piece.epoch == self.tip.epoch else ()), piece.part]
-            record = None if piece.more else _decode_record(zlib.decompress(b"".join(parts)))
+            parts = [*(self._parts if fragment.epoch == self.tip.epoch else ()), fragment.part]
+            record = None if fragment.more else _decode_record(zlib.decompress(b"".join(parts)))
         except (DecodeError, zlib.error) as error:
             raise BrokenChain(f"Message {sequence} of the journal cannot be read: {error}") from None
-        self.tip, self._parts = Position(sequence, piece.epoch, digest), parts if piece.more else []
+        self.tip, self._parts = Position(sequence, fragment.epoch, digest), parts if fragment.more else []
         return record

@@ -39,7 +39,7 @@ class LeaderLease:
 
     async def try_acquire(self) -> bool:
         """Take the lease if it has expired. Poll this: a claim expires once it is seen unchanged for its duration."""
-        if not await self._has_lapsed():
+        if not await self._has_expired():
             return False
         try:
             await self._write(self._claim)
@@ -47,7 +47,7 @@ class LeaderLease:
             return False
         return True
 
-    async def _has_lapsed(self) -> bool:
+    async def _has_expired(self) -> bool:
         latest, now = await self._log.latest(), uptime()
         if latest is None:
             extent = await self._log.extent()

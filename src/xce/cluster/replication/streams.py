@@ -72,22 +72,22 @@ class FencedLog:
             max_msgs=keep,
             allow_direct=False,  # a direct read may come from a replica that lags
         )
-        async with self._asking() as jetstream:
+        async with self._jetstream() as jetstream:
             await jetstream.add_stream(config)
         self._base = first - 1
 
     async def delete(self) -> None:
-        async with self._asking() as jetstream:
+        async with self._jetstream() as jetstream:
             await jetstream.delete_stream(self.name)
 
     async def purge(self, before: int) -> None:
         if (await self.extent()).first < before:
             base = await self._known_base()
-            async with self._asking() as jetstream:
+            async with self._jetstream() as jetstream:
                 await jetstream.purge_stream(self.name, seq=before - base)
 
     async def extent(self) -> Extent:
-        async with self._asking() as jetstream:
+        async with self._jetstream() as jetstream:
             info = await jetstream.stream_info(self.name)
         if not (info.config.description or "").isdecimal():
             raise XceError(f"The stream {self.name} was not made by XCE")
@@ -113,14 +113,14 @@ class FencedLog:
         Never run two at once: if the first is refused, another writer's message could satisfy the second's condition.
         """
         identity = f"{after}-{blake2b(data, digest_size=16).hexdigest()}"
-        complaint = None
+        first_error = None
         while True:
             try:
                 if await self._try_append(after, data, topic, identity):
                     return after + 1
             except Unreachable as error:  # it may have been stored, so resend with the same message id
-                if complaint is None:
-                    log.warning("Waiting to write %s: %s", self.name, complaint := error)
+                if first_error is None:
+                    log.warning("Waiting to write %s: %s", self.name, first_error := error)
             await asyncio.sleep(_RETRY_PAUSE)
 
     async def _try_append(self, after: int, data: bytes, topic: str, identity: str) -> bool:
@@ -128,7 +128,7 @@ class FencedLog:
         if after < base:
             raise Fenced(f"{self.name} has been made anew")
         headers = {api.Header.EXPECTED_LAST_SEQUENCE.value: str(after - base), api.Header.MSG_ID.value: identity}
-        async with self._asking() as jetstream:
+        async with self._jetstream() as jetstream:
             try:
                 if (await jetstream.publish(self._address(base, topic), data, headers=headers)).seq == after - base + 1:
                     return True
@@ -155,7 +155,7 @@ class FencedLog:
         return f"{self._subject}.{base}-{topic}"
 
     async def _get(self, base: int, number: int | None, subject: str | None) -> Message | None:
-        async with self._asking() as jetstream:
+        async with self._jetstream() as jetstream:
             try:
                 found = await jetstream.get_msg(self.name, number, subject)
             except APIError as error:
@@ -166,7 +166,7 @@ class FencedLog:
         return Message(base + (found.seq or 0), found.data or b"") if is_of_this_stream else None
 
     @asynccontextmanager
-    async def _asking(self) -> AsyncIterator[JetStreamContext]:
+    async def _jetstream(self) -> AsyncIterator[JetStreamContext]:
         self._bus.expect_answer(_SERVER_TIMEOUT)
         try:
             with heeding_cancellation():

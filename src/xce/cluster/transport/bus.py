@@ -22,6 +22,7 @@ from nats.errors import Error as NatsError
 from xce.cluster.node import Node
 from xce.cluster.tasks import heeding_cancellation
 from xce.model.errors import ConfigError, XceError
+from xce.util.backoff import Backoff
 
 log = logging.getLogger("xce")
 log.addHandler(logging.NullHandler())  # or a command such as `xce backup` would print each server that it skips
@@ -58,10 +59,10 @@ async def connect(
     node: Node, url: str, on_lost: Callable[[], None] = lambda: None, ping_interval: float = _PING_INTERVAL
 ) -> Client:
     """Connect to one server, without retrying. Raises Unreachable with the cause."""
-    client, context, dialling = Client(), tls_context(node), True
+    client, context, connecting = Client(), tls_context(node), True
 
     async def on_error(error: Exception) -> None:
-        if dialling:  # the library would hide the cause, and dial again
+        if connecting:  # the library would hide the cause, and dial again
             raise error
         if "permissions violation" in str(error).lower():  # a refused publication raises nothing
             log.error("%s", error)
@@ -88,7 +89,7 @@ async def connect(
             raise Unreachable(f"Cannot connect to NATS at {url}: {str(error) or 'it does not answer'}") from None
         raise
     finally:
-        dialling = False
+        connecting = False
     if (version := server_version(client)) < OLDEST_SERVER:
         abandon(client)
         found, oldest = (".".join(map(str, numbers)) for numbers in (version, OLDEST_SERVER))
@@ -153,20 +154,21 @@ class Bus:
     async def run(self) -> None:
         """Stay connected, trying the servers in turn."""
         servers = random.sample(self.node.settings.servers, len(self.node.settings.servers))
-        failures, logged = 0, set()
+        backoff, logged = Backoff(0.05, 1, factor=1.2), set()
         for url in cycle(servers):
             try:
                 with heeding_cancellation():
                     client = await connect(self.node, url, self._has_work.set, self._ping_interval)
             except Unreachable as error:
-                self.problem, failures = str(error), failures + 1
+                self.problem = str(error)
                 if self.problem not in logged:
                     logged.add(self.problem)
                     log.warning("%s", error)
-                await asyncio.sleep(random.uniform(0.5, 1) * min(0.05 * failures, 1))
+                await asyncio.sleep(random.uniform(0.5, 1) * backoff.next_delay())
                 continue
             log.info("Connected to NATS at %s", url)
-            self._client, self.problem, failures, logged = client, None, 0, set()
+            self._client, self.problem, logged = client, None, set()
+            backoff.reset()
             self.note_answer()
             try:
                 await self._serve(client)

@@ -30,20 +30,20 @@ class ReliableChannel(Generic[T]):
         self._loop = asyncio.get_running_loop()
         self._unsent = bytearray()
         self._unread = bytearray()
-        self._on_the_way: deque[bytes] = deque()
-        self._bytes_on_the_way = 0
+        self._in_flight: deque[bytes] = deque()
+        self._bytes_in_flight = 0
         self._delivered = 0  # this end's packets that were acknowledged
         self._received = 0
         self._bytes_to_acknowledge = 0
         self._flush_is_due = False
         self._resend_timer: asyncio.TimerHandle | None = None
         self._acknowledge_timer: asyncio.TimerHandle | None = None
-        self._moved_at = 0.0
+        self._progress_at = 0.0
 
     @property
     def backlog(self) -> int:
         """The bytes that the other end has not acknowledged."""
-        return len(self._unsent) + self._bytes_on_the_way
+        return len(self._unsent) + self._bytes_in_flight
 
     def put(self, message: object) -> None:
         self.write(frame(message))
@@ -58,10 +58,10 @@ class ReliableChannel(Generic[T]):
 
     def take(self, packet: Packet) -> list[T]:
         """Process a packet, and return the messages that it completes. ValueError means a protocol violation."""
-        while self._delivered < packet.received and self._on_the_way:
-            self._bytes_on_the_way -= len(self._on_the_way.popleft())
+        while self._delivered < packet.received and self._in_flight:
+            self._bytes_in_flight -= len(self._in_flight.popleft())
             self._delivered += 1
-            self._moved_at = self._loop.time()
+            self._progress_at = self._loop.time()
         is_next = packet.number == self._received + 1
         if is_next:
             self._received += 1
@@ -86,26 +86,26 @@ class ReliableChannel(Generic[T]):
 
     def _flush(self) -> None:
         self._flush_is_due = False
-        while self._unsent and self._bytes_on_the_way < WINDOW_BYTES:
-            if not self._on_the_way:
-                self._moved_at = self._loop.time()
+        while self._unsent and self._bytes_in_flight < WINDOW_BYTES:
+            if not self._in_flight:
+                self._progress_at = self._loop.time()
             data = bytes(self._unsent[:PACKET_BYTES])
             del self._unsent[:PACKET_BYTES]
-            self._on_the_way.append(data)
-            self._bytes_on_the_way += len(data)
-            self._send(self._delivered + len(self._on_the_way), data)
+            self._in_flight.append(data)
+            self._bytes_in_flight += len(data)
+            self._send(self._delivered + len(self._in_flight), data)
             self._resend_timer = self._resend_timer or self._loop.call_later(RESEND_AFTER, self._resend)
 
     def _resend(self) -> None:
         self._resend_timer = None
-        if not self._on_the_way:
+        if not self._in_flight:
             return
         now = self._loop.time()
-        if now - self._moved_at >= RESEND_AFTER:
-            self._moved_at = now
-            for number, data in enumerate(self._on_the_way, self._delivered + 1):
+        if now - self._progress_at >= RESEND_AFTER:
+            self._progress_at = now
+            for number, data in enumerate(self._in_flight, self._delivered + 1):
                 self._send(number, data)
-        self._resend_timer = self._loop.call_at(self._moved_at + RESEND_AFTER, self._resend)
+        self._resend_timer = self._loop.call_at(self._progress_at + RESEND_AFTER, self._resend)
 
     def _send(self, number: int = 0, data: bytes = b"") -> None:
         if self._acknowledge_timer:

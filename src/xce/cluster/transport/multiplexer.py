@@ -18,9 +18,9 @@ class Multiplexer:
     """One end's tunnels. The leader numbers those that it opens evenly, and a node oddly."""
 
     def __init__(
-        self, link: ReliableChannel[Any], on_open: Callable[[OpenTunnel, Connection], None], *, is_leader: bool
+        self, channel: ReliableChannel[Any], on_open: Callable[[OpenTunnel, Connection], None], *, is_leader: bool
     ) -> None:
-        self._link = link
+        self._channel = channel
         self._on_open = on_open
         self._open: dict[int, _Tunnel] = {}
         self._first_number = 2 if is_leader else 1
@@ -28,9 +28,9 @@ class Multiplexer:
 
     def open(self, user: str = "", *, is_daemon: bool = False, service: str = "") -> Connection:
         number = next(self._numbers)
-        self._link.put(OpenTunnel(number, user, is_daemon, service))
+        self._channel.put(OpenTunnel(number, user, is_daemon, service))
         tunnel = self._add(number)
-        if self._link.is_closed:
+        if self._channel.is_closed:
             tunnel.finish()
         return tunnel.connection
 
@@ -42,7 +42,7 @@ class Multiplexer:
         elif isinstance(message, Data):
             tunnel.take(message.data)
         elif isinstance(message, Credit):
-            tunnel.allow(message.size)
+            tunnel.add_credit(message.size)
         else:
             tunnel.finish()
 
@@ -57,19 +57,19 @@ class Multiplexer:
             tunnel.finish()
 
     def _add(self, number: int) -> "_Tunnel":
-        tunnel = self._open[number] = _Tunnel(self._link, number, self._open)
+        tunnel = self._open[number] = _Tunnel(self._channel, number, self._open)
         return tunnel
 
 
 class _Tunnel(asyncio.Transport):
     """An asyncio transport for one tunnel, with credit-based flow control."""
 
-    def __init__(self, link: ReliableChannel[Any], number: int, siblings: dict[int, "_Tunnel"]) -> None:
+    def __init__(self, channel: ReliableChannel[Any], number: int, siblings: dict[int, "_Tunnel"]) -> None:
         super().__init__()
-        self._link, self._number, self._siblings = link, number, siblings
+        self._channel, self._number, self._siblings = channel, number, siblings
         self._unsent = bytearray()
         self._credit = WINDOW
-        self._owed = 0
+        self._uncredited = 0
         self._is_reading = True
         self._is_closing = False
         self.connection = Connection(lambda _: None)
@@ -101,15 +101,15 @@ class _Tunnel(asyncio.Transport):
 
     def resume_reading(self) -> None:
         self._is_reading = True
-        self._repay()
+        self._send_credit()
 
     def take(self, data: bytes) -> None:
-        self._owed += len(data)
+        self._uncredited += len(data)
         if not self._is_closing:
             self.connection.data_received(data)
-        self._repay()
+        self._send_credit()
 
-    def allow(self, size: int) -> None:
+    def add_credit(self, size: int) -> None:
         self._credit += size
         self._push()
 
@@ -118,10 +118,10 @@ class _Tunnel(asyncio.Transport):
         if self._siblings.pop(self._number, None):
             self.connection.connection_lost(None)
 
-    def _repay(self) -> None:
-        if self._is_reading and self._owed >= WINDOW // 2:
-            self._link.put(Credit(self._number, self._owed))
-            self._owed = 0
+    def _send_credit(self) -> None:
+        if self._is_reading and self._uncredited >= WINDOW // 2:
+            self._channel.put(Credit(self._number, self._uncredited))
+            self._uncredited = 0
 
     def _push(self) -> None:
         if self._number not in self._siblings:
@@ -130,11 +130,11 @@ class _Tunnel(asyncio.Transport):
             data = bytes(self._unsent[: self._credit])
             del self._unsent[: self._credit]
             self._credit -= len(data)
-            self._link.put(Data(self._number, data))
+            self._channel.put(Data(self._number, data))
         if self._unsent:
             self.connection.pause_writing()
         elif self._is_closing:
-            self._link.put(CloseTunnel(self._number))
+            self._channel.put(CloseTunnel(self._number))
             self.finish()
         else:
             self.connection.resume_writing()
@@ -143,13 +143,13 @@ class _Tunnel(asyncio.Transport):
 async def join(one: Connection, other: Connection) -> None:
     """Copy bytes both ways, until one side has closed and all that it sent has been forwarded."""
     try:
-        await first_of(_pour(one, other), _pour(other, one))
+        await first_of(_copy(one, other), _copy(other, one))
     finally:
         one.close()
         other.close()
 
 
-async def _pour(source: Connection, target: Connection) -> None:
+async def _copy(source: Connection, target: Connection) -> None:
     with suppress(ConnectionClosed):
         while True:
             await target.write(await source.read())

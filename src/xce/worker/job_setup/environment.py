@@ -1,65 +1,20 @@
-"""Builds a job's environment: LSF's variables, the host files, and defaults for Open MPI.
-
-Open MPI reads LSF's variables only if it was built against LSF's C library. Version 4 takes its parameters from
-OMPI_MCA_*, and version 5 from PRTE_MCA_*. Options on mpirun's command line override both.
-"""
+"""Builds a job's environment: the submitter's variables, LSF's own, and the host files."""
 
 import os
 import sys
-from collections.abc import Mapping
 from functools import lru_cache
 
 from xce.model.job import Allocation, Job, Term
 from xce.protocol.launcher import Settings
+from xce.worker.job_setup import open_mpi
 from xce.worker.os.accounts import Account
 from xce.worker.spool import job_directory, working_directory
-
-# Lists the Open MPI entries that XCE added, one per line, so that nested jobs and tasks can tell them from the user's.
-_ADDED = b"XCE_MPI_DEFAULTS"
-
-_SLOTS = (b"OMPI_MCA_orte_set_default_slots", b"PRTE_MCA_prte_set_default_slots")
-_HOST_FILE = (b"OMPI_MCA_orte_default_hostfile", b"PRTE_MCA_prte_default_hostfile")
-_AGENT = (b"OMPI_MCA_plm_rsh_agent", b"PRTE_MCA_plm_ssh_agent")
-_WHOLE_NAMES = (b"OMPI_MCA_orte_keep_fqdn_hostnames", b"PRTE_MCA_prte_keep_fqdn_hostnames")
-_OVERSUBSCRIBE = {
-    b"OMPI_MCA_rmaps_base_oversubscribe": b"1",
-    b"PRTE_MCA_rmaps_default_mapping_policy": b":oversubscribe",
-}
-_NO_OVERSUBSCRIBE = b"OMPI_MCA_rmaps_base_no_oversubscribe"
-
-
-def without_defaults(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    """Remove the Open MPI defaults that XCE added for a parent job, unless that job changed them."""
-    if _ADDED not in variables:
-        return variables
-    added = set(variables[_ADDED].split(b"\n"))
-    return {name: value for name, value in variables.items() if name != _ADDED and name + b"=" + value not in added}
-
-
-def open_mpi_host_file(allocation: Allocation) -> bytes | None:
-    """Open MPI's host file for a multi-host job. With LSF's, it would use every core of a host that is named once."""
-    counts = allocation.tasks_by_host()
-    return "".join(f"{host} slots={n}\n" for host, n in counts.items()).encode() if len(counts) > 1 else None
-
-
-def defaults(tasks: int, path: bytes | None, variables: Mapping[bytes, bytes], *, strict: bool) -> dict[bytes, bytes]:
-    """The Open MPI variables to add to `variables`, given the `path` of its host file. The user's own are kept."""
-    if path:
-        folder = variables.get(b"LSF_BINDIR")
-        wanted = {_HOST_FILE: path, _AGENT: folder + b"/blaunch" if folder else b"blaunch", _WHOLE_NAMES: b"1"}
-    else:
-        wanted = {_SLOTS: b"%d" % tasks}
-    added = {name: value for names, value in wanted.items() if variables.keys().isdisjoint(names) for name in names}
-    if not strict and variables.keys().isdisjoint([*_OVERSUBSCRIBE, _NO_OVERSUBSCRIBE]):
-        added |= _OVERSUBSCRIBE  # so that `mpirun -np 4` works in a job of one slot
-    return added | {_ADDED: b"\n".join(map(b"=".join, added.items()))}
-
 
 MAX_HOSTS_VARIABLE = 4096  # past it LSF leaves LSB_HOSTS unset
 MAX_VARIABLE = 100_000  # the kernel refuses to start a program with one past 128 KiB
 
 # Variables that describe one job and are not always set: a job submitted by a job must not inherit them.
-_OF_ONE_JOB = frozenset(
+_NOT_INHERITED = frozenset(
     b"LSB_HOSTS LSB_MCPU_HOSTS LSB_JOBINDEX_END LSB_JOBINDEX_STEP LSB_OUTPUTFILE LSB_ERRORFILE LSB_OUTDIR "
     b"LSB_JOBFILENAME LSB_RESTART LSB_INTERACTIVE LSB_JOBGROUP LSB_BIND_CPU_LIST LSB_BIND_MEM_LIST "
     b"LSB_AFFINITY_HOSTFILE LSB_JOBEXIT_STAT LSB_JOBEXIT_INFO LSB_REMOTEJID LSB_REMOTEINDEX LS_JOBPID LSB_JOBPID "
@@ -204,8 +159,8 @@ def _placement(allocation: Allocation, here: str) -> dict[bytes, bytes]:
 @lru_cache(maxsize=1)
 def _inherited(submitted: bytes) -> dict[bytes, bytes]:
     entries = (entry.partition(b"=") for entry in submitted.split(b"\0"))
-    variables = {name: value for name, sign, value in entries if name and sign and name not in _OF_ONE_JOB}
-    return without_defaults(variables)
+    variables = {name: value for name, sign, value in entries if name and sign and name not in _NOT_INHERITED}
+    return open_mpi.without_defaults(variables)
 
 
 def _subscript(job: Job) -> bytes:

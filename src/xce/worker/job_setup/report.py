@@ -16,7 +16,7 @@ _SCRIPT_BYTES = 8192
 _MB = 2**20
 
 
-class Facts(NamedTuple):
+class RunDetails(NamedTuple):
     """The details of a run that only the execution host knows."""
 
     name: bytes
@@ -31,48 +31,48 @@ class Facts(NamedTuple):
     peak_threads: int
 
 
-def job_report(job: Job, outcome: Outcome, facts: Facts) -> bytes:
+def job_report(job: Job, outcome: Outcome, details: RunDetails) -> bytes:
     """Format the whole report, so that one write keeps it together in a file that other jobs append to."""
     assert job.run
     done = outcome.exit_code == 0 and outcome.term is None
-    command = job.spec.program.command if facts.script is None else _opening(facts.script)
+    command = job.spec.program.command if details.script is None else _script_excerpt(details.script)
     paragraphs = [
-        _heading(job, job.run, "Done" if done else "Exited", facts),
-        _history(job, job.run, outcome, facts),
+        _heading(job, job.run, "Done" if done else "Exited", details),
+        _history(job, job.run, outcome, details),
         "Your job looked like:",
         f"{_RULE}\n# LSBATCH: User input\n{os.fsdecode(command).rstrip()}\n{_RULE}",
         _status(outcome, done),
         "Resource usage summary:",
-        _usage(job, job.run, outcome, facts),
+        _usage(job, job.run, outcome, details),
         "The output (if any) is above this job summary.",
     ]
-    if facts.stderr is not None:
-        paragraphs += ["\n\nPS:", f"Read file <{os.fsdecode(facts.stderr)}> for stderr output of this job."]
+    if details.stderr is not None:
+        paragraphs += ["\n\nPS:", f"Read file <{os.fsdecode(details.stderr)}> for stderr output of this job."]
     return os.fsencode("\n" + "\n\n".join(paragraphs) + "\n\n")
 
 
-def _title(facts: Facts) -> str:
-    return " ".join(os.fsdecode(facts.name).splitlines())
+def _title(details: RunDetails) -> str:
+    return " ".join(os.fsdecode(details.name).splitlines())
 
 
-def _heading(job: Job, run: Run, state: str, facts: Facts) -> str:
+def _heading(job: Job, run: Run, state: str, details: RunDetails) -> str:
     return f"""\
 {_RULE}
 Sender: XCE <xce@{run.allocation.buckets[0].host}>
-Subject: Job {job.label}: <{_title(facts)}> in cluster <{facts.cluster}> {state}"""
+Subject: Job {job.label}: <{_title(details)}> in cluster <{details.cluster}> {state}"""
 
 
-def _history(job: Job, run: Run, outcome: Outcome, facts: Facts) -> str:
+def _history(job: Job, run: Run, outcome: Outcome, details: RunDetails) -> str:
     request = job.spec.request
     first, *others = (f"<{n}*{host}>" if n > 1 else f"<{host}>" for host, n in run.allocation.tasks_by_host().items())
-    user = f"user <{request.user}> in cluster <{facts.cluster}>"
-    title, submitted = _title(facts), time.ctime(job.submitted)
+    user = f"user <{request.user}> in cluster <{details.cluster}>"
+    title, submitted = _title(details), time.ctime(job.submitted)
     lines = [
         f"Job <{title}> was submitted from host <{job.spec.from_host}> by {user} at {submitted}",
         f"Job was executed on host(s) {first}, in queue <{request.queue}>, as {user} at {time.ctime(run.started)}",
         *(" " * 28 + other for other in others),
-        f"<{os.fsdecode(facts.home)}> was used as the home directory.",
-        f"<{os.fsdecode(facts.directory)}> was used as the working directory.",
+        f"<{os.fsdecode(details.home)}> was used as the home directory.",
+        f"<{os.fsdecode(details.directory)}> was used as the working directory.",
         f"Started at {time.ctime(run.started)}",
         f"Terminated at {time.ctime(outcome.ended)}",
         f"Results reported at {time.ctime()}",
@@ -80,7 +80,7 @@ def _history(job: Job, run: Run, outcome: Outcome, facts: Facts) -> str:
     return "\n".join(lines)
 
 
-def _opening(script: bytes) -> bytes:
+def _script_excerpt(script: bytes) -> bytes:
     shown = b"".join(script[:_SCRIPT_BYTES].partition(b"\0")[0].splitlines(keepends=True)[:_SCRIPT_LINES])
     return shown if len(shown) == len(script) else shown.rstrip() + b"\n(... more ...)"
 
@@ -95,8 +95,8 @@ def _status(outcome: Outcome, done: bool) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _usage(job: Job, run: Run, outcome: Outcome, facts: Facts) -> str:
-    usage = facts.usage
+def _usage(job: Job, run: Run, outcome: Outcome, details: RunDetails) -> str:
+    usage = details.usage
     requested = sum(hold.amount for b in run.allocation.buckets for hold in b.holds if hold.resource == "mem")
     figures = {
         "CPU time": f"{usage.cpu_time:.2f} sec.",
@@ -105,9 +105,9 @@ def _usage(job: Job, run: Run, outcome: Outcome, facts: Facts) -> str:
         "Total Requested Memory": requested and f"{requested / _MB:.2f} MB",
         "Delta Memory": requested and usage.peak_mem and f"{(requested - usage.peak_mem) / _MB:.2f} MB",
         "Max Swap": usage.peak_swap and f"{max(1, round(usage.peak_swap / _MB))} MB",
-        "Max Processes": facts.peak_processes,
-        "Max Threads": facts.peak_threads,
-        "Run time": f"{facts.run_time:.0f} sec.",
+        "Max Processes": details.peak_processes,
+        "Max Threads": details.peak_threads,
+        "Run time": f"{details.run_time:.0f} sec.",
         "Turnaround time": f"{max(0, outcome.ended - job.submitted):.0f} sec.",
     }
     return "\n".join(f"    {name} :".ljust(49) + str(value or "-") for name, value in figures.items())

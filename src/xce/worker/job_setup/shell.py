@@ -28,7 +28,7 @@ _ONE_COMMAND = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
-_PART_OF_THE_SHELL = frozenset(
+_BUILTINS = frozenset(
     b". alias bg break builtin case cd chdir command continue coproc declare do done echo elif else enable esac eval "
     b"exec exit export false fc fg fi for function getopts hash help if in jobs kill let local printf pwd read "
     b"readonly return select set shift shopt source test then time times trap true type typeset ulimit umask unalias "
@@ -47,11 +47,23 @@ _DASH_ON_BASH = re.compile(
 )
 
 
-def bash_advice(complaint: str) -> str:
+def explain_shell_exit(code: int, last_error_line: str) -> str:
+    """Explain a shell's exit code of 1, 2, 126 or 127, quoting its error message if that is the last line."""
+    if advice := bash_advice(last_error_line):
+        return f"{last_error_line}. {advice}"
+    if code in (1, 2):
+        return ""
+    cause = "A command was not found" if code == 127 else "A command could not be executed"
+    signs = ("not found", "No such file", "Permission denied", "Is a directory", "format error")
+    is_from_shell = any(sign in last_error_line for sign in signs)
+    return f"{cause}: {last_error_line}" if is_from_shell else f"{cause} (exit code {code})."
+
+
+def bash_advice(message: str) -> str:
     """Advice for a shell error that is caused by dash or by bash's sh mode. Empty for any other error."""
-    if found := _SOURCE_OFF_PATH.search(complaint):
+    if found := _SOURCE_OFF_PATH.search(message):
         return f"In its sh mode bash looks only on PATH: write ./{found[1]}, or make #!/bin/bash the first line."
-    if not _DASH_ON_BASH.search(complaint):
+    if not _DASH_ON_BASH.search(message):
         return ""
     return "The job's shell is not bash: begin the script with #!/bin/bash, or submit bash -c 'COMMAND'."
 
@@ -62,7 +74,7 @@ def sources_local_file(text: bytes) -> bool:
 
 
 @cache
-def shell_words(job_shell: str | None = None, *, sh_mode: bool = True) -> tuple[bytes, ...]:
+def shell_argv(job_shell: str | None = None, *, sh_mode: bool = True) -> tuple[bytes, ...]:
     """The argv of the shell for commands and for scripts without #!. It prefers bash, which LSF jobs expect.
 
     Bash looks for a sourced file in the current directory only outside its `sh_mode`.
@@ -76,7 +88,7 @@ def shell_words(job_shell: str | None = None, *, sh_mode: bool = True) -> tuple[
     return (bash, b"--norc", b"--posix") if sh_mode else (bash, b"--norc", b"-O", b"expand_aliases")
 
 
-def plain_words(command: bytes, variables: Mapping[bytes, bytes], job_shell: str | None = None) -> list[bytes] | None:
+def direct_argv(command: bytes, variables: Mapping[bytes, bytes], job_shell: str | None = None) -> list[bytes] | None:
     """The argv of a command that needs no shell, because it expands at most the job's id and index. Otherwise None.
 
     This saves the shell's start-up, which is much of a short job's cost.
@@ -96,7 +108,7 @@ def _split_plain(command: bytes) -> list[list[bytes]] | None:
     if not _PLAIN_WORDS.fullmatch(command):
         return None
     words = [re.findall(_PLAIN_PART, word) for word in re.findall(rb"(?:%s)++" % _PLAIN_PART, command)]
-    return None if words[0][0] in _PART_OF_THE_SHELL and command not in (b"true", b"false") else words
+    return None if words[0][0] in _BUILTINS and command not in (b"true", b"false") else words
 
 
 def _is_function(name: bytes, variables: Container[bytes]) -> bool:
@@ -110,7 +122,7 @@ def find_program(name: bytes, search_path: bytes) -> bytes | None:
     return next((path for path in paths if os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)), None)
 
 
-def command_words(
+def command_argv(
     command: bytes,
     variables: Container[bytes] = (),
     job_shell: str | None = None,
@@ -124,20 +136,20 @@ def command_words(
     """
     is_known = job_shell is None or os.path.basename(job_shell) in _KNOWN_SHELLS
     single = _ONE_COMMAND.fullmatch(command) if is_known else None
-    if single and single[1] not in _PART_OF_THE_SHELL and not _is_function(single[1], variables):
+    if single and single[1] not in _BUILTINS and not _is_function(single[1], variables):
         command = b"exec " + command
     elif wait:
         command += WAIT_FOR_BACKGROUND
-    return [*shell_words(job_shell, sh_mode=sh_mode), b"-c", command]
+    return [*shell_argv(job_shell, sh_mode=sh_mode), b"-c", command]
 
 
-def interpreter_words(script: bytes, job_shell: str | None = None, *, sh_mode: bool = True) -> list[bytes]:
+def interpreter_argv(script: bytes, job_shell: str | None = None, *, sh_mode: bool = True) -> list[bytes]:
     """The argv of a script's interpreter. `#!` is parsed here, since the kernel refuses scripts on a noexec mount."""
     line = script[2:4096].partition(b"\n")[0] if script.startswith(b"#!") else b""
-    return line.strip().split(None, 1) or list(shell_words(job_shell, sh_mode=sh_mode))
+    return line.strip().split(None, 1) or list(shell_argv(job_shell, sh_mode=sh_mode))
 
 
-def login_words(shell: bytes, words: list[bytes]) -> list[bytes]:
+def login_argv(shell: bytes, words: list[bytes]) -> list[bytes]:
     """Wrap an argv in a login shell. A leading dash works for every shell, whereas csh refuses -l with -c."""
     return [b"-" + os.path.basename(shell), b"-c", os.fsencode("exec " + shlex.join(map(os.fsdecode, words)))]
 

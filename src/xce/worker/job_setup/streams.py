@@ -67,12 +67,12 @@ class Streams:
             with self._optional("The job ran without it."), _trying_to("create the output directory", outdir):
                 _make_folders(outdir, _PRIVATE)
 
-    def open_kept(self, account: Account) -> None:
+    def open_spool_output(self, account: Account) -> None:
         """Open the output file in the spool, for a job without -o."""
         if self._job.spec.program.stdout is None and (path := output_path(self._home, self._job, "stdout")):
             with _trying_to("write the output file", path, kind=HostFault):
-                self.fds[1], self.paths[1] = _open_kept(path, account), path
-            self._date_kept()
+                self.fds[1], self.paths[1] = _open_spool_file(path, account), path
+            self._touch_spool_output()
 
     def open(self) -> None:
         """Open the files of -o, -e and -i."""
@@ -111,12 +111,12 @@ class Streams:
         return ""
 
     def close(self) -> None:
-        self._date_kept()
+        self._touch_spool_output()
         while self.fds:
             with suppress(OSError):
                 os.close(self.fds.popitem()[1])
 
-    def _date_kept(self) -> None:
+    def _touch_spool_output(self) -> None:
         """Touch the spool's output file, so that `keep_output` counts from the job's end and not its last write."""
         if self._job.spec.program.stdout is None and 1 in self.paths and 1 in self.fds:
             with suppress(OSError):
@@ -154,7 +154,7 @@ def _make_folders(path: bytes, mode: int = 0o777) -> None:
     os.makedirs(path, mode, exist_ok=True)
 
 
-def _open_kept(path: bytes, account: Account) -> int:
+def _open_spool_file(path: bytes, account: Account) -> int:
     """Open a spool file for `account`. Only the shepherd can write the folders, so no user can plant a link there."""
     try:
         fd = os.open(path, _APPEND, 0o600)
@@ -170,7 +170,7 @@ def _open_kept(path: bytes, account: Account) -> int:
             os.close(fd)
             os.unlink(path)
             fd = os.open(path, _APPEND, 0o600)
-        account.give(fd)
+        account.chown(fd)
     return fd
 
 
@@ -178,7 +178,7 @@ _CHUNK = 2**16
 _LAST_LINE_BYTES = 200
 
 
-class HeldOutput:
+class BufferedOutput:
     """Buffers a pre-execution command's output in memory, until it is known whether the try will be repeated."""
 
     def __init__(self, streams: Mapping[int, int]) -> None:

@@ -36,7 +36,9 @@ def kill_strays(files: ShepherdFiles, shepherds: Container[int]) -> bool:
             return False
         return process.pid in members or process.parent == me or processes.has_variable(process.pid, mark)
 
-    strays = [p.pid for p in processes.families(processes.everyone(), is_stray) if not p.dead and p.pid != me]
+    strays = [
+        p.pid for p in processes.with_descendants(processes.all_processes(), is_stray) if not p.dead and p.pid != me
+    ]
     processes.send(strays, signal.SIGKILL)
     return bool(strays)
 

@@ -71,9 +71,9 @@ def _free_for_user() -> tuple[float, str]:
     if uid == 0 or limit == resource.RLIM_INFINITY:
         return math.inf, name
     with suppress(OSError, ValueError, IndexError):
-        everyones = int(read("/proc/loadavg").split()[3].partition(b"/")[2])
-        if everyones and limit - everyones > _PLENTY:
-            return limit - everyones, name
+        total_threads = int(read("/proc/loadavg").split()[3].partition(b"/")[2])
+        if total_threads and limit - total_threads > _PLENTY:
+            return limit - total_threads, name
     own = []
     for entry in os.scandir("/proc"):
         with suppress(OSError):

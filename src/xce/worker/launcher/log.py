@@ -15,7 +15,7 @@ from xce.protocol.launcher import Acknowledge, frame, take_frames
 from xce.worker.os.linux import read
 from xce.worker.spool import LauncherFiles
 
-_SLACK = 2**18  # bytes of obsolete records, after which the file is compacted
+_COMPACT_AFTER = 2**18  # bytes of obsolete records, after which the file is compacted
 
 
 class Assigned(Struct, frozen=True, tag="Given"):
@@ -37,7 +37,7 @@ class LauncherLog:
         self._layout = layout
         self._unwritten = bytearray()
         self._fd: int | None = None  # None: the file is behind, and must be written anew
-        self._room = 0
+        self._bytes_until_compaction = 0
         self._retry_at = 0.0
         self.lineage = self._take_lineage()
         if not self._load():
@@ -48,7 +48,7 @@ class LauncherLog:
         return attempt in self.running or attempt in self.results
 
     @property
-    def is_behind(self) -> bool:
+    def is_stale(self) -> bool:
         return self._fd is None
 
     def record(self, record: Record) -> None:
@@ -59,7 +59,7 @@ class LauncherLog:
         """Append the new records. On a full disk they stay in memory, and the file is rewritten when there is room."""
         if not self._unwritten and self._fd is not None:
             return
-        self._room -= len(self._unwritten)
+        self._bytes_until_compaction -= len(self._unwritten)
         if self._fd is not None:
             written = 0
             with suppress(OSError):
@@ -67,10 +67,10 @@ class LauncherLog:
             if written < len(self._unwritten):
                 self.close()
         self._unwritten.clear()
-        if (self._fd is None or self._room < 0) and monotonic() >= self._retry_at:
+        if (self._fd is None or self._bytes_until_compaction < 0) and monotonic() >= self._retry_at:
             self._rewrite()
 
-    def hand_on(self) -> bool:
+    def save_for_successor(self) -> bool:
         """Save the log and the lineage for the next launcher, and return whether that succeeded."""
         if not self._rewrite(sync=bool(self.results)):
             return False
@@ -106,7 +106,7 @@ class LauncherLog:
     def _load(self) -> bool:
         """Load as much of the file as can be read, and return whether it was complete."""
         try:
-            content = bytearray(self._layout.ledger.read_bytes())
+            content = bytearray(self._layout.job_log.read_bytes())
             decoder = msgpack.Decoder(Record)
             for body in take_frames(content):
                 self._apply(decoder.decode(body))
@@ -117,20 +117,20 @@ class LauncherLog:
     def _rewrite(self, *, sync: bool = False) -> bool:
         records = [*(Assigned(*entry) for entry in self.running.items()), *self.results.values()]
         content = b"".join(map(frame, records))
-        draft = self._layout.ledger.with_suffix(".new")
+        draft = self._layout.job_log.with_suffix(".new")
         try:
             with draft.open("wb") as file:
                 file.write(content)
                 file.flush()
                 if sync:
                     os.fsync(file.fileno())
-            draft.replace(self._layout.ledger)
-            fd = os.open(self._layout.ledger, os.O_WRONLY | os.O_APPEND)
+            draft.replace(self._layout.job_log)
+            fd = os.open(self._layout.job_log, os.O_WRONLY | os.O_APPEND)
         except OSError:
             self._retry_at = monotonic() + 1
             return False
         self.close()
-        self._fd, self._room = fd, len(content) + _SLACK
+        self._fd, self._bytes_until_compaction = fd, len(content) + _COMPACT_AFTER
         return True
 
 

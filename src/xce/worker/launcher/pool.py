@@ -21,18 +21,18 @@ from xce.worker.launcher.poller import Poller
 from xce.worker.os import processes, sockets
 from xce.worker.os.cgroups import Hierarchy
 from xce.worker.os.linux import read
-from xce.worker.shepherd.main import keep
+from xce.worker.shepherd.main import run_shepherd
 from xce.worker.shepherd.monitor import REPORT_INTERVAL
 from xce.worker.spool import LauncherFiles, ShepherdFiles
 
-IDLE_LIFE = 5.0
-SILENCE = 30.0  # seconds; a shepherd reports every few unless it is blocked, as on a dead file server
-BURIAL = 10.0  # seconds for killed processes to exit
+IDLE_TIMEOUT = 5.0
+REPORT_TIMEOUT = 30.0  # seconds; a shepherd reports every few unless it is blocked, as on a dead file server
+CLEANUP_TIMEOUT = 10.0  # seconds for killed processes to exit
 CHECK_INTERVAL = 1.0  # between two checks for stopped shepherds
 _OVERDUE = REPORT_INTERVAL + 0.5
 
 
-class NoRoom(Exception):
+class NoCapacity(Exception):
     """No job can start now, for lack of descriptors or processes. The message is a clause to follow "because"."""
 
 
@@ -69,7 +69,7 @@ class ShepherdPool:
         self._hierarchy = hierarchy
         self._poller = poller
         self._report = report
-        self._living: set[Shepherd] = set()
+        self._alive: set[Shepherd] = set()
         self._idle: list[Shepherd] = []  # the most recently used is last
         self._dead: list[Shepherd] = []
         self._children: set[int] = set()
@@ -81,7 +81,7 @@ class ShepherdPool:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._living or self._dead or self._children)
+        return not (self._alive or self._dead or self._children)
 
     def adopt(self, running: dict[AttemptId, str]) -> None:
         """Reconnect to the shepherds that earlier launchers left. `running` is from the launcher's log."""
@@ -101,18 +101,18 @@ class ShepherdPool:
                 self._dead.append(shepherd)
 
     def warm_up(self) -> None:
-        if not self._living:
+        if not self._alive:
             with suppress(OSError):
                 self._idle.append(self._fork())
 
     def assign(self, attempt: AttemptId, settings: Settings) -> tuple[str, Channel[Upward]]:
         """Take a shepherd for the job, and return its name and channel. After NoCapacity, try again later."""
-        if cause := self._headroom.take(len(self._living), needs_shepherd=not self._idle, is_first=not self.busy):
-            raise NoRoom(cause)
+        if cause := self._headroom.take(len(self._alive), needs_shepherd=not self._idle, is_first=not self.busy):
+            raise NoCapacity(cause)
         try:
             shepherd = self._idle.pop() if self._idle else self._fork()
         except OSError as error:
-            raise NoRoom(f"the launcher cannot start a process: {error.strerror}") from None
+            raise NoCapacity(f"the launcher cannot start a process: {error.strerror}") from None
         assert shepherd.channel
         if shepherd.settings is not settings:
             shepherd.settings = settings
@@ -122,7 +122,7 @@ class ShepherdPool:
         self._poller.flush_later(shepherd.channel)
         return shepherd.files.name, shepherd.channel
 
-    def dismiss_idle(self) -> None:
+    def stop_idle(self) -> None:
         while self._idle:
             if channel := self._idle.pop().channel:
                 self._poller.send(channel, Close())
@@ -142,26 +142,26 @@ class ShepherdPool:
                     self._children.discard(pid)
                 elif pid in self._children:  # `_check` handles adopted shepherds and repeated stops
                     os.kill(pid, signal.SIGCONT)
-                    for shepherd in self._living:
+                    for shepherd in self._alive:
                         if shepherd.pid == pid and shepherd.attempt:
                             shepherd.stopped_at = shepherd.stopped_at or monotonic()
 
-    def tend(self, *, closing: bool) -> float | None:
+    def run_timers(self, *, closing: bool) -> float | None:
         """Retire idle shepherds, check live ones and clean up dead ones. Returns the seconds until the next call.
 
         One idle shepherd is kept unless `closing`.
         """
         now = monotonic()
         spare = 0 if closing else 1
-        while len(self._idle) > spare and (closing or now - self._idle[0].since > IDLE_LIFE):
+        while len(self._idle) > spare and (closing or now - self._idle[0].since > IDLE_TIMEOUT):
             if channel := self._idle.pop(0).channel:
                 self._poller.send(channel, Close())
         if now >= self._check_at or closing:
             self._check_at = now + CHECK_INTERVAL
-            for shepherd in self._living:
+            for shepherd in self._alive:
                 self._check(shepherd, now)
         if self._dead:
-            self._dead = [shepherd for shepherd in self._dead if not self._bury(shepherd)]
+            self._dead = [shepherd for shepherd in self._dead if not self._clean_up(shepherd)]
             return 0.02
         return self._check_at - now if self.busy or len(self._idle) > spare else None
 
@@ -177,7 +177,7 @@ class ShepherdPool:
             shepherd.stopped_at = (shepherd.stopped_at or now) if shepherd.attempt else None
             processes.send([shepherd.pid], signal.SIGCONT)
         silent_since = shepherd.stopped_at or (shepherd.since if shepherd.ending else now)
-        if now - silent_since > SILENCE:
+        if now - silent_since > REPORT_TIMEOUT:
             processes.send([shepherd.pid], signal.SIGKILL)
 
     def _fork(self) -> Shepherd:
@@ -203,7 +203,7 @@ class ShepherdPool:
             os.dup2(sock.fileno(), 3, inheritable=False)
             os.closerange(4, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
-            keep(socket.socket(fileno=3), self._layout, files, self._hierarchy)
+            run_shepherd(socket.socket(fileno=3), self._layout, files, self._hierarchy)
         except BaseException:
             stamp = time.strftime("%Y-%m-%d %H:%M:%S")
             os.write(2, f"{stamp} Shepherd {files.name} crashed\n{traceback.format_exc()}".encode(errors="replace"))
@@ -212,7 +212,7 @@ class ShepherdPool:
 
     def _connect(self, shepherd: Shepherd, sock: socket.socket) -> None:
         shepherd.channel = Channel(sock, decode_upward)
-        self._living.add(shepherd)
+        self._alive.add(shepherd)
         self._poller.watch(shepherd.channel.fd, lambda: self._read(shepherd))
 
     def _read(self, shepherd: Shepherd) -> None:
@@ -222,7 +222,7 @@ class ShepherdPool:
         if messages is None:
             self._poller.close(shepherd.channel)
             shepherd.channel = None
-            self._living.remove(shepherd)
+            self._alive.remove(shepherd)
             if shepherd in self._idle:
                 self._idle.remove(shepherd)
             self._dead.append(shepherd)
@@ -243,21 +243,21 @@ class ShepherdPool:
         shepherd.attempt = shepherd.ending = None
         self._report(result)
 
-    def _bury(self, shepherd: Shepherd) -> bool:
+    def _clean_up(self, shepherd: Shepherd) -> bool:
         """Advance the clean-up after a dead shepherd, and return whether it is complete.
 
         Its job is reported as lost only after the job's processes have exited.
         """
-        patient = monotonic() - shepherd.since < BURIAL
+        in_time = monotonic() - shepherd.since < CLEANUP_TIMEOUT
         if shepherd.attempt is not None:
             result = cleanup.saved_result(shepherd.files)
             if result is None or result.attempt != shepherd.attempt:
-                if cleanup.kill_strays(shepherd.files, self._children) and patient:
+                if cleanup.kill_strays(shepherd.files, self._children) and in_time:
                     return False
                 result = Ended(shepherd.attempt, self._lost(shepherd.ending), shepherd.usage)
             self._release(shepherd, result)
             return False  # the result must reach the log before its file is deleted
-        return cleanup.remove(shepherd.files) or not patient
+        return cleanup.remove(shepherd.files) or not in_time
 
     def _lost(self, ending: Terminate | None) -> Outcome:
         if ending:

@@ -33,7 +33,7 @@ from xce.protocol.launcher import (
 from xce.worker.launcher.headroom import RETRY_INTERVAL
 from xce.worker.launcher.log import Assigned, LauncherLog
 from xce.worker.launcher.poller import Poller
-from xce.worker.launcher.pool import NoRoom, ShepherdPool
+from xce.worker.launcher.pool import NoCapacity, ShepherdPool
 from xce.worker.os import cgroups, sockets
 from xce.worker.os.accounts import own_account
 from xce.worker.os.enforcement import Enforcement
@@ -63,46 +63,46 @@ class Launcher:
     ) -> None:
         self._layout = layout
         self._lock = lock  # of its folder
-        self._absence = MissingFileTimer(layout.socket)
+        self._socket_timer = MissingFileTimer(layout.socket)
         self._waiting = OrderedDict[AttemptId, _Waiting]()
         self._shortage = ShortageNotice(layout.home, "jobs", _log)
         self._listener = listener
-        self._tracking = hierarchy.dialect.title if hierarchy else "process tracking"
+        self._tracking = hierarchy.version.title if hierarchy else "process tracking"
         self._layout = layout
         self._enforcement = Enforcement.of(hierarchy)
         self._enforcement.save(layout)
-        self._ledger = LauncherLog(layout)
+        self._job_log = LauncherLog(layout)
         self._poller = Poller()
         self._pool = ShepherdPool(layout, os.urandom(4).hex(), hierarchy, self._poller, self._report)
         self._daemon: Channel[Downward] | None = None
         self._greeted = False
         self._closing = False
-        self._leave_at = monotonic() + 5 * LINGER
+        self._exit_at = monotonic() + 5 * LINGER
         self._settings, self._environment, self._script = Settings(), Environment(), Script()
         self._signals = signal_pipe(signal.SIGCHLD)
         listener.setblocking(False)
         self._poller.watch(self._signals, self._reap)
         self._poller.watch(listener.fileno(), self._accept)
-        self._pool.adopt(self._ledger.running)
+        self._pool.adopt(self._job_log.running)
 
     def run(self) -> None:
         pool = self._pool
         while True:
-            attended = self._daemon is not None and not self._closing
-            deleted = not attended and is_deleted(self._lock)
+            has_daemon = self._daemon is not None and not self._closing
+            deleted = not has_daemon and is_deleted(self._lock)
             if deleted:
                 self._end_all_jobs()
-            elif not attended and self._absence.has_lasted():
+            elif not has_daemon and self._socket_timer.has_lasted():
                 self._restore_socket()
             self._start_waiting()
-            leaving = not attended and not pool.busy and (deleted or monotonic() >= self._leave_at)
-            timeout = pool.tend(closing=leaving)
-            self._ledger.flush()  # before a shepherd gets a job, or the daemon a result
-            if leaving and pool.is_empty:
-                if deleted or self._ledger.hand_on() or not self._ledger.results:
+            exiting = not has_daemon and not pool.busy and (deleted or monotonic() >= self._exit_at)
+            timeout = pool.run_timers(closing=exiting)
+            self._job_log.flush()  # before a shepherd gets a job, or the daemon a result
+            if exiting and pool.is_empty:
+                if deleted or self._job_log.save_for_successor() or not self._job_log.results:
                     return
-                self._hang_up()  # the disk is full: hold the results until a daemon comes or there is room
-            is_timed = self._waiting or not attended
+                self._disconnect()  # the disk is full: hold the results until a daemon comes or there is room
+            is_timed = self._waiting or not has_daemon
             self._poller.turn(min(timeout or RETRY_INTERVAL, RETRY_INTERVAL) if is_timed else timeout)
 
     def _reap(self) -> None:
@@ -115,17 +115,17 @@ class Launcher:
             sock, _ = self._listener.accept()
         except OSError:
             return
-        self._hang_up()  # a dead daemon's unread launches are not `known`, so they are sent again
+        self._disconnect()  # a dead daemon's unread launches are not `known`, so they are sent again
         self._daemon = Channel(sock, decode_downward)
         self._poller.watch(self._daemon.fd, self._read)
-        ledger = self._ledger
-        hello = Hello(os.getpid(), self._tracking, ledger.lineage, [*ledger.running, *ledger.results], PROTOCOL)
+        job_log = self._job_log
+        hello = Hello(os.getpid(), self._tracking, job_log.lineage, [*job_log.running, *job_log.results], PROTOCOL)
         self._poller.send(self._daemon, hello)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._daemon:
             self._poller.close(self._daemon)
-            self._leave_at = monotonic() + (0 if self._closing else LINGER)
+            self._exit_at = monotonic() + (0 if self._closing else LINGER)
         self._waiting.clear()  # they are not `known`, so the next daemon sends them again
         self._daemon = None
         self._greeted = self._closing = False
@@ -138,16 +138,16 @@ class Launcher:
         except DecodeError:
             messages = None
         if messages is None:
-            self._hang_up()
+            self._disconnect()
         for message in messages or ():
-            self._obey(message)
+            self._handle_message(message)
 
-    def _obey(self, message: Downward) -> None:
+    def _handle_message(self, message: Downward) -> None:
         match message:
             case Start():
                 self._start(message)
             case Acknowledge():
-                self._ledger.record(message)
+                self._job_log.record(message)
             case Environment():
                 self._environment = message
             case Script():
@@ -156,10 +156,10 @@ class Launcher:
                 self._configure(message)
             case Close():
                 # If no job runs, keep the connection open until exit, so that the daemon can wait for it.
-                self._closing, self._leave_at = True, 0
+                self._closing, self._exit_at = True, 0
                 self._waiting.clear()
                 if self._pool.busy:
-                    self._hang_up()
+                    self._disconnect()
             case _:
                 self._forward(message)
 
@@ -173,12 +173,12 @@ class Launcher:
             enforcement.save(self._layout)
         if self._daemon and not self._greeted:
             self._greeted = True
-            for result in self._ledger.results.values():
+            for result in self._job_log.results.values():
                 self._poller.send(self._daemon, result)
             self._pool.warm_up()
 
     def _start(self, start: Start) -> None:
-        if start.attempt not in self._ledger and start.attempt not in self._waiting:
+        if start.attempt not in self._job_log and start.attempt not in self._waiting:
             self._waiting[start.attempt] = _Waiting(start, self._environment, self._script, [])
             if len(self._waiting) == 1:
                 self._start_waiting()
@@ -187,16 +187,16 @@ class Launcher:
         """Give waiting jobs to shepherds, first come first served, while there is capacity."""
         while self._waiting:
             start, environment, script, orders = next(iter(self._waiting.values()))
-            self._ledger.flush()
-            if self._ledger.is_behind:  # the file may list an older job for a reused shepherd, so use a new one
-                self._pool.dismiss_idle()
+            self._job_log.flush()
+            if self._job_log.is_stale:  # the file may list an older job for a reused shepherd, so use a new one
+                self._pool.stop_idle()
             try:
                 shepherd, channel = self._pool.assign(start.attempt, self._settings)
-            except NoRoom as cause:
+            except NoCapacity as cause:
                 self._shortage.set(f"Some jobs that show as running have yet to start, because {cause}")
                 return
             del self._waiting[start.attempt]
-            self._ledger.record(Assigned(start.attempt, shepherd))
+            self._job_log.record(Assigned(start.attempt, shepherd))
             channel.put_start(start, environment, script)
             for order in orders:
                 self._pool.forward(order)
@@ -227,7 +227,7 @@ class Launcher:
 
     def _report(self, report: Report) -> None:
         if isinstance(report, Ended):
-            self._ledger.record(report)
+            self._job_log.record(report)
         elif self._daemon and len(self._daemon.unsent) > _BACKLOG:
             return
         if self._daemon and self._greeted:

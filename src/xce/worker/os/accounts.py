@@ -13,7 +13,7 @@ from time import monotonic
 
 from xce.worker.job_setup.failures import CannotStart
 
-_REMEMBERED = 5.0  # seconds, so that an array queries the directory service once
+_CACHE_SECONDS = 5.0  # seconds, so that an array queries the directory service once
 
 
 class Account:
@@ -30,14 +30,14 @@ class Account:
             name = os.fsencode(entry.pw_name)
             self.defaults |= {b"HOME": os.fsencode(entry.pw_dir), b"USER": name, b"LOGNAME": name}
 
-    def acting(self) -> AbstractContextManager[None]:
+    def impersonate(self) -> AbstractContextManager[None]:
         """A context in which files are accessed with this account's permissions."""
         return nullcontext()
 
     def become(self) -> None:
         """Switch this process to the account permanently."""
 
-    def give(self, fd: int) -> None:
+    def chown(self, fd: int) -> None:
         """Make the account the owner of a file, pipe or terminal, so that it can open it by name."""
 
 
@@ -52,7 +52,7 @@ class OtherAccount(Account):
         self._groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
 
     @contextmanager
-    def acting(self) -> Iterator[None]:
+    def impersonate(self) -> Iterator[None]:
         """Change only the effective ids. The real and saved ids stay root's, so the user cannot signal the shepherd."""
         groups, gid = os.getgroups(), os.getegid()
         try:
@@ -72,7 +72,7 @@ class OtherAccount(Account):
         os.setresgid(self._gid, self._gid, self._gid)
         os.setresuid(self.uid, self.uid, self.uid)
 
-    def give(self, fd: int) -> None:
+    def chown(self, fd: int) -> None:
         os.fchown(fd, self.uid, -1)
 
 
@@ -115,5 +115,5 @@ def _look_up(user: str) -> Account:
             # Not a HostFault, or one user without an account could get every host quarantined.
             raise CannotStart(f"This host has no account for user {user}.") from None
         _recent.clear()
-        _recent[user] = (monotonic() + _REMEMBERED, account)
+        _recent[user] = (monotonic() + _CACHE_SECONDS, account)
     return _recent[user][1]

@@ -19,7 +19,7 @@ _SHARES_PER_SLOT, _MAX_SHARES = 1024, 2**18  # version 1
 _WEIGHT_PER_SLOT, _MAX_WEIGHT = 25, 10_000  # version 2
 
 
-class Dialect(NamedTuple):
+class CgroupVersion(NamedTuple):
     """The file and counter names that differ between cgroup v1 and v2."""
 
     title: str
@@ -31,7 +31,7 @@ class Dialect(NamedTuple):
     held: tuple[bytes, ...]
 
 
-V1 = Dialect(
+V1 = CgroupVersion(
     "cgroup v1",
     "tasks",  # a thread that moves itself skips a machine-wide lock, which takes milliseconds
     "memory.limit_in_bytes",
@@ -40,7 +40,7 @@ V1 = Dialect(
     "memory.oom_control",
     (b"total_rss", b"total_shmem"),
 )
-V2 = Dialect(
+V2 = CgroupVersion(
     "cgroup v2", "cgroup.procs", "memory.max", "memory.swap.max", "memory.peak", "memory.events", (b"anon", b"shmem")
 )
 
@@ -48,7 +48,7 @@ V2 = Dialect(
 class Hierarchy(NamedTuple):
     """Where this launcher can create cgroups, and which controllers they have."""
 
-    dialect: Dialect
+    version: CgroupVersion
     base: str  # groups are made here
     outside: str  # where a shepherd is when it is not in its group
     has_memory: bool
@@ -57,7 +57,7 @@ class Hierarchy(NamedTuple):
     devices: str | None = None
 
 
-class Group:
+class Cgroup:
     """One shepherd's cgroup. Joining is slow, so the shepherd stays in it, and leaves only to set a memory limit."""
 
     def __init__(self, hierarchy: Hierarchy, name: str) -> None:
@@ -69,19 +69,19 @@ class Group:
         self._other_trees: list[str] = []  # in which the shepherd is in a group as well
         self._is_made = False
         self._hierarchy = hierarchy
-        self._dialect = hierarchy.dialect
+        self._version = hierarchy.version
         self._inside = False
-        self._ceiling: int | None = None
+        self._hard_limit: int | None = None
 
     def enter(self) -> None:
         """Join the cgroup and lift its memory limit, so that new children start in it."""
         if not self._inside:
-            if self._ceiling is not None:
-                self.set_ceiling(None)
+            if self._hard_limit is not None:
+                self.set_memory_limit(None)
             if _make(self.path) or not self._is_made:  # systemd may remove an empty group
                 self._is_made = True
                 self._apply_confinement()
-            _write(f"{self.path}/{self._dialect.join}", 0)
+            _write(f"{self.path}/{self._version.join}", 0)
             self._inside = True
 
     def remove(self) -> bool:
@@ -92,7 +92,7 @@ class Group:
             tree = self._other_trees.pop()
             _write(f"{tree}/{V1.join}", 0)
             gone &= remove(f"{tree}/{self._name}")
-        self._ceiling = None
+        self._hard_limit = None
         self.was_limited = self._is_made = False
         return gone
 
@@ -111,16 +111,16 @@ class Group:
         me = os.getpid()
         return [pid for pid in members(self.path) if pid != me]
 
-    def set_ceiling(self, ceiling: int | None) -> None:
+    def set_memory_limit(self, hard_limit: int | None) -> None:
         """Set the kernel's memory limit, in bytes. The shepherd leaves the cgroup first, so it is never OOM-killed."""
         self._leave()
-        v1 = self._dialect is V1
+        v1 = self._version is V1
         unlimited = -1 if v1 else "max"
-        memory = unlimited if ceiling is None else ceiling
-        writes = [(self._dialect.limit, memory), (self._dialect.swap_limit, memory if v1 or ceiling is None else 0)]
-        if ceiling is None or (self._ceiling is not None and ceiling > self._ceiling):
+        memory = unlimited if hard_limit is None else hard_limit
+        writes = [(self._version.limit, memory), (self._version.swap_limit, memory if v1 or hard_limit is None else 0)]
+        if hard_limit is None or (self._hard_limit is not None and hard_limit > self._hard_limit):
             writes.reverse()  # version 1 wants memory <= memory + swap at every step
-        self._ceiling = ceiling
+        self._hard_limit = hard_limit
         self.was_limited = True
         for name, value in writes:
             with suppress(OSError):  # no swap accounting, or the job is past it already: sampling then ends it
@@ -129,33 +129,33 @@ class Group:
     def own_memory(self) -> int:
         """The bytes in use, without the page cache."""
         sizes = read_counters(f"{self.path}/memory.stat")
-        return sum(sizes.get(name, 0) for name in self._dialect.held)
+        return sum(sizes.get(name, 0) for name in self._version.held)
 
-    def killed_at(self) -> int | None:
+    def oom_peak(self) -> int | None:
         """The peak bytes in use if the kernel OOM-killed a member at this cgroup's limit. Otherwise None."""
         try:
-            if self._ceiling is None or not read_counters(f"{self.path}/{self._dialect.events}").get(b"oom_kill"):
+            if self._hard_limit is None or not read_counters(f"{self.path}/{self._version.events}").get(b"oom_kill"):
                 return None
         except OSError:
             return None
         try:
-            peak = int(read(f"{self.path}/{self._dialect.peak}"))
+            peak = int(read(f"{self.path}/{self._version.peak}"))
         except OSError:
-            return self._ceiling
-        return peak if peak > self._ceiling * 0.95 else None  # else the whole machine ran out
+            return self._hard_limit
+        return peak if peak > self._hard_limit * 0.95 else None  # else the whole machine ran out
 
     def _apply_confinement(self) -> None:
         if self.confinement is None:
             return
         slots, denied = self.confinement
         cpu, devices = self._hierarchy.cpu, self._hierarchy.devices
-        if cpu and self._dialect is V1:
+        if cpu and self._version is V1:
             _write(f"{self._join(cpu)}/cpu.shares", min(slots * _SHARES_PER_SLOT, _MAX_SHARES))
         elif cpu:
             with suppress(OSError):  # refused while a real-time process runs, on some kernels
                 _write(f"{cpu}/cgroup.subtree_control", "+cpu")  # only now, since it changes how all jobs share
                 _write(f"{self.path}/cpu.weight", min(slots * _WEIGHT_PER_SLOT, _MAX_WEIGHT))
-        if devices and denied and self._dialect is V1:
+        if devices and denied and self._version is V1:
             group = self._join(devices)
             for major, minor in denied:
                 _write(f"{group}/devices.deny", f"c {major}:{minor} rwm")
@@ -173,7 +173,7 @@ class Group:
 
     def _leave(self) -> None:
         if self._inside:
-            _write(f"{self._hierarchy.outside}/{self._dialect.join}", 0)
+            _write(f"{self._hierarchy.outside}/{self._version.join}", 0)
             self._inside = False
 
 
@@ -289,8 +289,8 @@ def _usable(hierarchy: Hierarchy, name: str) -> bool:
         os.rmdir(trial)
     except OSError:
         return False
-    doors = (f"{folder}/{hierarchy.dialect.join}" for folder in (hierarchy.base, hierarchy.outside))
-    return all(os.access(door, os.W_OK) for door in doors)
+    join_files = (f"{folder}/{hierarchy.version.join}" for folder in (hierarchy.base, hierarchy.outside))
+    return all(os.access(join_file, os.W_OK) for join_file in join_files)
 
 
 def _children(path: str) -> list[str]:

@@ -26,7 +26,7 @@ class Enforcement(Struct, frozen=True):
     def of(cls, hierarchy: cgroups.Hierarchy | None) -> "Enforcement":
         if hierarchy is None:
             return cls(os.getpid())
-        title = hierarchy.dialect.title
+        title = hierarchy.version.title
         return cls(os.getpid(), title, hierarchy.has_memory, hierarchy.cpu is not None, hierarchy.devices is not None)
 
     def save(self, layout: LauncherFiles) -> None:

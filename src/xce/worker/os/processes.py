@@ -42,16 +42,16 @@ def inspect(pids: Iterable[int]) -> list[Process]:
     return found
 
 
-def everyone() -> list[Process]:
+def all_processes() -> list[Process]:
     return inspect(int(name) for name in os.listdir("/proc") if name.isdigit())
 
 
-def families(processes: list[Process], is_head: Callable[[Process], bool]) -> list[Process]:
+def with_descendants(processes: list[Process], is_root: Callable[[Process], bool]) -> list[Process]:
     """The processes that satisfy `is_root`, and all their descendants. Parents come first."""
     found = []
     children = defaultdict(list)
     for process in processes:
-        if is_head(process):
+        if is_root(process):
             found.append(process)
         else:
             children[process.parent].append(process)
@@ -65,19 +65,19 @@ class Descendants:
 
     def __init__(self) -> None:
         # An unrelated process never becomes a descendant, so it is read only once. The inode detects a reused pid.
-        self._strangers: set[tuple[int, int]] = set()
+        self._unrelated: set[tuple[int, int]] = set()
 
     def find(self) -> list[Process]:
         me = os.getpid()
         present = {(int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()}
-        self._strangers &= present
-        inodes = dict(present - self._strangers)
+        self._unrelated &= present
+        inodes = dict(present - self._unrelated)
         unknown = inspect(inodes)
         # A process whose parent died during this scan stays unclassified until the next scan.
-        others = {pid for pid, _ in self._strangers} | {0}
+        others = {pid for pid, _ in self._unrelated} | {0}
         not_mine = [process for process in unknown if process.parent != me]
-        self._strangers.update((p.pid, inodes[p.pid]) for p in families(not_mine, lambda p: p.parent in others))
-        return families(unknown, lambda process: process.parent == me)
+        self._unrelated.update((p.pid, inodes[p.pid]) for p in with_descendants(not_mine, lambda p: p.parent in others))
+        return with_descendants(unknown, lambda process: process.parent == me)
 
 
 def own_memory(processes: Iterable[Process]) -> int:

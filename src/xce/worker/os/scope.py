@@ -26,10 +26,10 @@ class Scope(NamedTuple):
     environment: dict[str, str]
     needs_session: bool  # it runs under the user's systemd, which stops at the user's last logout
 
-    def command(self, words: list[str]) -> list[str]:
+    def command(self, argv: list[str]) -> list[str]:
         # From version 258 systemd-run expands variables here. Before 254 it lacks the option, so no scope is used.
-        literal = ["--expand-environment=no"] if any("${" in word or "$$" in word for word in words) else []
-        return [shutil.which("systemd-run") or "systemd-run", *self.options, *literal, "--", *words]
+        literal = ["--expand-environment=no"] if any("${" in word or "$$" in word for word in argv) else []
+        return [shutil.which("systemd-run") or "systemd-run", *self.options, *literal, "--", *argv]
 
     def holds(self, pid: int) -> bool:
         return any(folder.endswith(f"/{self.unit}") for folder in own_groups(f"/proc/{pid}").get("", ()))

@@ -73,7 +73,7 @@ def _execute(
     actions: Sequence[Any],
     directory: bytes | None,
     limits: Mapping[int, int],
-    complaints: int,
+    error_pipe: int,
 ) -> NoReturn:
     is_entering = False
     try:
@@ -97,7 +97,7 @@ def _execute(
             execute()
         os.execve(path, list(argv), environment)
     except BaseException as error:
-        os.write(complaints, bytes([getattr(error, "errno", None) or errno.EINVAL, is_entering]))
+        os.write(error_pipe, bytes([getattr(error, "errno", None) or errno.EINVAL, is_entering]))
     finally:
         os._exit(126)
 

@@ -9,15 +9,18 @@ from pathlib import Path
 
 from xce.worker.os.linux import read
 
-_OURS = (b"xce-launcher", b"xce-keeper")
+_XCE_PROCESS_NAMES = (b"xce-launcher", b"xce-keeper")
 
 
 def on_battery(supplies: Path = Path("/sys/class/power_supply")) -> bool:
     """Whether the machine runs on battery. Batteries of the scope Device, such as a mouse's, are ignored."""
     for supply in supplies.glob("*"):
         with suppress(OSError):
-            facts = _facts((supply / "uevent").read_text(errors="replace"))
-            if facts.get("POWER_SUPPLY_STATUS") == "Discharging" and facts.get("POWER_SUPPLY_SCOPE") != "Device":
+            properties = _properties((supply / "uevent").read_text(errors="replace"))
+            if (
+                properties.get("POWER_SUPPLY_STATUS") == "Discharging"
+                and properties.get("POWER_SUPPLY_SCOPE") != "Device"
+            ):
                 return True
     return False
 
@@ -27,19 +30,19 @@ def desktop_idle_seconds(sessions: Path = Path("/run/systemd/sessions")) -> floa
     idle = []
     for session in sessions.glob("*"):
         with suppress(OSError, subprocess.SubprocessError, ValueError):
-            facts = _facts(session.read_text(errors="replace")) if session.is_file() else {}
-            if facts.get("TYPE") in ("x11", "wayland") and (facts.get("CLASS"), facts.get("STATE")) == (
+            properties = _properties(session.read_text(errors="replace")) if session.is_file() else {}
+            if properties.get("TYPE") in ("x11", "wayland") and (properties.get("CLASS"), properties.get("STATE")) == (
                 "user",
                 "active",
             ):
-                words = ["loginctl", "show-session", session.name, "-p", "IdleHint", "-p", "IdleSinceHint"]
-                hints = _facts(subprocess.run(words, capture_output=True, text=True, timeout=1, check=True).stdout)
+                argv = ["loginctl", "show-session", session.name, "-p", "IdleHint", "-p", "IdleSinceHint"]
+                hints = _properties(subprocess.run(argv, capture_output=True, text=True, timeout=1, check=True).stdout)
                 since = int(hints.get("IdleSinceHint", "")) / 1e6
                 idle.append(max(0.0, time.time() - since) if hints.get("IdleHint") == "yes" else 0.0)
     return min(idle, default=None)
 
 
-def _facts(text: str) -> dict[str, str]:
+def _properties(text: str) -> dict[str, str]:
     return dict(line.split("=", 1) for line in text.splitlines() if "=" in line)
 
 
@@ -53,7 +56,7 @@ def own_ticks(proc: str = "/proc") -> int:
             fields = rest.split(None, 15)
             ticks = sum(map(int, fields[11:15]))
             children[fields[1]].append((pid, ticks))
-            if name in _OURS:
+            if name in _XCE_PROCESS_NAMES:
                 ours[pid] = ticks
     parents = list(ours)
     while parents:

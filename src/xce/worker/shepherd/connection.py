@@ -24,7 +24,7 @@ class LauncherConnection:
     def __init__(self, sock: socket.socket, files: ShepherdFiles) -> None:
         self.inbox: deque[Downward] = deque()
         self.orphaned = False  # the launcher that forked this shepherd has died
-        self.told_to_quit = False  # as when the machine shuts down
+        self.got_sigterm = False  # as when the machine shuts down
         self.client_gone = False
         self._files = files
         self._readers: dict[int, Callable[[], object]] = {}
@@ -60,7 +60,7 @@ class LauncherConnection:
         """Sleep for up to `seconds`, and queue the messages that arrive in `inbox`."""
         for fd, _ in self._poll.poll(None if seconds is None else max(0.0, seconds * 1000)):
             if fd == self._signals:
-                self.told_to_quit |= signal.SIGTERM in os.read(fd, 4096)
+                self.got_sigterm |= signal.SIGTERM in os.read(fd, 4096)
             elif self._channel and fd == self._channel.fd:
                 messages = self._channel.receive()
                 if messages is None:
@@ -80,7 +80,7 @@ class LauncherConnection:
                 self.client_gone = True
                 self._poll.unregister(fd)
 
-    def is_forsaken(self) -> bool:
+    def is_cluster_deleted(self) -> bool:
         """Whether the cluster's folder has been deleted, so that no launcher can ever ask for a result."""
         return self._channel is None and not self._files.folder.exists()
 

@@ -9,6 +9,7 @@ from time import monotonic, process_time
 from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
 from xce.protocol.launcher import RemoteUsage, Settings, StartTask
+from xce.util.backoff import Backoff
 from xce.worker.host_lease import has_expired
 from xce.worker.job_setup.report import duration, size
 from xce.worker.shepherd.connection import LauncherConnection
@@ -16,7 +17,7 @@ from xce.worker.shepherd.process_tree import ProcessTree
 
 REPORT_INTERVAL = 2.0
 FIRST_SAMPLE = 0.05
-SETTLE = 0.2  # seconds for a finished command's leftover processes, such as a `tee`, to exit by themselves
+LEFTOVER_DELAY = 0.2  # seconds for a finished command's leftover processes, such as a `tee`, to exit by themselves
 SHORT_GRACE = 1.0  # seconds between signals for leftover processes, and for a job over its memory limit
 FORK_TIMEOUT = 600.0  # seconds for which a job retries a fork that the process limit refuses
 LSF_WARNING_PERIOD = 600.0  # under strict_lsf, from the USR2 of a run limit or a deadline to the next signal
@@ -24,7 +25,7 @@ LSF_WARNING_PERIOD = 600.0  # under strict_lsf, from the USR2 of a run limit or 
 _FIRST_SIGNAL = {Term.RUNLIMIT: SIGUSR2, Term.DEADLINE: SIGUSR2, Term.CPULIMIT: SIGXCPU}
 
 
-class Abandoned(Exception):
+class SetupInterrupted(Exception):
     """The job was ended while the shepherd was blocked on its files."""
 
 
@@ -35,13 +36,13 @@ class JobMonitor:
     """
 
     def __init__(
-        self, attempt: AttemptId, job: Job, settings: Settings, line: LauncherConnection, tree: ProcessTree
+        self, attempt: AttemptId, job: Job, settings: Settings, connection: LauncherConnection, tree: ProcessTree
     ) -> None:
         self.term: Term | None = None
-        self.on_summon: Callable[[StartTask], None] | None = None
+        self.on_start_task: Callable[[StartTask], None] | None = None
         self._detail = ""
         self._attempt = attempt
-        self._line = line
+        self._connection = connection
         self._tree = tree
         self._grace = settings.kill_grace
         self._host_lease = settings.lease if job.spec.rerunnable else None
@@ -71,11 +72,11 @@ class JobMonitor:
     @property
     def detail(self) -> str:
         if self.term is Term.MEMLIMIT and self._mem_limit is not None and not self._detail:
-            peak = self._tree.whole_usage().peak_mem
+            peak = self._tree.total_usage().peak_mem
             return f"The job reached {size(peak)} of memory; its limit is {size(self._mem_limit)}."
         return self._detail
 
-    def follow_command(self) -> int:
+    def wait_for_command(self) -> int:
         """Monitor the command that was just started until it exits, and return its wait status."""
         tree = self._tree
         if self._mem_limit is not None:
@@ -86,57 +87,56 @@ class JobMonitor:
             self._sleep(math.inf)
             if tree.status is not None:  # checked first, so that a job that has exited is not ended for a limit
                 return tree.status
-            self._act()
+            self._handle_events()
 
-    def clear_out(self) -> None:
+    def end_remaining_processes(self) -> None:
         """End the job's remaining processes, and return when none is left."""
         tree = self._tree
         if not tree.empty and not self._signals:
-            self._escalate(SIGTERM, min(self._grace, SHORT_GRACE), delay=SETTLE)
-        pause = 0.005
+            self._escalate(SIGTERM, min(self._grace, SHORT_GRACE), delay=LEFTOVER_DELAY)
+        backoff = Backoff(0.005, 0.5)
         while not tree.empty:
             # Skip the grace period if every process ignores the signal, as a shell's background commands do INT.
             if (last := self._last_signal) and all(member.ignores(last) for member in tree.members()):
                 self._next_signal = min(self._next_signal, monotonic())
-            self._step(pause)
-            pause = min(pause * 2, 0.5)
+            self._step(backoff.next_delay())
         self._signals, self._last_signal, self._next_signal = [], None, math.inf
         self._in_warning_period = False
 
     def wait_for(self, condition: Callable[[], bool]) -> None:
         """Wait for `condition` after the job's processes have exited. If the job was ended, wait only briefly."""
-        give_up = math.inf
-        pause = 0.001
-        while not condition() and monotonic() < give_up:
-            self._step(pause)
-            pause = min(pause * 2, 0.1)
+        deadline = math.inf
+        backoff = Backoff(0.001, 0.1)
+        while not condition() and monotonic() < deadline:
+            self._step(backoff.next_delay())
             if self.term:
-                give_up = min(give_up, monotonic() + 2 * SHORT_GRACE)
+                deadline = min(deadline, monotonic() + 2 * SHORT_GRACE)
 
     def retry_fork(self, spawn: Callable[[], None]) -> None:
         """Call `spawn`, retrying while the process limit refuses it. Raises its error if the job is ended."""
-        began, pause = monotonic(), 0.05
+        began, backoff = monotonic(), Backoff(0.05, 1.0)
         while True:
             try:
                 return spawn()
             except BlockingIOError:
                 if monotonic() > began + FORK_TIMEOUT:
                     raise
+                pause = backoff.next_delay()
                 if self._suspended_at is None:  # waiting does not count towards the run limit
                     self._clock_zero += pause
-                resume_at, pause = monotonic() + pause, min(2 * pause, 1.0)
+                resume_at = monotonic() + pause
                 while not self.term and (left := resume_at - monotonic()) > 0:
                     self._step(left)
                 if self.term:
                     raise
 
-    def during(self, work: Callable[[], None]) -> None:
+    def run_interruptibly(self, work: Callable[[], None]) -> None:
         """Run work that may block, such as opening a FIFO. Raises SetupInterrupted if the job is ended meanwhile."""
-        self._line.set_alarm(self._look_up)
+        self._connection.set_alarm(self._poll_from_alarm)
         try:
             work()
         finally:
-            self._line.set_alarm(None)
+            self._connection.set_alarm(None)
 
     def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
         """Begin to end the job. The first cause is the one that is reported."""
@@ -155,36 +155,36 @@ class JobMonitor:
             self.end(Term.LOST, "The host lost touch with the controller, and stopped the job so that it can be rerun.")
             self._signals, self._next_signal = [SIGKILL], monotonic()
 
-    def _look_up(self) -> None:
+    def _poll_from_alarm(self) -> None:
         self._step(0)
         if self.term:
-            raise Abandoned
-        self._line.set_alarm(self._look_up)
+            raise SetupInterrupted
+        self._connection.set_alarm(self._poll_from_alarm)
 
     def _step(self, longest: float) -> None:
         self._sleep(longest)
-        self._act()
+        self._handle_events()
 
     def _sleep(self, longest: float) -> None:
-        line, tree = self._line, self._tree
-        if not line.inbox:
+        connection, tree = self._connection, self._tree
+        if not connection.inbox:
             due = min(self._next_sample, self._next_report, self._next_signal, self._next_run_limit_event())
-            line.wait(min(longest, due - monotonic()))
+            connection.wait(min(longest, due - monotonic()))
         tree.reap()
         if self._mem_limit is not None and tree.killed_for_memory():
             self.end(Term.MEMLIMIT)
 
-    def _act(self) -> None:
-        line = self._line
-        while line.inbox:
-            self._obey(line.inbox.popleft())
-        if line.client_gone:
+    def _handle_events(self) -> None:
+        connection = self._connection
+        while connection.inbox:
+            self._handle_order(connection.inbox.popleft())
+        if connection.client_gone:
             self.end(Term.OWNER, "The interactive client was closed, or cut off by a restart of XCE.", SIGHUP)
-        if line.told_to_quit:
+        if connection.got_sigterm:
             self.end(Term.LOST, "The job's shepherd was told to quit, as when a host shuts down.", SIGTERM)
-        self._do_what_is_due(monotonic())
+        self._run_timers(monotonic())
 
-    def _obey(self, order: object) -> None:
+    def _handle_order(self, order: object) -> None:
         if getattr(order, "attempt", None) != self._attempt:
             return
         match order:
@@ -198,10 +198,10 @@ class JobMonitor:
             case Suspend() if self._suspended_at is None and (self._in_warning_period or not self._signals):
                 self._suspended_at = monotonic()
                 self._tree.signal(SIGSTOP)
-            case StartTask() if self.on_summon:
-                self.on_summon(order)
+            case StartTask() if self.on_start_task:
+                self.on_start_task(order)
             case RemoteUsage():
-                self._tree.elsewhere = order.usage
+                self._tree.remote_usage = order.usage
                 self._next_sample = min(self._next_sample, monotonic() + FIRST_SAMPLE)
             case Resume():
                 self._resume()
@@ -212,7 +212,7 @@ class JobMonitor:
                     self._tree.limit_memory(order.mem_limit)
                     self._next_sample = monotonic()
 
-    def _do_what_is_due(self, now: float) -> None:
+    def _run_timers(self, now: float) -> None:
         if now >= self._next_sample:
             self._sample(now)
         if now >= self._next_run_limit_event() and self._run_limit is not None:
@@ -225,9 +225,9 @@ class JobMonitor:
             self._send_next_signal()
         if now >= self._next_report:
             self._next_report = now + REPORT_INTERVAL
-            self._line.report(self._running())
+            self._connection.report(self._running())
             self.check_host_lease()
-            if self._line.is_forsaken():
+            if self._connection.is_cluster_deleted():
                 self._grace = min(self._grace, SHORT_GRACE)
                 self.end(Term.LOST, "The cluster's folder was deleted.")
 
@@ -241,9 +241,9 @@ class JobMonitor:
             tree.measure(self._swap_limit if self._mem_limit is None else self._mem_limit)
         cost += process_time()
         # Sample often while the job is young or has a memory limit, and less often where sampling is expensive.
-        settled = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
-        self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, settled), min(20 * cost, 10))
-        self._check_limits(tree.whole_usage())
+        steady_interval = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
+        self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, steady_interval), min(20 * cost, 10))
+        self._check_limits(tree.total_usage())
 
     def _check_limits(self, used: Usage) -> None:
         # As with LSF's control groups, -v is what the job may hold beyond -M, in memory and swap together.

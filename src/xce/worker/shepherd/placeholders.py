@@ -25,42 +25,44 @@ class Template:
     A custom `placeholder` replaces {}, as with xargs -I. Then the item is never appended, and argv[0] is left alone.
     """
 
-    def __init__(self, words: Sequence[bytes], placeholder: bytes = b"") -> None:
+    def __init__(self, argv: Sequence[bytes], placeholder: bytes = b"") -> None:
         self._whole = whole = placeholder or b"{}"
         self._forms = forms = {whole: _FORMS[b"{}"]} | {
             k: form for k, form in _FORMS.items() if k not in (whole, b"{}")
         }
         self._pattern = pattern = re.compile(b"|".join(map(re.escape, forms)))
-        self.appends_item = not placeholder and not any(map(pattern.search, words))
-        self._words = [*words, whole] if self.appends_item else list(words)
-        script = _script_place(words)
-        in_script = [] if script is None else pattern.findall(words[script])
+        self.appends_item = not placeholder and not any(map(pattern.search, argv))
+        self._argv = [*argv, whole] if self.appends_item else list(argv)
+        script = _script_index(argv)
+        in_script = [] if script is None else pattern.findall(argv[script])
         if script is not None:
-            self._words[script] = _with_variables(words[script], forms, pattern)
+            self._argv[script] = _with_variables(argv[script], forms, pattern)
         self.script_variables = sorted({forms[found][0] for found in in_script})
         self._exported = dict([_FORMS[b"{}"], _FORMS[b"{#}"], *map(forms.__getitem__, in_script)])
-        spared = (script, None if whole == b"{}" else 0)
-        self._places = [at for at, word in enumerate(self._words) if at not in spared and pattern.search(word)]
-        self.program = None if 0 in self._places else self._words[0]
+        skipped = (script, None if whole == b"{}" else 0)
+        self._indices = [
+            index for index, word in enumerate(self._argv) if index not in skipped and pattern.search(word)
+        ]
+        self.program = None if 0 in self._indices else self._argv[0]
         """The program to run, or None if it depends on the item."""
 
     def fill(self, item: bytes, number: int, variables: dict[bytes, bytes]) -> list[bytes]:
-        words = self._words.copy()
-        for at in self._places:
-            if words[at] == self._whole:
-                words[at] = item
+        argv = self._argv.copy()
+        for index in self._indices:
+            if argv[index] == self._whole:
+                argv[index] = item
             else:
-                words[at] = self._pattern.sub(lambda found: self._forms[found[0]][1](item, number), words[at])
+                argv[index] = self._pattern.sub(lambda found: self._forms[found[0]][1](item, number), argv[index])
         for name, value in self._exported.items():
             variables[name] = value(item, number)
-        return words
+        return argv
 
 
-def _script_place(words: Sequence[bytes]) -> int | None:
+def _script_index(argv: Sequence[bytes]) -> int | None:
     """Find the index of TEXT in `sh -c TEXT`, even behind a wrapper, as in `nice bash -e -c TEXT`."""
-    shell = next((at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
-    option = next((at for at in range(shell + 1, len(words)) if _SCRIPT_OPTION.fullmatch(words[at])), len(words))
-    return next((at for at in range(option + 1, len(words)) if not words[at].startswith(b"-")), None)
+    shell = next((index for index, word in enumerate(argv) if os.path.basename(word) in _SHELLS), len(argv))
+    option = next((index for index in range(shell + 1, len(argv)) if _SCRIPT_OPTION.fullmatch(argv[index])), len(argv))
+    return next((index for index in range(option + 1, len(argv)) if not argv[index].startswith(b"-")), None)
 
 
 def _with_variables(script: bytes, forms: _Forms, placeholders: re.Pattern[bytes]) -> bytes:

@@ -11,18 +11,18 @@ from msgspec.structs import replace
 
 from xce.model.job import Usage
 from xce.worker.os import processes
-from xce.worker.os.cgroups import Group
+from xce.worker.os.cgroups import Cgroup
 from xce.worker.os.confinement import Confinement
 from xce.worker.os.processes import Descendants, Process
 
 MB = 2**20
-_ECHO = 2.0  # seconds
+_DUPLICATE_SIGNAL_WINDOW = 2.0  # seconds
 
 
 class ProcessTree:
     """The current job's processes and their usage, found through a cgroup or else as the shepherd's descendants."""
 
-    def __init__(self, group: Group | None) -> None:
+    def __init__(self, group: Cgroup | None) -> None:
         self._group = group
         self._descendants = Descendants()
         self.lost_group = False  # its shepherd then takes no other job
@@ -46,12 +46,12 @@ class ProcessTree:
         self._sampled_seconds = 0.0
         self._sampled_at = monotonic()
         self._reaped_cpu_time = 0.0
-        self._whole_peak = 0
+        self._total_peak = 0
         self._limited = limited
         self._limit: int | None = None
         self._tasks: dict[int, Callable[[int], None]] = {}  # by pid: the callback for each task's wait status
         self._signalled: dict[int, float] = {}
-        self.elsewhere = Usage()  # on the job's other hosts
+        self.remote_usage = Usage()  # on the job's other hosts
 
     def confine(self, confinement: Confinement | None) -> None:
         """Set the next job's confinement, as far as this host's cgroups allow it."""
@@ -90,7 +90,7 @@ class ProcessTree:
 
     def signal_task(self, pid: int, number: int) -> None:
         """Forward blaunch's signal to a task, unless the whole job has just had the same signal."""
-        if monotonic() > self._signalled.get(number, -_ECHO) + _ECHO:
+        if monotonic() > self._signalled.get(number, -_DUPLICATE_SIGNAL_WINDOW) + _DUPLICATE_SIGNAL_WINDOW:
             with suppress(OSError):
                 os.killpg(pid, number)
 
@@ -161,10 +161,10 @@ class ProcessTree:
         self._limit = limit
         if self._group and self._group.has_memory:
             with suppress(OSError):
-                self._group.set_ceiling(None if limit is None else min(limit + max(limit // 10, 8 * MB), 2**62))
+                self._group.set_memory_limit(None if limit is None else min(limit + max(limit // 10, 8 * MB), 2**62))
 
     def killed_for_memory(self) -> bool:
-        peak = self._group.killed_at() if self._group else None
+        peak = self._group.oom_peak() if self._group else None
         self.peak_memory = max(self.peak_memory, peak or 0)
         return peak is not None
 
@@ -192,11 +192,11 @@ class ProcessTree:
             threads=self.threads,
         )
 
-    def whole_usage(self) -> Usage:
+    def total_usage(self) -> Usage:
         """The job's usage on all of its hosts."""
-        whole = Usage.total([self.usage(), self.elsewhere])
-        self._whole_peak = max(self._whole_peak, whole.peak_mem)
-        return replace(whole, peak_mem=self._whole_peak, pid=self.pid)
+        whole = Usage.total([self.usage(), self.remote_usage])
+        self._total_peak = max(self._total_peak, whole.peak_mem)
+        return replace(whole, peak_mem=self._total_peak, pid=self.pid)
 
     def _own_memory(self, members: list[Process]) -> int:
         if self._group and self._group.has_memory:

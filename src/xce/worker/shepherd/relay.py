@@ -25,7 +25,7 @@ class Relay:
         self.socket = sockets.connect(daemon_socket)
         self._sending = Lock()
         self._sized = Event()
-        self._is_answered = False
+        self._daemon_answered = False
         self._copies: dict[bytes, int] = {}  # by the kind of frame: a file that also gets it
         self._send(b"J", b"%d %d %d" % attempt)
         self.terminal: bytes | None = None
@@ -57,7 +57,7 @@ class Relay:
 
     def delivered(self) -> bool:
         """Whether all output has been sent, and the daemon has answered, so that the result cannot overtake it."""
-        return self._is_answered and not any(pump.is_alive() for pump in self._pumps)
+        return self._daemon_answered and not any(pump.is_alive() for pump in self._pumps)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -80,7 +80,7 @@ class Relay:
         with suppress(OSError), self.socket.makefile("rb") as frames:
             while len(head := frames.read(5)) == 5:
                 kind, payload = head[:1], frames.read(int.from_bytes(head[1:]))
-                self._is_answered = True
+                self._daemon_answered = True
                 if kind == b"w":
                     self._resize(payload)
                 elif kind == b"i" and is_open and payload:
@@ -92,7 +92,7 @@ class Relay:
                         self._feed(b"\x04" if at_line_start else b"\x04\x04")  # the first only ends the line
                     else:
                         os.close(self._input)
-        self._is_answered = True  # closing the connection counts as an answer
+        self._daemon_answered = True  # closing the connection counts as an answer
 
     def _feed(self, data: bytes) -> None:
         _write(self._input, data)

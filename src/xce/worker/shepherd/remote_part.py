@@ -7,15 +7,15 @@ from signal import SIGTERM
 
 from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended, Running, Signal
-from xce.worker.shepherd.execution import ShepherdContext
+from xce.worker.shepherd.context import ShepherdContext
 from xce.worker.shepherd.monitor import SHORT_GRACE, JobMonitor
-from xce.worker.shepherd.tasks import Tasks
+from xce.worker.shepherd.tasks import TaskServer
 
 
 class RemotePartMonitor(JobMonitor):
     """Monitors a job's tasks on one of its other hosts. The first host enforces the run limit."""
 
-    def follow_tasks(self) -> None:
+    def serve_tasks(self) -> None:
         """Monitor the tasks until a Terminate order, which the controller sends when the job has ended."""
         self._tree.limit_memory(self._mem_limit)
         while not self.term:
@@ -27,16 +27,16 @@ class RemotePartMonitor(JobMonitor):
         super().end(term, detail, first_signal)
 
     def report_now(self) -> None:
-        self._line.report(Running(self._attempt, self._tree.usage(), is_urgent=True))
+        self._connection.report(Running(self._attempt, self._tree.usage(), is_urgent=True))
 
     def _running(self) -> Running:
         limits = (self._mem_limit, self._cpu_limit, self._swap_limit, self._process_limit, self._thread_limit)
         is_limited = any(limit is not None for limit in limits)
         return Running(self._attempt, self._tree.usage(), is_urgent=is_limited and not self._tree.empty)
 
-    def _obey(self, order: object) -> None:
+    def _handle_order(self, order: object) -> None:
         if not (isinstance(order, Signal) and self._tree.empty):
-            super()._obey(order)
+            super()._handle_order(order)
 
     def _next_run_limit_event(self) -> float:
         return math.inf  # the first host enforces the run limit
@@ -45,17 +45,19 @@ class RemotePartMonitor(JobMonitor):
 class RemotePartExecution:
     """Serves blaunch on one of a job's other hosts, until the job ends."""
 
-    def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
-        self._bench, self._attempt, self._job = bench, attempt, job
+    def __init__(self, context: ShepherdContext, attempt: AttemptId, job: Job) -> None:
+        self._context, self._attempt, self._job = context, attempt, job
 
     def run(self) -> Ended:
-        bench, job = self._bench, self._job
-        bench.tree.reset(limited=job.spec.request.mem_limit is not None)
-        watch = RemotePartMonitor(self._attempt, job, bench.settings, bench.line, bench.tree)
-        tasks = Tasks(bench, job, watch.report_now)
-        watch.on_summon = tasks.summon
-        watch.follow_tasks()
-        watch.clear_out()
+        context, job = self._context, self._job
+        context.tree.reset(limited=job.spec.request.mem_limit is not None)
+        monitor = RemotePartMonitor(self._attempt, job, context.settings, context.connection, context.tree)
+        tasks = TaskServer(context, job, monitor.report_now)
+        monitor.on_start_task = tasks.connect_task
+        monitor.serve_tasks()
+        monitor.end_remaining_processes()
         tasks.close()
         os.umask(0o077)
-        return Ended(self._attempt, Outcome(time.time(), term=watch.term, detail=watch.detail), bench.tree.usage())
+        return Ended(
+            self._attempt, Outcome(time.time(), term=monitor.term, detail=monitor.detail), context.tree.usage()
+        )

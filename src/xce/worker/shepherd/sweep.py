@@ -17,17 +17,19 @@ from xce.model.orders import AttemptId, Ended, Recall, Running, SetLimits
 from xce.model.sweep import MAX_ITEM_OUTPUT, NO_COMMAND, STDERR_TAIL, Failure, Results
 from xce.worker.job_setup.failures import CannotStart
 from xce.worker.job_setup.report import duration
-from xce.worker.job_setup.shell import find_program, shell_words
+from xce.worker.job_setup.shell import find_program, shell_argv
 from xce.worker.os.accounts import Account
 from xce.worker.os.spawn import FileAction
+from xce.worker.shepherd.command import exec_failure_code
 from xce.worker.shepherd.connection import LauncherConnection
-from xce.worker.shepherd.execution import Execution, ShepherdContext
+from xce.worker.shepherd.context import ShepherdContext
+from xce.worker.shepherd.execution import Execution
 from xce.worker.shepherd.monitor import JobMonitor, exit_code_and_signal
 from xce.worker.shepherd.placeholders import Template
 
-ENOUGH_TO_REPORT = 2**20  # bytes of output and failures, after which a chunk returns its remaining items
+MAX_RESULT_BYTES = 2**20  # bytes of output and failures, after which a chunk returns its remaining items
 _FAILURE_SIZE = 200  # estimated bytes, without the item and its stderr
-_OWN_FAULTS = (Term.RUNLIMIT, Term.MEMLIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
+_ITEM_LIMITS = (Term.RUNLIMIT, Term.MEMLIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
 
 
 class ChunkMonitor(JobMonitor):
@@ -39,40 +41,40 @@ class ChunkMonitor(JobMonitor):
     def next_item(self, timeout: int | None) -> bool:
         """Set the next item's run limit, and return whether it may start."""
         self._run_limit = None
-        self._act()
+        self._handle_events()
         while self._suspended_at is not None and not self.term:
             self._step(1)
         self._run_limit = None if timeout is None else self.run_time + timeout
         return not (self.term or self.is_recalled)
 
-    def _obey(self, order: object) -> None:
+    def _handle_order(self, order: object) -> None:
         if isinstance(order, Recall):
             self.is_recalled |= order.attempt == self._attempt
         elif not isinstance(order, SetLimits):  # a chunk's limits never change
-            super()._obey(order)
+            super()._handle_order(order)
 
     def _running(self) -> Running:
         return Running(self._attempt, self._tree.usage(), self.ran)
 
 
-class Capture:
+class OutputCapture:
     """Captures items' stdout and stderr through two reused pipes. Unlike a file, a pipe survives `> /dev/stderr`."""
 
-    def __init__(self, line: LauncherConnection, watch: JobMonitor, account: Account) -> None:
-        self._line, self._watch = line, watch
+    def __init__(self, connection: LauncherConnection, monitor: JobMonitor, account: Account) -> None:
+        self._connection, self._monitor = connection, monitor
         self._pipes = (os.pipe(), os.pipe())
         self._read = {fd: bytearray() for fd, _ in self._pipes}
         self.actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, end, n) for n, (_, end) in enumerate(self._pipes, 1)]
         self._poll = select.poll()
         for fd in self._read:
-            account.give(fd)
+            account.chown(fd)
             self._poll.register(fd, select.POLLIN)
             os.set_blocking(fd, False)
-            line.set_reader(fd, partial(self._take, fd))
+            connection.set_reader(fd, partial(self._take, fd))
 
     def close(self) -> None:
         for fd, end in self._pipes:
-            self._line.set_reader(fd, None)
+            self._connection.set_reader(fd, None)
             os.close(fd)
             os.close(end)
 
@@ -97,22 +99,21 @@ class Capture:
             self._read[fd] += data
         else:
             why = f"It printed more than {MAX_ITEM_OUTPUT // 2**20} MiB. Have it write to a file."
-            self._watch.end(Term.MEMLIMIT, why, SIGKILL)
+            self._monitor.end(Term.MEMLIMIT, why, SIGKILL)
         return True
 
 
 class ChunkExecution(Execution):
     """Runs a chunk's items in place of a job's command, and collects their output and failures."""
 
-    _watch: ChunkMonitor
+    _monitor: ChunkMonitor
 
-    def __init__(self, bench: ShepherdContext, attempt: AttemptId, job: Job) -> None:
-        super().__init__(bench, attempt, job)
+    def __init__(self, context: ShepherdContext, attempt: AttemptId, job: Job) -> None:
+        super().__init__(context, attempt, job)
         assert job.chunk
-        self._lease = job.chunk
-        self._watch = ChunkMonitor(attempt, job, bench.settings, bench.line, bench.tree)
+        self._chunk = job.chunk
+        self._monitor = ChunkMonitor(attempt, job, context.settings, context.connection, context.tree)
         self._template = Template(self._program.arguments, job.chunk.placeholder)
-        self._pid_variables = ()
         self._path: bytes | None = None  # of the program, unless that depends on the item
         self._results: Results | None = None
         self._printed: list[Printed] = []
@@ -131,27 +132,27 @@ class ChunkExecution(Execution):
                 raise CannotStart(f"The host {NO_COMMAND}.")
 
     def _run_commands(self) -> Outcome:
-        lease, watch = self._lease, self._watch
-        assert lease.items
-        assert lease.piece
-        self._name_the_sweep()
-        watch.check_host_lease()
+        chunk, monitor = self._chunk, self._monitor
+        assert chunk.items
+        assert chunk.piece
+        self._set_sweep_variables()
+        monitor.check_host_lease()
         try:
-            items = items_in(lease.piece, self._bench.script, lease.offset, lease.items.count)
+            items = items_in(chunk.piece, self._context.script, chunk.offset, chunk.items.count)
         except XceError as error:
             raise CannotStart(str(error)) from None
-        with closing(Capture(self._bench.line, watch, self._account)) as capture:
-            for number, item in enumerate(items, lease.items.first):
-                if not watch.next_item(lease.timeout):
+        with closing(OutputCapture(self._context.connection, monitor, self._account)) as capture:
+            for number, item in enumerate(items, chunk.items.first):
+                if not monitor.next_item(chunk.timeout):
                     break
                 self._run_item(number, item, capture)
-                may_halt = lease.ends_at_failure and self._failures
-                if may_halt or watch.run_time > lease.seconds or self._size > ENOUGH_TO_REPORT:
+                may_halt = chunk.ends_at_failure and self._failures
+                if may_halt or monitor.run_time > chunk.seconds or self._size > MAX_RESULT_BYTES:
                     break
-        self._results = Results(watch.ran, watch.run_time, tuple(self._failures), pack_output(self._printed))
-        return Outcome(time.time(), 0, term=watch.term, detail=watch.detail)
+        self._results = Results(monitor.ran, monitor.run_time, tuple(self._failures), pack_output(self._printed))
+        return Outcome(time.time(), 0, term=monitor.term, detail=monitor.detail)
 
-    def _name_the_sweep(self) -> None:
+    def _set_sweep_variables(self) -> None:
         """Set the LSB_* variables so that items see the sweep as one plain job."""
         variables = self._variables
         variables |= {b"LSB_JOBINDEX": b"0", b"LSB_BATCH_JID": variables[b"LSB_JOBID"]}
@@ -162,45 +163,45 @@ class ChunkExecution(Execution):
         """Search PATH for the program. Call it as the job's user."""
         return find_program(program, self._variables[b"PATH"])
 
-    def _run_item(self, number: int, item: bytes, capture: Capture) -> None:
-        watch, detail = self._watch, ""
+    def _run_item(self, number: int, item: bytes, capture: OutputCapture) -> None:
+        monitor, detail = self._monitor, ""
         try:
             self._start(self._template.fill(item, number, self._variables), capture)
         except (OSError, ValueError) as error:
-            code, signal = 127 if getattr(error, "errno", None) == errno.ENOENT else 126, None
+            code, signal = exec_failure_code(error), None
             detail = f"It could not be run: {getattr(error, 'strerror', error)}."
         else:
-            code, signal = exit_code_and_signal(watch.follow_command())
+            code, signal = exit_code_and_signal(monitor.wait_for_command())
             if signal == SIGTERM:  # at a shutdown, the shepherd's own SIGTERM may come a moment later
-                self._bench.line.wait(0.05)
-        was_cut_short = self._bench.line.told_to_quit or watch.term not in (None, *_OWN_FAULTS)
-        watch.clear_out()
+                self._context.connection.wait(0.05)
+        was_interrupted = self._context.connection.got_sigterm or monitor.term not in (None, *_ITEM_LIMITS)
+        monitor.end_remaining_processes()
         stdout, stderr = capture.collect()
-        if was_cut_short:
+        if was_interrupted:
             return
-        watch.ran += 1
-        if watch.term is Term.RUNLIMIT:
-            detail = f"It reached its time limit of {duration(self._lease.timeout or 0)}."
-        elif watch.term in _OWN_FAULTS:
-            detail = watch.detail.replace("The job", "It")
+        monitor.ran += 1
+        if monitor.term is Term.RUNLIMIT:
+            detail = f"It reached its time limit of {duration(self._chunk.timeout or 0)}."
+        elif monitor.term in _ITEM_LIMITS:
+            detail = monitor.detail.replace("The job", "It")
         elif signal:
             detail = f"It was ended by signal {signal} ({strsignal(signal)})."
         has_failed = bool(code or detail)
         if has_failed:
             self._failures.append(Failure(number, item, code, detail, stderr[-STDERR_TAIL:]))
             self._size += _FAILURE_SIZE + len(item) + min(len(stderr), STDERR_TAIL)
-        if (stdout or stderr) and (self._lease.last_try or not has_failed):
+        if (stdout or stderr) and (self._chunk.last_try or not has_failed):
             self._printed.append(Printed(number, stdout, stderr, item))
             self._size += len(stdout) + len(stderr) + len(item)
 
-    def _start(self, words: list[bytes], capture: Capture) -> None:
+    def _start(self, argv: list[bytes], capture: OutputCapture) -> None:
         if (path := self._path) is None:
-            with self._account.acting():
-                path = self._find(words[0]) or words[0]
+            with self._account.impersonate():
+                path = self._find(argv[0]) or argv[0]
         try:
-            self._spawn_pinned(path, words, capture.actions)
+            self._spawner.spawn(path, argv, capture.actions)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            shell = shell_words(self._bench.settings.job_shell)  # a script without #!, as execvp does
-            self._spawn_pinned(shell[0], [*shell, path, *words[1:]], capture.actions)
+            shell = shell_argv(self._context.settings.job_shell)  # a script without #!, as execvp does
+            self._spawner.spawn(shell[0], [*shell, path, *argv[1:]], capture.actions)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU
-from typing import TYPE_CHECKING
 
 from xce.model.job import Job
 from xce.model.spec import digest
@@ -17,21 +16,19 @@ from xce.protocol.resumable import CHUNK, PeerStateLost, Stream
 from xce.worker.job_setup.environment import PID_VARIABLES, job_environment, pinning
 from xce.worker.job_setup.failures import CannotStart, cannot
 from xce.worker.job_setup.rlimits import soft_limits
-from xce.worker.job_setup.shell import command_words, shell_words
+from xce.worker.job_setup.shell import command_argv, shell_argv
 from xce.worker.os import sockets
 from xce.worker.os.accounts import Account, account_of
 from xce.worker.os.spawn import FileAction, pinned, spawn
+from xce.worker.shepherd.context import ShepherdContext
 from xce.worker.shepherd.monitor import exit_code_and_signal
 from xce.worker.shepherd.relay import resize_terminal
-
-if TYPE_CHECKING:
-    from xce.worker.shepherd.execution import ShepherdContext
 
 MAX_TASKS = 4096  # of one job on one machine, at once
 
 _LAST_READS = 32  # reads; more than it takes to drain a terminal
 _SHEPHERD = b"K"  # the first frame to the daemon
-_PASSED_ON = {b"%d" % number: number for number in (SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU)}
+_FORWARDED = {b"%d" % number: number for number in (SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU)}
 
 
 class Task:
@@ -43,34 +40,34 @@ class Task:
         self.pid = 0
         self.status: int | None = None
         self.input: int | None = None
-        self.unfed = b""
+        self.pending_input = b""
         self.outputs: dict[int, bytes] = {}  # the kind of frame that each pipe is sent in
-        self.is_over = False
+        self.is_finished = False
         self.terminal: int | None = None  # the master side, which is also among the outputs
         self.polled: list[int] = []
 
 
-class Tasks:
+class TaskServer:
     """Starts a job's tasks on this host, and relays their input, output and signals.
 
     It is created when the job first needs it. The shepherd exits after that job.
     """
 
-    def __init__(self, bench: "ShepherdContext", job: Job, on_end: Callable[[], None]) -> None:
-        self._bench, self._job, self._on_end = bench, job, on_end
+    def __init__(self, context: ShepherdContext, job: Job, on_end: Callable[[], None]) -> None:
+        self._context, self._job, self._on_end = context, job, on_end
         self._tasks: dict[bytes, Task] = {}
         self._epoll = select.epoll()
         self._handlers: dict[int, tuple[bytes, Callable[[], None]]] = {}
-        bench.spent = True
-        bench.line.set_reader(self._epoll.fileno(), self._serve)
+        context.must_exit = True
+        context.connection.set_reader(self._epoll.fileno(), self._serve)
 
-    def summon(self, order: StartTask) -> None:
+    def connect_task(self, order: StartTask) -> None:
         """Connect to the daemon, which joins the socket to the waiting blaunch. After a failure blaunch retries."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft < min(hard, 4 * len(self._tasks) + 100):  # only when it must be, since tasks inherit it
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * soft), hard))
         try:
-            sock = sockets.connect(self._bench.settings.daemon_socket)
+            sock = sockets.connect(self._context.settings.daemon_socket)
         except OSError:
             return
         with suppress(OSError):
@@ -80,7 +77,7 @@ class Tasks:
 
     def close(self) -> None:
         self._serve()
-        self._bench.line.set_reader(self._epoll.fileno(), None)
+        self._context.connection.set_reader(self._epoll.fileno(), None)
         for task in self._tasks.values():
             task.stream.detach()
 
@@ -95,21 +92,21 @@ class Tasks:
             self._epoll.unregister(fd := task.polled.pop())
             del self._handlers[fd]
         work()
-        if task.status is not None and not task.outputs and not task.is_over:
+        if task.status is not None and not task.outputs and not task.is_finished:
             self._on_end()
-            self._conclude(task, resumable.EXIT, b"%d" % exit_code_and_signal(task.status)[0])
+            self._finish_task(task, resumable.EXIT, b"%d" % exit_code_and_signal(task.status)[0])
         stream, is_sent = task.stream, task.stream.flush()
-        if (task.is_over and stream.is_delivered) or not (stream.socket or stream.received):
+        if (task.is_finished and stream.is_delivered) or not (stream.socket or stream.received):
             stream.detach()
             del self._tasks[key]
             return
         if stream.socket:
             events = select.EPOLLIN if is_sent else select.EPOLLIN | select.EPOLLOUT
             self._poll(key, stream.socket.fileno(), events, partial(self._listen, key, task))
-        if task.unfed and task.input is not None:
+        if task.pending_input and task.input is not None:
             self._poll(key, task.input, select.EPOLLOUT, partial(self._feed, task))
         for fd in task.outputs if stream.has_room else ():
-            self._poll(key, fd, select.EPOLLIN, partial(self._pass_output, task, fd))
+            self._poll(key, fd, select.EPOLLIN, partial(self._forward_output, task, fd))
 
     def _poll(self, key: bytes, fd: int, events: int, handler: Callable[[], None]) -> None:
         self._epoll.register(fd, events)
@@ -124,22 +121,22 @@ class Tasks:
         if frames is None or (not task.stream.is_joined and frames):
             return task.stream.detach()
         for kind, payload in frames:
-            if task.is_over:
+            if task.is_finished:
                 break
             if kind in (resumable.START, resumable.ATTACH) and not task.pid:
-                self._start_or_refuse(key, task, kind, payload)
+                self._start_or_fail(key, task, kind, payload)
             elif kind == resumable.WINDOW and task.terminal is not None and task.terminal in task.outputs:
                 resize_terminal(task.terminal, payload)
             elif kind == resumable.INPUT and not payload:
                 self._close_input(task)
             elif kind == resumable.INPUT and task.input is not None:
-                task.unfed = payload
+                task.pending_input = payload
                 self._feed(task)
-            elif kind == resumable.SIGNAL and payload in _PASSED_ON and task.pid and task.status is None:
-                self._bench.tree.signal_task(task.pid, _PASSED_ON[payload])
+            elif kind == resumable.SIGNAL and payload in _FORWARDED and task.pid and task.status is None:
+                self._context.tree.signal_task(task.pid, _FORWARDED[payload])
         return None
 
-    def _start_or_refuse(self, key: bytes, task: Task, kind: bytes, payload: bytes) -> None:
+    def _start_or_fail(self, key: bytes, task: Task, kind: bytes, payload: bytes) -> None:
         try:
             if len(self._tasks) > MAX_TASKS:
                 raise CannotStart(f"A job may have {MAX_TASKS:,} tasks on a machine at once.")
@@ -148,14 +145,14 @@ class Tasks:
             else:
                 self._start_command(key, task, *payload.split(b"\0", 3))
         except CannotStart as failure:
-            self._conclude(task, resumable.FAILED, str(failure).encode(errors="backslashreplace"))
+            self._finish_task(task, resumable.FAILED, str(failure).encode(errors="backslashreplace"))
         except (OSError, ValueError, TypeError) as error:
             folder = getattr(error, "filename", None)
-            shell = shell_words(self._bench.settings.job_shell)[0]
+            shell = shell_argv(self._context.settings.job_shell)[0]
             shell = payload.partition(b"\0")[0] if kind == resumable.ATTACH else shell
             is_folder = isinstance(folder, bytes) and folder != shell
             why = cannot("enter the directory", folder or b"", error) if is_folder else cannot("run", shell, error)
-            self._conclude(task, resumable.FAILED, why.encode())
+            self._finish_task(task, resumable.FAILED, why.encode())
         else:
             task.stream.put(resumable.MORE)
 
@@ -164,23 +161,23 @@ class Tasks:
     ) -> None:
         account, variables = self._environment(task, given)
         variables |= {b"LSF_PM_TASKID": number, b"PWD": directory}
-        argv = command_words(command, variables, self._bench.settings.job_shell)
+        argv = command_argv(command, variables, self._context.settings.job_shell)
         self._start(key, task, account, argv, variables)
 
     def _start_shell(self, key: bytes, task: Task, shell: bytes, size: bytes, terminal_type: bytes) -> None:
         # An older leader sends no environment to a job's other hosts, where the shepherd then has another job's.
-        is_own = digest(self._bench.environment) == self._job.spec.program.environment
-        account, variables = self._environment(task, self._bench.environment if is_own else b"")
+        is_own = digest(self._context.environment) == self._job.spec.program.environment
+        account, variables = self._environment(task, self._context.environment if is_own else b"")
         if size and terminal_type:
             variables[b"TERM"] = terminal_type
         self._start(key, task, account, [shell], variables, size)
 
     def _environment(self, task: Task, given: bytes) -> tuple[Account, dict[bytes, bytes]]:
-        bench, job = self._bench, self._job
+        context, job = self._context, self._job
         assert job.run
-        account = account_of(job.spec.request.user, allow_root=bench.settings.root_jobs)
-        variables = job_environment(job, task.host, account, given, bench.settings)
-        bench.describe_allocation(job.run.allocation, account, variables)
+        account = account_of(job.spec.request.user, allow_root=context.settings.root_jobs)
+        variables = job_environment(job, task.host, account, given, context.settings)
+        context.write_host_files(job.run.allocation, account, variables)
         return account, variables
 
     def _start(
@@ -203,7 +200,7 @@ class Tasks:
             start = partial(spawn, account, argv[0], argv, variables, actions, variables[b"PWD"])
             start = partial(start, limits=soft_limits(job.spec.program), pid_variables=PID_VARIABLES)
             with pinned(*pinning(job.run.allocation, task.host)):
-                task.pid = self._bench.tree.spawn_task(start, partial(self._reaped, key, task))
+                task.pid = self._context.tree.spawn_task(start, partial(self._reaped, key, task))
 
     def _reaped(self, key: bytes, task: Task, status: int) -> None:
         task.status = status
@@ -218,30 +215,30 @@ class Tasks:
             del task.outputs[task.terminal]
             os.close(task.terminal)
 
-    def _conclude(self, task: Task, kind: bytes, payload: bytes) -> None:
+    def _finish_task(self, task: Task, kind: bytes, payload: bytes) -> None:
         self._close_input(task)
         while task.outputs:
             os.close(task.outputs.popitem()[0])
-        task.is_over = True
+        task.is_finished = True
         task.stream.put(kind, payload)
 
     def _feed(self, task: Task) -> None:
         assert task.input is not None
         try:
-            task.unfed = task.unfed[os.write(task.input, task.unfed) :]
+            task.pending_input = task.pending_input[os.write(task.input, task.pending_input) :]
         except BlockingIOError:
             return
         except OSError:  # the pipe or the terminal is closed
-            task.unfed = b""
-        if not task.unfed:
+            task.pending_input = b""
+        if not task.pending_input:
             task.stream.put(resumable.MORE)
 
     def _close_input(self, task: Task) -> None:
         if task.input is not None:
             os.close(task.input)
-        task.input, task.unfed = None, b""
+        task.input, task.pending_input = None, b""
 
-    def _pass_output(self, task: Task, fd: int) -> None:
+    def _forward_output(self, task: Task, fd: int) -> None:
         try:
             data = os.read(fd, CHUNK)
         except BlockingIOError:
@@ -266,7 +263,7 @@ def _open_pipes(task: Task, account: Account, child_ends: ExitStack) -> list[Fil
         else:
             task.input = ours
         os.set_blocking(ours, False)
-        account.give(ours)
+        account.chown(ours)
     return actions
 
 
@@ -276,7 +273,7 @@ def _open_terminal(task: Task, account: Account, child_ends: ExitStack, size: by
     task.terminal, task.outputs[master] = master, resumable.OUT
     task.input = os.dup(master)
     os.set_blocking(master, False)
-    account.give(slave)
+    account.chown(slave)
     resize_terminal(master, size)
     # A new session takes the first terminal that it opens as its controlling one.
     take_terminal = (os.POSIX_SPAWN_OPEN, 3, os.fsencode(os.ttyname(slave)), os.O_RDWR, 0)

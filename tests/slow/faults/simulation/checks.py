@@ -120,7 +120,7 @@ class Checks:
         jobs = [*controller.select(Selection(states=WAITING | STARTED)), *controller.started()]
         left = [f"{job.label} {job.state} {[each.text for each in controller.reasons(job)]}" for job in jobs]
         for machine in self._world.machines:
-            for ledger in [each.launcher._ledger for each in machine.living("launcher") if hasattr(each, "launcher")]:
+            for ledger in [each.launcher._job_log for each in machine.living("launcher") if hasattr(each, "launcher")]:
                 left += [f"{machine.name} holds {attempt}" for attempt in (*ledger.running, *ledger.results)]
         left += [f"{attempt} runs" for attempt, each in self.executions.items() if not each.empty]
         copies = [_tables(each.folder / "journal.db") for each in self._world.machines if not left]

@@ -44,17 +44,17 @@ def fork_shepherd(self):
     files = ShepherdFiles(self._layout, next(self._names))
     process = here().machine.spawn("shepherd", Sleeper)
     ours, theirs = socket_pair(here(), process)
-    process.files, process.bench, process.execution = files, None, None
+    process.files, process.context, process.execution = files, None, None
 
     def keep():
-        if process.bench is None:
+        if process.context is None:
             files.folder.mkdir()
-            process.bench = SimpleNamespace(line=LauncherConnection(theirs, files), spent=False)
-        line = process.bench.line
+            process.context = SimpleNamespace(connection=LauncherConnection(theirs, files), must_exit=False)
+        connection = process.context.connection
         if process.execution:
-            line.inbox.appendleft(Start(process.execution.attempt, process.execution.record))
-        shepherd._serve(process.bench)
-        if not (line.orphaned and line.save_result()):
+            connection.inbox.appendleft(Start(process.execution.attempt, process.execution.record))
+        shepherd._serve(process.context)
+        if not (connection.orphaned and connection.save_result()):
             shutil.rmtree(files.folder, ignore_errors=True)
 
     process.main = keep
@@ -71,7 +71,7 @@ def kill_strays(files, shepherds):
             process.execution.signal(signal.SIGKILL)
 
 
-def run_job(bench, attempt, job):
+def run_job(context, attempt, job):
     """In place of `xce.worker.shepherd.main._run`. It is called again each time that the shepherd wakes."""
     process = here()
     process.execution = process.execution or Execution(process, attempt, job)
@@ -90,19 +90,19 @@ class Execution:
         self._left, self._code = float(seconds), 0 if job.chunk else int(code)
         self.status = self._timer = None
         self.empty = True
-        self._watch = JobMonitor(attempt, job, process.bench.settings, process.bench.line, self)
-        self._watch.check_host_lease()
-        if not self._watch.term:
+        self._monitor = JobMonitor(attempt, job, process.context.settings, process.context.connection, self)
+        self._monitor.check_host_lease()
+        if not self._monitor.term:
             self.empty = False
             process.open_files.append(self)
             process.machine.world.checks.job_begins(self)
             self.signal(signal.SIGCONT)
 
     def go_on(self):
-        watch, code, number = self._watch, None, None
+        monitor, code, number = self._monitor, None, None
         if self.status is not None or not self.empty:
-            code, number = exit_code_and_signal(watch.follow_command())
-        outcome = Outcome(time.time(), code, number, watch.term, watch.detail)
+            code, number = exit_code_and_signal(monitor.wait_for_command())
+        outcome = Outcome(time.time(), code, number, monitor.term, monitor.detail)
         lease = self.job.chunk
         results = Results(lease.items.count if code == 0 and lease.items else 0, 1) if lease else None
         return Ended(self.attempt, outcome, Usage(), results)
@@ -130,7 +130,7 @@ class Execution:
     def usage(self):
         return Usage()
 
-    whole_usage = usage
+    total_usage = usage
 
     def reap(self):
         pass

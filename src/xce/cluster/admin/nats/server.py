@@ -47,9 +47,9 @@ class Users:
                 raise XceError(f"{path} is damaged ({error}). Delete it, and the roster will fill it again") from None
         self._write(self.members)
 
-    def follow(self, roster: Iterable[Member]) -> bool:
+    def follow(self, current: Iterable[Member]) -> bool:
         """Update the users, and return whether any changed. A revocation is permanent, even across a restore."""
-        members = {member.token: member for member in roster}
+        members = {member.token: member for member in current}
         members |= {token: member for token, member in self.members.items() if member.revoked}
         members |= {founder.token: founder for founder in self._plan.founders if founder.token not in members}
         if members == self.members:
@@ -83,14 +83,14 @@ def main(node: Node) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     log.info("nats-server %s is process %d", binary.dotted(version), server.pid)
-    threading.Thread(target=_follow_roster, args=(node, users, server, stopping), daemon=True).start()
-    _pass_on_log(node, server)
+    threading.Thread(target=_sync_users, args=(node, users, server, stopping), daemon=True).start()
+    _copy_log(node, server)
     code = server.wait()
     if not stopping.is_set():
         raise XceError(f"nats-server ended with code {code}")
 
 
-def _pass_on_log(node: Node, server: subprocess.Popen[bytes]) -> None:
+def _copy_log(node: Node, server: subprocess.Popen[bytes]) -> None:
     """Copy the server's log until it exits, watching for a full disk and for failed route handshakes."""
     assert server.stderr
     was_full, next_note = False, 0.0
@@ -118,14 +118,14 @@ def _end_once_there_is_room(node: Node, server: subprocess.Popen[bytes]) -> None
     server.terminate()
 
 
-def _follow_roster(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:
+def _sync_users(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:
     while not stopping.wait(min(_POLL_INTERVAL, node.timing.heartbeat)):
         try:
-            roster = msgspec.convert(ask(node, "roster", _TIMEOUT)["members"], list[Member])
+            current = msgspec.convert(ask(node, "roster", _TIMEOUT)["members"], list[Member])
         except XceError:
             continue  # the agent logs the leader's absence
         try:
-            if users.follow(roster):
+            if users.follow(current):
                 server.send_signal(signal.SIGHUP)  # NATS then also drops the connections of users that are gone
         except (XceError, OSError) as error:
             log.error("Cannot bring NATS's users up to date: %s", error)

@@ -1,0 +1,147 @@
+"""Builds the argv of a job's commands, and spawns them as the job's user."""
+
+import errno
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from xce.model.job import Job
+from xce.worker.job_setup.environment import (
+    MAX_VARIABLE,
+    PID_VARIABLES,
+    pinning,
+)
+from xce.worker.job_setup.failures import CannotStart, cannot
+from xce.worker.job_setup.rlimits import soft_limits
+from xce.worker.job_setup.shell import (
+    WAIT_FOR_BACKGROUND,
+    command_argv,
+    direct_argv,
+    find_program,
+    interpreter_argv,
+    login_argv,
+    sources_local_file,
+    unchanged_script_path,
+)
+from xce.worker.job_setup.streams import Streams
+from xce.worker.os.accounts import Account
+from xce.worker.os.spawn import FileAction, pinned, spawn
+from xce.worker.shepherd.context import ShepherdContext
+from xce.worker.shepherd.monitor import JobMonitor
+from xce.worker.shepherd.relay import Relay
+
+
+class CommandSpawner:
+    """Starts a job's command, its pre- and post-execution commands, or a chunk's items, as children of the shepherd.
+
+    `variables` is the job's environment, which the caller may go on changing. `relay` is set for an interactive job.
+    """
+
+    def __init__(
+        self,
+        context: ShepherdContext,
+        job: Job,
+        monitor: JobMonitor,
+        account: Account,
+        variables: dict[bytes, bytes],
+        streams: Streams,
+        relay: Relay | None,
+    ) -> None:
+        """Call it as the job's user, in the job's directory: it looks there for the script and the program."""
+        assert job.run is not None
+        self._context = context
+        self._program = program = job.spec.program
+        self._allocation = job.run.allocation
+        self._monitor = monitor
+        self._account = account
+        self._variables = variables
+        self._streams = streams
+        self._relay = relay
+        self._limits = soft_limits(program)
+        script = context.script or program.command
+        # Setting LS_JOBPID needs fork instead of posix_spawn, which would slow down an array of short jobs.
+        # For another user's job the shepherd forks anyway.
+        wants_pid = not job.chunk and (job.indices is None or b"_JOBPID" in script)
+        self._pid_variables = PID_VARIABLES if wants_pid or account.is_other else ()
+        self._script_in_place = unchanged_script_path(program, context.script or b"")
+        texts = (b"" if script.startswith(b"#!") else script, program.pre_exec, program.post_exec)
+        self._sh_mode = not any(map(sources_local_file, filter(None, texts)))
+        self._direct = None if job.chunk else self._find_direct_command()
+
+    def job_argv(self) -> list[bytes]:
+        """The argv that runs the job's command or script. A script, or a very long command, is written to a file."""
+        context, program = self._context, self._program
+        script, wait = context.script, program.wait_for_background
+        if script is None and len(program.command) <= MAX_VARIABLE:
+            return self._shell_argv(program.command, wait=wait)
+        content = program.command + WAIT_FOR_BACKGROUND * wait if script is None else script
+        path = context.write_private_file(context.files.script, content, self._account)
+        self._variables[b"LSB_JOBFILENAME"] = path
+        interpreter = interpreter_argv(script or b"", context.settings.job_shell, sh_mode=self._sh_mode)
+        argv = [*interpreter, self._script_in_place or path]
+        if program.argument_text is None:
+            return [*argv, *program.arguments]
+        text = os.fsencode(shlex.join(map(os.fsdecode, argv))) + b" " + program.argument_text
+        return self._shell_argv(text, wait=wait)
+
+    def start_job(self, argv: list[bytes]) -> None:
+        """Start the job's command: without a shell if it needs none, and otherwise as `argv`, from `job_argv`."""
+        actions = self._file_actions(with_input=True)
+        if self._direct:
+            self._variables[b"_"] = self._direct[0]
+            with suppress(OSError):  # such as a script without #!, which the shell can run
+                self.spawn(*self._direct, actions)
+                return
+        self._start(argv, actions)
+
+    def start_pre_or_post_exec(self, command: bytes, redirect: Sequence[FileAction] = ()) -> None:
+        """Start a shell command that has the job's output files, but not its input."""
+        self._start(self._shell_argv(command), [*self._file_actions(with_input=False), *redirect])
+
+    def spawn(self, path: bytes, argv: list[bytes], actions: list[FileAction]) -> None:
+        """Spawn a program with the job's environment, limits and CPU affinity. Raises OSError or ValueError."""
+        start = partial(spawn, self._account, path, argv, self._variables, actions)
+        start = partial(start, limits=self._limits, pid_variables=self._pid_variables)
+        with pinned(*pinning(self._allocation, self._allocation.buckets[0].host)):
+            self._monitor.retry_fork(lambda: self._context.tree.spawn(start))
+
+    def _start(self, argv: list[bytes], actions: list[FileAction]) -> None:
+        """Spawn `argv`, through the login shell of -L if there is one. Raises CannotStart."""
+        path = argv[0]
+        if (shell := self._program.login_shell) is not None:
+            path, argv = shell, login_argv(shell, argv)
+        try:
+            self.spawn(path, argv, actions)
+        except (OSError, ValueError) as error:
+            raise CannotStart(cannot("run", path, error), exit_code=exec_failure_code(error)) from None
+
+    def _find_direct_command(self) -> tuple[bytes, list[bytes]] | None:
+        """The program's path and argv, if the job's command needs no shell."""
+        context, program = self._context, self._program
+        if context.script is None and program.pre_exec is None and program.login_shell is None:
+            argv = direct_argv(program.command, self._variables, context.settings.job_shell)
+            if argv and (path := find_program(argv[0], self._variables[b"PATH"])):
+                return path, argv
+        return None
+
+    def _shell_argv(self, command: bytes, *, wait: bool = False) -> list[bytes]:
+        shell = self._context.settings.job_shell
+        return command_argv(command, self._variables, shell, wait=wait, sh_mode=self._sh_mode)
+
+    def _file_actions(self, *, with_input: bool) -> list[FileAction]:
+        fds = self._streams.fds if self._relay is None else self._relay.fds | self._streams.fds
+        if self._relay and self._program.echo_output:  # the relay copies these to the files
+            fds |= {stream: self._relay.fds[stream] for stream in (1, 2)}
+        actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, fds[1], 1), (os.POSIX_SPAWN_DUP2, fds.get(2, fds[1]), 2)]
+        if with_input and 0 in fds:  # else it has the shepherd's, which is /dev/null
+            actions.append((os.POSIX_SPAWN_DUP2, fds[0], 0))
+        if self._relay and self._relay.terminal:  # a new session's first opened terminal becomes its controlling one
+            actions += [(os.POSIX_SPAWN_OPEN, 3, self._relay.terminal, os.O_RDWR, 0), (os.POSIX_SPAWN_CLOSE, 3)]
+        return actions
+
+
+def exec_failure_code(error: Exception) -> int:
+    """The exit code that a shell gives for a program that is missing, or that cannot be executed."""
+    return 127 if getattr(error, "errno", None) == errno.ENOENT else 126
