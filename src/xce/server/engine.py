@@ -43,7 +43,7 @@ class Engine:
         self.journal = commit_log.journal
         self.failure: XceError | None = None  # while set, no job starts and no job's end is recorded
         self.dispatching = True
-        self.meters = DaemonMetrics()
+        self.metrics = DaemonMetrics()
         self.perfmon = PerformanceMonitor(time.monotonic(), controller.standing.next_id)
         self.notifier = Notifier(controller.config.notify_command)
         self._log, self._hosts = commit_log, hosts
@@ -73,7 +73,7 @@ class Engine:
             self._turn_is_due = True
             self._loop.call_soon(self._turn)
 
-    def settled(self) -> _Waiter:
+    def committed(self) -> _Waiter:
         """Return a future that is done when all changes so far are durable. After a rollback, its result says why."""
         waiter: _Waiter = self._loop.create_future()
         self._waiters.append(waiter)
@@ -171,7 +171,7 @@ class Engine:
 
         def publish() -> None:
             if changes or facts:
-                self.meters.after_commit(changes, orders, time.time())
+                self.metrics.after_commit(changes, orders, time.time())
                 self.perfmon.count_commit(changes, orders, time.monotonic())
             send()
             if changes.transitions:
@@ -215,7 +215,7 @@ class Engine:
         if self._can_schedule():
             began = time.monotonic()
             self.controller.schedule(lambda: time.monotonic() > began + SESSION_SLICE)
-            self.meters.session.observe(time.monotonic() - began)
+            self.metrics.session.observe(time.monotonic() - began)
 
     def _drain(self) -> tuple[Changes, list[Order]]:
         changes, orders = self.controller.drain()

@@ -26,7 +26,7 @@ class Histogram:
         self._counts[bisect_left(self._bounds, seconds)] += 1
         self._sum += seconds
 
-    def facts(self) -> dict[str, object]:
+    def as_json(self) -> dict[str, object]:
         return {"bounds": self._bounds, "counts": self._counts, "sum": self._sum}
 
 
@@ -51,8 +51,8 @@ class DaemonMetrics:
             if transition.state in FINISHED:
                 self.finished[transition.state] += len(transition.indices) if transition.indices else 1
 
-    def facts(self) -> dict[str, object]:
-        timed = {name: each.facts() for name, each in vars(self).items() if isinstance(each, Histogram)}
+    def as_json(self) -> dict[str, object]:
+        timed = {name: each.as_json() for name, each in vars(self).items() if isinstance(each, Histogram)}
         return {**timed, "finished": self.finished}
 
 

@@ -12,11 +12,11 @@ SLICE = 0.01  # seconds
 LONGEST_POLL = 25.0  # seconds for which a request waits before the client must ask again
 
 
-class Pace:
+class TimeSlice:
     def __init__(self) -> None:
         self._since = time.monotonic()
 
-    async def rest(self) -> None:
+    async def yield_if_due(self) -> None:
         if time.monotonic() - self._since > SLICE:
             await asyncio.sleep(0)
             self._since = time.monotonic()

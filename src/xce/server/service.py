@@ -47,7 +47,7 @@ class Service(ABC):
         return InteractiveRelay(self.engine, is_one_machine=self.is_one_machine)
 
     @cached_property
-    def exchange(self) -> TaskRelay:
+    def task_relay(self) -> TaskRelay:
         return TaskRelay(self)
 
     @cached_property
@@ -55,7 +55,7 @@ class Service(ABC):
         return UnixGroups(self.engine)
 
     @abstractmethod
-    def summon(self, job: Job, order: StartTask) -> None:
+    def start_task(self, job: Job, order: StartTask) -> None:
         """Have the job's shepherd on a host call back. WrongState: it never will."""
 
     @abstractmethod
@@ -103,7 +103,7 @@ class Service(ABC):
         return conf_environment(conf_dir)
 
 
-def worker_settings(config: Config, environment: Mapping[str, str]) -> Settings:
+def launcher_settings(config: Config, environment: Mapping[str, str]) -> Settings:
     encoded = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
     settings = Settings(config.name, config.kill_grace, config.job_report, encoded, root_jobs=config.root_jobs)
     settings = replace(settings, confine_jobs=config.confine_jobs)

@@ -23,7 +23,7 @@ from xce.server.clients.waiting import wait_until_finished
 from xce.server.engine import Engine, load_controller, utc_offset
 from xce.server.host_reports import read_site_values
 from xce.server.process.home import Home, Options, read_config_file
-from xce.server.service import Service, worker_settings
+from xce.server.service import Service, launcher_settings
 from xce.standalone.ports import JournalLog, LocalTransport
 from xce.util.system import write_atomic
 from xce.worker.host_agent import HostAgent
@@ -68,7 +68,7 @@ class PrivateService(Service):
         self._write_conf_files()
         self._sample_load()
         await self._agent.connect()
-        await self.engine.settled()
+        await self.engine.committed()
         self._tasks = [asyncio.create_task(loop) for loop in (self._keep_sampling(), *self._agent.background_loops())]
 
     async def close(self) -> None:
@@ -76,7 +76,7 @@ class PrivateService(Service):
         self.engine.dispatching = False
         for task in self._tasks:
             task.cancel()
-        await self.engine.settled()
+        await self.engine.committed()
         await self._agent.close()
         self.engine.journal.checkpoint()
         await self.engine.notifier.finish()
@@ -120,7 +120,7 @@ class PrivateService(Service):
         kind, payload = await client.receive(wire.ANSWER + wire.ERROR)
         return os.fsdecode(payload) if kind == wire.ERROR else None
 
-    def summon(self, job: Job, order: StartTask) -> None:
+    def start_task(self, job: Job, order: StartTask) -> None:
         if self._agent.launcher is None:
             raise XceError("The launcher is starting")
         self._agent.launcher.send(order)
@@ -166,7 +166,7 @@ class PrivateService(Service):
             write_atomic(self.home.conf_dir / name, os.fsencode(text))
 
     def _launcher_settings(self, config: Config) -> Settings:
-        settings = worker_settings(config, self.environment(str(self.home.conf_dir)))
+        settings = launcher_settings(config, self.environment(str(self.home.conf_dir)))
         return replace(settings, daemon_socket=self.home.socket)
 
     def _apply(self, config: Config, reported: Host) -> None:

@@ -46,7 +46,7 @@ class Rig:
     async def let_pass(self, seconds):
         for _ in range(seconds):
             self.now += 1
-            await self.engine.settled()
+            await self.engine.committed()
 
     def job(self, job_id):
         return self.engine.controller.find(JobRef(job_id))[0]
@@ -60,7 +60,7 @@ def play(tmp_path, monkeypatch):
     async def run(story):
         with closing(Journal(tmp_path / "journal.db", synced=False)) as journal:
             rig = Rig(journal, monkeypatch)
-            await rig.engine.settled()
+            await rig.engine.committed()
             await story(rig)
 
     return lambda story: asyncio.run(run(story))
@@ -75,9 +75,9 @@ def test_a_fault_that_repeats_is_told_once_tried_ever_less_often_and_passes(play
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Controller, "schedule", fail)
             rig.engine.current().submit(SPEC, {})
-            assert "not recorded. Internal error (KeyError('planted'))" in str(await rig.engine.settled())
+            assert "not recorded. Internal error (KeyError('planted'))" in str(await rig.engine.committed())
             assert rig.engine.current().submit(SPEC, {}).id == 1
-            assert await rig.engine.settled() is None
+            assert await rig.engine.committed() is None
             await rig.let_pass(500)
             assert "planted" in str(rig.engine.failure)
         assert 10 < rig.loads < 25
@@ -95,10 +95,10 @@ def test_a_fault_that_repeats_is_told_once_tried_ever_less_often_and_passes(play
 def test_a_waiting_command_does_not_make_a_failing_engine_spin(play, monkeypatch):
     async def story(rig):
         job = rig.engine.current().submit(SPEC, {})
-        await rig.engine.settled()
+        await rig.engine.committed()
         waiter = asyncio.create_task(wait_until_finished(rig.engine, job))
         monkeypatch.setattr(Controller, "drain", fail)
-        await rig.engine.settled()
+        await rig.engine.committed()
         for _ in range(200):
             await asyncio.sleep(0)
         assert rig.loads < 5 and not waiter.done()
@@ -111,7 +111,7 @@ def test_a_job_that_cannot_be_handed_over_ends_with_the_cause_and_stays_recorded
     async def story(rig):
         rig.worker.launch = fail
         rig.engine.current().submit(SPEC, {})
-        assert [await rig.engine.settled() for _ in range(2)] == [None, None]
+        assert [await rig.engine.committed() for _ in range(2)] == [None, None]
         assert (rig.job(1).state, "planted" in rig.job(1).outcome.detail, rig.loads) == (State.EXIT, True, 0)
 
     play(story)

@@ -52,7 +52,7 @@ def leave_out_restored_jobs(scheduler, job, restored=False, enter=Scheduler.ente
 
 
 BUGS = {
-    "a reply leaves before its commit": (Engine, "settled", answer_before_the_commit, "acknowledged job lost"),
+    "a reply leaves before its commit": (Engine, "committed", answer_before_the_commit, "acknowledged job lost"),
     "a launcher hides that it crashed": (log, "_new_lineage", lambda: "the same", "run twice"),
     "a leader does not wait out a host's lease": (heartbeats, "_with_margin", lambda lease: 3, "run twice"),
     "a change is not written": (JobStore, "touch", lambda records, job: None, "replay differs"),

@@ -23,7 +23,7 @@ from xce.model.orders import AttemptId, Ended, Launch, Order, Terminate
 from xce.protocol.launcher import Acknowledge
 from xce.server.host_reports import is_plausible, read_site_values, valid_load
 from xce.server.reconcile import reconcile
-from xce.server.service import worker_settings
+from xce.server.service import launcher_settings
 
 log = logging.getLogger("xce")
 
@@ -290,4 +290,4 @@ class HostManager:
 
 
 def _setup(config: Config, conf_dir: str) -> Setup:
-    return Setup(worker_settings(config, conf_environment(conf_dir)), conf_files(config, conf_dir))
+    return Setup(launcher_settings(config, conf_environment(conf_dir)), conf_files(config, conf_dir))

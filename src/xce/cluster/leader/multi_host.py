@@ -49,7 +49,7 @@ class MultiHostJobs:
         self._controller, self._host_manager = controller, host_manager
         self._jobs: dict[AttemptId, MultiHostJob] = {}
 
-    def summon(self, job: Job, order: StartTask) -> None:
+    def start_task(self, job: Job, order: StartTask) -> None:
         state = self._state_of(job)
         if state and (result := state.results.get(order.host) or state.results.get(state.first)):
             raise WrongState(f"The job has ended on {order.host}. {result.outcome.detail}".rstrip())

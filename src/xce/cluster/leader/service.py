@@ -153,8 +153,8 @@ class Leader(Service):
             return str(error)
         return await peek.relay(self.engine, effect, reader, client)
 
-    def summon(self, job: Job, order: StartTask) -> None:
-        self.host_manager.multi_host.summon(job, order)
+    def start_task(self, job: Job, order: StartTask) -> None:
+        self.host_manager.multi_host.start_task(job, order)
         self.engine.wake()
 
     async def reconfigure(self) -> str | None:
@@ -167,7 +167,7 @@ class Leader(Service):
             return f"Nothing has changed: xce.toml in the node's folder has not been edited on {' or '.join(asked)}"
         self.engine.reconfigure(self.members.config(self.user, edit.text, edit.source))
         self.members.set_text(edit.text)
-        await self.engine.settled()
+        await self.engine.committed()
         update_config_file(self.node, edit.text)
         log.info("Took the configuration from %s", edit.source)
         return None

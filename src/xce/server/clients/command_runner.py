@@ -126,7 +126,7 @@ class CommandRunner:
                 answer = await self._perform(effect)
 
     async def _commit(self) -> None:
-        failure = await self._engine.settled()
+        failure = await self._engine.committed()
         if failure and self._view.has_changes:
             self._view.interactive_job = None  # its id may be reused for another job
             raise failure

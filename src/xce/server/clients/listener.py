@@ -40,8 +40,8 @@ async def serve(service: Service) -> AsyncIterator[None]:
         if service.stopping.is_set():  # a crash leaves the file, so a client that is cut off can tell the two apart
             service.home.socket.unlink(missing_ok=True)
         server.close()
-        await service.engine.settled()  # commands whose changes are durable get their answer
-        await service.engine.settled()
+        await service.engine.committed()  # commands whose changes are durable get their answer
+        await service.engine.committed()
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -84,8 +84,8 @@ async def _dispatch(service: Service, connection: Connection, caller: Caller, ha
         reply = await answer(Context(service, caller), payload, handlers, may_wait=not connection.is_crowded)
         connection.post(wire.REPLY, reply)
     elif kind == wire.TASK:
-        await service.exchange.serve_client(connection, caller, payload)
+        await service.task_relay.serve_client(connection, caller, payload)
     elif kind == wire.SHEPHERD:
-        await service.exchange.serve_shepherd(connection, caller, payload)
+        await service.task_relay.serve_shepherd(connection, caller, payload)
     else:
         await service.interactive_relay.serve_job(connection, caller, payload)

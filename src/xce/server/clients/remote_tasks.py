@@ -27,7 +27,7 @@ class _Service(Protocol):
     @property
     def is_one_machine(self) -> bool: ...
 
-    def summon(self, job: Job, order: StartTask) -> None: ...
+    def start_task(self, job: Job, order: StartTask) -> None: ...
 
 
 class TaskRelay:
@@ -39,7 +39,7 @@ class TaskRelay:
 
     async def serve_client(self, client: Connection, caller: Caller, payload: bytes) -> None:
         """Serve blaunch's or battach's connection. The client retries after a REFUSAL, and gives up after DENIED."""
-        await self._service.engine.settled()
+        await self._service.engine.committed()
         try:
             job, order = self._check_request(caller, payload)
         except XceError as error:
@@ -47,7 +47,7 @@ class TaskRelay:
         connected, closed = asyncio.Event(), asyncio.Event()
         self._waiting[order.ticket] = (order.host, client, connected, closed)
         try:
-            self._service.summon(job, order)
+            self._service.start_task(job, order)
             await asyncio.wait_for(connected.wait(), SHEPHERD_TIMEOUT)
             await closed.wait()
         except WrongState as error:

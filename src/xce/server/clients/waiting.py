@@ -14,5 +14,5 @@ async def wait_until_finished(engine: Engine, job: Job) -> None:
             over = all(record.state in FINISHED for record in engine.current().find(ref))
             if not over:
                 await changed.wait()
-            elif await engine.settled() is None:
+            elif await engine.committed() is None:
                 return

@@ -23,7 +23,7 @@ class Context:
 
     async def commit(self) -> None:
         """Wait until all changes so far are durable, or raise the error that undid them."""
-        if failure := await self.service.engine.settled():
+        if failure := await self.service.engine.committed():
             raise failure
 
 

@@ -64,7 +64,7 @@ async def _answer_in_copy(engine: Engine, prepare: Callable[[Controller], Work],
     except TimeoutError:
         raise XceError("Too many questions are waiting for an answer. Try again later") from None
     try:
-        await engine.settled()  # so that the history has every finished job
+        await engine.committed()  # so that the history has every finished job
         with Copy(prepare(engine.current())) as copy:
             reader = asyncio.StreamReader()
             protocol = asyncio.StreamReaderProtocol(reader)

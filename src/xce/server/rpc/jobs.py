@@ -15,7 +15,7 @@ from xce.model.job import FINISHED, Job, State, Term
 from xce.model.selection import JobRef, Search, job_name
 from xce.protocol import requests, views
 from xce.server.engine import Engine
-from xce.server.pacing import LONGEST_POLL, Pace, batches
+from xce.server.pacing import LONGEST_POLL, TimeSlice, batches
 from xce.server.rpc.context import Context
 from xce.worker.spool import job_path, working_directory
 
@@ -157,7 +157,7 @@ async def job(context: Context, request: requests.GetJob) -> views.Job:
 
 
 async def wait(context: Context, request: requests.WaitForJobs) -> list[views.Job]:
-    engine, viewer, pace = context.service.engine, JobViewer(context), Pace()
+    engine, viewer, time_slice = context.service.engine, JobViewer(context), TimeSlice()
     refs = [JobRef.parse(text) for text in request.jobs]
     for ref in refs:
         if ref.id >= engine.controller.standing.next_id:  # now, rather than after those before it
@@ -172,7 +172,7 @@ async def wait(context: Context, request: requests.WaitForJobs) -> list[views.Jo
                         await changed.wait()
                     changed.clear()
             found.append(_describe(viewer, engine, ref))
-            await pace.rest()
+            await time_slice.yield_if_due()
     await context.commit()
     return found
 
@@ -181,7 +181,7 @@ async def jobs(context: Context, request: requests.ListJobs) -> object:
     wanted, limit = request.search, request.limit
     before: Key = request.before or _MAX_KEY
     engine, whole_arrays = context.service.engine, request.whole_arrays
-    viewer, pace, deadline = JobViewer(context), Pace(), time.monotonic() + SEARCH_TIME
+    viewer, time_slice, deadline = JobViewer(context), TimeSlice(), time.monotonic() + SEARCH_TIME
     text, (array_name, indices) = wanted.text.lower(), wanted.elements()
     whole_arrays, array_name = whole_arrays and not indices, array_name.lower()
 
@@ -211,8 +211,8 @@ async def jobs(context: Context, request: requests.ListJobs) -> object:
             if (len(found) > limit or time.monotonic() > deadline) and batch[-1].key < before:
                 reached = batch[-1].key
                 break
-            await pace.rest()
-    await engine.settled()
+            await time_slice.yield_if_due()
+    await engine.committed()
     position, finished = before if wanted.states & FINISHED else None, 0
     while position and (reached is None or position > reached):
         candidates, position = engine.journal.search(wanted, position, limit + 1)
@@ -220,7 +220,7 @@ async def jobs(context: Context, request: requests.ListJobs) -> object:
         found, finished, position = found | ended, finished + len(ended), position and min([position, *ended])
         if position and (finished > limit or time.monotonic() > deadline):
             reached = max(position, reached or position)
-        await pace.rest()
+        await time_slice.yield_if_due()
     if reached and (reached[0], 0) in found:  # the rest of that array is in its row
         reached = (reached[0], 0)
     keys = sorted((key for key in found if reached is None or key >= reached), reverse=True)
@@ -228,5 +228,5 @@ async def jobs(context: Context, request: requests.ListJobs) -> object:
     for key in keys[:limit]:
         is_summary = whole_arrays and found[key].indices
         page.append(_describe(viewer, engine, JobRef(key[0])) if is_summary else viewer.view(found[key]))
-        await pace.rest()
+        await time_slice.yield_if_due()
     return {"jobs": page, "before": keys[limit - 1] if len(keys) > limit else reached}

@@ -18,7 +18,7 @@ from xce.model.spec import JobSpec, digest
 from xce.protocol import requests
 from xce.protocol.cluster import Cluster
 from xce.server.clients.command_runner import ClusterView, check_storable
-from xce.server.pacing import Pace, batches
+from xce.server.pacing import TimeSlice, batches
 from xce.server.rpc.context import Context
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ def _unpacked(variables: dict[str, str]) -> dict[str, str]:
 
 
 async def submit(context: Context, request: requests.Submit) -> object:
-    engine, pace, key = context.service.engine, Pace(), request.key
+    engine, time_slice, key = context.service.engine, TimeSlice(), request.key
     jobs = request.jobs
     if len(jobs) > MAX_JOBS:
         raise XceError(f"One call may submit {MAX_JOBS:,} jobs; this one has {len(jobs):,}. An array may have more")
@@ -113,7 +113,7 @@ async def submit(context: Context, request: requests.Submit) -> object:
             if not is_repeated:  # or a queue that has closed since would hide the jobs that it took
                 engine.controller.check(spec)
             specs.append(spec)
-            await pace.rest()
+            await time_slice.yield_if_due()
         for batch in batches(specs, _JOBS_IN_COMMIT):
             controller = engine.current()
             try:

@@ -11,7 +11,7 @@ from xce.model.job import STARTED, WAITING, State
 from xce.model.reasons import Code
 from xce.protocol import requests
 from xce.resreq.names import GPUS, scale
-from xce.server.pacing import Pace, batches
+from xce.server.pacing import TimeSlice, batches
 from xce.server.rpc.context import Context
 
 _POINTS = 120
@@ -29,7 +29,7 @@ async def cluster(context: Context, request: requests.ClusterInfo) -> object:
 
 
 async def totals(context: Context, request: requests.Totals) -> object:
-    engine, pace = context.service.engine, Pace()
+    engine, time_slice = context.service.engine, TimeSlice()
     controller = engine.current()
     jobs: dict[str, Counter[State]] = defaultdict(Counter)
     causes: Counter[str] = Counter()
@@ -38,7 +38,7 @@ async def totals(context: Context, request: requests.Totals) -> object:
         for cause, queue, count in waiting:
             jobs[queue][State.PSUSP if cause == Code.HELD else State.PEND] += count
             causes[cause] += count
-        await pace.rest()
+        await time_slice.yield_if_due()
     chunks = [held.job for held in controller.sweeps.leases.values()]  # they hold a sweep's slots
     for started in batches(controller.started_jobs() + chunks, 1000):
         for job in started:
@@ -47,7 +47,7 @@ async def totals(context: Context, request: requests.Totals) -> object:
                 jobs[queue][job.state] += not job.chunk
                 for bucket in () if job.progress or job.preempted else job.run.allocation.buckets:
                     slots[queue] += bucket.slots
-        await pace.rest()
+        await time_slice.yield_if_due()
     controller = engine.controller
     unfinished = [state for state in State if state in WAITING | STARTED]
     return {
@@ -70,7 +70,7 @@ async def totals(context: Context, request: requests.Totals) -> object:
             name: ((total - free) / scale(name), total / scale(name))
             for name, (free, total) in controller.shared().items()
         },
-        "meters": engine.meters.facts(),
+        "meters": engine.metrics.as_json(),
         "journal_ok": engine.failure is None,
     }
 
@@ -103,7 +103,7 @@ async def hosts(context: Context, request: requests.ListHosts) -> object:
 
 async def levels(context: Context, request: requests.Levels) -> object:
     width = STEP * max(1, round(request.seconds / _POINTS / STEP))
-    await context.service.engine.settled()
+    await context.service.engine.committed()
     now = time.time()
     first = (now - request.seconds) // width + 1
     edges = [*(width * number for number in range(int(first), int(-(-now // width)))), now]

@@ -19,7 +19,7 @@ from xce.model.spec import digest
 from xce.model.sweep import NO_COMMAND, Failure, chunk_key, failures_key, output_key, released_key
 from xce.protocol import requests
 from xce.protocol.sweeps import SweepStatus, SweepUpdate
-from xce.server.pacing import Pace
+from xce.server.pacing import TimeSlice
 from xce.server.rpc.context import Context
 from xce.util.text import counted
 
@@ -86,7 +86,7 @@ async def follow(context: Context, request: requests.FollowSweep) -> SweepUpdate
     job = _sweep(context, request)
     tally, progress, settled = job.progress, _progress(engine.controller, job), _settled_below(engine.controller, job)
     assert tally
-    if await engine.settled():  # what was just read has been undone
+    if await engine.committed():  # what was just read has been undone
         return await follow(context, request)
     news, size, with_output = SweepUpdate(progress, cursor), 0, request.output
     while news.cursor < min(tally.batches, cursor + _NEWS_BATCHES) and size < _NEWS_BYTES:
@@ -191,16 +191,16 @@ async def rerun(context: Context, request: requests.RerunSweep) -> int:
     if job.state not in FINISHED:
         raise WrongState(f"Sweep {job.id} has not finished")
     await context.commit()
-    spans, pace = [range(span.first, span.end) for span in job.progress.waiting], Pace()
+    spans, time_slice = [range(span.first, span.end) for span in job.progress.waiting], TimeSlice()
     for batch in range(job.progress.batches):
         failures = msgpack.decode(engine.controller.content(failures_key(job.id, batch)), type=list[Failure])
         spans += [range(each.number, each.number + 1) for each in failures]
-        await pace.rest()
+        await time_slice.yield_if_due()
     spans.sort(key=lambda span: span.start)
     steps = select_items(job.spec.sweep.pieces, spans, lambda d: engine.controller.content(chunk_key(context.user, d)))
     items = next(steps)
     for _ in steps:
-        await pace.rest()
+        await time_slice.yield_if_due()
     spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
     chunks = {chunk_key(context.user, name): chunk for name, chunk in items.chunks.items()}
     again = engine.current().submit(spec, chunks, _key(context, request.key))

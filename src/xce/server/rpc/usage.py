@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from xce.model.job import Job, State
 from xce.protocol import requests
-from xce.server.pacing import Pace, batches
+from xce.server.pacing import TimeSlice, batches
 from xce.server.rpc.context import Context
 from xce.server.rpc.jobs import JobViewer
 
@@ -120,7 +120,7 @@ class UsageReport:
 
 
 async def usage(context: Context, request: requests.Usage) -> object:
-    engine, pace, wanted = context.service.engine, Pace(), request.search
+    engine, time_slice, wanted = context.service.engine, TimeSlice(), request.search
     by, since, until = request.by, request.since, request.until
     controller = engine.current()
     report = UsageReport(by, since, until, controller.now, request.top)
@@ -129,15 +129,15 @@ async def usage(context: Context, request: requests.Usage) -> object:
     for batch in batches(running, 200):
         for job in filter(wanted.matches, batch):
             report.add(job)
-        await pace.rest()
-    await engine.settled()
+        await time_slice.yield_if_due()
+    await engine.committed()
     position = (since, 0, 0)
     while page := engine.journal.ended_after(position, 200):
         for _, job in page:
             if wanted.matches(job) and job.key not in counted:
                 report.add(job)
         position = page[-1][0]
-        await pace.rest()
+        await time_slice.yield_if_due()
     ranked = sorted(report.rows.items(), key=lambda item: (-item[1].slot_hours, item[0]))
     return {
         "by": by,
