@@ -111,11 +111,3 @@ def _usage(job: Job, run: Run, outcome: Outcome, details: RunDetails) -> str:
         "Turnaround time": f"{max(0, outcome.ended - job.submitted):.0f} sec.",
     }
     return "\n".join(f"    {name} :".ljust(49) + str(value or "-") for name, value in figures.items())
-
-
-def size(amount: int) -> str:
-    return f"{amount / _MB:.1f}".removesuffix(".0") + " MB"
-
-
-def duration(seconds: int) -> str:
-    return f"{seconds // 60} min" if seconds and seconds % 60 == 0 else f"{seconds} s"

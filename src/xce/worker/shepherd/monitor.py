@@ -10,8 +10,8 @@ from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
 from xce.protocol.launcher import RemoteUsage, Settings, StartTask
 from xce.util.backoff import Backoff
+from xce.util.text import duration, size
 from xce.worker.host_lease import has_expired
-from xce.worker.job_setup.report import duration, size
 from xce.worker.shepherd.connection import LauncherConnection
 from xce.worker.shepherd.process_tree import ProcessTree
 
@@ -220,7 +220,9 @@ class JobMonitor:
                 self._tree.signal(self._warning[0])
                 self._warning = None
             else:
-                self.end(Term.RUNLIMIT, f"The job reached its run limit of {duration(round(self._run_limit))}.")
+                self.end(
+                    Term.RUNLIMIT, f"The job reached its run limit of {duration(round(self._run_limit), exact=True)}."
+                )
         if monotonic() >= self._next_signal:
             self._send_next_signal()
         if now >= self._next_report:
@@ -251,7 +253,7 @@ class JobMonitor:
         if self._mem_limit is not None and used.mem > self._mem_limit:
             self.end(Term.MEMLIMIT)
         elif self._cpu_limit is not None and used.cpu_time > self._cpu_limit:
-            self.end(Term.CPULIMIT, f"The job reached its CPU time limit of {duration(self._cpu_limit)}.")
+            self.end(Term.CPULIMIT, f"The job reached its CPU time limit of {duration(self._cpu_limit, exact=True)}.")
         elif (held := used.mem + used.swap) > virtual_limit:
             limit = size(int(virtual_limit))
             self.end(Term.SWAP, f"The job reached {size(held)} of memory and swap; its limit is {limit}.")

@@ -15,8 +15,8 @@ from xce.model.items import Printed, items_in, pack_output
 from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended, Recall, Running, SetLimits
 from xce.model.sweep import MAX_ITEM_OUTPUT, NO_COMMAND, STDERR_TAIL, Failure, Results
+from xce.util.text import duration
 from xce.worker.job_setup.failures import CannotStart
-from xce.worker.job_setup.report import duration
 from xce.worker.job_setup.shell import find_program, shell_argv
 from xce.worker.os.accounts import Account
 from xce.worker.os.spawn import FileAction
@@ -181,7 +181,7 @@ class ChunkExecution(Execution):
             return
         monitor.ran += 1
         if monitor.term is Term.RUNLIMIT:
-            detail = f"It reached its time limit of {duration(self._chunk.timeout or 0)}."
+            detail = f"It reached its time limit of {duration(self._chunk.timeout or 0, exact=True)}."
         elif monitor.term in _ITEM_LIMITS:
             detail = monitor.detail.replace("The job", "It")
         elif signal:
