@@ -15,7 +15,7 @@ import time
 from scale import CLASSES, HOSTS, KINDS_OF_JOB, end, make_controller, submit
 
 from xce.core.scheduler import session
-from xce.core.scheduler.diagnostics.trace import TraceSettings
+from xce.core.scheduler.inspect import TraceSettings
 from xce.core.scheduler.placement import assign, runner
 from xce.explain import questions
 from xce.explain.forking import Copy, answer_in, in_copy
@@ -60,7 +60,7 @@ def ask(controller, job, hosts):
 
 
 def time_why(controller, show):
-    entries = (entry for line in controller.scheduler.pending.classes.values() for entry in line.entries)
+    entries = (entry for line in controller._scheduler.pending.classes.values() for entry in line.entries)
     waiting = sorted((entry.job for entry in entries), key=lambda job: job.id)
     jobs = [*waiting[:2], *waiting[:: len(waiting) // ASKED], waiting[-1]]
     print(f"{len(controller.config.hosts):,} hosts, {len(controller.started()):,} running, {len(waiting):,} pending")
@@ -118,7 +118,7 @@ def time_tracing(hosts, pending, rounds):
     def run(transformer, settings=None, sessions=300):
         def work():
             recompile(transformer)
-            controller.scheduler.tracer.settings = settings
+            controller.set_tracing(settings)
             return json.dumps(churn(controller, shapes, sessions))
 
         return json.loads(in_copy(work))

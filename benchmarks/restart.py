@@ -32,14 +32,14 @@ def copy_of(job, number):
 
 def multiply(journal, finished, jobs):
     snapshot = journal.snapshot()
-    standing, waiting = snapshot.standing, [job for job in snapshot.jobs if job.state is State.PEND]
+    standing, waiting = snapshot.cluster_state, [job for job in snapshot.jobs if job.state is State.PEND]
     for models in (list(journal.records(finished)), waiting):
         end, turns = standing.next_id + jobs - len(models), cycle(models)
         while numbers := range(standing.next_id, min(end, standing.next_id + _JOBS_IN_COMMIT)):
             standing.next_id = numbers.stop
             copies = [copy_of(next(turns), number) for number in numbers]
             keys = {f"user:{number:032x}": number for number in numbers}
-            journal.commit(Changes(copies, submissions=keys, standing=standing))
+            journal.commit(Changes(copies, submissions=keys, cluster_state=standing))
 
 
 def crash():

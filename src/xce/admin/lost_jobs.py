@@ -34,7 +34,7 @@ class LostJobs:
             return None
         with closing(Journal(backup)) as journal:
             snapshot = journal.snapshot()
-            first_new = snapshot.standing.next_id
+            first_new = snapshot.cluster_state.next_id
             known_runs = {AttemptId.of(job) for job in snapshot.jobs if job.state in STARTED}
         running, waiting = [], []
         try:
@@ -48,7 +48,7 @@ class LostJobs:
                         waiting.append(job)
         except JournalError:
             return None
-        return cls(range(first_new, snapshot.standing.next_id), running, waiting)
+        return cls(range(first_new, snapshot.cluster_state.next_id), running, waiting)
 
     def write_list(self, path: Path) -> Path | None:
         """List the unfinished jobs in a file, so that their users can be told. None if there are none."""
@@ -75,5 +75,5 @@ def keep_ids_used(backup: Path, later: Path) -> None:
             if stored := journal.facts("standing").get("standing"):
                 next_id = max(next_id, msgspec.msgpack.decode(stored, type=ClusterState).next_id)
     with closing(Journal(backup)) as journal:
-        standing = journal.snapshot().standing
-        journal.commit(Changes(standing=replace(standing, next_id=max(next_id, standing.next_id))))
+        standing = journal.snapshot().cluster_state
+        journal.commit(Changes(cluster_state=replace(standing, next_id=max(next_id, standing.next_id))))

@@ -21,10 +21,9 @@ from xce.commands.submit.script import Checked, check_script
 from xce.config import read_config
 from xce.config.schema import Config, Queue
 from xce.config.source import MAX_BYTES as MAX_CONFIG_BYTES
-from xce.model.changes import ClusterState
 from xce.model.dependency import dependency_text, parse_dependency
 from xce.model.errors import XceError
-from xce.model.reasons import never_notice
+from xce.model.job import Job
 from xce.model.spec import MAX_SCRIPT_BYTES, JobSpec, Request
 from xce.resreq import Kind, Requirement, ResreqError, canonical, effective, format_amount, parse, unhonoured
 from xce.resreq.demand import primaries
@@ -162,16 +161,14 @@ def _read_script(path: str, cluster: Config | None) -> Reading:
 
 def _admit(spec: JobSpec, cluster: Config) -> tuple[Request, list[str]]:
     """The request as the idle cluster would take it, and why it could never run there."""
-    from xce.core.jobs.admission import Admission  # these load NumPy
-    from xce.core.scheduler.scheduler import Scheduler
-    from xce.core.timers import Timers
+    from xce.core import Controller  # it loads NumPy
+    from xce.sim.history import MemoryHistory
 
-    now, standing = time.time(), ClusterState()
     cluster = cluster.with_unix_members(group_members(dict.fromkeys(cluster.unix_groups(), ()), [spec.request.user]))
-    scheduler = Scheduler(cluster, Timers(now), standing, (), {})
-    request = Admission(scheduler, standing).admit(spec, now).request
-    reasons = scheduler.never(request)
-    return request, [never_notice(reasons)] if reasons else []
+    controller = Controller(cluster, MemoryHistory(), time.time())
+    spec = controller.admitted(spec)
+    never = controller.never(Job(0, spec, controller.now))
+    return spec.request, [never] if never else []
 
 
 def _queue(checked: Checked, cluster: Config) -> Queue:

@@ -1,5 +1,11 @@
-"""The state machine: jobs' life cycle, arrays and dependencies. It does no I/O and reads no clock."""
+"""The cluster's state machine: jobs, hosts, dependencies and the scheduler. It does no I/O and reads no clock.
 
-from xce.core.controller import Controller
+Events go in through `Controller`. Questions go through `Queries` and, for the reasons behind the scheduler's
+decisions, `xce.core.scheduler.inspect`. import-linter keeps other packages from importing anything else.
+"""
 
-__all__ = ["Controller"]
+from xce.core.controller import Controller, WhatIf
+from xce.core.queries import Queries
+from xce.core.scheduler.plugins import Factories
+
+__all__ = ["Controller", "Factories", "Queries", "WhatIf"]

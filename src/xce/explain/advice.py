@@ -13,13 +13,10 @@ from msgspec.structs import replace
 from xce.commands import registry
 from xce.commands.effects import Call
 from xce.core import Controller
-from xce.core.scheduler.request.compiled import Placement
-from xce.core.scheduler.request.compiler import Ignore, PluginError
 from xce.explain.context import ExplainContext
 from xce.explain.estimates import end, has_started
 from xce.explain.explanation import Advice
 from xce.explain.relaxations import Relaxation, bmod_options, reserved_memory, switch
-from xce.model.errors import XceError
 from xce.model.job import State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
@@ -52,7 +49,7 @@ class Advisor:
         is_late: Callable[[], bool],
     ) -> None:
         self._controller, self._case, self._in_copy, self._is_late = controller, case, in_copy, is_late
-        self._scheduler_state, self._request = controller.scheduler.scheduler_state, case.job.spec.request
+        self._inspector, self._request = controller.inspector, case.job.spec.request
         self._codes = {reason.code for reason in reasons}
         self._lifted = [lifted for code, lifted in _LIFTED.items() if code in self._codes]
         self._trials: dict[tuple[str, ...], str] = {}
@@ -68,18 +65,12 @@ class Advisor:
 
     def to_fit_at_all(self, knobs: list[Relaxation]) -> Advice | None:
         """A change with which the idle cluster could run the job, though it may have to wait."""
-        scheduler_state = self._scheduler_state
 
         def could_run(setting: Setting) -> bool:
             request = self._turned(setting)
-            if not self._is_safe(request):
-                return False
-            demand = scheduler_state.compiler.compile(request, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL)
-            return isinstance(
-                scheduler_state.placer.on(scheduler_state.ledgers.idle, demand, len(demand.alternatives)), Placement
-            )
+            return self._is_safe(request) and self._inspector.fits_idle(request)
 
-        with suppress(OutOfTime, PluginError):
+        with suppress(OutOfTime):
             singles = (self._least(could_run, could_run, {}, knob) for knob in knobs)
             if setting := next(filter(None, singles), None) or self._together(could_run, could_run, {}, knobs):
                 options = bmod_options(self._request, self._turned(setting))
@@ -109,7 +100,7 @@ class Advisor:
             if setting := self._least(self._fits, self._starts, {}, knob):
                 settings.append(setting)
                 yield from self._advice_for(setting)
-        if self._codes & {Code.ORDER, Code.RESERVED} and self._is_behind_its_owner():
+        if self._codes & {Code.ORDER, Code.RESERVED} and self._inspector.has_other_requests(self._request):
             yield from self._proved("put it before your other jobs", ["btop", str(self._case.first)])
         for base in [] if settings else [{}, *({queue: 1} for queue in queues)]:
             if setting := self._together(self._fits, self._starts, base, knobs):
@@ -118,13 +109,9 @@ class Advisor:
 
     def _other_queues(self) -> list[str]:
         """The nearest in priority first: a queue that ranks far higher is seldom meant for this job."""
-        queues, own = self._scheduler_state.config.queues, self._request.queue
+        queues, own = self._controller.config.queues, self._request.queue
         priority = queues[own].priority if own in queues else 0
         return sorted(queues.keys() - {own}, key=lambda name: (abs(queues[name].priority - priority), name))
-
-    def _is_behind_its_owner(self) -> bool:
-        lines = self._controller.scheduler.pending.classes
-        return any(request.user == self._request.user and request != self._request for request in lines)
 
     # Searching. `may` is a quick test that every answer passes; `does` is the proof.
 
@@ -172,7 +159,7 @@ class Advisor:
         """The limits that another queue fills in, where the job's owner has given none."""
         if request.queue == self._request.queue:
             return {}
-        queue, asked = self._scheduler_state.config.queues[request.queue], self._case.job.spec.as_submitted().request
+        queue, asked = self._controller.config.queues[request.queue], self._case.job.spec.as_submitted().request
         its_own = {
             "run_limit": queue.default_run_limit or queue.max_run_limit,
             "mem_limit": queue.default_mem_limit or queue.max_mem_limit,
@@ -189,16 +176,14 @@ class Advisor:
 
     def _is_safe(self, request: Request) -> bool:
         """Whether it is valid, and keeps the memory that earlier runs have needed."""
-        compiler, peak = self._scheduler_state.compiler, self._case.earlier.peak_mem
-        try:
-            memory = reserved_memory(compiler.compile(request))
-            return memory >= peak or memory >= reserved_memory(compiler.compile(self._request))
-        except (XceError, PluginError):
+        if not (terms := self._inspector.terms(request)):
             return False
+        memory = reserved_memory(terms)
+        return memory >= min(self._case.earlier.peak_mem, reserved_memory(self._inspector.terms(self._request)))
 
     def _fits(self, setting: Setting) -> bool:
-        request, scheduler_state = self._turned(setting), self._scheduler_state
-        if not self._is_safe(request) or self._controller.scheduler.queue_ineligible_reason(request.queue):
+        request = self._turned(setting)
+        if not self._is_safe(request):
             return False
         tightened, earlier = self._tightened(setting), self._case.earlier
         if (
@@ -206,19 +191,8 @@ class Advisor:
             or tightened.get("mem_limit", math.inf) < earlier.peak_mem
         ):
             return False
-        longest = scheduler_state.config.queues[request.queue].max_run_limit
-        if longest and (request.run_limit or 0) > longest:
-            return False
-        demand = scheduler_state.compiler.compile(request)
-        ledger = (
-            scheduler_state.ledgers.drained
-            if request.queue in scheduler_state.preempting
-            else scheduler_state.ledgers.live
-        )
-        try:
-            return isinstance(scheduler_state.placer.on(ledger, demand, len(demand.alternatives)), Placement)
-        except PluginError:
-            return False
+        longest = self._controller.config.queues[request.queue].max_run_limit
+        return not (longest and (request.run_limit or 0) > longest) and self._inspector.fits_now(request)
 
     # Proving
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from xce.core import Controller
+from xce.core import Queries
 from xce.model.changes import Changes
 from xce.model.dependency import job_ids
 from xce.model.errors import NoSuchJob
@@ -51,43 +51,43 @@ class ExplainContext:
         return JobRef(self.job.id, self.job.indices and Indices.one(self.job.index))
 
 
-def open_case(controller: Controller, user: str, ref: JobRef) -> ExplainContext:
-    job = _subject(controller, ref)
-    is_privileged = user == job.spec.request.user or user in controller.config.admins
-    case = ExplainContext(job, is_privileged, controller.counts(job.id) if job.spec.array else {}, ref.indices is None)
+def open_case(queries: Queries, user: str, ref: JobRef) -> ExplainContext:
+    job = _subject(queries, ref)
+    is_privileged = user == job.spec.request.user or user in queries.config.admins
+    case = ExplainContext(job, is_privileged, queries.counts(job.id) if job.spec.array else {}, ref.indices is None)
     if job.state in WAITING and is_privileged:
-        case.earlier = _earlier_runs(controller, job)
+        case.earlier = _earlier_runs(queries, job)
     if job.state in WAITING and job.condition is not None:
-        case.dependency_reasons = controller.reasons(job)
-        case.stuck_predecessors = list(_stuck_predecessors(controller, case.dependency_reasons))
-        case.doomed = controller.doomed(job)
-        case.history.commit(Changes(jobs=list(islice(finished_predecessors(controller, job), 10 * _RECORDS_READ))))
+        case.dependency_reasons = queries.reasons(job)
+        case.stuck_predecessors = list(_stuck_predecessors(queries, case.dependency_reasons))
+        case.doomed = queries.doomed(job)
+        case.history.commit(Changes(jobs=list(islice(finished_predecessors(queries, job), 10 * _RECORDS_READ))))
     return case
 
 
-def live_record(controller: Controller, element: JobRef) -> Job | None:
-    return next(iter(controller.unfinished(element)), None)
+def live_record(queries: Queries, element: JobRef) -> Job | None:
+    return next(iter(queries.unfinished(element)), None)
 
 
-def _subject(controller: Controller, ref: JobRef) -> Job:
-    jobs = controller.unfinished(ref)
+def _subject(queries: Queries, ref: JobRef) -> Job:
+    jobs = queries.unfinished(ref)
     if not jobs and ref.indices and len(ref.indices) == 1:
-        jobs = controller.find(ref)
+        jobs = queries.find(ref)
     elif not jobs:
-        stored = controller.history.records(ref.id)
+        stored = queries.history.records(ref.id)
         asked = (job for job in stored if not ref.indices or (job.indices and job.indices.split(ref.indices)[0]))
         jobs = list(islice(asked, _RECORDS_READ))
     if not jobs:
         raise NoSuchJob(f"Job <{ref}> is not found")
-    job = controller.with_waits(min(jobs, key=lambda job: (_MOST_TELLING.index(job.state), job.index)))
+    job = queries.with_waits(min(jobs, key=lambda job: (_MOST_TELLING.index(job.state), job.index)))
     if job.indices and ref.indices:
         job.indices = job.indices.split(ref.indices)[0]
     return job
 
 
-def _earlier_runs(controller: Controller, job: Job) -> EarlierRuns:
+def _earlier_runs(queries: Queries, job: Job) -> EarlierRuns:
     name, command = job_name(job), job.spec.program.command
-    alike = controller.history.finished(Selection(frozenset({job.spec.request.user}), name=name), newest_first=True)
+    alike = queries.history.finished(Selection(frozenset({job.spec.request.user}), name=name), newest_first=True)
     same = (
         other
         for other in islice(alike, 10 * _EARLIER_RUNS)
@@ -95,37 +95,37 @@ def _earlier_runs(controller: Controller, job: Job) -> EarlierRuns:
     )
     runs = list(islice(same, _EARLIER_RUNS))
     peak = max((run.usage.peak_mem for run in runs if run.usage), default=0)
-    longest = max((run.run_time(controller.now) for run in runs if run.state is State.DONE), default=0.0)
+    longest = max((run.run_time(queries.now) for run in runs if run.state is State.DONE), default=0.0)
     return EarlierRuns(len(runs), peak, longest)
 
 
-def _stuck_predecessors(controller: Controller, reasons: list[Reason]) -> Iterator[str]:
+def _stuck_predecessors(queries: Queries, reasons: list[Reason]) -> Iterator[str]:
     subjects = (reason.subject for reason in reasons if reason.code is Code.DEPENDENCY and reason.subject)
     for subject in dict.fromkeys(subjects):
         ref = JobRef.parse(subject)
-        if found := _stuck_element(controller, ref):
+        if found := _stuck_element(queries, ref):
             yield str(found)
 
 
-def _stuck_element(controller: Controller, ref: JobRef) -> JobRef | None:
+def _stuck_element(queries: Queries, ref: JobRef) -> JobRef | None:
     kinds: dict[object, Job] = {}
-    for job in controller.unfinished(ref):
+    for job in queries.unfinished(ref):
         if job.state in WAITING and len(kinds) < _TRIED_FOR_STUCK:
             kinds.setdefault((job.spec.request, id(job.condition)), job)
     for job in kinds.values():
         asked = replace(job, indices=job.indices.split(ref.indices)[0]) if ref.indices and job.indices else job
-        if controller.never(asked):
+        if queries.never(asked):
             return JobRef(job.id, asked.indices and Indices.one(asked.index))
-        if doomed := controller.doomed(asked):
+        if doomed := queries.doomed(asked):
             return doomed[0]
     return None
 
 
-def finished_predecessors(controller: Controller, job: Job) -> Iterator[Job]:
+def finished_predecessors(queries: Queries, job: Job) -> Iterator[Job]:
     seen, waiting = {job.id}, [job]
     while waiting and len(seen) < _PREDECESSORS:
         condition = waiting.pop().condition
         for job_id in job_ids(condition) - seen if condition else ():
             seen.add(job_id)
-            waiting += [other for other in controller.unfinished(JobRef(job_id)) if other.condition]
-            yield from islice(controller.history.records(job_id), _RECORDS_READ)
+            waiting += [other for other in queries.unfinished(JobRef(job_id)) if other.condition]
+            yield from islice(queries.history.records(job_id), _RECORDS_READ)

@@ -5,16 +5,13 @@ Estimated start times of many pending jobs, from one forward simulation, for `bj
 
 import json
 from collections.abc import Callable, Iterator
-from itertools import chain, islice, takewhile
+from itertools import chain, islice
 from math import inf
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from xce.commands.effects import EstimateStarts, StartTimes
 from xce.config.times import WEEK
-from xce.core import Controller
-from xce.core.scheduler.resources.running import UNKNOWN_END
+from xce.core import Controller, Queries, WhatIf
 from xce.explain.context import ExplainContext, finished_predecessors, live_record
 from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.text import Clock
@@ -27,7 +24,6 @@ from xce.sim.history import MemoryHistory
 
 HORIZON = 366 * 86400
 
-_WATCHING_HOOKS = ("job_updated", "queue_updated", "usage_reported")
 _KILLED = 130
 _EVERY_WINDOW = WEEK + 86400
 _NOBODY_NEW = "if no new job goes first"
@@ -37,14 +33,6 @@ _ASSUMPTIONS = "if jobs run until their -We or -W (or else for ever), succeed, a
 class Estimate(NamedTuple):
     start: float | None
     basis: str
-
-
-def detach(controller: Controller, history: MemoryHistory) -> None:
-    """What happens from here on is make-believe: it must reach neither the journal nor the plugins that watch."""
-    controller.use_history(history)
-    controller.sweeps.expires = False
-    controller.scheduler.tracer.settings = None
-    controller.scheduler.scheduler_state.plugins.hooks.update({hook: [] for hook in _WATCHING_HOOKS})
 
 
 def has_started(controller: Controller, element: JobRef) -> bool:
@@ -57,10 +45,11 @@ def end(controller: Controller, job: Job) -> None:
     controller.report(Ended(AttemptId.of(job), outcome, Usage()))
 
 
-def estimate(controller: Controller, case: ExplainContext, is_late: Callable[[], bool]) -> Estimate:
+def estimate(what_if: WhatIf, case: ExplainContext, is_late: Callable[[], bool]) -> Estimate:
+    controller = what_if.controller
     clock, element = Clock(controller.now, controller.utc_offset), case.first
     begin = case.job.spec.begin or 0
-    for _ in run_forward(controller, begin, lambda: has_started(controller, element) or is_late(), is_late):
+    for _ in run_forward(what_if, begin, lambda: has_started(controller, element) or is_late(), is_late):
         if has_started(controller, element):
             return Estimate(controller.now, _NOBODY_NEW if controller.now == clock.now else _ASSUMPTIONS)
         case.history.commit(controller.drain()[0])
@@ -71,62 +60,51 @@ def estimate(controller: Controller, case: ExplainContext, is_late: Callable[[],
                 f"not before {clock.at(controller.now)}, as far as" if controller.now > clock.now else "later than"
             )
             return Estimate(None, f"{reached} there was time to simulate")
-    return Estimate(None, _no_ground(controller, element))
+    return Estimate(None, _why_no_estimate(controller, element))
 
 
 def run_forward(
-    controller: Controller, begin: float, should_stop: Callable[[], bool], is_late: Callable[[], bool]
+    what_if: WhatIf, begin: float, should_stop: Callable[[], bool], is_late: Callable[[], bool]
 ) -> Iterator[None]:
     """Simulate job ends and sessions until nothing more will happen, and pause after each session.
 
     `begin` is the latest start time (-b) that is worth waiting for. `should_stop` cuts a session short.
     """
-    horizon, by_end = controller.now + HORIZON, controller.scheduler.scheduler_state.running_jobs.by_end
+    controller = what_if.controller
+    horizon = controller.now + HORIZON
     # Windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
     has_windows = any(queue.run_windows or queue.dispatch_windows for queue in controller.config.queues.values())
     has_windows = has_windows or any(host.dispatch_windows for host in controller.config.hosts.values())
     hope = max(controller.now, begin) + _EVERY_WINDOW
-    _forget_passed_estimates(controller)
+    what_if.drop_passed_estimates()
     while True:
         controller.schedule(should_stop)
         yield
         if not controller.needs_session:
-            timer = controller.next_timer
-            moment = min(
-                by_end.ends[0] if by_end and by_end.ends[0] < UNKNOWN_END else inf, inf if timer is None else timer
-            )
-            if by_end and by_end.ends[0] < UNKNOWN_END:
+            timer, next_end = controller.next_timer, _next_end(controller)[0]
+            moment = min(next_end, inf if timer is None else timer)
+            if next_end < inf:
                 hope = max(hope, controller.now + _EVERY_WINDOW)
             if moment > horizon or (has_windows and moment > hope):
                 return
             controller.advance(max(moment, controller.now))
-        while by_end and by_end.ends[0] <= controller.now and not is_late():
-            end(controller, next(iter(by_end)).job)
+        next_end, job = _next_end(controller)
+        while job and next_end <= controller.now and not is_late():
+            end(controller, job)
+            next_end, job = _next_end(controller)
 
 
-def _forget_passed_estimates(controller: Controller) -> None:
-    """A job that has outlived its -We is known only to end at its limit."""
-    overdue = takewhile(
-        lambda running_job: running_job.end < controller.now, controller.scheduler.scheduler_state.running_jobs.by_end
-    )
-    for job in [running_job.job for running_job in overdue if running_job.job.spec.request.run_estimate]:
-        job.spec = replace(job.spec, request=replace(job.spec.request, run_estimate=None))
-        controller.scheduler.update(job)
+def _next_end(queries: Queries) -> tuple[float, Job | None]:
+    return next(queries.inspector.expected_ends(), (inf, None))
 
 
-def _no_ground(controller: Controller, element: JobRef) -> str:
-    job, scheduler = live_record(controller, element), controller.scheduler
+def _why_no_estimate(queries: Queries, element: JobRef) -> str:
+    job = live_record(queries, element)
     assert job
     if job.condition is not None:
         return "it is not known when its dependency will be met"
-    found, scheduler_state = scheduler.pending.locate(job), scheduler.scheduler_state
-    demand = found and found[0].compiled
-    failed = any(reason.code in (Code.PLUGIN, Code.ERROR) for reason in controller.reasons(job))
-    if (
-        failed
-        or not scheduler_state.running_jobs.by_end
-        or (demand and not scheduler_state.placer.fits_drained(demand))
-    ):
+    failed = any(reason.code in (Code.PLUGIN, Code.ERROR) for reason in queries.reasons(job))
+    if failed or not queries.inspector.waits_for_running_jobs(job):
         return "it would wait even if every other job ended"
     return "it depends on jobs of unknown length, which have neither -W nor -We"
 
@@ -173,10 +151,10 @@ def _simulate(
     def is_late() -> bool:
         return watch.effort() > wanted.seconds
 
-    detach(controller, history)
+    what_if = controller.start_what_if(history)
     jobs = list(_pending(controller, wanted))
     waiting = {job.id for job in jobs}
-    for _ in run_forward(controller, max((job.spec.begin or 0 for job in jobs), default=0), is_late, is_late):
+    for _ in run_forward(what_if, max((job.spec.begin or 0 for job in jobs), default=0), is_late, is_late):
         changes = controller.drain()[0]
         history.commit(changes)
         changed = [job for job in changes.jobs if job.id in waiting and not job.chunk]

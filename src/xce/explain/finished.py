@@ -5,9 +5,8 @@ import signal
 from collections.abc import Mapping
 from contextlib import suppress
 
-from xce.core.hosts.owner_policy import TAKEN_BACK
-from xce.core.scheduler.placement.runner import describe_hosts
-from xce.core.scheduler.placement.scoring import describe_choice
+from xce.core.queries import TAKEN_BACK
+from xce.core.scheduler.inspect import describe_choice, describe_hosts
 from xce.explain.explanation import Cause, Receipt, Use, Wait
 from xce.explain.text import Clock
 from xce.model.job import Event, EventKind, Job, State, Term

@@ -1,11 +1,10 @@
 """An explanation as text."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from xce.explain.explanation import Cause, Explanation, Holder, Receipt, Use
-from xce.explain.hosts import pick_lines
+from xce.explain.explanation import Cause, Explanation, Holder, Pick, Receipt, Use
 from xce.explain.text import Clock, page
 from xce.model.job import WAITING
 from xce.util.text import columns, counted, duration, size
@@ -139,4 +138,13 @@ def _picks(told: Explanation) -> Iterator[str]:
     when = "" if told.state in WAITING else " as they stand now"
     for where, picks in groupby(told.picks, lambda pick: pick.where):
         yield f"Hosts{f' for {where}' if where else ''}{when}, best first"
-        yield from (f"  {line}" for line in pick_lines(picks))
+        yield from (f"  {line}" for line in _pick_lines(picks))
+
+
+def _pick_lines(picks: Iterable[Pick]) -> Iterator[str]:
+    """`n017  pick system 16 eligible 1.420 = perf 1.00 ...`, or `n018  pick system 17 rejected: ...`."""
+    picks = list(picks)
+    width = max((len(pick.host) for pick in picks), default=0)
+    for pick in picks:
+        verdict = "eligible" if pick.eligible else "rejected:"
+        yield f"{pick.host:<{width}}  pick system {pick.system} {verdict} {pick.text}"

@@ -13,10 +13,9 @@ from typing import NoReturn
 import msgspec
 
 from xce.core import Controller
-from xce.core.scheduler.diagnostics.trace import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
+from xce.core.scheduler.inspect import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
 from xce.explain import traces
 from xce.explain.context import open_case
-from xce.explain.estimates import detach
 from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.printing import explanation_text
 from xce.explain.shares import shares as share_tree
@@ -61,7 +60,7 @@ def trace(
     json: bool = False,
 ) -> Work:
     """`on [JOB...]`, `off`, or `[JOB...]` to show records."""
-    tracer, action = controller.scheduler.tracer, words[0] if words and words[0] in ("on", "off") else ""
+    inspector, action = controller.inspector, words[0] if words and words[0] in ("on", "off") else ""
     names = words[1:] if action else words
     if len(names) > MAX_TRACED:
         raise XceError(f"At most {MAX_TRACED:,} jobs can be named; name none for all")
@@ -74,34 +73,33 @@ def trace(
             raise NotPermitted("Only an administrator may turn tracing on or off. 'xce trace JOB' works for everyone")
         if action == "off" and refs:
             raise XceError("'trace off' ends all tracing, and takes no job")
-        tracer.settings = settings if action == "on" else None
-        return partial(_show, tracer.settings, [], json, traces.settings_text(tracer.settings))
-    records = traces.about(tracer.records, refs)
+        controller.set_tracing(settings if action == "on" else None)
+        return partial(_show, inspector.trace_settings, [], json, traces.settings_text(inspector.trace_settings))
+    records = traces.about(inspector.trace_records, refs)
     if records and level is None and lines is None:
-        return partial(_show, tracer.settings, records, json)
+        return partial(_show, inspector.trace_settings, records, json)
     if not refs:
-        hint = "" if tracer.settings else " 'xce trace on [JOB...]' begins; 'xce trace JOB' shows one decision now."
-        note = f"{traces.settings_text(tracer.settings)} No decision has been recorded.{hint}"
-        return partial(_show, tracer.settings, records, json, "" if records else note)
+        hint = (
+            ""
+            if inspector.trace_settings
+            else " 'xce trace on [JOB...]' begins; 'xce trace JOB' shows one decision now."
+        )
+        note = f"{traces.settings_text(inspector.trace_settings)} No decision has been recorded.{hint}"
+        return partial(_show, inspector.trace_settings, records, json, "" if records else note)
     for ref in refs:
         if not controller.unfinished(ref) and not controller.counts(ref.id):
             raise NoSuchJob(f"Job <{ref}> is not found")
-    return partial(_rehearse, controller, settings, json)
+    return partial(_trace_what_if, controller, settings, json)
 
 
-def _rehearse(controller: Controller, settings: TraceSettings, json: bool) -> str:
-    tracer = controller.scheduler.tracer
-    real = tracer.settings
-    detach(controller, MemoryHistory())
-    tracer.settings = settings
-    tracer.records.clear()
-    controller.scheduler.scheduler_state.placer.caching = False  # the attempt tells more than its remembered result
-    controller.schedule()
-    if tracer.records:
+def _trace_what_if(controller: Controller, settings: TraceSettings, json: bool) -> str:
+    real = controller.inspector.trace_settings
+    records = controller.start_what_if(MemoryHistory()).trace_session(settings)
+    if records:
         note = "This is what a session would decide now, tried on a copy of the cluster."
     else:
         note = "No decision has been recorded, and a session would make none now. 'xce why JOB' says why."
-    return _show(real, list(tracer.records), json, note, on_copy=True)
+    return _show(real, records, json, note, on_copy=True)
 
 
 def _show(

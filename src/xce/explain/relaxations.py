@@ -4,13 +4,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from math import ceil
+from math import ceil, inf
 
 from msgspec.structs import replace
 
-from xce.core.scheduler.request.compiled import CompiledRequest
-from xce.core.scheduler.resources.running import UNKNOWN_END
-from xce.core.scheduler.state import SchedulerState
+from xce.core import Queries
+from xce.core.scheduler.inspect import TermSummary
 from xce.explain.context import EarlierRuns
 from xce.model.spec import Request
 from xce.resreq import (
@@ -54,28 +53,26 @@ def switch(text: str, turn: Callable[[Request], Request]) -> Relaxation:
 
 
 def knobs(
-    scheduler_state: SchedulerState,
+    queries: Queries,
     request: Request,
-    demand: CompiledRequest,
+    terms: list[TermSummary],
     earlier: EarlierRuns,
-    now: float,
     until: float,
 ) -> list[Relaxation]:
     """The most painful first. `until` is when the reservation in the job's way begins, or else infinity."""
     found = [
-        *_fewer_tasks(request, demand, earlier),
+        *_fewer_tasks(request, terms, earlier),
         *_fewer_gpus(request),
-        *_less_memory(demand, earlier),
-        *_shorter_run(scheduler_state, request, earlier, now, until),
-        *_anywhere(scheduler_state, request, demand),
+        *_less_memory(terms, earlier),
+        *_shorter_run(queries, request, earlier, until),
+        *_anywhere(queries, request, terms),
     ]
     return [knob for knob in found if knob.values]
 
 
-def reserved_memory(demand: CompiledRequest) -> int:
-    """For the smallest run, on one host."""
-    holds = (hold for part in demand.terms for hold in part.holds(part.ask.min_tasks, is_first_host=True))
-    return max((hold.amount for hold in holds if hold.resource == "mem"), default=0)
+def reserved_memory(terms: list[TermSummary]) -> int:
+    """The memory that a request's smallest run reserves on one host."""
+    return max((term.reserved_memory for term in terms), default=0)
 
 
 def bmod_options(before: Request, after: Request) -> list[str]:
@@ -94,13 +91,13 @@ def bmod_options(before: Request, after: Request) -> list[str]:
     return words + ["-xn"] * (after.exclusive != before.exclusive) + ["-mn"] * (after.hosts != before.hosts)
 
 
-def _fewer_tasks(request: Request, demand: CompiledRequest, earlier: EarlierRuns) -> Iterator[Relaxation]:
+def _fewer_tasks(request: Request, terms: list[TermSummary], earlier: EarlierRuns) -> Iterator[Relaxation]:
     if request.tasks is None:
         return
     least, most = request.tasks
-    span = demand.terms[-1].ask.sections.span
+    span = terms[-1].span
     step = span.size if span and span.kind == "block" and span.size else 1
-    each = [u.amount for part in demand.terms for u, scope in part.host_usage if (u.resource, scope) == ("mem", "task")]
+    each = [usage.amount for term in terms for usage, scope in term.memory if scope == "task"]
     fewest = max(1, ceil(earlier.peak_mem / max(each)) if each else 1)
     yield Relaxation(
         range((least - 1) // step * step, fewest - 1, -step),
@@ -119,19 +116,17 @@ def _fewer_gpus(request: Request) -> Iterator[Relaxation]:
         )
 
 
-def _less_memory(demand: CompiledRequest, earlier: EarlierRuns) -> Iterator[Relaxation]:
-    usages = [(u, scope, part) for part in demand.terms for u, scope in part.host_usage if u.resource == "mem"]
-    floors = [
-        check.floor[1] for part in demand.terms for check in part.filters if check.floor and check.subject == "mem"
-    ]
+def _less_memory(terms: list[TermSummary], earlier: EarlierRuns) -> Iterator[Relaxation]:
+    usages = [(usage, scope, term) for term in terms for usage, scope in term.memory]
+    floors = [floor for term in terms for floor in term.memory_floors]
     asked = max([*(usage.amount for usage, _, _ in usages), *(floor // MB * MB for floor in floors)], default=0)
     if asked < 2 * MB:
         return
-    sharing = min((part.ask.min_tasks if scope == "task" else 1 for _, scope, part in usages), default=1)
+    sharing = min((term.min_tasks if scope == "task" else 1 for _, scope, term in usages), default=1)
     least = ceil(earlier.peak_mem / sharing)
     step = max(MB, min(_GB, 1 << max(0, min(asked, least * 4 or asked).bit_length() - 5)))
     each = " for each task" if any(scope == "task" for _, scope, _ in usages) else ""
-    inherited = usages[0][0] if len(demand.terms) == 1 and usages else None
+    inherited = usages[0][0] if len(terms) == 1 and usages else None
     yield Relaxation(
         range((asked - 1) // step * step, max(least, 1) - 1, -step),
         lambda request, amount: _rewrite(request, lambda primary: _capped(primary, amount, inherited)),
@@ -164,18 +159,17 @@ def _capped_test(condition: Expression, amount: int) -> Expression:
     return condition
 
 
-def _shorter_run(
-    scheduler_state: SchedulerState, request: Request, earlier: EarlierRuns, now: float, until: float
-) -> Iterator[Relaxation]:
+def _shorter_run(queries: Queries, request: Request, earlier: EarlierRuns, until: float) -> Iterator[Relaxation]:
     """Reservations begin when jobs end, so only the limits that just precede an end are worth trying."""
-    last = min(until, UNKNOWN_END - 1, now + request.run_limit if request.run_limit else UNKNOWN_END)
-    ends = takewhile(lambda end: end <= last, (running_job.end for running_job in scheduler_state.running_jobs.by_end))
-    moments = [*islice(ends, _ENDS_TRIED), *([until] if until < UNKNOWN_END else [])]
+    now = queries.now
+    last = min(until, now + (request.run_limit or inf))
+    ends = takewhile(lambda end: end <= last, (end for end, _ in queries.inspector.expected_ends()))
+    moments = [*islice(ends, _ENDS_TRIED), *([until] if until < inf else [])]
     minutes = {max(int(moment - now - TIME_TO_PASTE) // 60, int(moment - now >= 60)) for moment in moments}
-    minutes |= {queue.max_run_limit // 60 for queue in scheduler_state.config.queues.values() if queue.max_run_limit}
+    minutes |= {queue.max_run_limit // 60 for queue in queries.config.queues.values() if queue.max_run_limit}
     if request.run_limit is None:
         minutes.add(max(_DAY, ceil(earlier.longest / 30)))
-    longest = min(until - now, (request.run_limit or UNKNOWN_END) - 1)
+    longest = min(until - now, (request.run_limit or inf) - 1)
     instead = f" instead of {duration(request.run_limit)}" if request.run_limit else ""
     yield Relaxation(
         sorted((each * 60 for each in minutes if earlier.longest < each * 60 <= longest), reverse=True),
@@ -184,10 +178,10 @@ def _shorter_run(
     )
 
 
-def _anywhere(scheduler_state: SchedulerState, request: Request, demand: CompiledRequest) -> Iterator[Relaxation]:
-    spans = [span for part in demand.terms if (span := part.ask.sections.span) and span.kind != "any"]
+def _anywhere(queries: Queries, request: Request, terms: list[TermSummary]) -> Iterator[Relaxation]:
+    spans = [span for term in terms if (span := term.span) and span.kind != "any"]
     if spans and not request.host_count:
-        cancelling = Span("any") if "span" in scheduler_state.config.queues[request.queue].requirement else None
+        cancelling = Span("any") if "span" in queries.config.queues[request.queue].requirement else None
         yield switch(
             f"drop {canonical(Primary(span=spans[0]))} (if its tasks can work across hosts)",
             lambda request: _rewrite(request, lambda primary: replace(primary, span=cancelling)),

@@ -6,8 +6,8 @@ from math import inf
 from msgspec import Struct
 
 from xce.config.schema import ShareLevel
-from xce.core import Controller
-from xce.core.scheduler.queue.fairshare import RUNNING_SLOT_CHARGE, Share
+from xce.core import Queries
+from xce.core.scheduler.inspect import RUNNING_SLOT_CHARGE, Share
 from xce.explain.text import page
 from xce.util.text import columns, duration, listed
 
@@ -36,22 +36,20 @@ class Shares(Struct, frozen=True):
     queue_trees: dict[str, list[Row]] = {}  # of the queues that have shares of their own
 
 
-def shares(controller: Controller) -> Shares:
-    config, fair_share, now = controller.config, controller.scheduler.fair_share, controller.now
-    lines = controller.scheduler.pending.classes.values()
+def shares(queries: Queries) -> Shares:
+    config, tree = queries.config, queries.inspector.share_tree
     queues = [name for name, queue in config.queues.items() if (queue.picker or config.picker) == "fairshare"]
     own = [name for name in queues if config.queues[name].shares]
-    competing = [line for line in lines if line.tier and line.request.queue in queues]
     sentences = {
-        queue: sentence for queue in (None, *own) if (sentence := _who_is_next(fair_share.tree(competing, now, queue)))
+        queue: sentence for queue in (None, *own) if (sentence := _who_is_next(tree(queue, competing_in=queues)))
     }
     summary = " ".join(f"In queue {queue}: {sentence}" if queue else sentence for queue, sentence in sentences.items())
     return Shares(
         (summary or "No job is waiting for its turn.") if queues else _NOT_IN_USE,
         queues,
         config.half_life,
-        _rows(fair_share.tree(lines, now)),
-        {queue: _rows(fair_share.tree(lines, now, queue)) for queue in own},
+        _rows(tree()),
+        {queue: _rows(tree(queue)) for queue in own},
     )
 
 

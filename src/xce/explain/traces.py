@@ -5,7 +5,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from xce.core.scheduler.diagnostics.trace import TraceEntry, TraceRecord, TraceSettings
+from xce.core.scheduler.inspect import TraceEntry, TraceRecord, TraceSettings
 from xce.explain.text import page
 from xce.model.indices import Indices
 from xce.model.reasons import Reason

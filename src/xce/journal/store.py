@@ -82,7 +82,7 @@ class Journal:
         with self._reading() as database:
             found = commit_mark.stored_mark(database)
         self._mark = found._replace(commits=found.commits + loss.commits)
-        self.stage(Changes(standing=standing), {commit_mark.LOSS: _encode(loss), "lineage": _encode("")})
+        self.stage(Changes(cluster_state=standing), {commit_mark.LOSS: _encode(loss), "lineage": _encode("")})
         self.commit_staged()
         self._loss = loss
 
@@ -102,9 +102,9 @@ class Journal:
         latest = {job.key: job for job in changes.jobs}
         live = [(*key, _encode(job)) for key, job in latest.items() if job.state not in FINISHED]
         ended = {key: history.row(job, _encode(job)) for key, job in latest.items() if job.state in FINISHED}
-        facts = {**facts, "standing": _encode(changes.standing)} if changes.standing else facts
+        facts = {**facts, "standing": _encode(changes.cluster_state)} if changes.cluster_state else facts
         if mark := self._staged_mark or self._mark:
-            next_id = changes.standing.next_id if changes.standing else mark.next_id
+            next_id = changes.cluster_state.next_id if changes.cluster_state else mark.next_id
             self._staged_mark = Mark(mark.commits + 1, next_id, mark.boot_id)
             facts = {**facts, commit_mark.COMMITS: _encode(mark.commits + 1)}
         if changes.unix_members is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from xce.model.indices import Indices
 from xce.model.job import Job, State
@@ -75,7 +75,7 @@ class Changes(Struct):
     contents: dict[bytes, bytes] = {}  # scripts and environments by digest
     submissions: dict[str, int] = {}  # job ids by the client's submission key
     past_use: list[PastUse] = []
-    standing: ClusterState | None = None
+    cluster_state: ClusterState | None = field(default=None, name="standing")
     dropped: list[tuple[int, int]] = []  # keys of leases that have ended, of which nothing is kept
     forgotten: list[bytes] = []  # keys of `contents`
     transitions: list[Transition] = []  # of `jobs`, in the order in which they happened
@@ -84,12 +84,12 @@ class Changes(Struct):
     unix_members: UnixMembers | None = None  # replaces all that is stored
 
     def __bool__(self) -> bool:
-        facts = self.jobs or self.revived or self.past_use or self.standing or self.unix_members is not None
+        facts = self.jobs or self.revived or self.past_use or self.cluster_state or self.unix_members is not None
         return bool(facts or self.dropped or self.contents or self.forgotten or self.expired)
 
 
 class Snapshot(Struct):
-    standing: ClusterState
+    cluster_state: ClusterState = field(name="standing")
     jobs: Iterable[Job]  # the unfinished ones, in key order
     past_use: Iterable[PastUse] = ()
     unix_members: UnixMembers = {}

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from xce.config.schema import Config
-from xce.core import Controller, status
+from xce.core import Controller
 from xce.journal import Journal, JournalError
 from xce.model.changes import Changes, Level
 from xce.model.errors import XceError
@@ -44,7 +44,7 @@ class Engine:
         self.failure: XceError | None = None  # while set, no job starts and no job's end is recorded
         self.dispatching = True
         self.metrics = DaemonMetrics()
-        self.perfmon = PerformanceMonitor(time.monotonic(), controller.standing.next_id)
+        self.perfmon = PerformanceMonitor(time.monotonic(), controller.cluster_state.next_id)
         self.notifier = Notifier(controller.config.notify_command)
         self._log, self._hosts = commit_log, hosts
         self._loop = asyncio.get_running_loop()
@@ -222,7 +222,7 @@ class Engine:
         self._prune(changes)
         COLLECTOR.follow(self.controller.pending)
         if changes:
-            slots, _ = status.in_use(self.controller.scheduler, "slots")
+            slots, _ = self.controller.inspector.in_use("slots")
             changes.level = Level(time.time(), slots, self.controller.pending)
         return changes, orders
 

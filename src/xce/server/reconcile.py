@@ -38,7 +38,7 @@ def reconcile(
 
 def _reserve_reported_ids(controller: Controller, known: Iterable[AttemptId]) -> None:
     """Mark as used the ids of jobs that are newer than a restored journal."""
-    newer = sorted({each.job for each in known if controller.standing.next_id <= each.job < _MAX_REPORTED_ID})
+    newer = sorted({each.job for each in known if controller.cluster_state.next_id <= each.job < _MAX_REPORTED_ID})
     for job in newer:
         log.warning("Job %d is newer than the journal. Its id stays used", job, extra={"job": str(job)})
     if newer:

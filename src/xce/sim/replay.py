@@ -131,7 +131,7 @@ class Replay:
 
     def _submit_as_it_was(self, arrival: Arrival, spec: JobSpec) -> Job:
         controller = self._cluster.controller
-        controller.standing.next_id = max(controller.standing.next_id, int(arrival.id))
+        controller.reserve_ids(int(arrival.id) - 1)
         self._last_begin = max(self._last_begin, spec.begin or -inf)
         try:
             return controller.submit(spec, {})

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from math import inf
 
 from xce.config.schema import Config
-from xce.core import Controller
-from xce.core.scheduler.plugins import Factories
+from xce.core import Controller, Factories
 from xce.model.changes import Changes, Snapshot
 from xce.model.errors import NoSuchJob, WrongState
 from xce.model.job import STARTED, WAITING
@@ -39,8 +38,9 @@ class VirtualCluster:
         now = time.mktime(_FIRST_DAY) if now is None else now
         utc_offset = time.localtime(now).tm_gmtoff if utc_offset is None else utc_offset
         self.history = history or MemoryHistory()
-        self.controller = Controller(config, self.history, now, snapshot, utc_offset, plugins or {})
-        self.controller.sweeps.expires = False
+        self.controller = Controller(
+            config, self.history, now, snapshot, utc_offset, plugins or {}, chunks_expire=False
+        )
         self.on_commit: Callable[[Changes], None] | None = None
         self._worker = VirtualWorker(length_of, result_of)
         for job in sorted(self.controller.started(), key=lambda job: job.run.started if job.run else now):
@@ -145,7 +145,8 @@ class VirtualCluster:
         if not started:
             waits = any(job.state in WAITING for job in records)
             raise WrongState(f"Job <{ref}> has {'not started' if waits else 'already finished'}")
-        for job in self.controller.sweeps.leases_of(started[0]) if started[0].progress else started:
+        sweep = self.controller.sweep_activity(ref.id)
+        for job in sweep.chunks if sweep else started:
             self.controller.report(self._worker.finish(AttemptId.of(job), self.now, code, peak_mem))
         self.flush()
 

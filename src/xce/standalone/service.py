@@ -106,7 +106,7 @@ class PrivateService(Service):
         self.reload()
 
     async def check_config(self) -> None:
-        self.engine.controller.scheduler.check_config(self._parse_config(self.home.config_file(self.options)))
+        self.engine.controller.check_config(self._parse_config(self.home.config_file(self.options)))
 
     async def peek(self, client: Connection, effect: Peek) -> str | None:
         """Send the client the output file's path, since it can read the file itself."""
@@ -201,7 +201,7 @@ class PrivateService(Service):
                 self._sample_load()
 
     def _sample_load(self) -> None:
-        self.engine.current().utc_offset = utc_offset()
+        self.engine.current().set_utc_offset(utc_offset())
         self._load = self._agent.sample_load() if self.machine.name in self._file_config.hosts else {}
         self._report_load()
 

@@ -76,7 +76,7 @@ def test_pages_hold_every_match_once_and_in_order(stage, monkeypatch, search_tim
             cluster.run(dice.choice(["user1", "user2"]), "bsub", *options)
             cluster.cluster.advance(5)
             if dice.random() < 0.15:
-                cluster.run("admin", "bkill", str(cluster.cluster.controller.standing.next_id - 1))
+                cluster.run("admin", "bkill", str(cluster.cluster.controller.cluster_state.next_id - 1))
         cluster.cluster.advance(time.time() - cluster.cluster.now)
         records.extend(sorted(cluster.cluster.controller.select(Selection()), key=lambda job: job.key, reverse=True))
 

@@ -13,7 +13,7 @@ LARGE = Record(Changes(contents={b"digest": random.Random(1).randbytes(2 * MAX_P
 
 
 def small(number):
-    return Record(Changes(standing=ClusterState(number)), {"fact": b"%d" % number})
+    return Record(Changes(cluster_state=ClusterState(number)), {"fact": b"%d" % number})
 
 
 def term(after, *records):

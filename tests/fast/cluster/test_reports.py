@@ -4,7 +4,7 @@ import pytest
 
 from xce.config import read_cluster_config
 from xce.config.schema import Host
-from xce.core.hosts.quarantine import STREAK, Quarantine
+from xce.core.hosts.quarantine import STREAK, FailureStreaks
 from xce.model.job import Job, Outcome, Term
 from xce.model.spec import JobSpec, Program, Request
 from xce.server.host_reports import is_plausible, read_site_values, valid_load
@@ -71,6 +71,6 @@ HOSTS_FAULT, NO_FOLDER = Outcome(0, host_fault=True), Outcome(0, term=Term.CWD_N
     ],
 )
 def test_a_host_is_quarantined_for_its_own_faults_and_not_for_one_users(ends, is_quarantined):
-    quarantine = Quarantine()
-    verdicts = [quarantine.judge("n1", Job(1, JobSpec(Request(user), Program(b"")), 0), end) for user, end in ends]
+    streaks = FailureStreaks()
+    verdicts = [streaks.add("n1", Job(1, JobSpec(Request(user), Program(b"")), 0), end) for user, end in ends]
     assert any(verdicts) is is_quarantined

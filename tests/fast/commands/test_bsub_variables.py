@@ -141,8 +141,8 @@ def test_a_checked_script_follows_the_unit(sh):
 def test_advice_from_xce_why_means_the_same_in_any_unit(sh):
     set_unit(sh, "GB")
     sh.submit("-H -R 'select[maxmem>1] rusage[mem=(100 0.25):duration=(5)]' work")
-    request, scheduler_state = sh.spec(1).request, sh.cluster.controller.scheduler.scheduler_state
-    [knob] = knobs(scheduler_state, request, scheduler_state.compiler.compile(request), EarlierRuns(), 0, 0)
+    request, controller = sh.spec(1).request, sh.cluster.controller
+    [knob] = knobs(controller, request, controller.inspector.terms(request), EarlierRuns(), 0)
     advised = knob.turn(request, 48 << 30)
     assert sh(["bmod", *bmod_options(request, advised), "1"]).code == 0
     assert effective(sh.spec(1).request.requirements) == effective(["maxmem>1G rusage[mem=(48G 256M):duration=(5)]"])

@@ -142,12 +142,12 @@ def test_tracing_changes_no_decision_and_its_records_are_whole(seed):
     plain, traced = random_desk(seed), random_desk(seed, trace)
     for desk in (plain, traced):
         desk.do("advance 5h")
-    for job_id in range(1, plain.controller.standing.next_id):
+    for job_id in range(1, plain.controller.cluster_state.next_id):
         ours, theirs = (desk.job(job_id) for desk in (plain, traced))
         assert replace(ours, waits=()) == replace(theirs, waits=())
-    places = [(record.session, record.position) for record in traced.controller.scheduler.tracer.records]
+    places = [(record.session, record.position) for record in traced.controller.inspector.trace_records]
     assert places == sorted(set(places))
-    for record in traced.controller.scheduler.tracer.records:
+    for record in traced.controller.inspector.trace_records:
         assert bool(record.hosts) == (record.outcome == "dispatch")
         assert bool(record.reasons) == (record.outcome == "pend")
         path = ()

@@ -58,13 +58,13 @@ def test_a_summary_has_the_selection_the_limits_and_the_decisions_own_reasons():
     desk.start("-n 2")
     desk.do("bsub -n 2 b", "advance 90s", "trace on --level summary", "session")
     assert desk.do("trace").splitlines() == [
-        f"job 2, session {desk.controller.scheduler.sessions}, position 1",
+        f"job 2, session {desk.controller._scheduler.sessions}, position 1",
         "  picked by fcfs from queue normal (priority 30), queued 1 min 30 s; project priority 0, job priority 50",
         "  limit each, user me: 2 of 3 slots in use",
         "  outcome: pend",
         "    needs 2 slots; limit each for user me allows 3 slots, with 2 in use",
     ]
-    assert desk.controller.scheduler.tracer.records[0].reasons == desk.controller.reasons(desk.job(2))
+    assert desk.controller.inspector.trace_records[0].reasons == desk.controller.reasons(desk.job(2))
 
 
 def test_a_full_record_is_a_tree():

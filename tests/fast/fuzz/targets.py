@@ -45,7 +45,7 @@ def _judge(spec):
     controller = _controller()
     with suppress(XceError):
         controller.check(spec)
-        controller.scheduler.never(controller._admission.completed(spec).request)
+        controller.inspector.never(controller._admission.completed(spec).request)
 
 
 def requirement(data):

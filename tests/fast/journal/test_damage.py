@@ -25,7 +25,7 @@ def whole(tmp_path_factory):
 
 def at_a_start(journal):
     snapshot = journal.snapshot()
-    return [snapshot.standing, snapshot.past_use, list(snapshot.jobs), journal.lineage()]
+    return [snapshot.cluster_state, snapshot.past_use, list(snapshot.jobs), journal.lineage()]
 
 
 def on_demand(journal):

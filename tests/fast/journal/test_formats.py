@@ -55,7 +55,7 @@ def test_every_stored_field_is_read(path):
     with closing(Journal(path)) as journal:
         snapshot = journal.snapshot()
         assert_kept(stored, {job.key: job for job in (*snapshot.jobs, *journal.finished(Selection()))})
-        assert_kept(msgpack.decode(standing), snapshot.standing)
+        assert_kept(msgpack.decode(standing), snapshot.cluster_state)
         assert_kept(transitions, [each for _, each in journal.transitions(1, 1000)])
         assert {(use.project, use.user) for use in snapshot.past_use} >= {("chips", "ann"), ("default", "bob")}
         assert journal.lineage() == "0123456789abcdef"

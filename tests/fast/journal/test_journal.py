@@ -44,7 +44,7 @@ def test_a_restart_finds_everything_that_was_committed(journal, path):
     with closing(Journal(path)) as again:
         snapshot = again.snapshot()
         assert list(snapshot.jobs) == [waiting(1, name="renamed"), jobs[0]]
-        assert (snapshot.standing, snapshot.past_use) == (standing, [use])
+        assert (snapshot.cluster_state, snapshot.past_use) == (standing, [use])
         assert (again.submitted_as("key"), again.submitted_as("other")) == (2, None)
         assert (again.content(digest(b"\0x")), again.lineage()) == (b"\0x", "first")
 

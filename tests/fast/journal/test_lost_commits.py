@@ -15,7 +15,7 @@ JOBS = 30
 
 
 def submit(journal, job_id):
-    journal.commit(Changes([waiting(job_id)], standing=ClusterState(next_id=job_id + 1)), lineage="launcher")
+    journal.commit(Changes([waiting(job_id)], cluster_state=ClusterState(next_id=job_id + 1)), lineage="launcher")
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def start(path):
     with closing(Journal(path)) as journal:
         journal.count_commits()
         snapshot = journal.snapshot()
-        return len(list(snapshot.jobs)), snapshot.standing.next_id, journal.lost_commits()
+        return len(list(snapshot.jobs)), snapshot.cluster_state.next_id, journal.lost_commits()
 
 
 DAMAGE = {

@@ -83,12 +83,12 @@ def test_everything_is_kept_by_default(site):
 def test_old_jobs_go_with_all_that_only_they_needed(site):
     jobs = [job(1, 20, script=b"own"), job(2, 20, script=b"shared"), job(3, 1, script=b"shared"), job(4, script=b"due")]
     contents = dict.fromkeys([b"own", b"shared", b"due"], b"text")
-    site.turn(jobs=jobs, contents=contents, submissions={"a": 1, "c": 3, "d": 4}, standing=ClusterState(next_id=5))
+    site.turn(jobs=jobs, contents=contents, submissions={"a": 1, "c": 3, "d": 4}, cluster_state=ClusterState(next_id=5))
     site.make_pass()
     site.make_pass()
     assert (site.ids(), site.contents()) == ([3], {b"shared", b"due"})
     assert [site.journal.submitted_as(key) for key in "acd"] == [None, 3, 4]
-    assert site.journal.snapshot().standing.next_id == 5
+    assert site.journal.snapshot().cluster_state.next_id == 5
 
 
 def test_an_array_stays_whole_until_its_last_element_is_old(site):
@@ -176,7 +176,7 @@ def test_a_daemon_forgets_an_old_job_and_its_output(home, tmp_path, monkeypatch)
     home.mkdir(parents=True)
     (home / "xce.toml").write_text('[cluster]\nkeep_history = "1m"\n')
     with closing(Journal(home / "journal.db")) as journal:
-        journal.commit(Changes([job(1, 20)], submissions={"key": 1}, standing=ClusterState(next_id=2)))
+        journal.commit(Changes([job(1, 20)], submissions={"key": 1}, cluster_state=ClusterState(next_id=2)))
     quiet = bsub(f"echo early; {gated('quiet')}")
     started("quiet")
     for name in ("1.out", f"{quiet}.out"):

@@ -13,7 +13,6 @@ from xce.client import wire
 from xce.commands import registry
 from xce.commands.effects import Call, Err
 from xce.config import read_config
-from xce.core import status
 from xce.journal import Journal
 from xce.model.changes import Level
 from xce.model.job import Usage
@@ -104,7 +103,7 @@ class Stage:
     def _commit(self, changes):
         if changes:
             controller = self.cluster.controller
-            changes.level = Level(controller.now, status.in_use(controller.scheduler, "slots")[0], controller.pending)
+            changes.level = Level(controller.now, controller.inspector.in_use("slots")[0], controller.pending)
             self.journal.commit(changes)
 
     def live_a_day(self):

@@ -89,7 +89,7 @@ class LeaderRequests:
         connection = self.heartbeats.of(member)
         if not connection.is_reachable:
             return None
-        if why := context.service.engine.controller.standing.quarantined_hosts.get(member.name):
+        if why := context.service.engine.controller.cluster_state.quarantined_hosts.get(member.name):
             return f"It is quarantined: {why}"
         if connection.is_full:
             return FULL

@@ -88,7 +88,7 @@ class Leader(Service):
         while True:
             await asyncio.sleep(min(1, timing.heartbeat / 2))
             self.heartbeats.tick()
-            self.engine.current().utc_offset = utc_offset()
+            self.engine.current().set_utc_offset(utc_offset())
             self.host_manager.apply_heartbeats()
             self.host_manager.multi_host.review()
             if self._earlier_lease > timing.host_lease and self.heartbeats.has_outlived_earlier_leases:
@@ -176,7 +176,7 @@ class Leader(Service):
         edit = await find_edit(self.node, self.members, self.call)
         if edit is None:
             return "xce.toml has not been edited on any controller in touch"
-        self.engine.controller.scheduler.check_config(self.members.config(self.user, edit.text, edit.source))
+        self.engine.controller.check_config(self.members.config(self.user, edit.text, edit.source))
         return None
 
     def client_hosts(self) -> int:

@@ -205,7 +205,7 @@ class Targets:
             if not job.targets:
                 del self._jobs[target.ref.id]
 
-    def notice(self, job: Job) -> None:
+    def state_changed(self, job: Job) -> None:
         """Call when a record's state has changed."""
         if job.id not in self._jobs and job.id not in self._arrays:
             return

@@ -33,7 +33,7 @@ class Dependencies:
         self._watches: dict[tuple[Condition, int], AnyWatch] = {}
         self._idle: OrderedDict[AnyWatch, None] = OrderedDict()  # the least recently used first
         self._changed: dict[AnyWatch, None] = {}
-        self.notice = self._targets.notice
+        self.state_changed = self._targets.state_changed
         self.array_of = self._targets.array_of
 
     # Turning names into ids
@@ -121,7 +121,7 @@ class Dependencies:
         watch.close()
 
     @property
-    def has_news(self) -> bool:
+    def has_changes(self) -> bool:
         return bool(self._targets.changed or self._changed)
 
     def take_decided(self) -> list[tuple[Job, list[int] | None]]:

@@ -1,34 +1,30 @@
-"""When a host's owner needs it, and what then becomes of the jobs on it."""
+"""Owner policies: when a borrowed workstation is needed by its owner, and what happens to the jobs on it."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING
 
 from xce.config.schema import OwnerPolicy
+from xce.core.job_kinds import Lifecycles
+from xce.core.outbox import Outbox
 from xce.core.scheduler.queue import windows
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
 from xce.model.changes import ClusterState
-from xce.model.job import Ending, EventKind, State, Term
-
-if TYPE_CHECKING:
-    from xce.core.jobs.lifecycle import Lifecycle
+from xce.model.errors import NotPermitted
 
 TOLD = "its owner has said so"
 IN_HOURS = "these are its owner's hours"
 ACTIVE = "its owner is active"
 ON_BATTERY = "it is on battery"
 LOADED = "load that is not XCE's is high"
-TAKEN_BACK = "The owner has taken"  # begins the event of a job that gave way
+TAKEN_BACK = "The owner has taken"  # begins the event of a job that was suspended or requeued for the owner
 
 LOAD_TIMEOUT = 15  # seconds for which load must stay high, so that a short burst counts for nothing
 
 
 def sign_of_owner(policy: OwnerPolicy, load: Mapping[str, float]) -> str:
-    """What one report of load shows, by itself."""
+    """Why one load report suggests that the owner needs the host. Empty if it does not."""
     if policy.idle is not None and load.get("it", inf) * 60 < policy.idle:
         return ACTIVE
     if policy.battery and load.get("on_battery"):
@@ -39,21 +35,26 @@ def sign_of_owner(policy: OwnerPolicy, load: Mapping[str, float]) -> str:
 
 
 class OwnerPolicies:
-    """A host turns busy at once, and idle only after its policy's calm has passed with no sign of its owner."""
+    """Applies the hosts' owner policies. A host turns busy at once, and idle after `calm` with no sign of its owner."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         timers: Timers,
-        standing: ClusterState,
-        lifecycle: Lifecycle,
-        on_change: Callable[[], None],
+        cluster_state: ClusterState,
+        lifecycles: Lifecycles,
+        outbox: Outbox,
     ) -> None:
-        self._scheduler, self._timers, self._standing, self._lifecycle = scheduler, timers, standing, lifecycle
-        self._on_change = on_change
-        # After a restart, what was last known stands for a fresh sign.
+        self._scheduler, self._timers, self._cluster_state, self._lifecycles = (
+            scheduler,
+            timers,
+            cluster_state,
+            lifecycles,
+        )
+        self._outbox = outbox
+        # The latest sign of each owner, and when. After a restart, the stored reason counts as a new sign.
         self._signs = {
-            host: (why, timers.now) for host, why in standing.busy_hosts.items() if why not in (TOLD, IN_HOURS)
+            host: (why, timers.now) for host, why in cluster_state.busy_hosts.items() if why not in (TOLD, IN_HOURS)
         }
         self._loaded_since: dict[str, float] = {}
         self._wakes: set[tuple[str, float]] = set()
@@ -73,16 +74,31 @@ class OwnerPolicies:
             del self._signs[host]
         self._review(host)
 
-    def tell(self, host: str, busy_for: float) -> None:
-        """The owner's own word, which 0 takes back."""
-        self._standing.claimed_hosts[host] = self._timers.now + busy_for
-        self._review(host)
-        self._on_change()
+    def claim(self, by: str, names: Iterable[str], seconds: float) -> None:
+        """Mark hosts busy for this long (`xce owner`). 0 withdraws the claim."""
+        config = self._scheduler.config
+        hosts = sorted(config.known_hosts(tuple(names)))
+        for host in hosts if by not in config.admins else ():
+            policy = config.hosts[host].owner
+            if not policy or by not in policy.users:
+                raise NotPermitted(
+                    f"Only an administrator, or one of the users under [hosts.{host}.owner], may do that"
+                )
+        for host in hosts:
+            self._cluster_state.claimed_hosts[host] = self._timers.now + seconds
+            self._review(host)
+            self._on_change()
+
+    def _on_change(self) -> None:
+        self._outbox.changes.cluster_state = self._cluster_state
+        self._lifecycles.sweeps.hosts_changed()
 
     def review_all(self) -> None:
         """Call at the start, and when the configuration or the time zone has changed."""
-        hosts, standing = self._scheduler.config.hosts, self._standing
-        for name in sorted({*standing.busy_hosts, *standing.claimed_hosts, *(n for n in hosts if hosts[n].owner)}):
+        hosts, cluster_state = self._scheduler.config.hosts, self._cluster_state
+        for name in sorted(
+            {*cluster_state.busy_hosts, *cluster_state.claimed_hosts, *(n for n in hosts if hosts[n].owner)}
+        ):
             self._review(name)
 
     def _policy(self, host: str) -> OwnerPolicy | None:
@@ -90,8 +106,8 @@ class OwnerPolicies:
         return known.owner if known else None
 
     def _review(self, host: str) -> None:
-        policy, busy = self._policy(host), self._standing.busy_hosts
-        why = self._why(host, policy)
+        policy, busy = self._policy(host), self._cluster_state.busy_hosts
+        why = self._busy_reason(host, policy)
         if why != busy.get(host, ""):
             if why:
                 busy[host] = why
@@ -102,10 +118,10 @@ class OwnerPolicies:
         if (action != "run") != (host in self._scheduler.reclaimed):
             self._scheduler.set_reclaimed(host, action != "run")
             if action in ("suspend", "evict"):
-                self._clear(host, f"{TAKEN_BACK} host {host} back ({why}).", evict=action == "evict")
+                self._vacate(host, f"{TAKEN_BACK} host {host} back ({why}).", evict=action == "evict")
 
-    def _why(self, host: str, policy: OwnerPolicy | None) -> str:
-        now, claimed = self._timers.now, self._standing.claimed_hosts
+    def _busy_reason(self, host: str, policy: OwnerPolicy | None) -> str:
+        now, claimed = self._timers.now, self._cluster_state.claimed_hosts
         if claimed.get(host, now) > now:
             self._wake_at(host, claimed[host])
             return TOLD
@@ -129,14 +145,7 @@ class OwnerPolicies:
         self._wakes.remove((host, time))
         self._review(host)
 
-    def _clear(self, host: str, why: str, *, evict: bool) -> None:
-        """A lease is always ended, since other hosts can do its items. An interactive job cannot be requeued."""
-        lifecycle = self._lifecycle
+    def _vacate(self, host: str, why: str, *, evict: bool) -> None:
         for job in [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.by_key.values()]:
-            if job.ending or not job.run or host not in job.run.allocation.tasks_by_host():
-                continue
-            if job.chunk or (evict and not job.spec.program.interactive):
-                lifecycle.note(job, EventKind.PREEMPTED, detail=why)
-                lifecycle.terminate(job, Ending(Term.PREEMPT, State.PEND, why))
-            elif job.state is State.RUN:
-                lifecycle.suspend(job, EventKind.STOPPED, "", State.SSUSP, why)
+            if not job.ending and job.run and host in job.run.allocation.tasks_by_host():
+                self._lifecycles.of(job).vacate_host(job, why, evict=evict)

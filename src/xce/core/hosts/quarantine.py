@@ -1,5 +1,8 @@
-"""Notices a host on which job after job fails to start. Left open, it would empty the queue in seconds."""
+"""Closes a "black hole" host, on which job after job fails to start. Left open, it would empty the queue in seconds."""
 
+from xce.core.outbox import Outbox
+from xce.core.scheduler.scheduler import Scheduler
+from xce.model.changes import ClusterState
 from xce.model.job import Job, Outcome, Term
 
 STREAK = 5
@@ -8,14 +11,37 @@ _FAILURES_TO_START = (Term.CWD_NOTEXIST, Term.PRE_EXEC_FAIL)
 
 
 class Quarantine:
+    """Keeps jobs off a host with a streak of failures, until an administrator opens it."""
+
+    def __init__(self, scheduler: Scheduler, cluster_state: ClusterState, outbox: Outbox) -> None:
+        self._scheduler, self._cluster_state, self._outbox = scheduler, cluster_state, outbox
+        self._streaks = FailureStreaks()
+
+    def job_ended(self, job: Job, outcome: Outcome) -> None:
+        """Count a job's end. A cluster's only host is never quarantined, since its jobs have nowhere else to go."""
+        assert job.run
+        host = job.run.allocation.buckets[0].host
+        if len(self._scheduler.config.hosts) > 1 and (why := self._streaks.add(host, job, outcome)):
+            self._cluster_state.quarantined_hosts[host] = why
+            self._outbox.changes.cluster_state = self._cluster_state
+            self._scheduler.set_quarantined(host, True)
+
+    def release(self, host: str) -> None:
+        if self._cluster_state.quarantined_hosts.pop(host, None) is not None:
+            self._scheduler.set_quarantined(host, False)
+
+
+class FailureStreaks:
+    """Counts each host's consecutive failures to start a job."""
+
     def __init__(self) -> None:
         self._streaks: dict[str, list[str | None]] = {}  # the failed jobs' owners; None where the host was at fault
 
-    def judge(self, host: str, job: Job, outcome: Outcome) -> str | None:
-        """Why the host must take no more jobs, if this end shows it.
+    def add(self, host: str, job: Job, outcome: Outcome) -> str | None:
+        """The reason to quarantine the host, if this end completes a streak.
 
-        A folder that is missing may be one user's mistake, and nobody's mistakes may close hosts to the others. So a
-        failure that the host does not own up to counts only once a second user's job has met one too.
+        A missing folder may be one user's mistake, which must not close hosts to other users. So a failure that the
+        host does not report as its own fault counts only once a second user's job has failed too.
         """
         if outcome.term is Term.PRE_EXEC_FAIL and job.pre_exec_failures:  # one job's tries count once
             return None

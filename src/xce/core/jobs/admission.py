@@ -1,4 +1,4 @@
-"""What a queue accepts, and the defaults that it fills in."""
+"""Admission control: what a queue accepts, and the defaults that it fills in."""
 
 from msgspec.structs import replace
 
@@ -13,14 +13,19 @@ from xce.model.errors import NotPermitted, XceError
 from xce.model.spec import DEFAULT_PROJECT, JobSpec, Request, SpecInterner
 from xce.resreq import format_amount
 
-_REMEMBERED_REQUESTS = 16_384
+_CACHED_REQUESTS = 16_384
 
 
 class Admission:
-    """Holds for one version of the configuration. Equal requests come out as one object."""
+    """Validates and completes submitted jobs. Equal requests come out as one shared object."""
 
-    def __init__(self, scheduler: Scheduler, standing: ClusterState) -> None:
-        self._scheduler, self._standing, self._config = scheduler, standing, scheduler.config
+    def __init__(self, scheduler: Scheduler, store: JobStore, cluster_state: ClusterState) -> None:
+        self._scheduler, self._store, self._cluster_state = scheduler, store, cluster_state
+        self.reconfigure()
+
+    def reconfigure(self) -> None:
+        """Take up the scheduler's current configuration, and drop what was derived from the last one."""
+        self._config = self._scheduler.config
         self._admitted: dict[Request, Request] = {}
         self._interner = SpecInterner()
         self._pending_limits = PendingLimits(self._config)
@@ -37,47 +42,48 @@ class Admission:
         self._interner.share(spec)
         return spec
 
-    def check_size(self, spec: JobSpec, records: JobStore) -> None:
-        """Of a new job: the size of its array, and the room for it among the pending jobs."""
+    def check_size(self, spec: JobSpec) -> None:
+        """Check a new job against the largest array size and the limits on pending jobs."""
         count, most = len(spec.array) if spec.array else 1, self._config.max_array_size
         if count > most:
             raise XceError(f"Job array index too large: an array may have {most:,} elements; this one has {count:,}")
-        self.check_pending(spec.request.user, count, records)
+        self.check_pending(spec.request.user, count)
 
-    def check_pending(self, user: str, count: int, records: JobStore) -> None:
-        self._pending_limits.check(user, count, records.pending, records.pending_by_user)
+    def check_pending(self, user: str, count: int) -> None:
+        self._pending_limits.check(user, count, self._store.pending, self._store.pending_by_user)
 
     def check_open(self, queue: str) -> None:
-        if not self._standing.open_queues.get(queue, self._config.queues[queue].open):
+        if not self._cluster_state.open_queues.get(queue, self._config.queues[queue].open):
             raise XceError(f"{queue}: Queue has been closed")
 
     def completed(self, spec: JobSpec) -> JobSpec:
+        """The spec with its queue's defaults. Raises if the queue does not accept it."""
         if " " in spec.request.queue:
             return self._in_first_suitable_queue(spec)
-        asked, request, inherited = spec.request, self._request(spec), spec.inherited
+        submitted, request, inherited = spec.request, self._request(spec), spec.inherited
         for limit in ("run_limit", "mem_limit"):
-            if getattr(asked, limit) is None and getattr(request, limit) is not None and limit not in inherited:
+            if getattr(submitted, limit) is None and getattr(request, limit) is not None and limit not in inherited:
                 inherited += (limit,)
         return replace(spec, request=request, inherited=inherited)
 
     def _in_first_suitable_queue(self, spec: JobSpec) -> JobSpec:
-        """Of a list of queues, take the first that accepts the job. If none does, raise the first one's refusal."""
-        refusals = []
+        """Use the first of several queues that accepts the job. If none does, raise the first one's error."""
+        errors = []
         for queue in dict.fromkeys(spec.request.queue.split() or [""]):
             try:
                 completed = self.completed(replace(spec, request=replace(spec.request, queue=queue)))
                 self.check_open(completed.request.queue)
                 return completed
             except XceError as error:
-                refusals.append(error)
-        raise refusals[0]
+                errors.append(error)
+        raise errors[0]
 
     def _request(self, spec: JobSpec) -> Request:
         request = self._admitted.get(spec.request)
         if request is None:
             request = self._filled_in(spec.request, spec.from_host)
             if not request.origin:
-                if len(self._admitted) >= _REMEMBERED_REQUESTS:
+                if len(self._admitted) >= _CACHED_REQUESTS:
                     self._admitted.clear()
                 self._admitted[spec.request] = request
         return request
@@ -101,10 +107,10 @@ class Admission:
             _check_hosts(config, queue, request.hosts)
         run_limit = (queue.default_run_limit or queue.max_run_limit) if request.run_limit is None else request.run_limit
         if run_limit and queue.max_run_limit and run_limit > queue.max_run_limit:
-            raise _too_much("RUNLIMIT", queue, f"{queue.max_run_limit / 60:g} minutes")
+            raise _over_limit("RUNLIMIT", queue, f"{queue.max_run_limit / 60:g} minutes")
         mem_limit = request.mem_limit or queue.default_mem_limit or queue.max_mem_limit
         if mem_limit and queue.max_mem_limit and mem_limit > queue.max_mem_limit:
-            raise _too_much("MEMLIMIT", queue, format_amount("mem", queue.max_mem_limit))
+            raise _over_limit("MEMLIMIT", queue, format_amount("mem", queue.max_mem_limit))
         tasks = request.tasks
         if tasks and queue.max_tasks and tasks[0] <= queue.max_tasks < tasks[1]:
             tasks = (tasks[0], queue.max_tasks)
@@ -118,10 +124,10 @@ class Admission:
             origin=from_host if "local" in " ".join((queue.requirement, *request.requirements)) else "",
         )
         try:
-            demand = self._scheduler.scheduler_state.compiler.compile(request)
+            compiled = self._scheduler.scheduler_state.compiler.compile(request)
         except PluginError:  # not the user's fault: the job waits, and says why
             return request
-        _check_demand(queue, demand)
+        _check_compiled(queue, compiled)
         return request
 
 
@@ -136,14 +142,14 @@ def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
         raise XceError(f"Host or host group is not used by the queue {queue.name}")
 
 
-def _check_demand(queue: Queue, demand: CompiledRequest) -> None:
-    if queue.max_tasks and any(option.min_tasks > queue.max_tasks for option in demand.alternatives):
+def _check_compiled(queue: Queue, compiled: CompiledRequest) -> None:
+    if queue.max_tasks and any(alternative.min_tasks > queue.max_tasks for alternative in compiled.alternatives):
         raise XceError(f"Too many tasks requested: queue {queue.name} allows {queue.max_tasks:,}")
     if not queue.exclusive and (
-        demand.exclusive or any(part.ask.sections.cu and part.ask.sections.cu.exclusive for part in demand.terms)
+        compiled.exclusive or any(term.ask.sections.cu and term.ask.sections.cu.exclusive for term in compiled.terms)
     ):
         raise XceError(f"Queue {queue.name} does not accept EXCLUSIVE jobs")
 
 
-def _too_much(limit: str, queue: Queue, most: str) -> XceError:
+def _over_limit(limit: str, queue: Queue, most: str) -> XceError:
     return XceError(f"{limit}: Cannot exceed queue's hard limit(s): {queue.name} allows {most}")

@@ -1,4 +1,4 @@
-"""Which waiting jobs the scheduler gets to see. The others are parked, each until the event that it waits for."""
+"""Decides which waiting jobs are eligible for scheduling. The others are blocked until what they wait for happens."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ from xce.model.spec import Request
 from xce.protocol.cluster import Truth
 from xce.util.text import duration
 
-UNRECORDED = "unrecorded"  # the cause of the waiting that a restart has wiped out
+UNRECORDED = "unrecorded"  # the cause of a wait whose real cause was lost in a restart
 OTHER = "other"
 MAX_CAUSES = 12
 _TIMED = (Code.BEGIN_TIME, Code.SCHEDULING_DELAY, Code.PRE_EXEC_FAILED, Code.REQUEUED)
@@ -31,37 +31,41 @@ _MAX_RUNS = 32  # in the indices of a record that waits element by element: it i
 
 
 class BlockedJob(NamedTuple):
+    """Why a record is not eligible, and since when."""
+
     cause: Code
     since: float
     watch: AnyWatch | None = None  # of its dependency
 
 
 class Eligibility:
-    def __init__(self, records: JobStore, dependencies: Dependencies, scheduler: Scheduler, timers: Timers) -> None:
-        self._records, self._dependencies, self._scheduler, self._timers = records, dependencies, scheduler, timers
-        self._parked: dict[Key, BlockedJob] = {}
+    """Hands eligible jobs to the scheduler, and keeps those blocked by a hold, dependency, time or array limit."""
+
+    def __init__(self, store: JobStore, dependencies: Dependencies, scheduler: Scheduler, timers: Timers) -> None:
+        self._store, self._dependencies, self._scheduler, self._timers = store, dependencies, scheduler, timers
+        self._blocked: dict[Key, BlockedJob] = {}
         self._limited: dict[int, OrderedDict[Key, Job]] = {}  # by array
         self._changed_arrays: set[int] = set()  # of `_limited`
-        self.orphans: list[Job] = []  # to be ended; they are neither parked nor queued
-        self.stirred: set[int] = set()  # sweeps that have come or gone
+        self.orphans: list[Job] = []  # to be ended; they are neither blocked nor queued
+        self.changed_sweeps: set[int] = set()  # ids of sweeps that `SweepManager` must review
 
     def admit(self, job: Job, since: float | None = None) -> None:
-        """Queue or park a waiting record. `since` is given for one that was waiting before a restart."""
+        """Queue or block a waiting record. `since` is given for one that was waiting before a restart."""
         now, spec = self._timers.now, job.spec
         if job.state is State.PSUSP:
-            self._park(job, Code.HELD, since)
+            self._block(job, Code.HELD, since)
         elif job.condition is not None:
             self._admit_dependent(job, since)
         elif (wait := self._timed_wait(job, now)) is not None:
-            self._park(job, wait[0], since)
+            self._block(job, wait[0], since)
             is_retry = job.retry_at == wait[1]  # then it is one element, of an array that may have very many
             self._timers.at(wait[1], partial(self._wake, job.id, job.indices if is_retry else None))
         elif spec.array_limit and self.is_at_limit(job):
-            self._park(job, Code.ARRAY_LIMIT, since)
+            self._block(job, Code.ARRAY_LIMIT, since)
             self._limited.setdefault(job.id, OrderedDict())[job.key] = job
-        elif spec.sweep:  # its bids wait in the lines for it
-            self._park(job, Code.SLOTS, since)
-            self.stirred.add(job.id)
+        elif spec.sweep:  # its chunk requests are queued in its place
+            self._block(job, Code.SLOTS, since)
+            self.changed_sweeps.add(job.id)
         elif since is None:
             self._scheduler.enqueue(job, now)
         else:
@@ -72,40 +76,52 @@ class Eligibility:
                 self._scheduler.enqueue(job, since, UNRECORDED)
 
     def withdraw(self, job: Job) -> None:
-        """Take a waiting record from wherever it waits, and note for how long it did."""
+        """Remove a record from the queue or the blocked jobs, and add the wait to its `waits`."""
         key = job.key
-        parking = self._parked.pop(key, None)
-        if parking is None:
+        blocked = self._blocked.pop(key, None)
+        if blocked is None:
             add_waits(job, self._scheduler.dequeue(job))
             return
-        add_waits(job, {parking.cause: self._timers.now - parking.since})
+        add_waits(job, {blocked.cause: self._timers.now - blocked.since})
         if job.spec.sweep:
-            self.stirred.add(job.id)
-        if parking.watch:
-            self._dependencies.remove_waiting(parking.watch, key)
-        if parking.cause is Code.ARRAY_LIMIT:
+            self.changed_sweeps.add(job.id)
+        if blocked.watch:
+            self._dependencies.remove_waiting(blocked.watch, key)
+        if blocked.cause is Code.ARRAY_LIMIT:
             del self._limited[job.id][key]
             if not self._limited[job.id]:
                 del self._limited[job.id]
 
+    def withdraw_elements(self, job: Job, ref: JobRef) -> Job:
+        """Withdraw the elements of a waiting record that `ref` names, and return their record. The others wait on."""
+        self.withdraw(job)
+        if job.indices is None or ref.indices is None:
+            return job
+        chosen, rest = job.indices.split(ref.indices)
+        if not rest:
+            return job
+        part = self._store.split(job, chosen, rest)
+        self.admit(job)
+        return part
+
     def waits(self, job: Job) -> Waits:
-        """The waiting that is not yet in the record."""
-        parking = self._parked.get(job.key)
-        return {parking.cause: self._timers.now - parking.since} if parking else self._scheduler.waits(job)
+        """The wait that is under way, which is not yet in the record."""
+        blocked = self._blocked.get(job.key)
+        return {blocked.cause: self._timers.now - blocked.since} if blocked else self._scheduler.waits(job)
 
-    def parked(self) -> Iterator[tuple[Code, Job]]:
-        for key in list(self._parked):
-            if (parking := self._parked.get(key)) and (job := self._records.holder(*key)):
-                yield parking.cause, job
+    def blocked(self) -> Iterator[tuple[Code, Job]]:
+        for key in list(self._blocked):
+            if (blocked := self._blocked.get(key)) and (job := self._store.holder(*key)):
+                yield blocked.cause, job
 
-    def has_passed(self, sweep: Job) -> bool:
-        return sweep.key in self._parked and self._parked[sweep.key].cause is Code.SLOTS
+    def is_sweep_eligible(self, sweep: Job) -> bool:
+        return sweep.key in self._blocked and self._blocked[sweep.key].cause is Code.SLOTS
 
     def is_at_limit(self, job: Job) -> bool:
-        return job.spec.array_limit is not None and 0 < job.spec.array_limit <= self._records.running(job.id)
+        return job.spec.array_limit is not None and 0 < job.spec.array_limit <= self._store.running(job.id)
 
     def reasons(self, job: Job, index: int) -> list[Reason]:
-        """Why an element of this record is not the scheduler's to start. Empty if it is."""
+        """Why an element of this record is not eligible. Empty if it is."""
         reasons = []
         if job.state is State.PSUSP:
             reasons.append(Reason(Code.HELD, "it is held until bresume releases it"))
@@ -122,44 +138,44 @@ class Eligibility:
         return reasons
 
     def why_orphaned(self, job: Job) -> str:
-        """A sentence that holds for all of the record's elements."""
+        """Why the record's dependency can never be met, in a sentence that holds for all of its elements."""
         condition = self._dependencies.for_element(job, job.index)
         reasons = self._dependencies.reasons(condition) if job.count == 1 or condition == job.condition else []
         text = reasons[0].text if reasons else "its dependency can never be met"
         return f"{text[0].upper()}{text[1:]}."
 
-    def notice(self, job: Job) -> None:
+    def state_changed(self, job: Job) -> None:
         """Call when a record's state has changed."""
-        self._dependencies.notice(job)
+        self._dependencies.state_changed(job)
         if job.id in self._limited:
             self._changed_arrays.add(job.id)
 
     @property
-    def news(self) -> bool:
-        """Whether a record that somebody waits on has changed since the last review."""
-        return bool(self._changed_arrays) or self._dependencies.has_news
+    def needs_review(self) -> bool:
+        """Whether a record that blocked jobs wait on has changed since the last review."""
+        return bool(self._changed_arrays) or self._dependencies.has_changes
 
     def review(self) -> None:
-        """Look again at the parked jobs that the news concerns."""
+        """Re-evaluate the blocked jobs that the changes since the last review affect."""
         for job, indices in self._dependencies.take_decided():
             self.withdraw(job)
             self._admit_dependent(job, None, Indices.of(indices) if indices else None)
         arrays, self._changed_arrays = self._changed_arrays, set()
         for job_id in sorted(arrays & self._limited.keys()):
             waiting = self._limited[job_id]
-            room = (next(iter(waiting.values())).spec.array_limit or 0) - self._records.running(job_id)
-            for job in _next_in_turn(waiting.values(), room) if room > 0 else ():
+            free = (next(iter(waiting.values())).spec.array_limit or 0) - self._store.running(job_id)
+            for job in _next_in_turn(waiting.values(), free) if free > 0 else ():
                 self.withdraw(job)
-                self._records.touch(job)  # a branch's delay (`@1`) counts from now, also after a restart
+                self._store.touch(job)  # a branch's delay (`@1`) counts from now, also after a restart
                 self.admit(job)
 
-    def review_timed(self) -> None:
-        """Queues' scheduling delays may have changed."""
-        for job_id in {key[0] for key, parking in self._parked.items() if parking.cause is Code.SCHEDULING_DELAY}:
+    def review_scheduling_delays(self) -> None:
+        """Re-evaluate the jobs that wait for a queue's scheduling delay, after a reconfiguration."""
+        for job_id in {key[0] for key, blocked in self._blocked.items() if blocked.cause is Code.SCHEDULING_DELAY}:
             self._wake(job_id)
 
-    def _park(self, job: Job, cause: Code, since: float | None, watch: AnyWatch | None = None) -> None:
-        self._parked[job.key] = BlockedJob(cause, self._timers.now if since is None else since, watch)
+    def _block(self, job: Job, cause: Code, since: float | None, watch: AnyWatch | None = None) -> None:
+        self._blocked[job.key] = BlockedJob(cause, self._timers.now if since is None else since, watch)
         if watch:
             self._dependencies.add_waiting(watch, job)
 
@@ -175,9 +191,9 @@ class Eligibility:
         return None
 
     def _wake(self, job_id: int, indices: Indices | None = None) -> None:
-        for job in self._records.unfinished(JobRef(job_id, indices)):
-            parking = self._parked.get(job.key)
-            if parking and parking.cause in _TIMED:
+        for job in self._store.unfinished(JobRef(job_id, indices)):
+            blocked = self._blocked.get(job.key)
+            if blocked and blocked.cause in _TIMED:
                 self.withdraw(job)
                 self.admit(job)
 
@@ -186,7 +202,7 @@ class Eligibility:
         watch = self._dependencies.watch(job)
         if not isinstance(watch, Watch):
             if not self._release_elements(job, watch, changed):
-                self._park_elements(job, watch, since)
+                self._block_elements(job, watch, since)
                 return
         elif watch.node.verdict.holds:
             self._release(job)
@@ -194,21 +210,21 @@ class Eligibility:
             self.orphans.append(job)
             return  # `why_orphaned` will use the watch
         else:
-            self._park(job, Code.DEPENDENCY, since, watch)
+            self._block(job, Code.DEPENDENCY, since, watch)
         self._dependencies.close_if_idle(watch)
 
-    def _park_elements(self, job: Job, watch: ElementWatch, since: float | None) -> None:
+    def _block_elements(self, job: Job, watch: ElementWatch, since: float | None) -> None:
         assert job.indices
         runs, parts = job.indices.runs, [job]
         if len(runs) > _MAX_RUNS and since is None:
             half = len(runs) // 2
-            parts.append(self._records.split(job, Indices(runs[:half]), Indices(runs[half:])))
+            parts.append(self._store.split(job, Indices(runs[:half]), Indices(runs[half:])))
         for part in parts:
-            self._park(part, Code.DEPENDENCY, since, watch)
+            self._block(part, Code.DEPENDENCY, since, watch)
 
     def _release(self, job: Job) -> None:
         job.condition = None
-        self._records.touch(job)
+        self._store.touch(job)
         self.admit(job)
 
     def _release_elements(self, job: Job, watch: ElementWatch, changed: Indices | None) -> bool:
@@ -218,7 +234,7 @@ class Eligibility:
             decided = watch.having(truth, changed or job.indices)
             chosen, rest = job.indices.split(decided) if decided else (None, None)
             if chosen:
-                part = self._records.split(job, chosen, rest) if rest else job
+                part = self._store.split(job, chosen, rest) if rest else job
                 self._release(part) if truth is Truth.MET else self.orphans.append(part)
                 if not rest:
                     return True
@@ -236,7 +252,7 @@ def add_waits(job: Job, waits: Waits) -> None:
 
 
 def _describe_timed_wait(job: Job, cause: Code) -> str:
-    """A phrase that the time still to wait completes."""
+    """The start of a reason, to be followed by "in DURATION"."""
     if cause is Code.PRE_EXEC_FAILED:
         return f"its pre-execution command failed; try {job.pre_exec_failures + 1} of {MAX_PRE_EXEC_TRIES} is"
     if cause is Code.REQUEUED:
@@ -244,9 +260,9 @@ def _describe_timed_wait(job: Job, cause: Code) -> str:
     return "its begin time is" if cause is Code.BEGIN_TIME else "its queue's scheduling delay ends"
 
 
-def _next_in_turn(jobs: Iterable[Job], room: int) -> list[Job]:
-    """Each request class gets its chance, since the elements of one may not fit where another's do."""
+def _next_in_turn(jobs: Iterable[Job], free: int) -> list[Job]:
+    """The next records of each request class, since the elements of one may not fit where another's do."""
     classes: dict[Request, list[Job]] = {}
-    for job in islice(jobs, room + _COMPARED):
+    for job in islice(jobs, free + _COMPARED):
         classes.setdefault(job.spec.request, []).append(job)
-    return [job for alike in classes.values() for job in nsmallest(room, alike, key=place_of)]
+    return [job for alike in classes.values() for job in nsmallest(free, alike, key=place_of)]

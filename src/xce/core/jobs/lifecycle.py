@@ -1,86 +1,106 @@
-"""The steps of a job's life, whoever causes them: each changes the record, the scheduler's books and the worker."""
+"""A job's state transitions. Each updates the job's record and the scheduler, and queues the orders for its host."""
 
+import signal
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from xce.core.hosts.quarantine import Quarantine
 from xce.core.jobs.eligibility import Eligibility, add_waits
 from xce.core.jobs.retries import Retry, automatic_retry, requeue_exit_values
 from xce.core.jobs.store import JobStore
+from xce.core.outbox import Outbox
 from xce.core.scheduler.placement.runner import describe_hosts
 from xce.core.scheduler.queue.request_classes import Waits
 from xce.core.scheduler.resources.ledger import Charges
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.scheduler.session import Readiness
-from xce.core.sweeps.manager import SweepManager
 from xce.core.timers import Timers
-from xce.model.changes import ClusterState, Transition
+from xce.model.changes import Transition
+from xce.model.errors import WrongState
 from xce.model.indices import Indices
 from xce.model.job import MAX_EVENTS, WAITING, Ending, Event, EventKind, Job, Outcome, Run, State, Term, Usage
-from xce.model.orders import AttemptId, Launch, Order, Resume, SetLimits, Signal, Suspend, Terminate
+from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Resume, SetLimits, Signal, Suspend, Terminate
+from xce.model.reasons import Reason
 from xce.model.selection import JobRef
+
+FATAL_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
 
 _DEADLINE_PASSED = "The job's termination time has passed."
 _PEND, _RUN, _DONE = State.PEND, State.RUN, State.DONE  # looking a member up in its enum is slow
 
 
+class LifecycleContext(NamedTuple):
+    """The parts of the core that state transitions act on."""
+
+    store: JobStore
+    eligibility: Eligibility
+    scheduler: Scheduler
+    timers: Timers
+    outbox: Outbox
+    quarantine: Quarantine
+    propagate: Callable[[], None]  # see `Lifecycles.propagate`
+
+
 class Lifecycle:
-    """Implements the scheduler's `Clerk`."""
+    """The state transitions of an ordinary job or array element. Sweeps and their chunks override what differs."""
 
-    def __init__(
-        self, records: JobStore, eligibility: Eligibility, scheduler: Scheduler, timers: Timers, standing: ClusterState
-    ) -> None:
-        self._records, self._eligibility, self._scheduler, self._timers = records, eligibility, scheduler, timers
-        self.sweeps = SweepManager(records, eligibility, self, scheduler, timers, standing)
-        self.orders: list[Order] = []
-        self.transitions: list[Transition] = []
+    holds_resources = True  # whether a started record has an allocation of its own in the scheduler
 
-    def settle(self) -> None:
-        """Follow the latest changes through to the jobs that depend on them."""
-        eligibility = self._eligibility
-        while eligibility.news or eligibility.orphans:
-            eligibility.review()
-            orphans, eligibility.orphans = eligibility.orphans, []
-            for job in orphans:
-                self.finish_unstarted(job, State.EXIT, Term.ORPHAN, eligibility.why_orphaned(job))
-        if self.sweeps.courses:
-            self.sweeps.review()
-            if eligibility.news:
-                self.settle()
+    def __init__(self, context: LifecycleContext) -> None:
+        self._store, self._eligibility, self._scheduler = context.store, context.eligibility, context.scheduler
+        self._timers, self._outbox, self._quarantine = context.timers, context.outbox, context.quarantine
+        self._propagate = context.propagate
+
+    # Recording
 
     def set_state(self, job: Job, state: State) -> None:
-        self._records.set_state(job, state)
-        self._eligibility.notice(job)
-        self.announce(job)
+        self._store.set_state(job, state)
+        self._eligibility.state_changed(job)
+        self.publish(job)
 
-    def announce(self, job: Job) -> None:
-        if job.chunk:
-            return
+    def publish(self, job: Job) -> None:
+        """Add the job's current state to the event stream, and tell the plugins."""
         code = job.outcome.exit_code if job.outcome else None
-        self.transitions.append(
+        self._outbox.changes.transitions.append(
             Transition(self._timers.now, job.id, job.indices, job.spec.request.user, job.state, code)
         )
         plugins = self._scheduler.scheduler_state.plugins
         if plugins.hooks["job_updated"]:
             plugins.tell("job_updated", job)
 
-    def note(self, job: Job, what: EventKind, by: str = "", detail: str = "", state: State | None = None) -> None:
+    def add_event(self, job: Job, what: EventKind, by: str = "", detail: str = "", state: State | None = None) -> None:
         """Add to the job's history, and go into `state` if one is given."""
         job.events = (*job.events[1 - MAX_EVENTS :], Event(self._timers.now, what, state or job.state, by, detail))
         if state:
             self.set_state(job, state)
         else:
-            self._records.touch(job)
+            self._store.touch(job)
 
-    # Waiting
+    # Before the start
+
+    def submit(self, job: Job) -> None:
+        self._store.add(job, is_new=True)
+        self._store.touch(job)
+        self.publish(job)
+        self._eligibility.admit(job)
+        self.watch_deadline(job)
+
+    def restore(self, job: Job) -> None:
+        """Load an unfinished record after a restart."""
+        self._store.add(job)
+        if job.spec.deadline is not None:
+            self.watch_deadline(job)
 
     def watch_deadline(self, job: Job) -> None:
         if job.spec.deadline is not None:
-            self._timers.at(job.spec.deadline, partial(self._meet_deadline, job.id))
+            self._timers.at(job.spec.deadline, partial(self._on_deadline, job.id))
 
-    def _meet_deadline(self, job_id: int) -> None:
-        self.settle()
-        for job in self._records.unfinished(JobRef(job_id)):
+    def _on_deadline(self, job_id: int) -> None:
+        self._propagate()
+        for job in self._store.unfinished(JobRef(job_id)):
             if job.spec.deadline is None or job.spec.deadline > self._timers.now:
                 continue
             if job.run:
@@ -90,33 +110,40 @@ class Lifecycle:
                 self.finish_unstarted(job, State.EXIT, Term.DEADLINE, _DEADLINE_PASSED)
 
     def finish_unstarted(self, job: Job, state: State, term: Term, detail: str = "") -> None:
-        """The record must have been withdrawn."""
+        """End a waiting record, which must have been withdrawn from `Eligibility`."""
         job.outcome = Outcome(self._timers.now, term=term, detail=detail)
         self.set_state(job, state)
 
-    # What a session decides
+    def pending_reasons(self, job: Job) -> list[Reason]:
+        """Why an eligible job has not started."""
+        return self._scheduler.reasons(job)
+
+    # Starting
 
     def readiness(self, job: Job) -> Readiness:
-        if not self._records.has(job):
-            return self.sweeps.readiness(job) if job.chunk else "job_not_found"
+        if not self._store.has(job):
+            return "job_not_found"
         if job.state is not _PEND or (job.spec.array_limit and self._eligibility.is_at_limit(job)):
             return "nothing_to_schedule"
         return "ready"
 
     def set_aside(self, job: Job) -> None:
-        if job.chunk:
-            self.sweeps.set_aside(job)
-            return
+        """Take a job that is no longer ready out of the scheduler's queue."""
         self._eligibility.withdraw(job)
         if job.state in WAITING:
             self._eligibility.admit(job)
 
+    def starting_label(self, job: Job) -> str:
+        """The label of what `start` would start: of several array elements, the first."""
+        return f"{job.id}[{job.index}]" if job.indices else job.label
+
+    def check_can_force(self, job: Job) -> None:
+        """Raise unless `brun` applies to this kind of job."""
+
     def start(self, job: Job, run: Run, waits: Waits, charges: Charges) -> Job:
-        if job.chunk:
-            return self.sweeps.start(job, run)
         indices = job.indices
         if indices is not None and indices.first < indices.last:
-            job = self._records.split(job, Indices.one(indices.first), indices.without(indices.first))
+            job = self._store.split(job, Indices.one(indices.first), indices.without(indices.first))
         if codes := requeue_exit_values(job, self._scheduler.config.queues.get(job.spec.request.queue)):
             run = replace(run, requeue_exit_values=codes)
         job.run, job.retry_at = run, None
@@ -125,82 +152,106 @@ class Lifecycle:
             add_waits(job, waits)
         self.set_state(job, _RUN)
         self._scheduler.enter(job, charges)
-        self.orders.append(Launch(AttemptId.of(job), job))
+        self._outbox.orders.append(Launch(AttemptId.of(job), job))
         return job
 
-    def preempt(self, victim: Job, by: Job | None, *, requeue: bool) -> None:
-        """`by` is None when the queue's run window closes."""
-        label = "" if by is None else f"{by.id}[{by.index}]" if by.indices and not by.chunk else by.label
-        if by is None:
-            detail = f"The run window of queue {victim.spec.request.queue} has closed."
+    # While it runs
+
+    def report(self, job: Job, report: Report) -> None:
+        if isinstance(report, Ended):
+            self._quarantine.job_ended(job, report.outcome)
+            self.ended(job, report.outcome, report.usage)
+            self._propagate()
         else:
-            detail = f"Displaced by job {label} of {by.spec.request.user} in queue {by.spec.request.queue}."
-        if requeue:
-            self.note(victim, EventKind.PREEMPTED, label, detail)
-            self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
-        else:
-            self.suspend(victim, EventKind.PREEMPTED if by else EventKind.STOPPED, label, State.SSUSP, detail)
-            if victim.chunk and by:  # its slot is free at once, and other hosts can do its items
-                self.terminate(victim, Ending(Term.PREEMPT, State.PEND, detail))
+            job.usage = report.usage
+            self._scheduler.update(job)
+            self._scheduler.scheduler_state.plugins.tell("usage_reported", job, report.usage)
+
+    def modified(self, job: Job, *, limits_changed: bool) -> None:
+        """Pass a started job's new spec on to the scheduler and its host."""
+        self._scheduler.update(job)
+        if limits_changed:
+            request = job.spec.request
+            self._outbox.orders.append(SetLimits(AttemptId.of(job), request.run_limit, request.mem_limit))
+
+    def signal(self, job: Job, number: int, by: str) -> None:
+        self.add_event(job, EventKind.SIGNALLED, by, _signal_name(number))
+        self._outbox.orders.append(Signal(AttemptId.of(job), number))
 
     def signal_closed_window(self, job: Job, opens: float) -> None:
         number = job.spec.window_signal
         assert job.run and number
         job.run = replace(job.run, signalled_until=opens)
         detail = f"Signal {number}: the run window of queue {job.spec.request.queue} has closed."
-        self.note(job, EventKind.SIGNALLED, detail=detail)
-        self.orders.append(Signal(AttemptId.of(job), number))
-
-    def resume(self, job: Job, by: str = "") -> None:
-        job.paused += self._timers.now - (job.suspended_since or self._timers.now)
-        self.note(job, EventKind.RESUMED, by, state=State.RUN)
-        if job.progress:
-            self.sweeps.resume(job, by)
-            return
-        self._scheduler.update(job)
-        self.orders.append(Resume(AttemptId.of(job)))
-
-    # Running
+        self.add_event(job, EventKind.SIGNALLED, detail=detail)
+        self._outbox.orders.append(Signal(AttemptId.of(job), number))
 
     def suspend(self, job: Job, what: EventKind, by: str, state: State, detail: str = "") -> None:
-        if job.progress:
-            self.note(job, what, by, detail, state)
-            self.sweeps.suspend(job, by)
-            return
         if job.state is State.RUN:
-            self.orders.append(Suspend(AttemptId.of(job)))
-        self.note(job, what, by, detail, state)
+            self._outbox.orders.append(Suspend(AttemptId.of(job)))
+        self.add_event(job, what, by, detail, state)
         self._scheduler.update(job)
 
-    def can_terminate(self, job: Job, term: Term) -> bool:
-        """A kill overrides a requeue that is under way, and a deadline's long warning; nothing overrides a kill."""
+    def resume(self, job: Job, by: str = "") -> None:
+        self._record_resumption(job, by)
+        self._scheduler.update(job)
+        self._outbox.orders.append(Resume(AttemptId.of(job)))
+
+    def _record_resumption(self, job: Job, by: str) -> None:
+        job.paused += self._timers.now - (job.suspended_since or self._timers.now)
+        self.add_event(job, EventKind.RESUMED, by, state=State.RUN)
+
+    def preempt(self, job: Job, by: str, detail: str, *, requeue: bool) -> None:
+        """`by` is the label of the preempting job, or empty when a run window closes."""
+        if requeue:
+            self.add_event(job, EventKind.PREEMPTED, by, detail)
+            self.terminate(job, Ending(Term.PREEMPT, State.PEND, detail))
+        else:
+            self.suspend(job, EventKind.PREEMPTED if by else EventKind.STOPPED, by, State.SSUSP, detail)
+
+    def vacate_host(self, job: Job, why: str, *, evict: bool) -> None:
+        """Requeue or suspend a job on a host that its owner needs. An interactive job cannot be requeued."""
+        if evict and not job.spec.program.interactive:
+            self.preempt(job, "", why, requeue=True)
+        elif job.state is State.RUN:
+            self.suspend(job, EventKind.STOPPED, "", State.SSUSP, why)
+
+    # Ending
+
+    def kill(self, job: Job, by: str, then: State, reason: str = "") -> None:
+        term = kill_term(by, job)
+        if self._can_terminate(job, term):
+            self.add_event(job, EventKind.KILLED, by, reason)
+            self.terminate(job, Ending(term, then, by=by))
+
+    def _can_terminate(self, job: Job, term: Term) -> bool:
+        """A kill overrides a requeue that is under way, and a deadline's warning period. Nothing overrides a kill."""
         if job.ending is None or job.ending.then in WAITING:
             return True
         is_warned = job.ending.term is Term.DEADLINE and self._scheduler.config.strict_lsf
         return is_warned and term in (Term.OWNER, Term.ADMIN)
 
     def terminate(self, job: Job, ending: Ending) -> None:
-        if self.can_terminate(job, ending.term):
+        """Begin to end a started job. It keeps its resources until its host reports the end."""
+        if self._can_terminate(job, ending.term):
             job.ending = ending
-            self._records.touch(job)
-            if job.progress:
-                self.sweeps.terminate(job, ending)
-                return
-            self._scheduler.update(job)
-            self.orders.append(Terminate(AttemptId.of(job), ending.term, ending.detail))
+            self._store.touch(job)
+            self._stop_processes(job, ending)
+
+    def _stop_processes(self, job: Job, ending: Ending) -> None:
+        self._scheduler.update(job)
+        self._outbox.orders.append(Terminate(AttemptId.of(job), ending.term, ending.detail))
 
     def remove(self, job: Job) -> None:
         """Record the end of a job that is being killed, and free what it holds, before its processes are gone."""
         assert job.run and job.ending
         hosts = tuple(job.run.allocation.tasks_by_host())
-        self.orders.append(Terminate(AttemptId.of(job), job.ending.term, job.ending.detail, hosts))
+        self._outbox.orders.append(Terminate(AttemptId.of(job), job.ending.term, job.ending.detail, hosts))
         detail = "It was removed by bkill -r, which does not wait for its processes to end."
         self.ended(job, Outcome(self._timers.now, detail=detail), job.usage)
 
     def ended(self, job: Job, outcome: Outcome, usage: Usage | None) -> None:
-        if job.chunk:
-            self.sweeps.ended(job, outcome, usage)
-            return
+        """Free an attempt's resources, and finish or requeue the job."""
         self._scheduler.leave(job)
         if job.state is not _RUN:
             job.paused += max(0.0, outcome.ended - (job.suspended_since or outcome.ended))
@@ -221,8 +272,15 @@ class Lifecycle:
             job.outcome = outcome
             self.set_state(job, _DONE if succeeded else State.EXIT)
 
+    # Running again
+
+    def check_can_requeue(self, job: Job) -> None:
+        """Raise unless `brequeue` applies to this job."""
+        if job.spec.program.interactive:
+            raise WrongState("An interactive job cannot be requeued")
+
     def _retry(self, job: Job, retry: Retry, outcome: Outcome) -> None:
-        """The tries of the pre-execution command are counted apart from the reruns, and anew for each run."""
+        """Failures of the pre-execution command are counted apart from reruns, and from 0 again for each run."""
         job.spec = replace(job.spec, request=retry.request)
         if outcome.term is Term.PRE_EXEC_FAIL:
             job.pre_exec_failures += 1
@@ -233,22 +291,30 @@ class Lifecycle:
         job.restarted = outcome.term is Term.LOST
 
     def requeue(self, job: Job, state: State, why: str, by: str = "") -> None:
-        """Begin again with a record that holds nothing and waits nowhere."""
+        """Put a record back in the queue. It must hold no resources, and not be queued or blocked already."""
         if job.run:
             start = Event(job.run.started, EventKind.STARTED, State.RUN, "", describe_hosts(job.run.allocation))
             at = max((place + 1 for place, event in enumerate(job.events) if event.state in WAITING), default=0)
             job.events = (*job.events[:at], start, *job.events[at:])
         job.run = job.usage = job.outcome = None
         job.paused, job.restarted = 0.0, False
-        self.note(job, EventKind.REQUEUED, by, why, state)
+        self.add_event(job, EventKind.REQUEUED, by, why, state)
         self._eligibility.admit(job)
         self.watch_deadline(job)
 
 
+def kill_term(by: str, job: Job) -> Term:
+    return Term.OWNER if by == job.spec.request.user else Term.ADMIN
+
+
 def orders_for(job: Job) -> list[Order]:
-    """All that a worker must be told to bring a started job to where its record stands."""
+    """The orders that bring a host up to date with a started job's record."""
     attempt, request = AttemptId.of(job), job.spec.request
     orders: list[Order] = [Launch(attempt, job), SetLimits(attempt, request.run_limit, request.mem_limit)]
     if job.ending:
         return [*orders, Terminate(attempt, job.ending.term, job.ending.detail)]
     return [*orders, Resume(attempt) if job.state is State.RUN else Suspend(attempt)]
+
+
+def _signal_name(number: int) -> str:
+    return next((each.name.removeprefix("SIG") for each in signal.Signals if each == number), str(number))

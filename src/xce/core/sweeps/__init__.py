@@ -1,1 +1,1 @@
-"""Sweeps and the owners of borrowed hosts. Like the rest of the core, this does no I/O and reads no clock."""
+"""Sweeps (`xce map`): one job of many small items, which run on hosts in chunks."""

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from typing import Any, assert_never, cast
 
@@ -37,8 +37,6 @@ from xce.server.engine import Engine
 from xce.server.rpc.explain import estimate_starts
 from xce.server.service import Service
 
-_CHANGING = frozenset({"kill", "signal", "stop", "resume", "requeue", "move", "force", "post", "set_host", "set_queue"})
-
 
 class ClusterView:
     """A command's proxy for the engine's controller, which may be replaced while the command runs.
@@ -49,29 +47,25 @@ class ClusterView:
     def __init__(self, engine: Engine, *, is_crowded: bool = False) -> None:
         self._engine = engine
         self._is_crowded = is_crowded
-        self.has_changes = False
         self.interactive_job: int | None = None
 
     def __getattr__(self, name: str) -> Any:
-        if name in _CHANGING:
-            self.has_changes = True
         return getattr(self._engine.controller, name)
 
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
         if self._is_crowded and spec.program.interactive:  # once submitted, it needs its connection
             raise RetryLater
-        self._admit(spec)
+        check_storable(spec)
         job = self._engine.controller.submit(spec, contents, key)
         if spec.program.interactive:
             self.interactive_job = job.id
         return job
 
     def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
-        self._engine.controller.modify(by, ref, lambda spec: self._admit(change(spec)))
+        self._engine.controller.modify(by, ref, lambda spec: self._checked(change(spec)))
 
-    def _admit(self, spec: JobSpec) -> JobSpec:
+    def _checked(self, spec: JobSpec) -> JobSpec:
         check_storable(spec)
-        self.has_changes = True
         return spec
 
 
@@ -94,6 +88,7 @@ class CommandRunner:
         self._client = client
         self._call = _read_call(payload, caller, service)
         self._view = ClusterView(service.engine, is_crowded=client.is_crowded)
+        self._has_changes = False  # whether the command has asked for a change since the last commit
         self._may_warn = self._call.stderr_is_terminal
 
     async def run(self) -> None:
@@ -117,20 +112,28 @@ class CommandRunner:
         with closing(registry.run(self._call, cast(Cluster, self._view))) as steps:
             answer = None
             while True:
-                self._engine.current()
                 try:
-                    effect = steps.send(answer)
+                    effect = self._step(steps, answer)
                 except StopIteration as end:
                     await self._commit()
                     return int(end.value)
                 answer = await self._perform(effect)
 
+    def _step(self, steps: Generator[Effect, Any, int], answer: object) -> Effect:
+        """Run the command up to its next effect, and note whether it asked for a change."""
+        controller = self._engine.current()
+        writes = controller.write_count
+        try:
+            return steps.send(answer)
+        finally:
+            self._has_changes |= controller.write_count != writes
+
     async def _commit(self) -> None:
         failure = await self._engine.committed()
-        if failure and self._view.has_changes:
+        if failure and self._has_changes:
             self._view.interactive_job = None  # its id may be reused for another job
             raise failure
-        self._view.has_changes = False
+        self._has_changes = False
         if self._engine.failure and self._may_warn:
             self._may_warn = False
             self._client.post(wire.ERR, os.fsencode(f"Note: No job starts at present. {self._engine.failure}.\n"))

@@ -31,7 +31,7 @@ async def export(context: Context, request: requests.Export) -> list[str]:
         service.membership(),
         controller.now,
         controller.utc_offset,
-        snapshot.standing,
+        snapshot.cluster_state,
         list(snapshot.past_use),
         {status.host.name: dict(status.load) for status in controller.hosts() if status.load},
         user,

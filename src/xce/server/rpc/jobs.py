@@ -160,7 +160,7 @@ async def wait(context: Context, request: requests.WaitForJobs) -> list[views.Jo
     engine, viewer, time_slice = context.service.engine, JobViewer(context), TimeSlice()
     refs = [JobRef.parse(text) for text in request.jobs]
     for ref in refs:
-        if ref.id >= engine.controller.standing.next_id:  # now, rather than after those before it
+        if ref.id >= engine.controller.cluster_state.next_id:  # now, rather than after those before it
             raise NoSuchJob(f"Job <{ref}> is not found")
     found: list[views.Job] = []
     deadline = asyncio.get_running_loop().time() + min(request.seconds, LONGEST_POLL)

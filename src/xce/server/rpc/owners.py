@@ -19,8 +19,8 @@ async def owner(context: Context, request: requests.Owner) -> object:
     controller, say = context.service.engine.current(), request.say
     if say:
         seconds = request.seconds or inf
-        controller.desk.claim(context.user, _named_hosts(context, request.hosts), seconds if say == "busy" else 0)
-    config, standing = controller.config, controller.standing
+        controller.claim_hosts(context.user, _named_hosts(context, request.hosts), seconds if say == "busy" else 0)
+    config, standing = controller.config, controller.cluster_state
     named = config.expand_hosts(tuple(_named_hosts(context, request.hosts))) if say else None
     hosts = [
         {
@@ -39,11 +39,11 @@ async def owner(context: Context, request: requests.Owner) -> object:
 async def program(context: Context, request: requests.Program) -> object:
     controller, name = context.service.engine.current(), request.name
     if name:
-        controller.desk.advertise(context.user, _named_hosts(context, request.hosts), name, request.offer)
+        controller.advertise(context.user, _named_hosts(context, request.hosts), name, request.offer)
     offers = [
         {"program": name, "host": host, "command": list(map(os.fsdecode, offer.words)), "needs": offer.needs}
         for host in controller.config.hosts
-        for name, offer in controller.standing.programs.get(host, {}).items()
+        for name, offer in controller.cluster_state.programs.get(host, {}).items()
     ]
     await context.commit()
     return offers

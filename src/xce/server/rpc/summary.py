@@ -4,7 +4,6 @@ import time
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from xce.core import status
 from xce.explain.finished import waited
 from xce.journal.events import STEP
 from xce.model.job import STARTED, WAITING, State
@@ -39,7 +38,7 @@ async def totals(context: Context, request: requests.Totals) -> object:
             jobs[queue][State.PSUSP if cause == Code.HELD else State.PEND] += count
             causes[cause] += count
         await time_slice.yield_if_due()
-    chunks = [held.job for held in controller.sweeps.leases.values()]  # they hold a sweep's slots
+    chunks = [job for job in controller.started() if job.chunk]  # they hold a sweep's slots
     for started in batches(controller.started_jobs() + chunks, 1000):
         for job in started:
             if job.run and job.state in STARTED:
@@ -61,11 +60,11 @@ async def totals(context: Context, request: requests.Totals) -> object:
                 "slots": slots[name],
                 "jobs": {state: jobs[name][state] for state in unfinished},
             }
-            for each in status.queues(controller.scheduler, controller.standing, ())
+            for each in controller.queues(count_tasks=False)
         ],
         "causes": [{"cause": cause, "text": waited(cause), "jobs": count} for cause, count in causes.most_common()],
-        "hosts": Counter(status.availability(controller.scheduler)),
-        "resources": {name: status.in_use(controller.scheduler, name) for name in ("slots", "mem", GPUS)},
+        "hosts": Counter(controller.inspector.availability()),
+        "resources": {name: controller.inspector.in_use(name) for name in ("slots", "mem", GPUS)},
         "shared": {
             name: ((total - free) / scale(name), total / scale(name))
             for name, (free, total) in controller.shared().items()
@@ -77,10 +76,10 @@ async def totals(context: Context, request: requests.Totals) -> object:
 
 async def hosts(context: Context, request: requests.ListHosts) -> object:
     controller = context.service.engine.controller
-    scheduler, text, state = controller.scheduler, request.text, request.state
+    inspector, text, state = controller.inspector, request.text, request.state
     offset, limit = request.offset, request.limit
-    known, states = list(controller.config.hosts.values()), status.availability(scheduler)
-    free = {name: status.free_by_host(scheduler, name) for name in ("slots", "mem", GPUS)}
+    known, states = list(controller.config.hosts.values()), inspector.availability()
+    free = {name: inspector.free_by_host(name) for name in ("slots", "mem", GPUS)}
     chosen = [n for n, host in enumerate(known) if text.lower() in host.name.lower() and state in ("", states[n])]
 
     def row(number: int) -> dict[str, object]:
@@ -91,8 +90,9 @@ async def hosts(context: Context, request: requests.ListHosts) -> object:
             "state": states[number],
             "model": host.model,
             "resources": {name: (total - free[name][number], total) for name, total in totals.items()},
-            "load": scheduler.load(host.name).get("r1m"),
-            "trouble": scheduler.unavailable.get(host.name) or controller.standing.quarantined_hosts.get(host.name, ""),
+            "load": inspector.load(host.name).get("r1m"),
+            "trouble": inspector.unavailable_hosts.get(host.name)
+            or controller.cluster_state.quarantined_hosts.get(host.name, ""),
         }
 
     return {

@@ -7,8 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from xce.core import Controller
-from xce.core.sweeps.host_selection import Pick
-from xce.core.sweeps.progress import command_name
+from xce.core.queries import Pick, command_name
 from xce.journal import JournalError
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
 from xce.model.items import MAX_CHUNK_BYTES, items_in, select_items
@@ -38,7 +37,7 @@ async def store(context: Context, request: requests.StoreSweepItems) -> None:
 def _store(context: Context, chunks: list[bytes]) -> None:
     if any(len(chunk) > MAX_CHUNK_BYTES for chunk in chunks):
         raise XceError("A chunk of items is too large")
-    context.service.engine.current().desk.store({chunk_key(context.user, digest(chunk)): chunk for chunk in chunks})
+    context.service.engine.current().store_contents({chunk_key(context.user, digest(chunk)): chunk for chunk in chunks})
 
 
 async def submit(context: Context, request: requests.SubmitSweep) -> int:
@@ -119,20 +118,16 @@ def _named(controller: Controller, job: Job, failure: Failure) -> Failure:
 
 
 def _settled_below(controller: Controller, job: Job) -> int:
-    assert job.progress
     assert job.spec.sweep
-    course = controller.sweeps.courses.get(job.id)
-    if course is None:
-        return job.spec.sweep.count + 1
-    leased = [held.terms.items for held in course.leases.values()]
-    return min((span.first for span in (*job.progress.waiting[:1], *leased) if span), default=1)
+    activity = controller.sweep_activity(job.id)
+    return activity.first_open_item if activity else job.spec.sweep.count + 1
 
 
 def _progress(controller: Controller, job: Job) -> SweepStatus:
     assert job.progress
     assert job.spec.sweep
-    tally, course = job.progress, controller.sweeps.courses.get(job.id)
-    leases = list(course.leases.values()) if course else []
+    tally, activity = job.progress, controller.sweep_activity(job.id)
+    chunks = activity.chunks if activity else []
     until = job.outcome.ended if job.outcome else controller.now
     progress = SweepStatus(
         job.id,
@@ -140,9 +135,9 @@ def _progress(controller: Controller, job: Job) -> SweepStatus:
         job.spec.sweep.count,
         tally.done,
         tally.failed,
-        sum([held.ran for held in leases]),
-        len(leases),
-        len({held.host for held in leases}),
+        activity.items_run if activity else 0,
+        len(chunks),
+        len({chunk.run.allocation.buckets[0].host for chunk in chunks if chunk.run}),
         0 if tally.began is None else max(0.0, until - tally.began),
     )
     if job.outcome:
@@ -153,7 +148,7 @@ def _progress(controller: Controller, job: Job) -> SweepStatus:
         reason = controller.reasons(job)[0]
         progress.why = "" if reason.code is Code.NEW else reason.text
         if reason.code is Code.NO_ELIGIBLE_HOST or controller.never(job):
-            picks = controller.sweeps.picks(job)
+            picks = controller.sweep_picks(job)
             progress.picks = _lines(controller, picks)
             if not job.spec.sweep.programs and (lacking := sum([pick.rejection == NO_COMMAND for pick in picks])):
                 where = "any host" if lacking == len(picks) else f"{counted(lacking, 'host')}, and no other is eligible"
@@ -162,7 +157,7 @@ def _progress(controller: Controller, job: Job) -> SweepStatus:
 
 
 def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
-    names = controller.scheduler.scheduler_state.table.names
+    names = list(controller.config.hosts)
     lines = [f"{names[pick.system]}  {pick}" for pick in picks[:_PICKS_SHOWN]]
     return lines + [f"and {len(picks) - len(lines):,} more hosts"] * (len(picks) > len(lines))
 
@@ -170,9 +165,9 @@ def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
 async def release(context: Context, request: requests.ReleaseSweep) -> None:
     job = _sweep(context, request)
     if job.progress and job.state in FINISHED and context.user == job.spec.request.user:
-        desk = context.service.engine.controller.desk
-        desk.store({released_key(job.id): b""})
-        desk.forget(output_key(job.id, n) for n in range(job.progress.batches))
+        controller = context.service.engine.controller
+        controller.store_contents({released_key(job.id): b""})
+        controller.delete_contents(output_key(job.id, n) for n in range(job.progress.batches))
         await context.commit()
 
 

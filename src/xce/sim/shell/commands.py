@@ -124,5 +124,5 @@ def map_command(cluster: VirtualCluster, user: str, words: list[str]) -> str:
 def owner_command(cluster: VirtualCluster, user: str, words: list[str]) -> str:
     if len(words) < 2 or words[0] not in ("busy", "auto"):
         raise XceError("Usage: owner busy|auto HOST")
-    cluster.controller.desk.claim(user, words[1:], inf if words[0] == "busy" else 0)
+    cluster.controller.claim_hosts(user, words[1:], inf if words[0] == "busy" else 0)
     return ""

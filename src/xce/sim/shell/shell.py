@@ -177,7 +177,7 @@ class Shell:
         if self._read_config is None:
             raise XceError("This shell reads no configuration file")
         if check_only:
-            self.cluster.controller.scheduler.check_config(self._read_config(path))
+            self.cluster.controller.check_config(self._read_config(path))
         else:
             self._use(self._read_config(path))
 

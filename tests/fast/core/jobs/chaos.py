@@ -151,7 +151,7 @@ def play(random, site, steps, twins=()):
             each.cluster.flush()
             for job in each.controller.started()[-1:]:
                 fail_pre_exec(each, job)
-        line = draw_command(random, site.controller.standing.next_id - 1)
+        line = draw_command(random, site.controller.cluster_state.next_id - 1)
         if line == "badmin reconfig":
             site.toml = machines + draw_policy(random)
         yield line
@@ -206,10 +206,10 @@ def audit(site):
 
 
 def assert_nothing_is_held(site):
-    scheduler_state = site.controller.scheduler.scheduler_state
+    scheduler_state = site.controller._scheduler.scheduler_state
     live, idle = scheduler_state.ledgers.live, scheduler_state.ledgers.idle
     assert live.free_slots == idle.free_slots
     for mine, theirs in zip(live.free, idle.free, strict=True):
         assert all(mine[entry] == theirs[entry] for entry in (mine if isinstance(mine, dict) else range(len(mine))))
     assert not site.controller.limits()
-    assert not any(share.running for share in site.controller.scheduler.fair_share.tree([], site.cluster.now))
+    assert not any(share.running for share in site.controller._scheduler.fair_share.tree([], site.cluster.now))

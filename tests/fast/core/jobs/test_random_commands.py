@@ -62,7 +62,7 @@ def check_caches(seed):
     random = Random(seed)
     site = Site(draw_toml(random))
     plain = Site(site.toml)
-    plain.controller.scheduler.scheduler_state.placer.caching = False
+    plain.controller._scheduler.scheduler_state.placer.caching = False
     for line in play(random, site, 90, [plain]):
         plain.toml = site.toml
         assert site.shell.execute(line) == plain.shell.execute(line)
@@ -87,28 +87,32 @@ def check_restart(seed):
             site.shell.execute(line)
             if step % 15 == 0:
                 site.cluster.advance(20)
-                while live.scheduler._accept_interval_ends:  # hosts' rests after a finished job are not stored
+                while live._scheduler._accept_interval_ends:  # hosts' rests after a finished job are not stored
                     site.cluster.advance(10)
                 site.cluster.session()  # a restart holds one at once, and fair share's order changes with time
                 back = Controller(live.config, journal, live.now, journal.snapshot(), live.utc_offset)
                 for status in live.hosts():
                     back.report_load(status.host.name, status.load)
                 # Not stored either: what waiting jobs remember of those that went ahead of them.
-                back.scheduler.scheduler_state.running_jobs.overtaken = deepcopy(
-                    live.scheduler.scheduler_state.running_jobs.overtaken
+                back._scheduler.scheduler_state.running_jobs.overtaken = deepcopy(
+                    live._scheduler.scheduler_state.running_jobs.overtaken
                 )
                 if not any("decay" in job.run.allocation.requirement for job in live.started()):
                     back.schedule()  # else it may know better: the live one follows a decay only minute by minute
                 assert back.drain()[1] == []
                 assert picture(back)[0] == picture(live)[0]
-                assert (back.standing, back.pending, back.queues()) == (live.standing, live.pending, live.queues())
+                assert (back.cluster_state, back.pending, back.queues()) == (
+                    live.cluster_state,
+                    live.pending,
+                    live.queues(),
+                )
                 assert [status.free["slots"] for status in back.hosts()] == [s.free["slots"] for s in live.hosts()]
                 assert (back.shared(), back.users()) == (live.shared(), live.users())
                 assert shares(back) == pytest.approx(shares(live))
 
 
 def shares(controller):
-    return {share.path: share.standing for share in controller.scheduler.fair_share.tree([], controller.now)}
+    return {share.path: share.standing for share in controller._scheduler.fair_share.tree([], controller.now)}
 
 
 @pytest.mark.parametrize("seed", [*range(20), 1182, 1194])

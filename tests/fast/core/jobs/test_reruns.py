@@ -68,7 +68,7 @@ def test_the_tries_of_two_users_jobs_do_not_quarantine_a_host():
         for job in jobs:
             fail_pre_exec(site, job)
         site.do("advance 1m")
-    assert (site.states(*jobs), site.controller.standing.quarantined_hosts) == ("EXIT EXIT", {})
+    assert (site.states(*jobs), site.controller.cluster_state.quarantined_hosts) == ("EXIT EXIT", {})
 
 
 @pytest.mark.parametrize(

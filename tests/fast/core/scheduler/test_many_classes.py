@@ -110,18 +110,18 @@ def count_calls(monkeypatch, owner, name):
 def test_a_session_considers_a_few_classes_however_many_wait(shape, settings, monkeypatch):
     monkeypatch.setattr(pending, "MANY_CLASSES", 8)
     site = long_queue(150, shape, settings)
-    considered, sessions = count_calls(monkeypatch, Session, "_consider"), site.controller.scheduler.sessions
+    considered, sessions = count_calls(monkeypatch, Session, "_consider"), site.controller._scheduler.sessions
     last = site.start("-W 1", "sleep 1")
     site.do("advance 5m")
     assert site.state(last) == "DONE"
-    assert 0 < len(considered) <= 10 * (site.controller.scheduler.sessions - sessions)
+    assert 0 < len(considered) <= 10 * (site.controller._scheduler.sessions - sessions)
 
 
 def test_listings_compile_no_pending_request_again(monkeypatch):
     site = long_queue(20)
     # as in a queue that is longer than the caches
-    site.controller.scheduler.scheduler_state.compiler._by_shape.cache_clear()
-    site.controller.scheduler.scheduler_state.compiler._by_request.cache_clear()
+    site.controller._scheduler.scheduler_state.compiler._by_shape.cache_clear()
+    site.controller._scheduler.scheduler_state.compiler._by_request.cache_clear()
     compiled = count_calls(monkeypatch, Compiler, "_compile")
     site.do("user me bjobs -p", "user me bjobs -l -p", "bqueues", "busers me")
     assert len(compiled) <= 1  # the running job's

@@ -158,7 +158,7 @@ def test_an_observer_hears_of_everything_and_its_faults_change_nothing():
 def test_an_attempt_can_be_cancelled_at_any_step_and_leaves_no_trace():
     site = Site()
     job = site.job(site.submit("-R '9*{rusage[mem=1G,licB=1]} + 8*{bigmem}'"))
-    scheduler_state = site.controller.scheduler.scheduler_state
+    scheduler_state = site.controller._scheduler.scheduler_state
     demand, live = scheduler_state.compiler.compile(job.spec.request), scheduler_state.ledgers.live
     before = live.copy()
     for last in count():

@@ -22,7 +22,7 @@ def runs_of_a_busy_day(seed, caching):
             for n in range(5)
         )
     )
-    site.controller.scheduler.scheduler_state.placer.caching = caching
+    site.controller._scheduler.scheduler_state.placer.caching = caching
     jobs = []
     for _ in range(40):
         shape = f"-n {random.choice(['1', '2', '4', '5', '2,6'])} -R '{random.choice(SPANS)} {random.choice(USAGES)}'"

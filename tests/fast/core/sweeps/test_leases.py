@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from tests.fast.core.sweeps.world import ADMIN, THREE_HOSTS, World, config_of, host_of
 from xce.core import Controller
-from xce.core.sweeps.chunk_size import LEASE_SECONDS
-from xce.core.sweeps.manager import CHECK_INTERVAL, SILENT_CHECKS
+from xce.core.sweeps.chunk_size import CHUNK_SECONDS
+from xce.core.sweeps.manager import CHECK_INTERVAL, MAX_MISSED_CHECKS
 from xce.core.sweeps.progress import MAX_LOSSES
 from xce.explain.questions import COMMANDS
 from xce.model.errors import WrongState
@@ -28,7 +28,7 @@ def test_a_lease_follows_its_hosts_speed_and_shrinks_towards_the_end():
     world = World(slowness={"h3": 10})
     finish = world.run_out(world.sweep(20_000, "sleep 0.1"))
     steady = {host: span.count for time, host, span in world.granted if finish / 3 < time < finish / 2}
-    assert steady == pytest.approx({"h1": LEASE_SECONDS * 10, "h2": LEASE_SECONDS * 10, "h3": LEASE_SECONDS}, abs=1)
+    assert steady == pytest.approx({"h1": CHUNK_SECONDS * 10, "h2": CHUNK_SECONDS * 10, "h3": CHUNK_SECONDS}, abs=1)
     assert [span.count for _, _, span in world.granted[-4:]] == [1] * 4
 
 
@@ -121,7 +121,7 @@ def test_leases_do_not_starve_a_wide_job_of_a_higher_queue():
     sweep = world.sweep(10**6, "sleep 1")
     world.cluster.advance(33)
     wide = world.job("sleep 100", queue="high", tasks=(6, 6))
-    world.cluster.advance(LEASE_SECONDS)
+    world.cluster.advance(CHUNK_SECONDS)
     assert (world.record(wide).state, world.record(sweep).state) == (State.RUN, State.PEND)
     assert world.reasons(sweep)[0][0] is Code.SLOTS
     world.cluster.advance(100)
@@ -208,11 +208,11 @@ def test_a_lease_is_renewed_expires_and_its_stale_holder_is_ignored():
         SweepSubmission((b"work",), b"/", b"", pieces=parse_ranges("1-2").pieces()).spec("ann", ""), {}
     )
     silent, renewed = (order.attempt for order in orders())
-    for _ in range(SILENT_CHECKS + 1):
+    for _ in range(MAX_MISSED_CHECKS + 1):
         assert orders() == []
         controller.report(Running(renewed, Usage()))
         controller.advance(controller.now + CHECK_INTERVAL)
-    assert orders() == [Terminate(silent, Term.LOST, "The lease has expired.")]
+    assert orders() == [Terminate(silent, Term.LOST, "The chunk has expired.")]
     end(renewed)
     end(renewed)
     (again,) = orders()
@@ -234,7 +234,7 @@ def test_a_controller_that_was_itself_held_up_expires_nothing():
 @pytest.mark.parametrize("seed", range(25))
 def test_every_item_gets_one_result_whatever_happens(seed):
     dice, world, items = random.Random(seed), World(), 300
-    world.controller.sweeps.expires = True
+    world.controller._sweeps.chunks_expire = True
     sweep, ref = world.sweep(items, retries=1), JobRef(1)
     succeeded, stale = [], []
     while world.record(sweep).state not in FINISHED:
@@ -250,7 +250,7 @@ def test_every_item_gets_one_result_whatever_happens(seed):
             world.cluster.lose_jobs_on(host)
         elif roll < 0.8:
             world.restart()
-            world.controller.sweeps.expires = True
+            world.controller._sweeps.chunks_expire = True
         elif roll < 0.85:
             world.claim(host, dice.choice([0, 20]))
         elif roll < 0.88:
@@ -266,7 +266,7 @@ def test_every_item_gets_one_result_whatever_happens(seed):
     failed, tally = [each.number for each in world.failures(sweep)], world.record(sweep).progress
     assert sorted(succeeded + failed) == list(range(1, items + 1))
     assert (tally.done, tally.failed, tally.waiting) == (len(succeeded), len(failed), ())
-    assert (world.controller.started(), world.controller.pending, world.controller.scheduler.pending.classes) == (
+    assert (world.controller.started(), world.controller.pending, world.controller._scheduler.pending.classes) == (
         [],
         0,
         {},

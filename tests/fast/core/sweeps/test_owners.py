@@ -26,7 +26,7 @@ def observe(world, load, seconds=5):
     seen = []
     for _ in range(seconds // 5):
         world.controller.report_load("desk", load)
-        seen.append(world.controller.standing.busy_hosts.get("desk"))
+        seen.append(world.controller.cluster_state.busy_hosts.get("desk"))
         world.cluster.advance(5)
     return seen
 
@@ -65,7 +65,7 @@ def test_set_hours():
     seen = []
     for hours in (8.9, 0.2, 7.8, 0.2):
         world.cluster.advance(hours * 3600)
-        seen.append(world.controller.standing.busy_hosts.get("desk"))
+        seen.append(world.controller.cluster_state.busy_hosts.get("desk"))
     assert seen == [None, owner_policy.IN_HOURS, owner_policy.IN_HOURS, None]
 
 
@@ -74,13 +74,13 @@ def test_only_its_owner_claims_a_host_and_the_claim_runs_out():
     world.job()
     for user, host in (("ann", "desk"), ("dee", "server")):
         with pytest.raises(NotPermitted, match=rf"hosts\.{host}\.owner"):
-            world.controller.desk.claim(user, [host], 60)
-    world.controller.desk.claim("dee", ["desk"], 60)
+            world.controller.claim_hosts(user, [host], 60)
+    world.controller.claim_hosts("dee", ["desk"], 60)
     world.restart()
     world.cluster.advance(59)
-    assert world.controller.standing.busy_hosts == {"desk": owner_policy.TOLD}
+    assert world.controller.cluster_state.busy_hosts == {"desk": owner_policy.TOLD}
     world.cluster.advance(1)
-    assert world.controller.standing.busy_hosts == {}
+    assert world.controller.cluster_state.busy_hosts == {}
 
 
 def test_a_busy_host_has_its_leases_recalled_and_gets_only_the_smallest_while_no_other_can():

@@ -30,7 +30,7 @@ class Judge:
     def __init__(self, *verdicts):
         self.verdicts, self.asked = verdicts, []
 
-    def judge(self, system, needs):
+    def score(self, system, needs):
         self.asked.append(system)
         verdict = self.verdicts[system]
         return verdict if isinstance(verdict, Rejection) else Score(perf=verdict, perf_source="cpuf 1")
@@ -43,7 +43,7 @@ def lines(candidates, judge=None):
 @pytest.mark.parametrize(
     ("candidate", "why"),
     [
-        (Candidate(0, NEEDY, absence="does not answer"), "does not answer"),
+        (Candidate(0, NEEDY, unavailable="does not answer"), "does not answer"),
         (Candidate(0, NEEDY, exclusion="not a member"), "not a member"),
         (Candidate(0, ()), "runs none of the sweep's programs"),
     ],
@@ -99,7 +99,12 @@ def test_an_idle_member_that_is_only_full_still_spares_the_busy_host():
 
 @pytest.mark.parametrize(
     "other",
-    [Candidate(1, PLAIN, absence="gone"), Candidate(1, PLAIN, exclusion="no"), Candidate(1, ()), Candidate(1, NEEDY)],
+    [
+        Candidate(1, PLAIN, unavailable="gone"),
+        Candidate(1, PLAIN, exclusion="no"),
+        Candidate(1, ()),
+        Candidate(1, NEEDY),
+    ],
 )
 def test_an_idle_host_that_cannot_do_the_work_spares_nobody(other):
     busy, _ = select([Candidate(0, PLAIN, busy="yes"), other], Judge(1.0, Rejection("too small", lasting=True)))
@@ -108,7 +113,7 @@ def test_an_idle_host_that_cannot_do_the_work_spares_nobody(other):
 
 def test_the_scheduler_judges_as_it_does_for_ordinary_jobs_and_leases_follow_the_picks():
     world, needs = World(UNEQUAL), ("rusage[mem=3G]",)
-    ranking = world.controller.scheduler.scheduler_state.ranking
+    ranking = world.controller._scheduler.scheduler_state.ranking
     sweep = world.sweep(1, requirements=needs)
     assert world.hosts() == {"h3": 1}
     assert world.picks(sweep) == [
@@ -145,7 +150,7 @@ def test_hosts_advertise_update_and_withdraw_programs():
     sweep = world.sweep(100, "{}", programs=("gpu", "cpu"))
     assert world.record(sweep).state is State.PEND
     assert world.reasons(sweep) == [
-        (Code.NO_ELIGIBLE_HOST, "no host is eligible for its leases", 0),
+        (Code.NO_ELIGIBLE_HOST, "no host is eligible for its chunks", 0),
         (Code.HOST_NOT_ELIGIBLE, "does not advertise gpu or cpu", 3),
     ]
     world.offer("h3", "gpu", "rusage[ngpus_physical=1]")
@@ -157,21 +162,21 @@ def test_hosts_advertise_update_and_withdraw_programs():
     ]
     world.offer("h1", "cpu", "rusage[mem=2G]")
     assert world.hosts() == {"h3": 2, "h1": 1}
-    world.controller.desk.advertise(ADMIN, ["h1"], "cpu", None)
+    world.controller.advertise(ADMIN, ["h1"], "cpu", None)
     world.end(world.leases()[-1])
     assert world.hosts() == {"h3": 2}
     world.restart()
-    assert world.controller.standing.programs.keys() == {"h3"}
+    assert world.controller.cluster_state.programs.keys() == {"h3"}
 
 
 def test_what_cannot_be_advertised():
-    desk = World().controller.desk
+    controller = World().controller
     with pytest.raises(NotPermitted):
-        desk.advertise("ann", ["h1"], "fold", Offer((b"fold",)))
+        controller.advertise("ann", ["h1"], "fold", Offer((b"fold",)))
     with pytest.raises(XceError, match="mem"):
-        desk.advertise(ADMIN, ["h1"], "fold", Offer((b"fold",), "rusage[memm=1]"))
+        controller.advertise(ADMIN, ["h1"], "fold", Offer((b"fold",), "rusage[memm=1]"))
     with pytest.raises(XceError, match="not advertised"):
-        desk.advertise(ADMIN, ["h1"], "fold", None)
+        controller.advertise(ADMIN, ["h1"], "fold", None)
 
 
 def test_a_plain_command_counts_only_where_it_is_found_and_is_looked_for_again():

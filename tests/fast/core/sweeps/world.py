@@ -78,17 +78,17 @@ class World:
         return Counter(map(host_of, self.leases(job)))
 
     def picks(self, job):
-        return list(map(str, self.controller.sweeps.picks(self.record(job))))
+        return list(map(str, self.controller.sweep_picks(self.record(job))))
 
     def reasons(self, job):
         return [(each.code, each.text, each.hosts) for each in self.controller.reasons(self.record(job))]
 
     def offer(self, host, name, needs=""):
-        self.controller.desk.advertise(ADMIN, [host], name, Offer((b"/opt/" + name.encode(),), needs))
+        self.controller.advertise(ADMIN, [host], name, Offer((b"/opt/" + name.encode(),), needs))
         self.cluster.session()
 
     def claim(self, host, seconds=float("inf")):
-        self.controller.desk.claim(ADMIN, [host], seconds)
+        self.controller.claim_hosts(ADMIN, [host], seconds)
         self.cluster.session()
 
     def end(self, lease, ran=None, failing=(), seconds=1.0, **more):

@@ -76,7 +76,7 @@ def fill(journal):
     program = Program(b"echo", b"/work", digest(ENVIRONMENT), digest(SCRIPT), (b"\xfe",))
     contents = {digest(content): content for content in (SCRIPT, ENVIRONMENT)}
     controller.submit(JobSpec(Request("ann"), program, "script", hold=True), contents, "ann:key")
-    controller.desk.advertise("admin", ["h2"], "render", Offer((b"/opt/render",), "mem > 1"))
+    controller.advertise("admin", ["h2"], "render", Offer((b"/opt/render",), "mem > 1"))
     site.do("advance 200s")
 
 

@@ -77,7 +77,7 @@ class Checks:
         for key in mine.keys() | theirs.keys():
             if mine.get(key) != theirs.get(key):
                 self.require(False, "replay differs", f"{mine.get(key)} is stored as {theirs.get(key)}")
-        self.require(live.standing == stored.standing, "replay differs", "in what belongs to no job")
+        self.require(live.cluster_state == stored.cluster_state, "replay differs", "in what belongs to no job")
 
     def _check_ledgers(self, controller):
         slots, licences = Counter(), 0

@@ -1,0 +1,196 @@
+"""Changes to a submitted job: bmod and bswitch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from xce.core.dependencies.tracker import Dependencies
+from xce.core.job_kinds import Lifecycles
+from xce.core.jobs.admission import Admission, check_times
+from xce.core.jobs.eligibility import Eligibility
+from xce.core.jobs.store import JobStore
+from xce.core.scheduler.resources.ledger import Charge, Quota
+from xce.core.scheduler.scheduler import Scheduler
+from xce.core.timers import Timers
+from xce.model.errors import NotPermitted, WrongState, XceError
+from xce.model.job import EventKind, Job
+from xce.model.selection import JobRef
+from xce.model.spec import JobSpec, Program, Request
+
+Part = TypeVar("Part", bound=Struct)
+
+_CHANGEABLE_ONCE_STARTED = frozenset(
+    {"queue", "project", "group", "priority", "run_limit", "run_estimate", "mem_limit"}
+    | {
+        "name",
+        "description",
+        "job_group",
+        "array_limit",
+        "deadline",
+        "rerunnable",
+        "requeue_exit_values",
+        "notify",
+        "notify_address",
+        "mail_report",
+        "ignored",
+        "window_signal",
+        "pending_limit",
+        "eligible_pending_limit",
+    }
+)
+# Whoever could change these could act as the job's owner.
+_OWNERS_OWN = frozenset(
+    name
+    for name in (*Program.__struct_fields__, "notify_address")
+    if not name.endswith("_limit") and name not in ("warning", "mail_report")
+)
+
+
+class JobModifier:
+    """Validates a change to a job's spec, and applies it to all of the job's unfinished records or to none."""
+
+    def __init__(
+        self,
+        store: JobStore,
+        dependencies: Dependencies,
+        eligibility: Eligibility,
+        lifecycles: Lifecycles,
+        admission: Admission,
+        scheduler: Scheduler,
+        timers: Timers,
+    ) -> None:
+        self._store, self._dependencies, self._eligibility = store, dependencies, eligibility
+        self._lifecycle_of, self._admission, self._scheduler, self._timers = lifecycles.of, admission, scheduler, timers
+
+    def modify(self, by: str, ref: JobRef, jobs: list[Job], change: Callable[[JobSpec], JobSpec]) -> None:
+        """`jobs` are the unfinished records of `ref`, which `by` may change."""
+        is_under_way = all(job.run for job in jobs)
+        edits = []
+        for job in jobs:
+            changes = _changes_to(job.spec.as_submitted(), change)
+            _check_changeable(by, ref, job.spec, changes)
+            live = {name: value for name, value in changes.items() if name in _CHANGEABLE_ONCE_STARTED}
+            if live != changes and is_under_way:
+                raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
+            if changes := live if job.run else changes:
+                edits.append((job, changes, self._changed_spec(job, changes)))
+        moves = [(job, new.request) for job, _, new in edits if self._holds_resources(job)]
+        for job, request in moves:
+            self._check_share_account(by, job.spec.request, request)
+        self._check_room(moves)
+        condition = None
+        if spec := next((new for _, changes, new in edits if changes.get("dependency")), None):
+            assert spec.dependency
+            now = self._timers.now
+            condition = self._dependencies.resolve(spec.request.user, spec.dependency, now, spec.array, ref.id)
+        for job, changes, new in edits:
+            if job.run is None:
+                taken = self._eligibility.withdraw_elements(job, ref)
+                taken.condition = condition if "dependency" in changes else taken.condition
+                self._apply(taken, new, by, changes)
+                self._eligibility.admit(taken)
+            else:
+                self._apply(job, new, by, changes)
+                limits_changed = not changes.keys().isdisjoint(("run_limit", "mem_limit", "queue"))
+                self._lifecycle_of(job).modified(job, limits_changed=limits_changed)
+
+    def _holds_resources(self, job: Job) -> bool:
+        return job.run is not None and self._lifecycle_of(job).holds_resources
+
+    def _changed_spec(self, job: Job, changes: dict[str, Any]) -> JobSpec:
+        old = job.spec.as_submitted() if "queue" in changes else job.spec
+        spec = replace(
+            _with(old, changes),
+            request=_with(old.request, changes),
+            program=_with(old.program, changes),
+            inherited=tuple(limit for limit in old.inherited if limit not in changes),
+        )
+        if "requeue_exit_values" in changes and not job.run:
+            spec = replace(spec, request=replace(spec.request, excluded_hosts=()))
+        if spec.request != job.spec.request:
+            spec = self._admission.completed(spec)
+            if spec.request.queue != old.request.queue:
+                self._admission.check_open(spec.request.queue)
+                if self._holds_resources(job):
+                    self._check_switch(job, spec)
+        if changes.keys() & {"begin", "deadline"}:
+            check_times(spec, self._timers.now)
+        return spec
+
+    def _check_switch(self, job: Job, spec: JobSpec) -> None:
+        """A started job keeps its hosts and tasks, and a change of queue must not get it killed."""
+        assert job.run
+        config, allocation, request = self._scheduler.config, job.run.allocation, spec.request
+        queue = config.queues[request.queue]
+        if queue.hosts and not config.expand_hosts(queue.hosts).issuperset(allocation.tasks_by_host()):
+            raise XceError(f"The job runs on a host that is not used by the queue {queue.name}")
+        if queue.max_tasks and allocation.tasks > queue.max_tasks:
+            raise XceError(
+                f"The job runs {allocation.tasks:,} tasks, and queue {queue.name} allows {queue.max_tasks:,}"
+            )
+        used = {"run_limit": job.run_time(self._timers.now), "mem_limit": job.usage.mem if job.usage else 0}
+        for limit in spec.inherited:
+            if used[limit] >= getattr(request, limit):
+                raise XceError(
+                    f"The job is past the {limit.replace('_', '').upper()} that queue {queue.name} would set"
+                )
+
+    def _check_share_account(self, by: str, old: Request, new: Request) -> None:
+        """A user could otherwise start jobs on one project's or group's shares, and have another pay for them."""
+        config, consumer = self._scheduler.config, self._scheduler.fair_share.consumer
+        is_fair = any((queue.picker or config.picker) == "fairshare" for queue in config.queues.values())
+        if is_fair and by not in config.admins and consumer(old) != consumer(new):
+            raise NotPermitted("Job has started: only an administrator may move its use to another project or group")
+
+    def _check_room(self, moves: list[tuple[Job, Request]]) -> None:
+        """Started jobs may not move to where a limit has no room for them all."""
+        scheduler_state = self._scheduler.scheduler_state
+        wanted: dict[Quota, list[Charge]] = {}
+        for job, request in moves:
+            assert job.run
+            allocation, before = job.run.allocation, job.spec.request
+            for quota in scheduler_state.limits.quotas(request):
+                if quota not in scheduler_state.limits.quotas(before):
+                    wanted.setdefault(quota, []).extend(scheduler_state.ledgers.against(quota, allocation, 0))
+        for quota, charges in wanted.items():
+            if not scheduler_state.ledgers.live.covers(charges):
+                raise XceError(f"There is no room for the job under {quota.label}")
+
+    def _apply(self, job: Job, spec: JobSpec, by: str, changes: dict[str, Any]) -> None:
+        lifecycle, before, job.spec = self._lifecycle_of(job), job.spec, spec
+        if changes.keys() == {"queue"}:
+            lifecycle.add_event(job, EventKind.SWITCHED, by, f"from <{before.request.queue}> to <{spec.request.queue}>")
+        else:
+            lifecycle.add_event(job, EventKind.MODIFIED, by, ", ".join(changes).replace("_", " "))
+        self._store.note_name(job)
+        lifecycle.publish(job)
+        if "deadline" in changes:
+            lifecycle.watch_deadline(job)
+
+
+def _changes_to(old: JobSpec, change: Callable[[JobSpec], JobSpec]) -> dict[str, Any]:
+    """The new values, by the names of their fields in the spec, its request or its program."""
+    new = change(old)
+    changes = _differences(old, new) | _differences(old.request, new.request) | _differences(old.program, new.program)
+    return {name: value for name, value in changes.items() if name not in ("request", "program")}
+
+
+def _check_changeable(by: str, ref: JobRef, spec: JobSpec, changes: dict[str, Any]) -> None:
+    if fixed := changes.keys() & {"user", "array", "hold", "interactive"}:
+        raise XceError(f"A job's {' and '.join(sorted(fixed))} cannot be changed")
+    if by != spec.request.user and changes.keys() & _OWNERS_OWN:
+        raise NotPermitted("User permission denied: only a job's owner may change what it runs, reads or writes")
+    if spec.sweep and changes.keys() & Program.__struct_fields__:
+        raise XceError("A sweep's command, directory and streams cannot be changed")
+    if "array_limit" in changes and ref.indices:
+        raise XceError("The limit on running elements belongs to the whole array")
+
+
+def _differences(old: Struct, new: Struct) -> dict[str, Any]:
+    return {name: getattr(new, name) for name in old.__struct_fields__ if getattr(old, name) != getattr(new, name)}
+
+
+def _with(part: Part, changes: dict[str, Any]) -> Part:
+    return replace(part, **{name: value for name, value in changes.items() if name in part.__struct_fields__})

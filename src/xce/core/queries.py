@@ -1,0 +1,272 @@
+"""The read-only interface of the core: questions about jobs, hosts, queues and sweeps."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy, deepcopy
+from typing import Protocol
+
+from xce.config.schema import Config
+from xce.core import status
+from xce.core.dependencies.tracker import Dependencies
+from xce.core.hosts.matching import matching_hosts
+from xce.core.hosts.owner_policy import TAKEN_BACK
+from xce.core.job_kinds import Lifecycles
+from xce.core.jobs.admission import Admission
+from xce.core.jobs.eligibility import Eligibility, add_waits
+from xce.core.jobs.lifecycle import orders_for
+from xce.core.jobs.store import JobStore
+from xce.core.outbox import Outbox
+from xce.core.scheduler.inspect import Inspector
+from xce.core.scheduler.queue.request_classes import place_of
+from xce.core.scheduler.scheduler import Scheduler
+from xce.core.sweeps.host_selection import Pick
+from xce.core.sweeps.progress import command_name
+from xce.core.sweeps.state import SweepActivity
+from xce.core.timers import Timers
+from xce.model.changes import ClusterState, History, Snapshot
+from xce.model.dependency import Condition
+from xce.model.job import WAITING, Job, State
+from xce.model.orders import AttemptId, Order
+from xce.model.reasons import Code, Reason, never_notice
+from xce.model.selection import JobRef, Selection
+from xce.model.spec import JobSpec
+from xce.model.sweep import Offer
+from xce.protocol.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus, Truth
+from xce.resreq import with_size_unit
+
+__all__ = ["TAKEN_BACK", "ClusterStateView", "Pick", "Queries", "SweepActivity", "command_name"]
+
+
+class ClusterStateView(Protocol):
+    """The fields of `ClusterState` that other packages may read."""
+
+    @property
+    def next_id(self) -> int: ...
+
+    @property
+    def quarantined_hosts(self) -> Mapping[str, str]: ...
+
+    @property
+    def busy_hosts(self) -> Mapping[str, str]: ...
+
+    @property
+    def claimed_hosts(self) -> Mapping[str, float]: ...
+
+    @property
+    def programs(self) -> Mapping[str, Mapping[str, Offer]]: ...
+
+
+class Queries:
+    """The read-only half of `Controller`. Code that only reads takes this type, and so cannot send events.
+
+    The jobs that it returns are the core's own records, which callers must not change. `Cluster` documents the methods
+    that have no docstring here.
+    """
+
+    def __init__(
+        self,
+        cluster_state: ClusterState,
+        timers: Timers,
+        outbox: Outbox,
+        store: JobStore,
+        scheduler: Scheduler,
+        dependencies: Dependencies,
+        eligibility: Eligibility,
+        lifecycles: Lifecycles,
+        admission: Admission,
+    ) -> None:
+        self._cluster_state, self._timers, self._outbox, self._store = cluster_state, timers, outbox, store
+        self._scheduler, self._dependencies, self._eligibility = scheduler, dependencies, eligibility
+        self._lifecycles, self._sweeps, self._admission = lifecycles, lifecycles.sweeps, admission
+        self._unreachable: set[str] = set()  # hosts
+
+    # The cluster
+
+    @property
+    def config(self) -> Config:
+        return self._scheduler.config
+
+    @property
+    def now(self) -> float:
+        return self._timers.now
+
+    @property
+    def utc_offset(self) -> float:
+        return self._scheduler.utc_offset
+
+    @property
+    def cluster_state(self) -> ClusterStateView:
+        return self._cluster_state
+
+    @property
+    def history(self) -> History:
+        return self._store.history
+
+    @property
+    def inspector(self) -> Inspector:
+        """Answers questions about the scheduler's resources and decisions."""
+        return Inspector(self._scheduler, self._timers, self._cluster_state)
+
+    def snapshot(self) -> Snapshot:
+        """A copy of the state, from which another controller can start."""
+        jobs = [self.with_waits(job) for job in self._store]
+        jobs += [copy(chunk.job) for chunk in self._sweeps.chunks.values()]
+        past_use = self._scheduler.fair_share.everything()
+        return Snapshot(deepcopy(self._cluster_state), jobs, past_use, self.config.unix_members)
+
+    def content(self, digest: bytes) -> bytes:
+        found = self._outbox.changes.contents.get(digest)
+        return self.history.content(digest) if found is None else found
+
+    # Dry runs
+
+    def check_config(self, config: Config) -> None:
+        """Raise the error that `Controller.reconfigure` would."""
+        self._scheduler.check_config(config)
+
+    def admitted(self, spec: JobSpec) -> JobSpec:
+        """The spec with its queue's defaults filled in. Raises if the queue would reject it."""
+        return self._admission.admit(spec, self.now)
+
+    def check(self, spec: JobSpec) -> None:
+        """Raise what `Controller.submit` would, except about the dependency, which may name a job yet to come."""
+        self._admission.check_size(self.admitted(spec))
+
+    # Finding jobs
+
+    def find(self, ref: JobRef) -> list[Job]:
+        return self._store.find(ref)
+
+    def unfinished(self, ref: JobRef) -> list[Job]:
+        """Whole records, which may cover more elements than `ref` names. The history is not read."""
+        return self._store.unfinished(ref)
+
+    def select(self, selection: Selection) -> Iterator[Job]:
+        return self._store.select(selection)
+
+    def newest(self, before: tuple[int, int]) -> Iterator[Job]:
+        """The unfinished records with lower keys, highest first. The cluster may change between two of them."""
+        return self._store.newest(before)
+
+    def running(self, attempt: AttemptId) -> Job | None:
+        """The job or chunk, if this attempt is the one under way."""
+        job = self._store.holder(attempt.job, attempt.element) or self._sweeps.chunk(attempt.job, attempt.element)
+        return job if job and job.run and job.attempt == attempt.attempt else None
+
+    def started(self) -> list[Job]:
+        """What the hosts run, earliest start first: ordinary jobs and sweeps' chunks."""
+        return [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.by_key.values()]
+
+    def started_jobs(self) -> list[Job]:
+        """The started jobs as listings show them: each sweep once, without its chunks."""
+        sweeps = [sweep.job for sweep in self._sweeps.states.values() if sweep.job.run]
+        return [job for job in self.started() if not job.chunk] + sweeps
+
+    # Counting jobs
+
+    @property
+    def pending(self) -> int:
+        """The number of waiting jobs and array elements."""
+        return self._store.pending
+
+    def waiting(self) -> Iterator[tuple[str, str, int]]:
+        """The current cause, the queue and the size of groups of waiting jobs. The cluster may change between two."""
+        for request_class in list(self._scheduler.pending.classes.values()):
+            count = sum([entry.job.count for entry in request_class.entries if not entry.job.chunk])
+            yield request_class.cause, request_class.request.queue, count
+        for cause, job in self._eligibility.blocked():
+            yield cause, job.spec.request.queue, job.count
+
+    def counts(self, job_id: int) -> Mapping[State, int]:
+        return self._store.counts(job_id)
+
+    # About one job
+
+    def with_waits(self, job: Job) -> Job:
+        """A copy of a record, whose `waits` include the wait that is under way."""
+        result = copy(job)
+        if job.state in WAITING and (record := self._store.holder(job.id, job.index)):
+            add_waits(result, self._eligibility.waits(record))
+        return result
+
+    def reasons(self, job: Job) -> list[Reason]:
+        record = self._store.holder(job.id, job.index)
+        if record is None or record.run:
+            return [Reason(Code.NEW, "it has just left the queue")]
+        return self._eligibility.reasons(record, job.index) or self._lifecycles.of(record).pending_reasons(record)
+
+    def place_in_queue(self, job: Job) -> tuple[int, ...]:
+        return -self.config.project_priority(job.spec.request), -job.spec.request.priority, place_of(job)
+
+    def is_unreachable(self, job: Job) -> bool:
+        if job.run is None or job.outcome or not self._lifecycles.of(job).holds_resources:
+            return False
+        return job.run.allocation.buckets[0].host in self._unreachable
+
+    def never(self, job: Job) -> str | None:
+        reasons = self._scheduler.never(job.spec.request)
+        return never_notice(reasons) if reasons else None
+
+    def requirement(self, job: Job) -> str:
+        text = self.inspector.effective_requirement(job.spec.request)
+        return text if self.config.unit_for_limits == "MB" else with_size_unit(text, "MB")
+
+    def orders_for(self, job: Job) -> list[Order]:
+        """The orders that bring a host up to date with a started job's record."""
+        return orders_for(job)
+
+    # Dependencies
+
+    def resolve(self, by: str, dependency: str) -> Condition:
+        return self._dependencies.resolve(by, dependency, self.now)
+
+    def truth(self, condition: Condition) -> Truth:
+        return self._dependencies.verdict(condition).truth
+
+    def doomed(self, job: Job) -> tuple[JobRef, Reason] | None:
+        return self._dependencies.doomed(job)
+
+    # Sweeps
+
+    def sweep_activity(self, job_id: int) -> SweepActivity | None:
+        """The running chunks of a sweep. None once it has finished."""
+        sweep = self._sweeps.states.get(job_id)
+        return sweep.activity() if sweep else None
+
+    def sweep_picks(self, job: Job) -> list[Pick]:
+        """Each host's eligibility and score for an unfinished sweep's next chunk, best first."""
+        return self._sweeps.picks(job)
+
+    # Hosts, queues and users
+
+    def hosts(self) -> list[HostStatus]:
+        return status.hosts(self._scheduler, self._cluster_state)
+
+    def matching_hosts(self, requirement: str, origin: str, order: str = "") -> list[str]:
+        if self.config.unit_for_limits != "MB":
+            requirement = with_size_unit(requirement, self.config.unit_for_limits)
+        return matching_hosts(self._scheduler.scheduler_state, requirement, origin, order)
+
+    def attribute(self, host: str, resource: str) -> float:
+        table = self._scheduler.scheduler_state.table
+        return float(table.column(resource)[table.ids[host]])
+
+    def queues(self, *, count_tasks: bool = True) -> list[QueueStatus]:
+        """Highest priority first. Counting their tasks reads every unfinished job."""
+        return status.queues(self._scheduler, self._cluster_state, self._store if count_tasks else ())
+
+    def users(self) -> Mapping[str, Mapping[State, int]]:
+        return status.tasks_by(lambda request: request.user, self._scheduler, self._store)
+
+    def known_users(self) -> set[str]:
+        """The users who have jobs or past use."""
+        return {*self._store.pending_by_user, *(use.user for use in self._scheduler.fair_share.everything())}
+
+    def shares(self, queue: str | None = None) -> list[ShareStatus]:
+        tree = self.inspector.share_tree(queue)
+        return [ShareStatus(n.path, n.shares, n.running, n.used, n.standing, n.level) for n in tree]
+
+    def shared(self) -> Mapping[str, tuple[int, int]]:
+        return status.shared(self._scheduler)
+
+    def limits(self) -> list[LimitUse]:
+        return self._scheduler.scheduler_state.limits.in_use()
