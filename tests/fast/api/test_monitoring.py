@@ -51,7 +51,7 @@ def test_the_log_is_json_lines(xce_cluster):
 
 def test_logs_are_rotated(tmp_path, monkeypatch):
     program = (
-        "import logging, pathlib; from xce.server import logs; logs.FILE_BYTES = 1000\n"
+        "import logging, pathlib; from xce.server.process import logs; logs.FILE_BYTES = 1000\n"
         "logs.log_to(pathlib.Path('log'))\n"
         "for n in range(100): logging.warning('two\\nlines \\udcff', extra={'job': n})"
     )

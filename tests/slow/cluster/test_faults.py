@@ -44,7 +44,7 @@ echo $LSB_JOBID $LSB_HOSTS >> starts
 WAIT_FOR_THE_END = "until [ -e the-end ]; do sleep 0.5; done"
 ASK_FOR_THE_STREAM_LEADER = """
 import asyncio, pathlib, sys
-from xce.cluster.bus import connect
+from xce.cluster.transport.bus import connect
 from xce.cluster.node import Node
 
 async def ask(node):
