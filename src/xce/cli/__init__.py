@@ -13,33 +13,33 @@ from xce.model.errors import XceError
 # A command's module is imported only when it is used, so its summary is here. Each returns an exit code or None.
 COMMANDS = {
     "up": ("xce.cli.daemon:up", "Start your private cluster."),
-    "down": ("xce.cli.daemon:down", "Stop the daemon. Running jobs go on, and waiting ones are kept."),
-    "status": ("xce.cli.daemon:status", "Show whether the cluster is up, and what it holds."),
+    "down": ("xce.cli.daemon:down", "Stop the daemon. Running jobs continue, and pending ones are kept."),
+    "status": ("xce.cli.daemon:status", "Show whether the cluster is up, with its hosts and job counts."),
     "map": ("xce.cli.map.command:map_", "Run a command on each of many items, as one job."),
-    "owner": ("xce.cli.owner:owner", "Show which hosts their owners need, or claim yours."),
+    "owner": ("xce.cli.owner:owner", "Show the hosts that their owners are using, or claim yours."),
     "program": ("xce.cli.owner:program", "Show or change the programs that hosts advertise to sweeps."),
-    "why": ("xce.cli.explain:why", "Say why a job waits and what would start it, or what became of it."),
+    "why": ("xce.cli.explain:why", "Say why a job waits and what would start it, or how it ended."),
     "trace": ("xce.cli.explain:trace", "Record the scheduler's decisions, and show them step by step."),
     "shares": ("xce.cli.explain:shares", "Show who is ahead under fair share, and why."),
     "web": ("xce.cli.web:web", "Serve a live dashboard of jobs, queues and hosts to your browser."),
-    "report": ("xce.cli.report:report", "Sum up what was used in a period, and what went to waste."),
+    "report": ("xce.cli.report:report", "Summarise resource usage in a period, and unused reservations."),
     "metrics": ("xce.cli.web:metrics", "Print the cluster's metrics for Prometheus."),
-    "config": ("xce.cli.daemon:config", "Work with the running cluster's configuration."),
+    "config": ("xce.cli.daemon:config", "Reload the configuration, or preview a change to it."),
     "resreq": ("xce.cli.check:resreq", "Show how a requirement string is read, and what it reserves."),
     "check": ("xce.cli.check:check", "Show how a job script is read, without submitting it."),
-    "import-lsf": ("xce.cli.import_lsf:import_lsf", "Make an xce.toml from an LSF site's configuration files."),
-    "env": ("xce.cli.daemon:env", "Print the variables with which LSF's clients find the cluster."),
-    "cluster": ("xce.cli.cluster:cluster", "Make a cluster of many machines, and change who belongs to it."),
+    "import-lsf": ("xce.cli.import_lsf:import_lsf", "Generate an xce.toml from an LSF site's configuration files."),
+    "env": ("xce.cli.daemon:env", "Print the environment variables that LSF's clients need."),
+    "cluster": ("xce.cli.cluster:cluster", "Create a shared cluster, and add or remove its hosts."),
     "join": ("xce.cli.cluster:join", "Make this machine a node of a cluster, and start it."),
-    "doctor": ("xce.cli.doctor:doctor", "Check this machine and its cluster, and say how to mend what is wrong."),
+    "doctor": ("xce.cli.doctor:doctor", "Check this machine and its cluster, and say how to fix any problems."),
     "backup": ("xce.cli.backup:backup", "Copy the journal to a file."),
-    "restore": ("xce.cli.backup:restore", "Put a backup in the place of a lost journal."),
-    "sim": ("xce.cli.sim:sim", "Try jobs and policies on virtual hosts and time."),
-    "completion": ("xce.cli.completion:completion", "Print a script that lets your shell complete xce's words."),
+    "restore": ("xce.cli.backup:restore", "Restore the journal from a backup."),
+    "sim": ("xce.cli.sim:sim", "Simulate jobs and policies on virtual hosts and time."),
+    "completion": ("xce.cli.completion:completion", "Print a tab completion script for your shell."),
 }
 
 FAILED = 1
-MISUSED = 2
+USAGE_ERROR = 2
 
 
 def main() -> None:
@@ -68,7 +68,7 @@ def _version() -> str:
     return f"xce {version('xce')}"
 
 
-def _words() -> list[str]:
+def _argv() -> list[str]:
     if sys.argv[1:2] != ["map"]:
         return sys.argv[1:]
     from xce.cli.map.arguments import normalize_argv
@@ -80,19 +80,19 @@ def _run(app: App) -> int:
     try:
         if sys.argv[1:2] in (["up"], ["map"]) and not {"-h", "--help"}.intersection(sys.argv[2:3]):
             site.before_submitting("xce")
-        code: int = app(_words(), print_error=False, exit_on_error=False)
+        code: int = app(_argv(), print_error=False, exit_on_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
-        return _complain(error, MISUSED)
+        return _print_error(error, USAGE_ERROR)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain as it flushes on the way out
         return PIPE_CLOSED
     except (XceError, ClientError, OSError) as error:
-        return _complain(error, FAILED)
+        return _print_error(error, FAILED)
     return code
 
 
-def _complain(error: Exception, code: int) -> int:
+def _print_error(error: Exception, code: int) -> int:
     text = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
     print(f"xce: {text}", file=sys.stderr)
     return code

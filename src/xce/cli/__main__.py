@@ -1,3 +1,5 @@
+"""Runs the `xce` command as `python -m xce.cli`."""
+
 from xce.cli import main
 
 main()

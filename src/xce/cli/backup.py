@@ -1,4 +1,4 @@
-"""Backing the journal up, and restoring it."""
+"""`xce backup` and `xce restore`."""
 
 import sys
 from pathlib import Path
@@ -30,21 +30,21 @@ def backup(file: Path, /, *, folder: Folder = None) -> int:
     if backups.back_up(find_node(folder) or _private_home(), file):
         print(f"The journal is backed up in {file}")
         return 0
-    print(f"xce: NATS is out of reach. {file} is this controller's own copy, and may lack changes", file=sys.stderr)
+    print(f"xce: NATS is unreachable. {file} is this controller's own copy, and may lack changes", file=sys.stderr)
     return 1
 
 
 def restore(
     file: Path | None = None, /, *, replace: bool = False, private: bool = False, folder: Folder = None
 ) -> None:
-    """Put a backup in the place of a lost journal. In a cluster of many machines, run it on one controller.
+    """Restore the journal from a backup. In a shared cluster, run it on one controller.
 
     Parameters
     ----------
     file
         The backup. Without one, a controller rebuilds the lost stream from its own copy.
     replace
-        Do it although there is a journal. What happened since the backup is forgotten.
+        Replace an existing journal. Changes since the backup are lost.
     private
         Put the backup of a shared cluster into your private one, where every user's waiting jobs run as you.
     """
@@ -66,7 +66,7 @@ def restore(
         try:
             join.await_bootstrap(node)
         except XceError:
-            _print_losses(restored, is_shared=True)  # the node keeps trying, so they are still to come
+            _print_losses(restored, is_shared=True)  # the node keeps retrying, so these losses will still happen
             raise
     print(f"The journal is restored from {file or 'the copy on this controller'}, for {where}")
     if file:
@@ -81,15 +81,15 @@ def _private_home() -> Home:
 
 def _print_losses(restored: backups.Restored, *, is_shared: bool) -> None:
     if restored.kept:
-        print(f"The one that it replaces is kept as {restored.kept}")
+        print(f"The previous journal is kept as {restored.kept}")
     losses = restored.losses
     if losses is None:
-        fate = "are killed, and logged by the leader" if is_shared else "run on unlisted, and are logged"
-        print(f"No journal tells what happened after the backup. Newer jobs that still run {fate}")
-        print("Their ids stay used. The ids of other jobs that are newer than the backup may be given out again")
+        fate = "are killed, and logged by the leader" if is_shared else "continue unlisted, and are logged"
+        print(f"Changes after the backup are unknown. Newer jobs that still run {fate}")
+        print("Their ids are not reused. The ids of other jobs that are newer than the backup may be reused")
         return
     if ids := losses.new_ids:
-        print(f"Forgotten: {counted(len(ids), 'job')} submitted after the backup. The next job id is {ids.stop}")
+        print(f"Lost: {counted(len(ids), 'job')} submitted after the backup. The next job id is {ids.stop}")
     if losses.running:
         fate = "Killed" if is_shared else "Left running"
         print(f"{fate}: {counted(len(losses.running), 'job')} that started after the backup")

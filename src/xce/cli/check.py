@@ -1,9 +1,4 @@
-"""What `xce resreq` and `xce check` share: each input is read by itself, and shown as text or as JSON.
-
-`xce check`: how a job script is read. No daemon is asked.
-
-`xce resreq`: how a requirement is read. No daemon is asked.
-"""
+"""`xce check` and `xce resreq`: show how a job script or a requirement is parsed, without a daemon."""
 
 import os
 import sys
@@ -45,6 +40,7 @@ def report(
     json: bool,
     headed: bool = False,
 ) -> int:
+    """Parse each input separately, print the results as text or JSON, and return the exit code."""
     readings = []
     for given in inputs:
         try:
@@ -63,7 +59,7 @@ def report(
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def error_prefix(place: str) -> Iterator[None]:
     try:
         yield
     except (XceError, ResreqError) as error:
@@ -71,7 +67,7 @@ def blaming(place: str) -> Iterator[None]:
 
 
 def head(path: str | Path, limit: int) -> bytes:
-    """One byte past the limit, so that the reader can tell that there is more."""
+    """Read up to one byte more than `limit`, so that the caller can tell that the file is too large."""
     try:
         with open(path, "rb") as file:
             return file.read(limit + 1)
@@ -84,7 +80,7 @@ def load_config(path: Path | None) -> Config | None:
         return None
     from xce.worker.probes.hardware import probe_host  # slow to import
 
-    with blaming(f"Cannot read the configuration {path}"):
+    with error_prefix(f"Cannot read the configuration {path}"):
         data = head(path, MAX_CONFIG_BYTES)
     return read_config(data, str(path), probe_host())
 
@@ -111,7 +107,7 @@ def check(
     config: Path | None = None,
     json: bool = False,
 ) -> int:
-    """Show how bsub reads each job script, without submitting it. The exit code is 1 if any would be refused.
+    """Show how bsub reads each job script, without submitting it. The exit code is 1 if any would be rejected.
 
     Parameters
     ----------
@@ -132,14 +128,14 @@ def _read_script(path: str, cluster: Config | None) -> Reading:
     queue = _queue(checked, cluster) if cluster else None
     dependency = None
     if spec.dependency is not None:
-        with blaming(_line_of(checked, "-w")):
+        with error_prefix(_line_of(checked, "-w")):
             dependency = dependency_text(parse_dependency(spec.dependency))
     try:
         known = cluster.known_resources() if cluster else None
         requirement = effective(request.requirements, request.gpu, queue.requirement if queue else "", known)
         tree = outliner_for(cluster).for_job(requirement, request.tasks, request.host_count)
     except ResreqError as error:
-        raise XceError(f"{_line_at_fault(checked, error)}{error}") from None
+        raise XceError(f"{_error_line(checked, error)}{error}") from None
 
     reading = requirement_reading(requirement, tree, cluster)
     if cluster:
@@ -160,7 +156,7 @@ def _read_script(path: str, cluster: Config | None) -> Reading:
 
 
 def _admit(spec: JobSpec, cluster: Config) -> tuple[Request, list[str]]:
-    """The request as the idle cluster would take it, and why it could never run there."""
+    """Return the request as an idle cluster would admit it, and the reason if it could never run there."""
     from xce.core import Controller  # it loads NumPy
     from xce.sim.history import MemoryHistory
 
@@ -182,11 +178,11 @@ def _line_of(checked: Checked, option: str) -> str:
     return f"Line {max(directive.line for directive in checked.directives if directive.option == option)}"
 
 
-def _line_at_fault(checked: Checked, error: ResreqError) -> str:
+def _error_line(checked: Checked, error: ResreqError) -> str:
     written = [d for d in checked.directives if d.option in ("-R", "-gpu")]
-    at_fault = [d for d in written if to_label(values.ascii_punctuation(d.value)) == to_label(error.text)]
-    lines = [d.line for d in at_fault or written]
-    return f"Line {lines[0]}: " if at_fault or len(lines) == 1 else ""
+    matching = [d for d in written if to_label(values.ascii_punctuation(d.value)) == to_label(error.text)]
+    lines = [d.line for d in matching or written]
+    return f"Line {lines[0]}: " if matching or len(lines) == 1 else ""
 
 
 def _script_lines(reading: Reading) -> Iterator[str]:
@@ -230,14 +226,14 @@ def resreq(
     json
         Print a JSON list with an object for each string.
     """
-    with blaming(f"-n {tasks}"):
-        asked = None if tasks is None else values.tasks(tasks)
+    with error_prefix(f"-n {tasks}"):
+        task_range = None if tasks is None else values.tasks(tasks)
     cluster = load_config(config)
 
     def read(text: str) -> Reading:
         requirement = parse(values.ascii_punctuation(text), cluster.known_resources() if cluster else None)
         outliner = outliner_for(cluster)
-        tree = outliner.for_job(requirement, asked) if asked else outliner.written(requirement)
+        tree = outliner.for_job(requirement, task_range) if task_range else outliner.written(requirement)
         return requirement_reading(requirement, tree, cluster)
 
     return report(string, read, _requirement_lines, json=json)

@@ -1,4 +1,4 @@
-"""Making and keeping a cluster of many machines."""
+"""`xce cluster` and `xce join`: create a shared cluster and manage its members."""
 
 import os
 import shlex
@@ -30,7 +30,7 @@ try:
 except ModuleNotFoundError as error:
     raise XceError(f"A cluster needs {error.name}. Install XCE with its extra: pip install '.[cluster]'") from None
 
-cluster = App(name="cluster", help="Make a cluster of many machines, and change who belongs to it.")
+cluster = App(name="cluster", help="Create a shared cluster, and add or remove its hosts.")
 
 Folder = Annotated[
     Path | None,
@@ -56,7 +56,7 @@ def init(
     nats_ca: Path | None = None,
     authority: Keys = AUTHORITY,
 ) -> None:
-    """Make a cluster's keys, and a bundle for each of its first machines.
+    """Create a cluster's keys, and a join bundle for each of its first machines.
 
     Parameters
     ----------
@@ -78,14 +78,14 @@ def init(
         The certificate of the authority that signed the site's servers.
     """
     if bool(nats) != bool(nats_ca):
-        raise XceError("--nats and --nats-ca go together: XCE must know whom to trust as the site's servers")
+        raise XceError("--nats and --nats-ca must be given together, so that XCE can verify the site's servers")
     machine = os.uname().nodename
     short = machine.partition(".")[0]
     servers = server if server or nats else (f"{short}={machine}",)
     plan = Plan.make(name, servers, nats, controller or ((short,) if nats else ()), not no_jobs)
     keys = create_cluster.init(plan, authority, _HERE, config=config, source=source, site_ca=nats_ca)
 
-    print(f"The keys of {name} are in {authority}. Keep a copy: they admit hosts.")
+    print(f"The keys of {name} are in {authority}. Keep a copy: they are needed to add hosts.")
     if source and source.is_dir():
         print(f"The journal has moved into {create_cluster.bundle_path(_HERE, plan.first_controller.name)}.")
     if nats:
@@ -100,7 +100,7 @@ def init(
 def add_host(
     *names: Names, controller: bool = False, no_jobs: bool = False, authority: Keys = AUTHORITY, folder: Folder = None
 ) -> None:
-    """Admit hosts to the running cluster, and write a bundle for each.
+    """Add hosts to the running cluster, and write a join bundle for each.
 
     Parameters
     ----------
@@ -111,19 +111,19 @@ def add_host(
     """
     held: dict[Role, bool] = {"controller": controller, "host": not no_jobs}
     wanted, keys, node = _expanded(names), Authority(authority), local_node.require_node(folder)
-    _announce(create_cluster.add_hosts(node, keys, wanted, [role for role in held if held[role]], _HERE))
+    _print_bundles(create_cluster.add_hosts(node, keys, wanted, [role for role in held if held[role]], _HERE))
     _update_site_nats(node, keys)
 
 
 @cluster.command(sort_key=3)
 def renew(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
     """Write new bundles, with new certificates, for hosts that are in the cluster."""
-    _announce(create_cluster.renew(local_node.machine_node(folder), Authority(authority), _expanded(names), _HERE))
+    _print_bundles(create_cluster.renew(local_node.machine_node(folder), Authority(authority), _expanded(names), _HERE))
 
 
 @cluster.command(sort_key=4)
 def revoke(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
-    """Put hosts out of the cluster. Their certificates never work again."""
+    """Remove hosts from the cluster, and revoke their certificates permanently."""
     wanted, node = _expanded(names), local_node.require_node(folder)
     keys = Authority(authority) if Plan.read(node.folder).site_servers else None
     if keys:
@@ -156,8 +156,8 @@ def hosts(*, json: bool = False, folder: Folder = None) -> None:
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     roles = ["leader" if role == "controller" and row["leader"] else role for role in row["roles"]]
-    silent = row["status"] == "unavail" and row["last_seen"]
-    note = row["problem"] or (time.strftime("last heard %b %d %H:%M:%S", time.localtime(silent)) if silent else "")
+    last_seen = row["status"] == "unavail" and row["last_seen"]
+    note = row["problem"] or (time.strftime("last seen %b %d %H:%M:%S", time.localtime(last_seen)) if last_seen else "")
     return row["name"], row["status"], ",".join(roles) or "-", row["version"] or "-", note
 
 
@@ -184,9 +184,9 @@ def join(
     bundle
         The file that 'xce cluster init', 'add-host' or 'renew' wrote for this machine.
     folder
-        Where the node keeps its keys and its state. With another than the default, nothing outside it is changed.
+        Where the node keeps its keys and its state. With a non-default folder, nothing outside it is changed.
     no_start
-        Leave the start to 'xce cluster start'.
+        Do not start the node; run 'xce cluster start' later.
     """
     node = joining.install(bundle, Path(os.path.abspath(folder.expanduser())))
     print(f"{node.name} is set up in {node.folder}. Delete every copy of {bundle.name}: it holds the node's key")
@@ -215,13 +215,13 @@ def _expanded(patterns: Iterable[str]) -> list[str]:
     try:
         names = list(dict.fromkeys(name for pattern in patterns for name in expand_names(pattern)))
     except Invalid as invalid:
-        raise XceError(f"That does not name hosts: {invalid}") from None
+        raise XceError(f"Invalid host names: {invalid}") from None
     if not names:
         raise XceError("Name at least one host")
     return names
 
 
-def _announce(bundles: Iterable[Path]) -> None:
+def _print_bundles(bundles: Iterable[Path]) -> None:
     for path in bundles:
         print(f"Copy {path} to {path.stem}, and run there as root: xce join {path}")
 

@@ -1,4 +1,4 @@
-"""`xce completion`."""
+"""`xce completion`: generates a tab completion script."""
 
 from importlib import import_module
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Starting, stopping and inspecting the cluster."""
+"""`xce up`, `down`, `status`, `env` and `config`: start, stop and inspect the cluster."""
 
 import os
 import shlex
@@ -19,7 +19,7 @@ from xce.model.errors import XceError
 
 _HOSTS_SHOWN = 8
 
-config = App(name="config", help="Work with the running cluster's configuration.")
+config = App(name="config", help="Reload the configuration, or preview a change to it.")
 config.command("xce.cli.sim:preview", name="preview", help="Show what a new configuration would do to recent jobs.")
 
 
@@ -55,7 +55,7 @@ def up(*, config: Path | None = None, slots: int | None = None, reset: bool = Fa
 
 
 def down(*, kill: bool = False) -> None:
-    """Stop the daemon. Running jobs go on, and waiting ones are kept for the next start.
+    """Stop the daemon. Running jobs continue, and pending ones are kept for the next start.
 
     Parameters
     ----------
@@ -69,13 +69,14 @@ def down(*, kill: bool = False) -> None:
         print("XCE is not running")
         return
     if left := stop(channel, kill=kill):
-        print(f"XCE is down. {left} running {'job goes' if left == 1 else 'jobs go'} on; 'xce down --kill' ends jobs")
+        jobs = "job continues" if left == 1 else "jobs continue"
+        print(f"XCE is down. {left} running {jobs}; 'xce down --kill' ends jobs")
     else:
         print("XCE is down")
 
 
 def status(*, json: bool = False) -> int:
-    """Show whether the cluster is up, and what it holds. The exit code is 1 if it is not.
+    """Show whether the cluster is up, with its hosts and job counts. The exit code is 1 if it is down.
 
     Parameters
     ----------
@@ -120,7 +121,7 @@ def reload() -> None:
 
 
 def env(*, json: bool = False) -> None:
-    """Print the variables with which LSF's clients find the cluster, for eval "$(xce env)".
+    """Print the environment variables that LSF's clients need, for eval "$(xce env)".
 
     Parameters
     ----------

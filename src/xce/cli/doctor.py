@@ -1,4 +1,4 @@
-"""Checking this machine and its cluster."""
+"""`xce doctor`: health checks of this machine and its cluster."""
 
 import textwrap
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _INDENT = " " * 21
 
 
 def doctor(*, json: bool = False, folder: Annotated[Path | None, Parameter(name="--dir")] = None) -> int:
-    """Check this machine and its cluster, and say how to mend what is wrong. The exit code is 1 if a check fails.
+    """Check this machine and its cluster, and say how to fix any problems. The exit code is 1 if a check fails.
 
     Parameters
     ----------

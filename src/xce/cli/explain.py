@@ -1,4 +1,4 @@
-"""`xce why`, `xce trace` and `xce shares`. The daemon words the answers, so these load nothing and start quickly."""
+"""`xce why`, `xce trace` and `xce shares`. The daemon formats the answers, so these commands start quickly."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from xce.client.requests import request
 
 
 def why(job: str, /, *, hosts: bool = False, json: bool = False) -> None:
-    """Say why a job waits, what would start it now and when it will start; or what became of it.
+    """Say why a job waits, what would start it now and when it will start; or how it ended.
 
     Parameters
     ----------

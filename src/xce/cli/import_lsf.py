@@ -1,4 +1,4 @@
-"""Moving a site from LSF."""
+"""`xce import-lsf`: converts an LSF site's configuration."""
 
 import sys
 from collections.abc import Iterator

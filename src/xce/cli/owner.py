@@ -1,4 +1,4 @@
-"""`xce owner` and `xce program`: what hosts tell the cluster about themselves."""
+"""`xce owner` and `xce program`: hosts' owner policies, and the programs that hosts advertise."""
 
 import os
 import shlex
@@ -28,7 +28,7 @@ def owner(
     host: _Hosts = None,
     json: bool = False,
 ) -> None:
-    """Show which hosts their owners need, or claim yours.
+    """Show the hosts that their owners are using, or claim yours.
 
     Parameters
     ----------
@@ -49,10 +49,10 @@ def owner(
     elif not hosts:
         print("No host has an owner's policy, and none is busy.")
     else:
-        _print_rows([(each["host"], _standing(each["busy"], each["until"], each["jobs"])) for each in hosts])
+        _print_rows([(each["host"], _describe_state(each["busy"], each["until"], each["jobs"])) for each in hosts])
 
 
-def _standing(busy: str | None, until: float | None, jobs: str) -> str:
+def _describe_state(busy: str | None, until: float | None, jobs: str) -> str:
     end = time.strftime(" until %a %H:%M", time.localtime(until)) if until else ""
     return f"busy{end}: {busy}; ordinary jobs {_JOBS[jobs]}" if busy else "idle"
 

@@ -1,4 +1,4 @@
-"""`xce report`."""
+"""`xce report`: accounting of resource usage and unused reservations."""
 
 import csv as csv_format
 import sys
@@ -35,12 +35,12 @@ def report(
     csv: bool = False,
     json: bool = False,
 ) -> None:
-    """Sum up the slot, CPU, GPU and memory hours and the waits of a period, and name the jobs that wasted most.
+    """Summarise a period's slot, CPU, GPU and memory hours and waits, and list the jobs that wasted most.
 
     Parameters
     ----------
     by
-        What the rows are.
+        How to group the rows.
     since
         The period's start: a local date or time (2026-03-01, 2026-03-01T08:00), or a time ago (12h, 30d).
     until
@@ -104,9 +104,9 @@ def _lines(facts: dict[str, Any], *, with_use: bool) -> Iterator[str]:
         yield ""
         yield from columns([header, *(_use_row(row[by], row) for row in rows)], range(1, len(header)), "")
     wasteful = [job for job in facts["waste"] if job["unused_hours"] >= _LEAST_WASTE]
-    for resource, (words, unit) in _WASTE.items():
+    for resource, (label, unit) in _WASTE.items():
         if jobs := [_waste_row(job) for job in wasteful if job["resource"] == resource]:
-            yield from ("", f"Most {words} asked for and not used")
+            yield from ("", f"Most {label} asked for and not used")
             yield from columns([("JOB", "USER", "NAME", "ASKED", "USED", f"UNUSED {unit}"), *jobs], (3, 4, 5), "")
     if not with_use and facts["rows"] and not wasteful:
         yield f"No finished job left as much as {_LEAST_WASTE} core-hours or GB-hours unused."

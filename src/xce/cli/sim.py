@@ -1,7 +1,4 @@
-"""The simulator's commands.
-
-`xce config preview`.
-"""
+"""`xce sim` and `xce config preview`."""
 
 import gc
 import os
@@ -35,7 +32,7 @@ if TYPE_CHECKING:
     from xce.sim.live import LiveCopy
 
 
-WORSE = 3  # the exit code of a comparison that finds harm
+WORSE = 3  # the exit code of a comparison that finds a regression
 LAST_WEEK = "7d"
 
 _SHELL_SLOTS = 8
@@ -43,7 +40,7 @@ _SHELL_PAST = "1d"
 _BAR = 30
 _MAY_BE_STDIN = Parameter(allow_leading_hyphen=True)
 
-sim = App(name="sim", help="Try jobs and policies on virtual hosts and time.")
+sim = App(name="sim", help="Simulate jobs and policies on virtual hosts and time.")
 
 
 @sim.command
@@ -55,7 +52,7 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
     config
         The cluster's configuration. Default: one host with 8 slots, or the live cluster's.
     live
-        Start from a copy of the running cluster, which nothing typed here can touch.
+        Start from a copy of the running cluster, which is never changed.
     """
     from xce.explain.estimates import estimate_starts
     from xce.explain.questions import COMMANDS
@@ -161,7 +158,7 @@ def compare(
     skip_bad_lines: bool = False,
     json: bool = False,
 ) -> int:
-    """Replay a log under two configurations. The exit code is 3 if a job no longer gets through.
+    """Replay a log under two configurations. The exit code is 3 if a job no longer completes.
 
     Parameters
     ----------
@@ -188,7 +185,7 @@ def compare(
 def show_comparison(
     workload: Workload, old: tuple[str, Setup], new: tuple[str, Setup], tolerance: float | None, json: bool
 ) -> int:
-    """Each side comes with its name."""
+    """Compare two named setups, print the result and return the exit code."""
     if tolerance is not None and not tolerance >= 0:
         raise XceError("--tolerance is a percentage, 0 or more")
     with _progress() as progress:
@@ -211,7 +208,7 @@ def copy_live(since: str) -> "LiveCopy":
 
 
 def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
-    """Before a long replay rather than after it."""
+    """Check that the output files can be written, before a long replay starts."""
     taken = [path.expanduser().resolve() for path in inputs]
     for path in outputs:
         if path.resolve() in taken and (path.is_file() or not path.exists()):
@@ -222,13 +219,13 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 
 
 def _say(text: str) -> None:
-    """A name from a log may hold letters that the terminal's encoding lacks."""
+    """Print text, escaping the characters that the terminal's encoding lacks."""
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 @contextmanager
 def _progress() -> Iterator[Progress | None]:
-    """A bar on a terminal."""
+    """Yield a callback that draws a progress bar, or None if stderr is not a terminal."""
     gc.freeze()  # or each full collection of a long replay would walk every module
     if not sys.stderr.isatty():
         yield None
@@ -251,7 +248,7 @@ def _progress() -> Iterator[Progress | None]:
 def preview(new: Path, /, *, since: str = LAST_WEEK, tolerance: float | None = None, json: bool = False) -> int:
     """Replay the last week and the present queue under a new configuration. Nothing is changed.
 
-    The exit code is 3 if a job would no longer get through.
+    The exit code is 3 if a job would no longer complete.
 
     Parameters
     ----------

@@ -1,4 +1,4 @@
-"""`xce web` and `xce metrics`, whose libraries are an extra."""
+"""`xce web` and `xce metrics`, which need the `web` extra."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ def web(*, port: int | None = None, token_file: Path | None = None) -> None:
     port
         Default: 8765, or any free one if that is taken.
     token_file
-        Keep the address's token in this file, made if need be, so that bookmarks and Prometheus outlast a restart.
+        Keep the access token in this file, created if missing, so that the address survives a restart.
     """
     with _extra("web"):
         from xce.web.server import serve

@@ -1,1 +1,1 @@
-"""The real controller on virtual hosts and time: a shell to try things in, and the replay of workloads."""
+"""The simulator: the real controller with virtual hosts and time, for an interactive shell and for workload replay."""

@@ -1,4 +1,4 @@
-"""The configuration of a simulation."""
+"""Loads the configuration for a simulation."""
 
 import pwd
 from pathlib import Path
@@ -12,11 +12,11 @@ from xce.model.errors import ConfigError
 from xce.util.nss import group_members
 
 POOL = "pool"
-_MEMORY_OF_SLOT = 4 * 2**30
+_MEMORY_PER_SLOT = 4 * 2**30
 
 
 def load_config(path: Path | str | None, machine: Host | None = None, slots: int | None = None) -> Config:
-    """With no path, the defaults: one queue, and no host but `machine`."""
+    """Load a configuration file. Without a path, use the defaults: one queue, and `machine` as the only host."""
     config = read_config(b"" if path is None else config_bytes(path), str(path), machine, slots)
     if groups := config.unix_groups():  # a simulation's users are not known yet, so all that NSS lists are tried
         return config.with_unix_members(group_members(dict.fromkeys(groups, ()), [u.pw_name for u in pwd.getpwall()]))
@@ -32,12 +32,12 @@ def config_bytes(path: Path | str) -> bytes:
 
 
 def on_one_pool(config: Config, slots: int) -> Config:
-    """The same policy on one host, without what it says of particular hosts."""
+    """Replace the hosts with one host of `slots` slots, and drop the settings that name particular hosts."""
     if not 1 <= slots <= MAX_SLOTS:
         raise ConfigError(f"The number of processors must be from 1 to {MAX_SLOTS:,}, not {slots}")
     return replace(
         config,
-        hosts={POOL: Host(POOL, slots, slots * _MEMORY_OF_SLOT)},
+        hosts={POOL: Host(POOL, slots, slots * _MEMORY_PER_SLOT)},
         host_groups={},
         queues={name: replace(queue, hosts=()) for name, queue in config.queues.items()},
         limits=tuple(limit for limit in config.limits if not limit.hosts),

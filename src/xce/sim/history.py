@@ -1,4 +1,4 @@
-"""What stands in for the journal."""
+"""In-memory replacements for the journal's job history."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -12,7 +12,7 @@ _KEY = attrgetter("key")
 
 
 class MemoryHistory:
-    """Implements `xce.model.changes.History`."""
+    """Keeps finished jobs in memory. Implements `xce.model.changes.History`."""
 
     def __init__(self) -> None:
         self._jobs: dict[int, dict[int, Job]] = {}  # by the two parts of the key
@@ -55,7 +55,7 @@ class MemoryHistory:
 
 
 class NoHistory(MemoryHistory):
-    """Keeps nothing, for a replay whose jobs never refer to one another."""
+    """Discards finished jobs, for a replay whose jobs never refer to one another."""
 
     def commit(self, changes: Changes) -> None:
         pass

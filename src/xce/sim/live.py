@@ -1,4 +1,4 @@
-"""A copy of a live cluster: as a workload to replay, or as a state to go on from."""
+"""Copies a running cluster into the simulator, as a workload to replay or as a state to continue from."""
 
 import zlib
 from base64 import b64decode, b64encode
@@ -21,22 +21,22 @@ from xce.sim.virtual import VirtualCluster
 from xce.sim.worker import sleep_length
 from xce.sim.workload import NOT_STARTED, Arrival, Element, Workload
 
-USUAL_LENGTH = 3600  # of a job about which nothing at all is known
+DEFAULT_RUN_TIME = 3600  # seconds, for a job with no estimate, limit or history
 
 
 class LiveState(Struct):
-    """All that a copy needs besides the jobs."""
+    """The state of a running cluster, apart from its jobs."""
 
     config: Config
     machine: Host  # the daemon's, with which a configuration file is read
     slots: int | None
-    membership: Membership | None  # with which it is read instead, in a cluster of many machines
+    membership: Membership | None  # used instead of `machine` in a shared cluster
     now: float
     utc_offset: float
     standing: ClusterState
     past_use: list[PastUse]
     loads: dict[str, dict[str, float]]
-    user: str  # who asked
+    user: str  # who requested the copy
 
 
 def pack(value: LiveState | list[Job]) -> str:
@@ -44,51 +44,53 @@ def pack(value: LiveState | list[Job]) -> str:
 
 
 class LiveCopy:
+    """A copy of a running cluster, decoded from the daemon's export."""
+
     def __init__(self, packed: list[str]) -> None:
-        """`packed` has the circumstances, and then batches of jobs."""
+        """`packed` has the `LiveState`, followed by batches of jobs."""
         first, *batches = (zlib.decompress(b64decode(text)) for text in packed)
         self.circumstances = msgpack.decode(first, type=LiveState)
         jobs = chain.from_iterable(msgpack.decode(batch, type=list[Job]) for batch in batches)
         self.jobs = sorted(jobs, key=lambda job: job.key)
 
     def read_config(self, path: Path | str | None) -> Config:
-        """A file as the daemon would read it; with no path, the configuration in use."""
-        facts = self.circumstances
+        """Read a file as the daemon would. Without a path, return the configuration in use."""
+        state = self.circumstances
         if not path:
-            return facts.config
-        if facts.membership:
-            config = facts.membership.read_config(config_bytes(path), str(path))
+            return state.config
+        if state.membership:
+            config = state.membership.read_config(config_bytes(path), str(path))
         else:
-            config = load_config(path, facts.machine, facts.slots)
-        return config.with_unix_members(config.unix_members | facts.config.unix_members)
+            config = load_config(path, state.machine, state.slots)
+        return config.with_unix_members(config.unix_members | state.config.unix_members)
 
     def fork(self) -> VirtualCluster:
-        """As in any shell, a job runs until it is finished by hand, reaches its limit or has slept enough."""
-        facts, history = self.circumstances, MemoryHistory()
+        """Create a virtual cluster in this state. Its jobs run until `finish`, a limit or the end of their `sleep`."""
+        state, history = self.circumstances, MemoryHistory()
         history.commit(Changes(jobs=self.jobs))
-        snapshot = Snapshot(facts.standing, [job for job in self.jobs if job.state not in FINISHED], facts.past_use)
+        snapshot = Snapshot(state.standing, [job for job in self.jobs if job.state not in FINISHED], state.past_use)
         cluster = VirtualCluster(
-            facts.config, now=facts.now, utc_offset=facts.utc_offset, snapshot=snapshot, history=history
+            state.config, now=state.now, utc_offset=state.utc_offset, snapshot=snapshot, history=history
         )
-        for host, load in facts.loads.items():
+        for host, load in state.loads.items():
             cluster.controller.report_load(host, load)
         return cluster
 
     def workload(self) -> Workload:
-        """Every job from its submission on, the unfinished ones with a guess at their length."""
-        facts = self.circumstances
-        workload = Workload(f"cluster {facts.config.name}", utc_offset=facts.utc_offset, dated=True, is_live=True)
+        """Return the jobs as a workload. The run times of unfinished jobs are estimated."""
+        state = self.circumstances
+        workload = Workload(f"cluster {state.config.name}", utc_offset=state.utc_offset, dated=True, is_live=True)
         workload.arrivals.extend(self._arrivals(workload))
         if not len(workload.arrivals):
             workload.notes.append("The cluster has no recent or waiting job to replay")
         if guessed := sum(job.count for job in self.jobs if job.state not in FINISHED):
             workload.notes.append(
-                f"Unfinished jobs ({guessed:,}) are taken to run for their estimate or limit, or for the usual time"
+                f"Unfinished jobs ({guessed:,}) are assumed to run for their estimate, their limit or the median time"
             )
         return workload
 
     def _arrivals(self, workload: Workload) -> Iterator[Arrival]:
-        usual = _usual_length(self.jobs, USUAL_LENGTH)
+        usual = _median_run_time(self.jobs, DEFAULT_RUN_TIME)
         submit = 0.0
         for job_id, group in groupby((job for job in self.jobs if not job.chunk), lambda job: job.id):
             records = list(group)
@@ -98,7 +100,7 @@ class LiveCopy:
             if not kept:
                 continue
             last, request = kept[-1], kept[-1].spec.request
-            length = sleep_length(last) or request.run_estimate or _usual_length(kept, request.run_limit or usual)
+            length = sleep_length(last) or request.run_estimate or _median_run_time(kept, request.run_limit or usual)
             if last.progress:
                 last, length = _as_array(last, length)
                 kept = [last]
@@ -131,19 +133,19 @@ class LiveCopy:
 
 
 def _as_array(sweep: Job, guess: float) -> tuple[Job, float]:
-    """A sweep is replayed as elements that hold as many slots for as long. Also returns the length of each."""
+    """Convert a sweep to an array that uses the same slot time. Also return each element's run time."""
     assert sweep.progress
     assert sweep.spec.sweep
-    tally, width = sweep.progress, sweep.run.allocation.tasks if sweep.run else 1
-    share = 1 if sweep.outcome else (tally.done + tally.failed) / max(1, sweep.spec.sweep.count)
+    progress, width = sweep.progress, sweep.run.allocation.tasks if sweep.run else 1
+    share = 1 if sweep.outcome else (progress.done + progress.failed) / max(1, sweep.spec.sweep.count)
     indices = Indices(((1, width, 1),))
     spec = replace(sweep.spec, sweep=None, request=replace(sweep.spec.request, run_limit=None))
     if share:
-        guess = tally.slot_seconds / width / share
+        guess = progress.slot_seconds / width / share
     elif each := sleep_length(sweep):
         guess = each * sweep.spec.sweep.count / width
     return Job(sweep.id, spec, sweep.submitted, indices), guess
 
 
-def _usual_length(jobs: Iterable[Job], otherwise: float) -> float:
+def _median_run_time(jobs: Iterable[Job], otherwise: float) -> float:
     return median([job.run_time(job.outcome.ended) for job in jobs if job.run and job.outcome] or [otherwise])

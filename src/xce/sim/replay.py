@@ -1,4 +1,4 @@
-"""Submits a workload's jobs to a virtual cluster at their times, and says what became of each."""
+"""Replays a workload: submits its jobs to a virtual cluster at their times, and reports each one's result."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -19,16 +19,16 @@ from xce.sim.history import MemoryHistory, NoHistory
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Arrival, Element, Workload
 
-TIMEOUT = 2 * WEEK  # with nothing running or to come, for a run window or a delay to let a job start
+TIMEOUT = 2 * WEEK  # idle virtual time to wait for a run window or a delay to let a job start
 _RECORD_EVERY = 128  # jobs: changes are taken in batches, as a busy daemon commits them
 _PROGRESS_EVERY = 1024
 _PROGRAM = Program(b"replayed")
 
 
 class Result(Struct, array_like=True, gc=False):
-    """What became of a job, or of one element of an array."""
+    """The result of one replayed job or array element."""
 
-    turn: int  # its place among the arrivals
+    turn: int  # its position in arrival order
     index: int
     id: str
     user: str
@@ -49,8 +49,8 @@ class Setup:
     """The cluster on which a workload is replayed."""
 
     config: Config
-    is_pool: bool = False  # one host that has only slots, on which requirements mean nothing
-    queues: Container[str] = ()  # besides the configuration's, those that must not fall back on the default one
+    is_pool: bool = False  # one host that has only slots, so requirements are ignored
+    queues: Container[str] = ()  # unconfigured queues whose jobs are rejected, not sent to the default queue
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -59,11 +59,11 @@ class Setup:
 
 
 class Replay:
-    """At one instant: the ends in the order of their starts, then the arrivals, then one session."""
+    """One replay of a workload. At each instant, jobs end in start order, then jobs arrive, then one session runs."""
 
     def __init__(self, workload: Workload, setup: Setup, on_result: Callable[[Result], None]) -> None:
         self.too_wide = 0  # jobs that were left out because the pool is smaller than they are
-        self.foreign_queues: set[str] = set()
+        self.unknown_queues: set[str] = set()
         self._workload = workload
         self._setup = setup
         self._on_result = on_result
@@ -102,11 +102,11 @@ class Replay:
                 busy_until = max(busy_until, cluster.now)
             if not (steps := steps + 1) % _PROGRESS_EVERY:
                 on_progress(1 - len(self._unfinished) / 2 / total)
-        self._give_up()
+        self._report_unfinished()
 
     def _submit(self, turn: int, arrival: Arrival) -> None:
         try:
-            job = self._submit_as_it_was(arrival, arrival.spec) if arrival.spec else self._submit_logged(arrival)
+            job = self._submit_original(arrival, arrival.spec) if arrival.spec else self._submit_logged(arrival)
         except XceError as error:
             why = "refused: " + str(error).partition("\n")[0]
             for index in (arrival.spec and arrival.spec.array) or (0,):
@@ -117,7 +117,7 @@ class Replay:
     def _submit_logged(self, arrival: Arrival) -> Job:
         setup, queue = self._setup, arrival.queue
         if queue and queue not in setup.config.queues and queue not in setup.queues:
-            self.foreign_queues.add(queue)
+            self.unknown_queues.add(queue)
             queue = ""
         request = Request(
             arrival.user,
@@ -129,7 +129,7 @@ class Replay:
         )
         return self._cluster.controller.submit(JobSpec(request, _PROGRAM), {})
 
-    def _submit_as_it_was(self, arrival: Arrival, spec: JobSpec) -> Job:
+    def _submit_original(self, arrival: Arrival, spec: JobSpec) -> Job:
         controller = self._cluster.controller
         controller.reserve_ids(int(arrival.id) - 1)
         self._last_begin = max(self._last_begin, spec.begin or -inf)
@@ -140,15 +140,15 @@ class Replay:
                 raise
         return controller.submit(replace(spec, dependency=None), {})  # it names a job from before the replay
 
-    def _as_it_ran(self, job: Job) -> Arrival | Element:
+    def _recorded_run(self, job: Job) -> Arrival | Element:
         arrival = self._unfinished[job.id][1]
         return arrival.elements.get(job.index, arrival) if arrival.elements else arrival
 
     def _length(self, job: Job) -> float:
-        return self._as_it_ran(job).length
+        return self._recorded_run(job).length
 
     def _result(self, job: Job) -> tuple[int, int]:
-        ran = self._as_it_ran(job)
+        ran = self._recorded_run(job)
         has_ending = isinstance(ran, Arrival) and ran.ending  # then no exit code requeues it
         return -SIGKILL if has_ending else ran.exit_code, ran.peak_mem
 
@@ -190,7 +190,7 @@ class Replay:
             if not any(n for state, n in self._cluster.controller.counts(job_id).items() if state not in FINISHED):
                 del self._unfinished[job_id]
 
-    def _give_up(self) -> None:
+    def _report_unfinished(self) -> None:
         controller = self._cluster.controller
         for job in controller.select(Selection(states=WAITING | STARTED)):
             why = "was never resumed"

@@ -1,4 +1,4 @@
-"""A sorted sequence of any length in constant memory."""
+"""An external sort, which holds a log of any length in constant memory."""
 
 import os
 import tempfile
@@ -17,7 +17,7 @@ BLOCK = 128  # items that are read at once from each sorted run
 
 
 class Spool(Generic[T]):
-    """Items come back ordered by `key`, ties as they were added. It can be read many times."""
+    """A sequence that spills to a temporary file. It can be read many times, stably sorted by `key`."""
 
     def __init__(self, kind: type[T], key: Callable[[T], Any]) -> None:
         self._decode = msgpack.Decoder(list[kind]).decode  # type: ignore[valid-type]

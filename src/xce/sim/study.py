@@ -1,4 +1,4 @@
-"""One replay from start to finish: the cluster that it runs on, and all that is learnt from it."""
+"""Sets up the cluster for a replay, runs the replay and gathers its results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,13 +15,15 @@ from xce.sim.results.metrics import Metrics
 from xce.sim.spool import Spool
 from xce.sim.workload import Workload
 
-Progress = Callable[[float], None]  # is given the part that is done, from 0 to 1
+Progress = Callable[[float], None]  # takes the fraction that is done
 
-_NAMED = 5
+_MAX_QUEUES_LISTED = 5
 
 
 @dataclass
 class ReplayResults:
+    """The input, statistics and per-job results of one replay."""
+
     workload: Workload
     setup: Setup
     metrics: Metrics
@@ -54,7 +56,7 @@ def set_up(
     picker: str | None = None,
     backfill: Backfill | None = None,
 ) -> Setup:
-    """The configuration's hosts, or else one pool of `procs` slots, or of the size that the log tells."""
+    """Choose the hosts: the configuration's, or else one pool of `procs` slots or of the log's machine size."""
     if picker:
         queues = {name: replace(queue, picker=None) for name, queue in config.queues.items()}
         config = replace(config, picker=picker, queues=queues)
@@ -64,9 +66,9 @@ def set_up(
     notes = []
     if procs is None and (procs := workload.procs) is None:
         procs = workload.peak_use()
-        notes.append(f"The machine is taken to have {procs:,} processors, the most that the log had in use")
+        notes.append(f"The machine is assumed to have {procs:,} processors, the log's peak use")
         if not procs:
-            raise XceError(f"{workload.name} does not tell the size of its machine; give --procs or --config")
+            raise XceError(f"{workload.name} does not state its machine's size; give --procs or --config")
     return Setup(on_one_pool(config, procs), is_pool=True, notes=notes)
 
 
@@ -86,8 +88,8 @@ def run_replay(
     if replay.too_wide:
         dropped["asked for more processors than the machine has"] = replay.too_wide
     notes = [*workload.notes, *setup.notes]
-    if replay.foreign_queues and len(setup.config.queues) > 1:
-        names = sorted(replay.foreign_queues)
-        listed = ", ".join(names[:_NAMED]) + (", ..." if len(names) > _NAMED else "")
+    if replay.unknown_queues and len(setup.config.queues) > 1:
+        names = sorted(replay.unknown_queues)
+        listed = ", ".join(names[:_MAX_QUEUES_LISTED]) + (", ..." if len(names) > _MAX_QUEUES_LISTED else "")
         notes.append(f"Jobs of queues that the configuration lacks ({listed}) went to {setup.config.default_queue}")
     return ReplayResults(workload, setup, metrics, results, dropped, notes)

@@ -1,4 +1,4 @@
-"""A cluster whose hosts and clock are virtual. It drives the controller as the daemon does."""
+"""A cluster with virtual hosts and a virtual clock, which drives the controller as the daemon does."""
 
 import time
 from collections.abc import Callable
@@ -18,9 +18,10 @@ _FIRST_DAY = (2024, 1, 1, 0, 0, 0, 0, 1, -1)  # a Monday at 00:00, so that run w
 
 
 class VirtualCluster:
-    """Only `session`, `advance` and `step` schedule.
+    """The controller, with a virtual worker and clock.
 
-    With a `snapshot`, it goes on from another controller's state, started jobs included.
+    Changes to the controller start no job until a method such as `session`, `advance` or `step` runs the scheduler.
+    With a `snapshot`, it continues from another controller's state, including its started jobs.
     """
 
     def __init__(
@@ -53,8 +54,8 @@ class VirtualCluster:
         return self.controller.now
 
     def flush(self) -> None:
-        """Record what has changed and carry out the orders, such as a kill. Call it after using the controller."""
-        self._obey()
+        """Execute pending orders, such as a kill, and commit the changes. Call it after using the controller."""
+        self._execute_orders()
         self.record()
 
     def record(self) -> None:
@@ -64,12 +65,12 @@ class VirtualCluster:
         if self.on_commit:
             self.on_commit(changes)
 
-    def _obey(self) -> bool:
-        """Returns whether that ended any job."""
+    def _execute_orders(self) -> bool:
+        """Pass the controller's orders to the worker. Return whether any job ended."""
         controller, ended_some = self.controller, False
         while orders := controller.take_orders():
             for order in orders:
-                if ended := self._worker.obey(order, controller.now):
+                if ended := self._worker.execute(order, controller.now):
                     controller.report(ended)
                     ended_some = True
         return ended_some
@@ -81,17 +82,17 @@ class VirtualCluster:
         self.catch_up()
 
     def catch_up(self) -> None:
-        """Hold sessions for as long as the controller asks for one."""
-        self._hold_sessions()
+        """Run sessions for as long as the controller needs one."""
+        self._run_sessions()
         self.record()
 
-    def _hold_sessions(self) -> None:
+    def _run_sessions(self) -> None:
         controller = self.controller
         while True:
-            if asked := controller.needs_session:
+            if was_needed := controller.needs_session:
                 controller.schedule()
-            ended_some = self._obey()
-            if not ((asked or ended_some) and controller.needs_session):
+            ended_some = self._execute_orders()
+            if not ((was_needed or ended_some) and controller.needs_session):
                 return
 
     def next_event(self) -> float:
@@ -111,10 +112,10 @@ class VirtualCluster:
 
     def run_until(self, until: float) -> None:
         """Schedule now and at each event before `until`, and move there. It leaves `record` to the caller."""
-        self._hold_sessions()
+        self._run_sessions()
         while (moment := self.next_event()) < until:
             self.move_to(moment)
-            self._hold_sessions()
+            self._run_sessions()
         self.move_to(until)
 
     def step(self, until: float = inf) -> bool:

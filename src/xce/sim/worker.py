@@ -1,4 +1,4 @@
-"""A worker without processes. It obeys the same orders and limits as the real one, and a signal acts at once."""
+"""Simulates job execution, without processes."""
 
 import re
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _NO_USAGE = Usage()
 
 
 def sleep_length(job: Job) -> float | None:
-    """N if the command, or a script's only one, is `sleep N`; in a sweep, that for each item."""
+    """Return N if the command, or a script's only command, is `sleep N`. For a sweep's chunk, N for each item."""
     match = _SLEEP.fullmatch(job.spec.program.command)
     items = job.chunk.items.count if job.chunk and job.chunk.items else 1
     return items * float(match[1]) * _SLEEP_UNITS[match[2]] if match else None
@@ -32,7 +32,7 @@ def sleep_length(job: Job) -> float | None:
 class _Process(Struct, eq=False, gc=False):
     attempt: AttemptId
     job: Job
-    turn: int  # ends at one instant come in the order of the starts
+    sequence: int  # jobs that end at the same instant end in start order
     length: float
     run_limit: int | None
     mem_limit: int | None
@@ -42,22 +42,24 @@ class _Process(Struct, eq=False, gc=False):
 
 
 class VirtualWorker:
+    """Executes the same orders and enforces the same limits as the real worker. Signals take effect at once."""
+
     def __init__(self, length_of: LengthOf, result_of: ResultOf | None = None) -> None:
         self._length_of = length_of
         self._result_of = result_of
         self.next_end = inf
         self._processes: dict[AttemptId, _Process] = {}
         self._ends: list[tuple[float, int, _Process]] = []  # a heap, whose outdated entries go as they come to the top
-        self._turns = count()
+        self._sequence = count()
 
     def adopt(self, job: Job, now: float) -> Ended | None:
         """Take over a job that started earlier."""
         process = self._launch(AttemptId.of(job), job, now - job.run_time(now), now)
         if job.ending:
-            return self.obey(Terminate(process.attempt, job.ending.term, job.ending.detail), now)
-        return None if job.state is State.RUN else self.obey(Suspend(process.attempt), now)
+            return self.execute(Terminate(process.attempt, job.ending.term, job.ending.detail), now)
+        return None if job.state is State.RUN else self.execute(Suspend(process.attempt), now)
 
-    def obey(self, order: Order, now: float) -> Ended | None:
+    def execute(self, order: Order, now: float) -> Ended | None:
         if type(order) is Launch:
             self._launch(order.attempt, order.job, now, now)
             return None
@@ -121,7 +123,7 @@ class VirtualWorker:
         process = self._processes[attempt] = _Process(
             attempt,
             job,
-            next(self._turns),
+            next(self._sequence),
             inf if length is None else length,
             request.run_limit,
             request.mem_limit,
@@ -139,7 +141,7 @@ class VirtualWorker:
         else:
             due = process.clock_zero + length
             process.due = due = due if due > now else now
-            heappush(self._ends, (due, process.turn, process))
+            heappush(self._ends, (due, process.sequence, process))
             if due < self.next_end:
                 self.next_end = due
 

@@ -1,4 +1,4 @@
-"""Jobs to replay, wherever they came from."""
+"""A workload: the jobs to replay, from a log or from a running cluster."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ NOT_FINISHED = "had not finished"
 
 
 class Element(Struct, array_like=True, gc=False):
-    """How one element of an array ran."""
+    """The recorded run of one array element."""
 
     length: float
     exit_code: int
@@ -26,6 +26,8 @@ class Element(Struct, array_like=True, gc=False):
 
 
 class Arrival(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One job to submit in a replay, with its recorded run."""
+
     id: str
     submit: float
     length: float  # the seconds that it runs if no limit ends it
@@ -45,10 +47,12 @@ class Arrival(Struct, array_like=True, omit_defaults=True, gc=False):
 
 @dataclass
 class Workload:
+    """The arrivals in submission order, and what the reader learned about their log."""
+
     name: str
     arrivals: Spool[Arrival] = field(default_factory=lambda: Spool(Arrival, attrgetter("submit")))
     procs: int | None = None  # the size of the machine, if the log says
-    utc_offset: float = 0  # added to its times, it gives the local time since 1970
+    utc_offset: float = 0  # seconds to add to its times to get local time
     dated: bool = False  # whether its times are dates rather than seconds from a start
     is_live: bool = False
     has_outcomes: bool = True  # exit codes, endings or peaks of memory
@@ -58,7 +62,7 @@ class Workload:
     bad_lines: int = 0  # that were skipped
 
     def peak_use(self) -> int:
-        """The most processors that the log's own schedule had in use."""
+        """Return the most processors that were in use at once in the log."""
         steps = Spool(tuple[float, int], itemgetter(0, 1))
         for arrival in self.arrivals:
             if arrival.started is not None:

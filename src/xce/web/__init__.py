@@ -1,1 +1,1 @@
-"""The dashboard and the metrics: views of what the daemon tells the user who runs them."""
+"""The read-only dashboard and the Prometheus metrics. Both show what the daemon lets their user see."""

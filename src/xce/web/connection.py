@@ -9,7 +9,7 @@ TIMEOUT = 15  # seconds; less than the page's own, so that the page can say what
 
 
 class TimeoutConnection(Connection):
-    """Gives up on a silent daemon, which would otherwise hold each of the server's threads. It starts no daemon."""
+    """A connection that times out, so that a hung daemon cannot block every server thread. It starts no daemon."""
 
     def __init__(self, timeout: float = TIMEOUT) -> None:
         super().__init__(may_start=False)

@@ -1,4 +1,4 @@
-"""Numbers as shapes: charts, the map of hosts and the tree of a trace."""
+"""Prepares the dashboard's figures: charts, the host map and the decision trace's tree."""
 
 import time
 from collections.abc import Sequence
@@ -40,20 +40,24 @@ def chart(samples: Sequence[Sample], capacity: float = 0) -> Chart:
 
 
 class Cell(NamedTuple):
+    """One square of the host map, for one host or several."""
+
     look: str  # a shade of use, or the worst state of its hosts
     use: str
     title: str
-    host: str  # if it stands for one
+    host: str  # empty if the cell has several
     offset: int  # of its first host
 
 
 class HostMap(NamedTuple):
+    """A grid that shows the slot usage and state of every host."""
+
     cells: list[Cell]
     hosts_in_cell: int
 
 
 def host_map(hosts: Sequence[tuple[str, str, int, int]]) -> HostMap:
-    """Each host has its name, state, used slots and slots. In a large cluster, neighbours share a cell."""
+    """Build the map from (name, state, used slots, slots). In a large cluster, adjacent hosts share a cell."""
     size = max(1, ceil(len(hosts) / MAP_CELLS))
     size = size if size <= 5 else 5 * ceil(size / 5)
     return HostMap([_cell(hosts[start : start + size], start) for start in range(0, len(hosts), size)], size)
@@ -62,11 +66,11 @@ def host_map(hosts: Sequence[tuple[str, str, int, int]]) -> HostMap:
 def _cell(hosts: Sequence[tuple[str, str, int, int]], offset: int) -> Cell:
     names, states, used, slots = zip(*hosts, strict=True)
     share = sum(used) / (sum(slots) or 1)
-    troubles = {state: count for state in ("unavailable", "quarantined", "closed") if (count := states.count(state))}
+    problems = {state: count for state in ("unavailable", "quarantined", "closed") if (count := states.count(state))}
     shade = SHADES if share >= 1 else ceil(share * (SHADES - 1))
     name = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
-    notes = "".join(f", {count} {state}" if len(names) > 1 else f", {state}" for state, count in troubles.items())
-    look, use = next(iter(troubles), f"use{shade}"), f"{sum(used):,} of {sum(slots):,} slots"
+    notes = "".join(f", {count} {state}" if len(names) > 1 else f", {state}" for state, count in problems.items())
+    look, use = next(iter(problems), f"use{shade}"), f"{sum(used):,} of {sum(slots):,} slots"
     return Cell(look, use, f"{name}: {use} in use{notes}", names[0] if len(names) == 1 else "", offset)
 
 

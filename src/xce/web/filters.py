@@ -1,4 +1,4 @@
-"""The templates' filters. All of them give plain text, which the templates escape."""
+"""Jinja filters for the templates. All return plain text, which the templates escape."""
 
 import re
 import time
@@ -23,7 +23,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-?]{0,64}[ -/]{0,8}[@-~]|[\x00-\x08\x0b\x0c\x0e-
 
 
 def moment(seconds: float) -> str:
-    """With as much of the date as it takes."""
+    """Format a time, with the date or year only if it differs from today's."""
     then, today = time.localtime(seconds), time.localtime()
     day = "" if then[:3] == today[:3] else "%b %-d " if then[0] == today[0] else "%Y-%m-%d "
     return time.strftime(f"{day}%H:%M", then)
@@ -43,7 +43,7 @@ def hosts(tasks: Mapping[str, int]) -> str:
 
 
 def first_element(label: str) -> str:
-    """`7[4]` of `7[4-100]`, whose elements will part ways."""
+    """Return `7[4]` for `7[4-100]`. A link to the whole range would break once its elements differ."""
     return re.sub(r"[-,].*", "]", label)
 
 
@@ -53,13 +53,13 @@ def state(job: Mapping[str, Any]) -> str:
     return "Killed" if job["term"] in _KILLED else _STATES[job["state"]]
 
 
-def tally(elements: Mapping[str, int], term: str | None = None) -> str:
+def state_counts(elements: Mapping[str, int], term: str | None = None) -> str:
     names = {**_STATES, "EXIT": "Killed"} if term in _KILLED else _STATES
     return ", ".join(f"{count:,} {names[state].lower()}" for state, count in elements.items())
 
 
 def screen(output: bytes) -> str:
-    """What a terminal would leave of it: no colours, and of a progress bar only its last state."""
+    """Render output as a terminal would, without colours and with only the last state of a progress bar."""
     lines = _ESCAPES.sub("", output.decode(errors="replace")).split("\n")
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
@@ -76,5 +76,5 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "sentence": capitalised,
     "size": lambda amount: size(amount, 1),
     "state": state,
-    "tally": tally,
+    "state_counts": state_counts,
 }

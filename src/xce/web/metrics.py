@@ -1,4 +1,4 @@
-"""The daemon's census in Prometheus's terms."""
+"""Exports the daemon's state and counters as Prometheus metrics."""
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
@@ -22,8 +22,10 @@ _TIMES = {
 
 
 class Metrics(Collector):
-    def __init__(self, link: Connection) -> None:
-        self._link = link
+    """A Prometheus collector, which queries the daemon at each scrape."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def text(self) -> str:
         return generate_latest(self).decode()
@@ -34,7 +36,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         try:
-            census = self._link.ask("census")
+            census = self._connection.ask("census")
         except Unreachable:
             census = None
         yield GaugeMetricFamily("xce_up", "Whether the daemon answers", int(census is not None))
@@ -60,10 +62,10 @@ def _state(census: dict[str, Any]) -> Iterator[Metric]:
     causes = ((*each["cause"].partition(":")[::2], each["jobs"]) for each in census["causes"])
     yield _gauge("waiting_jobs", "Waiting jobs by their chief reason", ["reason", "subject"], causes)
     yield _gauge("hosts", "Hosts", ["state"], ((state, census["hosts"].get(state, 0)) for state in _HOST_STATES))
-    for resource, (name, words) in _RESOURCES.items():
+    for resource, (name, label) in _RESOURCES.items():
         used, total = census["resources"][resource]
-        yield _gauge(f"held_{name}", f"{words} that jobs hold", [], [(used,)])
-        yield _gauge(f"capacity_{name}", f"{words} on all hosts", [], [(total,)])
+        yield _gauge(f"held_{name}", f"{label} that jobs hold", [], [(used,)])
+        yield _gauge(f"capacity_{name}", f"{label} on all hosts", [], [(total,)])
     yield _gauge("held_shared", "Shared resources that jobs hold", ["resource"], ((n, a[0]) for n, a in shared))
     yield _gauge("capacity_shared", "Shared resources in all", ["resource"], ((n, a[1]) for n, a in shared))
 

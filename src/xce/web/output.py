@@ -1,8 +1,7 @@
-"""A job's own part of its output file, which other jobs and its own earlier runs may also have written to.
+"""Extracts one job's output from a file that other jobs, and its own earlier runs, may also have written to.
 
-The job reports in the file (`xce.worker.job_setup.report`) are the only marks of who wrote when. Lines of jobs that ran
-at the
-same time cannot be told apart.
+The job reports in the file (`xce.worker.job_setup.report`) are the only record of which job wrote what. Lines of jobs
+that ran at the same time cannot be separated.
 """
 
 import calendar
@@ -27,6 +26,8 @@ _ZONE_STEP = 900  # seconds; time zones differ by multiples of this
 
 
 class Stream(NamedTuple):
+    """The end of a job's stdout or stderr, as the job's page shows it."""
+
     name: str
     file: str | None
     text: bytes
@@ -43,12 +44,12 @@ class _Report(NamedTuple):
     written: float
 
 
-def job_output(link: TimeoutConnection, job: Job) -> list[Stream]:
+def job_output(connection: TimeoutConnection, job: Job) -> list[Stream]:
     for size in SEARCHED:
         try:
-            streams = read_output(link, job.label, size)
+            streams = read_output(connection, job.label, size)
         except TimeoutError:
-            raise link.timed_out() from None
+            raise connection.timed_out() from None
         data = streams.get("stdout", b"")
         is_cut = len(data) >= size
         if not job.stdout_file:  # the spool has a file for each job, and no reports
@@ -76,7 +77,7 @@ def _tail(name: str, file: str | None, data: bytes) -> Stream:
 
 
 def own_part(job: Job, data: bytes, is_cut: bool) -> Stream:
-    """What was written during the job's latest run, without any report. `is_cut`: `data` is only the file's end."""
+    """Return the output of the job's latest run, without reports. `is_cut` says that `data` is only the file's end."""
     reports = list(_reports(data))
     own = next((each for each in reversed(reports) if _is_of_latest_run(each, job)), None)
     reports = [each for each in reports if not own or each.end <= own.begin]

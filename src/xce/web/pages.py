@@ -1,4 +1,4 @@
-"""The pages. Each asks the daemon, and hands the answers to a template."""
+"""The dashboard's routes. Each queries the daemon and renders a template."""
 
 import json
 import re
@@ -49,17 +49,19 @@ EVERYONE = "all"
 Context = dict[str, Any]
 
 _FOLDER = Path(__file__).parent
-_PROBLEMS = {
+_ERROR_PAGES = {
     Unreachable: (503, "The cluster does not answer"),
     NoSuchJob: (404, "No such job"),
-    NotPermitted: (403, "Not yours to see"),
+    NotPermitted: (403, "Permission denied"),
 }
 
 
 class Dashboard:
-    def __init__(self, link: TimeoutConnection, root: str) -> None:
-        self._link, self._root = link, root
-        self._cluster: Context = link.ask("cluster")
+    """The Starlette application, with a method that gathers the data for each page."""
+
+    def __init__(self, connection: TimeoutConnection, root: str) -> None:
+        self._connection, self._root = connection, root
+        self._cluster: Context = connection.ask("cluster")
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
             autoescape=True,
@@ -74,7 +76,7 @@ class Dashboard:
             "/jobs/{job}": ("job", self._job),
             "/hosts": ("hosts", self._hosts),
             "/shares": ("shares", self._shares),
-            # What may take the daemon a while is a part, which the page fetches once it is shown.
+            # Slow queries are parts, which the page fetches after it has loaded.
             "/parts/why/{job}": ("parts/why", self._why),
             "/parts/trace/{job}": ("parts/trace", self._trace),
             "/parts/output/{job}": ("parts/output", self._output),
@@ -87,10 +89,10 @@ class Dashboard:
 
     def _respond(self, template: str, gather: Callable[[Request], Context], request: Request) -> Response:
         try:
-            self._cluster = self._link.ask("cluster")
+            self._cluster = self._connection.ask("cluster")
             return self._render(request, template, gather(request))
         except XceError as error:
-            status, title = _PROBLEMS.get(type(error), (400, "That cannot be shown"))
+            status, title = _ERROR_PAGES.get(type(error), (400, "Invalid request"))
             template = "parts/problem" if template.startswith("parts/") else "problem"
             return self._render(request, template, {"title": title, "message": str(error), "status": status}, status)
 
@@ -109,12 +111,12 @@ class Dashboard:
         return HTMLResponse(text.encode(errors="replace"), status, {"cache-control": "no-store"})
 
     def _metrics(self, _: Request) -> Response:
-        return PlainTextResponse(Metrics(self._link).text(), media_type="text/plain; version=0.0.4")
+        return PlainTextResponse(Metrics(self._connection).text(), media_type="text/plain; version=0.0.4")
 
     def _overview(self, request: Request) -> Context:
         period = request.query_params.get("period", "")
         period = period if period in PERIODS else "1h"
-        census, levels = self._link.ask("census"), self._link.ask("levels", seconds=PERIODS[period])
+        census, levels = self._connection.ask("census"), self._connection.ask("levels", seconds=PERIODS[period])
         return {
             **census,
             "periods": PERIODS,
@@ -123,7 +125,7 @@ class Dashboard:
                 [Sample(a, b, slots) for a, b, slots, _ in levels], census["resources"]["slots"][1]
             ),
             "waiting_chart": figures.chart([Sample(a, b, waiting) for a, b, _, waiting in levels]),
-            "map": figures.host_map(self._link.ask("hosts")["map"]),
+            "map": figures.host_map(self._connection.ask("hosts")["map"]),
         }
 
     def _jobs(self, request: Request) -> Context:
@@ -148,7 +150,9 @@ class Dashboard:
             search["states"] = states
         match = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})", request.query_params.get("before", ""))
         before = match and [int(part) for part in match.groups()]
-        found = self._link.ask("jobs", search=search, before=before, limit=JOBS_ON_PAGE, whole_arrays=whole_arrays)
+        found = self._connection.ask(
+            "jobs", search=search, before=before, limit=JOBS_ON_PAGE, whole_arrays=whole_arrays
+        )
         return {"jobs": found["jobs"], "older": ".".join(map(str, found["before"] or ())), "states": STATES}
 
     def _job(self, request: Request) -> Context:
@@ -161,41 +165,43 @@ class Dashboard:
         query = request.query_params
         offset = int(query["from"]) if re.fullmatch("[0-9]{1,9}", query.get("from", "")) else 0
         wanted: Context = {"text": query.get("q", "").strip(), "state": query.get("state", "")}
-        found = self._link.ask("hosts", offset=offset, limit=HOSTS_ON_PAGE, **wanted)
+        found = self._connection.ask("hosts", offset=offset, limit=HOSTS_ON_PAGE, **wanted)
         paging = {"offset": offset, "size": HOSTS_ON_PAGE, "total": len(found["map"])}
         return {"hosts": found["page"], "map": figures.host_map(found["map"]), **paging}
 
     def _shares(self, _: Request) -> Context:
-        shares = msgspec.json.decode(self._link.ask("shares", json=True), type=Shares)
+        shares = msgspec.json.decode(self._connection.ask("shares", json=True), type=Shares)
         trees = shown_trees(shares)
         omitted = sum(len(rows[SHARES_ON_PAGE:]) for rows in trees.values())
         shown = {title: rows[:SHARES_ON_PAGE] for title, rows in trees.items()}
         return {"shares": shares, "trees": shown, "omitted": omitted}
 
     def _why(self, request: Request) -> Context:
-        why = json.loads(self._link.ask("why", job=_label(request), json=True))
+        why = json.loads(self._connection.ask("why", job=_label(request), json=True))
         return {"why": why, "is_of_one_element": bool(why["receipt"]) and why["job"] != _label(request)}
 
     def _trace(self, request: Request) -> Context:
-        trace = json.loads(self._link.ask("trace", words=[_label(request)], json=True))
+        trace = json.loads(self._connection.ask("trace", words=[_label(request)], json=True))
         latest = trace["records"][-3:]
         return {"on_copy": trace["on_copy"], "records": [(each, figures.tree(each["entries"])) for each in latest]}
 
     def _output(self, request: Request) -> Context:
         job = self._ask_job(request)
-        return {"job": job, "streams": job_output(self._link, job)}
+        return {"job": job, "streams": job_output(self._connection, job)}
 
     def _ask_job(self, request: Request) -> Job:
-        return msgspec.convert(self._link.ask("job", job=_label(request)), Job)
+        return msgspec.convert(self._connection.ask("job", job=_label(request)), Job)
 
     def _failures(self, request: Request) -> Context:
         """A sweep's first failures, in the order of their items."""
         job, failures, cursor = self._ask_job(request), list[Failure](), 0
         while len(failures) < min(job.items.get("failed", 0), FAILURES_ON_PAGE):
-            news = msgspec.convert(self._link.ask("sweep_follow", job=job.id, cursor=cursor, output=False), SweepUpdate)
-            if news.cursor == cursor:
+            update = msgspec.convert(
+                self._connection.ask("sweep_follow", job=job.id, cursor=cursor, output=False), SweepUpdate
+            )
+            if update.cursor == cursor:
                 break
-            failures, cursor = failures + news.failures, news.cursor
+            failures, cursor = failures + update.failures, update.cursor
         return {"job": job, "failures": sorted(failures, key=lambda failure: failure.number)[:FAILURES_ON_PAGE]}
 
 

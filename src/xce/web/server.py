@@ -1,4 +1,4 @@
-"""The dashboard as a process: its socket, its token, and who is let in."""
+"""Runs the dashboard's HTTP server on loopback, behind an access token."""
 
 import errno
 import os
@@ -32,7 +32,10 @@ _HEADERS = [
 
 
 class AuthMiddleware:
-    """The token is the first part of every path. A cookie would also go to other users' servers on this host."""
+    """Requires the token as the first part of every path.
+
+    A cookie would also be sent to other users' servers on this host.
+    """
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app, self._token = app, token
@@ -46,7 +49,7 @@ class AuthMiddleware:
         await self._choose(scope)({**scope, "root_path": f"/{self._token}"}, receive, send_with_headers)
 
     def _choose(self, scope: Scope) -> ASGIApp:
-        if not _HOST.fullmatch(Headers(scope=scope).get("host", "")):  # or another site's name could lead here
+        if not _HOST.fullmatch(Headers(scope=scope).get("host", "")):  # prevents DNS rebinding
             return PlainTextResponse("The dashboard answers only as localhost or 127.0.0.1.\n", 421)
         token, slash, _ = scope["path"].removeprefix("/").partition("/")
         if not secrets.compare_digest(token.encode(), self._token.encode()):
@@ -55,14 +58,14 @@ class AuthMiddleware:
 
 
 def serve(port: int | None, token_file: Path | None) -> None:
-    token = _kept_token(token_file.expanduser()) if token_file else secrets.token_urlsafe(18)
+    token = _token_from_file(token_file.expanduser()) if token_file else secrets.token_urlsafe(18)
     with _listen(port) as listener:
         Connection().ask("cluster")
         # From here on it starts no daemon: an open page must not undo `xce down`.
         app = AuthMiddleware(Dashboard(TimeoutConnection(), f"/{token}").app, token)
         port = listener.getsockname()[1]
         print(f"http://{_LOOPBACK}:{port}/{token}/")
-        print("Whoever has this address, on this machine, sees what you may see. Ctrl-C stops the dashboard.")
+        print("Anyone on this machine who has this address can see what you can. Ctrl-C stops the dashboard.")
         print(f"From another machine, first run: ssh -L {port}:{_LOOPBACK}:{port} {os.uname().nodename}", flush=True)
         config = uvicorn.Config(
             app, log_level="error", lifespan="off", ws="none", proxy_headers=False, timeout_graceful_shutdown=2
@@ -84,7 +87,7 @@ def _listen(port: int | None) -> socket.socket:
     return listener
 
 
-def _kept_token(path: Path) -> str:
+def _token_from_file(path: Path) -> str:
     try:
         with suppress(FileExistsError), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as new:
             new.write(secrets.token_urlsafe(18) + "\n")

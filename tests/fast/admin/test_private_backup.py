@@ -90,7 +90,7 @@ def test_a_restore_reuses_no_running_jobs_id_and_repeats_no_run(xce_cluster, jou
         for path in xce_cluster.home.glob("journal.db*"):
             path.unlink()
     said = run("xce", "restore", "backup.db", "--replace")
-    assert ("Left running: 1 job" if journal == "sound" else "No journal tells") in said
+    assert ("Left running: 1 job" if journal == "sound" else "are unknown") in said
     assert int(bsub("-H", "true")) > int(newer)
     release("newer")
     finish(older)

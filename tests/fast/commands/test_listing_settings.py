@@ -65,7 +65,7 @@ def test_strict_lsf_lists_jobs_in_lsfs_order(sh):
 
 
 def test_a_sorted_listing_lets_others_be_served_while_it_is_read(sh, monkeypatch):
-    monkeypatch.setattr("xce.commands.lsf.bjobs._RECORDS_IN_STEP", 2)
+    monkeypatch.setattr("xce.commands.command.RECORDS_IN_STEP", 2)
     sh.set(strict_lsf=True)
     sh.submit(*["work"] * 5)
     assert json.loads(sh("bjobs -json -o jobid").out)["JOBS"] == 5

@@ -61,7 +61,7 @@ def test_up_and_down(home):
     assert facts["tracking"] in run("xce", "status")
 
     shell = started("a")
-    assert "1 running job goes on" in run("xce", "down")
+    assert "1 running job continues" in run("xce", "down")
     assert not is_running(facts["pid"])
     assert is_running(shell)
     run("xce", "down", "--kill")

@@ -125,12 +125,12 @@ def test_swf_is_cleaned_as_the_archive_expects(read):
         ("JobID    Submit   Elapsed\n-----  -----  -----\n", "log:1: .*sacct with -P"),
         ("1 0 0 5 1 0 0 1 5 0 1 1\n2 0 0 x 1 0 0 1 5 0 1 1\n", r"log:2: field 4 \(run time\)"),
         ("1 0 0 5 1 0 0 1 5 0 1 1\n2 0 0\n", "log:2: .*this line has 3"),
-        ('"JOB_FINISH" "10.1" 1 2 3\n', "log:1: .*cut short"),
-        ("name,colour\nsky,blue\n", "no log that XCE knows"),
+        ('"JOB_FINISH" "10.1" 1 2 3\n', "log:1: .*truncated"),
+        ("name,colour\nsky,blue\n", "format is unknown"),
         ("submit,run\n0,0\n", r"no job to replay \(1 ran for no time\)"),
         ("", "no job to replay"),
         (b"PK\x03\x04\x00\x00", "not a text file"),
-        (gzip.compress(b"submit,run\n" * 1000, mtime=0)[:-20], "cut short"),
+        (gzip.compress(b"submit,run\n" * 1000, mtime=0)[:-20], "truncated"),
     ],
 )
 def test_a_fault_is_named_with_its_line(read, content, message):

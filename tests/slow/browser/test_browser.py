@@ -99,7 +99,7 @@ def test_long_output_is_followed_at_its_end(page, client):
     expect(output).to_contain_text("100000")
     release("work")
     expect(output).to_contain_text("finally")
-    expect(page.locator("#output")).to_contain_text("This is the end of it")
+    expect(page.locator("#output")).to_contain_text("Only the end is shown")
     assert output.evaluate("log => log.scrollTop > 0 && log.scrollHeight - log.scrollTop - log.clientHeight < 9")
 
 

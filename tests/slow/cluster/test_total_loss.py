@@ -29,7 +29,7 @@ def test_replace_counts_and_lists_the_jobs_that_it_kills(tmp_path):
         newer = started(tmp_path / "newer")
 
         said = head.run("xce", "restore", "backup.db", "--replace")
-        assert "Forgotten: 2 jobs submitted after the backup" in said
+        assert "Lost: 2 jobs submitted after the backup" in said
         assert "Killed: 1 job that started after the backup" in said
         rows = [line.split() for line in Path(said.split()[-1]).read_text().splitlines()[1:]]
         assert [(row[0], *row[2:4], row[5]) for row in rows] == [
@@ -78,7 +78,7 @@ def test_every_server_and_controller_is_rebuilt_from_the_keys_and_a_backup(tmp_p
         for host in others:
             host.run("xce", "cluster", "start")
         said = first.run("xce", "restore", "backup.db")
-        assert "No journal tells what happened after the backup" in said
+        assert "Changes after the backup are unknown" in said
         assert "kept as" not in said
 
         cluster.await_hosts(*names, "n1")

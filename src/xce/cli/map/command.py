@@ -94,7 +94,7 @@ def map_(
     queue
         The sweep's queue.
     project
-        The project that pays for it.
+        The project that the sweep is charged to.
     name
         The job's name.
     dependency
@@ -110,20 +110,35 @@ def map_(
     json
         Print one JSON object on the outcome, and not the items' output.
     """
-    shaping = (command, items, arg_file, null, placeholder, jobs, retries, halt, timeout, mem_limit, hosts, program)
-    if (attach, rerun) != (None, None) and any((*shaping, requirement, queue, project, name, dependency, dry_run)):
-        raise XceError("With --attach or --rerun, the sweep has its command, items and options already")
-    link = Connection(sweeps.TIMEOUT)
+    sweep_options = (
+        command,
+        items,
+        arg_file,
+        null,
+        placeholder,
+        jobs,
+        retries,
+        halt,
+        timeout,
+        mem_limit,
+        hosts,
+        program,
+    )
+    if (attach, rerun) != (None, None) and any(
+        (*sweep_options, requirement, queue, project, name, dependency, dry_run)
+    ):
+        raise XceError("--attach and --rerun take no command, items or sweep options")
+    connection = Connection(sweeps.TIMEOUT)
     if attach is not None:
         if detach or rerun is not None:
-            raise XceError("--attach goes with neither --detach nor --rerun")
-        return follow_sweep(link, attach, in_order=keep_order, tags=tag, json=json, is_ours=False)
+            raise XceError("--attach cannot be used with --detach or --rerun")
+        return follow_sweep(connection, attach, in_order=keep_order, tags=tag, json=json, is_ours=False)
     if rerun is not None:
-        job = sweeps.rerun(link, rerun)
+        job = sweeps.rerun(connection, rerun)
     else:
         command, given = split_items(command)
         check_command(command, placeholder, has_programs=bool(program))
-        halts_now, halt_after = _halt_in(halt)
+        halts_now, halt_after = _parse_halt(halt)
         os.umask(umask := os.umask(0))
         sweep = SweepSubmission(
             tuple(map(os.fsencode, command)),
@@ -138,7 +153,7 @@ def map_(
             name=name or "",
             dependency=dependency,
             retries=retries,
-            mem_limit=None if mem_limit is None else _bytes_in(mem_limit),
+            mem_limit=None if mem_limit is None else _parse_size(mem_limit),
             timeout=None if timeout is None else ceil(seconds_in(timeout)),
             at_once=jobs or None,
             placeholder=os.fsencode(placeholder or ""),
@@ -147,13 +162,13 @@ def map_(
         )
         if dry_run:
             return _print_commands(sweep, _items(items, arg_file, given, null), json)
-        if code := _look_for_command(sweep):
+        if code := _check_command_exists(sweep):
             return code
-        job = sweeps.submit(link, sweep, _items(items, arg_file, given, null))
+        job = sweeps.submit(connection, sweep, _items(items, arg_file, given, null))
     if detach:
         print(dumps({"job": job}) if json else job)
         return 0
-    return follow_sweep(link, job, in_order=keep_order, tags=tag, json=json, is_ours=True)
+    return follow_sweep(connection, job, in_order=keep_order, tags=tag, json=json, is_ours=True)
 
 
 def seconds_in(text: str) -> float:
@@ -168,7 +183,7 @@ def seconds_in(text: str) -> float:
     return seconds
 
 
-def _bytes_in(text: str) -> int:
+def _parse_size(text: str) -> int:
     from xce.resreq.units import parse_size
 
     try:
@@ -177,7 +192,7 @@ def _bytes_in(text: str) -> int:
         raise XceError(str(error)) from None
 
 
-def _halt_in(text: str | None) -> tuple[bool, int]:
+def _parse_halt(text: str | None) -> tuple[bool, int]:
     """Whether running items are killed, and after how many failures."""
     if text is None:
         return False, 0
@@ -186,8 +201,8 @@ def _halt_in(text: str | None) -> tuple[bool, int]:
     return found[1] == "now", int(found[2] or 1)
 
 
-def _look_for_command(sweep: SweepSubmission) -> int:
-    """An exit code if it is sure that no host has it. A job that the sweep waits for may yet build it."""
+def _check_command_exists(sweep: SweepSubmission) -> int:
+    """Return an exit code if no host can have the command, or else 0. A dependency may still build it."""
     program = None if sweep.programs or sweep.dependency else Template(sweep.words, sweep.placeholder).program
     if not program or "PATH" not in os.environ or shutil.which(name := os.fsdecode(program)):
         return 0
@@ -209,7 +224,7 @@ def _look_for_command(sweep: SweepSubmission) -> int:
 
 
 def _print_commands(sweep: SweepSubmission, items: Items, json: bool) -> int:
-    """As a shell would read them."""
+    """Print each item's command, quoted for a shell."""
     if json:
         raise XceError("--dry-run prints commands, and does not go with --json")
     template = Template((*map(os.fsencode, sweep.programs[:1]), *sweep.words), sweep.placeholder)
@@ -232,7 +247,7 @@ def _items(ranges: str | None, path: Path | None, given: tuple[str, ...] | None,
         return Items.of(map(os.fsencode, given))
     is_input = path is None or str(path) == "-"
     if is_input and (sys.stdin is None or (path is None and sys.stdin.isatty())):
-        raise XceError("Which items? Give --items 1-100, -a FILE or ::: a b c, or pipe them in")
+        raise XceError("No items are given. Use --items 1-100, -a FILE or ::: a b c, or pipe them in")
     if path is None or is_input:
         return read_items(sys.stdin.buffer, "Standard input", null=null)
     try:

@@ -1,6 +1,6 @@
-"""What `xce map` shows while it follows a sweep. Only the items' own output goes to standard output.
+"""Follows a sweep for `xce map`: prints its output and progress, and handles signals.
 
-`xce map` while it waits: what signals and a closed pipe do to its sweep, and how it exits.
+Only the items' own output goes to stdout.
 """
 
 import os
@@ -31,7 +31,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
 class RateMeter:
-    """Items a second, of late. Counts come in steps, so it holds between them, and sinks only in a long stall."""
+    """Measures the recent rate in items per second.
+
+    Counts arrive in batches, so the rate holds between them and falls only in a long stall.
+    """
 
     def __init__(self) -> None:
         self._steps: deque[tuple[float, int]] = deque([(0.0, 0)])
@@ -47,6 +50,8 @@ class RateMeter:
 
 
 class ProgressDisplay:
+    """Prints a sweep's output, a progress line on a terminal, and the final summary."""
+
     def __init__(self, job: int, *, keeps_every_failure: bool, tags: bool) -> None:
         self.failures: list[Failure] = []
         self._job, self._keeps_every_failure, self._tags = job, keeps_every_failure, tags
@@ -60,16 +65,16 @@ class ProgressDisplay:
     def show(self, update: Update) -> None:
         progress = update.progress
         if update.was_released:
-            self._say_once(f"The output of sweep {self._job} has been delivered before, and is no longer kept.")
+            self._say_once(f"The output of sweep {self._job} was already delivered, and is no longer kept.")
         if update.printed:
             self._print(update)
         self.failures += update.failures
         if not self._keeps_every_failure:
             self.failures = sorted(self.failures, key=lambda failure: failure.number)[:FAILURES_SHOWN]
         if progress.picks:
-            picks = "".join(f"\n  {_plain(line)}" for line in progress.picks)
-            way_out = f"It goes on once a host is eligible. 'bkill {self._job}' ends it."
-            self._say_once(f"Sweep {self._job} waits: {_plain(progress.why)}.{picks}\n{way_out}")
+            picks = "".join(f"\n  {_escape_controls(line)}" for line in progress.picks)
+            hint = f"It continues once a host is eligible. 'bkill {self._job}' ends it."
+            self._say_once(f"Sweep {self._job} waits: {_escape_controls(progress.why)}.{picks}\n{hint}")
         if self._is_terminal and not self._is_mid_line and time.monotonic() - self._drawn_at >= _REDRAW_AFTER:
             self._draw(progress_line(progress, self._meter.rate(progress.seconds, _ran(progress))))
 
@@ -144,17 +149,17 @@ def progress_line(progress: SweepStatus, rate: float) -> str:
             ]
         parts.append(f"{progress.leases:,} at once on {counted(progress.hosts, 'host')}")
     elif progress.state not in FINISHED:
-        parts.append(f"waiting: {_plain(progress.why)}" if progress.why else progress.state.value)
+        parts.append(f"waiting: {_escape_controls(progress.why)}" if progress.why else progress.state.value)
     return "  ".join(parts)
 
 
 def failure_text(failure: Failure) -> str:
-    item = f" {_plain(shlex.quote(failure.item.decode(errors='backslashreplace')))}" if failure.item else ""
+    item = f" {_escape_controls(shlex.quote(failure.item.decode(errors='backslashreplace')))}" if failure.item else ""
     how = failure.detail or f"Exit code {failure.exit_code}."
     tries = f" {failure.tries} times, last" if failure.tries > 1 else ""
     lines = failure.stderr.decode(errors="backslashreplace").strip().splitlines()[-_STDERR_LINES:]
-    head = f"Item{item} (number {failure.number}) failed{tries} on {failure.host}. {_plain(how)}"
-    return "\n    ".join([head, *map(_plain, lines)])
+    head = f"Item{item} (number {failure.number}) failed{tries} on {failure.host}. {_escape_controls(how)}"
+    return "\n    ".join([head, *map(_escape_controls, lines)])
 
 
 def summary(progress: SweepStatus, failures: list[Failure]) -> dict[str, object]:
@@ -180,7 +185,7 @@ def summary(progress: SweepStatus, failures: list[Failure]) -> dict[str, object]
     }
 
 
-def _plain(text: str) -> str:
+def _escape_controls(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -191,54 +196,55 @@ class _Detached(BaseException):
     pass
 
 
-def follow_sweep(link: Connection, job: int, *, in_order: bool, tags: bool, json: bool, is_ours: bool) -> int:
-    """As with xargs, Ctrl-C ends the work that this command began. Other signals leave it running.
+def follow_sweep(connection: Connection, job: int, *, in_order: bool, tags: bool, json: bool, is_ours: bool) -> int:
+    """Print a sweep's output until it ends, and return the exit code.
 
-    After Ctrl-C it follows to the end, since a rerun leaves out the items that are done but not yet printed.
+    As with xargs, Ctrl-C kills a sweep that this command started. Other signals leave it running. After Ctrl-C the
+    remaining output is still printed, because a rerun skips the items that are done.
     """
-    screen, was_stopped = ProgressDisplay(job, keeps_every_failure=json, tags=tags), False
+    display, was_stopped = ProgressDisplay(job, keeps_every_failure=json, tags=tags), False
 
     def stop(*_: object) -> None:
         nonlocal was_stopped
         was_stopped = True
-        _catch(signal.SIGINT, _detach)
-        link.ask("sweep_kill", job=job)
+        _handle_signal(signal.SIGINT, _detach)
+        connection.ask("sweep_kill", job=job)
 
-    def way_back() -> str:
+    def reattach_hint() -> str:
         if was_stopped:
             return f"Sweep {job} is being stopped. 'xce map --attach {job}' prints all its output."
-        return f"Sweep {job} goes on. 'xce map --attach {job}' follows it, and 'bkill {job}' stops it."
+        return f"Sweep {job} keeps running. 'xce map --attach {job}' follows it, and 'bkill {job}' stops it."
 
-    _catch(signal.SIGINT, stop if is_ours else _detach)
-    _catch(signal.SIGQUIT, _detach)
-    _catch(signal.SIGTERM, _detach)
+    _handle_signal(signal.SIGINT, stop if is_ours else _detach)
+    _handle_signal(signal.SIGQUIT, _detach)
+    _handle_signal(signal.SIGTERM, _detach)
     try:
-        for update in sweeps.follow(link, job, in_order=in_order, output=not json, is_waiting=is_ours):
-            screen.show(update)
+        for update in sweeps.follow(connection, job, in_order=in_order, output=not json, is_waiting=is_ours):
+            display.show(update)
     except _Detached as detached:
-        screen.say(way_back())
+        display.say(reattach_hint())
         return _exit_for(*detached.args)
     except BrokenPipeError:
         if is_ours:
-            link.ask("sweep_kill", job=job)
+            connection.ask("sweep_kill", job=job)
         raise
     except OSError as error:
-        raise XceError(f"Cannot write the output: {error.strerror}. {way_back()}") from None
+        raise XceError(f"Cannot write the output: {error.strerror}. {reattach_hint()}") from None
     finally:
-        screen.clear()
+        display.clear()
         for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
-            _catch(number, signal.SIG_DFL)
+            _handle_signal(number, signal.SIG_DFL)
     progress = update.progress
     if json:
-        print(dumps(summary(progress, screen.failures)))
+        print(dumps(summary(progress, display.failures)))
     else:
-        screen.conclude(progress)
+        display.conclude(progress)
     if was_stopped:
         return _exit_for(signal.SIGINT)
     return NOT_FOUND if progress.exit_code == NOT_FOUND else int(progress.done < progress.items)
 
 
-def _catch(number: int, handler: Callable[[int, object], None] | signal.Handlers) -> None:
+def _handle_signal(number: int, handler: Callable[[int, object], None] | signal.Handlers) -> None:
     if signal.getsignal(number) is not signal.SIG_IGN:  # as it is for a command that a script runs with &
         signal.signal(number, handler)
 
@@ -248,7 +254,7 @@ def _detach(number: int, _: object) -> None:
 
 
 def _exit_for(number: int) -> int:
-    """A shell leaves a loop or a script only if the command has died of the interrupt."""
+    """Return the exit code for a signal. On SIGINT, die of it instead, so that a shell stops its loop or script."""
     if number == signal.SIGINT:
         sys.stdout.flush()
         signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Reads a log of jobs, telling its format from its content."""
+"""Reads a job log into a workload, and recognises its format: SWF, lsb.acct, sacct or CSV."""
 
 import gzip
 import io
@@ -19,11 +19,11 @@ from xce.util.encoding import text_reader
 from xce.util.text import counted
 
 MAX_LINE = 2**24  # characters; a line of lsb.acct names a host for each task
-HEAD_LINES = 2000  # that are looked at to tell the format, and the order of day and month
+HEAD_LINES = 2000  # lines read to recognise the format, and the order of day and month
 
 
 def read_workload(path: Path, *, skip_bad_lines: bool = False) -> Workload:
-    """Read a whole log, so that a fault is found before a replay begins. `-` is standard input."""
+    """Read a whole log, so that errors are found before a replay begins. `-` is standard input."""
     workload = Workload(path.name.encode(errors="replace").decode(), skips_bad_lines=skip_bad_lines)
     try:
         with ExitStack() as stack:
@@ -32,7 +32,7 @@ def read_workload(path: Path, *, skip_bad_lines: bool = False) -> Workload:
     except BadLine as error:
         raise XceError(f"{path}{f':{error.line}' if error.line else ''}: {error}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise XceError(f"{path}: the compressed file is damaged or cut short ({error})") from None
+        raise XceError(f"{path}: the compressed file is damaged or truncated ({error})") from None
     except OSError as error:
         raise XceError(f"Cannot read {path}: {error.strerror or error}") from None
     skipped = [f"{counted(workload.bad_lines, 'line')} could not be read"] if workload.bad_lines else []
@@ -73,6 +73,6 @@ def _arrivals(lines: Iterator[str], workload: Workload) -> Iterator[Arrival]:
         return iter(())
     raise BadLine(
         0,
-        "this is no log that XCE knows. It reads the Standard Workload Format, lsb.acct, 'sacct -P' with its header "
+        "the log's format is unknown. XCE reads the Standard Workload Format, lsb.acct, 'sacct -P' with its header "
         "line, and CSV whose header has the columns submit, and run or both start and end",
     )

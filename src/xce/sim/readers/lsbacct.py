@@ -1,4 +1,4 @@
-"""LSF's lsb.acct: a JOB_FINISH record for each job, with blanks between fields and quotes around text."""
+"""Reads LSF's lsb.acct, which has a JOB_FINISH record of space-separated fields for each job."""
 
 import csv
 import re
@@ -50,7 +50,7 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
             record = "".join(parts).strip().replace("\t", " ")
             arrival = _arrival(next(csv.reader([record], delimiter=" ", skipinitialspace=True)), workload)
         except IndexError:
-            skip_or_raise(workload, BadLine(number, "the JOB_FINISH record is cut short"), len(parts))
+            skip_or_raise(workload, BadLine(number, "the JOB_FINISH record is truncated"), len(parts))
             continue
         except (ValueError, csv.Error) as error:
             cause = error if isinstance(error, ValueError) else "a quote is out of place, or a field is too long"
@@ -118,7 +118,7 @@ def _ending(rest: list[str], status: int) -> str:
 
 
 def _run_limit(rest: list[str]) -> int | None:
-    """Lists of varying length precede it, but it stands three fields before the effective requirement."""
+    """Find the run limit. Its position varies, but it is always three fields before the effective requirement."""
     for place in range(_PEAK_KB + 4, len(rest)):
         if _EFFECTIVE.match(rest[place]) and rest[place - 3].isdecimal():
             return ceil(values.number(rest[place - 3])) or None

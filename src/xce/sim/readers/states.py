@@ -1,11 +1,11 @@
-"""How a job ended, from the state column of sacct or CSV."""
+"""Maps the state column of sacct or CSV to how a job ended."""
 
 import re
 
 from xce.model.job import State, Term
 from xce.resreq.errors import quote
 
-_NAMED = 5
+_MAX_UNKNOWN_LISTED = 5
 _WORDS: dict[State | Term, str] = {
     State.DONE: "completed cd complete done finished success succeeded ok resizing",
     State.EXIT: "failed f fail failure exit exited error boot_fail bf launch_failed special_exit se revoked rv",
@@ -23,7 +23,7 @@ _SUFFIX = re.compile(r"(?: by\b.*)?\+?$")
 
 
 class States:
-    """Reads one log's states, and remembers those that it does not know."""
+    """Translates one log's job states, and collects the unknown ones for a note."""
 
     def __init__(self) -> None:
         self._unknown: dict[str, None] = {}
@@ -31,7 +31,7 @@ class States:
     def ending(self, state: str, exit_code: int) -> str:
         """The `ending` of an `Arrival`. `state` is in lower case."""
         ending = _ENDINGS.get(state) or _ENDINGS.get(_SUFFIX.sub("", state).replace(" ", "_"))
-        if ending is None and state and len(self._unknown) < _NAMED:
+        if ending is None and state and len(self._unknown) < _MAX_UNKNOWN_LISTED:
             self._unknown[state] = None
         if ending is None or ending is State.DONE or (ending is State.EXIT and exit_code):
             return ""
@@ -39,4 +39,4 @@ class States:
 
     def notes(self) -> list[str]:
         listed = ", ".join(map(quote, self._unknown))
-        return [f"Jobs in states that XCE does not know ({listed}) end as their exit codes say"] if listed else []
+        return [f"Jobs in unknown states ({listed}) are classified by their exit codes"] if listed else []

@@ -1,4 +1,4 @@
-"""Telling sacct's job steps from its jobs. `101.0` is step 0 of job 101, or that job's id saved as a decimal number."""
+"""Distinguishes sacct's job steps from its jobs."""
 
 import re
 from collections.abc import Callable
@@ -9,10 +9,15 @@ _STEP = re.compile(r"([0-9]+(?:[_+][0-9]+)?)\.(\S+)")
 
 
 class Steps:
+    """Recognises the step rows of one log.
+
+    `101.0` is either step 0 of job 101, or that id saved as a decimal number.
+    """
+
     def __init__(self) -> None:
         self._plain_ids: set[str] = set()  # the whole numbers among the log's first ids
         self._last_job = ""
-        self._taken_for_jobs = self._taken_for_steps = 0  # where the log does not tell
+        self._taken_for_jobs = self._taken_for_steps = 0  # ambiguous rows
 
     def preview(self, label: str) -> None:
         if label.isdecimal():

@@ -1,4 +1,4 @@
-"""The Standard Workload Format of the Parallel Workloads Archive: a line of 18 numbers for each job."""
+"""Reads the Parallel Workloads Archive's Standard Workload Format, which has a line of 18 numbers for each job."""
 
 import re
 from collections.abc import Iterable, Iterator

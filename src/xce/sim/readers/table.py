@@ -1,4 +1,4 @@
-"""Logs with a header line: Slurm's `sacct -P`, and CSV."""
+"""Reads logs with a header line: Slurm's `sacct -P`, and CSV."""
 
 import csv
 import re
@@ -20,7 +20,7 @@ from xce.sim.workload import NO_LENGTH, NO_SIZE, NO_SUBMISSION, NO_TIME, NOT_FIN
 
 T = TypeVar("T")
 
-# The names that a column may have, without case, blanks or marks. Of several columns, the first that is filled counts.
+# Each column's accepted names, ignoring case, spaces and punctuation. The first non-empty match is used.
 COLUMNS = {
     "id": ("id", "jobid", "job", "jobidraw"),
     "submit": ("submit", "submittime", "submitted", "submissiontime", "arrival", "arrivaltime"),
@@ -84,7 +84,7 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
     before, header = next((place, line) for place, line in enumerate(lines) if is_header(line))
     delimiter, names = _header(header) or ("", [])
     if delimiter == " ":
-        raise BadLine(before + 1, "columns that are only lined up cannot be told apart; run sacct with -P")
+        raise BadLine(before + 1, "space-aligned columns are ambiguous; run sacct with -P")
     unquoted = delimiter == "|" and '"' not in header  # as sacct writes it
     split = partial(
         csv.reader,
@@ -97,30 +97,30 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
         table.preview(split(sample[before + 1 :]))
     rows, titles = split(lines), next(split([header]))
     while True:
-        lines_read, dated = rows.line_num, table.clock.dated
+        lines_read, dated = rows.line_num, table.timestamps.dated
         try:
             if (cells := next(rows, None)) is None:
                 break
             if cells != titles and (arrival := table.arrival(cells)):
                 yield arrival
         except (ValueError, csv.Error) as error:
-            table.clock.dated = dated  # a bad line does not decide how the others are read
+            table.timestamps.dated = dated  # a bad line does not decide how the others are read
             skip_or_raise(workload, BadLine(before + 2 + lines_read, str(error)), rows.line_num - lines_read)
     workload.notes += table.steps.notes() + table.states.notes()
-    if table.clock.has_day_numbers:
+    if table.timestamps.has_day_numbers:
         raise BadLine(before + 2, "the times look like a spreadsheet's day numbers; save them like 2024-03-01 14:30:00")
-    workload.dated = bool(table.clock.dated)
-    workload.utc_offset = table.clock.utc_offset or 0
+    workload.dated = bool(table.timestamps.dated)
+    workload.utc_offset = table.timestamps.utc_offset or 0
     if not table.places["tasks"] and not table.places["resources"]:
         workload.notes.append("The log has no column of tasks, so each job has one")
 
 
 class _Table:
     def __init__(
-        self, names: list[str], delimiter: str, is_sacct: bool, clock: TimestampParser, workload: Workload
+        self, names: list[str], delimiter: str, is_sacct: bool, timestamps: TimestampParser, workload: Workload
     ) -> None:
         self.places = {column: [names.index(n) for n in known if n in names] for column, known in COLUMNS.items()}
-        self.clock = clock
+        self.timestamps = timestamps
         self.steps, self.states = Steps(), States()
         self._names = names
         self._delimiter = delimiter
@@ -145,7 +145,7 @@ class _Table:
         if self._is_sacct and self.steps.is_step(label, self._has_owner):
             return None
         self._count += 1
-        submit, start, end = (self._value(column, self.clock.read) for column in ("submit", "start", "end"))
+        submit, start, end = (self._value(column, self.timestamps.read) for column in ("submit", "start", "end"))
         length = self._value("run", self._seconds)
         if length is None and start is not None and end is not None:
             length = end - start
@@ -225,7 +225,7 @@ class _Table:
         return ceil(limit) if limit > 0 else None
 
     def _requirement(self, tasks: int, resources: dict[str, str]) -> str:
-        """The job's totals, shared evenly among its tasks and hosts."""
+        """Build a requirement that divides the job's memory and GPUs evenly among its tasks and hosts."""
         hosts = self._value("hosts", _count) or _count(resources.get("node", "0"))
         memory = self._value("mem", lambda text: _memory(text, tasks, hosts or 1))
         memory = memory or _memory(resources.get("mem", "0"), tasks, hosts or 1)
@@ -244,7 +244,7 @@ def _count(text: str) -> int:
 
 
 def _memory(text: str, tasks: int, hosts: int) -> int:
-    """In all. Older Slurms add `c` for each processor, or `n` for each node."""
+    """Parse a job's total memory. Older Slurm versions append `c` for per CPU, or `n` for per node."""
     times = {"c": tasks, "n": hosts}.get(text[-1:], 1)
     return 0 if text.startswith("-") else parse_size(text.rstrip("cn?")) * times
 

@@ -1,4 +1,4 @@
-"""Numbers, durations and dates as logs have them. A wrong one is a ValueError that says how to write it."""
+"""Parses the numbers, durations and dates in logs. A bad value raises a ValueError that says how to write it."""
 
 import re
 from collections.abc import Iterable
@@ -25,13 +25,15 @@ _TIMES = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S.%f", " 
 
 
 class BadLine(Exception):
+    """A line of a log that cannot be read. `line` is 0 for an error about the whole file."""
+
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
 
 
 def skip_or_raise(workload: Workload, error: BadLine, lines: int = 1) -> None:
-    """Count the `lines` of a record that cannot be read, if the user has asked to skip them."""
+    """Raise the error or, with --skip-bad-lines, count its `lines` as skipped."""
     if not workload.skips_bad_lines:
         raise BadLine(error.line, f"{error} (--skip-bad-lines skips such lines)") from None
     if workload.bad_lines < _BAD_LINES_NAMED:
@@ -75,7 +77,7 @@ def seconds(text: str, *, slurm: bool) -> float:
 
 
 class TimestampParser:
-    """Reads one file's moments. A date without a zone is taken as UTC, so that no setting changes a result."""
+    """Parses one file's timestamps. A date without a zone is UTC, so results do not depend on the local zone."""
 
     def __init__(self, sample: Iterable[str]) -> None:
         self.dated: bool | None = None

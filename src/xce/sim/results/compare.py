@@ -1,4 +1,4 @@
-"""One workload under two configurations: who gains, who loses, and which jobs no longer get through."""
+"""Replays one workload under two configurations, and compares waits and the jobs that complete."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ NOTICEABLE = 1.0  # seconds by which a wait must differ to count as changed
 
 
 @dataclass
-class _Shift:
-    """Of the jobs that ran both times."""
+class _WaitChange:
+    """The change in wait for a group of jobs that ran in both replays."""
 
     jobs: int = 0
     sooner: int = 0
@@ -45,40 +45,43 @@ class _Shift:
 def compare(
     workload: Workload, old: Setup, new: Setup, tolerance: float | None = None, progress: Progress | None = None
 ) -> dict[str, Any]:
-    """`ok` is false if a job no longer gets through, or the mean wait grows by more than `tolerance` percent."""
-    tell = progress or (lambda _: None)
-    # A queue that the new configuration takes away refuses its jobs, as it would on the live cluster.
-    new = replace(new, queues=old.config.queues)
-    before = run_replay(workload, old, keep_results=True, progress=lambda part: tell(part / 2))
-    after = run_replay(workload, new, keep_results=True, progress=lambda part: tell(0.5 + part / 2))
+    """Compare two replays.
 
-    overall, broken, mended = _Shift(), ReasonCounts(), 0
-    users: dict[str, _Shift] = defaultdict(_Shift)
-    queues: dict[str, _Shift] = defaultdict(_Shift)
-    sizes: dict[int, _Shift] = defaultdict(_Shift)
+    `ok` is false if a job no longer completes, or the mean wait grows by more than `tolerance` percent.
+    """
+    report = progress or (lambda _: None)
+    # If the new configuration removes a queue, its jobs are rejected, as on the live cluster.
+    new = replace(new, queues=old.config.queues)
+    before = run_replay(workload, old, keep_results=True, progress=lambda part: report(part / 2))
+    after = run_replay(workload, new, keep_results=True, progress=lambda part: report(0.5 + part / 2))
+
+    overall, broken, fixed = _WaitChange(), ReasonCounts(), 0
+    users: dict[str, _WaitChange] = defaultdict(_WaitChange)
+    queues: dict[str, _WaitChange] = defaultdict(_WaitChange)
+    sizes: dict[int, _WaitChange] = defaultdict(_WaitChange)
     for was, now in _pairs(iter(before.results), iter(after.results)):
         if was.ending and now.ending:
-            for shift in (overall, users[was.user], queues[was.queue], sizes[size_class(was.tasks)]):
-                shift.add(was.wait, now.wait)
+            for change in (overall, users[was.user], queues[was.queue], sizes[size_class(was.tasks)]):
+                change.add(was.wait, now.wait)
         if was.ending and not now.ending:
             broken.add(now.why_not, now.id)
         elif was.ending and now.ending in LIMITS and (was.ending not in LIMITS or now.run < was.run - NOTICEABLE):
             broken.add(Term(now.ending).meaning.replace(" LSF", " its"), now.id)
         elif now.ending and (not was.ending or (was.ending in LIMITS and now.ending not in LIMITS)):
-            mended += 1
+            fixed += 1
 
     problems = []
     if broken.total:
-        problems.append(f"{counted(broken.total, 'job')} no longer get{'s' * (broken.total == 1)} through")
+        problems.append(f"{counted(broken.total, 'job')} no longer complete{'s' * (broken.total == 1)}")
     if tolerance is not None and overall.wait_after > overall.wait_before * (1 + tolerance / 100):
         problems.append(f"the mean wait grows by more than {tolerance:g}%")
     return {
         "ok": not problems,
         "problems": problems,
         "broken": broken.facts(),
-        "mended": mended,
+        "mended": fixed,
         **overall.facts(),
-        "by_size": {size_name(size): shift.facts() for size, shift in sorted(sizes.items())},
+        "by_size": {size_name(size): change.facts() for size, change in sorted(sizes.items())},
         "by_queue": _biggest_gain_first(queues),
         "by_user": _biggest_gain_first(users),
         "before": before.facts(),
@@ -87,7 +90,7 @@ def compare(
 
 
 def _pairs(before: Iterator[Result], after: Iterator[Result]) -> Iterator[tuple[Result, Result]]:
-    """A job that was wider than one side's pool has no result there."""
+    """Pair each job's two results. A job that was too wide for one pool gets a "did not run" result there."""
     was, now = next(before, None), next(after, None)
     while was or now:
         if was and now and was.turn == now.turn:
@@ -106,6 +109,6 @@ def _too_wide(other: Result) -> Result:
     return Result(other.turn, other.index, other.id, other.user, other.queue, other.tasks, other.submit, why_not=why)
 
 
-def _biggest_gain_first(shifts: dict[str, _Shift]) -> dict[str, Any]:
-    ranked = sorted(shifts.items(), key=lambda item: (item[1].wait_after - item[1].wait_before, item[0]))
-    return {name or "default": shift.facts() for name, shift in ranked}
+def _biggest_gain_first(changes: dict[str, _WaitChange]) -> dict[str, Any]:
+    ranked = sorted(changes.items(), key=lambda item: (item[1].wait_after - item[1].wait_before, item[0]))
+    return {name or "default": change.facts() for name, change in ranked}

@@ -1,4 +1,4 @@
-"""Results for each job, as files."""
+"""Writes a replay's per-job results: the --starts and --csv files."""
 
 import csv
 from datetime import UTC, datetime, timedelta
@@ -19,7 +19,7 @@ def write_starts(study: ReplayResults, file: TextIO) -> None:
 
 
 def job_row(job: Result) -> dict[str, Any]:
-    """`cause` is the chief cause of a job's wait, or why it never ran."""
+    """Return one job's row. `cause` is the main cause of its wait, or why it never ran."""
     row: dict[str, Any] = dict.fromkeys(_HEADER)
     row |= {"id": job.id, "user": job.user, "queue": job.queue, "tasks": job.tasks, "submit": job.submit}
     if not job.ending:

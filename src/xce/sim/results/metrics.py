@@ -1,4 +1,4 @@
-"""Waits, slowdown and use, gathered in memory that does not grow with the number of jobs."""
+"""Computes wait, slowdown and utilisation statistics, in memory that does not grow with the number of jobs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -26,13 +26,13 @@ def size_name(size: int) -> str:
 
 
 def plain(seconds: float) -> float:
-    """Rounded, and an int where it is whole."""
+    """Round seconds for output, to an int if they are whole."""
     rounded = round(seconds, 3)
     return int(rounded) if rounded == int(rounded) else rounded
 
 
 class WaitStats:
-    """Of some jobs that ran."""
+    """Wait, slowdown and slot time totals for a group of jobs that ran."""
 
     __slots__ = ("jobs", "longest", "slowdown", "wait", "waits", "work")
 
@@ -74,7 +74,7 @@ class WaitStats:
 
 
 class ReasonCounts:
-    """Jobs counted by a reason, with the first few of each."""
+    """Counts jobs by reason, and keeps the first few job ids for each."""
 
     def __init__(self) -> None:
         self.total = 0
@@ -94,10 +94,10 @@ class ReasonCounts:
 
 
 class Metrics:
+    """The statistics of a whole replay: overall, and by user, queue and job size."""
+
     def __init__(self) -> None:
-        self._tallies: dict[tuple[str, str, int], WaitStats] = defaultdict(
-            WaitStats
-        )  # by user, queue and class of size
+        self._stats: dict[tuple[str, str, int], WaitStats] = defaultdict(WaitStats)  # by user, queue and class of size
         self.causes: dict[str, float] = defaultdict(float)
         self.never_ran = ReasonCounts()
         self.killed = 0  # at a limit
@@ -111,17 +111,17 @@ class Metrics:
         slowdown = (wait + run) / (run if run > SHORTEST else SHORTEST)
         if slowdown < 1:
             slowdown = 1
-        tally = self._tallies[result.user, result.queue, size_class(result.tasks)]
-        tally.jobs += 1
-        tally.slowdown += slowdown
-        tally.work += run * result.tasks
+        stats = self._stats[result.user, result.queue, size_class(result.tasks)]
+        stats.jobs += 1
+        stats.slowdown += slowdown
+        stats.work += run * result.tasks
         if wait > 0:
             step = 10 ** int(log10(wait) - 2) if wait >= 1000 else 1
             cut = wait // step * step if wait >= 100 else float(f"{wait:.3g}")
-            tally.wait += wait
-            tally.waits[cut] = tally.waits.get(cut, 0) + 1
-            if wait > tally.longest:
-                tally.longest = wait
+            stats.wait += wait
+            stats.waits[cut] = stats.waits.get(cut, 0) + 1
+            if wait > stats.longest:
+                stats.longest = wait
             for cause, seconds in result.causes:
                 self.causes[cause] += seconds
         if result.submit < self.first_submit:
@@ -136,21 +136,21 @@ class Metrics:
         return max(0.0, self.last_end - self.first_submit)
 
     def overall(self) -> WaitStats:
-        return WaitStats(self._tallies.values())
+        return WaitStats(self._stats.values())
 
     def _summed_by(self, place: int) -> dict[Any, WaitStats]:
         groups: dict[Any, list[WaitStats]] = defaultdict(list)
-        for key, tally in self._tallies.items():
-            groups[key[place]].append(tally)
+        for key, stats in self._stats.items():
+            groups[key[place]].append(stats)
         return {name: WaitStats(parts) for name, parts in groups.items()}
 
     def facts(self, slots: int) -> dict[str, Any]:
         capacity = slots * self.makespan
         users, queues, sizes = map(self._summed_by, range(3))
 
-        def heaviest_first(tallies: dict[str, WaitStats]) -> dict[str, Any]:
-            ranked = sorted(tallies.items(), key=lambda item: (-item[1].work, item[0]))
-            return {name or "default": tally.facts(capacity) for name, tally in ranked}
+        def heaviest_first(groups: dict[str, WaitStats]) -> dict[str, Any]:
+            ranked = sorted(groups.items(), key=lambda item: (-item[1].work, item[0]))
+            return {name or "default": stats.facts(capacity) for name, stats in ranked}
 
         return {
             **self.overall().facts(capacity),
@@ -158,7 +158,7 @@ class Metrics:
             "killed_at_limit": self.killed,
             "never_ran": self.never_ran.facts(),
             "wait_causes": {cause: plain(s) for cause, s in sorted(self.causes.items(), key=lambda item: -item[1])},
-            "by_size": {size_name(size): tally.facts(capacity) for size, tally in sorted(sizes.items())},
+            "by_size": {size_name(size): stats.facts(capacity) for size, stats in sorted(sizes.items())},
             "by_queue": heaviest_first(queues),
             "by_user": heaviest_first(users),
         }

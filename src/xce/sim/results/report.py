@@ -1,4 +1,4 @@
-"""A replay's results as one HTML page, with no script and nothing to fetch."""
+"""Writes a replay's results as one self-contained HTML page, without scripts."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ _WAIT_CLASSES = {
 
 
 class _Timeline:
-    """The mean height, in each step of time, of many intervals laid on one another."""
+    """Sums weighted time intervals into their mean in each of `_STEPS` equal periods."""
 
     def __init__(self, begin: float, span: float) -> None:
         self._begin, self._step = begin, span / _STEPS
@@ -113,7 +113,7 @@ def _moment(study: ReplayResults, seconds: float, layout: str) -> str:
 def _table(name: str, groups: dict[str, Summary]) -> str:
     head = "".join(f'<th scope="col">{column}</th>' for column in (name, *summary.COLUMNS))
 
-    def sheet(some: Iterable[tuple[str, Summary]]) -> str:
+    def table_of(some: Iterable[tuple[str, Summary]]) -> str:
         rows = "".join(
             f'<tr><th scope="row">{escape(group)}</th><td>{"</td><td>".join(summary.cells(figures))}</td></tr>\n'
             for group, figures in some
@@ -121,4 +121,6 @@ def _table(name: str, groups: dict[str, Summary]) -> str:
         return f'<div class="sheet"><table><thead><tr>{head}</tr></thead><tbody>\n{rows}</tbody></table></div>'
 
     first, rest = list(groups.items())[:_ROWS], list(groups.items())[_ROWS:]
-    return sheet(first) + (f"<details><summary>{len(rest):,} more</summary>{sheet(rest)}</details>" if rest else "")
+    return table_of(first) + (
+        f"<details><summary>{len(rest):,} more</summary>{table_of(rest)}</details>" if rest else ""
+    )

@@ -1,4 +1,4 @@
-"""Results as text for a terminal."""
+"""Formats a replay's or a comparison's results as text for a terminal."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ _CAUSES: dict[str, str] = {
     Code.RUN_WINDOW: "outside the run window",
     Code.DISPATCH_WINDOW: "outside the queue's dispatch window",
     Code.HOST_DISPATCH_WINDOW: "outside the hosts' dispatch windows",
-    Code.SPAN: "no hosts of the shape asked for",
+    Code.SPAN: "no hosts that satisfy span[]",
     Code.DEPENDENCY: "a dependency",
 }
 
@@ -84,7 +84,7 @@ def describe_comparison(facts: Summary, old: str, new: str) -> str:
     notes = dict.fromkeys(_left_out(before) + _left_out(after) + _by_reason("Did not run before", before["never_ran"]))
     heading = [f"{before['trace']}: before is {old}, after is {new}", *notes]
     if not before["jobs"] and not after["jobs"]:
-        return _paragraphs([heading, ["OK: no job got through before, so none is harmed"]])
+        return _paragraphs([heading, ["OK: no job completed before, so none is affected"]])
     parts = [
         heading,
         _table([("", "before", "after"), ("Policy", before["policy"], after["policy"]), *sizes, *figures]),
@@ -98,28 +98,28 @@ def describe_comparison(facts: Summary, old: str, new: str) -> str:
         gains = [item for item in users if item[1]["mean_wait_after"] < item[1]["mean_wait_before"]]
         losses = [item for item in reversed(users) if item[1]["mean_wait_after"] > item[1]["mean_wait_before"]]
         parts += [
-            _shifts(name, list(facts[key].items()))
+            _wait_changes(name, list(facts[key].items()))
             for name, key in (("Tasks", "by_size"), ("Queue", "by_queue"))
             if len(facts[key]) > 1
         ]
-        parts += [_shifts("Who gains", gains), _shifts("Who loses", losses)]
-    parts.append(_by_reason("No longer get through", facts["broken"]))
+        parts += [_wait_changes("Who gains", gains), _wait_changes("Who loses", losses)]
+    parts.append(_by_reason("No longer complete", facts["broken"]))
     if facts["mended"]:
-        parts.append([f"Now get through: {counted(facts['mended'], 'job')}"])
+        parts.append([f"Now complete: {counted(facts['mended'], 'job')}"])
     parts.append(
-        ["OK: every job that got through still does" if facts["ok"] else f"Not OK: {'; '.join(facts['problems'])}"]
+        ["OK: every job that completed before still does" if facts["ok"] else f"Not OK: {'; '.join(facts['problems'])}"]
     )
     return _paragraphs(parts)
 
 
-def _shifts(name: str, groups: Sequence[tuple[str, Summary]]) -> list[str]:
+def _wait_changes(name: str, groups: Sequence[tuple[str, Summary]]) -> list[str]:
     rows = [
         (
             group,
-            *(f"{shift[key]:,}" for key in ("jobs", "sooner", "later")),
-            *(duration(shift[key]) for key in ("mean_wait_before", "mean_wait_after")),
+            *(f"{change[key]:,}" for key in ("jobs", "sooner", "later")),
+            *(duration(change[key]) for key in ("mean_wait_before", "mean_wait_after")),
         )
-        for group, shift in groups[:_ROWS]
+        for group, change in groups[:_ROWS]
     ]
     header = (name, "jobs", "sooner", "later", "mean wait before", "after")
     return _table([header, *rows]) + _more(len(groups) - len(rows)) if rows else []

@@ -1,7 +1,4 @@
-"""The shell's `host` command: add, change, load or fail a virtual host.
-
-The shell's `map` and `owner` commands.
-"""
+"""The simulator shell's `host`, `map` and `owner` commands."""
 
 import os
 import tomllib
@@ -25,10 +22,10 @@ ACTIONS = ("close", "open", "fail")
 USAGE = "host NAME KEY=VALUE... | host NAME close|open|fail"
 
 
-def host_command(cluster: VirtualCluster, user: str, words: list[str]) -> str:
-    if len(words) < 2:
+def host_command(cluster: VirtualCluster, user: str, argv: list[str]) -> str:
+    if len(argv) < 2:
         raise XceError(f"Usage: {USAGE}")
-    pattern, *rest = words
+    pattern, *rest = argv
     try:
         names = expand_names(pattern)
         if len(rest) == 1 and rest[0] in ACTIONS:
@@ -73,7 +70,7 @@ def _must_exist(config: Config, names: list[str], advice: str = "") -> None:
 
 
 def _setting(word: str) -> tuple[str, object]:
-    """A value is read as in the configuration file, where text needs no quotes."""
+    """Parse KEY=VALUE. The value is TOML, as in the configuration file, but text needs no quotes."""
     key, equals, text = word.partition("=")
     if not equals:
         raise XceError(f"{quote(word)} is not KEY=VALUE. Usage: {USAGE}")
@@ -92,37 +89,37 @@ def _load(index: str, value: object) -> float:
 _USAGE = "map --items 1-N [-j N] [-q QUEUE] [-m HOST] [-R NEEDS] -- COMMAND"
 
 
-class _Words(ArgumentParser):
+class _ArgumentParser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise XceError(f"Usage: {_USAGE} ({message[:200]})")
 
 
-def map_command(cluster: VirtualCluster, user: str, words: list[str]) -> str:
-    parser = _Words(add_help=False, allow_abbrev=False)
+def map_command(cluster: VirtualCluster, user: str, argv: list[str]) -> str:
+    parser = _ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--items", required=True)
     parser.add_argument("-j", "-P", "--jobs", type=int)
     parser.add_argument("-q", "--queue", default="")
     parser.add_argument("-m", "--hosts", action="append", default=[])
     parser.add_argument("-R", "--requirement", action="append", default=[])
     parser.add_argument("command", nargs="+", metavar="COMMAND")
-    given = parser.parse_args(words)
+    arguments = parser.parse_args(argv)
     sweep = SweepSubmission(
-        tuple(map(os.fsencode, given.command)),
+        tuple(map(os.fsencode, arguments.command)),
         os.getcwdb(),
         b"",
-        hosts=tuple(host for listed in given.hosts for host in listed.replace(",", " ").split()),
-        requirements=tuple(given.requirement),
-        queue=given.queue,
-        at_once=given.jobs or None,
-        pieces=parse_ranges(given.items).pieces(),
+        hosts=tuple(host for listed in arguments.hosts for host in listed.replace(",", " ").split()),
+        requirements=tuple(arguments.requirement),
+        queue=arguments.queue,
+        at_once=arguments.jobs or None,
+        pieces=parse_ranges(arguments.items).pieces(),
     )
     controller = cluster.controller
     job = controller.submit(sweep.spec(user, next(iter(controller.config.hosts), "localhost")), {})
     return f"Job <{job.id}> is submitted to queue <{job.spec.request.queue}>."
 
 
-def owner_command(cluster: VirtualCluster, user: str, words: list[str]) -> str:
-    if len(words) < 2 or words[0] not in ("busy", "auto"):
+def owner_command(cluster: VirtualCluster, user: str, argv: list[str]) -> str:
+    if len(argv) < 2 or argv[0] not in ("busy", "auto"):
         raise XceError("Usage: owner busy|auto HOST")
-    cluster.controller.claim_hosts(user, words[1:], inf if words[0] == "busy" else 0)
+    cluster.controller.claim_hosts(user, argv[1:], inf if argv[0] == "busy" else 0)
     return ""

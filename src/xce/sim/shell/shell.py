@@ -1,4 +1,4 @@
-"""The simulator's shell: every b* and ls* command, and a few that move virtual time, jobs and hosts."""
+"""The simulator's shell: every b* and ls* command, and commands that control virtual time, jobs and hosts."""
 
 import os
 import re
@@ -33,7 +33,7 @@ from xce.sim.shell.commands import host_command, map_command, owner_command
 from xce.sim.virtual import VirtualCluster
 from xce.util.text import listed, suggestion
 
-ShellCommand = Callable[[VirtualCluster, str, list[str]], str]  # is given the user and the words after its name
+ShellCommand = Callable[[VirtualCluster, str, list[str]], str]  # takes the user and the arguments
 ReadConfig = Callable[[str | None], Config]  # is given a path, or None for the file that is in use
 
 FAILED = 1
@@ -42,10 +42,10 @@ HELP = {
     "advance TIME": "let time pass (90s, 10m, 2h, 1d), with a session at each event",
     "finish JOB [CODE]": "end a running job with an exit code, 0 by default",
     "host NAME KEY=VALUE...": "add or change a host (slots=8 mem=64G), or report its load (ut=0.9)",
-    "host NAME close|open|fail": "close a host or open it; one that fails also loses its jobs",
+    "host NAME close|open|fail": "close or open a host; a failed host also loses its jobs",
     "map --items 1-N -- COMMAND": "submit a sweep; with 'sleep N', each item takes N seconds",
     "owner busy|auto HOST": "claim a host for its owner, or leave it to its policy",
-    "config FILE": "go on under another configuration",
+    "config FILE": "switch to another configuration",
     "user NAME [COMMAND]": "act as this user, from now on or for one command",
     "echo TEXT": "print the text",
     "exit": "leave the shell",
@@ -56,13 +56,18 @@ _NAME = re.compile(r"[\w.@$-]{1,64}")
 
 
 class Reply(NamedTuple):
+    """A command's stdout, stderr and exit code."""
+
     out: str = ""
     err: str = ""
     code: int = 0
 
 
 class Shell:
-    """`user` starts as an administrator. A command that waits, such as `bwait`, does so while later ones run."""
+    """Runs command lines on a virtual cluster.
+
+    `user` is an administrator. A command that waits, such as `bwait`, continues in the background.
+    """
 
     def __init__(
         self,
@@ -82,16 +87,16 @@ class Shell:
         self._extra = extra_commands or {}
         self._xce_commands = [*self._extra, "map", "owner"]
         self._waiting: list[Steps] = []
-        self._own: dict[str, ShellCommand] = {
+        self._builtins: dict[str, ShellCommand] = {
             "session": _session,
             "advance": _advance,
             "finish": _finish,
-            "host": lambda cluster, _, words: host_command(cluster, self._admin, words),
+            "host": lambda cluster, _, argv: host_command(cluster, self._admin, argv),
             "map": map_command,
-            "owner": lambda cluster, _, words: owner_command(cluster, self._admin, words),
+            "owner": lambda cluster, _, argv: owner_command(cluster, self._admin, argv),
             "config": self._config,
             "user": self._user,
-            "echo": lambda _, __, words: " ".join(words) + "\n",
+            "echo": lambda _, __, argv: " ".join(argv) + "\n",
             "help": self._help,
             "exit": self._exit,
             "quit": self._exit,
@@ -101,7 +106,7 @@ class Shell:
             self._use(cluster.controller.config)
 
     def names(self) -> list[str]:
-        return sorted([*self._own, *registry.COMMANDS])
+        return sorted([*self._builtins, *registry.COMMANDS])
 
     def execute(self, line: str) -> Reply:
         earlier, self._waiting = self._waiting, []
@@ -113,18 +118,20 @@ class Shell:
         replies = [reply, *map(self._drive, earlier)]
         return Reply("".join(each.out for each in replies), "".join(each.err for each in replies), reply.code)
 
-    def _run(self, user: str, words: list[str], stdin: str | None) -> Reply:
-        if not words:
+    def _run(self, user: str, argv: list[str], stdin: str | None) -> Reply:
+        if not argv:
             return Reply()
-        name, *rest = words
+        name, *rest = argv
         if name == "user" and len(rest) > 1:
             return self._run(_user_name(rest[0]), rest[1:], stdin)
-        if name == "xce" and rest and rest[0] in self._xce_commands:  # advice is worded for a live cluster
+        if (
+            name == "xce" and rest and rest[0] in self._xce_commands
+        ):  # suggested commands begin with xce, as on a live cluster
             return self._run(user, rest, stdin)
         if name == "xce":
-            raise XceError(f"Of xce's commands, this shell has only {listed(self._xce_commands)}")
-        if name in self._own:
-            out = self._own[name](self.cluster, user, rest)
+            raise XceError(f"The only xce commands in this shell are {listed(self._xce_commands)}")
+        if name in self._builtins:
+            out = self._builtins[name](self.cluster, user, rest)
             return Reply(out if out.endswith("\n") or not out else out + "\n")
         if name not in registry.COMMANDS:
             return Reply(
@@ -184,16 +191,16 @@ class Shell:
     def _use(self, config: Config) -> None:
         self.cluster.controller.reconfigure(replace(config, admins=tuple(dict.fromkeys((*config.admins, self._admin)))))
 
-    def _config(self, _: VirtualCluster, __: str, words: list[str]) -> str:
-        if len(words) != 1:
+    def _config(self, _: VirtualCluster, __: str, argv: list[str]) -> str:
+        if len(argv) != 1:
             raise XceError("Usage: config FILE")
-        self._load(words[0])
+        self._load(argv[0])
         return ""
 
-    def _user(self, _: VirtualCluster, user: str, words: list[str]) -> str:
-        if not words:
+    def _user(self, _: VirtualCluster, user: str, argv: list[str]) -> str:
+        if not argv:
             return user
-        self.user = _user_name(words[0])
+        self.user = _user_name(argv[0])
         return ""
 
     def _help(self, *_: object) -> str:
@@ -209,55 +216,55 @@ class Shell:
         return ""
 
 
-def _session(cluster: VirtualCluster, _: str, words: list[str]) -> str:
-    if words:
+def _session(cluster: VirtualCluster, _: str, argv: list[str]) -> str:
+    if argv:
         raise XceError("Usage: session")
     cluster.session()
     return ""
 
 
-def _advance(cluster: VirtualCluster, _: str, words: list[str]) -> str:
-    if not words:
+def _advance(cluster: VirtualCluster, _: str, argv: list[str]) -> str:
+    if not argv:
         raise XceError("Usage: advance TIME, such as 90s, 10m, 2h or 1d")
     try:
-        seconds = parse_duration(" ".join(words))
+        seconds = parse_duration(" ".join(argv))
     except ValueError as error:
         raise XceError(str(error)) from None
     cluster.advance(seconds)
     return ""
 
 
-def _finish(cluster: VirtualCluster, _: str, words: list[str]) -> str:
-    if not 1 <= len(words) <= 2:
+def _finish(cluster: VirtualCluster, _: str, argv: list[str]) -> str:
+    if not 1 <= len(argv) <= 2:
         raise XceError("Usage: finish JOB [CODE]")
-    code = words[1] if len(words) == 2 else "0"
+    code = argv[1] if len(argv) == 2 else "0"
     if not re.fullmatch("[0-9]{1,3}", code) or int(code) > 255:
         raise XceError(f"{clip(code)}: An exit code is a number from 0 to 255")
-    cluster.finish(JobRef.parse(words[0]), int(code))
+    cluster.finish(JobRef.parse(argv[0]), int(code))
     return ""
 
 
 def _user_name(word: str) -> str:
     if not _NAME.fullmatch(word):
-        raise XceError(f"{clip(word)}: Not a user's name")
+        raise XceError(f"{clip(word)}: Invalid user name")
     return word
 
 
 def _split(line: str) -> tuple[list[str], str | None]:
-    """The words, quoted as for sh, and the file after `<`. Nothing is expanded."""
+    """Split a line into arguments, with sh's quoting, and the file after `<`. Nothing is expanded."""
     written = []
     for _, word, stray in _WORD.findall(line.strip()):
         if stray:
             raise XceError("The line ends with a backslash" if stray == "\\" else f"A quote ({stray}) is not closed")
         if word:
             written.append(word)
-    words = [shlex.split(word)[0] if re.search(r"""['"\\]""", word) else word for word in written]
+    argv = [shlex.split(word)[0] if re.search(r"""['"\\]""", word) else word for word in written]
     if "<" not in written:
-        return words, None
+        return argv, None
     place = written.index("<")
-    if place == len(words) - 1:
+    if place == len(argv) - 1:
         raise XceError("A file name must follow <")
-    return words[:place] + words[place + 2 :], words[place + 1]
+    return argv[:place] + argv[place + 2 :], argv[place + 1]
 
 
 def _read(path: str, limit: int) -> bytes | str:

@@ -1,4 +1,4 @@
-"""Feeds the shell from a terminal, with history and completion, or from a script."""
+"""Reads the simulator shell's input from a terminal, with history and completion, or from a script."""
 
 import io
 import os
@@ -23,12 +23,12 @@ from xce.sim.shell.commands import ACTIONS
 from xce.sim.shell.shell import Shell
 from xce.util.text import to_bytes
 
-_TOLD = 12  # starts and ends that are listed after one command
+_MAX_EVENTS_SHOWN = 12  # starts and ends that are listed after one command
 _JOBS_OFFERED = 200
 
 
 def run_script(shell: Shell) -> None:
-    """No prompt and no echo. A refusal goes to stderr, and the script goes on."""
+    """Run commands from stdin without a prompt. An error goes to stderr, and the script continues."""
     for line in io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape"):
         _execute(shell, line)
         if shell.is_over:
@@ -42,7 +42,7 @@ def run_terminal(shell: Shell) -> None:
     prompt: PromptSession[str] = PromptSession(
         history=_history(), completer=ShellCompleter(shell), complete_while_typing=False
     )
-    news = _News(shell)
+    events = _JobEvents(shell)
     while not shell.is_over:
         try:
             line = prompt.prompt(f"{shell.user} {text.long_time(shell.cluster.now)}> ")
@@ -52,7 +52,7 @@ def run_terminal(shell: Shell) -> None:
             return
         for part in line.splitlines():  # of a paste
             _execute(shell, part)
-            news.tell()
+            events.print()
 
 
 def _execute(shell: Shell, line: str) -> None:
@@ -72,8 +72,8 @@ def _history() -> History:
     return InMemoryHistory()
 
 
-class _News:
-    """The jobs that have started and ended since the last command."""
+class _JobEvents:
+    """Collects the job starts and ends since the last command, to print after it."""
 
     def __init__(self, shell: Shell) -> None:
         self._cluster = shell.cluster
@@ -92,14 +92,20 @@ class _News:
                 continue
             self._lines.append(f"{text.long_time(self._cluster.now)}  Job <{job.label}> {what}")
 
-    def tell(self) -> None:
-        more = [f"and {len(self._lines) - _TOLD:,} more starts and ends"] if len(self._lines) > _TOLD else []
-        for line in self._lines[:_TOLD] + more:
+    def print(self) -> None:
+        more = (
+            [f"and {len(self._lines) - _MAX_EVENTS_SHOWN:,} more starts and ends"]
+            if len(self._lines) > _MAX_EVENTS_SHOWN
+            else []
+        )
+        for line in self._lines[:_MAX_EVENTS_SHOWN] + more:
             print(line, flush=True)
         self._lines.clear()
 
 
 class ShellCompleter(Completer):
+    """Tab completion of commands, options, queues, hosts and job ids."""
+
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
 

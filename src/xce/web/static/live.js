@@ -35,7 +35,7 @@ function patchChildren(parent, fresh) {
     const match = child.id ? named.get(child.id) : !next?.id && next?.nodeName === child.nodeName && next;
     named.delete(child.id);
     if (match && match.parentNode === parent) {
-      // Moving a node would take its focus, so what stands before it goes instead.
+      // Moving a node would take its focus, so the nodes before it are removed instead.
       while (next !== match) next = removed(next);
       next = match.nextSibling;
       patch(match, child);
@@ -69,7 +69,7 @@ function interval(region) {
   return Number(region.dataset.every ?? EVERY) || Infinity;
 }
 
-// The state follows from the age of what is shown, so it holds whatever keeps an update from arriving.
+// The indicator depends only on the age of the content, so it is right whatever delays an update.
 function indicate(regions) {
   const late = regions.filter((region) => Date.now() - due.get(region).asOf > (interval(region) + GRACE) * 1000);
   const isOffline = regions.some((region) => due.get(region).hasFailed);
@@ -93,11 +93,11 @@ async function refresh(region, address) {
     if (!response.headers.get("content-type")?.startsWith("text/html")) throw new Error(text);
     if (due.get(region) === turn) show(region, text);
     Object.assign(turn, { asOf: askedAt, hasFailed: response.status >= 500 });
-    if (!response.ok) every = Math.min(every, LONGEST_REST); // a refusal may pass
+    if (!response.ok) every = Math.min(every, LONGEST_REST); // an error may be temporary
   } catch {
     turn.hasFailed = true;
   }
-  // One slow answer is a stall that is over. Only two in a row are a slow cluster.
+  // Poll less often only after two slow answers in a row: a single one is a passing stall.
   const took = turn.hasFailed ? 0 : performance.now() - began;
   const rest = Math.min(REST * Math.min(took, turn.took), LONGEST_REST * 1000);
   turn.took = took;

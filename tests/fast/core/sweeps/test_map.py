@@ -240,7 +240,7 @@ def test_ctrl_backslash_detaches():
     with background(*shell(f"[ {{}} = 1 ] || {{ {GATED}; }}; echo", "--items", "1-2")) as command:
         command.stdout.readline()
         command.send_signal(signal.SIGQUIT)
-        job = re.search(r"goes on. 'xce map --attach (\d+)'", command.communicate()[1])[1]
+        job = re.search(r"keeps running. 'xce map --attach (\d+)'", command.communicate()[1])[1]
     release("gate")
     assert run("xce", "map", "--attach", job).split() == ["2"]
 

@@ -57,7 +57,7 @@ def test_no_flag_swallows_the_command():
         ("env CUDA_VISIBLE_DEVICES={%} train {}", "ngpus_physical"),
         ("'sort {} > {.}.out'", "sh -c 'sort {} > {.}.out'"),
         ("'gzip -9'", "sh -c 'gzip -9 {}'"),
-        ("-k", "Which command"),
+        ("-k", "No command is given"),
         ("-I '' echo", "needs a placeholder"),
     ],
 )
