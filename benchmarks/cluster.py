@@ -104,7 +104,7 @@ class SimulatedHost:
         cpus = tuple(Cpu(number, number) for number in range(SIMULATED_SLOTS))
         self.machine = Host(node.name, SIMULATED_SLOTS, 2**38, cpus=cpus, measured=frozenset({"mem", "swp", "tmp"}))
 
-    def on_session(self, link):
+    def on_channel(self, link):
         if link:
             link.put(NodeState("/conf", self.machine, "lineage"))
 

@@ -23,13 +23,14 @@ from xce.worker.os.locks import CHECK_INTERVAL, LockFile, is_deleted, lock_folde
 
 log = logging.getLogger("xce")
 
-_ROLES = ("agent", "controller", "server")  # in the order in which they stop: the first two take leave through the last
-_RESTART_PAUSE = 1
+_ROLES = ("agent", "controller", "server")  # in stopping order: the first two need the NATS server to sign off
+_RESTART_DELAY = 1
 _STOP_TIMEOUT = 35
 _PR_SET_PDEATHSIG = 1
 
 
 def main(folder: Path, role: str | None) -> None:
+    """Run one role, or with None the supervisor, which starts a process for each of the node's roles."""
     node = Node.read(folder)
     lock = _lock(node.folder / f"{role}.lock" if role else node.lock)
     os.chdir("/")
@@ -56,7 +57,7 @@ def main(folder: Path, role: str | None) -> None:
 
 
 def _lock(path: Path) -> LockFile:
-    """Held until the process ends."""
+    """Take a lock file, which is held until the process ends."""
     try:
         return LockFile(path, b"%d\n" % os.getpid())
     except BlockingIOError:
@@ -83,14 +84,14 @@ async def _until_stopped(work: Coroutine[Any, Any, None]) -> None:
 
 
 async def _supervise(node: Node) -> None:
-    shepherds = [asyncio.create_task(_keep_running(node, role)) for role in _ROLES if role in ("agent", *node.roles)]
+    tasks = [asyncio.create_task(_keep_running(node, role)) for role in _ROLES if role in ("agent", *node.roles)]
     try:
-        await asyncio.wait(shepherds, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for shepherd in shepherds:
-            shepherd.cancel()
+        for task in tasks:
+            task.cancel()
             with suppress(asyncio.CancelledError):
-                await shepherd
+                await task
 
 
 async def _keep_running(node: Node, role: str) -> None:
@@ -98,7 +99,7 @@ async def _keep_running(node: Node, role: str) -> None:
     while True:
         process = await asyncio.create_subprocess_exec(*command, process_group=0, preexec_fn=_die_with_parent)
         try:
-            log.warning("The %s ended with status %d, and is started again", role, await process.wait())
+            log.warning("The %s exited with status %d, and is being restarted", role, await process.wait())
         except asyncio.CancelledError:
             with suppress(ProcessLookupError):
                 process.terminate()
@@ -107,21 +108,21 @@ async def _keep_running(node: Node, role: str) -> None:
                 except TimeoutError:
                     process.kill()
             raise
-        await asyncio.sleep(_RESTART_PAUSE)
+        await asyncio.sleep(_RESTART_DELAY)
 
 
 def _die_with_parent() -> None:
-    """Or a killed node's roles would hold their locks against the next one's."""
+    """Get SIGTERM when the supervisor dies, so that a killed node's roles release their locks."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[2:] not in ([], *([role] for role in _ROLES)):
         sys.exit(f"Usage: python -m xce.cluster FOLDER [{' | '.join(_ROLES)}]")
-    chosen = next(iter(sys.argv[2:]), None)
+    chosen_role = next(iter(sys.argv[2:]), None)
     log_to(None)
     try:
-        main(Path(sys.argv[1]), chosen)
+        main(Path(sys.argv[1]), chosen_role)
     except (XceError, OSError) as error:
         sys.exit(str(error))
     os._exit(0)  # freeing a million jobs takes seconds

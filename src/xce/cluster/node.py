@@ -1,4 +1,4 @@
-"""A node: one machine's membership of a cluster, and the folder that holds it."""
+"""A node of a shared cluster: its node.toml and the files in its folder."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ LEAST_ROOM = 64 * 2**20  # bytes, below which a disk counts as full
 
 
 class Timing(Struct, frozen=True, forbid_unknown_fields=True):
-    """In seconds. Nodes need not agree: each lease's length travels with it."""
+    """The `[timing]` table, in seconds. Nodes need not agree, since each lease is sent with its length."""
 
     heartbeat: _Seconds = 5  # a host that misses three is unavailable
-    leader_lease: _Seconds = 12  # of a leader's silence, before a standby takes over
-    host_lease: _Seconds = 120  # for which a host that hears no leader lets rerunnable jobs go on
+    leader_lease: _Seconds = 12  # how long a standby waits for a silent leader
+    host_lease: _Seconds = 120  # how long a host without a leader lets rerunnable jobs run
 
     def __post_init__(self) -> None:
         if self.host_lease < self.leader_lease + 3 * self.heartbeat:
-            raise ValueError("host_lease must be at least leader_lease and three heartbeats, to outlast a failover")
+            raise ValueError("host_lease must be at least leader_lease plus three heartbeats, to outlast a failover")
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -43,7 +43,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     token: _Token  # the NATS user that the certificate maps to
     roles: tuple[Role, ...]
     servers: Annotated[tuple[str, ...], Meta(min_length=1)]  # tls://HOST:PORT
-    replicas: Annotated[int, Meta(ge=1, le=5)] = 1  # of the streams, when this node founds them
+    replicas: Annotated[int, Meta(ge=1, le=5)] = 1  # of the streams, when this node creates them
     ca: str = "ca.pem"
     certificate: str = "node.pem"
     key: str = "node.key"
@@ -53,6 +53,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Node:
+    """One machine's settings and paths in a shared cluster."""
+
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder = folder = folder.absolute()
         self.settings = settings
@@ -63,22 +65,25 @@ class Node:
         self.lock = folder / "node.lock"  # holds the id of the process that runs the roles
         self.conf_dir = folder / "conf"  # where LSF's clients find lsf.conf
         self.host_lease = folder / "lease"  # until when rerunnable jobs may run
-        # A controller's
+        # Only on a controller
         self.journal = folder / JOURNAL_NAME
         self.config_file = folder / "xce.toml"
         self.seed = folder / "seed"
-        self.standby_problem = folder / "standby-problem"  # why it cannot follow the journal, while that is so
+        self.standby_problem = folder / "standby-problem"  # exists while it cannot replay the stream, and says why
 
     @property
     def has_room(self) -> bool:
+        """Whether the folder's disk has enough free space."""
         return shutil.disk_usage(self.folder).free >= LEAST_ROOM
 
     @property
     def has_met_leader(self) -> bool:
+        """Whether the node has ever been connected to a leader."""
         return self.conf_dir.exists()  # a leader's first message fills it
 
     @classmethod
     def read(cls, folder: Path) -> Node:
+        """Load the node in `folder`. Raises ConfigError."""
         path = folder / FILE_NAME
         try:
             return cls(folder, msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), Settings))

@@ -16,6 +16,8 @@ from xce.worker.spool import peek_path
 
 
 class _Inherited(wire.Channel):
+    """A channel over the socket on standard input."""
+
     def _connect(self, path: str) -> None:
         self.socket.close()
         self.socket = socket.socket(fileno=0)
@@ -23,6 +25,7 @@ class _Inherited(wire.Channel):
 
 
 def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
+    """Become the job's owner and copy its output. Return the last frame to send."""
     job, stream, last = msgpack.decode(channel.receive()[1], type=tuple[Job, Literal["stdout", "stderr"], int])
     try:
         account_of(job.spec.request.user, allow_root=True).become()

@@ -1,4 +1,4 @@
-"""Starting and stopping tasks."""
+"""Helpers for running and cancelling asyncio tasks."""
 
 import asyncio
 from collections.abc import Awaitable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 async def first_of(*work: Awaitable[object]) -> None:
-    """The others have been cancelled, and have finished, when this returns or raises what the first one raised."""
+    """Run all of `work` until one ends, and raise what it raised. The others are cancelled and awaited first."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -19,7 +19,7 @@ async def first_of(*work: Awaitable[object]) -> None:
 
 @contextmanager
 def heeding_cancellation() -> Iterator[None]:
-    """For code that uses `asyncio.wait_for`, which before Python 3.12 swallows a cancellation that meets its result."""
+    """Re-raise a cancellation that was swallowed, as `asyncio.wait_for` can before Python 3.12."""
     task = asyncio.current_task()
     assert task
     before = task.cancelling()

@@ -1,1 +1,1 @@
-"""The asyncio shell around the controller: sockets, identity, the journal and the worker."""
+"""What a private daemon and a cluster's leader share: the engine, client connections and request handlers."""

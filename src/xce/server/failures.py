@@ -49,7 +49,7 @@ def describe(error: Exception) -> str:
     if isinstance(error, JournalDamaged):
         return str(error)
     if isinstance(error, JournalError):
-        return f"{error}. XCE goes on by itself once it can write"
+        return f"{error}. XCE resumes automatically once it can write"
     return f"Internal error ({error!a:.300}). XCE keeps trying; see the daemon's log"
 
 

@@ -1,7 +1,4 @@
-"""What the daemon counts and times about itself. It all begins at zero with each start.
-
-Counts of requests and jobs in each minute, for `badmin perfmon view`. They begin at zero with each start.
-"""
+"""The daemon's own metrics, for `/metrics` and `badmin perfmon view`. All begin at zero with each start."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -17,6 +14,8 @@ _LONG = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 7 * 86400)
 
 
 class Histogram:
+    """Counts durations in buckets with these upper bounds, as Prometheus does."""
+
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
@@ -31,6 +30,8 @@ class Histogram:
 
 
 class DaemonMetrics:
+    """Latencies of sessions, commits and dispatch, and counts of finished jobs."""
+
     def __init__(self) -> None:
         self.session = Histogram(_SHORT)
         self.journal_lag = Histogram(_SHORT)
@@ -39,7 +40,7 @@ class DaemonMetrics:
         self.finished: Counter[str] = Counter(dict.fromkeys(sorted(FINISHED), 0))
 
     def after_commit(self, changes: Changes, orders: list[Order], now: float) -> None:
-        """Call when the changes are durable, and the orders about to leave."""
+        """Record a commit. Call it when the changes are durable, just before the orders are sent."""
         if changes.level:
             self.journal_lag.observe(max(0.0, now - changes.level.time))
         for order in orders:
@@ -77,7 +78,7 @@ class PeriodCounter:
         self._last = self._max = self._min = 0
 
     def add(self, period: int, count: int) -> None:
-        """`period` is the number of whole periods so far, and never falls."""
+        """Count events in `period`, which is the number of whole periods so far and never falls."""
         if period > self._period:
             self._max = max(self._max, self._count)
             self._min = min(self._min, self._count) if self._period else self._count
@@ -89,7 +90,7 @@ class PeriodCounter:
         self._total += count
 
     def rate(self, period: int) -> Rate:
-        """Until the first period has ended, its count so far stands for it."""
+        """Return the statistics. Until the first period has ended, they are its count so far."""
         self.add(period, 0)
         if not period:
             return Rate(*[self._count] * 5)
@@ -97,7 +98,7 @@ class PeriodCounter:
 
 
 class PerformanceMonitor:
-    """Each `now` is from a monotonic clock."""
+    """Counts requests and jobs per minute, for `badmin perfmon view`. Each `now` is from a monotonic clock."""
 
     def __init__(self, now: float, next_job_id: int) -> None:
         self._started = now

@@ -15,32 +15,34 @@ from xce.model.selection import job_name
 
 log = logging.getLogger("xce")
 
-AT_ONCE = 4
+MAX_CONCURRENT = 4
 TIME_LIMIT = 60
 MAX_WAITING = 10_000
 _TIMEOUT_AT_SHUTDOWN = 5
 
 
 class Notice(NamedTuple):
+    """One notification: the text for standard input, and the environment variables."""
+
     message: str
     details: dict[str, str]
 
 
 class Notifier:
+    """Runs the notify command in the background, a few at a time."""
+
     def __init__(self, command: str | None) -> None:
         self.command = command
         self._waiting: deque[Notice] = deque(maxlen=MAX_WAITING)
         self._senders: set[asyncio.Task[None]] = set()
 
-    def after_commit(self, changes: Changes, orders: list[Order]) -> None:
-        self.post(self.notices(changes, orders))
-
     def notices(self, changes: Changes, orders: list[Order]) -> list[Notice]:
+        """Return the notices for a turn's changes and orders."""
         if not self.command:
             return []
         started = (order.job for order in orders if isinstance(order, Launch))
         notices = [_notice("start", job) for job in started if "start" in job.spec.notify]
-        rewritten = set(changes.revived)  # bpost rewrites finished records, whose end is no news
+        rewritten = set(changes.revived)  # bpost rewrites finished records, whose end was already notified
         if rewritten:
             rewritten -= {(t.id, t.indices.last if t.indices else 0) for t in changes.transitions}
         for job in changes.jobs:
@@ -50,10 +52,12 @@ class Notifier:
         return notices
 
     def post(self, notices: list[Notice]) -> None:
+        """Queue notices for sending. Call it once their changes are durable."""
         for notice in notices:
             self._post(notice)
 
     async def finish(self) -> None:
+        """Wait a few seconds for queued notices, at shutdown."""
         if self._senders:
             await asyncio.wait(self._senders, timeout=_TIMEOUT_AT_SHUTDOWN)
 
@@ -62,7 +66,7 @@ class Notifier:
             log.warning("The notify command is too slow; dropping a notice of %s", self._waiting[0].details["XCE_JOB"])
         self._waiting.append(notice)
         self._senders = {sender for sender in self._senders if not sender.done()}
-        if len(self._senders) < AT_ONCE:
+        if len(self._senders) < MAX_CONCURRENT:
             self._senders.add(asyncio.create_task(self._send_waiting()))
 
     async def _send_waiting(self) -> None:
@@ -97,12 +101,12 @@ def _notice(event: str, job: Job) -> Notice:
     exit_code = "" if outcome is None or outcome.exit_code is None else str(outcome.exit_code)
     happened = "started" if event == "start" else "is done" if job.state is State.DONE else "failed"
     subject = f"Job {job.label} ({name}) {happened}"
-    facts = {
+    fields = {
         "Hosts": " ".join(job.run.allocation.tasks_by_host()) if job.run else "",
         "Exit code": exit_code,
         "Cause": " ".join(filter(None, (outcome.term, outcome.detail))) if outcome else "",
     }
-    message = f"{subject}.\n" + "".join(f"{label}: {value}\n" for label, value in facts.items() if value)
+    message = f"{subject}.\n" + "".join(f"{label}: {value}\n" for label, value in fields.items() if value)
     details = {
         "XCE_EVENT": event,
         "XCE_JOB": job.label,

@@ -1,4 +1,4 @@
-"""Long loops that leave the event loop to others."""
+"""Helpers that keep long loops from blocking the event loop."""
 
 import asyncio
 import time
@@ -13,6 +13,8 @@ LONGEST_POLL = 25.0  # seconds for which a request waits before the client must 
 
 
 class TimeSlice:
+    """Lets a long loop yield to other tasks whenever it has run for `SLICE` seconds."""
+
     def __init__(self) -> None:
         self._since = time.monotonic()
 
@@ -23,6 +25,7 @@ class TimeSlice:
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yield lists of at most `size` items."""
     rest = iter(items)
     while batch := list(islice(rest, size)):
         yield batch

@@ -1,7 +1,7 @@
-"""Prunes the journal by `keep_history` and `keep_output`: a little in each turn of the engine.
+"""Prunes the journal according to `keep_history` and `keep_output`, a little in each turn of the engine.
 
-A pass marks what is in use, and then deletes the rest. Whatever changes meanwhile is marked on its way to the journal.
-Deletions are changes like any other, so every copy of a journal makes the same ones.
+A pass is a mark and sweep: it marks what is in use, and then deletes the rest. Jobs that change meanwhile are marked
+as they are committed. Deletions are committed like any other change, so every copy of a journal makes the same ones.
 """
 
 import logging
@@ -20,16 +20,18 @@ from xce.util.pruning import FIRST_PASS, pass_interval
 
 log = logging.getLogger("xce")
 
-_OF_A_SWEEP = re.compile(rb"(failures|output|released) (\d{20})")
+_SWEEP_KEY = re.compile(rb"(failures|output|released) (\d{20})")
 _LARGE_DELETIONS = 8  # in one commit: a sweep's output comes in megabytes
 
 
 class Retention:
+    """Runs incremental pruning passes. A job for which `is_awaited` is true is kept."""
+
     def __init__(self, journal: Journal, now: float, is_awaited: Callable[[int], bool]) -> None:
         self._journal, self._inventory, self._is_awaited = journal, journal.inventory(), is_awaited
-        self._rested_since = now
+        self._idle_since = now
         self._periods: tuple[float | None, float | None] = (None, None)
-        self._has_passed = False
+        self._had_pass = False
         self._pass: Iterator[None] | None = None
         self._changes = Changes()  # of this turn
         self._needed_jobs: set[int] = set()
@@ -41,17 +43,17 @@ class Retention:
         return self._pass is not None
 
     def step(self, changes: Changes, config: Config, now: float) -> None:
-        """Must be shown all changes before they are written. It adds its deletions to them."""
+        """Do one step of a pass, adding its deletions to `changes`. Call it with all changes before their commit."""
         period, periods = config.output_period, (config.keep_history, config.keep_output)
         if periods != self._periods:
-            self._periods, self._has_passed = periods, False
+            self._periods, self._had_pass = periods, False
             self.interrupt(now)
         if period is None:
             return
         self._needed_contents.update(changes.contents)
         interval = pass_interval(period)
-        self._rested_since = min(self._rested_since, now)  # the clock may have been set back
-        if not self._pass and now - self._rested_since >= (interval if self._has_passed else min(interval, FIRST_PASS)):
+        self._idle_since = min(self._idle_since, now)  # the clock may have been set back
+        if not self._pass and now - self._idle_since >= (interval if self._had_pass else min(interval, FIRST_PASS)):
             self._pass = self._prune(config.keep_history, now - period, now)
         if not self._pass:
             return
@@ -63,12 +65,12 @@ class Retention:
         except (StopIteration, JournalError) as end:
             if isinstance(end, JournalError):
                 log.error("Cannot prune the history: %s", end)
-            self._has_passed = True
+            self._had_pass = True
             self.interrupt(now)
 
     def interrupt(self, now: float) -> None:
-        """The next pass begins from the start, after a rest."""
-        self._pass, self._rested_since = None, now
+        """Abandon the current pass. The next one starts from the beginning, after the usual interval."""
+        self._pass, self._idle_since = None, now
         self._needed_jobs.clear()
         self._marked_until.clear()
         self._needed_contents.clear()
@@ -76,7 +78,7 @@ class Retention:
     def _prune(self, keep_history: float | None, output_before: float, now: float) -> Iterator[None]:
         if keep_history is not None:
             old: list[int] = []
-            yield from self._survey(now - keep_history, old)
+            yield from self._find_old_jobs(now - keep_history, old)
             yield from self._delete_jobs(old)
             for keys in self._inventory.keys_of_no_job():
                 self._expire(Expired(submissions=[key for key in keys if key not in self._changes.submissions]))
@@ -92,8 +94,8 @@ class Retention:
 
     # Marking
 
-    def _survey(self, before: float, old: list[int]) -> Iterator[None]:
-        """Collect the jobs with a record that ended `before`. Those that have any other are marked."""
+    def _find_old_jobs(self, before: float, old: list[int]) -> Iterator[None]:
+        """Collect in `old` the jobs whose records all ended before `before`, and mark what the others need."""
         recent = 0
         for jobs in self._inventory.jobs():
             for job in jobs:
@@ -157,11 +159,11 @@ class Retention:
                     break
 
     def _unneeded(self, keys: list[bytes], output_before: float, *, is_marked: bool) -> Iterable[bytes]:
-        """Lazily, so that each key is judged in the turn that deletes it."""
+        """Yield the keys that can be deleted, lazily, so that each is checked in the turn that deletes it."""
         for key in keys:
             if key in self._needed_contents:
                 continue
-            if (found := _OF_A_SWEEP.match(key)) is None:
+            if (found := _SWEEP_KEY.match(key)) is None:
                 if is_marked:
                     yield key
             elif not self._inventory.has_job(job_id := int(found[2])):

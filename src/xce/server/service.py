@@ -1,4 +1,4 @@
-"""What commands and requests are served by: a private daemon, or a cluster's leader."""
+"""The base class of a private daemon and of a cluster's leader, as commands and requests see them."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from xce.commands.effects import Peek, Statistics
 from xce.config.membership import Membership
 from xce.config.schema import Config
 from xce.model.job import Job
-from xce.protocol.launcher import StartTask
+from xce.protocol.launcher import Settings, StartTask
 from xce.server.clients.connection import Connection
 from xce.server.clients.interactive import InteractiveRelay
 from xce.server.clients.remote_tasks import TaskRelay
@@ -24,14 +24,15 @@ from xce.server.metrics import PERIOD
 from xce.server.process.home import Home, Options
 from xce.server.unix_groups import UnixGroups
 from xce.util.system import user_name
-from xce.worker.client import Settings
 from xce.worker.probes.hardware import probe_host
 
 
 class Service(ABC):
+    """What commands and request handlers use: the engine, and the operations that differ between the two modes."""
+
     engine: Engine
     is_one_machine: bool
-    leader: str | None = None  # this machine's name in a cluster of many
+    leader: str | None = None  # this machine's name in a shared cluster
     private_config_file: str | None = None  # the file that a private cluster's owner edits
 
     def __init__(self, home: Home, options: Options) -> None:
@@ -56,7 +57,7 @@ class Service(ABC):
 
     @abstractmethod
     def start_task(self, job: Job, order: StartTask) -> None:
-        """Have the job's shepherd on a host call back. WrongState: it never will."""
+        """Have the job's shepherd on a host connect back for a task. Raises WrongState if it never will."""
 
     @abstractmethod
     async def reconfigure(self) -> str | None:
@@ -68,21 +69,22 @@ class Service(ABC):
 
     @abstractmethod
     async def peek(self, client: Connection, effect: Peek) -> str | None:
-        """Show a job's output, or say why that cannot be done."""
+        """Send a job's output to the client. Return why that cannot be done, if it cannot."""
 
     @abstractmethod
     def describe(self) -> dict[str, object]:
-        """Its own part of `xce status`."""
+        """Return this mode's own fields for `xce status`."""
 
     def notes(self) -> list[str]:
-        """Sentences for people at a terminal, about what they have changed that has yet to take effect."""
+        """Return warnings for users at a terminal, such as a changed configuration that is not yet in use."""
         return []
 
     def client_hosts(self) -> int:
-        """The number of machines in touch that run no jobs."""
+        """Return the number of reachable machines that run no jobs."""
         return 0
 
     def statistics(self, finished_since: float | None) -> Statistics:
+        """Return the figures for `badmin showstatus` and `badmin perfmon view`."""
         return Statistics(
             started=self.started,
             pid=os.getpid(),
@@ -95,15 +97,16 @@ class Service(ABC):
         )
 
     def membership(self) -> Membership | None:
-        """None on one machine."""
+        """Return a shared cluster's membership, or None for a private cluster."""
         return None
 
     def environment(self, conf_dir: str) -> dict[str, str]:
-        """What a shell or a job needs for commands and LSF's clients to find this cluster."""
+        """Return the variables with which a shell or a job finds this cluster."""
         return conf_environment(conf_dir)
 
 
 def launcher_settings(config: Config, environment: Mapping[str, str]) -> Settings:
+    """Return the part of the configuration that a launcher needs."""
     encoded = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
     settings = Settings(config.name, config.kill_grace, config.job_report, encoded, root_jobs=config.root_jobs)
     settings = replace(settings, confine_jobs=config.confine_jobs)

@@ -25,7 +25,10 @@ _POLL_INTERVAL = 5.0  # between two checks for a new configuration
 
 
 class UnixGroups:
-    """One lookup of new users and one refresh of everybody may be under way, so a slow refresh delays no command."""
+    """Looks up UNIX groups in a child process.
+
+    New users and the periodic refresh have separate lookups, so a slow refresh delays no command.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -42,7 +45,7 @@ class UnixGroups:
             tasks.create_task(self._keep_adding_users())
 
     async def wait_for_user(self, user: str) -> None:
-        """Returns when the user's groups are known, or after a few seconds. Only the first commands wait."""
+        """Wait until the user's groups are known, for a few seconds at most. Only a user's first commands wait."""
         self._follow_config()
         if not self._groups:
             return
@@ -84,11 +87,11 @@ class UnixGroups:
             await asyncio.sleep(_POLL_INTERVAL)
 
     async def _update(self, candidates: Mapping[str, Collection[str]], users: Collection[str]) -> None:
-        """Only users who were looked up can lose a membership. A group that is not found keeps its members."""
+        """Look up and apply memberships. Only these users can lose one, and a missing group keeps its members."""
         try:
             found = await _look_up(candidates, users)
             if missing := candidates.keys() - found.keys():
-                log.warning("NSS does not know the group %s; its last known members stand", ", ".join(sorted(missing)))
+                log.warning("NSS does not know the group %s; its last members are kept", ", ".join(sorted(missing)))
             self._follow_config()
             controller = self._engine.current()
             members = dict(controller.config.unix_members)
@@ -97,8 +100,8 @@ class UnixGroups:
                 members[name] = tuple(sorted({*others, *found[name]}))
             controller.set_unix_members(members)
             self._config = controller.config
-        except Exception as error:  # no failure here may stop the daemon or depose the leader
-            log.warning("Cannot look up UNIX groups, so their last known members stand: %s", error)
+        except Exception as error:  # no failure here may stop the daemon or end the leader's term
+            log.warning("Cannot look up UNIX groups, so their last known members are kept: %s", error)
             self._refresh_at = min(self._refresh_at, time.monotonic() + RETRY_INTERVAL)
 
 

@@ -1,4 +1,4 @@
-"""The daemon as a process: its lock, its log, its signals and its word to the command that started it."""
+"""The private daemon's process: its lock, its log, its signals and its reply to the command that started it."""
 
 import asyncio
 import logging
@@ -27,36 +27,37 @@ _MARK_SYNC_INTERVAL = 1.0
 
 
 def run(folder: Path, options: str | None) -> int:
+    """Run the daemon in `folder` until it is stopped, and return the exit code. `options` is JSON, if given."""
     starter = _Starter()
     home = Home(folder)
     try:
         log_to(home.log)
         lock = _lock(home)
         if lock is None:
-            starter.tell(READY)
+            starter.reply(READY)
             return 0
         chosen = home.last_options() if options is None else Options.decode(options)
         with journal_host.recorded(home.path):
             asyncio.run(_serve(home, chosen, lock, starter))
     except (XceError, OSError) as error:
         log.error("%s", error)
-        starter.tell(str(error).encode(errors="backslashreplace"))
+        starter.reply(str(error).encode(errors="backslashreplace"))
         return 1
     except Exception as error:
         log.exception("The daemon failed")
-        starter.tell(f"The daemon failed to start: {error!a}. See {home.log}".encode(errors="replace"))
+        starter.reply(f"The daemon failed to start: {error!a}. See {home.log}".encode(errors="replace"))
         return 1
     return 0
 
 
 class _Starter:
-    """Standard output, on which the starting command waits for one message. No child process may inherit it."""
+    """The pipe on which the starting command waits for one message. No child process may inherit it."""
 
     def __init__(self) -> None:
         self._pipe = os.fdopen(os.dup(1), "wb", buffering=0)
         os.dup2(2, 1)
 
-    def tell(self, message: bytes) -> None:
+    def reply(self, message: bytes) -> None:
         if not self._pipe.closed:
             with suppress(BrokenPipeError), self._pipe:
                 self._pipe.write(message)
@@ -74,7 +75,7 @@ async def _serve(home: Home, options: Options, lock: LockFile, starter: _Starter
     syncing = asyncio.create_task(_keep_mark_synced(service.engine.journal))
     async with serve(service):
         log.info("Serving %s as process %d", home.path, os.getpid())
-        starter.tell(READY)
+        starter.reply(READY)
         while not service.stopping.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(service.stopping.wait(), CHECK_INTERVAL / 2)
@@ -88,6 +89,7 @@ async def _serve(home: Home, options: Options, lock: LockFile, starter: _Starter
 
 
 async def _keep_mark_synced(journal: Journal) -> None:
+    """Flush the journal's commit mark to disk once a second."""
     while True:
         await asyncio.sleep(_MARK_SYNC_INTERVAL)
         if not journal.is_mark_synced:
@@ -105,7 +107,10 @@ def _is_still_there(path: Path, status: os.stat_result) -> bool:
 
 
 def _lock(home: Home) -> LockFile | None:
-    """Held until the process ends. None if another daemon serves; one that is starting or stopping is waited for."""
+    """Lock the folder until the process ends, or return None if another daemon serves it.
+
+    A daemon that is starting or stopping is waited for.
+    """
     deadline = time.monotonic() + _LOCK_TIMEOUT
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):

@@ -143,7 +143,7 @@ class PrivateService(Service):
         if _stamp(path) != self._config_stamp:
             notes.append(f"{path or 'xce.toml'} has changed since it was read; 'xce config reload' applies it")
         if _stamp(Path(__file__)) != self._code_stamp:
-            notes.append("XCE was installed anew, and the old daemon still runs; 'xce down' ends it, and keeps jobs")
+            notes.append("XCE was reinstalled, and the old daemon still runs; 'xce down' ends it, and keeps jobs")
         return notes
 
     def environment(self, conf_dir: str) -> dict[str, str]:

@@ -220,7 +220,7 @@ def test_a_reinstallation_is_noted_until_the_daemon_restarts(home, monkeypatch):
     shutil.copytree("installed", "newer", copy_function=shutil.copy)
     os.rename("installed", "older")
     os.rename("newer", "installed")
-    assert "installed anew" in run("xce", "status")
+    assert "was reinstalled" in run("xce", "status")
     run("xce", "down")
     assert request("status")["notes"] == []
 

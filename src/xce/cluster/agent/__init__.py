@@ -1,1 +1,1 @@
-"""The agent on every node, which serves local users and runs jobs."""
+"""The agent on every node: it forwards local users' commands to the leader, and connects the host agent to it."""

@@ -1,4 +1,4 @@
-"""Every node's daemon: it serves the local users through the leader, and on a host it runs the jobs."""
+"""A node's agent process. It tunnels local users' connections to the leader, and on a host it runs the jobs."""
 
 import asyncio
 import logging
@@ -34,21 +34,23 @@ SERVICES: dict[str, Callable[[Node, Connection], Awaitable[None]]] = {
     config_file.SERVICE: config_file.serve,
     peek.SERVICE: peek.serve,
 }
-"""What the leader may call on a node."""
+"""The services that the leader may call on a node."""
 
-_FAREWELL_TIMEOUT = 1
+_STOP_TIMEOUT = 1
 _NSS_THREADS = ThreadPoolExecutor(4, "nss")
 _TRIES = 3
 
 
 class Agent:
+    """Owns the node's socket, its uplink to the leader and, on a host, the job relay."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._bus = Bus(node)
         self._uplink = Uplink(self._bus, _machine_id(node.folder), self, self._sample)
-        self._jobs = JobRelay(node, self._uplink.start_over) if "host" in node.roles else None
+        self._jobs = JobRelay(node, self._uplink.reconnect) if "host" in node.roles else None
         self._tunnels: Multiplexer | None = None
-        self._news = asyncio.Event()  # of the leader
+        self._lease_renewed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -63,7 +65,7 @@ class Agent:
             await first_of(asyncio.shield(connection), *work)
         finally:
             server.close()
-            await self._take_leave()
+            await self._stop()
             connection.cancel()
 
     def _listen(self) -> Acceptor:
@@ -71,11 +73,12 @@ class Agent:
         path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
         return Acceptor(self._node.folder, path, self._on_client, 0o666 if os.geteuid() == 0 else 0o600)
 
-    async def _take_leave(self) -> None:
+    async def _stop(self) -> None:
+        """Tell the leader that this node is stopping, and detach from the launcher. Jobs keep running."""
         if link := self._uplink.link:
             link.put(NodeStopping())
             with suppress(TimeoutError):
-                async with asyncio.timeout(_FAREWELL_TIMEOUT):
+                async with asyncio.timeout(_STOP_TIMEOUT):
                     while link.backlog:
                         await asyncio.sleep(0.02)
         if self._jobs:
@@ -90,41 +93,42 @@ class Agent:
         except OSError:
             return {}, agent.report_script.values
 
-    # What the leader says
+    # Events from the uplink
 
-    def on_session(self, link: ReliableChannel[Down] | None) -> None:
+    def on_channel(self, link: ReliableChannel[Down] | None) -> None:
         if self._tunnels:
             self._tunnels.close()
         self._tunnels = Multiplexer(link, self._on_call, is_leader=False) if link else None
         if link:
-            arrival = NodeState(str(self._node.conf_dir))
+            state = NodeState(str(self._node.conf_dir))
             if self._jobs:
-                self._jobs.on_connected(link, arrival)
+                self._jobs.on_connected(link, state)
             else:
-                link.put(arrival)
+                link.put(state)
 
     def on_message(self, message: Down) -> None:
         if isinstance(message, (OpenTunnel, Data, Credit, CloseTunnel)):
             assert self._tunnels
             self._tunnels.take(message)
         elif isinstance(message, Setup):
-            self._set_up(message)
+            self._apply_setup(message)
         elif self._jobs:
             self._jobs.host_agent.handle(message)
 
     def on_lease(self, until: float) -> None:
-        self._news.set()
+        self._lease_renewed.set()
         if self._jobs:
             try:
                 host_lease.extend(self._node.host_lease, until)
             except OSError as error:
-                log.error("Cannot extend the lease, so rerunnable jobs will be stopped: %s", error)
+                log.error("Cannot extend the host lease, so rerunnable jobs will be stopped: %s", error)
 
     def on_revoked(self) -> None:
         if self._jobs:
             self._jobs.end_all_jobs("The host has been revoked.")
 
-    def _set_up(self, setup: Setup) -> None:
+    def _apply_setup(self, setup: Setup) -> None:
+        """Apply the leader's launcher settings, and write lsf.conf and the other generated files."""
         if self._jobs:
             self._jobs.configure(setup.settings)
         try:
@@ -136,38 +140,41 @@ class Agent:
             log.warning("Cannot write lsf.conf: %s", error)
 
     def _on_call(self, opening: OpenTunnel, leader: Connection) -> None:
+        """Serve the leader's call of one of the `SERVICES`."""
+
         async def serve() -> None:
             if opening.service not in SERVICES:
                 raise XceError(f"Host {self._node.name} has no service {opening.service}. Upgrade its XCE")
             await SERVICES[opening.service](self._node, leader)
 
-        self._attend(leader, serve())
+        self._serve(leader, serve())
 
     # Local users
 
     def _on_client(self, client: Connection) -> None:
-        self._attend(client, self._pass_on(client))
+        self._serve(client, self._forward_to_leader(client))
 
-    async def _pass_on(self, client: Connection) -> None:
+    async def _forward_to_leader(self, client: Connection) -> None:
+        """Tunnel a client to the leader. A request that is safe to repeat is retried across a failover."""
         is_daemon = client.uid == os.geteuid()
-        if not is_daemon and os.geteuid() != 0:  # it could run the job as nobody but itself
+        if not is_daemon and os.geteuid() != 0:  # only root can run jobs as other users
             raise XceError(f"This node serves only {user_name(os.geteuid())}, because it was not started by root")
         async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
             kind, payload = await client.receive(wire.FIRST_FRAMES)
         timing = self._node.timing
         timeout = timing.leader_lease + timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
         is_repeatable = kind == wire.REQUEST and _is_repeatable(payload)
-        is_awaited = kind == wire.CALL or is_repeatable
+        needs_reply = kind == wire.CALL or is_repeatable
         user = await self._user_of(client.uid)
         for _ in range(_TRIES):
             tunnels = await self._await_leader(timeout)
-            if client.is_lost and is_awaited:
+            if client.is_lost and needs_reply:
                 return
             leader = tunnels.open(user, is_daemon=is_daemon)
             if client.is_crowded:
                 leader.post(wire.LOW_ON_FDS)
             leader.post(kind, payload)
-            if is_awaited:  # a job's last words must still be passed on, but not a client's unread input
+            if needs_reply:  # other connections, such as a job's output, are forwarded to their end
                 client.on_hang_up = leader.abort
             if is_repeatable:
                 try:
@@ -178,7 +185,7 @@ class Agent:
             return
 
     async def _user_of(self, uid: int) -> str:
-        """LDAP may hang. That must stop neither the heartbeats nor the shepherds, whose account is the agent's own."""
+        """Look a user up in a thread, since LDAP may hang. Shepherds use the agent's own account and never wait."""
         if uid == os.geteuid():
             return user_name(uid)
         return await asyncio.get_running_loop().run_in_executor(_NSS_THREADS, user_name, uid)
@@ -187,14 +194,14 @@ class Agent:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not self._uplink.is_live and not self._uplink.refusal:
-                    self._news.clear()
-                    await self._news.wait()
+                    self._lease_renewed.clear()
+                    await self._lease_renewed.wait()
         if not (self._uplink.is_live and self._tunnels):
             raise XceError(f"Cannot reach the cluster from {self._node.name}: {self._uplink.problem}")
         return self._tunnels
 
-    def _attend(self, connection: Connection, work: Coroutine[Any, Any, None]) -> None:
-        async def attend() -> None:
+    def _serve(self, connection: Connection, work: Coroutine[Any, Any, None]) -> None:
+        async def serve() -> None:
             try:
                 await work
             except (ConnectionClosed, TimeoutError):
@@ -204,7 +211,7 @@ class Agent:
             finally:
                 connection.close()
 
-        task = asyncio.create_task(attend())
+        task = asyncio.create_task(serve())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -221,8 +228,10 @@ def _is_repeatable(request: bytes) -> bool:
 
 
 async def run(node: Node) -> None:
+    """Run the agent role of a node until it is cancelled."""
     await Agent(node).run()
 
 
 def _machine_id(folder: Path) -> str:
+    """Identify this installation, so that the leader can tell a restart from a copy of the certificate."""
     return f"{os.uname().nodename} {folder} {folder.stat().st_ino}"

@@ -1,4 +1,4 @@
-"""A node's side of its session with the leader: knocking, heartbeats and the link."""
+"""A node's connection to the leader: it connects, sends heartbeats, and follows a failover."""
 
 import asyncio
 import logging
@@ -33,14 +33,16 @@ from xce.worker.host_lease import uptime
 log = logging.getLogger("xce")
 
 _RETRY_INTERVAL = 1.0
-_MISSED_BEATS = 3
+_MISSED_HEARTBEATS = 3
 
-Sample = tuple[dict[str, float], dict[str, str]]  # the load, and what the site's script printed
+Sample = tuple[dict[str, float], dict[str, str]]  # the load, and the report script's values
 
 
 class Listener(Protocol):
-    def on_session(self, link: ReliableChannel[Down] | None) -> None:
-        """A session has begun, and wants an `Arrival`; or it has ended."""
+    """Receives the leader's messages from an `Uplink`."""
+
+    def on_channel(self, link: ReliableChannel[Down] | None) -> None:
+        """Called with a new channel, whose first message must be a `NodeState`, or with None when it has closed."""
 
     def on_message(self, message: Down) -> None: ...
 
@@ -50,23 +52,27 @@ class Listener(Protocol):
 
 
 class Uplink:
+    """Keeps a reliable channel to the current leader, and renews the host lease with each heartbeat."""
+
     def __init__(self, bus: Bus, machine: str, listener: Listener, sample: Callable[[], Sample]) -> None:
         self.link: ReliableChannel[Down] | None = None
         self.refusal: str | None = None
         self._bus, self._machine, self._listener, self._sample = bus, machine, listener, sample
         self._timing = bus.node.timing
         self._subject = bus.node.subjects.up(bus.node.token)
-        self._epoch = 0  # the highest so far: a leader of a lower one has been deposed
+        self._epoch = 0  # the highest so far: a leader with a lower one has been replaced
         self._nonce = os.urandom(8)
-        self._beat_at = self._granted_at = self._lease_until = 0.0
-        self._hurry = asyncio.Event()
+        self._heartbeat_at = self._granted_at = self._lease_until = 0.0
+        self._wake = asyncio.Event()
 
     @property
     def is_live(self) -> bool:
-        return self.link is not None and uptime() - self._granted_at < _MISSED_BEATS * self._timing.heartbeat
+        """Whether the leader has answered one of the last few heartbeats."""
+        return self.link is not None and uptime() - self._granted_at < _MISSED_HEARTBEATS * self._timing.heartbeat
 
     @property
     def problem(self) -> str:
+        """Why the leader cannot be reached, for error messages."""
         return self.refusal or self._bus.problem or "No controller answers"
 
     async def run(self) -> None:
@@ -76,24 +82,25 @@ class Uplink:
         # Longer than a failover, and different for each node, so that thousands do not reconnect at once.
         timeout = self._timing.leader_lease + random.uniform(2, 4) * heartbeat
         while True:
-            self._hurry.clear()
+            self._wake.clear()
             now = uptime()
             if self.link and now > self._lease_until:
                 log.warning("The controller has been silent for too long")
-                self.start_over()
+                self.reconnect()
             self._bus.expect_answer(timeout)
             if self.link is None:
                 self._send(Connect(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now))
-            elif self._granted_at < self._beat_at or now - self._beat_at >= 0.9 * heartbeat:
-                self._beat_at = now
+            elif self._granted_at < self._heartbeat_at or now - self._heartbeat_at >= 0.9 * heartbeat:
+                self._heartbeat_at = now
                 load, site = self._sample()
                 load = {name: float(load[name]) for name in load}
                 self._send(Heartbeat(self.link.session, now, time.time(), {**load}, site, *self._health()))
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._pause()):
-                    await self._hurry.wait()
+                async with asyncio.timeout(self._delay()):
+                    await self._wake.wait()
 
     def _health(self) -> tuple[bool, str]:
+        """Return whether the disk is full, and why this node's standby could not take over."""
         node, is_full, problem = self._bus.node, False, ""
         with suppress(OSError):
             is_full = not node.has_room
@@ -101,21 +108,23 @@ class Uplink:
                 problem = node.standby_problem.read_text(errors="replace")
         return is_full, problem
 
-    def _pause(self) -> float:
+    def _delay(self) -> float:
+        """Return the seconds until the next heartbeat or attempt to connect."""
         heartbeat = self._timing.heartbeat
         if self._bus.problem:
             return min(heartbeat, 0.2)
-        if self.link and self._granted_at >= self._beat_at:
-            return self._beat_at + heartbeat - uptime()
+        if self.link and self._granted_at >= self._heartbeat_at:
+            return self._heartbeat_at + heartbeat - uptime()
         return heartbeat if self.refusal else min(heartbeat, _RETRY_INTERVAL)
 
-    def start_over(self) -> None:
+    def reconnect(self) -> None:
+        """Close the channel and open a new one, which makes the leader reconcile this node."""
         link, self.link = self.link, None
         if link:
             link.close()
             self._nonce = os.urandom(8)
-            self._listener.on_session(None)
-        self._hurry.set()
+            self._listener.on_channel(None)
+        self._wake.set()
 
     def _send(self, envelope: object) -> None:
         self._bus.send(self._subject, encode(envelope))
@@ -135,11 +144,11 @@ class Uplink:
                 self._take_grant(envelope)
             case UnknownSession() if envelope.epoch > self._epoch:
                 self._epoch = envelope.epoch
-                self.start_over()
+                self.reconnect()
             case UnknownSession() if link and envelope.session == link.session and envelope.epoch == self._epoch:
-                self.start_over()
+                self.reconnect()
             case Connected(nonce, grant) if not link and nonce == self._nonce and grant.session.epoch >= self._epoch:
-                self._begin(grant)
+                self._on_connected(grant)
             case ConnectRefused() if not link and envelope.nonce == self._nonce:
                 if envelope.why != self.refusal:
                     log.error("The controller refuses this node: %s", envelope.why)
@@ -148,13 +157,13 @@ class Uplink:
                 if envelope.revoked:
                     self._listener.on_revoked()
 
-    def _begin(self, grant: HostLeaseGrant) -> None:
-        log.info("In session with the leader of epoch %d", grant.session.epoch)
-        self._epoch, self.refusal, self._beat_at = grant.session.epoch, None, 0.0
+    def _on_connected(self, grant: HostLeaseGrant) -> None:
+        log.info("Connected to the leader of epoch %d", grant.session.epoch)
+        self._epoch, self.refusal, self._heartbeat_at = grant.session.epoch, None, 0.0
         self.link = ReliableChannel(grant.session, self._send, decode_down)
         self._take_grant(grant)
-        self._listener.on_session(self.link)
-        self._hurry.set()
+        self._listener.on_channel(self.link)
+        self._wake.set()
 
     def _take_grant(self, grant: HostLeaseGrant) -> None:
         self._granted_at, self._lease_until = grant.uptime, grant.uptime + grant.seconds

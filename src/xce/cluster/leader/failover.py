@@ -1,4 +1,7 @@
-"""The controller's role: follow the journal, lead when nobody does, and follow again when deposed."""
+"""Failover: a controller stands by, takes over when the leader lease is free, and stands by again after losing it.
+
+The package's docstring describes a whole failover, step by step.
+"""
 
 import asyncio
 import gc
@@ -29,47 +32,52 @@ from xce.util.system import user_name, write_atomic
 log = logging.getLogger("xce")
 
 _POLL_INTERVAL = 0.2
-_PAUSE_AFTER_FAILURE = 3.0  # seconds in which another controller can take the lease
+_DELAY_AFTER_FAILURE = 3.0  # seconds in which another controller can take the lease
 
 
 async def run(node: Node) -> None:
+    """Run the controller role of a node until it is cancelled."""
     bus = Bus(node)
     connection = asyncio.create_task(bus.run())
     try:
-        await first_of(asyncio.shield(connection), _take_turns(bus))
+        await first_of(asyncio.shield(connection), _stand_by_and_lead(bus))
     finally:
         connection.cancel()
 
 
-async def _take_turns(bus: Bus) -> None:
+async def _stand_by_and_lead(bus: Bus) -> None:
+    """Alternate between standby and leader. Any error ends the term, so that another controller can try."""
     failures = FailureTracker()
     while True:
-        lease, pause = LeaderLease(bus), _PAUSE_AFTER_FAILURE
+        lease, delay = LeaderLease(bus), _DELAY_AFTER_FAILURE
         try:
             replica = Replica(bus, bus.node.journal)
         except JournalError as error:
             _publish_problem(bus.node, error)
             raise
         with closing(replica):
-            await _follow(bus, replica, lease)
+            await _stand_by(bus, replica, lease)
             try:
-                await first_of(lease.renew_forever(), _lead(bus, replica, lease))
+                await first_of(lease.renew_forever(), _take_over(bus, replica, lease))
             except Fenced as error:
-                log.warning("Deposed: %s", error)
+                log.warning("Lost the leadership: %s", error)
             except (XceError, OSError) as error:
                 log.error("Stepping down: %s", error)
             except Exception as error:
                 log.error("Stepping down after an internal error")
                 failures.log(error)
-                pause = max(pause, failures.next_delay())
+                delay = max(delay, failures.next_delay())
             finally:
                 await lease.release()
-        gc.unfreeze()  # the term's jobs were kept from the collector
-        await asyncio.sleep(pause)
+        gc.unfreeze()  # load_controller froze this term's jobs
+        await asyncio.sleep(delay)
 
 
-async def _follow(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
-    """Returns with the lease. A controller that cannot follow the journal to its end never asks for it."""
+async def _stand_by(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
+    """Replay the stream into the local journal, and return on acquiring the leader lease.
+
+    A controller that cannot replay the stream to its end never asks for the lease.
+    """
     node = bus.node
     problem: str | None = ""
     text = None
@@ -93,12 +101,12 @@ async def _follow(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
                 _log_problem(node, error)
             if not isinstance(error, (Unreachable, NoStream)):
                 _publish_problem(node, error)
-                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+                await asyncio.sleep(_DELAY_AFTER_FAILURE)
         await asyncio.sleep(_POLL_INTERVAL)
 
 
 def _publish_problem(node: Node, error: Exception | None) -> None:
-    """The agent passes it on with its heartbeats. Otherwise nobody would learn of it before the leader failed."""
+    """Record why this standby could not take over. The agent reports it, so that it is known before a failover."""
     with suppress(OSError):
         if error:
             write_atomic(node.standby_problem, str(error).encode(errors="backslashreplace"))
@@ -112,10 +120,11 @@ def _log_problem(node: Node, error: Exception) -> None:
     elif node.has_met_leader:
         log.error("%s. If it was lost, rebuild it with 'xce restore'", error)
     else:
-        log.info("%s yet. The first controller makes it once all servers have joined", error)
+        log.info("%s yet. The first controller creates it once all servers have joined", error)
 
 
-async def _lead(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
+async def _take_over(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
+    """Fence the previous leader, load the jobs, and lead until an error ends the term."""
     await replica.catch_up()
     longest = max(longest_host_lease(replica.journal), bus.node.timing.host_lease)
     replica.stage(Record(Changes(), {HOST_LEASE: msgpack.encode(longest)}), taking_over=True)
@@ -125,8 +134,8 @@ async def _lead(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     config = members.config(user_name(os.geteuid()))
     loading = asyncio.ensure_future(asyncio.to_thread(load_controller, replica.journal, config))
     try:
-        controller = await asyncio.shield(loading)  # in a thread, so that a long queue costs no renewal of the lease
+        controller = await asyncio.shield(loading)  # in a thread, so that the lease is still renewed
     finally:
-        await asyncio.wait([loading])  # the journal must not be closed under it
+        await asyncio.wait([loading])  # the journal must stay open until the thread ends
     log.info("Leading from message %d", replica.position.epoch)
     await Leader(bus, lease, replica, members, controller).run()

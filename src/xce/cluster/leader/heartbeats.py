@@ -1,7 +1,4 @@
-"""The leader's side of its session with one node.
-
-The leader's touch with the nodes: sessions, heartbeats, and how long each node has been silent.
-"""
+"""Tracks node connections, heartbeats and host leases on the leader."""
 
 import logging
 import time
@@ -36,21 +33,21 @@ from xce.worker.host_lease import uptime
 log = logging.getLogger("xce")
 
 MISSED_HEARTBEATS = 3
-# A shepherd looks at the lease every two seconds, a kill takes a moment, and two machines' clocks run apart a little.
+# A shepherd checks the host lease every two seconds, a kill takes a moment, and clocks drift.
 _KILL_MARGIN = 5
 _DRIFT = 1.01
 
 
 @dataclass
 class NodeConnection:
-    """What this leader has seen of a member. Times on `HeartbeatTracker.clock` start at its takeover."""
+    """What this leader knows of one node's connection. `last_heard` is on `HeartbeatTracker.clock`."""
 
     channel: NodeChannel | None = None
     last_heard: float = 0.0
     is_silent: bool = False
     lease_is_over: bool = False  # its rerunnable jobs have certainly been stopped
-    refusal: str = ""
-    is_full: bool = False
+    refusal: str = ""  # why its last attempt to connect was refused
+    is_full: bool = False  # its disk
     standby_problem: str = ""
     version: str | None = None
     last_seen: float | None = None
@@ -62,6 +59,8 @@ class NodeConnection:
 
 
 class Listener(Protocol):
+    """Receives the nodes' messages from a `HeartbeatTracker`."""
+
     def on_message(self, channel: NodeChannel, message: Up) -> None: ...
 
     def on_open(self, channel: NodeChannel, opening: OpenTunnel, connection: Connection) -> None: ...
@@ -69,20 +68,23 @@ class Listener(Protocol):
     def on_heartbeat(self, name: str, heartbeat: Heartbeat) -> None: ...
 
     def on_change(self, name: str) -> None:
-        """The member has come, gone, or fallen silent."""
+        """Called when a node has connected or disconnected, or its health has changed."""
 
 
 class HeartbeatTracker:
+    """Accepts nodes' connections, answers each heartbeat with a host lease, and detects nodes that fall silent."""
+
     def __init__(
         self,
         bus: Bus,
         members: Members,
         epoch: int,
-        leads: Callable[[], bool],
+        is_leader: Callable[[], bool],
         earlier_lease: float,
         listener: Listener,
     ) -> None:
-        self._bus, self._members, self._epoch, self._leads, self._listener = bus, members, epoch, leads, listener
+        self._bus, self._members, self._epoch = bus, members, epoch
+        self._is_leader, self._listener = is_leader, listener
         self._subjects, self._timing = bus.node.subjects, bus.node.timing
         self._earlier_leases_end = _with_margin(earlier_lease)
         self._nodes: dict[str, NodeConnection] = {}
@@ -90,9 +92,10 @@ class HeartbeatTracker:
         self._serials = count(1)
         self._ticked_at = uptime()
         self.clock = 0.0
-        """Runs only while this leader could hear the nodes, so that its own troubles are not counted against them."""
+        """Seconds since takeover. It stops during the leader's own outages, so that nodes are not blamed for them."""
 
     def of(self, member: Member) -> NodeConnection:
+        """Return the member's connection state."""
         if member.token not in self._nodes:
             self._nodes[member.token] = NodeConnection()
         return self._nodes[member.token]
@@ -106,9 +109,11 @@ class HeartbeatTracker:
 
     @property
     def has_outlived_earlier_leases(self) -> bool:
+        """Whether every host lease that an earlier leader granted has ended."""
         return self.clock > self._earlier_leases_end
 
     def open(self) -> None:
+        """Start listening to the nodes, and announce this leader."""
         self._bus.listen(self._subjects.up("*"), self._receive)
         self.tick()
 
@@ -118,12 +123,13 @@ class HeartbeatTracker:
             channel.close()
 
     def tick(self) -> None:
+        """Advance the clock, and mark the nodes that have missed heartbeats or whose host lease has ended."""
         now = uptime()
-        passed, self._ticked_at = now - self._ticked_at, now
-        if not self._leads() or self._bus.problem:
+        elapsed, self._ticked_at = now - self._ticked_at, now
+        if not self._is_leader() or self._bus.problem:
             return
-        self.clock += min(passed, self._timing.heartbeat)
-        if self.clock < self._timing.heartbeat:  # after that, each node learns of it from the answer to its beat
+        self.clock += min(elapsed, self._timing.heartbeat)
+        if self.clock < self._timing.heartbeat:  # later, the reply to a heartbeat announces the new leader
             self._bus.send(self._subjects.everyone, encode(UnknownSession(SessionId(0, 0), self._epoch)))
         lease = _with_margin(self._timing.host_lease)
         for member in list(self._members.by_token.values()):
@@ -139,7 +145,7 @@ class HeartbeatTracker:
                 self._listener.on_change(member.name)
 
     def disconnect(self, member: Member) -> None:
-        """The node must knock again, and have its jobs squared, before its lease is renewed."""
+        """Close the node's channel. It gets no new host lease until it connects again, and is then reconciled."""
         node = self.of(member)
         channel, node.channel = node.channel, None
         if channel:
@@ -148,7 +154,7 @@ class HeartbeatTracker:
         self._listener.on_change(member.name)
 
     def _now(self) -> float:
-        """Never behind the next tick's share of `clock`, so that a silence is never taken for longer than it was."""
+        """Return `clock` including the time since the last tick, so that a silence is never overestimated."""
         return self.clock + min(uptime() - self._ticked_at, self._timing.heartbeat)
 
     def _warn_once(self, token: str, why: str) -> None:
@@ -157,7 +163,7 @@ class HeartbeatTracker:
             log.warning("Refusing the node %s: %s", token, why)
 
     def _send(self, token: str, envelope: object) -> None:
-        if self._leads():
+        if self._is_leader():
             self._bus.send(self._subjects.down(token), encode(envelope))
 
     def _receive(self, subject: str, payload: bytes) -> None:
@@ -165,7 +171,7 @@ class HeartbeatTracker:
         try:
             envelope = decode_up_envelope(payload)
         except (ValueError, RecursionError) as error:
-            self._warn_once(token, f"it sends what cannot be read ({error})")
+            self._warn_once(token, f"its message cannot be decoded ({error})")
             return
         member = self._members.by_token.get(token)
         if isinstance(envelope, Connect):
@@ -181,7 +187,7 @@ class HeartbeatTracker:
 
     def _answer_connect(self, token: str, member: Member | None, request: Connect) -> None:
         if member is None or member.revoked:
-            why = "This host has been revoked" if member else "This host is not in the cluster's roster"
+            why = "This host has been revoked" if member else "This host is not a member of the cluster"
             self._send(
                 token, ConnectRefused(request.nonce, f"{why}. Add it with 'xce cluster add-host'", member is not None)
             )
@@ -208,7 +214,7 @@ class HeartbeatTracker:
         try:
             messages = channel.link.take(packet)
         except (ValueError, RecursionError) as error:
-            log.warning("Host %s sent what cannot be read: %s", member.name, error)
+            log.warning("Host %s sent a message that cannot be decoded: %s", member.name, error)
             self.disconnect(member)
             return
         for message in messages:
@@ -226,7 +232,7 @@ class HeartbeatTracker:
     def _grant(self, member: Member, identity: SessionId, asked_at: float) -> HostLeaseGrant:
         node = self.of(member)
         if node.is_silent:
-            log.info("Host %s is heard again", member.name, extra={"host": member.name})
+            log.info("Host %s is sending heartbeats again", member.name, extra={"host": member.name})
             self._listener.on_change(member.name)
         node.last_heard, node.last_seen = self._now(), time.time()
         node.is_silent = node.lease_is_over = False
@@ -234,6 +240,7 @@ class HeartbeatTracker:
 
 
 def _with_margin(lease: float) -> float:
+    """Return the seconds after which a host has certainly killed its rerunnable jobs."""
     return lease * _DRIFT + _KILL_MARGIN
 
 
@@ -246,5 +253,5 @@ def _reason_to_refuse(request: Connect, node: NodeConnection) -> str | None:
 
 
 def _series(version: str) -> list[str]:
-    """Releases that differ only in their last number speak alike."""
+    """Return the major and minor version. Releases that share them use the same protocol."""
     return version.split(".")[:2]

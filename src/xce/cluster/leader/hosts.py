@@ -1,4 +1,4 @@
-"""The hosts as the leader sees them: orders go out, reports come in, and each arrival is squared with the journal."""
+"""The leader's host manager: it routes orders to hosts, applies their reports, and reconciles them on connection."""
 
 import logging
 from collections import defaultdict
@@ -31,17 +31,19 @@ FULL = "The disk of its folder is full"
 
 
 def first_host(job: Job) -> str:
-    """Where its command runs."""
+    """Return the host on which a started job's command runs."""
     assert job.run
     return job.run.allocation.buckets[0].host
 
 
 class HostManager:
+    """The engine's `HostTransport` in a shared cluster. It also tells the scheduler which hosts are available."""
+
     def __init__(
-        self, controller: Controller, members: Members, heartbeats: HeartbeatTracker, apply_members: Callable[[], None]
+        self, controller: Controller, members: Members, heartbeats: HeartbeatTracker, rebuild_config: Callable[[], None]
     ) -> None:
         self._controller, self._members, self._heartbeats = controller, members, heartbeats
-        self._rebuild_config = apply_members  # makes the configuration follow the roster
+        self._rebuild_config = rebuild_config
         self.facts: dict[str, bytes] = {}  # for the next commit
         self.multi_host = MultiHostJobs(controller, self)
         self._connected: list[NodeChannel] = []
@@ -49,7 +51,7 @@ class HostManager:
         self._new_heartbeats: dict[str, Heartbeat] = {}
         self._with_messages: set[NodeChannel] = set()
         self._members_changed = False
-        self._earlier_machines: dict[str, Host | None] = {}  # by token, since the configuration was last made
+        self._earlier_machines: dict[str, Host | None] = {}  # by token, since the configuration was last built
 
     @property
     def can_launch(self) -> bool:
@@ -63,15 +65,17 @@ class HostManager:
     # Messages from the hosts
 
     def take_state(self, channel: NodeChannel, state: NodeState) -> None:
+        """Accept a node's first message. The next turn reconciles it."""
         if channel.state:
             return
         if state.machine and not is_plausible(state.machine):
-            state = replace(state, machine=None, lineage=None, problem="What it says of its hardware cannot be")
+            state = replace(state, machine=None, lineage=None, problem="It reported invalid hardware values")
         channel.state, channel.known = state, set(state.known)
         self._connected.append(channel)
         self._send_setup(channel, self._controller.config)
 
     def take_reports(self, channel: NodeChannel, message: Reports) -> None:
+        """Apply a host's job reports, and queue acknowledgements of its results."""
         controller, ended = self._controller, []
         for report in message.reports:
             job = controller.running(report.attempt)
@@ -85,7 +89,7 @@ class HostManager:
             self.acknowledge(channel.name, ended)
 
     def acknowledge(self, name: str, ended: list[AttemptId]) -> None:
-        """A host that has no session sends its results again in the next."""
+        """Queue an acknowledgement. A host that is not connected sends its results again when it reconnects."""
         if channel := self._heartbeats.channel(name):
             self.enqueue(channel, Acknowledge(ended))
             if channel.known:
@@ -96,13 +100,15 @@ class HostManager:
         self._new_heartbeats[name] = heartbeat
 
     def note_change(self, name: str) -> None:
+        """Have the next turn check a host's availability and its jobs."""
         self._changed.add(name)
 
     def note_members_changed(self) -> None:
+        """Have the next turn rebuild the configuration."""
         self._members_changed = True
 
     def apply_heartbeats(self) -> None:
-        """Together, so that a thousand of them cause one session."""
+        """Apply the latest heartbeats together, so that a thousand of them cause only one scheduling session."""
         heartbeats, self._new_heartbeats = self._new_heartbeats, {}
         for name in heartbeats:
             self._apply_heartbeat(name, heartbeats[name])
@@ -123,6 +129,7 @@ class HostManager:
     # Before a session
 
     def apply_reports(self, controller: Controller, *, is_degraded: bool) -> None:
+        """Reconcile the hosts that have connected, and deal with those that have gone."""
         connected, self._connected = [channel for channel in self._connected if not channel.link.is_closed], []
         changed, self._changed = self._changed, set()
         absent = [name for name in changed if self._heartbeats.channel(name) is None]
@@ -138,7 +145,7 @@ class HostManager:
         self.update_availability(changed)
 
     def _apply_members(self) -> None:
-        """A host's table may prove wrong only once its hardware is known. That must keep out this host and no other."""
+        """Rebuild the configuration. A host whose `[hosts]` table does not fit its hardware is left out, alone."""
         earlier, self._earlier_machines = self._earlier_machines, {}
         with suppress(ConfigError):
             return self._rebuild_config()
@@ -152,16 +159,18 @@ class HostManager:
             except ConfigError as error:
                 self._members.update(replace(member, machine=earlier[member.token]))
                 if channel := self._heartbeats.channel(member.name):
-                    channel.config_error = f"Mend the configuration, then restart the host's daemon: {error}"
+                    channel.config_error = f"Fix the configuration, then restart the host's daemon: {error}"
         return self._rebuild_config()
 
     def jobs_by_host(self) -> dict[str, list[Job]]:
+        """Return the started jobs by their first host."""
         jobs = defaultdict(list)
         for job in self._controller.started():
             jobs[first_host(job)].append(job)
         return jobs
 
     def update_availability(self, names: Iterable[str]) -> None:
+        """Tell the scheduler whether these hosts can be given jobs."""
         for name in names:
             member = self._members.by_name.get(name)
             why = self.unavailable_reason(name) if name in self._controller.config.hosts else None
@@ -169,7 +178,7 @@ class HostManager:
             self._controller.set_unavailable(name, why, for_long=for_long)
 
     def unavailable_reason(self, name: str) -> str | None:
-        """Why the host cannot be given jobs."""
+        """Return why the host cannot be given jobs, or None if it can."""
         member = self._members.by_name.get(name)
         if member is None:
             return "It is in the configuration, and has not been added with 'xce cluster add-host'"
@@ -187,21 +196,22 @@ class HostManager:
             return FULL
         if not channel.is_reconciled:
             return (channel.state and channel.state.problem[:500]) or "It is joining"
-        return "It is ending jobs that it should no longer have" if channel.known else None
+        return "It is killing jobs that are no longer assigned to it" if channel.known else None
 
     def ready_channel(self, name: str) -> NodeChannel | None:
+        """Return the host's channel if it may be sent orders."""
         channel = self._heartbeats.channel(name)
         return channel if channel and channel.is_reconciled and not channel.is_stopping else None
 
     def _reconcile(self, channel: NodeChannel, jobs: list[Job]) -> None:
-        """The lineage is committed with the losses, or a failover between the two would run lost jobs again."""
+        """Reconcile a newly connected host with the journal, and kill the jobs that it should not have."""
         member, state = self._members.by_name.get(channel.name), channel.state
         if not (member and member.runs_jobs and state and state.lineage and state.machine):
             return
         orders = reconcile(self._controller, jobs, channel.known, same_lineage=state.lineage == member.lineage)
         channel.known.difference_update(map(AttemptId.of, jobs))
         self.multi_host.reconcile(channel)
-        orphans = [Terminate(attempt, Term.LOST, "The cluster has given the job up.") for attempt in channel.known]
+        orphans = [Terminate(attempt, Term.LOST, "The job is no longer assigned here.") for attempt in channel.known]
         channel.is_reconciled = True
         self._route(orders)
         for order in orphans:
@@ -215,7 +225,11 @@ class HostManager:
             self._apply_heartbeat(member.name, heartbeat)
 
     def _handle_unreachable(self, name: str, jobs: list[Job]) -> None:
-        """Unreachable is not dead: a job that must not run twice stays with its host, unless it is to end anyway."""
+        """End or requeue the jobs of a host that is not connected, as far as that is safe.
+
+        The host may still be running them. A rerunnable job is given up only after the host lease, by which time the
+        host has killed it. Any other stays with its host, unless it is being killed or the host has been revoked.
+        """
         is_member = name in self._members.by_name
         holders = [self._members.by_name[name]] if is_member else self._members.by_token.values()
         lease_is_over = all(self._heartbeats.of(member).lease_is_over for member in holders if member.name == name)
@@ -247,7 +261,7 @@ class HostManager:
         return send
 
     def _route(self, orders: Iterable[Order]) -> None:
-        """An order that finds no session is not kept: the host's next adoption repeats what still matters."""
+        """Queue each order for its host. One for an absent host is dropped, and reconciling repeats it."""
         for order in orders:
             job = self._controller.running(order.attempt)
             if job is None:
@@ -266,6 +280,7 @@ class HostManager:
                 self.enqueue(channel, order)
 
     def launch(self, channel: NodeChannel, order: Launch) -> None:
+        """Queue a launch, with the job's environment and script."""
         try:
             channel.outbox.put_launch(order, self._controller.content)
         except JournalError as error:
@@ -273,6 +288,7 @@ class HostManager:
         self._with_messages.add(channel)
 
     def enqueue(self, channel: NodeChannel, message: Any) -> None:
+        """Queue a message, to be sent after the next commit."""
         channel.outbox.put(message)
         self._with_messages.add(channel)
 

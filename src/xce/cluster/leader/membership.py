@@ -1,4 +1,4 @@
-"""The cluster's members and the text of its configuration. Both are facts in the journal, so standbys have them too."""
+"""The cluster's members and the text of its configuration. Both are stored in the journal, so standbys have them."""
 
 import re
 from collections.abc import Iterable
@@ -19,6 +19,8 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
+    """A node that was added with `xce cluster add-host`. Its token is the NATS user of its certificate."""
+
     token: str
     name: str
     roles: tuple[Role, ...]
@@ -32,10 +34,13 @@ class Member(Struct, frozen=True, omit_defaults=True):
 
 
 def config_text(journal: Journal) -> bytes | None:
+    """Return the text of xce.toml that is in force."""
     return journal.facts(CONFIG).get(CONFIG)
 
 
 class Members:
+    """All members and the configuration's text, with the changes that await a commit."""
+
     def __init__(self, journal: Journal, cluster: str) -> None:
         self._cluster = cluster
         stored = (msgpack.decode(fact, type=Member) for fact in journal.facts(_MEMBER).values())
@@ -45,16 +50,17 @@ class Members:
         self._changed: dict[str, bytes] = {}
 
     def drain(self) -> dict[str, bytes]:
+        """Return and forget the changes since the last call, as facts for the journal."""
         changed, self._changed = self._changed, {}
         return changed
 
     def add(self, token: str, name: str, roles: Iterable[Role]) -> None:
-        """Adding the same member again changes nothing, so that a request can be repeated."""
+        """Add a member. Adding the same one again changes nothing, so that the request can be retried."""
         member = Member(token, name, tuple(sorted(set(roles))))
         if not re.fullmatch(TOKEN, token):
-            raise XceError(f"{token[:100]!a} cannot be a token: it may have only letters, digits, - and _")
+            raise XceError(f"{token[:100]!a} is not a valid token: it may have only letters, digits, - and _")
         if not _NAME.fullmatch(name) or name == "localhost":
-            raise XceError(f"{name[:100]!a} cannot be a host's name")
+            raise XceError(f"{name[:100]!a} is not a valid host name")
         if token in self.by_token:
             if replace(self.by_token[token], machine=None, lineage=None) != member:
                 raise XceError(f"The token {token} has been used before")
@@ -77,6 +83,7 @@ class Members:
             self.text = self._changed[CONFIG] = text
 
     def config(self, admin: str, text: bytes | None = None, source: str = "xce.toml") -> Config:
+        """Build the configuration for these members, from `text` or else from the text in force."""
         return self.membership(admin).read_config(self.text if text is None else text, source)
 
     def membership(self, admin: str) -> Membership:

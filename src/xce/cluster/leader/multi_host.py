@@ -1,7 +1,8 @@
-"""Jobs on several hosts. A host other than the first gets a shepherd for the job, its part, at the first blaunch there.
+"""Jobs that span several hosts.
 
-Nothing of this is in the journal. A part's result stays unacknowledged until the job's end is durable, so a new leader
-learns it all again from the hosts.
+The command runs on the first host. Each other host gets a shepherd for the job, called a part, at the first blaunch
+there. Parts are not in the journal. Their results stay unacknowledged until the job's end is durable, so a new leader
+rebuilds this state from the hosts.
 """
 
 import time
@@ -17,7 +18,7 @@ from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Ended, Launch, Order, Report, Running, Terminate
 from xce.protocol.launcher import RemoteUsage, StartTask
 
-ABSENT_TIMEOUT = 10  # seconds for which a job's end waits for a host that is out of touch
+ABSENT_TIMEOUT = 10  # seconds for which a job's end waits for an unreachable host
 
 _JOB_WIDE_LIMITS = (Term.MEMLIMIT, Term.CPULIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
 
@@ -36,6 +37,8 @@ class Sender(Protocol):
 
 @dataclass
 class MultiHostJob:
+    """The hosts of one running job, with the usage and results that each has reported."""
+
     first: str
     others: frozenset[str]
     usage: dict[str, Usage] = field(default_factory=dict)
@@ -45,11 +48,14 @@ class MultiHostJob:
 
 
 class MultiHostJobs:
+    """Starts and ends the parts of multi-host jobs, and merges their reports into one for the controller."""
+
     def __init__(self, controller: Controller, host_manager: Sender) -> None:
         self._controller, self._host_manager = controller, host_manager
         self._jobs: dict[AttemptId, MultiHostJob] = {}
 
     def start_task(self, job: Job, order: StartTask) -> None:
+        """Send a blaunch task to a host, first starting the job's part there if need be."""
         state = self._state_of(job)
         if state and (result := state.results.get(order.host) or state.results.get(state.first)):
             raise WrongState(f"The job has ended on {order.host}. {result.outcome.detail}".rstrip())
@@ -61,7 +67,7 @@ class MultiHostJobs:
         self._send(order.host, order)
 
     def take(self, host: str, job: Job, report: Report) -> bool:
-        """Say whether the report was of a job on several hosts, whose acknowledgement is then left to this."""
+        """Handle a report and return True if it is of a multi-host job. This class then acknowledges it."""
         state = self._state_of(job)
         if state is None or (host != state.first and host not in state.others):
             return False
@@ -83,12 +89,13 @@ class MultiHostJobs:
         return True
 
     def relay(self, order: Order) -> None:
+        """Pass an order for a job on to its parts."""
         state = self._jobs.get(order.attempt)
         for host in state.running_on if state else ():
             self._send(host, order)
 
     def reconcile(self, channel: NodeChannel) -> None:
-        """Take the host's parts out of what it should no longer have, and tell them what they may have missed."""
+        """Remove the host's valid parts from `channel.known`, and repeat the orders that they may have missed."""
         for attempt, each in self._jobs.items():
             if attempt not in channel.known:
                 each.running_on.discard(channel.name)
@@ -104,6 +111,7 @@ class MultiHostJobs:
                         self._host_manager.enqueue(channel, order)
 
     def review(self) -> None:
+        """End the jobs whose first host has finished and whose other hosts have finished or timed out."""
         for attempt, state in list(self._jobs.items()):
             self._review(attempt, state)
 
@@ -137,7 +145,7 @@ class MultiHostJobs:
             self._send(host, _end_order(attempt))
 
     def _send(self, host: str, *messages: object) -> None:
-        """What finds no session is dropped: the host's next adoption repeats what still matters."""
+        """Queue messages for a host. If it is absent they are dropped, and reconciling repeats what matters."""
         if channel := self._host_manager.ready_channel(host):
             for message in messages:
                 if isinstance(message, Launch):  # with the job's environment, for battach
@@ -151,7 +159,7 @@ def _end_order(attempt: AttemptId) -> Terminate:
 
 
 def _total(state: MultiHostJob, job: Job) -> Usage:
-    """What was counted under an earlier leader is not taken back while the hosts report again."""
+    """Sum the hosts' usage. Cumulative values never fall while hosts report again after a failover."""
     now, before = Usage.total(list(state.usage.values())), job.usage or Usage()
     return replace(
         now,

@@ -1,4 +1,4 @@
-"""One term of a leader: the wiring of its engine, its hosts and its clients, from takeover until it is deposed."""
+"""One term of a leader: it wires up the engine, the hosts and the clients, from takeover until it steps down."""
 
 import asyncio
 import logging
@@ -37,16 +37,19 @@ from xce.server.service import Service
 
 log = logging.getLogger("xce")
 
-HOST_LEASE = "host_lease"  # the longest that any leader may still have to honour
-_SNAPSHOT_INTERVAL = 10  # seconds between two looks at the stream's size
+HOST_LEASE = "host_lease"  # the journal's fact that holds the longest host lease that may still be running
+_SNAPSHOT_INTERVAL = 10  # seconds between two checks of the stream's size
 
 
 def longest_host_lease(journal: Journal) -> float:
+    """Return the longest host lease, in seconds, that an earlier leader may have granted."""
     stored = journal.facts(HOST_LEASE).get(HOST_LEASE)
     return msgpack.decode(stored, type=float) if stored else 0.0
 
 
 class Leader(Service):
+    """The `Service` of a shared cluster. It receives the nodes' messages and serves their users' commands."""
+
     is_one_machine = False
 
     def __init__(
@@ -67,7 +70,7 @@ class Leader(Service):
         self._clients: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """Ends only by an exception."""
+        """Lead the cluster. This ends only by an exception."""
         self.host_manager.update_availability(self.engine.controller.config.hosts)
         for name in self.host_manager.jobs_by_host():
             self.host_manager.note_change(name)
@@ -84,6 +87,7 @@ class Leader(Service):
             await asyncio.gather(*self._clients, return_exceptions=True)
 
     async def _tick_forever(self) -> None:
+        """Check heartbeats and host leases, and apply load reports, about once a second."""
         timing = self.node.timing
         while True:
             await asyncio.sleep(min(1, timing.heartbeat / 2))
@@ -96,6 +100,7 @@ class Leader(Service):
                 self.host_manager.facts[HOST_LEASE] = msgpack.encode(timing.host_lease)
 
     async def _take_snapshots(self) -> None:
+        """Snapshot the journal whenever the stream has grown enough, so that it can be trimmed."""
         while True:
             await asyncio.sleep(_SNAPSHOT_INTERVAL)
             try:
@@ -104,7 +109,7 @@ class Leader(Service):
             except (XceError, OSError) as error:
                 log.warning("No snapshot was taken: %s", error)
 
-    # What the nodes say
+    # Messages from the nodes
 
     def on_message(self, channel: NodeChannel, message: Up) -> None:
         match message:
@@ -121,6 +126,7 @@ class Leader(Service):
                 channel.tunnels.take(message)
 
     def on_open(self, channel: NodeChannel, opening: OpenTunnel, connection: Connection) -> None:
+        """Serve a user's connection that a node has tunnelled to the leader."""
         conf_dir = channel.state.conf_dir if channel.state else ""
         caller = Caller(opening.user, channel.name, conf_dir, opening.is_daemon)
         task = asyncio.create_task(serve_connection(self, connection, caller, self._handlers))
@@ -134,10 +140,10 @@ class Leader(Service):
         self.host_manager.note_change(name)
         self.engine.wake()
 
-    # What commands need
+    # For commands and requests
 
     def call(self, host: str, service: str) -> Connection:
-        """A connection to one of a node's `xce.cluster.agent.agent.SERVICES`."""
+        """Open a connection to one of a node's `xce.cluster.agent.agent.SERVICES`."""
         member = self.members.by_name.get(host)
         if member is None:
             raise XceError(f"Host {host} is not in the cluster")
@@ -160,22 +166,20 @@ class Leader(Service):
     async def reconfigure(self) -> str | None:
         edit = await find_edit(self.node, self.members, self.call)
         if edit is None:
-            controllers = [member for member in self.members.by_name.values() if "controller" in member.roles]
-            asked = sorted(
-                {self.node.name, *(each.name for each in controllers if self.heartbeats.of(each).is_reachable)}
-            )
-            return f"Nothing has changed: xce.toml in the node's folder has not been edited on {' or '.join(asked)}"
+            reachable = (each for each in self.members.by_name.values() if self.heartbeats.of(each).is_reachable)
+            checked = sorted({self.node.name, *(each.name for each in reachable if "controller" in each.roles)})
+            return f"Nothing has changed: xce.toml in the node's folder has not been edited on {' or '.join(checked)}"
         self.engine.reconfigure(self.members.config(self.user, edit.text, edit.source))
         self.members.set_text(edit.text)
         await self.engine.committed()
         update_config_file(self.node, edit.text)
-        log.info("Took the configuration from %s", edit.source)
+        log.info("Loaded the configuration from %s", edit.source)
         return None
 
     async def check_config(self) -> str | None:
         edit = await find_edit(self.node, self.members, self.call)
         if edit is None:
-            return "xce.toml has not been edited on any controller in touch"
+            return "xce.toml has not been edited on any reachable controller"
         self.engine.controller.check_config(self.members.config(self.user, edit.text, edit.source))
         return None
 
@@ -184,7 +188,7 @@ class Leader(Service):
         return sum("host" not in member.roles and self.heartbeats.of(member).is_reachable for member in members)
 
     def apply_members(self) -> None:
-        """Follow a change in the roster."""
+        """Rebuild the configuration after a change in the members or their hardware."""
         self.engine.reconfigure(self.members.config(self.user))
 
     def membership(self) -> Membership:

@@ -1,1 +1,1 @@
-"""The daemon as a process: its folder, lock, log and signals."""
+"""Process-level support for the daemons: the home folder, logging, garbage collection and the journal's host."""

@@ -13,6 +13,8 @@ SHORT_QUEUE = 1000  # pending jobs
 
 
 class Collector:
+    """Switches to incremental garbage collection while many jobs are pending."""
+
     def __init__(self) -> None:
         self._began = 0.0
         self._is_long = False
@@ -31,7 +33,7 @@ class Collector:
             self._collect()
 
     def _collect(self) -> None:
-        """Python collects only when objects grow in number, so those that a reload replaces would pile up unseen."""
+        """Collect now. Python does so only as objects grow in number, so those that a reload replaces would pile up."""
         began = time.thread_time()
         gc.collect(1)
         self._young_seconds += time.thread_time() - began

@@ -1,4 +1,4 @@
-"""A private cluster's folder."""
+"""A private cluster's folder, `XCE_HOME`, and the options that are saved in it."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Home:
+    """The paths of the files in a cluster's folder."""
+
     path: Path
 
     @property
@@ -46,7 +48,7 @@ class Home:
 
     @property
     def conf_dir(self) -> Path:
-        """Where LSF's clients find lsf.conf."""
+        """The folder in which LSF's clients find lsf.conf."""
         return self.path / "conf"
 
     @property
@@ -54,6 +56,7 @@ class Home:
         return self.path / "options.json"
 
     def last_options(self) -> Options:
+        """Return the options of the last `xce up`."""
         try:
             return Options.decode(self._options.read_bytes())
         except FileNotFoundError:
@@ -62,9 +65,11 @@ class Home:
             raise ConfigError(f"{self._options} is damaged ({error}). Start with 'xce up --reset'") from None
 
     def remember(self, options: Options) -> None:
+        """Save the options for the next start."""
         write_atomic(self._options, msgspec.json.encode(options))
 
     def config_file(self, options: Options) -> Path | None:
+        """Return the configuration file to use, if there is one."""
         if options.config is not None:
             return Path(options.config)
         own = self.path / "xce.toml"
@@ -72,6 +77,7 @@ class Home:
 
 
 def read_config_file(path: Path) -> bytes:
+    """Return a configuration file's bytes. Raises ConfigError."""
     try:
         if path.exists() and not path.is_file():  # it is read again at each restart, and a pipe would block
             raise ConfigError(f"The configuration {path} is not a regular file")

@@ -39,7 +39,7 @@ def recorded(folder: Path) -> Iterator[None]:
 
 
 def _remove(record: Path, written: os.stat_result) -> None:
-    """Unless the folder was deleted, and another daemon has made it again."""
+    """Delete the record, unless the folder was deleted and another daemon has written a new one."""
     with suppress(OSError):
         if (now := record.stat()).st_ino == written.st_ino and now.st_mtime_ns == written.st_mtime_ns:
             record.unlink()
@@ -47,7 +47,7 @@ def _remove(record: Path, written: os.stat_result) -> None:
 
 @contextmanager
 def reading(journal: Path) -> Iterator[None]:
-    """Raise InUseElsewhere unless this host may open the file. Meanwhile, no stopped writer starts on it."""
+    """Raise InUseElsewhere unless this host may open the journal. Within the block, no daemon can start on it."""
     folder = (journal := journal.resolve()).parent
     with ExitStack() as held:
         if journal.name == wire.JOURNAL_NAME and not _answers_here(folder):
@@ -67,6 +67,7 @@ def reading(journal: Path) -> Iterator[None]:
 
 
 def require_no_other_host(folder: Path) -> None:
+    """Raise InUseElsewhere if another host is recorded as the journal's writer."""
     if host := _other_host(folder):
         raise InUseElsewhere(
             f"The journal in {folder} is in use on {host}, and cannot be opened safely from another host. "
@@ -75,7 +76,7 @@ def require_no_other_host(folder: Path) -> None:
 
 
 def mount_of(folder: Path) -> tuple[str, list[str]]:
-    """The type and the mount options of the file system that holds `folder`."""
+    """Return the type and the mount options of the file system that holds `folder`."""
     place = folder.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)]
     mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
@@ -94,7 +95,7 @@ def _other_host(folder: Path) -> str:
 
 
 def _answers_here(folder: Path) -> bool:
-    """A Unix socket connects only within one kernel, where shared memory is coherent too."""
+    """Say whether the daemon runs on this host: a Unix socket connects only within one kernel."""
     try:
         wire.Channel(str(folder / wire.SOCKET_NAME)).close()
     except OSError:

@@ -13,7 +13,7 @@ from pathlib import Path
 FILE_BYTES = 10 * 2**20
 OLDER_FILES = 2
 
-_LOOK_INTERVAL = 10  # seconds
+_POLL_INTERVAL = 10  # seconds
 _FIELDS = ("job", "host")  # that a call may give as `extra`
 
 
@@ -33,23 +33,24 @@ class _JsonLines(logging.Formatter):
 
 
 def log_to(path: Path | None) -> None:
-    """With no path, to standard error."""
+    """Send the log to a rotating file, or with None to standard error."""
     handler = RotatingFileHandler(path, "a", FILE_BYTES, OLDER_FILES) if path else logging.StreamHandler()
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler], level=logging.INFO)
     logging.captureWarnings(True)
-    logging.raiseExceptions = False  # a full disk
+    logging.raiseExceptions = False  # a full disk must not flood standard error
 
 
 async def keep_rotating(path: Path) -> None:
+    """Call `rotate` periodically."""
     while True:
         with suppress(OSError):
             rotate(path)
-        await asyncio.sleep(_LOOK_INTERVAL)
+        await asyncio.sleep(_POLL_INTERVAL)
 
 
 def rotate(path: Path) -> None:
-    """For a file that several processes hold open to append to, and that therefore cannot be renamed."""
+    """Rotate a large log by copy and truncate, since several processes hold it open and it cannot be renamed."""
     if path.stat().st_size >= FILE_BYTES:
         for number in range(OLDER_FILES, 1, -1):
             with suppress(FileNotFoundError):
