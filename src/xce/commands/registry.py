@@ -8,14 +8,16 @@ from xce.commands.help import help_text
 from xce.commands.lsf.bacct import BACCT
 from xce.commands.lsf.badmin import ADMIN
 from xce.commands.lsf.bhist import BHIST
+from xce.commands.lsf.bhosts import BHOSTS
 from xce.commands.lsf.bjobs import BJOBS
+from xce.commands.lsf.bqueues import BQUEUES
 from xce.commands.lsf.bsub import BSUB
-from xce.commands.lsf.bwait_bpeek import WATCHING
+from xce.commands.lsf.busers_blimits import BLIMITS, BUSERS
+from xce.commands.lsf.bwait_bpeek import BWAIT_BPEEK
 from xce.commands.lsf.groups import GROUPS
 from xce.commands.lsf.job_control import JOB_CONTROL
-from xce.commands.lsf.ls_commands import BASE, product
+from xce.commands.lsf.ls_commands import LS_COMMANDS, product
 from xce.commands.lsf.messages import MESSAGES
-from xce.commands.lsf.status import STATUS
 from xce.commands.parsing import clip, parse_argv
 from xce.config.schema import Config
 from xce.model.errors import NoSuchQueue, XceError
@@ -26,7 +28,23 @@ NOT_FOUND = 127
 _QUEUES_LISTED = 30
 
 COMMANDS = {
-    c.name: c for c in (BSUB, BJOBS, *JOB_CONTROL, *WATCHING, *MESSAGES, BHIST, BACCT, *STATUS, *GROUPS, *ADMIN, *BASE)
+    c.name: c
+    for c in (
+        BSUB,
+        BJOBS,
+        *JOB_CONTROL,
+        *BWAIT_BPEEK,
+        *MESSAGES,
+        BHIST,
+        BACCT,
+        BHOSTS,
+        BQUEUES,
+        BUSERS,
+        BLIMITS,
+        *GROUPS,
+        *ADMIN,
+        *LS_COMMANDS,
+    )
 }
 
 

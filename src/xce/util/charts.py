@@ -13,8 +13,20 @@ Formatter = Callable[[float], str]
 
 DAY = 86400
 
-_MAX_TICKS = 6
-_TICK_STEPS = (1, 5, 15, 60, 300, 900, 3600, 7200, 21600, *(DAY * n for n in (1, 2, 7, 14, 30, 60, 180, 365)))
+_TICK_STEPS = (
+    1,
+    5,
+    15,
+    60,
+    300,
+    900,
+    1800,
+    3600,
+    7200,
+    21600,
+    43200,
+    *(DAY * n for n in (1, 2, 7, 14, 30, 60, 180, 365)),
+)
 _PLOT_WIDTH, _PLOT_HEIGHT = 1000, 100  # of a time series, which the style sheet stretches
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 490, 210, 58, 12, 10, 26  # of a bar chart, and its margins
 _MAX_SHARES = 5
@@ -36,9 +48,9 @@ def axis_top(peak: float) -> float:
     return next(step * unit for step in (1, 2, 4, 6, 8, 10) if step * unit >= peak)
 
 
-def time_ticks(start: float, span: float, utc_offset: float) -> tuple[float, list[float]]:
+def time_ticks(start: float, span: float, utc_offset: float, max_ticks: int = 6) -> tuple[float, list[float]]:
     """Return a round step, and the times in the period that are multiples of it in local time."""
-    step = next((step for step in _TICK_STEPS if span / step < _MAX_TICKS), span / _MAX_TICKS)
+    step = next((step for step in _TICK_STEPS if span / step < max_ticks), span / max_ticks)
     first = start + -(start + utc_offset) % min(step, DAY)
     return step, [first + step * count for count in range(ceil((start + span - first) / step))]
 
@@ -64,7 +76,7 @@ def time_series(
     labels = "".join(
         f'<text x="{percent}%" y="16" text-anchor="middle">{escape(label)}</text>'
         for moment, label in ticks
-        if 2 < (percent := round(100 * (moment - start) / span, 1)) < 89  # clear of the edges and the end label
+        if 2 < (percent := round(100 * (moment - start) / span, 1)) < (89 if end_label else 96)  # clear of the edges
     )
     return (
         f'<div class="scale" aria-hidden="true">{scale}</div>'

@@ -68,7 +68,7 @@ def _bpeek(context: CommandContext) -> Steps:
     return 0
 
 
-WATCHING = (
+BWAIT_BPEEK = (
     Command(
         "bwait",
         "",

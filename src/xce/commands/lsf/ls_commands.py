@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from xce.commands import values
 from xce.commands.command import Command, CommandContext
 from xce.commands.effects import Out, Steps
+from xce.commands.lsf.bhosts import SELECTING, chosen_hosts
 from xce.commands.lsf.output import text
 from xce.commands.lsf.output.cluster_fields import LOADS, MACHINES, features, loads
-from xce.commands.lsf.status import SELECTING, WIDE, chosen_hosts, print_table, refuse_format_with
+from xce.commands.lsf.output.tables import WIDE, print_table, reject_format_with
 from xce.commands.parsing import Option, clip
 from xce.config.schema import Host
 from xce.model.errors import XceError
@@ -84,7 +85,7 @@ def _lsclusters(context: CommandContext) -> Steps:
 
 
 def _lshosts(context: CommandContext) -> Steps:
-    refuse_format_with(context, "-l", "-gpu")
+    reject_format_with(context, "-l", "-gpu")
     if chosen := MACHINES.format(context, "-l", "-gpu", "-w"):
         return chosen.show(chosen_hosts(context), context)
     if context.has("-gpu"):
@@ -113,7 +114,7 @@ def _host_row(status: HostStatus, context: CommandContext) -> tuple[object, ...]
 
 
 def _lsload(context: CommandContext) -> Steps:
-    refuse_format_with(context, "-l", "-I")
+    reject_format_with(context, "-l", "-I")
     try:
         most = values.integer(context.values["-n"], 10**9) if context.has("-n") else None
     except XceError as error:
@@ -177,7 +178,7 @@ def _lsinfo(context: CommandContext) -> Steps:
 
 _HOSTS = "[HOST | HOST_GROUP]..."
 
-BASE = (
+LS_COMMANDS = (
     Command("lsid", "", "Print XCE's version and the cluster's name.", _lsid),
     Command("lsclusters", "", "Describe the cluster.", _lsclusters, (WIDE,)),
     Command(

@@ -93,7 +93,8 @@ def _charts(study: ReplayResults, facts: Summary) -> str:
 
 def _time_series(study: ReplayResults, name: str, samples: list[Sample], top: float, format_value: Formatter) -> str:
     begin, workload = study.metrics.first_submit, study.workload
-    step, times = charts.time_ticks(begin, study.metrics.makespan, workload.utc_offset if workload.dated else -begin)
+    offset = workload.utc_offset if workload.dated else -begin
+    step, times = charts.time_ticks(begin, study.metrics.makespan, offset, max_ticks=8)
     layout = "%H:%M:%S" if step < 60 else "%a %H:%M" if step < DAY else "%d %b" if step < 30 * DAY else "%d %b %Y"
     ticks = [(moment, _moment(study, moment, layout)) for moment in times]
     html = charts.time_series(samples, top, ticks, format_value, lambda at: _moment(study, at, "%a %d %b %Y %H:%M"))
