@@ -23,6 +23,8 @@ def peek(channel: Channel, wanted: bytes, write: Write) -> tuple[bytes, bytes]:
     """Copy a growing file to standard output until the daemon says that it is complete. Returns the reply frame."""
     last, _, path = wanted.partition(b" ")
     offset = -int(last)
+    if int(last) < 0:  # only check the file: read one byte at most, and discard it
+        offset, write = -1, lambda _descriptor, _data: None
     while True:
         last_round = channel.has_frame()
         if last_round:

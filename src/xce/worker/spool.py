@@ -69,7 +69,9 @@ def peek_path(home: Path, job: Job, stream: Literal["stdout", "stderr"]) -> byte
 
     Only the execution host knew of that, so a file there counts if the job's owner has written it since the start.
     """
-    path = output_path(home, job, stream)
+    path, program = output_path(home, job, stream), job.spec.program
+    if stream == "stderr" and program.stderr == program.stdout and path == output_path(home, job, "stdout"):
+        return None  # both streams go to one file
     if path is None or job.run is None or os.path.exists(path):
         return path
     with suppress(OSError, CannotStart):

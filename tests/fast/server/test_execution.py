@@ -47,3 +47,12 @@ def test_a_file_that_a_new_script_sources_sees_the_scripts_path(xce_cluster, tmp
     (tmp_path / "run.sh").chmod(0o755)
     xce_cluster.run("bsub", "-K", "./run.sh")
     assert (tmp_path / "result").read_text() == "./run.sh\n"
+
+
+def test_bpeek_prints_each_stream_once_when_o_and_e_have_the_same_name(xce_cluster):
+    os.mkdir("logs")
+    for name in ("logs", "new/", "both.txt"):
+        xce_cluster.run("bsub", "-K", "-N", "-o", name, "-e", name, "echo out; echo err >&2")
+    apart = "<< output from stdout >>\nout\n\n<< output from stderr >>\nerr\n"
+    together = "<< output from stdout >>\nout\nerr\n"
+    assert [xce_cluster.run("bpeek", job).stdout for job in "123"] == [apart, apart, together]

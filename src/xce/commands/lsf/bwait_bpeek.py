@@ -13,6 +13,7 @@ from xce.protocol.cluster import Truth
 
 TIMED_OUT = 1
 NEVER_SATISFIED = 2
+_CHECK_ONLY = -1  # as a Peek's `last`: copy nothing, and only say whether the stream has a readable file of its own
 
 
 def _bwait(context: CommandContext) -> Steps:
@@ -59,9 +60,13 @@ def _bpeek(context: CommandContext) -> Steps:
     last = values.integer(context.values["-c"], 2**53) if context.has("-c") else 0
     program = job.spec.program
     streams: list[Literal["stdout", "stderr"]] = ["stdout"]
-    if program.stderr not in (None, program.stdout):
+    if program.stderr is not None:
         streams.append("stderr")
     for name in streams:
+        # The same name is two files if it is a directory, which only the execution host can tell.
+        is_same_name = name == "stderr" and program.stderr == program.stdout
+        if is_same_name and (yield Peek(job, name, last=_CHECK_ONLY)):
+            break
         yield Out(("\n" if name == "stderr" else "") + f"<< output from {name} >>\n")
         if problem := (yield Peek(job, name, follow=context.has("-f"), last=last)):
             raise XceError(f"Job <{job.label}>: {problem}")
