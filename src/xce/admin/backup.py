@@ -72,7 +72,7 @@ def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: b
             journal.commit(Changes(), lineage="restored")
         with _stopped(home):
             if home.journal.exists() and not replacing:
-                raise XceError(f"{home.path} has a journal. Add --replace to set it aside and go back to the backup")
+                raise XceError(f"{home.path} has a journal. Add --replace to move it aside and restore the backup")
             losses = LostJobs.between(draft, home.journal)
             keep_ids_used(draft, home.journal)
             kept = _set_aside(home.journal, "replaced")
@@ -126,7 +126,7 @@ def restore_node(node: Node, source: Path | None, *, replacing: bool) -> Restore
         if "server" in node.roles:
             service.start(node)
         if not replacing and status.has_journal(node):
-            raise XceError("The cluster has its journal. Add --replace to go back to the backup all the same")
+            raise XceError("The cluster has its journal. Add --replace to restore the backup anyway")
         kept = losses = None
         if source and has_copy:
             with suppress(XceError):  # the current journal may be the damaged one

@@ -80,7 +80,7 @@ def _checked_config(path: Path, plan: Plan) -> bytes:
     text = read_config_file(path)
     hosts = {each.name: Host(each.name, slots=0, mem=0) for each in plan.founders if "host" in each.roles}
     if LOCAL in read_cluster_config(text, str(path), hosts).hosts:
-        raise XceError(f"{path} has a host {LOCAL}, which means nothing among many machines. Write its name instead")
+        raise XceError(f"{path} has a host {LOCAL}, which is ambiguous in a shared cluster. Write its name instead")
     return text
 
 

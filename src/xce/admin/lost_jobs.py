@@ -7,12 +7,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from xce.journal import Journal, JournalError
 from xce.journal.commit_mark import read_mark
-from xce.model.changes import Changes, ClusterState
+from xce.model.changes import Changes
 from xce.model.job import STARTED, Job
 from xce.model.orders import AttemptId
 from xce.util.system import write_atomic
@@ -72,8 +71,7 @@ def keep_ids_used(backup: Path, later: Path) -> None:
     next_id = mark.next_id if (mark := read_mark(later)) else 1
     if later.exists():
         with suppress(JournalError), closing(Journal(later)) as journal:
-            if stored := journal.facts("standing").get("standing"):
-                next_id = max(next_id, msgspec.msgpack.decode(stored, type=ClusterState).next_id)
+            next_id = max(next_id, journal.cluster_state().next_id)
     with closing(Journal(backup)) as journal:
-        standing = journal.snapshot().cluster_state
-        journal.commit(Changes(cluster_state=replace(standing, next_id=max(next_id, standing.next_id))))
+        state = journal.snapshot().cluster_state
+        journal.commit(Changes(cluster_state=replace(state, next_id=max(next_id, state.next_id))))

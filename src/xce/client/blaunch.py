@@ -85,7 +85,7 @@ def parse_args(argv: list[str]) -> Arguments:
 
 
 def _is_host(argv: list[str]) -> bool:
-    """Whether the first operand is a host. One that is no program either counts, so that the error names it."""
+    """Whether the first operand is a host. So is any word that is no program, so that the error names it."""
     first = argv[0]
     could_be = first.replace("-", "").replace(".", "").replace("_", "").isalnum()
     return could_be and (first in _slots() or (len(argv) > 1 and not shutil.which(first)))

@@ -152,7 +152,7 @@ class Command:
 
                 attach(channel, payload == b"terminal", write)
             else:
-                raise ClientError("What answers is not a daemon of this version of XCE")
+                raise ClientError("The daemon sent an unknown reply. It may run another version of XCE")
 
     def _print(self, kind: bytes, text: bytes) -> None:
         self._has_printed = True

@@ -79,7 +79,7 @@ def _prepare(home: str) -> None:
     os.makedirs(home, mode=0o700, exist_ok=True)
     status = os.stat(home)
     if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
-        raise ClientError(f"{home} is not yours alone. Set XCE_HOME to a folder of your own")
+        raise ClientError(f"{home} is shared or belongs to another user. Set XCE_HOME to a folder of your own")
     if stat.S_IMODE(status.st_mode) != 0o700:
         os.chmod(home, 0o700)
 

@@ -19,7 +19,6 @@ from msgspec import Struct, msgpack
 
 from xce.journal import schema
 from xce.journal.schema import MARK_SUFFIX, check_journal, read_only, trying_to
-from xce.model.changes import ClusterState
 from xce.util.system import sync
 from xce.util.text import counted
 
@@ -96,8 +95,7 @@ def stored_mark(database: sqlite3.Connection) -> Mark:
     """The mark that matches what the journal holds."""
     facts: dict[str, bytes] = dict(schema.read(database, "facts"))
     commits = msgpack.decode(facts[COMMITS], type=int) if COMMITS in facts else 0
-    standing = msgpack.decode(facts["standing"], type=ClusterState) if "standing" in facts else ClusterState()
-    return Mark(commits, standing.next_id, boot_id())
+    return Mark(commits, schema.cluster_state(facts).next_id, boot_id())
 
 
 def find_loss(journal: Path) -> Loss | None:

@@ -5,7 +5,7 @@ Each row ends with a checksum of its other columns, since SQLite does not detect
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ from zlib import crc32
 
 from msgspec import DecodeError, msgpack
 
+from xce.model.changes import ClusterState
 from xce.model.errors import XceError
 from xce.util.system import sync
 
 Row = tuple[Any, ...]
+
+CLUSTER_STATE = "standing"  # its name in the table of facts
 
 _encode = msgpack.Encoder().encode
 
@@ -44,6 +47,12 @@ def read(database: sqlite3.Connection, table: str, clauses: str = "", *values: o
 def first(database: sqlite3.Connection, table: str, clauses: str, *values: object) -> Row | None:
     found = read(database, table, f"{clauses} LIMIT 1", *values)
     return found[0] if found else None
+
+
+def cluster_state(facts: Mapping[str, bytes]) -> ClusterState:
+    """Decode the cluster's state from the table of facts. A new journal has none, and gets the defaults."""
+    stored = facts.get(CLUSTER_STATE)
+    return msgpack.decode(stored, type=ClusterState) if stored else ClusterState()
 
 
 APPLICATION_ID = int.from_bytes(b"XCEJ")

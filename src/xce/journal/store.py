@@ -11,7 +11,6 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from xce.journal import commit_mark, events, history, prune, schema
-from xce.journal import history as browsing
 from xce.journal.commit_mark import Loss, Mark
 from xce.journal.schema import (
     JournalDamaged,
@@ -75,14 +74,12 @@ class Journal:
 
     def _record_loss(self, loss: Loss) -> None:
         """Skip the lost jobs' ids, and forget the launcher's lineage so that no started job is launched again."""
-        with self._reading():
-            stored = self.facts("standing").get("standing")
-            standing = msgpack.decode(stored, type=ClusterState) if stored else ClusterState()
-        standing.next_id = loss.next_id + (0 if loss.is_exact else commit_mark.SKIPPED_IDS)
+        state = self.cluster_state()
+        state.next_id = loss.next_id + (0 if loss.is_exact else commit_mark.SKIPPED_IDS)
         with self._reading() as database:
             found = commit_mark.stored_mark(database)
         self._mark = found._replace(commits=found.commits + loss.commits)
-        self.stage(Changes(cluster_state=standing), {commit_mark.LOSS: _encode(loss), "lineage": _encode("")})
+        self.stage(Changes(cluster_state=state), {commit_mark.LOSS: _encode(loss), "lineage": _encode("")})
         self.commit_staged()
         self._loss = loss
 
@@ -102,7 +99,7 @@ class Journal:
         latest = {job.key: job for job in changes.jobs}
         live = [(*key, _encode(job)) for key, job in latest.items() if job.state not in FINISHED]
         ended = {key: history.row(job, _encode(job)) for key, job in latest.items() if job.state in FINISHED}
-        facts = {**facts, "standing": _encode(changes.cluster_state)} if changes.cluster_state else facts
+        facts = {**facts, schema.CLUSTER_STATE: _encode(changes.cluster_state)} if changes.cluster_state else facts
         if mark := self._staged_mark or self._mark:
             next_id = changes.cluster_state.next_id if changes.cluster_state else mark.next_id
             self._staged_mark = Mark(mark.commits + 1, next_id, mark.boot_id)
@@ -157,14 +154,17 @@ class Journal:
         with self._reading() as database:
             check_tables(database, self.path, ("facts", "past_use", "live"))
             events.check_ends(database)
-            stored = self.facts("standing").get("standing")
-            standing = msgpack.decode(stored, type=ClusterState) if stored else ClusterState()
             past_use = [PastUse(*row) for row in schema.read(database, "past_use")]
             stored = self.facts("unix_members").get("unix_members")
             unix_members = msgpack.decode(stored, type=UnixMembers) if stored else {}
-        return Snapshot(standing, self._live_jobs(), past_use, unix_members)
+        return Snapshot(self.cluster_state(), self._live_jobs(), past_use, unix_members)
+
+    def cluster_state(self) -> ClusterState:
+        with self._reading():
+            return schema.cluster_state(self.facts(schema.CLUSTER_STATE))
 
     def lineage(self) -> str | None:
+        """The lineage of the launcher that was given the started jobs. `xce.worker.client` explains the term."""
         with self._reading():
             stored = self.facts("lineage").get("lineage")
             return msgpack.decode(stored, type=str) if stored else None
@@ -183,21 +183,21 @@ class Journal:
         with self._reading() as database:
             yield from history.finished(database, selection, newest_first)
 
-    def search(self, wanted: Search, before: browsing.Key, limit: int) -> tuple[list[Job], browsing.Key | None]:
+    def search(self, wanted: Search, before: history.Key, limit: int) -> tuple[list[Job], history.Key | None]:
         with self._reading() as database:
-            return browsing.search(database, wanted, before, limit)
+            return history.search(database, wanted, before, limit)
 
-    def ended_after(self, after: browsing.End, limit: int) -> list[tuple[browsing.End, Job]]:
+    def ended_after(self, after: history.End, limit: int) -> list[tuple[history.End, Job]]:
         with self._reading() as database:
-            return browsing.ended_after(database, after, limit)
+            return history.ended_after(database, after, limit)
 
     def count_finished(self, since: float) -> int:
         with self._reading() as database:
-            return browsing.count_finished(database, since)
+            return history.count_finished(database, since)
 
     def counts(self, job_id: int) -> Counter[State]:
         with self._reading() as database:
-            return browsing.counts(database, job_id)
+            return history.counts(database, job_id)
 
     def latest_transition(self) -> int:
         with self._reading() as database:

@@ -60,5 +60,5 @@ def test_a_deposed_leader_cannot_write_behind_its_successor():
     first, end = term(START, small(1))
     second, later = term(end, small(2))
     stale, _ = encode_record(small(3), later, end.epoch)
-    with pytest.raises(BrokenChain, match="did not lead"):
+    with pytest.raises(BrokenChain, match="was not the leader"):
         read(first + second + stale)

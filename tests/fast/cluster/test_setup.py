@@ -72,11 +72,11 @@ def test_init_for_a_sites_nats_prints_what_to_add():
 @pytest.mark.parametrize(
     ("name", "servers", "cause"),
     [
-        ("a.b", ["h"], "cannot name a cluster"),
+        ("a.b", ["h"], "not a valid cluster name"),
         ("lab", ["a", "b"], "You named 2"),
-        ("lab", ["a", "b", "a"], "of its own"),
-        ("lab", ["a=h:4222", "b=h:6222", "c"], "of its own"),
-        ("lab", ["../a=h"], "cannot name a host"),
+        ("lab", ["a", "b", "a"], "a unique name and a unique address"),
+        ("lab", ["a=h:4222", "b=h:6222", "c"], "a unique name and a unique address"),
+        ("lab", ["../a=h"], "not a valid host name"),
         ("lab", ["192.0.2.1"], "head=192.0.2.1"),
         ("lab", ["localhost"], "name of its own"),
         ("lab", ["a=h:65000"], "port"),

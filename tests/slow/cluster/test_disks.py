@@ -72,6 +72,6 @@ def test_a_standby_that_could_not_take_over_is_told_of_everywhere(tmp_path):
         standby.start()
         until(lambda: "is damaged" in (note(head, "standby") or ""))
         findings = json.loads(head.attempt("xce", "doctor", "--json").stdout)
-        assert "In trouble: standby" in [each["detail"] for each in findings]
+        assert "Reporting a problem: standby" in [each["detail"] for each in findings]
         set_aside(standby.node.journal, None)
         until(lambda: note(head, "standby") is None)

@@ -7,7 +7,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import stat
 import subprocess
 import time
@@ -68,11 +67,6 @@ def cgroups_finding(report):
 
 def has_ended(pid):
     return not Path(f"/proc/{pid}").exists()
-
-
-def node_listens():
-    with socket.socket(socket.AF_UNIX) as client:
-        return client.connect_ex("/var/lib/xce/daemon.sock") == 0
 
 
 class Job:
@@ -176,7 +170,6 @@ def check_joined_node():
     show = "systemctl show --value -p MainPID xce.service"
     before = run(show)
     run("systemctl restart xce.service")
-    until(node_listens)
     check("systemctl restart starts a new node", run(show) not in (before, "0\n"))
     check("the jobs go on", not has_ended(first.pid) and not has_ended(second.pid))
     check_memory_limit(first, as_ann)

@@ -155,14 +155,14 @@ def check_disk(folder: Path, move: str) -> Finding:
     kind, _ = journal_host.mount_of(place)
     free = shutil.disk_usage(place).free
     if free < _LITTLE_ROOM:
-        fix = "Make room: no job starts while the disk is full. Old output lies in its spool folder"
+        fix = "Make room: no job starts while the disk is full. Old job output is in its spool folder"
         return Finding(
             "disk", "fail" if free < LEAST_ROOM else "warn", f"Only {free // 2**20} MB free for {folder}", fix
         )
     if kind.startswith(_NETWORK_FILE_SYSTEMS):
-        return Finding("disk", "warn", f"{folder} is on {kind}, where locks and syncs may not hold", move)
+        return Finding("disk", "warn", f"{folder} is on {kind}, where locks and syncs may be unreliable", move)
     if kind in ("tmpfs", "ramfs"):
-        return Finding("disk", "warn", f"{folder} is in memory, and is lost with the machine's power", move)
+        return Finding("disk", "warn", f"{folder} is in memory, and is lost when the machine restarts", move)
     return Finding("disk", "ok", f"{free / 2**30:,.1f} GB free for {folder}")
 
 
@@ -170,7 +170,7 @@ def check_tracking(home: Path) -> Finding:
     """Check which limits the launcher of `home` enforces or, if none runs, which a new one would."""
     found = enforcement.of_running_launcher(home)
     if found is None and _launcher_is_running(home):
-        detail = "The launcher has not said whether the kernel enforces memory limits"
+        detail = "The launcher has not recorded whether the kernel enforces memory limits"
         return Finding("cgroups", "warn", detail, "Restart XCE, if it was upgraded or its disk was full")
     found = found or _trial_enforcement()
     if not found.memory:

@@ -123,7 +123,7 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
             serves = 2 * len(found.versions) > len(node.settings.servers)
             yield Finding("nats", "warn" if serves else "fail", cause, _connection_fix(node, plan, url, cause))
         elif (version := found.versions[url]) < binary.ADVISED:
-            detail = f"{url} is version {binary.dotted(version)}, which has known faults of authentication"
+            detail = f"{url} is version {binary.dotted(version)}, which has known authentication flaws"
             yield Finding("nats", "warn", detail, f"Upgrade it to {binary.dotted(binary.ADVISED)} or later")
         else:
             yield Finding("nats", "ok", f"{url} is version {binary.dotted(version)}")
@@ -178,7 +178,7 @@ def _connection_fix(node: Node, plan: Plan, url: str, cause: str) -> str:
     if own and url.endswith(f"//{own}") and lock_holder(node.lock):
         return f"It is this node's own. See {log_of(node)}, and check that no other program holds its ports"
     start = "Start that server" if plan.site_servers else "Run 'xce cluster start' on that server"
-    return f"{start}, and check that its name resolves and that no firewall bars port {url.rpartition(':')[2]}"
+    return f"{start}, and check that its name resolves and that no firewall blocks port {url.rpartition(':')[2]}"
 
 
 def _check_sync(plan: Plan, found: Survey) -> Finding:
@@ -186,7 +186,9 @@ def _check_sync(plan: Plan, found: Survey) -> Finding:
         detail = f"{first_names(unsynced)} acknowledges writes before they are on disk"
         return Finding("sync", "fail", detail, "Run 'xce cluster stop' and 'start' there, which rewrites nats.conf")
     if not found.settings:
-        detail = "A site's servers do not tell how they sync" if plan.site_servers else "No server told how it syncs"
+        detail = (
+            "A site's servers do not report how they sync" if plan.site_servers else "No server reported how it syncs"
+        )
         return Finding("sync", "warn", detail, "Check that each has 'sync_interval: always' under jetstream")
     return Finding("sync", "ok", f"Each write is synced on {first_names(sorted(found.settings))}")
 
@@ -213,7 +215,7 @@ def _check_membership(node: Node) -> Iterator[Finding]:
         answered = time.time()
         configured = [host["name"] for host in ask(node, "status")["hosts"]]
     except XceError as error:
-        yield Finding("leader", "fail", str(error), "Mend what is listed above, then run 'xce doctor' on a controller")
+        yield Finding("leader", "fail", str(error), "Fix the problems above, then run 'xce doctor' on a controller")
     else:
         yield from check_members(node, roster, before, answered)
         yield from check_declared_hosts(configured, roster)
@@ -239,15 +241,17 @@ def check_members(node: Node, roster: dict[str, Any], sent: float, answered: flo
 
     for status, detail, fix in (
         ("unavail", "Unavailable", "See 'xce cluster hosts', and run 'xce doctor' there"),
-        ("never_joined", "Yet to join", "Run 'xce join BUNDLE' there, or 'xce cluster revoke' here"),
+        ("never_joined", "Not joined yet", "Run 'xce join BUNDLE' there, or 'xce cluster revoke' here"),
         ("refused", "Refused", "'xce cluster hosts' has the reason"),
     ):
         if names := [member["name"] for member in members if member["status"] == status]:
             yield Finding("hosts", "warn", f"{detail}: {first_names(names)}", fix)
     if unhealthy := [member["name"] for member in reporting if member["problem"]]:
-        yield Finding("hosts", "warn", f"In trouble: {first_names(unhealthy)}", "'xce cluster hosts' has the reason")
+        yield Finding(
+            "hosts", "warn", f"Reporting a problem: {first_names(unhealthy)}", "'xce cluster hosts' has the reason"
+        )
     elif len(reporting) == len(members):
-        yield Finding("hosts", "ok", f"{len(reporting)} of {len(members)} are heard from")
+        yield Finding("hosts", "ok", f"{len(reporting)} of {len(members)} are connected")
 
     if other := [f"{member['name']} ({member['version']})" for member in reporting if member["version"] != VERSION]:
         fix = "Install one version everywhere, then run 'xce cluster stop' and 'start' on those machines"
@@ -260,6 +264,6 @@ def check_members(node: Node, roster: dict[str, Any], sent: float, answered: flo
     offsets = {member["name"]: member["clock_offset"] or 0 for member in reporting}
     offsets[node.name] = min(max(sent - roster["now"], 0), answered - roster["now"])  # the smallest offset that fits
     if skewed := [f"{name} ({offset:+.0f} s)" for name, offset in offsets.items() if abs(offset) > _CLOCK_TOLERANCE]:
-        yield Finding("clocks", "warn", f"Apart from the leader's: {first_names(skewed)}", _SYNC_CLOCKS)
+        yield Finding("clocks", "warn", f"Offset from the leader's clock: {first_names(skewed)}", _SYNC_CLOCKS)
     else:
         yield Finding("clocks", "ok", f"Within {_CLOCK_TOLERANCE} s of the leader's")

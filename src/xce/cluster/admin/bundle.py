@@ -46,7 +46,7 @@ def unpacked(path: Path, near: Path) -> Iterator[Node]:
             node = Node.read(folder)
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, XceError) as error:
             cause = str(error).replace(f"{folder}/", "")
-            raise XceError(f"{path} is not a bundle from 'xce cluster', or was damaged on its way ({cause})") from None
+            raise XceError(f"{path} is not a bundle from 'xce cluster', or is damaged ({cause})") from None
         yield node
 
 
@@ -59,7 +59,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
     for name in names:
         room = shutil.disk_usage(folder).free if name.endswith(".db") else _MAX_BYTES
         if archive.getinfo(name).file_size > room:
-            raise XceError(f"its {name} is larger than the {room // 2**20:,} MiB that there is room for")
+            raise XceError(f"its {name} is larger than the {room // 2**20:,} MiB available")
         (folder / name).parent.mkdir(0o700, exist_ok=True)
         mode = 0o600 if name.endswith(".key") or name in _SEEDS else 0o644
         with archive.open(name) as source, atomic_open(folder / name, mode) as target:

@@ -91,14 +91,16 @@ class Plan(Struct, frozen=True):
     ) -> Plan:
         """Build a plan from the arguments of `xce cluster init`. A server is NAME or NAME=ADDRESS."""
         if not _CLUSTER.fullmatch(cluster):
-            raise XceError(f"{cluster!a} cannot name a cluster. Use up to 40 letters, digits, dashes and underscores")
+            raise XceError(
+                f"{cluster!a} is not a valid cluster name. Use up to 40 letters, digits, dashes and underscores"
+            )
         own = dict(map(_server, servers))
         site = tuple(map(Address.parse, site_servers))
         if own and site:
             raise XceError("Give --server for NATS servers that XCE runs, or --nats for the site's own, but not both")
         taken = [*site, *own.values(), *(address.route for address in own.values())]
         if len(own) < len(servers) or len(set(taken)) < len(taken):
-            raise XceError("Each server needs a name and an address of its own")
+            raise XceError("Each server needs a unique name and a unique address")
         if not site and len(own) not in (1, 3):
             raise XceError(f"A cluster has one server, or three to survive the loss of one. You named {len(own)}")
         leading = controllers or list(own)
@@ -130,7 +132,7 @@ class Plan(Struct, frozen=True):
 
 def host_name(text: str) -> str:
     if not _HOST.fullmatch(text) or len(text) > _MAX_HOST:
-        raise XceError(f"{text[:80]!a} cannot name a host. Use letters, digits, dots, dashes and underscores")
+        raise XceError(f"{text[:80]!a} is not a valid host name. Use letters, digits, dots, dashes and underscores")
     if text == "localhost":
         raise XceError("A host cannot be named localhost. Give it a name of its own; for a server, NAME=localhost")
     return text

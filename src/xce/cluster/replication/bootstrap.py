@@ -66,7 +66,7 @@ async def create_streams(bus: Bus, replica: Replica | None = None) -> None:
         await snapshots.upload(draft, position)
         await lease.create(position.sequence, keep=1)
         await journal.create(position.sequence + 1)  # last: with it, the cluster exists
-        log.info("Founded the cluster's streams")
+        log.info("Created the cluster's streams")
         shutil.rmtree(node.seed)
     else:
         unused = node.seed.rename(node.seed.with_name(f"seed.unused.{int(time.time())}"))
@@ -76,11 +76,11 @@ async def create_streams(bus: Bus, replica: Replica | None = None) -> None:
 async def _keep_latest_ids(replica: Replica, draft: Path) -> None:
     """Skip the ids of jobs that another controller accepted after `xce restore` stopped this one."""
     with closing(Journal(draft)) as journal, suppress(XceError):  # the stream may be the very thing that is damaged
-        standing = journal.snapshot().cluster_state
+        state = journal.snapshot().cluster_state
         await replica.catch_up()
-        if (next_id := replica.journal.snapshot().cluster_state.next_id) > standing.next_id:
-            log.warning("Jobs %d to %d came during the restore, and are forgotten", standing.next_id, next_id - 1)
-            journal.commit(Changes(cluster_state=replace(standing, next_id=next_id)))
+        if (next_id := replica.journal.snapshot().cluster_state.next_id) > state.next_id:
+            log.warning("Jobs %d to %d were submitted during the restore, and are lost", state.next_id, next_id - 1)
+            journal.commit(Changes(cluster_state=replace(state, next_id=next_id)))
 
 
 async def _exists(stream: FencedLog) -> bool:

@@ -78,7 +78,9 @@ class ChainReader:
             if fragment.format > FORMAT:
                 raise BrokenChain(f"Message {sequence} of the journal was written by a later XCE. Upgrade this one")
             if fragment.epoch not in (self.tip.epoch, sequence):
-                raise BrokenChain(f"Message {sequence} of the journal is from a controller that did not lead")
+                raise BrokenChain(
+                    f"Message {sequence} of the journal was written by a controller that was not the leader"
+                )
             # A takeover discards a record that the previous leader left incomplete, and so never acknowledged.
             parts = [*(self._parts if fragment.epoch == self.tip.epoch else ()), fragment.part]
             record = None if fragment.more else _decode_record(zlib.decompress(b"".join(parts)))

@@ -88,7 +88,7 @@ class Replica:
             draft.rename(self._path)
         finally:
             self._open()
-        log.info("Began from the snapshot at message %d", self.position.sequence)
+        log.info("Started from the snapshot at message %d", self.position.sequence)
 
     # As the leader
 

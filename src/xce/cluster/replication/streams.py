@@ -126,7 +126,7 @@ class FencedLog:
     async def _try_append(self, after: int, data: bytes, topic: str, identity: str) -> bool:
         base = await self._known_base()
         if after < base:
-            raise Fenced(f"{self.name} has been made anew")
+            raise Fenced(f"{self.name} was deleted and created again")
         headers = {api.Header.EXPECTED_LAST_SEQUENCE.value: str(after - base), api.Header.MSG_ID.value: identity}
         async with self._jetstream() as jetstream:
             try:
@@ -143,7 +143,7 @@ class FencedLog:
         if last < after:  # a lagging server answered, or messages were lost
             raise Unreachable(f"it ends at message {last}, although {after} was stored")
         if await self.read(after + 1) != data:
-            raise Fenced(f"{self.name} has moved on from message {after} to {last}")
+            raise Fenced(f"{self.name} has another writer: it ends at message {last}, not {after}")
         return True
 
     async def _known_base(self) -> int:

@@ -144,7 +144,7 @@ class Bus:
         now = time.monotonic()
         self._waiting_since = self._waiting_since or now
         if self._client and now - self._waiting_since > timeout and len(self.node.settings.servers) > 1:
-            log.info("Nothing comes through this NATS server; trying another")
+            log.info("No answer through this NATS server; trying another")
             abandon(self._client)
             self._client = None
 

@@ -263,7 +263,7 @@ class ShepherdPool:
         if ending:
             return Outcome(time.time(), term=ending.term, detail=ending.detail)
         detail = (
-            "The process that watched the job was killed or crashed, or its host restarted, so the job's result is "
+            "The job's shepherd process was killed or crashed, or its host restarted, so the job's result is "
             f"unknown. A crash is logged in {os.fsencode(self._layout.log).decode(errors='replace')} on that host."
         )
         return Outcome(time.time(), term=Term.LOST, detail=detail)

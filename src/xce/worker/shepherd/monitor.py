@@ -152,7 +152,9 @@ class JobMonitor:
     def check_host_lease(self) -> None:
         """Kill a rerunnable job at once if the host lease has expired: the controller will soon start it elsewhere."""
         if self._host_lease and has_expired(self._host_lease):
-            self.end(Term.LOST, "The host lost touch with the controller, and stopped the job so that it can be rerun.")
+            self.end(
+                Term.LOST, "The host lost contact with the controller, and stopped the job so that it can be rerun."
+            )
             self._signals, self._next_signal = [SIGKILL], monotonic()
 
     def _poll_from_alarm(self) -> None:
@@ -181,7 +183,7 @@ class JobMonitor:
         if connection.client_gone:
             self.end(Term.OWNER, "The interactive client was closed, or cut off by a restart of XCE.", SIGHUP)
         if connection.got_sigterm:
-            self.end(Term.LOST, "The job's shepherd was told to quit, as when a host shuts down.", SIGTERM)
+            self.end(Term.LOST, "The job's shepherd received SIGTERM, as when a host shuts down.", SIGTERM)
         self._run_timers(monotonic())
 
     def _handle_order(self, order: object) -> None:

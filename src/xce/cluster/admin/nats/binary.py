@@ -31,7 +31,7 @@ def find() -> tuple[str, tuple[int, ...]]:
     folders = [os.path.dirname(sys.executable), *os.get_exec_path(), "/usr/local/bin", "/usr/sbin"]
     path = shutil.which(named or "nats-server", path=os.pathsep.join(folders))
     if path is None:
-        raise XceError(f"{f'{named} is no program' if named else 'nats-server is not installed'}. {_HOW}")
+        raise XceError(f"{f'{named} is not an executable' if named else 'nats-server is not installed'}. {_HOW}")
     try:
         said = subprocess.run([path, "--version"], capture_output=True, timeout=20, check=False).stdout
     except (OSError, subprocess.TimeoutExpired) as error:

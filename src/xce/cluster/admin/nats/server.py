@@ -44,7 +44,9 @@ class Users:
             try:
                 self.members = msgspec.json.decode(path.read_bytes(), type=dict[str, Member])
             except msgspec.DecodeError as error:
-                raise XceError(f"{path} is damaged ({error}). Delete it, and the roster will fill it again") from None
+                raise XceError(
+                    f"{path} is damaged ({error}). Delete it, and XCE will rebuild it from the member list"
+                ) from None
         self._write(self.members)
 
     def follow(self, current: Iterable[Member]) -> bool:
@@ -114,7 +116,7 @@ def _end_once_there_is_room(node: Node, server: subprocess.Popen[bytes]) -> None
     time.sleep(_POLL_INTERVAL)
     while not node.has_room:
         time.sleep(_POLL_INTERVAL)
-    log.warning("The disk was full, so nats-server is started again")
+    log.warning("The disk was full, so nats-server is being restarted")
     server.terminate()
 
 
