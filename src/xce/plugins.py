@@ -1,5 +1,8 @@
-"""What a plugin is written against. A package offers one through the entry points `xce.allocators`, `xce.pickers` or
-`xce.observers`, and the configuration chooses it by name."""
+"""The public interface for scheduler plugins.
+
+A package offers a plugin through the entry points `xce.allocators`, `xce.pickers` or `xce.observers`, and the
+configuration chooses it by name.
+"""
 
 from typing import Protocol
 
@@ -10,7 +13,10 @@ from xce.model.job import Allocation, Job, Usage
 
 
 class Observer(Protocol):
-    """The hooks. Any plugin may have any of them. They must not change what they are given."""
+    """A plugin that is told about jobs and queues.
+
+    Any plugin may have any of these hooks. They must not change what they are given.
+    """
 
     def prepare_allocation(self, job: Job, allocation: Allocation) -> None:
         """Called before a job starts, and before others are preempted for it. Raise `Pend` to keep it waiting."""

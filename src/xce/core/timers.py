@@ -1,4 +1,4 @@
-"""The core's only clock, which its shell sets, and what is to happen when."""
+"""The core's clock and timers. The server or the simulator sets the time; the core never reads a real clock."""
 
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -6,7 +6,10 @@ from itertools import count
 
 
 class Timers:
-    """A timer cannot be cancelled: its action checks whether it still applies."""
+    """The current time, and actions to run at later times.
+
+    A timer cannot be cancelled: its action checks whether it still applies.
+    """
 
     def __init__(self, now: float) -> None:
         self.now = now
@@ -19,6 +22,7 @@ class Timers:
         self.next = self._heap[0][0]
 
     def advance(self, now: float) -> None:
+        """Set the time, and run the actions that are due, earliest first."""
         self.now = now
         while self.next is not None and self.next <= now:
             action = heappop(self._heap)[2]

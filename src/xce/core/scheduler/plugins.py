@@ -1,4 +1,4 @@
-"""Finds plugins by name, and calls their hooks."""
+"""Loads the plugins that a configuration names, and calls their hooks."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -17,7 +17,10 @@ HOOKS = ("prepare_allocation", "job_updated", "queue_updated", "usage_reported")
 
 
 class Plugins:
-    """The plugins that a configuration names. One that `earlier` already made is kept, with its state."""
+    """The pickers, allocators and hooks of one configuration.
+
+    A plugin that `earlier` has already loaded is kept, with its state.
+    """
 
     def __init__(self, config: Config, fair_share: FairShare, extra: Factories, earlier: "Plugins | None") -> None:
         self._extra, self._earlier = extra, earlier._made if earlier else {}
@@ -59,7 +62,7 @@ class Plugins:
         return plugin
 
     def tell(self, hook: str, *arguments: object) -> None:
-        """These hooks only watch, so a failure is logged and changes nothing."""
+        """Call an observer hook on every plugin that has it. A failure is logged and changes nothing."""
         for call in self.hooks[hook]:
             try:
                 call(*arguments)

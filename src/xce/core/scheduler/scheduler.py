@@ -1,4 +1,4 @@
-"""The scheduler as the controller sees it: waiting jobs go in, sessions run, and started jobs are accounted for."""
+"""The scheduler's interface to the controller: it queues jobs, runs sessions and accounts for running jobs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -34,6 +34,8 @@ _NEXT_SESSION = Reason(Code.NEW, "what it needs is free, and it waits for the ne
 
 
 class Scheduler:
+    """Keeps the pending queue and the state of hosts and queues, and knows when a session is needed."""
+
     def __init__(
         self, config: Config, timers: Timers, cluster_state: ClusterState, past: Iterable[PastUse], extra: Factories
     ) -> None:
@@ -43,9 +45,9 @@ class Scheduler:
         self.tracer = Tracer()
         self.sessions = 0
         self.last_result = SessionResult()
-        self.unavailable: dict[str, str] = {}  # hosts that are out of touch, and why
+        self.unavailable: dict[str, str] = {}  # hosts that cannot be reached, and why
         self.reclaimed: set[str] = set()  # hosts whose owners keep jobs off them for now
-        self._due = False
+        self._due = False  # whether something has changed that a session should look at
         self._last_change = 0.0  # the time of the latest session that found or made a change
         self._review_at: float | None = None
         self._wakes: set[float] = set()
@@ -98,7 +100,7 @@ class Scheduler:
         Plugins(config, self.fair_share, self._extra, self.scheduler_state.plugins)
 
     def reconfigure(self, config: Config) -> None:
-        """Raises ConfigError, and then nothing has changed."""
+        """Switch to a new configuration. If it raises ConfigError, nothing has changed."""
         plugins = Plugins(config, self.fair_share, self._extra, self.scheduler_state.plugins)
         now, earlier = self._timers.now, self.scheduler_state
         started = earlier.running_jobs.release_all(now)
@@ -156,6 +158,7 @@ class Scheduler:
         self.scheduler_state.plugins.tell("queue_updated", self.config.queues[name])
 
     def queue_ineligible_reason(self, name: str) -> Reason | None:
+        """Why a queue starts no jobs now, or None if it does start them."""
         queue = self.config.queues[name]
         if not self._cluster_state.active_queues.get(name, queue.active):
             comment = self._cluster_state.queue_active_comments.get(name)
@@ -168,6 +171,7 @@ class Scheduler:
         return None
 
     def _apply_pending_changes(self) -> None:
+        """Follow the run and dispatch windows, and rebuild the pending queue if hosts or queues have changed."""
         if self._dispatch_windows.exist:  # the clock may have been set back
             self._follow_dispatch_windows()
         if self._windowed or self._closed_queues:
@@ -195,15 +199,17 @@ class Scheduler:
             self._set_in_accept_interval(queue, host, False)
             self._due = True
 
-    # Waiting jobs
+    # Pending jobs
 
     def enqueue(self, job: Job, since: float, cause: str = Code.NEW) -> None:
+        """Add a job that has been eligible to start from `since`."""
         if self._needs_rebuild:
             self._apply_pending_changes()
         self.pending.add(job, since, cause, is_restored=not self.sessions and since < self._timers.now)
         self._due = True
 
     def dequeue(self, job: Job) -> Waits:
+        """Remove a pending job. Returns how long it waited, by cause."""
         self._due = True
         self.last_result.by_job.pop(job.key, None)
         self.scheduler_state.running_jobs.overtaken.pop(job.key, None)
@@ -213,6 +219,7 @@ class Scheduler:
         return self.pending.waits(job, self._timers.now)
 
     def reasons(self, job: Job) -> list[Reason]:
+        """A queued job's pending reasons, as of now."""
         self._apply_pending_changes()
         found = self.pending.locate(job)
         return self._reasons(*found) if found else [_NEXT_SESSION]
@@ -221,15 +228,13 @@ class Scheduler:
         result, placer = self.last_result, self.scheduler_state.placer
         if own := request_class.ineligible_reason or result.by_job.get((entry.job_id, entry.last_index)):
             return [own]
-        assert request_class.compiled
-        waited = self._timers.now - entry.since
-        open_alternatives = request_class.compiled.open_alternatives(waited)
+        compiled, waited = request_class.compiled, self._timers.now - entry.since
+        assert compiled
+        alternatives = compiled.open_alternatives(waited)
         blocker = result.by_class.get(request_class)
         try:
-            found = placer.cached_failure(request_class.compiled, open_alternatives) or placer.live(
-                request_class.compiled, open_alternatives
-            )
-            lacks = placer.reasons(request_class.compiled, found, waited) if isinstance(found, Unschedulable) else []
+            found = placer.cached_failure(compiled, alternatives) or placer.live(compiled, alternatives)
+            lacks = placer.reasons(compiled, found, waited) if isinstance(found, Unschedulable) else []
         except PluginError as error:
             return [Reason(Code.ERROR, str(error))]
         if blocker and blocker.code is Code.PREEMPTING:
@@ -245,7 +250,7 @@ class Scheduler:
         return lacks or [blocker or result.barrier or _NEXT_SESSION]
 
     def never(self, request: Request) -> list[Reason]:
-        """Why no idle cluster of this shape could run the request. Empty if one could, or if that is not known."""
+        """Why the request could not run even on an idle cluster. Empty if it could, or if that is not known."""
         ledgers, ranking = self.scheduler_state.ledgers, self.scheduler_state.ranking
         try:
             compiled = self.scheduler_state.compiler.compile(request, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL)
@@ -261,6 +266,7 @@ class Scheduler:
     # Started jobs
 
     def enter(self, job: Job, charges: Charges | None = None, *, restored: bool = False) -> None:
+        """Account for a job that has started, or that was running before a restart."""
         assert job.run
         self.scheduler_state.running_jobs.enter(job, self._timers.now, charges, restored=restored)
         allocation, queue = job.run.allocation, job.spec.request.queue
@@ -277,22 +283,25 @@ class Scheduler:
             self._await_next_phase(job)
 
     def update(self, job: Job) -> None:
+        """Follow a change in a started job's state, limits or usage."""
         self.scheduler_state.running_jobs.update(job, self._timers.now)
         self._due = True
         if self._closed_queues:
             self._check_run_window(job)
 
     def _check_run_window(self, job: Job) -> None:
-        """A job that brun, bswitch or bresume has set running outside its queue's windows is suspended next."""
+        """Have the next session suspend a job that brun, bswitch or bresume set running outside its run windows."""
         queue = job.spec.request.queue
         if queue in self._closed_queues and job.state is State.RUN and job.run and not job.run.ignores_run_windows:
             self._newly_closed.add(queue)
 
     def leave(self, job: Job) -> None:
+        """Free the resources of a job that has ended or was requeued."""
         self.scheduler_state.running_jobs.leave(job, self._timers.now)
         self._due = True
 
     def _await_next_phase(self, job: Job) -> None:
+        """Set a timer for the next change of an `rusage` amount that has a duration or a decay."""
         assert job.run
         now = self._timers.now
         moment = min(_phase_changes(job, now), default=None)
@@ -312,6 +321,7 @@ class Scheduler:
         return self._due and bool(self.pending.classes or self.scheduler_state.running_jobs.suspended or self._windowed)
 
     def run_session(self, dispatcher: Dispatcher, should_stop: Callable[[], bool] | None) -> None:
+        """Run one session, and set timers for the later ones that time alone makes necessary."""
         scheduler_state, now = self.scheduler_state, self._timers.now
         if self._needs_rebuild or self._windowed or self._closed_queues or self._dispatch_windows.exist:
             self._apply_pending_changes()
@@ -338,9 +348,9 @@ class Scheduler:
                 self._wake_at(round(now + windows.until_next_edge(queue, now + self.utc_offset)))
 
     def _plan_review(self, now: float) -> None:
-        """Some job waits only for its place in the order, which under most pickers changes with time alone.
+        """Set a timer for another session, since most pickers' order changes with time and some job waits only on that.
 
-        The pauses double for as long as nothing else happens.
+        The interval doubles for as long as nothing else happens.
         """
         quiet = now - self._last_change
         pickers = (tier.picker.removeprefix("builtin_") for tier in self.pending.tiers)
@@ -383,7 +393,7 @@ def _has_phases(allocation: Allocation) -> bool:
 
 
 def _phase_changes(job: Job, now: float) -> Iterator[float]:
-    """The coming moments at which an amount that the job holds is due to change."""
+    """The next time at which each of the job's `rusage` amounts changes."""
     assert job.run
     allocation = job.run.allocation
     holds = {*allocation.shared, *(hold for bucket in allocation.buckets for hold in bucket.holds)}

@@ -1,4 +1,4 @@
-"""What held jobs back in a session, beyond what the live ledger shows."""
+"""The result of a scheduling session, apart from the jobs that it started."""
 
 from msgspec import Struct
 
@@ -7,16 +7,19 @@ from xce.model.reasons import Reason
 
 
 class SessionResult(Struct):
-    by_class: dict[RequestClass, Reason] = {}
-    by_job: dict[tuple[int, int], Reason] = {}
-    skipped_reserved: bool = False  # a line that was skipped may belong in `by_class`
-    barrier: Reason | None = None
-    wake_at: float | None = None  # when a blocked job's next alternative comes into play
-    preempted: bool = False  # victims may have left more room than was needed, for a job that had been passed
-    # The live ledger's version when a job was first refused that any change might help, as with `select[mem<8G]`.
+    """The pending reasons that only the session knew, and whether and when another session is needed."""
+
+    by_class: dict[RequestClass, Reason] = {}  # waiting for a reserved job, or for victims to end
+    by_job: dict[tuple[int, int], Reason] = {}  # kept pending by a plugin or an error
+    skipped_reserved: bool = False  # a class that was skipped may belong in `by_class`
+    barrier: Reason | None = None  # without backfill: the blocked job that all later ones wait for
+    wake_at: float | None = None  # when a blocked job's next delayed alternative opens
+    preempted: bool = False  # victims may have freed more than was needed, enough for a job considered earlier
+    # The live ledger's version at the first failure of a request that any change might help, such as `select[mem<8G]`.
     volatile_at: int | None = None
     version: int | None = None  # of the live ledger when the session ended
 
     @property
     def calls_for_another(self) -> bool:
+        """Whether another session, run at once, might start more jobs."""
         return self.preempted or self.volatile_at not in (None, self.version)

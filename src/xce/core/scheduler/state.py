@@ -1,4 +1,4 @@
-"""All that the scheduler derives from one version of the configuration."""
+"""The scheduler's working state for one version of the configuration."""
 
 from xce.config.schema import Config
 from xce.core.scheduler.placement.placer import Placer
@@ -13,6 +13,8 @@ from xce.core.scheduler.resources.running import RunningJobs
 
 
 class SchedulerState:
+    """The hosts, ledgers and running jobs, with the compiler and the placer. A reconfiguration replaces it."""
+
     def __init__(self, config: Config, plugins: Plugins, fair_share: FairShare) -> None:
         self.config, self.plugins = config, plugins
         self.table = HostTable(config)
@@ -22,11 +24,11 @@ class SchedulerState:
         self.running_jobs = RunningJobs(self.ledgers, self.limits, self.ranking, fair_share)
         self.placer = Placer(self.ledgers, self.ranking, self.running_jobs)
         self.compiler = Compiler(self.ledgers, self.limits, self.ranking, plugins.allocators)
-        self.host_state_version = 0  # rises whenever a host is barred or admitted again
+        self.host_state_version = 0  # rises whenever a host becomes unusable, or usable again
         self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
 
     def set_host_state(self, host: int, kind: Mask, unusable: bool) -> None:
-        """Set the host's entry in one of the table's masks. Demands compiled before this are out of date."""
+        """Set the host's entry in one of the table's state masks. Requests compiled before this are out of date."""
         kind[host] = unusable
         self.host_state_version += 1
         self.compiler = Compiler(self.ledgers, self.limits, self.ranking, self.plugins.allocators)

@@ -1,7 +1,8 @@
-"""Backfill: what one session holds back for the first jobs that did not fit.
+"""Backfill reservations of hosts, for the first jobs of a session that do not fit.
 
-A reservation is the ledger as it will stand at the moment when its job can start, with that job charged. A later job
-that would still be running at that moment must fit that ledger as well as today's.
+A reservation is a copy of the ledger at the earliest moment at which its job can start, with that job charged. A later
+job that would still be running at that moment must fit that ledger as well as the live one. Reservations last for one
+session.
 """
 
 import math
@@ -28,15 +29,17 @@ _BY_MOMENT, _WHEN = attrgetter("moment"), itemgetter(0)
 
 
 class BackfillReservation(Struct, eq=False, gc=False):
+    """The hosts and amounts that are reserved for one job, from `moment` until `end`."""
+
     job: Job
-    moment: float  # FAR or more if it waits for jobs of unknown length
+    moment: float  # when it can start; UNKNOWN_END or more if it waits for jobs of unknown length
     end: float
     charges: list[Charge]
     ledger: Ledger
     placement: Placement | None = None
     compiled: CompiledRequest | None = None
     _places: set[LedgerKey] | None = None  # not kept up for the one that `hold_now` adds to, which counts on no end
-    reason: Reason | None = None  # for the jobs that it holds back, once one has asked
+    reason: Reason | None = None  # cached, for the jobs that it keeps pending
 
     @property
     def places(self) -> set[LedgerKey]:
@@ -48,6 +51,7 @@ _Moment = tuple[float, Iterable[RunningJob | BackfillReservation]]
 
 
 def expected_end(job: Job, start: float) -> float:
+    """When a job that starts at `start` is expected to end. Infinity if that is not known."""
     length = expected_length(job.spec.request)
     return math.inf if length is None or start >= UNKNOWN_END else start + length
 
@@ -61,6 +65,8 @@ def describe_reservation(held: BackfillReservation | ResourceReservation, now: f
 
 
 class BackfillReservations:
+    """The reservations of one session: of hosts in `held`, and of licences and limits in `resources`."""
+
     def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer, now: float) -> None:
         self._ledgers, self._running_jobs, self._placer, self._now = ledgers, running_jobs, placer, now
         self.held: list[BackfillReservation] = []  # by moment
@@ -68,11 +74,11 @@ class BackfillReservations:
         self._views: dict[int, Ledger] = {}  # by the number of reservations that they respect
         self._held_now: set[tuple[int, int]] = set()  # the jobs that share the first reservation
         self._live_grew = False
-        # The latest reservation that was made alone, and all that it rests on besides the time.
+        # A cache across sessions: the latest reservation that was the only one, and the inputs that it came from.
         self._kept: tuple[BackfillReservation, tuple[object, ...]] | None = None
 
     def begin(self, now: float) -> None:
-        """Start another session, with nothing held."""
+        """Reset for a new session, with nothing reserved."""
         self._now, self._live_grew = now, False
         if self.held:
             self.held, self._views, self._held_now = [], {}, set()
@@ -80,14 +86,17 @@ class BackfillReservations:
             self.resources.clear()
 
     def leave_too_few(self, slots: int, end: float) -> bool:
-        """Whether the view for a job that ends then is sure to lack this many slots, told without making it."""
+        """Whether `view(end)` is sure to have fewer free slots than this. It is quicker than making the view."""
         for reservation in self.held:
             if reservation.moment < end and reservation.ledger.free_slots < slots:
                 return not self._live_grew
         return False
 
     def view(self, end: float, caps: Iterable[Cap] = ()) -> Ledger | None:
-        """What a job that starts now and ends then may take, or None if nothing is held back from it."""
+        """The free resources that a job may use from now until `end` without delaying a reserved job.
+
+        None if no reservation concerns the job, which may then use all that is free.
+        """
         overlapping = 0
         for reservation in self.held:
             overlapping += reservation.moment < end
@@ -124,6 +133,7 @@ class BackfillReservations:
                 view.lower_to(reservation.ledger, charges)
 
     def lenders(self, caps: Collection[Cap]) -> list[Job]:
+        """The reserved jobs that need any of these caps. A job that backfills ahead of them borrows from them."""
         return [held.job for held in self.held if held.compiled and not held.compiled.caps.keys().isdisjoint(caps)]
 
     def note_loan(self, borrower: Job, lenders: list[Job]) -> None:
@@ -132,7 +142,7 @@ class BackfillReservations:
                 self._running_jobs.overtaken[lender.key].borrowers.append(borrower.key)
 
     def has_lent(self, job: Job) -> bool:
-        """Whether what the job lacks may only be with jobs that were let ahead of it. Then it keeps its hosts."""
+        """Whether jobs that backfilled ahead of this one still hold its caps. If so, it keeps its host reservation."""
         overtaken = self._running_jobs.overtaken.get(job.key)
         borrowers = overtaken.borrowers if overtaken else []
         while borrowers and borrowers[-1] not in self._running_jobs.by_key:
@@ -140,7 +150,7 @@ class BackfillReservations:
         return bool(borrowers)
 
     def unpromised(self, running_job: RunningJob, charges: Charges, end: float) -> Charges:
-        """Those of a tenant's charges that a job ending at `end` may take over. Reservations count on the rest."""
+        """The charges of a victim that a job running until `end` may take over. Reservations count on the rest."""
         promised: list[Container[LedgerKey]] = [
             held.places for held in self.held if running_job.end <= held.moment < end
         ]
@@ -152,7 +162,7 @@ class BackfillReservations:
         return charges
 
     def needs_end_of(self, running_job: RunningJob) -> bool:
-        """Whether a reservation counts on what a tenant would keep if it were suspended."""
+        """Whether a reservation counts on resources that a running job would keep if it were suspended."""
         return not all(
             held.ledger.covers(
                 charge for charge in running_job.charges if charge[0] != SLOTS and charge[:2] in held.places
@@ -169,7 +179,10 @@ class BackfillReservations:
         return job.key in self._held_now
 
     def hold_now(self, job: Job, charges: Charges) -> None:
-        """Keep these amounts from every later job of the session. One reservation serves all who ask this."""
+        """Reserve these amounts from now on, against every later job of the session.
+
+        This is for jobs that wait to resume, or for victims to end. They all share one reservation.
+        """
         if not self._held_now:
             self._add(BackfillReservation(job, -math.inf, math.inf, [], self._ledgers.live.copy()))
         self._held_now.add(job.key)
@@ -179,7 +192,7 @@ class BackfillReservations:
         self._lower_views(charges)
 
     def reserve(self, job: Job, compiled: CompiledRequest, open_alternatives: int) -> BackfillReservation | None:
-        """Hold the earliest placement that delays no earlier reservation."""
+        """Reserve the earliest placement that delays no earlier reservation."""
         if self.held:
             return self._earliest(job, compiled, open_alternatives)
         accounts = self._ledgers.live.free  # a new consumer of a limit adds to them
@@ -195,6 +208,7 @@ class BackfillReservations:
         return reservation
 
     def _earliest(self, job: Job, compiled: CompiledRequest, open_alternatives: int) -> BackfillReservation | None:
+        """Free the running jobs' resources in order of their ends, until the job fits."""
         ledger = self._ledgers.live.copy()
         last: list[Unschedulable] = []
         for moment in self._placer.worth_trying(compiled, ledger, self._future(ledger), last):
@@ -219,7 +233,7 @@ class BackfillReservations:
         return reservation
 
     def _future(self, ledger: Ledger) -> Iterator[tuple[float, Charges | None]]:
-        """Carry a ledger forward, and yield each moment at which it has changed, with what was freed."""
+        """Advance a ledger in time. Yields each moment of change, with what was freed (None if some was taken)."""
         moments = self._moments_with_held() if self.held else self._running_jobs.by_end.by_moment(self._now)
         # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
         # others out only understates what is spare.
@@ -253,7 +267,7 @@ class BackfillReservations:
 
 
 def _with_floors(placement: Placement) -> list[Charge]:
-    """The job's own amounts, and what more must be held back for `select[mem>..]` to be true when its moment comes."""
+    """A placement's charges, plus what must also stay free for `select[mem>...]` to hold when the job starts."""
     needed: dict[tuple[int, int], int] = {}
     for placed in placement.term_placements:
         for check in placed.term.filters:

@@ -1,7 +1,10 @@
-"""Which of a session's blocked jobs get something held back for them.
+"""The backfill policy: which of a session's blocked jobs get a reservation.
 
-The work is put off until a later job might start. The live ledger cannot change in between, so the result is the
-same, and most sessions on a busy cluster never pay for it.
+Under `backfill = "easy"` the first `reservation_depth` do. Under "greedy" none does, and under "none" the first blocked
+job stops all later ones.
+
+Reservations are made only when a later job might start. The live ledger cannot change before then, so the result is the
+same, and most sessions on a busy cluster never make any.
 """
 
 import logging
@@ -20,19 +23,20 @@ log = logging.getLogger(__name__)
 
 
 class Backfill:
-    def __init__(self, scheduler_state: SchedulerState, now: float, is_ready: Callable[[Job], bool]) -> None:
-        config = scheduler_state.config
-        self._scheduler_state, self._now, self._is_ready = scheduler_state, now, is_ready
+    """One session's blocked jobs, and the reservations that are made for them."""
+
+    def __init__(self, state: SchedulerState, now: float, is_ready: Callable[[Job], bool]) -> None:
+        config = state.config
+        self._state, self._now, self._is_ready = state, now, is_ready
         self.greedy, self.strict = config.backfill == "greedy", config.backfill == "none"
+        # How many jobs a session may reserve hosts for, and how many more this session may.
         self.depth = self.left = config.reservation_depth if config.backfill == "easy" else int(self.strict)
-        self.reservations = BackfillReservations(
-            scheduler_state.ledgers, scheduler_state.running_jobs, scheduler_state.placer, now
-        )
-        self.blocked: list[tuple[CompiledRequest, PendingJob]] = []  # not yet settled
+        self.reservations = BackfillReservations(state.ledgers, state.running_jobs, state.placer, now)
+        self.blocked: list[tuple[CompiledRequest, PendingJob]] = []  # not yet considered for a reservation
         self.barrier: Reason | None = None  # in strict order, what holds back every later job
 
     def begin(self, now: float) -> None:
-        """Start another session."""
+        """Reset for a new session."""
         self._now, self.left, self.barrier = now, self.depth, None
         self.blocked.clear()
         self.reservations.begin(now)
@@ -44,7 +48,7 @@ class Backfill:
         return self.reservations
 
     def reserve_for_blocked(self) -> BackfillReservation | ResourceReservation | None:
-        """Give the blocked jobs their due. Returns what the last of them got."""
+        """Create reservations for the blocked jobs. Returns the last job's, if it got one."""
         held = None
         for compiled, entry in () if self.greedy else self.blocked:
             held = None
@@ -59,12 +63,13 @@ class Backfill:
     def _reserve_for(
         self, job: Job, compiled: CompiledRequest, open_alternatives: int
     ) -> BackfillReservation | ResourceReservation | None:
-        if not self._is_ready(job) or not self._scheduler_state.placer.fits_drained(compiled):
+        """Reserve the licence or limit that a job lacks, or else hosts. A job that could never fit gets nothing."""
+        if not self._is_ready(job) or not self._state.placer.fits_drained(compiled):
             return None
         if compiled.caps and not (self.left and self.reservations.has_lent(job)):
             resources, end = self.reservations.resources, expected_end(job, self._now)
             if lacking := resources.lacking(compiled, open_alternatives, end, search=bool(self.left)):
-                # It could not use hosts that were kept for it.
+                # Reserving hosts would only keep them idle while it waits for the cap.
                 is_first = resources.by_cap.keys().isdisjoint(lacking)
                 return resources.reserve(job, compiled, open_alternatives, self._now) if is_first else None
         if not self.left:
@@ -78,7 +83,7 @@ class Backfill:
         return reservation
 
     def reason(self, compiled: CompiledRequest, end: float) -> Reason:
-        """Why a job that would end then may not take what is free."""
+        """The pending reason of a job that fits now, but would delay a reserved job by running until `end`."""
         held = self.reservations.held
         holder = held[0] if held and held[0].moment < end else None
         applying = self.reservations.resources.against(compiled.caps, end) if compiled.caps else []
@@ -90,12 +95,13 @@ class Backfill:
         return holder.reason
 
     def _stops(self, reservation: ResourceReservation, compiled: CompiledRequest) -> bool:
+        """Whether this reservation alone keeps the request from fitting."""
         ledger, alternatives = (
-            self._scheduler_state.ledgers.live.with_ceilings(reservation.spare),
+            self._state.ledgers.live.with_ceilings(reservation.spare),
             len(compiled.alternatives),
         )
         return compiled.lacks_pools(ledger, alternatives) or isinstance(
-            self._scheduler_state.placer.on(ledger, compiled, alternatives), Unschedulable
+            self._state.placer.on(ledger, compiled, alternatives), Unschedulable
         )
 
 

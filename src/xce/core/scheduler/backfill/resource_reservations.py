@@ -1,4 +1,7 @@
-"""Licences and the headroom of limits, kept for the first job that lacks them. An embargo keeps no host idle."""
+"""Backfill reservations of caps (licences and room under limits), for the first job that lacks them.
+
+They reserve no host, so other jobs can use the hosts while that job waits.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -21,6 +24,8 @@ _BY_END = attrgetter("end", "number")
 
 
 class ResourceReservation(Struct, eq=False, gc=False):
+    """The caps that are reserved for one job, which will have enough of them at `moment`."""
+
     job: Job
     moment: float
     spare: dict[LedgerKey, int]  # what jobs that outlast the moment may still take
@@ -31,7 +36,7 @@ class ResourceReservation(Struct, eq=False, gc=False):
 
 
 class ResourceReservations:
-    """Those of one session."""
+    """The reservations of caps in one session. Each cap is reserved for one job at most."""
 
     def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer) -> None:
         self._ledgers, self._running_jobs, self._placer = ledgers, running_jobs, placer
@@ -42,11 +47,12 @@ class ResourceReservations:
         self.by_cap, self._not_yet_passed = {}, []
 
     def against(self, caps: Iterable[Cap], end: float) -> list[ResourceReservation]:
-        """Those that a job must respect if it draws on these caps until `end`."""
+        """The reservations that a job must respect if it uses these caps until `end`."""
         found = (self.by_cap[cap] for cap in caps if cap in self.by_cap)
         return [reservation for reservation in dict.fromkeys(found) if reservation.moment < end]
 
     def started(self, charges: Charges, end: float) -> None:
+        """Account for a job that has started ahead of the reserved ones."""
         while self._not_yet_passed:
             passed = self._not_yet_passed.pop()
             self._running_jobs.overtaken[passed.job.key].lacked.update(passed.caps.values())
@@ -56,7 +62,7 @@ class ResourceReservations:
                 reservation.spare[account, entry] -= amount
 
     def lacking(self, compiled: CompiledRequest, open_alternatives: int, end: float, *, search: bool) -> Iterable[Cap]:
-        """The caps that the job waits for, if more hosts would not help it. Limits on hosts take a search to tell."""
+        """The caps that a job waits for, if more hosts would not help. Per-host limits need `search`."""
         short: list[Cap] = []
         for alternative in compiled.alternatives[:open_alternatives]:
             if not (
@@ -73,6 +79,7 @@ class ResourceReservations:
         )
 
     def _bind(self, compiled: CompiledRequest, open_alternatives: int, end: float) -> bool:
+        """Whether it is the caps, and not the hosts, that keep the request from fitting."""
         live, drained = self._ledgers.live, self._ledgers.drained
         allowed, per_host = live, {account for account, _ in compiled.caps} - {POOLS}
         for reservation in self.against(compiled.caps, end):
@@ -94,7 +101,7 @@ class ResourceReservations:
     def reserve(
         self, job: Job, compiled: CompiledRequest, open_alternatives: int, now: float
     ) -> ResourceReservation | None:
-        """Keep what the job lacks, and what it lacked before, or else two caps could starve it by turns."""
+        """Reserve the caps that a job lacks, and those that it lacked before: else two caps could starve it in turn."""
         needs = (
             compiled.alternatives[0].least_needs
             if _needs_are_fixed(compiled)
@@ -133,7 +140,7 @@ class ResourceReservations:
         return moment, spare
 
     def _soonest(self, compiled: CompiledRequest, open_alternatives: int) -> dict[LedgerKey, int]:
-        """What the job would draw on its caps, placed on empty hosts as soon as the caps allow."""
+        """What the job would take of its caps if it were placed on empty hosts as soon as the caps allow."""
         holders = self._holders(compiled.caps)
         first_to_end: list[RunningJob] = []
 
@@ -159,13 +166,13 @@ class ResourceReservations:
         return {}
 
     def _holders(self, caps: Iterable[Cap]) -> Iterator[RunningJob]:
-        """The tenants that draw on any of these, in the order of their ends."""
+        """The running jobs that use any of these caps, in the order of their ends."""
         every = merge(*(self._running_jobs.holders.get(cap, ()) for cap in caps), key=_BY_END)
         return (running_job for running_job, _ in groupby(every))
 
 
 def _needs_are_fixed(compiled: CompiledRequest) -> bool:
-    """Whether the least that it draws on its caps is the same wherever it goes."""
+    """Whether the least that a request takes of its caps is the same on any hosts."""
     return (
         len(compiled.alternatives) == 1
         and compiled.caps.keys() <= {(POOLS, need.pool) for term in compiled.terms for need in term.pools}

@@ -22,13 +22,14 @@ def typical_bucket(term: CompiledTerm) -> int | Counts:
 
 
 def has_only_first_host(term: CompiledTerm) -> bool:
-    """Whether the one host of every plan must bear the amounts that are charged once."""
+    """Whether every plan has one host, which is then also charged the amounts that are per job."""
     return term.has_per_job_usage and term.smallest == term.ask.max_tasks
 
 
 def why_not(
     term: CompiledTerm, ledger: Ledger, filter_ledger: Ledger, host: int, tasks: int, is_first_host: bool
 ) -> str | None:
+    """Why a host cannot take a bucket of this many tasks, or None if it can."""
     for check in (*term.fixed, *term.filters):
         if not check.test(filter_ledger, host):
             return check.message

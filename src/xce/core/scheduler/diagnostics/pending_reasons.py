@@ -1,4 +1,7 @@
-"""The reasons for a refusal, in full. Sessions only decide; this runs when somebody asks, or for the trace."""
+"""Works out the full pending reasons of a request that does not fit.
+
+Sessions only decide. This runs when somebody asks, or for the trace.
+"""
 
 from collections.abc import Iterator
 from copy import copy
@@ -26,13 +29,13 @@ def diagnose(
     failure: Unschedulable,
     waited: float,
 ) -> list[Reason]:
-    """Branch by branch and term by term; within each, causes that hold everywhere, then those of the most hosts."""
+    """The reasons for each alternative and term: cluster-wide ones first, then those that affect the most hosts."""
     if not ledgers.table.size:
         return [Reason(Code.TOO_FEW_SLOTS, "the cluster has no hosts")]
     reasons: list[Reason] = []
     for alternative in compiled.alternatives:
         if alternative.delay > waited:
-            text = f"not in play until the job has waited {alternative.delay / 60:g} min"
+            text = f"not tried until the job has waited {alternative.delay / 60:g} min"
             reasons.append(Reason(Code.BRANCH_DELAY, text, where=alternative.where))
         elif noted := [note for note in failure.notes if note.where == alternative.where]:
             reasons += noted
@@ -68,11 +71,11 @@ def _alternative_reasons(
 
 
 def _short_together(ledgers: ResourceLedgers, alternative: CompiledAlternative, ledger: Ledger) -> Iterator[Reason]:
-    """The pools that could serve each term, but not all of them."""
+    """Reasons for the pools that could serve each term, but not all of them."""
     needs = {need.pool: need for term in alternative.terms for need in term.pools}
-    blamed_on_a_term = {need.pool for term in alternative.terms for need in term.short_pools(ledger)}
+    short_for_a_term = {need.pool for term in alternative.terms for need in term.short_pools(ledger)}
     for (_, pool), amount in alternative.least_needs.items():
-        if amount > ledger.free[POOLS][pool] and pool not in blamed_on_a_term:
+        if amount > ledger.free[POOLS][pool] and pool not in short_for_a_term:
             yield _pool_reason(needs[pool], amount, alternative.where, ledgers, ledger)
 
 
@@ -87,7 +90,7 @@ def _host_reasons(ledgers: ResourceLedgers, candidates: CandidateHosts) -> list[
 
 
 def _has_plan(candidates: CandidateHosts) -> bool:
-    """Whether the hosts alone would do, by the built-in rules."""
+    """Whether the hosts alone have room, by the built-in allocators' rules."""
     if candidates.term.tiles is not None:
         return bool(candidates.rooms.sum() >= candidates.min_tasks)
     return (

@@ -1,4 +1,4 @@
-"""One session's part in the decision trace: it counts positions, and opens a record for each chosen job."""
+"""Traces one session: counts each job's position in the order, and opens a record for each job chosen for tracing."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -23,20 +23,20 @@ from xce.core.scheduler.state import SchedulerState
 from xce.model.indices import Indices
 from xce.model.job import Job
 
-# These pickers treat alike all of a line's jobs that came before some other job, and likewise all that came after it.
+# These pickers treat alike all of a class's jobs that came before some other job, and likewise all that came after it.
 _COUNTABLE = ("fcfs", "fairshare")
-LEAST_SKIPPED = 4  # jobs in the average line, for each chosen job. With fewer, visiting them is quicker than counting
+LEAST_SKIPPED = 4  # jobs in the average class, for each chosen job. With fewer, visiting them is quicker than counting
 
 
 def begin_tracing(
-    tracer: Tracer, scheduler_state: SchedulerState, pending: PendingQueue, session: int, now: float
+    tracer: Tracer, state: SchedulerState, pending: PendingQueue, session: int, now: float
 ) -> "SessionTracer | None":
-    """None if the session has nobody to trace, so that settings which were left on do not slow it down."""
+    """A tracer for this session, or None if no chosen job is pending, so that tracing left on costs little."""
     settings = tracer.settings
     if settings is None:
         return None
     if settings.jobs is None:
-        return SessionTracer(tracer, settings, scheduler_state, session, now, None)
+        return SessionTracer(tracer, settings, state, session, now, None)
     ids = {ref.id for ref in settings.jobs}
     classes = [request_class for request_class in pending.classes.values() if request_class.tier]
     found = [
@@ -48,21 +48,23 @@ def begin_tracing(
     if not (awaited := {job.key: request_class for request_class, job in found if settings.chosen(job)}):
         return None
     skips = sum(len(request_class.entries) for request_class in classes) >= LEAST_SKIPPED * len(awaited) * len(classes)
-    return SessionTracer(tracer, settings, scheduler_state, session, now, awaited, skips)
+    return SessionTracer(tracer, settings, state, session, now, awaited, skips)
 
 
 class SessionTracer:
+    """Writes one session's trace records."""
+
     def __init__(
         self,
         tracer: Tracer,
         settings: TraceSettings,
-        scheduler_state: SchedulerState,
+        state: SchedulerState,
         session: int,
         now: float,
         awaited: dict[tuple[int, int], RequestClass] | None,
         skips: bool = False,
     ) -> None:
-        self._tracer, self._settings, self._scheduler_state = tracer, settings, scheduler_state
+        self._tracer, self._settings, self._state = tracer, settings, state
         self._session, self._now = session, now
         self._position = self._written = 0
         self._awaited = awaited  # by key, the chosen records that the picker has yet to yield; None: all jobs
@@ -73,7 +75,7 @@ class SessionTracer:
 
     @property
     def is_full(self) -> bool:
-        """No chosen job is left, or more records would only push this session's first ones out."""
+        """Whether no chosen job is left, or more records would only push out this session's first ones."""
         return self._written >= KEPT_RECORDS or (self._awaited is not None and not self._awaited)
 
     def _chosen(self, job: Job) -> Indices | bool:
@@ -117,9 +119,9 @@ class SessionTracer:
                     stretch,
                 )
         goal = PlaceholderClass(chosen, order)
-        heads = [PlaceholderClass(request_class) for request_class in tier.classes()]  # they settle ties between users
+        heads = [PlaceholderClass(request_class) for request_class in tier.classes()]  # they break ties between users
         shown = sorted([goal, *heads, *stretches], key=attrgetter("order"))
-        for offered, _ in self._scheduler_state.plugins.pickers[tier.picker].order(shown, self._now):
+        for offered, _ in self._state.plugins.pickers[tier.picker].order(shown, self._now):
             if offered is goal:
                 break
             if offered in stretches:
@@ -133,7 +135,7 @@ class SessionTracer:
 
     def note_selection(self, record: TraceRecord, request_class: RequestClass, index: int) -> None:
         assert request_class.tier
-        picker = self._scheduler_state.plugins.pickers[request_class.tier.picker]
+        picker = self._state.plugins.pickers[request_class.tier.picker]
         standing = picker.describe(request_class, index, self._now)
         queued = self._now - request_class.entries[index].job.submitted
         record.user = request_class.request.user
@@ -143,7 +145,7 @@ class SessionTracer:
 
     def note_limits(self, record: TraceRecord, request_class: RequestClass) -> None:
         assert request_class.compiled
-        limits, live = self._scheduler_state.limits, self._scheduler_state.ledgers.live
+        limits, live = self._state.limits, self._state.ledgers.live
         summed = (quota for quota in request_class.compiled.quotas if quota.account == POOLS)
         record.limits = [use for quota in summed for use in limits.use_of(quota, live)]
 

@@ -27,12 +27,14 @@ RECORDS_PER_ARRAY = 100  # in one session; the elements behind them share a reco
 
 
 class TraceSettings(Struct, frozen=True):
+    """Which jobs are traced, and in how much detail."""
+
     jobs: tuple[JobRef, ...] | None = None  # None: all
     level: Level = "full"
     lines: int = DEFAULT_LINES
 
     def chosen(self, job: Job) -> Indices | bool:
-        """Whether a record is traced, or which of its elements are."""
+        """Whether a job is traced, or which of its array elements are."""
         refs = [JobRef(job.id)] if self.jobs is None else [ref for ref in self.jobs if ref.id == job.id]
         if any(ref.indices is None for ref in refs):
             return True if job.chunk else job.indices or True
@@ -43,20 +45,26 @@ class TraceSettings(Struct, frozen=True):
 
 
 class TraceEntry(Struct, frozen=True):
+    """One step of a traced decision."""
+
     kind: EntryKind
     text: str
     path: tuple[str, ...]  # the alternative, compound and primary that it lies in; a begin or end includes its own
 
 
 class Selected(Struct, frozen=True):
+    """Why the picker reached a job when it did."""
+
     picker: str
     queue: str
     queue_priority: int
     queued: float  # seconds
-    standing: str = ""  # what the picker made of the job
+    standing: str = ""  # the picker's description of the job's place
 
 
 class TraceRecord(Struct):
+    """One session's decision on one job."""
+
     job: str
     session: int
     position: int
@@ -72,7 +80,7 @@ class TraceRecord(Struct):
 
 
 class Recorder:
-    """Writes one record's entries, within a budget."""
+    """Writes one record's entries, up to a limit on their number."""
 
     def __init__(self, record: TraceRecord, lines: int) -> None:
         self._record, self._left = record, lines
@@ -94,7 +102,7 @@ class Recorder:
 
     @contextmanager
     def inside(self, name: str, text: str = "") -> Iterator[None]:
-        # A begin pays for its end in advance, so that the budget never leaves one without the other.
+        # A begin also counts its end, so that the limit never leaves one without the other.
         stored = self._left >= 2
         self._path += (name,)
         if stored:
@@ -112,7 +120,7 @@ class Recorder:
 
 
 class Tracer:
-    """Settings, which a session reads once as it begins, and the latest records."""
+    """The trace settings, which a session reads once as it begins, and the latest records."""
 
     def __init__(self) -> None:
         self.settings: TraceSettings | None = None

@@ -1,4 +1,8 @@
-"""The built-in allocators. An allocator is policy only: it says which plans to try, and in what order."""
+"""The allocator interface and the built-in allocators.
+
+An allocator is policy only: it says which plans to try, and in what order. A plan is a list of buckets, and a bucket is
+a number of tasks for one host.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -14,7 +18,7 @@ Plan = Sequence[int]
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    """A primary requirement with its task range."""
+    """A simple requirement (a primary) with its range of tasks."""
 
     sections: Primary
     min_tasks: int
@@ -51,7 +55,10 @@ class Offer(Protocol):
 
 
 class Allocator(Protocol):
-    """May also have `accepts(ask) -> bool`. Without it, the allocator takes every request."""
+    """A plugin that proposes how to divide a job's tasks among hosts.
+
+    It may also have `accepts(ask) -> bool`. Without that, it takes every request.
+    """
 
     def plans(self, offer: Offer) -> Iterator[Plan]:
         """Yield the sizes of the buckets, one bucket for each host, most preferred plan first."""
@@ -62,6 +69,8 @@ class Pend(Exception):
 
 
 class Serial:
+    """The allocator for jobs of one task."""
+
     def accepts(self, ask: Ask) -> bool:
         return ask.max_tasks == 1
 
@@ -70,7 +79,10 @@ class Serial:
 
 
 class Parallel:
-    """The most tasks first, then the fewest hosts: [3], [2, 1], [1, 1, 1]. It yields only plans that can fit."""
+    """The allocator for jobs of several tasks.
+
+    It proposes the most tasks first, then the fewest hosts: [3], [2, 1], [1, 1, 1]. It yields only plans that can fit.
+    """
 
     def accepts(self, ask: Ask) -> bool:
         return ask.max_tasks > 1
@@ -82,7 +94,7 @@ class Parallel:
             yield from _tiled(offer)
             return
         on_one_host = kind == "hosts" and size == 1
-        # The commonest case needs no survey of the hosts.
+        # The commonest case needs no pass over all hosts.
         whole = (offer.max_tasks,) if (kind == "any" or on_one_host) and offer.has_host_for(offer.max_tasks) else None
         if whole:
             yield whole
@@ -127,7 +139,7 @@ def _plans_for(tasks: int, capacities: list[int], kind: str, size: int) -> Itera
 
 
 def _even(tasks: int, capacities: list[int]) -> Plan:
-    """As level as the capacities allow, on all of these hosts."""
+    """The most even plan that the capacities allow, using all of these hosts."""
     plan: list[int] = []
     for capacity in reversed(capacities):
         plan.append(min(capacity, tasks // (len(capacities) - len(plan))))
@@ -136,7 +148,7 @@ def _even(tasks: int, capacities: list[int]) -> Plan:
 
 
 def partitions(total: int, capacities: Sequence[int]) -> Iterator[list[int]]:
-    """Each falling sequence that sums to `total` and lies under the falling `capacities`, largest parts first."""
+    """Each descending sequence that sums to `total` and lies under the descending `capacities`, largest first."""
     before = [0, *accumulate(capacities)]
 
     def room(start: int, ceiling: int) -> int:

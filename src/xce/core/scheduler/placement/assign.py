@@ -1,4 +1,4 @@
-"""Seats one primary's buckets on hosts: takes its allocator's plans, and finds distinct hosts for each."""
+"""Assigns one term's buckets to hosts: takes its allocator's plans, and finds a distinct host for each bucket."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import count
@@ -19,15 +19,15 @@ _FULL_PASS_STEPS = 10  # a pass over all hosts, in steps of the search
 
 
 class Cancelled(Exception):
-    pass
+    """The caller has cancelled the search."""
 
 
 class SearchLimit(Exception):
-    pass
+    """The search has used up the configured `search_limit` of steps."""
 
 
 class HostAssignment:
-    """Yields every way to seat a field, best first. Going beyond the first costs steps, which are limited."""
+    """A backtracking search for hosts. Each assignment after the first costs steps, which are limited."""
 
     __slots__ = ("cancelled", "equivalence_key", "ledgers", "steps", "trace")
 
@@ -45,6 +45,7 @@ class HostAssignment:
             raise Cancelled
 
     def assignments(self, candidates: CandidateHosts) -> Iterator[HostTasks]:
+        """Every way to put a term's tasks on the candidate hosts, best first."""
         term = candidates.term
         if term.pools or term.summed:
             candidates.fit_to_pools()
@@ -70,13 +71,13 @@ class HostAssignment:
             yield from self._across_units(candidates, shares)
             self.step(_FULL_PASS_STEPS * len(shares))
         if has_room and candidates.term.ties_hosts:
-            # The splits go by each unit's own room, so what is left is to try every seating.
+            # The splits go by each unit's own room, so what is left is to try every assignment.
             yield from filter(
                 units.allow, self._planned(candidates.within(units.usable), candidates.term.has_per_job_usage)
             )
 
     def _across_units(self, candidates: CandidateHosts, shares: list[CandidateHosts]) -> Iterator[HostTasks]:
-        """Units have no host in common, so each is seated by itself; only the first varies."""
+        """Assign each compute unit's share separately, as units have no host in common. Only the first varies."""
         others: HostTasks = []
         for share in shares[1:]:
             host_tasks = next(self._planned(share, is_first_host=False), None)
@@ -128,7 +129,7 @@ class HostAssignment:
             self._trace_no_plan(candidates)
 
     def _assign_plan(self, candidates: CandidateHosts, plan: list[int], is_first_host: bool) -> Iterator[HostTasks]:
-        """Large buckets choose first: a host that can take one can take any smaller, so that order never loses."""
+        """The assignments of one plan. Large buckets choose first: a host that fits one fits any smaller one."""
         order = sorted(range(len(plan)), key=plan.__getitem__, reverse=True)
         if len(plan) > 1 and (blocked := _first_without_host(candidates, [plan[place] for place in order])):
             if self.trace:
@@ -148,7 +149,7 @@ class HostAssignment:
                 yield list(zip(hosts, sizes, strict=True))
 
     def _assigned(self, all_candidates: list[CandidateHosts], sizes: list[int]) -> Iterator[list[int]]:
-        """Depth first, on a stack of its own: a plan may have thousands of buckets."""
+        """Hosts for buckets of these sizes, depth first. It does not recurse: a plan may have thousands of buckets."""
         hosts: list[int] = []
         used: set[int] = set()
         spent = [0] * len(all_candidates[0].term.summed)
@@ -178,7 +179,7 @@ class HostAssignment:
     def _candidates(
         self, candidates: CandidateHosts, tasks: int, start: int, used: set[int], spent: list[int]
     ) -> Iterator[tuple[int, int]]:
-        """One bucket's own forward-only iterator over hosts, with each host's place in the ranking."""
+        """The hosts to try for one bucket, each with its place in the ranking."""
         tried: set[Hashable] = set()
         if self.trace:
             self.trace.note("bucket", f"{tasks} task{'s' * (tasks > 1)}")
@@ -214,7 +215,7 @@ class HostAssignment:
     def _trace_hosts(
         self, candidates: CandidateHosts, tasks: int, used: set[int] | set[int | None], chosen: int | None
     ) -> None:
-        """The hosts that rank above the chosen one, and why each was passed over. The search itself skips them."""
+        """Trace the hosts that rank above the chosen one, and why each was rejected. The search itself skips them."""
         assert self.trace
         scores, names = candidates.scores, self.ledgers.table.names
         ahead = np.ones(len(scores), np.bool_) if candidates.scope is None else candidates.scope.copy()
@@ -240,7 +241,7 @@ class HostAssignment:
                 why = (
                     "over a limit with the plan's other hosts"
                     if candidates.term.summed
-                    else "tried before, or its like"
+                    else "it or an equivalent host was already tried"
                 )
             self.trace.note("host_rejected" if why else "host_passed", f"{names[host]}: {why}" if why else names[host])
         if chosen is not None:

@@ -1,4 +1,4 @@
-"""The hosts in the running for one primary, surveyed no further than the questions asked of them require."""
+"""Candidate hosts for one requirement term, filtered and ranked lazily."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _EXCLUDED = -np.inf
 
 
 class CandidateHosts:
-    """Implements `allocators.Offer`, and gives the runner its hosts in rank order."""
+    """The hosts that one term may use, in rank order. Allocators see it as an `Offer`."""
 
     __slots__ = (
         "_best",
@@ -56,7 +56,7 @@ class CandidateHosts:
         self._lists: dict[int, tuple[list[int], Floats | None]] = {}
 
     def within(self, hosts: Mask, tasks: int | None = None) -> CandidateHosts:
-        """The same field on fewer hosts, and perhaps for an exact number of tasks."""
+        """The same candidates narrowed to some hosts, and perhaps to an exact number of tasks."""
         scope = hosts if self.scope is None else hosts & self.scope
         least, most = (self.min_tasks, self.max_tasks) if tasks is None else (tasks, tasks)
         narrow = CandidateHosts(self.term, self.ledger, self.filter_ledger, self.scores, least, most, scope)
@@ -70,7 +70,7 @@ class CandidateHosts:
         )
 
     def fit_to_pools(self) -> None:
-        """Narrow the ranges to what cluster-wide amounts allow, so that allocators do not offer hopeless plans."""
+        """Narrow the ranges to what cluster-wide amounts allow, so that no plan exceeds them."""
         free = self.ledger.free[POOLS]
         for need in self.term.pools:
             rate = need.rate
@@ -123,7 +123,7 @@ class CandidateHosts:
         if tasks in self._best:
             return self._best[tasks]
         if self._rooms is None and self.scope is None:
-            # The best of the hosts that could ever serve usually can now, and then no other needs a look.
+            # The best of the hosts that could ever serve usually can now, and then no other is checked.
             penalty = self.term.penalty
             guess = int((self.scores if penalty is None else self.scores + penalty).argmax())
             if self.term.room(self.ledger, self.filter_ledger, guess, self.is_first_host) >= tasks:
@@ -134,7 +134,7 @@ class CandidateHosts:
         return found
 
     def nth(self, tasks: int, place: int) -> int | None:
-        """The host in this place, from 0, among those with room for a bucket."""
+        """The host at this rank, from 0, among those with room for a bucket."""
         if place == 0:
             return self.best(tasks)
         if tasks not in self._lists:

@@ -1,4 +1,4 @@
-"""The allocation of a job that an administrator forces onto named hosts, whatever is free there."""
+"""Forced placement (`brun`): allocates the hosts that an administrator names, whatever is free there."""
 
 from collections.abc import Mapping
 from dataclasses import replace as copy_with
@@ -14,10 +14,10 @@ from xce.model.job import Allocation, Bucket, Hold
 def forced_allocation(
     ledgers: ResourceLedgers, compiled: CompiledRequest, hosts: Mapping[str, int | None], by_free_slots: bool
 ) -> Allocation:
-    """`hosts` has the tasks for each host, or None to fill it up. The first option whose GPUs are free is taken.
+    """The allocation of the first alternative whose GPUs are free on these hosts.
 
-    Slots, memory, licences and limits may be overdrawn. A GPU or a core cannot belong to two jobs: a job is refused
-    without its GPUs, and runs unpinned without its cores.
+    `hosts` has the tasks for each host, or None to fill it up. Slots, memory, licences and limits may be overdrawn. A
+    GPU or a core cannot belong to two jobs: a job is rejected without its GPUs, and runs unpinned without its cores.
     """
     errors = []
     for alternative in compiled.alternatives:
@@ -76,7 +76,7 @@ def _take_tasks(left: dict[int, int], tasks: int) -> HostTasks:
 
 
 def _check_devices(ledgers: ResourceLedgers, term: CompiledTerm, host_tasks: HostTasks, ledger: Ledger) -> CompiledTerm:
-    """Refuse a term whose GPUs are not free, and return it without its affinity if its cores are not."""
+    """Raise if a term's GPUs are not free. Returns the term, without its affinity if its cores are not free."""
     for place, (host, tasks) in enumerate(host_tasks):
         if term.gpus and term.gpus.room(ledger, host, not place) < tasks:
             wanted, free = term.gpus.wanted(tasks, not place), term.gpus.free(ledger, host)[1]

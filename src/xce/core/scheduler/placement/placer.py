@@ -1,7 +1,4 @@
-"""What an attempt would find for a demand with a first plan, as most have, without the attempt's search.
-
-Attempts on the live ledger and on copies of it, and the cache of refusals.
-"""
+"""The entry point for placing a request, with a fast path for simple requests and a cache of failures."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -30,7 +27,10 @@ from xce.model.reasons import Reason
 def on_best_hosts(
     ledgers: ResourceLedgers, ranking: Ranking, compiled: CompiledRequest, ledger: Ledger, filter_ledger: Ledger
 ) -> Placement | None:
-    """Each bucket of the first plan on the best host that is left for it. None if that plan does not fit."""
+    """The fast path: put each bucket of the request's first plan on the best remaining host.
+
+    The result is what the full search would find. None if that plan does not fit.
+    """
     term = compiled.terms[0]
     for need in term.pools:
         if need.rate.total(term.ask.max_tasks, len(compiled.first_plan)) > ledger.free[POOLS][need.pool]:
@@ -43,7 +43,7 @@ def on_best_hosts(
         if host_tasks:
             scores = scores.copy() if penalty is None else scores
             scores[host_tasks[-1][0]] = -np.inf
-        # The best of the hosts that could ever serve usually can now, and then no other needs a look.
+        # The best of the hosts that could ever serve usually can now, and then no other is checked.
         host = int(scores.argmax())
         if term.room(ledger, filter_ledger, host, not host_tasks) < tasks or (host_tasks and scores[host] == -np.inf):
             if (found := _best_host_with_room(term, scores, ledger, filter_ledger, tasks, not host_tasks)) is None:
@@ -63,7 +63,7 @@ def on_best_hosts(
 
 
 def _moved(placement: Placement, host_tasks: HostTasks, names: list[str]) -> Placement:
-    """The same amounts on another single host."""
+    """A copy of a one-host placement, on another host."""
     (host, tasks), before = host_tasks[0], placement.allocation
     buckets = (Bucket(names[host], tasks, tasks, before.buckets[0].holds),)
     charges = [(account, entry if account == POOLS else host, amount) for account, entry, amount in placement.charges]
@@ -74,7 +74,7 @@ def _moved(placement: Placement, host_tasks: HostTasks, names: list[str]) -> Pla
 def _best_host_with_room(
     term: CompiledTerm, scores: Floats, ledger: Ledger, filter_ledger: Ledger, tasks: int, is_first_host: bool
 ) -> int | None:
-    """Mostly it is slots that the best host lacks, and those are the quickest to look through."""
+    """The best host that can take the tasks. Slots are checked first: they are the usual lack, and quick to check."""
     host = _best_of(ledger.vector(SLOTS) >= tasks, scores)
     if host is None or term.room(ledger, filter_ledger, host, is_first_host) >= tasks:
         return host
@@ -94,6 +94,8 @@ _CHARGES_WORTH_CHECKING = 4 * _GAINS_WORTH_CHECKING
 
 
 class Placer:
+    """Places requests on ledgers, without changing them, and remembers which requests failed."""
+
     def __init__(self, ledgers: ResourceLedgers, ranking: Ranking, running_jobs: RunningJobs) -> None:
         self._ledgers, self._ranking, self._running_jobs = ledgers, ranking, running_jobs
         self.caching = True
@@ -109,6 +111,7 @@ class Placer:
         trace: Recorder | None = None,
         cancelled: Callable[[], bool] | None = None,
     ) -> Placement | Unschedulable:
+        """Place a request on any ledger, using its first `open_alternatives` alternatives."""
         filter_ledger = filter_ledger or ledger
         if compiled.first_plan and open_alternatives and self.caching and not trace and not cancelled:
             found = on_best_hosts(self._ledgers, self._ranking, compiled, ledger, filter_ledger)
@@ -121,7 +124,7 @@ class Placer:
     def live(
         self, compiled: CompiledRequest, open_alternatives: int, trace: Recorder | None = None
     ) -> Placement | Unschedulable:
-        """A fresh attempt, whose refusal is remembered."""
+        """Place a request on the live ledger, and cache a failure."""
         result = self.on(self._ledgers.live, compiled, open_alternatives, None, trace)
         if isinstance(result, Placement):
             compiled.failure = None
@@ -137,7 +140,7 @@ class Placer:
         return sum([self._running_jobs.gains_by_pool[pool] for pool in compiled.summed_pools])
 
     def cached_failure(self, compiled: CompiledRequest, open_alternatives: int) -> Unschedulable | None:
-        """The last refusal, unless something has happened since that could help."""
+        """The request's last failure, unless something has been freed or changed since that could make it fit."""
         failure, running_jobs = compiled.failure, self._running_jobs
         if failure is None or failure.open_alternatives != open_alternatives or not self.caching:
             return None
@@ -162,7 +165,7 @@ class Placer:
         return failure
 
     def reasons(self, compiled: CompiledRequest, failure: Unschedulable, waited: float) -> list[Reason]:
-        """The full reasons for a refusal on the live ledger. They are kept until anything changes their numbers."""
+        """The full pending reasons for a failure on the live ledger, cached until the ledger changes."""
         if self._reasons_version != self._running_jobs.version or not self.caching:
             self._reasons, self._reasons_version = {}, self._running_jobs.version
         key = (compiled, compiled.open_alternatives(waited))
@@ -185,10 +188,10 @@ class Placer:
         steps: Iterable[tuple[Step, Charges | None]],
         last: list[Unschedulable],
     ) -> Iterator[Step]:
-        """Follow a ledger as its caller frees more and more of it, and pass on only the steps that could help.
+        """Filter the steps in which a caller frees a ledger, keeping those after which the request might fit.
 
-        Each step comes with the charges that it freed, or None if it must be tried. The caller keeps its latest
-        refusal in `last`.
+        Each step comes with the charges that it freed, or None if it must be tried. The caller keeps its latest failure
+        in `last`.
         """
         gain, pools_gained = 0, False
         for step, freed in steps:

@@ -1,7 +1,7 @@
-"""The runner: one attempt to place a demand, through its alternatives and the terms of its compounds.
+"""The runner: one attempt to place a request, through its alternatives and the terms of its compounds.
 
-An attempt never writes to the ledger that it is given. What a compound's earlier terms take is held on a copy, so an
-attempt that fails, is cancelled or raises leaves no trace, and one that succeeds is committed whole by its caller.
+An attempt never writes to the ledger that it is given. A compound's earlier terms are charged to a copy, so an attempt
+that fails, is cancelled or raises changes nothing, and one that succeeds is committed whole by its caller.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -39,8 +39,9 @@ _OUTSIDE_ANY_TRACE = nullcontext()
 
 
 class Attempt:
-    """Supplies are read from `ledger` and `select` from `filter_ledger`. They differ where a reservation holds amounts
-    back.
+    """One search for a placement.
+
+    Supplies read `ledger`, and filters read `filter_ledger`. The two differ where amounts are reserved.
     """
 
     __slots__ = ("_assignment", "_compiled", "_filter_ledger", "_ledger", "_ledgers", "_ranking", "_trace")
@@ -60,7 +61,7 @@ class Attempt:
         self._assignment = HostAssignment(ledgers, trace, cancelled)
 
     def run(self, open_alternatives: int) -> Placement | Unschedulable:
-        """Raises PluginError, or Cancelled."""
+        """Try the open alternatives in order, and return the first placement. May raise PluginError or Cancelled."""
         if not self._ledgers.table.size:
             return Unschedulable(Code.SLOTS)
         compiled, notes = self._compiled, []
@@ -111,6 +112,7 @@ class Attempt:
         return self._trace.inside(name, text) if self._trace and name else _OUTSIDE_ANY_TRACE
 
     def _most_tasks(self, alternative: CompiledAlternative) -> list[TermPlacement] | None:
+        """Place one alternative, with as many tasks as fit."""
         last = alternative.terms[-1]
         if len(alternative.terms) == 1 and alternative.groups is None:
             if last.ties_hosts:
@@ -139,7 +141,7 @@ class Attempt:
             found = self._descend(terms, self._ledger.copy(), scope, at_least, greedy=True)
             if found:
                 return found
-            # An early term may have taken what a later one cannot do without, so let the neediest choose first.
+            # An early term may have taken what a later one needs, so place the most constrained first.
             all_candidates = [self.candidates(term, None, at_least * (term is terms[-1]), scope) for term in terms]
             all_candidates.sort(
                 key=lambda candidates: (
@@ -163,7 +165,7 @@ class Attempt:
             yield from alike(self.candidates(alternative.terms[0]), alternative.groups)
 
     def _may_fit_together(self, all_candidates: list[CandidateHosts]) -> bool:
-        """Quick tests that spare the full search most hopeless cases."""
+        """Quick necessary conditions, which spare the full search most cases that cannot fit."""
         slots, usable, tasks = self._ledger.vector(SLOTS), np.zeros(self._ledgers.table.size, np.bool_), 0
         wanted: dict[int, int] = {}
         for candidates in all_candidates:
@@ -186,7 +188,7 @@ class Attempt:
     def _descend(
         self, terms: Sequence[CompiledTerm], ledger: Ledger, scope: Mask | None, at_least: int, greedy: bool = False
     ) -> list[TermPlacement] | None:
-        """Seat the first part, then the others on what it leaves. Unless greedy, try every way of seating it."""
+        """Place the first term, then the others on what it leaves. Unless greedy, try every assignment of the first."""
         term, rest = terms[0], terms[1:]
         is_elastic = term.ask.min_tasks < term.ask.max_tasks
         candidates = self.candidates(term, ledger, at_least if is_elastic else 0, scope)
@@ -252,7 +254,7 @@ class Attempt:
     def _with_whole_hosts(
         self, buckets: tuple[Bucket, ...], term_placements: list[TermPlacement]
     ) -> tuple[Bucket, ...]:
-        """A job that wants hosts or compute units to itself holds all their slots."""
+        """Widen the buckets of a job that wants hosts or compute units to itself to all their slots."""
         table, term = self._ledgers.table, term_placements[0].term
         hosts = [host for placed in term_placements for host, _ in placed.host_tasks]
         if term.units is not None and term.ask.sections.cu and term.ask.sections.cu.exclusive:
@@ -265,7 +267,7 @@ class Attempt:
         return (*widened, *(Bucket(name, 0, slots) for name, slots in spare.items()))
 
     def _shortfall(self, term: CompiledTerm) -> tuple[int, str]:
-        """How many tasks the hosts lack room for, and what is most to blame."""
+        """How many tasks the hosts lack room for, and the main cause."""
         ledger, wanted, cause = self._ledger, term.ask.min_tasks, ""
         for need in term.short_pools(ledger):
             cause = f"{Code.LIMIT}:{need.quota.limit}" if need.quota else f"{Code.SHARED}:{need.resource}"
@@ -288,20 +290,20 @@ class Attempt:
 
 def _host_amounts_suffice(all_candidates: list[CandidateHosts], accounts: Mapping[str, int]) -> bool:
     """Whether the terms that want one of the hosts' resources could share it, in amount and in number of buckets."""
-    rivals: dict[str, list[tuple[CandidateHosts, Rate]]] = {}
+    competing: dict[str, list[tuple[CandidateHosts, Rate]]] = {}
     for candidates in all_candidates:
         for supply in candidates.term.supplies[1:]:
             if isinstance(supply, Amount | Gpus):
-                rivals.setdefault(supply.subject, []).append((candidates, supply.rate))
-    for resource, wishes in rivals.items():
-        free = wishes[0][0].ledger.vector(accounts[resource])
-        free = np.maximum(free[np.logical_or.reduce([candidates.rooms > 0 for candidates, _ in wishes])], 0)
+                competing.setdefault(supply.subject, []).append((candidates, supply.rate))
+    for resource, rates in competing.items():
+        free = rates[0][0].ledger.vector(accounts[resource])
+        free = np.maximum(free[np.logical_or.reduce([candidates.rooms > 0 for candidates, _ in rates])], 0)
         amount = buckets = 0
-        for candidates, rate in wishes:
+        for candidates, rate in rates:
             largest = (candidates.tile if candidates.term.tiles is None else None) or int(candidates.rooms.max())
             hosts = -(-candidates.min_tasks // max(1, largest))
             amount, buckets = amount + rate.total(candidates.min_tasks, hosts), buckets + hosts
-        least = min(rate.total(1, is_first_host=False) for _, rate in wishes)
+        least = min(rate.total(1, is_first_host=False) for _, rate in rates)
         if amount > free.sum(dtype=float) or (least and buckets > (free // least).sum(dtype=float)):
             return False
     return True

@@ -1,4 +1,4 @@
-"""The order in which hosts are offered: by `order[]`, else by score. Ties go to the lower host id."""
+"""Ranks hosts: by the request's `order[]`, or else by a weighted score. Ties go to the lower host id."""
 
 from array import array
 from dataclasses import dataclass
@@ -49,10 +49,10 @@ def describe_choice(choice: Choice) -> str:
 
 
 class Ranking:
-    """Gives each ordering as a column of merits, highest best, that is always true of the live ledger.
+    """Keeps a column of scores, highest best, for each sort order, in step with the live ledger.
 
-    The score does not depend on the request, so all request classes share one column, and a change to one host costs
-    one entry's update.
+    The default score does not depend on the request, so all request classes share one column, and a change to one host
+    updates one entry.
     """
 
     def __init__(self, ledgers: ResourceLedgers) -> None:
@@ -74,7 +74,7 @@ class Ranking:
         self.stale = set(range(table.size))  # hosts that have changed since the columns were read
 
     def scores(self, order: tuple[OrderKey, ...], avoided: Mask | None = None) -> Floats:
-        """`avoided` hosts rank below all others."""
+        """Each host's score under a sort order. `avoided` hosts rank below all others."""
         if avoided is not None:
             scores = self.scores(order)
             return scores - avoided * (np.ptp(scores) + 1) if len(scores) else scores
@@ -87,7 +87,7 @@ class Ranking:
         return self._orders[order]
 
     def penalty(self, hosts: Mask) -> Floats:
-        """A column that, added to merits, sinks every other host. Adding is several times faster than masking."""
+        """A column that, added to scores, excludes all hosts but these. Adding is several times faster than masking."""
         key = hosts.tobytes()
         found = self._penalties.get(key)
         if found is None:
@@ -99,6 +99,7 @@ class Ranking:
         return Score(perf, load, mem, spread, cpu_after, f"cpuf {cpuf:g}")
 
     def choice(self, order: tuple[OrderKey, ...], host: int) -> Choice:
+        """The values that a host was ranked by, for the job's record."""
         if not order:
             return Choice(SCORE, self._terms(host)) if host in self.stale else self._choices[host]
         values = [float(compile_resource(key.name, self._ledgers)(self._ledgers.live, host)) for key in order]
@@ -122,7 +123,7 @@ class Ranking:
         for host in self.stale:
             perf, load, mem, spread, _, _ = terms = self._terms(host)
             self._choices[host] = Choice(SCORE, terms)
-            # Full hosts sink, so that the best host is nearly always one that can be used.
+            # Full hosts rank last, so that the best host is nearly always one that can be used.
             self._score_of[host] = perf + load + mem + spread - (0 if self._slots[host] > 0 else 1e9)
         self.stale.clear()
         if self._orders:

@@ -1,4 +1,4 @@
-"""`same` and `cu`: narrowing a field to the hosts that one placement may combine."""
+"""The `same` and `cu` sections: narrows the candidates to hosts that one placement may combine."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from xce.resreq.tree import ComputeUnit
 
 
 def alike(candidates: CandidateHosts, groups: Counts) -> Iterator[Mask]:
-    """Each group of hosts that has room for the field's tasks, in the order of their best hosts."""
+    """Each group of hosts that has room for the term's tasks, in the order of their best hosts."""
     enough = np.bincount(groups, candidates.rooms) >= candidates.min_tasks
     hosts = np.flatnonzero(enough[groups] & (candidates.rooms > 0))
     ranked = hosts[np.argsort(-candidates.scores[hosts], kind="stable")]
@@ -22,9 +22,9 @@ def alike(candidates: CandidateHosts, groups: Counts) -> Iterator[Mask]:
 
 
 class ComputeUnits:
-    """The ways to share a field's tasks among compute units.
+    """The ways to divide a term's tasks among compute units.
 
-    Work is counted in portions: a ptile or a block cannot be cut between two units.
+    Tasks are counted in portions, since a ptile or a block cannot be split between two units.
     """
 
     def __init__(self, candidates: CandidateHosts, units: Counts, spec: ComputeUnit, idle: Ledger) -> None:
@@ -50,7 +50,7 @@ class ComputeUnits:
         self._least = -(-(spec.min_tasks or 1) // self._portion)
 
     def splits(self) -> Iterator[list[CandidateHosts]]:
-        """For each way, one field for each unit used. The most tasks come first."""
+        """For each way, the candidates of each unit used. The most tasks come first."""
         candidates = self._candidates
         roomiest = sorted(self._rooms, reverse=True)[: self._most_units]
         most = min(candidates.max_tasks, (sum(roomiest) + 1) * self._portion - 1)
@@ -63,7 +63,7 @@ class ComputeUnits:
                     yield [candidates.within(self._units == unit, count) for unit, count in shares.items()]
 
     def allow(self, host_tasks: HostTasks) -> bool:
-        """Whether seats on usable hosts, chosen without regard to units, happen to be as wished."""
+        """Whether an assignment that was made without regard to units satisfies the `cu` section."""
         shares = Counter[int]()
         for host, tasks in host_tasks:
             shares[self._units[host]] += tasks

@@ -1,4 +1,4 @@
-"""Choosing the running jobs that give way to one of a higher queue."""
+"""Chooses the running jobs (victims) to preempt for a job of a higher queue."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -25,33 +25,37 @@ _SINGLE_VICTIMS_SEEN, _SINGLE_VICTIMS_TRIED = 1024, 32
 
 @dataclass(frozen=True, slots=True)
 class PreemptionPlan:
+    """The victims to preempt, and where the job then runs."""
+
     victims: list[Victim]
     placement: Placement
     at_once: bool  # whether the job can start without waiting for any process to end
 
 
 class PreemptionClaim(NamedTuple):
+    """The placement of a job that waits for its victims to end."""
+
     job: Job
     compiled: CompiledRequest
     placement: Placement
-    lenders: list[Job]  # reserved jobs whose caps it will draw on
+    lenders: list[Job]  # reserved jobs whose caps it will use
 
 
 class PreemptionClaims:
-    """The room that requeued jobs are leaving belongs to the job that displaced them.
+    """Keeps the room that requeued victims free for the job that preempted them, across sessions.
 
-    Else a reservation could move there, the victims would backfill their old places, and be displaced without end.
+    Otherwise a reservation could move there, and the victims would backfill it and be preempted again, without end.
     """
 
-    def __init__(self, scheduler_state: SchedulerState, pending: PendingQueue) -> None:
-        self._scheduler_state, self._pending = scheduler_state, pending
+    def __init__(self, state: SchedulerState, pending: PendingQueue) -> None:
+        self._state, self._pending = state, pending
         self.by_job: dict[tuple[int, int], PreemptionClaim] = {}
 
     def due(self) -> Iterator[tuple[RequestClass, int]]:
-        """The places in the backlog of the jobs whose room is free. Pledges that cannot be kept are dropped."""
-        live = self._scheduler_state.ledgers.live
+        """The class and index of each job whose claimed room is now free. Claims that cannot be met are dropped."""
+        live = self._state.ledgers.live
         soon = live.copy()
-        soon.give(charge for running_job in _leaving(self._scheduler_state) for charge in running_job.charges)
+        soon.give(charge for running_job in _leaving(self._state) for charge in running_job.charges)
         for key, (job, compiled, placement, _) in list(self.by_job.items()):
             request_class = self._pending.class_of(job.spec.request)
             at = (
@@ -66,41 +70,46 @@ class PreemptionClaims:
                 self.by_job.pop(key, None)
 
 
-def most_that_preemption_frees(scheduler_state: SchedulerState) -> Ledger | None:
-    """The live ledger if every job that may be preempted gave way, and those that are ending had ended."""
+def most_that_preemption_frees(state: SchedulerState) -> Ledger | None:
+    """The live ledger without any possible victim or ending job. None if there are no such jobs."""
     freed = [
-        *scheduler_state.running_jobs.victims.all_that_is_held(),
-        *(c for each in _leaving(scheduler_state) for c in each.charges),
+        *state.running_jobs.victims.all_that_is_held(),
+        *(c for each in _leaving(state) for c in each.charges),
     ]
     if not freed:
         return None
-    ledger = scheduler_state.ledgers.live.copy()
+    ledger = state.ledgers.live.copy()
     ledger.give(freed)
     return ledger
 
 
-def _leaving(scheduler_state: SchedulerState) -> list[RunningJob]:
-    return list(takewhile(lambda running_job: running_job.job.ending, scheduler_state.running_jobs.by_end))
+def _leaving(state: SchedulerState) -> list[RunningJob]:
+    """The jobs that are already being killed or requeued."""
+    return list(takewhile(lambda running_job: running_job.job.ending, state.running_jobs.by_end))
 
 
 class PreemptionPlanner:
-    """The search on behalf of one job, which would run until `end`."""
+    """Searches for the victims for one job, which would run until `end`."""
 
     def __init__(
         self,
-        scheduler_state: SchedulerState,
+        state: SchedulerState,
         reservations: BackfillReservations,
         compiled: CompiledRequest,
         open_alternatives: int,
         end: float,
     ) -> None:
-        self._scheduler_state, self._reservations = scheduler_state, reservations
+        self._state, self._reservations = state, reservations
         self._compiled, self._open_alternatives, self._end = compiled, open_alternatives, end
 
     def plan(self, queue: Queue, available: Ledger, now: float) -> PreemptionPlan | None:
-        """The victims that make room at the least cost. Jobs that are already ending cost nothing, and count first."""
+        """The victims that make room at the least cost, or None if no set does.
+
+        Victims are added, cheapest first, until the job fits, and those that it does not need are then dropped. Jobs
+        that are already ending cost nothing, and count first.
+        """
         base = available.copy()
-        leaving = _leaving(self._scheduler_state)
+        leaving = _leaving(self._state)
         for running_job in leaving:
             base.give(self._reservations.unpromised(running_job, running_job.charges, self._end))
         if leaving and isinstance(placed := self._on(base), Placement):
@@ -119,26 +128,27 @@ class PreemptionPlanner:
         return PreemptionPlan(victims, placement, at_once)
 
     def _on(self, ledger: Ledger) -> Placement | Unschedulable:
-        return self._scheduler_state.placer.on(ledger, self._compiled, self._open_alternatives)
+        return self._state.placer.on(ledger, self._compiled, self._open_alternatives)
 
     def _candidates(self, queue: Queue, now: float) -> Iterator[Victim]:
-        """Each frees only what no reservation is waiting for."""
+        """The possible victims, cheapest first. Each counts as freeing only what no reservation needs."""
         reservations = self._reservations
-        for victim in self._scheduler_state.running_jobs.victims.cheapest_first(queue, now):
+        for victim in self._state.running_jobs.victims.cheapest_first(queue, now):
             if not (reservations.held or reservations.resources.by_cap):
                 yield victim
             elif victim.requeue or not reservations.needs_end_of(victim.running_job):
                 yield replace(victim, frees=reservations.unpromised(victim.running_job, victim.frees, self._end))
 
     def _fits_without_any(self, queue: Queue, base: Ledger) -> bool:
+        """Whether the job would fit if every possible victim were preempted."""
         ledger = base.copy()
-        ledger.give(self._scheduler_state.running_jobs.victims.all_that_is_freed(queue))
+        ledger.give(self._state.running_jobs.victims.all_that_is_freed(queue))
         return isinstance(self._on(ledger), Placement)
 
     def _one_instead(
         self, queue: Queue, now: float, base: Ledger, victims: list[Victim]
     ) -> tuple[list[Victim], Placement] | None:
-        """One larger victim may lose less than several small ones."""
+        """A single larger victim that costs less than these together, if there is one."""
         if len(victims) < 2:
             return None
         total = tuple(map(sum, zip(*(victim.cost for victim in victims), strict=True)))
@@ -159,7 +169,7 @@ class PreemptionPlanner:
                 yield None, freed
 
         last: list[Unschedulable] = []
-        for _ in self._scheduler_state.placer.worth_trying(self._compiled, ledger, evicting(), last):
+        for _ in self._state.placer.worth_trying(self._compiled, ledger, evicting(), last):
             result = self._on(ledger)
             if isinstance(result, Placement):
                 return _needed(ledger, taken, result), result
@@ -168,7 +178,7 @@ class PreemptionPlanner:
 
 
 def _needed(ledger: Ledger, victims: list[Victim], placement: Placement) -> list[Victim]:
-    """Spare each victim, dearest first, that the placement can do without."""
+    """The victims that the placement needs. The others are dropped, most costly first."""
     touched, needed = {charge[:2] for charge in placement.charges}, []
     for victim in reversed(victims):
         if not touched.isdisjoint([charge[:2] for charge in victim.frees]):

@@ -1,4 +1,4 @@
-"""Letting the jobs that gave way run again."""
+"""Resumes the jobs that the scheduler suspended."""
 
 from collections.abc import Callable
 
@@ -11,34 +11,33 @@ from xce.model.job import Job, State
 
 
 def resume_preempted_jobs(
-    scheduler_state: SchedulerState,
+    state: SchedulerState,
     pending: PendingQueue,
     tier: PriorityTier,
     backfill: Backfill,
-    paused_queues: set[str],
+    closed_queues: set[str],
     resume: Callable[[Job], None],
     now: float,
 ) -> None:
-    """They go before their tier's waiting jobs.
+    """Resume a tier's suspended jobs whose slots are free, and reserve the slots of the others.
 
-    They ignore a reservation that counts on their end: it may be waiting for the very memory that they hold.
+    They go before the tier's pending jobs. They ignore a reservation that counts on their end: it may be waiting for
+    the memory that they hold.
     """
-    reservations, live = backfill.reservations, scheduler_state.ledgers.live
-    queues, is_last = scheduler_state.config.queues, tier is pending.tiers[-1]
-    reclaimed = {scheduler_state.table.names[host] for host in scheduler_state.table.reclaimed.nonzero()[0]}
-    for running_job in sorted(
-        scheduler_state.running_jobs.suspended.values(), key=lambda running_job: running_job.number
-    ):
+    reservations, live = backfill.reservations, state.ledgers.live
+    queues, is_last = state.config.queues, tier is pending.tiers[-1]
+    reclaimed = {state.table.names[host] for host in state.table.reclaimed.nonzero()[0]}
+    for running_job in sorted(state.running_jobs.suspended.values(), key=lambda running_job: running_job.number):
         job, queue = running_job.job, queues.get(running_job.job.spec.request.queue)
-        if job.state is not State.SSUSP or job.ending or job.spec.request.queue in paused_queues:
+        if job.state is not State.SSUSP or job.ending or job.spec.request.queue in closed_queues:
             continue
         if not (queue.priority == tier.priority if queue else is_last) or reservations.holds_for(job):
             continue
         if reclaimed and job.run and not reclaimed.isdisjoint(job.run.allocation.tasks_by_host()):
             continue
         backfill.reserve_for_blocked()
-        charges = scheduler_state.running_jobs.released_by_suspension(job)
-        caps, end = scheduler_state.ledgers.caps(charges), expected_end(job, now)
+        charges = state.running_jobs.released_by_suspension(job)
+        caps, end = state.ledgers.caps(charges), expected_end(job, now)
         is_forced = job.run and job.run.forced_by  # it may have more tasks than there will ever be room for
         if not is_forced and not (reservations.view(now) or live).covers(charges):
             reservations.hold_now(job, charges)

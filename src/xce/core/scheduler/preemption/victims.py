@@ -1,4 +1,4 @@
-"""The running jobs that may be made to give way, kept in the order of what that would cost."""
+"""The running jobs that can be preempted, in order of the work that would be lost."""
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
@@ -18,6 +18,8 @@ _CHEAPEST = attrgetter("cost", "running_job.number")
 
 
 class Victim(Struct, frozen=True, eq=False, gc=False):
+    """A running job that could be preempted, with what that would free and cost."""
+
     running_job: RunningJob
     requeue: bool
     frees: Charges
@@ -25,12 +27,15 @@ class Victim(Struct, frozen=True, eq=False, gc=False):
 
     @property
     def cost(self) -> tuple[float, float]:
-        """The work that is lost, then the work that is held up."""
+        """The work that is lost, then the work that is paused."""
         return (self.work * self.requeue, self.work)
 
 
 class VictimIndex:
-    """Of two jobs with as many tasks, the one that began later has done less, whatever the time is."""
+    """The preemptable running jobs, by queue, number of tasks and start time.
+
+    Of two jobs with as many tasks, the later one has always done less work, so the order never needs updating.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -67,12 +72,13 @@ class VictimIndex:
                 self._frees[queue][account, entry] -= amount
 
     def _given_up(self, running_job: RunningJob, queue: str) -> Charges:
-        """A suspended job gives up its slots and keeps the rest."""
+        """What preemption frees: everything if the job is requeued, and only its slots if it is suspended."""
         if self.queues[queue].when_preempted == "requeue":
             return running_job.charges
         return [charge for charge in running_job.charges if charge[0] == SLOTS]
 
     def cheapest_first(self, by: Queue, now: float) -> Iterable[Victim]:
+        """The jobs that queue `by` may preempt, in order of cost."""
         groups = ((lower, tasks) for lower in self._below(by) for tasks in self._by_size[lower.name])
         return merge(*(self._alike(lower, tasks, now) for lower, tasks in groups), key=_CHEAPEST)
 
@@ -82,10 +88,11 @@ class VictimIndex:
             yield Victim(running_job, requeue, self._given_up(running_job, queue.name), (now - began) * tasks)
 
     def all_that_is_held(self) -> Iterator[Charge]:
-        """What the victims of all queues would give up."""
+        """What preempting every victim of every queue would free."""
         return ((*place, amount) for frees in self._frees.values() for place, amount in frees.items() if amount)
 
     def all_that_is_freed(self, by: Queue) -> Iterator[Charge]:
+        """What preempting every victim of queue `by` would free."""
         for lower in self._below(by):
             for (account, entry), amount in self._frees[lower.name].items():
                 yield account, entry, amount

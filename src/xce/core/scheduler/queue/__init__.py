@@ -1,1 +1,1 @@
-"""Pending jobs, and the order in which they are considered."""
+"""The pending queue, and the order in which its jobs are considered."""

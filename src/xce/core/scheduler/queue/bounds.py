@@ -1,6 +1,6 @@
-"""Lower bounds on what a request needs, and upper bounds on what a ledger offers.
+"""Lower bounds on what a request needs, and upper bounds (ceilings) on what a ledger has free.
 
-A request whose needs exceed the ceiling in any place cannot be placed on that ledger, so a session need not try it.
+A request that needs more than the ceiling in any dimension cannot be placed on that ledger, so a session skips it.
 """
 
 import math
@@ -21,11 +21,13 @@ from xce.model.spec import Request
 # The expected run time, one amount for each of the profile's dimensions, then each pool's amount negated.
 Needs = tuple[float, ...]
 
-# How a dimension is measured. They are in the order in which a cause of waiting is blamed.
+# How a dimension is measured. The first one in which a request falls short is its cause of waiting.
 _TASKS, _POOL, _WIDTH, _FLOOR, _ON_ONE_HOST, _ON_ALL_HOSTS = range(6)
 
 
 class Dimension(NamedTuple):
+    """One amount that is compared between a request and a ledger."""
+
     measure: int
     account: int  # or the pool
     cause: str  # of waiting, for a job that needs more than is free
@@ -36,7 +38,7 @@ _ALL_TASKS, _TASKS_ON_ONE_HOST = Dimension(_TASKS, SLOTS, Code.SLOTS), Dimension
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Profile:
-    """What requests that differ only in their amounts have in common."""
+    """What requests that differ only in their amounts have in common, so that they can share one ceiling."""
 
     dimensions: tuple[Dimension, ...]
     pools: tuple[int, ...]
@@ -49,7 +51,7 @@ class Profile:
     volatile: bool
 
     def ceiling(self, ledgers: ResourceLedgers, ledger: Ledger, filter_ledger: Ledger) -> list[float]:
-        """The most of each need that `ledger` could serve. Filters and `select` read `filter_ledger`."""
+        """The most that `ledger` could give in each dimension. Filters and `select` read `filter_ledger`."""
         table, slots = ledgers.table, ledger.vector(SLOTS)
         usable = (slots >= self.width) & ~table.unusable
         if self.hosts is not None:
@@ -72,7 +74,7 @@ class Profile:
         return ceiling + [math.inf] * len(self.pools)
 
     def place_of(self, pool: int) -> int:
-        """Where a pool's amount stands in the needs. Pools come after the run time and the tasks."""
+        """The index of a pool's amount in the needs. Pools come after the run time and the tasks."""
         return 2 + self.pools.index(pool)
 
     def negated_place_of(self, pool: int) -> int:
@@ -87,7 +89,7 @@ class Profiles:
         self._known: dict[tuple[object, ...], Profile] = {}
 
     def of(self, request: Request, compiled: CompiledRequest) -> tuple[Profile | None, Needs]:
-        """No profile if a session must look at the request even when it cannot start."""
+        """A request's profile and needs. The profile is None if a session must never skip the request."""
         terms, alternatives = compiled.terms, compiled.alternatives
         has_plugin = any(type(term.allocator) not in (Serial, Parallel) for term in terms)
         if has_plugin or alternatives[-1].delay or (compiled.caps and len(alternatives) > 1):
@@ -142,7 +144,7 @@ class Profiles:
         return needs
 
     def _hosts(self, terms: tuple[CompiledTerm, ...]) -> Mask | None:
-        """The hosts that pass some part's fixed filters. Hosts' states are left out, since they change."""
+        """The hosts that pass some term's fixed filters. Hosts' states are left out, since they change."""
         idle, size, masks = self._ledgers.idle, self._ledgers.table.size, []
         for term in terms:
             checks = [check for check in term.fixed if check.code not in UNUSABLE_STATES]
@@ -156,5 +158,5 @@ class Profiles:
 
 
 def _width(term: CompiledTerm) -> int:
-    """The tasks that each of its hosts must take, at the least."""
+    """The fewest tasks that any of the term's hosts must take."""
     return term.smallest if term.units is None else 1

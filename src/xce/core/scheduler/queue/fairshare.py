@@ -1,4 +1,4 @@
-"""Past use, and the picker that serves whoever is furthest behind their share, level by level of a share tree."""
+"""Fair share: decayed past usage, and the picker that serves first whoever has used least for each share."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,7 @@ Totals = defaultdict[Node, float]
 
 @dataclass(slots=True, eq=False)
 class Account:
-    """The use of one user in one project and group, over all queues."""
+    """The usage of one user in one project and group, over all queues."""
 
     path: Consumer
     time: float
@@ -33,7 +33,7 @@ class Account:
 
 
 class Share(Struct, frozen=True):
-    """One node of the tree. Fractions are among its siblings."""
+    """One node of the share tree, for reports. Fractions are among its siblings."""
 
     path: tuple[str, ...]  # names, from the top level down
     shares: float
@@ -48,6 +48,8 @@ class Share(Struct, frozen=True):
 
 
 class FairShare:
+    """The `fairshare` picker, with the usage accounts. It orders jobs level by level down the share tree."""
+
     def __init__(self, config: Config, past: Iterable[PastUse] = ()) -> None:
         accounts = (Account((use.project, use.group, use.user), use.time, use.amount) for use in past)
         self._accounts = {account.path: account for account in accounts}
@@ -55,7 +57,7 @@ class FairShare:
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        """No account may have running slots."""
+        """Switch to a new configuration. No account may have running slots at this time."""
         self._config, self._rate = config, math.log(2) / config.half_life
         self._first_group = {user: name for name, group in reversed(config.groups.items()) for user in group.members}
         self._consumers: dict[Consumer, Consumer] = {}
@@ -83,7 +85,7 @@ class FairShare:
         self._current += merged.values()
 
     def consumer(self, request: Request) -> Consumer:
-        """The project, group and user that a job's use counts for. Names that a user makes up count for nothing."""
+        """The project, group and user that a job is charged to. Names that the site has not declared are ignored."""
         named = (request.project, request.group, request.user)
         consumer = self._consumers.get(named)
         if consumer is None:
@@ -115,7 +117,7 @@ class FairShare:
         return account
 
     def run(self, account: Account, slots: int, now: float | None) -> None:
-        """Slots start or, if negative, stop. `now` is None for those that were running when the use was stored."""
+        """Add running slots to an account, or remove them if negative. `now` is None for jobs restored at a restart."""
         if now is not None:
             if now != account.time:
                 account.used, account.time = self._used(account, now), now
@@ -123,6 +125,7 @@ class FairShare:
         account.running += slots
 
     def drain(self) -> list[PastUse]:
+        """The accounts that have changed since the last call, for the journal."""
         changed, self._changed = self._changed, {}
         return [PastUse(*account.path, account.used, account.time) for account in changed]
 
@@ -144,7 +147,7 @@ class FairShare:
         return totals
 
     def order(self, classes: list[RequestClass], now: float) -> JobSequence:
-        """Where queues of one priority have different trees, the tree with the first job is served first."""
+        """The jobs in fair share order. If the queues have different trees, the tree with the first job goes first."""
         by_leaf: dict[Path, list[RequestClass]] = {}
         for request_class in classes:
             by_leaf.setdefault(self.path(request_class.request), []).append(request_class)
@@ -190,7 +193,7 @@ class FairShare:
             totals[child] += (self.running(job[0]) - running) * RUNNING_SLOT_CHARGE
 
     def running(self, request_class: RequestClass) -> int:
-        """The slots in use by the account that the line's jobs count for."""
+        """The slots in use by the account that the class's jobs are charged to."""
         if isinstance(request_class, PlaceholderClass):
             return request_class.running
         account = self._accounts.get(self.consumer(request_class.request))

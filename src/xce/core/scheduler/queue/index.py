@@ -1,4 +1,4 @@
-"""An index of a long tier's request classes, in which a session finds the next one that could fit."""
+"""The index of a large tier's request classes, in which a session finds the next class that could fit."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _KEY = itemgetter(0)
 
 
 class SortedRows:
-    """The classes of one profile in the picker's order, in blocks that each know the least of their rows' needs."""
+    """The classes of one profile in the picker's order, in blocks that each know their rows' least needs."""
 
     __slots__ = ("_blocks", "_first_keys", "_least", "count", "group", "profile")
 
@@ -91,14 +91,15 @@ def is_within(needs: Needs, ceilings: Sequence[Sequence[float]]) -> bool:
 
 
 def can_index(picker: JobOrder) -> bool:
-    """A plugin's keys may change at any time, so its classes cannot be kept in order."""
+    """Whether a picker's order can be indexed. A plugin's cannot, since its keys may change at any time."""
     return isinstance(picker, FirstCome | FairShare | Smallest)
 
 
 class ClassIndex:
-    """Classes by group and profile. A group is what the picker serves in a fixed order: under fair share, one user's.
+    """A tier's classes by group and profile.
 
-    It follows the tier only at `update`, so it stands still while a session reads it.
+    A group is a set of classes that the picker serves in a fixed order: under fair share, one leaf of the share tree.
+    The index changes only in `update`, so not while a session reads it.
     """
 
     def __init__(self, picker: JobOrder, profiles: Profiles) -> None:
@@ -116,7 +117,7 @@ class ClassIndex:
         return request_class.order_at(index)
 
     def update(self, changed: dict[RequestClass, None], now: float, should_stop: Callable[[], bool]) -> bool:
-        """Move these classes to their places, and take them out of `changed`. Returns False if told to stop first."""
+        """Re-index the classes in `changed`, and empty it. Returns False if stopped early."""
         while self._key_changes and self._key_changes[0][0] <= now:
             if request_class := self._by_key.get(heappop(self._key_changes)[1]):
                 changed[request_class] = None

@@ -1,4 +1,4 @@
-"""The jobs that are eligible to start, in lines, and the lines in tiers."""
+"""The pending queue: the jobs that are eligible to start, in request classes, and the classes in priority tiers."""
 
 from collections.abc import Callable
 from itertools import count
@@ -13,34 +13,37 @@ from xce.model.job import Job
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
 
-# Beyond this many lines, a tier is indexed, and a change that concerns every line is followed a slice at a time.
+# Beyond this many classes, a tier is indexed, and a rebuild is done in interruptible steps.
 MANY_CLASSES = 256
 _STEPS_BETWEEN_CHECKS = 128
 
 
 def invalid(error: XceError) -> Reason:
-    """Why a request that no longer compiles waits: the first line of the refusal."""
+    """The pending reason for a request that no longer compiles: the first line of the error."""
     return Reason(Code.INVALID, str(error).partition("\n")[0].rstrip("."))
 
 
 def throttled(should_stop: Callable[[], bool] | None) -> Callable[[], bool]:
-    """For a loop of many small steps: it asks `should_stop` only after a number of them."""
+    """Wrap `should_stop` for a loop of many small steps, so that only some of the steps call it."""
     steps = count(1)
     return lambda: should_stop is not None and next(steps) % _STEPS_BETWEEN_CHECKS == 0 and should_stop()
 
 
 class PendingQueue:
-    """A line that a gate holds back is in no tier, so sessions spend nothing on it."""
+    """All request classes, and their tiers in order of priority.
 
-    def __init__(self, scheduler_state: SchedulerState) -> None:
+    A class with an `ineligible_reason`, such as an inactive queue, is in no tier, so sessions spend nothing on it.
+    """
+
+    def __init__(self, state: SchedulerState) -> None:
         self.classes: dict[Request, RequestClass] = {}
-        self.unconsidered: dict[RequestClass, None] = {}  # lines whose cause of waiting no session has found yet
+        self.unconsidered: dict[RequestClass, None] = {}  # classes whose cause of waiting no session has set yet
         self.indexes: dict[PriorityTier, ClassIndex] = {}
-        self._to_rebuild: list[RequestClass] = []  # lines that may be in no tier, or in one from before the last refit
-        self._generation, self._rebuilt_at = 0, 0.0  # the number and time of the last refit
-        self._configured_in = 0  # the first refit under this version of the configuration
-        self._scheduler_state, self._eligibility = scheduler_state, dict[str, Reason]()
-        self._profiles = Profiles(scheduler_state.ledgers, scheduler_state.preempting)
+        self._to_rebuild: list[RequestClass] = []  # classes that the last rebuild has yet to reach
+        self._generation, self._rebuilt_at = 0, 0.0  # the number and time of the last rebuild
+        self._configured_in = 0  # the first rebuild under this version of the configuration
+        self._state, self._eligibility = state, dict[str, Reason]()
+        self._profiles = Profiles(state.ledgers, state.preempting)
         self._make_tiers()
 
     @property
@@ -49,28 +52,27 @@ class PendingQueue:
             self._finish_rebuild(lambda: False)
         return self._tiers
 
-    def rebuild(self, scheduler_state: SchedulerState, eligibility: dict[str, Reason], now: float) -> None:
-        """Follow a change in the configuration, in the closed hosts, or in the queues that start no jobs."""
+    def rebuild(self, state: SchedulerState, eligibility: dict[str, Reason], now: float) -> None:
+        """Compile and sort the classes again after a change in the configuration, the hosts or the queues.
+
+        `eligibility` has the reason for each queue that starts no jobs. With many classes, `prepare` does the work.
+        """
         is_long = len(self.classes) > MANY_CLASSES
-        scheduler_state.table.update_unusable()
-        if is_long and scheduler_state is self._scheduler_state and eligibility == self._eligibility:
+        state.table.update_unusable()
+        if is_long and state is self._state and eligibility == self._eligibility:
             return  # only hosts' states have changed, and `refresh` follows those
-        if scheduler_state is not self._scheduler_state:
-            self._profiles = Profiles(scheduler_state.ledgers, scheduler_state.preempting)
+        if state is not self._state:
+            self._profiles = Profiles(state.ledgers, state.preempting)
             self._configured_in = self._generation + 1
-        self._scheduler_state, self._eligibility, self._generation, self._rebuilt_at = (
-            scheduler_state,
-            eligibility,
-            self._generation + 1,
-            now,
-        )
+        self._state, self._eligibility = state, eligibility
+        self._generation, self._rebuilt_at = self._generation + 1, now
         self._make_tiers()
         self._to_rebuild = [*reversed(self.classes.values())]
         if not is_long:
             self._finish_rebuild(lambda: False)
 
     def _make_tiers(self) -> None:
-        config = self._scheduler_state.config
+        config = self._state.config
         tiers: dict[tuple[int, str], PriorityTier] = {}
         self._tier_of: dict[str, PriorityTier] = {}
         for queue in sorted(config.queues.values(), key=lambda queue: -queue.priority):
@@ -89,17 +91,13 @@ class PendingQueue:
         return True
 
     def _rebuild_class(self, request_class: RequestClass) -> None:
-        self._compile(
-            request_class,
-            request_class.clock.since
-            if request_class.generation < 0
-            else max(self._rebuilt_at, request_class.clock.since),
-        )
+        since = request_class.clock.since
+        self._compile(request_class, since if request_class.generation < 0 else max(self._rebuilt_at, since))
         if request_class.tier:
             request_class.tier.refile(request_class)
 
     def prepare(self, now: float, should_stop: Callable[[], bool] | None) -> bool:
-        """Bring the tiers and their indexes up to date for a session. Returns False if it was told to stop first."""
+        """Bring the tiers and their indexes up to date for a session. Returns False if stopped early."""
         if len(self.classes) <= MANY_CLASSES and not self.indexes and not self._to_rebuild:
             return True
         stop = throttled(should_stop)
@@ -108,7 +106,7 @@ class PendingQueue:
     def _update_index(self, tier: PriorityTier, now: float, should_stop: Callable[[], bool]) -> bool:
         if tier.changed is None:
             self.indexes.pop(tier, None)
-            picker = self._scheduler_state.plugins.pickers[tier.picker]
+            picker = self._state.plugins.pickers[tier.picker]
             if tier.size <= MANY_CLASSES or not can_index(picker):
                 return True
             self.indexes[tier] = ClassIndex(picker, self._profiles)
@@ -117,29 +115,28 @@ class PendingQueue:
         return self.indexes[tier].update(tier.changed, now, should_stop)
 
     def index_of(self, tier: PriorityTier, now: float) -> ClassIndex | None:
+        """The tier's index, brought up to date. None if the tier is too small to have one."""
         self._update_index(tier, now, lambda: False)
         return self.indexes.get(tier)
 
     def refresh(self, request_class: RequestClass) -> None:
-        """Compile the line's request again if the configuration or a host's state has changed."""
+        """Compile the class's request again if the configuration or a host's state has changed."""
         if request_class.generation != self._generation:
             self._rebuild_class(request_class)
-        elif request_class.compiled_in != self._scheduler_state.host_state_version and request_class.tier:
+        elif request_class.compiled_in != self._state.host_state_version and request_class.tier:
             tier = request_class.tier
             self._compile(request_class, request_class.clock.since)
             if not request_class.tier:  # a plugin has failed
                 tier.discard(request_class)
 
     def _compile(self, request_class: RequestClass, now: float) -> None:
-        request, scheduler_state = request_class.request, self._scheduler_state
+        request, state = request_class.request, self._state
         if request_class.generation < self._configured_in:
             request_class.bounds = None
-        request_class.generation, request_class.compiled_in = self._generation, scheduler_state.host_state_version
+        request_class.generation, request_class.compiled_in = self._generation, state.host_state_version
         try:
-            request_class.compiled, request_class.ineligible_reason = (
-                scheduler_state.compiler.compile(request),
-                self._eligibility.get(request.queue),
-            )
+            request_class.compiled = state.compiler.compile(request)
+            request_class.ineligible_reason = self._eligibility.get(request.queue)
         except XceError as error:
             request_class.compiled, request_class.ineligible_reason = None, invalid(error)
         except PluginError as error:
@@ -149,7 +146,7 @@ class PendingQueue:
             request_class.set_wait_reason(request_class.ineligible_reason.code, now)
             self.unconsidered.pop(request_class, None)
         else:
-            request_class.precedence = (-scheduler_state.config.project_priority(request), -request.priority)
+            request_class.precedence = (-state.config.project_priority(request), -request.priority)
             request_class.tier = self._tier_of[request.queue]
             self.unconsidered[request_class] = None
 

@@ -1,4 +1,4 @@
-"""Offers a session the request classes of an indexed tier, in the picker's order, less those that it need not try.
+"""Skips the request classes of an indexed tier that a session need not try.
 
 A class is skipped only if it can neither start nor get a reservation, so the decisions are those of a full pass.
 """
@@ -25,18 +25,18 @@ Ceilings = list[list[float]]
 
 
 class Pruner:
-    """Serves for one session."""
+    """Walks indexed tiers for one session, and compares the classes' needs with the current ceilings."""
 
     def __init__(
         self,
-        scheduler_state: SchedulerState,
+        state: SchedulerState,
         backfill: Backfill,
         claims: PreemptionClaims,
         result: SessionResult,
         now: float,
     ) -> None:
-        self._scheduler_state, self._claims = scheduler_state, claims
-        self._ledgers, self._running_jobs = scheduler_state.ledgers, scheduler_state.running_jobs
+        self._state, self._claims = state, claims
+        self._ledgers, self._running_jobs = state.ledgers, state.running_jobs
         self._backfill, self._result, self._now = backfill, result, now
         self._ceilings: dict[Profile, Ceilings] = {}
         self._ceilings_state: tuple[int, ...] = ()
@@ -104,7 +104,7 @@ class Pruner:
             result.volatile_at = self._running_jobs.version
 
     def _basis(self, profile: Profile | None) -> tuple[int, ...]:
-        """What may change in a session so that a skipped class matters after all. Else the ceilings only sink."""
+        """The values whose change could make a skipped class worth trying. Other changes only lower the ceilings."""
         assert profile
         running_jobs, free = self._running_jobs, self._ledgers.live.free[POOLS]
         if not profile.caps:
@@ -112,12 +112,12 @@ class Pruner:
         return (running_jobs.gain_count, self._may_reserve_lent_caps(), *[free[pool] for pool in profile.pools])
 
     def _may_reserve_lent_caps(self) -> bool:
-        """Whether some job may get a reservation although it lacks a licence or a limit's room: see `has_lent`."""
+        """Whether some job may get a reservation although it lacks a cap: see `BackfillReservations.has_lent`."""
         by_key, overtaken = self._running_jobs.by_key, self._running_jobs.overtaken.values()
         return bool(self._backfill.left) and any(key in by_key for job in overtaken for key in reversed(job.borrowers))
 
     def _ceilings_of(self, profile: Profile) -> Ceilings:
-        """A class must be tried if its needs are within any of these."""
+        """The profile's current ceilings. A class must be tried if its needs are within any of them."""
         backfill, reservations = self._backfill, self._backfill.reservations
         backfill.reserve_for_blocked()
         state = (self._running_jobs.version, backfill.left, len(reservations.held), len(reservations.resources.by_cap))
@@ -129,9 +129,9 @@ class Pruner:
 
     def _find_ceilings(self, profile: Profile) -> Ceilings:
         ledgers = self._ledgers
-        if profile.preempts and self._claims.by_job:  # their room is kept when the session comes to them
+        if profile.preempts and self._claims.by_job:  # a claim is held only if the session considers its job
             return [profile.ceiling(ledgers, ledgers.drained, ledgers.drained)]
-        freed = most_that_preemption_frees(self._scheduler_state) if profile.preempts else None
+        freed = most_that_preemption_frees(self._state) if profile.preempts else None
         return self._to_start_or_reserve(profile) + ([profile.ceiling(ledgers, freed, freed)] if freed else [])
 
     def _to_start_or_reserve(self, profile: Profile) -> Ceilings:
@@ -140,7 +140,7 @@ class Pruner:
             return self._to_start(profile)
         drained = profile.ceiling(ledgers, ledgers.drained, ledgers.drained)
         free, reserved = ledgers.live.free[POOLS], backfill.reservations.resources.by_cap
-        # A job that lacks what is already kept for an earlier one gets nothing.
+        # A job that lacks what is already reserved for an earlier one gets no reservation.
         for pool in () if self._may_reserve_lent_caps() else profile.pools:
             if (POOLS, pool) in reserved:
                 drained[profile.place_of(pool)] = free[pool]
@@ -148,13 +148,13 @@ class Pruner:
             return [drained]
         ceilings = self._to_start(profile)
         for pool in profile.pools:
-            if (POOLS, pool) not in reserved:  # the first job that needs more than is free has it kept
+            if (POOLS, pool) not in reserved:  # the first job that needs more than is free reserves it
                 ceilings.append(drained.copy())
                 ceilings[-1][profile.negated_place_of(pool)] = -free[pool] - 1
         return ceilings
 
     def _to_start(self, profile: Profile) -> Ceilings:
-        """One ceiling for each span of run times: a longer job must respect more reservations."""
+        """The ceilings for starting now, one for each range of run times: a longer job meets more reservations."""
         ledgers, reservations = self._ledgers, self._backfill.reservations
         moments = {held.moment for held in reservations.held if held.moment > -math.inf}
         moments.update(reservation.moment for reservation in reservations.resources.against(profile.caps, math.inf))
@@ -167,7 +167,7 @@ class Pruner:
         return ceilings
 
     def cause(self, request_class: RequestClass) -> str:
-        """Why a class that was skipped waits, at the session's end."""
+        """The cause of waiting of a class that was skipped, as of the session's end."""
         profile, needs = request_class.bounds or (None, ())
         if profile is None:
             return Code.SLOTS

@@ -1,4 +1,8 @@
-"""Request classes. Jobs that the scheduler cannot tell apart wait in one line, and only its head needs a decision."""
+"""Request classes and priority tiers.
+
+Jobs with equal requests form one class. If its first job cannot start, neither can the others, so a session's work
+grows with the number of classes and not of jobs.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +19,19 @@ from xce.model.job import Job
 from xce.model.reasons import Reason
 from xce.model.spec import Request
 
-# Room between the places of two consecutive ids, for the jobs that btop and bbot move.
+# Room between the positions of two consecutive ids, for the jobs that btop and bbot move.
 PLACES_PER_ID = 2**20
 
-Waits = dict[str, float]
+Waits = dict[str, float]  # seconds, by cause of waiting
 
 
 def place_of(job: Job) -> int:
+    """A job's position in first-come order: by its id, unless btop or bbot has moved it."""
     return job.rank or job.id * PLACES_PER_ID
 
 
 class WaitClock(Struct, frozen=True, gc=False):
-    """How long a line has waited on each cause. Its jobs share these values, so a change of cause is cheap."""
+    """How long a class has waited on each cause. Its jobs share these values, so a change of cause is cheap."""
 
     cause: str
     since: float
@@ -54,6 +59,8 @@ job_order: Callable[[PendingJob], tuple[int, int, int]] = attrgetter("position",
 
 
 class RequestClass:
+    """The pending jobs that have one request, in first-come order."""
+
     __slots__ = (
         "bounds",
         "cause",
@@ -76,18 +83,19 @@ class RequestClass:
         self.clock = WaitClock(cause, now, {})
         self.compiled: CompiledRequest | None = None
         self.bounds: tuple[Profile | None, Needs] | None = None  # worked out when it is first indexed
-        self.generation = -1  # the backlog's refit that it follows
-        self.compiled_in = -1  # the version of the hosts' states that its demand follows
-        self.ineligible_reason: Reason | None = None  # why sessions pass it by
+        self.generation = -1  # the last rebuild of the queue that reached it
+        self.compiled_in = -1  # the version of the hosts' states for which it was compiled
+        self.ineligible_reason: Reason | None = None  # why sessions leave it out
         self.tier: PriorityTier | None = None
         self.precedence: tuple[int, int] = (0, 0)  # from its project's and its own priority; lower goes first
-        self.order: tuple[int, ...] = ()  # its head's, by which its tier is sorted
+        self.order: tuple[int, ...] = ()  # its first job's sort key, by which its tier is sorted
 
     def order_at(self, index: int) -> tuple[int, ...]:
         """The first-come sort key of one of its jobs."""
         return self.precedence + job_order(self.entries[index]) if index else self.order
 
     def set_wait_reason(self, cause: str, now: float) -> None:
+        """Count the time that its jobs wait from now on under this cause."""
         clock = self.clock
         self.cause, self.clock = cause, WaitClock(cause, now, clock.at(now) if now > clock.since else clock.before)
 
@@ -101,6 +109,7 @@ class RequestClass:
             entries.insert(bisect_left(entries, job_order(entry), key=job_order), entry)
 
     def find(self, job: Job) -> int | None:
+        """The job's index in `entries`, or None if it is not there."""
         entries = self.entries
         if entries and entries[0].job is job:
             return 0
@@ -108,7 +117,7 @@ class RequestClass:
         return at if at < len(entries) and entries[at].job is job else None
 
     def waits(self, entry: PendingJob, now: float) -> Waits:
-        """How long a job has waited in this line, by cause."""
+        """How long a job has waited in this class, by cause."""
         since, then = entry.since, entry.clock
         if then is self.clock:
             return {self.cause: now - since} if now > since else {}
@@ -120,31 +129,29 @@ class RequestClass:
 
 
 class PlaceholderClass(RequestClass):
-    """A line without jobs, which a picker is shown in place of one line or of several."""
+    """A class without jobs, which a picker orders in place of one class or of several."""
 
     __slots__ = ("running",)
 
     def __init__(self, request_class: RequestClass, order: tuple[int, ...] | None = None) -> None:
         super().__init__(request_class.request, 0.0, request_class.cause)
         self.order = request_class.order if order is None else order
-        self.running = 0  # the slots that its lines' accounts have gained in its turns
+        self.running = 0  # the slots that its classes have started in this session
 
 
 _ORDER = attrgetter("order")
 
 
 class PriorityTier:
-    """The lines of the queues that share a priority and a picker."""
+    """The request classes of the queues that share a priority and a picker."""
 
     __slots__ = ("_classes", "_last", "_tracked_down_to", "changed", "picker", "priority")
 
     def __init__(self, priority: int, picker: str) -> None:
         self.priority, self.picker = priority, picker
         self._classes: dict[RequestClass, None] = {}
-        self._last: tuple[int, ...] | None = ()  # no line's order is later; None once they are out of order
-        self.changed: dict[RequestClass, None] | None = (
-            None  # the lines that its index has yet to follow, if it has one
-        )
+        self._last: tuple[int, ...] | None = ()  # the greatest sort key; None once the classes are out of order
+        self.changed: dict[RequestClass, None] | None = None  # the classes to re-index, if the tier has an index
         self._tracked_down_to = 0
 
     @property
@@ -152,7 +159,7 @@ class PriorityTier:
         return len(self._classes)
 
     def track_changes(self, down_to: int) -> None:
-        """Note every line in `changed`, and each later change, for as long as there are more lines than `down_to`."""
+        """Record every class in `changed`, and each later change, while there are more classes than `down_to`."""
         self.changed, self._tracked_down_to = self._classes.copy(), down_to
 
     def discard(self, request_class: RequestClass) -> None:
@@ -163,14 +170,14 @@ class PriorityTier:
                 self.changed = None
 
     def classes(self) -> list[RequestClass]:
-        """In first-come order. They are sorted only now, since a session may move each of them many times."""
+        """Its classes in first-come order. They are sorted only on demand, since a session may move each many times."""
         if self._last is None:
             self._classes = dict.fromkeys(sorted(self._classes, key=_ORDER))
             self._last = next(reversed(self._classes)).order if self._classes else ()
         return [*self._classes]
 
     def refile(self, request_class: RequestClass) -> None:
-        """Call when a line's head may have changed. An empty line leaves."""
+        """Update a class's place after its first job may have changed. An empty class is removed."""
         if not request_class.entries:
             self.discard(request_class)
             return

@@ -1,4 +1,4 @@
-"""The shape of a fair share tree: the nodes that a user's jobs count under, and each node's shares."""
+"""The fair share tree: the nodes that a user's jobs are charged to, and each node's shares."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ Step = tuple[ShareLevel, str, float]  # a node's level, name and shares
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """A project, group or user in the share tree."""
+
     level: ShareLevel
     name: str
     shares: float
@@ -21,7 +23,7 @@ Path = tuple[Node, ...]  # from the root to a leaf. A leaf's jobs are served in 
 
 
 class ShareTree:
-    """Follows `share_levels`, or LSF's share assignments if there are any. Nodes are made when first needed."""
+    """A share tree, built from `share_levels` or from LSF's share assignments. Nodes are made when first needed."""
 
     def __init__(self, config: Config, assignments: Mapping[str, float]) -> None:
         self._config, self._assignments = config, assignments
@@ -49,7 +51,7 @@ class ShareTree:
         return [*above, *self._assigned(self._assignments, group, user)]
 
     def _assigned(self, assignments: Mapping[str, float], group: str, user: str) -> Iterator[Step]:
-        """A user's own assignment goes before a group's, and that before `default` and `others`."""
+        """The steps to a user's leaf. The user's own assignment wins, then a group's, then `default` or `others`."""
         groups = self._config.groups
         named = {key: name for key in assignments if (name := key.removesuffix("@")) in groups}
         own = [key for key, name in named.items() if user in groups[name].members]

@@ -12,6 +12,7 @@ _EPOCH_WEEKDAY = 3 * 24 * 3600  # 1 January 1970 was a Thursday
 
 
 def is_open(queue: Queue, local_time: float) -> bool:
+    """Whether a queue is inside its run windows, or has none."""
     return not queue.run_windows or is_within(queue.run_windows, local_time)
 
 
@@ -31,13 +32,15 @@ def until_edge(windows: Windows, local_time: float) -> float:
 
 
 class WindowChange(NamedTuple):
+    """The dispatch windows that have opened or closed since the last update."""
+
     hosts: dict[str, bool]  # those that open or close, and whether each is closed now
     has_queues: bool  # whether a queue opens or closes
     next_edge: float  # when to update again
 
 
 class DispatchWindows:
-    """Which of a configuration's dispatch windows are closed. All count as open until the first update."""
+    """Tracks which of a configuration's dispatch windows are closed. All count as open until the first update."""
 
     def __init__(self, config: Config) -> None:
         self._hosts: dict[Windows, list[str]] = {}

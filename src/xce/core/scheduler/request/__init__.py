@@ -1,1 +1,1 @@
-"""Compiles a resource request against the hosts."""
+"""Compiles a job's resource request against the cluster's hosts and resources."""

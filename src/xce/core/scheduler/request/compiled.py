@@ -1,4 +1,8 @@
-"""A request in the form that the runner works on, compiled once for each shape of request."""
+"""The compiled form of a request, and the results of placing one.
+
+A `CompiledRequest` has alternatives (joined by `||`), each alternative has terms (`2*{...} + 4*{...}`), and each term
+has filters and supplies. Placing it gives a `Placement` or an `Unschedulable`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ HostTasks = list[tuple[int, int]]  # (host, tasks), the job's first host first
 
 @dataclass(slots=True, eq=False)
 class CompiledTerm:
-    """One primary, with one choice among its rusage options."""
+    """One simple requirement (a primary) with its number of tasks, and one choice among its rusage options."""
 
     ask: Ask
     where: str  # "branch 2, term 1", or empty
@@ -40,8 +44,8 @@ class CompiledTerm:
     shared_usage: tuple[tuple[Usage, Scope], ...] = ()
     gpus: Gpus | None = None
     cores: Cores | None = None
-    summed: tuple[HostLimit, ...] = ()  # supplies that the hosts of a plan draw on together
-    has_per_job_usage: bool = False  # whether the first host must bear more than the others
+    summed: tuple[HostLimit, ...] = ()  # limits on several hosts together
+    has_per_job_usage: bool = False  # whether amounts with scope `job` are charged to the first host
     tiles: Counts | None = None  # for each host, where ptile depends on the host
     groups: Counts | None = None  # hosts of one plan must have equal numbers here
     units: Counts | None = None  # each host's compute unit
@@ -53,7 +57,7 @@ class CompiledTerm:
 
     @property
     def penalty(self) -> Floats | None:
-        """Sinks the hosts that are too small even when idle; None if there are none. Many parts never need it."""
+        """Scores to add that exclude the hosts too small even when idle, or None if none is. Computed on first use."""
         if self._penalty is None:
             self._penalty = (self.find_penalty(self),)
         return self._penalty[0]
@@ -72,6 +76,7 @@ class CompiledTerm:
         return room
 
     def rooms(self, ledger: Ledger, filter_ledger: Ledger, is_first_host: bool = False) -> Counts:
+        """`room` for every host at once."""
         passing = self.allowed
         for check in self.filters:
             passing = passing & check.passing(filter_ledger, len(passing))
@@ -107,7 +112,7 @@ class CompiledTerm:
         return _holds(self.shared_usage, {"task": tasks, "host": hosts, "job": 1})
 
     def place_on(self, host_tasks: HostTasks, ledger: Ledger, names: list[str]) -> TermPlacement:
-        """What it would hold on these seats, with its devices chosen from the ledger."""
+        """The term's buckets on these hosts, with GPUs and cores chosen from the ledger."""
         buckets, is_first_host = [], True
         for host, tasks in host_tasks:
             bucket = Bucket(names[host], tasks, tasks, self.holds(tasks, is_first_host) if self.host_usage else ())
@@ -158,11 +163,14 @@ class TermPlacement(Struct, gc=False):
 
 
 class Placement(Struct, frozen=True, gc=False):
+    """The hosts and resources that were chosen for a job, and their charges."""
+
     allocation: Allocation
     term_placements: list[TermPlacement]
     charges: Charges
 
     def fits(self, ledger: Ledger) -> bool:
+        """Whether this placement is valid on a ledger."""
         checks = (
             (check, host) for each in self.term_placements for check in each.term.filters for host, _ in each.host_tasks
         )
@@ -171,12 +179,12 @@ class Placement(Struct, frozen=True, gc=False):
 
 @dataclass(slots=True, eq=False)
 class Unschedulable:
-    """An attempt that found no placement."""
+    """The result of an attempt that found no placement."""
 
-    cause: str  # in a word, for the job's receipt: a reason code, then perhaps a colon and its subject
+    cause: str  # for the job's times of waiting: a reason code, then perhaps a colon and its subject
     short: int = 0  # tasks for which hosts must gain room before another attempt can succeed
-    notes: tuple[Reason, ...] = ()  # what only the attempt knows: a plugin's word, or that the search was cut off
-    # Kept by the scheduler's cache:
+    notes: tuple[Reason, ...] = ()  # what only the attempt knows: a plugin's reason, or that the search was cut off
+    # Set by the placer's cache of failures:
     open_alternatives: int = 0
     version: int = -1
     gains_seen: int = 0
@@ -186,30 +194,32 @@ class Unschedulable:
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class CompiledRequest:
+    """A request, compiled. All request classes that ask for the same resources share one, and its caches."""
+
     alternatives: tuple[CompiledAlternative, ...]  # most preferred first, so with delays rising
-    terms: tuple[CompiledTerm, ...]  # of all options
+    terms: tuple[CompiledTerm, ...]  # of all alternatives
     quotas: tuple[Quota, ...]
     exclusive: bool
     min_tasks: int
     text: str
     is_alternative: bool
     uses_pools: bool
-    caps: Mapping[Cap, str]  # that it may draw on, each with its name
+    caps: Mapping[Cap, str]  # the licences and limits that it may use, each with its name
     summed_pools: frozenset[int]  # of limits on some hosts together: a gain there is one on each of those hosts
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
     first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
     known: Placement | None = None  # one of that plan, which later jobs share or copy to another host
     failure: Unschedulable | None = None  # the latest, on the live ledger
-    fits_drained: tuple[int, bool] = (-1, False)  # with the version of the circumstances that it was found in
+    fits_drained: tuple[int, bool] = (-1, False)  # with the `host_version` at which it was found
 
     def open_alternatives(self, waited: float) -> int:
-        """How many options are in play for a job that has been eligible this long."""
+        """How many of the alternatives a job may use after it has been eligible this long."""
         if not self.alternatives[-1].delay:
             return len(self.alternatives)
         return sum(alternative.delay <= waited for alternative in self.alternatives)
 
     def lacks_pools(self, ledger: Ledger, open_alternatives: int) -> bool:
-        """Whether cluster-wide amounts rule out every option, whatever the hosts have."""
+        """Whether cluster-wide amounts rule out every open alternative, whatever the hosts have."""
         free = ledger.free[POOLS]
         for alternative in self.alternatives[:open_alternatives]:
             for (_, pool), amount in alternative.least_needs.items():

@@ -1,4 +1,4 @@
-"""Turns a request into a demand: merges its requirement with the queue's, and binds names to columns and accounts."""
+"""Compiles a request: merges its requirement with the queue's, and binds names to host columns and ledger accounts."""
 
 import math
 import re
@@ -42,7 +42,7 @@ _SETS_TASKS = re.compile(r"\{|block", re.IGNORECASE)  # a compound, an alternati
 
 
 class Ignore(Flag):
-    """What a question about a request leaves out."""
+    """Conditions to leave out when asking whether a request could ever run."""
 
     NOTHING = 0
     ACCEPT_INTERVAL = auto()
@@ -69,6 +69,8 @@ class PluginError(Exception):
 
 
 class Compiler:
+    """Compiles and caches requests. It is replaced when the configuration or a host's state changes."""
+
     def __init__(
         self, ledgers: ResourceLedgers, limits: Limits, ranking: Ranking, allocators: Sequence[Allocator]
     ) -> None:
@@ -79,11 +81,11 @@ class Compiler:
         self._by_request = lru_cache(maxsize=4096)(self._look_up)
         self._penalty = partial(_penalty, ledgers, ranking)
         self._parser = CachingParser(self._table.known)
-        self._every_host: Mask = np.ones(self._table.size, np.bool_)  # shared by all parts that have no fixed filter
+        self._every_host: Mask = np.ones(self._table.size, np.bool_)  # shared by all terms that have no fixed filter
         self._every_host.flags.writeable = False
 
     def compile(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
-        """Raises XceError if the request names something that the cluster lacks, or PluginError."""
+        """Compile a request. Raises XceError if it names something that the cluster lacks, or PluginError."""
         return self._by_request(request) if ignore is None else self._look_up(request, ignore)
 
     def min_tasks(self, request: Request) -> int:
@@ -96,7 +98,7 @@ class Compiler:
 
     @cached_property
     def _host_state_filters(self) -> list[Filter]:
-        """A compiler serves only until a host's state changes, so all its demands share these."""
+        """The filters that exclude closed, unavailable and other unusable hosts. All requests share them."""
         masks = ((code, message, getattr(self._table, name)) for code, (message, name) in UNUSABLE_STATES.items())
         return [mask_filter(code, message, ~unusable) for code, message, unusable in masks if unusable.any()]
 
@@ -117,7 +119,7 @@ class Compiler:
         )
 
     def _find(self, *all_candidates: object) -> CompiledRequest:
-        """The demand that a pending job still holds, however many there are, or else a new one."""
+        """The compiled request that a pending job still refers to, even if the cache has dropped it, or a new one."""
         key, ignore = all_candidates[:-1], all_candidates[-1]
         compiled = self._in_use.get(key)
         if compiled is None or (ignore and self._depends_on_host_state(compiled)):
@@ -215,7 +217,7 @@ class Compiler:
         return None
 
     def _filters(self, shape: _Shape, queue: Queue, sections: Primary) -> tuple[tuple[Filter, ...], tuple[Filter, ...]]:
-        """Those that never change, and those that do."""
+        """A term's filters: those whose answer never changes, and those whose answer does."""
         table, ideal = self._table, Ignore.HOST_STATE in shape.ignore
         fixed: list[Filter] = []
         filters: list[Filter] = []
@@ -376,7 +378,7 @@ def _is_volatile(term: CompiledTerm) -> bool:
 
 
 def _first_plan(term: CompiledTerm) -> tuple[int, ...]:
-    """The built-in allocators' first choice, where it has few buckets and depends on no host. Else nothing."""
+    """The built-in allocators' first plan, if it has few buckets and does not depend on the hosts. Else empty."""
     span, tasks = term.ask.sections.span, term.ask.max_tasks
     is_grouped = term.groups is not None or term.units is not None
     if type(term.allocator) not in (Serial, Parallel) or is_grouped or term.summed or term.cores:
@@ -397,7 +399,7 @@ def _is_global(quota: Quota) -> bool:
 
 
 def _job_count_filter(quota: Quota) -> Filter:
-    """A job counts once however many of its terms share a host, so this is a filter and not a supply."""
+    """The filter for a limit on jobs per host. It is no supply, since a job counts once for all its terms."""
 
     def test(ledger: Ledger, at: int | slice) -> object:
         free = ledger.free[POOLS][quota.pool] if quota.account == POOLS else ledger.vector(quota.account)[at]

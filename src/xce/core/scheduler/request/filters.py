@@ -1,7 +1,7 @@
-"""The tests that a host must pass. Each answers for one host and for all at once, and can say what it wants.
+"""Filters and supplies: the tests that a host must pass, for one host or for all at once.
 
-A filter passes or fails a host, as the host stood before the attempt. A supply says for how many tasks a host has room,
-after what the attempt's earlier terms took.
+A filter accepts or rejects a host, as it was before the attempt. A supply is a resource that tasks use up: it says for
+how many tasks a host has room, after what the attempt's earlier terms took.
 """
 
 from __future__ import annotations
@@ -22,8 +22,10 @@ UNLIMITED = 2**40  # room for more tasks than any job has
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Filter:
+    """A yes-or-no test of a host."""
+
     code: Code
-    message: str  # about a host that fails
+    message: str  # the pending reason for a host that fails
     test: Evaluate
     subject: str = ""
     floor: tuple[int, int] | None = None  # the account and amount that must be free, if that is what the test means
@@ -38,7 +40,10 @@ def mask_filter(code: Code, message: str, mask: Mask) -> Filter:
 
 
 class Supply(Protocol):
-    """`is_first_host` is true for the job's first host, which also bears the amounts that are charged once."""
+    """A resource that limits how many tasks a host can take.
+
+    Amounts that are charged once for the job go to its first host, for which `is_first_host` is true.
+    """
 
     @property
     def code(self) -> Code: ...
@@ -91,7 +96,7 @@ def quantity(resource: str, amount: int) -> str:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Amount:
-    """Slots, or some of a host's consumable."""
+    """The `Supply` of slots, or of a host's consumable resource such as memory."""
 
     code: Code
     subject: str
@@ -114,7 +119,7 @@ class Amount:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class HostLimit:
-    """A limit for each host, or one summed over some of the hosts."""
+    """The `Supply` of room under a limit that is per host, or summed over some of the hosts."""
 
     quota: Quota
     rate: Rate
@@ -151,7 +156,7 @@ class HostLimit:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PoolNeed:
-    """Some of a shared resource, or of a limit that is summed over the whole cluster."""
+    """A term's need for a shared resource, or for room under a limit that is summed over the whole cluster."""
 
     pool: int
     resource: str

@@ -1,4 +1,4 @@
-"""Choosing a host's threads, cores, sockets and NUMA nodes. A set of threads is an integer, one bit for each."""
+"""CPU affinity: chooses a host's threads, cores, sockets and NUMA nodes. A set of threads is an integer bit mask."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,6 +15,8 @@ from xce.resreq.tree import Affinity, Level
 
 
 class Topology:
+    """A host's threads, grouped into cores, NUMA nodes and sockets."""
+
     def __init__(self, cpus: tuple[Cpu, ...]) -> None:
         self.cpus = cpus
         self.everything = sum(1 << cpu.id for cpu in cpus)
@@ -45,6 +47,8 @@ _topology = lru_cache(maxsize=256)(Topology)
 
 
 class Pinning(NamedTuple):
+    """The CPUs that a bucket holds, those that each task is bound to, and the NUMA nodes for its memory."""
+
     cpus: tuple[int, ...]
     pinned: tuple[tuple[int, ...], ...]
     memory_nodes: tuple[int, ...]
@@ -65,7 +69,7 @@ def _one_group(topology: Topology, spec: Affinity, free: int) -> int:
 
 
 def _tasks(topology: Topology, spec: Affinity, free: int) -> Iterator[int]:
-    """The threads of one task after another, for as long as they last."""
+    """The threads for each task in turn, until too few are free."""
     fence, scope = spec.exclusive, spec.exclusive_scope or "alljobs"
     if fence and scope == "alljobs":
         free = sum(topology.within(fence, free))
@@ -91,6 +95,8 @@ def _room(topology: Topology, spec: Affinity, free: int) -> int:
 
 
 class Cores:
+    """The `Supply` of CPUs for a term with an `affinity` section."""
+
     code = Code.AFFINITY
     subject = "affinity"
 

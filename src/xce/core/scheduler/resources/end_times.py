@@ -15,18 +15,20 @@ _NUMBER = attrgetter("number")
 
 
 class RunningJob(Struct, eq=False, gc=False):
+    """A started job, with what it holds and when it is expected to end."""
+
     job: Job
     number: int  # rises with each start
     charges: Charges = ()
-    caps: Iterable[Cap] = ()  # that they draw on
+    caps: Iterable[Cap] = ()  # the licences and limits among the charges
     end: float = 0.0
     used_mem: int = 0  # as last reported
-    account: Account | None = None  # of fair share, while it pays for the slots
+    account: Account | None = None  # for fair share; None while the job is preempted
     slots: int = 0
 
 
 class EndTimeIndex:
-    """Tenants are grouped by their ends, since a session starts many jobs with the same few limits."""
+    """Running jobs in order of expected end. They are grouped by end, since many jobs share the same few limits."""
 
     def __init__(self) -> None:
         self.ends: list[float] = []  # rising
@@ -39,7 +41,7 @@ class EndTimeIndex:
         return chain.from_iterable(map(self._due.__getitem__, self.ends))
 
     def by_moment(self, now: float) -> Iterator[tuple[float, Iterable[RunningJob]]]:
-        """Those that are overdue are taken to end now."""
+        """Each expected end, with the jobs that end then. Overdue jobs are taken to end now."""
         if overdue := bisect_right(self.ends, now):
             yield now, chain.from_iterable(map(self._due.__getitem__, islice(self.ends, overdue)))
         for end in islice(self.ends, overdue, None):

@@ -1,8 +1,7 @@
-"""Matching `gmodel` against a GPU's model name, word by word.
+"""Chooses a host's GPUs for a job. A GPU is never shared between jobs.
 
-The driver says `Tesla V100-SXM2-32GB`, LSF says `TeslaV100_SXM2_32GB`, and users write `TeslaV100` or `V100`.
-
-Choosing a host's GPUs. Each one goes to one job alone.
+`gmodel` is matched word by word, because the driver says `Tesla V100-SXM2-32GB`, LSF says `TeslaV100_SXM2_32GB`, and
+users write `TeslaV100` or `V100`.
 """
 
 import math
@@ -48,6 +47,8 @@ def _is_suitable(gpu: Gpu, usage: Usage) -> bool:
 
 
 class Gpus:
+    """The `Supply` of GPUs that have the model and memory that a term asks for."""
+
     code = Code.GPU
     subject = GPUS
 
@@ -81,7 +82,7 @@ class Gpus:
         return count, str(count)
 
     def choose(self, ledger: Ledger, host: int, tasks: int, is_first_host: bool) -> tuple[str, ...]:
-        """The smallest cards that will do, which leaves the large ones for jobs that need them."""
+        """The ids of the smallest suitable free GPUs, which leaves the large ones for jobs that need them."""
         gpus, free = self._hosts[host].gpus, self._free_bits(ledger, host)
         bits = sorted((bit for bit in range(len(gpus)) if free >> bit & 1), key=lambda bit: gpus[bit].memory)
         return tuple(gpus[bit].id for bit in sorted(bits[: self.rate.total(tasks, is_first_host=is_first_host)]))

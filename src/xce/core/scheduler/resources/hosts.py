@@ -1,4 +1,4 @@
-"""The hosts as columns, one value for each host id."""
+"""The host table: the hosts' attributes, load and state as NumPy columns, indexed by host id."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 
 _IDLE_MINUTES_OF_A_SILENT_HOST = 1e6
 
-# The states in which a host takes no jobs, each with the words for it and the table's mask.
+# The states in which a host takes no jobs, each with its pending reason and the name of its mask in the table.
 UNUSABLE_STATES = {
     Code.HOST_UNAVAILABLE: ("out of touch with the controller", "unavailable"),
     Code.HOST_CLOSED: ("closed by an administrator", "closed"),
@@ -72,7 +72,7 @@ def capacity(host: Host, resource: str) -> int:
 
 
 class HostTable:
-    """What is known of the hosts, apart from what jobs hold on them."""
+    """All that is known of the hosts, apart from what jobs hold on them."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -95,7 +95,7 @@ class HostTable:
         self._columns: dict[str, NDArray[Any]] = {}
         if "mg" not in config.resources:
             self._columns["mg"] = np.isin(self.names, config.management_hosts).astype(float)
-        self.unusable: Mask = np.zeros(self.size, np.bool_)  # in any state of BARS, as of `update_unusable`
+        self.unusable: Mask = np.zeros(self.size, np.bool_)  # in any state of UNUSABLE_STATES, as of `update_unusable`
         self._groups: dict[tuple[str, ...], Counts] = {}
 
     def update_unusable(self) -> None:

@@ -1,9 +1,7 @@
-"""What is free, as accounts of integers.
+"""Ledgers: the free resources of the cluster, as accounts of integers.
 
-Slots, memory, licences, limits, GPU ids and hardware threads are all accounts, and whatever a job holds is a list of
-charges against them. Taking, giving back, and looking ahead on a copy therefore work the same way for all of them.
-
-The cluster's ledgers, and the translation from an allocation's names to charges.
+Slots, memory, licences, limits, GPU ids and hardware threads are all accounts, and what a job holds is a list of
+charges against them. Taking, giving back and looking ahead on a copy therefore work in the same way for all of them.
 """
 
 from __future__ import annotations
@@ -20,7 +18,7 @@ from xce.model.job import Allocation, Bucket, Hold
 from xce.resreq import amount_at
 from xce.resreq.names import RISING, Kind, scale
 
-# POOLS has an entry for each cluster-wide amount; every other account has one for each host.
+# POOLS has an entry (a pool) for each cluster-wide amount; every other account has one for each host.
 # In the two BITS accounts an entry is a bit set, so subtracting a job's bits takes those very devices.
 SLOTS, POOLS, GPU_BITS, CPU_BITS = range(4)
 ALL_BITS = -1
@@ -29,7 +27,7 @@ _BITS = (GPU_BITS, CPU_BITS)
 Charge = tuple[int, int, int]  # account, entry, amount
 Charges = Sequence[Charge]
 LedgerKey = tuple[int, int]  # account, entry
-# A licence or a limit, which can be kept for a job without keeping a host: a pool, or the whole of a limit's account.
+# A cap is a licence or a limit, which can be reserved without reserving a host: a pool, or a limit's whole account.
 Cap = tuple[int, int]
 EVERY_ENTRY = -1
 
@@ -58,7 +56,10 @@ class Sparse(dict[int, int]):
 
 
 class Ledger:
-    """Dense accounts are `array`s: one entry reads at Python's speed, and NumPy sees them all without a copy."""
+    """What is free in every account, now or at some other moment.
+
+    Dense accounts are `array`s: one entry reads at Python's speed, and NumPy sees them all without a copy.
+    """
 
     __slots__ = ("free", "free_slots")
 
@@ -67,6 +68,7 @@ class Ledger:
         self.free_slots = free_slots  # over all hosts
 
     def vector(self, account: int) -> Counts:
+        """An account's entries as a NumPy array, by host id."""
         entries = self.free[account]
         if isinstance(entries, array):
             return np.frombuffer(entries, np.int64)
@@ -131,7 +133,7 @@ class Ledger:
 
 
 def _only_counts(account: array[int] | Sparse) -> bool:
-    """Reserved load is counted down from zero, and cannot run out."""
+    """Whether the account is of reserved load, which is counted down from zero and cannot run out."""
     return isinstance(account, Sparse) and account.default == 0
 
 
@@ -154,9 +156,12 @@ class Quota:
 
 
 class ResourceLedgers:
+    """The cluster's three ledgers (idle, drained and live), and the translation of allocations into charges."""
+
     def __init__(self, table: HostTable) -> None:
         self.table = table
         slots = array("q", [host.slots for host in table.hosts])
+        # All that the hosts have.
         self.idle = Ledger([slots, array("q"), array("q", [ALL_BITS]) * table.size, Sparse(ALL_BITS)], sum(slots))
         self.drained = self.idle.copy()  # less what programs outside XCE use
         self.live = self.idle.copy()  # less what jobs hold as well
@@ -218,6 +223,7 @@ class ResourceLedgers:
         return {cap_of(account, entry) for account, entry, _ in charges if account in self.capped}
 
     def against(self, quota: Quota, allocation: Allocation, elapsed: float) -> Iterator[Charge]:
+        """What an allocation is charged against one quota."""
         used: dict[int, int] = {}
         for bucket in allocation.buckets:
             host = self.table.ids.get(bucket.host)

@@ -1,4 +1,4 @@
-"""Which limits apply to a job. Each consumer's accounts are opened when its first job arrives."""
+"""Resource limits: which of them apply to a job, and how much of each is in use."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,8 @@ Consumer = tuple[tuple[str, str], ...]
 
 
 class Limits:
+    """Turns the configured limits into quotas. A consumer's accounts are opened when its first job arrives."""
+
     def __init__(self, ledgers: ResourceLedgers) -> None:
         self._ledgers = ledgers
         self._config = ledgers.table.config

@@ -1,4 +1,4 @@
-"""What started jobs hold on the live ledger, when they are expected to end, and where room has been gained."""
+"""Accounting for running jobs: what they hold on the live ledger, when they should end, and what has been freed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -26,13 +26,18 @@ _RUN = State.RUN
 
 
 class Overtaken(Struct):
-    """What a waiting job remembers of the later jobs that started ahead of it."""
+    """Records, for a pending job, the later jobs that started ahead of it."""
 
-    borrowers: list[tuple[int, int]] = []  # those that drew on its caps while it had a reservation
-    lacked: set[str] = set()  # the names of the caps that were kept for it at the time
+    borrowers: list[tuple[int, int]] = []  # those that took some of its caps while it had a reservation
+    lacked: set[str] = set()  # the names of the caps that were reserved for it at the time
 
 
 class RunningJobs:
+    """The started jobs. Every change to the live ledger goes through here.
+
+    It also counts gains: hosts and pools on which something was freed. The placer's cache of failures relies on them.
+    """
+
     def __init__(self, ledgers: ResourceLedgers, limits: Limits, ranking: Ranking, fair_share: FairShare) -> None:
         self._ledgers, self._limits, self._ranking, self._fair_share = ledgers, limits, ranking, fair_share
         self.by_key: dict[tuple[int, int], RunningJob] = {}
@@ -53,7 +58,7 @@ class RunningJobs:
         self.gains_by_pool: defaultdict[int, int] = defaultdict(int)
 
     def enter(self, job: Job, now: float, charges: Charges | None = None, *, restored: bool = False) -> None:
-        """A job that starts now may come with the charges of its placement."""
+        """Charge a started job to the live ledger. `charges`, if given, are those of its placement."""
         assert job.run
         running_job = self.by_key[job.key] = RunningJob(job, next(self._numbers))
         self._charge(running_job, charges or self._holdings(running_job, now), None if restored else now)
@@ -73,14 +78,14 @@ class RunningJobs:
         self._gained(running_job.charges)
 
     def released_by_suspension(self, job: Job) -> Charges:
-        """What a job that gave way must get back before it runs again."""
+        """What a suspended job must get back before it runs again."""
         assert job.run
         slots = Allocation(tuple(Bucket(each.host, each.tasks, each.slots) for each in job.run.allocation.buckets))
         quotas = [quota for quota in self._limits.quotas(job.spec.request) if quota.resource == "slots"]
         return self._ledgers.charges(slots, quotas)
 
     def release_all(self, now: float) -> list[Job]:
-        """Stop paying for the tenants, oldest first, so that another set of books can take them."""
+        """Release every job's charges, and return the jobs, oldest first, to be entered under a new configuration."""
         for running_job in self.by_key.values():
             self._release(running_job, now)
         return [running_job.job for running_job in self.by_key.values()]
@@ -94,7 +99,7 @@ class RunningJobs:
             return (*charges, *self._excess_memory(running_job, job.usage.mem, charges))
         return charges
 
-    def _charge(self, running_job: RunningJob, charges: Charges, paying_from: float | None) -> None:
+    def _charge(self, running_job: RunningJob, charges: Charges, charged_from: float | None) -> None:
         job = running_job.job
         assert job.run
         running_job.charges = charges
@@ -117,7 +122,7 @@ class RunningJobs:
         if is_running or not job.preempted:
             running_job.account = self._fair_share.account(request)
             running_job.slots = sum(map(_SLOTS_OF, job.run.allocation.buckets))
-            self._fair_share.run(running_job.account, running_job.slots, paying_from)
+            self._fair_share.run(running_job.account, running_job.slots, charged_from)
         else:
             self.suspended[job.key] = running_job
 
@@ -139,7 +144,7 @@ class RunningJobs:
             running_job.used_mem = 0
 
     def _excess_memory(self, running_job: RunningJob, used: int, charges: Charges) -> Charges:
-        """Memory that a job uses beyond its reservation is not there for others either. This charge comes last."""
+        """The charge for memory that a job uses beyond its reservation. It must be the job's last charge."""
         assert running_job.job.run
         host = self._ledgers.table.ids.get(running_job.job.run.allocation.buckets[0].host)
         if host is None:
@@ -170,7 +175,7 @@ class RunningJobs:
         self.host_changed(host)
 
     def _report_free(self, account: int, entry: int, free: int) -> None:
-        """Of a site's own resource, whatever is neither free nor reserved is in use outside XCE."""
+        """Record the free amount of a site's own resource. What is neither free nor reserved is in use outside XCE."""
         ledgers, before = self._ledgers, self._external_use.get((account, entry), 0)
         self._external_use[account, entry] = external_use = max(0, ledgers.live.free[account][entry] + before - free)
         change = [(account, entry, external_use - before)]
