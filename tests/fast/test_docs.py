@@ -7,6 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
+SOURCE = ROOT / "src/xce"
+ARCHITECTURE = ROOT / "docs/internals/architecture.md"
 PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
@@ -42,8 +44,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_architecture_names_every_package():
-    parts = {path.stem for path in (ROOT / "src/xce").iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/internals/architecture.md").read_text()))
+    parts = {path.stem for path in SOURCE.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
+    named = set(re.findall(r"`(\w+)`", ARCHITECTURE.read_text()))
     assert parts - {"__init__"} <= named
 
 
@@ -52,3 +54,21 @@ def test_the_named_tests_exist():
     named = re.findall(r"`(tests/\S+?\.py)::(\w+)`", page)
     assert len(named) == page.count("::") > 0
     assert [name for path, name in named if f"\ndef {name}(" not in (ROOT / path).read_text()] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "CONTRIBUTING.md", ARCHITECTURE], ids=lambda page: page.name)
+def test_the_cited_source_exists(page):
+    cited = re.findall(r"`([^`\s]+)`", prose(page))
+    paths = [name for name in cited if re.fullmatch(r"\w[\w/]*/[\w.]*", name)]
+    names = [name for name in cited if re.fullmatch(r"[A-Z][a-z]\w*(\.\w+)?", name)]
+    sources = [path.read_text() for path in SOURCE.rglob("*.py")]
+
+    def is_defined(name):
+        owner, _, method = name.partition(".")
+        return any(
+            re.search(rf"(?m)^class {owner}\b", text) and (not method or f" {method}(" in text) for text in sources
+        )
+
+    assert paths and names
+    assert [path for path in paths if not (SOURCE / path).exists() and not (ROOT / path).exists()] == []
+    assert [name for name in names if not is_defined(name)] == []
