@@ -40,20 +40,20 @@ async def start_launcher(layout):
 
 
 def fork_shepherd(self):
-    """In place of `Pool._fork`."""
+    """In place of `ShepherdPool._fork`."""
     files = ShepherdFiles(self._layout, next(self._names))
     process = here().machine.spawn("shepherd", Sleeper)
     ours, theirs = socket_pair(here(), process)
-    process.files, process.context, process.execution = files, None, None
+    process.files, process.shepherd, process.execution = files, None, None
 
     def keep():
-        if process.context is None:
+        if process.shepherd is None:
             files.folder.mkdir()
-            process.context = SimpleNamespace(connection=LauncherConnection(theirs, files), must_exit=False)
-        connection = process.context.connection
+            process.shepherd = SimpleNamespace(connection=LauncherConnection(theirs, files), must_exit=False)
+        connection = process.shepherd.connection
         if process.execution:
             connection.inbox.appendleft(Start(process.execution.attempt, process.execution.record))
-        shepherd._serve(process.context)
+        shepherd._serve(process.shepherd)
         if not (connection.orphaned and connection.save_result()):
             shutil.rmtree(files.folder, ignore_errors=True)
 
@@ -90,7 +90,7 @@ class Execution:
         self._left, self._code = float(seconds), 0 if job.chunk else int(code)
         self.status = self._timer = None
         self.empty = True
-        self._monitor = JobMonitor(attempt, job, process.context.settings, process.context.connection, self)
+        self._monitor = JobMonitor(attempt, job, process.shepherd.settings, process.shepherd.connection, self)
         self._monitor.check_host_lease()
         if not self._monitor.term:
             self.empty = False
@@ -103,8 +103,8 @@ class Execution:
         if self.status is not None or not self.empty:
             code, number = exit_code_and_signal(monitor.wait_for_command())
         outcome = Outcome(time.time(), code, number, monitor.term, monitor.detail)
-        lease = self.job.chunk
-        results = Results(lease.items.count if code == 0 and lease.items else 0, 1) if lease else None
+        chunk = self.job.chunk
+        results = Results(chunk.items.count if code == 0 and chunk.items else 0, 1) if chunk else None
         return Ended(self.attempt, outcome, Usage(), results)
 
     def signal(self, number):
