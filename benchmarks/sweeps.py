@@ -114,8 +114,8 @@ def simulated(hosts, items, seed):
     ideal = halfway + sum(work) / 2 / (whole - slots * speeds[lost])
     print(
         f"Simulated, {hosts:,} hosts, {items:,} items: {cluster.now:,.1f} s, ideal {ideal:,.1f} s, "
-        f"ratio {cluster.now / ideal:.3f} (target <= 1.1); {job.progress.leases:,} leases, "
-        f"{(time.process_time() - began) / job.progress.leases * 1e6:,.0f} microseconds of CPU each"
+        f"ratio {cluster.now / ideal:.3f} (target <= 1.1); {job.progress.chunks:,} chunks, "
+        f"{(time.process_time() - began) / job.progress.chunks * 1e6:,.0f} microseconds of CPU each"
     )
 
 

@@ -30,12 +30,12 @@ class Update(NamedTuple):
 def submit(link: Connection, sweep: SweepSubmission, items: Items) -> int:
     """Returns the job's id once it is in the journal."""
     pieces, batch, size = items.pieces(), list[bytes](), 0
-    for chunk in items.chunks.values():
+    for block in items.blocks.values():
         if size >= _UPLOAD_BYTES:
             link.ask("sweep_store", chunks=msgspec.to_builtins(batch))
             batch, size = [], 0
-        batch.append(chunk)
-        size += len(chunk)
+        batch.append(block)
+        size += len(block)
     sweep = replace(sweep, pieces=pieces, chunks=tuple(batch))
     try:
         msgspec.json.encode(replace(sweep, chunks=()))

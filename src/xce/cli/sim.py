@@ -55,7 +55,7 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
         Start from a copy of the running cluster, which is never changed.
     """
     from xce.explain.estimates import estimate_starts
-    from xce.explain.questions import COMMANDS
+    from xce.explain.shell import COMMANDS
     from xce.sim.shell.shell import Shell
     from xce.sim.shell.terminal import run_script, run_terminal
 

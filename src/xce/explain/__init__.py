@@ -1,1 +1,1 @@
-"""Reasons, advice and estimates, by asking a copy of the state."""
+"""`xce why`, `xce trace` and `xce shares`: pending reasons, advice and start estimates, from a copy of the state."""

@@ -1,4 +1,4 @@
-"""All that an explanation needs from the history. It is read before the state is copied, as a copy cannot read it."""
+"""What an explanation needs from the history. It is read before the fork, since a copy cannot read the journal."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,12 +20,12 @@ _EARLIER_RUNS = 20
 _RECORDS_READ = 1000  # of one job
 _TRIED_FOR_STUCK = 20  # of each array's records, that differ in their requests or dependencies
 _PREDECESSORS = 200
-_MOST_TELLING = (State.PEND, State.PSUSP, State.SSUSP, State.USUSP, State.RUN, State.EXIT, State.DONE)
+_STATES_TO_EXPLAIN = (State.PEND, State.PSUSP, State.SSUSP, State.USUSP, State.RUN, State.EXIT, State.DONE)
 
 
 @dataclass(frozen=True)
 class EarlierRuns:
-    """Of the same user's jobs of the same name or, if it has none, the same command."""
+    """What the user's earlier jobs of the same name or, without a name, the same command have used."""
 
     count: int = 0
     peak_mem: int = 0
@@ -34,14 +34,16 @@ class EarlierRuns:
 
 @dataclass
 class ExplainContext:
+    """The job to explain, with everything about it that comes from the history."""
+
     job: Job  # of an array, the record that is most in need of an explanation, cut down to the elements asked about
-    is_privileged: bool  # whether the asker may change the job and read its paths
+    is_privileged: bool  # whether the user may change the job and read its paths
     elements: Mapping[State, int]  # of the whole array
-    is_whole_array: bool = False  # which was asked about, rather than some of its elements
+    is_whole_array: bool = False  # whether that was asked about, rather than some of its elements
     earlier: EarlierRuns = EarlierRuns()
     dependency_reasons: list[Reason] = field(default_factory=list)
     stuck_predecessors: list[str] = field(default_factory=list)  # those that it waits for and that will never start
-    problem: str = ""  # why the daemon holds no sessions
+    problem: str = ""  # why the daemon cannot dispatch
     doomed: tuple[JobRef, Reason] | None = None  # an element whose dependency can never be met
     history: MemoryHistory = field(default_factory=MemoryHistory)
 
@@ -51,25 +53,25 @@ class ExplainContext:
         return JobRef(self.job.id, self.job.indices and Indices.one(self.job.index))
 
 
-def open_case(queries: Queries, user: str, ref: JobRef) -> ExplainContext:
-    job = _subject(queries, ref)
+def load_context(queries: Queries, user: str, ref: JobRef) -> ExplainContext:
+    job = _record_to_explain(queries, ref)
     is_privileged = user == job.spec.request.user or user in queries.config.admins
-    case = ExplainContext(job, is_privileged, queries.counts(job.id) if job.spec.array else {}, ref.indices is None)
+    context = ExplainContext(job, is_privileged, queries.counts(job.id) if job.spec.array else {}, ref.indices is None)
     if job.state in WAITING and is_privileged:
-        case.earlier = _earlier_runs(queries, job)
+        context.earlier = _earlier_runs(queries, job)
     if job.state in WAITING and job.condition is not None:
-        case.dependency_reasons = queries.reasons(job)
-        case.stuck_predecessors = list(_stuck_predecessors(queries, case.dependency_reasons))
-        case.doomed = queries.doomed(job)
-        case.history.commit(Changes(jobs=list(islice(finished_predecessors(queries, job), 10 * _RECORDS_READ))))
-    return case
+        context.dependency_reasons = queries.reasons(job)
+        context.stuck_predecessors = list(_stuck_predecessors(queries, context.dependency_reasons))
+        context.doomed = queries.doomed(job)
+        context.history.commit(Changes(jobs=list(islice(finished_predecessors(queries, job), 10 * _RECORDS_READ))))
+    return context
 
 
 def live_record(queries: Queries, element: JobRef) -> Job | None:
     return next(iter(queries.unfinished(element)), None)
 
 
-def _subject(queries: Queries, ref: JobRef) -> Job:
+def _record_to_explain(queries: Queries, ref: JobRef) -> Job:
     jobs = queries.unfinished(ref)
     if not jobs and ref.indices and len(ref.indices) == 1:
         jobs = queries.find(ref)
@@ -79,7 +81,7 @@ def _subject(queries: Queries, ref: JobRef) -> Job:
         jobs = list(islice(asked, _RECORDS_READ))
     if not jobs:
         raise NoSuchJob(f"Job <{ref}> is not found")
-    job = queries.with_waits(min(jobs, key=lambda job: (_MOST_TELLING.index(job.state), job.index)))
+    job = queries.with_waits(min(jobs, key=lambda job: (_STATES_TO_EXPLAIN.index(job.state), job.index)))
     if job.indices and ref.indices:
         job.indices = job.indices.split(ref.indices)[0]
     return job
@@ -87,10 +89,10 @@ def _subject(queries: Queries, ref: JobRef) -> Job:
 
 def _earlier_runs(queries: Queries, job: Job) -> EarlierRuns:
     name, command = job_name(job), job.spec.program.command
-    alike = queries.history.finished(Selection(frozenset({job.spec.request.user}), name=name), newest_first=True)
+    same_name = queries.history.finished(Selection(frozenset({job.spec.request.user}), name=name), newest_first=True)
     same = (
         other
-        for other in islice(alike, 10 * _EARLIER_RUNS)
+        for other in islice(same_name, 10 * _EARLIER_RUNS)
         if other.run and job_name(other) == name and (job.spec.name or other.spec.program.command == command)
     )
     runs = list(islice(same, _EARLIER_RUNS))

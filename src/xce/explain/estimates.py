@@ -1,7 +1,4 @@
-"""Runs a copy of the controller forward. Everything here changes the controller that it is given.
-
-Estimated start times of many pending jobs, from one forward simulation, for `bjobs`.
-"""
+"""Start time estimates for `xce why` and `bjobs`, from a forward simulation on a copy of the controller."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -26,11 +23,13 @@ HORIZON = 366 * 86400
 
 _KILLED = 130
 _EVERY_WINDOW = WEEK + 86400
-_NOBODY_NEW = "if no new job goes first"
+_NO_NEW_JOBS = "if no new job goes first"
 _ASSUMPTIONS = "if jobs run until their -We or -W (or else for ever), succeed, and no new job goes first"
 
 
 class Estimate(NamedTuple):
+    """A job's estimated start, with what that assumes or why there is none."""
+
     start: float | None
     basis: str
 
@@ -40,19 +39,19 @@ def has_started(controller: Controller, element: JobRef) -> bool:
     return job is not None and job.run is not None
 
 
-def end(controller: Controller, job: Job) -> None:
+def report_end(controller: Controller, job: Job) -> None:
     outcome = Outcome(controller.now, _KILLED if job.ending else 0)
     controller.report(Ended(AttemptId.of(job), outcome, Usage()))
 
 
-def estimate(what_if: WhatIf, case: ExplainContext, is_late: Callable[[], bool]) -> Estimate:
+def estimate(what_if: WhatIf, context: ExplainContext, is_late: Callable[[], bool]) -> Estimate:
     controller = what_if.controller
-    clock, element = Clock(controller.now, controller.utc_offset), case.first
-    begin = case.job.spec.begin or 0
+    clock, element = Clock(controller.now, controller.utc_offset), context.first
+    begin = context.job.spec.begin or 0
     for _ in run_forward(what_if, begin, lambda: has_started(controller, element) or is_late(), is_late):
         if has_started(controller, element):
-            return Estimate(controller.now, _NOBODY_NEW if controller.now == clock.now else _ASSUMPTIONS)
-        case.history.commit(controller.drain()[0])
+            return Estimate(controller.now, _NO_NEW_JOBS if controller.now == clock.now else _ASSUMPTIONS)
+        context.history.commit(controller.drain()[0])
         if live_record(controller, element) is None:
             return Estimate(None, f"it would be ended at {clock.at(controller.now)}, before it could start")
         if is_late():
@@ -72,10 +71,10 @@ def run_forward(
     """
     controller = what_if.controller
     horizon = controller.now + HORIZON
-    # Windows set timers for ever. Once all have come round with no end in sight, more of them will not help.
+    # Windows set timers for ever. Once all have recurred with no job due to end, more of them will not help.
     has_windows = any(queue.run_windows or queue.dispatch_windows for queue in controller.config.queues.values())
     has_windows = has_windows or any(host.dispatch_windows for host in controller.config.hosts.values())
-    hope = max(controller.now, begin) + _EVERY_WINDOW
+    last_useful = max(controller.now, begin) + _EVERY_WINDOW
     what_if.drop_passed_estimates()
     while True:
         controller.schedule(should_stop)
@@ -84,13 +83,13 @@ def run_forward(
             timer, next_end = controller.next_timer, _next_end(controller)[0]
             moment = min(next_end, inf if timer is None else timer)
             if next_end < inf:
-                hope = max(hope, controller.now + _EVERY_WINDOW)
-            if moment > horizon or (has_windows and moment > hope):
+                last_useful = max(last_useful, controller.now + _EVERY_WINDOW)
+            if moment > horizon or (has_windows and moment > last_useful):
                 return
             controller.advance(max(moment, controller.now))
         next_end, job = _next_end(controller)
         while job and next_end <= controller.now and not is_late():
-            end(controller, job)
+            report_end(controller, job)
             next_end, job = _next_end(controller)
 
 
@@ -115,7 +114,7 @@ _PREDECESSORS_READ = 2000
 
 
 def estimate_starts(controller: Controller, wanted: EstimateStarts) -> StartTimes:
-    """For a caller that can wait for the copy."""
+    """Estimate start times in a forked copy, and block until it answers."""
     return decode(in_copy(prepare(controller, wanted))) if has_pending(controller, wanted) else {}
 
 
@@ -124,7 +123,7 @@ def has_pending(controller: Controller, wanted: EstimateStarts) -> bool:
 
 
 def prepare(controller: Controller, wanted: EstimateStarts) -> Work:
-    """The work for a copy of the cluster."""
+    """Read what the simulation needs from the history, and return the work for a copy to do."""
     first = islice(_pending(controller, wanted), _JOBS_PREPARED)
     dependants = {job.id: job for job in first if job.condition}.values()
     finished = chain.from_iterable(finished_predecessors(controller, job) for job in dependants)
@@ -149,7 +148,7 @@ def _simulate(
     watch = Stopwatch()
 
     def is_late() -> bool:
-        return watch.effort() > wanted.seconds
+        return watch.cpu_time() > wanted.seconds
 
     what_if = controller.start_what_if(history)
     jobs = list(_pending(controller, wanted))

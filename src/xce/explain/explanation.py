@@ -1,4 +1,4 @@
-"""What `xce why` says. These fields are its JSON keys. Times are seconds, and sizes are bytes."""
+"""The result of `xce why`. The fields are its JSON keys. Times are seconds, and sizes are bytes."""
 
 from msgspec import Struct
 
@@ -6,6 +6,8 @@ from xce.model.job import State
 
 
 class Cause(Struct, frozen=True):
+    """One reason why a job is pending or suspended."""
+
     code: str
     text: str
     hosts: int = 0  # how many it rules out
@@ -13,11 +15,15 @@ class Cause(Struct, frozen=True):
 
 
 class Advice(Struct, frozen=True):
+    """A change that would start the job now, with the command that makes it."""
+
     text: str
     command: str
 
 
 class Holder(Struct, frozen=True):
+    """A running job that holds what the job waits for."""
+
     job: str
     user: str
     holds: str
@@ -25,12 +31,16 @@ class Holder(Struct, frozen=True):
 
 
 class Place(Struct, frozen=True):
+    """A pending job's place in the order of scheduling."""
+
     ahead: int  # jobs that a session considers before it
     text: str
     rule: str  # its queue's priority and picker, and what the picker makes of it
 
 
 class Pick(Struct, frozen=True):
+    """One host's eligibility for the job, with its score or the reason for its rejection."""
+
     host: str
     system: int  # the host's place in the configuration
     eligible: bool
@@ -39,18 +49,24 @@ class Pick(Struct, frozen=True):
 
 
 class Wait(Struct, frozen=True):
+    """How long the job has waited for one cause."""
+
     cause: str
     text: str
     seconds: float
 
 
 class Use(Struct, frozen=True):
+    """What the job requested of one resource, and what it used."""
+
     resource: str  # mem, time or cpu
     asked: float | None
     used: float | None
 
 
 class Receipt(Struct, frozen=True):
+    """Where a started job ran, what it used, what happened to it and how it ended."""
+
     hosts: dict[str, int]
     choice: str  # why the first host won
     use: list[Use]
@@ -59,6 +75,8 @@ class Receipt(Struct, frozen=True):
 
 
 class Explanation(Struct, kw_only=True):
+    """Why a job is pending and when it may start or, once it has started, what became of it."""
+
     job: str
     state: State
     summary: str

@@ -1,4 +1,4 @@
-"""What became of a job: how long it waited and on what, why its host won, what it used, and why it ended."""
+"""Explains a started or finished job: its waits, why its host was chosen, what it used, and why it ended."""
 
 import shlex
 import signal
@@ -47,7 +47,7 @@ _WAITED = {
     Code.SPAN: "for hosts that fit its layout",
     Code.SEARCH_LIMIT: "for a search that was cut off",
     Code.NO_ALLOCATOR: "for an allocator that accepts it",
-    Code.PLUGIN: "on a plugin's word",
+    Code.PLUGIN: "at a plugin's request",
     Code.ERROR: "on a failure in the scheduler",
     "unrecorded": "on causes that were lost in a restart",
 }
@@ -71,7 +71,7 @@ _ENDED = {
 
 
 def waits(job: Job) -> list[Wait]:
-    """The longest first."""
+    """The job's waits by cause, longest first."""
     longest_first = sorted(job.waits, key=lambda wait: -wait[1])
     return [Wait(cause, waited(cause), round(seconds, 3)) for cause, seconds in longest_first]
 
@@ -129,8 +129,8 @@ def receipt(job: Job, clock: Clock, is_privileged: bool) -> Receipt:
     return Receipt(hosts, choice, _use(job, clock.now), events(job, clock, is_privileged), ending)
 
 
-def silent_hosts(job: Job, unavailable: Mapping[str, str]) -> list[str]:
-    """What is wrong with the hosts of a job that has not ended, and what follows from it."""
+def unavailable_hosts(job: Job, unavailable: Mapping[str, str]) -> list[str]:
+    """Notes on an unfinished job's unavailable hosts, and on what will happen to the job."""
     hosts = list(job.run.allocation.tasks_by_host()) if job.run and not job.outcome else []
     notes = [f"Host {host} is unavailable. {unavailable[host].rstrip('.')}." for host in hosts if host in unavailable]
     if not notes or job.ending or hosts[0] not in unavailable:
@@ -150,7 +150,7 @@ def hints(job: Job) -> list[str]:
 
 
 def events(job: Job, clock: Clock, is_privileged: bool) -> list[str]:
-    """Details may hold paths, which only the owner and the administrators may read."""
+    """The latest events. Their details may hold paths, which only the owner and the administrators may read."""
 
     def line(event: Event) -> str:
         by = f" by {'job ' * (event.what is EventKind.PREEMPTED)}{event.by}" if event.by else ""

@@ -1,4 +1,4 @@
-"""Copies of the whole state in milliseconds, by forking. This is the package's only contact with the system.
+"""Runs work in a forked copy of the process, which gives it a private copy of the whole state in milliseconds.
 
 A copy can reach none of its parent's files or sockets. It answers once, over a pipe, and is killed if it is too slow.
 """
@@ -19,12 +19,15 @@ LIFETIME = 20  # seconds
 
 Work = Callable[[], str]
 
-_ANSWER, _REFUSAL, _FAILURE = b"\0A", b"\0R", b"\0F"
+_ANSWER, _REJECTION, _FAILURE = b"\0A", b"\0R", b"\0F"
 _SIGNALS = (signal.SIGALRM, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Copy:
-    """Read `pipe` to its end, then leave the context, then pass what was read to `answer_in`."""
+    """A forked process that does one piece of work.
+
+    Read `pipe` to its end, then leave the context, then pass what was read to `answer_in`.
+    """
 
     def __init__(self, work: Work) -> None:
         try:
@@ -36,7 +39,7 @@ class Copy:
         try:
             self._pid = os.fork()
             if not self._pid:
-                _live(work, writing)
+                _run_child(work, writing)
         except OSError as error:
             os.close(reading)
             raise _no_copy(error) from None
@@ -55,10 +58,11 @@ class Copy:
 
 
 def answer_in(data: bytes) -> str:
+    """Decode what a copy wrote, and raise the error that it reported, if any."""
     text, kind = data[:-2].decode(errors="replace"), data[-2:]
     if kind == _ANSWER:
         return text
-    if kind == _REFUSAL:
+    if kind == _REJECTION:
         raise XceError(text)
     if kind == _FAILURE:
         error = RuntimeError(text.strip().rpartition("\n")[2])
@@ -68,14 +72,14 @@ def answer_in(data: bytes) -> str:
 
 
 def in_copy(work: Work) -> str:
-    """Whatever `work` changes is gone afterwards."""
+    """Run `work` in a copy and wait for its answer. Whatever it changes is discarded."""
     with Copy(work) as copy:
         data = copy.pipe.readall()
     return answer_in(data)
 
 
 class Stopwatch:
-    """Start it in the copy whose time it is to keep."""
+    """Measures elapsed and CPU time. Create it in the copy that it is to measure."""
 
     def __init__(self) -> None:
         self._began = time.monotonic()
@@ -83,7 +87,7 @@ class Stopwatch:
     def elapsed(self) -> float:
         return time.monotonic() - self._began
 
-    def effort(self) -> float:
+    def cpu_time(self) -> float:
         """CPU seconds of this copy and of its own copies."""
         uses = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         return sum(use.ru_utime + use.ru_stime for use in uses)
@@ -93,22 +97,22 @@ def _no_copy(error: OSError) -> XceError:
     return XceError(f"The cluster's state could not be copied: {error.strerror}")
 
 
-def _live(work: Work, pipe: int) -> NoReturn:
+def _run_child(work: Work, pipe: int) -> NoReturn:
     try:
         try:
-            _cut_loose(pipe)
+            _isolate(pipe)
             kind, text = _ANSWER, work()
         except XceError as error:
-            kind, text = _REFUSAL, str(error)
+            kind, text = _REJECTION, str(error)
         except Exception:
             kind, text = _FAILURE, traceback.format_exc()
         with os.fdopen(pipe, "wb", closefd=False) as file:
-            file.write(text.encode(errors="backslashreplace") + kind)  # last, so that half an answer is none
+            file.write(text.encode(errors="backslashreplace") + kind)  # last, so a cut-off answer is detected
     finally:
         os._exit(0)
 
 
-def _cut_loose(pipe: int) -> None:
+def _isolate(pipe: int) -> None:
     gc.disable()  # a collection would copy every page, and could finalise the parent's connections
     logging.disable()
     signal.set_wakeup_fd(-1)
@@ -117,7 +121,7 @@ def _cut_loose(pipe: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     signal.alarm(LIFETIME)
     # Not merely closed: an inherited object that still has the number must not find something else there.
-    nowhere = os.open(os.devnull, os.O_RDWR)
+    null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor not in (pipe, nowhere):
-            os.dup2(nowhere, descriptor)
+        if descriptor not in (pipe, null):
+            os.dup2(null, descriptor)

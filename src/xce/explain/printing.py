@@ -1,4 +1,4 @@
-"""An explanation as text."""
+"""Formats an explanation as text."""
 
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -13,15 +13,20 @@ _WIDTH = 100
 _LABEL = 8
 
 
-def explanation_text(told: Explanation, clock: Clock) -> str:
-    if told.receipt:
-        blocks = [_receipt(told, told.receipt)]
-    elif told.start_estimate is None and not told.estimate_basis:  # a sweep
-        blocks = [_reasons(told)]
+def explanation_text(explanation: Explanation, clock: Clock) -> str:
+    if explanation.receipt:
+        blocks = [_receipt(explanation, explanation.receipt)]
+    elif explanation.start_estimate is None and not explanation.estimate_basis:  # a sweep
+        blocks = [_reasons(explanation)]
     else:
-        blocks = [_reasons(told), _holders(told.holders, clock), _outlook(told, clock), _advice(told)]
-    lines = [told.summary]
-    for block in (*blocks, iter(told.notes), _picks(told)):
+        blocks = [
+            _reasons(explanation),
+            _holders(explanation.holders, clock),
+            _outlook(explanation, clock),
+            _advice(explanation),
+        ]
+    lines = [explanation.summary]
+    for block in (*blocks, iter(explanation.notes), _picks(explanation)):
         if written := list(block):
             lines += ["", *written]
     return page(lines)
@@ -38,14 +43,14 @@ def _labelled(label: str, text: str) -> list[str]:
     )
 
 
-def _reasons(told: Explanation) -> Iterator[str]:
-    if told.never_reasons:
+def _reasons(explanation: Explanation) -> Iterator[str]:
+    if explanation.never_reasons:
         yield "Even on the idle cluster"
-        yield from _causes(told.never_reasons)
+        yield from _causes(explanation.never_reasons)
     # What hosts lack at present is beside the point for a job that they could never run.
-    known = {cause.code for cause in told.never_reasons}
-    causes = [each for each in told.reasons if not known or not (each.hosts or each.where or each.code in known)]
-    only_repeats = len(causes) == 1 and not causes[0].hosts and causes[0].text in told.summary
+    known = {cause.code for cause in explanation.never_reasons}
+    causes = [each for each in explanation.reasons if not known or not (each.hosts or each.where or each.code in known)]
+    only_repeats = len(causes) == 1 and not causes[0].hosts and causes[0].text in explanation.summary
     if causes and not only_repeats and (known or [cause.code for cause in causes] not in (["new"], ["held"])):
         yield "Besides" if known else "Why"
         yield from _causes(causes)
@@ -75,42 +80,42 @@ def _holders(holders: list[Holder], clock: Clock) -> Iterator[str]:
         yield from columns([(f"job {each.job}", each.user, each.holds, ends(each.until)) for each in holders])
 
 
-def _outlook(told: Explanation, clock: Clock) -> Iterator[str]:
-    yield from _waited(told)
-    if told.place:
-        yield from _labelled("Place", told.place.text)
-        yield from _labelled("", told.place.rule)
-    if told.start_estimate is not None:
-        when = clock.coming(told.start_estimate) if told.start_estimate > clock.now else "now"
+def _outlook(explanation: Explanation, clock: Clock) -> Iterator[str]:
+    yield from _waited(explanation)
+    if explanation.place:
+        yield from _labelled("Place", explanation.place.text)
+        yield from _labelled("", explanation.place.rule)
+    if explanation.start_estimate is not None:
+        when = clock.coming(explanation.start_estimate) if explanation.start_estimate > clock.now else "now"
         yield from _labelled("Start", when)
-        yield from _labelled("", told.estimate_basis)
-    elif not told.never:
-        yield from _labelled("Start", f"unknown: {told.estimate_basis}")
+        yield from _labelled("", explanation.estimate_basis)
+    elif not explanation.never:
+        yield from _labelled("Start", f"unknown: {explanation.estimate_basis}")
 
 
-def _waited(told: Explanation) -> Iterator[str]:
-    waits = [wait for wait in told.waits if wait.seconds >= 0.05]
-    if waits and told.never_reasons:  # whatever else was lacking meanwhile made no difference
+def _waited(explanation: Explanation) -> Iterator[str]:
+    waits = [wait for wait in explanation.waits if wait.seconds >= 0.05]
+    if waits and explanation.never_reasons:  # whatever else was lacking meanwhile made no difference
         yield from _labelled("Waited", duration(sum(wait.seconds for wait in waits)))
     elif len(waits) == 1:
         yield from _labelled("Waited", f"{duration(waits[0].seconds)} {waits[0].text}")
     elif waits:
         yield from _labelled("Waited", duration(sum(wait.seconds for wait in waits)))
         yield from columns([(duration(wait.seconds), wait.text) for wait in waits], [0], " " * (_LABEL + 2))
-    elif told.state not in WAITING:
+    elif explanation.state not in WAITING:
         yield from _labelled("Waited", "no time")
 
 
-def _advice(told: Explanation) -> Iterator[str]:
-    if told.advice:
-        yield f"To start it now ({'each ' * (len(told.advice) > 1)}tried on a copy of the cluster)"
-    for advice in told.advice:
+def _advice(explanation: Explanation) -> Iterator[str]:
+    if explanation.advice:
+        yield f"To start it now ({'each ' * (len(explanation.advice) > 1)}tried on a copy of the cluster)"
+    for advice in explanation.advice:
         yield f"  {advice.text}:"
         yield f"    {advice.command}"
 
 
-def _receipt(told: Explanation, receipt: Receipt) -> Iterator[str]:
-    yield from _waited(told)
+def _receipt(explanation: Explanation, receipt: Receipt) -> Iterator[str]:
+    yield from _waited(explanation)
     if receipt.choice:
         yield from _labelled("Host", f"{next(iter(receipt.hosts))} ranked best of the hosts that fit")
         yield from _labelled("", receipt.choice)
@@ -134,9 +139,9 @@ def _use(use: Use) -> str:
     return f"asked for {amount(use.asked)}, {used} ({use.used / use.asked:.0%})" if use.asked else used
 
 
-def _picks(told: Explanation) -> Iterator[str]:
-    when = "" if told.state in WAITING else " as they stand now"
-    for where, picks in groupby(told.picks, lambda pick: pick.where):
+def _picks(explanation: Explanation) -> Iterator[str]:
+    when = "" if explanation.state in WAITING else " as they stand now"
+    for where, picks in groupby(explanation.picks, lambda pick: pick.where):
         yield f"Hosts{f' for {where}' if where else ''}{when}, best first"
         yield from (f"  {line}" for line in _pick_lines(picks))
 

@@ -1,21 +1,17 @@
-"""`why`, `trace` and `shares`, for the daemon and the simulator's shell alike.
+"""`why`, `trace` and `shares`, for the daemon and the simulator's shell.
 
-Each takes the real controller, reads or sets the little that it must, and returns the work for a copy to do.
-
-`why`, `trace` and `shares` in the simulator's shell, with the words that `xce` takes.
+Each takes the real controller, reads or sets the little that it must, and returns the work for a forked copy to do.
 """
 
-from argparse import ArgumentParser
 from collections.abc import Sequence
 from functools import partial
-from typing import NoReturn
 
 import msgspec
 
-from xce.core import Controller
+from xce.core import Controller, Queries
 from xce.core.scheduler.inspect import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
 from xce.explain import traces
-from xce.explain.context import open_case
+from xce.explain.context import load_context
 from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.printing import explanation_text
 from xce.explain.shares import shares as share_tree
@@ -25,8 +21,6 @@ from xce.explain.why import explain
 from xce.model.errors import NoSuchJob, NotPermitted, XceError
 from xce.model.selection import JobRef
 from xce.sim.history import MemoryHistory
-from xce.sim.shell.shell import ShellCommand
-from xce.sim.virtual import VirtualCluster
 
 MAX_TRACED = 1000  # jobs named at once
 
@@ -34,19 +28,19 @@ MAX_TRACED = 1000  # jobs named at once
 def why(
     controller: Controller, user: str, job: str, *, hosts: bool = False, json: bool = False, problem: str = ""
 ) -> Work:
-    """`problem` is what keeps the daemon from holding sessions."""
-    case, clock = open_case(controller, user, JobRef.parse(job)), Clock(controller.now, controller.utc_offset)
+    """Explain a job. `problem` is why the daemon cannot dispatch, if it cannot."""
+    context, clock = load_context(controller, user, JobRef.parse(job)), Clock(controller.now, controller.utc_offset)
 
-    case.problem = problem
+    context.problem = problem
 
     def work() -> str:
-        told = explain(controller, case, in_copy, Stopwatch(), with_picks=hosts)
-        return _json(told) if json else explanation_text(told, clock)
+        explanation = explain(controller, context, in_copy, Stopwatch(), with_picks=hosts)
+        return _json(explanation) if json else explanation_text(explanation, clock)
 
     return work
 
 
-def shares(controller: Controller, *, json: bool = False) -> Work:
+def shares(controller: Queries, *, json: bool = False) -> Work:
     return lambda: (_json if json else shares_text)(share_tree(controller))
 
 
@@ -114,37 +108,3 @@ def _show(
 
 def _json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode() + "\n"
-
-
-class _Words(ArgumentParser):
-    def __init__(self, usage: str) -> None:
-        super().__init__(usage=usage, add_help=False, allow_abbrev=False)
-        self.add_argument("--json", action="store_true")
-
-    def error(self, message: str) -> NoReturn:
-        raise XceError(f"Usage: {self.usage} ({message[:200]})")
-
-
-def _why(cluster: VirtualCluster, user: str, words: list[str]) -> str:
-    """Why JOB waits and what would start it, or what became of it; --hosts ranks the hosts."""
-    parser = _Words("why JOB [--hosts] [--json]")
-    parser.add_argument("job", metavar="JOB")
-    parser.add_argument("--hosts", action="store_true")
-    return in_copy(why(cluster.controller, user, **vars(parser.parse_args(words))))
-
-
-def _trace(cluster: VirtualCluster, user: str, words: list[str]) -> str:
-    """Record decisions ('trace on [JOB...]', 'trace off') and show them ('trace [JOB...]')."""
-    parser = _Words("trace [on|off] [JOB...] [--level summary|full] [--lines N] [--json]")
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--level", choices=("summary", "full"))
-    parser.add_argument("--lines", type=int)
-    return in_copy(trace(cluster.controller, user, **vars(parser.parse_intermixed_args(words))))
-
-
-def _shares(cluster: VirtualCluster, _: str, words: list[str]) -> str:
-    """Who is ahead under fair share, and why."""
-    return in_copy(shares(cluster.controller, json=_Words("shares [--json]").parse_args(words).json))
-
-
-COMMANDS: dict[str, ShellCommand] = {"why": _why, "trace": _trace, "shares": _shares}

@@ -1,4 +1,4 @@
-"""The ways in which a request can be made easier to meet, each in steps from the slightest to the most drastic."""
+"""Relaxations: the ways to make a request easier to satisfy, each in steps from the smallest to the largest."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -43,23 +43,28 @@ _GPU_COUNT = re.compile(r"(?<![\w.])num=[0-9]+")
 
 @dataclass(frozen=True, eq=False)
 class Relaxation:
+    """One way to relax a request: the values to try, how to apply one, and how to describe it."""
+
     values: Sequence[int]
-    turn: Callable[[Request, int], Request]
+    apply: Callable[[Request, int], Request]
     describe: Callable[[int], str]
 
 
-def switch(text: str, turn: Callable[[Request], Request]) -> Relaxation:
-    return Relaxation((1,), lambda request, _: turn(request), lambda _: text)
+def on_or_off(text: str, apply: Callable[[Request], Request]) -> Relaxation:
+    return Relaxation((1,), lambda request, _: apply(request), lambda _: text)
 
 
-def knobs(
+def find_relaxations(
     queries: Queries,
     request: Request,
     terms: list[TermSummary],
     earlier: EarlierRuns,
     until: float,
 ) -> list[Relaxation]:
-    """The most painful first. `until` is when the reservation in the job's way begins, or else infinity."""
+    """The relaxations that apply to a request, most drastic first.
+
+    `until` is when the reservation in the job's way begins, or else infinity.
+    """
     found = [
         *_fewer_tasks(request, terms, earlier),
         *_fewer_gpus(request),
@@ -67,7 +72,7 @@ def knobs(
         *_shorter_run(queries, request, earlier, until),
         *_anywhere(queries, request, terms),
     ]
-    return [knob for knob in found if knob.values]
+    return [relaxation for relaxation in found if relaxation.values]
 
 
 def reserved_memory(terms: list[TermSummary]) -> int:
@@ -108,10 +113,10 @@ def _fewer_tasks(request: Request, terms: list[TermSummary], earlier: EarlierRun
 
 def _fewer_gpus(request: Request) -> Iterator[Relaxation]:
     if request.gpu and (count := _GPU_COUNT.search(request.gpu)):
-        written, asked = request.gpu, int(count[0].removeprefix("num="))
+        gpu_option, asked = request.gpu, int(count[0].removeprefix("num="))
         yield Relaxation(
             range(asked - 1, 0, -1),
-            lambda request, gpus: replace(request, gpu=_GPU_COUNT.sub(f"num={gpus}", written)),
+            lambda request, gpus: replace(request, gpu=_GPU_COUNT.sub(f"num={gpus}", gpu_option)),
             lambda gpus: f"ask for {counted(gpus, 'GPU')} instead of {asked}",
         )
 
@@ -137,7 +142,7 @@ def _less_memory(terms: list[TermSummary], earlier: EarlierRuns) -> Iterator[Rel
 
 
 def _capped(primary: Primary, amount: int, inherited: Usage | None) -> Primary:
-    """`inherited` is written out if it came from the queue, whose rusage is only a default."""
+    """Cap a term's memory. `inherited` is written out if it came from the queue, whose rusage is only a default."""
     options = primary.rusage
     if inherited and not any(usage.resource == "mem" for option in options for usage in option):
         options = tuple((*option, inherited) for option in options or ((),))
@@ -182,14 +187,14 @@ def _anywhere(queries: Queries, request: Request, terms: list[TermSummary]) -> I
     spans = [span for term in terms if (span := term.span) and span.kind != "any"]
     if spans and not request.host_count:
         cancelling = Span("any") if "span" in queries.config.queues[request.queue].requirement else None
-        yield switch(
+        yield on_or_off(
             f"drop {canonical(Primary(span=spans[0]))} (if its tasks can work across hosts)",
             lambda request: _rewrite(request, lambda primary: replace(primary, span=cancelling)),
         )
     if request.exclusive:
-        yield switch("let it share its hosts", lambda request: replace(request, exclusive=False))
+        yield on_or_off("let it share its hosts", lambda request: replace(request, exclusive=False))
     if request.hosts:
-        yield switch("let it run on any host", lambda request: replace(request, hosts=()))
+        yield on_or_off("let it run on any host", lambda request: replace(request, hosts=()))
 
 
 def _rewrite(request: Request, change: Callable[[Primary], Primary]) -> Request:

@@ -1,9 +1,9 @@
-"""The one plain sentence on a waiting job."""
+"""Sums up a pending job's reasons in one sentence."""
 
 from xce.model.reasons import RULED_OUT, Code, Reason
 from xce.util.text import counted, listed
 
-_TROUBLE = {
+_SHORT_FORMS = {
     Code.SLOTS: "too few slots",
     Code.RESOURCE: "too little {}",
     Code.GPU: "too few GPUs",
@@ -21,19 +21,19 @@ def pending(label: str, reasons: list[Reason], hosts: int) -> str:
         return f"Job {label} is on hold until bresume releases it."
     if reasons[0].code is Code.DEPENDENCY_NEVER:
         return f"Job {label} will never start: {reasons[0].text}."
-    text = gist(reasons, hosts)
+    text = main_reason(reasons, hosts)
     return f"Job {label} is pending{' because' if ': ' in text else ':'} {text}."
 
 
-def gist(reasons: list[Reason], hosts: int) -> str:
+def main_reason(reasons: list[Reason], hosts: int) -> str:
     where = reasons[0].where
     if where.startswith("branch"):  # one that some host could serve says more than one that none can
         where = next((reason.where for reason in reasons if reason.code not in RULED_OUT), where)
     own = [reason for reason in reasons if reason.where == where]
-    telling = [reason for reason in own if reason.code not in RULED_OUT] or own
-    first = telling[0]
-    if first.hosts and len(telling) > 1:
-        causes = [f"{_trouble(reason)} ({counted(reason.hosts, 'host')})" for reason in telling[:3]]
+    relevant = [reason for reason in own if reason.code not in RULED_OUT] or own
+    first = relevant[0]
+    if first.hosts and len(relevant) > 1:
+        causes = [f"{_short_form(reason)} ({counted(reason.hosts, 'host')})" for reason in relevant[:3]]
         text = f"no host fits: {listed(causes)}"
     elif first.text.startswith(("needs ", "waits ")):
         text = first.text.removeprefix("needs 1 job; ") if first.code is Code.LIMIT else first.text
@@ -42,14 +42,14 @@ def gist(reasons: list[Reason], hosts: int) -> str:
             text = text.replace("none is free", "none is free on the hosts that it may use")
             text = text.replace("no host has any", "no host that it may use has any")
     elif first.hosts:
-        text = _everywhere(first, "every host" if first.hosts == hosts else "every host that it may use")
+        text = _on_all_hosts(first, "every host" if first.hosts == hosts else "every host that it may use")
     else:
         text = first.text
     choice = next((kind for kind in ("branch", "rusage option") if where.startswith(kind)), "")
     return f"{f'no {choice} fits; ' * bool(choice)}in {where}, {text}" if where else text
 
 
-def _everywhere(reason: Reason, hosts: str) -> str:
+def _on_all_hosts(reason: Reason, hosts: str) -> str:
     if reason.code is Code.EXCLUSIVE:
         return f"it wants hosts to itself, and {hosts} has other jobs"
     if reason.code in (Code.SELECT, Code.HOST_LIMIT):
@@ -57,5 +57,5 @@ def _everywhere(reason: Reason, hosts: str) -> str:
     return f"{hosts} {'' if reason.code is Code.ACCEPT_INTERVAL else 'is '}{reason.text}"
 
 
-def _trouble(reason: Reason) -> str:
-    return _TROUBLE[reason.code].format(reason.subject) if reason.code in _TROUBLE else reason.text
+def _short_form(reason: Reason) -> str:
+    return _SHORT_FORMS[reason.code].format(reason.subject) if reason.code in _SHORT_FORMS else reason.text

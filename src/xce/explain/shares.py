@@ -1,4 +1,4 @@
-"""Who is ahead under fair share, and why. The fields are the JSON keys of `xce shares`."""
+"""`xce shares`: who goes next under fair share, and why. The fields are its JSON keys."""
 
 from collections.abc import Iterator, Sequence
 from math import inf
@@ -15,7 +15,7 @@ _NOT_IN_USE = "No queue picks by fair share, so past use decides nothing."
 
 
 class Row(Struct, frozen=True):
-    """Fractions are among the rows that have the same parent."""
+    """One node of a fair share tree. Fractions are among the rows that have the same parent."""
 
     path: tuple[str, ...]  # names, from the top level down; a user in no group has "" for it
     shares: float
@@ -29,6 +29,8 @@ class Row(Struct, frozen=True):
 
 
 class Shares(Struct, frozen=True):
+    """The cluster's fair share tree and those of its queues, with a summary."""
+
     summary: str
     queues: list[str]  # those that pick by fair share
     half_life: float
@@ -74,10 +76,10 @@ def _who_is_next(nodes: list[Share]) -> str:
     ours, theirs = next(pair for pair in zip(first, second, strict=False) if pair[0] is not pair[1])
     if ours.standing == theirs.standing:
         return f"{_name(first[-1])} and {_name(second[-1])} are level, so they take turns."
-    return f"{_name(first[-1])} goes next: {_record(ours)}, while {_record(theirs)}."
+    return f"{_name(first[-1])} goes next: {_use_and_shares(ours)}, while {_use_and_shares(theirs)}."
 
 
-def _record(node: Share) -> str:
+def _use_and_shares(node: Share) -> str:
     running = f" and {node.running:,} running" if node.running else ""
     return f"{_name(node)} has {node.got:.0%} of the use{running} on {node.entitled:.0%} of the shares"
 
@@ -88,13 +90,13 @@ def _name(node: Share | Row) -> str:
     return f"{node.level} {node.path[-1]}" if node.path[-1] else "no group"
 
 
-def shares_text(told: Shares) -> str:
-    return page(_lines(told))
+def shares_text(result: Shares) -> str:
+    return page(_lines(result))
 
 
-def _lines(told: Shares) -> Iterator[str]:
-    yield told.summary
-    tables = shown_trees(told)
+def _lines(result: Shares) -> Iterator[str]:
+    yield result.summary
+    tables = shown_trees(result)
     if not tables:
         return
     for title, shown in tables.items():
@@ -108,15 +110,15 @@ def _lines(told: Shares) -> Iterator[str]:
     yield ""
     yield "STANDING is slot-hours for each share, and at each level the lowest goes first."
     charge = duration(RUNNING_SLOT_CHARGE)
-    yield f"Use halves every {duration(told.half_life)}; a running slot counts {charge} in advance."
-    if told.queues:
-        yield f"Fair share orders the queue{'s' * (len(told.queues) > 1)} {listed(told.queues)}."
+    yield f"Use halves every {duration(result.half_life)}; a running slot counts {charge} in advance."
+    if result.queues:
+        yield f"Fair share orders the queue{'s' * (len(result.queues) > 1)} {listed(result.queues)}."
 
 
-def shown_trees(told: Shares) -> dict[str, list[tuple[int, Row]]]:
+def shown_trees(result: Shares) -> dict[str, list[tuple[int, Row]]]:
     """The rows to print, with their indentation, by title. The cluster's tree has none, and is shown if in use."""
-    is_used = not told.queue_trees or len(told.queues) > len(told.queue_trees)
-    trees = {"": told.tree if is_used else [], **{f"Queue {name}": rows for name, rows in told.queue_trees.items()}}
+    is_used = not result.queue_trees or len(result.queues) > len(result.queue_trees)
+    trees = {"": result.tree if is_used else [], **{f"Queue {name}": rows for name, rows in result.queue_trees.items()}}
     return {title: list(_indented(rows)) for title, rows in trees.items() if rows}
 
 

@@ -11,38 +11,40 @@ from xce.util.text import counted, listed
 _NOW = {State.RUN: "is running", State.USUSP: "is stopped until bresume", State.DONE: "is done"}
 
 
-def explain_sweep(queries: Queries, case: ExplainContext) -> Explanation:
-    job, names = case.job, list(queries.config.hosts)
+def explain_sweep(queries: Queries, context: ExplainContext) -> Explanation:
+    job, names = context.job, list(queries.config.hosts)
     assert job.progress
     assert job.spec.sweep
     progress, activity = job.progress, queries.sweep_activity(job.id)
     counts = f"{progress.done:,} of {counted(job.spec.sweep.count, 'item')} done, {progress.failed:,} failed"
-    told = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))
+    explanation = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))
     if job.state in WAITING:
-        reasons = case.dependency_reasons or queries.reasons(job)
-        told.reasons = [Cause(reason.code, reason.text, reason.hosts, reason.where) for reason in reasons]
+        reasons = context.dependency_reasons or queries.reasons(job)
+        explanation.reasons = [Cause(reason.code, reason.text, reason.hosts, reason.where) for reason in reasons]
         never = queries.never(job)
-        told.never = bool(never) or any(reason.code is Code.DEPENDENCY_NEVER for reason in reasons)
-        told.summary = sentences.pending(job.label, reasons, len(names))
-        told.notes += [f"{never}."] if never else []
-        told.notes.append(f"It is a sweep, with {counts}.")
+        explanation.never = bool(never) or any(reason.code is Code.DEPENDENCY_NEVER for reason in reasons)
+        explanation.summary = sentences.pending(job.label, reasons, len(names))
+        explanation.notes += [f"{never}."] if never else []
+        explanation.notes.append(f"It is a sweep, with {counts}.")
     else:
-        told.summary = f"Sweep {job.label} {_NOW.get(job.state, 'has ended')}: {counts}."
+        explanation.summary = f"Sweep {job.label} {_NOW.get(job.state, 'has ended')}: {counts}."
     if job.outcome and job.outcome.term:
-        told.notes.append(job.outcome.detail if job.outcome.detail and case.is_privileged else "It was killed.")
+        explanation.notes.append(
+            job.outcome.detail if job.outcome.detail and context.is_privileged else "It was killed."
+        )
     elif progress.halt:
-        told.notes.append(progress.halt.why)
+        explanation.notes.append(progress.halt.why)
     if job.state in FINISHED:
-        told.notes += [f"'xce map --rerun {job.id}' runs the rest."] * bool(progress.failed or progress.waiting)
-        return told
+        explanation.notes += [f"'xce map --rerun {job.id}' runs the rest."] * bool(progress.failed or progress.waiting)
+        return explanation
     if activity and (tasks := activity.tasks):
         hosts = [f"{count:,} on {host}" for host, count in tasks.most_common(10)]
         more = [f"more on {counted(len(tasks) - len(hosts), 'other host')}"] * (len(tasks) > len(hosts))
-        told.notes.append(f"Its chunks: {listed(hosts + more)}.")
+        explanation.notes.append(f"Its chunks: {listed(hosts + more)}.")
     picks = queries.sweep_picks(job)
-    told.picks = [Pick(names[each.system], each.system, each.score is not None, each.text) for each in picks]
+    explanation.picks = [Pick(names[each.system], each.system, each.score is not None, each.text) for each in picks]
     if any(each.score and each.busy for each in picks):
         helps = any(each.busy and each.ways for each in picks)
         rule = "chunks of one item, as no idle member" if helps else "no chunks while an idle member"
-        told.notes.append(f"Busy hosts get {rule} can do the work.")
-    return told
+        explanation.notes.append(f"Busy hosts get {rule} can do the work.")
+    return explanation

@@ -1,4 +1,4 @@
-"""Moments as the asker's clock has them, and pages that are safe to print."""
+"""Text helpers for explanations: times in the cluster's time zone, and output that is safe for a terminal."""
 
 import time
 from collections.abc import Iterable
@@ -11,6 +11,8 @@ _WEEK = 7 * 86400
 
 @dataclass(frozen=True)
 class Clock:
+    """Formats times relative to the present."""
+
     now: float
     utc_offset: float
 
@@ -25,5 +27,5 @@ class Clock:
 
 
 def page(lines: Iterable[str]) -> str:
-    """Names come from users, and must neither add a line nor steer the terminal."""
+    """Join lines, without the control characters that users' names and texts may hold."""
     return "".join(f"{one_line(line)}\n" for line in lines)

@@ -1,4 +1,4 @@
-"""Choosing what the decision trace records, and printing its records as a tree."""
+"""Formats the decision trace for `xce trace`: its settings, and each record as a tree."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby

@@ -1,9 +1,8 @@
-"""Puts an explanation together. The controller must be a copy: it is run forward for the estimate."""
+"""Builds the explanation for `xce why`. The controller must be a forked copy, because the estimate runs it forward."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
 from math import inf
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -13,7 +12,8 @@ from xce.explain.advice import Advisor, InCopy
 from xce.explain.context import ExplainContext, live_record
 from xce.explain.estimates import estimate
 from xce.explain.explanation import Cause, Explanation, Pick
-from xce.explain.relaxations import knobs, reserved_memory
+from xce.explain.forking import Stopwatch
+from xce.explain.relaxations import find_relaxations, reserved_memory
 from xce.explain.sweeps import explain_sweep
 from xce.explain.text import Clock
 from xce.model.job import WAITING, EventKind, Job, State
@@ -23,139 +23,139 @@ from xce.util.text import counted, listed
 
 # Advice is bounded in CPU seconds, so that a busy machine makes it later but no poorer. The estimate comes last, and
 # goes on until the answer is due.
-ADVICE_EFFORT = 0.25
+ADVICE_CPU_TIME = 0.25
 ANSWER_DUE = 0.4
-_LEAST_FOR_EACH = 0.08
+_MIN_CPU_TIME = 0.08  # for each of the two, however late it is
 
 _HOLDERS_SHOWN = 5
 _FAR_BELOW = 0.5  # of the memory asked for
-_ONLY_BY_HAND = {Code.HELD: "it starts only when released", Code.QUEUE_INACTIVE: "its queue must first be activated"}
-
-
-class Watch(Protocol):
-    def elapsed(self) -> float: ...
-
-    def effort(self) -> float: ...
+_NEEDS_ACTION = {Code.HELD: "it starts only when released", Code.QUEUE_INACTIVE: "its queue must first be activated"}
 
 
 def explain(
-    controller: Controller, case: ExplainContext, in_copy: InCopy, watch: Watch, *, with_picks: bool = False
+    controller: Controller, context: ExplainContext, in_copy: InCopy, watch: Stopwatch, *, with_picks: bool = False
 ) -> Explanation:
-    what_if = controller.start_what_if(case.history)
-    if case.job.progress:
-        return explain_sweep(controller, case)
-    job, clock = case.job, Clock(controller.now, controller.utc_offset)
-    told = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))
-    counts = [f"{case.elements[state]:,} {state}" for state in State if case.elements.get(state)]
-    array = f"Array {job.id} has {listed(counts)}" if sum(case.elements.values()) > job.count else ""
-    array_leads = array and case.is_whole_array and job.state not in WAITING  # or one element would pass for them all
-    if array and not array_leads:
-        told.notes.append(f"{array}.")
+    what_if = controller.start_what_if(context.history)
+    if context.job.progress:
+        return explain_sweep(controller, context)
+    job, clock = context.job, Clock(controller.now, controller.utc_offset)
+    explanation = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))
+    counts = [f"{context.elements[state]:,} {state}" for state in State if context.elements.get(state)]
+    array = f"Array {job.id} has {listed(counts)}" if sum(context.elements.values()) > job.count else ""
+    summarise_array = (
+        array and context.is_whole_array and job.state not in WAITING
+    )  # or one element would seem to speak for all
+    if array and not summarise_array:
+        explanation.notes.append(f"{array}.")
     if job.state in WAITING:
-        _Inquiry(what_if, case, told).run(in_copy, watch, with_picks)
+        _PendingExplainer(what_if, context, explanation).run(in_copy, watch, with_picks)
     else:
-        told.summary, told.reasons = finished.summary(job, clock), finished.suspension(job)
-        if silent := finished.silent_hosts(job, controller.inspector.unavailable_hosts):
-            told.summary = f"{told.summary[:-1]}, as far as is known."
-            told.notes += silent
-        if array_leads:
-            told.summary = f"{array}; j{told.summary[1:]}"
-            told.notes.append(f"These figures are of {job.label} alone, not of the whole array.")
-        if case.is_privileged:
-            told.notes += finished.hints(job)
-        told.receipt = finished.receipt(job, clock, case.is_privileged)
+        explanation.summary, explanation.reasons = finished.summary(job, clock), finished.suspension(job)
+        if unavailable := finished.unavailable_hosts(job, controller.inspector.unavailable_hosts):
+            explanation.summary = f"{explanation.summary[:-1]}, as far as is known."
+            explanation.notes += unavailable
+        if summarise_array:
+            explanation.summary = f"{array}; j{explanation.summary[1:]}"
+            explanation.notes.append(f"These figures are of {job.label} alone, not of the whole array.")
+        if context.is_privileged:
+            explanation.notes += finished.hints(job)
+        explanation.receipt = finished.receipt(job, clock, context.is_privileged)
         if with_picks:
-            told.picks = [Pick(*host) for host in controller.inspector.rank_hosts(job.spec.request)]
-    return told
+            explanation.picks = [Pick(*host) for host in controller.inspector.rank_hosts(job.spec.request)]
+    return explanation
 
 
-class _Inquiry:
-    """Into a job that waits."""
+class _PendingExplainer:
+    """Fills in the explanation of a waiting job."""
 
-    def __init__(self, what_if: WhatIf, case: ExplainContext, told: Explanation) -> None:
+    def __init__(self, what_if: WhatIf, context: ExplainContext, explanation: Explanation) -> None:
         controller = what_if.controller
-        self._what_if, self._controller, self._case, self._told = what_if, controller, case, told
-        self._inspector, self._request = controller.inspector, case.job.spec.request
+        self._what_if, self._controller, self._context, self._explanation = what_if, controller, context, explanation
+        self._inspector, self._request = controller.inspector, context.job.spec.request
         self._terms = self._inspector.terms(self._request)  # none if the request is invalid
         self._clock = Clock(controller.now, controller.utc_offset)
-        self._reasons = case.dependency_reasons or controller.reasons(case.job)
+        self._reasons = context.dependency_reasons or controller.reasons(context.job)
         self._codes = {reason.code for reason in self._reasons}
         self._on_idle = self._inspector.never(self._request)
         # The job whose reservation this one may not delay, and when that reservation begins.
         self._reserving = blockers.reserving_job(controller, self._reasons)
         self._reserved_start = self._inspector.reserved_start(self._reserving) if self._reserving else None
 
-    def run(self, in_copy: InCopy, watch: Watch, with_picks: bool) -> None:
-        told = self._told
-        self._give_reasons()
-        if self._case.problem:
-            self._give_problem(self._case.problem)
+    def run(self, in_copy: InCopy, watch: Stopwatch, with_picks: bool) -> None:
+        explanation = self._explanation
+        self._add_reasons()
+        if self._context.problem:
+            self._add_problem(self._context.problem)
             return
-        if self._terms and not told.never:
-            self._give_holders()
-            self._give_place()
+        if self._terms and not explanation.never:
+            self._add_holders()
+            self._add_place()
         if with_picks:
-            told.picks = [Pick(*host) for host in self._inspector.rank_hosts(self._request, self._reserving)]
-        told.notes += self._notes()
-        if self._case.is_privileged:
-            most = max(ADVICE_EFFORT, watch.effort() + _LEAST_FOR_EACH)
-            self._give_advice(in_copy, lambda: watch.effort() > most)
-        least = watch.effort() + _LEAST_FOR_EACH
-        self._give_estimate(lambda: watch.elapsed() > ANSWER_DUE and watch.effort() > least)
+            explanation.picks = [Pick(*host) for host in self._inspector.rank_hosts(self._request, self._reserving)]
+        explanation.notes += self._notes()
+        if self._context.is_privileged:
+            most = max(ADVICE_CPU_TIME, watch.cpu_time() + _MIN_CPU_TIME)
+            self._add_advice(in_copy, lambda: watch.cpu_time() > most)
+        least = watch.cpu_time() + _MIN_CPU_TIME
+        self._add_estimate(lambda: watch.elapsed() > ANSWER_DUE and watch.cpu_time() > least)
 
-    def _give_reasons(self) -> None:
-        told, label, hosts = self._told, self._case.job.label, len(self._controller.config.hosts)
-        told.reasons = [_cause(reason) for reason in self._reasons]
-        told.never = bool(self._on_idle) or Code.DEPENDENCY_NEVER in self._codes
+    def _add_reasons(self) -> None:
+        explanation, label, hosts = self._explanation, self._context.job.label, len(self._controller.config.hosts)
+        explanation.reasons = [_cause(reason) for reason in self._reasons]
+        explanation.never = bool(self._on_idle) or Code.DEPENDENCY_NEVER in self._codes
         if self._on_idle:
             reworded = [replace(reason, text=on_idle(reason)) for reason in self._on_idle]
-            told.never_reasons = [_cause(reason) for reason in reworded]
-            told.summary = f"Job {label} can never run on this cluster: {sentences.gist(reworded, hosts)}."
+            explanation.never_reasons = [_cause(reason) for reason in reworded]
+            explanation.summary = (
+                f"Job {label} can never run on this cluster: {sentences.main_reason(reworded, hosts)}."
+            )
         else:
-            told.summary = sentences.pending(label, self._reasons, hosts)
+            explanation.summary = sentences.pending(label, self._reasons, hosts)
 
-    def _give_problem(self, problem: str) -> None:
-        """No session on a copy would prove anything."""
-        told = self._told
-        if not told.never and not self._codes & {Code.HELD, Code.DEPENDENCY, Code.BEGIN_TIME}:
-            told.summary = f"Job {told.job} waits because XCE can start no job at present."
-        others = [reason for reason in told.reasons if reason.code != Code.NEW]
-        told.reasons = [Cause(Code.ERROR, problem, 0, ""), *others]
-        told.estimate_basis = "XCE must recover first"
+    def _add_problem(self, problem: str) -> None:
+        """Report that the daemon cannot dispatch. Advice or an estimate from a copy would then mean nothing."""
+        explanation = self._explanation
+        if not explanation.never and not self._codes & {Code.HELD, Code.DEPENDENCY, Code.BEGIN_TIME}:
+            explanation.summary = f"Job {explanation.job} waits because XCE can start no job at present."
+        others = [reason for reason in explanation.reasons if reason.code != Code.NEW]
+        explanation.reasons = [Cause(Code.ERROR, problem, 0, ""), *others]
+        explanation.estimate_basis = "XCE must recover first"
 
-    def _give_holders(self) -> None:
+    def _add_holders(self) -> None:
         holders = blockers.holders(self._inspector.blockers(self._request, self._reasons))
         found = list(islice(holders, _HOLDERS_SHOWN + 1))
-        self._told.holders = found[:_HOLDERS_SHOWN]
+        self._explanation.holders = found[:_HOLDERS_SHOWN]
         usable, hosts = self._inspector.usable_hosts(self._request), len(self._controller.config.hosts)
         if found and 0 < len(usable) < hosts and any(reason.hosts for reason in self._reasons):
             which = listed(usable) if len(usable) <= _HOLDERS_SHOWN else f"{len(usable):,} of the {hosts:,} hosts"
-            self._told.notes.append(f"Even with no other jobs, it could use only {which}.")
+            self._explanation.notes.append(f"Even with no other jobs, it could use only {which}.")
         if len(found) > _HOLDERS_SHOWN:
-            self._told.notes.append(f"Of the jobs in its way, only the {_HOLDERS_SHOWN} that end soonest are shown.")
+            self._explanation.notes.append(
+                f"Of the jobs in its way, only the {_HOLDERS_SHOWN} that end soonest are shown."
+            )
 
-    def _give_place(self) -> None:
-        record = live_record(self._controller, self._case.first)
-        if record and (position := self._inspector.position(record, self._case.job.index)):
+    def _add_place(self) -> None:
+        record = live_record(self._controller, self._context.first)
+        if record and (position := self._inspector.position(record, self._context.job.index)):
             is_blocked = not self._codes & {Code.NEW, Code.RESERVED, Code.PREEMPTING, Code.PLUGIN, Code.ERROR}
             reserved = self._inspector.reserved_for(record, is_first=not position.ahead) if is_blocked else None
-            self._told.place = blockers.place(self._request.queue, position, reserved)
+            self._explanation.place = blockers.place(self._request.queue, position, reserved)
 
     def _notes(self) -> Iterator[str]:
-        job, earlier, clock = self._case.job, self._case.earlier, self._clock
+        job, earlier, clock = self._context.job, self._context.earlier, self._clock
         if self._reserving and self._reserved_start is not None:
             yield _describe_reservation(self._reserving, self._reserved_start, clock)
-        for label in self._case.stuck_predecessors:
+        for label in self._context.stuck_predecessors:
             yield f"It waits for job {label}, which will never start as things stand: ask why of that job."
-        if self._case.doomed and not self._told.never:
-            element, reason = self._case.doomed
+        if self._context.doomed and not self._explanation.never:
+            element, reason = self._context.doomed
             yield f"Element {element} will never start: {reason.text}."
         yield from self._window_notes()
         if Code.HOST_CLOSED in self._codes:
             yield from self._closing_comments()
         requeued = next((event for event in reversed(job.events) if event.what is EventKind.REQUEUED), None)
         if requeued:
-            why = f" {requeued.detail}" if requeued.detail and self._case.is_privileged else ""
+            why = f" {requeued.detail}" if requeued.detail and self._context.is_privileged else ""
             yield f"It has run before, and was requeued at {clock.at(requeued.time)}.{why}"
         asked = reserved_memory(self._terms)
         if 0 < earlier.peak_mem <= asked * _FAR_BELOW:
@@ -185,30 +185,34 @@ class _Inquiry:
             which = listed(names) if len(names) <= _HOLDERS_SHOWN else f"{len(names):,} hosts"
             yield f'An administrator closed {which}: "{comment}".'
 
-    def _give_advice(self, in_copy: InCopy, is_late: Callable[[], bool]) -> None:
-        told, case = self._told, self._case
+    def _add_advice(self, in_copy: InCopy, is_late: Callable[[], bool]) -> None:
+        explanation, context = self._explanation, self._context
         until = inf if self._reserved_start is None else self._reserved_start
-        ways = knobs(self._controller, self._request, self._terms, case.earlier, until) if self._terms else []
-        advisor = Advisor(self._controller, case, self._reasons, in_copy, is_late)
-        change = advisor.to_fit_at_all(ways) if self._on_idle else None
-        told.advice = advisor.advise(ways)
-        if change and all(advice.command != change.command for advice in told.advice):
-            told.notes.append(f"To make it fit and wait its turn, {change.text}: {change.command}")
+        options = (
+            find_relaxations(self._controller, self._request, self._terms, context.earlier, until)
+            if self._terms
+            else []
+        )
+        advisor = Advisor(self._controller, context, self._reasons, in_copy, is_late)
+        change = advisor.to_fit_at_all(options) if self._on_idle else None
+        explanation.advice = advisor.advise(options)
+        if change and all(advice.command != change.command for advice in explanation.advice):
+            explanation.notes.append(f"To make it fit and wait its turn, {change.text}: {change.command}")
         if advisor.was_cut_short:
-            told.notes.append("There was no time to try every change.")
+            explanation.notes.append("There was no time to try every change.")
 
-    def _give_estimate(self, is_late: Callable[[], bool]) -> None:
-        told = self._told
-        if told.never:
-            told.estimate_basis = "it cannot start as it is"
-        elif by_hand := [why for code, why in _ONLY_BY_HAND.items() if code in self._codes]:
-            told.estimate_basis = by_hand[0]
+    def _add_estimate(self, is_late: Callable[[], bool]) -> None:
+        explanation = self._explanation
+        if explanation.never:
+            explanation.estimate_basis = "it cannot start as it is"
+        elif actions := [why for code, why in _NEEDS_ACTION.items() if code in self._codes]:
+            explanation.estimate_basis = actions[0]
         else:
-            told.start_estimate, told.estimate_basis = estimate(self._what_if, self._case, is_late)
+            explanation.start_estimate, explanation.estimate_basis = estimate(self._what_if, self._context, is_late)
         if self._codes == {Code.NEW}:
-            is_next = told.start_estimate == self._clock.now
+            is_next = explanation.start_estimate == self._clock.now
             outlook = "which will start it" if is_next else "in which other jobs will go first"
-            told.summary = f"Job {told.job} is waiting for the next scheduling session, {outlook}."
+            explanation.summary = f"Job {explanation.job} is waiting for the next scheduling session, {outlook}."
 
 
 def _cause(reason: Reason) -> Cause:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 
 from xce.journal import schema
-from xce.model.changes import Changes, Level, Transition
+from xce.model.changes import Changes, Transition, UtilisationSample
 
 KEPT_TRANSITIONS = 1_000_000
 KEPT_SECONDS = 32 * 86400
@@ -66,7 +66,7 @@ def check_ends(database: sqlite3.Connection) -> None:
     schema.first(database, "levels", "ORDER BY step DESC")
 
 
-def _record_level(database: sqlite3.Connection, level: Level) -> None:
+def _record_level(database: sqlite3.Connection, level: UtilisationSample) -> None:
     row = schema.first(database, "levels", "ORDER BY step DESC")
     if row and tuple(row[2:4]) == (level.slots, level.waiting):
         return

@@ -1,4 +1,4 @@
-"""What the controller hands the journal, and gets back at start-up."""
+"""What passes between the controller and the journal: changes to commit, and the snapshot for a restart."""
 
 from collections.abc import Iterable, Iterator
 from typing import Protocol
@@ -14,16 +14,16 @@ UnixMembers = dict[str, tuple[str, ...]]  # users by the name of a UNIX group
 
 
 class ClusterState(Struct, omit_defaults=True):
-    """All that must outlive a restart and belongs to no one job."""
+    """The persistent state that belongs to no single job."""
 
     next_id: int = 1
-    closed_hosts: dict[str, bool] = {}  # an administrator's word, which overrides the configuration
+    closed_hosts: dict[str, bool] = {}  # set by badmin, which overrides the configuration
     open_queues: dict[str, bool] = {}
     active_queues: dict[str, bool] = {}
     quarantined_hosts: dict[str, str] = {}  # with the reason
     programs: dict[str, dict[str, Offer]] = {}  # what each host advertises, by name
     busy_hosts: dict[str, str] = {}  # why their owners need them
-    claimed_hosts: dict[str, float] = {}  # until when their owners have said that they are busy
+    claimed_hosts: dict[str, float] = {}  # until when their owners have claimed them
     # The -C of the latest badmin command that wrote to `closed_hosts`, `open_queues` and `active_queues`:
     host_comments: dict[str, str] = {}
     queue_open_comments: dict[str, str] = {}
@@ -31,7 +31,7 @@ class ClusterState(Struct, omit_defaults=True):
 
 
 class PastUse(Struct, frozen=True, array_like=True):
-    """Decayed slot-seconds of one user in one project and group, as they stood at `time`."""
+    """The decayed slot-seconds of one user in one project and group at `time`, for fair share."""
 
     project: str
     group: str
@@ -41,7 +41,7 @@ class PastUse(Struct, frozen=True, array_like=True):
 
 
 class Transition(Struct, frozen=True, array_like=True, gc=False):
-    """A record was submitted, or went into another state."""
+    """A job event: a record was submitted, or changed state."""
 
     time: float
     id: int
@@ -51,8 +51,8 @@ class Transition(Struct, frozen=True, array_like=True, gc=False):
     exit_code: int | None
 
 
-class Level(Struct, frozen=True, array_like=True):
-    """How full the cluster is."""
+class UtilisationSample(Struct, frozen=True, array_like=True):
+    """A sample of the cluster's utilisation."""
 
     time: float
     slots: int  # in use
@@ -60,7 +60,7 @@ class Level(Struct, frozen=True, array_like=True):
 
 
 class Expired(Struct, frozen=True, omit_defaults=True):
-    """What has outlived `keep_history`."""
+    """What to delete because it is older than `keep_history`."""
 
     records: list[tuple[int, int]] = []  # keys in the history
     submissions: list[str] = []
@@ -68,7 +68,7 @@ class Expired(Struct, frozen=True, omit_defaults=True):
 
 
 class Changes(Struct):
-    """One atomic step of the journal. Each record replaces the one stored under its `Job.key`."""
+    """One atomic commit to the journal. Each record replaces the one stored under its `Job.key`."""
 
     jobs: list[Job] = []  # a finished one moves to the history
     revived: list[tuple[int, int]] = []  # keys that leave the history, before `jobs` are written
@@ -76,10 +76,10 @@ class Changes(Struct):
     submissions: dict[str, int] = {}  # job ids by the client's submission key
     past_use: list[PastUse] = []
     cluster_state: ClusterState | None = field(default=None, name="standing")
-    dropped: list[tuple[int, int]] = []  # keys of leases that have ended, of which nothing is kept
-    forgotten: list[bytes] = []  # keys of `contents`
+    dropped: list[tuple[int, int]] = []  # keys of chunks that have ended, of which nothing is kept
+    forgotten: list[bytes] = []  # keys of `contents` to delete
     transitions: list[Transition] = []  # of `jobs`, in the order in which they happened
-    level: Level | None = None  # after this step
+    level: UtilisationSample | None = None  # after this commit
     expired: Expired | None = None
     unix_members: UnixMembers | None = None  # replaces all that is stored
 
@@ -89,6 +89,8 @@ class Changes(Struct):
 
 
 class Snapshot(Struct):
+    """The state from which a controller starts."""
+
     cluster_state: ClusterState = field(name="standing")
     jobs: Iterable[Job]  # the unfinished ones, in key order
     past_use: Iterable[PastUse] = ()
@@ -96,7 +98,7 @@ class Snapshot(Struct):
 
 
 class History(Protocol):
-    """What has been committed and no longer lives in the controller's memory."""
+    """Read access to committed data that is no longer in the controller's memory."""
 
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
         """The finished records of one job in key order; with an index, only the one that holds it."""

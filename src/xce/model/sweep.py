@@ -1,11 +1,11 @@
-"""A sweep: one job of many small items, which go to hosts in leases. Items are numbered from 1.
+"""A sweep: one job of many small items, which go to hosts in chunks. Items are numbered from 1.
 
-These structures are stored by field name: add fields with defaults, and never rename one.
+These structures are stored by field name: add fields with defaults, and never change a stored name.
 """
 
 from hashlib import blake2b
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 MAX_ITEMS = 2**40
 MAX_PIECES = 4096
@@ -15,7 +15,9 @@ MAX_ITEM_OUTPUT = 8 * 2**20
 MAX_KEPT_OUTPUT = 2 * 2**30  # of one sweep, compressed
 STDERR_TAIL = 2048
 
-NO_COMMAND = "does not have the sweep's command"  # unnamed, because every user sees why a job waits
+NO_COMMAND = (
+    "does not have the sweep's command"  # it does not name the command, because every user sees pending reasons
+)
 
 
 class _Stored(Struct, omit_defaults=True, frozen=True, gc=False):
@@ -23,17 +25,17 @@ class _Stored(Struct, omit_defaults=True, frozen=True, gc=False):
 
 
 class Piece(_Stored, frozen=True, array_like=True):
-    """Consecutive items: those of a stored chunk, or else the numbers from `start` on."""
+    """Consecutive items: those of a stored block, or else the numbers from `start` on."""
 
     count: int
-    chunk: bytes | None = None  # its digest
+    block: bytes | None = None  # its digest
     start: int = 0
     step: int = 1
     width: int = 0  # to which zeros pad the numbers
 
 
 class Sweep(_Stored, frozen=True):
-    """The words of its command are the `arguments` of the job's `Program`."""
+    """A sweep's items and options. Its command is the `arguments` of the job's `Program`."""
 
     pieces: tuple[Piece, ...] = ()
     programs: tuple[str, ...] = ()  # that hosts advertise, most wanted first; empty: the first word is a plain command
@@ -56,12 +58,12 @@ class Offer(_Stored, frozen=True):
 
 
 class Span(_Stored, frozen=True, array_like=True):
-    """Consecutive items with one past."""
+    """Consecutive items with the same history of failures and losses."""
 
     first: int
     count: int
     failures: int = 0
-    losses: int = 0  # times that they were in a lease which vanished
+    losses: int = 0  # times that they were in a chunk that was lost
     failed_on: str = ""
 
     @property
@@ -70,30 +72,33 @@ class Span(_Stored, frozen=True, array_like=True):
 
 
 class Halt(_Stored, frozen=True):
-    """Why a sweep gives up by itself."""
+    """Why a sweep stops by itself before all items have run."""
 
     why: str
     exit_code: int = 1
 
 
 class SweepProgress(_Stored, frozen=True):
-    """Each item is in `waiting`, in one lease, or counted in `done` or `failed`."""
+    """A sweep's progress. Each item is in `waiting`, in one chunk, or counted in `done` or `failed`."""
 
     waiting: tuple[Span, ...] = ()  # ascending
     done: int = 0
     failed: int = 0
-    leases: int = 0  # granted so far
-    batches: int = 0  # stored so far
+    chunks: int = field(default=0, name="leases")  # started so far
+    batches: int = 0  # of results, stored so far
     output_size: int = 0
     began: float | None = None
-    slot_seconds: float = 0  # that its ended leases have held
+    slot_seconds: float = 0  # that its ended chunks have held
     gpu_seconds: float = 0
     mem_seconds: float = 0  # times bytes
     halt: Halt | None = None
 
 
 class Chunk(_Stored, frozen=True):
-    """With no items it is a request for leases while it waits, and has been revoked once it has started."""
+    """A batch of a sweep's items that runs on one host.
+
+    With no items, it is a request for chunks if its record is pending, and a revoked chunk if it has started.
+    """
 
     items: Span | None = None
     piece: Piece | None = None  # that holds them
@@ -107,17 +112,19 @@ class Chunk(_Stored, frozen=True):
 
 
 class Failure(_Stored, frozen=True):
+    """An item that failed."""
+
     number: int
     item: bytes = b""
     exit_code: int | None = None
     detail: str = ""
-    stderr: bytes = b""  # its end
+    stderr: bytes = b""  # its tail
     host: str = ""
     tries: int = 1
 
 
 class Results(_Stored, frozen=True):
-    """A lease's first `ran` items ran to their end, and all but the failures succeeded."""
+    """A chunk's results: its first `ran` items ran to their end, and all but the failures succeeded."""
 
     ran: int = 0
     seconds: float = 0
@@ -126,9 +133,9 @@ class Results(_Stored, frozen=True):
     unfit: str = ""  # why the host cannot run the program
 
 
-def chunk_key(user: str, chunk: bytes) -> bytes:
-    """Where a chunk of items is stored. These keys are longer than digests, so no job can name another's."""
-    return b"items " + blake2b(chunk + user.encode(), digest_size=20).digest()
+def block_key(user: str, block: bytes) -> bytes:
+    """The storage key of a block of items. These keys are longer than digests, so no job can name another's."""
+    return b"items " + blake2b(block + user.encode(), digest_size=20).digest()
 
 
 def failures_key(job_id: int, batch: int) -> bytes:

@@ -1,4 +1,4 @@
-"""What commands may ask of a cluster, live or simulated. Every refusal is an `XceError`."""
+"""The interface through which commands use a cluster, live or simulated. Every rejection is an `XceError`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
@@ -15,6 +15,8 @@ from xce.model.spec import JobSpec
 
 
 class Truth(Enum):
+    """Whether a dependency condition is met, may yet be met, or never can be."""
+
     MET = "met"
     NOT_YET = "not yet"
     NEVER = "never"
@@ -26,6 +28,8 @@ HostState = Literal[
 
 
 class HostStatus(Struct, frozen=True):
+    """A host's state and use, as `bhosts` shows it."""
+
     host: Host
     status: HostState
     tasks: Mapping[State, int]  # in RUN, USUSP and SSUSP
@@ -37,6 +41,8 @@ class HostStatus(Struct, frozen=True):
 
 
 class QueueStatus(Struct, frozen=True):
+    """A queue's state and tasks, as `bqueues` shows it."""
+
     queue: Queue
     open: bool
     active: bool  # false outside its run windows or dispatch windows too
@@ -45,6 +51,8 @@ class QueueStatus(Struct, frozen=True):
 
 
 class LimitUse(Struct, frozen=True):
+    """The use of one resource under one limit, as `blimits` shows it."""
+
     limit: str
     consumer: Mapping[str, str]  # the value of each `per` dimension
     resource: str
@@ -64,7 +72,10 @@ class ShareStatus(Struct, frozen=True):
 
 
 class Cluster(Protocol):
-    """`by` is the user whom the shell has identified. Only a job's owner and the administrators may change it."""
+    """What a command may read and change. `Controller` implements it.
+
+    `by` is the authenticated user. Only a job's owner and the administrators may change the job.
+    """
 
     @property
     def config(self) -> Config: ...
@@ -76,10 +87,10 @@ class Cluster(Protocol):
         """Admit a job, with its script and environment by digest. A key seen before gives the same job again."""
 
     def find(self, ref: JobRef) -> list[Job]:
-        """The records of a job, finished long ago or not, cut down to the indices asked for, in key order."""
+        """A job's records, finished or not, restricted to the indices in `ref`, in key order."""
 
     def select(self, selection: Selection) -> Iterator[Job]:
-        """Unfinished records in key order, then finished ones. The cluster may move on between two of them."""
+        """Unfinished records in key order, then finished ones. The cluster may change between two of them."""
 
     def counts(self, job_id: int) -> Mapping[State, int]:
         """A job's elements by state, without reading each of them. Empty if there is no such job."""
@@ -100,7 +111,7 @@ class Cluster(Protocol):
         """Send back to the queue those of its elements that are in `states`, which may be finished ones."""
 
     def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:
-        """Change each unfinished record, or none. `change` gets the spec as it was asked for."""
+        """Change each unfinished record, or none. `change` gets the spec as it was submitted."""
 
     def move(self, by: str, ref: JobRef, *, to_top: bool, position: int = 1) -> None: ...
 
@@ -119,16 +130,16 @@ class Cluster(Protocol):
         """Set one of a job's messages."""
 
     def reasons(self, job: Job) -> list[Reason]:
-        """Why a waiting record waits, weightiest first. Never empty."""
+        """A waiting record's pending reasons, most important first. Never empty."""
 
     def place_in_queue(self, job: Job) -> tuple[int, ...]:
         """A key that sorts a queue's waiting jobs by project priority, job priority, btop and bbot, and id."""
 
     def is_unreachable(self, job: Job) -> bool:
-        """Whether it has started on a host that has been silent for so long that nobody knows how it fares."""
+        """Whether the job's host has been out of contact for so long that its state is unknown (UNKWN)."""
 
     def never(self, job: Job) -> str | None:
-        """A sentence if no idle cluster of this shape could run the job."""
+        """Why the job could not run even on the idle cluster, or None if it could."""
 
     def doomed(self, job: Job) -> tuple[JobRef, Reason] | None:
         """The waiting job, or one of its elements, if its dependency can never be met."""
@@ -137,17 +148,17 @@ class Cluster(Protocol):
         """The job's requirement merged with its queue's, in canonical form."""
 
     def resolve(self, by: str, dependency: str) -> Condition:
-        """Read a dependency and turn the names of `by`'s jobs into ids."""
+        """Parse a dependency and turn the names of `by`'s jobs into ids."""
 
     def truth(self, condition: Condition) -> Truth: ...
 
     def hosts(self) -> list[HostStatus]: ...
 
     def matching_hosts(self, requirement: str, origin: str, order: str = "") -> list[str]:
-        """Those that pass its `select` now: by its `order`, else by the given keys, else as they are configured."""
+        """The hosts that pass a requirement's `select`, sorted by its `order`, else by `order`, else as configured."""
 
     def attribute(self, host: str, resource: str) -> float:
-        """A number that never changes, such as `ncpus`, as `select` sees it."""
+        """A static resource of a host, such as `ncpus`, as `select` sees it."""
 
     def queues(self) -> list[QueueStatus]:
         """Highest priority first."""

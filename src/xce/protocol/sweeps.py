@@ -37,7 +37,7 @@ class SweepSubmission(Struct, frozen=True, omit_defaults=True):
     halt_after: int = 0
     halts_now: bool = False
     pieces: tuple[Piece, ...] = ()
-    chunks: tuple[bytes, ...] = ()  # those that were not sent ahead
+    chunks: tuple[bytes, ...] = ()  # the blocks of items that were not sent ahead
 
     def spec(self, user: str, host: str, *, is_on_one_machine: bool = False) -> JobSpec:
         self._check()

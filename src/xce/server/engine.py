@@ -17,7 +17,7 @@ from functools import partial
 from xce.config.schema import Config
 from xce.core import Controller
 from xce.journal import Journal, JournalError
-from xce.model.changes import Changes, Level
+from xce.model.changes import Changes, UtilisationSample
 from xce.model.errors import XceError
 from xce.model.orders import Order
 from xce.server.failures import FIRST_DELAY, FailureTracker, describe
@@ -223,7 +223,7 @@ class Engine:
         COLLECTOR.follow(self.controller.pending)
         if changes:
             slots, _ = self.controller.inspector.in_use("slots")
-            changes.level = Level(time.time(), slots, self.controller.pending)
+            changes.level = UtilisationSample(time.time(), slots, self.controller.pending)
         return changes, orders
 
     def _prune(self, changes: Changes) -> None:

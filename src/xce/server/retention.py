@@ -15,7 +15,7 @@ from xce.journal.prune import BATCH_ROWS
 from xce.model.changes import Changes, Expired
 from xce.model.dependency import id_ranges
 from xce.model.job import Job
-from xce.model.sweep import chunk_key, released_key
+from xce.model.sweep import block_key, released_key
 from xce.util.pruning import FIRST_PASS, pass_interval
 
 log = logging.getLogger("xce")
@@ -129,8 +129,8 @@ class Retention:
         spec = job.spec
         self._needed_contents.update(filter(None, (spec.program.environment, spec.program.script)))
         for piece in spec.sweep.pieces if spec.sweep else ():
-            if piece.chunk:
-                self._needed_contents.add(chunk_key(spec.request.user, piece.chunk))
+            if piece.block:
+                self._needed_contents.add(block_key(spec.request.user, piece.block))
 
     # Deleting
 

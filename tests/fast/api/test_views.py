@@ -14,7 +14,7 @@ from tests.fast.web.helpers import XCE
 from tests.fast.web.stage import staged
 from xce.api.connection import Connection
 from xce.journal import Journal, events, history
-from xce.model.changes import Changes, Level, Transition
+from xce.model.changes import Changes, Transition, UtilisationSample
 from xce.model.job import State
 from xce.model.selection import Selection, job_name
 from xce.server.rpc import jobs as listing
@@ -163,11 +163,11 @@ def test_use_over_time_is_exact_and_outlives_the_daemon(tmp_path):
     journal, month = Journal(tmp_path / "journal.db"), events.KEPT_SECONDS
     submitted = [Transition(0, 1, None, "user1", State.PEND, None)]
     for moment, slots, waiting in [(101, 4, 2), (103, 0, 2), (125, 8, 0), (120, 1, 0)]:  # the clock is set back once
-        journal.commit(Changes(transitions=submitted, level=Level(moment, slots, waiting)))
+        journal.commit(Changes(transitions=submitted, level=UtilisationSample(moment, slots, waiting)))
     journal.close()
     journal = Journal(tmp_path / "journal.db")
     assert journal.level_sums([100, 110, 120, 130]) == [(0, 0), (8, 18), (8, 38), (13, 48)]
-    journal.commit(Changes(level=Level(2 * month, 0, 0)))
+    journal.commit(Changes(level=UtilisationSample(2 * month, 0, 0)))
     before, after = journal.level_sums([month, month + 100])
     assert after.slot_seconds - before.slot_seconds == 100
     assert journal.latest_transition() == 4

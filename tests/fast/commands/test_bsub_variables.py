@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from xce.commands.submit.script import check_script
 from xce.explain.context import EarlierRuns
-from xce.explain.relaxations import bmod_options, knobs
+from xce.explain.relaxations import bmod_options, find_relaxations
 from xce.model.selection import JobRef
 from xce.resreq import effective, with_size_unit
 
@@ -142,7 +142,7 @@ def test_advice_from_xce_why_means_the_same_in_any_unit(sh):
     set_unit(sh, "GB")
     sh.submit("-H -R 'select[maxmem>1] rusage[mem=(100 0.25):duration=(5)]' work")
     request, controller = sh.spec(1).request, sh.cluster.controller
-    [knob] = knobs(controller, request, controller.inspector.terms(request), EarlierRuns(), 0)
-    advised = knob.turn(request, 48 << 30)
+    [relaxation] = find_relaxations(controller, request, controller.inspector.terms(request), EarlierRuns(), 0)
+    advised = relaxation.apply(request, 48 << 30)
     assert sh(["bmod", *bmod_options(request, advised), "1"]).code == 0
     assert effective(sh.spec(1).request.requirements) == effective(["maxmem>1G rusage[mem=(48G 256M):duration=(5)]"])

@@ -4,7 +4,7 @@ import json
 import random
 
 from tests.fast.core.scheduler.site import Site
-from xce.explain.questions import COMMANDS
+from xce.explain.shell import COMMANDS
 from xce.model.job import WAITING
 from xce.model.selection import Selection
 from xce.sim.shell.shell import Shell

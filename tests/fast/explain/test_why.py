@@ -256,7 +256,7 @@ def test_other_users_learn_no_command_and_get_no_advice():
 
 
 def test_a_question_that_runs_out_of_time_says_how_far_it_got(monkeypatch):
-    for name in ("ADVICE_EFFORT", "ANSWER_DUE", "_LEAST_FOR_EACH"):
+    for name in ("ADVICE_CPU_TIME", "ANSWER_DUE", "_MIN_CPU_TIME"):
         monkeypatch.setattr(why, name, -1)
     desk = Desk(ONE_HOST)
     desk.start("-n 3 -W 10")

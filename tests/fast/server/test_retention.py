@@ -21,7 +21,7 @@ from xce.model.indices import Indices
 from xce.model.job import Job, Outcome, State
 from xce.model.selection import Selection
 from xce.model.spec import JobSpec, Program, Request
-from xce.model.sweep import Piece, Sweep, chunk_key, failures_key, output_key, released_key
+from xce.model.sweep import Piece, Sweep, block_key, failures_key, output_key, released_key
 from xce.server.retention import Retention
 from xce.worker.spool_retention import prune_spool
 
@@ -139,7 +139,7 @@ def test_old_events_go_and_their_numbers_are_not_used_again(site):
 
 
 def test_a_sweep_loses_its_output_first_and_the_rest_with_its_record(site):
-    items = chunk_key("ann", b"chunk")
+    items = block_key("ann", b"chunk")
     contents = dict.fromkeys([items, *(key(n, 0) for key in (failures_key, output_key) for n in (1, 2))], b"")
     sweep = Sweep((Piece(5, b"chunk"),))
     site.journal.commit(Changes([job(1, 20, sweep=sweep), job(2, sweep=Sweep())], contents=contents))

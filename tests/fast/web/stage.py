@@ -14,7 +14,7 @@ from xce.commands import registry
 from xce.commands.effects import Call, Err
 from xce.config import read_config
 from xce.journal import Journal
-from xce.model.changes import Level
+from xce.model.changes import UtilisationSample
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.server.clients.connection import Caller, Connection
@@ -103,7 +103,9 @@ class Stage:
     def _commit(self, changes):
         if changes:
             controller = self.cluster.controller
-            changes.level = Level(controller.now, controller.inspector.in_use("slots")[0], controller.pending)
+            changes.level = UtilisationSample(
+                controller.now, controller.inspector.in_use("slots")[0], controller.pending
+            )
             self.journal.commit(changes)
 
     def live_a_day(self):

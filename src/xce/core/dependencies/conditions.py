@@ -37,8 +37,10 @@ _MILESTONES = frozenset(get_args(Milestone))
 
 
 class Verdict(NamedTuple):
+    """Whether a condition holds, and whether that can still change."""
+
     holds: bool
-    final: bool  # only a requeue by hand could change it
+    final: bool  # only brequeue could change it
 
     @property
     def truth(self) -> Truth:
@@ -77,7 +79,7 @@ def progress(test: Test, counts: Mapping[Status, int]) -> Progress:
     return Progress(passed, passed, min(total, passed + unfinished), total)
 
 
-def judge(test: Test, now: Progress) -> Verdict:
+def evaluate(test: Test, now: Progress) -> Verdict:
     sign, wanted = test.compare if test.compare and test.what != "exit" else ("==", now.total)
     compare = _COMPARE[sign]
     outcomes = {compare(n, wanted) for n in (now.least, now.most, min(max(wanted, now.least), now.most))}
@@ -97,19 +99,21 @@ def combine(condition: Condition, operands: Counter[Verdict]) -> Verdict:
     return Verdict(not decisive, not operands[Verdict(not decisive, False)])
 
 
-Listener = Callable[[Verdict, Verdict], None]  # told the old verdict and the new
+Listener = Callable[[Verdict, Verdict], None]  # called with the old verdict and the new
 
 
 class Node:
-    __slots__ = ("_tally", "_unmet", "children", "condition", "listeners", "parents", "verdict")
+    """One condition in the graph, with its current verdict."""
+
+    __slots__ = ("_child_verdicts", "_unmet", "children", "condition", "listeners", "parents", "verdict")
 
     def __init__(self, condition: Condition, children: list["Node"], verdict: Verdict | None = None) -> None:
         self.condition, self.children = condition, children
         self.parents: dict[Node, None] = {}
         self.listeners: dict[Listener, None] = {}
         self._unmet: Unmet | None = None
-        self._tally = Counter(child.verdict for child in dict.fromkeys(children))
-        self.verdict: Verdict = verdict or combine(condition, self._tally)
+        self._child_verdicts = Counter(child.verdict for child in dict.fromkeys(children))
+        self.verdict: Verdict = verdict or combine(condition, self._child_verdicts)
         for child in children:
             child.parents[self] = None
 
@@ -121,9 +125,9 @@ class Node:
         for listener in self.listeners:
             listener(before, verdict)
         for parent in self.parents:
-            parent._tally[before] -= 1
-            parent._tally[verdict] += 1
-            parent.set_verdict(combine(parent.condition, parent._tally))
+            parent._child_verdicts[before] -= 1
+            parent._child_verdicts[verdict] += 1
+            parent.set_verdict(combine(parent.condition, parent._child_verdicts))
 
     def unmet(self) -> Unmet:
         if self._unmet is None:
@@ -145,7 +149,7 @@ class Node:
                 parent._forget_unmet()
 
 
-class _Measure:
+class _Counter:
     """The progress of one target, with the tests that compare it to a number, by that number."""
 
     __slots__ = ("now", "target", "test", "thresholds")
@@ -164,17 +168,19 @@ class _Measure:
         is_fewer = sum(map(len, crossed)) < len(self.thresholds)
         for threshold in chain([None], *crossed) if is_fewer else self.thresholds:
             for node, test in self.thresholds.get(threshold, {}).items():
-                node.set_verdict(judge(test, self.now))
+                node.set_verdict(evaluate(test, self.now))
 
 
 class Graph:
+    """The conditions that are being watched. Equal conditions share one node."""
+
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
         self._nodes: dict[Condition, Node] = {}
-        self._measures: dict[Test, _Measure] = {}
+        self._counters: dict[Test, _Counter] = {}
 
     def listen(self, condition: Condition, listener: Listener) -> Node:
-        """The targets' listeners must have been told of all changes so far."""
+        """The targets' listeners must have been notified of all changes so far."""
         node = self._node(condition)
         node.listeners[listener] = None
         return node
@@ -190,11 +196,11 @@ class Graph:
             node = Node(condition, children)
         else:
             assert isinstance(condition, Test)
-            measured, threshold = _measured(condition)
-            if (measure := self._measures.get(measured)) is None:
-                measure = self._measures[measured] = _Measure(measured, self._targets)
-            node = Node(condition, [], judge(condition, measure.now))
-            measure.thresholds.setdefault(threshold, {})[node] = condition
+            counted, threshold = _without_threshold(condition)
+            if (counter := self._counters.get(counted)) is None:
+                counter = self._counters[counted] = _Counter(counted, self._targets)
+            node = Node(condition, [], evaluate(condition, counter.now))
+            counter.thresholds.setdefault(threshold, {})[node] = condition
         self._nodes[condition] = node
         return node
 
@@ -206,17 +212,17 @@ class Graph:
             del child.parents[node]
             self._drop_if_unused(child)
         if isinstance(node.condition, Test) and not node.children:
-            measured, threshold = _measured(node.condition)
-            measure = self._measures[measured]
-            del measure.thresholds[threshold][node]
-            if not measure.thresholds[threshold]:
-                del measure.thresholds[threshold]
-            if not measure.thresholds:
-                del self._measures[measured]
-                self._targets.stop_listening(measure.target, measure.update)
+            counted, threshold = _without_threshold(node.condition)
+            counter = self._counters[counted]
+            del counter.thresholds[threshold][node]
+            if not counter.thresholds[threshold]:
+                del counter.thresholds[threshold]
+            if not counter.thresholds:
+                del self._counters[counted]
+                self._targets.stop_listening(counter.target, counter.update)
 
 
-def _measured(test: Test) -> tuple[Test, int | None]:
+def _without_threshold(test: Test) -> tuple[Test, int | None]:
     """A counting test without its number, and that number."""
     return (replace(test, compare=None), test.compare[1]) if test.compare and test.what != "exit" else (test, None)
 

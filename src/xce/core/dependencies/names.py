@@ -1,4 +1,4 @@
-"""The jobs that a name or a pattern in a dependency means."""
+"""Resolves a job name or pattern in a dependency to job ids."""
 
 import re
 from collections import OrderedDict
@@ -15,10 +15,10 @@ from xce.model.indices import Indices
 from xce.model.job import FINISHED, Job
 from xce.model.selection import Selection, as_glob, job_name
 
-RECENT = 3600  # seconds for which a finished job still answers to its name beside newer ones
+RECENT = 3600  # seconds for which a finished job still matches its name beside newer ones
 _REMEMBERED_NAMES = 10_000
-_KEPT_MATCHES = 256
-_WORTH_KEEPING = 16  # jobs: fewer are found again as quickly
+_CACHED_PATTERNS = 256
+_MIN_CACHED_JOBS = 16  # jobs: fewer are found again as quickly
 
 Name = tuple[str, str]  # a user, and a job's name or a pattern
 
@@ -75,27 +75,29 @@ class _Matches:
 
 
 class Names:
-    def __init__(self, records: JobStore) -> None:
-        self._records = records
-        self._kept: OrderedDict[Name, _Matches] = OrderedDict()  # the least recently used first
-        # The highest id that a dependency has meant by a name, and the one that it meant before that.
-        self._meant: dict[Name, tuple[int, int]] = {}
-        self._meant_limit = _REMEMBERED_NAMES
+    """Finds the jobs that a name or pattern refers to, and caches the patterns that match many."""
+
+    def __init__(self, store: JobStore) -> None:
+        self._store = store
+        self._cache: OrderedDict[Name, _Matches] = OrderedDict()  # the least recently used first
+        # The highest id that a dependency has referred to by a name, and the previous such id.
+        self._referenced: dict[Name, tuple[int, int]] = {}
+        self._referenced_limit = _REMEMBERED_NAMES
         self._undo: dict[Name, tuple[int, int]] = {}
-        records.on_name_change = self._note
+        store.on_name_change = self._note
 
     @contextmanager
     def resolving(self) -> Iterator[None]:
-        """Surrounds the look-ups of one dependency, which has meant no job if it is refused."""
-        if len(self._meant) > self._meant_limit:
-            in_use = {(each.user, name) for each in self._kept.values() for name in each.names.values()}
-            self._meant = {name: ids for name, ids in self._meant.items() if name in in_use}
-            self._meant_limit = _REMEMBERED_NAMES + 2 * len(self._meant)
+        """Wrap the look-ups of one dependency. If it is rejected, they leave no trace."""
+        if len(self._referenced) > self._referenced_limit:
+            in_use = {(each.user, name) for each in self._cache.values() for name in each.names.values()}
+            self._referenced = {name: ids for name, ids in self._referenced.items() if name in in_use}
+            self._referenced_limit = _REMEMBERED_NAMES + 2 * len(self._referenced)
         self._undo = {}
         try:
             yield
         except XceError:
-            self._meant |= self._undo
+            self._referenced |= self._undo
             for user, name in self._undo:
                 self._drop(user, name)
             raise
@@ -103,65 +105,65 @@ class Names:
     def ids(self, user: str, pattern: str, now: float, own_id: int) -> Indices:
         """Unfinished and recently finished jobs of that name, or else the latest one.
 
-        A finished job that an earlier dependency has meant gives way to a newer one of its name, so a pipeline that
-        is submitted again does not wait on the failures of its last run.
+        A finished job that an earlier dependency has referred to is replaced by a newer one of its name, so a
+        resubmitted pipeline does not wait on the failures of its last run.
         """
-        theirs = Selection(frozenset({user}), FINISHED, name=pattern)
-        found = self._kept.pop((user, pattern), None)
+        finished = Selection(frozenset({user}), FINISHED, name=pattern)
+        found = self._cache.pop((user, pattern), None)
         if found is None or own_id in found.names:
-            found = self._find(replace(theirs, ended_after=now - RECENT), _Matches(user, pattern, now), own_id)
+            found = self._find(replace(finished, ended_after=now - RECENT), _Matches(user, pattern, now), own_id)
         found.used = now
         found.remove_ended_before(now - RECENT)
         for name, latest in found.latest.items():
-            meant, before = was = self._meant.get((user, name), (0, 0))
-            if meant < latest:
+            referenced, before = was = self._referenced.get((user, name), (0, 0))
+            if referenced < latest:
                 self._undo.setdefault((user, name), was)
-                _, before = self._meant[user, name] = latest, meant
+                _, before = self._referenced[user, name] = latest, referenced
             found.remove_finished_up_to(name, before)
         found.latest = {}
-        if len(found.names) >= _WORTH_KEEPING and not self._is_named(own_id, found):
-            self._kept[user, pattern] = found
-            if len(self._kept) > _KEPT_MATCHES:
-                self._kept.popitem(last=False)
+        if len(found.names) >= _MIN_CACHED_JOBS and not self._is_named(own_id, found):
+            self._cache[user, pattern] = found
+            if len(self._cache) > _CACHED_PATTERNS:
+                self._cache.popitem(last=False)
         if found.names:
             return found.ids()
-        if (job := self._records.latest_finished(theirs)) is None:
+        if (job := self._store.latest_finished(finished)) is None:
             raise XceError(f"{pattern[:100]}: No matching job found")
         return Indices.one(job.id)
 
     def forget(self, job_ids: set[int]) -> None:
-        """These jobs leave the history."""
-        for key in [key for key, found in self._kept.items() if not found.names.keys().isdisjoint(job_ids)]:
-            del self._kept[key]
+        """Drop the cached matches that include jobs which leave the history."""
+        for key in [key for key, found in self._cache.items() if not found.names.keys().isdisjoint(job_ids)]:
+            del self._cache[key]
 
     def _find(self, finished: Selection, found: _Matches, own_id: int) -> _Matches:
         assert finished.name is not None
-        for job in self._records.select(finished):
+        for job in self._store.select(finished):
             if job.id != own_id and job.outcome:
-                is_over = self._records.any_unfinished(job.id) is None
+                is_over = self._store.any_unfinished(job.id) is None
                 found.add(job.id, job_name(job), job.outcome.ended if is_over else None)
-        for job_id, name in self._records.unfinished_named(found.user, finished.name).items():
+        for job_id, name in self._store.unfinished_named(found.user, finished.name).items():
             if job_id != own_id:
                 found.add(job_id, name, None)
         return found
 
     def _is_named(self, job_id: int, found: _Matches) -> bool:
-        job = self._records.any_unfinished(job_id)
+        job = self._store.any_unfinished(job_id)
         return bool(job and found.matches(job_name(job)))
 
     def _drop(self, user: str, name: str) -> None:
-        for key in [key for key, found in self._kept.items() if found.user == user and found.matches(name)]:
-            del self._kept[key]
+        for key in [key for key, found in self._cache.items() if found.user == user and found.matches(name)]:
+            del self._cache[key]
 
     def _note(self, job: Job) -> None:
-        """A job has been submitted, modified or requeued, or the last of its elements has finished."""
-        if not self._kept:
+        """Update the cache after a job was submitted, modified or requeued, or has finished altogether."""
+        if not self._cache:
             return
         user, name, ended = job.spec.request.user, job_name(job), job.outcome if job.state in FINISHED else None
-        for key, found in list(self._kept.items()):
+        for key, found in list(self._cache.items()):
             if found.user != user:
                 continue
             if found.names.get(job.id, name) != name or job.submitted > found.used + RECENT:
-                del self._kept[key]  # the job has been renamed, or the pattern is no longer in use
+                del self._cache[key]  # the job has been renamed, or the pattern is no longer in use
             elif found.matches(name):
                 found.add(job.id, name, ended.ended if ended else None)

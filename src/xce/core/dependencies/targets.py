@@ -147,20 +147,22 @@ def _blocks_of(target: Target) -> Iterator[tuple[int, int]]:
 
 
 class Targets:
-    def __init__(self, records: JobStore) -> None:
-        self._records = records
+    """Counts the states of the jobs and elements that conditions refer to, and notifies their listeners."""
+
+    def __init__(self, store: JobStore) -> None:
+        self._store = store
         self._jobs: dict[int, _JobTargets] = {}
         self._arrays: dict[int, ArrayStatus] = {}
         self._array_limit = _SPARE_ARRAYS
         self._array_indices: dict[int, Indices | None] = {}
-        self.changed: dict[Target, None] = {}  # their listeners are yet to be told
+        self.changed: dict[Target, None] = {}  # their listeners are yet to be notified
 
     def array_of(self, job_id: int) -> Indices | None:
-        """None too for a job that a copy of the cluster was not given."""
-        if job := self._records.any_unfinished(job_id):
+        """A job's array indices. None for a plain job, and for one that a copy of the cluster was not given."""
+        if job := self._store.any_unfinished(job_id):
             return job.spec.array
         if job_id not in self._array_indices:
-            if (job := next(self._records.each_finished(job_id), None)) is None:
+            if (job := next(self._store.each_finished(job_id), None)) is None:
                 return None
             if len(self._array_indices) > 4096:
                 self._array_indices.clear()
@@ -168,21 +170,21 @@ class Targets:
         return self._array_indices[job_id]
 
     def array_status(self, job_id: int) -> ArrayStatus | None:
-        """It is kept current while it has a listener, or the job has a target."""
+        """The statuses of an array's elements, kept current while they have a listener or the job has a target."""
         if job_id not in self._arrays and (array := self.array_of(job_id)):
             if len(self._arrays) > self._array_limit:
                 self._arrays = {key: each for key, each in self._arrays.items() if each.listeners or key in self._jobs}
                 self._array_limit = _SPARE_ARRAYS + 2 * len(self._arrays)
-            status = self._arrays[job_id] = ArrayStatus(array, self._records.each_finished(job_id))
-            for job in self._records.unfinished(JobRef(job_id)):
+            status = self._arrays[job_id] = ArrayStatus(array, self._store.each_finished(job_id))
+            for job in self._store.unfinished(JobRef(job_id)):
                 status.set_all(job)
         return self._arrays.get(job_id)
 
     def count(self, ref: JobRef, with_codes: bool = False) -> Counter[Status]:
         if ref.indices is None and not with_codes:
-            return Counter({_NUMBERS[state]: count for state, count in self._records.counts(ref.id).items()})
+            return Counter({_NUMBERS[state]: count for state, count in self._store.counts(ref.id).items()})
         if ref.indices is None or ref.indices.first == ref.indices.last:
-            return Counter(map(status_of, self._records.find(ref)))
+            return Counter(map(status_of, self._store.find(ref)))
         array = self.array_status(ref.id)
         return array.count(ref.indices) if array else Counter()
 
@@ -235,7 +237,7 @@ class Targets:
             elif target.ref.indices and target.ref.indices.first in job.indices:
                 target.counts = Counter([status])
 
-    def tell_listeners(self) -> None:
+    def notify_listeners(self) -> None:
         changed, self.changed = self.changed, {}
         for target in changed:
             if target.ref.indices is None:

@@ -1,4 +1,4 @@
-"""What a dependency refers to, and whether it holds."""
+"""Resolves job dependencies, and tracks the jobs that wait for them."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -25,10 +25,12 @@ _OPERANDS_SHOWN = 20  # enough to fill those
 
 
 class Dependencies:
-    def __init__(self, records: JobStore) -> None:
-        self._records = records
-        self._names = Names(records)
-        self._targets = Targets(records)
+    """Keeps the verdict of every watched dependency current, and reports the waiting jobs that are decided."""
+
+    def __init__(self, store: JobStore) -> None:
+        self._store = store
+        self._names = Names(store)
+        self._targets = Targets(store)
         self._graph = Graph(self._targets)
         self._watches: dict[tuple[Condition, int], AnyWatch] = {}
         self._idle: OrderedDict[AnyWatch, None] = OrderedDict()  # the least recently used first
@@ -39,7 +41,7 @@ class Dependencies:
     # Turning names into ids
 
     def resolve(self, user: str, text: str, now: float, array: Indices | None = None, own_id: int = 0) -> Condition:
-        """`array` and `own_id` are the dependent job's."""
+        """Parse a dependency and turn its job names into ids. `array` and `own_id` are the dependent job's."""
 
         def bind(test: Test) -> Condition:
             if test.pairwise and array is None:
@@ -67,7 +69,7 @@ class Dependencies:
         return test
 
     def forget(self, job_ids: set[int]) -> None:
-        """These finished jobs leave the history. No job waits for them."""
+        """Drop what is known of finished jobs that leave the history. No job may be waiting for them."""
         self._names.forget(job_ids)
         if watched := [job_id for job_id in job_ids if self._targets.forget(job_id)]:
             while self._idle:
@@ -78,12 +80,12 @@ class Dependencies:
     # Waiting
 
     def watch(self, job: Job) -> AnyWatch:
-        """What follows a waiting record's condition. Unless a record is added, a later call may close it."""
+        """The watch on a waiting record's condition. Unless a record is added, a later call may close it."""
         assert job.condition
         return self._watch(job.condition, job if job.indices and has_pairwise(job.condition) else None)
 
     def _watch(self, condition: Condition, by_element: Job | None = None) -> AnyWatch:
-        self._targets.tell_listeners()
+        self._targets.notify_listeners()
         watch = self._watches.get((condition, by_element.id if by_element else 0))
         if watch is None:
             if by_element:
@@ -102,12 +104,12 @@ class Dependencies:
         self._idle.pop(watch, None)
         watch.jobs[job.key] = job
         if job.spec.end_if_orphaned and isinstance(watch, Watch):
-            watch.ending_orphans[job.key] = job
+            watch.end_if_orphaned[job.key] = job
 
     def remove_waiting(self, watch: AnyWatch, key: Key) -> None:
         del watch.jobs[key]
         if isinstance(watch, Watch):
-            watch.ending_orphans.pop(key, None)
+            watch.end_if_orphaned.pop(key, None)
         if not watch.jobs:
             self._idle[watch] = None
 
@@ -126,19 +128,19 @@ class Dependencies:
 
     def take_decided(self) -> list[tuple[Job, list[int] | None]]:
         """The waiting records that may now be released or ended, in key order, with their indices if only some may."""
-        self._targets.tell_listeners()
+        self._targets.notify_listeners()
         decided: dict[Key, tuple[Job, list[int] | None]] = {}
         for watch in self._changed:
             whole: Iterable[Job] = ()
             if isinstance(watch, Watch):
                 holds, final = watch.node.verdict
-                whole = watch.jobs.values() if holds else watch.ending_orphans.values() if final else ()
+                whole = watch.jobs.values() if holds else watch.end_if_orphaned.values() if final else ()
             elif (indices := watch.take_decided()) is None:
                 whole = watch.jobs.values()
             else:
                 by_record: dict[Key, list[int]] = {}
                 for index in sorted(indices) if watch.jobs else ():
-                    if (job := self._records.holder(watch.key[1], index)) and job.key in watch.jobs:
+                    if (job := self._store.holder(watch.key[1], index)) and job.key in watch.jobs:
                         by_record.setdefault(job.key, []).append(index)
                 decided |= {key: (watch.jobs[key], some) for key, some in by_record.items()}
             decided |= {job.key: (job, None) for job in whole}
@@ -188,8 +190,8 @@ class Dependencies:
         position = job.spec.array.position(index)
 
         def counterpart(test: Test) -> Test:
-            theirs = self.array_of(_ref(test).id) if test.pairwise else None
-            return replace(test, pairwise=False, indices=Indices.one(theirs.at(position))) if theirs else test
+            their_array = self.array_of(_ref(test).id) if test.pairwise else None
+            return replace(test, pairwise=False, indices=Indices.one(their_array.at(position))) if their_array else test
 
         return rewrite(job.condition, counterpart)
 
@@ -229,7 +231,7 @@ def rewrite(condition: Condition, change: Callable[[Test], Condition]) -> Condit
 
 
 def _abridged(condition: Condition) -> Condition:
-    """With only the first operands of each operator."""
+    """The condition with only the first operands of each operator."""
     if isinstance(condition, Test):
         return condition
     if isinstance(condition, Each):

@@ -1,10 +1,10 @@
-"""A condition that is being followed, with the records that wait for it: as a whole, or element by element."""
+"""Watches: a dependency condition with the records that wait for it, as a whole or element by element."""
 
 from collections import Counter
 
 import numpy as np
 
-from xce.core.dependencies.conditions import Graph, Node, Verdict, combine, judge, progress
+from xce.core.dependencies.conditions import Graph, Node, Verdict, combine, evaluate, progress
 from xce.core.dependencies.targets import UNKNOWN, ArrayStatus, Numbering, Status, Targets
 from xce.core.jobs.store import Key
 from xce.model.dependency import All, AnyOf, Condition, Not, Test, has_pairwise
@@ -19,7 +19,7 @@ class Watch:
     def __init__(self, condition: Condition, graph: Graph, changed: dict["AnyWatch", None]) -> None:
         self.key = condition, 0
         self.jobs: dict[Key, Job] = {}
-        self.ending_orphans: dict[Key, Job] = {}  # those of `jobs` that have -ti
+        self.end_if_orphaned: dict[Key, Job] = {}  # those of `jobs` that have -ti
         self._graph, self._changed = graph, changed
         self.node = graph.listen(condition, self._on_verdict)
 
@@ -50,7 +50,7 @@ class ElementWatch:
         self._decided = set()
 
     def _follow(self, condition: Condition) -> Condition:
-        """Listen to its parts. Returns it with the common operands of each operator gathered into one."""
+        """Listen to a condition's parts. Returns it with the common operands of each operator gathered into one."""
         if isinstance(condition, Test) and condition.pairwise:
             if array := self._targets.array_status(int(condition.job)):
                 self._arrays[int(condition.job)] = array
@@ -84,7 +84,7 @@ class ElementWatch:
             self._stale.add(position)
 
     def take_decided(self) -> set[int] | None:
-        """The indices that have become met or hopeless since the last call, or None if any may have."""
+        """The indices that have become met or impossible since the last call, or None if any may have."""
         self._refresh()
         decided, self._decided = self._decided, set()
         return decided
@@ -131,7 +131,7 @@ class ElementWatch:
             return node.verdict
         if isinstance(condition, Test):
             status = statuses[int(condition.job)]
-            return judge(condition, progress(condition, {} if status == UNKNOWN else {status: 1}))
+            return evaluate(condition, progress(condition, {} if status == UNKNOWN else {status: 1}))
         assert isinstance(condition, Not | All | AnyOf)
         operands = [condition.operand] if isinstance(condition, Not) else condition.operands
         return combine(condition, Counter(self._verdict(operand, statuses) for operand in operands))

@@ -1,1 +1,1 @@
-"""Host state outside the scheduler: quarantine, owner policies and host matching."""
+"""Host state outside the scheduler: badmin, quarantine, owner policies and host matching."""

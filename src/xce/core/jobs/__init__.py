@@ -1,1 +1,1 @@
-"""Job records and their life cycle: admission, eligibility, dependencies, user actions and retries."""
+"""Job records and their life cycle: admission, eligibility, state transitions, users' actions and retries."""

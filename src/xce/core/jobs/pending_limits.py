@@ -7,7 +7,7 @@ from xce.model.errors import PendingLimitReached
 
 
 class PendingLimits:
-    """Holds for one version of the configuration."""
+    """Checks a submission against the limits on pending jobs in one version of the configuration."""
 
     def __init__(self, config: Config) -> None:
         self._config = config

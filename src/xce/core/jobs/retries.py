@@ -1,4 +1,4 @@
-"""When a job that has failed runs again by itself."""
+"""Automatic requeues: after a failed pre-execution command, a listed exit code, a lost host or a memory kill."""
 
 import math
 from typing import NamedTuple
@@ -30,6 +30,8 @@ RERUN_DELAY = 10  # seconds before each rerun after those, so that an endless lo
 
 
 class Retry(NamedTuple):
+    """How a job is to run again: with which request, why, and after what delay or hold."""
+
     request: Request
     why: str
     delay: float = 0
@@ -90,7 +92,7 @@ def _on_exit_code(job: Job, outcome: Outcome, queue: Queue) -> Retry | None:
 
 
 def _with_more_memory(request: Request, queue: Queue, unit: str) -> Retry | None:
-    """The reservation grows with the limit, or the job would take memory that others were promised."""
+    """Raise the memory limit, and the reservation with it, or the job would use memory reserved for others."""
     if not queue.memory_retry or not request.mem_limit:
         return None
     limit = _scaled(request.mem_limit, queue.memory_retry)

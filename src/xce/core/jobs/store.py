@@ -1,4 +1,7 @@
-"""Every job's records: the unfinished ones in memory, and the finished ones in the history."""
+"""The job records: unfinished ones in memory, and finished ones in the history.
+
+A record is a `Job`. It stands for a plain job, one array element, or many elements that so far share one history.
+"""
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
@@ -18,37 +21,40 @@ from xce.model.selection import JobRef, Selection, as_glob, job_name
 Key = tuple[int, int]
 
 _KEY = attrgetter("key")
-_REMEMBERED_COUNTS = 4096
+_CACHED_COUNTS = 4096
 
 
 class JobArray:
     """An array's unfinished records, by their last index."""
 
-    __slots__ = ("counts", "range_keys", "ranges", "records", "whole")
+    __slots__ = ("counts", "has_all_counts", "range_keys", "ranges", "records")
 
     def __init__(self) -> None:
         self.records: dict[int, Job] = {}
         self.ranges: dict[int, Job] = {}  # those that may stand for several elements
         self.range_keys: list[int] = []  # the keys of `ranges`, sorted
         self.counts: Counter[State] = Counter()
-        self.whole = False  # whether `counts` has the elements that were finished when it came into memory
+        self.has_all_counts = False  # whether `counts` includes elements that finished before it was loaded
 
 
 class JobStore:
+    """Finds, counts and splits job records, and tracks which have changed since the last drain."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self._live: dict[int, Job | JobArray] = {}
         self._changed: dict[Key, Job] = {}  # since the last drain
         self._ended: dict[int, dict[Key, Job]] = {}  # finished, and not yet in the history
-        self._revived: set[Key] = set()  # still in the history, and no longer true there
+        self._revived: set[Key] = set()  # records whose copy in the history is out of date
         self._final_counts: dict[int, Counter[State]] = {}
         self._names: dict[tuple[str, str], set[int]] | None = None  # by user and name; built when first needed
-        self._sorted_names: list[tuple[str, str]] | None = None  # its keys, and some former ones; likewise
-        self.on_name_change: Callable[[Job], None] = lambda job: None  # a job has got or lost its place in `_names`
+        self._sorted_names: list[tuple[str, str]] | None = None  # its keys, and some former ones; built when needed
+        self.on_name_change: Callable[[Job], None] = lambda job: None  # a job has entered or left `_names`
         self.pending = 0
         self.pending_by_user: dict[str, int] = {}  # has every user who has had an unfinished job since the start
 
     def drain(self) -> tuple[list[Job], list[Key]]:
+        """Take the changed records, and the keys of those that leave the history."""
         drained = list(self._changed.values()), list(self._revived)
         self._changed.clear()
         self._ended.clear()
@@ -63,12 +69,12 @@ class JobStore:
         if job.indices is None:
             self._live[job.id] = job
         else:
-            family = self._live.get(job.id) or JobArray()
-            assert isinstance(family, JobArray)
-            self._live[job.id] = family
-            family.whole |= is_new
-            family.counts[job.state] += job.count
-            _file(family, job)
+            array = self._live.get(job.id) or JobArray()
+            assert isinstance(array, JobArray)
+            self._live[job.id] = array
+            array.has_all_counts |= is_new
+            array.counts[job.state] += job.count
+            _add_to_array(array, job)
         if self._names is not None:
             self.note_name(job)
 
@@ -78,40 +84,41 @@ class JobStore:
         self.pending_by_user[user] = self.pending_by_user.get(user, 0) + change
 
     def touch(self, job: Job) -> None:
+        """Mark a record as changed, so that the next drain writes it."""
         self._changed[job.key] = job
 
     def set_state(self, job: Job, state: State) -> None:
-        key, was, family = job.key, job.state, self._live[job.id]
+        key, was, array = job.key, job.state, self._live[job.id]
         self._changed[key] = job
         job.state = state
-        count = 1 if family is job else job.count
+        count = 1 if array is job else job.count
         if change := (state in WAITING) - (was in WAITING):
             self._count_pending(job, count * change)
-        if type(family) is JobArray:
-            family.counts[was] -= count
-            family.counts[state] += count
+        if type(array) is JobArray:
+            array.counts[was] -= count
+            array.counts[state] += count
         if state not in FINISHED:
             return
         self._ended.setdefault(job.id, {})[key] = job
-        if type(family) is JobArray:
-            del family.records[key[1]]
-            _remove_range(family, key[1])
-            if family.records:
+        if type(array) is JobArray:
+            del array.records[key[1]]
+            _remove_range(array, key[1])
+            if array.records:
                 return
-            if family.whole:
-                self._remember_counts(job.id, family.counts)
+            if array.has_all_counts:
+                self._cache_counts(job.id, array.counts)
         del self._live[job.id]
         if self._names is not None:
             self._forget_name(job)
 
     def split(self, job: Job, chosen: Indices, rest: Indices) -> Job:
         """Give some of an unfinished record's elements a record of their own. `job` keeps the rest."""
-        family = self._live[job.id]
-        assert isinstance(family, JobArray)
+        array = self._live[job.id]
+        assert isinstance(array, JobArray)
         part = replace(job, indices=chosen)
         job.indices = rest
         for each in (part, job):
-            _file(family, each)
+            _add_to_array(array, each)
             self._changed[each.key] = each
         return part
 
@@ -126,9 +133,9 @@ class JobStore:
             if rest:
                 remainder = replace(finished, indices=rest)
                 self._changed[remainder.key] = self._ended.setdefault(job.id, {})[remainder.key] = remainder
-        family = self._live.get(job.id)
-        if isinstance(family, JobArray):
-            family.counts[finished.state] -= job.count
+        array = self._live.get(job.id)
+        if isinstance(array, JobArray):
+            array.counts[finished.state] -= job.count
         self.add(job)
         self.touch(job)
         return job
@@ -176,7 +183,7 @@ class JobStore:
         return [job for _, job in sorted(found.records.items()) if _overlaps(job, ref.indices)]
 
     def finished(self, ref: JobRef) -> list[Job]:
-        """Whole records, likewise."""
+        """Whole finished records, which may stand for more elements than `ref` names."""
         if isinstance(self._live.get(ref.id), Job):
             return []
         index = ref.indices.first if ref.indices and len(ref.indices) == 1 else None
@@ -185,7 +192,7 @@ class JobStore:
         return [job for job in every if _overlaps(job, ref.indices)]
 
     def each_finished(self, job_id: int) -> Iterator[Job]:
-        """In no order, and read only as far as they are wanted."""
+        """A job's finished records, in no order. They are read lazily."""
         yield from self._ended.get(job_id, {}).values()
         yield from (job for job in self.history.records(job_id) if job.key not in self._revived)
 
@@ -194,7 +201,7 @@ class JobStore:
         if not (jobs and ref.indices and len(ref.indices) == 1):
             jobs += self.finished(ref)
         if ref.indices:
-            jobs = [_cut(job, ref.indices) for job in jobs]
+            jobs = [_restricted(job, ref.indices) for job in jobs]
         return sorted(jobs, key=_KEY)
 
     def counts(self, job_id: int) -> Mapping[State, int]:
@@ -202,17 +209,17 @@ class JobStore:
         if isinstance(found, Job):
             return {found.state: 1}
         if found is None:
-            counts = self._final_counts.get(job_id) or self._remember_counts(job_id, self._finished_counts(job_id))
+            counts = self._final_counts.get(job_id) or self._cache_counts(job_id, self._finished_counts(job_id))
             return +counts
-        if not found.whole:
+        if not found.has_all_counts:
             finished = self._finished_counts(job_id)
             for state in FINISHED:
                 found.counts[state] = finished[state]
-            found.whole = True
+            found.has_all_counts = True
         return +found.counts
 
     def running(self, job_id: int) -> int:
-        """An array's elements that have started and not finished."""
+        """The number of an array's elements that have started and not finished."""
         found = self._live.get(job_id)
         return sum([found.counts[state] for state in STARTED]) if isinstance(found, JobArray) else 0
 
@@ -222,8 +229,8 @@ class JobStore:
             counts[job.state] += job.count
         return counts
 
-    def _remember_counts(self, job_id: int, counts: Counter[State]) -> Counter[State]:
-        if len(self._final_counts) >= _REMEMBERED_COUNTS:
+    def _cache_counts(self, job_id: int, counts: Counter[State]) -> Counter[State]:
+        if len(self._final_counts) >= _CACHED_COUNTS:
             self._final_counts.clear()
         self._final_counts[job_id] = counts
         return counts
@@ -274,7 +281,7 @@ class JobStore:
             job_id: name
             for name in (self._names_matching(user, pattern) if "*" in pattern else [pattern])
             for job_id in self._names.get((user, name), ())
-            if (held := self.any_unfinished(job_id)) and job_name(held) == name  # it may have been renamed
+            if (record := self.any_unfinished(job_id)) and job_name(record) == name  # it may have been renamed
         }
 
     def _names_matching(self, user: str, pattern: str) -> Iterator[str]:
@@ -311,28 +318,28 @@ class JobStore:
         self.on_name_change(job)
 
 
-def _file(family: JobArray, job: Job) -> None:
+def _add_to_array(array: JobArray, job: Job) -> None:
     assert job.indices
     first, last = job.indices.first, job.indices.last
-    family.records[last] = job
+    array.records[last] = job
     if first < last:
-        if last not in family.ranges:
-            insort(family.range_keys, last)
-        family.ranges[last] = job
+        if last not in array.ranges:
+            insort(array.range_keys, last)
+        array.ranges[last] = job
     else:
-        _remove_range(family, last)
+        _remove_range(array, last)
 
 
-def _remove_range(family: JobArray, last: int) -> None:
-    if family.ranges.pop(last, None):
-        del family.range_keys[bisect_left(family.range_keys, last)]
+def _remove_range(array: JobArray, last: int) -> None:
+    if array.ranges.pop(last, None):
+        del array.range_keys[bisect_left(array.range_keys, last)]
 
 
 def _overlaps(job: Job, indices: Indices | None) -> bool:
     return indices is None or (job.indices is not None and bool(job.indices.split(indices)[0]))
 
 
-def _cut(job: Job, indices: Indices) -> Job:
+def _restricted(job: Job, indices: Indices) -> Job:
     assert job.indices
     inside, outside = job.indices.split(indices)
     return replace(job, indices=inside) if outside else job

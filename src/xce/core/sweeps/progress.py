@@ -33,7 +33,7 @@ def take_items(progress: SweepProgress, span: Span, most: int) -> tuple[SweepPro
     count = 1 if span.losses >= SUSPECT_AFTER else min(most, span.count)
     at, rest = progress.waiting.index(span), _after(span, count)
     waiting = (*progress.waiting[:at], *rest, *progress.waiting[at + 1 :])
-    return replace(progress, waiting=waiting, leases=progress.leases + 1), replace(span, count=count)
+    return replace(progress, waiting=waiting, chunks=progress.chunks + 1), replace(span, count=count)
 
 
 def record_results(progress: SweepProgress, span: Span, results: Results, host: str, *, last_try: bool) -> ChunkOutcome:

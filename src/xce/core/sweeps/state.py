@@ -15,7 +15,7 @@ from xce.core.sweeps.progress import next_span, take_items
 from xce.model.indices import Indices
 from xce.model.job import Allocation, Bucket, Job, Run, State, Usage
 from xce.model.spec import JobSpec, Request
-from xce.model.sweep import Chunk, Sweep, SweepProgress, chunk_key
+from xce.model.sweep import Chunk, Sweep, SweepProgress, block_key
 
 _FIRST_CHUNK = 1000  # lower indices are those of the chunk requests
 
@@ -156,11 +156,11 @@ class SweepState:
         program = replace(
             spec.program,
             arguments=way.words + spec.program.arguments,
-            script=piece.chunk and chunk_key(spec.request.user, piece.chunk),
+            script=piece.block and block_key(spec.request.user, piece.block),
             stdout=b"/dev/null",
         )
         own = JobSpec(request.request, program, spec.name, from_host=spec.from_host, rerunnable=True)
-        index = Indices.one(_FIRST_CHUNK + progress.leases)
+        index = Indices.one(_FIRST_CHUNK + progress.chunks)
         return RunningChunk(Job(job.id, own, job.submitted, index, State.RUN, attempt=1, run=run, chunk=chunk))
 
     def add(self, running: RunningChunk) -> None:

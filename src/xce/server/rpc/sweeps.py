@@ -10,12 +10,12 @@ from xce.core import Controller
 from xce.core.queries import Pick, command_name
 from xce.journal import JournalError
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
-from xce.model.items import MAX_CHUNK_BYTES, items_in, select_items
+from xce.model.items import MAX_BLOCK_BYTES, items_in, select_items
 from xce.model.job import FINISHED, WAITING, Job
 from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.model.spec import digest
-from xce.model.sweep import NO_COMMAND, Failure, chunk_key, failures_key, output_key, released_key
+from xce.model.sweep import NO_COMMAND, Failure, block_key, failures_key, output_key, released_key
 from xce.protocol import requests
 from xce.protocol.sweeps import SweepStatus, SweepUpdate
 from xce.server.pacing import TimeSlice
@@ -34,23 +34,23 @@ async def store(context: Context, request: requests.StoreSweepItems) -> None:
     await context.commit()
 
 
-def _store(context: Context, chunks: list[bytes]) -> None:
-    if any(len(chunk) > MAX_CHUNK_BYTES for chunk in chunks):
-        raise XceError("A chunk of items is too large")
-    context.service.engine.current().store_contents({chunk_key(context.user, digest(chunk)): chunk for chunk in chunks})
+def _store(context: Context, blocks: list[bytes]) -> None:
+    if any(len(block) > MAX_BLOCK_BYTES for block in blocks):
+        raise XceError("A block of items is too large")
+    context.service.engine.current().store_contents({block_key(context.user, digest(block)): block for block in blocks})
 
 
 async def submit(context: Context, request: requests.SubmitSweep) -> int:
     given, controller = request.sweep, context.service.engine.current()
-    chunks = {chunk_key(context.user, digest(chunk)): chunk for chunk in given.chunks}
+    blocks = {block_key(context.user, digest(block)): block for block in given.chunks}
     spec = given.spec(context.user, context.caller.host, is_on_one_machine=context.service.is_one_machine)
     for piece in given.pieces:
-        if piece.chunk and (key := chunk_key(context.user, piece.chunk)) not in chunks:
+        if piece.block and (key := block_key(context.user, piece.block)) not in blocks:
             try:
                 controller.content(key)
             except JournalError:
                 raise XceError("Part of the list of items has not arrived") from None
-    job = controller.submit(spec, {**chunks, digest(given.environment): given.environment}, _key(context, request.key))
+    job = controller.submit(spec, {**blocks, digest(given.environment): given.environment}, _key(context, request.key))
     await context.commit()
     return job.id
 
@@ -111,8 +111,8 @@ def _named(controller: Controller, job: Job, failure: Failure) -> Failure:
     offset = failure.number - 1
     for piece in job.spec.sweep.pieces:
         if offset < piece.count:
-            chunk = piece.chunk and controller.content(chunk_key(job.spec.request.user, piece.chunk))
-            return replace(failure, item=next(iter(items_in(piece, chunk, offset, 1))))
+            block = piece.block and controller.content(block_key(job.spec.request.user, piece.block))
+            return replace(failure, item=next(iter(items_in(piece, block, offset, 1))))
         offset -= piece.count
     return failure
 
@@ -192,12 +192,12 @@ async def rerun(context: Context, request: requests.RerunSweep) -> int:
         spans += [range(each.number, each.number + 1) for each in failures]
         await time_slice.yield_if_due()
     spans.sort(key=lambda span: span.start)
-    steps = select_items(job.spec.sweep.pieces, spans, lambda d: engine.controller.content(chunk_key(context.user, d)))
+    steps = select_items(job.spec.sweep.pieces, spans, lambda d: engine.controller.content(block_key(context.user, d)))
     items = next(steps)
     for _ in steps:
         await time_slice.yield_if_due()
     spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
-    chunks = {chunk_key(context.user, name): chunk for name, chunk in items.chunks.items()}
-    again = engine.current().submit(spec, chunks, _key(context, request.key))
+    blocks = {block_key(context.user, name): block for name, block in items.blocks.items()}
+    again = engine.current().submit(spec, blocks, _key(context, request.key))
     await context.commit()
     return again.id

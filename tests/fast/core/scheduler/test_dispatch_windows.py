@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fast.core.scheduler.site import Site, hosts
-from xce.explain.questions import COMMANDS
+from xce.explain.shell import COMMANDS
 from xce.model.reasons import Code
 from xce.sim.shell.shell import Shell
 

@@ -53,7 +53,7 @@ def test_an_empty_list(data):
     [
         (b"a\0b\0", "list.txt has a NUL byte.*add -0"),
         (b"a\n" + b"x" * (MAX_ITEM_BYTES + 1) + b"\nb", "more than 100,000 bytes"),
-        ("abc".encode("utf-16")[:-1], "begins as UTF-16"),
+        ("abc".encode("utf-16")[:-1], "is not valid UTF-16"),
     ],
     ids=["nul", "long", "cut"],
 )
@@ -89,9 +89,9 @@ def test_ranges_that_are_refused(text):
 
 def test_choosing_items_across_pieces():
     items = parse_ranges("001-3,7,100001-200000")
-    *_, chosen = select_items(items.pieces(), [range(2, 6), range(9, 10), range(20, 100_005)], items.chunks.get)
+    *_, chosen = select_items(items.pieces(), [range(2, 6), range(9, 10), range(20, 100_005)], items.blocks.get)
     assert list(chosen)[:6] == [b"002", b"003", b"7", b"100001", b"100005", b"100016"]
-    assert chosen.pieces()[-1].chunk is None
+    assert chosen.pieces()[-1].block is None
     with pytest.raises(XceError, match="no NUL"):
         Items.of([b"a\0b"])
 

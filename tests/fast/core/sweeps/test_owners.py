@@ -83,11 +83,11 @@ def test_only_its_owner_claims_a_host_and_the_claim_runs_out():
     assert world.controller.cluster_state.busy_hosts == {}
 
 
-def test_a_busy_host_has_its_leases_recalled_and_gets_only_the_smallest_while_no_other_can():
+def test_a_busy_host_has_its_chunks_recalled_and_gets_only_the_smallest_while_no_other_can():
     world = desk_and_server()
     sweep = world.sweep(10**6, "sleep 0.1")
     observe(world, AWAY, 30)
-    theirs = [AttemptId.of(lease) for lease in world.leases() if host_of(lease) == "desk"]
+    theirs = [AttemptId.of(chunk) for chunk in world.chunks() if host_of(chunk) == "desk"]
     world.controller.report_load("desk", TYPING)
     world.controller.schedule()
     assert world.controller.drain()[1] == list(map(Recall, theirs))
@@ -128,7 +128,7 @@ def test_what_becomes_of_ordinary_jobs(jobs, running, new):
     assert (world.record(first).state, world.record(second).state) == (State.RUN, State.RUN)
 
 
-def test_a_host_that_suspends_jobs_ends_its_leases_at_once():
+def test_a_host_that_suspends_jobs_ends_its_chunks_at_once():
     world = desk_and_server('jobs = "suspend"')
     sweep = world.sweep(4, "sleep 100")
     world.claim("desk")

@@ -111,7 +111,7 @@ def test_an_idle_host_that_cannot_do_the_work_spares_nobody(other):
     assert busy.ways == PLAIN
 
 
-def test_the_scheduler_judges_as_it_does_for_ordinary_jobs_and_leases_follow_the_picks():
+def test_the_scheduler_judges_as_it_does_for_ordinary_jobs_and_chunks_follow_the_picks():
     world, needs = World(UNEQUAL), ("rusage[mem=3G]",)
     ranking = world.controller._scheduler.scheduler_state.ranking
     sweep = world.sweep(1, requirements=needs)
@@ -124,14 +124,14 @@ def test_the_scheduler_judges_as_it_does_for_ordinary_jobs_and_leases_follow_the
     assert world.record(world.job(requirements=needs)).run.allocation.buckets[0].host == "h3"
 
 
-def test_unscored_leases_go_to_the_lower_id():
+def test_unscored_chunks_go_to_the_lower_id():
     world = World(UNEQUAL)
     sweep = world.sweep(3)
     assert [host for _, host, _ in world.granted] == ["h1", "h1", "h2"]
     assert world.picks(sweep) == [f"pick system {system} eligible {UNSCORED}" for system in range(3)]
 
 
-def test_only_live_members_get_leases():
+def test_only_live_members_get_chunks():
     world = World()
     world.controller.set_unavailable("h2", "It does not answer")
     sweep = world.sweep(100, hosts=("h2", "h3"))
@@ -156,14 +156,14 @@ def test_hosts_advertise_update_and_withdraw_programs():
     world.offer("h3", "gpu", "rusage[ngpus_physical=1]")
     world.offer("h3", "cpu")
     world.offer("h1", "cpu", "rusage[mem=4G]")
-    assert [(each.spec.program.arguments, each.run.allocation.buckets[0].gpus) for each in world.leases()] == [
+    assert [(each.spec.program.arguments, each.run.allocation.buckets[0].gpus) for each in world.chunks()] == [
         ((b"/opt/gpu", b"{}"), ("0",)),
         ((b"/opt/cpu", b"{}"), ()),
     ]
     world.offer("h1", "cpu", "rusage[mem=2G]")
     assert world.hosts() == {"h3": 2, "h1": 1}
     world.controller.advertise(ADMIN, ["h1"], "cpu", None)
-    world.end(world.leases()[-1])
+    world.end(world.chunks()[-1])
     assert world.hosts() == {"h3": 2}
     world.restart()
     assert world.controller.cluster_state.programs.keys() == {"h3"}
@@ -182,8 +182,8 @@ def test_what_cannot_be_advertised():
 def test_a_plain_command_counts_only_where_it_is_found_and_is_looked_for_again():
     world = World(THREE_HOSTS)
     sweep = world.sweep(100)
-    for lease in world.leases()[:2]:
-        world.end(lease, 0, unfit="has no command work")
+    for chunk in world.chunks()[:2]:
+        world.end(chunk, 0, unfit="has no command work")
     assert world.hosts() == {"h2": 2, "h3": 2}
     assert world.picks(sweep)[-1] == "pick system 0 rejected: has no command work"
     assert world.record(sweep).progress.failed == 0

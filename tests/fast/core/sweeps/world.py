@@ -1,4 +1,4 @@
-"""A virtual cluster in which sweeps run, with a record of every lease."""
+"""A virtual cluster in which sweeps run, with a record of every chunk."""
 
 from collections import Counter
 
@@ -71,11 +71,11 @@ class World:
         (record,) = self.controller.find(JobRef(job))
         return record
 
-    def leases(self, job=None):
+    def chunks(self, job=None):
         return [each for each in self.controller.started() if each.chunk and job in (None, each.id)]
 
     def hosts(self, job=None):
-        return Counter(map(host_of, self.leases(job)))
+        return Counter(map(host_of, self.chunks(job)))
 
     def picks(self, job):
         return list(map(str, self.controller.sweep_picks(self.record(job))))
@@ -91,12 +91,12 @@ class World:
         self.controller.claim_hosts(ADMIN, [host], seconds)
         self.cluster.session()
 
-    def end(self, lease, ran=None, failing=(), seconds=1.0, **more):
+    def end(self, chunk, ran=None, failing=(), seconds=1.0, **more):
         """As its host would report it."""
-        ran = lease.chunk.items.count if ran is None else ran
+        ran = chunk.chunk.items.count if ran is None else ran
         results = Results(ran, seconds, tuple(Failure(number, exit_code=1) for number in failing), **more)
-        self.cluster._worker.forget(AttemptId.of(lease))
-        self.controller.report(Ended(AttemptId.of(lease), Outcome(self.cluster.now, 0), Usage(), results))
+        self.cluster._worker.forget(AttemptId.of(chunk))
+        self.controller.report(Ended(AttemptId.of(chunk), Outcome(self.cluster.now, 0), Usage(), results))
         self.cluster.session()
 
     def failures(self, job):

@@ -12,10 +12,10 @@ from tests.fast.core.scheduler.site import Site
 from xce.journal import Journal
 from xce.journal.history import decode_job
 from xce.journal.schema import APPLICATION_ID, FORMAT_VERSION
-from xce.model.changes import Level
+from xce.model.changes import UtilisationSample
 from xce.model.items import Items, parse_ranges
 from xce.model.spec import JobSpec, Program, Request, digest
-from xce.model.sweep import Offer, chunk_key
+from xce.model.sweep import Offer, block_key
 from xce.protocol.sweeps import SweepSubmission
 
 BEGAN = 1_800_000_000.0
@@ -61,12 +61,12 @@ def fill(journal):
     controller = site.controller
 
     def commit(changes):
-        changes.level = Level(controller.now, len(controller.started()), controller.pending)
+        changes.level = UtilisationSample(controller.now, len(controller.started()), controller.pending)
         journal.commit(changes, lineage="0123456789abcdef")
 
     def sweep(name, items, seconds):
         given = SweepSubmission((b"sleep", seconds), b"/work", ENVIRONMENT, name=name, pieces=items.pieces(), at_once=2)
-        chunks = {chunk_key("ann", key): chunk for key, chunk in items.chunks.items()}
+        chunks = {block_key("ann", key): chunk for key, chunk in items.blocks.items()}
         controller.submit(given.spec("ann", "h1"), {**chunks, digest(ENVIRONMENT): ENVIRONMENT})
 
     site.cluster.on_commit = commit

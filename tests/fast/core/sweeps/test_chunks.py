@@ -9,7 +9,7 @@ from xce.core import Controller
 from xce.core.sweeps.chunk_size import CHUNK_SECONDS
 from xce.core.sweeps.manager import CHECK_INTERVAL, MAX_MISSED_CHECKS
 from xce.core.sweeps.progress import MAX_LOSSES
-from xce.explain.questions import COMMANDS
+from xce.explain.shell import COMMANDS
 from xce.model.errors import WrongState
 from xce.model.items import parse_ranges
 from xce.model.job import FINISHED, Outcome, State, Term, Usage
@@ -24,7 +24,7 @@ from xce.sim.shell.shell import Shell
 ONE_SLOT = "[hosts.h1]\nslots = 1\n"
 
 
-def test_a_lease_follows_its_hosts_speed_and_shrinks_towards_the_end():
+def test_a_chunk_follows_its_hosts_speed_and_shrinks_towards_the_end():
     world = World(slowness={"h3": 10})
     finish = world.run_out(world.sweep(20_000, "sleep 0.1"))
     steady = {host: span.count for time, host, span in world.granted if finish / 3 < time < finish / 2}
@@ -56,7 +56,7 @@ def test_a_slow_host_gets_none_of_the_last_long_items(items):
 def test_a_slow_host_is_better_than_a_fast_one_that_is_held_up():
     world = World('[hosts."h[1-2]"]\nslots = 1')
     sweep = world.sweep(4)
-    slow, fast = world.leases()
+    slow, fast = world.chunks()
     world.end(fast, seconds=10)
     world.end(slow, seconds=1000)
     assert world.hosts() == {"h2": 1}
@@ -65,12 +65,12 @@ def test_a_slow_host_is_better_than_a_fast_one_that_is_held_up():
     assert world.hosts() == {"h1": 1, "h2": 1}
 
 
-def test_a_sweep_is_charged_for_what_its_leases_held():
+def test_a_sweep_is_charged_for_what_its_chunks_held():
     world = World(slowness={"h1": 3})
     sweep = world.sweep(3, "sleep 10", requirements=("rusage[mem=1]",), hosts=("h1", "h2"))
     world.run_out(sweep)
-    seconds, tally = sum(30 if host == "h1" else 10 for _, host, _ in world.granted), world.record(sweep).progress
-    assert (tally.slot_seconds, tally.mem_seconds) == (seconds, seconds * 2**20)
+    seconds, progress = sum(30 if host == "h1" else 10 for _, host, _ in world.granted), world.record(sweep).progress
+    assert (progress.slot_seconds, progress.mem_seconds) == (seconds, seconds * 2**20)
 
 
 def test_a_sweep_is_one_job_whose_record_does_not_grow():
@@ -85,7 +85,7 @@ def test_a_sweep_is_one_job_whose_record_does_not_grow():
     assert [job.id for job in world.controller.select(Selection())] == [1, 2, 3]
     world.controller.kill("ann", JobRef(sweep))
     world.cluster.advance(5)
-    assert (world.record(sweep).outcome.term, world.leases()) == (Term.OWNER, [])
+    assert (world.record(sweep).outcome.term, world.chunks()) == (Term.OWNER, [])
     assert world.reasons(after.id)[0][0] is Code.DEPENDENCY_NEVER
 
 
@@ -102,11 +102,11 @@ def test_an_empty_sweep_succeeds_and_releases_its_dependents():
 def test_limits_and_its_own_limit_hold():
     world = World(THREE_HOSTS + '[limits.each]\nslots = 4\nper = ["user"]')
     first, second = world.sweep(100, at_once=3), world.sweep(100)
-    assert (len(world.leases(first)), len(world.leases(second))) == (3, 1)
+    assert (len(world.chunks(first)), len(world.chunks(second))) == (3, 1)
     assert world.reasons(world.sweep(100))[0][0] is Code.LIMIT
     world.controller.modify("ann", JobRef(first), lambda spec: replace(spec, array_limit=1))
-    world.end(world.leases(first)[0])
-    assert (len(world.leases(first)), len(world.leases(second))) == (2, 2)
+    world.end(world.chunks(first)[0])
+    assert (len(world.chunks(first)), len(world.chunks(second))) == (2, 2)
 
 
 def test_fair_share_divides_the_slots_between_two_sweeps():
@@ -116,7 +116,7 @@ def test_fair_share_divides_the_slots_between_two_sweeps():
     assert world.record(bob).progress.done / world.record(ann).progress.done == pytest.approx(2, rel=0.1)
 
 
-def test_leases_do_not_starve_a_wide_job_of_a_higher_queue():
+def test_chunks_do_not_starve_a_wide_job_of_a_higher_queue():
     world = World(THREE_HOSTS + "[queues.normal]\n[queues.high]\npriority = 50")
     sweep = world.sweep(10**6, "sleep 1")
     world.cluster.advance(33)
@@ -125,22 +125,22 @@ def test_leases_do_not_starve_a_wide_job_of_a_higher_queue():
     assert (world.record(wide).state, world.record(sweep).state) == (State.RUN, State.PEND)
     assert world.reasons(sweep)[0][0] is Code.SLOTS
     world.cluster.advance(100)
-    assert len(world.leases(sweep)) == 6
+    assert len(world.chunks(sweep)) == 6
 
 
-def test_a_preempted_lease_hands_its_items_back():
+def test_a_preempted_chunk_hands_its_items_back():
     world = World(ONE_SLOT + '[queues.normal]\n[queues.high]\npriority = 50\npreempts = ["normal"]')
     sweep = world.sweep(3, "sleep 10")
     assert world.record(world.job("sleep 1", queue="high")).state is State.RUN
     assert world.run_out(sweep) == 31
 
 
-def test_stop_and_resume_reach_every_lease():
+def test_stop_and_resume_reach_every_chunk():
     world = World()
     sweep = world.sweep(12, "sleep 10")
     world.controller.stop("ann", JobRef(sweep))
     world.cluster.advance(100)
-    assert {job.state for job in (world.record(sweep), *world.leases())} == {State.USUSP}
+    assert {job.state for job in (world.record(sweep), *world.chunks())} == {State.USUSP}
     world.restart()
     world.controller.resume("ann", JobRef(sweep))
     world.cluster.session()
@@ -152,13 +152,13 @@ def test_stop_and_resume_reach_every_lease():
 def test_a_failed_item_is_tried_again_on_another_host():
     world = World('[hosts."h[1-2]"]\nslots = 1')
     sweep = world.sweep(4, retries=1)
-    world.end(world.leases()[0], failing=[1])
-    world.end(world.leases()[0])
-    retry = world.leases()[-1]
+    world.end(world.chunks()[0], failing=[1])
+    world.end(world.chunks()[0])
+    retry = world.chunks()[-1]
     assert (host_of(retry), retry.chunk.items.first, retry.chunk.last_try) == ("h2", 1, True)
     world.end(retry, failing=[1])
-    while world.leases():
-        world.end(world.leases()[0])
+    while world.chunks():
+        world.end(world.chunks()[0])
     assert [(each.number, each.host, each.tries) for each in world.failures(sweep)] == [(1, "h2", 2)]
     assert (world.record(sweep).state, world.record(sweep).outcome.detail) == (State.EXIT, "1 of 4 items failed.")
 
@@ -168,8 +168,8 @@ def test_a_halt_outlasts_a_restart(now):
     world = World()
     job = world.sweep(1000, "sleep 5", halt_after=2, halts_now=now)
     for _ in range(2):
-        lease = world.leases()[0]
-        world.end(lease, failing=[lease.chunk.items.first])
+        chunk = world.chunks()[0]
+        world.end(chunk, failing=[chunk.chunk.items.first])
     granted = len(world.granted)
     world.restart()
     world.run_out(job)
@@ -181,17 +181,17 @@ def test_a_halt_outlasts_a_restart(now):
 def test_an_item_that_takes_its_host_down_fails_alone():
     world = World(ONE_SLOT)
     sweep = world.sweep(40)
-    while leases := world.leases():
-        if leases[0].chunk.items.first <= 7 < leases[0].chunk.items.end:
+    while chunks := world.chunks():
+        if chunks[0].chunk.items.first <= 7 < chunks[0].chunk.items.end:
             world.cluster.lose_jobs_on("h1")
             world.cluster.session()
         else:
-            world.end(leases[0], seconds=0.001)
+            world.end(chunks[0], seconds=0.001)
     assert [(each.number, each.tries) for each in world.failures(sweep)] == [(7, MAX_LOSSES)]
     assert world.record(sweep).progress.done == 39
 
 
-def test_a_lease_is_renewed_expires_and_its_stale_holder_is_ignored():
+def test_a_chunk_is_renewed_expires_and_its_stale_holder_is_ignored():
     history = MemoryHistory()
     controller = Controller(config_of('[hosts."h[1-2]"]\nslots = 1'), history, 0)
 
@@ -238,14 +238,14 @@ def test_every_item_gets_one_result_whatever_happens(seed):
     sweep, ref = world.sweep(items, retries=1), JobRef(1)
     succeeded, stale = [], []
     while world.record(sweep).state not in FINISHED:
-        host, roll, leases = dice.choice(["h1", "h2", "h3"]), dice.random(), world.leases()
-        if roll < 0.7 and leases:
-            lease = dice.choice(leases)
-            ran = range(lease.chunk.items.first, lease.chunk.items.end)[: dice.randint(0, 30)]
+        host, roll, chunks = dice.choice(["h1", "h2", "h3"]), dice.random(), world.chunks()
+        if roll < 0.7 and chunks:
+            chunk = dice.choice(chunks)
+            ran = range(chunk.chunk.items.first, chunk.chunk.items.end)[: dice.randint(0, 30)]
             failing = [number for number in ran if dice.random() < 0.2]
             succeeded += [number for number in ran if number not in failing]
-            world.end(lease, len(ran), failing, dice.random())
-            stale.append(Ended(AttemptId.of(lease), Outcome(0, 0), Usage(), Results(len(ran), 1.0)))
+            world.end(chunk, len(ran), failing, dice.random())
+            stale.append(Ended(AttemptId.of(chunk), Outcome(0, 0), Usage(), Results(len(ran), 1.0)))
         elif roll < 0.75:
             world.cluster.lose_jobs_on(host)
         elif roll < 0.8:
@@ -263,9 +263,9 @@ def test_every_item_gets_one_result_whatever_happens(seed):
         else:
             world.cluster.advance(dice.choice([5, 80]))
         world.cluster.session()
-    failed, tally = [each.number for each in world.failures(sweep)], world.record(sweep).progress
+    failed, progress = [each.number for each in world.failures(sweep)], world.record(sweep).progress
     assert sorted(succeeded + failed) == list(range(1, items + 1))
-    assert (tally.done, tally.failed, tally.waiting) == (len(succeeded), len(failed), ())
+    assert (progress.done, progress.failed, progress.waiting) == (len(succeeded), len(failed), ())
     assert (world.controller.started(), world.controller.pending, world.controller._scheduler.pending.classes) == (
         [],
         0,
