@@ -31,8 +31,9 @@ def assert_kept(stored, read):
     """A field that was renamed or dropped would be skipped without a word."""
     if isinstance(stored, dict) and not isinstance(read, dict):
         assert stored.get("type", type(read).__name__.lower()) == type(read).__name__.lower()
+        attributes = {field.encode_name: field.name for field in fields(read)}
         for name in stored.keys() - {"type"}:
-            assert_kept(stored[name], getattr(read, name))
+            assert_kept(stored[name], getattr(read, attributes[name]))
     elif isinstance(stored, dict):
         assert stored.keys() == read.keys()
         for name in stored:
