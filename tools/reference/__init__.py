@@ -5,7 +5,7 @@ Each page has a module with `PAGE`, its path from the repository's root, and `re
 
 from pathlib import Path
 
-from tools.reference import configuration
+from tools.reference import api_keywords, configuration, job_options
 
 ROOT = Path(__file__).parents[2]
-GENERATORS = (configuration,)
+GENERATORS = (api_keywords, configuration, job_options)

@@ -1,4 +1,4 @@
-"""`xce.Client`."""
+"""`xce.Client`: the Python API for submitting, watching and controlling jobs."""
 
 import json
 import os
@@ -12,22 +12,22 @@ from msgspec import convert
 
 from xce.api import submitting
 from xce.api.connection import Connection
+from xce.api.keywords import Changes, JobArguments, Options
 from xce.api.options import (
-    Changes,
     Command,
     JobLike,
     Jobs,
-    Options,
     PathLike,
     Seconds,
-    Submission,
     SweepOptions,
+    check_names,
+    encode_keywords,
+    extra_args,
     id_of,
     is_one,
     label_of,
     labels_of,
     seconds_in,
-    words_of,
 )
 from xce.api.output import read_output, read_results
 from xce.explain.explanation import Explanation
@@ -41,41 +41,42 @@ _POLL = 20.0  # seconds for which one request waits at the daemon
 
 
 class Client:
-    """The cluster that bsub would use: XCE_SERVER's, the machine's, or else your private one, started if need be.
+    """A client of the cluster that bsub would use.
 
+    That is XCE_SERVER's, the machine's, or else your private cluster, which is started if need be.
     Threads may share a client, and it needs no closing. A call that is under way when the daemon stops waits
     `reconnect_timeout` seconds for another.
     """
 
     def __init__(self, *, reconnect_timeout: Seconds = 60) -> None:
-        self._link = Connection(seconds_in(reconnect_timeout))
+        self._connection = Connection(seconds_in(reconnect_timeout))
 
     def submit(
         self, command: Command | None = None, *, script: PathLike | None = None, **options: Unpack[Options]
     ) -> int:
         """Submit shell text, a list of a program and its arguments, or a script with #BSUB lines. Returns the id."""
-        return submitting.submit(self._link, [{**options, "command": command, "script": script}])[0]
+        return submitting.submit(self._connection, [{**options, "command": command, "script": script}])[0]
 
-    def submit_many(self, jobs: Iterable[Command | Submission], **options: Unpack[Options]) -> list[int]:
+    def submit_many(self, jobs: Iterable[Command | JobArguments], **options: Unpack[Options]) -> list[int]:
         """Submit up to 100,000 jobs: each a command, or a dict of `submit`'s arguments that amends `options`."""
         if isinstance(jobs, str):
             raise TypeError("submit_many takes a list of commands")
         rows = ({**options, **job} if isinstance(job, Mapping) else {**options, "command": job} for job in jobs)
-        return submitting.submit(self._link, rows)
+        return submitting.submit(self._connection, rows)
 
     def submit_sweep(
         self, command: Sequence[PathLike], items: Iterable[object], **options: Unpack[SweepOptions]
     ) -> int:
-        """As `xce map` does: one job that runs the command for each item, which takes the place of "{}"."""
-        return submitting.submit_sweep(self._link, command, items, options)
+        """Submit one job that runs the command for each item, as `xce map` does. The item replaces "{}"."""
+        return submitting.submit_sweep(self._connection, command, items, options)
 
     def sweep_results(self, sweep: JobLike) -> list[SweepItem]:
-        """Wait for a sweep, and give each item's outcome, in order. The cluster then lets go of the output."""
-        return read_results(self._link, id_of(sweep))
+        """Wait for a sweep, and return each item's outcome, in order. The cluster then deletes the output."""
+        return read_results(self._connection, id_of(sweep))
 
     def job(self, job: JobLike) -> Job:
         """A job, an element such as "7[3]", or a whole array with its `elements` counted by state."""
-        return convert(self._link.ask("job", job=label_of(job)), Job)
+        return convert(self._connection.ask("job", job=label_of(job)), Job)
 
     def jobs(
         self,
@@ -93,7 +94,7 @@ class Client:
         whose = {"user": _user(user)} if id is None else {"id": id_of(id), "user": _user(user or "all")}
         before = None
         while True:
-            page = self._link.ask("jobs", search={**filters, **whose}, before=before, limit=_PAGE)
+            page = self._connection.ask("jobs", search={**filters, **whose}, before=before, limit=_PAGE)
             yield from convert(page["jobs"], list[Job])
             if (before := page["before"]) is None:
                 return
@@ -103,13 +104,13 @@ class Client:
     @overload
     def wait(self, jobs: Iterable[JobLike], *, timeout: Seconds | None = None) -> list[Job]: ...
     def wait(self, jobs: Jobs, *, timeout: Seconds | None = None) -> Job | list[Job]:
-        """Sleep until the jobs have finished, well or badly, and return them. After `timeout` seconds: TimeoutError."""
+        """Wait until the jobs are DONE or EXIT, and return them. Raises TimeoutError after `timeout` seconds."""
         labels, finished = labels_of(jobs), list[Job]()
         deadline = _deadline(timeout)
         is_waiting = False
         while rest := labels[len(finished) : len(finished) + _PAGE]:
             seconds = max(0, min(_POLL, deadline - time.monotonic()))
-            more = self._link.ask("wait", is_waiting=is_waiting, jobs=rest, seconds=seconds)
+            more = self._connection.ask("wait", is_waiting=is_waiting, jobs=rest, seconds=seconds)
             finished += convert(more, list[Job])
             if len(more) < len(rest) and time.monotonic() >= deadline:
                 raise TimeoutError(f"Job <{labels[len(finished)]}> has not finished in time")
@@ -125,55 +126,57 @@ class Client:
         found = self.job(job)
         if sum(found.elements.values()) > 1:  # bpeek would take one of them, and not say which
             raise WrongState(f"Job <{found.label}> has several elements; name one, as in '{found.id}[1]'")
-        return read_output(self._link, found.label, last).get(stream, b"").decode(errors="replace")
+        return read_output(self._connection, found.label, last).get(stream, b"").decode(errors="replace")
 
     def why(self, job: JobLike) -> Explanation:
         """What `xce why` says: `summary`, `reasons`, `advice`, `start_estimate` and the rest of its JSON's keys."""
-        return convert(json.loads(self._link.ask("why", job=label_of(job), json=True)), Explanation)
+        return convert(json.loads(self._connection.ask("why", job=label_of(job), json=True)), Explanation)
 
     def modify(self, jobs: Jobs, **changes: Unpack[Changes]) -> None:
-        """As bmod does."""
-        self._act("bmod", jobs, words_of(changes, Changes.__optional_keys__))
+        """Change the attributes of jobs, as bmod does."""
+        check_names(changes, Changes.__optional_keys__)
+        self._control("modify", jobs, extra_args(changes), keywords=encode_keywords(changes))
 
     def kill(self, jobs: Jobs, *, signal: int | str | None = None) -> None:
         """End jobs, or only send them a signal."""
-        self._act("bkill", jobs, [] if signal is None else ["-s", str(signal)])
+        self._control("act", jobs, [] if signal is None else ["-s", str(signal)], command="bkill")
 
     def suspend(self, jobs: Jobs) -> None:
         """Suspend running jobs, and hold waiting ones."""
-        self._act("bstop", jobs, [])
+        self._control("act", jobs, [], command="bstop")
 
     def resume(self, jobs: Jobs) -> None:
         """Undo `suspend`, or release jobs that were submitted on hold."""
-        self._act("bresume", jobs, [])
+        self._control("act", jobs, [], command="bresume")
 
-    def _act(self, command: str, jobs: Jobs, options: list[str]) -> None:
-        rest, refusals = iter(labels_of(jobs)), []
+    def _control(self, request: str, jobs: Jobs, options: list[str], **arguments: Any) -> None:
+        """Send the request for all of the jobs, a page at a time, and then raise the first error."""
+        rest, errors = iter(labels_of(jobs)), []
         while labels := list(islice(rest, _PAGE)):
             try:
-                self._link.ask("act", command=command, words=[*options, "--", *labels])
+                self._connection.ask(request, words=[*options, "--", *labels], **arguments)
             except XceError as error:
-                refusals.append(error)
-        if refusals:
-            raise refusals[0]
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def events(
         self, *, after: str | None = None, user: str | None = None, timeout: Seconds | None = None
     ) -> "EventStream":
-        """Each change of state of your jobs, or those of `user` or of "all": from now on, or behind a cursor.
+        """Each change of state of your jobs, or those of `user` or of "all": from now on, or after a cursor.
 
         The stream ends when `timeout` seconds have passed without an event, and otherwise never.
         """
-        start = self._link.ask("events")["after"] if after is None else after
-        return EventStream(self._link, start, _user(user), timeout)
+        start = self._connection.ask("events")["after"] if after is None else after
+        return EventStream(self._connection, start, _user(user), timeout)
 
 
 class EventStream(Iterator[Event]):
-    """`cursor` lies behind the last event that was given. Keep it to go on from there later."""
+    """An iterator over job events. `cursor` is the position after the last event; pass it to `events` to resume."""
 
-    def __init__(self, link: Connection, cursor: str, user: str | None, timeout: Seconds | None) -> None:
+    def __init__(self, connection: Connection, cursor: str, user: str | None, timeout: Seconds | None) -> None:
         self.cursor = self._fetched = cursor
-        self._link, self._user, self._timeout = link, user, timeout
+        self._connection, self._user, self._timeout = connection, user, timeout
         self._ready: list[Event] = []
         self._is_waiting = False
 
@@ -182,7 +185,7 @@ class EventStream(Iterator[Event]):
         while not self._ready:
             self.cursor = self._fetched
             seconds = max(0, min(_POLL, deadline - time.monotonic()))
-            page: dict[str, Any] = self._link.ask(
+            page: dict[str, Any] = self._connection.ask(
                 "events", is_waiting=self._is_waiting, after=self.cursor, user=self._user, seconds=seconds
             )
             self._ready, self._fetched = convert(page["events"], list[Event])[::-1], page["after"]

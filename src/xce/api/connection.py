@@ -1,4 +1,4 @@
-"""Requests to the daemon that outlast its restarts, with its refusals as typed errors."""
+"""Sends requests to the daemon, retries them across its restarts, and raises its errors as typed exceptions."""
 
 import json
 import os
@@ -14,9 +14,9 @@ from xce.client.wire import Channel, ClientError, ConnectionLost
 from xce.model.errors import ERROR_TYPES, XceError
 from xce.protocol.requests import REQUESTS, Retry
 
-_PAUSE = 0.1  # seconds between two tries to reach a daemon
-_MAX_LOSSES = 10
-_NO_LEADER = "Cannot reach the cluster from"  # how a node begins its refusal
+_RETRY_INTERVAL = 0.1  # seconds between two tries to reach a daemon
+_MAX_DISCONNECTS = 10
+_NO_LEADER = "Cannot reach the cluster from"  # the start of a node's error while the cluster has no leader
 
 
 class Unreachable(XceError):
@@ -24,42 +24,47 @@ class Unreachable(XceError):
 
 
 class Connection:
-    """Each request has a connection of its own, so threads may share a link."""
+    """The route to one cluster. Each request opens its own socket, so threads may share this object."""
 
     def __init__(self, timeout: float = 0, *, may_start: bool = True) -> None:
-        """It stays with the cluster that the environment names now. `may_start` concerns a private one."""
+        """Bind to the cluster that the environment names now. `may_start` allows starting a private cluster."""
         self._timeout, self._may_start = timeout, may_start
         self._birthmark: tuple[int, int] | None = None
         with _as_unreachable():
             self._site, self._home = wire.site_socket(), wire.private_home()
 
     def ask(self, name: str, /, *, is_waiting: bool = False, **arguments: object) -> Any:
-        """`is_waiting` says that the request goes on from an earlier one, and so must not undo an `xce down`."""
+        """Send a request and return its result.
+
+        `is_waiting` marks the continuation of an earlier request, which must not restart a daemon after `xce down`.
+        """
         payload = json.dumps({"name": name, "arguments": arguments, "typed": True}).encode()
         if len(payload) > wire.MAX_FRAME:
             raise XceError(f"A request may have {wire.MAX_FRAME // 2**20} MiB; this one has {len(payload):,} bytes")
-        may_start, is_patient, losses = not is_waiting, is_waiting, 0
+        may_start, is_reconnecting, disconnects = not is_waiting, is_waiting, 0
         deadline, create = time.monotonic() + self._timeout, name not in ABOUT_JOBS
-        while losses < _MAX_LOSSES:
+        while disconnects < _MAX_DISCONNECTS:
             try:
-                with closing(self.connect(may_start=may_start, is_patient=is_patient, create=create)) as channel:
+                with closing(
+                    self.connect(may_start=may_start, is_reconnecting=is_reconnecting, create=create)
+                ) as channel:
                     channel.send(wire.REQUEST, payload)
                     reply = json.loads(channel.receive()[1])
             except ClientError as error:
                 if str(error).startswith(_NO_LEADER):
-                    if not is_patient or time.monotonic() >= deadline:
+                    if not is_reconnecting or time.monotonic() >= deadline:
                         raise Unreachable(str(error)) from None
-                    time.sleep(_PAUSE)
+                    time.sleep(_RETRY_INTERVAL)
                     continue
                 has_crashed = isinstance(error, ConnectionLost)
                 if not has_crashed and str(error) != wire.SHUT_DOWN:
                     raise XceError(str(error)) from None
                 if REQUESTS[name].retry is Retry.NEVER:
                     raise Unreachable(f"{error}. The request may or may not have taken effect") from None
-                time.sleep(_PAUSE)
-                # An orderly stop drops the connections that it has not taken up, but leaves no socket behind.
+                time.sleep(_RETRY_INTERVAL)
+                # An orderly stop drops the connections that it has not accepted, but leaves no socket behind.
                 may_start = has_crashed and os.path.exists(f"{self._home}/{wire.SOCKET_NAME}")
-                is_patient, losses = True, losses + 1
+                is_reconnecting, disconnects = True, disconnects + 1
                 deadline = time.monotonic() + self._timeout
             else:
                 if "result" in reply:
@@ -67,23 +72,23 @@ class Connection:
                         time.sleep(reply["pause"])
                     return reply["result"]
                 raise error_from(reply["refusal"])
-        raise Unreachable("The connection to the daemon is lost again and again")
+        raise Unreachable("The connection to the daemon was lost too many times")
 
-    def connect(self, *, may_start: bool = True, is_patient: bool = False, create: bool = True) -> Channel:
-        deadline = time.monotonic() + self._timeout * is_patient
+    def connect(self, *, may_start: bool = True, is_reconnecting: bool = False, create: bool = True) -> Channel:
+        deadline = time.monotonic() + self._timeout * is_reconnecting
         while True:
-            if is_patient:  # it goes on from an earlier request
+            if is_reconnecting:
                 with _as_unreachable():
                     wire.check_same_cluster(self._home, self._birthmark)
             try:
                 channel = self._connect_once(may_start and self._may_start, create)
-                if not self._site and not (is_patient and self._birthmark):
+                if not self._site and not (is_reconnecting and self._birthmark):
                     self._birthmark = wire.cluster_identity(self._home)
                 return channel
             except Unreachable:
                 if time.monotonic() >= deadline:
                     raise
-            time.sleep(_PAUSE)
+            time.sleep(_RETRY_INTERVAL)
 
     def _connect_once(self, may_start: bool, create: bool) -> Channel:
         with _as_unreachable():
@@ -96,8 +101,9 @@ class Connection:
             return start(self._home) if create or has_cluster(self._home) else connect_empty_cluster()
 
 
-def error_from(refusal: list[str]) -> XceError:
-    kind, message = refusal
+def error_from(encoded: list[str]) -> XceError:
+    """The exception for an error in a reply."""
+    kind, message = encoded
     return ERROR_TYPES.get(kind, XceError)(message)
 
 

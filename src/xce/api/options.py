@@ -1,4 +1,4 @@
-"""Keyword arguments as the words of bsub and bmod, which the daemon then reads."""
+"""The types of the Python API's arguments, and their conversion to the values that a request carries."""
 
 import os
 import re
@@ -7,8 +7,11 @@ from datetime import timedelta
 from math import ceil, inf
 from typing import Any, TypedDict
 
+from xce.client.wire import pack_text
+from xce.model.attributes import Argument
 from xce.model.errors import XceError
 from xce.model.indices import Indices
+from xce.model.spec import KEYWORDS
 from xce.protocol import views
 from xce.util.text import nearest
 
@@ -19,36 +22,9 @@ Jobs = JobLike | Iterable[JobLike]
 Seconds = float | timedelta
 
 
-class Changes(TypedDict, total=False):
-    """None leaves a setting at its default, or as it is."""
-
-    name: str | None
-    queue: str | None
-    project: str | None
-    tasks: int | None
-    requirement: str | None
-    gpus: int | None
-    mem_limit: str | None  # "4GB"
-    run_limit: Seconds | None
-    after: Jobs | None  # jobs that must succeed first, or a condition as for -w
-    cwd: PathLike | None
-    stdout: PathLike | None
-    stderr: PathLike | None
-    extra_args: Sequence[str] | None  # any other words of bsub
-
-
-class Options(Changes, total=False):
-    array: int | range | str | None  # 100 is 1 to 100
-    hold: bool | None
-    env: Mapping[str, str] | None  # added to the caller's
-
-
-class Submission(Options, total=False):
-    command: Command | None
-    script: PathLike | None
-
-
 class SweepOptions(TypedDict, total=False):
+    """The keywords of `Client.submit_sweep`."""
+
     name: str | None
     queue: str | None
     project: str | None
@@ -68,7 +44,7 @@ def seconds_in(length: Seconds) -> float:
 
 
 def limit_seconds(limit: Seconds) -> int:
-    """Rounded up, since a limit of 0 would end the job as it starts."""
+    """A time limit in whole seconds. It is rounded up, since a limit of 0 would end the job as it starts."""
     if not 0 < (seconds := seconds_in(limit)) < inf:
         raise ValueError(f"run_limit must be more than 0 and finite, or None; not {limit!r}")
     return ceil(seconds)
@@ -87,10 +63,12 @@ def size(text: str) -> str:
 
 
 def condition(after: Jobs) -> str:
+    """The dependency condition for `after`: one as for bsub -w, or jobs that must all succeed first."""
     return after if isinstance(after, str) else " && ".join(f"done({label})" for label in labels_of(after))
 
 
 def _indices(array: int | range | str) -> str:
+    """An array's indices as text. A number n stands for 1 to n."""
     if not isinstance(array, int | range | str):
         raise TypeError(f"array takes a count, a range or text such as '1-9,20', not a {type(array).__name__}")
     if not isinstance(array, range):
@@ -100,19 +78,25 @@ def _indices(array: int | range | str) -> str:
     return str(Indices(((min(array[0], array[-1]), max(array[0], array[-1]), abs(array.step)),)))
 
 
-_WORDS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "queue": ("-q", _text),
-    "project": ("-P", _text),
-    "tasks": ("-n", str),
-    "requirement": ("-R", _text),
-    "gpus": ("-gpu", lambda count: f"num={count}" if count else ""),
-    "mem_limit": ("-M", size),
-    "run_limit": ("-W", lambda limit: f"{limit_seconds(limit) / 60:f}"),
-    "after": ("-w", condition),
-    "cwd": ("-cwd", os.fspath),
-    "stdout": ("-o", os.fspath),
-    "stderr": ("-e", os.fspath),
+def _integer(number: object) -> int | str:
+    """Anything but an int is sent as text, for the daemon to check: `tasks="2,4"` is valid."""
+    return number if type(number) is int and abs(number) < 2**63 else str(number)
+
+
+# Each returns the value to send, or "" to send none.
+_ENCODERS: dict[Argument, Callable[[Any], str | int | bool]] = {
+    Argument.FLAG: lambda is_set: bool(is_set) or "",
+    Argument.TEXT: _text,
+    Argument.INTEGER: _integer,
+    Argument.SECONDS: lambda limit: _integer(limit_seconds(limit)),
+    Argument.SIZE: size,
+    Argument.PATH: os.fspath,
+    Argument.GPU_COUNT: lambda count: _integer(count) if count else "",
+    Argument.INDICES: lambda array: _indices(array) or " ",  # empty text is an error, not the absence of an array
+    Argument.JOB_NAME: lambda name: str(name or ""),
+    Argument.JOBS: condition,
 }
+_KEYWORD_ENCODERS = {name: _ENCODERS[each.keyword.type] for name, each in KEYWORDS.items() if each.keyword}
 
 
 def check_names(given: Mapping[str, Any], known: frozenset[str]) -> None:
@@ -122,27 +106,25 @@ def check_names(given: Mapping[str, Any], known: frozenset[str]) -> None:
         raise TypeError(f"There is no option {wrong!r}" + (f"; did you mean {close!r}?" if close else ""))
 
 
-def words_of(given: Mapping[str, Any], known: frozenset[str]) -> list[str]:
-    check_names(given, known)
-    words: list[str] = []
+def encode_keywords(given: Mapping[str, Any]) -> dict[str, str | int | bool]:
+    """The job attributes among a call's keyword arguments, as a request carries them."""
+    keywords = {}
     for name, value in given.items():
-        if value is not None and name in _WORDS:
-            option, write = _WORDS[name]
-            if text := write(value):
-                words += option, text
-    name, array, others = given.get("name") or "", given.get("array"), given.get("extra_args") or ()
-    if array is not None:
-        words += "-J", f"{name}[{_indices(array)}]"
-    elif name:
-        words += "-J", str(name)
-    if given.get("hold"):
-        words.append("-H")
-    if isinstance(others, str):
-        raise TypeError(f"extra_args takes a list of words, such as {others.split()!r}")
-    return [*words, *map(str, others)]
+        if value is not None and name in _KEYWORD_ENCODERS and (encoded := _KEYWORD_ENCODERS[name](value)) != "":
+            keywords[name] = pack_text(encoded) if isinstance(encoded, str) else encoded
+    return keywords
+
+
+def extra_args(given: Mapping[str, Any]) -> list[str]:
+    """The bsub options among a call's keyword arguments, which the daemon parses."""
+    words = given.get("extra_args") or ()
+    if isinstance(words, str):
+        raise TypeError(f"extra_args takes a list of words, such as {words.split()!r}")
+    return list(map(str, words))
 
 
 def label_of(job: JobLike) -> str:
+    """A job's id as text, with any array indices."""
     label = job.label if isinstance(job, views.Job) else str(job)
     # To bkill, 0 is every job of the user, and a leading dash begins an option.
     if not re.match(r"0*[1-9][0-9]{0,17}(\[|$)", label):
@@ -159,5 +141,5 @@ def labels_of(jobs: Any) -> list[str]:
 
 
 def id_of(job: JobLike) -> int:
-    """Of an element, its array's."""
+    """A job's id. An element has its array's."""
     return int(label_of(job).partition("[")[0])

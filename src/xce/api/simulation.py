@@ -1,4 +1,4 @@
-"""`xce.simulate`."""
+"""`xce.simulate`: replay a log of jobs from Python."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,8 @@ from xce.sim.study import run_replay, set_up
 
 @dataclass(frozen=True)
 class Simulation:
+    """The result of `simulate`."""
+
     summary: dict[str, Any]  # what `xce sim run --json` prints
     jobs: list[dict[str, Any]] = field(repr=False)  # a row for each, as `pandas.DataFrame` takes them
 

@@ -1,4 +1,4 @@
-"""Many jobs as one request."""
+"""Builds the requests that submit jobs and sweeps for the Python API."""
 
 import os
 import shlex
@@ -7,24 +7,37 @@ from typing import Any
 
 from xce.api import sweeps
 from xce.api.connection import Connection, error_from
-from xce.api.options import PathLike, Submission, SweepOptions, check_names, condition, limit_seconds, size, words_of
+from xce.api.keywords import JobArguments
+from xce.api.options import (
+    PathLike,
+    SweepOptions,
+    check_names,
+    condition,
+    encode_keywords,
+    extra_args,
+    limit_seconds,
+    size,
+)
 from xce.client.command import submission_key
 from xce.client.wire import pack_text
 from xce.commands import values
 from xce.model.errors import XceError
 from xce.model.items import Items, parse_ranges
 from xce.model.spec import MAX_SCRIPT_BYTES
-from xce.protocol import sweeps as sweep_talk
+from xce.protocol.sweeps import SweepSubmission
 
-_KNOWN = Submission.__optional_keys__
+_KNOWN = JobArguments.__optional_keys__
 
 
-def submit(link: Connection, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
+def submit(connection: Connection, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
+    """Submit the jobs in one request, which carries each distinct script and set of variables once."""
     scripts: dict[str, int] = {}
     variables: dict[tuple[tuple[str, str], ...], int] = {}
     rows = []
     for job in jobs:
-        options, command, script, added = words_of(job, _KNOWN), job.get("command"), job.get("script"), job.get("env")
+        check_names(job, _KNOWN)
+        keywords, options = encode_keywords(job), extra_args(job)
+        command, script, added = job.get("command"), job.get("script"), job.get("env")
         command = [command] if isinstance(command, os.PathLike) else command
         command = os.fsdecode(command) if isinstance(command, bytes) else command
         words = [] if command is None else [command] if isinstance(command, str) else list(map(_word, command))
@@ -36,11 +49,13 @@ def submit(link: Connection, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
         elif len(words) == 1 and not isinstance(command, str):
             words = [shlex.quote(words[0])]  # to bsub, a single word is shell text
         pairs = tuple((name, _word(value)) for name, value in added.items()) if added else None
-        script_place = None if script is None else scripts.setdefault(script, len(scripts))
-        place = pairs and variables.setdefault(pairs, len(variables))
-        rows.append((list(map(pack_text, options)), list(map(pack_text, words)), script_place, place))
-    reply = link.ask(
-        "submit",
+        script_index = None if script is None else scripts.setdefault(script, len(scripts))
+        variables_index = pairs and variables.setdefault(pairs, len(variables))
+        rows.append(
+            (list(map(pack_text, options)), list(map(pack_text, words)), script_index, variables_index, keywords)
+        )
+    reply = connection.ask(
+        "submit_jobs",
         key=submission_key(),
         jobs=rows,
         scripts=[_read(path) for path in scripts],
@@ -59,12 +74,14 @@ def submit(link: Connection, jobs: Iterable[Mapping[str, Any]]) -> list[int]:
     return ids
 
 
-def submit_sweep(link: Connection, command: Sequence[PathLike], items: Iterable[object], options: SweepOptions) -> int:
+def submit_sweep(
+    connection: Connection, command: Sequence[PathLike], items: Iterable[object], options: SweepOptions
+) -> int:
     if isinstance(command, str) or isinstance(items, str):
         raise TypeError("A sweep takes a list of words and a list of items, as in (['gzip', '{}'], files)")
     check_names(options, SweepOptions.__optional_keys__)
     run_limit, requirement, mem_limit = options.get("run_limit"), options.get("requirement"), options.get("mem_limit")
-    sweep = sweep_talk.SweepSubmission(
+    sweep = SweepSubmission(
         tuple(map(_bytes, command)),
         os.fsencode(_cwd()),
         b"\0".join(map(b"=".join, os.environb.items())),
@@ -80,8 +97,8 @@ def submit_sweep(link: Connection, command: Sequence[PathLike], items: Iterable[
         at_once=options.get("at_once"),
     )
     if isinstance(items, range) and items and items.start >= 0 and items.step > 0:
-        return sweeps.submit(link, sweep, parse_ranges(f"{items.start}-{items[-1]}:{items.step}"))
-    return sweeps.submit(link, sweep, Items.of(map(_bytes, items)))
+        return sweeps.submit(connection, sweep, parse_ranges(f"{items.start}-{items[-1]}:{items.step}"))
+    return sweeps.submit(connection, sweep, Items.of(map(_bytes, items)))
 
 
 def _packed(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -114,6 +131,6 @@ def _cwd() -> str:
 
 
 def _umask() -> int:
-    """`os.umask` would change it for a moment, for every thread."""
+    """Read the umask from /proc, because `os.umask` would briefly change it for every thread."""
     with open("/proc/self/status", "rb") as file:
         return next((int(line.split()[1], 8) for line in file if line.startswith(b"Umask:")), 0o022)

@@ -1,4 +1,4 @@
-"""Submitting a sweep and following it, through the daemon's requests."""
+"""Submits a sweep and follows its progress, for the Python API and `xce map`."""
 
 import os
 from collections.abc import Iterator
@@ -21,18 +21,20 @@ _UPLOAD_BYTES = 2 * 2**20  # a request is full once it has this much
 
 
 class Update(NamedTuple):
+    """A sweep's status, with the output and failures that are new since the last update."""
+
     progress: SweepStatus
     printed: list[Printed]  # each item's output comes once, and whole
     failures: list[Failure]
     was_released: bool
 
 
-def submit(link: Connection, sweep: SweepSubmission, items: Items) -> int:
-    """Returns the job's id once it is in the journal."""
+def submit(connection: Connection, sweep: SweepSubmission, items: Items) -> int:
+    """Upload the items and submit the sweep. Returns the job's id once it is in the journal."""
     pieces, batch, size = items.pieces(), list[bytes](), 0
     for block in items.blocks.values():
         if size >= _UPLOAD_BYTES:
-            link.ask("sweep_store", chunks=msgspec.to_builtins(batch))
+            connection.ask("sweep_store", chunks=msgspec.to_builtins(batch))
             batch, size = [], 0
         batch.append(block)
         size += len(block)
@@ -41,37 +43,38 @@ def submit(link: Connection, sweep: SweepSubmission, items: Items) -> int:
         msgspec.json.encode(replace(sweep, chunks=()))
     except UnicodeEncodeError:
         raise XceError("Names and requirements must be UTF-8") from None
-    return int(link.ask("sweep_submit", sweep=msgspec.to_builtins(sweep), key=os.urandom(16).hex()))
+    return int(connection.ask("sweep_submit", sweep=msgspec.to_builtins(sweep), key=os.urandom(16).hex()))
 
 
-def rerun(link: Connection, job: int) -> int:
+def rerun(connection: Connection, job: int) -> int:
     """Submit a finished sweep's items that failed or never ran, as a new sweep."""
-    return int(link.ask("sweep_rerun", job=job, key=os.urandom(16).hex()))
+    return int(connection.ask("sweep_rerun", job=job, key=os.urandom(16).hex()))
 
 
 def follow(
-    link: Connection, job: int, *, in_order: bool = False, output: bool = True, is_waiting: bool = False
+    connection: Connection, job: int, *, in_order: bool = False, output: bool = True, is_waiting: bool = False
 ) -> Iterator[Update]:
-    """From the sweep's start to its end, with an update at least twice a second. `is_waiting` is as for
-    `Connection.ask`.
+    """Yield updates from the sweep's start to its end, at least twice a second.
 
-    Once the last update has been taken and the next is asked for, the cluster lets go of the output.
+    The cluster deletes the output once the iterator is exhausted. `is_waiting` is as for `Connection.ask`.
     """
-    cursor, has_printed, held = 0, False, list[Printed]()
+    cursor, has_printed, buffered = 0, False, list[Printed]()
     while True:
-        reply = link.ask("sweep_follow", is_waiting=is_waiting, job=job, cursor=cursor, wait=_INTERVAL, output=output)
-        news = msgspec.convert(reply, SweepUpdate)
-        printed = [each for packed in news.output for each in unpack_output(packed)]
-        cursor, is_waiting, has_printed = news.cursor, True, has_printed or bool(printed)
+        reply = connection.ask(
+            "sweep_follow", is_waiting=is_waiting, job=job, cursor=cursor, wait=_INTERVAL, output=output
+        )
+        update = msgspec.convert(reply, SweepUpdate)
+        printed = [each for packed in update.output for each in unpack_output(packed)]
+        cursor, is_waiting, has_printed = update.cursor, True, has_printed or bool(printed)
         if in_order:
             for each in printed:
-                heappush(held, each)
+                heappush(buffered, each)
             printed = []
-            while held and held[0].number < news.settled_below:
-                printed.append(heappop(held))
-        yield Update(news.progress, printed, news.failures, news.was_released)
-        if news.is_last:
+            while buffered and buffered[0].number < update.settled_below:
+                printed.append(heappop(buffered))
+        yield Update(update.progress, printed, update.failures, update.was_released)
+        if update.is_last:
             break
     if has_printed:
-        with suppress(XceError):  # then it is only kept for longer
-            link.ask("sweep_release", job=job)
+        with suppress(XceError):  # at worst the output is kept for longer
+            connection.ask("sweep_release", job=job)

@@ -32,6 +32,7 @@ class Call:
     leader: str | None = None  # the leader's host name, in a shared cluster
     config_file: str | None = None  # a private cluster's configuration file, which may not exist yet
     from_api: bool = False  # called by the Python API, which still sees jobs after their clean period
+    keywords: Mapping[str, str | int | bool] = field(default_factory=dict)  # for bmod: those of `Client.modify`
 
 
 @dataclass(frozen=True, slots=True)

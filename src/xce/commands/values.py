@@ -1,4 +1,4 @@
-"""Readers of the values that options take. Each refusal says what was expected."""
+"""Parsers for the values of command options. Each error says what was expected."""
 
 import re
 import signal
@@ -30,7 +30,7 @@ _ENV_REFERENCE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
 
 
 def ascii_punctuation(text: str) -> str:
-    """The text as it was typed, before a word processor curled its quotes and stretched its dashes."""
+    """Replace the curly quotes, long dashes and no-break spaces of word processors with their ASCII forms."""
     return to_label(text.translate(_PLAIN))
 
 
@@ -47,9 +47,9 @@ def path(text: str) -> bytes:
     return data
 
 
-def integer(text: str, most: int, least: int = 1) -> int:
-    if not re.fullmatch(r"\s*[0-9]{1,18}\s*", text) or not least <= int(text) <= most:
-        raise XceError(f"Expected a whole number from {least} to {most:,}")
+def integer(text: str, maximum: int, minimum: int = 1) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,18}\s*", text) or not minimum <= int(text) <= maximum:
+        raise XceError(f"Expected a whole number from {minimum} to {maximum:,}")
     return int(text)
 
 
@@ -58,32 +58,43 @@ def priority(text: str) -> int:
 
 
 def tasks(text: str) -> tuple[int, int]:
-    least, comma, most = text.partition(",")
-    span = integer(least, MAX_TASKS), integer(most if comma else least, MAX_TASKS)
+    minimum, comma, maximum = text.partition(",")
+    span = integer(minimum, MAX_TASKS), integer(maximum if comma else minimum, MAX_TASKS)
     if span[0] > span[1]:
-        raise XceError("The least number of tasks is above the most")
+        raise XceError("The minimum number of tasks is above the maximum")
     return span
 
 
 def duration(text: str) -> int:
-    """Seconds, from `[hours:]minutes`. A `/host` after it is read past: XCE does not scale limits by CPU speed."""
+    """Seconds, from `[hours:]minutes`. A trailing `/host` is ignored: XCE does not scale limits by CPU speed."""
     match = _DURATION.fullmatch(text.strip())
     if not match:
         raise XceError("Expected [hours:]minutes, such as 90 or 1:30")
     minutes = int(match[1] or 0) * 60 + float(match[2])
-    if minutes > MAX_MINUTES:
+    return _time_limit(minutes * 60)
+
+
+def seconds(text: str) -> int:
+    """A time limit that is given as a number of seconds."""
+    if not re.fullmatch(r"[0-9]{1,400}", text):
+        raise XceError("Expected a whole number of seconds")
+    return _time_limit(int(text))
+
+
+def _time_limit(length: float) -> int:
+    if length > MAX_MINUTES * 60:
         raise XceError("A time limit may be 100 years at most")
-    return round(minutes * 60)
+    return round(length)
 
 
 def with_unit(text: str, unit: str) -> str:
-    """A size with `unit` added if it is a bare number. `Draft` does this for the options in `UNIT_FOR_LIMITS`."""
+    """A size with `unit` added if it is a bare number."""
     number = text.strip().removesuffix("!")
     return number + unit if is_bare_number(number) else text
 
 
 def requirement(text: str) -> str:
-    """Without a pair of quotes around the whole, which LSF accepts and dvsim sends."""
+    """A resource requirement, without the quotes around all of it that LSF accepts and dvsim sends."""
     text = ascii_punctuation(text)
     quoted = re.fullmatch(r"""\s*(['"])(.*)\1\s*""", text, re.DOTALL)
     return quoted[2] if quoted else text

@@ -1,17 +1,20 @@
-"""What a user submits. Times are seconds and sizes are bytes.
+"""The job specification: what a user submits. Times are seconds and sizes are bytes.
+
+Each job attribute is declared here, once, as a field. Its annotations (see `xce.model.attributes`) give its bsub
+option, its Python keyword and its rules for bmod. After a change, run `python -m tools.reference`. The few options that
+set several fields, or that only steer bsub, are in `xce.commands.submit.options`.
 
 Whatever reaches the job's process is bytes, so that it arrives unchanged whatever its encoding.
-These structures are stored by field name: add fields with defaults, and never rename one.
-
-Jobs that are submitted together are alike in most things, which a long queue should hold only once.
+These structs are stored by field name: add fields at the end, with defaults, and never rename one.
 """
 
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
+from xce.model.attributes import Argument, Bsub, Keyword, Rule, Value, read_attributes
 from xce.model.indices import Indices
 from xce.model.sweep import Sweep
 
@@ -23,29 +26,76 @@ MAX_SCRIPT_BYTES = 16 * 2**20
 
 
 class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
-    """All that the scheduler knows of a job. Jobs with equal requests form a request class."""
+    """The attributes of a job that the scheduler reads. Jobs with equal requests form a request class."""
 
-    user: str
-    queue: str = ""  # empty until admission fills in the default
-    project: str = DEFAULT_PROJECT
-    group: str = ""  # -G
-    tasks: tuple[int, int] | None = None  # -n min,max
-    requirements: tuple[str, ...] = ()  # each -R, as written
-    gpu: str | None = None  # -gpu, as written
-    hosts: tuple[str, ...] = ()  # -m: hosts or host groups
-    host_count: int | None = None  # -nnodes
-    exclusive: bool = False
-    run_limit: int | None = None
-    run_estimate: int | None = None
-    mem_limit: int | None = None
-    priority: int = DEFAULT_PRIORITY
+    user: Annotated[str, Rule.FIXED | Rule.NOT_COMPILED]
+    queue: Annotated[
+        str,
+        Bsub("-q QUEUE", Value.QUEUE, "the queue; of several, the first that accepts the job"),
+        Keyword("queue", Argument.TEXT),
+        Rule.AFTER_START,
+    ] = ""  # empty until admission fills in the default
+    project: Annotated[
+        str,
+        Bsub("-P PROJECT", Value.PROJECT, "the project"),
+        Keyword("project", Argument.TEXT),
+        Rule.AFTER_START | Rule.NOT_COMPILED,
+    ] = DEFAULT_PROJECT
+    group: Annotated[
+        str,
+        Bsub("-G GROUP", Value.NAME, "the user group, for fair share and limits"),
+        Rule.AFTER_START | Rule.NOT_COMPILED,
+    ] = ""
+    tasks: Annotated[
+        tuple[int, int] | None,
+        Bsub("-n MIN[,MAX]", Value.TASKS, "the number of tasks"),
+        Keyword("tasks", Argument.INTEGER),
+    ] = None
+    requirements: Annotated[
+        tuple[str, ...],
+        Bsub("-R REQUIREMENT", Value.REQUIREMENT, "resources; several -R merge"),
+        Keyword("requirement", Argument.TEXT),
+    ] = ()
+    gpu: Annotated[
+        str | None,
+        Bsub("-gpu SPEC", Value.GPU, "GPUs, such as num=2:gmem=16G; - for one"),
+        Keyword("gpus", Argument.GPU_COUNT),
+    ] = None
+    hosts: Annotated[tuple[str, ...], Bsub("-m HOSTS", Value.HOSTS, "run only on these hosts or host groups")] = ()
+    host_count: Annotated[int | None, Bsub("-nnodes N", Value.HOST_COUNT, "the number of hosts")] = None
+    exclusive: Annotated[bool, Bsub("-x", Value.FLAG, "have each host to itself")] = False
+    run_limit: Annotated[
+        int | None,
+        Bsub("-W [H:]M", Value.RUN_LIMIT, "end the job after it has run this long"),
+        Keyword("run_limit", Argument.SECONDS),
+        Rule.AFTER_START | Rule.NOT_COMPILED,
+    ] = None
+    run_estimate: Annotated[
+        int | None,
+        Bsub("-We [H:]M", Value.DURATION, "the expected run time, for backfill"),
+        Rule.AFTER_START | Rule.NOT_COMPILED,
+    ] = None
+    mem_limit: Annotated[
+        int | None,
+        Bsub("-M SIZE", Value.MEM_LIMIT, "end the job above this much memory"),
+        Keyword("mem_limit", Argument.SIZE),
+        Rule.AFTER_START | Rule.NOT_COMPILED,
+    ] = None
+    priority: Annotated[
+        int,
+        Bsub("-sp 1-100", Value.PRIORITY, "priority within the queue; 50 by default"),
+        Rule.AFTER_START | Rule.NOT_COMPILED,
+    ] = DEFAULT_PRIORITY
     origin: str = ""  # the submission host, filled in only where a requirement says `local`
     avoided_hosts: tuple[str, ...] = ()  # where its pre-execution command failed; they rank last
     excluded_hosts: tuple[str, ...] = ()  # where it exited with an EXCLUDE() code of -Q
 
 
 class Program(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What the worker runs. Paths may hold %J and %I; relative ones start from the job's directory."""
+    """The attributes of a job that the execution host reads: its command, files, environment and process limits.
+
+    Paths may hold %J and %I, and relative ones start from the job's directory.
+    """
 
     command: bytes  # shell text; for a script, a short form of it to show
     submit_dir: bytes = b"/"
@@ -53,92 +103,165 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
     script: bytes | None = None  # digest of a spooled script, which then runs in place of the command
     arguments: tuple[bytes, ...] = ()  # the script's
     umask: int = 0o022
-    cwd: bytes | None = None  # relative to submit_dir
+    cwd: Annotated[bytes | None, Bsub("-cwd DIR", Value.PATH, "run in DIR"), Keyword("cwd", Argument.PATH)] = None
     stdin: bytes | None = None
-    stdout: bytes | None = None  # None: kept in the spool
-    stderr: bytes | None = None  # None: joins stdout
+    stdout: Annotated[bytes | None, Keyword("stdout", Argument.PATH, like="-o")] = None  # None: kept in the spool
+    stderr: Annotated[bytes | None, Keyword("stderr", Argument.PATH, like="-e")] = None  # None: joins stdout
     overwrite_stdout: bool = False
     overwrite_stderr: bool = False
-    outdir: bytes | None = None
-    interactive: Literal["pipe", "terminal"] | None = None
+    outdir: Annotated[bytes | None, Bsub("-outdir DIR", Value.PATH, "the job's output directory")] = None
+    interactive: Annotated[Literal["pipe", "terminal"] | None, Rule.FIXED] = None
     login_shell: bytes | None = None
-    pre_exec: bytes | None = None
-    post_exec: bytes | None = None
-    cpu_limit: int | None = None
-    warning: tuple[int, int] | None = None  # (signal, seconds before the run limit)
-    core_limit: int | None = None  # this and the next three are soft limits of each process
-    data_limit: int | None = None
-    file_limit: int | None = None
-    stack_limit: int | None = None
-    swap_limit: int | None = None  # this and the next two limit the whole job
-    process_limit: int | None = None
-    thread_limit: int | None = None
+    pre_exec: Annotated[bytes | None, Bsub("-E COMMAND", Value.COMMAND, "run COMMAND before the job")] = None
+    post_exec: Annotated[bytes | None, Bsub("-Ep COMMAND", Value.COMMAND, "run COMMAND after the job")] = None
+    cpu_limit: Annotated[
+        int | None, Bsub("-c [H:]M", Value.DURATION, "end the job after this much CPU time"), Rule.ADMIN_MAY_CHANGE
+    ] = None
+    warning: Annotated[tuple[int, int] | None, Rule.ADMIN_MAY_CHANGE] = None  # (signal, seconds before the run limit)
+    core_limit: Annotated[
+        int | None, Bsub("-C SIZE", Value.SIZE, "each process's core file size limit"), Rule.ADMIN_MAY_CHANGE
+    ] = None
+    data_limit: Annotated[
+        int | None,
+        Bsub("-D SIZE", Value.SIZE_KB, "each process's data size limit; a bare size is KB"),
+        Rule.ADMIN_MAY_CHANGE,
+    ] = None
+    file_limit: Annotated[
+        int | None,
+        Bsub("-F SIZE", Value.SIZE_KB, "each process's file size limit; a bare size is KB"),
+        Rule.ADMIN_MAY_CHANGE,
+    ] = None
+    stack_limit: Annotated[
+        int | None, Bsub("-S SIZE", Value.SIZE, "each process's stack size limit"), Rule.ADMIN_MAY_CHANGE
+    ] = None
+    swap_limit: Annotated[
+        int | None,
+        Bsub("-v SIZE", Value.SIZE, "end the job above this much memory and swap, added to any -M"),
+        Rule.ADMIN_MAY_CHANGE,
+    ] = None
+    process_limit: Annotated[
+        int | None, Bsub("-p N", Value.COUNT, "end the job above this many processes"), Rule.ADMIN_MAY_CHANGE
+    ] = None
+    thread_limit: Annotated[
+        int | None, Bsub("-T N", Value.COUNT, "end the job above this many threads"), Rule.ADMIN_MAY_CHANGE
+    ] = None
     user_limits: tuple[tuple[str, int], ...] = ()  # -ul: the submitter's soft limits, as ("NOFILE", 1024); -1: none
     login_environment: bool = False  # -L without -env: the submitter's variables are not passed on
-    mail_report: bool = False  # -N: the job report is left out of the output file
-    echo_output: bool = False  # -tty: an interactive job's output goes to its client as well as to its files
+    mail_report: Annotated[bool, Rule.AFTER_START | Rule.ADMIN_MAY_CHANGE] = False  # -N: no report in the output file
+    echo_output: Annotated[
+        bool, Bsub("-tty", Value.FLAG, "show an interactive job's output even with -o or -e"), Rule.FIXED
+    ] = False
     script_path: bytes | None = None  # the script's file, which runs instead of the copy while it is unchanged
     argument_text: bytes | None = None  # shell text that replaces `arguments`, if some are meant for the shell
     wait_for_background: bool = False  # the shell waits for the background commands of the command text
     input_copy: bytes | None = None  # -is: what `stdin` held at submission
-    file_copies: tuple[tuple[bytes, str, bytes], ...] = ()  # each -f: the local file, the operator, the remote file
+    file_copies: Annotated[
+        tuple[tuple[bytes, str, bytes], ...],
+        Bsub("-f COPY", Value.FILE_COPY, "copy a file before (LOCAL > REMOTE) or after (LOCAL < REMOTE) the job"),
+    ] = ()  # each is the local file, the operator and the remote file
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A whole job specification: its request, its program, and the attributes that the controller reads."""
+
     request: Request
     program: Program
-    name: str = ""  # without the array's indices; empty: the command stands for it
-    array: Indices | None = None
-    array_limit: int | None = None  # elements, or a sweep's leases, that may run at once
+    # Without the array's indices. If it is empty, listings show the command.
+    name: Annotated[str, Keyword("name", Argument.JOB_NAME, like="-J"), Rule.AFTER_START] = ""
+    array: Annotated[Indices | None, Keyword("array", Argument.INDICES, like="-J"), Rule.FIXED] = None
+    array_limit: Annotated[int | None, Rule.AFTER_START] = None  # elements, or a sweep's chunks, that may run at once
     from_host: str = ""
-    dependency: str | None = None  # -w, as written
-    end_if_orphaned: bool = False  # -ti
-    hold: bool = False
-    begin: float | None = None
-    deadline: float | None = None
-    rerunnable: bool = False
-    requeue_exit_values: str = ""  # -Q; it replaces the queue's `requeue_exit_codes`
-    job_group: str = ""  # -g
-    description: str = ""
-    notify: tuple[Literal["start", "end", "failure"], ...] = ()
-    notify_address: str = ""
-    ignored: tuple[str, ...] = ()  # options that were accepted and have no effect
+    dependency: Annotated[
+        str | None,
+        Bsub("-w CONDITION", Value.DEPENDENCY, "wait for other jobs: done(7) && ended(prep)"),
+        Keyword("after", Argument.JOBS),
+    ] = None
+    end_if_orphaned: Annotated[bool, Bsub("-ti", Value.FLAG, "end the job if its dependency can never be met")] = False
+    hold: Annotated[
+        bool, Bsub("-H", Value.FLAG, "hold the job until bresume"), Keyword("hold", Argument.FLAG), Rule.FIXED
+    ] = False
+    begin: Annotated[
+        float | None, Bsub("-b TIME", Value.TIME, "start no earlier than [[[year:]month:]day:]hour:minute")
+    ] = None
+    deadline: Annotated[float | None, Bsub("-t TIME", Value.TIME, "end the job at this time"), Rule.AFTER_START] = None
+    rerunnable: Annotated[bool, Bsub("-r", Value.FLAG, "run the job again if its host fails"), Rule.AFTER_START] = False
+    requeue_exit_values: Annotated[
+        str,
+        Bsub("-Q CODES", Value.EXIT_CODES, "run the job again after these exit codes: all ~1 EXCLUDE(9)"),
+        Rule.AFTER_START,
+    ] = ""  # replaces the queue's `requeue_exit_codes`
+    job_group: Annotated[str, Bsub("-g /GROUP", Value.JOB_GROUP, "the job group"), Rule.AFTER_START] = ""
+    description: Annotated[str, Bsub("-Jd TEXT", Value.TEXT, "describe the job"), Rule.AFTER_START] = ""
+    notify: Annotated[
+        tuple[Literal["start", "end", "failure"], ...],
+        Bsub("-notify STATES", Value.NOTIFY_EVENTS, "notify on start, done or exit"),
+        Rule.AFTER_START,
+    ] = ()
+    notify_address: Annotated[
+        str, Bsub("-u ADDRESS", Value.NAME, "whom to notify"), Rule.AFTER_START | Rule.OWNER_ONLY
+    ] = ""
+    ignored: Annotated[tuple[str, ...], Rule.AFTER_START] = ()  # options that were accepted and have no effect
     sweep: Sweep | None = None
     inherited: tuple[str, ...] = ()  # the request's limits that its queue filled in
-    window_signal: int | None = None  # -s: sent when the queue's run window closes, instead of suspending the job
-    pending_limit: int | None = None  # -ptl; as in LSF, this and -eptl are only shown
-    eligible_pending_limit: int | None = None
+    window_signal: Annotated[
+        int | None,
+        Bsub("-s SIGNAL", Value.SIGNAL, "signal, not suspend, when the run window closes"),
+        Rule.AFTER_START,
+    ] = None
+    pending_limit: Annotated[
+        int | None, Bsub("-ptl [H:]M", Value.DURATION, "a pending time limit, which is only shown"), Rule.AFTER_START
+    ] = None
+    eligible_pending_limit: Annotated[
+        int | None, Bsub("-eptl [H:]M", Value.DURATION, "as -ptl, for eligible pending time"), Rule.AFTER_START
+    ] = None
 
     def as_submitted(self) -> "JobSpec":
-        """Without the limits that its queue filled in, so that another queue can give its own."""
+        """The spec without the limits that its queue filled in, so that another queue can apply its own."""
         if not self.inherited:
             return self
         return replace(self, request=replace(self.request, **dict.fromkeys(self.inherited)), inherited=())
 
 
+ATTRIBUTES = read_attributes(Request, Program, JobSpec)
+KEYWORDS = {each.keyword.name: each for each in ATTRIBUTES.values() if each.keyword}
+
+# The fields that bmod may never change, may change after the start, and may change only for the job's owner.
+FIXED_FIELDS = frozenset(name for name, each in ATTRIBUTES.items() if Rule.FIXED in each.rules)
+CHANGEABLE_AFTER_START = frozenset(name for name, each in ATTRIBUTES.items() if Rule.AFTER_START in each.rules)
+OWNER_ONLY_FIELDS = frozenset(
+    name
+    for name, each in ATTRIBUTES.items()
+    if Rule.OWNER_ONLY in each.rules or (each.struct is Program and Rule.ADMIN_MAY_CHANGE not in each.rules)
+)
+# The fields of a request that the scheduler's compiler reads, and that key its cache.
+COMPILED_FIELDS = tuple(name for name in Request.__struct_fields__ if Rule.NOT_COMPILED not in ATTRIBUTES[name].rules)
+
+
 def digest(content: bytes) -> bytes:
-    """The name under which a script or an environment is stored once."""
+    """The key under which a script or an environment is stored once."""
     return blake2b(content, digest_size=20).digest()
 
 
-_REMEMBERED = 65_536
+_MAX_INTERNED = 65_536
 
 
 class SpecInterner:
+    """Saves memory by sharing equal parts of job specifications between jobs."""
+
     def __init__(self) -> None:
         self._values: dict[Any, Any] = {}
 
     def share(self, spec: JobSpec) -> None:
-        """Swap the parts that usually recur for equal ones of earlier jobs, which changes nothing but memory."""
-        if len(self._values) > _REMEMBERED:
+        """Replace the parts that usually recur with the equal objects of earlier jobs."""
+        if len(self._values) > _MAX_INTERNED:
             self._values.clear()
-        first, program = self._values.setdefault, spec.program
-        force_setattr(spec, "request", first(spec.request, spec.request))
-        force_setattr(spec, "from_host", first(spec.from_host, spec.from_host))
-        force_setattr(spec, "inherited", first(spec.inherited, spec.inherited))
-        force_setattr(program, "submit_dir", first(program.submit_dir, program.submit_dir))
-        force_setattr(program, "environment", first(program.environment, program.environment))
+        intern, program = self._values.setdefault, spec.program
+        force_setattr(spec, "request", intern(spec.request, spec.request))
+        force_setattr(spec, "from_host", intern(spec.from_host, spec.from_host))
+        force_setattr(spec, "inherited", intern(spec.inherited, spec.inherited))
+        force_setattr(program, "submit_dir", intern(program.submit_dir, program.submit_dir))
+        force_setattr(program, "environment", intern(program.environment, program.environment))
         if program.stdout:
-            force_setattr(program, "stdout", first(program.stdout, program.stdout))
+            force_setattr(program, "stdout", intern(program.stdout, program.stdout))
         if program.script:
-            force_setattr(program, "script", first(program.script, program.script))
+            force_setattr(program, "script", intern(program.script, program.script))

@@ -118,10 +118,11 @@ class Down(Request, frozen=True):
 class SubmittedJob(Struct, array_like=True, gc=False):
     """One job of a `Submit` request."""
 
-    options: tuple[str, ...]  # bsub's
+    options: tuple[str, ...]  # bsub's: the call's `extra_args`
     words: list[str]  # the command, or the script's name and arguments
     script: int | None  # an index into the request's scripts
     variables: int | None  # an index into the request's variables, which are added to the caller's environment
+    keywords: dict[str, str | int | bool] = {}  # job attributes, by the keywords that `xce.model.spec` declares
 
 
 @_request("submit", Access.AS_CALLER, Retry.CLIENT)
@@ -135,6 +136,19 @@ class Submit(Request, frozen=True):
     environment: dict[str, str]
     cwd: str
     umask: int
+
+
+@_request("submit_jobs", Access.AS_CALLER, Retry.CLIENT)
+class SubmitJobs(Submit, frozen=True):
+    """`Submit`, for jobs with `keywords`. The first release's daemon would drop those, but rejects this name."""
+
+
+@_request("modify", Access.AS_CALLER, Retry.NEVER)
+class ModifyJobs(Request, frozen=True):
+    """Change the attributes of jobs. It tries every job, and fails with the first error."""
+
+    keywords: dict[str, str | int | bool]  # as in `SubmittedJob`
+    words: list[str]  # any options of bmod, and the jobs
 
 
 @_request("act", Access.AS_CALLER, Retry.NEVER)

@@ -1,4 +1,4 @@
-"""What a client and the daemon say to each other about a sweep."""
+"""The arguments and replies of the requests about sweeps. Field names are sent as JSON keys, and are fixed."""
 
 import os
 import re
@@ -18,12 +18,14 @@ _PLAIN = re.compile(r"[\w@%+=:,./{}-]+")
 
 
 class SweepSubmission(Struct, frozen=True, omit_defaults=True):
+    """A sweep as a client submits it."""
+
     words: tuple[bytes, ...]  # the command or, with `programs`, their arguments
     directory: bytes
     environment: bytes  # NAME=value entries joined by NUL
     umask: int = 0o022
     programs: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()  # its members; empty: all
+    hosts: tuple[str, ...] = ()  # the hosts that it may use; empty: all
     requirements: tuple[str, ...] = ()
     queue: str = ""
     project: str = ""
@@ -37,9 +39,10 @@ class SweepSubmission(Struct, frozen=True, omit_defaults=True):
     halt_after: int = 0
     halts_now: bool = False
     pieces: tuple[Piece, ...] = ()
-    chunks: tuple[bytes, ...] = ()  # the blocks of items that were not sent ahead
+    chunks: tuple[bytes, ...] = ()  # the blocks of items that were not uploaded beforehand
 
     def spec(self, user: str, host: str, *, is_on_one_machine: bool = False) -> JobSpec:
+        """Check the sweep, and return its job's spec."""
         self._check()
         request = Request(
             user,
@@ -92,21 +95,25 @@ class SweepSubmission(Struct, frozen=True, omit_defaults=True):
 
 
 class SweepStatus(Struct):
+    """The progress of a sweep."""
+
     job: int
     state: State
     items: int
     done: int
     failed: int
-    unreported: int = 0  # items that have run in leases which are still out
-    leases: int = 0
+    unreported: int = 0  # items that have run in chunks that have not been reported yet
+    leases: int = 0  # running chunks
     hosts: int = 0
-    seconds: float = 0  # since its first lease
-    why: str = ""  # it waits, or was ended
-    picks: list[str] = []  # if no host is eligible
+    seconds: float = 0  # since its first chunk started
+    why: str = ""  # why it is pending, or was ended
+    picks: list[str] = []  # why each host is rejected, if none is eligible
     exit_code: int | None = None  # once it has finished
 
 
 class SweepUpdate(Struct):
+    """The reply to `FollowSweep`: the status, and the results from the request's cursor on."""
+
     progress: SweepStatus
     cursor: int  # the next batch
     failures: list[Failure] = []

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from xce.commands.effects import Attach, Read
-from xce.commands.submit.job_builder import FIRST_READ
+from xce.commands.submit.bsub_parser import FIRST_READ
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec, Program, Request
 

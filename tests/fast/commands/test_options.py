@@ -9,7 +9,6 @@ from xce.commands.lsf.output import reasons, text
 from xce.commands.lsf.output.job_fields import JOB_FIELDS
 from xce.commands.parsing import parse_argv
 from xce.commands.registry import COMMANDS
-from xce.commands.submit.options import JOB_OPTIONS
 from xce.model.errors import XceError
 from xce.model.job import Term
 from xce.model.reasons import Code
@@ -98,12 +97,6 @@ def test_every_cause_has_words():
 def documented(heading, pattern):
     section = DOCS.split(f"# {heading}\n")[1].split("\n#")[0]
     return set(re.findall(pattern, section))
-
-
-def test_the_manual_lists_each_option_of_bsub_where_it_belongs():
-    option = r"`(-\w+)[ `]"
-    assert documented("Honoured options", r"(?m)^\| `(-\w+)") == {n for n, o in JOB_OPTIONS.items() if o.read}
-    assert documented("Ignored options", option) == {n for n, o in JOB_OPTIONS.items() if not o.read}
 
 
 def test_the_manual_lists_each_field_and_command():

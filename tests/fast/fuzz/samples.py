@@ -46,6 +46,8 @@ _REQUESTS = {
     "owner": {"say": "busy", "hosts": ["h1"], "seconds": 5.0},
     "program": {"name": "p", "hosts": ["h1"], "offer": {"words": ["eA=="], "needs": "mem>1"}},
     "submit": {"jobs": [[["-n", "2"], ["true"], 0, 0]], **_CALLER},
+    "submit_jobs": {"jobs": [[[], ["true"], 0, 0, {"tasks": 2, "run_limit": 9, "array": "1-2", "gpus": 1}]], **_CALLER},
+    "modify": {"keywords": {"name": "a", "mem_limit": "1G"}, "words": ["-W", "5", "1"]},
     "sweep_follow": {"job": 4, "cursor": 0, "wait": 0.1},
     "sweep_submit": {"sweep": SWEEP},
     "usage": {"search": {"queue": "q", "project": "p"}, "since": 0.0, "until": 1900000000.0, "by": "user", "top": 3},

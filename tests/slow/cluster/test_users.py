@@ -169,6 +169,7 @@ def test_every_request_keeps_a_job_from_others(world, anns):
         **{name: {} for name, kind in REQUESTS.items() if kind.access is Access.ADMINISTRATORS},
         **{f"sweep_{verb}": {"job": sweep} for verb in ("follow", "kill", "release", "rerun")},
         "act": {"command": "bkill", "words": [job]},
+        "modify": {"keywords": {"name": "mine"}, "words": [job]},
         "trace": {"words": ["on"]},
         "owner": {"say": "busy", "hosts": ["n1"]},
         "program": {"name": "tool"},
@@ -182,7 +183,7 @@ def test_every_request_keeps_a_job_from_others(world, anns):
         "events": {"after": "0"},
     }
     unlisted = {name for name, kind in REQUESTS.items() if kind.access is not Access.ANYONE} - {*refused, *showing}
-    assert unlisted == {"export", "submit", "sweep_store", "sweep_submit"}
+    assert unlisted == {"export", "submit", "submit_jobs", "sweep_store", "sweep_submit"}
     for name, arguments in refused.items():
         assert re.search(f"{DENIED}|administrator", bob.ask(name, **arguments).stderr), name
     for name, arguments in showing.items():

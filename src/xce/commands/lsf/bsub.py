@@ -1,15 +1,16 @@
 """bsub: submit a job."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from xce.commands.command import Command, CommandContext
 from xce.commands.effects import Attach, Effect, Err, Out, Read, Steps, Wait
-from xce.commands.submit.job_builder import JobBuilder, submitted_message
+from xce.commands.submit.bsub_parser import BsubParser, submitted_message
 from xce.commands.submit.option_file import expand_option_file
 from xce.commands.submit.options import JOB_OPTIONS
 from xce.commands.submit.pack import submit_pack
+from xce.commands.submit.pipeline import Submission, admit, prepare
 from xce.commands.submit.script import Script, read_script
 from xce.commands.submit.spec_builder import SpecBuilder
 from xce.model.errors import PendingLimitReached, XceError
@@ -29,45 +30,44 @@ def _bsub(context: CommandContext) -> Steps:
     if context.has("-pack"):
         return (yield from submit_pack(context))
     call, cluster = context.call, context.cluster
-    SpecBuilder(cluster.now).take(context.options)  # a wrong option must not wait for a script to be typed
-    given, words = yield from expand_option_file(context.options, context.operands, cluster.now)
-    builder = JobBuilder(call, cluster, strict_words=cluster.config.strict_lsf)
-    script = yield from (builder.script_named(words[0], given) if words else _script_from_stdin(context))
-    draft = yield from builder.draft(given, script)
+    SpecBuilder(cluster.now).add_options(context.options)  # report a bad option before reading a script from stdin
+    options, argv = yield from expand_option_file(context.options, context.operands, cluster.now)
+    parser = BsubParser(call, cluster, strict_words=cluster.config.strict_lsf)
+    script = yield from (parser.find_script(argv[0], options) if argv else _script_from_stdin(context))
+    builder = yield from parser.parse_options(options, script)
     report = Err if "BSUB_STDERR" in call.environment else Out
     if "BSUB_CHK_RESREQ" in call.environment:
-        builder.check_requirement(draft)
+        parser.check_requirement(builder)
         yield report("Resource requirement string is valid.\n")
         return 0
 
-    job = yield from _retrying(context, lambda: builder.submit(draft, words, script, call.key))
+    submission = yield from parser.submission(builder, argv, script, call.key)
+    job = yield from _admit_with_retries(context, prepare(submission))
     if "BSUB_QUIET" not in call.environment:
-        yield report(submitted_message(draft, job))
-    if draft.warnings:
-        yield Err(draft.warning_text())
+        yield report(submitted_message(builder, job))
+    if builder.warnings:
+        yield Err(builder.warning_text())
     if call.stderr_is_terminal:
         never = cluster.never(job) if job.state in WAITING else None
         if not never and job.state in WAITING and (doomed := cluster.doomed(job)):
             never = f"Job {doomed[0]} will never start: {doomed[1].text}"
-        if notices := [*draft.notices(), *([never] if never else [])]:
-            yield Err("".join(f"Note: {one_line(notice).rstrip('.')}.\n" for notice in notices))
-    if job.spec.program.interactive or draft.settings.get("wait"):
-        return (yield from _follow(context, job))
+        if notes := [*builder.all_notes(), *([never] if never else [])]:
+            yield Err("".join(f"Note: {one_line(note).rstrip('.')}.\n" for note in notes))
+    if job.spec.program.interactive or builder.settings.get("wait"):
+        return (yield from _wait_for_job(context, job))
     return 0
 
 
-def _retrying(
-    context: CommandContext, submit: Callable[[], Generator[Effect, Any, Job]]
-) -> Generator[Effect, Any, Job]:
-    """At a limit on pending jobs, LSF's bsub tries LSB_NTRIES times, and by default for ever."""
+def _admit_with_retries(context: CommandContext, submission: Submission) -> Generator[Effect, Any, Job]:
+    """Admit the job. At a limit on pending jobs, LSF's bsub tries LSB_NTRIES times, and by default for ever."""
     cluster, tries = context.cluster, context.call.environment.get("LSB_NTRIES", "")
-    left = float(tries) if tries.isdecimal() else math.inf if cluster.config.strict_lsf else 1
+    tries_left = float(tries) if tries.isdecimal() else math.inf if cluster.config.strict_lsf else 1
     while True:
         try:
-            return (yield from submit())
+            return admit(cluster, submission)
         except PendingLimitReached as error:
-            left -= 1
-            if left <= 0 or not error.is_temporary:
+            tries_left -= 1
+            if tries_left <= 0 or not error.is_temporary:
                 raise
         yield Err(f"Pending job threshold reached. Retrying in {RETRY_INTERVAL} seconds...\n")
         until = cluster.now + RETRY_INTERVAL
@@ -87,8 +87,8 @@ def _script_from_stdin(context: CommandContext) -> Generator[Effect, Any, Script
     return read_script(data, strict=context.cluster.config.strict_lsf)
 
 
-def _follow(context: CommandContext, job: Job) -> Steps:
-    """Stay until the job ends, and give its exit code."""
+def _wait_for_job(context: CommandContext, job: Job) -> Steps:
+    """Wait for the job to end, for -K and -I, and return its exit code."""
     cluster, ref, interactive = context.cluster, JobRef(job.id), job.spec.program.interactive
     reports_start, reports_end = (name not in context.call.environment for name in ("BSUB_QUIET", "BSUB_QUIET2"))
     if reports_start:

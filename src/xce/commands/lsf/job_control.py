@@ -1,28 +1,23 @@
 """The commands that act on jobs: bkill, bstop, bresume, brequeue, brun, btop, bbot, bmod and bswitch."""
 
-import re
 import signal
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from msgspec.structs import fields, replace
+from msgspec.structs import replace
 
 from xce.commands import values
 from xce.commands.command import FAILURE, Command, CommandContext, collect, error_message
 from xce.commands.effects import Effect, Err, Out, Steps
 from xce.commands.parsing import Option, clip
 from xce.commands.selectors import FILTERS, JOBS, JobSelector, cleaned_test, parse_refs
-from xce.commands.submit.command_words import ends_in_background
-from xce.commands.submit.host_file import apply_host_file
-from xce.commands.submit.input_copy import copy_input
-from xce.commands.submit.options import JOB_OPTIONS, Settings
-from xce.commands.submit.spec_builder import SpecBuilder
+from xce.commands.submit.modification import BMOD_OPTIONS, apply_changes, parse_changes
 from xce.model.errors import NoSuchJob, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, State
 from xce.model.selection import JobRef
-from xce.model.spec import MAX_TASKS, JobSpec, Program, Request
-from xce.util.text import to_bytes
+from xce.model.spec import MAX_TASKS
 
 JOBS_IN_STEP = 200
 MAX_POSITION = 10_000
@@ -198,30 +193,11 @@ def _bswitch(context: CommandContext) -> Steps:
     )
 
 
-_DEFAULTS = {field.name: field.default for part in (Request, Program, JobSpec) for field in fields(part)}
-_SCRIPT_FIELDS = ("script", "arguments", "script_path", "argument_text")
-_MODIFIABLE = [option for option in JOB_OPTIONS.values() if option.fields or option.read is None]
-_RESETS = {f"{o.name}n": o.fields for o in _MODIFIABLE if f"{o.name}n" not in JOB_OPTIONS and o.name != "-rn"}
-
-
 def _bmod(context: CommandContext) -> Steps:
     if not context.operands:
         raise XceError("Job ID must be specified")
-    if not context.options:
-        raise XceError("No option says what to change")
-    draft = _changes(context)
-    if not context.call.from_api:  # which cannot be asked to read a file
-        yield from apply_host_file(draft, context.cluster.config)
-        yield from copy_input(draft)
-
-    def change(spec: JobSpec) -> JobSpec:
-        changed = draft.apply(spec)
-        if changed.array != spec.array:
-            raise XceError("An array's indices cannot be changed")
-        if changed.array_limit and not (changed.array or changed.sweep):
-            raise XceError("Only an array has a limit on running elements")
-        return changed
-
+    builder = yield from parse_changes(context)
+    change = partial(apply_changes, builder)
     # Here -J, -q and the like are changes, so only the operands choose jobs.
     targets = _targets(
         CommandContext(context.call, context.cluster, [], context.operands), context.operands, _UNFINISHED
@@ -230,40 +206,11 @@ def _bmod(context: CommandContext) -> Steps:
     code = yield from _each(
         context, targets, lambda ref: context.cluster.modify(context.call.user, ref, change), reply, BMOD.error_suffix
     )
-    if draft.warnings:
-        yield Err(draft.warning_text())
-    if context.call.stderr_is_terminal and (notices := dict.fromkeys(draft.notices())):
+    if builder.warnings:
+        yield Err(builder.warning_text())
+    if context.call.stderr_is_terminal and (notices := dict.fromkeys(builder.all_notes())):
         yield Err("".join(f"Note: {notice}.\n" for notice in notices))
     return code
-
-
-def _changes(context: CommandContext) -> SpecBuilder:
-    draft = SpecBuilder(context.cluster.now, context.call.environment.get("HOME", ""))
-    if not context.call.from_api:  # whose bare sizes are always MB
-        draft.unit, draft.strict = context.cluster.config.unit_for_limits, context.cluster.config.strict_lsf
-    for given in context.options:
-        if given.name in _RESETS:
-            draft.settings |= {field: _DEFAULTS.get(field) for field in _RESETS[given.name]}
-        elif given.name == "-Z":
-            if not given.value.strip():
-                raise XceError("-Z: No command is specified")
-            command = to_bytes(given.value)
-            draft.settings |= {field: _DEFAULTS[field] for field in _SCRIPT_FIELDS}
-            draft.settings |= {"command": command, "wait_for_background": draft.strict or ends_in_background(command)}
-        elif given.name == "-J":
-            draft.settings |= dict(_renaming(given.value))
-        else:
-            draft.take([given])
-    return draft
-
-
-def _renaming(text: str) -> Iterator[tuple[str, object]]:
-    """Only what is written changes: `new`, `%5` or `new[1-9]%5`."""
-    if re.fullmatch(r"%[0-9]+", text):
-        yield "array_limit", values.integer(text[1:], 10**9)
-        return
-    parts: Settings = dict(zip(("name", "array", "array_limit"), values.job_name(text), strict=True))
-    yield from ((field, value) for field, value in parts.items() if value is not None)
 
 
 BMOD = Command(
@@ -271,7 +218,7 @@ BMOD = Command(
     JOBS,
     "Change jobs with bsub's options. An option followed by n, such as -Wn, removes that setting.",
     _bmod,
-    (*_MODIFIABLE, Option("-Z", "COMMAND", "replace the command"), *(Option(name, "", "") for name in _RESETS)),
+    BMOD_OPTIONS,
     error_suffix="Job not modified.",
 )
 

@@ -34,7 +34,7 @@ def _job_and_index(context: CommandContext) -> tuple[JobRef, int]:
     if len(context.operands) != 1:
         raise XceError("Give one job ID")
     try:
-        index = values.integer(context.values.get("-i", "0"), 10**9, least=0)
+        index = values.integer(context.values.get("-i", "0"), 10**9, minimum=0)
     except XceError as error:
         raise XceError(f"-i: {error}") from None
     ref = JobRef.parse(context.operands[0])

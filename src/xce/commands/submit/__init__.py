@@ -1,1 +1,1 @@
-"""Job submission: from options, script and environment to a JobSpec."""
+"""Job submission: from options, script and environment to an admitted job. Start with `pipeline`."""

@@ -20,12 +20,12 @@ MAX_BYTES = 2**20
 _CONFLICTS = ("-n", "-nnodes", "-m", "-R")
 
 
-def apply_host_file(draft: SpecBuilder, config: Config) -> Generator[Effect, Any, None]:
-    """Have the client read the file of -hostfile, if there is one, and set the draft's tasks and hosts from it."""
-    path = draft.settings.pop("host_file", None)
+def apply_host_file(builder: SpecBuilder, config: Config) -> Generator[Effect, Any, None]:
+    """Have the client read the file of -hostfile, if there is one, and set the job's tasks and hosts from it."""
+    path = builder.settings.pop("host_file", None)
     if path is None:
         return
-    if conflict := next(filter(draft.has, _CONFLICTS), None):
+    if conflict := next(filter(builder.has, _CONFLICTS), None):
         raise XceError(f"-hostfile cannot be used with {conflict}")
     text = yield from read_text_file(path, MAX_BYTES)
     try:
@@ -35,7 +35,7 @@ def apply_host_file(draft: SpecBuilder, config: Config) -> Generator[Effect, Any
     tasks = sum(slots for _, slots in groups)
     requirement = " + ".join(f"{slots}*{{select[hname=='{host}'] span[hosts=1]}}" for host, slots in groups)
     hosts = tuple(dict.fromkeys(host for host, _ in groups))
-    draft.settings |= {"tasks": (tasks, tasks), "hosts": hosts, "host_count": None, "requirements": (requirement,)}
+    builder.settings |= {"tasks": (tasks, tasks), "hosts": hosts, "host_count": None, "requirements": (requirement,)}
 
 
 def _read_groups(text: str, config: Config) -> list[tuple[str, int]]:

@@ -15,7 +15,7 @@ from xce.util.text import suggestion
 MAX_BYTES = 2**16
 
 _FORMATS = ("-json", "-yaml")
-_BARRED = (*_FORMATS, "-jsdl", "-jsdl_strict", "-pack")
+_NOT_IN_FILE = (*_FORMATS, "-jsdl", "-jsdl_strict", "-pack")
 _FLAG_VALUES = {"": True, "null": True, "~": True, "true": True, "false": False}
 _ALIASES = {
     "allocFlags": "-alloc_flags",
@@ -52,24 +52,24 @@ _KEYS = {name[1:]: name for name in JOB_OPTIONS} | _ALIASES
 
 
 def expand_option_file(
-    given: list[ParsedOption], words: list[str], now: float
+    typed: list[ParsedOption], words: list[str], now: float
 ) -> Generator[Effect, Any, tuple[list[ParsedOption], list[str]]]:
     """The command line's options and command words, with what its -json or -yaml file adds. The command line wins."""
-    files = [option for option in given if option.name in _FORMATS]
+    files = [option for option in typed if option.name in _FORMATS]
     if not files:
-        return given, words
+        return typed, words
     kind, path, _ = files[-1]
-    if other := next((option.name for option in given if option.name in _BARRED and option.name != kind), None):
+    if other := next((option.name for option in typed if option.name in _NOT_IN_FILE and option.name != kind), None):
         raise XceError(f"{kind} cannot be used with {other}")
     text = yield from read_text_file(path, MAX_BYTES)
     try:
         options, command = _read_document(_parse_json(text) if kind == "-json" else _parse_yaml(text))
-        SpecBuilder(now).take(options)  # so that a bad value is reported with the file's name
+        SpecBuilder(now).add_options(options)  # so that a bad value is reported with the file's name
     except RecursionError:
         raise XceError(f"{clip(path)}: The file is nested too deeply") from None
     except XceError as error:
         raise XceError(f"{clip(path)}: {error}") from None
-    typed = [option for option in given if option.name != kind]
+    typed = [option for option in typed if option.name != kind]
     names = {option.name for option in typed}
     return [*(option for option in options if option.name not in names), *typed], words or command
 
@@ -85,9 +85,8 @@ def _parse_yaml(text: str) -> object:
     import yaml  # here, since few jobs need it and it slows the daemon's start
 
     try:
-        return yaml.load(
-            text, yaml.BaseLoader
-        )  # every scalar stays text: other loaders read 1:30 as 90, and no as False
+        # BaseLoader leaves every scalar as text. Other loaders read 1:30 as 90, and no as False.
+        return yaml.load(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f"Line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise XceError(f"{line}Not valid YAML: {error.problem}") from None
@@ -129,12 +128,12 @@ def _entries(document: dict[str, object]) -> Iterator[tuple[str, str]]:
 
 
 def _read_option(key: str, value: str) -> ParsedOption | None:
-    """None for a flag that is switched off."""
+    """The option that a key and its value stand for, or None for a flag that is switched off."""
     name = _KEYS.get(key)
     if name is None:
         advice = suggestion(key, _KEYS) or "; write the option's name without its hyphen, such as W for -W"
         raise XceError(f"{clip(key)!a} is not a known option or alias{advice}")
-    if name in _BARRED:
+    if name in _NOT_IN_FILE:
         raise XceError(f"{name} cannot be used in this file")
     if JOB_OPTIONS[name].value:
         return ParsedOption(name, value)

@@ -1,101 +1,58 @@
-"""The option table: every option of LSF 10.1's bsub. bsub, bmod, #BSUB lines and the help all read it."""
+"""The table of every option of LSF 10.1's bsub. bsub, bmod, #BSUB lines, the help and the reference page read it.
+
+An option that sets one field is declared on that field, in `xce.model.spec`. This module has the parsers for those
+declarations' value types, the options that set several fields or only steer bsub, and the ignored options.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from xce.commands import values
 from xce.commands.parsing import Option
+from xce.model.attributes import Bsub, Value
 from xce.model.errors import XceError
 from xce.model.requeue import parse_requeue_codes
-from xce.model.spec import MAX_TASKS
+from xce.model.spec import ATTRIBUTES, DEFAULT_PROJECT, FIXED_FIELDS, MAX_TASKS
 from xce.util.text import to_bytes
 
-# Settings go by the name of their field in JobSpec, Request or Program. `submission` turns the few others into fields.
+# Values by the name of their field in JobSpec, Request or Program. Other names, such as "wait", steer bsub.
 Settings = dict[str, Any]
-Reader = Callable[[str, float], Settings]  # from the option's value and the time now
-
-ACCUMULATING = frozenset({"requirements", "env", "notify", "file_copies"})
+Parser = Callable[[str, float], Settings]  # takes the option's value and the current time
 
 _COPY_OPERATOR = re.compile(r"(?<=\s)(><|<>|<<|<|>)(?=\s|$)")
+_ANY_WORD = ".*"
+_SIZE_UNIT = "(?i)[KMGT]i?B?"
 
 
 @dataclass(frozen=True, slots=True)
 class JobOption(Option):
-    read: Reader | None = None  # None: accepted and ignored
+    """An option of bsub, with the parser that turns its value into settings."""
+
+    parse: Parser | None = None  # None: accepted and ignored
     fields: tuple[str, ...] = ()  # those that bmod's `n` form resets; empty: bmod does not take the option
     continues: str = ""  # a pattern for the unquoted words on a #BSUB line that still belong to its value
 
 
-def _value(
-    name: str, value: str, field: str, read: Callable[[str], Any], help: str, *, names: bool = False, more: str = ""
-) -> JobOption:
-    return JobOption(name, value, help, names, lambda text, _: {field: read(text)}, (field,), more)
+class _Syntax(NamedTuple):
+    parse: Callable[[str], Any]
+    takes_names: bool = False  # as in `Option`
+    continues: str = ""  # as in `JobOption`
 
 
-def _flag(name: str, help: str, *, modifiable: bool = True, **settings: Any) -> JobOption:
-    return JobOption(name, "", help, False, lambda *_: settings, tuple(settings) if modifiable else ())
-
-
-def _time(name: str, field: str, help: str) -> JobOption:
-    return JobOption(name, "TIME", help, False, lambda text, now: {field: values.next_time(text, now)}, (field,))
-
-
-def _output(name: str, stream: str, help: str, *, overwrite: bool) -> JobOption:
-    fields = (stream, f"overwrite_{stream}")
-    return JobOption(name, "FILE", help, False, lambda t, _: {stream: values.path(t), fields[1]: overwrite}, fields)
-
-
-def _size_limit(name: str, field: str, unit: str, help: str) -> JobOption:
-    return _value(name, "SIZE", field, lambda text: values.size_limit(text, unit), help, more="(?i)[KMGT]i?B?")
-
-
-def _interactive(name: str, kind: str, help: str) -> JobOption:
-    return _flag(name, help, modifiable=False, interactive=kind)
-
-
-def _ignored(name: str, value: str, what: str) -> JobOption:
-    """`what` is the product or whole feature that XCE lacks."""
-    return JobOption(name, value, f"ignored: XCE has no {what}")
-
-
-def _read_name(text: str, _: float) -> Settings:
-    return dict(zip(("name", "array", "array_limit"), values.job_name(text), strict=True))
-
-
-def _read_queue(text: str) -> str:
+def _parse_queue(text: str) -> str:
     if not text.strip():
         raise XceError("Expected a queue's name")
     return values.label(" ".join(text.split()))
 
 
-def _read_project(text: str) -> str:
-    return values.label(text) or "default"
-
-
-def _read_requeue_codes(text: str) -> str:
-    parse_requeue_codes(text := _plain(text))
+def _parse_exit_codes(text: str) -> str:
+    parse_requeue_codes(text := values.ascii_punctuation(text))
     return " ".join(text.split())
 
 
-def _read_env(text: str, _: float) -> Settings:
-    return {"env": values.environment_items(text)}
-
-
-def _read_login_shell(text: str, _: float) -> Settings:
-    return {"login_shell": values.path(text), "login_environment": True}
-
-
-def _read_input(text: str, _: float) -> Settings:
-    return {"stdin": values.path(text), "input_copy": None, "input_to_copy": None}
-
-
-def _read_copied_input(text: str, now: float) -> Settings:
-    return _read_input(text, now) | {"input_to_copy": text}
-
-
-def _read_file_copy(text: str) -> tuple[tuple[bytes, str, bytes]]:
+def _parse_file_copy(text: str) -> tuple[tuple[bytes, str, bytes]]:
     parts = _COPY_OPERATOR.split(text)
     if len(parts) != 3 or not parts[0].strip():
         raise XceError("Expected 'LOCAL OPERATOR [REMOTE]', with spaces around one of > < << >< <>")
@@ -103,110 +60,135 @@ def _read_file_copy(text: str) -> tuple[tuple[bytes, str, bytes]]:
     return ((values.path(local), operator, values.path(remote or local)),)
 
 
-def _read_count(text: str) -> int:
-    return values.integer(text, 2**31 - 1)
-
-
-def _read_command(text: str) -> bytes:
+def _parse_command(text: str) -> bytes:
     if "\0" in text:
         raise XceError("A command cannot hold a NUL character")
     return to_bytes(text)
 
 
-_plain = values.ascii_punctuation
-_ANY = ".*"
-_MINUTES = "[H:]M"
+_SYNTAX = {
+    Value.FLAG: _Syntax(lambda _: True),
+    Value.TEXT: _Syntax(values.label, continues=_ANY_WORD),
+    Value.NAME: _Syntax(values.label, takes_names=True),
+    Value.COUNT: _Syntax(lambda text: values.integer(text, 2**31 - 1)),
+    Value.DURATION: _Syntax(values.duration),
+    Value.SIZE: _Syntax(lambda text: values.size_limit(text, "MB"), continues=_SIZE_UNIT),
+    Value.SIZE_KB: _Syntax(lambda text: values.size_limit(text, "KB"), continues=_SIZE_UNIT),
+    Value.SIGNAL: _Syntax(values.signal_number),
+    Value.PATH: _Syntax(values.path),
+    Value.COMMAND: _Syntax(_parse_command, continues=_ANY_WORD),
+    Value.DEPENDENCY: _Syntax(values.ascii_punctuation, continues=_ANY_WORD),
+    Value.EXIT_CODES: _Syntax(_parse_exit_codes, continues=_ANY_WORD),
+    Value.FILE_COPY: _Syntax(_parse_file_copy, continues=_ANY_WORD),
+    Value.GPU: _Syntax(values.ascii_punctuation),
+    Value.HOST_COUNT: _Syntax(lambda text: values.integer(text, MAX_TASKS)),
+    Value.HOSTS: _Syntax(values.hosts, takes_names=True, continues=_ANY_WORD),
+    Value.JOB_GROUP: _Syntax(values.job_group),
+    Value.MEM_LIMIT: _Syntax(values.memory, continues=_SIZE_UNIT),
+    Value.NOTIFY_EVENTS: _Syntax(values.notify_events, continues=_ANY_WORD),
+    Value.PRIORITY: _Syntax(values.priority),
+    Value.PROJECT: _Syntax(lambda text: values.label(text) or DEFAULT_PROJECT, takes_names=True),
+    Value.QUEUE: _Syntax(_parse_queue, takes_names=True),
+    Value.REQUIREMENT: _Syntax(lambda text: (values.ascii_punctuation(text),), takes_names=True, continues=_ANY_WORD),
+    Value.RUN_LIMIT: _Syntax(values.duration, continues="(?i)h|hours?"),
+    Value.TASKS: _Syntax(values.tasks, continues=",.*|[0-9]+"),
+}
 
-_HONOURED = (
-    JobOption("-J", "NAME", "name the job; NAME[1-100:2]%5 makes an array", True, _read_name, ("name",)),
-    _value("-Jd", "TEXT", "description", values.label, "describe the job", more=_ANY),
-    _value("-q", "QUEUE", "queue", _read_queue, "the queue; of several, the first that accepts the job", names=True),
-    _value("-P", "PROJECT", "project", _read_project, "the project", names=True),
-    _value("-G", "GROUP", "group", values.label, "the user group, for fair share and limits", names=True),
-    _value("-g", "/GROUP", "job_group", values.job_group, "the job group"),
-    _value("-sp", "1-100", "priority", values.priority, "priority within the queue; 50 by default"),
-    _value("-n", "MIN[,MAX]", "tasks", values.tasks, "the number of tasks", more=",.*|[0-9]+"),
-    _value("-nnodes", "N", "host_count", lambda text: values.integer(text, MAX_TASKS), "the number of hosts"),
-    _value(
-        "-R", "REQUIREMENT", "requirements", lambda text: (_plain(text),), "resources; several -R merge",
-        names=True, more=_ANY,
-    ),
-    _value("-gpu", "SPEC", "gpu", _plain, "GPUs, such as num=2:gmem=16G; - for one"),
-    _value("-m", "HOSTS", "hosts", values.hosts, "run only on these hosts or host groups", names=True, more=_ANY),
-    JobOption(
-        "-hostfile", "FILE", "run on exactly the hosts and slots in FILE", False, lambda text, _: {"host_file": text},
-        ("tasks", "hosts", "requirements"),
-    ),
-    _flag("-x", "have each host to itself", exclusive=True),
-    _value("-W", _MINUTES, "run_limit", values.duration, "end the job after it has run this long", more="(?i)h|hours?"),
-    _value("-We", _MINUTES, "run_estimate", values.duration, "the expected run time, for backfill"),
-    _value("-c", _MINUTES, "cpu_limit", values.duration, "end the job after this much CPU time"),
-    _value("-M", "SIZE", "mem_limit", values.memory, "end the job above this much memory", more="(?i)[KMGT]i?B?"),
-    _size_limit("-v", "swap_limit", "MB", "end the job above this much memory and swap, added to any -M"),
-    _value("-p", "N", "process_limit", _read_count, "end the job above this many processes"),
-    _value("-T", "N", "thread_limit", _read_count, "end the job above this many threads"),
-    _size_limit("-C", "core_limit", "MB", "each process's core file size limit"),
-    _size_limit("-S", "stack_limit", "MB", "each process's stack size limit"),
-    _size_limit("-D", "data_limit", "KB", "each process's data size limit; a bare size is KB"),
-    _size_limit("-F", "file_limit", "KB", "each process's file size limit; a bare size is KB"),
-    _flag("-ul", "pass on this shell's soft limits (ulimit -S)", modifiable=False, pass_limits=True),
+
+def _single(field: str, declared: Bsub) -> JobOption:
+    """The option that sets one setting from one value."""
+    name, _, placeholder = declared.usage.partition(" ")
+    fields = () if field in FIXED_FIELDS else (field,)
+    if declared.value is Value.TIME:
+        return JobOption(
+            name, placeholder, declared.help, False, lambda t, now: {field: values.next_time(t, now)}, fields
+        )
+    parse, takes_names, continues = _SYNTAX[declared.value]
+    return JobOption(name, placeholder, declared.help, takes_names, lambda t, _: {field: parse(t)}, fields, continues)
+
+
+def _flag(name: str, help: str, **settings: Any) -> JobOption:
+    fields = tuple(field for field in settings if field in ATTRIBUTES and field not in FIXED_FIELDS)
+    return JobOption(name, "", help, False, lambda *_: settings, fields)
+
+
+def _output(name: str, stream: str, help: str, *, overwrite: bool) -> JobOption:
+    fields = (stream, f"overwrite_{stream}")
+    return JobOption(name, "FILE", help, False, lambda t, _: {stream: values.path(t), fields[1]: overwrite}, fields)
+
+
+def _file(name: str, setting: str, help: str, fields: tuple[str, ...] = ()) -> JobOption:
+    """An option that names a file which bsub reads."""
+    return JobOption(name, "FILE", help, False, lambda text, _: {setting: text}, fields)
+
+
+def _ignored(name: str, value: str, feature: str) -> JobOption:
+    """`feature` is the LSF product or feature that XCE lacks."""
+    return JobOption(name, value, f"ignored: XCE has no {feature}")
+
+
+def _parse_name(text: str, _: float) -> Settings:
+    return dict(zip(("name", "array", "array_limit"), values.job_name(text), strict=True))
+
+
+def _parse_env(text: str, _: float) -> Settings:
+    return {"env": values.environment_items(text)}
+
+
+def _parse_login_shell(text: str, _: float) -> Settings:
+    return {"login_shell": values.path(text), "login_environment": True}
+
+
+def _parse_input(text: str, _: float) -> Settings:
+    return {"stdin": values.path(text), "input_copy": None, "input_to_copy": None}
+
+
+def _parse_copied_input(text: str, now: float) -> Settings:
+    return _parse_input(text, now) | {"input_to_copy": text}
+
+
+_DECLARED = {name: each.option for name, each in ATTRIBUTES.items() if each.option}
+
+# The options that set several fields, or one field to a fixed value, or that steer bsub.
+_OTHERS = (
+    JobOption("-J", "NAME", "name the job; NAME[1-100:2]%5 makes an array", True, _parse_name, ("name",)),
+    _file("-hostfile", "host_file", "run on exactly the hosts and slots in FILE", ("tasks", "hosts", "requirements")),
+    _flag("-ul", "pass on this shell's soft limits (ulimit -S)", pass_limits=True),
     _flag("-hl", "the memory limit covers all of the job's processes, as it always does"),
-    _value("-wa", "SIGNAL", "warning_signal", values.signal_number, "the signal that warns of the run limit"),
-    _value("-wt", _MINUTES, "warning_time", values.duration, "how long before the run limit to send it"),
-    _value("-w", "CONDITION", "dependency", _plain, "wait for other jobs: done(7) && ended(prep)", more=_ANY),
-    _flag("-ti", "end the job if its dependency can never be met", end_if_orphaned=True),
-    _time("-b", "begin", "start no earlier than [[[year:]month:]day:]hour:minute"),
-    _time("-t", "deadline", "end the job at this time"),
-    _value("-s", "SIGNAL", "window_signal", values.signal_number, "signal, not suspend, when the run window closes"),
-    _value("-ptl", _MINUTES, "pending_limit", values.duration, "a pending time limit, which is only shown"),
-    _value("-eptl", _MINUTES, "eligible_pending_limit", values.duration, "as -ptl, for eligible pending time"),
-    _flag("-H", "hold the job until bresume", modifiable=False, hold=True),
-    _flag("-r", "run the job again if its host fails", rerunnable=True),
-    _value(
-        "-Q", "CODES", "requeue_exit_values", _read_requeue_codes,
-        "run the job again after these exit codes: all ~1 EXCLUDE(9)", more=_ANY,
-    ),
+    _single("warning_signal", Bsub("-wa SIGNAL", Value.SIGNAL, "the signal that warns of the run limit")),
+    _single("warning_time", Bsub("-wt [H:]M", Value.DURATION, "how long before the run limit to send -wa's signal")),
     _flag("-rn", "never run the job again", rerunnable=False),
     _output("-o", "stdout", "append output to FILE; %J is the id, %I the index", overwrite=False),
     _output("-oo", "stdout", "write output over FILE", overwrite=True),
     _output("-e", "stderr", "append errors to FILE; without it they join the output", overwrite=False),
     _output("-eo", "stderr", "write errors over FILE", overwrite=True),
-    JobOption("-i", "FILE", "read input from FILE", False, _read_input, ("stdin", "input_copy")),
+    JobOption("-i", "FILE", "read input from FILE", False, _parse_input, ("stdin", "input_copy")),
     JobOption(
-        "-is", "FILE", "as -i, from a copy made now if FILE has at most 64 KB", False, _read_copied_input,
+        "-is", "FILE", "as -i, from a copy made now if FILE has at most 64 KB", False, _parse_copied_input,
         ("stdin", "input_copy"),
     ),
-    _value(
-        "-f", "COPY", "file_copies", _read_file_copy,
-        "copy a file before (LOCAL > REMOTE) or after (LOCAL < REMOTE) the job", more=_ANY,
-    ),
-    _value("-cwd", "DIR", "cwd", values.path, "run in DIR"),
-    _value("-outdir", "DIR", "outdir", values.path, "the job's output directory"),
-    JobOption("-env", "LIST", "variables to pass: all, none, NAME, ~NAME, NAME=value", False, _read_env, (), _ANY),
     JobOption(
-        "-L", "SHELL", "start from a login shell's environment instead of this one", False, _read_login_shell,
+        "-env", "LIST", "variables to pass: all, none, NAME, ~NAME, NAME=value", False, _parse_env, (), _ANY_WORD
+    ),
+    JobOption(
+        "-L", "SHELL", "start from a login shell's environment instead of this one", False, _parse_login_shell,
         ("login_shell", "login_environment"),
     ),
-    _value("-E", "COMMAND", "pre_exec", _read_command, "run COMMAND before the job", more=_ANY),
-    _value("-Ep", "COMMAND", "post_exec", _read_command, "run COMMAND after the job", more=_ANY),
-    _flag("-Zs", "run a copy of the script as it is now", modifiable=False, spool=True),
-    JobOption("-pack", "FILE", "submit a job for each line of FILE", False, lambda text, _: {"pack": text}),
-    _value("-json", "FILE", "json_file", str, "read options and the command from a JSON file"),
-    _value("-yaml", "FILE", "yaml_file", str, "read options and the command from a YAML file"),
-    _flag("-K", "wait for the job and exit with its code", modifiable=False, wait=True),
-    _interactive("-I", "pipe", "connect the job to this command's input and output"),
-    _interactive("-Ip", "terminal", "as -I, with a terminal"),
-    _interactive("-Is", "terminal", "as -Ip, for shells"),
-    _interactive("-IS", "pipe", "as -I"),
-    _interactive("-ISp", "terminal", "as -Ip"),
-    _interactive("-ISs", "terminal", "as -Is"),
-    _interactive("-IX", "pipe", "as -I: X11 is not forwarded"),
-    _flag("-tty", "show an interactive job's output even with -o or -e", modifiable=False, echo_output=True),
+    _flag("-Zs", "run a copy of the script as it is now", spool=True),
+    _file("-pack", "pack", "submit a job for each line of FILE"),
+    _file("-json", "json_file", "read options and the command from a JSON file", ("json_file",)),
+    _file("-yaml", "yaml_file", "read options and the command from a YAML file", ("yaml_file",)),
+    _flag("-K", "wait for the job and exit with its code", wait=True),
+    _flag("-I", "connect the job to this command's input and output", interactive="pipe"),
+    _flag("-Ip", "as -I, with a terminal", interactive="terminal"),
+    _flag("-Is", "as -Ip, for shells", interactive="terminal"),
+    _flag("-IS", "as -I", interactive="pipe"),
+    _flag("-ISp", "as -Ip", interactive="terminal"),
+    _flag("-ISs", "as -Is", interactive="terminal"),
+    _flag("-IX", "as -I: X11 is not forwarded", interactive="pipe"),
     _flag("-B", "notify when the job starts", notify=("start",)),
     _flag("-N", "notify when the job ends; the -o file gets no job report", notify=("end",), mail_report=True),
     _flag("-Ne", "notify if the job fails", notify=("failure",)),
-    _value("-notify", "STATES", "notify", values.notify_events, "notify on start, done or exit", more=_ANY),
-    _value("-u", "ADDRESS", "notify_address", values.label, "whom to notify", names=True),
 )  # fmt: skip
 
 _CSM = "IBM Cluster System Management (CSM)"
@@ -247,4 +229,11 @@ _IGNORED = (
     _ignored("-XF", "", "X11 forwarding over SSH"),
 )
 
-JOB_OPTIONS = {option.name: option for option in (*_HONOURED, *_IGNORED)}
+_HONOURED = (*(_single(field, declared) for field, declared in _DECLARED.items()), *_OTHERS)
+
+JOB_OPTIONS = {option.name: option for option in (*sorted(_HONOURED, key=lambda o: o.name.lower()), *_IGNORED)}
+
+# The settings to which a repeated option adds. Any other repeat replaces the earlier value.
+ACCUMULATING = frozenset({"requirements", "env", "notify", "file_copies"})
+# The options whose bare sizes follow `unit_for_limits`, as in LSF. Their parsers take a bare size as MB.
+UNIT_FOR_LIMITS = frozenset(each.name for each in _DECLARED.values() if each.value in (Value.SIZE, Value.MEM_LIMIT))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from xce.commands.command import FAILURE, CommandContext, error_message
 from xce.commands.effects import Effect, Err, Out, Steps
 from xce.commands.parsing import clip, parse_argv
-from xce.commands.submit.job_builder import JobBuilder, submitted_message
+from xce.commands.submit.bsub_parser import BsubParser, submitted_message
 from xce.commands.submit.option_file import expand_option_file
 from xce.commands.submit.options import JOB_OPTIONS
+from xce.commands.submit.pipeline import admit, prepare
 from xce.commands.submit.script import Script, read_text_file
 from xce.commands.submit.spec_builder import SpecBuilder
 from xce.model.errors import XceError
@@ -18,7 +19,7 @@ MAX_BYTES = 16 * 2**20
 MAX_JOBS = 100_000
 MAX_LINE = 2**18  # characters
 # Lines between two commits, after each of which the daemon serves other clients. The number is fixed, because a client
-# that reconnects recognizes the output that it has already printed only if it comes in the same chunks.
+# that reconnects recognizes the output that it has already printed only if it comes in the same pieces.
 LINES_IN_COMMIT = 250
 
 _QUOTED = re.compile(r"""\\(.)|'([^']*+)'|"((?:[^"\\]++|\\.)*+)\"""")
@@ -28,19 +29,19 @@ _JOB_LINE = re.compile(r"^[^\S\n]*+[^\s#](?:[^\n]*\\\n)*+[^\n]*", re.MULTILINE)
 
 
 class _ParsedLine(NamedTuple):
-    draft: SpecBuilder
-    words: list[str]
+    builder: SpecBuilder
+    argv: list[str]
     script: Script | None
 
 
 def submit_pack(context: CommandContext) -> Steps:
-    """Each line has a submission key of its own, so a client's retry submits only the lines that are left."""
+    """Submit the pack. Each line has its own submission key, so a client's retry submits only the remaining lines."""
     call, path = context.call, context.values["-pack"]
     if context.operands or len(context.options) > 1:
         raise XceError("-pack takes no command and no other option; write them on the file's lines")
     lines = _job_lines(path, (yield from read_text_file(path, MAX_BYTES)))
     # No shell has read these lines, so the job's shell reads their words as it does in LSF.
-    builder = JobBuilder(call, context.cluster, strict_words=True)
+    parser = BsubParser(call, context.cluster, strict_words=True)
     skips_errors = call.environment.get("LSB_PACK_SKIP_ERROR", "").upper() == "Y"
     report = Err if "BSUB_STDERR" in call.environment else Out
     is_quiet = "BSUB_QUIET" in call.environment
@@ -48,18 +49,19 @@ def submit_pack(context: CommandContext) -> Steps:
     submitted = failed = 0
     for start in range(0, len(lines), LINES_IN_COMMIT):
         messages, errors, warnings = [], [], []
-        chunk = lines[start : start + LINES_IN_COMMIT]
-        for number, parsed in (yield from _parse_lines(builder, chunk, context.cluster.now)):
+        batch = lines[start : start + LINES_IN_COMMIT]
+        for number, parsed in (yield from _parse_lines(parser, batch, context.cluster.now)):
             try:
                 if isinstance(parsed, XceError):
                     raise parsed
                 if only_checks:
-                    builder.check_requirement(parsed.draft)
+                    parser.check_requirement(parsed.builder)
                     continue
-                job = yield from builder.submit(*parsed, call.key and f"{call.key}:{number}")
-                messages.append(submitted_message(parsed.draft, job))
-                if parsed.draft.warnings:
-                    warnings.append(f"Line#{number} {parsed.draft.warning_text()}")
+                submission = yield from parser.submission(*parsed, call.key and f"{call.key}:{number}")
+                job = admit(context.cluster, prepare(submission))
+                messages.append(submitted_message(parsed.builder, job))
+                if parsed.builder.warnings:
+                    warnings.append(f"Line#{number} {parsed.builder.warning_text()}")
             except XceError as error:
                 errors.append(f"Line#{number} {error_message(str(error), 'Job not submitted.')}\n")
                 if not skips_errors:
@@ -93,26 +95,26 @@ def _job_lines(path: str, text: str) -> list[tuple[int, str]]:
 
 
 def _parse_lines(
-    builder: JobBuilder, lines: list[tuple[int, str]], now: float
+    parser: BsubParser, lines: list[tuple[int, str]], now: float
 ) -> Generator[Effect, Any, list[tuple[int, _ParsedLine | XceError]]]:
-    """Read the files that the lines name before any is submitted: a read between two jobs would cost a commit."""
+    """Parse a batch of lines before any is submitted, because a file read between two jobs would cost a commit."""
     parsed: list[tuple[int, _ParsedLine | XceError]] = []
     for number, line in lines:
         try:
-            given, words = parse_argv(_split(line), JOB_OPTIONS, mixed=False)
-            given, words = yield from expand_option_file(given, words, now)
-            script = (yield from builder.script_named(words[0], given)) if words else None
-            draft = yield from builder.draft(given, script)
-            if draft.settings.keys() & {"interactive", "wait", "pack"}:
+            options, words = parse_argv(_split(line), JOB_OPTIONS, mixed=False)
+            options, words = yield from expand_option_file(options, words, now)
+            script = (yield from parser.find_script(words[0], options)) if words else None
+            builder = yield from parser.parse_options(options, script)
+            if builder.settings.keys() & {"interactive", "wait", "pack"}:
                 raise XceError("-I, -K and -pack cannot be used in a pack")
-            parsed.append((number, _ParsedLine(draft, words, script)))
+            parsed.append((number, _ParsedLine(builder, words, script)))
         except XceError as error:
             parsed.append((number, error))
     return parsed
 
 
 def _split(line: str) -> list[str]:
-    """The words of a line, quoted as for sh. `shlex.split` would take longer than the rest of the submission."""
+    """Split a line into words as sh would. `shlex.split` would take longer than the rest of the submission."""
     if len(line) > MAX_LINE:
         raise XceError(f"A line may have {MAX_LINE:,} characters")
     words = []

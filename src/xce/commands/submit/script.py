@@ -20,8 +20,8 @@ from xce.util.text import to_label
 
 MAX_DIRECTIVES = 10_000
 MAX_DIRECTIVE_TEXT = 2**17  # characters in all of them
-MAX_HERE_DOCUMENTS = 1000  # later ones are not told from other lines
-SHOWN_BYTES = 512
+MAX_HERE_DOCUMENTS = 1000  # later ones are read as ordinary lines
+SUMMARY_BYTES = 512
 
 _BLANK = r"[ \t\xa0\u200b\ufeff\udca0]"
 _DIRECTIVE = re.compile(rf"#({_BLANK}*+)((?i:BSUB))(?!\w)((?:[^\n]*\\\n)*+[^\n]*)")
@@ -40,6 +40,8 @@ _WORD = re.compile(rf"([-{DASHES}][A-Za-z]+)?(?=[{_QUOTES}])((?:{_QUOTED})(?:{_Q
 
 @dataclass(frozen=True)
 class Script:
+    """A job script, with the options from its #BSUB lines."""
+
     content: bytes  # as it will run
     options: list[ParsedOption]
     notes: list[str]
@@ -49,19 +51,21 @@ class Script:
     def digest(self) -> bytes:
         return digest(self.content)
 
-    def shown(self) -> bytes:
-        """Its first commands on one line."""
+    def summary(self) -> bytes:
+        """The script's first commands on one line, which listings show as its command."""
         lines: list[bytes] = []
         size = 0
         for match in _COMMAND_LINE.finditer(self.content):
             lines.append(match[1].rstrip())
-            if (size := size + len(lines[-1]) + 1) > SHOWN_BYTES:
-                return b";".join(lines)[:SHOWN_BYTES].replace(b"\0", b"") + b"..."
+            if (size := size + len(lines[-1]) + 1) > SUMMARY_BYTES:
+                return b";".join(lines)[:SUMMARY_BYTES].replace(b"\0", b"") + b"..."
         return b";".join(lines).replace(b"\0", b"")
 
 
 @dataclass(frozen=True)
 class Directive:
+    """One option on a #BSUB line."""
+
     line: int
     option: str
     value: str
@@ -70,25 +74,27 @@ class Directive:
 
 @dataclass(frozen=True)
 class Checked:
+    """The result of `check_script`."""
+
     spec: JobSpec
     directives: list[Directive]
     notes: list[str]
 
 
 def check_script(data: bytes, *, user: str = "", now: float = 0.0, config: Config | None = None) -> Checked:
-    """How `bsub < SCRIPT` reads a script. Queues, hosts, -R, -gpu and -w are left for a cluster to judge."""
+    """Parse a script as `bsub < SCRIPT` does. Queues, hosts, -R, -gpu and -w need a cluster, and are not checked."""
     unit, strict = (config.unit_for_limits, config.strict_lsf) if config else ("MB", False)
     script = read_script(data, strict=strict)
-    draft = SpecBuilder(now, unit=unit, strict=strict)
-    draft.take(script.options)
-    draft.settings.pop("host_file", None)  # bsub reads it, from the directory in which it is run
-    draft.settings.pop("pass_limits", None)  # and its own limits
-    if queues := draft.settings.get("queue"):
-        draft.settings["queue"] = queues.split()[0]
-    spec = draft.apply(JobSpec(Request(user), Program(script.shown(), script=script.digest)))
-    ignored = set(draft.ignored)
+    builder = SpecBuilder(now, unit=unit, strict=strict)
+    builder.add_options(script.options)
+    builder.settings.pop("host_file", None)  # bsub reads it, from the directory in which it is run
+    builder.settings.pop("pass_limits", None)  # and its own limits
+    if queues := builder.settings.get("queue"):
+        builder.settings["queue"] = queues.split()[0]
+    spec = builder.apply(JobSpec(Request(user), Program(script.summary(), script=script.digest)))
+    ignored = set(builder.ignored)
     directives = [Directive(o.line, o.name, to_label(o.value), o not in ignored) for o in script.options]
-    notes = [*script.notes, *draft.notes, *([] if spec.program.command else ["The script has no commands"])]
+    notes = [*script.notes, *builder.notes, *([] if spec.program.command else ["The script has no commands"])]
     return Checked(spec, directives, [to_label(note) for note in notes])
 
 
@@ -119,7 +125,7 @@ def read_text_file(path: str, limit: int) -> Generator[Effect, Any, str]:
 
 
 def read_script(data: bytes, *, strict: bool = False) -> Script:
-    """With `strict`, #BSUB lines count in here-documents too, as they do in LSF."""
+    """Parse a job script. With `strict`, #BSUB lines count in here-documents too, as they do in LSF."""
     if len(data) > MAX_SCRIPT_BYTES:
         raise XceError(f"A job script may have {MAX_SCRIPT_BYTES // 2**20} MB; this one is larger")
     if not is_text(data):
@@ -140,7 +146,7 @@ def _decoded(content: bytes) -> str:
 
 
 def _as_unix_text(data: bytes, notes: list[str]) -> bytes:
-    """Undo what a Windows editor did to the whole file. A CR here and there in a Unix file is meant, and stays."""
+    """Convert a Windows file to UTF-8 with LF line ends. A few CRs in a Unix file are deliberate, and stay."""
     if (encoding := declared_encoding(data)) != UTF8:
         data = decode(data).encode()
         notes.append(f"The script was saved as {encoding.upper()}, and runs as UTF-8")
@@ -158,26 +164,26 @@ def _as_unix_text(data: bytes, notes: list[str]) -> bytes:
     return data
 
 
-def _line_before(text: str, place: int) -> str:
-    return text[text.rfind("\n", 0, place) + 1 : place]
+def _line_before(text: str, position: int) -> str:
+    return text[text.rfind("\n", 0, position) + 1 : position]
 
 
 def _here_documents(text: str) -> Iterator[range]:
-    place = 0
+    position = 0
     for _ in range(MAX_HERE_DOCUMENTS):
-        start = _HERE_DOCUMENT.search(text, place)
+        start = _HERE_DOCUMENT.search(text, position)
         if start is None:
             return
-        place = start.end()
+        position = start.end()
         if "#" not in _line_before(text, start.start()):
-            end = re.compile(rf"\n\t*+{start[1]}(?![^\n])").search(text, place)
+            end = re.compile(rf"\n\t*+{start[1]}(?![^\n])").search(text, position)
             if end is None:
                 return
-            yield range(place, place := end.end())
+            yield range(position, position := end.end())
 
 
 def _directive_lines(text: str, notes: list[str], *, strict: bool = False) -> Iterator[tuple[int, str]]:
-    """Each live directive's line number, and what follows its #BSUB."""
+    """The line number of each #BSUB directive, and the text after the keyword."""
     documents = _here_documents("" if strict else text)
     document: range | None = range(0)
     line, counted, size = 1, 0, 0
@@ -212,14 +218,14 @@ def _read_directive(line: int, text: str, notes: list[str]) -> list[ParsedOption
         raise XceError(f"Expected an option such as -n after #BSUB, not {clip(words[0])}")
     options: list[ParsedOption] = []
     stray: list[str] = []
-    place = 0
-    while place < len(words):
-        word = words[place]
+    position = 0
+    while position < len(words):
+        word = words[position]
         if is_option(word):
-            found, place = parse_option(words, place, JOB_OPTIONS)
+            found, position = parse_option(words, position, JOB_OPTIONS)
             options += [given._replace(line=line) for given in found]
             continue
-        place += 1
+        position += 1
         continues = JOB_OPTIONS[options[-1].name].continues
         if continues and re.fullmatch(continues, word):
             options[-1] = options[-1]._replace(value=f"{options[-1].value} {word}")

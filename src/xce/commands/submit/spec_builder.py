@@ -1,7 +1,7 @@
-"""From options to a JobSpec."""
+"""Collects a job's settings from options and Python keywords, and applies them to a JobSpec."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,84 +9,123 @@ from msgspec.structs import replace
 
 from xce.commands import values
 from xce.commands.parsing import ParsedOption, clip
-from xce.commands.submit.options import ACCUMULATING, JOB_OPTIONS, Settings
+from xce.commands.submit.options import ACCUMULATING, JOB_OPTIONS, UNIT_FOR_LIMITS, Settings
+from xce.model.attributes import Argument, Attribute
 from xce.model.errors import XceError
-from xce.model.spec import JobSpec
+from xce.model.indices import Indices
+from xce.model.spec import ATTRIBUTES, KEYWORDS, JobSpec, Program, Request
 from xce.resreq import with_size_unit
 from xce.util.text import one_line, to_label
 
-# No shell reads a #BSUB line, and a folder that is really called ~ is a trap for whoever removes it.
+Keywords = Mapping[str, str | int | bool]  # keyword arguments of the Python API, as it sends them
+
+# No shell expands a #BSUB line, so XCE does: a directory really named ~ is dangerous to remove.
 _HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
 _VARIABLE = re.compile(r"\$\{?[A-Za-z_]")
 
-# The limits whose bare sizes follow `unit_for_limits`, as in LSF. Their readers take a bare size as MB.
-UNIT_FOR_LIMITS = frozenset({"-M", "-v", "-C", "-S"})
 _FIRST_WINS_IN_LSF = frozenset({"-n", "-M", "-W"})
 _READ_BY_BSUB = ("pack", "json_file", "yaml_file", "host_file", "pass_limits")
 
 
 @dataclass
 class SpecBuilder:
-    """What the options have said so far."""
+    """The settings of one job so far, with the option that each came from."""
 
     now: float
-    home: str = ""  # the submitter's, where it is known
+    home: str = ""  # the submitter's home directory, if known
     settings: Settings = field(default_factory=dict)
     ignored: list[ParsedOption] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # printed even when stderr is no terminal
+    notes: list[str] = field(default_factory=list)  # printed if stderr is a terminal
+    warnings: list[str] = field(default_factory=list)  # always printed
     unit: str = "MB"  # of bare sizes
     strict: bool = False  # strict_lsf
     _sources: dict[str, ParsedOption] = field(default_factory=dict)
 
-    def take(self, options: Iterable[ParsedOption]) -> None:
-        """Later options win, and those on the command line replace all that a script has said of their setting."""
-        for given in options:
-            read = JOB_OPTIONS[given.name].read
-            if read is None:
-                self.ignored.append(given)
+    def add_options(self, options: Iterable[ParsedOption]) -> None:
+        """Parse options into settings. A later option wins, and the command line replaces a script's setting."""
+        for option in options:
+            parse = JOB_OPTIONS[option.name].parse
+            if parse is None:
+                self.ignored.append(option)
                 continue
             try:
-                settings = read(self._value(given), self.now)
+                settings = parse(self._normalized(option), self.now)
             except XceError as error:
-                raise XceError(f"{describe(given)}: {error}") from None
-            if first := self._winning_repeat(given, settings):
-                self.notes.append(f"{describe(given)} is ignored: the first {first.name} wins")
+                raise XceError(f"{_describe(option)}: {error}") from None
+            if first := self._winning_repeat(option, settings):
+                self.notes.append(f"{_describe(option)} is ignored: the first {first.name} wins")
                 continue
-            overridden = [self._set(name, value, given) for name, value in settings.items()]
+            overridden = [self._set(name, value, option) for name, value in settings.items()]
             if earlier := next(filter(None, overridden), None):
-                winner = f"line {given.line}" if given.line else "the command line"
-                self.notes.append(f"{describe(earlier)} is overridden by {winner}")
+                winner = f"line {option.line}" if option.line else "the command line"
+                self.notes.append(f"{_describe(earlier)} is overridden by {winner}")
 
-    def has(self, option: str) -> bool:
-        return any(given.name == option for given in self._sources.values())
+    def add_keywords(self, keywords: Keywords) -> None:
+        """Check the Python API's keyword arguments and add them. They rank as options on the command line."""
+        if unknown := keywords.keys() - KEYWORDS.keys():
+            raise XceError(f"The daemon has no job option {clip(min(unknown))!a}. If XCE was upgraded, restart it")
+        for name in sorted(keywords, key="array".__eq__):  # `array` comes last, because it amends `name`
+            attribute, value = KEYWORDS[name], keywords[name]
+            source = ParsedOption(option_of(attribute), str(value))
+            try:
+                settings = self._keyword_settings(attribute, source, keywords.get("name", ""))
+            except XceError as error:
+                assert attribute.keyword
+                is_like_bsub = attribute.keyword.type not in (Argument.SECONDS, Argument.INDICES)
+                written = _describe(source) if is_like_bsub else clip(f"{name}={value!r}")
+                raise XceError(f"{written}: {error}") from None
+            for setting, checked in settings.items():
+                self._set(setting, checked, source)
 
-    def _winning_repeat(self, given: ParsedOption, settings: Settings) -> ParsedOption | None:
+    def _keyword_settings(self, attribute: Attribute, source: ParsedOption, job_name: object) -> Settings:
+        assert attribute.keyword
+        match attribute.keyword.type:
+            case Argument.FLAG:
+                return {attribute.name: source.value == "True"}
+            case Argument.SECONDS:
+                return {attribute.name: values.seconds(source.value)}
+            case Argument.GPU_COUNT:
+                return {attribute.name: values.ascii_punctuation(f"num={source.value}")}
+            case Argument.INDICES:
+                if {"[", "]"} & set(str(job_name)):
+                    raise XceError("Bad job name. The name of an array cannot hold brackets")
+                indices = Indices.parse(values.ascii_punctuation(source.value))
+                return {"name": values.label(str(job_name)), "array": indices, "array_limit": None}
+        parse = JOB_OPTIONS[source.name].parse
+        assert parse
+        return parse(self._normalized(source), self.now)
+
+    def has(self, name: str) -> bool:
+        """Whether the option `name` is the source of any setting."""
+        return any(option.name == name for option in self._sources.values())
+
+    def _winning_repeat(self, option: ParsedOption, settings: Settings) -> ParsedOption | None:
         """Under strict_lsf, an earlier -n, -M or -W from the same source: the command line, or the script."""
-        if not (self.strict and given.name in _FIRST_WINS_IN_LSF):
+        if not (self.strict and option.name in _FIRST_WINS_IN_LSF):
             return None
         earlier = self._sources.get(next(iter(settings)))
-        return earlier if earlier and bool(earlier.line) == bool(given.line) else None
+        return earlier if earlier and bool(earlier.line) == bool(option.line) else None
 
-    def _value(self, given: ParsedOption) -> str:
-        if given.name in ("-R", "-gpu"):
-            text = values.requirement(given.value)
-            return text if self.unit == "MB" else with_size_unit(text, self.unit, is_gpu=given.name == "-gpu")
-        if given.name in UNIT_FOR_LIMITS and self.unit != "MB":
-            return values.with_unit(given.value, self.unit)
-        if JOB_OPTIONS[given.name].value not in ("FILE", "DIR"):
-            return given.value
-        start = _HOME.match(given.value)
-        rest = given.value[start.end() :] if start else given.value
-        if given.line and _VARIABLE.search(rest):
-            self.notes.append(f"{describe(given)} is taken as written: only $HOME, %J and %I are replaced in a path")
-        return self.home + rest if start and self.home else given.value
+    def _normalized(self, option: ParsedOption) -> str:
+        """The option's value, with the unit added to bare sizes and the home directory expanded in a path."""
+        if option.name in ("-R", "-gpu"):
+            text = values.requirement(option.value)
+            return text if self.unit == "MB" else with_size_unit(text, self.unit, is_gpu=option.name == "-gpu")
+        if option.name in UNIT_FOR_LIMITS and self.unit != "MB":
+            return values.with_unit(option.value, self.unit)
+        if JOB_OPTIONS[option.name].value not in ("FILE", "DIR"):
+            return option.value
+        start = _HOME.match(option.value)
+        rest = option.value[start.end() :] if start else option.value
+        if option.line and _VARIABLE.search(rest):
+            self.notes.append(f"{_describe(option)} is taken as written: only $HOME, %J and %I are replaced in a path")
+        return self.home + rest if start and self.home else option.value
 
-    def _set(self, name: str, value: Any, given: ParsedOption) -> ParsedOption | None:
-        """Returns the directive that this one overrides."""
+    def _set(self, name: str, value: Any, option: ParsedOption) -> ParsedOption | None:
+        """Store one setting, and return the #BSUB directive that it overrides, if any."""
         earlier = self._sources.get(name)
-        self._sources[name] = given
-        if earlier and name in ACCUMULATING and (name == "notify" or bool(earlier.line) == bool(given.line)):
+        self._sources[name] = option
+        if earlier and name in ACCUMULATING and (name == "notify" or bool(earlier.line) == bool(option.line)):
             self.settings[name] += value
             return None
         changed = self.settings.get(name) != value
@@ -94,49 +133,57 @@ class SpecBuilder:
         return earlier if earlier and earlier.line and changed else None
 
     def apply(self, spec: JobSpec) -> JobSpec:
-        settings = self.settings | self._warning(spec)
-        # Files that nobody has read: -pack, -json or -yaml on a #BSUB line, or any of these from the Python API.
-        unread = (self._sources[name] for name in _READ_BY_BSUB if settings.get(name))
-        self.ignored += [given for given in unread if given not in self.ignored]
-        if "env" in settings:  # it says what to pass on, also with -L
+        """`spec` with the settings applied: a new job's bare spec, or for bmod an existing job's."""
+        settings: Settings = self.settings | {"warning": self._run_limit_warning(spec)}
+        # These files are still unread if the option was on a #BSUB line or in the Python API's `extra_args`.
+        unread = [self._sources[name] for name in _READ_BY_BSUB if settings.get(name)]
+        self.ignored += [option for option in unread if option not in self.ignored]
+        if "env" in settings:  # -env says what to pass on, even with -L
             settings["login_environment"] = False
         if "notify" in settings:
             settings["notify"] = tuple(dict.fromkeys(settings["notify"]))
         if self.ignored:
-            written = [to_label(clip(f"{given.name} {given.value}".strip(), 200)) for given in self.ignored]
+            written = [to_label(clip(f"{option.name} {option.value}".strip(), 200)) for option in self.ignored]
             settings["ignored"] = tuple(dict.fromkeys([*spec.ignored, *written]))
 
-        def fields_of(part: Any) -> Settings:
-            return {name: value for name, value in settings.items() if name in part.__struct_fields__}
-
-        request, program = (replace(part, **fields_of(part)) for part in (spec.request, spec.program))
-        spec = replace(spec, request=request, program=program, **fields_of(spec))
+        fields: dict[type, Settings] = {Request: {}, Program: {}, JobSpec: {}}
+        for name, value in settings.items():
+            if attribute := ATTRIBUTES.get(name):
+                fields[attribute.struct][name] = value
+        request, program = replace(spec.request, **fields[Request]), replace(spec.program, **fields[Program])
+        spec = replace(spec, request=request, program=program, **fields[JobSpec])
         if spec.program.interactive and (spec.array or settings.get("wait")):
             raise XceError("An interactive job can be neither an array nor submitted with -K")
         if spec.begin and spec.deadline and spec.deadline <= spec.begin:
             raise XceError("The time to end the job (-t) is not after the time to begin it (-b)")
         return spec
 
-    def _warning(self, spec: JobSpec) -> Settings:
-        """-wa and -wt make one field, and neither means anything alone."""
-        names = ("warning_signal", "warning_time")
-        before = spec.program.warning or (None, None)
-        parts = tuple(self.settings.get(name, old) for name, old in zip(names, before, strict=True))
-        if None not in parts:
-            return {"warning": parts}
-        alone = next(filter(None, map(self._sources.get, names)), None)
+    def _run_limit_warning(self, spec: JobSpec) -> tuple[int, int] | None:
+        """The one field that -wa and -wt make together. Either is ignored without the other."""
+        signal, seconds = spec.program.warning or (None, None)
+        signal, seconds = self.settings.get("warning_signal", signal), self.settings.get("warning_time", seconds)
+        if signal is not None and seconds is not None:
+            return signal, seconds
+        alone = self._sources.get("warning_signal") or self._sources.get("warning_time")
         if alone and alone not in self.ignored:
             self.ignored.append(alone)
-            self.notes.append(f"{describe(alone)} needs both -wa and -wt")
-        return {"warning": None}
+            self.notes.append(f"{_describe(alone)} needs both -wa and -wt")
+        return None
 
     def warning_text(self) -> str:
         return "".join(f"Warning: {one_line(warning)}.\n" for warning in self.warnings)
 
-    def notices(self) -> list[str]:
-        return [*self.notes, *(f"{describe(given)} is ignored" for given in self.ignored)]
+    def all_notes(self) -> list[str]:
+        """The notes, and one more for each ignored option."""
+        return [*self.notes, *(f"{_describe(option)} is ignored" for option in self.ignored)]
 
 
-def describe(given: ParsedOption) -> str:
-    written = clip(f"{given.name} {given.value}".strip())
-    return f"Line {given.line}: {written}" if given.line else written
+def option_of(attribute: Attribute) -> str:
+    """The name of the bsub option that an attribute's keyword is equivalent to."""
+    assert attribute.keyword
+    return attribute.option.name if attribute.option else attribute.keyword.like
+
+
+def _describe(option: ParsedOption) -> str:
+    written = clip(f"{option.name} {option.value}".strip())
+    return f"Line {option.line}: {written}" if option.line else written

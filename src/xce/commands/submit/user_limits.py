@@ -22,7 +22,7 @@ _NAMES = {
 
 
 def read_user_limits() -> Generator[Effect, Any, tuple[tuple[str, int], ...]]:
-    """The value of `Program.user_limits`."""
+    """Have the client read its soft limits, for `Program.user_limits`."""
     table = yield Read(_PATH, 2**13)
     if isinstance(table, str):
         raise XceError(f"-ul: Cannot read {_PATH}: {table}")

@@ -17,35 +17,9 @@ from xce.core.timers import Timers
 from xce.model.errors import NotPermitted, WrongState, XceError
 from xce.model.job import EventKind, Job
 from xce.model.selection import JobRef
-from xce.model.spec import JobSpec, Program, Request
+from xce.model.spec import CHANGEABLE_AFTER_START, FIXED_FIELDS, OWNER_ONLY_FIELDS, JobSpec, Program, Request
 
 Part = TypeVar("Part", bound=Struct)
-
-_CHANGEABLE_ONCE_STARTED = frozenset(
-    {"queue", "project", "group", "priority", "run_limit", "run_estimate", "mem_limit"}
-    | {
-        "name",
-        "description",
-        "job_group",
-        "array_limit",
-        "deadline",
-        "rerunnable",
-        "requeue_exit_values",
-        "notify",
-        "notify_address",
-        "mail_report",
-        "ignored",
-        "window_signal",
-        "pending_limit",
-        "eligible_pending_limit",
-    }
-)
-# Whoever could change these could act as the job's owner.
-_OWNERS_OWN = frozenset(
-    name
-    for name in (*Program.__struct_fields__, "notify_address")
-    if not name.endswith("_limit") and name not in ("warning", "mail_report")
-)
 
 
 class JobModifier:
@@ -71,7 +45,7 @@ class JobModifier:
         for job in jobs:
             changes = _changes_to(job.spec.as_submitted(), change)
             _check_changeable(by, ref, job.spec, changes)
-            live = {name: value for name, value in changes.items() if name in _CHANGEABLE_ONCE_STARTED}
+            live = {name: value for name, value in changes.items() if name in CHANGEABLE_AFTER_START}
             if live != changes and is_under_way:
                 raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
             if changes := live if job.run else changes:
@@ -178,9 +152,9 @@ def _changes_to(old: JobSpec, change: Callable[[JobSpec], JobSpec]) -> dict[str,
 
 
 def _check_changeable(by: str, ref: JobRef, spec: JobSpec, changes: dict[str, Any]) -> None:
-    if fixed := changes.keys() & {"user", "array", "hold", "interactive"}:
+    if fixed := changes.keys() & FIXED_FIELDS:
         raise XceError(f"A job's {' and '.join(sorted(fixed))} cannot be changed")
-    if by != spec.request.user and changes.keys() & _OWNERS_OWN:
+    if by != spec.request.user and changes.keys() & OWNER_ONLY_FIELDS:
         raise NotPermitted("User permission denied: only a job's owner may change what it runs, reads or writes")
     if spec.sweep and changes.keys() & Program.__struct_fields__:
         raise XceError("A sweep's command, directory and streams cannot be changed")

@@ -7,8 +7,6 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from typing import Any, assert_never, cast
 
-from msgspec import msgpack
-
 from xce.client import wire
 from xce.commands import registry
 from xce.commands.effects import (
@@ -27,6 +25,7 @@ from xce.commands.effects import (
     Statistics,
     Wait,
 )
+from xce.commands.submit.pipeline import check_storable
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.selection import JobRef
@@ -55,7 +54,6 @@ class ClusterView:
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
         if self._is_crowded and spec.program.interactive:  # once submitted, it needs its connection
             raise RetryLater
-        check_storable(spec)
         job = self._engine.controller.submit(spec, contents, key)
         if spec.program.interactive:
             self.interactive_job = job.id
@@ -67,16 +65,6 @@ class ClusterView:
     def _checked(self, spec: JobSpec) -> JobSpec:
         check_storable(spec)
         return spec
-
-
-def check_storable(spec: JobSpec) -> None:
-    """Reject a job that cannot be encoded, before it can fail a commit that other clients share."""
-    try:
-        msgpack.encode(spec)
-    except UnicodeEncodeError:
-        raise XceError("Names and descriptions must be UTF-8") from None
-    except OverflowError:
-        raise XceError("A number is too large") from None
 
 
 class CommandRunner:

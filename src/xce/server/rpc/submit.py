@@ -1,6 +1,5 @@
-"""Submitting and changing jobs, with the code of the b* commands and so with their messages."""
+"""Handlers for the Python API's requests to submit and control jobs. They share the b* commands' code and errors."""
 
-from collections.abc import Mapping
 from contextlib import closing
 from functools import lru_cache
 from typing import TypeVar, cast
@@ -10,14 +9,14 @@ from xce.commands import registry, values
 from xce.commands.effects import Call, Err
 from xce.commands.lsf.bsub import BSUB
 from xce.commands.parsing import clip, parse_argv
-from xce.commands.submit.job_builder import job_spec
+from xce.commands.submit.pipeline import Submission, admit, build_spec, prepare
 from xce.commands.submit.script import Script, read_script
-from xce.commands.submit.spec_builder import SpecBuilder
+from xce.commands.submit.spec_builder import Keywords, SpecBuilder
 from xce.model.errors import XceError, encode_error
-from xce.model.spec import JobSpec, digest
+from xce.model.spec import digest
 from xce.protocol import requests
 from xce.protocol.cluster import Cluster
-from xce.server.clients.command_runner import ClusterView, check_storable
+from xce.server.clients.command_runner import ClusterView
 from xce.server.pacing import TimeSlice, batches
 from xce.server.rpc.context import Context
 
@@ -28,11 +27,11 @@ MAX_JOBS = 100_000
 _JOBS_IN_COMMIT = 500
 
 
-class _Preparer:
-    """Thousands of jobs share a few scripts and environments, each of which is read once."""
+class _RequestParser:
+    """Parses the jobs of one request into submissions. The scripts and environments that they share are read once."""
 
     def __init__(self, context: Context, request: requests.Submit) -> None:
-        self.contents: dict[bytes, bytes] = {}
+        self._environments: dict[bytes, bytes] = {}  # by digest
         self._scripts = request.scripts
         self._script = lru_cache(64)(self._read_script)
         self._variables = request.variables
@@ -49,54 +48,59 @@ class _Preparer:
             request.umask & 0o777,
         )
 
-    def spec(self, job: requests.SubmittedJob) -> JobSpec:
-        given, operands = parse_argv(list(map(unpack_text, job.options)), BSUB.table, mixed=False)
-        script, stored = (None, None) if job.script is None else self._script(job.script)
-        if operands or any(option.name in ("-h", "-V") for option in given):
+    def parse(self, job: requests.SubmittedJob, key: str) -> Submission:
+        """`extra_args` win over the keywords, and those over a script's #BSUB lines."""
+        options, operands = parse_argv(list(map(unpack_text, job.options)), BSUB.table, mixed=False)
+        script = None if job.script is None else self._script(job.script)
+        if operands or any(option.name in ("-h", "-V") for option in options):
             raise XceError(f"{clip((operands or ['-h, -V'])[0])}: Not an option of a job")
         if any("\0" in word for word in job.words):
             raise XceError("A command cannot hold a NUL character")
-        draft = SpecBuilder(self._now, self._call.environment.get("HOME", ""))
+        builder = SpecBuilder(self._now, self._call.environment.get("HOME", ""))
         if script:  # #BSUB lines mean the same as to bsub; the API's own options are the same on every cluster
-            draft.unit, draft.strict = self._config.unit_for_limits, self._config.strict_lsf
-            draft.take(script.options)
-            draft.unit, draft.strict = "MB", False
-        draft.take(given)
-        environment = self._environment(tuple(draft.settings.get("env", ["all"])), job.variables)
-        spec = job_spec(self._call, draft, list(map(unpack_text, job.words)), script, stored, environment)
+            builder.unit, builder.strict = self._config.unit_for_limits, self._config.strict_lsf
+            builder.add_options(script.options)
+            builder.unit, builder.strict = "MB", False
+        builder.add_keywords(_unpacked_keywords(job.keywords))
+        builder.add_options(options)
+        environment = self._environment(tuple(builder.settings.get("env", ["all"])), job.variables)
+        spec = build_spec(self._call, builder, list(map(unpack_text, job.words)), script, environment)
         if spec.program.interactive:
             raise XceError("An interactive job needs bsub")
-        check_storable(spec)
-        return spec
+        contents = {environment: self._environments[environment]}
+        if script:
+            contents[script.digest] = script.content
+        return Submission(spec, contents, key)
 
-    def contents_of(self, spec: JobSpec) -> Mapping[bytes, bytes]:
-        return {name: self.contents[name] for name in (spec.program.environment, spec.program.script) if name}
+    def _read_script(self, index: int) -> Script:
+        return read_script(_at(self._scripts, index).encode("latin-1", "replace"), strict=self._config.strict_lsf)
 
-    def _read_script(self, place: int) -> tuple[Script, bytes]:
-        script = read_script(_at(self._scripts, place).encode("latin-1", "replace"), strict=self._config.strict_lsf)
-        return script, self._keep(script.content)
-
-    def _make_environment(self, items: tuple[str, ...], place: int | None) -> bytes:
-        added = {} if place is None else _unpacked(_at(self._variables, place))
+    def _make_environment(self, items: tuple[str, ...], index: int | None) -> bytes:
+        added = {} if index is None else _unpacked(_at(self._variables, index))
         for name, value in added.items():
             if not name or "=" in name or "\0" in name + value:
                 raise XceError(f"{clip(name)!a} cannot be a variable's name, or its value holds a NUL character")
-        return self._keep(values.environment([*items, *added], {**self._call.environment, **added}))
-
-    def _keep(self, content: bytes) -> bytes:
-        name = digest(content)
-        self.contents[name] = content
-        return name
+        content = values.environment([*items, *added], {**self._call.environment, **added})
+        self._environments.setdefault(key := digest(content), content)
+        return key
 
 
-def _at(shared: list[T], place: int) -> T:
-    if not 0 <= place < len(shared):
+def _at(shared: list[T], index: int) -> T:
+    if not 0 <= index < len(shared):
         raise XceError("The job names a script or variables that the request does not hold")
-    return shared[place]
+    return shared[index]
 
 
 def _unpacked(variables: dict[str, str]) -> dict[str, str]:
     return {unpack_text(name): unpack_text(value) for name, value in variables.items()}
+
+
+def _unpacked_keywords(keywords: Keywords) -> Keywords:
+    return {name: unpack_text(value) if isinstance(value, str) else value for name, value in keywords.items()}
+
+
+async def submit_jobs(context: Context, request: requests.SubmitJobs) -> object:
+    return await submit(context, request)
 
 
 async def submit(context: Context, request: requests.Submit) -> object:
@@ -104,35 +108,44 @@ async def submit(context: Context, request: requests.Submit) -> object:
     jobs = request.jobs
     if len(jobs) > MAX_JOBS:
         raise XceError(f"One call may submit {MAX_JOBS:,} jobs; this one has {len(jobs):,}. An array may have more")
-    preparer, specs, ids = _Preparer(context, request), list[JobSpec](), list[int]()
-    is_repeated = engine.journal.submitted_as(f"{context.user}:{key}:0") is not None
+    parser, prepared, ids = _RequestParser(context, request), list[Submission](), list[int]()
+    is_retry = engine.journal.submitted_as(f"{context.user}:{key}:0") is not None
     durable = 0
     try:
-        for job in jobs:
-            spec = preparer.spec(job)
-            if not is_repeated:  # or a queue that has closed since would hide the jobs that it took
-                engine.controller.check(spec)
-            specs.append(spec)
+        for index, job in enumerate(jobs):
+            submission = prepare(parser.parse(job, f"{context.user}:{key}:{index}"))
+            if not is_retry:  # a retry must return the earlier ids, even if their queue has closed since
+                engine.controller.check(submission.spec)
+            prepared.append(submission)
             await time_slice.yield_if_due()
-        for batch in batches(specs, _JOBS_IN_COMMIT):
+        for batch in batches(prepared, _JOBS_IN_COMMIT):
             controller = engine.current()
             try:
-                for spec in batch:
-                    name = f"{context.user}:{key}:{len(ids)}"
-                    ids.append(controller.submit(spec, preparer.contents_of(spec), name).id)
+                for submission in batch:
+                    ids.append(admit(controller, submission).id)
             finally:
                 await context.commit()
                 durable = len(ids)
     except XceError as error:
-        place = len(specs) if len(specs) < len(jobs) else durable
-        return {"ids": ids[:durable], "place": place, "refusal": encode_error(error)}
+        failed_index = len(prepared) if len(prepared) < len(jobs) else durable
+        return {"ids": ids[:durable], "place": failed_index, "refusal": encode_error(error)}
     return {"ids": ids}
 
 
 async def act(context: Context, request: requests.ControlJobs) -> None:
+    await _run(context, Call(request.command, request.words, context.user, context.caller.host, from_api=True))
+
+
+async def modify(context: Context, request: requests.ModifyJobs) -> None:
+    keywords = _unpacked_keywords(request.keywords)
+    await _run(
+        context, Call("bmod", request.words, context.user, context.caller.host, from_api=True, keywords=keywords)
+    )
+
+
+async def _run(context: Context, call: Call) -> None:
+    """Run a command for all of its jobs, and then raise its first error."""
     engine = context.service.engine
-    command, words = request.command, request.words
-    call = Call(command, words, context.user, context.caller.host, from_api=True)
     first: XceError | None = None
     engine.current()
     with closing(registry.run(call, cast(Cluster, ClusterView(engine)))) as steps:

@@ -1,4 +1,4 @@
-"""The requests about sweeps. `xce.api.sweeps` is their other end."""
+"""Handlers for the requests about sweeps. `xce.api.sweeps` is their client."""
 
 import asyncio
 from contextlib import suppress
@@ -6,6 +6,7 @@ from contextlib import suppress
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from xce.commands.submit.pipeline import Submission, admit, prepare
 from xce.core import Controller
 from xce.core.queries import Pick, command_name
 from xce.journal import JournalError
@@ -50,7 +51,8 @@ async def submit(context: Context, request: requests.SubmitSweep) -> int:
                 controller.content(key)
             except JournalError:
                 raise XceError("Part of the list of items has not arrived") from None
-    job = controller.submit(spec, {**blocks, digest(given.environment): given.environment}, _key(context, request.key))
+    contents = {**blocks, digest(given.environment): given.environment}
+    job = admit(controller, prepare(Submission(spec, contents, _key(context, request.key))))
     await context.commit()
     return job.id
 
@@ -198,6 +200,6 @@ async def rerun(context: Context, request: requests.RerunSweep) -> int:
         await time_slice.yield_if_due()
     spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
     blocks = {block_key(context.user, name): block for name, block in items.blocks.items()}
-    again = engine.current().submit(spec, blocks, _key(context, request.key))
+    again = admit(engine.current(), prepare(Submission(spec, blocks, _key(context, request.key))))
     await context.commit()
     return again.id

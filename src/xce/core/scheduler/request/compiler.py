@@ -7,7 +7,8 @@ from contextlib import suppress
 from enum import Flag, auto
 from functools import cached_property, lru_cache, partial
 from itertools import islice, product
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -26,7 +27,7 @@ from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Ledger, Ledge
 from xce.core.scheduler.resources.limits import Limits
 from xce.model.errors import XceError
 from xce.model.reasons import Code
-from xce.model.spec import Request
+from xce.model.spec import COMPILED_FIELDS, Request
 from xce.resreq import ResreqError, branches, canonical, expression_text, with_size_unit
 from xce.resreq import terms as split_terms
 from xce.resreq.caching import CachingParser
@@ -50,18 +51,12 @@ class Ignore(Flag):
 
 
 class _Shape(NamedTuple):
-    queue: str
-    requirements: tuple[str, ...]
-    gpu: str | None
-    tasks: tuple[int, int] | None
-    hosts: tuple[str, ...]
-    host_count: int | None
-    exclusive: bool
-    origin: str
-    avoided_hosts: tuple[str, ...]
-    excluded_hosts: tuple[str, ...]
+    request: Request  # only its COMPILED_FIELDS are set, so the result depends on nothing outside the key
     quotas: tuple[Quota, ...]
     ignore: Ignore
+
+
+_compiled_fields = attrgetter(*COMPILED_FIELDS)
 
 
 class PluginError(Exception):
@@ -103,27 +98,15 @@ class Compiler:
         return [mask_filter(code, message, ~unusable) for code, message, unusable in masks if unusable.any()]
 
     def _look_up(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
-        return self._by_shape(
-            request.queue,
-            request.requirements,
-            request.gpu,
-            request.tasks,
-            request.hosts,
-            request.host_count,
-            request.exclusive,
-            request.origin,
-            request.avoided_hosts,
-            request.excluded_hosts,
-            self._limits.quotas(request),
-            ignore,
-        )
+        return self._by_shape(*_compiled_fields(request), self._limits.quotas(request), ignore)
 
-    def _find(self, *all_candidates: object) -> CompiledRequest:
+    def _find(self, *fields: Any) -> CompiledRequest:
         """The compiled request that a pending job still refers to, even if the cache has dropped it, or a new one."""
-        key, ignore = all_candidates[:-1], all_candidates[-1]
+        key, ignore = fields[:-1], fields[-1]
         compiled = self._in_use.get(key)
         if compiled is None or (ignore and self._depends_on_host_state(compiled)):
-            compiled = self._compile(_Shape._make((*key, ignore or Ignore.NOTHING)))
+            request = Request("", **dict(zip(COMPILED_FIELDS, key[:-1], strict=True)))
+            compiled = self._compile(_Shape(request, key[-1], ignore or Ignore.NOTHING))
             if not ignore:
                 self._in_use[key] = compiled
         return compiled
@@ -137,11 +120,11 @@ class Compiler:
         )
 
     def _compile(self, shape: _Shape) -> CompiledRequest:
-        queue = self._config.queues.get(shape.queue)
+        queue = self._config.queues.get(shape.request.queue)
         if queue is None:
-            raise XceError(f"Queue {shape.queue} no longer exists")
+            raise XceError(f"Queue {shape.request.queue} no longer exists")
         try:
-            requirement = merged(shape.requirements, shape.gpu, queue.requirement, self._parser)
+            requirement = merged(shape.request.requirements, shape.request.gpu, queue.requirement, self._parser)
             alternatives: list[CompiledAlternative] = []
             delay, is_alternative = 0, isinstance(requirement, Alternative)
             for number, branch in enumerate(branches(requirement), 1):
@@ -152,13 +135,15 @@ class Compiler:
         except ResreqError as error:
             raise XceError(str(error)) from None
         terms = tuple(term for alternative in alternatives for term in alternative.terms)
-        is_simple = len(terms) == 1 and alternatives[0].groups is None and not shape.exclusive and self._table.size
+        is_simple = (
+            len(terms) == 1 and alternatives[0].groups is None and not shape.request.exclusive and self._table.size
+        )
         is_whole = len(alternatives) == 1 and not is_alternative and self._config.unit_for_limits == "MB"
         return CompiledRequest(
             tuple(alternatives),
             terms,
             shape.quotas,
-            shape.exclusive,
+            shape.request.exclusive,
             min(alternative.min_tasks for alternative in alternatives),
             alternatives[0].text if is_whole else canonical(requirement),
             is_alternative,
@@ -172,7 +157,7 @@ class Compiler:
     def _alternatives(
         self, shape: _Shape, queue: Queue, requirement: Primary | Compound, where: str, delay: int
     ) -> Iterator[CompiledAlternative]:
-        asks = [Ask(*each) for each in split_terms(requirement, shape.tasks, shape.host_count)]
+        asks = [Ask(*each) for each in split_terms(requirement, shape.request.tasks, shape.request.host_count)]
         choices = list(islice(product(*(ask.sections.rusage or ((),) for ask in asks)), MAX_OPTIONS + 1))
         if len(choices) > MAX_OPTIONS:
             raise XceError(f"A requirement may have {MAX_OPTIONS} combinations of rusage options")
@@ -204,7 +189,7 @@ class Compiler:
         term = CompiledTerm(ask, where, self._allocator_for(ask), fixed, allowed, filters, (), self._penalty)
         self._add_supplies(term, usages, shape.quotas, first)
         self._add_layout(term)
-        term.avoided = table.mask(shape.avoided_hosts) if shape.avoided_hosts else None
+        term.avoided = table.mask(shape.request.avoided_hosts) if shape.request.avoided_hosts else None
         return term
 
     def _allocator_for(self, ask: Ask) -> Allocator | None:
@@ -221,18 +206,20 @@ class Compiler:
         table, ideal = self._table, Ignore.HOST_STATE in shape.ignore
         fixed: list[Filter] = []
         filters: list[Filter] = []
-        if shape.hosts:
-            fixed.append(mask_filter(Code.HOST_NOT_ASKED, "not among the hosts asked for", table.mask(shape.hosts)))
-        if shape.excluded_hosts:
+        if shape.request.hosts:
+            fixed.append(
+                mask_filter(Code.HOST_NOT_ASKED, "not among the hosts asked for", table.mask(shape.request.hosts))
+            )
+        if shape.request.excluded_hosts:
             message = "excluded, because the job exited there with an EXCLUDE() code of its -Q"
-            fixed.append(mask_filter(Code.HOST_EXCLUDED, message, ~table.mask(shape.excluded_hosts)))
+            fixed.append(mask_filter(Code.HOST_EXCLUDED, message, ~table.mask(shape.request.excluded_hosts)))
         if queue.hosts:
             fixed.append(mask_filter(Code.HOST_NOT_IN_QUEUE, f"not in queue {queue.name}", table.mask(queue.hosts)))
         for condition in conjuncts(sections.select):
             kinds = {table.known[name] for name in names_in(condition)}
             if not (ideal and Kind.LOAD in kinds):
                 changes = kinds & {Kind.LOAD, Kind.CONSUMABLE, Kind.SHARED}
-                (filters if changes else fixed).append(self._select(condition, shape.origin))
+                (filters if changes else fixed).append(self._select(condition, shape.request.origin))
         if sections.cu:
             unit = self._unit_resource(sections)
             fixed.append(mask_filter(Code.COMPUTE_UNIT, f"in no {unit}", table.column(unit) != ""))
@@ -241,7 +228,7 @@ class Compiler:
             in_accept_interval = table.in_accept_interval[queue.name]
             message = f"started a job of queue {queue.name} within the last {queue.accept_interval:g} s"
             filters.append(Filter(Code.ACCEPT_INTERVAL, message, lambda ledger, at: ~in_accept_interval[at]))
-        if shape.exclusive or (sections.cu and sections.cu.exclusive):
+        if shape.request.exclusive or (sections.cu and sections.cu.exclusive):
             every_slot = self._ledgers.idle.vector(SLOTS)
             message = "in use, and the job wants hosts to itself"
             filters.append(

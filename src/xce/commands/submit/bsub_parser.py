@@ -1,4 +1,4 @@
-"""Builds a JobSpec from bsub's options, command words, script and environment variables."""
+"""Parses bsub's options, command, script and environment variables into a Submission."""
 
 import re
 import shlex
@@ -13,17 +13,17 @@ from xce.commands.parsing import ParsedOption, clip
 from xce.commands.submit.command_words import ends_in_background, join_arguments, quote_program
 from xce.commands.submit.host_file import apply_host_file
 from xce.commands.submit.input_copy import copy_input
+from xce.commands.submit.pipeline import Submission, build_spec
 from xce.commands.submit.script import Script, has_directives, is_text, needs_converting, read_script
 from xce.commands.submit.spec_builder import SpecBuilder
 from xce.commands.submit.user_limits import read_user_limits
 from xce.model.errors import XceError
 from xce.model.job import Job
-from xce.model.spec import DEFAULT_PROJECT, MAX_SCRIPT_BYTES, JobSpec, Program, Request, digest
+from xce.model.spec import DEFAULT_PROJECT, MAX_SCRIPT_BYTES, digest
 from xce.protocol.cluster import Cluster
 from xce.resreq import ResreqError, effective
-from xce.util.text import to_bytes, to_label
+from xce.util.text import to_bytes
 
-MAX_COMMAND_BYTES = 2**17 - 1  # the kernel's limit for the one argument of `sh -c`
 MAX_PACK_SCRIPT_BYTES = 256 * 2**20
 MAX_PACK_INPUT_BYTES = 256 * 2**20
 FIRST_READ = 2**16  # enough for nearly every script, and little of a binary
@@ -41,8 +41,8 @@ _DEFAULT_VARIABLES = {
 }
 
 
-class JobBuilder:
-    """Submits the jobs of one run of bsub. The jobs of a pack share its scripts and environments."""
+class BsubParser:
+    """The parser for one run of bsub. It caches scripts and environments, which the jobs of a pack share."""
 
     def __init__(self, call: Call, cluster: Cluster, *, strict_words: bool) -> None:
         self._call = call
@@ -54,9 +54,9 @@ class JobBuilder:
         self._environments: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
         self._user_limits: tuple[tuple[str, int], ...] = ()
 
-    def script_named(self, path: str, given: list[ParsedOption]) -> Generator[Effect, Any, Script | None]:
+    def find_script(self, path: str, options: list[ParsedOption]) -> Generator[Effect, Any, Script | None]:
         """The script to spool, if `path` names one that has directives or could not run as a command."""
-        spool = any(option.name == "-Zs" for option in given)
+        spool = any(option.name == "-Zs" for option in options)
         if (path, spool) not in self._scripts:
             if self._script_bytes > MAX_PACK_SCRIPT_BYTES:
                 raise XceError(f"The scripts of a pack may have {MAX_PACK_SCRIPT_BYTES // 2**20} MB in all")
@@ -65,70 +65,70 @@ class JobBuilder:
             self._script_bytes += len(script.content) if script else 0
         return self._scripts[path, spool]
 
-    def draft(self, given: list[ParsedOption], script: Script | None) -> Generator[Effect, Any, SpecBuilder]:
-        """The command line's options, then the script's, then the defaults from the environment."""
+    def parse_options(self, options: list[ParsedOption], script: Script | None) -> Generator[Effect, Any, SpecBuilder]:
+        """A job's settings. The command line wins over the script, and the script over the LSB_DEFAULT* variables."""
         config, home = self._cluster.config, self._call.environment.get("HOME", "")
-        draft = SpecBuilder(self._cluster.now, home, unit=config.unit_for_limits, strict=config.strict_lsf)
+        builder = SpecBuilder(self._cluster.now, home, unit=config.unit_for_limits, strict=config.strict_lsf)
         if script:
-            draft.notes += script.notes
-        draft.take([*(script.options if script else ()), *given])
-        yield from apply_host_file(draft, config)
-        self._input_bytes += yield from copy_input(draft)
-        if self._input_bytes > MAX_PACK_INPUT_BYTES and draft.settings.get("input_copy"):
+            builder.notes += script.notes
+        builder.add_options([*(script.options if script else ()), *options])
+        yield from apply_host_file(builder, config)
+        self._input_bytes += yield from copy_input(builder)
+        if self._input_bytes > MAX_PACK_INPUT_BYTES and builder.settings.get("input_copy"):
             raise XceError(f"The -is files of a pack may have {MAX_PACK_INPUT_BYTES // 2**20} MB in all")
-        if draft.settings.pop("pass_limits", False):
+        if builder.settings.pop("pass_limits", False):
             self._user_limits = self._user_limits or (yield from read_user_limits())
-            draft.settings["user_limits"] = self._user_limits
-        self._take_default_variables(draft)
-        return draft
+            builder.settings["user_limits"] = self._user_limits
+        self._add_default_variables(builder)
+        return builder
 
-    def _take_default_variables(self, draft: SpecBuilder) -> None:
+    def _add_default_variables(self, builder: SpecBuilder) -> None:
         for variable, option in _DEFAULT_VARIABLES.items():
             value = self._call.environment.get(variable, "").strip()
-            if not value or draft.has(option) or (option == "-R" and draft.has("-hostfile")):
+            if not value or builder.has(option) or (option == "-R" and builder.has("-hostfile")):
                 continue
             if option == "-g":
-                project = draft.settings.get("project", DEFAULT_PROJECT)
+                project = builder.settings.get("project", DEFAULT_PROJECT)
                 value = value.replace("%u", self._call.user).replace("%p", project)
             try:
-                draft.take([ParsedOption(option, value)])
+                builder.add_options([ParsedOption(option, value)])
             except XceError as error:
                 raise XceError(f"{variable}: {error}") from None
 
-    def check_requirement(self, draft: SpecBuilder) -> None:
-        """For BSUB_CHK_RESREQ, which submits nothing. The queue is not checked: wr names one that does not exist."""
+    def check_requirement(self, builder: SpecBuilder) -> None:
+        """Check -R and -gpu, for BSUB_CHK_RESREQ. The queue is not checked, because wr names a nonexistent one."""
         known = self._cluster.config.known_resources()
         try:
-            effective(draft.settings.get("requirements", ()), draft.settings.get("gpu"), known=known)
+            effective(builder.settings.get("requirements", ()), builder.settings.get("gpu"), known=known)
         except ResreqError as error:
             raise XceError(str(error)) from None
 
-    def submit(
-        self, draft: SpecBuilder, words: list[str], script: Script | None, key: str | None
-    ) -> Generator[Effect, Any, Job]:
-        """`words` are the command, or the script's name and arguments."""
-        if script and words and not script.shown():
-            raise XceError(f"{clip(words[0])}: No command is specified in the script file")
-        name, environment = self._environment(tuple(draft.settings.get("env", ["all"])))
+    def submission(
+        self, builder: SpecBuilder, argv: list[str], script: Script | None, key: str | None
+    ) -> Generator[Effect, Any, Submission]:
+        """The job that runs `argv`: a command, or the name and arguments of `script`."""
+        if script and argv and not script.summary():
+            raise XceError(f"{clip(argv[0])}: No command is specified in the script file")
+        name, environment = self._environment(tuple(builder.settings.get("env", ["all"])))
         contents = {name: environment}
         if script:
             contents[script.digest] = script.content
-        arguments = join_arguments(words[1:], strict=self._strict_words)
+        arguments = join_arguments(argv[1:], strict=self._strict_words)
         text = None
-        if len(words) > 1:
-            text = f"{shlex.quote(words[0]) if script else (yield from self._program_text(words[0]))} {arguments}"
-        spec = job_spec(self._call, draft, words, script, script.digest if script else None, name, text)
-        if script and words:
-            in_place = not (script.is_converted or draft.settings.get("spool"))
-            needs_shell = arguments != shlex.join(words[1:])
+        if len(argv) > 1:
+            text = f"{shlex.quote(argv[0]) if script else (yield from self._program_text(argv[0]))} {arguments}"
+        spec = build_spec(self._call, builder, argv, script, name, text)
+        if script and argv:
+            in_place = not (script.is_converted or builder.settings.get("spool"))
+            needs_shell = arguments != shlex.join(argv[1:])
             program = replace(
                 spec.program,
-                script_path=to_bytes(words[0]) if in_place else None,
+                script_path=to_bytes(argv[0]) if in_place else None,
                 argument_text=to_bytes(arguments) if needs_shell else None,
-                wait_for_background=needs_shell and (draft.strict or ends_in_background(to_bytes(arguments))),
+                wait_for_background=needs_shell and (builder.strict or ends_in_background(to_bytes(arguments))),
             )
             spec = replace(spec, program=program)
-        return self._cluster.submit(spec, contents, key)
+        return Submission(spec, contents, key)
 
     def _environment(self, items: tuple[str, ...]) -> tuple[bytes, bytes]:
         if items not in self._environments:
@@ -139,7 +139,7 @@ class JobBuilder:
         return self._environments[items]
 
     def _program_text(self, word: str) -> Generator[Effect, Any, str]:
-        """The first of several words. One with spaces is shell text, unless it names a file that could be run."""
+        """Quote the first of several words. One with spaces stays shell text, unless it names a file."""
         if self._strict_words:
             return word
         if " " not in word:
@@ -151,41 +151,8 @@ class JobBuilder:
         return word
 
 
-def job_spec(
-    call: Call,
-    draft: SpecBuilder,
-    words: list[str],
-    script: Script | None,
-    script_digest: bytes | None,
-    environment: bytes,
-    text: str | None = None,
-) -> JobSpec:
-    """`words` are the command, or the script's name and arguments. `environment` is a digest.
-
-    One word is shell text. Several are passed on literally, unless `text` gives the shell text for them.
-    """
-    if text is None:
-        text = words[0] if len(words) == 1 else shlex.join(words)
-    command = script.shown() if script and not words else to_bytes(text)
-    if not command.strip():
-        raise XceError("No command is specified")
-    if len(command) > MAX_COMMAND_BYTES:
-        raise XceError(f"A command may have {MAX_COMMAND_BYTES:,} bytes; put a longer one in a script")
-    program = Program(
-        command,
-        submit_dir=to_bytes(call.cwd),
-        environment=environment,
-        script=script_digest,
-        arguments=tuple(map(to_bytes, words[1:])) if script else (),
-        umask=call.umask,
-        # LSF runs a script as a child of the shell that waits, so it does not wait for a script's background commands.
-        wait_for_background=not script and (draft.strict or ends_in_background(command)),
-    )
-    return draft.apply(JobSpec(Request(call.user), program, from_host=to_label(call.host)))
-
-
-def submitted_message(draft: SpecBuilder, job: Job) -> str:
-    default = "" if draft.settings.get("queue") else "default "
+def submitted_message(builder: SpecBuilder, job: Job) -> str:
+    default = "" if builder.settings.get("queue") else "default "
     return f"Job <{job.id}> is submitted to {default}queue <{job.spec.request.queue}>.\n"
 
 
@@ -196,9 +163,9 @@ def _read_script_file(path: str, spool: bool, strict: bool) -> Generator[Effect,
     if isinstance(data, str) or not is_text(data):
         return None
     looks_like_script = data.removeprefix(b"\xef\xbb\xbf").startswith(b"#!") or path.endswith(_SCRIPT_SUFFIXES)
-    # A bare name is sought on PATH, so a data file that shares a command's name must not be taken for a script.
+    # A bare name is looked up on PATH, so a data file with a command's name must not count as a script.
     cannot_run = (isinstance(data, NotExecutable) or needs_converting(data)) if "/" in path else looks_like_script
-    is_empty = "/" in path and not data.strip()  # it is read as a script, and so refused
+    is_empty = "/" in path and not data.strip()  # it is read as a script, and so rejected
     if not (cannot_run or spool or is_empty or has_directives(data)):
         return None
     if len(data) == FIRST_READ:
