@@ -13,10 +13,11 @@ Three kinds of process take part:
 A job's launch:
 
 1. The controller makes a `Launch` order (`xce.model.orders`), which is sent once the job's start is in the journal.
-2. `client.LauncherClient.launch` sends it to the launcher as a `Start` message.
+2. `host_agent` receives it, and `client` sends it to the launcher as a `Start` message.
 3. `launcher.server` logs it, and passes it to an idle or new shepherd from `launcher.pool`.
 4. `shepherd.execution` prepares the job with `job_setup`, spawns it as its user, and monitors it.
 5. The `Ended` report returns the same way. The launcher resends it until the daemon has committed and acknowledged it.
 
-`os` wraps Linux's interfaces, `probes` measures the host, and `spool` names the files.
+`os` wraps Linux's interfaces, and `probes` measures the host. `spool` names the files, and `spool_retention` deletes
+old output. `host_lease` stops rerunnable jobs when the host is cut off from its cluster.
 """
