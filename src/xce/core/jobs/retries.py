@@ -62,7 +62,9 @@ def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry |
 
 def requeue_exit_values(job: Job, queue: Queue | None) -> str:
     """The list that applies to a job, as LSB_EXIT_REQUEUE shows it."""
-    return job.spec.requeue_exit_values or (queue_exit_values(queue) if queue else "")
+    if job.spec.requeue_exit_values:
+        return job.spec.requeue_exit_values
+    return queue_exit_values(queue) if queue and (queue.requeue_exit_codes or queue.exclusive_requeue_codes) else ""
 
 
 def _after_pre_exec(job: Job, outcome: Outcome) -> Retry:

@@ -159,12 +159,14 @@ def test_an_attempt_can_be_cancelled_at_any_step_and_leaves_no_trace():
     site = Site()
     job = site.job(site.submit("-R '9*{rusage[mem=1G,licB=1]} + 8*{bigmem}'"))
     scheduler_state = site.controller._scheduler.scheduler_state
-    demand, live = scheduler_state.compiler.compile(job.spec.request), scheduler_state.ledgers.live
+    compiled, live = scheduler_state.compiler.compile(job.spec.request), scheduler_state.ledgers.live
     before = live.copy()
     for last in count():
         steps = iter(range(last))
         try:
-            found = scheduler_state.placer.on(live, demand, 1, cancelled=lambda steps=steps: next(steps, None) is None)
+            found = scheduler_state.placer.on(
+                live, compiled, 1, cancelled=lambda steps=steps: next(steps, None) is None
+            )
             break
         except Cancelled:
             assert live.free == before.free

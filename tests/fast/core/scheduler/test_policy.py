@@ -1,4 +1,4 @@
-"""Who goes first, what is held back for whom, and who gives way."""
+"""Scheduling policy: the order of jobs, backfill reservations and preemption."""
 
 import pytest
 

@@ -40,15 +40,15 @@ def test_first_plans_and_kept_reservations_change_no_start_and_no_host(seed):
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 5))), st.integers(0, 5))
-def test_the_end_times_lists_tenants_by_end_and_then_by_age(moves, now):
-    end_times, tenants = EndTimeIndex(), {}
+def test_the_end_times_lists_running_by_end_and_then_by_age(moves, now):
+    end_times, running = EndTimeIndex(), {}
     for number, end in moves:
-        if number in tenants:
-            end_times.remove(tenants.pop(number))
+        if number in running:
+            end_times.remove(running.pop(number))
         if end:
-            tenants[number] = RunningJob(None, number, end=end)
-            end_times.add(tenants[number])
-    in_order = sorted(tenants.values(), key=lambda running_job: (running_job.end, running_job.number))
+            running[number] = RunningJob(None, number, end=end)
+            end_times.add(running[number])
+    in_order = sorted(running.values(), key=lambda running_job: (running_job.end, running_job.number))
     assert list(end_times) == in_order
     by_moment = [(moment, running_job) for moment, ending in end_times.by_moment(now) for running_job in ending]
     assert by_moment == [(max(now, running_job.end), running_job) for running_job in in_order]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heapreplace
+from itertools import count
 
 from msgspec import Struct
 
@@ -68,6 +69,8 @@ class FairShare:
             name: trees.setdefault(tuple(queue.shares.items()), ShareTree(config, queue.shares))
             for name, queue in config.queues.items()
         }
+        self._accounts_by_names: dict[Consumer, Account] = {}  # by the names in a request
+        self._accounts_below: dict[ShareTree, tuple[defaultdict[Node, list[Account]], int]] = {}
         self._sort_accounts()
 
     def _sort_accounts(self) -> None:
@@ -109,11 +112,18 @@ class FairShare:
         return self._trees.get(queue or "", self._cluster_tree)
 
     def account(self, request: Request) -> Account:
-        consumer = self.consumer(request)
-        account = self._accounts.get(consumer)
+        """The account that a job is charged to."""
+        named = (request.project, request.group, request.user)
+        account = self._accounts_by_names.get(named)
         if account is None:
-            account = self._accounts[consumer] = Account(consumer, 0.0)
-            self._current.append(account)
+            consumer = self.consumer(request)
+            account = self._accounts.get(consumer)
+            if account is None:
+                account = self._accounts[consumer] = Account(consumer, 0.0)
+                self._current.append(account)
+            if len(self._accounts_by_names) >= _REMEMBERED_CONSUMERS:
+                self._accounts_by_names.clear()
+            self._accounts_by_names[named] = account
         return account
 
     def run(self, account: Account, slots: int, now: float | None) -> None:
@@ -138,12 +148,19 @@ class FairShare:
         lost = -math.expm1(self._rate * (account.time - now))
         return account.used * (1 - lost) + account.running * lost / self._rate
 
-    def _totals(self, tree: ShareTree, now: float) -> Totals:
-        totals: Totals = defaultdict(float)
-        for account in self._current:
-            use = self._used(account, now) + account.running * RUNNING_SLOT_CHARGE
+    def _totals(self, tree: ShareTree, now: float, nodes: Iterable[Node] | None = None) -> Totals:
+        """The usage below each of these nodes, or below every node, with the charge for running slots."""
+        below, known = self._accounts_below.get(tree) or (defaultdict(list), 0)
+        for account in self._current[known:]:
             for node in tree.path(account.path):
-                totals[node] += use
+                below[node].append(account)
+        self._accounts_below[tree] = below, len(self._current)
+        totals: Totals = defaultdict(float)
+        for node in below if nodes is None else nodes:
+            total = 0.0
+            for account in below.get(node, ()):
+                total += self._used(account, now) + account.running * RUNNING_SLOT_CHARGE
+            totals[node] = total
         return totals
 
     def order(self, classes: list[RequestClass], now: float) -> JobSequence:
@@ -153,7 +170,13 @@ class FairShare:
             by_leaf.setdefault(self.path(request_class.request), []).append(request_class)
         for leaves in _by_node(by_leaf, 0).values():
             tree = self._tree_of(by_leaf[leaves[0]][0].request.queue)
-            yield from self._order_below(1, leaves, by_leaf, self._totals(tree, now))
+            if len(leaves) == 1:
+                yield from merge(by_leaf[leaves[0]], RequestClass.order_at)
+                continue
+            # The nodes that all these leaves share compete with none, so their usage is not needed.
+            depth = next(depth for depth in count(1) if any(leaf[depth] is not leaves[0][depth] for leaf in leaves))
+            totals = self._totals(tree, now, {node for leaf in leaves for node in leaf[depth:]})
+            yield from self._order_below(depth, leaves, by_leaf, totals)
 
     def describe(self, request_class: RequestClass, index: int, now: float) -> str:
         totals = self._totals(self._tree_of(request_class.request.queue), now)
@@ -168,10 +191,15 @@ class FairShare:
     def _order_below(
         self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[RequestClass]], totals: Totals
     ) -> JobSequence:
-        """The jobs below one node. Each comes from the child that has, by then, the least use for each share."""
-        if len(leaves[0]) == depth:
-            yield from merge(by_leaf[leaves[0]], RequestClass.order_at)
-            return
+        """The jobs below one node, which is at `depth` - 1 in the paths of these leaves."""
+        if len(leaves) == 1:
+            return merge(by_leaf[leaves[0]], RequestClass.order_at)
+        return self._order_children(depth, leaves, by_leaf, totals)
+
+    def _order_children(
+        self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[RequestClass]], totals: Totals
+    ) -> JobSequence:
+        """Each job comes from the child that has, by then, the least use for each share."""
         children = [
             (_use_per_share(child, totals), arrival, child, self._order_below(depth + 1, its_leaves, by_leaf, totals))
             for arrival, (child, its_leaves) in enumerate(_by_node(leaves, depth).items())
@@ -196,7 +224,9 @@ class FairShare:
         """The slots in use by the account that the class's jobs are charged to."""
         if isinstance(request_class, PlaceholderClass):
             return request_class.running
-        account = self._accounts.get(self.consumer(request_class.request))
+        request = request_class.request
+        named = (request.project, request.group, request.user)
+        account = self._accounts_by_names.get(named) or self._accounts.get(self.consumer(request))
         return account.running if account else 0
 
     def tree(self, classes: Iterable[RequestClass], now: float, queue: str | None = None) -> list[Share]:
@@ -211,7 +241,7 @@ class FairShare:
                 )
         figures: dict[Node, list[float]] = {}  # used, running, pending
         rows = [(a.path, (self._used(a, now), a.running, 0)) for a in self._current]
-        for consumer, values in (*rows, *((consumer, (0, 0, count)) for consumer, count in waiting.items())):
+        for consumer, values in (*rows, *((consumer, (0, 0, jobs)) for consumer, jobs in waiting.items())):
             for node in tree.path(consumer):
                 figures[node] = [sum(pair) for pair in zip(figures.get(node, (0, 0, 0)), values, strict=True)]
 
