@@ -23,9 +23,9 @@ from xce.server.pacing import TimeSlice
 from xce.server.rpc.context import Context
 from xce.util.text import counted
 
-_NEWS_BYTES = 2**20  # a reply stops at the batch that passes this
-_NEWS_BATCHES = 2000
-_LONGEST_WAIT = 5
+_UPDATE_BYTES = 2**20  # a reply stops at the batch that passes this
+_UPDATE_BATCHES = 2000
+_MAX_WAIT = 5  # seconds
 _PICKS_SHOWN = 20
 _MAX_NUMBER = 2**62
 
@@ -42,16 +42,16 @@ def _store(context: Context, blocks: list[bytes]) -> None:
 
 
 async def submit(context: Context, request: requests.SubmitSweep) -> int:
-    given, controller = request.sweep, context.service.engine.current()
-    blocks = {block_key(context.user, digest(block)): block for block in given.chunks}
-    spec = given.spec(context.user, context.caller.host, is_on_one_machine=context.service.is_one_machine)
-    for piece in given.pieces:
+    sweep, controller = request.sweep, context.service.engine.current()
+    blocks = {block_key(context.user, digest(block)): block for block in sweep.chunks}
+    spec = sweep.spec(context.user, context.caller.host, is_on_one_machine=context.service.is_one_machine)
+    for piece in sweep.pieces:
         if piece.block and (key := block_key(context.user, piece.block)) not in blocks:
             try:
                 controller.content(key)
             except JournalError:
                 raise XceError("Part of the list of items has not arrived") from None
-    contents = {**blocks, digest(given.environment): given.environment}
+    contents = {**blocks, digest(sweep.environment): sweep.environment}
     job = admit(controller, prepare(Submission(spec, contents, _key(context, request.key))))
     await context.commit()
     return job.id
@@ -61,7 +61,8 @@ def _key(context: Context, key: str) -> str | None:
     return f"{context.user}:{key[:64]}" if key else None
 
 
-def _sweep(context: Context, request: requests.SweepRequest) -> Job:
+def _find_sweep(context: Context, request: requests.SweepRequest) -> Job:
+    """The sweep that a request names, if the caller may access it."""
     job_id, controller = request.job, context.service.engine.current()
     job = next(iter(controller.find(JobRef(job_id))), None) if 0 < job_id < _MAX_NUMBER else None
     if job is None:
@@ -75,38 +76,41 @@ def _sweep(context: Context, request: requests.SweepRequest) -> Job:
 
 async def follow(context: Context, request: requests.FollowSweep) -> SweepUpdate:
     engine, cursor = context.service.engine, max(0, request.cursor)
-    with engine.watching([_sweep(context, request).id]) as changed, suppress(TimeoutError):
-        async with asyncio.timeout(min(request.wait, _LONGEST_WAIT)):
+    with engine.watching([_find_sweep(context, request).id]) as changed, suppress(TimeoutError):
+        async with asyncio.timeout(min(request.wait, _MAX_WAIT)):
             while (
-                (job := _sweep(context, request)).state not in FINISHED
+                (job := _find_sweep(context, request)).state not in FINISHED
                 and job.progress
                 and job.progress.batches <= cursor
             ):
                 await changed.wait()
                 changed.clear()
-    job = _sweep(context, request)
-    tally, progress, settled = job.progress, _progress(engine.controller, job), _settled_below(engine.controller, job)
-    assert tally
-    if await engine.committed():  # what was just read has been undone
+    job = _find_sweep(context, request)
+    progress, status = job.progress, _status(engine.controller, job)
+    first_open = _first_open_item(engine.controller, job)
+    assert progress
+    if await engine.committed():  # the commit failed, which undid what was just read
         return await follow(context, request)
-    news, size, with_output = SweepUpdate(progress, cursor), 0, request.output
-    while news.cursor < min(tally.batches, cursor + _NEWS_BATCHES) and size < _NEWS_BYTES:
-        failures, output = engine.controller.content(failures_key(job.id, news.cursor)), b""
-        news.failures += [_named(engine.controller, job, each) for each in msgpack.decode(failures, type=list[Failure])]
+    update, size, with_output = SweepUpdate(status, cursor), 0, request.output
+    while update.cursor < min(progress.batches, cursor + _UPDATE_BATCHES) and size < _UPDATE_BYTES:
+        failures, output = engine.controller.content(failures_key(job.id, update.cursor)), b""
+        update.failures += [
+            _with_item(engine.controller, job, each) for each in msgpack.decode(failures, type=list[Failure])
+        ]
         try:
-            output = engine.controller.content(output_key(job.id, news.cursor)) if with_output else b""
+            output = engine.controller.content(output_key(job.id, update.cursor)) if with_output else b""
         except JournalError:
-            engine.controller.content(released_key(job.id))  # if that is not there, the journal is at fault
-            news.was_released = True
-        news.output += [output] * bool(output)
-        news.cursor, size = news.cursor + 1, size + len(failures) + len(output)
-    if news.cursor >= tally.batches:
-        news.settled_below, news.is_last = settled, progress.state in FINISHED
-    return news
+            engine.controller.content(released_key(job.id))  # raises if the output is missing for any other reason
+            update.was_released = True
+        update.output += [output] * bool(output)
+        update.cursor, size = update.cursor + 1, size + len(failures) + len(output)
+    if update.cursor >= progress.batches:
+        update.settled_below, update.is_last = first_open, status.state in FINISHED
+    return update
 
 
-def _named(controller: Controller, job: Job, failure: Failure) -> Failure:
-    """No host has named an item that was lost."""
+def _with_item(controller: Controller, job: Job, failure: Failure) -> Failure:
+    """Fill in the item's text, which no host has reported if the item was lost."""
     if failure.item:
         return failure
     assert job.spec.sweep
@@ -119,53 +123,54 @@ def _named(controller: Controller, job: Job, failure: Failure) -> Failure:
     return failure
 
 
-def _settled_below(controller: Controller, job: Job) -> int:
+def _first_open_item(controller: Controller, job: Job) -> int:
+    """The lowest item number that a later batch may still report."""
     assert job.spec.sweep
     activity = controller.sweep_activity(job.id)
     return activity.first_open_item if activity else job.spec.sweep.count + 1
 
 
-def _progress(controller: Controller, job: Job) -> SweepStatus:
+def _status(controller: Controller, job: Job) -> SweepStatus:
     assert job.progress
     assert job.spec.sweep
-    tally, activity = job.progress, controller.sweep_activity(job.id)
+    progress, activity = job.progress, controller.sweep_activity(job.id)
     chunks = activity.chunks if activity else []
     until = job.outcome.ended if job.outcome else controller.now
-    progress = SweepStatus(
+    status = SweepStatus(
         job.id,
         job.state,
         job.spec.sweep.count,
-        tally.done,
-        tally.failed,
+        progress.done,
+        progress.failed,
         activity.items_run if activity else 0,
         len(chunks),
         len({chunk.run.allocation.buckets[0].host for chunk in chunks if chunk.run}),
-        0 if tally.began is None else max(0.0, until - tally.began),
+        0 if progress.began is None else max(0.0, until - progress.began),
     )
     if job.outcome:
-        progress.exit_code = job.outcome.exit_code
-        if job.outcome.term or tally.waiting:
-            progress.why = job.outcome.detail or "It was killed."
+        status.exit_code = job.outcome.exit_code
+        if job.outcome.term or progress.waiting:
+            status.why = job.outcome.detail or "It was killed."
     elif job.state in WAITING:
         reason = controller.reasons(job)[0]
-        progress.why = "" if reason.code is Code.NEW else reason.text
+        status.why = "" if reason.code is Code.NEW else reason.text
         if reason.code is Code.NO_ELIGIBLE_HOST or controller.never(job):
             picks = controller.sweep_picks(job)
-            progress.picks = _lines(controller, picks)
+            status.picks = _describe_picks(controller, picks)
             if not job.spec.sweep.programs and (lacking := sum([pick.rejection == NO_COMMAND for pick in picks])):
                 where = "any host" if lacking == len(picks) else f"{counted(lacking, 'host')}, and no other is eligible"
-                progress.why = f"the command {command_name(job.spec)} was not found on {where}"
-    return progress
+                status.why = f"the command {command_name(job.spec)} was not found on {where}"
+    return status
 
 
-def _lines(controller: Controller, picks: list[Pick]) -> list[str]:
+def _describe_picks(controller: Controller, picks: list[Pick]) -> list[str]:
     names = list(controller.config.hosts)
     lines = [f"{names[pick.system]}  {pick}" for pick in picks[:_PICKS_SHOWN]]
     return lines + [f"and {len(picks) - len(lines):,} more hosts"] * (len(picks) > len(lines))
 
 
 async def release(context: Context, request: requests.ReleaseSweep) -> None:
-    job = _sweep(context, request)
+    job = _find_sweep(context, request)
     if job.progress and job.state in FINISHED and context.user == job.spec.request.user:
         controller = context.service.engine.controller
         controller.store_contents({released_key(job.id): b""})
@@ -175,12 +180,12 @@ async def release(context: Context, request: requests.ReleaseSweep) -> None:
 
 async def kill(context: Context, request: requests.KillSweep) -> None:
     with suppress(WrongState):
-        context.service.engine.current().kill(context.user, JobRef(_sweep(context, request).id))
+        context.service.engine.current().kill(context.user, JobRef(_find_sweep(context, request).id))
     await context.commit()
 
 
 async def rerun(context: Context, request: requests.RerunSweep) -> int:
-    job, engine = _sweep(context, request), context.service.engine
+    job, engine = _find_sweep(context, request), context.service.engine
     assert job.progress
     assert job.spec.sweep
     if context.user != job.spec.request.user:
@@ -200,6 +205,6 @@ async def rerun(context: Context, request: requests.RerunSweep) -> int:
         await time_slice.yield_if_due()
     spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
     blocks = {block_key(context.user, name): block for name, block in items.blocks.items()}
-    again = admit(engine.current(), prepare(Submission(spec, blocks, _key(context, request.key))))
+    new_job = admit(engine.current(), prepare(Submission(spec, blocks, _key(context, request.key))))
     await context.commit()
-    return again.id
+    return new_job.id
