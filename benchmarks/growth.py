@@ -6,10 +6,12 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 from harness import BIN, XCE, add_folder_option, machine, private_cluster, run, timed
 
+from xce.client.command import Command
 from xce.client.requests import request
 
 CONFIG = """
@@ -94,12 +96,21 @@ def growth(arguments):
 
 
 def bsub_times(work):
-    """The seconds that each bsub of another client took meanwhile, the start of its process included."""
-    times, is_over = [], threading.Event()
+    """The seconds that each bsub of another client took meanwhile, the start of its process included.
+
+    Also the daemon's most CPU seconds while one was connected, which a loaded machine changes far less.
+    """
+    times, cpu_times, is_over = [], [], threading.Event()
+    daemon = psutil.Process(request("options")["pid"])
 
     def keep_submitting():
         while not (times and is_over.wait(0.05)):
-            times.append(timed(run, BIN / "bsub", "-R", f"rusage[mem={BASE - 1 - len(times)}]", "true"))
+            words = ["-R", f"rusage[mem={BASE - 1 - len(times)}]", "true"]
+            times.append(timed(run, BIN / "bsub", *words))
+            before = sum(daemon.cpu_times()[:2])
+            with patch("xce.client.command.write"):
+                Command("bsub", words).run()
+            cpu_times.append(sum(daemon.cpu_times()[:2]) - before)
 
     thread = threading.Thread(target=keep_submitting)
     thread.start()
@@ -108,12 +119,13 @@ def bsub_times(work):
     finally:
         is_over.set()
         thread.join()
-    return sorted(times)
+    return sorted(times), max(cpu_times)
 
 
 def latency(arguments):
     count = arguments.pending
-    print(f"\n{f'bsub of another client, {count:,} pending':<40}{'median':>10}{'worst':>10}{'the step':>10}")
+    columns = "".join(f"{column:>10}" for column in ("median", "worst", "worst CPU", "the step"))
+    print(f"\n{f'bsub of another client, {count:,} pending':<40}{columns}")
     with blocked_cluster(arguments):
         steps = {
             "baseline: none pending": lambda: time.sleep(2),
@@ -131,8 +143,8 @@ def latency(arguments):
         }
         for name, work in steps.items():
             began = time.monotonic()
-            times = bsub_times(work)
-            figures = f"{1000 * times[len(times) // 2]:>7.0f} ms{1000 * times[-1]:>7.0f} ms"
+            times, cpu = bsub_times(work)
+            figures = "".join(f"{1000 * each:>7.0f} ms" for each in (times[len(times) // 2], times[-1], cpu))
             print(f"{name:<40}{figures}{time.monotonic() - began:>8.1f} s", flush=True)
 
 

@@ -23,6 +23,7 @@ from xce.model.orders import Order
 from xce.server.failures import FIRST_DELAY, FailureTracker, describe
 from xce.server.metrics import DaemonMetrics, PerformanceMonitor
 from xce.server.notify import Notifier
+from xce.server.pacing import PAUSE_ITERATIONS
 from xce.server.ports import CommitLog, HostTransport
 from xce.server.process.gc_tuning import COLLECTOR
 from xce.server.retention import Retention
@@ -49,6 +50,7 @@ class Engine:
         self._log, self._hosts = commit_log, hosts
         self._loop = asyncio.get_running_loop()
         self._turn_is_due = False
+        self._sessions_paused = False  # briefly, after a session that has used up its slice
         self._commit: asyncio.Future[None] | None = None  # in flight
         self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._waiters: list[_Waiter] = []  # for the next commit
@@ -209,13 +211,24 @@ class Engine:
             self._set_timer(self.controller.next_timer)
 
     def _can_schedule(self) -> bool:
-        return self.dispatching and not self.failure and self._hosts.can_launch and self.controller.needs_session
+        may_dispatch = self.dispatching and not self.failure and not self._sessions_paused
+        return may_dispatch and self._hosts.can_launch and self.controller.needs_session
 
     def _schedule(self) -> None:
         if self._can_schedule():
             began = time.monotonic()
             self.controller.schedule(lambda: time.monotonic() > began + SESSION_SLICE)
-            self.metrics.session.observe(time.monotonic() - began)
+            self.metrics.session.observe(seconds := time.monotonic() - began)
+            if seconds > SESSION_SLICE and self.controller.needs_session:
+                self._pause_sessions(PAUSE_ITERATIONS)
+
+    def _pause_sessions(self, iterations: int) -> None:
+        """Run no session for so many iterations of the event loop. Turns still commit the changes of commands."""
+        self._sessions_paused = iterations > 0
+        if iterations:
+            self._loop.call_soon(self._pause_sessions, iterations - 1)
+        else:
+            self.wake()
 
     def _drain(self) -> tuple[Changes, list[Order]]:
         changes, orders = self.controller.drain()

@@ -9,6 +9,9 @@ from typing import TypeVar
 T = TypeVar("T")
 
 SLICE = 0.01  # seconds
+# A bsub needs about 15 iterations of the event loop, from its connection to its reply. Long work pauses for more than
+# that after each slice, or the bsub would wait for one slice at each of its iterations.
+PAUSE_ITERATIONS = 24
 LONGEST_POLL = 25.0  # seconds for which a request waits before the client must ask again
 
 
@@ -20,8 +23,14 @@ class TimeSlice:
 
     async def yield_if_due(self) -> None:
         if time.monotonic() - self._since > SLICE:
-            await asyncio.sleep(0)
+            await let_others_run()
             self._since = time.monotonic()
+
+
+async def let_others_run() -> None:
+    """Pause long work, so that the short commands that have arrived can finish."""
+    for _ in range(PAUSE_ITERATIONS):
+        await asyncio.sleep(0)
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -33,6 +33,7 @@ from xce.model.spec import JobSpec
 from xce.protocol.cluster import Cluster
 from xce.server.clients.connection import Caller, Connection, RetryLater
 from xce.server.engine import Engine
+from xce.server.pacing import SLICE, let_others_run
 from xce.server.rpc.explain import estimate_starts
 from xce.server.service import Service
 
@@ -78,6 +79,7 @@ class CommandRunner:
         self._view = ClusterView(service.engine, is_crowded=client.is_crowded)
         self._has_changes = False  # whether the command has asked for a change since the last commit
         self._may_warn = self._call.stderr_is_terminal
+        self._busy_seconds = 0.0  # in steps, since it last let other commands run
 
     async def run(self) -> None:
         task = asyncio.current_task()
@@ -106,15 +108,19 @@ class CommandRunner:
                     await self._commit()
                     return int(end.value)
                 answer = await self._perform(effect)
+                if self._busy_seconds > SLICE and isinstance(effect, Out | Err):
+                    self._busy_seconds = 0.0
+                    await let_others_run()
 
     def _step(self, steps: Generator[Effect, Any, int], answer: object) -> Effect:
         """Run the command up to its next effect, and note whether it asked for a change."""
         controller = self._engine.current()
-        writes = controller.write_count
+        writes, began = controller.write_count, time.monotonic()
         try:
             return steps.send(answer)
         finally:
             self._has_changes |= controller.write_count != writes
+            self._busy_seconds += time.monotonic() - began
 
     async def _commit(self) -> None:
         failure = await self._engine.committed()

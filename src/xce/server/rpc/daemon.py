@@ -10,6 +10,7 @@ from xce.model.errors import WrongState
 from xce.model.job import STARTED, WAITING, State
 from xce.model.selection import JobRef, Selection
 from xce.protocol import requests
+from xce.server.pacing import let_others_run
 from xce.server.rpc.context import Context
 
 VERSION = version("xce")  # of the code that is running, whatever is installed later
@@ -24,7 +25,7 @@ async def status(context: Context, request: requests.Status) -> object:
     for count, job in enumerate(engine.current().select(Selection(states=WAITING | STARTED)), 1):
         jobs[job.state] += job.count
         if count % _BATCH == 0:
-            await asyncio.sleep(0)
+            await let_others_run()
     return {
         "running": True,
         "pid": os.getpid(),

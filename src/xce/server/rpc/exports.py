@@ -1,6 +1,5 @@
 """Handler of the `export` request: the cluster's state and recent history, for the simulator in the client."""
 
-import asyncio
 from collections.abc import Iterable
 from itertools import chain, islice
 
@@ -10,6 +9,7 @@ from xce.model.job import Job
 from xce.model.selection import Selection
 from xce.model.spec import Program
 from xce.protocol import requests
+from xce.server.pacing import let_others_run
 from xce.server.rpc.context import Context
 
 _BATCH = 1000  # records between two turns of the event loop
@@ -45,7 +45,7 @@ async def export(context: Context, request: requests.Export) -> list[str]:
         jobs = (job if job.spec.request.user == user else _redacted(job) for job in jobs)
     while batch := list(islice(jobs, _BATCH)):
         packed.append(pack(batch))
-        await asyncio.sleep(0)
+        await let_others_run()
     return packed
 
 
