@@ -56,11 +56,13 @@ def xce_cluster(
     import json
 
     from xce.client.requests import request as ask
+    from xce.client.site import FIXTURE_FILE
     from xce.client.start import start
 
     marker = request.node.get_closest_marker("xce_cluster")
     config, slots = _config_and_slots(**(marker.kwargs if marker else {}))
     home = tmp_path_factory.mktemp("xce")
+    (home / FIXTURE_FILE).touch()
     if config:
         (home / "xce.toml").write_bytes(config)
     try:

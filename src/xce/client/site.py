@@ -5,6 +5,13 @@ import os
 from xce.client import wire
 
 NODE_FILE = "node.toml"
+FIXTURE_FILE = "pytest-fixture"  # marks the home of a test's cluster
+
+# It has no path, digit or angle bracket: some tools take the first number of bsub's merged streams as the job's id.
+_SCRIPT_WARNING = (
+    "XCE_HOME is set, so jobs go to a private cluster, which runs them on this machine. "
+    "Unset XCE_HOME to use the shared cluster"
+)
 
 
 def ban_file() -> str:
@@ -25,11 +32,15 @@ def bypass_warning() -> str | None:
 
 
 def before_submitting(command: str) -> None:
-    """Enforce the ban, and warn on a terminal only: scripts parse both of bsub's streams, often merged."""
-    if wire.site_socket() is None:
-        check_allowed()
-        if os.isatty(2) and (warning := bypass_warning()):
-            os.write(2, os.fsencode(f"{command}: {warning}\n"))
+    """Enforce the ban, or warn. Jobs of the private cluster and tests with the pytest fixture get no warning."""
+    if wire.site_socket() is not None:
+        return
+    check_allowed()
+    if warning := bypass_warning():
+        home = wire.private_home()
+        is_its_job = os.environ.get("LSB_DJOB_HOSTFILE", "").startswith(f"{home}/")
+        if not is_its_job and not os.path.exists(os.path.join(home, FIXTURE_FILE)):
+            os.write(2, os.fsencode(f"{command}: {warning if os.isatty(2) else _SCRIPT_WARNING}\n"))
 
 
 def check_allowed() -> None:

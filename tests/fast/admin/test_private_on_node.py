@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from tests.fast.cluster.test_setup import init, join
 from tests.fast.server.helpers import attempt, job_id, run
+from xce.client.site import FIXTURE_FILE
 
 
 @pytest.fixture
@@ -33,7 +35,8 @@ def joined(tmp_path, monkeypatch):
 
 def test_a_person_is_warned_and_a_script_sees_no_change(xce_cluster, joined):
     piped = joined("bsub", "-H", "true")
-    assert (job_id(piped.stdout), piped.stderr) == ("1", "")
+    assert (job_id(piped.stdout), piped.stderr) == ("1", "")  # the fixture's cluster is private on purpose
+    (xce_cluster.home / FIXTURE_FILE).unlink()
 
     screen, terminal = pty.openpty()
     typed = joined("bsub", "-H", "true", capture_output=False, stdout=subprocess.PIPE, stderr=terminal)
@@ -41,6 +44,13 @@ def test_a_person_is_warned_and_a_script_sees_no_change(xce_cluster, joined):
     assert f"private cluster in {xce_cluster.home}".encode() in os.read(screen, 1000)
     os.close(screen)
     assert typed.stdout == piped.stdout.replace("<1>", "<2>")
+
+    scripted = joined("bsub", "-H", "true")
+    assert scripted.stdout == piped.stdout.replace("<1>", "<3>")
+    assert re.fullmatch(r"bsub: XCE_HOME is set[^\d<>\n]+\n", scripted.stderr)
+    in_a_job = run("bsub", "-I", "env")
+    hostfile = re.search(r"^LSB_DJOB_HOSTFILE=(\S+)", in_a_job, re.MULTILINE)[1]
+    assert joined("bsub", "-H", "true", env={**os.environ, "LSB_DJOB_HOSTFILE": hostfile}).stderr == ""
 
     assert "Unset XCE_HOME" in joined("xce", "doctor").stdout
     for words in (["status"], ["backup", "private.db"]):
