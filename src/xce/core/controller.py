@@ -245,8 +245,8 @@ class Controller(Queries):
 
     # Users' requests, which `Cluster` documents
 
-    @_write_request
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
+        self._write_count += 1  # not by `_write_request`, whose extra call would slow a large pack of submissions
         changes, state, now = self._outbox.changes, self._cluster_state, self._timers.now
         if key is not None and (known := changes.submissions.get(key) or self.history.submitted_as(key)):
             earlier = self.find(JobRef(known))

@@ -19,7 +19,7 @@ def public_names(cls):
     return {name for name in dir(cls) if not name.startswith("_")}
 
 
-@pytest.mark.parametrize("name", sorted(public_names(Cluster) - public_names(Queries)))
+@pytest.mark.parametrize("name", sorted(public_names(Cluster) - public_names(Queries) - {"submit"}))
 def test_each_change_that_a_command_can_request_is_counted_even_if_it_fails(name):
     controller = Site(ONE_HOST).controller
     before = controller.write_count
@@ -28,7 +28,7 @@ def test_each_change_that_a_command_can_request_is_counted_even_if_it_fails(name
     assert controller.write_count == before + 1
 
 
-def test_commands_that_only_read_are_not_counted():
+def test_a_submission_is_counted_and_commands_that_only_read_are_not():
     site = Site(ONE_HOST)
     site.shell.execute("bsub sleep 100")
     assert site.controller.write_count == 1

@@ -66,7 +66,7 @@ class ArrayStatus:
     def __init__(self, array: Indices, records: Iterable[Job]) -> None:
         self.numbering = Numbering(array)
         self.statuses = np.full(len(array), UNKNOWN, np.int64)
-        self.listeners: dict[Callable[[int | None], None], None] = {}  # told the changed position, or None for many
+        self.listeners: dict[Callable[[int | None], None], None] = {}  # get the changed position, or None for many
         self._counted: dict[Indices, Counter[Status]] = {}  # since the last change
         for job in records:
             self.set_all(job)

@@ -13,7 +13,7 @@ from xce.core.timers import Timers
 from xce.model.changes import ClusterState
 from xce.model.errors import NotPermitted
 
-TOLD = "its owner has said so"
+CLAIMED = "its owner has said so"
 IN_HOURS = "these are its owner's hours"
 ACTIVE = "its owner is active"
 ON_BATTERY = "it is on battery"
@@ -54,7 +54,7 @@ class OwnerPolicies:
         self._outbox = outbox
         # The latest sign of each owner, and when. After a restart, the stored reason counts as a new sign.
         self._signs = {
-            host: (why, timers.now) for host, why in cluster_state.busy_hosts.items() if why not in (TOLD, IN_HOURS)
+            host: (why, timers.now) for host, why in cluster_state.busy_hosts.items() if why not in (CLAIMED, IN_HOURS)
         }
         self._loaded_since: dict[str, float] = {}
         self._wakes: set[tuple[str, float]] = set()
@@ -124,7 +124,7 @@ class OwnerPolicies:
         now, claimed = self._timers.now, self._cluster_state.claimed_hosts
         if claimed.get(host, now) > now:
             self._wake_at(host, claimed[host])
-            return TOLD
+            return CLAIMED
         claimed.pop(host, None)
         if policy is None:
             self._signs.pop(host, None)

@@ -86,7 +86,8 @@ class Lifecycle:
         self._store.touch(job)
         self.publish(job)
         self._eligibility.admit(job)
-        self.watch_deadline(job)
+        if job.spec.deadline is not None:
+            self.watch_deadline(job)
 
     def restore(self, job: Job) -> None:
         """Load an unfinished record after a restart."""

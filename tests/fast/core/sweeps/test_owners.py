@@ -78,7 +78,7 @@ def test_only_its_owner_claims_a_host_and_the_claim_runs_out():
     world.controller.claim_hosts("dee", ["desk"], 60)
     world.restart()
     world.cluster.advance(59)
-    assert world.controller.cluster_state.busy_hosts == {"desk": owner_policy.TOLD}
+    assert world.controller.cluster_state.busy_hosts == {"desk": owner_policy.CLAIMED}
     world.cluster.advance(1)
     assert world.controller.cluster_state.busy_hosts == {}
 
