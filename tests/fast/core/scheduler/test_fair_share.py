@@ -117,6 +117,16 @@ def test_the_site_chooses_the_levels(levels, wanted):
     site = Site(hosts(12) + FAIR + levels + '\n[groups.lab]\nmembers = ["a", "b"]')
     flood(site, *"abc")
     assert starts(site) == wanted
+
+
+def test_a_real_group_named_others_shares_its_node_with_the_remaining_users():
+    site = Site(
+        hosts(2)
+        + """[queues.normal]\nshares = { others = 1 }\n[groups]
+        others = { members = ["a"], member_shares = { a = 1, default = 1 } }"""
+    )
+    flood(site, "a", "b")
+    assert starts(site) == {"a": 10, "b": 10}
     assert shares_text(shares(site.controller)).count("\n") > 5
 
 

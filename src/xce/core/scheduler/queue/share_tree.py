@@ -67,6 +67,8 @@ class ShareTree:
                 yield from self._assigned(groups[key].member_shares, group, user)
         elif "others" in assignments and "default" not in assignments:
             yield "group", "others", assignments["others"]
+            if "others" in groups and groups["others"].member_shares:  # a real group of that name, which is no leaf
+                yield "user", user, groups["others"].member_shares.get("default", 0.0)
         else:
             yield "user", user, assignments.get("default", 0.0)
 
