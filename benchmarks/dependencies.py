@@ -42,6 +42,7 @@ SHAPES = {
     "N on done(a[1-k])": lambda n: array(n) + each(n, lambda k: waiter(f"done(a[1-{k}])", "-ti")),
     "N on numdone(a,>=k)": lambda n: array(n) + each(n, lambda k: waiter(f"numdone(a,>={k})")),
     "a chain of N, -ti": lambda n: ["-H -J w false", *each(n, lambda k: waiter(k, "-ti"))],
+    "N with -ti on one failure": lambda n: ["-H -J w false", *n * waiter(1, "-ti")],
     "only bwait, on N jobs": named,
 }
 

@@ -1,6 +1,7 @@
 """The controller, through which every event enters the core. Journal changes and orders come out at `drain`."""
 
 import gc
+import math
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from functools import wraps
@@ -69,8 +70,12 @@ class Controller(Queries):
         plugins: Factories | None = None,
         *,
         chunks_expire: bool = True,
+        review_limit: float = math.inf,
     ) -> None:
-        """`chunks_expire` is false with simulated hosts, which send no progress reports for a sweep's chunks."""
+        """`chunks_expire` is false with simulated hosts, which send no progress reports for a sweep's chunks.
+
+        One event releases or ends at most `review_limit` dependants. The rest follow before the next session.
+        """
         snapshot = snapshot or Snapshot(ClusterState(), ())
         config = config.with_unix_members(snapshot.unix_members or config.unix_members)
         state, timers, outbox, store = snapshot.cluster_state, Timers(now), Outbox(), JobStore(history)
@@ -80,7 +85,7 @@ class Controller(Queries):
         eligibility = Eligibility(store, dependencies, scheduler, timers)
         quarantine = Quarantine(scheduler, state, outbox)
         lifecycles = Lifecycles(store, eligibility, scheduler, timers, state, outbox, quarantine)
-        lifecycles.sweeps.chunks_expire = chunks_expire
+        lifecycles.sweeps.chunks_expire, lifecycles.review_limit = chunks_expire, review_limit
         admission = Admission(scheduler, store, state)
         super().__init__(state, timers, outbox, store, scheduler, dependencies, eligibility, lifecycles, admission)
         self._actions = JobActions(store, eligibility, lifecycles, admission, scheduler, timers)
@@ -114,7 +119,7 @@ class Controller(Queries):
 
     @property
     def needs_session(self) -> bool:
-        return self._scheduler.needs_session or bool(self._sweeps.due)
+        return self._scheduler.needs_session or bool(self._sweeps.due or self._eligibility.postponed)
 
     def advance(self, now: float) -> None:
         """Set the time, and run the timers that are due."""
@@ -126,6 +131,8 @@ class Controller(Queries):
 
     def schedule(self, should_stop: Callable[[], bool] | None = None) -> None:
         """Run one session. `should_stop` is called after each start; a session that is cut short needs another."""
+        if self._eligibility.postponed and not self._lifecycles.propagate_postponed(should_stop):
+            return
         if self._sweeps.states:
             self._sweeps.before_session()
         # A session allocates long-lived objects, so a collection during one would scan every pending job for nothing.

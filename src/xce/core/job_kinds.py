@@ -1,5 +1,8 @@
 """Chooses the life cycle of a record by its kind: an ordinary job, a sweep, or a chunk of a sweep."""
 
+import math
+from collections.abc import Callable
+
 from xce.core.hosts.quarantine import Quarantine
 from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.lifecycle import Lifecycle, LifecycleContext
@@ -31,6 +34,7 @@ class Lifecycles:
     ) -> None:
         context = LifecycleContext(store, eligibility, scheduler, timers, outbox, quarantine, self.propagate)
         self._eligibility = eligibility
+        self.review_limit = math.inf  # dependants that one call of `propagate` releases or ends
         self._ordinary = Lifecycle(context)
         self.sweeps = SweepManager(context, cluster_state, self._ordinary)
         self._chunk = ChunkLifecycle(context, self.sweeps)
@@ -41,9 +45,9 @@ class Lifecycles:
 
     def propagate(self) -> None:
         """Apply the consequences of the latest state changes: release or end dependent jobs, and update sweeps."""
-        eligibility = self._eligibility
+        eligibility, limit = self._eligibility, self.review_limit
         while eligibility.needs_review or eligibility.orphans:
-            eligibility.review()
+            limit -= eligibility.review(limit)
             orphans, eligibility.orphans = eligibility.orphans, []
             for job in orphans:
                 self.of(job).finish_unstarted(job, State.EXIT, Term.ORPHAN, eligibility.why_orphaned(job))
@@ -51,6 +55,15 @@ class Lifecycles:
             self.sweeps.review()
             if eligibility.needs_review:
                 self.propagate()
+
+    def propagate_postponed(self, should_stop: Callable[[], bool] | None) -> bool:
+        """Release or end the dependants that `propagate` has postponed. Returns False if told to stop first."""
+        while self._eligibility.postponed:
+            self._eligibility.review_postponed()
+            self.propagate()
+            if should_stop and should_stop():
+                return not self._eligibility.postponed
+        return True
 
     # A session's decisions
 

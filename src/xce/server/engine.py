@@ -31,6 +31,7 @@ from xce.server.retention import Retention
 log = logging.getLogger("xce")
 
 SESSION_SLICE = 0.02  # seconds, after which a session yields to waiting commands
+REVIEW_LIMIT = 100  # dependants that one event releases or ends at once, in about as long
 ANY_JOB = -1  # to be watched like a job's id
 
 _Waiter = asyncio.Future[XceError | None]
@@ -300,7 +301,7 @@ def load_controller(journal: Journal, config: Config) -> Controller:
     gc.collect()
     gc.disable()
     try:
-        return Controller(config, journal, time.time(), journal.snapshot(), utc_offset())
+        return Controller(config, journal, time.time(), journal.snapshot(), utc_offset(), review_limit=REVIEW_LIMIT)
     finally:
         gc.freeze()
         gc.enable()

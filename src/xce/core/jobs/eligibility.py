@@ -46,6 +46,7 @@ class Eligibility:
         self._blocked: dict[Key, BlockedJob] = {}
         self._limited: dict[int, OrderedDict[Key, Job]] = {}  # by array
         self._changed_arrays: set[int] = set()  # of `_limited`
+        self.postponed: OrderedDict[Key, Job] = OrderedDict()  # still blocked, though their dependencies are decided
         self.orphans: list[Job] = []  # to be ended; they are neither blocked nor queued
         self.changed_sweeps: set[int] = set()  # ids of sweeps that `SweepManager` must review
 
@@ -87,6 +88,7 @@ class Eligibility:
             self.changed_sweeps.add(job.id)
         if blocked.watch:
             self._dependencies.remove_waiting(blocked.watch, key)
+            self.postponed.pop(key, None)
         if blocked.cause is Code.ARRAY_LIMIT:
             del self._limited[job.id][key]
             if not self._limited[job.id]:
@@ -155,9 +157,16 @@ class Eligibility:
         """Whether a record that blocked jobs wait on has changed since the last review."""
         return bool(self._changed_arrays) or self._dependencies.has_changes
 
-    def review(self) -> None:
-        """Re-evaluate the blocked jobs that the changes since the last review affect."""
-        for job, indices in self._dependencies.take_decided():
+    def review(self, limit: float) -> int:
+        """Re-evaluate the blocked jobs that the changes since the last review affect. Returns how many dependants.
+
+        Dependants beyond `limit` are postponed, except arrays that wait element by element, whose records split.
+        """
+        decided = self._dependencies.take_decided()
+        for number, (job, indices) in enumerate(decided):
+            if number >= limit and isinstance(self._blocked[job.key].watch, Watch):
+                self.postponed[job.key] = job
+                continue
             self.withdraw(job)
             self._admit_dependent(job, None, Indices.of(indices) if indices else None)
         arrays, self._changed_arrays = self._changed_arrays, set()
@@ -168,6 +177,13 @@ class Eligibility:
                 self.withdraw(job)
                 self._store.touch(job)  # a branch's delay (`@1`) counts from now, also after a restart
                 self.admit(job)
+        return len(decided)
+
+    def review_postponed(self) -> None:
+        """Re-evaluate the dependant that was postponed first."""
+        job = next(iter(self.postponed.values()))
+        self.withdraw(job)
+        self._admit_dependent(job, None)
 
     def review_scheduling_delays(self) -> None:
         """Re-evaluate the jobs that wait for a queue's scheduling delay, after a reconfiguration."""
