@@ -18,8 +18,9 @@ from xce.core import Controller
 from xce.model.dependency import dependency_text, parse_dependency
 from xce.model.errors import XceError
 from xce.model.spec import JobSpec, Program, Request
+from xce.protocol.requests import REQUESTS
 from xce.resreq import ResreqError, canonical, parse
-from xce.server.rpc import requests
+from xce.server.rpc.dispatch import HANDLERS
 from xce.sim.readers import read_workload
 
 _CLUSTER = """
@@ -96,7 +97,8 @@ def daemon():
         world.run_for(1)
         world.checks.leader().dispatching = False
         left_out = {
-            name: requests.HANDLERS.pop(name) for name in ("why", "trace", "shares", "down")
+            kind: HANDLERS.pop(kind)
+            for kind in (REQUESTS[name].arguments for name in ("why", "trace", "shares", "down"))
         }  # they fork, or end it
 
         def socket(data):
@@ -111,7 +113,7 @@ def daemon():
             socket(json.dumps({"name": "sweep_submit", "arguments": {"sweep": SWEEP}}).encode())
             yield socket
         finally:
-            requests.HANDLERS.update(left_out)
+            HANDLERS.update(left_out)
 
 
 def _framed(data):

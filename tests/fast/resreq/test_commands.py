@@ -97,7 +97,7 @@ def test_resreq_needs_no_task_count(xce):
     ("words", "message"),
     [
         (["resreq", "--config", "xce.toml", "bigmen"], 'Did you mean "bigmem"?\n  bigmen\n  ^\n'),
-        (["resreq", "-n", "4,2", "a"], "-n 4,2: The least"),
+        (["resreq", "-n", "4,2", "a"], "-n 4,2: The minimum"),
         (["resreq", "--config", "none.toml", "a"], "none.toml: No such file"),
         (["check", "none.sh"], "none.sh: No such file"),
     ],

@@ -57,10 +57,10 @@ def test_a_reload_brun_and_a_change_of_time_zone_take_effect_at_once(toml):
     forced, waiting = site.start(), site.start()
     site.do(f"brun -m h1 {forced}", "session")
     assert site.states(forced, waiting) == "RUN PEND"
-    site.controller.utc_offset += HOUR
+    site.controller.set_utc_offset(site.controller.utc_offset + HOUR)
     site.do("advance 1s", f"finish {forced}")
     assert site.state(waiting) == "RUN"
-    site.controller.utc_offset -= HOUR
+    site.controller.set_utc_offset(site.controller.utc_offset - HOUR)
     last = site.start()
     assert site.state(last) == "PEND"
     site.reload(toml.replace(WINDOW, ""))
