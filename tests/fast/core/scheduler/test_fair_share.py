@@ -117,6 +117,7 @@ def test_the_site_chooses_the_levels(levels, wanted):
     site = Site(hosts(12) + FAIR + levels + '\n[groups.lab]\nmembers = ["a", "b"]')
     flood(site, *"abc")
     assert starts(site) == wanted
+    assert shares_text(shares(site.controller)).count("\n") > 5
 
 
 def test_a_real_group_named_others_shares_its_node_with_the_remaining_users():
@@ -127,7 +128,6 @@ def test_a_real_group_named_others_shares_its_node_with_the_remaining_users():
     )
     flood(site, "a", "b")
     assert starts(site) == {"a": 10, "b": 10}
-    assert shares_text(shares(site.controller)).count("\n") > 5
 
 
 @pytest.mark.parametrize(
