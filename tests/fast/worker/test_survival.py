@@ -117,7 +117,8 @@ def test_nothing_lingers_once_the_folder_is_deleted(rig, launcher_killed):
     rig.close()
     if launcher_killed:
         kill(rig, *rig.launchers)
-    shutil.rmtree(rig.home)
+    # A shepherd may write a file while the folder is being deleted, so that one pass is not enough.
+    rig.until(lambda: shutil.rmtree(rig.home, ignore_errors=True) or not rig.home.exists())
     rig.until(lambda: rig.gone(process, shepherd, *rig.launchers))
     assert not rig.home.exists()
     assert not any(map(os.path.exists, groups))

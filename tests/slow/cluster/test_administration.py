@@ -79,7 +79,7 @@ def test_a_server_waits_for_a_first_controller_that_is_no_server(tmp_path):
     with Cluster(tmp_path, founders) as cluster:
         standby = cluster["standby"]
         assert start(standby).endswith("once these have joined too: first")
-        until(lambda: "The first controller makes it" in standby.log.read_text())
+        until(lambda: "The first controller creates it" in standby.log.read_text())
         for words in (["restore"], ["backup", "empty.db"]):
             assert "has no copy of the journal" in standby.attempt("xce", *words).stderr
         assert start(cluster["first"]) == "first is up in the cluster test"
