@@ -1,7 +1,7 @@
 """The engine: the commit loop that drives the controller, in a private daemon and in a cluster's leader.
 
-Each turn applies what the hosts reported, runs one scheduling session, and commits all changes at once. No reply, order
-or acknowledgement is sent before the change that caused it is durable. The two modes differ only in their ports
+Each turn applies what the hosts reported, runs at most one scheduling session, and commits all changes at once. No
+reply, order or acknowledgement is sent before its cause is durable. The two modes differ only in their ports
 (`xce.server.ports`). With a local journal a turn is one synchronous call. With a replicated one, a single commit is in
 flight at a time, and the next turn's changes collect meanwhile.
 """

@@ -19,8 +19,8 @@ def reconcile(
 ) -> list[Order]:
     """Return the orders that the launcher may have missed, and end the jobs that it has lost.
 
-    `jobs` run on its host according to the journal, and `known` is what it holds. Its lineage changes whenever it may
-    have lost a job. So a job that it lacks is launched again if the lineage is the same, and is lost otherwise.
+    `jobs` run on its host according to the journal, and `known` is what it holds. Its lineage is an id that changes
+    whenever it may have lost a job. So a job that it lacks is launched again if that is the same, or else is lost.
     The caller commits the new lineage together with the losses, or a crash between the two would run lost jobs again.
     """
     _reserve_reported_ids(controller, known)

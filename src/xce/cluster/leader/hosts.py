@@ -236,7 +236,9 @@ class HostManager:
         why = f"Host {name} {'does not answer' if is_member else 'is no longer in the cluster'}."
         for job in jobs:
             is_being_killed = job.ending is not None and job.ending.then not in WAITING
-            if (lease_is_over and (job.spec.rerunnable or is_being_killed)) or not (is_member or job.spec.rerunnable):
+            ends_with_lease = lease_is_over and (job.spec.rerunnable or is_being_killed)
+            ends_with_revocation = not is_member and not job.spec.rerunnable
+            if ends_with_lease or ends_with_revocation:
                 log.warning("Gave up job %s: %s", job.label, why, extra={"job": job.label})
                 self._controller.lost(job, why)
 

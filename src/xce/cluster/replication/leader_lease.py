@@ -61,7 +61,7 @@ class LeaderLease:
         claim = msgpack.decode(latest.data, type=_Claim)
         # After an outage of NATS, a leader that is alive gets its chance to renew.
         is_stale = now - self._seen_at >= claim.seconds and now - self._watching_since >= claim.seconds / 3
-        # The role's lock proves that this node's last process is gone.
+        # This node's own old claim is taken at once, since a lock file allows one controller on each node.
         return is_stale or claim.token == self._claim.token
 
     async def renew_forever(self) -> None:

@@ -15,9 +15,9 @@ A session (`Session.run`) takes the queues in order of priority. At each priorit
 the picker orders the pending ones. Jobs with equal requests form a request class: once one of them is blocked, the rest
 are skipped. Each job goes through `Session._place`:
 
-    1. Cached result               nothing has been freed since its request last failed  -> blocked
-    2. Place now                   it fits, and delays no reserved job                   -> starts
-    3. Place around reservations   it fits on what is not reserved                       -> starts
+    1. Shortcuts                   the result is known without a search                  -> blocked, or starts
+    2. Place now                   it fits, and delays no reserved job                   -> starts (or backfills)
+    3. Place around reservations   it fits on other hosts, which are not reserved        -> backfills
     4. Preempt                     it fits without some jobs of lower queues             -> starts, or waits for them
        Otherwise                                                                         -> blocked
 

@@ -41,7 +41,10 @@ _LOOK_BEHIND = 256  # jobs of a class that are searched for one that has waited 
 
 
 class Dispatcher(Protocol):
-    """Carries out a session's decisions. It must not change the pending queue, except in `set_aside`."""
+    """Carries out a session's decisions. It must not change the pending queue, except in `set_aside`.
+
+    The controller's is `xce.core.job_kinds.Lifecycles`.
+    """
 
     def readiness(self, job: Job) -> Readiness:
         """Whether a queued job still exists and has something to run."""
@@ -81,7 +84,7 @@ class Session:
         self._live, self._now = state.ledgers.live, 0.0
         self._backfill = backfill = Backfill(state, self._now, self._is_ready)
         self._claims = PreemptionClaims(state, pending)
-        self._reserves_for_first_jobs_only = backfill.depth <= 1 and not backfill.strict
+        self._reserves_for_first_jobs_only = backfill.depth <= 1 and not backfill.in_order
         # Reset by each session:
         self._result = SessionResult()
         self._tracing: SessionTracer | None = None
@@ -220,23 +223,24 @@ class Session:
         alternatives = compiled.open_alternatives(self._now - entry.since)
         may_preempt = request_class.request.queue in self._state.preempting
 
-        # 1. Cached result: most jobs are decided without a search.
+        # 1. Shortcuts: most jobs are decided without a search.
         if known := self._known_result(request_class, compiled, entry, may_preempt, trace):
             return known
         failure = compiled.failure and self._cached_failure(request_class, compiled, entry, alternatives, trace)
         if failure and not may_preempt:
             return failure.cause
 
-        # 2. Place now: the best of the hosts that are free. `unreserved` is None if no reservation concerns this job.
+        # 2. Place now: the best of the hosts that are free. A job that ends before a reservation backfills here.
+        # `unreserved` is None if no reservation concerns this job.
         reservations, end, unreserved = self._backfill.current_reservations(), math.inf, None
         if reservations.held or (compiled.caps and reservations.resources.by_cap):
             end = expected_end(entry.job, self._now)
-            if not may_preempt and not trace and reservations.leave_too_few(compiled.min_tasks, end):
+            if not may_preempt and not trace and reservations.leave_too_few_slots(compiled.min_tasks, end):
                 return self._wait_for_reserved_job(request_class, compiled, end, trace)
             unreserved = reservations.view(end, compiled.caps)
         found = failure or self._place_now(compiled, alternatives, unreserved, trace)
 
-        # 3. Place around reservations (backfill): if that would delay a reserved job, try what is not reserved.
+        # 3. Place around reservations: if that would delay a reserved job, try what is not reserved.
         if isinstance(found, Placement) and unreserved and not unreserved.covers(found.charges):
             found = self._place_around_reservations(found, compiled, alternatives, unreserved, trace)
         if isinstance(found, Placement):
@@ -316,7 +320,7 @@ class Session:
     ) -> Placement | Cause | None:
         """Phase 4: preempt the cheapest victims that make room. None if no victims would.
 
-        The job starts at once if they are all suspended. If any must end first, it claims their room and waits.
+        The job starts at once if suspending them is enough. If any job must end first, it claims the room and waits.
         """
         state, reservations = self._state, self._backfill.reservations
         if job.key in self._claims.by_job:
@@ -338,8 +342,8 @@ class Session:
         self._result.preempted |= bool(plan.victims)
         if plan.at_once:
             return plan.placement
-        lenders = reservations.lenders(compiled.caps)
-        self._claims.by_job[job.key] = PreemptionClaim(job, compiled, plan.placement, lenders)
+        overtaken = reservations.needing(compiled.caps)
+        self._claims.by_job[job.key] = PreemptionClaim(job, compiled, plan.placement, overtaken)
         return self._wait_for_victims(request_class, job)
 
     def _wait_for_victims(self, request_class: RequestClass, job: Job) -> Cause:
@@ -385,7 +389,7 @@ class Session:
         if reservations.held or reservations.resources.by_cap:
             reservations.started(started, charges, compiled.caps, expected_end(started, self._now))
         if self._claims.by_job and (claim := self._claims.by_job.pop(job.key, None)):
-            reservations.note_loan(started, claim.lenders)
+            reservations.note_overtaking(started, claim.overtaken)
         if overtaken := self._state.running_jobs.overtaken:
             overtaken.pop(job.key, None)
         return started
@@ -406,7 +410,7 @@ class Session:
         blocked = self._blocked_jobs.get(request_class, 0) + 1
         if blocked <= backfill.depth and cause is not _PREEMPTING and not backfill.barrier:
             backfill.blocked.append((compiled, entry))
-            if trace or backfill.strict:  # otherwise the reservation is made only once a later job could start
+            if trace or backfill.in_order:  # otherwise the reservation is made only once a later job could start
                 reservation = backfill.reserve_for_blocked()
                 result.barrier = backfill.barrier
                 if trace and reservation:

@@ -59,21 +59,20 @@ class Launcher:
     """Serves one daemon at a time. A new connection replaces the previous one."""
 
     def __init__(
-        self, layout: LauncherFiles, lock: int, listener: socket.socket, hierarchy: cgroups.Hierarchy | None
+        self, files: LauncherFiles, lock: int, listener: socket.socket, hierarchy: cgroups.Hierarchy | None
     ) -> None:
-        self._layout = layout
+        self._files = files
         self._lock = lock  # of its folder
-        self._socket_timer = MissingFileTimer(layout.socket)
+        self._socket_timer = MissingFileTimer(files.socket)
         self._waiting = OrderedDict[AttemptId, _Waiting]()
-        self._shortage = ShortageNotice(layout.home, "jobs", _log)
+        self._shortage = ShortageNotice(files.home, "jobs", _log)
         self._listener = listener
         self._tracking = hierarchy.version.title if hierarchy else "process tracking"
-        self._layout = layout
         self._enforcement = Enforcement.of(hierarchy)
-        self._enforcement.save(layout)
-        self._job_log = LauncherLog(layout)
+        self._enforcement.save(files)
+        self._job_log = LauncherLog(files)
         self._poller = Poller()
-        self._pool = ShepherdPool(layout, os.urandom(4).hex(), hierarchy, self._poller, self._report)
+        self._pool = ShepherdPool(files, os.urandom(4).hex(), hierarchy, self._poller, self._report)
         self._daemon: Channel[Downward] | None = None
         self._greeted = False
         self._closing = False
@@ -170,7 +169,7 @@ class Launcher:
         )
         if enforcement != self._enforcement:
             self._enforcement = enforcement
-            enforcement.save(self._layout)
+            enforcement.save(self._files)
         if self._daemon and not self._greeted:
             self._greeted = True
             for result in self._job_log.results.values():
@@ -219,7 +218,7 @@ class Launcher:
 
     def _restore_socket(self) -> None:
         with suppress(OSError):
-            old, self._listener = self._listener, sockets.listen(self._layout.socket)
+            old, self._listener = self._listener, sockets.listen(self._files.socket)
             self._poller.forget(old.fileno())
             old.close()
             self._listener.setblocking(False)
@@ -249,16 +248,16 @@ def _log(message: str) -> None:
 
 def main(home: str) -> None:
     """Start the launcher as a detached process, and exit once it listens."""
-    layout = LauncherFiles(Path(home))
+    files = LauncherFiles(Path(home))
     os.umask(0o077)
     try:
-        lock = lock_folder(layout.folder)
-        lock_file = LockFile(layout.lock)  # visible to earlier releases and to other hosts, unlike the folder's lock
+        lock = lock_folder(files.folder)
+        lock_file = LockFile(files.lock)  # visible to earlier releases and to other hosts, unlike the folder's lock
     except BlockingIOError:
         return
-    for folder in (layout.folder, layout.shepherds):
+    for folder in (files.folder, files.shepherds):
         make_traversable(folder)
-    listener = sockets.listen(layout.socket)
+    listener = sockets.listen(files.socket)
     with suppress(OSError):  # before Linux 6.2, the move to a systemd scope resets the daemon's CPU affinity
         os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     hierarchy = cgroups.detect(os.urandom(4).hex(), {os.getpid(), os.getppid()})
@@ -266,7 +265,7 @@ def main(home: str) -> None:
         become_reaper(b"xce-launcher")
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         own_account()  # looked up once, for all shepherds
-        Launcher(layout, lock, listener, hierarchy).run()
+        Launcher(files, lock, listener, hierarchy).run()
         lock_file.release()
         os.close(lock)  # before the daemon sees its connection close, and starts another
     os._exit(0)

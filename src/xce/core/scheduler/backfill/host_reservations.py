@@ -3,6 +3,8 @@
 A reservation is a copy of the ledger at the earliest moment at which its job can start, with that job charged. A later
 job that would still be running at that moment must fit that ledger as well as the live one. Reservations last for one
 session.
+
+Room that is kept for preemption claims and for suspended jobs is one more reservation, first in the list (`hold_now`).
 """
 
 import math
@@ -38,7 +40,7 @@ class BackfillReservation(Struct, eq=False, gc=False):
     ledger: Ledger
     placement: Placement | None = None
     compiled: CompiledRequest | None = None
-    _places: set[LedgerKey] | None = None  # not kept up for the one that `hold_now` adds to, which counts on no end
+    _places: set[LedgerKey] | None = None  # stale for the `hold_now` reservation, where it is unused
     reason: Reason | None = None  # cached, for the jobs that it keeps pending
 
     @property
@@ -85,7 +87,7 @@ class BackfillReservations:
         if self.resources.by_cap:
             self.resources.clear()
 
-    def leave_too_few(self, slots: int, end: float) -> bool:
+    def leave_too_few_slots(self, slots: int, end: float) -> bool:
         """Whether `view(end)` is sure to have fewer free slots than this. It is quicker than making the view."""
         for reservation in self.held:
             if reservation.moment < end and reservation.ledger.free_slots < slots:
@@ -121,7 +123,7 @@ class BackfillReservations:
             if reservation.moment < end:
                 reservation.ledger.take(charges)
         if caps:
-            self.note_loan(job, self.lenders(caps))
+            self.note_overtaking(job, self.needing(caps))
         self._lower_views(charges)
         if self.resources.by_cap:
             self.resources.started(charges if caps else (), end)
@@ -132,24 +134,27 @@ class BackfillReservations:
             for reservation in self.held[:overlapping]:
                 view.lower_to(reservation.ledger, charges)
 
-    def lenders(self, caps: Collection[Cap]) -> list[Job]:
-        """The reserved jobs that need any of these caps. A job that backfills ahead of them borrows from them."""
+    def needing(self, caps: Collection[Cap]) -> list[Job]:
+        """The reserved jobs that need any of these caps. A job that takes those caps first overtakes them."""
         return [held.job for held in self.held if held.compiled and not held.compiled.caps.keys().isdisjoint(caps)]
 
-    def note_loan(self, borrower: Job, lenders: list[Job]) -> None:
-        for lender in lenders:
-            if lender.state is State.PEND:
-                self._running_jobs.overtaken[lender.key].borrowers.append(borrower.key)
+    def note_overtaking(self, overtaker: Job, overtaken: list[Job]) -> None:
+        for reserved in overtaken:
+            if reserved.state is State.PEND:
+                self._running_jobs.overtaken[reserved.key].overtakers.append(overtaker.key)
 
-    def has_lent(self, job: Job) -> bool:
-        """Whether jobs that backfilled ahead of this one still hold its caps. If so, it keeps its host reservation."""
+    def is_overtaken(self, job: Job) -> bool:
+        """Whether jobs that backfilled ahead of this one still hold its caps, such as a licence that it will need.
+
+        If so it keeps its host reservation, since they end before that begins.
+        """
         overtaken = self._running_jobs.overtaken.get(job.key)
-        borrowers = overtaken.borrowers if overtaken else []
-        while borrowers and borrowers[-1] not in self._running_jobs.by_key:
-            borrowers.pop()
-        return bool(borrowers)
+        overtakers = overtaken.overtakers if overtaken else []
+        while overtakers and overtakers[-1] not in self._running_jobs.by_key:
+            overtakers.pop()
+        return bool(overtakers)
 
-    def unpromised(self, running_job: RunningJob, charges: Charges, end: float) -> Charges:
+    def unreserved_part(self, running_job: RunningJob, charges: Charges, end: float) -> Charges:
         """The charges of a victim that a job running until `end` may take over. Reservations count on the rest."""
         promised: list[Container[LedgerKey]] = [
             held.places for held in self.held if running_job.end <= held.moment < end

@@ -28,16 +28,18 @@ class Backfill:
     def __init__(self, state: SchedulerState, now: float, is_ready: Callable[[Job], bool]) -> None:
         config = state.config
         self._state, self._now, self._is_ready = state, now, is_ready
-        self.greedy, self.strict = config.backfill == "greedy", config.backfill == "none"
+        self.greedy, self.in_order = config.backfill == "greedy", config.backfill == "none"
         # How many jobs a session may reserve hosts for, and how many more this session may.
-        self.depth = self.left = config.reservation_depth if config.backfill == "easy" else int(self.strict)
+        self.depth = self.reservations_left = (
+            config.reservation_depth if config.backfill == "easy" else int(self.in_order)
+        )
         self.reservations = BackfillReservations(state.ledgers, state.running_jobs, state.placer, now)
         self.blocked: list[tuple[CompiledRequest, PendingJob]] = []  # not yet considered for a reservation
         self.barrier: Reason | None = None  # in strict order, what holds back every later job
 
     def begin(self, now: float) -> None:
         """Reset for a new session."""
-        self._now, self.left, self.barrier = now, self.depth, None
+        self._now, self.reservations_left, self.barrier = now, self.depth, None
         self.blocked.clear()
         self.reservations.begin(now)
 
@@ -50,9 +52,11 @@ class Backfill:
     def reserve_for_blocked(self) -> BackfillReservation | ResourceReservation | None:
         """Create reservations for the blocked jobs. Returns the last job's, if it got one."""
         held = None
-        for compiled, entry in () if self.greedy else self.blocked:
+        if self.greedy:
+            self.blocked.clear()
+        for compiled, entry in self.blocked:
             held = None
-            if self.left or compiled.caps:
+            if self.reservations_left or compiled.caps:
                 try:
                     held = self._reserve_for(entry.job, compiled, compiled.open_alternatives(self._now - entry.since))
                 except PluginError as error:
@@ -66,20 +70,21 @@ class Backfill:
         """Reserve the licence or limit that a job lacks, or else hosts. A job that could never fit gets nothing."""
         if not self._is_ready(job) or not self._state.placer.fits_drained(compiled):
             return None
-        if compiled.caps and not (self.left and self.reservations.has_lent(job)):
+        keeps_hosts = compiled.caps and self.reservations_left and self.reservations.is_overtaken(job)
+        if compiled.caps and not keeps_hosts:
             resources, end = self.reservations.resources, expected_end(job, self._now)
-            if lacking := resources.lacking(compiled, open_alternatives, end, search=bool(self.left)):
+            if lacking := resources.lacking(compiled, open_alternatives, end, search=bool(self.reservations_left)):
                 # Reserving hosts would only keep them idle while it waits for the cap.
                 is_first = resources.by_cap.keys().isdisjoint(lacking)
                 return resources.reserve(job, compiled, open_alternatives, self._now) if is_first else None
-        if not self.left:
+        if not self.reservations_left:
             return None
-        if self.strict:
+        if self.in_order:
             text = f"job {job.label} is ahead of it, and jobs start in strict order"
-            self.barrier, self.left = Reason(Code.ORDER, text, subject=job.label), 0
+            self.barrier, self.reservations_left = Reason(Code.ORDER, text, subject=job.label), 0
             return None
         reservation = self.reservations.reserve(job, compiled, open_alternatives)
-        self.left -= reservation is not None
+        self.reservations_left -= reservation is not None
         return reservation
 
     def reason(self, compiled: CompiledRequest, end: float) -> Reason:

@@ -74,11 +74,13 @@ class ResourceReservations:
             return short
         return (
             compiled.caps
-            if search and not _needs_are_fixed(compiled) and self._bind(compiled, open_alternatives, end)
+            if search
+            and not _needs_are_fixed(compiled)
+            and self._caps_are_the_bottleneck(compiled, open_alternatives, end)
             else ()
         )
 
-    def _bind(self, compiled: CompiledRequest, open_alternatives: int, end: float) -> bool:
+    def _caps_are_the_bottleneck(self, compiled: CompiledRequest, open_alternatives: int, end: float) -> bool:
         """Whether it is the caps, and not the hosts, that keep the request from fitting."""
         live, drained = self._ledgers.live, self._ledgers.drained
         allowed, per_host = live, {account for account, _ in compiled.caps} - {POOLS}

@@ -38,7 +38,7 @@ class PreemptionClaim(NamedTuple):
     job: Job
     compiled: CompiledRequest
     placement: Placement
-    lenders: list[Job]  # reserved jobs whose caps it will use
+    overtaken: list[Job]  # reserved jobs whose caps it will use
 
 
 class PreemptionClaims:
@@ -73,7 +73,7 @@ class PreemptionClaims:
 def most_that_preemption_frees(state: SchedulerState) -> Ledger | None:
     """The live ledger without any possible victim or ending job. None if there are no such jobs."""
     freed = [
-        *state.running_jobs.victims.all_that_is_held(),
+        *state.running_jobs.victims.freeable(),
         *(c for each in _leaving(state) for c in each.charges),
     ]
     if not freed:
@@ -103,7 +103,7 @@ class PreemptionPlanner:
         self._compiled, self._open_alternatives, self._end = compiled, open_alternatives, end
 
     def plan(self, queue: Queue, available: Ledger, now: float) -> PreemptionPlan | None:
-        """The victims that make room at the least cost, or None if no set does.
+        """Victims that make room, or None if no set does. The choice is greedy, so not always the cheapest set.
 
         Victims are added, cheapest first, until the job fits, and those that it does not need are then dropped. Jobs
         that are already ending cost nothing, and count first.
@@ -111,13 +111,13 @@ class PreemptionPlanner:
         base = available.copy()
         leaving = _leaving(self._state)
         for running_job in leaving:
-            base.give(self._reservations.unpromised(running_job, running_job.charges, self._end))
+            base.give(self._reservations.unreserved_part(running_job, running_job.charges, self._end))
         if leaving and isinstance(placed := self._on(base), Placement):
             return PreemptionPlan([], placed, at_once=False)
         candidates = self._candidates(queue, now)
         first = list(islice(candidates, _FIRST_FEW))
         found = self._cheapest_first(base, first)
-        if found is None and len(first) == _FIRST_FEW and self._fits_without_any(queue, base):
+        if found is None and len(first) == _FIRST_FEW and self._fits_if_all_preempted(queue, base):
             found = self._cheapest_first(base, chain(first, candidates))
         if found is None:
             return None
@@ -137,12 +137,12 @@ class PreemptionPlanner:
             if not (reservations.held or reservations.resources.by_cap):
                 yield victim
             elif victim.requeue or not reservations.needs_end_of(victim.running_job):
-                yield replace(victim, frees=reservations.unpromised(victim.running_job, victim.frees, self._end))
+                yield replace(victim, frees=reservations.unreserved_part(victim.running_job, victim.frees, self._end))
 
-    def _fits_without_any(self, queue: Queue, base: Ledger) -> bool:
+    def _fits_if_all_preempted(self, queue: Queue, base: Ledger) -> bool:
         """Whether the job would fit if every possible victim were preempted."""
         ledger = base.copy()
-        ledger.give(self._state.running_jobs.victims.all_that_is_freed(queue))
+        ledger.give(self._state.running_jobs.victims.freeable_by(queue))
         return isinstance(self._on(ledger), Placement)
 
     def _one_instead(

@@ -87,11 +87,11 @@ class VictimIndex:
         for (began, _), running_job in reversed(self._by_size[queue.name][tasks]):
             yield Victim(running_job, requeue, self._given_up(running_job, queue.name), (now - began) * tasks)
 
-    def all_that_is_held(self) -> Iterator[Charge]:
+    def freeable(self) -> Iterator[Charge]:
         """What preempting every victim of every queue would free."""
         return ((*place, amount) for frees in self._frees.values() for place, amount in frees.items() if amount)
 
-    def all_that_is_freed(self, by: Queue) -> Iterator[Charge]:
+    def freeable_by(self, by: Queue) -> Iterator[Charge]:
         """What preempting every victim of queue `by` would free."""
         for lower in self._below(by):
             for (account, entry), amount in self._frees[lower.name].items():

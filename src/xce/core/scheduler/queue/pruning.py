@@ -112,15 +112,22 @@ class Pruner:
         return (running_jobs.gain_count, self._may_reserve_lent_caps(), *[free[pool] for pool in profile.pools])
 
     def _may_reserve_lent_caps(self) -> bool:
-        """Whether some job may get a reservation although it lacks a cap: see `BackfillReservations.has_lent`."""
+        """Whether some job may get a reservation although it lacks a cap: see `BackfillReservations.is_overtaken`."""
         by_key, overtaken = self._running_jobs.by_key, self._running_jobs.overtaken.values()
-        return bool(self._backfill.left) and any(key in by_key for job in overtaken for key in reversed(job.borrowers))
+        return bool(self._backfill.reservations_left) and any(
+            key in by_key for job in overtaken for key in reversed(job.overtakers)
+        )
 
     def _ceilings_of(self, profile: Profile) -> Ceilings:
         """The profile's current ceilings. A class must be tried if its needs are within any of them."""
         backfill, reservations = self._backfill, self._backfill.reservations
         backfill.reserve_for_blocked()
-        state = (self._running_jobs.version, backfill.left, len(reservations.held), len(reservations.resources.by_cap))
+        state = (
+            self._running_jobs.version,
+            backfill.reservations_left,
+            len(reservations.held),
+            len(reservations.resources.by_cap),
+        )
         if state != self._ceilings_state:
             self._ceilings, self._ceilings_state = {}, state
         if profile not in self._ceilings:
@@ -136,7 +143,7 @@ class Pruner:
 
     def _to_start_or_reserve(self, profile: Profile) -> Ceilings:
         ledgers, backfill = self._ledgers, self._backfill
-        if not (backfill.left or (profile.pools and not backfill.greedy)):
+        if not (backfill.reservations_left or (profile.pools and not backfill.greedy)):
             return self._to_start(profile)
         drained = profile.ceiling(ledgers, ledgers.drained, ledgers.drained)
         free, reserved = ledgers.live.free[POOLS], backfill.reservations.resources.by_cap
@@ -144,7 +151,7 @@ class Pruner:
         for pool in () if self._may_reserve_lent_caps() else profile.pools:
             if (POOLS, pool) in reserved:
                 drained[profile.place_of(pool)] = free[pool]
-        if backfill.left:
+        if backfill.reservations_left:
             return [drained]
         ceilings = self._to_start(profile)
         for pool in profile.pools:

@@ -28,7 +28,7 @@ _RUN = State.RUN
 class Overtaken(Struct):
     """Records, for a pending job, the later jobs that started ahead of it."""
 
-    borrowers: list[tuple[int, int]] = []  # those that took some of its caps while it had a reservation
+    overtakers: list[tuple[int, int]] = []  # those that took some of its caps while it had a reservation
     lacked: set[str] = set()  # the names of the caps that were reserved for it at the time
 
 
@@ -44,7 +44,7 @@ class RunningJobs:
         self.by_end = EndTimeIndex()
         self.victims = VictimIndex(ledgers.table.config)
         self.holders: defaultdict[Cap, EndTimeIndex] = defaultdict(EndTimeIndex)
-        self.suspended: dict[tuple[int, int], RunningJob] = {}  # by preemption
+        self.suspended: dict[tuple[int, int], RunningJob] = {}  # by preemption, a run window or a host owner
         self.overtaken: defaultdict[tuple[int, int], Overtaken] = defaultdict(Overtaken)
         self._has_limits = bool(ledgers.table.config.limits)
         self._numbers = count()
