@@ -1,5 +1,6 @@
 """Loads a configuration file: reads each table by its declared keys, and checks the references between tables."""
 
+import os
 from collections.abc import Collection, Mapping
 from math import ceil
 from typing import Any
@@ -45,7 +46,7 @@ def read_config(data: bytes, source: str, machine: Host | None = None, slots: in
         raise ConfigError(f"The number of slots must be from 1 to {MAX_SLOTS:,}, not {slots}")
     file = Source(data, source)
     try:
-        return _read(file.tables(), machine, slots)
+        return _with_server_dir(_read(file.tables(), machine, slots), os.path.dirname(source))
     except Invalid as invalid:
         raise file.error(invalid) from None
 
@@ -55,10 +56,21 @@ def read_cluster_config(data: bytes, source: str, members: Mapping[str, Host], n
     file = Source(data, source)
     try:
         tables = file.tables()
-        config = _read(tables, None, None, members)
+        config = _with_server_dir(_read(tables, None, None, members), None)
         return config if "name" in tables.get("cluster", {}) else replace(config, name=name)
     except Invalid as invalid:
         raise file.error(invalid) from None
+
+
+def _with_server_dir(config: Config, folder: str | None) -> Config:
+    """Make `server_dir` absolute. `folder` is the file's, or None in a shared cluster, where few nodes have it."""
+    if not config.server_dir:
+        if config.esub_method:
+            raise Invalid("server_dir is missing: it names the folder of these programs", "cluster", "esub_method")
+        return replace(config, server_dir=None)
+    if folder is None and not os.path.isabs(config.server_dir):
+        raise Invalid("a shared cluster needs an absolute path, the same on every node", "cluster", "server_dir")
+    return replace(config, server_dir=os.path.abspath(os.path.join(folder or "", config.server_dir)))
 
 
 def _read(

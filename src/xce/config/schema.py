@@ -393,6 +393,13 @@ class Config(Struct, frozen=True):
     """Groups whose members are administrators too."""
     admins_from_groups: tuple[str, ...] = ()  # those of `admins` that only `admin_groups` brought in
     unix_members: UnixMembers = {}  # as last looked up
+    server_dir: Annotated[str | None, Key(v.text)] = None
+    """The folder of the [site's hooks](../admin/site-hooks.md), as LSF's `LSF_SERVERDIR`. A relative path starts from
+    this file's folder. A shared cluster needs an absolute one, the same on every node."""
+    esub_method: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """The `esub.NAME` and `epsub.NAME` that run for every job, as LSF's `LSB_ESUB_METHOD`."""
+    esub_timeout: Annotated[float, Key(v.positive(v.duration))] = 60
+    """How long one esub or epsub may run."""
 
     @property
     def management_hosts(self) -> tuple[str, ...]:
