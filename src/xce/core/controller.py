@@ -28,6 +28,7 @@ from xce.core.scheduler.plugins import Factories
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.sweeps.programs import advertise_program
 from xce.core.timers import Timers
+from xce.model.audit import AuditEvent
 from xce.model.changes import Changes, ClusterState, History, Snapshot, UnixMembers
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import Job, Outcome, State, Term
@@ -229,6 +230,11 @@ class Controller(Queries):
         self._scheduler.tracer.settings = settings
 
     # Stored data
+
+    def audit(self, by: str, kind: str, name: str, action: str, comment: str = "", detail: str = "") -> None:
+        """Add a change that has succeeded to the audit log. `xce.model.audit` has the kinds, and says how it reads."""
+        event = AuditEvent(self.now, by, kind, name, action, comment, detail, by in self.config.admins)
+        self._outbox.changes.audit.append(event)
 
     def reserve_ids(self, last: int) -> None:
         """Give no new job an id up to `last`."""

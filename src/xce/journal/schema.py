@@ -49,6 +49,10 @@ def first(database: sqlite3.Connection, table: str, clauses: str, *values: objec
     return found[0] if found else None
 
 
+def has_table(database: sqlite3.Connection, table: str) -> bool:
+    return bool(database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchall())
+
+
 def cluster_state(facts: Mapping[str, bytes]) -> ClusterState:
     """Decode the cluster's state from the table of facts. A new journal has none, and gets the defaults."""
     stored = facts.get(CLUSTER_STATE)
@@ -93,6 +97,7 @@ CREATE TABLE levels (
 CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL, checksum INTEGER NOT NULL) WITHOUT ROWID;
 """
 _TABLES = ("live", "history", "contents", "submissions", "past_use", "transitions", "levels", "facts")
+_OPTIONAL_TABLES = ("audit",)  # created when they are first written
 
 
 class JournalError(XceError):
@@ -170,7 +175,7 @@ def check_journal(path: Path, known_as: Path | None = None) -> None:
         _check(path)
         with closing(read_only(path)) as database:
             check_pages(database, "integrity_check(1)")
-            for table in _TABLES:
+            for table in (*_TABLES, *(name for name in _OPTIONAL_TABLES if has_table(database, name))):
                 for _ in stream(database, table):
                     pass
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from xce.journal import commit_mark, events, history, prune, schema
+from xce.journal import audit, commit_mark, events, history, prune, schema
 from xce.journal.commit_mark import Loss, Mark
 from xce.journal.schema import (
     JournalDamaged,
@@ -21,6 +21,7 @@ from xce.journal.schema import (
     prepare_database,
     trying_to,
 )
+from xce.model.audit import AuditEvent
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot, Transition, UnixMembers
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection
@@ -126,6 +127,8 @@ class Journal:
             schema.write(database, "past_use", past_use)
             schema.write(database, "facts", facts.items())
             events.write(database, changes)
+            if changes.audit:
+                audit.append(database, changes.audit)
 
     def commit_staged(self) -> None:
         with self._transaction() as database:
@@ -182,6 +185,10 @@ class Journal:
     def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
         with self._reading() as database:
             yield from history.finished(database, selection, newest_first)
+
+    def audit_log(self) -> Iterator[AuditEvent]:
+        with self._reading() as database:
+            yield from audit.events(database)
 
     def search(self, wanted: Search, before: history.Key, limit: int) -> tuple[list[Job], history.Key | None]:
         with self._reading() as database:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
+from xce.model.audit import AuditEvent
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.selection import Selection
@@ -82,10 +83,11 @@ class Changes(Struct):
     level: UtilisationSample | None = None  # after this commit
     expired: Expired | None = None
     unix_members: UnixMembers | None = None  # replaces all that is stored
+    audit: list[AuditEvent] = []
 
     def __bool__(self) -> bool:
         facts = self.jobs or self.revived or self.past_use or self.cluster_state or self.unix_members is not None
-        return bool(facts or self.dropped or self.contents or self.forgotten or self.expired)
+        return bool(facts or self.dropped or self.contents or self.forgotten or self.expired or self.audit)
 
 
 class Snapshot(Struct):
@@ -105,6 +107,9 @@ class History(Protocol):
 
     def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
         """The finished records that `selection.matches`, in key order. Commits may happen between two of them."""
+
+    def audit_log(self) -> Iterator[AuditEvent]:
+        """The audit log, oldest first. Commits may happen between two events."""
 
     def submitted_as(self, key: str) -> int | None: ...
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
+from xce.model.audit import AuditEvent
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, Job
@@ -18,6 +19,7 @@ class MemoryHistory:
         self._jobs: dict[int, dict[int, Job]] = {}  # by the two parts of the key
         self._contents: dict[bytes, bytes] = {}
         self._submissions: dict[str, int] = {}
+        self._audit: list[AuditEvent] = []
 
     def commit(self, changes: Changes) -> None:
         for job_id, last in changes.revived:
@@ -27,6 +29,7 @@ class MemoryHistory:
                 self._jobs.setdefault(job.id, {})[job.key[1]] = job
         self._contents.update(changes.contents)
         self._submissions.update(changes.submissions)
+        self._audit += changes.audit
 
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
         own = self._jobs.get(job_id, {})
@@ -44,6 +47,9 @@ class MemoryHistory:
             for job_id in sorted(self._jobs, reverse=newest_first)
             for job in sorted(filter(selection.matches, self._jobs[job_id].values()), key=_KEY, reverse=newest_first)
         )
+
+    def audit_log(self) -> Iterator[AuditEvent]:
+        return iter(self._audit)
 
     def submitted_as(self, key: str) -> int | None:
         return self._submissions.get(key)
