@@ -99,6 +99,8 @@ class Reconfigure:
     """Read the configuration file again. Answer: None, or a str that says what is wrong with it."""
 
     check_only: bool = False  # leave the running configuration as it is
+    by: str = ""  # for the audit log
+    comment: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,8 +30,8 @@ _OPTIONS = {
 }
 
 _SUBCOMMANDS = {
-    "badmin": "diagnose gpdckconfig gpddebug gpdrestart gpdtime help hghostadd hghostdel hhist hist hpower hrestart "
-    "hshutdown hstartup lsfproxyd mbddebug mbdhist mbdtime perflog qhist quit sbddebug sbdtime schddebug schdtime "
+    "badmin": "diagnose gpdckconfig gpddebug gpdrestart gpdtime help hghostadd hghostdel hpower hrestart "
+    "hshutdown hstartup lsfproxyd mbddebug mbdtime perflog quit sbddebug sbdtime schddebug schdtime "
     "security",
     "lsadmin": "help limdebug limlock limrestart limshutdown limstartup limtime limunlock quit resdebug reslogoff "
     "reslogon resrestart resshutdown resstartup restime",

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import wraps
 from itertools import takewhile
@@ -28,7 +28,7 @@ from xce.core.scheduler.plugins import Factories
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.sweeps.programs import advertise_program
 from xce.core.timers import Timers
-from xce.model.audit import AuditEvent
+from xce.model.audit import HOST, QUEUE, AuditEvent
 from xce.model.changes import Changes, ClusterState, History, Snapshot, UnixMembers
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import Job, Outcome, State, Term
@@ -236,6 +236,10 @@ class Controller(Queries):
         event = AuditEvent(self.now, by, kind, name, action, comment, detail, by in self.config.admins)
         self._outbox.changes.audit.append(event)
 
+    def store_config_checksums(self, checksums: dict[str, int]) -> None:
+        """Store them with the audit event about their configuration, so that the next can say what has changed."""
+        self._outbox.changes.config_checksums = checksums
+
     def reserve_ids(self, last: int) -> None:
         """Give no new job an id up to `last`."""
         if last >= self._cluster_state.next_id:
@@ -337,6 +341,7 @@ class Controller(Queries):
     def set_host(self, by: str, name: str, *, closed: bool, comment: str = "") -> None:
         self._check_admin(by)
         self._administration.set_host(name, closed, comment)
+        self._audit_hosts(by, [name], "closed" if closed else "opened", comment)
 
     @_write_request
     def set_queue(
@@ -344,20 +349,30 @@ class Controller(Queries):
     ) -> None:
         self._check_admin(by)
         self._administration.set_queue(name, open, active, comment)
+        if open is not None:
+            self.audit(by, QUEUE, name, "opened" if open else "closed", comment)
+        if active is not None:
+            self.audit(by, QUEUE, name, "activated" if active else "inactivated", comment)
 
     @_write_request
-    def claim_hosts(self, by: str, names: Iterable[str], seconds: float) -> None:
+    def claim_hosts(self, by: str, names: Sequence[str], seconds: float) -> None:
         """Mark hosts as needed by their owner for this long. With 0, their owner policies alone decide again."""
         self._owners.claim(by, names, seconds)
+        self._audit_hosts(by, names, "claimed" if seconds else "released", detail="xce owner")
         self._propagate()
 
     @_write_request
-    def advertise(self, by: str, names: Iterable[str], program: str, offer: Offer | None) -> None:
+    def advertise(self, by: str, names: Sequence[str], program: str, offer: Offer | None) -> None:
         """Add or update a program that these hosts offer to sweeps or, with None, withdraw it."""
         advertise_program(self.config, self._cluster_state, by, names, program, offer)
+        self._audit_hosts(by, names, "changed", detail=f"program {program} {'advertised' if offer else 'withdrawn'}")
         self._outbox.changes.cluster_state = self._cluster_state
         self._sweeps.hosts_changed()
         self._propagate()
+
+    def _audit_hosts(self, by: str, names: Sequence[str], action: str, comment: str = "", detail: str = "") -> None:
+        for host in sorted(self.config.known_hosts(tuple(names))):
+            self.audit(by, HOST, host, action, comment, detail)
 
     def _check_admin(self, by: str) -> None:
         if by not in self.config.admins:

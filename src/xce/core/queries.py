@@ -22,6 +22,7 @@ from xce.core.sweeps.host_selection import Pick
 from xce.core.sweeps.progress import command_name
 from xce.core.sweeps.state import SweepActivity
 from xce.core.timers import Timers
+from xce.model.audit import AuditEvent
 from xce.model.changes import ClusterState, History, Snapshot
 from xce.model.dependency import Condition
 from xce.model.job import WAITING, Job, State
@@ -267,6 +268,9 @@ class Queries:
 
     def shared(self) -> Mapping[str, tuple[int, int]]:
         return status.shared(self._scheduler)
+
+    def audit_log(self) -> Iterator[AuditEvent]:
+        return self.history.audit_log()
 
     def limits(self) -> list[LimitUse]:
         return self._scheduler.scheduler_state.limits.in_use()

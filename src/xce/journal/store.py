@@ -29,6 +29,7 @@ from xce.model.spec import SpecInterner
 from xce.util.system import sync
 
 _PROBE_BYTES = 256 * 1024
+_CHECKSUMS = "checksums_of_config"
 _encode = msgpack.Encoder().encode
 
 
@@ -107,6 +108,8 @@ class Journal:
             facts = {**facts, commit_mark.COMMITS: _encode(mark.commits + 1)}
         if changes.unix_members is not None:
             facts = {**facts, "unix_members": _encode(changes.unix_members)}
+        if changes.config_checksums is not None:
+            facts = {**facts, _CHECKSUMS: _encode(changes.config_checksums)}
         past_use = [(use.project, use.group, use.user, float(use.amount), float(use.time)) for use in changes.past_use]
         with self._transaction() as database:
             if changes.expired:
@@ -171,6 +174,12 @@ class Journal:
         with self._reading():
             stored = self.facts("lineage").get("lineage")
             return msgpack.decode(stored, type=str) if stored else None
+
+    def config_checksums(self) -> dict[str, int] | None:
+        """The checksums of the configuration that a private cluster last loaded."""
+        with self._reading():
+            stored = self.facts(_CHECKSUMS).get(_CHECKSUMS)
+            return msgpack.decode(stored, type=dict[str, int]) if stored else None
 
     def facts(self, prefix: str) -> dict[str, bytes]:
         """The named values, such as the cluster's state and the launcher's lineage, whose names start with `prefix`."""

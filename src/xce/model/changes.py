@@ -84,6 +84,7 @@ class Changes(Struct):
     expired: Expired | None = None
     unix_members: UnixMembers | None = None  # replaces all that is stored
     audit: list[AuditEvent] = []
+    config_checksums: dict[str, int] | None = None  # of a private cluster's file; stored with an event in `audit`
 
     def __bool__(self) -> bool:
         facts = self.jobs or self.revived or self.past_use or self.cluster_state or self.unix_members is not None

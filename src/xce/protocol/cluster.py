@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from xce.config.schema import Config, Host, Queue, ShareLevel
+from xce.model.audit import AuditEvent
 from xce.model.dependency import Condition
 from xce.model.job import Job, State
 from xce.model.reasons import Reason
@@ -174,6 +175,9 @@ class Cluster(Protocol):
 
     def limits(self) -> list[LimitUse]:
         """The limits that are in use."""
+
+    def audit_log(self) -> Iterator[AuditEvent]:
+        """The committed changes to hosts, queues and the like, oldest first. The cluster may change between two."""
 
     def set_host(self, by: str, name: str, *, closed: bool, comment: str = "") -> None: ...
 

@@ -60,7 +60,7 @@ class Service(ABC):
         """Have the job's shepherd on a host connect back for a task. Raises WrongState if it never will."""
 
     @abstractmethod
-    async def reconfigure(self) -> str | None:
+    async def reconfigure(self, by: str, comment: str = "") -> str | None:
         """Read the configuration again, and return any note for the caller. A ConfigError changes nothing."""
 
     @abstractmethod

@@ -12,8 +12,10 @@ from xce.client import wire
 from xce.commands.conf_files import conf_files
 from xce.commands.effects import Peek
 from xce.config import read_config
+from xce.config.differences import checksums, describe_differences
 from xce.config.schema import Config, Host
 from xce.journal import Journal, JournalDamaged
+from xce.model.audit import CONFIGURATION, DAEMON
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.orders import Ended, Report
@@ -68,6 +70,8 @@ class PrivateService(Service):
         self._write_conf_files()
         self._sample_load()
         await self._agent.connect()
+        self.engine.current().audit(self.user, DAEMON, self.machine.name, "started")
+        self._audit_config(self.user, "loaded", only_changes=True)
         await self.engine.committed()
         self._tasks = [asyncio.create_task(loop) for loop in (self._keep_sampling(), *self._agent.background_loops())]
 
@@ -81,7 +85,7 @@ class PrivateService(Service):
         self.engine.journal.checkpoint()
         await self.engine.notifier.finish()
 
-    def reload(self) -> None:
+    def reload(self, by: str = "", comment: str = "") -> None:
         """Read the configuration file again. A ConfigError changes nothing."""
         config = self._read_config()
         if self._file_config.report_script:  # or the scheduler would carry the old script's values over
@@ -90,6 +94,7 @@ class PrivateService(Service):
             self._apply(config, _declared_only(self._reported, config, self._file_config))
         finally:
             self._on_site_values()
+        self._audit_config(by, "reloaded" if by else "reloaded on SIGHUP", comment)
         log.info("Reloaded the configuration")
         try:
             self._write_conf_files()
@@ -102,11 +107,11 @@ class PrivateService(Service):
         except XceError as error:
             log.error("%s", error)
 
-    async def reconfigure(self) -> None:
-        self.reload()
+    async def reconfigure(self, by: str, comment: str = "") -> None:
+        self.reload(by, comment)
 
     async def check_config(self) -> None:
-        self.engine.controller.check_config(self._parse_config(self.home.config_file(self.options)))
+        self.engine.controller.check_config(self._parse_config(self.home.config_file(self.options))[0])
 
     async def peek(self, client: Connection, effect: Peek) -> str | None:
         """Send the client the output file's path, since it can read the file itself."""
@@ -152,14 +157,24 @@ class PrivateService(Service):
     def _read_config(self) -> Config:
         path = self.home.config_file(self.options)
         stamp = _stamp(path)
-        config = self._parse_config(path)
+        config, self._config_text = self._parse_config(path)
         self._config_stamp = stamp
         self.private_config_file = str(path or self.home.path / "xce.toml")
         return config if self.user in config.admins else replace(config, admins=(*config.admins, self.user))
 
-    def _parse_config(self, path: Path | None) -> Config:
+    def _parse_config(self, path: Path | None) -> tuple[Config, bytes]:
         data = read_config_file(path) if path else b""
-        return read_config(data, str(path or "xce.toml"), self.machine, self.options.slots)
+        return read_config(data, str(path or "xce.toml"), self.machine, self.options.slots), data
+
+    def _audit_config(self, by: str, action: str, comment: str = "", *, only_changes: bool = False) -> None:
+        """Record that the file was loaded, and which of its keys differ from those that were loaded last."""
+        before, after = self.engine.journal.config_checksums(), checksums(self._config_text)
+        if self.options.slots is not None:
+            after["--slots"] = self.options.slots
+        if not only_changes or after != (before or {}):
+            controller, name = self.engine.current(), self.private_config_file or ""
+            controller.audit(by, CONFIGURATION, name, action, comment, describe_differences(before or {}, after))
+            controller.store_config_checksums(after)
 
     def _write_conf_files(self) -> None:
         for name, text in conf_files(self.engine.controller.config, str(self.home.conf_dir)).items():

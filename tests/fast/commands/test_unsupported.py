@@ -6,8 +6,8 @@ import pytest
 @pytest.mark.parametrize(
     "line",
     [
-        "badmin hist",
-        "badmin qhist -t 2026/1/1, normal",
+        "badmin diagnose",
+        "badmin hrestart -f all",
         "lsadmin limrestart all",
         "bjobs -o 'jobid SRCJOBID:8'",
         "bhosts -o mig_alloc",

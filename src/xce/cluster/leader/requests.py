@@ -9,6 +9,7 @@ from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.hosts import FULL, HostManager
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.node import Node
+from xce.model.audit import HOST
 from xce.model.errors import XceError
 from xce.protocol import requests
 from xce.server.rpc.context import Context
@@ -37,7 +38,11 @@ class LeaderRequests:
             raise XceError(f"{name} is the name of a host group")
         if name not in self.members.by_name and name in self.host_manager.jobs_by_host():
             raise XceError(f"The revoked host {name} may still be running jobs. Add it when its lease has run out")
+        is_repeat = request.token in self.members.by_token
         self.members.add(request.token, name, request.roles)
+        if not is_repeat:
+            roles = f"roles: {', '.join(sorted(request.roles)) or 'none'}"
+            context.service.engine.current().audit(context.user, HOST, name, "added", detail=roles)
         self.host_manager.note_members_changed()
         await context.commit()
 
@@ -50,6 +55,7 @@ class LeaderRequests:
             role = "leads the cluster. Stop it first" if name == self.node.name else "is this host. Ask from another"
             raise XceError(f"{name} {role}")
         self.members.update(member := replace(member, revoked=True))
+        context.service.engine.current().audit(context.user, HOST, name, "revoked")
         self.host_manager.note_members_changed()
         self.host_manager.note_change(name)
         await context.commit()

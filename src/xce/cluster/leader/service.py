@@ -21,9 +21,11 @@ from xce.cluster.tasks import first_of
 from xce.cluster.transport.bus import Bus
 from xce.cluster.transport.messages import Heartbeat, NodeState, NodeStopping, OpenTunnel, Reports, Up
 from xce.commands.effects import Peek
+from xce.config.differences import checksums, describe_differences
 from xce.config.membership import Membership
 from xce.core import Controller
 from xce.journal import Journal
+from xce.model.audit import CONFIGURATION, DAEMON
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.protocol.launcher import StartTask
@@ -75,7 +77,7 @@ class Leader(Service):
         for name in self.host_manager.jobs_by_host():
             self.host_manager.note_change(name)
         self.heartbeats.open()
-        self.engine.wake()
+        self.engine.current().audit("", DAEMON, self.node.name, "became the leader")
         try:
             await first_of(
                 self.engine.run_until_failure(), self._tick_forever(), self._take_snapshots(), self.unix_groups.run()
@@ -163,13 +165,15 @@ class Leader(Service):
         self.host_manager.multi_host.start_task(job, order)
         self.engine.wake()
 
-    async def reconfigure(self) -> str | None:
+    async def reconfigure(self, by: str, comment: str = "") -> str | None:
         edit = await find_edit(self.node, self.members, self.call)
         if edit is None:
             reachable = (each for each in self.members.by_name.values() if self.heartbeats.of(each).is_reachable)
             checked = sorted({self.node.name, *(each.name for each in reachable if "controller" in each.roles)})
             return f"Nothing has changed: xce.toml in the node's folder has not been edited on {' or '.join(checked)}"
         self.engine.reconfigure(self.members.config(self.user, edit.text, edit.source))
+        differences = describe_differences(checksums(self.members.text), checksums(edit.text))
+        self.engine.controller.audit(by, CONFIGURATION, edit.source, "reloaded", comment, differences)
         self.members.set_text(edit.text)
         await self.engine.committed()
         update_config_file(self.node, edit.text)

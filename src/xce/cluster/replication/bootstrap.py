@@ -6,6 +6,7 @@ one. Streams are never created just because they are missing, or a fault would l
 
 import asyncio
 import logging
+import os
 import shutil
 import time
 from contextlib import closing, suppress
@@ -22,9 +23,12 @@ from xce.cluster.replication.replica import POSITION, Replica, position_of
 from xce.cluster.replication.snapshots import Snapshots
 from xce.cluster.replication.streams import FencedLog, NoStream
 from xce.cluster.transport.bus import Bus, Unreachable
+from xce.config.differences import checksums, describe_differences
 from xce.journal import Journal, copy_journal, set_aside
+from xce.model.audit import CONFIGURATION, AuditEvent
 from xce.model.changes import Changes
 from xce.model.errors import XceError
+from xce.util.system import user_name
 
 log = logging.getLogger("xce")
 
@@ -114,12 +118,18 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         for member in list(membership.by_token.values()):
             # A job that its host does not know of may have run since this journal's time: it must not be sent again.
             membership.update(replace(member, lineage=None))
+        earlier_text = membership.text
         if config.exists():
             membership.set_text(config.read_bytes())
         membership.config("", source=str(config))
         earlier = position_of(journal)
         position = Position(max(sequence, earlier.sequence + 1 if earlier else 0), 0, b"")
-        journal.stage(Changes(), {**membership.drain(), POSITION: msgpack.encode(position)})
+        differences = describe_differences(checksums(earlier_text), checksums(membership.text))
+        action = "restored" if earlier else "created"
+        event = AuditEvent(
+            time.time(), user_name(os.geteuid()), CONFIGURATION, "xce.toml", action, "", differences, True
+        )
+        journal.stage(Changes(audit=[event]), {**membership.drain(), POSITION: msgpack.encode(position)})
         journal.commit_staged()
     return position
 

@@ -9,6 +9,7 @@ from xce.commands import values
 from xce.commands.command import PAUSE, RECORDS_IN_STEP, Command, CommandContext
 from xce.commands.conf_files import lsb_params, lsf_conf
 from xce.commands.effects import Out, ReadStatistics, Reconfigure, Statistics, Steps
+from xce.commands.lsf.badmin_hist import hhist, hist, mbdhist, qhist
 from xce.commands.lsf.output import text
 from xce.commands.parsing import Option, clip
 from xce.commands.selectors import RECENT, named_hosts
@@ -130,7 +131,7 @@ def _showconf(daemon: str, context: CommandContext, _: list[str]) -> Steps:
 def _reconfig(context: CommandContext, _: list[str]) -> Steps:
     if context.call.user not in context.cluster.config.admins:
         raise NotPermitted()
-    if problem := (yield Reconfigure()):
+    if problem := (yield Reconfigure(by=context.call.user, comment=_comment(context))):
         raise XceError(f"{problem}\nThe configuration is unchanged.")
     yield Out("No errors found.\nReconfiguration is done.\n")
     return 0
@@ -198,6 +199,10 @@ _BADMIN: dict[str, Subcommand] = {
     "showstatus": showstatus,
     "perfmon": perfmon,
     "rc": resource_connector,
+    "hist": hist,
+    "hhist": hhist,
+    "qhist": qhist,
+    "mbdhist": mbdhist,
     "ckconfig": _ckconfig,
     "reconfig": _reconfig,
     "mbdrestart": _reconfig,
@@ -215,16 +220,18 @@ ADMIN = (
     Command(
         "badmin",
         "showconf | showstatus | {perfmon|rc} view | ckconfig | reconfig | {hopen|hclose} [HOST]... "
-        "| {qopen|qclose|qact|qinact} [QUEUE]...",
+        "| {qopen|qclose|qact|qinact} [QUEUE]... | {hist|hhist|qhist} [NAME]... | mbdhist",
         "Show the cluster's settings and figures, check or reload the configuration, and open or close hosts and\n"
-        "queues. A closed queue takes no new jobs; an inactive one starts none. Everyone may show and view; the rest\n"
-        "is for administrators.",
+        "queues. A closed queue takes no new jobs; an inactive one starts none. hist lists who changed what: hhist\n"
+        "only hosts, qhist queues, and mbdhist the configuration and the daemon. Everyone may show, view and\n"
+        "list; the rest is for administrators.",
         _dispatcher(_BADMIN),
         (
             _FORCE,
             _VERBOSE,
             Option("-json", "", "with view, print JSON"),
-            Option("-C", "COMMENT", "the reason; bhosts -l, bqueues -l and xce why show it"),
+            Option("-C", "COMMENT", "the reason; hist, bhosts -l, bqueues -l and xce why show it"),
+            Option("-t", "FROM,TO", "with hist, events then; each time is YYYY/MM/DD[/HH:MM], .-DAYS or left out"),
         ),
     ),
     Command(

@@ -2,6 +2,7 @@
 
 from xce.core.outbox import Outbox
 from xce.core.scheduler.scheduler import Scheduler
+from xce.model.audit import HOST, AuditEvent
 from xce.model.changes import ClusterState
 from xce.model.job import Job, Outcome, Term
 
@@ -25,6 +26,7 @@ class Quarantine:
             self._cluster_state.quarantined_hosts[host] = why
             self._outbox.changes.cluster_state = self._cluster_state
             self._scheduler.set_quarantined(host, True)
+            self._outbox.changes.audit.append(AuditEvent(outcome.ended, "", HOST, host, "quarantined", detail=why))
 
     def release(self, host: str) -> None:
         if self._cluster_state.quarantined_hosts.pop(host, None) is not None:

@@ -154,9 +154,10 @@ class CommandRunner:
                 return self._service.statistics(finished_since)
             case EstimateStarts():
                 return await estimate_starts(self._engine, effect)
-            case Reconfigure(check_only):
+            case Reconfigure(check_only, by, comment):
+                service = self._service
                 try:
-                    if note := await (self._service.check_config() if check_only else self._service.reconfigure()):
+                    if note := await (service.check_config() if check_only else service.reconfigure(by, comment)):
                         self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
                 except XceError as error:
                     return str(error)

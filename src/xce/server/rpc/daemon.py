@@ -52,7 +52,7 @@ async def environment(context: Context, request: requests.Environment) -> object
 
 
 async def reload(context: Context, request: requests.Reload) -> str | None:
-    note = await context.service.reconfigure()
+    note = await context.service.reconfigure(context.user)
     await context.commit()
     return note
 

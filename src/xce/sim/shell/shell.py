@@ -27,6 +27,7 @@ from xce.commands.parsing import clip
 from xce.config import parse_duration
 from xce.config.schema import Config
 from xce.core import Controller
+from xce.model.audit import CONFIGURATION
 from xce.model.errors import XceError
 from xce.model.selection import JobRef
 from xce.sim.shell.commands import host_command, map_command, owner_command
@@ -173,28 +174,29 @@ class Shell:
                 return self._estimate_starts(self.cluster.controller, effect)
             case Peek():
                 return "A virtual job writes no output"
-            case Reconfigure(check_only):
+            case Reconfigure(check_only, by, comment):
                 try:
-                    self._load(None, check_only=check_only)
+                    self._load(None, by, comment, check_only=check_only)
                 except XceError as error:
                     return str(error)
         return None
 
-    def _load(self, path: str | None, *, check_only: bool = False) -> None:
+    def _load(self, path: str | None, by: str, comment: str = "", *, check_only: bool = False) -> None:
         if self._read_config is None:
             raise XceError("This shell reads no configuration file")
         if check_only:
             self.cluster.controller.check_config(self._read_config(path))
         else:
             self._use(self._read_config(path))
+            self.cluster.controller.audit(by, CONFIGURATION, path or "xce.toml", "reloaded", comment)
 
     def _use(self, config: Config) -> None:
         self.cluster.controller.reconfigure(replace(config, admins=tuple(dict.fromkeys((*config.admins, self._admin)))))
 
-    def _config(self, _: VirtualCluster, __: str, argv: list[str]) -> str:
+    def _config(self, _: VirtualCluster, user: str, argv: list[str]) -> str:
         if len(argv) != 1:
             raise XceError("Usage: config FILE")
-        self._load(argv[0])
+        self._load(argv[0], user)
         return ""
 
     def _user(self, _: VirtualCluster, user: str, argv: list[str]) -> str:
