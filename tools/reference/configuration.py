@@ -48,7 +48,7 @@ def _rows(struct: type[Struct]) -> list[str]:
     meanings, hints = _docstrings(struct), get_type_hints(struct)
     rows = []
     for field in fields(struct):
-        if key := keys_of(struct).get(field.name):
+        if field.name in struct.__annotations__ and (key := keys_of(struct).get(field.name)):  # not a base class's
             if field.name not in meanings:
                 raise ValueError(f"The key {struct.__name__}.{field.name} needs a docstring, on the line below it")
             kind = _kind(key, hints[field.name])

@@ -19,6 +19,7 @@ class Changes(TypedDict, total=False):
     gpus: int | None
     run_limit: Seconds | None
     mem_limit: str | None
+    application: str | None
     cwd: PathLike | None
     stdout: PathLike | None
     stderr: PathLike | None

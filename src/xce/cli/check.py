@@ -132,7 +132,9 @@ def _read_script(path: str, cluster: Config | None) -> Reading:
             dependency = dependency_text(parse_dependency(spec.dependency))
     try:
         known = cluster.known_resources() if cluster else None
-        requirement = effective(request.requirements, request.gpu, queue.requirement if queue else "", known)
+        profile = cluster.applications.get(request.application or cluster.default_application) if cluster else None
+        of_queue, of_profile = (level.requirement if level else "" for level in (queue, profile))
+        requirement = effective(request.requirements, request.gpu, of_queue, known, of_profile)
         tree = outliner_for(cluster).for_job(requirement, request.tasks, request.host_count)
     except ResreqError as error:
         raise XceError(f"{_error_line(checked, error)}{error}") from None

@@ -23,6 +23,8 @@ class Ref(Enum):
 
     GROUPS = auto()
     QUEUES = auto()
+    APPLICATION = auto()
+    APPLICATIONS = auto()
     HOSTS = auto()  # hosts, ranges and host groups
     HOST_RESOURCES = auto()  # a table of values of the site's resources
     STRING_RESOURCE = auto()

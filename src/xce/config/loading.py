@@ -11,8 +11,10 @@ from xce.config import users
 from xce.config import values as v
 from xce.config.hosts import LOCAL, HostNames, read_hosts, read_members
 from xce.config.keys import Ref, Refs, keys_of, readers_of, table_reader
+from xce.config.resolver import LIMITS
 from xce.config.schema import (
     MAX_SLOTS,
+    Application,
     Config,
     Host,
     Limit,
@@ -32,7 +34,19 @@ from xce.resreq.parsing.settings import NAME
 
 DEFAULT_QUEUE = "normal"
 
-_TABLES = ("cluster", "resources", "hosts", "host_groups", "queues", "limits", "groups", "projects", "users", "score")
+_TABLES = (
+    "cluster",
+    "resources",
+    "hosts",
+    "host_groups",
+    "queues",
+    "applications",
+    "limits",
+    "groups",
+    "projects",
+    "users",
+    "score",
+)
 # Words that mean something else where a resource may stand: in rusage, and in a limit.
 _RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", *keys_of(Limit))
 
@@ -109,7 +123,8 @@ def _read(
         root_jobs=members is None,
     )
     known = config.known_resources()
-    refs = _references(known, groups, host_names)
+    refs = _references(known, groups, host_names, tables.get("applications", {}))
+    config = replace(config, applications=section("applications", lambda value: _applications(value, refs)))
     config = replace(config, **section("cluster", table_reader(Config, refs=refs)))
     if not config.allocators:
         raise Invalid("without an allocator no job could start", "cluster", "allocators")
@@ -125,8 +140,8 @@ def _read(
     return replace(config, limits=tuple(Limit(name, **given) for name, given in limits.items()))
 
 
-def _references(known: Known, groups: Collection[str], host_names: HostNames) -> Refs:
-    """The readers of the keys that refer to resources, groups and hosts."""
+def _references(known: Known, groups: Collection[str], host_names: HostNames, applications: Collection[str]) -> Refs:
+    """The readers of the keys that refer to resources, groups, hosts and application profiles."""
 
     def requirement(value: object) -> str:
         parse(v.text(value), known)
@@ -134,6 +149,8 @@ def _references(known: Known, groups: Collection[str], host_names: HostNames) ->
 
     string_resource = v.one_of("string resource", [name for name in known if known[name] is Kind.STRING])
     return {
+        Ref.APPLICATION: v.one_of("application profile", applications),
+        Ref.APPLICATIONS: v.many(v.one_of("application profile", applications)),
         Ref.GROUPS: v.many(v.one_of("group", groups)),
         Ref.HOSTS: host_names.read,
         Ref.REQUIREMENT: requirement,
@@ -201,11 +218,26 @@ def _queues(value: object, refs: Refs) -> tuple[dict[str, Queue], str]:
     return queues, defaults[0] if defaults else DEFAULT_QUEUE if DEFAULT_QUEUE in queues else next(iter(queues))
 
 
+def _applications(value: object, refs: Refs) -> dict[str, Application]:
+    profiles = {
+        name: Application(name, **keys) for name, keys in v.named(table_reader(Application, refs=refs), value).items()
+    }
+    for profile in profiles.values():
+        with under(profile.name):
+            _check_limits(profile)
+    return profiles
+
+
+def _check_limits(level: Queue | Application) -> None:
+    pairs = [(f"default_{name}", f"max_{name}") for name in (*LIMITS, "tasks")]
+    for smaller, larger in (*pairs, ("min_tasks", "default_tasks"), ("min_tasks", "max_tasks")):
+        low, high = getattr(level, smaller), getattr(level, larger)
+        if low is not None and high is not None and low > high:
+            raise Invalid(f"this is more than {larger}", smaller)
+
+
 def _check_queue(queue: Queue, queues: Mapping[str, Queue]) -> None:
-    for limit in ("run_limit", "mem_limit"):
-        default, most = getattr(queue, f"default_{limit}"), getattr(queue, f"max_{limit}")
-        if default and most and default > most:
-            raise Invalid(f"this is more than max_{limit}", f"default_{limit}")
+    _check_limits(queue)
     for name in queue.preempts:
         if queues[name].priority >= queue.priority:
             message = (

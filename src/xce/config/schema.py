@@ -22,8 +22,9 @@ from xce.util.text import suggestion
 
 Backfill = Literal["none", "greedy", "easy"]
 BusyAction = Literal["run", "keep_off", "suspend", "evict"]
-Dimension = Literal["user", "group", "queue", "project", "host"]
+Dimension = Literal["user", "group", "queue", "project", "host", "application"]
 PreemptAction = Literal["suspend", "requeue"]
+TerminateCause = Literal["preempt", "window"]
 ResourceType = Literal["number", "boolean", "string"]
 ShareLevel = Literal["project", "group", "user"]
 SizeUnit = Literal["KB", "MB", "GB", "TB", "PB", "EB"]
@@ -152,7 +153,44 @@ class Resource(Struct, frozen=True):
     """Shown by `lsinfo`."""
 
 
-class Queue(Struct, frozen=True):
+class JobSettings(Struct, frozen=True, kw_only=True):
+    """The keys that queues and application profiles share. `xce.config.resolver` merges them into a job."""
+
+    job_starter: Annotated[str | None, Key(v.command)] = None
+    """A shell command that starts each job. The job's command replaces `%USRCMD` in it, or else is appended."""
+    pre_exec: Annotated[str | None, Key(v.command)] = None
+    """A shell command that runs before each job. If it fails, the job waits and tries again."""
+    post_exec: Annotated[str | None, Key(v.command)] = None
+    """A shell command that runs after each job, however it ended."""
+    suspend_control: Annotated[str | None, Key(v.signal_or_command, '`"SIGSTOP"`')] = None
+    """The signal or shell command that suspends a job."""
+    resume_control: Annotated[str | None, Key(v.signal_or_command, '`"SIGCONT"`')] = None
+    """The signal or shell command that resumes a job."""
+    terminate_control: Annotated[str | None, Key(v.signal_or_command, '`"SIGINT"`')] = None
+    """The signal or shell command that ends a job. TERM and KILL follow while processes remain."""
+    hook_time_limit: Annotated[int | None, Key(v.whole_seconds, '`"1h"`; for a control `"1m"`')] = None
+    """How long this table's `pre_exec`, `post_exec` and control commands may each run."""
+    rerunnable: Annotated[bool | None, Key(v.flag, "`false`")] = None
+    """For batch jobs without `-r` or `-rn`: whether they run again if their host fails."""
+    default_cpu_limit: Annotated[int | None, Key(v.whole_seconds, "the maximum")] = None
+    """For jobs without `-c`."""
+    max_cpu_limit: Annotated[int | None, Key(v.whole_seconds)] = None
+    """A larger `-c` is refused."""
+    default_stack_limit: Annotated[int | None, Key(v.positive(v.size), "the maximum")] = None
+    """For jobs without `-S`."""
+    max_stack_limit: Annotated[int | None, Key(v.positive(v.size))] = None
+    """A larger `-S` is refused."""
+    default_core_limit: Annotated[int | None, Key(v.size, "the maximum")] = None
+    """For jobs without `-C`."""
+    max_core_limit: Annotated[int | None, Key(v.size)] = None
+    """A larger `-C` is refused."""
+    min_tasks: Annotated[int | None, Key(v.whole(1))] = None
+    """A smaller `-n` is refused; a range is cut to it."""
+    default_tasks: Annotated[int | None, Key(v.whole(1), "the minimum, or 1")] = None
+    """For jobs without `-n`."""
+
+
+class Queue(JobSettings, frozen=True):
     """A queue: `[queues.NAME]`. Windows are [start, end) in seconds since Monday 00:00, local time."""
 
     name: str
@@ -210,6 +248,38 @@ class Queue(Struct, frozen=True):
     exclusive_requeue_codes: Annotated[tuple[int, ...], Key(v.exit_codes)] = ()
     """Exit codes after which a job runs again on another host, as LSF's `EXCLUDE()`. A parallel job may get the same
     hosts."""
+    admins: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """Users and groups who may open, close, activate and inactivate it, and control every job in it."""
+    terminate_when: Annotated[tuple[TerminateCause, ...], Key(v.many(v.choice("cause", TerminateCause)))] = ()
+    """End its jobs, instead of suspending or requeuing them, when they are preempted or its run window closes."""
+
+
+class Application(JobSettings, frozen=True):
+    """An application profile: `[applications.NAME]`. Its keys override its jobs' queues', but not their maxima."""
+
+    name: str
+    description: Annotated[str, Key(v.text)] = ""
+    """Shown by `bapp -l`."""
+    requirement: Annotated[str, Key(Ref.REQUIREMENT)] = ""
+    """[Merged](requirements.md#merging) into each job's, before the queue's."""
+    run_estimate: Annotated[int | None, Key(v.whole_seconds)] = None
+    """For jobs without `-We`."""
+    default_run_limit: Annotated[int | None, Key(v.whole_seconds, "the queue's")] = None
+    """For jobs without `-W`."""
+    max_run_limit: Annotated[int | None, Key(v.whole_seconds)] = None
+    """A larger `-W` is refused."""
+    default_mem_limit: Annotated[int | None, Key(v.positive(v.size), "the queue's")] = None
+    """For jobs without `-M`."""
+    max_mem_limit: Annotated[int | None, Key(v.positive(v.size))] = None
+    """A larger `-M` is refused."""
+    max_tasks: Annotated[int | None, Key(v.whole(1))] = None
+    """A larger `-n` is refused; a range is cut to it."""
+    requeue_exit_codes: Annotated[tuple[int, ...], Key(v.exit_codes, "the queue's")] = ()
+    """Exit codes after which a job runs again. This list and the next replace both of the queue's."""
+    exclusive_requeue_codes: Annotated[tuple[int, ...], Key(v.exit_codes, "the queue's")] = ()
+    """Exit codes after which a job runs again on another host."""
+    max_requeues: Annotated[int | None, Key(v.whole(), "the queue's")] = None
+    """Automatic reruns of one job."""
 
 
 class QueueRole(Struct, frozen=True):
@@ -219,8 +289,8 @@ class QueueRole(Struct, frozen=True):
     """True for the queue of jobs without `-q`. Otherwise that is `normal`, or the first."""
 
 
-def queue_exit_values(queue: Queue) -> str:
-    """A queue's requeue exit codes, written as LSF's REQUEUE_EXIT_VALUES."""
+def queue_exit_values(queue: Queue | Application) -> str:
+    """A queue's or a profile's requeue exit codes, written as LSF's REQUEUE_EXIT_VALUES."""
     words = [str(code) for code in queue.requeue_exit_codes if code not in queue.exclusive_requeue_codes]
     if queue.exclusive_requeue_codes:
         words.append(f"EXCLUDE({' '.join(map(str, queue.exclusive_requeue_codes))})")
@@ -249,6 +319,8 @@ class Limit(Struct, frozen=True):
     """Users and groups whose jobs do not count."""
     except_projects: Annotated[tuple[str, ...], Key(v.names)] = ()
     """Projects whose jobs do not count."""
+    applications: Annotated[tuple[str, ...], Key(Ref.APPLICATIONS, "all")] = ()
+    """Application profiles whose jobs count. With this or `per = "application"`, jobs without a profile do not."""
 
 
 class Group(Struct, frozen=True):
@@ -400,6 +472,9 @@ class Config(Struct, frozen=True):
     """The `esub.NAME` and `epsub.NAME` that run for every job, as LSF's `LSB_ESUB_METHOD`."""
     esub_timeout: Annotated[float, Key(v.positive(v.duration))] = 60
     """How long one esub or epsub may run."""
+    applications: dict[str, Application] = {}
+    default_application: Annotated[str, Key(Ref.APPLICATION, "none")] = ""
+    """The [application profile](../admin/applications.md) of jobs without `-app`."""
 
     @property
     def management_hosts(self) -> tuple[str, ...]:
@@ -428,6 +503,20 @@ class Config(Struct, frozen=True):
             error.name = name
             raise error
         return self.queues[name]
+
+    def known_application(self, name: str) -> Application:
+        if name not in self.applications:
+            raise XceError(f"{name[:100]}: No such application profile{suggestion(name, self.applications)}")
+        return self.applications[name]
+
+    def site_requirements(self, request: Request) -> tuple[str, str]:
+        """The requirements of the request's queue and of its profile. One that is not there is empty."""
+        queue, application = self.queues.get(request.queue), self.applications.get(request.application)
+        return queue.requirement if queue else "", application.requirement if application else ""
+
+    def administers(self, user: str, queue: str) -> bool:
+        """Whether the user is an administrator of the cluster, or of this queue."""
+        return user in self.admins or (queue in self.queues and self.is_among(user, self.queues[queue].admins))
 
     def known_hosts(self, names: tuple[str, ...]) -> set[str]:
         """Expand host and host group names that a user gave, and reject unknown ones."""

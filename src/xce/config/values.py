@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any, TypeVar, get_args
 
 from xce.config.times import parse_duration, parse_windows
+from xce.model.hooks import signal_named
 from xce.resreq import ResreqError, parse_size
 from xce.resreq.errors import did_you_mean, either, quote
 from xce.resreq.names import FIXED_POINT, MB
@@ -172,6 +173,19 @@ def absolute_path(value: object) -> str:
     if not text(value).startswith("/"):
         raise expected('an absolute path, such as "/bin/bash"', value)
     return text(value)
+
+
+def command(value: object) -> str:
+    if not text(value).strip():
+        raise expected("a shell command", value)
+    return text(value).strip()
+
+
+def signal_or_command(value: object) -> str:
+    written = command(value)
+    if re.fullmatch(r"SIG[A-Z0-9]+|[0-9]+|CHKPNT", written) and signal_named(written) is None:
+        raise expected('the name of a signal, such as "SIGTSTP", or a shell command', value)
+    return written
 
 
 def cpu_share(value: object) -> float:

@@ -99,7 +99,10 @@ class Controller(Queries):
 
     def _restore(self, jobs: list[Job]) -> None:
         lifecycle_of, admit, now = self._lifecycles.of, self._eligibility.admit, self.now
+        resolver = self._scheduler.resolver
         for job in jobs:
+            if job.run is None and (job.spec.inherited or resolver.request_defaults):
+                job.spec = resolver.waiting(job.spec)
             lifecycle_of(job).restore(job)
         for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run):
             if lifecycle_of(job).holds_resources:
@@ -211,6 +214,7 @@ class Controller(Queries):
 
     def _reconfigure(self, config: Config) -> None:
         before, state, saved = self.config, self._cluster_state, deepcopy(self._cluster_state)
+        defaults = self._scheduler.resolver.request_defaults
         self._administration.drop_overridden(before, config)
         try:
             self._scheduler.reconfigure(config)
@@ -222,6 +226,8 @@ class Controller(Queries):
         if config.unix_members != before.unix_members:
             self._outbox.changes.unix_members = config.unix_members
         self._admission.reconfigure()
+        if self._scheduler.resolver.request_defaults != defaults:
+            self._modifier.resolve_waiting()
         self._eligibility.review_scheduling_delays()
         self._owners.review_all()
 
@@ -347,7 +353,8 @@ class Controller(Queries):
     def set_queue(
         self, by: str, name: str, *, open: bool | None = None, active: bool | None = None, comment: str = ""
     ) -> None:
-        self._check_admin(by)
+        if not self.config.administers(by, name):
+            raise NotPermitted()
         self._administration.set_queue(name, open, active, comment)
         if open is not None:
             self.audit(by, QUEUE, name, "opened" if open else "closed", comment)

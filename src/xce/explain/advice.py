@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from xce.commands import registry
 from xce.commands.effects import Call
+from xce.config.resolver import JobPolicy
 from xce.core import Controller
 from xce.explain.context import ExplainContext
 from xce.explain.estimates import has_started, report_end
@@ -173,16 +174,18 @@ class Advisor:
         """The limits that another queue fills in, where the job's owner has given none."""
         if request.queue == self._request.queue:
             return {}
-        queue, submitted = self._controller.config.queues[request.queue], self._context.job.spec.as_submitted().request
-        queue_limits = {
-            "run_limit": queue.default_run_limit or queue.max_run_limit,
-            "mem_limit": queue.default_mem_limit or queue.max_mem_limit,
-        }
+        submitted = self._context.job.spec.as_submitted().request
+        filled, _ = self._policy(request).filled_in(submitted)
+        queue_limits = {"run_limit": filled.run_limit, "mem_limit": filled.mem_limit}
         return {
             name: limit
             for name, limit in queue_limits.items()
             if getattr(submitted, name) is None and getattr(request, name) == getattr(self._request, name)
         }
+
+    def _policy(self, request: Request) -> JobPolicy:
+        config = self._controller.config
+        return JobPolicy(config.queues[request.queue], config.applications.get(request.application))
 
     def _tightened(self, setting: Setting) -> dict[str, Any]:
         limits = self._queue_limits(self._as_typed(setting)).items()
@@ -205,8 +208,8 @@ class Advisor:
             or tightened.get("mem_limit", math.inf) < earlier.peak_mem
         ):
             return False
-        longest = self._controller.config.queues[request.queue].max_run_limit
-        return not (longest and (request.run_limit or 0) > longest) and self._inspector.fits_now(request)
+        longest = self._policy(request).maxima.get("run_limit")
+        return not (longest and (request.run_limit or 0) > longest.value) and self._inspector.fits_now(request)
 
     # Verifying
 

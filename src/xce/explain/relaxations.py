@@ -186,7 +186,7 @@ def _shorter_run(queries: Queries, request: Request, earlier: EarlierRuns, until
 def _anywhere(queries: Queries, request: Request, terms: list[TermSummary]) -> Iterator[Relaxation]:
     spans = [span for term in terms if (span := term.span) and span.kind != "any"]
     if spans and not request.host_count:
-        cancelling = Span("any") if "span" in queries.config.queues[request.queue].requirement else None
+        cancelling = Span("any") if "span" in "".join(queries.config.site_requirements(request)) else None
         yield on_or_off(
             f"drop {canonical(Primary(span=spans[0]))} (if its tasks can work across hosts)",
             lambda request: _rewrite(request, lambda primary: replace(primary, span=cancelling)),

@@ -131,10 +131,11 @@ class Run(Stored, frozen=True):
     started: float
     allocation: Allocation
     choice: Choice | None = None
-    requeue_exit_values: str = ""  # the job's or else its queue's, for LSB_EXIT_REQUEUE
+    requeue_exit_values: str = ""  # the job's, its profile's or its queue's, for LSB_EXIT_REQUEUE
     forced_by: str = ""  # the administrator who started it with brun
     ignores_run_windows: bool = False  # brun -f
     signalled_until: float = 0.0  # the -s signal was sent for the closed run window that ends at this time
+    is_last_try: bool = False  # no requeue is left for `requeue_exit_values`
 
 
 class Usage(Stored, frozen=True):

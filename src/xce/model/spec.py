@@ -8,6 +8,7 @@ Whatever reaches the job's process is bytes, so that it arrives unchanged whatev
 These structs are stored by field name: add fields at the end, with defaults, and never rename one.
 """
 
+from collections.abc import Container
 from hashlib import blake2b
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from xce.model.attributes import Argument, Bsub, Keyword, Rule, Value, read_attributes
+from xce.model.hooks import Hook
 from xce.model.indices import Indices
 from xce.model.sweep import Sweep
 
@@ -89,6 +91,11 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     origin: str = ""  # the submission host, filled in only where a requirement says `local`
     avoided_hosts: tuple[str, ...] = ()  # where its pre-execution command failed; they rank last
     excluded_hosts: tuple[str, ...] = ()  # where it exited with an EXCLUDE() code of -Q
+    application: Annotated[
+        str,
+        Bsub("-app PROFILE", Value.NAME, "the application profile; ignored while the cluster has none"),
+        Keyword("application", Argument.TEXT),
+    ] = ""
 
 
 class Program(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -159,6 +166,7 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
         tuple[tuple[bytes, str, bytes], ...],
         Bsub("-f COPY", Value.FILE_COPY, "copy a file before (LOCAL > REMOTE) or after (LOCAL < REMOTE) the job"),
     ] = ()  # each is the local file, the operator and the remote file
+    hooks: Annotated[tuple[Hook, ...], Rule.FIXED] = ()  # its queue's and its profile's, filled in at its start
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -184,12 +192,14 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
         float | None, Bsub("-b TIME", Value.TIME, "start no earlier than [[[year:]month:]day:]hour:minute")
     ] = None
     deadline: Annotated[float | None, Bsub("-t TIME", Value.TIME, "end the job at this time"), Rule.AFTER_START] = None
-    rerunnable: Annotated[bool, Bsub("-r", Value.FLAG, "run the job again if its host fails"), Rule.AFTER_START] = False
+    rerunnable: Annotated[
+        bool | None, Bsub("-r", Value.FLAG, "run the job again if its host fails"), Rule.AFTER_START
+    ] = None  # False after -rn, which overrides the profile and the queue
     requeue_exit_values: Annotated[
         str,
         Bsub("-Q CODES", Value.EXIT_CODES, "run the job again after these exit codes: all ~1 EXCLUDE(9)"),
         Rule.AFTER_START,
-    ] = ""  # replaces the queue's `requeue_exit_codes`
+    ] = ""  # replaces the `requeue_exit_codes` of its profile or queue
     job_group: Annotated[str, Bsub("-g /GROUP", Value.JOB_GROUP, "the job group"), Rule.AFTER_START] = ""
     description: Annotated[str, Bsub("-Jd TEXT", Value.TEXT, "describe the job"), Rule.AFTER_START] = ""
     notify: Annotated[
@@ -202,7 +212,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     ] = ""
     ignored: Annotated[tuple[str, ...], Rule.AFTER_START] = ()  # options that were accepted and have no effect
     sweep: Sweep | None = None
-    inherited: tuple[str, ...] = ()  # the request's limits that its queue filled in
+    inherited: tuple[str, ...] = ()  # the attributes that its profile or queue filled in: see `inherited_entry`
     window_signal: Annotated[
         int | None,
         Bsub("-s SIGNAL", Value.SIGNAL, "signal, not suspend, when the run window closes"),
@@ -215,11 +225,42 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
         int | None, Bsub("-eptl [H:]M", Value.DURATION, "as -ptl, for eligible pending time"), Rule.AFTER_START
     ] = None
 
-    def as_submitted(self) -> "JobSpec":
-        """The spec without the limits that its queue filled in, so that another queue can apply its own."""
+    def value_of(self, name: str) -> Any:
+        """An attribute of the spec, its request or its program."""
+        struct = ATTRIBUTES[name].struct
+        return getattr(self.request if struct is Request else self.program if struct is Program else self, name)
+
+    def with_values(self, **values: Any) -> "JobSpec":
+        """A copy with new values for attributes of the spec, its request or its program."""
+        own: dict[type, dict[str, Any]] = {Request: {}, Program: {}, JobSpec: {}}
+        for name, value in values.items():
+            own[ATTRIBUTES[name].struct][name] = value
+        request = replace(self.request, **own[Request]) if own[Request] else self.request
+        program = replace(self.program, **own[Program]) if own[Program] else self.program
+        return replace(self, request=request, program=program, **own[JobSpec])
+
+    def sources(self) -> dict[str, str]:
+        """Where each inherited attribute came from, such as "queue short"."""
+        entries = (entry.partition(":") for entry in self.inherited)
+        return {name: source or f"queue {self.request.queue}" for name, _, source in entries}
+
+    def as_submitted(self, only: Container[str] | None = None) -> "JobSpec":
+        """The spec without what its profile and queue filled in, or `only` without those of these attributes."""
         if not self.inherited:
             return self
-        return replace(self, request=replace(self.request, **dict.fromkeys(self.inherited)), inherited=())
+        reset = {name: ATTRIBUTES[name].default for name in self.sources() if only is None or name in only}
+        return self.with_own_values(**reset)
+
+    def with_own_values(self, **values: Any) -> "JobSpec":
+        """As `with_values`, and none of these attributes counts as inherited any longer."""
+        kept = tuple(entry for entry in self.inherited if entry.partition(":")[0] not in values)
+        return self.with_values(inherited=kept, **values)
+
+
+def inherited_entry(name: str, source: str) -> str:
+    """An entry of `JobSpec.inherited`: NAME:SOURCE, or the bare name for a request's attribute from its own queue."""
+    is_bare = not source or (source.startswith("queue ") and ATTRIBUTES[name].struct is Request)
+    return name if is_bare else f"{name}:{source}"
 
 
 ATTRIBUTES = read_attributes(Request, Program, JobSpec)

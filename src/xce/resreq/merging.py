@@ -1,4 +1,4 @@
-"""Merges a job's -R options, its -gpu string and its queue's requirement into the effective requirement."""
+"""Merges a job's -R options, its -gpu string, and its profile's and queue's requirements into one."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -18,21 +18,27 @@ MAX_STRINGS = 4096
 _SINGLE_SECTIONS = ("span", "cu", "affinity")
 
 
-def effective(job: Sequence[str], gpu: str | None = None, queue: str = "", known: Known | None = None) -> Requirement:
-    """Return the job's effective requirement. -R takes precedence over -gpu, and both over the queue."""
-    return merged(job, gpu, queue, partial(parse, known=known))
+def effective(
+    job: Sequence[str], gpu: str | None = None, queue: str = "", known: Known | None = None, application: str = ""
+) -> Requirement:
+    """Return the job's effective requirement. -R takes precedence over -gpu, then the profile, then the queue."""
+    return merged(job, gpu, queue, partial(parse, known=known), application)
 
 
-def merged(job: Sequence[str], gpu: str | None, queue: str, read: Callable[[str], Requirement]) -> Requirement:
+def merged(
+    job: Sequence[str], gpu: str | None, queue: str, read: Callable[[str], Requirement], application: str = ""
+) -> Requirement:
     """As `effective`, with the caller's parser."""
     texts = [text for text in job if text.strip()]
-    requirement, defaults = _job_requirement(texts, read), read(queue)
-    if not isinstance(defaults, Primary):
-        # A queue's compound or alternative requirement cannot be merged, so a job's -R replaces it.
-        requirement, defaults = requirement if texts else defaults, Primary()
-    if gpu is not None:
-        requirement = _with_defaults(requirement, parse_gpu(gpu))
-    return _with_defaults(requirement, defaults)
+    requirement, is_given = _job_requirement(texts, read), bool(texts)
+    defaults = [] if gpu is None else [parse_gpu(gpu)]
+    for text in filter(str.strip, (application, queue)):
+        if isinstance(level := read(text), Primary):
+            defaults.append(level)
+        elif not is_given:  # a compound or an alternative cannot be merged, so any requirement above it replaces it
+            requirement = level
+        is_given = True
+    return reduce(_with_defaults, defaults, requirement)
 
 
 def _job_requirement(texts: list[str], read: Callable[[str], Requirement]) -> Requirement:

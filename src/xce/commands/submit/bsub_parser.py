@@ -80,6 +80,7 @@ class BsubParser:
             self._user_limits = self._user_limits or (yield from read_user_limits())
             builder.settings["user_limits"] = self._user_limits
         self._add_default_variables(builder)
+        builder.ignore_unused_features(config)
         return builder
 
     def _add_default_variables(self, builder: SpecBuilder) -> None:

@@ -49,6 +49,7 @@ def parse_changes(context: CommandContext) -> Generator[Effect, Any, SpecBuilder
             builder.settings |= _parse_new_name(option.value)
         else:
             builder.add_options([option])
+    builder.ignore_unused_features(config)
     if not call.from_api:  # the API cannot be asked to read a file
         yield from apply_host_file(builder, config)
         yield from copy_input(builder)

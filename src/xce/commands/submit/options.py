@@ -196,7 +196,6 @@ _CSM = "IBM Cluster System Management (CSM)"
 _IGNORED = (
     _ignored("-a", "ESUB", "esub scripts"),
     _ignored("-alloc_flags", "FLAGS", _CSM),
-    _ignored("-app", "PROFILE", "application profiles"),
     _ignored("-ar", "", "resizable jobs"),
     _ignored("-clusters", "NAMES", "LSF MultiCluster"),
     _ignored("-cn_cu", "SPEC", _CSM),

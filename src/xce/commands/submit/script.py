@@ -87,6 +87,8 @@ def check_script(data: bytes, *, user: str = "", now: float = 0.0, config: Confi
     script = read_script(data, strict=strict)
     builder = SpecBuilder(now, unit=unit, strict=strict)
     builder.add_options(script.options)
+    if config:
+        builder.ignore_unused_features(config)
     builder.settings.pop("host_file", None)  # bsub reads it, from the directory in which it is run
     builder.settings.pop("pass_limits", None)  # and its own limits
     if queues := builder.settings.get("queue"):

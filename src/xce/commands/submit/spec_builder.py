@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from xce.commands import values
 from xce.commands.parsing import ParsedOption, clip
 from xce.commands.submit.options import ACCUMULATING, JOB_OPTIONS, UNIT_FOR_LIMITS, Settings
+from xce.config.schema import Config
 from xce.model.attributes import Argument, Attribute
 from xce.model.errors import XceError
 from xce.model.indices import Indices
@@ -94,6 +95,12 @@ class SpecBuilder:
         parse = JOB_OPTIONS[source.name].parse
         assert parse
         return parse(self._normalized(source), self.now)
+
+    def ignore_unused_features(self, config: Config) -> None:
+        """Treat -app as an ignored option while the cluster has no application profile."""
+        if not config.applications and (source := self._sources.pop("application", None)):
+            del self.settings["application"]
+            self.ignored.append(source)
 
     def has(self, name: str) -> bool:
         """Whether the option `name` is the source of any setting."""

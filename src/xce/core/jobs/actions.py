@@ -46,7 +46,7 @@ class JobActions:
         self._admission, self._scheduler, self._timers = admission, scheduler, timers
 
     def _check_owner(self, by: str, job: Job) -> None:
-        if by != job.spec.request.user and by not in self._scheduler.config.admins:
+        if by != job.spec.request.user and not self._scheduler.config.administers(by, job.spec.request.queue):
             raise NotPermitted()
 
     def targets(self, by: str, ref: JobRef, states: Iterable[State] = _UNFINISHED, otherwise: str = "") -> list[Job]:
@@ -54,7 +54,8 @@ class JobActions:
         jobs = self._store.unfinished(ref)
         if not jobs:
             raise WrongState("Job has already finished") if self._store.finished(ref) else NoSuchJob()
-        self._check_owner(by, jobs[0])
+        for job in jobs:  # an array's elements may be in different queues
+            self._check_owner(by, job)
         jobs = [job for job in jobs if job.state in states]
         if not jobs:
             raise WrongState(otherwise)
@@ -127,7 +128,8 @@ class JobActions:
         jobs += store.finished(ref) if states & FINISHED or not jobs else []
         if not jobs:
             raise NoSuchJob()
-        self._check_owner(by, jobs[0])
+        for job in jobs:
+            self._check_owner(by, job)
         chosen = [job for job in jobs if job.state in states - WAITING]
         if not chosen:
             now_is = ", ".join(sorted({job.state for job in jobs}))
@@ -154,11 +156,12 @@ class JobActions:
         jobs = self.targets(by, ref, WAITING, "Job has already started")
         classes = self._scheduler.pending.classes.values()
         if to_top and by not in self._scheduler.config.admins:
-            own = (by, jobs[0].spec.request.queue)  # an old job in another queue must not give it its position
+            queue = jobs[0].spec.request.queue  # an old job in another queue must not give it its position
+            is_admin = self._scheduler.config.administers(by, queue)
             ends = [
                 request_class.entries[0].position
                 for request_class in classes
-                if (request_class.request.user, request_class.request.queue) == own
+                if request_class.request.queue == queue and (is_admin or request_class.request.user == by)
             ]
         else:
             ends = [request_class.entries[0 if to_top else -1].position for request_class in classes]
@@ -183,7 +186,8 @@ class JobActions:
 
     def _nearest_the_end(self, by: str, moved: list[Job], to_top: bool, count: int) -> list[Job]:
         """The first or last eligible jobs of the moved one's queue: everybody's for an administrator."""
-        queue, is_admin, keys = moved[0].spec.request.queue, by in self._scheduler.config.admins, {j.key for j in moved}
+        queue, keys = moved[0].spec.request.queue, {job.key for job in moved}
+        is_admin = self._scheduler.config.administers(by, queue)
         entries = (
             entry
             for request_class in (self._scheduler.pending.classes.values() if count else ())

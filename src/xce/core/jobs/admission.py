@@ -1,7 +1,11 @@
-"""Admission control: what a queue accepts, and the defaults that it fills in."""
+"""Admission control: what a queue and an application profile accept, and the defaults that they fill in."""
+
+from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from xce.config.resolver import JobPolicy
 from xce.config.schema import Config, Queue
 from xce.core.jobs.pending_limits import PendingLimits
 from xce.core.jobs.store import JobStore
@@ -16,6 +20,12 @@ from xce.resreq import format_amount
 _CACHED_REQUESTS = 16_384
 
 
+class _Admitted(NamedTuple):
+    request: Request
+    inherited: tuple[str, ...]
+    policy: JobPolicy
+
+
 class Admission:
     """Validates and completes submitted jobs. Equal requests come out as one shared object."""
 
@@ -26,7 +36,7 @@ class Admission:
     def reconfigure(self) -> None:
         """Take up the scheduler's current configuration, and drop what was derived from the last one."""
         self._config = self._scheduler.config
-        self._admitted: dict[Request, Request] = {}
+        self._admitted: dict[Request, _Admitted] = {}
         self._interner = SpecInterner()
         self._pending_limits = PendingLimits(self._config)
 
@@ -35,12 +45,21 @@ class Admission:
             raise NotPermitted(
                 "Root's jobs are refused. Submit as another user, or set root_jobs = true under [cluster] in xce.toml"
             )
+        if spec.request.application or self._config.default_application:
+            spec = self.with_application(spec)
         spec = self.completed(spec)
         self.check_open(spec.request.queue)
         if spec.deadline is not None:
             check_times(spec, now)
         self._interner.share(spec)
         return spec
+
+    def with_application(self, spec: JobSpec) -> JobSpec:
+        """The spec with the default profile if it names none. While the cluster has no profile, -app is ignored."""
+        name = spec.request.application
+        if name and not self._config.applications:
+            return spec.with_values(application="", ignored=tuple(dict.fromkeys((*spec.ignored, f"-app {name}"[:200]))))
+        return spec if name else spec.with_values(application=self._config.default_application)
 
     def check_size(self, spec: JobSpec) -> None:
         """Check a new job against the largest array size and the limits on pending jobs."""
@@ -57,14 +76,13 @@ class Admission:
             raise XceError(f"{queue}: Queue has been closed")
 
     def completed(self, spec: JobSpec) -> JobSpec:
-        """The spec with its queue's defaults. Raises if the queue does not accept it."""
+        """The spec with its profile's and its queue's defaults. Raises if either does not accept it."""
         if " " in spec.request.queue:
             return self._in_first_suitable_queue(spec)
-        submitted, request, inherited = spec.request, self._request(spec), spec.inherited
-        for limit in ("run_limit", "mem_limit"):
-            if getattr(submitted, limit) is None and getattr(request, limit) is not None and limit not in inherited:
-                inherited += (limit,)
-        return replace(spec, request=request, inherited=inherited)
+        request, inherited, policy = self._admitted.get(spec.request) or self._admit_request(spec)
+        for name in policy.program_maxima:
+            _check_maximum(policy, name, getattr(spec.program, name))
+        return replace(spec, request=request, inherited=spec.inherited + inherited)
 
     def _in_first_suitable_queue(self, spec: JobSpec) -> JobSpec:
         """Use the first of several queues that accepts the job. If none does, raise the first one's error."""
@@ -78,17 +96,15 @@ class Admission:
                 errors.append(error)
         raise errors[0]
 
-    def _request(self, spec: JobSpec) -> Request:
-        request = self._admitted.get(spec.request)
-        if request is None:
-            request = self._filled_in(spec.request, spec.from_host)
-            if not request.origin:
-                if len(self._admitted) >= _CACHED_REQUESTS:
-                    self._admitted.clear()
-                self._admitted[spec.request] = request
-        return request
+    def _admit_request(self, spec: JobSpec) -> _Admitted:
+        admitted = self._filled_in(spec.request, spec.from_host)
+        if not admitted.request.origin:
+            if len(self._admitted) >= _CACHED_REQUESTS:
+                self._admitted.clear()
+            self._admitted[spec.request] = admitted
+        return admitted
 
-    def _filled_in(self, request: Request, from_host: str) -> Request:
+    def _filled_in(self, request: Request, from_host: str) -> _Admitted:
         config = self._config
         queue = config.known_queue(request.queue or config.default_queue)
         if not config.may_use(request.user, queue):
@@ -105,30 +121,19 @@ class Admission:
                 raise NotPermitted(f"User {request.user} cannot use the queue {queue.name}, and has no shares in it")
         if request.hosts:
             _check_hosts(config, queue, request.hosts)
-        run_limit = (queue.default_run_limit or queue.max_run_limit) if request.run_limit is None else request.run_limit
-        if run_limit and queue.max_run_limit and run_limit > queue.max_run_limit:
-            raise _over_limit("RUNLIMIT", queue, f"{queue.max_run_limit / 60:g} minutes")
-        mem_limit = request.mem_limit or queue.default_mem_limit or queue.max_mem_limit
-        if mem_limit and queue.max_mem_limit and mem_limit > queue.max_mem_limit:
-            raise _over_limit("MEMLIMIT", queue, format_amount("mem", queue.max_mem_limit))
-        tasks = request.tasks
-        if tasks and queue.max_tasks and tasks[0] <= queue.max_tasks < tasks[1]:
-            tasks = (tasks[0], queue.max_tasks)
-        request = replace(
-            request,
-            queue=queue.name,
-            project=request.project or DEFAULT_PROJECT,
-            tasks=tasks,
-            run_limit=run_limit,
-            mem_limit=mem_limit,
-            origin=from_host if "local" in " ".join((queue.requirement, *request.requirements)) else "",
-        )
-        try:
-            compiled = self._scheduler.scheduler_state.compiler.compile(request)
-        except PluginError:  # not the user's fault: the job waits, and says why
-            return request
-        _check_compiled(queue, compiled)
-        return request
+        if request.application:
+            config.known_application(request.application)
+        request = replace(request, queue=queue.name, project=request.project or DEFAULT_PROJECT)
+        policy = self._scheduler.resolver.policy(request)
+        assert policy
+        request, inherited = policy.filled_in(request)
+        for name in ("run_limit", "mem_limit"):
+            _check_maximum(policy, name, getattr(request, name))
+        is_local = "local" in " ".join((*config.site_requirements(request), *request.requirements))
+        request = replace(request, tasks=_cut_tasks(policy, request.tasks), origin=from_host if is_local else "")
+        with suppress(PluginError):  # not the user's fault: the job waits, and says why
+            _check_compiled(queue, policy, self._scheduler.scheduler_state.compiler.compile(request))
+        return _Admitted(request, inherited, policy)
 
 
 def check_times(spec: JobSpec, now: float) -> None:
@@ -142,14 +147,31 @@ def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
         raise XceError(f"Host or host group is not used by the queue {queue.name}")
 
 
-def _check_compiled(queue: Queue, compiled: CompiledRequest) -> None:
-    if queue.max_tasks and any(alternative.min_tasks > queue.max_tasks for alternative in compiled.alternatives):
-        raise XceError(f"Too many tasks requested: queue {queue.name} allows {queue.max_tasks:,}")
+def _cut_tasks(policy: JobPolicy, tasks: tuple[int, int] | None) -> tuple[int, int] | None:
+    """The part of a range of tasks that the policy allows, or all of it if there is no such part."""
+    if tasks is None:
+        return None
+    least = max(tasks[0], policy.min_tasks.value) if policy.min_tasks else tasks[0]
+    most = min(tasks[1], policy.maxima["tasks"].value) if "tasks" in policy.maxima else tasks[1]
+    return (least, most) if least <= most else tasks
+
+
+def _check_compiled(queue: Queue, policy: JobPolicy, compiled: CompiledRequest) -> None:
+    most, least = policy.maxima.get("tasks"), policy.min_tasks
+    if most and any(alternative.min_tasks > most.value for alternative in compiled.alternatives):
+        raise XceError(f"Too many tasks requested: {most.source} allows {most.value:,}")
+    if least and compiled.min_tasks < least.value:
+        raise XceError(f"Too few tasks requested: {least.source} needs {least.value:,}")
     if not queue.exclusive and (
         compiled.exclusive or any(term.ask.sections.cu and term.ask.sections.cu.exclusive for term in compiled.terms)
     ):
         raise XceError(f"Queue {queue.name} does not accept EXCLUSIVE jobs")
 
 
-def _over_limit(limit: str, queue: Queue, most: str) -> XceError:
-    return XceError(f"{limit}: Cannot exceed queue's hard limit(s): {queue.name} allows {most}")
+def _check_maximum(policy: JobPolicy, name: str, value: int | None) -> None:
+    most = policy.maxima.get(name)
+    if most and value is not None and value > most.value:
+        kind, _, owner = most.source.rpartition(" ")
+        is_time, label = name in ("run_limit", "cpu_limit"), name.replace("_", "").upper()
+        allowed = f"{most.value / 60:g} minutes" if is_time else format_amount("mem", most.value)
+        raise XceError(f"{label}: Cannot exceed {kind}'s hard limit(s): {owner} allows {allowed}")

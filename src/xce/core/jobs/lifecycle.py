@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from xce.core.hosts.quarantine import Quarantine
 from xce.core.jobs.eligibility import Eligibility, add_waits
-from xce.core.jobs.retries import Retry, automatic_retry, requeue_exit_values
+from xce.core.jobs.retries import Retry, automatic_retry
 from xce.core.jobs.store import JobStore
 from xce.core.outbox import Outbox
 from xce.core.scheduler.placement.runner import describe_hosts
@@ -145,8 +145,11 @@ class Lifecycle:
         indices = job.indices
         if indices is not None and indices.first < indices.last:
             job = self._store.split(job, Indices.one(indices.first), indices.without(indices.first))
-        if codes := requeue_exit_values(job, self._scheduler.config.queues.get(job.spec.request.queue)):
-            run = replace(run, requeue_exit_values=codes)
+        if (policy := self._scheduler.resolver.policy(job.spec.request)) and policy.changes_start:
+            job.spec = policy.at_start(job.spec)
+        if codes := job.spec.requeue_exit_values or (policy and policy.requeue_codes and policy.requeue_codes.value):
+            is_last = policy is None or (job.retries >= policy.max_requeues and not self._scheduler.config.strict_lsf)
+            run = replace(run, requeue_exit_values=codes, is_last_try=is_last)
         job.run, job.retry_at = run, None
         job.attempt += 1
         if waits:
@@ -282,6 +285,8 @@ class Lifecycle:
 
     def _retry(self, job: Job, retry: Retry, outcome: Outcome) -> None:
         """Failures of the pre-execution command are counted apart from reruns, and from 0 again for each run."""
+        if retry.request.mem_limit != job.spec.request.mem_limit:  # it must not go back to the default
+            job.spec = job.spec.with_own_values(mem_limit=retry.request.mem_limit)
         job.spec = replace(job.spec, request=retry.request)
         if outcome.term is Term.PRE_EXEC_FAIL:
             job.pre_exec_failures += 1
@@ -298,6 +303,7 @@ class Lifecycle:
             at = max((place + 1 for place, event in enumerate(job.events) if event.state in WAITING), default=0)
             job.events = (*job.events[:at], start, *job.events[at:])
         job.run = job.usage = job.outcome = None
+        job.spec = self._scheduler.resolver.waiting(job.spec)
         job.paused, job.restarted = 0.0, False
         self.add_event(job, EventKind.REQUEUED, by, why, state)
         self._eligibility.admit(job)

@@ -1,11 +1,12 @@
 """Changes to a submitted job: bmod and bswitch."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from xce.config.resolver import LIMITS
 from xce.core.dependencies.tracker import Dependencies
 from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.admission import Admission, check_times
@@ -19,7 +20,7 @@ from xce.model.job import EventKind, Job
 from xce.model.selection import JobRef
 from xce.model.spec import CHANGEABLE_AFTER_START, FIXED_FIELDS, OWNER_ONLY_FIELDS, JobSpec, Program, Request
 
-Part = TypeVar("Part", bound=Struct)
+_LIVE_LIMITS = ("run_limit", "mem_limit")
 
 
 class JobModifier:
@@ -50,6 +51,9 @@ class JobModifier:
                 raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
             if changes := live if job.run else changes:
                 edits.append((job, changes, self._changed_spec(job, changes)))
+        for _, _, new in edits:
+            if by != new.request.user and not self._scheduler.config.administers(by, new.request.queue):
+                raise NotPermitted(f"User permission denied: {by} is not an administrator of queue {new.request.queue}")
         moves = [(job, new.request) for job, _, new in edits if self._holds_resources(job)]
         for job, request in moves:
             self._check_share_account(by, job.spec.request, request)
@@ -70,20 +74,26 @@ class JobModifier:
                 limits_changed = not changes.keys().isdisjoint(("run_limit", "mem_limit", "queue"))
                 self._lifecycle_of(job).modified(job, limits_changed=limits_changed)
 
+    def resolve_waiting(self) -> None:
+        """Give the waiting jobs the defaults of a new configuration. A restart does the same, so none is stored."""
+        resolve = self._scheduler.resolver.waiting
+        for job in [job for job in self._store if job.run is None and resolve(job.spec) is not job.spec]:
+            self._eligibility.withdraw(job)
+            job.spec = resolve(job.spec)
+            self._eligibility.admit(job)
+
     def _holds_resources(self, job: Job) -> bool:
         return job.run is not None and self._lifecycle_of(job).holds_resources
 
     def _changed_spec(self, job: Job, changes: dict[str, Any]) -> JobSpec:
-        old = job.spec.as_submitted() if "queue" in changes else job.spec
-        spec = replace(
-            _with(old, changes),
-            request=_with(old.request, changes),
-            program=_with(old.program, changes),
-            inherited=tuple(limit for limit in old.inherited if limit not in changes),
-        )
+        # A started job keeps its tasks and what its host was given. Only a new queue gives it new limits.
+        old = job.spec.as_submitted(None if job.run is None else _LIVE_LIMITS if "queue" in changes else ())
+        spec = old.with_own_values(**changes)
+        if "application" in changes:
+            spec = self._admission.with_application(spec)
         if "requeue_exit_values" in changes and not job.run:
             spec = replace(spec, request=replace(spec.request, excluded_hosts=()))
-        if spec.request != job.spec.request:
+        if spec.request != job.spec.request or not changes.keys().isdisjoint(LIMITS):
             spec = self._admission.completed(spec)
             if spec.request.queue != old.request.queue:
                 self._admission.check_open(spec.request.queue)
@@ -105,11 +115,9 @@ class JobModifier:
                 f"The job runs {allocation.tasks:,} tasks, and queue {queue.name} allows {queue.max_tasks:,}"
             )
         used = {"run_limit": job.run_time(self._timers.now), "mem_limit": job.usage.mem if job.usage else 0}
-        for limit in spec.inherited:
-            if used[limit] >= getattr(request, limit):
-                raise XceError(
-                    f"The job is past the {limit.replace('_', '').upper()} that queue {queue.name} would set"
-                )
+        for limit, source in spec.sources().items():
+            if limit in used and used[limit] >= getattr(request, limit):
+                raise XceError(f"The job is past the {limit.replace('_', '').upper()} that {source} would set")
 
     def _check_share_account(self, by: str, old: Request, new: Request) -> None:
         """A user could otherwise start jobs on one project's or group's shares, and have another pay for them."""
@@ -164,7 +172,3 @@ def _check_changeable(by: str, ref: JobRef, spec: JobSpec, changes: dict[str, An
 
 def _differences(old: Struct, new: Struct) -> dict[str, Any]:
     return {name: getattr(new, name) for name in old.__struct_fields__ if getattr(old, name) != getattr(new, name)}
-
-
-def _with(part: Part, changes: dict[str, Any]) -> Part:
-    return replace(part, **{name: value for name, value in changes.items() if name in part.__struct_fields__})

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from xce.config.schema import Queue, queue_exit_values
+from xce.config.resolver import JobPolicy, Setting
+from xce.config.schema import Queue
 from xce.core.scheduler.scheduler import Scheduler
 from xce.model.job import Job, Outcome, Term
 from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, retries_pre_exec
@@ -22,7 +23,7 @@ from xce.resreq import (
     with_size_unit,
 )
 from xce.resreq.names import MB
-from xce.util.text import counted
+from xce.util.text import capitalised, counted
 
 PRE_EXEC_DELAY = 2  # seconds before the second try; each later one waits three times as long
 IMMEDIATE_RERUNS = 5
@@ -43,11 +44,11 @@ def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry |
     request = job.spec.request
     if retries_pre_exec(job, outcome):
         return _after_pre_exec(job, outcome)
-    queue = scheduler.config.queues.get(request.queue)
-    if queue is None or job.spec.program.interactive:
+    policy = scheduler.resolver.policy(request)
+    if policy is None or job.spec.program.interactive:
         return None
-    retry = _on_exit_code(job, outcome, queue)
-    if job.retries >= queue.max_requeues:
+    retry = _on_exit_code(job, outcome, scheduler.resolver.requeue_codes(job.spec))
+    if job.retries >= policy.max_requeues:
         if retry and scheduler.config.strict_lsf:
             why = f"{retry.why} It has been requeued {counted(job.retries, 'time')}, and is held until bresume."
             return Retry(retry.request, why, hold=True)
@@ -55,16 +56,11 @@ def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry |
     if outcome.term is Term.LOST and job.spec.rerunnable:
         return Retry(request, outcome.detail)
     if outcome.term is Term.MEMLIMIT:
-        retry = _with_more_memory(request, queue, scheduler.config.unit_for_limits)
+        retry = _with_more_memory(
+            request, scheduler.config.queues[request.queue], policy, scheduler.config.unit_for_limits
+        )
         return retry if retry and not scheduler.never(retry.request) else None
     return retry
-
-
-def requeue_exit_values(job: Job, queue: Queue | None) -> str:
-    """The list that applies to a job, as LSB_EXIT_REQUEUE shows it."""
-    if job.spec.requeue_exit_values:
-        return job.spec.requeue_exit_values
-    return queue_exit_values(queue) if queue and (queue.requeue_exit_codes or queue.exclusive_requeue_codes) else ""
 
 
 def _after_pre_exec(job: Job, outcome: Outcome) -> Retry:
@@ -75,17 +71,16 @@ def _after_pre_exec(job: Job, outcome: Outcome) -> Retry:
     return Retry(replace(request, avoided_hosts=avoided), why, PRE_EXEC_DELAY * 3**job.pre_exec_failures)
 
 
-def _on_exit_code(job: Job, outcome: Outcome, queue: Queue) -> Retry | None:
-    """The job's -Q replaces its queue's list. A job that a signal ended is not requeued."""
+def _on_exit_code(job: Job, outcome: Outcome, codes: Setting | None) -> Retry | None:
+    """Requeue a job whose exit code is listed. A job that a signal ended is not requeued."""
     assert job.run
-    request, code, own = job.spec.request, outcome.exit_code, job.spec.requeue_exit_values
+    request, code = job.spec.request, outcome.exit_code
     if outcome.term or outcome.signal:
         return None
     delay = RERUN_DELAY if job.retries >= IMMEDIATE_RERUNS else 0
-    values = own or queue_exit_values(queue)
-    if not values or code not in (listed := parse_requeue_codes(values)).codes:
+    if not codes or code not in (listed := parse_requeue_codes(codes.value)).codes:
         return None
-    why = f"{'Its -Q' if own else f'Queue {queue.name}'} requeues on exit code {code}"
+    why = f"{capitalised(codes.source) or 'Its -Q'} requeues on exit code {code}"
     if code in listed.excluding and job.run.allocation.tasks == 1:  # as in LSF, not for parallel jobs
         host = job.run.allocation.buckets[0].host
         request = replace(request, excluded_hosts=tuple(sorted({*request.excluded_hosts, host})))
@@ -93,12 +88,12 @@ def _on_exit_code(job: Job, outcome: Outcome, queue: Queue) -> Retry | None:
     return Retry(request, f"{why}.", delay)
 
 
-def _with_more_memory(request: Request, queue: Queue, unit: str) -> Retry | None:
+def _with_more_memory(request: Request, queue: Queue, policy: JobPolicy, unit: str) -> Retry | None:
     """Raise the memory limit, and the reservation with it, or the job would use memory reserved for others."""
     if not queue.memory_retry or not request.mem_limit:
         return None
     limit = _scaled(request.mem_limit, queue.memory_retry)
-    limit = min(limit, queue.max_mem_limit or limit)
+    limit = min(limit, most.value) if (most := policy.maxima.get("mem_limit")) else limit
     if limit <= request.mem_limit:
         return None
     requirements = tuple(canonical(_grown(parse(text), limit / request.mem_limit)) for text in request.requirements)

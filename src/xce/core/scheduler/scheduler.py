@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 
+from xce.config.resolver import Resolver
 from xce.config.schema import Config
 from xce.core.scheduler.diagnostics.pending_reasons import diagnose
 from xce.core.scheduler.diagnostics.session_tracer import begin_tracing
@@ -61,6 +62,7 @@ class Scheduler:
 
     def _install(self, config: Config, plugins: Plugins) -> None:
         self.config, self.scheduler_state = config, SchedulerState(config, plugins, self.fair_share)
+        self.resolver = Resolver(config)
         self._windowed = [queue for queue in config.queues.values() if queue.run_windows]
         self._in_accept_interval = self.scheduler_state.table.in_accept_interval
         table = self.scheduler_state.table

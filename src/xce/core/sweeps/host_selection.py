@@ -111,7 +111,9 @@ def candidates(
     config, table, request = scheduler.config, scheduler.scheduler_state.table, spec.request
     queue, programs = config.queues.get(request.queue), spec.sweep.programs
     members, in_queue = config.expand_hosts(request.hosts), config.expand_hosts(queue.hosts if queue else ())
-    needs = request.requirements if request.requirements or request.gpu or (queue and queue.requirement) else None
+    needs = (
+        request.requirements if request.requirements or request.gpu or any(config.site_requirements(request)) else None
+    )
     plain = [] if programs else [Way("", (), needs)]
     for system, host in enumerate(table.hosts):
         offers = cluster_state.programs.get(host.name, {})

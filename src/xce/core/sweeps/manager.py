@@ -197,6 +197,7 @@ class SweepManager:
             sweep.job,
             sweep.cut_chunk(sweep.requests[request.index], Run(run.started, run.allocation), is_busy=is_busy),
         )
+        running.job.spec = self._scheduler.resolver.at_start(running.job.spec)
         self.chunks[running.job.key] = running
         sweep.add(running)
         if job.run is None:

@@ -98,7 +98,7 @@ class LongForm:
             ("Error File" + " (overwrite)" * program.overwrite_stderr, shown_path(job, context, program.stderr)),
             ("Output Directory", shown_directory(job, context, program.outdir)),
         )
-        clauses += ["Exclusive Execution"] * request.exclusive + ["Re-runnable"] * spec.rerunnable
+        clauses += ["Exclusive Execution"] * request.exclusive + ["Re-runnable"] * bool(spec.rerunnable)
         clauses += [f"{least if least == most else f'{least}-{most}'} {tasks}"] * (most > 1)
         clauses += _labelled(
             ("Requested Resources", " ".join(request.requirements)),

@@ -1,4 +1,4 @@
-"""Compiles a request: merges its requirement with the queue's, and binds names to host columns and ledger accounts."""
+"""Compiles a request: merges its requirement with the site's, and binds names to host columns and ledger accounts."""
 
 import math
 import re
@@ -85,8 +85,8 @@ class Compiler:
 
     def min_tasks(self, request: Request) -> int:
         """The fewest tasks that a job could start with. Most requests need no compiling for that."""
-        queue = self._config.queues.get(request.queue)
-        if queue and (request.host_count or _SETS_TASKS.search(queue.requirement + "".join(request.requirements))):
+        texts = (*self._config.site_requirements(request), *request.requirements)
+        if request.host_count or _SETS_TASKS.search("".join(texts)):
             with suppress(XceError, PluginError):
                 return self.compile(request).min_tasks
         return request.tasks[0] if request.tasks else 1
@@ -123,8 +123,13 @@ class Compiler:
         queue = self._config.queues.get(shape.request.queue)
         if queue is None:
             raise XceError(f"Queue {shape.request.queue} no longer exists")
+        if shape.request.application and shape.request.application not in self._config.applications:
+            raise XceError(f"Application profile {shape.request.application} no longer exists")
+        _, profile = self._config.site_requirements(shape.request)
         try:
-            requirement = merged(shape.request.requirements, shape.request.gpu, queue.requirement, self._parser)
+            requirement = merged(
+                shape.request.requirements, shape.request.gpu, queue.requirement, self._parser, profile
+            )
             alternatives: list[CompiledAlternative] = []
             delay, is_alternative = 0, isinstance(requirement, Alternative)
             for number, branch in enumerate(branches(requirement), 1):

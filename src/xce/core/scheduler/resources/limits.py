@@ -17,12 +17,12 @@ class Limits:
         self._ledgers = ledgers
         self._config = ledgers.table.config
         self._quotas: dict[tuple[str, Consumer], list[Quota]] = {}
-        self._resolved: dict[tuple[str, str, str, str], tuple[Quota, ...]] = {}
+        self._resolved: dict[tuple[str, ...], tuple[Quota, ...]] = {}
 
     def quotas(self, request: Request) -> tuple[Quota, ...]:
         if not self._config.limits:
             return ()
-        key = (request.user, request.group, request.queue, request.project)
+        key = (request.user, request.group, request.queue, request.project, request.application)
         if key not in self._resolved:
             self._resolved[key] = tuple(
                 quota
@@ -45,6 +45,8 @@ class Limits:
             or (limit.queues and request.queue not in limit.queues)
             or (limit.projects and request.project not in limit.projects)
             or request.project in limit.except_projects
+            or (limit.applications and request.application not in limit.applications)
+            or (not request.application and "application" in limit.per)
         ):
             return
         # Where a site declares its projects, one that a user makes up must not get an amount of its own.
@@ -52,6 +54,7 @@ class Limits:
         project = request.project if is_own else self._config.charged_project(request)
         for group in matching if "group" in limit.per else [""]:
             values = {"user": request.user, "group": group, "queue": request.queue, "project": project}
+            values["application"] = request.application
             yield tuple((dimension, values[dimension]) for dimension in limit.per if dimension != "host")
 
     def _open(self, limit: Limit, consumer: Consumer) -> list[Quota]:
