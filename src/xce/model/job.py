@@ -274,6 +274,12 @@ class Job(Struct, omit_defaults=True, gc=False):
         """`7`, `7[3]` or `7[4-100]`."""
         return str(self.id) if self.indices is None or self.chunk else f"{self.id}[{self.indices}]"
 
+    @property
+    def container_name(self) -> str:
+        """The name of a started job's container. The start time tells apart attempts, and the jobs of two clusters."""
+        assert self.run
+        return f"job.{self.id}{f'.{self.index}' if self.index else ''}.{int(self.run.started * 1000):x}"
+
     def run_time(self, now: float) -> float:
         """Seconds that the latest attempt has run, less suspensions."""
         if self.run is None:

@@ -8,7 +8,7 @@ Whatever reaches the job's process is bytes, so that it arrives unchanged whatev
 These structs are stored by field name: add fields at the end, with defaults, and never rename one.
 """
 
-from collections.abc import Container
+from collections.abc import Collection
 from hashlib import blake2b
 from typing import Annotated, Any, Literal
 
@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from xce.model.attributes import Argument, Bsub, Keyword, Rule, Value, read_attributes
+from xce.model.container import Container
 from xce.model.hooks import Hook
 from xce.model.indices import Indices
 from xce.model.sweep import Sweep
@@ -167,6 +168,7 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
         Bsub("-f COPY", Value.FILE_COPY, "copy a file before (LOCAL > REMOTE) or after (LOCAL < REMOTE) the job"),
     ] = ()  # each is the local file, the operator and the remote file
     hooks: Annotated[tuple[Hook, ...], Rule.FIXED] = ()  # its queue's and its profile's, filled in at its start
+    container: Container | None = None  # from its profile or queue, with the user's image filled in
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -244,7 +246,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
         entries = (entry.partition(":") for entry in self.inherited)
         return {name: source or f"queue {self.request.queue}" for name, _, source in entries}
 
-    def as_submitted(self, only: Container[str] | None = None) -> "JobSpec":
+    def as_submitted(self, only: Collection[str] | None = None) -> "JobSpec":
         """The spec without what its profile and queue filled in, or `only` without those of these attributes."""
         if not self.inherited:
             return self

@@ -43,6 +43,7 @@ class ShepherdFiles:
         self.hosts = os.fsencode(self.folder / "hosts")
         self.affinity = os.fsencode(self.folder / "affinity")
         self.mpi_hosts = os.fsencode(self.folder / "mpi-hosts")
+        self.commands = self.folder / "commands"  # the b* commands for a container
 
 
 def make_traversable(folder: Path) -> None:

@@ -43,6 +43,12 @@ def memory_file() -> int:
     return fd
 
 
+def set_namespace(fd: int) -> None:
+    """Enter the namespace that `fd` refers to. `os.setns` needs Python 3.12."""
+    if _libc.setns(fd, 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def prepare_exec(path: bytes, argv: Sequence[bytes], environment: Mapping[bytes, bytes]) -> Callable[[], NoReturn]:
     """Return a function that calls execve without allocating, so that it works under a small data limit."""
     entries = [name + b"=" + value for name, value in environment.items()]

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from xce.worker.job_setup import rlimits
 from xce.worker.os.accounts import Account
 from xce.worker.os.linux import bind_memory, prepare_exec
+from xce.worker.os.namespaces import Namespaces
 
 FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int, int]
 
@@ -30,13 +31,15 @@ def spawn(
     *,
     limits: Mapping[int, int] = _NO_LIMITS,
     pid_variables: Sequence[bytes] = (),
+    namespaces: Namespaces | None = None,
 ) -> int:
     """Start the program, and return its pid. The pid is also put in the `pid_variables` of its environment.
 
     `limits` are its soft resource limits. An OSError's `filename` is `directory` if that could not be entered.
+    With `namespaces`, `path` and `directory` are those of a container.
     """
     # posix_spawn avoids copying the shepherd, but supports none of these.
-    if not (account.is_other or directory is not None or limits or pid_variables):
+    if not (account.is_other or directory is not None or limits or pid_variables or namespaces):
         with suppress(NotImplementedError):  # a Python built for an old C library, such as conda's, lacks `setsid`
             return os.posix_spawn(
                 path, list(argv), environment, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
@@ -49,7 +52,7 @@ def spawn(
         try:
             if (pid := os.fork()) == 0:
                 own = dict.fromkeys(pid_variables, b"%d" % os.getpid())
-                _execute(account, path, argv, {**environment, **own}, actions, directory, limits, writer)
+                _execute(account, path, argv, {**environment, **own}, actions, directory, limits, namespaces, writer)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(writer)
@@ -73,21 +76,24 @@ def _execute(
     actions: Sequence[Any],
     directory: bytes | None,
     limits: Mapping[int, int],
+    namespaces: Namespaces | None,
     error_pipe: int,
 ) -> NoReturn:
     is_entering = False
     try:
         os.setsid()
         account.become()
-        if directory is not None:
-            is_entering = True
-            os.chdir(directory)
-            is_entering = False
         for kind, fd, *rest in actions:
             if kind == os.POSIX_SPAWN_DUP2:
                 os.dup2(fd, rest[0])
             elif kind == os.POSIX_SPAWN_OPEN:  # only for its effect: the descriptor closes with the exec
                 os.open(*rest)
+        if namespaces:
+            namespaces.enter()
+        if directory is not None:
+            is_entering = True
+            os.chdir(directory)
+            is_entering = False
         for number in (*_IGNORED, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -28,6 +28,7 @@ from xce.worker.job_setup.shell import (
 from xce.worker.job_setup.streams import Streams
 from xce.worker.os.accounts import Account
 from xce.worker.os.spawn import FileAction, pinned, spawn
+from xce.worker.shepherd.container import ENTRY_POINT_COMMAND, JobContainer
 from xce.worker.shepherd.context import ShepherdContext
 from xce.worker.shepherd.monitor import JobMonitor
 from xce.worker.shepherd.relay import Relay
@@ -37,7 +38,10 @@ class CommandSpawner:
     """Starts a job's command, its pre- and post-execution commands, or a chunk's items, as children of the shepherd.
 
     `variables` is the job's environment, which the caller may go on changing. `relay` is set for an interactive job.
+    While `container` is set, commands run in it.
     """
+
+    container: JobContainer | None = None
 
     def __init__(
         self,
@@ -68,19 +72,24 @@ class CommandSpawner:
         self._script_in_place = unchanged_script_path(program, context.script or b"")
         texts = (b"" if script.startswith(b"#!") else script, program.pre_exec, program.post_exec)
         self._sh_mode = not any(map(sources_local_file, filter(None, texts)))
-        self._direct = None if job.chunk else self._find_direct_command()
+        self._direct = None if job.chunk or program.container else self._find_direct_command()
 
     def job_argv(self) -> list[bytes]:
         """The argv that runs the job's command or script. A script, or a very long command, is written to a file."""
         context, program = self._context, self._program
         script, wait = context.script, program.wait_for_background
+        in_place = self._script_in_place
+        if container := self.container:
+            if container.entry_point:
+                return self._shell_argv(container.entry_point + program.command.removeprefix(ENTRY_POINT_COMMAND))
+            in_place = in_place if in_place and container.has_file(in_place) else None
         if script is None and len(program.command) <= MAX_VARIABLE:
             return self._shell_argv(program.command, wait=wait)
         content = program.command + WAIT_FOR_BACKGROUND * wait if script is None else script
         path = context.write_private_file(context.files.script, content, self._account)
         self._variables[b"LSB_JOBFILENAME"] = path
-        interpreter = interpreter_argv(script or b"", context.settings.job_shell, sh_mode=self._sh_mode)
-        argv = [*interpreter, self._script_in_place or path]
+        interpreter = interpreter_argv(script or b"", self._job_shell, sh_mode=self._sh_mode)
+        argv = [*interpreter, in_place or path]
         if program.argument_text is None:
             return [*argv, *program.arguments]
         text = os.fsencode(shlex.join(map(os.fsdecode, argv))) + b" " + program.argument_text
@@ -102,7 +111,12 @@ class CommandSpawner:
 
     def spawn(self, path: bytes, argv: list[bytes], actions: list[FileAction]) -> None:
         """Spawn a program with the job's environment, limits and CPU affinity. Raises OSError or ValueError."""
-        start = partial(spawn, self._account, path, argv, self._variables, actions)
+        if container := self.container:
+            variables = container.environment(self._variables)
+            start = partial(spawn, self._account, path, argv, variables, actions, variables[b"PWD"])
+            start = partial(start, namespaces=container.namespaces)
+        else:
+            start = partial(spawn, self._account, path, argv, self._variables, actions)
         start = partial(start, limits=self._limits, pid_variables=self._pid_variables)
         with pinned(*pinning(self._allocation, self._allocation.buckets[0].host)):
             self._monitor.retry_fork(lambda: self._context.tree.spawn(start))
@@ -115,7 +129,12 @@ class CommandSpawner:
         try:
             self.spawn(path, argv, actions)
         except (OSError, ValueError) as error:
-            raise CannotStart(cannot("run", path, error), exit_code=exec_failure_code(error)) from None
+            why = cannot("run", path, error)
+            if self.container and self._program.container:
+                if getattr(error, "filename", path) != path:
+                    why = cannot("enter the directory", self._variables[b"PWD"], error)
+                why += f" The job runs in the image {self._program.container.image}."
+            raise CannotStart(why, exit_code=exec_failure_code(error)) from None
 
     def _find_direct_command(self) -> tuple[bytes, list[bytes]] | None:
         """The program's path and argv, if the job's command needs no shell."""
@@ -126,9 +145,12 @@ class CommandSpawner:
                 return path, argv
         return None
 
+    @property
+    def _job_shell(self) -> str | None:
+        return self.container.job_shell if self.container else self._context.settings.job_shell
+
     def _shell_argv(self, command: bytes, *, wait: bool = False) -> list[bytes]:
-        shell = self._context.settings.job_shell
-        return command_argv(command, self._variables, shell, wait=wait, sh_mode=self._sh_mode)
+        return command_argv(command, self._variables, self._job_shell, wait=wait, sh_mode=self._sh_mode)
 
     def _file_actions(self, *, with_input: bool) -> list[FileAction]:
         fds = self._streams.fds if self._relay is None else self._relay.fds | self._streams.fds

@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from signal import SIGXFSZ
 
 from msgspec.structs import replace
@@ -25,6 +27,7 @@ from xce.worker.job_setup.shell import (
 from xce.worker.job_setup.streams import BufferedOutput, Streams
 from xce.worker.os.accounts import account_of, own_account
 from xce.worker.shepherd.command import CommandSpawner
+from xce.worker.shepherd.container import JobContainer
 from xce.worker.shepherd.context import ShepherdContext
 from xce.worker.shepherd.monitor import JobMonitor, SetupInterrupted, exit_code_and_signal
 from xce.worker.shepherd.relay import Relay
@@ -144,10 +147,11 @@ class Execution:
             raise CannotStart(monitor.detail, monitor.term)
         if program.pre_exec is not None and (failure := self._pre_exec(program.pre_exec)):
             return failure
-        self._spawner.start_job(argv)
-        status = monitor.wait_for_command()
-        term = monitor.term  # read now: a limit that leftover processes hit is not why the job ended
-        monitor.end_remaining_processes()
+        with self._in_container():
+            self._spawner.start_job(self._spawner.job_argv() if program.container else argv)  # for the image's shell
+            status = monitor.wait_for_command()
+            term = monitor.term  # read now: a limit that leftover processes hit is not why the job ended
+            monitor.end_remaining_processes()
         code, number = exit_code_and_signal(status)
         outcome = Outcome(time.time(), code, number, term, monitor.detail if term else self._explain_exit(code))
         if program.file_copies:
@@ -156,6 +160,19 @@ class Execution:
             self._output_copies = [copy for copy in copies if os.path.normpath(copy.source) in outputs]
             outcome = self._copy_back([copy for copy in copies if copy not in self._output_copies], outcome)
         return outcome if program.post_exec is None else self._post_exec(program.post_exec, status, outcome)
+
+    @contextmanager
+    def _in_container(self) -> Iterator[None]:
+        """Start commands and tasks in the job's container, if it has one."""
+        if self._program.container is None:
+            yield
+            return
+        container = JobContainer(self._context, self._job, self._monitor, self._account, self._variables)
+        try:
+            with container as self._spawner.container:
+                yield
+        finally:
+            self._spawner.container = None
 
     def _pre_exec(self, command: bytes) -> Outcome | None:
         """Run the pre-execution command, and return the job's outcome if it fails.
@@ -215,7 +232,7 @@ class Execution:
         return _with_note(outcome, f"The post-execution command exited with code {code}.") if code else outcome
 
     def _connect_task(self, order: StartTask) -> None:
-        self._tasks = self._tasks or TaskServer(self._context, self._job, lambda: None)
+        self._tasks = self._tasks or TaskServer(self._context, self._job, lambda: None, lambda: self._spawner.container)
         self._tasks.connect_task(order)
 
     def _explain_exit(self, code: int) -> str:

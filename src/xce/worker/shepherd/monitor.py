@@ -112,6 +112,13 @@ class JobMonitor:
             if self.term:
                 deadline = min(deadline, monotonic() + 2 * SHORT_GRACE)
 
+    def wait_unless_late(self, condition: Callable[[], bool], timeout: float) -> None:
+        """Wait for `condition`, for `timeout` seconds at most, without sending signals or handling orders."""
+        deadline = monotonic() + timeout
+        while not condition() and (left := deadline - monotonic()) > 0:
+            self._connection.wait(left)
+            self._tree.reap()
+
     def retry_fork(self, spawn: Callable[[], None]) -> None:
         """Call `spawn`, retrying while the process limit refuses it. Raises its error if the job is ended."""
         began, backoff = monotonic(), Backoff(0.05, 1.0)

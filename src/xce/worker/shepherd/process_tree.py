@@ -3,8 +3,8 @@
 import os
 import resource
 import signal
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic, strftime
 
 from msgspec.structs import replace
@@ -52,6 +52,38 @@ class ProcessTree:
         self._tasks: dict[int, Callable[[int], None]] = {}  # by pid: the callback for each task's wait status
         self._signalled: dict[int, float] = {}
         self.remote_usage = Usage()  # on the job's other hosts
+        self._helpers: set[int] = set()  # the processes of a container's runtime
+        self._helper_memory = 0
+        self._is_accounting = True
+
+    @contextmanager
+    def starting_helpers(self) -> Iterator[None]:
+        """Make helpers of the processes that start in this context, and that still run when it ends without an error.
+
+        Helpers are not the job's: they get none of its signals, do not count as its usage, and do not keep it running.
+        """
+        before = {process.pid for process in self._descendants.find()}
+        if self._limit is not None:
+            self.limit_memory(None)
+        self._is_accounting = False  # after an error, until `ending_helpers` is done
+        yield
+        self._is_accounting = True
+        helpers = [process for process in self._descendants.find() if process.pid not in before]
+        self._helpers = {process.pid for process in helpers}
+        self._helper_memory = self._own_memory(helpers)
+        self.empty = not self.members()
+
+    @contextmanager
+    def ending_helpers(self) -> Iterator[None]:
+        """Treat the helpers as the job's processes again, so that the caller can end them."""
+        self._helpers, self._helper_memory = set(), 0
+        self._is_accounting = self.empty = False
+        self.reap()
+        yield
+        self._is_accounting = True
+
+    def is_descendant(self, pid: int) -> bool:
+        return any(process.pid == pid for process in self._descendants.find())
 
     def confine(self, confinement: Confinement | None) -> None:
         """Set the next job's confinement, as far as this host's cgroups allow it."""
@@ -97,7 +129,8 @@ class ProcessTree:
     def _enter_group(self) -> None:
         if self._group:
             try:
-                if self.empty and self._group.has_memory and (self._limited or self._group.was_limited):
+                is_unused = self.empty and not self._helpers
+                if is_unused and self._group.has_memory and (self._limited or self._group.was_limited):
                     self._group.remove()  # a new one is not charged for what earlier jobs left
                 self._group.enter()
             except OSError as error:  # such as the limit on cgroups; the subreaper can still track the job
@@ -113,31 +146,45 @@ class ProcessTree:
         self._group, self.lost_group = None, True
 
     def reap(self) -> None:
-        while not self.empty:
+        while not self.empty or self._helpers:
             try:
                 pid, status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
-                self.empty = True
-                self.memory = self.count = self.threads = self.swap = 0
-                return
+                return self._set_empty()
             if not pid:
-                return
+                has_command = self.pid and self.status is None
+                if self._helpers and not (self.empty or has_command or self.members()):
+                    self._set_empty()
+                return None
             if pid == self.pid and self.status is None:
                 self.status = status
-            self._reaped_cpu_time += used.ru_utime + used.ru_stime
-            self.cpu_time = max(self.cpu_time, self._reaped_cpu_time)
-            # A child's peak starts at its parent's, so it is the job's own only when it is above the shepherd's.
-            if used.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024:
-                self.peak_memory = max(self.peak_memory, used.ru_maxrss * 1024)
+            if self._is_accounting and pid not in self._helpers:
+                self._account_for(used)
+            self._helpers.discard(pid)
             if pid in self._tasks:
                 self._tasks.pop(pid)(status)
+        return None
+
+    def _set_empty(self) -> None:
+        self.empty = True
+        self.memory = self.count = self.threads = self.swap = 0
+
+    def _account_for(self, used: resource.struct_rusage) -> None:
+        self._reaped_cpu_time += used.ru_utime + used.ru_stime
+        self.cpu_time = max(self.cpu_time, self._reaped_cpu_time)
+        # A child's peak starts at its parent's, so it is the job's own only when it is above the shepherd's.
+        if used.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024:
+            self.peak_memory = max(self.peak_memory, used.ru_maxrss * 1024)
 
     def members(self) -> list[Process]:
-        found = processes.inspect(self._group.members()) if self._group else []
+        helpers = self._helpers
+        found = processes.inspect(pid for pid in self._group.members() if pid not in helpers) if self._group else []
         # A privileged job can leave its cgroup, but remains the shepherd's descendant.
-        return found or self._descendants.find()
+        return found or [process for process in self._descendants.find() if process.pid not in helpers]
 
     def measure(self, limit: int | None) -> None:
+        if not self._is_accounting:
+            return
         members = self.members()
         self.count = sum(not process.dead for process in members)
         self.cpu_time = max(self.cpu_time, self._reaped_cpu_time + sum(process.cpu_time for process in members))
@@ -161,7 +208,8 @@ class ProcessTree:
         self._limit = limit
         if self._group and self._group.has_memory:
             with suppress(OSError):
-                self._group.set_memory_limit(None if limit is None else min(limit + max(limit // 10, 8 * MB), 2**62))
+                margin = max((limit or 0) // 10, 8 * MB) + self._helper_memory
+                self._group.set_memory_limit(None if limit is None else min(limit + margin, 2**62))
 
     def killed_for_memory(self) -> bool:
         peak = self._group.oom_peak() if self._group else None
@@ -201,5 +249,5 @@ class ProcessTree:
     def _own_memory(self, members: list[Process]) -> int:
         if self._group and self._group.has_memory:
             with suppress(OSError):
-                return self._group.own_memory()
+                return max(0, self._group.own_memory() - self._helper_memory)
         return processes.own_memory(members)

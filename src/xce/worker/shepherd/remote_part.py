@@ -3,10 +3,15 @@
 import math
 import os
 import time
+from contextlib import ExitStack
 from signal import SIGTERM
 
 from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended, Running, Signal
+from xce.worker.job_setup.environment import job_environment
+from xce.worker.job_setup.failures import CannotStart
+from xce.worker.os.accounts import account_of
+from xce.worker.shepherd.container import JobContainer
 from xce.worker.shepherd.context import ShepherdContext
 from xce.worker.shepherd.monitor import SHORT_GRACE, JobMonitor
 from xce.worker.shepherd.tasks import TaskServer
@@ -47,17 +52,35 @@ class RemotePartExecution:
 
     def __init__(self, context: ShepherdContext, attempt: AttemptId, job: Job) -> None:
         self._context, self._attempt, self._job = context, attempt, job
+        self._container: JobContainer | CannotStart | None = None
 
     def run(self) -> Ended:
         context, job = self._context, self._job
         context.tree.reset(limited=job.spec.request.mem_limit is not None)
         monitor = RemotePartMonitor(self._attempt, job, context.settings, context.connection, context.tree)
-        tasks = TaskServer(context, job, monitor.report_now)
+        tasks = TaskServer(context, job, monitor.report_now, self._container_for_task)
         monitor.on_start_task = tasks.connect_task
-        monitor.serve_tasks()
-        monitor.end_remaining_processes()
+        with ExitStack() as stack:
+            if job.spec.program.container:
+                self._start_container(monitor, stack)
+            monitor.serve_tasks()
+            monitor.end_remaining_processes()
         tasks.close()
         os.umask(0o077)
         return Ended(
             self._attempt, Outcome(time.time(), term=monitor.term, detail=monitor.detail), context.tree.usage()
         )
+
+    def _start_container(self, monitor: JobMonitor, stack: ExitStack) -> None:
+        context, job, settings = self._context, self._job, self._context.settings
+        try:
+            account = account_of(job.spec.request.user, allow_root=settings.root_jobs)
+            variables = job_environment(job, settings.host, account, context.environment, settings)
+            self._container = stack.enter_context(JobContainer(context, job, monitor, account, variables))
+        except CannotStart as failure:
+            self._container = failure
+
+    def _container_for_task(self) -> JobContainer | None:
+        if isinstance(self._container, CannotStart):
+            raise CannotStart(str(self._container))
+        return self._container

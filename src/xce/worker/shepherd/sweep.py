@@ -17,7 +17,7 @@ from xce.model.orders import AttemptId, Ended, Recall, Running, SetLimits
 from xce.model.sweep import MAX_ITEM_OUTPUT, NO_COMMAND, STDERR_TAIL, Failure, Results
 from xce.util.text import duration
 from xce.worker.job_setup.failures import CannotStart
-from xce.worker.job_setup.shell import find_program, shell_argv
+from xce.worker.job_setup.shell import SHELL, find_program, shell_argv
 from xce.worker.os.accounts import Account
 from xce.worker.os.spawn import FileAction
 from xce.worker.shepherd.command import exec_failure_code
@@ -125,7 +125,7 @@ class ChunkExecution(Execution):
 
     def _open_files(self) -> None:
         super()._open_files()
-        if (program := self._template.program) is not None:
+        if (program := self._template.program) is not None and not self._program.container:
             self._path = self._find(program)
             if self._path is None:
                 self._results = Results(unfit=NO_COMMAND)
@@ -141,7 +141,7 @@ class ChunkExecution(Execution):
             items = items_in(chunk.piece, self._context.script, chunk.offset, chunk.items.count)
         except XceError as error:
             raise CannotStart(str(error)) from None
-        with closing(OutputCapture(self._context.connection, monitor, self._account)) as capture:
+        with self._in_container(), closing(OutputCapture(self._context.connection, monitor, self._account)) as capture:
             for number, item in enumerate(items, chunk.items.first):
                 if not monitor.next_item(chunk.timeout):
                     break
@@ -195,6 +195,9 @@ class ChunkExecution(Execution):
             self._size += len(stdout) + len(stderr) + len(item)
 
     def _start(self, argv: list[bytes], capture: OutputCapture) -> None:
+        if self._program.container:  # only a shell in it can search the image's PATH
+            self._spawner.spawn(SHELL, [SHELL, b"-c", b'exec "$@"', SHELL, *argv], capture.actions)
+            return
         if (path := self._path) is None:
             with self._account.impersonate():
                 path = self._find(argv[0]) or argv[0]

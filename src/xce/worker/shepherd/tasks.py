@@ -20,6 +20,7 @@ from xce.worker.job_setup.shell import command_argv, shell_argv
 from xce.worker.os import sockets
 from xce.worker.os.accounts import Account, account_of
 from xce.worker.os.spawn import FileAction, pinned, spawn
+from xce.worker.shepherd.container import JobContainer
 from xce.worker.shepherd.context import ShepherdContext
 from xce.worker.shepherd.monitor import exit_code_and_signal
 from xce.worker.shepherd.relay import resize_terminal
@@ -51,10 +52,17 @@ class TaskServer:
     """Starts a job's tasks on this host, and relays their input, output and signals.
 
     It is created when the job first needs it. The shepherd exits after that job.
+    `container` returns the container in which a task should start, if any, or raises CannotStart.
     """
 
-    def __init__(self, context: ShepherdContext, job: Job, on_end: Callable[[], None]) -> None:
-        self._context, self._job, self._on_end = context, job, on_end
+    def __init__(
+        self,
+        context: ShepherdContext,
+        job: Job,
+        on_end: Callable[[], None],
+        container: Callable[[], JobContainer | None],
+    ) -> None:
+        self._context, self._job, self._on_end, self._container = context, job, on_end, container
         self._tasks: dict[bytes, Task] = {}
         self._epoll = select.epoll()
         self._handlers: dict[int, tuple[bytes, Callable[[], None]]] = {}
@@ -148,7 +156,7 @@ class TaskServer:
             self._finish_task(task, resumable.FAILED, str(failure).encode(errors="backslashreplace"))
         except (OSError, ValueError, TypeError) as error:
             folder = getattr(error, "filename", None)
-            shell = shell_argv(self._context.settings.job_shell)[0]
+            shell = shell_argv(self._job_shell())[0]
             shell = payload.partition(b"\0")[0] if kind == resumable.ATTACH else shell
             is_folder = isinstance(folder, bytes) and folder != shell
             why = cannot("enter the directory", folder or b"", error) if is_folder else cannot("run", shell, error)
@@ -161,7 +169,9 @@ class TaskServer:
     ) -> None:
         account, variables = self._environment(task, given)
         variables |= {b"LSF_PM_TASKID": number, b"PWD": directory}
-        argv = command_argv(command, variables, self._context.settings.job_shell)
+        if container := self._container():
+            variables = container.environment(variables, from_inside=True)
+        argv = command_argv(command, variables, self._job_shell())
         self._start(key, task, account, argv, variables)
 
     def _start_shell(self, key: bytes, task: Task, shell: bytes, size: bytes, terminal_type: bytes) -> None:
@@ -170,7 +180,12 @@ class TaskServer:
         account, variables = self._environment(task, self._context.environment if is_own else b"")
         if size and terminal_type:
             variables[b"TERM"] = terminal_type
+        if container := self._container():
+            variables = container.environment(variables)
         self._start(key, task, account, [shell], variables, size)
+
+    def _job_shell(self) -> str | None:
+        return container.job_shell if (container := self._container()) else self._context.settings.job_shell
 
     def _environment(self, task: Task, given: bytes) -> tuple[Account, dict[bytes, bytes]]:
         context, job = self._context, self._job
@@ -199,6 +214,8 @@ class TaskServer:
             os.umask(job.spec.program.umask)
             start = partial(spawn, account, argv[0], argv, variables, actions, variables[b"PWD"])
             start = partial(start, limits=soft_limits(job.spec.program), pid_variables=PID_VARIABLES)
+            if container := self._container():
+                start = partial(start, namespaces=container.namespaces)
             with pinned(*pinning(job.run.allocation, task.host)):
                 task.pid = self._context.tree.spawn_task(start, partial(self._reaped, key, task))
 
