@@ -20,6 +20,7 @@ class Changes(TypedDict, total=False):
     run_limit: Seconds | None
     mem_limit: str | None
     application: str | None
+    reservation: str | None
     cwd: PathLike | None
     stdout: PathLike | None
     stderr: PathLike | None

@@ -97,6 +97,12 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
         Bsub("-app PROFILE", Value.NAME, "the application profile; ignored while the cluster has none"),
         Keyword("application", Argument.TEXT),
     ] = ""
+    advance_reservation: Annotated[
+        str,
+        Bsub("-U RESERVATION", Value.NAME, "run in this advance reservation"),
+        Keyword("reservation", Argument.TEXT),
+        Rule.AFTER_START,
+    ] = ""
 
 
 class Program(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -224,7 +224,6 @@ _IGNORED = (
     _ignored("-smt", "N", _CSM),
     _ignored("-stage", "SPEC", "IBM burst buffers"),
     _ignored("-step_cgroup", "y|n", _CSM),
-    _ignored("-U", "RESERVATION", "advance reservations"),
     _ignored("-XF", "", "X11 forwarding over SSH"),
 )
 

@@ -101,6 +101,9 @@ class SpecBuilder:
         if not config.applications and (source := self._sources.pop("application", None)):
             del self.settings["application"]
             self.ignored.append(source)
+        if source := self._sources.pop("advance_reservation", None):
+            del self.settings["advance_reservation"]
+            self.ignored.append(source)
 
     def has(self, name: str) -> bool:
         """Whether the option `name` is the source of any setting."""
