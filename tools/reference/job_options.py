@@ -57,7 +57,7 @@ def _bmod_rule(option) -> str:
     # -wa and -wt make the one field `warning`. bmod accepts -json and -yaml, but does not read their files.
     fields = {"warning" if name.startswith("warning_") else name for name in option.fields} & ATTRIBUTES.keys()
     if not fields:
-        return "no"
+        return "always" if option.name == "-a" else "no"
     return ("always" if fields <= CHANGEABLE_AFTER_START else "pending") + ", owner" * bool(fields & OWNER_ONLY_FIELDS)
 
 

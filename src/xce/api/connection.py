@@ -2,12 +2,14 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 from xce.client import wire
+from xce.client.esub import HookRunner
 from xce.client.requests import ABOUT_JOBS
 from xce.client.start import connect_empty_cluster, has_cluster, start
 from xce.client.wire import Channel, ClientError, ConnectionLost
@@ -38,18 +40,19 @@ class Connection:
 
         `is_waiting` marks the continuation of an earlier request, which must not restart a daemon after `xce down`.
         """
-        payload = json.dumps({"name": name, "arguments": arguments, "typed": True}).encode()
+        payload = json.dumps({"name": name, "arguments": arguments, "typed": True, "hooks": True}).encode()
         if len(payload) > wire.MAX_FRAME:
             raise XceError(f"A request may have {wire.MAX_FRAME // 2**20} MiB; this one has {len(payload):,} bytes")
         may_start, is_reconnecting, disconnects = not is_waiting, is_waiting, 0
         deadline, create = time.monotonic() + self._timeout, name not in ABOUT_JOBS
+        hooks = HookRunner(_show)
         while disconnects < _MAX_DISCONNECTS:
             try:
                 with closing(
                     self.connect(may_start=may_start, is_reconnecting=is_reconnecting, create=create)
                 ) as channel:
                     channel.send(wire.REQUEST, payload)
-                    reply = json.loads(channel.receive()[1])
+                    reply = json.loads(_receive_reply(channel, hooks))
             except ClientError as error:
                 if str(error).startswith(_NO_LEADER):
                     if not is_reconnecting or time.monotonic() >= deadline:
@@ -99,6 +102,22 @@ class Connection:
             if not may_start:
                 raise Unreachable("XCE is not running; start it with 'xce up'")
             return start(self._home) if create or has_cluster(self._home) else connect_empty_cluster()
+
+
+def _receive_reply(channel: Channel, hooks: HookRunner) -> bytes:
+    """Wait for a request's reply. Before it, the daemon may ask for the site's esubs to be run."""
+    while True:
+        kind, payload = channel.receive()
+        if kind in (wire.LIST_HOOKS, wire.RUN_HOOKS):
+            channel.send(*hooks.answer(kind, payload))
+        elif kind == wire.ERR:
+            _show(payload)
+        else:
+            return payload
+
+
+def _show(text: bytes) -> None:
+    print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 
 
 def error_from(encoded: list[str]) -> XceError:

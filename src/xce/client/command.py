@@ -10,6 +10,7 @@ from xce.client.wire import Channel, ClientError, ConnectionLost
 
 TYPE_CHECKING = False  # importing `typing` is slow
 if TYPE_CHECKING:
+    from xce.client.esub import HookRunner
     from xce.util.backoff import Backoff
 
 # The build makes a script of each.
@@ -83,6 +84,7 @@ class Command:
         self._has_printed = False
         self._printed: list[tuple[bytes, bytes]] = []  # by a resumable command
         self._read: dict[bytes, tuple[bytes, bytes]] = {}
+        self._hooks: HookRunner | None = None
 
     def run(self) -> int:
         if self._name == "bsub" and wire.site_socket() is None and os.path.exists(os.path.dirname(wire.SITE_FILE)):
@@ -142,6 +144,11 @@ class Command:
                 if payload not in self._read:
                     self._read[payload] = _read(payload)
                 channel.send(*self._read[payload])
+            elif kind in (wire.LIST_HOOKS, wire.RUN_HOOKS):
+                from xce.client.esub import HookRunner
+
+                self._hooks = self._hooks or HookRunner(_show_hook_output)
+                channel.send(*self._hooks.answer(kind, payload))
             elif kind == wire.PEEK:
                 from xce.client.streams import peek
 
@@ -171,6 +178,13 @@ class Command:
                 write(2, f"{self._name}: {error}. It was: ".encode() + text)
             except (ClientError, BrokenPipeError):
                 pass
+
+
+def _show_hook_output(text: bytes) -> None:
+    try:  # noqa: SIM105 (contextlib is slow to load)
+        write(2, text)
+    except (ClientError, BrokenPipeError):
+        pass
 
 
 def _connect_for_help() -> Channel:

@@ -12,6 +12,7 @@ _PREFACE = "# Written by XCE from its own configuration, for programs that expec
 
 def lsf_conf(config: Config, conf_dir: str) -> dict[str, str]:
     """Return the settings of lsf.conf. None may be empty, because Snakemake stops at an empty value."""
+    hooks = {"LSF_SERVERDIR": config.server_dir, "LSB_ESUB_METHOD": " ".join(config.esub_method)}
     return {
         "LSF_CONFDIR": conf_dir or ".",
         "LSF_ENVDIR": conf_dir or ".",
@@ -23,6 +24,7 @@ def lsf_conf(config: Config, conf_dir: str) -> dict[str, str]:
         "LSB_SHORT_HOSTLIST": "1",
         "LSB_STDOUT_DIRECT": "Y",
         "RESOURCE_RESERVE_PER_TASK": _per_task(config),  # LSF keeps it in lsb.params, but Nextflow looks here
+        **{key: f'"{value}"' if " " in value else value for key, value in hooks.items() if value},
     }
 
 

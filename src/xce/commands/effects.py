@@ -134,6 +134,46 @@ class Statistics:
     max_open_files: int
 
 
+@dataclass(frozen=True, slots=True)
+class ListHooks:
+    """Have the client list the esubs and epsubs in a folder.
+
+    Answer: a `HookListing`, a str that says why the folder cannot be read, or None in the simulator.
+    """
+
+    folder: str
+
+
+class HookListing(NamedTuple):
+    """The answer to `ListHooks`."""
+
+    names: frozenset[str]
+    method: str  # the caller's LSB_ESUB_METHOD
+
+
+@dataclass(frozen=True, slots=True)
+class RunHooks:
+    """Have the client run esubs or epsubs, and show their stderr. Answer: a `HookResult` for each that ran."""
+
+    key: str  # asked again with the same key, a client answers with the earlier results
+    folder: str
+    programs: list[tuple[str, ...]]  # each a file's name and its arguments
+    parameters: str  # the content of LSB_SUB_PARM_FILE
+    environment: Mapping[str, str]  # added to the client's own
+    timeout: float  # seconds for each
+
+
+@dataclass(frozen=True, slots=True)
+class HookResult:
+    """How one esub or epsub ended, and what it wrote."""
+
+    name: str
+    problem: str = ""  # why it failed, as the rest of a sentence that begins with its path
+    is_aborted: bool = False  # it exited with LSB_SUB_ABORT_VALUE
+    changes: str = ""  # the content of LSB_SUB_MODIFY_FILE
+    variables: str = ""  # of LSB_SUB_MODIFY_ENVFILE
+
+
 StartTimes = Mapping[tuple[int, int], float]  # by job id and array index, which is 0 outside arrays
 
 
@@ -146,5 +186,5 @@ class EstimateStarts:
     seconds: float  # of CPU time that the simulation may take
 
 
-Effect = EstimateStarts | Out | Err | Read | Wait | Peek | Attach | Reconfigure | ReadStatistics
+Effect = EstimateStarts | Out | Err | Read | Wait | Peek | Attach | Reconfigure | ReadStatistics | ListHooks | RunHooks
 Steps = Generator[Effect, Any, int]

@@ -1,4 +1,4 @@
-"""The annotations that declare a job attribute: its bsub option, its Python keyword and its rules for bmod.
+"""The annotations that declare a job attribute: its bsub option and esub name, its Python keyword and its bmod rules.
 
 The attributes themselves are the fields of the structs in `xce.model.spec`. This module is plain data, because the
 launcher imports it too. The parsers for its value types are in `xce.commands.submit.options` and `xce.api.options`.
@@ -79,6 +79,7 @@ class Bsub:
     usage: str  # as the help shows it: "-q QUEUE"
     value: Value
     help: str
+    esub: str = ""  # its name in an esub's files
 
     @property
     def name(self) -> str:

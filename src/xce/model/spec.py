@@ -1,8 +1,9 @@
 """The job specification: what a user submits. Times are seconds and sizes are bytes.
 
 Each job attribute is declared here, once, as a field. Its annotations (see `xce.model.attributes`) give its bsub
-option, its Python keyword and its rules for bmod. After a change, run `python -m tools.reference`. The few options that
-set several fields, or that only steer bsub, are in `xce.commands.submit.options`.
+option, its name for an esub, its Python keyword and its rules for bmod. After a change, run
+`python -m tools.reference`. The few options that set several fields, or that only steer bsub, are in
+`xce.commands.submit.options`.
 
 Whatever reaches the job's process is bytes, so that it arrives unchanged whatever its encoding.
 These structs are stored by field name: add fields at the end, with defaults, and never rename one.
@@ -34,19 +35,19 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     user: Annotated[str, Rule.FIXED | Rule.NOT_COMPILED]
     queue: Annotated[
         str,
-        Bsub("-q QUEUE", Value.QUEUE, "the queue; of several, the first that accepts the job"),
+        Bsub("-q QUEUE", Value.QUEUE, "the queue; of several, the first that accepts the job", "LSB_SUB_QUEUE"),
         Keyword("queue", Argument.TEXT),
         Rule.AFTER_START,
     ] = ""  # empty until admission fills in the default
     project: Annotated[
         str,
-        Bsub("-P PROJECT", Value.PROJECT, "the project"),
+        Bsub("-P PROJECT", Value.PROJECT, "the project", "LSB_SUB_PROJECT_NAME"),
         Keyword("project", Argument.TEXT),
         Rule.AFTER_START | Rule.NOT_COMPILED,
     ] = DEFAULT_PROJECT
     group: Annotated[
         str,
-        Bsub("-G GROUP", Value.NAME, "the user group, for fair share and limits"),
+        Bsub("-G GROUP", Value.NAME, "the user group, for fair share and limits", "LSB_SUB_USER_GROUP"),
         Rule.AFTER_START | Rule.NOT_COMPILED,
     ] = ""
     tasks: Annotated[
@@ -56,37 +57,39 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     ] = None
     requirements: Annotated[
         tuple[str, ...],
-        Bsub("-R REQUIREMENT", Value.REQUIREMENT, "resources; several -R merge"),
+        Bsub("-R REQUIREMENT", Value.REQUIREMENT, "resources; several -R merge", "LSB_SUB_RES_REQ"),
         Keyword("requirement", Argument.TEXT),
     ] = ()
     gpu: Annotated[
         str | None,
-        Bsub("-gpu SPEC", Value.GPU, "GPUs, such as num=2:gmem=16G; - for one"),
+        Bsub("-gpu SPEC", Value.GPU, "GPUs, such as num=2:gmem=16G; - for one", "LSB_SUB4_GPU_REQ"),
         Keyword("gpus", Argument.GPU_COUNT),
     ] = None
-    hosts: Annotated[tuple[str, ...], Bsub("-m HOSTS", Value.HOSTS, "run only on these hosts or host groups")] = ()
+    hosts: Annotated[
+        tuple[str, ...], Bsub("-m HOSTS", Value.HOSTS, "run only on these hosts or host groups", "LSB_SUB_HOSTS")
+    ] = ()
     host_count: Annotated[int | None, Bsub("-nnodes N", Value.HOST_COUNT, "the number of hosts")] = None
-    exclusive: Annotated[bool, Bsub("-x", Value.FLAG, "have each host to itself")] = False
+    exclusive: Annotated[bool, Bsub("-x", Value.FLAG, "have each host to itself", "LSB_SUB_EXCLUSIVE")] = False
     run_limit: Annotated[
         int | None,
-        Bsub("-W [H:]M", Value.RUN_LIMIT, "end the job after it has run this long"),
+        Bsub("-W [H:]M", Value.RUN_LIMIT, "end the job after it has run this long", "LSB_SUB_RLIMIT_RUN"),
         Keyword("run_limit", Argument.SECONDS),
         Rule.AFTER_START | Rule.NOT_COMPILED,
     ] = None
     run_estimate: Annotated[
         int | None,
-        Bsub("-We [H:]M", Value.DURATION, "the expected run time, for backfill"),
+        Bsub("-We [H:]M", Value.DURATION, "the expected run time, for backfill", "LSB_SUB3_RUNTIME_ESTIMATION"),
         Rule.AFTER_START | Rule.NOT_COMPILED,
     ] = None
     mem_limit: Annotated[
         int | None,
-        Bsub("-M SIZE", Value.MEM_LIMIT, "end the job above this much memory"),
+        Bsub("-M SIZE", Value.MEM_LIMIT, "end the job above this much memory", "LSB_SUB_RLIMIT_RSS"),
         Keyword("mem_limit", Argument.SIZE),
         Rule.AFTER_START | Rule.NOT_COMPILED,
     ] = None
     priority: Annotated[
         int,
-        Bsub("-sp 1-100", Value.PRIORITY, "priority within the queue; 50 by default"),
+        Bsub("-sp 1-100", Value.PRIORITY, "priority within the queue; 50 by default", "LSB_SUB2_JOB_PRIORITY"),
         Rule.AFTER_START | Rule.NOT_COMPILED,
     ] = DEFAULT_PRIORITY
     origin: str = ""  # the submission host, filled in only where a requirement says `local`
@@ -94,7 +97,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     excluded_hosts: tuple[str, ...] = ()  # where it exited with an EXCLUDE() code of -Q
     application: Annotated[
         str,
-        Bsub("-app PROFILE", Value.NAME, "the application profile; ignored while the cluster has none"),
+        Bsub("-app PROFILE", Value.NAME, "the application profile; ignored while the cluster has none", "LSB_SUB3_APP"),
         Keyword("application", Argument.TEXT),
     ] = ""
     advance_reservation: Annotated[
@@ -117,7 +120,9 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
     script: bytes | None = None  # digest of a spooled script, which then runs in place of the command
     arguments: tuple[bytes, ...] = ()  # the script's
     umask: int = 0o022
-    cwd: Annotated[bytes | None, Bsub("-cwd DIR", Value.PATH, "run in DIR"), Keyword("cwd", Argument.PATH)] = None
+    cwd: Annotated[
+        bytes | None, Bsub("-cwd DIR", Value.PATH, "run in DIR", "LSB_SUB3_CWD"), Keyword("cwd", Argument.PATH)
+    ] = None
     stdin: bytes | None = None
     stdout: Annotated[bytes | None, Keyword("stdout", Argument.PATH, like="-o")] = None  # None: kept in the spool
     stderr: Annotated[bytes | None, Keyword("stderr", Argument.PATH, like="-e")] = None  # None: joins stdout
@@ -126,38 +131,54 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
     outdir: Annotated[bytes | None, Bsub("-outdir DIR", Value.PATH, "the job's output directory")] = None
     interactive: Annotated[Literal["pipe", "terminal"] | None, Rule.FIXED] = None
     login_shell: bytes | None = None
-    pre_exec: Annotated[bytes | None, Bsub("-E COMMAND", Value.COMMAND, "run COMMAND before the job")] = None
-    post_exec: Annotated[bytes | None, Bsub("-Ep COMMAND", Value.COMMAND, "run COMMAND after the job")] = None
+    pre_exec: Annotated[
+        bytes | None, Bsub("-E COMMAND", Value.COMMAND, "run COMMAND before the job", "LSB_SUB_PRE_EXEC")
+    ] = None
+    post_exec: Annotated[
+        bytes | None, Bsub("-Ep COMMAND", Value.COMMAND, "run COMMAND after the job", "LSB_SUB3_POST_EXEC")
+    ] = None
     cpu_limit: Annotated[
-        int | None, Bsub("-c [H:]M", Value.DURATION, "end the job after this much CPU time"), Rule.ADMIN_MAY_CHANGE
+        int | None,
+        Bsub("-c [H:]M", Value.DURATION, "end the job after this much CPU time", "LSB_SUB_RLIMIT_CPU"),
+        Rule.ADMIN_MAY_CHANGE,
     ] = None
     warning: Annotated[tuple[int, int] | None, Rule.ADMIN_MAY_CHANGE] = None  # (signal, seconds before the run limit)
     core_limit: Annotated[
-        int | None, Bsub("-C SIZE", Value.SIZE, "each process's core file size limit"), Rule.ADMIN_MAY_CHANGE
+        int | None,
+        Bsub("-C SIZE", Value.SIZE, "each process's core file size limit", "LSB_SUB_RLIMIT_CORE"),
+        Rule.ADMIN_MAY_CHANGE,
     ] = None
     data_limit: Annotated[
         int | None,
-        Bsub("-D SIZE", Value.SIZE_KB, "each process's data size limit; a bare size is KB"),
+        Bsub("-D SIZE", Value.SIZE_KB, "each process's data size limit; a bare size is KB", "LSB_SUB_RLIMIT_DATA"),
         Rule.ADMIN_MAY_CHANGE,
     ] = None
     file_limit: Annotated[
         int | None,
-        Bsub("-F SIZE", Value.SIZE_KB, "each process's file size limit; a bare size is KB"),
+        Bsub("-F SIZE", Value.SIZE_KB, "each process's file size limit; a bare size is KB", "LSB_SUB_RLIMIT_FSIZE"),
         Rule.ADMIN_MAY_CHANGE,
     ] = None
     stack_limit: Annotated[
-        int | None, Bsub("-S SIZE", Value.SIZE, "each process's stack size limit"), Rule.ADMIN_MAY_CHANGE
+        int | None,
+        Bsub("-S SIZE", Value.SIZE, "each process's stack size limit", "LSB_SUB_RLIMIT_STACK"),
+        Rule.ADMIN_MAY_CHANGE,
     ] = None
     swap_limit: Annotated[
         int | None,
-        Bsub("-v SIZE", Value.SIZE, "end the job above this much memory and swap, added to any -M"),
+        Bsub(
+            "-v SIZE", Value.SIZE, "end the job above this much memory and swap, added to any -M", "LSB_SUB_RLIMIT_SWAP"
+        ),
         Rule.ADMIN_MAY_CHANGE,
     ] = None
     process_limit: Annotated[
-        int | None, Bsub("-p N", Value.COUNT, "end the job above this many processes"), Rule.ADMIN_MAY_CHANGE
+        int | None,
+        Bsub("-p N", Value.COUNT, "end the job above this many processes", "LSB_SUB_RLIMIT_PROCESS"),
+        Rule.ADMIN_MAY_CHANGE,
     ] = None
     thread_limit: Annotated[
-        int | None, Bsub("-T N", Value.COUNT, "end the job above this many threads"), Rule.ADMIN_MAY_CHANGE
+        int | None,
+        Bsub("-T N", Value.COUNT, "end the job above this many threads", "LSB_SUB_RLIMIT_THREAD"),
+        Rule.ADMIN_MAY_CHANGE,
     ] = None
     user_limits: tuple[tuple[str, int], ...] = ()  # -ul: the submitter's soft limits, as ("NOFILE", 1024); -1: none
     login_environment: bool = False  # -L without -env: the submitter's variables are not passed on
@@ -189,34 +210,51 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     from_host: str = ""
     dependency: Annotated[
         str | None,
-        Bsub("-w CONDITION", Value.DEPENDENCY, "wait for other jobs: done(7) && ended(prep)"),
+        Bsub("-w CONDITION", Value.DEPENDENCY, "wait for other jobs: done(7) && ended(prep)", "LSB_SUB_DEPEND_COND"),
         Keyword("after", Argument.JOBS),
     ] = None
     end_if_orphaned: Annotated[bool, Bsub("-ti", Value.FLAG, "end the job if its dependency can never be met")] = False
     hold: Annotated[
-        bool, Bsub("-H", Value.FLAG, "hold the job until bresume"), Keyword("hold", Argument.FLAG), Rule.FIXED
+        bool,
+        Bsub("-H", Value.FLAG, "hold the job until bresume", "LSB_SUB_HOLD"),
+        Keyword("hold", Argument.FLAG),
+        Rule.FIXED,
     ] = False
     begin: Annotated[
-        float | None, Bsub("-b TIME", Value.TIME, "start no earlier than [[[year:]month:]day:]hour:minute")
+        float | None,
+        Bsub("-b TIME", Value.TIME, "start no earlier than [[[year:]month:]day:]hour:minute", "LSB_SUB_BEGIN_TIME"),
     ] = None
-    deadline: Annotated[float | None, Bsub("-t TIME", Value.TIME, "end the job at this time"), Rule.AFTER_START] = None
+    deadline: Annotated[
+        float | None, Bsub("-t TIME", Value.TIME, "end the job at this time", "LSB_SUB_TERM_TIME"), Rule.AFTER_START
+    ] = None
     rerunnable: Annotated[
-        bool | None, Bsub("-r", Value.FLAG, "run the job again if its host fails"), Rule.AFTER_START
+        bool | None,
+        Bsub("-r", Value.FLAG, "run the job again if its host fails", "LSB_SUB_RERUNNABLE"),
+        Rule.AFTER_START,
     ] = None  # False after -rn, which overrides the profile and the queue
     requeue_exit_values: Annotated[
         str,
-        Bsub("-Q CODES", Value.EXIT_CODES, "run the job again after these exit codes: all ~1 EXCLUDE(9)"),
+        Bsub(
+            "-Q CODES",
+            Value.EXIT_CODES,
+            "run the job again after these exit codes: all ~1 EXCLUDE(9)",
+            "LSB_SUB3_JOB_REQUEUE",
+        ),
         Rule.AFTER_START,
     ] = ""  # replaces the `requeue_exit_codes` of its profile or queue
-    job_group: Annotated[str, Bsub("-g /GROUP", Value.JOB_GROUP, "the job group"), Rule.AFTER_START] = ""
-    description: Annotated[str, Bsub("-Jd TEXT", Value.TEXT, "describe the job"), Rule.AFTER_START] = ""
+    job_group: Annotated[
+        str, Bsub("-g /GROUP", Value.JOB_GROUP, "the job group", "LSB_SUB2_JOB_GROUP"), Rule.AFTER_START
+    ] = ""
+    description: Annotated[
+        str, Bsub("-Jd TEXT", Value.TEXT, "describe the job", "LSB_SUB_JOB_DESCRIPTION"), Rule.AFTER_START
+    ] = ""
     notify: Annotated[
         tuple[Literal["start", "end", "failure"], ...],
         Bsub("-notify STATES", Value.NOTIFY_EVENTS, "notify on start, done or exit"),
         Rule.AFTER_START,
     ] = ()
     notify_address: Annotated[
-        str, Bsub("-u ADDRESS", Value.NAME, "whom to notify"), Rule.AFTER_START | Rule.OWNER_ONLY
+        str, Bsub("-u ADDRESS", Value.NAME, "whom to notify", "LSB_SUB_MAIL_USER"), Rule.AFTER_START | Rule.OWNER_ONLY
     ] = ""
     ignored: Annotated[tuple[str, ...], Rule.AFTER_START] = ()  # options that were accepted and have no effect
     sweep: Sweep | None = None
@@ -232,6 +270,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     eligible_pending_limit: Annotated[
         int | None, Bsub("-eptl [H:]M", Value.DURATION, "as -ptl, for eligible pending time"), Rule.AFTER_START
     ] = None
+    esubs: Annotated[tuple[str, ...], Rule.FIXED] = ()  # the NAME of each esub.NAME that ran; "esub": the plain one
 
     def value_of(self, name: str) -> Any:
         """An attribute of the spec, its request or its program."""

@@ -6,23 +6,27 @@ from typing import NamedTuple
 import pytest
 from msgspec.structs import replace
 
+from xce.client.esub import HookRunner
 from xce.commands import registry
 from xce.commands.effects import (
     Attach,
     Call,
     Err,
     EstimateStarts,
+    ListHooks,
     NotExecutable,
     Out,
     Peek,
     Read,
     ReadStatistics,
     Reconfigure,
+    RunHooks,
     Wait,
 )
 from xce.config import read_config
 from xce.explain.estimates import estimate_starts
 from xce.model.selection import JobRef
+from xce.server.clients.hooks import decode_answer, encode_effect
 from xce.sim.virtual import VirtualCluster
 
 CONFIG = b"""
@@ -84,6 +88,7 @@ class Terminal:
             Call(command, words, user, "login", "/home/ann", conf_dir="/conf", **facts), self.cluster.controller
         )
         self.effects, answer = [], None
+        self.hooks = HookRunner(lambda text: self.effects.append(Err(text.decode())))
         try:
             while True:
                 self.effects.append(steps.send(answer))
@@ -99,6 +104,8 @@ class Terminal:
             case Read(path, limit):
                 data = self.files.get(path, "No such file or directory")
                 return data if isinstance(data, str) else type(data)(data[:limit])
+            case ListHooks() | RunHooks():
+                return decode_answer(effect, *self.hooks.answer(*encode_effect(effect)))
             case EstimateStarts():
                 return estimate_starts(self.cluster.controller, effect)
             case Wait() | Attach():

@@ -5,16 +5,10 @@ import json
 from datetime import timedelta
 from types import SimpleNamespace
 
-import msgspec
 import pytest
-from msgspec.structs import replace
 
 from xce.api.options import encode_keywords
-from xce.commands.submit import pipeline
-from xce.model.errors import XceError
 from xce.model.spec import COMPILED_FIELDS, Request
-from xce.model.sweep import Piece
-from xce.protocol.sweeps import SweepSubmission
 from xce.server.clients.connection import Caller
 from xce.server.rpc.context import Context
 from xce.server.rpc.dispatch import answer
@@ -90,24 +84,6 @@ def test_extra_args_win_over_keywords_and_those_over_the_script(sh):
 def test_the_daemon_checks_keywords(sh, keywords, message):
     reply = submit(sh, [[], ["work"], None, None, keywords])
     assert reply["ids"] == [] and message in reply["refusal"][1]
-
-
-def test_a_site_hook_sees_every_way_to_submit_before_the_defaults(sh, monkeypatch):
-    def to_short_queue(submission):
-        spec = submission.spec
-        if spec.name == "banned":
-            raise XceError("Rejected by the site")
-        return replace(
-            submission, spec=replace(spec, request=replace(spec.request, queue=spec.request.queue or "short"))
-        )
-
-    monkeypatch.setattr(pipeline, "SITE_HOOKS", [to_short_queue])
-    sh.save("jobs", "work\n")
-    sh.submit("work", "-pack jobs")
-    submit(sh, [[], ["work"], None, None, {}])
-    ask(sh, "sweep_submit", sweep=msgspec.to_builtins(SweepSubmission((b"work",), b"/", b"", pieces=(Piece(2),))))
-    assert [sh.spec(job).request.queue for job in (1, 2, 3, 4)] == ["short"] * 4
-    assert sh("bsub -J banned work").err == "Rejected by the site. Job not submitted.\n"
 
 
 def test_a_field_of_a_request_is_in_the_compilers_key_unless_it_is_declared_not_to_be():

@@ -6,6 +6,7 @@ from typing import Any
 
 from xce.commands.command import Command, CommandContext
 from xce.commands.effects import Attach, Effect, Err, Out, Read, Steps, Wait
+from xce.commands.esub.hooks import find_hooks
 from xce.commands.submit.bsub_parser import BsubParser, submitted_message
 from xce.commands.submit.option_file import expand_option_file
 from xce.commands.submit.options import JOB_OPTIONS
@@ -32,7 +33,8 @@ def _bsub(context: CommandContext) -> Steps:
     call, cluster = context.call, context.cluster
     SpecBuilder(cluster.now).add_options(context.options)  # report a bad option before reading a script from stdin
     options, argv = yield from expand_option_file(context.options, context.operands, cluster.now)
-    parser = BsubParser(call, cluster, strict_words=cluster.config.strict_lsf)
+    hooks = yield from find_hooks(cluster.config, "bsub", call.conf_dir)
+    parser = BsubParser(call, cluster, strict_words=cluster.config.strict_lsf, has_esubs=bool(hooks))
     script = yield from (parser.find_script(argv[0], options) if argv else _script_from_stdin(context))
     builder = yield from parser.parse_options(options, script)
     report = Err if "BSUB_STDERR" in call.environment else Out
@@ -42,11 +44,20 @@ def _bsub(context: CommandContext) -> Steps:
         return 0
 
     submission = yield from parser.submission(builder, argv, script, call.key)
-    job = yield from _admit_with_retries(context, prepare(submission))
+    if hooks:
+        submission, checked = yield from hooks.check_submission(submission, builder)
+    try:
+        job = yield from _admit_with_retries(context, prepare(submission))
+    except XceError as error:
+        if hooks:
+            yield from hooks.report(checked, error)
+        raise
     if "BSUB_QUIET" not in call.environment:
         yield report(submitted_message(builder, job))
     if builder.warnings:
         yield Err(builder.warning_text())
+    if hooks:
+        yield from hooks.report(checked, job)
     if call.stderr_is_terminal:
         never = cluster.never(job) if job.state in WAITING else None
         if not never and job.state in WAITING and (doomed := cluster.doomed(job)):

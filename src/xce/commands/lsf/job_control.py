@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from xce.commands import values
 from xce.commands.command import FAILURE, Command, CommandContext, collect, error_message
 from xce.commands.effects import Effect, Err, Out, Steps
+from xce.commands.esub.hooks import find_hooks
 from xce.commands.parsing import Option, clip
 from xce.commands.selectors import FILTERS, JOBS, JobSelector, cleaned_test, parse_refs
 from xce.commands.submit.modification import BMOD_OPTIONS, apply_changes, parse_changes
@@ -196,16 +197,27 @@ def _bswitch(context: CommandContext) -> Steps:
 def _bmod(context: CommandContext) -> Steps:
     if not context.operands:
         raise XceError("Job ID must be specified")
-    builder = yield from parse_changes(context)
-    change = partial(apply_changes, builder)
+    call, cluster = context.call, context.cluster
+    hooks = yield from find_hooks(cluster.config, "bmod", call.conf_dir)
+    builder = yield from parse_changes(context, has_esubs=bool(hooks))
+    if hooks:
+        checked = yield from hooks.check_modification(call.key or "", builder)
+    modified: dict[int, JobRef] = {}
+
+    def modify(ref: JobRef) -> None:
+        cluster.modify(call.user, ref, partial(apply_changes, builder))
+        modified[ref.id] = ref
+
     # Here -J, -q and the like are changes, so only the operands choose jobs.
     targets = _targets(
         CommandContext(context.call, context.cluster, [], context.operands), context.operands, _UNFINISHED
     )
     reply = "Parameters of job <{}> are being changed"
-    code = yield from _each(
-        context, targets, lambda ref: context.cluster.modify(context.call.user, ref, change), reply, BMOD.error_suffix
-    )
+    code = yield from _each(context, targets, modify, reply, BMOD.error_suffix)
+    if hooks:
+        for ref in modified.values():
+            for job in cluster.find(ref)[:1]:
+                yield from hooks.report(checked, job)
     if builder.warnings:
         yield Err(builder.warning_text())
     if context.call.stderr_is_terminal and (notices := dict.fromkeys(builder.all_notes())):

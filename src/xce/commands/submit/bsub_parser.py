@@ -44,10 +44,11 @@ _DEFAULT_VARIABLES = {
 class BsubParser:
     """The parser for one run of bsub. It caches scripts and environments, which the jobs of a pack share."""
 
-    def __init__(self, call: Call, cluster: Cluster, *, strict_words: bool) -> None:
+    def __init__(self, call: Call, cluster: Cluster, *, strict_words: bool, has_esubs: bool) -> None:
         self._call = call
         self._cluster = cluster
         self._strict_words = strict_words
+        self._has_esubs = has_esubs
         self._scripts: dict[tuple[str, bool], Script | None] = {}
         self._script_bytes = 0
         self._input_bytes = 0
@@ -69,6 +70,7 @@ class BsubParser:
         """A job's settings. The command line wins over the script, and the script over the LSB_DEFAULT* variables."""
         config, home = self._cluster.config, self._call.environment.get("HOME", "")
         builder = SpecBuilder(self._cluster.now, home, unit=config.unit_for_limits, strict=config.strict_lsf)
+        builder.has_esubs = self._has_esubs
         if script:
             builder.notes += script.notes
         builder.add_options([*(script.options if script else ()), *options])

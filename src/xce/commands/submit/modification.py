@@ -12,6 +12,7 @@ from xce.commands.submit.command_words import ends_in_background
 from xce.commands.submit.host_file import apply_host_file
 from xce.commands.submit.input_copy import copy_input
 from xce.commands.submit.options import JOB_OPTIONS, Settings
+from xce.commands.submit.pipeline import check_command_size
 from xce.commands.submit.spec_builder import SpecBuilder
 from xce.model.errors import XceError
 from xce.model.spec import ATTRIBUTES, JobSpec
@@ -29,24 +30,24 @@ BMOD_OPTIONS = (
 )
 
 
-def parse_changes(context: CommandContext) -> Generator[Effect, Any, SpecBuilder]:
+def parse_changes(context: CommandContext, *, has_esubs: bool) -> Generator[Effect, Any, SpecBuilder]:
     """The settings that bmod's options, or the keywords of `Client.modify`, change."""
     call, config = context.call, context.cluster.config
     if not (context.options or call.keywords):
         raise XceError("No option says what to change")
-    builder = SpecBuilder(context.cluster.now, call.environment.get("HOME", ""))
+    builder = SpecBuilder(context.cluster.now, call.environment.get("HOME", ""), has_esubs=has_esubs)
     if not call.from_api:  # the API's bare sizes are always MB
         builder.unit, builder.strict = config.unit_for_limits, config.strict_lsf
     builder.add_keywords({name: value for name, value in call.keywords.items() if name != "name"})
     if "name" in call.keywords:
-        builder.settings |= _parse_new_name(str(call.keywords["name"]))
+        builder.settings |= parse_new_name(str(call.keywords["name"]))
     for option in context.options:
         if option.name in _RESETS:
             builder.settings |= {field: _DEFAULTS.get(field) for field in _RESETS[option.name]}
         elif option.name == "-Z":
-            builder.settings |= _parse_new_command(option.value, strict=builder.strict)
+            builder.settings |= parse_new_command(option.value, strict=builder.strict)
         elif option.name == "-J":
-            builder.settings |= _parse_new_name(option.value)
+            builder.settings |= parse_new_name(option.value)
         else:
             builder.add_options([option])
     builder.ignore_unused_features(config)
@@ -66,15 +67,16 @@ def apply_changes(builder: SpecBuilder, spec: JobSpec) -> JobSpec:
     return changed
 
 
-def _parse_new_command(text: str, *, strict: bool) -> Settings:
+def parse_new_command(text: str, *, strict: bool) -> Settings:
     if not text.strip():
         raise XceError("-Z: No command is specified")
     command = to_bytes(text)
+    check_command_size(command)
     no_script = {field: _DEFAULTS[field] for field in _SCRIPT_FIELDS}
     return no_script | {"command": command, "wait_for_background": strict or ends_in_background(command)}
 
 
-def _parse_new_name(text: str) -> Settings:
+def parse_new_name(text: str) -> Settings:
     """Only the parts that are written change: `new`, `%5` or `new[1-9]%5`."""
     if re.fullmatch(r"%[0-9]+", text):
         return {"array_limit": values.integer(text[1:], 10**9)}

@@ -131,6 +131,10 @@ def _parse_name(text: str, _: float) -> Settings:
     return dict(zip(("name", "array", "array_limit"), values.job_name(text), strict=True))
 
 
+def _parse_esubs(text: str, _: float) -> Settings:
+    return {"additional": text}
+
+
 def _parse_env(text: str, _: float) -> Settings:
     return {"env": values.environment_items(text)}
 
@@ -154,6 +158,10 @@ _OTHERS = (
     JobOption("-J", "NAME", "name the job; NAME[1-100:2]%5 makes an array", True, _parse_name, ("name",)),
     _file("-hostfile", "host_file", "run on exactly the hosts and slots in FILE", ("tasks", "hosts", "requirements")),
     _flag("-ul", "pass on this shell's soft limits (ulimit -S)", pass_limits=True),
+    JobOption(
+        "-a", "ESUBS", "also run the site's esub.NAME for each NAME or NAME(ARG,...)", False, _parse_esubs,
+        ("additional",),
+    ),
     _flag("-hl", "the memory limit covers all of the job's processes, as it always does"),
     _single("warning_signal", Bsub("-wa SIGNAL", Value.SIGNAL, "the signal that warns of the run limit")),
     _single("warning_time", Bsub("-wt [H:]M", Value.DURATION, "how long before the run limit to send -wa's signal")),
@@ -194,7 +202,6 @@ _OTHERS = (
 _CSM = "IBM Cluster System Management (CSM)"
 
 _IGNORED = (
-    _ignored("-a", "ESUB", "esub scripts"),
     _ignored("-alloc_flags", "FLAGS", _CSM),
     _ignored("-ar", "", "resizable jobs"),
     _ignored("-clusters", "NAMES", "LSF MultiCluster"),

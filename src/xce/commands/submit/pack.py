@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from xce.commands.command import FAILURE, CommandContext, error_message
 from xce.commands.effects import Effect, Err, Out, Steps
+from xce.commands.esub.hooks import Checked, find_hooks
 from xce.commands.parsing import clip, parse_argv
 from xce.commands.submit.bsub_parser import BsubParser, submitted_message
 from xce.commands.submit.option_file import expand_option_file
@@ -14,6 +15,7 @@ from xce.commands.submit.pipeline import admit, prepare
 from xce.commands.submit.script import Script, read_text_file
 from xce.commands.submit.spec_builder import SpecBuilder
 from xce.model.errors import XceError
+from xce.model.job import Job
 
 MAX_BYTES = 16 * 2**20
 MAX_JOBS = 100_000
@@ -40,16 +42,20 @@ def submit_pack(context: CommandContext) -> Steps:
     if context.operands or len(context.options) > 1:
         raise XceError("-pack takes no command and no other option; write them on the file's lines")
     lines = _job_lines(path, (yield from read_text_file(path, MAX_BYTES)))
+    hooks = yield from find_hooks(context.cluster.config, "bsub", call.conf_dir)
     # No shell has read these lines, so the job's shell reads their words as it does in LSF.
-    parser = BsubParser(call, context.cluster, strict_words=True)
+    parser = BsubParser(call, context.cluster, strict_words=True, has_esubs=bool(hooks))
     skips_errors = call.environment.get("LSB_PACK_SKIP_ERROR", "").upper() == "Y"
     report = Err if "BSUB_STDERR" in call.environment else Out
     is_quiet = "BSUB_QUIET" in call.environment
     only_checks = "BSUB_CHK_RESREQ" in call.environment
     submitted = failed = 0
-    for start in range(0, len(lines), LINES_IN_COMMIT):
+    size = 1 if hooks else LINES_IN_COMMIT  # an esub may be slow, so each job is reported before the next one's runs
+    for start in range(0, len(lines), size):
         messages, errors, warnings = [], [], []
-        batch = lines[start : start + LINES_IN_COMMIT]
+        batch = lines[start : start + size]
+        checked: Checked | None = None
+        outcome: Job | XceError | None = None
         for number, parsed in (yield from _parse_lines(parser, batch, context.cluster.now)):
             try:
                 if isinstance(parsed, XceError):
@@ -58,11 +64,14 @@ def submit_pack(context: CommandContext) -> Steps:
                     parser.check_requirement(parsed.builder)
                     continue
                 submission = yield from parser.submission(*parsed, call.key and f"{call.key}:{number}")
-                job = admit(context.cluster, prepare(submission))
+                if hooks:
+                    submission, checked = yield from hooks.check_submission(submission, parsed.builder)
+                outcome = job = admit(context.cluster, prepare(submission))
                 messages.append(submitted_message(parsed.builder, job))
                 if parsed.builder.warnings:
                     warnings.append(f"Line#{number} {parsed.builder.warning_text()}")
             except XceError as error:
+                outcome = error
                 errors.append(f"Line#{number} {error_message(str(error), 'Job not submitted.')}\n")
                 if not skips_errors:
                     break
@@ -70,6 +79,8 @@ def submit_pack(context: CommandContext) -> Steps:
         yield report("" if is_quiet else "".join(messages))
         if warnings:
             yield Err("".join(warnings))
+        if hooks and checked and outcome:
+            yield from hooks.report(checked, outcome)
         if errors:
             yield Err("".join(errors))
             if not skips_errors:

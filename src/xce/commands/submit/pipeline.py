@@ -2,15 +2,16 @@
 
 1. Parse. Each front end turns its input into a `Submission`: `BsubParser`, `xce.server.rpc.submit` for the Python API,
    and `xce.server.rpc.sweeps`.
-2. Site hooks. `prepare` lets each of `SITE_HOOKS` change or reject the submission.
+2. Site hooks. The site's esubs, if it has any, change or reject it (`xce.commands.esub.hooks`). `prepare` then checks
+   that it can be stored.
 3. Defaults, and 4. admission. `admit` hands it to the controller, which fills in the queue and the queue's limits,
    checks the job against them, and records it (`xce.core.jobs.admission`).
 
-The two steps are separate so that a caller can prepare many jobs before it admits any, and can retry an admission.
+The steps are separate so that a caller can prepare many jobs before it admits any, and can retry an admission.
 """
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec import Struct, msgpack
@@ -41,15 +42,8 @@ class JobAcceptor(Protocol):
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job: ...
 
 
-# Where a site's policy on submissions (LSF's esub) attaches. A hook returns the submission, changed or not, or rejects
-# it with an XceError. XCE installs none, and this list is not public.
-SITE_HOOKS: list[Callable[[Submission], Submission]] = []
-
-
 def prepare(submission: Submission) -> Submission:
-    """Run the site hooks, and check that the result can be stored."""
-    for hook in SITE_HOOKS:
-        submission = hook(submission)
+    """Check that the submission can be stored."""
     check_storable(submission.spec)
     return submission
 
@@ -67,6 +61,11 @@ def check_storable(spec: JobSpec) -> None:
         raise XceError("Names and descriptions must be UTF-8") from None
     except OverflowError:
         raise XceError("A number is too large") from None
+
+
+def check_command_size(command: bytes) -> None:
+    if len(command) > MAX_COMMAND_BYTES:
+        raise XceError(f"A command may have {MAX_COMMAND_BYTES:,} bytes; put a longer one in a script")
 
 
 def build_spec(
@@ -87,8 +86,7 @@ def build_spec(
     command = script.summary() if script and not argv else to_bytes(text)
     if not command.strip():
         raise XceError("No command is specified")
-    if len(command) > MAX_COMMAND_BYTES:
-        raise XceError(f"A command may have {MAX_COMMAND_BYTES:,} bytes; put a longer one in a script")
+    check_command_size(command)
     program = Program(
         command,
         submit_dir=to_bytes(call.cwd),

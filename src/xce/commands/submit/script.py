@@ -85,7 +85,7 @@ def check_script(data: bytes, *, user: str = "", now: float = 0.0, config: Confi
     """Parse a script as `bsub < SCRIPT` does. Queues, hosts, -R, -gpu and -w need a cluster, and are not checked."""
     unit, strict = (config.unit_for_limits, config.strict_lsf) if config else ("MB", False)
     script = read_script(data, strict=strict)
-    builder = SpecBuilder(now, unit=unit, strict=strict)
+    builder = SpecBuilder(now, unit=unit, strict=strict, has_esubs=bool(config and config.server_dir))
     builder.add_options(script.options)
     if config:
         builder.ignore_unused_features(config)

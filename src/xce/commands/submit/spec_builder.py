@@ -40,17 +40,17 @@ class SpecBuilder:
     warnings: list[str] = field(default_factory=list)  # always printed
     unit: str = "MB"  # of bare sizes
     strict: bool = False  # strict_lsf
+    has_esubs: bool = False  # without them, -a is ignored
     _sources: dict[str, ParsedOption] = field(default_factory=dict)
 
     def add_options(self, options: Iterable[ParsedOption]) -> None:
         """Parse options into settings. A later option wins, and the command line replaces a script's setting."""
         for option in options:
-            parse = JOB_OPTIONS[option.name].parse
-            if parse is None:
+            if JOB_OPTIONS[option.name].parse is None or (option.name == "-a" and not self.has_esubs):
                 self.ignored.append(option)
                 continue
             try:
-                settings = parse(self._normalized(option), self.now)
+                settings = self.parse_option(option)
             except XceError as error:
                 raise XceError(f"{_describe(option)}: {error}") from None
             if first := self._winning_repeat(option, settings):
@@ -92,9 +92,13 @@ class SpecBuilder:
                     raise XceError("Bad job name. The name of an array cannot hold brackets")
                 indices = Indices.parse(values.ascii_punctuation(source.value))
                 return {"name": values.label(str(job_name)), "array": indices, "array_limit": None}
-        parse = JOB_OPTIONS[source.name].parse
+        return self.parse_option(source)
+
+    def parse_option(self, option: ParsedOption) -> Settings:
+        """Check one option, and return its settings without adding them."""
+        parse = JOB_OPTIONS[option.name].parse
         assert parse
-        return parse(self._normalized(source), self.now)
+        return parse(self._normalized(option), self.now)
 
     def ignore_unused_features(self, config: Config) -> None:
         """Treat -app as an ignored option while the cluster has no application profile."""

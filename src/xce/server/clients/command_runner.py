@@ -15,14 +15,14 @@ from xce.commands.effects import (
     Effect,
     Err,
     EstimateStarts,
+    ListHooks,
     NotExecutable,
     Out,
     Peek,
     Read,
     ReadStatistics,
     Reconfigure,
-    StartTimes,
-    Statistics,
+    RunHooks,
     Wait,
 )
 from xce.commands.submit.pipeline import check_storable
@@ -32,6 +32,7 @@ from xce.model.selection import JobRef
 from xce.model.spec import JobSpec
 from xce.protocol.cluster import Cluster
 from xce.server.clients.connection import Caller, Connection, RetryLater
+from xce.server.clients.hooks import ask_client
 from xce.server.engine import Engine
 from xce.server.pacing import SLICE, let_others_run
 from xce.server.rpc.explain import estimate_starts
@@ -132,7 +133,7 @@ class CommandRunner:
             self._may_warn = False
             self._client.post(wire.ERR, os.fsencode(f"Note: No job starts at present. {self._engine.failure}.\n"))
 
-    async def _perform(self, effect: Effect) -> bytes | str | StartTimes | Statistics | None:
+    async def _perform(self, effect: Effect) -> object:
         if self._client.is_crowded and (isinstance(effect, Wait) or (isinstance(effect, Peek) and effect.follow)):
             await self._commit()
             raise RetryLater
@@ -146,6 +147,8 @@ class CommandRunner:
             case Read(path, limit):
                 self._client.post(wire.READ, os.fsencode(str(limit) if path is None else f"{limit} {path}"))
                 return await self._receive_answer()
+            case ListHooks() | RunHooks():
+                return await ask_client(self._client, effect)
             case Peek():
                 return await self._service.peek(self._client, effect)
             case Attach(job):

@@ -81,7 +81,9 @@ async def _dispatch(service: Service, connection: Connection, caller: Caller, ha
     if kind == wire.CALL:
         await CommandRunner(service, connection, caller, payload).run()
     elif kind == wire.REQUEST:
-        reply = await answer(Context(service, caller), payload, handlers, may_wait=not connection.is_crowded)
+        reply = await answer(
+            Context(service, caller, connection), payload, handlers, may_wait=not connection.is_crowded
+        )
         connection.post(wire.REPLY, reply)
     elif kind == wire.TASK:
         await service.task_relay.serve_client(connection, caller, payload)

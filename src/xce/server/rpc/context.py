@@ -1,13 +1,20 @@
 """What a request handler is given, and how it is bound to its request."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+import os
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
+from xce.client import wire
+from xce.commands.effects import Effect, Err, ListHooks, RunHooks
+from xce.model.errors import XceError
 from xce.protocol.requests import Request
-from xce.server.clients.connection import Caller
+from xce.server.clients.connection import Caller, Connection
+from xce.server.clients.hooks import ask_client
 from xce.server.service import Service
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -16,6 +23,7 @@ class Context:
 
     service: Service
     caller: Caller
+    client: Connection | None = None  # None if it cannot run the site's esubs
 
     @property
     def user(self) -> str:
@@ -25,6 +33,27 @@ class Context:
         """Wait until all changes so far are durable, or raise the error that undid them."""
         if failure := await self.service.engine.committed():
             raise failure
+
+    async def run_hooks(self, steps: Generator[Effect, Any, T]) -> T:
+        """Run steps of `xce.commands.esub.hooks` to their end, and return their result."""
+        answer = None
+        while True:
+            try:
+                effect = steps.send(answer)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            answer = await self.perform(effect)
+
+    async def perform(self, effect: Effect) -> object:
+        """Perform an effect of the site's hooks on the client: list them, run them, or print a warning."""
+        if isinstance(effect, ListHooks | RunHooks):
+            if self.client is None:
+                raise XceError("This cluster has a server_dir, and this client cannot run its esubs. Upgrade its XCE")
+            return await ask_client(self.client, effect)
+        if self.client and isinstance(effect, Err) and effect.text:
+            await self.client.send(wire.ERR, os.fsencode(effect.text))
+        return None
 
 
 Handler = Callable[[Context, Any], Awaitable[object]]

@@ -1,5 +1,6 @@
 """Decodes a request, checks the caller's access, runs its handler and encodes the reply."""
 
+import dataclasses
 import json
 from typing import Any
 
@@ -20,6 +21,7 @@ class _Envelope(msgspec.Struct):
     name: str
     arguments: dict[str, Any] = {}
     typed: bool = False  # the reply is {"result": ...}, or {"refusal": ...} as `encode_error` gives it
+    hooks: bool = False  # the client runs esubs when it is asked to
 
 
 async def answer(context: Context, payload: bytes, handlers: Handlers = HANDLERS, *, may_wait: bool = True) -> bytes:
@@ -34,6 +36,8 @@ async def answer(context: Context, payload: bytes, handlers: Handlers = HANDLERS
     kind = REQUESTS.get(envelope.name)
     if kind is None or kind.arguments not in handlers:
         raise XceError(f"The daemon has no request {envelope.name[:40]!a}. If XCE was upgraded, restart it")
+    if not envelope.hooks:
+        context = dataclasses.replace(context, client=None)
     try:
         if kind.access is Access.ADMINISTRATORS and context.user not in context.service.engine.controller.config.admins:
             raise NotPermitted("User permission denied: only the cluster's administrators may do that")

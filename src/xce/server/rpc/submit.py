@@ -6,13 +6,15 @@ from typing import TypeVar, cast
 
 from xce.client.wire import unpack_text
 from xce.commands import registry, values
-from xce.commands.effects import Call, Err
+from xce.commands.effects import Call, Effect, Err, Steps
+from xce.commands.esub.hooks import Checked, find_hooks
 from xce.commands.lsf.bsub import BSUB
 from xce.commands.parsing import clip, parse_argv
 from xce.commands.submit.pipeline import Submission, admit, build_spec, prepare
 from xce.commands.submit.script import Script, read_script
 from xce.commands.submit.spec_builder import Keywords, SpecBuilder
 from xce.model.errors import XceError, encode_error
+from xce.model.job import Job
 from xce.model.spec import digest
 from xce.protocol import requests
 from xce.protocol.cluster import Cluster
@@ -30,7 +32,8 @@ _JOBS_IN_COMMIT = 500
 class _RequestParser:
     """Parses the jobs of one request into submissions. The scripts and environments that they share are read once."""
 
-    def __init__(self, context: Context, request: requests.Submit) -> None:
+    def __init__(self, context: Context, request: requests.Submit, *, has_esubs: bool) -> None:
+        self._has_esubs = has_esubs
         self._environments: dict[bytes, bytes] = {}  # by digest
         self._scripts = request.scripts
         self._script = lru_cache(64)(self._read_script)
@@ -48,7 +51,7 @@ class _RequestParser:
             request.umask & 0o777,
         )
 
-    def parse(self, job: requests.SubmittedJob, key: str) -> Submission:
+    def parse(self, job: requests.SubmittedJob, key: str) -> tuple[Submission, SpecBuilder]:
         """`extra_args` win over the keywords, and those over a script's #BSUB lines."""
         options, operands = parse_argv(list(map(unpack_text, job.options)), BSUB.table, mixed=False)
         script = None if job.script is None else self._script(job.script)
@@ -56,7 +59,7 @@ class _RequestParser:
             raise XceError(f"{clip((operands or ['-h, -V'])[0])}: Not an option of a job")
         if any("\0" in word for word in job.words):
             raise XceError("A command cannot hold a NUL character")
-        builder = SpecBuilder(self._now, self._call.environment.get("HOME", ""))
+        builder = SpecBuilder(self._now, self._call.environment.get("HOME", ""), has_esubs=self._has_esubs)
         if script:  # #BSUB lines mean the same as to bsub; the API's own options are the same on every cluster
             builder.unit, builder.strict = self._config.unit_for_limits, self._config.strict_lsf
             builder.add_options(script.options)
@@ -70,7 +73,7 @@ class _RequestParser:
         contents = {environment: self._environments[environment]}
         if script:
             contents[script.digest] = script.content
-        return Submission(spec, contents, key)
+        return Submission(spec, contents, key), builder
 
     def _read_script(self, index: int) -> Script:
         return read_script(_at(self._scripts, index).encode("latin-1", "replace"), strict=self._config.strict_lsf)
@@ -108,12 +111,19 @@ async def submit(context: Context, request: requests.Submit) -> object:
     jobs = request.jobs
     if len(jobs) > MAX_JOBS:
         raise XceError(f"One call may submit {MAX_JOBS:,} jobs; this one has {len(jobs):,}. An array may have more")
-    parser, prepared, ids = _RequestParser(context, request), list[Submission](), list[int]()
+    hooks = await context.run_hooks(find_hooks(engine.controller.config, "bsub", context.caller.conf_dir))
+    parser = _RequestParser(context, request, has_esubs=bool(hooks))
+    prepared, checks, admitted = list[Submission](), list[Checked](), list[Job]()
     is_retry = engine.journal.submitted_as(f"{context.user}:{key}:0") is not None
-    durable = 0
+    durable, refusal = 0, None
     try:
         for index, job in enumerate(jobs):
-            submission = prepare(parser.parse(job, f"{context.user}:{key}:{index}"))
+            submission, builder = parser.parse(job, f"{context.user}:{key}:{index}")
+            if hooks:
+                submission, checked = await context.run_hooks(hooks.check_submission(submission, builder))
+                checks.append(checked)
+                await context.perform(Err(builder.warning_text()))
+            prepare(submission)
             if not is_retry:  # a retry must return the earlier ids, even if their queue has closed since
                 engine.controller.check(submission.spec)
             prepared.append(submission)
@@ -122,37 +132,51 @@ async def submit(context: Context, request: requests.Submit) -> object:
             controller = engine.current()
             try:
                 for submission in batch:
-                    ids.append(admit(controller, submission).id)
+                    admitted.append(admit(controller, submission))
             finally:
                 await context.commit()
-                durable = len(ids)
+                durable = len(admitted)
     except XceError as error:
-        failed_index = len(prepared) if len(prepared) < len(jobs) else durable
-        return {"ids": ids[:durable], "place": failed_index, "refusal": encode_error(error)}
-    return {"ids": ids}
+        refusal = error
+    failed_index = len(prepared) if len(prepared) < len(jobs) else durable
+    if hooks:
+        for index, checked in enumerate(checks):  # a job that an esub has accepted shares the fate of its request
+            outcome = admitted[index] if index < durable else refusal
+            assert outcome
+            await context.run_hooks(hooks.report(checked, outcome))
+    ids = [job.id for job in admitted[:durable]]
+    return {"ids": ids, "place": failed_index, "refusal": encode_error(refusal)} if refusal else {"ids": ids}
 
 
 async def act(context: Context, request: requests.ControlJobs) -> None:
-    await _run(context, Call(request.command, request.words, context.user, context.caller.host, from_api=True))
+    await _run(context, request.command, request.words, {})
 
 
 async def modify(context: Context, request: requests.ModifyJobs) -> None:
-    keywords = _unpacked_keywords(request.keywords)
-    await _run(
-        context, Call("bmod", request.words, context.user, context.caller.host, from_api=True, keywords=keywords)
-    )
+    await _run(context, "bmod", request.words, _unpacked_keywords(request.keywords))
 
 
-async def _run(context: Context, call: Call) -> None:
+async def _run(context: Context, command: str, words: list[str], keywords: Keywords) -> None:
     """Run a command for all of its jobs, and then raise its first error."""
-    engine = context.service.engine
+    engine, caller = context.service.engine, context.caller
+    call = Call(command, words, caller.user, caller.host, conf_dir=caller.conf_dir, from_api=True, keywords=keywords)
     first: XceError | None = None
     engine.current()
     with closing(registry.run(call, cast(Cluster, ClusterView(engine)))) as steps:
-        for effect in steps:
+        answer = None
+        while effect := _next_effect(steps, answer):
             if isinstance(effect, Err) and effect.cause and not first:
                 first = type(effect.cause)(effect.text.rstrip("\n"))
             await context.commit()
+            # Until there is an error, whatever a command prints on stderr is a warning.
+            answer = await context.perform(effect) if not (first and isinstance(effect, Err)) else None
             engine.current()
     if first:
         raise first
+
+
+def _next_effect(steps: Steps, answer: object) -> Effect | None:
+    try:
+        return steps.send(answer)
+    except StopIteration:
+        return None

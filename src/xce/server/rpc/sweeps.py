@@ -6,7 +6,10 @@ from contextlib import suppress
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from xce.commands.effects import Err
+from xce.commands.esub.hooks import find_hooks
 from xce.commands.submit.pipeline import Submission, admit, prepare
+from xce.commands.submit.spec_builder import SpecBuilder
 from xce.core import Controller
 from xce.core.queries import Pick, command_name
 from xce.journal import JournalError
@@ -52,8 +55,26 @@ async def submit(context: Context, request: requests.SubmitSweep) -> int:
             except JournalError:
                 raise XceError("Part of the list of items has not arrived") from None
     contents = {**blocks, digest(sweep.environment): sweep.environment}
-    job = admit(controller, prepare(Submission(spec, contents, _key(context, request.key))))
-    await context.commit()
+    return await _submit(context, Submission(spec, contents, _key(context, request.key)))
+
+
+async def _submit(context: Context, submission: Submission) -> int:
+    """Pass a sweep through the site's esubs, admit it, and return its id."""
+    engine = context.service.engine
+    hooks = await context.run_hooks(find_hooks(engine.controller.config, "bsub", context.caller.conf_dir))
+    if hooks:
+        builder = SpecBuilder(engine.current().now)
+        submission, checked = await context.run_hooks(hooks.check_submission(submission, builder))
+        await context.perform(Err(builder.warning_text()))
+    try:
+        job = admit(engine.current(), prepare(submission))
+        await context.commit()
+    except XceError as error:
+        if hooks:
+            await context.run_hooks(hooks.report(checked, error))
+        raise
+    if hooks:
+        await context.run_hooks(hooks.report(checked, job))
     return job.id
 
 
@@ -205,6 +226,6 @@ async def rerun(context: Context, request: requests.RerunSweep) -> int:
         await time_slice.yield_if_due()
     spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
     blocks = {block_key(context.user, name): block for name, block in items.blocks.items()}
-    new_job = admit(engine.current(), prepare(Submission(spec, blocks, _key(context, request.key))))
-    await context.commit()
-    return new_job.id
+    if spec.program.environment:  # an esub may change it
+        blocks[spec.program.environment] = engine.controller.content(spec.program.environment)
+    return await _submit(context, Submission(spec, blocks, _key(context, request.key)))

@@ -159,6 +159,7 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("user_group", 15, lambda job, _: job.spec.request.group, ("ugroup",)),
     Field("queue", 10, lambda job, _: job.spec.request.queue),
     Field("job_name", 10, shown_name, ("name",), lambda name, index: f"{name}[{index}]", keeps_end=True),
+    Field("esub", 20, lambda job, _: " ".join(job.spec.esubs)),
     Field("job_description", 17, lambda job, _: job.spec.description, ("description",)),
     Field("proj_name", 11, lambda job, _: job.spec.request.project, ("proj", "project")),
     Field("job_group", 10, lambda job, _: job.spec.job_group, ("group",)),

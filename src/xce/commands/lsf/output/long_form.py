@@ -80,6 +80,7 @@ class LongForm:
             ("Job Priority", request.priority != DEFAULT_PRIORITY and request.priority),
             ("Command", private(job, self._context, spec.program.command)),
             ("Job Description", spec.description),
+            ("Esub", " ".join(spec.esubs)),
         )
         if spec.program.interactive:
             clauses.insert(-1, "Interactive mode")
