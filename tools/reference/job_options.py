@@ -38,6 +38,15 @@ These are accepted, shown by `xce check` and `bjobs -l`, and have no effect.
 |---|---|
 """
 
+_ESUB = """
+## Names in an esub
+
+An [esub](../admin/site-hooks.md#esub) reads and changes these options by these names.
+
+| Option | Parameter |
+|---|---|
+"""
+
 
 def render() -> str:
     text = _INTRODUCTION
@@ -50,6 +59,9 @@ def render() -> str:
     text += _IGNORED
     for feature, options in groupby(ignored, _missing_feature):
         text += f"| {' '.join(f'`{option.name}`' for option in options)} | {feature} |\n"
+    text += _ESUB
+    for option in (each.option for each in ATTRIBUTES.values() if each.option and each.option.esub):
+        text += f"| `{option.name}` | `{option.esub}` |\n"
     return text
 
 

@@ -24,7 +24,7 @@ COMMANDS = {
     "web": ("xce.cli.web:web", "Serve a live dashboard of jobs, queues and hosts to your browser."),
     "report": ("xce.cli.report:report", "Summarise resource usage in a period, and unused reservations."),
     "metrics": ("xce.cli.web:metrics", "Print the cluster's metrics for Prometheus."),
-    "config": ("xce.cli.daemon:config", "Reload the configuration, or preview a change to it."),
+    "config": ("xce.cli.daemon:config", "Check or reload the configuration, or preview a change to it."),
     "resreq": ("xce.cli.check:resreq", "Show how a requirement string is read, and what it reserves."),
     "check": ("xce.cli.check:check", "Show how a job script is read, without submitting it."),
     "import-lsf": ("xce.cli.import_lsf:import_lsf", "Generate an xce.toml from an LSF site's configuration files."),

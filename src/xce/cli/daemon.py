@@ -19,7 +19,8 @@ from xce.model.errors import XceError
 
 _HOSTS_SHOWN = 8
 
-config = App(name="config", help="Reload the configuration, or preview a change to it.")
+config = App(name="config", help="Check or reload the configuration, or preview a change to it.")
+config.command("xce.cli.config_check:check", name="check", help="Check the configuration and the site's hooks.")
 config.command("xce.cli.sim:preview", name="preview", help="Show what a new configuration would do to recent jobs.")
 
 

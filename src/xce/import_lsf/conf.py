@@ -3,6 +3,7 @@
 import re
 
 from xce.import_lsf.files import ConfFolder, Line
+from xce.import_lsf.hooks import read_hooks
 from xce.import_lsf.sections import read_assignments
 from xce.import_lsf.settings import Record
 from xce.import_lsf.site import Site
@@ -14,7 +15,7 @@ _EXPORT = re.compile(r"export\s+")
 
 # These concern only LSF's own installation and daemons, so they get no note.
 _INSTALLATION = {
-    "folders": "LSF_TOP LSF_CONFDIR LSF_ENVDIR LSF_BINDIR LSF_SERVERDIR LSF_LIBDIR LSF_INCLUDEDIR LSF_MANDIR LSF_MISC "
+    "folders": "LSF_TOP LSF_CONFDIR LSF_ENVDIR LSF_BINDIR LSF_LIBDIR LSF_INCLUDEDIR LSF_MANDIR LSF_MISC "
     "LSF_INDEP LSF_MACHDEP LSB_CONFDIR LSB_SHAREDIR LSB_LOCALDIR XLSF_APPDIR XLSF_UIDDIR",
     "version and licence": "LSF_VERSION LSF_LICENSE_FILE LSF_ENTITLEMENT_FILE",
     "ports": "LSF_LIM_PORT LSF_RES_PORT LSB_MBD_PORT LSB_SBD_PORT LSB_QUERY_PORT",
@@ -39,7 +40,6 @@ _XCE_BEHAVIOUR = {
 _REASONS = {
     key: reason
     for reason, keys in {
-        "XCE runs no esub, so it neither checks nor changes jobs as these programs did": "LSB_ESUB_METHOD",
         "XCE reads this from the environment; export it in the users' login profile": "LSB_BJOBS_FORMAT "
         "LSB_BHOSTS_FORMAT LSB_BQUEUES_FORMAT LSF_LSHOSTS_FORMAT LSF_LSLOAD_FORMAT LSB_BJOBS_CONSISTENT_EXIT_CODE "
         "LSB_DISPLAY_YEAR LSB_HMS_TIME_FORMAT LSB_SHORT_HOSTLIST LSB_JOBID_DISP_LENGTH LSB_BHIST_HOURS "
@@ -58,6 +58,7 @@ def read_conf(site: Site, folder: ConfFolder) -> list[str]:
     lines = (line._replace(text=_without_export(line.text)) for line in folder.lines(folder.paths["lsf.conf"]))
     record = read_assignments(folder, folder.setting(Line("lsf.conf", 1, ""), "LSF_UNIT_FOR_LIMITS"), lines)
     _read_units(site, record)
+    read_hooks(site, record, folder.paths["lsf.conf"].parent)
     for key, values in _XCE_BEHAVIOUR.items():
         record.accept(key, *values)
     for key, setting in record.settings.items():

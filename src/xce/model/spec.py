@@ -102,7 +102,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     ] = ""
     advance_reservation: Annotated[
         str,
-        Bsub("-U RESERVATION", Value.NAME, "run in this advance reservation"),
+        Bsub("-U RESERVATION", Value.NAME, "run in this advance reservation", "LSB_SUB2_USE_RSV"),
         Keyword("reservation", Argument.TEXT),
         Rule.AFTER_START,
     ] = ""

@@ -107,3 +107,17 @@ def test_the_report_names_the_settings_that_get_no_note(convert, tmp_path, capfd
         "Every setting in the other files was carried over, "
         "except those of LSF's own installation and daemons: LSF_LIM_PORT.\n"
     )
+
+
+@pytest.mark.parametrize("line", ["LSF_SERVERDIR=${LSF_TOP}/10.1/linux/etc", "LSF_SERVERDIR=/not/here/etc", ""])
+def test_the_sites_hooks_are_found(tmp_path, line):
+    (folder := tmp_path / "10.1/linux/etc").mkdir(parents=True)
+    (folder / "esub.a").touch()
+    (tmp_path / "conf").mkdir()
+    (tmp_path / "conf/lsb.queues").write_text(QUEUES)
+    keys = f'{UNIT}LSF_TOP={tmp_path}\n{line}\nLSB_ESUB_METHOD="a b"\nLSB_SUB_COMMANDNAME=Y\n'
+    (tmp_path / "conf/lsf.conf").write_text(keys)
+    imported = import_lsf(tmp_path)
+    cluster = tomllib.loads(imported.toml)["cluster"]
+    assert (cluster["server_dir"], cluster["esub_method"]) == (str(folder), ["a", "b"])
+    assert not [note for note in imported.notes if note.file.endswith("lsf.conf")]

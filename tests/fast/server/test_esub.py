@@ -74,3 +74,14 @@ def test_a_slow_hook_delays_nobody_else_and_a_retry_runs_it_once(folder, hook):
     assert field("job_name").count("slow") == 1
     log = Path("log").read_text().splitlines()
     assert (log.count("esub bsub"), log.count(f"{hook}.slow"), len(log)) == (2, 1, 5)
+
+
+def test_the_folder_is_checked(folder, home):
+    assert run("xce", "config", "check") == f"{home}/xce.toml: OK\n{folder}: epsub, esub\n"
+    (home / "xce.toml").write_text('[cluster]\nserver_dir = "etc"\nesub_method = "site"\n')
+    (folder / "epsub").write_text("#!/bin/sh\r\n")
+    (folder / "esub").chmod(0o644)
+    checked, doctor = attempt("xce", "config", "check"), attempt("xce", "doctor")
+    assert checked.returncode == doctor.returncode == 1
+    for problem in ("esub.site is missing", "esub is not executable", "epsub has a byte order mark or Windows line"):
+        assert f"{folder}/{problem}" in checked.stderr and f"{folder}/{problem}" in doctor.stdout

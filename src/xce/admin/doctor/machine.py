@@ -13,6 +13,7 @@ from typing import Any, Literal
 import psutil
 from msgspec import Struct, json
 
+from xce.admin.doctor import hooks
 from xce.client import site, wire
 from xce.client.requests import request
 from xce.cluster.node import LEAST_ROOM
@@ -112,15 +113,26 @@ def _check_config(home: Home) -> Iterator[Finding]:
     try:
         options = home.last_options()
         path = home.config_file(options)
-        hosts = read_config(read_config_file(path), str(path), machine, options.slots).hosts if path else {}
+        config = read_config(read_config_file(path) if path else b"", str(path), machine, options.slots)
     except (XceError, OSError) as error:
         yield Finding("configuration", "fail", str(error), "Correct it: the daemon will not start as it is")
         return
     yield Finding("configuration", "ok", str(path or "None: this machine, one queue"))
-    if simulated := [name for name in hosts if name != machine.name]:
+    yield from check_hooks(config.server_dir, config.esub_method, is_shared=False)
+    if simulated := [name for name in config.hosts if name != machine.name]:
         detail = f"Pretend hosts, whose jobs all run on this machine ({machine.name}): {first_names(simulated)}"
         fix = f"Unless that is meant, keep only [hosts.localhost] in {path}, and run 'xce config reload'"
         yield Finding("hosts", "warn", detail, fix)
+
+
+def check_hooks(server_dir: str | None, methods: Sequence[str], *, is_shared: bool) -> Iterator[Finding]:
+    if not server_dir:
+        return
+    folder = Path(server_dir)
+    findings = [Finding("site hooks", "fail", *problem) for problem in hooks.failures(folder, methods)]
+    with suppress(OSError):  # an unreadable folder is among the failures
+        findings += (Finding("site hooks", "warn", *p) for p in hooks.warnings(folder, methods, is_shared=is_shared))
+    yield from findings or [Finding("site hooks", "ok", f"{folder}: {first_names(hooks.hook_names(folder)) or 'none'}")]
 
 
 def _check_journal(home: Home) -> Finding:

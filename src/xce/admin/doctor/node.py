@@ -13,6 +13,7 @@ from xce.admin.doctor.machine import (
     Finding,
     check_commands,
     check_disk,
+    check_hooks,
     check_shortages,
     check_tracking,
     first_names,
@@ -42,8 +43,19 @@ def check_node(node: Node) -> Iterator[Finding]:
     else:
         yield Finding("node", "warn", "Its certificates and NATS were not checked", "Run 'xce doctor' as root")
     yield check_disk(node.folder, "Put the node's folder on a local disk")
+    yield from _check_hooks(node)
     if not is_owner(node) or lock_holder(node.lock):
         yield from _check_membership(node)
+
+
+def _check_hooks(node: Node) -> Iterator[Finding]:
+    """Check the server_dir in force, which the node's lsf.conf names."""
+    try:
+        lines = (node.conf_dir / "lsf.conf").read_text(errors="surrogateescape").splitlines()
+    except OSError:  # the node has never reached the leader
+        return
+    conf = {key: value.strip('"') for key, _, value in (line.partition("=") for line in lines)}
+    yield from check_hooks(conf.get("LSF_SERVERDIR"), conf.get("LSB_ESUB_METHOD", "").split(), is_shared=True)
 
 
 def _check_as_owner(node: Node) -> Iterator[Finding]:
