@@ -131,7 +131,7 @@ def run(
         chosen, workload = load_config(config), read_workload(log, skip_bad_lines=skip_bad_lines)
     else:
         copy = copy_live(since or LAST_WEEK)
-        chosen, workload = copy.read_config(config), copy.workload()
+        chosen, workload = copy.config_to_replay(config), copy.workload()
     with _progress() as progress:
         done = run_replay(
             workload, set_up(workload, chosen, procs, picker, backfill), keep_results=bool(outputs), progress=progress
@@ -262,5 +262,5 @@ def preview(new: Path, /, *, since: str = LAST_WEEK, tolerance: float | None = N
         Print one JSON object.
     """
     copy = copy_live(since)
-    before, after = Setup(copy.circumstances.config), Setup(copy.read_config(new))
+    before, after = Setup(copy.config_to_replay(None)), Setup(copy.config_to_replay(new))
     return show_comparison(copy.workload(), ("the live configuration", before), (str(new), after), tolerance, json)

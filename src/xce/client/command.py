@@ -15,16 +15,17 @@ if TYPE_CHECKING:
 
 # The build makes a script of each.
 COMMANDS = (
-    "bacct", "badmin", "battach", "bbot", "bhist", "bhosts", "bjobs", "bkill", "blaunch", "blimits", "bmgroup", "bmod",
-    "bparams", "bpeek", "bpost", "bqueues", "bread", "brequeue", "bresume", "brun", "bstatus", "bstop", "bsub",
-    "bswitch", "btop", "bugroup", "busers", "bwait", "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
+    "bacct", "badmin", "battach", "bbot", "bgadd", "bgdel", "bgmod", "bhist", "bhosts", "bjgroup", "bjobs", "bkill",
+    "blaunch", "blimits", "bmgroup", "bmod", "bparams", "bpeek", "bpost", "bqueues", "bread", "brequeue", "bresume",
+    "brun", "bstatus", "bstop", "bsub", "bswitch", "btop", "bugroup", "busers", "bwait", "lsadmin", "lsclusters",
+    "lshosts", "lsid", "lsinfo", "lsload",
 )  # fmt: skip
 
 # After a lost connection most commands run again if they have printed nothing. These print the same each time, so they
 # run again and skip what they have printed.
 _RESUMABLE = ("bsub", "bwait")
 # These never run again, because they would act twice.
-_UNREPEATABLE = ("bkill", "brequeue", "bresume", "brun", "bstop", "bswitch")
+_UNREPEATABLE = ("bgadd", "bgdel", "bkill", "brequeue", "bresume", "brun", "bstop", "bswitch")
 # These concern only jobs that exist, so they create no private cluster: a tool may run one after its cluster is gone.
 _ABOUT_JOBS = (
     "bacct", "bbot", "bhist", "bjobs", "bkill", "bmod", "bpeek", "bpost", "bread", "brequeue", "bresume", "brun",

@@ -38,6 +38,7 @@ def lsb_params(config: Config) -> dict[str, str]:
         "MAX_PEND_JOBS": str(_NEVER if config.max_pending_jobs is None else config.max_pending_jobs),
         "MAX_USER_PRIORITY": str(MAX_PRIORITY),
         "RESOURCE_RESERVE_PER_TASK": _per_task(config),
+        **({"DEFAULT_JOBGROUP": config.default_job_group} if config.default_job_group else {}),
     }
 
 

@@ -16,6 +16,7 @@ from xce.commands.lsf.busers_blimits import BLIMITS, BUSERS
 from xce.commands.lsf.bwait_bpeek import BWAIT_BPEEK
 from xce.commands.lsf.groups import GROUPS
 from xce.commands.lsf.job_control import JOB_CONTROL
+from xce.commands.lsf.job_groups import JOB_GROUPS
 from xce.commands.lsf.ls_commands import LS_COMMANDS, product
 from xce.commands.lsf.messages import MESSAGES
 from xce.commands.parsing import clip, parse_argv
@@ -42,6 +43,7 @@ COMMANDS = {
         BUSERS,
         BLIMITS,
         *GROUPS,
+        *JOB_GROUPS,
         *ADMIN,
         *LS_COMMANDS,
     )

@@ -60,6 +60,8 @@ class JobSelector:
         if name := options.get("-J"):
             name, self.indices, _ = values.job_name(name.removesuffix("[*]"))
         self._group = options.get("-G")
+        is_exact = config.strict_lsf and context.call.command == "bkill"  # LSF's bkill spares subgroups
+        self._exact_job_group = options.get("-g") if is_exact else None
         by_host = "-m" in options and not any(map(config.is_cluster_name, options["-m"].split()))
         self.selection = Selection(
             users=users(config, options["-u"])
@@ -112,6 +114,8 @@ class JobSelector:
     def _narrowed(self, jobs: Iterable[Job]) -> Iterable[Job]:
         if self._group is not None:
             jobs = (job for job in jobs if job.spec.request.group == self._group)
+        if self._exact_job_group is not None:
+            jobs = (job for job in jobs if job.spec.job_group == self._exact_job_group.rstrip("/"))
         if self.selection.name is not None:  # an unnamed job matches by its command, which other users may not see
             jobs = (job for job in jobs if job.spec.name or self._context.may_see(job))
         if (wanted := self.indices) is not None:

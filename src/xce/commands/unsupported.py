@@ -8,6 +8,8 @@ _JOB_FILTERS = "-app -Jd -Lp -sla"
 _OPTIONS = {
     "bacct": f"{_JOB_FILTERS} -aff -cname -E -f -gpu -hostfile -M -N -rcacct -rcalloc -U -x",
     "badmin": "-c -d -i -l -o -p -s -t",
+    "bgadd": "-sla",
+    "bgdel": "-sla",
     "bhist": f"{_JOB_FILTERS} -aff -cname -data -env -f -gpu -hostfile -N -script -t -T",
     "bhosts": "-a -aff -alloc -attr -cname -e -loc -rc -rconly -sl -x",
     "bjobs": f"{_JOB_FILTERS} -aff -aps -cname -data -env -fwd -gpu -hostfile -N -pe -pei -pi -plan -prio -psum "

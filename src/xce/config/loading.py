@@ -16,6 +16,7 @@ from xce.config.schema import (
     MAX_SLOTS,
     Application,
     Config,
+    DeclaredJobGroup,
     Host,
     Limit,
     Project,
@@ -46,6 +47,7 @@ _TABLES = (
     "projects",
     "users",
     "score",
+    "job_groups",
 )
 # Words that mean something else where a resource may stand: in rusage, and in a limit.
 _RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", *keys_of(Limit))
@@ -121,6 +123,7 @@ def _read(
         },
         weights=Weights(**section("score", table_reader(Weights))),
         root_jobs=members is None,
+        job_groups=section("job_groups", _job_groups),
     )
     known = config.known_resources()
     refs = _references(known, groups, host_names, tables.get("applications", {}))
@@ -196,6 +199,14 @@ def own_resource(name: str, given: Table) -> Resource:
         if key in given and resource.type != "number":
             raise Invalid(f"{key} is only for a resource whose type is number", key)
     return resource
+
+
+def _job_groups(value: object) -> dict[str, DeclaredJobGroup]:
+    groups, read = {}, table_reader(DeclaredJobGroup)
+    for path, table in v.table(value).items():
+        with under(path):
+            groups[v.job_group(path)] = DeclaredJobGroup(**read(table))
+    return groups
 
 
 def _queues(value: object, refs: Refs) -> tuple[dict[str, Queue], str]:

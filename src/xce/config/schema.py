@@ -359,6 +359,15 @@ class Project(Struct, frozen=True):
     """Users and groups who may name it with `-P`."""
 
 
+class DeclaredJobGroup(Struct, frozen=True):
+    """A job group, as `bsub -g` names it: `[job_groups."/PATH"]`."""
+
+    limit: Annotated[int | None, Key(v.whole(), "no limit")] = None
+    """The most running and suspended jobs, with those of its subgroups."""
+    owner: Annotated[str, Key(v.name, "the administrators")] = ""
+    """The user who may change and delete it and its subgroups."""
+
+
 class User(Struct, frozen=True):
     """The keys of `[users.NAME]`, which go into `Config.user_shares` and `Config.user_max_pending_jobs`."""
 
@@ -475,6 +484,9 @@ class Config(Struct, frozen=True):
     applications: dict[str, Application] = {}
     default_application: Annotated[str, Key(Ref.APPLICATION, "none")] = ""
     """The [application profile](../admin/applications.md) of jobs without `-app`."""
+    job_groups: dict[str, DeclaredJobGroup] = {}  # by path
+    default_job_group: Annotated[str | None, Key(v.job_group)] = None
+    """The [job group](../user/lsf.md#job-groups) of jobs that name none. `%u` is the user and `%p` the project."""
 
     @property
     def management_hosts(self) -> tuple[str, ...]:

@@ -8,7 +8,9 @@ from functools import wraps
 from typing import Any, TypeVar, get_args
 
 from xce.config.times import parse_duration, parse_windows
+from xce.model.errors import XceError
 from xce.model.hooks import signal_named
+from xce.model.job_groups import checked_path
 from xce.resreq import ResreqError, parse_size
 from xce.resreq.errors import did_you_mean, either, quote
 from xce.resreq.names import FIXED_POINT, MB
@@ -122,6 +124,13 @@ def whole(least: int = 0, most: int = MAX_WHOLE) -> Reader[int]:
         return value
 
     return read
+
+
+def job_group(value: object) -> str:
+    try:
+        return checked_path(text(value))
+    except XceError as error:
+        raise Invalid(str(error).rpartition(": ")[2].replace("one is", "a job group is")) from None
 
 
 def real(value: object) -> float:

@@ -15,6 +15,9 @@ from xce.core.dependencies.tracker import Dependencies
 from xce.core.hosts.administration import Administration
 from xce.core.hosts.owner_policy import OwnerPolicies
 from xce.core.hosts.quarantine import Quarantine
+from xce.core.job_groups.administration import GroupAdministration
+from xce.core.job_groups.limits import GroupLimits
+from xce.core.job_groups.tree import GroupTree
 from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.actions import JobActions
 from xce.core.jobs.admission import Admission
@@ -32,6 +35,7 @@ from xce.model.audit import HOST, QUEUE, AuditEvent
 from xce.model.changes import Changes, ClusterState, History, Snapshot, UnixMembers
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import Job, Outcome, State, Term
+from xce.model.job_groups import default_group
 from xce.model.orders import AttemptId, Order, Report
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec
@@ -83,7 +87,10 @@ class Controller(Queries):
         scheduler = Scheduler(config, timers, state, snapshot.past_use, plugins or {})
         scheduler.utc_offset = utc_offset
         dependencies = Dependencies(store)
-        eligibility = Eligibility(store, dependencies, scheduler, timers)
+        groups = GroupTree(snapshot.job_groups, scheduler, timers, outbox)
+        group_limits = GroupLimits(groups, scheduler, timers)
+        store.count_in_group, scheduler.count_in_group = groups.count_unfinished, group_limits.count_started
+        eligibility = Eligibility(store, dependencies, scheduler, timers, group_limits)
         quarantine = Quarantine(scheduler, state, outbox)
         lifecycles = Lifecycles(store, eligibility, scheduler, timers, state, outbox, quarantine)
         lifecycles.sweeps.chunks_expire, lifecycles.review_limit = chunks_expire, review_limit
@@ -93,6 +100,8 @@ class Controller(Queries):
         self._modifier = JobModifier(store, dependencies, eligibility, lifecycles, admission, scheduler, timers)
         self._administration = Administration(scheduler, state, outbox, quarantine)
         self._owners = OwnerPolicies(scheduler, timers, state, lifecycles, outbox)
+        self._job_groups = GroupAdministration(groups, scheduler, outbox)
+        self._job_groups.follow_config()
         self._propagate = lifecycles.propagate
         self._write_count = 0
         self._restore(list(snapshot.jobs))
@@ -123,7 +132,9 @@ class Controller(Queries):
 
     @property
     def needs_session(self) -> bool:
-        return self._scheduler.needs_session or bool(self._sweeps.due or self._eligibility.postponed)
+        return self._scheduler.needs_session or bool(
+            self._sweeps.due or self._eligibility.postponed or self._group_limits.needs_review
+        )
 
     def advance(self, now: float) -> None:
         """Set the time, and run the timers that are due."""
@@ -143,7 +154,10 @@ class Controller(Queries):
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            self._scheduler.run_session(self._lifecycles, should_stop)
+            if self._group_limits.gates or self._group_limits.needs_review:
+                self._group_limits.run_session(self._lifecycles, should_stop)
+            else:
+                self._scheduler.run_session(self._lifecycles, should_stop)
         finally:
             if was_collecting:
                 gc.enable()
@@ -229,6 +243,8 @@ class Controller(Queries):
         if self._scheduler.resolver.request_defaults != defaults:
             self._modifier.resolve_waiting()
         self._eligibility.review_scheduling_delays()
+        self._job_groups.follow_config()
+        self._group_limits.reconfigured(before)
         self._owners.review_all()
 
     def set_tracing(self, settings: TraceSettings | None) -> None:
@@ -277,6 +293,8 @@ class Controller(Queries):
                 return earlier[0]
         spec = self._admission.admit(spec, now)
         self._admission.check_size(spec)
+        if (pattern := self._scheduler.config.default_job_group) and not spec.job_group:
+            spec = replace(spec, job_group=default_group(pattern, spec.request.user, spec.request.project))
         job = Job(state.next_id, spec, now, spec.array, State.PSUSP if spec.hold else State.PEND)
         if spec.dependency:
             job.condition = self._dependencies.resolve(spec.request.user, spec.dependency, now, spec.array)
@@ -360,6 +378,22 @@ class Controller(Queries):
             self.audit(by, QUEUE, name, "opened" if open else "closed", comment)
         if active is not None:
             self.audit(by, QUEUE, name, "activated" if active else "inactivated", comment)
+
+    @_write_request
+    def add_job_group(self, by: str, path: str, limit: int | None) -> None:
+        self._job_groups.add(by, path, limit)
+
+    @_write_request
+    def set_job_group_limit(self, by: str, path: str, limit: int | None) -> None:
+        self._job_groups.set_limit(by, path, limit)
+
+    @_write_request
+    def set_job_group_owner(self, by: str, path: str, owner: str) -> None:
+        self._job_groups.set_owner(by, path, owner)
+
+    @_write_request
+    def delete_job_group(self, by: str, path: str) -> None:
+        self._job_groups.delete(by, path)
 
     @_write_request
     def claim_hosts(self, by: str, names: Sequence[str], seconds: float) -> None:

@@ -68,10 +68,16 @@ class Lifecycles:
     # A session's decisions
 
     def readiness(self, job: Job) -> Readiness:
-        return self.of(job).readiness(job)
+        readiness = self.of(job).readiness(job)
+        if job.spec.job_group and readiness == "ready" and self._eligibility.group_limits.full_groups(job):
+            return "nothing_to_schedule"
+        return readiness
 
     def set_aside(self, job: Job) -> None:
-        self.of(job).set_aside(job)
+        if job.spec.job_group and self.of(job).readiness(job) == "ready":
+            self._eligibility.group_limits.set_aside(job)
+        else:
+            self.of(job).set_aside(job)
 
     def start(self, job: Job, run: Run, waits: Waits, charges: Charges) -> Job:
         return self.of(job).start(job, run, waits, charges)

@@ -11,9 +11,10 @@ from xce.core.hosts.matching import matching_hosts
 from xce.core.hosts.owner_policy import TAKEN_BACK
 from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.admission import Admission
-from xce.core.jobs.eligibility import Eligibility, add_waits
+from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.lifecycle import orders_for
 from xce.core.jobs.store import JobStore
+from xce.core.jobs.waits import add_waits
 from xce.core.outbox import Outbox
 from xce.core.scheduler.inspect import Inspector
 from xce.core.scheduler.queue.request_classes import place_of
@@ -31,7 +32,7 @@ from xce.model.reasons import Code, Reason, never_notice
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
 from xce.model.sweep import Offer
-from xce.protocol.cluster import HostStatus, LimitUse, QueueStatus, ShareStatus, Truth
+from xce.protocol.cluster import HostStatus, JobGroupStatus, LimitUse, QueueStatus, ShareStatus, Truth
 from xce.resreq import with_size_unit
 
 __all__ = ["TAKEN_BACK", "ClusterStateView", "Pick", "Queries", "SweepActivity", "command_name"]
@@ -78,6 +79,7 @@ class Queries:
         self._cluster_state, self._timers, self._outbox, self._store = cluster_state, timers, outbox, store
         self._scheduler, self._dependencies, self._eligibility = scheduler, dependencies, eligibility
         self._lifecycles, self._sweeps, self._admission = lifecycles, lifecycles.sweeps, admission
+        self._group_limits = eligibility.group_limits
         self._unreachable: set[str] = set()  # hosts
 
     # The cluster
@@ -112,7 +114,13 @@ class Queries:
         jobs = [self.with_waits(job) for job in self._store]
         jobs += [copy(chunk.job) for chunk in self._sweeps.chunks.values()]
         past_use = self._scheduler.fair_share.everything()
-        return Snapshot(deepcopy(self._cluster_state), jobs, past_use, self.config.unix_members)
+        return Snapshot(
+            deepcopy(self._cluster_state),
+            jobs,
+            past_use,
+            self.config.unix_members,
+            job_groups=self._group_limits.tree.stored(),
+        )
 
     def content(self, digest: bytes) -> bytes:
         found = self._outbox.changes.contents.get(digest)
@@ -172,6 +180,9 @@ class Queries:
     def waiting(self) -> Iterator[tuple[str, str, int]]:
         """The current cause, the queue and the size of groups of waiting jobs. The cluster may change between two."""
         for request_class in list(self._scheduler.pending.classes.values()):
+            count = sum([entry.job.count for entry in request_class.entries if not entry.job.chunk])
+            yield request_class.cause, request_class.request.queue, count
+        for request_class in self._group_limits.waiting_classes():
             count = sum([entry.job.count for entry in request_class.entries if not entry.job.chunk])
             yield request_class.cause, request_class.request.queue, count
         for cause, job in self._eligibility.blocked():
@@ -236,6 +247,17 @@ class Queries:
     def sweep_picks(self, job: Job) -> list[Pick]:
         """Each host's eligibility and score for an unfinished sweep's next chunk, best first."""
         return self._sweeps.picks(job)
+
+    # Job groups
+
+    def job_groups(self, path: str = "") -> Iterator[JobGroupStatus]:
+        groups = self._group_limits.tree.groups
+        chosen = groups[path].subtree() if path in groups else () if path else groups.values()
+        return (JobGroupStatus(each.path, each.record.owner, each.record.limit, each.started) for each in list(chosen))
+
+    def ahead_in_job_group(self, job: Job, path: str) -> int:
+        """How many eligible jobs and elements of an existing group, with its subgroups, come before this record."""
+        return self._group_limits.jobs_ahead(job, self._group_limits.tree.groups[path])
 
     # Hosts, queues and users
 

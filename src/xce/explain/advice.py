@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from xce.commands import registry
 from xce.commands.effects import Call
 from xce.config.resolver import JobPolicy
 from xce.core import Controller
+from xce.explain import job_groups
 from xce.explain.context import ExplainContext
 from xce.explain.estimates import has_started, report_end
 from xce.explain.explanation import Advice
@@ -54,6 +56,7 @@ class Advisor:
         self._controller, self._context, self._in_copy, self._is_late = controller, context, in_copy, is_late
         self._inspector, self._request = controller.inspector, context.job.spec.request
         self._codes = {reason.code for reason in reasons}
+        self._full_groups = job_groups.full_groups(controller, reasons)
         self._dropped = [dropped for code, dropped in _DROPPABLE.items() if code in self._codes]
         self._trials: dict[tuple[str, ...], str] = {}
         self.was_cut_short = False
@@ -92,6 +95,9 @@ class Advisor:
             more = sum(self._context.elements.get(state, 0) for state in (State.RUN, State.USUSP, State.SSUSP)) + 1
             yield from self._verified(f"let its array run {more:,} at once", ["bmod", "-J", f"%{more}", str(job.id)])
             return
+        if self._full_groups:
+            yield from self._raise_group_limit()
+            return
         if self._fits({}) and self._starts({}):
             yield from self._advice_for({}) if self._dropped else ()
             return
@@ -109,6 +115,14 @@ class Advisor:
             if setting := self._combined(self._fits, self._starts, base, relaxations):
                 yield from self._advice_for(setting)
                 break
+
+    def _raise_group_limit(self) -> Iterator[Advice]:
+        group = self._full_groups[0]
+        trials = (
+            self._verified(f"let job group {group.path} run {limit:,} at once", ["bgmod", "-L", str(limit), group.path])
+            for limit in job_groups.limits_to_try(self._controller, self._context.job, group)
+        )
+        return islice(chain.from_iterable(trials), 1)
 
     def _other_queues(self) -> list[str]:
         """The other queues, nearest in priority first: a queue that ranks far higher is seldom meant for this job."""

@@ -25,6 +25,7 @@ _WAITED = {
     Code.PRE_EXEC_FAILED: "to try its pre-execution command again",
     Code.REQUEUED: "between reruns",
     Code.ARRAY_LIMIT: "for its array's running limit",
+    Code.JOB_GROUP_LIMIT: "for its job group's limit",
     Code.SCHEDULING_DELAY: "for its queue's scheduling delay",
     Code.QUEUE_INACTIVE: "for its queue to be activated",
     Code.RUN_WINDOW: "for its queue's run window",

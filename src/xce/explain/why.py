@@ -7,7 +7,7 @@ from math import inf
 from msgspec.structs import replace
 
 from xce.core import Controller, WhatIf
-from xce.explain import blockers, finished, sentences
+from xce.explain import blockers, finished, job_groups, sentences
 from xce.explain.advice import Advisor, InCopy
 from xce.explain.context import ExplainContext, live_record
 from xce.explain.estimates import estimate
@@ -76,6 +76,7 @@ class _PendingExplainer:
         self._clock = Clock(controller.now, controller.utc_offset)
         self._reasons = context.dependency_reasons or controller.reasons(context.job)
         self._codes = {reason.code for reason in self._reasons}
+        self._full_groups = job_groups.full_groups(controller, self._reasons)
         self._on_idle = self._inspector.never(self._request)
         # The job whose reservation this one may not delay, and when that reservation begins.
         self._reserving = blockers.reserving_job(controller, self._reasons)
@@ -123,6 +124,8 @@ class _PendingExplainer:
 
     def _add_holders(self) -> None:
         holders = blockers.holders(self._inspector.blockers(self._request, self._reasons))
+        if self._full_groups:
+            holders = job_groups.holders(self._controller, self._full_groups[0])
         found = list(islice(holders, _HOLDERS_SHOWN + 1))
         self._explanation.holders = found[:_HOLDERS_SHOWN]
         usable, hosts = self._inspector.usable_hosts(self._request), len(self._controller.config.hosts)
@@ -135,7 +138,7 @@ class _PendingExplainer:
             )
 
     def _add_place(self) -> None:
-        record = live_record(self._controller, self._context.first)
+        record = None if self._full_groups else live_record(self._controller, self._context.first)
         if record and (position := self._inspector.position(record, self._context.job.index)):
             is_blocked = not self._codes & {Code.NEW, Code.RESERVED, Code.PREEMPTING, Code.PLUGIN, Code.ERROR}
             reserved = self._inspector.reserved_for(record, is_first=not position.ahead) if is_blocked else None
@@ -150,6 +153,7 @@ class _PendingExplainer:
         if self._context.doomed and not self._explanation.never:
             element, reason = self._context.doomed
             yield f"Element {element} will never start: {reason.text}."
+        yield from (job_groups.note(self._controller, job, group) for group in self._full_groups)
         yield from self._window_notes()
         if Code.HOST_CLOSED in self._codes:
             yield from self._closing_comments()
@@ -205,6 +209,8 @@ class _PendingExplainer:
         explanation = self._explanation
         if explanation.never:
             explanation.estimate_basis = "it cannot start as it is"
+        elif closed := [group.path for group in self._full_groups if not group.limit]:
+            explanation.estimate_basis = f"the limit of job group {closed[0]} must first be raised"
         elif actions := [why for code, why in _NEEDS_ACTION.items() if code in self._codes]:
             explanation.estimate_basis = actions[0]
         else:

@@ -6,7 +6,7 @@ import tomli_w
 from msgspec import Struct
 
 from xce.config import read_config
-from xce.import_lsf import conf, hosts, limits, queues, resources, shares, users
+from xce.import_lsf import conf, hosts, job_groups, limits, queues, resources, shares, users
 from xce.import_lsf.files import BATCH_FILES, CLUSTER_FILE, ConfFolder, Line
 from xce.import_lsf.sections import Section, read_sections, read_table
 from xce.import_lsf.settings import Note, Record, Setting
@@ -83,6 +83,7 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     shares.read_partitions(site, files.take("lsb.hosts", "hostpartition"))
     queues.read_queues(site, files.take("lsb.queues", "queue"), params)
     limits.read_limits(site, files.take("lsb.resources", "limit"))
+    job_groups.read_job_groups(site, folder, params)
 
     files.take(CLUSTER_FILE, "parameters")  # so that each is listed, and not just the section
     _note_unsized(site, declared)
@@ -161,5 +162,6 @@ def _toml(site: Site) -> str:
         "users": site.users,
         "queues": site.queues,
         "limits": site.limits,
+        "job_groups": site.job_groups,
     }
     return tomli_w.dumps({name: table for name, table in document.items() if table})

@@ -44,6 +44,7 @@ class Site:
     users: dict[str, Table] = field(default_factory=dict)
     queues: dict[str, Table] = field(default_factory=dict)
     limits: dict[str, Table] = field(default_factory=dict)
+    job_groups: dict[str, Table] = field(default_factory=dict)
     everyone: set[str] = field(default_factory=lambda: {"all"})  # `all`, and the user groups that hold all users
     shares_of_everyone: dict[str, dict[str, float]] = field(default_factory=dict)  # USER_SHARES of those groups
     lsf_groups: set[str] = field(default_factory=set)  # every name that lsb.users declares

@@ -24,10 +24,12 @@ from xce.journal.schema import (
 from xce.model.audit import AuditEvent
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot, Transition, UnixMembers
 from xce.model.job import FINISHED, Job, State
+from xce.model.job_groups import JobGroup
 from xce.model.selection import Search, Selection
 from xce.model.spec import SpecInterner
 from xce.util.system import sync
 
+_JOB_GROUP = "job_group:"  # the start of their names in the table of facts
 _PROBE_BYTES = 256 * 1024
 _CHECKSUMS = "checksums_of_config"
 _encode = msgpack.Encoder().encode
@@ -110,6 +112,8 @@ class Journal:
             facts = {**facts, "unix_members": _encode(changes.unix_members)}
         if changes.config_checksums is not None:
             facts = {**facts, _CHECKSUMS: _encode(changes.config_checksums)}
+        if groups := {_JOB_GROUP + key: group for key, group in changes.job_groups.items()}:
+            facts = {**facts, **{name: _encode(group) for name, group in groups.items() if group}}
         past_use = [(use.project, use.group, use.user, float(use.amount), float(use.time)) for use in changes.past_use]
         with self._transaction() as database:
             if changes.expired:
@@ -117,6 +121,7 @@ class Journal:
             for statement, keys in (
                 ("DELETE FROM history WHERE id = ? AND last = ?", changes.revived),
                 ("DELETE FROM contents WHERE digest = ?", [(key,) for key in changes.forgotten]),
+                ("DELETE FROM facts WHERE name = ?", [(name,) for name, group in groups.items() if not group]),
             ):
                 if keys:
                     database.executemany(statement, keys)
@@ -163,7 +168,11 @@ class Journal:
             past_use = [PastUse(*row) for row in schema.read(database, "past_use")]
             stored = self.facts("unix_members").get("unix_members")
             unix_members = msgpack.decode(stored, type=UnixMembers) if stored else {}
-        return Snapshot(self.cluster_state(), self._live_jobs(), past_use, unix_members)
+            job_groups = {
+                name.removeprefix(_JOB_GROUP): msgpack.decode(value, type=JobGroup)
+                for name, value in self.facts(_JOB_GROUP).items()
+            }
+        return Snapshot(self.cluster_state(), self._live_jobs(), past_use, unix_members, job_groups=job_groups)
 
     def cluster_state(self) -> ClusterState:
         with self._reading():

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from xce.model.audit import AuditEvent
 from xce.model.indices import Indices
 from xce.model.job import Job, State
+from xce.model.job_groups import JobGroup
 from xce.model.selection import Selection
 from xce.model.sweep import Offer
 
@@ -85,9 +86,11 @@ class Changes(Struct):
     unix_members: UnixMembers | None = None  # replaces all that is stored
     audit: list[AuditEvent] = []
     config_checksums: dict[str, int] | None = None  # of a private cluster's file; stored with an event in `audit`
+    job_groups: dict[str, JobGroup | None] = {}  # those that have changed; None deletes one
 
     def __bool__(self) -> bool:
         facts = self.jobs or self.revived or self.past_use or self.cluster_state or self.unix_members is not None
+        facts = facts or self.job_groups
         return bool(facts or self.dropped or self.contents or self.forgotten or self.expired or self.audit)
 
 
@@ -98,6 +101,7 @@ class Snapshot(Struct):
     jobs: Iterable[Job]  # the unfinished ones, in key order
     past_use: Iterable[PastUse] = ()
     unix_members: UnixMembers = {}
+    job_groups: dict[str, JobGroup] = {}
 
 
 class History(Protocol):

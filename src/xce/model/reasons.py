@@ -17,6 +17,7 @@ class Code(StrEnum):
     PRE_EXEC_FAILED = "pre_exec_failed"  # it waits before its next try
     REQUEUED = "requeued"  # likewise, after many reruns
     ARRAY_LIMIT = "array_limit"
+    JOB_GROUP_LIMIT = "job_group_limit"
     BRANCH_DELAY = "branch_delay"
     # Its queue
     SCHEDULING_DELAY = "scheduling_delay"

@@ -61,6 +61,15 @@ class LimitUse(Struct, frozen=True):
     allowed: int
 
 
+class JobGroupStatus(Struct, frozen=True):
+    """A job group, as `bjgroup` shows it."""
+
+    path: str
+    owner: str  # empty: the administrators
+    limit: int | None
+    started: int  # running and suspended jobs, array elements and chunks, with those of its subgroups
+
+
 class ShareStatus(Struct, frozen=True):
     """One node of the fair share tree."""
 
@@ -178,6 +187,19 @@ class Cluster(Protocol):
 
     def audit_log(self) -> Iterator[AuditEvent]:
         """The committed changes to hosts, queues and the like, oldest first. The cluster may change between two."""
+
+    def job_groups(self, path: str = "") -> Iterator[JobGroupStatus]:
+        """A job group and those below it, or else all, with parents first. The cluster may change between two."""
+
+    def add_job_group(self, by: str, path: str, limit: int | None) -> None:
+        """Create a job group and its missing parents. Here and below, `path` is from `checked_path`."""
+
+    def set_job_group_limit(self, by: str, path: str, limit: int | None) -> None: ...
+
+    def set_job_group_owner(self, by: str, path: str, owner: str) -> None: ...
+
+    def delete_job_group(self, by: str, path: str) -> None:
+        """Delete a job group with its subgroups. Raises WrongState if they have an unfinished job."""
 
     def set_host(self, by: str, name: str, *, closed: bool, comment: str = "") -> None: ...
 

@@ -11,10 +11,11 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from xce.config.membership import Membership
-from xce.config.schema import Config, Host
+from xce.config.schema import Config, DeclaredJobGroup, Host
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, EventKind, Job, State
+from xce.model.job_groups import DECLARED, JobGroup
 from xce.sim.configs import config_bytes, load_config
 from xce.sim.history import MemoryHistory
 from xce.sim.virtual import VirtualCluster
@@ -37,6 +38,7 @@ class LiveState(Struct):
     past_use: list[PastUse]
     loads: dict[str, dict[str, float]]
     user: str  # who requested the copy
+    job_groups: dict[str, JobGroup] = {}
 
 
 def pack(value: LiveState | list[Job]) -> str:
@@ -64,11 +66,27 @@ class LiveCopy:
             config = load_config(path, state.machine, state.slots)
         return config.with_unix_members(config.unix_members | state.config.unix_members)
 
+    def config_to_replay(self, path: Path | str | None) -> Config:
+        """As `read_config`, with the limits of bgadd and bgmod wherever the file does not change a job group."""
+        state, config = self.circumstances, self.read_config(path)
+        live = {
+            name: DeclaredJobGroup(group.limit, group.owner)
+            for name, group in state.job_groups.items()
+            if not (name.startswith(DECLARED) or group.is_implicit)
+            and config.job_groups.get(name) == state.config.job_groups.get(name)
+        }
+        return replace(config, job_groups=config.job_groups | live)
+
     def fork(self) -> VirtualCluster:
         """Create a virtual cluster in this state. Its jobs run until `finish`, a limit or the end of their `sleep`."""
         state, history = self.circumstances, MemoryHistory()
         history.commit(Changes(jobs=self.jobs))
-        snapshot = Snapshot(state.standing, [job for job in self.jobs if job.state not in FINISHED], state.past_use)
+        snapshot = Snapshot(
+            state.standing,
+            [job for job in self.jobs if job.state not in FINISHED],
+            state.past_use,
+            job_groups=state.job_groups,
+        )
         cluster = VirtualCluster(
             state.config, now=state.now, utc_offset=state.utc_offset, snapshot=snapshot, history=history
         )

@@ -19,6 +19,7 @@ from xce.commands.submit.spec_builder import SpecBuilder
 from xce.commands.submit.user_limits import read_user_limits
 from xce.model.errors import XceError
 from xce.model.job import Job
+from xce.model.job_groups import default_group
 from xce.model.spec import DEFAULT_PROJECT, MAX_SCRIPT_BYTES, digest
 from xce.protocol.cluster import Cluster
 from xce.resreq import ResreqError, effective
@@ -92,7 +93,7 @@ class BsubParser:
                 continue
             if option == "-g":
                 project = builder.settings.get("project", DEFAULT_PROJECT)
-                value = value.replace("%u", self._call.user).replace("%p", project)
+                value = default_group(value, self._call.user, project)
             try:
                 builder.add_options([ParsedOption(option, value)])
             except XceError as error:

@@ -14,7 +14,7 @@ from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.lifecycle import FATAL_SIGNALS, kill_term
 from xce.core.jobs.store import JobStore
 from xce.core.scheduler.placement.forced import forced_allocation
-from xce.core.scheduler.queue.request_classes import job_order, place_of
+from xce.core.scheduler.queue.request_classes import RequestClass, job_order, place_of
 from xce.core.scheduler.request.compiler import PluginError
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
@@ -45,17 +45,30 @@ class JobActions:
         self._store, self._eligibility, self._lifecycle_of = store, eligibility, lifecycles.of
         self._admission, self._scheduler, self._timers = admission, scheduler, timers
 
-    def _check_owner(self, by: str, job: Job) -> None:
+    def _check_owner(self, by: str, job: Job, *, as_group_owner: bool = False) -> None:
         if by != job.spec.request.user and not self._scheduler.config.administers(by, job.spec.request.queue):
-            raise NotPermitted()
+            tree = self._eligibility.group_limits.tree
+            if not (self._scheduler.config.strict_lsf and as_group_owner and tree.is_owner(by, job.spec.job_group)):
+                raise NotPermitted()
 
-    def targets(self, by: str, ref: JobRef, states: Iterable[State] = _UNFINISHED, otherwise: str = "") -> list[Job]:
-        """The unfinished records of `ref` that are in `states`. If there are none, raise with the text `otherwise`."""
+    def targets(
+        self,
+        by: str,
+        ref: JobRef,
+        states: Iterable[State] = _UNFINISHED,
+        otherwise: str = "",
+        *,
+        as_group_owner: bool = False,
+    ) -> list[Job]:
+        """The unfinished records of `ref` that are in `states`. If there are none, raise with the text `otherwise`.
+
+        `as_group_owner` is for the actions that LSF also allows the owner of the job's group.
+        """
         jobs = self._store.unfinished(ref)
         if not jobs:
             raise WrongState("Job has already finished") if self._store.finished(ref) else NoSuchJob()
         for job in jobs:  # an array's elements may be in different queues
-            self._check_owner(by, job)
+            self._check_owner(by, job, as_group_owner=as_group_owner)
         jobs = [job for job in jobs if job.state in states]
         if not jobs:
             raise WrongState(otherwise)
@@ -68,7 +81,7 @@ class JobActions:
 
     def kill(self, by: str, ref: JobRef, as_done: bool, reason: str = "", at_once: bool = False) -> None:
         then = State.DONE if as_done else State.EXIT
-        for job in self.targets(by, ref):
+        for job in self.targets(by, ref, as_group_owner=True):
             if job.run is None:
                 self._kill_waiting(by, job, ref, then, reason)
                 continue
@@ -88,7 +101,7 @@ class JobActions:
         if number == signal.SIGCONT:
             return self.resume(by, ref)
         for job in self.targets(
-            by, ref, _UNFINISHED if number in FATAL_SIGNALS else STARTED, "Job has not started yet"
+            by, ref, _UNFINISHED if number in FATAL_SIGNALS else STARTED, "Job has not started yet", as_group_owner=True
         ):
             if job.run is None:
                 self._kill_waiting(by, job, ref, State.EXIT)
@@ -101,7 +114,9 @@ class JobActions:
         return any(job.run and job.run.allocation.tasks > 1 and self._lifecycle_of(job).holds_resources for job in jobs)
 
     def stop(self, by: str, ref: JobRef) -> None:
-        for job in self.targets(by, ref, (State.PEND, State.RUN, State.SSUSP), "Job is already suspended"):
+        for job in self.targets(
+            by, ref, (State.PEND, State.RUN, State.SSUSP), "Job is already suspended", as_group_owner=True
+        ):
             lifecycle = self._lifecycle_of(job)
             if job.run is None:
                 self._change_waiting(
@@ -111,7 +126,9 @@ class JobActions:
                 lifecycle.suspend(job, EventKind.STOPPED, by, State.USUSP)
 
     def resume(self, by: str, ref: JobRef) -> None:
-        for job in self.targets(by, ref, (State.PSUSP, State.USUSP), "Job has not been suspended by a user"):
+        for job in self.targets(
+            by, ref, (State.PSUSP, State.USUSP), "Job has not been suspended by a user", as_group_owner=True
+        ):
             lifecycle = self._lifecycle_of(job)
             if job.run is None:
                 self._change_waiting(
@@ -154,7 +171,7 @@ class JobActions:
     def move(self, by: str, ref: JobRef, to_top: bool, position: int = 1) -> None:
         """An owner reorders only their own jobs; an administrator's job passes everybody's."""
         jobs = self.targets(by, ref, WAITING, "Job has already started")
-        classes = self._scheduler.pending.classes.values()
+        classes = self._eligible_classes()
         if to_top and by not in self._scheduler.config.admins:
             queue = jobs[0].spec.request.queue  # an old job in another queue must not give it its position
             is_admin = self._scheduler.config.administers(by, queue)
@@ -184,13 +201,16 @@ class JobActions:
             self._store.touch(job)
             self._eligibility.admit(job)
 
+    def _eligible_classes(self) -> list[RequestClass]:
+        return [*self._scheduler.pending.classes.values(), *self._eligibility.group_limits.waiting_classes()]
+
     def _nearest_the_end(self, by: str, moved: list[Job], to_top: bool, count: int) -> list[Job]:
         """The first or last eligible jobs of the moved one's queue: everybody's for an administrator."""
         queue, keys = moved[0].spec.request.queue, {job.key for job in moved}
         is_admin = self._scheduler.config.administers(by, queue)
         entries = (
             entry
-            for request_class in (self._scheduler.pending.classes.values() if count else ())
+            for request_class in (self._eligible_classes() if count else ())
             if request_class.request.queue == queue and (is_admin or request_class.request.user == by)
             for entry in islice(request_class.entries if to_top else reversed(request_class.entries), count + len(keys))
             if not entry.job.chunk and entry.job.key not in keys

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from xce.core.dependencies.tracker import Dependencies
 from xce.core.dependencies.watches import AnyWatch, ElementWatch, Watch
+from xce.core.job_groups.limits import GroupLimits
 from xce.core.jobs.store import JobStore, Key
+from xce.core.jobs.waits import add_waits
 from xce.core.scheduler.queue.request_classes import Waits, place_of
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
@@ -23,8 +25,6 @@ from xce.protocol.cluster import Truth
 from xce.util.text import duration
 
 UNRECORDED = "unrecorded"  # the cause of a wait whose real cause was lost in a restart
-OTHER = "other"
-MAX_CAUSES = 12
 _TIMED = (Code.BEGIN_TIME, Code.SCHEDULING_DELAY, Code.PRE_EXEC_FAILED, Code.REQUEUED)
 _COMPARED = 64  # of the records that wait at an array's limit, the longest waiting compete for each free place
 _MAX_RUNS = 32  # in the indices of a record that waits element by element: it is written anew for each release
@@ -41,7 +41,15 @@ class BlockedJob(NamedTuple):
 class Eligibility:
     """Hands eligible jobs to the scheduler, and keeps those blocked by a hold, dependency, time or array limit."""
 
-    def __init__(self, store: JobStore, dependencies: Dependencies, scheduler: Scheduler, timers: Timers) -> None:
+    def __init__(
+        self,
+        store: JobStore,
+        dependencies: Dependencies,
+        scheduler: Scheduler,
+        timers: Timers,
+        group_limits: GroupLimits,
+    ) -> None:
+        self.group_limits = group_limits
         self._store, self._dependencies, self._scheduler, self._timers = store, dependencies, scheduler, timers
         self._blocked: dict[Key, BlockedJob] = {}
         self._limited: dict[int, OrderedDict[Key, Job]] = {}  # by array
@@ -68,20 +76,24 @@ class Eligibility:
             self._block(job, Code.SLOTS, since)
             self.changed_sweeps.add(job.id)
         elif since is None:
-            self._scheduler.enqueue(job, now)
+            (self.group_limits if spec.job_group else self._scheduler).enqueue(job, now)
         else:
             if wait := self._timed_wait(job, since):  # it has ended since the record was written
                 add_waits(job, {wait[0]: wait[1] - since})
                 self.admit(job, wait[1])
             else:
-                self._scheduler.enqueue(job, since, UNRECORDED)
+                self.queue_of(job).enqueue(job, since, UNRECORDED)
+
+    def queue_of(self, job: Job) -> Scheduler | GroupLimits:
+        """Where a job or a sweep's chunk request waits while it is eligible."""
+        return self.group_limits if job.spec.job_group else self._scheduler
 
     def withdraw(self, job: Job) -> None:
         """Remove a record from the queue or the blocked jobs, and add the wait to its `waits`."""
         key = job.key
         blocked = self._blocked.pop(key, None)
         if blocked is None:
-            add_waits(job, self._scheduler.dequeue(job))
+            add_waits(job, self.queue_of(job).dequeue(job))
             return
         add_waits(job, {blocked.cause: self._timers.now - blocked.since})
         if job.spec.sweep:
@@ -109,7 +121,7 @@ class Eligibility:
     def waits(self, job: Job) -> Waits:
         """The wait that is under way, which is not yet in the record."""
         blocked = self._blocked.get(job.key)
-        return {blocked.cause: self._timers.now - blocked.since} if blocked else self._scheduler.waits(job)
+        return {blocked.cause: self._timers.now - blocked.since} if blocked else self.queue_of(job).waits(job)
 
     def blocked(self) -> Iterator[tuple[Code, Job]]:
         for key in list(self._blocked):
@@ -255,16 +267,6 @@ class Eligibility:
                 if not rest:
                     return True
         return False
-
-
-def add_waits(job: Job, waits: Waits) -> None:
-    if waits:
-        totals = dict(job.waits)
-        for cause, seconds in waits.items():
-            if seconds > 0:
-                name = str(cause) if cause in totals or len(totals) < MAX_CAUSES else OTHER
-                totals[name] = totals.get(name, 0.0) + seconds
-        job.waits = tuple(totals.items())
 
 
 def _describe_timed_wait(job: Job, cause: Code) -> str:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from xce.core.hosts.quarantine import Quarantine
-from xce.core.jobs.eligibility import Eligibility, add_waits
+from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.retries import Retry, automatic_retry
 from xce.core.jobs.store import JobStore
+from xce.core.jobs.waits import add_waits
 from xce.core.outbox import Outbox
 from xce.core.scheduler.placement.runner import describe_hosts
 from xce.core.scheduler.queue.request_classes import Waits
@@ -117,7 +118,7 @@ class Lifecycle:
 
     def pending_reasons(self, job: Job) -> list[Reason]:
         """Why an eligible job has not started."""
-        return self._scheduler.reasons(job)
+        return self._eligibility.queue_of(job).reasons(job)
 
     # Starting
 

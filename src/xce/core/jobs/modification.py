@@ -58,6 +58,8 @@ class JobModifier:
         for job, request in moves:
             self._check_share_account(by, job.spec.request, request)
         self._check_room(moves)
+        regrouped = [(job, new.job_group) for job, changes, new in edits if "job_group" in changes]
+        self._eligibility.group_limits.check_room([move for move in regrouped if self._holds_resources(move[0])])
         condition = None
         if spec := next((new for _, changes, new in edits if changes.get("dependency")), None):
             assert spec.dependency
@@ -140,8 +142,18 @@ class JobModifier:
             if not scheduler_state.ledgers.live.covers(charges):
                 raise XceError(f"There is no room for the job under {quota.label}")
 
+    def _count_in_group(self, job: Job, sign: int) -> None:
+        self._store.count_in_group(job, sign * job.count)
+        if self._holds_resources(job):
+            self._scheduler.count_in_group(job, sign)
+
     def _apply(self, job: Job, spec: JobSpec, by: str, changes: dict[str, Any]) -> None:
-        lifecycle, before, job.spec = self._lifecycle_of(job), job.spec, spec
+        lifecycle, before = self._lifecycle_of(job), job.spec
+        if "job_group" in changes:
+            self._count_in_group(job, -1)
+        job.spec = spec
+        if "job_group" in changes:
+            self._count_in_group(job, 1)
         if changes.keys() == {"queue"}:
             lifecycle.add_event(job, EventKind.SWITCHED, by, f"from <{before.request.queue}> to <{spec.request.queue}>")
         else:

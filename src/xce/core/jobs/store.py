@@ -50,6 +50,7 @@ class JobStore:
         self._names: dict[tuple[str, str], set[int]] | None = None  # by user and name; built when first needed
         self._sorted_names: list[tuple[str, str]] | None = None  # its keys, and some former ones; built when needed
         self.on_name_change: Callable[[Job], None] = lambda job: None  # a job has entered or left `_names`
+        self.count_in_group: Callable[[Job, int], None] = lambda job, change: None  # unfinished elements of a job group
         self.pending = 0
         self.pending_by_user: dict[str, int] = {}  # has every user who has had an unfinished job since the start
 
@@ -66,6 +67,8 @@ class JobStore:
     def add(self, job: Job, *, is_new: bool = False) -> None:
         """Take an unfinished record into memory. `is_new` says that its job has no history."""
         self._count_pending(job, job.count * (job.state in WAITING))
+        if job.spec.job_group:
+            self.count_in_group(job, job.count)
         if job.indices is None:
             self._live[job.id] = job
         else:
@@ -100,6 +103,8 @@ class JobStore:
         if state not in FINISHED:
             return
         self._ended.setdefault(job.id, {})[key] = job
+        if job.spec.job_group:
+            self.count_in_group(job, -count)
         if type(array) is JobArray:
             del array.records[key[1]]
             _remove_range(array, key[1])

@@ -48,6 +48,7 @@ class Scheduler:
         self.last_result = SessionResult()
         self.unavailable: dict[str, str] = {}  # hosts that cannot be reached, and why
         self.reclaimed: set[str] = set()  # hosts whose owners keep jobs off them for now
+        self.count_in_group: Callable[[Job, int], None] = lambda job, change: None  # started jobs of a job group
         self._due = False  # whether something has changed that a session should look at
         self._last_change = 0.0  # the time of the latest session that found or made a change
         self._review_at: float | None = None
@@ -271,6 +272,8 @@ class Scheduler:
         """Account for a job that has started, or that was running before a restart."""
         assert job.run
         self.scheduler_state.running_jobs.enter(job, self._timers.now, charges, restored=restored)
+        if job.spec.job_group:
+            self.count_in_group(job, 1)
         allocation, queue = job.run.allocation, job.spec.request.queue
         if queue in self._in_accept_interval:
             until = job.run.started + self.config.queues[queue].accept_interval
@@ -300,6 +303,8 @@ class Scheduler:
     def leave(self, job: Job) -> None:
         """Free the resources of a job that has ended or was requeued."""
         self.scheduler_state.running_jobs.leave(job, self._timers.now)
+        if job.spec.job_group:
+            self.count_in_group(job, -1)
         self._due = True
 
     def _await_next_phase(self, job: Job) -> None:

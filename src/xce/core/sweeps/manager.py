@@ -145,9 +145,9 @@ class SweepManager:
     def _set_requests_queued(self, sweep: SweepState, wanted: bool) -> None:
         for request in sweep.requests.values():
             if wanted and not request.is_queued:
-                self._scheduler.enqueue(request.job, self._timers.now)
+                self._eligibility.queue_of(request.job).enqueue(request.job, self._timers.now)
             elif request.is_queued and not wanted:
-                self._scheduler.dequeue(request.job)
+                self._eligibility.queue_of(request.job).dequeue(request.job)
             request.is_queued = wanted
 
     def _recall_from_busy_hosts(self, sweep: SweepState) -> None:
@@ -188,7 +188,7 @@ class SweepManager:
     # In a session
 
     def dequeue_request(self, request: Job) -> None:
-        self._scheduler.dequeue(request)
+        self._eligibility.queue_of(request).dequeue(request)
         self.states[request.id].requests[request.index].is_queued = False
 
     def start_chunk(self, request: Job, run: Run) -> Job:
@@ -321,7 +321,7 @@ class SweepManager:
         """Why an eligible sweep gets no chunk."""
         self._refresh(self.states[job.id])
         requests, picks = self.states[job.id].requests.values(), self.picks(job)
-        reasons = [reason for request in requests for reason in self._scheduler.reasons(request.job)]
+        reasons = [reason for request in requests for reason in self._eligibility.queue_of(job).reasons(request.job)]
         reasons = [reason for reason in dict.fromkeys(reasons) if reason.code is not Code.HOST_NOT_ASKED]
         if not reasons:
             reasons.append(Reason(Code.NO_ELIGIBLE_HOST, "no host is eligible for its chunks"))

@@ -128,7 +128,8 @@ class SweepState:
         self.requests = {}
         for index, (needs, ways) in zip(range(_FIRST_CHUNK), groups.items(), strict=False):
             own = chunk_request(request, needs)
-            spec = JobSpec(replace(own, hosts=() if len(ways) == len(names) else tuple(ways)), job.spec.program)
+            hosts = () if len(ways) == len(names) else tuple(ways)
+            spec = JobSpec(replace(own, hosts=hosts), job.spec.program, job_group=job.spec.job_group)
             record = Job(job.id, spec, job.submitted, Indices.one(index), rank=job.rank, chunk=Chunk())
             self.requests[index] = ChunkRequest(record, own, ways)
         runners = {(host, way.program) for each in self.requests.values() for host, way in each.ways.items()}
@@ -159,7 +160,9 @@ class SweepState:
             script=piece.block and block_key(spec.request.user, piece.block),
             stdout=b"/dev/null",
         )
-        own = JobSpec(request.request, program, spec.name, from_host=spec.from_host, rerunnable=True)
+        own = JobSpec(
+            request.request, program, spec.name, from_host=spec.from_host, rerunnable=True, job_group=spec.job_group
+        )
         index = Indices.one(_FIRST_CHUNK + progress.chunks)
         return RunningChunk(Job(job.id, own, job.submitted, index, State.RUN, attempt=1, run=run, chunk=chunk))
 

@@ -35,6 +35,7 @@ async def export(context: Context, request: requests.Export) -> list[str]:
         list(snapshot.past_use),
         {status.host.name: dict(status.load) for status in controller.hosts() if status.load},
         user,
+        job_groups=snapshot.job_groups,
     )
     packed = [pack(circumstances)]
     await context.commit()  # what had finished by then is now in the journal

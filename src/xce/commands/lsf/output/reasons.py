@@ -17,6 +17,7 @@ PENDING = {
     Code.PRE_EXEC_FAILED: "The job's pre-exec command exited with non-zero status",
     Code.REQUEUED: "The job has been requeued",
     Code.ARRAY_LIMIT: "The job array has reached its running element limit",
+    Code.JOB_GROUP_LIMIT: "The specified job group has reached its job limit ({})",
     Code.BRANCH_DELAY: "The job is waiting for its next alternative resource requirement",
     Code.SCHEDULING_DELAY: "The schedule of the job is postponed for a while",
     Code.QUEUE_INACTIVE: "The queue is inactivated by the administrator",
