@@ -90,8 +90,8 @@ class Changes(Struct):
 
     def __bool__(self) -> bool:
         facts = self.jobs or self.revived or self.past_use or self.cluster_state or self.unix_members is not None
-        facts = facts or self.job_groups
-        return bool(facts or self.dropped or self.contents or self.forgotten or self.expired or self.audit)
+        others = self.dropped or self.contents or self.forgotten or self.expired or self.audit or self.job_groups
+        return bool(facts or others)
 
 
 class Snapshot(Struct):

@@ -129,7 +129,10 @@ def test_a_nodes_folder_shows_users_only_its_settings(world, anns):
 def test_every_command_keeps_a_job_from_others(world, anns):
     job, bob = anns.id, world.bob
     waiting = submit(world.ann, "-H", f"echo {SECRET}")
+    world.ann.run("bgadd", "/anns")
     refused = {
+        "bgmod": ("-L", "0", "/anns"),
+        "bgdel": ("/anns",),
         **dict.fromkeys(("bkill", "bstop", "brequeue", "bpeek", "battach"), (job,)),
         **dict.fromkeys(("bresume", "btop", "bbot"), (waiting,)),
         "bmod": ("-Z", "true", waiting),
@@ -141,7 +144,7 @@ def test_every_command_keeps_a_job_from_others(world, anns):
         "lsadmin": ("reconfig",),
     }
     listing = dict.fromkeys(("bjobs", "bhist", "bacct"), ("-l", "-u", "all"))
-    of_no_job = ["bhosts", "bmgroup", "bugroup", "blimits", "bparams", "bqueues", "busers"]
+    of_no_job = ["bgadd", "bjgroup", "bhosts", "bmgroup", "bugroup", "blimits", "bparams", "bqueues", "busers"]
     of_no_job += ["lsclusters", "lshosts", "lsid", "lsinfo", "lsload"]
     assert {*refused, *listing, *of_no_job, "bread", "bsub", "bwait"} == set(COMMANDS)
     for command, words in refused.items():
