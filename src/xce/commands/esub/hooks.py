@@ -31,14 +31,14 @@ from xce.model.job import Job
 from xce.util.text import one_line
 
 T = TypeVar("T")
-Steps = Generator[Effect, Any, T]
+HookSteps = Generator[Effect, Any, T]
 
 MAX_NAMED = 32  # esubs for one job
 
 _APPLICATION = re.compile(r"([^\s(]++)(?:\s*+\(([^)]*+)\))?")  # NAME or NAME(ARGUMENT,...)
 
 
-def find_hooks(config: Config, command: str, conf_dir: str) -> Steps["Hooks | None"]:
+def find_hooks(config: Config, command: str, conf_dir: str) -> HookSteps["Hooks | None"]:
     """The site's esubs and epsubs on the caller's host. None if it has none, and in the simulator."""
     if not config.server_dir:
         return None
@@ -71,7 +71,7 @@ class Hooks:
         if conf_dir:
             self._environment |= {"LSF_ENVDIR": conf_dir, "LSF_CONFDIR": conf_dir}
 
-    def check_submission(self, submission: Submission, builder: SpecBuilder) -> Steps[tuple[Submission, Checked]]:
+    def check_submission(self, submission: Submission, builder: SpecBuilder) -> HookSteps[tuple[Submission, Checked]]:
         """Run the esubs on a new job, and return it with their changes. `builder` is the one that made it."""
         settings, spec = settings_of(submission.spec), submission.spec
         more: Parameters = {"LSB_SUB_PTY_SHELL": True} if builder.has("-Is") or builder.has("-ISs") else {}
@@ -94,7 +94,7 @@ class Hooks:
         submission = replace(submission, spec=replace(spec, esubs=tuple(dict.fromkeys(names))))
         return with_variables(submission, checked.variables) if checked.variables else submission, checked
 
-    def check_modification(self, key: str, builder: SpecBuilder) -> Steps[Checked]:
+    def check_modification(self, key: str, builder: SpecBuilder) -> HookSteps[Checked]:
         """Run the esubs on bmod's options, and add their changes to `builder`."""
         settings = builder.settings | {"ignored": [f"{each.name} {each.value}" for each in builder.ignored]}
         checked = yield from self._run_esubs(key, settings, builder, {"LSB_SUB_MODIFY": True})
@@ -109,7 +109,7 @@ class Hooks:
             builder.ignored += changed.ignored
         return checked
 
-    def report(self, checked: Checked, outcome: Job | XceError) -> Steps[None]:
+    def report(self, checked: Checked, outcome: Job | XceError) -> HookSteps[None]:
         """Run the epsubs for a job, or for the error that rejected it. One that fails only causes a warning."""
         if isinstance(outcome, Job):
             facts = {"LSB_SUB_JOB_ID": str(outcome.id), "LSB_SUB_JOB_QUEUE": outcome.spec.request.queue}
@@ -126,7 +126,7 @@ class Hooks:
             if result.problem:
                 yield Err(f"Warning: {self._folder}/{result.name} {result.problem}.\n")
 
-    def _run_esubs(self, key: str, settings: Settings, builder: SpecBuilder, more: Parameters) -> Steps[Checked]:
+    def _run_esubs(self, key: str, settings: Settings, builder: SpecBuilder, more: Parameters) -> HookSteps[Checked]:
         parameters = parameters_of(settings, self._config.unit_for_limits) | more
         if additional := builder.settings.get("additional") or "":
             parameters[ADDITIONAL] = additional
@@ -155,7 +155,7 @@ class Hooks:
 
     def _applications(self, additional: str, builder: SpecBuilder) -> list[tuple[str, ...]]:
         """The applications whose hooks run, in order. The user can add to those of the site, and drop none."""
-        found = dict.fromkeys([("",), *((name,) for name in self._config.esub_method)])
+        found: dict[tuple[str, ...], None] = dict.fromkeys([("",), *((name,) for name in self._config.esub_method)])
         for name in self._config.esub_method:
             if not self._has(name):
                 raise XceError(f"{self._folder}/esub.{name} is missing, and the site's esub_method names it")
@@ -177,7 +177,7 @@ class Hooks:
 
     def _run(
         self, kind: str, key: str, applications: list[tuple[str, ...]], given: Parameters, variables: Mapping[str, str]
-    ) -> Steps[list[HookResult]]:
+    ) -> HookSteps[list[HookResult]]:
         programs = [(_file(kind, name), *arguments) for name, *arguments in applications]
         if not (programs := [program for program in programs if program[0] in self._listing.names]):
             return []

@@ -132,7 +132,9 @@ def _parse_name(text: str, _: float) -> Settings:
 
 
 def _parse_esubs(text: str, _: float) -> Settings:
-    return {"additional": text}
+    if "\0" in text:
+        raise XceError("An esub's name or argument cannot hold a NUL character")
+    return {"additional": values.label(text)}
 
 
 def _parse_env(text: str, _: float) -> Settings:
