@@ -146,9 +146,9 @@ class Command:
                     self._read[payload] = _read(payload)
                 channel.send(*self._read[payload])
             elif kind in (wire.LIST_HOOKS, wire.RUN_HOOKS):
-                from xce.client.esub import HookRunner
+                from xce.client.esub import CommandHookRunner
 
-                self._hooks = self._hooks or HookRunner(_show_hook_output)
+                self._hooks = self._hooks or CommandHookRunner(_show_hook_output)
                 channel.send(*self._hooks.answer(kind, payload))
             elif kind == wire.PEEK:
                 from xce.client.streams import peek

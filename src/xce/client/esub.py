@@ -105,6 +105,33 @@ class HookRunner:
                     process.wait()
 
 
+class CommandHookRunner(HookRunner):
+    """The runner of a b* command, which owns its process's signals: one that ends it kills the running program too."""
+
+    def _run_all(self, request: "dict[str, Any]") -> "list[dict[str, object]]":
+        import signal
+
+        def stop(number: int, _: object) -> None:
+            raise _Signalled(number)
+
+        fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+        try:
+            try:
+                for number in fatal:
+                    signal.signal(number, stop)
+                return super()._run_all(request)
+            finally:
+                for number in fatal:
+                    signal.signal(number, signal.SIG_DFL)
+        except _Signalled as signalled:
+            signal.raise_signal(signalled.args[0])
+            raise
+
+
+class _Signalled(BaseException):
+    """A signal that ends the command has arrived. The argument is its number."""
+
+
 class _Failed(Exception):
     """A program did not end as it should. The message continues a sentence that begins with its path."""
 

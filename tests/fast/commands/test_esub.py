@@ -69,6 +69,17 @@ def test_the_parameters_are_lsfs(sh, hook):
     }
 
 
+def test_profiles_and_reservations_are_seen_and_set_even_where_they_are_ignored(sh, hook):
+    assert {'LSB_SUB3_APP="a"', 'LSB_SUB2_USE_RSV="r"'} <= parameters(sh, hook, "bsub -app a -U r work")
+    hook("esub", writes("LSB_SUB3_APP=sim", "LSB_SUB2_USE_RSV=r"))
+    sh.submit("work")
+    assert sh.spec(1).ignored == ("-app sim", "-U r")
+    sh.configure("[applications.sim]\n")
+    sh.set(server_dir=os.path.abspath("etc"))
+    sh.submit("work")
+    assert sh.spec(2).request.application == "sim"
+
+
 def test_sizes_follow_the_sites_unit(sh, hook):
     sh.set(unit_for_limits="GB")
     seen = parameters(sh, hook, "bsub -M 3 -R rusage[mem=2] work")

@@ -1,5 +1,6 @@
 """esubs and epsubs with a real daemon: every way of submitting, and a retry."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import xce
 from tests.fast.server.helpers import attempt, background, bsub, crash, field, finish, gated, release, run, started
 from xce.client.requests import request
+from xce.client.stop import is_running
 from xce.client.wire import ClientError
 
 ESUB = """#!/bin/sh
@@ -74,6 +76,15 @@ def test_a_slow_hook_delays_nobody_else_and_a_retry_runs_it_once(folder, hook):
     assert field("job_name").count("slow") == 1
     log = Path("log").read_text().splitlines()
     assert (log.count("esub bsub"), log.count(f"{hook}.slow"), len(log)) == (2, 1, 5)
+
+
+def test_an_esub_ends_with_its_bsub(folder):
+    (folder / "esub").write_text(gated("gate"))
+    with background("bsub", "true") as submitting:
+        pid = started("gate")
+        submitting.terminate()
+        assert submitting.wait(60) == -signal.SIGTERM
+    assert not is_running(pid) and not field("jobid")
 
 
 def test_the_folder_is_checked(folder, home):

@@ -82,7 +82,7 @@ class Hooks:
             with _naming_esub(path):
                 changed = self._checked_changes(path, changes, settings, builder)
                 if JOB_NAME in changes:
-                    changed.settings |= changed.parse_option(ParsedOption("-J", changes[JOB_NAME] or ""))
+                    changed.set_option(ParsedOption("-J", changes[JOB_NAME] or ""))
                 if COMMAND_LINE in changes:
                     changed.settings |= changed_command(submission, changes[COMMAND_LINE] or "", strict=changed.strict)
                 if spec.sweep:
@@ -196,6 +196,7 @@ class Hooks:
         others = {name: text for name, text in changes.items() if name not in (JOB_NAME, COMMAND_LINE)}
         if unknown := add_changes(changed, others, settings | builder.settings):
             builder.warnings.append(f"{path} cannot set {clip(', '.join(unknown), 200)}")
+        changed.ignore_unused_features(config)
         return changed
 
 

@@ -38,6 +38,8 @@ _PATHS = {
 }
 # Options that have no effect in XCE, and that a site's policy may still ask for.
 _IGNORED = {"LSB_SUB2_SLA": "-sla", "LSB_SUB2_LICENSE_PROJECT": "-Lp", "LSB_SUB_EXTSCHED_PARAM": "-ext"}
+# -app and -U are ignored too, while the cluster has no profile or reservation.
+_MAY_BE_IGNORED = _IGNORED | {name: each.option.name for name, each in _DECLARED.items() if each.option}
 _NOTIFY = {"LSB_SUB_NOTIFY_BEGIN": "start", "LSB_SUB_NOTIFY_END": "end"}
 _MIN_TASKS = ("LSB_SUB_NUM_PROCESSORS", "LSB_SUB_NUM_TASKS")
 _MAX_TASKS = ("LSB_SUB_MAX_NUM_PROCESSORS", "LSB_SUB_MAX_NUM_TASKS")
@@ -90,7 +92,7 @@ def _parameters(settings: Settings, unit: str) -> Iterator[tuple[str, Value]]:
     if settings.get("interactive") == "terminal":
         yield "LSB_SUB_PTY", True
     ignored = dict(written.partition(" ")[::2] for written in settings.get("ignored", ()))
-    yield from ((name, ignored[option]) for name, option in _IGNORED.items() if option in ignored)
+    yield from ((name, ignored[option]) for name, option in _MAY_BE_IGNORED.items() if option in ignored)
     if "command" in settings:
         yield _COMMAND_NAME, next(iter(_text(settings["command"]).split(maxsplit=1)), "")
         yield COMMAND_LINE, _text(settings["command"])
@@ -170,7 +172,7 @@ def _add_change(builder: SpecBuilder, name: str, text: str | None, settings: Set
         elif option.value is _Syntax.TIME:
             builder.settings[attribute.name] = float(values.integer(text, _MAX_TIME, 0)) or None
         else:
-            builder.settings |= builder.parse_option(ParsedOption(option.name, text))
+            builder.set_option(ParsedOption(option.name, text))
     elif name in _PATHS:
         setting, like = _PATHS[name]
         if text is None:

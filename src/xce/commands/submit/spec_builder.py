@@ -100,6 +100,11 @@ class SpecBuilder:
         assert parse
         return parse(self._normalized(option), self.now)
 
+    def set_option(self, option: ParsedOption) -> None:
+        """Add the settings of one option. Unlike `add_options`, it leaves the option out of an error's message."""
+        for name, value in self.parse_option(option).items():
+            self._set(name, value, option)
+
     def ignore_unused_features(self, config: Config) -> None:
         """Treat -app as an ignored option while the cluster has no application profile."""
         if not config.applications and (source := self._sources.pop("application", None)):
