@@ -52,7 +52,7 @@ def report(
     queue
         Only this queue's jobs.
     waste
-        List only waste: this many jobs for cores, and as many for memory.
+        List only waste: this many jobs for cores, and as many for memory and for each licence.
     csv
         Print CSV: the table of use or, with --waste, that of waste.
     json
@@ -103,8 +103,15 @@ def _lines(facts: dict[str, Any], *, with_use: bool) -> Iterator[str]:
         header = (by.upper(), "JOBS", "FAILED", *_HOURS.values(), "MEAN WAIT", "MAX WAIT")
         yield ""
         yield from columns([header, *(_use_row(row[by], row) for row in rows)], range(1, len(header)), "")
-    wasteful = [job for job in facts["waste"] if job["unused_hours"] >= _LEAST_WASTE]
-    for resource, (label, unit) in _WASTE.items():
+    licences = facts.get("licences", ())  # an older daemon gives none
+    if with_use and licences:
+        header = ("LICENCE", by.upper(), "JOBS", "NEVER CHECKED OUT", "RESERVED TOKEN-H", "UNUSED TOKEN-H")
+        yield from ("", "Licences reserved, and never checked out")
+        yield from columns([header, *(_licence_row(row[by], row) for row in licences)], range(2, len(header)), "")
+    wasteful = [job for job in facts["waste"] if job["unused_hours"] >= _LEAST_WASTE or job["resource"] not in _WASTE]
+    for resource, (label, unit) in (
+        _WASTE | {row["resource"]: (row["resource"], "TOKEN-H") for row in licences}
+    ).items():
         if jobs := [_waste_row(job) for job in wasteful if job["resource"] == resource]:
             yield from ("", f"Most {label} asked for and not used")
             yield from columns([("JOB", "USER", "NAME", "ASKED", "USED", f"UNUSED {unit}"), *jobs], (3, 4, 5), "")
@@ -115,6 +122,11 @@ def _lines(facts: dict[str, Any], *, with_use: bool) -> Iterator[str]:
 def _use_row(name: str, row: dict[str, Any]) -> tuple[str, ...]:
     waits = ("-" if row[key] is None else duration(row[key]) for key in ("mean_wait", "max_wait"))
     return name, f"{row['jobs']:,}", f"{row['failed']:,}", *(f"{row[key]:,.2f}" for key in _HOURS), *waits
+
+
+def _licence_row(name: str, row: dict[str, Any]) -> tuple[str, ...]:
+    counts = (f"{row[key]:,}" for key in ("jobs", "never_checked_out"))
+    return row["resource"], name, *counts, f"{row['reserved_hours']:,.2f}", f"{row['unused_hours']:,.2f}"
 
 
 def _waste_row(job: dict[str, Any]) -> tuple[str, ...]:

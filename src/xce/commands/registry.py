@@ -10,6 +10,7 @@ from xce.commands.lsf.badmin import ADMIN
 from xce.commands.lsf.bhist import BHIST
 from xce.commands.lsf.bhosts import BHOSTS
 from xce.commands.lsf.bjobs import BJOBS
+from xce.commands.lsf.blstat import BLSTAT
 from xce.commands.lsf.bqueues import BQUEUES
 from xce.commands.lsf.bsub import BSUB
 from xce.commands.lsf.busers_blimits import BLIMITS, BUSERS
@@ -42,6 +43,7 @@ COMMANDS = {
         BQUEUES,
         BUSERS,
         BLIMITS,
+        BLSTAT,
         *GROUPS,
         *JOB_GROUPS,
         *ADMIN,

@@ -16,6 +16,7 @@ _OPTIONS = {
     "-rusage -script -ss -U -x",
     "bkill": _JOB_FILTERS,
     "blimits": "-app -C -fwd -gl -json -Lp -o",
+    "blstat": "-a -c -D -f -G -g -Lp -o -P -S -s -slots",
     "bmgroup": "-cname -cu -l",
     "bmod": "-aps -apsn -env -Zs -Zsn",
     "bqueues": "-alloc -cname",

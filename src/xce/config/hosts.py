@@ -135,7 +135,8 @@ def _resources(value: object, resources: Mapping[str, Resource]) -> dict[str, bo
 def _defaults(given: Table, machine: Host | None) -> Host:
     """The values that a host has for the keys that its table leaves out."""
     if machine:
-        return Host(LOCAL, machine.slots, machine.mem, machine.swap, machine.tmp, machine.type, machine.model)
+        host = Host(LOCAL, machine.slots, machine.mem, machine.swap, machine.tmp, machine.type, machine.model)
+        return replace(host, hostname=machine.hostname)
     slots: int = given.get("slots", SIMULATED_SLOTS)
     return Host(LOCAL, slots, mem=4 * _GB * slots, swap=16 * _GB, tmp=100 * _GB)
 

@@ -17,6 +17,7 @@ from xce.config.schema import (
     Application,
     Config,
     DeclaredJobGroup,
+    Flexlm,
     Host,
     Limit,
     Project,
@@ -192,10 +193,14 @@ def own_resource(name: str, given: Table) -> Resource:
         raise Invalid("a resource's name has letters, digits and underscores, and does not start with a digit")
     if name in _RESERVED:
         raise Invalid(f"{name} is a reserved word; choose another name")
+    if "flexlm" in given:
+        if not given["flexlm"].get("command", "").strip():
+            raise Invalid('command is missing, such as "lmutil lmstat -a -c 27000@lic"', "flexlm")
+        given = {"shared": 0.0, **given, "flexlm": Flexlm(**{"feature": name, **given["flexlm"]})}
     if "type" not in given and "shared" not in given:
         raise Invalid('type is missing: "number", "boolean" or "string"')
     resource = Resource(**{"type": "number", **given})
-    for key in ("shared", "per"):
+    for key in ("flexlm", "shared", "per"):
         if key in given and resource.type != "number":
             raise Invalid(f"{key} is only for a resource whose type is number", key)
     return resource

@@ -120,6 +120,7 @@ class Host(Struct, frozen=True):
     """The [table](#hostsnameowner) that says when a borrowed workstation is busy."""
     dispatch_windows: Annotated[tuple[tuple[int, int], ...], Key(v.windows, "always")] = ()
     """When jobs start here. Outside them the host is `closed_Wind`, and its jobs run on."""
+    hostname: str = ""  # what the machine calls itself, and so tells a licence server
 
 
 class HostHardware(Struct, frozen=True):
@@ -139,10 +140,25 @@ class HostHardware(Struct, frozen=True):
     """The memory of each GPU that does not give its own."""
 
 
+class Flexlm(Struct, frozen=True):
+    """The FlexLM feature that a shared resource follows: `[resources.NAME.flexlm]`."""
+
+    command: Annotated[str, Key(v.text, "required")]
+    """A shell command that prints what `lmstat -a` does. Resources with the same command share its runs."""
+    feature: Annotated[str, Key(v.word, "the resource's name")]
+    """The feature's name at the licence server."""
+    interval: Annotated[float, Key(v.positive(v.duration))] = 60
+    """The time between two runs. A run may take as long, or 10 s if that is more."""
+
+    @property
+    def time_limit(self) -> float:
+        return max(self.interval, 10)
+
+
 class Resource(Struct, frozen=True):
     """A resource that the site defines: `[resources.NAME]`."""
 
-    type: Annotated[ResourceType, Key(v.choice("type", ResourceType), "required without `shared`")]
+    type: Annotated[ResourceType, Key(v.choice("type", ResourceType), "required without `shared` or `flexlm`")]
     """Jobs can reserve a number."""
     shared: Annotated[float | None, Key(v.amount)] = None
     """The amount that the whole cluster shares, such as licences; implies `"number"`. Without it, each host has its
@@ -151,6 +167,9 @@ class Resource(Struct, frozen=True):
     """What `rusage` means without a suffix."""
     description: Annotated[str, Key(v.text)] = ""
     """Shown by `lsinfo`."""
+    flexlm: Annotated[Flexlm | None, Key(table_reader(Flexlm))] = None
+    """The [table](#resourcesnameflexlm) that makes it follow a licence server. `shared` is then only its total in
+    simulations."""
 
 
 class JobSettings(Struct, frozen=True, kw_only=True):
@@ -502,6 +521,10 @@ class Config(Struct, frozen=True):
         kinds = {"boolean": Kind.BOOLEAN, "string": Kind.STRING, "number": Kind.CONSUMABLE}
         own = {name: kinds[r.type] if r.shared is None else Kind.SHARED for name, r in self.resources.items()}
         return {**BUILT_IN, "mg": Kind.BOOLEAN, **own}
+
+    def licences(self) -> dict[str, Flexlm]:
+        """The resources that follow a licence server."""
+        return {name: resource.flexlm for name, resource in self.resources.items() if resource.flexlm}
 
     def default_scope(self, resource: str) -> Scope:
         own = self.resources.get(resource)

@@ -167,6 +167,12 @@ def name(value: object) -> str:
     return text(value)
 
 
+def word(value: object) -> str:
+    if len(text(value).split()) != 1:
+        raise expected("one word", value)
+    return text(value).strip()
+
+
 def name_or_number(value: object) -> str:
     return name(str(value) if type(value) is int else value)
 

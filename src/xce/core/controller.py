@@ -36,6 +36,7 @@ from xce.model.changes import Changes, ClusterState, History, Snapshot, UnixMemb
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import Job, Outcome, State, Term
 from xce.model.job_groups import default_group
+from xce.model.licences import FeatureUse
 from xce.model.orders import AttemptId, Order, Report
 from xce.model.selection import JobRef
 from xce.model.spec import JobSpec
@@ -76,15 +77,17 @@ class Controller(Queries):
         *,
         chunks_expire: bool = True,
         review_limit: float = math.inf,
+        polls_licences: bool = False,
     ) -> None:
         """`chunks_expire` is false with simulated hosts, which send no progress reports for a sweep's chunks.
 
         One event releases or ends at most `review_limit` dependants. The rest follow before the next session.
+        With `polls_licences`, the caller passes licence servers' answers to `report_licence`.
         """
         snapshot = snapshot or Snapshot(ClusterState(), ())
         config = config.with_unix_members(snapshot.unix_members or config.unix_members)
         state, timers, outbox, store = snapshot.cluster_state, Timers(now), Outbox(), JobStore(history)
-        scheduler = Scheduler(config, timers, state, snapshot.past_use, plugins or {})
+        scheduler = Scheduler(config, timers, state, snapshot.past_use, plugins or {}, polls_licences)
         scheduler.utc_offset = utc_offset
         dependencies = Dependencies(store)
         groups = GroupTree(snapshot.job_groups, scheduler, timers, outbox)
@@ -214,6 +217,11 @@ class Controller(Queries):
         """Keep new jobs off a host while there is a reason. With `for_long`, its jobs count as unreachable."""
         self._scheduler.set_unavailable(host, why)
         (self._unreachable.add if why and for_long else self._unreachable.discard)(host)
+
+    def report_licence(self, resource: str, use: FeatureUse | str, began: float) -> None:
+        """Apply the result of a licence server's poll that began at `began`, or the reason for its failure."""
+        for job in self._scheduler.licences.report(resource, use, began):
+            self._store.touch(job)
 
     # Configuration
 
@@ -429,6 +437,7 @@ class Controller(Queries):
         """
         self._store.history = history
         self._sweeps.chunks_expire = False
+        self._scheduler.licences.start_what_if()
         self._scheduler.tracer.settings = None
         self._scheduler.scheduler_state.plugins.hooks.update({hook: [] for hook in _OBSERVER_HOOKS})
         return WhatIf(self, self._scheduler)

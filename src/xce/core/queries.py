@@ -27,6 +27,7 @@ from xce.model.audit import AuditEvent
 from xce.model.changes import ClusterState, History, Snapshot
 from xce.model.dependency import Condition
 from xce.model.job import WAITING, Job, State
+from xce.model.licences import LicenceStatus, OtherHolder
 from xce.model.orders import AttemptId, Order
 from xce.model.reasons import Code, Reason, never_notice
 from xce.model.selection import JobRef, Selection
@@ -293,6 +294,20 @@ class Queries:
 
     def audit_log(self) -> Iterator[AuditEvent]:
         return self.history.audit_log()
+
+    def shared_demand(self) -> Mapping[str, float]:
+        return status.shared_demand(self._scheduler)
+
+    def licences(self) -> list[LicenceStatus]:
+        return [self._scheduler.licences.status(name) for name in self.config.licences()]
+
+    def other_licence_holders(self, resource: str) -> list[OtherHolder]:
+        """Who holds a licence's tokens besides running jobs, largest first."""
+        return self._scheduler.licences.other_holders(resource)
+
+    def licence_needs_poll(self, resource: str) -> bool:
+        """Whether tokens are withheld that a poll could free: none has been made yet, or a job has ended since."""
+        return self._scheduler.licences.needs_poll(resource)
 
     def limits(self) -> list[LimitUse]:
         return self._scheduler.scheduler_state.limits.in_use()

@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from xce.core.scheduler.resources.ledger import POOLS
+from xce.core.scheduler.resources.ledger import POOLS, LedgerKey
 from xce.core.scheduler.scheduler import Scheduler
 from xce.model.changes import ClusterState
 from xce.model.job import Job, State
 from xce.model.spec import Request
 from xce.protocol.cluster import HostState, HostStatus, QueueStatus
-from xce.resreq.names import RISING
+from xce.resreq.names import RISING, scale
 
 
 def hosts(scheduler: Scheduler, cluster_state: ClusterState) -> list[HostStatus]:
@@ -76,4 +76,15 @@ def tasks_by(owner: Callable[[Request], str], scheduler: Scheduler, jobs: Iterab
 def shared(scheduler: Scheduler) -> Mapping[str, tuple[int, int]]:
     ledgers = scheduler.scheduler_state.ledgers
     live, idle = ledgers.live.free[POOLS], ledgers.idle.free[POOLS]
-    return {name: (max(0, live[pool]), idle[pool]) for name, pool in ledgers.pools.items()}
+    unknown = {name for name, licence in scheduler.licences.by_name.items() if licence.use is None}
+    return {name: (max(0, live[pool]), 0 if name in unknown else idle[pool]) for name, pool in ledgers.pools.items()}
+
+
+def shared_demand(scheduler: Scheduler) -> Mapping[str, float]:
+    needs: Counter[LedgerKey] = Counter()
+    for request_class in scheduler.pending.classes.values():
+        if request_class.compiled and request_class.compiled.uses_pools:
+            count = sum([entry.job.count for entry in request_class.entries])
+            for place, amount in request_class.compiled.alternatives[0].least_needs.items():
+                needs[place] += amount * count
+    return {name: needs[POOLS, pool] / scale(name) for name, pool in scheduler.scheduler_state.ledgers.pools.items()}

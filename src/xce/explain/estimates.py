@@ -9,6 +9,7 @@ from typing import NamedTuple
 from xce.commands.effects import EstimateStarts, StartTimes
 from xce.config.times import WEEK
 from xce.core import Controller, Queries, WhatIf
+from xce.explain import licences
 from xce.explain.context import ExplainContext, finished_predecessors, live_record
 from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.text import Clock
@@ -104,7 +105,7 @@ def _why_no_estimate(queries: Queries, element: JobRef) -> str:
         return "it is not known when its dependency will be met"
     failed = any(reason.code in (Code.PLUGIN, Code.ERROR) for reason in queries.reasons(job))
     if failed or not queries.inspector.waits_for_running_jobs(job):
-        return "it would wait even if every other job ended"
+        return licences.why_no_estimate(queries, queries.reasons(job)) or "it would wait even if every other job ended"
     return "it depends on jobs of unknown length, which have neither -W nor -We"
 
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from xce.model.job import State
+from xce.model.licences import OtherHolder
 
 
 class Cause(Struct, frozen=True):
@@ -92,3 +93,4 @@ class Explanation(Struct, kw_only=True):
     receipt: Receipt | None = None
     notes: list[str] = []
     picks: list[Pick] = []
+    other_holders: list[OtherHolder] = []  # of licences

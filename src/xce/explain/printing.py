@@ -7,6 +7,7 @@ from itertools import groupby
 from xce.explain.explanation import Cause, Explanation, Holder, Pick, Receipt, Use
 from xce.explain.text import Clock, page
 from xce.model.job import WAITING
+from xce.model.licences import OtherHolder
 from xce.util.text import columns, counted, duration, size
 
 _WIDTH = 100
@@ -22,6 +23,7 @@ def explanation_text(explanation: Explanation, clock: Clock) -> str:
         blocks = [
             _reasons(explanation),
             _holders(explanation.holders, clock),
+            _other_holders(explanation.other_holders),
             _outlook(explanation, clock),
             _advice(explanation),
         ]
@@ -78,6 +80,14 @@ def _holders(holders: list[Holder], clock: Clock) -> Iterator[str]:
     if holders:
         yield "In its way"
         yield from columns([(f"job {each.job}", each.user, each.holds, ends(each.until)) for each in holders])
+
+
+def _other_holders(holders: list[OtherHolder]) -> Iterator[str]:
+    if holders:
+        yield "Other holders of its licences"
+        yield from columns(
+            [(f"{h.user}@{h.host}" if h.user else "", f"{h.tokens:,g} of {h.resource}", h.text) for h in holders]
+        )
 
 
 def _outlook(explanation: Explanation, clock: Clock) -> Iterator[str]:

@@ -7,7 +7,7 @@ from math import inf
 from msgspec.structs import replace
 
 from xce.core import Controller, WhatIf
-from xce.explain import blockers, finished, job_groups, sentences
+from xce.explain import blockers, finished, job_groups, licences, sentences
 from xce.explain.advice import Advisor, InCopy
 from xce.explain.context import ExplainContext, live_record
 from xce.explain.estimates import estimate
@@ -90,6 +90,7 @@ class _PendingExplainer:
             return
         if self._terms and not explanation.never:
             self._add_holders()
+            self._add_licences()
             self._add_place()
         if with_picks:
             explanation.picks = [Pick(*host) for host in self._inspector.rank_hosts(self._request, self._reserving)]
@@ -136,6 +137,11 @@ class _PendingExplainer:
             self._explanation.notes.append(
                 f"Of the jobs in its way, only the {_HOLDERS_SHOWN} that end soonest are shown."
             )
+
+    def _add_licences(self) -> None:
+        lacking = licences.lacking(self._controller, self._reasons)
+        self._explanation.other_holders = list(licences.other_holders(self._controller, lacking))
+        self._explanation.notes += licences.notes(lacking, self._reasons, self._clock)
 
     def _add_place(self) -> None:
         record = None if self._full_groups else live_record(self._controller, self._context.first)
@@ -215,6 +221,8 @@ class _PendingExplainer:
             explanation.estimate_basis = actions[0]
         else:
             explanation.start_estimate, explanation.estimate_basis = estimate(self._what_if, self._context, is_late)
+            if explanation.other_holders and (explanation.start_estimate or 0) > self._clock.now:
+                explanation.estimate_basis += ", and others keep their licences"
         if self._codes == {Code.NEW}:
             is_next = explanation.start_estimate == self._clock.now
             outlook = "which will start it" if is_next else "in which other jobs will go first"

@@ -6,7 +6,7 @@ import tomli_w
 from msgspec import Struct
 
 from xce.config import read_config
-from xce.import_lsf import conf, hosts, job_groups, limits, queues, resources, shares, users
+from xce.import_lsf import conf, hosts, job_groups, licences, limits, queues, resources, shares, users
 from xce.import_lsf.files import BATCH_FILES, CLUSTER_FILE, ConfFolder, Line
 from xce.import_lsf.sections import Section, read_sections, read_table
 from xce.import_lsf.settings import Note, Record, Setting
@@ -72,6 +72,9 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     hosts.read_batch_hosts(site, files.take("lsb.hosts", "host"), declared)
     hosts.read_host_groups(site, files.take("lsb.hosts", "hostgroup"))
     resources.read_resource_map(site, files.take(CLUSTER_FILE, "resourcemap"), dynamic)
+    if path := folder.paths.get(licences.FILE):
+        sections = [files.take(licences.FILE, name) for name in ("parameters", "servicedomain", "feature", "clusters")]
+        licences.read_licences(site, path.parent, *sections)
     hosts.read_compute_units(site, files.take("lsb.hosts", "computeunit"), params.take("COMPUTE_UNIT_TYPES"))
     per_task = params.take("RESOURCE_RESERVE_PER_TASK", "RESOURCE_RESERVE_PER_SLOT")
     resources.read_reservation_usage(site, files.take("lsb.resources", "reservationusage"), per_task)

@@ -24,7 +24,7 @@ _UNSUPPORTED_FILES = (
     "lsb.globalpolicies",
     "lsb.modules",
 )  # only to report their sections
-_UNREAD_FILES = ("lsf.task", "lsf.licensescheduler", "lsf.usermapping", "lsf.datamanager", "lsb.reasons")
+_UNREAD_FILES = ("lsf.task", "lsf.usermapping", "lsf.datamanager", "lsb.reasons")
 _COMMENT = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\\#|(#.*)")
 _INCLUDE = re.compile(r"""\s*#(?:INCLUDE\s+|(?i:include)\s*(?=["']))["']?([^"'\0]+)["']?\s*(?:#.*)?""")
 _BRANCH = re.compile(r"\s*#(?:(if|elif)\s+\(?\s*time\b|(else|endif)\s*(?:$|#))", re.IGNORECASE)
@@ -57,7 +57,7 @@ class ConfFolder:
                     self.paths.setdefault(name, folder / name)
             others = (folder / (name + end) for name in _UNREAD_FILES for end in ("", f".{self.cluster}"))
             self.unread += [self._label(path) for path in others if os.path.lexists(path)]
-        own = {name: conf / name for name in ("lsf.conf", "lsf.shared")}
+        own = {name: conf / name for name in ("lsf.conf", "lsf.shared", "lsf.licensescheduler")}
         own[CLUSTER_FILE] = conf / f"{CLUSTER_FILE}.{self.cluster}"
         self.paths |= {name: path for name, path in own.items() if os.path.lexists(path)}
         if not self.paths.keys() & {*BATCH_FILES, CLUSTER_FILE, "lsf.shared"}:

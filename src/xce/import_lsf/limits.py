@@ -35,7 +35,7 @@ def read_limits(site: Site, records: list[Record]) -> None:
         site.add_limit(name.text if name else "limit", amounts | scope)
         is_by_host = "hosts" in scope or "host" in scope.get("per", ())
         for resource in amounts if is_by_host else ():
-            if "shared" in site.resources.get(resource, ()):
+            if {"shared", "flexlm"} & site.resources.get(resource, {}).keys():
                 filters["host"].note_difference(f"{resource} is shared, so XCE limits it over all hosts together")
 
 

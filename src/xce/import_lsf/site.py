@@ -8,7 +8,7 @@ from fnmatch import filter as matching
 from xce.config import values as v
 from xce.config.hosts import MAX_HOSTS
 from xce.config.loading import own_resource
-from xce.config.schema import Config, Resource
+from xce.config.schema import Config
 from xce.config.values import Table
 from xce.import_lsf.settings import Setting
 from xce.import_lsf.values import (
@@ -61,7 +61,7 @@ class Site:
             raise ValueError("a resource of this name is declared already")
 
     def known_resources(self) -> Known:
-        own = {name: Resource(**given) for name, given in self.resources.items() if name not in BUILT_IN}
+        own = {name: own_resource(name, given) for name, given in self.resources.items() if name not in BUILT_IN}
         return Config({}, {}, "", resources=own).known_resources()
 
     def add_host(self, name: str) -> Table:

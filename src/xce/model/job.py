@@ -125,6 +125,13 @@ class Choice(Stored, frozen=True):
     values: tuple[float, ...]
 
 
+class LicenceUse(Stored, frozen=True):
+    """The most of a licence that any poll of its server found checked out by a job, in the units of `Hold`."""
+
+    resource: str
+    most: int
+
+
 class Run(Stored, frozen=True):
     """One execution attempt of a job: its start time and allocation."""
 
@@ -135,6 +142,8 @@ class Run(Stored, frozen=True):
     forced_by: str = ""  # the administrator who started it with brun
     ignores_run_windows: bool = False  # brun -f
     signalled_until: float = 0.0  # the -s signal was sent for the closed run window that ends at this time
+    licences: tuple[LicenceUse, ...] = ()  # of those that it reserved; missing until a poll could judge
+    earlier_checkouts: tuple[str, ...] = ()  # ids of those that its user had on its hosts before it started
     is_last_try: bool = False  # no requeue is left for `requeue_exit_values`
 
 

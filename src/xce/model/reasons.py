@@ -28,6 +28,7 @@ class Code(StrEnum):
     # The whole cluster
     LIMIT = "limit"
     SHARED = "shared"
+    LICENCE_SERVER = "licence_server"  # it is not known how many tokens are free
     ORDER = "order"  # an earlier job goes first
     RESERVED = "reserved"
     PREEMPTING = "preempting"  # the jobs that it preempted are still ending

@@ -10,6 +10,7 @@ from xce.config.schema import Config, Host, Queue, ShareLevel
 from xce.model.audit import AuditEvent
 from xce.model.dependency import Condition
 from xce.model.job import Job, State
+from xce.model.licences import LicenceStatus
 from xce.model.reasons import Reason
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
@@ -181,6 +182,12 @@ class Cluster(Protocol):
 
     def shared(self) -> Mapping[str, tuple[int, int]]:
         """The free and the total amount of each shared resource."""
+
+    def shared_demand(self) -> Mapping[str, float]:
+        """What the eligible pending jobs ask for of each shared resource, in the units that users write."""
+
+    def licences(self) -> list[LicenceStatus]:
+        """The shared resources that follow a licence server."""
 
     def limits(self) -> list[LimitUse]:
         """The limits that are in use."""

@@ -45,6 +45,7 @@ class Engine:
         self.journal = commit_log.journal
         self.failure: XceError | None = None  # while set, no job starts and no job's end is recorded
         self.dispatching = True
+        self.reconfigured = asyncio.Event()  # set by each reload, and cleared by the licence poller
         self.metrics = DaemonMetrics()
         self.perfmon = PerformanceMonitor(time.monotonic(), controller.cluster_state.next_id)
         self.notifier = Notifier(controller.config.notify_command)
@@ -104,6 +105,7 @@ class Engine:
         before = controller.config
         controller.reconfigure(config)
         self.notifier.command = config.notify_command
+        self.reconfigured.set()
         self._hosts.reconfigure(before, controller.config)
 
     @contextmanager
@@ -301,7 +303,15 @@ def load_controller(journal: Journal, config: Config) -> Controller:
     gc.collect()
     gc.disable()
     try:
-        return Controller(config, journal, time.time(), journal.snapshot(), utc_offset(), review_limit=REVIEW_LIMIT)
+        return Controller(
+            config,
+            journal,
+            time.time(),
+            journal.snapshot(),
+            utc_offset(),
+            review_limit=REVIEW_LIMIT,
+            polls_licences=True,
+        )
     finally:
         gc.freeze()
         gc.enable()

@@ -64,6 +64,12 @@ class LiveCopy:
             config = state.membership.read_config(config_bytes(path), str(path))
         else:
             config = load_config(path, state.machine, state.slots)
+        totals = {
+            name: replace(config.resources[name], shared=state.config.resources[name].shared)
+            for name in config.licences().keys() & state.config.licences().keys()
+            if not config.resources[name].shared
+        }
+        config = replace(config, resources=config.resources | totals)
         return config.with_unix_members(config.unix_members | state.config.unix_members)
 
     def config_to_replay(self, path: Path | str | None) -> Config:

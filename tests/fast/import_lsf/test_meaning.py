@@ -90,7 +90,7 @@ def test_exclude_requeues_to_another_host(convert):
         ({"lsf_conf": UNIT + 'LSB_ESUB_METHOD="site"'}, "LSB_ESUB_METHOD"),
         ({"lsf_conf": UNIT + "export LSB_NEVER_HEARD_OF=1"}, "LSB_NEVER_HEARD_OF"),
         ({"lsf_conf": UNIT + "LSB_JOB_MEMLIMIT=N"}, "LSB_JOB_MEMLIMIT"),
-        ({"lsf_licensescheduler": ""}, "File"),
+        ({"lsf_datamanager": ""}, "File"),
         ({"lsb_params": section("Parameters", "RESOURCE_RESERVE_PER_TASK = 1")}, "RESOURCE_RESERVE_PER_TASK"),
         ({"lsb_params": section("Parameters", "JOB_ACCEPT_INTERVAL = 1")}, "JOB_ACCEPT_INTERVAL"),
         ({"lsb_users": section("User", "USER_NAME MAX_JOBS MAX_JOBS", "a 1 2")}, "MAX_JOBS"),

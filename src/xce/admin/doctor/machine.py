@@ -71,6 +71,7 @@ def check_private(home: Home) -> Iterator[Finding]:
         yield _check_daemon(home, status)
     if status:
         yield from check_shortages(home.path)
+        yield from check_licences(status)
     running = status["version"] if status else VERSION
     if running == VERSION:
         yield Finding("version", "ok", f"XCE {VERSION}")
@@ -106,6 +107,19 @@ def _check_daemon(home: Home, status: dict[str, Any] | None) -> Finding:
     if status["problem"]:
         return Finding("daemon", "fail", status["problem"], f"Make room on the disk of {home.path}, and see {home.log}")
     return Finding("daemon", "ok", f"It is up in {home.path} (pid {status['pid']})")
+
+
+def check_licences(status: dict[str, Any]) -> Iterator[Finding]:
+    """Check the latest poll of each licence server. An older daemon's status has none."""
+    fix = "Check the licence server, and run the resource's flexlm command as XCE's user"
+    for licence in status.get("licences", ()):
+        name = licence["resource"]
+        if licence["problem"]:
+            yield Finding("licence", "fail", f"No job that needs {name} starts: {licence['problem']}", fix)
+        elif licence["warning"]:
+            yield Finding("licence", "warn", f"{name}: {licence['warning']}", fix)
+        else:
+            yield Finding("licence", "ok", f"{name}: {licence['free']:,.15g} of {licence['issued']:,} free")
 
 
 def _check_config(home: Home) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from xce.admin.doctor.machine import (
     check_commands,
     check_disk,
     check_hooks,
+    check_licences,
     check_shortages,
     check_tracking,
     first_names,
@@ -225,12 +226,13 @@ def _check_membership(node: Node) -> Iterator[Finding]:
     try:
         roster = ask(node, "roster", _TIMEOUT)
         answered = time.time()
-        configured = [host["name"] for host in ask(node, "status")["hosts"]]
+        status = ask(node, "status")
     except XceError as error:
         yield Finding("leader", "fail", str(error), "Fix the problems above, then run 'xce doctor' on a controller")
     else:
         yield from check_members(node, roster, before, answered)
-        yield from check_declared_hosts(configured, roster)
+        yield from check_declared_hosts([host["name"] for host in status["hosts"]], roster)
+        yield from check_licences(status)
 
 
 def check_declared_hosts(configured: Sequence[str], roster: dict[str, Any]) -> Iterator[Finding]:

@@ -32,6 +32,7 @@ from xce.protocol.launcher import StartTask
 from xce.server.clients.connection import Caller, Connection
 from xce.server.clients.listener import serve_connection
 from xce.server.engine import Engine, utc_offset
+from xce.server.licences.poller import poll_licence_servers
 from xce.server.process.home import Home, Options
 from xce.server.rpc.context import handlers_in
 from xce.server.rpc.dispatch import HANDLERS
@@ -80,7 +81,11 @@ class Leader(Service):
         self.engine.current().audit("", DAEMON, self.node.name, "became the leader")
         try:
             await first_of(
-                self.engine.run_until_failure(), self._tick_forever(), self._take_snapshots(), self.unix_groups.run()
+                self.engine.run_until_failure(),
+                self._tick_forever(),
+                self._take_snapshots(),
+                self.unix_groups.run(),
+                poll_licence_servers(self.engine, self.home.path),
             )
         finally:
             self.heartbeats.close()

@@ -18,6 +18,7 @@ from xce.core.scheduler.request.compiled import Unschedulable
 from xce.core.scheduler.request.compiler import Ignore, PluginError
 from xce.core.scheduler.resources.hosts import Mask
 from xce.core.scheduler.resources.ledger import Charges
+from xce.core.scheduler.resources.licences import Licences
 from xce.core.scheduler.session import Dispatcher, Session
 from xce.core.scheduler.session_result import SessionResult
 from xce.core.scheduler.state import SchedulerState
@@ -38,7 +39,13 @@ class Scheduler:
     """Keeps the pending queue and the state of hosts and queues, and knows when a session is needed."""
 
     def __init__(
-        self, config: Config, timers: Timers, cluster_state: ClusterState, past: Iterable[PastUse], extra: Factories
+        self,
+        config: Config,
+        timers: Timers,
+        cluster_state: ClusterState,
+        past: Iterable[PastUse],
+        extra: Factories,
+        polls_licences: bool = False,
     ) -> None:
         self._timers, self._cluster_state, self._extra = timers, cluster_state, extra
         self._utc_offset = 0.0
@@ -57,6 +64,7 @@ class Scheduler:
         self._accept_interval_ends: dict[tuple[str, str], float] = {}  # by queue and host: until when
         self._closed_queues: set[str] = set()  # queues outside their run windows
         self._newly_closed: set[str] = set()
+        self.licences = Licences(timers, polls_licences, self._request_session)
         self._install(config, Plugins(config, self.fair_share, extra, None))
         self.pending = PendingQueue(self.scheduler_state)
         self._session = Session(self.scheduler_state, self.pending, self._reasons)
@@ -64,6 +72,7 @@ class Scheduler:
     def _install(self, config: Config, plugins: Plugins) -> None:
         self.config, self.scheduler_state = config, SchedulerState(config, plugins, self.fair_share)
         self.resolver = Resolver(config)
+        self.licences.install(self.scheduler_state)
         self._windowed = [queue for queue in config.queues.values() if queue.run_windows]
         self._in_accept_interval = self.scheduler_state.table.in_accept_interval
         table = self.scheduler_state.table
@@ -76,6 +85,9 @@ class Scheduler:
         self._needs_rebuild = self._due = True
         self._dispatch_windows = windows.DispatchWindows(config)
         self._follow_dispatch_windows()
+
+    def _request_session(self) -> None:
+        self._due = True
 
     @property
     def utc_offset(self) -> float:
@@ -284,6 +296,8 @@ class Scheduler:
         if job.run.forced_by:  # outside a session
             self._due = True
             self._check_run_window(job)
+        if allocation.shared and self.licences.by_name and not restored:
+            self.licences.job_started(job)
         if _has_phases(allocation):
             self._await_next_phase(job)
 
@@ -302,6 +316,8 @@ class Scheduler:
 
     def leave(self, job: Job) -> None:
         """Free the resources of a job that has ended or was requeued."""
+        if self.licences.by_name:
+            self.licences.job_ending(job)
         self.scheduler_state.running_jobs.leave(job, self._timers.now)
         if job.spec.job_group:
             self.count_in_group(job, -1)

@@ -11,6 +11,7 @@ from xce.model.errors import XceError
 from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.command_runner import CommandRunner
 from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Caller, Connection, ConnectionClosed, RetryLater
+from xce.server.licences.poller import poll_licence_servers
 from xce.server.rpc.context import Context, Handlers
 from xce.server.rpc.dispatch import HANDLERS, answer
 from xce.server.service import Service
@@ -22,6 +23,7 @@ log = logging.getLogger("xce")
 async def serve(service: Service) -> AsyncIterator[None]:
     """Listen on a private cluster's socket, for its owner only."""
     tasks = {asyncio.create_task(service.unix_groups.run())}
+    tasks.add(asyncio.create_task(poll_licence_servers(service.engine, service.home.path)))
     owner = Caller(service.user, service.machine.name, str(service.home.conf_dir), is_daemon=True)
 
     def on_open(connection: Connection) -> None:

@@ -35,6 +35,7 @@ async def status(context: Context, request: requests.Status) -> object:
         "home": str(service.home.path),
         **service.describe(),
         "problem": engine.failure and str(engine.failure),
+        "licences": engine.controller.licences(),
         "hosts": [
             {"name": each.host.name, "status": each.status, "slots": each.host.slots, "free_slots": each.free["slots"]}
             for each in engine.controller.hosts()

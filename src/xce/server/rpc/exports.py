@@ -5,10 +5,13 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
+from xce.config.schema import Config
+from xce.core import Queries
 from xce.model.job import Job
 from xce.model.selection import Selection
 from xce.model.spec import Program
 from xce.protocol import requests
+from xce.resreq.names import FIXED_POINT
 from xce.server.pacing import let_others_run
 from xce.server.rpc.context import Context
 
@@ -23,7 +26,7 @@ async def export(context: Context, request: requests.Export) -> list[str]:
     seconds = request.seconds
     controller = service.engine.current()
     snapshot = controller.snapshot()
-    config, unfinished = controller.config, list(snapshot.jobs)
+    config, unfinished = _with_licence_totals(controller, user in controller.config.admins), list(snapshot.jobs)
     circumstances = LiveState(
         config if user in config.admins else replace(config, notify_command=None, report_script=None),
         service.machine,
@@ -48,6 +51,19 @@ async def export(context: Context, request: requests.Export) -> list[str]:
         packed.append(pack(batch))
         await let_others_run()
     return packed
+
+
+def _with_licence_totals(queries: Queries, is_admin: bool) -> Config:
+    """Return the configuration with, as each licence's total, the tokens that others leave to jobs."""
+    resources = dict(queries.config.resources)
+    for status in queries.licences():
+        resource = resources[status.resource]
+        assert resource.flexlm
+        # A total of 0 would mean that none is given.
+        total = resource.shared if status.issued is None else max(status.issued - status.others, 1 / FIXED_POINT)
+        flexlm = resource.flexlm if is_admin else replace(resource.flexlm, command="-")
+        resources[status.resource] = replace(resource, shared=total, flexlm=flexlm)
+    return replace(queries.config, resources=resources)
 
 
 def _without(finished: Iterable[Job], unfinished: list[Job]) -> Iterable[Job]:

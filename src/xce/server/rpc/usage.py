@@ -4,10 +4,12 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
+from math import inf
 from operator import attrgetter
 
-from xce.model.job import Job, State
+from xce.model.job import Job, LicenceUse, State
 from xce.protocol import requests
+from xce.resreq.names import FIXED_POINT
 from xce.server.pacing import TimeSlice, batches
 from xce.server.rpc.context import Context
 from xce.server.rpc.jobs import JobViewer
@@ -41,6 +43,16 @@ class UsageTotals:
         }
 
 
+@dataclass(slots=True)
+class LicenceTotals:
+    """One user's, project's or queue's use of one licence, by the jobs that a poll of its server could judge."""
+
+    jobs: int = 0
+    never_checked_out: int = 0  # of those jobs
+    reserved_hours: float = 0.0
+    unused_hours: float = 0.0
+
+
 class UsageReport:
     """Sums the usage of jobs by user, project or queue, and ranks the jobs by what they left unused.
 
@@ -52,6 +64,8 @@ class UsageReport:
         self.total = UsageTotals()
         self._row_of, self._since, self._until, self._now, self._top = attrgetter(by), since, until, now, top
         self._worst: dict[str, list[tuple[float, int, float, float, Job]]] = {"cpu": [], "mem": []}
+        self._licences: dict[tuple[str, str], LicenceTotals] = defaultdict(LicenceTotals)
+        self._by = by
         self._order = count()
 
     def add(self, job: Job) -> None:
@@ -84,6 +98,8 @@ class UsageReport:
                 totals.starts += 1
                 totals.waited += started - job.submitted
                 totals.max_wait = max(totals.max_wait, started - job.submitted)
+        for use in job.run.licences:
+            self._add_licence(job, use, ended - started, inside)
         # Use is measured only on the host where the command runs, so a job on several cannot be judged.
         if (
             job.outcome
@@ -96,6 +112,35 @@ class UsageReport:
             if peak:
                 self._rank("mem", mem / _GB, peak / _GB, hours, job)
 
+    def _add_licence(self, job: Job, use: LicenceUse, held_for: float, inside: float) -> None:
+        """A suspended job keeps its tokens, and one with a `duration` reserves them only for that long."""
+        assert job.run
+        holds = [hold for hold in job.run.allocation.shared if hold.resource == use.resource]
+        durations = [seconds for hold in holds for _, seconds, _ in hold.phases or [(0, None, False)]]
+        hours = min(held_for, sum(inf if seconds is None else seconds for seconds in durations)) * inside / _HOUR
+        reserved, used = sum(hold.amount for hold in holds) / FIXED_POINT, use.most / FIXED_POINT
+        totals = self._licences[use.resource, self._row_of(job.spec.request)]
+        totals.jobs += 1
+        totals.never_checked_out += not used
+        totals.reserved_hours += reserved * hours
+        totals.unused_hours += max(0, reserved - used) * hours
+        self._worst.setdefault(use.resource, [])
+        self._rank(use.resource, reserved, used, hours, job)
+
+    def licences(self) -> list[dict[str, object]]:
+        """The token-hours that were reserved, and those of them that were never checked out, most first."""
+        return [
+            {
+                "resource": resource,
+                self._by: name,
+                "jobs": totals.jobs,
+                "never_checked_out": totals.never_checked_out,
+                "reserved_hours": round(totals.reserved_hours, _DIGITS),
+                "unused_hours": round(totals.unused_hours, _DIGITS),
+            }
+            for (resource, name), totals in sorted(self._licences.items(), key=lambda item: -item[1].unused_hours)
+        ]
+
     def _rank(self, resource: str, requested: float, used: float, hours: float, job: Job) -> None:
         worst = self._worst[resource]
         entry = ((requested - used) * hours, next(self._order), requested, used, job)
@@ -103,7 +148,7 @@ class UsageReport:
             (heapq.heappush if len(worst) < self._top else heapq.heappushpop)(worst, entry)
 
     def waste(self, viewer: JobViewer) -> list[dict[str, object]]:
-        """The jobs that left most unused. Amounts are cores or GB; `unused_hours` is the difference times hours."""
+        """The jobs that left most unused. Amounts are cores, GB or tokens; `unused_hours` is the gap times hours."""
         return [
             {
                 "resource": resource,
@@ -145,5 +190,6 @@ async def usage(context: Context, request: requests.Usage) -> object:
         "until": until,
         "rows": [{by: name, **totals.to_json()} for name, totals in ranked],
         "total": report.total.to_json(),
+        "licences": report.licences(),
         "waste": report.waste(JobViewer(context)),
     }

@@ -33,6 +33,7 @@ def probe_host(tmp_dir: Path | None = None) -> Host:
         gpus=probe_gpus(),
         cpus=topology(threads),
         measured=frozenset({"mem", "swp", "tmp"}),
+        hostname=system.nodename,
     )
 
 

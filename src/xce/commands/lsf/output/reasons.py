@@ -26,6 +26,7 @@ PENDING = {
     Code.INVALID: "The job names a queue, host or resource that no longer exists",
     Code.LIMIT: "Resource limit ({}) has been reached",
     Code.SHARED: _RESERVING,
+    Code.LICENCE_SERVER: "Cannot get the status of the license server for resource ({})",
     Code.ORDER: "An earlier job is waiting to be dispatched first",
     Code.RESERVED: "Resources are reserved for an earlier job",
     Code.PREEMPTING: "The job is waiting for the jobs that it preempted to end",

@@ -156,12 +156,16 @@ class BackfillReservations:
 
     def unreserved_part(self, running_job: RunningJob, charges: Charges, end: float) -> Charges:
         """The charges of a victim that a job running until `end` may take over. Reservations count on the rest."""
-        promised: list[Container[LedgerKey]] = [
-            held.places for held in self.held if running_job.end <= held.moment < end
-        ]
-        promised += [
-            each.spare for each in self.resources.against(running_job.caps, end) if running_job.end <= each.moment
-        ]
+        return self._unreserved(charges, running_job.caps, running_job.end, end)
+
+    def unreserved_returning(self, end: float) -> Charges:
+        """As `unreserved_part`, of the licences that ended jobs have yet to return."""
+        charges = self._running_jobs.returning_charges()
+        return self._unreserved(charges, self._ledgers.caps(charges), self._now, end)
+
+    def _unreserved(self, charges: Charges, caps: Iterable[Cap], freed: float, end: float) -> Charges:
+        promised: list[Container[LedgerKey]] = [held.places for held in self.held if freed <= held.moment < end]
+        promised += [each.spare for each in self.resources.against(caps, end) if freed <= each.moment]
         for places in promised:
             charges = [charge for charge in charges if charge[:2] not in places]
         return charges
@@ -240,6 +244,10 @@ class BackfillReservations:
     def _future(self, ledger: Ledger) -> Iterator[tuple[float, Charges | None]]:
         """Advance a ledger in time. Yields each moment of change, with what was freed (None if some was taken)."""
         moments = self._moments_with_held() if self.held else self._running_jobs.by_end.by_moment(self._now)
+        if returning := self._running_jobs.returning_charges():
+            ledger.give(returning)
+            if not self.held:
+                yield self._now, returning
         # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
         # others out only understates what is spare.
         enough = _ENOUGH_CHARGES if self._ledgers.table.size > _ENOUGH_CHARGES and not self.held else math.inf
@@ -262,6 +270,7 @@ class BackfillReservations:
     def _moments_with_held(self) -> Iterator[_Moment]:
         """The moments at which a reserved job starts or any job ends, each with those that end."""
         reserved: list[_Moment] = [(max(held.moment, self._now), ()) for held in self.held]
+        reserved += [(self._now, ())] if self._running_jobs.returning else []
         # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
         reserved += [
             (held.end if held.end < math.inf else 2 * UNKNOWN_END + n, [held]) for n, held in enumerate(self.held)

@@ -98,6 +98,7 @@ class ResourceReservations:
 
     def _free(self, pool: LedgerKey, end: float) -> int:
         free, reservation = self._ledgers.live.free[POOLS][pool[1]], self.by_cap.get(pool)
+        free += self._running_jobs.returning.get(pool[1], 0)  # worth keeping a host for
         return min(free, reservation.spare[pool]) if reservation and reservation.moment < end else free
 
     def reserve(
@@ -126,6 +127,9 @@ class ResourceReservations:
         """The first moment at which all of this is free, and what is spare then."""
         free, moment = self._ledgers.live.free, now
         spare = {place: free[place[0]][place[1]] - amount for place, amount in wanted.items()}
+        for account, pool, amount in self._running_jobs.returning_charges():
+            if (account, pool) in spare:
+                spare[account, pool] += amount
         short = {place for place, left in spare.items() if left < 0}
         binding = set(spare)  # where less is spare than is free today
         for running_job in self._holders({cap_of(*place) for place in wanted}):

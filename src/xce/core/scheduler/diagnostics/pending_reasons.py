@@ -171,6 +171,8 @@ def _together(ledgers: ResourceLedgers, candidates: CandidateHosts) -> Reason:
 def _pool_reason(need: PoolNeed, amount: int, where: str, ledgers: ResourceLedgers, ledger: Ledger) -> Reason:
     name, total, free = need.resource, ledgers.idle.free[POOLS][need.pool], ledger.free[POOLS][need.pool]
     wanted = quantity(name, amount)
+    if need.quota is None and name in ledgers.licence_problems and ledger is not ledgers.idle:
+        return Reason(Code.LICENCE_SERVER, f"needs {wanted}, but {ledgers.licence_problems[name]}", 0, name, where)
     if need.quota is None:
         text = f"needs {wanted}; {format_amount(name, max(0, free))} of {format_amount(name, total)} free"
         return Reason(Code.SHARED, text, 0, name, where)

@@ -56,6 +56,7 @@ class PreemptionClaims:
         live = self._state.ledgers.live
         soon = live.copy()
         soon.give(charge for running_job in _leaving(self._state) for charge in running_job.charges)
+        soon.give(self._state.running_jobs.returning_charges())
         for key, (job, compiled, placement, _) in list(self.by_job.items()):
             request_class = self._pending.class_of(job.spec.request)
             at = (
@@ -75,6 +76,7 @@ def most_that_preemption_frees(state: SchedulerState) -> Ledger | None:
     freed = [
         *state.running_jobs.victims.freeable(),
         *(c for each in _leaving(state) for c in each.charges),
+        *state.running_jobs.returning_charges(),
     ]
     if not freed:
         return None
@@ -112,7 +114,8 @@ class PreemptionPlanner:
         leaving = _leaving(self._state)
         for running_job in leaving:
             base.give(self._reservations.unreserved_part(running_job, running_job.charges, self._end))
-        if leaving and isinstance(placed := self._on(base), Placement):
+        base.give(returning := self._reservations.unreserved_returning(self._end))
+        if (leaving or returning) and isinstance(placed := self._on(base), Placement):
             return PreemptionPlan([], placed, at_once=False)
         candidates = self._candidates(queue, now)
         first = list(islice(candidates, _FIRST_FEW))

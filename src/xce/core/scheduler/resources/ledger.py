@@ -167,6 +167,7 @@ class ResourceLedgers:
         self.live = self.idle.copy()  # less what jobs hold as well
         self.accounts = {"slots": SLOTS}
         self.pools: dict[str, int] = {}
+        self.licence_problems: dict[str, str] = {}  # why nothing of a pool counts as free, by its name
         self.capped = {POOLS}  # the accounts of licences and limits
         for name, kind in table.known.items():
             if kind is Kind.SHARED:

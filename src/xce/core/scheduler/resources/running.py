@@ -1,7 +1,7 @@
 """Accounting for running jobs: what they hold on the live ledger, when they should end, and what has been freed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from operator import attrgetter
 
@@ -46,6 +46,9 @@ class RunningJobs:
         self.holders: defaultdict[Cap, EndTimeIndex] = defaultdict(EndTimeIndex)
         self.suspended: dict[tuple[int, int], RunningJob] = {}  # by preemption, a run window or a host owner
         self.overtaken: defaultdict[tuple[int, int], Overtaken] = defaultdict(Overtaken)
+        # For licences that follow a server, by pool:
+        self.checked_out: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)  # by each job
+        self.returning: dict[int, int] = {}  # what ended jobs held, and the next poll should find free
         self._has_limits = bool(ledgers.table.config.limits)
         self._numbers = count()
         self._external_use: dict[tuple[int, int], int] = {}
@@ -95,6 +98,8 @@ class RunningJobs:
         assert job.run
         quotas = self._limits.quotas(job.spec.request)
         charges = self._ledgers.charges(job.run.allocation, quotas, now - job.run.started, with_slots=not job.preempted)
+        if self.checked_out and job.key in self.checked_out:
+            charges = (*charges, *_unreserved_checkouts(self.checked_out[job.key], charges))
         if job.usage and job.usage.mem:
             return (*charges, *self._excess_memory(running_job, job.usage.mem, charges))
         return charges
@@ -115,7 +120,7 @@ class RunningJobs:
         self.by_end.add(running_job)
         if self.victims.queues:
             self.victims.add(running_job)
-        if self._has_limits or job.run.allocation.shared:
+        if self._has_limits or job.run.allocation.shared or (self.checked_out and job.key in self.checked_out):
             running_job.caps = tuple(self._ledgers.caps(charges))
             for cap in running_job.caps:
                 self.holders[cap].add(running_job)
@@ -168,7 +173,7 @@ class RunningJobs:
                 self._external_use[account, host] = external_use
                 ledgers.live.take(change)
                 ledgers.drained.take(change)
-            elif name in ledgers.pools:
+            elif name in ledgers.pools and not ledgers.table.config.resources[name].flexlm:
                 self._report_free(POOLS, ledgers.pools[name], round(value * scale(name)))
             elif name in ledgers.table.config.resources and name in ledgers.accounts:
                 self._report_free(ledgers.accounts[name], host, round(value * scale(name)))
@@ -182,6 +187,24 @@ class RunningJobs:
         ledgers.live.take(change)
         ledgers.drained.take(change)
         self._gained(change)
+
+    def set_pool(self, pool: int, total: int, outside: int, returning: int) -> None:
+        """Set a licence's total, what is held of it outside XCE, and what ended jobs have yet to return."""
+        ledgers = self._ledgers
+        idle, drained, live = (ledger.free[POOLS] for ledger in (ledgers.idle, ledgers.drained, ledgers.live))
+        usable_gain = total - outside - drained[pool]
+        gain = usable_gain - returning + self.returning.pop(pool, 0)
+        if returning:
+            self.returning[pool] = returning
+        idle[pool], drained[pool], live[pool] = total, total - outside, live[pool] + gain
+        self.host_version += bool(usable_gain)
+        self._changed(())
+        if gain > 0:
+            self._gained([(POOLS, pool, gain)])
+
+    def returning_charges(self) -> Charges:
+        """The licences that ended jobs have yet to return. Backfill and preemption count on them."""
+        return [(POOLS, pool, amount) for pool, amount in self.returning.items()]
 
     def host_changed(self, host: int) -> None:
         self.host_version += 1
@@ -206,3 +229,11 @@ class RunningJobs:
                 self.gain_count += 1
         if len(gains) > 2 * _REMEMBERED_GAINS:
             del gains[:-_REMEMBERED_GAINS]
+
+
+def _unreserved_checkouts(checked_out: Mapping[int, int], charges: Charges) -> Iterator[Charge]:
+    """The charges for tokens that a job has checked out beyond its reservation."""
+    for pool, amount in checked_out.items():
+        reserved = sum([each for account, entry, each in charges if account == POOLS and entry == pool])
+        if amount > reserved:
+            yield POOLS, pool, amount - reserved
