@@ -68,7 +68,7 @@ def show(name, figures):
 
 def submissions(client, rounds):
     batch = jobs(10_000)
-    print(f"{'submitting (target 2 s)':<50}{HEADER}")
+    print(f"{'submitting':<50}{HEADER}")
     show("10,000 jobs in one call", measured(lambda: client.submit_many(batch), rounds))
     show("baseline: as many rows into bare SQLite", measured(lambda: insert_rows(10_000), rounds))
     show("one job in a call", measured(lambda: client.submit(**batch[0]), 100 * rounds))
@@ -117,7 +117,7 @@ def pages(last, rounds):
         f"parts/why/{last}",
     ]
     with dashboard() as get:
-        print(f"{'page (target 300 ms; the first is the baseline)':<50}{HEADER}")
+        print(f"{'page (the first is the baseline)':<50}{HEADER}")
         for path in paths:
             show(f"/{path}", measured(lambda path=path: get(path), rounds))
         with longest_stall() as stall:

@@ -79,7 +79,7 @@ def throughput(cluster, folder, jobs, rounds):
         alone("xce", "down", "--kill")
     ours, theirs = (jobs / statistics.median(times) for times in zip(*pairs, strict=True))
     print(f"array of {jobs:,} jobs on three workers: {ours:,.0f}/s; on one machine: {theirs:,.0f}/s", end="")
-    print(f"; ratio {ours / theirs:.2f} (target >= 0.5)")
+    print(f"; ratio {ours / theirs:.2f}")
 
 
 def failover_seconds(cluster):
@@ -156,7 +156,7 @@ def many_hosts(cluster, count, duration):
                 f"{available():,} simulated hosts, idle for {duration:g} s: the leader takes {share:.1%} of a core",
                 end="",
             )
-            print(f" (target < 50%) and {process.memory_info().rss / 1e6:.0f} MB; {lapses} fell silent")
+            print(f" and {process.memory_info().rss / 1e6:.0f} MB; {lapses} fell silent")
             jobs, before = 20 * count, sum(process.cpu_times()[:2])
             rate = jobs / array_seconds(admin.run, jobs)
             cost = (sum(process.cpu_times()[:2]) - before) / jobs
@@ -189,7 +189,7 @@ def main():
             throughput(cluster, Path(folder), arguments.jobs, arguments.rounds)
         if arguments.failovers:
             times = ", ".join(f"{failover_seconds(cluster):.1f}" for _ in range(arguments.failovers))
-            print(f"from kill -9 of the leader until a new job has run: {times} s (target < 20)")
+            print(f"from kill -9 of the leader until a new job has run: {times} s")
         if arguments.hosts:
             many_hosts(cluster, arguments.hosts, arguments.idle)
 

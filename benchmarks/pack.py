@@ -23,7 +23,7 @@ def main():
     with private_cluster(arguments.folder, CONFIG.format(hosts=100)):
         client = xce.Client()
         client.submit("sleep 3600", requirement="rusage[solver=1]")
-        print(f"{machine()}\n\n{f'{count:,} jobs (target 3 s for 10,000)':<50}{HEADER}")
+        print(f"{machine()}\n\n{f'{count:,} jobs':<50}{HEADER}")
         batch = jobs(count)
         write_pack(batch)
         with longest_stall() as stall:

@@ -88,13 +88,13 @@ def short_jobs(folder, sizes):
         every = start_all(stack, folder, (Xce, Slurm, HyperQueue, Xargs))
         tell(", ".join(each.title for each in every.values()))
         rates = in_turns(every, "array", sizes.rounds, lambda array: sizes.array / array(sizes.array))
-        yield row(f"Array of {sizes.array:,} jobs", medians(rates), "{:,.0f} jobs/s", Slurm="≥ 8", HyperQueue="≥ 1")
+        yield row(f"Array of {sizes.array:,} jobs", medians(rates), "{:,.0f} jobs/s")
         delays = in_turns(every, "start", sizes.starts, lambda start: start_delay(start, pipe))
-        yield row("Submit to start, by a command", medians(delays), "{:,.1f} ms", Slurm="≤ 0.1")
+        yield row("Submit to start, by a command", medians(delays), "{:,.1f} ms")
         delays = in_turns(every, "start_from_program", sizes.starts, lambda start: start_delay(start, pipe))
-        yield row("Submit to start, from a running program", medians(delays), "{:,.1f} ms", HyperQueue="≤ 2")
+        yield row("Submit to start, from a running program", medians(delays), "{:,.1f} ms")
         times = in_turns(every, "loop", sizes.rounds, lambda loop: loop(sizes.loop))
-        yield row(f"{sizes.loop:,} submit commands, until all finish", medians(times), "{:.1f} s", Slurm="≤ 1.25")
+        yield row(f"{sizes.loop:,} submit commands, until all finish", medians(times), "{:.1f} s")
 
 
 def list_all(words, jobs):
@@ -119,32 +119,24 @@ def long_queue(folder, sizes):
         in_turns(every, "fill", 1, lambda fill: fill(jobs))
         os.sync()
         times = in_turns(every, "listing", sizes.listings, lambda words: timed(list_all, words, jobs))
-        yield row(f"List {jobs:,} pending jobs", medians(times), "{:.2f} s", Slurm="< 1")
+        yield row(f"List {jobs:,} pending jobs", medians(times), "{:.2f} s")
         memory = {name: psutil.Process(each.pid).memory_info().rss / 1e6 for name, each in every.items()}
-        yield row("The daemon's memory with them", memory, "{:,.0f} MB", Slurm="≤ 0.5")
+        yield row("The daemon's memory with them", memory, "{:,.0f} MB")
         slowest = {name: max(submissions_meanwhile(each, jobs, sizes.listings)) for name, each in every.items()}
-        yield row("Slowest submit command during those listings", slowest, "{:,.0f} ms", XCE="≤ 100 ms")
+        yield row("Slowest submit command during those listings", slowest, "{:,.0f} ms")
 
 
 def long_history(folder, sizes):
     tell(f"Measuring restart ({machine()})")
     median, _ = restart.measure(folder, sizes.restart, sizes.rounds)
     name = f"Restart with {sizes.restart:,} pending and as many finished"
-    yield row(name, {"XCE": median}, "{:.1f} s", XCE="< 10 s")
+    yield row(name, {"XCE": median}, "{:.1f} s")
 
 
-def row(name, figures, form, **targets):
-    """A target under a peer's name is for XCE's figure over that peer's."""
-    verdicts = [
-        f"target {target}" if peer == "XCE" else f"{figures['XCE'] / figures[peer]:#.3g} of {peer}'s (target {target})"
-        for peer, target in targets.items()
-        if peer in figures
-    ]
-    return [
-        name,
-        *(form.format(figures[column]) if column in figures else "" for column in COLUMNS),
-        "; ".join(verdicts),
-    ]
+def row(name, figures, form):
+    """A table's row: each scheduler's figure, then XCE's as a ratio to each of the others'."""
+    ratios = [f"{figures['XCE'] / figure:#.3g} of {peer}'s" for peer, figure in figures.items() if peer != "XCE"]
+    return [name, *(form.format(figures[column]) if column in figures else "" for column in COLUMNS), "; ".join(ratios)]
 
 
 PARTS = {part.__name__: part for part in (short_jobs, long_queue, long_history)}

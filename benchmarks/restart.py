@@ -90,7 +90,7 @@ def main():
     arguments = parser.parse_args()
     print(machine())
     median, memory = measure(arguments.folder, arguments.jobs, arguments.rounds)
-    print(f"{arguments.jobs:,} pending and as many finished: {median:.1f} s (target < 10), {memory / 1e6:,.0f} MB")
+    print(f"{arguments.jobs:,} pending and as many finished: {median:.1f} s, {memory / 1e6:,.0f} MB")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def throughput(jobs, rounds):
     xargs = ("xargs", f"-P{SLOTS}", "-n1", "sh", "-c", "/bin/true")
     pairs = [(array_seconds(jobs), seconds(*xargs, input="x\n" * jobs)) for _ in range(rounds)]
     ours, theirs = (jobs / statistics.median(times) for times in zip(*pairs, strict=True))
-    return f"array of {jobs:,} jobs", f"{ours:,.0f} jobs/s", f"xargs {theirs:,.0f}/s", ours / theirs, ">= 0.5"
+    return f"array of {jobs:,} jobs", f"{ours:,.0f} jobs/s", f"xargs {theirs:,.0f}/s", ours / theirs
 
 
 def start_delay():
@@ -40,11 +40,11 @@ def bsub_seconds():
     return elapsed
 
 
-def beside_python(name, measure, rounds, target):
+def beside_python(name, measure, rounds):
     """The two take turns, so that other load on the machine hits both alike."""
     pairs = [(measure(), seconds(*EMPTY_PYTHON)) for _ in range(rounds)]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
-    return name, f"{ours * 1000:.1f} ms", f"python -c pass {theirs * 1000:.1f} ms", ours / theirs, target
+    return name, f"{ours * 1000:.1f} ms", f"python -c pass {theirs * 1000:.1f} ms", ours / theirs
 
 
 def idle(duration):
@@ -57,8 +57,8 @@ def idle(duration):
         print(f"idle {name}: {process.memory_info().rss / 1e6:.0f} MB resident, {share:.2%} of a core")
 
 
-def report(name, ours, baseline, ratio, target):
-    print(f"{name:<22}{ours:>14}   {baseline:<26}{ratio:>6.2f}   {target}", flush=True)
+def report(name, ours, baseline, ratio):
+    print(f"{name:<22}{ours:>14}   {baseline:<26}{ratio:>6.2f}", flush=True)
 
 
 def main():
@@ -70,13 +70,13 @@ def main():
     arguments = parser.parse_args()
     with private_cluster(arguments.folder):
         print(f"{machine()}, {SLOTS} slots, tracking by {status()['tracking']}; medians\n")
-        print(f"{'':<22}{'XCE':>14}   {'baseline':<26}{'ratio':>6}   target")
+        print(f"{'':<22}{'XCE':>14}   {'baseline':<26}{'ratio':>6}")
         report(*throughput(arguments.jobs, rounds=3))
-        report(*beside_python("bsub", bsub_seconds, arguments.rounds, "<= 1.6"))
+        report(*beside_python("bsub", bsub_seconds, arguments.rounds))
         held = bsub("-H", "true")
-        report(*beside_python("bjobs", lambda: seconds(BIN / "bjobs"), arguments.rounds, "<= 1.6"))
+        report(*beside_python("bjobs", lambda: seconds(BIN / "bjobs"), arguments.rounds))
         run(BIN / "bkill", str(held))
-        report(*beside_python("bsub to job's start", start_delay, arguments.rounds, "< 4"))
+        report(*beside_python("bsub to job's start", start_delay, arguments.rounds))
         print()
         idle(arguments.idle)
 

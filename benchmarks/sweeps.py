@@ -51,8 +51,8 @@ def throughput(items, rounds):
     print(f"{items:,} items of `true`: {items / our_time:,.0f}/s, {our_cpu:.1f} s of CPU")
     for name, (elapsed, cpu) in medians.items():
         print(
-            f"  {name}: {items / elapsed:,.0f}/s, {cpu:.1f} s of CPU; speed ratio {elapsed / our_time:.2f} "
-            f"(target {'>= 0.8' if name == 'xargs' else '> 1'}), by CPU time {cpu / our_cpu:.2f}",
+            f"  {name}: {items / elapsed:,.0f}/s, {cpu:.1f} s of CPU; speed ratio {elapsed / our_time:.2f}, "
+            f"by CPU time {cpu / our_cpu:.2f}",
             flush=True,
         )
 
@@ -76,8 +76,8 @@ def starts(rounds):
         subprocess.run(["seq", "10000000"], stdout=file, check=True)
     subprocess.run(["shuf", "-o", "shuffled", "list"], check=True)
     for name, source in (
-        ("a range (target < 1 s)", ("--items", "1-10000000")),
-        ("a 79 MB file (target < 1 s)", ("-a", "list")),
+        ("a range", ("--items", "1-10000000")),
+        ("a 79 MB file", ("-a", "list")),
         ("that file shuffled, which compresses worse", ("-a", "shuffled")),
     ):
         delay = statistics.median(start_delay(*source) for _ in range(rounds))
@@ -114,7 +114,7 @@ def simulated(hosts, items, seed):
     ideal = halfway + sum(work) / 2 / (whole - slots * speeds[lost])
     print(
         f"Simulated, {hosts:,} hosts, {items:,} items: {cluster.now:,.1f} s, ideal {ideal:,.1f} s, "
-        f"ratio {cluster.now / ideal:.3f} (target <= 1.1); {job.progress.chunks:,} chunks, "
+        f"ratio {cluster.now / ideal:.3f}; {job.progress.chunks:,} chunks, "
         f"{(time.process_time() - began) / job.progress.chunks * 1e6:,.0f} microseconds of CPU each"
     )
 
