@@ -100,7 +100,7 @@ class SimulatedHost:
 
     def __init__(self, node, load):
         self.bus = Bus(node)
-        self.uplink = Uplink(self.bus, node.name, self, lambda: (load, {}))
+        self.uplink = Uplink(self.bus, node.name, self, lambda: (load, {}, None))
         cpus = tuple(Cpu(number, number) for number in range(SIMULATED_SLOTS))
         self.machine = Host(node.name, SIMULATED_SLOTS, 2**38, cpus=cpus, measured=frozenset({"mem", "swp", "tmp"}))
 

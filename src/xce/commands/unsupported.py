@@ -27,9 +27,9 @@ _OPTIONS = {
     "busers": "-alloc -json -o",
     "lsadmin": "-c -C -l -o -v",
     "lsclusters": "-l",
-    "lshosts": "-a -cname -loc -s -sl -T",
+    "lshosts": "-a -cname -loc -sl -T",
     "lsinfo": "-l -M",
-    "lsload": "-a -cname -E -gpu -gpuload -loc -N -s",
+    "lsload": "-a -cname -E -gpu -gpuload -loc -N",
 }
 
 _SUBCOMMANDS = {

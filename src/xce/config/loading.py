@@ -203,6 +203,10 @@ def own_resource(name: str, given: Table) -> Resource:
     for key in ("flexlm", "shared", "per"):
         if key in given and resource.type != "number":
             raise Invalid(f"{key} is only for a resource whose type is number", key)
+    if resource.elim and resource.flexlm:
+        raise Invalid("a resource follows an elim or a licence server, not both", "elim")
+    if resource.elim_hosts and not resource.elim:
+        raise Invalid("elim_hosts needs elim = true", "elim_hosts")
     return resource
 
 

@@ -170,6 +170,10 @@ class Resource(Struct, frozen=True):
     flexlm: Annotated[Flexlm | None, Key(table_reader(Flexlm))] = None
     """The [table](#resourcesnameflexlm) that makes it follow a licence server. `shared` is then only its total in
     simulations."""
+    elim: Annotated[bool, Key(v.flag)] = False
+    """An [elim](../admin/site-hooks.md#elim) reports its value. A configured amount then serves only the simulator."""
+    elim_hosts: Annotated[tuple[str, ...], Key(v.names, "the leader if shared, else all")] = ()
+    """The hosts and host groups whose elims report it. If it is shared, only the first that answers does."""
 
 
 class JobSettings(Struct, frozen=True, kw_only=True):
@@ -496,6 +500,10 @@ class Config(Struct, frozen=True):
     server_dir: Annotated[str | None, Key(v.text)] = None
     """The folder of the [site's hooks](../admin/site-hooks.md), as LSF's `LSF_SERVERDIR`. A relative path starts from
     this file's folder. A shared cluster needs an absolute one, the same on every node."""
+    elim_restarts: Annotated[int | None, Key(v.whole(), "no limit")] = None
+    """How often an elim that ends is restarted, like `LSF_ELIM_RESTARTS`."""
+    elim_block_time: Annotated[float, Key(v.duration)] = 4
+    """How long an elim may take over one report before it is restarted, like `LSF_ELIM_BLOCKTIME`."""
     esub_method: Annotated[tuple[str, ...], Key(v.names)] = ()
     """The `esub.NAME` and `epsub.NAME` that run for every job, as LSF's `LSB_ESUB_METHOD`."""
     esub_timeout: Annotated[float, Key(v.positive(v.duration))] = 60

@@ -78,16 +78,18 @@ class Controller(Queries):
         chunks_expire: bool = True,
         review_limit: float = math.inf,
         polls_licences: bool = False,
+        has_elims: bool = False,
     ) -> None:
         """`chunks_expire` is false with simulated hosts, which send no progress reports for a sweep's chunks.
 
         One event releases or ends at most `review_limit` dependants. The rest follow before the next session.
         With `polls_licences`, the caller passes licence servers' answers to `report_licence`.
+        With `has_elims`, a dynamic resource has no value until `report_elim` gives it one.
         """
         snapshot = snapshot or Snapshot(ClusterState(), ())
         config = config.with_unix_members(snapshot.unix_members or config.unix_members)
         state, timers, outbox, store = snapshot.cluster_state, Timers(now), Outbox(), JobStore(history)
-        scheduler = Scheduler(config, timers, state, snapshot.past_use, plugins or {}, polls_licences)
+        scheduler = Scheduler(config, timers, state, snapshot.past_use, plugins or {}, polls_licences, has_elims)
         scheduler.utc_offset = utc_offset
         dependencies = Dependencies(store)
         groups = GroupTree(snapshot.job_groups, scheduler, timers, outbox)
@@ -212,6 +214,10 @@ class Controller(Queries):
         self._scheduler.report_load(host, load)
         self._owners.observe(host, load)
         self._propagate()
+
+    def report_elim(self, host: str | None, amounts: Mapping[str, float], missing: Mapping[str, str]) -> None:
+        """Set a host's dynamic resources or, with None, shared ones. `missing` says why others have no value."""
+        self._scheduler.report_elim(host, amounts, missing)
 
     def set_unavailable(self, host: str, why: str | None, *, for_long: bool = False) -> None:
         """Keep new jobs off a host while there is a reason. With `for_long`, its jobs count as unreachable."""

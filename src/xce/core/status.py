@@ -77,7 +77,11 @@ def shared(scheduler: Scheduler) -> Mapping[str, tuple[int, int]]:
     ledgers = scheduler.scheduler_state.ledgers
     live, idle = ledgers.live.free[POOLS], ledgers.idle.free[POOLS]
     unknown = {name for name, licence in scheduler.licences.by_name.items() if licence.use is None}
-    return {name: (max(0, live[pool]), 0 if name in unknown else idle[pool]) for name, pool in ledgers.pools.items()}
+    amounts = {name: (max(0, live[pool]), 0 if name in unknown else idle[pool]) for name, pool in ledgers.pools.items()}
+    for name in ledgers.table.has_value.keys() & amounts.keys():  # jobs may reserve more than an elim now reports
+        pool = ledgers.pools[name]
+        amounts[name] = (max(0, live[pool]), ledgers.drained.free[POOLS][pool] - min(0, live[pool]))
+    return amounts
 
 
 def shared_demand(scheduler: Scheduler) -> Mapping[str, float]:

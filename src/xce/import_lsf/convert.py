@@ -6,7 +6,7 @@ import tomli_w
 from msgspec import Struct
 
 from xce.config import read_config
-from xce.import_lsf import conf, hosts, job_groups, licences, limits, queues, resources, shares, users
+from xce.import_lsf import conf, elims, hosts, job_groups, licences, limits, queues, resources, shares, users
 from xce.import_lsf.files import BATCH_FILES, CLUSTER_FILE, ConfFolder, Line
 from xce.import_lsf.sections import Section, read_sections, read_table
 from xce.import_lsf.settings import Note, Record, Setting
@@ -88,7 +88,7 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     limits.read_limits(site, files.take("lsb.resources", "limit"))
     job_groups.read_job_groups(site, folder, params)
 
-    files.take(CLUSTER_FILE, "parameters")  # so that each is listed, and not just the section
+    elims.read_elim_parameters(site, files.take(CLUSTER_FILE, "parameters"))
     _note_unsized(site, declared)
     files.note_unused()
     for name in folder.unread:

@@ -5,6 +5,7 @@ import re
 from xce.config import values as v
 from xce.config.loading import built_in_scope
 from xce.config.values import Table
+from xce.import_lsf.elims import read_elim_location
 from xce.import_lsf.settings import Record, Setting
 from xce.import_lsf.site import Site
 from xce.import_lsf.values import NO, YES, is_yes, list_items, number
@@ -14,7 +15,6 @@ from xce.resreq.names import ALIASES, BUILT_IN
 _TYPES = {"boolean": "boolean", "numeric": "number", "string": "string"}
 _METHODS = {"per_task": "task", "per_slot": "task", "per_host": "host", "per_job": "job"}
 _INSTANCE = re.compile(r"[\s()]*(?:([^\s@\[\]()]+)\s*@\s*)?\[((?:[^\[\]]|\[[^\[\]]*\])*)\][\s()]*")
-_NO_ELIM = "XCE runs no ELIM, so its value is what the configuration says"
 
 
 def read_resources(site: Site, rows: list[Record]) -> set[str]:
@@ -30,8 +30,8 @@ def read_resources(site: Site, rows: list[Record]) -> set[str]:
         with row.reading_name(name) as text:
             given = {"type": _TYPES[v.one_of("type", _TYPES)(kind.text.lower() if kind else "boolean")]}
             site.declare_resource(text, given | ({"description": v.text(description.text)} if description else {}))
-            if interval := row.take("INTERVAL"):
-                interval.drop(_NO_ELIM)
+            if row.take("INTERVAL"):  # an elim sets its own pace
+                site.resources[text]["elim"] = True
                 dynamic.add(text)
     return dynamic
 
@@ -79,7 +79,7 @@ def read_resource_map(site: Site, rows: list[Record], dynamic: set[str]) -> None
             with location.reading():
                 _read_location(site, name.text, location)
     for unmapped in dynamic - mapped:  # LSF shares these among all hosts
-        if site.resources[unmapped]["type"] == "number":
+        if site.resources[unmapped]["type"] == "number" and not _has_own_amounts(site, unmapped):
             _share(site, unmapped, 0)
 
 
@@ -87,6 +87,7 @@ def _read_location(site: Site, name: str, location: Setting) -> None:
     if _INSTANCE.sub("", location.value):
         raise ValueError("expected instances such as 5@[all] or 2@[hostA hostB]")
     instances: list[tuple[str, list[str]]] = []
+    locations: list[tuple[str, list[str]]] = []
     placed: set[str] = set()
     pooled = False
     for value, where in sorted(_INSTANCE.findall(location.value), key=lambda pair: pair[1].strip() == "others"):
@@ -96,10 +97,14 @@ def _read_location(site: Site, name: str, location: Setting) -> None:
         placed.update(hosts)
         pooled |= where == "all" or (where != "default" and len(hosts) > 1)
         instances.append((value, hosts))
+        locations.append((where, hosts))
+    if site.resources[name].get("elim") and not _has_own_amounts(site, name):
+        read_elim_location(site, name, location, locations)
+        return
 
     kind = site.resources[name]["type"]
     if kind != "boolean" and not all(value for value, _ in instances):
-        location.note_difference(f"it has no value here, and {_NO_ELIM}")
+        location.note_difference("it has no value here, and no INTERVAL in lsf.shared, so no elim reports it")
     if kind == "number" and pooled:
         _share(site, name, v.real(sum(number(value) for value, _ in instances if value)))
         if len(instances) > 1 or placed != site.hosts.keys():
@@ -113,8 +118,12 @@ def _read_location(site: Site, name: str, location: Setting) -> None:
             site.hosts[host].setdefault("resources", {})[name] = held
 
 
+def _has_own_amounts(site: Site, name: str) -> bool:
+    return any(name in host.get("resources", ()) for host in site.hosts.values())
+
+
 def _share(site: Site, name: str, amount: float) -> None:
-    if any(name in host.get("resources", ()) for host in site.hosts.values()):
+    if _has_own_amounts(site, name):
         raise ValueError("hosts have amounts of their own, so it cannot be shared as well")
     site.resources[name]["shared"] = int(amount) if amount == int(amount) else amount
 

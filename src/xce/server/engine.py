@@ -311,6 +311,7 @@ def load_controller(journal: Journal, config: Config) -> Controller:
             utc_offset(),
             review_limit=REVIEW_LIMIT,
             polls_licences=True,
+            has_elims=True,
         )
     finally:
         gc.freeze()

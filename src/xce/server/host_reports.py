@@ -13,7 +13,7 @@ from xce.resreq.names import BUILT_IN
 log = logging.getLogger("xce")
 
 _MAX_SIZE = 2**56
-_MAX_AMOUNT = 1e12
+MAX_AMOUNT = 1e12
 _MAX_TEXT = 200
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _MEASURED = frozenset({"mem", "swp", "tmp"})
@@ -28,7 +28,7 @@ def is_plausible(machine: Host) -> bool:
         and len(machine.gpus) <= MAX_GPUS
         and len(machine.cpus) <= MAX_CPUS
         and all(0 <= cpu.id < 8 * MAX_CPUS for cpu in machine.cpus)
-        and 0 < machine.cpuf < _MAX_AMOUNT
+        and 0 < machine.cpuf < MAX_AMOUNT
         and machine.measured <= _MEASURED
     )
 
@@ -46,7 +46,9 @@ def read_site_values(values: Mapping[str, str], machine: Host, config: Config) -
     free: dict[str, float] = {}
     features: dict[str, bool | float | str] = {}
     for name, text in values.items():
-        value = _site_value(name, text, config)
+        if name in config.resources and config.resources[name].elim:
+            continue
+        value = site_value(name, text, config)
         if value is None:
             _warn_once(machine.name, name[:_MAX_TEXT], name in config.resources)
         elif isinstance(value, float):
@@ -59,7 +61,8 @@ def read_site_values(values: Mapping[str, str], machine: Host, config: Config) -
     return free, replace(machine, resources={**machine.resources, **features}) if features else machine
 
 
-def _site_value(name: str, text: str, config: Config) -> bool | float | str | None:
+def site_value(name: str, text: str, config: Config, least: float = 0) -> bool | float | str | None:
+    """Convert a reported value to its resource's type. None if it does not fit, or the resource is not declared."""
     resource = config.resources.get(name)
     if resource is None:
         return None
@@ -71,7 +74,7 @@ def _site_value(name: str, text: str, config: Config) -> bool | float | str | No
         amount = float(text)
     except ValueError:
         return None
-    return amount if math.isfinite(amount) and 0 <= amount <= _MAX_AMOUNT else None
+    return amount if math.isfinite(amount) and least <= amount <= MAX_AMOUNT else None
 
 
 @lru_cache(maxsize=10_000)

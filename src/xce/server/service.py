@@ -79,6 +79,10 @@ class Service(ABC):
         """Return warnings for users at a terminal, such as a changed configuration that is not yet in use."""
         return []
 
+    @abstractmethod
+    def elim_problems(self) -> list[str]:
+        """Return a sentence for each elim that is failing, and for each dynamic resource that has no value."""
+
     def client_hosts(self) -> int:
         """Return the number of reachable machines that run no jobs."""
         return 0

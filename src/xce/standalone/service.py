@@ -22,6 +22,7 @@ from xce.model.orders import Ended, Report
 from xce.protocol.launcher import Settings, StartTask
 from xce.server.clients.connection import Connection
 from xce.server.clients.waiting import wait_until_finished
+from xce.server.elim_reports import elim_settings, per_host_resources, problems_of, read_elim_values, shared_resources
 from xce.server.engine import Engine, load_controller, utc_offset
 from xce.server.host_reports import read_site_values
 from xce.server.process.home import Home, Options, read_config_file
@@ -29,6 +30,7 @@ from xce.server.service import Service, launcher_settings
 from xce.standalone.ports import JournalLog, LocalTransport
 from xce.util.system import write_atomic
 from xce.worker.host_agent import HostAgent
+from xce.worker.probes.elims import Elims
 from xce.worker.probes.report_script import ReportScript
 from xce.worker.shortages import read_shortages
 from xce.worker.spool import peek_path
@@ -48,6 +50,8 @@ class PrivateService(Service):
         self._code_stamp = _stamp(Path(__file__))
         self._reported = self.machine  # with the resources that the report script gave it
         self._load: dict[str, float] = {}
+        self._elims = Elims(self._on_site_values)
+        self._elim_features: dict[str, bool | float | str] = {}  # the booleans and strings that they report
         self._file_config = config = self._read_config()
         journal = Journal(home.journal)
         try:
@@ -68,12 +72,14 @@ class PrivateService(Service):
         """Connect to the launcher and reconcile its jobs. Call it before clients are served."""
         self.home.remember(self.options)
         self._write_conf_files()
+        self._configure_elims()
         self._sample_load()
         await self._agent.connect()
         self.engine.current().audit(self.user, DAEMON, self.machine.name, "started")
         self._audit_config(self.user, "loaded", only_changes=True)
         await self.engine.committed()
-        self._tasks = [asyncio.create_task(loop) for loop in (self._keep_sampling(), *self._agent.background_loops())]
+        loops = (self._elims.run(), self._keep_sampling(), *self._agent.background_loops())
+        self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     async def close(self) -> None:
         """Stop the daemon's work. Running jobs continue under the launcher, and the next daemon gets their results."""
@@ -82,6 +88,7 @@ class PrivateService(Service):
             task.cancel()
         await self.engine.committed()
         await self._agent.close()
+        await asyncio.gather(*self._tasks[:1], return_exceptions=True)  # the elims get time to clean up
         self.engine.journal.checkpoint()
         await self.engine.notifier.finish()
 
@@ -93,6 +100,7 @@ class PrivateService(Service):
         try:
             self._apply(config, _declared_only(self._reported, config, self._file_config))
         finally:
+            self._configure_elims()
             self._on_site_values()
         self._audit_config(by, "reloaded" if by else "reloaded on SIGHUP", comment)
         log.info("Reloaded the configuration")
@@ -189,6 +197,8 @@ class PrivateService(Service):
         hosts = config.hosts
         if reported.resources and (host := hosts.get(reported.name)):
             hosts = {**hosts, host.name: replace(host, resources={**reported.resources, **host.resources})}
+        if self._elim_features:
+            hosts = {name: _with_features(host, self._elim_features, config) for name, host in hosts.items()}
         self.engine.reconfigure(replace(config, hosts=hosts))
         self._file_config, self._reported = config, reported
 
@@ -223,6 +233,7 @@ class PrivateService(Service):
     def _report_load(self) -> None:
         """Give the controller the latest load indices and the report script's values."""
         config = self._file_config
+        self._report_elims()
         free, reported = read_site_values(self._agent.report_script.values, self._reported, config)
         if reported.name in config.hosts:
             if reported is not self._reported:
@@ -232,10 +243,45 @@ class PrivateService(Service):
             shared = {name: free[name] for name in free if config.resources[name].shared is not None}
             self.engine.current().report_load(self._reporting_host(), shared)
 
+    def _configure_elims(self) -> None:
+        config, environment = self._file_config, self.environment(str(self.home.conf_dir))
+        self._elims.configure(elim_settings(config, _dynamic(config), True, environment))
+
+    def _report_elims(self) -> None:
+        """Every host runs on this machine, and so has its values."""
+        config, report = self._file_config, self._elims.report()
+        features = read_elim_values(report, _dynamic(config), config).features
+        if features != self._elim_features:
+            self._elim_features = features
+            self._apply(config, self._reported)
+        for host in (None, *config.hosts) if _dynamic(config) else ():
+            names = shared_resources(config) if host is None else per_host_resources(config, host)
+            amounts, _, missing = read_elim_values(report, names, config)
+            self.engine.current().report_elim(host, amounts, missing)
+
+    def elim_problems(self) -> list[str]:
+        config, report = self._file_config, self._elims.report()
+        return problems_of(report, read_elim_values(report, _dynamic(config), config).missing)
+
     def _reporting_host(self) -> str:
         """Return this machine's name, or the first declared host's if the configuration leaves this machine out."""
         hosts, name = self._file_config.hosts, self.machine.name
         return name if name in hosts else next(iter(hosts), name)
+
+
+def _dynamic(config: Config) -> list[str]:
+    return [name for name, resource in config.resources.items() if resource.elim]
+
+
+def _with_features(host: Host, features: dict[str, bool | float | str], config: Config) -> Host:
+    """Add the elims' booleans and strings that belong to the host, and that still have their declared type."""
+    own = {
+        name: features[name]
+        for name in per_host_resources(config, host.name)
+        if name in features
+        if config.resources[name].type == ("boolean" if isinstance(features[name], bool) else "string")
+    }
+    return replace(host, resources={**own, **host.resources})
 
 
 def _declared_only(reported: Host, config: Config, before: Config) -> Host:

@@ -152,7 +152,6 @@ def test_what_is_lost_is_listed_with_its_place():
         ("lsf.cluster.demo", 9, "r1m"),
         ("lsf.cluster.demo", 10, "HOSTNAME"),
         ("lsf.cluster.demo", 14, "LSF_HOST_ADDR_RANGE"),
-        ("lsf.shared", 24, "INTERVAL"),
         ("lsf.shared", 25, "RESOURCENAME"),
     ]
 

@@ -121,3 +121,24 @@ def test_the_sites_hooks_are_found(tmp_path, line):
     cluster = tomllib.loads(imported.toml)["cluster"]
     assert (cluster["server_dir"], cluster["esub_method"]) == (str(folder), ["a", "b"])
     assert not [note for note in imported.notes if note.file.endswith("lsf.conf")]
+
+
+def test_dynamic_resources_are_reported_where_the_resource_map_says(convert):
+    places = {"own": "[default]", "lead": "[all]", "pair": "[h2 h1]", "one": "[h2]"}
+    declared = (f"{name} Numeric 30 N ()" for name in (*places, "unmapped"))
+    imported = convert(
+        lsf_shared=section("Resource", "RESOURCENAME TYPE INTERVAL INCREASING DESCRIPTION", *declared),
+        lsf_cluster_x=section("Parameters", "LSF_ELIM_RESTARTS=3", "LSF_ELIM_BLOCKTIME=15")
+        + section("Host", "HOSTNAME", "h1", "h2")
+        + section("ResourceMap", "RESOURCENAME LOCATION", *(f"{name} ({where})" for name, where in places.items())),
+    )
+    config = Site(imported.toml).controller.config
+    assert {name: (each.elim, each.shared, each.elim_hosts) for name, each in config.resources.items()} == {
+        "own": (True, None, ()),
+        "lead": (True, 0, ()),
+        "pair": (True, 0, ("h2", "h1")),
+        "one": (True, None, ("h2",)),
+        "unmapped": (True, 0, ()),
+    }
+    assert (config.elim_restarts, config.elim_block_time) == (3, 15)
+    assert not [note for note in imported.notes if "shared" in note.file or "ResourceMap" in str(note)]

@@ -30,6 +30,7 @@ from xce.worker.spool import LauncherFiles
 
 VERSION = version("xce")
 
+_ELIM_PROBLEMS = 10  # that are shown
 _TIMEOUT = 10
 _NAMES_SHOWN = 8
 _LITTLE_ROOM = 2**30
@@ -72,6 +73,7 @@ def check_private(home: Home) -> Iterator[Finding]:
     if status:
         yield from check_shortages(home.path)
         yield from check_licences(status)
+        yield from check_elims(status)
     running = status["version"] if status else VERSION
     if running == VERSION:
         yield Finding("version", "ok", f"XCE {VERSION}")
@@ -163,6 +165,13 @@ def check_shortages(folder: Path) -> Iterator[Finding]:
     for shortage in read_shortages(folder):
         detail, _, fix = shortage.partition(". ")
         yield Finding("limits", "warn", detail, fix or None)
+
+
+def check_elims(status: dict[str, Any]) -> Iterator[Finding]:
+    if problems := status.get("elim_problems"):
+        more = [f"and {len(problems) - _ELIM_PROBLEMS:,} more"] if len(problems) > _ELIM_PROBLEMS else []
+        fix = "Jobs wait for resources that have no value. An elim is restarted within 10 s of a change to its file"
+        yield Finding("elim", "warn", "\n".join([*problems[:_ELIM_PROBLEMS], *more]), fix)
 
 
 def check_commands() -> Finding:

@@ -13,6 +13,7 @@ from xce.admin.doctor.machine import (
     Finding,
     check_commands,
     check_disk,
+    check_elims,
     check_hooks,
     check_licences,
     check_shortages,
@@ -233,6 +234,7 @@ def _check_membership(node: Node) -> Iterator[Finding]:
         yield from check_members(node, roster, before, answered)
         yield from check_declared_hosts([host["name"] for host in status["hosts"]], roster)
         yield from check_licences(status)
+        yield from check_elims(status)
 
 
 def check_declared_hosts(configured: Sequence[str], roster: dict[str, Any]) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from xce.client import wire
 from xce.cluster.agent import config_file, peek
@@ -22,11 +23,13 @@ from xce.cluster.transport.channel import ReliableChannel
 from xce.cluster.transport.messages import CloseTunnel, Credit, Data, Down, NodeState, NodeStopping, OpenTunnel, Setup
 from xce.cluster.transport.multiplexer import Multiplexer, join
 from xce.model.errors import XceError
+from xce.protocol.elims import ElimSettings
 from xce.protocol.requests import REQUESTS, Retry
 from xce.server.clients.acceptor import Acceptor
 from xce.server.clients.connection import FIRST_FRAME_TIMEOUT, Connection, ConnectionClosed, allow_many_descriptors
 from xce.util.system import user_name, write_atomic
 from xce.worker import host_lease
+from xce.worker.probes.elims import Elims
 
 log = logging.getLogger("xce")
 
@@ -49,13 +52,14 @@ class Agent:
         self._bus = Bus(node)
         self._uplink = Uplink(self._bus, _machine_id(node.folder), self, self._sample)
         self._jobs = JobRelay(node, self._uplink.reconnect) if "host" in node.roles else None
+        self._elims = Elims()  # not the host agent's: a leader that runs no jobs has elims too
         self._tunnels: Multiplexer | None = None
         self._lease_renewed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         connection = asyncio.create_task(self._bus.run())
-        work = [self._uplink.run()]
+        work = [self._uplink.run(), self._elims.run()]
         if self._jobs:
             await self._jobs.host_agent.try_connect()  # without a launcher, the node still serves its users
             work += self._jobs.host_agent.background_loops()
@@ -85,13 +89,15 @@ class Agent:
             await self._jobs.host_agent.close()
 
     def _sample(self) -> Sample:
+        report = self._elims.report()
+        elims = report if report.values or report.missing else None
         if self._jobs is None:
-            return {}, {}
+            return {}, {}, elims
         agent = self._jobs.host_agent
         try:
-            return agent.sample_load(), agent.report_script.values
+            return agent.sample_load(), agent.report_script.values, elims
         except OSError:
-            return {}, agent.report_script.values
+            return {}, agent.report_script.values, elims
 
     # Events from the uplink
 
@@ -124,6 +130,7 @@ class Agent:
                 log.error("Cannot extend the host lease, so rerunnable jobs will be stopped: %s", error)
 
     def on_revoked(self) -> None:
+        self._elims.configure(ElimSettings())
         if self._jobs:
             self._jobs.end_all_jobs("The host has been revoked.")
 
@@ -131,6 +138,8 @@ class Agent:
         """Apply the leader's launcher settings, and write lsf.conf and the other generated files."""
         if self._jobs:
             self._jobs.configure(setup.settings)
+        elims = setup.elims or ElimSettings()
+        self._elims.configure(replace(elims, environment={**elims.environment, "XCE_SERVER": str(self._node.socket)}))
         try:
             for name, text in setup.conf_files.items():
                 write_atomic(self._node.conf_dir / name, os.fsencode(text), 0o644)

@@ -27,6 +27,7 @@ from xce.cluster.transport.messages import (
     decode_down,
     decode_down_envelope,
 )
+from xce.protocol.elims import ElimReport
 from xce.protocol.launcher import encode
 from xce.worker.host_lease import uptime
 
@@ -35,7 +36,7 @@ log = logging.getLogger("xce")
 _RETRY_INTERVAL = 1.0
 _MISSED_HEARTBEATS = 3
 
-Sample = tuple[dict[str, float], dict[str, str]]  # the load, and the report script's values
+Sample = tuple[dict[str, float], dict[str, str], ElimReport | None]  # from the kernel, report script and elims
 
 
 class Listener(Protocol):
@@ -92,9 +93,9 @@ class Uplink:
                 self._send(Connect(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now))
             elif self._granted_at < self._heartbeat_at or now - self._heartbeat_at >= 0.9 * heartbeat:
                 self._heartbeat_at = now
-                load, site = self._sample()
+                load, site, elims = self._sample()
                 load = {name: float(load[name]) for name in load}
-                self._send(Heartbeat(self.link.session, now, time.time(), {**load}, site, *self._health()))
+                self._send(Heartbeat(self.link.session, now, time.time(), {**load}, site, *self._health(), elims))
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._delay()):
                     await self._wake.wait()

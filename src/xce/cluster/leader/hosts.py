@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from xce.cluster.leader.elims import ElimAssignments
 from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.leader.multi_host import MultiHostJobs
@@ -40,12 +41,18 @@ class HostManager:
     """The engine's `HostTransport` in a shared cluster. It also tells the scheduler which hosts are available."""
 
     def __init__(
-        self, controller: Controller, members: Members, heartbeats: HeartbeatTracker, rebuild_config: Callable[[], None]
+        self,
+        controller: Controller,
+        members: Members,
+        heartbeats: HeartbeatTracker,
+        rebuild_config: Callable[[], None],
+        leader: str,
     ) -> None:
         self._controller, self._members, self._heartbeats = controller, members, heartbeats
         self._rebuild_config = rebuild_config
         self.facts: dict[str, bytes] = {}  # for the next commit
         self.multi_host = MultiHostJobs(controller, self)
+        self.elims = ElimAssignments(controller, members, heartbeats, leader)
         self._connected: list[NodeChannel] = []
         self._changed: set[str] = set()
         self._new_heartbeats: dict[str, Heartbeat] = {}
@@ -72,7 +79,7 @@ class HostManager:
             state = replace(state, machine=None, lineage=None, problem="It reported invalid hardware values")
         channel.state, channel.known = state, set(state.known)
         self._connected.append(channel)
-        self._send_setup(channel, self._controller.config)
+        self._send_setups({channel.name, *self.elims.review()})
 
     def take_reports(self, channel: NodeChannel, message: Reports) -> None:
         """Apply a host's job reports, and queue acknowledgements of its results."""
@@ -110,13 +117,15 @@ class HostManager:
     def apply_heartbeats(self) -> None:
         """Apply the latest heartbeats together, so that a thousand of them cause only one scheduling session."""
         heartbeats, self._new_heartbeats = self._new_heartbeats, {}
+        self._send_setups(self.elims.review())
         for name in heartbeats:
             self._apply_heartbeat(name, heartbeats[name])
 
     def _apply_heartbeat(self, name: str, heartbeat: Heartbeat) -> None:
         member = self._members.by_name.get(name)
-        if member and member.machine:
-            free, machine = read_site_values(heartbeat.site, member.machine, self._controller.config)
+        machine = member and self.elims.apply(name, heartbeat.elims, member.machine)
+        if member and machine:
+            free, machine = read_site_values(heartbeat.site, machine, self._controller.config)
             self._set_machine(member, machine)
             self._controller.report_load(name, valid_load(heartbeat.load) | free)
 
@@ -298,13 +307,23 @@ class HostManager:
 
     def reconfigure(self, before: Config, config: Config) -> None:
         self.update_availability(config.hosts.keys() | before.hosts.keys())
-        if _setup(config, "") != _setup(before, ""):
-            for channel in self._heartbeats.channels():
-                self._send_setup(channel, config)
+        self.elims.review()
+        self._send_setups(None if _setup(config, "") != _setup(before, "") else self._with_new_elim_settings())
 
-    def _send_setup(self, channel: NodeChannel, config: Config) -> None:
-        if channel.state:
-            self.enqueue(channel, _setup(config, channel.state.conf_dir))
+    def _with_new_elim_settings(self) -> set[str]:
+        return {
+            channel.name
+            for channel in self._heartbeats.channels()
+            if channel.state and channel.elim_settings != self.elims.settings(channel.name, channel.state.conf_dir)
+        }
+
+    def _send_setups(self, names: Iterable[str] | None) -> None:
+        """Send these nodes their settings, or with None all nodes."""
+        for channel in self._heartbeats.channels() if names is None else map(self._heartbeats.channel, names):
+            if channel and channel.state:
+                channel.elim_settings = self.elims.settings(channel.name, channel.state.conf_dir)
+                setup = _setup(self._controller.config, channel.state.conf_dir)
+                self.enqueue(channel, replace(setup, elims=channel.elim_settings))
 
 
 def _setup(config: Config, conf_dir: str) -> Setup:

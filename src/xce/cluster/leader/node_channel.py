@@ -14,6 +14,7 @@ from xce.cluster.transport.messages import (
 )
 from xce.cluster.transport.multiplexer import Multiplexer
 from xce.model.orders import AttemptId
+from xce.protocol.elims import ElimSettings
 from xce.protocol.launcher import frame
 from xce.server.clients.connection import Connection
 from xce.server.ports import Outbox
@@ -36,6 +37,7 @@ class NodeChannel:
         self.tunnels = Multiplexer(self.link, partial(on_open, self), is_leader=True)
         self.outbox = Outbox(frame)
         self.state: NodeState | None = None  # its first message
+        self.elim_settings = ElimSettings()  # as they were last sent
         self.is_reconciled = False  # only then may it be sent orders
         self.is_stopping = False
         self.config_error = ""  # why the configuration does not fit the host's hardware

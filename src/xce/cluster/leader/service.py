@@ -64,7 +64,7 @@ class Leader(Service):
         self._earlier_lease = longest_host_lease(replica.journal)
         self.epoch = replica.position.epoch
         self.heartbeats = HeartbeatTracker(bus, members, self.epoch, lambda: lease.is_held, self._earlier_lease, self)
-        self.host_manager = HostManager(controller, members, self.heartbeats, self.apply_members)
+        self.host_manager = HostManager(controller, members, self.heartbeats, self.apply_members, self.node.name)
         self.engine = Engine(controller, ReplicatedLog(replica), self.host_manager)
         self._handlers = {
             **HANDLERS,
@@ -191,6 +191,9 @@ class Leader(Service):
             return "xce.toml has not been edited on any reachable controller"
         self.engine.controller.check_config(self.members.config(self.user, edit.text, edit.source))
         return None
+
+    def elim_problems(self) -> list[str]:
+        return self.host_manager.elims.problems()
 
     def client_hosts(self) -> int:
         members = self.members.by_name.values()

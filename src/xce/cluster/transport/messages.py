@@ -14,6 +14,7 @@ from msgspec import Struct, msgpack
 
 from xce.config.schema import Host
 from xce.model.orders import AttemptId, Ended, Order, Running
+from xce.protocol.elims import ElimReport, ElimSettings
 from xce.protocol.launcher import Acknowledge, Environment, RemoteUsage, Script, Settings, StartTask
 
 PROTOCOL = 1
@@ -72,6 +73,7 @@ class Heartbeat(_Tagged, frozen=True, tag="Beat"):
     site: dict[str, str] = {}  # what the site's script printed
     is_full: bool = False  # the disk of its folder
     standby_problem: str = ""  # why its controller cannot follow the journal
+    elims: ElimReport | None = None
 
 
 class HostLeaseGrant(_Tagged, frozen=True, tag="Grant"):
@@ -156,6 +158,7 @@ class Setup(_Tagged, frozen=True, tag="Setup"):
 
     settings: Settings
     conf_files: dict[str, str]
+    elims: ElimSettings | None = None
 
 
 UpEnvelope = Connect | Packet | Heartbeat

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from xce.commands import values
 from xce.commands.command import Command, CommandContext
-from xce.commands.effects import Out, Steps
+from xce.commands.effects import Err, Out, Steps
 from xce.commands.lsf.bhosts import SELECTING, chosen_hosts
 from xce.commands.lsf.output import text
 from xce.commands.lsf.output.cluster_fields import LOADS, MACHINES, features, loads
@@ -85,7 +85,9 @@ def _lsclusters(context: CommandContext) -> Steps:
 
 
 def _lshosts(context: CommandContext) -> Steps:
-    reject_format_with(context, "-l", "-gpu")
+    reject_format_with(context, "-l", "-gpu", "-s")
+    if context.has("-s"):
+        return _shared_resources(context, dynamic=False)
     if chosen := MACHINES.format(context, "-l", "-gpu", "-w"):
         return chosen.show(chosen_hosts(context), context)
     if context.has("-gpu"):
@@ -97,6 +99,24 @@ def _lshosts(context: CommandContext) -> Steps:
     names = "{:<11} {:>7} {:>8}" if context.has("-w", "-l") else "{:<11.11} {:>7.7} {:>8.8}"
     rows = (_host_row(status, context) for status in chosen_hosts(context))
     return print_table(context, text.table(header, names + " {:>5} {:>5} {:>6} {:>6} {:>6} {}", rows))
+
+
+def _shared_resources(context: CommandContext, *, dynamic: bool) -> Steps:
+    """List the shared resources that elims report, or the others. Reservations are not subtracted."""
+    resources = context.cluster.config.resources
+    names = [name for name, each in resources.items() if each.shared is not None and each.elim == dynamic]
+    sort = "dynamic" if dynamic else "static"
+    for name in context.operands:
+        if name not in names:
+            raise XceError(f"{clip(name)}: No such {sort} shared resource{suggestion(name, names)}")
+    if not names:
+        yield Err(f"No {sort} shared resource is defined\n")
+        return 0
+    load = next((status.load for status in context.cluster.hosts()), {})
+    amounts = {name: load.get(name) if dynamic else resources[name].shared for name in context.operands or names}
+    rows = ((name, None if amount is None else f"{amount:.15g}", "ALL") for name, amount in amounts.items())
+    header = "RESOURCE                                VALUE       LOCATION"
+    return (yield from print_table(context, text.table(header, "{:<25} {:>19}       {}", rows)))
 
 
 def _gpu_rows(host: Host) -> Iterator[tuple[object, ...]]:
@@ -114,7 +134,9 @@ def _host_row(status: HostStatus, context: CommandContext) -> tuple[object, ...]
 
 
 def _lsload(context: CommandContext) -> Steps:
-    reject_format_with(context, "-l", "-I")
+    reject_format_with(context, "-l", "-I", "-s")
+    if context.has("-s"):
+        return _shared_resources(context, dynamic=True)
     try:
         most = values.integer(context.values["-n"], 10**9) if context.has("-n") else None
     except XceError as error:
@@ -190,6 +212,7 @@ LS_COMMANDS = (
             WIDE,
             Option("-l", "", "with every resource's value"),
             Option("-gpu", "", "list GPUs instead"),
+            Option("-s", "", "list static shared resources instead, or those that are named"),
             SELECTING,
             *MACHINES.options,
         ),
@@ -202,6 +225,7 @@ LS_COMMANDS = (
         (
             WIDE,
             Option("-l", "", "as -w, with io and the site's own indices"),
+            Option("-s", "", "list what elims report of shared resources instead, or of those that are named"),
             Option("-I", "INDEX[:INDEX]...", "only these load indices", True),
             Option("-E", "", "run queue lengths for each CPU"),
             Option("-N", "", "as -E, divided by the CPU factor"),

@@ -16,6 +16,7 @@ from xce.core.scheduler.queue.pending import PendingQueue, invalid
 from xce.core.scheduler.queue.request_classes import PendingJob, RequestClass, Waits
 from xce.core.scheduler.request.compiled import Unschedulable
 from xce.core.scheduler.request.compiler import Ignore, PluginError
+from xce.core.scheduler.resources.dynamic import DynamicResources
 from xce.core.scheduler.resources.hosts import Mask
 from xce.core.scheduler.resources.ledger import Charges
 from xce.core.scheduler.resources.licences import Licences
@@ -46,11 +47,13 @@ class Scheduler:
         past: Iterable[PastUse],
         extra: Factories,
         polls_licences: bool = False,
+        has_elims: bool = False,
     ) -> None:
         self._timers, self._cluster_state, self._extra = timers, cluster_state, extra
         self._utc_offset = 0.0
         self.fair_share = FairShare(config, past)
         self.tracer = Tracer()
+        self.dynamic = DynamicResources(has_elims)
         self.sessions = 0
         self.last_result = SessionResult()
         self.unavailable: dict[str, str] = {}  # hosts that cannot be reached, and why
@@ -79,6 +82,7 @@ class Scheduler:
         for name, closed in self._cluster_state.closed_hosts.items():
             if name in table.ids:
                 table.closed[table.ids[name]] = closed
+        self.dynamic.install(table, self.scheduler_state.running_jobs)
         table.unavailable[:] = table.mask(self.unavailable)
         table.reclaimed[:] = table.mask(self.reclaimed)
         table.quarantined[:] = table.mask(self._cluster_state.quarantined_hosts)
@@ -143,7 +147,11 @@ class Scheduler:
             self._due = True
 
     def load(self, host: str) -> Mapping[str, float]:
-        return self._loads.get(host, {})
+        load = self._loads.get(host, {})
+        return {**load, **self.dynamic.amounts(host)} if self.scheduler_state.table.has_value else load
+
+    def report_elim(self, host: str | None, amounts: Mapping[str, float], missing: Mapping[str, str]) -> None:
+        self._due |= self.dynamic.report(host, amounts, missing)
 
     def set_closed(self, host: str, closed: bool) -> None:
         self._set_host_state(host, self.scheduler_state.table.closed, closed)
@@ -237,7 +245,7 @@ class Scheduler:
         """A queued job's pending reasons, as of now."""
         self._apply_pending_changes()
         found = self.pending.locate(job)
-        return self._reasons(*found) if found else [_NEXT_SESSION]
+        return self.dynamic.explained(self._reasons(*found)) if found else [_NEXT_SESSION]
 
     def _reasons(self, request_class: RequestClass, entry: PendingJob) -> list[Reason]:
         result, placer = self.last_result, self.scheduler_state.placer
@@ -272,7 +280,8 @@ class Scheduler:
             found = self.scheduler_state.placer.on(ledgers.idle, compiled, len(compiled.alternatives))
             if not isinstance(found, Unschedulable) or found.notes:
                 return []
-            return diagnose(ledgers, ranking, compiled, ledgers.idle, found, float("inf"))
+            reasons = diagnose(ledgers, ranking, compiled, ledgers.idle, found, float("inf"))
+            return [] if self.dynamic.may_change(reasons) else reasons
         except XceError as error:
             return [invalid(error)]
         except PluginError:

@@ -197,6 +197,8 @@ def _free(name: str) -> Field[HostStatus]:
 
 def _site_resource(name: str) -> Field[HostStatus]:
     def value(status: HostStatus, context: CommandContext) -> object:
+        if name in status.load and context.cluster.config.resources[name].elim:
+            return f"{status.load[name]:.1f}"
         configured = status.host.resources.get(name)
         is_counted = configured is not None and name in status.free
         return amount(context.cluster.config, name, status.free[name]) if is_counted else configured

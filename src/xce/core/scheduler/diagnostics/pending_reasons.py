@@ -174,6 +174,8 @@ def _pool_reason(need: PoolNeed, amount: int, where: str, ledgers: ResourceLedge
     if need.quota is None and name in ledgers.licence_problems and ledger is not ledgers.idle:
         return Reason(Code.LICENCE_SERVER, f"needs {wanted}, but {ledgers.licence_problems[name]}", 0, name, where)
     if need.quota is None:
+        if name in ledgers.table.has_value:
+            total = max(0, ledgers.drained.free[POOLS][need.pool])
         text = f"needs {wanted}; {format_amount(name, max(0, free))} of {format_amount(name, total)} free"
         return Reason(Code.SHARED, text, 0, name, where)
     used = format_amount(name, total - free)

@@ -222,7 +222,7 @@ class Compiler:
             fixed.append(mask_filter(Code.HOST_NOT_IN_QUEUE, f"not in queue {queue.name}", table.mask(queue.hosts)))
         for condition in conjuncts(sections.select):
             kinds = {table.known[name] for name in names_in(condition)}
-            if not (ideal and Kind.LOAD in kinds):
+            if not (ideal and (Kind.LOAD in kinds or names_in(condition) & table.has_value.keys())):
                 changes = kinds & {Kind.LOAD, Kind.CONSUMABLE, Kind.SHARED}
                 (filters if changes else fixed).append(self._select(condition, shape.request.origin))
         if sections.cu:

@@ -36,6 +36,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "*": lambda left, right: left * 1.0 * right,
     "/": _divide,
 }
+_COMPARISONS = ("==", "!=", ">", "<", ">=", "<=")
 
 
 def conjuncts(expression: Expression | None) -> Iterator[Expression]:
@@ -81,6 +82,11 @@ def compile_expression(expression: Expression, ledgers: ResourceLedgers, origin:
             return lambda ledger, at: compare(column[at], local)
     combine = _OPERATORS[expression.operator]
     operands = [compile_expression(operand, ledgers, origin) for operand in expression.operands]
+    if expression.operator in _COMPARISONS and (dynamic := names_in(expression) & ledgers.table.has_value.keys()):
+        masks = [ledgers.table.has_value[name] for name in dynamic]  # a comparison with a missing value is false
+        return lambda ledger, at: reduce(
+            np.logical_and, [mask[at] for mask in masks], reduce(combine, [each(ledger, at) for each in operands])
+        )
     return lambda ledger, at: reduce(combine, [operand(ledger, at) for operand in operands])
 
 

@@ -92,6 +92,12 @@ class HostTable:
         self.in_accept_interval: dict[str, Mask] = {
             name: np.zeros(self.size, np.bool_) for name, queue in config.queues.items() if queue.accept_interval
         }
+        # For each number that an elim reports, the hosts on which it has a value.
+        self.has_value: dict[str, Mask] = {
+            name: np.ones(self.size, np.bool_)
+            for name, resource in config.resources.items()
+            if resource.elim and resource.type == "number"
+        }
         self._columns: dict[str, NDArray[Any]] = {}
         if "mg" not in config.resources:
             self._columns["mg"] = np.isin(self.names, config.management_hosts).astype(float)
@@ -112,6 +118,9 @@ class HostTable:
     def defined(self, name: str) -> Mask:
         if name in BUILT_IN or self.known[name] is Kind.SHARED:
             return np.ones(self.size, np.bool_)
+        if name in self.has_value:
+            hosts = self.config.resources[name].elim_hosts
+            return self.mask(hosts) if hosts else np.ones(self.size, np.bool_)
         if name not in self.config.resources:  # mg
             return self.column(name).astype(np.bool_)
         return np.array([host.resources.get(name, False) is not False for host in self.hosts], dtype=np.bool_)

@@ -20,6 +20,7 @@ from xce.resreq.names import scale
 # A job of unknown length is taken to end beyond any known time, and the older of two such jobs first. A wide job
 # therefore waits only for jobs that were already running, and newer ones cannot starve it.
 UNKNOWN_END = 1e15
+_UNBOUNDED = 2**52  # the capacity of a dynamic resource, since any amount may be reported next
 _REMEMBERED_GAINS = 64
 _SLOTS_OF = attrgetter("slots")
 _RUN = State.RUN
@@ -173,6 +174,8 @@ class RunningJobs:
                 self._external_use[account, host] = external_use
                 ledgers.live.take(change)
                 ledgers.drained.take(change)
+            elif name in ledgers.table.has_value:  # in a simulation of a live cluster
+                self.report_dynamic(name, None if name in ledgers.pools else host, value)
             elif name in ledgers.pools and not ledgers.table.config.resources[name].flexlm:
                 self._report_free(POOLS, ledgers.pools[name], round(value * scale(name)))
             elif name in ledgers.table.config.resources and name in ledgers.accounts:
@@ -205,6 +208,19 @@ class RunningJobs:
     def returning_charges(self) -> Charges:
         """The licences that ended jobs have yet to return. Backfill and preemption count on them."""
         return [(POOLS, pool, amount) for pool, amount in self.returning.items()]
+
+    def report_dynamic(self, name: str, host: int | None, value: float | None) -> None:
+        """Set what an elim reports of a host's resource, or of a shared one. Reservations count on top of that."""
+        ledgers, amount = self._ledgers, round((value or 0) * scale(name))
+        account, entry = (POOLS, ledgers.pools[name]) if host is None else (ledgers.accounts[name], host)
+        ledgers.table.has_value[name][slice(None) if host is None else host] = value is not None
+        ledgers.idle.free[account][entry] = _UNBOUNDED
+        change = [(account, entry, ledgers.drained.free[account][entry] - amount)]
+        ledgers.live.take(change)
+        ledgers.drained.take(change)
+        self.host_version += 1
+        self._changed(change)
+        self._gained(change)
 
     def host_changed(self, host: int) -> None:
         self.host_version += 1
