@@ -28,6 +28,7 @@ class SweepOptions(TypedDict, total=False):
     name: str | None
     queue: str | None
     project: str | None
+    application: str | None
     requirement: str | None
     after: Jobs | None
     at_once: int | None

@@ -89,6 +89,7 @@ def submit_sweep(
         requirements=(requirement,) if requirement else (),
         queue=options.get("queue") or "",
         project=options.get("project") or "",
+        application=options.get("application") or "",
         name=options.get("name") or "",
         dependency=condition(options.get("after") or "") or None,
         retries=options.get("retries") or 0,

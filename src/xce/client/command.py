@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 # The build makes a script of each.
 COMMANDS = (
-    "bacct", "badmin", "battach", "bbot", "bgadd", "bgdel", "bgmod", "bhist", "bhosts", "bjgroup", "bjobs", "bkill",
-    "blaunch", "blimits", "blstat", "bmgroup", "bmod", "bparams", "bpeek", "bpost", "bqueues", "bread", "brequeue",
-    "bresume", "brun", "bstatus", "bstop", "bsub", "bswitch", "btop", "bugroup", "busers", "bwait", "lsadmin",
-    "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
+    "bacct", "badmin", "bapp", "battach", "bbot", "bgadd", "bgdel", "bgmod", "bhist", "bhosts", "bjgroup", "bjobs",
+    "bkill", "blaunch", "blimits", "blstat", "bmgroup", "bmod", "bparams", "bpeek", "bpost", "bqueues", "bread",
+    "brequeue", "bresume", "brun", "bstatus", "bstop", "bsub", "bswitch", "btop", "bugroup", "busers", "bwait",
+    "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
 )  # fmt: skip
 
 # After a lost connection most commands run again if they have printed nothing. These print the same each time, so they

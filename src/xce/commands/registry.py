@@ -7,6 +7,7 @@ from xce.commands.effects import Call, Err, Steps
 from xce.commands.help import help_text
 from xce.commands.lsf.bacct import BACCT
 from xce.commands.lsf.badmin import ADMIN
+from xce.commands.lsf.bapp import BAPP
 from xce.commands.lsf.bhist import BHIST
 from xce.commands.lsf.bhosts import BHOSTS
 from xce.commands.lsf.bjobs import BJOBS
@@ -41,6 +42,7 @@ COMMANDS = {
         BACCT,
         BHOSTS,
         BQUEUES,
+        BAPP,
         BUSERS,
         BLIMITS,
         BLSTAT,

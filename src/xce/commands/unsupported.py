@@ -3,11 +3,12 @@
 What a command's own table has is supported, whether it is listed here or not. bsub's table is complete.
 """
 
-_JOB_FILTERS = "-app -Jd -Lp -sla"
+_JOB_FILTERS = "-Jd -Lp -sla"
 
 _OPTIONS = {
     "bacct": f"{_JOB_FILTERS} -aff -cname -E -f -gpu -hostfile -M -N -rcacct -rcalloc -U -x",
     "badmin": "-c -d -i -l -o -p -s -t",
+    "bapp": "-alloc",
     "bgadd": "-sla",
     "bgdel": "-sla",
     "bhist": f"{_JOB_FILTERS} -aff -cname -data -env -f -gpu -hostfile -N -script -t -T",
@@ -15,7 +16,7 @@ _OPTIONS = {
     "bjobs": f"{_JOB_FILTERS} -aff -aps -cname -data -env -fwd -gpu -hostfile -N -pe -pei -pi -plan -prio -psum "
     "-rusage -script -ss -U -x",
     "bkill": _JOB_FILTERS,
-    "blimits": "-app -C -fwd -gl -json -Lp -o",
+    "blimits": "-C -fwd -gl -json -Lp -o",
     "blstat": "-a -c -D -f -G -g -Lp -o -P -S -s -slots",
     "bmgroup": "-cname -cu -l",
     "bmod": "-aps -apsn -env -Zs -Zsn",
@@ -49,10 +50,9 @@ _FIELDS = {
     "longjobid mem_efficiency network_req pendstate plan_start_time plimit plimit_remain resize_cmd "
     "resize_notification_command resume_issue_host resume_reason ru_stime ru_utime source_cluster srcjobid "
     "suspend_issue_host warn_act warn_time warning_action",
-    "bqueues": "corelimit datalimit def_cpulimit def_datalimit def_processlimit def_threadlimit "
-    "default_cpulimit default_datalimit default_processlimit default_threadlimit filelimit max_corelimit max_datalimit "
-    "max_filelimit max_processlimit max_stacklimit max_swaplimit max_threadlimit processlimit stacklimit swaplimit "
-    "threadlimit",
+    "bqueues": "datalimit def_datalimit def_processlimit def_threadlimit default_datalimit default_processlimit "
+    "default_threadlimit filelimit max_datalimit max_filelimit max_processlimit max_swaplimit max_threadlimit "
+    "processlimit swaplimit threadlimit",
 }
 
 

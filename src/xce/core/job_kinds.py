@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from xce.core.hosts.quarantine import Quarantine
 from xce.core.jobs.eligibility import Eligibility
-from xce.core.jobs.lifecycle import Lifecycle, LifecycleContext
+from xce.core.jobs.lifecycle import WINDOW_CLOSED, Lifecycle, LifecycleContext
 from xce.core.jobs.store import JobStore
 from xce.core.outbox import Outbox
 from xce.core.scheduler.queue.request_classes import Waits
@@ -33,7 +33,7 @@ class Lifecycles:
         quarantine: Quarantine,
     ) -> None:
         context = LifecycleContext(store, eligibility, scheduler, timers, outbox, quarantine, self.propagate)
-        self._eligibility = eligibility
+        self._eligibility, self._scheduler = eligibility, scheduler
         self.review_limit = math.inf  # dependants that one call of `propagate` releases or ends
         self._ordinary = Lifecycle(context)
         self.sweeps = SweepManager(context, cluster_state, self._ordinary)
@@ -86,10 +86,14 @@ class Lifecycles:
         """`by` is None when the queue's run window closes."""
         label = self.of(by).starting_label(by) if by else ""
         if by is None:
-            detail = f"The run window of queue {victim.spec.request.queue} has closed."
+            detail = f"{WINDOW_CLOSED} {victim.spec.request.queue} has closed."
         else:
             detail = f"Displaced by job {label} of {by.spec.request.user} in queue {by.spec.request.queue}."
-        self.of(victim).preempt(victim, label, detail, requeue=requeue)
+        queue = self._scheduler.config.queues[victim.spec.request.queue]
+        if ("preempt" if by else "window") in queue.terminate_when and not victim.chunk:
+            self.of(victim).displace(victim, label, detail, State.EXIT)
+        else:
+            self.of(victim).preempt(victim, label, detail, requeue=requeue)
 
     def signal_closed_window(self, job: Job, opens: float) -> None:
         self.of(job).signal_closed_window(job, opens)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from copy import copy, deepcopy
 from typing import Protocol
 
+from xce.config.resolver import Resolver
 from xce.config.schema import Config
 from xce.core import status
 from xce.core.dependencies.tracker import Dependencies
@@ -280,6 +281,13 @@ class Queries:
 
     def users(self) -> Mapping[str, Mapping[State, int]]:
         return status.tasks_by(lambda request: request.user, self._scheduler, self._store)
+
+    def applications(self) -> Mapping[str, Mapping[State, int]]:
+        return status.tasks_by(lambda request: request.application, self._scheduler, self._store)
+
+    @property
+    def resolver(self) -> Resolver:
+        return self._scheduler.resolver
 
     def known_users(self) -> set[str]:
         """The users who have jobs or past use."""

@@ -39,6 +39,7 @@ class Terminate(_Message, frozen=True, tag="Terminate"):
     term: Term
     detail: str = ""
     hosts: tuple[str, ...] = ()  # where to send it, for a job that is already recorded as finished
+    requeues: bool = False  # for LSB_JOBPEND, in a job with hooks
 
 
 class Signal(_Message, frozen=True, tag="Signal"):
@@ -49,6 +50,8 @@ class Signal(_Message, frozen=True, tag="Signal"):
 
 class Suspend(_Message, frozen=True, tag="Suspend"):
     """Stop every process, and the run limit's clock."""
+
+    reasons: int = 0  # LSB_SUSP_REASONS, for a job with hooks
 
 
 class Resume(_Message, frozen=True, tag="Resume"):

@@ -54,6 +54,14 @@ def has_pre_exec_tries_left(job: Job) -> bool:
     return job.pre_exec_failures + 1 < MAX_PRE_EXEC_TRIES and not job.spec.program.interactive
 
 
+def is_requeue_code(job: Job, outcome: Outcome) -> bool:
+    """Whether the job has exited with a code that sends it back to its queue."""
+    run = job.run
+    if not (run and run.requeue_exit_values) or run.is_last_try or outcome.term or outcome.signal:
+        return False
+    return not job.spec.program.interactive and outcome.exit_code in parse_requeue_codes(run.requeue_exit_values).codes
+
+
 def retries_pre_exec(job: Job, outcome: Outcome) -> bool:
     """Whether this outcome is a failed pre-execution command that sends the job back to PEND."""
     is_failure = outcome.term is Term.PRE_EXEC_FAIL and outcome.exit_code != PRE_EXEC_ABORT_CODE

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from xce.config.resolver import Resolver
 from xce.config.schema import Config, Host, Queue, ShareLevel
 from xce.model.audit import AuditEvent
 from xce.model.dependency import Condition
@@ -173,6 +174,12 @@ class Cluster(Protocol):
 
     def queues(self) -> list[QueueStatus]:
         """Highest priority first."""
+
+    def applications(self) -> Mapping[str, Mapping[State, int]]:
+        """The tasks of unfinished jobs, by application profile."""
+
+    @property
+    def resolver(self) -> Resolver: ...
 
     def users(self) -> Mapping[str, Mapping[State, int]]:
         """The tasks of each user's unfinished jobs."""

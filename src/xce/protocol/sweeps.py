@@ -40,6 +40,7 @@ class SweepSubmission(Struct, frozen=True, omit_defaults=True):
     halts_now: bool = False
     pieces: tuple[Piece, ...] = ()
     chunks: tuple[bytes, ...] = ()  # the blocks of items that were not uploaded beforehand
+    application: str = ""
 
     def spec(self, user: str, host: str, *, is_on_one_machine: bool = False) -> JobSpec:
         """Check the sweep, and return its job's spec."""
@@ -52,6 +53,7 @@ class SweepSubmission(Struct, frozen=True, omit_defaults=True):
             hosts=self.hosts,
             run_limit=self.timeout,
             mem_limit=self.mem_limit,
+            application=self.application,
         )
         words = ["|".join(self.programs)] * bool(self.programs) + [os.fsdecode(word) for word in self.words]
         shown = " ".join(word if _PLAIN.fullmatch(word) else shlex.quote(word) for word in words)

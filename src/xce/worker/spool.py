@@ -40,6 +40,7 @@ class ShepherdFiles:
         self.cgroup = self.folder / "cgroup"  # a link to its group
         self.result = self.folder / "result"  # written only if its launcher has died
         self.script = os.fsencode(self.folder / "script")
+        self.starter_command = os.fsencode(self.folder / "command")  # what a job starter is given to run
         self.hosts = os.fsencode(self.folder / "hosts")
         self.affinity = os.fsencode(self.folder / "affinity")
         self.mpi_hosts = os.fsencode(self.folder / "mpi-hosts")

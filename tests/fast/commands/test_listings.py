@@ -245,7 +245,7 @@ def test_lshosts_lists_gpus(sh):
     assert [row[:-4] for row in sh("lshosts -gpu").rows] == [["HOST_NAME", "gpu_id"], ["h2", "0"], ["1"]]
 
 
-@pytest.mark.parametrize("line", ["bjobs -sla 1", "bjobs -app 1", "bjobs -Jd 1", "bkill -Jd 1", "bmod -env A=1 1"])
+@pytest.mark.parametrize("line", ["bjobs -sla 1", "bjobs -aff 1", "bjobs -Jd 1", "bkill -Jd 1", "bmod -env A=1 1"])
 def test_an_option_that_only_lsf_has_is_not_read_as_fused_ones(sh, line):
     sh.submit("-J d work")
     reply = sh(line)

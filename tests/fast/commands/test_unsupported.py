@@ -11,7 +11,7 @@ import pytest
         "lsadmin limrestart all",
         "bjobs -o 'jobid SRCJOBID:8'",
         "bhosts -o mig_alloc",
-        "bqueues -o max_corelimit",
+        "bqueues -o max_filelimit",
     ],
 )
 def test_the_refusal_says_that_lsf_has_it(sh, line):

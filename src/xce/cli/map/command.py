@@ -46,6 +46,7 @@ def map_(
     requirement: Annotated[_Words, Parameter(alias="-R")] = None,
     queue: Annotated[str | None, Parameter(alias="-q")] = None,
     project: str | None = None,
+    app: str | None = None,
     name: Annotated[str | None, Parameter(alias="-J")] = None,
     dependency: Annotated[str | None, Parameter(alias="-w")] = None,
     dry_run: bool = False,
@@ -95,6 +96,8 @@ def map_(
         The sweep's queue.
     project
         The project that the sweep is charged to.
+    app
+        The sweep's application profile.
     name
         The job's name.
     dependency
@@ -125,7 +128,7 @@ def map_(
         program,
     )
     if (attach, rerun) != (None, None) and any(
-        (*sweep_options, requirement, queue, project, name, dependency, dry_run)
+        (*sweep_options, requirement, queue, project, app, name, dependency, dry_run)
     ):
         raise XceError("--attach and --rerun take no command, items or sweep options")
     connection = Connection(sweeps.TIMEOUT)
@@ -150,6 +153,7 @@ def map_(
             requirements=tuple(requirement or ()),
             queue=queue or "",
             project=project or "",
+            application=app or "",
             name=name or "",
             dependency=dependency,
             retries=retries,

@@ -11,6 +11,7 @@ from xce.commands.lsf.output.cluster_fields import (
     window_text,
     with_exceptions,
 )
+from xce.commands.lsf.output.job_settings import hook_settings, limit_blocks
 from xce.commands.lsf.output.share_info import format_assignments, share_info
 from xce.commands.lsf.output.tables import WIDE, admin_comment, print_table, reject_format_with
 from xce.commands.parsing import Option
@@ -57,13 +58,7 @@ def _queue_in_full(
     layout = "{:>3} {:>4}  {:<14}" + " {:>4}" * 4 + " {:>5}" * 5 + " {:>4} {:>5}"
     lines += text.table(header, layout, [(priority, 0, *counts)])
     lines.append(f"Interval for a host to accept two jobs is {queue.accept_interval:g} seconds\n")
-    for title, names in (
-        ("DEFAULT", "default_runlimit default_memlimit"),
-        ("MAXIMUM", "max_runlimit max_memlimit max_tasklimit"),
-    ):
-        limits = zip(names.split(), QUEUES.cells(names, status, context), strict=True)
-        blocks = [f" {name.partition('_')[2].upper()}\n {value}\n" for name, value in limits if value]
-        lines += [f"\n{title} LIMITS:\n", *blocks] if blocks else []
+    lines += limit_blocks(queue, config)
     picker = queue.picker or config.picker
     lines.append(f"\nSCHEDULING PARAMETERS\n{text.LOAD_THRESHOLDS}")
     lines.append(f"\nSCHEDULING POLICIES:  {picker.upper()}{' EXCLUSIVE' * queue.exclusive}\n")
@@ -74,11 +69,13 @@ def _queue_in_full(
     settings = {
         "USERS": _with_group_marks(with_exceptions(queue.users, queue.except_users), config.groups),
         "HOSTS": _with_group_marks(queue.hosts, config.host_groups),
+        "ADMINISTRATORS": queue.admins and _with_group_marks(queue.admins, config.groups),
         "RES_REQ": queue.requirement,
         "RUN_WINDOW": window_text(queue.run_windows),
         "DISPATCH_WINDOW": window_text(queue.dispatch_windows),
         "PREEMPTION": queue.preempts and f"PREEMPTIVE[{' '.join(queue.preempts)}]",
         "REQUEUE_EXIT_VALUES": queue_exit_values(queue),
+        **hook_settings(queue),
     }
     lines += ["\n", *(f"{name}:  {value}\n" for name, value in settings.items() if value)]
     return "".join(lines) + admin_comment(status.comment)

@@ -51,26 +51,29 @@ def _blimits(context: CommandContext) -> Steps:
         lists = {"user": limit.users, "group": limit.groups, "queue": limit.queues, "host": limit.hosts}
         scope = {
             dimension: (use.consumer[dimension],) if dimension in use.consumer else names
-            for dimension, names in (lists | {"project": limit.projects}).items()
+            for dimension, names in (lists | {"project": limit.projects, "application": limit.applications}).items()
         }
         wanted = {"-n": (use.limit,), "-u": scope["user"], "-q": scope["queue"], "-m": scope["host"]}
         is_excepted = "-u" in context.values and config.is_among(context.values["-u"], limit.except_users)
         is_excepted = is_excepted or context.values.get("-P") in limit.except_projects
         if not is_excepted and all(
             not names or flag not in context.values or set(names) & set(context.values[flag].split())
-            for flag, names in (wanted | {"-P": scope["project"]}).items()
+            for flag, names in (wanted | {"-P": scope["project"], "-app": scope["application"]}).items()
         ):
             if "user" not in use.consumer:
                 scope["user"] = with_exceptions(limit.users, limit.except_users)
             if "project" not in use.consumer:
                 scope["project"] = with_exceptions(limit.projects, limit.except_projects)
+            if not config.applications:
+                del scope["application"]
             share = f"{amount(config, use.resource, use.used)}/{amount(config, use.resource, use.allowed)}"
             rows.append((use.limit, *(",".join(names) or None for names in scope.values()), use.resource, share))
     if not rows:
         yield Err("No resource usage found.\n")
         return 0
-    layout = "{:<14}" + " {:<10}" * 6 + " {}"
-    header = layout.format("NAME", "USERS", "GROUPS", "QUEUES", "HOSTS", "PROJECTS", "RESOURCE", "USED/LIMIT")
+    columns = ["USERS", "GROUPS", "QUEUES", "HOSTS", "PROJECTS", *["APPS"] * bool(config.applications), "RESOURCE"]
+    layout = "{:<14}" + " {:<10}" * len(columns) + " {}"
+    header = layout.format("NAME", *columns, "USED/LIMIT")
     return (yield from print_table(context, text.table(header, layout, rows)))
 
 
@@ -94,6 +97,7 @@ BLIMITS = Command(
         Option("-q", "QUEUE", "limits on this queue", True),
         Option("-m", "HOST", "limits on this host", True),
         Option("-P", "PROJECT", "limits on this project", True),
+        Option("-app", "PROFILE", "limits on this application profile", True),
         WIDE,
         NO_HEADER,
     ),

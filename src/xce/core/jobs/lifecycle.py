@@ -28,7 +28,9 @@ from xce.model.reasons import Reason
 from xce.model.selection import JobRef
 
 FATAL_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+WINDOW_CLOSED = "The run window of queue"  # how the detail of that event begins
 
+_SUSP_USER_STOP, _SUSP_QUEUE_WINDOW, _SUSP_HOST_LOCK, _SUSP_MBD_PREEMPT, _SUSP_ADMIN_STOP = 0x2, 0x8, 0x20, 0x80, 0x4000
 _DEADLINE_PASSED = "The job's termination time has passed."
 _PEND, _RUN, _DONE = State.PEND, State.RUN, State.DONE  # looking a member up in its enum is slow
 
@@ -192,9 +194,10 @@ class Lifecycle:
         self._outbox.orders.append(Signal(AttemptId.of(job), number))
 
     def suspend(self, job: Job, what: EventKind, by: str, state: State, detail: str = "") -> None:
-        if job.state is State.RUN:
-            self._outbox.orders.append(Suspend(AttemptId.of(job)))
+        was_running = job.state is State.RUN
         self.add_event(job, what, by, detail, state)
+        if was_running:
+            self._outbox.orders.append(_suspend_order(job))
         self._scheduler.update(job)
 
     def resume(self, job: Job, by: str = "") -> None:
@@ -209,10 +212,14 @@ class Lifecycle:
     def preempt(self, job: Job, by: str, detail: str, *, requeue: bool) -> None:
         """`by` is the label of the preempting job, or empty when a run window closes."""
         if requeue:
-            self.add_event(job, EventKind.PREEMPTED, by, detail)
-            self.terminate(job, Ending(Term.PREEMPT, State.PEND, detail))
+            self.displace(job, by, detail, State.PEND)
         else:
             self.suspend(job, EventKind.PREEMPTED if by else EventKind.STOPPED, by, State.SSUSP, detail)
+
+    def displace(self, job: Job, by: str, detail: str, then: State) -> None:
+        """End a preempted job's processes, after which it is PEND or EXIT."""
+        self.add_event(job, EventKind.PREEMPTED, by, detail)
+        self.terminate(job, Ending(Term.PREEMPT, then, detail))
 
     def vacate_host(self, job: Job, why: str, *, evict: bool) -> None:
         """Requeue or suspend a job on a host that its owner needs. An interactive job cannot be requeued."""
@@ -245,7 +252,7 @@ class Lifecycle:
 
     def _stop_processes(self, job: Job, ending: Ending) -> None:
         self._scheduler.update(job)
-        self._outbox.orders.append(Terminate(AttemptId.of(job), ending.term, ending.detail))
+        self._outbox.orders.append(_terminate_order(job, ending))
 
     def remove(self, job: Job) -> None:
         """Record the end of a job that is being killed, and free what it holds, before its processes are gone."""
@@ -320,8 +327,27 @@ def orders_for(job: Job) -> list[Order]:
     attempt, request = AttemptId.of(job), job.spec.request
     orders: list[Order] = [Launch(attempt, job), SetLimits(attempt, request.run_limit, request.mem_limit)]
     if job.ending:
-        return [*orders, Terminate(attempt, job.ending.term, job.ending.detail)]
-    return [*orders, Resume(attempt) if job.state is State.RUN else Suspend(attempt)]
+        return [*orders, _terminate_order(job, job.ending)]
+    return [*orders, Resume(attempt) if job.state is State.RUN else _suspend_order(job)]
+
+
+def _terminate_order(job: Job, ending: Ending) -> Terminate:
+    requeues = bool(job.spec.program.hooks) and ending.then in WAITING
+    return Terminate(AttemptId.of(job), ending.term, ending.detail, requeues=requeues)
+
+
+def _suspend_order(job: Job) -> Suspend:
+    """The order for a suspended job. Its reasons are LSF's SUSP_* bits, which a suspend command reads."""
+    stops = (event for event in reversed(job.events) if event.what in (EventKind.STOPPED, EventKind.PREEMPTED))
+    if not job.spec.program.hooks or (stop := next(stops, None)) is None:
+        reasons = 0
+    elif stop.what is EventKind.PREEMPTED:
+        reasons = _SUSP_MBD_PREEMPT
+    elif stop.by:
+        reasons = _SUSP_USER_STOP if stop.by == job.spec.request.user else _SUSP_ADMIN_STOP
+    else:
+        reasons = _SUSP_QUEUE_WINDOW if stop.detail.startswith(WINDOW_CLOSED) else _SUSP_HOST_LOCK
+    return Suspend(AttemptId.of(job), reasons)
 
 
 def _signal_name(number: int) -> str:

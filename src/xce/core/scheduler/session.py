@@ -26,7 +26,7 @@ from xce.core.scheduler.request.compiler import PluginError
 from xce.core.scheduler.resources.ledger import POOLS, Charges, Ledger
 from xce.core.scheduler.session_result import SessionResult
 from xce.core.scheduler.state import SchedulerState
-from xce.model.job import Job, Run
+from xce.model.job import Job, Run, State
 from xce.model.reasons import Code, Reason
 
 log = logging.getLogger(__name__)
@@ -337,6 +337,8 @@ class Session:
             self._dispatcher.preempt(victim.running_job.job, job, requeue=victim.requeue)
             if trace:
                 label, how = victim.running_job.job.label, "requeued" if victim.requeue else "suspended"
+                if (ending := victim.running_job.job.ending) and ending.then is State.EXIT:
+                    how = "ended"
                 trace.note("preemption", f"job {label} is {how}, after {victim.work:,.0f} slot-seconds")
         reservations.live_ledger_grew()
         self._result.preempted |= bool(plan.victims)

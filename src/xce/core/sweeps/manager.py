@@ -21,6 +21,7 @@ from xce.model.changes import Changes, ClusterState
 from xce.model.job import FINISHED, Ending, Job, Outcome, Run, State, Term, Usage
 from xce.model.orders import AttemptId, Ended, Launch, Recall, Report
 from xce.model.reasons import Code, Reason
+from xce.model.requeue import PRE_EXEC_ABORT_CODE
 from xce.model.sweep import Failure, Halt, Results, Span, SweepProgress, failures_key, output_key
 
 CHECK_INTERVAL = 10
@@ -246,7 +247,9 @@ class SweepManager:
         sweep.job.progress = self._store_results(record.id, progress, failures, results.output if results else b"")
         sweep.charge(running, usage or Usage(), self._timers.now)
         self._changed(sweep.job)
-        if not sweep.is_ending and (halt := reason_to_halt(sweep.job.spec, sweep.progress, results)):
+        is_aborted = outcome.term is Term.PRE_EXEC_FAIL and outcome.exit_code == PRE_EXEC_ABORT_CODE
+        halt = Halt(outcome.detail, PRE_EXEC_ABORT_CODE) if is_aborted else None
+        if not sweep.is_ending and (halt := halt or reason_to_halt(sweep.job.spec, sweep.progress, results)):
             self._halt(sweep, halt)
 
     def _halt(self, sweep: SweepState, halt: Halt) -> None:
@@ -337,7 +340,7 @@ def _results_from(outcome: Outcome, span: Span, seconds: float) -> Results | Non
     """Results for a chunk that reported none: it could not start, or is simulated. None if it was lost."""
     if outcome.term is Term.LOST:
         return None
-    if outcome.term is Term.CWD_NOTEXIST or (outcome.term is None and outcome.exit_code is None):
+    if outcome.term in (Term.CWD_NOTEXIST, Term.PRE_EXEC_FAIL) or (outcome.term is None and outcome.exit_code is None):
         return Results(unfit=(outcome.detail[:1].lower() + outcome.detail[1:]).rstrip(".") or "its chunk did not start")
     if outcome.term not in (None, Term.RUNLIMIT, Term.MEMLIMIT):
         return Results()

@@ -19,7 +19,7 @@ _NOT_INHERITED = frozenset(
     b"LSB_JOBFILENAME LSB_RESTART LSB_INTERACTIVE LSB_JOBGROUP LSB_BIND_CPU_LIST LSB_BIND_MEM_LIST "
     b"LSB_AFFINITY_HOSTFILE LSB_JOBEXIT_STAT LSB_JOBEXIT_INFO LSB_REMOTEJID LSB_REMOTEINDEX LS_JOBPID LSB_JOBPID "
     b"LSB_JOB_CWD LSB_JOBPEND LSB_EXIT_REQUEUE LSB_SUB_RES_REQ LSB_EXECHOSTS LSF_PM_TASKID "
-    b"CUDA_VISIBLE_DEVICES_ORIG".split()
+    b"CUDA_VISIBLE_DEVICES_ORIG LSB_APPLICATION_NAME LSB_JOB_STARTER".split()
 )
 # What a job with -L still gets from its submitter: the terminal, the time zone and the scheduler's own settings.
 _KEPT_AT_LOGIN = (b"TERM=", b"DISPLAY=", b"TZ=", b"LSB_", b"LSF_", b"XCE_")
@@ -81,6 +81,8 @@ def job_environment(job: Job, host: str, account: Account, submitted: bytes, set
         variables[b"LSB_OUTDIR"] = job_directory(job, program.outdir)
     if program.interactive:
         variables[b"LSB_INTERACTIVE"] = b"Y"
+    if spec.request.application:
+        variables[b"LSB_APPLICATION_NAME"] = spec.request.application.encode()
     if spec.job_group:
         variables[b"LSB_JOBGROUP"] = spec.job_group.encode()
     if spec.request.requirements:
@@ -99,12 +101,12 @@ def before_login(submitted: bytes, shell: bytes, account: Account) -> bytes:
     return b"\0".join([*kept, b"SHELL=" + shell, b"PATH=" + path])
 
 
-def post_exec_variables(status: int, term: Term | None) -> dict[bytes, bytes]:
+def post_exec_variables(status: int, term: Term | None, *, is_requeued: bool) -> dict[bytes, bytes]:
     """The variables that tell the post-execution command how the job ended."""
     variables = {b"LSB_JOBEXIT_STAT": b"%d" % status, b"LS_EXEC_T": b"END"}
     if term:
         variables[b"LSB_JOBEXIT_INFO"] = b"SIGNAL " + _EXIT_INFO.get(term, b"-17 SIG_TERM_OTHER")
-    if term is Term.REQUEUE:
+    if is_requeued:
         variables[b"LSB_JOBPEND"] = b"Y"
     return variables
 

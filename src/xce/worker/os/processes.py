@@ -23,6 +23,8 @@ class Process(NamedTuple):
     resident: int
     ignored_signals: int
     threads: int
+    group: int = 0
+    session: int = 0
 
     def ignores(self, signal: int) -> bool:
         return bool(self.ignored_signals >> (signal - 1) & 1)
@@ -38,7 +40,8 @@ def inspect(pids: Iterable[int]) -> list[Process]:
             dead = fields[0] in b"ZX" and int(fields[17]) <= 1  # a first thread may exit before the others
             cpu_time = sum(map(int, fields[11:15])) / _TICKS
             resident, threads = int(fields[21]) * _PAGE, 0 if dead else int(fields[17])
-            found.append(Process(pid, int(fields[1]), dead, cpu_time, resident, int(fields[30]), threads))
+            parent, group, session = map(int, fields[1:4])
+            found.append(Process(pid, parent, dead, cpu_time, resident, int(fields[30]), threads, group, session))
     return found
 
 

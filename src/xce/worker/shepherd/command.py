@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from xce.model.job import Job
+from xce.util.text import to_bytes
 from xce.worker.job_setup.environment import (
     MAX_VARIABLE,
     PID_VARIABLES,
@@ -32,6 +33,8 @@ from xce.worker.shepherd.container import ENTRY_POINT_COMMAND, JobContainer
 from xce.worker.shepherd.context import ShepherdContext
 from xce.worker.shepherd.monitor import JobMonitor
 from xce.worker.shepherd.relay import Relay
+
+USER_COMMAND = b"%USRCMD"
 
 
 class CommandSpawner:
@@ -63,6 +66,7 @@ class CommandSpawner:
         self._variables = variables
         self._streams = streams
         self._relay = relay
+        self.job_starter = next((to_bytes(hook.command) for hook in program.hooks if hook.name == "job_starter"), None)
         self._limits = soft_limits(program)
         script = context.script or program.command
         # Setting LS_JOBPID needs fork instead of posix_spawn, which would slow down an array of short jobs.
@@ -98,12 +102,31 @@ class CommandSpawner:
     def start_job(self, argv: list[bytes]) -> None:
         """Start the job's command: without a shell if it needs none, and otherwise as `argv`, from `job_argv`."""
         actions = self._file_actions(with_input=True)
-        if self._direct:
+        if self.job_starter:
+            argv = self.through_starter(argv)
+        elif self._direct:
             self._variables[b"_"] = self._direct[0]
             with suppress(OSError):  # such as a script without #!, which the shell can run
                 self.spawn(*self._direct, actions)
                 return
         self._start(argv, actions)
+
+    def through_starter(self, argv: list[bytes]) -> list[bytes]:
+        """The argv that has the job starter run `argv`.
+
+        As in LSF, the starter gets a command's own text. For a script or a sweep's item it gets one word instead: the
+        path of a file that runs it. So it does where appended text would run partly outside the starter, as in `a; b`.
+        """
+        starter, command, wait = self.job_starter, self._program.command, self._program.wait_for_background
+        assert starter
+        shell_argv = self._shell_argv(command, wait=wait)
+        if argv != shell_argv or not (USER_COMMAND in starter or argv[-1] == b"exec " + command):
+            content = b"#!%s\nexec %s\n" % (shell_argv[0], os.fsencode(shlex.join(map(os.fsdecode, argv))))
+            path = self._context.write_private_file(self._context.files.starter_command, content, self._account)
+            command = os.fsencode(shlex.quote(os.fsdecode(path)))
+        self._variables[b"LSB_JOB_STARTER"] = starter
+        text = starter.replace(USER_COMMAND, command) if USER_COMMAND in starter else starter + b" " + command
+        return self._shell_argv(text, wait=wait)
 
     def start_pre_or_post_exec(self, command: bytes, redirect: Sequence[FileAction] = ()) -> None:
         """Start a shell command that has the job's output files, but not its input."""

@@ -4,13 +4,15 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from signal import SIGXFSZ
 
 from msgspec.structs import replace
 
+from xce.model.hooks import EXEC_TIME_LIMIT
 from xce.model.job import Job, Outcome, Term
 from xce.model.orders import AttemptId, Ended
-from xce.model.requeue import has_pre_exec_tries_left, retries_pre_exec
+from xce.model.requeue import has_pre_exec_tries_left, is_requeue_code, retries_pre_exec
 from xce.protocol.launcher import StartTask
 from xce.worker.job_setup import report
 from xce.worker.job_setup.environment import (
@@ -31,15 +33,16 @@ from xce.worker.shepherd.container import JobContainer
 from xce.worker.shepherd.context import ShepherdContext
 from xce.worker.shepherd.monitor import JobMonitor, SetupInterrupted, exit_code_and_signal
 from xce.worker.shepherd.relay import Relay
+from xce.worker.shepherd.site_hooks import SiteHooks
 from xce.worker.shepherd.tasks import TaskServer
-
-POST_EXEC_LIMIT = 3600  # seconds
 
 
 class Execution:
     """One attempt at a job on its first host. Start reading at `run`."""
 
     _spawner: CommandSpawner  # set by `_open_files`
+    _site_hooks: SiteHooks | None = None  # set once the job is ready to start, if it has any
+    _status = 0  # the wait status of the job's command, once it has ended
 
     def __init__(self, context: ShepherdContext, attempt: AttemptId, job: Job) -> None:
         assert job.run is not None
@@ -64,7 +67,7 @@ class Execution:
         tree.reset(limited=self._job.spec.request.mem_limit is not None)
         try:
             monitor.run_interruptibly(self._prepare)
-            outcome = self._run_commands()
+            outcome = (self._start_site_hooks() if self._program.hooks else None) or self._run_commands()
         except CannotStart as failure:
             monitor.end_remaining_processes()
             outcome = Outcome(time.time(), failure.exit_code, term=failure.term, detail=str(failure))
@@ -73,6 +76,8 @@ class Execution:
             self._context.must_exit = True
             detail = f"{monitor.detail} The job was still waiting to open its files.".lstrip()
             outcome = Outcome(time.time(), term=monitor.term, detail=detail)
+        if self._site_hooks:
+            outcome = self._end_site_hooks(self._site_hooks, outcome)
         outcome = self._finish(outcome)
         return Ended(self._attempt, outcome, tree.usage())
 
@@ -137,6 +142,27 @@ class Execution:
             and self._streams.is_file(1)
         )
 
+    def _start_site_hooks(self) -> Outcome | None:
+        """Run the site's pre-execution commands, and return the job's outcome if one fails."""
+        self._site_hooks = SiteHooks(self._program.hooks, self._tree, self._account, self._variables)
+        self._monitor.check_host_lease()
+        return self._site_hooks.pre_exec(self._monitor)
+
+    def _use_job_controls(self) -> None:
+        """Call it just before the job's own command starts."""
+        self._monitor.controls = self._site_hooks and self._site_hooks.controls()
+
+    def _end_site_hooks(self, hooks: SiteHooks, outcome: Outcome) -> Outcome:
+        """Run the site's post-execution commands, and add each failure of its commands to the outcome."""
+        self._monitor.controls = None
+        hooks.post_exec(self._monitor_after_job(run_limit=None), self._post_exec_variables(outcome))
+        return reduce(_with_note, hooks.notes, outcome)
+
+    def _post_exec_variables(self, outcome: Outcome) -> dict[bytes, bytes]:
+        is_ordered = outcome.term is Term.REQUEUE or self._monitor.is_requeued
+        is_requeued = is_ordered or is_requeue_code(self._job, outcome) or retries_pre_exec(self._job, outcome)
+        return post_exec_variables(self._status, outcome.term, is_requeued=is_requeued)
+
     def _run_commands(self) -> Outcome:
         """Run the pre-execution command, the job's command and the post-execution command."""
         program, monitor = self._program, self._monitor
@@ -148,8 +174,9 @@ class Execution:
         if program.pre_exec is not None and (failure := self._pre_exec(program.pre_exec)):
             return failure
         with self._in_container():
+            self._use_job_controls()
             self._spawner.start_job(self._spawner.job_argv() if program.container else argv)  # for the image's shell
-            status = monitor.wait_for_command()
+            self._status = status = monitor.wait_for_command()
             term = monitor.term  # read now: a limit that leftover processes hit is not why the job ended
             monitor.end_remaining_processes()
         code, number = exit_code_and_signal(status)
@@ -159,7 +186,7 @@ class Execution:
             outputs = set(map(os.path.normpath, self._streams.paths.values()))
             self._output_copies = [copy for copy in copies if os.path.normpath(copy.source) in outputs]
             outcome = self._copy_back([copy for copy in copies if copy not in self._output_copies], outcome)
-        return outcome if program.post_exec is None else self._post_exec(program.post_exec, status, outcome)
+        return outcome if program.post_exec is None else self._post_exec(program.post_exec, outcome)
 
     @contextmanager
     def _in_container(self) -> Iterator[None]:
@@ -208,21 +235,23 @@ class Execution:
                 return _with_note(outcome, "The job was ended while the files of -f were being copied.")
         return outcome
 
-    def _monitor_after_job(self) -> JobMonitor:
+    def _monitor_after_job(self, run_limit: int | None = EXEC_TIME_LIMIT) -> JobMonitor:
         """Create a monitor for the steps after the job's command, to which the job's own limits do not apply."""
         context, spec = self._context, self._job.spec
-        request = replace(spec.request, run_limit=POST_EXEC_LIMIT)
+        request = replace(spec.request, run_limit=run_limit)
         program = replace(
             spec.program, warning=None, cpu_limit=None, swap_limit=None, process_limit=None, thread_limit=None
         )
         job = replace(self._job, spec=replace(spec, request=request, program=program))
-        return JobMonitor(self._attempt, job, context.settings, context.connection, self._tree)
+        monitor = JobMonitor(self._attempt, job, context.settings, context.connection, self._tree)
+        monitor.follows_client = False
+        return monitor
 
-    def _post_exec(self, command: bytes, status: int, outcome: Outcome) -> Outcome:
+    def _post_exec(self, command: bytes, outcome: Outcome) -> Outcome:
         """Run the post-execution command, however the job ended. It cannot change the job's exit code."""
         monitor = self._monitor_after_job()
         monitor.on_start_task = self._connect_task
-        self._variables |= post_exec_variables(status, outcome.term)
+        self._variables |= self._post_exec_variables(outcome)
         try:
             self._spawner.start_pre_or_post_exec(command)
         except CannotStart as failure:

@@ -13,6 +13,7 @@ from xce.util.backoff import Backoff
 from xce.util.text import duration, size
 from xce.worker.host_lease import has_expired
 from xce.worker.shepherd.connection import LauncherConnection
+from xce.worker.shepherd.job_controls import JobControls
 from xce.worker.shepherd.process_tree import ProcessTree
 
 REPORT_INTERVAL = 2.0
@@ -34,6 +35,13 @@ class JobMonitor:
 
     `term` is why XCE is ending the job, or None. Ending escalates from a catchable signal through TERM to KILL.
     """
+
+    controls: JobControls | None = None  # the site's, which replace the default signals for the job's own command
+    follows_client = True  # whether losing an interactive client ends the job
+    command_was_late = False  # the latest command passed the time limit of `wait_for_command`
+    is_requeued = False  # the order that ended the job sends it back to its queue
+    _suspend_reasons = 0
+    _earlier_cpu_time = 0.0  # of a chunk's earlier items
 
     def __init__(
         self, attempt: AttemptId, job: Job, settings: Settings, connection: LauncherConnection, tree: ProcessTree
@@ -76,17 +84,21 @@ class JobMonitor:
             return f"The job reached {size(peak)} of memory; its limit is {size(self._mem_limit)}."
         return self._detail
 
-    def wait_for_command(self) -> int:
+    def wait_for_command(self, time_limit: float = math.inf) -> int:
         """Monitor the command that was just started until it exits, and return its wait status."""
         tree = self._tree
         if self._mem_limit is not None:
             tree.limit_memory(self._mem_limit)
         if self._suspended_at is not None:
-            tree.signal(SIGSTOP)
+            self._suspend_processes()
+        self.command_was_late, late_at = False, self.run_time + time_limit
         while True:
-            self._sleep(math.inf)
+            self._sleep(late_at - self.run_time if self._suspended_at is None else math.inf)
             if tree.status is not None:  # checked first, so that a job that has exited is not ended for a limit
                 return tree.status
+            if self.run_time >= late_at and self._suspended_at is None:
+                self.command_was_late, late_at = True, math.inf
+                self._escalate(SIGTERM, min(self._grace, SHORT_GRACE))
             self._handle_events()
 
     def end_remaining_processes(self) -> None:
@@ -152,9 +164,30 @@ class JobMonitor:
             gap = min(self._grace, SHORT_GRACE) if term in (Term.MEMLIMIT, Term.SWAP) else self._grace
             self._escalate(first_signal or _FIRST_SIGNAL.get(term, SIGINT), gap)
             self._in_warning_period = self._has_warning_period and self._signals[0] == SIGUSR2
+            if self.controls:
+                self.controls.stop()
+                if first_signal is None and term is not Term.LOST:
+                    self._terminate_by_control(self.controls, gap)
         elif self._in_warning_period and term not in (Term.RUNLIMIT, Term.DEADLINE):  # bkill cuts the period short
             self._in_warning_period = False
             self._escalate(SIGINT, self._grace)
+
+    def _terminate_by_control(self, controls: JobControls, gap: float) -> None:
+        """Replace the first signal with the site's signal or command. TERM and KILL still follow."""
+
+        def after_command(succeeded: bool) -> None:
+            if self._signals == [SIGKILL]:  # the host lease has expired meanwhile
+                return
+            self._escalate(SIGTERM if succeeded else SIGINT, gap, delay=gap if succeeded else 0)
+
+        if not controls.has_terminate_control or self._tree.empty:
+            return
+        self._in_warning_period = False
+        if number := controls.terminate_signal:
+            self._escalate(number, gap)
+        else:
+            self._next_signal = math.inf
+            controls.run_terminate_command(after_command)
 
     def check_host_lease(self) -> None:
         """Kill a rerunnable job at once if the host lease has expired: the controller will soon start it elsewhere."""
@@ -178,6 +211,7 @@ class JobMonitor:
         connection, tree = self._connection, self._tree
         if not connection.inbox:
             due = min(self._next_sample, self._next_report, self._next_signal, self._next_run_limit_event())
+            due = min(due, self.controls.deadline) if self.controls else due
             connection.wait(min(longest, due - monotonic()))
         tree.reap()
         if self._mem_limit is not None and tree.killed_for_memory():
@@ -187,7 +221,7 @@ class JobMonitor:
         connection = self._connection
         while connection.inbox:
             self._handle_order(connection.inbox.popleft())
-        if connection.client_gone:
+        if connection.client_gone and self.follows_client:
             self.end(Term.OWNER, "The interactive client was closed, or cut off by a restart of XCE.", SIGHUP)
         if connection.got_sigterm:
             self.end(Term.LOST, "The job's shepherd received SIGTERM, as when a host shuts down.", SIGTERM)
@@ -198,6 +232,7 @@ class JobMonitor:
             return
         match order:
             case Terminate():
+                self.is_requeued = order.requeues
                 self.end(order.term, order.detail)
             case Signal() if self._tree.empty:
                 if order.number in (SIGINT, SIGTERM, SIGKILL):  # no process exists yet to receive it
@@ -205,8 +240,8 @@ class JobMonitor:
             case Signal() if 0 < order.number < NSIG:
                 self._tree.signal(order.number)
             case Suspend() if self._suspended_at is None and (self._in_warning_period or not self._signals):
-                self._suspended_at = monotonic()
-                self._tree.signal(SIGSTOP)
+                self._suspended_at, self._suspend_reasons = monotonic(), order.reasons
+                self._suspend_processes()
             case StartTask() if self.on_start_task:
                 self.on_start_task(order)
             case RemoteUsage():
@@ -232,6 +267,8 @@ class JobMonitor:
                 self.end(
                     Term.RUNLIMIT, f"The job reached its run limit of {duration(round(self._run_limit), exact=True)}."
                 )
+        if self.controls and now >= self.controls.deadline:
+            self.controls.end_late_command()
         if monotonic() >= self._next_signal:
             self._send_next_signal()
         if now >= self._next_report:
@@ -261,7 +298,7 @@ class JobMonitor:
         virtual_limit = math.inf if self._swap_limit is None else self._swap_limit + (self._mem_limit or 0)
         if self._mem_limit is not None and used.mem > self._mem_limit:
             self.end(Term.MEMLIMIT)
-        elif self._cpu_limit is not None and used.cpu_time > self._cpu_limit:
+        elif self._cpu_limit is not None and used.cpu_time - self._earlier_cpu_time > self._cpu_limit:
             self.end(Term.CPULIMIT, f"The job reached its CPU time limit of {duration(self._cpu_limit, exact=True)}.")
         elif (held := used.mem + used.swap) > virtual_limit:
             limit = size(int(virtual_limit))
@@ -290,11 +327,20 @@ class JobMonitor:
         gap = LSF_WARNING_PERIOD if self._in_warning_period else self._signal_gap
         self._next_signal = monotonic() + (0.1 if number == SIGKILL else gap)
 
+    def _suspend_processes(self) -> None:
+        if self.controls and not self.term:
+            self.controls.suspend(self._suspend_reasons)
+        else:
+            self._tree.signal(SIGSTOP)
+
     def _resume(self) -> None:
         if self._suspended_at is not None:
             self._clock_zero += monotonic() - self._suspended_at
             self._suspended_at = None
-            self._tree.signal(SIGCONT)
+            if self.controls and not self._signals:
+                self.controls.resume()
+            else:
+                self._tree.signal(SIGCONT)
 
 
 def exit_code_and_signal(status: int) -> tuple[int, int | None]:

@@ -50,6 +50,7 @@ class ProcessTree:
         self._limited = limited
         self._limit: int | None = None
         self._tasks: dict[int, Callable[[int], None]] = {}  # by pid: the callback for each task's wait status
+        self._control = 0  # the session of a running job control command, which is not among the `members`
         self._signalled: dict[int, float] = {}
         self.remote_usage = Usage()  # on the job's other hosts
         self._helpers: set[int] = set()  # the processes of a container's runtime
@@ -108,6 +109,29 @@ class ProcessTree:
 
     def spawn_task(self, start: Callable[[], int], on_end: Callable[[int], None]) -> int:
         """Add a task's process to a running job. `on_end` is called with its wait status."""
+        pid = self._spawn_beside(start, on_end)
+        if self._signalled.get(signal.SIGSTOP, 0) > self._signalled.get(signal.SIGCONT, 0):
+            self.signal(signal.SIGSTOP)
+        return pid
+
+    def spawn_control(self, start: Callable[[], int], on_end: Callable[[int], None]) -> None:
+        """As `spawn_task`, for a job control command. The job's signals and measurements leave it out while it runs."""
+
+        def ended(status: int) -> None:
+            if self._control == pid:
+                self._control = 0
+            on_end(status)
+
+        self._control = pid = self._spawn_beside(start, ended)
+
+    def kill_control(self) -> None:
+        """Kill the job control command's process group. Whatever has left that group counts as the job's."""
+        if self._control:
+            with suppress(OSError):
+                os.killpg(self._control, signal.SIGKILL)
+            self._control = 0
+
+    def _spawn_beside(self, start: Callable[[], int], on_end: Callable[[int], None]) -> int:
         self._enter_group()
         try:
             pid = start()
@@ -116,8 +140,6 @@ class ProcessTree:
                 self.limit_memory(self._limit)
         self._tasks[pid] = on_end
         self.empty = False
-        if self._signalled.get(signal.SIGSTOP, 0) > self._signalled.get(signal.SIGCONT, 0):
-            self.signal(signal.SIGSTOP)
         return pid
 
     def signal_task(self, pid: int, number: int) -> None:
@@ -152,7 +174,7 @@ class ProcessTree:
             except ChildProcessError:
                 return self._set_empty()
             if not pid:
-                has_command = self.pid and self.status is None
+                has_command = (self.pid and self.status is None) or self._control
                 if self._helpers and not (self.empty or has_command or self.members()):
                     self._set_empty()
                 return None
@@ -180,7 +202,8 @@ class ProcessTree:
         helpers = self._helpers
         found = processes.inspect(pid for pid in self._group.members() if pid not in helpers) if self._group else []
         # A privileged job can leave its cgroup, but remains the shepherd's descendant.
-        return found or [process for process in self._descendants.find() if process.pid not in helpers]
+        found = found or [process for process in self._descendants.find() if process.pid not in helpers]
+        return [process for process in found if process.session != self._control] if self._control else found
 
     def measure(self, limit: int | None) -> None:
         if not self._is_accounting:

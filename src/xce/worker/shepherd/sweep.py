@@ -29,11 +29,11 @@ from xce.worker.shepherd.placeholders import Template
 
 MAX_RESULT_BYTES = 2**20  # bytes of output and failures, after which a chunk returns its remaining items
 _FAILURE_SIZE = 200  # estimated bytes, without the item and its stderr
-_ITEM_LIMITS = (Term.RUNLIMIT, Term.MEMLIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
+_ITEM_LIMITS = (Term.RUNLIMIT, Term.CPULIMIT, Term.MEMLIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
 
 
 class ChunkMonitor(JobMonitor):
-    """Monitors a chunk. The run limit applies to each item, and a Recall order stops the chunk between items."""
+    """Monitors a chunk. The run and CPU limits apply to each item, and a Recall order stops it between items."""
 
     ran = 0
     is_recalled = False
@@ -44,6 +44,7 @@ class ChunkMonitor(JobMonitor):
         self._handle_events()
         while self._suspended_at is not None and not self.term:
             self._step(1)
+        self._earlier_cpu_time = self._tree.cpu_time
         self._run_limit = None if timeout is None else self.run_time + timeout
         return not (self.term or self.is_recalled)
 
@@ -125,6 +126,9 @@ class ChunkExecution(Execution):
 
     def _open_files(self) -> None:
         super()._open_files()
+        self._set_sweep_variables()
+        if self._spawner.job_starter:  # it may change PATH
+            return
         if (program := self._template.program) is not None and not self._program.container:
             self._path = self._find(program)
             if self._path is None:
@@ -135,21 +139,23 @@ class ChunkExecution(Execution):
         chunk, monitor = self._chunk, self._monitor
         assert chunk.items
         assert chunk.piece
-        self._set_sweep_variables()
+        began = monitor.run_time if self._site_hooks else 0  # a slow pre_exec must not make the chunks smaller
         monitor.check_host_lease()
         try:
             items = items_in(chunk.piece, self._context.script, chunk.offset, chunk.items.count)
         except XceError as error:
             raise CannotStart(str(error)) from None
         with self._in_container(), closing(OutputCapture(self._context.connection, monitor, self._account)) as capture:
+            self._use_job_controls()
             for number, item in enumerate(items, chunk.items.first):
                 if not monitor.next_item(chunk.timeout):
                     break
                 self._run_item(number, item, capture)
                 may_halt = chunk.ends_at_failure and self._failures
-                if may_halt or monitor.run_time > chunk.seconds or self._size > MAX_RESULT_BYTES:
+                if may_halt or monitor.run_time - began > chunk.seconds or self._size > MAX_RESULT_BYTES:
                     break
-        self._results = Results(monitor.ran, monitor.run_time, tuple(self._failures), pack_output(self._printed))
+        seconds = monitor.run_time - began
+        self._results = Results(monitor.ran, seconds, tuple(self._failures), pack_output(self._printed))
         return Outcome(time.time(), 0, term=monitor.term, detail=monitor.detail)
 
     def _set_sweep_variables(self) -> None:
@@ -195,6 +201,10 @@ class ChunkExecution(Execution):
             self._size += len(stdout) + len(stderr) + len(item)
 
     def _start(self, argv: list[bytes], capture: OutputCapture) -> None:
+        if self._spawner.job_starter:
+            argv = self._spawner.through_starter(argv)
+            self._spawner.spawn(argv[0], argv, capture.actions)
+            return
         if self._program.container:  # only a shell in it can search the image's PATH
             self._spawner.spawn(SHELL, [SHELL, b"-c", b'exec "$@"', SHELL, *argv], capture.actions)
             return

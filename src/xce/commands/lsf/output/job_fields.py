@@ -231,7 +231,7 @@ _FIELDS: tuple[Field[Job], ...] = (
     _elements("nrun", State.RUN),
     _elements("ndone", State.DONE),
     _elements("nexit", State.EXIT),
-    nothing("application", "app"),
+    Field("application", 13, lambda job, _: job.spec.request.application or None, ("app",)),
     nothing("service_class", "sla"),
     ESTIMATED_START,
     *map(nothing, ("exec_home", "rsvid", "forward_cluster")),

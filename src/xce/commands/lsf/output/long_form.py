@@ -18,6 +18,7 @@ from xce.commands.lsf.output.job_fields import (
     shown_state,
     slots,
 )
+from xce.commands.lsf.output.job_settings import resolved, sources_block
 from xce.model.indices import Indices
 from xce.model.job import WAITING, Job, State
 from xce.model.spec import DEFAULT_PRIORITY
@@ -72,6 +73,7 @@ class LongForm:
             ("Job Name", array_spec(job) if whole_array else f"{spec.name}[{job.index}]" if job.indices else spec.name),
             ("User", request.user),
             ("Project", request.project),
+            ("Application", request.application),
             ("User Group", request.group),
             ("Job Group", spec.job_group),
             ("Mail", spec.notify_address),
@@ -137,7 +139,7 @@ class LongForm:
             return ""
         used = f" The CPU time used is {job.usage.cpu_time if job.usage else 0:.1f} seconds"
         if job.state is State.DONE:
-            return self.event(outcome.ended, "Done successfully." + used, end=end)
+            return self.event(outcome.ended, "Done successfully." + used, end=end) + self._detail("NOTE")
         if outcome.exit_code is None:
             return self.event(outcome.ended, "Exited", end=end) + self.completed(end)
         exited = f"Exited with exit code {outcome.exit_code}."
@@ -148,8 +150,12 @@ class LongForm:
         if outcome is None:
             return ""
         message = "; ".join(filter(None, (f"Completed <{job.state.lower()}>", reasons.termination(job))))
-        cause = outcome.detail.rstrip(".") if self._context.may_see(job) and not self._strict else ""
-        return self.event(outcome.ended, message, end=end) + (f" CAUSE: {one_line(cause)}.\n" if cause else "")
+        return self.event(outcome.ended, message, end=end) + self._detail("CAUSE")
+
+    def _detail(self, title: str) -> str:
+        outcome = self._job.outcome
+        detail = outcome.detail.rstrip(".") if outcome and self._context.may_see(self._job) and not self._strict else ""
+        return f" {title}: {one_line(detail)}.\n" if detail else ""
 
     def limits(self) -> str:
         request, program, config = self._job.spec.request, self._job.spec.program, self._context.cluster.config
@@ -219,7 +225,9 @@ def described(records: Iterable[Job], context: CommandContext, starts: StartTime
             f" Combined: {one_line(context.cluster.requirement(record)) or '-'}\n"
             f" Effective: {one_line(effective) or '-'}\n"
         )
-        for job in elements(record):
+        spec = resolved(record, context.cluster.resolver)
+        sources = sources_block(spec, context.cluster.resolver, context.cluster.config)
+        for job in elements(replace(record, spec=spec)):
             form = LongForm(job, context)
             history = form.heading() + form.submitted() + form.started() + form.usage() + form.ended()
             yield (
@@ -229,6 +237,7 @@ def described(records: Iterable[Job], context: CommandContext, starts: StartTime
                 + form.items()
                 + form.limits()
                 + form.memory()
+                + sources
                 + _THRESHOLDS
                 + messages_block(job)
                 + requirements

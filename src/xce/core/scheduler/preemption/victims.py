@@ -21,7 +21,7 @@ class Victim(Struct, frozen=True, eq=False, gc=False):
     """A running job that could be preempted, with what that would free and cost."""
 
     running_job: RunningJob
-    requeue: bool
+    requeue: bool  # it must end first, to be requeued or for good
     frees: Charges
     work: float  # slot-seconds done so far
 
@@ -29,6 +29,10 @@ class Victim(Struct, frozen=True, eq=False, gc=False):
     def cost(self) -> tuple[float, float]:
         """The work that is lost, then the work that is paused."""
         return (self.work * self.requeue, self.work)
+
+
+def _ends_when_preempted(queue: Queue) -> bool:
+    return queue.when_preempted == "requeue" or "preempt" in queue.terminate_when
 
 
 class VictimIndex:
@@ -72,8 +76,8 @@ class VictimIndex:
                 self._frees[queue][account, entry] -= amount
 
     def _given_up(self, running_job: RunningJob, queue: str) -> Charges:
-        """What preemption frees: everything if the job is requeued, and only its slots if it is suspended."""
-        if self.queues[queue].when_preempted == "requeue":
+        """What preemption frees: everything if the job is ended, and only its slots if it is suspended."""
+        if _ends_when_preempted(self.queues[queue]):
             return running_job.charges
         return [charge for charge in running_job.charges if charge[0] == SLOTS]
 
@@ -83,7 +87,7 @@ class VictimIndex:
         return merge(*(self._alike(lower, tasks, now) for lower, tasks in groups), key=_CHEAPEST)
 
     def _alike(self, queue: Queue, tasks: int, now: float) -> Iterator[Victim]:
-        requeue = queue.when_preempted == "requeue"
+        requeue = _ends_when_preempted(queue)
         for (began, _), running_job in reversed(self._by_size[queue.name][tasks]):
             yield Victim(running_job, requeue, self._given_up(running_job, queue.name), (now - began) * tasks)
 
