@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from xce.core import Queries
+from xce.core.scheduler.inspect import quantity
 from xce.explain.text import Clock
+from xce.model.job import Job
 from xce.model.licences import LicenceStatus, OtherHolder
 from xce.model.reasons import Code, Reason
+from xce.resreq import format_amount
 from xce.util.text import counted
 
 _HOLDERS_SHOWN = 10  # of each licence
@@ -41,6 +44,16 @@ def notes(licences: list[LicenceStatus], reasons: list[Reason], clock: Clock) ->
             )
             if status.warning:
                 yield f"Some may be missing, because {status.warning}."
+
+
+def unused(job: Job) -> Iterator[str]:
+    """Notes on the tokens that a started job reserved, and that no poll found checked out."""
+    for use in job.run.licences if job.run else ():
+        assert job.run
+        reserved = sum(hold.amount for hold in job.run.allocation.shared if hold.resource == use.resource)
+        if use.most < reserved:
+            found = f"at most {format_amount(use.resource, use.most)}" if use.most else "none"
+            yield f"It reserved {quantity(use.resource, reserved)}, but the licence server showed {found} checked out."
 
 
 def why_no_estimate(queries: Queries, reasons: list[Reason]) -> str | None:

@@ -57,6 +57,7 @@ def explain(
         if summarise_array:
             explanation.summary = f"{array}; j{explanation.summary[1:]}"
             explanation.notes.append(f"These figures are of {job.label} alone, not of the whole array.")
+        explanation.notes += licences.unused(job)
         if context.is_privileged:
             explanation.notes += finished.hints(job)
         explanation.receipt = finished.receipt(job, clock, context.is_privileged)

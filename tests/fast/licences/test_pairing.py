@@ -236,6 +236,7 @@ def test_the_most_that_a_job_checked_out_is_stored_and_a_young_job_is_not_judged
     farm.poll(lmstat(8, 0))
     farm.do(f"finish {idle}", f"finish {partial}")
     assert [farm.job(job).run.licences for job in (idle, partial)] == [(LicenceUse("sim", n),) for n in (0, 2000)]
+    assert "It reserved 3 of sim, but the licence server showed at most 2 checked out." in farm.why(partial)["notes"]
 
 
 def test_a_simulation_uses_shared_as_the_total():

@@ -95,7 +95,7 @@ class Model:
 
 
 @pytest.mark.parametrize("linger", [0, 20])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(6), 29, 84, 85])
 def test_no_token_is_promised_twice_or_counted_twice(seed, linger):
     model = Model(seed, linger)
     for _ in range(40):

@@ -109,7 +109,7 @@ class Pairing:
                 failed.add(kind)
                 self._full |= tried
                 excess.append(known)
-        for known in excess if with_excess else ():
+        for known in sorted(excess, key=lambda known: known.owner is None) if with_excess else ():
             self._add_excess(known)
         claims = [claim for claim in self._claims.values() if claim and claim.checkouts]
         for claim in claims:

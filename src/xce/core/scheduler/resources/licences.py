@@ -27,6 +27,7 @@ from xce.util.text import one_line
 
 _NO_POLL_YET = "its licence server has not been polled yet"
 _POLL_IS_LATE = "the next poll of its licence server is overdue"
+_NO_TOTAL = "it has no limit in this simulation; give its total with the key shared"
 _GRACE = 5  # seconds for a poll's result to arrive after its time limit
 _SIMULATED_RETURN = 1  # seconds until ended jobs' tokens come back in a what-if run
 
@@ -259,7 +260,8 @@ class Licences:
         by_jobs, free = usable - free - running_jobs.returning.get(pool, 0), max(0, free)
         if licence is None:  # simulated jobs check out all that they reserve
             feature, issued = self._state.config.licences()[name].feature, total // FIXED_POINT
-            return LicenceStatus(name, feature, (), issued, by_jobs / FIXED_POINT, 0, 0, free / FIXED_POINT, None)
+            amounts = by_jobs / FIXED_POINT, 0, 0, free / FIXED_POINT
+            return LicenceStatus(name, feature, (), issued, *amounts, None, warning=_NO_TOTAL * (issued == UNCOUNTED))
         use, in_use = licence.use, sum(_amount(claim, with_queued=False) for claim in licence.paired.values())
         return LicenceStatus(
             resource=name,
