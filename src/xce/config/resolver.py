@@ -48,8 +48,7 @@ class JobPolicy:
         self.requeue_codes = next((setting for setting in codes if setting.value), None)
         self.hooks = tuple(_hooks(levels))
         self._profile = source_of(application) if application else ""
-        found = {name: _settings(levels, name) for name in _PLAIN}
-        defaults = {name: settings[0] for name, settings in found.items() if settings}
+        defaults = {name: found[0] for name in _PLAIN if (found := _settings(levels, name))}
         for name in LIMITS:
             if default := next(iter(_settings(levels, f"default_{name}")), self.maxima.get(name)):
                 defaults[name] = self._capped(name, default)

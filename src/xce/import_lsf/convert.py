@@ -6,7 +6,19 @@ import tomli_w
 from msgspec import Struct
 
 from xce.config import read_config
-from xce.import_lsf import conf, elims, hosts, job_groups, licences, limits, queues, resources, shares, users
+from xce.import_lsf import (
+    applications,
+    conf,
+    elims,
+    hosts,
+    job_groups,
+    licences,
+    limits,
+    queues,
+    resources,
+    shares,
+    users,
+)
 from xce.import_lsf.files import BATCH_FILES, CLUSTER_FILE, ConfFolder, Line
 from xce.import_lsf.sections import Section, read_sections, read_table
 from xce.import_lsf.settings import Note, Record, Setting
@@ -22,18 +34,16 @@ _REASONS = {
             (*RISING, "it", "mem", "swp", "tmp")
         ).upper(),
         "XCE limits slots for each host, not for each processor": "PJOB_LIMIT JL/P SLOTS_PER_PROCESSOR",
-        "XCE's queues limit only run time, memory and tasks": "CPULIMIT FILELIMIT DATALIMIT STACKLIMIT CORELIMIT "
-        "SWAPLIMIT PROCESSLIMIT THREADLIMIT HOSTLIMIT_PER_JOB",
-        "XCE's queues run no commands of their own; a job may, with bsub -E and -Ep": "PRE_EXEC POST_EXEC JOB_STARTER "
-        "HOST_PRE_EXEC HOST_POST_EXEC JOB_CONTROLS",
+        "XCE's queues and profiles limit only run time, CPU time, memory, stack, core files and tasks": "FILELIMIT "
+        "DATALIMIT SWAPLIMIT PROCESSLIMIT THREADLIMIT HOSTLIMIT_PER_JOB",
+        "XCE runs pre- and post-execution commands only on a job's first host": "HOST_PRE_EXEC HOST_POST_EXEC",
         "XCE reserves and backfills for the whole cluster: see backfill under [cluster]": "BACKFILL SLOT_RESERVE "
         "RESOURCE_RESERVE",
         "it is for lsrun's interactive tasks; a host's dispatch_windows are for batch jobs": "RUNWINDOW",
-        "XCE's administrators are those of the whole cluster": "ADMINISTRATORS GROUP_ADMIN ADMIN",
+        "XCE's administrators are those of the whole cluster, or of a queue": "GROUP_ADMIN ADMIN",
         "XCE does not suspend jobs for load": "STOP_COND RESUME_COND",
         "XCE's order[] puts the hosts with most of a site's resource first; write order[-name]": "INCREASING",
         "jobs may reserve any numeric resource in XCE": "CONSUMABLE",
-        "a job asks for this itself, with bsub -r": "RERUNNABLE",
         "every queue takes both interactive and batch jobs": "INTERACTIVE",
         "XCE's fair share is over the whole cluster, not over some hosts": "HOSTS",
     }.items()
@@ -85,6 +95,7 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     users.read_submission_limits(site, params)
     shares.read_partitions(site, files.take("lsb.hosts", "hostpartition"))
     queues.read_queues(site, files.take("lsb.queues", "queue"), params)
+    applications.read_applications(site, files.take(applications.FILE, "application"), params)
     limits.read_limits(site, files.take("lsb.resources", "limit"))
     job_groups.read_job_groups(site, folder, params)
 
@@ -164,6 +175,7 @@ def _toml(site: Site) -> str:
         "groups": site.groups,
         "users": site.users,
         "queues": site.queues,
+        "applications": site.applications,
         "limits": site.limits,
         "job_groups": site.job_groups,
     }

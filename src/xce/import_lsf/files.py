@@ -18,8 +18,8 @@ MAX_FILES = 10_000
 CLUSTER_FILE = "lsf.cluster"
 BATCH_FILES = ("lsb.params", "lsb.hosts", "lsb.users", "lsb.queues", "lsb.resources")
 
+_OPTIONAL_FILES = ("lsb.applications",)
 _UNSUPPORTED_FILES = (
-    "lsb.applications",
     "lsb.serviceclasses",
     "lsb.globalpolicies",
     "lsb.modules",
@@ -52,7 +52,7 @@ class ConfFolder:
         self.paths: dict[str, Path] = {}  # by LSF's name for the file
         self.unread: list[str] = []  # other files with settings for users or jobs
         for folder in (conf / "lsbatch" / (self.cluster or "") / "configdir", conf / "configdir", conf):
-            for name in (*BATCH_FILES, *_UNSUPPORTED_FILES):
+            for name in (*BATCH_FILES, *_OPTIONAL_FILES, *_UNSUPPORTED_FILES):
                 if os.path.lexists(folder / name):
                     self.paths.setdefault(name, folder / name)
             others = (folder / (name + end) for name in _UNREAD_FILES for end in ("", f".{self.cluster}"))

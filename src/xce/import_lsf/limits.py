@@ -11,7 +11,7 @@ from xce.resreq import Kind
 from xce.resreq.errors import quote
 from xce.resreq.names import ALIASES, COUNTS, SIZES
 
-_DIMENSIONS = ("user", "queue", "host", "project")
+_DIMENSIONS = ("user", "queue", "host", "project", "application")
 _AMOUNTS = {"SLOTS": "slots", "JOBS": "jobs", "MEM": "mem", "SWP": "swp", "SWAP": "swp", "TMP": "tmp"}
 _NOT_FILTERS = (
     *("NAME", "DESCRIPTION", "INELIGIBLE", *_AMOUNTS, "RESOURCE", "LICENSE"),
@@ -46,12 +46,12 @@ def _filters(record: Record) -> dict[str, Setting] | None:
         match = _FILTER.fullmatch(key)
         if key in _NOT_FILTERS or not setting.value or (setting.is_blank and not (match and match[1])):
             continue
-        dimension = match[2].lower() if match else ""
+        dimension = match[2].lower().replace("app", "application") if match else ""
         earlier = filters.get(dimension)
         if match is None:
             problem = "XCE does not know which jobs this selects"
         elif dimension not in _DIMENSIONS and (match[1] or setting.text != "all"):
-            problem = "XCE has no application profiles or licence projects"
+            problem = "XCE has no licence projects"
         elif earlier and not (earlier.is_blank or setting.is_blank):
             problem = f"{earlier.key} is given too"
         else:
@@ -94,7 +94,7 @@ def _excepted_projects(setting: Setting) -> Table:
 
 
 def _consumer_names(site: Site, dimension: str, setting: Setting) -> list[str] | None:
-    """The users, hosts, projects or queues that a filter names. None: all but the excluded ones."""
+    """The users, hosts, projects, queues or profiles that a filter names. None: all but the excluded ones."""
     written = list_items(setting.text)
     if dimension == "user":
         return site.user_names(setting)
@@ -104,11 +104,14 @@ def _consumer_names(site: Site, dimension: str, setting: Setting) -> list[str] |
         return None
     if dimension == "project":
         return list(valid_names(setting, expand_list(written, lambda word: [word])))
-    queues = expand_list(written, lambda word: site.queues if word == "all" else [word])
-    for name in queues:
-        if name not in site.queues:
-            setting.note_difference(f"{quote(name)} is left out: lsb.queues has no such queue")
-    return [name for name in queues if name in site.queues]
+    declared, missing = site.queues, "lsb.queues has no such queue"
+    if dimension == "application":
+        declared, missing = site.applications, "lsb.applications has no such profile"
+    names = expand_list(written, lambda word: declared if word == "all" else [word])
+    for name in names:
+        if name not in declared:
+            setting.note_difference(f"{quote(name)} is left out: {missing}")
+    return [name for name in names if name in declared]
 
 
 def _amounts(site: Site, record: Record) -> Iterator[tuple[str, float | str]]:

@@ -43,6 +43,7 @@ class Site:
     groups: dict[str, Table] = field(default_factory=dict)
     users: dict[str, Table] = field(default_factory=dict)
     queues: dict[str, Table] = field(default_factory=dict)
+    applications: dict[str, Table] = field(default_factory=dict)
     limits: dict[str, Table] = field(default_factory=dict)
     job_groups: dict[str, Table] = field(default_factory=dict)
     everyone: set[str] = field(default_factory=lambda: {"all"})  # `all`, and the user groups that hold all users

@@ -54,7 +54,7 @@ def test_each_filter_of_a_limit(convert, layout, ending, word, flag, prefix, val
     assert not [note for note in imported.notes if note.file == "lsb.resources"]
 
 
-@pytest.mark.parametrize("lines", [["PROJETS = p1"], ["PER_APP = all"], ["USERS = a", "PER_USER = b"]])
+@pytest.mark.parametrize("lines", [["PROJETS = p1"], ["PER_LIC_PROJECT = all"], ["USERS = a", "PER_USER = b"]])
 def test_a_limit_with_a_filter_that_cannot_be_kept_is_left_out(convert, lines):
     imported = convert(lsb_resources=section("Limit", "SLOTS = 1", *lines))
     assert "limits" not in tomllib.loads(imported.toml)

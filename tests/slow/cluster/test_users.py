@@ -20,6 +20,13 @@ from xce.sim.live import LiveCopy
 
 SECRET = "s3cr3t"
 DENIED = "permission denied"
+PROFILE = """
+[applications.tool]
+pre_exec = "echo pre $(id -un) >> $HOOKS"
+job_starter = "echo starter $(id -un) >> $HOOKS;"
+terminate_control = "echo terminate $(id -un) >> $HOOKS; kill $LSB_JOBPIDS"
+post_exec = "echo post $(id -un) >> $HOOKS"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +36,7 @@ def world():
         ann, bob, boss = site.user("ann", lab), site.user("bob"), site.user("boss")
         hosts = "[hosts.head]\nslots = 8\n[hosts.n1]\nslots = 8\n"
         config = f'[cluster]\nadmins = ["{boss.name}"]\nkill_grace = 1\nnotify_command = ": {SECRET}"\n{hosts}'
+        config += PROFILE
         (site.folder / "cluster").mkdir()
         (site.folder / "cluster").chmod(0o755)
         with Cluster(site.folder / "cluster", config=config, root_jobs=False) as cluster:
@@ -63,6 +71,15 @@ def anns(world):
     facts.unlink()
     ann.attempt("bkill", job)
     ann.run("bwait", "-w", f"ended({job})")
+
+
+def test_a_profiles_commands_run_on_another_host_as_the_jobs_owner(world):
+    ann, log = world.ann, world.ann.home / "hooks"
+    job = submit(ann, "-app", "tool", "-m", "n1", input="touch hooked\nsleep 300\n", env={"HOOKS": str(log)})
+    until((ann.home / "hooked").exists)
+    world.boss.run("bkill", job)
+    ann.run("bwait", "-w", f"ended({job})")
+    assert log.read_text().splitlines() == [f"{hook} {ann.name}" for hook in ("pre", "starter", "terminate", "post")]
 
 
 def test_all_of_a_job_runs_as_its_owner(world):

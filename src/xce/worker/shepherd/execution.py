@@ -150,7 +150,7 @@ class Execution:
 
     def _use_job_controls(self) -> None:
         """Call it just before the job's own command starts."""
-        self._monitor.controls = self._site_hooks and self._site_hooks.controls()
+        self._monitor.controls = self._site_hooks.controls() if self._site_hooks else None
 
     def _end_site_hooks(self, hooks: SiteHooks, outcome: Outcome) -> Outcome:
         """Run the site's post-execution commands, and add each failure of its commands to the outcome."""
