@@ -13,7 +13,7 @@ from xce.commands.lsf.output import text
 from xce.commands.parsing import Option, clip
 from xce.commands.selectors import RECENT, clean_period, users
 from xce.config.values import MAX_WHOLE, Invalid, name
-from xce.model.errors import WrongState, XceError
+from xce.model.errors import XceError
 from xce.model.job import Job, State
 from xce.model.job_groups import checked_path, group_path, parent_path
 from xce.model.selection import Selection
@@ -92,14 +92,14 @@ def _delete_empty(
         kept: set[str] = set()
         for group in reversed(groups):
             if group.path not in kept and is_chosen(group):
-                with suppress(WrongState):
+                with suppress(XceError):
                     context.cluster.delete_job_group(context.call.user, group.path)
                     yield f"Job group {group.path} is deleted.\n"
                     continue
             kept.add(parent_path(group.path))
 
     if not (yield from stream(delete(), size=_DELETED_IN_STEP)):
-        raise XceError("No empty job group found")
+        raise XceError("No empty job group found that you may delete")
     return 0
 
 

@@ -12,8 +12,6 @@ from xce.model.job import Job
 from xce.model.reasons import Code
 from xce.model.spec import Request
 
-SPARE_REQUESTS = 16  # different requests that compete for a group's free places, beyond one for each place
-
 Order = tuple[int, ...]  # lower goes first; it ends with the job's key
 
 
@@ -49,7 +47,7 @@ class Gate:
         self.waiting: dict[Request, RequestClass] = {}
         self.waiting_by_key: dict[Key, Candidate] = {}
         self.passed: dict[Request, dict[Candidate, None]] = {}  # and not started yet
-        self.spare = SPARE_REQUESTS
+        self.spare = 0  # different requests that compete for its free places, beyond one for each place
         self.starts = 0  # since its last review
         self._heads: list[Order] = []  # a heap with each request's first waiting job, and some that no longer are
         self._full_since: float | None = None

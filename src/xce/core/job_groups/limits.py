@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from xce.config.schema import Config
-from xce.core.job_groups.gate import SPARE_REQUESTS, Candidate, Gate, Order
+from xce.core.job_groups.gate import Candidate, Gate, Order
 from xce.core.job_groups.tree import Group, GroupTree
 from xce.core.jobs.store import Key
 from xce.core.jobs.waits import add_waits
@@ -26,7 +26,7 @@ from xce.model.reasons import Code, Reason
 from xce.util.text import counted
 
 BATCH = 64  # the most free places that a gate fills at a time
-MAX_SPARE_REQUESTS = 1024
+USUAL_SPARE, MAX_SPARE = 16, 1024  # for `Gate.spare`
 
 _ORDER = attrgetter("order")
 
@@ -42,6 +42,7 @@ class GroupLimits:
         self._changed: dict[Gate, None] = {}
         self._crowded: dict[Gate, None] = {}  # they have room, and more requests than they let through
         self._to_requeue: OrderedDict[Key, Job] = OrderedDict()  # a limit above them was added or removed
+        self._least_spare = _least_spare(scheduler.config)
         tree.on_limit_change = self._limit_changed
         for gate in self.gates.values():
             gate.update_time_full(timers.now)
@@ -147,12 +148,14 @@ class GroupLimits:
         gate = self.gates.setdefault(group, Gate(group)) if has_limit else self.gates.pop(group)
         gate.update_time_full(self._timers.now)
         self._changed[gate] = None
+        self._crowded.pop(gate, None)
         if had_limit != has_limit:
             for each in group.subtree():
                 self._to_requeue.update(each.eligible)
 
     def reconfigured(self, before: Config) -> None:
         """Sort the jobs at the gates again if a queue's or a project's priority may have changed."""
+        self._least_spare = _least_spare(self._scheduler.config)
         if self._candidates and _priorities(before) != _priorities(self._scheduler.config):
             self._to_requeue.update({key: candidate.job for key, candidate in self._candidates.items()})
 
@@ -211,12 +214,12 @@ class GroupLimits:
         places, gate.starts = min((gate.group.record.limit or 0) - gate.group.started, BATCH), 0
         self._crowded.pop(gate, None)
         if places <= 0:
-            gate.spare = SPARE_REQUESTS
+            gate.spare //= 2
             yield from [(candidate, False) for alike in gate.passed.values() for candidate in alike]
             return
         firsts: list[Candidate] = []  # of each request that has passed, in order
         while first := gate.first_of_another_request():
-            if len(gate.passed) >= places + gate.spare:
+            if len(gate.passed) >= places + max(gate.spare, self._least_spare):
                 firsts = firsts or sorted((min(alike, key=_ORDER) for alike in gate.passed.values()), key=_ORDER)
                 if firsts[-1].order < first.order:
                     self._crowded[gate] = None
@@ -233,13 +236,11 @@ class GroupLimits:
                     yield last, False
 
     def _widen(self) -> None:
-        """Let more requests compete where a session has left both free slots and room in a group."""
-        if self._crowded and self._scheduler.scheduler_state.ledgers.live.free_slots:
-            crowded, self._crowded = self._crowded, {}
-            for gate in crowded:
-                if gate.spare < MAX_SPARE_REQUESTS and gate not in self._changed:
-                    gate.spare *= 2
-                    self._changed[gate] = None
+        """Let more requests compete where a session has left room in a group: many more if slots are free too."""
+        most = MAX_SPARE if self._scheduler.scheduler_state.ledgers.live.free_slots else USUAL_SPARE
+        for gate in [gate for gate in self._crowded if gate.spare < most and gate not in self._changed]:
+            gate.spare = min(max(4 * gate.spare, 4), most)
+            self._changed[gate] = None
 
     # Questions
 
@@ -268,6 +269,12 @@ class GroupLimits:
         """How many eligible jobs and elements of this group come before the job."""
         order, others = self._order(job), (other for each in group.subtree() for other in each.eligible.values())
         return sum(other.count for other in others if self._order(other) < order)
+
+
+def _least_spare(config: Config) -> int:
+    """A gate's order is that of `fcfs`. Any other picker needs several jobs to choose from."""
+    pickers = {(queue.picker or config.picker).removeprefix("builtin_") for queue in config.queues.values()}
+    return 0 if pickers == {"fcfs"} else USUAL_SPARE
 
 
 def _priorities(config: Config) -> object:

@@ -107,6 +107,12 @@ def test_jobs_that_cannot_run_do_not_keep_a_groups_place_empty():
     assert [job.id for job in site.controller.started()] == [last]
 
 
+def test_fair_share_decides_between_users_in_one_group():
+    site = Site(f'{ONE_HOST}[cluster]\npicker = "fairshare"')
+    site.do("bgadd -L 1 /a", *["user ann bsub -g /a sleep 600"] * 50, "user bob bsub -g /a work", "advance 601s")
+    assert [job.id for job in site.controller.started()] == [51]
+
+
 def test_later_jobs_do_not_pass_those_of_a_group_that_has_room():
     site = Site("[hosts.h1]\nslots = 300")
     site.do("bgadd -L 290 /a")
