@@ -27,6 +27,7 @@ _KINDS_BY_READER = {
     values.whole_seconds: "duration",
     values.size: "size",
     values.windows: "windows",
+    values.date_time: "date and time",
     Ref.HOSTS: "hosts",
 }
 _KINDS_BY_TYPE = {bool: "boolean", int: "integer", float: "number", str: "text", tuple: "list"}

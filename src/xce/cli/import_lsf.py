@@ -13,7 +13,15 @@ from xce.util.text import one_line
 _LISTED_SINGLY = 3  # more notes than this with one cause share an entry
 
 
-def import_lsf(folder: Path, /, *, cluster: str | None = None, lshosts: Path | None = None, json: bool = False) -> None:
+def import_lsf(
+    folder: Path,
+    /,
+    *,
+    cluster: str | None = None,
+    lshosts: Path | None = None,
+    brsvs: Path | None = None,
+    json: bool = False,
+) -> None:
     """Print an xce.toml made from an LSF site's files. What could not be carried over is listed on stderr.
 
     Parameters
@@ -24,10 +32,12 @@ def import_lsf(folder: Path, /, *, cluster: str | None = None, lshosts: Path | N
         The cluster to import, if the folder has several.
     lshosts
         A file with the output of lshosts -w, for the hosts' processors and memory.
+    brsvs
+        A file with the output of brsvs -l -w, for the advance reservations.
     json
         Print one JSON object with the configuration and the list.
     """
-    imported = migrate.import_lsf(folder, cluster, lshosts)
+    imported = migrate.import_lsf(folder, cluster, lshosts, brsvs)
     if json:
         print(msgspec.json.encode(imported).decode())
         return

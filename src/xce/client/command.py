@@ -17,15 +17,17 @@ if TYPE_CHECKING:
 COMMANDS = (
     "bacct", "badmin", "bapp", "battach", "bbot", "bgadd", "bgdel", "bgmod", "bhist", "bhosts", "bjgroup", "bjobs",
     "bkill", "blaunch", "blimits", "blstat", "bmgroup", "bmod", "bparams", "bpeek", "bpost", "bqueues", "bread",
-    "brequeue", "bresume", "brun", "bstatus", "bstop", "bsub", "bswitch", "btop", "bugroup", "busers", "bwait",
-    "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
+    "brequeue", "bresume", "brsvadd", "brsvdel", "brsvmod", "brsvs", "brun", "bstatus", "bstop", "bsub", "bswitch",
+    "btop", "bugroup", "busers", "bwait", "lsadmin", "lsclusters", "lshosts", "lsid", "lsinfo", "lsload",
 )  # fmt: skip
 
 # After a lost connection most commands run again if they have printed nothing. These print the same each time, so they
 # run again and skip what they have printed.
 _RESUMABLE = ("bsub", "bwait")
 # These never run again, because they would act twice.
-_UNREPEATABLE = ("bgadd", "bgdel", "bkill", "brequeue", "bresume", "brun", "bstop", "bswitch")
+_UNREPEATABLE = (
+    "bgadd", "bgdel", "bkill", "brequeue", "bresume", "brsvadd", "brsvdel", "brsvmod", "brun", "bstop", "bswitch",
+)  # fmt: skip
 # These concern only jobs that exist, so they create no private cluster: a tool may run one after its cluster is gone.
 _ABOUT_JOBS = (
     "bacct", "bbot", "bhist", "bjobs", "bkill", "bmod", "bpeek", "bpost", "bread", "brequeue", "bresume", "brun",

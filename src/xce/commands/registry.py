@@ -5,6 +5,7 @@ import re
 from xce.commands.command import FAILURE, CommandContext, error_message
 from xce.commands.effects import Call, Err, Steps
 from xce.commands.help import help_text
+from xce.commands.lsf.advance_reservations import ADVANCE_RESERVATIONS
 from xce.commands.lsf.bacct import BACCT
 from xce.commands.lsf.badmin import ADMIN
 from xce.commands.lsf.bapp import BAPP
@@ -49,6 +50,7 @@ COMMANDS = {
         *GROUPS,
         *JOB_GROUPS,
         *ADMIN,
+        *ADVANCE_RESERVATIONS,
         *LS_COMMANDS,
     )
 }

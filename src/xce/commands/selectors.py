@@ -78,6 +78,7 @@ class JobSelector:
             job_group=options.get("-g"),
             hosts=frozenset(named_hosts(config, options["-m"].split())) if by_host else None,
             ended_after=None if self.refs else since,
+            advance_reservation=options.get("-U"),
         )
 
     def records(self) -> Iterator[Job]:

@@ -14,7 +14,7 @@ _OPTIONS = {
     "bhist": f"{_JOB_FILTERS} -aff -cname -data -env -f -gpu -hostfile -N -script -t -T",
     "bhosts": "-a -aff -alloc -attr -cname -e -loc -rc -rconly -sl -x",
     "bjobs": f"{_JOB_FILTERS} -aff -aps -cname -data -env -fwd -gpu -hostfile -N -pe -pei -pi -plan -prio -psum "
-    "-rusage -script -ss -U -x",
+    "-rusage -script -ss -x",
     "bkill": _JOB_FILTERS,
     "blimits": "-C -fwd -gl -json -Lp -o",
     "blstat": "-a -c -D -f -G -g -Lp -o -P -S -s -slots",
@@ -23,6 +23,9 @@ _OPTIONS = {
     "bqueues": "-alloc -cname",
     "brequeue": "-p",
     "bresume": f"{_JOB_FILTERS} -C",
+    "brsvadd": "-E -Ep -Ept -Et -nosusp -p -q",
+    "brsvmod": "-E -En -Ep -Epn -Ept -Eptn -Et -Etn -nosusp -nosuspn -q -qn",
+    "brsvs": "-c -p -z",
     "bstop": f"{_JOB_FILTERS} -a -C -d",
     "bugroup": "-cname",
     "busers": "-alloc -json -o",

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from xce.config import users
 from xce.config import values as v
+from xce.config.advance_reservations import read_policies, read_reservations
 from xce.config.hosts import LOCAL, HostNames, read_hosts, read_members
 from xce.config.keys import Ref, Refs, keys_of, readers_of, table_reader
 from xce.config.resolver import LIMITS
@@ -49,6 +50,8 @@ _TABLES = (
     "users",
     "score",
     "job_groups",
+    "advance_reservations",
+    "advance_reservation_policies",
 )
 # Words that mean something else where a resource may stand: in rusage, and in a limit.
 _RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", *keys_of(Limit))
@@ -140,6 +143,9 @@ def _read(
         limited = {name for name, keys in tables.get("queues", {}).items() if "max_requeues" in keys}
         queues = {n: q if n in limited else replace(q, max_requeues=v.MAX_WHOLE) for n, q in queues.items()}
     config = replace(config, queues=queues, default_queue=default)
+    reservations = section("advance_reservations", lambda value: read_reservations(value, config, refs))
+    policies = section("advance_reservation_policies", lambda value: read_policies(value, refs))
+    config = replace(config, advance_reservations=reservations, advance_reservation_policies=policies)
     limits = each("limits", _limit_reader(known, {**refs, Ref.QUEUES: v.many(v.one_of("queue", queues))}))
     return replace(config, limits=tuple(Limit(name, **given) for name, given in limits.items()))
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from functools import wraps
 from typing import Any, TypeVar, get_args
 
@@ -239,6 +240,14 @@ def retention_period(value: object) -> float:
 
 def windows(value: object) -> tuple[tuple[int, int], ...]:
     return parse_windows(many(text)(value))
+
+
+def date_time(value: object) -> float:
+    """Seconds since the epoch, from TOML's date and time, with or without quotes. Without a zone it is local time."""
+    try:
+        return (value if isinstance(value, datetime) else datetime.fromisoformat(text(value))).timestamp()
+    except (Invalid, ValueError, OverflowError):
+        raise expected("a date and time such as 2030-01-31 18:00:00", value) from None
 
 
 def _written(value: object, wanted: str) -> str:

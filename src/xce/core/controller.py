@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from xce.config.schema import Config
 from xce.core.dependencies.tracker import Dependencies
 from xce.core.hosts.administration import Administration
+from xce.core.hosts.advance_reservations import AdvanceReservations
 from xce.core.hosts.owner_policy import OwnerPolicies
 from xce.core.hosts.quarantine import Quarantine
 from xce.core.job_groups.administration import GroupAdministration
@@ -31,6 +32,7 @@ from xce.core.scheduler.plugins import Factories
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.sweeps.programs import advertise_program
 from xce.core.timers import Timers
+from xce.model.advance_reservation import AdvanceReservation
 from xce.model.audit import HOST, QUEUE, AuditEvent
 from xce.model.changes import Changes, ClusterState, History, Snapshot, UnixMembers
 from xce.model.errors import NotPermitted, XceError
@@ -107,6 +109,10 @@ class Controller(Queries):
         self._owners = OwnerPolicies(scheduler, timers, state, lifecycles, outbox)
         self._job_groups = GroupAdministration(groups, scheduler, outbox)
         self._job_groups.follow_config()
+        self._stored_reservations = snapshot.advance_reservations
+        self._advance_reservations = AdvanceReservations(
+            self._stored_reservations, scheduler, store, eligibility, lifecycles, timers, outbox, self.audit
+        )
         self._propagate = lifecycles.propagate
         self._write_count = 0
         self._restore(list(snapshot.jobs))
@@ -126,6 +132,7 @@ class Controller(Queries):
                 since = _waits_recorded_until(job) if job.waits or job.events else job.submitted
                 admit(job, since if since < now else now)
         self._owners.review_all()
+        self._advance_reservations.review()
         self._propagate()
 
     # Time and scheduling
@@ -147,7 +154,10 @@ class Controller(Queries):
         self._propagate()
 
     def set_utc_offset(self, seconds: float) -> None:
-        self._scheduler.utc_offset = seconds
+        before, self._scheduler.utc_offset = self.utc_offset, seconds
+        if seconds != before:
+            self._advance_reservations.review()
+            self._propagate()
 
     def schedule(self, should_stop: Callable[[], bool] | None = None) -> None:
         """Run one session. `should_stop` is called after each start; a session that is cut short needs another."""
@@ -256,6 +266,7 @@ class Controller(Queries):
         self._admission.reconfigure()
         if self._scheduler.resolver.request_defaults != defaults:
             self._modifier.resolve_waiting()
+        self._advance_reservations.reconfigure()
         self._eligibility.review_scheduling_delays()
         self._job_groups.follow_config()
         self._group_limits.reconfigured(before)
@@ -408,6 +419,24 @@ class Controller(Queries):
     @_write_request
     def delete_job_group(self, by: str, path: str) -> None:
         self._job_groups.delete(by, path)
+
+    @_write_request
+    def add_advance_reservation(self, by: str, wanted: AdvanceReservation, *, may_overlap: bool = False) -> str:
+        id = self._advance_reservations.add(by, wanted, may_overlap=may_overlap).id
+        self._propagate()
+        return id
+
+    @_write_request
+    def modify_advance_reservation(
+        self, by: str, id: str, change: Callable[[AdvanceReservation], AdvanceReservation], *, may_overlap: bool = False
+    ) -> None:
+        self._advance_reservations.modify(by, id, change, may_overlap=may_overlap)
+        self._propagate()
+
+    @_write_request
+    def delete_advance_reservation(self, by: str, id: str, *, keep_jobs: bool = False) -> None:
+        self._advance_reservations.delete(by, id, keep_jobs=keep_jobs)
+        self._propagate()
 
     @_write_request
     def claim_hosts(self, by: str, names: Sequence[str], seconds: float) -> None:

@@ -24,6 +24,7 @@ from xce.core.sweeps.host_selection import Pick
 from xce.core.sweeps.progress import command_name
 from xce.core.sweeps.state import SweepActivity
 from xce.core.timers import Timers
+from xce.model.advance_reservation import AdvanceReservation, StoredReservations
 from xce.model.audit import AuditEvent
 from xce.model.changes import ClusterState, History, Snapshot
 from xce.model.dependency import Condition
@@ -83,6 +84,7 @@ class Queries:
         self._lifecycles, self._sweeps, self._admission = lifecycles, lifecycles.sweeps, admission
         self._group_limits = eligibility.group_limits
         self._unreachable: set[str] = set()  # hosts
+        self._stored_reservations = StoredReservations()
 
     # The cluster
 
@@ -122,6 +124,7 @@ class Queries:
             past_use,
             self.config.unix_members,
             job_groups=self._group_limits.tree.stored(),
+            advance_reservations=deepcopy(self._stored_reservations),
         )
 
     def content(self, digest: bytes) -> bytes:
@@ -299,6 +302,13 @@ class Queries:
 
     def shared(self) -> Mapping[str, tuple[int, int]]:
         return status.shared(self._scheduler)
+
+    @property
+    def advance_reservations(self) -> Mapping[str, AdvanceReservation]:
+        return self._scheduler.advance_reservations
+
+    def advance_reservation_use(self, id: str) -> Mapping[str, int]:
+        return self._scheduler.scheduler_state.calendar.used(id) if id in self.advance_reservations else {}
 
     def audit_log(self) -> Iterator[AuditEvent]:
         return self.history.audit_log()

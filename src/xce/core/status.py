@@ -26,7 +26,7 @@ def hosts(scheduler: Scheduler, cluster_state: ClusterState) -> list[HostStatus]
             if not job.preempted and (job.spec.request.exclusive or bucket.slots > bucket.tasks):
                 exclusive.add(bucket.host)
     accounts = {name: ledgers.live.free[account] for name, account in ledgers.accounts.items() if name not in RISING}
-    statuses = []
+    statuses, (unused, maintenance) = [], _advance_reserved(scheduler)
     for number, host in enumerate(table.hosts):
         free = {name: max(0, entries[number]) for name, entries in accounts.items()}
         status: HostState = "ok" if free["slots"] else "closed_Full"
@@ -37,11 +37,29 @@ def hosts(scheduler: Scheduler, cluster_state: ClusterState) -> list[HostStatus]
             status, problem = "closed_Busy", cluster_state.busy_hosts.get(host.name, "")
         elif table.outside_windows[number] and not table.closed[number]:
             status = "closed_Wind"
-        elif table.closed[number] or host.name in exclusive:
-            status = "closed_Adm" if table.closed[number] else "closed_Excl"
+        elif table.closed[number] or host.name in maintenance:
+            status = "closed_Adm"
+        elif host.name in exclusive:
+            status = "closed_Excl"
         load, comment = scheduler.load(host.name), cluster_state.host_comments.get(host.name, "")
-        statuses.append(HostStatus(host, status, tasks[host.name], free, reserved[host.name], load, problem, comment))
+        idle = min(unused[host.name], free["slots"])
+        statuses.append(
+            HostStatus(host, status, tasks[host.name], free, reserved[host.name], load, problem, comment, idle)
+        )
     return statuses
+
+
+def _advance_reserved(scheduler: Scheduler) -> tuple[Counter[str], set[str]]:
+    """The slots of active advance reservations that their jobs do not use, by host, and the hosts in maintenance."""
+    calendar, hosts = scheduler.scheduler_state.calendar, scheduler.config.hosts
+    unused, maintenance = Counter[str](), set[str]()
+    for id in calendar.active:
+        reservation, used = scheduler.advance_reservations[id], calendar.used(id)
+        for host in reservation.hosts.keys() & hosts.keys():
+            unused[host] += max(0, reservation.slots_on(host, hosts[host].slots) - used.get(host, 0))
+            if not reservation.users:
+                maintenance.add(host)
+    return unused, maintenance
 
 
 def queues(scheduler: Scheduler, cluster_state: ClusterState, jobs: Iterable[Job]) -> list[QueueStatus]:

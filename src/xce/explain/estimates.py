@@ -75,7 +75,8 @@ def run_forward(
     # Windows set timers for ever. Once all have recurred with no job due to end, more of them will not help.
     has_windows = any(queue.run_windows or queue.dispatch_windows for queue in controller.config.queues.values())
     has_windows = has_windows or any(host.dispatch_windows for host in controller.config.hosts.values())
-    last_useful = max(controller.now, begin) + _EVERY_WINDOW
+    has_windows = has_windows or any(each.windows for each in controller.advance_reservations.values())
+    last_useful = max(controller.now, begin, controller.inspector.last_one_time_change()) + _EVERY_WINDOW
     what_if.drop_passed_estimates()
     while True:
         controller.schedule(should_stop)

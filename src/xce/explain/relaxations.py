@@ -165,11 +165,12 @@ def _capped_test(condition: Expression, amount: int) -> Expression:
 
 
 def _shorter_run(queries: Queries, request: Request, earlier: EarlierRuns, until: float) -> Iterator[Relaxation]:
-    """Reservations begin when jobs end, so only the limits that just precede an end are worth trying."""
+    """Only the limits that just precede a job's end, or an advance reservation's begin, are worth trying."""
     now = queries.now
     last = min(until, now + (request.run_limit or inf))
     ends = takewhile(lambda end: end <= last, (end for end, _ in queries.inspector.expected_ends()))
     moments = [*islice(ends, _ENDS_TRIED), *([until] if until < inf else [])]
+    moments += [begin for begin in queries.inspector.advance_reservation_begins() if begin <= last]
     minutes = {max(int(moment - now - TIME_TO_PASTE) // 60, int(moment - now >= 60)) for moment in moments}
     minutes |= {queue.max_run_limit // 60 for queue in queries.config.queues.values() if queue.max_run_limit}
     if request.run_limit is None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from xce.config import read_config
 from xce.import_lsf import (
+    advance_reservations,
     applications,
     conf,
     elims,
@@ -60,8 +61,10 @@ class Imported(Struct, frozen=True):
     ignored: list[str] = []  # the settings of lsf.conf that concern only LSF's own installation and daemons
 
 
-def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = None) -> Imported:
-    """Convert the LSF configuration under `root`. `lshosts` is a file with the output of `lshosts -w`."""
+def import_lsf(
+    root: Path, cluster: str | None = None, lshosts: Path | None = None, brsvs: Path | None = None
+) -> Imported:
+    """Convert the LSF configuration under `root`. `lshosts` and `brsvs` are files with those commands' -w output."""
     notes: list[Note] = []
     folder = ConfFolder(root, cluster, notes)
     files = _Sections(folder)
@@ -97,6 +100,9 @@ def import_lsf(root: Path, cluster: str | None = None, lshosts: Path | None = No
     queues.read_queues(site, files.take("lsb.queues", "queue"), params)
     applications.read_applications(site, files.take(applications.FILE, "application"), params)
     limits.read_limits(site, files.take("lsb.resources", "limit"))
+    advance_reservations.read_policies(site, files.take("lsb.resources", "resourcereservation"))
+    if brsvs:
+        advance_reservations.read_brsvs(site, folder, brsvs)
     job_groups.read_job_groups(site, folder, params)
 
     elims.read_elim_parameters(site, files.take(CLUSTER_FILE, "parameters"))
@@ -178,5 +184,7 @@ def _toml(site: Site) -> str:
         "applications": site.applications,
         "limits": site.limits,
         "job_groups": site.job_groups,
+        "advance_reservations": site.advance_reservations,
+        "advance_reservation_policies": site.advance_reservation_policies,
     }
     return tomli_w.dumps({name: table for name, table in document.items() if table})

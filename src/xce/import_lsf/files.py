@@ -70,6 +70,10 @@ class ConfFolder:
         """Read a file without its comments, with continued lines joined and included files in place."""
         return _joined(self._without_time_branches(self._included(path, ())))
 
+    def output_lines(self, path: Path) -> Iterator[Line]:
+        """Read a command's saved output, in which # starts no comment."""
+        return (Line(self._label(path), number, text) for number, text in enumerate(self._read(path), 1))
+
     def _label(self, path: Path) -> str:
         return str(path.relative_to(self._root) if path.is_relative_to(self._root) else path)
 

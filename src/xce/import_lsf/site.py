@@ -45,6 +45,8 @@ class Site:
     queues: dict[str, Table] = field(default_factory=dict)
     applications: dict[str, Table] = field(default_factory=dict)
     limits: dict[str, Table] = field(default_factory=dict)
+    advance_reservations: dict[str, Table] = field(default_factory=dict)
+    advance_reservation_policies: dict[str, Table] = field(default_factory=dict)
     job_groups: dict[str, Table] = field(default_factory=dict)
     everyone: set[str] = field(default_factory=lambda: {"all"})  # `all`, and the user groups that hold all users
     shares_of_everyone: dict[str, dict[str, float]] = field(default_factory=dict)  # USER_SHARES of those groups

@@ -21,6 +21,7 @@ from xce.journal.schema import (
     prepare_database,
     trying_to,
 )
+from xce.model.advance_reservation import StoredReservations
 from xce.model.audit import AuditEvent
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot, Transition, UnixMembers
 from xce.model.job import FINISHED, Job, State
@@ -114,6 +115,8 @@ class Journal:
             facts = {**facts, _CHECKSUMS: _encode(changes.config_checksums)}
         if groups := {_JOB_GROUP + key: group for key, group in changes.job_groups.items()}:
             facts = {**facts, **{name: _encode(group) for name, group in groups.items() if group}}
+        if changes.advance_reservations:
+            facts = {**facts, "advance_reservations": _encode(changes.advance_reservations)}
         past_use = [(use.project, use.group, use.user, float(use.amount), float(use.time)) for use in changes.past_use]
         with self._transaction() as database:
             if changes.expired:
@@ -172,7 +175,9 @@ class Journal:
                 name.removeprefix(_JOB_GROUP): msgpack.decode(value, type=JobGroup)
                 for name, value in self.facts(_JOB_GROUP).items()
             }
-        return Snapshot(self.cluster_state(), self._live_jobs(), past_use, unix_members, job_groups=job_groups)
+            stored = self.facts("advance_reservations").get("advance_reservations")
+            reservations = msgpack.decode(stored, type=StoredReservations) if stored else StoredReservations()
+        return Snapshot(self.cluster_state(), self._live_jobs(), past_use, unix_members, job_groups, reservations)
 
     def cluster_state(self) -> ClusterState:
         with self._reading():

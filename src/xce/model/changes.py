@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
+from xce.model.advance_reservation import StoredReservations
 from xce.model.audit import AuditEvent
 from xce.model.indices import Indices
 from xce.model.job import Job, State
@@ -87,11 +88,12 @@ class Changes(Struct):
     audit: list[AuditEvent] = []
     config_checksums: dict[str, int] | None = None  # of a private cluster's file; stored with an event in `audit`
     job_groups: dict[str, JobGroup | None] = {}  # those that have changed; None deletes one
+    advance_reservations: StoredReservations | None = None  # replaces all that is stored
 
     def __bool__(self) -> bool:
         facts = self.jobs or self.revived or self.past_use or self.cluster_state or self.unix_members is not None
         others = self.dropped or self.contents or self.forgotten or self.expired or self.audit or self.job_groups
-        return bool(facts or others)
+        return bool(facts or others or self.advance_reservations)
 
 
 class Snapshot(Struct):
@@ -102,6 +104,7 @@ class Snapshot(Struct):
     past_use: Iterable[PastUse] = ()
     unix_members: UnixMembers = {}
     job_groups: dict[str, JobGroup] = {}
+    advance_reservations: StoredReservations = field(default_factory=StoredReservations)
 
 
 class History(Protocol):

@@ -19,6 +19,8 @@ class Code(StrEnum):
     ARRAY_LIMIT = "array_limit"
     JOB_GROUP_LIMIT = "job_group_limit"
     BRANCH_DELAY = "branch_delay"
+    ADVANCE_RESERVATION_INACTIVE = "advance_reservation_inactive"  # the one that it names with -U
+    ADVANCE_RESERVATION_FULL = "advance_reservation_full"  # likewise
     # Its queue
     SCHEDULING_DELAY = "scheduling_delay"
     QUEUE_INACTIVE = "queue_inactive"
@@ -31,10 +33,12 @@ class Code(StrEnum):
     LICENCE_SERVER = "licence_server"  # it is not known how many tokens are free
     ORDER = "order"  # an earlier job goes first
     RESERVED = "reserved"
+    ADVANCE_RESERVATION = "advance_reservation"  # its run would overlap one
     PREEMPTING = "preempting"  # the jobs that it preempted are still ending
     # One host
     HOST_NOT_ASKED = "host_not_asked"
     HOST_NOT_IN_QUEUE = "host_not_in_queue"
+    HOST_NOT_RESERVED = "host_not_reserved"  # by the job's advance reservation
     HOST_EXCLUDED = "host_excluded"  # by EXCLUDE() in the job's -Q
     HOST_CLOSED = "host_closed"
     HOST_DISPATCH_WINDOW = "host_dispatch_window"
@@ -75,7 +79,7 @@ class Reason(Struct, frozen=True):
 
 
 # Hosts with these reasons were never candidates, so other reasons are more useful to the user.
-RULED_OUT = frozenset({Code.HOST_NOT_ASKED, Code.HOST_NOT_IN_QUEUE, Code.SELECT})
+RULED_OUT = frozenset({Code.HOST_NOT_ASKED, Code.HOST_NOT_IN_QUEUE, Code.HOST_NOT_RESERVED, Code.SELECT})
 
 
 def on_idle(reason: Reason) -> str:

@@ -46,6 +46,7 @@ class Selection(Struct, frozen=True):
     hosts: frozenset[str] | None = None
     ended_after: float | None = None  # of finished jobs; unfinished ones pass
     application: str | None = None
+    advance_reservation: str | None = None
 
     def matches(self, job: Job) -> bool:
         spec, request = job.spec, job.spec.request
@@ -55,6 +56,7 @@ class Selection(Struct, frozen=True):
             and (self.queue is None or request.queue == self.queue)
             and (self.project is None or request.project == self.project)
             and (self.application is None or request.application == self.application)
+            and (self.advance_reservation is None or request.advance_reservation == self.advance_reservation)
             and (self.name is None or fnmatchcase(job_name(job), as_glob(self.name)))
             and (self.job_group is None or f"{spec.job_group}/".startswith(self.job_group.rstrip("/") + "/"))
             and (self.ended_after is None or job.outcome is None or job.outcome.ended >= self.ended_after)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from xce.config.resolver import Resolver
 from xce.config.schema import Config, Host, Queue, ShareLevel
+from xce.model.advance_reservation import AdvanceReservation
 from xce.model.audit import AuditEvent
 from xce.model.dependency import Condition
 from xce.model.job import Job, State
@@ -41,6 +42,7 @@ class HostStatus(Struct, frozen=True):
     load: Mapping[str, float]
     trouble: str = ""  # why it is unavailable or quarantined
     comment: str = ""  # the -C of the latest badmin hclose or hopen
+    reserved_slots: int = 0  # of active advance reservations, and free
 
 
 class QueueStatus(Struct, frozen=True):
@@ -94,6 +96,9 @@ class Cluster(Protocol):
 
     @property
     def now(self) -> float: ...
+
+    @property
+    def utc_offset(self) -> float: ...
 
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
         """Admit a job, with its script and environment by digest. A key seen before gives the same job again."""
@@ -214,6 +219,23 @@ class Cluster(Protocol):
 
     def delete_job_group(self, by: str, path: str) -> None:
         """Delete a job group with its subgroups. Raises WrongState if they have an unfinished job."""
+
+    @property
+    def advance_reservations(self) -> Mapping[str, AdvanceReservation]:
+        """Those that are active or still to come, by id."""
+
+    def advance_reservation_use(self, id: str) -> Mapping[str, int]:
+        """The slots that its jobs have, by host."""
+
+    def add_advance_reservation(self, by: str, wanted: AdvanceReservation, *, may_overlap: bool = False) -> str:
+        """Returns its id, which is made up if `wanted` has none. `may_overlap` is for a system reservation."""
+
+    def modify_advance_reservation(
+        self, by: str, id: str, change: Callable[[AdvanceReservation], AdvanceReservation], *, may_overlap: bool = False
+    ) -> None: ...
+
+    def delete_advance_reservation(self, by: str, id: str, *, keep_jobs: bool = False) -> None:
+        """Its running jobs are killed, unless it is open or `keep_jobs` is set."""
 
     def set_host(self, by: str, name: str, *, closed: bool, comment: str = "") -> None: ...
 

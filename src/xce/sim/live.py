@@ -7,11 +7,12 @@ from itertools import chain, groupby
 from pathlib import Path
 from statistics import median
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from xce.config.membership import Membership
 from xce.config.schema import Config, DeclaredJobGroup, Host
+from xce.model.advance_reservation import StoredReservations
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, EventKind, Job, State
@@ -39,6 +40,7 @@ class LiveState(Struct):
     loads: dict[str, dict[str, float]]
     user: str  # who requested the copy
     job_groups: dict[str, JobGroup] = {}
+    advance_reservations: StoredReservations = field(default_factory=StoredReservations)
 
 
 def pack(value: LiveState | list[Job]) -> str:
@@ -92,6 +94,7 @@ class LiveCopy:
             [job for job in self.jobs if job.state not in FINISHED],
             state.past_use,
             job_groups=state.job_groups,
+            advance_reservations=state.advance_reservations,
         )
         cluster = VirtualCluster(
             state.config, now=state.now, utc_offset=state.utc_offset, snapshot=snapshot, history=history

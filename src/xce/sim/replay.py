@@ -133,6 +133,8 @@ class Replay:
         controller = self._cluster.controller
         controller.reserve_ids(int(arrival.id) - 1)
         self._last_begin = max(self._last_begin, spec.begin or -inf)
+        if spec.request.advance_reservation not in ("", *controller.advance_reservations):
+            spec = spec.with_values(advance_reservation="")  # a replay has only those of the configuration
         try:
             return controller.submit(spec, {})
         except XceError:

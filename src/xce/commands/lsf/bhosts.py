@@ -13,8 +13,10 @@ from xce.commands.lsf.output.cluster_fields import (
 from xce.commands.lsf.output.tables import WIDE, admin_comment, print_table, reject_format_with
 from xce.commands.parsing import Option
 from xce.commands.selectors import named_hosts
+from xce.model.advance_reservation import AdvanceReservation
 from xce.model.errors import XceError
 from xce.protocol.cluster import HostStatus
+from xce.util.text import counted
 
 SELECTING = Option("-R", "REQUIREMENT", "hosts that match its select[], sorted by its order[]", True)
 _HOST_COUNTS = "jl_u max njobs run ssusp ususp rsv"
@@ -75,9 +77,20 @@ def _host_in_full(status: HostStatus, context: CommandContext) -> str:
     lines = [f"HOST  {status.host.name}\n", *text.table(header, "{:<14} {:>6.2f} {:>5}" + " {:>6}" * 7, [row])]
     if status.trouble:
         lines.append(f"\n REASON: {status.trouble}\n")
+    if reservations := [
+        each for each in context.cluster.advance_reservations.values() if status.host.name in each.hosts
+    ]:
+        lines += ["\n ADVANCE RESERVATIONS:\n", *(_reservation_line(each, status, context) for each in reservations)]
     lines += ["\n CURRENT LOAD USED FOR SCHEDULING:\n", *_load_tables(status, context)]
     lines += [f" LOAD THRESHOLD USED FOR SCHEDULING:\n{text.LOAD_THRESHOLDS}", admin_comment(status.comment)]
     return "".join(lines) + "\n"
+
+
+def _reservation_line(reservation: AdvanceReservation, status: HostStatus, context: CommandContext) -> str:
+    cluster, slots = context.cluster, reservation.slots_on(status.host.name, status.host.slots)
+    state = "active" if reservation.is_active(cluster.now, cluster.utc_offset) else "inactive"
+    whom, when = " ".join(reservation.users) or "maintenance", reservation.time_window(cluster.utc_offset)
+    return f" {reservation.id}: {counted(slots, 'slot')} for {whom}, {when} ({state})\n"
 
 
 def _load_tables(status: HostStatus, context: CommandContext) -> Iterator[str]:

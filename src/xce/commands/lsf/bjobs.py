@@ -300,5 +300,6 @@ BJOBS = Command(
         Option("-hms", "", "with -o, print times as hh:mm:ss"),
         *(Option(name, "", "") for name in (*_PENDING_FLAGS[1:], "-X")),
         *FILTERS,
+        Option("-U", "RESERVATION", "jobs of this advance reservation", True),
     ),
 )

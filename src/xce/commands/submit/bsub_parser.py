@@ -84,6 +84,7 @@ class BsubParser:
             builder.settings["user_limits"] = self._user_limits
         self._add_default_variables(builder)
         builder.ignore_unused_features(config)
+        builder.ignore_unused_reservation(self._cluster)
         return builder
 
     def _add_default_variables(self, builder: SpecBuilder) -> None:

@@ -51,6 +51,7 @@ def parse_changes(context: CommandContext, *, has_esubs: bool) -> Generator[Effe
         else:
             builder.add_options([option])
     builder.ignore_unused_features(config)
+    builder.ignore_unused_reservation(context.cluster)
     if not call.from_api:  # the API cannot be asked to read a file
         yield from apply_host_file(builder, config)
         yield from copy_input(builder)

@@ -15,6 +15,7 @@ from xce.model.attributes import Argument, Attribute
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.spec import ATTRIBUTES, KEYWORDS, JobSpec, Program, Request
+from xce.protocol.cluster import Cluster
 from xce.resreq import with_size_unit
 from xce.util.text import one_line, to_label
 
@@ -110,9 +111,12 @@ class SpecBuilder:
         if not config.applications and (source := self._sources.pop("application", None)):
             del self.settings["application"]
             self.ignored.append(source)
-        if source := self._sources.pop("advance_reservation", None):
+
+    def ignore_unused_reservation(self, cluster: Cluster) -> None:
+        """Treat -U as an ignored option while the cluster has no advance reservation."""
+        if "advance_reservation" in self._sources and not cluster.advance_reservations:
             del self.settings["advance_reservation"]
-            self.ignored.append(source)
+            self.ignored.append(self._sources.pop("advance_reservation"))
 
     def has(self, name: str) -> bool:
         """Whether the option `name` is the source of any setting."""

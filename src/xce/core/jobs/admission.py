@@ -47,6 +47,8 @@ class Admission:
             )
         if spec.request.application or self._config.default_application:
             spec = self.with_application(spec)
+        if spec.request.advance_reservation:
+            spec = self.with_advance_reservation(spec)
         spec = self.completed(spec)
         self.check_open(spec.request.queue)
         if spec.deadline is not None:
@@ -60,6 +62,21 @@ class Admission:
         if name and not self._config.applications:
             return spec.with_values(application="", ignored=tuple(dict.fromkeys((*spec.ignored, f"-app {name}"[:200]))))
         return spec if name else spec.with_values(application=self._config.default_application)
+
+    def with_advance_reservation(self, spec: JobSpec) -> JobSpec:
+        """Check that a job may use the reservation that it names. While the cluster has none, -U is ignored."""
+        request, id = spec.request, spec.request.advance_reservation
+        if not self._scheduler.advance_reservations:
+            ignored = tuple(dict.fromkeys((*spec.ignored, f"-U {id}"[:200])))
+            return spec.with_values(advance_reservation="", ignored=ignored)
+        reservation = self._scheduler.known_advance_reservation(id)
+        if not reservation.users:
+            raise NotPermitted(f"{id}: No job may use a system reservation")
+        if not self._config.is_among(request.user, reservation.users):
+            raise NotPermitted(f"{id}: User {request.user} cannot use the reservation")
+        if request.hosts and self._config.known_hosts(request.hosts).isdisjoint(reservation.hosts):
+            raise XceError(f"{id}: The specified hosts are not in the reservation")
+        return spec
 
     def check_size(self, spec: JobSpec) -> None:
         """Check a new job against the largest array size and the limits on pending jobs."""

@@ -1,6 +1,7 @@
 """Changes to a submitted job: bmod and bswitch."""
 
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from msgspec import Struct
@@ -12,6 +13,8 @@ from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.admission import Admission, check_times
 from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.store import JobStore
+from xce.core.scheduler.advance_reservations.reasons import against_extension
+from xce.core.scheduler.request.compiled import expected_length
 from xce.core.scheduler.resources.ledger import Charge, Quota
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
@@ -60,6 +63,9 @@ class JobModifier:
         self._check_room(moves)
         regrouped = [(job, new.job_group) for job, changes, new in edits if "job_group" in changes]
         self._eligibility.group_limits.check_room([move for move in regrouped if self._holds_resources(move[0])])
+        for job, _, new in edits if self._scheduler.advance_reservations else ():
+            if job.run:
+                self._check_advance_reservations(by, job, new.request)
         condition = None
         if spec := next((new for _, changes, new in edits if changes.get("dependency")), None):
             assert spec.dependency
@@ -93,6 +99,8 @@ class JobModifier:
         spec = old.with_own_values(**changes)
         if "application" in changes:
             spec = self._admission.with_application(spec)
+        if changes.get("advance_reservation"):
+            spec = self._admission.with_advance_reservation(spec)
         if "requeue_exit_values" in changes and not job.run:
             spec = replace(spec, request=replace(spec.request, excluded_hosts=()))
         if spec.request != job.spec.request or not changes.keys().isdisjoint(LIMITS):
@@ -127,6 +135,19 @@ class JobModifier:
         is_fair = any((queue.picker or config.picker) == "fairshare" for queue in config.queues.values())
         if is_fair and by not in config.admins and consumer(old) != consumer(new):
             raise NotPermitted("Job has started: only an administrator may move its use to another project or group")
+
+    def _check_advance_reservations(self, by: str, job: Job, new: Request) -> None:
+        """A started job may only leave its advance reservation, and may not be extended into another."""
+        state, old, now = self._scheduler.scheduler_state, job.spec.request, self._timers.now
+        if new.advance_reservation != old.advance_reservation:
+            if new.advance_reservation:
+                raise WrongState("Job has started: it can only be taken out of its advance reservation, with -Un")
+            if by not in self._scheduler.config.admins:
+                raise NotPermitted("Job has started: only an administrator may take it out of its advance reservation")
+        elif self._holds_resources(job) and (expected_length(new) or inf) > (expected_length(old) or inf):
+            running_job = state.running_jobs.by_key[job.key]
+            if reason := against_extension(state, running_job, new, now):
+                raise XceError(f"The job cannot be extended: {reason.text}")
 
     def _check_room(self, moves: list[tuple[Job, Request]]) -> None:
         """Started jobs may not move to where a limit has no room for them all."""

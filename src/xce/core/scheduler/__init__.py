@@ -8,6 +8,7 @@
     resources/     hosts, running jobs, limits, and the ledgers of what is free
     placement/     chooses hosts for one request on one ledger
     backfill/      reservations for blocked jobs
+    advance_reservations/   what brsvadd's reservations leave to a job, by when it would run
     preemption/    chooses running jobs to suspend or requeue, and resumes them
     diagnostics/   pending reasons and the decision trace
 

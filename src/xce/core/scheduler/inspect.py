@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xce.core.scheduler.advance_reservations import reasons as advance_reasons
+from xce.core.scheduler.advance_reservations.calendar import EVERY_JOB
 from xce.core.scheduler.diagnostics import blockers
 from xce.core.scheduler.diagnostics.blockers import Blocker, HeldAmount, QueuePosition, Reserved
 from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket, why_not
@@ -139,6 +141,15 @@ class Inspector:
         openings = [(self._now + windows.until_edge(spans, self._local_time), host) for spans, host in first.items()]
         return min(openings, default=None)
 
+    def advance_reservation_begins(self) -> list[float]:
+        """When each advance reservation that is not active next begins."""
+        return [occurrence.begin for occurrence, _ in self._state.calendar.coming if occurrence.begin > self._now]
+
+    def last_one_time_change(self) -> float:
+        """The time from which the advance reservations only repeat, week by week. 0 if they do already."""
+        every = self._scheduler.advance_reservations.values()
+        return max((max(each.end, 0, *(end for _, end in each.disabled)) for each in every), default=0)
+
     @property
     def _local_time(self) -> float:
         return self._now + self._scheduler.utc_offset
@@ -167,14 +178,17 @@ class Inspector:
 
     def fits_idle(self, request: Request) -> bool:
         """Whether a valid request fits with no job running and every host open."""
-        return self._fits(request, self._state.ledgers.idle, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL)
+        fits = self._fits(request, self._state.ledgers.idle, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL)
+        return fits and not (self._state.calendar.entries and self.never(request))
 
     def fits_now(self, request: Request) -> bool:
         """Whether a valid request's queue is dispatching and the request fits, counting all that it might preempt."""
         if self._scheduler.queue_ineligible_reason(request.queue):
             return False
-        ledgers = self._state.ledgers
-        return self._fits(request, ledgers.drained if request.queue in self._state.preempting else ledgers.live)
+        ledgers, calendar = self._state.ledgers, self._state.calendar
+        if request.queue in self._state.preempting or calendar.reservation_of(request):
+            return self._fits(request, calendar.narrow(ledgers.drained, request, self._now, EVERY_JOB))
+        return self._fits(request, calendar.free(request, self._now))
 
     def _fits(self, request: Request, ledger: Ledger, *ignore: Ignore) -> bool:
         try:
@@ -205,7 +219,7 @@ class Inspector:
                     and why_not(term, reservation.ledger, live, host, sizes[host], is_first_host)
                 ):
                     why = f"reserved for job {reservation.job.label}"
-                if why:
+                if why := why or advance_reasons.of_host(self._state, request, host, sizes[host], self._now):
                     rejected.append(RankedHost(table.names[host], host, False, why, term.where))
                 else:
                     by = f"; ranked by {describe_choice(ranking.choice(order, host))}" if order else ""

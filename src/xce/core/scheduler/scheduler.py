@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from xce.config.resolver import Resolver
 from xce.config.schema import Config
+from xce.core.scheduler.advance_reservations import reasons as advance_reasons
 from xce.core.scheduler.diagnostics.pending_reasons import diagnose
 from xce.core.scheduler.diagnostics.session_tracer import begin_tracing
 from xce.core.scheduler.diagnostics.trace import Tracer
@@ -24,11 +25,13 @@ from xce.core.scheduler.session import Dispatcher, Session
 from xce.core.scheduler.session_result import SessionResult
 from xce.core.scheduler.state import SchedulerState
 from xce.core.timers import Timers
+from xce.model.advance_reservation import AdvanceReservation
 from xce.model.changes import ClusterState, PastUse
 from xce.model.errors import XceError
 from xce.model.job import Allocation, Job, State
 from xce.model.reasons import Code, Reason
 from xce.model.spec import Request
+from xce.util.text import suggestion
 
 DECAY_STEP = 60  # seconds between updates of an amount that decays
 REVIEW_DELAY = 60  # seconds until an order that changes with time is first looked at again
@@ -68,6 +71,7 @@ class Scheduler:
         self._closed_queues: set[str] = set()  # queues outside their run windows
         self._newly_closed: set[str] = set()
         self.licences = Licences(timers, polls_licences, self._request_session)
+        self.advance_reservations: Mapping[str, AdvanceReservation] = {}
         self._install(config, Plugins(config, self.fair_share, extra, None))
         self.pending = PendingQueue(self.scheduler_state)
         self._session = Session(self.scheduler_state, self.pending, self._reasons)
@@ -87,6 +91,7 @@ class Scheduler:
         table.reclaimed[:] = table.mask(self.reclaimed)
         table.quarantined[:] = table.mask(self._cluster_state.quarantined_hosts)
         self._needs_rebuild = self._due = True
+        self.set_advance_reservations(self.advance_reservations)
         self._dispatch_windows = windows.DispatchWindows(config)
         self._follow_dispatch_windows()
 
@@ -176,6 +181,19 @@ class Scheduler:
             self.scheduler_state.set_host_state(number, kind, unusable)
             self._needs_rebuild = self._due = True
 
+    def set_advance_reservations(self, reservations: Mapping[str, AdvanceReservation]) -> None:
+        """Call when an advance reservation has changed, begun or ended."""
+        state, self.advance_reservations = self.scheduler_state, dict(reservations)
+        if reservations or state.calendar.entries:
+            state.calendar.update(reservations, self._timers.now, self._utc_offset)
+            state.discard_compiled()
+            self._needs_rebuild = self._due = True
+
+    def known_advance_reservation(self, id: str) -> AdvanceReservation:
+        if id not in self.advance_reservations:
+            raise XceError(f"{id[:100]}: Invalid reservation ID{suggestion(id, self.advance_reservations)}")
+        return self.advance_reservations[id]
+
     def queue_changed(self, name: str) -> None:
         self._needs_rebuild = self._due = True
         self.scheduler_state.plugins.tell("queue_updated", self.config.queues[name])
@@ -258,6 +276,12 @@ class Scheduler:
         try:
             found = placer.cached_failure(compiled, alternatives) or placer.live(compiled, alternatives)
             lacks = placer.reasons(compiled, found, waited) if isinstance(found, Unschedulable) else []
+            if self.scheduler_state.calendar.entries and (
+                reserved := advance_reasons.pending(
+                    self.scheduler_state, compiled, request_class.request, alternatives, found, self._timers.now
+                )
+            ):
+                lacks = [reserved, *lacks]
         except PluginError as error:
             return [Reason(Code.ERROR, str(error))]
         if blocker and blocker.code is Code.PREEMPTING:
@@ -278,7 +302,10 @@ class Scheduler:
         try:
             compiled = self.scheduler_state.compiler.compile(request, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL)
             found = self.scheduler_state.placer.on(ledgers.idle, compiled, len(compiled.alternatives))
-            if not isinstance(found, Unschedulable) or found.notes:
+            if not isinstance(found, Unschedulable):
+                reason = advance_reasons.never(self.scheduler_state, compiled, request, self._timers.now)
+                return [reason] if reason else []
+            if found.notes:
                 return []
             reasons = diagnose(ledgers, ranking, compiled, ledgers.idle, found, float("inf"))
             return [] if self.dynamic.may_change(reasons) else reasons

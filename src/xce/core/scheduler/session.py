@@ -81,7 +81,7 @@ class Session:
         reasons: Callable[[RequestClass, PendingJob], list[Reason]],
     ) -> None:
         self._state, self._pending, self._reasons = state, pending, reasons
-        self._live, self._now = state.ledgers.live, 0.0
+        self._live, self._calendar, self._now = state.ledgers.live, state.calendar, 0.0
         self._backfill = backfill = Backfill(state, self._now, self._is_ready)
         self._claims = PreemptionClaims(state, pending)
         self._reserves_for_first_jobs_only = backfill.depth <= 1 and not backfill.in_order
@@ -89,6 +89,7 @@ class Session:
         self._result = SessionResult()
         self._tracing: SessionTracer | None = None
         self._pruner: Pruner | None = None  # created when the session reaches an indexed tier
+        self._advance_reservation = ""  # the one whose jobs are being considered
         self._blocked_jobs: dict[RequestClass, int] = {}  # how many of a class's jobs were found not to fit
 
     # The pass over the queue
@@ -104,12 +105,15 @@ class Session:
     ) -> bool:
         """Run one session, and fill in `result`. Returns False if `should_stop` ended it early."""
         self._dispatcher, self._now, self._result, self._tracing = dispatcher, now, result, tracing
-        self._pruner, self._blocked_jobs = None, {}
+        self._pruner, self._blocked_jobs, self._advance_reservation = None, {}, ""
         self._backfill.begin(now)
         # A job that preempted others in an earlier session goes first once its victims have ended.
-        for request_class, index in self._claims.due() if self._claims.by_job else ():
+        for request_class, index in self._claims.due(now) if self._claims.by_job else ():
             self._consider(request_class, index)
         for tier in self._pending.tiers:
+            if tier.advance_reservation != self._advance_reservation:  # its jobs compete only with each other
+                self._advance_reservation = tier.advance_reservation
+                self._backfill.begin(now)
             if self._state.running_jobs.suspended:
                 resume_preempted_jobs(
                     self._state, self._pending, tier, self._backfill, closed_queues, dispatcher.resume, now
@@ -160,7 +164,7 @@ class Session:
             return math.inf
         if self._backfill.barrier:
             return 0
-        if self._state.preempting:
+        if self._state.preempting or self._advance_reservation:
             return math.inf
         free = self._live.free_slots
         return free if self._reserves_for_first_jobs_only or not free else math.inf
@@ -221,7 +225,8 @@ class Session:
     ) -> Placement | Cause:
         """Find hosts on which a job may start now, or else the cause for which it stays pending."""
         alternatives = compiled.open_alternatives(self._now - entry.since)
-        may_preempt = request_class.request.queue in self._state.preempting
+        request, calendar = request_class.request, self._calendar
+        may_preempt = request.queue in self._state.preempting or request.advance_reservation in calendar.active
 
         # 1. Shortcuts: most jobs are decided without a search.
         if known := self._known_result(request_class, compiled, entry, may_preempt, trace):
@@ -231,18 +236,19 @@ class Session:
             return failure.cause
 
         # 2. Place now: the best of the hosts that are free. A job that ends before a reservation backfills here.
-        # `unreserved` is None if no reservation concerns this job.
+        # `unreserved` is what backfill leaves, and `usable` what advance reservations leave of that. None: everything.
         reservations, end, unreserved = self._backfill.current_reservations(), math.inf, None
         if reservations.held or (compiled.caps and reservations.resources.by_cap):
             end = expected_end(entry.job, self._now)
             if not may_preempt and not trace and reservations.leave_too_few_slots(compiled.min_tasks, end):
                 return self._wait_for_reserved_job(request_class, compiled, end, trace)
             unreserved = reservations.view(end, compiled.caps)
-        found = failure or self._place_now(compiled, alternatives, unreserved, trace)
+        usable = calendar.usable(unreserved, request, self._now) if calendar.entries else unreserved
+        found = failure or self._place_now(compiled, alternatives, usable, trace)
 
-        # 3. Place around reservations: if that would delay a reserved job, try what is not reserved.
-        if isinstance(found, Placement) and unreserved and not unreserved.covers(found.charges):
-            found = self._place_around_reservations(found, compiled, alternatives, unreserved, trace)
+        # 3. Place around reservations: if that would take what is reserved, try what is not.
+        if isinstance(found, Placement) and usable and not usable.covers(found.charges):
+            found = self._place_around_reservations(found, compiled, alternatives, usable, trace)
         if isinstance(found, Placement):
             return found
 
@@ -253,7 +259,13 @@ class Session:
             return outcome
 
         # The job stays pending, because it does not fit or because what it needs is reserved.
-        return found.cause if found else self._wait_for_reserved_job(request_class, compiled, end, trace)
+        if found:
+            return found.cause
+        if usable is not unreserved and not (
+            unreserved and calendar.fits_now(compiled, alternatives, request, self._now)
+        ):
+            return self._wait_for_advance_reservation(request_class, entry, trace)
+        return self._wait_for_reserved_job(request_class, compiled, end, trace)
 
     def _known_result(
         self,
@@ -270,9 +282,17 @@ class Session:
             self._trace_cache_hit(request_class, entry, trace)
             return request_class.cause
         if may_preempt:
-            claim = self._claims.by_job.get(entry.job.key)
-            return claim.placement if claim and claim.placement.fits(self._live) else None
-        return _SLOTS if compiled.min_tasks > self._live.free_slots and not trace else None
+            return self._claims.placement_now(entry.job, self._now)
+        if trace:
+            return None
+        if compiled.min_tasks > self._live.free_slots:
+            return _SLOTS
+        if (
+            self._calendar.entries
+            and compiled.min_tasks > self._calendar.free(request_class.request, self._now).free_slots
+        ):
+            return Code.ADVANCE_RESERVATION
+        return None
 
     def _cached_failure(
         self,
@@ -299,7 +319,7 @@ class Session:
     def _place_around_reservations(
         self, best: Placement, compiled: CompiledRequest, alternatives: int, unreserved: Ledger, trace: Recorder | None
     ) -> Placement | None:
-        """Phase 3: search again, on only the resources that no reserved job needs before this one would end."""
+        """Phase 3: search again, on only the resources that are not reserved before this job would end."""
         if trace:
             trace.note("rollback", f"{describe_hosts(best.allocation)} is reserved; trying what is not")
         # `select` tests the hosts as they are. Only the filters for -x and for limits on jobs must see reservations.
@@ -327,8 +347,9 @@ class Session:
             return self._wait_for_victims(request_class, job)
         if not state.placer.fits_drained(compiled):
             return None
-        planner = PreemptionPlanner(state, reservations, compiled, alternatives, expected_end(job, self._now))
-        plan = planner.plan(state.config.queues[request_class.request.queue], available, self._now)
+        end = expected_end(job, self._now)
+        planner = PreemptionPlanner(state, reservations, compiled, alternatives, request_class.request, end, self._now)
+        plan = planner.plan(available)
         if plan is None:
             return None
         if plan.victims:
@@ -361,6 +382,13 @@ class Session:
         if trace:
             trace.note("reservation", reason.text)
         return _RESERVED
+
+    def _wait_for_advance_reservation(
+        self, request_class: RequestClass, entry: PendingJob, trace: Recorder | None
+    ) -> Cause:
+        if trace:
+            trace.note("reservation", self._reasons_or_error(request_class, entry)[0].text)
+        return Code.ADVANCE_RESERVATION_FULL if self._advance_reservation else Code.ADVANCE_RESERVATION
 
     # Acting on the decision
 

@@ -1,6 +1,7 @@
 """The scheduler's working state for one version of the configuration."""
 
 from xce.config.schema import Config
+from xce.core.scheduler.advance_reservations.calendar import Calendar
 from xce.core.scheduler.placement.placer import Placer
 from xce.core.scheduler.placement.scoring import Ranking
 from xce.core.scheduler.plugins import Plugins
@@ -23,6 +24,7 @@ class SchedulerState:
         self.ranking = Ranking(self.ledgers)
         self.running_jobs = RunningJobs(self.ledgers, self.limits, self.ranking, fair_share)
         self.placer = Placer(self.ledgers, self.ranking, self.running_jobs)
+        self.calendar = Calendar(self.ledgers, self.running_jobs, self.placer)
         self.compiler = Compiler(self.ledgers, self.limits, self.ranking, plugins.allocators)
         self.host_state_version = 0  # rises whenever a host becomes unusable, or usable again
         self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
@@ -30,6 +32,10 @@ class SchedulerState:
     def set_host_state(self, host: int, kind: Mask, unusable: bool) -> None:
         """Set the host's entry in one of the table's state masks. Requests compiled before this are out of date."""
         kind[host] = unusable
+        self.discard_compiled()
+        self.running_jobs.host_changed(host)
+
+    def discard_compiled(self) -> None:
+        """Have every request compiled again, since the hosts that it may use could have changed."""
         self.host_state_version += 1
         self.compiler = Compiler(self.ledgers, self.limits, self.ranking, self.plugins.allocators)
-        self.running_jobs.host_changed(host)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from msgspec.structs import replace
 
+from xce.core.scheduler.advance_reservations.reasons import of_host
 from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket, why_not
 from xce.core.scheduler.placement.scoring import Score
 from xce.core.scheduler.request.compiled import CompiledTerm
@@ -156,8 +157,8 @@ def _why_unavailable(scheduler: Scheduler, system: int) -> str:
 class SchedulerScorer:
     """A `HostScorer` that uses the filters and the score of ordinary jobs."""
 
-    def __init__(self, scheduler: Scheduler, request: Request) -> None:
-        self._scheduler_state, self._request = scheduler.scheduler_state, request
+    def __init__(self, scheduler: Scheduler, request: Request, now: float) -> None:
+        self._scheduler_state, self._request, self._now = scheduler.scheduler_state, request, now
 
     def score(self, system: int, needs: tuple[str, ...]) -> Score | Rejection:
         compiler, ledgers, request = (
@@ -179,6 +180,9 @@ class SchedulerScorer:
             ]
             if all(rejections):
                 return Rejection(rejections[0] or "", lasting=ledger is ledgers.idle)
+        tasks = min(_tasks(term, system) for term in actual.terms)
+        if why := of_host(self._scheduler_state, request, system, tasks, self._now):
+            return Rejection(why)
         return self._scheduler_state.ranking.score(system)
 
 

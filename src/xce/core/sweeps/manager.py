@@ -318,7 +318,7 @@ class SweepManager:
         unfit = dict.fromkeys(sweep.stragglers, "so slow that one of the last items would hold up the finish")
         unfit |= sweep.unfit
         hosts = candidates(job.spec, self._scheduler, self._cluster_state, unfit)
-        return select(hosts, SchedulerScorer(self._scheduler, job.spec.request))
+        return select(hosts, SchedulerScorer(self._scheduler, job.spec.request, self._timers.now))
 
     def reasons(self, job: Job) -> list[Reason]:
         """Why an eligible sweep gets no chunk."""

@@ -39,6 +39,7 @@ async def export(context: Context, request: requests.Export) -> list[str]:
         {status.host.name: dict(status.load) for status in controller.hosts() if status.load},
         user,
         job_groups=snapshot.job_groups,
+        advance_reservations=snapshot.advance_reservations,
     )
     packed = [pack(circumstances)]
     await context.commit()  # what had finished by then is now in the journal

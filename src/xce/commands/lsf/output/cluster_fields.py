@@ -81,7 +81,7 @@ HOSTS: Listing[HostStatus] = Listing(
         _tasks("run", State.RUN),
         _tasks("ssusp", State.SSUSP),
         _tasks("ususp", State.USUSP),
-        _tasks("rsv"),
+        Field("rsv", 8, lambda status, _: status.reserved_slots),
         Field("dispatch_window", 50, lambda status, _: window_text(status.host.dispatch_windows), ("dispwin",)),
         Field("ngpus", 8, lambda status, _: len(status.host.gpus)),
         Field("ngpus_alloc", 12, _gpus_in_use),

@@ -234,7 +234,8 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field("application", 13, lambda job, _: job.spec.request.application or None, ("app",)),
     nothing("service_class", "sla"),
     ESTIMATED_START,
-    *map(nothing, ("exec_home", "rsvid", "forward_cluster")),
+    Field("rsvid", 40, lambda job, _: job.spec.request.advance_reservation or None),
+    *map(nothing, ("exec_home", "forward_cluster")),
 )
 
 JOB_FIELDS = Listing("bjobs", "JOBS", "LSB_BJOBS_FORMAT", "jobid stat:6 name:-20 delimiter=','", _FIELDS)

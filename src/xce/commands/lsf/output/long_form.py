@@ -107,6 +107,7 @@ class LongForm:
             ("Requested Resources", " ".join(request.requirements)),
             ("Requested GPU", request.gpu),
             ("Requested Hosts", request.host_count),
+            ("Reservation", request.advance_reservation),
             ("Specified Hosts", ">, <".join(request.hosts)),
             ("Dependency Condition", spec.dependency),
             ("Specified Start Time", spec.begin and display.event_time(context, spec.begin)),

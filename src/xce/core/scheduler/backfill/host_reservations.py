@@ -11,11 +11,12 @@ import math
 from bisect import insort
 from collections.abc import Collection, Container, Iterable, Iterator
 from heapq import merge
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import attrgetter, itemgetter
 
 from msgspec import Struct
 
+from xce.core.scheduler.advance_reservations.calendar import Calendar
 from xce.core.scheduler.backfill.resource_reservations import ResourceReservation, ResourceReservations
 from xce.core.scheduler.placement.placer import Placer
 from xce.core.scheduler.placement.runner import describe_hosts
@@ -69,7 +70,10 @@ def describe_reservation(held: BackfillReservation | ResourceReservation, now: f
 class BackfillReservations:
     """The reservations of one session: of hosts in `held`, and of licences and limits in `resources`."""
 
-    def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer, now: float) -> None:
+    def __init__(
+        self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer, calendar: Calendar, now: float
+    ) -> None:
+        self._calendar = calendar
         self._ledgers, self._running_jobs, self._placer, self._now = ledgers, running_jobs, placer, now
         self.held: list[BackfillReservation] = []  # by moment
         self.resources = ResourceReservations(ledgers, running_jobs, placer)
@@ -218,16 +222,37 @@ class BackfillReservations:
 
     def _earliest(self, job: Job, compiled: CompiledRequest, open_alternatives: int) -> BackfillReservation | None:
         """Free the running jobs' resources in order of their ends, until the job fits."""
-        ledger = self._ledgers.live.copy()
+        calendar, request = self._calendar, job.spec.request
+        first = calendar.first_start(compiled, request, self._now) if calendar.entries else self._now
+        if first is None:
+            return None
+        own = calendar.active.get(request.advance_reservation)
+        ledger = self._running_jobs.ledger_at(first) if first > self._now else self._ledgers.live.copy()
         last: list[Unschedulable] = []
-        for moment in self._placer.worth_trying(compiled, ledger, self._future(ledger), last):
+        for moment in self._placer.worth_trying(compiled, ledger, self._future(ledger, first), last):
+            if own and moment >= own.end:
+                break
+            if moment < first:
+                continue
+            usable = (
+                calendar.narrow(ledger, request, moment, moment)
+                if calendar.entries and moment < UNKNOWN_END
+                else ledger
+            )
+            if usable.free_slots < compiled.min_tasks:
+                last.clear()
+                continue
             end = expected_end(job, moment)
             ahead = [other for other in self.held if moment < other.moment < end] if self.held else None
             result = self._placer.on(
-                self._lowered(ledger, ahead) if ahead else ledger, compiled, open_alternatives, ledger
+                self._lowered(usable, ahead) if ahead else usable,
+                compiled,
+                open_alternatives,
+                usable if compiled.exclusive else ledger,
             )
             if isinstance(result, Placement):
-                return self._add(BackfillReservation(job, moment, end, _with_floors(result), ledger, result, compiled))
+                charges = _with_floors(result) + ([] if usable is ledger else _withheld(result, ledger, usable))
+                return self._add(BackfillReservation(job, moment, end, charges, ledger, result, compiled))
             last[:] = [result]
         return None
 
@@ -241,9 +266,15 @@ class BackfillReservations:
         self._views.clear()
         return reservation
 
-    def _future(self, ledger: Ledger) -> Iterator[tuple[float, Charges | None]]:
-        """Advance a ledger in time. Yields each moment of change, with what was freed (None if some was taken)."""
-        moments = self._moments_with_held() if self.held else self._running_jobs.by_end.by_moment(self._now)
+    def _future(self, ledger: Ledger, first: float) -> Iterator[tuple[float, Charges | None]]:
+        """Advance a ledger in time. Yields each moment of change, with what was freed (None if more than that changed).
+
+        If `first` lies ahead, the ledger is already without the running jobs that are due by then.
+        """
+        by_end, advance_ends = self._running_jobs.by_end, self._calendar.ends
+        moments: Iterator[_Moment] = by_end.after(first) if first > self._now else by_end.by_moment(self._now)
+        if self.held or advance_ends:
+            moments = self._with_reserved_moments(moments)
         if returning := self._running_jobs.returning_charges():
             ledger.give(returning)
             if not self.held:
@@ -260,24 +291,30 @@ class BackfillReservations:
                     yield moment, freed
                     freed, enough = [], 2 * enough
             ledger.give(freed)
-            only_freed = True
+            only_freed = moment not in advance_ends
             for held in self.held:
                 if max(held.moment, self._now) == moment:
                     ledger.take(held.charges)
                     only_freed = False
             yield moment, freed if only_freed else None
 
-    def _moments_with_held(self) -> Iterator[_Moment]:
-        """The moments at which a reserved job starts or any job ends, each with those that end."""
+    def _with_reserved_moments(self, running: Iterator[_Moment]) -> Iterator[_Moment]:
+        """Add the moments at which a reserved job starts or ends, or an advance reservation ends."""
         reserved: list[_Moment] = [(max(held.moment, self._now), ()) for held in self.held]
         reserved += [(self._now, ())] if self._running_jobs.returning else []
         # Reserved jobs of unknown length are younger than any that runs, so they end after all of those.
         reserved += [
             (held.end if held.end < math.inf else 2 * UNKNOWN_END + n, [held]) for n, held in enumerate(self.held)
         ]
-        every = merge(self._running_jobs.by_end.by_moment(self._now), sorted(reserved, key=_WHEN), key=_WHEN)
+        every = merge(running, sorted(reserved, key=_WHEN), zip(self._calendar.ends, repeat(())), key=_WHEN)
         for moment, together in groupby(every, _WHEN):
             yield moment, [holder for _, ending in together for holder in ending]
+
+
+def _withheld(placement: Placement, ledger: Ledger, usable: Ledger) -> list[Charge]:
+    """The free slots on a placement's hosts that advance reservations keep from it. No other job may count on them."""
+    hosts = {host for account, host, _ in placement.charges if account == SLOTS}
+    return [(SLOTS, host, ledger.free[SLOTS][host] - usable.free[SLOTS][host]) for host in sorted(hosts)]
 
 
 def _with_floors(placement: Placement) -> list[Charge]:

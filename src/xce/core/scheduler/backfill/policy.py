@@ -33,13 +33,17 @@ class Backfill:
         self.depth = self.reservations_left = (
             config.reservation_depth if config.backfill == "easy" else int(self.in_order)
         )
-        self.reservations = BackfillReservations(state.ledgers, state.running_jobs, state.placer, now)
+        # Jobs that must wait for an advance reservation to end have as many again. They may wait for weeks, and would
+        # leave none for the jobs that could start before it.
+        self.deferred_left = self.depth
+        self.reservations = BackfillReservations(state.ledgers, state.running_jobs, state.placer, state.calendar, now)
         self.blocked: list[tuple[CompiledRequest, PendingJob]] = []  # not yet considered for a reservation
         self.barrier: Reason | None = None  # in strict order, what holds back every later job
 
     def begin(self, now: float) -> None:
         """Reset for a new session."""
         self._now, self.reservations_left, self.barrier = now, self.depth, None
+        self.deferred_left = self.depth
         self.blocked.clear()
         self.reservations.begin(now)
 
@@ -70,6 +74,9 @@ class Backfill:
         """Reserve the licence or limit that a job lacks, or else hosts. A job that could never fit gets nothing."""
         if not self._is_ready(job) or not self._state.placer.fits_drained(compiled):
             return None
+        calendar = self._state.calendar
+        if calendar.entries and calendar.stops(compiled, job.spec.request, self._now):
+            return self._reserve_deferred(job, compiled, open_alternatives)
         keeps_hosts = compiled.caps and self.reservations_left and self.reservations.is_overtaken(job)
         if compiled.caps and not keeps_hosts:
             resources, end = self.reservations.resources, expected_end(job, self._now)
@@ -85,6 +92,16 @@ class Backfill:
             return None
         reservation = self.reservations.reserve(job, compiled, open_alternatives)
         self.reservations_left -= reservation is not None
+        return reservation
+
+    def _reserve_deferred(
+        self, job: Job, compiled: CompiledRequest, open_alternatives: int
+    ) -> BackfillReservation | None:
+        """Reserve hosts for after an advance reservation. In strict order, such a job holds back no other."""
+        if self.in_order or not (self.reservations_left and self.deferred_left):
+            return None
+        reservation = self.reservations.reserve(job, compiled, open_alternatives)
+        self.deferred_left -= reservation is not None
         return reservation
 
     def reason(self, compiled: CompiledRequest, end: float) -> Reason:

@@ -28,7 +28,16 @@ from xce.model.reasons import Code, Reason
 from xce.resreq.names import GPUS, RISING
 
 _ABOUT_SLOTS = frozenset(
-    {Code.EXCLUSIVE, Code.AFFINITY, Code.TOO_FEW_SLOTS, Code.SPAN, Code.SAME, Code.COMPUTE_UNIT, Code.COMPOUND}
+    {
+        Code.ADVANCE_RESERVATION_FULL,
+        Code.EXCLUSIVE,
+        Code.AFFINITY,
+        Code.TOO_FEW_SLOTS,
+        Code.SPAN,
+        Code.SAME,
+        Code.COMPUTE_UNIT,
+        Code.COMPOUND,
+    }
 )
 
 
@@ -221,7 +230,7 @@ def host_reservation(scheduler: Scheduler, job: Job, now: float) -> BackfillRese
     if found is None or (compiled := found[0].compiled) is None:
         return None
     reservations = BackfillReservations(
-        scheduler_state.ledgers, scheduler_state.running_jobs, scheduler_state.placer, now
+        scheduler_state.ledgers, scheduler_state.running_jobs, scheduler_state.placer, scheduler_state.calendar, now
     )
     alternatives = compiled.open_alternatives(now - found[1].since)
     if compiled.caps and reservations.resources.lacking(compiled, alternatives, math.inf, search=True):

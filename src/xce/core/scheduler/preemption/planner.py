@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from xce.config.schema import Queue
+from xce.core.scheduler.advance_reservations.calendar import EVERY_JOB
 from xce.core.scheduler.backfill.host_reservations import BackfillReservations
 from xce.core.scheduler.preemption.victims import Victim
 from xce.core.scheduler.queue.pending import PendingQueue
@@ -18,6 +18,7 @@ from xce.core.scheduler.resources.end_times import RunningJob
 from xce.core.scheduler.resources.ledger import SLOTS, Charges, Ledger
 from xce.core.scheduler.state import SchedulerState
 from xce.model.job import Job
+from xce.model.spec import Request
 
 _FIRST_FEW = 16  # victims are added one by one, then in batches that grow by this fraction of those so far
 _SINGLE_VICTIMS_SEEN, _SINGLE_VICTIMS_TRIED = 1024, 32
@@ -51,11 +52,11 @@ class PreemptionClaims:
         self._state, self._pending = state, pending
         self.by_job: dict[tuple[int, int], PreemptionClaim] = {}
 
-    def due(self) -> Iterator[tuple[RequestClass, int]]:
+    def due(self, now: float) -> Iterator[tuple[RequestClass, int]]:
         """The class and index of each job whose claimed room is now free. Claims that cannot be met are dropped."""
-        live = self._state.ledgers.live
-        soon = live.copy()
-        soon.give(charge for running_job in _leaving(self._state) for charge in running_job.charges)
+        calendar, leaving = self._state.calendar, _leaving(self._state)
+        soon = self._state.ledgers.live.copy()
+        soon.give(charge for running_job in leaving for charge in running_job.charges)
         soon.give(self._state.running_jobs.returning_charges())
         for key, (job, compiled, placement, _) in list(self.by_job.items()):
             request_class = self._pending.class_of(job.spec.request)
@@ -64,11 +65,20 @@ class PreemptionClaims:
                 if request_class and request_class.tier and request_class.compiled is compiled
                 else None
             )
-            if request_class is None or at is None or not placement.fits(soon):
+            usable = calendar.narrow(soon, job.spec.request, now, gone=set(leaving)) if calendar.entries else soon
+            if request_class is None or at is None or not placement.fits(usable):
                 del self.by_job[key]
-            elif placement.fits(live):
+            elif self.placement_now(job, now):
                 yield request_class, at
                 self.by_job.pop(key, None)
+
+    def placement_now(self, job: Job, now: float) -> Placement | None:
+        """The placement that a job has claimed, if its victims have ended."""
+        claim, calendar = self.by_job.get(job.key), self._state.calendar
+        if claim is None:
+            return None
+        free = calendar.free(job.spec.request, now) if calendar.entries else self._state.ledgers.live
+        return claim.placement if claim.placement.fits(free) else None
 
 
 def most_that_preemption_frees(state: SchedulerState) -> Ledger | None:
@@ -91,7 +101,11 @@ def _leaving(state: SchedulerState) -> list[RunningJob]:
 
 
 class PreemptionPlanner:
-    """Searches for the victims for one job, which would run until `end`."""
+    """Searches for the victims for one job, which would run until `end`.
+
+    A job preempts only jobs of the same advance reservation, or like itself of none. A job of a reservation also
+    suspends the ordinary jobs that are on its reserved slots, whatever their queues.
+    """
 
     def __init__(
         self,
@@ -99,63 +113,86 @@ class PreemptionPlanner:
         reservations: BackfillReservations,
         compiled: CompiledRequest,
         open_alternatives: int,
+        request: Request,
         end: float,
+        now: float,
     ) -> None:
+        self._request, self._queue, self._now = request, state.config.queues[request.queue], now
+        self._calendar, self._leaving = state.calendar, _leaving(state)
         self._state, self._reservations = state, reservations
         self._compiled, self._open_alternatives, self._end = compiled, open_alternatives, end
 
-    def plan(self, queue: Queue, available: Ledger, now: float) -> PreemptionPlan | None:
+    def plan(self, available: Ledger) -> PreemptionPlan | None:
         """Victims that make room, or None if no set does. The choice is greedy, so not always the cheapest set.
 
         Victims are added, cheapest first, until the job fits, and those that it does not need are then dropped. Jobs
         that are already ending cost nothing, and count first.
         """
         base = available.copy()
-        leaving = _leaving(self._state)
-        for running_job in leaving:
+        for running_job in self._leaving:
             base.give(self._reservations.unreserved_part(running_job, running_job.charges, self._end))
         base.give(returning := self._reservations.unreserved_returning(self._end))
-        if (leaving or returning) and isinstance(placed := self._on(base), Placement):
+        if (self._leaving or returning) and isinstance(placed := self._on(base, []), Placement):
             return PreemptionPlan([], placed, at_once=False)
-        candidates = self._candidates(queue, now)
+        candidates = self._candidates()
         first = list(islice(candidates, _FIRST_FEW))
         found = self._cheapest_first(base, first)
-        if found is None and len(first) == _FIRST_FEW and self._fits_if_all_preempted(queue, base):
+        if found is None and len(first) == _FIRST_FEW and self._fits_if_all_preempted(base):
             found = self._cheapest_first(base, chain(first, candidates))
         if found is None:
             return None
-        victims, placement = self._one_instead(queue, now, base, found[0]) or found
+        victims, placement = self._one_instead(base, found[0]) or found
         after = available.copy()
         after.give(charge for victim in victims if not victim.requeue for charge in victim.frees)
+        if self._calendar.entries:
+            after = self._calendar.narrow(after, self._request, self._now, gone={each.running_job for each in victims})
         at_once = not any(victim.requeue for victim in victims) and after.covers(placement.charges)
         return PreemptionPlan(victims, placement, at_once)
 
-    def _on(self, ledger: Ledger) -> Placement | Unschedulable:
-        return self._state.placer.on(ledger, self._compiled, self._open_alternatives)
+    def _usable(self, ledger: Ledger, victims: Iterable[Victim]) -> Ledger:
+        """What advance reservations leave to the job, of a ledger on which these victims have been freed."""
+        if not self._calendar.entries:
+            return ledger
+        gone = {*self._leaving, *(victim.running_job for victim in victims)}
+        return self._calendar.narrow(ledger, self._request, self._now, gone=gone)
 
-    def _candidates(self, queue: Queue, now: float) -> Iterator[Victim]:
+    def _on(self, ledger: Ledger, victims: list[Victim]) -> Placement | Unschedulable:
+        return self._state.placer.on(self._usable(ledger, victims), self._compiled, self._open_alternatives)
+
+    def _possible_victims(self) -> Iterable[Victim]:
+        index, calendar = self._state.running_jobs.victims, self._calendar
+        lower = index.cheapest_first(self._queue, self._now)
+        if not calendar.entries:
+            return lower
+        own = calendar.reservation_of(self._request)
+        alike = (each for each in lower if calendar.reservation_of(each.running_job.job.spec.request) == own)
+        return chain(index.suspendable(calendar.other_jobs_on(own), self._now), alike) if own else alike
+
+    def _candidates(self) -> Iterator[Victim]:
         """The possible victims, cheapest first. Each counts as freeing only what no reservation needs."""
         reservations = self._reservations
-        for victim in self._state.running_jobs.victims.cheapest_first(queue, now):
+        for victim in self._possible_victims():
             if not (reservations.held or reservations.resources.by_cap):
                 yield victim
             elif victim.requeue or not reservations.needs_end_of(victim.running_job):
                 yield replace(victim, frees=reservations.unreserved_part(victim.running_job, victim.frees, self._end))
 
-    def _fits_if_all_preempted(self, queue: Queue, base: Ledger) -> bool:
-        """Whether the job would fit if every possible victim were preempted."""
+    def _fits_if_all_preempted(self, base: Ledger) -> bool:
+        """Whether the job might fit if every possible victim were preempted."""
+        if self._request.advance_reservation:
+            return True
         ledger = base.copy()
-        ledger.give(self._state.running_jobs.victims.freeable_by(queue))
-        return isinstance(self._on(ledger), Placement)
+        ledger.give(self._state.running_jobs.victims.freeable_by(self._queue))
+        if self._calendar.entries:
+            ledger = self._calendar.narrow(ledger, self._request, self._now, EVERY_JOB)
+        return isinstance(self._state.placer.on(ledger, self._compiled, self._open_alternatives), Placement)
 
-    def _one_instead(
-        self, queue: Queue, now: float, base: Ledger, victims: list[Victim]
-    ) -> tuple[list[Victim], Placement] | None:
+    def _one_instead(self, base: Ledger, victims: list[Victim]) -> tuple[list[Victim], Placement] | None:
         """A single larger victim that costs less than these together, if there is one."""
         if len(victims) < 2:
             return None
         total = tuple(map(sum, zip(*(victim.cost for victim in victims), strict=True)))
-        cheaper = islice(takewhile(lambda each: each.cost < total, self._candidates(queue, now)), _SINGLE_VICTIMS_SEEN)
+        cheaper = islice(takewhile(lambda each: each.cost < total, self._candidates()), _SINGLE_VICTIMS_SEEN)
         short = self._compiled.min_tasks - base.free_slots
         large = (each for each in cheaper if sum(n for account, _, n in each.frees if account == SLOTS) >= short)
         found = (self._cheapest_first(base, [victim]) for victim in deque(large, _SINGLE_VICTIMS_TRIED))
@@ -173,20 +210,20 @@ class PreemptionPlanner:
 
         last: list[Unschedulable] = []
         for _ in self._state.placer.worth_trying(self._compiled, ledger, evicting(), last):
-            result = self._on(ledger)
+            result = self._on(ledger, taken)
             if isinstance(result, Placement):
-                return _needed(ledger, taken, result), result
+                return self._needed(ledger, taken, result), result
             last[:] = [result]
         return None
 
-
-def _needed(ledger: Ledger, victims: list[Victim], placement: Placement) -> list[Victim]:
-    """The victims that the placement needs. The others are dropped, most costly first."""
-    touched, needed = {charge[:2] for charge in placement.charges}, []
-    for victim in reversed(victims):
-        if not touched.isdisjoint([charge[:2] for charge in victim.frees]):
+    def _needed(self, ledger: Ledger, victims: list[Victim], placement: Placement) -> list[Victim]:
+        """The victims that the placement needs. The others are dropped, most costly first."""
+        touched, needed = {charge[:2] for charge in placement.charges}, list[Victim]()
+        undecided = [each for each in victims if not touched.isdisjoint([charge[:2] for charge in each.frees])]
+        while undecided:
+            victim = undecided.pop()
             ledger.take(victim.frees)
-            if not placement.fits(ledger):
+            if not placement.fits(self._usable(ledger, chain(undecided, needed))):
                 ledger.give(victim.frees)
                 needed.append(victim)
-    return needed[::-1]
+        return needed[::-1]

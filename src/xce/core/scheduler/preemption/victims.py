@@ -86,6 +86,20 @@ class VictimIndex:
         groups = ((lower, tasks) for lower in self._below(by) for tasks in self._by_size[lower.name])
         return merge(*(self._alike(lower, tasks, now) for lower, tasks in groups), key=_CHEAPEST)
 
+    def suspendable(self, running_jobs: Iterable[RunningJob], now: float) -> list[Victim]:
+        """Those of these jobs that can be suspended, whatever their queues, in order of cost."""
+        victims = []
+        for running_job in dict.fromkeys(running_jobs):
+            job = running_job.job
+            if (
+                job.run
+                and job.state is State.RUN
+                and not (job.ending or job.spec.program.interactive or job.run.forced_by)
+            ):
+                slots = [charge for charge in running_job.charges if charge[0] == SLOTS]
+                victims.append(Victim(running_job, False, slots, job.run_time(now) * job.run.allocation.tasks))
+        return sorted(victims, key=_CHEAPEST)
+
     def _alike(self, queue: Queue, tasks: int, now: float) -> Iterator[Victim]:
         requeue = _ends_when_preempted(queue)
         for (began, _), running_job in reversed(self._by_size[queue.name][tasks]):

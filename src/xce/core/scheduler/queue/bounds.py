@@ -49,6 +49,7 @@ class Profile:
     slot_limits: tuple[HostLimit, ...]
     preempts: bool
     volatile: bool
+    unknown_length: bool  # set only where there are advance reservations, which assume a length for such jobs
 
     def ceiling(self, ledgers: ResourceLedgers, ledger: Ledger, filter_ledger: Ledger) -> list[float]:
         """The most that `ledger` could give in each dimension. Filters and `select` read `filter_ledger`."""
@@ -84,8 +85,8 @@ class Profile:
 class Profiles:
     """The profiles of one version of the configuration. Equal ones are one object."""
 
-    def __init__(self, ledgers: ResourceLedgers, preempting: set[str]) -> None:
-        self._ledgers, self._preempting = ledgers, preempting
+    def __init__(self, ledgers: ResourceLedgers, preempting: set[str], *, by_length: bool) -> None:
+        self._ledgers, self._preempting, self._by_length = ledgers, preempting, by_length
         self._known: dict[tuple[object, ...], Profile] = {}
 
     def of(self, request: Request, compiled: CompiledRequest) -> tuple[Profile | None, Needs]:
@@ -110,12 +111,13 @@ class Profiles:
             limits = tuple([s for s in terms[0].supplies if isinstance(s, HostLimit) and s.quota.resource == "slots"])
         caps, preempts = tuple(compiled.caps), request.queue in self._preempting
         hosts_key, messages = None if hosts is None else hosts.tobytes(), [check.message for check in filters]
-        key = (dimensions, caps, hosts_key, width, preempts, compiled.volatile, len(limits), *messages)
+        length, amounts = expected_length(request), [needs[each] for each in dimensions]
+        traits = (preempts, compiled.volatile, self._by_length and length is None)
+        key = (dimensions, caps, hosts_key, width, traits, len(limits), *messages)
         profile = self._known.get(key)
         if profile is None:
-            profile = Profile(dimensions, pools, caps, hosts, width, filters, limits, preempts, compiled.volatile)
+            profile = Profile(dimensions, pools, caps, hosts, width, filters, limits, *traits)
             self._known[key] = profile
-        length, amounts = expected_length(request), [needs[each] for each in dimensions]
         negated = [-amount for amount in amounts[1 : 1 + len(pools)]]
         return profile, (math.inf if length is None else length, *amounts, *negated)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import count
 
+from xce.core.scheduler.advance_reservations.reasons import inactive
 from xce.core.scheduler.queue.bounds import Profiles
 from xce.core.scheduler.queue.index import ClassIndex, can_index
 from xce.core.scheduler.queue.request_classes import PendingJob, PriorityTier, RequestClass, Waits
@@ -33,6 +34,7 @@ class PendingQueue:
     """All request classes, and their tiers in order of priority.
 
     A class with an `ineligible_reason`, such as an inactive queue, is in no tier, so sessions spend nothing on it.
+    Each active advance reservation has tiers of its own, ahead of all others.
     """
 
     def __init__(self, state: SchedulerState) -> None:
@@ -43,7 +45,8 @@ class PendingQueue:
         self._generation, self._rebuilt_at = 0, 0.0  # the number and time of the last rebuild
         self._configured_in = 0  # the first rebuild under this version of the configuration
         self._state, self._eligibility = state, dict[str, Reason]()
-        self._profiles = Profiles(state.ledgers, state.preempting)
+        self._calendar_version, self._inactive = state.calendar.version, dict[str, Reason]()
+        self._profiles = Profiles(state.ledgers, state.preempting, by_length=False)
         self._make_tiers()
 
     @property
@@ -59,11 +62,14 @@ class PendingQueue:
         """
         is_long = len(self.classes) > MANY_CLASSES
         state.table.update_unusable()
-        if is_long and state is self._state and eligibility == self._eligibility:
+        calendar = state.calendar
+        is_same = state is self._state and calendar.version == self._calendar_version
+        if is_long and is_same and eligibility == self._eligibility:
             return  # only hosts' states have changed, and `refresh` follows those
-        if state is not self._state:
-            self._profiles = Profiles(state.ledgers, state.preempting)
+        if not is_same:
+            self._profiles = Profiles(state.ledgers, state.preempting, by_length=bool(calendar.entries))
             self._configured_in = self._generation + 1
+            self._calendar_version, self._inactive = calendar.version, inactive(calendar)
         self._state, self._eligibility = state, eligibility
         self._generation, self._rebuilt_at = self._generation + 1, now
         self._make_tiers()
@@ -73,12 +79,15 @@ class PendingQueue:
 
     def _make_tiers(self) -> None:
         config = self._state.config
-        tiers: dict[tuple[int, str], PriorityTier] = {}
-        self._tier_of: dict[str, PriorityTier] = {}
-        for queue in sorted(config.queues.values(), key=lambda queue: -queue.priority):
-            picker = (queue.picker or config.picker).removeprefix("builtin_")
-            tier = PriorityTier(queue.priority, queue.picker or config.picker)
-            self._tier_of[queue.name] = tiers.setdefault((queue.priority, picker), tier)
+        tiers: dict[tuple[str, int, str], PriorityTier] = {}
+        self._tiers_by_queue: dict[str, dict[str, PriorityTier]] = {}  # for each advance reservation, and for none
+        for id in (*filter(self._state.table.reserved_hosts.__contains__, self._state.calendar.active), ""):
+            tier_of = self._tiers_by_queue[id] = {}
+            for queue in sorted(config.queues.values(), key=lambda queue: -queue.priority):
+                picker = (queue.picker or config.picker).removeprefix("builtin_")
+                tier = PriorityTier(queue.priority, queue.picker or config.picker, id)
+                tier_of[queue.name] = tiers.setdefault((id, queue.priority, picker), tier)
+        self._tier_of = tier_of
         self._tiers, self.indexes = list(tiers.values()), {}
 
     def _finish_rebuild(self, should_stop: Callable[[], bool]) -> bool:
@@ -107,7 +116,7 @@ class PendingQueue:
         if tier.changed is None:
             self.indexes.pop(tier, None)
             picker = self._state.plugins.pickers[tier.picker]
-            if tier.size <= MANY_CLASSES or not can_index(picker):
+            if tier.size <= MANY_CLASSES or tier.advance_reservation or not can_index(picker):
                 return True
             self.indexes[tier] = ClassIndex(picker, self._profiles)
             tier.track_changes(down_to=MANY_CLASSES // 2)
@@ -141,13 +150,17 @@ class PendingQueue:
             request_class.compiled, request_class.ineligible_reason = None, invalid(error)
         except PluginError as error:
             request_class.compiled, request_class.ineligible_reason = None, Reason(Code.ERROR, str(error))
+        tier_of = self._tier_of
+        if id := request.advance_reservation:
+            tier_of = self._tiers_by_queue.get(id, tier_of)
+            request_class.ineligible_reason = request_class.ineligible_reason or self._inactive.get(id)
         if request_class.ineligible_reason:
             request_class.tier = None
             request_class.set_wait_reason(request_class.ineligible_reason.code, now)
             self.unconsidered.pop(request_class, None)
         else:
             request_class.precedence = (-state.config.project_priority(request), -request.priority)
-            request_class.tier = self._tier_of[request.queue]
+            request_class.tier = tier_of[request.queue]
             self.unconsidered[request_class] = None
 
     def add(self, job: Job, since: float, cause: str = Code.NEW, *, is_restored: bool = False) -> None:

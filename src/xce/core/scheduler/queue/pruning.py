@@ -7,6 +7,7 @@ import math
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
+from xce.core.scheduler.advance_reservations.calendar import EVERY_JOB
 from xce.core.scheduler.backfill.policy import Backfill
 from xce.core.scheduler.preemption.planner import PreemptionClaims, most_that_preemption_frees
 from xce.core.scheduler.queue.bounds import Profile
@@ -14,12 +15,13 @@ from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.index import ClassIndex, SortedRows
 from xce.core.scheduler.queue.pickers import JobSequence, Key, next_job
 from xce.core.scheduler.queue.request_classes import PlaceholderClass, RequestClass
-from xce.core.scheduler.resources.ledger import POOLS
+from xce.core.scheduler.resources.ledger import POOLS, Ledger
 from xce.core.scheduler.session_result import SessionResult
 from xce.core.scheduler.state import SchedulerState
 from xce.model.reasons import Code
 
 FEW_ROWS = 4  # trying this many classes costs less than working out the ceilings
+_RUN_TIME_RANGES = 4  # the begins of advance reservations that divide run times into ranges
 
 Ceilings = list[list[float]]
 
@@ -125,6 +127,7 @@ class Pruner:
         state = (
             self._running_jobs.version,
             backfill.reservations_left,
+            backfill.deferred_left,
             len(reservations.held),
             len(reservations.resources.by_cap),
         )
@@ -152,6 +155,8 @@ class Pruner:
             if (POOLS, pool) in reserved:
                 drained[profile.place_of(pool)] = free[pool]
         if backfill.reservations_left:
+            if self._state.calendar.entries and not backfill.deferred_left:
+                return self._around_advance_reservations([drained], profile, ledgers.drained)
             return [drained]
         ceilings = self._to_start(profile)
         for pool in profile.pools:
@@ -171,7 +176,24 @@ class Pruner:
                 profile.ceiling(ledgers, reservations.view(end, profile.caps) or ledgers.live, ledgers.live)
             )
             ceilings[-1][0] = end - self._now + 1  # the second covers rounding
+        if self._state.calendar.entries:
+            return self._around_advance_reservations(ceilings, profile, ledgers.live)
         return ceilings
+
+    def _around_advance_reservations(self, ceilings: Ceilings, profile: Profile, ledger: Ledger) -> Ceilings:
+        """Lower ceilings to what advance reservations leave of a ledger, for a few ranges of run times."""
+        calendar, ledgers, now = self._state.calendar, self._ledgers, self._now
+        moments = [] if profile.unknown_length else calendar.chief_moments(now, _RUN_TIME_RANGES)
+        ends = [math.nextafter(moment, math.inf) for moment in (now, *moments)]  # the earliest of each range
+        if profile.unknown_length:
+            ends = [now + self._state.config.assumed_run_time]
+        lowered: Ceilings = []
+        for end, last in zip(ends, (*moments, math.inf), strict=True):
+            slots = calendar.ceiling("", now, end, -math.inf if ledger is ledgers.live else EVERY_JOB)
+            most = profile.ceiling(ledgers, ledger.with_slots_up_to(slots), ledger)
+            most[0] = last - now + 1
+            lowered += [list(map(min, ceiling, most)) for ceiling in ceilings]
+        return lowered
 
     def cause(self, request_class: RequestClass) -> str:
         """The cause of waiting of a class that was skipped, as of the session's end."""
@@ -187,4 +209,7 @@ class Pruner:
         ):
             if need > most:
                 return dimension.cause
+        calendar, compiled = self._state.calendar, request_class.compiled
+        if calendar.entries and compiled and calendar.stops(compiled, request_class.request, self._now):
+            return Code.ADVANCE_RESERVATION
         return Code.RESERVED if self._result.skipped_reserved else Code.SLOTS

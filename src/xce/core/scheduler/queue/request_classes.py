@@ -143,12 +143,12 @@ _ORDER = attrgetter("order")
 
 
 class PriorityTier:
-    """The request classes of the queues that share a priority and a picker."""
+    """The request classes of the queues that share a priority and a picker, in one advance reservation or in none."""
 
-    __slots__ = ("_classes", "_last", "_tracked_down_to", "changed", "picker", "priority")
+    __slots__ = ("_classes", "_last", "_tracked_down_to", "advance_reservation", "changed", "picker", "priority")
 
-    def __init__(self, priority: int, picker: str) -> None:
-        self.priority, self.picker = priority, picker
+    def __init__(self, priority: int, picker: str, advance_reservation: str = "") -> None:
+        self.priority, self.picker, self.advance_reservation = priority, picker, advance_reservation
         self._classes: dict[RequestClass, None] = {}
         self._last: tuple[int, ...] | None = ()  # the greatest sort key; None once the classes are out of order
         self.changed: dict[RequestClass, None] | None = None  # the classes to re-index, if the tier has an index

@@ -215,6 +215,9 @@ class Compiler:
             fixed.append(
                 mask_filter(Code.HOST_NOT_ASKED, "not among the hosts asked for", table.mask(shape.request.hosts))
             )
+        if (reserved := table.reserved_hosts.get(shape.request.advance_reservation)) is not None:
+            message = f"not in advance reservation {shape.request.advance_reservation}"
+            fixed.append(mask_filter(Code.HOST_NOT_RESERVED, message, reserved))
         if shape.request.excluded_hosts:
             message = "excluded, because the job exited there with an EXCLUDE() code of its -Q"
             fixed.append(mask_filter(Code.HOST_EXCLUDED, message, ~table.mask(shape.request.excluded_hosts)))

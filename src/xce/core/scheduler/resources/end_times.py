@@ -27,6 +27,13 @@ class RunningJob(Struct, eq=False, gc=False):
     slots: int = 0
 
 
+class HostJobs(Struct, gc=False):
+    """The running jobs that have slots on one host."""
+
+    slots: dict[RunningJob, int] = {}
+    totals: dict[tuple[str, float], int] = {}  # the calendar's sums over them, dropped at each change
+
+
 class EndTimeIndex:
     """Running jobs in order of expected end. They are grouped by end, since many jobs share the same few limits."""
 
@@ -46,6 +53,10 @@ class EndTimeIndex:
             yield now, chain.from_iterable(map(self._due.__getitem__, islice(self.ends, overdue)))
         for end in islice(self.ends, overdue, None):
             yield end, self._due[end]
+
+    def after(self, moment: float) -> Iterator[tuple[float, Iterable[RunningJob]]]:
+        """As `by_moment`, for only the jobs that end later than this."""
+        return ((end, self._due[end]) for end in islice(self.ends, bisect_right(self.ends, moment), None))
 
     def add(self, running_job: RunningJob) -> None:
         together = self._due.get(running_job.end)

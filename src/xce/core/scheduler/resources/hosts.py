@@ -98,6 +98,7 @@ class HostTable:
             for name, resource in config.resources.items()
             if resource.elim and resource.type == "number"
         }
+        self.reserved_hosts: dict[str, Mask] = {}  # of each advance reservation that jobs can name
         self._columns: dict[str, NDArray[Any]] = {}
         if "mg" not in config.resources:
             self._columns["mg"] = np.isin(self.names, config.management_hosts).astype(float)

@@ -120,6 +120,16 @@ class Ledger:
             view.free[account][entry] = min(view.free[account][entry], ceiling)
         return view
 
+    def with_slots_up_to(self, ceiling: Counts | None) -> Ledger:
+        """A view in which no host has more free slots than its ceiling. Without one, the ledger itself."""
+        if ceiling is None:
+            return self
+        view = self.with_accounts(self, [SLOTS])
+        slots = view.vector(SLOTS)
+        np.minimum(slots, ceiling, out=slots)
+        view.free_slots = int(np.maximum(slots, 0).sum())
+        return view
+
     def lower_to(self, other: Ledger, charges: Iterable[Charge]) -> None:
         """In the entries that `charges` names, keep only what is free in `other` too."""
         for account, entry, _ in charges:

@@ -1,8 +1,8 @@
 """Accounting for running jobs: what they hold on the live ledger, when they should end, and what has been freed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import count
+from collections.abc import Iterable, Iterator, Mapping, Set
+from itertools import count, takewhile
 from operator import attrgetter
 
 from msgspec import Struct
@@ -11,8 +11,8 @@ from xce.core.scheduler.placement.scoring import Ranking
 from xce.core.scheduler.preemption.victims import VictimIndex
 from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.request.compiled import expected_length
-from xce.core.scheduler.resources.end_times import EndTimeIndex, RunningJob
-from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, ResourceLedgers
+from xce.core.scheduler.resources.end_times import EndTimeIndex, HostJobs, RunningJob
+from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charge, Charges, Ledger, ResourceLedgers
 from xce.core.scheduler.resources.limits import Limits
 from xce.model.job import Allocation, Bucket, Job, State
 from xce.resreq.names import scale
@@ -50,6 +50,8 @@ class RunningJobs:
         # For licences that follow a server, by pool:
         self.checked_out: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)  # by each job
         self.returning: dict[int, int] = {}  # what ended jobs held, and the next poll should find free
+        self.by_host: dict[int, HostJobs] = {}  # only for the hosts of users' advance reservations
+        self._closing: Mapping[str, float] = {}  # when each active, closed advance reservation ends its jobs
         self._has_limits = bool(ledgers.table.config.limits)
         self._numbers = count()
         self._external_use: dict[tuple[int, int], int] = {}
@@ -94,6 +96,39 @@ class RunningJobs:
             self._release(running_job, now)
         return [running_job.job for running_job in self.by_key.values()]
 
+    def follow_advance_reservations(self, hosts: Set[int], closing: Mapping[str, float], now: float) -> None:
+        """Keep `by_host` for these hosts, and expect no job to outlast the time in `closing` of its reservation."""
+        self.version += 1
+        if hosts != self.by_host.keys():
+            self.by_host = {host: HostJobs() for host in hosts}
+            for running_job in self.by_key.values() if hosts else ():
+                self._note_hosts(running_job, is_running=True)
+        for on_host in self.by_host.values():
+            on_host.totals.clear()
+        changed, self._closing = {id for id, _ in closing.items() ^ self._closing.items()}, closing
+        for running_job in self.by_key.values() if changed else ():
+            if running_job.job.spec.request.advance_reservation in changed:
+                self.update(running_job.job, now)
+
+    def _note_hosts(self, running_job: RunningJob, *, is_running: bool) -> None:
+        for account, host, amount in running_job.charges:
+            if account == SLOTS and (on_host := self.by_host.get(host)):
+                on_host.totals.clear()
+                before = on_host.slots.pop(running_job, 0)
+                if is_running:
+                    on_host.slots[running_job] = before + amount
+
+    def ledger_at(self, moment: float) -> Ledger:
+        """The live ledger without the jobs that are due by this time, worked out from the smaller side."""
+        ends = self.by_end.ends
+        if ends and ends[len(ends) // 2] > moment:
+            ledger = self._ledgers.live.copy()
+            ledger.give(c for each in takewhile(lambda each: each.end <= moment, self.by_end) for c in each.charges)
+        else:
+            ledger = self._ledgers.drained.copy()
+            ledger.take(c for _, ending in self.by_end.after(moment) for each in ending for c in each.charges)
+        return ledger
+
     def _holdings(self, running_job: RunningJob, now: float) -> Charges:
         job = running_job.job
         assert job.run
@@ -118,6 +153,9 @@ class RunningJobs:
             running_job.end = job.run.started + job.paused + length
         else:
             running_job.end = UNKNOWN_END + running_job.number
+        if self.by_host:
+            running_job.end = min(running_job.end, self._closing.get(request.advance_reservation, running_job.end))
+            self._note_hosts(running_job, is_running=True)
         self.by_end.add(running_job)
         if self.victims.queues:
             self.victims.add(running_job)
@@ -136,6 +174,8 @@ class RunningJobs:
         self._ledgers.live.give(running_job.charges)
         self._changed(running_job.charges)
         self.by_end.remove(running_job)
+        if self.by_host:
+            self._note_hosts(running_job, is_running=False)
         if self.victims.queues:
             self.victims.discard(running_job)
         for cap in running_job.caps:
