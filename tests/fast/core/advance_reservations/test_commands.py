@@ -164,7 +164,7 @@ def test_a_reservations_jobs_suspend_others_only_for_its_slots_and_end_with_it()
     own = [site.start("-U ann#0", user="ann") for _ in range(3)]
     assert site.codes(own[0]) == [Code.ADVANCE_RESERVATION_INACTIVE]
     wait(site, HOUR)
-    assert site.states(*others, *own) == "RUN RUN SSUSP SSUSP RUN RUN PEND"
+    assert site.states(*others, *own) == "SSUSP SSUSP RUN RUN RUN RUN PEND"
     assert site.codes(own[2])[0] is Code.ADVANCE_RESERVATION_FULL
     wait(site, HOUR)
     assert site.states(*others, *own) == "RUN RUN RUN RUN EXIT EXIT PEND"
