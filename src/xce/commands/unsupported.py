@@ -25,7 +25,7 @@ _OPTIONS = {
     "bresume": f"{_JOB_FILTERS} -C",
     "brsvadd": "-E -Ep -Ept -Et -nosusp -p -q",
     "brsvmod": "-E -En -Ep -Epn -Ept -Eptn -Et -Etn -nosusp -nosuspn -q -qn",
-    "brsvs": "-c -p -z",
+    "brsvs": "-c -p",
     "bstop": f"{_JOB_FILTERS} -a -C -d",
     "bugroup": "-cname",
     "busers": "-alloc -json -o",

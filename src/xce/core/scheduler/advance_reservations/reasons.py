@@ -41,7 +41,9 @@ def pending(
         if free.covers(found.charges) or calendar.fits_now(compiled, alternatives, request, now):
             return None
         hosts = _hosts_of(state, found.charges) & (free.vector(SLOTS) < live.vector(SLOTS))
-    elif state.placer.fits_drained(compiled) and calendar.stops(compiled, request, now):
+    elif state.placer.fits_drained(compiled) and (
+        calendar.stops(compiled, request, now) or _is_full(state, compiled, request, now)
+    ):
         hosts = _allowed(compiled)
     else:
         return None
@@ -54,6 +56,12 @@ def pending(
     free_slots = calendar.free(request, now).free_slots
     text = f"needs {counted(compiled.min_tasks, 'slot')}; its advance reservation {own} has {free_slots:,} free"
     return Reason(Code.ADVANCE_RESERVATION_FULL, text, subject=own)
+
+
+def _is_full(state: SchedulerState, compiled: CompiledRequest, request: Request, now: float) -> bool:
+    """Whether a job has a reservation, and too few of its slots are free."""
+    calendar = state.calendar
+    return bool(calendar.reservation_of(request)) and calendar.free(request, now).free_slots < compiled.min_tasks
 
 
 def _first_in_the_way(

@@ -126,6 +126,7 @@ class RunningJobs:
             ledger.give(c for each in takewhile(lambda each: each.end <= moment, self.by_end) for c in each.charges)
         else:
             ledger = self._ledgers.drained.copy()
+            ledger.take(self.returning_charges())
             ledger.take(c for _, ending in self.by_end.after(moment) for each in ending for c in each.charges)
         return ledger
 
