@@ -23,6 +23,7 @@ COMMANDS = {
     "shares": ("xce.cli.explain:shares", "Show who is ahead under fair share, and why."),
     "web": ("xce.cli.web:web", "Serve a live dashboard of jobs, queues and hosts to your browser."),
     "report": ("xce.cli.report:report", "Summarise resource usage in a period, and unused reservations."),
+    "export": ("xce.cli.export:export", "Print the history of jobs for other programs."),
     "metrics": ("xce.cli.web:metrics", "Print the cluster's metrics for Prometheus."),
     "config": ("xce.cli.daemon:config", "Check or reload the configuration, or preview a change to it."),
     "resreq": ("xce.cli.check:resreq", "Show how a requirement string is read, and what it reserves."),

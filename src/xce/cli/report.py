@@ -63,7 +63,7 @@ def report(
     if waste is not None and not 1 <= waste <= 1000:
         raise XceError("--waste takes a number of jobs from 1 to 1,000")
     now = time.time()
-    start, end = _moment("--since", since, now), _moment("--until", until, now) if until else now
+    start, end = parse_moment("--since", since, now), parse_moment("--until", until, now) if until else now
     if start >= end:
         raise XceError("--since must be before --until, and in the past")
     search = {"user": user, "project": project, "queue": queue}
@@ -78,7 +78,7 @@ def report(
         print(page(_lines(facts, with_use=not waste)), end="")
 
 
-def _moment(flag: str, text: str, now: float) -> float:
+def parse_moment(flag: str, text: str, now: float) -> float:
     if not text.strip().isdigit():  # 30 might mean days or seconds, and 20260301 is a date
         with suppress(ValueError):
             return now - parse_duration(text)

@@ -329,6 +329,17 @@ class Usage(Request, frozen=True):
     top: Annotated[int, Meta(ge=0, le=MAX_PAGE)]
 
 
+_Id = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+@_request("ended", Access.AS_CALLER, Retry.CLIENT)
+class Ended(Request, frozen=True):
+    """Get a page of the job records that ended before `until`, in that order. `after` is a time and a record's key."""
+
+    after: tuple[_Time, _Id, _Id]
+    until: _Time
+
+
 # Hosts
 
 

@@ -142,3 +142,13 @@ def test_dynamic_resources_are_reported_where_the_resource_map_says(convert):
     }
     assert (config.elim_restarts, config.elim_block_time) == (3, 15)
     assert not [note for note in imported.notes if "shared" in note.file or "ResourceMap" in str(note)]
+
+
+def test_a_dynamic_resource_that_license_scheduler_manages_follows_its_server(convert):
+    imported = convert(
+        lsf_shared=section("Resource", "RESOURCENAME TYPE INTERVAL", "sim Numeric 30"),
+        lsf_licensescheduler=section("ServiceDomain", "NAME = lan", "LIC_SERVERS = ((1700@lic))")
+        + section("Feature", "NAME = sim", "CLUSTER_DISTRIBUTION = lan(x 1)"),
+    )
+    resource = Site(imported.toml).controller.config.resources["sim"]
+    assert (resource.elim, resource.flexlm.feature) == (False, "sim")

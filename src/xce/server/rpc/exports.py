@@ -1,8 +1,9 @@
-"""Handler of the `export` request: the cluster's state and recent history, for the simulator in the client."""
+"""Handlers of the requests that copy jobs to the client: for the simulator, and for `xce export`."""
 
 from collections.abc import Iterable
 from itertools import chain, islice
 
+from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 from xce.config.schema import Config
@@ -16,6 +17,8 @@ from xce.server.pacing import let_others_run
 from xce.server.rpc.context import Context
 
 _BATCH = 1000  # records between two turns of the event loop
+_PAGE = 500  # records in a reply to `ended`
+_PAGE_BYTES = 2**20
 _REDACTED = Program(b"-")
 
 
@@ -47,7 +50,7 @@ async def export(context: Context, request: requests.Export) -> list[str]:
     earlier = (job for job in finished if job.outcome and job.outcome.ended <= circumstances.now)
     jobs: Iterable[Job] = chain(unfinished, _without(earlier, unfinished))
     if user not in circumstances.config.admins:
-        jobs = (job if job.spec.request.user == user else _redacted(job) for job in jobs)
+        jobs = (job if job.spec.request.user == user else redacted(job) for job in jobs)
     while batch := list(islice(jobs, _BATCH)):
         packed.append(pack(batch))
         await let_others_run()
@@ -67,13 +70,27 @@ def _with_licence_totals(queries: Queries, is_admin: bool) -> Config:
     return replace(queries.config, resources=resources)
 
 
+async def ended(context: Context, request: requests.Ended) -> object:
+    engine, user = context.service.engine, context.user
+    await engine.committed()
+    is_admin = user in engine.controller.config.admins
+    records, size, after = [], 0, None
+    for position, job in engine.journal.ended_after(request.after, _PAGE):
+        if position[0] >= request.until or size > _PAGE_BYTES:
+            break
+        record = msgpack.encode(job if is_admin or job.spec.request.user == user else redacted(job))
+        records.append(Raw(record))
+        size, after = size + len(record), position
+    return {"jobs": msgpack.encode(records), "after": after}
+
+
 def _without(finished: Iterable[Job], unfinished: list[Job]) -> Iterable[Job]:
     """Drop the jobs that the snapshot has as unfinished. A late report can date a job's end before the snapshot."""
     keys = {job.key for job in unfinished}
     return (job for job in finished if job.key not in keys)
 
 
-def _redacted(job: Job) -> Job:
+def redacted(job: Job) -> Job:
     """Return the job without its command and paths, which only its owner and the administrators may read."""
     return replace(
         job,

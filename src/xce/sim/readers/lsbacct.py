@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterable, Iterator
 from math import ceil
 
-from xce.model.job import State, Term
+from xce.model.job import State
+from xce.model.lsb_acct import EXIT_INFO, EXITED
 from xce.model.spec import DEFAULT_PROJECT
 from xce.sim.readers import values
 from xce.sim.readers.values import BadLine, skip_or_raise
@@ -15,27 +16,9 @@ from xce.sim.workload import NO_SIZE, NO_TIME, NOT_STARTED, Arrival, Workload
 _ENDED, _JOB, _TASKS, _SUBMIT, _START, _USER, _QUEUE, _REQUIREMENT, _ASKED_HOSTS = 2, 3, 6, 7, 10, 11, 12, 13, 22
 # These follow two lists of hosts, and are counted from the job's status.
 _PROJECT, _EXIT_STATUS, _INDEX, _PEAK_KB, _EXIT_INFO = 24, 25, 29, 30, 38
-_EXITED = 32  # a bit of the job's status
-_TERMS = {  # by exitInfo, as lsbatch.h numbers them
-    number: term.value
-    for term, numbers in {
-        Term.PREEMPT: (1,),
-        Term.RUNLIMIT: (5,),
-        Term.DEADLINE: (6,),
-        Term.PROCESSLIMIT: (7,),
-        Term.OWNER: (8, 14),
-        Term.ADMIN: (9, 15),
-        Term.REQUEUE: (10, 11),
-        Term.CPULIMIT: (12,),
-        Term.MEMLIMIT: (16,),
-        Term.LOST: (19,),
-        Term.SWAP: (20,),
-        Term.THREADLIMIT: (21,),
-    }.items()
-    for number in map(str, numbers)
-}
+_TERMS = {str(number): term.value for term, numbers in EXIT_INFO.items() for number in numbers}
 _RECORD = re.compile(r'\s*"[A-Z][A-Z_0-9]+"\s+"[0-9][0-9.]*"\s')
-_EFFECTIVE = re.compile(r"[0-9*{ ]*select\s*\[")
+_EFFECTIVE = re.compile(r"[0-9*{ ]*(select|order|rusage|span|same|cu|affinity)\s*\[")
 
 
 def is_record(line: str) -> bool:
@@ -94,7 +77,7 @@ def _arrival(fields: list[str], workload: Workload) -> Arrival | None:
         workload.dropped[NOT_STARTED if start <= 0 else NO_TIME if ended <= start else NO_SIZE] += 1
         return None
     index, peak = (values.whole(rest[at]) if at < len(rest) else 0 for at in (_INDEX, _PEAK_KB))
-    has_exited = values.whole(rest[0]) & _EXITED
+    has_exited = values.whole(rest[0]) & EXITED
     return Arrival(
         id=f"{job}[{index}]" if index > 0 else str(job),
         submit=submit,
