@@ -46,10 +46,10 @@ _SUBCOMMANDS = {
 
 _FIELDS = {
     "bhosts": "attr mig_alloc",
-    "bjobs": "action_warning_time aps average_cpu_efficiency block charged_saap container_name cpu_efficiency cpu_peak "
+    "bjobs": "action_warning_time aps average_cpu_efficiency block charged_saap cpu_efficiency cpu_peak "
     "cpu_peak_efficiency cpu_peak_reached_duration ctxuser dstjobid effective_eplimit effective_plimit energy "
     "ependtime eplimit eplimit_remain estimated_sim_start_time except_stat exception_status forward_time gpfsio "
-    "gpu_mode host_file hrusage image immediate_orphan_term ipendtime j_exclusive k8s kill_issue_host licproject "
+    "gpu_mode host_file hrusage immediate_orphan_term ipendtime j_exclusive k8s kill_issue_host licproject "
     "longjobid mem_efficiency network_req pendstate plan_start_time plimit plimit_remain resize_cmd "
     "resize_notification_command resume_issue_host resume_reason ru_stime ru_utime source_cluster srcjobid "
     "suspend_issue_host warn_act warn_time warning_action",

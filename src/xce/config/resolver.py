@@ -6,19 +6,22 @@ lists whatever was filled in, and `JobSpec.as_submitted` takes it out again.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from xce.config.schema import Application, Config, Queue, queue_exit_values
+from xce.model.container import Container
+from xce.model.errors import XceError
 from xce.model.hooks import CONTROL_TIME_LIMIT, EXEC_TIME_LIMIT, Hook, HookName
 from xce.model.spec import ATTRIBUTES, JobSpec, Request, inherited_entry
 
 # Job attributes with the keys `default_NAME` and `max_NAME`.
 LIMITS = ("run_limit", "mem_limit", "cpu_limit", "stack_limit", "core_limit")
 # Job attributes with a key of the same name, which is None where it is not set. Add a new one here.
-_PLAIN = ("run_estimate", "rerunnable")
+_PLAIN = ("run_estimate", "rerunnable", "container")
 _REQUEST_KEYS = (
     *(f"{kind}_{name}" for kind in ("default", "max") for name in ("run_limit", "mem_limit", "tasks")),
     *("min_tasks", "run_estimate"),
@@ -57,6 +60,7 @@ class JobPolicy:
             defaults["tasks"] = Setting((count, count), source)
         self._for_request = {name: each for name, each in defaults.items() if ATTRIBUTES[name].struct is Request}
         self._for_start = {name: each for name, each in defaults.items() if name not in self._for_request}
+        self.container = defaults.get("container")
         self.program_maxima = [name for name in self.maxima if ATTRIBUTES[name].struct is not Request]
         self.changes_start = bool(self._for_start or self.hooks)
 
@@ -80,6 +84,9 @@ class JobPolicy:
         missing = {name: each for name, each in self._for_start.items() if spec.value_of(name) is None}
         if program.interactive:  # its client cannot follow it to another run
             missing.pop("rerunnable", None)
+        if container := missing.get("container"):
+            with suppress(XceError):  # the configuration has changed since admission: the job's host says what is wrong
+                missing["container"] = container._replace(value=container.value.with_users_image(program.chosen_image))
         overridden = {name for name in ("pre_exec", "post_exec") if getattr(program, name) is not None}
         if hooks := tuple(each for each in self.hooks if each.name not in overridden or each.source != self._profile):
             missing["hooks"] = Setting(hooks, "")
@@ -140,6 +147,12 @@ class Resolver:
 
 def source_of(level: Level) -> str:
     return f"{'queue' if isinstance(level, Queue) else 'application profile'} {level.name}"
+
+
+def containers_of(config: Config) -> dict[str, Container]:
+    """The containers that the configuration names, by source."""
+    levels: list[Level] = [*config.applications.values(), *config.queues.values()]
+    return {source: container for container, source in _settings(levels, "container")}
 
 
 def _settings(levels: list[Level], key: str) -> list[Setting]:

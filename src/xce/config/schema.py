@@ -13,6 +13,7 @@ from xce.config import values as v
 from xce.config.keys import Key, Ref, table_reader
 from xce.config.times import WEEK
 from xce.model.changes import UnixMembers
+from xce.model.container import Container
 from xce.model.errors import NoSuchQueue, XceError
 from xce.model.indices import MAX_ELEMENTS
 from xce.model.spec import DEFAULT_PROJECT, Request
@@ -211,6 +212,9 @@ class JobSettings(Struct, frozen=True, kw_only=True):
     """A smaller `-n` is refused; a range is cut to it."""
     default_tasks: Annotated[int | None, Key(v.whole(1), "the minimum, or 1")] = None
     """For jobs without `-n`."""
+    container: Annotated[Container | None, Key(v.container)] = None
+    """The [container](../admin/containers.md) of its jobs: `{ runtime = "apptainer", image = "/images/sim.sif" }`,
+    perhaps with `options`."""
 
 
 class Queue(JobSettings, frozen=True):

@@ -1,7 +1,9 @@
 """Readers of TOML values. Each takes what was written and returns what it means, or raises `Invalid`."""
 
 import math
+import os
 import re
+import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
@@ -10,6 +12,7 @@ from typing import Any, TypeVar, get_args
 
 from xce.config.times import parse_duration, parse_windows
 from xce.model.errors import XceError
+from xce.model.container import IMAGE_VARIABLE, RUNTIMES, Container
 from xce.model.hooks import signal_named
 from xce.model.job_groups import checked_path
 from xce.resreq import ResreqError, parse_size
@@ -202,6 +205,34 @@ def signal_or_command(value: object) -> str:
     if re.fullmatch(r"SIG[A-Z0-9]+|[0-9]+|CHKPNT", written) and signal_named(written) is None:
         raise expected('the name of a signal, such as "SIGTSTP", or a shell command', value)
     return written
+
+
+def container(value: object) -> Container:
+    given = record({"runtime": _runtime, "image": _image, "options": _runtime_options})(value)
+    if missing := [key for key in ("runtime", "image") if key not in given]:
+        raise Invalid(f"a container needs {missing[0]!r}")
+    return Container(**given)
+
+
+def _runtime(value: object) -> str:
+    written = text(value)
+    one_of("container runtime", RUNTIMES)(os.path.basename(written) if os.path.isabs(written) else written)
+    return written
+
+
+def _image(value: object) -> str:
+    if not text(value).strip() or text(value).startswith("-"):
+        raise expected("the name or the path of an image", value)
+    if "$" in Container("", text(value)).with_users_image("image").image:
+        raise Invalid(f"the only variable that an image may hold is ${IMAGE_VARIABLE}")
+    return text(value)
+
+
+def _runtime_options(value: object) -> tuple[str, ...]:
+    options = tuple(map(text, value) if isinstance(value, list) else shlex.split(text(value)))
+    if relative := [option for option in options if option.startswith("@") and not os.path.isabs(option[1:])]:
+        raise expected("@ and the absolute path of a script", relative[0])
+    return options
 
 
 def cpu_share(value: object) -> float:

@@ -73,6 +73,7 @@ class Receipt(Struct, frozen=True):
     use: list[Use]
     events: list[str]
     ending: str
+    container: str = ""  # its image and runtime, and where they came from
 
 
 class Explanation(Struct, kw_only=True):

@@ -9,6 +9,7 @@ from xce.core.queries import TAKEN_BACK
 from xce.core.scheduler.inspect import describe_choice, describe_hosts
 from xce.explain.explanation import Cause, Receipt, Use, Wait
 from xce.explain.text import Clock
+from xce.model.container import RUNTIME_FAILED
 from xce.model.job import Event, EventKind, Job, State, Term
 from xce.model.reasons import Code
 from xce.util.text import duration
@@ -127,7 +128,9 @@ def receipt(job: Job, clock: Clock, is_privileged: bool) -> Receipt:
         term = f" ({outcome.term})" if outcome.term else ""
         how = f": {outcome.detail}" if outcome.detail and is_privileged else f": {_ending(job)}"
         ending = f"at {clock.at(outcome.ended)}{term}{how}"
-    return Receipt(hosts, choice, _use(job, clock.now), events(job, clock, is_privileged), ending)
+    container = job.spec.program.container
+    inside = f"{container} (from {job.spec.sources().get('container')})" if container else ""
+    return Receipt(hosts, choice, _use(job, clock.now), events(job, clock, is_privileged), ending, inside)
 
 
 def unavailable_hosts(job: Job, unavailable: Mapping[str, str]) -> list[str]:
@@ -171,6 +174,8 @@ def _ending(job: Job) -> str:
         with suppress(ValueError):
             return f"{signal.Signals(outcome.signal).name} killed it"
         return f"signal {outcome.signal} killed it"
+    if outcome.exit_code == RUNTIME_FAILED and outcome.detail and job.spec.program.container:
+        return "its container could not be started"
     if outcome.exit_code == _NOT_FOUND and outcome.detail:
         return f"a command was not found (exit code {_NOT_FOUND})"
     return "its command could not be run" if outcome.exit_code is None else f"it exited with code {outcome.exit_code}"

@@ -129,6 +129,8 @@ def _receipt(explanation: Explanation, receipt: Receipt) -> Iterator[str]:
     if receipt.choice:
         yield from _labelled("Host", f"{next(iter(receipt.hosts))} ranked best of the hosts that fit")
         yield from _labelled("", receipt.choice)
+    if receipt.container:
+        yield from _labelled("Image", receipt.container)
     for use in receipt.use:
         if text := _use(use):
             yield from _labelled({"mem": "Memory", "time": "Time", "cpu": "CPU"}[use.resource], text)

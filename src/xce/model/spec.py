@@ -195,7 +195,8 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
         Bsub("-f COPY", Value.FILE_COPY, "copy a file before (LOCAL > REMOTE) or after (LOCAL < REMOTE) the job"),
     ] = ()  # each is the local file, the operator and the remote file
     hooks: Annotated[tuple[Hook, ...], Rule.FIXED] = ()  # its queue's and its profile's, filled in at its start
-    container: Container | None = None  # from its profile or queue, with the user's image filled in
+    container: Annotated[Container | None, Rule.FIXED] = None  # its profile's or its queue's, filled in at its start
+    chosen_image: Annotated[str, Rule.FIXED] = ""  # LSB_CONTAINER_IMAGE in its environment
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):

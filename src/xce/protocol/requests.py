@@ -100,6 +100,11 @@ class Environment(Request, frozen=True):
     """Get the variables with which commands and LSF's clients find this cluster."""
 
 
+@_request("containers", Access.ANYONE, Retry.AGENT)
+class Containers(Request, frozen=True):
+    """Get the containers that the configuration names, for `xce doctor`."""
+
+
 @_request("reload", Access.ADMINISTRATORS, Retry.AGENT)
 class Reload(Request, frozen=True):
     """Read the configuration file again."""

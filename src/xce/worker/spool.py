@@ -44,6 +44,7 @@ class ShepherdFiles:
         self.hosts = os.fsencode(self.folder / "hosts")
         self.affinity = os.fsencode(self.folder / "affinity")
         self.mpi_hosts = os.fsencode(self.folder / "mpi-hosts")
+        self.helpers = self.folder / "helpers"  # the pids of a container's runtime, the main one first
         self.commands = self.folder / "commands"  # the b* commands for a container
 
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -14,11 +14,14 @@ import psutil
 from msgspec import Struct, json
 
 from xce.admin.doctor import hooks
+from xce.admin.doctor.containers import container_problems
 from xce.client import site, wire
 from xce.client.requests import request
 from xce.cluster.node import LEAST_ROOM
 from xce.config import read_config
+from xce.config.resolver import containers_of
 from xce.journal import JournalError, check_journal, lost_commits
+from xce.model.container import Container
 from xce.model.errors import XceError
 from xce.server.process import journal_host
 from xce.server.process.home import Home, read_config_file
@@ -135,6 +138,7 @@ def _check_config(home: Home) -> Iterator[Finding]:
         return
     yield Finding("configuration", "ok", str(path or "None: this machine, one queue"))
     yield from check_hooks(config.server_dir, config.esub_method, is_shared=False)
+    yield from check_containers(containers_of(config))
     if simulated := [name for name in config.hosts if name != machine.name]:
         detail = f"Pretend hosts, whose jobs all run on this machine ({machine.name}): {first_names(simulated)}"
         fix = f"Unless that is meant, keep only [hosts.localhost] in {path}, and run 'xce config reload'"
@@ -149,6 +153,16 @@ def check_hooks(server_dir: str | None, methods: Sequence[str], *, is_shared: bo
     with suppress(OSError):  # an unreadable folder is among the failures
         findings += (Finding("site hooks", "warn", *p) for p in hooks.warnings(folder, methods, is_shared=is_shared))
     yield from findings or [Finding("site hooks", "ok", f"{folder}: {first_names(hooks.hook_names(folder)) or 'none'}")]
+
+
+def check_containers(containers: Mapping[str, Container]) -> Iterator[Finding]:
+    """`containers` is by source, such as "queue short". They are only warnings: such jobs may never come here."""
+    for source, container in containers.items():
+        problems = list(container_problems(container))
+        for detail, fix in problems:
+            yield Finding("containers", "warn", f"For {source}: {detail}", f"{fix}, or keep those jobs off this host")
+        if not problems:
+            yield Finding("containers", "ok", f"For {source}: {container.runtime} is installed")
 
 
 def _check_journal(home: Home) -> Finding:

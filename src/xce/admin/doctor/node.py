@@ -4,14 +4,18 @@ import stat
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
+
+from msgspec import convert
 
 from xce.admin.doctor.machine import (
     VERSION,
     Finding,
     check_commands,
+    check_containers,
     check_disk,
     check_elims,
     check_hooks,
@@ -28,6 +32,7 @@ from xce.cluster.admin.nats.status import Survey, survey
 from xce.cluster.admin.plan import Plan
 from xce.cluster.admin.service import log_of
 from xce.cluster.node import Node
+from xce.model.container import Container
 from xce.model.errors import XceError
 from xce.util.text import nearest
 
@@ -235,6 +240,9 @@ def _check_membership(node: Node) -> Iterator[Finding]:
         yield from check_declared_hosts([host["name"] for host in status["hosts"]], roster)
         yield from check_licences(status)
         yield from check_elims(status)
+        if "host" in node.roles:
+            with suppress(XceError):  # a leader of an earlier release has no such request
+                yield from check_containers(convert(ask(node, "containers"), dict[str, Container]))
 
 
 def check_declared_hosts(configured: Sequence[str], roster: dict[str, Any]) -> Iterator[Finding]:

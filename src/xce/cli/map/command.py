@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from json import dumps
 from math import ceil
 from pathlib import Path
@@ -16,7 +17,9 @@ from xce.api import sweeps
 from xce.api.connection import Connection
 from xce.cli.map.arguments import check_command, split_items
 from xce.cli.map.progress import NOT_FOUND, follow_sweep
-from xce.client import wire
+from xce.client import connect, wire
+from xce.client.requests import request
+from xce.client.wire import ClientError
 from xce.model.errors import XceError
 from xce.model.items import Items, parse_ranges, read_items
 from xce.protocol.sweeps import SweepSubmission
@@ -210,6 +213,9 @@ def _check_command_exists(sweep: SweepSubmission) -> int:
     program = None if sweep.programs or sweep.dependency else Template(sweep.words, sweep.placeholder).program
     if not program or "PATH" not in os.environ or shutil.which(name := os.fsdecode(program)):
         return 0
+    with suppress(ClientError):  # a daemon of an earlier release has no such request
+        if request("containers", connect(create=False)):  # an image may have it
+            return 0
     shown, code, problem = shlex.quote(name), NOT_FOUND, "command not found"
     if shutil.which(name, os.F_OK):
         code, problem = NOT_EXECUTABLE, "it is not executable; see chmod +x"

@@ -20,6 +20,7 @@ from xce.commands.effects import Call
 from xce.commands.submit.command_words import ends_in_background
 from xce.commands.submit.script import Script
 from xce.commands.submit.spec_builder import SpecBuilder
+from xce.model.container import image_in
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.spec import JobSpec, Program, Request
@@ -50,7 +51,10 @@ def prepare(submission: Submission) -> Submission:
 
 def admit(controller: JobAcceptor, prepared: Submission) -> Job:
     """Have the controller apply the defaults, check the job and record it."""
-    return controller.submit(prepared.spec, prepared.contents, prepared.key)
+    spec = prepared.spec
+    if image := image_in(prepared.contents.get(spec.program.environment or b"", b"")):
+        spec = spec.with_values(chosen_image=image)
+    return controller.submit(spec, prepared.contents, prepared.key)
 
 
 def check_storable(spec: JobSpec) -> None:

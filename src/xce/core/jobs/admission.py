@@ -99,6 +99,11 @@ class Admission:
         request, inherited, policy = self._admitted.get(spec.request) or self._admit_request(spec)
         for name in policy.program_maxima:
             _check_maximum(policy, name, getattr(spec.program, name))
+        if policy.container and spec.program.container is None:
+            try:
+                policy.container.value.with_users_image(spec.program.chosen_image)
+            except XceError as error:
+                raise XceError(f"{error} (for {policy.container.source})") from None
         return replace(spec, request=request, inherited=spec.inherited + inherited)
 
     def _in_first_suitable_queue(self, spec: JobSpec) -> JobSpec:

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from importlib.metadata import version
 
+from xce.config.resolver import containers_of
 from xce.model.errors import WrongState
 from xce.model.job import STARTED, WAITING, State
 from xce.model.selection import JobRef, Selection
@@ -51,6 +52,10 @@ async def options(context: Context, request: requests.StartOptions) -> object:
 
 async def environment(context: Context, request: requests.Environment) -> object:
     return context.service.environment(context.caller.conf_dir)
+
+
+async def containers(context: Context, request: requests.Containers) -> object:
+    return containers_of(context.service.engine.controller.config)
 
 
 async def reload(context: Context, request: requests.Reload) -> str | None:

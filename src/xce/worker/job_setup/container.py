@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from xce.model.container import Container
+from xce.model.container import RUNTIME_FAILED, Container
 from xce.worker.job_setup.failures import CannotStart
 from xce.worker.job_setup.shell import find_program
 
@@ -44,7 +44,9 @@ def find_runtime(container: Container, variables: Mapping[bytes, bytes]) -> byte
     for name in names:
         if path := find_program(os.fsencode(name), search_path):
             return path
-    raise CannotStart(f"The container runtime {container.runtime} is not installed on this host.", exit_code=127)
+    raise CannotStart(
+        f"The container runtime {container.runtime} is not installed on this host.", exit_code=RUNTIME_FAILED
+    )
 
 
 def expand(option: str, variables: Mapping[bytes, bytes]) -> bytes:

@@ -20,11 +20,12 @@ def saved_result(files: ShepherdFiles) -> Ended | None:
         return None
 
 
-def kill_strays(files: ShepherdFiles, shepherds: Container[int]) -> bool:
+def kill_strays(files: ShepherdFiles, shepherds: Container[int], *, spare_helpers: bool = False) -> bool:
     """Kill the remaining processes of a dead shepherd's job, and return whether there were any.
 
     They are in the shepherd's cgroup, were reparented to this launcher, or have the shepherd's host file in their
-    environment. `shepherds` are the pids of this launcher's live shepherds, which are spared.
+    environment. `shepherds` are the pids of this launcher's live shepherds, which are spared. With `spare_helpers`, so
+    is a container's runtime while it removes the container, as it does when the shepherd dies.
     """
     me = os.getpid()
     group = _group(files)
@@ -36,11 +37,20 @@ def kill_strays(files: ShepherdFiles, shepherds: Container[int]) -> bool:
             return False
         return process.pid in members or process.parent == me or processes.has_variable(process.pid, mark)
 
-    strays = [
-        p.pid for p in processes.with_descendants(processes.all_processes(), is_stray) if not p.dead and p.pid != me
-    ]
-    processes.send(strays, signal.SIGKILL)
+    everything = processes.all_processes()
+    strays = {p.pid for p in processes.with_descendants(everything, is_stray) if not p.dead and p.pid != me}
+    helpers = _helpers(files) if spare_helpers else []
+    is_removing = bool(helpers) and helpers[0] in strays
+    spared = processes.with_descendants(everything, lambda p: p.pid in helpers) if is_removing else []
+    processes.send(strays - {p.pid for p in spared}, signal.SIGKILL)
     return bool(strays)
+
+
+def _helpers(files: ShepherdFiles) -> list[int]:
+    try:
+        return list(map(int, files.helpers.read_bytes().split()))
+    except (OSError, ValueError):
+        return []
 
 
 def remove(files: ShepherdFiles) -> bool:

@@ -252,7 +252,8 @@ class ShepherdPool:
         if shepherd.attempt is not None:
             result = cleanup.saved_result(shepherd.files)
             if result is None or result.attempt != shepherd.attempt:
-                if cleanup.kill_strays(shepherd.files, self._children) and in_time:
+                is_early = monotonic() - shepherd.since < CLEANUP_TIMEOUT / 2
+                if cleanup.kill_strays(shepherd.files, self._children, spare_helpers=is_early) and in_time:
                     return False
                 result = Ended(shepherd.attempt, self._lost(shepherd.ending), shepherd.usage)
             self._release(shepherd, result)

@@ -7,14 +7,16 @@ and enter that shell's namespaces. So their signals, exit codes, terminals and l
 import json
 import os
 import re
+import resource
 import shlex
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from time import monotonic
 from typing import Self
 
-from xce.model.container import Container
+from xce.model.container import RUNTIME_FAILED, Container
+from xce.model.errors import XceError
 from xce.model.job import Job, Term
 from xce.protocol.launcher import StartTask
 from xce.util.text import duration
@@ -33,10 +35,10 @@ ENTRY_POINT_COMMAND = b"LSB_DOCKER_PLACE_HOLDER"
 SCRIPT_TIMEOUT = 60  # seconds
 MAX_OUTPUT = 2**16  # bytes from a script
 STOP_TIMEOUT = 60  # seconds for the runtime to remove the container
-RUNTIME_FAILED = 125  # the job's exit code, which is Podman's and Docker's own
 
+_SCRIPT_LIMITS = {resource.RLIMIT_FSIZE: 2**24}  # so that a flood cannot fill the memory before it is noticed
 # It prints its pid and the first of its arguments that is a program.
-_HOLDER = b'for shell; do [ -x "$shell" ] && break; done; echo "xce-ready $$ $shell"; read line'
+_HOLDER = b'for shell; do [ -x "$shell" ] && break; done; echo "xce-ready $$ $shell"; read line; exit 0'
 _READY = re.compile(rb"(?m)^xce-ready (\d+) (.+)\n")
 
 
@@ -44,6 +46,7 @@ class Helper:
     """A process that is started for the container: the runtime, or a script. Its output goes to files in memory."""
 
     def __init__(self, files: ExitStack) -> None:
+        self.pid = 0
         self.code: int | None = None
         self.fds = (memory_file(), memory_file())
         for fd in self.fds:
@@ -77,8 +80,11 @@ class JobContainer:
         self._context, self._job, self._monitor = context, job, monitor
         self._account, self._variables = account, variables
         self._files = ExitStack()
+        is_first_host = job.run and context.settings.host in ("", job.run.allocation.buckets[0].host)
+        # Hosts may share the user's storage, in which names must differ.
+        self._name = job.container_name if is_first_host else f"{job.container_name}.{context.settings.host}"
         self._runtime: Helper | None = None
-        self.is_running = False
+        self._is_running = False
 
     def __enter__(self) -> Self:
         """Start the container, which may first pull its image. Tasks wait meanwhile. Raises CannotStart."""
@@ -98,27 +104,45 @@ class JobContainer:
     def __exit__(self, *_: object) -> None:
         """End the job's processes, have the runtime remove the container, and end whatever it leaves."""
         monitor, runtime = self._monitor, self._runtime
-        if was_running := self.is_running:
+        if was_running := self._is_running:
             monitor.end_remaining_processes()
-        self.is_running = False
+        self._is_running = False
         with self._context.tree.ending_helpers():
             self._files.close()
             if runtime and was_running:
                 monitor.wait_unless_late(lambda: runtime.code is not None, STOP_TIMEOUT)
             monitor.end_remaining_processes()
+            if runtime and runtime.code and self._container.is_podman:
+                self._remove_by_name()
+        self._context.files.helpers.unlink(missing_ok=True)
+
+    def _remove_by_name(self) -> None:
+        """Remove what Podman may have left in its storage, because it failed or was killed."""
+        with self._files, suppress(CannotStart):
+            argv = [self._path, b"rm", b"--force", b"--time=0", b"--ignore", self._name.encode()]
+            helper = self._spawn(argv, [], lambda: None, {})
+            self._monitor.wait_unless_late(lambda: helper.code is not None, STOP_TIMEOUT)
+        self._monitor.end_remaining_processes()
 
     def _start(self) -> None:
         tree, container = self._context.tree, self._container
+        try:
+            container.with_users_image(self._job.spec.program.chosen_image)  # filled in already, unless it cannot be
+        except XceError as error:
+            raise _cannot_start(f"{error}.") from None
         with tree.starting_helpers():
             with self._account.impersonate():
-                path = setup.find_runtime(container, self._variables)
+                self._path = setup.find_runtime(container, self._variables)
                 self._runtime_variables = setup.runtime_environment(self._variables)
             options = [word for option in container.options for word in self._option_words(option)]
             self._is_clean = setup.cleans_environment(container, options)
-            self._enter(*self._start_runtime(path, options))
+            self._enter(*self._start_runtime(options))
             if self._job.spec.program.command.startswith(ENTRY_POINT_COMMAND):
-                self.entry_point = self._find_entry_point(path)
-        self.is_running = True
+                self.entry_point = self._find_entry_point()
+        self._is_running = True
+        assert self._runtime
+        with suppress(OSError):  # it only helps the launcher to clean up, should this shepherd be killed
+            self._context.files.helpers.write_text(" ".join(map(str, [self._runtime.pid, *tree.helpers])))
 
     def environment(self, variables: Mapping[bytes, bytes], *, from_inside: bool = False) -> dict[bytes, bytes]:
         """A process's variables in the container. Those that come `from_inside` it have the image's already."""
@@ -139,19 +163,19 @@ class JobContainer:
             output = self._run([os.fsencode(option[1:])], f"The container's options script {option[1:]}")
             return list(map(os.fsencode, shlex.split(os.fsdecode(output))))
         except ValueError as error:
-            raise CannotStart(f"The container's options script {option[1:]} printed no options: {error}.") from None
+            raise _cannot_start(f"The container's options script {option[1:]} printed no options: {error}.") from None
 
-    def _start_runtime(self, path: bytes, options: list[bytes]) -> tuple[int, bytes]:
+    def _start_runtime(self, options: list[bytes]) -> tuple[int, bytes]:
         """Run the runtime until the container is up. Return the pid of the shell in it, and the job's shell."""
         container, variables, uid = self._container, self._variables, self._account.uid
         gpus = variables.get(b"CUDA_VISIBLE_DEVICES_ORIG", b"")
-        argv = setup.runtime_argv(container, self._job.container_name, options, self._mounts(), gpus, uid)
+        argv = setup.runtime_argv(container, self._name, options, self._mounts(), gpus, uid)
         shells = [shell_argv(self._context.settings.job_shell)[0], b"/bin/bash", b"/usr/bin/bash", SHELL]
         reader, writer = os.pipe()
         self._files.callback(os.close, writer)  # also closed if the shepherd dies, which ends the container
         try:
-            argv = [path, *argv, SHELL, b"-c", _HOLDER, b"sh", *shells]
-            self._runtime = runtime = self._spawn(argv, [(os.POSIX_SPAWN_DUP2, reader, 0)], self._on_runtime_exit)
+            argv = [self._path, *argv, SHELL, b"-c", _HOLDER, b"sh", *shells]
+            self._runtime = runtime = self._spawn(argv, [(os.POSIX_SPAWN_DUP2, reader, 0)], self._on_runtime_exit, {})
         finally:
             os.close(reader)
         self._wait(lambda: runtime.code is not None or bool(_READY.search(runtime.output())))
@@ -188,10 +212,11 @@ class JobContainer:
         usual = self._context.settings.job_shell
         self.job_shell = usual if shell == shell_argv(usual)[0] else os.fsdecode(shell)
 
-    def _find_entry_point(self, runtime: bytes) -> bytes:
+    def _find_entry_point(self) -> bytes:
         if not self._container.is_podman:
             return b"/.singularity.d/runscript"
-        argv = [runtime, b"image", b"inspect", b"--format={{json .Config}}", b"--", os.fsencode(self._container.image)]
+        image = os.fsencode(self._container.image)
+        argv = [self._path, b"image", b"inspect", b"--format={{json .Config}}", b"--", image]
         config = json.loads(self._run(argv, "podman image inspect"))
         has_arguments = self._job.spec.program.command.strip() != ENTRY_POINT_COMMAND
         if not (words := (config.get("Entrypoint") or []) + ([] if has_arguments else config.get("Cmd") or [])):
@@ -200,17 +225,19 @@ class JobContainer:
 
     def _run(self, argv: list[bytes], title: str) -> bytes:
         """Run a short program on the host, and return its output."""
-        helper, deadline = self._spawn(argv, [], lambda: None), monotonic() + SCRIPT_TIMEOUT
+        helper, deadline = self._spawn(argv, [], lambda: None, _SCRIPT_LIMITS), monotonic() + SCRIPT_TIMEOUT
         self._wait(lambda: helper.code is not None or helper.has_flooded() or monotonic() > deadline)
         if helper.has_flooded():
-            raise CannotStart(f"{title} printed more than {MAX_OUTPUT // 1024} KB.")
+            raise _cannot_start(f"{title} printed more than {MAX_OUTPUT // 1024} KB.")
         if helper.code is None:
-            raise CannotStart(f"{title} did not end within {duration(SCRIPT_TIMEOUT, exact=True)}.")
+            raise _cannot_start(f"{title} did not end within {duration(SCRIPT_TIMEOUT, exact=True)}.")
         if helper.code:
-            raise CannotStart(f"{title} failed: {helper.complaint()}.")
+            raise _cannot_start(f"{title} failed: {helper.complaint()}.")
         return helper.output()
 
-    def _spawn(self, argv: list[bytes], actions: list[FileAction], on_exit: Callable[[], None]) -> Helper:
+    def _spawn(
+        self, argv: list[bytes], actions: list[FileAction], on_exit: Callable[[], None], limits: dict[int, int]
+    ) -> Helper:
         helper = Helper(self._files)
 
         def on_end(status: int) -> None:
@@ -220,11 +247,11 @@ class JobContainer:
         actions = [*actions, *((os.POSIX_SPAWN_DUP2, fd, stream) for stream, fd in enumerate(helper.fds, 1))]
         with self._account.impersonate():  # a relative image is in the job's directory, which another host may lack
             directory = self._variables[b"PWD"] if os.path.isdir(self._variables[b"PWD"]) else b"/"
-        start = partial(spawn, self._account, argv[0], argv, self._runtime_variables, actions, directory)
+        start = partial(spawn, self._account, argv[0], argv, self._runtime_variables, actions, directory, limits=limits)
         try:
-            self._context.tree.spawn_task(start, on_end)
+            helper.pid = self._context.tree.spawn_task(start, on_end)
         except (OSError, ValueError) as error:
-            raise CannotStart(cannot("run", argv[0], error)) from None
+            raise _cannot_start(cannot("run", argv[0], error)) from None
         return helper
 
     def _wait(self, condition: Callable[[], bool]) -> None:
@@ -234,10 +261,14 @@ class JobContainer:
             raise CannotStart(f"{monitor.detail} Its container was still starting.".lstrip(), monitor.term)
 
     def _on_runtime_exit(self) -> None:
-        if self.is_running:
+        if self._is_running:
             self._monitor.end(Term.OWNER, "The job's container was stopped from outside.")
 
     def _failure(self, cause: str) -> CannotStart:
         container = self._container
         message = f"{os.path.basename(container.runtime)} cannot start the image {container.image}: {cause}."
-        return CannotStart(message, exit_code=RUNTIME_FAILED)
+        return _cannot_start(message)
+
+
+def _cannot_start(message: str) -> CannotStart:
+    return CannotStart(message, exit_code=RUNTIME_FAILED)

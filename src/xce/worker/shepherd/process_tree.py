@@ -53,7 +53,7 @@ class ProcessTree:
         self._control = 0  # the session of a running job control command, which is not among the `members`
         self._signalled: dict[int, float] = {}
         self.remote_usage = Usage()  # on the job's other hosts
-        self._helpers: set[int] = set()  # the processes of a container's runtime
+        self.helpers: set[int] = set()  # the processes of a container's runtime
         self._helper_memory = 0
         self._is_accounting = True
 
@@ -70,14 +70,14 @@ class ProcessTree:
         yield
         self._is_accounting = True
         helpers = [process for process in self._descendants.find() if process.pid not in before]
-        self._helpers = {process.pid for process in helpers}
+        self.helpers = {process.pid for process in helpers}
         self._helper_memory = self._own_memory(helpers)
         self.empty = not self.members()
 
     @contextmanager
     def ending_helpers(self) -> Iterator[None]:
         """Treat the helpers as the job's processes again, so that the caller can end them."""
-        self._helpers, self._helper_memory = set(), 0
+        self.helpers, self._helper_memory = set(), 0
         self._is_accounting = self.empty = False
         self.reap()
         yield
@@ -151,7 +151,7 @@ class ProcessTree:
     def _enter_group(self) -> None:
         if self._group:
             try:
-                is_unused = self.empty and not self._helpers
+                is_unused = self.empty and not self.helpers
                 if is_unused and self._group.has_memory and (self._limited or self._group.was_limited):
                     self._group.remove()  # a new one is not charged for what earlier jobs left
                 self._group.enter()
@@ -168,21 +168,21 @@ class ProcessTree:
         self._group, self.lost_group = None, True
 
     def reap(self) -> None:
-        while not self.empty or self._helpers:
+        while not self.empty or self.helpers:
             try:
                 pid, status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return self._set_empty()
             if not pid:
                 has_command = (self.pid and self.status is None) or self._control
-                if self._helpers and not (self.empty or has_command or self.members()):
+                if self.helpers and not (self.empty or has_command or self.members()):
                     self._set_empty()
                 return None
             if pid == self.pid and self.status is None:
                 self.status = status
-            if self._is_accounting and pid not in self._helpers:
+            if self._is_accounting and pid not in self.helpers:
                 self._account_for(used)
-            self._helpers.discard(pid)
+            self.helpers.discard(pid)
             if pid in self._tasks:
                 self._tasks.pop(pid)(status)
         return None
@@ -199,7 +199,7 @@ class ProcessTree:
             self.peak_memory = max(self.peak_memory, used.ru_maxrss * 1024)
 
     def members(self) -> list[Process]:
-        helpers = self._helpers
+        helpers = self.helpers
         found = processes.inspect(pid for pid in self._group.members() if pid not in helpers) if self._group else []
         # A privileged job can leave its cgroup, but remains the shepherd's descendant.
         found = found or [process for process in self._descendants.find() if process.pid not in helpers]

@@ -44,6 +44,17 @@ def exec_cwd(job: Job, context: CommandContext) -> str:
     return directory
 
 
+def shown_image(job: Job, context: CommandContext) -> str:
+    container = job.spec.program.container
+    return container.image if container else ""
+
+
+def _container_name(job: Job, _: CommandContext) -> str:
+    """Only Podman names its containers."""
+    container = job.spec.program.container
+    return job.container_name if job.run and container and container.is_podman else ""
+
+
 def idle_factor(job: Job, context: CommandContext) -> str:
     """CPU time for each second of run time."""
     run_time = job.run_time(context.cluster.now)
@@ -170,6 +181,8 @@ _FIELDS: tuple[Field[Job], ...] = (
     Field(
         "post_exec_command", 17, lambda job, context: private(job, context, job.spec.program.post_exec), ("post_cmd",)
     ),
+    Field("image", 20, shown_image),
+    Field("container_name", 20, _container_name),
     Field("pids", 20, lambda job, _: job.usage and (job.usage.pid or None)),
     Field("exit_code", 10, _exit_code),
     Field("exit_reason", 50, lambda job, _: reasons.termination(job)),

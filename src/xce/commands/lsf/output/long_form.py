@@ -14,6 +14,7 @@ from xce.commands.lsf.output.job_fields import (
     idle_factor,
     private,
     shown_directory,
+    shown_image,
     shown_path,
     shown_state,
     slots,
@@ -117,6 +118,7 @@ class LongForm:
             ("Requeue Exit Values", spec.requeue_exit_values),
             ("Copy Files", private(job, context, _file_copies(job))),
             ("Run Window Signal", spec.window_signal),
+            ("Container Image", shown_image(job, context)),
             ("Login Shell", one_line(program.login_shell)),
             ("Ignored Options", context.may_see(job) and " ".join(spec.ignored)),
         )
