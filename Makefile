@@ -8,7 +8,7 @@ SEEDS ?= 500
 FUZZ_SECONDS ?= 60
 JOBS ?= 200000
 
-.PHONY: install demo test test-cluster test-web nats-server test-install test-clients clients-environment test-vm test-faults test-crashes test-seeds fuzz soak lint bench bench-all hyperqueue
+.PHONY: install demo test test-cluster test-containers test-web nats-server test-install test-clients clients-environment test-vm test-faults test-crashes test-seeds fuzz soak lint bench bench-all hyperqueue
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -32,6 +32,10 @@ test: install
 # One test at a time: they hold leases of a few seconds.
 test-cluster: install
 	XCE_TEST_CLUSTER=required $(VENV)/bin/pytest tests/slow/cluster
+
+# Needs root to make accounts, nats-server, and busybox, podman and apptainer on PATH. XCE_TEST_APPTAINER may name the last.
+test-containers: install
+	$(VENV)/bin/pytest tests/slow/containers
 
 nats-server: install
 	.ci/fetch-nats-server "$(BIN)"

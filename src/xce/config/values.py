@@ -11,8 +11,8 @@ from functools import wraps
 from typing import Any, TypeVar, get_args
 
 from xce.config.times import parse_duration, parse_windows
-from xce.model.errors import XceError
 from xce.model.container import IMAGE_VARIABLE, RUNTIMES, Container
+from xce.model.errors import XceError
 from xce.model.hooks import signal_named
 from xce.model.job_groups import checked_path
 from xce.resreq import ResreqError, parse_size

@@ -20,6 +20,7 @@ GPUS = ("GPU-xce-test-0", "GPU-xce-test-1")
 CONFIG = f"""
 [cluster]
 kill_grace = 1
+server_dir = "{{home}}/hooks"
 [hosts.host1]
 slots = 8
 mem = "8G"
@@ -171,7 +172,7 @@ def owner(request, site, root_folder):
 @pytest.fixture(scope="module")
 def private_cluster(owner):
     home = owner.home / 'cluster, with: a "name"'
-    owner.run("mkdir", home)
+    owner.run("mkdir", home, "hooks")
     (home / "xce.toml").write_text(CONFIG.format(runtime=owner.program, image=owner.image, home=owner.home))
     owner.account.variables["XCE_HOME"] = str(home)
     owner.run("xce", "up")

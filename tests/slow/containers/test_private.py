@@ -114,6 +114,17 @@ def test_interactive_jobs(user):
     assert (done.returncode, done.stdout.split()[-1]) == (4, "inside")
 
 
+def test_an_esub_chooses_the_image(user):
+    esub = user.home / "hooks/esub.docker"
+    esub.write_text("""#!/bin/sh
+        echo LSB_SUB3_APP=own >> "$LSB_SUB_MODIFY_FILE"
+        echo "LSB_CONTAINER_IMAGE=$1" >> "$LSB_SUB_MODIFY_ENVFILE"
+    """)
+    esub.chmod(0o755)
+    job = user.finish("-a", f"docker({user.image})", "grep inside /etc/image")
+    assert user.field("stat app", job) == "DONE own"
+
+
 def test_a_sweeps_items_run_inside(user):
     assert user.run("xce", "map", "only-here", "{}", input="a\nb c\n") == "tool a\ntool b c\n"
 
@@ -195,11 +206,12 @@ def test_a_killed_shepherd_leaves_no_container(user):
 
 
 def test_a_job_gets_only_its_own_gpus(user):
-    if user.runtime == "apptainer":  # --nv binds the driver's files, and warns that there are none
-        job, _ = user.start(("echo $CUDA_VISIBLE_DEVICES", FOREVER), "-gpu", "num=1")
-        assert user.run("bpeek", job).split()[-1] == GPUS[0]
-        user.run("bkill", job)
-        user.wait(job)
+    if user.runtime == "apptainer":  # it binds the driver's programs and libraries, which it finds on PATH
+        user.run("sh", "-c", "mkdir driver; cp /bin/true driver/nvidia-smi")
+        path = {"PATH": f"{user.home}/driver:{user.account.variables['PATH']}"}
+        listing = "echo $(ls /usr/bin 2>/dev/null) $CUDA_VISIBLE_DEVICES"
+        assert user.output("-gpu", "num=1", listing, env=path) == f"nvidia-smi {GPUS[0]}\n"
+        assert user.output(listing, env=path) == "\n"
         return
     # NVIDIA's tool writes such a file, with the real devices.
     files = [{"hostPath": "/dev/zero", "containerPath": f"/dev/nvidia{n}", "options": ["bind"]} for n in range(2)]
