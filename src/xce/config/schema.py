@@ -213,7 +213,7 @@ class JobSettings(Struct, frozen=True, kw_only=True):
     default_tasks: Annotated[int | None, Key(v.whole(1), "the minimum, or 1")] = None
     """For jobs without `-n`."""
     container: Annotated[Container | None, Key(v.container)] = None
-    """The [container](../admin/applications.md) of its jobs: `{ runtime = "apptainer", image = "/images/sim.sif" }`,
+    """The [container](../admin/applications.md#containers) of its jobs: `{ runtime = "apptainer", image = "/images/sim.sif" }`,
     perhaps with `options`."""
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from xce.config import values as v
 from xce.config.times import HOUR
 from xce.config.values import Table
+from xce.import_lsf.containers import read_container
 from xce.import_lsf.settings import Record, Setting
 from xce.import_lsf.site import Site
 from xce.import_lsf.values import duration_text, is_yes, size, whole
@@ -26,6 +27,7 @@ def read_job_settings(site: Site, record: Record, table: Table, *, lone_limit: s
                 setting.note_difference(sentence.rstrip("."))
             table["requirement"] = v.text(text)
     _read_limits(site, record, table, lone_limit)
+    read_container(record, table)
     copy(record.take("DESCRIPTION"), table, "description", lambda text: v.text(" ".join(text.split())))
     for key in ("job_starter", "pre_exec", "post_exec"):
         copy(record.take(key.upper()), table, key, v.command)

@@ -23,6 +23,13 @@ def test_docker_becomes_rootless_podman(tmp_path):
     assert all(words in reasons for words in ("rootless Podman", "--user is left out", "--gpus is left out"))
 
 
+def test_a_profile_takes_the_key_too(tmp_path):
+    (tmp_path / "lsb.applications").write_text(section("Application", "NAME = a", "CONTAINER = podman[image(b:1)]"))
+    imported(tmp_path, "podman[image(c)]")
+    profiles = tomllib.loads(import_lsf(tmp_path).toml)["applications"]
+    assert profiles == {"a": {"container": {"runtime": "podman", "image": "b:1"}}}
+
+
 @pytest.mark.parametrize("runtime", ["apptainer", "singularity", "podman"])
 def test_other_runtimes_need_no_note(tmp_path, runtime):
     assert imported(tmp_path, f"{runtime} [ image( /i/a.sif ) ]") == ({"runtime": runtime, "image": "/i/a.sif"}, "")

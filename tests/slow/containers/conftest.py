@@ -39,6 +39,8 @@ default_cpu_limit = "1s"
 container = {{{{ runtime = "{{runtime}}", image = "$LSB_CONTAINER_IMAGE" }}}}
 [applications.options]
 container = {{{{ runtime = "{{runtime}}", image = "{{image}}", options = "--env WHO=$COLOUR @{{home}}/options" }}}}
+[applications.started]
+job_starter = "only-here %USRCMD"
 [applications.uninstalled]
 container = {{{{ runtime = "/nowhere/podman", image = "{{image}}" }}}}
 """
@@ -99,8 +101,9 @@ class ContainerUser:
         self.runtime, self.home, self.run, self.attempt = runtime, account.home, account.run, account.attempt
         account.variables |= {"HOME": str(self.home), "PYTHONPATH": f"{site.folder}/lib:{site.folder}/packages"}
         if runtime == "apptainer":
-            self.image = str(root)
+            self.image = str(self.home / "sandbox")
             self.program = os.environ.get("XCE_TEST_APPTAINER") or require(runtime, "Or set XCE_TEST_APPTAINER")
+            self.run(self.program, "build", "--sandbox", self.image, root)
         else:
             self.image, self.program = "localhost/tool:1", require(runtime, "Install podman, runc and uidmap")
             self._import_image(root)

@@ -41,6 +41,10 @@ def test_scripts_run_inside_and_pre_and_post_exec_outside(user):
     )
 
 
+def test_a_job_starter_runs_inside(user):
+    assert user.output("-app", "started", "date") == "tool date\n"
+
+
 def test_the_placeholder_runs_the_entry_point(user):
     assert user.output("LSB_DOCKER_PLACE_HOLDER", "two words") == "tool entry two words\n"
 
@@ -126,7 +130,7 @@ def test_an_esub_chooses_the_image(user):
 
 
 def test_a_sweeps_items_run_inside(user):
-    assert user.run("xce", "map", "only-here", "{}", input="a\nb c\n") == "tool a\ntool b c\n"
+    assert user.run("xce", "map", "--keep-order", "only-here", "{}", input="a\nb c\n") == "tool a\ntool b c\n"
 
 
 def test_jobs_of_one_user_start_and_end_beside_each_other(user):
@@ -177,6 +181,13 @@ def test_a_script_adds_options(user):
 def test_a_faulty_options_script_is_named(user, text, complaint):
     write_options_script(user, text)
     assert f"options script {user.home}/options {complaint}" in user.described(user.finish("-app", "options", "true"))
+
+
+def test_options_that_isolate_the_container(user):
+    options = "--containall" if user.runtime == "apptainer" else "--read-only --network=none --pid=private -d"
+    write_options_script(user, f"echo {options}")
+    command = "cat /etc/image /proc/$$/comm; bjobs -noheader -o stat"
+    assert user.output("-app", "options", command) == "inside\nsh\nRUN\n"
 
 
 def test_a_job_can_be_killed_while_its_container_starts(user):

@@ -139,13 +139,14 @@ class ChunkExecution(Execution):
         chunk, monitor = self._chunk, self._monitor
         assert chunk.items
         assert chunk.piece
-        began = monitor.run_time if self._site_hooks else 0  # a slow pre_exec must not make the chunks smaller
         monitor.check_host_lease()
         try:
             items = items_in(chunk.piece, self._context.script, chunk.offset, chunk.items.count)
         except XceError as error:
             raise CannotStart(str(error)) from None
         with self._in_container(), closing(OutputCapture(self._context.connection, monitor, self._account)) as capture:
+            # A slow pre_exec or container must not make the chunks smaller.
+            began = monitor.run_time if self._site_hooks or self._program.container else 0
             self._use_job_controls()
             for number, item in enumerate(items, chunk.items.first):
                 if not monitor.next_item(chunk.timeout):
@@ -154,7 +155,7 @@ class ChunkExecution(Execution):
                 may_halt = chunk.ends_at_failure and self._failures
                 if may_halt or monitor.run_time - began > chunk.seconds or self._size > MAX_RESULT_BYTES:
                     break
-        seconds = monitor.run_time - began
+            seconds = monitor.run_time - began
         self._results = Results(monitor.ran, seconds, tuple(self._failures), pack_output(self._printed))
         return Outcome(time.time(), 0, term=monitor.term, detail=monitor.detail)
 

@@ -5,6 +5,7 @@ import os.path
 from xce.commands.command import CommandContext
 from xce.commands.lsf.output import display, reasons, text
 from xce.commands.lsf.output.formats import Field, Listing, Size, nothing
+from xce.commands.lsf.output.job_settings import resolved
 from xce.model.job import FINISHED, STARTED, WAITING, EventKind, Job, State
 from xce.model.paths import fill_directory, fill_file
 from xce.util.text import one_line
@@ -45,7 +46,7 @@ def exec_cwd(job: Job, context: CommandContext) -> str:
 
 
 def shown_image(job: Job, context: CommandContext) -> str:
-    container = job.spec.program.container
+    container = resolved(job, context.cluster.resolver).program.container
     return container.image if container else ""
 
 
