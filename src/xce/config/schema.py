@@ -213,8 +213,8 @@ class JobSettings(Struct, frozen=True, kw_only=True):
     default_tasks: Annotated[int | None, Key(v.whole(1), "the minimum, or 1")] = None
     """For jobs without `-n`."""
     container: Annotated[Container | None, Key(v.container)] = None
-    """The [container](../admin/applications.md#containers) of its jobs: `{ runtime = "apptainer", image = "/images/sim.sif" }`,
-    perhaps with `options`."""
+    """The [container](../admin/applications.md#containers) of its jobs, perhaps with `options`:
+    `{ runtime = "apptainer", image = "/images/sim.sif" }`."""
 
 
 class Queue(JobSettings, frozen=True):

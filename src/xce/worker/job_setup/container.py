@@ -19,7 +19,9 @@ _SCHEDULER_VARIABLES = (b"LS_", b"LSB_", b"LSF", b"XCE_", b"CUDA_VISIBLE_DEVICES
 # What the runtime says about its own process. A job's job would apply the bind lists again.
 _NOT_FROM_IMAGE = frozenset(b"PWD OLDPWD SHLVL TERM _ APPTAINER_BIND SINGULARITY_BIND".split())
 _KEPT_WHEN_CLEAN = frozenset(b"PWD TERM USER LOGNAME".split())
-_APPTAINER_PID_OPTIONS = frozenset(b"-p --pid -C --containall --compat".split())
+# Apptainer's options that give a container its own process ids, and what else they stand for.
+_WITHOUT_PID = dict.fromkeys((b"-p", b"--pid"), b"") | dict.fromkeys((b"-C", b"--containall"), b"--contain --ipc")
+_WITHOUT_PID[b"--compat"] = b"--contain --ipc --no-eval --writable-tmpfs"
 _APPTAINER_CLEAN_OPTIONS = frozenset(b"-e --cleanenv -C --containall --compat".split())
 
 
@@ -79,13 +81,13 @@ def runtime_argv(
     and signals the job as it does any other.
     """
     binds = [mount.as_option() for mount in mounts if not _has_mount_at(mount.target, options)]
-    given = _option_names(options)
     if not container.is_podman:
-        words = [b"exec", b"--cleanenv", *binds, *[b"--nv"] * bool(gpus), *options]
-        words += [b"--userns"] * (uid != 0) + [b"--no-pid"] * bool(given & _APPTAINER_PID_OPTIONS)
+        words = [b"exec", b"--cleanenv", *binds, *[b"--nv"] * bool(gpus), *[b"--userns"] * (uid != 0)]
+        for option in options:
+            words += _WITHOUT_PID[option].split() if option in _WITHOUT_PID else [option]
         return [*words, b"--", os.fsencode(container.image)]
     words = [b"--cgroup-manager=cgroupfs", b"run", b"--entrypoint=", b"--security-opt=label=disable", *binds]
-    words += [b"--network=host"] * given.isdisjoint((b"--net", b"--network"))
+    words += [b"--network=host"] * _option_names(options).isdisjoint((b"--net", b"--network"))
     words += [b"--device=nvidia.com/gpu=" + gpu for gpu in gpus.split(b",") if gpu]
     words += [*options, *[b"--userns=keep-id"] * (uid != 0)]
     words += [b"--env=NVIDIA_VISIBLE_DEVICES=void"]  # CUDA's images say `all`, which NVIDIA's older hook would obey
