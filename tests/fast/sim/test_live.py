@@ -6,7 +6,7 @@ import pytest
 
 from xce.model.job import Job, Outcome
 from xce.model.spec import JobSpec, Program, Request
-from xce.server.rpc.exports import _redacted
+from xce.server.rpc.exports import redacted
 
 QUEUES = '[queues.normal]\ndefault = true\ndefault_run_limit = "1h"\n[queues.long]\n'
 
@@ -61,4 +61,4 @@ def test_without_a_daemon_none_is_started(xce, monkeypatch, tmp_path):
 
 def test_another_user_s_job_is_exported_without_its_command_and_paths():
     job = Job(1, JobSpec(Request("ann"), Program(b"secret", b"/secret")), 0, outcome=Outcome(1, detail="/secret"))
-    assert "secret" not in repr(_redacted(job))
+    assert "secret" not in repr(redacted(job))

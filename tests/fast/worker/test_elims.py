@@ -50,7 +50,7 @@ def test_each_fault_names_its_file_and_spares_the_other_elims(tmp_path):
         "elim.half": ("printf '2 b 1 c'; sleep 300", "did not finish the report '2 b 1 c' within 0.2 s"),
         "elim.mode": ("echo 1 b 1", "cannot be run: Permission denied"),
         "elim.mute": ("true", "exited without a report"),
-        "elim.words": ("echo Usage: df; sleep 300", "printed 'Usage: df' instead of COUNT NAME VALUE"),
+        "elim.words": ("echo Usage: df; sleep 300", "printed 'Usage: df' instead of a count"),
     }
     scripts = {name: text for name, (text, _) in faults.items()} | {
         "elim": 'echo 2 a "$LSF_MASTER,$(echo $LSF_RESOURCES | tr " " +)" other 1; yes >&2',

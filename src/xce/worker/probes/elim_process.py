@@ -44,7 +44,7 @@ class ReportParser:
         while start < len(words):
             count = words[start]
             if not (count.isdigit() and len(count) < 10 and int(count) <= MAX_PAIRS):
-                raise ElimFailure(f"printed {_excerpt(b' '.join(words[start:]))} instead of COUNT NAME VALUE ...")
+                raise ElimFailure(f"printed {_excerpt(b' '.join(words[start:]))} instead of a count, names and values")
             end = start + 1 + 2 * int(count)
             if end > len(words):
                 break
