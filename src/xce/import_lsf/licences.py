@@ -55,9 +55,6 @@ def read_licences(
             if interval := min(filter(None, (seconds for _, seconds in served)), default=None):
                 flexlm["interval"] = f"{interval}s"
             _declare(site, text, flexlm)
-            if site.resources[text].pop("elim", False):
-                site.resources[text].pop("elim_hosts", None)
-                name.note_difference("it follows its licence server, so what an elim reports for it is not used")
 
 
 def _declare(site: Site, name: str, flexlm: Table) -> None:

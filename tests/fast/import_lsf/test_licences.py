@@ -69,6 +69,5 @@ def test_what_cannot_be_carried_over_is_reported(tmp_path):
 
 def test_a_feature_replaces_an_elims_resource_of_its_name(tmp_path):
     (tmp_path / "lsf.shared").write_text("Begin Resource\nRESOURCENAME TYPE INTERVAL\nsim Numeric 30\nEnd Resource\n")
-    config, notes = imported(tmp_path, SCHEDULER)
+    config, _ = imported(tmp_path, SCHEDULER)
     assert config.resources["sim"].flexlm and not config.resources["sim"].elim
-    assert any("what an elim reports" in reason for _, reason in notes)
