@@ -36,6 +36,7 @@ class Settings(Struct, frozen=True, tag="Settings"):
     strict_lsf: bool = False
     confine_jobs: bool = False
     gpu_devices: dict[str, tuple[tuple[int, int], ...]] = {}  # each GPU's major and minor numbers, for confine_jobs
+    commands: tuple[str, ...] = ()  # bsub and the rest, which a container gets too
 
 
 class Environment(Struct, frozen=True, tag="Environment"):

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from xce.client.command import COMMANDS
 from xce.commands.conf_files import conf_environment
 from xce.commands.effects import Peek, Statistics
 from xce.config.membership import Membership
@@ -113,5 +114,5 @@ def launcher_settings(config: Config, environment: Mapping[str, str]) -> Setting
     """Return the part of the configuration that a launcher needs."""
     encoded = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
     settings = Settings(config.name, config.kill_grace, config.job_report, encoded, root_jobs=config.root_jobs)
-    settings = replace(settings, confine_jobs=config.confine_jobs)
+    settings = replace(settings, confine_jobs=config.confine_jobs, commands=COMMANDS)
     return replace(settings, keep_output=config.output_period, job_shell=config.job_shell, strict_lsf=config.strict_lsf)

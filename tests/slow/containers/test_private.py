@@ -146,6 +146,19 @@ def test_a_user_chooses_the_image(user):
     assert "its container could not be started" in user.run("xce", "why", job)
 
 
+def test_an_image_file(user):
+    if user.runtime == "podman":
+        user.podman("save", "--output", "image.archive", user.image)
+        image, variables = "docker-archive:image.archive", {}
+    else:  # unpacked, since mounting it needs /dev/fuse
+        user.run(user.program, "build", "image.sif", user.image)
+        image, variables = "image.sif", {"APPTAINER_UNSQUASH": "1"}
+    user.run("mkdir", "temporary")
+    variables |= {"LSB_CONTAINER_IMAGE": image, "TMPDIR": str(user.home / "temporary")}
+    assert user.output("-app", "own", "cat /etc/image", env=variables) == "inside\n"
+    assert os.listdir(user.home / "temporary") == []
+
+
 def test_a_missing_runtime_is_named(user):
     assert "The container runtime /nowhere/podman is not installed" in user.described(
         user.finish("-app", "uninstalled", "true")

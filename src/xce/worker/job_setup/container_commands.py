@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -14,10 +15,8 @@ _PACKAGE = os.fsencode(Path(__file__).resolve().parents[2])
 _MAIN = b"import sys; sys.path.append(sys.argv.pop(1)); from xce.client.command import main; main(sys.argv.pop(1))"
 
 
-def write_commands(folder: Path) -> None:
+def write_commands(folder: Path, names: Iterable[str]) -> None:
     """Create the folder of commands: one script, and a link to it for each command."""
-    from xce.client.command import COMMANDS
-
     if folder.exists():
         return
     python, libraries = _interpreter()
@@ -31,7 +30,7 @@ def write_commands(folder: Path) -> None:
     line = shlex.join(map(os.fsdecode, words))
     script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {line} "${{0##*/}}" "$@"\n'))
     script.chmod(0o755)
-    for name in COMMANDS:
+    for name in names:
         (folder / name).symlink_to(script.name)
 
 

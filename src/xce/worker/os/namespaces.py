@@ -33,3 +33,4 @@ class Namespaces:
     def close(self) -> None:
         for fd in (self._root, *self._fds):
             os.close(fd)
+        self._root, self._fds = -1, []  # so that `enter` fails from now on

@@ -186,10 +186,10 @@ class JobContainer:
     def _mounts(self) -> list[setup.Mount]:
         context, variables = self._context, self._variables
         try:
-            write_commands(context.files.commands)
+            write_commands(context.files.commands, context.settings.commands)
         except OSError as error:
             raise HostFault(cannot("write", os.fsencode(context.files.commands), error)) from None
-        names = [b"PWD", b"LS_SUBCWD", b"LSB_OUTDIR", b"TMPDIR", *[b"HOME"] * self._container.is_podman]
+        names = [b"PWD", b"LS_SUBCWD", b"LSB_OUTDIR", b"LSF_ENVDIR", b"TMPDIR", *[b"HOME"] * self._container.is_podman]
         own = map(os.fsencode, (context.files.folder, context.settings.daemon_socket.parent))
         with self._account.impersonate():
             self._folders = setup.shared_folders([*own, *(variables.get(name, b"") for name in names)])
