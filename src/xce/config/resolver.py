@@ -16,7 +16,7 @@ from xce.config.schema import Application, Config, Queue, queue_exit_values
 from xce.model.container import Container
 from xce.model.errors import XceError
 from xce.model.hooks import CONTROL_TIME_LIMIT, EXEC_TIME_LIMIT, Hook, HookName
-from xce.model.spec import ATTRIBUTES, JobSpec, Request, inherited_entry
+from xce.model.spec import ATTRIBUTES, JobSpec, Program, Request, inherited_entry
 
 # Job attributes with the keys `default_NAME` and `max_NAME`.
 LIMITS = ("run_limit", "mem_limit", "cpu_limit", "stack_limit", "core_limit")
@@ -62,7 +62,7 @@ class JobPolicy:
         self._for_start = {name: each for name, each in defaults.items() if name not in self._for_request}
         self.container = defaults.get("container")
         self.program_maxima = [name for name in self.maxima if ATTRIBUTES[name].struct is not Request]
-        self.changes_start = bool(self._for_start or self.hooks)
+        self.changes_start = bool(self._for_start)
 
     def _capped(self, name: str, default: Setting) -> Setting:
         most = self.maxima.get(name)
@@ -79,7 +79,7 @@ class JobPolicy:
         return replace(request, **{name: each.value for name, each in missing.items()}), entries
 
     def at_start(self, spec: JobSpec) -> JobSpec:
-        """The spec with the hooks and the defaults that its execution host needs."""
+        """The spec with the defaults that its execution host needs."""
         program = spec.program
         missing = {name: each for name, each in self._for_start.items() if spec.value_of(name) is None}
         if program.interactive:  # its client cannot follow it to another run
@@ -87,11 +87,13 @@ class JobPolicy:
         if container := missing.get("container"):
             with suppress(XceError):  # the configuration has changed since admission: the job's host says what is wrong
                 missing["container"] = container._replace(value=container.value.with_users_image(program.chosen_image))
-        overridden = {name for name in ("pre_exec", "post_exec") if getattr(program, name) is not None}
-        if hooks := tuple(each for each in self.hooks if each.name not in overridden or each.source != self._profile):
-            missing["hooks"] = Setting(hooks, "")
         entries = tuple(inherited_entry(name, each.source) for name, each in missing.items())
         return spec.with_values(inherited=spec.inherited + entries, **{n: each.value for n, each in missing.items()})
+
+    def hooks_for(self, program: Program) -> tuple[Hook, ...]:
+        """The hooks that run for a job. Its -E and -Ep replace the profile's pre_exec and post_exec."""
+        own = [name for name in ("pre_exec", "post_exec") if getattr(program, name) is not None]
+        return tuple(h for h in self.hooks if h.name not in own or h.source != self._profile) if own else self.hooks
 
 
 class Resolver:
@@ -122,6 +124,11 @@ class Resolver:
         """The spec with which a waiting job would start now."""
         policy = self.policy(spec.request)
         return policy.at_start(spec) if policy and policy.changes_start else spec
+
+    def hooks(self, spec: JobSpec) -> tuple[Hook, ...]:
+        """The hooks with which a waiting job would start now."""
+        policy = self.policy(spec.request)
+        return policy.hooks_for(spec.program) if policy else ()
 
     def waiting(self, spec: JobSpec) -> JobSpec:
         """The spec of a waiting job under this configuration, whatever an earlier one or an earlier start gave it."""

@@ -84,7 +84,8 @@ class Controller(Queries):
     ) -> None:
         """`chunks_expire` is false with simulated hosts, which send no progress reports for a sweep's chunks.
 
-        One event releases or ends at most `review_limit` dependants. The rest follow before the next session.
+        One event releases or ends at most `review_limit` dependants, and a reload gives that many jobs their new
+        defaults. The rest follow before the next session.
         With `polls_licences`, the caller passes licence servers' answers to `report_licence`.
         With `has_elims`, a dynamic resource has no value until `report_elim` gives it one.
         """
@@ -145,7 +146,10 @@ class Controller(Queries):
     @property
     def needs_session(self) -> bool:
         return self._scheduler.needs_session or bool(
-            self._sweeps.due or self._eligibility.postponed or self._group_limits.needs_review
+            self._sweeps.due
+            or self._eligibility.postponed
+            or self._group_limits.needs_review
+            or self._modifier.unresolved
         )
 
     def advance(self, now: float) -> None:
@@ -161,6 +165,10 @@ class Controller(Queries):
 
     def schedule(self, should_stop: Callable[[], bool] | None = None) -> None:
         """Run one session. `should_stop` is called after each start; a session that is cut short needs another."""
+        if self._modifier.unresolved:
+            self._modifier.resolve_waiting(should_stop)
+            if self._modifier.unresolved:
+                return
         if self._eligibility.postponed and not self._lifecycles.propagate_postponed(should_stop):
             return
         if self._sweeps.states:
@@ -265,7 +273,8 @@ class Controller(Queries):
             self._outbox.changes.unix_members = config.unix_members
         self._admission.reconfigure()
         if self._scheduler.resolver.request_defaults != defaults:
-            self._modifier.resolve_waiting()
+            self._modifier.unresolved = self._store.ids()[::-1]
+            self._modifier.resolve_waiting(limit=self._lifecycles.review_limit)
         self._advance_reservations.reconfigure()
         self._eligibility.review_scheduling_delays()
         self._job_groups.follow_config()

@@ -8,6 +8,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from xce.model.dependency import Condition
+from xce.model.hooks import Hook
 from xce.model.indices import Indices
 from xce.model.spec import JobSpec
 from xce.model.sweep import Chunk, SweepProgress
@@ -145,6 +146,7 @@ class Run(Stored, frozen=True):
     licences: tuple[LicenceUse, ...] = ()  # of those that it reserved; missing until a poll could judge
     earlier_checkouts: tuple[str, ...] = ()  # ids of those that its user had on its hosts before it started
     is_last_try: bool = False  # no requeue is left for `requeue_exit_values`
+    hooks: tuple[Hook, ...] = ()  # its queue's and its profile's
 
 
 class Usage(Stored, frozen=True):

@@ -18,7 +18,6 @@ from msgspec.structs import force_setattr, replace
 
 from xce.model.attributes import Argument, Bsub, Keyword, Rule, Value, read_attributes
 from xce.model.container import Container
-from xce.model.hooks import Hook
 from xce.model.indices import Indices
 from xce.model.sweep import Sweep
 
@@ -194,7 +193,6 @@ class Program(Struct, frozen=True, omit_defaults=True, gc=False):
         tuple[tuple[bytes, str, bytes], ...],
         Bsub("-f COPY", Value.FILE_COPY, "copy a file before (LOCAL > REMOTE) or after (LOCAL < REMOTE) the job"),
     ] = ()  # each is the local file, the operator and the remote file
-    hooks: Annotated[tuple[Hook, ...], Rule.FIXED] = ()  # its queue's and its profile's, filled in at its start
     container: Annotated[Container | None, Rule.FIXED] = None  # its profile's or its queue's, filled in at its start
     chosen_image: Annotated[str, Rule.FIXED] = ""  # LSB_CONTAINER_IMAGE in its environment
 
@@ -307,7 +305,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
 
 def inherited_entry(name: str, source: str) -> str:
     """An entry of `JobSpec.inherited`: NAME:SOURCE, or the bare name for a request's attribute from its own queue."""
-    is_bare = not source or (source.startswith("queue ") and ATTRIBUTES[name].struct is Request)
+    is_bare = source.startswith("queue ") and ATTRIBUTES[name].struct is Request
     return name if is_bare else f"{name}:{source}"
 
 

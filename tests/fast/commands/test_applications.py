@@ -9,7 +9,9 @@ from xce.model.errors import ConfigError
 from xce.model.job import Term
 from xce.model.orders import Suspend
 from xce.model.selection import JobRef
+from xce.model.spec import JobSpec, Program, Request
 from xce.resreq.names import MB
+from xce.sim.history import MemoryHistory
 
 SITE = """
 [groups.leads]
@@ -76,7 +78,7 @@ def test_without_profiles_app_is_ignored_and_with_them_it_must_exist(sh):
 
 def test_the_job_overrides_the_profile_which_overrides_the_queue_but_not_its_maxima(site):
     site.submit("-q farm true", "-q farm -app sim true", "-q farm -app sim -W 5 -c 1 -E own -rn -R rusage[mem=7] true")
-    assert all(site.spec(number).program.hooks == () for number in (1, 2, 3))  # waiting jobs do not carry them
+    assert all(site.spec(number).rerunnable is not True for number in (1, 2, 3))  # waiting jobs do not carry them
     site.cluster.session()
     specs = [site.spec(number) for number in (1, 2, 3)]
     assert [(s.request.run_limit, s.request.mem_limit, s.program.cpu_limit, s.rerunnable) for s in specs] == [
@@ -84,7 +86,7 @@ def test_the_job_overrides_the_profile_which_overrides_the_queue_but_not_its_max
         (7200, 8192 * MB, 1200, True),
         (300, 8192 * MB, 60, False),
     ]
-    assert [[hook.command.removeprefix("/site/") for hook in spec.program.hooks] for spec in specs] == [
+    assert [[hook.command.removeprefix("/site/") for hook in job(site, n).run.hooks] for n in (1, 2, 3)] == [
         ["queue.starter", "queue.pre", "SIGTSTP"],
         ["sim.starter", "queue.pre", "sim.pre", "SIGTSTP"],
         ["sim.starter", "queue.pre", "SIGTSTP"],
@@ -153,10 +155,10 @@ def test_bmod_and_bswitch_resolve_again(site):
     assert (site.spec(1).request.run_limit, site.spec(1).sources()["cpu_limit"]) == (1800, "queue farm")
     site("brequeue -H 1")
     site.cluster.session()
-    assert (site.state(1), site.spec(1).sources(), site.spec(1).program.hooks) == (
+    assert (site.state(1), site.spec(1).sources(), site.spec(1).program.cpu_limit) == (
         "PSUSP",
         {"run_limit": "queue other"},
-        (),
+        None,
     )
 
 
@@ -169,6 +171,18 @@ def test_a_reload_and_a_restart_change_waiting_jobs_only(site):
     config = read_config(CONFIG + SITE.replace('"2h"', '"1m"').encode(), "xce.toml")
     restarted = Controller(config, before.history, before.now, before.snapshot())
     assert [restarted.find(JobRef(number))[0].spec.request.run_limit for number in (1, 2, 3)] == [7200, 60, 540]
+
+
+def test_a_reload_changes_many_jobs_in_slices_and_none_starts_with_the_old_defaults():
+    first, second = (read_config(CONFIG + SITE.replace('"2h"', limit).encode(), "x") for limit in ('"2h"', '"1m"'))
+    controller = Controller(first, MemoryHistory(), 0, review_limit=2)
+    jobs = [controller.submit(JobSpec(Request("ann", application="sim"), Program(b"true")), {}) for _ in range(4)]
+    controller.reconfigure(second)
+    controller.schedule(lambda: True)
+    assert [(each.spec.request.run_limit, each.run) for each in jobs] == [(60, None)] * 3 + [(7200, None)]
+    while controller.needs_session:
+        controller.schedule(lambda: True)
+    assert [(each.spec.request.run_limit, each.state) for each in jobs] == [(60, "RUN")] * 4
 
 
 def test_a_job_waits_while_its_profile_is_missing(site):

@@ -150,6 +150,8 @@ class Lifecycle:
             job = self._store.split(job, Indices.one(indices.first), indices.without(indices.first))
         if (policy := self._scheduler.resolver.policy(job.spec.request)) and policy.changes_start:
             job.spec = policy.at_start(job.spec)
+        if policy and policy.hooks:
+            run = replace(run, hooks=policy.hooks_for(job.spec.program))
         if codes := job.spec.requeue_exit_values or (policy and policy.requeue_codes and policy.requeue_codes.value):
             is_last = policy is None or (job.retries >= policy.max_requeues and not self._scheduler.config.strict_lsf)
             run = replace(run, requeue_exit_values=codes, is_last_try=is_last)
@@ -332,14 +334,14 @@ def orders_for(job: Job) -> list[Order]:
 
 
 def _terminate_order(job: Job, ending: Ending) -> Terminate:
-    requeues = bool(job.spec.program.hooks) and ending.then in WAITING
+    requeues = bool(job.run and job.run.hooks) and ending.then in WAITING
     return Terminate(AttemptId.of(job), ending.term, ending.detail, requeues=requeues)
 
 
 def _suspend_order(job: Job) -> Suspend:
     """The order for a suspended job. Its reasons are LSF's SUSP_* bits, which a suspend command reads."""
     stops = (event for event in reversed(job.events) if event.what in (EventKind.STOPPED, EventKind.PREEMPTED))
-    if not job.spec.program.hooks or (stop := next(stops, None)) is None:
+    if not (job.run and job.run.hooks) or (stop := next(stops, None)) is None:
         reasons = 0
     elif stop.what is EventKind.PREEMPTED:
         reasons = _SUSP_MBD_PREEMPT

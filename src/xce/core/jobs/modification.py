@@ -1,5 +1,6 @@
 """Changes to a submitted job: bmod and bswitch."""
 
+import math
 from collections.abc import Callable
 from math import inf
 from typing import Any
@@ -41,6 +42,7 @@ class JobModifier:
     ) -> None:
         self._store, self._dependencies, self._eligibility = store, dependencies, eligibility
         self._lifecycle_of, self._admission, self._scheduler, self._timers = lifecycles.of, admission, scheduler, timers
+        self.unresolved: list[int] = []  # ids of jobs that may have the defaults of an earlier configuration
 
     def modify(self, by: str, ref: JobRef, jobs: list[Job], change: Callable[[JobSpec], JobSpec]) -> None:
         """`jobs` are the unfinished records of `ref`, which `by` may change."""
@@ -82,13 +84,20 @@ class JobModifier:
                 limits_changed = not changes.keys().isdisjoint(("run_limit", "mem_limit", "queue"))
                 self._lifecycle_of(job).modified(job, limits_changed=limits_changed)
 
-    def resolve_waiting(self) -> None:
-        """Give the waiting jobs the defaults of a new configuration. A restart does the same, so none is stored."""
-        resolve = self._scheduler.resolver.waiting
-        for job in [job for job in self._store if job.run is None and resolve(job.spec) is not job.spec]:
-            self._eligibility.withdraw(job)
-            job.spec = resolve(job.spec)
-            self._eligibility.admit(job)
+    def resolve_waiting(self, should_stop: Callable[[], bool] | None = None, limit: float = math.inf) -> None:
+        """Give up to `limit` of the `unresolved` jobs the defaults of a new configuration, if they are waiting.
+
+        A restart does the same, so the change is not stored.
+        """
+        while self.unresolved and limit > 0:
+            limit -= 1
+            for job in self._store.unfinished(JobRef(self.unresolved.pop())):
+                if job.run is None and (spec := self._scheduler.resolver.waiting(job.spec)) is not job.spec:
+                    self._eligibility.withdraw(job)
+                    job.spec = spec
+                    self._eligibility.admit(job)
+            if should_stop and should_stop():
+                return
 
     def _holds_resources(self, job: Job) -> bool:
         return job.run is not None and self._lifecycle_of(job).holds_resources

@@ -249,6 +249,10 @@ class JobStore:
             elif found:
                 yield found
 
+    def ids(self) -> list[int]:
+        """The ids of the unfinished jobs."""
+        return list(self._live)
+
     def newest(self, before: Key) -> Iterator[Job]:
         ids = sorted(self._live)
         for job_id in reversed(ids[: bisect_right(ids, before[0])]):

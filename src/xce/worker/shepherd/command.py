@@ -66,7 +66,7 @@ class CommandSpawner:
         self._variables = variables
         self._streams = streams
         self._relay = relay
-        self.job_starter = next((to_bytes(hook.command) for hook in program.hooks if hook.name == "job_starter"), None)
+        self.job_starter = next((to_bytes(hook.command) for hook in job.run.hooks if hook.name == "job_starter"), None)
         self._limits = soft_limits(program)
         script = context.script or program.command
         # Setting LS_JOBPID needs fork instead of posix_spawn, which would slow down an array of short jobs.

@@ -67,7 +67,7 @@ class Execution:
         tree.reset(limited=self._job.spec.request.mem_limit is not None)
         try:
             monitor.run_interruptibly(self._prepare)
-            outcome = (self._start_site_hooks() if self._program.hooks else None) or self._run_commands()
+            outcome = (self._start_site_hooks() if self._run.hooks else None) or self._run_commands()
         except CannotStart as failure:
             monitor.end_remaining_processes()
             outcome = Outcome(time.time(), failure.exit_code, term=failure.term, detail=str(failure))
@@ -144,7 +144,7 @@ class Execution:
 
     def _start_site_hooks(self) -> Outcome | None:
         """Run the site's pre-execution commands, and return the job's outcome if one fails."""
-        self._site_hooks = SiteHooks(self._program.hooks, self._tree, self._account, self._variables)
+        self._site_hooks = SiteHooks(self._run.hooks, self._tree, self._account, self._variables)
         self._monitor.check_host_lease()
         return self._site_hooks.pre_exec(self._monitor)
 

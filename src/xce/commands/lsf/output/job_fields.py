@@ -46,7 +46,7 @@ def exec_cwd(job: Job, context: CommandContext) -> str:
 
 
 def shown_image(job: Job, context: CommandContext) -> str:
-    container = resolved(job, context.cluster.resolver).program.container
+    container = resolved(job, context.cluster.resolver)[0].program.container
     return container.image if container else ""
 
 

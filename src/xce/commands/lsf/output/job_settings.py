@@ -5,6 +5,7 @@ from typing import Any
 from xce.commands.lsf.output.formats import Size
 from xce.config.resolver import LIMITS, Level, Resolver
 from xce.config.schema import Config, Queue
+from xce.model.hooks import Hook
 from xce.model.job import WAITING, Job
 from xce.model.spec import JobSpec
 from xce.util.text import one_line
@@ -39,15 +40,17 @@ def hook_settings(level: Level) -> dict[str, str]:
     return {name: one_line(value or "") for name, value in settings.items()}
 
 
-def resolved(job: Job, resolver: Resolver) -> JobSpec:
-    """The spec that the job started with or, while it waits, would start with now."""
-    return resolver.at_start(job.spec) if job.state in WAITING or job.spec.sweep else job.spec
+def resolved(job: Job, resolver: Resolver) -> tuple[JobSpec, tuple[Hook, ...]]:
+    """The spec and the hooks that the job started with or, while it waits, would start with now."""
+    if job.state in WAITING or job.spec.sweep:
+        return resolver.at_start(job.spec), resolver.hooks(job.spec)
+    return job.spec, job.run.hooks if job.run else ()
 
 
-def sources_block(spec: JobSpec, resolver: Resolver, config: Config) -> str:
+def sources_block(spec: JobSpec, hooks: tuple[Hook, ...], resolver: Resolver, config: Config) -> str:
     """Where each of a resolved job's settings came from. Empty if all are its own."""
     sources, request = spec.sources(), spec.request
-    names = dict.fromkeys([*_SHOWN, *(name for name in sources if name != "hooks")])
+    names = dict.fromkeys([*_SHOWN, *sources])
     rows = [
         (name, _text(name, value, config), sources.get(name, ""))
         for name in names
@@ -62,7 +65,7 @@ def sources_block(spec: JobSpec, resolver: Resolver, config: Config) -> str:
     rows += [("requirement", text, source) for source, text in requirements.items() if text]
     if codes := resolver.requeue_codes(spec):
         rows.append(("requeue_exit_codes", *codes))
-    rows += [(hook.name, hook.command, hook.source) for hook in spec.program.hooks]
+    rows += [(hook.name, hook.command, hook.source) for hook in hooks]
     if not any(source for _, _, source in rows):
         return ""
     lines = (f" {name}: {one_line(value)} (from {source or 'the job'})\n" for name, value, source in rows)

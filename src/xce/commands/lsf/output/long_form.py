@@ -228,8 +228,8 @@ def described(records: Iterable[Job], context: CommandContext, starts: StartTime
             f" Combined: {one_line(context.cluster.requirement(record)) or '-'}\n"
             f" Effective: {one_line(effective) or '-'}\n"
         )
-        spec = resolved(record, context.cluster.resolver)
-        sources = sources_block(spec, context.cluster.resolver, context.cluster.config)
+        spec, hooks = resolved(record, context.cluster.resolver)
+        sources = sources_block(spec, hooks, context.cluster.resolver, context.cluster.config)
         for job in elements(replace(record, spec=spec)):
             form = LongForm(job, context)
             history = form.heading() + form.submitted() + form.started() + form.usage() + form.ended()
