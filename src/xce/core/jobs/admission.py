@@ -154,7 +154,7 @@ class Admission:
         is_local = "local" in " ".join((*config.site_requirements(request), *request.requirements))
         request = replace(request, tasks=_cut_tasks(policy, request.tasks), origin=from_host if is_local else "")
         with suppress(PluginError):  # not the user's fault: the job waits, and says why
-            _check_compiled(queue, policy, self._scheduler.scheduler_state.compiler.compile(request))
+            _check_compiled(queue, policy, self._scheduler.pending.compile_similar(request))
         return _Admitted(request, inherited, policy)
 
 

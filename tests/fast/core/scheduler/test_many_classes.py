@@ -5,11 +5,13 @@ from random import Random
 import pytest
 
 from tests.fast.core.scheduler.site import Site
-from xce.core.scheduler.queue import index, pending, pruning
+from xce.core.scheduler.queue import index, pending, pruning, templates
+from xce.core.scheduler.queue.bounds import Profiles
 from xce.core.scheduler.request.compiler import Compiler
 from xce.core.scheduler.session import Session
 from xce.model.reasons import Code
 from xce.model.selection import JobRef
+from xce.model.spec import Request
 
 LIMITS = (
     "",
@@ -72,6 +74,7 @@ def test_skipping_classes_changes_no_start_and_no_host(seed, monkeypatch):
     monkeypatch.setattr(pending, "MANY_CLASSES", 2)
     monkeypatch.setattr(index, "BLOCK_SIZE", 2)
     monkeypatch.setattr(pruning, "FEW_ROWS", 0)
+    monkeypatch.setattr(templates, "MIN_VARIANTS", 1 + seed % 2)
     assert any(run for _, _, run in in_full)
     assert runs_of_a_busy_day(seed) == in_full
 
@@ -80,6 +83,7 @@ SHAPES = {
     "mem": "-R 'rusage[mem={large}]'",
     "select": "-R 'select[mem>{large}] rusage[mem={large}]'",
     "licence": "-R 'rusage[mem={small},lic=1]'",
+    "own select": "-R 'select[maxmem>{small}] rusage[mem={large}]'",
     "never": "-R 'rusage[mem={large}G]'",
     "limits": "-R 'rusage[mem=9000]' -W {small} -M {large} -P p{small}",
 }
@@ -128,7 +132,7 @@ def test_listings_compile_no_pending_request_again(monkeypatch):
 
 
 def test_a_reload_and_a_restart_compile_a_long_queue_a_slice_at_a_time(monkeypatch):
-    site = long_queue(pending.MANY_CLASSES + 200)
+    site = long_queue(pending.MANY_CLASSES + 200, "own select")
     site.do("advance 1s")
     compiled = count_calls(monkeypatch, Compiler, "_compile")
     site.controller.reconfigure(site.controller.config)
@@ -142,6 +146,47 @@ def test_a_reload_and_a_restart_compile_a_long_queue_a_slice_at_a_time(monkeypat
     for each in (site, restarted):
         each.do("advance 90s")
         assert each.states(1, 2, 3) == "DONE RUN PEND"
+
+
+@pytest.mark.parametrize("shape", ["mem", "select", "licence"])
+def test_jobs_start_after_a_reload_without_compiling_each_amount_of_memory(shape, monkeypatch):
+    monkeypatch.setattr(pending, "MANY_CLASSES", 8)
+    site = long_queue(150, shape)
+    compiled = count_calls(monkeypatch, Compiler, "_compile")
+    site.controller.reconfigure(site.controller.config)
+    site.do("advance 90s")
+    assert site.states(1, 2, 3) == "DONE RUN PEND"
+    assert len(compiled) < 20
+
+
+@pytest.mark.parametrize(
+    ("queue", "requirements", "has_template"),
+    [
+        ("", ["rusage[mem=#]"], True),
+        ("rusage[mem=500:duration=5]", ["select[mem>=# && maxmem>9]", "rusage[lic=1,mem=#/task] span[ptile=2]"], True),
+        ("", ["select[mem>#] rusage[mem=#/host]"], True),
+        ("select[mem>500]", ["select[mem>#]"], False),
+        ("rusage[lic=1 || swp=1]", ["rusage[mem=#]"], False),
+        ("", ["rusage[mem=#]", "rusage[mem=1.5/task]"], False),
+        ("", ["select[maxmem>#] rusage[mem=#]"], True),
+        ("", ["select[model=='mem=#]']"], False),
+        ("", ["select[mem>#/3]"], False),
+        ("", ["rusage[mem=#,nosuch=1]"], False),
+    ],
+)
+def test_a_template_gives_the_bounds_of_the_compiled_request(queue, requirements, has_template, monkeypatch):
+    monkeypatch.setattr(templates, "MIN_VARIANTS", 1)
+    toml = f'[resources]\nlic.shared = 4\n[hosts.h1]\nmem = "8G"\nslots = 8\n[queues.normal]\nrequirement = "{queue}"\n'
+    state = Site(toml + LIMITS[3].replace('"h0", ', "")).controller._scheduler.scheduler_state
+    profiles = Profiles(state.ledgers, set(), by_length=True)
+    known = templates.Templates(state, profiles)
+    for amount in ("1", "300", "700MB", "9G", "999999999"):
+        texts = tuple(text.replace("#", amount) for text in requirements)
+        request = Request("ann", "normal", requirements=texts, tasks=(4, 4), run_limit=len(amount) - 1 or None)
+        found = known.find(request)
+        assert bool(found) == has_template
+        if found:
+            assert found[0].bounds(request, found[1]) == profiles.of(request, state.compiler.compile(request))
 
 
 def test_a_skipped_job_has_its_reason_and_its_cause_of_waiting(monkeypatch):

@@ -111,15 +111,15 @@ class Profiles:
             limits = tuple([s for s in terms[0].supplies if isinstance(s, HostLimit) and s.quota.resource == "slots"])
         caps, preempts = tuple(compiled.caps), request.queue in self._preempting
         hosts_key, messages = None if hosts is None else hosts.tobytes(), [check.message for check in filters]
-        length, amounts = expected_length(request), [needs[each] for each in dimensions]
-        traits = (preempts, compiled.volatile, self._by_length and length is None)
+        length, amounts = longest_run(request), [needs[each] for each in dimensions]
+        traits = (preempts, compiled.volatile, self._by_length and length == math.inf)
         key = (dimensions, caps, hosts_key, width, traits, len(limits), *messages)
         profile = self._known.get(key)
         if profile is None:
             profile = Profile(dimensions, pools, caps, hosts, width, filters, limits, *traits)
             self._known[key] = profile
         negated = [-amount for amount in amounts[1 : 1 + len(pools)]]
-        return profile, (math.inf if length is None else length, *amounts, *negated)
+        return profile, (length, *amounts, *negated)
 
     def _needs(self, alternative: CompiledAlternative) -> dict[Dimension, int]:
         needs = {_ALL_TASKS: alternative.min_tasks}
@@ -157,6 +157,11 @@ class Profiles:
             else:
                 masks.append(np.logical_and.reduce([check.passing(idle, size) for check in checks]))
         return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
+
+
+def longest_run(request: Request) -> float:
+    length = expected_length(request)
+    return math.inf if length is None else length
 
 
 def _width(term: CompiledTerm) -> int:

@@ -6,7 +6,9 @@ from itertools import count
 from xce.core.scheduler.advance_reservations.reasons import inactive
 from xce.core.scheduler.queue.bounds import Profiles
 from xce.core.scheduler.queue.index import ClassIndex, can_index
-from xce.core.scheduler.queue.request_classes import PendingJob, PriorityTier, RequestClass, Waits
+from xce.core.scheduler.queue.request_classes import FROM_TEMPLATE, PendingJob, PriorityTier, RequestClass, Waits
+from xce.core.scheduler.queue.templates import Template, Templates
+from xce.core.scheduler.request.compiled import CompiledRequest
 from xce.core.scheduler.request.compiler import PluginError
 from xce.core.scheduler.state import SchedulerState
 from xce.model.errors import XceError
@@ -47,6 +49,7 @@ class PendingQueue:
         self._state, self._eligibility = state, dict[str, Reason]()
         self._calendar_version, self._inactive = state.calendar.version, dict[str, Reason]()
         self._profiles = Profiles(state.ledgers, state.preempting, by_length=False)
+        self._templates = Templates(state, self._profiles)
         self._make_tiers()
 
     @property
@@ -68,6 +71,7 @@ class PendingQueue:
             return  # only hosts' states have changed, and `refresh` follows those
         if not is_same:
             self._profiles = Profiles(state.ledgers, state.preempting, by_length=bool(calendar.entries))
+            self._templates = Templates(state, self._profiles)
             self._configured_in = self._generation + 1
             self._calendar_version, self._inactive = calendar.version, inactive(calendar)
         self._state, self._eligibility = state, eligibility
@@ -87,7 +91,8 @@ class PendingQueue:
                 picker = (queue.picker or config.picker).removeprefix("builtin_")
                 tier = PriorityTier(queue.priority, queue.picker or config.picker, id)
                 tier_of[queue.name] = tiers.setdefault((id, queue.priority, picker), tier)
-        self._tier_of = tier_of
+        self._tier_of, pickers = tier_of, self._state.plugins.pickers
+        self._indexable = {queue for queue, tier in tier_of.items() if can_index(pickers[tier.picker])}
         self._tiers, self.indexes = list(tiers.values()), {}
 
     def _finish_rebuild(self, should_stop: Callable[[], bool]) -> bool:
@@ -129,14 +134,29 @@ class PendingQueue:
         return self.indexes.get(tier)
 
     def refresh(self, request_class: RequestClass) -> None:
-        """Compile the class's request again if the configuration or a host's state has changed."""
+        """Compile the class's request if it has only a template, or the configuration or a host's state has changed."""
+        state = self._state
         if request_class.generation != self._generation:
             self._rebuild_class(request_class)
-        elif request_class.compiled_in != self._state.host_state_version and request_class.tier:
+        elif request_class.compiled_in not in (state.host_state_version, FROM_TEMPLATE) and request_class.tier:
             tier = request_class.tier
             self._compile(request_class, request_class.clock.since)
             if not request_class.tier:  # a plugin has failed
                 tier.discard(request_class)
+        if request_class.compiled_in == FROM_TEMPLATE:
+            request_class.compiled = state.compiler.compile(request_class.request)
+            request_class.compiled_in = state.host_state_version
+
+    def compile_similar(self, request: Request) -> CompiledRequest:
+        """Compile a request, for a caller to whom its amount of memory does not matter."""
+        found = self._template(request)
+        return found[0].compiled if found else self._state.compiler.compile(request)
+
+    def _template(self, request: Request) -> tuple[Template, int] | None:
+        """A template is used only where sessions can skip the class."""
+        if len(self.classes) <= MANY_CLASSES or request.queue not in self._indexable or request.advance_reservation:
+            return None
+        return self._templates.find(request)
 
     def _compile(self, request_class: RequestClass, now: float) -> None:
         request, state = request_class.request, self._state
@@ -144,7 +164,11 @@ class PendingQueue:
             request_class.bounds = None
         request_class.generation, request_class.compiled_in = self._generation, state.host_state_version
         try:
-            request_class.compiled = state.compiler.compile(request)
+            if found := self._template(request):
+                request_class.compiled, request_class.compiled_in = found[0].compiled, FROM_TEMPLATE
+                request_class.bounds = found[0].bounds(request, found[1])
+            else:
+                request_class.compiled = state.compiler.compile(request)
             request_class.ineligible_reason = self._eligibility.get(request.queue)
         except XceError as error:
             request_class.compiled, request_class.ineligible_reason = None, invalid(error)

@@ -22,6 +22,8 @@ from xce.model.spec import Request
 # Room between the positions of two consecutive ids, for the jobs that btop and bbot move.
 PLACES_PER_ID = 2**20
 
+FROM_TEMPLATE = -2  # as `compiled_in`: a class's `compiled` is its template's, with another amount of memory
+
 Waits = dict[str, float]  # seconds, by cause of waiting
 
 
@@ -81,7 +83,7 @@ class RequestClass:
         self.entries: deque[PendingJob] = deque()
         self.cause = cause
         self.clock = WaitClock(cause, now, {})
-        self.compiled: CompiledRequest | None = None
+        self.compiled: CompiledRequest | None = None  # up to date only after `PendingQueue.refresh`
         self.bounds: tuple[Profile | None, Needs] | None = None  # worked out when it is first indexed
         self.generation = -1  # the last rebuild of the queue that reached it
         self.compiled_in = -1  # the version of the hosts' states for which it was compiled
