@@ -61,6 +61,14 @@ class Read:
     limit: int
 
 
+@dataclass(frozen=True, slots=True)
+class ReadFiles:
+    """Have the client read several files in one round trip. Answer: a list with what `Read` would give for each."""
+
+    paths: tuple[str, ...]
+    limit: int
+
+
 class NotExecutable(bytes):
     """The answer to a `Read` of a file that the user may read but not run."""
 
@@ -186,5 +194,18 @@ class EstimateStarts:
     seconds: float  # of CPU time that the simulation may take
 
 
-Effect = EstimateStarts | Out | Err | Read | Wait | Peek | Attach | Reconfigure | ReadStatistics | ListHooks | RunHooks
+Effect = (
+    EstimateStarts
+    | Out
+    | Err
+    | Read
+    | ReadFiles
+    | Wait
+    | Peek
+    | Attach
+    | Reconfigure
+    | ReadStatistics
+    | ListHooks
+    | RunHooks
+)
 Steps = Generator[Effect, Any, int]

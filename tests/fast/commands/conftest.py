@@ -18,6 +18,7 @@ from xce.commands.effects import (
     Out,
     Peek,
     Read,
+    ReadFiles,
     ReadStatistics,
     Reconfigure,
     RunHooks,
@@ -104,6 +105,8 @@ class Terminal:
             case Read(path, limit):
                 data = self.files.get(path, "No such file or directory")
                 return data if isinstance(data, str) else type(data)(data[:limit])
+            case ReadFiles(paths, limit):
+                return [self._answer(Read(path, limit), stdin) for path in paths]
             case ListHooks() | RunHooks():
                 return decode_answer(effect, *self.hooks.answer(*encode_effect(effect)))
             case EstimateStarts():

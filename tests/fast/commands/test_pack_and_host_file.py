@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 from xce.commands import registry as commands
-from xce.commands.effects import Call, Out
+from xce.commands.effects import Call, Out, Read, ReadFiles
 from xce.commands.submit.pack import LINES_IN_COMMIT
 from xce.model.selection import JobRef
 
@@ -114,3 +116,13 @@ def test_a_host_file_waits_for_its_own_hosts_and_bmod_can_change_it(sh):
 def test_a_bad_host_file_is_refused(sh, options, text, cause):
     sh.save("hosts", text)
     assert cause in sh(f"bsub {options} -hostfile hosts work").err
+
+
+def test_the_programs_of_a_pack_are_read_in_one_round_trip(sh):
+    sh.files["pack"] = b"./a\n-q nosuch ./b\n-bad ./c\n./d x\n./a\n"
+    sh.save("./a", "#BSUB -n 2\nwork\n")
+    sh.save("./d", "#BSUB -n 3\nwork\n")
+    reply = sh("bsub -pack pack", environment={"LSB_PACK_SKIP_ERROR": "Y"})
+    assert re.findall(r"Line#\d", reply.err) == ["Line#2", "Line#3"]
+    assert [sh.spec(job).request.tasks for job in (1, 2, 3)] == [(2, 2), (3, 3), (2, 2)]
+    assert [type(each) for each in sh.effects if isinstance(each, Read | ReadFiles)] == [Read, ReadFiles]

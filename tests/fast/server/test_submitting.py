@@ -1,6 +1,7 @@
 """What bsub decides at submission, with real jobs."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -68,6 +69,15 @@ def test_a_pack_runs(run, tmp_path):
     assert run("bsub", "-pack", "pack").stdout.endswith("2 lines parsed, 2 jobs submitted, 0 errors found.\n")
     run("bwait", "-w", "ended(second)")
     assert (tmp_path / "b").read_text() == "first\n"
+
+
+def test_a_pack_reads_many_large_scripts(run, tmp_path):
+    for number in range(30):
+        (tmp_path / f"s{number}").write_text(f"#BSUB -H -J s{number}\ntrue\n" + "# padding\n" * 7000)
+    (tmp_path / "pack").write_text("".join(f"./s{number}\n" for number in range(30)))
+    jobs = re.findall(r"Job <(\d+)>", run("bsub", "-pack", "pack").stdout)
+    assert run("bjobs", "-noheader", "-o", "name", *jobs).stdout.split() == [f"s{number}" for number in range(30)]
+    run("bkill", *jobs)
 
 
 @pytest.mark.parametrize("change", ["rm job.sh", "echo echo next > job.sh"])

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from xce.commands import values
-from xce.commands.effects import Call, Effect, NotExecutable, Read
+from xce.commands.effects import Call, Effect, NotExecutable, Read, ReadFiles
 from xce.commands.parsing import ParsedOption, clip
 from xce.commands.submit.command_words import ends_in_background, join_arguments, quote_program
 from xce.commands.submit.host_file import apply_host_file
@@ -52,9 +52,17 @@ class BsubParser:
         self._has_esubs = has_esubs
         self._scripts: dict[tuple[str, bool], Script | None] = {}
         self._script_bytes = 0
+        self._read_ahead: dict[str, bytes | str] = {}
         self._input_bytes = 0
         self._environments: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
         self._user_limits: tuple[tuple[str, int], ...] = ()
+
+    def read_ahead(self, paths: list[str]) -> Generator[Effect, Any, None]:
+        """Read the start of the files that `find_script` will be asked about, which saves a round trip for each."""
+        new = tuple(
+            path for path in dict.fromkeys(paths) if (path, False) not in self._scripts and _may_be_script(path)
+        )
+        self._read_ahead = dict(zip(new, (yield ReadFiles(new, FIRST_READ)), strict=True)) if new else {}
 
     def find_script(self, path: str, options: list[ParsedOption]) -> Generator[Effect, Any, Script | None]:
         """The script to spool, if `path` names one that has directives or could not run as a command."""
@@ -62,7 +70,8 @@ class BsubParser:
         if (path, spool) not in self._scripts:
             if self._script_bytes > MAX_PACK_SCRIPT_BYTES:
                 raise XceError(f"The scripts of a pack may have {MAX_PACK_SCRIPT_BYTES // 2**20} MB in all")
-            script = yield from _read_script_file(path, spool, self._cluster.config.strict_lsf)
+            start = self._read_ahead.get(path)
+            script = yield from _read_script_file(path, start, spool, self._cluster.config.strict_lsf)
             self._scripts[path, spool] = script
             self._script_bytes += len(script.content) if script else 0
         return self._scripts[path, spool]
@@ -161,10 +170,17 @@ def submitted_message(builder: SpecBuilder, job: Job) -> str:
     return f"Job <{job.id}> is submitted to {default}queue <{job.spec.request.queue}>.\n"
 
 
-def _read_script_file(path: str, spool: bool, strict: bool) -> Generator[Effect, Any, Script | None]:
-    if not path or len(path) > values.MAX_PATH or _NO_SCRIPT.search(path):
+def _may_be_script(path: str) -> bool:
+    return 0 < len(path) <= values.MAX_PATH and not _NO_SCRIPT.search(path)
+
+
+def _read_script_file(
+    path: str, start: bytes | str | None, spool: bool, strict: bool
+) -> Generator[Effect, Any, Script | None]:
+    """`start` is the answer to the file's first read, if that has been made."""
+    if not _may_be_script(path):
         return None
-    data = yield Read(path, FIRST_READ)
+    data = (yield Read(path, FIRST_READ)) if start is None else start
     if isinstance(data, str) or not is_text(data):
         return None
     looks_like_script = data.removeprefix(b"\xef\xbb\xbf").startswith(b"#!") or path.endswith(_SCRIPT_SUFFIXES)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Generator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from xce.commands.command import FAILURE, CommandContext, error_message
 from xce.commands.effects import Effect, Err, Out, Steps
 from xce.commands.esub.hooks import Checked, find_hooks
-from xce.commands.parsing import clip, parse_argv
+from xce.commands.parsing import ParsedOption, clip, parse_argv
 from xce.commands.submit.bsub_parser import BsubParser, submitted_message
 from xce.commands.submit.option_file import expand_option_file
 from xce.commands.submit.options import JOB_OPTIONS
@@ -22,7 +23,7 @@ MAX_JOBS = 100_000
 MAX_LINE = 2**18  # characters
 # Lines between two commits, after each of which the daemon serves other clients. The number is fixed, because a client
 # that reconnects recognizes the output that it has already printed only if it comes in the same pieces.
-LINES_IN_COMMIT = 250
+LINES_IN_COMMIT = 100
 
 _QUOTED = re.compile(r"""\\(.)|'([^']*+)'|"((?:[^"\\]++|\\.)*+)\"""")
 _WORD = re.compile(r"""(#.*)|((?:[^\s'"\\]++|\\.|'[^']*+'|"(?:[^"\\]++|\\.)*+")++)|(\S)""")
@@ -110,10 +111,16 @@ def _parse_lines(
 ) -> Generator[Effect, Any, list[tuple[int, _ParsedLine | XceError]]]:
     """Parse a batch of lines before any is submitted, because a file read between two jobs would cost a commit."""
     parsed: list[tuple[int, _ParsedLine | XceError]] = []
+    commands: list[tuple[int, list[ParsedOption], list[str]]] = []
     for number, line in lines:
         try:
             options, words = parse_argv(_split(line), JOB_OPTIONS, mixed=False)
-            options, words = yield from expand_option_file(options, words, now)
+            commands.append((number, *(yield from expand_option_file(options, words, now))))
+        except XceError as error:
+            parsed.append((number, error))
+    yield from parser.read_ahead([words[0] for _, _, words in commands if words])
+    for number, options, words in commands:
+        try:
             script = (yield from parser.find_script(words[0], options)) if words else None
             builder = yield from parser.parse_options(options, script)
             if builder.settings.keys() & {"interactive", "wait", "pack"}:
@@ -121,7 +128,7 @@ def _parse_lines(
             parsed.append((number, _ParsedLine(builder, words, script)))
         except XceError as error:
             parsed.append((number, error))
-    return parsed
+    return sorted(parsed, key=itemgetter(0))
 
 
 def _split(line: str) -> list[str]:

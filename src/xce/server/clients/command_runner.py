@@ -20,6 +20,7 @@ from xce.commands.effects import (
     Out,
     Peek,
     Read,
+    ReadFiles,
     ReadStatistics,
     Reconfigure,
     RunHooks,
@@ -147,6 +148,10 @@ class CommandRunner:
             case Read(path, limit):
                 self._client.post(wire.READ, os.fsencode(str(limit) if path is None else f"{limit} {path}"))
                 return await self._receive_answer()
+            case ReadFiles(paths, limit):
+                for each in paths:
+                    self._client.post(wire.READ, os.fsencode(f"{limit} {each}"))
+                return [await self._receive_answer() for _ in paths]
             case ListHooks() | RunHooks():
                 return await ask_client(self._client, effect)
             case Peek():

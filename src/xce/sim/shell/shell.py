@@ -18,6 +18,7 @@ from xce.commands.effects import (
     Out,
     Peek,
     Read,
+    ReadFiles,
     Reconfigure,
     StartTimes,
     Steps,
@@ -162,7 +163,7 @@ class Shell:
             code = end.value
         return Reply("".join(out), "".join(err), code)
 
-    def _answer(self, effect: Effect, stdin: str | None) -> bytes | str | StartTimes | None:
+    def _answer(self, effect: Effect, stdin: str | None) -> bytes | str | list[bytes | str] | StartTimes | None:
         match effect:
             case Read(None, limit):
                 if stdin is None:
@@ -170,6 +171,8 @@ class Shell:
                 return f"{clip(stdin)}: {data}" if isinstance(data := _read(stdin, limit), str) else data
             case Read(str(path), limit):
                 return _read(path, limit)
+            case ReadFiles(paths, limit):
+                return [_read(each, limit) for each in paths]
             case EstimateStarts() if self._estimate_starts:
                 return self._estimate_starts(self.cluster.controller, effect)
             case Peek():
