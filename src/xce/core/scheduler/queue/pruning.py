@@ -14,7 +14,7 @@ from xce.core.scheduler.queue.bounds import Profile
 from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.index import ClassIndex, SortedRows
 from xce.core.scheduler.queue.pickers import JobSequence, Key, next_job
-from xce.core.scheduler.queue.request_classes import PlaceholderClass, RequestClass
+from xce.core.scheduler.queue.request_classes import FROM_TEMPLATE, PlaceholderClass, RequestClass
 from xce.core.scheduler.resources.ledger import POOLS, Ledger
 from xce.core.scheduler.session_result import SessionResult
 from xce.core.scheduler.state import SchedulerState
@@ -210,6 +210,8 @@ class Pruner:
             if need > most:
                 return dimension.cause
         calendar, compiled = self._state.calendar, request_class.compiled
+        if calendar.entries and request_class.compiled_in == FROM_TEMPLATE:
+            compiled = self._state.compiler.compile(request_class.request)
         if calendar.entries and compiled and calendar.stops(compiled, request_class.request, self._now):
             return Code.ADVANCE_RESERVATION
         return Code.RESERVED if self._result.skipped_reserved else Code.SLOTS
