@@ -1,5 +1,6 @@
 """A cluster that root runs for several users, with real accounts."""
 
+import base64
 import json
 import re
 import shutil
@@ -203,7 +204,7 @@ def test_every_request_keeps_a_job_from_others(world, anns):
         "events": {"after": "0"},
     }
     unlisted = {name for name, kind in REQUESTS.items() if kind.access is not Access.ANYONE} - {*refused, *showing}
-    assert unlisted == {"export", "submit", "submit_jobs", "sweep_store", "sweep_submit"}
+    assert unlisted == {"ended", "export", "submit", "submit_jobs", "sweep_store", "sweep_submit"}
     for name, arguments in refused.items():
         assert re.search(f"{DENIED}|administrator", bob.ask(name, **arguments).stderr), name
     for name, arguments in showing.items():
@@ -218,6 +219,8 @@ def test_every_request_keeps_a_job_from_others(world, anns):
     for user, sees in ((bob, False), (world.boss, True)):
         copy = LiveCopy(json.loads(user.ask("export", seconds=600).stdout))
         assert (SECRET in repr(vars(copy))) is sees
+        records = base64.b64decode(json.loads(user.ask("ended", after=[0, 0, 0], until=2**33).stdout)["jobs"])
+        assert (ann.name.encode() in records, SECRET.encode() in records) == (True, sees)
 
 
 def test_roots_jobs_are_refused(world):

@@ -64,7 +64,7 @@ def fork_shepherd(self):
     return forked
 
 
-def kill_strays(files, shepherds):
+def kill_strays(files, shepherds, spare_helpers=False):
     """In place of `xce.worker.launcher.cleanup.kill_strays`."""
     for process in here().machine.living("shepherd"):
         if process.files.name == files.name and process.execution:
