@@ -151,7 +151,9 @@ def test_an_image_file(user):
         user.podman("save", "--output", "image.archive", user.image)
         image, variables = "docker-archive:image.archive", {}
     else:  # unpacked, since mounting it needs /dev/fuse
-        user.run(user.program, "build", "image.sif", user.image)
+        user.run(
+            user.program, "build", "image.sif", user.image, env={"PATH": f"{Path(user.program).parent}:/usr/bin:/bin"}
+        )
         image, variables = "image.sif", {"APPTAINER_UNSQUASH": "1"}
     user.run("mkdir", "temporary")
     variables |= {"LSB_CONTAINER_IMAGE": image, "TMPDIR": str(user.home / "temporary")}

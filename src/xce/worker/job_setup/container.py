@@ -95,10 +95,11 @@ def runtime_argv(
     return [*words, b"--name=" + name.encode(), b"--", os.fsencode(container.image)]
 
 
-def runtime_environment(variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+def runtime_environment(runtime: bytes, variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """The runtime's own environment: the job's, without the login session in which it was submitted."""
     # With a session bus Podman would move itself to a systemd scope, outside the job's cgroup.
     environment = {**variables, b"DBUS_SESSION_BUS_ADDRESS": b"disabled:"}
+    environment[b"PATH"] += b":" + os.path.dirname(runtime)  # where conda puts the programs that Apptainer calls
     if not os.access(environment.get(b"XDG_RUNTIME_DIR", b""), os.W_OK, effective_ids=True):
         environment.pop(b"XDG_RUNTIME_DIR", None)
     return environment

@@ -133,7 +133,7 @@ class JobContainer:
         with tree.starting_helpers():
             with self._account.impersonate():
                 self._path = setup.find_runtime(container, self._variables)
-                self._runtime_variables = setup.runtime_environment(self._variables)
+                self._runtime_variables = setup.runtime_environment(self._path, self._variables)
             options = [word for option in container.options for word in self._option_words(option)]
             self._is_clean = setup.cleans_environment(container, options)
             self._enter(*self._start_runtime(options))

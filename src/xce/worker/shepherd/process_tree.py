@@ -236,7 +236,7 @@ class ProcessTree:
 
     def killed_for_memory(self) -> bool:
         peak = self._group.oom_peak() if self._group else None
-        self.peak_memory = max(self.peak_memory, peak or 0)
+        self.peak_memory = max(self.peak_memory, (peak or 0) - self._helper_memory)
         return peak is not None
 
     def signal(self, number: int) -> None:
