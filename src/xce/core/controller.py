@@ -33,7 +33,7 @@ from xce.core.scheduler.scheduler import Scheduler
 from xce.core.sweeps.programs import advertise_program
 from xce.core.timers import Timers
 from xce.model.advance_reservation import AdvanceReservation
-from xce.model.audit import HOST, QUEUE, AuditEvent
+from xce.model.audit import HOST, JOB_GROUP, QUEUE, AuditEvent
 from xce.model.changes import Changes, ClusterState, History, Snapshot, UnixMembers
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import Job, Outcome, State, Term
@@ -416,18 +416,22 @@ class Controller(Queries):
     @_write_request
     def add_job_group(self, by: str, path: str, limit: int | None) -> None:
         self._job_groups.add(by, path, limit)
+        self.audit(by, JOB_GROUP, path, "added", detail="no limit" if limit is None else f"limit {limit}")
 
     @_write_request
     def set_job_group_limit(self, by: str, path: str, limit: int | None) -> None:
         self._job_groups.set_limit(by, path, limit)
+        self.audit(by, JOB_GROUP, path, "modified", detail="no limit" if limit is None else f"limit {limit}")
 
     @_write_request
     def set_job_group_owner(self, by: str, path: str, owner: str) -> None:
         self._job_groups.set_owner(by, path, owner)
+        self.audit(by, JOB_GROUP, path, "modified", detail=f"owner {owner}")
 
     @_write_request
     def delete_job_group(self, by: str, path: str) -> None:
         self._job_groups.delete(by, path)
+        self.audit(by, JOB_GROUP, path, "deleted")
 
     @_write_request
     def add_advance_reservation(self, by: str, wanted: AdvanceReservation, *, may_overlap: bool = False) -> str:

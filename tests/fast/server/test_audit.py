@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.fast.core.scheduler.site import Site
 from tests.fast.server.helpers import attempt, crash, run, status
 from tests.waiting import until
 from xce.journal import Journal, JournalDamaged, audit
@@ -69,3 +70,12 @@ def test_the_newest_events_of_each_kind_are_kept_copied_and_checked(tmp_path, mo
         database.execute("UPDATE audit SET event = x'00' WHERE number = 1")
     with pytest.raises(JournalDamaged, match="table audit"):
         check_journal(copy)
+
+
+def test_the_simulator_lists_changes_to_job_groups():
+    log = Site().do("user ann bgadd -L 2 /a", "user ann bgmod -Ln /a", "user ann bgdel /a", "badmin hist /a")
+    assert [line.partition(": Job group </a> ")[2] for line in log.splitlines()] == [
+        "added by user <ann> (limit 2).",
+        "modified by user <ann> (no limit).",
+        "deleted by user <ann>.",
+    ]
