@@ -74,6 +74,12 @@ def drain(shape, count):
         time.sleep(count / 10_000)
 
 
+def kill_all():
+    """bkill fails for each job that ends by itself meanwhile."""
+    errors = subprocess.run([BIN / "bkill", "0"], capture_output=True, text=True, check=False).stderr
+    assert all("already finished" in line for line in errors.splitlines()), errors
+
+
 def costs(arguments, shape, count):
     options = [SHAPES[shape](number) for number in range(count)]
     with blocked_cluster(arguments):
@@ -82,7 +88,7 @@ def costs(arguments, shape, count):
             "bjobs -p": cpu_of(lambda: run(BIN / "bjobs", "-p")),
             "reload": cpu_of(lambda: (run(BIN / "badmin", "reconfig"), await_next_job())),
             "run a tenth": cpu_of(lambda: drain(shape, count)),
-            "bkill 0": cpu_of(lambda: run(BIN / "bkill", "0")),
+            "bkill 0": cpu_of(kill_all),
         }
 
 
@@ -139,7 +145,7 @@ def latency(arguments):
             "the dashboard's totals": lambda: request("census"),
             "closing a host": lambda: (run(BIN / "badmin", "hclose", "n01"), await_next_job()),
             "reload": lambda: (run(BIN / "badmin", "reconfig"), await_next_job()),
-            "bkill 0": lambda: run(BIN / "bkill", "0"),
+            "bkill 0": kill_all,
         }
         for name, work in steps.items():
             began = time.monotonic()

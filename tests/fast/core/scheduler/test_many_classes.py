@@ -171,6 +171,7 @@ def test_jobs_start_after_a_reload_without_compiling_each_amount_of_memory(shape
         ("", ["select[maxmem>#] rusage[mem=#]"], True),
         ("", ["select[model=='mem=#]']"], False),
         ("", ["select[mem>#/3]"], False),
+        ("span[block=2]", ["rusage[mem=#]"], False),
         ("", ["rusage[mem=#,nosuch=1]"], False),
     ],
 )

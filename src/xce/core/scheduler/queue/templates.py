@@ -76,6 +76,8 @@ class Templates:
 
         With one alternative, each need is the largest of some linear functions, so three points on a line prove that.
         """
+        if self._state.compiler.derives_tasks(request):  # bqueues would compile every such request at once
+            return None
         try:
             each = [self._state.compiler.compile(_with_memory(request, amount)) for amount in (1, 2, _MAX_MEGABYTES)]
         except XceError:

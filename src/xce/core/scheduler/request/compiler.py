@@ -1,7 +1,6 @@
 """Compiles a request: merges its requirement with the site's, and binds names to host columns and ledger accounts."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import Flag, auto
@@ -39,7 +38,6 @@ MAX_OPTIONS = 256
 _MAX_AMOUNT = 2**62
 _FEW_BUCKETS = 4
 _SLOT = Amount(Code.SLOTS, "slots", SLOTS, Rate(per_task=1))
-_SETS_TASKS = re.compile(r"\{|block", re.IGNORECASE)  # a compound, an alternative or span[block=]
 
 
 class Ignore(Flag):
@@ -85,11 +83,22 @@ class Compiler:
 
     def min_tasks(self, request: Request) -> int:
         """The fewest tasks that a job could start with. Most requests need no compiling for that."""
-        texts = (*self._config.site_requirements(request), *request.requirements)
-        if request.host_count or _SETS_TASKS.search("".join(texts)):
+        if self.derives_tasks(request):
             with suppress(XceError, PluginError):
                 return self.compile(request).min_tasks
         return request.tasks[0] if request.tasks else 1
+
+    def derives_tasks(self, request: Request) -> bool:
+        """Whether a request's number of tasks may depend on more than its -n."""
+        text = "".join(request.requirements)
+        if self._site_sets_tasks:
+            text += "".join(self._config.site_requirements(request))
+        return bool(request.host_count) or _sets_tasks(text)
+
+    @cached_property
+    def _site_sets_tasks(self) -> bool:
+        queues, profiles = self._config.queues.values(), self._config.applications.values()
+        return _sets_tasks("".join([each.requirement for each in queues] + [each.requirement for each in profiles]))
 
     @cached_property
     def _host_state_filters(self) -> list[Filter]:
@@ -332,6 +341,11 @@ class Compiler:
         named = dict(span.tiles)
         tiles = [named.get(h.model) or named.get(h.type) or span.size or h.slots or 1 for h in self._table.hosts]
         return np.array(tiles, dtype=np.int64)
+
+
+def _sets_tasks(text: str) -> bool:
+    """Whether a requirement may be a compound or an alternative, or have span[block=]."""
+    return "{" in text or "block" in text.lower()
 
 
 def _penalty(ledgers: ResourceLedgers, ranking: Ranking, term: CompiledTerm) -> Floats | None:
