@@ -3,10 +3,15 @@
 import pytest
 
 from tests.fast.core.scheduler.site import Site, config_of, hosts
+from tests.fast.core.sweeps.world import World
 from tests.fast.explain.desk import Desk
+from xce.model.advance_reservation import AdvanceReservation
 from xce.model.errors import ConfigError
 from xce.model.job import Term
 from xce.model.reasons import Code
+from xce.model.selection import JobRef
+from xce.sim.replay import Replay, Setup
+from xce.sim.workload import Arrival, Workload
 
 HOUR, DAY = 3600, 86400
 ADMIN = '[cluster]\nadmins = "boss"\n'
@@ -203,6 +208,36 @@ def test_bmod_moves_a_pending_job_into_and_out_of_a_reservation():
     site.cluster.session()
     assert site.state(job) == "RUN"
     assert site.codes(wide)[0] is Code.ADVANCE_RESERVATION
+
+
+def test_a_sweep_keeps_off_reserved_hosts():
+    world = World('[hosts."h[1-2]"]\nslots = 2\n[advance_reservations.a]\nhosts = "h1"\nwindows = "mon 0:30-1:00"\n')
+    sweep = world.sweep(4000, "sleep 5", requirements=("select[ncpus>0]",))
+    assert world.picks(sweep)[0] == "pick system 0 rejected: in advance reservation a for maintenance"
+    world.run_out(sweep)
+    assert min(time for time, host, _ in world.granted if host == "h1") == HOUR
+
+
+@pytest.mark.parametrize(("is_open", "state"), [(False, "EXIT"), (True, "DONE")])
+def test_a_sweep_in_a_reservation_ends_with_it_unless_it_is_open(is_open, state):
+    world = World()
+    wanted = AdvanceReservation("a", {"h2": 1}, ("ann",), world.began, world.began + 600, is_open=is_open)
+    world.controller.add_advance_reservation("admin", wanted)
+    sweep = world.sweep(1000, "sleep 5", dependency=f"ended({world.job('sleep 1')})")
+    world.controller.modify("ann", JobRef(sweep), lambda spec: spec.with_values(advance_reservation="a"))
+    world.cluster.advance(599)
+    assert world.hosts(sweep) == {"h2": 1}
+    world.run_out(sweep)
+    assert world.record(sweep).state == state
+
+
+def test_a_replay_keeps_to_the_configurations_windows():
+    workload, results = Workload("made up", procs=4), []
+    monday = 4 * DAY
+    workload.arrivals.extend(Arrival(str(limit), monday, 60, 1, limit, "ann") for limit in (HOUR, 2 * HOUR))
+    config = config_of(ONE + '[advance_reservations.patching]\nwindows = "1:00-3:00"\n')
+    Replay(workload, Setup(config), results.append).run(lambda _: None)
+    assert [result.start - monday for result in results] == [0, 3 * HOUR]
 
 
 def test_reservations_survive_restarts_and_the_loss_of_a_host():

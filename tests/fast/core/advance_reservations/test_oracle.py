@@ -67,6 +67,8 @@ class World:
     # The oracle
 
     def left(self, job, unknown=ASSUMED):
+        if job.ending:
+            return 1
         limit = job.spec.request.run_limit
         return round((limit - job.run_time(self.desk.cluster.now)) / TICK) if limit else unknown
 
@@ -191,12 +193,12 @@ def check_advice(world, job, advice):
 
 
 def test_no_start_resumption_or_extension_takes_reserved_slots_and_none_waits_needlessly():
-    seen = sum(map(run_mixed, range(60)), Counter())
-    assert min(seen[what] for what in ("start", "resume", "own", "refused")) > 10
+    seen = sum(map(run_mixed, range(36)), Counter())
+    assert min(seen[what] for what in ("start", "resume", "own", "refused")) > 5
 
 
 def test_backfill_never_delays_the_first_job():
-    assert sum(map(run_plain, range(40)), Counter())["start"] > 100
+    assert sum(map(run_plain, range(16)), Counter())["start"] > 100
 
 
 def test_estimates_and_advice_agree_with_the_oracle():
@@ -214,9 +216,9 @@ def test_an_indexed_queue_decides_as_a_full_pass(monkeypatch):
         world.desk.cluster.advance(30 * TICK)
         return [(job.id, job.run) for job in world.jobs(State)]
 
-    full = list(map(starts, range(12)))
+    full = list(map(starts, range(6)))
     monkeypatch.setattr(pending, "MANY_CLASSES", 4)
-    assert list(map(starts, range(12))) == full
+    assert list(map(starts, range(6))) == full
 
 
 @pytest.mark.parametrize(

@@ -86,10 +86,12 @@ class Calendar:
         self._views: dict[tuple[str, int], Ledger] = {}
         self._stopped: dict[tuple[CompiledRequest, int], bool] = {}
         self._first_starts: dict[tuple[CompiledRequest, float], float | None] = {}
-        self._views_basis, self._host_version = (-1, -1), -1
+        self._ceilings_now: dict[int, Counts | None] = {}
+        self._views_basis, self._host_version, self._shared_version = (-1, -1), -1, -1
         for_users = {id: entry for id, entry in self.entries.items() if entry.reservation.users}
         table.reserved_hosts = {id: entry.hosts for id, entry in for_users.items()}
-        hosts = {host for entry in for_users.values() for host in (*entry.whole.tolist(), *entry.partial)}
+        hosts = {host: False for entry in for_users.values() for host in entry.whole.tolist()}
+        hosts |= {host: True for entry in for_users.values() for host in entry.partial}
         closing = {id: each.end for id, each in self.active.items() if id in for_users and not reservations[id].is_open}
         self._running_jobs.follow_advance_reservations(hosts, closing, now)
 
@@ -233,10 +235,20 @@ class Calendar:
         live, basis = self._ledgers.live, (self._running_jobs.version, len(self._ledgers.live.free))
         if basis != self._views_basis:
             self._views, self._views_basis = {}, basis
-        key = (request.advance_reservation, bisect_left(self._current.moments, now + self.length(request)))
+        id, end = self.reservation_of(request), now + self.length(request)
+        key = (id, passed := bisect_left(self._current.moments, end))
         if key not in self._views:
-            self._views[key] = self.narrow(live, request, now)
+            self._views[key] = live.with_slots_up_to(
+                self.ceiling(id, now, end) if id else self._ceiling_now(passed, now, end)
+            )
         return self._views[key]
+
+    def _ceiling_now(self, passed: int, now: float, end: float) -> Counts | None:
+        if self._shared_version != self._running_jobs.shared_version:
+            self._ceilings_now, self._shared_version = {}, self._running_jobs.shared_version
+        if passed not in self._ceilings_now:
+            self._ceilings_now[passed] = self.ceiling("", now, end)
+        return self._ceilings_now[passed]
 
     def usable(self, view: Ledger | None, request: Request, now: float) -> Ledger | None:
         """Narrow a view of the live ledger, for which None stands too. Returns `view` if nothing is taken from it."""

@@ -30,6 +30,7 @@ class RunningJob(Struct, eq=False, gc=False):
 class HostJobs(Struct, gc=False):
     """The running jobs that have slots on one host."""
 
+    is_shared: bool  # whether some advance reservation has only part of it
     slots: dict[RunningJob, int] = {}
     totals: dict[tuple[str, float], int] = {}  # the calendar's sums over them, dropped at each change
 

@@ -1,7 +1,7 @@
 """Accounting for running jobs: what they hold on the live ledger, when they should end, and what has been freed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, takewhile
 from operator import attrgetter
 
@@ -51,6 +51,7 @@ class RunningJobs:
         self.checked_out: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)  # by each job
         self.returning: dict[int, int] = {}  # what ended jobs held, and the next poll should find free
         self.by_host: dict[int, HostJobs] = {}  # only for the hosts of users' advance reservations
+        self.shared_version = 0  # rises with every change to the jobs of those that are reserved only in part
         self._closing: Mapping[str, float] = {}  # when each active, closed advance reservation ends its jobs
         self._has_limits = bool(ledgers.table.config.limits)
         self._numbers = count()
@@ -96,11 +97,14 @@ class RunningJobs:
             self._release(running_job, now)
         return [running_job.job for running_job in self.by_key.values()]
 
-    def follow_advance_reservations(self, hosts: Set[int], closing: Mapping[str, float], now: float) -> None:
-        """Keep `by_host` for these hosts, and expect no job to outlast the time in `closing` of its reservation."""
+    def follow_advance_reservations(self, hosts: Mapping[int, bool], closing: Mapping[str, float], now: float) -> None:
+        """Keep `by_host` for these hosts, and expect no job to outlast the time in `closing` of its reservation.
+
+        `hosts` says of each whether it is reserved only in part.
+        """
         self.version += 1
-        if hosts != self.by_host.keys():
-            self.by_host = {host: HostJobs() for host in hosts}
+        if hosts != {host: on_host.is_shared for host, on_host in self.by_host.items()}:
+            self.by_host = {host: HostJobs(is_shared) for host, is_shared in hosts.items()}
             for running_job in self.by_key.values() if hosts else ():
                 self._note_hosts(running_job, is_running=True)
         for on_host in self.by_host.values():
@@ -114,6 +118,7 @@ class RunningJobs:
         for account, host, amount in running_job.charges:
             if account == SLOTS and (on_host := self.by_host.get(host)):
                 on_host.totals.clear()
+                self.shared_version += on_host.is_shared
                 before = on_host.slots.pop(running_job, 0)
                 if is_running:
                     on_host.slots[running_job] = before + amount
