@@ -11,7 +11,7 @@ import math
 from bisect import insort
 from collections.abc import Collection, Container, Iterable, Iterator
 from heapq import merge
-from itertools import groupby, repeat
+from itertools import chain, groupby, repeat
 from operator import attrgetter, itemgetter
 
 from msgspec import Struct
@@ -281,8 +281,12 @@ class BackfillReservations:
                 yield self._now, returning
         # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
         # others out only understates what is spare.
-        enough = _ENOUGH_CHARGES if self._ledgers.table.size > _ENOUGH_CHARGES and not self.held else math.inf
+        # That also holds ahead of the jobs that wait for an advance reservation to end.
+        is_alone = not self.held or self.held[0].moment in advance_ends
+        enough = _ENOUGH_CHARGES if self._ledgers.table.size > _ENOUGH_CHARGES and is_alone else math.inf
         for moment, ending in moments:
+            if self.held and moment >= self.held[0].moment:
+                enough = math.inf
             freed: list[Charge] = []
             for holder in ending:
                 freed += holder.charges
@@ -308,7 +312,7 @@ class BackfillReservations:
         ]
         every = merge(running, sorted(reserved, key=_WHEN), zip(self._calendar.ends, repeat(())), key=_WHEN)
         for moment, together in groupby(every, _WHEN):
-            yield moment, [holder for _, ending in together for holder in ending]
+            yield moment, chain.from_iterable([ending for _, ending in together])
 
 
 def _withheld(placement: Placement, ledger: Ledger, usable: Ledger) -> list[Charge]:
