@@ -261,11 +261,9 @@ class Session:
         # The job stays pending, because it does not fit or because what it needs is reserved.
         if found:
             return found.cause
-        if usable is not unreserved and not (
-            unreserved and calendar.fits_now(compiled, alternatives, request, self._now)
-        ):
-            return self._wait_for_advance_reservation(request_class, entry, trace)
-        return self._wait_for_reserved_job(request_class, compiled, end, trace)
+        if unreserved and (usable is unreserved or calendar.fits_now(compiled, alternatives, request, self._now)):
+            return self._wait_for_reserved_job(request_class, compiled, end, trace)
+        return self._wait_for_advance_reservation(request_class, entry, trace)
 
     def _known_result(
         self,
