@@ -120,4 +120,4 @@ def test_every_ignored_option_is_accepted(sh):
     ignored = [f"{o.name} x" if o.value else o.name for o in JOB_OPTIONS.values() if not o.parse]
     sh.submit(f"{' '.join(ignored)} true")
     assert sh.spec(1).ignored == tuple(ignored)
-    assert {"-a x", "-sla x"} <= set(ignored)
+    assert {"-Lp x", "-sla x"} <= set(ignored)
