@@ -93,7 +93,7 @@ def on_idle(reason: Reason) -> str:
 def never_notice(reasons: list[Reason]) -> str:
     """Say in one line why a job cannot run even on an idle cluster."""
     own = [reason for reason in reasons if reason.where == reasons[0].where]
-    chief = next((reason for reason in own if reason.code not in RULED_OUT), own[0])
+    chief = min(own, key=lambda reason: (reason.code in RULED_OUT, reason.code in RULED_OUT - {Code.SELECT}))
     text = on_idle(chief)
     if chief.hosts and len(own) > 1:
         text = text.replace("no host has any", "no host that it may use has any")

@@ -105,6 +105,11 @@ class Containers(Request, frozen=True):
     """Get the containers that the configuration names, for `xce doctor`."""
 
 
+@_request("finds_commands", Access.ANYONE, Retry.AGENT)
+class FindsCommands(Request, frozen=True):
+    """Ask whether a container, job starter or esub may give a job commands that its submitter lacks."""
+
+
 @_request("reload", Access.ADMINISTRATORS, Retry.AGENT)
 class Reload(Request, frozen=True):
     """Read the configuration file again."""

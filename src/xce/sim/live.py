@@ -75,7 +75,7 @@ class LiveCopy:
         return config.with_unix_members(config.unix_members | state.config.unix_members)
 
     def config_to_replay(self, path: Path | str | None) -> Config:
-        """As `read_config`, with the limits of bgadd and bgmod wherever the file does not change a job group."""
+        """As `read_config`, with elims' values, and the limits of bgadd and bgmod that the file does not change."""
         state, config = self.circumstances, self.read_config(path)
         live = {
             name: DeclaredJobGroup(group.limit, group.owner)
@@ -83,7 +83,20 @@ class LiveCopy:
             if not (name.startswith(DECLARED) or group.is_implicit)
             and config.job_groups.get(name) == state.config.job_groups.get(name)
         }
-        return replace(config, job_groups=config.job_groups | live)
+        return replace(self._with_elim_values(config), job_groups=config.job_groups | live)
+
+    def _with_elim_values(self, config: Config) -> Config:
+        """Give each dynamic resource its last reported value, wherever the configuration has none."""
+        state, hosts, resources = self.circumstances, dict(config.hosts), dict(config.resources)
+        dynamic = {name for name, resource in resources.items() if resource.elim}
+        for host in hosts.keys() & state.config.hosts.keys() if dynamic else ():
+            reported = {**state.config.hosts[host].resources, **state.loads.get(host, {})}
+            own = {name: reported[name] for name in dynamic & reported.keys() if resources[name].shared is None}
+            hosts[host] = replace(hosts[host], resources={**own, **hosts[host].resources})
+            for name in dynamic & reported.keys():
+                if resources[name].shared == 0:
+                    resources[name] = replace(resources[name], shared=reported[name])
+        return replace(config, hosts=hosts, resources=resources)
 
     def fork(self) -> VirtualCluster:
         """Create a virtual cluster in this state. Its jobs run until `finish`, a limit or the end of their `sleep`."""

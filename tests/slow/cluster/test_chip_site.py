@@ -149,6 +149,10 @@ def test_an_imported_site_runs_a_regression_through_a_failover(monkeypatch):
         why = login.run("xce", "why", "1")
         assert "advance reservation patching for maintenance" in why and re.search(r"Start .*Sun.* 04:00", why)
         assert not (ann.home / "routed").exists()
+        assert json.loads(login.run("xce", "sim", "run", "--live", "--json"))["never_ran"] == []
+
+        findings = json.loads(login.attempt("xce", "doctor", "--json").stdout)
+        assert [each for each in findings if each["check"] == "hosts" and "configuration" in each["detail"]] == []
 
         history = login.run("badmin", "hist")
         assert "until the tape-out" in history and f"Daemon <{successor}> became the leader" in history

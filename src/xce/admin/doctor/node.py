@@ -3,7 +3,7 @@
 import stat
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -237,7 +237,7 @@ def _check_membership(node: Node) -> Iterator[Finding]:
         yield Finding("leader", "fail", str(error), "Fix the problems above, then run 'xce doctor' on a controller")
     else:
         yield from check_members(node, roster, before, answered)
-        yield from check_declared_hosts([host["name"] for host in status["hosts"]], roster)
+        yield from check_declared_hosts({host["name"]: host["slots"] for host in status["hosts"]}, roster)
         yield from check_licences(status)
         yield from check_elims(status)
         if "host" in node.roles:
@@ -245,15 +245,15 @@ def _check_membership(node: Node) -> Iterator[Finding]:
                 yield from check_containers(convert(ask(node, "containers"), dict[str, Container]))
 
 
-def check_declared_hosts(configured: Sequence[str], roster: dict[str, Any]) -> Iterator[Finding]:
-    """Check for configured hosts that are not members or take no jobs. Their settings have no effect."""
+def check_declared_hosts(configured: dict[str, int], roster: dict[str, Any]) -> Iterator[Finding]:
+    """Check for configured hosts that are not members, or have slots and take no jobs. `configured` has the slots."""
     roles = {member["name"]: member["roles"] for member in roster["members"] if not member["revoked"]}
     if unknown := [name for name in configured if name not in roles]:
         meant = nearest(unknown[0], roles)
         fix = "Correct [hosts] in xce.toml and run 'badmin reconfig', or run 'xce cluster add-host'"
         detail = f"In the configuration, but never added to the cluster: {first_names(unknown)}"
         yield Finding("hosts", "warn", detail, fix + (f". Is {unknown[0]} meant to be {meant}?" if meant else ""))
-    if jobless := [name for name in configured if "host" not in roles.get(name, ["host"])]:
+    if jobless := [name for name, slots in configured.items() if slots and "host" not in roles.get(name, ["host"])]:
         fix = "Take them out of [hosts] in xce.toml and run 'badmin reconfig'"
         yield Finding("hosts", "warn", f"In the configuration, but added with --no-jobs: {first_names(jobless)}", fix)
 

@@ -214,7 +214,7 @@ def _check_command_exists(sweep: SweepSubmission) -> int:
     if not program or "PATH" not in os.environ or shutil.which(name := os.fsdecode(program)):
         return 0
     with suppress(ClientError):  # a daemon of an earlier release has no such request
-        if request("containers", connect(create=False)):  # an image may have it
+        if request("finds_commands", connect(create=False)):
             return 0
     shown, code, problem = shlex.quote(name), NOT_FOUND, "command not found"
     if shutil.which(name, os.F_OK):

@@ -308,7 +308,7 @@ class Scheduler:
             if found.notes:
                 return []
             reasons = diagnose(ledgers, ranking, compiled, ledgers.idle, found, float("inf"))
-            return [] if self.dynamic.may_change(reasons) else reasons
+            return [] if self.dynamic.may_change(reasons) else self.dynamic.explained(reasons)
         except XceError as error:
             return [invalid(error)]
         except PluginError:

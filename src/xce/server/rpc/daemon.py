@@ -58,6 +58,12 @@ async def containers(context: Context, request: requests.Containers) -> object:
     return containers_of(context.service.engine.controller.config)
 
 
+async def finds_commands(context: Context, request: requests.FindsCommands) -> bool:
+    config = context.service.engine.controller.config
+    levels = (*config.queues.values(), *config.applications.values())
+    return bool(config.server_dir) or any(level.container or level.job_starter for level in levels)
+
+
 async def reload(context: Context, request: requests.Reload) -> str | None:
     note = await context.service.reconfigure(context.user)
     await context.commit()

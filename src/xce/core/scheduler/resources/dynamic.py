@@ -25,11 +25,15 @@ class DynamicResources:
         self._amounts: defaultdict[str, dict[str | None, float]] = defaultdict(dict)
         self._missing: defaultdict[str, dict[str | None, str]] = defaultdict(dict)
         self._names: set[str] = set()
+        self._unset: set[str] = set()  # those that have neither an elim nor a configured value
 
     def install(self, table: HostTable, running_jobs: RunningJobs) -> None:
         """Apply the values to the ledgers of a new configuration."""
         self._table, self._running_jobs = table, running_jobs
         self._names = {name for name, resource in table.config.resources.items() if resource.elim}
+        if self._names and not self._has_elims:
+            own = {name for host in table.hosts for name in host.resources}
+            self._unset = {name for name in self._names - own if not table.config.resources[name].shared}
         for known in (self._amounts, self._missing):
             for name in known.keys() - self._names:
                 del known[name]
@@ -75,6 +79,8 @@ class DynamicResources:
                 host, why = next(iter(missing.items()))
                 others = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
                 notes += f"; {name} has no value{f' on {host}{others}' if host else ''}: {why}"
+            elif name in self._unset and not self._amounts[name]:
+                notes += f"; the simulator runs no elim, and the configuration gives {name} no value"
         return notes
 
     def _named_in(self, reason: Reason) -> list[str]:
