@@ -109,10 +109,10 @@ def test_a_refusal_goes_to_stderr(xce, words, message):
 
 
 def test_check_shows_directives_meanings_and_what_is_ignored(xce, tmp_path):
-    (tmp_path / "job.sh").write_text("#BSUB -J a[1-9:2] -W 1:30\n#BSUB -app \x1b[2J\n#BSUB -gpu mps=yes -w 7\nls\n")
+    (tmp_path / "job.sh").write_text("#BSUB -J a[1-9:2] -W 1:30\n#BSUB -Lp \x1b[2J\n#BSUB -gpu mps=yes -w 7\nls\n")
     result = xce("check", "job.sh")
     assert result.returncode == 0
-    for text in ("-app \\x1b[2J  (ignored)", "5 elements", "1 h 30 min", "done(7)", "Note: mps=yes has no effect"):
+    for text in ("-Lp \\x1b[2J  (ignored)", "5 elements", "1 h 30 min", "done(7)", "Note: mps=yes has no effect"):
         assert text in result.stdout
 
 
