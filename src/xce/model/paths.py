@@ -4,9 +4,11 @@ import os
 import re
 
 from xce.model.job import Job
+from xce.model.spec import Program
 
 _IN_FILES = re.compile(rb"%([JI])")
 _IN_DIRECTORIES = re.compile(rb"/?%(JG)|%(EJ|EI|[JIUPGH])")
+_ATTRIBUTES = {b"P": "project", b"G": "group", b"JG": "job_group"}
 
 
 def fill_file(job: Job, name: bytes) -> bytes:
@@ -31,6 +33,13 @@ def fill_directory(job: Job, name: bytes) -> bytes:
 
 def has_directory_pattern(name: bytes) -> bool:
     return _IN_DIRECTORIES.search(name) is not None
+
+
+def attributes_in_directories(program: Program) -> set[str]:
+    """The job attributes that bmod can change, and that the patterns of -cwd and -outdir stand for."""
+    names = filter(None, (program.cwd, program.outdir))
+    patterns = {found[1] or found[2] for name in names for found in _IN_DIRECTORIES.finditer(name)}
+    return {_ATTRIBUTES[pattern] for pattern in patterns & _ATTRIBUTES.keys()}
 
 
 def _value(job: Job, pattern: bytes) -> bytes | None:

@@ -298,3 +298,13 @@ terminate_when = "preempt"
 def test_bad_keys_are_refused(text, message):
     with pytest.raises(ConfigError, match=message):
         read_config(f'[hosts.h]\nslots = 1\nmem = "1G"\n{text}'.encode(), "xce.toml")
+
+
+@pytest.mark.parametrize("admin", ["lea", "root"])
+@pytest.mark.parametrize(
+    ("directory", "change"), [("-cwd /w/%P", "-P ../tmp"), ("-cwd /w/%G", "-G x"), ("-outdir /w/%JG", "-g /../tmp")]
+)
+def test_an_administrator_cannot_choose_a_jobs_directory_through_its_patterns(site, admin, directory, change):
+    site.submit(f"-q farm {directory} ./run", "-q farm -cwd /w/%U/%J ./run")
+    assert "names its directory" in site(f"bmod {change} 1", user=admin).err
+    assert site(f"bmod {change} 2", user=admin).code == site(f"bmod {change} 1").code == 0

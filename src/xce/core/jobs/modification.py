@@ -21,6 +21,7 @@ from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
 from xce.model.errors import NotPermitted, WrongState, XceError
 from xce.model.job import EventKind, Job
+from xce.model.paths import attributes_in_directories
 from xce.model.selection import JobRef
 from xce.model.spec import CHANGEABLE_AFTER_START, FIXED_FIELDS, OWNER_ONLY_FIELDS, JobSpec, Program, Request
 
@@ -206,6 +207,11 @@ def _check_changeable(by: str, ref: JobRef, spec: JobSpec, changes: dict[str, An
         raise XceError(f"A job's {' and '.join(sorted(fixed))} cannot be changed")
     if by != spec.request.user and changes.keys() & OWNER_ONLY_FIELDS:
         raise NotPermitted("User permission denied: only a job's owner may change what it runs, reads or writes")
+    if by != spec.request.user and (used := changes.keys() & attributes_in_directories(spec.program)):
+        name = min(used).replace("_", " ")
+        raise NotPermitted(
+            f"User permission denied: only the job's owner may change its {name}, which names its directory"
+        )
     if spec.sweep and changes.keys() & Program.__struct_fields__:
         raise XceError("A sweep's command, directory and streams cannot be changed")
     if "array_limit" in changes and ref.indices:
