@@ -1,5 +1,7 @@
 """Job groups: their stored form, and the rules for their paths."""
 
+import re
+
 from msgspec import Struct
 
 from xce.model.errors import XceError
@@ -45,3 +47,16 @@ def parent_path(path: str) -> str:
 def default_group(pattern: str, user: str, project: str) -> str:
     """Expand the %u and %p of a default job group."""
     return pattern.replace("%u", user).replace("%p", project)
+
+
+def default_group_owner(pattern: str, path: str) -> str | None:
+    """Whom a level of the default job group belongs to: the user that its %u names, or else "" for the administrators.
+
+    None for any other path, and if the pattern's first level is not a fixed name, since any group could then match.
+    """
+    levels = pattern.split("/")[: path.count("/") + 1]
+    if len(levels) < 2 or "%" in levels[1]:
+        return None
+    expression = re.escape("/".join(levels)).replace("%u", "([^/]+)").replace("%p", "[^/]+")
+    match = re.fullmatch(expression, path)
+    return match and next(iter(match.groups()), "")

@@ -143,6 +143,22 @@ def test_the_sites_default_group_gives_users_only_their_own_level(sh):
     assert groups(sh) == {"/all": "0/- root", "/all/chip": "0/- root", "/all/chip/ann": "0/- ann", "/mine": "0/- ann"}
 
 
+def test_nobody_gains_control_of_others_default_group_by_creating_it_first(sh):
+    sh.set(default_job_group="/all/%p/%u")
+    for path in ("/all", "/all/chip", "/all/chip/ann"):
+        assert "default job group gives it to" in sh(f"bgadd -L 0 {path}", user="eve").err
+    sh.submit("-g /all/chip/ann/x work", user="eve")
+    assert sh("bgadd -L 1 /all/soc/eve", user="eve").code == sh("bgadd -L 2 /all/soc/bob", user="root").code == 0
+    owners = {path: row.split()[1] for path, row in groups(sh).items() if not row.endswith("root")}
+    assert owners == {"/all/chip/ann": "ann", "/all/chip/ann/x": "eve", "/all/soc/eve": "eve"}
+
+
+def test_an_earlier_submission_gives_no_control_of_a_declared_group(sh):
+    sh.submit("-g /a/x work")
+    sh.configure('[job_groups]\n"/a/b".limit = 2')
+    assert "User permission denied" in sh("bgmod -Ln /a/b").err
+
+
 def test_a_declared_group_is_applied_when_its_entry_changes(sh):
     sh.configure('[job_groups]\n"/a/b" = { limit = 2, owner = "ann" }\n"/c".limit = 1\n"/d".limit = 1')
     sh("bgmod -L 7 /a/b")

@@ -26,14 +26,26 @@ class GroupAdministration:
             if record != before:
                 changes[DECLARED + path] = record
                 if record:
-                    tree.update(tree.create(path, ""), record)
+                    self._declare(path, record)
                 elif (group := tree.groups.get(path)) and group.record == before:
                     tree.update(group, JobGroup(group.record.owner, is_implicit=True))
         tree.declared = declared
 
+    def _declare(self, path: str, record: JobGroup) -> None:
+        """Its implicit parents become the administrators', or whoever first submitted to them could lift its limit."""
+        group = self._tree.create(path, "")
+        self._tree.update(group, record)
+        for parent in group.lineage[1:]:
+            if parent.record.is_implicit and parent.record.owner:
+                self._tree.update(parent, replace(parent.record, owner=""))
+
     def add(self, by: str, path: str, limit: int | None) -> None:
         if path in self._tree.groups:
             raise WrongState(f"{path}: Job group already exists")
+        owner = self._tree.new_owner(path, by)
+        if owner != by and all(each.record.owner != by for each in self._tree.existing_lineage(path)):
+            whose = owner or "the administrators"
+            raise NotPermitted(f"{path}: User permission denied: the site's default job group gives it to {whose}")
         self._check_limit(path, limit)
         self._check_can_own(by)
         self._tree.update(self._tree.create(path, by), JobGroup(by, limit))

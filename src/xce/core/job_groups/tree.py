@@ -10,7 +10,7 @@ from xce.core.outbox import Outbox
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
 from xce.model.job import Job
-from xce.model.job_groups import DECLARED, JobGroup, default_group, group_path, parent_path
+from xce.model.job_groups import DECLARED, JobGroup, default_group, default_group_owner, group_path, parent_path
 
 CLEAN_PERIOD = 3600  # for how long an empty implicit group stays, unless clean_period is set
 _REMOVED_IN_STEP = 2000
@@ -82,14 +82,22 @@ class GroupTree:
         group = self.find(label)
         return group is not None and any(each.record.owner == user for each in group.lineage)
 
+    def new_owner(self, path: str, creator: str) -> str:
+        """The owner of a new group. No user may gain control of others' default job group by creating it first."""
+        config = self._scheduler.config
+        if not config.default_job_group or not creator or creator in config.admins:
+            return creator
+        owner = default_group_owner(config.default_job_group, path)
+        return creator if owner is None else owner
+
     # Changing groups
 
-    def create(self, path: str, owner: str) -> Group:
+    def create(self, path: str, creator: str) -> Group:
         """The group at a valid path. It and its parents are created as implicit ones if they are missing."""
         if path not in self.groups:
             if parent := parent_path(path):
-                self.create(parent, owner)
-            self._outbox.changes.job_groups[path] = record = JobGroup(owner, is_implicit=True)
+                self.create(parent, creator)
+            self._outbox.changes.job_groups[path] = record = JobGroup(self.new_owner(path, creator), is_implicit=True)
             self._note_if_empty(self._insert(path, record))
         return self.groups[path]
 
