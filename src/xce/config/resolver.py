@@ -16,6 +16,7 @@ from xce.config.schema import Application, Config, Queue, queue_exit_values
 from xce.model.container import Container
 from xce.model.errors import XceError
 from xce.model.hooks import CONTROL_TIME_LIMIT, EXEC_TIME_LIMIT, Hook, HookName
+from xce.model.job import Run
 from xce.model.spec import ATTRIBUTES, JobSpec, Program, Request, inherited_entry
 
 # Job attributes with the keys `default_NAME` and `max_NAME`.
@@ -50,6 +51,9 @@ class JobPolicy:
         codes = (Setting(queue_exit_values(level), source_of(level)) for level in levels)
         self.requeue_codes = next((setting for setting in codes if setting.value), None)
         self.hooks = tuple(_hooks(levels))
+        # As in LSF, only a queue's maxima are hard limits.
+        hard = {"CORE": queue.max_core_limit, "STACK": queue.max_stack_limit}
+        self._hard_limits = tuple((name, most) for name, most in hard.items() if most is not None)
         self._profile = source_of(application) if application else ""
         defaults = {name: found[0] for name in _PLAIN if (found := _settings(levels, name))}
         for name in LIMITS:
@@ -89,6 +93,12 @@ class JobPolicy:
                 missing["container"] = container._replace(value=container.value.with_users_image(program.chosen_image))
         entries = tuple(inherited_entry(name, each.source) for name, each in missing.items())
         return spec.with_values(inherited=spec.inherited + entries, **{n: each.value for n, each in missing.items()})
+
+    def completed_run(self, run: Run, program: Program) -> Run:
+        """A new run with its hooks and hard limits."""
+        if not (self.hooks or self._hard_limits):
+            return run
+        return replace(run, hooks=self.hooks_for(program), hard_limits=self._hard_limits)
 
     def hooks_for(self, program: Program) -> tuple[Hook, ...]:
         """The hooks that run for a job. Its -E and -Ep replace the profile's pre_exec and post_exec."""

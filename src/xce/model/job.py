@@ -147,6 +147,7 @@ class Run(Stored, frozen=True):
     earlier_checkouts: tuple[str, ...] = ()  # ids of those that its user had on its hosts before it started
     is_last_try: bool = False  # no requeue is left for `requeue_exit_values`
     hooks: tuple[Hook, ...] = ()  # its queue's and its profile's
+    hard_limits: tuple[tuple[str, int], ...] = ()  # its queue's per-process maxima, as ("STACK", bytes)
 
 
 class Usage(Stored, frozen=True):

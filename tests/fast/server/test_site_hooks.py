@@ -24,6 +24,11 @@ pre_exec = 'echo "queue-pre $PWD $PATH $LSB_QUEUE" >> $LOG; echo noise; exit ${P
 post_exec = 'echo "queue-post $LSB_JOBEXIT_STAT ${LSB_JOBPEND:-N}" >> $LOG'
 job_starter = 'env STARTER=queue'
 
+[queues.capped]
+default_stack_limit = "2M"
+max_stack_limit = "4M"
+max_core_limit = 0
+
 [applications.full]
 pre_exec = 'echo "app-pre $LSB_APPLICATION_NAME" >> $LOG'
 post_exec = 'echo app-post >> $LOG; exit 4'
@@ -106,6 +111,13 @@ def test_a_requeue_reaches_the_post_exec_and_limits_reach_the_process(log):
     result = attempt("bsub", "-K", "-q", "hooked", "-app", "retried", "echo $(ulimit -s) $(ulimit -c) >> ran; exit 7")
     assert (result.returncode, Path("ran").read_text()) == (7, "3072 0\n" * 2)
     assert [line for line in log() if "post" in line] == [f"queue-post {7 << 8} Y", f"queue-post {7 << 8} N"]
+
+
+def test_a_queues_stack_and_core_maxima_are_hard_limits_for_jobs_tasks_and_sweeps():
+    show = "echo $(ulimit -Ss) $(ulimit -Hs) $(ulimit -Hc)"
+    output = run("bsub", "-I", "-q", "capped", f"{show}; blaunch one '{show}'")
+    assert output.splitlines()[-2:] == ["2048 4096 0"] * 2
+    assert run("xce", "map", "-q", "capped", "--", "sh", "-c", show, "{}", input="a") == "2048 4096 0\n"
 
 
 def test_a_failed_pre_exec_is_retried_unless_it_aborts(log):

@@ -150,8 +150,8 @@ class Lifecycle:
             job = self._store.split(job, Indices.one(indices.first), indices.without(indices.first))
         if (policy := self._scheduler.resolver.policy(job.spec.request)) and policy.changes_start:
             job.spec = policy.at_start(job.spec)
-        if policy and policy.hooks:
-            run = replace(run, hooks=policy.hooks_for(job.spec.program))
+        if policy:
+            run = policy.completed_run(run, job.spec.program)
         if codes := job.spec.requeue_exit_values or (policy and policy.requeue_codes and policy.requeue_codes.value):
             is_last = policy is None or (job.retries >= policy.max_requeues and not self._scheduler.config.strict_lsf)
             run = replace(run, requeue_exit_values=codes, is_last_try=is_last)

@@ -194,8 +194,9 @@ class SweepManager:
 
     def start_chunk(self, request: Job, run: Run) -> Job:
         sweep, is_busy = self.states[request.id], run.allocation.buckets[0].host in self._cluster_state.busy_hosts
-        job, hooks = sweep.job, self._scheduler.resolver.hooks(sweep.job.spec)
-        own = Run(run.started, run.allocation, hooks=hooks)
+        job, own = sweep.job, Run(run.started, run.allocation)
+        if policy := self._scheduler.resolver.policy(job.spec.request):
+            own = policy.completed_run(own, job.spec.program)
         running = sweep.cut_chunk(sweep.requests[request.index], own, is_busy=is_busy)
         running.job.spec = self._scheduler.resolver.at_start(running.job.spec)
         self.chunks[running.job.key] = running

@@ -1,16 +1,33 @@
-"""The per-process resource limits of a job: those of -C, -D, -F and -S, and the submitting shell's with -ul."""
+"""The per-process resource limits of a job: -C, -D, -F and -S, the submitting shell's with -ul, and its queue's."""
 
 import resource
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from xce.model.job import Job
 from xce.model.spec import Program
 
 _NAMES = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 _RESOURCES: dict[str, int] = {name: getattr(resource, f"RLIMIT_{name}") for name in _NAMES}
 
 
-def soft_limits(program: Program) -> dict[int, int]:
-    """The job's soft limits by resource; -1 is unlimited. As in LSF, an option overrides the shell's limit."""
+class Limit(NamedTuple):
+    """The limits to set for one resource; -1 is unlimited."""
+
+    soft: int
+    hard: int
+
+
+def limits_of(job: Job) -> dict[int, Limit]:
+    """A started job's limits by resource."""
+    assert job.run
+    hard = dict(job.run.hard_limits)
+    soft = hard | _soft_limits(job.spec.program)
+    return {_RESOURCES[name]: Limit(limit, hard.get(name, -1)) for name, limit in soft.items() if name in _RESOURCES}
+
+
+def _soft_limits(program: Program) -> dict[str, int]:
+    """As in LSF, an option overrides the shell's limit."""
     limits = dict(program.user_limits)
     for name, option in (("CPU", program.cpu_limit), ("AS", program.swap_limit), ("NPROC", program.process_limit)):
         if option is not None:  # these limit the whole job instead
@@ -21,13 +38,15 @@ def soft_limits(program: Program) -> dict[int, int]:
         "FSIZE": program.file_limit,
         "STACK": program.stack_limit,
     }
-    limits |= {name: limit for name, limit in options.items() if limit is not None}
-    return {_RESOURCES[name]: limit for name, limit in limits.items() if name in _RESOURCES}
+    return limits | {name: limit for name, limit in options.items() if limit is not None}
 
 
-def apply(limits: Mapping[int, int]) -> None:
-    """Set this process's soft limits, each to its hard limit at most. Only a shepherd's child may call it."""
-    for kind, soft in limits.items():
-        hard = resource.getrlimit(kind)[1]
-        is_above = hard != resource.RLIM_INFINITY and not 0 <= soft <= hard
-        resource.setrlimit(kind, (hard if is_above else soft, hard))
+def apply(limits: Mapping[int, Limit]) -> None:
+    """Set this process's limits, each to its present hard limit at most. Only a shepherd's child may call it."""
+    for kind, limit in limits.items():
+        hard = _lower(limit.hard, resource.getrlimit(kind)[1])
+        resource.setrlimit(kind, (_lower(limit.soft, hard), hard))
+
+
+def _lower(one: int, other: int) -> int:
+    return min(one, other) if one >= 0 and other >= 0 else max(one, other)

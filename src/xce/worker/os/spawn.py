@@ -17,7 +17,7 @@ FileAction = tuple[int, int] | tuple[int, int, int] | tuple[int, int, bytes, int
 
 _CATCHABLE = tuple(int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _IGNORED = tuple(number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN)
-_NO_LIMITS: Mapping[int, int] = {}
+_NO_LIMITS: Mapping[int, rlimits.Limit] = {}
 _EXEC_TIMEOUT = 2000  # milliseconds. The job's owner could stop the child, which must not block the shepherd
 
 
@@ -29,13 +29,13 @@ def spawn(
     actions: Sequence[FileAction],
     directory: bytes | None = None,
     *,
-    limits: Mapping[int, int] = _NO_LIMITS,
+    limits: Mapping[int, rlimits.Limit] = _NO_LIMITS,
     pid_variables: Sequence[bytes] = (),
     namespaces: Namespaces | None = None,
 ) -> int:
     """Start the program, and return its pid. The pid is also put in the `pid_variables` of its environment.
 
-    `limits` are its soft resource limits. An OSError's `filename` is `directory` if that could not be entered.
+    `limits` are its resource limits. An OSError's `filename` is `directory` if that could not be entered.
     With `namespaces`, `path` and `directory` are those of a container.
     """
     # posix_spawn avoids copying the shepherd, but supports none of these.
@@ -75,7 +75,7 @@ def _execute(
     environment: Mapping[bytes, bytes],
     actions: Sequence[Any],
     directory: bytes | None,
-    limits: Mapping[int, int],
+    limits: Mapping[int, rlimits.Limit],
     namespaces: Namespaces | None,
     error_pipe: int,
 ) -> NoReturn:

@@ -15,7 +15,7 @@ from xce.worker.job_setup.environment import (
     pinning,
 )
 from xce.worker.job_setup.failures import CannotStart, cannot
-from xce.worker.job_setup.rlimits import soft_limits
+from xce.worker.job_setup.rlimits import limits_of
 from xce.worker.job_setup.shell import (
     WAIT_FOR_BACKGROUND,
     command_argv,
@@ -67,7 +67,7 @@ class CommandSpawner:
         self._streams = streams
         self._relay = relay
         self.job_starter = next((to_bytes(hook.command) for hook in job.run.hooks if hook.name == "job_starter"), None)
-        self._limits = soft_limits(program)
+        self._limits = limits_of(job)
         script = context.script or program.command
         # Setting LS_JOBPID needs fork instead of posix_spawn, which would slow down an array of short jobs.
         # For another user's job the shepherd forks anyway.

@@ -23,6 +23,7 @@ from xce.util.text import duration
 from xce.worker.job_setup import container as setup
 from xce.worker.job_setup.container_commands import command_mounts, write_commands
 from xce.worker.job_setup.failures import CannotStart, HostFault, cannot
+from xce.worker.job_setup.rlimits import Limit
 from xce.worker.job_setup.shell import SHELL, shell_argv
 from xce.worker.os.accounts import Account
 from xce.worker.os.linux import memory_file, read
@@ -36,7 +37,8 @@ SCRIPT_TIMEOUT = 60  # seconds
 MAX_OUTPUT = 2**16  # bytes from a script
 STOP_TIMEOUT = 60  # seconds for the runtime to remove the container
 
-_SCRIPT_LIMITS = {resource.RLIMIT_FSIZE: 2**24}  # so that a flood cannot fill the memory before it is noticed
+# So that a flood cannot fill the memory before it is noticed:
+_SCRIPT_LIMITS = {resource.RLIMIT_FSIZE: Limit(2**24, 2**24)}
 # It prints its pid and the first of its arguments that is a program.
 _HOLDER = b'for shell; do [ -x "$shell" ] && break; done; echo "xce-ready $$ $shell"; read line; exit 0'
 _READY = re.compile(rb"(?m)^xce-ready (\d+) (.+)\n")
@@ -236,7 +238,7 @@ class JobContainer:
         return helper.output()
 
     def _spawn(
-        self, argv: list[bytes], actions: list[FileAction], on_exit: Callable[[], None], limits: dict[int, int]
+        self, argv: list[bytes], actions: list[FileAction], on_exit: Callable[[], None], limits: dict[int, Limit]
     ) -> Helper:
         helper = Helper(self._files)
 

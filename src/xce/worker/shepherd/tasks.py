@@ -15,7 +15,7 @@ from xce.protocol.launcher import StartTask
 from xce.protocol.resumable import CHUNK, PeerStateLost, Stream
 from xce.worker.job_setup.environment import PID_VARIABLES, job_environment, pinning
 from xce.worker.job_setup.failures import CannotStart, cannot
-from xce.worker.job_setup.rlimits import soft_limits
+from xce.worker.job_setup.rlimits import limits_of
 from xce.worker.job_setup.shell import command_argv, shell_argv
 from xce.worker.os import sockets
 from xce.worker.os.accounts import Account, account_of
@@ -213,7 +213,7 @@ class TaskServer:
                 actions = _open_pipes(task, account, child_ends)
             os.umask(job.spec.program.umask)
             start = partial(spawn, account, argv[0], argv, variables, actions, variables[b"PWD"])
-            start = partial(start, limits=soft_limits(job.spec.program), pid_variables=PID_VARIABLES)
+            start = partial(start, limits=limits_of(job), pid_variables=PID_VARIABLES)
             if container := self._container():
                 start = partial(start, namespaces=container.namespaces)
             with pinned(*pinning(job.run.allocation, task.host)):
