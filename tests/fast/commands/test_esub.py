@@ -247,7 +247,8 @@ def test_changes_pass_admission_and_epsubs_hear_the_outcome(sh, hook):
     reply = sh("bsub -J short work")
     assert (reply.code, reply.out) == (0, "Job <1> is submitted to queue <short>.\n")
     assert reply.err == f"Warning: {path} cannot set LSB_SUB_NEW.\nWarning: {epsub} was killed by signal 9.\n"
-    assert "zzz: No such queue" in sh("bsub -J zzz work").err
+    rejection = sh("bsub -J zzz work").err
+    assert "zzz: No such queue" in rejection and f"{path} changed the request: LSB_SUB_QUEUE=zzz, " in rejection
     assert Path("log").read_text() == "1 short short \n-1  zzz zzz: No such queue\n"
 
 

@@ -109,12 +109,19 @@ class Hooks:
             builder.ignored += changed.ignored
         return checked
 
-    def report(self, checked: Checked, outcome: Job | XceError) -> HookSteps[None]:
-        """Run the epsubs for a job, or for the error that rejected it. One that fails only causes a warning."""
+    def report(self, checked: Checked, outcome: Job | XceError, *, is_own_error: bool = True) -> HookSteps[None]:
+        """Run the epsubs for a job, or for the error that rejected it. One that fails only causes a warning.
+
+        It first says what the esubs changed in a rejected job, unless the error is that of another in its request.
+        """
         if isinstance(outcome, Job):
             facts = {"LSB_SUB_JOB_ID": str(outcome.id), "LSB_SUB_JOB_QUEUE": outcome.spec.request.queue}
         else:
             facts = {"LSB_SUB_JOB_ID": "-1", "LSB_SUB_JOB_ERR": clip(one_line(str(outcome)), 1000)}
+            for path, changes in checked.changes.items():
+                if changes and is_own_error:  # the user may never have asked for what was rejected
+                    listed = ", ".join(f"{name}={clip(one_line(as_text(text)))}" for name, text in changes.items())
+                    yield Err(f"{path} changed the request: {clip(listed, 500)}\n")
         variables = {name: value for name, value in checked.variables.items() if value is not None}
         parameters = dict(checked.parameters)
         for changes in checked.changes.values():

@@ -143,7 +143,7 @@ async def submit(context: Context, request: requests.Submit) -> object:
         for index, checked in enumerate(checks):  # a job that an esub has accepted shares the fate of its request
             outcome = admitted[index] if index < durable else refusal
             assert outcome
-            await context.run_hooks(hooks.report(checked, outcome))
+            await context.run_hooks(hooks.report(checked, outcome, is_own_error=index == failed_index))
     ids = [job.id for job in admitted[:durable]]
     return {"ids": ids, "place": failed_index, "refusal": encode_error(refusal)} if refusal else {"ids": ids}
 
