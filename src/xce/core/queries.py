@@ -13,7 +13,7 @@ from xce.core.hosts.owner_policy import TAKEN_BACK
 from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.admission import Admission
 from xce.core.jobs.eligibility import Eligibility
-from xce.core.jobs.lifecycle import orders_for
+from xce.core.jobs.lifecycle import WINDOW_CLOSED, orders_for
 from xce.core.jobs.store import JobStore
 from xce.core.jobs.waits import add_waits
 from xce.core.outbox import Outbox
@@ -38,7 +38,7 @@ from xce.model.sweep import Offer
 from xce.protocol.cluster import HostStatus, JobGroupStatus, LimitUse, QueueStatus, ShareStatus, Truth
 from xce.resreq import with_size_unit
 
-__all__ = ["TAKEN_BACK", "ClusterStateView", "Pick", "Queries", "SweepActivity", "command_name"]
+__all__ = ["TAKEN_BACK", "WINDOW_CLOSED", "ClusterStateView", "Pick", "Queries", "SweepActivity", "command_name"]
 
 
 class ClusterStateView(Protocol):

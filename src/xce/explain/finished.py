@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping
 from contextlib import suppress
 
-from xce.core.queries import TAKEN_BACK
+from xce.core.queries import TAKEN_BACK, WINDOW_CLOSED
 from xce.core.scheduler.inspect import describe_choice, describe_hosts
 from xce.explain.explanation import Cause, Receipt, Use, Wait
 from xce.explain.text import Clock
@@ -99,7 +99,9 @@ def summary(job: Job, clock: Clock) -> str:
             return f"Job {job.label} succeeded after {ran} on {hosts}."
         return f"Job {job.label} ended after {ran} on {hosts}: {_ending(job)}."
     if job.ending:
-        return f"Job {job.label} is being ended after {ran} on {hosts}: {_ENDED[job.ending.term]}."
+        return (
+            f"Job {job.label} is being ended after {ran} on {hosts}: {_why_ended(job.ending.term, job.ending.detail)}."
+        )
     if causes := suspension(job):
         return f"Job {job.label} is suspended after {ran} on {hosts}: {causes[0].text}."
     return f"Job {job.label} has been running for {ran} on {hosts}."
@@ -168,11 +170,17 @@ def events(job: Job, clock: Clock, is_privileged: bool) -> list[str]:
     return [line(event) for event in job.events[-_EVENTS_SHOWN:]]
 
 
+def _why_ended(term: Term, detail: str) -> str:
+    if term is Term.PREEMPT and detail.startswith(WINDOW_CLOSED):
+        return "its queue's run window closed"
+    return _ENDED.get(term, "XCE ended it")
+
+
 def _ending(job: Job) -> str:
     assert job.outcome
     outcome = job.outcome
     if outcome.term:
-        return _ENDED.get(outcome.term, "XCE ended it")
+        return _why_ended(outcome.term, outcome.detail)
     if outcome.signal:
         with suppress(ValueError):
             return f"{signal.Signals(outcome.signal).name} killed it"

@@ -138,6 +138,14 @@ def test_a_requeued_victim_is_told_who_displaced_it():
     assert "Displaced by job 2 of me in queue high" in desk.do("user bob why 1")
 
 
+def test_a_job_that_its_run_window_ended_is_not_called_preempted():
+    desk = Desk(ONE_HOST + '[queues.night]\ndefault = true\nrun_windows = "0:00-1:00"\nterminate_when = "window"\n')
+    job = desk.start(command="sleep 9000")
+    desk.cluster.advance(7200)
+    assert desk.state(job) == "EXIT"
+    assert desk.why(job)["summary"].endswith("its queue's run window closed.")
+
+
 def test_run_windows_and_inactive_queues():
     desk = Desk(ONE_HOST + '[queues.day]\ndefault = true\n[queues.night]\nrun_windows = "22:00-23:00"\n')
     job = desk.start("-q night")

@@ -41,6 +41,9 @@ container = {{{{ runtime = "{{runtime}}", image = "$LSB_CONTAINER_IMAGE" }}}}
 container = {{{{ runtime = "{{runtime}}", image = "{{image}}", options = "--env WHO=$COLOUR @{{home}}/options" }}}}
 [applications.started]
 job_starter = "only-here %USRCMD"
+[applications.controlled]
+suspend_control = "test -e /etc/image || kill -USR1 $LSB_JOBPID"
+terminate_control = "kill -HUP $LSB_JOBPIDS"
 [applications.uninstalled]
 container = {{{{ runtime = "/nowhere/podman", image = "{{image}}" }}}}
 """

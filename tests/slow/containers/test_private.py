@@ -45,6 +45,15 @@ def test_a_job_starter_runs_inside(user):
     assert user.output("-app", "started", "date") == "tool date\n"
 
 
+def test_job_controls_run_outside_and_reach_the_processes_inside(user):
+    job, _ = user.start(("trap 'echo usr1' USR1; trap 'exit 9' HUP", FOREVER), "-app", "controlled")
+    user.run("bstop", job)
+    until(lambda: "usr1" in user.run("bpeek", job).split())
+    user.run("bkill", job)
+    user.wait(job)
+    assert user.field("exit_code", job) == "9"
+
+
 def test_the_placeholder_runs_the_entry_point(user):
     assert user.output("LSB_DOCKER_PLACE_HOLDER", "two words") == "tool entry two words\n"
 
