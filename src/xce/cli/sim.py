@@ -23,7 +23,7 @@ from xce.sim.replay import Setup
 from xce.sim.results import files, summary
 from xce.sim.results.compare import compare as compare_setups
 from xce.sim.results.report import write_report
-from xce.sim.study import Progress, run_replay, set_up
+from xce.sim.study import Progress, run_replay, set_up, unlimited_licences
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Workload
 from xce.util.system import user_name
@@ -71,6 +71,8 @@ def shell(*, config: Path | None = None, live: bool = False) -> None:
     if copy and config:
         cluster.controller.reconfigure(read(None))
     user = copy.circumstances.user if copy else user_name(os.geteuid())
+    for note in unlimited_licences(cluster.controller.config):
+        print(f"{note}.", file=sys.stderr)
     opened = Shell(cluster, COMMANDS, user=user, read_config=read, estimate_starts=estimate_starts)
     (run_terminal if sys.stdin.isatty() else run_script)(opened)
 

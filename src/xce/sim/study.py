@@ -72,6 +72,12 @@ def set_up(
     return Setup(on_one_pool(config, procs), is_pool=True, notes=notes)
 
 
+def unlimited_licences(config: Config) -> list[str]:
+    """A note for each licence whose total a simulation does not know."""
+    names = [name for name in config.licences() if not config.resources[name].shared]
+    return [f"Licence {name} has no limit in this simulation; give its total with the key shared" for name in names]
+
+
 def run_replay(
     workload: Workload, setup: Setup, *, keep_results: bool = False, progress: Progress | None = None
 ) -> ReplayResults:
@@ -87,7 +93,7 @@ def run_replay(
     dropped = dict(sorted(workload.dropped.items()))
     if replay.too_wide:
         dropped["asked for more processors than the machine has"] = replay.too_wide
-    notes = [*workload.notes, *setup.notes]
+    notes = [*workload.notes, *setup.notes, *unlimited_licences(setup.config)]
     if replay.unknown_queues and len(setup.config.queues) > 1:
         names = sorted(replay.unknown_queues)
         listed = ", ".join(names[:_MAX_QUEUES_LISTED]) + (", ..." if len(names) > _MAX_QUEUES_LISTED else "")

@@ -7,6 +7,8 @@ from tests.fast.explain.desk import Desk
 from tests.fast.licences.farm import LICENCE, TWO_HOSTS, Farm, checkout, lmstat
 from xce.model.errors import ConfigError
 from xce.model.job import LicenceUse
+from xce.sim.readers import read_workload
+from xce.sim.study import run_replay, set_up
 
 PREEMPTING = """
 [queues.normal]
@@ -237,6 +239,24 @@ def test_the_most_that_a_job_checked_out_is_stored_and_a_young_job_is_not_judged
     farm.do(f"finish {idle}", f"finish {partial}")
     assert [farm.job(job).run.licences for job in (idle, partial)] == [(LicenceUse("sim", n),) for n in (0, 2000)]
     assert "It reserved 3 of sim, but the licence server showed at most 2 checked out." in farm.why(partial)["notes"]
+
+
+def test_bhosts_counts_as_reserved_only_what_jobs_hold():
+    farm = farm_with(9)
+    farm.take(2, "-m h1")
+    farm.poll(lmstat(9, 4, checkout("ann", "h1", 1), checkout("eve", "desk", 2, 3)))
+    assert farm.do("bhosts -s").split()[-4:] == ["sim", "4", "2", "ALL"]
+    farm.poll("nonsense")
+    assert farm.do("bhosts -s").split()[-4:] == ["sim", "0", "2", "ALL"]
+
+
+@pytest.mark.parametrize("total", ["", "shared = 2, "])
+def test_a_replay_says_when_a_licence_has_no_total(total, tmp_path):
+    (tmp_path / "log.csv").write_text("id,submit,run,tasks\n1,0,10,1\n")
+    workload = read_workload(tmp_path / "log.csv")
+    config = config_of(TWO_HOSTS.replace("{ flexlm", "{ " + total + "flexlm"))
+    notes = run_replay(workload, set_up(workload, config)).notes
+    assert any("sim has no limit" in note for note in notes) == (not total)
 
 
 def test_a_simulation_uses_shared_as_the_total():

@@ -16,6 +16,7 @@ from xce.commands.selectors import named_hosts
 from xce.model.advance_reservation import AdvanceReservation
 from xce.model.errors import XceError
 from xce.protocol.cluster import HostStatus
+from xce.resreq.names import FIXED_POINT
 from xce.util.text import counted
 
 SELECTING = Option("-R", "REQUIREMENT", "hosts that match its select[], sorted by its order[]", True)
@@ -42,8 +43,12 @@ def _bhosts(context: CommandContext) -> Steps:
         return chosen.show(chosen_hosts(context), context)
     if context.has("-s"):
         config, shared = context.cluster.config, context.cluster.shared().items()
+        # What a licence lacks may also be held by outsiders, or unknown.
+        held = {
+            each.resource: round((each.in_use + each.reserved) * FIXED_POINT) for each in context.cluster.licences()
+        }
         rows: Iterable[tuple[object, ...]] = (
-            (name, amount(config, name, free), amount(config, name, total - free), "ALL")
+            (name, amount(config, name, free), amount(config, name, held.get(name, total - free)), "ALL")
             for name, (free, total) in shared
             if not context.operands or name in context.operands
         )
