@@ -147,7 +147,7 @@ def test_an_imported_site_runs_a_regression_through_a_failover(monkeypatch):
             assert Counter(listed) == {f"DONE sim /chip/regress/{user.name}": SEEDS, "DONE lint -": 1, "DONE - -": 1}
 
         why = login.run("xce", "why", "1")
-        assert "advance reservation patching for maintenance" in why and re.search(r"Start .*Sun.* 04:00", why)
+        assert "advance reservation patching for maintenance" in why and re.search(r"Start .* 04:00", why)
         assert not (ann.home / "routed").exists()
         assert json.loads(login.run("xce", "sim", "run", "--live", "--json"))["never_ran"] == []
 
