@@ -15,6 +15,9 @@ from tests.waiting import until
 
 FOREVER = "while :; do sleep 0.05; done"
 
+# For behaviour that does not depend on the runtime.
+one_runtime = pytest.mark.parametrize("owner", ["apptainer"], indirect=True)
+
 
 def test_a_job_has_its_user_directory_environment_and_files(user):
     user.run("sh", "-c", "mkdir -p 'a b'; echo given > 'a b/in'")
@@ -31,6 +34,7 @@ def test_a_job_has_its_user_directory_environment_and_files(user):
     assert f"{user.image}, run by {user.program} (from queue normal)" in " ".join(user.run("xce", "why", job).split())
 
 
+@one_runtime
 def test_scripts_run_inside_and_pre_and_post_exec_outside(user):
     where = "cat /etc/image 2>/dev/null || echo outside"
     script = f"#BSUB -E '{where}'\n#BSUB -Ep '{where}'\n{where}\ncat \"$LSB_DJOB_HOSTFILE\"\n"
@@ -41,6 +45,7 @@ def test_scripts_run_inside_and_pre_and_post_exec_outside(user):
     )
 
 
+@one_runtime
 def test_a_job_starter_runs_inside(user):
     assert user.output("-app", "started", "date") == "tool date\n"
 
@@ -82,6 +87,7 @@ def test_background_processes_end_with_the_job(user):
     assert not shell.is_running()
 
 
+@one_runtime
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
@@ -116,6 +122,7 @@ def test_battach_and_blaunch_enter_the_jobs_own_container(user):
     user.wait(job)
 
 
+@one_runtime
 def test_interactive_jobs(user):
     assert user.run("bsub", "-I", "cat /etc/image -", input="typed\n").endswith("inside\ntyped\n")
     master, slave = os.openpty()
@@ -127,6 +134,7 @@ def test_interactive_jobs(user):
     assert (done.returncode, done.stdout.split()[-1]) == (4, "inside")
 
 
+@one_runtime
 def test_an_esub_chooses_the_image(user):
     esub = user.home / "hooks/esub.docker"
     esub.write_text("""#!/bin/sh
@@ -138,6 +146,7 @@ def test_an_esub_chooses_the_image(user):
     assert user.field("stat app", job) == "DONE own"
 
 
+@one_runtime
 def test_a_sweeps_items_run_inside(user):
     assert user.run("xce", "map", "--keep-order", "only-here", "{}", input="a\nb c\n") == "tool a\ntool b c\n"
 
@@ -170,6 +179,7 @@ def test_an_image_file(user):
     assert os.listdir(user.home / "temporary") == []
 
 
+@one_runtime
 def test_a_missing_runtime_is_named(user):
     assert "The container runtime /nowhere/podman is not installed" in user.described(
         user.finish("-app", "uninstalled", "true")
@@ -194,6 +204,7 @@ def test_a_script_adds_options(user):
     assert printed == f"red --help -{user.account.uid}\n/mnt/passwd\n"
 
 
+@one_runtime
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -214,6 +225,7 @@ def test_options_that_isolate_the_container(user):
     assert user.output("-app", "options", command) == "inside\nsh\nRUN\n"
 
 
+@one_runtime
 def test_a_job_can_be_killed_while_its_container_starts(user):
     write_options_script(user, "touch starting; sleep 300")
     job = user.submit("-app", "options", "true")
@@ -223,6 +235,7 @@ def test_a_job_can_be_killed_while_its_container_starts(user):
     assert "Its container was still starting" in user.described(job)
 
 
+@one_runtime
 def test_a_container_outlives_the_daemon(user):
     job, _ = user.start(("rm -f go", "until [ -e go ]; do sleep 0.05; done; cat /etc/image"))
     user.run("xce", "down")
