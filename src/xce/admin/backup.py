@@ -17,11 +17,12 @@ from xce.cluster.admin.local_node import require_owner
 from xce.cluster.leader.membership import Members
 from xce.cluster.node import Node
 from xce.journal import Journal, check_journal, copy_journal, set_aside
+from xce.model.audit import JOURNAL, AuditEvent
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.server.process import journal_host
 from xce.server.process.home import Home
-from xce.util.system import sync
+from xce.util.system import sync, user_name
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,10 @@ def restore_private(home: Home, source: Path, *, replacing: bool, from_shared: b
         with closing(Journal(draft)) as journal:
             if Members(journal, "").by_token and not from_shared:
                 raise _not_joined(source, home)
+            by, detail = user_name(os.geteuid()), f"from {source.name}"
+            event = AuditEvent(time.time(), by, JOURNAL, str(home.journal), "restored", detail=detail, by_admin=True)
             # With the launcher's own lineage, a job that has ended since the backup would be launched again.
-            journal.commit(Changes(), lineage="restored")
+            journal.commit(Changes(audit=[event]), lineage="restored")
         with _stopped(home):
             if home.journal.exists() and not replacing:
                 raise XceError(f"{home.path} has a journal. Add --replace to move it aside and restore the backup")

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ def test_a_backup_brings_jobs_back_and_no_id_is_used_twice(xce_cluster):
     run("xce", "down")
     assert "--replace" in attempt("xce", "restore", "first.db").stderr
     assert "is kept as" in run("xce", "restore", "first.db", "--replace")
+    assert re.search(r"Journal <\S+> restored by administrator <\S+> \(from first.db\)", run("badmin", "mbdhist"))
     assert field("jobid") == [held]
     assert int(bsub("-H", "true")) > int(forgotten)
     assert [path.name for path in Path().iterdir()] == ["first.db"]

@@ -8,13 +8,15 @@ from contextlib import closing
 
 import pytest
 
-from tests.fast.core.scheduler.site import Site
+from tests.fast.core.scheduler.site import Site, hosts
 from tests.fast.server.helpers import attempt, crash, run, status
 from tests.waiting import until
 from xce.journal import Journal, JournalDamaged, audit
 from xce.journal.schema import check_journal, copy_journal
 from xce.model.audit import HOST, QUEUE, AuditEvent
 from xce.model.changes import Changes
+from xce.model.job import Outcome, Term, Usage
+from xce.model.orders import AttemptId, Ended
 from xce.util.system import user_name
 
 CONFIG = '[hosts."n[1-2]"]\nslots = 1\n[host_groups]\nboth = ["n1", "n2"]\n[queues.normal]\npriority = 30\n'
@@ -79,3 +81,11 @@ def test_the_simulator_lists_changes_to_job_groups():
         "modified by user <ann> (no limit).",
         "deleted by user <ann>.",
     ]
+
+
+def test_a_quarantine_is_listed_without_an_author():
+    site = Site(hosts(8, 8))
+    for user in ("ann", "bob", "ann", "bob", "ann"):
+        attempt_id = AttemptId.of(site.job(site.start("-m h1", user=user)))
+        site.controller.report(Ended(attempt_id, Outcome(site.cluster.now, None, term=Term.CWD_NOTEXIST), Usage()))
+    assert ": Host <h1> quarantined (5 jobs in a row failed to start; the last was 5" in site.do("badmin hhist")

@@ -25,7 +25,7 @@ from xce.cluster.replication.streams import FencedLog, NoStream
 from xce.cluster.transport.bus import Bus, Unreachable
 from xce.config.differences import checksums, describe_differences
 from xce.journal import Journal, copy_journal, set_aside
-from xce.model.audit import CONFIGURATION, AuditEvent
+from xce.model.audit import CONFIGURATION, JOURNAL, AuditEvent
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.util.system import user_name
@@ -125,10 +125,8 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         earlier = position_of(journal)
         position = Position(max(sequence, earlier.sequence + 1 if earlier else 0), 0, b"")
         differences = describe_differences(checksums(earlier_text), checksums(membership.text))
-        action = "restored" if earlier else "created"
-        event = AuditEvent(
-            time.time(), user_name(os.geteuid()), CONFIGURATION, "xce.toml", action, "", differences, True
-        )
+        change = (JOURNAL, "journal.db", "restored") if earlier else (CONFIGURATION, "xce.toml", "created")
+        event = AuditEvent(time.time(), user_name(os.geteuid()), *change, detail=differences, by_admin=True)
         journal.stage(Changes(audit=[event]), {**membership.drain(), POSITION: msgpack.encode(position)})
         journal.commit_staged()
     return position

@@ -7,7 +7,7 @@ from xce.commands.command import CommandContext, stream
 from xce.commands.effects import Err, Steps
 from xce.commands.lsf.output import text
 from xce.commands.parsing import clip
-from xce.model.audit import CONFIGURATION, DAEMON, HOST, QUEUE, AuditEvent
+from xce.model.audit import CONFIGURATION, DAEMON, HOST, JOURNAL, QUEUE, AuditEvent
 from xce.model.errors import XceError
 from xce.util.text import one_line
 
@@ -29,7 +29,7 @@ def qhist(context: CommandContext, names: list[str]) -> Steps:
 def mbdhist(context: CommandContext, names: list[str]) -> Steps:
     if names:
         raise XceError(f"{clip(names[0])}: Expected: badmin mbdhist [-t FROM,TO]")
-    return _list(context, [CONFIGURATION, DAEMON], set())
+    return _list(context, [CONFIGURATION, DAEMON, JOURNAL], set())
 
 
 def _list(context: CommandContext, kinds: Container[str] | None, names: set[str]) -> Steps:
