@@ -32,7 +32,7 @@ from xce.config.source import Source
 from xce.config.values import Invalid, Table, under
 from xce.model.errors import ConfigError
 from xce.resreq import Kind, Known, Scope, parse
-from xce.resreq.names import ALIASES, BUILT_IN, COUNTS, GPUS, RISING, SIZES, scale
+from xce.resreq.names import ALIASES, BUILT_IN, COUNTS, GPUS, SIZES, is_rising, scale
 from xce.resreq.parsing.settings import NAME
 
 DEFAULT_QUEUE = "normal"
@@ -184,7 +184,7 @@ def _resources(value: object) -> tuple[dict[str, Resource], dict[str, Scope]]:
 
 def built_in_scope(name: str, given: Table) -> Any:
     """Check the table of a built-in resource, and return its `per`."""
-    if name == "slots" or not (BUILT_IN[name] is Kind.CONSUMABLE or name in RISING):
+    if name == "slots" or not (BUILT_IN[name] is Kind.CONSUMABLE or is_rising(name, BUILT_IN)):
         raise Invalid(f"{name} is built in; choose another name")
     if list(given) != ["per"]:
         raise Invalid(f"{name} is built in; only per can be set for it")
@@ -206,13 +206,16 @@ def own_resource(name: str, given: Table) -> Resource:
     if "type" not in given and "shared" not in given:
         raise Invalid('type is missing: "number", "boolean" or "string"')
     resource = Resource(**{"type": "number", **given})
-    for key in ("flexlm", "shared", "per"):
+    for key in ("flexlm", "shared", "per", "increasing"):
         if key in given and resource.type != "number":
             raise Invalid(f"{key} is only for a resource whose type is number", key)
     if resource.elim and resource.flexlm:
         raise Invalid("a resource follows an elim or a licence server, not both", "elim")
-    if resource.elim_hosts and not resource.elim:
-        raise Invalid("elim_hosts needs elim = true", "elim_hosts")
+    for key in ("elim_hosts", "increasing"):
+        if given.get(key) and not resource.elim:
+            raise Invalid(f"{key} needs elim = true", key)
+    if resource.increasing and resource.shared is not None:
+        raise Invalid("a shared resource cannot be increasing", "increasing")
     return resource
 
 

@@ -175,6 +175,8 @@ class Resource(Struct, frozen=True):
     """An [elim](../admin/site-hooks.md#elim) reports its value. A configured amount then serves only the simulator."""
     elim_hosts: Annotated[tuple[str, ...], Key(v.names, "the leader if shared, else all")] = ()
     """The hosts and host groups whose elims report it. If it is shared, only the first that answers does."""
+    increasing: Annotated[bool, Key(v.flag)] = False
+    """An elim's number grows as a host gets busier, like `r1m`: `order` prefers the lowest, and `rusage` adds to it."""
 
 
 class JobSettings(Struct, frozen=True, kw_only=True):
@@ -571,6 +573,7 @@ class Config(Struct, frozen=True):
     def known_resources(self) -> dict[str, Kind]:
         kinds = {"boolean": Kind.BOOLEAN, "string": Kind.STRING, "number": Kind.CONSUMABLE}
         own = {name: kinds[r.type] if r.shared is None else Kind.SHARED for name, r in self.resources.items()}
+        own |= {name: Kind.LOAD for name, resource in self.resources.items() if resource.increasing}
         return {**BUILT_IN, "mg": Kind.BOOLEAN, **own}
 
     def licences(self) -> dict[str, Flexlm]:

@@ -9,7 +9,7 @@ from xce.model.changes import ClusterState
 from xce.model.job import Job, State
 from xce.model.spec import Request
 from xce.protocol.cluster import HostState, HostStatus, QueueStatus
-from xce.resreq.names import RISING, scale
+from xce.resreq.names import scale
 
 
 def hosts(scheduler: Scheduler, cluster_state: ClusterState) -> list[HostStatus]:
@@ -25,7 +25,7 @@ def hosts(scheduler: Scheduler, cluster_state: ClusterState) -> list[HostStatus]
             reserved[bucket.host].update({hold.resource: hold.amount for hold in bucket.holds})
             if not job.preempted and (job.spec.request.exclusive or bucket.slots > bucket.tasks):
                 exclusive.add(bucket.host)
-    accounts = {name: ledgers.live.free[account] for name, account in ledgers.accounts.items() if name not in RISING}
+    accounts = {name: ledgers.live.free[number] for name, number in ledgers.accounts.items() if name not in table.load}
     statuses, (unused, maintenance) = [], _advance_reserved(scheduler)
     for number, host in enumerate(table.hosts):
         free = {name: max(0, entries[number]) for name, entries in accounts.items()}

@@ -53,7 +53,8 @@ def _on_all_hosts(reason: Reason, hosts: str) -> str:
     if reason.code is Code.EXCLUSIVE:
         return f"it wants hosts to itself, and {hosts} has other jobs"
     if reason.code in (Code.SELECT, Code.HOST_LIMIT):
-        return f"{reason.text} on {hosts}"
+        failure, separator, note = reason.text.partition("; ")
+        return f"{failure} on {hosts}{separator}{note}"
     return f"{hosts} {'' if reason.code is Code.ACCEPT_INTERVAL else 'is '}{reason.text}"
 
 

@@ -43,7 +43,7 @@ _REASONS = {
         "it is for lsrun's interactive tasks; a host's dispatch_windows are for batch jobs": "RUNWINDOW",
         "XCE's administrators are those of the whole cluster, or of a queue": "GROUP_ADMIN ADMIN",
         "XCE does not suspend jobs for load": "STOP_COND RESUME_COND",
-        "XCE's order[] puts the hosts with most of a site's resource first; write order[-name]": "INCREASING",
+        "only a number that each host's elim reports can be increasing in XCE; write order[-name]": "INCREASING",
         "jobs may reserve any numeric resource in XCE": "CONSUMABLE",
         "every queue takes both interactive and batch jobs": "INTERACTIVE",
         "XCE's fair share is over the whole cluster, not over some hosts": "HOSTS",

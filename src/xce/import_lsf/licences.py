@@ -64,7 +64,7 @@ def _declare(site: Site, name: str, flexlm: Table) -> None:
         raise ValueError("hosts have amounts of their own, so it cannot be a licence as well")
     site.declare_resource(name, {"type": "number"}, again=True)
     site.resources[name]["flexlm"] = flexlm
-    for key in ("elim", "elim_hosts"):  # lsf.shared may declare it as dynamic, but the server is asked directly
+    for key in ("elim", "elim_hosts", "increasing"):  # lsf.shared may declare it as dynamic, but the server is asked
         site.resources[name].pop(key, None)
 
 

@@ -13,7 +13,7 @@ from xce.import_lsf.site import Site
 from xce.import_lsf.values import YES, duration_text, is_yes, list_items, new_name, number, whole, windows
 from xce.resreq import canonical, effective
 from xce.resreq.errors import quote
-from xce.resreq.names import RISING
+from xce.resreq.names import RISING, is_rising
 
 _LSF_PRIORITY = 1
 _LSF_CLEAN_PERIOD = 3600  # where lsb.params does not set it
@@ -103,13 +103,14 @@ def _read_requirement(site: Site, record: Record, queue: Table) -> None:
         record.settings["RES_REQ"].note_difference(
             "its rusage is a default, and no longer the most that a job may ask for"
         )
-    for index in (*RISING, *_FALLING):
+    dynamic = [name for name, given in site.resources.items() if given.get("elim") and given["type"] == "number"]
+    for index in (*RISING, *_FALLING, *dynamic):
         if threshold := record.take(index.upper()):
             with threshold.reading() as text:
                 start, _, stop = (part.strip() for part in text.partition("/"))
                 if start in ("", "-"):
                     raise ValueError("XCE does not suspend jobs for load")
-                condition = f"{index}{'<=' if index in RISING else '>='}{number(start)}"
+                condition = f"{index}{'<=' if is_rising(index, known) else '>='}{number(start)}"
                 merged = effective([queue.get("requirement", "")], None, with_units(condition, site.unit), known)
                 queue["requirement"] = canonical(merged)
                 if stop not in ("", "-"):

@@ -17,9 +17,9 @@ _METHODS = {"per_task": "task", "per_slot": "task", "per_host": "host", "per_job
 _INSTANCE = re.compile(r"[\s()]*(?:([^\s@\[\]()]+)\s*@\s*)?\[((?:[^\[\]]|\[[^\[\]]*\])*)\][\s()]*")
 
 
-def read_resources(site: Site, rows: list[Record]) -> set[str]:
-    """Declare the resources of lsf.shared, and return the names of the dynamic ones."""
-    dynamic = set()
+def read_resources(site: Site, rows: list[Record]) -> dict[str, Record]:
+    """Declare the resources of lsf.shared, and return the rows of the dynamic ones."""
+    dynamic = {}
     for row in rows:
         name, kind, description = row.take("RESOURCENAME"), row.take("TYPE"), row.take("DESCRIPTION")
         if name is None:
@@ -32,7 +32,7 @@ def read_resources(site: Site, rows: list[Record]) -> set[str]:
             site.declare_resource(text, given | ({"description": v.text(description.text)} if description else {}))
             if row.take("INTERVAL"):  # an elim sets its own pace
                 site.resources[text]["elim"] = True
-                dynamic.add(text)
+                dynamic[text] = row
     return dynamic
 
 
@@ -65,7 +65,7 @@ def _value(site: Site, name: str, text: str) -> bool | float | str:
     return number(text) if kind == "number" else v.text(text.strip("'\""))
 
 
-def read_resource_map(site: Site, rows: list[Record], dynamic: set[str]) -> None:
+def read_resource_map(site: Site, rows: list[Record], dynamic: dict[str, Record]) -> None:
     mapped: set[str] = set()
     for row in rows:
         name, location = row.take("RESOURCENAME"), row.take("LOCATION")
@@ -78,9 +78,14 @@ def read_resource_map(site: Site, rows: list[Record], dynamic: set[str]) -> None
             mapped.add(name.text)
             with location.reading():
                 _read_location(site, name.text, location)
-    for unmapped in dynamic - mapped:  # LSF shares these among all hosts
+    for unmapped in dynamic.keys() - mapped:  # LSF shares these among all hosts
         if site.resources[unmapped]["type"] == "number" and not _has_own_amounts(site, unmapped):
             _share(site, unmapped, 0)
+    for index, row in dynamic.items():
+        resource = site.resources[index]
+        if resource["type"] == "number" and "shared" not in resource and (increasing := row.take("INCREASING")):
+            with increasing.reading() as text:
+                resource |= {"increasing": True} if is_yes(text) else {}
 
 
 def _read_location(site: Site, name: str, location: Setting) -> None:

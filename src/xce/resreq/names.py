@@ -21,7 +21,6 @@ class Kind(Enum):
 
 Known = Mapping[str, Kind]
 
-# Load indices that grow when a host is busy: `order` puts the lowest first, and `rusage` adds to them.
 RISING = ("r15s", "r1m", "r15m", "ut", "pg", "io", "ls")
 
 BUILT_IN: Known = {
@@ -39,6 +38,11 @@ ALIASES = {"swap": "swp", "idle": "it", "login": "ls", "cpu": "r1m"} | dict.from
 
 SIZES = frozenset({"mem", "swp", "tmp", "maxmem", "maxswp", "maxtmp", "gpu_mtotal0"})
 COUNTS = frozenset({"slots", "jobs", GPUS})
+
+
+def is_rising(resource: str, known: Known) -> bool:
+    """Whether it is a load index that grows when a host is busy: `order` puts the lowest first, and `rusage` adds."""
+    return known.get(resource) is Kind.LOAD and resource != "it"
 
 
 def scale(resource: str) -> int:

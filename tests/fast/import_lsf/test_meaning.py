@@ -144,6 +144,20 @@ def test_dynamic_resources_are_reported_where_the_resource_map_says(convert):
     assert not [note for note in imported.notes if "shared" in note.file or "ResourceMap" in str(note)]
 
 
+def test_a_sites_own_index_keeps_its_direction_in_a_queues_threshold(convert):
+    declared = ("nfs Numeric 30 Y", "scratch Numeric 30 N", "filer Numeric 30 Y")
+    imported = convert(
+        lsf_shared=section("Resource", "RESOURCENAME TYPE INTERVAL INCREASING", *declared),
+        lsf_cluster_x=section("Host", "HOSTNAME", "h1", "h2")
+        + section("ResourceMap", "RESOURCENAME LOCATION", "nfs [default]", "scratch [default]", "filer [all]"),
+        lsb_queues=section("Queue", "QUEUE_NAME = normal", "nfs = 5", "scratch = 20"),
+    )
+    resources = Site(imported.toml).controller.config.resources
+    assert [name for name, each in resources.items() if each.increasing] == ["nfs"]
+    assert "nfs<=5 && scratch>=20" in imported.toml
+    assert sum("can be increasing" in str(note) for note in imported.notes) == 1
+
+
 def test_a_dynamic_resource_that_license_scheduler_manages_follows_its_server(convert):
     imported = convert(
         lsf_shared=section("Resource", "RESOURCENAME TYPE INTERVAL", "sim Numeric 30"),

@@ -18,7 +18,7 @@ from xce.commands.parsing import Option, clip
 from xce.config.schema import Host
 from xce.model.errors import XceError
 from xce.protocol.cluster import HostStatus
-from xce.resreq.names import ALIASES, RISING, Kind
+from xce.resreq.names import ALIASES, Kind, is_rising
 from xce.util.text import suggestion
 
 _ALL_LOADS = ("r15s", "r1m", "r15m", "ut", "pg", "io", "ls", "it", "tmp", "swp", "mem")  # in LSF's order
@@ -184,7 +184,7 @@ def _lsinfo(context: CommandContext) -> Steps:
     rows = []
     for name in context.operands or known:
         kind = {Kind.BOOLEAN: "Boolean", Kind.STRING: "String"}.get(known[name], "Numeric")
-        order = "N/A" if kind != "Numeric" else "Inc" if name in RISING else "Dec"
+        order = "N/A" if kind != "Numeric" else "Inc" if is_rising(name, known) else "Dec"
         description = config.resources[name].description if name in config.resources else _BUILT_IN.get(name, "")
         rows.append((name, kind, order, description))
     models = {host.model: host.cpuf for host in config.hosts.values()}

@@ -6,7 +6,7 @@ from math import ceil
 from msgspec.structs import replace
 
 from xce.resreq.errors import ParseError, did_you_mean, quote
-from xce.resreq.names import GPUS, RISING, Kind, Known, scale
+from xce.resreq.names import GPUS, Kind, Known, is_rising, scale
 from xce.resreq.parsing.grammar import Parsed
 from xce.resreq.parsing.sections import Notes, read_gpu_tile
 from xce.resreq.parsing.settings import Setting, by_key, choose, read_count, read_duration, read_resource, unquote
@@ -102,7 +102,7 @@ def _reservable(word: Parsed, known: Known | None) -> str:
         return name
     if name == "slots":
         raise ParseError(word, "Slots are asked for with -n.")
-    if kind not in (Kind.CONSUMABLE, Kind.SHARED) and name not in RISING:
+    if kind not in (Kind.CONSUMABLE, Kind.SHARED) and not is_rising(name, known):
         hint = f' Did you mean "{GPUS}"?' if name == "ngpus" else f" Test it in select[{name}..] instead."
         raise ParseError(word, f"{name} cannot be reserved.{hint}")
     return name

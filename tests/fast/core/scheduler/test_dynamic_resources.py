@@ -3,6 +3,7 @@
 import pytest
 
 from tests.fast.core.scheduler.site import Site, hosts
+from xce.explain.sentences import main_reason
 
 CONFIG = (
     hosts(8, 8)
@@ -85,3 +86,22 @@ def test_listings_show_the_reported_values(site):
 def test_the_simulator_uses_the_configured_amount():
     site = Site(CONFIG.replace("shared = 0", "shared = 1"))
     assert site.states(*(site.start("-R 'rusage[lic=1]'") for _ in range(2))) == "RUN PEND"
+
+
+def test_an_increasing_index_prefers_the_lowest_and_jobs_add_to_it():
+    site = Site(CONFIG + 'nfs = { type = "number", elim = true, increasing = true }')
+    report(site, "h1", nfs=4)
+    report(site, "h2", nfs=0)
+    jobs = [site.start("-R 'select[nfs<5] order[nfs] rusage[nfs=3]'") for _ in range(4)]
+    assert ([site.where(job) for job in jobs[:3]], site.state(jobs[3])) == (["h2", "h2", "h1"], "PEND")
+    assert (row(site, "lsload -I nfs h1")[-1], row(site, "lsinfo nfs")[2]) == ("4.0", "Inc")
+    report(site, "h1", ["nfs"])
+    assert "nfs has no value on h1" in site.why(jobs[3])
+    report(site, "h1", nfs=1)
+    assert site.where(jobs[3]) == "h1"
+
+
+def test_the_headline_keeps_an_elims_fault_apart_from_the_hosts(site):
+    report(site, "h1", ["scratch"])
+    reasons = site.reasons(site.start("-R 'select[scratch>5]'"))
+    assert main_reason(reasons, 2).startswith("select[scratch>5] is false on every host; scratch has no value on h1")

@@ -25,7 +25,7 @@ from xce.core.scheduler.scheduler import Scheduler
 from xce.core.scheduler.state import SchedulerState
 from xce.model.job import Job
 from xce.model.reasons import Code, Reason
-from xce.resreq.names import GPUS, RISING
+from xce.resreq.names import GPUS
 
 _ABOUT_SLOTS = frozenset(
     {
@@ -132,8 +132,9 @@ def _shortages(ledgers: ResourceLedgers, compiled: CompiledRequest, reasons: lis
                 for supply in (each for each in term.supplies if isinstance(each, Amount)):
                     add(supply.subject, supply.rooms(ledgers.live, has_only_first_host(term)) < typical_bucket(term))
         elif code is Code.SELECT:
-            for name in (name for name in subject.split() if name in ledgers.accounts and name not in RISING):
-                add(name, usable)
+            for name in subject.split():
+                if name in ledgers.accounts and name not in ledgers.table.load:
+                    add(name, usable)
         elif code is Code.GPU or code in _ABOUT_SLOTS:
             add(GPUS if code is Code.GPU else "slots", usable)
     for resource, hosts in short.items():

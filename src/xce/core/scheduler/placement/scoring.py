@@ -10,7 +10,7 @@ from xce.core.scheduler.request.select import EVERY_HOST, compile_resource
 from xce.core.scheduler.resources.hosts import Floats, Mask
 from xce.core.scheduler.resources.ledger import SLOTS, ResourceLedgers
 from xce.model.job import Choice
-from xce.resreq.names import RISING, Kind
+from xce.resreq.names import Kind, is_rising
 from xce.resreq.tree import OrderKey
 
 SCORE = "score"
@@ -135,7 +135,7 @@ class Ranking:
         size, columns = self._ledgers.table.size, []
         for key in order:
             values = np.broadcast_to(compile_resource(key.name, self._ledgers)(self._ledgers.live, EVERY_HOST), size)
-            columns.append(-values if (key.name in RISING) != key.reverse else +values)
+            columns.append(-values if is_rising(key.name, self._ledgers.table.known) != key.reverse else +values)
         if len(columns) == 1:
             return np.asarray(columns[0], np.float64)
         scores = np.empty(size)

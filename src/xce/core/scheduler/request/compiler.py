@@ -31,7 +31,7 @@ from xce.resreq import ResreqError, branches, canonical, expression_text, with_s
 from xce.resreq import terms as split_terms
 from xce.resreq.caching import CachingParser
 from xce.resreq.merging import merged
-from xce.resreq.names import GPUS, RISING, Kind, scale
+from xce.resreq.names import GPUS, Kind, is_rising, scale
 from xce.resreq.tree import Alternative, Compound, Expression, Name, Number, Operation, Primary, Scope, Span, Usage
 
 MAX_OPTIONS = 256
@@ -259,7 +259,7 @@ class Compiler:
     def _select(self, condition: Expression, origin: str) -> Filter:
         floor = None
         match condition:
-            case Operation(">" | ">=" as sign, (Name(name), Number(value))) if name not in RISING:
+            case Operation(">" | ">=" as sign, (Name(name), Number(value))) if not is_rising(name, self._table.known):
                 if name in self._ledgers.accounts and abs(value) * scale(name) < _MAX_AMOUNT:
                     amount = value * scale(name)
                     floor = (self._ledgers.accounts[name], math.floor(amount) + 1 if sign == ">" else math.ceil(amount))
@@ -298,7 +298,7 @@ class Compiler:
             if name == GPUS:
                 term.gpus = Gpus(self._table, usage, rate)
                 supplies.append(term.gpus)
-            elif name not in RISING:
+            elif not is_rising(name, self._table.known):
                 supplies.append(Amount(Code.RESOURCE, name, account, rate))
             term.has_per_job_usage |= scope == "job"
         if term.ask.sections.affinity:

@@ -81,7 +81,9 @@ class HostTable:
         self.names = list(config.hosts)
         self.ids = {name: number for number, name in enumerate(self.names)}
         self.size = len(self.hosts)
-        self.load = {name: np.zeros(self.size) for name, kind in BUILT_IN.items() if kind is Kind.LOAD}
+        self.load = {name: np.zeros(self.size) for name, kind in self.known.items() if kind is Kind.LOAD}
+        for name in self.load.keys() & config.resources.keys():
+            self.load[name][:] = [host.resources.get(name, 0) for host in self.hosts]
         self.load["it"][:] = _IDLE_MINUTES_OF_A_SILENT_HOST
         self.closed: Mask = np.array([host.closed for host in self.hosts], dtype=np.bool_)
         self.unavailable: Mask = np.zeros(self.size, np.bool_)

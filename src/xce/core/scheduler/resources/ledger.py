@@ -16,7 +16,7 @@ import numpy as np
 from xce.core.scheduler.resources.hosts import Counts, HostTable, Mask, capacity
 from xce.model.job import Allocation, Bucket, Hold
 from xce.resreq import amount_at
-from xce.resreq.names import RISING, Kind, scale
+from xce.resreq.names import Kind, is_rising, scale
 
 # POOLS has an entry (a pool) for each cluster-wide amount; every other account has one for each host.
 # In the two BITS accounts an entry is a bit set, so subtracting a job's bits takes those very devices.
@@ -198,7 +198,7 @@ class ResourceLedgers:
         return len(pools) - 1
 
     def account(self, resource: str) -> int | None:
-        if resource in RISING and resource not in self.accounts:
+        if resource not in self.accounts and is_rising(resource, self.table.known):
             self.accounts[resource] = self.open_account(Sparse(0))
         return self.accounts.get(resource)
 

@@ -258,8 +258,11 @@ class RunningJobs:
     def report_dynamic(self, name: str, host: int | None, value: float | None) -> None:
         """Set what an elim reports of a host's resource, or of a shared one. Reservations count on top of that."""
         ledgers, amount = self._ledgers, round((value or 0) * scale(name))
-        account, entry = (POOLS, ledgers.pools[name]) if host is None else (ledgers.accounts[name], host)
         ledgers.table.has_value[name][slice(None) if host is None else host] = value is not None
+        if host is not None and name in ledgers.table.load:
+            self.report_load(host, {name: value or 0})
+            return
+        account, entry = (POOLS, ledgers.pools[name]) if host is None else (ledgers.accounts[name], host)
         ledgers.idle.free[account][entry] = _UNBOUNDED
         change = [(account, entry, ledgers.drained.free[account][entry] - amount)]
         ledgers.live.take(change)
