@@ -88,4 +88,5 @@ def test_a_quarantine_is_listed_without_an_author():
     for user in ("ann", "bob", "ann", "bob", "ann"):
         attempt_id = AttemptId.of(site.job(site.start("-m h1", user=user)))
         site.controller.report(Ended(attempt_id, Outcome(site.cluster.now, None, term=Term.CWD_NOTEXIST), Usage()))
+    site.do("session")
     assert ": Host <h1> quarantined (5 jobs in a row failed to start; the last was 5" in site.do("badmin hhist")
