@@ -79,6 +79,11 @@ def configured(config: Config, name: str) -> AdvanceReservation:
     )
 
 
+def is_for(config: Config, reservation: AdvanceReservation, user: str) -> bool:
+    """Whether a user's jobs may use a reservation."""
+    return "all" in reservation.users or config.is_among(user, reservation.users)
+
+
 def policies_of(config: Config, user: str) -> list[ReservationPolicy]:
     """The policies under which a user may reserve. Administrators need none. Raises if the user may not reserve."""
     if user in config.admins:

@@ -124,8 +124,9 @@ def _with_hosts(context: CommandContext, reservation: AdvanceReservation) -> Adv
             hosts[name], added = WHOLE_HOST if by_host else own + taken, added + taken
     if added < (count or 1):
         unit, others = "host" if by_host else "slot", sorted({id for _, id in by_others.values()})
-        why = f"; reservation {others[0]} has others at that time" if others else ""
-        raise XceError(f"Not enough {unit}s: only {counted(added, unit)} can be reserved{why}")
+        why = f"; reservation {others[0]} is in the way at that time" if others else ""
+        left = f"only {counted(added, unit)}" if added else "none"
+        raise XceError(f"Not enough {unit}s: {left} can be reserved{why}")
     return replace(reservation, hosts=hosts)
 
 

@@ -7,9 +7,10 @@ from functools import partial
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from xce.config.advance_reservations import check_length, check_policy, configured, reserved_by_others
+from xce.config.advance_reservations import check_length, check_policy, configured, is_for, reserved_by_others
 from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.eligibility import Eligibility
+from xce.core.jobs.lifecycle import kill_term
 from xce.core.jobs.store import JobStore
 from xce.core.outbox import Outbox
 from xce.core.scheduler.scheduler import Scheduler
@@ -19,6 +20,7 @@ from xce.model.audit import RESERVATION
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import Ending, EventKind, Job, State, Term
 from xce.model.selection import JobRef
+from xce.model.spec import Request
 from xce.util.text import counted
 
 Audit = Callable[[str, str, str, str, str, str], None]  # `Controller.audit`
@@ -64,6 +66,7 @@ class AdvanceReservations:
         for id, reservation in before.items():
             if reservation.users and not (id in self.by_id and self.by_id[id].users):
                 self._release_jobs(id, "", "was removed from the configuration", end_running=False)
+        self._release_former_users("")
         if before or self.by_id:
             self.review()
 
@@ -113,13 +116,28 @@ class AdvanceReservations:
 
     def _release_jobs(self, id: str, by: str, what: str, *, end_running: bool) -> None:
         """Make the waiting jobs of a reservation that is gone ordinary ones, and end or keep those that run."""
-        why = f"Advance reservation {id} {what}."
+        self._release_matching(lambda request: request.advance_reservation == id, by, what, end_running=end_running)
+
+    def _release_former_users(self, by: str) -> None:
+        """Make ordinary jobs of those whose owners may no longer use their reservations."""
+
+        def is_barred(request: Request) -> bool:
+            own = self.by_id.get(request.advance_reservation)
+            return own is not None and not is_for(self._scheduler.config, own, request.user)
+
+        if any(each.users for each in self.by_id.values()):
+            self._release_matching(is_barred, by, "is no longer for its owner", end_running=False)
+
+    def _release_matching(self, matches: Callable[[Request], bool], by: str, what: str, *, end_running: bool) -> None:
+        def why(job: Job) -> str:
+            return f"Advance reservation {job.spec.request.advance_reservation} {what}."
+
         for job in self._started():
-            if job.spec.request.advance_reservation == id:
-                self._release(job, by, why, end=end_running)
-        for job in [job for job in self._store if job.spec.request.advance_reservation == id and not job.run]:
+            if matches(job.spec.request):
+                self._release(job, by, why(job), end=end_running)
+        for job in [job for job in self._store if not job.run and matches(job.spec.request)]:
             taken = self._eligibility.withdraw_elements(job, JobRef(job.id))
-            self._detach(taken, by, why)
+            self._detach(taken, by, why(taken))
             self._eligibility.admit(taken)
 
     def _release(self, job: Job, by: str, why: str, *, end: bool) -> None:
@@ -128,7 +146,7 @@ class AdvanceReservations:
             self._detach(job, by, why)
             lifecycle.modified(job, limits_changed=False)
         elif not job.ending:
-            lifecycle.terminate(job, Ending(Term.ADMIN if by else Term.DEADLINE, State.EXIT, why, by))
+            lifecycle.terminate(job, Ending(kill_term(by, job) if by else Term.DEADLINE, State.EXIT, why, by))
 
     def _detach(self, job: Job, by: str, why: str) -> None:
         job.spec = replace(job.spec, request=replace(job.spec.request, advance_reservation=""))
@@ -172,6 +190,8 @@ class AdvanceReservations:
         if is_moved or any(new.slots_on(host.name, host.slots) > old.slots_on(host.name, host.slots) for host in hosts):
             self._check(by, new, may_overlap)
         self._save(by, new, "modified")
+        if new.users != old.users:
+            self._release_former_users(by)
 
     def delete(self, by: str, id: str, *, keep_jobs: bool) -> None:
         old = self._changeable(by, id)

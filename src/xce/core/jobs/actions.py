@@ -21,7 +21,6 @@ from xce.core.timers import Timers
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Ending, Event, EventKind, Job, Message, Run, State, Term
 from xce.model.selection import JobRef
-from xce.model.spec import JobSpec
 
 _UNFINISHED = WAITING | STARTED
 MAX_MESSAGES = 128  # of one job
@@ -156,7 +155,7 @@ class JobActions:
         if not is_forced and (count := sum(_count_named(job, ref) for job in chosen if job.outcome)):
             self._admission.check_pending(chosen[0].spec.request.user, count)
         # A finished job is admitted under the current configuration, as a new one would be.
-        specs = {j.key: self._admission.admit(_without_failures(j.spec), self._timers.now) for j in chosen if j.outcome}
+        specs = {j.key: self._admission.readmit(j.spec, self._timers.now) for j in chosen if j.outcome}
         for job in chosen:
             if outcome := job.outcome:
                 how = f"as {job.state}" + (f", with code {outcome.exit_code}" if outcome.exit_code else "")
@@ -230,7 +229,7 @@ class JobActions:
         job = self._job_to_force(ref)
         for host in hosts:
             self._check_can_force_on(host)
-        spec = self._admission.admit(_without_failures(job.spec), now) if job.outcome else job.spec
+        spec = self._admission.readmit(job.spec, now) if job.outcome else job.spec
         try:
             compiled = scheduler.scheduler_state.compiler.compile(spec.request)
         except PluginError as error:
@@ -307,9 +306,3 @@ class JobActions:
 
 def _count_named(job: Job, ref: JobRef) -> int:
     return len(job.indices.split(ref.indices)[0] or ()) if job.indices and ref.indices else job.count
-
-
-def _without_failures(spec: JobSpec) -> JobSpec:
-    """The spec as it was submitted, without the hosts that earlier attempts failed on."""
-    submitted = spec.as_submitted()
-    return replace(submitted, request=replace(submitted.request, avoided_hosts=(), excluded_hosts=()))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from xce.config.advance_reservations import is_for
 from xce.config.resolver import JobPolicy
 from xce.config.schema import Config, Queue
 from xce.core.jobs.pending_limits import PendingLimits
@@ -56,6 +57,14 @@ class Admission:
         self._interner.share(spec)
         return spec
 
+    def readmit(self, spec: JobSpec, now: float) -> JobSpec:
+        """Admit a finished job as it was submitted. If its advance reservation is gone, it becomes an ordinary job."""
+        spec = spec.as_submitted()
+        request = replace(spec.request, avoided_hosts=(), excluded_hosts=())
+        if request.advance_reservation not in self._scheduler.advance_reservations:
+            request = replace(request, advance_reservation="")
+        return self.admit(replace(spec, request=request), now)
+
     def with_application(self, spec: JobSpec) -> JobSpec:
         """The spec with the default profile if it names none. While the cluster has no profile, -app is ignored."""
         name = spec.request.application
@@ -72,7 +81,7 @@ class Admission:
         reservation = self._scheduler.known_advance_reservation(id)
         if not reservation.users:
             raise NotPermitted(f"{id}: No job may use a system reservation")
-        if not self._config.is_among(request.user, reservation.users):
+        if not is_for(self._config, reservation, request.user):
             raise NotPermitted(f"{id}: User {request.user} cannot use the reservation")
         if request.hosts and self._config.known_hosts(request.hosts).isdisjoint(reservation.hosts):
             raise XceError(f"{id}: The specified hosts are not in the reservation")

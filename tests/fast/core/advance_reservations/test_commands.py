@@ -282,3 +282,36 @@ def test_commands_override_a_table_until_it_changes():
 def test_bad_tables_are_rejected(keys, message):
     with pytest.raises(ConfigError, match=message):
         config_of(f"{ONE}[advance_reservations.a]\n{keys}\n")
+
+
+@pytest.mark.parametrize("how", ["brsvmod", "group"])
+def test_the_jobs_of_a_user_who_loses_a_reservation_become_ordinary(how):
+    site = Site(TWO)
+    boss(site, "brsvadd -N gold -n 2 -m h1 -u cad -b 0:0 -e 9:0")
+    kept, running, waiting = (site.start("-U gold -m h1", user=user) for user in ("ann", "bob", "bob"))
+    assert site.states(kept, running, waiting) == "RUN RUN PEND"
+    if how == "brsvmod":
+        boss(site, "brsvmod -u ann gold")
+    else:
+        site.reload(TWO.replace('"ann", "bob"', '"ann"'))
+    site = site.restarted()
+    site.do("session")
+    assert site.do("bjobs -u all -noheader -o 'stat rsvid'") == "RUN gold\nRUN -\nRUN -\n"
+
+
+def test_a_job_that_ended_with_its_reservation_is_requeued_as_an_ordinary_job():
+    site = Site(TWO)
+    boss(site, "brsvadd -N gold -n 2 -m h1 -u all -b 0:0 -e 0:30", "brsvadd -s -m h1 -t 5:18:0-5:20:0")
+    job = site.start("-U gold", user="zed")
+    wait(site, 0.6 * HOUR)
+    assert site.job(job).outcome.term is Term.DEADLINE
+    site.do(f"user zed brequeue -e {job}", "session")
+    assert site.do("bjobs -u all -noheader -o 'stat rsvid'") == "RUN -\n"
+
+
+def test_deleting_ones_own_reservation_is_no_administrators_kill():
+    site = Site(TWO + "[advance_reservation_policies.anyone]\n")
+    site.do("user ann brsvadd -N gold -n 2 -m h1 -u ann -b 0:0 -e 9:0")
+    job = site.start("-U gold", user="ann")
+    site.do("user ann brsvdel gold", "advance 1m")
+    assert site.job(job).outcome.term is Term.OWNER
