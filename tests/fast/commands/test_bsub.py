@@ -5,8 +5,9 @@ import pytest
 
 from xce.commands.effects import Attach, Read
 from xce.commands.submit.bsub_parser import FIRST_READ
+from xce.model.attributes import Rule
 from xce.model.selection import JobRef
-from xce.model.spec import JobSpec, Program, Request
+from xce.model.spec import ATTRIBUTES, JobSpec, Program, Request
 
 
 def test_the_reply_names_the_queue(sh):
@@ -31,21 +32,28 @@ def test_every_field_of_a_spec_can_be_set(sh):
     sh.save("job.sh", "#BSUB -J 'a[1-3]%2'\ntrue\n")
     sh.save("/proc/self/limits", Path("/proc/self/limits").read_text())
     sh.while_waiting += [sh.cluster.session, lambda: sh.finish(1)]
-    sh.submit(
+    lines = (
         "-Is -tty true",
         "-q short -P p -G g -n 2 -R cs -m h1 -nnodes 1 -x -W 9 -We 5 -M 1G -sp 70 -cwd d -i i -oo o -eo e -outdir od "
         "-L /bin/bash -E pre -Ep post -c 3 -wa URG -wt 2 -w 'done(1)' -ti -H -b 2099:1:1:0:0 -t 2099:1:2:0:0 -r "
         "-g /g -Jd text -B -u me -app x job.sh argument '&'",
         "-gpu num=1 -Q 9 -N -C 1 -D 1 -F 1 -S 1 -v 1 -p 1 -T 1 -ul -is job.sh -f 'a > b' -s USR1 -ptl 1 -eptl 1 true",
-        umask=0o077,
     )
+    sh.submit(*lines, umask=0o077)
+    given = set(" ".join(lines).split())
+    # Set by XCE, or declared with an option of their own that the lines above leave to the attribute's test.
+    others = {
+        name
+        for name, each in ATTRIBUTES.items()
+        if (each.option.name not in given if each.option else Rule.FIXED in each.rules)
+    }
     specs = [sh.spec(job) for job in (1, 2, 3)]
     for kind, parts in ((JobSpec, specs), (Request, [s.request for s in specs]), (Program, [s.program for s in specs])):
         names = kind.__struct_fields__[-len(kind.__struct_defaults__) :]
         defaults = dict(zip(names, kind.__struct_defaults__, strict=True))
         unset = {name for name, default in defaults.items() if all(getattr(part, name) == default for part in parts)}
         unset -= {"application"}  # they need a profile
-        unset -= {"esubs"}
+        unset -= {"esubs", *others}
         assert unset <= {"origin", "inherited", "sweep", "avoided_hosts", "excluded_hosts"}  # no option sets those
 
 
