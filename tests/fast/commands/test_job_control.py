@@ -126,7 +126,7 @@ def test_badmin(sh):
     assert sh("badmin qclose short", user="root").code == 0
     assert (sh("bhosts -w").rows[1][1], sh("bqueues short").rows[1][2]) == ("closed_Adm", "Closed:Inact")
     assert sh("badmin reconfig", user="root").code == 0
-    assert sh.effects[0] == Reconfigure()
+    assert sh.effects[0] == Reconfigure(by="root")
     for line in ("badmin reconfig", "badmin hopen h1", "badmin qopen short"):
         assert sh(line) == ("", "User permission denied\n", 255)
 
