@@ -88,7 +88,10 @@ class Lifecycles:
         if by is None:
             detail = f"{WINDOW_CLOSED} {victim.spec.request.queue} has closed."
         else:
-            detail = f"Displaced by job {label} of {by.spec.request.user} in queue {by.spec.request.queue}."
+            request = by.spec.request
+            own = request.advance_reservation
+            where = f"advance reservation {own}" if own else f"queue {request.queue}"
+            detail = f"Displaced by job {label} of {request.user} in {where}."
         queue = self._scheduler.config.queues[victim.spec.request.queue]
         if ("preempt" if by else "window") in queue.terminate_when and not victim.chunk:
             self.of(victim).displace(victim, label, detail, State.EXIT)

@@ -112,8 +112,11 @@ class LiveCopy:
         cluster = VirtualCluster(
             state.config, now=state.now, utc_offset=state.utc_offset, snapshot=snapshot, history=history
         )
+        dynamic = {name: each for name, each in state.config.resources.items() if each.elim}
         for host, load in state.loads.items():
-            cluster.controller.report_load(host, load)
+            cluster.controller.report_load(host, {name: load[name] for name in load.keys() - dynamic})
+            for name in load.keys() & dynamic:
+                cluster.controller.report_elim(host if dynamic[name].shared is None else None, {name: load[name]}, {})
         return cluster
 
     def workload(self) -> Workload:

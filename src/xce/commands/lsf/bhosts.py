@@ -16,7 +16,7 @@ from xce.commands.selectors import named_hosts
 from xce.model.advance_reservation import AdvanceReservation
 from xce.model.errors import XceError
 from xce.protocol.cluster import HostStatus
-from xce.resreq.names import FIXED_POINT
+from xce.resreq.names import FIXED_POINT, scale
 from xce.util.text import counted
 
 SELECTING = Option("-R", "REQUIREMENT", "hosts that match its select[], sorted by its order[]", True)
@@ -109,6 +109,10 @@ def _load_tables(status: HostStatus, context: CommandContext) -> Iterator[str]:
     own: dict[str, tuple[str | None, str | None]] = dict(zip(_LOAD_INDICES, loads, strict=True))
     own |= {name: total_and_reserved(name) for name in _SPACE} | {"slots": (str(status.free["slots"]), None)}
     others = {name: total_and_reserved(name) for name in status.free if name not in own}
+    for name in (name for name, each in config.resources.items() if each.increasing and name in status.load):
+        reserved = status.reserved.get(name, 0)
+        total = round(status.load[name] * scale(name)) + reserved
+        others[name] = amount(config, name, total), amount(config, name, reserved)
     for columns in filter(None, (own, others)):
         layout = " {:<12}" + "".join(f" {{:>{max(len(name), 5)}}}" for name in columns)
         rows = zip(("Total", "Reserved"), *columns.values(), strict=True)

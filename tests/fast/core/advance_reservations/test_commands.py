@@ -315,3 +315,11 @@ def test_deleting_ones_own_reservation_is_no_administrators_kill():
     job = site.start("-U gold", user="ann")
     site.do("user ann brsvdel gold", "advance 1m")
     assert site.job(job).outcome.term is Term.OWNER
+
+
+def test_a_suspended_job_names_the_reservation_that_took_its_slots():
+    site = Site(ONE)
+    job = site.start("-n 4")
+    boss(site, "brsvadd -N gold -n 2 -m h1 -u ann -b 0:0 -e 9:0")
+    site.start("-U gold", user="ann")
+    assert site.job(job).events[-1].detail == "Displaced by job 2 of ann in advance reservation gold."

@@ -95,6 +95,7 @@ def test_an_increasing_index_prefers_the_lowest_and_jobs_add_to_it():
     jobs = [site.start("-R 'select[nfs<5] order[nfs] rusage[nfs=3]'") for _ in range(4)]
     assert ([site.where(job) for job in jobs[:3]], site.state(jobs[3])) == (["h2", "h2", "h1"], "PEND")
     assert (row(site, "lsload -I nfs h1")[-1], row(site, "lsinfo nfs")[2]) == ("4.0", "Inc")
+    assert [line.split()[-1] for line in site.do("bhosts -l h1").split("\n\n")[2].splitlines()] == ["nfs", "7", "3"]
     report(site, "h1", ["nfs"])
     assert "nfs has no value on h1" in site.why(jobs[3])
     report(site, "h1", nfs=1)
@@ -105,3 +106,9 @@ def test_the_headline_keeps_an_elims_fault_apart_from_the_hosts(site):
     report(site, "h1", ["scratch"])
     reasons = site.reasons(site.start("-R 'select[scratch>5]'"))
     assert main_reason(reasons, 2).startswith("select[scratch>5] is false on every host; scratch has no value on h1")
+
+
+def test_the_shells_host_command_replaces_a_reported_value(site):
+    job = site.start("-R 'select[scratch>5]'")
+    site.do("host h2 scratch=9", "session")
+    assert site.where(job) == "h2"

@@ -220,8 +220,6 @@ class RunningJobs:
                 self._external_use[account, host] = external_use
                 ledgers.live.take(change)
                 ledgers.drained.take(change)
-            elif name in ledgers.table.has_value:  # in a simulation of a live cluster
-                self.report_dynamic(name, None if name in ledgers.pools else host, value)
             elif name in ledgers.pools and not ledgers.table.config.resources[name].flexlm:
                 self._report_free(POOLS, ledgers.pools[name], round(value * scale(name)))
             elif name in ledgers.table.config.resources and name in ledgers.accounts:
