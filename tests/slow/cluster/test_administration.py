@@ -147,7 +147,7 @@ def test_a_lost_stream_is_rebuilt_and_a_backup_restored(tmp_path):
         head.run("xce", "cluster", "revoke", "gone")
         worker = cluster.add("n1").start()
         second = hold(head)
-        assert [line.partition(": Host <gone> ")[2] for line in worker.run("badmin", "hhist", "gone").splitlines()] == [
+        assert [line.partition(": Host <gone> ")[2] for line in head.run("badmin", "hhist", "gone").splitlines()] == [
             "added by administrator <root> (roles: host).",
             "revoked by administrator <root>.",
         ]
@@ -170,7 +170,7 @@ def test_a_lost_stream_is_rebuilt_and_a_backup_restored(tmp_path):
         assert int(hold(worker)) > int(second)
         worker.run("bsub", "-K", "-m", "n1", "true")
         assert listed(head)["gone"]["status"] == "revoked"
-        assert "Journal <journal.db> restored by administrator <root>" in worker.run("badmin", "mbdhist")
+        assert "Journal <journal.db> restored by administrator <root>" in head.run("badmin", "mbdhist")
 
 
 def test_a_restore_reaches_the_standby_and_outlasts_three_lost_stores(tmp_path):
