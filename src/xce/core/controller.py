@@ -26,6 +26,7 @@ from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.modification import JobModifier
 from xce.core.jobs.store import JobStore
 from xce.core.outbox import Outbox
+from xce.core.prediction.predictor import Predictor
 from xce.core.queries import Queries
 from xce.core.scheduler.diagnostics.trace import TraceRecord, TraceSettings
 from xce.core.scheduler.plugins import Factories
@@ -92,7 +93,10 @@ class Controller(Queries):
         snapshot = snapshot or Snapshot(ClusterState(), ())
         config = config.with_unix_members(snapshot.unix_members or config.unix_members)
         state, timers, outbox, store = snapshot.cluster_state, Timers(now), Outbox(), JobStore(history)
-        scheduler = Scheduler(config, timers, state, snapshot.past_use, plugins or {}, polls_licences, has_elims)
+        predictor = Predictor(snapshot.predictions)
+        scheduler = Scheduler(
+            config, timers, state, snapshot.past_use, plugins or {}, polls_licences, has_elims, predictor
+        )
         scheduler.utc_offset = utc_offset
         dependencies = Dependencies(store)
         groups = GroupTree(snapshot.job_groups, scheduler, timers, outbox)
@@ -208,6 +212,7 @@ class Controller(Queries):
         if self._sweeps.has_changes:
             self._sweeps.drain(changes)
         changes.past_use = self._scheduler.fair_share.drain()
+        changes.predictions = self._scheduler.predictor.drain()
         return changes
 
     def take_orders(self) -> list[Order]:

@@ -31,6 +31,7 @@ from xce.model.dependency import Condition
 from xce.model.job import WAITING, Job, State
 from xce.model.licences import LicenceStatus, OtherHolder
 from xce.model.orders import AttemptId, Order
+from xce.model.prediction import Prediction
 from xce.model.reasons import Code, Reason, never_notice
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
@@ -125,6 +126,7 @@ class Queries:
             self.config.unix_members,
             job_groups=self._group_limits.tree.stored(),
             advance_reservations=deepcopy(self._stored_reservations),
+            predictions=self._scheduler.predictor.everything(),
         )
 
     def content(self, digest: bytes) -> bytes:
@@ -222,6 +224,10 @@ class Queries:
     def never(self, job: Job) -> str | None:
         reasons = self._scheduler.never(job.spec.request)
         return never_notice(reasons) if reasons else None
+
+    def prediction(self, job: Job) -> Prediction:
+        """The job's expected run time and memory, from the similar jobs that have finished so far."""
+        return self._scheduler.predictor.predict(job)
 
     def requirement(self, job: Job) -> str:
         text = self.inspector.effective_requirement(job.spec.request)

@@ -97,7 +97,7 @@ CREATE TABLE levels (
 CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL, checksum INTEGER NOT NULL) WITHOUT ROWID;
 """
 _TABLES = ("live", "history", "contents", "submissions", "past_use", "transitions", "levels", "facts")
-_OPTIONAL_TABLES = ("audit",)  # created when they are first written
+_OPTIONAL_TABLES = ("audit", "predictions")  # created when they are first written
 
 
 class JournalError(XceError):

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from xce.journal import audit, commit_mark, events, history, prune, schema
+from xce.journal import audit, commit_mark, events, history, predictions, prune, schema
 from xce.journal.commit_mark import Loss, Mark
 from xce.journal.schema import (
     JournalDamaged,
@@ -26,6 +26,7 @@ from xce.model.audit import AuditEvent
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot, Transition, UnixMembers
 from xce.model.job import FINISHED, Job, State
 from xce.model.job_groups import JobGroup
+from xce.model.prediction import StoredGroup
 from xce.model.selection import Search, Selection
 from xce.model.spec import SpecInterner
 from xce.util.system import sync
@@ -138,6 +139,8 @@ class Journal:
             schema.write(database, "past_use", past_use)
             schema.write(database, "facts", facts.items())
             events.write(database, changes)
+            if changes.predictions:
+                predictions.write(database, changes.predictions)
             if changes.audit:
                 audit.append(database, changes.audit)
 
@@ -164,7 +167,7 @@ class Journal:
         self.commit_staged()
 
     def snapshot(self) -> Snapshot:
-        """Read the state that a restart needs. Its jobs are read lazily, so iterate them before the next commit."""
+        """Read the state that a restart needs. Iterate its jobs and predictions before the next commit."""
         with self._reading() as database:
             check_tables(database, self.path, ("facts", "past_use", "live"))
             events.check_ends(database)
@@ -177,7 +180,8 @@ class Journal:
             }
             stored = self.facts("advance_reservations").get("advance_reservations")
             reservations = msgpack.decode(stored, type=StoredReservations) if stored else StoredReservations()
-        return Snapshot(self.cluster_state(), self._live_jobs(), past_use, unix_members, job_groups, reservations)
+        state, jobs = self.cluster_state(), self._live_jobs()
+        return Snapshot(state, jobs, past_use, unix_members, job_groups, reservations, self._predictions())
 
     def cluster_state(self) -> ClusterState:
         with self._reading():
@@ -255,6 +259,10 @@ class Journal:
         if row is None or row[0] != digest:  # a caller may expect this: a sweep's output is deleted once it is read
             raise damaged(self.path, f"the script or environment {digest.hex()} is missing")
         return bytes(row[1])
+
+    def _predictions(self) -> Iterator[StoredGroup]:
+        with self._reading() as database:
+            yield from predictions.read(database)
 
     def _live_jobs(self) -> Iterator[Job]:
         share = SpecInterner().share

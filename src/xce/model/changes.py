@@ -10,6 +10,7 @@ from xce.model.audit import AuditEvent
 from xce.model.indices import Indices
 from xce.model.job import Job, State
 from xce.model.job_groups import JobGroup
+from xce.model.prediction import StoredGroup
 from xce.model.selection import Selection
 from xce.model.sweep import Offer
 
@@ -89,11 +90,12 @@ class Changes(Struct):
     config_checksums: dict[str, int] | None = None  # of a private cluster's file; stored with an event in `audit`
     job_groups: dict[str, JobGroup | None] = {}  # those that have changed; None deletes one
     advance_reservations: StoredReservations | None = None  # replaces all that is stored
+    predictions: list[StoredGroup] = []  # the groups of similar jobs that have changed
 
     def __bool__(self) -> bool:
         facts = self.jobs or self.revived or self.past_use or self.cluster_state or self.unix_members is not None
         others = self.dropped or self.contents or self.forgotten or self.expired or self.audit or self.job_groups
-        return bool(facts or others or self.advance_reservations)
+        return bool(facts or others or self.advance_reservations or self.predictions)
 
 
 class Snapshot(Struct):
@@ -105,6 +107,7 @@ class Snapshot(Struct):
     unix_members: UnixMembers = {}
     job_groups: dict[str, JobGroup] = {}
     advance_reservations: StoredReservations = field(default_factory=StoredReservations)
+    predictions: Iterable[StoredGroup] = ()
 
 
 class History(Protocol):

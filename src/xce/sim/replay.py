@@ -22,7 +22,7 @@ from xce.sim.workload import Arrival, Element, Workload
 TIMEOUT = 2 * WEEK  # idle virtual time to wait for a run window or a delay to let a job start
 _RECORD_EVERY = 128  # jobs: changes are taken in batches, as a busy daemon commits them
 _PROGRESS_EVERY = 1024
-_PROGRAM = Program(b"replayed")
+_PROGRAM = Program(b"-")  # logs have no commands
 
 
 class Result(Struct, array_like=True, gc=False):

@@ -170,6 +170,8 @@ class Lifecycle:
         if isinstance(report, Ended):
             self._quarantine.job_ended(job, report.outcome)
             self.ended(job, report.outcome, report.usage)
+            if job.indices and not self._store.any_unfinished(job.id):
+                self._scheduler.predictor.array_ended(job)
             self._propagate()
         else:
             job.usage = report.usage
@@ -269,6 +271,7 @@ class Lifecycle:
         self._scheduler.leave(job)
         if job.state is not _RUN:
             job.paused += max(0.0, outcome.ended - (job.suspended_since or outcome.ended))
+        self._scheduler.predictor.learn(job, outcome, usage)
         ending, job.ending, job.usage = job.ending, None, usage
         succeeded = outcome.exit_code == 0 and outcome.term is None
         may_retry = not ending and (not succeeded or job.spec.requeue_exit_values)  # -Q may list 0

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from xce.config.resolver import Resolver
 from xce.config.schema import Config
+from xce.core.prediction.predictor import Predictor
 from xce.core.scheduler.advance_reservations import reasons as advance_reasons
 from xce.core.scheduler.diagnostics.pending_reasons import diagnose
 from xce.core.scheduler.diagnostics.session_tracer import begin_tracing
@@ -51,10 +52,12 @@ class Scheduler:
         extra: Factories,
         polls_licences: bool = False,
         has_elims: bool = False,
+        predictor: Predictor | None = None,
     ) -> None:
         self._timers, self._cluster_state, self._extra = timers, cluster_state, extra
         self._utc_offset = 0.0
         self.fair_share = FairShare(config, past)
+        self.predictor = predictor or Predictor()
         self.tracer = Tracer()
         self.dynamic = DynamicResources(has_elims)
         self.sessions = 0
