@@ -4,14 +4,13 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
+from xce.cli.progress import progress
 from xce.client import wire
 from xce.client.requests import request
 from xce.config import parse_duration
@@ -23,7 +22,7 @@ from xce.sim.replay import Setup
 from xce.sim.results import files, summary
 from xce.sim.results.compare import compare as compare_setups
 from xce.sim.results.report import write_report
-from xce.sim.study import Progress, run_replay, set_up, unlimited_licences
+from xce.sim.study import run_replay, set_up, unlimited_licences
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Workload
 from xce.util.system import user_name
@@ -37,7 +36,6 @@ LAST_WEEK = "7d"
 
 _SHELL_SLOTS = 8
 _SHELL_PAST = "1d"
-_BAR = 30
 _MAY_BE_STDIN = Parameter(allow_leading_hyphen=True)
 
 sim = App(name="sim", help="Simulate jobs and policies on virtual hosts and time.")
@@ -130,13 +128,14 @@ def run(
     outputs = [(path.expanduser(), write) for path, write in writers if path]
     _check_outputs([path for path, _ in outputs], [path for path in (log, config) if path])
     if log:
-        chosen, workload = load_config(config), read_workload(log, skip_bad_lines=skip_bad_lines)
+        chosen, workload = load_config(config), _read(log, skip_bad_lines)
     else:
         copy = copy_live(since or LAST_WEEK)
         chosen, workload = copy.config_to_replay(config), copy.workload()
-    with _progress() as progress:
+    gc.freeze()  # or each full collection of a long replay would walk every module
+    with progress("Replaying") as show:
         done = run_replay(
-            workload, set_up(workload, chosen, procs, picker, backfill), keep_results=bool(outputs), progress=progress
+            workload, set_up(workload, chosen, procs, picker, backfill), keep_results=bool(outputs), progress=show
         )
     facts = done.facts()
     facts |= {"wall_s": round(time.perf_counter() - wall, 2), "cpu_s": round(time.process_time() - cpu, 2)}
@@ -179,7 +178,7 @@ def compare(
     json
         Print one JSON object.
     """
-    configs, workload = [load_config(old), load_config(new)], read_workload(log, skip_bad_lines=skip_bad_lines)
+    configs, workload = [load_config(old), load_config(new)], _read(log, skip_bad_lines)
     before, after = (set_up(workload, config, procs) for config in configs)
     return show_comparison(workload, (str(old), before), (str(new), after), tolerance, json)
 
@@ -190,8 +189,8 @@ def show_comparison(
     """Compare two named setups, print the result and return the exit code."""
     if tolerance is not None and not tolerance >= 0:
         raise XceError("--tolerance is a percentage, 0 or more")
-    with _progress() as progress:
-        facts = compare_setups(workload, old[1], new[1], tolerance, progress)
+    with progress("Replaying under both configurations") as show:
+        facts = compare_setups(workload, old[1], new[1], tolerance, show)
     _say(dumps(facts) if json else summary.describe_comparison(facts, old[0], new[0]))
     return 0 if facts["ok"] else WORSE
 
@@ -206,7 +205,8 @@ def copy_live(since: str) -> "LiveCopy":
     channel = wire.connect_if_running()
     if channel is None:
         raise XceError("XCE is not running; start it with 'xce up'")
-    return LiveCopy(request("export", channel, seconds=seconds))
+    with progress("Copying the cluster's jobs"):
+        return LiveCopy(request("export", channel, seconds=seconds))
 
 
 def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
@@ -225,26 +225,9 @@ def _say(text: str) -> None:
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
-@contextmanager
-def _progress() -> Iterator[Progress | None]:
-    """Yield a callback that draws a progress bar, or None if stderr is not a terminal."""
-    gc.freeze()  # or each full collection of a long replay would walk every module
-    if not sys.stderr.isatty():
-        yield None
-        return
-    furthest = 0.0
-
-    def show(part: float) -> None:
-        nonlocal furthest
-        furthest = max(furthest, part)
-        print(
-            f"\rReplaying [{'#' * round(furthest * _BAR):{_BAR}}] {furthest:4.0%}", end="", file=sys.stderr, flush=True
-        )
-
-    try:
-        yield show
-    finally:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+def _read(log: Path, skip_bad_lines: bool) -> Workload:
+    with progress("Reading the log") as show:
+        return read_workload(log, skip_bad_lines=skip_bad_lines, progress=show)
 
 
 def preview(new: Path, /, *, since: str = LAST_WEEK, tolerance: float | None = None, json: bool = False) -> int:

@@ -4,7 +4,6 @@ SIGTERM stops the node, and leaves its jobs running.
 """
 
 import asyncio
-import ctypes
 import logging
 import os
 import signal
@@ -19,6 +18,7 @@ from xce.cluster.node import Node
 from xce.cluster.tasks import first_of
 from xce.model.errors import XceError
 from xce.server.process.logs import keep_rotating, log_to
+from xce.util.parent_death import signal_when_parent_dies
 from xce.worker.os.locks import CHECK_INTERVAL, LockFile, is_deleted, lock_folder
 
 log = logging.getLogger("xce")
@@ -26,7 +26,6 @@ log = logging.getLogger("xce")
 _ROLES = ("agent", "controller", "server")  # in stopping order: the first two need the NATS server to sign off
 _RESTART_DELAY = 1
 _STOP_TIMEOUT = 35
-_PR_SET_PDEATHSIG = 1
 
 
 def main(folder: Path, role: str | None) -> None:
@@ -113,7 +112,7 @@ async def _keep_running(node: Node, role: str) -> None:
 
 def _die_with_parent() -> None:
     """Get SIGTERM when the supervisor dies, so that a killed node's roles release their locks."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    signal_when_parent_dies(signal.SIGTERM)
 
 
 if __name__ == "__main__":

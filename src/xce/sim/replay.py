@@ -17,11 +17,11 @@ from xce.model.selection import Selection
 from xce.model.spec import JobSpec, Program, Request
 from xce.sim.history import MemoryHistory, NoHistory
 from xce.sim.virtual import VirtualCluster
-from xce.sim.workload import Arrival, Element, Workload
+from xce.sim.workload import Arrival, Element, Progress, Workload
 
 TIMEOUT = 2 * WEEK  # idle virtual time to wait for a run window or a delay to let a job start
 _RECORD_EVERY = 128  # jobs: changes are taken in batches, as a busy daemon commits them
-_PROGRESS_EVERY = 1024
+_PROGRESS_EVERY = 64  # starts
 _PROGRAM = Program(b"-")  # logs have no commands
 
 
@@ -67,6 +67,10 @@ class Replay:
         self._workload = workload
         self._setup = setup
         self._on_result = on_result
+        self._progress: Progress | None = None
+        self._starts, self._all_starts = 0, len(workload.arrivals)
+        if workload.is_live:
+            self._all_starts = sum(len((each.spec and each.spec.array) or (0,)) for each in workload.arrivals)
         self._unfinished: dict[int, tuple[int, Arrival]] = {}  # by job id, with the turn
         self._last_begin = -inf
         self._cluster = VirtualCluster(
@@ -79,8 +83,8 @@ class Replay:
         )
         self._cluster.on_commit = self._collect
 
-    def run(self, on_progress: Callable[[float], None]) -> None:
-        cluster, total = self._cluster, len(self._workload.arrivals)
+    def run(self, progress: Progress | None) -> None:
+        cluster, self._progress = self._cluster, progress
         widest = self._setup.slots if self._setup.is_pool else inf
         now = cluster.now
         for turn, arrival in enumerate(self._workload.arrivals):
@@ -93,15 +97,11 @@ class Replay:
             self._submit(turn, arrival)
             if not turn % _RECORD_EVERY:
                 cluster.record()
-                if not turn % _PROGRESS_EVERY:
-                    on_progress((turn - len(self._unfinished) / 2) / total)
         cluster.catch_up()
-        steps, busy_until = 0, max(now, self._last_begin)
+        busy_until = max(now, self._last_begin)
         while self._unfinished and cluster.step(inf if (busy := cluster.next_end() < inf) else busy_until + TIMEOUT):
             if busy:
                 busy_until = max(busy_until, cluster.now)
-            if not (steps := steps + 1) % _PROGRESS_EVERY:
-                on_progress(1 - len(self._unfinished) / 2 / total)
         self._report_unfinished()
 
     def _submit(self, turn: int, arrival: Arrival) -> None:
@@ -147,6 +147,9 @@ class Replay:
         return arrival.elements.get(job.index, arrival) if arrival.elements else arrival
 
     def _length(self, job: Job) -> float:
+        self._starts += 1
+        if self._progress and not self._starts % _PROGRESS_EVERY:
+            self._progress(min(1, self._starts / self._all_starts))
         return self._recorded_run(job).length
 
     def _result(self, job: Job) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Sets up the cluster for a replay, runs the replay and gathers its results."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -13,9 +12,7 @@ from xce.sim.configs import on_one_pool
 from xce.sim.replay import Replay, Result, Setup
 from xce.sim.results.metrics import Metrics
 from xce.sim.spool import Spool
-from xce.sim.workload import Workload
-
-Progress = Callable[[float], None]  # takes the fraction that is done
+from xce.sim.workload import Progress, Workload
 
 _MAX_QUEUES_LISTED = 5
 
@@ -89,7 +86,7 @@ def run_replay(
         results.add(result)
 
     replay = Replay(workload, setup, count_and_keep if keep_results else metrics.add)
-    replay.run(progress or (lambda _: None))
+    replay.run(progress)
     dropped = dict(sorted(workload.dropped.items()))
     if replay.too_wide:
         dropped["asked for more processors than the machine has"] = replay.too_wide

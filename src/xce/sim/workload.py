@@ -1,6 +1,7 @@
 """A workload: the jobs to replay, from a log or from a running cluster."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 
@@ -8,6 +9,8 @@ from msgspec import Struct
 
 from xce.model.spec import DEFAULT_PROJECT, JobSpec
 from xce.sim.spool import Spool
+
+Progress = Callable[[float], None]  # takes the fraction that is done
 
 NO_SIZE = "asked for no processor"
 NO_TIME = "ran for no time"

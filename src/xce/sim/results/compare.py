@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
 
 from xce.model.job import Term
+from xce.sim.parallel import replay_all
 from xce.sim.replay import Result, Setup
 from xce.sim.results.metrics import LIMITS, ReasonCounts, size_class, size_name
-from xce.sim.study import Progress, run_replay
-from xce.sim.workload import Workload
+from xce.sim.spool import BATCH
+from xce.sim.study import ReplayResults
+from xce.sim.workload import Progress, Workload
 from xce.util.text import counted
 
 NOTICEABLE = 1.0  # seconds by which a wait must differ to count as changed
@@ -49,17 +52,16 @@ def compare(
 
     `ok` is false if a job no longer completes, or the mean wait grows by more than `tolerance` percent.
     """
-    report = progress or (lambda _: None)
     # If the new configuration removes a queue, its jobs are rejected, as on the live cluster.
     new = replace(new, queues=old.config.queues)
-    before = run_replay(workload, old, keep_results=True, progress=lambda part: report(part / 2))
-    after = run_replay(workload, new, keep_results=True, progress=lambda part: report(0.5 + part / 2))
+    before, after = replay_all(workload, [old, new], _facts_and_results, progress)
+    facts = {"before": next(before), "after": next(after)}
 
     overall, broken, fixed = _WaitChange(), ReasonCounts(), 0
     users: dict[str, _WaitChange] = defaultdict(_WaitChange)
     queues: dict[str, _WaitChange] = defaultdict(_WaitChange)
     sizes: dict[int, _WaitChange] = defaultdict(_WaitChange)
-    for was, now in _pairs(iter(before.results), iter(after.results)):
+    for was, now in _pairs(chain.from_iterable(before), chain.from_iterable(after)):
         if was.ending and now.ending:
             for change in (overall, users[was.user], queues[was.queue], sizes[size_class(was.tasks)]):
                 change.add(was.wait, now.wait)
@@ -84,9 +86,15 @@ def compare(
         "by_size": {size_name(size): change.facts() for size, change in sorted(sizes.items())},
         "by_queue": _biggest_gain_first(queues),
         "by_user": _biggest_gain_first(users),
-        "before": before.facts(),
-        "after": after.facts(),
+        **facts,
     }
+
+
+def _facts_and_results(done: ReplayResults) -> Iterator[object]:
+    yield done.facts()
+    results = iter(done.results)
+    while batch := list(islice(results, BATCH)):
+        yield batch
 
 
 def _pairs(before: Iterator[Result], after: Iterator[Result]) -> Iterator[tuple[Result, Result]]:

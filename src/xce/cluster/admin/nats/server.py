@@ -1,6 +1,5 @@
 """The server role: runs nats-server, and keeps its users in step with the cluster's members."""
 
-import ctypes
 import logging
 import os
 import re
@@ -19,6 +18,7 @@ from xce.cluster.admin.nats import binary, config
 from xce.cluster.admin.plan import Member, Plan
 from xce.cluster.node import Node
 from xce.model.errors import XceError
+from xce.util.parent_death import signal_when_parent_dies
 from xce.util.system import write_atomic
 
 log = logging.getLogger("xce")
@@ -28,7 +28,6 @@ ROUTE_ERROR_FILE = "route-error"  # the latest failure of a connection between s
 _MEMBERS_FILE = "nats-members.json"
 _POLL_INTERVAL = 2
 _TIMEOUT = 10
-_PR_SET_PDEATHSIG = 1
 # Match only the store's own log lines: those about a connection may quote what a client sent.
 _NO_ROOM = re.compile(rb"[^A-Z]*\[(ERR|WRN)\] (Filestore|JetStream|RAFT).*(no space left|quota exceeded)")
 _ROUTE_ERROR = re.compile(rb"[^A-Z]*\[ERR\] (\S+) - rid:\d+ - (TLS route handshake error: .*)")
@@ -135,4 +134,4 @@ def _sync_users(node: Node, users: Users, server: subprocess.Popen[bytes], stopp
 
 def _die_with_parent() -> None:
     """Have the server killed when this process dies, or it would admit revoked hosts and keep the port."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+    signal_when_parent_dies(signal.SIGKILL)
