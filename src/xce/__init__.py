@@ -9,16 +9,18 @@ if TYPE_CHECKING:
     from xce.api.simulation import Simulation, simulate
     from xce.explain.explanation import Explanation
     from xce.model.errors import NoSuchJob, NotPermitted, StaleCursor, WrongState, XceError
-    from xce.protocol.views import Event, Job, SweepItem
+    from xce.protocol.views import Event, Host, Job, Queue, SweepItem
 
 __all__ = [
     "Client",
     "Event",
     "EventStream",
     "Explanation",
+    "Host",
     "Job",
     "NoSuchJob",
     "NotPermitted",
+    "Queue",
     "Simulation",
     "StaleCursor",
     "SweepItem",
@@ -36,7 +38,9 @@ _MODULES = {
     "Simulation": "api.simulation",
     "Explanation": "explain.explanation",
     "Event": "protocol.views",
+    "Host": "protocol.views",
     "Job": "protocol.views",
+    "Queue": "protocol.views",
     "SweepItem": "protocol.views",
 }
 

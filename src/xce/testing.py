@@ -4,14 +4,16 @@
     def test_pipeline(xce_cluster):
         xce_cluster.run("bsub", "-K", "-n", "12", "true")
 
-pytest loads this module wherever XCE is installed, so the rest of XCE is imported only when the fixture is used.
+`xce_session_cluster` is one such cluster for all tests.
+
+pytest loads this module wherever XCE is installed, so the rest of XCE is imported only when a fixture is used.
 """
 
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ _HOST_MEMORY = "16G"
 
 
 class ThrowAwayCluster:
-    """A temporary private cluster, as the `xce_cluster` fixture provides it."""
+    """A temporary private cluster, as the fixtures provide it."""
 
     def __init__(self, home: Path) -> None:
         self.home = home  # XCE_HOME
@@ -53,18 +55,40 @@ def xce_cluster(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[ThrowAwayCluster]:
     """A running XCE cluster that this test's commands use. Its jobs are killed and its files removed afterwards."""
+    marker = request.node.get_closest_marker("xce_cluster")
+    yield from _run_cluster(marker.kwargs if marker else {}, tmp_path_factory, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def xce_session_cluster_options() -> dict[str, Any]:
+    """The `slots`, `hosts` and `config` of `xce_session_cluster`. Override this fixture in conftest.py to set them."""
+    return {}
+
+
+@pytest.fixture(scope="session")
+def xce_session_cluster(
+    xce_session_cluster_options: dict[str, Any], tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[ThrowAwayCluster]:
+    """As `xce_cluster`, but one for the rest of the session, or of an xdist worker. Jobs stay from test to test."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield from _run_cluster(xce_session_cluster_options, tmp_path_factory, monkeypatch)
+
+
+def _run_cluster(
+    options: Mapping[str, Any], tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[ThrowAwayCluster]:
     import json
 
     from xce.client.requests import request as ask
     from xce.client.site import FIXTURE_FILE
     from xce.client.start import start
 
-    marker = request.node.get_closest_marker("xce_cluster")
-    config, slots = _config_and_slots(**(marker.kwargs if marker else {}))
+    config, slots = _config_and_slots(**options)
     home = tmp_path_factory.mktemp("xce")
     (home / FIXTURE_FILE).touch()
     if config:
         (home / "xce.toml").write_bytes(config)
+    watchdog = _start_watchdog(home)
     try:
         variables = ask("environment", start(str(home), json.dumps({"slots": slots})))
         monkeypatch.delenv("XCE_SERVER", raising=False)
@@ -74,6 +98,19 @@ def xce_cluster(
         yield ThrowAwayCluster(home)
     finally:
         _remove(home)
+        watchdog.communicate(b"removed\n")
+
+
+def _start_watchdog(home: Path) -> subprocess.Popen[bytes]:
+    """Start a process that removes the cluster if its input closes without a line, as when pytest is killed."""
+    code = "import pathlib, sys, xce.testing; xce.testing._remove(pathlib.Path(sys.argv[1]))"
+    return subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r line || exec "$@"', "xce-watchdog", sys.executable, "-P", "-c", code, home],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
 
 
 def _config_and_slots(

@@ -34,6 +34,7 @@ class Changes(TypedDict, total=False):
     """The keywords of `Client.modify`. None leaves a setting at its default, or as it is."""
 
 {changeable}
+    mem: str | None  # the memory to reserve, in place of any that the requirement names
     extra_args: Sequence[str] | None  # any other options of bsub
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from math import inf
 from typing import Any, Literal, Unpack, overload
@@ -33,11 +34,12 @@ from xce.api.output import read_output, read_results
 from xce.explain.explanation import Explanation
 from xce.model.errors import WrongState, XceError
 from xce.model.job import State
-from xce.protocol.views import Event, Job, SweepItem
+from xce.protocol.views import Event, Host, Job, Queue, SweepItem
 from xce.util.system import user_name
 
 _PAGE = 1000
 _POLL = 20.0  # seconds for which one request waits at the daemon
+_REQUEUE_OPTIONS = {"RUN": "-r", "DONE": "-d", "EXIT": "-e"}
 
 
 class Client:
@@ -104,7 +106,10 @@ class Client:
     @overload
     def wait(self, jobs: Iterable[JobLike], *, timeout: Seconds | None = None) -> list[Job]: ...
     def wait(self, jobs: Jobs, *, timeout: Seconds | None = None) -> Job | list[Job]:
-        """Wait until the jobs are DONE or EXIT, and return them. Raises TimeoutError after `timeout` seconds."""
+        """Wait until the jobs are DONE or EXIT, and return them.
+
+        After `timeout` seconds it raises TimeoutError, which says why the first unfinished job has not finished.
+        """
         labels, finished = labels_of(jobs), list[Job]()
         deadline = _deadline(timeout)
         is_waiting = False
@@ -113,9 +118,16 @@ class Client:
             more = self._connection.ask("wait", is_waiting=is_waiting, jobs=rest, seconds=seconds)
             finished += convert(more, list[Job])
             if len(more) < len(rest) and time.monotonic() >= deadline:
-                raise TimeoutError(f"Job <{labels[len(finished)]}> has not finished in time")
+                raise self._timeout_error(labels[len(finished)])
             is_waiting = True
         return finished[0] if is_one(jobs) else finished
+
+    def _timeout_error(self, label: str) -> TimeoutError:
+        message = f"Job <{label}> has not finished in time"
+        with suppress(XceError):  # the caller expects a TimeoutError, with or without the reason
+            if reason := self._connection.ask("why_summary", is_waiting=True, job=label):
+                message += f". {reason}"
+        return TimeoutError(message)
 
     def output(self, job: JobLike, *, stream: Literal["stdout", "stderr"] = "stdout", last: int | None = None) -> str:
         """What a started job has written so far, or its `last` bytes. Errors with no file of their own join stdout."""
@@ -149,6 +161,16 @@ class Client:
         """Undo `suspend`, or release jobs that were submitted on hold."""
         self._control("act", jobs, [], command="bresume")
 
+    def requeue(self, jobs: Jobs, *, state: Literal["RUN", "DONE", "EXIT"] | None = None, hold: bool = False) -> None:
+        """Run started or finished jobs again under the same ids, as brequeue does. A started job is killed first.
+
+        With `state`, only the jobs or array elements in it are requeued. "RUN" includes suspended ones.
+        """
+        if state is not None and str(state).upper() not in _REQUEUE_OPTIONS:
+            raise ValueError(f"state is 'RUN', 'DONE', 'EXIT' or None, not {state!r}")
+        which = "-a" if state is None else _REQUEUE_OPTIONS[state.upper()]
+        self._control("act", jobs, [which, "-H"] if hold else [which], command="brequeue")
+
     def _control(self, request: str, jobs: Jobs, options: list[str], **arguments: Any) -> None:
         """Send the request for all of the jobs, a page at a time, and then raise the first error."""
         rest, errors = iter(labels_of(jobs)), []
@@ -159,6 +181,15 @@ class Client:
                 errors.append(error)
         if errors:
             raise errors[0]
+
+    def hosts(self) -> list[Host]:
+        """The cluster's hosts, in the configuration's order."""
+        rows = self._connection.ask("host_status")
+        return [Host(**dict(zip(Host.__struct_fields__, row, strict=False))) for row in rows]
+
+    def queues(self) -> list[Queue]:
+        """The cluster's queues, highest priority first."""
+        return convert(self._connection.ask("census")["queues"], list[Queue])
 
     def events(
         self, *, after: str | None = None, user: str | None = None, timeout: Seconds | None = None

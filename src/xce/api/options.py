@@ -30,6 +30,7 @@ class SweepOptions(TypedDict, total=False):
     project: str | None
     application: str | None
     requirement: str | None
+    mem: str | None
     after: Jobs | None
     at_once: int | None
     # For each item:
@@ -59,7 +60,7 @@ def _text(text: str) -> str:
 
 def size(text: str) -> str:
     if not isinstance(text, str):  # a number is MB to bsub, and bytes in a Job
-        raise TypeError(f"mem_limit takes a size such as '4GB', not {text!r}")
+        raise TypeError(f"mem and mem_limit take a size such as '4GB', not {text!r}")
     return text
 
 
@@ -98,6 +99,7 @@ _ENCODERS: dict[Argument, Callable[[Any], str | int | bool]] = {
     Argument.JOBS: condition,
 }
 _KEYWORD_ENCODERS = {name: _ENCODERS[each.keyword.type] for name, each in KEYWORDS.items() if each.keyword}
+_KEYWORD_ENCODERS["mem"] = lambda text: size(text) or " "  # empty text is an error
 
 
 def check_names(given: Mapping[str, Any], known: frozenset[str]) -> None:

@@ -25,6 +25,7 @@ from xce.model.errors import XceError
 from xce.model.items import Items, parse_ranges
 from xce.model.spec import MAX_SCRIPT_BYTES
 from xce.protocol.sweeps import SweepSubmission
+from xce.resreq import with_memory
 
 _KNOWN = JobArguments.__optional_keys__
 
@@ -81,12 +82,15 @@ def submit_sweep(
         raise TypeError("A sweep takes a list of words and a list of items, as in (['gzip', '{}'], files)")
     check_names(options, SweepOptions.__optional_keys__)
     run_limit, requirement, mem_limit = options.get("run_limit"), options.get("requirement"), options.get("mem_limit")
+    requirements: tuple[str, ...] = (requirement,) if requirement else ()
+    if (mem := options.get("mem")) is not None:
+        requirements = with_memory(list(map(values.requirement, requirements)), values.memory(size(mem), "mem"))
     sweep = SweepSubmission(
         tuple(map(_bytes, command)),
         os.fsencode(_cwd()),
         b"\0".join(map(b"=".join, os.environb.items())),
         _umask(),
-        requirements=(requirement,) if requirement else (),
+        requirements=requirements,
         queue=options.get("queue") or "",
         project=options.get("project") or "",
         application=options.get("application") or "",

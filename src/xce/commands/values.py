@@ -100,13 +100,13 @@ def requirement(text: str) -> str:
     return quoted[2] if quoted else text
 
 
-def memory(text: str) -> int:
+def memory(text: str, name: str = "MEMLIMIT") -> int:
     try:
         amount = parse_size(text.replace(" ", "").removesuffix("!"))
     except ValueError:
         amount = 0
     if not 0 < amount < 2**63:
-        raise XceError(f"MEMLIMIT value <{clip(text)}> is not valid. Expected a size such as 4GB")
+        raise XceError(f"{name} value <{clip(text)}> is not valid. Expected a size such as 4GB")
     return amount
 
 

@@ -54,7 +54,7 @@ class ExplainContext:
 
 
 def load_context(queries: Queries, user: str, ref: JobRef) -> ExplainContext:
-    job = _record_to_explain(queries, ref)
+    job = record_to_explain(queries, ref)
     is_privileged = user == job.spec.request.user or user in queries.config.admins
     context = ExplainContext(job, is_privileged, queries.counts(job.id) if job.spec.array else {}, ref.indices is None)
     if job.state in WAITING and is_privileged:
@@ -71,7 +71,7 @@ def live_record(queries: Queries, element: JobRef) -> Job | None:
     return next(iter(queries.unfinished(element)), None)
 
 
-def _record_to_explain(queries: Queries, ref: JobRef) -> Job:
+def record_to_explain(queries: Queries, ref: JobRef) -> Job:
     jobs = queries.unfinished(ref)
     if not jobs and ref.indices and len(ref.indices) == 1:
         jobs = queries.find(ref)

@@ -10,8 +10,8 @@ import msgspec
 
 from xce.core import Controller, Queries
 from xce.core.scheduler.inspect import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
-from xce.explain import traces
-from xce.explain.context import load_context
+from xce.explain import finished, sentences, traces
+from xce.explain.context import load_context, record_to_explain
 from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.printing import explanation_text
 from xce.explain.shares import shares as share_tree
@@ -19,6 +19,7 @@ from xce.explain.shares import shares_text
 from xce.explain.text import Clock
 from xce.explain.why import explain
 from xce.model.errors import NoSuchJob, NotPermitted, XceError
+from xce.model.job import WAITING
 from xce.model.selection import JobRef
 from xce.sim.history import MemoryHistory
 
@@ -38,6 +39,23 @@ def why(
         return _json(explanation) if json else explanation_text(explanation, clock)
 
     return work
+
+
+def why_unfinished(queries: Queries, job: str, *, problem: str = "") -> str:
+    """One sentence on why a job has not finished, or "" if it has. It needs no copy, and reads no history."""
+    ref = JobRef.parse(job)
+    if not queries.unfinished(ref):
+        return ""
+    record, hosts = record_to_explain(queries, ref), len(queries.config.hosts)
+    if record.state not in WAITING:
+        if record.progress and record.spec.sweep:
+            return f"Sweep {record.label} has done {record.progress.done:,} of {record.spec.sweep.count:,} items."
+        return finished.summary(record, Clock(queries.now, queries.utc_offset))
+    if problem:
+        return f"Job {record.label} waits because XCE can start no job at present: {problem}"
+    if never := queries.inspector.never(record.spec.request):
+        return sentences.never(record.label, never, hosts)
+    return sentences.pending(record.label, queries.reasons(record), hosts)
 
 
 def shares(controller: Queries, *, json: bool = False) -> Work:

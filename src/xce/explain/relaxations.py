@@ -13,20 +13,18 @@ from xce.core.scheduler.inspect import TermSummary
 from xce.explain.context import EarlierRuns
 from xce.model.spec import Request
 from xce.resreq import (
-    Alternative,
-    Compound,
     Expression,
     Name,
     Number,
     Operation,
     Phase,
     Primary,
-    Requirement,
     Span,
     Usage,
     canonical,
     effective,
     format_amount,
+    map_primaries,
     with_size_unit,
 )
 from xce.resreq.names import MB
@@ -199,7 +197,7 @@ def _anywhere(queries: Queries, request: Request, terms: list[TermSummary]) -> I
 
 
 def _rewrite(request: Request, change: Callable[[Primary], Primary]) -> Request:
-    text = _MEMORY.sub(_with_unit, canonical(_each_primary(effective(request.requirements), change)))
+    text = _MEMORY.sub(_with_unit, canonical(map_primaries(effective(request.requirements), change)))
     text = with_size_unit(text, "MB")  # bmod would read a bare size in the unit_for_limits
     return replace(request, requirements=(text,) if text else ())
 
@@ -207,12 +205,3 @@ def _rewrite(request: Request, change: Callable[[Primary], Primary]) -> Request:
 def _with_unit(match: re.Match[str]) -> str:
     gigabytes, rest = divmod(int(match[2]), 1024)
     return f"{match[1]}{gigabytes}GB" if gigabytes and not rest else f"{match[0]}MB"
-
-
-def _each_primary(requirement: Requirement, change: Callable[[Primary], Primary]) -> Requirement:
-    if isinstance(requirement, Alternative):
-        branches = [replace(each, requirement=_each_primary(each.requirement, change)) for each in requirement.branches]
-        return Alternative(tuple(branches))
-    if isinstance(requirement, Compound):
-        return replace(requirement, terms=tuple(replace(t, primary=change(t.primary)) for t in requirement.terms))
-    return change(requirement)

@@ -1,6 +1,8 @@
 """Sums up a pending job's reasons in one sentence."""
 
-from xce.model.reasons import RULED_OUT, Code, Reason
+from msgspec.structs import replace
+
+from xce.model.reasons import RULED_OUT, Code, Reason, on_idle
 from xce.util.text import counted, listed
 
 _SHORT_FORMS = {
@@ -23,6 +25,12 @@ def pending(label: str, reasons: list[Reason], hosts: int) -> str:
         return f"Job {label} will never start: {reasons[0].text}."
     text = main_reason(reasons, hosts)
     return f"Job {label} is pending{' because' if ': ' in text else ':'} {text}."
+
+
+def never(label: str, reasons: list[Reason], hosts: int) -> str:
+    """The summary of a job that would not fit, for these reasons, even if the cluster were idle."""
+    reworded = [replace(reason, text=on_idle(reason)) for reason in reasons]
+    return f"Job {label} can never run on this cluster: {main_reason(reworded, hosts)}."
 
 
 def main_reason(reasons: list[Reason], hosts: int) -> str:

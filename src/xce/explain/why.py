@@ -109,9 +109,7 @@ class _PendingExplainer:
         if self._on_idle:
             reworded = [replace(reason, text=on_idle(reason)) for reason in self._on_idle]
             explanation.never_reasons = [_cause(reason) for reason in reworded]
-            explanation.summary = (
-                f"Job {label} can never run on this cluster: {sentences.main_reason(reworded, hosts)}."
-            )
+            explanation.summary = sentences.never(label, self._on_idle, hosts)
         else:
             explanation.summary = sentences.pending(label, self._reasons, hosts)
 

@@ -271,6 +271,13 @@ class Why(Request, frozen=True):
     json: bool = False
 
 
+@_request("why_summary", Access.ANYONE, Retry.CLIENT)
+class WhySummary(Request, frozen=True):
+    """Get one sentence on why a job has not finished. Unlike `Why`, it simulates nothing, and so is quick."""
+
+    job: str
+
+
 @_request("trace", Access.AS_CALLER, Retry.AGENT)
 class Trace(Request, frozen=True):
     """Run `xce trace`, and get its output."""
@@ -351,6 +358,11 @@ class Ended(Request, frozen=True):
 
 
 # Hosts
+
+
+@_request("host_status", Access.ANYONE, Retry.CLIENT)
+class HostStatuses(Request, frozen=True):
+    """Get each host's status and free resources, as rows with the fields of `xce.Host`."""
 
 
 @_request("owner", Access.AS_CALLER, Retry.AGENT)

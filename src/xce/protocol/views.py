@@ -1,4 +1,4 @@
-"""Jobs and events as the Python API and the dashboard see them. Times are seconds since 1970, and sizes are bytes."""
+"""What the Python API and the dashboard see of a cluster. Times are seconds since 1970, and sizes are bytes."""
 
 from msgspec import Struct
 
@@ -52,6 +52,32 @@ class Event(Struct, frozen=True, kw_only=True, gc=False):
     user: str
     state: str
     exit_code: int | None = None
+
+
+class Host(Struct, frozen=True, kw_only=True, gc=False):
+    """A host, with what it has and what is still free of that."""
+
+    name: str
+    status: str  # as `bhosts -w` shows it: ok, unavail, or closed_ and a cause, such as closed_Full
+    slots: int
+    free_slots: int
+    mem: int
+    free_mem: int  # what jobs can still reserve
+    gpus: int
+    free_gpus: int
+
+
+class Queue(Struct, frozen=True, kw_only=True, gc=False):
+    """A queue, with the number of its unfinished jobs."""
+
+    name: str
+    priority: int
+    open: bool  # whether it accepts jobs
+    active: bool  # whether it starts them
+    jobs: dict[str, int]  # by state, with every unfinished state as a key. Each element of an array counts
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 class SweepItem(Struct, frozen=True, gc=False):

@@ -10,6 +10,7 @@ from xce.resreq.merging import effective
 from xce.resreq.names import Kind, Known
 from xce.resreq.parsing.parser import parse
 from xce.resreq.printing import canonical, expression_text
+from xce.resreq.rewriting import map_primaries, with_memory
 from xce.resreq.tree import (
     Affinity,
     Alternative,
@@ -64,9 +65,11 @@ __all__ = [
     "effective",
     "expression_text",
     "format_amount",
+    "map_primaries",
     "parse",
     "parse_size",
     "terms",
     "unhonoured",
+    "with_memory",
     "with_size_unit",
 ]

@@ -140,6 +140,78 @@ def test_changing_jobs(client):
     assert client.wait(job).exit_code == 138
 
 
+@pytest.mark.xce_cluster(hosts=2, slots=2, config='[cluster]\nunit_for_limits = "GB"\n')
+def test_mem_is_reserved_and_keeps_the_rest_of_the_requirement(client):
+    def requirement(job):
+        return client.job(job).requirement
+
+    Path("job.sh").write_text("#BSUB -R 'rusage[mem=9] span[hosts=1]'\ntrue\n")
+    assert requirement(client.submit(script="job.sh", mem="2GB")) == "rusage[mem=2048MB] span[hosts=1]"
+    assert requirement(client.submit_sweep(["true"], [1], mem="1G", requirement="order[ut]")) == (
+        "order[ut] rusage[mem=1024MB]"
+    )
+    rows = [{"requirement": "{hname==host1} || {rusage[mem=1/task]}"}, {"mem": "5"}]
+    either, plain = client.submit_many([{"command": "true", **row} for row in rows], mem="3MB", hold=True)
+    assert requirement(either) == "{select[hname==host1] rusage[mem=3MB]} || {rusage[mem=3MB/task]}"
+    assert requirement(plain) == "rusage[mem=5MB]"
+
+    for wrong in ({"mem": "lots"}, {"mem": ""}, {"mem": "0"}, {"mem": "1G", "requirement": "rusage[mme=1]"}):
+        for call, *arguments in [(client.submit, "true"), (client.modify, plain), (client.submit_sweep, ["true"], [1])]:
+            with pytest.raises(xce.XceError, match=r"mem value <.*> is not valid|mme"):
+                call(*arguments, **wrong)
+    with pytest.raises(TypeError, match="4GB"):
+        client.submit("true", mem=4)
+
+    job = client.submit(gated("big"), mem="20GB", requirement="hname==host2")
+    with pytest.raises(TimeoutError, match=f"Job <{job}> has not finished in time. Job {job} can never run.*20 GB"):
+        client.wait(job, timeout=0)
+    client.modify(job, mem="10GB")
+    started("big")
+    client.wait([1, 2])
+    full = {"status": "ok", "slots": 2, "mem": 16 * 2**30, "gpus": 0, "free_gpus": 0}
+    assert client.hosts() == [
+        xce.Host(name="host1", free_slots=2, free_mem=16 * 2**30, **full),
+        xce.Host(name="host2", free_slots=1, free_mem=6 * 2**30, **full),
+    ]
+
+
+@pytest.mark.xce_cluster(hosts=1, slots=1, config="[queues.normal]\n[queues.urgent]\npriority = 90\n")
+def test_a_timeout_says_why_and_queues_count_their_jobs(client):
+    running = client.submit(gated("work"), queue="normal")
+    started("work")
+    array, after = client.submit("true", array=3, queue="urgent"), client.submit("true", after=running, queue="normal")
+    held, sweep = client.submit("true", hold=True, queue="normal"), client.submit_sweep(["true"], [1], queue="normal")
+    reasons = {running: "has been running", array: "slot", after: f"done({running})", held: "on hold", sweep: "slot"}
+    for job, reason in reasons.items():
+        with pytest.raises(TimeoutError) as raised:
+            client.wait(job, timeout=0)
+        assert type(raised.value) is TimeoutError and reason in str(raised.value)
+
+    run("badmin", "qclose", "urgent")
+    urgent, normal = client.queues()
+    assert (urgent.name, urgent.priority, urgent.open, urgent.active) == ("urgent", 90, False, True)
+    assert (urgent.jobs["PEND"], normal.jobs) == (3, {"PEND": 2, "PSUSP": 1, "RUN": 1, "USUSP": 0, "SSUSP": 0})
+    assert [host.status for host in client.hosts()] == ["closed_Full"]
+
+
+def test_requeue(client):
+    job, array = client.submit(gated("work")), client.submit("exit $((LSB_JOBINDEX == 2))", array=2)
+    started("work")
+    client.requeue(job, hold=True)
+    until(lambda: client.job(job).state == "PSUSP")
+    with pytest.raises(xce.WrongState):
+        client.requeue(job)
+    release("work")
+    client.resume(job)
+    assert [each.state for each in client.wait([job, array])] == ["DONE", "EXIT"]
+
+    client.requeue(array, state="EXIT")
+    client.requeue(job)
+    assert [each.starts for each in client.wait([job, f"{array}[1]", f"{array}[2]"])] == [3, 1, 2]
+    with pytest.raises(ValueError, match="state is"):
+        client.requeue(job, state="PEND")
+
+
 def test_a_crash_during_a_submission_doubles_nothing(client):
     with ThreadPoolExecutor() as pool:
         submitted = pool.submit(client.submit_many, [f"echo {number}" for number in range(4000)], hold=True)

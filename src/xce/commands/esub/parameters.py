@@ -80,7 +80,7 @@ def _parameters(settings: Settings, unit: str) -> Iterator[tuple[str, Value]]:
     if settings.keys() & {"name", "array", "array_limit"}:
         array, limit = settings.get("array"), settings.get("array_limit")
         yield JOB_NAME, settings.get("name", "") + f"[{array}]" * bool(array) + f"%{limit}" * bool(limit) or None
-    if memory := _reserved_memory(settings.get("requirements", ())):
+    if memory := settings.get("mem") or _reserved_memory(settings.get("requirements", ())):
         yield _MEM_USAGE, _in_unit(memory, unit)
     yield from ((name, True) for name, event in _NOTIFY.items() if event in settings.get("notify", ()))
     if "warning_signal" in settings:

@@ -16,7 +16,7 @@ from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.spec import ATTRIBUTES, KEYWORDS, JobSpec, Program, Request
 from xce.protocol.cluster import Cluster
-from xce.resreq import with_size_unit
+from xce.resreq import with_memory, with_size_unit
 from xce.util.text import one_line, to_label
 
 Keywords = Mapping[str, str | int | bool]  # keyword arguments of the Python API, as it sends them
@@ -64,6 +64,9 @@ class SpecBuilder:
 
     def add_keywords(self, keywords: Keywords) -> None:
         """Check the Python API's keyword arguments and add them. They rank as options on the command line."""
+        keywords = dict(keywords)
+        if "mem" in keywords:  # no attribute of its own: `apply` writes it into the requirement
+            self.settings["mem"] = values.memory(str(keywords.pop("mem")), "mem")
         if unknown := keywords.keys() - KEYWORDS.keys():
             raise XceError(f"The daemon has no job option {clip(min(unknown))!a}. If XCE was upgraded, restart it")
         for name in sorted(keywords, key="array".__eq__):  # `array` comes last, because it amends `name`
@@ -161,6 +164,9 @@ class SpecBuilder:
         # These files are still unread if the option was on a #BSUB line or in the Python API's `extra_args`.
         unread = [self._sources[name] for name in _READ_BY_BSUB if settings.get(name)]
         self.ignored += [option for option in unread if option not in self.ignored]
+        if "mem" in settings:
+            requirements = settings.get("requirements", spec.request.requirements)
+            settings["requirements"] = with_memory(requirements, settings["mem"])
         if "env" in settings:  # -env says what to pass on, even with -L
             settings["login_environment"] = False
         if "notify" in settings:

@@ -1,6 +1,6 @@
 """Handlers of `xce why`, `trace` and `shares`, and start time estimates.
 
-Each answer is computed in a forked copy of the daemon, so that scheduling goes on meanwhile.
+Each long answer is computed in a forked copy of the daemon, so that scheduling goes on meanwhile.
 """
 
 import asyncio
@@ -32,6 +32,11 @@ async def why(context: Context, request: requests.Why) -> str:
         )
 
     return await _answer_in_copy(engine, prepare, TIMEOUT)
+
+
+async def why_summary(context: Context, request: requests.WhySummary) -> str:
+    engine = context.service.engine
+    return questions.why_unfinished(engine.current(), request.job, problem=str(engine.failure or ""))
 
 
 async def trace(context: Context, request: requests.Trace) -> str:

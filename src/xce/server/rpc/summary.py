@@ -1,4 +1,4 @@
-"""Handlers of the dashboard's and the metrics' requests. They show no more than bjobs, bqueues and bhosts do."""
+"""Handlers of the requests about the whole cluster. They show no more than bjobs, bqueues and bhosts do."""
 
 import time
 from collections import Counter, defaultdict
@@ -99,6 +99,15 @@ async def hosts(context: Context, request: requests.ListHosts) -> object:
         "map": [(known[n].name, states[n], known[n].slots - free["slots"][n], known[n].slots) for n in chosen],
         "page": [row(number) for number in chosen[offset : offset + limit]],
     }
+
+
+async def host_status(context: Context, request: requests.HostStatuses) -> object:
+    rows = []
+    for each in context.service.engine.current().hosts():
+        host, free = each.host, each.free
+        slots, gpus = (host.slots, free["slots"] - each.reserved_slots), (len(host.gpus), free[GPUS])
+        rows.append((host.name, each.status, *slots, host.mem, free["mem"], *gpus))
+    return rows
 
 
 async def levels(context: Context, request: requests.Levels) -> object:
