@@ -27,6 +27,7 @@ Dimension = Literal["user", "group", "queue", "project", "host", "application"]
 PreemptAction = Literal["suspend", "requeue"]
 TerminateCause = Literal["preempt", "window"]
 ResourceType = Literal["number", "boolean", "string"]
+RightSize = Literal["off", "advise", "apply"]
 ShareLevel = Literal["project", "group", "user"]
 SizeUnit = Literal["KB", "MB", "GB", "TB", "PB", "EB"]
 
@@ -281,6 +282,8 @@ class Queue(JobSettings, frozen=True):
     """Users and groups who may open, close, activate and inactivate it, and control every job in it."""
     terminate_when: Annotated[tuple[TerminateCause, ...], Key(v.many(v.choice("cause", TerminateCause)))] = ()
     """End its jobs, instead of suspending or requeuing them, when they are preempted or its run window closes."""
+    right_size: Annotated[RightSize | None, Key(v.choice("mode", RightSize), "the cluster's")] = None
+    """Whether its jobs' memory is right-sized."""
 
 
 class Application(JobSettings, frozen=True):
@@ -559,6 +562,17 @@ class Config(Struct, frozen=True):
     assumed_run_time: Annotated[int, Key(v.whole_seconds)] = 3600
     """How long a job without `-W` or `-We` is taken to run, to keep it clear of
     [advance reservations](../admin/reservations.md)."""
+    right_size: Annotated[RightSize, Key(v.choice("mode", RightSize))] = "advise"
+    """Right-sizing: `"advise"` shows a better memory request, `"apply"`
+    also reserves only that much, and `"off"` does neither."""
+
+    def right_size_of(self, queue: str) -> RightSize:
+        return (queue in self.queues and self.queues[queue].right_size) or self.right_size
+
+    @property
+    def lowers_reservations(self) -> bool:
+        """Whether any queue has `right_size = "apply"`."""
+        return any(self.right_size_of(queue) == "apply" for queue in self.queues)
 
     @property
     def management_hosts(self) -> tuple[str, ...]:

@@ -111,6 +111,11 @@ class Allocation(Stored, frozen=True):
     def tasks(self) -> int:
         return sum([bucket.tasks for bucket in self.buckets])
 
+    @property
+    def memory(self) -> int:
+        """The bytes that it reserves on all of its hosts."""
+        return sum([hold.amount for bucket in self.buckets for hold in bucket.holds if hold.resource == "mem"])
+
     def tasks_by_host(self) -> dict[str, int]:
         counts: dict[str, int] = {}
         for bucket in self.buckets:
@@ -148,6 +153,9 @@ class Run(Stored, frozen=True):
     is_last_try: bool = False  # no requeue is left for `requeue_exit_values`
     hooks: tuple[Hook, ...] = ()  # its queue's and its profile's
     hard_limits: tuple[tuple[str, int], ...] = ()  # its queue's per-process maxima, as ("STACK", bytes)
+    # Set if right-sizing lowered its reservation. Both are bytes on all of its hosts.
+    asked_mem: int = 0
+    predicted_mem: int = 0  # what it reserved at its start; the allocation grows from there
 
 
 class Usage(Stored, frozen=True):

@@ -42,3 +42,7 @@ def on_one_pool(config: Config, slots: int) -> Config:
         queues={name: replace(queue, hosts=()) for name, queue in config.queues.items()},
         limits=tuple(limit for limit in config.limits if not limit.hosts),
     )
+
+
+def with_unlimited_memory(config: Config) -> Config:
+    return replace(config, hosts={name: replace(host, mem=2**62) for name, host in config.hosts.items()})

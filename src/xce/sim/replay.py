@@ -15,7 +15,9 @@ from xce.model.errors import XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Job
 from xce.model.selection import Selection
 from xce.model.spec import JobSpec, Program, Request
+from xce.sim.configs import with_unlimited_memory
 from xce.sim.history import MemoryHistory, NoHistory
+from xce.sim.memory import MemoryUse, memory_use, only_memory
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Arrival, Element, Progress, Workload
 
@@ -42,6 +44,7 @@ class Result(Struct, array_like=True, gc=False):
     ending: str = ""  # DONE, EXIT or a TERM_ name; empty if it never ran
     causes: tuple[tuple[str, float], ...] = ()
     why_not: str = ""
+    memory: MemoryUse | None = None
 
 
 @dataclass
@@ -73,8 +76,10 @@ class Replay:
             self._all_starts = sum(len((each.spec and each.spec.array) or (0,)) for each in workload.arrivals)
         self._unfinished: dict[int, tuple[int, Arrival]] = {}  # by job id, with the turn
         self._last_begin = -inf
+        # On a pool only slots count. Jobs reserve memory there only to be right-sized, and it never runs out.
+        self._pool_has_memory = setup.is_pool and not workload.is_live and setup.config.lowers_reservations
         self._cluster = VirtualCluster(
-            setup.config,
+            with_unlimited_memory(setup.config) if self._pool_has_memory else setup.config,
             self._length,
             result_of=self._result if workload.has_outcomes else None,
             now=next((arrival.submit for arrival in workload.arrivals), 0),
@@ -119,15 +124,21 @@ class Replay:
         if queue and queue not in setup.config.queues and queue not in setup.queues:
             self.unknown_queues.add(queue)
             queue = ""
+        requirements: tuple[str, ...] = ()
+        if arrival.requirement and not setup.is_pool:
+            requirements = (arrival.requirement,)
+        elif self._pool_has_memory:
+            requirements = only_memory(arrival.requirement)
         request = Request(
             arrival.user,
             queue or setup.config.default_queue,
             arrival.project,
             tasks=(arrival.tasks, arrival.tasks),
-            requirements=(arrival.requirement,) if arrival.requirement and not setup.is_pool else (),
+            requirements=requirements,
             run_limit=arrival.run_limit,
         )
-        return self._cluster.controller.submit(JobSpec(request, _PROGRAM), {})
+        program = Program(arrival.command.encode(errors="replace")) if arrival.command else _PROGRAM
+        return self._cluster.controller.submit(JobSpec(request, program, arrival.name), {})
 
     def _submit_original(self, arrival: Arrival, spec: JobSpec) -> Job:
         controller = self._cluster.controller
@@ -158,7 +169,7 @@ class Replay:
         return -SIGKILL if has_ending else ran.exit_code, ran.peak_mem
 
     def _collect(self, changes: Changes) -> None:
-        arrays = set()
+        arrays, config, is_pool = set(), self._setup.config, self._setup.is_pool
         for job in changes.jobs:
             outcome, run = job.outcome, job.run
             if outcome is None or job.state not in FINISHED:
@@ -189,6 +200,8 @@ class Replay:
                     wait,
                     outcome.term or arrival.ending or job.state,
                     job.waits,
+                    "",
+                    memory_use(job, config, arrival.requirement if is_pool else ""),
                 )
             )
         for job_id in arrays:

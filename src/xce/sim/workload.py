@@ -46,6 +46,8 @@ class Arrival(Struct, array_like=True, omit_defaults=True, gc=False):
     spec: JobSpec | None = None  # of a live cluster's job, which is submitted as it was and under its own id
     elements: dict[int, Element] | None = None
     ending: str = ""  # a TERM_ name, or EXIT, if the log says that it failed and `exit_code` does not tell how
+    name: str = ""
+    command: str = ""
 
 
 @dataclass

@@ -15,7 +15,7 @@ from xce.sim.workload import NO_SIZE, NO_TIME, NOT_STARTED, Arrival, Workload
 
 _ENDED, _JOB, _TASKS, _SUBMIT, _START, _USER, _QUEUE, _REQUIREMENT, _ASKED_HOSTS = 2, 3, 6, 7, 10, 11, 12, 13, 22
 # These follow two lists of hosts, and are counted from the job's status.
-_PROJECT, _EXIT_STATUS, _INDEX, _PEAK_KB, _EXIT_INFO = 24, 25, 29, 30, 38
+_NAME, _COMMAND, _PROJECT, _EXIT_STATUS, _INDEX, _PEAK_KB, _EXIT_INFO = 2, 3, 24, 25, 29, 30, 38
 _TERMS = {str(number): term.value for term, numbers in EXIT_INFO.items() for number in numbers}
 _RECORD = re.compile(r'\s*"[A-Z][A-Z_0-9]+"\s+"[0-9][0-9.]*"\s')
 _EFFECTIVE = re.compile(r"[0-9*{ ]*(select|order|rusage|span|same|cu|affinity)\s*\[")
@@ -92,6 +92,8 @@ def _arrival(fields: list[str], workload: Workload) -> Arrival | None:
         requirement=fields[_REQUIREMENT].strip(),
         peak_mem=max(0, peak) * 1024,
         ending=_ending(rest, status) if has_exited else "",
+        name=rest[_NAME],
+        command=rest[_COMMAND],
     )
 
 

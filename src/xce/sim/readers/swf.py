@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from math import ceil
 
 from xce.model.job import State, Term
 from xce.sim.readers import values
@@ -9,7 +10,9 @@ from xce.sim.readers.values import MAX_SECONDS, BadLine, skip_or_raise
 from xce.sim.workload import NO_SIZE, NO_SUBMISSION, NO_TIME, Arrival, Workload
 
 _NEEDED = 12  # fields, up to the user
-_STATUS, _QUEUE = 10, 14
+_USED_KB, _ASKED_KB, _STATUS, _PROGRAM, _QUEUE = 6, 9, 10, 13, 14
+# Jobs count as similar whatever the numbers in their names, so a program's number is spelled in letters.
+_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _STATUSES = {0: State.EXIT, 4: State.EXIT, 5: Term.OWNER}  # failed, its last part failed, cancelled
 _ENDINGS = {f"{status}{point}": ending.value for status, ending in _STATUSES.items() for point in ("", ".0")}
 _USED = {0: "job", 1: "submit time", 3: "run time", 4: "allocated processors", 7: "processors", 8: "requested time"}
@@ -58,7 +61,21 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
             arrival = Arrival(str(job), submit, run, size, limit, user, queues.get(queue, queue))
             if fields[_STATUS] in _ENDINGS:
                 arrival.ending, workload.has_outcomes = _ENDINGS[fields[_STATUS]], True
+            if len(fields) > _PROGRAM and (program := fields[_PROGRAM].removesuffix(".0")).isdecimal():
+                arrival.name = f"program-{program.translate(_LETTERS)}"
+            if fields[_ASKED_KB] != "-1" and (asked := _kilobytes(fields[_ASKED_KB])):
+                arrival.requirement = f"rusage[mem={ceil(asked / 1024)}/task]"
+            if fields[_USED_KB] != "-1" and (used := _kilobytes(fields[_USED_KB])):
+                arrival.peak_mem, workload.has_outcomes = min(round(used * 1024 * size), values.MAX_BYTES), True
             yield arrival
+
+
+def _kilobytes(text: str) -> float:
+    """The memory of one processor, or 0 if the field has no amount."""
+    try:
+        return max(0, values.number(text))
+    except ValueError:
+        return 0
 
 
 def _is_title(fields: list[str]) -> bool:

@@ -53,6 +53,7 @@ COLUMNS = {
     "state": ("state", "jobstate", "status", "stat", "outcome"),
     "exit": ("exitcode",),
     "name": ("jobname", "name"),
+    "peak_mem": ("peakmem", "peakmemory", "maxmem", "maxrss"),
 }
 _DELIMITERS = "|,;\t"
 _NOTHING = frozenset(
@@ -96,16 +97,21 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
     with suppress(csv.Error):  # it is reported below, with its line
         table.preview(split(sample[before + 1 :]))
     rows, titles = split(lines), next(split([header]))
+    latest = None  # held back, since the steps that follow it have its peak memory
     while True:
         lines_read, dated = rows.line_num, table.timestamps.dated
         try:
             if (cells := next(rows, None)) is None:
                 break
             if cells != titles and (arrival := table.arrival(cells)):
-                yield arrival
+                if latest:
+                    yield latest
+                latest = arrival
         except (ValueError, csv.Error) as error:
             table.timestamps.dated = dated  # a bad line does not decide how the others are read
             skip_or_raise(workload, BadLine(before + 2 + lines_read, str(error)), rows.line_num - lines_read)
+    if latest:
+        yield latest
     workload.notes += table.steps.notes() + table.states.notes()
     if table.timestamps.has_day_numbers:
         raise BadLine(before + 2, "the times look like a spreadsheet's day numbers; save them like 2024-03-01 14:30:00")
@@ -129,6 +135,7 @@ class _Table:
         self._dropped = workload.dropped
         self._cells: list[str] = []
         self._count = 0
+        self._latest: Arrival | None = None
 
     def preview(self, rows: Iterable[list[str]]) -> None:
         """Learn from the first rows how the log writes its ids."""
@@ -143,6 +150,8 @@ class _Table:
         self._cells = self._fitted(cells)
         label = self._text("id")
         if self._is_sacct and self.steps.is_step(label, self._has_owner):
+            if self._latest and self._latest.id == label.partition(".")[0]:
+                self._latest.peak_mem = max(self._latest.peak_mem, self._peak_mem())
             return None
         self._count += 1
         submit, start, end = (self._value(column, self.timestamps.read) for column in ("submit", "start", "end"))
@@ -162,7 +171,7 @@ class _Table:
             why = NO_LENGTH if length is None else NO_TIME if length <= 0 else NO_SIZE
         else:
             exit_code = self._value("exit", _exit_code) or 0
-            return Arrival(
+            self._latest = Arrival(
                 id=label.removesuffix(".0") or str(self._count),  # as pandas writes a column with a gap
                 submit=submit,
                 length=length,
@@ -175,7 +184,10 @@ class _Table:
                 exit_code=exit_code,
                 requirement=self._text("requirement") or self._requirement(tasks, resources),
                 ending=self.states.ending(state, exit_code),
+                peak_mem=self._peak_mem(),
+                name=self._text("name", names=True),
             )
+            return self._latest
         self._dropped[why] += 1
         return None
 
@@ -220,6 +232,14 @@ class _Table:
             return _count(resources["cpu"])
         return (0 if self.places["tasks"] else 1) if tasks is None else tasks
 
+    def _peak_mem(self) -> int:
+        """The peak of a job or a step. sacct's MaxRSS is that of its largest task, and a bare one is in bytes."""
+        if not (self._is_sacct and "maxrss" in self._names):
+            return self._value("peak_mem", _peak) or 0
+        peak = self._value("peak_mem", lambda text: int(text) if text.isdecimal() else _peak(text)) or 0
+        tasks = self._cells[self._names.index("ntasks")].strip() if "ntasks" in self._names else ""
+        return min(peak * (int(tasks) if tasks.isdecimal() else 1), values.MAX_BYTES)
+
     def _limit(self) -> int | None:
         limit = self._value("limit", self._seconds) or 60 * (self._value("limit_minutes", values.number) or 0)
         return ceil(limit) if limit > 0 else None
@@ -247,6 +267,12 @@ def _memory(text: str, tasks: int, hosts: int) -> int:
     """Parse a job's total memory. Older Slurm versions append `c` for per CPU, or `n` for per node."""
     times = {"c": tasks, "n": hosts}.get(text[-1:], 1)
     return 0 if text.startswith("-") else parse_size(text.rstrip("cn?")) * times
+
+
+def _peak(text: str) -> int:
+    """Parse a size. A bare one is in MB, and a negative one is unknown."""
+    size = parse_size(text) if text[-1].isalpha() else round(values.number(text) * _MB)
+    return min(max(0, size), values.MAX_BYTES)
 
 
 def _exit_code(text: str) -> int:

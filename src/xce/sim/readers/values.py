@@ -10,6 +10,7 @@ from xce.resreq.errors import quote
 from xce.sim.workload import Workload
 
 MAX_SECONDS = 10**11  # the year 5138
+MAX_BYTES = 2**62
 
 _BAD_LINES_NAMED = 3
 

@@ -6,6 +6,7 @@ from math import ceil, inf, log10
 from typing import Any
 
 from xce.model.job import Term
+from xce.sim.memory import MemoryTotals
 from xce.sim.replay import Result
 
 SHORTEST = 10  # seconds: bounded slowdown counts a shorter job as this long
@@ -101,6 +102,7 @@ class Metrics:
         self.causes: dict[str, float] = defaultdict(float)
         self.never_ran = ReasonCounts()
         self.killed = 0  # at a limit
+        self.memory = MemoryTotals()
         self.first_submit, self.last_end = inf, -inf
 
     def add(self, result: Result) -> None:
@@ -130,6 +132,8 @@ class Metrics:
             self.last_end = result.end
         if result.ending in LIMITS:
             self.killed += 1
+        if result.memory:
+            self.memory.add(result.memory, run)
 
     @property
     def makespan(self) -> float:
@@ -156,6 +160,7 @@ class Metrics:
             **self.overall().facts(capacity),
             "makespan": plain(self.makespan),
             "killed_at_limit": self.killed,
+            "memory": self.memory.facts(),
             "never_ran": self.never_ran.facts(),
             "wait_causes": {cause: plain(s) for cause, s in sorted(self.causes.items(), key=lambda item: -item[1])},
             "by_size": {size_name(size): stats.facts(capacity) for size, stats in sorted(sizes.items())},

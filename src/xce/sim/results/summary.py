@@ -11,6 +11,7 @@ Summary = Mapping[str, Any]
 COLUMNS = ("jobs", "mean wait", "median", "95%", "longest", "slowdown", "utilisation")
 
 _ROWS = 8
+_GB_HOUR = 2**30 * 3600
 _CAUSES: dict[str, str] = {
     Code.SLOTS: "too few free slots",
     Code.ORDER: "an earlier job went first",
@@ -65,6 +66,10 @@ def title(facts: Summary) -> str:
 
 def remarks(facts: Summary) -> list[str]:
     lines = _left_out(facts) + _by_reason("Never ran", facts["never_ran"])
+    if (memory := facts["memory"])["used"] and memory["asked"]:
+        asked, reserved, used = (f"{memory[key] / _GB_HOUR:,.1f}" for key in ("asked", "reserved", "used"))
+        undersized = counted(memory["undersized"], "job")
+        lines.append(f"Memory: {asked} GB-hours asked for, {reserved} reserved, {used} used; {undersized} undersized")
     return lines + [f"Ended at a limit: {counted(facts['killed_at_limit'], 'job')}"] * bool(facts["killed_at_limit"])
 
 
