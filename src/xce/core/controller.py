@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import wraps
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
@@ -41,7 +41,7 @@ from xce.model.job import Job, Outcome, State, Term
 from xce.model.job_groups import default_group
 from xce.model.licences import FeatureUse
 from xce.model.orders import AttemptId, Order, Report
-from xce.model.selection import JobRef
+from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
 from xce.model.sweep import Offer
 
@@ -290,6 +290,17 @@ class Controller(Queries):
         """Choose whose decisions the following sessions record. None turns tracing off."""
         self._scheduler.tracer.settings = settings
 
+    # Predictions
+
+    def seed_predictions(self, limit: int) -> None:
+        """Learn from the history's latest `limit` jobs if nothing has been learned yet, as after an upgrade."""
+        if self._scheduler.predictor.is_empty:
+            self._scheduler.predictor.learn_from(islice(self.history.finished(Selection(), newest_first=True), limit))
+
+    def stop_learning(self) -> None:
+        """Keep the predictions as they are, whatever jobs end from now on."""
+        self._scheduler.predictor.learns = False
+
     # Stored data
 
     def audit(self, by: str, kind: str, name: str, action: str, comment: str = "", detail: str = "") -> None:
@@ -485,11 +496,12 @@ class Controller(Queries):
     def start_what_if(self, history: History) -> "WhatIf":
         """Turn a forked copy of the controller into a simulation, for good.
 
-        From here on it reads `history` instead of its parent's journal, records no trace, expires no chunk, and does
-        not call the plugins that observe jobs and queues.
+        From here on it reads `history` instead of its parent's journal, records no trace, expires no chunk, learns
+        from no job, and does not call the plugins that observe jobs and queues.
         """
         self._store.history = history
         self._sweeps.chunks_expire = False
+        self.stop_learning()
         self._scheduler.licences.start_what_if()
         self._scheduler.tracer.settings = None
         self._scheduler.scheduler_state.plugins.hooks.update({hook: [] for hook in _OBSERVER_HOOKS})

@@ -226,7 +226,6 @@ class Queries:
         return never_notice(reasons) if reasons else None
 
     def prediction(self, job: Job) -> Prediction:
-        """The job's expected run time and memory, from the similar jobs that have finished so far."""
         return self._scheduler.predictor.predict(job)
 
     def requirement(self, job: Job) -> str:

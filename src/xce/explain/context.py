@@ -7,6 +7,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from xce.core import Queries
+from xce.explain.explanation import Predicted, PredictedAmount
 from xce.model.changes import Changes
 from xce.model.dependency import job_ids
 from xce.model.errors import NoSuchJob
@@ -46,6 +47,7 @@ class ExplainContext:
     problem: str = ""  # why the daemon cannot dispatch
     doomed: tuple[JobRef, Reason] | None = None  # an element whose dependency can never be met
     history: MemoryHistory = field(default_factory=MemoryHistory)
+    prediction: Predicted | None = None
 
     @property
     def first(self) -> JobRef:
@@ -57,6 +59,8 @@ def load_context(queries: Queries, user: str, ref: JobRef) -> ExplainContext:
     job = record_to_explain(queries, ref)
     is_privileged = user == job.spec.request.user or user in queries.config.admins
     context = ExplainContext(job, is_privileged, queries.counts(job.id) if job.spec.array else {}, ref.indices is None)
+    if not (job.outcome or job.spec.sweep):
+        context.prediction = _predicted(queries, job, user, is_privileged)
     if job.state in WAITING and is_privileged:
         context.earlier = _earlier_runs(queries, job)
     if job.state in WAITING and job.condition is not None:
@@ -85,6 +89,16 @@ def record_to_explain(queries: Queries, ref: JobRef) -> Job:
     if job.indices and ref.indices:
         job.indices = job.indices.split(ref.indices)[0]
     return job
+
+
+def _predicted(queries: Queries, job: Job, user: str, is_privileged: bool) -> Predicted:
+    prediction = queries.prediction(job)
+    time, memory = (
+        each and PredictedAmount(each.value, each.jobs, each.similarity.name.lower())
+        for each in (prediction.run_time, prediction.memory)
+    )
+    text = prediction.describe(job, is_own=user == job.spec.request.user, may_see_command=is_privileged)
+    return Predicted(text, time, memory)
 
 
 def _earlier_runs(queries: Queries, job: Job) -> EarlierRuns:

@@ -76,6 +76,22 @@ class Receipt(Struct, frozen=True):
     container: str = ""  # its image and runtime, and where they came from
 
 
+class PredictedAmount(Struct, frozen=True):
+    """A predicted run time or amount of memory, and the finished jobs that it comes from."""
+
+    value: int
+    jobs: int
+    basis: str  # what they share with the job: array, command, name_and_request, name, request or user
+
+
+class Predicted(Struct, frozen=True):
+    """What an unfinished job is expected to need. None means that too few similar jobs have finished."""
+
+    text: str
+    run_time: PredictedAmount | None
+    memory: PredictedAmount | None
+
+
 class Explanation(Struct, kw_only=True):
     """Why a job is pending and when it may start or, once it has started, what became of it."""
 
@@ -95,3 +111,4 @@ class Explanation(Struct, kw_only=True):
     notes: list[str] = []
     picks: list[Pick] = []
     other_holders: list[OtherHolder] = []  # of licences
+    prediction: Predicted | None = None

@@ -101,6 +101,8 @@ def _outlook(explanation: Explanation, clock: Clock) -> Iterator[str]:
         yield from _labelled("", explanation.estimate_basis)
     elif not explanation.never:
         yield from _labelled("Start", f"unknown: {explanation.estimate_basis}")
+    if explanation.prediction and not explanation.never:
+        yield from _labelled("Expect", explanation.prediction.text)
 
 
 def _waited(explanation: Explanation) -> Iterator[str]:
@@ -134,6 +136,8 @@ def _receipt(explanation: Explanation, receipt: Receipt) -> Iterator[str]:
     for use in receipt.use:
         if text := _use(use):
             yield from _labelled({"mem": "Memory", "time": "Time", "cpu": "CPU"}[use.resource], text)
+    if (prediction := explanation.prediction) and (prediction.run_time or prediction.memory):
+        yield from _labelled("Expect", prediction.text)
     for place, event in enumerate(receipt.events):
         yield from _labelled("" if place else "Events", event)
     yield from _labelled("Ended", receipt.ending)

@@ -40,6 +40,7 @@ def explain(
         return explain_sweep(controller, context)
     job, clock = context.job, Clock(controller.now, controller.utc_offset)
     explanation = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))
+    explanation.prediction = context.prediction
     counts = [f"{context.elements[state]:,} {state}" for state in State if context.elements.get(state)]
     array = f"Array {job.id} has {listed(counts)}" if sum(context.elements.values()) > job.count else ""
     summarise_array = (

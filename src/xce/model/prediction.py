@@ -4,6 +4,11 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from xce.model.job import Job
+from xce.util.text import duration, one_line, size
+
+FROM_COMMAND = 1  # the bit of a group's key which says that it is a digest of a command, which other users may not see
+
 
 class Similarity(IntEnum):
     """What a group of one user's jobs has in common, most specific first. The values are stored.
@@ -32,7 +37,38 @@ class Prediction(Struct, frozen=True, gc=False):
 
     run_time: Estimate | None
     memory: Estimate | None  # enough for its peak, with a margin
-    name: str  # without its varying parts; of a job that has none, its program, which other users may not see
+    name: str  # without its varying parts
+    program: str = ""  # stands in for an empty `name`; other users may not see it
+
+    def describe(self, job: Job, *, is_own: bool, may_see_command: bool) -> str:
+        """Explain it to a user: "about 12 min and 3 GB, from your last 40 `align` jobs"."""
+        name = one_line(self.name or self.program * may_see_command)
+        whose = "your" if is_own else f"{job.spec.request.user}'s"
+
+        def source(similarity: Similarity, jobs: int) -> str:
+            if similarity is Similarity.ARRAY:
+                return f"from {jobs:,} finished element{'s' * (jobs != 1)} of this array"
+            kind = "" if similarity > Similarity.NAME else f"`{name}` " if name else "similar "
+            last = f"{jobs:,} {kind}jobs" if jobs != 1 else f"{kind}job"
+            return f"from {whose} last {last}{_QUALIFIERS.get(similarity, '')}"
+
+        time, memory = self.run_time, self.memory
+        if time and memory and time.similarity is memory.similarity:
+            origin = source(time.similarity, max(time.jobs, memory.jobs))
+            return f"about {duration(time.value)} and {size(memory.value)}, {origin}"
+        parts = [f"about {duration(time.value)}, {source(time.similarity, time.jobs)}"] if time else []
+        parts += [f"about {size(memory.value)}, {source(memory.similarity, memory.jobs)}"] if memory else []
+        if not (time and memory):
+            unknown = "memory unknown" if time else "run time unknown" if memory else "unknown"
+            parts.append(f"{unknown}: too few similar jobs have finished, so its request stands")
+        return "; ".join(parts)
+
+
+_QUALIFIERS = {
+    Similarity.NAME: " of any size",
+    Similarity.REQUEST: " with the same request",
+    Similarity.USER: " of any kind",
+}
 
 
 class StoredGroup(Struct, frozen=True, array_like=True, gc=False):

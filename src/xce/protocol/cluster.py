@@ -13,6 +13,7 @@ from xce.model.audit import AuditEvent
 from xce.model.dependency import Condition
 from xce.model.job import Job, State
 from xce.model.licences import LicenceStatus
+from xce.model.prediction import Prediction
 from xce.model.reasons import Reason
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
@@ -160,6 +161,9 @@ class Cluster(Protocol):
 
     def doomed(self, job: Job) -> tuple[JobRef, Reason] | None:
         """The waiting job, or one of its elements, if its dependency can never be met."""
+
+    def prediction(self, job: Job) -> Prediction:
+        """The job's expected run time and memory, from the similar jobs that have finished so far."""
 
     def requirement(self, job: Job) -> str:
         """The job's requirement merged with its queue's, in canonical form."""

@@ -31,6 +31,7 @@ from xce.server.retention import Retention
 log = logging.getLogger("xce")
 
 SESSION_SLICE = 0.02  # seconds, after which a session yields to waiting commands
+SEED_JOBS = 5000  # finished jobs from which predictions start, where the journal has none
 REVIEW_LIMIT = 100  # dependants that one event releases or ends at once, in about as long
 ANY_JOB = -1  # to be watched like a job's id
 
@@ -303,7 +304,7 @@ def load_controller(journal: Journal, config: Config) -> Controller:
     gc.collect()
     gc.disable()
     try:
-        return Controller(
+        controller = Controller(
             config,
             journal,
             time.time(),
@@ -313,6 +314,9 @@ def load_controller(journal: Journal, config: Config) -> Controller:
             polls_licences=True,
             has_elims=True,
         )
+        with suppress(JournalError):  # a damaged history must not keep unfinished jobs from running
+            controller.seed_predictions(SEED_JOBS)
+        return controller
     finally:
         gc.freeze()
         gc.enable()

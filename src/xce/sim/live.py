@@ -17,6 +17,7 @@ from xce.model.changes import Changes, ClusterState, PastUse, Snapshot
 from xce.model.indices import Indices
 from xce.model.job import FINISHED, EventKind, Job, State
 from xce.model.job_groups import DECLARED, JobGroup
+from xce.model.prediction import StoredGroup
 from xce.sim.configs import config_bytes, load_config
 from xce.sim.history import MemoryHistory
 from xce.sim.virtual import VirtualCluster
@@ -41,6 +42,7 @@ class LiveState(Struct):
     user: str  # who requested the copy
     job_groups: dict[str, JobGroup] = {}
     advance_reservations: StoredReservations = field(default_factory=StoredReservations)
+    predictions: list[StoredGroup] = []
 
 
 def pack(value: LiveState | list[Job]) -> str:
@@ -108,6 +110,7 @@ class LiveCopy:
             state.past_use,
             job_groups=state.job_groups,
             advance_reservations=state.advance_reservations,
+            predictions=state.predictions,
         )
         cluster = VirtualCluster(
             state.config, now=state.now, utc_offset=state.utc_offset, snapshot=snapshot, history=history
@@ -123,6 +126,7 @@ class LiveCopy:
         """Return the jobs as a workload. The run times of unfinished jobs are estimated."""
         state = self.circumstances
         workload = Workload(f"cluster {state.config.name}", utc_offset=state.utc_offset, dated=True, is_live=True)
+        workload.predictions = state.predictions
         workload.arrivals.extend(self._arrivals(workload))
         if not len(workload.arrivals):
             workload.notes.append("The cluster has no recent or waiting job to replay")

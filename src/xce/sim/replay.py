@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from xce.config.schema import Config
 from xce.config.times import WEEK
-from xce.model.changes import Changes
+from xce.model.changes import Changes, ClusterState, Snapshot
 from xce.model.errors import XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Job
 from xce.model.selection import Selection
@@ -84,6 +84,7 @@ class Replay:
             result_of=self._result if workload.has_outcomes else None,
             now=next((arrival.submit for arrival in workload.arrivals), 0),
             utc_offset=workload.utc_offset,
+            snapshot=Snapshot(ClusterState(), (), predictions=workload.predictions),
             history=MemoryHistory() if workload.is_live else NoHistory(),
         )
         self._cluster.on_commit = self._collect

@@ -7,6 +7,7 @@ from operator import attrgetter, itemgetter
 
 from msgspec import Struct
 
+from xce.model.prediction import StoredGroup
 from xce.model.spec import DEFAULT_PROJECT, JobSpec
 from xce.sim.spool import Spool
 
@@ -65,6 +66,7 @@ class Workload:
     notes: list[str] = field(default_factory=list)
     skips_bad_lines: bool = False
     bad_lines: int = 0  # that were skipped
+    predictions: list[StoredGroup] = field(default_factory=list)  # what a live cluster has learned
 
     def peak_use(self) -> int:
         """Return the most processors that were in use at once in the log."""

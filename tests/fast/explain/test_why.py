@@ -31,6 +31,7 @@ def test_the_whole_answer_for_a_job_that_lacks_memory():
         "        queue normal (priority 30) picks by fcfs: project priority 0, job priority 50",
         "Start   in 50 min (01:00)",
         "        if jobs run until their -We or -W (or else for ever), succeed, and no new job goes first",
+        "Expect  unknown: too few similar jobs have finished, so its request stands",
         "",
         "To start it now (tried on a copy of the cluster)",
         "  Ask for 41 GB of memory instead of 64 GB:",

@@ -7,7 +7,7 @@ from msgspec import Struct, field, msgpack
 
 from xce.core.prediction import memory, run_time
 from xce.core.prediction.observation import observe
-from xce.core.prediction.similarity import array_key, display_name, keys_of
+from xce.core.prediction.similarity import array_key, keys_of, name_pattern, program_name
 from xce.model.job import Job, Outcome, Usage
 from xce.model.prediction import Estimate, Prediction, Similarity, StoredGroup
 
@@ -45,6 +45,7 @@ class Predictor:
     """Learns from each attempt that ends, and predicts for any job. Asking changes nothing."""
 
     def __init__(self, stored: Iterable[StoredGroup] = ()) -> None:
+        self.learns = True  # false in a simulation that makes up its jobs' ends, or uses no prediction
         self._users: dict[str, _UserGroups] = {}
         self._changed: dict[tuple[str, int], Group | None] = {}  # since the last drain
         self._count = self._updates = 0
@@ -53,6 +54,10 @@ class Predictor:
             own = self._groups_of(each.user)
             (own.repeated if group.is_repeated else own.single)[each.key] = group
             self._count, self._updates = self._count + 1, group.updated
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._count
 
     # Predicting
 
@@ -71,13 +76,15 @@ class Predictor:
         return memory.estimate([(level, group.peaks) for level, group in self.similar(job)], job.spec.request)
 
     def predict(self, job: Job) -> Prediction:
-        return Prediction(self.run_time(job), self.memory(job), display_name(job))
+        name = name_pattern(job.spec.name)
+        program = "" if name else program_name(job.spec.program.command)
+        return Prediction(self.run_time(job), self.memory(job), name, program)
 
     # Learning
 
     def learn(self, job: Job, outcome: Outcome, usage: Usage | None) -> None:
         """Learn from an attempt that has just ended. A sweep's chunks teach nothing, since their sizes vary."""
-        if job.chunk or job.spec.sweep or (observation := observe(job, outcome, usage)) is None:
+        if not self.learns or job.chunk or job.spec.sweep or (observation := observe(job, outcome, usage)) is None:
             return
         user = job.spec.request.user
         own = self._groups_of(user)
@@ -95,6 +102,12 @@ class Predictor:
                 self._evict(user, table, next(iter(table)))
         if self._count > MAX_GROUPS:
             self._evict_from_largest_users()
+
+    def learn_from(self, finished: Iterable[Job]) -> None:
+        """Learn from the records of finished jobs, in the order in which they ended."""
+        for job in sorted(finished, key=lambda job: job.outcome.ended if job.outcome else 0):
+            if job.outcome:
+                self.learn(job, job.outcome, job.usage)
 
     def array_ended(self, job: Job) -> None:
         """Drop the group of an array that has no element left to run."""
@@ -129,6 +142,8 @@ class Predictor:
 
     def drain(self) -> list[StoredGroup]:
         """Take the groups that have changed."""
+        if not self._changed:
+            return []
         changed, self._changed = self._changed, {}
         return [StoredGroup(user, key, group and _encode(group)) for (user, key), group in changed.items()]
 

@@ -5,72 +5,87 @@ from functools import lru_cache
 from hashlib import blake2b
 
 from xce.model.job import Job
-from xce.model.prediction import Similarity
+from xce.model.prediction import FROM_COMMAND, Similarity
 from xce.model.spec import Request
 
 Keys = tuple[tuple[Similarity, int], ...]
 
-_MAX_TEXT = 256  # characters of a name, or bytes of a command, that are compared
+_MAX_TEXT = 512  # characters of a name, or bytes of a command, that are compared
 _CACHED = 4096
-_KEY_MASK = 2**63 - 1  # SQLite's integers are signed
+_DIGEST_MASK = 2**63 - 1 - FROM_COMMAND  # SQLite's integers are signed
 
-_TAG = re.compile(r"[(\[].*")  # Nextflow's nf-ALIGN_(sample), and a list of indices
-_WILDCARDS = re.compile(r"[\s.,:;][^\s.,:;=]*=.*")  # Snakemake's align.sample=a
-_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
-_WORD = re.compile(r"[^\W_]+")
-_DIGITS = re.compile(r"\d+")
-_HASH = re.compile(r"[0-9a-f]{6,}")
-_WRAPPERS = re.compile(r"(?:ba|z|t?c|k)?sh|python[\d.]*|perl|ruby|Rscript|julia|java|env|time|nice|exec|mpirun|mpiexec")
+# Nextflow's nf-ALIGN_(sample), an index in brackets, Snakemake's align.sample=a, and UUIDs
+_SUFFIX = re.compile(r"(?<=.)[(\[].*|[\s.,:;][^\s.,:;=]{1,40}=.*|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.I)
+_WITH_DIGITS = re.compile(r"([\W_]?)(?<![^\W_])([^\W\d_]*\d[^\W_]*)")  # such a word, with the separator before it
+_NUMBERED = re.compile(r"(?![\da-f]+$)(?:([^\W\d]{4,})\d+|([^\W\d]{2,}\d[^\W\d]{2,}))", re.I)  # bowtie2, gtf2bed
+_SHORT = re.compile(r"[^\W\d_]+(?=\d+(?![^\W_]))")  # of sim12, where nothing else is left
+_SEPARATORS = "_-.:,/ "
+
+_COMMANDS = re.compile(rb"[^;&|\n]+")
+_DIRECTORIES = re.compile(rb"(?<!\S)\S*/")
+_LETTERS = re.compile(rb"(?<![a-zA-Z\d])[a-zA-Z]+(?![a-zA-Z\d])")
+_SETUP = frozenset(b"cd set module ml source . export unset conda echo date hostname mkdir ulimit umask trap".split())
+_WRAPPER = re.compile(rb"(ba|z|t?c|k)?sh|python[\d.]*|perl|ruby|Rscript|julia|java|env|time|nice|exec|mpi(run|exec)")
 
 
 def name_pattern(name: str) -> str:
     """Return a job's name without its varying parts: `align` for `align_S12_2024-05-01`."""
-    name = name[:_MAX_TEXT]
-    name = _UUID.sub("", _WILDCARDS.sub("", _TAG.sub("", name)) or name)
-    words = _WORD.findall(name)
-    constant = [word for word in words if word.isalpha()]
-    if not constant:  # align12, or bowtie2_S1
-        constant = [_DIGITS.sub("", word) for word in words[:1] if not _HASH.fullmatch(word)]
-    return "_".join(constant)
+    name = _SUFFIX.sub("", name[:_MAX_TEXT])
+    if name.startswith("nf-"):  # the rest is the name of a Nextflow process, in which digits do not vary
+        return name.strip(_SEPARATORS)
+    pattern = _WITH_DIGITS.sub(_constant_part, name).strip(_SEPARATORS)
+    return pattern or (short[0] if (short := _SHORT.match(name)) else "")
 
 
-def command_pattern(command: bytes) -> tuple[str, str]:
-    """Return the program that a command runs, and the command without its directories and varying parts."""
-    words = [word.rpartition("/")[2] for word in command[:_MAX_TEXT].decode(errors="replace").split()]
-    programs = (word for word in words if word[:1].isalpha() and "=" not in word and not _WRAPPERS.fullmatch(word))
-    program = name_pattern(next(programs, words[0] if words else ""))
-    return program, " ".join([word for word in _WORD.findall(" ".join(words)) if word.isalpha()])
+def _constant_part(word: re.Match[str]) -> str:
+    numbered = _NUMBERED.fullmatch(word[2])
+    return word[1] + (numbered[1] or numbered[2]) if numbered else ""
 
 
-def display_name(job: Job) -> str:
-    """Return what the job's groups are named after: its name's pattern, or else its program."""
-    return name_pattern(job.spec.name) or command_pattern(job.spec.program.command)[0]
+def program_name(command: bytes) -> str:
+    """Return the first program that a command runs, after any `cd` or `module load`, and any interpreter."""
+    for each in _COMMANDS.finditer(command[:_MAX_TEXT]):
+        words = [word for word in each[0].split() if b"=" not in word]
+        if words and words[0] not in _SETUP:
+            names = [word.rpartition(b"/")[2] for word in words]
+            programs = (name for name in names if name[:1].isalpha() and not _WRAPPER.fullmatch(name))
+            program = next(programs, names[0]).decode(errors="backslashreplace")
+            return name_pattern(program) or program.strip(_SEPARATORS)
+    return ""
 
 
 def keys_of(job: Job) -> Keys:
     """Return the keys of the job's groups, most specific first. They are digests, so that no user's text is stored."""
     spec = job.spec
-    keys = _keys(spec.name[:_MAX_TEXT], spec.program.command[:_MAX_TEXT], spec.request)
+    keys = _keys(spec.name[:_MAX_TEXT], spec.program.command[:_MAX_TEXT], _request_digest(spec.request))
     return ((Similarity.ARRAY, array_key(job.id)), *keys) if spec.array else keys
 
 
 def array_key(job_id: int) -> int:
-    return job_id
+    return 2 * job_id  # never with `FROM_COMMAND`
 
 
 @lru_cache(_CACHED)
-def _keys(name: str, command: bytes, request: Request) -> Keys:
-    r = request
-    asked = _digest(repr((r.application, r.tasks, r.host_count, r.requirements, r.gpu, r.run_limit, r.mem_limit)))
-    general = ((Similarity.REQUEST, asked), (Similarity.USER, 0))
-    program, pattern = command_pattern(command)
-    name = name_pattern(name) or program
-    if not name:
-        return general
-    named = _digest(f"name {name}")
-    by_name = ((Similarity.NAME_AND_REQUEST, named ^ asked), (Similarity.NAME, named), *general)
-    return ((Similarity.COMMAND, _digest(f"command {name} {pattern}") ^ asked), *by_name) if pattern else by_name
+def _request_digest(r: Request) -> int:
+    asked = (r.application, r.tasks, r.host_count, r.requirements, r.gpu, r.run_limit, r.mem_limit)
+    return _digest(ascii(asked).encode())
 
 
-def _digest(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest()) & _KEY_MASK
+@lru_cache(_CACHED)
+def _keys(name: str, command: bytes, request: int) -> Keys:
+    keys = [(Similarity.REQUEST, request), (Similarity.USER, 0)]
+    if pattern := name_pattern(name):
+        named = _digest(b"name " + pattern.encode(errors="replace"))
+    elif program := program_name(command):
+        named = _digest(b"program " + program.encode()) | FROM_COMMAND
+    else:
+        named = 0
+    if named:
+        keys[:0] = (Similarity.NAME_AND_REQUEST, named ^ request), (Similarity.NAME, named)
+    if words := _LETTERS.findall(_DIRECTORIES.sub(b"", command)):
+        keys.insert(0, (Similarity.COMMAND, _digest(b" ".join(words)) ^ named ^ request | FROM_COMMAND))
+    return tuple(keys)
+
+
+def _digest(text: bytes) -> int:
+    return int.from_bytes(blake2b(text, digest_size=8).digest()) & _DIGEST_MASK

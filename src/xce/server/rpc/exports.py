@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from xce.config.schema import Config
 from xce.core import Queries
 from xce.model.job import Job
+from xce.model.prediction import FROM_COMMAND
 from xce.model.selection import Selection
 from xce.model.spec import Program
 from xce.protocol import requests
@@ -43,6 +44,11 @@ async def export(context: Context, request: requests.Export) -> list[str]:
         user,
         job_groups=snapshot.job_groups,
         advance_reservations=snapshot.advance_reservations,
+        predictions=[
+            group
+            for group in snapshot.predictions
+            if group.user == user or user in config.admins or not group.key & FROM_COMMAND
+        ],
     )
     packed = [pack(circumstances)]
     await context.commit()  # what had finished by then is now in the journal

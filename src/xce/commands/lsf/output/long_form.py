@@ -230,6 +230,7 @@ def described(records: Iterable[Job], context: CommandContext, starts: StartTime
         )
         spec, hooks = resolved(record, context.cluster.resolver)
         sources = sources_block(spec, hooks, context.cluster.resolver, context.cluster.config)
+        prediction = _prediction(record, context)
         for job in elements(replace(record, spec=spec)):
             form = LongForm(job, context)
             history = form.heading() + form.submitted() + form.started() + form.usage() + form.ended()
@@ -237,6 +238,7 @@ def described(records: Iterable[Job], context: CommandContext, starts: StartTime
                 history
                 + why
                 + form.estimate(starts)
+                + prediction
                 + form.items()
                 + form.limits()
                 + form.memory()
@@ -269,6 +271,17 @@ def _reasons(job: Job, context: CommandContext) -> str:
     if never := context.never(job):
         lines.append(f" {one_line(never)}.\n")
     return "".join(lines)
+
+
+def _prediction(job: Job, context: CommandContext) -> str:
+    if job.outcome or context.cluster.config.strict_lsf:
+        return ""
+    prediction = context.cluster.prediction(job)
+    if not (prediction.run_time or prediction.memory):
+        return ""
+    is_own = job.spec.request.user == context.call.user
+    described = prediction.describe(job, is_own=is_own, may_see_command=context.may_see(job))
+    return f"\n PREDICTION:\n {capitalised(described)}.\n"
 
 
 def _file_copies(job: Job) -> bytes | None:
