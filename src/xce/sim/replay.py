@@ -64,7 +64,9 @@ class Setup:
 class Replay:
     """One replay of a workload. At each instant, jobs end in start order, then jobs arrive, then one session runs."""
 
-    def __init__(self, workload: Workload, setup: Setup, on_result: Callable[[Result], None]) -> None:
+    def __init__(
+        self, workload: Workload, setup: Setup, on_result: Callable[[Result], None], *, learns: bool = True
+    ) -> None:
         self.too_wide = 0  # jobs that were left out because the pool is smaller than they are
         self.unknown_queues: set[str] = set()
         self._workload = workload
@@ -87,6 +89,8 @@ class Replay:
             snapshot=Snapshot(ClusterState(), (), predictions=workload.predictions),
             history=MemoryHistory() if workload.is_live else NoHistory(),
         )
+        if not learns:
+            self._cluster.controller.stop_learning()
         self._cluster.on_commit = self._collect
 
     def run(self, progress: Progress | None) -> None:

@@ -75,6 +75,13 @@ def unlimited_licences(config: Config) -> list[str]:
     return [f"Licence {name} has no limit in this simulation; give its total with the key shared" for name in names]
 
 
+def _may_use_predictions(config: Config) -> bool:
+    """Whether predictions could change the schedule. If not, a replay saves the time to learn."""
+    pickers = {config.picker, *(queue.picker or config.picker for queue in config.queues.values())}
+    has_shares = any(queue.shares for queue in config.queues.values())
+    return config.lowers_reservations or has_shares or not pickers <= {"fcfs", "builtin_fcfs", "smallest"}
+
+
 def run_replay(
     workload: Workload, setup: Setup, *, keep_results: bool = False, progress: Progress | None = None
 ) -> ReplayResults:
@@ -85,7 +92,8 @@ def run_replay(
         metrics.add(result)
         results.add(result)
 
-    replay = Replay(workload, setup, count_and_keep if keep_results else metrics.add)
+    on_result = count_and_keep if keep_results else metrics.add
+    replay = Replay(workload, setup, on_result, learns=_may_use_predictions(setup.config))
     replay.run(progress)
     dropped = dict(sorted(workload.dropped.items()))
     if replay.too_wide:

@@ -62,3 +62,11 @@ def test_without_a_daemon_none_is_started(xce, monkeypatch, tmp_path):
 def test_another_user_s_job_is_exported_without_its_command_and_paths():
     job = Job(1, JobSpec(Request("ann"), Program(b"secret", b"/secret")), 0, outcome=Outcome(1, detail="/secret"))
     assert "secret" not in repr(redacted(job))
+
+
+def test_the_simulator_starts_from_a_live_clusters_predictions(xce_cluster):
+    run = xce_cluster.run
+    run("bsub", "-J", "align[1-5]", "true")
+    run("bwait", "-w", "done(1)")
+    script = "bsub -H -J align_7 true\nbjobs -l 2"
+    assert "from your last 5 `align` jobs" in run("xce", "sim", "shell", "--live", input=script).stdout
