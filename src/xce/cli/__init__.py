@@ -19,6 +19,7 @@ COMMANDS = {
     "owner": ("xce.cli.owner:owner", "Show the hosts that their owners are using, or claim yours."),
     "program": ("xce.cli.owner:program", "Show or change the programs that hosts advertise to sweeps."),
     "why": ("xce.cli.explain:why", "Say why a job waits and what would start it, or how it ended."),
+    "rerun": ("xce.cli.rerun:rerun", "Run what failed again, with more memory or time if it ran out."),
     "trace": ("xce.cli.explain:trace", "Record the scheduler's decisions, and show them step by step."),
     "shares": ("xce.cli.explain:shares", "Show who is ahead under fair share, and why."),
     "web": ("xce.cli.web:web", "Serve a live dashboard of jobs, queues and hosts to your browser."),

@@ -6,12 +6,12 @@ from xce.client.requests import request
 
 
 def why(job: str, /, *, hosts: bool = False, json: bool = False) -> None:
-    """Say why a job waits, what would start it now and when it will start; or how it ended.
+    """Say why a job waits, what would start it now and when it will start; or how it ended, and what would help.
 
     Parameters
     ----------
     job
-        A job's id, or an array's element such as '7[3]'.
+        A job's id or name, or an array's element such as '7[3]'.
     hosts
         Also list every host: the eligible ones with their scores, best first, and why the others are rejected.
     json

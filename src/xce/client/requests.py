@@ -8,7 +8,9 @@ from xce.client import connect, wire
 from xce.client.wire import Channel
 
 # The requests that concern only jobs that exist, and so create no private cluster.
-ABOUT_JOBS = frozenset({"act", "job", "jobs", "modify", "sweep_follow", "sweep_kill", "sweep_release", "wait", "why"})
+ABOUT_JOBS = frozenset(
+    {"act", "job", "jobs", "modify", "rerun", "sweep_follow", "sweep_kill", "sweep_release", "wait", "why"}
+)
 
 
 def request(name: str, channel: Channel | None = None, /, **arguments: object) -> Any:

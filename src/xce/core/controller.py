@@ -24,6 +24,7 @@ from xce.core.jobs.actions import JobActions
 from xce.core.jobs.admission import Admission
 from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.modification import JobModifier
+from xce.core.jobs.reruns import Reruns
 from xce.core.jobs.store import JobStore
 from xce.core.outbox import Outbox
 from xce.core.prediction.predictor import Predictor
@@ -41,6 +42,7 @@ from xce.model.job import Job, Outcome, State, Term
 from xce.model.job_groups import default_group
 from xce.model.licences import FeatureUse
 from xce.model.orders import AttemptId, Order, Report
+from xce.model.rerun import RerunClass
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
 from xce.model.sweep import Offer
@@ -110,6 +112,7 @@ class Controller(Queries):
         super().__init__(state, timers, outbox, store, scheduler, dependencies, eligibility, lifecycles, admission)
         self._actions = JobActions(store, eligibility, lifecycles, admission, scheduler, timers)
         self._modifier = JobModifier(store, dependencies, eligibility, lifecycles, admission, scheduler, timers)
+        self._reruns = Reruns(store, eligibility, lifecycles, admission, self._actions, scheduler, timers)
         self._administration = Administration(scheduler, state, outbox, quarantine)
         self._owners = OwnerPolicies(scheduler, timers, state, lifecycles, outbox)
         self._job_groups = GroupAdministration(groups, scheduler, outbox)
@@ -381,6 +384,28 @@ class Controller(Queries):
     def requeue(self, by: str, ref: JobRef, *, states: frozenset[State], hold: bool = False) -> None:
         self._actions.requeue(by, ref, states, hold)
         self._propagate()
+
+    def check_rerun(self, by: str, job: Job, spec: JobSpec) -> JobSpec:
+        """Raise unless `by` may run a finished record again with `spec`. Returns `spec` with its defaults."""
+        return self._reruns.checked(by, job, spec)
+
+    @_write_request
+    def rerun(
+        self, by: str, ref: JobRef, specs: Mapping[RerunClass, JobSpec], key: str | None = None
+    ) -> dict[RerunClass, list[Job]]:
+        """Requeue the failed records of `ref` whose classes have a spec, all or none, and return them."""
+        requeued = self._reruns.rerun(by, ref, specs)
+        if key is not None:
+            self._outbox.changes.submissions[key] = ref.id
+        self._propagate()
+        return requeued
+
+    @_write_request
+    def redirect_dependants(self, by: str, old: int, new: int) -> list[int]:
+        """Make the jobs that wait for sweep `old` to succeed wait for its copy `new`. Returns their ids."""
+        ids = self._reruns.redirect_dependants(by, old, new)
+        self._propagate()
+        return ids
 
     @_write_request
     def modify(self, by: str, ref: JobRef, change: Callable[[JobSpec], JobSpec]) -> None:

@@ -156,6 +156,23 @@ class Queries:
         """Whole records, which may cover more elements than `ref` names. The history is not read."""
         return self._store.unfinished(ref)
 
+    def any_record(self, ref: JobRef) -> Job | None:
+        """One whole record that `ref` overlaps: an unfinished one, if there is one."""
+        return self._store.any_record(ref)
+
+    def failed(self, ref: JobRef) -> Iterator[Job]:
+        """The whole records in EXIT that `ref` overlaps. The cluster may change between two of them."""
+        return self._store.failed(ref)
+
+    def latest_named(self, user: str, name: str) -> int | None:
+        """The id of the user's latest job of that name, in which `*` matches anything."""
+        finished = self._store.latest_finished(Selection(frozenset({user}), name=name))
+        return max([*self._store.unfinished_named(user, name), *([finished.id] if finished else [])], default=None)
+
+    def submitted_as(self, key: str) -> int | None:
+        """The job that the request with this key has submitted or rerun."""
+        return self._outbox.changes.submissions.get(key) or self.history.submitted_as(key)
+
     def select(self, selection: Selection) -> Iterator[Job]:
         return self._store.select(selection)
 

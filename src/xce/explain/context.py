@@ -16,6 +16,7 @@ from xce.model.job import WAITING, Job, State
 from xce.model.reasons import Code, Reason
 from xce.model.selection import JobRef, Selection, job_name
 from xce.sim.history import MemoryHistory
+from xce.util.text import one_line, to_label
 
 _EARLIER_RUNS = 20
 _RECORDS_READ = 1000  # of one job
@@ -55,6 +56,20 @@ class ExplainContext:
         return JobRef(self.job.id, self.job.indices and Indices.one(self.job.index))
 
 
+def find_job(queries: Queries, user: str, text: str) -> JobRef:
+    """Read a job's id, or find the user's latest job of that name. Either may be followed by `[INDICES]`."""
+    name, bracket, indices = text.rpartition("[") if text.endswith("]") and "[" in text else (text, "", "")
+    if name.isdecimal() or not text:
+        return JobRef.parse(text)
+    if (job_id := queries.latest_named(user, text)) is not None:
+        return JobRef(job_id)
+    if bracket and (job_id := queries.latest_named(user, name)) is not None:
+        return JobRef.parse(f"{job_id}[{indices}")
+    raise NoSuchJob(
+        f"Job <{one_line(to_label(text[:200]))}> is not found: it is neither an id nor one of your jobs' names"
+    )
+
+
 def load_context(queries: Queries, user: str, ref: JobRef) -> ExplainContext:
     job = record_to_explain(queries, ref)
     is_privileged = user == job.spec.request.user or user in queries.config.admins
@@ -80,9 +95,7 @@ def record_to_explain(queries: Queries, ref: JobRef) -> Job:
     if not jobs and ref.indices and len(ref.indices) == 1:
         jobs = queries.find(ref)
     elif not jobs:
-        stored = queries.history.records(ref.id)
-        asked = (job for job in stored if not ref.indices or (job.indices and job.indices.split(ref.indices)[0]))
-        jobs = list(islice(asked, _RECORDS_READ))
+        jobs = list(filter(None, [next(queries.failed(ref), None) or queries.any_record(ref)]))
     if not jobs:
         raise NoSuchJob(f"Job <{ref}> is not found")
     job = queries.with_waits(min(jobs, key=lambda job: (_STATES_TO_EXPLAIN.index(job.state), job.index)))

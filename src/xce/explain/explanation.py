@@ -16,7 +16,7 @@ class Cause(Struct, frozen=True):
 
 
 class Advice(Struct, frozen=True):
-    """A change that would start the job now, with the command that makes it."""
+    """A change that would help the job, with the command that makes it."""
 
     text: str
     command: str
@@ -92,6 +92,16 @@ class Predicted(Struct, frozen=True):
     memory: PredictedAmount | None
 
 
+class FailureGroup(Struct, frozen=True):
+    """A failed job, or the elements of an array or items of a sweep that failed in the same way."""
+
+    text: str
+    count: int
+    indices: str  # the first few ranges; empty for a plain job
+    example: str  # whose stderr is shown: "7", "7[3]" or "item 3"
+    stderr: list[str]  # its last lines, with control characters escaped
+
+
 class Explanation(Struct, kw_only=True):
     """Why a job is pending and when it may start or, once it has started, what became of it."""
 
@@ -111,4 +121,6 @@ class Explanation(Struct, kw_only=True):
     notes: list[str] = []
     picks: list[Pick] = []
     other_holders: list[OtherHolder] = []  # of licences
+    failures: list[FailureGroup] = []  # most common first
+    next_step: Advice | None = None  # after a failure, or for a dependency that can never be met
     prediction: Predicted | None = None

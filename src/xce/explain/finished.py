@@ -92,15 +92,15 @@ def summary(job: Job, clock: Clock) -> str:
     if job.outcome and not job.run:
         if job.attempt:
             times = "once" if job.attempt == 1 else f"{job.attempt:,} times"
-            return f"Job {job.label} started {times}, was requeued, and ended while it waited: {_ending(job)}."
-        return f"Job {job.label} never started: {_ending(job)}."
+            return f"Job {job.label} started {times}, was requeued, and ended while it waited: {ending(job)}."
+        return f"Job {job.label} never started: {ending(job)}."
     if job.outcome:
         if job.state is State.DONE and not job.outcome.term:
             return f"Job {job.label} succeeded after {ran} on {hosts}."
-        return f"Job {job.label} ended after {ran} on {hosts}: {_ending(job)}."
+        return f"Job {job.label} ended after {ran} on {hosts}: {ending(job)}."
     if job.ending:
         return (
-            f"Job {job.label} is being ended after {ran} on {hosts}: {_why_ended(job.ending.term, job.ending.detail)}."
+            f"Job {job.label} is being ended after {ran} on {hosts}: {why_ended(job.ending.term, job.ending.detail)}."
         )
     if causes := suspension(job):
         return f"Job {job.label} is suspended after {ran} on {hosts}: {causes[0].text}."
@@ -128,14 +128,14 @@ def receipt(job: Job, clock: Clock, is_privileged: bool) -> Receipt:
     run, outcome = job.run, job.outcome
     hosts = run.allocation.tasks_by_host() if run else {}
     choice = describe_choice(run.choice) if run and run.choice else ""
-    ending = ""
+    ended = ""
     if outcome:
         term = f" ({outcome.term})" if outcome.term else ""
-        how = f": {outcome.detail}" if outcome.detail and is_privileged else f": {_ending(job)}"
-        ending = f"at {clock.at(outcome.ended)}{term}{how}"
+        how = f": {outcome.detail}" if outcome.detail and is_privileged else f": {ending(job)}"
+        ended = f"at {clock.at(outcome.ended)}{term}{how}"
     container = job.spec.program.container
     inside = f"{container} (from {job.spec.sources().get('container')})" if container else ""
-    return Receipt(hosts, choice, _use(job, clock.now), events(job, clock, is_privileged), ending, inside)
+    return Receipt(hosts, choice, _use(job, clock.now), events(job, clock, is_privileged), ended, inside)
 
 
 def unavailable_hosts(job: Job, unavailable: Mapping[str, str]) -> list[str]:
@@ -170,17 +170,17 @@ def events(job: Job, clock: Clock, is_privileged: bool) -> list[str]:
     return [line(event) for event in job.events[-_EVENTS_SHOWN:]]
 
 
-def _why_ended(term: Term, detail: str) -> str:
+def why_ended(term: Term, detail: str) -> str:
     if term is Term.PREEMPT and detail.startswith(WINDOW_CLOSED):
         return "its queue's run window closed"
     return _ENDED.get(term, "XCE ended it")
 
 
-def _ending(job: Job) -> str:
+def ending(job: Job) -> str:
     assert job.outcome
     outcome = job.outcome
     if outcome.term:
-        return _why_ended(outcome.term, outcome.detail)
+        return why_ended(outcome.term, outcome.detail)
     if outcome.signal:
         with suppress(ValueError):
             return f"{signal.Signals(outcome.signal).name} killed it"

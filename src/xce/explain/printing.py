@@ -12,6 +12,8 @@ from xce.util.text import columns, counted, duration, size
 
 _WIDTH = 100
 _LABEL = 8
+_CAUSES_SHOWN = 10
+_LINES_FOR_EACH_CAUSE = 3
 
 
 def explanation_text(explanation: Explanation, clock: Clock) -> str:
@@ -25,10 +27,16 @@ def explanation_text(explanation: Explanation, clock: Clock) -> str:
             _holders(explanation.holders, clock),
             _other_holders(explanation.other_holders),
             _outlook(explanation, clock),
-            _advice(explanation),
         ]
     lines = [explanation.summary]
-    for block in (*blocks, iter(explanation.notes), _picks(explanation)):
+    for block in (
+        *blocks,
+        _failures(explanation),
+        _next_step(explanation),
+        _advice(explanation),
+        iter(explanation.notes),
+        _picks(explanation),
+    ):
         if written := list(block):
             lines += ["", *written]
     return page(lines)
@@ -124,6 +132,30 @@ def _advice(explanation: Explanation) -> Iterator[str]:
     for advice in explanation.advice:
         yield f"  {advice.text}:"
         yield f"    {advice.command}"
+
+
+def _failures(explanation: Explanation) -> Iterator[str]:
+    groups = explanation.failures
+    if len(groups) == 1 and groups[0].example == explanation.job and groups[0].count == 1:
+        if groups[0].stderr:
+            yield "The end of its stderr"
+            yield from (f"  | {line}" for line in groups[0].stderr)
+        return
+    if groups:
+        yield "Failures by cause"
+    width = max((len(f"{group.count:,}") for group in groups), default=0)
+    for group in groups[:_CAUSES_SHOWN]:
+        yield f"  {group.count:>{width},}  {group.text}" + f" [{group.indices}]" * bool(group.indices)
+        lines = group.stderr if len(groups) == 1 else group.stderr[-_LINES_FOR_EACH_CAUSE:]
+        yield from (f"  {'':{width}}    {group.example} | {line}" for line in lines)
+    if rest := groups[_CAUSES_SHOWN:]:
+        yield f"  and {sum(group.count for group in rest):,} with {counted(len(rest), 'other cause')}"
+
+
+def _next_step(explanation: Explanation) -> Iterator[str]:
+    if explanation.next_step:
+        yield f"{explanation.next_step.text}:"
+        yield f"  {explanation.next_step.command}"
 
 
 def _receipt(explanation: Explanation, receipt: Receipt) -> Iterator[str]:

@@ -11,7 +11,9 @@ import msgspec
 from xce.core import Controller, Queries
 from xce.core.scheduler.inspect import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
 from xce.explain import finished, sentences, traces
-from xce.explain.context import load_context, record_to_explain
+from xce.explain.context import find_job, load_context, record_to_explain
+from xce.explain.failures.causes import finish
+from xce.explain.failures.next_step import FailureReport, report_failures
 from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.printing import explanation_text
 from xce.explain.shares import shares as share_tree
@@ -27,15 +29,27 @@ MAX_TRACED = 1000  # jobs named at once
 
 
 def why(
-    controller: Controller, user: str, job: str, *, hosts: bool = False, json: bool = False, problem: str = ""
+    controller: Controller,
+    user: str,
+    job: str,
+    *,
+    hosts: bool = False,
+    json: bool = False,
+    problem: str = "",
+    report: FailureReport | None = None,
 ) -> Work:
-    """Explain a job. `problem` is why the daemon cannot dispatch, if it cannot."""
-    context, clock = load_context(controller, user, JobRef.parse(job)), Clock(controller.now, controller.utc_offset)
+    """Explain a job. `problem` is why the daemon cannot dispatch, if it cannot. The daemon reads `report` in slices."""
+    ref = find_job(controller, user, job)
+    failed = report or finish(report_failures(controller, user, ref))
+    context, clock = load_context(controller, user, ref), Clock(controller.now, controller.utc_offset)
 
     context.problem = problem
 
     def work() -> str:
         explanation = explain(controller, context, in_copy, Stopwatch(), with_picks=hosts)
+        explanation.failures = failed.failures.groups() if failed.failures else []
+        explanation.next_step = failed.next_step
+        explanation.notes += failed.notes
         return _json(explanation) if json else explanation_text(explanation, clock)
 
     return work

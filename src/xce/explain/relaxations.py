@@ -132,7 +132,7 @@ def _less_memory(terms: list[TermSummary], earlier: EarlierRuns) -> Iterator[Rel
     inherited = usages[0][0] if len(terms) == 1 and usages else None
     yield Relaxation(
         range((asked - 1) // step * step, max(least, 1) - 1, -step),
-        lambda request, amount: _rewrite(request, lambda primary: _capped(primary, amount, inherited)),
+        lambda request, amount: rewrite_requirement(request, lambda primary: _capped(primary, amount, inherited)),
         lambda amount: (
             f"ask for {format_amount('mem', amount)} of memory{each} instead of {format_amount('mem', asked)}"
         ),
@@ -188,7 +188,7 @@ def _anywhere(queries: Queries, request: Request, terms: list[TermSummary]) -> I
         cancelling = Span("any") if "span" in "".join(queries.config.site_requirements(request)) else None
         yield on_or_off(
             f"drop {canonical(Primary(span=spans[0]))} (if its tasks can work across hosts)",
-            lambda request: _rewrite(request, lambda primary: replace(primary, span=cancelling)),
+            lambda request: rewrite_requirement(request, lambda primary: replace(primary, span=cancelling)),
         )
     if request.exclusive:
         yield on_or_off("let it share its hosts", lambda request: replace(request, exclusive=False))
@@ -196,7 +196,7 @@ def _anywhere(queries: Queries, request: Request, terms: list[TermSummary]) -> I
         yield on_or_off("let it run on any host", lambda request: replace(request, hosts=()))
 
 
-def _rewrite(request: Request, change: Callable[[Primary], Primary]) -> Request:
+def rewrite_requirement(request: Request, change: Callable[[Primary], Primary]) -> Request:
     text = _MEMORY.sub(_with_unit, canonical(map_primaries(effective(request.requirements), change)))
     text = with_size_unit(text, "MB")  # bmod would read a bare size in the unit_for_limits
     return replace(request, requirements=(text,) if text else ())

@@ -1,8 +1,15 @@
-"""`why`, `trace` and `shares` as commands of the simulator's shell, with the same arguments as `xce` takes."""
+"""`why`, `rerun`, `trace` and `shares` as commands of the simulator's shell, with the same arguments as `xce` takes."""
 
 from argparse import ArgumentParser
 from typing import NoReturn
 
+import msgspec
+
+from xce.explain.context import find_job
+from xce.explain.failures.causes import finish
+from xce.explain.failures.options import parse_mem, parse_time
+from xce.explain.failures.printing import rerun_text
+from xce.explain.failures.rerun import apply, plan_rerun
 from xce.explain.forking import in_copy
 from xce.explain.questions import shares, trace, why
 from xce.model.errors import XceError
@@ -27,6 +34,23 @@ def _why(cluster: VirtualCluster, user: str, argv: list[str]) -> str:
     return in_copy(why(cluster.controller, user, **vars(parser.parse_args(argv))))
 
 
+def _rerun(cluster: VirtualCluster, user: str, argv: list[str]) -> str:
+    """Run what failed of each JOB again, with more memory or time if it ran out."""
+    parser = _Parser("rerun JOB... [--mem SIZE] [--time LENGTH] [--json]")
+    parser.add_argument("jobs", metavar="JOB", nargs="+")
+    parser.add_argument("--mem")
+    parser.add_argument("--time")
+    arguments, controller, texts = parser.parse_args(argv), cluster.controller, []
+    mem, time = parse_mem(arguments.mem), parse_time(arguments.time)
+    for job in arguments.jobs:
+        plan = finish(plan_rerun(controller, user, find_job(controller, user, job), mem, time))
+        if plan.first.sample.job.progress:
+            raise XceError("A sweep cannot be rerun in this shell")
+        result = apply(controller, user, plan)
+        texts.append(msgspec.json.encode(result).decode() + "\n" if arguments.json else rerun_text(result))
+    return "".join(texts)
+
+
 def _trace(cluster: VirtualCluster, user: str, argv: list[str]) -> str:
     """Record decisions ('trace on [JOB...]', 'trace off') and show them ('trace [JOB...]')."""
     parser = _Parser("trace [on|off] [JOB...] [--level summary|full] [--lines N] [--json]")
@@ -41,4 +65,4 @@ def _shares(cluster: VirtualCluster, _: str, argv: list[str]) -> str:
     return in_copy(shares(cluster.controller, json=_Parser("shares [--json]").parse_args(argv).json))
 
 
-COMMANDS: dict[str, ShellCommand] = {"why": _why, "trace": _trace, "shares": _shares}
+COMMANDS: dict[str, ShellCommand] = {"why": _why, "rerun": _rerun, "trace": _trace, "shares": _shares}

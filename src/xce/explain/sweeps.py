@@ -35,7 +35,6 @@ def explain_sweep(queries: Queries, context: ExplainContext) -> Explanation:
     elif progress.halt:
         explanation.notes.append(progress.halt.why)
     if job.state in FINISHED:
-        explanation.notes += [f"'xce map --rerun {job.id}' runs the rest."] * bool(progress.failed or progress.waiting)
         return explanation
     if activity and (tasks := activity.tasks):
         hosts = [f"{count:,} on {host}" for host, count in tasks.most_common(10)]

@@ -49,6 +49,10 @@ def records(database: sqlite3.Connection, job_id: int, index: int | None) -> Ite
     yield from found
 
 
+def failed(database: sqlite3.Connection, job_id: int) -> Iterator[Job]:
+    return _scan(database, [_Filter("state = ?", (State.EXIT.value,))], (job_id, -1), only_that_job=True)
+
+
 def finished(database: sqlite3.Connection, selection: Selection, newest_first: bool) -> Iterator[Job]:
     if selection.states is not None and not selection.states & FINISHED:
         return

@@ -209,6 +209,10 @@ class Journal:
         with self._reading() as database:
             yield from history.records(database, job_id, index)
 
+    def failed(self, job_id: int) -> Iterator[Job]:
+        with self._reading() as database:
+            yield from history.failed(database, job_id)
+
     def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
         with self._reading() as database:
             yield from history.finished(database, selection, newest_first)

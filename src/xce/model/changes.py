@@ -116,6 +116,9 @@ class History(Protocol):
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
         """The finished records of one job in key order; with an index, only the one that holds it."""
 
+    def failed(self, job_id: int) -> Iterator[Job]:
+        """The records of one job that are in EXIT, in key order. Commits may happen between two of them."""
+
     def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
         """The finished records that `selection.matches`, in key order. Commits may happen between two of them."""
 

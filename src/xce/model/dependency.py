@@ -70,6 +70,11 @@ def has_pairwise(condition: Condition) -> bool:
     return has_pairwise(condition.operand) if isinstance(condition, Not) else any(map(has_pairwise, condition.operands))
 
 
+def needs_success(test: Test) -> bool:
+    """Whether the test waits for its job to succeed, so that it may hold after a failed job's rerun."""
+    return test.what in ("done", "post_done", "numdone")
+
+
 def id_ranges(condition: Condition) -> Iterator[range]:
     """The ids of the jobs that a resolved condition refers to. They may repeat."""
     if isinstance(condition, Test):

@@ -198,6 +198,7 @@ class Outcome(Stored, frozen=True):
     term: Term | None = None
     detail: str = ""  # a sentence on the cause: the limit and the peak, the file that could not be opened
     host_fault: bool = False  # it failed to start because of the host, not because of the submission
+    stderr: bytes = b""  # the end of what a failed job wrote there. Only its owner and the administrators may read it
 
 
 class EventKind(StrEnum):

@@ -121,6 +121,7 @@ class Failure(_Stored, frozen=True):
     stderr: bytes = b""  # its tail
     host: str = ""
     tries: int = 1
+    term: str = ""  # the limit that ended it, such as TERM_MEMLIMIT
 
 
 class Results(_Stored, frozen=True):

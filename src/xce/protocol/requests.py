@@ -169,6 +169,22 @@ class ControlJobs(Request, frozen=True):
     words: list[str]
 
 
+_Limit = Annotated[int, Meta(ge=1, le=2**62)]
+
+
+@_request("rerun", Access.AS_CALLER, Retry.CLIENT)
+class RerunJob(Request, frozen=True):
+    """Run a job's failed elements or items again, all or none, and get a `xce.protocol.views.Rerun`.
+
+    Those that were killed at their memory or run limit get a larger one, unless `mem` or `time` gives it.
+    """
+
+    job: str  # an id, some elements of an array, or the name of one of the caller's jobs
+    key: Annotated[str, Meta(pattern="^[0-9a-f]{1,64}$")]  # repeated with the same key, it reruns nothing more
+    mem: _Limit | None = None  # bytes
+    time: _Limit | None = None  # seconds
+
+
 @_request("job", Access.AS_CALLER, Retry.CLIENT)
 class GetJob(Request, frozen=True):
     """Get one job, array or range of array elements."""

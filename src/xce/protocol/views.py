@@ -88,3 +88,24 @@ class SweepItem(Struct, frozen=True, gc=False):
     exit_code: int | None = 0
     stdout: str = ""
     stderr: str = ""
+
+
+class RerunGroup(Struct, frozen=True, kw_only=True):
+    """Elements or items that run again with the same limits."""
+
+    job: str  # "7" or "7[2,5-9]"
+    count: int
+    mem_limit: int | None
+    run_limit: int | None
+    requirement: str
+    text: str  # what was changed, and why; empty if nothing was
+
+
+class Rerun(Struct, frozen=True, kw_only=True):
+    """What a rerun did."""
+
+    id: int  # of the job that now waits: the same job, or a sweep's copy
+    count: int  # jobs, elements or items
+    summary: str
+    groups: list[RerunGroup] = []
+    notes: list[str] = []

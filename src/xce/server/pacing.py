@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
@@ -25,6 +25,18 @@ class TimeSlice:
         if time.monotonic() - self._since > SLICE:
             await let_others_run()
             self._since = time.monotonic()
+
+
+async def in_slices(steps: Generator[None, None, T]) -> T:
+    """Run a generator to its end and return its result. Other tasks run between its steps."""
+    time_slice = TimeSlice()
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        await time_slice.yield_if_due()
 
 
 async def let_others_run() -> None:

@@ -6,7 +6,7 @@ from operator import attrgetter
 from xce.model.audit import AuditEvent
 from xce.model.changes import Changes
 from xce.model.errors import XceError
-from xce.model.job import FINISHED, Job
+from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Selection
 
 _KEY = attrgetter("key")
@@ -40,6 +40,9 @@ class MemoryHistory:
         else:
             found = [job for job in own.values() if job.indices and index in job.indices]
         return iter(sorted(found, key=_KEY))
+
+    def failed(self, job_id: int) -> Iterator[Job]:
+        return (job for job in self.records(job_id) if job.state is State.EXIT)
 
     def finished(self, selection: Selection, newest_first: bool = False) -> Iterator[Job]:
         return (

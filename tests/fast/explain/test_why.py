@@ -252,6 +252,10 @@ def test_a_receipt_outlives_the_controller():
         "Events  00:10 released by me",
         "Ended   at 01:00 (TERM_MEMLIMIT): The job reached 10 GB of memory; its limit is 9 GB.",
         "",
+        "Run it again, with a memory limit of 16 GB (all the memory of the largest host that it can use) instead of "
+        "9 GB and a reservation of 16 GB instead of 8 GB:",
+        "  xce rerun 2",
+        "",
         "For what it printed: bpeek 2",
     ]
 
@@ -293,7 +297,7 @@ def test_plugins_that_watch_hear_nothing_of_trials(tmp_path):
         ("why 1 --nope", "--nope"),
         ("why 99", "Job <99> is not found"),
         ("why 1[2]", "Job <1[2]> is not found"),
-        ("why x", "Illegal job ID"),
+        ("why x", "neither an id nor one of your jobs' names"),
         ("trace 99", "Job <99> is not found"),
         ("trace on --lines -1", "--lines must be from 0 to 100,000"),
         ("trace on --level deep", "deep"),

@@ -191,6 +191,7 @@ def test_every_request_keeps_a_job_from_others(world, anns):
         **{f"sweep_{verb}": {"job": sweep} for verb in ("follow", "kill", "release", "rerun")},
         "act": {"command": "bkill", "words": [job]},
         "modify": {"keywords": {"name": "mine"}, "words": [job]},
+        "rerun": {"job": job, "key": "1"},
         "trace": {"words": ["on"]},
         "owner": {"say": "busy", "hosts": ["n1"]},
         "program": {"name": "tool"},

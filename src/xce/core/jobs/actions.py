@@ -21,6 +21,7 @@ from xce.core.timers import Timers
 from xce.model.errors import NoSuchJob, NotPermitted, WrongState, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, Ending, Event, EventKind, Job, Message, Run, State, Term
 from xce.model.selection import JobRef
+from xce.model.spec import JobSpec
 
 _UNFINISHED = WAITING | STARTED
 MAX_MESSAGES = 128  # of one job
@@ -44,7 +45,7 @@ class JobActions:
         self._store, self._eligibility, self._lifecycle_of = store, eligibility, lifecycles.of
         self._admission, self._scheduler, self._timers = admission, scheduler, timers
 
-    def _check_owner(self, by: str, job: Job, *, as_group_owner: bool = False) -> None:
+    def check_owner(self, by: str, job: Job, *, as_group_owner: bool = False) -> None:
         if by != job.spec.request.user and not self._scheduler.config.administers(by, job.spec.request.queue):
             tree = self._eligibility.group_limits.tree
             if not (self._scheduler.config.strict_lsf and as_group_owner and tree.is_owner(by, job.spec.job_group)):
@@ -67,7 +68,7 @@ class JobActions:
         if not jobs:
             raise WrongState("Job has already finished") if self._store.finished(ref) else NoSuchJob()
         for job in jobs:  # an array's elements may be in different queues
-            self._check_owner(by, job, as_group_owner=as_group_owner)
+            self.check_owner(by, job, as_group_owner=as_group_owner)
         jobs = [job for job in jobs if job.state in states]
         if not jobs:
             raise WrongState(otherwise)
@@ -145,27 +146,36 @@ class JobActions:
         if not jobs:
             raise NoSuchJob()
         for job in jobs:
-            self._check_owner(by, job)
+            self.check_owner(by, job)
         chosen = [job for job in jobs if job.state in states - WAITING]
         if not chosen:
             now_is = ", ".join(sorted({job.state for job in jobs}))
             ways = [way for state, way in _WAYS_TO_REQUEUE.items() if any(job.state is state for job in jobs)]
             raise WrongState("; ".join([f"Job is in {now_is}, not in {' or '.join(sorted(states))}", *ways]))
         self._lifecycle_of(chosen[0]).check_can_requeue(chosen[0])
-        if not is_forced and (count := sum(_count_named(job, ref) for job in chosen if job.outcome)):
+        if not is_forced and (count := sum(count_named(job, ref) for job in chosen if job.outcome)):
             self._admission.check_pending(chosen[0].spec.request.user, count)
         # A finished job is admitted under the current configuration, as a new one would be.
         specs = {j.key: self._admission.readmit(j.spec, self._timers.now) for j in chosen if j.outcome}
         for job in chosen:
-            if outcome := job.outcome:
-                how = f"as {job.state}" + (f", with code {outcome.exit_code}" if outcome.exit_code else "")
-                revived = store.revive(job, ref.indices, then)
-                revived.events += (Event(outcome.ended, EventKind.ENDED, job.state, "", how),)
-                revived.spec, revived.retries, revived.pre_exec_failures = specs[job.key], 0, 0
-                revived.retry_at = None
-                self._lifecycle_of(job).requeue(revived, then, "", by)
+            if job.outcome:
+                self.requeue_finished(by, job, ref, specs[job.key], then)
             else:
                 self._lifecycle_of(job).terminate(job, Ending(Term.REQUEUE, then, by=by))
+
+    def requeue_finished(
+        self, by: str, job: Job, ref: JobRef, spec: JobSpec, then: State = State.PEND, why: str = ""
+    ) -> Job:
+        """Queue the elements of a finished record that `ref` names, with an admitted spec. Returns their record."""
+        outcome = job.outcome
+        assert outcome
+        how = f"as {job.state}" + (f", with code {outcome.exit_code}" if outcome.exit_code else "")
+        revived = self._store.revive(job, ref.indices, then)
+        revived.events += (Event(outcome.ended, EventKind.ENDED, job.state, "", how),)
+        revived.spec, revived.retries, revived.pre_exec_failures = spec, 0, 0
+        revived.retry_at = None
+        self._lifecycle_of(job).requeue(revived, then, why, by)
+        return revived
 
     def move(self, by: str, ref: JobRef, to_top: bool, position: int = 1) -> None:
         """An owner reorders only their own jobs; an administrator's job passes everybody's."""
@@ -295,7 +305,7 @@ class JobActions:
         job = next(iter(self._store.finished(ref)), None)
         if job is None:
             raise NoSuchJob()
-        self._check_owner(by, job)
+        self.check_owner(by, job)
         if job.indices is None or ref.indices is None:
             return replace(job)
         chosen, rest = job.indices.split(ref.indices)
@@ -304,5 +314,5 @@ class JobActions:
         return replace(job, indices=chosen)
 
 
-def _count_named(job: Job, ref: JobRef) -> int:
+def count_named(job: Job, ref: JobRef) -> int:
     return len(job.indices.split(ref.indices)[0] or ()) if job.indices and ref.indices else job.count

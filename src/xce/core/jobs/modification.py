@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from xce.config.resolver import LIMITS
+from xce.config.schema import Config
 from xce.core.dependencies.tracker import Dependencies
 from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.admission import Admission, check_times
@@ -50,16 +51,16 @@ class JobModifier:
         is_under_way = all(job.run for job in jobs)
         edits = []
         for job in jobs:
-            changes = _changes_to(job.spec.as_submitted(), change)
-            _check_changeable(by, ref, job.spec, changes)
+            submitted = job.spec.as_submitted()
+            changes = changes_between(submitted, change(submitted))
+            check_changeable(by, ref, job.spec, changes)
             live = {name: value for name, value in changes.items() if name in CHANGEABLE_AFTER_START}
             if live != changes and is_under_way:
                 raise WrongState("Job has started: only its limits, queue, project, priority and labels can change now")
             if changes := live if job.run else changes:
                 edits.append((job, changes, self._changed_spec(job, changes)))
         for _, _, new in edits:
-            if by != new.request.user and not self._scheduler.config.administers(by, new.request.queue):
-                raise NotPermitted(f"User permission denied: {by} is not an administrator of queue {new.request.queue}")
+            check_queue_rights(self._scheduler.config, by, new.request)
         moves = [(job, new.request) for job, _, new in edits if self._holds_resources(job)]
         for job, request in moves:
             self._check_share_account(by, job.spec.request, request)
@@ -195,14 +196,13 @@ class JobModifier:
             lifecycle.watch_deadline(job)
 
 
-def _changes_to(old: JobSpec, change: Callable[[JobSpec], JobSpec]) -> dict[str, Any]:
+def changes_between(old: JobSpec, new: JobSpec) -> dict[str, Any]:
     """The new values, by the names of their fields in the spec, its request or its program."""
-    new = change(old)
     changes = _differences(old, new) | _differences(old.request, new.request) | _differences(old.program, new.program)
     return {name: value for name, value in changes.items() if name not in ("request", "program")}
 
 
-def _check_changeable(by: str, ref: JobRef, spec: JobSpec, changes: dict[str, Any]) -> None:
+def check_changeable(by: str, ref: JobRef, spec: JobSpec, changes: dict[str, Any]) -> None:
     if fixed := changes.keys() & FIXED_FIELDS:
         raise XceError(f"A job's {' and '.join(sorted(fixed))} cannot be changed")
     if by != spec.request.user and changes.keys() & OWNER_ONLY_FIELDS:
@@ -216,6 +216,11 @@ def _check_changeable(by: str, ref: JobRef, spec: JobSpec, changes: dict[str, An
         raise XceError("A sweep's command, directory and streams cannot be changed")
     if "array_limit" in changes and ref.indices:
         raise XceError("The limit on running elements belongs to the whole array")
+
+
+def check_queue_rights(config: Config, by: str, new: Request) -> None:
+    if by != new.user and not config.administers(by, new.queue):
+        raise NotPermitted(f"User permission denied: {by} is not an administrator of queue {new.queue}")
 
 
 def _differences(old: Struct, new: Struct) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from heapq import merge
-from itertools import takewhile
+from itertools import chain, takewhile
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -200,6 +200,28 @@ class JobStore:
         """A job's finished records, in no order. They are read lazily."""
         yield from self._ended.get(job_id, {}).values()
         yield from (job for job in self.history.records(job_id) if job.key not in self._revived)
+
+    def failed(self, ref: JobRef) -> Iterator[Job]:
+        """The whole records in EXIT that `ref` overlaps. They are read lazily."""
+        if isinstance(self._live.get(ref.id), Job):
+            return
+        if ref.indices and len(ref.indices) == 1:
+            yield from (job for job in self.finished(ref) if job.state is State.EXIT)
+            return
+        recent = dict(self._ended.get(ref.id, {}))
+        stored = (job for job in self.history.failed(ref.id) if job.key not in self._revived and job.key not in recent)
+        for job in chain(stored, recent.values()):
+            if job.state is State.EXIT and _overlaps(job, ref.indices):
+                yield job
+
+    def any_record(self, ref: JobRef) -> Job | None:
+        """One whole record that `ref` overlaps: an unfinished one, if there is one."""
+        if ref.indices is None:
+            return self.any_unfinished(ref.id) or next(self.each_finished(ref.id), None)
+        if len(ref.indices) == 1:
+            return next(iter(self.unfinished(ref) or self.finished(ref)), None)
+        records = chain(self.unfinished(ref), self.each_finished(ref.id))
+        return next((job for job in records if _overlaps(job, ref.indices)), None)
 
     def find(self, ref: JobRef) -> list[Job]:
         jobs = self.unfinished(ref)

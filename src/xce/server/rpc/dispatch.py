@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from xce.model.errors import NotPermitted, XceError, encode_error
 from xce.protocol.requests import REQUESTS, Access
-from xce.server.rpc import daemon, events, explain, exports, jobs, owners, submit, summary, sweeps, usage
+from xce.server.rpc import daemon, events, explain, exports, jobs, owners, rerun, submit, summary, sweeps, usage
 from xce.server.rpc.context import Context, Handlers, handlers_in
 
-HANDLERS = handlers_in(daemon, events, explain, exports, jobs, owners, submit, summary, sweeps, usage)
+HANDLERS = handlers_in(daemon, events, explain, exports, jobs, owners, rerun, submit, summary, sweeps, usage)
 
 _MAX_PAUSE = 1.0  # seconds
 

@@ -10,10 +10,13 @@ from functools import partial
 from xce.commands.effects import EstimateStarts, StartTimes
 from xce.core import Controller
 from xce.explain import estimates, questions
+from xce.explain.context import find_job
+from xce.explain.failures.next_step import report_failures
 from xce.explain.forking import Copy, Work, answer_in
 from xce.model.errors import XceError
 from xce.protocol import requests
 from xce.server.engine import Engine
+from xce.server.pacing import in_slices
 from xce.server.rpc.context import Context
 
 MAX_COPIES = 2
@@ -24,11 +27,14 @@ _copy_slots = asyncio.Semaphore(MAX_COPIES)
 
 async def why(context: Context, request: requests.Why) -> str:
     engine = context.service.engine
+    await engine.committed()
+    ref = find_job(engine.current(), context.user, request.job)
+    report = await in_slices(report_failures(engine.controller, context.user, ref))
 
     def prepare(controller: Controller) -> Work:
         problem = str(engine.failure or "")
         return questions.why(
-            controller, context.user, request.job, hosts=request.hosts, json=request.json, problem=problem
+            controller, context.user, str(ref), hosts=request.hosts, json=request.json, problem=problem, report=report
         )
 
     return await _answer_in_copy(engine, prepare, TIMEOUT)

@@ -102,5 +102,5 @@ def redacted(job: Job) -> Job:
         job,
         spec=replace(job.spec, program=_REDACTED, ignored=(), notify_address=""),
         events=tuple(replace(event, detail="") for event in job.events),
-        outcome=job.outcome and replace(job.outcome, detail=""),
+        outcome=job.outcome and replace(job.outcome, detail="", stderr=b""),
     )

@@ -1,6 +1,7 @@
 """Handlers for the requests about sweeps. `xce.api.sweeps` is their client."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import msgpack
@@ -18,7 +19,7 @@ from xce.model.items import MAX_BLOCK_BYTES, items_in, select_items
 from xce.model.job import FINISHED, WAITING, Job
 from xce.model.reasons import Code
 from xce.model.selection import JobRef
-from xce.model.spec import digest
+from xce.model.spec import JobSpec, digest
 from xce.model.sweep import NO_COMMAND, Failure, block_key, failures_key, output_key, released_key
 from xce.protocol import requests
 from xce.protocol.sweeps import SweepStatus, SweepUpdate
@@ -31,6 +32,8 @@ _UPDATE_BATCHES = 2000
 _MAX_WAIT = 5  # seconds
 _PICKS_SHOWN = 20
 _MAX_NUMBER = 2**62
+
+Admit = Callable[[Controller, Submission], int]  # records a submission, and returns the job's id
 
 
 async def store(context: Context, request: requests.StoreSweepItems) -> None:
@@ -58,7 +61,11 @@ async def submit(context: Context, request: requests.SubmitSweep) -> int:
     return await _submit(context, Submission(spec, contents, _key(context, request.key)))
 
 
-async def _submit(context: Context, submission: Submission) -> int:
+def _admit(controller: Controller, submission: Submission) -> int:
+    return admit(controller, submission).id
+
+
+async def _submit(context: Context, submission: Submission, admit: Admit = _admit) -> int:
     """Pass a sweep through the site's esubs, admit it, and return its id."""
     engine = context.service.engine
     hooks = await context.run_hooks(find_hooks(engine.controller.config, "bsub", context.caller.conf_dir))
@@ -67,15 +74,15 @@ async def _submit(context: Context, submission: Submission) -> int:
         submission, checked = await context.run_hooks(hooks.check_submission(submission, builder))
         await context.perform(Err(builder.warning_text()))
     try:
-        job = admit(engine.current(), prepare(submission))
+        job_id = admit(engine.current(), prepare(submission))
         await context.commit()
     except XceError as error:
         if hooks:
             await context.run_hooks(hooks.report(checked, error))
         raise
-    if hooks:
+    if hooks and (job := engine.controller.any_record(JobRef(job_id))):
         await context.run_hooks(hooks.report(checked, job))
-    return job.id
+    return job_id
 
 
 def _key(context: Context, key: str) -> str | None:
@@ -206,13 +213,19 @@ async def kill(context: Context, request: requests.KillSweep) -> None:
 
 
 async def rerun(context: Context, request: requests.RerunSweep) -> int:
-    job, engine = _find_sweep(context, request), context.service.engine
-    assert job.progress
-    assert job.spec.sweep
+    job = _find_sweep(context, request)
     if context.user != job.spec.request.user:
         raise NotPermitted("Only its owner may rerun a sweep")
     if job.state not in FINISHED:
         raise WrongState(f"Sweep {job.id} has not finished")
+    return await submit_rest(context, job, job.spec, _key(context, request.key))
+
+
+async def submit_rest(context: Context, job: Job, spec: JobSpec, key: str | None, admit: Admit = _admit) -> int:
+    """Submit `spec` with the items of a finished sweep that failed or never ran, and return the new job's id."""
+    engine = context.service.engine
+    assert job.progress
+    assert job.spec.sweep
     await context.commit()
     spans, time_slice = [range(span.first, span.end) for span in job.progress.waiting], TimeSlice()
     for batch in range(job.progress.batches):
@@ -224,8 +237,8 @@ async def rerun(context: Context, request: requests.RerunSweep) -> int:
     items = next(steps)
     for _ in steps:
         await time_slice.yield_if_due()
-    spec = replace(job.spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
+    spec = replace(spec, sweep=replace(job.spec.sweep, pieces=items.pieces()), dependency=None, deadline=None)
     blocks = {block_key(context.user, name): block for name, block in items.blocks.items()}
     if spec.program.environment:  # an esub may change it
         blocks[spec.program.environment] = engine.controller.content(spec.program.environment)
-    return await _submit(context, Submission(spec, blocks, _key(context, request.key)))
+    return await _submit(context, Submission(spec, blocks, key), admit)

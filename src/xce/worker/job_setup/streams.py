@@ -5,10 +5,11 @@ import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from xce.model.job import Job, Term
 from xce.model.paths import has_directory_pattern
+from xce.worker.job_setup.error_tail import error_tail
 from xce.worker.job_setup.failures import CannotStart, HostFault, cannot
 from xce.worker.os.accounts import Account
 from xce.worker.os.linux import memory_file
@@ -37,6 +38,7 @@ class Streams:
         self.paths: dict[int, bytes] = {}
         self.directory = working_directory(job)
         self.notes: list[str] = []  # for the job's owner: the failures that strict_lsf tolerated
+        self._error_start: int | None = None  # the size of the file for stderr before this run
         self._home = home
         self._job = job
         self._strict = strict
@@ -81,6 +83,8 @@ class Streams:
             self._open_output(1, path, program.stdout or b"", program.overwrite_stdout)
         if (path := output_path(self._home, job, "stderr")) is not None:
             self._open_output(2, path, program.stderr or b"", program.overwrite_stderr)
+        with suppress(OSError, KeyError):
+            self._error_start = os.fstat(self.fds[2 if 2 in self.fds else 1]).st_size
         if program.input_copy is not None:
             with _trying_to("provide the copy of the input file", program.stdin or b"", kind=HostFault):
                 self.fds[0] = memory_file()
@@ -109,6 +113,15 @@ class Streams:
                     file.seek(max(0, file.seek(0, os.SEEK_END) - 500))
                     return file.read(500).strip().rpartition(b"\n")[2].decode(errors="backslashreplace")
         return ""
+
+    def error_tail(self) -> bytes:
+        """The end of what the job wrote to stderr, if that goes to a file. Call it as the job's user."""
+        number = 2 if 2 in self.fds else 1
+        with suppress(OSError):
+            if self._error_start is not None and self.is_file(number):
+                stream: Literal["stdout", "stderr"] = "stderr" if number == 2 else "stdout"
+                return error_tail(self._home, self._job, stream, self.fds[number], self._error_start)
+        return b""
 
     def close(self) -> None:
         self._touch_spool_output()

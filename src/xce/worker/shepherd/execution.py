@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from signal import SIGXFSZ
 
@@ -299,6 +299,9 @@ class Execution:
             relay.close_job_side()
             self._monitor.wait_for(relay.delivered)
             relay.close()
+        if outcome.exit_code is not None and (outcome.exit_code or outcome.term) and streams.fds:
+            with suppress(CannotStart), self._account.impersonate():
+                outcome = replace(outcome, stderr=streams.error_tail())
         if self._wants_report() and not retries_pre_exec(self._job, outcome):  # tools read a report as the job's end
             try:
                 with self._account.impersonate():  # within the owner's quota

@@ -195,7 +195,7 @@ class ChunkExecution(Execution):
             detail = f"It was ended by signal {signal} ({strsignal(signal)})."
         has_failed = bool(code or detail)
         if has_failed:
-            self._failures.append(Failure(number, item, code, detail, stderr[-STDERR_TAIL:]))
+            self._failures.append(Failure(number, item, code, detail, stderr[-STDERR_TAIL:], term=monitor.term or ""))
             self._size += _FAILURE_SIZE + len(item) + min(len(stderr), STDERR_TAIL)
         if (stdout or stderr) and (self._chunk.last_try or not has_failed):
             self._printed.append(Printed(number, stdout, stderr, item))
