@@ -29,7 +29,8 @@ def rerun(job: str, /, *more: str, mem: str | None = None, time: str | None = No
     json
         Print one JSON object for each job.
     """
-    limits, connection = {"mem": parse_mem(mem), "time": parse_time(time)}, Connection(TIMEOUT)
+    size, seconds, connection = parse_mem(mem), parse_time(time), Connection(TIMEOUT)
     for each in (job, *more):
-        result = msgspec.convert(connection.ask("rerun", job=each, key=secrets.token_hex(16), **limits), Rerun)
+        reply = connection.ask("rerun", job=each, key=secrets.token_hex(16), mem=size, time=seconds)
+        result = msgspec.convert(reply, Rerun)
         print(msgspec.json.encode(result).decode() + "\n" if json else rerun_text(result), end="", flush=True)

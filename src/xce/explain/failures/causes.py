@@ -61,9 +61,9 @@ class Failures:
         self._groups: dict[str, dict[bytes | None, _Group]] = {}  # by ending, then by the last line of stderr
 
     def add_record(self, job: Job) -> None:
-        assert job.outcome
         if job.indices and self.ref.indices:
             job = replace(job, indices=job.indices.split(self.ref.indices)[0])
+        assert job.outcome
         self._add_to_class(RerunClass.of(job), job, job.count, job.usage.peak_mem if job.usage else 0)
         group = self._group(finished.ending(job), job.outcome.stderr, job.id, job.index)
         group.numbers += job.indices.ranges() if job.indices else [range(1)]
