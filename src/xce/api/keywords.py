@@ -26,6 +26,7 @@ class Changes(TypedDict, total=False):
     stderr: PathLike | None
     name: str | None
     after: Jobs | None
+    keep_mem: bool | None
     mem: str | None  # the memory to reserve, in place of any that the requirement names
     extra_args: Sequence[str] | None  # any other options of bsub
 

@@ -29,6 +29,7 @@ from xce.core.jobs.store import JobStore
 from xce.core.outbox import Outbox
 from xce.core.prediction.predictor import Predictor
 from xce.core.queries import Queries
+from xce.core.right_sizing.running import GrowingReservations
 from xce.core.scheduler.diagnostics.trace import TraceRecord, TraceSettings
 from xce.core.scheduler.plugins import Factories
 from xce.core.scheduler.scheduler import Scheduler
@@ -121,6 +122,7 @@ class Controller(Queries):
         self._advance_reservations = AdvanceReservations(
             self._stored_reservations, scheduler, store, eligibility, lifecycles, timers, outbox, self.audit
         )
+        self._growing = GrowingReservations(scheduler, store, lifecycles, eligibility.reservations)
         self._propagate = lifecycles.propagate
         self._write_count = 0
         self._restore(list(snapshot.jobs))
@@ -139,6 +141,7 @@ class Controller(Queries):
             if job.run is None:
                 since = _waits_recorded_until(job) if job.waits or job.events else job.submitted
                 admit(job, since if since < now else now)
+        self._growing.restore(jobs)
         self._owners.review_all()
         self._advance_reservations.review()
         self._propagate()
@@ -157,6 +160,7 @@ class Controller(Queries):
             or self._eligibility.postponed
             or self._group_limits.needs_review
             or self._modifier.unresolved
+            or self._eligibility.reservations.outdated
         )
 
     def advance(self, now: float) -> None:
@@ -178,6 +182,10 @@ class Controller(Queries):
                 return
         if self._eligibility.postponed and not self._lifecycles.propagate_postponed(should_stop):
             return
+        if self._eligibility.reservations.outdated:
+            self._eligibility.review_reservations()
+        if self._growing.outgrown:
+            self._growing.review_all()
         if self._sweeps.states:
             self._sweeps.before_session()
         # A session allocates long-lived objects, so a collection during one would scan every pending job for nothing.
@@ -228,7 +236,10 @@ class Controller(Queries):
     def report(self, report: Report) -> None:
         """Apply a job's usage or its end. A report about an earlier attempt, or a repeated one, is ignored."""
         if job := self.running(report.attempt):
-            self._lifecycles.of(job).report(job, report)
+            if self._growing.outgrown or (job.run and job.run.asked_mem):
+                self._growing.report(job, report)
+            else:
+                self._lifecycles.of(job).report(job, report)
 
     def lost(self, job: Job, detail: str) -> None:
         """End a started job that no host will report on."""
@@ -238,6 +249,7 @@ class Controller(Queries):
 
     def report_load(self, host: str, load: Mapping[str, float]) -> None:
         self._scheduler.report_load(host, load)
+        self._growing.review(host)
         self._owners.observe(host, load)
         self._propagate()
 
@@ -285,6 +297,8 @@ class Controller(Queries):
             self._modifier.resolve_waiting(limit=self._lifecycles.review_limit)
         self._advance_reservations.reconfigure()
         self._eligibility.review_scheduling_delays()
+        self._eligibility.reconfigure_reservations()
+        self._growing.review_all()
         self._job_groups.follow_config()
         self._group_limits.reconfigured(before)
         self._owners.review_all()

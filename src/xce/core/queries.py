@@ -17,6 +17,7 @@ from xce.core.jobs.lifecycle import WINDOW_CLOSED, orders_for
 from xce.core.jobs.store import JobStore
 from xce.core.jobs.waits import add_waits
 from xce.core.outbox import Outbox
+from xce.core.right_sizing.advice import advise
 from xce.core.scheduler.inspect import Inspector
 from xce.core.scheduler.queue.request_classes import place_of
 from xce.core.scheduler.scheduler import Scheduler
@@ -31,7 +32,7 @@ from xce.model.dependency import Condition
 from xce.model.job import WAITING, Job, State
 from xce.model.licences import LicenceStatus, OtherHolder
 from xce.model.orders import AttemptId, Order
-from xce.model.prediction import Prediction
+from xce.model.prediction import MemoryAdvice, Prediction
 from xce.model.reasons import Code, Reason, never_notice
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
@@ -244,6 +245,10 @@ class Queries:
 
     def prediction(self, job: Job) -> Prediction:
         return self._scheduler.predictor.predict(job)
+
+    def memory_advice(self, job: Job) -> MemoryAdvice | None:
+        """A smaller memory request for a job like this one, unless right-sizing is off or history justifies none."""
+        return advise(self._scheduler, job)
 
     def requirement(self, job: Job) -> str:
         text = self.inspector.effective_requirement(job.spec.request)

@@ -327,3 +327,4 @@ class Job(Struct, omit_defaults=True, gc=False):
 
 
 MAX_EVENTS = 64
+OUTGROWN = "It outgrew its predicted memory"  # begins the event of a job that was suspended for that

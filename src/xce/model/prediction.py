@@ -36,7 +36,7 @@ class Prediction(Struct, frozen=True, gc=False):
     """What a job is expected to need. None means that too few similar jobs have finished."""
 
     run_time: Estimate | None
-    memory: Estimate | None  # enough for its peak, with a margin
+    memory: Estimate | None  # the largest recent peak
     name: str  # without its varying parts
     program: str = ""  # stands in for an empty `name`; other users may not see it
 
@@ -69,6 +69,18 @@ _QUALIFIERS = {
     Similarity.REQUEST: " with the same request",
     Similarity.USER: " of any kind",
 }
+
+
+class MemoryAdvice(Struct, frozen=True, gc=False):
+    """A smaller memory request that is safe for a job. Sizes are bytes."""
+
+    asked: int  # by the job's smallest run
+    better: int  # likewise
+    amount: int  # for `rusage[mem]`
+    per: str  # what that amount is for: each "task", each "host" or the "job"
+    peak: int  # the largest of the similar jobs
+    jobs: int
+    is_applied: bool  # XCE has lowered the job's reservation, or will when the job starts
 
 
 class StoredGroup(Struct, frozen=True, array_like=True, gc=False):

@@ -45,6 +45,7 @@ class Code(StrEnum):
     HOST_UNAVAILABLE = "host_unavailable"
     HOST_QUARANTINED = "host_quarantined"
     HOST_BUSY = "host_busy"  # its owner needs it
+    HOST_SHORT_OF_MEMORY = "host_short_of_memory"  # jobs there have outgrown their predicted memory
     HOST_NOT_ELIGIBLE = "host_not_eligible"  # for a sweep's chunks
     SELECT = "select"
     ACCEPT_INTERVAL = "accept_interval"

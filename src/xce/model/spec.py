@@ -105,6 +105,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
         Keyword("reservation", Argument.TEXT),
         Rule.AFTER_START,
     ] = ""
+    mem_reservation: int | None = None  # set by right-sizing while it is eligible: what its smallest run reserves
 
 
 class Program(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -270,6 +271,11 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, gc=False):
         int | None, Bsub("-eptl [H:]M", Value.DURATION, "as -ptl, for eligible pending time"), Rule.AFTER_START
     ] = None
     esubs: Annotated[tuple[str, ...], Rule.FIXED] = ()  # the NAME of each esub.NAME that ran; "esub": the plain one
+    keep_mem: Annotated[
+        bool,
+        Bsub("-keepmem", Value.FLAG, "reserve all the memory asked for, whatever similar jobs used"),
+        Keyword("keep_mem", Argument.FLAG),
+    ] = False
 
     def value_of(self, name: str) -> Any:
         """An attribute of the spec, its request or its program."""

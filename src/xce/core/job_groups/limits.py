@@ -23,6 +23,7 @@ from xce.core.timers import Timers
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.reasons import Code, Reason
+from xce.model.spec import JobSpec
 from xce.util.text import counted
 
 BATCH = 64  # the most free places that a gate fills at a time
@@ -66,6 +67,14 @@ class GroupLimits:
         waits = self._leave(candidate) if candidate else self._scheduler.dequeue(job)
         self._forget(job)
         return waits
+
+    def change_spec(self, job: Job, spec: JobSpec) -> None:
+        if job.key in self._candidates:
+            add_waits(job, self.dequeue(job))
+            job.spec = spec
+            self.enqueue(job, self._timers.now)
+        else:
+            self._scheduler.change_spec(job, spec)
 
     def waits(self, job: Job) -> Waits:
         candidate, now = self._candidates.get(job.key), self._timers.now

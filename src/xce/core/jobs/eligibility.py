@@ -12,6 +12,7 @@ from xce.core.dependencies.watches import AnyWatch, ElementWatch, Watch
 from xce.core.job_groups.limits import GroupLimits
 from xce.core.jobs.store import JobStore, Key
 from xce.core.jobs.waits import add_waits
+from xce.core.right_sizing.waiting import WaitingReservations
 from xce.core.scheduler.queue.request_classes import Waits, place_of
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
@@ -27,6 +28,7 @@ from xce.util.text import duration
 UNRECORDED = "unrecorded"  # the cause of a wait whose real cause was lost in a restart
 _TIMED = (Code.BEGIN_TIME, Code.SCHEDULING_DELAY, Code.PRE_EXEC_FAILED, Code.REQUEUED)
 _COMPARED = 64  # of the records that wait at an array's limit, the longest waiting compete for each free place
+_RESIZED_AT_ONCE = 500  # before each session
 _MAX_RUNS = 32  # in the indices of a record that waits element by element: it is written anew for each release
 
 
@@ -50,6 +52,7 @@ class Eligibility:
         group_limits: GroupLimits,
     ) -> None:
         self.group_limits = group_limits
+        self.reservations = WaitingReservations(scheduler)
         self._store, self._dependencies, self._scheduler, self._timers = store, dependencies, scheduler, timers
         self._blocked: dict[Key, BlockedJob] = {}
         self._limited: dict[int, OrderedDict[Key, Job]] = {}  # by array
@@ -60,6 +63,8 @@ class Eligibility:
 
     def admit(self, job: Job, since: float | None = None) -> None:
         """Queue or block a waiting record. `since` is given for one that was waiting before a restart."""
+        if job.spec.request.mem_reservation:  # it comes from a stored or copied record
+            self.reservations.release(job)
         now, spec = self._timers.now, job.spec
         if job.state is State.PSUSP:
             self._block(job, Code.HELD, since)
@@ -76,12 +81,16 @@ class Eligibility:
             self._block(job, Code.SLOTS, since)
             self.changed_sweeps.add(job.id)
         elif since is None:
+            if self.reservations.is_on:
+                job.spec = self.reservations.track(job)
             (self.group_limits if spec.job_group else self._scheduler).enqueue(job, now)
         else:
             if wait := self._timed_wait(job, since):  # it has ended since the record was written
                 add_waits(job, {wait[0]: wait[1] - since})
                 self.admit(job, wait[1])
             else:
+                if self.reservations.is_on:
+                    job.spec = self.reservations.track(job)
                 self.queue_of(job).enqueue(job, since, UNRECORDED)
 
     def queue_of(self, job: Job) -> Scheduler | GroupLimits:
@@ -94,6 +103,8 @@ class Eligibility:
         blocked = self._blocked.pop(key, None)
         if blocked is None:
             add_waits(job, self.queue_of(job).dequeue(job))
+            if self.reservations.tracked:
+                self.reservations.release(job)
             return
         add_waits(job, {blocked.cause: self._timers.now - blocked.since})
         if job.spec.sweep:
@@ -201,6 +212,22 @@ class Eligibility:
         """Re-evaluate the jobs that wait for a queue's scheduling delay, after a reconfiguration."""
         for job_id in {key[0] for key, blocked in self._blocked.items() if blocked.cause is Code.SCHEDULING_DELAY}:
             self._wake(job_id)
+
+    def review_reservations(self) -> None:
+        """Give a batch of the eligible jobs whose predictions have changed their new memory reservations."""
+        for key in list(islice(self.reservations.outdated, _RESIZED_AT_ONCE)):
+            del self.reservations.outdated[key]
+            job = self._store.holder(*key)
+            if job is None or job.run or job.key in self._blocked:
+                continue
+            if (spec := self.reservations.track(job)) is not job.spec:
+                self.queue_of(job).change_spec(job, spec)
+
+    def reconfigure_reservations(self) -> None:
+        reservations = self.reservations
+        reservations.is_on = self._scheduler.config.lowers_reservations
+        if reservations.is_on or reservations.tracked:
+            reservations.outdated = {job.key: None for job in self._store if not job.run}
 
     def _block(self, job: Job, cause: Code, since: float | None, watch: AnyWatch | None = None) -> None:
         self._blocked[job.key] = BlockedJob(cause, self._timers.now if since is None else since, watch)

@@ -55,7 +55,7 @@ class Lifecycle:
     def __init__(self, context: LifecycleContext) -> None:
         self._store, self._eligibility, self._scheduler = context.store, context.eligibility, context.scheduler
         self._timers, self._outbox, self._quarantine = context.timers, context.outbox, context.quarantine
-        self._propagate = context.propagate
+        self._propagate, self._reservations = context.propagate, context.eligibility.reservations
 
     # Recording
 
@@ -161,6 +161,8 @@ class Lifecycle:
             add_waits(job, waits)
         self.set_state(job, _RUN)
         self._scheduler.enter(job, charges)
+        if self._reservations.tracked:
+            self._reservations.started(job)
         self._outbox.orders.append(Launch(AttemptId.of(job), job))
         return job
 
@@ -272,6 +274,8 @@ class Lifecycle:
         if job.state is not _RUN:
             job.paused += max(0.0, outcome.ended - (job.suspended_since or outcome.ended))
         self._scheduler.predictor.learn(job, outcome, usage)
+        if self._reservations.tracked:
+            self._reservations.history_changed(job)
         ending, job.ending, job.usage = job.ending, None, usage
         succeeded = outcome.exit_code == 0 and outcome.term is None
         may_retry = not ending and (not succeeded or job.spec.requeue_exit_values)  # -Q may list 0

@@ -1,6 +1,7 @@
 """Automatic requeues: after a failed pre-execution command, a listed exit code, a lost host or a memory kill."""
 
 import math
+from signal import SIGKILL
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from xce.config.resolver import JobPolicy, Setting
 from xce.config.schema import Queue
 from xce.core.scheduler.scheduler import Scheduler
-from xce.model.job import Job, Outcome, Term
+from xce.model.job import EventKind, Job, Outcome, Term
 from xce.model.requeue import MAX_PRE_EXEC_TRIES, parse_requeue_codes, retries_pre_exec
 from xce.model.spec import Request
 from xce.resreq import (
@@ -55,12 +56,23 @@ def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry |
         return None
     if outcome.term is Term.LOST and job.spec.rerunnable:
         return Retry(request, outcome.detail)
+    if _was_killed_on_short_host(job, outcome, scheduler):
+        return Retry(request, "It was killed while its host was short of memory, because a prediction was too low.")
     if outcome.term is Term.MEMLIMIT:
         retry = _with_more_memory(
             request, scheduler.config.queues[request.queue], policy, scheduler.config.unit_for_limits
         )
         return retry if retry and not scheduler.never(retry.request) else None
     return retry
+
+
+def _was_killed_on_short_host(job: Job, outcome: Outcome, scheduler: Scheduler) -> bool:
+    """Whether the kernel's OOM killer is likely to have ended a job, after right-sizing overcommitted its host."""
+    assert job.run
+    if outcome.exit_code != 128 + SIGKILL or outcome.term or job.spec.rerunnable is False:
+        return False
+    was_signalled = any(each.what is EventKind.SIGNALLED and each.time >= job.run.started for each in job.events)
+    return not was_signalled and not scheduler.short_of_memory.isdisjoint(job.run.allocation.tasks_by_host())
 
 
 def _after_pre_exec(job: Job, outcome: Outcome) -> Retry:

@@ -109,6 +109,15 @@ class Predictor:
             if job.outcome:
                 self.learn(job, job.outcome, job.usage)
 
+    def learn_peak(self, job: Job, peak: int) -> None:
+        """Learn from a running job that needs more memory than was predicted."""
+        user = job.spec.request.user
+        own = self._groups_of(user)
+        for _, key in keys_of(job):
+            if group := own.repeated.get(key) or own.single.get(key):
+                group.peaks.raise_to(peak)
+                self._changed[user, key] = group
+
     def array_ended(self, job: Job) -> None:
         """Drop the group of an array that has no element left to run."""
         user, key = job.spec.request.user, array_key(job.id)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 
+from msgspec.structs import replace
+
 from xce.config.resolver import Resolver
 from xce.config.schema import Config
 from xce.core.prediction.predictor import Predictor
@@ -31,7 +33,7 @@ from xce.model.changes import ClusterState, PastUse
 from xce.model.errors import XceError
 from xce.model.job import Allocation, Job, State
 from xce.model.reasons import Code, Reason
-from xce.model.spec import Request
+from xce.model.spec import JobSpec, Request
 from xce.util.text import suggestion
 
 DECAY_STEP = 60  # seconds between updates of an amount that decays
@@ -64,6 +66,7 @@ class Scheduler:
         self.last_result = SessionResult()
         self.unavailable: dict[str, str] = {}  # hosts that cannot be reached, and why
         self.reclaimed: set[str] = set()  # hosts whose owners keep jobs off them for now
+        self.short_of_memory: set[str] = set()  # hosts
         self.count_in_group: Callable[[Job, int], None] = lambda job, change: None  # started jobs of a job group
         self._due = False  # whether something has changed that a session should look at
         self._last_change = 0.0  # the time of the latest session that found or made a change
@@ -92,6 +95,7 @@ class Scheduler:
         self.dynamic.install(table, self.scheduler_state.running_jobs)
         table.unavailable[:] = table.mask(self.unavailable)
         table.reclaimed[:] = table.mask(self.reclaimed)
+        table.short_of_memory[:] = table.mask(self.short_of_memory)
         table.quarantined[:] = table.mask(self._cluster_state.quarantined_hosts)
         self._needs_rebuild = self._due = True
         self.set_advance_reservations(self.advance_reservations)
@@ -178,6 +182,17 @@ class Scheduler:
         self.reclaimed = self.reclaimed | {host} if reclaimed else self.reclaimed - {host}
         self._set_host_state(host, self.scheduler_state.table.reclaimed, reclaimed)
 
+    def set_short_of_memory(self, host: str, is_short: bool) -> None:
+        (self.short_of_memory.add if is_short else self.short_of_memory.discard)(host)
+        self._set_host_state(host, self.scheduler_state.table.short_of_memory, is_short)
+
+    def set_suspended_for_memory(self, host: str, keys: set[tuple[int, int]]) -> None:
+        """Set the jobs that may not resume because of this host's memory."""
+        by_host = self.scheduler_state.suspended_for_memory
+        self._due |= by_host.pop(host, set()) != keys
+        if keys:
+            by_host[host] = keys
+
     def _set_host_state(self, host: str, kind: Mask, unusable: bool) -> None:
         number = self.scheduler_state.table.ids.get(host)
         if number is not None and kind[number] != unusable:
@@ -259,6 +274,11 @@ class Scheduler:
         self.scheduler_state.running_jobs.overtaken.pop(job.key, None)
         return self.pending.remove(job, self._timers.now)
 
+    def change_spec(self, job: Job, spec: JobSpec) -> None:
+        """Move a pending job to the class of another request. It keeps its place and the time that it has waited."""
+        self._due = True
+        self.pending.change_spec(job, spec, self._timers.now)
+
     def waits(self, job: Job) -> Waits:
         return self.pending.waits(job, self._timers.now)
 
@@ -302,6 +322,8 @@ class Scheduler:
     def never(self, request: Request) -> list[Reason]:
         """Why the request could not run even on an idle cluster. Empty if it could, or if that is not known."""
         ledgers, ranking = self.scheduler_state.ledgers, self.scheduler_state.ranking
+        if request.mem_reservation:
+            request = replace(request, mem_reservation=None)
         try:
             compiled = self.scheduler_state.compiler.compile(request, Ignore.HOST_STATE | Ignore.ACCEPT_INTERVAL)
             found = self.scheduler_state.placer.on(ledgers.idle, compiled, len(compiled.alternatives))

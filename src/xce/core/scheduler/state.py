@@ -27,6 +27,7 @@ class SchedulerState:
         self.calendar = Calendar(self.ledgers, self.running_jobs, self.placer)
         self.compiler = Compiler(self.ledgers, self.limits, self.ranking, plugins.allocators)
         self.host_state_version = 0  # rises whenever a host becomes unusable, or usable again
+        self.suspended_for_memory: dict[str, set[tuple[int, int]]] = {}  # by host: jobs that may not resume
         self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
 
     def set_host_state(self, host: int, kind: Mask, unusable: bool) -> None:

@@ -147,6 +147,7 @@ def _why_unavailable(scheduler: Scheduler, system: int) -> str:
         (table.outside_windows[system], "closed by its dispatch windows"),
         (table.quarantined[system], "quarantined, because job after job failed to start there"),
         (table.reclaimed[system], "its owner needs it, and its policy keeps all work off"),
+        (table.short_of_memory[system], "short of memory, because jobs outgrew their predicted memory"),
         (not table.hosts[system].slots, "it has no slots"),
     ):
         if applies:

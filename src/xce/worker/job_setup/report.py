@@ -97,7 +97,7 @@ def _status(outcome: Outcome, done: bool) -> str:
 
 def _usage(job: Job, run: Run, outcome: Outcome, details: RunDetails) -> str:
     usage = details.usage
-    requested = sum(hold.amount for b in run.allocation.buckets for hold in b.holds if hold.resource == "mem")
+    requested = run.asked_mem or run.allocation.memory
     figures = {
         "CPU time": f"{usage.cpu_time:.2f} sec.",
         "Max Memory": usage.peak_mem and f"{max(1, round(usage.peak_mem / _MB))} MB",

@@ -42,6 +42,7 @@ PENDING = {
     Code.HOST_UNAVAILABLE: "Unable to reach slave batch server",
     Code.HOST_QUARANTINED: "Host is closed because jobs fail to start on it",
     Code.HOST_BUSY: "The host's owner needs it",
+    Code.HOST_SHORT_OF_MEMORY: "Host is short of memory, because jobs outgrew their predicted memory",
     Code.HOST_NOT_ELIGIBLE: "Not eligible for the sweep's leases ({})",
     Code.NO_ELIGIBLE_HOST: "No host is eligible for the sweep's leases",
     Code.SELECT: _UNSATISFIED,

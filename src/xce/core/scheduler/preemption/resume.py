@@ -27,9 +27,15 @@ def resume_preempted_jobs(
     reservations, live, calendar = backfill.reservations, state.ledgers.live, state.calendar
     queues, is_last = state.config.queues, tier is pending.tiers[-1]
     reclaimed = {state.table.names[host] for host in state.table.reclaimed.nonzero()[0]}
+    lack_memory = {key for keys in state.suspended_for_memory.values() for key in keys}
     for running_job in sorted(state.running_jobs.suspended.values(), key=lambda running_job: running_job.number):
         job, queue = running_job.job, queues.get(running_job.job.spec.request.queue)
-        if job.state is not State.SSUSP or job.ending or job.spec.request.queue in closed_queues:
+        if (
+            job.state is not State.SSUSP
+            or job.ending
+            or job.spec.request.queue in closed_queues
+            or job.key in lack_memory
+        ):
             continue
         if not (queue.priority == tier.priority if queue else is_last) or reservations.holds_for(job):
             continue

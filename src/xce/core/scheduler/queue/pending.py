@@ -14,7 +14,7 @@ from xce.core.scheduler.state import SchedulerState
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.reasons import Code, Reason
-from xce.model.spec import Request
+from xce.model.spec import JobSpec, Request
 
 # Beyond this many classes, a tier is indexed, and a rebuild is done in interruptible steps.
 MANY_CLASSES = 256
@@ -156,7 +156,7 @@ class PendingQueue:
         """A template is used only where sessions can skip the class."""
         if len(self.classes) <= MANY_CLASSES or request.queue not in self._indexable or request.advance_reservation:
             return None
-        return self._templates.find(request)
+        return None if request.mem_reservation else self._templates.find(request)
 
     def _compile(self, request_class: RequestClass, now: float) -> None:
         request, state = request_class.request, self._state
@@ -199,6 +199,16 @@ class PendingQueue:
         request_class.add(job, since)
         if request_class.tier and request_class.entries[0].job is job and request_class.generation == self._generation:
             request_class.tier.refile(request_class)
+
+    def change_spec(self, job: Job, spec: JobSpec, now: float) -> None:
+        before = self.classes[job.spec.request]
+        at = before.find(job)
+        assert at is not None
+        since, waits = before.entries[at].since, before.waits(before.entries[at], now)
+        self.remove_at(before, at)
+        job.spec = spec
+        self.add(job, now, before.cause)
+        self.classes[spec.request].backdate(job, since, waits)
 
     def class_of(self, request: Request) -> RequestClass | None:
         request_class = self.classes.get(request)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from xce.core.scheduler.queue.bounds import Needs, Profile
 from xce.core.scheduler.request.compiled import CompiledRequest
@@ -109,6 +110,15 @@ class RequestClass:
             entries.append(entry)
         else:
             entries.insert(bisect_left(entries, job_order(entry), key=job_order), entry)
+
+    def backdate(self, job: Job, since: float, waits: Waits) -> None:
+        """Have a job that has just joined count as eligible from `since`, with these waits up to now."""
+        at = self.find(job)
+        assert at is not None
+        before = self.clock.at(self.entries[at].since)
+        for cause, seconds in waits.items():
+            before[cause] = before.get(cause, 0.0) - seconds
+        self.entries[at] = replace(self.entries[at], since=since, clock=WaitClock(self.cause, since, before))
 
     def find(self, job: Job) -> int | None:
         """The job's index in `entries`, or None if it is not there."""

@@ -27,11 +27,11 @@ from xce.core.scheduler.resources.limits import Limits
 from xce.model.errors import XceError
 from xce.model.reasons import Code
 from xce.model.spec import COMPILED_FIELDS, Request
-from xce.resreq import ResreqError, branches, canonical, expression_text, with_size_unit
+from xce.resreq import ResreqError, branches, canonical, expression_text, format_amount, with_size_unit
 from xce.resreq import terms as split_terms
 from xce.resreq.caching import CachingParser
 from xce.resreq.merging import merged
-from xce.resreq.names import GPUS, Kind, is_rising, scale
+from xce.resreq.names import GPUS, MB, Kind, is_rising, scale
 from xce.resreq.tree import Alternative, Compound, Expression, Name, Number, Operation, Primary, Scope, Span, Usage
 
 MAX_OPTIONS = 256
@@ -197,6 +197,9 @@ class Compiler:
     ) -> CompiledTerm:
         table, ledgers, sections = self._table, self._ledgers, ask.sections
         fixed, filters = self._filters(shape, queue, sections)
+        if shape.request.mem_reservation:
+            fixed += self._room_to_grow(ask, usages)
+            usages = tuple(self._lowered(usage, ask, shape.request.mem_reservation) for usage in usages)
         allowed = self._every_host
         for check in fixed:
             allowed = allowed & check.passing(ledgers.idle, table.size)
@@ -205,6 +208,24 @@ class Compiler:
         self._add_layout(term)
         term.avoided = table.mask(shape.request.avoided_hosts) if shape.request.avoided_hosts else None
         return term
+
+    def _lowered(self, usage: Usage, ask: Ask, reservation: int) -> Usage:
+        if usage.resource != "mem":
+            return usage
+        scope = usage.scope or self._config.default_scope("mem")
+        amount = lowered_amount(usage.amount, scope, ask.min_tasks, reservation)
+        return replace(usage, phases=(replace(usage.phases[0], amount=amount),))
+
+    def _room_to_grow(self, ask: Ask, usages: tuple[Usage, ...]) -> tuple[Filter, ...]:
+        """The filter that keeps a right-sized job off the hosts that could never hold what it asked for."""
+        span, asked = ask.sections.span, 0
+        tasks = ask.min_tasks if span and (span.kind, span.size) == ("hosts", 1) else 1
+        for usage in usages:
+            if usage.resource == "mem":
+                asked = usage.amount * (tasks if (usage.scope or self._config.default_scope("mem")) == "task" else 1)
+        is_large = self._ledgers.idle.vector(self._ledgers.accounts["mem"]) >= asked
+        message = f"too small for the {format_amount('mem', asked)} of memory that the job asked for"
+        return () if is_large.all() else (mask_filter(Code.SELECT, message, is_large),)
 
     def _allocator_for(self, ask: Ask) -> Allocator | None:
         for allocator in self._allocators:
@@ -341,6 +362,11 @@ class Compiler:
         named = dict(span.tiles)
         tiles = [named.get(h.model) or named.get(h.type) or span.size or h.slots or 1 for h in self._table.hosts]
         return np.array(tiles, dtype=np.int64)
+
+
+def lowered_amount(amount: int, scope: Scope, min_tasks: int, reservation: int) -> int:
+    """The amount of an `rusage[mem]`, in whole MB, with which the smallest run has at least `reservation`."""
+    return min(amount, -(-reservation // (MB * (min_tasks if scope == "task" else 1))) * MB)
 
 
 def _sets_tasks(text: str) -> bool:

@@ -23,6 +23,7 @@ UNUSABLE_STATES = {
     Code.HOST_DISPATCH_WINDOW: ("closed by its dispatch windows", "outside_windows"),
     Code.HOST_QUARANTINED: ("quarantined, because job after job failed to start there", "quarantined"),
     Code.HOST_BUSY: ("busy, because its owner needs it", "reclaimed"),
+    Code.HOST_SHORT_OF_MEMORY: ("short of memory, because jobs outgrew their predicted memory", "short_of_memory"),
 }
 
 
@@ -89,6 +90,7 @@ class HostTable:
         self.unavailable: Mask = np.zeros(self.size, np.bool_)
         self.quarantined: Mask = np.zeros(self.size, np.bool_)
         self.reclaimed: Mask = np.zeros(self.size, np.bool_)  # by their owners
+        self.short_of_memory: Mask = np.zeros(self.size, np.bool_)
         self.outside_windows: Mask = np.zeros(self.size, np.bool_)  # closed by their dispatch windows
         # For each queue with an accept interval, the hosts that started one of its jobs too recently.
         self.in_accept_interval: dict[str, Mask] = {
