@@ -183,6 +183,45 @@ def compare(
     return show_comparison(workload, (str(old), before), (str(new), after), tolerance, json)
 
 
+@sim.command
+def advise(
+    log: Annotated[Path, _MAY_BE_STDIN],
+    /,
+    *,
+    config: Path | None = None,
+    procs: int | None = None,
+    skip_bad_lines: bool = False,
+    json: bool = False,
+    html: Path | None = None,
+) -> None:
+    """Replay a log under each policy, and show the best configuration, its gain, and who would lose.
+
+    Parameters
+    ----------
+    log
+        Your lsb.acct or 'sacct -P' output, or any other log that 'xce sim run' reads.
+    config
+        The cluster and its current policy. Default: a cluster inferred from the log, with XCE's default policy.
+    procs
+        Replay on one host with this many slots.
+    skip_bad_lines
+        Skip and count the log's lines that cannot be read, instead of stopping at the first.
+    json
+        Print one JSON object.
+    html
+        Also write the advice to this file, as one page.
+    """
+    from xce.sim.advice import page, report, study
+
+    _check_outputs([html.expanduser()] if html else [], [path for path in (log, config) if path])
+    chosen, workload = load_config(config), _read(log, skip_bad_lines)
+    with progress("Replaying under each policy") as show:
+        facts = study.advise(workload, chosen, config is not None, procs, show)
+    if html:
+        html.expanduser().write_text(page.page(facts), encoding="utf-8")
+    _say(dumps(facts) if json else report.describe(facts))
+
+
 def show_comparison(
     workload: Workload, old: tuple[str, Setup], new: tuple[str, Setup], tolerance: float | None, json: bool
 ) -> int:

@@ -94,6 +94,9 @@ class Queries:
     def config(self) -> Config:
         return self._scheduler.config
 
+    def built_in_pickers(self) -> list[str]:
+        return self._scheduler.scheduler_state.plugins.built_in_pickers
+
     @property
     def now(self) -> float:
         return self._timers.now

@@ -55,6 +55,7 @@ class Setup:
     is_pool: bool = False  # one host that has only slots, so requirements are ignored
     queues: Container[str] = ()  # unconfigured queues whose jobs are rejected, not sent to the default queue
     notes: list[str] = field(default_factory=list)
+    applications: Container[str] = ()  # as `queues`, for profiles
 
     @property
     def slots(self) -> int:
@@ -69,6 +70,7 @@ class Replay:
     ) -> None:
         self.too_wide = 0  # jobs that were left out because the pool is smaller than they are
         self.unknown_queues: set[str] = set()
+        self.unknown_applications: set[str] = set()
         self._workload = workload
         self._setup = setup
         self._on_result = on_result
@@ -129,6 +131,10 @@ class Replay:
         if queue and queue not in setup.config.queues and queue not in setup.queues:
             self.unknown_queues.add(queue)
             queue = ""
+        application = arrival.application
+        if application and application not in setup.config.applications and application not in setup.applications:
+            self.unknown_applications.add(application)
+            application = ""
         requirements: tuple[str, ...] = ()
         if arrival.requirement and not setup.is_pool:
             requirements = (arrival.requirement,)
@@ -141,9 +147,10 @@ class Replay:
             tasks=(arrival.tasks, arrival.tasks),
             requirements=requirements,
             run_limit=arrival.run_limit,
+            application=application,
         )
         program = Program(arrival.command.encode(errors="replace")) if arrival.command else _PROGRAM
-        return self._cluster.controller.submit(JobSpec(request, program, arrival.name), {})
+        return self._cluster.controller.submit(JobSpec(request, program, arrival.name, job_group=arrival.job_group), {})
 
     def _submit_original(self, arrival: Arrival, spec: JobSpec) -> Job:
         controller = self._cluster.controller

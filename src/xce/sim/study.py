@@ -1,5 +1,6 @@
 """Sets up the cluster for a replay, runs the replay and gathers its results."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -14,7 +15,7 @@ from xce.sim.results.metrics import Metrics
 from xce.sim.spool import Spool
 from xce.sim.workload import Progress, Workload
 
-_MAX_QUEUES_LISTED = 5
+_MAX_NAMES_LISTED = 5
 
 
 @dataclass
@@ -100,7 +101,12 @@ def run_replay(
         dropped["asked for more processors than the machine has"] = replay.too_wide
     notes = [*workload.notes, *setup.notes, *unlimited_licences(setup.config)]
     if replay.unknown_queues and len(setup.config.queues) > 1:
-        names = sorted(replay.unknown_queues)
-        listed = ", ".join(names[:_MAX_QUEUES_LISTED]) + (", ..." if len(names) > _MAX_QUEUES_LISTED else "")
+        listed = first_names(replay.unknown_queues)
         notes.append(f"Jobs of queues that the configuration lacks ({listed}) went to {setup.config.default_queue}")
+    if replay.unknown_applications and setup.config.applications:
+        notes.append(f"Profiles that the configuration lacks ({first_names(replay.unknown_applications)}) are ignored")
     return ReplayResults(workload, setup, metrics, results, dropped, notes)
+
+
+def first_names(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:_MAX_NAMES_LISTED]) + (", ..." if len(names) > _MAX_NAMES_LISTED else "")

@@ -49,6 +49,9 @@ class Arrival(Struct, array_like=True, omit_defaults=True, gc=False):
     ending: str = ""  # a TERM_ name, or EXIT, if the log says that it failed and `exit_code` does not tell how
     name: str = ""
     command: str = ""
+    application: str = ""
+    job_group: str = ""
+    hosts: dict[str, int] | None = None  # its tasks on each host, in the log
 
 
 @dataclass
@@ -71,12 +74,18 @@ class Workload:
     def peak_use(self) -> int:
         """Return the most processors that were in use at once in the log."""
         steps = Spool(tuple[float, int], itemgetter(0, 1))
+        used = peak = 0
         for arrival in self.arrivals:
             if arrival.started is not None:
+                peak = max(peak, arrival.tasks)  # it may have run for under a second
                 steps.add((arrival.started, arrival.tasks))
                 steps.add((arrival.started + arrival.length, -arrival.tasks))
-        used = peak = 0
         for _, change in steps:
             used += change
             peak = max(peak, used)
         return peak
+
+
+def spread(tasks: int, hosts: list[str]) -> dict[str, int] | None:
+    """Divide a job's tasks evenly among its hosts, for a log that does not say how they were. None without hosts."""
+    return {host: (tasks + place) // len(hosts) for place, host in enumerate(hosts)} or None

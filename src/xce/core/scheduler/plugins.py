@@ -32,6 +32,7 @@ class Plugins:
             "fairshare": fair_share,
             "smallest": Smallest(config),
         }
+        self.built_in_pickers = [name for name in pickers if not name.startswith("builtin_")]
         self.pickers: dict[str, JobOrder] = {
             name: pickers.get(name) or ByKey(self._make("pickers", name, pickers, "key"))  # type: ignore[misc]
             for name in dict.fromkeys([config.picker, *(queue.picker for queue in config.queues.values())])

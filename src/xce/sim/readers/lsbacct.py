@@ -11,13 +11,15 @@ from xce.model.lsb_acct import EXIT_INFO, EXITED
 from xce.model.spec import DEFAULT_PROJECT
 from xce.sim.readers import values
 from xce.sim.readers.values import BadLine, skip_or_raise
-from xce.sim.workload import NO_SIZE, NO_TIME, NOT_STARTED, Arrival, Workload
+from xce.sim.workload import NO_SIZE, NO_TIME, NOT_STARTED, Arrival, Workload, spread
 
 _ENDED, _JOB, _TASKS, _SUBMIT, _START, _USER, _QUEUE, _REQUIREMENT, _ASKED_HOSTS = 2, 3, 6, 7, 10, 11, 12, 13, 22
 # These follow two lists of hosts, and are counted from the job's status.
 _NAME, _COMMAND, _PROJECT, _EXIT_STATUS, _INDEX, _PEAK_KB, _EXIT_INFO = 2, 3, 24, 25, 29, 30, 38
+_APPLICATION, _JOB_GROUP = 43, 46
 _TERMS = {str(number): term.value for term, numbers in EXIT_INFO.items() for number in numbers}
 _RECORD = re.compile(r'\s*"[A-Z][A-Z_0-9]+"\s+"[0-9][0-9.]*"\s')
+_REPEATED = re.compile(r"([0-9]{1,9})\*(.+)")
 _EFFECTIVE = re.compile(r"[0-9*{ ]*(select|order|rusage|span|same|cu|affinity)\s*\[")
 
 
@@ -71,12 +73,14 @@ def _records(lines: Iterable[str], workload: Workload) -> Iterator[tuple[int, li
 def _arrival(fields: list[str], workload: Workload) -> Arrival | None:
     ended, job, tasks, submit, start = (values.whole(fields[at]) for at in (_ENDED, _JOB, _TASKS, _SUBMIT, _START))
     used_hosts = _ASKED_HOSTS + 1 + values.whole(fields[_ASKED_HOSTS])
-    rest = fields[used_hosts + 1 + values.whole(fields[used_hosts]) :]
+    after_hosts = used_hosts + 1 + values.whole(fields[used_hosts])
+    rest = fields[after_hosts:]
     status = values.whole(rest[_EXIT_STATUS])
-    if start <= 0 or ended <= start or tasks <= 0:
-        workload.dropped[NOT_STARTED if start <= 0 else NO_TIME if ended <= start else NO_SIZE] += 1
+    if start <= 0 or ended < start or tasks <= 0:
+        workload.dropped[NOT_STARTED if start <= 0 else NO_TIME if ended < start else NO_SIZE] += 1
         return None
     index, peak = (values.whole(rest[at]) if at < len(rest) else 0 for at in (_INDEX, _PEAK_KB))
+    application, job_group = (rest[at] if at < len(rest) else "" for at in (_APPLICATION, _JOB_GROUP))
     has_exited = values.whole(rest[0]) & EXITED
     return Arrival(
         id=f"{job}[{index}]" if index > 0 else str(job),
@@ -94,7 +98,20 @@ def _arrival(fields: list[str], workload: Workload) -> Arrival | None:
         ending=_ending(rest, status) if has_exited else "",
         name=rest[_NAME],
         command=rest[_COMMAND],
+        application=application,
+        job_group=job_group,
+        hosts=_hosts(fields[used_hosts + 1 : after_hosts], tasks),
     )
+
+
+def _hosts(names: list[str], tasks: int) -> dict[str, int] | None:
+    """A job's tasks on each host. A host is named once for each task, or as `4*n1`."""
+    found: dict[str, int] = {}
+    for name in names:
+        match = _REPEATED.fullmatch(name)
+        host, count = (match[2], int(match[1])) if match else (name, 1)
+        found[host] = found.get(host, 0) + count
+    return found if sum(found.values()) == tasks else spread(tasks, list(found))
 
 
 def _ending(rest: list[str], status: int) -> str:

@@ -10,12 +10,13 @@ from xce.sim.readers.values import MAX_SECONDS, BadLine, skip_or_raise
 from xce.sim.workload import NO_SIZE, NO_SUBMISSION, NO_TIME, Arrival, Workload
 
 _NEEDED = 12  # fields, up to the user
-_USED_KB, _ASKED_KB, _STATUS, _PROGRAM, _QUEUE = 6, 9, 10, 13, 14
+_WAIT, _USED_KB, _ASKED_KB, _STATUS, _PROGRAM, _QUEUE = 2, 6, 9, 10, 13, 14
 # Jobs count as similar whatever the numbers in their names, so a program's number is spelled in letters.
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _STATUSES = {0: State.EXIT, 4: State.EXIT, 5: Term.OWNER}  # failed, its last part failed, cancelled
 _ENDINGS = {f"{status}{point}": ending.value for status, ending in _STATUSES.items() for point in ("", ".0")}
 _USED = {0: "job", 1: "submit time", 3: "run time", 4: "allocated processors", 7: "processors", 8: "requested time"}
+_SECONDS = re.compile(r"[0-9]{1,10}(?:\.[0-9]*)?")
 _SEPARATORS = re.compile(r"\s*[,;]\s*|\s+")
 _SETTING = re.compile(r"[;#\s]+(MaxProcs|UnixStartTime|TimeZone|Queue)\s*:\s*(-?[0-9]{1,11})\b(?:\s+([\w.-]+))?", re.I)
 
@@ -59,6 +60,8 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
         else:
             queue = fields[_QUEUE] if len(fields) > _QUEUE else ""
             arrival = Arrival(str(job), submit, run, size, limit, user, queues.get(queue, queue))
+            if _SECONDS.fullmatch(fields[_WAIT]):
+                arrival.started = submit + float(fields[_WAIT])
             if fields[_STATUS] in _ENDINGS:
                 arrival.ending, workload.has_outcomes = _ENDINGS[fields[_STATUS]], True
             if len(fields) > _PROGRAM and (program := fields[_PROGRAM].removesuffix(".0")).isdecimal():

@@ -9,6 +9,8 @@ from itertools import chain
 from math import ceil
 from typing import TypeVar
 
+from xce.config.hosts import expand_names
+from xce.config.values import Invalid
 from xce.model.spec import DEFAULT_PROJECT
 from xce.resreq import parse_size
 from xce.resreq.errors import quote
@@ -16,7 +18,17 @@ from xce.sim.readers import values
 from xce.sim.readers.states import States
 from xce.sim.readers.steps import Steps
 from xce.sim.readers.values import BadLine, TimestampParser, skip_or_raise
-from xce.sim.workload import NO_LENGTH, NO_SIZE, NO_SUBMISSION, NO_TIME, NOT_FINISHED, NOT_STARTED, Arrival, Workload
+from xce.sim.workload import (
+    NO_LENGTH,
+    NO_SIZE,
+    NO_SUBMISSION,
+    NO_TIME,
+    NOT_FINISHED,
+    NOT_STARTED,
+    Arrival,
+    Workload,
+    spread,
+)
 
 T = TypeVar("T")
 
@@ -48,6 +60,7 @@ COLUMNS = {
     "mem": ("mem", "memory", "reqmem"),
     "gpus": ("gpus",),
     "hosts": ("hosts", "nodes", "nnodes", "allocnodes"),
+    "host_names": ("nodelist",),
     "requirement": ("requirement", "resreq"),
     "resources": ("alloctres", "reqtres"),
     "state": ("state", "jobstate", "status", "stat", "outcome"),
@@ -62,6 +75,7 @@ _NOTHING = frozenset(
 _UNFINISHED = ("running", "suspended", "completing", "configuring", "run", "ususp", "ssusp")
 _UNIT = re.compile(r"\s*[(\[](?:s|sec|secs|seconds)[)\]]$|[_ ](?:s|sec|secs|seconds)$", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+_HOST_PATTERN = re.compile(r"(?:[^,\[]|\[[^][]*\])+")
 _MB = 2**20
 
 
@@ -161,14 +175,16 @@ class _Table:
         resources = dict(item.split("=", 1) for item in self._text("resources").split(",") if "=" in item)
         tasks = self._tasks(resources)
         state = self._text("state").lower()
+        # sacct also gives a start to a job that was cancelled while it waited.
+        is_instant = self._is_sacct and length == 0 and start is not None and not state.startswith("ca")
         if submit is None or submit < 0:
             why = NO_SUBMISSION
         elif state.startswith("pend") or (start is None and self.places["start"] and not length):
             why = NOT_STARTED
         elif state in _UNFINISHED or (self.places["end"] and end is None and (self._is_sacct or length is None)):
             why = NOT_FINISHED
-        elif length is None or length <= 0 or tasks <= 0:
-            why = NO_LENGTH if length is None else NO_TIME if length <= 0 else NO_SIZE
+        elif length is None or (length <= 0 and not is_instant) or tasks <= 0:
+            why = NO_LENGTH if length is None else NO_TIME if length <= 0 and not is_instant else NO_SIZE
         else:
             exit_code = self._value("exit", _exit_code) or 0
             self._latest = Arrival(
@@ -186,6 +202,7 @@ class _Table:
                 ending=self.states.ending(state, exit_code),
                 peak_mem=self._peak_mem(),
                 name=self._text("name", names=True),
+                hosts=spread(tasks, _host_names(self._text("host_names"))),
             )
             return self._latest
         self._dropped[why] += 1
@@ -273,6 +290,14 @@ def _peak(text: str) -> int:
     """Parse a size. A bare one is in MB, and a negative one is unknown."""
     size = parse_size(text) if text[-1].isalpha() else round(values.number(text) * _MB)
     return min(max(0, size), values.MAX_BYTES)
+
+
+def _host_names(text: str) -> list[str]:
+    """Expand Slurm's `n[01-03,07],gpu1`. A list that cannot be read names no host, since only advice uses it."""
+    try:
+        return list(dict.fromkeys(chain.from_iterable(map(expand_names, _HOST_PATTERN.findall(text)))))
+    except Invalid:
+        return []
 
 
 def _exit_code(text: str) -> int:

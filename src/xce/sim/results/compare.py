@@ -52,8 +52,8 @@ def compare(
 
     `ok` is false if a job no longer completes, or the mean wait grows by more than `tolerance` percent.
     """
-    # If the new configuration removes a queue, its jobs are rejected, as on the live cluster.
-    new = replace(new, queues=old.config.queues)
+    # If the new configuration removes a queue or a profile, its jobs are rejected, as on the live cluster.
+    new = replace(new, queues=old.config.queues, applications=old.config.applications)
     before, after = replay_all(workload, [old, new], _facts_and_results, progress)
     facts = {"before": next(before), "after": next(after)}
 

@@ -48,15 +48,22 @@ class _Timeline:
         ]
 
 
+def page_head(title: str) -> str:
+    """A page up to its body, with the style sheet."""
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(title)}</title>\n"
+        f"<style>\n{files('xce.sim.results').joinpath('report.css').read_text()}</style></head>\n"
+    )
+
+
 def write_report(study: ReplayResults, file: TextIO) -> None:
     facts = study.facts()
     tiles = "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in summary.headline(facts).items())
     remarks = "".join(f"<li>{escape(line)}</li>" for line in summary.remarks(facts))
     file.write(
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(facts['trace'])}: XCE replay</title>\n"
-        f"<style>\n{files('xce.sim.results').joinpath('report.css').read_text()}</style></head>\n<body>\n"
+        f"{page_head(facts['trace'] + ': XCE replay')}<body>\n"
         f"<h1>{escape(facts['trace'])}</h1><p>An XCE replay of {escape(summary.title(facts))}</p>\n"
         f"<dl>{tiles}</dl>{remarks and f'<ul>{remarks}</ul>'}\n"
     )

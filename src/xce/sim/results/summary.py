@@ -9,9 +9,9 @@ from xce.util.text import columns, counted, duration, one_line
 Summary = Mapping[str, Any]
 
 COLUMNS = ("jobs", "mean wait", "median", "95%", "longest", "slowdown", "utilisation")
+GB_HOUR = 2**30 * 3600
 
 _ROWS = 8
-_GB_HOUR = 2**30 * 3600
 _CAUSES: dict[str, str] = {
     Code.SLOTS: "too few free slots",
     Code.ORDER: "an earlier job went first",
@@ -65,9 +65,9 @@ def title(facts: Summary) -> str:
 
 
 def remarks(facts: Summary) -> list[str]:
-    lines = _left_out(facts) + _by_reason("Never ran", facts["never_ran"])
+    lines = left_out(facts) + by_reason("Never ran", facts["never_ran"])
     if (memory := facts["memory"])["used"] and memory["asked"]:
-        asked, reserved, used = (f"{memory[key] / _GB_HOUR:,.1f}" for key in ("asked", "reserved", "used"))
+        asked, reserved, used = (f"{memory[key] / GB_HOUR:,.1f}" for key in ("asked", "reserved", "used"))
         undersized = counted(memory["undersized"], "job")
         lines.append(f"Memory: {asked} GB-hours asked for, {reserved} reserved, {used} used; {undersized} undersized")
     return lines + [f"Ended at a limit: {counted(facts['killed_at_limit'], 'job')}"] * bool(facts["killed_at_limit"])
@@ -89,7 +89,7 @@ def describe_comparison(facts: Summary, old: str, new: str) -> str:
     before, after = facts["before"], facts["after"]
     figures = [(name, was, headline(after)[name]) for name, was in headline(before).items()]
     sizes = [(name, f"{before[key]:,}", f"{after[key]:,}") for name, key in (("Slots", "procs"), ("Jobs run", "jobs"))]
-    notes = dict.fromkeys(_left_out(before) + _left_out(after) + _by_reason("Did not run before", before["never_ran"]))
+    notes = dict.fromkeys(left_out(before) + left_out(after) + by_reason("Did not run before", before["never_ran"]))
     heading = [f"{before['trace']}: before is {old}, after is {new}", *notes]
     if not before["jobs"] and not after["jobs"]:
         return _paragraphs([heading, ["OK: no job completed before, so none is affected"]])
@@ -111,7 +111,7 @@ def describe_comparison(facts: Summary, old: str, new: str) -> str:
             if len(facts[key]) > 1
         ]
         parts += [_wait_changes("Who gains", gains), _wait_changes("Who loses", losses)]
-    parts.append(_by_reason("No longer complete", facts["broken"]))
+    parts.append(by_reason("No longer complete", facts["broken"]))
     if facts["mended"]:
         parts.append([f"Now complete: {counted(facts['mended'], 'job')}"])
     parts.append(
@@ -133,12 +133,12 @@ def _wait_changes(name: str, groups: Sequence[tuple[str, Summary]]) -> list[str]
     return _table([header, *rows]) + _more(len(groups) - len(rows)) if rows else []
 
 
-def _left_out(facts: Summary) -> list[str]:
+def left_out(facts: Summary) -> list[str]:
     dropped = (f"Dropped: {counted(count, 'job')} that {why}" for why, count in facts["dropped"].items())
     return [*dropped, *facts["notes"]]
 
 
-def _by_reason(label: str, reasons: Sequence[Summary]) -> list[str]:
+def by_reason(label: str, reasons: Sequence[Summary]) -> list[str]:
     def jobs(entry: Summary) -> str:
         return f"{counted(entry['jobs'], 'job')} ({', '.join(entry['examples'][:3])}{', ...' * (entry['jobs'] > 3)})"
 

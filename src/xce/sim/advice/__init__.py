@@ -1,0 +1,1 @@
+"""`xce sim advise`: replays a log under each policy, and recommends one."""
