@@ -2,9 +2,9 @@
 
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 from xce.util.text import duration, one_line
 
@@ -22,7 +22,7 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
     A terminal gets a bar, which is erased at the end. A file or a pipe gets a line every `LINE_EVERY` seconds.
     """
     label, is_terminal = one_line(label), sys.stderr.isatty()
-    began = shown = time.monotonic()
+    began = shown = monotonic()
     furthest = 0.0
 
     def draw(text: str) -> None:
@@ -30,7 +30,7 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
 
     def show(part: float) -> None:
         nonlocal furthest, shown
-        now, furthest = time.monotonic(), min(1, max(furthest, part))
+        now, furthest = monotonic(), min(1, max(furthest, part))
         if now - shown < (_REDRAW_EVERY if is_terminal else LINE_EVERY):
             return
         shown, left = now, ""

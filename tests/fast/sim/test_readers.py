@@ -150,3 +150,11 @@ def test_a_spool_sorts_stably_on_disk_and_can_be_read_twice(monkeypatch, count):
         kept.add(item)
     assert list(kept) == list(kept) == sorted(items)
     assert len(kept) == count
+
+
+def test_jobs_that_start_and_end_in_one_second_are_kept_unless_they_were_cancelled(read):
+    lsf = read(sample("lsb.acct").replace('"10.1" 1710317520', '"10.1" 1710316920'))
+    assert [job.length for job in lsf.arrivals if job.id == "3"] == [0]
+    slurm = read("JobID|Submit|Start|End|NCPUS|State\n1|0|5|5|4|COMPLETED\n2|0|5|5|1|CANCELLED by 7\n")
+    assert ([job.id for job in slurm.arrivals], slurm.dropped) == (["1"], {"ran for no time": 1})
+    assert slurm.peak_use() == 4

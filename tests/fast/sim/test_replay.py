@@ -187,3 +187,20 @@ def test_compare_fails_on_a_lost_queue_a_new_kill_or_longer_waits(xce, new, more
     Path("new.toml").write_text(new)
     assert problem in xce("sim", "compare", "log", "old.toml", "new.toml", "--procs", 2, *more, code=3)
     assert "OK" in xce("sim", "compare", "log", "new.toml", "old.toml", "--procs", 2, *more)
+
+
+@pytest.mark.parametrize(
+    "limit", ['[job_groups."/chip"]\nlimit = 1', '[applications.vcs]\n[limits.one]\njobs = 1\napplications = ["vcs"]']
+)
+def test_lsb_acct_s_job_groups_and_profiles_meet_their_limits(xce, limit):
+    log = (LOGS / "lsb.acct").read_text(encoding="utf-8")
+    Path("log").write_text(log.replace('-1 "" "" "" "" -1 ""', '-1 "" "" "vcs" "" -1 "/chip/a"'), encoding="utf-8")
+    hosts = '[hosts.n1]\nslots = 100\nmem = "100G"\n'
+    Path("limited.toml").write_text(f"{hosts}{limit}\n")
+    Path("other.toml").write_text(f"{hosts}[applications.other]\n")
+    xce("sim", "run", "log", "--config", "limited.toml", "--starts", "starts")
+    starts = [int(line.split()[1]) for line in Path("starts").read_text().splitlines()]
+    assert [start - starts[0] for start in starts] == [0, 3600, 5400, 6000, 96000]
+    facts = xce("sim", "run", "log", "--config", "other.toml", "--json")
+    assert (facts["jobs"], facts["max_wait"]) == (5, 0)
+    assert facts["notes"] == ["Profiles that the configuration lacks (vcs) are ignored"]

@@ -162,4 +162,4 @@ def test_an_imported_site_runs_a_regression_through_a_failover(monkeypatch):
         (cluster.folder / "lsb.acct").write_text(records)
         replay = json.loads(login.run("xce", "sim", "run", "lsb.acct", "--config", "xce.toml", "--json"))
         assert replay["jobs"] >= 3 and (replay["bad_lines"], replay["never_ran"]) == (0, [])
-        assert replay["jobs"] + replay["dropped"].get("ran for no time", 0) == 2 * (SEEDS + 2)
+        assert replay["jobs"] == 2 * (SEEDS + 2)

@@ -64,7 +64,8 @@ def _chart(chart: report.PeriodChart) -> str:
         f"<figure><figcaption>Mean wait in {len(chart.starts)} periods with as many jobs each</figcaption>"
         f"<div class=legend>{legend}</div><div class=axis>{duration(top)}</div>"
         f'<div class=periods role=img aria-label="Mean wait by period">{periods}</div>'
-        f"<div class=axis><span>{escape(chart.starts[0])}</span><span>{escape(chart.starts[-1])}</span></div></figure>\n"
+        f"<div class=axis><span>{escape(chart.starts[0])}</span><span>{escape(chart.starts[-1])}</span></div>"
+        "</figure>\n"
     )
 
 

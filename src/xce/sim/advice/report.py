@@ -159,7 +159,8 @@ def _percent(before: float, after: float) -> str:
 def _losers(best: Figures) -> Iterator[Block]:
     spared = [name for key, name in zip(_TITLES, ("user", "queue", "job size"), strict=True) if not best["losers"][key]]
     nobody = f" No {listed(spared).replace(' and ', ' or ')} waits longer on average." if spared else ""
-    yield f"Of {counted(best['jobs'], 'job')}, {best['sooner']:,} would start sooner and {best['later']:,} later.{nobody}"
+    moved = f"{best['sooner']:,} would start sooner and {best['later']:,} later"
+    yield f"Of {counted(best['jobs'], 'job')}, {moved}.{nobody}"
     for key, name in _TITLES.items():
         rows = [
             (group, f"{loss['jobs']:,}", duration(loss["mean_wait_before"]), duration(loss["mean_wait_after"]))

@@ -23,13 +23,13 @@ MOST_LEFT_OUT = 0.05  # of the jobs, for a replay to agree with its log
 GROUPS = {"by_user": "user {}", "by_queue": "queue {}", "by_size": "jobs of size {}"}
 
 STATEMENT = (
-    f"Nobody may starve. Every job must still complete. The longest wait may grow by {LONGEST_GROWTH:.0%}, and the mean "
-    f"wait of a user, queue or job size with {GROUP_JOBS} jobs or more may at most double; a growth of up to "
+    f"Nobody may starve. Every job must still complete. The longest wait may grow by {LONGEST_GROWTH:.0%}, and the "
+    f"mean wait of a user, queue or job size with {GROUP_JOBS} jobs or more may at most double. A growth of up to "
     f"{duration(TOLERATED)} always passes.",
-    f"The gain must exceed noise. The mean wait must fall by {LEAST_GAIN:.0%} and {LEAST_SECONDS} s, and in so many of "
-    f"the log's {PERIODS} periods that chance would do so at most 1 time in {1 / CHANCE:.0f} (a sign test). Or, with no "
-    f"more waiting, right-sizing must free {LEAST_MEMORY_GAIN:.0%} of the reserved but unused memory. It may undersize "
-    f"at most {MOST_UNDERSIZED:.0%} of the jobs. The log needs {LEAST_JOBS} jobs.",
+    f"The gain must exceed noise, in a log of {LEAST_JOBS} jobs or more. The mean wait must fall by {LEAST_GAIN:.0%} "
+    f"and {LEAST_SECONDS} s, and in so many of the log's {PERIODS} periods that chance would do so at most 1 time in "
+    f"{1 / CHANCE:.0f} (a sign test). Right-sizing alone also passes if it frees {LEAST_MEMORY_GAIN:.0%} of the "
+    f"reserved but unused memory. It may undersize at most {MOST_UNDERSIZED:.0%} of the jobs.",
     f"Of the policies that pass, those within {LEAST_GAIN:.0%} of the shortest mean wait are equal. One that frees "
     "memory is preferred, and then the fewest changes.",
 )

@@ -158,7 +158,7 @@ def _model(jobs: _Jobs, waits: Seconds) -> dict[str, Any] | None:
 
 def _notes(setup: Setup, jobs: _Jobs, run: dict[str, Any]) -> Iterator[str]:
     if not jobs.has_peaks:
-        yield "The log has no peak memory, so right-sizing was not tried. For Slurm, export MaxRSS and NTasks, without -X"
+        yield "The log has no peak memory, so right-sizing was not tried. From sacct, export MaxRSS, without -X"
     elif not run["memory"]["asked"]:
         yield "No job reserved memory, so right-sizing has nothing to lower"
     if setup.is_pool:
