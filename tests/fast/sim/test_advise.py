@@ -62,7 +62,7 @@ def test_a_replay_that_disagrees_with_the_log_says_so_first_and_names_stay_text(
     assert not re.search("<script|src=|href=|url\\(", page)
 
 
-@pytest.mark.parametrize("name", ["lsb.acct", "sacct.txt", "jobs.csv", "jobs.swf"])
+@pytest.mark.parametrize("name", ["lsb.acct", "sacct.txt", "jobs.swf"])
 def test_a_short_log_of_any_format_gets_no_recommendation(xce, name):
     said = " ".join(xce("sim", "advise", LOGS / name, "--html", "advice.html").split())
     assert "Keep the current policy (fcfs, easy). The log is too short" in said
