@@ -158,6 +158,27 @@ class Run(Stored, frozen=True):
     predicted_mem: int = 0  # what it reserved at its start; the allocation grows from there
 
 
+class MemorySeries(Struct, frozen=True, gc=False, array_like=True):
+    """A run's memory use on all of its hosts over time: the peak of each interval, in one byte."""
+
+    interval: int  # seconds
+    seconds: float  # from the start to the latest sample, so the last interval may be partial
+    peak: int  # bytes
+    levels: bytes  # in 255ths of `peak`
+
+    @classmethod
+    def of(cls, interval: int, seconds: float, peaks: list[int]) -> "MemorySeries":
+        peak = max(peaks)
+        return cls(interval, seconds, peak, bytes([round(255 * each / (peak or 1)) for each in peaks]))
+
+    def samples(self) -> list[tuple[float, float, int]]:
+        """Each interval's start, end and bytes."""
+        return [
+            (place * self.interval, min((place + 1) * self.interval, self.seconds), self.peak * level // 255)
+            for place, level in enumerate(self.levels)
+        ]
+
+
 class Usage(Stored, frozen=True):
     """A job's measured resource usage. Sizes are in bytes."""
 
@@ -170,6 +191,7 @@ class Usage(Stored, frozen=True):
     swap: int = 0  # bytes that are swapped out
     peak_swap: int = 0
     threads: int = 0
+    mem_series: MemorySeries | None = None  # kept by the first host, which repeats all of it in each report
 
     @classmethod
     def total(cls, usages: "list[Usage]") -> "Usage":

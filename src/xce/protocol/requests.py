@@ -165,7 +165,7 @@ class ModifyJobs(Request, frozen=True):
 class ControlJobs(Request, frozen=True):
     """Run a b* command that changes jobs. It tries every job, and fails with the first error."""
 
-    command: Literal["bkill", "bmod", "brequeue", "bresume", "bstop"]
+    command: Literal["bkill", "bmod", "brequeue", "bresume", "bstop", "btop"]
     words: list[str]
 
 
@@ -188,6 +188,13 @@ class RerunJob(Request, frozen=True):
 @_request("job", Access.AS_CALLER, Retry.CLIENT)
 class GetJob(Request, frozen=True):
     """Get one job, array or range of array elements."""
+
+    job: str
+
+
+@_request("job_memory", Access.ANYONE, Retry.CLIENT)
+class GetJobMemory(Request, frozen=True):
+    """Get the memory use over time of a job's latest run, with its reservation and its limit."""
 
     job: str
 

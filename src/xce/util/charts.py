@@ -62,8 +62,12 @@ def time_series(
     format_value: Formatter,
     format_time: Formatter,
     end_label: str = "",
+    thresholds: Sequence[tuple[str, float]] = (),
 ) -> str:
-    """Draw an area chart of consecutive samples, from 0 to `top`. Each tick is a time and its label."""
+    """Draw an area chart of consecutive samples, from 0 to `top`.
+
+    Each tick is a time and its label. Each threshold is the class and the value of a horizontal line.
+    """
     start, span = samples[0].start, samples[-1].end - samples[0].start
     points, hover_areas = list[str](), ""
     for sample in samples:
@@ -72,6 +76,10 @@ def time_series(
         title = escape(f"{format_time(sample.start)}: {format_value(sample.value)}")
         hover_areas += f'<rect x="{left}" width="{right - left:.1f}" height="100"><title>{title}</title></rect>'
     line = f"M{' '.join(points)}H{_PLOT_WIDTH}"
+    rules = "".join(
+        f'<path class="{escape(look)}" d="M0 {_PLOT_HEIGHT * (1 - value / top):.1f}H{_PLOT_WIDTH}"/>'
+        for look, value in thresholds
+    )
     scale = "".join(f"<span>{escape(format_value(value))}</span>" for value in (top, top / 2, 0))
     labels = "".join(
         f'<text x="{percent}%" y="16" text-anchor="middle">{escape(label)}</text>'
@@ -82,7 +90,7 @@ def time_series(
         f'<div class="scale" aria-hidden="true">{scale}</div>'
         '<svg class="plot" viewBox="0 0 1000 100" preserveAspectRatio="none" aria-hidden="true">'
         '<path class="grid" d="M0 0H1000M0 50H1000M0 100H1000"/>'
-        f'<path class="area" d="{line}V100H0Z"/><path class="line" d="{line}"/>{hover_areas}</svg>'
+        f'<path class="area" d="{line}V100H0Z"/><path class="line" d="{line}"/>{rules}{hover_areas}</svg>'
         f'<svg class="ticks" aria-hidden="true">{labels}'
         f'<text x="100%" y="16" text-anchor="end">{escape(end_label)}</text></svg>'
     )

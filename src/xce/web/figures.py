@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, floor, log, log2
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
 from xce.util import charts
 from xce.util.charts import Sample
+from xce.util.text import duration, size
 from xce.web.filters import number
 
 MAP_CELLS = 600
@@ -39,6 +40,24 @@ def chart(samples: Sequence[Sample], capacity: float = 0) -> Chart:
     return Chart(Markup(html), sum((sample.end - sample.start) * sample.value for sample in samples) / span)
 
 
+def memory_chart(samples: Sequence[Sample], reserved: int, limit: int | None) -> Markup:
+    """Draw a job's memory use against its reservation and limit. Times are seconds since its start."""
+    thresholds = [(look, value) for look, value in (("reserved", reserved), ("limit", limit)) if value]
+    highest = max(1, *(sample.value for sample in samples), *(value for _, value in thresholds))
+    unit, span = 1024 ** floor(log(highest, 1024)), samples[-1].end
+    top = min(charts.axis_top(highest / unit), 2 ** ceil(log2(highest / unit))) * unit
+    html = charts.time_series(
+        samples,
+        top=top,
+        ticks=[(tick, duration(tick)) for tick in charts.time_ticks(0, span, 0, 5)[1] if tick < 0.8 * span],
+        format_value=lambda amount: size(round(amount), 1) if amount else "0",
+        format_time=lambda seconds: f"After {duration(seconds)}",
+        end_label=duration(span),
+        thresholds=thresholds,
+    )
+    return Markup(html)
+
+
 class Cell(NamedTuple):
     """One square of the host map, for one host or several."""
 
@@ -58,9 +77,9 @@ class HostMap(NamedTuple):
 
 def host_map(hosts: Sequence[tuple[str, str, int, int]]) -> HostMap:
     """Build the map from (name, state, used slots, slots). In a large cluster, adjacent hosts share a cell."""
-    size = max(1, ceil(len(hosts) / MAP_CELLS))
-    size = size if size <= 5 else 5 * ceil(size / 5)
-    return HostMap([_cell(hosts[start : start + size], start) for start in range(0, len(hosts), size)], size)
+    step = max(1, ceil(len(hosts) / MAP_CELLS))
+    step = step if step <= 5 else 5 * ceil(step / 5)
+    return HostMap([_cell(hosts[start : start + step], start) for start in range(0, len(hosts), step)], step)
 
 
 def _cell(hosts: Sequence[tuple[str, str, int, int]], offset: int) -> Cell:

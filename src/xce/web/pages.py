@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import Callable
+from datetime import date, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,12 @@ JOBS_ON_PAGE = 50
 HOSTS_ON_PAGE = 50
 SHARES_ON_PAGE = 500
 FAILURES_ON_PAGE = 100
+USAGE_ROWS_ON_PAGE = 500
+WASTEFUL_ON_PAGE = 10
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
+USAGE_PERIODS = {"24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400, "90d": 90 * 86400}
+USAGE_GROUPS = ("user", "project", "queue")
 STATES = {
     "waiting": ["PEND", "PSUSP"],
     "active": ["RUN", "USUSP", "SSUSP"],  # what is on a host
@@ -75,12 +80,15 @@ class Dashboard:
             "/jobs": ("jobs", self._jobs),
             "/jobs/{job}": ("job", self._job),
             "/hosts": ("hosts", self._hosts),
+            "/usage": ("usage", self._usage_form),
             "/shares": ("shares", self._shares),
             # Slow queries are parts, which the page fetches after it has loaded.
             "/parts/why/{job}": ("parts/why", self._why),
             "/parts/trace/{job}": ("parts/trace", self._trace),
             "/parts/output/{job}": ("parts/output", self._output),
             "/parts/failures/{job}": ("parts/failures", self._failures),
+            "/parts/memory/{job}": ("parts/memory", self._memory),
+            "/parts/usage": ("parts/usage", self._usage),
             "/parts/shares": ("parts/shares", self._shares),
         }
         routes = [Route(path, partial(self._respond, *page)) for path, page in pages.items()]
@@ -169,6 +177,24 @@ class Dashboard:
         paging = {"offset": offset, "size": HOSTS_ON_PAGE, "total": len(found["map"])}
         return {"hosts": found["page"], "map": figures.host_map(found["map"]), **paging}
 
+    def _usage_form(self, request: Request) -> Context:
+        query, periods, today = request.query_params, [*USAGE_PERIODS, "dates"], date.today()
+        return {
+            "periods": periods,
+            "period": query["period"] if query.get("period") in periods else "7d",
+            "groups": USAGE_GROUPS,
+            "by": query["by"] if query.get("by") in USAGE_GROUPS else "user",
+            "first": query.get("first") or today.replace(day=1).isoformat(),
+            "last": query.get("last") or today.isoformat(),
+        }
+
+    def _usage(self, request: Request) -> Context:
+        form, now = self._usage_form(request), time.time()
+        seconds = USAGE_PERIODS.get(form["period"])
+        since, until = (now - seconds, now) if seconds else _days(form["first"], form["last"])
+        usage = self._connection.ask("usage", search={}, by=form["by"], since=since, until=until, top=WASTEFUL_ON_PAGE)
+        return {**usage, "rows": usage["rows"][:USAGE_ROWS_ON_PAGE], "omitted": len(usage["rows"][USAGE_ROWS_ON_PAGE:])}
+
     def _shares(self, _: Request) -> Context:
         shares = msgspec.json.decode(self._connection.ask("shares", json=True), type=Shares)
         trees = shown_trees(shares)
@@ -179,6 +205,11 @@ class Dashboard:
     def _why(self, request: Request) -> Context:
         why = json.loads(self._connection.ask("why", job=_label(request), json=True))
         return {"why": why, "is_of_one_element": bool(why["receipt"]) and why["job"] != _label(request)}
+
+    def _memory(self, request: Request) -> Context:
+        memory = self._connection.ask("job_memory", job=_label(request))
+        samples = [Sample(*each) for each in memory["samples"]]
+        return {**memory, "chart": samples and figures.memory_chart(samples, memory["reserved"], memory["limit"])}
 
     def _trace(self, request: Request) -> Context:
         trace = json.loads(self._connection.ask("trace", words=[_label(request)], json=True))
@@ -203,6 +234,18 @@ class Dashboard:
                 break
             failures, cursor = failures + update.failures, update.cursor
         return {"job": job, "failures": sorted(failures, key=lambda failure: failure.number)[:FAILURES_ON_PAGE]}
+
+
+def _days(first: str, last: str) -> tuple[float, float]:
+    """The period from the start of one local day to the end of another."""
+    try:
+        since = datetime.strptime(first, "%Y-%m-%d").timestamp()
+        until = (datetime.strptime(last, "%Y-%m-%d") + timedelta(days=1)).timestamp()
+    except (ValueError, OverflowError):
+        raise XceError("Give the first and the last day as dates, such as 2026-03-01") from None
+    if since >= until:
+        raise XceError("The first day must not be after the last")
+    return since, until
 
 
 def _label(request: Request) -> str:

@@ -161,10 +161,12 @@ def _end_order(attempt: AttemptId) -> Terminate:
 def _total(state: MultiHostJob, job: Job) -> Usage:
     """Sum the hosts' usage. Cumulative values never fall while hosts report again after a failover."""
     now, before = Usage.total(list(state.usage.values())), job.usage or Usage()
+    first = state.usage.get(state.first, before)
     return replace(
         now,
         cpu_time=max(now.cpu_time, before.cpu_time),
         peak_mem=max(now.peak_mem, before.peak_mem),
         peak_swap=max(now.peak_swap, before.peak_swap),
-        pid=state.usage.get(state.first, before).pid,
+        pid=first.pid,
+        mem_series=first.mem_series,
     )

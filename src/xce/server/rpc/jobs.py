@@ -1,4 +1,4 @@
-"""Handlers of the requests that read jobs: `job`, `jobs` and `wait`."""
+"""Handlers of the requests that read jobs: `job`, `job_memory`, `jobs` and `wait`."""
 
 import asyncio
 import os
@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from xce.model.errors import NoSuchJob
-from xce.model.job import FINISHED, Job, State, Term
+from xce.model.errors import NoSuchJob, XceError
+from xce.model.job import FINISHED, Job, State, Term, Usage
 from xce.model.selection import JobRef, Search, job_name
 from xce.protocol import requests, views
 from xce.server.engine import Engine
@@ -154,6 +154,25 @@ async def job(context: Context, request: requests.GetJob) -> views.Job:
     found = _describe(JobViewer(context), context.service.engine, ref)
     await context.commit()
     return found
+
+
+async def job_memory(context: Context, request: requests.GetJobMemory) -> object:
+    ref, engine = JobRef.parse(request.job), context.service.engine
+    await context.commit()
+    # Checked first, so that a whole array is never read.
+    sample = ref.indices is None and next(engine.journal.records(ref.id), None)
+    if (sample and sample.indices) or (ref.indices and len(ref.indices) > 1):
+        raise XceError(f"Job <{ref}> is an array. Name one of its elements")
+    found = next(iter(engine.controller.find(ref)), None)
+    if found is None:
+        raise NoSuchJob(f"Job <{ref}> is not found")
+    usage, buckets = found.usage or Usage(), found.run.allocation.buckets if found.run else ()
+    return {
+        "samples": usage.mem_series.samples() if usage.mem_series else [],
+        "peak": usage.peak_mem,
+        "reserved": sum(hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"),
+        "limit": found.spec.request.mem_limit,
+    }
 
 
 async def wait(context: Context, request: requests.WaitForJobs) -> list[views.Job]:

@@ -79,7 +79,7 @@ class Execution:
         if self._site_hooks:
             outcome = self._end_site_hooks(self._site_hooks, outcome)
         outcome = self._finish(outcome)
-        return Ended(self._attempt, outcome, tree.usage())
+        return Ended(self._attempt, outcome, monitor.usage())
 
     def _prepare(self) -> None:
         """Look up the account, build the environment and open the job's files. Any of these may block."""

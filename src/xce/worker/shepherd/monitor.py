@@ -6,6 +6,8 @@ from collections.abc import Callable
 from signal import NSIG, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR2, SIGXCPU
 from time import monotonic, process_time
 
+from msgspec.structs import replace
+
 from xce.model.job import Job, Term, Usage
 from xce.model.orders import AttemptId, Resume, Running, SetLimits, Signal, Suspend, Terminate
 from xce.protocol.launcher import RemoteUsage, Settings, StartTask
@@ -14,6 +16,7 @@ from xce.util.text import duration, size
 from xce.worker.host_lease import has_expired
 from xce.worker.shepherd.connection import LauncherConnection
 from xce.worker.shepherd.job_controls import JobControls
+from xce.worker.shepherd.memory_series import MemoryRecorder
 from xce.worker.shepherd.process_tree import ProcessTree
 
 REPORT_INTERVAL = 2.0
@@ -64,6 +67,7 @@ class JobMonitor:
         self._has_warning_period = settings.strict_lsf and not job.chunk
         self._in_warning_period = False
         now = monotonic()
+        self._started, self._memory = now, MemoryRecorder()
         self._clock_zero = now  # moves forward by the length of each suspension
         self._suspended_at: float | None = None
         self._next_sample = now + FIRST_SAMPLE
@@ -83,6 +87,11 @@ class JobMonitor:
             peak = self._tree.total_usage().peak_mem
             return f"The job reached {size(peak)} of memory; its limit is {size(self._mem_limit)}."
         return self._detail
+
+    def usage(self) -> Usage:
+        """The job's usage on this host, with the memory series of all of its hosts."""
+        series = self._memory.series()
+        return replace(self._tree.usage(), mem_series=series) if series else self._tree.usage()
 
     def wait_for_command(self, time_limit: float = math.inf) -> int:
         """Monitor the command that was just started until it exits, and return its wait status."""
@@ -215,6 +224,8 @@ class JobMonitor:
             connection.wait(min(longest, due - monotonic()))
         tree.reap()
         if self._mem_limit is not None and tree.killed_for_memory():
+            if self.term is None:  # the kernel acted between two samples
+                self._memory.add(monotonic() - self._started, tree.peak_memory)
             self.end(Term.MEMLIMIT)
 
     def _handle_events(self) -> None:
@@ -280,7 +291,7 @@ class JobMonitor:
                 self.end(Term.LOST, "The cluster's folder was deleted.")
 
     def _running(self) -> Running:
-        return Running(self._attempt, self._tree.usage())
+        return Running(self._attempt, self.usage())
 
     def _sample(self, now: float) -> None:
         tree = self._tree
@@ -291,7 +302,10 @@ class JobMonitor:
         # Sample often while the job is young or has a memory limit, and less often where sampling is expensive.
         steady_interval = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
         self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, steady_interval), min(20 * cost, 10))
-        self._check_limits(tree.total_usage())
+        used = tree.total_usage()
+        if used.processes:
+            self._memory.add(monotonic() - self._started, used.mem)
+        self._check_limits(used)
 
     def _check_limits(self, used: Usage) -> None:
         # As with LSF's control groups, -v is what the job may hold beyond -M, in memory and swap together.
