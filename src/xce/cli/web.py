@@ -9,8 +9,8 @@ from xce.api.connection import Connection
 from xce.model.errors import XceError
 
 
-def web(*, port: int | None = None, token_file: Path | None = None) -> None:
-    """Serve a read-only dashboard on this machine's loopback address, until Ctrl-C.
+def web(*, port: int | None = None, token_file: Path | None = None, allow_actions: bool = False) -> None:
+    """Serve a dashboard on this machine's loopback address, until Ctrl-C.
 
     Parameters
     ----------
@@ -18,11 +18,13 @@ def web(*, port: int | None = None, token_file: Path | None = None) -> None:
         Default: 8765, or any free one if that is taken.
     token_file
         Keep the access token in this file, created if missing, so that the address survives a restart.
+    allow_actions
+        Add buttons that kill, stop, resume and rerun your own jobs, and apply advice. Without it, pages only read.
     """
     with _extra("web"):
         from xce.web.server import serve
 
-    serve(port, token_file)
+    serve(port, token_file, allow_actions)
 
 
 def metrics(*, json: bool = False) -> None:

@@ -27,6 +27,7 @@ from xce.protocol.sweeps import SweepUpdate
 from xce.protocol.views import Job
 from xce.util.charts import Sample
 from xce.web import figures, filters
+from xce.web.actions import Actions
 from xce.web.connection import TimeoutConnection
 from xce.web.metrics import Metrics
 from xce.web.output import job_output
@@ -64,9 +65,10 @@ _ERROR_PAGES = {
 class Dashboard:
     """The Starlette application, with a method that gathers the data for each page."""
 
-    def __init__(self, connection: TimeoutConnection, root: str) -> None:
+    def __init__(self, connection: TimeoutConnection, root: str, allow_actions: bool = False) -> None:
         self._connection, self._root = connection, root
         self._cluster: Context = connection.ask("cluster")
+        self._actions = Actions(connection, self._cluster["user"]) if allow_actions else None
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
             autoescape=True,
@@ -93,6 +95,7 @@ class Dashboard:
         }
         routes = [Route(path, partial(self._respond, *page)) for path, page in pages.items()]
         others = [Route("/metrics", self._metrics), Mount("/static", StaticFiles(directory=_FOLDER / "static"))]
+        routes.append(Route("/jobs/{job}/actions/{action}", self._act, methods=["POST"]))
         self.app = Starlette(routes=[*routes, *others], exception_handlers={404: self._not_found})
 
     def _respond(self, template: str, gather: Callable[[Request], Context], request: Request) -> Response:
@@ -103,6 +106,15 @@ class Dashboard:
             status, title = _ERROR_PAGES.get(type(error), (400, "Invalid request"))
             template = "parts/problem" if template.startswith("parts/") else "problem"
             return self._render(request, template, {"title": title, "message": str(error), "status": status}, status)
+
+    def _act(self, request: Request) -> Response:
+        try:
+            if self._actions is None:
+                raise NotPermitted("This dashboard is read-only. Start it with: xce web --allow-actions")
+            text, status = self._actions.run(self._ask_job(request), request.path_params["action"]), 200
+        except XceError as error:
+            text, status = str(error), _ERROR_PAGES.get(type(error), (409,))[0]
+        return PlainTextResponse(text.encode(errors="replace"), status)
 
     def _not_found(self, request: Request, _: Exception) -> Response:
         return self._render(request, "problem", {"title": "No such page", "message": "", "status": 404}, 404)
@@ -164,10 +176,12 @@ class Dashboard:
         return {"jobs": found["jobs"], "older": ".".join(map(str, found["before"] or ())), "states": STATES}
 
     def _job(self, request: Request) -> Context:
-        job = msgspec.structs.asdict(self._ask_job(request))
+        view = self._ask_job(request)
+        job, controls = msgspec.structs.asdict(view), self._actions.controls(view) if self._actions else []
         is_array = sum(job["elements"].values()) > 1 or (job["elements"] and job["label"] == str(job["id"]))
         elements = {"id": job["id"], "text": "".join(re.findall(r"\[[0-9]+-[0-9]+\]", job["label"]))}
-        return {"job": job, "is_array": is_array, **(self._listing(request, elements) if is_array else {})}
+        listing = self._listing(request, elements) if is_array else {}
+        return {"job": job, "is_array": is_array, "controls": controls, **listing}
 
     def _hosts(self, request: Request) -> Context:
         query = request.query_params
@@ -204,7 +218,12 @@ class Dashboard:
 
     def _why(self, request: Request) -> Context:
         why = json.loads(self._connection.ask("why", job=_label(request), json=True))
-        return {"why": why, "is_of_one_element": bool(why["receipt"]) and why["job"] != _label(request)}
+        return {
+            "why": why,
+            "label": _label(request),
+            "is_of_one_element": bool(why["receipt"]) and why["job"] != _label(request),
+            "actions": self._actions.advice(self._ask_job(request), why) if self._actions else {},
+        }
 
     def _memory(self, request: Request) -> Context:
         memory = self._connection.ask("job_memory", job=_label(request))

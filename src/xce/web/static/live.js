@@ -117,8 +117,15 @@ function update() {
   indicate(regions);
 }
 
+export function refreshAll() {
+  for (const region of [main, ...main.querySelectorAll("[data-part]")]) {
+    if (due.has(region)) due.get(region).address = null;
+  }
+  update();
+}
+
 function applyFilters(form) {
-  const filters = [...new FormData(form)].filter(([, value]) => value);
+  const filters = [...new FormData(form)].filter(([name, value]) => value && form.querySelector(`[name=${name}]`).offsetParent);
   history.replaceState(null, "", location.pathname + (filters.length ? `?${new URLSearchParams(filters)}` : ""));
   update();
 }
@@ -147,7 +154,7 @@ document.addEventListener("click", async ({ target }) => {
 });
 
 document.addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input:not([type=radio]), select")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input:not([type=radio]), select, dialog")) return;
   const rows = [...main.querySelectorAll("tbody td:first-child a")];
   const step = { j: 1, k: -1 }[event.key];
   const search = event.key === "/" && main.querySelector("[type=search]");
