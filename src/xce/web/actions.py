@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from xce.config.values import parse_duration, parse_size
+from xce.config import parse_duration
 from xce.model.errors import NotPermitted, WrongState
 from xce.protocol.views import Job
+from xce.resreq import parse_size
 from xce.util.text import counted
 from xce.web.connection import TimeoutConnection
 

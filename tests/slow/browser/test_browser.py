@@ -135,7 +135,7 @@ def test_every_page_fits_a_phone_in_both_themes(page, client):
     page.set_viewport_size({"width": 360, "height": 700})
     for scheme, background in (("light", "rgb(245, 246, 249)"), ("dark", "rgb(14, 17, 23)")):
         page.emulate_media(color_scheme=scheme)
-        for path in ("./", "jobs", f"jobs/{job}", f"jobs/{job}[1]", "jobs/99", "hosts", "shares"):
+        for path in ("./", "jobs", f"jobs/{job}", f"jobs/{job}[1]", "jobs/99", "hosts", "usage?period=dates", "shares"):
             page.goto(path)
             expect(page.locator(".loading:visible")).to_have_count(0)
             expect(page.locator("body")).to_have_css("background-color", background)

@@ -1,0 +1,123 @@
+"""The dashboard's buttons, as HTTP requests."""
+
+import html
+import os
+import re
+import socket
+from urllib.parse import urljoin, urlsplit
+
+import pytest
+
+from tests.fast.server.helpers import gated, release, run, started
+from tests.fast.web.helpers import dashboard, fetch
+from tests.fast.web.stage import staged
+from tests.waiting import until
+from xce.web.peers import peer_uid
+
+NOBODY = 65534
+
+
+def buttons(address, path):
+    """The address of each of a page's actions, by its command."""
+    found = re.findall(r'data-action="([^"]*)"[^>]* data-command="([^"]*)"', fetch(address + path)[1])
+    return {html.unescape(command): urljoin(address, action) for action, command in found}
+
+
+def press(action, **headers):
+    return fetch(action, "POST", **{"Origin": f"http://{urlsplit(action).netloc}", **headers})[:2]
+
+
+@pytest.fixture
+def address(client):
+    with dashboard("--allow-actions") as printed:
+        yield printed
+
+
+@pytest.mark.xce_cluster(hosts=1, slots=2)
+def test_each_action_on_an_array_whose_elements_differ(client, address):
+    job = client.submit(f"[ $LSB_JOBINDEX != 1 ] || [ -e fixed ] || exit 3; {gated('work')}", array=5)
+    page = f"jobs/{job}"
+    until(lambda: client.job(job).elements == {"EXIT": 1, "RUN": 2, "PEND": 2})
+    started("work")
+    run("bstop", f"{job}[5]")
+    offered = buttons(address, page)
+    assert list(offered) == ["bstop 1", "bresume 1", "xce rerun 1", "bkill 1"]
+    assert press(offered["bstop 1"]) == (200, "Ran bstop 1")
+    assert client.job(job).elements == {"EXIT": 1, "USUSP": 2, "PSUSP": 2}
+    assert press(offered["bstop 1"])[0] == 409
+    run("bresume", f"{job}[2]")
+    assert press(offered["bresume 1"])[0] == 200
+    release("fixed")
+    assert press(offered["xce rerun 1"])[0] == 200
+    until(lambda: client.job(job).elements == {"RUN": 2, "PEND": 3})
+    assert press(offered["bkill 1"])[0] == 200
+    assert client.wait(job).term == "TERM_OWNER"
+
+
+@pytest.mark.xce_cluster(hosts=1, slots=2)
+def test_advice_is_applied_only_while_it_holds(client, address):
+    client.submit("sleep 600")
+    job = client.submit("true", tasks=2)
+    action = buttons(address, f"parts/why/{job}")[f"bmod -n 1 {job}"]
+    run("badmin", "hclose", "host1")
+    assert press(action)[0] == 409
+    run("badmin", "hopen", "host1")
+    assert press(action)[0] == 200
+    assert client.wait(job).tasks == 1
+
+
+def test_what_is_refused(client, address):
+    job, other = client.submit("true", hold=True), client.submit("true", hold=True)
+    action = buttons(address, f"jobs/{job}")[f"bkill {job}"]
+    assert fetch(action)[0] == 405
+    assert fetch(action, "POST")[0] == 403
+    for origin in ("null", "http://example.test", "http://127.0.0.1:1", "http://127.0.0.1"):
+        assert press(action, Origin=origin)[0] == 403
+    assert press(action, Host="example.test", Origin="http://example.test")[0] == 421
+    assert press(action.replace(urlsplit(address).path, "/wrong/"))[0] == 403
+    for wrong in (action.replace(f"/jobs/{job}/", f"/jobs/{other}/"), f"{address}jobs/{job}/actions/bkill%C3%BC"):
+        assert press(wrong)[0] == 409
+    headers = fetch(address)[2]
+    assert "frame-ancestors 'none'" in headers["content-security-policy"] and headers["x-frame-options"] == "DENY"
+    with dashboard() as read_only:
+        assert not buttons(read_only, f"jobs/{job}") and not buttons(read_only, f"parts/why/{job}")
+        status, text = press(action.replace(address, read_only))
+        assert status == 403 and "--allow-actions" in text
+    assert [client.job(each).state for each in (job, other)] == ["PSUSP", "PSUSP"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to open a socket as another user")
+def test_another_local_user_with_the_whole_address_changes_nothing(client, address):
+    job = client.submit("true", hold=True)
+    action = urlsplit(buttons(address, f"jobs/{job}")[f"bkill {job}"])
+    request = f"POST {action.path} HTTP/1.0\r\nHost: {action.netloc}\r\nOrigin: http://{action.netloc}\r\n\r\n"
+    for uid, status, state in ((NOBODY, b"403", "PSUSP"), (0, b"200", "EXIT")):
+        with socket.socket() as connection:
+            os.fchown(connection.fileno(), uid, -1)
+            connection.connect((action.hostname, action.port))
+            connection.sendall(request.encode())
+            assert connection.recv(100).split()[1] == status
+        assert client.job(job).state == state
+
+
+def test_a_closed_socket_has_no_user():
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
+        ends = client.getsockname(), server.getsockname()
+        assert peer_uid(*ends) == os.geteuid()
+        client.close()
+        assert peer_uid(*ends) is None
+
+
+def test_an_administrator_gets_no_action_on_another_users_job(tmp_path):
+    def submit(stage):
+        stage.run("user1", "bsub", "-H", "sleep 600")
+        stage.run("user1", "bsub", "sleep 600")
+        stage.run("user1", "bkill", "2")
+        stage.run("admin", "bsub", "-w", "done(2)", "sleep 600")
+
+    with staged(tmp_path, submit) as sockets, dashboard("--allow-actions", server=sockets["admin"]) as address:
+        assert "bresume 1" in fetch(address + "parts/why/1")[1]
+        assert not buttons(address, "jobs/1") and not buttons(address, "parts/why/1")
+        assert list(buttons(address, "parts/why/3")) == ["bmod -wn 3"]
+        status, text = press(buttons(address, "jobs/3")["bkill 3"].replace("/jobs/3/", "/jobs/1/"))
+        assert status == 403 and "belongs to user1" in text
