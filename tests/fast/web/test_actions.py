@@ -8,7 +8,7 @@ from urllib.parse import urljoin, urlsplit
 
 import pytest
 
-from tests.fast.server.helpers import gated, release, run, started
+from tests.fast.server.helpers import release, run
 from tests.fast.web.helpers import dashboard, fetch
 from tests.fast.web.stage import staged
 from tests.waiting import until
@@ -35,10 +35,9 @@ def address(client):
 
 @pytest.mark.xce_cluster(hosts=1, slots=2)
 def test_each_action_on_an_array_whose_elements_differ(client, address):
-    job = client.submit(f"[ $LSB_JOBINDEX != 1 ] || [ -e fixed ] || exit 3; {gated('work')}", array=5)
+    job = client.submit("[ $LSB_JOBINDEX != 1 ] || [ -e fixed ] || exit 3; exec sleep 600", array=5)
     page = f"jobs/{job}"
     until(lambda: client.job(job).elements == {"EXIT": 1, "RUN": 2, "PEND": 2})
-    started("work")
     run("bstop", f"{job}[5]")
     offered = buttons(address, page)
     assert list(offered) == ["bstop 1", "bresume 1", "xce rerun 1", "bkill 1"]

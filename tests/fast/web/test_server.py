@@ -24,7 +24,7 @@ def test_who_is_let_in(address):
         assert status == 403 and parts.path[1:-1] not in text
     assert [fetch(address, Host=host)[0] for host in ("example.test", "localhost.example.test")] == [421, 421]
     assert fetch(address, Host="localhost:9000")[0] == fetch(address.rstrip("/"))[0] == 200
-    assert fetch(address + "jobs", "POST")[0] == 405
+    assert fetch(address + "jobs", "POST", Origin=root.rstrip("/"))[0] == 405
     assert fetch(address + "static/%2e%2e/server.py")[0] == 404
     assert "default-src 'none'" in fetch(address)[2]["content-security-policy"]
     assert "xce_up 1.0" in fetch(address + "metrics")[1]
