@@ -42,7 +42,7 @@ nats-server: install
 
 # Needs Chromium on PATH, or named by XCE_TEST_CHROMIUM.
 test-web: install
-	$(VENV)/bin/pytest -n 2 tests/slow/browser
+	XCE_TEST_CLUSTER=required $(VENV)/bin/pytest -n 2 tests/slow/browser
 
 test-install: install
 	$(VENV)/bin/pytest -n 2 tests/slow/install

@@ -114,7 +114,7 @@ def pages(last, rounds):
     paths = [
         *("static/base.css", "", "jobs", f"jobs?before={last // 2}.0", "jobs?state=failed", "jobs?q=case-77"),
         *("jobs?q=no-such-name", "jobs?host=n00007", f"jobs/{last}", "hosts", "hosts?q=n099", "shares", "metrics"),
-        f"parts/why/{last}",
+        *(f"parts/why/{last}", f"parts/memory/{last}", "parts/usage"),
     ]
     with dashboard() as get:
         print(f"{'page (the first is the baseline)':<50}{HEADER}")

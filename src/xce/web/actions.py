@@ -11,12 +11,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import msgspec
-
-from xce.config import parse_duration
 from xce.model.errors import NotPermitted, WrongState
 from xce.protocol.views import Job
-from xce.resreq import parse_size
 from xce.util.text import counted
 from xce.web.connection import TimeoutConnection
 
@@ -51,9 +47,10 @@ class Actions:
 
     def advice(self, job: Job, why: Mapping[str, Any]) -> dict[str, Action]:
         """The advice of `xce why --json` that can be applied here, by command."""
+        offered = filter(None, [*why["advice"], why.get("next_step")]) if job.user == self._user else ()
         return {
             advice["command"]: self._action(job, "Apply", f"{advice['text'].rstrip('.')}?", advice["command"])
-            for advice in (why["advice"] if job.user == self._user else ())
+            for advice in offered
             if self._may_run(shlex.split(advice["command"]))
         }
 
@@ -67,7 +64,8 @@ class Actions:
             raise WrongState("The job or its advice has changed since the page showed this, so nothing was done")
         words = shlex.split(action.command)
         if words[:2] == _RERUN:
-            return str(self._connection.ask("rerun", key=secrets.token_hex(16), **_rerun_arguments(words))["summary"])
+            results = [self._connection.ask("rerun", job=label, key=secrets.token_hex(16)) for label in words[2:]]
+            return " ".join(text for result in results for text in (result["summary"], *result["notes"]))
         self._connection.ask("act", command=words[0], words=words[1:])
         return f"Ran {action.command}"
 
@@ -81,14 +79,9 @@ class Actions:
         return Action(hmac.digest(self._key, signed, "sha256").hex(), button, question, command)
 
     def _may_run(self, words: list[str]) -> bool:
-        """Advice may be about another job, such as a dependency, which an administrator need not own."""
-        if words[:2] == _RERUN:
-            label = words[2]
-        elif words and words[0] in _JOB_COMMANDS:
-            label = words[-1]
-        else:
-            return False
-        return msgspec.convert(self._connection.ask("job", job=label), Job).user == self._user
+        """Advice may be about other jobs, such as dependencies, which an administrator need not own."""
+        labels = words[2:] if words[:2] == _RERUN else words[-1:] if words[0] in _JOB_COMMANDS else []
+        return bool(labels) and all(self._connection.ask("job", job=label)["user"] == self._user for label in labels)
 
 
 def _controls(job: Job) -> Iterator[tuple[str, str, list[str]]]:
@@ -112,10 +105,3 @@ def _controls(job: Job) -> Iterator[tuple[str, str, list[str]]]:
         yield "Rerun", f"Rerun {subject(failed, 'failed')}? A memory or run limit that killed it is raised.", _RERUN
     if active or stopped:
         yield "Kill", f"Kill {subject(active + stopped, 'unfinished')}? Work in progress is lost.", ["bkill"]
-
-
-def _rerun_arguments(words: list[str]) -> dict[str, object]:
-    """The request's arguments for `xce rerun JOB [--mem SIZE] [--time LENGTH]`."""
-    readers = {"--mem": parse_size, "--time": parse_duration}
-    flags = zip(words[3::2], words[4::2], strict=True)
-    return {"job": words[2], **{flag.removeprefix("--"): round(readers[flag](value)) for flag, value in flags}}

@@ -2,6 +2,7 @@ import pytest
 
 from tests.fast.web.conftest import address  # noqa: F401
 from tests.fast.web.helpers import chromium
+from tests.slow.cluster.conftest import pytest_runtest_makereport  # noqa: F401
 
 
 @pytest.fixture(scope="module")
