@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from xce.model.errors import NotPermitted, WrongState
 from xce.protocol.views import Job
-from xce.util.text import counted
+from xce.util.text import counted, size
 from xce.web.connection import TimeoutConnection
 
 # Not bgmod: a job group may hold other users' jobs.
@@ -47,11 +47,14 @@ class Actions:
 
     def advice(self, job: Job, why: Mapping[str, Any]) -> dict[str, Action]:
         """The advice of `xce why --json` that can be applied here, by command."""
-        offered = filter(None, [*why["advice"], why.get("next_step")]) if job.user == self._user else ()
+        offered = [(each["text"], each["command"]) for each in (*why["advice"], why.get("next_step")) if each]
+        if (memory := why.get("better_memory")) and memory["command"]:
+            better, asked = size(memory["better"], 1), size(memory["asked"], 1)
+            offered.append((f"Ask for {better} of memory instead of {asked}", memory["command"]))
         return {
-            advice["command"]: self._action(job, "Apply", f"{advice['text'].rstrip('.')}?", advice["command"])
-            for advice in offered
-            if self._may_run(shlex.split(advice["command"]))
+            command: self._action(job, "Apply", f"{text}?", command)
+            for text, command in offered
+            if job.user == self._user and self._may_run(shlex.split(command))
         }
 
     def run(self, job: Job, action_id: str) -> str:

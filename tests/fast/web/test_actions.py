@@ -8,7 +8,7 @@ from urllib.parse import urljoin, urlsplit
 
 import pytest
 
-from tests.fast.server.helpers import release, run
+from tests.fast.server.helpers import attempt, release, run
 from tests.fast.web.helpers import dashboard, fetch
 from tests.fast.web.stage import staged
 from tests.waiting import until
@@ -117,6 +117,24 @@ def test_an_administrator_gets_no_action_on_another_users_job(tmp_path):
     with staged(tmp_path, submit) as sockets, dashboard("--allow-actions", server=sockets["admin"]) as address:
         assert "bresume 1" in fetch(address + "parts/why/1")[1]
         assert not buttons(address, "jobs/1") and not buttons(address, "parts/why/1")
+        assert "xce rerun 2" in fetch(address + "parts/why/3")[1]
         assert list(buttons(address, "parts/why/3")) == ["bmod -wn 3"]
         status, text = press(buttons(address, "jobs/3")["bkill 3"].replace("/jobs/3/", "/jobs/1/"))
         assert status == 403 and "belongs to user1" in text
+
+
+def test_the_next_step_reruns_a_failed_dependency(client, address):
+    parent = client.wait(client.submit("[ -e fixed ] || { echo '<b>no input' >&2; exit 3; }", array=2)).id
+    child = client.submit("true", extra_args=["-w", f"done({parent})"])
+    text = fetch(f"{address}parts/why/{parent}")[1]
+    assert "Failures by cause" in text and "&lt;b&gt;no input" in text
+    release("fixed")
+    assert press(buttons(address, f"parts/why/{child}")[f"xce rerun {parent}"])[0] == 200
+    assert client.wait(child).state == "DONE"
+
+
+def test_a_sweep_is_rerun_as_a_new_job(client, address):
+    attempt("xce", "map", "test", "{}", "=", "2", input="1\n2\n3\n")
+    status, text = press(buttons(address, "jobs/1")["xce rerun 1"])
+    assert status == 200, text
+    assert client.wait(2).items["total"] == 2

@@ -3,6 +3,7 @@
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -12,8 +13,8 @@ from tests.fast.web.helpers import dashboard
 from tests.slow.cluster.harness import Cluster, Machine
 from tests.waiting import until
 
-CONFIG = '[cluster]\nkill_grace = "1s"\n[hosts."n[1-2]"]\nslots = 2\n'
-HOLD_100_MB = f"{sys.executable} -c 'import time; held = b\"x\" * 100 * 2**20; time.sleep(600)'"
+CONFIG = '[cluster]\nkill_grace = "1s"\n[hosts.login]\nslots = 0\n[hosts."c[1-2]"]\nslots = 2\n'
+HOLD_100_MB = 'import time; held = b"x" * 100 * 2**20; time.sleep(600)'
 
 expect.set_options(timeout=60_000)
 
@@ -22,11 +23,10 @@ expect.set_options(timeout=60_000)
 def cluster(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     founders = [Machine("login", server=True), Machine("c1", controller=True), Machine("c2", controller=True)]
-    with Cluster(tmp_path, founders, jobs=False, config=CONFIG) as cluster:
+    with Cluster(tmp_path, founders, config=CONFIG) as cluster:
+        for name in ("c1", "c2"):
+            cluster[name].start("controller", "agent")
         cluster.start()
-        for name in ("n1", "n2"):
-            cluster.add(name).start()
-        cluster.await_hosts()
         yield cluster
 
 
@@ -45,9 +45,10 @@ def confirm(page, button):
 def test_actions_and_memory_charts_through_a_failover(page, cluster):
     login, badge, chart = cluster["login"], page.locator(".heading .badge"), page.locator("#memory")
     on_both_hosts = ("-n", "2", "-R", "span[ptile=1] rusage[mem=150M/host]", "-M", "1GB")
-    large = job_id(login.run("bsub", *on_both_hosts, f"blaunch {HOLD_100_MB}"))
+    Path("hold.py").write_text(HOLD_100_MB)
+    large = job_id(login.run("bsub", *on_both_hosts, f"blaunch {sys.executable} hold.py"))
     failing = job_id(login.run("bsub", gated("fail", "[ -e fixed ] || { echo no input >&2; exit 3; }")))
-    wide = job_id(login.run("bsub", "-n", "4", "true"))
+    held = job_id(login.run("bsub", "-H", "true"))
 
     def expect_chart():
         expect(chart).to_contain_text("Reserved 300 MB")
@@ -68,7 +69,7 @@ def test_actions_and_memory_charts_through_a_failover(page, cluster):
 
     page.get_by_role("button", name="Resume").click()  # the question stays open while the leader changes
     leader = login.leader()
-    cluster[leader].stop(how=signal.SIGKILL)
+    cluster[leader].stop("controller", how=signal.SIGKILL)
     until(lambda: login.leader() not in (None, leader))
     page.get_by_role("dialog").get_by_role("button", name="Resume").click()
     expect(badge).to_have_text("Running")
@@ -78,12 +79,12 @@ def test_actions_and_memory_charts_through_a_failover(page, cluster):
 
     page.goto(f"jobs/{failing}")
     expect(chart.locator("rect").first).to_be_attached()  # from the new leader's journal
-    expect(page.locator("#why")).to_contain_text("no input")
+    expect(page.locator("#why pre")).to_have_text("no input")
     release("fixed")
     confirm(page, "Rerun")
     expect(badge).to_have_text("Done")
 
-    page.goto(f"jobs/{wide}")
+    page.goto(f"jobs/{held}")
     confirm(page, "Apply")
     expect(badge).to_have_text("Done")
 
