@@ -65,7 +65,7 @@ class Prediction(Struct, frozen=True, gc=False):
 
 
 _QUALIFIERS = {
-    Similarity.NAME: " of any size",
+    Similarity.NAME: " with any request",
     Similarity.REQUEST: " with the same request",
     Similarity.USER: " of any kind",
 }

@@ -100,6 +100,8 @@ def run_replay(
     if replay.too_wide:
         dropped["asked for more processors than the machine has"] = replay.too_wide
     notes = [*workload.notes, *setup.notes, *unlimited_licences(setup.config)]
+    if workload.predictions and _may_use_predictions(setup.config):
+        notes.append("Predictions start from what the cluster has learned, which includes the finished jobs replayed")
     if replay.unknown_queues and len(setup.config.queues) > 1:
         listed = first_names(replay.unknown_queues)
         notes.append(f"Jobs of queues that the configuration lacks ({listed}) went to {setup.config.default_queue}")
