@@ -107,7 +107,7 @@ def record_to_explain(queries: Queries, ref: JobRef) -> Job:
 def _predicted(queries: Queries, job: Job, user: str, is_privileged: bool) -> Predicted:
     prediction = queries.prediction(job)
     time, memory = (
-        each and PredictedAmount(each.value, each.jobs, each.similarity.name.lower())
+        PredictedAmount(each.value, each.jobs, each.similarity.name.lower()) if each else None
         for each in (prediction.run_time, prediction.memory)
     )
     text = prediction.describe(job, is_own=user == job.spec.request.user, may_see_command=is_privileged)

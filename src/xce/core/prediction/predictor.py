@@ -154,7 +154,7 @@ class Predictor:
         if not self._changed:
             return []
         changed, self._changed = self._changed, {}
-        return [StoredGroup(user, key, group and _encode(group)) for (user, key), group in changed.items()]
+        return [StoredGroup(user, key, _encode(group) if group else None) for (user, key), group in changed.items()]
 
     def everything(self) -> list[StoredGroup]:
         return [
