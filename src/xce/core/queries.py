@@ -32,7 +32,7 @@ from xce.model.dependency import Condition
 from xce.model.job import WAITING, Job, State
 from xce.model.licences import LicenceStatus, OtherHolder
 from xce.model.orders import AttemptId, Order
-from xce.model.prediction import MemoryAdvice, Prediction
+from xce.model.prediction import Estimate, MemoryAdvice, Prediction
 from xce.model.reasons import Code, Reason, never_notice
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
@@ -245,6 +245,9 @@ class Queries:
     def never(self, job: Job) -> str | None:
         reasons = self._scheduler.never(job.spec.request)
         return never_notice(reasons) if reasons else None
+
+    def predicted_run_time(self, job: Job) -> Estimate | None:
+        return self._scheduler.predictor.run_time(job)
 
     def prediction(self, job: Job) -> Prediction:
         return self._scheduler.predictor.predict(job)

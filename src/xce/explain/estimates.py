@@ -12,6 +12,7 @@ from xce.core import Controller, Queries, WhatIf
 from xce.explain import licences
 from xce.explain.context import ExplainContext, finished_predecessors, live_record
 from xce.explain.forking import Stopwatch, Work, in_copy
+from xce.explain.job_ends import JobEnds
 from xce.explain.text import Clock
 from xce.model.changes import Changes
 from xce.model.job import Job, Outcome, State, Usage
@@ -19,6 +20,7 @@ from xce.model.orders import AttemptId, Ended
 from xce.model.reasons import Code
 from xce.model.selection import JobRef
 from xce.sim.history import MemoryHistory
+from xce.util.text import counted
 
 HORIZON = 366 * 86400
 
@@ -26,6 +28,7 @@ _KILLED = 130
 _EVERY_WINDOW = WEEK + 86400
 _NO_NEW_JOBS = "if no new job goes first"
 _ASSUMPTIONS = "if jobs run until their -We or -W (or else for ever), succeed, and no new job goes first"
+_PREDICTION_CPU_TIME = 0.05  # seconds that `xce why` may spend on predicting the running jobs' ends
 
 
 class Estimate(NamedTuple):
@@ -49,10 +52,11 @@ def estimate(what_if: WhatIf, context: ExplainContext, is_late: Callable[[], boo
     controller = what_if.controller
     clock, element = Clock(controller.now, controller.utc_offset), context.first
     begin = context.job.spec.begin or 0
-    for _ in run_forward(what_if, begin, lambda: has_started(controller, element) or is_late(), is_late):
+    ends = JobEnds(controller, _PREDICTION_CPU_TIME)
+    for changes in run_forward(what_if, ends, begin, lambda: has_started(controller, element) or is_late(), is_late):
         if has_started(controller, element):
-            return Estimate(controller.now, _NO_NEW_JOBS if controller.now == clock.now else _ASSUMPTIONS)
-        context.history.commit(controller.drain()[0])
+            return Estimate(controller.now, _NO_NEW_JOBS if controller.now == clock.now else _basis(ends))
+        context.history.commit(changes)
         if live_record(controller, element) is None:
             return Estimate(None, f"it would be ended at {clock.at(controller.now)}, before it could start")
         if is_late():
@@ -63,10 +67,18 @@ def estimate(what_if: WhatIf, context: ExplainContext, is_late: Callable[[], boo
     return Estimate(None, _why_no_estimate(controller, element))
 
 
+def _basis(ends: JobEnds) -> str:
+    if not ends.as_predicted:
+        return _ASSUMPTIONS
+    predicted = f"{counted(ends.as_predicted, 'job')} {'ends' if ends.as_predicted == 1 else 'end'}"
+    others = f" and {ends.as_requested:,} at -We or -W" if ends.as_requested else ""
+    return f"if {predicted} as predicted from similar finished jobs{others}, none fails, and no new job goes first"
+
+
 def run_forward(
-    what_if: WhatIf, begin: float, should_stop: Callable[[], bool], is_late: Callable[[], bool]
-) -> Iterator[None]:
-    """Simulate job ends and sessions until nothing more will happen, and pause after each session.
+    what_if: WhatIf, ends: JobEnds, begin: float, should_stop: Callable[[], bool], is_late: Callable[[], bool]
+) -> Iterator[Changes]:
+    """Simulate job ends and sessions until nothing more will happen, and yield the changes after each session.
 
     `begin` is the latest start time (-b) that is worth waiting for. `should_stop` cuts a session short.
     """
@@ -80,23 +92,18 @@ def run_forward(
     what_if.drop_passed_estimates()
     while True:
         controller.schedule(should_stop)
-        yield
+        yield (changes := controller.drain()[0])
+        ends.follow(changes.jobs)
         if not controller.needs_session:
-            timer, next_end = controller.next_timer, _next_end(controller)[0]
+            timer, next_end = controller.next_timer, ends.next_time()
             moment = min(next_end, inf if timer is None else timer)
             if next_end < inf:
                 last_useful = max(last_useful, controller.now + _EVERY_WINDOW)
             if moment > horizon or (has_windows and moment > last_useful):
                 return
             controller.advance(max(moment, controller.now))
-        next_end, job = _next_end(controller)
-        while job and next_end <= controller.now and not is_late():
+        while not is_late() and (job := ends.take_due()):
             report_end(controller, job)
-            next_end, job = _next_end(controller)
-
-
-def _next_end(queries: Queries) -> tuple[float, Job | None]:
-    return next(queries.inspector.expected_ends(), (inf, None))
 
 
 def _why_no_estimate(queries: Queries, element: JobRef) -> str:
@@ -107,7 +114,7 @@ def _why_no_estimate(queries: Queries, element: JobRef) -> str:
     failed = any(reason.code in (Code.PLUGIN, Code.ERROR) for reason in queries.reasons(job))
     if failed or not queries.inspector.waits_for_running_jobs(job):
         return licences.why_no_estimate(queries, queries.reasons(job)) or "it would wait even if every other job ended"
-    return "it depends on jobs of unknown length, which have neither -W nor -We"
+    return "it depends on jobs of unknown length, which have neither -W nor -We, nor similar finished jobs"
 
 
 # The copy cannot read the history, so what dependencies need of it is read first, for so many jobs and records.
@@ -155,8 +162,8 @@ def _simulate(
     what_if = controller.start_what_if(history)
     jobs = list(_pending(controller, wanted))
     waiting = {job.id for job in jobs}
-    for _ in run_forward(what_if, max((job.spec.begin or 0 for job in jobs), default=0), is_late, is_late):
-        changes = controller.drain()[0]
+    ends, begin = JobEnds(controller, wanted.seconds / 3), max((job.spec.begin or 0 for job in jobs), default=0)
+    for changes in run_forward(what_if, ends, begin, is_late, is_late):
         history.commit(changes)
         changed = [job for job in changes.jobs if job.id in waiting and not job.chunk]
         yield from ((job.id, job.index, job.run.started) for job in changed if job.run)
