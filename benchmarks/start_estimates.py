@@ -76,7 +76,7 @@ def minutes(seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", type=Path, help="an SWF log, or a folder of *.swf or *.swf.gz files")
-    parser.add_argument("--sample", type=int, default=500, help="jobs of each log")
+    parser.add_argument("--sample", type=int, default=400, help="jobs of each log")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     logs = sorted(arguments.logs.glob("*.swf*")) if arguments.logs.is_dir() else [arguments.logs]

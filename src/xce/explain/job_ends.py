@@ -24,7 +24,12 @@ def predicted_length(job: Job, prediction: Estimate | None, ran: float) -> float
     request = job.spec.request
     # That two jobs have the same request says little unless it includes a run limit.
     least_similar = Similarity.REQUEST if request.run_limit else Similarity.NAME
-    if prediction is None or prediction.jobs < _MIN_JOBS or prediction.similarity > least_similar or request.run_estimate:
+    if (
+        prediction is None
+        or prediction.jobs < _MIN_JOBS
+        or prediction.similarity > least_similar
+        or request.run_estimate
+    ):
         return None
     if ran < prediction.value:
         return prediction.value
