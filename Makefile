@@ -99,7 +99,7 @@ bench-%: install
 
 # bench-replay and bench-start_estimates are left out, since they need logs, and bench-soak, which is a test.
 bench-all: install
-	for name in peers single_machine scale explaining sweeps api pack esub licences dependencies job_groups advance_reservations prediction_cost growth cluster; do $(VENV)/bin/python benchmarks/$$name.py || exit; done
+	for name in peers single_machine scale explaining failures sweeps api pack esub licences dependencies job_groups advance_reservations prediction_cost growth cluster; do $(VENV)/bin/python benchmarks/$$name.py || exit; done
 
 hyperqueue:
 	$(PYTHON) -m venv .venv-hyperqueue

@@ -1,5 +1,6 @@
 """What passes between the controller and the journal: changes to commit, and the snapshot for a restart."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -115,6 +116,9 @@ class History(Protocol):
 
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
         """The finished records of one job in key order; with an index, only the one that holds it."""
+
+    def counts(self, job_id: int) -> Counter[State]:
+        """The finished elements of one job, by state."""
 
     def failed(self, job_id: int) -> Iterator[Job]:
         """The records of one job that are in EXIT, in key order. Commits may happen between two of them."""

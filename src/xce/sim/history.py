@@ -1,5 +1,6 @@
 """In-memory replacements for the journal's job history."""
 
+from collections import Counter
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -40,6 +41,12 @@ class MemoryHistory:
         else:
             found = [job for job in own.values() if job.indices and index in job.indices]
         return iter(sorted(found, key=_KEY))
+
+    def counts(self, job_id: int) -> Counter[State]:
+        counts: Counter[State] = Counter()
+        for job in self._jobs.get(job_id, {}).values():
+            counts[job.state] += job.count
+        return counts
 
     def failed(self, job_id: int) -> Iterator[Job]:
         return (job for job in self.records(job_id) if job.state is State.EXIT)

@@ -181,6 +181,23 @@ def test_every_command_keeps_a_job_from_others(world, anns):
     world.boss.run("bkill", waiting)
 
 
+def test_a_remote_jobs_stderr_is_read_as_its_owner_and_shown_to_no_other_user(world):
+    ann, bob = world.ann, world.bob
+    job = submit(ann, "-m", "n1", f"echo {SECRET} >&2; [ -e fixed ]")
+    unreadable = submit(ann, "-m", "n1", "-e", "unreadable", f"echo {SECRET} >&2; chmod 200 unreadable; false")
+    ann.run("bwait", "-w", f"exit({job}) && exit({unreadable})")
+    assert SECRET not in ann.ask("why", job=unreadable).stdout + bob.ask("why", job=job, json=True).stdout
+    assert SECRET.encode() not in base64.b64decode(
+        json.loads(bob.ask("ended", after=[0, 0, 0], until=2**33).stdout)["jobs"]
+    )
+    for user in (ann, world.boss):
+        told = json.loads(json.loads(user.ask("why", job=job, json=True).stdout))
+        assert told["failures"][0]["stderr"] == [SECRET]
+    ann.run("touch", "fixed")
+    assert json.loads(ann.ask("rerun", job=job, key="1").stdout)["count"] == 1
+    ann.run("bwait", "-w", f"done({job})")
+
+
 def test_every_request_keeps_a_job_from_others(world, anns):
     ann, bob, job = world.ann, world.bob, anns.id
     submission = SweepSubmission((b"echo", SECRET.encode()), bytes(ann.home), b"", pieces=(Piece(2),))

@@ -251,6 +251,8 @@ class JobStore:
         return sum([found.counts[state] for state in STARTED]) if isinstance(found, JobArray) else 0
 
     def _finished_counts(self, job_id: int) -> Counter[State]:
+        if job_id not in self._ended and not self._revived:  # the history has them all
+            return self.history.counts(job_id)
         counts: Counter[State] = Counter()
         for job in self.finished(JobRef(job_id)):
             counts[job.state] += job.count

@@ -28,7 +28,7 @@ _LINE_LENGTH = 300
 _MESSAGES_COUNTED = 100  # for each ending; further ones count as "other"
 _MESSAGES_SHOWN = 3
 _RECORDS_IN_STEP = 200
-_DIGITS = re.compile(rb"[0-9]+")
+_DIGITS = b"0123456789"  # messages that differ only in numbers are one cause
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
@@ -85,7 +85,9 @@ class Failures:
         stderr = stderr if self._with_stderr else b""
         groups = self._groups.setdefault(ending, {})
         # What a job printed last says nothing about why XCE ended it.
-        message = _DIGITS.sub(b"0", stderr.rstrip().rpartition(b"\n")[2]) if ending.startswith("it exited") else None
+        message = (
+            stderr.rstrip().rpartition(b"\n")[2].translate(None, _DIGITS) if ending.startswith("it exited") else None
+        )
         if message not in groups and len(groups) >= _MESSAGES_COUNTED:
             message = None
         if message not in groups:

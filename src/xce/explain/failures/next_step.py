@@ -36,7 +36,11 @@ def report_failures(controller: Controller, user: str, ref: JobRef) -> Steps[Fai
     if job is None:
         return report
     is_privileged = user == job.spec.request.user or user in controller.config.admins
-    report.failures = yield from read_failures(controller, job, ref, with_stderr=is_privileged)
+    try:
+        report.failures = yield from read_failures(controller, job, ref, with_stderr=is_privileged)
+    except XceError:  # a simulation's copy of a live sweep has no results
+        report.notes.append("Its failures cannot be read.")
+        return report
     if not is_privileged:
         return report
     try:
