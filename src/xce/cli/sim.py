@@ -215,8 +215,7 @@ def advise(
 
     _check_outputs([html.expanduser()] if html else [], [path for path in (log, config) if path])
     chosen, workload = load_config(config), _read(log, skip_bad_lines)
-    with progress("Replaying under each policy") as show:
-        facts = study.advise(workload, chosen, config is not None, procs, show)
+    facts = study.advise(workload, chosen, config is not None, procs, progress)
     if html:
         html.expanduser().write_text(page.page(facts), encoding="utf-8")
     _say(dumps(facts) if json else report.describe(facts))

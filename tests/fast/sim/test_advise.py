@@ -50,6 +50,32 @@ def test_the_advised_lines_give_the_promised_gain_and_the_losers_are_named(xce):
     assert (again["best"], again["assumed"], again["current"]["settings"]) == (None, [], best["settings"])
 
 
+def test_a_policy_that_would_starve_a_job_is_advised_with_a_shorter_starvation_age(xce):
+    write_bursts()
+    rows = Path("log.csv").read_text().splitlines()
+    # A long job, and then five hours in which a short one always waits.
+    jobs = [(0, 300), (1, 1000), *((2 + 300 * place, 300) for place in range(60))]
+    rows += [f"x{at},bob,{300_000 + at},,{run},{run}" for at, run in jobs]
+    Path("log.csv").write_text("\n".join(rows))
+    facts = xce("sim", "advise", "log.csv", "--json")
+    (smallest,) = (policy for policy in facts["policies"] if policy["changes"] == {"picker": "smallest"})
+    assert (smallest["verdict"], smallest["max_wait"]) == ("starves", 18299)
+    assert facts["best"]["changes"]["starvation_age"] == "15m"
+    Path("xce.toml").write_text(facts["best"]["toml"] + ONE_SLOT)
+    assert (
+        xce("sim", "run", "log.csv", "--config", "xce.toml", "--json")["max_wait"] == facts["best"]["max_wait"] < 3600
+    )
+
+
+def test_right_sizing_is_advised_where_memory_holds_jobs_back(xce):
+    rows = [f"align_{job},ann,{job // 8 * 1000},100,16G,1G" for job in range(160)]
+    Path("log.csv").write_text("\n".join(["name,user,submit,run,mem,peak_mem", *rows]))
+    Path("xce.toml").write_text('[hosts.n1]\nslots = 8\nmem = "32G"\n')
+    best = xce("sim", "advise", "log.csv", "--config", "xce.toml", "--json")["best"]
+    assert best["toml"] == '[cluster]\nright_size = "apply"\n'
+    assert min(best["wait_gain"], best["memory_gain"]) > 0.7
+
+
 def test_a_replay_that_disagrees_with_the_log_says_so_first_and_names_stay_text(xce):
     write_bursts(extra_wait=5000)
     said = " ".join(xce("sim", "advise", "log.csv", "--html", "advice.html").split())
@@ -168,7 +194,7 @@ def test_a_terminal_shows_progress_and_an_interrupt_leaves_no_process(tmp_path, 
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, process_group=0) as advise:
         os.close(stderr)
         shown, children = b"", []
-        while not (children and re.search(rb"each policy \[[# ]+\] +[1-9][0-9]?%", shown)):
+        while not (children and re.search(rb"policies \[[# ]+\] +[1-9][0-9]?%", shown)):
             shown += os.read(terminal, 4096)
             children = Path(f"/proc/{advise.pid}/task/{advise.pid}/children").read_text().split()
         for child in children:  # so that none can end by finishing

@@ -1,18 +1,24 @@
 """The policies that `xce sim advise` tries, each as the `[cluster]` keys that it changes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from typing import get_args
 
 from msgspec.structs import replace as replace_fields
 
+from xce.config import parse_duration
 from xce.config.schema import Backfill, Config
+from xce.sim.advice.rule import Figures, shortens_waits
 from xce.sim.replay import Setup
 from xce.sim.virtual import VirtualCluster
 
 Changes = dict[str, str]
 
 KEYS = ("picker", "backfill", "right_size")
+
+_AGES = ("15m", "30m", "1h", "2h", "4h", "8h", "12h", "24h")
+_RETRIED = 6
 
 
 def settings(config: Config) -> Changes:
@@ -39,8 +45,24 @@ def candidates(config: Config, has_peaks: bool) -> list[Changes]:
     return found
 
 
+def with_shorter_starvation_age(config: Config, current: Figures, policies: Sequence[Figures]) -> list[Figures]:
+    """The best few policies that gain but starve someone, each with a `starvation_age` of half the longest wait."""
+    fitting = [age for age in _AGES if parse_duration(age) <= current["max_wait"] / 2]
+    if parse_duration(age := (fitting or _AGES[:1])[-1]) >= config.starvation_age:
+        return []
+    gaining: list[Figures] = [
+        {**policy, "changes": policy["changes"] | {"starvation_age": age}}
+        for policy in policies
+        if policy["verdict"] == "starves"
+        and policy["settings"]["backfill"] == "easy"
+        and shortens_waits(current, policy)
+    ]
+    return sorted(gaining, key=lambda policy: policy["mean_wait"])[:_RETRIED]
+
+
 def with_changes(setup: Setup, changes: Changes) -> Setup:
-    return replace(setup, config=replace_fields(setup.config, **changes))
+    values = {key: parse_duration(value) if key == "starvation_age" else value for key, value in changes.items()}
+    return replace(setup, config=replace_fields(setup.config, **values))
 
 
 def as_toml(changes: Changes) -> str:

@@ -64,7 +64,7 @@ def sections(facts: Figures) -> dict[str, list[Block]]:
             "To replay on your real cluster, give --config; 'xce import-lsf' writes one from LSF's files"
         )
     assumptions.append("A replay does not model dependencies, host speeds or how users react")
-    found = {
+    found: dict[str, list[Block]] = {
         "Recommendation": list(_recommendation(facts)),
         "Who would lose": list(_losers(facts["best"])) if facts["best"] else [],
         "The replay beside the log": list(_model(facts)),
@@ -212,6 +212,7 @@ def _policies(facts: Figures) -> Table:
 
 
 def _name(policy: Figures) -> str:
-    """Name a policy by its picker, its backfill, and `apply` if it right-sizes."""
-    picker, backfill, mode = policy["settings"].values()
-    return ", ".join([picker, "no backfill" if backfill == "none" else backfill, *["right-sized"] * (mode == "apply")])
+    settings = policy["settings"]
+    parts = [settings["picker"], "no backfill" if settings["backfill"] == "none" else settings["backfill"]]
+    parts += ["right-sized"] * (settings["right_size"] == "apply")
+    return ", ".join(parts + [f"age {settings['starvation_age']}"] if "starvation_age" in settings else parts)

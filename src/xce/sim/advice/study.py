@@ -1,6 +1,8 @@
 """Replays a log under each policy, and gathers the figures that `xce sim advise --json` prints."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,8 @@ from xce.sim.workload import Progress, Workload
 from xce.util.text import counted, duration
 
 Seconds = NDArray[np.float64]  # a value for each job, in the order of arrival; NaN where it has none
+Flags = NDArray[np.bool_]
+Stage = Callable[[str], AbstractContextManager[Progress]]  # shows the progress of one stage, under this label
 
 _KEPT = ("jobs", "mean_bsld", "utilisation", "memory")  # of the figures of `xce sim run`
 
@@ -63,31 +67,14 @@ class _Jobs:
         return found
 
 
-def advise(workload: Workload, config: Config, is_given: bool, procs: int | None, progress: Progress) -> dict[str, Any]:
+def advise(workload: Workload, config: Config, is_given: bool, procs: int | None, progress: Stage) -> dict[str, Any]:
     """`is_given` is whether `config` is the site's. If not, it has the defaults, and the cluster is inferred."""
     jobs, assumed = _Jobs(workload), list[str]()
     if is_given:
         setup = set_up(workload, config, procs)
     else:
         workload, setup, assumed = infer_cluster(workload, config, procs)
-    tried = policies.candidates(setup.config, jobs.has_peaks)
-    replays = replay_all(workload, [policies.with_changes(setup, changes) for changes in tried], _extract, progress)
-    run, waits, complete = next(replays[0])
-    if not run["jobs"]:
-        raise XceError("\n".join(["No job could run", *summary.remarks(run)]))
-
-    def describe(changes: policies.Changes, own_run: dict[str, Any], own_waits: Seconds) -> dict[str, Any]:
-        named = {"settings": policies.settings(setup.config) | changes, "changes": changes}
-        return named | {key: own_run[key] for key in _KEPT} | jobs.figures(own_waits)
-
-    current, others = describe({}, run, waits), []
-    for changes, replay in zip(tried[1:], replays[1:], strict=True):
-        own_run, own_waits, own_complete = next(replay)
-        broken = (complete & ~own_complete) | (~np.isnan(waits) & np.isnan(own_waits))
-        policy = describe(changes, own_run, own_waits) | {"broken": int(broken.sum())}
-        policy |= _gains_and_losses(jobs, waits, own_waits)
-        policy["verdict"], policy["reason"] = rule.judge(current, policy)
-        others.append(policy)
+    current, others, run, waits = _try_policies(workload, setup, jobs, progress)
     best = rule.choose(current, others)
     return {
         "trace": workload.name,
@@ -105,6 +92,41 @@ def advise(workload: Workload, config: Config, is_given: bool, procs: int | None
         "bad_lines": run["bad_lines"],
         "notes": [*run["notes"], *_notes(setup, jobs, run)],
     }
+
+
+def _try_policies(
+    workload: Workload, setup: Setup, jobs: _Jobs, progress: Stage
+) -> tuple[dict[str, Any], list[dict[str, Any]], dict[str, Any], Seconds]:
+    """Return the current policy's figures, the others' with verdicts, and the current replay's facts and waits."""
+
+    def replay(tried: list[policies.Changes], label: str) -> Iterator[tuple[Any, ...]]:
+        with progress(label) as show:
+            outputs = replay_all(workload, [policies.with_changes(setup, each) for each in tried], _extract, show)
+        return ((changes, *next(output)) for changes, output in zip(tried, outputs, strict=True))
+
+    def describe(changes: policies.Changes, run: dict[str, Any], waits: Seconds) -> dict[str, Any]:
+        named = {"settings": policies.settings(setup.config) | changes, "changes": changes}
+        return named | {key: run[key] for key in _KEPT} | jobs.figures(waits)
+
+    def judged(changes: policies.Changes, run: dict[str, Any], waits: Seconds, complete: Flags) -> dict[str, Any]:
+        broken = (current_complete & ~complete) | (~np.isnan(current_waits) & np.isnan(waits))
+        policy = describe(changes, run, waits) | {"broken": int(broken.sum())}
+        policy |= _gains_and_losses(jobs, current_waits, waits)
+        policy["verdict"], policy["reason"] = rule.judge(current, policy)
+        return policy
+
+    tried = policies.candidates(setup.config, jobs.has_peaks)
+    replays = replay(tried, f"Replaying under {len(tried)} policies")
+    _, current_run, current_waits, current_complete = next(replays)
+    if not current_run["jobs"]:
+        raise XceError("\n".join(["No job could run", *summary.remarks(current_run)]))
+    current = describe({}, current_run, current_waits)
+    others = list(starmap(judged, replays))
+    if retried := policies.with_shorter_starvation_age(setup.config, current, others):
+        replays = replay([policy["changes"] for policy in retried], "Trying a shorter starvation_age")
+        pairs = zip(retried, starmap(judged, replays), strict=True)
+        others += [again for first, again in pairs if again["periods"] != first["periods"]]  # some pickers ignore it
+    return current, others, current_run, current_waits
 
 
 def _extract(done: ReplayResults) -> Iterator[object]:
