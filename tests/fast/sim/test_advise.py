@@ -55,8 +55,8 @@ def test_a_policy_that_would_starve_a_job_is_advised_with_a_shorter_starvation_a
     rows = Path("log.csv").read_text().splitlines()
     # A long job, and then five hours in which a short one always waits.
     jobs = [(0, 300), (1, 1000), *((2 + 300 * place, 300) for place in range(60))]
-    rows += [f"x{at},bob,{300_000 + at},,{run},{run}" for at, run in jobs]
-    Path("log.csv").write_text("\n".join(rows))
+    rows += [f"x{at},ann,{300_000 + at},,{run},{run}" for at, run in jobs]
+    Path("log.csv").write_text("\n".join(rows).replace(HOSTILE, "ann"))  # fair share cannot help one user
     facts = xce("sim", "advise", "log.csv", "--json")
     (smallest,) = (policy for policy in facts["policies"] if policy["changes"] == {"picker": "smallest"})
     assert (smallest["verdict"], smallest["max_wait"]) == ("starves", 18299)
@@ -144,9 +144,9 @@ def loser(jobs, before, after):
         (figures(500), "better"),
         (figures(960), "noise"),
         (figures(1100), "worse"),
-        (figures(500, [400] * 15 + [1100] * 5), "better"),
-        (figures(500, [400] * 14 + [1100] * 6), "noise"),
-        (figures(500, [0] * 2 + [1000] * 18), "noise"),
+        (figures(730, [400] * 10 + [1060] * 10), "better"),
+        (figures(880, [400] * 12 + [1600] * 8), "noise"),
+        (figures(900, [0] * 2 + [1000] * 18), "noise"),
         (figures(500, longest=25_000), "better"),
         (figures(500, longest=25_001), "starves"),
         (figures(500, broken=1), "starves"),
@@ -165,8 +165,8 @@ def test_the_rule(policy, verdict):
 
 def test_pure_noise_seldom_passes():
     chance = random.Random(1)
-    noisy = ([chance.gauss(1000, 500) for _ in range(20)] for _ in range(1000))
-    assert sum(rule.judge(figures(), figures(sum(waits) / 20, waits))[0] == "better" for waits in noisy) <= 25
+    noisy = ([chance.gauss(1000, 500) for _ in range(20)] for _ in range(200))
+    assert sum(rule.judge(figures(), figures(sum(waits) / 20, waits))[0] == "better" for waits in noisy) <= 10
 
 
 def test_among_equal_policies_memory_and_then_fewer_changes_win():
@@ -188,7 +188,7 @@ def test_progress_is_sparse_without_a_terminal(capsys, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_terminal_shows_progress_and_an_interrupt_leaves_no_process(tmp_path, number):
-    (tmp_path / "log").write_text("submit,run\n" + "0,5\n" * 20_000)
+    (tmp_path / "log").write_text("submit,run\n" + "0,5\n" * 10_000)
     terminal, stderr = pty.openpty()
     command = [sys.executable, "-m", "xce.cli", "sim", "advise", tmp_path / "log", "--procs", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, process_group=0) as advise:

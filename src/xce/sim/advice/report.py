@@ -215,4 +215,6 @@ def _name(policy: Figures) -> str:
     settings = policy["settings"]
     parts = [settings["picker"], "no backfill" if settings["backfill"] == "none" else settings["backfill"]]
     parts += ["right-sized"] * (settings["right_size"] == "apply")
-    return ", ".join(parts + [f"age {settings['starvation_age']}"] if "starvation_age" in settings else parts)
+    if "starvation_age" in settings:
+        parts.append(f"age {settings['starvation_age']}")
+    return ", ".join(parts)

@@ -1,8 +1,9 @@
 """The rule that decides which policy is recommended. It takes the figures of replays, and does no I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from math import comb
 from typing import Any
+
+import numpy as np
 
 from xce.util.text import counted, duration
 
@@ -11,7 +12,7 @@ Figures = Mapping[str, Any]
 PERIODS = 20  # into which a log is cut, each with as many jobs
 LEAST_JOBS = 100
 LEAST_GAIN, LEAST_SECONDS = 0.05, 10  # of the mean wait
-CHANCE = 0.025  # the sign test's level
+CHANCE = 0.025  # the permutation test's level
 LEAST_MEMORY_GAIN = 0.1  # of the memory that is reserved but unused
 MOST_UNDERSIZED = 0.02  # of the jobs
 LONGEST_GROWTH = 0.25
@@ -27,9 +28,9 @@ STATEMENT = (
     f"mean wait of a user, queue or job size with {GROUP_JOBS} jobs or more may at most double. A growth of up to "
     f"{duration(TOLERATED)} always passes.",
     f"The gain must exceed noise, in a log of {LEAST_JOBS} jobs or more. The mean wait must fall by {LEAST_GAIN:.0%} "
-    f"and {LEAST_SECONDS} s, and in so many of the log's {PERIODS} periods that chance would do so at most 1 time in "
-    f"{1 / CHANCE:.0f} (a sign test). Right-sizing alone also passes if it frees {LEAST_MEMORY_GAIN:.0%} of the "
-    f"reserved but unused memory. It may undersize at most {MOST_UNDERSIZED:.0%} of the jobs.",
+    f"and {LEAST_SECONDS} s, and so steadily over the log's {PERIODS} periods that chance would do so at most 1 time in "
+    f"{1 / CHANCE:.0f} (a permutation test). Right-sizing alone also passes if it frees {LEAST_MEMORY_GAIN:.0%} of "
+    f"the reserved but unused memory. It may undersize at most {MOST_UNDERSIZED:.0%} of the jobs.",
     f"Of the policies that pass, those within {LEAST_GAIN:.0%} of the shortest mean wait are equal. One that frees "
     "memory is preferred, and then the fewest changes.",
 )
@@ -39,8 +40,7 @@ def judge(current: Figures, policy: Figures) -> tuple[str, str]:
     """Return a policy's verdict, which is `starves`, `worse`, `noise` or `better`, and the reason for it."""
     if harm := next(_starvation(current, policy), None):
         return "starves", harm
-    gain, (won, lost) = current["mean_wait"] - policy["mean_wait"], _periods_won_and_lost(current, policy)
-    least = _least_change(current)
+    gain, least = current["mean_wait"] - policy["mean_wait"], _least_change(current)
     if -gain >= least:
         return "worse", f"the mean wait grows by {duration(-gain)}"
     undersized = (policy["memory"]["undersized"] - current["memory"]["undersized"]) / current["jobs"]
@@ -48,7 +48,8 @@ def judge(current: Figures, policy: Figures) -> tuple[str, str]:
         return "worse", f"{undersized:.1%} more of the jobs would reserve less memory than they use"
     if current["jobs"] < LEAST_JOBS:
         return "noise", f"{counted(current['jobs'], 'job')} cannot show a gain"
-    periods = f"waits are shorter in {won} of {PERIODS} periods, and longer in {lost}"
+    wins = [each > 0 for each in _period_gains(current, policy)]
+    periods = f"waits are shorter in {sum(wins)} of {PERIODS} periods, and longer in {wins.count(False)}"
     if shortens_waits(current, policy):
         return "better", periods
     if frees_memory(current, policy) and policy["changes"].keys() == {"right_size"}:
@@ -74,16 +75,11 @@ def unused_memory(policy: Figures) -> float:
 
 def shortens_waits(current: Figures, policy: Figures) -> bool:
     is_large = current["mean_wait"] - policy["mean_wait"] >= _least_change(current)
-    return is_large and _chance(*_periods_won_and_lost(current, policy)) <= CHANCE
+    return is_large and _chance(_period_gains(current, policy)) <= CHANCE
 
 
 def frees_memory(current: Figures, policy: Figures) -> bool:
     return unused_memory(policy) < unused_memory(current) * (1 - LEAST_MEMORY_GAIN)
-
-
-def _periods_won_and_lost(current: Figures, policy: Figures) -> tuple[int, int]:
-    gains = [before - after for before, after in zip(current["periods"], policy["periods"], strict=True)]
-    return sum(gain >= 1 for gain in gains), sum(gain <= -1 for gain in gains)
 
 
 def disagreements(logged: Figures, simulated: Figures) -> list[str]:
@@ -97,6 +93,12 @@ def disagreements(logged: Figures, simulated: Figures) -> list[str]:
     if (apart := sum(not _is_close(*pair) for pair in pairs)) > len(pairs) / 2:
         found.append(f"in {apart} of {len(pairs)} periods, one mean wait is more than twice the other")
     return found
+
+
+def _period_gains(current: Figures, policy: Figures) -> list[float]:
+    """The fall in each period's mean wait, where it changes by a second or more."""
+    gains = (before - after for before, after in zip(current["periods"], policy["periods"], strict=True))
+    return [gain for gain in gains if abs(gain) >= 1]
 
 
 def _least_change(current: Figures) -> float:
@@ -120,6 +122,9 @@ def _starvation(current: Figures, policy: Figures) -> Iterator[str]:
                 yield f"the mean wait of {label.format(name)} grows from {duration(before)} to {duration(after)}"
 
 
-def _chance(won: int, lost: int) -> float:
-    """The probability that a coin wins at least as often."""
-    return sum(comb(won + lost, count) for count in range(won, won + lost + 1)) / (1 << won + lost)
+def _chance(gains: list[float]) -> float:
+    """The probability of so large a total gain if each period's were as likely a loss: a paired permutation test."""
+    totals = np.zeros(1)
+    for gain in gains:
+        totals = np.concatenate([totals + gain, totals - gain])
+    return float((totals >= sum(gains) - 1e-6).mean())
