@@ -227,7 +227,7 @@ def show_comparison(
     """Compare two named setups, print the result and return the exit code."""
     if tolerance is not None and not tolerance >= 0:
         raise XceError("--tolerance is a percentage, 0 or more")
-    with progress("Replaying under both configurations") as show:
+    with progress("Replaying before and after") as show:
         facts = compare_setups(workload, old[1], new[1], tolerance, show)
     _say(dumps(facts) if json else summary.describe_comparison(facts, old[0], new[0]))
     return 0 if facts["ok"] else WORSE

@@ -127,7 +127,7 @@ def _recommendation(facts: Figures) -> Iterator[Block]:
         gains.append(f"the mean wait by {best['wait_gain']:.0%}, {waits}")
     if rule.frees_memory(current, best):
         gains.append(f"reserved but unused memory by {best['memory_gain']:.0%}")
-    yield f"These lines in xce.toml would cut {', and '.join(gains)}:"
+    yield f"Setting these keys in xce.toml would cut {', and '.join(gains)}:"
     yield Code(best["toml"])
     if current["settings"]["picker"].startswith("fairshare") and not best["settings"]["picker"].startswith("fairshare"):
         yield Caution("This gives up fair share, so shares would no longer decide who goes first.")
@@ -207,7 +207,8 @@ def _policies(facts: Figures) -> Table:
             verdict = f"{'Advised' if is_best else _VERDICTS[policy['verdict']]}: {policy['reason']}"
         return _name(policy), duration(policy["mean_wait"]), duration(policy["max_wait"]), verdict
 
-    rows = list(map(row, [current, *facts["policies"]]))
+    by_verdict = sorted(facts["policies"], key=lambda policy: list(_VERDICTS).index(policy["verdict"]))
+    rows = list(map(row, [current, *by_verdict]))
     return Table(("Policy", "mean wait", "longest", "verdict"), rows, ends_in_text=True)
 
 

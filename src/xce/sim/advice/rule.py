@@ -28,7 +28,7 @@ STATEMENT = (
     f"mean wait of a user, queue or job size with {GROUP_JOBS} jobs or more may at most double. A growth of up to "
     f"{duration(TOLERATED)} always passes.",
     f"The gain must exceed noise, in a log of {LEAST_JOBS} jobs or more. The mean wait must fall by {LEAST_GAIN:.0%} "
-    f"and {LEAST_SECONDS} s, and so steadily over the log's {PERIODS} periods that chance would do so at most 1 time in "
+    f"and {LEAST_SECONDS} s, and so steadily over the log's {PERIODS} periods that chance would do so at most once in "
     f"{1 / CHANCE:.0f} (a permutation test). Right-sizing alone also passes if it frees {LEAST_MEMORY_GAIN:.0%} of "
     f"the reserved but unused memory. It may undersize at most {MOST_UNDERSIZED:.0%} of the jobs.",
     f"Of the policies that pass, those within {LEAST_GAIN:.0%} of the shortest mean wait are equal. One that frees "
@@ -53,7 +53,8 @@ def judge(current: Figures, policy: Figures) -> tuple[str, str]:
     if shortens_waits(current, policy):
         return "better", periods
     if frees_memory(current, policy) and policy["changes"].keys() == {"right_size"}:
-        return "better", "it frees memory, and waits stay within noise"
+        freed = 1 - unused_memory(policy) / unused_memory(current)
+        return "better", f"it frees {freed:.0%} of the unused memory, and waits stay within noise"
     return "noise", periods if gain >= least else "the mean wait hardly changes"
 
 

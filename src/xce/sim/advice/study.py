@@ -171,11 +171,19 @@ def _model(jobs: _Jobs, waits: Seconds) -> dict[str, Any] | None:
     groups = {
         key: {
             name: {"jobs": own, "mean_wait_logged": one, "mean_wait_simulated": other}
-            for name, (own, one, other) in sorted(rows.items(), key=lambda item: -item[1][0])
+            for name, (own, one, other) in sorted(rows.items(), key=_size if key == "by_size" else _most_jobs_first)
         }
         for key, rows in jobs.by_group(logged, simulated).items()
     }
     return {"agrees": not problems, "disagreements": problems, "jobs": count, **figures, **groups}
+
+
+def _size(group: tuple[str, object]) -> int:
+    return int(group[0].partition("-")[0])
+
+
+def _most_jobs_first(group: tuple[str, tuple[int, float, float]]) -> int:
+    return -group[1][0]
 
 
 def _notes(setup: Setup, jobs: _Jobs, run: dict[str, Any]) -> Iterator[str]:
