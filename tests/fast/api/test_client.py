@@ -154,6 +154,8 @@ def test_mem_is_reserved_and_keeps_the_rest_of_the_requirement(client):
     either, plain = client.submit_many([{"command": "true", **row} for row in rows], mem="3MB", hold=True)
     assert requirement(either) == "{select[hname==host1] rusage[mem=3MB]} || {rusage[mem=3MB/task]}"
     assert requirement(plain) == "rusage[mem=5MB]"
+    client.modify(either, mem="7MB", requirement="span[hosts=1]")
+    assert requirement(either) == "rusage[mem=7MB] span[hosts=1]"
 
     for wrong in ({"mem": "lots"}, {"mem": ""}, {"mem": "0"}, {"mem": "1G", "requirement": "rusage[mme=1]"}):
         for call, *arguments in [(client.submit, "true"), (client.modify, plain), (client.submit_sweep, ["true"], [1])]:

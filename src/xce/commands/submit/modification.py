@@ -16,6 +16,7 @@ from xce.commands.submit.pipeline import check_command_size
 from xce.commands.submit.spec_builder import SpecBuilder
 from xce.model.errors import XceError
 from xce.model.spec import ATTRIBUTES, JobSpec
+from xce.resreq import with_memory
 from xce.util.text import to_bytes
 
 _DEFAULTS = {name: attribute.default for name, attribute in ATTRIBUTES.items()}
@@ -50,6 +51,8 @@ def parse_changes(context: CommandContext, *, has_esubs: bool) -> Generator[Effe
             builder.settings |= parse_new_name(option.value)
         else:
             builder.add_options([option])
+    if builder.settings.keys() >= {"requirements", "mem"}:  # now, so that an esub sees the result and may change it
+        builder.settings["requirements"] = with_memory(builder.settings["requirements"], builder.settings.pop("mem"))
     builder.ignore_unused_features(config)
     builder.ignore_unused_reservation(context.cluster)
     if not call.from_api:  # the API cannot be asked to read a file
