@@ -107,7 +107,7 @@ def run(
     procs
         Replay on one host with this many slots.
     picker
-        The order of jobs in every queue: fcfs, fairshare, smallest or a plugin's name.
+        The order of jobs in every queue: fcfs, fairshare, smallest, predicted or a plugin's name.
     backfill
         Whether later jobs may pass one that has to wait.
     skip_bad_lines

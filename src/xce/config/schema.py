@@ -22,6 +22,7 @@ from xce.resreq.tree import Scope
 from xce.util.text import suggestion
 
 Backfill = Literal["none", "greedy", "easy"]
+FairShareOrder = Literal["fcfs", "predicted"]
 BusyAction = Literal["run", "keep_off", "suspend", "evict"]
 Dimension = Literal["user", "group", "queue", "project", "host", "application"]
 PreemptAction = Literal["suspend", "requeue"]
@@ -477,7 +478,8 @@ class Config(Struct, frozen=True):
     """Whether root may submit jobs: see [security](../admin/security.md)."""
     weights: Weights = Weights()
     picker: Annotated[str, Key(v.name)] = "fcfs"
-    """The sort order of jobs within a queue: `"fcfs"`, `"fairshare"`, `"smallest"` or a plugin's name."""
+    """The sort order of jobs within a queue: `"fcfs"`, `"fairshare"`, `"smallest"`, `"predicted"` or a plugin's
+    name."""
     allocators: Annotated[tuple[str, ...], Key(v.names)] = ("serial", "parallel")
     """The first that accepts a request places it."""
     observers: Annotated[tuple[str, ...], Key(v.names)] = ()
@@ -491,8 +493,10 @@ class Config(Struct, frozen=True):
     """Steps of backtracking in one attempt to place a job."""
     half_life: Annotated[float, Key(v.positive(v.duration))] = WEEK
     """How fast fair share forgets past use."""
+    fairshare_order: Annotated[FairShareOrder, Key(v.choice("order", FairShareOrder))] = "fcfs"
+    """The order of one user's jobs under fair share: that of the picker `"fcfs"` or `"predicted"`."""
     starvation_age: Annotated[float, Key(v.duration)] = 24 * 3600
-    """After this wait, `smallest` lets a job go first."""
+    """After this wait, `smallest` lets a job go first. `predicted` scales it by the job's width."""
     compute_unit: Annotated[str, Key(Ref.STRING_RESOURCE)] = "rack"
     """The string resource that `cu[]` means without a type."""
     kill_grace: Annotated[float, Key(v.duration)] = 10
@@ -573,6 +577,12 @@ class Config(Struct, frozen=True):
     def lowers_reservations(self) -> bool:
         """Whether any queue has `right_size = "apply"`."""
         return any(self.right_size_of(queue) == "apply" for queue in self.queues)
+
+    @property
+    def predicted_queues(self) -> frozenset[str]:
+        """The queues whose jobs are ordered by their predicted run times."""
+        pickers = ("predicted", "fairshare") if self.fairshare_order == "predicted" else ("predicted",)
+        return frozenset(name for name, queue in self.queues.items() if (queue.picker or self.picker) in pickers)
 
     @property
     def management_hosts(self) -> tuple[str, ...]:

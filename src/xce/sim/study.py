@@ -78,9 +78,7 @@ def unlimited_licences(config: Config) -> list[str]:
 
 def _may_use_predictions(config: Config) -> bool:
     """Whether predictions could change the schedule. If not, a replay saves the time to learn."""
-    pickers = {config.picker, *(queue.picker or config.picker for queue in config.queues.values())}
-    has_shares = any(queue.shares for queue in config.queues.values())
-    return config.lowers_reservations or has_shares or not pickers <= {"fcfs", "builtin_fcfs", "smallest"}
+    return config.lowers_reservations or bool(config.predicted_queues)
 
 
 def run_replay(

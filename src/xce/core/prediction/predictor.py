@@ -1,13 +1,13 @@
 """The predictor: keeps statistics for each group of a user's similar jobs, and asks the estimators about a job."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from heapq import heapify, heapreplace
 
 from msgspec import Struct, field, msgpack
 
 from xce.core.prediction import memory, run_time
 from xce.core.prediction.observation import observe
-from xce.core.prediction.similarity import array_key, keys_of, name_pattern, program_name
+from xce.core.prediction.similarity import Keys, array_key, keys_of, name_pattern, program_name
 from xce.model.job import Job, Outcome, Usage
 from xce.model.prediction import Estimate, Prediction, Similarity, StoredGroup
 
@@ -46,6 +46,7 @@ class Predictor:
 
     def __init__(self, stored: Iterable[StoredGroup] = ()) -> None:
         self.learns = True  # false in a simulation that makes up its jobs' ends, or uses no prediction
+        self.on_learn: Callable[[Job], None] = lambda job: None  # told of each job that it has learned from
         self._users: dict[str, _UserGroups] = {}
         self._changed: dict[tuple[str, int], Group | None] = {}  # since the last drain
         self._count = self._updates = 0
@@ -61,16 +62,18 @@ class Predictor:
 
     # Predicting
 
-    def similar(self, job: Job) -> list[tuple[Similarity, Group]]:
-        """The job's groups that have any history, most specific first."""
+    def similar(self, job: Job, keys: Keys = ()) -> list[tuple[Similarity, Group]]:
+        """The job's groups that have any history, most specific first. A caller that has its `keys` saves time."""
         own = self._users.get(job.spec.request.user)
         if own is None or job.spec.sweep:
             return []
         repeated, single = own.repeated, own.single
-        return [(level, group) for level, key in keys_of(job) if (group := repeated.get(key) or single.get(key))]
+        keys = keys or keys_of(job)
+        return [(level, group) for level, key in keys if (group := repeated.get(key) or single.get(key))]
 
-    def run_time(self, job: Job) -> Estimate | None:
-        return run_time.estimate([(level, group.run_times) for level, group in self.similar(job)], job.spec.request)
+    def run_time(self, job: Job, keys: Keys = ()) -> Estimate | None:
+        groups = [(level, group.run_times) for level, group in self.similar(job, keys)]
+        return run_time.estimate(groups, job.spec.request)
 
     def memory(self, job: Job) -> Estimate | None:
         return memory.estimate([(level, group.peaks) for level, group in self.similar(job)], job.spec.request)
@@ -102,6 +105,7 @@ class Predictor:
                 self._evict(user, table, next(iter(table)))
         if self._count > MAX_GROUPS:
             self._evict_from_largest_users()
+        self.on_learn(job)
 
     def learn_from(self, finished: Iterable[Job]) -> None:
         """Learn from the records of finished jobs, in the order in which they ended."""

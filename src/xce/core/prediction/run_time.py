@@ -1,7 +1,7 @@
 """The run-time estimator: a geometric mean in which recent jobs count most."""
 
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import pairwise
 from math import log
 
@@ -25,19 +25,38 @@ class RunTimes(Struct, array_like=True, gc=False):
 
     jobs: int = 0
     mean_log: float = 0.0
+    limited_jobs: int = 0  # those that had a run limit
+    mean_log_of_limit: float = 0.0  # of the part of their limits that they used
 
     def learn(self, observation: Observation) -> None:
         """A job that failed by itself counts, since the next may well do the same."""
-        if observation.result not in _UNINFORMATIVE:
-            self.jobs += 1
-            weight = max(_NEWEST_WEIGHT, 1 / self.jobs)
-            self.mean_log += weight * (log(max(1.0, observation.run_time)) - self.mean_log)
+        if observation.result in _UNINFORMATIVE:
+            return
+        value = log(max(1.0, observation.run_time))
+        self.jobs += 1
+        self.mean_log += _weight(self.jobs) * (value - self.mean_log)
+        if limit := observation.request.run_limit:
+            self.limited_jobs += 1
+            self.mean_log_of_limit += _weight(self.limited_jobs) * (value - log(limit) - self.mean_log_of_limit)
 
 
-def estimate(groups: Iterable[tuple[Similarity, RunTimes]], request: Request) -> Estimate | None:
-    """Predict from the first group with enough jobs. They come most specific first."""
-    for similarity, times in groups:
-        if times.jobs >= MIN_JOBS:
-            seconds = STEPS[bisect(_BOUNDARIES, times.mean_log)]
-            return Estimate(min(seconds, request.run_limit or seconds), times.jobs, similarity)
-    return None
+def _weight(jobs: int) -> float:
+    return max(_NEWEST_WEIGHT, 1 / jobs)
+
+
+def estimate(groups: Sequence[tuple[Similarity, RunTimes]], request: Request) -> Estimate | None:
+    """Predict from the first group with enough jobs. They come most specific first.
+
+    Jobs of any kind say little: one similar job says more, and so does the part of its limit that a job usually uses.
+    """
+    found = next((each for each in groups if each[1].jobs >= MIN_JOBS), None)
+    if found is None:
+        return None
+    if found[0] is Similarity.USER:
+        found = next(each for each in groups if each[1].jobs)
+    (similarity, times), limit = found, request.run_limit
+    value, jobs = times.mean_log, times.jobs
+    if similarity is Similarity.USER and limit and times.limited_jobs >= MIN_JOBS:
+        value, jobs = times.mean_log_of_limit + log(limit), times.limited_jobs
+    seconds = STEPS[bisect(_BOUNDARIES, value)]
+    return Estimate(min(seconds, limit or seconds), jobs, similarity)

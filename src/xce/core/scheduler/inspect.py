@@ -252,7 +252,8 @@ class Inspector:
 
     def has_other_requests(self, request: Request) -> bool:
         """Whether the same user has eligible jobs with a different request."""
-        return any(other.user == request.user and other != request for other in self._scheduler.pending.classes)
+        others = (each.request for each in self._scheduler.pending.classes.values())
+        return any(other.user == request.user and other != request for other in others)
 
     # Running jobs
 

@@ -8,6 +8,7 @@ from xce.config.schema import Config
 from xce.core.scheduler.placement.allocators import Allocator, Parallel, Serial
 from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.pickers import ByKey, FirstCome, JobOrder, Smallest
+from xce.core.scheduler.queue.predicted import Predicted
 from xce.model.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Plugins:
             "builtin_fcfs": first_come,
             "fairshare": fair_share,
             "smallest": Smallest(config),
+            "predicted": Predicted(config),
         }
         self.built_in_pickers = [name for name in pickers if not name.startswith("builtin_")]
         self.pickers: dict[str, JobOrder] = {

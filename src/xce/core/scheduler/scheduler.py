@@ -79,7 +79,7 @@ class Scheduler:
         self.licences = Licences(timers, polls_licences, self._request_session)
         self.advance_reservations: Mapping[str, AdvanceReservation] = {}
         self._install(config, Plugins(config, self.fair_share, extra, None))
-        self.pending = PendingQueue(self.scheduler_state)
+        self.pending = PendingQueue(self.scheduler_state, self.predictor)
         self._session = Session(self.scheduler_state, self.pending, self._reasons)
 
     def _install(self, config: Config, plugins: Plugins) -> None:

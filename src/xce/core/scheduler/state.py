@@ -29,6 +29,7 @@ class SchedulerState:
         self.host_state_version = 0  # rises whenever a host becomes unusable, or usable again
         self.suspended_for_memory: dict[str, set[tuple[int, int]]] = {}  # by host: jobs that may not resume
         self.preempting = {name for name, queue in config.queues.items() if queue.preempts}
+        self.predicted_queues = config.predicted_queues
 
     def set_host_state(self, host: int, kind: Mask, unusable: bool) -> None:
         """Set the host's entry in one of the table's state masks. Requests compiled before this are out of date."""

@@ -39,12 +39,15 @@ REQUESTS = (
 )
 
 
+PICKERS = ('"fcfs"', '"fairshare"', '"smallest"', '"predicted"', '"fairshare"\nfairshare_order = "predicted"')
+
+
 def runs_of_a_busy_day(seed):
     random = Random(seed)
     toml = (
         f'[cluster]\nreservation_depth = {random.choice([1, 1, 3])}\nstarvation_age = "4m"\n'
         f'backfill = "{random.choice(["easy", "easy", "easy", "greedy", "none"])}"\n'
-        f'picker = "{("fcfs", "fairshare", "smallest")[seed % 3]}"\n[resources]\nlic.shared = 4\n'
+        f"picker = {PICKERS[seed % len(PICKERS)]}\n[resources]\nlic.shared = 4\n"
         f"[queues.normal]\nexclusive = true\n"
         f"[queues.urgent]\npriority = 90\npreempts = {random.choice([[], ['normal']])}\n"
         + "".join(
@@ -68,7 +71,7 @@ def runs_of_a_busy_day(seed):
     return [(job.key, job.state, job.run) for number in jobs for job in site.controller.find(JobRef(number))]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(15))
 def test_skipping_classes_changes_no_start_and_no_host(seed, monkeypatch):
     in_full = runs_of_a_busy_day(seed)
     monkeypatch.setattr(pending, "MANY_CLASSES", 2)
@@ -109,6 +112,7 @@ def count_calls(monkeypatch, owner, name):
     [
         *((shape, 'picker = "fairshare"') for shape in SHAPES),
         *(("mem", each) for each in ('picker = "smallest"', 'backfill = "greedy"', "reservation_depth = 3")),
+        *(("mem", f"picker = {each}") for each in PICKERS[-2:]),
     ],
 )
 def test_a_session_considers_a_few_classes_however_many_wait(shape, settings, monkeypatch):

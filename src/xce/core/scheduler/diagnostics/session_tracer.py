@@ -96,6 +96,8 @@ class SessionTracer:
         ids, tier = self._ids, request_class.tier
         if not (self._skips and ids and tier and tier.picker in _COUNTABLE):
             return index
+        if request_class.request.queue in self._state.predicted_queues:
+            return index
         rest: Iterator[PendingJob] = islice(request_class.entries, index, None)
         if request_class in self._chosen_classes:
             rest = takewhile(lambda entry: entry.job_id not in ids, rest)

@@ -59,7 +59,7 @@ class PreemptionClaims:
         soon.give(charge for running_job in leaving for charge in running_job.charges)
         soon.give(self._state.running_jobs.returning_charges())
         for key, (job, compiled, placement, _) in list(self.by_job.items()):
-            request_class = self._pending.class_of(job.spec.request)
+            request_class = self._pending.class_of(job)
             at = (
                 request_class.find(job)
                 if request_class and request_class.tier and request_class.compiled is compiled

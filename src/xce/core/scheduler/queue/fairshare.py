@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heapreplace
 from itertools import count
@@ -10,7 +10,8 @@ from itertools import count
 from msgspec import Struct
 
 from xce.config.schema import Config, ShareLevel
-from xce.core.scheduler.queue.pickers import JobSequence, merge
+from xce.core.scheduler.queue.pickers import FirstCome, JobOrder, JobSequence, KeyedOrder
+from xce.core.scheduler.queue.predicted import Predicted
 from xce.core.scheduler.queue.request_classes import PlaceholderClass, RequestClass
 from xce.core.scheduler.queue.share_tree import Consumer, Node, Path, ShareTree
 from xce.model.changes import PastUse
@@ -60,6 +61,8 @@ class FairShare:
     def configure(self, config: Config) -> None:
         """Switch to a new configuration. No account may have running slots at this time."""
         self._config, self._rate = config, math.log(2) / config.half_life
+        self._is_predicted = config.fairshare_order == "predicted"
+        self.in_turn: KeyedOrder = Predicted(config) if self._is_predicted else FirstCome()  # orders one leaf's jobs
         self._first_group = {user: name for name, group in reversed(config.groups.items()) for user in group.members}
         self._consumers: dict[Consumer, Consumer] = {}
         self._paths: dict[tuple[str, str, str, str], Path] = {}
@@ -164,19 +167,31 @@ class FairShare:
         return totals
 
     def order(self, classes: list[RequestClass], now: float) -> JobSequence:
-        """The jobs in fair share order. If the queues have different trees, the tree with the first job goes first."""
+        if self._is_predicted:
+            classes = sorted(classes, key=lambda each: self.in_turn.key(each, 0, now))
+        return self.turns(classes, self.in_turn, now)
+
+    def turns(self, classes: list[RequestClass], in_turn: JobOrder, now: float) -> JobSequence:
+        """The jobs in fair share order, of classes that are sorted as `in_turn` would. That order also breaks ties.
+
+        If the queues have different trees, the tree with the first job goes first.
+        """
         by_leaf: dict[Path, list[RequestClass]] = {}
         for request_class in classes:
             by_leaf.setdefault(self.path(request_class.request), []).append(request_class)
+
+        def jobs_of(leaf: Path) -> JobSequence:
+            return in_turn.order(by_leaf[leaf], now)
+
         for leaves in _by_node(by_leaf, 0).values():
             tree = self._tree_of(by_leaf[leaves[0]][0].request.queue)
             if len(leaves) == 1:
-                yield from merge(by_leaf[leaves[0]], RequestClass.order_at)
+                yield from jobs_of(leaves[0])
                 continue
             # The nodes that all these leaves share compete with none, so their usage is not needed.
             depth = next(depth for depth in count(1) if any(leaf[depth] is not leaves[0][depth] for leaf in leaves))
             totals = self._totals(tree, now, {node for leaf in leaves for node in leaf[depth:]})
-            yield from self._order_below(depth, leaves, by_leaf, totals)
+            yield from self._order_below(depth, leaves, jobs_of, totals)
 
     def describe(self, request_class: RequestClass, index: int, now: float) -> str:
         totals = self._totals(self._tree_of(request_class.request.queue), now)
@@ -186,22 +201,23 @@ class FairShare:
             for node in self.path(request_class.request)
             if node.name
         ]
-        return "slot-hours used for each share, least first: " + (", ".join(levels) or "no group")
+        text = "slot-hours used for each share, least first: " + (", ".join(levels) or "no group")
+        return f"{text}; then {self.in_turn.describe(request_class, index, now)}" if self._is_predicted else text
 
     def _order_below(
-        self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[RequestClass]], totals: Totals
+        self, depth: int, leaves: list[Path], jobs_of: Callable[[Path], JobSequence], totals: Totals
     ) -> JobSequence:
         """The jobs below one node, which is at `depth` - 1 in the paths of these leaves."""
         if len(leaves) == 1:
-            return merge(by_leaf[leaves[0]], RequestClass.order_at)
-        return self._order_children(depth, leaves, by_leaf, totals)
+            return jobs_of(leaves[0])
+        return self._order_children(depth, leaves, jobs_of, totals)
 
     def _order_children(
-        self, depth: int, leaves: list[Path], by_leaf: dict[Path, list[RequestClass]], totals: Totals
+        self, depth: int, leaves: list[Path], jobs_of: Callable[[Path], JobSequence], totals: Totals
     ) -> JobSequence:
         """Each job comes from the child that has, by then, the least use for each share."""
         children = [
-            (_use_per_share(child, totals), arrival, child, self._order_below(depth + 1, its_leaves, by_leaf, totals))
+            (_use_per_share(child, totals), arrival, child, self._order_below(depth + 1, its_leaves, jobs_of, totals))
             for arrival, (child, its_leaves) in enumerate(_by_node(leaves, depth).items())
         ]
         heapify(children)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Hashable, Sequence
 from heapq import heapify, heappop, heappush
 from operator import itemgetter, le
+from typing import TypeGuard
 
 from xce.core.scheduler.queue.bounds import Needs, Profile, Profiles
 from xce.core.scheduler.queue.fairshare import FairShare
-from xce.core.scheduler.queue.pickers import FirstCome, JobOrder, Key, Smallest
+from xce.core.scheduler.queue.pickers import FirstCome, JobOrder, Key, KeyedOrder, Smallest
+from xce.core.scheduler.queue.predicted import Predicted
 from xce.core.scheduler.queue.request_classes import RequestClass
 
 Row = tuple[Key, Needs, RequestClass]
@@ -90,9 +93,9 @@ def is_within(needs: Needs, ceilings: Sequence[Sequence[float]]) -> bool:
     return False
 
 
-def can_index(picker: JobOrder) -> bool:
+def can_index(picker: JobOrder) -> TypeGuard[KeyedOrder | FairShare]:
     """Whether a picker's order can be indexed. A plugin's cannot, since its keys may change at any time."""
-    return isinstance(picker, FirstCome | FairShare | Smallest)
+    return isinstance(picker, FirstCome | FairShare | Smallest | Predicted)
 
 
 class ClassIndex:
@@ -102,19 +105,14 @@ class ClassIndex:
     The index changes only in `update`, so not while a session reads it.
     """
 
-    def __init__(self, picker: JobOrder, profiles: Profiles) -> None:
+    def __init__(self, picker: KeyedOrder | FairShare, profiles: Profiles) -> None:
         self.picker, self._profiles = picker, profiles
         self.groups: dict[Hashable, dict[Profile | None, SortedRows]] = {}
         self.rows: dict[RequestClass, tuple[SortedRows, Row]] = {}
-        self._smallest = picker if isinstance(picker, Smallest) else None
-        self._key_changes: list[tuple[float, Key]] = []  # a heap: when a class will have waited long enough to go first
+        self._in_group = picker.in_turn if isinstance(picker, FairShare) else picker
+        self.key = self._in_group.key  # of one of a class's jobs, within its group
+        self._key_changes: list[tuple[float, Key]] = []  # a heap: when waiting will change a class's key
         self._by_key: dict[Key, RequestClass] = {}  # of those classes
-
-    def key(self, request_class: RequestClass, index: int, now: float) -> Key:
-        """The sort key of one of a class's jobs within its group."""
-        if self._smallest:
-            return (self._smallest.area(request_class, index, now), *request_class.order_at(index))
-        return request_class.order_at(index)
 
     def update(self, changed: dict[RequestClass, None], now: float, should_stop: Callable[[], bool]) -> bool:
         """Re-index the classes in `changed`, and empty it. Returns False if stopped early."""
@@ -154,9 +152,9 @@ class ClassIndex:
         key = self.key(request_class, 0, now)
         rows.add(row := (key, needs, request_class))
         self.rows[request_class] = rows, row
-        if self._smallest and key[0]:
+        if (changes_at := self._in_group.key_changes_at(request_class, now)) < math.inf:
             self._by_key[key] = request_class
-            heappush(self._key_changes, (self._smallest.starves_at(request_class, 0), key))
+            heappush(self._key_changes, (changes_at, key))
             if len(self._key_changes) > 2 * len(self._by_key) + BLOCK_SIZE:
                 self._key_changes = [change for change in set(self._key_changes) if change[1] in self._by_key]
                 heapify(self._key_changes)

@@ -3,10 +3,20 @@
 from collections.abc import Callable
 from itertools import count
 
+from xce.core.prediction.predictor import Predictor
+from xce.core.prediction.similarity import keys_of
 from xce.core.scheduler.advance_reservations.reasons import inactive
 from xce.core.scheduler.queue.bounds import Profiles
 from xce.core.scheduler.queue.index import ClassIndex, can_index
-from xce.core.scheduler.queue.request_classes import FROM_TEMPLATE, PendingJob, PriorityTier, RequestClass, Waits
+from xce.core.scheduler.queue.predicted import ClassPredictions
+from xce.core.scheduler.queue.request_classes import (
+    FROM_TEMPLATE,
+    ClassKey,
+    PendingJob,
+    PriorityTier,
+    RequestClass,
+    Waits,
+)
 from xce.core.scheduler.queue.templates import Template, Templates
 from xce.core.scheduler.request.compiled import CompiledRequest
 from xce.core.scheduler.request.compiler import PluginError
@@ -39,8 +49,10 @@ class PendingQueue:
     Each active advance reservation has tiers of its own, ahead of all others.
     """
 
-    def __init__(self, state: SchedulerState) -> None:
-        self.classes: dict[Request, RequestClass] = {}
+    def __init__(self, state: SchedulerState, predictor: Predictor) -> None:
+        self.classes: dict[ClassKey, RequestClass] = {}
+        self._predictions, predictor.on_learn = ClassPredictions(predictor), self._job_ended
+        self._split_queues = state.predicted_queues  # whose classes hold only similar jobs
         self.unconsidered: dict[RequestClass, None] = {}  # classes whose cause of waiting no session has set yet
         self.indexes: dict[PriorityTier, ClassIndex] = {}
         self._to_rebuild: list[RequestClass] = []  # classes that the last rebuild has yet to reach
@@ -77,9 +89,40 @@ class PendingQueue:
         self._state, self._eligibility = state, eligibility
         self._generation, self._rebuilt_at = self._generation + 1, now
         self._make_tiers()
+        self._split_classes(state.predicted_queues)
         self._to_rebuild = [*reversed(self.classes.values())]
         if not is_long:
             self._finish_rebuild(lambda: False)
+
+    def _split_classes(self, queues: frozenset[str]) -> None:
+        """Divide these queues' classes by group of similar jobs. Classes that were divided earlier stay so."""
+        added = queues - self._split_queues
+        self._split_queues = queues | self._split_queues if self.classes else queues
+        for whole in [each for each in self.classes.values() if each.request.queue in added] if added else ():
+            del self.classes[whole.key]
+            self.unconsidered.pop(whole, None)
+            for entry in whole.entries:
+                key = self._key_of(entry.job)
+                if (part := self.classes.get(key)) is None:
+                    part = self._new_class(key, entry.job, whole.clock.since, whole.cause)
+                    part.clock = whole.clock
+                part.entries.append(entry)
+
+    def _key_of(self, job: Job) -> ClassKey:
+        request = job.spec.request
+        if request.queue in self._split_queues and not (job.spec.sweep or job.chunk):
+            return request, keys_of(job)[0][1]
+        return request
+
+    def _new_class(self, key: ClassKey, job: Job, since: float, cause: str) -> RequestClass:
+        request_class = self.classes[key] = RequestClass(job.spec.request, since, cause, key)
+        if isinstance(key, tuple):
+            self._predictions.add(request_class, job)
+        return request_class
+
+    def _job_ended(self, job: Job) -> None:
+        if self._split_queues:
+            self._predictions.job_ended(job.spec.request.user, self.classes.get(self._key_of(job)))
 
     def _make_tiers(self) -> None:
         config = self._state.config
@@ -112,6 +155,10 @@ class PendingQueue:
 
     def prepare(self, now: float, should_stop: Callable[[], bool] | None) -> bool:
         """Bring the tiers and their indexes up to date for a session. Returns False if stopped early."""
+        if self._predictions.due:
+            stop = throttled(should_stop)
+            if any(stop() for _ in self._predictions.update()):
+                return False
         if len(self.classes) <= MANY_CLASSES and not self.indexes and not self._to_rebuild:
             return True
         stop = throttled(should_stop)
@@ -188,10 +235,10 @@ class PendingQueue:
             self.unconsidered[request_class] = None
 
     def add(self, job: Job, since: float, cause: str = Code.NEW, *, is_restored: bool = False) -> None:
-        request = job.spec.request
-        request_class = self.classes.get(request)
+        key = self._key_of(job)
+        request_class = self.classes.get(key)
         if request_class is None:
-            request_class = self.classes[request] = RequestClass(request, since, cause)
+            request_class = self._new_class(key, job, since, cause)
             if is_restored and len(self.classes) > MANY_CLASSES:
                 self._to_rebuild.append(request_class)  # so that the daemon serves requests before all are compiled
             else:
@@ -201,33 +248,33 @@ class PendingQueue:
             request_class.tier.refile(request_class)
 
     def change_spec(self, job: Job, spec: JobSpec, now: float) -> None:
-        before = self.classes[job.spec.request]
+        before = self.classes[self._key_of(job)]
         at = before.find(job)
         assert at is not None
         since, waits = before.entries[at].since, before.waits(before.entries[at], now)
         self.remove_at(before, at)
         job.spec = spec
         self.add(job, now, before.cause)
-        self.classes[spec.request].backdate(job, since, waits)
+        self.classes[self._key_of(job)].backdate(job, since, waits)
 
-    def class_of(self, request: Request) -> RequestClass | None:
-        request_class = self.classes.get(request)
+    def class_of(self, job: Job) -> RequestClass | None:
+        request_class = self.classes.get(self._key_of(job))
         if request_class:
             self.refresh(request_class)
         return request_class
 
     def locate(self, job: Job) -> tuple[RequestClass, PendingJob] | None:
-        request_class = self.class_of(job.spec.request)
+        request_class = self.class_of(job)
         at = request_class.find(job) if request_class else None
         return None if request_class is None or at is None else (request_class, request_class.entries[at])
 
     def waits(self, job: Job, now: float) -> Waits:
-        request_class = self.classes.get(job.spec.request)
+        request_class = self.classes.get(self._key_of(job))
         at = request_class.find(job) if request_class else None
         return {} if request_class is None or at is None else request_class.waits(request_class.entries[at], now)
 
     def remove(self, job: Job, now: float) -> Waits:
-        request_class = self.classes[job.spec.request]
+        request_class = self.classes[self._key_of(job)]
         at = request_class.find(job)
         assert at is not None
         waits = request_class.waits(request_class.entries[at], now)
@@ -239,7 +286,9 @@ class PendingQueue:
         if request_class.tier and not at and request_class.generation == self._generation:
             request_class.tier.refile(request_class)
         if not request_class.entries:
-            del self.classes[request_class.request]
+            del self.classes[request_class.key]
+            if isinstance(request_class.key, tuple):
+                self._predictions.remove(request_class)
             self.unconsidered.pop(request_class, None)
             if not self.classes:
                 self._to_rebuild, self.indexes = [], {}

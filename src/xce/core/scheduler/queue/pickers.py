@@ -1,4 +1,4 @@
-"""Pickers: the order in which a session considers the jobs of one tier. Fair share is in `fairshare`."""
+"""Pickers: the order in which a session considers the jobs of one tier. See also `fairshare` and `predicted`."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ Key = tuple[Any, ...]
 # the caller sends back the index of that class's next job, which then comes in its turn, or None for no more of them.
 JobSequence = Generator[tuple[RequestClass, int], int | None, None]
 
-_UNKNOWN_LENGTH = 24 * 3600  # the run time that `smallest` assumes for a job with neither limit nor estimate
+UNKNOWN_LENGTH = 24 * 3600  # the run time that is assumed for a job with neither limit nor estimate
 
 
 class Picker(Protocol):
@@ -37,6 +37,16 @@ class JobOrder(Protocol):
 
     def describe(self, request_class: RequestClass, index: int, now: float) -> str:
         """What decides a job's place in the order, for `xce why` and the trace."""
+
+
+class KeyedOrder(JobOrder, Protocol):
+    """A built-in picker that sorts jobs by a key, so that an index can keep them in its order."""
+
+    def key(self, request_class: RequestClass, index: int, now: float) -> Key:
+        """A job's sort key. No two are equal."""
+
+    def key_changes_at(self, request_class: RequestClass, now: float) -> float:
+        """When waiting next changes the key of a class's first job. Infinite if it never will."""
 
 
 def next_job(jobs: JobSequence, reply: int | None) -> tuple[RequestClass, int] | None:
@@ -71,6 +81,12 @@ def _later_jobs(later: list[Key], key: Callable[[RequestClass, int], Key], befor
 class FirstCome:
     """The `fcfs` picker: by project priority, then job priority, then order of submission."""
 
+    def key(self, request_class: RequestClass, index: int, now: float) -> Key:
+        return request_class.order_at(index)
+
+    def key_changes_at(self, request_class: RequestClass, now: float) -> float:
+        return math.inf
+
     def order(self, classes: list[RequestClass], now: float) -> JobSequence:
         return merge(classes, RequestClass.order_at)
 
@@ -95,11 +111,17 @@ class Smallest:
             return 0
         tasks = request_class.compiled.min_tasks if request_class.compiled else 1
         length = expected_length(request_class.request)
-        return tasks * (_UNKNOWN_LENGTH if length is None else length)
+        return tasks * (UNKNOWN_LENGTH if length is None else length)
+
+    def key(self, request_class: RequestClass, index: int, now: float) -> Key:
+        return (self.area(request_class, index, now), *request_class.order_at(index))
+
+    def key_changes_at(self, request_class: RequestClass, now: float) -> float:
+        return self.starves_at(request_class, 0) if self.area(request_class, 0, now) else math.inf
 
     def order(self, classes: list[RequestClass], now: float) -> JobSequence:
         by_area = sorted(classes, key=lambda each: self.area(each, 0, now))
-        return merge(by_area, lambda each, index: (self.area(each, index, now), each.order_at(index)))
+        return merge(by_area, lambda each, index: self.key(each, index, now))
 
     def describe(self, request_class: RequestClass, index: int, now: float) -> str:
         area = self.area(request_class, index, now)

@@ -5,7 +5,6 @@ A class is skipped only if it can neither start nor get a reservation, so the de
 
 import math
 from heapq import heapify, heappop, heappush
-from operator import attrgetter
 
 from xce.core.scheduler.advance_reservations.calendar import EVERY_JOB
 from xce.core.scheduler.backfill.policy import Backfill
@@ -13,7 +12,7 @@ from xce.core.scheduler.preemption.planner import PreemptionClaims, most_that_pr
 from xce.core.scheduler.queue.bounds import Profile
 from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.index import ClassIndex, SortedRows
-from xce.core.scheduler.queue.pickers import JobSequence, Key, next_job
+from xce.core.scheduler.queue.pickers import FirstCome, JobSequence, Key, next_job
 from xce.core.scheduler.queue.request_classes import FROM_TEMPLATE, PlaceholderClass, RequestClass
 from xce.core.scheduler.resources.ledger import POOLS, Ledger
 from xce.core.scheduler.session_result import SessionResult
@@ -53,9 +52,10 @@ class Pruner:
         """Let fair share order the groups, each as one placeholder. A group's turn lasts until the ledger changes."""
         picker = index.picker
         assert isinstance(picker, FairShare)
-        walks = {PlaceholderClass(min([rows.first for rows in group])[2]): self._walk(index, group) for group in groups}
+        firsts = sorted([(min([rows.first for rows in group]), group) for group in groups])
+        walks = {PlaceholderClass(first[2]): self._walk(index, group) for first, group in firsts}
         replies: dict[RequestClass, int | None] = {}  # to each group's last job, sent on at its next turn
-        turns, has_more = picker.order(sorted(walks, key=attrgetter("order")), self._now), False
+        turns, has_more = picker.turns(list(walks), FirstCome(), self._now), False
         while turn := next_job(turns, 0 if has_more else None):
             group = turn[0]
             assert isinstance(group, PlaceholderClass)

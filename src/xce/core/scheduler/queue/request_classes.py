@@ -26,6 +26,8 @@ PLACES_PER_ID = 2**20
 FROM_TEMPLATE = -2  # as `compiled_in`: a class's `compiled` is its template's, with another amount of memory
 
 Waits = dict[str, float]  # seconds, by cause of waiting
+# Where jobs are ordered by their predictions, those of one class are also in one group of similar jobs.
+ClassKey = Request | tuple[Request, int]
 
 
 def place_of(job: Job) -> int:
@@ -73,14 +75,17 @@ class RequestClass:
         "entries",
         "generation",
         "ineligible_reason",
+        "key",
         "order",
         "precedence",
+        "predicted",
         "request",
         "tier",
     )
 
-    def __init__(self, request: Request, now: float, cause: str) -> None:
-        self.request = request
+    def __init__(self, request: Request, now: float, cause: str, key: ClassKey | None = None) -> None:
+        self.request, self.key = request, key or request
+        self.predicted: int | None = None  # its jobs' run time, if its key includes their group of similar jobs
         self.entries: deque[PendingJob] = deque()
         self.cause = cause
         self.clock = WaitClock(cause, now, {})
