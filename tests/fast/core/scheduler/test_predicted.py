@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 import xce
-from tests.fast.core.scheduler.site import hosts
+from tests.fast.core.scheduler.site import config_of, hosts
 from tests.fast.explain.desk import Desk
 from xce.core.prediction.predictor import Predictor
 from xce.core.scheduler.queue import pending, predicted
@@ -55,11 +55,11 @@ def test_a_reload_orders_the_jobs_that_already_wait_and_keeps_their_waits():
     site.start("", "sleep 100")
     slow, quick, last = (site.start(f"-J {name} -W 600", "sleep 60") for name in ("slow", "quick", "slow"))
     site.do("advance 30s")
-    site.reload(PREDICTED + hosts(1))
+    site.controller.reconfigure(config_of(PREDICTED + hosts(1)))
     site.do("advance 90s")
     assert site.states(slow, quick) == "PEND RUN"
     assert site.job(quick).waits == (("slots", 100),)
-    site.reload(hosts(1))
+    site.controller.reconfigure(config_of(hosts(1)))
     newest = site.submit("-J quick -W 600", "sleep 60")
     site.do(f"user me bkill {last}", "advance 1h")
     assert in_order_of_start(site, slow, newest) == [slow, newest]
