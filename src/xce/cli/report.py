@@ -114,7 +114,9 @@ def _lines(facts: dict[str, Any], *, with_use: bool) -> Iterator[str]:
     ).items():
         if jobs := [_waste_row(job) for job in wasteful if job["resource"] == resource]:
             yield from ("", f"Most {label} asked for and not used")
-            yield from columns([("JOB", "USER", "NAME", "ASKED", "USED", f"UNUSED {unit}"), *jobs], (3, 4, 5), "")
+            header = ("JOB", "USER", "NAME", "ASKED", "USED", f"UNUSED {unit}", "BETTER REQUEST")
+            width = None if any(row[-1] != "-" for row in jobs) else -1
+            yield from columns([row[:width] for row in (header, *jobs)], (3, 4, 5), "")
     if not with_use and facts["rows"] and not wasteful:
         yield f"No finished job left as much as {_LEAST_WASTE} core-hours or GB-hours unused."
 
@@ -131,4 +133,5 @@ def _licence_row(name: str, row: dict[str, Any]) -> tuple[str, ...]:
 
 def _waste_row(job: dict[str, Any]) -> tuple[str, ...]:
     amounts = (f"{job[key]:,.2f}" + " GB" * (job["resource"] == "mem") for key in ("asked", "used"))
-    return job["job"], job["user"], clip(job["name"], 30) or "-", *amounts, f"{job['unused_hours']:,.2f}"
+    better = job.get("better") or "-"  # an older daemon gives none
+    return job["job"], job["user"], clip(job["name"], 30) or "-", *amounts, f"{job['unused_hours']:,.2f}", better

@@ -284,7 +284,7 @@ class Queue(JobSettings, frozen=True):
     terminate_when: Annotated[tuple[TerminateCause, ...], Key(v.many(v.choice("cause", TerminateCause)))] = ()
     """End its jobs, instead of suspending or requeuing them, when they are preempted or its run window closes."""
     right_size: Annotated[RightSize | None, Key(v.choice("mode", RightSize), "the cluster's")] = None
-    """Whether its jobs' memory is right-sized."""
+    """Whether its jobs' memory is [right-sized](../admin/prediction.md#right-sizing-memory)."""
 
 
 class Application(JobSettings, frozen=True):
@@ -567,7 +567,7 @@ class Config(Struct, frozen=True):
     """How long a job without `-W` or `-We` is taken to run, to keep it clear of
     [advance reservations](../admin/reservations.md)."""
     right_size: Annotated[RightSize, Key(v.choice("mode", RightSize))] = "advise"
-    """Right-sizing: `"advise"` shows a better memory request, `"apply"`
+    """[Right-sizing](../admin/prediction.md#right-sizing-memory): `"advise"` shows a better memory request, `"apply"`
     also reserves only that much, and `"off"` does neither."""
 
     def right_size_of(self, queue: str) -> RightSize:

@@ -3,12 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from xce.core.scheduler.resources.hosts import UNUSABLE_STATES
+from xce.core.scheduler.resources.hosts import SHORT_OF_MEMORY
 from xce.core.scheduler.resources.ledger import POOLS, LedgerKey
 from xce.core.scheduler.scheduler import Scheduler
 from xce.model.changes import ClusterState
 from xce.model.job import Job, State
-from xce.model.reasons import Code
 from xce.model.spec import Request
 from xce.protocol.cluster import HostState, HostStatus, QueueStatus
 from xce.resreq.names import scale
@@ -38,7 +37,7 @@ def hosts(scheduler: Scheduler, cluster_state: ClusterState) -> list[HostStatus]
         elif table.reclaimed[number] and not table.closed[number]:
             status, problem = "closed_Busy", cluster_state.busy_hosts.get(host.name, "")
         elif table.short_of_memory[number] and not table.closed[number]:
-            status, problem = "closed_Busy", UNUSABLE_STATES[Code.HOST_SHORT_OF_MEMORY][0]
+            status, problem = "closed_Busy", SHORT_OF_MEMORY
         elif table.outside_windows[number] and not table.closed[number]:
             status = "closed_Wind"
         elif table.closed[number] or host.name in maintenance:

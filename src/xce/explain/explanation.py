@@ -102,6 +102,17 @@ class FailureGroup(Struct, frozen=True):
     stderr: list[str]  # its last lines, with control characters escaped
 
 
+class BetterMemory(Struct, frozen=True):
+    """A smaller memory request that similar jobs justify."""
+
+    asked: int
+    better: int
+    requirement: str
+    applied: bool  # XCE will reserve only this much
+    text: str
+    command: str  # that changes a waiting job's request; else empty
+
+
 class Explanation(Struct, kw_only=True):
     """Why a job is pending and when it may start or, once it has started, what became of it."""
 
@@ -124,3 +135,4 @@ class Explanation(Struct, kw_only=True):
     failures: list[FailureGroup] = []  # most common first
     next_step: Advice | None = None  # after a failure, or for a dependency that can never be met
     prediction: Predicted | None = None
+    better_memory: BetterMemory | None = None

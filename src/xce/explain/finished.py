@@ -10,7 +10,7 @@ from xce.core.scheduler.inspect import describe_choice, describe_hosts
 from xce.explain.explanation import Cause, Receipt, Use, Wait
 from xce.explain.text import Clock
 from xce.model.container import RUNTIME_FAILED
-from xce.model.job import Event, EventKind, Job, State, Term
+from xce.model.job import OUTGROWN, Event, EventKind, Job, State, Term
 from xce.model.reasons import Code
 from xce.util.text import duration
 
@@ -32,6 +32,7 @@ _WAITED = {
     Code.RUN_WINDOW: "for its queue's run window",
     Code.DISPATCH_WINDOW: "for its queue's dispatch window",
     Code.HOST_DISPATCH_WINDOW: "for a host's dispatch window",
+    Code.HOST_SHORT_OF_MEMORY: "for a host that was short of memory",
     Code.INVALID: "for something that the configuration lacked",
     Code.LIMIT: "for room under limit {}",
     Code.HOST_LIMIT: "for room under a limit on hosts {}",
@@ -116,6 +117,8 @@ def suspension(job: Job) -> list[Cause]:
     last = next((event for event in reversed(stops) if event.state is State.SSUSP), None)
     if last and last.detail.startswith(TAKEN_BACK):
         return [Cause(Code.HOST_BUSY, f"t{last.detail[1:-1]}; it goes on when the host is idle")]
+    if last and last.detail.startswith(OUTGROWN):
+        return [Cause(Code.HOST_SHORT_OF_MEMORY, f"i{last.detail[1:-1]}; it goes on when there is room")]
     if last and last.what is EventKind.STOPPED:
         return [
             Cause(Code.RUN_WINDOW, f"queue {job.spec.request.queue} left its run window, and it goes on in the next")
@@ -201,7 +204,7 @@ def _use(job: Job, now: float) -> list[Use]:
     reserved = sum(hold.amount for bucket in first_host for hold in bucket.holds if hold.resource == "mem")
     cores = round(usage.cpu_time / ran, 2) if usage and usage.cpu_time and ran >= _LEAST_MEASURED else None
     return [
-        Use("mem", reserved or request.mem_limit, (usage and usage.peak_mem) or None),
+        Use("mem", job.run.asked_mem or reserved or request.mem_limit, (usage and usage.peak_mem) or None),
         Use("time", request.run_limit or request.run_estimate, round(ran, 3)),
         Use("cpu", sum(bucket.tasks for bucket in first_host), cores),
     ]

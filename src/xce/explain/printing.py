@@ -34,6 +34,7 @@ def explanation_text(explanation: Explanation, clock: Clock) -> str:
         _failures(explanation),
         _next_step(explanation),
         _advice(explanation),
+        _better_memory(explanation),
         iter(explanation.notes),
         _picks(explanation),
     ):
@@ -156,6 +157,13 @@ def _next_step(explanation: Explanation) -> Iterator[str]:
     if explanation.next_step:
         yield f"{explanation.next_step.text}:"
         yield f"  {explanation.next_step.command}"
+
+
+def _better_memory(explanation: Explanation) -> Iterator[str]:
+    if better := explanation.better_memory:
+        yield better.text
+        if better.command:
+            yield f"  {better.command}"
 
 
 def _receipt(explanation: Explanation, receipt: Receipt) -> Iterator[str]:

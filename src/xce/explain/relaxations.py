@@ -129,14 +129,18 @@ def _less_memory(terms: list[TermSummary], earlier: EarlierRuns) -> Iterator[Rel
     least = ceil(earlier.peak_mem / sharing)
     step = max(MB, min(_GB, 1 << max(0, min(asked, least * 4 or asked).bit_length() - 5)))
     each = " for each task" if any(scope == "task" for _, scope, _ in usages) else ""
-    inherited = usages[0][0] if len(terms) == 1 and usages else None
     yield Relaxation(
         range((asked - 1) // step * step, max(least, 1) - 1, -step),
-        lambda request, amount: rewrite_requirement(request, lambda primary: _capped(primary, amount, inherited)),
+        lambda request, amount: with_less_memory(request, terms, amount),
         lambda amount: (
             f"ask for {format_amount('mem', amount)} of memory{each} instead of {format_amount('mem', asked)}"
         ),
     )
+
+
+def with_less_memory(request: Request, terms: list[TermSummary], amount: int) -> Request:
+    inherited = terms[0].memory[0][0] if len(terms) == 1 and terms[0].memory else None
+    return rewrite_requirement(request, lambda primary: _capped(primary, amount, inherited))
 
 
 def _capped(primary: Primary, amount: int, inherited: Usage | None) -> Primary:

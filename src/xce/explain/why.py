@@ -7,7 +7,7 @@ from math import inf
 from msgspec.structs import replace
 
 from xce.core import Controller, WhatIf
-from xce.explain import blockers, finished, job_groups, licences, sentences
+from xce.explain import blockers, finished, job_groups, licences, right_sizing, sentences
 from xce.explain.advice import Advisor, InCopy
 from xce.explain.context import ExplainContext, live_record
 from xce.explain.estimates import estimate
@@ -41,6 +41,7 @@ def explain(
     job, clock = context.job, Clock(controller.now, controller.utc_offset)
     explanation = Explanation(job=job.label, state=job.state, summary="", waits=finished.waits(job))
     explanation.prediction = context.prediction
+    explanation.better_memory = right_sizing.better_memory(controller, job, context.is_privileged)
     counts = [f"{context.elements[state]:,} {state}" for state in State if context.elements.get(state)]
     array = f"Array {job.id} has {listed(counts)}" if sum(context.elements.values()) > job.count else ""
     summarise_array = (
@@ -58,7 +59,7 @@ def explain(
         if summarise_array:
             explanation.summary = f"{array}; j{explanation.summary[1:]}"
             explanation.notes.append(f"These figures are of {job.label} alone, not of the whole array.")
-        explanation.notes += licences.unused(job)
+        explanation.notes += [*licences.unused(job), *right_sizing.notes(job)]
         if context.is_privileged:
             explanation.notes += finished.hints(job)
         explanation.receipt = finished.receipt(job, clock, context.is_privileged)
@@ -168,7 +169,7 @@ class _PendingExplainer:
             why = f" {requeued.detail}" if requeued.detail and self._context.is_privileged else ""
             yield f"It has run before, and was requeued at {clock.at(requeued.time)}.{why}"
         asked = reserved_memory(self._terms)
-        if 0 < earlier.peak_mem <= asked * _FAR_BELOW:
+        if 0 < earlier.peak_mem <= asked * _FAR_BELOW and not self._explanation.better_memory:
             yield (
                 f"It asks for {format_amount('mem', asked)} of memory, but peaked at "
                 f"{format_amount('mem', earlier.peak_mem)} in {counted(earlier.count, 'earlier run')}."

@@ -77,10 +77,16 @@ class MemoryAdvice(Struct, frozen=True, gc=False):
     asked: int  # by the job's smallest run
     better: int  # likewise
     amount: int  # for `rusage[mem]`
-    per: str  # what that amount is for: each "task", each "host" or the "job"
+    suffix: str  # of that amount, such as "/task"; empty for the cluster's default
     peak: int  # the largest of the similar jobs
     jobs: int
     is_applied: bool  # XCE has lowered the job's reservation, or will when the job starts
+
+    @property
+    def rusage(self) -> str:
+        """The better request as a requirement, such as `rusage[mem=3GB]`."""
+        amount = f"{self.amount // 2**20}MB" if self.amount % 2**30 else f"{self.amount // 2**30}GB"
+        return f"rusage[mem={amount}{self.suffix}]"
 
 
 class StoredGroup(Struct, frozen=True, array_like=True, gc=False):

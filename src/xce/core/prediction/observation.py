@@ -40,6 +40,8 @@ def observe(job: Job, outcome: Outcome, usage: Usage | None) -> Observation | No
     if job.run is None or outcome.exit_code is None or outcome.term is Term.PRE_EXEC_FAIL:
         return None
     request, peak = job.spec.request, usage.peak_mem if usage else 0
+    if peak and len(job.run.allocation.buckets) > 1:  # tasks that blaunch did not start are not measured
+        peak = 0
     if outcome.term is None and outcome.exit_code == 0:
         result = Result.SUCCEEDED
     elif term := outcome.term or (job.ending and job.ending.term):

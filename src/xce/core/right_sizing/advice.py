@@ -79,4 +79,5 @@ def advise(scheduler: Scheduler, job: Job) -> MemoryAdvice | None:
     if amount >= asked.amount:
         return None
     is_applied = bool(job.run.asked_mem) if job.run else not job.outcome and may_lower(scheduler, job)
-    return MemoryAdvice(asked.least, better, amount, asked.scope, peaks.largest, peaks.remembered, is_applied)
+    suffix = "" if asked.scope == scheduler.config.default_scope("mem") else f"/{asked.scope}"
+    return MemoryAdvice(asked.least, better, amount, suffix, peaks.largest, peaks.remembered, is_applied)

@@ -23,6 +23,7 @@ from xce.core.scheduler.queue.fairshare import RUNNING_SLOT_CHARGE, Share
 from xce.core.scheduler.request.compiled import CompiledRequest, CompiledTerm, Placement
 from xce.core.scheduler.request.compiler import Ignore, PluginError
 from xce.core.scheduler.request.filters import quantity
+from xce.core.scheduler.resources.hosts import SHORT_OF_MEMORY
 from xce.core.scheduler.resources.ledger import Ledger
 from xce.core.scheduler.resources.running import UNKNOWN_END
 from xce.core.scheduler.scheduler import Scheduler
@@ -90,17 +91,20 @@ class Inspector:
         """The hosts that are out of contact, with the reason."""
         return self._scheduler.unavailable
 
+    def memory_shortage(self, host: str) -> str:
+        """Why a host takes no jobs, if that is because it is short of memory."""
+        return SHORT_OF_MEMORY if host in self._scheduler.short_of_memory else ""
+
     def load(self, host: str) -> Mapping[str, float]:
         return self._scheduler.load(host)
 
     def availability(self) -> list[str]:
         """Whether each host is open, closed, quarantined or unavailable, in the configuration's order."""
         table = self._state.table
+        closed_hosts = table.closed | table.outside_windows | table.short_of_memory
         return [
             "unavailable" if unavailable else "quarantined" if quarantined else "closed" if closed else "open"
-            for unavailable, quarantined, closed in zip(
-                table.unavailable, table.quarantined, table.closed | table.outside_windows, strict=True
-            )
+            for unavailable, quarantined, closed in zip(table.unavailable, table.quarantined, closed_hosts, strict=True)
         ]
 
     def free_by_host(self, resource: str) -> list[int]:

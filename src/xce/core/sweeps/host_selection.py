@@ -11,6 +11,7 @@ from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typ
 from xce.core.scheduler.placement.scoring import Score
 from xce.core.scheduler.request.compiled import CompiledTerm
 from xce.core.scheduler.request.compiler import Ignore, PluginError
+from xce.core.scheduler.resources.hosts import SHORT_OF_MEMORY
 from xce.core.scheduler.scheduler import Scheduler
 from xce.model.changes import ClusterState
 from xce.model.errors import XceError
@@ -147,7 +148,7 @@ def _why_unavailable(scheduler: Scheduler, system: int) -> str:
         (table.outside_windows[system], "closed by its dispatch windows"),
         (table.quarantined[system], "quarantined, because job after job failed to start there"),
         (table.reclaimed[system], "its owner needs it, and its policy keeps all work off"),
-        (table.short_of_memory[system], "short of memory, because jobs outgrew their predicted memory"),
+        (table.short_of_memory[system], SHORT_OF_MEMORY),
         (not table.hosts[system].slots, "it has no slots"),
     ):
         if applies:

@@ -92,7 +92,8 @@ async def hosts(context: Context, request: requests.ListHosts) -> object:
             "resources": {name: (total - free[name][number], total) for name, total in totals.items()},
             "load": inspector.load(host.name).get("r1m"),
             "trouble": inspector.unavailable_hosts.get(host.name)
-            or controller.cluster_state.quarantined_hosts.get(host.name, ""),
+            or controller.cluster_state.quarantined_hosts.get(host.name)
+            or inspector.memory_shortage(host.name),
         }
 
     return {

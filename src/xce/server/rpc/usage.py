@@ -7,6 +7,7 @@ from itertools import count
 from math import inf
 from operator import attrgetter
 
+from xce.core import Queries
 from xce.model.job import Job, LicenceUse, State
 from xce.protocol import requests
 from xce.resreq.names import FIXED_POINT
@@ -110,7 +111,7 @@ class UsageReport:
         ):
             self._rank("cpu", slots, cpu_time / ran, hours, job)
             if peak:
-                self._rank("mem", mem / _GB, peak / _GB, hours, job)
+                self._rank("mem", (job.run.asked_mem or mem) / _GB, peak / _GB, hours, job)
 
     def _add_licence(self, job: Job, use: LicenceUse, held_for: float, inside: float) -> None:
         """A suspended job keeps its tokens, and one with a `duration` reserves them only for that long."""
@@ -147,7 +148,7 @@ class UsageReport:
         if round(entry[0], _DIGITS) > 0:
             (heapq.heappush if len(worst) < self._top else heapq.heappushpop)(worst, entry)
 
-    def waste(self, viewer: JobViewer) -> list[dict[str, object]]:
+    def waste(self, viewer: JobViewer, queries: Queries) -> list[dict[str, object]]:
         """The jobs that left most unused. Amounts are cores, GB or tokens; `unused_hours` is the gap times hours."""
         return [
             {
@@ -158,6 +159,7 @@ class UsageReport:
                 "asked": round(requested, 3),
                 "used": round(used, 3),
                 "unused_hours": round(unused, _DIGITS),
+                "better": advice.rusage if resource == "mem" and (advice := queries.memory_advice(job)) else None,
             }
             for resource, worst in self._worst.items()
             for unused, _, requested, used, job in sorted(worst, reverse=True)
@@ -191,5 +193,5 @@ async def usage(context: Context, request: requests.Usage) -> object:
         "rows": [{by: name, **totals.to_json()} for name, totals in ranked],
         "total": report.total.to_json(),
         "licences": report.licences(),
-        "waste": report.waste(JobViewer(context)),
+        "waste": report.waste(JobViewer(context), engine.controller),
     }

@@ -125,6 +125,13 @@ def has_variable(pid: int, entry: bytes) -> bool:
         return False
 
 
+def prefer_for_oom_kill(pids: Iterable[int]) -> None:
+    """Have the kernel kill these processes first if the host runs out of memory. Their children inherit that."""
+    for pid in pids:
+        with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as file:
+            file.write("1000")
+
+
 def send(pids: Iterable[int], signal: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):

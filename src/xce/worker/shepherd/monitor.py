@@ -14,6 +14,7 @@ from xce.protocol.launcher import RemoteUsage, Settings, StartTask
 from xce.util.backoff import Backoff
 from xce.util.text import duration, size
 from xce.worker.host_lease import has_expired
+from xce.worker.os.processes import prefer_for_oom_kill
 from xce.worker.shepherd.connection import LauncherConnection
 from xce.worker.shepherd.job_controls import JobControls
 from xce.worker.shepherd.memory_series import MemoryRecorder
@@ -59,6 +60,7 @@ class JobMonitor:
         self._host_lease = settings.lease if job.spec.rerunnable else None
         self._run_limit: float | None = job.spec.request.run_limit
         self._mem_limit = job.spec.request.mem_limit
+        self._predicted_mem = job.run.predicted_mem if job.run else 0  # 0 once it has outgrown that
         self._cpu_limit = job.spec.program.cpu_limit
         self._swap_limit = job.spec.program.swap_limit
         self._process_limit = job.spec.program.process_limit
@@ -299,12 +301,16 @@ class JobMonitor:
         if not tree.empty:
             tree.measure(self._swap_limit if self._mem_limit is None else self._mem_limit)
         cost += process_time()
-        # Sample often while the job is young or has a memory limit, and less often where sampling is expensive.
-        steady_interval = min(max(1.0, 1000 * cost), 10) if self._mem_limit is None else min(max(0.25, 200 * cost), 1)
+        # Sample often while the job is young or its memory is watched, and less often where sampling is expensive.
+        is_watched = self._mem_limit is not None or self._predicted_mem
+        steady_interval = min(max(0.25, 200 * cost), 1) if is_watched else min(max(1.0, 1000 * cost), 10)
         self._next_sample = now + max(FIRST_SAMPLE / 2, min(self.run_time / 4, steady_interval), min(20 * cost, 10))
         used = tree.total_usage()
         if used.processes:
             self._memory.add(monotonic() - self._started, used.mem)
+        if 0 < self._predicted_mem < used.peak_mem:
+            self._predicted_mem, self._next_report = 0, now
+            prefer_for_oom_kill(member.pid for member in tree.members())
         self._check_limits(used)
 
     def _check_limits(self, used: Usage) -> None:

@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 
 _IDLE_MINUTES_OF_A_SILENT_HOST = 1e6
 
+SHORT_OF_MEMORY = "short of memory, because jobs outgrew their predicted memory"
 # The states in which a host takes no jobs, each with its pending reason and the name of its mask in the table.
 UNUSABLE_STATES = {
     Code.HOST_UNAVAILABLE: ("out of touch with the controller", "unavailable"),
@@ -23,7 +24,7 @@ UNUSABLE_STATES = {
     Code.HOST_DISPATCH_WINDOW: ("closed by its dispatch windows", "outside_windows"),
     Code.HOST_QUARANTINED: ("quarantined, because job after job failed to start there", "quarantined"),
     Code.HOST_BUSY: ("busy, because its owner needs it", "reclaimed"),
-    Code.HOST_SHORT_OF_MEMORY: ("short of memory, because jobs outgrew their predicted memory", "short_of_memory"),
+    Code.HOST_SHORT_OF_MEMORY: (SHORT_OF_MEMORY, "short_of_memory"),
 }
 
 
