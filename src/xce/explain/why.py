@@ -75,7 +75,7 @@ class _PendingExplainer:
         controller = what_if.controller
         self._what_if, self._controller, self._context, self._explanation = what_if, controller, context, explanation
         self._inspector, self._request = controller.inspector, context.job.spec.request
-        self._terms = self._inspector.terms(self._request)  # none if the request is invalid
+        self._terms = self._inspector.terms(replace(self._request, mem_reservation=None))  # none if it is invalid
         self._clock = Clock(controller.now, controller.utc_offset)
         self._reasons = context.dependency_reasons or controller.reasons(context.job)
         self._codes = {reason.code for reason in self._reasons}

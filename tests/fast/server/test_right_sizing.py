@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fast.server.helpers import bsub, crash, field, finish, gated, release, run, started
+from tests.fast.server.helpers import bsub, crash, described, field, finish, gated, release, run, started
 from tests.waiting import until
 
 CONFIG = """
@@ -44,8 +44,12 @@ def test_an_array_runs_more_elements_at_once_and_one_that_grows_harms_no_other(x
     array = bsub("-J", "align[1-7]", *ASK, "-o", "out.%I", WORK)
     started("1"), started("2")
     assert states(array) == {"RUN": 2, "PEND": 5}
+    run("badmin", "qinact", "normal")  # or the third would start when only one has finished
     release("1"), release("2")
-    until(lambda: states(array) == {"DONE": 2, "RUN": 3, "PEND": 2})
+    finish(f"{array}[1]", f"{array}[2]")
+    run("badmin", "qact", "normal")
+    started("5")
+    assert states(array) == {"DONE": 2, "RUN": 3, "PEND": 2}
     assert "lowered its reservation from 600 MB to 320 MB" in why(f"{array}[5]")
     run("bkill", f"{array}[6-7]")
 
@@ -81,6 +85,6 @@ def test_advice_shows_a_better_request_that_works(xce_cluster):
     assert (better["asked"], better["requirement"], better["applied"]) == (600 * 2**20, "rusage[mem=320MB]", False)
     assert better["command"] in why(job)
     run("sh", "-c", better["command"])
-    assert "rusage[mem=320" in run("bjobs", "-o", "eresreq", job)
+    assert "rusage[mem=320MB]" in described(job)
     waste = json.loads(run("xce", "report", "--json"))["waste"]
     assert [row["better"] for row in waste if row["resource"] == "mem"] == ["rusage[mem=320MB]"] * 2

@@ -72,9 +72,7 @@ def advise(scheduler: Scheduler, job: Job) -> MemoryAdvice | None:
     peaks = closest_peaks(scheduler, job)
     if peaks is None or (asked := asked_memory(scheduler, request)) is None:
         return None
-    if job.usage and job.usage.peak_mem > peaks.largest:
-        peaks = replace(peaks, largest=job.usage.peak_mem)
-    better = peaks.reservation(asked.least)
+    better = replace(peaks, largest=max(peaks.largest, job.usage.peak_mem if job.usage else 0)).reservation(asked.least)
     amount = lowered_amount(asked.amount, asked.scope, asked.min_tasks, better)
     if amount >= asked.amount:
         return None

@@ -7,6 +7,7 @@ It is worked out again after a restart.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from xce.model.job import Job
 from xce.model.prediction import Similarity
 from xce.model.spec import JobSpec, Request
 
+_FRONT = 1000  # of a group's jobs get a lower reservation at once, and the others as they move up
 _GroupKey = tuple[str, int]  # the user, and the predictor's key for a group of similar jobs
 
 
@@ -27,7 +29,8 @@ class _Members:
     """The eligible jobs of one group and one queue."""
 
     state: tuple[int, int, bool] | None = None  # their request, its reservation, and whether the group predicts
-    jobs: dict[Key, Job] = field(default_factory=dict)
+    jobs: dict[Key, Job] = field(default_factory=dict)  # longest waiting first
+    until_review: int = 0  # jobs that may leave before the front is reviewed again; 0: no need
 
 
 class WaitingReservations:
@@ -42,16 +45,19 @@ class WaitingReservations:
 
     def track(self, job: Job) -> JobSpec:
         """Follow an eligible job's prediction from now on, and return the spec with which it should wait."""
-        self._forget(job.key)
-        spec, scheduler, reservation = job.spec, self._scheduler, None
-        if may_lower(scheduler, job):
+        spec, scheduler = job.spec, self._scheduler
+        if not may_lower(scheduler, job):
+            self._forget(job.key)
+            return _reserving(spec, None)
+        if job.key not in self.tracked:
             queue, keys = self.tracked[job.key] = spec.request.queue, [key for _, key in _groups_of(job)]
             for key in keys:
                 queues = self._groups.setdefault(key, {})
                 (queues.get(queue) or queues.setdefault(queue, _Members())).jobs[job.key] = job
-            if (peaks := closest_peaks(scheduler, job)) and (asked := asked_memory(scheduler, spec.request)):
-                reservation = better if (better := peaks.reservation(asked.least)) < asked.least else None
-        return _reserving(spec, reservation)
+        if (peaks := closest_peaks(scheduler, job)) and (asked := asked_memory(scheduler, spec.request)):
+            better = peaks.reservation(asked.least)
+            return _reserving(spec, better if better < asked.least else None)
+        return _reserving(spec, None)
 
     def release(self, job: Job) -> None:
         """Give a record that has left the queue its own request back."""
@@ -78,15 +84,27 @@ class WaitingReservations:
                     state = (asked.least, peaks.reservation(asked.least), peaks.jobs >= MIN_JOBS)
                     if state != members.state:
                         members.state = state
-                        self.outdated = dict.fromkeys(members.jobs) | self.outdated  # the longest waiting go first
+                        self._review_front(members)
+                        for key, member in members.jobs.items():
+                            if 0 < (member.spec.request.mem_reservation or 0) < state[1]:
+                                self.outdated[key] = None
+
+    def _review_front(self, members: _Members) -> None:
+        self.outdated.update(dict.fromkeys(islice(members.jobs, _FRONT)))
+        members.until_review = _FRONT // 2 if len(members.jobs) > _FRONT else 0
 
     def _forget(self, job_key: Key) -> None:
         self.outdated.pop(job_key, None)
         queue, keys = self.tracked.pop(job_key, ("", []))
         for key in keys:
             queues = self._groups[key]
-            del queues[queue].jobs[job_key]
-            if not queues[queue].jobs:
+            members = queues[queue]
+            del members.jobs[job_key]
+            if members.until_review:
+                members.until_review -= 1
+                if not members.until_review:
+                    self._review_front(members)
+            if not members.jobs:
                 del queues[queue]
                 if not queues:
                     del self._groups[key]

@@ -58,6 +58,17 @@ def test_an_array_that_already_waits_runs_more_elements_only_under_apply(mode, a
     assert bool(site.controller.memory_advice(site.job(f"{array}[20]"))) == (mode != "off")
 
 
+def test_a_long_queue_is_lowered_as_its_jobs_move_up(monkeypatch):
+    monkeypatch.setattr("xce.core.right_sizing.waiting._FRONT", 8)
+    site = Site(cluster())
+    jobs = [site.submit(ASK) for _ in range(40)]
+    site.do("session")
+    for job in jobs:
+        finish(site, job)
+    assert max(reserved(site, job) for job in jobs[3:]) < 5 * GB
+    assert reserved(site, jobs[-1]) < 2 * GB
+
+
 def test_a_queue_overrides_the_cluster_and_a_reload_reaches_waiting_jobs():
     queues = '[queues.normal]\nactive = false\n[queues.fitted]\nright_size = "apply"\n'
     site = trained(cluster("off", queues), f"{ASK} -q fitted")
