@@ -41,6 +41,7 @@ WASTEFUL_ON_PAGE = 10
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 USAGE_PERIODS = {"24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400, "90d": 90 * 86400}
+USAGE_TIMEOUT = 600  # seconds; a large cluster's month has millions of jobs
 USAGE_GROUPS = ("user", "project", "queue")
 STATES = {
     "waiting": ["PEND", "PSUSP"],
@@ -196,6 +197,7 @@ class Dashboard:
         return {
             "periods": periods,
             "period": query["period"] if query.get("period") in periods else "7d",
+            "timeout": USAGE_TIMEOUT,
             "groups": USAGE_GROUPS,
             "by": query["by"] if query.get("by") in USAGE_GROUPS else "user",
             "first": query.get("first") or today.replace(day=1).isoformat(),
@@ -206,7 +208,8 @@ class Dashboard:
         form, now = self._usage_form(request), time.time()
         seconds = USAGE_PERIODS.get(form["period"])
         since, until = (now - seconds, now) if seconds else _days(form["first"], form["last"])
-        usage = self._connection.ask("usage", search={}, by=form["by"], since=since, until=until, top=WASTEFUL_ON_PAGE)
+        connection = TimeoutConnection(USAGE_TIMEOUT)
+        usage = connection.ask("usage", search={}, by=form["by"], since=since, until=until, top=WASTEFUL_ON_PAGE)
         return {**usage, "rows": usage["rows"][:USAGE_ROWS_ON_PAGE], "omitted": len(usage["rows"][USAGE_ROWS_ON_PAGE:])}
 
     def _shares(self, _: Request) -> Context:

@@ -138,3 +138,19 @@ def test_a_sweep_is_rerun_as_a_new_job(client, address):
     status, text = press(buttons(address, "jobs/1")["xce rerun 1"])
     assert status == 200, text
     assert client.wait(2).items["total"] == 2
+
+
+def test_a_prediction_and_a_better_memory_request(tmp_path):
+    def learn(stage):
+        stage.cluster.result_of = lambda job: (0, 2**30)
+        for options in [[]] * 12 + [["-H"]]:
+            stage.run("user1", "bsub", *options, "-J", "align", "-R", "rusage[mem=64G]", "sleep 600")
+            stage.cluster.advance(700)
+
+    with staged(tmp_path, learn, hours=3) as sockets, dashboard("--allow-actions", server=sockets["user1"]) as address:
+        assert re.search(r'id="prediction">About 1\d min', fetch(address + "parts/why/13")[1])
+        assert "<code>rusage[mem=" in fetch(address + "parts/usage")[1]
+        ((command, action),) = (each for each in buttons(address, "parts/why/13").items() if "bmod" in each[0])
+        assert press(action)[0] == 200
+        page = fetch(address + "jobs/13")[1]
+        assert re.search(r"rusage\[mem=\w+\]", command)[0] in page and "mem=64G" not in page

@@ -72,7 +72,9 @@ class JobRelay:
             return False
         if not report.is_urgent and (last := self._last_sent.get(report.attempt)):
             when, usage = last
-            if uptime() - when < USAGE_INTERVAL and abs(report.usage.mem - usage.mem) <= _MEMORY_CHANGE * usage.mem:
+            is_steady = abs(report.usage.mem - usage.mem) <= _MEMORY_CHANGE * usage.mem
+            starts_series = report.usage.mem_series and not usage.mem_series
+            if uptime() - when < USAGE_INTERVAL and is_steady and not starts_series:
                 return False
         self._last_sent[report.attempt] = (uptime(), report.usage)
         return True

@@ -166,11 +166,13 @@ async def job_memory(context: Context, request: requests.GetJobMemory) -> object
     found = next(iter(engine.controller.find(ref)), None)
     if found is None:
         raise NoSuchJob(f"Job <{ref}> is not found")
-    usage, buckets = found.usage or Usage(), found.run.allocation.buckets if found.run else ()
+    usage, run = found.usage or Usage(), found.run
     return {
         "samples": usage.mem_series.samples() if usage.mem_series else [],
         "peak": usage.peak_mem,
-        "reserved": sum(hold.amount for bucket in buckets for hold in bucket.holds if hold.resource == "mem"),
+        "reserved": run.allocation.memory if run else 0,
+        "asked": run.asked_mem if run else 0,  # this and the next are 0 unless right-sizing lowered the reservation
+        "reserved_at_start": run.predicted_mem if run else 0,
         "limit": found.spec.request.mem_limit,
     }
 

@@ -88,7 +88,7 @@ async function refresh(region, address) {
   let every = interval(region);
   due.set(region, turn);
   try {
-    const response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT * 1000) });
+    const response = await fetch(address, { signal: AbortSignal.timeout((region.dataset.timeout ?? TIMEOUT) * 1000) });
     const text = await response.text();
     if (!response.headers.get("content-type")?.startsWith("text/html")) throw new Error(text);
     if (due.get(region) === turn) show(region, text);
