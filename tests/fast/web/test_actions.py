@@ -10,7 +10,7 @@ import pytest
 
 from tests.fast.server.helpers import attempt, release, run
 from tests.fast.web.helpers import dashboard, fetch
-from tests.fast.web.stage import staged
+from tests.fast.web.stage import Stage, staged
 from tests.waiting import until
 from xce.web.peers import peer_uid
 
@@ -140,9 +140,10 @@ def test_a_sweep_is_rerun_as_a_new_job(client, address):
     assert client.wait(2).items["total"] == 2
 
 
-def test_a_prediction_and_a_better_memory_request(tmp_path):
+def test_a_prediction_and_a_better_memory_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(Stage, "_result", lambda *_: (0, 2**30))
+
     def learn(stage):
-        stage.cluster.result_of = lambda job: (0, 2**30)
         for options in [[]] * 12 + [["-H"]]:
             stage.run("user1", "bsub", *options, "-J", "align", "-R", "rusage[mem=64G]", "sleep 600")
             stage.cluster.advance(700)

@@ -140,6 +140,8 @@ def test_every_page_fits_a_phone_in_both_themes(page, client):
             expect(page.locator(".loading:visible")).to_have_count(0)
             expect(page.locator("body")).to_have_css("background-color", background)
             assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+    page.goto(f"jobs/{job}")
+    expect(page.locator("#progress")).to_be_in_viewport(ratio=1)
     page.locator("#theme").press("Enter")
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 249)")
