@@ -77,8 +77,11 @@ class Actions:
         yield from self.advice(job, json.loads(self._connection.ask("why", job=job.label, json=True))).values()
 
     def _action(self, job: Job, button: str, question: str, command: str) -> Action:
-        # With the submission time, it does not fit another job that gets this id in a new cluster.
-        signed = json.dumps([job.label, job.submitted, command]).encode()
+        # With the submission time, it does not fit another job that gets this id in a new cluster. Advice for an
+        # array's waiting elements stays the same while some of them start.
+        *words, target = shlex.split(command)
+        target = target.partition("[")[0] if words[0] == "bmod" else target
+        signed = json.dumps([job.label, job.submitted, *words, target]).encode()
         return Action(hmac.digest(self._key, signed, "sha256").hex(), button, question, command)
 
     def _may_run(self, words: list[str]) -> bool:

@@ -144,14 +144,15 @@ def test_a_prediction_and_a_better_memory_request(tmp_path, monkeypatch):
     monkeypatch.setattr(Stage, "_result", lambda *_: (0, 2**30))
 
     def learn(stage):
-        for options in [[]] * 12 + [["-H"]]:
-            stage.run("user1", "bsub", *options, "-J", "align", "-R", "rusage[mem=64G]", "sleep 600")
+        for options in [["-J", "align"]] * 12 + [["-H", "-J", "align[1-9]"]]:
+            stage.run("user1", "bsub", *options, "-R", "rusage[mem=64G]", "sleep 600")
             stage.cluster.advance(700)
 
     with staged(tmp_path, learn, hours=3) as sockets, dashboard("--allow-actions", server=sockets["user1"]) as address:
         assert re.search(r'id="prediction">About 1\d min', fetch(address + "parts/why/13")[1])
         assert "<code>rusage[mem=" in fetch(address + "parts/usage")[1]
         ((command, action),) = (each for each in buttons(address, "parts/why/13").items() if "bmod" in each[0])
-        assert press(action)[0] == 200
-        page = fetch(address + "jobs/13")[1]
+        assert press(buttons(address, "jobs/13[1]")["bkill '13[1]'"])[0] == 200
+        assert press(action) == (200, f"Ran {command.replace('[1-9]', '[2-9]')}")
+        page = fetch(address + "jobs/13[9]")[1]
         assert re.search(r"rusage\[mem=\w+\]", command)[0] in page and "mem=64G" not in page
