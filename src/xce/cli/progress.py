@@ -34,7 +34,7 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
         if now - shown < (_REDRAW_EVERY if is_terminal else LINE_EVERY):
             return
         shown, left = now, ""
-        if now - began >= _ESTIMATE_AFTER and 0.02 < furthest < 1:
+        if now - began >= _ESTIMATE_AFTER and 0.02 < furthest < 0.99:
             left = f", about {duration(round((now - began) * (1 - furthest) / furthest) or 1)} left"
         if is_terminal:
             draw(f"{label} [{'#' * round(furthest * _BAR):{_BAR}}] {furthest:4.0%}{left}")

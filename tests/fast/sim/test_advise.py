@@ -67,8 +67,17 @@ def test_a_policy_that_would_starve_a_job_is_advised_with_a_shorter_starvation_a
     )
 
 
+def test_a_queue_with_shares_keeps_fair_share_and_is_offered_the_predicted_order(xce):
+    write_bursts()
+    Path("log.csv").write_text(Path("log.csv").read_text().replace(HOSTILE, "ann"))
+    Path("xce.toml").write_text(ONE_SLOT + "[queues.normal]\nshares = { ann = 1 }\n")
+    facts = xce("sim", "advise", "log.csv", "--config", "xce.toml", "--json")
+    assert facts["best"]["changes"] == {"fairshare_order": "predicted"}
+    assert not any("picker" in policy["changes"] for policy in facts["policies"])
+
+
 def test_right_sizing_is_advised_where_memory_holds_jobs_back(xce):
-    rows = [f"align_{job},ann,{job // 8 * 1000},100,16G,1G" for job in range(160)]
+    rows = [f"align_{job},ann,{job // 8 * 1000},100,16G,1G" for job in range(104)]
     Path("log.csv").write_text("\n".join(["name,user,submit,run,mem,peak_mem", *rows]))
     Path("xce.toml").write_text('[hosts.n1]\nslots = 8\nmem = "32G"\n')
     best = xce("sim", "advise", "log.csv", "--config", "xce.toml", "--json")["best"]

@@ -8,14 +8,14 @@ from typing import get_args
 from msgspec.structs import replace as replace_fields
 
 from xce.config import parse_duration
-from xce.config.schema import Backfill, Config
+from xce.config.schema import Backfill, Config, FairShareOrder
 from xce.sim.advice.rule import Figures, shortens_waits
 from xce.sim.replay import Setup
 from xce.sim.virtual import VirtualCluster
 
 Changes = dict[str, str]
 
-KEYS = ("picker", "backfill", "right_size")
+KEYS = ("picker", "fairshare_order", "backfill", "right_size")
 
 _AGES = ("15m", "30m", "1h", "2h", "4h", "8h", "12h", "24h")
 _RETRIED = 6
@@ -36,10 +36,11 @@ def candidates(config: Config, has_peaks: bool) -> list[Changes]:
     pickers = built_in if any(queue.picker is None for queue in queues) else []
     modes = ["apply"] if has_peaks and any(queue.right_size is None for queue in queues) else []
     found: list[Changes] = []
-    for values in product(
-        [current["picker"], *pickers], [current["backfill"], *get_args(Backfill)], [current["right_size"], *modes]
-    ):
+    choices = zip(KEYS, (pickers, get_args(FairShareOrder), get_args(Backfill), modes), strict=True)
+    for values in product(*([current[key], *others] for key, others in choices)):
         changes = {key: value for key, value in zip(KEYS, values, strict=True) if value != current[key]}
+        if not any((queue.picker or values[0]) == "fairshare" for queue in queues):
+            changes.pop("fairshare_order", None)
         if changes not in found and (changes.get("backfill") != "none" or len(changes) == 1):
             found.append(changes)
     return found

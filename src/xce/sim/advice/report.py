@@ -19,7 +19,7 @@ _WAITS = {
 _TITLES = {"by_user": "User", "by_queue": "Queue", "by_size": "Tasks"}
 _VERDICTS = {"better": "Passes", "noise": "Within noise", "worse": "Worse", "starves": "Starves"}
 _TERMINAL_ROWS = 5
-_NAME_WIDTH = 40
+_NAME_WIDTH = 64
 
 
 class Table(NamedTuple):
@@ -129,7 +129,7 @@ def _recommendation(facts: Figures) -> Iterator[Block]:
         gains.append(f"reserved but unused memory by {best['memory_gain']:.0%}")
     yield f"Setting these keys in xce.toml would cut {', and '.join(gains)}:"
     yield Code(best["toml"])
-    if current["settings"]["picker"].startswith("fairshare") and not best["settings"]["picker"].startswith("fairshare"):
+    if current["settings"]["picker"] == "fairshare" and "picker" in best["changes"]:
         yield Caution("This gives up fair share, so shares would no longer decide who goes first.")
     rows = [_change(label, current[key], best[key], duration) for key, label in _WAITS.items()]
     rows.append(_change("Mean slowdown", current["mean_bsld"], best["mean_bsld"], "{:,.1f}".format))
@@ -215,6 +215,8 @@ def _policies(facts: Figures) -> Table:
 def _name(policy: Figures) -> str:
     settings = policy["settings"]
     parts = [settings["picker"], "no backfill" if settings["backfill"] == "none" else settings["backfill"]]
+    if settings["fairshare_order"] != "fcfs":
+        parts[0] += f" (turns: {settings['fairshare_order']})"
     parts += ["right-sized"] * (settings["right_size"] == "apply")
     if "starvation_age" in settings:
         parts.append(f"age {settings['starvation_age']}")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xce.util.text import counted, duration
 
@@ -125,7 +126,12 @@ def _starvation(current: Figures, policy: Figures) -> Iterator[str]:
 
 def _chance(gains: list[float]) -> float:
     """The probability of so large a total gain if each period's were as likely a loss: a paired permutation test."""
-    totals = np.zeros(1)
-    for gain in gains:
-        totals = np.concatenate([totals + gain, totals - gain])
-    return float((totals >= sum(gains) - 1e-6).mean())
+    first, second = _signed_sums(gains[::2]), np.sort(_signed_sums(gains[1::2]))  # in halves, 2 x 2^10 sums, not 2^20
+    return 1 - float(np.searchsorted(second, sum(gains) - first - 1e-6).mean()) / len(second)
+
+
+def _signed_sums(values: list[float]) -> NDArray[np.float64]:
+    sums = np.zeros(1)
+    for value in values:
+        sums = np.concatenate([sums + value, sums - value])
+    return sums
