@@ -4,6 +4,7 @@ A field with a `Key` is a key of the file, and the docstring below it is its row
 These structures are sent between processes, and plugins see `Queue`, so a field keeps its name and its place.
 """
 
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 from msgspec import Struct
@@ -124,6 +125,7 @@ class Host(Struct, frozen=True):
     dispatch_windows: Annotated[tuple[tuple[int, int], ...], Key(v.windows, "always")] = ()
     """When jobs start here. Outside them the host is `closed_Wind`, and its jobs run on."""
     hostname: str = ""  # what the machine calls itself, and so tells a licence server
+    ends_at: float | None = None  # when its allocation expires, in seconds since 1970. No job may run past it
 
 
 class HostHardware(Struct, frozen=True):
@@ -643,6 +645,21 @@ class Config(Struct, frozen=True):
         if any(map(self.is_cluster_name, names)):
             return set(self.hosts)
         return {host for name in names for host in self.host_groups.get(name, (name,))}
+
+    def with_host(self, host: Host, groups: Collection[str] = ()) -> "Config":
+        """Return a copy with this host, in place of any of its name. It also becomes a member of `groups`."""
+        members = {group: self.host_groups.get(group, ()) for group in groups}
+        joined = {group: (*names, host.name) for group, names in members.items() if host.name not in names}
+        return replace(self, hosts=self.hosts | {host.name: host}, host_groups=self.host_groups | joined)
+
+    def without_host(self, name: str) -> "Config":
+        """Return a copy without this host, which also leaves its host groups."""
+        hosts, groups = self.hosts.copy(), self.host_groups.copy()
+        del hosts[name]
+        for group, names in self.host_groups.items():
+            if name in names:
+                groups[group] = tuple([each for each in names if each != name])
+        return replace(self, hosts=hosts, host_groups=groups)
 
     def is_cluster_name(self, name: str) -> bool:
         """Among hosts, the cluster's name stands for all of them, unless a host or a host group has it too."""

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import wraps
 from itertools import islice, takewhile
@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from xce.config.schema import Config
+from xce.config.schema import Config, Host
 from xce.core.dependencies.tracker import Dependencies
 from xce.core.hosts.administration import Administration
 from xce.core.hosts.advance_reservations import AdvanceReservations
@@ -272,6 +272,18 @@ class Controller(Queries):
     def reconfigure(self, config: Config) -> None:
         """Apply a new configuration. A setting that it changes overrides an earlier `badmin` command."""
         self._reconfigure(config.with_unix_members(config.unix_members | self.config.unix_members))
+
+    def add_host(self, host: Host, groups: Collection[str] = ()) -> None:
+        """Add a host, or change the one of its name. It also joins the host `groups`. `Host.ends_at` is its end time.
+
+        The host is not stored: after a restart or a reload it exists only if the configuration has it.
+        """
+        self._reconfigure(self.config.with_host(host, groups))
+
+    def remove_host(self, name: str) -> None:
+        """Remove a host, if it exists. Its jobs stay started until they are reported or `lost`."""
+        if name in self.config.hosts:
+            self._reconfigure(self.config.without_host(name))
 
     def set_unix_members(self, members: UnixMembers) -> None:
         config = self.config.with_unix_members(members)
