@@ -236,7 +236,8 @@ def play(seed):
     machines = chaos.draw_hosts(random).replace("slots = 2", "slots = 6")
 
     def draw_toml(mode):
-        return machines + chaos.draw_policy(random).replace("[cluster]", f'[cluster]\nright_size = "{mode}"')
+        policy = chaos.draw_policy(random).replace('"fcfs"', '"predicted"' if seed % 2 else '"fcfs"')
+        return machines + policy.replace("[cluster]", f'[cluster]\nright_size = "{mode}"')
 
     site = Site(draw_toml("apply"))
     site.do("bgadd -L 3 /few")
