@@ -95,6 +95,12 @@ def read_members(value: object, resources: Mapping[str, Resource], members: Mapp
     }
 
 
+def read_template_host(table: Table, resources: Mapping[str, Resource]) -> Host:
+    """Read the keys of a template that describe its hosts."""
+    given = _host_reader(resources)(table)
+    return _host(given, _defaults(given, None))
+
+
 def _with_declared_resources(host: Host, resources: Mapping[str, Resource]) -> Host:
     """Drop the resources that the host once reported, and that have since been removed or given another type."""
     if not host.resources:

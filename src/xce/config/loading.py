@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from xce.config import users
 from xce.config import values as v
 from xce.config.advance_reservations import read_policies, read_reservations
+from xce.config.elastic import read_providers, read_templates
 from xce.config.hosts import LOCAL, HostNames, read_hosts, read_members
 from xce.config.keys import Ref, Refs, keys_of, readers_of, table_reader
 from xce.config.resolver import LIMITS
@@ -52,6 +53,8 @@ _TABLES = (
     "job_groups",
     "advance_reservations",
     "advance_reservation_policies",
+    "providers",
+    "templates",
 )
 # Words that mean something else where a resource may stand: in rusage, and in a limit.
 _RESERVED = ("duration", "decay", "gmodel", "gmem", "jobs", "gpus", *keys_of(Limit))
@@ -146,6 +149,12 @@ def _read(
     reservations = section("advance_reservations", lambda value: read_reservations(value, config, refs))
     policies = section("advance_reservation_policies", lambda value: read_policies(value, refs))
     config = replace(config, advance_reservations=reservations, advance_reservation_policies=policies)
+    providers = section("providers", read_providers)
+    templates = section("templates", lambda value: read_templates(value, providers, resources))
+    for queue in queues.values():
+        with under("queues", queue.name, "templates"):
+            v.many(v.one_of("template", templates))(list(queue.templates))
+    config = replace(config, providers=providers, templates=templates)
     limits = each("limits", _limit_reader(known, {**refs, Ref.QUEUES: v.many(v.one_of("queue", queues))}))
     return replace(config, limits=tuple(Limit(name, **given) for name, given in limits.items()))
 

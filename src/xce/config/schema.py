@@ -28,6 +28,7 @@ BusyAction = Literal["run", "keep_off", "suspend", "evict"]
 Dimension = Literal["user", "group", "queue", "project", "host", "application"]
 PreemptAction = Literal["suspend", "requeue"]
 TerminateCause = Literal["preempt", "window"]
+ProviderType = Literal["resource_connector"]
 ResourceType = Literal["number", "boolean", "string"]
 RightSize = Literal["off", "advise", "apply"]
 ShareLevel = Literal["project", "group", "user"]
@@ -36,6 +37,7 @@ SizeUnit = Literal["KB", "MB", "GB", "TB", "PB", "EB"]
 MAX_SLOTS = 10_000_000
 MAX_CPUS = 8192
 MAX_GPUS = 62
+MAX_TEMPLATE_HOSTS = 10_000
 _HOSTS_TO_SUGGEST = 2000
 
 
@@ -127,6 +129,8 @@ class Host(Struct, frozen=True):
     hostname: str = ""  # what the machine calls itself, and so tells a licence server
     ends_at: float | None = None  # when its allocation expires, in seconds since 1970. No job may run past it
 
+    template: str = ""  # of an elastic host
+
 
 class HostHardware(Struct, frozen=True):
     """The keys of `[hosts.NAME]` from which `Host.cpus` and `Host.gpus` are built."""
@@ -143,6 +147,53 @@ class HostHardware(Struct, frozen=True):
     """The model of each GPU that does not give its own."""
     gpu_mem: Annotated[int | None, Key(v.size, "probed")] = None
     """The memory of each GPU that does not give its own."""
+
+
+class Provider(Struct, frozen=True):
+    """A source of [elastic hosts](../admin/elastic-hosts.md): `[providers.NAME]`."""
+
+    name: str
+    type: Annotated[ProviderType, Key(v.choice("type", ProviderType), "required")]
+    """How machines are asked for."""
+    max_hosts: Annotated[int | None, Key(v.whole(), "no limit")] = None
+    """The most machines of all its templates together."""
+    interval: Annotated[float, Key(v.positive(v.duration))] = 10
+    """The time between two checks of the waiting jobs and of its machines."""
+    call_timeout: Annotated[float, Key(v.positive(v.duration))] = 120
+    """How long one call to it may take."""
+    environment: Annotated[dict[str, str], Key(lambda value: v.named(v.text, value))] = {}
+    """Variables for its commands: `{ AWS_PROFILE = "batch" }`."""
+    script_path: Annotated[str | None, Key(v.absolute_path, "required for `resource_connector`")] = None
+    """The plugin's folder, which holds `scripts/`: `scriptPath` in `hostProviders.json`."""
+    conf_path: Annotated[str | None, Key(v.absolute_path, "`script_path`")] = None
+    """The folder that holds the plugin's `conf/`: `confPath` in `hostProviders.json`."""
+    data_path: Annotated[str | None, Key(v.absolute_path, "`providers/NAME` in the leader's folder")] = None
+    """Where the plugin and XCE keep their files about requests. Several controllers must share it."""
+
+
+class Template(Struct, frozen=True):
+    """A kind of elastic host: `[templates.NAME]`. `host` holds the keys that it shares with `[hosts.NAME]`."""
+
+    name: str
+    host: Host
+    provider: Annotated[str, Key(v.name, "required")]
+    """The provider of its machines."""
+    max_hosts: Annotated[int, Key(v.whole(0, MAX_TEMPLATE_HOSTS), "required")]
+    """The most machines, with those that are starting or being returned."""
+    id: Annotated[str, Key(v.text, "the template's name")]
+    """Its name at the provider: the resource connector's `templateId`."""
+    priority: Annotated[int, Key(v.priority)] = 0
+    """Higher templates are tried first, and equal ones in the file's order."""
+    idle_time: Annotated[float, Key(v.duration)] = 600
+    """A host that has had no job for this long is returned."""
+    boot_timeout: Annotated[float, Key(v.positive(v.duration))] = 900
+    """A machine that has not joined this long after its request is returned."""
+    boot_time: Annotated[float, Key(v.duration)] = 120
+    """How long a machine takes to join in simulations."""
+    lifetime: Annotated[int | None, Key(v.whole_seconds, "no limit")] = None
+    """How long a machine is kept. No job starts on it that would run past that."""
+    account: Annotated[str, Key(v.name)] = "default"
+    """The resource connector's `rc_account`, with which plugins tag machines."""
 
 
 class Flexlm(Struct, frozen=True):
@@ -287,6 +338,10 @@ class Queue(JobSettings, frozen=True):
     """End its jobs, instead of suspending or requeuing them, when they are preempted or its run window closes."""
     right_size: Annotated[RightSize | None, Key(v.choice("mode", RightSize), "the cluster's")] = None
     """Whether its jobs' memory is [right-sized](../admin/prediction.md#right-sizing-memory)."""
+
+    templates: Annotated[tuple[str, ...], Key(v.names)] = ()
+    """The templates of the [elastic hosts](../admin/elastic-hosts.md) that its jobs may ask for and use, whatever
+    `hosts` says. Like LSF's `RC_HOSTS`."""
 
 
 class Application(JobSettings, frozen=True):
@@ -571,6 +626,8 @@ class Config(Struct, frozen=True):
     right_size: Annotated[RightSize, Key(v.choice("mode", RightSize))] = "advise"
     """[Right-sizing](../admin/prediction.md#right-sizing-memory): `"advise"` shows a better memory request, `"apply"`
     also reserves only that much, and `"off"` does neither."""
+    providers: dict[str, Provider] = {}
+    templates: dict[str, Template] = {}  # highest priority first
 
     def right_size_of(self, queue: str) -> RightSize:
         return (queue in self.queues and self.queues[queue].right_size) or self.right_size

@@ -1,0 +1,1 @@
+"""Elastic hosts in a shared cluster: the providers, and the leader's calls to them."""

@@ -1,0 +1,67 @@
+"""Requests for elastic hosts as the journal stores them, and what providers report about their machines."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from xce.config.schema import Provider, Template
+
+MachineState = Literal["starting", "joined", "draining", "returning", "returned"]
+
+
+class Machine(Struct, omit_defaults=True):
+    """One machine of a request."""
+
+    id: str  # the provider's
+    name: str = ""  # as the provider reports it
+    state: MachineState = "starting"
+    since: float = 0  # when it entered that state
+    end: float | None = None  # when its allocation or its lifetime ends
+    host: str = ""  # its name in the cluster, while it is a member
+    note: str = ""  # why it is returned
+
+
+class HostRequest(Struct, omit_defaults=True):
+    """A request for machines. It is stored before the provider is called, and until all its machines are returned.
+
+    It has its own copies of its template and its provider, so that its machines are returned even if those are removed.
+    """
+
+    key: str  # XCE's name for it, such as "small-12"
+    template: Template
+    provider: Provider
+    count: int
+    time: float
+    provider_id: str | None = None  # None until the provider has accepted it
+    is_complete: bool = False  # the provider will name no more machines
+    is_cancelled: bool = False  # any machine that the provider still names is returned
+    machines: dict[str, Machine] = {}  # by id
+    note: str = ""  # the latest problem, or what the provider said
+
+    @property
+    def held(self) -> list[Machine]:
+        """The machines that have not been returned."""
+        return [machine for machine in self.machines.values() if machine.state != "returned"]
+
+    @property
+    def unnamed(self) -> int:
+        """The number of machines that the provider may yet name."""
+        return 0 if self.is_complete else max(0, self.count - len(self.machines))
+
+
+class MachineReport(Struct, frozen=True):
+    """What a provider says about one machine."""
+
+    id: str
+    name: str = ""  # under which it joins the cluster; empty until that is known
+    is_gone: bool = False  # it failed to start, has ended, or is being taken back
+    end: float | None = None  # when the provider will take it back, if that is known
+    message: str = ""
+
+
+class RequestReport(Struct, frozen=True):
+    """What a provider says about one request. A machine that it leaves out is taken to be unchanged."""
+
+    machines: tuple[MachineReport, ...] = ()
+    is_complete: bool = False  # it will name no more machines
+    message: str = ""  # such as why the request waits, or has failed
