@@ -14,6 +14,7 @@ from msgspec import DecodeError
 from xce.cluster.transport.bus import Bus
 from xce.cluster.transport.channel import ReliableChannel
 from xce.cluster.transport.messages import (
+    LEVEL,
     PROTOCOL,
     VERSION,
     Connect,
@@ -58,6 +59,7 @@ class Uplink:
     def __init__(self, bus: Bus, machine: str, listener: Listener, sample: Callable[[], Sample]) -> None:
         self.link: ReliableChannel[Down] | None = None
         self.refusal: str | None = None
+        self.leader_level = 0  # what the leader at the other end of `link` can decode: see `messages.LEVEL`
         self._bus, self._machine, self._listener, self._sample = bus, machine, listener, sample
         self._timing = bus.node.timing
         self._subject = bus.node.subjects.up(bus.node.token)
@@ -90,7 +92,7 @@ class Uplink:
                 self.reconnect()
             self._bus.expect_answer(timeout)
             if self.link is None:
-                self._send(Connect(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now))
+                self._send(Connect(self._nonce, PROTOCOL, VERSION, self._machine, heartbeat, now, LEVEL))
             elif self._granted_at < self._heartbeat_at or now - self._heartbeat_at >= 0.9 * heartbeat:
                 self._heartbeat_at = now
                 load, site, elims = self._sample()
@@ -149,6 +151,7 @@ class Uplink:
             case UnknownSession() if link and envelope.session == link.session and envelope.epoch == self._epoch:
                 self.reconnect()
             case Connected(nonce, grant) if not link and nonce == self._nonce and grant.session.epoch >= self._epoch:
+                self.leader_level = envelope.level
                 self._on_connected(grant)
             case ConnectRefused() if not link and envelope.nonce == self._nonce:
                 if envelope.why != self.refusal:

@@ -12,6 +12,7 @@ from xce.cluster.leader.membership import Member, Members
 from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.transport.bus import Bus
 from xce.cluster.transport.messages import (
+    LEVEL,
     PROTOCOL,
     VERSION,
     Connect,
@@ -208,7 +209,7 @@ class HeartbeatTracker:
             channel = NodeChannel(member.name, identity, request, partial(self._send, token), self._listener.on_open)
             node.channel, node.version, node.refusal = channel, request.version[:40], ""
             self._listener.on_change(member.name)
-        self._send(token, Connected(request.nonce, self._grant(member, channel.link.session, request.uptime)))
+        self._send(token, Connected(request.nonce, self._grant(member, channel.link.session, request.uptime), LEVEL))
 
     def _take_packet(self, member: Member, channel: NodeChannel, packet: Packet) -> None:
         try:

@@ -33,6 +33,7 @@ class NodeChannel:
     ) -> None:
         self.name = name
         self.request = request
+        self.level = request.level  # what the node can decode: see `messages.LEVEL`
         self.link = ReliableChannel(identity, transmit, decode_up)
         self.tunnels = Multiplexer(self.link, partial(on_open, self), is_leader=True)
         self.outbox = Outbox(frame)

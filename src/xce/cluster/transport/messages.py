@@ -1,7 +1,7 @@
 """The messages between a node and the leader.
 
 Envelopes travel directly over NATS, which may lose them. The other messages travel in a `ReliableChannel`, inside
-`Packet` envelopes. Never change `Connect` or `ConnectRefused`: they tell an outdated node what is wrong.
+`Packet` envelopes. Only add to `Connect` and `ConnectRefused`: they tell an outdated node what is wrong.
 """
 
 import os
@@ -18,6 +18,11 @@ from xce.protocol.elims import ElimReport, ElimSettings
 from xce.protocol.launcher import Acknowledge, Environment, RemoteUsage, Script, Settings, StartTask
 
 PROTOCOL = 1
+LEVEL = 1
+"""What this release can decode and do. A node of 0.1.0 states none, and so has level 0.
+
+Send a message, tag or enum value only to a node whose level has it: see `NodeChannel.level` and `Uplink.leader_level`.
+"""
 VERSION = version("xce")
 
 
@@ -44,6 +49,7 @@ class Connect(_Tagged, frozen=True, tag="Knock"):
     machine: str = ""  # tells a restart from a second machine with the same certificate
     heartbeat: float = 5
     uptime: float = 0
+    level: int = 0
 
 
 class ConnectRefused(_Tagged, frozen=True, tag="Refusal"):
@@ -89,6 +95,7 @@ class Connected(_Tagged, frozen=True, tag="Welcome"):
 
     nonce: bytes
     grant: HostLeaseGrant
+    level: int = 0
 
 
 class UnknownSession(_Tagged, frozen=True, tag="Unknown"):
