@@ -1,16 +1,19 @@
-"""`xce why` and `xce rerun` on an array whose elements have all failed, beside `bjobs` and `brequeue -e` on the same.
+"""`xce why` and `xce rerun` on an array whose elements have all failed, beside `bjobs`, `brequeue -e` and `bkill`.
 
 The records are copies of one real failure, with four exit codes and messages that all differ. Times are the daemon's
 CPU seconds.
 """
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from itertools import pairwise
 
 import psutil
 from harness import BIN, XCE, add_folder_option, bsub, bwait, machine, private_cluster, run, status
 from msgspec.structs import replace
 
+from xce.api.connection import Connection
 from xce.client.wire import JOURNAL_NAME
 from xce.journal import Journal
 from xce.model.changes import Changes
@@ -29,9 +32,18 @@ def multiply(journal, job_id, count):
 
 
 def cpu_seconds(daemon, *words):
-    before = sum(daemon.cpu_times()[:4])
-    run(*words)
-    return sum(daemon.cpu_times()[:4]) - before
+    """The daemon's CPU time for a command, and the most of it that passed between two answers to another client."""
+    used = [sum(daemon.cpu_times()[:4])]
+    connection = Connection(600)
+    with ThreadPoolExecutor() as pool:
+        command = pool.submit(run, *words)
+        while not command.done():
+            connection.ask("host_status")
+            used.append(sum(daemon.cpu_times()[:4]))
+            wait([command], 0.05)
+        command.result()
+    used.append(sum(daemon.cpu_times()[:4]))
+    return used[-1] - used[0], max(after - before for before, after in pairwise(used))
 
 
 def measure(folder, count):
@@ -54,6 +66,8 @@ def measure(folder, count):
         }
         times = {name: cpu_seconds(daemon, *words) for name, words in commands.items()}
         assert status()["jobs"]["PEND"] == 2 * count
+        times["bkill"] = cpu_seconds(daemon, BIN / "bkill", first)
+        assert status()["jobs"]["PEND"] == count
         run(XCE, "down")
         (home / JOURNAL_NAME).unlink()
     return times
@@ -66,8 +80,9 @@ def main():
     arguments = parser.parse_args()
     print(machine())
     for count in arguments.elements:
-        times = measure(arguments.folder, count)
-        print(f"{count:,} failed elements: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in times.items()))
+        print(f"{count:,} failed elements")
+        for name, (total, longest) in measure(arguments.folder, count).items():
+            print(f"  {name:12} {total:6.2f} s, of which at most {longest:.2f} s without an answer to others")
 
 
 if __name__ == "__main__":

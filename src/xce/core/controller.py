@@ -416,15 +416,20 @@ class Controller(Queries):
         return self._reruns.checked(by, job, spec)
 
     @_write_request
-    def rerun(
-        self, by: str, ref: JobRef, specs: Mapping[RerunClass, JobSpec], key: str | None = None
-    ) -> dict[RerunClass, list[Job]]:
+    def rerun(self, by: str, ref: JobRef, specs: Mapping[RerunClass, JobSpec]) -> dict[RerunClass, list[Job]]:
         """Requeue the failed records of `ref` whose classes have a spec, all or none, and return them."""
         requeued = self._reruns.rerun(by, ref, specs)
-        if key is not None:
-            self._outbox.changes.submissions[key] = ref.id
         self._propagate()
         return requeued
+
+    def check_pending(self, user: str, count: int) -> None:
+        """Raise unless the limits on pending jobs leave room for so many more of the user's."""
+        self._admission.check_pending(user, count)
+
+    @_write_request
+    def record_rerun(self, key: str, job_id: int) -> None:
+        """Note that the request with this key is complete, for `submitted_as`."""
+        self._outbox.changes.submissions[key] = job_id
 
     @_write_request
     def redirect_dependants(self, by: str, old: int, new: int) -> list[int]:

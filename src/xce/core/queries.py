@@ -164,6 +164,13 @@ class Queries:
         """One whole record that `ref` overlaps: an unfinished one, if there is one."""
         return self._store.any_record(ref)
 
+    @property
+    def needs_commit(self) -> bool:
+        return self._store.needs_drain
+
+    def parts(self, ref: JobRef, *, with_finished: bool) -> list[JobRef]:
+        return self._store.parts(ref, with_finished=with_finished)
+
     def failed(self, ref: JobRef) -> Iterator[Job]:
         """The whole records in EXIT that `ref` overlaps. The cluster may change between two of them."""
         return self._store.failed(ref)

@@ -9,7 +9,7 @@ from xce.explain.context import find_job
 from xce.explain.failures.causes import finish
 from xce.explain.failures.options import parse_mem, parse_time
 from xce.explain.failures.printing import rerun_text
-from xce.explain.failures.rerun import apply, plan_rerun
+from xce.explain.failures.rerun import parts_to_requeue, plan_rerun, requeue, result
 from xce.explain.forking import in_copy
 from xce.explain.questions import shares, trace, why
 from xce.model.errors import XceError
@@ -46,8 +46,10 @@ def _rerun(cluster: VirtualCluster, user: str, argv: list[str]) -> str:
         plan = finish(plan_rerun(controller, user, find_job(controller, user, job), mem, time))
         if plan.first.sample.job.progress:
             raise XceError("A sweep cannot be rerun in this shell")
-        result = apply(controller, user, plan)
-        texts.append(msgspec.json.encode(result).decode() + "\n" if arguments.json else rerun_text(result))
+        for part in parts_to_requeue(controller, plan):
+            requeue(controller, user, plan, part)
+        reply = result(controller, plan)
+        texts.append(msgspec.json.encode(reply).decode() + "\n" if arguments.json else rerun_text(reply))
     return "".join(texts)
 
 

@@ -6,6 +6,7 @@ They read a page at a time, so no cursor is open during a commit, and each step 
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import msgpack
@@ -47,6 +48,16 @@ def records(database: sqlite3.Connection, job_id: int, index: int | None) -> Ite
         clauses = "INDEXED BY history_ranges WHERE first < last AND id = ?1 AND last > ?2 AND first <= ?2"
         found = [job for job in jobs_where(database, clauses, job_id, index) if job.indices and index in job.indices]
     yield from found
+
+
+def records_between(database: sqlite3.Connection, job_id: int, first: int, last: int) -> Iterator[Job]:
+    yield from takewhile(lambda job: job.key[1] <= last, _scan(database, [], (job_id, first - 1), only_that_job=True))
+    clauses = "INDEXED BY history_ranges WHERE first < last AND id = ?1 AND last > ?2 AND first <= ?2 ORDER BY last"
+    yield from jobs_where(database, clauses, job_id, last)
+
+
+def last_indices(database: sqlite3.Connection, job_id: int) -> list[int]:
+    return [last for (last,) in database.execute("SELECT last FROM history WHERE id = ?", (job_id,))]
 
 
 def failed(database: sqlite3.Connection, job_id: int) -> Iterator[Job]:

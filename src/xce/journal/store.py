@@ -209,6 +209,14 @@ class Journal:
         with self._reading() as database:
             yield from history.records(database, job_id, index)
 
+    def records_between(self, job_id: int, first: int, last: int) -> Iterator[Job]:
+        with self._reading() as database:
+            yield from history.records_between(database, job_id, first, last)
+
+    def last_indices(self, job_id: int) -> list[int]:
+        with self._reading() as database:
+            return history.last_indices(database, job_id)
+
     def failed(self, job_id: int) -> Iterator[Job]:
         with self._reading() as database:
             yield from history.failed(database, job_id)

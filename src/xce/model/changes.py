@@ -117,6 +117,12 @@ class History(Protocol):
     def records(self, job_id: int, index: int | None = None) -> Iterator[Job]:
         """The finished records of one job in key order; with an index, only the one that holds it."""
 
+    def records_between(self, job_id: int, first: int, last: int) -> Iterator[Job]:
+        """An array's finished records that reach into this range, in key order. Commits may happen between two."""
+
+    def last_indices(self, job_id: int) -> list[int]:
+        """The last index of each of an array's finished records. None of them is decoded."""
+
     def counts(self, job_id: int) -> Counter[State]:
         """The finished elements of one job, by state."""
 

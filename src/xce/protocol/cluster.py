@@ -125,6 +125,13 @@ class Cluster(Protocol):
 
     def resume(self, by: str, ref: JobRef) -> None: ...
 
+    @property
+    def needs_commit(self) -> bool:
+        """Whether so many records have changed that a command should pause before it changes more."""
+
+    def parts(self, ref: JobRef, *, with_finished: bool) -> list[JobRef]:
+        """`ref` in ascending parts, each with few enough records to be changed without holding up other clients."""
+
     def requeue(self, by: str, ref: JobRef, *, states: frozenset[State], hold: bool = False) -> None:
         """Send back to the queue those of its elements that are in `states`, which may be finished ones."""
 

@@ -42,6 +42,12 @@ class MemoryHistory:
             found = [job for job in own.values() if job.indices and index in job.indices]
         return iter(sorted(found, key=_KEY))
 
+    def records_between(self, job_id: int, first: int, last: int) -> Iterator[Job]:
+        return (job for job in self.records(job_id) if job.index <= last and job.key[1] >= first)
+
+    def last_indices(self, job_id: int) -> list[int]:
+        return list(self._jobs.get(job_id, ()))
+
     def counts(self, job_id: int) -> Counter[State]:
         counts: Counter[State] = Counter()
         for job in self._jobs.get(job_id, {}).values():

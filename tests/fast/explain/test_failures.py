@@ -189,3 +189,10 @@ def test_no_rerun_is_offered_that_would_not_meet_the_dependency(condition):
     desk.do("finish 1", "finish 2 1", "finish 3 1", f"user ann bsub -w '{condition}' work")
     told = desk.json("user ann why 4")
     assert (told["never"], told["next_step"]) == (True, None)
+
+
+def test_elements_that_get_the_same_change_are_one_group():
+    desk = Desk(ONE_HOST)
+    desk.start("-J 'part[1-3]' -M 2G")
+    fail(desk, "1[1]", MEM), fail(desk, "1[2-3]")
+    assert [(each["job"], each["count"]) for each in desk.json("rerun 1 --mem 3G")["groups"]] == [("1[1-3]", 3)]

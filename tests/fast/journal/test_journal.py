@@ -3,6 +3,7 @@ import resource
 import signal
 import sqlite3
 from contextlib import closing, contextmanager
+from itertools import combinations
 
 import pytest
 from msgspec.structs import replace
@@ -62,6 +63,10 @@ def test_an_index_finds_the_record_that_holds_it(journal):
     odd, even, single = (finished(waiting(1, indices)) for indices in ("1-9:2", "2-6:2", "8"))
     journal.commit(Changes([odd, even, single, finished(waiting(2, "1-20"))]))
     assert list(journal.records(1)) == [even, single, odd]
+    for first, last in combinations(range(1, 12), 2):
+        reaching = [job for job in (even, single, odd) if job.indices.first <= last and job.indices.last >= first]
+        assert list(journal.records_between(1, first, last)) == reaching
+    assert sorted(journal.last_indices(1)) == [job.indices.last for job in (even, single, odd)]
     found = [list(journal.records(1, index)) for index in (1, 4, 5, 6, 8, 9, 10)]
     assert found == [[odd], [even], [odd], [even], [single], [odd], []]
 

@@ -9,13 +9,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from xce.commands import values
-from xce.commands.command import FAILURE, Command, CommandContext, collect, error_message
+from xce.commands.command import FAILURE, PAUSE, Command, CommandContext, collect, error_message
 from xce.commands.effects import Effect, Err, Out, Steps
 from xce.commands.esub.hooks import find_hooks
 from xce.commands.parsing import Option, clip
 from xce.commands.selectors import FILTERS, JOBS, JobSelector, cleaned_test, parse_refs
 from xce.commands.submit.modification import BMOD_OPTIONS, apply_changes, parse_changes
-from xce.model.errors import NoSuchJob, XceError
+from xce.model.errors import NoSuchJob, WrongState, XceError
 from xce.model.job import FINISHED, STARTED, WAITING, State
 from xce.model.selection import JobRef
 from xce.model.spec import MAX_TASKS
@@ -29,7 +29,12 @@ _STAT = {"run": frozenset({State.RUN}), "pend": WAITING, "susp": frozenset({Stat
 _NO_ID = "Job ID or one of '-J', '-u', '-q', '-g' and '-m' must be specified; 0 stands for all of your jobs"
 
 Action = Callable[[JobRef], None]
+Parts = Callable[[JobRef], list[JobRef]]
 Targets = Generator[Effect, Any, list[JobRef]]
+
+
+def _whole(ref: JobRef) -> list[JobRef]:
+    return [ref]
 
 
 def _targets(context: CommandContext, operands: list[str], states: frozenset[State]) -> Targets:
@@ -58,7 +63,9 @@ def _targets(context: CommandContext, operands: list[str], states: frozenset[Sta
     return refs + selector.missing
 
 
-def _each(context: CommandContext, targets: Targets, act: Action, reply: str, error_suffix: str = "") -> Steps:
+def _each(
+    context: CommandContext, targets: Targets, act: Action, reply: str, error_suffix: str = "", parts: Parts = _whole
+) -> Steps:
     """Apply `act` to each job in steps, print a line for each, and continue after errors."""
     refs = yield from targets
     code, rest, is_cleaned = 0, iter(refs), cleaned_test(context)
@@ -68,17 +75,42 @@ def _each(context: CommandContext, targets: Targets, act: Action, reply: str, er
             try:
                 if is_cleaned(ref):
                     raise NoSuchJob()
-                act(ref)
+                yield from _in_parts(act, parts(ref))
                 done.append(reply.replace("{}", str(ref), 1) + "\n")
             except XceError as error:
                 failed.append(f"Job <{ref}>: {error_message(str(error), error_suffix)}\n")
                 cause = cause or error
+            if context.cluster.needs_commit:
+                yield PAUSE
         if done:
             yield Out("".join(done))
         if failed:
             yield Err("".join(failed), cause)
             code = FAILURE
     return code
+
+
+def _in_parts(act: Action, parts: list[JobRef]) -> Generator[Effect, Any, None]:
+    """Apply `act` to the parts of one job, with a pause between them. It is enough that one has suitable elements."""
+    errors: list[XceError] = []
+    for number, part in enumerate(parts):
+        if number:
+            yield PAUSE
+        try:
+            act(part)
+        except (NoSuchJob, WrongState) as error:
+            errors.append(error)
+        except XceError as error:
+            if len(errors) == number:
+                raise
+            raise XceError(f"Only some of its elements have been changed. {error}") from None
+    if len(errors) == len(parts):
+        raise next((error for error in errors if isinstance(error, WrongState)), errors[0])
+
+
+def _last_first(context: CommandContext) -> Parts:
+    """Parts in an order in which an array's waiting elements do not take the slots that its running ones free."""
+    return lambda ref: context.cluster.parts(ref, with_finished=False)[::-1]
 
 
 def _bkill(context: CommandContext) -> Steps:
@@ -95,30 +127,36 @@ def _bkill(context: CommandContext) -> Steps:
         def kill(ref: JobRef) -> None:
             cluster.kill(user, ref, as_done=context.has("-d"), reason=reason, at_once=context.has("-r"))
 
-        return (
-            yield from _each(context, _targets(context, context.operands, states), kill, "Job <{}> is being terminated")
-        )
+        targets = _targets(context, context.operands, states)
+        return (yield from _each(context, targets, kill, "Job <{}> is being terminated", parts=_last_first(context)))
     if context.has("-r"):
         raise XceError("-r cannot be used with -s")
     number = values.signal_number(context.values["-s"])
+
+    def send(ref: JobRef) -> None:
+        cluster.signal(user, ref, number)
+
     targets = _targets(context, context.operands, states)
-    return (
-        yield from _each(context, targets, lambda ref: cluster.signal(user, ref, number), "Job <{}> is being signaled")
-    )
+    return (yield from _each(context, targets, send, "Job <{}> is being signaled", parts=_last_first(context)))
 
 
 def _bstop(context: CommandContext) -> Steps:
     targets = _targets(context, context.operands, _UNFINISHED - {State.PSUSP, State.USUSP})
-    return _each(
-        context, targets, lambda ref: context.cluster.stop(context.call.user, ref), "Job <{}> is being stopped"
-    )
+
+    def stop(ref: JobRef) -> None:
+        context.cluster.stop(context.call.user, ref)
+
+    return _each(context, targets, stop, "Job <{}> is being stopped", parts=_last_first(context))
 
 
 def _bresume(context: CommandContext) -> Steps:
     targets = _targets(context, context.operands, _SUSPENDED - {State.SSUSP})
-    return _each(
-        context, targets, lambda ref: context.cluster.resume(context.call.user, ref), "Job <{}> is being resumed"
-    )
+
+    def resume(ref: JobRef) -> None:
+        context.cluster.resume(context.call.user, ref)
+
+    parts = partial(context.cluster.parts, with_finished=False)
+    return _each(context, targets, resume, "Job <{}> is being resumed", parts=parts)
 
 
 def _brequeue(context: CommandContext) -> Steps:
@@ -128,7 +166,9 @@ def _brequeue(context: CommandContext) -> Steps:
     def requeue(ref: JobRef) -> None:
         context.cluster.requeue(context.call.user, ref, states=states, hold=context.has("-H"))
 
-    return _each(context, _targets(context, context.operands, states), requeue, "Job <{}> is being requeued")
+    targets = _targets(context, context.operands, states)
+    parts = partial(context.cluster.parts, with_finished=bool(states & FINISHED))
+    return _each(context, targets, requeue, "Job <{}> is being requeued", parts=parts)
 
 
 def _mover(end: str) -> Callable[[CommandContext], Steps]:

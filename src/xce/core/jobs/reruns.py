@@ -14,7 +14,6 @@ from xce.core.jobs.store import JobStore
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
 from xce.model.dependency import All, AnyOf, Condition, Each, Test, id_ranges, needs_success
-from xce.model.errors import WrongState
 from xce.model.job import EventKind, Job
 from xce.model.reasons import Code
 from xce.model.rerun import RerunClass
@@ -55,7 +54,7 @@ class Reruns:
             if (rerun_class := RerunClass.of(job)) in specs:
                 chosen.setdefault(rerun_class, []).append(job)
         if not chosen:
-            raise WrongState(f"Job <{ref}>: It has been requeued meanwhile")
+            return chosen
         admitted = {each: self.checked(by, jobs[0], specs[each]) for each, jobs in chosen.items()}
         count = sum(count_named(job, ref) for jobs in chosen.values() for job in jobs)
         self._admission.check_pending(next(iter(chosen)).spec.request.user, count)

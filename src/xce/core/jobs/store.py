@@ -14,7 +14,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from xce.model.changes import History
-from xce.model.indices import Indices
+from xce.model.indices import MAX_INDEX, Indices
 from xce.model.job import FINISHED, STARTED, WAITING, Job, State
 from xce.model.selection import JobRef, Selection, as_glob, job_name
 
@@ -22,6 +22,7 @@ Key = tuple[int, int]
 
 _KEY = attrgetter("key")
 _CACHED_COUNTS = 4096
+RECORDS_IN_PART = 1000  # of an array, which one request changes in about 0.1 s
 
 
 class JobArray:
@@ -61,6 +62,10 @@ class JobStore:
         self._ended.clear()
         self._revived.clear()
         return drained
+
+    @property
+    def needs_drain(self) -> bool:
+        return len(self._changed) >= RECORDS_IN_PART
 
     # Changing
 
@@ -129,6 +134,9 @@ class JobStore:
 
     def revive(self, finished: Job, chosen: Indices | None, state: State) -> Job:
         """Bring a finished record, or some of its elements, back into memory."""
+        array = self._live.get(finished.id)
+        # Counted now, since a query can do that only while the history is up to date.
+        counts = self.counts(finished.id) if finished.indices and array is None else None
         self._revived.add(finished.key)
         self._ended.get(finished.id, {}).pop(finished.key, None)
         self._final_counts.pop(finished.id, None)
@@ -138,7 +146,9 @@ class JobStore:
             if rest:
                 remainder = replace(finished, indices=rest)
                 self._changed[remainder.key] = self._ended.setdefault(job.id, {})[remainder.key] = remainder
-        array = self._live.get(job.id)
+        if counts:
+            array = self._live[job.id] = JobArray()
+            array.counts, array.has_all_counts = Counter(counts), True
         if isinstance(array, JobArray):
             array.counts[finished.state] -= job.count
         self.add(job)
@@ -185,16 +195,41 @@ class JobStore:
             return [found] if found and ref.indices is None else []
         if ref.indices and len(ref.indices) == 1:
             return list(filter(None, [self.holder(ref.id, ref.indices.first)]))
-        return [job for _, job in sorted(found.records.items()) if _overlaps(job, ref.indices)]
+        records = found.records
+        if ref.indices is None:
+            return [job for _, job in sorted(records.items())]
+        first, last = ref.indices.first, ref.indices.last
+        near = [key for key in records if first <= key <= last]
+        near += found.range_keys[bisect_right(found.range_keys, last) :]
+        return [records[key] for key in sorted(near) if _overlaps(records[key], ref.indices)]
 
     def finished(self, ref: JobRef) -> list[Job]:
         """Whole finished records, which may stand for more elements than `ref` names."""
         if isinstance(self._live.get(ref.id), Job):
             return []
-        index = ref.indices.first if ref.indices and len(ref.indices) == 1 else None
-        stored = [job for job in self.history.records(ref.id, index) if job.key not in self._revived]
+        stored = [job for job in self._stored(ref) if job.key not in self._revived]
         every = sorted([*stored, *self._ended.get(ref.id, {}).values()], key=_KEY)
         return [job for job in every if _overlaps(job, ref.indices)]
+
+    def _stored(self, ref: JobRef) -> Iterator[Job]:
+        """The history's records that `ref` overlaps, and perhaps some between them."""
+        if ref.indices is None or len(ref.indices) == 1:
+            return self.history.records(ref.id, ref.indices.first if ref.indices else None)
+        return self.history.records_between(ref.id, ref.indices.first, ref.indices.last)
+
+    def parts(self, ref: JobRef, *, with_finished: bool) -> list[JobRef]:
+        """`ref` in ascending parts of about `RECORDS_IN_PART` records each. A smaller one is its own only part."""
+        found = self._live.get(ref.id)
+        if isinstance(found, Job) or (ref.indices and len(ref.indices) <= RECORDS_IN_PART):
+            return [ref]
+        keys = [*(found.records if found else ()), *(self.history.last_indices(ref.id) if with_finished else ())]
+        if len(keys) <= RECORDS_IN_PART or not ((job := self.any_record(JobRef(ref.id))) and job.spec.array):
+            return [ref]
+        parts, rest = [], ref.indices or Indices(((1, MAX_INDEX, 1),))
+        for key in sorted(keys)[RECORDS_IN_PART - 1 : -1 : RECORDS_IN_PART]:
+            part, rest = rest.cut(key + 1)
+            parts.append(part)
+        return [JobRef(ref.id, part) for part in (*parts, rest) if part]
 
     def each_finished(self, job_id: int) -> Iterator[Job]:
         """A job's finished records, in no order. They are read lazily."""
@@ -205,11 +240,9 @@ class JobStore:
         """The whole records in EXIT that `ref` overlaps. They are read lazily."""
         if isinstance(self._live.get(ref.id), Job):
             return
-        if ref.indices and len(ref.indices) == 1:
-            yield from (job for job in self.finished(ref) if job.state is State.EXIT)
-            return
         recent = dict(self._ended.get(ref.id, {}))
-        stored = (job for job in self.history.failed(ref.id) if job.key not in self._revived and job.key not in recent)
+        candidates = self._stored(ref) if ref.indices else self.history.failed(ref.id)
+        stored = (job for job in candidates if job.key not in self._revived and job.key not in recent)
         for job in chain(stored, recent.values()):
             if job.state is State.EXIT and _overlaps(job, ref.indices):
                 yield job
@@ -220,7 +253,8 @@ class JobStore:
             return self.any_unfinished(ref.id) or next(self.each_finished(ref.id), None)
         if len(ref.indices) == 1:
             return next(iter(self.unfinished(ref) or self.finished(ref)), None)
-        records = chain(self.unfinished(ref), self.each_finished(ref.id))
+        stored = (job for job in self._stored(ref) if job.key not in self._revived)
+        records = chain(self.unfinished(ref), self._ended.get(ref.id, {}).values(), stored)
         return next((job for job in records if _overlaps(job, ref.indices)), None)
 
     def find(self, ref: JobRef) -> list[Job]:
@@ -251,7 +285,7 @@ class JobStore:
         return sum([found.counts[state] for state in STARTED]) if isinstance(found, JobArray) else 0
 
     def _finished_counts(self, job_id: int) -> Counter[State]:
-        if job_id not in self._ended and not self._revived:  # the history has them all
+        if job_id not in self._ended and all(key[0] != job_id for key in self._revived):  # the history has them all
             return self.history.counts(job_id)
         counts: Counter[State] = Counter()
         for job in self.finished(JobRef(job_id)):

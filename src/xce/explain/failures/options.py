@@ -8,8 +8,6 @@ from xce.model.errors import XceError
 from xce.resreq import parse_size
 from xce.resreq.names import MB
 
-_MAX_SIZE = 2**62
-
 
 def parse_mem(text: str | None) -> int | None:
     """Bytes. A bare number is MB."""
@@ -19,8 +17,8 @@ def parse_mem(text: str | None) -> int | None:
         amount = parse_size(text)
     except ValueError as error:
         raise XceError(f"--mem: {error}") from None
-    if not MB <= amount <= _MAX_SIZE:
-        raise XceError("--mem must be from 1M to 4E")
+    if amount < MB:
+        raise XceError("--mem must be at least 1M")
     return amount
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from msgspec.structs import replace
+
 from xce.core import Controller
 from xce.explain import finished
 from xce.explain.failures.causes import ClassSample, Failures, Steps, read_failures
@@ -33,6 +35,8 @@ class Change:
     sample: ClassSample
     settings: dict[str, Any]  # new values of attributes, as bmod would give them
     caps: dict[str, str]  # by attribute: what kept it from being raised further
+    admitted: JobSpec | None = None  # `spec` with its defaults, once a record has been requeued with it
+    requeued: list[range] = field(default_factory=list)  # the elements so far
 
     @property
     def spec(self) -> JobSpec:
@@ -122,24 +126,46 @@ def _change(
     return Change(sample, settings, caps)
 
 
-def apply(controller: Controller, user: str, plan: Plan, key: str | None = None) -> Rerun:
-    """Requeue the planned records of a job or an array."""
+def parts_to_requeue(controller: Controller, plan: Plan) -> list[JobRef]:
+    """Make the last checks of a job's or an array's rerun. Returns the parts in which to `requeue` it."""
     for change in plan.changes.values():
         job = change.sample.job
         condition = job.condition if job.spec.end_if_orphaned else None
         if condition and not has_pairwise(condition) and controller.truth(condition) is Truth.NEVER:
             raise WrongState(f"Job <{plan.ref}>: Its dependency can never be met. 'xce why {job.id}' says what to do")
-    requeued = controller.rerun(user, plan.ref, {each: change.spec for each, change in plan.changes.items()}, key)
-    groups, notes = [], list(plan.notes)
-    for each, jobs in requeued.items():
-        numbers = sorted(chain.from_iterable(job.indices or () for job in jobs))
+    count = sum(change.sample.count for change in plan.changes.values())
+    controller.check_pending(plan.first.sample.job.spec.request.user, count)
+    return controller.parts(plan.ref, with_finished=True)
+
+
+def requeue(controller: Controller, user: str, plan: Plan, part: JobRef) -> None:
+    """Requeue the planned records of one part, and note them in the plan."""
+    for each, jobs in controller.rerun(user, part, {each: c.spec for each, c in plan.changes.items()}).items():
+        change = plan.changes[each]
+        if change.admitted is None:
+            change.admitted = jobs[0].spec
+            plan.notes += warnings(controller, change, jobs[0])
+        for job in jobs:
+            change.requeued += job.indices.ranges() if job.indices else ()
+
+
+def result(controller: Controller, plan: Plan) -> Rerun:
+    """Describe what has been requeued."""
+    alike: dict[RerunGroup, list[range]] = {}  # classes that have changed in the same way are one group
+    for change in plan.changes.values():
+        if change.admitted:
+            alike.setdefault(group_of(controller, change, change.admitted, "", 0), []).extend(change.requeued)
+    groups = []
+    for group, ranges in alike.items():
+        numbers = sorted(chain.from_iterable(ranges))
         ref = JobRef(plan.ref.id, Indices.of(numbers) if numbers else None)
-        groups.append(group_of(controller, plan.changes[each], jobs[0].spec, str(ref), len(numbers) or 1))
-        notes += warnings(controller, plan.changes[each], jobs[0])
+        groups.append(replace(group, job=str(ref), count=len(numbers) or 1))
+    if not groups:
+        raise WrongState(f"Job <{plan.ref}>: It has been requeued meanwhile")
     count = sum(group.count for group in groups)
     what = f"{counted(count, 'failed element')} of job" if plan.first.sample.job.indices else "Job"
     summary = f"{what} {plan.ref.id} will run again."
-    return Rerun(id=plan.ref.id, count=count, summary=summary, groups=groups, notes=list(dict.fromkeys(notes)))
+    return Rerun(id=plan.ref.id, count=count, summary=summary, groups=groups, notes=list(dict.fromkeys(plan.notes)))
 
 
 def warnings(controller: Controller, change: Change, job: Job) -> list[str]:

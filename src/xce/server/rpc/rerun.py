@@ -14,11 +14,12 @@ from xce.explain.context import find_job
 from xce.explain.failures import rerun as reruns
 from xce.explain.failures.rerun import Change, Plan
 from xce.journal import JournalError
+from xce.model.errors import XceError
 from xce.model.selection import JobRef
 from xce.model.spec import ATTRIBUTES, digest
 from xce.protocol import requests
 from xce.protocol.views import Rerun
-from xce.server.pacing import in_slices
+from xce.server.pacing import in_slices, let_others_run
 from xce.server.rpc import sweeps
 from xce.server.rpc.context import Context
 from xce.util.text import counted, listed
@@ -39,12 +40,8 @@ async def rerun(context: Context, request: requests.RerunJob) -> Rerun:
     if changes:  # as with brequeue, no esub sees a job that runs again unchanged
         hooks = await context.run_hooks(find_hooks(engine.controller.config, "bmod", context.caller.conf_dir))
     checks = [await _run_esubs(context, hooks, change, f"{key}:{n}") for n, change in enumerate(changes) if hooks]
-    if plan.first.sample.job.progress:
-        reply = await _rerun_sweep(context, plan, key)
-    else:
-        controller = engine.current()
-        reply = _earlier_reply(controller, key) or _keep(controller, key, reruns.apply(controller, user, plan, key))
-        await context.commit()
+    reply = await (_rerun_sweep if plan.first.sample.job.progress else _rerun_job)(context, plan, key)
+    await context.commit()
     for checked in checks:
         if hooks and (job := engine.controller.any_record(JobRef(reply.id))):
             await context.run_hooks(hooks.report(checked, job))
@@ -65,6 +62,26 @@ async def _run_esubs(context: Context, hooks: Hooks, change: Change, key: str) -
         if name not in ("request", "program") and after.value_of(name) != before.value_of(name)
     }
     return checked
+
+
+async def _rerun_job(context: Context, plan: Plan, key: str) -> Rerun:
+    """Requeue a job or an array. The key is stored with the last part, so that a repeated request does the rest."""
+    engine = context.service.engine
+    if earlier := _earlier_reply(engine.current(), key):
+        return earlier
+    for number, part in enumerate(reruns.parts_to_requeue(engine.controller, plan)):
+        if number:
+            await context.commit()
+            await let_others_run()
+        try:
+            reruns.requeue(engine.current(), context.user, plan, part)
+        except XceError as error:  # the cluster has changed since the plan was checked
+            if any(change.admitted for change in plan.changes.values()):
+                raise XceError(f"Job <{plan.ref}>: Only some of its elements will run again. {error}") from None
+            raise
+    reply = reruns.result(engine.controller, plan)
+    engine.controller.record_rerun(key, reply.id)
+    return _keep(engine.controller, key, reply)
 
 
 async def _rerun_sweep(context: Context, plan: Plan, key: str) -> Rerun:
