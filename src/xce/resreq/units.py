@@ -53,10 +53,6 @@ def format_amount(resource: str, units: int) -> str:
     if resource not in SIZES:
         return "-" * (units < 0) + amount_text(abs(units), scale(resource))
     return size(units)
-    power = min(max((abs(units).bit_length() - 1) // 10, 1), len(SIZE_PREFIXES))
-    if power > 1 and abs(units) < 10 * 1024**power and units % 1024 ** (power - 1) == 0 and 4 * units % 1024**power:
-        power -= 1  # 4000 MB, as it was written, rather than 3.91 GB
-    return f"{number_text(round(units / 1024**power, 2))} {SIZE_PREFIXES[power - 1]}B"
 
 
 def amount_text(units: int, per_one: int) -> str:
