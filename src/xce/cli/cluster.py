@@ -13,6 +13,7 @@ from cyclopts import App, Parameter
 
 from xce.client import wire
 from xce.cluster.node import DEFAULT_FOLDER, Node, Role
+from xce.config import values
 from xce.config.hosts import expand_names
 from xce.config.values import Invalid
 from xce.model.errors import XceError
@@ -27,6 +28,8 @@ try:
     from xce.cluster.admin.authority import Authority
     from xce.cluster.admin.nats import config as natsconf
     from xce.cluster.admin.plan import Plan
+    from xce.cluster.enrolment.client import find_token
+    from xce.cluster.enrolment.token import local_time
 except ModuleNotFoundError as error:
     raise XceError(f"A cluster needs {error.name}. Install XCE with its extra: pip install '.[cluster]'") from None
 
@@ -97,6 +100,74 @@ def init(
 
 
 @cluster.command(sort_key=2)
+def token(
+    *names: Annotated[str, Parameter(help="The hosts that may join: names, ranges such as 'n[001-200]', or 'gpu*'.")],
+    expires: str = "24h",
+    no_jobs: bool = False,
+    json: bool = False,
+    folder: Folder = None,
+) -> None:
+    """Print one line that any number of hosts can run to join.
+
+    Parameters
+    ----------
+    expires
+        How long the line works, such as 30m or 7d. Hosts that have joined stay.
+    no_jobs
+        They run no jobs. Their users can still submit them.
+    json
+        Print one JSON object.
+    """
+    try:
+        seconds = values.duration(expires)
+    except Invalid as invalid:
+        raise XceError(f"--expires: {invalid}") from None
+    node = local_node.require_node(folder)
+    made = local_node.ask(node, "create_token", names=names, seconds=seconds, runs_jobs=not no_jobs)
+    if json:
+        print(dumps(made))
+        return
+    print(
+        f"Run this on each host, as root. Keep it secret: it works until {local_time(made['expires'])}, "
+        f"or 'xce cluster revoke-token {made['id']}'",
+        file=sys.stderr,
+    )
+    print(made["command"])
+
+
+@cluster.command(sort_key=2.1)
+def tokens(*, json: bool = False, folder: Folder = None) -> None:
+    """List the join tokens, until a day after they expire.
+
+    Parameters
+    ----------
+    json
+        Print one JSON list.
+    """
+    rows = local_node.ask(local_node.require_node(folder), "tokens")
+    table = [("ID", "STATUS", "EXPIRES", "CREATOR", "JOINED", "ROLES", "NAMES"), *map(_token_cells, rows)]
+    print(dumps(rows) if json else "\n".join(columns(table, indent="")))
+
+
+def _token_cells(row: dict[str, Any]) -> tuple[str, ...]:
+    roles, names = ",".join(row["roles"]) or "-", " ".join(row["names"])
+    return row["id"], row["status"], local_time(row["expires"]), row["creator"] or "-", str(row["joined"]), roles, names
+
+
+@cluster.command(sort_key=2.2)
+def revoke_token(id: str, /, *, folder: Folder = None) -> None:
+    """Let no more hosts join with a token. Those that have joined stay.
+
+    Parameters
+    ----------
+    id
+        As 'xce cluster tokens' lists it.
+    """
+    local_node.ask(local_node.require_node(folder), "revoke_token", id=id)
+    print(f"The token {id} is revoked")
+
+
+@cluster.command(sort_key=2.3)
 def add_host(
     *names: Names, controller: bool = False, no_jobs: bool = False, authority: Keys = AUTHORITY, folder: Folder = None
 ) -> None:
@@ -175,21 +246,35 @@ def stop(*, folder: Folder = None) -> None:
 
 
 def join(
-    bundle: Path, /, *, folder: Annotated[Path, Parameter(name="--dir")] = DEFAULT_FOLDER, no_start: bool = False
+    bundle: Annotated[Path, Parameter(name="bundle-or-token")],
+    /,
+    *,
+    name: str | None = None,
+    folder: Annotated[Path, Parameter(name="--dir")] = DEFAULT_FOLDER,
+    no_start: bool = False,
 ) -> None:
     """Make this machine a node of a cluster, and start it.
 
     Parameters
     ----------
     bundle
-        The file that 'xce cluster init', 'add-host' or 'renew' wrote for this machine.
+        The bundle that 'xce cluster' wrote for this machine, a token from 'xce cluster token', or a file with a token.
+    name
+        With a token, this host's name. Default: the machine's, up to the first dot.
     folder
         Where the node keeps its keys and its state. With a non-default folder, nothing outside it is changed.
     no_start
         Do not start the node; run 'xce cluster start' later.
     """
-    node = joining.install(bundle, Path(os.path.abspath(folder.expanduser())))
-    print(f"{node.name} is set up in {node.folder}. Delete every copy of {bundle.name}: it holds the node's key")
+    folder = Path(os.path.abspath(folder.expanduser()))
+    if join_token := find_token(bundle):
+        node = joining.enrol(join_token, name, folder)
+        print(f"{node.name} is set up in {node.folder}")
+    elif name and bundle.is_file():
+        raise XceError(f"--name is for tokens, and {bundle} holds none. A bundle is made for one name")
+    else:
+        node = joining.install(bundle, folder)
+        print(f"{node.name} is set up in {node.folder}. Delete every copy of {bundle.name}: it holds the node's key")
     if node.folder != DEFAULT_FOLDER and wire.site_socket() != str(node.socket):
         print(f"For commands to reach it: export XCE_SERVER={shlex.quote(str(node.socket))}")
     elif os.environ.get("XCE_HOME") and wire.site_socket() is None:

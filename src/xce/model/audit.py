@@ -4,7 +4,7 @@ from msgspec import Struct
 
 # The kinds of thing that change. They are stored as text, so that a release can read kinds that it does not know.
 HOST, QUEUE, RESERVATION, JOB_GROUP, CONFIGURATION = "host", "queue", "reservation", "job group", "configuration"
-DAEMON, JOURNAL = "daemon", "journal"
+DAEMON, JOURNAL, JOIN_TOKEN = "daemon", "journal", "join token"
 
 KEPT_EVENTS = 100_000  # of each kind, so that frequent changes to one kind never push out those to another
 

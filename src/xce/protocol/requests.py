@@ -425,3 +425,35 @@ class RevokeNode(Request, frozen=True):
     """Remove a node from a shared cluster."""
 
     host: str
+
+
+@_request("create_token", Access.ADMINISTRATORS, Retry.NEVER)
+class CreateToken(Request, frozen=True):
+    """Make a token with which hosts can join a shared cluster."""
+
+    names: tuple[str, ...]
+    seconds: float
+    runs_jobs: bool = True
+
+
+@_request("tokens", Access.ADMINISTRATORS, Retry.AGENT)
+class ListTokens(Request, frozen=True):
+    """Get the join tokens, without their secrets."""
+
+
+@_request("revoke_token", Access.ADMINISTRATORS, Retry.AGENT)
+class RevokeToken(Request, frozen=True):
+    """Let no more hosts join with a token."""
+
+    id: str
+
+
+@_request("enrol", Access.AS_CALLER, Retry.AGENT)
+class Enrol(Request, frozen=True):
+    """Add the machine that has shown a server a token's secret, and sign its key. Only a server may ask."""
+
+    secret: bytes
+    name: str
+    public_key: str
+    source: str  # the machine's address
+    present: str = ""

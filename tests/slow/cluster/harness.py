@@ -29,7 +29,7 @@ from tests.waiting import until
 from xce import testing
 from xce.cluster.admin.local_node import ask
 from xce.cluster.admin.nats import binary
-from xce.cluster.admin.plan import ROUTE_OFFSET
+from xce.cluster.admin.plan import ENROLMENT_OFFSET, ROUTE_OFFSET
 from xce.cluster.node import Node
 from xce.model.errors import XceError
 from xce.worker.os import cgroups
@@ -45,11 +45,11 @@ def require_nats():
 
 
 def free_port():
-    """With its route's port, below the range from which the kernel picks."""
+    """With its route and enrolment ports, below the range from which the kernel picks."""
     while True:
         port = random.SystemRandom().randrange(15000, 30000)
         with suppress(OSError), ExitStack() as held:
-            for number in (port, port + ROUTE_OFFSET):
+            for number in (port, port + ENROLMENT_OFFSET, port + ROUTE_OFFSET):
                 held.enter_context(socket.socket()).bind(("127.0.0.1", number))
             return port
 

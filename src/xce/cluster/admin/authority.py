@@ -5,10 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-import msgspec
-import tomli_w
-
-from xce.cluster import node
 from xce.cluster.admin import certificates, plan
 from xce.cluster.admin.certificates import Credential
 from xce.cluster.admin.nats import config
@@ -59,16 +55,9 @@ class Authority:
 
     def issue(self, member: Member) -> dict[str, bytes]:
         """Create a node's files, with new keys."""
-        urls = self.plan.urls
-        settings = node.Settings(
-            self.plan.cluster, member.name, member.token, member.roles, urls, replicas=3 if len(urls) >= 3 else 1
-        )
-        essential = ("cluster", "name", "token", "roles", "servers", "replicas")
-        table = {key: value for key, value in msgspec.to_builtins(settings).items() if key in essential}
         contents = {
-            node.FILE_NAME: tomli_w.dumps(table).encode(),
-            plan.FILE_NAME: self.plan.encode(),
-            settings.ca: (self.folder / _SITE_CA).read_bytes() if self.plan.site_servers else self._ca.public_pem,
+            **self.plan.files_of(member),
+            "ca.pem": (self.folder / _SITE_CA).read_bytes() if self.plan.site_servers else self._ca.public_pem,
             **certificates.for_node(self._ca, member.token).files("node"),
         }
         if address := self.plan.servers.get(member.name):

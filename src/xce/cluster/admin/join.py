@@ -1,4 +1,4 @@
-"""`xce join`: installs a bundle on this machine, and waits until the node is in the cluster."""
+"""`xce join`: installs a bundle on this machine or enrols it by token, and waits until the node is in the cluster."""
 
 import os
 import socket
@@ -6,14 +6,18 @@ import time
 from pathlib import Path
 
 from xce.client import wire
-from xce.cluster.admin import bundle, files, service
+from xce.cluster.admin import bundle, certificates, files, service
 from xce.cluster.admin.local_node import ask, command_for
 from xce.cluster.admin.nats import binary
-from xce.cluster.admin.plan import Address, Plan
+from xce.cluster.admin.plan import Address, Plan, host_name
+from xce.cluster.enrolment import client
+from xce.cluster.enrolment.listener import Application
+from xce.cluster.enrolment.token import JoinToken, fingerprint
 from xce.cluster.node import DEFAULT_FOLDER, FILE_NAME, Node
 from xce.model.errors import XceError
 from xce.util.system import write_atomic
 
+_NEW_KEY = "enrolment.key"
 _TIMEOUT = 40
 _FIRST_CONTROLLER_TIMEOUT = 10
 _BOOTSTRAP_TIMEOUT = 300
@@ -23,21 +27,61 @@ def install(path: Path, folder: Path) -> Node:
     """Install a bundle in `folder`. A node that runs there is stopped, so that it loads its new certificates."""
     if not path.is_file():
         raise XceError(f"There is no bundle at {path}")
+    present = _prepare(folder)
+    with bundle.unpacked(path, folder) as new:
+        if "server" in new.roles:
+            binary.find()
+        return _replace(present, new, folder)
+
+
+def enrol(token: JoinToken, name: str | None, folder: Path) -> Node:
+    """Make a key in `folder`, and have the cluster add this machine and sign it. A member is left as it is."""
+    present = _prepare(folder)
+    name = host_name(name or (present.name if present else os.uname().nodename.partition(".")[0]))
+    if present and fingerprint(present.ca.read_text()) != token.authority:
+        raise _occupied(present, f"{present.name} of another cluster, {present.settings.cluster}")
+    if present and present.name != name:
+        raise _occupied(present, f"{present.name}, not {name}")
+    key = folder / _NEW_KEY  # kept after a failure, since the cluster may have given the name to this key
+    if not key.exists():
+        write_atomic(key, certificates.private_pem(certificates.new_key()))
+    application = Application(token.secret, name, certificates.public_key_of(key), present.token if present else "")
+    answer, authority = client.apply(token, application)
+    if answer.certificate or not present:
+        assert answer.plan
+        assert answer.member
+        public = {"ca.pem": authority.encode(), "node.pem": answer.certificate.encode()}
+        with files.scratch(folder) as draft:
+            for file, content in {**answer.plan.files_of(answer.member), **public}.items():
+                write_atomic(draft / file, content, 0o644)
+            write_atomic(draft / "node.key", key.read_bytes())
+            present = _replace(present, Node.read(draft), folder)
+    key.unlink()
+    return present
+
+
+def _prepare(folder: Path) -> Node | None:
+    """Check and create a node's folder, and return the node that it holds already."""
     if not files.is_writable(folder):
         raise XceError(f"You may not write {folder}. Run this as root, or name a folder of your own with --dir")
     if folder.exists() and folder.stat().st_uid != os.geteuid():
         raise XceError(f"{folder} is another user's. Run this as its owner, or name another folder with --dir")
     present = Node.read(folder) if (folder / FILE_NAME).exists() else None
-    if not present and folder.exists() and any(entry.name != "lost+found" for entry in folder.iterdir()):
+    if (
+        not present
+        and folder.exists()
+        and any(entry.name not in ("lost+found", _NEW_KEY) for entry in folder.iterdir())
+    ):
         raise XceError(f"{folder} is neither empty nor a node's folder. Name another with --dir")
     files.make_folder(folder, 0o711 if os.geteuid() == 0 else 0o700)  # root serves all users, through its socket
-    with bundle.unpacked(path, folder) as new:
-        if "server" in new.roles:
-            binary.find()
-        if present:
-            _require_same(present, new)
-            service.stop(present)
-        node = bundle.install(new, folder)
+    return present
+
+
+def _replace(present: Node | None, new: Node, folder: Path) -> Node:
+    if present:
+        _require_same(present, new)
+        service.stop(present)
+    node = bundle.install(new, folder)
     service.install(node)
     if node.folder == DEFAULT_FOLDER:
         site_file = Path(wire.SITE_FILE)
@@ -48,12 +92,13 @@ def install(path: Path, folder: Path) -> Node:
 
 def _require_same(present: Node, new: Node) -> None:
     if Plan.read(present.folder).founders != Plan.read(new.folder).founders:
-        whose = f"{present.name} of another cluster, {present.settings.cluster}"
-    elif present.name != new.name:
-        whose = f"{present.name}, and the bundle is for {new.name}"
-    else:
-        return
-    raise XceError(f"{present.folder} holds the node {whose}. Stop it and move the folder away, or give another --dir")
+        raise _occupied(present, f"{present.name} of another cluster, {present.settings.cluster}")
+    if present.name != new.name:
+        raise _occupied(present, f"{present.name}, and the bundle is for {new.name}")
+
+
+def _occupied(present: Node, whose: str) -> XceError:
+    return XceError(f"{present.folder} holds the node {whose}. Stop it and move the folder away, or give another --dir")
 
 
 def await_cluster(node: Node) -> list[str]:

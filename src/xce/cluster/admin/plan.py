@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+import tomli_w
 from msgspec import Struct
 
+from xce.cluster import node
 from xce.cluster.node import Role
 from xce.model.errors import XceError
 
 FILE_NAME = "plan.json"
 DEFAULT_PORT = 4222
 ROUTE_OFFSET = 2000  # from the client port to the route port, as between NATS's defaults of 4222 and 6222
+ENROLMENT_OFFSET = 1000  # to the port at which hosts join by token
 
 _CLUSTER = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
 _LABEL = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
@@ -62,6 +65,10 @@ class Address(Struct, frozen=True):
     @property
     def route(self) -> Address:
         return Address(self.host, self.port + ROUTE_OFFSET)
+
+    @property
+    def enrolment(self) -> Address:
+        return Address(self.host, self.port + ENROLMENT_OFFSET)
 
     @property
     def listener(self) -> Address:
@@ -119,6 +126,12 @@ class Plan(Struct, frozen=True):
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+    def files_of(self, member: Member) -> dict[str, bytes]:
+        """A member's files, other than its keys and certificates."""
+        table = {"cluster": self.cluster, "name": member.name, "token": member.token, "roles": member.roles}
+        servers = {"servers": self.urls, "replicas": 3 if len(self.urls) >= 3 else 1}
+        return {node.FILE_NAME: tomli_w.dumps({**table, **servers}).encode(), FILE_NAME: self.encode()}
 
     @property
     def urls(self) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from xce.cluster.enrolment.records import Records
 from xce.cluster.node import Role
 from xce.cluster.transport.subjects import TOKEN
 from xce.config.membership import Membership
@@ -47,12 +48,13 @@ class Members:
         self.by_token = {member.token: member for member in stored}
         self.by_name = {member.name: member for member in self.by_token.values() if not member.revoked}
         self.text = config_text(journal) or b""
+        self.enrolment = Records(journal)
         self._changed: dict[str, bytes] = {}
 
     def drain(self) -> dict[str, bytes]:
         """Return and forget the changes since the last call, as facts for the journal."""
         changed, self._changed = self._changed, {}
-        return changed
+        return changed | self.enrolment.drain()
 
     def add(self, token: str, name: str, roles: Iterable[Role]) -> None:
         """Add a member. Adding the same one again changes nothing, so that the request can be retried."""

@@ -1,19 +1,25 @@
 """Handlers of the requests that only a shared cluster's leader answers, or that it answers differently."""
 
+import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from xce.cluster.enrolment.issuer import Issuer
 from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.hosts import FULL, HostManager
 from xce.cluster.leader.membership import Member, Members
-from xce.cluster.node import Node
+from xce.cluster.node import Node, Role
 from xce.model.audit import HOST
-from xce.model.errors import XceError
+from xce.model.errors import NotPermitted, XceError
 from xce.protocol import requests
+from xce.server.engine import Engine
 from xce.server.rpc.context import Context
 from xce.util.text import suggestion
+
+log = logging.getLogger("xce")
 
 _NOT_PRIVATE = "This is a cluster of many machines. 'xce cluster start' and 'xce cluster stop' act on this one"
 
@@ -26,25 +32,34 @@ class LeaderRequests:
     members: Members
     heartbeats: HeartbeatTracker
     host_manager: HostManager
+    engine: Engine
+
+    def __post_init__(self) -> None:
+        self.issuer = Issuer(self.node, self.members, self)
 
     async def list_nodes(self, context: Context, request: requests.ListNodes) -> object:
         members = [self._describe(context, member) for member in self.members.by_token.values()]
+        enrolment = self.issuer.for_servers()
         await context.commit()
-        return {"leader": self.node.name, "now": time.time(), "members": members}
+        return {"leader": self.node.name, "now": time.time(), "members": members, **enrolment}
 
     async def add_node(self, context: Context, request: requests.AddNode) -> None:
-        name = request.host
-        if name in context.service.engine.controller.config.host_groups:
+        self.add_member(context.user, request.token, request.host, request.roles)
+        await context.commit()
+
+    def audit(self, by: str, kind: str, name: str, action: str, detail: str = "") -> None:
+        self.engine.current().audit(by, kind, name, action, detail=detail)
+
+    def add_member(self, by: str, token: str, name: str, roles: Sequence[Role], how: str = "") -> None:
+        if name in self.engine.controller.config.host_groups:
             raise XceError(f"{name} is the name of a host group")
         if name not in self.members.by_name and name in self.host_manager.jobs_by_host():
             raise XceError(f"The revoked host {name} may still be running jobs. Add it when its lease has run out")
-        is_repeat = request.token in self.members.by_token
-        self.members.add(request.token, name, request.roles)
+        is_repeat = token in self.members.by_token
+        self.members.add(token, name, roles)
         if not is_repeat:
-            roles = f"roles: {', '.join(sorted(request.roles)) or 'none'}"
-            context.service.engine.current().audit(context.user, HOST, name, "added", detail=roles)
+            self.audit(by, HOST, name, "added", f"roles: {', '.join(sorted(roles)) or 'none'}{how and '; '}{how}")
         self.host_manager.note_members_changed()
-        await context.commit()
 
     async def revoke_node(self, context: Context, request: requests.RevokeNode) -> None:
         name = request.host
@@ -60,6 +75,36 @@ class LeaderRequests:
         self.host_manager.note_change(name)
         await context.commit()
         self.heartbeats.disconnect(member)
+
+    async def create_token(self, context: Context, request: requests.CreateToken) -> object:
+        roles: list[Role] = ["host"] if request.runs_jobs else []
+        id, token = self.issuer.create_token(context.user, request.names, request.seconds, roles)
+        await context.commit()
+        return {"id": id, "token": token.text, "command": token.command, "expires": token.expires}
+
+    async def list_tokens(self, context: Context, request: requests.ListTokens) -> object:
+        tokens = self.issuer.list_tokens()
+        await context.commit()
+        return tokens
+
+    async def revoke_token(self, context: Context, request: requests.RevokeToken) -> None:
+        self.issuer.revoke_token(context.user, request.id)
+        await context.commit()
+
+    async def enrol(self, context: Context, request: requests.Enrol) -> object:
+        """A refusal is a result, so that the server can tell it from a failure to reach the leader."""
+        asker = self.members.by_name.get(context.caller.host)
+        if not (context.caller.is_daemon and asker and "server" in asker.roles):
+            raise NotPermitted("User permission denied: only the cluster's servers may do that")
+        try:
+            result = self.issuer.enrol(
+                request.secret, request.name, request.public_key, request.present, request.source
+            )
+        except XceError as error:
+            log.warning("%a at %s may not join: %s", request.name[:80], request.source, error)
+            return {"refusal": str(error)}
+        await context.commit()
+        return result
 
     async def down(self, context: Context, request: requests.Down) -> None:
         raise XceError(_NOT_PRIVATE)

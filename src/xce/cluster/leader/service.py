@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
 from msgspec import msgpack
 
@@ -66,10 +67,8 @@ class Leader(Service):
         self.heartbeats = HeartbeatTracker(bus, members, self.epoch, lambda: lease.is_held, self._earlier_lease, self)
         self.host_manager = HostManager(controller, members, self.heartbeats, self.apply_members, self.node.name)
         self.engine = Engine(controller, ReplicatedLog(replica), self.host_manager)
-        self._handlers = {
-            **HANDLERS,
-            **handlers_in(LeaderRequests(self.node, members, self.heartbeats, self.host_manager)),
-        }
+        self.requests = LeaderRequests(self.node, members, self.heartbeats, self.host_manager, self.engine)
+        self._handlers = {**HANDLERS, **handlers_in(self.requests)}
         self._clients: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -191,6 +190,13 @@ class Leader(Service):
             return "xce.toml has not been edited on any reachable controller"
         self.engine.controller.check_config(self.members.config(self.user, edit.text, edit.source))
         return None
+
+    async def issue_token(self, names: Sequence[str], seconds: float) -> str:
+        """Make and commit a token for `xce join TOKEN`, for machines that XCE requests. Raises XceError."""
+        _, token = self.requests.issuer.create_token("", names, seconds)
+        if failure := await self.engine.committed():
+            raise failure
+        return token.text
 
     def elim_problems(self) -> list[str]:
         return self.host_manager.elims.problems()

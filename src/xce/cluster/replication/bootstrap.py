@@ -110,9 +110,11 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
                 membership.add(member.token, member.name, member.roles)
         else:
             with closing(Journal(node.journal)) as own:  # hosts that were added or revoked since a backup stay so
-                known = Members(own, node.settings.cluster).by_token.values()
-                for member in sorted(known, key=lambda member: not member.revoked):
+                known = Members(own, node.settings.cluster)
+                for member in sorted(known.by_token.values(), key=lambda member: not member.revoked):
                     membership.update(member)
+                membership.enrolment.keep_enrolments_of(known.enrolment)
+        membership.enrolment.revoke_all_tokens()
         if node.token not in membership.by_token:
             membership.add(node.token, node.name, node.roles)
         for member in list(membership.by_token.values()):

@@ -9,6 +9,7 @@ from xce.cluster.admin.plan import Member, Plan
 from xce.cluster.transport.subjects import Subjects
 
 ACCOUNT_FILE = "xce-account.conf"
+TRUSTED = "trusted"  # .pem: the authority, and the keys with which leaders have signed for hosts
 
 _VARZ = "$SYS.REQ.SERVER.PING.VARZ"
 
@@ -44,7 +45,7 @@ def server(plan: Plan, name: str, folder: Path) -> str:
     settings: dict[str, object] = {
         "server_name": name,
         "listen": str(address.listener),
-        "tls": tls("server", "ca", "verify_and_map"),
+        "tls": tls("server", TRUSTED, "verify_and_map"),
         # By default NATS syncs every two minutes, and limits itself to most of the room that it found at its start.
         "jetstream": {"store_dir": str(folder), "sync_interval": "always", "max_file_store": 2**50},
         "ping_interval": "10s",

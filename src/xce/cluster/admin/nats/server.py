@@ -16,6 +16,7 @@ import msgspec
 from xce.cluster.admin.local_node import ask
 from xce.cluster.admin.nats import binary, config
 from xce.cluster.admin.plan import Member, Plan
+from xce.cluster.enrolment.listener import EnrolmentPort
 from xce.cluster.node import Node
 from xce.model.errors import XceError
 from xce.util.parent_death import signal_when_parent_dies
@@ -47,6 +48,17 @@ class Users:
                     f"{path} is damaged ({error}). Delete it, and XCE will rebuild it from the member list"
                 ) from None
         self._write(self.members)
+        self._trusted = folder / f"{config.TRUSTED}.pem"
+        if not self._trusted.exists():
+            self.trust([])
+
+    def trust(self, signers: Iterable[str]) -> bool:
+        """Accept clients' certificates from the authority and these signers, and return whether that is a change."""
+        content = (self._folder / "ca.pem").read_bytes() + "".join(signers).encode()
+        if self._trusted.exists() and self._trusted.read_bytes() == content:
+            return False
+        write_atomic(self._trusted, content, 0o644)
+        return True
 
     def follow(self, current: Iterable[Member]) -> bool:
         """Update the users, and return whether any changed. A revocation is permanent, even across a restore."""
@@ -120,13 +132,17 @@ def _end_once_there_is_room(node: Node, server: subprocess.Popen[bytes]) -> None
 
 
 def _sync_users(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:
+    """Follow the leader's member list. However many hosts join at once, NATS reloads once in each interval at most."""
+    port = EnrolmentPort(node, Plan.read(node.folder).servers[node.name].enrolment.listener)
     while not stopping.wait(min(_POLL_INTERVAL, node.timing.heartbeat)):
         try:
-            current = msgspec.convert(ask(node, "roster", _TIMEOUT)["members"], list[Member])
+            roster = ask(node, "roster", _TIMEOUT)
         except XceError:
             continue  # the agent logs the leader's absence
+        port.set_open(roster.get("enrolling", False))
         try:
-            if users.follow(current):
+            has_new_signers = "signers" in roster and users.trust(roster["signers"])  # an older leader lists none
+            if users.follow(msgspec.convert(roster["members"], list[Member])) or has_new_signers:
                 server.send_signal(signal.SIGHUP)  # NATS then also drops the connections of users that are gone
         except (XceError, OSError) as error:
             log.error("Cannot bring NATS's users up to date: %s", error)
