@@ -18,6 +18,7 @@ _HOURS = (1, 1.5, 2, 3, 5, 8, 12, 18, 24, 36, 48, 72, 120, 168, 336, 720)
 STEPS = (1, 3, 10, 30, *(60 * minutes for minutes in _MINUTES), *(int(3600 * hours) for hours in _HOURS))
 _BOUNDARIES = [log(lower * upper) / 2 for lower, upper in pairwise(STEPS)]
 _UNINFORMATIVE = (Result.MEMORY_LIMIT, Result.INTERRUPTED)
+_ANY_REQUEST = (Similarity.NAME, Similarity.USER)
 
 
 class RunTimes(Struct, array_like=True, gc=False):
@@ -47,7 +48,7 @@ def _weight(jobs: int) -> float:
 def estimate(groups: Sequence[tuple[Similarity, RunTimes]], request: Request) -> Estimate | None:
     """Predict from the first group with enough jobs. They come most specific first.
 
-    Jobs of any kind say little: one similar job says more, and so does the part of its limit that a job usually uses.
+    One similar job says more than many of any kind. Jobs with other requests say what part of its limit a job uses.
     """
     found = next((each for each in groups if each[1].jobs >= MIN_JOBS), None)
     if found is None:
@@ -56,7 +57,7 @@ def estimate(groups: Sequence[tuple[Similarity, RunTimes]], request: Request) ->
         found = next(each for each in groups if each[1].jobs)
     (similarity, times), limit = found, request.run_limit
     value, jobs = times.mean_log, times.jobs
-    if similarity is Similarity.USER and limit and times.limited_jobs >= MIN_JOBS:
+    if similarity in _ANY_REQUEST and limit and times.limited_jobs >= min(MIN_JOBS, jobs):
         value, jobs = times.mean_log_of_limit + log(limit), times.limited_jobs
     seconds = STEPS[bisect(_BOUNDARIES, value)]
     return Estimate(min(seconds, limit or seconds), jobs, similarity)

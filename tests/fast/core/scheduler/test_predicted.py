@@ -110,7 +110,7 @@ def test_the_end_of_a_job_predicts_a_few_classes_again_and_reaches_all_in_turn(m
     monkeypatch.setattr(predicted, "UPDATES_PER_JOB", 10)
     site = Desk(PREDICTED + hosts(1))
     for limit in range(100, 160):
-        site.submit(f"-J align -W {limit}", "sleep 60")
+        site.submit(f"-J align -M {limit}", "sleep 60")
     calls, run_time = [], Predictor.run_time
     monkeypatch.setattr(Predictor, "run_time", lambda *arguments: calls.append(None) or run_time(*arguments))
     site.do("advance 510s")
@@ -141,3 +141,9 @@ def test_it_cuts_the_slowdown_of_a_workload_whose_limits_say_nothing(tmp_path):
         xce.simulate(log, picker=each).summary["mean_bsld"] for each in ("fcfs", "smallest", "predicted")
     )
     assert ours < 0.5 * easy and ours < 0.7 * smallest
+
+
+def test_a_new_request_is_predicted_to_use_the_same_part_of_its_limit():
+    site = taught()
+    jobs = [site.submit(options) for options in ("-J slow -W 1200", "-J slow -W 120", "-J slow")]
+    assert [site.controller.prediction(site.job(job)).run_time.value for job in jobs] == [7200, 720, 3600]

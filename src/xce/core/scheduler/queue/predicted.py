@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
+from operator import attrgetter
 
 from xce.config.schema import Config
 from xce.core.prediction.predictor import Predictor
@@ -19,6 +20,8 @@ _WIDTH_DISCOUNT = 0.75  # the part of that wait which a job as wide as the clust
 _OVERDUE_SCORE = 1800  # the highest score of a job that has waited half as long
 
 UPDATES_PER_JOB = 32  # the request classes that are predicted again for each job that ends
+
+_FIRST_KEY = attrgetter("first_key")
 
 
 class Predicted:
@@ -41,21 +44,32 @@ class Predicted:
         since = request_class.entries[index].since
         return _run_time(request_class) * width, since + wait / 2, since + wait
 
-    def key(self, request_class: RequestClass, index: int, now: float) -> Key:
+    def _key_until(self, request_class: RequestClass, index: int, now: float) -> tuple[Key, float]:
+        """A job's key, and when waiting next changes it."""
         score, capped_at, first_at = self._standing(request_class, index)
         order = request_class.order_at(index)
         if now >= first_at:
-            return (0, 0, 0, 0, *order)
-        return (1, *request_class.precedence, min(score, _OVERDUE_SCORE) if now >= capped_at else score, *order)
+            return (0, 0, 0, 0, *order), math.inf
+        if now >= capped_at:
+            return (1, *request_class.precedence, min(score, _OVERDUE_SCORE), *order), first_at
+        return (1, *request_class.precedence, score, *order), capped_at
+
+    def key(self, request_class: RequestClass, index: int, now: float) -> Key:
+        if index:
+            return self._key_until(request_class, index, now)[0]
+        if request_class.first_key_until <= now:
+            request_class.first_key, request_class.first_key_until = self._key_until(request_class, 0, now)
+        return request_class.first_key
 
     def key_changes_at(self, request_class: RequestClass, now: float) -> float:
-        _, capped_at, first_at = self._standing(request_class, 0)
-        return capped_at if now < capped_at else first_at if now < first_at else math.inf
+        self.key(request_class, 0, now)
+        return request_class.first_key_until
 
     def order(self, classes: list[RequestClass], now: float) -> JobSequence:
-        key = self.key
-        by_key = sorted(classes, key=lambda each: key(each, 0, now)) if len(classes) > 1 else classes
-        return merge(by_key, lambda each, index: key(each, index, now))
+        for request_class in classes:
+            if request_class.first_key_until <= now:
+                self.key(request_class, 0, now)
+        return merge(sorted(classes, key=_FIRST_KEY), lambda each, index: self.key(each, index, now))
 
     def describe(self, request_class: RequestClass, index: int, now: float) -> str:
         score, capped_at, first_at = self._standing(request_class, index)
@@ -121,5 +135,7 @@ class ClassPredictions:
     def _predict(self, request_class: RequestClass, job: Job, keys: Keys) -> None:
         estimate, tier = self._predictor.run_time(job, keys), request_class.tier
         before, request_class.predicted = request_class.predicted, estimate.value if estimate else None
-        if before != request_class.predicted and tier and tier.changed is not None:
-            tier.changed[request_class] = None
+        if before != request_class.predicted:
+            request_class.first_key_until = -math.inf
+            if tier and tier.changed is not None:
+                tier.changed[request_class] = None

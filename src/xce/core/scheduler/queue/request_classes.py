@@ -6,6 +6,7 @@ grows with the number of classes and not of jobs.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
@@ -73,6 +74,8 @@ class RequestClass:
         "compiled",
         "compiled_in",
         "entries",
+        "first_key",
+        "first_key_until",
         "generation",
         "ineligible_reason",
         "key",
@@ -86,6 +89,8 @@ class RequestClass:
     def __init__(self, request: Request, now: float, cause: str, key: ClassKey | None = None) -> None:
         self.request, self.key = request, key or request
         self.predicted: int | None = None  # its jobs' run time, if its key includes their group of similar jobs
+        self.first_key: tuple[float, ...] = ()  # the `predicted` picker's key for its first job
+        self.first_key_until = -math.inf  # the time from which that is out of date
         self.entries: deque[PendingJob] = deque()
         self.cause = cause
         self.clock = WaitClock(cause, now, {})
@@ -200,6 +205,7 @@ class PriorityTier:
             return
         if self.changed is not None:
             self.changed[request_class] = None
+        request_class.first_key_until = -math.inf
         request_class.order = order = request_class.precedence + job_order(request_class.entries[0])
         if self._last is not None:
             self._last = None if order < self._last or request_class in self._classes else order
