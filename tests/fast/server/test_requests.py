@@ -35,12 +35,12 @@ def named(**rule):
 
 
 def test_every_request_has_a_handler():
-    handled = HANDLERS.keys() | handlers_in(LeaderRequests(None, None, None, None)).keys()
+    handled = HANDLERS.keys() | handlers_in(LeaderRequests(*[None] * 5)).keys()
     assert handled == {kind.arguments for kind in REQUESTS.values()}
 
 
 def test_the_released_requests_keep_their_rules():
-    assert named(access=Access.ADMINISTRATORS) >= {"add_host", "down", "reload", "revoke_host"}
+    assert named(access=Access.ADMINISTRATORS) >= {"add_host", "create_token", "down", "reload", "revoke_host"}
     assert named(access=Access.ANYONE) >= {"census", "cluster", "events", "hosts", "levels", "roster", "status"}
     assert "act" in named(retry=Retry.NEVER)
     assert not named(retry=Retry.AGENT) & {"down", "revoke_host"}

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from xce.cluster.admin import certificates, plan
 from xce.cluster.admin.plan import Plan
-from xce.cluster.enrolment.records import Enrolment, Signer, Token, digest_of
+from xce.cluster.enrolment.records import Enrolment, Records, Signer, Token, digest_of
 from xce.cluster.enrolment.token import SECRET_BYTES, JoinToken, fingerprint, local_time
 from xce.cluster.leader.membership import Members
 from xce.cluster.node import Node, Role
@@ -41,8 +41,12 @@ class Issuer:
     """Issues join tokens and host certificates. Commit its changes before passing on anything that it returns."""
 
     def __init__(self, node: Node, members: Members, cluster: Cluster, clock: Callable[[], float] = time.time) -> None:
-        self._node, self._members, self._records = node, members, members.enrolment
+        self._node, self._members = node, members
         self._cluster, self._clock = cluster, clock
+
+    @property
+    def _records(self) -> Records:
+        return self._members.enrolment
 
     def create_token(
         self, by: str, names: Sequence[str], lifetime: float, roles: Sequence[Role] = ("host",)
