@@ -21,6 +21,8 @@ _NUMBERED = re.compile(r"(?![\da-f]+$)(?:([^\W\d]{4,})\d+|([^\W\d]{2,}\d[^\W\d]{
 _SHORT = re.compile(r"[^\W\d_]+(?=\d+(?![^\W_]))")  # of sim12, where nothing else is left
 _SEPARATORS = "_-.:,/ "
 
+_SIZE = re.compile(r"(?<=[=<>])([0-9]{1,12}(?:\.[0-9]{1,6})?)([MGT])B?\b", re.I | re.A)
+
 _COMMANDS = re.compile(rb"[^;&|\n]+")
 _DIRECTORIES = re.compile(rb"(?<!\S)\S*/")
 _LETTERS = re.compile(rb"(?<![a-zA-Z\d])[a-zA-Z]+(?![a-zA-Z\d])")
@@ -67,8 +69,14 @@ def array_key(job_id: int) -> int:
 
 @lru_cache(_CACHED)
 def _request_digest(r: Request) -> int:
-    asked = (r.application, r.tasks, r.host_count, r.requirements, r.gpu, r.run_limit, r.mem_limit)
+    # `rusage[mem=1GB]` is the same request as `rusage[mem=1024]`. Parsing it would double the cost of learning.
+    requirement = _SIZE.sub(_in_megabytes, "".join(r.requirements).replace(" ", ""))
+    asked = (r.application, r.tasks or (1, 1), r.host_count, requirement, r.gpu, r.run_limit, r.mem_limit)
     return _digest(ascii(asked).encode())
+
+
+def _in_megabytes(size: re.Match[str]) -> str:
+    return str(round(float(size[1]) * 1024 ** "MGT".index(size[2].upper())))
 
 
 @lru_cache(_CACHED)

@@ -192,3 +192,12 @@ def test_a_journal_without_predictions_starts_from_its_history_once(tmp_path):
             controller.seed_predictions(100)
             assert controller.prediction(job).run_time.jobs == 5
             journal.commit(controller.take_changes())
+
+
+def test_a_request_is_the_same_however_it_is_written():
+    desk = Desk(HOST)
+    for options in ("-R 'rusage[mem=8GB]'", "-n 1 -R 'rusage[ mem=8192 ]'"):
+        run(desk, f"-J align {options} work")
+    for amount in ("8192MB", "8g", "8.0G"):
+        assert predicted(desk, f"-J align -R 'rusage[mem={amount}]' work").memory.jobs == 2
+    assert predicted(desk, "-J align -R 'rusage[mem=8M]' work").memory is None
