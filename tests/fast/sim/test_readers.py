@@ -158,3 +158,8 @@ def test_jobs_that_start_and_end_in_one_second_are_kept_unless_they_were_cancell
     slurm = read("JobID|Submit|Start|End|NCPUS|State\n1|0|5|5|4|COMPLETED\n2|0|5|5|1|CANCELLED by 7\n")
     assert ([job.id for job in slurm.arrivals], slurm.dropped) == (["1"], {"ran for no time": 1})
     assert slurm.peak_use() == 4
+
+
+def test_a_spreadsheets_row_of_totals_is_no_job(read):
+    workload = read(b"id,submit,run,tasks\n1,5,60,1\n2,10,30,2\nTotal,15,90,3\n")
+    assert ([job.id for job in workload.arrivals], workload.notes) == (["1", "2"], ["Rows of totals are left out"])

@@ -72,6 +72,7 @@ _DELIMITERS = "|,;\t"
 _NOTHING = frozenset(
     {"", "-", "unknown", "none", "n/a", "#n/a", "na", "null", "nan", "unlimited", "partition_limit", "invalid"}
 )
+_TOTALS = ("total", "totals", "grand total", "sum")
 _UNFINISHED = ("running", "suspended", "completing", "configuring", "run", "ususp", "ssusp")
 _UNIT = re.compile(r"\s*[(\[](?:s|sec|secs|seconds)[)\]]$|[_ ](?:s|sec|secs|seconds)$", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
@@ -127,6 +128,8 @@ def read(lines: Iterator[str], sample: list[str], workload: Workload) -> Iterato
     if latest:
         yield latest
     workload.notes += table.steps.notes() + table.states.notes()
+    if table.has_totals:
+        workload.notes.append("Rows of totals are left out")
     if table.timestamps.has_day_numbers:
         raise BadLine(before + 2, "the times look like a spreadsheet's day numbers; save them like 2024-03-01 14:30:00")
     workload.dated = bool(table.timestamps.dated)
@@ -142,6 +145,7 @@ class _Table:
         self.places = {column: [names.index(n) for n in known if n in names] for column, known in COLUMNS.items()}
         self.timestamps = timestamps
         self.steps, self.states = Steps(), States()
+        self.has_totals = False
         self._names = names
         self._delimiter = delimiter
         self._width = max(place for place, name in enumerate(names) if name) + 1
@@ -166,6 +170,9 @@ class _Table:
         if self._is_sacct and self.steps.is_step(label, self._has_owner):
             if self._latest and self._latest.id == label.partition(".")[0]:
                 self._latest.peak_mem = max(self._latest.peak_mem, self._peak_mem())
+            return None
+        if label.lower().rstrip(":") in _TOTALS:
+            self.has_totals = True
             return None
         self._count += 1
         submit, start, end = (self._value(column, self.timestamps.read) for column in ("submit", "start", "end"))
