@@ -12,7 +12,7 @@ from xce.core import Controller, Queries
 from xce.core.scheduler.inspect import DEFAULT_LINES, MAX_LINES, Level, TraceRecord, TraceSettings
 from xce.explain import finished, sentences, traces
 from xce.explain.context import find_job, load_context, record_to_explain
-from xce.explain.failures.causes import finish
+from xce.explain.failures.causes import run_to_end
 from xce.explain.failures.next_step import FailureReport, report_failures
 from xce.explain.forking import Stopwatch, Work, in_copy
 from xce.explain.printing import explanation_text
@@ -40,7 +40,7 @@ def why(
 ) -> Work:
     """Explain a job. `problem` is why the daemon cannot dispatch, if it cannot. The daemon reads `report` in slices."""
     ref = find_job(controller, user, job)
-    failed = report or finish(report_failures(controller, user, ref))
+    failed = report or run_to_end(report_failures(controller, user, ref))
     context, clock = load_context(controller, user, ref), Clock(controller.now, controller.utc_offset)
 
     context.problem = problem

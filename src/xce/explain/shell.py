@@ -6,7 +6,7 @@ from typing import NoReturn
 import msgspec
 
 from xce.explain.context import find_job
-from xce.explain.failures.causes import finish
+from xce.explain.failures.causes import run_to_end
 from xce.explain.failures.options import parse_mem, parse_time
 from xce.explain.failures.printing import rerun_text
 from xce.explain.failures.rerun import parts_to_requeue, plan_rerun, requeue, result
@@ -43,7 +43,7 @@ def _rerun(cluster: VirtualCluster, user: str, argv: list[str]) -> str:
     arguments, controller, texts = parser.parse_args(argv), cluster.controller, []
     mem, time = parse_mem(arguments.mem), parse_time(arguments.time)
     for job in arguments.jobs:
-        plan = finish(plan_rerun(controller, user, find_job(controller, user, job), mem, time))
+        plan = run_to_end(plan_rerun(controller, user, find_job(controller, user, job), mem, time))
         if plan.first.sample.job.progress:
             raise XceError("A sweep cannot be rerun in this shell")
         for part in parts_to_requeue(controller, plan):

@@ -133,7 +133,7 @@ def read_failures(queries: Queries, job: Job, ref: JobRef, *, with_stderr: bool 
     return failures
 
 
-def finish(steps: Steps[T]) -> T:
+def run_to_end(steps: Steps[T]) -> T:
     """Run steps to their end, without a pause."""
     while True:
         try:
