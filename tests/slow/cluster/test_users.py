@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import stat
+import time
 from types import SimpleNamespace
 
 import msgspec
@@ -147,8 +148,15 @@ def test_a_nodes_folder_shows_users_only_its_settings(world, anns):
 def test_every_command_keeps_a_job_from_others(world, anns):
     job, bob = anns.id, world.bob
     waiting = submit(world.ann, "-H", f"echo {SECRET}")
+    world.ann.run("bsub", "-K", "-o", "/dev/null", f"echo {SECRET}")  # for bacct
     world.ann.run("bgadd", "/anns")
+    year = time.localtime().tm_year + 2
+    window = ("-m", "n1", "-b", f"{year}:1:1:0:00", "-e", f"{year}:1:1:1:00")
+    world.boss.run("brsvadd", "-N", "later", "-n", "1", "-u", world.ann.name, *window)
     refused = {
+        "brsvadd": ("-s", *window),
+        "brsvmod": ("-e", "+10", "later"),
+        "brsvdel": ("later",),
         "bgmod": ("-L", "0", "/anns"),
         "bgdel": ("/anns",),
         **dict.fromkeys(("bkill", "bstop", "brequeue", "bpeek", "battach"), (job,)),
@@ -163,11 +171,12 @@ def test_every_command_keeps_a_job_from_others(world, anns):
     }
     listing = dict.fromkeys(("bjobs", "bhist", "bacct"), ("-l", "-u", "all"))
     of_no_job = ["bgadd", "bjgroup", "bhosts", "bmgroup", "bugroup", "blimits", "bparams", "bqueues", "busers"]
-    of_no_job += ["lsclusters", "lshosts", "lsid", "lsinfo", "lsload"]
+    of_no_job += ["lsclusters", "lshosts", "lsid", "lsinfo", "lsload", "bapp", "blstat", "brsvs"]
     assert {*refused, *listing, *of_no_job, "bread", "bsub", "bwait"} == set(COMMANDS)
     for command, words in refused.items():
         done = bob.attempt(command, *words, env={"LSB_JOBID": job})
         assert (done.returncode, DENIED in done.stderr) == (255, True), done
+    world.boss.run("brsvdel", "later")
     for words in (("bkill", "-s", "USR1", job), ("badmin", "qclose"), ("badmin", "qinact"), ("badmin", "reconfig")):
         assert DENIED in bob.attempt(*words).stderr
     bob.attempt("bkill", "-u", "all", "0")
