@@ -5,6 +5,7 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
+from xce import __version__
 from xce.client import site
 from xce.client.command import PIPE_CLOSED, open_standard_streams
 from xce.client.wire import ClientError
@@ -55,19 +56,13 @@ def make_app() -> App:
     app = App(
         name="xce",
         help="A batch scheduler that runs LSF scripts and explains itself. Submit jobs with bsub.",
-        version=_version,
+        version=f"xce {__version__}",
         default_parameter=Parameter(negative=()),
         result_action="return_int_as_exit_code_else_zero",
     )
     for place, (name, (target, summary)) in enumerate(COMMANDS.items()):
         app.command(target, name=name, help=summary, sort_key=place)
     return app
-
-
-def _version() -> str:
-    from importlib.metadata import version  # slow to import
-
-    return f"xce {version('xce')}"
 
 
 def _argv() -> list[str]:

@@ -13,6 +13,7 @@ from cyclopts import App, Parameter
 
 from xce.client import wire
 from xce.cluster.node import DEFAULT_FOLDER, Node, Role
+from xce.cluster.transport.messages import release_of
 from xce.config import values
 from xce.config.hosts import expand_names
 from xce.config.values import Invalid
@@ -218,6 +219,8 @@ def hosts(*, json: bool = False, folder: Folder = None) -> None:
     latest = {member["name"]: member for member in sorted(roster["members"], key=lambda member: not member["revoked"])}
     keys = ("name", "roles", "status", "problem", "version", "last_seen")
     rows = [{**{key: latest[name][key] for key in keys}, "leader": name == roster["leader"]} for name in sorted(latest)]
+    for row in rows:  # a leader of 0.1.0 repeats what the node sent
+        row["version"] = row["version"] and release_of(row["version"])
     if json:
         print(dumps(rows))
         return

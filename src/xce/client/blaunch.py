@@ -5,6 +5,7 @@ import shlex
 import shutil
 from typing import NamedTuple
 
+from xce import __version__
 from xce.client import caller_environment, current_directory
 from xce.client.tasks import TaskClient
 from xce.client.wire import ClientError
@@ -49,9 +50,7 @@ def run(argv: list[str]) -> int:
 def print_help_or_version(argv: list[str], usage: str, options: tuple[tuple[str, str, str], ...]) -> bool:
     """Handle -h and -V, and return whether one was given."""
     if argv[:1] == ["-V"]:
-        from importlib.metadata import version
-
-        os.write(2, f"XCE {version('xce')}\n".encode())
+        os.write(2, f"XCE {__version__}\n".encode())
     elif argv[:1] in (["-h"], ["--help"]):
         rows = "".join(f"  {f'{name} {value}':<13}  {text}\n" for name, value, text in options)
         os.write(2, f"Usage: {usage}\n\nOptions:\n{rows}".encode())

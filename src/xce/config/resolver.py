@@ -63,10 +63,10 @@ class JobPolicy:
             count, source = self._capped("tasks", max(tasks))
             defaults["tasks"] = Setting((count, count), source)
         self._for_request = {name: each for name, each in defaults.items() if ATTRIBUTES[name].struct is Request}
-        self._for_start = {name: each for name, each in defaults.items() if name not in self._for_request}
+        self.start_defaults = {name: each for name, each in defaults.items() if name not in self._for_request}
         self.container = defaults.get("container")
         self.program_maxima = [name for name in self.maxima if ATTRIBUTES[name].struct is not Request]
-        self.changes_start = bool(self._for_start)
+        self.changes_start = bool(self.start_defaults)
 
     def _capped(self, name: str, default: Setting) -> Setting:
         most = self.maxima.get(name)
@@ -85,7 +85,7 @@ class JobPolicy:
     def at_start(self, spec: JobSpec) -> JobSpec:
         """The spec with the defaults that its execution host needs."""
         program = spec.program
-        missing = {name: each for name, each in self._for_start.items() if spec.value_of(name) is None}
+        missing = {name: each for name, each in self.start_defaults.items() if spec.value_of(name) is None}
         if program.interactive:  # its client cannot follow it to another run
             missing.pop("rerunnable", None)
         if container := missing.get("container"):

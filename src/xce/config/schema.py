@@ -130,6 +130,7 @@ class Host(Struct, frozen=True):
     ends_at: float | None = None  # when its allocation expires, in seconds since 1970. No job may run past it
 
     template: str = ""  # of an elastic host
+    is_outdated: bool = False  # it runs XCE 0.1.0: see `xce.config.old_hosts`
 
 
 class HostHardware(Struct, frozen=True):

@@ -40,6 +40,7 @@ class Code(StrEnum):
     HOST_NOT_IN_QUEUE = "host_not_in_queue"
     HOST_NOT_RESERVED = "host_not_reserved"  # by the job's advance reservation
     HOST_EXCLUDED = "host_excluded"  # by EXCLUDE() in the job's -Q
+    HOST_OUTDATED = "host_outdated"  # its release of XCE lacks something that the job needs
     HOST_CLOSED = "host_closed"
     HOST_DISPATCH_WINDOW = "host_dispatch_window"
     HOST_UNAVAILABLE = "host_unavailable"

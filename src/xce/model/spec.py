@@ -106,6 +106,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
         Rule.AFTER_START,
     ] = ""
     mem_reservation: int | None = None  # set by right-sizing while it is eligible: what its smallest run reserves
+    new_option: str = ""  # set at admission: an option that a host of XCE 0.1.0 would ignore
 
 
 class Program(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -231,7 +231,7 @@ def test_doctor_names_the_hosts_that_are_out_of_step():
     roster = {"leader": "c2", "now": 1000, "members": [{**well, "name": name, **odd} for name, odd in oddities.items()]}
     findings = {each.check: each for each in check_members(Node.read(Path("node")), roster, 1010, 1011)}
     assert findings["clocks"].detail.endswith(": c1 (+10 s), late (-40 s)")
-    assert findings["version"].detail.endswith("old (0.0.1)")
+    assert findings["version"].detail.endswith(f"0.0.1 runs on old; {VERSION} runs on c1, late")
     assert findings["hosts"].detail.endswith(": off")
 
 

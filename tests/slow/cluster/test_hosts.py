@@ -200,9 +200,9 @@ def test_a_host_on_which_jobs_cannot_start_is_quarantined_until_it_is_opened(clu
     assert field(head, "stat", array).split().count("DONE") >= 23
 
 
-def test_a_host_of_another_version_is_refused_and_told_why(cluster):
+def test_a_host_of_another_protocol_is_refused_and_told_why(cluster):
     host = cluster.add("old")
-    boot = "import runpy, xce.cluster.transport.messages as m; m.VERSION = '0.0.9'; "
+    boot = "import runpy, xce.cluster.transport.messages as m; m.VERSION, m.PROTOCOL = '0.0.9', 0; "
     boot += "runpy.run_module('xce.cluster', {}, '__main__')"
     with background(host, sys.executable, "-c", boot, host.folder, "agent"):
         until(lambda: cluster["head"].roster()["old"]["status"] == "refused")

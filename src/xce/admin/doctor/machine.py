@@ -6,13 +6,13 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 from msgspec import Struct, json
 
+from xce import __version__
 from xce.admin.doctor import hooks
 from xce.admin.doctor.containers import container_problems
 from xce.client import site, wire
@@ -31,7 +31,7 @@ from xce.worker.probes.hardware import probe_host
 from xce.worker.shortages import read_shortages
 from xce.worker.spool import LauncherFiles
 
-VERSION = version("xce")
+VERSION = __version__
 
 _ELIM_PROBLEMS = 10  # that are shown
 _TIMEOUT = 10

@@ -32,6 +32,7 @@ from xce.cluster.admin.nats.status import Survey, survey
 from xce.cluster.admin.plan import Plan
 from xce.cluster.admin.service import log_of
 from xce.cluster.node import Node
+from xce.cluster.transport.messages import release_of
 from xce.model.container import Container
 from xce.model.errors import XceError
 from xce.util.text import nearest
@@ -277,13 +278,7 @@ def check_members(node: Node, roster: dict[str, Any], sent: float, answered: flo
     elif len(reporting) == len(members):
         yield Finding("hosts", "ok", f"{len(reporting)} of {len(members)} are connected")
 
-    if other := [f"{member['name']} ({member['version']})" for member in reporting if member["version"] != VERSION]:
-        fix = "Install one version everywhere, then run 'xce cluster stop' and 'start' on those machines"
-        yield Finding(
-            "version", "warn", f"XCE {VERSION} is installed here, and another runs on {first_names(other)}", fix
-        )
-    else:
-        yield Finding("version", "ok", f"XCE {VERSION}")
+    yield _check_versions(reporting)
 
     offsets = {member["name"]: member["clock_offset"] or 0 for member in reporting}
     offsets[node.name] = min(max(sent - roster["now"], 0), answered - roster["now"])  # the smallest offset that fits
@@ -291,3 +286,14 @@ def check_members(node: Node, roster: dict[str, Any], sent: float, answered: flo
         yield Finding("clocks", "warn", f"Offset from the leader's clock: {first_names(skewed)}", _SYNC_CLOCKS)
     else:
         yield Finding("clocks", "ok", f"Within {_CLOCK_TOLERANCE} s of the leader's")
+
+
+def _check_versions(members: list[dict[str, Any]]) -> Finding:
+    names: dict[str, list[str]] = {}
+    for member in members:
+        names.setdefault(release_of(member["version"]), []).append(member["name"])
+    if names.keys() <= {VERSION}:
+        return Finding("version", "ok", f"XCE {VERSION}")
+    running = "; ".join(f"{release} runs on {first_names(names[release])}" for release in sorted(names))
+    fix = "Upgrade one machine at a time, controllers first: install, then run 'xce cluster stop' and 'start'"
+    return Finding("version", "warn", f"XCE {VERSION} is installed here, and {running}", fix)

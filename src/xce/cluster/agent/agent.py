@@ -180,7 +180,7 @@ class Agent:
             if client.is_lost and needs_reply:
                 return
             leader = tunnels.open(user, is_daemon=is_daemon)
-            if client.is_crowded:
+            if client.is_crowded and self._uplink.leader_level:
                 leader.post(wire.LOW_ON_FDS)
             leader.post(kind, payload)
             if needs_reply:  # other connections, such as a job's output, are forwarded to their end

@@ -61,7 +61,11 @@ class ElimAssignments:
     def _choose(self, listed: tuple[str, ...]) -> str:
         groups = self._controller.config.host_groups
         nodes = (node for name in listed or (self._leader,) for node in groups.get(name, (name,)))
-        return next(filter(self._is_reachable, nodes), "")
+        return next(filter(self._can_report, nodes), "")
+
+    def _can_report(self, node: str) -> bool:
+        channel = self._heartbeats.channel(node)
+        return channel is not None and channel.level > 0 and self._is_reachable(node)  # level 0 runs no elims
 
     def _is_reachable(self, node: str) -> bool:
         member = self._members.by_name.get(node)

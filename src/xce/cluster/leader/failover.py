@@ -13,7 +13,7 @@ from msgspec import msgpack
 
 from xce.cluster.agent.config_file import update_config_file
 from xce.cluster.leader.membership import Members, config_text
-from xce.cluster.leader.service import HOST_LEASE, Leader, longest_host_lease
+from xce.cluster.leader.service import HOST_LEASE, LEADER_LEVEL, Leader, longest_host_lease
 from xce.cluster.node import Node
 from xce.cluster.replication.bootstrap import create_streams
 from xce.cluster.replication.chain import Record
@@ -22,7 +22,9 @@ from xce.cluster.replication.replica import Replica
 from xce.cluster.replication.streams import Fenced, NoStream
 from xce.cluster.tasks import first_of
 from xce.cluster.transport.bus import Bus, Unreachable
-from xce.journal import JournalError
+from xce.cluster.transport.messages import LEVEL
+from xce.config.old_hosts import OLD_RELEASE
+from xce.journal import Journal, JournalError
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 from xce.server.engine import load_controller
@@ -80,7 +82,7 @@ async def _stand_by(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     """
     node = bus.node
     problem: str | None = ""
-    text = None
+    text = offered_in = None
     while True:
         try:
             if node.seed.exists():
@@ -91,7 +93,12 @@ async def _stand_by(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
             if problem is not None:
                 _publish_problem(node, None)
             if await lease.try_acquire():
-                return
+                if offered_in == replica.position.epoch or not _may_have_old_standby(node, replica.journal):
+                    return
+                log.info("Leaving the lease to any controller of %s, which could not follow this one", OLD_RELEASE)
+                offered_in = replica.position.epoch
+                await lease.release()
+                await asyncio.sleep(_DELAY_AFTER_FAILURE)
             if problem is not None:
                 log.info("Standing by at message %d", replica.position.sequence)
             problem = None
@@ -103,6 +110,17 @@ async def _stand_by(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
                 _publish_problem(node, error)
                 await asyncio.sleep(_DELAY_AFTER_FAILURE)
         await asyncio.sleep(_POLL_INTERVAL)
+
+
+def _may_have_old_standby(node: Node, journal: Journal) -> bool:
+    """Whether the last leader ran the old release, and there are other controllers.
+
+    Those of the old release go first, so that every controller stays a standby until the last of them is upgraded.
+    """
+    if not journal.facts(HOST_LEASE) or journal.facts(LEADER_LEVEL):
+        return False
+    members = Members(journal, node.settings.cluster).by_name.values()
+    return any("controller" in member.roles and member.token != node.token for member in members)
 
 
 def _publish_problem(node: Node, error: Exception | None) -> None:
@@ -127,7 +145,8 @@ async def _take_over(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     """Fence the previous leader, load the jobs, and lead until an error ends the term."""
     await replica.catch_up()
     longest = max(longest_host_lease(replica.journal), bus.node.timing.host_lease)
-    replica.stage(Record(Changes(), {HOST_LEASE: msgpack.encode(longest)}), taking_over=True)
+    facts = {HOST_LEASE: msgpack.encode(longest), LEADER_LEVEL: msgpack.encode(LEVEL)}
+    replica.stage(Record(Changes(), facts), taking_over=True)
     await replica.commit()
     members = Members(replica.journal, bus.node.settings.cluster)
     update_config_file(bus.node, members.text)

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import count
 from typing import Protocol
 
+from xce import __version__
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.transport.bus import Bus
 from xce.cluster.transport.messages import (
     LEVEL,
     PROTOCOL,
-    VERSION,
     Connect,
     Connected,
     ConnectRefused,
@@ -26,6 +26,7 @@ from xce.cluster.transport.messages import (
     UnknownSession,
     Up,
     decode_up_envelope,
+    release_of,
 )
 from xce.protocol.launcher import encode
 from xce.server.clients.connection import Connection
@@ -207,7 +208,7 @@ class HeartbeatTracker:
                 channel.close()
             identity = SessionId(self._epoch, next(self._serials))
             channel = NodeChannel(member.name, identity, request, partial(self._send, token), self._listener.on_open)
-            node.channel, node.version, node.refusal = channel, request.version[:40], ""
+            node.channel, node.version, node.refusal = channel, release_of(request.version[:40]), ""
             self._listener.on_change(member.name)
         self._send(token, Connected(request.nonce, self._grant(member, channel.link.session, request.uptime), LEVEL))
 
@@ -246,13 +247,9 @@ def _with_margin(lease: float) -> float:
 
 
 def _reason_to_refuse(request: Connect, node: NodeConnection) -> str | None:
-    if request.protocol != PROTOCOL or _series(request.version) != _series(VERSION):
-        return f"The host has XCE {request.version[:40]} and the controller {VERSION}. Install the same version on both"
+    if request.protocol != PROTOCOL:
+        release = release_of(request.version[:40])
+        return f"The host has XCE {release} and the controller {__version__}. Install the same version on both"
     if node.channel and node.is_reachable and node.channel.request.machine != request.machine:
         return "Another machine is in the cluster with the same certificate. Each host needs a bundle of its own"
     return None
-
-
-def _series(version: str) -> list[str]:
-    """Return the major and minor version. Releases that share them use the same protocol."""
-    return version.split(".")[:2]

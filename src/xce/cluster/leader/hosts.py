@@ -229,7 +229,8 @@ class HostManager:
             self.enqueue(channel, order)
         self._members.update(member := replace(member, lineage=state.lineage))
         features = member.machine.resources if member.machine else {}
-        self._set_machine(member, replace(state.machine, name=member.name, resources=features, closed=False))
+        machine = replace(state.machine, name=member.name, resources=features, closed=False)
+        self._set_machine(member, replace(machine, is_outdated=channel.level == 0))
         if heartbeat := self._new_heartbeats.pop(member.name, None):
             self._apply_heartbeat(member.name, heartbeat)
 
@@ -292,6 +293,8 @@ class HostManager:
 
     def launch(self, channel: NodeChannel, order: Launch) -> None:
         """Queue a launch, with the job's environment and script."""
+        if order.job.condition:  # after brun. No host reads it, and an old one cannot decode every kind
+            order = replace(order, job=replace(order.job, condition=None))
         try:
             channel.outbox.put_launch(order, self._controller.content)
         except JournalError as error:

@@ -20,7 +20,7 @@ from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
 from xce.cluster.tasks import first_of
 from xce.cluster.transport.bus import Bus
-from xce.cluster.transport.messages import Heartbeat, NodeState, NodeStopping, OpenTunnel, Reports, Up
+from xce.cluster.transport.messages import LEVEL, Heartbeat, NodeState, NodeStopping, OpenTunnel, Reports, Up
 from xce.commands.effects import Peek
 from xce.config.differences import checksums, describe_differences
 from xce.config.membership import Membership
@@ -42,6 +42,7 @@ from xce.server.service import Service
 log = logging.getLogger("xce")
 
 HOST_LEASE = "host_lease"  # the journal's fact that holds the longest host lease that may still be running
+LEADER_LEVEL = "leader_level"  # the fact that holds the latest leader's `LEVEL`; 0.1.0 wrote none
 _SNAPSHOT_INTERVAL = 10  # seconds between two checks of the stream's size
 
 
@@ -111,9 +112,13 @@ class Leader(Service):
             await asyncio.sleep(_SNAPSHOT_INTERVAL)
             try:
                 if self._lease.is_held and await self._replica.wants_snapshot():
-                    await self._replica.take_snapshot()
+                    await self._replica.take_snapshot(self._write_record)
             except (XceError, OSError) as error:
                 log.warning("No snapshot was taken: %s", error)
+
+    async def _write_record(self) -> None:
+        self.host_manager.facts[LEADER_LEVEL] = msgpack.encode(LEVEL)
+        await self.engine.committed()
 
     # Messages from the nodes
 
@@ -134,7 +139,7 @@ class Leader(Service):
     def on_open(self, channel: NodeChannel, opening: OpenTunnel, connection: Connection) -> None:
         """Serve a user's connection that a node has tunnelled to the leader."""
         conf_dir = channel.state.conf_dir if channel.state else ""
-        caller = Caller(opening.user, channel.name, conf_dir, opening.is_daemon)
+        caller = Caller(opening.user, channel.name, conf_dir, opening.is_daemon, is_outdated=channel.level == 0)
         task = asyncio.create_task(serve_connection(self, connection, caller, self._handlers))
         self._clients.add(task)
         task.add_done_callback(self._clients.discard)

@@ -11,7 +11,11 @@ from xce.cluster.transport.bus import MAX_PAYLOAD
 from xce.model.changes import Changes
 from xce.model.errors import XceError
 
-FORMAT = 1
+FORMAT = 2
+"""A controller stops at the first message of a later format, and cannot lead until it is upgraded.
+
+Raise it in each release whose records hold something that the one before would drop.
+"""
 _DIGEST_SIZE = 32
 
 

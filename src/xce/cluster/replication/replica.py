@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -112,13 +113,19 @@ class Replica:
         size = (await self._log.extent()).size
         return size > SNAPSHOT_AFTER and size > 2 * (await self._snapshots.log.extent()).size
 
-    async def take_snapshot(self) -> None:
+    async def take_snapshot(self, write_record: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Replace the records so far with a snapshot.
+
+        `write_record` commits one more. An outdated controller stops at it, and so cannot lead from the snapshot.
+        """
         draft = self._path.with_suffix(".snapshot")
         try:
             await asyncio.to_thread(copy_journal, self._path, draft)
             with closing(Journal(draft)) as copy:
                 position = position_of(copy)
             assert position
+            if write_record:
+                await write_record()
             await self._snapshots.upload(draft, position)
         finally:
             set_aside(draft, None)

@@ -6,12 +6,12 @@ Envelopes travel directly over NATS, which may lose them. The other messages tra
 
 import os
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import Struct, msgpack
 
+from xce import __version__
 from xce.config.schema import Host
 from xce.model.orders import AttemptId, Ended, Order, Running
 from xce.protocol.elims import ElimReport, ElimSettings
@@ -23,7 +23,13 @@ LEVEL = 1
 
 Send a message, tag or enum value only to a node whose level has it: see `NodeChannel.level` and `Uplink.leader_level`.
 """
-VERSION = version("xce")
+_OLD_SERIES = "0.1.0+"  # a leader of 0.1.0 refuses a node whose version does not begin with 0.1
+VERSION = _OLD_SERIES + __version__
+
+
+def release_of(version: str) -> str:
+    """Return a node's release, given the `Connect.version` that it sent."""
+    return version.removeprefix(_OLD_SERIES)
 
 
 class SessionId(NamedTuple):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from functools import cache
-from importlib.metadata import version
 from itertools import chain
 
 from msgspec.structs import replace
 
+from xce import __version__
 from xce.commands import values
 from xce.commands.command import Command, CommandContext
 from xce.commands.effects import Err, Out, Steps
@@ -57,7 +57,7 @@ _BUILT_IN = {
 
 @cache
 def product() -> str:
-    return f"XCE {version('xce')}"
+    return f"XCE {__version__}"
 
 
 def _master(context: CommandContext) -> str | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from xce.config.advance_reservations import is_for
+from xce.config.old_hosts import new_option
 from xce.config.resolver import JobPolicy
 from xce.config.schema import Config, Queue
 from xce.core.jobs.pending_limits import PendingLimits
@@ -105,6 +106,8 @@ class Admission:
         """The spec with its profile's and its queue's defaults. Raises if either does not accept it."""
         if " " in spec.request.queue:
             return self._in_first_suitable_queue(spec)
+        if (option := new_option(spec.program)) != spec.request.new_option:
+            spec = spec.with_values(new_option=option)
         request, inherited, policy = self._admitted.get(spec.request) or self._admit_request(spec)
         for name in policy.program_maxima:
             _check_maximum(policy, name, getattr(spec.program, name))

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from xce.config.old_hosts import new_option
 from xce.config.resolver import LIMITS
 from xce.config.schema import Config
 from xce.core.dependencies.tracker import Dependencies
@@ -114,6 +115,8 @@ class JobModifier:
             spec = self._admission.with_advance_reservation(spec)
         if "requeue_exit_values" in changes and not job.run:
             spec = replace(spec, request=replace(spec.request, excluded_hosts=()))
+        if not job.run:
+            spec = spec.with_values(new_option=new_option(spec.program))
         if spec.request != job.spec.request or not changes.keys().isdisjoint(LIMITS):
             spec = self._admission.completed(spec)
             if spec.request.queue != old.request.queue:

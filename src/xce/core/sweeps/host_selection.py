@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from msgspec.structs import replace
 
+from xce.config.old_hosts import why_not_on_old_host
 from xce.core.scheduler.advance_reservations.reasons import of_host
 from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket, why_not
 from xce.core.scheduler.placement.scoring import Score
@@ -130,6 +131,8 @@ def candidates(
             exclusion = "not a member of the sweep"
         elif in_queue and host.name not in in_queue:
             exclusion = f"not in queue {request.queue}"
+        elif host.is_outdated:
+            exclusion = why_not_on_old_host(config, request)
         yield Candidate(
             system,
             tuple(way for way in ways if (host.name, way.program) not in unfit),

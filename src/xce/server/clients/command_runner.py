@@ -27,6 +27,7 @@ from xce.commands.effects import (
     Wait,
 )
 from xce.commands.submit.pipeline import check_storable
+from xce.config.old_hosts import OLD_RELEASE
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.selection import JobRef
@@ -153,6 +154,8 @@ class CommandRunner:
                     self._client.post(wire.READ, os.fsencode(f"{limit} {each}"))
                 return [await self._receive_answer() for _ in paths]
             case ListHooks() | RunHooks():
+                if self._caller.is_outdated:
+                    raise XceError(f"Host {self._caller.host} must be upgraded: {OLD_RELEASE} cannot run esubs")
                 return await ask_client(self._client, effect)
             case Peek():
                 return await self._service.peek(self._client, effect)

@@ -31,6 +31,7 @@ class Caller(NamedTuple):
     host: str
     conf_dir: str  # where lsf.conf is on that host
     is_daemon: bool  # the user is the one who runs XCE there
+    is_outdated: bool = False  # that host runs XCE 0.1.0
 
 
 class Connection(asyncio.Protocol):

@@ -4,8 +4,8 @@ import asyncio
 import os
 from collections import Counter
 from contextlib import suppress
-from importlib.metadata import version
 
+from xce import __version__
 from xce.config.resolver import containers_of
 from xce.model.errors import WrongState
 from xce.model.job import STARTED, WAITING, State
@@ -13,8 +13,6 @@ from xce.model.selection import JobRef, Selection
 from xce.protocol import requests
 from xce.server.pacing import let_others_run
 from xce.server.rpc.context import Context
-
-VERSION = version("xce")  # of the code that is running, whatever is installed later
 
 _BATCH = 2000  # records between two turns of the event loop
 _KILL_TIMEOUT = 30  # seconds, beyond those that the signals take
@@ -30,7 +28,7 @@ async def status(context: Context, request: requests.Status) -> object:
     return {
         "running": True,
         "pid": os.getpid(),
-        "version": VERSION,
+        "version": __version__,
         "started": service.started,
         "cluster": engine.controller.config.name,
         "home": str(service.home.path),

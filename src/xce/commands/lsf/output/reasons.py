@@ -36,6 +36,7 @@ PENDING = {
     Code.HOST_NOT_RESERVED: "Not in the job's advance reservation",
     Code.HOST_NOT_ASKED: "Not specified in job submission",
     Code.HOST_NOT_IN_QUEUE: "Not usable to the queue",
+    Code.HOST_OUTDATED: "The host must be upgraded to run this job",
     Code.HOST_EXCLUDED: "The job exited on this host with an exclusive requeue value",
     Code.HOST_CLOSED: "Closed by LSF administrator",
     Code.HOST_DISPATCH_WINDOW: "Dispatch windows closed",

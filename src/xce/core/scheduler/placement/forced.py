@@ -9,6 +9,7 @@ from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledReq
 from xce.core.scheduler.resources.ledger import SLOTS, Ledger, ResourceLedgers
 from xce.model.errors import XceError
 from xce.model.job import Allocation, Bucket, Hold
+from xce.model.reasons import Code
 
 
 def forced_allocation(
@@ -76,8 +77,11 @@ def _take_tasks(left: dict[int, int], tasks: int) -> HostTasks:
 
 
 def _check_devices(ledgers: ResourceLedgers, term: CompiledTerm, host_tasks: HostTasks, ledger: Ledger) -> CompiledTerm:
-    """Raise if a term's GPUs are not free. Returns the term, without its affinity if its cores are not free."""
+    """Raise if a host is outdated or its GPUs are not free. Returns the term, less an affinity that cannot be met."""
     for place, (host, tasks) in enumerate(host_tasks):
+        for check in term.fixed:
+            if check.code is Code.HOST_OUTDATED and not check.test(ledger, host):
+                raise XceError(f"Host {ledgers.table.names[host]} is {check.message}")
         if term.gpus and term.gpus.room(ledger, host, not place) < tasks:
             wanted, free = term.gpus.wanted(tasks, not place), term.gpus.free(ledger, host)[1]
             raise XceError(f"The job needs {wanted} on {ledgers.table.names[host]}, which has {free} free")

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from msgspec.structs import replace
 
+from xce.config.old_hosts import why_not_on_old_host
 from xce.config.schema import Queue
 from xce.core.scheduler.placement.allocators import Allocator, Ask, Parallel, Serial
 from xce.core.scheduler.placement.scoring import Ranking
@@ -105,6 +106,12 @@ class Compiler:
         """The filters that exclude closed, unavailable and other unusable hosts. All requests share them."""
         masks = ((code, message, getattr(self._table, name)) for code, (message, name) in UNUSABLE_STATES.items())
         return [mask_filter(code, message, ~unusable) for code, message, unusable in masks if unusable.any()]
+
+    @cached_property
+    def _upgraded(self) -> Mask | None:
+        """The hosts that are not outdated, or None if all are so."""
+        outdated = [host.name for host in self._table.hosts if host.is_outdated]
+        return ~self._table.mask(outdated) if outdated else None
 
     def _look_up(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
         return self._by_shape(*_compiled_fields(request), self._limits.quotas(request), ignore)
@@ -251,6 +258,8 @@ class Compiler:
         if shape.request.excluded_hosts:
             message = "excluded, because the job exited there with an EXCLUDE() code of its -Q"
             fixed.append(mask_filter(Code.HOST_EXCLUDED, message, ~table.mask(shape.request.excluded_hosts)))
+        if self._upgraded is not None and (message := why_not_on_old_host(self._config, shape.request)):
+            fixed.append(mask_filter(Code.HOST_OUTDATED, message, self._upgraded))
         if queue.hosts:
             fixed.append(mask_filter(Code.HOST_NOT_IN_QUEUE, f"not in queue {queue.name}", table.mask(queue.hosts)))
         for condition in conjuncts(sections.select):
