@@ -72,6 +72,10 @@ def environment(**more):
     return {**inherited, "PATH": f"{testing._commands_folder()}:{os.environ['PATH']}", **more}
 
 
+def _path_with(commands):
+    return {"PATH": f"{commands}:{environment()['PATH']}"} if commands else {}
+
+
 def with_root_jobs(config):
     heading = "[cluster]\n"
     return (config if heading in config else heading + config).replace(heading, f"{heading}root_jobs = true\n")
@@ -93,6 +97,7 @@ class Host:
     def __init__(self, cluster, name, prefix=()):
         self.name, self.prefix, self.cluster = name, tuple(prefix), cluster
         self.folder = cluster.folder / name
+        self.commands = cluster.commands  # the bin folder of another release, which this machine runs
         self.processes = {}  # by role; None stands for the process that runs them all
 
     @property
@@ -105,7 +110,7 @@ class Host:
 
     @property
     def variables(self):
-        return {"XCE_SERVER": str(self.node.socket)}
+        return {"XCE_SERVER": str(self.node.socket), **_path_with(self.commands)}
 
     def configure(self, **settings):
         """Changes node.toml."""
@@ -115,7 +120,8 @@ class Host:
     def start(self, *roles):
         """Starts the whole node, or only `roles` (agent, controller, server), each as a process that stays dead."""
         for role in roles or [None]:
-            words = [*self.prefix, sys.executable, "-m", "xce.cluster", self.folder, *([role] if role else [])]
+            python = self.commands / "python" if self.commands else sys.executable
+            words = [*self.prefix, python, "-m", "xce.cluster", self.folder, *([role] if role else [])]
             with self.log.open("ab") as log:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 self.processes[role] = subprocess.Popen(words, env=environment(), start_new_session=True, **streams)
@@ -155,8 +161,11 @@ class Host:
 class Cluster:
     """`founders` are its servers and controllers; they take jobs if `jobs`. `init` has more words for that command."""
 
-    def __init__(self, folder, founders=None, *, jobs=True, config=None, timing=QUICK, init=(), root_jobs=True):
+    def __init__(
+        self, folder, founders=None, *, jobs=True, config=None, timing=QUICK, init=(), root_jobs=True, commands=None
+    ):
         require_nats()
+        self.commands, env = commands, _path_with(commands)
         self.folder, self.timing, self.hosts = Path(folder), timing, {}
         self.authority = self.folder / "authority"
         self.folder.mkdir(exist_ok=True)
@@ -171,7 +180,9 @@ class Cluster:
         if config:
             (self.folder / "xce.toml").write_text(config)
             words += ["--config", "xce.toml"]
-        self.said = run("xce", "cluster", "init", "test", "--authority", self.authority, *words, cwd=self.folder)
+        self.said = run(
+            "xce", "cluster", "init", "test", "--authority", self.authority, *words, cwd=self.folder, env=env
+        )
         for machine in founders:
             self.join(machine.name, machine.prefix)
 
@@ -191,7 +202,16 @@ class Cluster:
     def join(self, name, prefix=()):
         """Unpacks NAME.bundle, and does not start it."""
         host = self.hosts.setdefault(name, Host(self, name, prefix))
-        run("xce", "join", f"{name}.bundle", "--dir", host.folder, "--no-start", cwd=self.folder)
+        run(
+            "xce",
+            "join",
+            f"{name}.bundle",
+            "--dir",
+            host.folder,
+            "--no-start",
+            cwd=self.folder,
+            env=_path_with(self.commands),
+        )
         (self.folder / f"{name}.bundle").unlink()
         if self.timing:
             host.configure(timing=self.timing)

@@ -23,7 +23,7 @@ CHECKOUT = Path(__file__).parents[3]
 OLD_COMMIT, OLD = "8077eb8", "0.1.0"
 CONTROLLERS = ("c1", "c2", "c3")
 # Long enough for a restart on a loaded machine, so that no job is rerun for that.
-TIMING = {"heartbeat": 0.5, "leader_lease": 6, "host_lease": 120}
+TIMING = {"heartbeat": 0.5, "leader_lease": 12, "host_lease": 120}
 
 
 @pytest.fixture
@@ -91,13 +91,13 @@ def test_no_job_is_lost_or_run_twice_or_run_without_what_it_asked_for(tmp_path, 
         with submitting(cluster, ("n1", "n2")) as short:
             # A host goes first, and then the leader. Controllers of the old release lead for as long as one is left.
             upgrade(n1)
-            upgrade(first := cluster[n2.leader(60)])
+            upgrade(first := cluster[until(n2.leader)])
             mixed = dict.fromkeys(cluster.hosts, OLD) | {"n1": __version__, first.name: __version__}
             assert versions(n1) == mixed
             assert n1.run("bsub", "-I", "-m", "n2", "echo across").endswith("across\n")
             second, last = (cluster[name] for name in CONTROLLERS if name != first.name)
             upgrade(second)
-            assert n2.leader(60) == last.name
+            assert until(n2.leader) == last.name
 
             # Once an upgraded controller has led, an old one says why it cannot.
             last.stop()
@@ -130,4 +130,3 @@ def test_no_job_is_lost_or_run_twice_or_run_without_what_it_asked_for(tmp_path, 
         assert set(runs.values()) == {1} and runs.keys() >= set(jobs) and len(short) > 10
         assert (tmp_path / "limit").read_text() == "128\n"  # in blocks of 512 bytes
         assert "became the leader" in n1.run("badmin", "mbdhist")
-        print("JOBS", len(jobs))

@@ -98,7 +98,7 @@ async def _stand_by(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
                 log.info("Leaving the lease to any controller of %s, which could not follow this one", OLD_RELEASE)
                 offered_in = replica.position.epoch
                 await lease.release()
-                await asyncio.sleep(_DELAY_AFTER_FAILURE)
+                await asyncio.sleep(node.timing.leader_lease / 2)
             if problem is not None:
                 log.info("Standing by at message %d", replica.position.sequence)
             problem = None
