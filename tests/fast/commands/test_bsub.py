@@ -52,7 +52,7 @@ def test_every_field_of_a_spec_can_be_set(sh):
         names = kind.__struct_fields__[-len(kind.__struct_defaults__) :]
         defaults = dict(zip(names, kind.__struct_defaults__, strict=True))
         unset = {name for name, default in defaults.items() if all(getattr(part, name) == default for part in parts)}
-        unset -= {"application"}  # they need a profile
+        unset -= {"application", "mem_reservation"}  # they need a profile, and right-sizing
         unset -= {"esubs", *others}
         assert unset <= {"origin", "inherited", "sweep", "avoided_hosts", "excluded_hosts"}  # no option sets those
 
