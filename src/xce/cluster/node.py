@@ -27,7 +27,7 @@ class Timing(Struct, frozen=True, forbid_unknown_fields=True):
     """The `[timing]` table, in seconds. Nodes need not agree, since each lease is sent with its length."""
 
     heartbeat: _Seconds = 5  # a host that misses three is unavailable
-    leader_lease: _Seconds = 12  # how long a standby waits for a silent leader
+    leader_lease: _Seconds = 6  # how long a standby waits for a silent leader
     host_lease: _Seconds = 120  # how long a host without a leader lets rerunnable jobs run
 
     def __post_init__(self) -> None:
@@ -67,6 +67,7 @@ class Node:
         self.host_lease = folder / "lease"  # until when rerunnable jobs may run
         # Only on a controller
         self.journal = folder / JOURNAL_NAME
+        self.controller_lock = folder / "controller.lock"  # holds the id of its process
         self.config_file = folder / "xce.toml"
         self.seed = folder / "seed"
         self.standby_problem = folder / "standby-problem"  # exists while it cannot replay the stream, and says why

@@ -1,8 +1,9 @@
 """Helpers for running and cancelling asyncio tasks."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 
 async def first_of(*work: Awaitable[object]) -> None:
@@ -15,6 +16,23 @@ async def first_of(*work: Awaitable[object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def in_thread(work: Callable[[], Awaitable[object]]) -> None:
+    """Run `work` on an event loop of its own, in a new thread. Cancelling this cancels it, and waits for it."""
+    stop: Future[None] = Future()
+
+    async def run() -> None:
+        await first_of(work(), asyncio.wrap_future(stop))
+
+    with ThreadPoolExecutor(1) as thread:
+        running = asyncio.wrap_future(thread.submit(asyncio.run, run()))
+        try:
+            await asyncio.shield(running)
+        finally:
+            with suppress(InvalidStateError):  # `work` has ended
+                stop.set_result(None)
+            await asyncio.gather(running, return_exceptions=True)
 
 
 @contextmanager

@@ -4,21 +4,24 @@ import asyncio
 import os
 import random
 import signal
-from contextlib import ExitStack, closing
+import threading
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 from msgspec.structs import replace
 
 from tests.slow.cluster.harness import Cluster
 from tests.waiting import until
+from xce.cluster.agent import controller_monitor
 from xce.cluster.node import Node, Timing
-from xce.cluster.replication import bootstrap
+from xce.cluster.replication import bootstrap, leader_lease
 from xce.cluster.replication.chain import BrokenChain, Record
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
 from xce.cluster.replication.streams import Fenced, FencedLog, NoStream
 from xce.cluster.transport.bus import Bus, Unreachable
 from xce.model.changes import Changes
+from xce.worker.os.locks import LockFile
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,7 @@ def host(tmp_path_factory):
 class Bench:
     def __init__(self, bus, folder, stack):
         self.bus, self._folder, self._stack = bus, folder, stack
+        self.tasks = []
         self.log = FencedLog(bus, bus.node.subjects.journal)
 
     async def replica(self, name):
@@ -164,22 +168,69 @@ def test_a_lost_stream_is_not_made_again_and_a_restored_one_fences_the_old_leade
     on_new_streams(scenario)
 
 
-def test_the_lease_passes_on_only_after_its_holder_has_stopped_counting_on_it(on_new_streams):
-    def lease_of(bus, token):
-        own = bus.node
-        bus.node = Node(own.folder, replace(own.settings, token=token, timing=Timing(0.1, 0.6, 10)))
-        lease, bus.node = LeaderLease(bus), own
-        return lease
+def lease_of(bench, token, seconds=0.6):
+    own = bench.bus.node
+    lease = LeaderLease(Node(own.folder, replace(own.settings, timing=Timing(0.1, seconds, 100))))
+    lease._claim = replace(lease._claim, token=token)  # the certificate allows only the node's own inbox
+    bench.tasks.append(asyncio.create_task(lease.stay_connected()))
+    return lease
 
+
+async def acquire(lease):
+    while True:
+        with suppress(Unreachable):
+            if await lease.try_acquire():
+                return
+        await asyncio.sleep(0.01)
+
+
+def test_the_lease_passes_on_only_after_its_holder_has_stopped_counting_on_it(on_new_streams):
     async def scenario(bench):
-        first, second = lease_of(bench.bus, "first"), lease_of(bench.bus, "second")
-        assert await first.try_acquire()
-        while not await second.try_acquire():
-            await asyncio.sleep(0.01)
+        first, second = lease_of(bench, "first"), lease_of(bench, "second", 50)
+        await acquire(first)
+        await acquire(second)
         assert not first.is_held
         with pytest.raises(Fenced):
             await first.renew_forever()
+        assert not await first.try_acquire()
         await second.release()
         assert await first.try_acquire()
+
+    on_new_streams(scenario)
+
+
+def test_the_lease_is_renewed_while_the_event_loop_is_blocked(on_new_streams, monkeypatch):
+    monkeypatch.setattr(leader_lease, "_STUCK_AFTER", 1000)
+
+    async def scenario(bench):
+        lease, stream = lease_of(bench, "leader"), FencedLog(bench.bus, bench.bus.node.subjects.lease)
+        await acquire(lease)
+        renewing = asyncio.create_task(lease.renew_forever())
+        await asyncio.sleep(0.01)
+        before, threads = lease._written, threading.active_count()
+        until(lambda: lease._written >= before + 3)
+        renewing.cancel()
+        await asyncio.wait([renewing])
+        assert threading.active_count() < threads
+        assert (await stream.extent()).last >= before + 3
+
+    on_new_streams(scenario)
+
+
+def test_a_node_releases_the_lease_only_when_its_controllers_lock_is_free(on_new_streams):
+    async def scenario(bench):
+        node = bench.bus.node
+        leader, standby, agent = (lease_of(bench, token, 50) for token in (node.token, "standby", node.token))
+        await acquire(leader)
+        lock = LockFile(node.controller_lock, b"999999999\n")  # as from another PID namespace
+        await controller_monitor._release(node, agent)
+        assert not await standby.try_acquire()
+        node.controller_lock.rename(hidden := node.folder / "hidden")
+        assert not await agent.release_if(lambda: controller_monitor._is_unlocked(node))
+        hidden.rename(node.controller_lock)
+        lock.release()
+        await controller_monitor._release(node, agent)
+        assert await standby.try_acquire()
+        assert not await agent.release_if(lambda: True)
 
     on_new_streams(scenario)

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from xce.client import wire
-from xce.cluster.agent import config_file, peek
+from xce.cluster.agent import config_file, controller_monitor, peek
 from xce.cluster.agent.job_relay import JobRelay
 from xce.cluster.agent.uplink import Sample, Uplink
 from xce.cluster.node import Node
@@ -60,6 +60,8 @@ class Agent:
     async def run(self) -> None:
         connection = asyncio.create_task(self._bus.run())
         work = [self._uplink.run(), self._elims.run()]
+        if "controller" in self._node.roles:
+            work.append(controller_monitor.run(self._node))
         if self._jobs:
             await self._jobs.host_agent.try_connect()  # without a launcher, the node still serves its users
             work += self._jobs.host_agent.background_loops()
@@ -171,7 +173,7 @@ class Agent:
         async with asyncio.timeout(FIRST_FRAME_TIMEOUT):
             kind, payload = await client.receive(wire.FIRST_FRAMES)
         timing = self._node.timing
-        timeout = timing.leader_lease + timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
+        timeout = timing.leader_lease + 2 * timing.heartbeat if kind == wire.REQUEST else timing.host_lease / 2
         is_repeatable = kind == wire.REQUEST and _is_repeatable(payload)
         needs_reply = kind == wire.CALL or is_repeatable
         user = await self._user_of(client.uid)

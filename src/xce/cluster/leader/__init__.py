@@ -2,7 +2,8 @@
 
 When the leader fails:
 
-1. Its leader lease runs out, and a standby that has replayed the whole stream acquires it (`failover._stand_by`).
+1. Its leader lease runs out, or its node's agent releases it (`agent.controller_monitor`). A standby that has replayed
+   the whole stream acquires it (`failover._stand_by`).
 2. The standby appends a takeover record. Every append names the stream's last sequence number, so the old leader can
    commit nothing more. The new leader loads the jobs from its copy of the journal (`failover._take_over`).
 3. It announces its epoch, and every node reconnects (`heartbeats.HeartbeatTracker`). Jobs have kept running meanwhile.

@@ -40,25 +40,26 @@ _DELAY_AFTER_FAILURE = 3.0  # seconds in which another controller can take the l
 async def run(node: Node) -> None:
     """Run the controller role of a node until it is cancelled."""
     bus = Bus(node)
-    connection = asyncio.create_task(bus.run())
+    lease = LeaderLease(node)
+    connections = asyncio.create_task(first_of(bus.run(), lease.stay_connected()))
     try:
-        await first_of(asyncio.shield(connection), _stand_by_and_lead(bus))
+        await first_of(asyncio.shield(connections), _stand_by_and_lead(bus, lease))
     finally:
-        connection.cancel()
+        connections.cancel()
 
 
-async def _stand_by_and_lead(bus: Bus) -> None:
+async def _stand_by_and_lead(bus: Bus, lease: LeaderLease) -> None:
     """Alternate between standby and leader. Any error ends the term, so that another controller can try."""
     failures = FailureTracker()
     while True:
-        lease, delay = LeaderLease(bus), _DELAY_AFTER_FAILURE
+        delay = _DELAY_AFTER_FAILURE
         try:
             replica = Replica(bus, bus.node.journal)
         except JournalError as error:
             _publish_problem(bus.node, error)
             raise
         with closing(replica):
-            await _stand_by(bus, replica, lease)
+            await first_of(_stand_by(bus, replica, lease), lease.watch())
             try:
                 await first_of(lease.renew_forever(), _take_over(bus, replica, lease))
             except Fenced as error:
@@ -153,7 +154,7 @@ async def _take_over(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     config = members.config(user_name(os.geteuid()))
     loading = asyncio.ensure_future(asyncio.to_thread(load_controller, replica.journal, config))
     try:
-        controller = await asyncio.shield(loading)  # in a thread, so that the lease is still renewed
+        controller = await asyncio.shield(loading)  # in a thread, since it may take longer than a leader may block
     finally:
         await asyncio.wait([loading])  # the journal must stay open until the thread ends
     log.info("Leading from message %d", replica.position.epoch)

@@ -21,7 +21,7 @@ log = logging.getLogger("xce")
 DATA, MARK = "data", "mark"  # a message's topic, by which the latest of a kind is found
 TIMEOUT = 2  # seconds for one answer
 _SERVER_TIMEOUT = 3.5  # seconds without any answer, after which another server is tried
-_RETRY_PAUSE = 0.1
+RETRY_PAUSE = 0.1
 _NO_MESSAGE, _NO_STREAM = 10037, 10059
 _WRONG_SEQUENCE = (10071, 10164)
 
@@ -47,6 +47,11 @@ class Extent(NamedTuple):
     first: int
     last: int  # first - 1 while it is empty
     size: int
+
+
+def _identity(after: int, data: bytes) -> str:
+    """Return a message id, by which NATS recognises a repeated append."""
+    return f"{after}-{blake2b(data, digest_size=16).hexdigest()}"
 
 
 class FencedLog:
@@ -112,8 +117,7 @@ class FencedLog:
 
         Never run two at once: if the first is refused, another writer's message could satisfy the second's condition.
         """
-        identity = f"{after}-{blake2b(data, digest_size=16).hexdigest()}"
-        first_error = None
+        identity, first_error = _identity(after, data), None
         while True:
             try:
                 if await self._try_append(after, data, topic, identity):
@@ -121,7 +125,13 @@ class FencedLog:
             except Unreachable as error:  # it may have been stored, so resend with the same message id
                 if first_error is None:
                     log.warning("Waiting to write %s: %s", self.name, first_error := error)
-            await asyncio.sleep(_RETRY_PAUSE)
+            await asyncio.sleep(RETRY_PAUSE)
+
+    async def append_once(self, after: int, data: bytes) -> int:
+        """As `append`, but raise Unreachable in place of retrying. Several may run at once if they are identical."""
+        if not await self._try_append(after, data, DATA, _identity(after, data)):
+            raise Unreachable(f"{self.name} has not stored the message yet")
+        return after + 1
 
     async def _try_append(self, after: int, data: bytes, topic: str, identity: str) -> bool:
         base = await self._known_base()

@@ -64,6 +64,12 @@ def fork_shepherd(self):
     return forked
 
 
+def dead_controller(node):
+    """In place of `xce.cluster.agent.controller_monitor._dead_controller`."""
+    controllers = [each for each in here().machine.processes if each.name == "controller"]
+    return len(controllers) if controllers and not controllers[-1].is_alive else None
+
+
 def kill_strays(files, shepherds, spare_helpers=False):
     """In place of `xce.worker.launcher.cleanup.kill_strays`."""
     for process in here().machine.living("shepherd"):

@@ -7,6 +7,7 @@ from heapq import heappop, heappush
 from itertools import count
 
 CURRENT = ContextVar("process", default=None)
+IS_IN_THREAD = ContextVar("is in a thread", default=False)
 
 
 class Killed(BaseException):
@@ -18,6 +19,7 @@ class Process:
         self.machine, self.name, self.loop = machine, name, machine.loop
         self.is_alive = True
         self.frozen_until = 0.0
+        self.busy_until = 0.0  # its event loop is blocked, and its threads run
         self.open_files = []  # closed when it dies
         self.context = Context()
         self.context.run(CURRENT.set, self)
@@ -37,6 +39,13 @@ class Process:
             self.is_alive = False
             for file in self.open_files:
                 file.close()
+
+
+async def in_thread(work):
+    """In place of `xce.cluster.tasks.in_thread`."""
+    context = copy_context()
+    context.run(IS_IN_THREAD.set, True)
+    await asyncio.create_task(work(), context=context)
 
 
 class Call:
@@ -88,8 +97,9 @@ class Loop(asyncio.AbstractEventLoop):
         if process and not self._is_closing:
             if not process.is_alive:
                 return self._unrun.append(call)
-            if process.frozen_until > self.now:
-                return heappush(self._timers, (process.frozen_until, next(self._numbers), call))
+            until = max(process.frozen_until, 0 if call.context.get(IS_IN_THREAD) else process.busy_until)
+            if until > self.now:
+                return heappush(self._timers, (until, next(self._numbers), call))
         self.steps += 1
         try:
             call.context.run(call.callback, *call.args)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from contextvars import copy_context
 from random import Random
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ class Network:
     def __init__(self, world):
         self._loop, self._random = world.loop, Random(world.random.random())
         self.loss = self.repeats = self.lateness = 0.0  # each a share of the messages
+        self.election_until = 0.0  # JetStream answers nothing, and plain messages flow
         self.listeners = defaultdict(dict)  # by subject and process
         self.streams = Streams()
 
@@ -42,15 +44,17 @@ class Network:
             listener(subject, payload)
 
     def ask(self, process, request):
-        answer = self._loop.create_future()
+        answer, context = self._loop.create_future(), copy_context()
 
         def serve():
+            if self._loop.now < self.election_until:
+                return
             try:
                 result = (answer.set_result, request())
             except APIError as error:
                 result = (answer.set_exception, error)
             for delay in self.delays(process.machine):
-                process.call_later(delay, lambda: answer.done() or result[0](result[1]))
+                self._loop.call_later(delay, lambda: answer.done() or result[0](result[1]), context=context)
 
         for delay in self.delays(process.machine):
             self._loop.call_later(delay, serve, context=process.machine.world.outside)

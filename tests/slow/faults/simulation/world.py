@@ -23,12 +23,13 @@ from unittest.mock import patch
 from tests.slow.faults.simulation import host, kernel, network
 from tests.slow.faults.simulation.checks import Checks
 from tests.slow.faults.simulation.kernel import Machine, here
-from tests.slow.faults.simulation.loop import CURRENT, Killed, Loop
-from xce.cluster.agent import agent
+from tests.slow.faults.simulation.loop import CURRENT, Killed, Loop, in_thread
+from xce.cluster import tasks
+from xce.cluster.agent import agent, controller_monitor
 from xce.cluster.leader import failover
 from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.node import Node, Settings, Timing
-from xce.cluster.replication import replica
+from xce.cluster.replication import leader_lease, replica
 from xce.cluster.transport.bus import Bus
 from xce.server.clients import connection
 from xce.server.clients.acceptor import Acceptor
@@ -87,7 +88,7 @@ class World:
         members = {"h1": ("controller", "host"), "h2": ("host",), "c3": ("controller",)}
         for name, roles in members.items():
             node = Node(self.folder / name, Settings("sim", name, name, roles, ("nats",), timing=TIMING))
-            mains = {"agent": lambda _, node=node: agent.run(node)} if "host" in roles else {}
+            mains = {"agent": lambda _, node=node: agent.run(node)}
             if "controller" in roles:
                 mains["controller"] = lambda _, node=node: failover.run(node)
             self._add(name, 2, mains)
@@ -177,6 +178,7 @@ def _stand_ins(world):
     for original, stand_in in (
         (time.monotonic, loop.time),
         (Bus, network.Bus),
+        (tasks.in_thread, in_thread),
         (sockets.listen, kernel.Listener),
         (Acceptor, kernel.Acceptor),
         (sockets.peer_pid, nothing),
@@ -208,6 +210,10 @@ def _stand_ins(world):
         (shepherd, "_run", host.run_job),
         (cleanup, "kill_strays", host.kill_strays),
         (failover, "_POLL_INTERVAL", 1),
+        (leader_lease, "_WATCH_INTERVAL", 1.5),
+        (controller_monitor, "_POLL_INTERVAL", 0.5),
+        (controller_monitor, "_dead_controller", host.dead_controller),
+        (controller_monitor, "_is_unlocked", lambda _: not here().machine.living("controller")),
         (replica, "SNAPSHOT_AFTER", world.random.choice([0, replica.SNAPSHOT_AFTER])),
         *((kind, "__hash__", hash_in_order) for kind in (NodeChannel, asyncio.Event, pool.Shepherd)),
     )
