@@ -10,6 +10,8 @@ import pytest
 from tests.slow.faults.simulation.checks import Broken
 from tests.slow.faults.simulation.scenario import play
 from xce.cluster.leader import heartbeats
+from xce.cluster.leader.hosts import HostManager
+from xce.cluster.replication import leader_lease
 from xce.core.jobs.store import JobStore
 from xce.core.scheduler.scheduler import Scheduler
 from xce.server.engine import Engine
@@ -55,6 +57,8 @@ BUGS = {
     "a reply leaves before its commit": (Engine, "committed", answer_before_the_commit, "acknowledged job lost"),
     "a launcher hides that it crashed": (log, "_new_lineage", lambda: "the same", "run twice"),
     "a leader does not wait out a host's lease": (heartbeats, "_with_margin", lambda lease: 3, "run twice"),
+    "a leader outstays its lease": (leader_lease, "_DRIFT", 2, "two leaders"),
+    "a reload is not written": (HostManager, "take_facts", lambda manager: {}, "change lost"),
     "a change is not written": (JobStore, "touch", lambda records, job: None, "replay differs"),
     "a restart forgets what is held": (Scheduler, "enter", leave_out_restored_jobs, "over-committed"),
     "missed orders are not repeated": (ports, "reconcile", lambda *_, **__: [], "stuck"),
@@ -65,7 +69,7 @@ BUGS = {
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     owner, name, stand_in, promise = BUGS[bug]
     monkeypatch.setattr(owner, name, stand_in)
-    for seed in CLUSTERS if owner is heartbeats else ONE_MACHINE:
+    for seed in CLUSTERS if owner in (heartbeats, leader_lease, HostManager) else ONE_MACHINE:
         try:
             play(seed)
         except Broken as broken:

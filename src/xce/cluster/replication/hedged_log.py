@@ -15,7 +15,7 @@ from xce.cluster.transport.subjects import Stream
 
 T = TypeVar("T")
 
-_HEDGE_AFTER = 0.5  # seconds without an answer, after which the next server is asked too
+_HEDGE_AFTER = 0.25  # seconds without an answer, after which the next server is asked too
 
 
 class HedgedLog:

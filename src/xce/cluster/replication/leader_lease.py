@@ -24,7 +24,7 @@ log = logging.getLogger("xce")
 
 _RENEWALS = 6  # per lease period
 _DRIFT = 0.99  # the fraction of its lease that a leader relies on, allowing for clock drift
-_GRACE = 0.5  # the fraction of its lease that a leader gets to renew it in, after an outage of NATS
+_GRACE = 1 / 3  # the fraction of its lease that a leader gets to renew it in, after an outage of NATS
 _STUCK_AFTER = 5  # lease periods for which a leader's event loop may be blocked
 _WATCH_INTERVAL = 0.5
 

@@ -9,6 +9,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.slow.faults.simulation.loop import CURRENT
+from xce.cluster.replication.leader_lease import LeaderLease
 from xce.journal import Journal
 from xce.journal.history import decode_job
 from xce.model.job import STARTED, WAITING, State, Term
@@ -16,8 +17,6 @@ from xce.model.orders import AttemptId
 from xce.model.selection import Selection
 from xce.resreq.names import scale
 from xce.server.engine import Engine
-
-LICENCES = 2
 
 
 class Broken(AssertionError):
@@ -30,6 +29,10 @@ class Checks:
         self._broken = []
         self._engines = {}  # by process
         self.harmed_hosts = set()  # whose launcher or shepherds were killed, or could not save their state
+        self.revoked_hosts = set()  # or about to be
+        self.takeovers = []  # when, and by which process
+        self._leases = {}  # by process
+        self._started = {}  # by engine: the attempts that ran at its last commit
         self._forgotten = {}  # by retention
         self.executions = {}  # by attempt
         self.acknowledged = {}  # job ids by name
@@ -49,11 +52,19 @@ class Checks:
 
     def probes(self):
         """They look, and change nothing."""
-        begin, stage = Engine.__init__, Journal.stage
+        begin, stage, claim = Engine.__init__, Journal.stage, LeaderLease._write
 
         def note_engine(engine, *args):
             self._engines[CURRENT.get()] = engine
+            self.takeovers.append((self._world.loop.now, CURRENT.get()))
+            self._world.note(f"{CURRENT.get()} leads")
             begin(engine, *args)
+            self._started[engine] = set(map(AttemptId.of, engine.controller.started()))
+
+        async def check_claim(lease, *args):
+            await claim(lease, *args)
+            self._leases[CURRENT.get()] = lease
+            self._check_leases()
 
         def check_stage(journal, changes, facts):
             for key in changes.expired.records if changes.expired else ():
@@ -62,9 +73,21 @@ class Checks:
             engine = self._engines.get(CURRENT.get())
             if engine and engine.journal is journal:
                 self._check_replay(engine)
-                self._check_ledgers(engine.controller)
+                self._check_ledgers(engine)
 
-        return [(Engine, "__init__", note_engine), (Journal, "stage", check_stage)]
+        return [
+            (Engine, "__init__", note_engine),
+            (Journal, "stage", check_stage),
+            (LeaderLease, "_write", check_claim),
+        ]
+
+    def _check_leases(self):
+        holders = [
+            str(process)
+            for process, lease in self._leases.items()
+            if process.is_alive and process.machine.uptime() < lease._valid_until
+        ]
+        self.require(len(holders) <= 1, "two leaders", holders)
 
     # At every commit
 
@@ -79,14 +102,19 @@ class Checks:
                 self.require(False, "replay differs", f"{mine.get(key)} is stored as {theirs.get(key)}")
         self.require(live.cluster_state == stored.cluster_state, "replay differs", "in what belongs to no job")
 
-    def _check_ledgers(self, controller):
-        slots, licences = Counter(), 0
-        for job in controller.started():
-            slots.update(job.run.allocation.tasks_by_host())
-            licences += sum(hold.amount for hold in job.run.allocation.shared)
-        self.require(licences <= LICENCES * scale("lic"), "over-committed", "licences")
-        for host, used in slots.items():
-            self.require(used <= controller.config.hosts[host].slots, "over-committed", f"the books of {host}")
+    def _check_ledgers(self, engine):
+        """What a job has just been given is within the limit. A reload may lower that below what older jobs hold."""
+        config, used, given = engine.controller.config, Counter(), set()
+        earlier, self._started[engine] = self._started[engine], set()
+        for job in engine.controller.started():
+            held = Counter(job.run.allocation.tasks_by_host())
+            held += Counter(licences=sum(hold.amount for hold in job.run.allocation.shared))
+            used += held
+            self._started[engine].add(attempt := AttemptId.of(job))
+            given.update(held if attempt not in earlier else ())
+        for name in given:
+            limit = config.resources["lic"].shared * scale("lic") if name == "licences" else config.hosts[name].slots
+            self.require(used[name] <= limit, "over-committed", f"the books of {name}")
 
     # At every start
 
@@ -98,7 +126,10 @@ class Checks:
         may_repeat = job.spec.rerunnable or job.id in self.requeued or job.spec.request.queue == "low"
         self.require(may_repeat or not earlier, "run twice", f"{attempt} may not be rerun")
         # A killed job on an unreachable host is given up although it may still run, and brequeue then revives it.
-        if not (job.id in self.killed and job.id in self.requeued):
+        # So is a job without -r on a revoked host.
+        on_revoked_host = any(each.process.machine.name in self.revoked_hosts for each in earlier)
+        was_given_up = job.id in self.killed or (on_revoked_host and not job.spec.rerunnable)
+        if not (was_given_up and job.id in self.requeued):
             self.require(all(each.empty for each in earlier), "run twice", f"{attempt} beside an earlier attempt")
         self.executions[attempt] = execution
         running = [each.job for each in self.executions.values() if each.process.machine is machine and not each.empty]
@@ -119,7 +150,7 @@ class Checks:
         controller = engine.controller
         jobs = [*controller.select(Selection(states=WAITING | STARTED)), *controller.started()]
         left = [f"{job.label} {job.state} {[each.text for each in controller.reasons(job)]}" for job in jobs]
-        for machine in self._world.machines:
+        for machine in [each for each in self._world.machines if each.name not in self.revoked_hosts]:
             for ledger in [each.launcher._job_log for each in machine.living("launcher") if hasattr(each, "launcher")]:
                 left += [f"{machine.name} holds {attempt}" for attempt in (*ledger.running, *ledger.results)]
         left += [f"{attempt} runs" for attempt, each in self.executions.items() if not each.empty]
@@ -151,7 +182,9 @@ class Checks:
         elif job.outcome.term is None:
             self.require(status == job.outcome.exit_code << 8, "wrong outcome", f"{job.label}: {job.outcome}")
         elif job.outcome.term is Term.LOST:
-            has_cause = job.spec.rerunnable or job.run.allocation.buckets[0].host in self.harmed_hosts
+            has_cause = (
+                job.spec.rerunnable or job.run.allocation.buckets[0].host in self.harmed_hosts | self.revoked_hosts
+            )
             self.require(has_cause, "acknowledged job lost", f"{job.label}: {job.outcome.detail}")
         else:
             self.require(was_killed, "wrong outcome", f"{job.label}: {job.outcome}")

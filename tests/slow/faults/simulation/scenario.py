@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.slow.faults.simulation.checks import LICENCES
+from tests.slow.faults.simulation.admin import Administrator, draw_configuration
 from tests.slow.faults.simulation.users import Users
 from tests.slow.faults.simulation.world import simulated
 from xce.journal import copy_journal, set_aside
@@ -17,41 +17,29 @@ def play(seed, tell=None):
     with simulated(seed, tell) as world:
         random, users = world.random, Users(world)
         build = world.build_cluster if seed % _CLUSTERS == 0 else world.build_one_machine
-        build(_draw_configuration(random))
+        build(draw_configuration(random))
         world.run_for(3)
         storm = random.choice(STORMS)
         for _ in range(random.randint(5, 14)):
             world.loop.call_later(random.uniform(0, storm), users.act)
+        administrator = Administrator(world, users)
+        for _ in range(random.randint(0, 4)):
+            world.loop.call_later(random.uniform(0, storm), administrator.act)
         faults = Faults(world)
         for _ in range(random.randint(2, 8)):
             world.loop.call_later(random.uniform(0, storm - 2), faults.strike)
         world.run_for(storm)
         faults.stop()
-        _let_it_come_right(world, users)
+        _let_it_come_right(world, users, administrator)
         world.checks.check_the_end()
+        administrator.check_the_end()
         return world.story
 
 
-def _draw_configuration(random):
-    return f"""
-[cluster]
-root_jobs = true
-picker = "{random.choice(["fcfs", "fairshare"])}"
-{random.choice(["", "", 'keep_history = "1m"'])}
-[resources]
-lic.shared = {LICENCES}
-[queues.normal]
-preempts = ["low"]
-[queues.low]
-priority = 10
-when_preempted = "requeue"
-"""
-
-
-def _let_it_come_right(world, users):
+def _let_it_come_right(world, users, administrator):
     for _ in range(TIMEOUT // 3):
         world.run_for(3)
-        left = world.checks.unfinished() + ["a command has no answer"] * users.at_work
+        left = world.checks.unfinished() + administrator.unfinished() + ["a command has no answer"] * users.at_work
         if not left:
             return
         if any("SUSP" in each for each in left):
@@ -67,6 +55,7 @@ class Faults:
         self._kinds += [self._fill_disk, self._fill_disk, self._set_clock, self._cut_power]
         if len(world.machines) > 1:
             self._kinds += [self._cut_off, self._cut_off, self._cut_off, self._spoil_network, self._spoil_network]
+            self._kinds += [self._kill_controller, self._block_controller, self._hold_election]
 
     def strike(self):
         machine, seconds = self._random.choice(self._world.machines), self._random.choice([0.5, 3, 7, 20])
@@ -84,6 +73,23 @@ class Faults:
     def _kill(self, machine, _):
         if process := self._victim(machine, "shepherd"):
             self._world.crash(process)
+
+    def _controller(self):
+        living = [process for machine in self._world.machines for process in machine.living("controller")]
+        return self._random.choice(living) if living else None
+
+    def _kill_controller(self, *_):
+        if process := self._controller():
+            self._world.crash(process)
+
+    def _block_controller(self, _, seconds):
+        if process := self._controller():
+            self._world.note(f"{process} is busy for {seconds * 1.5} s")
+            process.busy_until = max(process.busy_until, self._loop.now + seconds * 1.5)
+
+    def _hold_election(self, _, seconds):
+        self._world.note(f"JetStream has no leader for {seconds} s")
+        self._world.network.election_until = self._loop.now + seconds
 
     def _kill_in_a_step(self, machine, _):
         if process := self._victim(machine):

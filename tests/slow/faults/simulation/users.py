@@ -80,14 +80,15 @@ class Users:
         self._begin(" ".join([command, *words]), wire.CALL, "\0".join(fields).encode(), name)
 
     def _begin(self, line, kind, payload, name):
-        machine = self._random.choice([each for each in self._world.machines if each.name.startswith("h")])
+        hosts = [each for each in self._world.machines if each.name.startswith("h")]
+        machine = self._random.choice([each for each in hosts if each.name not in self._checks.revoked_hosts])
         self.at_work += 1
         user = machine.spawn("user")
         user.start(self._converse(user, line, kind, payload, name))
 
     async def _converse(self, user, line, kind, payload, name):
         """A submission is repeated, with its key, until it is answered."""
-        while (reply := await _ask(user, kind, payload)) is None and name:
+        while (reply := await ask(user, kind, payload)) is None and name:
             await asyncio.sleep(2)
         self._world.note(f"{line}: {reply and reply.strip().replace(str(self._world.folder), '')}")
         if name and (found := re.match(r"(?:Job <)?(\d+)(>|$)", reply)):
@@ -106,7 +107,7 @@ def connect(user):
     return ours
 
 
-async def _ask(user, kind, payload):
+async def ask(user, kind, payload):
     if (ours := connect(user)) is None:
         return None
     ours.post(kind, payload)

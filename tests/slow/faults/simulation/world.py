@@ -29,7 +29,7 @@ from xce.cluster.agent import agent, controller_monitor
 from xce.cluster.leader import failover
 from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.node import Node, Settings, Timing
-from xce.cluster.replication import leader_lease, replica
+from xce.cluster.replication import hedged_log, leader_lease, replica
 from xce.cluster.transport.bus import Bus
 from xce.server.clients import connection
 from xce.server.clients.acceptor import Acceptor
@@ -84,18 +84,22 @@ class World:
         machine = self._add("h1", 3, {"daemon": _private_daemon})
         (machine.folder / "xce.toml").write_text(toml)
 
-    def build_cluster(self, toml):
+    def build_cluster(self, toml, timing=TIMING):
+        self._timing = timing
         members = {"h1": ("controller", "host"), "h2": ("host",), "c3": ("controller",)}
         for name, roles in members.items():
-            node = Node(self.folder / name, Settings("sim", name, name, roles, ("nats",), timing=TIMING))
-            mains = {"agent": lambda _, node=node: agent.run(node)}
-            if "controller" in roles:
-                mains["controller"] = lambda _, node=node: failover.run(node)
-            self._add(name, 2, mains)
+            self.add_node(name, roles)
         seed = self.machines[0].folder / "seed"
         seed.mkdir()
         (seed / "xce.toml").write_text(toml)
         (seed / "roster.json").write_text(json.dumps([{"token": n, "name": n, "roles": r} for n, r in members.items()]))
+
+    def add_node(self, name, roles):
+        node = Node(self.folder / name, Settings("sim", name, name, roles, ("nats",), timing=self._timing))
+        mains = {"agent": lambda _: agent.run(node)}
+        if "controller" in roles:
+            mains["controller"] = lambda _: failover.run(node)
+        return self._add(name, 2, mains)
 
     def _add(self, name, slots, mains):
         self.machines.append(machine := Machine(self, name, slots))
@@ -210,6 +214,7 @@ def _stand_ins(world):
         (shepherd, "_run", host.run_job),
         (cleanup, "kill_strays", host.kill_strays),
         (failover, "_POLL_INTERVAL", 1),
+        (hedged_log, "_HEDGE_AFTER", 0.5),
         (leader_lease, "_WATCH_INTERVAL", 1.5),
         (controller_monitor, "_POLL_INTERVAL", 0.5),
         (controller_monitor, "_dead_controller", host.dead_controller),
