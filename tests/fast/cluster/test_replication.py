@@ -16,6 +16,7 @@ from xce.cluster.agent import controller_monitor
 from xce.cluster.node import Node, Timing
 from xce.cluster.replication import bootstrap, leader_lease
 from xce.cluster.replication.chain import BrokenChain, Record
+from xce.cluster.replication.hedged_log import ServerConnections
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
 from xce.cluster.replication.streams import Fenced, FencedLog, NoStream
@@ -170,9 +171,10 @@ def test_a_lost_stream_is_not_made_again_and_a_restored_one_fences_the_old_leade
 
 def lease_of(bench, token, seconds=0.6):
     own = bench.bus.node
-    lease = LeaderLease(Node(own.folder, replace(own.settings, timing=Timing(0.1, seconds, 100))))
+    servers = ServerConnections(Node(own.folder, replace(own.settings, timing=Timing(0.1, seconds, 100))))
+    lease = LeaderLease(servers)
     lease._claim = replace(lease._claim, token=token)  # the certificate allows only the node's own inbox
-    bench.tasks.append(asyncio.create_task(lease.stay_connected()))
+    bench.tasks.append(asyncio.create_task(servers.run()))
     return lease
 
 

@@ -43,7 +43,7 @@ def kill_machine_and_its_server(world, leader, until):
 
 def seconds_to_takeover(fault, seconds, seed):
     """None if there is none. Each seed strikes at another moment between two renewals."""
-    with simulated(seed) as world:
+    with simulated(seed, polls=()) as world:
         world.build_cluster(draw_configuration(world.random), Timing())
         world.run_for(4)
         world.loop.run_until(began := world.loop.now + seed / 2)
@@ -64,12 +64,12 @@ def test_this_causes_no_failover(fault, seconds):
 @pytest.mark.parametrize(
     ("fault", "least", "most"),
     [
-        (kill, 0, 2),
-        (kill_machine, 5, 8.5),
-        (kill_machine_and_its_server, 5, 10),
-        (pause, 5, 8.5),
-        (cut_off, 5, 8.5),
-        (block_event_loop, 30, 39),
+        (kill, 0, 1),
+        (kill_machine, 5, 7),
+        (kill_machine_and_its_server, 5, 8),
+        (pause, 5, 7),
+        (cut_off, 5, 7),
+        (block_event_loop, 30, 37),
     ],
 )
 def test_a_standby_takes_over_in_time(fault, least, most):

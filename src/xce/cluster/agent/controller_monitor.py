@@ -7,6 +7,7 @@ from contextlib import suppress
 from xce.client.stop import is_running
 from xce.cluster.admin.local_node import lock_holder
 from xce.cluster.node import Node
+from xce.cluster.replication.hedged_log import ServerConnections
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.streams import Fenced
 from xce.cluster.tasks import first_of
@@ -23,8 +24,8 @@ async def run(node: Node) -> None:
     handled = None
     while True:
         if (pid := _dead_controller(node)) not in (None, handled):
-            lease, handled = LeaderLease(node), pid
-            await first_of(lease.stay_connected(), _release(node, lease))
+            servers, handled = ServerConnections(node), pid
+            await first_of(servers.run(), _release(node, LeaderLease(servers)))
         await asyncio.sleep(_POLL_INTERVAL)
 
 

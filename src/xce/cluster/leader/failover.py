@@ -17,9 +17,10 @@ from xce.cluster.leader.service import HOST_LEASE, LEADER_LEVEL, Leader, longest
 from xce.cluster.node import Node
 from xce.cluster.replication.bootstrap import create_streams
 from xce.cluster.replication.chain import Record
+from xce.cluster.replication.hedged_log import HedgedLog, ServerConnections
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
-from xce.cluster.replication.streams import Fenced, NoStream
+from xce.cluster.replication.streams import TIMEOUT, Fenced, FencedLog, NoStream
 from xce.cluster.tasks import first_of
 from xce.cluster.transport.bus import Bus, Unreachable
 from xce.cluster.transport.messages import LEVEL
@@ -40,17 +41,17 @@ _DELAY_AFTER_FAILURE = 3.0  # seconds in which another controller can take the l
 async def run(node: Node) -> None:
     """Run the controller role of a node until it is cancelled."""
     bus = Bus(node)
-    lease = LeaderLease(node)
-    connections = asyncio.create_task(first_of(bus.run(), lease.stay_connected()))
+    servers = ServerConnections(node)
+    connections = asyncio.create_task(first_of(bus.run(), servers.run()))
     try:
-        await first_of(asyncio.shield(connections), _stand_by_and_lead(bus, lease))
+        await first_of(asyncio.shield(connections), _stand_by_and_lead(bus, servers))
     finally:
         connections.cancel()
 
 
-async def _stand_by_and_lead(bus: Bus, lease: LeaderLease) -> None:
+async def _stand_by_and_lead(bus: Bus, servers: ServerConnections) -> None:
     """Alternate between standby and leader. Any error ends the term, so that another controller can try."""
-    failures = FailureTracker()
+    failures, lease, stream = FailureTracker(), LeaderLease(servers), HedgedLog(servers, bus.node.subjects.journal)
     while True:
         delay = _DELAY_AFTER_FAILURE
         try:
@@ -59,7 +60,7 @@ async def _stand_by_and_lead(bus: Bus, lease: LeaderLease) -> None:
             _publish_problem(bus.node, error)
             raise
         with closing(replica):
-            await first_of(_stand_by(bus, replica, lease), lease.watch())
+            await first_of(_stand_by(bus, stream, replica, lease), lease.watch())
             try:
                 await first_of(lease.renew_forever(), _take_over(bus, replica, lease))
             except Fenced as error:
@@ -76,7 +77,7 @@ async def _stand_by_and_lead(bus: Bus, lease: LeaderLease) -> None:
         await asyncio.sleep(delay)
 
 
-async def _stand_by(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
+async def _stand_by(bus: Bus, stream: HedgedLog, replica: Replica, lease: LeaderLease) -> None:
     """Replay the stream into the local journal, and return on acquiring the leader lease.
 
     A controller that cannot replay the stream to its end never asks for the lease.
@@ -88,7 +89,9 @@ async def _stand_by(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
         try:
             if node.seed.exists():
                 await create_streams(bus, replica)
-            await replica.catch_up()
+            # Asking every server shows at once when an election has ended.
+            if (await stream.ask(FencedLog.extent, TIMEOUT)).last != replica.position.sequence:
+                await replica.catch_up()
             if (latest := config_text(replica.journal) or b"") != text:
                 update_config_file(node, text := latest)
             if problem is not None:

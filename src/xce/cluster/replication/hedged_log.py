@@ -18,16 +18,23 @@ T = TypeVar("T")
 _HEDGE_AFTER = 0.25  # seconds without an answer, after which the next server is asked too
 
 
-class HedgedLog:
-    """One `FencedLog` for each server, each with a connection of its own."""
+class ServerConnections:
+    """A connection to each of a node's NATS servers."""
 
-    def __init__(self, node: Node, stream: Stream) -> None:
-        self._buses = [Bus(Node(node.folder, replace(node.settings, servers=(url,)))) for url in node.settings.servers]
-        self._logs = [FencedLog(bus, stream) for bus in self._buses]  # the one that answered last is first
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.buses = [Bus(Node(node.folder, replace(node.settings, servers=(url,)))) for url in node.settings.servers]
 
     async def run(self) -> None:
         """Stay connected."""
-        await first_of(*(bus.run() for bus in self._buses))
+        await first_of(*(bus.run() for bus in self.buses))
+
+
+class HedgedLog:
+    """One `FencedLog` for each server."""
+
+    def __init__(self, servers: ServerConnections, stream: Stream) -> None:
+        self._logs = [FencedLog(bus, stream) for bus in servers.buses]  # the one that answered last is first
 
     async def ask(self, request: Callable[[FencedLog], Coroutine[Any, Any, T]], timeout: float | None = None) -> T:
         """Send a request, which must be safe to repeat, through one server after another, and return the first answer.

@@ -13,8 +13,7 @@ from contextlib import suppress
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from xce.cluster.node import Node
-from xce.cluster.replication.hedged_log import HedgedLog
+from xce.cluster.replication.hedged_log import HedgedLog, ServerConnections
 from xce.cluster.replication.streams import TIMEOUT, Fenced, FencedLog
 from xce.cluster.tasks import first_of, in_thread
 from xce.model.errors import XceError
@@ -38,9 +37,9 @@ class _Claim(Struct, frozen=True):
 class LeaderLease:
     """One controller's handle on the lease, which is the latest claim in a stream of its own."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._log = HedgedLog(node, node.subjects.lease)
+    def __init__(self, servers: ServerConnections) -> None:
+        self._node = node = servers.node
+        self._log = HedgedLog(servers, node.subjects.lease)
         self._claim = _Claim(node.token, node.timing.leader_lease)
         self._written = self._seen = 0  # sequence numbers
         self._valid_until = self._responsive_at = 0.0
@@ -50,10 +49,6 @@ class LeaderLease:
     def is_held(self) -> bool:
         """Whether the lease is still valid. While it is, no other controller can have taken over."""
         return uptime() < self._valid_until
-
-    async def stay_connected(self) -> None:
-        """Run the connections that the other methods need."""
-        await self._log.run()
 
     # As a standby
 
@@ -106,8 +101,8 @@ class LeaderLease:
             self._responsive_at = uptime()
 
     async def _renew_in_thread(self) -> None:
-        stream = HedgedLog(self._node, self._node.subjects.lease)  # connections belong to one event loop
-        await first_of(stream.run(), self._renew(stream))
+        servers = ServerConnections(self._node)  # connections belong to one event loop
+        await first_of(servers.run(), self._renew(HedgedLog(servers, self._node.subjects.lease)))
 
     async def _renew(self, stream: HedgedLog) -> None:
         seconds = self._claim.seconds

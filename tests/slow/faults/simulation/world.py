@@ -44,6 +44,12 @@ from xce.worker.shepherd import connection as line
 from xce.worker.shepherd import main as shepherd
 
 TIMING = Timing(heartbeat=2, leader_lease=4, host_lease=10)
+SLOWER_POLLS = (  # which save most of a cluster's steps
+    (failover, "_POLL_INTERVAL", 1),
+    (hedged_log, "_HEDGE_AFTER", 0.5),
+    (leader_lease, "_WATCH_INTERVAL", 1.5),
+    (controller_monitor, "_POLL_INTERVAL", 0.5),
+)
 SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where syncing costs nothing
 
 
@@ -135,13 +141,13 @@ async def _private_daemon(machine):
 
 
 @contextmanager
-def simulated(seed, tell=None):
+def simulated(seed, tell=None, polls=SLOWER_POLLS):
     with tempfile.TemporaryDirectory(prefix="xce-faults-", dir=SCRATCH) as folder, ExitStack() as stack:
         world = World(seed, Path(folder), tell)
         stack.callback(os.close, world.folder_fd)
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)
-        for owner, name, stand_in in (*_stand_ins(world), *world.checks.probes()):
+        for owner, name, stand_in in (*_stand_ins(world), *polls, *world.checks.probes()):
             stack.enter_context(patch.object(owner, name, stand_in))
         stack.enter_context(patch.multiple(logging.getLogger("xce"), handlers=[_Log(world)], propagate=False))
         asyncio._set_running_loop(world.loop)
@@ -213,10 +219,6 @@ def _stand_ins(world):
         (pool.ShepherdPool, "_fork", host.fork_shepherd),
         (shepherd, "_run", host.run_job),
         (cleanup, "kill_strays", host.kill_strays),
-        (failover, "_POLL_INTERVAL", 1),
-        (hedged_log, "_HEDGE_AFTER", 0.5),
-        (leader_lease, "_WATCH_INTERVAL", 1.5),
-        (controller_monitor, "_POLL_INTERVAL", 0.5),
         (controller_monitor, "_dead_controller", host.dead_controller),
         (controller_monitor, "_is_unlocked", lambda _: not here().machine.living("controller")),
         (replica, "SNAPSHOT_AFTER", world.random.choice([0, replica.SNAPSHOT_AFTER])),
