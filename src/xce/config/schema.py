@@ -5,6 +5,7 @@ These structures are sent between processes, and plugins see `Queue`, so a field
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from msgspec import Struct
@@ -715,9 +716,15 @@ class Config(Struct, frozen=True):
         hosts, groups = self.hosts.copy(), self.host_groups.copy()
         del hosts[name]
         for group, names in self.host_groups.items():
-            if name in names:
-                groups[group] = tuple([each for each in names if each != name])
+            with suppress(ValueError):
+                at = names.index(name)
+                groups[group] = names[:at] + names[at + 1 :]
         return replace(self, hosts=hosts, host_groups=groups)
+
+    def is_host_among(self, host: str, names: tuple[str, ...]) -> bool:
+        """Whether a list of hosts and host groups holds the host."""
+        groups = self.host_groups
+        return host in names or any(host in groups.get(name, ()) or self.is_cluster_name(name) for name in names)
 
     def is_cluster_name(self, name: str) -> bool:
         """Among hosts, the cluster's name stands for all of them, unless a host or a host group has it too."""

@@ -278,12 +278,29 @@ class Controller(Queries):
 
         The host is not stored: after a restart or a reload it exists only if the configuration has it.
         """
-        self._reconfigure(self.config.with_host(host, groups))
+        self.reconfigure_host(self.config.with_host(host, groups), host.name)
 
     def remove_host(self, name: str) -> None:
         """Remove a host, if it exists. Its jobs stay started until they are reported or `lost`."""
         if name in self.config.hosts:
-            self._reconfigure(self.config.without_host(name))
+            self.reconfigure_host(self.config.without_host(name), name)
+
+    def reconfigure_host(self, config: Config, name: str) -> None:
+        """Apply a configuration that differs from `self.config` only in this host, and in the groups that have it.
+
+        Unlike `reconfigure`, it takes time only for that host's jobs, and leaves the other hosts their ids.
+        """
+        before, after = self.config.hosts.get(name), config.hosts.get(name)
+        if name == config.name:  # the host hides the cluster's name, which stands for every host
+            self._reconfigure(config)
+        elif before or after:
+            self._administration.follow_host(name, before, after)
+            self._advance_reservations.follow_host(config, name)
+            self._scheduler.set_host(config, name, self._advance_reservations.by_id)
+            self._admission.follow_host(name)
+            self._growing.review(name)
+            self._owners.follow_host(name)
+            self._propagate()
 
     def set_unix_members(self, members: UnixMembers) -> None:
         config = self.config.with_unix_members(members)

@@ -200,6 +200,10 @@ class Queries:
         """What the hosts run, earliest start first: ordinary jobs and sweeps' chunks."""
         return [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.by_key.values()]
 
+    def started_on(self, host: str) -> list[Job]:
+        """Those of `started` that have any part on this host, which may have been removed."""
+        return [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.on_host(host)]
+
     def started_jobs(self) -> list[Job]:
         """The started jobs as listings show them: each sweep once, without its chunks."""
         sweeps = [sweep.job for sweep in self._sweeps.states.values() if sweep.job.run]

@@ -28,7 +28,7 @@ def hosts(scheduler: Scheduler, cluster_state: ClusterState) -> list[HostStatus]
                 exclusive.add(bucket.host)
     accounts = {name: ledgers.live.free[number] for name, number in ledgers.accounts.items() if name not in table.load}
     statuses, (unused, maintenance) = [], _advance_reserved(scheduler)
-    for number, host in enumerate(table.hosts):
+    for number, host in zip(table.in_config_order(), table.config.hosts.values(), strict=True):
         free = {name: max(0, entries[number]) for name, entries in accounts.items()}
         status: HostState = "ok" if free["slots"] else "closed_Full"
         problem = scheduler.unavailable.get(host.name) or cluster_state.quarantined_hosts.get(host.name, "")

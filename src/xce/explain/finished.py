@@ -41,6 +41,7 @@ _WAITED = {
     Code.ORDER: "behind earlier jobs",
     Code.RESERVED: "behind another job's reservation",
     Code.ADVANCE_RESERVATION: "for an advance reservation to end",
+    Code.HOST_ENDS: "for a host that lasts long enough",
     Code.ADVANCE_RESERVATION_INACTIVE: "for its advance reservation to begin",
     Code.ADVANCE_RESERVATION_FULL: "for slots of its advance reservation",
     Code.PREEMPTING: "for the jobs that it preempted to end",

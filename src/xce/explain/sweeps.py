@@ -12,7 +12,7 @@ _NOW = {State.RUN: "is running", State.USUSP: "is stopped until bresume", State.
 
 
 def explain_sweep(queries: Queries, context: ExplainContext) -> Explanation:
-    job, names = context.job, list(queries.config.hosts)
+    job, names = context.job, queries.inspector.host_names
     assert job.progress
     assert job.spec.sweep
     progress, activity = job.progress, queries.sweep_activity(job.id)

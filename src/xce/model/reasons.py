@@ -34,6 +34,7 @@ class Code(StrEnum):
     ORDER = "order"  # an earlier job goes first
     RESERVED = "reserved"
     ADVANCE_RESERVATION = "advance_reservation"  # its run would overlap one
+    HOST_ENDS = "host_ends"  # its run would go past the end time of the hosts that are free
     PREEMPTING = "preempting"  # the jobs that it preempted are still ending
     # One host
     HOST_NOT_ASKED = "host_not_asked"

@@ -1,6 +1,6 @@
 """Opening and closing hosts and queues with `badmin`."""
 
-from xce.config.schema import Config
+from xce.config.schema import Config, Host
 from xce.core.hosts.quarantine import Quarantine
 from xce.core.outbox import Outbox
 from xce.core.scheduler.scheduler import Scheduler
@@ -35,6 +35,15 @@ class Administration:
             _set_comment(self._state.queue_active_comments, name, comment)
         self._outbox.changes.cluster_state = self._state
         self._scheduler.queue_changed(name)
+
+    def follow_host(self, name: str, before: Host | None, after: Host | None) -> None:
+        """As `drop_overridden`, for one host that is added, changed or removed."""
+        if name in self._state.closed_hosts and (before and before.closed) != (after and after.closed):
+            del self._state.closed_hosts[name]
+            self._state.host_comments.pop(name, None)
+            self._outbox.changes.cluster_state = self._state
+        if after is None:
+            self._quarantine.forget(name)
 
     def drop_overridden(self, before: Config, after: Config) -> None:
         """Forget each state that an administrator has set and that a new configuration changes."""

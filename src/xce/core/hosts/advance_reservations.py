@@ -8,6 +8,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from xce.config.advance_reservations import check_length, check_policy, configured, is_for, reserved_by_others
+from xce.config.schema import Config
 from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.lifecycle import kill_term
@@ -15,7 +16,13 @@ from xce.core.jobs.store import JobStore
 from xce.core.outbox import Outbox
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
-from xce.model.advance_reservation import MAX_PER_CREATOR, MAX_RESERVATIONS, AdvanceReservation, StoredReservations
+from xce.model.advance_reservation import (
+    MAX_PER_CREATOR,
+    MAX_RESERVATIONS,
+    WHOLE_HOST,
+    AdvanceReservation,
+    StoredReservations,
+)
 from xce.model.audit import RESERVATION
 from xce.model.errors import NotPermitted, XceError
 from xce.model.job import Ending, EventKind, Job, State, Term
@@ -69,6 +76,18 @@ class AdvanceReservations:
         self._release_former_users("")
         if before or self.by_id:
             self.review()
+
+    def follow_host(self, config: Config, name: str) -> None:
+        """Update the configured reservations for a configuration that differs only in this host."""
+        for id, table in config.advance_reservations.items():
+            if id in self.by_id and id not in self.stored.by_id:
+                hosts = self.by_id[id].hosts
+                is_member = name in config.hosts and (not table.hosts or config.is_host_among(name, table.hosts))
+                if is_member != (name in hosts):
+                    hosts = hosts | {name: table.slots.get(name, WHOLE_HOST)}
+                    if not is_member:
+                        del hosts[name]
+                    self.by_id[id] = replace(self.by_id[id], hosts=hosts)
 
     # The passing of time
 

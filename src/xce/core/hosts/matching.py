@@ -28,7 +28,8 @@ def matching_hosts(scheduler_state: SchedulerState, requirement: str, origin: st
         )
         needs_report = any(table.known[name] in (Kind.LOAD, Kind.CONSUMABLE) for name in names_in(wanted.select))
         passing = np.where(table.unavailable, np.logical_and(if_down, not needs_report), if_up)
-    hosts = np.flatnonzero(passing)
+    hosts = np.array(table.in_config_order())
+    hosts = hosts[np.flatnonzero(passing[hosts])]
     if wanted.order:
         hosts = hosts[np.lexsort((-scheduler_state.ranking.scores(wanted.order)[hosts], table.unavailable[hosts]))]
     return [table.names[host] for host in hosts]

@@ -101,6 +101,13 @@ class OwnerPolicies:
         ):
             self._review(name)
 
+    def follow_host(self, host: str) -> None:
+        """Call when a host was added, changed or removed."""
+        if host not in self._scheduler.config.hosts:
+            self._cluster_state.claimed_hosts.pop(host, None)
+            self._loaded_since.pop(host, None)
+        self._review(host)
+
     def _policy(self, host: str) -> OwnerPolicy | None:
         known = self._scheduler.config.hosts.get(host)
         return known.owner if known else None
@@ -146,6 +153,6 @@ class OwnerPolicies:
         self._review(host)
 
     def _vacate(self, host: str, why: str, *, evict: bool) -> None:
-        for job in [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.by_key.values()]:
+        for job in [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.on_host(host)]:
             if not job.ending and job.run and host in job.run.allocation.tasks_by_host():
                 self._lifecycles.of(job).vacate_host(job, why, evict=evict)

@@ -28,6 +28,13 @@ class Quarantine:
             self._scheduler.set_quarantined(host, True)
             self._outbox.changes.audit.append(AuditEvent(outcome.ended, "", HOST, host, "quarantined", detail=why))
 
+    def forget(self, host: str) -> None:
+        """Drop a removed host's failures and its quarantine."""
+        self._streaks.forget(host)
+        if host in self._cluster_state.quarantined_hosts:
+            self.release(host)
+            self._outbox.changes.cluster_state = self._cluster_state
+
     def release(self, host: str) -> None:
         if self._cluster_state.quarantined_hosts.pop(host, None) is not None:
             self._scheduler.set_quarantined(host, False)
@@ -38,6 +45,9 @@ class FailureStreaks:
 
     def __init__(self) -> None:
         self._streaks: dict[str, list[str | None]] = {}  # the failed jobs' owners; None where the host was at fault
+
+    def forget(self, host: str) -> None:
+        self._streaks.pop(host, None)
 
     def add(self, host: str, job: Job, outcome: Outcome) -> str | None:
         """The reason to quarantine the host, if this end completes a streak.

@@ -42,6 +42,12 @@ class Admission:
         self._interner = SpecInterner()
         self._pending_limits = PendingLimits(self._config)
 
+    def follow_host(self, name: str) -> None:
+        """Take up a configuration that differs only in this host. Requests that name a removed one become invalid."""
+        self._config = self._scheduler.config
+        if name not in self._config.hosts:
+            self._admitted = {}
+
     def admit(self, spec: JobSpec, now: float) -> JobSpec:
         if spec.request.user == "root" and not self._config.root_jobs:
             raise NotPermitted(

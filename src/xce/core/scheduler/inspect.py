@@ -71,7 +71,7 @@ class RankedHost(NamedTuple):
     """One host's result for one term of a request."""
 
     host: str
-    system: int  # the host's place in the configuration
+    system: int  # the host's id
     eligible: bool
     text: str  # its explained score, or why it is rejected
     where: str  # the branch and term
@@ -95,6 +95,11 @@ class Inspector:
         """Why a host takes no jobs, if that is because it is short of memory."""
         return SHORT_OF_MEMORY if host in self._scheduler.short_of_memory else ""
 
+    @property
+    def host_names(self) -> Sequence[str]:
+        """The hosts' names by id, which is a sweep's `Pick.system`. An id that is not in use has an empty one."""
+        return self._state.table.names
+
     def load(self, host: str) -> Mapping[str, float]:
         return self._scheduler.load(host)
 
@@ -102,14 +107,17 @@ class Inspector:
         """Whether each host is open, closed, quarantined or unavailable, in the configuration's order."""
         table = self._state.table
         closed_hosts = table.closed | table.outside_windows | table.short_of_memory
-        return [
+        states = [
             "unavailable" if unavailable else "quarantined" if quarantined else "closed" if closed else "open"
             for unavailable, quarantined, closed in zip(table.unavailable, table.quarantined, closed_hosts, strict=True)
         ]
+        return [states[host] for host in table.in_config_order()]
 
     def free_by_host(self, resource: str) -> list[int]:
         ledgers = self._state.ledgers
-        free: list[int] = ledgers.live.vector(ledgers.accounts[resource]).clip(0).tolist()
+        free: list[int] = (
+            ledgers.live.vector(ledgers.accounts[resource]).clip(0)[ledgers.table.in_config_order()].tolist()
+        )
         return free
 
     def in_use(self, resource: str) -> tuple[int, int]:
@@ -216,6 +224,8 @@ class Inspector:
             sizes, order = np.broadcast_to(typical_bucket(term), table.size).tolist(), term.ask.sections.order
             is_first_host, rejected = has_only_first_host(term), []
             for host in np.argsort(-ranking.scores(order, term.avoided), kind="stable").tolist():
+                if not table.names[host]:
+                    continue
                 why = why_not(term, live, live, host, sizes[host], is_first_host)
                 if (
                     not why

@@ -64,6 +64,12 @@ class Plugins:
         self._made[kind, name] = plugin
         return plugin
 
+    def set_cluster_slots(self, slots: int) -> None:
+        """Tell the pickers that judge a job's width by the cluster's."""
+        for picker in self.pickers.values():
+            if isinstance(order := picker.in_turn if isinstance(picker, FairShare) else picker, Predicted):
+                order.set_cluster_slots(slots)
+
     def tell(self, hook: str, *arguments: object) -> None:
         """Call an observer hook on every plugin that has it. A failure is logged and changes nothing."""
         for call in self.hooks[hook]:

@@ -152,6 +152,31 @@ class Scheduler:
 
     # Hosts and queues
 
+    def set_host(self, config: Config, name: str, reservations: Mapping[str, AdvanceReservation]) -> None:
+        """Switch to a configuration that differs only in one host, with the advance reservations that follow."""
+        state, table, host = self.scheduler_state, self.scheduler_state.table, config.hosts.get(name)
+        self.config, self.advance_reservations = config, dict(reservations)
+        state.set_host(config, name, reservations, self._timers.now)
+        self.dynamic.follow_host(name)
+        is_outside_windows = self._dispatch_windows.set_host(name, host.dispatch_windows if host else ())
+        if host:
+            number = table.ids[name]
+            table.closed[number] = self._cluster_state.closed_hosts.get(name, host.closed)
+            table.unavailable[number], table.reclaimed[number] = name in self.unavailable, name in self.reclaimed
+            table.short_of_memory[number] = name in self.short_of_memory
+            table.quarantined[number] = name in self._cluster_state.quarantined_hosts
+            table.outside_windows[number] = is_outside_windows
+            for queue, mask in self._in_accept_interval.items():
+                mask[number] = (queue, name) in self._accept_interval_ends
+            if name in self._loads:
+                self.report_load(name, self._loads[name])
+        else:
+            self._loads.pop(name, None)
+            self.unavailable.pop(name, None)
+        self._follow_dispatch_windows()
+        table.update_unusable()
+        self._needs_rebuild = self._due = True
+
     def report_load(self, host: str, load: Mapping[str, float]) -> None:
         if host in self.scheduler_state.table.ids:
             self._loads[host] = load
@@ -299,7 +324,7 @@ class Scheduler:
         try:
             found = placer.cached_failure(compiled, alternatives) or placer.live(compiled, alternatives)
             lacks = placer.reasons(compiled, found, waited) if isinstance(found, Unschedulable) else []
-            if self.scheduler_state.calendar.entries and (
+            if self.scheduler_state.calendar.is_in_use and (
                 reserved := advance_reasons.pending(
                     self.scheduler_state, compiled, request_class.request, alternatives, found, self._timers.now
                 )

@@ -243,7 +243,7 @@ class Session:
             if not may_preempt and not trace and reservations.leave_too_few_slots(compiled.min_tasks, end):
                 return self._wait_for_reserved_job(request_class, compiled, end, trace)
             unreserved = reservations.view(end, compiled.caps)
-        usable = calendar.usable(unreserved, request, self._now) if calendar.entries else unreserved
+        usable = calendar.usable(unreserved, request, self._now) if calendar.is_in_use else unreserved
         found = failure or self._place_now(compiled, alternatives, usable, trace)
 
         # 3. Place around reservations: if that would take what is reserved, try what is not.
@@ -286,10 +286,10 @@ class Session:
         if compiled.min_tasks > self._live.free_slots:
             return _SLOTS
         if (
-            self._calendar.entries
+            self._calendar.is_in_use
             and compiled.min_tasks > self._calendar.free(request_class.request, self._now).free_slots
         ):
-            return Code.ADVANCE_RESERVATION
+            return self._calendar.cause(request_class.request, self._now)
         return None
 
     def _cached_failure(
@@ -386,7 +386,9 @@ class Session:
     ) -> Cause:
         if trace:
             trace.note("reservation", self._reasons_or_error(request_class, entry)[0].text)
-        return Code.ADVANCE_RESERVATION_FULL if self._advance_reservation else Code.ADVANCE_RESERVATION
+        if self._advance_reservation:
+            return Code.ADVANCE_RESERVATION_FULL
+        return self._calendar.cause(request_class.request, self._now)
 
     # Acting on the decision
 

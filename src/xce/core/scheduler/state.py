@@ -1,5 +1,7 @@
 """The scheduler's working state for one version of the configuration."""
 
+from collections.abc import Mapping
+
 from xce.config.schema import Config
 from xce.core.scheduler.advance_reservations.calendar import Calendar
 from xce.core.scheduler.placement.placer import Placer
@@ -11,6 +13,7 @@ from xce.core.scheduler.resources.hosts import HostTable, Mask
 from xce.core.scheduler.resources.ledger import ResourceLedgers
 from xce.core.scheduler.resources.limits import Limits
 from xce.core.scheduler.resources.running import RunningJobs
+from xce.model.advance_reservation import AdvanceReservation
 
 
 class SchedulerState:
@@ -36,6 +39,22 @@ class SchedulerState:
         kind[host] = unusable
         self.discard_compiled()
         self.running_jobs.host_changed(host)
+
+    def set_host(self, config: Config, name: str, reservations: Mapping[str, AdvanceReservation], now: float) -> None:
+        """Take up a configuration that differs only in this host. Only the host's own jobs are charged again.
+
+        The host is left as the configuration has it: with no reported load, and in no state.
+        """
+        self.config = config
+        with self.running_jobs.released_from(name, now):
+            host = self.table.set_host(config, name)
+            self.ledgers.reset_host(host)
+            self.ranking.reset_host(host)
+            self.running_jobs.reset_host(host)
+            self.limits.follow_hosts()
+            self.calendar.reset_host(host, name, reservations)
+        self.plugins.set_cluster_slots(self.ledgers.idle.free_slots)
+        self.discard_compiled()
 
     def discard_compiled(self) -> None:
         """Have every request compiled again, since the hosts that it may use could have changed."""

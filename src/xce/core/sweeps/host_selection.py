@@ -118,7 +118,7 @@ def candidates(
         request.requirements if request.requirements or request.gpu or any(config.site_requirements(request)) else None
     )
     plain = [] if programs else [Way("", (), needs)]
-    for system, host in enumerate(table.hosts):
+    for system, host in zip(table.in_config_order(), config.hosts.values(), strict=True):
         offers = cluster_state.programs.get(host.name, {})
         ways = plain + [
             Way(name, offer.words, (*request.requirements, offer.needs) if offer.needs else needs)
@@ -127,9 +127,9 @@ def candidates(
         ]
         problems = [unfit[host.name, way.program] for way in ways if (host.name, way.program) in unfit]
         exclusion = ""
-        if members and host.name not in members:
+        if request.hosts and host.name not in members:
             exclusion = "not a member of the sweep"
-        elif in_queue and host.name not in in_queue:
+        elif queue and queue.hosts and host.name not in in_queue:
             exclusion = f"not in queue {request.queue}"
         elif host.is_outdated:
             exclusion = why_not_on_old_host(config, request)

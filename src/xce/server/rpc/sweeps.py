@@ -192,7 +192,7 @@ def _status(controller: Controller, job: Job) -> SweepStatus:
 
 
 def _describe_picks(controller: Controller, picks: list[Pick]) -> list[str]:
-    names = list(controller.config.hosts)
+    names = controller.inspector.host_names
     lines = [f"{names[pick.system]}  {pick}" for pick in picks[:_PICKS_SHOWN]]
     return lines + [f"and {len(picks) - len(lines):,} more hosts"] * (len(picks) > len(lines))
 

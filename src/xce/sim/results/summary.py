@@ -17,6 +17,7 @@ _CAUSES: dict[str, str] = {
     Code.ORDER: "an earlier job went first",
     Code.RESERVED: "reserved for an earlier job",
     Code.ADVANCE_RESERVATION: "it would overlap an advance reservation",
+    Code.HOST_ENDS: "the free hosts would end first",
     Code.ADVANCE_RESERVATION_INACTIVE: "its advance reservation was not active",
     Code.ADVANCE_RESERVATION_FULL: "its advance reservation was full",
     Code.RESOURCE: "too little free {}",

@@ -31,6 +31,7 @@ PENDING = {
     Code.RESERVED: "Resources are reserved for an earlier job",
     Code.PREEMPTING: "The job is waiting for the jobs that it preempted to end",
     Code.ADVANCE_RESERVATION: "Not enough slots free of advance reservation ({}) for the whole duration of the job",
+    Code.HOST_ENDS: "The job's run limit goes past the end time of host ({})",
     Code.ADVANCE_RESERVATION_INACTIVE: "The job's advance reservation ({}) is not active",
     Code.ADVANCE_RESERVATION_FULL: "Not enough free slots in the job's advance reservation ({})",
     Code.HOST_NOT_RESERVED: "Not in the job's advance reservation",

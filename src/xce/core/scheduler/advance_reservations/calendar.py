@@ -1,4 +1,4 @@
-"""The calendar of advance reservations, which limits the slots that a job may use by when it would run."""
+"""The calendar of advance reservations and hosts' end times, which limit the slots that a job may use by its run."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -10,18 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xce.config.schema import Host
 from xce.config.times import WEEK
 from xce.core.scheduler.placement.placer import Placer
 from xce.core.scheduler.request.compiled import CompiledRequest, Placement, expected_length
-from xce.core.scheduler.resources.end_times import RunningJob
-from xce.core.scheduler.resources.hosts import Counts, HostTable, Mask
+from xce.core.scheduler.resources.end_times import HostJobs, RunningJob
+from xce.core.scheduler.resources.hosts import Counts, Floats, HostTable, Mask, resized
 from xce.core.scheduler.resources.ledger import SLOTS, Charges, Ledger, ResourceLedgers
 from xce.core.scheduler.resources.running import RunningJobs
 from xce.model.advance_reservation import AdvanceReservation, Occurrence, distinct_occurrences, overlaps
+from xce.model.reasons import Code
 from xce.model.spec import Request
 
 EVERY_JOB = math.inf  # as `ended_by`: leave out all running jobs
 _TOTALS_CACHED = 64  # for each host
+_VIEWS_CACHED = 256
 _LOOK_AHEAD = 5 * WEEK  # the end of a recurring reservation is tried as a start time for this long
 _SINCE = attrgetter("since")
 
@@ -61,15 +64,36 @@ class Calendar:
 
     A job of a reservation may use only its slots, and only while it is active. Any other job must leave free all the
     slots that are reserved at any time in its expected run. A job of unknown length counts `assumed_run_time`.
+
+    No job may start on a host whose end time comes before the job's run limit.
     """
 
     def __init__(self, ledgers: ResourceLedgers, running_jobs: RunningJobs, placer: Placer) -> None:
         self._ledgers, self._running_jobs, self._placer = ledgers, running_jobs, placer
         self._capacity, self._assumed = ledgers.idle.vector(SLOTS), ledgers.table.config.assumed_run_time
-        self.entries: dict[str, Entry] = {}  # while it is empty, sessions call no method
+        self.entries: dict[str, Entry] = {}
+        self.is_in_use = False  # whether there are reservations or end times. If not, sessions call no method
+        self.has_been_in_use = False
         self.active: dict[str, Occurrence] = {}
         self.version = 0
+        self._read_end_times()
         self.update({}, 0, 0)
+
+    def _read_end_times(self) -> None:
+        self.end_times: Floats = self._ledgers.table.derived("end time", float, lambda: _end_time)  # by host
+        self._sorted_end_times: list[float] = np.sort(self.end_times[self.end_times < math.inf]).tolist()
+
+    def reset_host(self, host: int, name: str, reservations: Mapping[str, AdvanceReservation]) -> None:
+        """Follow `HostTable.set_host`. The reservations differ from the earlier ones at most in this host."""
+        table, was_in_use = self._ledgers.table, self.has_been_in_use
+        self._capacity = self._ledgers.idle.vector(SLOTS)
+        self._read_end_times()
+        self.entries = {id: _with_host(e, reservations[id], table, host, name) for id, e in self.entries.items()}
+        self._reset_caches()
+        self.version += self.has_been_in_use != was_in_use
+        for_users = [e for e in self.entries.values() if e.reservation.users and host < table.size and e.hosts[host]]
+        if for_users:
+            self._running_jobs.by_host[host] = HostJobs(any(host in entry.partial for entry in for_users))
 
     def update(self, reservations: Mapping[str, AdvanceReservation], now: float, utc_offset: float) -> None:
         """Call when a reservation has changed, begun or ended."""
@@ -79,21 +103,26 @@ class Calendar:
             for id, each in reservations.items()
         }
         self.utc_offset, self._updated, self.version = utc_offset, now, self.version + 1
-        self._current = self._new_outlook(now)
+        self._reset_caches()
         self.active = {entry.reservation.id: each for each, entry in self._current.coming if each.begin <= now}
-        self._ends: dict[float, None] | None = None if self.entries else {}
-        self._outlooks: list[_Outlook] = []  # later ones, in order
-        self._views: dict[tuple[str, int], Ledger] = {}
-        self._stopped: dict[tuple[CompiledRequest, int], bool] = {}
-        self._first_starts: dict[tuple[CompiledRequest, float], float | None] = {}
-        self._ceilings_now: dict[int, Counts | None] = {}
-        self._views_basis, self._host_version, self._shared_version = (-1, -1), -1, -1
         for_users = {id: entry for id, entry in self.entries.items() if entry.reservation.users}
-        table.reserved_hosts = {id: entry.hosts for id, entry in for_users.items()}
         hosts = {host: False for entry in for_users.values() for host in entry.whole.tolist()}
         hosts |= {host: True for entry in for_users.values() for host in entry.partial}
         closing = {id: each.end for id, each in self.active.items() if id in for_users and not reservations[id].is_open}
         self._running_jobs.follow_advance_reservations(hosts, closing, now)
+
+    def _reset_caches(self) -> None:
+        self.is_in_use = bool(self.entries or self._sorted_end_times)
+        self.has_been_in_use |= self.is_in_use
+        self._ledgers.table.reserved_hosts = {id: e.hosts for id, e in self.entries.items() if e.reservation.users}
+        self._current = self._new_outlook(self._updated)
+        self._ends: dict[float, None] | None = None if self.entries else {}
+        self._outlooks: list[_Outlook] = []  # later ones, in order
+        self._views: dict[tuple[str, int, int], Ledger] = {}
+        self._stopped: dict[tuple[CompiledRequest, int, int], bool] = {}
+        self._first_starts: dict[tuple[CompiledRequest, float, float], float | None] = {}
+        self._ceilings_now: dict[int, Counts | None] = {}
+        self._views_basis, self._host_version, self._shared_version = (-1, -1), -1, -1
 
     # Times
 
@@ -116,16 +145,28 @@ class Calendar:
         left = (expected_length(request) or 0) - run_time
         return left if left > 0 else self._assumed
 
+    def longest(self, request: Request) -> float:
+        """How long a host must last for a job. An estimate counts only if there is no run limit."""
+        return request.run_limit or request.run_estimate or self._assumed
+
+    def hosts_ending(self, request: Request, start: float) -> int:
+        """How many hosts would end before a job that starts at this time."""
+        return bisect_left(self._sorted_end_times, start + self.longest(request)) if self._sorted_end_times else 0
+
     def reservation_of(self, request: Request) -> str:
         """The id of the job's reservation, or empty. A finished job that is requeued may name one that is gone."""
         return request.advance_reservation if request.advance_reservation in self._ledgers.table.reserved_hosts else ""
 
     def chief_moments(self, now: float, most: int) -> list[float]:
-        """Up to `most` of the coming begins, spread evenly over the hosts that they take."""
+        """Up to `most` of the coming begins, spread evenly over the hosts that they take, and as many end times."""
         later = [(each.begin, len(entry.reservation.hosts)) for each, entry in self.coming if each.begin > now]
         taken = list(accumulate(hosts for _, hosts in later))
         shares = range(1, most + 1) if later else ()
-        return sorted({later[bisect_left(taken, taken[-1] * share // most)][0] for share in shares})
+        moments = {later[bisect_left(taken, taken[-1] * share // most)][0] for share in shares}
+        ends = self._sorted_end_times
+        if coming := len(ends) - bisect_right(ends, now):
+            moments |= {ends[-1 - coming * share // most] for share in range(most)}
+        return sorted(moments)
 
     def _outlook(self, start: float) -> _Outlook:
         if start < self._current.until:
@@ -205,6 +246,12 @@ class Calendar:
                 ceiling[entry.whole] = 0
         return ceiling
 
+    def lasting_until(self, end: float, ceiling: Counts | None = None) -> Counts | None:
+        """Lower a ceiling to nothing on the hosts that end before this time."""
+        if not self._sorted_end_times or end <= self._sorted_end_times[0]:
+            return ceiling
+        return (self._capacity if ceiling is None else ceiling) * (self.end_times >= end)
+
     def _in_use(self, host: int, id: str, after: float, gone: Container[RunningJob]) -> int:
         """The slots that are in use beyond a time by an active reservation's jobs or, without `id`, by all others."""
         on_host = self._running_jobs.by_host[host]
@@ -228,19 +275,18 @@ class Calendar:
     ) -> Ledger:
         """A view of the ledger with only the slots that the job may use if it starts then. See `ceiling`."""
         ceiling = self.ceiling(self.reservation_of(request), start, start + self.length(request), ended_by, gone)
-        return ledger.with_slots_up_to(ceiling)
+        return ledger.with_slots_up_to(self.lasting_until(start + self.longest(request), ceiling))
 
     def free(self, request: Request, now: float) -> Ledger:
         """`narrow` of the live ledger, cached."""
         live, basis = self._ledgers.live, (self._running_jobs.version, len(self._ledgers.live.free))
-        if basis != self._views_basis:
+        if basis != self._views_basis or len(self._views) > _VIEWS_CACHED:
             self._views, self._views_basis = {}, basis
         id, end = self.reservation_of(request), now + self.length(request)
-        key = (id, passed := bisect_left(self._current.moments, end))
+        key = (id, passed := bisect_left(self._current.moments, end), self.hosts_ending(request, now))
         if key not in self._views:
-            self._views[key] = live.with_slots_up_to(
-                self.ceiling(id, now, end) if id else self._ceiling_now(passed, now, end)
-            )
+            ceiling = self.ceiling(id, now, end) if id else self._ceiling_now(passed, now, end)
+            self._views[key] = live.with_slots_up_to(self.lasting_until(now + self.longest(request), ceiling))
         return self._views[key]
 
     def _ceiling_now(self, passed: int, now: float, end: float) -> Counts | None:
@@ -249,6 +295,11 @@ class Calendar:
         if passed not in self._ceilings_now:
             self._ceilings_now[passed] = self.ceiling("", now, end)
         return self._ceilings_now[passed]
+
+    def cause(self, request: Request, now: float) -> Code:
+        """The cause of waiting of a job that the calendar keeps from free slots."""
+        is_reserved = self.reservation_of(request) or bisect_left(self._current.moments, now + self.length(request))
+        return Code.ADVANCE_RESERVATION if is_reserved or not self.hosts_ending(request, now) else Code.HOST_ENDS
 
     def usable(self, view: Ledger | None, request: Request, now: float) -> Ledger | None:
         """Narrow a view of the live ledger, for which None stands too. Returns `view` if nothing is taken from it."""
@@ -274,21 +325,25 @@ class Calendar:
     # Jobs that wait for a reservation to end
 
     def stops(self, compiled: CompiledRequest, request: Request, now: float) -> bool:
-        """Whether reservations would keep a job from starting now even if every other job ended."""
-        passed = bisect_left(self._current.moments, now + self.length(request))
-        if not passed:
+        """Whether the calendar would keep a job from starting now even if every other job ended."""
+        key = (
+            compiled,
+            bisect_left(self._current.moments, now + self.length(request)),
+            self.hosts_ending(request, now),
+        )
+        if not (key[1] or key[2]):
             return False
         if self._host_version != self._running_jobs.host_version:
             self._stopped, self._first_starts, self._host_version = {}, {}, self._running_jobs.host_version
-        if (compiled, passed) not in self._stopped:
-            self._stopped[compiled, passed] = not self.fits_empty(self._ledgers.drained, compiled, request, now)
-        return self._stopped[compiled, passed]
+        if key not in self._stopped:
+            self._stopped[key] = not self.fits_empty(self._ledgers.drained, compiled, request, now)
+        return self._stopped[key]
 
     def first_start(self, compiled: CompiledRequest, request: Request, now: float) -> float | None:
         """The first time at which a job could start if every other job ended. None if there is no such time."""
         if not self.stops(compiled, request, now):
             return now
-        key = (compiled, self.length(request))
+        key = (compiled, self.length(request), self.longest(request))
         if key not in self._first_starts:
             ends = () if self.reservation_of(request) else self.ends
             fitting = (end for end in ends if self.fits_empty(self._ledgers.drained, compiled, request, end))
@@ -333,6 +388,24 @@ def _entry(reservation: AdvanceReservation, table: HostTable) -> Entry:
     hosts = np.zeros(table.size, np.bool_)
     hosts[list(slots)] = True
     return Entry(reservation, hosts, np.array([host for host in slots if host not in partial], np.int64), partial)
+
+
+def _with_host(entry: Entry, reservation: AdvanceReservation, table: HostTable, host: int, name: str) -> Entry:
+    """The entry after one host was added, changed or removed."""
+    hosts, whole, partial = resized(entry.hosts, table.size), entry.whole[entry.whole != host], entry.partial.copy()
+    partial.pop(host, None)
+    is_reserved = name in table.ids and name in reservation.hosts
+    if host < table.size:
+        hosts[host] = is_reserved
+    if is_reserved and 0 < reservation.hosts[name] < table.hosts[host].slots:
+        partial[host] = reservation.hosts[name]
+    elif is_reserved:
+        whole = np.append(whole, host)
+    return Entry(reservation, hosts, whole, partial)
+
+
+def _end_time(host: Host) -> float:
+    return math.inf if host.ends_at is None else host.ends_at
 
 
 def _covers(ceiling: Counts | None, charges: Charges) -> bool:

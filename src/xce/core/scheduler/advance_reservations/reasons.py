@@ -1,5 +1,6 @@
-"""The pending reasons that advance reservations cause."""
+"""The pending reasons that advance reservations and hosts' end times cause."""
 
+import math
 import time
 
 import numpy as np
@@ -53,9 +54,25 @@ def pending(
         end = min(end, calendar.active[own].end)
     if first := _first_in_the_way(calendar, hosts, end, maintenance_only=bool(own)):
         return _overlap(calendar, request, *first, now)
+    ending = hosts & (calendar.end_times < now + calendar.longest(request))
+    if ending.any() and (not own or isinstance(found, Placement) or calendar.stops(compiled, request, now)):
+        return _ends_first(state, compiled, request, now)
     free_slots = calendar.free(request, now).free_slots
     text = f"needs {counted(compiled.min_tasks, 'slot')}; its advance reservation {own} has {free_slots:,} free"
     return Reason(Code.ADVANCE_RESERVATION_FULL, text, subject=own)
+
+
+def _ends_first(state: SchedulerState, compiled: CompiledRequest, request: Request, now: float) -> Reason:
+    """The reason that names the last to end of the hosts that end too soon for a job."""
+    calendar, length = state.calendar, state.calendar.longest(request)
+    hosts = np.flatnonzero(_allowed(compiled) & (calendar.end_times < now + length))
+    last = int(hosts[calendar.end_times[hosts].argmax()])
+    name, when = state.table.names[last], local_time(calendar.end_times[last], calendar)
+    run = f"a run of {duration(length)}"
+    if not expected_length(request):
+        run = f"with no run limit it counts as {duration(length)}, which"
+    which = f"{len(hosts):,} hosts; the last is {name}," if len(hosts) > 1 else f"host {name},"
+    return Reason(Code.HOST_ENDS, f"{run} would go past the end time of {which} on {when}", subject=name)
 
 
 def _is_full(state: SchedulerState, compiled: CompiledRequest, request: Request, now: float) -> bool:
@@ -108,8 +125,10 @@ def _hosts_of(state: SchedulerState, charges: Charges) -> Mask:
 def of_host(state: SchedulerState, request: Request, host: int, tasks: int, now: float) -> str:
     """Why reservations keep a job's tasks from free slots of one host. Empty if they do not."""
     calendar = state.calendar
-    if not calendar.entries or calendar.free(request, now).free[SLOTS][host] >= tasks:
+    if not calendar.is_in_use or calendar.free(request, now).free[SLOTS][host] >= tasks:
         return ""
+    if calendar.end_times[host] < now + calendar.longest(request):
+        return f"its end time, {local_time(calendar.end_times[host], calendar)}, comes before the job's"
     own, end = calendar.reservation_of(request), now + calendar.length(request)
     first = _first_in_the_way(calendar, np.arange(state.table.size) == host, end, maintenance_only=bool(own))
     return f"in {describe(first[1])}" if first else f"too few free slots in advance reservation {own}"
@@ -124,7 +143,7 @@ def never(state: SchedulerState, compiled: CompiledRequest, request: Request, no
             return None
         text = f"it does not fit the {counted(reserved.free_slots, 'slot')} of its advance reservation {own}"
         return Reason(Code.ADVANCE_RESERVATION_FULL, text, subject=own)
-    if not calendar.entries:
+    if not calendar.entries or calendar.hosts_ending(request, math.inf):  # other hosts may come
         return None
     hosts = _allowed(compiled)
     recurring = [e.reservation for e in calendar.entries.values() if e.reservation.windows and e.hosts[hosts].any()]

@@ -223,7 +223,7 @@ class BackfillReservations:
     def _earliest(self, job: Job, compiled: CompiledRequest, open_alternatives: int) -> BackfillReservation | None:
         """Free the running jobs' resources in order of their ends, until the job fits."""
         calendar, request = self._calendar, job.spec.request
-        first = calendar.first_start(compiled, request, self._now) if calendar.entries else self._now
+        first = calendar.first_start(compiled, request, self._now) if calendar.is_in_use else self._now
         if first is None:
             return None
         own = calendar.active.get(request.advance_reservation)
@@ -234,11 +234,12 @@ class BackfillReservations:
                 break
             if moment < first:
                 continue
-            usable = (
-                calendar.narrow(ledger, request, moment, moment)
-                if calendar.entries and moment < UNKNOWN_END
-                else ledger
-            )
+            if not calendar.is_in_use:
+                usable = ledger
+            elif moment < UNKNOWN_END:
+                usable = calendar.narrow(ledger, request, moment, moment)
+            else:
+                usable = ledger.with_slots_up_to(calendar.lasting_until(self._now + calendar.longest(request)))
             if usable.free_slots < compiled.min_tasks:
                 last.clear()
                 continue
@@ -283,7 +284,7 @@ class BackfillReservations:
         # others out only understates what is spare.
         # That also holds ahead of the jobs that wait for an advance reservation to end.
         is_alone = not self.held or self.held[0].moment in advance_ends
-        enough = _ENOUGH_CHARGES if self._ledgers.table.size > _ENOUGH_CHARGES and is_alone else math.inf
+        enough = _ENOUGH_CHARGES if len(self._ledgers.table.ids) > _ENOUGH_CHARGES and is_alone else math.inf
         for moment, ending in moments:
             if self.held and moment >= self.held[0].moment:
                 enough = math.inf

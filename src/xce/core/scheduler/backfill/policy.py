@@ -75,7 +75,7 @@ class Backfill:
         if not self._is_ready(job) or not self._state.placer.fits_drained(compiled):
             return None
         calendar = self._state.calendar
-        if calendar.entries and calendar.stops(compiled, job.spec.request, self._now):
+        if calendar.is_in_use and calendar.stops(compiled, job.spec.request, self._now):
             return self._reserve_deferred(job, compiled, open_alternatives)
         keeps_hosts = compiled.caps and self.reservations_left and self.reservations.is_overtaken(job)
         if compiled.caps and not keeps_hosts:

@@ -41,7 +41,7 @@ def why_not(
 
 def host_reasons(term: CompiledTerm, table: HostTable, ledger: Ledger, filter_ledger: Ledger) -> Iterator[Reason]:
     """The hosts that cannot take a typical bucket, counted by cause."""
-    left = np.ones(table.size, np.bool_)
+    left = table.present.copy()
     for check in (*term.fixed, *term.filters):
         failing = left & ~check.passing(filter_ledger, table.size)
         if failing.any():

@@ -84,7 +84,7 @@ def _host_reasons(ledgers: ResourceLedgers, candidates: CandidateHosts) -> list[
     by_host = sorted(
         host_reasons(term, ledgers.table, candidates.ledger, candidates.filter_ledger), key=lambda reason: -reason.hosts
     )
-    if sum(reason.hosts for reason in by_host) == ledgers.table.size and by_host:
+    if sum(reason.hosts for reason in by_host) == len(ledgers.table.ids) and by_host:
         return by_host
     return [_together(ledgers, candidates), *by_host]
 

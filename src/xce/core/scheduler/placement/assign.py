@@ -224,7 +224,7 @@ class HostAssignment:
             ahead[:chosen] |= (scores[:chosen] == scores[chosen]) & (
                 True if candidates.scope is None else candidates.scope[:chosen]
             )
-        hosts = np.flatnonzero(ahead)
+        hosts = np.flatnonzero(ahead & self.ledgers.table.present)
         if not self.trace.has_room:
             self.trace.omit(len(hosts))
             hosts = hosts[:0]

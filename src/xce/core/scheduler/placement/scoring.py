@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from xce.config.schema import Host
 from xce.core.scheduler.request.select import EVERY_HOST, compile_resource
 from xce.core.scheduler.resources.hosts import Floats, Mask
 from xce.core.scheduler.resources.ledger import SLOTS, ResourceLedgers
@@ -48,6 +49,10 @@ def describe_choice(choice: Choice) -> str:
     return f"order[{choice.ranked_by}] with {values}"
 
 
+def _fixed_terms(host: Host) -> tuple[float, int, int]:
+    return host.cpuf, host.slots or 1, host.mem
+
+
 class Ranking:
     """Keeps a column of scores, highest best, for each sort order, in step with the live ledger.
 
@@ -59,19 +64,44 @@ class Ranking:
         self._ledgers = ledgers
         table = ledgers.table
         self._weights = table.config.weights
-        self._slots, self._mem = ledgers.live.free[SLOTS], ledgers.live.free[ledgers.accounts["mem"]]
-        self._measured = table.load["ut"].data
-        self._widest = max((host.slots for host in table.hosts), default=1) or 1
-        fastest = max((host.cpuf for host in table.hosts), default=1) or 1
         # What never changes of each host. Alike hosts share one tuple, which then stays in the processor's cache.
-        kinds = [(self._weights.perf * h.cpuf / fastest, h.cpuf, h.slots or 1, h.mem) for h in table.hosts]
+        kinds = [*map(_fixed_terms, table.hosts)]
         self._fixed = [*map({kind: kind for kind in kinds}.__getitem__, kinds)]
         self._score_of = array("d", [0]) * table.size
-        self._scores: Floats = np.frombuffer(self._score_of)
         self._choices = [Choice(SCORE, ())] * table.size  # the terms of each score
-        self._orders: dict[tuple[OrderKey, ...], Floats] = {}
         self._penalties: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
         self.stale = set(range(table.size))  # hosts that have changed since the columns were read
+        self._widest, self._fastest = self._maxima()
+        self._bind_columns()
+
+    def _maxima(self) -> tuple[int, float]:
+        slots, cpuf = self._ledgers.idle.vector(SLOTS), self._ledgers.table.column("cpuf")
+        return int(slots.max(initial=1)), float(cpuf.max(initial=0)) or 1
+
+    def _bind_columns(self) -> None:
+        ledgers = self._ledgers
+        self._slots, self._mem = ledgers.live.free[SLOTS], ledgers.live.free[ledgers.accounts["mem"]]
+        self._measured = ledgers.table.load["ut"].data
+        self._scores: Floats = np.frombuffer(self._score_of)
+        self._orders: dict[tuple[OrderKey, ...], Floats] = {}
+
+    def reset_host(self, host: int) -> None:
+        """Follow `HostTable.set_host`. All scores change if the widest or the fastest host does."""
+        table = self._ledgers.table
+        size, added = table.size, table.size - len(self._fixed)
+        if added:
+            self.stale.difference_update(range(size, len(self._fixed)))
+            self._score_of = self._score_of[:size] + array("d", [0]) * added
+            self._fixed[size:], self._choices[size:] = [], []
+            self._fixed += [_fixed_terms(table.hosts[-1])] if added > 0 else []
+            self._choices += [Choice(SCORE, ())] * added
+        if host < size:
+            self._fixed[host] = _fixed_terms(table.hosts[host])
+            self.stale.add(host)
+        if (maxima := self._maxima()) != (self._widest, self._fastest):
+            self._widest, self._fastest = maxima
+            self.stale.update(range(size))
+        self._bind_columns()
 
     def scores(self, order: tuple[OrderKey, ...], avoided: Mask | None = None) -> Floats:
         """Each host's score under a sort order. `avoided` hosts rank below all others."""
@@ -106,12 +136,12 @@ class Ranking:
         return Choice(":".join("-" * key.reverse + key.name for key in order), tuple(values))
 
     def _terms(self, host: int) -> tuple[float, ...]:
-        perf, cpuf, slots, all_mem = self._fixed[host]
+        cpuf, slots, all_mem = self._fixed[host]
         weights, free, mem = self._weights, self._slots[host], self._mem[host]
         busy, measured = 1 - free / slots, self._measured[host]
         cpu_after = (busy if busy > measured else measured) + 1 / slots
         return (
-            perf,
+            weights.perf * cpuf / self._fastest,
             weights.load * (1 - cpu_after) if cpu_after < 1 else 0.0,
             weights.mem * mem / all_mem if mem > 0 else 0.0,
             weights.spread * free / self._widest,

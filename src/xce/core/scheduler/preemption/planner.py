@@ -65,7 +65,7 @@ class PreemptionClaims:
                 if request_class and request_class.tier and request_class.compiled is compiled
                 else None
             )
-            usable = calendar.narrow(soon, job.spec.request, now, gone=set(leaving)) if calendar.entries else soon
+            usable = calendar.narrow(soon, job.spec.request, now, gone=set(leaving)) if calendar.is_in_use else soon
             if request_class is None or at is None or not placement.fits(usable):
                 del self.by_job[key]
             elif self.placement_now(job, now):
@@ -77,7 +77,7 @@ class PreemptionClaims:
         claim, calendar = self.by_job.get(job.key), self._state.calendar
         if claim is None:
             return None
-        free = calendar.free(job.spec.request, now) if calendar.entries else self._state.ledgers.live
+        free = calendar.free(job.spec.request, now) if calendar.is_in_use else self._state.ledgers.live
         return claim.placement if claim.placement.fits(free) else None
 
 
@@ -144,14 +144,14 @@ class PreemptionPlanner:
         victims, placement = self._one_instead(base, found[0]) or found
         after = available.copy()
         after.give(charge for victim in victims if not victim.requeue for charge in victim.frees)
-        if self._calendar.entries:
+        if self._calendar.is_in_use:
             after = self._calendar.narrow(after, self._request, self._now, gone={each.running_job for each in victims})
         at_once = not any(victim.requeue for victim in victims) and after.covers(placement.charges)
         return PreemptionPlan(victims, placement, at_once)
 
     def _usable(self, ledger: Ledger, victims: Iterable[Victim]) -> Ledger:
         """What advance reservations leave to the job, of a ledger on which these victims have been freed."""
-        if not self._calendar.entries:
+        if not self._calendar.is_in_use:
             return ledger
         gone = {*self._leaving, *(victim.running_job for victim in victims)}
         return self._calendar.narrow(ledger, self._request, self._now, gone=gone)
@@ -162,7 +162,7 @@ class PreemptionPlanner:
     def _possible_victims(self) -> Iterable[Victim]:
         index, calendar = self._state.running_jobs.victims, self._calendar
         lower = index.cheapest_first(self._queue, self._now)
-        if not calendar.entries:
+        if not calendar.is_in_use:
             return lower
         own = calendar.reservation_of(self._request)
         alike = (each for each in lower if calendar.reservation_of(each.running_job.job.spec.request) == own)
@@ -183,7 +183,7 @@ class PreemptionPlanner:
             return True
         ledger = base.copy()
         ledger.give(self._state.running_jobs.victims.freeable_by(self._queue))
-        if self._calendar.entries:
+        if self._calendar.is_in_use:
             ledger = self._calendar.narrow(ledger, self._request, self._now, EVERY_JOB)
         return isinstance(self._state.placer.on(ledger, self._compiled, self._open_alternatives), Placement)
 

@@ -74,6 +74,8 @@ class VictimIndex:
             del alike[bisect_left(alike, (key,))]
             for account, entry, amount in self._given_up(running_job, queue):
                 self._frees[queue][account, entry] -= amount
+                if not self._frees[queue][account, entry]:  # the host may be removed
+                    del self._frees[queue][account, entry]
 
     def _given_up(self, running_job: RunningJob, queue: str) -> Charges:
         """What preemption frees: everything if the job is ended, and only its slots if it is suspended."""

@@ -4,22 +4,28 @@ A request that needs more than the ceiling in any dimension cannot be placed on 
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from xce.core.scheduler.placement.allocators import Parallel, Serial
 from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledRequest, CompiledTerm, expected_length
+from xce.core.scheduler.request.compiler import Compiler, PluginError
 from xce.core.scheduler.request.filters import Amount, Filter, HostLimit
 from xce.core.scheduler.resources.gpus import Gpus
-from xce.core.scheduler.resources.hosts import UNUSABLE_STATES, Mask
+from xce.core.scheduler.resources.hosts import UNUSABLE_STATES, Mask, resized
 from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Ledger, ResourceLedgers
+from xce.model.errors import XceError
 from xce.model.reasons import Code
 from xce.model.spec import Request
 
 # The expected run time, one amount for each of the profile's dimensions, then each pool's amount negated.
 Needs = tuple[float, ...]
+
+_MAX_EXAMPLES = 8
 
 # How a dimension is measured. The first one in which a request falls short is its cause of waiting.
 _TASKS, _POOL, _WIDTH, _FLOOR, _ON_ONE_HOST, _ON_ALL_HOSTS = range(6)
@@ -36,7 +42,7 @@ class Dimension(NamedTuple):
 _ALL_TASKS, _TASKS_ON_ONE_HOST = Dimension(_TASKS, SLOTS, Code.SLOTS), Dimension(_WIDTH, SLOTS, Code.SLOTS)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Profile:
     """What requests that differ only in their amounts have in common, so that they can share one ceiling."""
 
@@ -50,6 +56,30 @@ class Profile:
     preempts: bool
     volatile: bool
     unknown_length: bool  # set only where there are advance reservations, which assume a length for such jobs
+    hosts_version: int  # of the host table, for which `hosts`, `filters` and `slot_limits` hold
+    first_hosts: tuple[int, Mask | None]  # that version and `hosts`, when the profile was made
+    examples: list[Request] = field(default_factory=list)  # one request for each way in which `hosts` was chosen
+    has_every_example: bool = True
+    is_relative: bool = False  # whether a change to one host can make others serve, as with `type == local`
+
+    def follow_hosts(self, ledgers: ResourceLedgers, compiler: Compiler) -> None:
+        """Follow hosts that were added, changed or removed. This compiles a few requests, and not every class."""
+        table = ledgers.table
+        if self.hosts_version == table.version:
+            return
+        self.hosts_version, (first_version, first_hosts) = table.version, self.first_hosts
+        try:
+            each = [compiler.compile(request) for request in self.examples[: None if self.has_every_example else 1]]
+        except (XceError, PluginError):
+            self.hosts, self.filters, self.slot_limits = None, (), ()
+            return
+        self.filters, self.slot_limits = _filters_and_limits(each[0].terms)
+        if first_hosts is None or (self.is_relative and not self.has_every_example):
+            self.hosts = None
+        elif self.has_every_example:
+            self.hosts = _hosts([term for compiled in each for term in compiled.terms], ledgers)
+        else:  # any host that has changed may serve
+            self.hosts = resized(first_hosts, table.size) | (table.changed_in > first_version)
 
     def ceiling(self, ledgers: ResourceLedgers, ledger: Ledger, filter_ledger: Ledger) -> list[float]:
         """The most that `ledger` could give in each dimension. Filters and `select` read `filter_ledger`."""
@@ -87,7 +117,7 @@ class Profiles:
 
     def __init__(self, ledgers: ResourceLedgers, preempting: set[str], *, by_length: bool) -> None:
         self._ledgers, self._preempting, self._by_length = ledgers, preempting, by_length
-        self._known: dict[tuple[object, ...], Profile] = {}
+        self._known: WeakValueDictionary[tuple[object, ...], Profile] = WeakValueDictionary()
 
     def of(self, request: Request, compiled: CompiledRequest) -> tuple[Profile | None, Needs]:
         """A request's profile and needs. The profile is None if a session must never skip the request."""
@@ -102,22 +132,31 @@ class Profiles:
             }
         dimensions = tuple(sorted(needs))
         pools = tuple([each.account for each in dimensions if each.measure == _POOL])
-        hosts = self._hosts(terms)
         width = 1 << min(map(_width, terms)).bit_length() - 1  # rounded down, so that there are few profiles
-        filters: tuple[Filter, ...] = ()
-        limits: tuple[HostLimit, ...] = ()
-        if len(terms) == 1:
-            filters = tuple([check for check in terms[0].filters if check.code is not Code.SELECT])
-            limits = tuple([s for s in terms[0].supplies if isinstance(s, HostLimit) and s.quota.resource == "slots"])
+        filters, limits = _filters_and_limits(terms)
         caps, preempts = tuple(compiled.caps), request.queue in self._preempting
-        hosts_key, messages = None if hosts is None else hosts.tobytes(), [check.message for check in filters]
         length, amounts = longest_run(request), [needs[each] for each in dimensions]
         traits = (preempts, compiled.volatile, self._by_length and length == math.inf)
-        key = (dimensions, caps, hosts_key, width, traits, len(limits), *messages)
-        profile = self._known.get(key)
+        key = (dimensions, caps, width, traits, len(limits), *[check.message for check in filters])
+        # A profile is found by how its requests choose hosts, which outlasts a change of hosts, or else by those hosts.
+        choice = _choice_of_hosts(request, terms)
+        profile = self._known.get((key, choice))
         if profile is None:
-            profile = Profile(dimensions, pools, caps, hosts, width, filters, limits, *traits)
-            self._known[key] = profile
+            hosts, version = _hosts(terms, self._ledgers), compiled.hosts_version
+            by_hosts = (key, None) if hosts is None else (key, version, hosts.tobytes())
+            profile = self._known.get(by_hosts) or Profile(
+                dimensions, pools, caps, hosts, width, filters, limits, *traits, version, (version, hosts)
+            )
+            self._known[by_hosts] = profile
+            if len(profile.examples) < _MAX_EXAMPLES:
+                self._known[key, choice] = profile
+                profile.examples.append(request)
+            else:
+                profile.has_every_example = False
+            if request.mem_reservation:  # its filters depend on the hosts
+                profile.has_every_example = False
+            profile.is_relative |= _is_relative(terms)
+            profile.hosts_version = version if profile.hosts_version == version else -1
         negated = [-amount for amount in amounts[1 : 1 + len(pools)]]
         return profile, (length, *amounts, *negated)
 
@@ -145,18 +184,43 @@ class Profiles:
                         at_least(Dimension(_ON_ALL_HOSTS, account, cause), supply.rate.total(term.ask.min_tasks))
         return needs
 
-    def _hosts(self, terms: tuple[CompiledTerm, ...]) -> Mask | None:
-        """The hosts that pass some term's fixed filters. Hosts' states are left out, since they change."""
-        idle, size, masks = self._ledgers.idle, self._ledgers.table.size, []
-        for term in terms:
-            checks = [check for check in term.fixed if check.code not in UNUSABLE_STATES]
-            if not checks:
-                return None
-            if len(checks) == len(term.fixed):
-                masks.append(term.allowed)
-            else:
-                masks.append(np.logical_and.reduce([check.passing(idle, size) for check in checks]))
-        return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
+
+def _fixed_filters(term: CompiledTerm) -> list[Filter]:
+    """Those that do not test hosts' states, which change."""
+    return [check for check in term.fixed if check.code not in UNUSABLE_STATES]
+
+
+def _hosts(terms: Sequence[CompiledTerm], ledgers: ResourceLedgers) -> Mask | None:
+    """The hosts that pass some term's fixed filters, or None if a term has none."""
+    masks = []
+    for term in terms:
+        if not (checks := _fixed_filters(term)):
+            return None
+        if len(checks) == len(term.fixed):
+            masks.append(term.allowed)
+        else:
+            masks.append(np.logical_and.reduce([check.passing(ledgers.idle, len(term.allowed)) for check in checks]))
+    return masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
+
+
+def _choice_of_hosts(request: Request, terms: Sequence[CompiledTerm]) -> tuple[object, ...] | None:
+    """A value that is equal only for requests whose fixed filters pass the same hosts, whatever hosts there are."""
+    messages = tuple([tuple([check.message for check in _fixed_filters(term)]) for term in terms])
+    if not all(messages):
+        return None
+    origin = request.origin if _is_relative(terms) else ""
+    return messages, request.hosts, request.excluded_hosts, origin, bool(request.mem_reservation)
+
+
+def _is_relative(terms: Sequence[CompiledTerm]) -> bool:
+    return any("local" in check.message or "mg" in check.subject.split() for term in terms for check in term.fixed)
+
+
+def _filters_and_limits(terms: Sequence[CompiledTerm]) -> tuple[tuple[Filter, ...], tuple[HostLimit, ...]]:
+    if len(terms) > 1:
+        return (), ()
+    filters = tuple([check for check in terms[0].filters if check.code is not Code.SELECT])
+    return filters, tuple([s for s in terms[0].supplies if isinstance(s, HostLimit) and s.quota.resource == "slots"])
 
 
 def longest_run(request: Request) -> float:

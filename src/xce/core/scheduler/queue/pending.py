@@ -82,7 +82,7 @@ class PendingQueue:
         if is_long and is_same and eligibility == self._eligibility:
             return  # only hosts' states have changed, and `refresh` follows those
         if not is_same:
-            self._profiles = Profiles(state.ledgers, state.preempting, by_length=bool(calendar.entries))
+            self._profiles = Profiles(state.ledgers, state.preempting, by_length=calendar.has_been_in_use)
             self._templates = Templates(state, self._profiles)
             self._configured_in = self._generation + 1
             self._calendar_version, self._inactive = calendar.version, inactive(calendar)
@@ -190,7 +190,8 @@ class PendingQueue:
             self._compile(request_class, request_class.clock.since)
             if not request_class.tier:  # a plugin has failed
                 tier.discard(request_class)
-        if request_class.compiled_in == FROM_TEMPLATE:
+        compiled = request_class.compiled  # that of an ineligible class serves only to answer questions
+        if request_class.compiled_in == FROM_TEMPLATE or (compiled and compiled.hosts_version != state.table.version):
             request_class.compiled = state.compiler.compile(request_class.request)
             request_class.compiled_in = state.host_state_version
 

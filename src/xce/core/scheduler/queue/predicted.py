@@ -34,8 +34,11 @@ class Predicted:
     """
 
     def __init__(self, config: Config) -> None:
-        slots = sum(host.slots for host in config.hosts.values())
-        self._longest_wait, self._slots_root = _LONGEST_WAIT * config.starvation_age, math.sqrt(max(1, slots))
+        self._longest_wait = _LONGEST_WAIT * config.starvation_age
+        self.set_cluster_slots(sum(host.slots for host in config.hosts.values()))
+
+    def set_cluster_slots(self, slots: int) -> None:
+        self._slots_root = math.sqrt(max(1, slots))
 
     def _standing(self, request_class: RequestClass, index: int) -> tuple[float, float, float]:
         """A job's score, the time from which that is capped, and the time from which it goes first."""

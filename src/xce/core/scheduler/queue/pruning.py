@@ -13,7 +13,7 @@ from xce.core.scheduler.queue.bounds import Profile
 from xce.core.scheduler.queue.fairshare import FairShare
 from xce.core.scheduler.queue.index import ClassIndex, SortedRows
 from xce.core.scheduler.queue.pickers import FirstCome, JobSequence, Key, next_job
-from xce.core.scheduler.queue.request_classes import FROM_TEMPLATE, PlaceholderClass, RequestClass
+from xce.core.scheduler.queue.request_classes import PlaceholderClass, RequestClass
 from xce.core.scheduler.resources.ledger import POOLS, Ledger
 from xce.core.scheduler.session_result import SessionResult
 from xce.core.scheduler.state import SchedulerState
@@ -139,6 +139,7 @@ class Pruner:
 
     def _find_ceilings(self, profile: Profile) -> Ceilings:
         ledgers = self._ledgers
+        profile.follow_hosts(ledgers, self._state.compiler)
         if profile.preempts and self._claims.by_job:  # a claim is held only if the session considers its job
             return [profile.ceiling(ledgers, ledgers.drained, ledgers.drained)]
         freed = most_that_preemption_frees(self._state) if profile.preempts else None
@@ -155,7 +156,7 @@ class Pruner:
             if (POOLS, pool) in reserved:
                 drained[profile.place_of(pool)] = free[pool]
         if backfill.reservations_left:
-            if self._state.calendar.entries and not backfill.deferred_left:
+            if self._state.calendar.is_in_use and not backfill.deferred_left:
                 return self._around_advance_reservations([drained], profile, ledgers.drained)
             return [drained]
         ceilings = self._to_start(profile)
@@ -176,7 +177,7 @@ class Pruner:
                 profile.ceiling(ledgers, reservations.view(end, profile.caps) or ledgers.live, ledgers.live)
             )
             ceilings[-1][0] = end - self._now + 1  # the second covers rounding
-        if self._state.calendar.entries:
+        if self._state.calendar.is_in_use:
             return self._around_advance_reservations(ceilings, profile, ledgers.live)
         return ceilings
 
@@ -190,7 +191,7 @@ class Pruner:
         lowered: Ceilings = []
         for end, last in zip(ends, (*moments, math.inf), strict=True):
             slots = calendar.ceiling("", now, end, -math.inf if ledger is ledgers.live else EVERY_JOB)
-            most = profile.ceiling(ledgers, ledger.with_slots_up_to(slots), ledger)
+            most = profile.ceiling(ledgers, ledger.with_slots_up_to(calendar.lasting_until(end, slots)), ledger)
             most[0] = last - now + 1
             lowered += [list(map(min, ceiling, most)) for ceiling in ceilings]
         return lowered
@@ -200,6 +201,7 @@ class Pruner:
         profile, needs = request_class.bounds or (None, ())
         if profile is None:
             return Code.SLOTS
+        profile.follow_hosts(self._ledgers, self._state.compiler)
         if profile.hosts is not None and not profile.hosts.any():
             return Code.SELECT
         if profile not in self._final_ceilings:
@@ -210,8 +212,8 @@ class Pruner:
             if need > most:
                 return dimension.cause
         calendar, compiled = self._state.calendar, request_class.compiled
-        if calendar.entries and request_class.compiled_in == FROM_TEMPLATE:
+        if calendar.is_in_use and request_class.compiled_in != self._state.host_state_version:
             compiled = self._state.compiler.compile(request_class.request)
-        if calendar.entries and compiled and calendar.stops(compiled, request_class.request, self._now):
-            return Code.ADVANCE_RESERVATION
+        if calendar.is_in_use and compiled and calendar.stops(compiled, request_class.request, self._now):
+            return calendar.cause(request_class.request, self._now)
         return Code.RESERVED if self._result.skipped_reserved else Code.SLOTS

@@ -43,15 +43,26 @@ class DispatchWindows:
     """Tracks which of a configuration's dispatch windows are closed. All count as open until the first update."""
 
     def __init__(self, config: Config) -> None:
-        self._hosts: dict[Windows, list[str]] = {}
+        self._hosts: dict[Windows, dict[str, None]] = {}
         for host in config.hosts.values():
             if host.dispatch_windows:
-                self._hosts.setdefault(host.dispatch_windows, []).append(host.name)
+                self._hosts.setdefault(host.dispatch_windows, {})[host.name] = None
         self._of_queues = {queue.dispatch_windows for queue in config.queues.values() if queue.dispatch_windows}
         self._all = self._of_queues | self._hosts.keys()
         self.exist = bool(self._all)
         self._closed: set[Windows] = set()
         self._since, self._until, self._utc_offset = inf, inf, 0.0  # for which `_closed` holds
+
+    def set_host(self, name: str, windows: Windows) -> bool:
+        """Set one host's windows. Returns whether they were closed at the last update."""
+        for hosts in self._hosts.values():
+            hosts.pop(name, None)
+        if windows:
+            self._hosts.setdefault(windows, {})[name] = None
+            if windows not in self._all:
+                self._all.add(windows)
+                self.exist, self._since = True, inf
+        return windows in self._closed
 
     def update(self, now: float, utc_offset: float) -> WindowChange | None:
         """What has changed since the last update. None if no window can have opened or closed."""

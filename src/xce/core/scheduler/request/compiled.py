@@ -207,6 +207,7 @@ class CompiledRequest:
     caps: Mapping[Cap, str]  # the licences and limits that it may use, each with its name
     summed_pools: frozenset[int]  # of limits on some hosts together: a gain there is one on each of those hosts
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
+    hosts_version: int  # of the host table
     first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
     known: Placement | None = None  # one of that plan, which later jobs share or copy to another host
     failure: Unschedulable | None = None  # the latest, on the live ledger

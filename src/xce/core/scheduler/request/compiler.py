@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from xce.config.old_hosts import why_not_on_old_host
-from xce.config.schema import Queue
+from xce.config.schema import Host, Queue
 from xce.core.scheduler.placement.allocators import Allocator, Ask, Parallel, Serial
 from xce.core.scheduler.placement.scoring import Ranking
 from xce.core.scheduler.request.compiled import CompiledAlternative, CompiledRequest, CompiledTerm
@@ -75,7 +75,7 @@ class Compiler:
         self._by_request = lru_cache(maxsize=4096)(self._look_up)
         self._penalty = partial(_penalty, ledgers, ranking)
         self._parser = CachingParser(self._table.known)
-        self._every_host: Mask = np.ones(self._table.size, np.bool_)  # shared by all terms that have no fixed filter
+        self._every_host: Mask = self._table.present.copy()  # shared by all terms that have no fixed filter
         self._every_host.flags.writeable = False
 
     def compile(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
@@ -172,6 +172,7 @@ class Compiler:
             caps=_caps(terms, shape.quotas),
             summed_pools=_summed_pools(shape.quotas),
             volatile=any(map(_is_volatile, terms)),
+            hosts_version=self._table.version,
             first_plan=_first_plan(terms[0]) if is_simple else (),
         )
 
@@ -232,7 +233,7 @@ class Compiler:
                 asked = usage.amount * (tasks if (usage.scope or self._config.default_scope("mem")) == "task" else 1)
         is_large = self._ledgers.idle.vector(self._ledgers.accounts["mem"]) >= asked
         message = f"too small for the {format_amount('mem', asked)} of memory that the job asked for"
-        return () if is_large.all() else (mask_filter(Code.SELECT, message, is_large),)
+        return () if is_large[self._table.present].all() else (mask_filter(Code.SELECT, message, is_large),)
 
     def _allocator_for(self, ask: Ask) -> Allocator | None:
         for allocator in self._allocators:
@@ -369,8 +370,11 @@ class Compiler:
 
     def _tiles(self, span: Span) -> Counts:
         named = dict(span.tiles)
-        tiles = [named.get(h.model) or named.get(h.type) or span.size or h.slots or 1 for h in self._table.hosts]
-        return np.array(tiles, dtype=np.int64)
+
+        def tile(host: Host) -> int:
+            return named.get(host.model) or named.get(host.type) or span.size or host.slots or 1
+
+        return self._table.derived(span, np.int64, lambda: tile)
 
 
 def lowered_amount(amount: int, scope: Scope, min_tasks: int, reservation: int) -> int:
@@ -387,6 +391,8 @@ def _penalty(ledgers: ResourceLedgers, ranking: Ranking, term: CompiledTerm) -> 
     could_serve = term.allowed.copy()
     for supply in term.supplies:
         could_serve &= supply.rooms(ledgers.idle, False) >= term.smallest
+    if not term.ask.sections.order:  # the default score already ranks vacant rows last
+        could_serve |= ~ledgers.table.present
     return None if could_serve.all() else ranking.penalty(could_serve)
 
 

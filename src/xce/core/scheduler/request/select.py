@@ -77,8 +77,8 @@ def compile_expression(expression: Expression, ledgers: ResourceLedgers, origin:
         case Operation(symbol, (Name("type" | "model"), Text("any"))):
             return lambda ledger, at: symbol != "!="
         case Operation(symbol, (Name("type" | "model" as name), Text("local"))):
-            column, compare = ledgers.table.column(name), _OPERATORS[symbol]
-            local = column[ledgers.table.ids.get(origin, 0)]
+            column, compare, ids = ledgers.table.column(name), _OPERATORS[symbol], ledgers.table.ids
+            local = column[ids.get(origin, ids[next(iter(ledgers.table.config.hosts))])] if ids else ""
             return lambda ledger, at: compare(column[at], local)
     combine = _OPERATORS[expression.operator]
     operands = [compile_expression(operand, ledgers, origin) for operand in expression.operands]

@@ -1,13 +1,13 @@
 """CPU affinity: chooses a host's threads, cores, sockets and NUMA nodes. A set of threads is an integer bit mask."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from xce.config.schema import Cpu
+from xce.config.schema import Cpu, Host
 from xce.core.scheduler.resources.hosts import Counts, HostTable, threads_of
 from xce.core.scheduler.resources.ledger import CPU_BITS, Ledger
 from xce.model.reasons import Code
@@ -94,6 +94,18 @@ def _room(topology: Topology, spec: Affinity, free: int) -> int:
     return max(sum(1 for _ in _tasks(topology, spec, free & domain)) for domain in _domains(topology, spec))
 
 
+def _topology_reader() -> Callable[[Host], Topology]:
+    by_shape: dict[tuple[int, int], Topology] = {}
+
+    def read(host: Host) -> Topology:
+        shape = (id(host.cpus), host.slots)  # the hosts of one range share their tuple, which is slow to hash
+        if shape not in by_shape:
+            by_shape[shape] = _topology(threads_of(host))
+        return by_shape[shape]
+
+    return read
+
+
 class Cores:
     """The `Supply` of CPUs for a term with an `affinity` section."""
 
@@ -102,15 +114,13 @@ class Cores:
 
     def __init__(self, table: HostTable, spec: Affinity) -> None:
         self._spec = spec
-        by_shape: dict[tuple[int, int], Topology] = {}
-        self._topologies = []
-        for host in table.hosts:
-            shape = (id(host.cpus), host.slots)  # the hosts of one range share their tuple, which is slow to hash
-            if shape not in by_shape:
-                by_shape[shape] = _topology(threads_of(host))
-            self._topologies.append(by_shape[shape])
-        when_idle = {topology: _room(topology, spec, topology.everything) for topology in by_shape.values()}
-        self._when_idle = np.array([when_idle[topology] for topology in self._topologies], dtype=np.int64)
+        self._topologies = table.derived("topologies", object, _topology_reader)
+
+        def reader() -> Callable[[Host], int]:
+            topology_of, room = _topology_reader(), cache(lambda topology: _room(topology, spec, topology.everything))
+            return lambda host: room(topology_of(host))
+
+        self._when_idle: Counts = table.derived(spec, np.int64, reader)
 
     def room(self, ledger: Ledger, host: int, is_first_host: bool) -> int:
         topology = self._topologies[host]

@@ -42,6 +42,19 @@ class DynamicResources:
                 if self._has_elims or host in self._amounts[name]:
                     self._apply(name, host)
 
+    def follow_host(self, host: str) -> None:
+        """Apply the values to a host that was added or changed, or forget those of one that was removed."""
+        if host not in self._table.ids:
+            for by_host in (*self._amounts.values(), *self._missing.values()):
+                by_host.pop(host, None)
+            return
+        self._unset -= self._table.config.hosts[host].resources.keys()
+        for name, has_value in self._table.has_value.items():
+            if self._table.config.resources[name].shared is not None:
+                has_value[self._table.ids[host]] = not self._has_elims or None in self._amounts[name]
+            elif self._has_elims or host in self._amounts[name]:
+                self._apply(name, host)
+
     def report(self, host: str | None, amounts: Mapping[str, float], missing: Mapping[str, str]) -> bool:
         """Take new values, and return whether any amount has changed."""
         changed = [name for name in amounts if self._amounts[name].get(host) != amounts[name]]

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from xce.core.scheduler.queue.fairshare import Account
 from xce.core.scheduler.resources.ledger import Cap, Charges
-from xce.model.job import Job
+from xce.model.job import Bucket, Job
 
 _NUMBER = attrgetter("number")
 
@@ -19,6 +19,7 @@ class RunningJob(Struct, eq=False, gc=False):
 
     job: Job
     number: int  # rises with each start
+    buckets: tuple[Bucket, ...] = ()  # as it started
     charges: Charges = ()
     caps: Iterable[Cap] = ()  # the licences and limits among the charges
     end: float = 0.0

@@ -6,11 +6,13 @@ users write `TeslaV100` or `V100`.
 
 import math
 import re
+from collections.abc import Callable
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
 
-from xce.config.schema import Gpu
+from xce.config.schema import Gpu, Host
 from xce.core.scheduler.request.filters import Rate
 from xce.core.scheduler.resources.hosts import Counts, HostTable
 from xce.core.scheduler.resources.ledger import GPU_BITS, Ledger
@@ -54,8 +56,11 @@ class Gpus:
 
     def __init__(self, table: HostTable, usage: Usage, rate: Rate) -> None:
         self._hosts, self._usage, self.rate = table.hosts, usage, rate
-        bits = {gpus: self._suitable_bits(gpus) for gpus in {host.gpus for host in table.hosts}}
-        self._suitable = np.array([bits[host.gpus] for host in table.hosts], dtype=np.int64)
+        self._suitable: Counts = table.derived((GPUS, usage.gpu_model, usage.gpu_memory), np.int64, self._reader)
+
+    def _reader(self) -> Callable[[Host], int]:
+        bits = cache(self._suitable_bits)
+        return lambda host: bits(host.gpus)
 
     def _suitable_bits(self, gpus: tuple[Gpu, ...]) -> int:
         return sum(1 << bit for bit, gpu in enumerate(gpus) if _is_suitable(gpu, self._usage))

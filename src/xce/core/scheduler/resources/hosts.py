@@ -1,10 +1,14 @@
-"""The host table: the hosts' attributes, load and state as NumPy columns, indexed by host id."""
+"""The host table: the hosts' attributes, load and state as NumPy columns, indexed by host id.
 
-from collections.abc import Callable, Iterable
-from typing import Any
+A host keeps its id until it is removed or the configuration is reloaded. A removed host leaves a vacant row without
+slots. A new host takes the lowest vacant id, and vacant rows at the end are dropped.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from xce.config.schema import Config, Cpu, Host
 from xce.model.reasons import Code
@@ -14,7 +18,12 @@ Mask = NDArray[np.bool_]
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+_Column = TypeVar("_Column", bound=NDArray[Any])
+
 _IDLE_MINUTES_OF_A_SILENT_HOST = 1e6
+_VACANT = Host("", slots=0, mem=0, type="", model="", cpuf=0)
+_CACHED_COLUMNS = 256
+_FEW_HOSTS = 64  # a mask of so few is quicker to make than to cache
 
 SHORT_OF_MEMORY = "short of memory, because jobs outgrew their predicted memory"
 # The states in which a host takes no jobs, each with its pending reason and the name of its mask in the table.
@@ -73,6 +82,13 @@ def capacity(host: Host, resource: str) -> int:
     return round(float(host.resources.get(resource, 0)) * scale(resource))
 
 
+def resized(column: _Column, size: int) -> _Column:
+    """A copy of a column, cut off or padded with zeros."""
+    copy = np.zeros_like(column, shape=size)
+    copy[: len(column)] = column[:size]
+    return copy
+
+
 class HostTable:
     """All that is known of the hosts, apart from what jobs hold on them."""
 
@@ -82,7 +98,10 @@ class HostTable:
         self.hosts = list(config.hosts.values())
         self.names = list(config.hosts)
         self.ids = {name: number for number, name in enumerate(self.names)}
-        self.size = len(self.hosts)
+        self.size = len(self.hosts)  # with the vacant rows; 0 only if there is no host
+        self.present: Mask = np.ones(self.size, np.bool_)  # the rows that are not vacant
+        self.version = 0  # rises whenever a host is added, changed or removed
+        self.changed_in: Counts = np.zeros(self.size, np.int64)  # the version of each row's last change
         self.load = {name: np.zeros(self.size) for name, kind in self.known.items() if kind is Kind.LOAD}
         for name in self.load.keys() & config.resources.keys():
             self.load[name][:] = [host.resources.get(name, 0) for host in self.hosts]
@@ -104,22 +123,85 @@ class HostTable:
             if resource.elim and resource.type == "number"
         }
         self.reserved_hosts: dict[str, Mask] = {}  # of each advance reservation that jobs can name
-        self._columns: dict[str, NDArray[Any]] = {}
-        if "mg" not in config.resources:
-            self._columns["mg"] = np.isin(self.names, config.management_hosts).astype(float)
         self.unusable: Mask = np.zeros(self.size, np.bool_)  # in any state of UNUSABLE_STATES, as of `update_unusable`
+        self._derived: dict[Hashable, tuple[int, NDArray[Any]]] = {}  # each with its version; least recently used first
         self._groups: dict[tuple[str, ...], Counts] = {}
 
+    def set_host(self, config: Config, name: str) -> int:
+        """Take up a configuration that differs only in this host, and return its id. Its load and states are reset.
+
+        After a removal, the id may lie beyond the table's end.
+        """
+        host, number = config.hosts.get(name, _VACANT), self.ids.get(name)
+        if number is None:
+            number = self.ids[name] = int(self.present.argmin()) if len(self.ids) < self.size else self.size
+        self._resize(max(self.size, number + 1))
+        self.config, self.version, self._groups = config, self.version + 1, {}
+        self.hosts[number], self.names[number] = host, host.name
+        self.present[number], self.changed_in[number] = host is not _VACANT, self.version
+        for resource, column in self.load.items():
+            column[number] = host.resources.get(resource, 0) if resource in config.resources else 0
+        self.load["it"][number] = _IDLE_MINUTES_OF_A_SILENT_HOST
+        for mask in (*self._states(), *self.in_accept_interval.values()):
+            mask[number] = False
+        for mask in self.has_value.values():
+            mask[number] = True
+        self.closed[number] = host.closed
+        if host is _VACANT:
+            del self.ids[name]
+            self._resize(int(np.flatnonzero(self.present)[-1]) + 1 if self.ids else 0)
+        return number
+
+    def _resize(self, size: int) -> None:
+        if size == self.size:
+            return
+        self.hosts[size:], self.names[size:] = [], []
+        self.hosts += [_VACANT] * (size - self.size)
+        self.names += [""] * (size - self.size)
+        self.size = size
+        for name in ("present", "changed_in", *(name for _, name in UNUSABLE_STATES.values())):
+            setattr(self, name, resized(getattr(self, name), size))
+        for columns in (self.load, self.in_accept_interval, self.has_value):
+            for name, column in columns.items():
+                columns[name] = resized(column, size)  # type: ignore[assignment]
+
+    def _states(self) -> list[Mask]:
+        return [getattr(self, name) for _, name in UNUSABLE_STATES.values()]
+
     def update_unusable(self) -> None:
-        self.unusable = np.logical_or.reduce([getattr(self, name) for _, name in UNUSABLE_STATES.values()])
+        self.unusable = np.logical_or.reduce(self._states())
+
+    def in_config_order(self) -> list[int]:
+        """The hosts' ids, in the order in which hosts are listed."""
+        return [*map(self.ids.__getitem__, self.config.hosts)]
+
+    def derived(self, key: Hashable, dtype: DTypeLike, reader: Callable[[], Callable[[Host], Any]]) -> NDArray[Any]:
+        """A cached, read-only column with a value for each host. Only the rows that have changed are read again.
+
+        `reader` returns the function that reads one host, and is called only if some must be read.
+        """
+        version, column = self._derived.pop(key, (-1, None))
+        if column is None or version != self.version:
+            changed, read = np.flatnonzero(self.changed_in > version), reader()
+            values = np.array([read(self.hosts[number]) for number in changed.tolist()], dtype)
+            if column is None:
+                column = values
+            else:
+                column = resized(column, self.size).astype(np.result_type(column, values), copy=False)
+                column[changed] = values
+            column.flags.writeable = False
+        if len(self._derived) >= _CACHED_COLUMNS:
+            del self._derived[next(iter(self._derived))]
+        self._derived[key] = self.version, column
+        return column
 
     def column(self, name: str) -> NDArray[Any]:
         """A resource that does not change, as strings or as numbers in the units that users write."""
-        if name not in self._columns:
-            is_text = self.known[name] is Kind.STRING
-            read = _ATTRIBUTES.get(name) or (lambda host: host.resources.get(name, "" if is_text else 0))
-            self._columns[name] = np.array([read(host) for host in self.hosts], dtype=np.str_ if is_text else float)
-        return self._columns[name]
+        if name == "mg" and name not in self.config.resources:
+            return self.mask(self.config.management_hosts).astype(float)
+        is_text = self.known[name] is Kind.STRING
+        read = _ATTRIBUTES.get(name) or (lambda host: host.resources.get(name, "" if is_text else 0))
+        return self.derived(name, np.str_ if is_text else float, lambda: read)
 
     def defined(self, name: str) -> Mask:
         if name in BUILT_IN or self.known[name] is Kind.SHARED:
@@ -129,17 +211,26 @@ class HostTable:
             return self.mask(hosts) if hosts else np.ones(self.size, np.bool_)
         if name not in self.config.resources:  # mg
             return self.column(name).astype(np.bool_)
-        return np.array([host.resources.get(name, False) is not False for host in self.hosts], dtype=np.bool_)
+        return self.derived(("defined", name), np.bool_, lambda: lambda h: h.resources.get(name, False) is not False)
 
     def mask(self, hosts_or_groups: Iterable[str]) -> Mask:
-        mask = np.zeros(self.size, np.bool_)
-        mask[[self.ids[name] for name in self.config.expand_hosts(tuple(hosts_or_groups)) if name in self.ids]] = True
-        return mask
+        names = tuple(hosts_or_groups)
+        if ("hosts", names) not in self._derived and len(hosts := self.config.expand_hosts(names)) <= _FEW_HOSTS:
+            mask = np.zeros(self.size, np.bool_)
+            mask[[self.ids[name] for name in hosts if name in self.ids]] = True
+            return mask
+
+        def reader() -> Callable[[Host], bool]:
+            members = self.config.expand_hosts(names)
+            return lambda host: host.name in members
+
+        return self.derived(("hosts", names), np.bool_, reader)
 
     def groups(self, names: tuple[str, ...]) -> Counts:
-        """A number for each host, equal where hosts agree on these resources, and rising in configuration order."""
+        """A number for each host, equal where hosts agree on these resources, and rising in the order of ids."""
         if names not in self._groups:
-            self._groups[names] = number_groups([self.column(name) for name in names])
+            columns = [self.column(name) for name in names]
+            self._groups[names] = number_groups(columns if len(self.ids) == self.size else [*columns, self.present])
         return self._groups[names]
 
 

@@ -147,7 +147,7 @@ def _only_counts(account: array[int] | Sparse) -> bool:
     return isinstance(account, Sparse) and account.default == 0
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Quota:
     """One amount of one limit, for one consumer: a pool if it is summed, else an account with an entry per host."""
 
@@ -184,6 +184,24 @@ class ResourceLedgers:
                 self.pools[name] = self.open_pool(round((table.config.resources[name].shared or 0) * scale(name)))
             elif kind is Kind.CONSUMABLE and name != "slots":
                 self.accounts[name] = self.open_account(array("q", [capacity(host, name) for host in table.hosts]))
+
+    def reset_host(self, host: int) -> None:
+        """Follow `HostTable.set_host`: all that the host has is free. No job may be charged to it."""
+        size = self.table.size
+        dense = {account: name for name, account in self.accounts.items() if isinstance(self.idle.free[account], array)}
+        amounts = {account: capacity(self.table.hosts[host], dense[account]) for account in dense if host < size}
+        for ledger in (self.idle, self.drained, self.live):
+            for account in (*dense, GPU_BITS):
+                entries = ledger.free[account]
+                assert isinstance(entries, array)
+                if len(entries) != size:  # an array cannot change its length while NumPy has a view of it
+                    ledger.free[account] = entries = entries[:size] + array("q", [0]) * (size - len(entries))
+                if host < size:
+                    entries[host] = amounts.get(account, ALL_BITS)
+            ledger.free_slots = int(np.maximum(ledger.vector(SLOTS), 0).sum())
+        for entries in self.live.free:
+            if isinstance(entries, Sparse):
+                entries.pop(host, None)
 
     def open_account(self, entries: array[int] | Sparse) -> int:
         for ledger in (self.idle, self.drained, self.live):

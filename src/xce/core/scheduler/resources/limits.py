@@ -72,6 +72,14 @@ class Limits:
             self._quotas[limit.name, consumer] = quotas
         return self._quotas[limit.name, consumer]
 
+    def follow_hosts(self) -> None:
+        """Update the hosts on which each quota applies, after a host was added, changed or removed."""
+        masks = {limit.name: self._ledgers.table.mask(limit.hosts) for limit in self._config.limits if limit.hosts}
+        for (limit, _), quotas in self._quotas.items() if masks else ():
+            for quota in quotas:
+                if quota.hosts is not None:
+                    quota.hosts = masks[limit]
+
     def in_use(self) -> list[LimitUse]:
         every = (quota for quotas in self._quotas.values() for quota in quotas)
         return [use for quota in every for use in self.use_of(quota, self._ledgers.live) if use.used]

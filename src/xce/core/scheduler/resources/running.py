@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count, takewhile
 from operator import attrgetter
 
@@ -42,6 +43,7 @@ class RunningJobs:
     def __init__(self, ledgers: ResourceLedgers, limits: Limits, ranking: Ranking, fair_share: FairShare) -> None:
         self._ledgers, self._limits, self._ranking, self._fair_share = ledgers, limits, ranking, fair_share
         self.by_key: dict[tuple[int, int], RunningJob] = {}
+        self._by_host_name: defaultdict[str, set[RunningJob]] = defaultdict(set)  # with the hosts that are gone
         self.by_end = EndTimeIndex()
         self.victims = VictimIndex(ledgers.table.config)
         self.holders: defaultdict[Cap, EndTimeIndex] = defaultdict(EndTimeIndex)
@@ -67,7 +69,9 @@ class RunningJobs:
     def enter(self, job: Job, now: float, charges: Charges | None = None, *, restored: bool = False) -> None:
         """Charge a started job to the live ledger. `charges`, if given, are those of its placement."""
         assert job.run
-        running_job = self.by_key[job.key] = RunningJob(job, next(self._numbers))
+        running_job = self.by_key[job.key] = RunningJob(job, next(self._numbers), job.run.allocation.buckets)
+        for bucket in running_job.buckets:
+            self._by_host_name[bucket.host].add(running_job)
         self._charge(running_job, charges or self._holdings(running_job, now), None if restored else now)
 
     def update(self, job: Job, now: float) -> None:
@@ -81,6 +85,11 @@ class RunningJobs:
 
     def leave(self, job: Job, now: float) -> None:
         running_job = self.by_key.pop(job.key)
+        for bucket in running_job.buckets:
+            on_host = self._by_host_name[bucket.host]
+            on_host.discard(running_job)
+            if not on_host and bucket.host not in self._ledgers.table.ids:
+                del self._by_host_name[bucket.host]
         self._release(running_job, now)
         self._gained(running_job.charges)
 
@@ -96,6 +105,34 @@ class RunningJobs:
         for running_job in self.by_key.values():
             self._release(running_job, now)
         return [running_job.job for running_job in self.by_key.values()]
+
+    def on_host(self, name: str) -> list[RunningJob]:
+        """The jobs that have any part on a host, earliest start first. The host may have been removed."""
+        return sorted(self._by_host_name.get(name, ()), key=attrgetter("number"))
+
+    @contextmanager
+    def released_from(self, name: str, now: float) -> Iterator[None]:
+        """Take a host's jobs off the ledger while the host is added, changed or removed, and then charge them again."""
+        running = self.on_host(name)
+        for running_job in running:
+            self._release(running_job, now)
+        yield
+        for running_job in running:
+            before = running_job.charges
+            self._charge(running_job, self._holdings(running_job, now), now)
+            self._gained([charge for charge in before if charge[0] == POOLS])
+        if not running:
+            self._by_host_name.pop(name, None)
+
+    def reset_host(self, host: int) -> None:
+        """Follow `HostTable.set_host`: forget what the host has reported, and what was reserved on it."""
+        size = self._ledgers.table.size
+        self._used_mem[size:] = []
+        self._used_mem += [0] * (size - len(self._used_mem))
+        for account in self._ledgers.accounts.values():
+            self._external_use.pop((account, host), None)
+        self.by_host.pop(host, None)
+        self.version, self.host_version = self.version + 1, self.host_version + 1
 
     def follow_advance_reservations(self, hosts: Mapping[int, bool], closing: Mapping[str, float], now: float) -> None:
         """Keep `by_host` for these hosts, and expect no job to outlast the time in `closing` of its reservation.
