@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from xce.config.old_hosts import why_not_on_old_host
-from xce.core.scheduler.advance_reservations.reasons import of_host
+from xce.core.scheduler.advance_reservations.reasons import ends_first, of_host
 from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket, why_not
 from xce.core.scheduler.placement.scoring import Score
 from xce.core.scheduler.request.compiled import CompiledTerm
@@ -107,7 +107,7 @@ def chunk_request(request: Request, needs: tuple[str, ...] | None) -> Request:
 
 
 def candidates(
-    spec: JobSpec, scheduler: Scheduler, cluster_state: ClusterState, unfit: Mapping[tuple[str, str], str]
+    spec: JobSpec, scheduler: Scheduler, cluster_state: ClusterState, unfit: Mapping[tuple[str, str], str], now: float
 ) -> Iterator[Candidate]:
     """`unfit` has, by host and program, why a chunk could not run there."""
     assert spec.sweep
@@ -136,7 +136,7 @@ def candidates(
         yield Candidate(
             system,
             tuple(way for way in ways if (host.name, way.program) not in unfit),
-            _why_unavailable(scheduler, system),
+            _why_unavailable(scheduler, system) or ends_first(scheduler.scheduler_state.calendar, request, system, now),
             exclusion,
             "; ".join(problems) or f"does not advertise {' or '.join(programs)}",
             cluster_state.busy_hosts.get(host.name, ""),

@@ -317,7 +317,7 @@ class SweepManager:
         sweep = self.states[job.id]
         unfit = dict.fromkeys(sweep.stragglers, "so slow that one of the last items would hold up the finish")
         unfit |= sweep.unfit
-        hosts = candidates(job.spec, self._scheduler, self._cluster_state, unfit)
+        hosts = candidates(job.spec, self._scheduler, self._cluster_state, unfit, self._timers.now)
         return select(hosts, SchedulerScorer(self._scheduler, job.spec.request, self._timers.now))
 
     def reasons(self, job: Job) -> list[Reason]:

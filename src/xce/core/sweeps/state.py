@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -116,7 +116,7 @@ class SweepState:
         first = min((span.first for span in spans if span), default=1)
         return SweepActivity([each.job for each in chunks], sum([each.ran for each in chunks]), +self.tasks, first)
 
-    def make_requests(self, picks: Iterable[Pick], names: list[str]) -> None:
+    def make_requests(self, picks: Sequence[Pick], names: list[str]) -> None:
         job, request = self.job, self.job.spec.request
         groups: dict[tuple[str, ...] | None, dict[str, Way]] = {}
         order = ["", *self.spec.programs]
@@ -128,7 +128,7 @@ class SweepState:
         self.requests = {}
         for index, (needs, ways) in zip(range(_FIRST_CHUNK), groups.items(), strict=False):
             own = chunk_request(request, needs)
-            hosts = () if len(ways) == len(names) else tuple(ways)
+            hosts = () if len(ways) == len(picks) else tuple(ways)
             spec = JobSpec(replace(own, hosts=hosts), job.spec.program, job_group=job.spec.job_group)
             record = Job(job.id, spec, job.submitted, Indices.one(index), rank=job.rank, chunk=Chunk())
             self.requests[index] = ChunkRequest(record, own, ways)

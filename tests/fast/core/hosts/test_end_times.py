@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from tests.fast.core.scheduler.site import GB, Site, hosts
+from tests.fast.explain.desk import Desk
 from xce.config.schema import Host
 from xce.core.scheduler.queue import pending, pruning
 from xce.model.reasons import Code
@@ -25,15 +26,15 @@ def test_a_job_starts_only_if_it_must_end_before_its_host(options, starts):
 
 
 def test_why_names_the_end_time_and_a_longer_lease_starts_the_job():
-    site = Site(hosts(1))
+    site = Desk(hosts(1))
     site.start()
     lease(site, "a", 30)
     lease(site, "b", 45)
     limited, unlimited = site.start("-W 50"), site.start()
     site.cluster.advance(60)
     hosts_text = "would go past the end time of 2 hosts; the last is b, on Mon Jan 1 00:45"
-    assert hosts_text in " ".join(site.do(f"xce why {limited}").split())
-    assert site.why(unlimited) == f"with no run limit it counts as 1 h, which {hosts_text}"
+    assert hosts_text in " ".join(site.do(f"why {limited}").split())
+    assert f"with no run limit it counts as 1 h, which {hosts_text}" in site.why(unlimited)["summary"]
     assert "end time of host (b)" in site.do(f"bjobs -p {limited}")
     lease(site, "a", 90)
     site.cluster.session()
@@ -53,12 +54,12 @@ def test_a_job_reserves_no_host_that_will_be_gone():
 
 
 def test_a_sweep_gets_no_chunk_on_a_host_that_ends_first():
-    site = Site(hosts(1))
+    site = Desk(hosts(1))
     lease(site, "a", 30)
     site.do("map --items 1-100 sleep 100")
     site.cluster.session()
     assert {job.run.allocation.buckets[0].host for job in site.controller.started()} == {"h1"}
-    assert "its end time, Mon Jan 1 00:30, comes before the job's" in site.do("xce why 1")
+    assert "its end time, Mon Jan 1 00:30, comes before the job's" in site.do("why 1")
 
 
 def starts_on_leased_hosts(seed):

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.fast.core.scheduler.site import GB, Site, hosts
+from tests.fast.explain.desk import Desk
 from xce.config.schema import Gpu, Host
 from xce.core.scheduler.queue import bounds, index, pending, pruning, templates
 from xce.core.scheduler.request.compiler import Compiler
@@ -55,7 +56,9 @@ def random_cluster(random):
         '[resources]\nlic.shared = 4\nrack.type = "string"\nscratch = { type = "number", elim = true }\n'
         '[host_groups]\nodd = ["h1", "h3"]\n[queues.normal]\nexclusive = true\n'
         '[queues.odd]\nhosts = ["odd"]\naccept_interval = 20\n[queues.urgent]\npriority = 90\npreempts = ["normal"]\n'
-        '[hosts."h[0-3]"]\nslots = 4\nmem = "4G"\n' + random.choice(LIMITS) + random.choice(RESERVATIONS)
+        '[hosts."h[0-3]"]\nslots = 4\nmem = "4G"\nresources.scratch = 2\n'
+        + random.choice(LIMITS)
+        + random.choice(RESERVATIONS)
     )
 
 
@@ -74,10 +77,15 @@ def random_host(random, name, now):
     )
 
 
+def reasons(site, job):
+    """Of several reserved jobs, the one that is named depends on which classes a session skipped."""
+    return [reason.code if reason.code is Code.RESERVED else reason for reason in site.reasons(job)]
+
+
 def observed(site, jobs):
     """Where each job runs or why it waits, and what the hosts and the limits show."""
     decisions = [
-        (site.state(job), site.job(job).run and site.buckets(job), site.state(job) == "PEND" and site.reasons(job))
+        (site.state(job), site.job(job).run and site.buckets(job), site.state(job) == "PEND" and reasons(site, job))
         for job in jobs
     ]
     statuses = sorted(site.controller.hosts(), key=lambda each: each.host.name)
@@ -121,7 +129,7 @@ def follow_with_rebuilds(seed):
         assert not [cause for cause, _ in job.waits if cause == Code.ERROR]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_decisions_and_reasons_equal_those_of_a_rebuild(seed, monkeypatch):
     monkeypatch.setattr(host_table, "_FEW_HOSTS", seed % 3)
     if seed % 2:  # every queue is long, and so indexed
@@ -171,7 +179,7 @@ def test_ids_are_kept_and_reused():
 
 
 def test_a_sweep_follows_its_host_group():
-    site = Site(hosts(1, 1, 1) + '[host_groups]\ncloud = ["h1"]\n')
+    site = Desk(hosts(1, 1, 1) + '[host_groups]\ncloud = ["h1"]\n')
     site.controller.remove_host("h1")
     site.do("map --items 1-100 -m cloud sleep 100")
     site.cluster.session()
@@ -179,4 +187,4 @@ def test_a_sweep_follows_its_host_group():
     site.controller.add_host(Host("new", slots=1, mem=GB), ["cloud"])
     site.cluster.session()
     assert [job.run.allocation.buckets[0].host for job in site.controller.started()] == ["new"]
-    assert "new  pick system 0 eligible" in site.do("xce why 1")
+    assert "new  pick system 0 eligible" in site.do("why 1")

@@ -56,13 +56,13 @@ def pending(
         return _overlap(calendar, request, *first, now)
     ending = hosts & (calendar.end_times < now + calendar.longest(request))
     if ending.any() and (not own or isinstance(found, Placement) or calendar.stops(compiled, request, now)):
-        return _ends_first(state, compiled, request, now)
+        return _hosts_end(state, compiled, request, now)
     free_slots = calendar.free(request, now).free_slots
     text = f"needs {counted(compiled.min_tasks, 'slot')}; its advance reservation {own} has {free_slots:,} free"
     return Reason(Code.ADVANCE_RESERVATION_FULL, text, subject=own)
 
 
-def _ends_first(state: SchedulerState, compiled: CompiledRequest, request: Request, now: float) -> Reason:
+def _hosts_end(state: SchedulerState, compiled: CompiledRequest, request: Request, now: float) -> Reason:
     """The reason that names the last to end of the hosts that end too soon for a job."""
     calendar, length = state.calendar, state.calendar.longest(request)
     hosts = np.flatnonzero(_allowed(compiled) & (calendar.end_times < now + length))
@@ -122,13 +122,20 @@ def _hosts_of(state: SchedulerState, charges: Charges) -> Mask:
     return hosts
 
 
+def ends_first(calendar: Calendar, request: Request, host: int, now: float) -> str:
+    """Why a host cannot take a job, if that is because of its end time. Else empty."""
+    if not calendar.is_in_use or calendar.end_times[host] >= now + calendar.longest(request):
+        return ""
+    return f"its end time, {local_time(calendar.end_times[host], calendar)}, comes before the job's"
+
+
 def of_host(state: SchedulerState, request: Request, host: int, tasks: int, now: float) -> str:
     """Why reservations keep a job's tasks from free slots of one host. Empty if they do not."""
     calendar = state.calendar
     if not calendar.is_in_use or calendar.free(request, now).free[SLOTS][host] >= tasks:
         return ""
-    if calendar.end_times[host] < now + calendar.longest(request):
-        return f"its end time, {local_time(calendar.end_times[host], calendar)}, comes before the job's"
+    if why := ends_first(calendar, request, host, now):
+        return why
     own, end = calendar.reservation_of(request), now + calendar.length(request)
     first = _first_in_the_way(calendar, np.arange(state.table.size) == host, end, maintenance_only=bool(own))
     return f"in {describe(first[1])}" if first else f"too few free slots in advance reservation {own}"

@@ -26,6 +26,7 @@ from xce.model.spec import Request
 Needs = tuple[float, ...]
 
 _MAX_EXAMPLES = 8
+_HOST_STATES = {*UNUSABLE_STATES, Code.HOST_OUTDATED}
 
 # How a dimension is measured. The first one in which a request falls short is its cause of waiting.
 _TASKS, _POOL, _WIDTH, _FLOOR, _ON_ONE_HOST, _ON_ALL_HOSTS = range(6)
@@ -187,7 +188,7 @@ class Profiles:
 
 def _fixed_filters(term: CompiledTerm) -> list[Filter]:
     """Those that do not test hosts' states, which change."""
-    return [check for check in term.fixed if check.code not in UNUSABLE_STATES]
+    return [check for check in term.fixed if check.code not in _HOST_STATES]
 
 
 def _hosts(terms: Sequence[CompiledTerm], ledgers: ResourceLedgers) -> Mask | None:

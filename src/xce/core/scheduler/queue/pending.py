@@ -186,8 +186,10 @@ class PendingQueue:
         if request_class.generation != self._generation:
             self._rebuild_class(request_class)
         elif request_class.compiled_in not in (state.host_state_version, FROM_TEMPLATE) and request_class.tier:
-            tier = request_class.tier
+            tier, was_considered = request_class.tier, request_class not in self.unconsidered
             self._compile(request_class, request_class.clock.since)
+            if was_considered:
+                self.unconsidered.pop(request_class, None)
             if not request_class.tier:  # a plugin has failed
                 tier.discard(request_class)
         compiled = request_class.compiled  # that of an ineligible class serves only to answer questions

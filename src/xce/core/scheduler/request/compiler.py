@@ -110,8 +110,8 @@ class Compiler:
     @cached_property
     def _upgraded(self) -> Mask | None:
         """The hosts that are not outdated, or None if all are so."""
-        outdated = [host.name for host in self._table.hosts if host.is_outdated]
-        return ~self._table.mask(outdated) if outdated else None
+        outdated = self._table.derived("is outdated", np.bool_, lambda: attrgetter("is_outdated"))
+        return ~outdated if outdated.any() else None
 
     def _look_up(self, request: Request, ignore: Ignore | None = None) -> CompiledRequest:
         return self._by_shape(*_compiled_fields(request), self._limits.quotas(request), ignore)

@@ -45,8 +45,9 @@ class DynamicResources:
     def follow_host(self, host: str) -> None:
         """Apply the values to a host that was added or changed, or forget those of one that was removed."""
         if host not in self._table.ids:
-            for by_host in (*self._amounts.values(), *self._missing.values()):
-                by_host.pop(host, None)
+            for name in self._names:
+                self._amounts[name].pop(host, None)
+                self._missing[name].pop(host, None)
             return
         self._unset -= self._table.config.hosts[host].resources.keys()
         for name, has_value in self._table.has_value.items():

@@ -5,7 +5,7 @@ slots. A new host takes the lowest vacant id, and vacant rows at the end are dro
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -17,8 +17,6 @@ from xce.resreq.names import BUILT_IN, GPUS, MB, Kind, scale
 Mask = NDArray[np.bool_]
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
-
-_Column = TypeVar("_Column", bound=NDArray[Any])
 
 _IDLE_MINUTES_OF_A_SILENT_HOST = 1e6
 _VACANT = Host("", slots=0, mem=0, type="", model="", cpuf=0)
@@ -82,7 +80,7 @@ def capacity(host: Host, resource: str) -> int:
     return round(float(host.resources.get(resource, 0)) * scale(resource))
 
 
-def resized(column: _Column, size: int) -> _Column:
+def resized(column: NDArray[Any], size: int) -> NDArray[Any]:
     """A copy of a column, cut off or padded with zeros."""
     copy = np.zeros_like(column, shape=size)
     copy[: len(column)] = column[:size]
@@ -163,7 +161,7 @@ class HostTable:
             setattr(self, name, resized(getattr(self, name), size))
         for columns in (self.load, self.in_accept_interval, self.has_value):
             for name, column in columns.items():
-                columns[name] = resized(column, size)  # type: ignore[assignment]
+                columns[name] = resized(column, size)
 
     def _states(self) -> list[Mask]:
         return [getattr(self, name) for _, name in UNUSABLE_STATES.values()]
