@@ -8,7 +8,7 @@ SEEDS ?= 500
 FUZZ_SECONDS ?= 60
 JOBS ?= 200000
 
-.PHONY: install demo test test-cluster test-containers test-web nats-server test-install test-clients clients-environment test-vm test-faults test-crashes test-seeds fuzz soak lint bench bench-all hyperqueue
+.PHONY: install demo test test-cluster test-containers test-web nats-server promtool test-install test-clients clients-environment test-vm test-faults test-crashes test-seeds fuzz soak lint bench bench-all hyperqueue
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -39,6 +39,9 @@ test-containers: install
 
 nats-server: install
 	.ci/fetch-nats-server "$(BIN)"
+
+promtool: install
+	.ci/fetch-promtool "$(BIN)"
 
 # Needs Chromium on PATH, or named by XCE_TEST_CHROMIUM.
 test-web: install

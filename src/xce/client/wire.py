@@ -8,6 +8,7 @@ VERSION = b"1"
 HEADER = 5
 MAX_FRAME = 32 * 2**20
 SOCKET_NAME = "daemon.sock"
+CONTROLLER_SUFFIX = ".controller"  # after a node's socket: the one on which its controller reports its own status
 JOURNAL_NAME = "journal.db"
 LOCK_NAME = "daemon.lock"
 LOG_NAME = "daemon.log"

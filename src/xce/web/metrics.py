@@ -1,6 +1,9 @@
 """Exports the daemon's state and counters as Prometheus metrics."""
 
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -9,6 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from xce.api.connection import Connection, Unreachable
+from xce.client import wire
+from xce.client.requests import request
+from xce.cluster.transport.messages import release_of
 from xce.resreq.names import GPUS
 
 _HOST_STATES = ("open", "closed", "quarantined", "unavailable")
@@ -19,6 +25,15 @@ _TIMES = {
     "journal_lag": ("journal_lag", "Time from a batch of changes to its being durable"),
     "wait": ("job_wait", "Time from a job's submission to its first start"),
 }
+_CONTROLLER = {
+    "is_leader": ("controller_leader", "Whether this controller leads"),
+    "is_standby": ("controller_standby", "Whether this controller follows the journal, and could take over"),
+    "lag": ("replication_lag_messages", "Messages of the journal that this controller has not applied yet"),
+    "quorum": ("journal_quorum", "Whether enough NATS servers hold the journal to write it"),
+    "replicas": ("journal_replicas", "Copies of the journal that the NATS servers should have"),
+    "current_replicas": ("journal_current_replicas", "Copies of the journal on NATS servers that are up to date"),
+}
+_TIMEOUT = 4  # seconds; Prometheus gives a scrape 10
 
 
 class Metrics(Collector):
@@ -35,14 +50,42 @@ class Metrics(Collector):
         return [{"name": sample.name, "labels": sample.labels, "value": sample.value} for sample in every]
 
     def collect(self) -> Iterator[Metric]:
-        try:
-            census = self._connection.ask("census")
-        except Unreachable:
-            census = None
+        site = wire.site_socket()
+        census = _ask(site, "census") if site else self._private_census()
         yield GaugeMetricFamily("xce_up", "Whether the daemon answers", int(census is not None))
         if census:
             yield from _state(census)
             yield from _meters(census["meters"])
+        if site and census and (roster := _ask(site, "roster")):
+            yield _versions(roster["members"])
+        if site and os.path.exists(controller := site + wire.CONTROLLER_SUFFIX):
+            yield from _controller(_ask(controller, "status"))
+
+    def _private_census(self) -> Any:
+        with suppress(Unreachable):
+            return self._connection.ask("census")
+        return None
+
+
+def _ask(socket: str, name: str) -> Any:
+    """The reply to a request on a shared cluster's node, or None. It does not wait for a failover: a scrape cannot."""
+    with suppress(OSError, wire.ClientError):
+        channel = wire.Channel(socket)
+        channel.socket.settimeout(_TIMEOUT)
+        return request(name, channel)
+    return None
+
+
+def _versions(members: list[dict[str, Any]]) -> Metric:
+    counts = Counter(release_of(each["version"]) for each in members if each["version"] and not each["revoked"])
+    return _gauge("nodes", "Nodes that the leader has heard from", ["version"], counts.items())
+
+
+def _controller(status: dict[str, Any] | None) -> Iterator[Metric]:
+    yield GaugeMetricFamily("xce_controller_up", "Whether this node's controller answers", int(status is not None))
+    for key, (name, text) in _CONTROLLER.items():
+        if status and key in status:
+            yield GaugeMetricFamily(f"xce_{name}", text, int(status[key]))
 
 
 def _gauge(name: str, text: str, labels: list[str], rows: Iterable[tuple[Any, ...]]) -> Metric:

@@ -16,6 +16,7 @@ import pytest
 from tests.fast.server.helpers import job_id
 from tests.slow.cluster import harness
 from tests.slow.cluster.harness import Cluster, Machine, attempt, run
+from tests.slow.cluster.test_monitoring import shows
 from tests.waiting import until
 from xce import __version__, testing
 
@@ -102,6 +103,7 @@ def test_no_job_is_lost_or_run_twice_or_run_without_what_it_asked_for(tmp_path, 
             # Once an upgraded controller has led, an old one says why it cannot.
             last.stop()
             until(lambda: n2.leader() in (first.name, second.name))
+            shows(first, journal_quorum=1, journal_replicas=3, journal_current_replicas=2)
             last.start()
             until(lambda: "Upgrade this one" in (n2.roster().get(last.name, {}).get("problem") or ""))
             upgrade(last)

@@ -146,7 +146,8 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
             detail = f"{url} is version {binary.dotted(version)}, which has known authentication flaws"
             yield Finding("nats", "warn", detail, f"Upgrade it to {binary.dotted(binary.ADVISED)} or later")
         else:
-            yield Finding("nats", "ok", f"{url} is version {binary.dotted(version)}")
+            note = "" if binary.dotted(version) == binary.TESTED else f"; XCE is tested with {binary.TESTED}"
+            yield Finding("nats", "ok", f"{url} is version {binary.dotted(version)}{note}")
     if "controller" in node.roles and found.versions:
         yield _check_sync(plan, found)
         yield _check_stream(node, found)
@@ -192,6 +193,8 @@ def _connection_fix(node: Node, plan: Plan, url: str, cause: str) -> str:
         return f"If 'xce cluster hosts' shows {node.name} as revoked, add it again with 'xce cluster add-host'"
     if "certificate" in cause.lower() or "ssl" in cause.lower():
         return "Run 'xce doctor' on that server, and check that the address leads to this cluster's"
+    if "max_payload" in cause:
+        return "Set 'max_payload: 1MB', which is NATS's default, in that server's configuration, and restart it"
     if "version" in cause:
         return f"Upgrade it to {binary.dotted(binary.ADVISED)} or later"
     own = plan.servers.get(node.name)

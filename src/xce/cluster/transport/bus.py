@@ -31,6 +31,7 @@ logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no eff
 
 OLDEST_SERVER = (2, 10, 27)
 MAX_PAYLOAD = 512 * 1024  # well under the server's limit, which counts headers although the library does not
+LEAST_MAX_PAYLOAD = MAX_PAYLOAD + 4096  # for a server's `max_payload`: a message, its hash and its headers
 _CONNECT_TIMEOUT = 3
 _PING_INTERVAL = 1
 _MISSED_PINGS = 3
@@ -94,6 +95,11 @@ async def connect(
         abandon(client)
         found, oldest = (".".join(map(str, numbers)) for numbers in (version, OLDEST_SERVER))
         raise Unreachable(f"NATS at {url} is version {found}, and XCE needs {oldest} or later")
+    if client.max_payload < LEAST_MAX_PAYLOAD:
+        abandon(client)
+        raise Unreachable(
+            f"NATS at {url} has a max_payload of {client.max_payload:,} bytes, and XCE needs {LEAST_MAX_PAYLOAD:,}"
+        )
     return client
 
 

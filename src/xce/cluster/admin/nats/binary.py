@@ -11,6 +11,7 @@ from xce.model.errors import XceError
 
 VARIABLE = "XCE_NATS_SERVER"
 ADVISED = (2, 12, 7)  # earlier ones have known authentication flaws
+TESTED = "2.15.1"  # .ci/fetch-nats-server reads this line
 
 _HOW = (
     f"Install {'.'.join(map(str, ADVISED))} or later (docs/admin/cluster.md says how), on PATH or named by {VARIABLE}"

@@ -15,6 +15,7 @@ import msgspec
 
 from xce.cluster.admin.local_node import ask
 from xce.cluster.admin.nats import binary, config
+from xce.cluster.admin.nats.full_disk import FullDiskWatcher
 from xce.cluster.admin.plan import Member, Plan
 from xce.cluster.enrolment.listener import EnrolmentPort
 from xce.cluster.node import Node
@@ -29,6 +30,7 @@ ROUTE_ERROR_FILE = "route-error"  # the latest failure of a connection between s
 _MEMBERS_FILE = "nats-members.json"
 _POLL_INTERVAL = 2
 _TIMEOUT = 10
+# Only a hint, for a disk that was full too briefly to be seen so.
 # Match only the store's own log lines: those about a connection may quote what a client sent.
 _NO_ROOM = re.compile(rb"[^A-Z]*\[(ERR|WRN)\] (Filestore|JetStream|RAFT).*(no space left|quota exceeded)")
 _ROUTE_ERROR = re.compile(rb"[^A-Z]*\[ERR\] (\S+) - rid:\d+ - (TLS route handshake error: .*)")
@@ -97,16 +99,18 @@ def main(node: Node) -> None:
         signal.signal(number, stop)
     log.info("nats-server %s is process %d", binary.dotted(version), server.pid)
     threading.Thread(target=_sync_users, args=(node, users, server, stopping), daemon=True).start()
-    _copy_log(node, server)
+    disk = FullDiskWatcher(node)
+    threading.Thread(target=_end_once_there_is_room, args=(disk, server), daemon=True).start()
+    _copy_log(node, server, disk)
     code = server.wait()
     if not stopping.is_set():
         raise XceError(f"nats-server ended with code {code}")
 
 
-def _copy_log(node: Node, server: subprocess.Popen[bytes]) -> None:
+def _copy_log(node: Node, server: subprocess.Popen[bytes], disk: FullDiskWatcher) -> None:
     """Copy the server's log until it exits, watching for a full disk and for failed route handshakes."""
     assert server.stderr
-    was_full, next_note = False, 0.0
+    next_note = 0.0
     for line in server.stderr:
         if (error := _ROUTE_ERROR.match(line)) and time.monotonic() >= next_note:
             next_note = time.monotonic() + _POLL_INTERVAL
@@ -114,19 +118,17 @@ def _copy_log(node: Node, server: subprocess.Popen[bytes]) -> None:
                 write_atomic(node.folder / ROUTE_ERROR_FILE, b"%s: %s" % error.groups())
                 os.utime(node.folder / ROUTE_ERROR_FILE)
         if _NO_ROOM.match(line):
-            if was_full:
+            if disk.was_full:
                 continue
-            was_full = True
-            threading.Thread(target=_end_once_there_is_room, args=(node, server), daemon=True).start()
+            disk.was_full = True
+        disk.check_soon()
         with suppress(OSError):
             os.write(2, line)
 
 
-def _end_once_there_is_room(node: Node, server: subprocess.Popen[bytes]) -> None:
+def _end_once_there_is_room(disk: FullDiskWatcher, server: subprocess.Popen[bytes]) -> None:
     """Stop the server for a restart once the disk has room. After one failed write, NATS refuses all others."""
-    time.sleep(_POLL_INTERVAL)
-    while not node.has_room:
-        time.sleep(_POLL_INTERVAL)
+    disk.wait_for_recovery()
     log.warning("The disk was full, so nats-server is being restarted")
     server.terminate()
 
