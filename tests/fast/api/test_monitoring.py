@@ -36,7 +36,7 @@ def test_metrics(client):
     }
     assert {key: found[key] for key in expected} == expected
     assert found["xce_session_seconds_sum",] > 0 and found["xce_journal_lag_seconds_sum",] > 0
-    manual = (Path(__file__).parents[3] / "docs/admin/monitoring.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/admin/monitoring.md").read_text().partition("| `xce_nodes`")[0]
     assert {name.removesuffix("_total") for name in re.findall(r"`(xce_\w+)", manual)} == {f.name for f in families}
 
     run("xce", "down")

@@ -1,17 +1,20 @@
 """The controllers' metrics on a real cluster, and the example alert rules, as Prometheus's own promtool sees them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.slow.cluster.harness import Cluster, run
 from tests.waiting import until
 from xce import __version__
 
-RULES = Path(__file__).parents[3] / "examples/prometheus/alerts.yml"
+CHECKOUT = Path(__file__).parents[3]
+RULES = CHECKOUT / "examples/prometheus/alerts.yml"
 HEALTHY = {
     'xce_controller_up{instance="c1"}': 1,
     'xce_controller_up{instance="c2"}': 1,
@@ -58,7 +61,7 @@ def test_each_fault_fires_its_own_alert_and_no_other(promtool, tmp_path):
             "promql_expr_test": [
                 {
                     "expr": firing,
-                    "eval_time": "25h",
+                    "eval_time": "25h" if names == ["XceMixedVersions"] else "20m",
                     "exp_samples": [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in names],
                 }
             ],
@@ -92,6 +95,10 @@ def test_a_standby_reports_on_itself_and_the_quorum_with_or_without_a_leader(pro
         run(promtool, "check", "metrics", input=text)
         assert f'xce_nodes{{version="{__version__}"}} 2' in text
         assert all(f"\n{name.partition('{')[0]}" in text for name in HEALTHY)
+        manual = (CHECKOUT / "docs/admin/monitoring.md").read_text()
+        assert {name.removesuffix("_total") for name in re.findall(r"`(xce_\w+)", manual)} == {
+            family.name for family in text_string_to_metric_families(text)
+        }
 
         head.stop("server")
         shows(standby, up=0, controller_up=1, controller_standby=0, journal_quorum=0)

@@ -24,7 +24,7 @@ CHECKOUT = Path(__file__).parents[3]
 OLD_COMMIT, OLD = "8077eb8", "0.1.0"
 CONTROLLERS = ("c1", "c2", "c3")
 # Long enough for a restart on a loaded machine, so that no job is rerun for that.
-TIMING = {"heartbeat": 0.5, "leader_lease": 12, "host_lease": 120}
+TIMING = {"heartbeat": 0.5, "leader_lease": 8, "host_lease": 120}
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from msgspec import msgpack
 from xce.cluster.agent.config_file import update_config_file
 from xce.cluster.leader.membership import Members, config_text
 from xce.cluster.leader.service import HOST_LEASE, LEADER_LEVEL, Leader, longest_host_lease
+from xce.cluster.leader.status import StatusServer
 from xce.cluster.node import Node
 from xce.cluster.replication.bootstrap import create_streams
 from xce.cluster.replication.chain import Record
@@ -41,15 +42,15 @@ _DELAY_AFTER_FAILURE = 3.0  # seconds in which another controller can take the l
 async def run(node: Node) -> None:
     """Run the controller role of a node until it is cancelled."""
     bus = Bus(node)
-    servers = ServerConnections(node)
+    servers, status = ServerConnections(node), StatusServer(bus)
     connections = asyncio.create_task(first_of(bus.run(), servers.run()))
     try:
-        await first_of(asyncio.shield(connections), _stand_by_and_lead(bus, servers))
+        await first_of(asyncio.shield(connections), _stand_by_and_lead(bus, servers, status), status.run())
     finally:
         connections.cancel()
 
 
-async def _stand_by_and_lead(bus: Bus, servers: ServerConnections) -> None:
+async def _stand_by_and_lead(bus: Bus, servers: ServerConnections, status: StatusServer) -> None:
     """Alternate between standby and leader. Any error ends the term, so that another controller can try."""
     failures, lease, stream = FailureTracker(), LeaderLease(servers), HedgedLog(servers, bus.node.subjects.journal)
     while True:
@@ -59,6 +60,7 @@ async def _stand_by_and_lead(bus: Bus, servers: ServerConnections) -> None:
         except JournalError as error:
             _publish_problem(bus.node, error)
             raise
+        status.follow(replica, lease)
         with closing(replica):
             await first_of(_stand_by(bus, stream, replica, lease), lease.watch())
             try:
@@ -102,7 +104,7 @@ async def _stand_by(bus: Bus, stream: HedgedLog, replica: Replica, lease: Leader
                 log.info("Leaving the lease to any controller of %s, which could not follow this one", OLD_RELEASE)
                 offered_in = replica.position.epoch
                 await lease.release()
-                await asyncio.sleep(node.timing.leader_lease / 2)
+                await asyncio.sleep(node.timing.leader_lease)
             if problem is not None:
                 log.info("Standing by at message %d", replica.position.sequence)
             problem = None

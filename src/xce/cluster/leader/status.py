@@ -5,12 +5,12 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
 
 from nats.errors import Error as NatsError
 
 from xce.client import wire
+from xce.cluster.replication.leader_lease import LeaderLease
 from xce.cluster.replication.replica import Replica
 from xce.cluster.transport.bus import Bus, Unreachable
 from xce.server.clients.acceptor import Acceptor
@@ -29,11 +29,11 @@ class StatusServer:
     def __init__(self, bus: Bus) -> None:
         self._bus, self._node = bus, bus.node
         self._replica: Replica | None = None
-        self._is_leader: Callable[[], bool] = lambda: False
+        self._lease: LeaderLease | None = None
         self._clients: asyncio.Queue[Connection] = asyncio.Queue()
 
-    def follow(self, replica: Replica, is_leader: Callable[[], bool]) -> None:
-        self._replica, self._is_leader = replica, is_leader
+    def follow(self, replica: Replica, lease: LeaderLease) -> None:
+        self._replica, self._lease = replica, lease
 
     async def run(self) -> None:
         """Serve until cancelled. A failure here must not stop the controller."""
@@ -59,7 +59,7 @@ class StatusServer:
     async def _status(self) -> dict[str, object]:
         stream = await self._stream()
         position = self._replica.position if self._replica else None
-        is_leader = self._is_leader()
+        is_leader = bool(self._lease and self._lease.is_held)
         can_follow = bool(stream and position and position.sequence) and not self._node.standby_problem.exists()
         status: dict[str, object] = {"is_leader": is_leader, "is_standby": can_follow and not is_leader}
         status["quorum"] = stream is not None
