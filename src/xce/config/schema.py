@@ -165,6 +165,8 @@ class Provider(Struct, frozen=True):
     """How long one call to it may take."""
     environment: Annotated[dict[str, str], Key(lambda value: v.named(v.text, value))] = {}
     """Variables for its commands: `{ AWS_PROFILE = "batch" }`."""
+    host_names: Annotated[tuple[str, ...], Key(v.many(v.word))] = ("*",)
+    """The names that the join token of each request admits, as `xce cluster token` takes them."""
     script_path: Annotated[str | None, Key(v.absolute_path, "required for `resource_connector`")] = None
     """The plugin's folder, which holds `scripts/`: `scriptPath` in `hostProviders.json`."""
     conf_path: Annotated[str | None, Key(v.absolute_path, "`script_path`")] = None
@@ -704,6 +706,10 @@ class Config(Struct, frozen=True):
         if any(map(self.is_cluster_name, names)):
             return set(self.hosts)
         return {host for name in names for host in self.host_groups.get(name, (name,))}
+
+    def queue_may_use(self, queue: Queue, host: Host, listed: Collection[str]) -> bool:
+        """Whether a queue's jobs may run on a host. `listed` is the queue's `hosts`, expanded."""
+        return host.template in queue.templates if host.template else not queue.hosts or host.name in listed
 
     def with_host(self, host: Host, groups: Collection[str] = ()) -> "Config":
         """Return a copy with this host, in place of any of its name. It also becomes a member of `groups`."""

@@ -5,7 +5,9 @@ decisions, `xce.core.scheduler.inspect`. import-linter keeps other packages from
 """
 
 from xce.core.controller import Controller, WhatIf
+from xce.core.elastic.demand import Demand, try_new_hosts
+from xce.core.elastic.policy import ClusterMember
 from xce.core.queries import Queries
 from xce.core.scheduler.plugins import Factories
 
-__all__ = ["Controller", "Factories", "Queries", "WhatIf"]
+__all__ = ["ClusterMember", "Controller", "Demand", "Factories", "Queries", "WhatIf", "try_new_hosts"]

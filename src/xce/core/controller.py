@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from xce.config.schema import Config, Host
 from xce.core.dependencies.tracker import Dependencies
+from xce.core.elastic.feasibility import TemplateFeasibility
+from xce.core.elastic.policy import ElasticPolicy
 from xce.core.hosts.administration import Administration
 from xce.core.hosts.advance_reservations import AdvanceReservations
 from xce.core.hosts.owner_policy import OwnerPolicies
@@ -85,6 +87,7 @@ class Controller(Queries):
         review_limit: float = math.inf,
         polls_licences: bool = False,
         has_elims: bool = False,
+        has_providers: bool = True,
     ) -> None:
         """`chunks_expire` is false with simulated hosts, which send no progress reports for a sweep's chunks.
 
@@ -92,6 +95,7 @@ class Controller(Queries):
         defaults. The rest follow before the next session.
         With `polls_licences`, the caller passes licence servers' answers to `report_licence`.
         With `has_elims`, a dynamic resource has no value until `report_elim` gives it one.
+        Without `has_providers`, nothing will ask for elastic hosts, so a job that needs one can never run.
         """
         snapshot = snapshot or Snapshot(ClusterState(), ())
         config = config.with_unix_members(snapshot.unix_members or config.unix_members)
@@ -123,6 +127,10 @@ class Controller(Queries):
             self._stored_reservations, scheduler, store, eligibility, lifecycles, timers, outbox, self.audit
         )
         self._growing = GrowingReservations(scheduler, store, lifecycles, eligibility.reservations)
+        self.elastic = ElasticPolicy(scheduler, timers, self._evict)
+        self.feasibility = TemplateFeasibility(scheduler, timers, plugins or {}) if has_providers else None
+        if self.feasibility:
+            scheduler.could_run_on_new_hosts = self.feasibility.could_run
         self._propagate = lifecycles.propagate
         self._write_count = 0
         self._restore(list(snapshot.jobs))
@@ -247,6 +255,14 @@ class Controller(Queries):
             self._lifecycles.of(job).ended(job, Outcome(self.now, term=Term.LOST, detail=detail), job.usage)
             self._propagate()
 
+    def _evict(self, host: str, why: str) -> None:
+        """Requeue the jobs of a host that is being returned."""
+        for job in self.started():
+            can_requeue = not job.ending and not job.spec.program.interactive
+            if can_requeue and job.run and host in job.run.allocation.tasks_by_host():
+                self._lifecycles.of(job).vacate_host(job, why, evict=True)
+        self._propagate()
+
     def report_load(self, host: str, load: Mapping[str, float]) -> None:
         self._scheduler.report_load(host, load)
         self._growing.review(host)
@@ -321,6 +337,8 @@ class Controller(Queries):
         if config.unix_members != before.unix_members:
             self._outbox.changes.unix_members = config.unix_members
         self._admission.reconfigure()
+        if self.feasibility:
+            self.feasibility.forget()
         if self._scheduler.resolver.request_defaults != defaults:
             self._modifier.unresolved = self._store.ids()[::-1]
             self._modifier.resolve_waiting(limit=self._lifecycles.review_limit)

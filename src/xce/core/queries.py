@@ -8,6 +8,7 @@ from xce.config.resolver import Resolver
 from xce.config.schema import Config
 from xce.core import status
 from xce.core.dependencies.tracker import Dependencies
+from xce.core.elastic.policy import ElasticPolicy
 from xce.core.hosts.matching import matching_hosts
 from xce.core.hosts.owner_policy import TAKEN_BACK
 from xce.core.job_kinds import Lifecycles
@@ -38,6 +39,7 @@ from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
 from xce.model.sweep import Offer
 from xce.protocol.cluster import HostStatus, JobGroupStatus, LimitUse, QueueStatus, ShareStatus, Truth
+from xce.protocol.elastic import ElasticState
 from xce.resreq import with_size_unit
 
 __all__ = ["TAKEN_BACK", "WINDOW_CLOSED", "ClusterStateView", "Pick", "Queries", "SweepActivity", "command_name"]
@@ -69,6 +71,8 @@ class Queries:
     that have no docstring here.
     """
 
+    elastic: ElasticPolicy
+
     def __init__(
         self,
         cluster_state: ClusterState,
@@ -93,6 +97,10 @@ class Queries:
     @property
     def config(self) -> Config:
         return self._scheduler.config
+
+    @property
+    def elastic_state(self) -> ElasticState:
+        return self.elastic.state
 
     def built_in_pickers(self) -> list[str]:
         return self._scheduler.scheduler_state.plugins.built_in_pickers

@@ -7,7 +7,7 @@ from math import inf
 from msgspec.structs import replace
 
 from xce.core import Controller, WhatIf
-from xce.explain import blockers, finished, job_groups, licences, right_sizing, sentences
+from xce.explain import blockers, elastic, finished, job_groups, licences, right_sizing, sentences
 from xce.explain.advice import Advisor, InCopy
 from xce.explain.context import ExplainContext, live_record
 from xce.explain.estimates import estimate
@@ -97,12 +97,19 @@ class _PendingExplainer:
             self._add_place()
         if with_picks:
             explanation.picks = [Pick(*host) for host in self._inspector.rank_hosts(self._request, self._reserving)]
-        explanation.notes += self._notes()
+        notes, awaits_host = elastic.outlook(
+            self._controller, self._context.first, self._request, self._reasons, in_copy
+        )
+        explanation.notes += [*notes, *self._notes()]
         if self._context.is_privileged:
             most = max(ADVICE_CPU_TIME, watch.cpu_time() + _MIN_CPU_TIME)
             self._add_advice(in_copy, lambda: watch.cpu_time() > most)
         least = watch.cpu_time() + _MIN_CPU_TIME
         self._add_estimate(lambda: watch.elapsed() > ANSWER_DUE and watch.cpu_time() > least)
+        if awaits_host and explanation.start_estimate is None:
+            explanation.estimate_basis = "it depends on when a new host joins"
+        elif awaits_host:
+            explanation.estimate_basis += ", or sooner on a new host"
 
     def _add_reasons(self) -> None:
         explanation, label, hosts = self._explanation, self._context.job.label, len(self._controller.config.hosts)

@@ -4,6 +4,7 @@ import re
 
 from xce.import_lsf.files import ConfFolder, Line
 from xce.import_lsf.hooks import read_hooks
+from xce.import_lsf.resource_connector import CONF_KEYS
 from xce.import_lsf.sections import read_assignments
 from xce.import_lsf.settings import Record
 from xce.import_lsf.site import Site
@@ -59,6 +60,7 @@ def read_conf(site: Site, folder: ConfFolder) -> list[str]:
     record = read_assignments(folder, folder.setting(Line("lsf.conf", 1, ""), "LSF_UNIT_FOR_LIMITS"), lines)
     _read_units(site, record)
     read_hooks(site, record, folder.paths["lsf.conf"].parent)
+    site.connector_settings = {key: setting for key in CONF_KEYS if (setting := record.take(key))}
     for key, values in _XCE_BEHAVIOUR.items():
         record.accept(key, *values)
     for key, setting in record.settings.items():

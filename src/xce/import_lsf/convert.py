@@ -16,6 +16,7 @@ from xce.import_lsf import (
     licences,
     limits,
     queues,
+    resource_connector,
     resources,
     shares,
     users,
@@ -97,7 +98,9 @@ def import_lsf(
     users.read_admins(site, files.take(CLUSTER_FILE, "clusteradmins") + files.take(CLUSTER_FILE, "clustermanager"))
     users.read_submission_limits(site, params)
     shares.read_partitions(site, files.take("lsb.hosts", "hostpartition"))
-    queues.read_queues(site, files.take("lsb.queues", "queue"), params)
+    queue_records = files.take("lsb.queues", "queue")
+    queues.read_queues(site, queue_records, params)
+    resource_connector.read_resource_connector(site, folder, queue_records)
     applications.read_applications(site, files.take(applications.FILE, "application"), params)
     limits.read_limits(site, files.take("lsb.resources", "limit"))
     advance_reservations.read_policies(site, files.take("lsb.resources", "resourcereservation"))
@@ -186,5 +189,7 @@ def _toml(site: Site) -> str:
         "job_groups": site.job_groups,
         "advance_reservations": site.advance_reservations,
         "advance_reservation_policies": site.advance_reservation_policies,
+        "providers": site.providers,
+        "templates": site.templates,
     }
     return tomli_w.dumps({name: table for name, table in document.items() if table})

@@ -48,6 +48,7 @@ class ConfFolder:
         self._root, self._notes = root, notes
         self._bytes_left, self._files_left = MAX_BYTES, MAX_FILES
         conf = root / "conf" if (root / "conf").is_dir() and not any(root.glob("lsb.*")) else root
+        self.conf = conf
         self.cluster = _choose_cluster(conf, cluster)
         self.paths: dict[str, Path] = {}  # by LSF's name for the file
         self.unread: list[str] = []  # other files with settings for users or jobs

@@ -48,6 +48,9 @@ class Site:
     advance_reservations: dict[str, Table] = field(default_factory=dict)
     advance_reservation_policies: dict[str, Table] = field(default_factory=dict)
     job_groups: dict[str, Table] = field(default_factory=dict)
+    providers: dict[str, Table] = field(default_factory=dict)
+    templates: dict[str, Table] = field(default_factory=dict)
+    connector_settings: dict[str, Setting] = field(default_factory=dict)  # those of lsf.conf, which is read first
     everyone: set[str] = field(default_factory=lambda: {"all"})  # `all`, and the user groups that hold all users
     shares_of_everyone: dict[str, dict[str, float]] = field(default_factory=dict)  # USER_SHARES of those groups
     lsf_groups: set[str] = field(default_factory=set)  # every name that lsb.users declares

@@ -17,6 +17,7 @@ from xce.model.prediction import Prediction
 from xce.model.reasons import Reason
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
+from xce.protocol.elastic import ElasticState
 
 
 class Truth(Enum):
@@ -100,6 +101,10 @@ class Cluster(Protocol):
 
     @property
     def utc_offset(self) -> float: ...
+
+    @property
+    def elastic_state(self) -> ElasticState:
+        """The requests for elastic hosts."""
 
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
         """Admit a job, with its script and environment by digest. A key seen before gives the same job again."""

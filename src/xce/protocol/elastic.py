@@ -19,6 +19,11 @@ class Machine(Struct, omit_defaults=True):
     end: float | None = None  # when its allocation or its lifetime ends
     host: str = ""  # its name in the cluster, while it is a member
     note: str = ""  # why it is returned
+    is_gone: bool = False  # the provider has said that it has ended, or is being taken back
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id
 
 
 class HostRequest(Struct, omit_defaults=True):
@@ -37,6 +42,23 @@ class HostRequest(Struct, omit_defaults=True):
     is_cancelled: bool = False  # any machine that the provider still names is returned
     machines: dict[str, Machine] = {}  # by id
     note: str = ""  # the latest problem, or what the provider said
+    has_failed: bool = False  # asking for it failed, and it is not known whether the provider has it
+    leader: str = ""  # the controller that made it
+
+    @property
+    def deadline(self) -> float:
+        """When its machines must have joined."""
+        return self.time + self.template.boot_timeout
+
+    @property
+    def expected(self) -> int:
+        """The number of machines that are on their way."""
+        starting = sum(machine.state == "starting" for machine in self.machines.values())
+        return starting + (0 if self.is_cancelled or self.has_failed else self.unnamed)
+
+    @property
+    def returning(self) -> list[Machine]:
+        return [machine for machine in self.machines.values() if machine.state == "returning"]
 
     @property
     def held(self) -> list[Machine]:
@@ -47,6 +69,22 @@ class HostRequest(Struct, omit_defaults=True):
     def unnamed(self) -> int:
         """The number of machines that the provider may yet name."""
         return 0 if self.is_complete else max(0, self.count - len(self.machines))
+
+
+class TemplateFailure(Struct, frozen=True):
+    """The latest of the failures in a row to get a template's machines."""
+
+    count: int
+    retry_at: float
+    why: str
+
+
+class ElasticState(Struct, omit_defaults=True):
+    """All that is stored about elastic hosts."""
+
+    requests: dict[str, HostRequest] = {}  # by key
+    failures: dict[str, TemplateFailure] = {}  # by template
+    last_number: int = 0  # in a request's key
 
 
 class MachineReport(Struct, frozen=True):

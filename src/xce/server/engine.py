@@ -313,6 +313,7 @@ def load_controller(journal: Journal, config: Config) -> Controller:
             review_limit=REVIEW_LIMIT,
             polls_licences=True,
             has_elims=True,
+            has_providers=config.controllers is not None,
         )
         with suppress(JournalError):  # a damaged history must not keep unfinished jobs from running
             controller.seed_predictions(SEED_JOBS)

@@ -39,7 +39,8 @@ def on_one_pool(config: Config, slots: int) -> Config:
         config,
         hosts={POOL: Host(POOL, slots, slots * _MEMORY_PER_SLOT)},
         host_groups={},
-        queues={name: replace(queue, hosts=()) for name, queue in config.queues.items()},
+        templates={},
+        queues={name: replace(queue, hosts=(), templates=()) for name, queue in config.queues.items()},
         limits=tuple(limit for limit in config.limits if not limit.hosts),
     )
 

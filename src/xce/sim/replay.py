@@ -16,6 +16,7 @@ from xce.model.job import FINISHED, STARTED, WAITING, Job
 from xce.model.selection import Selection
 from xce.model.spec import JobSpec, Program, Request
 from xce.sim.configs import with_unlimited_memory
+from xce.sim.elastic import VirtualProviders
 from xce.sim.history import MemoryHistory, NoHistory
 from xce.sim.memory import MemoryUse, memory_use, only_memory
 from xce.sim.virtual import VirtualCluster
@@ -114,7 +115,13 @@ class Replay:
         while self._unfinished and cluster.step(inf if (busy := cluster.next_end() < inf) else busy_until + TIMEOUT):
             if busy:
                 busy_until = max(busy_until, cluster.now)
+        while cluster.providers and cluster.providers.has_machines and cluster.step(busy_until + 2 * TIMEOUT):
+            pass  # idle hosts are paid for until they are returned
         self._report_unfinished()
+
+    @property
+    def providers(self) -> VirtualProviders | None:
+        return self._cluster.providers
 
     def _submit(self, turn: int, arrival: Arrival) -> None:
         try:

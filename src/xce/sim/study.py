@@ -1,7 +1,7 @@
 """Sets up the cluster for a replay, runs the replay and gathers its results."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -28,6 +28,9 @@ class ReplayResults:
     results: Spool[Result]  # in the order of arrival; empty unless they were asked for
     dropped: dict[str, int]
     notes: list[str]
+    elastic: dict[str, dict[str, float]] = field(default_factory=dict)  # by template: hosts and host-hours
+    elastic_slot_seconds: float = 0
+    peak_slots: int = 0
 
     @property
     def policy(self) -> str:
@@ -35,15 +38,21 @@ class ReplayResults:
         picker, backfill = self.setup.config.picker.removeprefix("builtin_"), self.setup.config.backfill
         return f"{picker}+{backfill}" if picker != "fcfs" else "fcfs" if backfill == "none" else backfill
 
+    @property
+    def slots(self) -> int:
+        """The most slots that the cluster had."""
+        return max(self.setup.slots, self.peak_slots)
+
     def facts(self) -> dict[str, Any]:
         return {
             "trace": self.workload.name,
             "policy": self.policy,
-            "procs": self.setup.slots,
+            "procs": self.slots,
             "dropped": self.dropped,
             "bad_lines": self.workload.bad_lines,
             "notes": self.notes,
-            **self.metrics.facts(self.setup.slots),
+            **self.metrics.facts(self.setup.slots, self.elastic_slot_seconds),
+            **({"elastic": self.elastic} if self.setup.config.templates else {}),
         }
 
 
@@ -59,7 +68,7 @@ def set_up(
         queues = {name: replace(queue, picker=None) for name, queue in config.queues.items()}
         config = replace(config, picker=picker, queues=queues)
     config = replace(config, backfill=backfill or config.backfill)
-    if config.hosts and procs is None:
+    if (config.hosts or config.templates) and procs is None:
         return Setup(config)
     notes = []
     if procs is None and (procs := workload.procs) is None:
@@ -105,6 +114,9 @@ def run_replay(
         notes.append(f"Jobs of queues that the configuration lacks ({listed}) went to {setup.config.default_queue}")
     if replay.unknown_applications and setup.config.applications:
         notes.append(f"Profiles that the configuration lacks ({first_names(replay.unknown_applications)}) are ignored")
+    if providers := replay.providers:
+        elastic = providers.usage(), providers.slot_seconds, providers.peak_slots
+        return ReplayResults(workload, setup, metrics, results, dropped, notes, *elastic)
     return ReplayResults(workload, setup, metrics, results, dropped, notes)
 
 

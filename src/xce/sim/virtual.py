@@ -11,6 +11,7 @@ from xce.model.errors import NoSuchJob, WrongState
 from xce.model.job import STARTED, WAITING
 from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
+from xce.sim.elastic import VirtualProviders
 from xce.sim.history import MemoryHistory
 from xce.sim.worker import LengthOf, ResultOf, VirtualWorker, sleep_length
 
@@ -44,6 +45,7 @@ class VirtualCluster:
         )
         self.on_commit: Callable[[Changes], None] | None = None
         self._worker = VirtualWorker(length_of, result_of)
+        self.providers = VirtualProviders(self.controller, plugins or {}) if config.templates else None
         for job in sorted(self.controller.started(), key=lambda job: job.run.started if job.run else now):
             if ended := self._worker.adopt(job, now):
                 self.controller.report(ended)
@@ -79,6 +81,8 @@ class VirtualCluster:
         """Start all that can start now."""
         self.flush()
         self.controller.schedule()
+        if self.providers:
+            self.providers.note_change()
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -92,12 +96,18 @@ class VirtualCluster:
             if was_needed := controller.needs_session:
                 controller.schedule()
             ended_some = self._execute_orders()
+            if self.providers and was_needed:
+                self.providers.note_change()
             if not ((was_needed or ended_some) and controller.needs_session):
-                return
+                break
+        if self.providers:
+            self.providers.check_demand()
 
     def next_event(self) -> float:
         """When a job next ends or a timer fires; infinity if never."""
         end, timer = self._worker.next_end, self.controller.next_timer
+        if self.providers:
+            end = min(end, max(self.providers.next_event, self.controller.now))
         return end if timer is None or end <= timer else max(timer, self.controller.now)
 
     def next_end(self) -> float:
@@ -106,9 +116,14 @@ class VirtualCluster:
     def move_to(self, moment: float) -> None:
         """Set the clock, to `next_event` at the latest, and end the jobs that are due. Nothing is scheduled."""
         controller, worker = self.controller, self._worker
+        has_host_event = self.providers is not None and self.providers.next_event <= moment
         controller.advance(moment)
         while worker.next_end <= moment:
             controller.report(worker.end_next())
+        if self.providers and (has_host_event or controller.elastic.closed):
+            self.providers.advance()
+            if self._execute_orders():  # the jobs of hosts whose time is over
+                self.providers.advance()
 
     def run_until(self, until: float) -> None:
         """Schedule now and at each event before `until`, and move there. It leaves `record` to the caller."""

@@ -129,7 +129,9 @@ class Issuer:
         if signer.key not in self._records.signers:
             self._records.put(signer)
         signers = {signer.key, *(earlier.signers if earlier else ())}
-        self._records.put(Enrolment(member.token, key_digest, tuple(sorted(signers))))
+        self._records.put(
+            Enrolment(member.token, key_digest, tuple(sorted(signers)), earlier.time if earlier else self._clock())
+        )
         return {"member": member, "certificate": certificates.for_node_key(self._signer, member.token, key).decode()}
 
     @cached_property

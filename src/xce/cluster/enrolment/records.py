@@ -60,6 +60,7 @@ class Enrolment(Struct, frozen=True, tag="member"):
     key: str  # the member's token
     public_key: str  # a digest
     signers: tuple[str, ...]  # more than one if it asked again after a change of leader
+    time: float = 0  # when it first asked
 
 
 class Records:

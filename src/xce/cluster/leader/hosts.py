@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from xce.cluster.elastic.manager import changed_facts
 from xce.cluster.leader.elims import ElimAssignments
 from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.membership import Member, Members
@@ -126,10 +127,11 @@ class HostManager:
         machine = member and self.elims.apply(name, heartbeat.elims, member.machine)
         if member and machine:
             free, machine = read_site_values(heartbeat.site, machine, self._controller.config)
-            self._set_machine(member, machine)
+            self.set_machine(member, machine)
             self._controller.report_load(name, valid_load(heartbeat.load) | free)
 
-    def _set_machine(self, member: Member, machine: Host) -> None:
+    def set_machine(self, member: Member, machine: Host) -> None:
+        machine = self._controller.elastic.with_template(machine)
         if machine != member.machine:
             self._earlier_machines.setdefault(member.token, member.machine)
             self._members.update(replace(member, machine=machine))
@@ -193,6 +195,8 @@ class HostManager:
             return "It is in the configuration, and has not been added with 'xce cluster add-host'"
         if not member.runs_jobs:
             return "It is in the configuration, and was added with --no-jobs"
+        if why := self._controller.elastic.closed.get(name):
+            return f"It is being returned: {why}"
         node = self._heartbeats.of(member)
         channel = node.channel
         if channel and channel.is_stopping:
@@ -230,7 +234,7 @@ class HostManager:
         self._members.update(member := replace(member, lineage=state.lineage))
         features = member.machine.resources if member.machine else {}
         machine = replace(state.machine, name=member.name, resources=features, closed=False)
-        self._set_machine(member, replace(machine, is_outdated=channel.level == 0))
+        self.set_machine(member, replace(machine, is_outdated=channel.level == 0))
         if heartbeat := self._new_heartbeats.pop(member.name, None):
             self._apply_heartbeat(member.name, heartbeat)
 
@@ -255,7 +259,7 @@ class HostManager:
     # After a session
 
     def take_facts(self) -> Mapping[str, bytes]:
-        facts, self.facts = self.facts | self._members.drain(), {}
+        facts, self.facts = self.facts | self._members.drain() | changed_facts(self._controller), {}
         return facts
 
     def on_commit_failed(self, orders: list[Order]) -> None:

@@ -8,9 +8,11 @@ from msgspec import msgpack
 
 from xce.cluster.agent.config_file import update_config_file
 from xce.cluster.agent.peek import SERVICE as PEEK_SERVICE
+from xce.cluster.elastic.manager import ElasticManager, stored_state
 from xce.cluster.leader import peek
 from xce.cluster.leader.commit_log import ReplicatedLog
 from xce.cluster.leader.config_edits import find_edit
+from xce.cluster.leader.elastic_members import LeaderMembers
 from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.hosts import HostManager, first_host
 from xce.cluster.leader.membership import Members
@@ -70,6 +72,8 @@ class Leader(Service):
         self.engine = Engine(controller, ReplicatedLog(replica), self.host_manager)
         self.requests = LeaderRequests(self.node, members, self.heartbeats, self.host_manager, self.engine)
         self._handlers = {**HANDLERS, **handlers_in(self.requests)}
+        elastic_members = LeaderMembers(self.engine, members, self.heartbeats, self.host_manager)
+        controller.elastic.start(elastic_members, stored_state(replica.journal))
         self._clients: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -86,6 +90,7 @@ class Leader(Service):
                 self._take_snapshots(),
                 self.unix_groups.run(),
                 poll_licence_servers(self.engine, self.home.path),
+                ElasticManager(self.engine, self.node, self.issue_token).run(),
             )
         finally:
             self.heartbeats.close()

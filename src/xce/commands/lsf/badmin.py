@@ -10,6 +10,7 @@ from xce.commands.command import PAUSE, RECORDS_IN_STEP, Command, CommandContext
 from xce.commands.conf_files import lsb_params, lsf_conf
 from xce.commands.effects import Out, ReadStatistics, Reconfigure, Statistics, Steps
 from xce.commands.lsf.badmin_hist import hhist, hist, mbdhist, qhist
+from xce.commands.lsf.badmin_rc import resource_connector
 from xce.commands.lsf.output import text
 from xce.commands.parsing import Option, clip
 from xce.commands.selectors import RECENT, named_hosts
@@ -104,14 +105,6 @@ def perfmon(context: CommandContext, argv: list[str]) -> Steps:
         + f"{_RULE}{layout.format('File Descriptor Metrics', 'Free', '', 'Used', '', 'Total')}{_RULE}"
         + layout.format("MBD file descriptor usage", total - used, "", used, "", total)
     )
-    return 0
-
-
-def resource_connector(context: CommandContext, argv: list[str]) -> Steps:
-    """Print an empty list of providers: XCE has no resource connector for cloud hosts."""
-    if argv != ["view"]:
-        raise XceError("Expected: badmin rc view [-json]")
-    yield Out('{"numProviders": 0, "providers": []}\n' if context.has("-json") else "No host provider is configured.\n")
     return 0
 
 

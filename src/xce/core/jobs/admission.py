@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from xce.config.advance_reservations import is_for
 from xce.config.old_hosts import new_option
 from xce.config.resolver import JobPolicy
-from xce.config.schema import Config, Queue
+from xce.config.schema import Config, Host, Queue
 from xce.core.jobs.pending_limits import PendingLimits
 from xce.core.jobs.store import JobStore
 from xce.core.scheduler.request.compiled import CompiledRequest
@@ -183,7 +183,11 @@ def check_times(spec: JobSpec, now: float) -> None:
 
 def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
     hosts = config.known_hosts(names)
-    if queue.hosts and hosts.isdisjoint(config.expand_hosts(queue.hosts)):
+    listed = config.expand_hosts(queue.hosts)
+    is_limited = queue.hosts or any(config.hosts[name].template for name in hosts if name in config.hosts)
+    if is_limited and not any(
+        config.queue_may_use(queue, config.hosts.get(name) or Host(name, 0, 0), listed) for name in hosts
+    ):
         raise XceError(f"Host or host group is not used by the queue {queue.name}")
 
 

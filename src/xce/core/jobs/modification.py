@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from xce.config.old_hosts import new_option
 from xce.config.resolver import LIMITS
-from xce.config.schema import Config
+from xce.config.schema import Config, Host
 from xce.core.dependencies.tracker import Dependencies
 from xce.core.job_kinds import Lifecycles
 from xce.core.jobs.admission import Admission, check_times
@@ -132,7 +132,8 @@ class JobModifier:
         assert job.run
         config, allocation, request = self._scheduler.config, job.run.allocation, spec.request
         queue = config.queues[request.queue]
-        if queue.hosts and not config.expand_hosts(queue.hosts).issuperset(allocation.tasks_by_host()):
+        listed, hosts = config.expand_hosts(queue.hosts), allocation.tasks_by_host()
+        if not all(config.queue_may_use(queue, config.hosts.get(name) or Host(name, 0, 0), listed) for name in hosts):
             raise XceError(f"The job runs on a host that is not used by the queue {queue.name}")
         if queue.max_tasks and allocation.tasks > queue.max_tasks:
             raise XceError(

@@ -21,6 +21,7 @@ from xce.core.scheduler.queue.request_classes import PendingJob, RequestClass, W
 from xce.core.scheduler.request.compiled import Unschedulable
 from xce.core.scheduler.request.compiler import Ignore, PluginError
 from xce.core.scheduler.resources.dynamic import DynamicResources
+from xce.core.scheduler.resources.host_use import HostUse
 from xce.core.scheduler.resources.hosts import Mask
 from xce.core.scheduler.resources.ledger import Charges
 from xce.core.scheduler.resources.licences import Licences
@@ -68,6 +69,8 @@ class Scheduler:
         self.reclaimed: set[str] = set()  # hosts whose owners keep jobs off them for now
         self.short_of_memory: set[str] = set()  # hosts
         self.count_in_group: Callable[[Job, int], None] = lambda job, change: None  # started jobs of a job group
+        self.could_run_on_new_hosts: Callable[[Request], bool] = lambda request: False
+        self._host_use: HostUse | None = None
         self._due = False  # whether something has changed that a session should look at
         self._last_change = 0.0  # the time of the latest session that found or made a change
         self._review_at: float | None = None
@@ -346,6 +349,10 @@ class Scheduler:
 
     def never(self, request: Request) -> list[Reason]:
         """Why the request could not run even on an idle cluster. Empty if it could, or if that is not known."""
+        reasons = self._never_on_present_hosts(request)
+        return [] if reasons and self.could_run_on_new_hosts(request) else reasons
+
+    def _never_on_present_hosts(self, request: Request) -> list[Reason]:
         ledgers, ranking = self.scheduler_state.ledgers, self.scheduler_state.ranking
         if request.mem_reservation:
             request = replace(request, mem_reservation=None)
@@ -366,10 +373,19 @@ class Scheduler:
 
     # Started jobs
 
+    def host_use(self) -> HostUse:
+        """Which hosts have jobs. That is counted only from the first call on."""
+        if self._host_use is None:
+            started = (each.job for each in self.scheduler_state.running_jobs.by_key.values())
+            self._host_use = HostUse(started, self._timers.now)
+        return self._host_use
+
     def enter(self, job: Job, charges: Charges | None = None, *, restored: bool = False) -> None:
         """Account for a job that has started, or that was running before a restart."""
         assert job.run
         self.scheduler_state.running_jobs.enter(job, self._timers.now, charges, restored=restored)
+        if self._host_use:
+            self._host_use.enter(job)
         if job.spec.job_group:
             self.count_in_group(job, 1)
         allocation, queue = job.run.allocation, job.spec.request.queue
@@ -405,6 +421,8 @@ class Scheduler:
         if self.licences.by_name:
             self.licences.job_ending(job)
         self.scheduler_state.running_jobs.leave(job, self._timers.now)
+        if self._host_use:
+            self._host_use.leave(job, self._timers.now)
         if job.spec.job_group:
             self.count_in_group(job, -1)
         self._due = True

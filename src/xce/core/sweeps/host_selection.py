@@ -129,7 +129,7 @@ def candidates(
         exclusion = ""
         if request.hosts and host.name not in members:
             exclusion = "not a member of the sweep"
-        elif queue and queue.hosts and host.name not in in_queue:
+        elif queue and not config.queue_may_use(queue, host, in_queue):
             exclusion = f"not in queue {request.queue}"
         elif host.is_outdated:
             exclusion = why_not_on_old_host(config, request)

@@ -37,7 +37,7 @@ async def why(context: Context, request: requests.Why) -> str:
             controller, context.user, str(ref), hosts=request.hosts, json=request.json, problem=problem, report=report
         )
 
-    return await _answer_in_copy(engine, prepare, TIMEOUT)
+    return await answer_in_copy(engine, prepare, TIMEOUT)
 
 
 async def why_summary(context: Context, request: requests.WhySummary) -> str:
@@ -51,11 +51,11 @@ async def trace(context: Context, request: requests.Trace) -> str:
             controller, context.user, request.words, level=request.level, lines=request.lines, json=request.json
         )
 
-    return await _answer_in_copy(context.service.engine, prepare, TIMEOUT)
+    return await answer_in_copy(context.service.engine, prepare, TIMEOUT)
 
 
 async def shares(context: Context, request: requests.Shares) -> str:
-    return await _answer_in_copy(context.service.engine, partial(questions.shares, json=request.json), TIMEOUT)
+    return await answer_in_copy(context.service.engine, partial(questions.shares, json=request.json), TIMEOUT)
 
 
 async def estimate_starts(engine: Engine, wanted: EstimateStarts) -> StartTimes:
@@ -64,12 +64,12 @@ async def estimate_starts(engine: Engine, wanted: EstimateStarts) -> StartTimes:
         return {}
     try:
         prepare = partial(estimates.prepare, wanted=wanted)
-        return estimates.decode(await _answer_in_copy(engine, prepare, MAX_COPIES * wanted.seconds))
+        return estimates.decode(await answer_in_copy(engine, prepare, MAX_COPIES * wanted.seconds))
     except XceError:
         return {}
 
 
-async def _answer_in_copy(engine: Engine, prepare: Callable[[Controller], Work], timeout: float) -> str:
+async def answer_in_copy(engine: Engine, prepare: Callable[[Controller], Work], timeout: float) -> str:
     try:
         await asyncio.wait_for(_copy_slots.acquire(), timeout)
     except TimeoutError:

@@ -148,8 +148,8 @@ class Metrics:
             groups[key[place]].append(stats)
         return {name: WaitStats(parts) for name, parts in groups.items()}
 
-    def facts(self, slots: int) -> dict[str, Any]:
-        capacity = slots * self.makespan
+    def facts(self, slots: int, elastic_slot_seconds: float = 0) -> dict[str, Any]:
+        capacity = slots * self.makespan + elastic_slot_seconds
         users, queues, sizes = map(self._summed_by, range(3))
 
         def heaviest_first(groups: dict[str, WaitStats]) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def write_report(study: ReplayResults, file: TextIO) -> None:
 
 
 def _charts(study: ReplayResults, facts: Summary) -> str:
-    begin, span, slots = study.metrics.first_submit, study.metrics.makespan, study.setup.slots
+    begin, span, slots = study.metrics.first_submit, study.metrics.makespan, study.slots
     used, waiting = _Timeline(begin, span), _Timeline(begin, span)
     bounds, counts = list(_WAIT_CLASSES.values()), [0.0] * (len(_WAIT_CLASSES) + 1)
     for job in study.results:

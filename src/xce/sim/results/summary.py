@@ -71,6 +71,8 @@ def remarks(facts: Summary) -> list[str]:
         asked, reserved, used = (f"{memory[key] / GB_HOUR:,.1f}" for key in ("asked", "reserved", "used"))
         undersized = counted(memory["undersized"], "job")
         lines.append(f"Memory: {asked} GB-hours asked for, {reserved} reserved, {used} used; {undersized} undersized")
+    for name, use in facts.get("elastic", {}).items():
+        lines.append(f"Template {name}: {counted(use['hosts'], 'host')}, {use['host_hours']:,.1f} host-hours")
     return lines + [f"Ended at a limit: {counted(facts['killed_at_limit'], 'job')}"] * bool(facts["killed_at_limit"])
 
 
@@ -90,6 +92,9 @@ def describe_comparison(facts: Summary, old: str, new: str) -> str:
     before, after = facts["before"], facts["after"]
     figures = [(name, was, headline(after)[name]) for name, was in headline(before).items()]
     sizes = [(name, f"{before[key]:,}", f"{after[key]:,}") for name, key in (("Slots", "procs"), ("Jobs run", "jobs"))]
+    if "elastic" in before or "elastic" in after:
+        hours = (sum(use["host_hours"] for use in each.get("elastic", {}).values()) for each in (before, after))
+        sizes.append(("Elastic host-hours", *(f"{each:,.1f}" for each in hours)))
     notes = dict.fromkeys(left_out(before) + left_out(after) + by_reason("Did not run before", before["never_ran"]))
     heading = [f"{before['trace']}: before is {old}, after is {new}", *notes]
     if not before["jobs"] and not after["jobs"]:

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from xce.config.old_hosts import why_not_on_old_host
 from xce.config.schema import Host, Queue
@@ -261,8 +262,8 @@ class Compiler:
             fixed.append(mask_filter(Code.HOST_EXCLUDED, message, ~table.mask(shape.request.excluded_hosts)))
         if self._upgraded is not None and (message := why_not_on_old_host(self._config, shape.request)):
             fixed.append(mask_filter(Code.HOST_OUTDATED, message, self._upgraded))
-        if queue.hosts:
-            fixed.append(mask_filter(Code.HOST_NOT_IN_QUEUE, f"not in queue {queue.name}", table.mask(queue.hosts)))
+        if (in_queue := self._hosts_of(queue)) is not None:
+            fixed.append(mask_filter(Code.HOST_NOT_IN_QUEUE, f"not in queue {queue.name}", in_queue))
         for condition in conjuncts(sections.select):
             kinds = {table.known[name] for name in names_in(condition)}
             if not (ideal and (Kind.LOAD in kinds or names_in(condition) & table.has_value.keys())):
@@ -286,6 +287,25 @@ class Compiler:
             _job_count_filter(quota) for quota in shape.quotas if quota.resource == "jobs" and not _is_global(quota)
         ]
         return tuple(fixed), tuple(filters)
+
+    def _hosts_of(self, queue: Queue) -> Mask | None:
+        """The hosts that a queue may use, or None for all. For an elastic host, only its template counts."""
+        named = self._table.mask(queue.hosts) if queue.hosts else None
+        if not self._config.templates:
+            return named
+        if queue.name not in self._queue_hosts:
+            templates = self._host_templates
+            fixed = (templates == "") if named is None else (templates == "") & named
+            self._queue_hosts[queue.name] = fixed | np.isin(templates, queue.templates)
+        return self._queue_hosts[queue.name]
+
+    @cached_property
+    def _queue_hosts(self) -> dict[str, Mask]:
+        return {}
+
+    @cached_property
+    def _host_templates(self) -> NDArray[np.str_]:
+        return np.array([host.template for host in self._table.hosts], dtype=np.str_)
 
     def _select(self, condition: Expression, origin: str) -> Filter:
         floor = None

@@ -1,0 +1,45 @@
+"""Tells whether a request that no present host could run would fit once a template's hosts had joined."""
+
+from msgspec.structs import replace
+
+from xce.config.schema import Template
+from xce.core.elastic.hosts import MAX_REQUEST, imagined_host, usable_time
+from xce.core.scheduler.plugins import Factories
+from xce.core.scheduler.scheduler import Scheduler
+from xce.core.timers import Timers
+from xce.model.changes import ClusterState
+from xce.model.spec import Request
+
+
+class TemplateFeasibility:
+    """Keeps an idle scheduler for each template, which has the permanent hosts and one request's worth of its own."""
+
+    def __init__(self, scheduler: Scheduler, timers: Timers, plugins: Factories) -> None:
+        self._scheduler, self._timers, self._plugins = scheduler, timers, plugins
+        self._idle: dict[str, Scheduler] = {}
+
+    def forget(self) -> None:
+        """Call when the configuration has changed."""
+        self._idle.clear()
+
+    def could_run(self, request: Request) -> bool:
+        queue = self._scheduler.config.queues.get(request.queue)
+        templates = self._scheduler.config.templates
+        return any(self.fits(request, templates[name]) for name in (queue.templates if queue else ()))
+
+    def fits(self, request: Request, template: Template) -> bool:
+        usable = usable_time(template)
+        if usable and (request.run_limit or request.run_estimate or 0) > usable:
+            return False
+        if template.name not in self._idle:
+            self._idle[template.name] = self._idle_scheduler(template)
+        return not self._idle[template.name].never(request)
+
+    def _idle_scheduler(self, template: Template) -> Scheduler:
+        config = self._scheduler.config
+        most = config.providers[template.provider].max_hosts
+        count = min(template.max_hosts, MAX_REQUEST, MAX_REQUEST if most is None else most)
+        hosts = {name: host for name, host in config.hosts.items() if not host.template}
+        hosts |= {host.name: host for host in (imagined_host(template, number) for number in range(count))}
+        config = replace(config, hosts=hosts, observers=())
+        return Scheduler(config, Timers(self._timers.now), ClusterState(), (), self._plugins)

@@ -1,0 +1,229 @@
+"""The policy against a provider that fails, hangs, lies and loses hosts, under a leader that crashes."""
+
+import random
+from itertools import count
+
+import pytest
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tests.fast.explain.desk import Desk
+from xce.config.schema import Host
+from xce.core import ClusterMember, Controller, try_new_hosts
+from xce.model.job import State
+from xce.model.selection import Selection
+from xce.protocol.elastic import ElasticState, MachineReport, RequestReport
+
+GB = 2**30
+CONFIG = """
+[hosts.h1]
+slots = 1
+mem = "4G"
+[queues.normal]
+templates = ["a", "b"]
+[providers.cloud]
+type = "resource_connector"
+script_path = "/opt/cloud"
+max_hosts = 5
+[templates]
+a = { provider = "cloud", max_hosts = 4, slots = 2, mem = "8G", idle_time = "1m", boot_timeout = "2m" }
+b = { provider = "cloud", max_hosts = 2, slots = 4, mem = "32G", idle_time = "1m", boot_timeout = "2m" }
+"""
+FAULTS = (
+    "refuse",
+    "hang",
+    "crash",
+    "fewer",
+    "more",
+    "stolen name",
+    "small",
+    "never joins",
+    "silent",
+    "reclaim",
+    "stuck",
+)
+
+
+class World:
+    """A cloud, the cluster's members and a leader that drives the policy. `fault` says whether one happens now."""
+
+    def __init__(self, fault=lambda name: False):
+        self.desk, self.fault = Desk(CONFIG), fault
+        self.desk.cluster.providers = None
+        self.controller, self.policy = self.desk.controller, self.desk.controller.elastic
+        self.members = {"h1": ClusterMember("h1", 0, self.controller.config.hosts["h1"], True)}
+        self.given, self.running, self.booting, self.reclaimed = {}, set(), {}, set()
+        self.numbers, self.warnings, self.asked = count(1), [], []
+        self.stored = msgpack.encode(ElasticState())
+        self.recover()
+
+    def recover(self):
+        self.policy.start(self, msgpack.decode(self.stored, type=ElasticState))
+
+    def commit(self):
+        if state := self.policy.take_changes():
+            self.stored = msgpack.encode(state)
+        assert self.stored == msgpack.encode(self.policy.state), "a change would not have been stored"
+
+    def run(self, seconds):
+        for _ in range(seconds // 10):
+            self.desk.cluster.advance(10)
+            for id, (ready, host) in list(self.booting.items()):
+                if ready <= self.controller.now:
+                    del self.booting[id]
+                    self.members[id] = ClusterMember(id, self.controller.now, host, True)
+            self.policy.review()
+            self.desk.cluster.session()
+            self.commit()
+            if not self.ask():
+                self.poll()
+            self.check()
+
+    def ask(self):
+        """Returns whether the leader crashed."""
+        controller = self.controller
+        if not self.policy.may_need_hosts():
+            return False
+        copy = Controller(controller.config, controller.history, controller.now, controller.snapshot())
+        copy.elastic.state = self.policy.state
+        for request in self.policy.plan(try_new_hosts(copy).wanted):
+            self.commit()
+            assert not self.policy.backoff(request.template.name)
+            self.asked.append(controller.now - self.desk.began)
+            if self.fault("refuse"):
+                self.policy.request_failed(request, "no capacity")
+                continue
+            self.start_machines(request)
+            if self.fault("crash"):
+                self.recover()
+                return True
+            if self.fault("hang"):
+                self.policy.request_failed(request, "it did not answer")
+            else:
+                self.policy.accepted(request, request.key)
+        return False
+
+    def start_machines(self, request):
+        self.given[request.key] = {}
+        for _ in range(request.count - self.fault("fewer") + self.fault("more")):
+            id = f"i{next(self.numbers)}"
+            self.running.add(id)
+            self.given[request.key][id] = name = "h1" if self.fault("stolen name") else id
+            if name == id and not self.fault("never joins"):
+                self.booting[id] = self.controller.now + 30, Host(id, 64, GB if self.fault("small") else 64 * GB)
+
+    def poll(self):
+        self.reclaimed |= {id for id in sorted(self.running) if self.fault("reclaim")}
+        for request in list(self.policy.state.requests.values()):
+            if self.fault("silent"):
+                continue
+            if request.provider_id is None:
+                self.policy.accepted(request, request.key if request.key in self.given else None)
+            if request.provider_id:
+                machines = (MachineReport(*each, each[0] in self.reclaimed) for each in self.given[request.key].items())
+                self.policy.report(request, RequestReport(tuple(machines), is_complete=True))
+            self.commit()
+            ids = set() if self.fault("stuck") else {machine.id for machine in request.returning}
+            for id in ids:
+                assert id not in self.controller.config.hosts
+                self.running.discard(id)
+                self.booting.pop(id, None)
+                self.members.pop(id, None)
+            self.policy.returned(request, ids)
+        self.commit()
+
+    def check(self):
+        requests = msgpack.decode(self.stored, type=ElasticState).requests
+        known = {id for key, request in requests.items() for id in self.given.get(key, ())}
+        assert self.running - self.reclaimed <= known, "a machine has leaked"
+        hosts = [host.template for host in self.controller.config.hosts.values()]
+        coming = self.policy.on_the_way()
+        assert (hosts.count(""), hosts.count("a") + coming["a"] <= 4, hosts.count("b") + coming["b"] <= 2) == (1, 1, 1)
+        assert len(hosts) - 1 + coming.total() <= 5
+
+    # The policy's ClusterMembers
+
+    def find(self, name):
+        return self.members.get(name)
+
+    def set_machine(self, host):
+        self.controller.add_host(host)
+
+    def close(self, name):
+        self.controller.set_unavailable(name, "It is being returned")
+
+    def remove(self, name, why):
+        assert name != "h1"
+        assert not any(name in job.run.allocation.tasks_by_host() for job in self.controller.started())
+        del self.members[name]
+        self.controller.remove_host(name)
+
+    def warn(self, text):
+        self.warnings.append(text)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_every_job_runs_and_every_machine_is_returned(seed):
+    dice = random.Random(seed)
+    odds = {name: dice.choice([0, 0.1, 0.4]) / (10 if name == "reclaim" else 1) for name in FAULTS}
+    world = World(lambda name: dice.random() < odds[name])
+    for _ in range(8):
+        size, tasks, mem = dice.randint(1, 4), dice.choice([1, 1, 2, 6]), dice.choice([1, 6, 20])
+        world.desk.do(f"bsub -J a[1-{size}] -n {tasks} -R rusage[mem={mem}G] sleep {dice.randint(5, 90)}")
+        world.run(dice.choice([10, 60, 200]))
+        if dice.random() < 0.3:
+            world.recover()
+    odds.update(dict.fromkeys(FAULTS, 0))
+    for _ in range(100):
+        if world.controller.pending or world.controller.started() or world.policy.state.requests:
+            world.run(60)
+    assert {job.state for job in world.controller.select(Selection(states=frozenset(State)))} == {State.DONE}
+    assert (world.running - world.reclaimed, list(world.controller.config.hosts)) == (set(), ["h1"])
+    assert not world.policy.state.requests
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ("never joins", "machine i1 did not join within 2m"),
+        ("small", "machine i1 has 1 GB of memory, and template b says 32 GB"),
+        ("stolen name", "provider cloud gave a machine the name of the existing host h1"),
+        ("fewer", "provider cloud gave 0 of 1 machine"),
+        ("more", "provider cloud gave more machines than the 1 asked for"),
+        ("reclaim", "machine i1 ended before it joined"),
+        ("silent", "provider cloud has not given 1 machine in 2m"),
+    ],
+)
+def test_each_fault_has_its_message(faults, message):
+    world = World(lambda name: name == faults)
+    world.desk.do("bsub -R rusage[mem=20G] sleep 900")
+    while not world.warnings:
+        world.run(10)
+    assert message in world.warnings[0]
+    assert message in world.desk.do("badmin rc view")
+    if faults != "more":
+        assert f"would start it, but {message}" in " ".join(world.desk.why(1)["notes"])
+
+
+def test_the_pause_after_a_failure_doubles_and_the_next_template_is_tried():
+    world = World(lambda name: name == "refuse")
+    world.desk.do("bsub -R rusage[mem=20G] sleep 900")
+    world.run(500)
+    assert world.asked == [10, 40, 100, 220, 460]
+    world = World(lambda name: name == "refuse" and len(world.asked) == 1)
+    world.desk.do("bsub -R rusage[mem=6G] sleep 900")
+    world.run(60)
+    assert [host.template for host in world.controller.config.hosts.values()] == ["", "b"]
+
+
+def test_the_hosts_of_a_removed_provider_finish_their_jobs_and_are_returned():
+    world = World()
+    world.desk.do("bsub -R rusage[mem=20G] sleep 300")
+    world.run(60)
+    config = world.controller.config
+    queues = {"normal": replace(config.queues["normal"], templates=())}
+    world.controller.reconfigure(replace(config, templates={}, providers={}, queues=queues))
+    world.desk.do("bsub -R rusage[mem=6G] sleep 1")
+    world.policy.review()
+    world.run(400)
+    assert (world.desk.states(1, 2), world.desk.job(1).attempt, world.running) == ("DONE PEND", 1, set())

@@ -1,0 +1,56 @@
+"""Elastic hosts from a stand-in resource connector plugin, whose machines are nodes on this machine."""
+
+import signal
+
+from tests.fast.elastic import stand_in
+from tests.slow.cluster.harness import Cluster, Machine
+from tests.waiting import until
+
+CONFIG = """
+[queues.normal]
+templates = "small"
+[providers.cloud]
+type = "resource_connector"
+script_path = "{folder}/plugin"
+data_path = "{folder}/data"
+environment = {{ NODES = "{folder}/cluster" }}
+interval = "0.5s"
+[templates.small]
+provider = "cloud"
+max_hosts = 1
+slots = 2
+mem = "256M"
+idle_time = "1s"
+"""
+
+
+def test_a_machine_outlives_its_leader_is_replaced_when_taken_back_and_is_returned_when_idle(tmp_path):
+    stand_in.install(tmp_path / "plugin")
+    (data := tmp_path / "data").mkdir()
+    (data / "requestMachines.sh.instead").write_text(
+        "touch began; timeout 120 sh -c 'until [ -e go ]; do sleep 0.1; done'"
+    )
+    founders = [Machine("hub", server=True), Machine("c1", controller=True), Machine("c2", controller=True)]
+    with Cluster(tmp_path / "cluster", founders, jobs=False, config=CONFIG.format(folder=tmp_path)) as cluster:
+        hub = cluster.start()["hub"]
+        leader = until(hub.leader)
+        job = "echo $LSB_HOSTS >> ran; until [ -e finish ]; do sleep 0.1; done"
+        assert "cannot run" not in hub.attempt("bsub", job).stderr
+        until((data / "began").exists)
+        assert "A host of template small is on its way" in hub.run("xce", "why", "1")
+
+        cluster[leader].stop(how=signal.SIGKILL)  # before the provider has answered
+        until(lambda: hub.leader() not in (None, leader))
+        (data / "go").touch()
+        ran = cluster.folder / "ran"
+        until(lambda: ran.exists() and "vm1  i-vm1  joined" in hub.run("badmin", "rc", "view"), 120)
+        assert stand_in.machines(data) == {"vm1": "running"}
+
+        (data / "vm1.status").write_text("reclaimed")
+        until(lambda: ran.read_text().split() == ["vm1", "vm2"], 120)
+        (cluster.folder / "finish").touch()
+        hub.run("bwait", "-w", "done(1)")
+        until(lambda: "Request" not in hub.run("badmin", "rc", "view"))
+        assert stand_in.machines(data) == {"vm1": "terminated", "vm2": "terminated"}
+        assert "vm" not in hub.attempt("bhosts").stdout
+        assert "it was idle" in hub.run("badmin", "hhist", "vm2")
