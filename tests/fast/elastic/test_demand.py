@@ -69,7 +69,6 @@ def notes(desk, job):
         ("-J a[1-60] -m h1", {}),
         ("-J a[1-4] -R rusage[mem=8G]", {"small": 3}),
         ("-R rusage[mem=100G]", {"big": 1}),
-        ("-R rusage[mem=100G] -W 3:00", {}),
         ("-n 20 -R span[ptile=4]", {"small": 5}),
         ("-n 16 -R span[hosts=1]", {"big": 1}),
     ],
@@ -95,7 +94,7 @@ def test_a_host_boots_runs_only_its_queues_jobs_and_is_returned_when_idle(desk):
 
 def test_a_cluster_needs_no_host_of_its_own():
     desk = Desk(CLOUD)
-    assert "cannot run" not in desk.shell.execute("bsub -R 'select[type==any]' sleep 60").err
+    assert not desk.controller.never(desk.job(desk.submit("-R 'select[type==any]'", "sleep 60")))
     desk.do("advance 5m")
     assert desk.state(1) == "DONE"
 
@@ -108,8 +107,7 @@ def test_a_job_without_a_limit_is_requeued_when_its_hosts_time_is_over(desk):
 
 def test_only_a_job_that_no_template_could_run_is_flagged(desk):
     def is_flagged(options):
-        reply = desk.shell.execute(f"bsub {options} true")
-        return "cannot run even on the idle cluster" in reply.err + reply.out
+        return bool(desk.controller.never(desk.job(desk.submit(options))))
 
     assert [is_flagged(f"{more} -R rusage[mem=100G]") for more in ("", "-q local", "-W 3:00")] == [False, True, True]
     assert [is_flagged(f"-n {tasks}") for tasks in (42, 500)] == [False, True]

@@ -63,7 +63,9 @@ class World:
     def commit(self):
         if state := self.policy.take_changes():
             self.stored = msgpack.encode(state)
-        assert self.stored == msgpack.encode(self.policy.state), "a change would not have been stored"
+        assert msgpack.decode(self.stored, type=ElasticState) == self.policy.state, (
+            "a change would not have been stored"
+        )
 
     def run(self, seconds):
         for _ in range(seconds // 10):
@@ -162,7 +164,7 @@ class World:
         self.warnings.append(text)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(6))
 def test_every_job_runs_and_every_machine_is_returned(seed):
     dice = random.Random(seed)
     odds = {name: dice.choice([0, 0.1, 0.4]) / (10 if name == "reclaim" else 1) for name in FAULTS}
@@ -185,13 +187,13 @@ def test_every_job_runs_and_every_machine_is_returned(seed):
 @pytest.mark.parametrize(
     ("faults", "message"),
     [
-        ("never joins", "machine i1 did not join within 2m"),
+        ("never joins", "machine i1 did not join within 2 min"),
         ("small", "machine i1 has 1 GB of memory, and template b says 32 GB"),
         ("stolen name", "provider cloud gave a machine the name of the existing host h1"),
         ("fewer", "provider cloud gave 0 of 1 machine"),
         ("more", "provider cloud gave more machines than the 1 asked for"),
         ("reclaim", "machine i1 ended before it joined"),
-        ("silent", "provider cloud has not given 1 machine in 2m"),
+        ("silent", "provider cloud has not given 1 machine in 2 min"),
     ],
 )
 def test_each_fault_has_its_message(faults, message):

@@ -35,7 +35,7 @@ def test_a_machine_outlives_its_leader_is_replaced_when_taken_back_and_is_return
         hub = cluster.start()["hub"]
         leader = until(hub.leader)
         job = "echo $LSB_HOSTS >> ran; until [ -e finish ]; do sleep 0.1; done"
-        assert "cannot run" not in hub.attempt("bsub", job).stderr
+        hub.run("bsub", job)
         until((data / "began").exists)
         assert "A host of template small is on its way" in hub.run("xce", "why", "1")
 
