@@ -316,6 +316,8 @@ class Controller(Queries):
             self._admission.follow_host(name)
             self._growing.review(name)
             self._owners.follow_host(name)
+            if self.feasibility and not all(host.template for host in (before, after) if host):
+                self.feasibility.forget()
             self._propagate()
 
     def set_unix_members(self, members: UnixMembers) -> None:

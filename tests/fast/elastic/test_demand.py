@@ -69,6 +69,7 @@ def notes(desk, job):
         ("-J a[1-60] -m h1", {}),
         ("-J a[1-4] -R rusage[mem=8G]", {"small": 3}),
         ("-R rusage[mem=100G]", {"big": 1}),
+        ("-R rusage[mem=100G] -W 3:00", {}),
         ("-n 20 -R span[ptile=4]", {"small": 5}),
         ("-n 16 -R span[hosts=1]", {"big": 1}),
     ],

@@ -12,7 +12,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from xce.config.old_hosts import why_not_on_old_host
 from xce.config.schema import Host, Queue
@@ -293,19 +292,10 @@ class Compiler:
         named = self._table.mask(queue.hosts) if queue.hosts else None
         if not self._config.templates:
             return named
-        if queue.name not in self._queue_hosts:
-            templates = self._host_templates
-            fixed = (templates == "") if named is None else (templates == "") & named
-            self._queue_hosts[queue.name] = fixed | np.isin(templates, queue.templates)
-        return self._queue_hosts[queue.name]
-
-    @cached_property
-    def _queue_hosts(self) -> dict[str, Mask]:
-        return {}
-
-    @cached_property
-    def _host_templates(self) -> NDArray[np.str_]:
-        return np.array([host.template for host in self._table.hosts], dtype=np.str_)
+        permanent = self._table.derived("is permanent", np.bool_, lambda: lambda host: not host.template)
+        names = queue.templates
+        elastic = self._table.derived(("templates", names), np.bool_, lambda: lambda host: host.template in names)
+        return elastic | (permanent if named is None else permanent & named)
 
     def _select(self, condition: Expression, origin: str) -> Filter:
         floor = None
