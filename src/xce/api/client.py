@@ -12,7 +12,7 @@ from typing import Any, Literal, Unpack, overload
 from msgspec import convert
 
 from xce.api import submitting
-from xce.api.connection import Connection
+from xce.api.connection import Connection, Unreachable
 from xce.api.keywords import Changes, JobArguments, Options
 from xce.api.options import (
     Command,
@@ -38,6 +38,7 @@ from xce.protocol.views import Event, Host, Job, Queue, SweepItem
 from xce.util.system import user_name
 
 _PAGE = 1000
+_RECONNECT_TIMEOUT = 60
 _POLL = 20.0  # seconds for which one request waits at the daemon
 _REQUEUE_OPTIONS = {"RUN": "-r", "DONE": "-d", "EXIT": "-e"}
 
@@ -47,11 +48,15 @@ class Client:
 
     That is XCE_SERVER's, the machine's, or else your private cluster, which is started if need be.
     Threads may share a client, and it needs no closing. A call that is under way when the daemon stops waits
-    `reconnect_timeout` seconds for another.
+    `reconnect_timeout` seconds for another. By default that is 60, and a wait for jobs outlasts any outage of a shared
+    cluster.
     """
 
-    def __init__(self, *, reconnect_timeout: Seconds = 60) -> None:
-        self._connection = Connection(seconds_in(reconnect_timeout))
+    def __init__(self, *, reconnect_timeout: Seconds | None = None) -> None:
+        self._connection = Connection(
+            _RECONNECT_TIMEOUT if reconnect_timeout is None else seconds_in(reconnect_timeout),
+            outlasts_outages=reconnect_timeout is None,
+        )
 
     def submit(
         self, command: Command | None = None, *, script: PathLike | None = None, **options: Unpack[Options]
@@ -115,7 +120,12 @@ class Client:
         is_waiting = False
         while rest := labels[len(finished) : len(finished) + _PAGE]:
             seconds = max(0, min(_POLL, deadline - time.monotonic()))
-            more = self._connection.ask("wait", is_waiting=is_waiting, jobs=rest, seconds=seconds)
+            try:
+                more = self._connection.wait("wait", deadline, is_waiting=is_waiting, jobs=rest, seconds=seconds)
+            except Unreachable as error:
+                if time.monotonic() < deadline or timeout == 0:
+                    raise
+                raise TimeoutError(f"Job <{rest[0]}> was not seen to finish in time. {error}") from None
             finished += convert(more, list[Job])
             if len(more) < len(rest) and time.monotonic() >= deadline:
                 raise self._timeout_error(labels[len(finished)])
@@ -216,8 +226,13 @@ class EventStream(Iterator[Event]):
         while not self._ready:
             self.cursor = self._fetched
             seconds = max(0, min(_POLL, deadline - time.monotonic()))
-            page: dict[str, Any] = self._connection.ask(
-                "events", is_waiting=self._is_waiting, after=self.cursor, user=self._user, seconds=seconds
+            page: dict[str, Any] = self._connection.wait(
+                "events",
+                deadline + _RECONNECT_TIMEOUT,
+                is_waiting=self._is_waiting,
+                after=self.cursor,
+                user=self._user,
+                seconds=seconds,
             )
             self._ready, self._fetched = convert(page["events"], list[Event])[::-1], page["after"]
             self._is_waiting = True

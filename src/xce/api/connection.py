@@ -1,11 +1,13 @@
 """Sends requests to the daemon, retries them across its restarts, and raises its errors as typed exceptions."""
 
 import json
+import math
 import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from copy import copy
 from typing import Any
 
 from xce.client import wire
@@ -18,7 +20,8 @@ from xce.protocol.requests import REQUESTS, Retry
 
 _RETRY_INTERVAL = 0.1  # seconds between two tries to reach a daemon
 _MAX_DISCONNECTS = 10
-_NO_LEADER = "Cannot reach the cluster from"  # the start of a node's error while the cluster has no leader
+_QUIET = 2.0  # seconds; a wait does not report a shorter outage
+_WAIT_INTERVAL = 0.5  # seconds between two tries in a longer one
 
 
 class Unreachable(XceError):
@@ -28,12 +31,35 @@ class Unreachable(XceError):
 class Connection:
     """The route to one cluster. Each request opens its own socket, so threads may share this object."""
 
-    def __init__(self, timeout: float = 0, *, may_start: bool = True) -> None:
+    def __init__(self, timeout: float = 0, *, may_start: bool = True, outlasts_outages: bool = False) -> None:
         """Bind to the cluster that the environment names now. `may_start` allows starting a private cluster."""
+        self._outlasts_outages = outlasts_outages  # in `wait`
         self._timeout, self._may_start = timeout, may_start
         self._birthmark: tuple[int, int] | None = None
         with _as_unreachable():
             self._site, self._home = wire.site_socket(), wire.private_home()
+
+    def wait(self, name: str, until: float = math.inf, /, *, is_waiting: bool, **arguments: object) -> Any:
+        """As `ask`, for a request that waits for jobs. It outlasts a shared cluster's outage, and says so once.
+
+        Raises Unreachable if the outage lasts past `until`, on the monotonic clock.
+        """
+        if not (self._outlasts_outages and self._site):
+            return self.ask(name, is_waiting=is_waiting, **arguments)
+        impatient, began, is_reported = copy(self), math.inf, False
+        impatient._timeout = 0
+        while True:
+            try:
+                return impatient.ask(name, is_waiting=True, **arguments)
+            except Unreachable as error:
+                why, now = str(error), time.monotonic()
+                if now >= until or not (is_waiting or os.path.lexists(self._site)):  # no node has ever listened there
+                    raise
+            began, is_waiting = min(began, now), True
+            if now > began + _QUIET and not is_reported:
+                is_reported = True
+                _show(f"xce: {why.partition('. ')[0]}. Waiting for the cluster ...\n".encode(errors="replace"))
+            time.sleep(_WAIT_INTERVAL if is_reported else _RETRY_INTERVAL)
 
     def ask(self, name: str, /, *, is_waiting: bool = False, **arguments: object) -> Any:
         """Send a request and return its result.
@@ -54,7 +80,7 @@ class Connection:
                     channel.send(wire.REQUEST, payload)
                     reply = json.loads(_receive_reply(channel, hooks))
             except ClientError as error:
-                if str(error).startswith(_NO_LEADER):
+                if str(error).startswith(wire.NO_LEADER):
                     if not is_reconnecting or time.monotonic() >= deadline:
                         raise Unreachable(str(error)) from None
                     time.sleep(_RETRY_INTERVAL)

@@ -60,7 +60,7 @@ def follow(
     """
     cursor, has_printed, buffered = 0, False, list[Printed]()
     while True:
-        reply = connection.ask(
+        reply = connection.wait(
             "sweep_follow", is_waiting=is_waiting, job=job, cursor=cursor, wait=_INTERVAL, output=output
         )
         update = msgspec.convert(reply, SweepUpdate)

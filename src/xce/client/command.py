@@ -10,7 +10,9 @@ from xce.client.wire import Channel, ClientError, ConnectionLost
 
 TYPE_CHECKING = False  # importing `typing` is slow
 if TYPE_CHECKING:
+    from xce.client.attachment import Attachment
     from xce.client.esub import HookRunner
+    from xce.client.outage import Outage
     from xce.util.backoff import Backoff
 
 # The build makes a script of each.
@@ -22,7 +24,7 @@ COMMANDS = (
 )  # fmt: skip
 
 # After a lost connection most commands run again if they have printed nothing. These print the same each time, so they
-# run again and skip what they have printed.
+# run again and skip what they have printed. So does any command after a RESUME_POINT, for as long as an outage lasts.
 _RESUMABLE = ("bsub", "bwait")
 # These never run again, because they would act twice.
 _UNREPEATABLE = (
@@ -38,6 +40,7 @@ _LONGEST_RETRY_PAUSE = 4.0  # seconds
 _MAX_QUICK_LOSSES = 10
 _SITE_TIMEOUT = 60  # seconds for which a command tries to reconnect to a shared cluster
 
+TIMED_OUT = 1  # bwait's
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
@@ -88,6 +91,12 @@ class Command:
         self._printed: list[tuple[bytes, bytes]] = []  # by a resumable command
         self._read: dict[bytes, tuple[bytes, bytes]] = {}
         self._hooks: HookRunner | None = None
+        self._resume_point: bytes | None = b"" if name == "bwait" and not _has_timeout(argv) else None
+        self._resume_until = float("inf")
+        self._offset: int | None = None  # how far bpeek has printed its file since the resume point
+        self._attachment: Attachment | None = None
+        self._outage: Outage | None = None
+        self._is_interactive = False
 
     def run(self) -> int:
         if self._name == "bsub" and wire.site_socket() is None and os.path.exists(os.path.dirname(wire.SITE_FILE)):
@@ -96,10 +105,16 @@ class Command:
             before_submitting("bsub")
         try:
             return self._run_with_retries()
+        except wire.WaitTimedOut:
+            write(2, f"{self._name}: The timeout passed while the cluster could not be reached\n".encode())
+            return TIMED_OUT
         except ClientError as error:
             if self._name == "bsub" and self._has_printed and str(error) == wire.SHUT_DOWN:
                 raise ClientError(f"{error}. See with bjobs what becomes of the job") from None
             raise
+        finally:
+            if self._attachment:
+                self._attachment.restore_terminal()
 
     def _run_with_retries(self) -> int:
         channel = _connect_for_help() if self._is_help else connect(create=self._name not in _ABOUT_JOBS)
@@ -111,15 +126,48 @@ class Command:
                 if (code := self._exchange(channel)) is not None:
                     return code
                 channel.close()
-                self._back_off()
-            except ConnectionLost as lost:
+                if not self._outage:
+                    self._back_off()
+            except ClientError as error:
                 channel.close()
                 quick_losses = quick_losses + 1 if time.monotonic() - began < 1 else 0
-                if self._name in _UNREPEATABLE:
-                    raise ClientError(f"{lost}. See with bjobs whether the request took effect") from None
-                if quick_losses > _MAX_QUICK_LOSSES or (self._has_printed and self._name not in _RESUMABLE):
-                    raise
-            channel = _reconnect(identity)
+                self._raise_unless_retried(error, is_crash_loop=quick_losses > _MAX_QUICK_LOSSES)
+            channel = self._await_cluster(self._outage, identity) if self._outage else _reconnect(identity)
+
+    def _raise_unless_retried(self, error: ClientError, *, is_crash_loop: bool) -> None:
+        is_lost, text = isinstance(error, ConnectionLost), str(error)
+        is_outage = is_lost or text.startswith(wire.NO_LEADER) or (text == wire.SHUT_DOWN and self._is_interactive)
+        if is_outage and self._resume_point is not None and not (is_crash_loop and wire.site_socket() is None):
+            self._note_outage(text)
+            return
+        if self._attachment:
+            self._attachment.finish_output()
+        if is_lost and self._name in _UNREPEATABLE:
+            raise ClientError(f"{error}. See with bjobs whether the request took effect") from None
+        if not is_lost or is_crash_loop or (self._has_printed and self._name not in _RESUMABLE):
+            raise error
+
+    def _note_outage(self, why: str) -> None:
+        from xce.client.outage import Outage
+
+        self._outage = self._outage or Outage(self._name, self._resume_until, self._attachment)
+        self._outage.why = why
+
+    def _await_cluster(self, outage: "Outage", identity: tuple[int, int] | None) -> Channel:
+        """Reconnect, however long it takes. After `xce down` only an interactive job's client waits for `xce up`."""
+        while True:
+            outage.pause()
+            if wire.site_socket() is None:
+                wire.check_same_cluster(wire.private_home(), identity)
+            if not wire.was_shut_down():
+                try:
+                    return connect(timeout=0)
+                except ClientError as error:
+                    outage.why = str(error)
+            elif self._is_interactive:
+                outage.why = wire.SHUT_DOWN
+            else:
+                raise ClientError(wire.SHUT_DOWN)
 
     def _back_off(self) -> None:
         """Sleep before asking a daemon again that is short of descriptors. The jitter spreads out many commands."""
@@ -132,14 +180,35 @@ class Command:
         """Send the call and serve the daemon's frames. Returns the exit code, or None if the daemon says to retry."""
         already_printed = self._printed.copy()
         waited = b"\0XCE_WAITED=%d" % (time.monotonic() - self._began) if self._name == "bwait" else b""
-        channel.send(wire.CALL, self._call + waited)
+        channel.send(wire.CALL, self._resumed_call() + waited)
+        must_resume = self._name == "bpeek" and self._has_printed and self._resume_point is not None
         while True:
+            if self._outage:
+                self._outage.await_frame(channel)
             kind, payload = channel.receive()
+            if kind == wire.ATTACH:
+                if (why := self._attach(channel, payload)) is None:
+                    continue
+                kind, payload = wire.RETRY, why
+            if kind == wire.RETRY:
+                if payload:
+                    self._note_outage(payload.decode(errors="replace"))
+                return None
+            if kind == wire.RESUME_POINT:
+                self._set_resume_point(payload)
+                must_resume = False
+                continue
+            if must_resume and kind == wire.OUT:  # an older leader would print everything again
+                self._resume_point = None
+                raise ConnectionLost
+            if self._attachment and (kind, payload) not in already_printed:
+                self._attachment.finish_output()
             if kind == wire.EXIT:
                 return int(payload)
-            if kind == wire.RETRY:
-                return None
-            if (kind, payload) in already_printed:
+            if kind == wire.OUTPUT_AT:
+                offset, _, data = payload.partition(b" ")
+                self._print_at(int(offset), data)
+            elif (kind, payload) in already_printed:
                 already_printed.remove((kind, payload))
             elif kind in (wire.OUT, wire.ERR):
                 self._print(kind, payload)
@@ -155,18 +224,44 @@ class Command:
             elif kind == wire.PEEK:
                 from xce.client.streams import peek
 
-                self._has_printed = True
-                channel.send(*peek(channel, payload, write))
-            elif kind == wire.ATTACH:
-                from xce.client.streams import attach
-
-                attach(channel, payload == b"terminal", write)
+                self._has_printed, self._outage = True, None
+                channel.send(*peek(channel, payload, self._print_at, self._offset))
             else:
                 raise ClientError("The daemon sent an unknown reply. It may run another version of XCE")
 
+    def _resumed_call(self) -> bytes:
+        if not self._resume_point:
+            return self._call
+        *head, terminals, tail = self._call.split(b"\0", 6)
+        offset = b"" if self._offset is None else b"@%d" % self._offset
+        return b"\0".join([*head, terminals[:-1] + self._resume_point + offset + terminals[-1:], tail])
+
+    def _set_resume_point(self, payload: bytes) -> None:
+        seconds, _, state = payload.partition(b" ")
+        if state != self._resume_point:
+            self._offset = None
+        self._resume_point = state if payload else None
+        self._resume_until = time.monotonic() + float(seconds or 0)
+        self._is_interactive = state == wire.INTERACTIVE.encode()
+        if not self._attachment and (self._name != "bpeek" or not payload):  # those also need the job's host
+            self._outage = None
+
+    def _attach(self, channel: Channel, mode: bytes) -> bytes | None:
+        from xce.client.attachment import Attachment
+
+        self._attachment = self._attachment or Attachment(is_terminal=mode.startswith(b"terminal"))
+        self._outage = None
+        return self._attachment.relay(channel, mode)
+
+    def _print_at(self, offset: int, data: bytes) -> None:
+        write(1, data)
+        self._has_printed, self._outage = True, None
+        if data:
+            self._offset = offset + len(data)
+
     def _print(self, kind: bytes, text: bytes) -> None:
         self._has_printed = True
-        if self._name in _RESUMABLE:
+        if self._name in _RESUMABLE or self._resume_point:
             self._printed.append((kind, text))
         try:
             write(1 if kind == wire.OUT else 2, text)
@@ -222,11 +317,16 @@ def submission_key() -> str:
     return f"{time.time_ns():x}{os.urandom(8).hex()}"  # rising keys keep the journal's index compact
 
 
+def _has_timeout(argv: list[str]) -> bool:
+    """Whether bwait may have a -t, which only the daemon can read."""
+    return any(word.startswith("-t") for word in argv)
+
+
 def _encode_call(name: str, argv: list[str]) -> bytes:
     umask = os.umask(0)
     os.umask(umask)
     cwd = current_directory()
-    terminals = b"%d%d" % (os.isatty(0), os.isatty(2))
+    terminals = b"%d%s%d" % (os.isatty(0), wire.CAN_RESUME.encode(), os.isatty(2))
     head = [wire.VERSION, name.encode(), submission_key().encode(), cwd, b"%d" % umask, terminals, b"%d" % len(argv)]
     return b"\0".join([*head, *map(os.fsencode, argv), caller_environment()])
 

@@ -14,8 +14,11 @@ LOCK_NAME = "daemon.lock"
 LOG_NAME = "daemon.log"
 SITE_FILE = "/etc/xce/server"
 SHUT_DOWN = "The cluster was shut down"
+NO_LEADER = "Cannot reach the cluster from"  # the start of a node's error while the cluster has no leader
 
-# A connection's first frame says what kind of connection it is.
+# A connection's first frame says what kind of connection it is. Both sides of a newer XCE say that they can resume
+# where an older daemon does not look: a CALL between the two digits of `terminals`, and a JOB with a final newline.
+CAN_RESUME = "r"  # followed by the last RESUME_POINT's state, if any, and then by "@" and the OUTPUT_AT reached
 CALL = b"C"  # joined by NUL: VERSION, command, key, cwd, umask, terminals, number of words, words, environment
 REQUEST = b"R"  # JSON: {"name", "arguments"}
 JOB = b"J"  # from an interactive job: b"JOB ELEMENT ATTEMPT"
@@ -28,15 +31,18 @@ OUT = b"o"
 ERR = b"e"
 READ = b"r"  # b"LIMIT" for standard input, or b"LIMIT PATH"
 PEEK = b"p"  # b"LAST PATH": copy a file to standard output until RELEASE, from its last bytes (0: all; -1: none)
-ATTACH = b"a"  # b"pipe" or b"terminal": send INPUT and WINDOW until RELEASE
+ATTACH = b"a"  # b"pipe" or b"terminal": send INPUT and WINDOW until RELEASE. See also `xce.protocol.resumable`
+RESUME_POINT = b"u"  # b"SECONDS STATE": reconnect for so long if cut off, and call with STATE. Empty: do not
+INTERACTIVE = "interactive"  # the STATE of `bsub -I`
+OUTPUT_AT = b"O"  # b"OFFSET DATA": bpeek's output, and where it lies in its file
 RELEASE = b"d"
 LIST_HOOKS = b"l"  # a folder: answer with LSB_ESUB_METHOD and the names of its esubs and epsubs, joined by NUL
 RUN_HOOKS = b"h"  # JSON: esubs or epsubs to run; answer with their results
 EXIT = b"x"  # the exit code
 REPLY = b"j"  # JSON: the result of a REQUEST
 ERROR = b"!"  # the last frame of a failed command or request; also the client's reply to a failed READ or PEEK
-DENIED = b"D"  # why a TASK will never be served
-RETRY = b"y"  # the daemon is too short of descriptors for a command that waits: retry later
+DENIED = b"D"  # why a TASK will never be served; to a JOB, the termination reason and why its client is gone
+RETRY = b"y"  # call again later. The payload says why, unless the daemon is only short of descriptors
 
 # From a node to the leader, before a connection's first frame: the node is short of descriptors.
 LOW_ON_FDS = b"c"
@@ -60,6 +66,10 @@ class ConnectionLost(ClientError):
 
     def __init__(self) -> None:
         super().__init__("The connection to the daemon was lost")
+
+
+class WaitTimedOut(Exception):
+    """The command's own time limit has passed during an outage."""
 
 
 def frame(kind: bytes, payload: bytes = b"") -> bytes:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
+from msgspec.structs import astuple
 
 from xce.client import streams, wire
 from xce.model.job import Job
@@ -24,9 +25,24 @@ class _Inherited(wire.Channel):
         self.socket.setblocking(True)
 
 
+class _Wanted(Struct, array_like=True):
+    """The leader's request."""
+
+    job: Job
+    stream: Literal["stdout", "stderr"]
+    last: int
+    resume_offset: int | None = None
+
+
 def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
     """Become the job's owner and copy its output. Return the last frame to send."""
-    job, stream, last = msgpack.decode(channel.receive()[1], type=tuple[Job, Literal["stdout", "stderr"], int])
+    kind, payload = channel.receive()
+    job, stream, last, resume_offset = astuple(msgpack.decode(payload, type=_Wanted))
+
+    def send(offset: int, data: bytes) -> None:
+        frame = wire.frame(kind, b"%d %s" % (offset, data)) if kind == wire.OUTPUT_AT else wire.frame(wire.OUT, data)
+        channel.socket.sendall(frame)
+
     try:
         account_of(job.spec.request.user, allow_root=True).become()
     except CannotStart as failure:
@@ -34,8 +50,9 @@ def _copy(channel: wire.Channel, folder: Path) -> tuple[bytes, bytes]:
     path = peek_path(folder, job, stream)
     if path is None:
         return wire.ERROR, f"The job's {stream} does not go to a file of its own".encode()
-    wanted = b"%d %s" % (last, path)
-    return streams.peek(channel, wanted, lambda _, data: channel.socket.sendall(wire.frame(wire.OUT, data)))
+    if kind == wire.OUTPUT_AT:
+        send(0, b"")  # tells the client that this host answers
+    return streams.peek(channel, b"%d %s" % (last, path), send, resume_offset)
 
 
 def main() -> None:

@@ -33,6 +33,8 @@ class Call:
     config_file: str | None = None  # a private cluster's configuration file, which may not exist yet
     from_api: bool = False  # called by the Python API, which still sees jobs after their clean period
     keywords: Mapping[str, str | int | bool] = field(default_factory=dict)  # for bmod: those of `Client.modify`
+    resume: str | None = None  # the state of the last `ResumePoint`, or "". None: the client knows none
+    resume_offset: int | None = None  # how far into its file a `Peek` had come since then
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +95,18 @@ class Peek:
     stream: Literal["stdout", "stderr"]
     follow: bool = False
     last: int = 0  # begin this many bytes before the end; 0: at the beginning
+    is_resumable: bool = False  # tell the client each piece's offset
+    is_resumed: bool = False  # the client was cut off, so it waits for the job's host too
+    resume_offset: int | None = None  # begin here instead
+
+
+@dataclass(frozen=True, slots=True)
+class ResumePoint:
+    """Have the client outlast an outage from now on, and call again with `state`. Only if `Call.resume` is not None."""
+
+    state: str
+    until: float | None = None  # when the command times out
+    interactive_job: int | None = None  # the job whose client this is
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,6 +217,7 @@ Effect = (
     | Wait
     | Peek
     | Attach
+    | ResumePoint
     | Reconfigure
     | ReadStatistics
     | ListHooks

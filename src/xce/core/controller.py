@@ -32,7 +32,7 @@ from xce.core.outbox import Outbox
 from xce.core.prediction.predictor import Predictor
 from xce.core.queries import Queries
 from xce.core.right_sizing.running import GrowingReservations
-from xce.core.scheduler.diagnostics.trace import TraceRecord, TraceSettings
+from xce.core.scheduler.diagnostics.trace import TraceRecord
 from xce.core.scheduler.plugins import Factories
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.sweeps.programs import advertise_program
@@ -49,6 +49,7 @@ from xce.model.rerun import RerunClass
 from xce.model.selection import JobRef, Selection
 from xce.model.spec import JobSpec
 from xce.model.sweep import Offer
+from xce.model.tracing import TraceSettings
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -104,7 +105,7 @@ class Controller(Queries):
         scheduler = Scheduler(
             config, timers, state, snapshot.past_use, plugins or {}, polls_licences, has_elims, predictor
         )
-        scheduler.utc_offset = utc_offset
+        scheduler.utc_offset, scheduler.tracer.settings = utc_offset, state.tracing
         dependencies = Dependencies(store)
         groups = GroupTree(snapshot.job_groups, scheduler, timers, outbox)
         group_limits = GroupLimits(groups, scheduler, timers)
@@ -354,7 +355,8 @@ class Controller(Queries):
 
     def set_tracing(self, settings: TraceSettings | None) -> None:
         """Choose whose decisions the following sessions record. None turns tracing off."""
-        self._scheduler.tracer.settings = settings
+        self._scheduler.tracer.settings = self._cluster_state.tracing = settings
+        self._outbox.changes.cluster_state = self._cluster_state
 
     # Predictions
 
@@ -426,6 +428,11 @@ class Controller(Queries):
     @_write_request
     def kill(self, by: str, ref: JobRef, *, as_done: bool = False, reason: str = "", at_once: bool = False) -> None:
         self._actions.kill(by, ref, as_done, reason, at_once)
+        self._propagate()
+
+    def end_without_client(self, job: Job, detail: str) -> None:
+        """End an interactive job whose client did not return after an outage. Nobody has killed it."""
+        self._actions.end_without_client(job, detail)
         self._propagate()
 
     @_write_request

@@ -14,6 +14,7 @@ from xce.model.job_groups import JobGroup
 from xce.model.prediction import StoredGroup
 from xce.model.selection import Selection
 from xce.model.sweep import Offer
+from xce.model.tracing import TraceSettings
 
 UnixMembers = dict[str, tuple[str, ...]]  # users by the name of a UNIX group
 
@@ -33,6 +34,7 @@ class ClusterState(Struct, omit_defaults=True):
     host_comments: dict[str, str] = {}
     queue_open_comments: dict[str, str] = {}
     queue_active_comments: dict[str, str] = {}
+    tracing: TraceSettings | None = None
 
 
 class PastUse(Struct, frozen=True, array_like=True):

@@ -109,6 +109,9 @@ class Cluster(Protocol):
     def submit(self, spec: JobSpec, contents: Mapping[bytes, bytes], key: str | None = None) -> Job:
         """Admit a job, with its script and environment by digest. A key seen before gives the same job again."""
 
+    def submitted_as(self, key: str) -> int | None:
+        """The job that the request with this key has submitted."""
+
     def find(self, ref: JobRef) -> list[Job]:
         """A job's records, finished or not, restricted to the indices in `ref`, in key order."""
 

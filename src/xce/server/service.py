@@ -46,7 +46,7 @@ class Service(ABC):
 
     @cached_property
     def interactive_relay(self) -> InteractiveRelay:
-        return InteractiveRelay(self.engine, is_one_machine=self.is_one_machine)
+        return InteractiveRelay(self.engine, self.is_reachable, is_one_machine=self.is_one_machine)
 
     @cached_property
     def task_relay(self) -> TaskRelay:
@@ -83,6 +83,10 @@ class Service(ABC):
     @abstractmethod
     def elim_problems(self) -> list[str]:
         """Return a sentence for each elim that is failing, and for each dynamic resource that has no value."""
+
+    def is_reachable(self, host: str) -> bool:
+        """Return whether a command on this machine can reach the daemon."""
+        return True
 
     def client_hosts(self) -> int:
         """Return the number of reachable machines that run no jobs."""

@@ -1,4 +1,4 @@
-"""Interactive jobs, with the test as the daemon and the client."""
+"""Interactive jobs, with the test as a daemon and a client that cannot resume."""
 
 import pytest
 
@@ -37,17 +37,17 @@ def test_pipes_carry_all_three_streams(rig):
     client = Client(rig, "test -t 0 || cat; echo err >&2; head -c 3000000 /dev/zero; exit 4", "pipe")
     client.send(b"i", b"\xff in\n")
     client.send(b"i", b"")
-    assert client.read() == {b"J": b"1 0 1", b"o": b"\xff in\n" + bytes(3_000_000), b"e": b"err\n"}
+    assert client.read() == {b"J": b"1 0 1\n", b"o": b"\xff in\n" + bytes(3_000_000), b"e": b"err\n"}
     assert rig.ended(client.job).outcome.exit_code == 4
     assert rig.run("ls /proc/$$/fd; true")[1].split() == [b"0", b"1", b"2"]
 
 
 def test_a_short_job_does_not_end_before_the_daemon_has_taken_its_connection(rig):
     client = Client(rig, "echo early", "pipe", window=None)
-    client.read(until=b"early")
     rig.until(lambda: rig.reported(client.job, Running)[1:])  # the second comes seconds after the command's end
     assert not rig.reported(client.job)
     client.send(b"a", b"")
+    assert client.read()[b"o"] == b"early\n"
     assert rig.ended(client.job).outcome.exit_code == 0
 
 
@@ -87,7 +87,6 @@ def test_a_client_that_does_not_read_cannot_keep_a_job_from_being_killed(rig):
 
 
 def test_failures_before_the_start(rig):
-    assert "Cannot reach the interactive client" in rig.run("true", interactive="pipe")[0].detail
     client = Client(rig, "true", "terminal", cwd="nowhere")
     assert client.read()[b"o"] == b""
     assert rig.ended(client.job).outcome.term == Term.CWD_NOTEXIST

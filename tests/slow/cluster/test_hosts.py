@@ -172,7 +172,7 @@ def test_a_job_that_is_killed_on_a_lost_host_ends_and_is_ended_there_on_its_retu
     with background(head, "bpeek", "-f", job) as reader:
         assert reader.stdout.readline() == b"<< output from stdout >>\n"
         host.stop(how=signal.SIGKILL)
-        assert b"Host n1 does not answer" in reader.stderr.read()
+        assert b"Host n1 does not answer" in reader.stderr.readline()
     until(lambda: field(head, "stat", job) == "UNKWN")
     head.run("bkill", job)
     head.run("bwait", "-w", f"exit({job})")
@@ -302,21 +302,3 @@ def test_a_controller_that_lost_its_disk_starts_from_a_snapshot_and_can_lead(tmp
         user.run("bresume", *jobs)
         user.run("bwait", "-w", " && ".join(f"done({job})" for job in jobs))
         assert all(user.run("bpeek", job).endswith("kept\n") for job in jobs)
-
-
-def test_an_interactive_job_outlasts_an_outage_of_nats_and_ends_with_its_leader(tmp_path):
-    with Cluster(tmp_path, THREE, timing={"heartbeat": 0.5, "leader_lease": 30, "host_lease": 120}) as cluster:
-        user = cluster["s"].start("agent", "server")
-        cluster.start()
-        with background(user, "bsub", "-I", "-m", "s", "cat", stdin=subprocess.PIPE, bufsize=0) as client:
-            job = job_id(client.stdout.readline().decode())
-            client.stdin.write(b"before\n")
-            assert client.stdout.readline() == b"before\n"
-            user.stop("server", how=signal.SIGKILL)
-            client.stdin.write(b"during\n")
-            user.start("server")
-            assert client.stdout.readline() == b"during\n"
-
-            cluster[until(user.leader)].stop()
-            assert client.wait(25) != 0  # sooner than the lease would run out: a leader that is stopped hands it on
-        assert field(user, "stat", job) == "EXIT"

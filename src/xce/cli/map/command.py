@@ -134,7 +134,7 @@ def map_(
         (*sweep_options, requirement, queue, project, app, name, dependency, dry_run)
     ):
         raise XceError("--attach and --rerun take no command, items or sweep options")
-    connection = Connection(sweeps.TIMEOUT)
+    connection = Connection(sweeps.TIMEOUT, outlasts_outages=True)
     if attach is not None:
         if detach or rerun is not None:
             raise XceError("--attach cannot be used with --detach or --rerun")

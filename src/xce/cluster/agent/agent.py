@@ -208,7 +208,7 @@ class Agent:
                     self._lease_renewed.clear()
                     await self._lease_renewed.wait()
         if not (self._uplink.is_live and self._tunnels):
-            raise XceError(f"Cannot reach the cluster from {self._node.name}: {self._uplink.problem}")
+            raise XceError(f"{wire.NO_LEADER} {self._node.name}: {self._uplink.problem}")
         return self._tunnels
 
     def _serve(self, connection: Connection, work: Coroutine[Any, Any, None]) -> None:

@@ -8,7 +8,7 @@ from msgspec import msgpack
 from xce.client import wire
 from xce.cluster.leader.hosts import first_host
 from xce.commands.effects import Peek
-from xce.server.clients.connection import Connection, ConnectionClosed
+from xce.server.clients.connection import Connection, ConnectionClosed, RetryLater
 from xce.server.clients.waiting import wait_until_finished
 from xce.server.engine import Engine
 
@@ -21,16 +21,26 @@ async def relay(engine: Engine, effect: Peek, reader: Connection, client: Connec
             await wait_until_finished(engine, effect.job)
         reader.post(wire.RELEASE)
 
-    reader.post(wire.PEEK, msgpack.encode((effect.job, effect.stream, effect.last)))
+    # An older reader ignores the frame's kind and answers with OUT, so it is never asked for an offset.
+    offset = () if effect.resume_offset is None else (effect.resume_offset,)
+    wanted = msgpack.encode((effect.job, effect.stream, effect.last, *offset))
+    reader.post(wire.OUTPUT_AT if effect.is_resumable else wire.PEEK, wanted)
+    is_resumable = effect.is_resumable
     releasing = asyncio.create_task(release())
     try:
         while True:
-            kind, payload = await reader.receive(wire.OUT + wire.ANSWER + wire.ERROR)
-            if kind != wire.OUT:
+            kind, payload = await reader.receive(wire.OUT + wire.OUTPUT_AT + wire.ANSWER + wire.ERROR)
+            if kind in (wire.ANSWER, wire.ERROR):
                 return os.fsdecode(payload) if kind == wire.ERROR else None
+            if kind == wire.OUT and is_resumable:
+                is_resumable = False
+                client.post(wire.RESUME_POINT)
             await client.send(kind, payload)
     except ConnectionClosed:
-        return f"Host {first_host(effect.job)} does not answer"
+        why = f"Host {first_host(effect.job)} does not answer"
+        if is_resumable and reader.is_cut_off:
+            raise RetryLater(why) from None
+        return why
     finally:
         releasing.cancel()
         reader.close()

@@ -32,7 +32,7 @@ from xce.model.audit import CONFIGURATION, DAEMON
 from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.protocol.launcher import StartTask
-from xce.server.clients.connection import Caller, Connection
+from xce.server.clients.connection import Caller, Connection, RetryLater
 from xce.server.clients.listener import serve_connection
 from xce.server.engine import Engine, utc_offset
 from xce.server.licences.poller import poll_licence_servers
@@ -89,6 +89,7 @@ class Leader(Service):
                 self._tick_forever(),
                 self._take_snapshots(),
                 self.unix_groups.run(),
+                self.interactive_relay.run(),
                 poll_licence_servers(self.engine, self.home.path),
                 ElasticManager(self.engine, self.node, self.issue_token).run(),
             )
@@ -137,6 +138,7 @@ class Leader(Service):
                 self.engine.wake()
             case NodeStopping():
                 channel.is_stopping = True
+                channel.tunnels.expect_close()
                 self.on_change(channel.name)
             case _:
                 channel.tunnels.take(message)
@@ -169,6 +171,8 @@ class Leader(Service):
         return node.channel.tunnels.open(service=service)
 
     async def peek(self, client: Connection, effect: Peek) -> str | None:
+        if effect.is_resumed and not self.is_reachable(host := first_host(effect.job)):
+            raise RetryLater(f"Host {host} does not answer")
         try:
             reader = self.call(first_host(effect.job), PEEK_SERVICE)
         except XceError as error:
@@ -210,6 +214,13 @@ class Leader(Service):
 
     def elim_problems(self) -> list[str]:
         return self.host_manager.elims.problems()
+
+    def is_reachable(self, host: str) -> bool:
+        member = self.members.by_name.get(host)
+        if member is None:  # it will never answer, so nothing waits for it
+            return True
+        node = self.heartbeats.of(member)
+        return bool(node.channel and node.is_reachable)
 
     def client_hosts(self) -> int:
         members = self.members.by_name.values()

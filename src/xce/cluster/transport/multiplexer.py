@@ -50,9 +50,16 @@ class Multiplexer:
         """Abort the tunnels that this end opened, and keep the others."""
         for number, tunnel in list(self._open.items()):
             if number % 2 == self._first_number % 2:
+                tunnel.connection.is_cut_off = True
                 tunnel.abort()
 
+    def expect_close(self) -> None:
+        """Note that the other end is stopping, so that the end of a tunnel no longer means that its client exited."""
+        for tunnel in self._open.values():
+            tunnel.connection.is_cut_off = True
+
     def close(self) -> None:
+        self.expect_close()
         for tunnel in list(self._open.values()):
             tunnel.finish()
 

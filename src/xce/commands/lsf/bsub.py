@@ -5,7 +5,7 @@ from collections.abc import Generator
 from typing import Any
 
 from xce.commands.command import Command, CommandContext
-from xce.commands.effects import Attach, Effect, Err, Out, Read, Steps, Wait
+from xce.commands.effects import Attach, Effect, Err, Out, Read, ResumePoint, Steps, Wait
 from xce.commands.esub.hooks import find_hooks
 from xce.commands.submit.bsub_parser import BsubParser, submitted_message
 from xce.commands.submit.option_file import expand_option_file
@@ -31,6 +31,12 @@ def _bsub(context: CommandContext) -> Steps:
     if context.has("-pack"):
         return (yield from submit_pack(context))
     call, cluster = context.call, context.cluster
+    if call.resume:  # it has submitted its job, and must not do so again even if that has been forgotten
+        job_id = cluster.submitted_as(call.key or "")
+        if not (job_id and (records := cluster.find(JobRef(job_id)))):
+            yield Err("bsub: The cluster no longer knows the job, so its result is lost\n")
+            return 255
+        return (yield from _wait_for_job(context, records[0]))
     SpecBuilder(cluster.now).add_options(context.options)  # report a bad option before reading a script from stdin
     options, argv = yield from expand_option_file(context.options, context.operands, cluster.now)
     hooks = yield from find_hooks(cluster.config, "bsub", call.conf_dir)
@@ -102,6 +108,8 @@ def _wait_for_job(context: CommandContext, job: Job) -> Steps:
     """Wait for the job to end, for -K and -I, and return its exit code."""
     cluster, ref, interactive = context.cluster, JobRef(job.id), job.spec.program.interactive
     reports_start, reports_end = (name not in context.call.environment for name in ("BSUB_QUIET", "BSUB_QUIET2"))
+    if context.call.resume is not None:
+        yield ResumePoint("interactive", interactive_job=job.id) if interactive else ResumePoint("submitted")
     if reports_start:
         yield Err("<<Waiting for dispatch ...>>\n")
     while set(_states(cluster, job)) <= WAITING:

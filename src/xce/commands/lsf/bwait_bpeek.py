@@ -4,7 +4,7 @@ from typing import Literal
 
 from xce.commands import values
 from xce.commands.command import Command, CommandContext
-from xce.commands.effects import Err, Out, Peek, Steps, Wait
+from xce.commands.effects import Err, Out, Peek, ResumePoint, Steps, Wait
 from xce.commands.parsing import Option
 from xce.commands.selectors import FILTERS, RECENT, JobSelector, parse_refs
 from xce.model.dependency import job_ids
@@ -29,6 +29,8 @@ def _bwait(context: CommandContext) -> Steps:
         until -= int(waited[:9])  # seconds that the client waited before it reconnected
     condition = cluster.resolve(context.call.user, written)
     jobs = job_ids(condition)
+    if context.call.resume is not None and cluster.truth(condition) is Truth.NOT_YET:
+        yield ResumePoint("waiting", until)
     while (truth := cluster.truth(condition)) is Truth.NOT_YET:
         if until is not None and cluster.now >= until:
             yield Err(f"{written}: Wait condition is not satisfied before the timeout\n")
@@ -43,7 +45,10 @@ def _bwait(context: CommandContext) -> Steps:
 def _bpeek(context: CommandContext) -> Steps:
     if len(context.operands) > 1:
         raise XceError("Give one job at a time")
-    selector = JobSelector(context, parse_refs(context.operands), since=context.cluster.now - RECENT)
+    call, follow = context.call, context.has("-f")
+    resumed_stream, _, resumed_job = (call.resume or "").partition(" ")
+    refs = parse_refs([resumed_job] if resumed_job else context.operands)
+    selector = JobSelector(context, refs, since=context.cluster.now - RECENT)
     job = max(selector.records(), key=lambda job: (job.id, job.run is not None, job.index), default=None)
     if job is None:
         raise NoSuchJob(f"Job <{selector.missing[0]}> is not found") if selector.missing else NoSuchJob()
@@ -62,13 +67,17 @@ def _bpeek(context: CommandContext) -> Steps:
     streams: list[Literal["stdout", "stderr"]] = ["stdout"]
     if program.stderr is not None:
         streams.append("stderr")
-    for name in streams:
+    is_resumable = follow and call.resume is not None
+    for name in streams[resumed_stream == "stderr" :]:
         # The same name is two files if it is a directory, which only the execution host can tell.
         is_same_name = name == "stderr" and program.stderr == program.stdout
-        if is_same_name and (yield Peek(job, name, last=_CHECK_ONLY)):
+        if is_same_name and name != resumed_stream and (yield Peek(job, name, last=_CHECK_ONLY)):
             break
+        if is_resumable:
+            yield ResumePoint(f"{name} {job.label}")
         yield Out(("\n" if name == "stderr" else "") + f"<< output from {name} >>\n")
-        if problem := (yield Peek(job, name, follow=context.has("-f"), last=last)):
+        offset = call.resume_offset if name == resumed_stream else None
+        if problem := (yield Peek(job, name, follow, last, is_resumable, bool(call.resume), offset)):
             raise XceError(f"Job <{job.label}>: {problem}")
     return 0
 

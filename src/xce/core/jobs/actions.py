@@ -90,6 +90,13 @@ class JobActions:
             if at_once:
                 lifecycle.remove(job)
 
+    def end_without_client(self, job: Job, detail: str) -> None:
+        if job.run:
+            self._lifecycle_of(job).terminate(job, Ending(Term.LOST, State.EXIT, detail))
+        else:
+            job = self._eligibility.withdraw_elements(job, JobRef(job.id))
+            self._lifecycle_of(job).finish_unstarted(job, State.EXIT, Term.LOST, detail)
+
     def _kill_waiting(self, by: str, job: Job, ref: JobRef, then: State, reason: str = "") -> None:
         job = self._eligibility.withdraw_elements(job, ref)
         self._lifecycle_of(job).add_event(job, EventKind.KILLED, by, reason)

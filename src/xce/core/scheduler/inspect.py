@@ -15,7 +15,7 @@ from xce.core.scheduler.advance_reservations.calendar import EVERY_JOB
 from xce.core.scheduler.diagnostics import blockers
 from xce.core.scheduler.diagnostics.blockers import Blocker, HeldAmount, QueuePosition, Reserved
 from xce.core.scheduler.diagnostics.host_reasons import has_only_first_host, typical_bucket, why_not
-from xce.core.scheduler.diagnostics.trace import DEFAULT_LINES, MAX_LINES, Level, TraceEntry, TraceRecord, TraceSettings
+from xce.core.scheduler.diagnostics.trace import MAX_LINES, TraceEntry, TraceRecord
 from xce.core.scheduler.placement.runner import describe_hosts
 from xce.core.scheduler.placement.scoring import describe_choice
 from xce.core.scheduler.queue import windows
@@ -33,6 +33,7 @@ from xce.model.errors import XceError
 from xce.model.job import Job
 from xce.model.reasons import Reason
 from xce.model.spec import Request
+from xce.model.tracing import DEFAULT_LINES, Level, TraceSettings
 from xce.resreq import Span, Usage
 
 __all__ = [

@@ -1,10 +1,12 @@
 """Runs a b* command in the daemon, for a client that only passes its input and output."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, assert_never, cast
 
 from xce.client import wire
@@ -23,6 +25,7 @@ from xce.commands.effects import (
     ReadFiles,
     ReadStatistics,
     Reconfigure,
+    ResumePoint,
     RunHooks,
     Wait,
 )
@@ -83,23 +86,33 @@ class CommandRunner:
         self._has_changes = False  # whether the command has asked for a change since the last commit
         self._may_warn = self._call.stderr_is_terminal
         self._busy_seconds = 0.0  # in steps, since it last let other commands run
+        self._has_hung_up = False
 
     async def run(self) -> None:
         task = asyncio.current_task()
         assert task
         if self._client.is_lost:
             return
-        self._client.on_hang_up = task.cancel
+        self._client.on_hang_up = partial(self._on_hang_up, task)
         self._engine.perfmon.count_command(self._call.command, time.monotonic())
         try:
             code = await self._run_steps()
-        except BaseException:
-            if self._view.interactive_job is not None:
-                self._service.interactive_relay.abandon(self._call.user, JobRef(self._view.interactive_job))
+        except BaseException as error:
+            if (job_id := self._view.interactive_job) is not None:
+                is_gone = self._has_hung_up or isinstance(error, XceError) or self._call.resume is None
+                self._service.interactive_relay.on_client_lost(job_id, self._client, is_gone=is_gone)
+                if self._service.stopping.is_set() and not self._engine.controller.unfinished(JobRef(job_id)):
+                    raise XceError(f"{wire.SHUT_DOWN}, and the job has ended") from None  # so it waits for no restart
             raise
+        finally:
+            self._service.interactive_relay.forget(self._client)
         for note in self._service.notes() if self._call.stderr_is_terminal else ():
             self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
         self._client.post(wire.EXIT, b"%d" % code)
+
+    def _on_hang_up(self, task: asyncio.Task[Any]) -> None:
+        self._has_hung_up = not self._client.is_cut_off
+        task.cancel()
 
     async def _run_steps(self) -> int:
         with closing(registry.run(self._call, cast(Cluster, self._view))) as steps:
@@ -136,6 +149,10 @@ class CommandRunner:
             self._client.post(wire.ERR, os.fsencode(f"Note: No job starts at present. {self._engine.failure}.\n"))
 
     async def _perform(self, effect: Effect) -> object:
+        if isinstance(effect, ResumePoint):
+            self._view.interactive_job = effect.interactive_job
+        if self._view.interactive_job is not None:
+            self._service.interactive_relay.on_client(self._view.interactive_job, self._client)
         if self._client.is_crowded and (isinstance(effect, Wait) or (isinstance(effect, Peek) and effect.follow)):
             await self._commit()
             raise RetryLater
@@ -160,7 +177,10 @@ class CommandRunner:
             case Peek():
                 return await self._service.peek(self._client, effect)
             case Attach(job):
-                await self._service.interactive_relay.attach(self._client, job)
+                await self._service.interactive_relay.attach(self._client, job, self._call.resume is not None)
+            case ResumePoint(state, until, _):
+                seconds = math.inf if until is None else until - time.time()
+                self._client.post(wire.RESUME_POINT, f"{seconds} {state}".encode())
             case ReadStatistics(finished_since):
                 return self._service.statistics(finished_since)
             case EstimateStarts():
@@ -201,6 +221,8 @@ def _read_call(payload: bytes, caller: Caller, service: Service) -> Call:
         words, entries, mask = rest[: int(count)], rest[int(count) :], int(umask) & 0o777
         if not (key.isascii() and 0 < len(key) <= 64):
             raise ValueError(key)
+        resume, _, offset = terminals[2:-1].partition("@")
+        resume_offset = int(offset) % 2**63 if offset else None
     except ValueError:
         raise XceError("This is not XCE's protocol") from None
     if command not in registry.COMMANDS:
@@ -219,4 +241,6 @@ def _read_call(payload: bytes, caller: Caller, service: Service) -> Call:
         conf_dir=caller.conf_dir,
         leader=service.leader,
         config_file=service.private_config_file,
+        resume=resume if terminals[1:2] == wire.CAN_RESUME else None,
+        resume_offset=resume_offset,
     )

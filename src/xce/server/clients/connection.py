@@ -21,7 +21,7 @@ class ConnectionClosed(Exception):
 
 
 class RetryLater(Exception):
-    """The command would block while the daemon is short of file descriptors. Its client retries after a pause."""
+    """The client must call again after a pause. Without a message, the daemon is too short of descriptors to wait."""
 
 
 class Caller(NamedTuple):
@@ -48,6 +48,7 @@ class Connection(asyncio.Protocol):
         self._next_poll: asyncio.TimerHandle | None = None
         self._lost = asyncio.Event()
         self.is_lost = False
+        self.is_cut_off = False  # it was lost with a node's channel, so the other side may be alive
         self.is_crowded = False  # the daemon is short of file descriptors, so no command may block on this connection
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

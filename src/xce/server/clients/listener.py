@@ -24,6 +24,7 @@ async def serve(service: Service) -> AsyncIterator[None]:
     """Listen on a private cluster's socket, for its owner only."""
     tasks = {asyncio.create_task(service.unix_groups.run())}
     tasks.add(asyncio.create_task(poll_licence_servers(service.engine, service.home.path)))
+    tasks.add(asyncio.create_task(service.interactive_relay.run()))
     owner = Caller(service.user, service.machine.name, str(service.home.conf_dir), is_daemon=True)
 
     def on_open(connection: Connection) -> None:
@@ -57,8 +58,8 @@ async def serve_connection(
         await _dispatch(service, connection, caller, handlers)
     except (ConnectionClosed, TimeoutError):
         pass
-    except RetryLater:
-        connection.post(wire.RETRY)
+    except RetryLater as why:
+        connection.post(wire.RETRY, str(why).encode(errors="backslashreplace"))
     except XceError as error:
         connection.post(wire.ERROR, str(error).encode(errors="backslashreplace"))
     except asyncio.CancelledError:

@@ -51,7 +51,10 @@ async def trace(context: Context, request: requests.Trace) -> str:
             controller, context.user, request.words, level=request.level, lines=request.lines, json=request.json
         )
 
-    return await answer_in_copy(context.service.engine, prepare, TIMEOUT)
+    answer = await answer_in_copy(context.service.engine, prepare, TIMEOUT)
+    if {"on", "off"}.intersection(request.words[:1]):
+        await context.commit()
+    return answer
 
 
 async def shares(context: Context, request: requests.Shares) -> str:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from xce.model.job import Term
 from xce.model.orders import Ended, Running
 from xce.protocol.launcher import Channel, Close, Downward, decode_downward, encode
 from xce.worker.os import sockets
@@ -25,7 +26,7 @@ class LauncherConnection:
         self.inbox: deque[Downward] = deque()
         self.orphaned = False  # the launcher that forked this shepherd has died
         self.got_sigterm = False  # as when the machine shuts down
-        self.client_gone = False
+        self.client_gone: tuple[Term, str] | None = None  # why an interactive job has lost its client
         self._files = files
         self._readers: dict[int, Callable[[], object]] = {}
         self._signals = signal_pipe(signal.SIGCHLD, signal.SIGTERM)
@@ -38,9 +39,6 @@ class LauncherConnection:
         self._attach(sock)
         self._listener: socket.socket | None = None
         self._listen()
-
-    def watch_client(self, client: socket.socket) -> None:
-        self._poll.register(client, select.POLLRDHUP)
 
     def set_reader(self, fd: int, callback: Callable[[], object] | None) -> None:
         """Have `wait` call `callback` whenever `fd` is readable. None unregisters it."""
@@ -76,9 +74,6 @@ class LauncherConnection:
                 self._detach()
                 self._attach(self._listener.accept()[0])
                 return
-            else:
-                self.client_gone = True
-                self._poll.unregister(fd)
 
     def is_cluster_deleted(self) -> bool:
         """Whether the cluster's folder has been deleted, so that no launcher can ever ask for a result."""

@@ -125,13 +125,18 @@ class Execution:
         context.must_exit = True
         try:
             terminal = self._program.interactive == "terminal"
-            self._relay = Relay(context.settings.daemon_socket, self._attempt, terminal=terminal)
-            for fd in self._relay.fds.values():
+            self._relay = relay = Relay(context.settings.daemon_socket, self._attempt, terminal=terminal)
+            for fd in relay.fds.values():
                 self._account.chown(fd)
         except OSError as error:
-            raise CannotStart(f"Cannot reach the interactive client: {error.strerror}.") from None
-        context.connection.watch_client(self._relay.socket)
-        self._relay.wait_for_client()
+            raise CannotStart(f"Cannot open the interactive job's streams: {error.strerror}.") from None
+
+        def on_client_gone() -> None:
+            os.eventfd_read(relay.gone_event)
+            context.connection.client_gone = relay.link.gone
+
+        context.connection.set_reader(relay.gone_event, on_client_gone)
+        relay.wait_for_client()
 
     def _wants_report(self) -> bool:
         return (
@@ -297,7 +302,7 @@ class Execution:
             outcome = _with_note(outcome, note)
         if relay := self._relay:  # first, since it may be copying output to the files
             relay.close_job_side()
-            self._monitor.wait_for(relay.delivered)
+            self._monitor.wait_for(relay.delivered, relay.is_cut_off)
             relay.close()
         if outcome.exit_code is not None and (outcome.exit_code or outcome.term) and streams.fds:
             with suppress(CannotStart), self._account.impersonate():

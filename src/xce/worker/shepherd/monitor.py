@@ -29,6 +29,8 @@ LSF_WARNING_PERIOD = 600.0  # under strict_lsf, from the USR2 of a run limit or 
 
 _FIRST_SIGNAL = {Term.RUNLIMIT: SIGUSR2, Term.DEADLINE: SIGUSR2, Term.CPULIMIT: SIGXCPU}
 
+_LIMITS = (Term.RUNLIMIT, Term.MEMLIMIT, Term.CPULIMIT, Term.SWAP, Term.PROCESSLIMIT, Term.THREADLIMIT)
+
 
 class SetupInterrupted(Exception):
     """The job was ended while the shepherd was blocked on its files."""
@@ -44,6 +46,7 @@ class JobMonitor:
     follows_client = True  # whether losing an interactive client ends the job
     command_was_late = False  # the latest command passed the time limit of `wait_for_command`
     is_requeued = False  # the order that ended the job sends it back to its queue
+    _latest_term: Term | None = None
     _suspend_reasons = 0
     _earlier_cpu_time = 0.0  # of a chunk's earlier items
 
@@ -126,13 +129,18 @@ class JobMonitor:
         self._signals, self._last_signal, self._next_signal = [], None, math.inf
         self._in_warning_period = False
 
-    def wait_for(self, condition: Callable[[], bool]) -> None:
-        """Wait for `condition` after the job's processes have exited. If the job was ended, wait only briefly."""
+    def wait_for(self, condition: Callable[[], bool], is_cut_off: Callable[[], bool] = bool) -> None:
+        """Wait for `condition` after the job's processes have exited. If the job was ended, wait only briefly.
+
+        A job that only passed a limit also waits while its client `is_cut_off`.
+        """
         deadline = math.inf
         backoff = Backoff(0.001, 0.1)
         while not condition() and monotonic() < deadline:
             self._step(backoff.next_delay())
-            if self.term:
+            if self._latest_term in _LIMITS and is_cut_off():
+                deadline = math.inf
+            elif self.term:
                 deadline = min(deadline, monotonic() + 2 * SHORT_GRACE)
 
     def wait_unless_late(self, condition: Callable[[], bool], timeout: float) -> None:
@@ -170,6 +178,7 @@ class JobMonitor:
 
     def end(self, term: Term, detail: str = "", first_signal: int | None = None) -> None:
         """Begin to end the job. The first cause is the one that is reported."""
+        self._latest_term = term
         if self.term is None:
             self.term, self._detail = term, detail
             gap = min(self._grace, SHORT_GRACE) if term in (Term.MEMLIMIT, Term.SWAP) else self._grace
@@ -235,7 +244,10 @@ class JobMonitor:
         while connection.inbox:
             self._handle_order(connection.inbox.popleft())
         if connection.client_gone and self.follows_client:
-            self.end(Term.OWNER, "The interactive client was closed, or cut off by a restart of XCE.", SIGHUP)
+            self.follows_client = False
+            if self.term:  # the order to end it came first, and a shell ignores that order's signals
+                self._tree.signal(SIGHUP)
+            self.end(*connection.client_gone, SIGHUP)
         if connection.got_sigterm:
             self.end(Term.LOST, "The job's shepherd received SIGTERM, as when a host shuts down.", SIGTERM)
         self._run_timers(monotonic())

@@ -1,50 +1,62 @@
 """Relays an interactive job's streams to the user's client, through the daemon.
 
-A frame is a type byte, a four-byte length and a payload. Each direction has its own thread, so a slow reader blocks
-nothing else. The threads end when the shepherd exits.
+One thread polls the job's pipes and the connection, so the streams flow even while the shepherd is blocked on a file.
+While the client is cut off, the thread keeps reconnecting, and a job that has filled the stream's window blocks.
 """
 
+import math
 import os
-import socket
+import select
 import termios
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from threading import Event, Lock, Thread
+from socket import SHUT_RDWR
+from threading import Event, Thread
+from time import monotonic
 
 from xce.model.orders import AttemptId
+from xce.protocol.resumable import CHUNK, ERR, INPUT, INPUT_WINDOW, MORE, OUT, WINDOW
 from xce.worker.os import sockets
+from xce.worker.shepherd.client_link import ClientLink
 
 _WINDOW_TIMEOUT = 2.0
+_RETRY_INTERVAL = 0.25  # seconds between two tries to connect
 
 
 class Relay:
-    """The pipes or pseudo-terminal of `bsub -I`, and the threads that copy between them and the daemon."""
+    """The pipes or pseudo-terminal of `bsub -I`, and the thread that copies between them and the daemon."""
 
     def __init__(self, daemon_socket: Path, attempt: AttemptId, *, terminal: bool) -> None:
-        self.socket = sockets.connect(daemon_socket)
-        self._sending = Lock()
-        self._sized = Event()
-        self._daemon_answered = False
+        self.link = ClientLink(attempt)
+        self.gone_event = os.eventfd(0)  # readable once `link.gone` is set
+        self._daemon_socket = daemon_socket
+        self._retry_at = 0.0
+        self._sized, self._delivered = Event(), Event()
         self._copies: dict[bytes, int] = {}  # by the kind of frame: a file that also gets it
-        self._send(b"J", b"%d %d %d" % attempt)
+        self._unfed: deque[bytes] = deque()  # input that the job has yet to take; empty at its end
+        self._at_line_start = True
+        self._input: int | None
         self.terminal: bytes | None = None
         if terminal:
-            self._input, slave = os.openpty()
+            self._master, slave = os.openpty()
+            self._input = os.dup(self._master)
             self.terminal = os.fsencode(os.ttyname(slave))
             self.fds = dict.fromkeys(range(3), slave)
-            outputs = {b"o": self._input}
+            self._outputs = {self._master: OUT}
         else:
             (stdin, self._input), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
             self.fds = {0: stdin, 1: stdout, 2: stderr}
-            outputs = {b"o": out, b"e": err}
-        self._pumps = [_thread(self._pump_output, kind, fd) for kind, fd in outputs.items()]
-        _thread(self._pump_input)
+            self._outputs = {out: OUT, err: ERR}
+        os.set_blocking(self._input, False)
+        self._connect()  # now, since the shepherd will soon act as the job's user for a while
+        Thread(target=self._run, daemon=True).start()
 
     def copy_output(self, files: Mapping[int, int]) -> None:
         """Also write the job's output to these descriptors, by stream number. A terminal's is all stream 1."""
         output, errors = files.get(1), files.get(2, files.get(1))
-        self._copies = {kind: fd for kind, fd in ((b"o", output), (b"e", errors)) if fd is not None}
+        self._copies = {kind: fd for kind, fd in ((OUT, output), (ERR, errors)) if fd is not None}
 
     def wait_for_client(self) -> None:
         """Wait for the client's window size, so that a program that asks at once gets the right one."""
@@ -56,51 +68,99 @@ class Relay:
             os.close(fd)
 
     def delivered(self) -> bool:
-        """Whether all output has been sent, and the daemon has answered, so that the result cannot overtake it."""
-        return self._daemon_answered and not any(pump.is_alive() for pump in self._pumps)
+        """Whether all output has reached the client, or at least a daemon that passes it on before the result."""
+        return self._delivered.is_set()
+
+    def is_cut_off(self) -> bool:
+        return not (self.link.is_answered or self.link.gone)
 
     def close(self) -> None:
+        """Close the connection, so that the daemon stops waiting for output. The thread ends with the shepherd."""
+        self._retry_at = math.inf
         with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+            if sock := self.link.stream.socket:
+                sock.shutdown(SHUT_RDWR)
 
-    def _send(self, kind: bytes, payload: bytes) -> None:
-        with self._sending:
-            self.socket.sendall(kind + len(payload).to_bytes(4) + payload)
+    def _run(self) -> None:
+        link, is_reported = self.link, False
+        while True:
+            self._poll_once()
+            if link.gone and not is_reported:
+                is_reported = True
+                os.eventfd_write(self.gone_event, 1)
 
-    def _pump_output(self, kind: bytes, fd: int) -> None:
-        with suppress(OSError):  # a terminal ends with EIO
-            while data := os.read(fd, 2**16):
-                if kind in self._copies:
-                    _write(self._copies[kind], data)
-                with suppress(OSError):  # keep draining after the client has gone, or the job would block
-                    self._send(kind, data)
+    def _connect(self) -> None:
+        self._retry_at = monotonic() + _RETRY_INTERVAL
+        with suppress(OSError):
+            self.link.connect(sockets.connect(self._daemon_socket))
 
-    def _pump_input(self) -> None:
-        is_open = at_line_start = True
-        with suppress(OSError), self.socket.makefile("rb") as frames:
-            while len(head := frames.read(5)) == 5:
-                kind, payload = head[:1], frames.read(int.from_bytes(head[1:]))
-                self._daemon_answered = True
-                if kind == b"w":
-                    self._resize(payload)
-                elif kind == b"i" and is_open and payload:
-                    self._feed(payload)
-                    at_line_start = payload.endswith((b"\n", b"\r"))
-                elif kind == b"i" and is_open:
-                    is_open = False
-                    if self.terminal:
-                        self._feed(b"\x04" if at_line_start else b"\x04\x04")  # the first only ends the line
-                    else:
-                        os.close(self._input)
-        self._daemon_answered = True  # closing the connection counts as an answer
+    def _poll_once(self) -> None:
+        link, stream, poll = self.link, self.link.stream, select.poll()
+        if not (stream.socket or link.gone) and monotonic() >= self._retry_at:
+            self._connect()
+        may_read = len(self._unfed) <= INPUT_WINDOW  # only an older client sends more
+        if stream.socket:
+            events = select.POLLIN * may_read | select.POLLOUT * (not link.flush())
+            poll.register(stream.socket, events | select.POLLRDHUP)
+        if not self._outputs and link.is_delivered:
+            self._delivered.set()
+        if self._unfed and self._input is not None:
+            poll.register(self._input, select.POLLOUT)
+        for fd in self._outputs if stream.has_room or link.gone else ():
+            poll.register(fd, select.POLLIN)
+        for fd, events in poll.poll(None if stream.socket or link.gone else _RETRY_INTERVAL * 1000):
+            if fd in self._outputs:
+                self._forward_output(fd)
+            elif fd == self._input:
+                self._feed(is_closed=not events & select.POLLOUT)
+            elif events != select.POLLOUT and stream.socket and fd == stream.socket.fileno():
+                self._receive()
 
-    def _feed(self, data: bytes) -> None:
-        _write(self._input, data)
+    def _receive(self) -> None:
+        for kind, payload in self.link.receive():
+            if kind == WINDOW:
+                if self.terminal:
+                    resize_terminal(self._master, payload)
+                self._sized.set()
+            elif kind == INPUT and self._input is not None:
+                if self.terminal and not payload:
+                    payload = b"\x04" if self._at_line_start else b"\x04\x04"  # the first only ends the line
+                self._at_line_start = payload.endswith((b"\n", b"\r"))
+                self._unfed.append(payload)
 
-    def _resize(self, payload: bytes) -> None:
-        if self.terminal:
-            resize_terminal(self._input, payload)
-        self._sized.set()
+    def _feed(self, *, is_closed: bool) -> None:
+        assert self._input is not None
+        try:
+            rest = self._unfed[0][os.write(self._input, self._unfed[0]) :]
+        except BlockingIOError:
+            if not is_closed:
+                return
+            rest = b""
+        except OSError:  # the job has closed its input
+            rest = b""
+        if rest:
+            self._unfed[0] = rest
+        elif not self._unfed.popleft():
+            os.close(self._input)
+            self._input = None
+        elif not (self.link.stream.is_plain or self.link.gone):
+            self.link.stream.put(MORE)
+
+    def _forward_output(self, fd: int) -> None:
+        try:
+            data = os.read(fd, CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:  # a terminal ends with EIO
+            data = b""
+        kind = self._outputs[fd]
+        if not data:
+            del self._outputs[fd]
+            return
+        if kind in self._copies:
+            _write(self._copies[kind], data)
+        if not self.link.gone:  # keep draining after the client has gone, or the job would block
+            self.link.stream.put(kind, data)
 
 
 def resize_terminal(terminal: int, size: bytes) -> None:
@@ -114,9 +174,3 @@ def _write(fd: int, data: bytes) -> None:
     with suppress(OSError):
         while data:
             data = data[os.write(fd, data) :]
-
-
-def _thread(target: Callable[..., None], *arguments: object) -> Thread:
-    thread = Thread(target=target, args=arguments, daemon=True)
-    thread.start()
-    return thread

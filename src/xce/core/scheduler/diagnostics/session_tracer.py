@@ -14,7 +14,6 @@ from xce.core.scheduler.diagnostics.trace import (
     Selected,
     Tracer,
     TraceRecord,
-    TraceSettings,
 )
 from xce.core.scheduler.queue.pending import PendingQueue
 from xce.core.scheduler.queue.request_classes import PendingJob, PlaceholderClass, RequestClass, job_order
@@ -22,6 +21,7 @@ from xce.core.scheduler.resources.ledger import POOLS
 from xce.core.scheduler.state import SchedulerState
 from xce.model.indices import Indices
 from xce.model.job import Job
+from xce.model.tracing import TraceSettings
 
 # These pickers treat alike all of a class's jobs that came before some other job, and likewise all that came after it.
 _COUNTABLE = ("fcfs", "fairshare")

@@ -7,41 +7,19 @@ from typing import Literal
 
 from msgspec import Struct
 
-from xce.model.indices import Indices
-from xce.model.job import Job
 from xce.model.reasons import Reason
-from xce.model.selection import JobRef
+from xce.model.tracing import TraceSettings
 from xce.protocol.cluster import LimitUse
 
-Level = Literal["summary", "full"]
 EntryKind = Literal[
     "begin", "end", "plan", "bucket", "host_passed", "host_rejected", "shared", "limit", "cache_hit", "reservation",
     "preemption", "commit", "rollback",
 ]  # fmt: skip
 Result = Literal["dispatch", "pend", "pend_without_reason", "job_not_found", "nothing_to_schedule", "internal_error"]
 
-DEFAULT_LINES = 200
 MAX_LINES = 100_000
 KEPT_RECORDS = 1000
 RECORDS_PER_ARRAY = 100  # in one session; the elements behind them share a record
-
-
-class TraceSettings(Struct, frozen=True):
-    """Which jobs are traced, and in how much detail."""
-
-    jobs: tuple[JobRef, ...] | None = None  # None: all
-    level: Level = "full"
-    lines: int = DEFAULT_LINES
-
-    def chosen(self, job: Job) -> Indices | bool:
-        """Whether a job is traced, or which of its array elements are."""
-        refs = [JobRef(job.id)] if self.jobs is None else [ref for ref in self.jobs if ref.id == job.id]
-        if any(ref.indices is None for ref in refs):
-            return True if job.chunk else job.indices or True
-        if not refs or job.indices is None:
-            return False
-        picked = {index for ref in refs if ref.indices for index in job.indices.split(ref.indices)[0]}
-        return Indices.of(sorted(picked)) or False
 
 
 class TraceEntry(Struct, frozen=True):
