@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pty
+import re
 import select
 import signal
 import sys
@@ -91,7 +92,7 @@ def test_a_session_and_waiting_commands_survive_changes_of_leader_and_restarts_o
         expect(b"interrupted")
         os.write(ours, b"end\n")
         assert session.wait(60) == 6
-        assert [line[1:-1] for line in seen.split() if line[:1] == b"<" and line[1:-1].isdigit()] == typed
+        assert re.findall(rb"<(\d+)>", bytes(seen).partition(b"ready")[2]) == typed
 
         assert json.loads(user.run("xce", "trace", "--json"))["settings"]["jobs"] == [batch]
         (tmp_path / "batch").touch()
