@@ -47,7 +47,7 @@ def init(
         raise XceError(f"You may not write {folder}. Run this as root, or name a folder of your own with --authority")
     if folder.exists() and any(folder.iterdir()):
         raise XceError(f"{folder} is not empty. If it holds a cluster's keys, keep it, and give another --authority")
-    _require_free(out, (member.name for member in plan.founders))
+    require_free(out, (member.name for member in plan.founders))
     if site_ca:
         read_certificate(site_ca)
     with files.scratch(out) as scratch, ExitStack() as moving:
@@ -125,10 +125,10 @@ def add_hosts(
     """Add each host to the cluster's members, and yield its bundle."""
     require_same_cluster(node, authority)
     new_members = [Member.new(name, roles) for name in names]
-    present = _present(node)
+    present = present_members(node)
     if taken := [name for name in names if name in present]:
         raise XceError(f"{taken[0]} is already in the cluster. For a new bundle, run 'xce cluster renew {taken[0]}'")
-    _require_free(out, names)
+    require_free(out, names)
     for member in new_members:
         path = bundle_path(out, member.name)
         bundle.write(path, authority.issue(member))
@@ -142,29 +142,28 @@ def add_hosts(
 
 def renew(node: Node | None, authority: Authority, names: Sequence[str], out: Path) -> Iterator[Path]:
     """Yield bundles with new certificates. The first nodes need no running cluster, which their expiry would stop."""
-    known = {member.name: member for member in authority.plan.founders}
+    if node:
+        authority.follow(Plan.read(node.folder))
+    known = {member.name: member for member in authority.plan.founders} | authority.plan.server_members
     if node and not all(name in authority.plan.servers for name in names):
         require_same_cluster(node, authority)
         try:
-            known = _present(node)
+            known = present_members(node)
         except XceError:
             if not known.keys() >= set(names):
                 raise
     chosen = [_named(known, name) for name in names]
-    _require_free(out, names)
+    require_free(out, names)
     for member in chosen:
         bundle.write(path := bundle_path(out, member.name), authority.issue(member))
         yield path
 
 
 def revoke(node: Node, names: Sequence[str]) -> Iterator[str]:
-    present = _present(node)
+    present, servers = present_members(node), Plan.read(node.folder).servers
     for name in names:
-        if "server" in _named(present, name).roles:
-            raise XceError(
-                f"{name} runs a NATS server, which cannot be revoked. To replace the machine, run 'xce cluster renew'. "
-                "If its keys were stolen, make a new cluster from a backup with 'xce cluster init --from'"
-            )
+        if _named(present, name).name in servers:
+            raise XceError(f"{name} runs a NATS server. Revoke it by itself, since servers change one at a time")
     if node.name in names:
         raise XceError(f"This machine is {node.name}. Revoke it from another")
     if not any("controller" in member.roles and member.name not in names for member in present.values()):
@@ -175,11 +174,13 @@ def revoke(node: Node, names: Sequence[str]) -> Iterator[str]:
 
 
 def require_same_cluster(node: Node, authority: Authority) -> None:
-    if Plan.read(node.folder).founders != authority.plan.founders:
+    """Check that the keys are those of the node's cluster, and bring their list of servers up to date."""
+    authority.follow(plan := Plan.read(node.folder))
+    if plan.founders != authority.plan.founders:
         raise XceError(f"The keys in {authority.folder} are not those of the cluster that {node.folder} belongs to")
 
 
-def _present(node: Node) -> dict[str, Member]:
+def present_members(node: Node) -> dict[str, Member]:
     return {member.name: member for member in members(node) if not member.revoked}
 
 
@@ -189,7 +190,7 @@ def _named(present: dict[str, Member], name: str) -> Member:
     return present[name]
 
 
-def _require_free(out: Path, names: Iterable[str]) -> None:
+def require_free(out: Path, names: Iterable[str]) -> None:
     for name in names:
         if os.path.lexists(path := bundle_path(out, name)):
             raise XceError(f"{path} exists. Delete it if it has been used, or work in another folder")

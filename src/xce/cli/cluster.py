@@ -21,7 +21,7 @@ from xce.model.errors import XceError
 from xce.util.text import columns
 
 try:
-    from xce.admin import create_cluster
+    from xce.admin import create_cluster, servers
     from xce.admin.doctor.node import check_open_to_users
     from xce.cluster.admin import join as joining
     from xce.cluster.admin import local_node, service
@@ -85,8 +85,8 @@ def init(
         raise XceError("--nats and --nats-ca must be given together, so that XCE can verify the site's servers")
     machine = os.uname().nodename
     short = machine.partition(".")[0]
-    servers = server if server or nats else (f"{short}={machine}",)
-    plan = Plan.make(name, servers, nats, controller or ((short,) if nats else ()), not no_jobs)
+    own = server if server or nats else (f"{short}={machine}",)
+    plan = Plan.make(name, own, nats, controller or ((short,) if nats else ()), not no_jobs)
     keys = create_cluster.init(plan, authority, _HERE, config=config, source=source, site_ca=nats_ca)
 
     print(f"The keys of {name} are in {authority}. Keep a copy: they are needed to add hosts.")
@@ -187,6 +187,36 @@ def add_host(
     _update_site_nats(node, keys)
 
 
+@cluster.command(sort_key=2.4)
+def add_server(
+    *addresses: Annotated[str, Parameter(help="Machines that will run NATS, each as NAME or NAME=ADDRESS:PORT.")],
+    no_controller: bool = False,
+    no_jobs: bool = False,
+    authority: Keys = AUTHORITY,
+    folder: Folder = None,
+) -> None:
+    """Grow a cluster from one server to three, or add a fourth to replace one of them.
+
+    Parameters
+    ----------
+    no_controller
+        They run no standby controller.
+    no_jobs
+        They run no jobs.
+    """
+    if not addresses:
+        raise XceError("Name at least one server")
+    held: dict[Role, bool] = {"controller": not no_controller, "host": not no_jobs}
+    keys, node = Authority(authority), local_node.require_node(folder)
+    _print_bundles(servers.add(node, keys, addresses, [role for role in held if held[role]], _HERE))
+    if not keys.plan.is_growing:
+        print("Then remove the server that it replaces: xce cluster revoke NAME")
+    elif len(keys.plan.servers) == 3:
+        print(f"Join {keys.plan.first_server} last. That moves the journal, and pauses scheduling for some seconds")
+    else:
+        print(f"{keys.plan.first_server} remains the only server in use until you add a third")
+
+
 @cluster.command(sort_key=3)
 def renew(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
     """Write new bundles, with new certificates, for hosts that are in the cluster."""
@@ -197,7 +227,13 @@ def renew(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> 
 def revoke(*names: Names, authority: Keys = AUTHORITY, folder: Folder = None) -> None:
     """Remove hosts from the cluster, and revoke their certificates permanently."""
     wanted, node = _expanded(names), local_node.require_node(folder)
-    keys = Authority(authority) if Plan.read(node.folder).site_servers else None
+    plan = Plan.read(node.folder)
+    if len(wanted) == 1 and wanted[0] in plan.servers:
+        plan.without_server(wanted[0])  # refuse before asking for the keys
+        servers.remove(node, Authority(authority), wanted[0])
+        print(f"{wanted[0]} is revoked. Stop it and delete its folder: the other servers would still accept its routes")
+        return
+    keys = Authority(authority) if plan.site_servers else None
     if keys:
         create_cluster.require_same_cluster(node, keys)
     for name in create_cluster.revoke(node, wanted):

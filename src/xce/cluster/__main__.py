@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from xce.cluster.admin import server_list
 from xce.cluster.admin.service import LOG_NAME
 from xce.cluster.node import Node
 from xce.cluster.tasks import first_of
@@ -44,7 +45,7 @@ def main(folder: Path, role: str | None) -> None:
         from xce.server.process import journal_host
 
         with journal_host.recorded(node.folder):
-            asyncio.run(_until_stopped(failover.run(node)))
+            asyncio.run(_until_stopped(first_of(failover.run(node), server_list.until_changed(node))))
     elif role == "agent":
         from xce.cluster.agent.agent import run
 

@@ -427,6 +427,13 @@ class RevokeNode(Request, frozen=True):
     host: str
 
 
+@_request("set_servers", Access.ADMINISTRATORS, Retry.AGENT)
+class SetServers(Request, frozen=True):
+    """Change a shared cluster's NATS servers, and add or revoke their nodes to match."""
+
+    plan: str  # as in plan.json, with the next generation
+
+
 @_request("create_token", Access.ADMINISTRATORS, Retry.NEVER)
 class CreateToken(Request, frozen=True):
     """Make a token with which hosts can join a shared cluster."""

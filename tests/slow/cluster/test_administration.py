@@ -101,7 +101,7 @@ def test_hosts_come_and_go_on_three_servers_with_no_editing(tmp_path):
 
         for words, cause in (
             (["add-host", n1.name, "--authority", "authority"], "already"),
-            (["revoke", "c"], "cannot be revoked"),
+            (["revoke", "c"], "Add its replacement first"),
             (["revoke", "n2"], "not in the cluster"),
         ):
             assert cause in a.attempt("xce", "cluster", *words).stderr

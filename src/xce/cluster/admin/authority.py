@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from xce.cluster.admin import certificates, plan
+from xce.cluster.admin.bundle import GROWS
 from xce.cluster.admin.certificates import Credential
 from xce.cluster.admin.nats import config
 from xce.cluster.admin.plan import Member, Plan
+from xce.cluster.node import Node, Settings
 from xce.model.errors import XceError
 from xce.util.system import write_atomic
 
@@ -35,15 +37,36 @@ class Authority:
     def create(cls, folder: Path, cluster: Plan, site_ca: bytes | None) -> Authority:
         """Create the keys in `folder`. `site_ca` is the CA certificate of the site's own NATS servers, if any."""
         contents = certificates.new_authority(f"XCE {cluster.cluster}").files("ca")
-        if len(cluster.servers) > 1:
-            contents |= certificates.new_authority(f"XCE {cluster.cluster} routes").files("route-ca")
         if site_ca:
             contents[_SITE_CA] = site_ca
         for name, content in {**contents, plan.FILE_NAME: cluster.encode()}.items():
             write_atomic(folder / name, content)
         authority = cls(folder)
+        if len(cluster.servers) > 1:
+            authority.create_route_authority()
         authority.write_site_account(cluster.founders)
         return authority
+
+    def create_route_authority(self) -> None:
+        """Create the key that signs the certificates of routes between servers, unless it exists."""
+        if not (self.folder / "route-ca.key").exists():
+            for name, content in (
+                certificates.new_authority(f"XCE {self.plan.cluster} routes").files("route-ca").items()
+            ):
+                write_atomic(self.folder / name, content)
+
+    def follow(self, latest: Plan) -> None:
+        """Take over a plan of this cluster, if it is newer."""
+        if latest.is_newer_than(self.plan):
+            self.plan = latest
+            write_atomic(self.folder / plan.FILE_NAME, latest.encode())
+
+    def operator(self, folder: Path, servers: Plan) -> Node:
+        """Write to `folder` a credential that may remove servers from NATS, and return it as a node."""
+        for name, content in certificates.for_node(self._ca, config.OPERATOR).files("node").items():
+            write_atomic(folder / name, content)
+        write_atomic(folder / "ca.pem", self._ca.public_pem)
+        return Node(folder, Settings(servers.cluster, "operator", config.OPERATOR, (), servers.urls))
 
     def write_site_account(self, members: Iterable[Member]) -> Path | None:
         """Write the account file for a site's own NATS servers. XCE's servers maintain theirs themselves."""
@@ -55,8 +78,11 @@ class Authority:
 
     def issue(self, member: Member) -> dict[str, bytes]:
         """Create a node's files, with new keys."""
+        # The bundle of a standalone server is what makes it join the others, once there are two of them.
+        grows = self.plan.is_standalone(member.name) and len(self.plan.servers) == 3
         contents = {
-            **self.plan.files_of(member),
+            **({GROWS: b""} if grows else {}),
+            **(self.plan.grown() if grows else self.plan).files_of(member),
             "ca.pem": (self.folder / _SITE_CA).read_bytes() if self.plan.site_servers else self._ca.public_pem,
             **certificates.for_node(self._ca, member.token).files("node"),
         }

@@ -19,6 +19,7 @@ from xce.model.errors import XceError
 from xce.util.system import atomic_open, write_atomic
 
 SUFFIX = ".bundle"
+GROWS = "grows"  # an empty file, for which a release that cannot move the journal rejects the bundle
 
 _REQUIRED = {nodes.FILE_NAME, plan.FILE_NAME, "ca.pem", "node.pem", "node.key"}
 _SERVER_FILES = {"server.pem", "server.key", "route-ca.pem", "route.pem", "route.key"}
@@ -54,7 +55,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
     names = set(archive.namelist())
     if missing := _REQUIRED - names:
         raise XceError(f"it has no {min(missing)}")
-    if foreign := names - _REQUIRED - _SERVER_FILES - _SEEDS:
+    if foreign := names - _REQUIRED - _SERVER_FILES - _SEEDS - {GROWS}:
         raise XceError(f"it holds {min(foreign)[:80]!a}")
     for name in names:
         room = shutil.disk_usage(folder).free if name.endswith(".db") else _MAX_BYTES

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from xce.client import wire
-from xce.cluster.admin import bundle, certificates, files, service
+from xce.cluster.admin import bundle, certificates, files, grow, server_list, service
 from xce.cluster.admin.local_node import ask, command_for
 from xce.cluster.admin.nats import binary
 from xce.cluster.admin.plan import Address, Plan, host_name
@@ -80,7 +80,15 @@ def _prepare(folder: Path) -> Node | None:
 def _replace(present: Node | None, new: Node, folder: Path) -> Node:
     if present:
         _require_same(present, new)
+        own, plan = Plan.read(folder), Plan.read(new.folder)
+        if own != plan and own.generation >= plan.generation and "server" in new.roles:
+            raise XceError(f"The servers have changed since this bundle was made. Run 'xce cluster renew {new.name}'")
+        if grows := plan.joins_others(own, new.name):
+            _require_new_servers(plan, new.name)
         service.stop(present)
+        if grows:
+            grow.seed_from_stream(present)
+            server_list.store(present, plan)
     node = bundle.install(new, folder)
     service.install(node)
     if node.folder == DEFAULT_FOLDER:
@@ -88,6 +96,14 @@ def _replace(present: Node | None, new: Node, folder: Path) -> Node:
         files.make_folder(site_file.parent, 0o755)
         write_atomic(site_file, os.fsencode(node.socket) + b"\n", 0o644)
     return node
+
+
+def _require_new_servers(plan: Plan, first: str) -> None:
+    if absent := [name for name, address in plan.servers.items() if name != first and not _is_open(address.route)]:
+        raise XceError(
+            f"The journal can move to three servers only when the others are up, and {first} cannot reach "
+            f"{', '.join(f'{name} at {plan.servers[name].route}' for name in absent)}. Join them first"
+        )
 
 
 def _require_same(present: Node, new: Node) -> None:

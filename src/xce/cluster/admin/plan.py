@@ -1,4 +1,4 @@
-"""The plan of a cluster, fixed at its creation: its name, its NATS servers and its first nodes."""
+"""The plan of a cluster: its name, its NATS servers and its first nodes."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import tomli_w
 from msgspec import Struct
+from msgspec.structs import replace
 
 from xce.cluster import node
 from xce.cluster.node import Role
@@ -85,12 +86,15 @@ class Address(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
-    """What `xce cluster init` decided. `founders` are the cluster's first nodes."""
+    """The cluster's servers, and its first nodes. `founders` never change, and so identify the cluster."""
 
     cluster: str
     servers: dict[str, Address]  # those that XCE runs, by node
     site_servers: tuple[Address, ...]  # or those that the site runs
     founders: tuple[Member, ...]
+    later_servers: tuple[Member, ...] = ()
+    generation: int = 0  # rises with each change of the servers
+    is_growing: bool = False  # the first server still runs alone, and nodes use no other
 
     @classmethod
     def make(
@@ -105,9 +109,7 @@ class Plan(Struct, frozen=True):
         site = tuple(map(Address.parse, site_servers))
         if own and site:
             raise XceError("Give --server for NATS servers that XCE runs, or --nats for the site's own, but not both")
-        taken = [*site, *own.values(), *(address.route for address in own.values())]
-        if len(own) < len(servers) or len(set(taken)) < len(taken):
-            raise XceError("Each server needs a unique name and a unique address")
+        _require_distinct([_server(text) for text in servers], site)
         if not site and len(own) not in (1, 3):
             raise XceError(f"A cluster has one server, or three to survive the loss of one. You named {len(own)}")
         leading = controllers or list(own)
@@ -124,18 +126,90 @@ class Plan(Struct, frozen=True):
         except msgspec.DecodeError as error:
             raise XceError(f"{folder / FILE_NAME} is damaged: {error}") from None
 
+    @classmethod
+    def decode(cls, encoded: bytes) -> Plan:
+        try:
+            return msgspec.json.decode(encoded, type=cls)
+        except msgspec.DecodeError as error:
+            raise XceError(f"That is not a cluster's plan: {error}") from None
+
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
     def files_of(self, member: Member) -> dict[str, bytes]:
         """A member's files, other than its keys and certificates."""
         table = {"cluster": self.cluster, "name": member.name, "token": member.token, "roles": member.roles}
-        servers = {"servers": self.urls, "replicas": 3 if len(self.urls) >= 3 else 1}
-        return {node.FILE_NAME: tomli_w.dumps({**table, **servers}).encode(), FILE_NAME: self.encode()}
+        return {node.FILE_NAME: tomli_w.dumps({**table, **self.server_settings}).encode(), FILE_NAME: self.encode()}
 
     @property
     def urls(self) -> tuple[str, ...]:
-        return tuple(f"tls://{address}" for address in self.site_servers or self.servers.values())
+        urls = tuple(f"tls://{address}" for address in self.site_servers or self.servers.values())
+        return urls[:1] if self.is_growing else urls
+
+    @property
+    def server_settings(self) -> dict[str, object]:
+        """The keys of node.toml that follow from the servers."""
+        return {"servers": self.urls, "replicas": 3 if len(self.urls) >= 3 else 1}
+
+    @property
+    def first_server(self) -> str:
+        return next(iter(self.servers))
+
+    @property
+    def server_members(self) -> dict[str, Member]:
+        return {each.name: each for each in (*self.founders, *self.later_servers) if each.name in self.servers}
+
+    def is_standalone(self, name: str) -> bool:
+        """Whether this node is a server that has no routes to others."""
+        return name in self.servers and name == self.first_server and (self.is_growing or len(self.servers) == 1)
+
+    def joins_others(self, earlier: Plan, name: str) -> bool:
+        """Whether this plan gives routes to a standalone server, whose streams NATS would then delete."""
+        return earlier.is_standalone(name) and not self.is_standalone(name)
+
+    def is_newer_than(self, other: Plan) -> bool:
+        return self.founders == other.founders and self.generation > other.generation
+
+    def with_server(self, text: str, roles: Sequence[Role]) -> Plan:
+        """Add a server: one of the two that a single one lacks, or a spare that takes over from one of three."""
+        if self.site_servers:
+            raise XceError("This cluster uses the site's NATS servers, which XCE does not manage")
+        is_growing = self.is_standalone(first := self.first_server)
+        if is_growing and "controller" not in self.server_members[first].roles:
+            raise XceError(
+                f"{first} is no controller, so it cannot move the journal to three servers. "
+                "Make a new cluster from a backup, with 'xce cluster init --from'"
+            )
+        if is_growing and len(self.servers) == 3:
+            raise XceError(f"A cluster grows from one server to three. It has {', '.join(self.servers)} for that")
+        if len(self.servers) > 3:
+            raise XceError(f"Servers change one at a time. First revoke one of {', '.join(self.servers)}")
+        name, address = _server(text)
+        _require_distinct([*self.servers.items(), (name, address)], ())
+        return replace(
+            self,
+            servers={**self.servers, name: address},
+            later_servers=(*self.later_servers, Member.new(name, ["server", *roles])),
+            generation=self.generation + 1,
+            is_growing=is_growing,
+        )
+
+    def without_server(self, name: str) -> Plan:
+        if self.is_standalone(name) or (len(self.servers) == 3 and not self.is_growing):
+            raise XceError(
+                f"{name} runs a NATS server that the cluster needs. Add its replacement first, with 'xce cluster "
+                "add-server'. If its keys were stolen, make a new cluster from a backup with 'xce cluster init --from'"
+            )
+        return replace(
+            self,
+            servers={other: address for other, address in self.servers.items() if other != name},
+            later_servers=tuple(member for member in self.later_servers if member.name != name),
+            generation=self.generation + 1,
+            is_growing=self.is_growing and len(self.servers) > 2,
+        )
+
+    def grown(self) -> Plan:
+        return replace(self, generation=self.generation + 1, is_growing=False)
 
     @property
     def first_controller(self) -> Member:
@@ -157,6 +231,12 @@ def _server(text: str) -> tuple[str, Address]:
     if not named and _is_ip(parsed.host):
         raise XceError(f"Give the server at {text} a name, as in --server head={text}")
     return host_name(name if named else parsed.host), parsed
+
+
+def _require_distinct(own: Sequence[tuple[str, Address]], site: Sequence[Address]) -> None:
+    taken = [*site, *(each for _, address in own for each in (address, address.enrolment, address.route))]
+    if len(dict(own)) < len(own) or len(set(taken)) < len(taken):
+        raise XceError("Each server needs a unique name and a unique address")
 
 
 def _is_ip(host: str) -> bool:

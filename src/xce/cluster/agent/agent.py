@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from xce.client import wire
+from xce.cluster.admin import server_list
 from xce.cluster.agent import config_file, controller_monitor, peek
 from xce.cluster.agent.job_relay import JobRelay
 from xce.cluster.agent.uplink import Sample, Uplink
@@ -140,6 +141,8 @@ class Agent:
         """Apply the leader's launcher settings, and write lsf.conf and the other generated files."""
         if self._jobs:
             self._jobs.configure(setup.settings)
+        if setup.plan:
+            server_list.follow(self._node, setup.plan)
         elims = setup.elims or ElimSettings()
         self._elims.configure(replace(elims, environment={**elims.environment, "XCE_SERVER": str(self._node.socket)}))
         try:

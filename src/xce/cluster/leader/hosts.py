@@ -324,13 +324,17 @@ class HostManager:
             if channel.state and channel.elim_settings != self.elims.settings(channel.name, channel.state.conf_dir)
         }
 
+    def send_plan(self) -> None:
+        """Tell every node of a change in the servers."""
+        self._send_setups(None)
+
     def _send_setups(self, names: Iterable[str] | None) -> None:
         """Send these nodes their settings, or with None all nodes."""
         for channel in self._heartbeats.channels() if names is None else map(self._heartbeats.channel, names):
             if channel and channel.state:
                 channel.elim_settings = self.elims.settings(channel.name, channel.state.conf_dir)
                 setup = _setup(self._controller.config, channel.state.conf_dir)
-                self.enqueue(channel, replace(setup, elims=channel.elim_settings))
+                self.enqueue(channel, replace(setup, plan=self._members.plan, elims=channel.elim_settings))
 
 
 def _setup(config: Config, conf_dir: str) -> Setup:

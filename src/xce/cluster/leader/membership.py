@@ -15,6 +15,7 @@ from xce.journal import Journal
 from xce.model.errors import XceError
 
 CONFIG = "config"
+_PLAN = "plan"
 _MEMBER = "member:"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 
@@ -48,6 +49,7 @@ class Members:
         self.by_token = {member.token: member for member in stored}
         self.by_name = {member.name: member for member in self.by_token.values() if not member.revoked}
         self.text = config_text(journal) or b""
+        self.plan = journal.facts(_PLAN).get(_PLAN, b"")  # plan.json, once the servers have changed
         self.enrolment = Records(journal)
         self._changed: dict[str, bytes] = {}
 
@@ -79,6 +81,10 @@ class Members:
                 self.by_name[member.name] = member
             elif member.name in self.by_name and self.by_name[member.name].token == member.token:
                 del self.by_name[member.name]
+
+    def set_plan(self, plan: bytes) -> None:
+        if plan != self.plan:
+            self.plan = self._changed[_PLAN] = plan
 
     def set_text(self, text: bytes) -> None:
         if text != self.text:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from xce.cluster.admin.plan import Plan
 from xce.cluster.enrolment.issuer import Issuer
 from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.hosts import FULL, HostManager
@@ -75,6 +76,29 @@ class LeaderRequests:
         self.host_manager.note_change(name)
         await context.commit()
         self.heartbeats.disconnect(member)
+
+    async def set_servers(self, context: Context, request: requests.SetServers) -> None:
+        if not context.caller.is_daemon:
+            raise NotPermitted("User permission denied: only the user who runs the node may change the servers")
+        plan = Plan.decode(request.plan.encode())
+        current = Plan.decode(self.members.plan) if self.members.plan else Plan.read(self.node.folder)
+        if plan != current:
+            if not plan.is_newer_than(current) or plan.generation != current.generation + 1:
+                raise XceError("The cluster's servers have changed meanwhile. Run this again")
+            for member in self.members.by_name.values():
+                channel = self.heartbeats.of(member).channel
+                if channel and not channel.level and {"server", "controller"} & {*member.roles}:
+                    raise XceError(
+                        f"{member.name} runs an XCE that cannot follow a change of servers. Upgrade it first"
+                    )
+            for new in plan.later_servers:
+                self.add_member(context.user, new.token, new.name, new.roles)
+            self.members.set_plan(plan.encode())
+            self.host_manager.send_plan()
+            await context.commit()  # before a removed server is revoked, so that it hears of it
+        for member in list(self.members.by_name.values()):
+            if "server" in member.roles and member.name not in plan.servers:
+                await self.revoke_node(context, requests.RevokeNode(member.name))
 
     async def create_token(self, context: Context, request: requests.CreateToken) -> object:
         roles: list[Role] = ["host"] if request.runs_jobs else []

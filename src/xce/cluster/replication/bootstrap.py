@@ -16,6 +16,8 @@ import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from xce.cluster.admin.plan import FILE_NAME as PLAN_FILE
+from xce.cluster.admin.plan import Plan
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.node import Node
 from xce.cluster.replication.chain import Position
@@ -32,6 +34,7 @@ from xce.util.system import user_name
 
 log = logging.getLogger("xce")
 
+MOVED = "moved"  # a file in a seed that has all of the stream that it replaces
 _BACKUP_TIMEOUT = 15
 
 
@@ -97,6 +100,7 @@ async def _exists(stream: FencedLog) -> bool:
 
 def _prepare(node: Node, draft: Path, sequence: int) -> Position:
     source, config, members = (node.seed / name for name in ("journal.db", "xce.toml", "roster.json"))
+    is_whole = (node.seed / MOVED).exists()
     set_aside(draft, None)
     if source.exists():
         copy_journal(source, draft)
@@ -114,12 +118,15 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
                 for member in sorted(known.by_token.values(), key=lambda member: not member.revoked):
                     membership.update(member)
                 membership.enrolment.keep_enrolments_of(known.enrolment)
-        membership.enrolment.revoke_all_tokens()
         if node.token not in membership.by_token:
             membership.add(node.token, node.name, node.roles)
-        for member in list(membership.by_token.values()):
-            # A job that its host does not know of may have run since this journal's time: it must not be sent again.
-            membership.update(replace(member, lineage=None))
+        if not is_whole:
+            membership.enrolment.revoke_all_tokens()
+            for member in list(membership.by_token.values()):
+                # A job that its host does not know of may have run since this journal's time: do not send it again.
+                membership.update(replace(member, lineage=None))
+        plan = Plan.read(node.folder) if (node.folder / PLAN_FILE).exists() else None
+        membership.set_plan(plan.encode() if plan and plan.generation else b"")
         earlier_text = membership.text
         if config.exists():
             membership.set_text(config.read_bytes())
@@ -127,7 +134,8 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         earlier = position_of(journal)
         position = Position(max(sequence, earlier.sequence + 1 if earlier else 0), 0, b"")
         differences = describe_differences(checksums(earlier_text), checksums(membership.text))
-        change = (JOURNAL, "journal.db", "restored") if earlier else (CONFIGURATION, "xce.toml", "created")
+        action = "moved to three servers" if is_whole else "restored"
+        change = (JOURNAL, "journal.db", action) if earlier else (CONFIGURATION, "xce.toml", "created")
         event = AuditEvent(time.time(), user_name(os.geteuid()), *change, detail=differences, by_admin=True)
         journal.stage(Changes(audit=[event]), {**membership.drain(), POSITION: msgpack.encode(position)})
         journal.commit_staged()

@@ -10,7 +10,7 @@ import random
 import re
 import ssl
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from itertools import cycle
 
@@ -159,9 +159,8 @@ class Bus:
 
     async def run(self) -> None:
         """Stay connected, trying the servers in turn."""
-        servers = random.sample(self.node.settings.servers, len(self.node.settings.servers))
         backoff, logged = Backoff(0.05, 1, factor=1.2), set()
-        for url in cycle(servers):
+        for url in self._servers_in_turn():
             try:
                 with heeding_cancellation():
                     client = await connect(self.node, url, self._has_work.set, self._ping_interval)
@@ -183,6 +182,15 @@ class Bus:
                 self._outbox.clear()
                 abandon(client)
             log.warning("%s", self.problem)
+
+    def _servers_in_turn(self) -> Iterator[str]:
+        """The servers in a random order, again and again. The node's settings may change them meanwhile."""
+        while True:
+            servers = self.node.settings.servers
+            for url in cycle(random.sample(servers, len(servers))):
+                if servers != self.node.settings.servers:
+                    break
+                yield url
 
     async def _serve(self, client: Client) -> None:
         pump = asyncio.create_task(self._pump(client))

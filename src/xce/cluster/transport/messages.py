@@ -172,6 +172,7 @@ class Setup(_Tagged, frozen=True, tag="Setup"):
     settings: Settings
     conf_files: dict[str, str]
     elims: ElimSettings | None = None
+    plan: bytes = b""  # plan.json, once the servers have changed
 
 
 UpEnvelope = Connect | Packet | Heartbeat

@@ -10,6 +10,8 @@ from xce.cluster.transport.subjects import Subjects
 
 ACCOUNT_FILE = "xce-account.conf"
 TRUSTED = "trusted"  # .pem: the authority, and the keys with which leaders have signed for hosts
+OPERATOR = "xce.operator"  # whoever has the authority's key. No member's token has a dot
+JSZ, REMOVE_SERVER = "$SYS.REQ.SERVER.PING.JSZ", "$JS.API.SERVER.REMOVE"
 
 _VARZ = "$SYS.REQ.SERVER.PING.VARZ"
 
@@ -51,7 +53,7 @@ def server(plan: Plan, name: str, folder: Path) -> str:
         "ping_interval": "10s",
         "system_account": "SYS",
     }
-    if len(plan.servers) > 1:
+    if not plan.is_standalone(name):
         settings["cluster"] = {
             "name": plan.cluster,
             "listen": str(address.route.listener),
@@ -63,12 +65,14 @@ def server(plan: Plan, name: str, folder: Path) -> str:
             "no_advertise": True,
         }
     export = {"service": _VARZ, "response_type": "stream", "accounts": ["XCE"]}
+    rights = {"publish": [JSZ, REMOVE_SERVER], "subscribe": [f"{Subjects(plan.cluster).inbox(OPERATOR)}.>"]}
+    system = {"exports": [export], "users": [{"user": nats_user(OPERATOR), "permissions": rights}]}
     return "\n".join(
         [
             "# Written by XCE each time this node starts.",
             *(f"{key}: {_text(value, indent=2)}" for key, value in settings.items()),
             "accounts: {",
-            f"  SYS: {_text({'exports': [export]})}",
+            f"  SYS: {_text(system)}",
             f"  XCE: {{\n    include {ACCOUNT_FILE}\n  }}",
             "}\n",
         ]

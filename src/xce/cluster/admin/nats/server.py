@@ -40,8 +40,8 @@ class Users:
     """The NATS server's users. They are cached on disk, since the member list can be read only through NATS."""
 
     def __init__(self, folder: Path, plan: Plan) -> None:
-        self._folder, self._plan = folder, plan
-        self.members = {member.token: member for member in plan.founders}
+        self._folder, self.plan = folder, plan
+        self.members = {member.token: member for member in (*plan.founders, *plan.later_servers)}
         if (path := folder / _MEMBERS_FILE).exists():
             try:
                 self.members = msgspec.json.decode(path.read_bytes(), type=dict[str, Member])
@@ -66,7 +66,7 @@ class Users:
         """Update the users, and return whether any changed. A revocation is permanent, even across a restore."""
         members = {member.token: member for member in current}
         members |= {token: member for token, member in self.members.items() if member.revoked}
-        members |= {founder.token: founder for founder in self._plan.founders if founder.token not in members}
+        members |= {founder.token: founder for founder in self.plan.founders if founder.token not in members}
         if members == self.members:
             return False
         self._write(members)
@@ -74,7 +74,7 @@ class Users:
         return True
 
     def _write(self, members: dict[str, Member]) -> None:
-        account = config.account(self._plan.cluster, members.values(), surveyed=True)
+        account = config.account(self.plan.cluster, members.values(), surveyed=True)
         write_atomic(self._folder / _MEMBERS_FILE, msgspec.json.encode(members))
         write_atomic(self._folder / config.ACCOUNT_FILE, account.encode())
 
@@ -83,13 +83,16 @@ def main(node: Node) -> None:
     """Run nats-server until told to stop. If it exits by itself, raise, so that the role is restarted."""
     program, version = binary.find()
     plan = Plan.read(node.folder)
+    if node.name not in plan.servers:
+        log.warning("%s has been removed from the cluster's servers, and runs NATS no more", node.name)
+        threading.Event().wait()
     users = Users(node.folder, plan)
     write_atomic(node.folder / CONFIG_FILE, os.fsencode(config.server(plan, node.name, node.folder)))
     (node.folder / ROUTE_ERROR_FILE).unlink(missing_ok=True)
 
     stopping = threading.Event()
     command = [program, "--config", str(node.folder / CONFIG_FILE)]
-    server = subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=_die_with_parent)
+    server = subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=die_with_parent)
 
     def stop(*_: object) -> None:
         stopping.set()
@@ -135,11 +138,12 @@ def _end_once_there_is_room(disk: FullDiskWatcher, server: subprocess.Popen[byte
 
 def _sync_users(node: Node, users: Users, server: subprocess.Popen[bytes], stopping: threading.Event) -> None:
     """Follow the leader's member list. However many hosts join at once, NATS reloads once in each interval at most."""
-    port = EnrolmentPort(node, Plan.read(node.folder).servers[node.name].enrolment.listener)
+    port = EnrolmentPort(node, users.plan.servers[node.name].enrolment.listener)
     while not stopping.wait(min(_POLL_INTERVAL, node.timing.heartbeat)):
         try:
+            _follow_plan(node, users, server)
             roster = ask(node, "roster", _TIMEOUT)
-        except XceError:
+        except (XceError, OSError):
             continue  # the agent logs the leader's absence
         port.set_open(roster.get("enrolling", False))
         try:
@@ -150,6 +154,18 @@ def _sync_users(node: Node, users: Users, server: subprocess.Popen[bytes], stopp
             log.error("Cannot bring NATS's users up to date: %s", error)
 
 
-def _die_with_parent() -> None:
+def _follow_plan(node: Node, users: Users, server: subprocess.Popen[bytes]) -> None:
+    """Give the server routes to the servers that the agent has stored, or end it if it is not among them."""
+    if (plan := Plan.read(node.folder)) == users.plan:
+        return
+    if node.name in plan.servers:
+        write_atomic(node.folder / CONFIG_FILE, os.fsencode(config.server(plan, node.name, node.folder)))
+        server.send_signal(signal.SIGHUP)
+    else:
+        server.terminate()
+    users.plan = plan
+
+
+def die_with_parent() -> None:
     """Have the server killed when this process dies, or it would admit revoked hosts and keep the port."""
     signal_when_parent_dies(signal.SIGKILL)
