@@ -89,7 +89,7 @@ def init(
     plan = Plan.make(name, own, nats, controller or ((short,) if nats else ()), not no_jobs)
     keys = create_cluster.init(plan, authority, _HERE, config=config, source=source, site_ca=nats_ca)
 
-    print(f"The keys of {name} are in {authority}. Keep a copy: they are needed to add hosts.")
+    print(f"The keys of {name} are in {authority}. Keep a copy: they are needed to make bundles.")
     if source and source.is_dir():
         print(f"The journal has moved into {create_cluster.bundle_path(_HERE, plan.first_controller.name)}.")
     if nats:
@@ -98,6 +98,8 @@ def init(
     print("\nCopy each bundle to its machine, and run there as root:\n")
     for member in plan.founders:
         print(f"  xce join {create_cluster.bundle_path(_HERE, member.name)}    # {', '.join(member.roles)}")
+    if not nats:
+        print("\nThen 'xce cluster token PATTERN' prints a line with which hosts can join.")
 
 
 @cluster.command(sort_key=2)

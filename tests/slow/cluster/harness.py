@@ -237,24 +237,29 @@ class Cluster:
             until(lambda name=name: self[name].roster().get(name, {}).get("status") == "ok")
 
     def close(self):
-        groups = set()
-        while doomed := _processes_of(self.folder):
-            for process in doomed:
-                with suppress(psutil.Error):
-                    process.suspend()  # or it would replace those that are killed before it
-            for process in {each for parent in doomed for each in _family(parent)}:
-                groups |= _job_groups(process.pid)
-                with suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.05)
+        end_processes(lambda: _processes_of(self.folder))
         for host in self.hosts.values():
             for process in host.processes.values():
                 process.wait()
             if host.log.exists():  # shown only if the test failed
                 lines = [line for line in host.log.read_text(errors="replace").splitlines() if "[INF]" not in line]
                 print(f"--- {host.name}", *lines[-60:], sep="\n")
-        for group in groups:
-            until(lambda group=group: cgroups.remove(group))
+
+
+def end_processes(find):
+    """Kills the processes that `find` lists, with their children, and removes their jobs' control groups."""
+    groups = set()
+    while doomed := find():
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.suspend()  # or it would replace those that are killed before it
+        for process in {each for parent in doomed for each in _family(parent)}:
+            groups |= _job_groups(process.pid)
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+    for group in groups:
+        until(lambda group=group: cgroups.remove(group))
 
 
 def _processes_of(folder):

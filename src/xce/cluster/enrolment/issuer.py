@@ -34,6 +34,8 @@ class Cluster(Protocol):
 
     def audit(self, by: str, kind: str, name: str, action: str, detail: str = "") -> None: ...
 
+    def require_upgraded(self, roles: Sequence[Role], to: str) -> None: ...
+
     def add_member(self, by: str, token: str, name: str, roles: Sequence[Role], how: str = "") -> None: ...
 
 
@@ -61,6 +63,7 @@ class Issuer:
         if not 1 <= lifetime <= MAX_LIFETIME:
             raise XceError(f"A token lasts from one second to {MAX_LIFETIME // 86400} days")
         _check_patterns(names)
+        self._cluster.require_upgraded(["server"], "admit hosts that join by token")
         secret, key = secrets.token_bytes(SECRET_BYTES), self._records.free_key(now)
         token = Token(key, digest_of(secret), tuple(names), tuple(roles), by, round(now + lifetime))
         self._records.put(token)

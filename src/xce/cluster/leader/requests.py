@@ -51,6 +51,14 @@ class LeaderRequests:
     def audit(self, by: str, kind: str, name: str, action: str, detail: str = "") -> None:
         self.engine.current().audit(by, kind, name, action, detail=detail)
 
+    def require_upgraded(self, roles: Sequence[Role], to: str) -> None:
+        """Refuse something while a connected node with one of these roles is of the first release."""
+        for member in self.members.by_name.values():
+            if any(role in member.roles for role in roles):
+                channel = self.heartbeats.of(member).channel
+                if channel and not channel.level:
+                    raise XceError(f"{member.name} runs an XCE that is too old to {to}. Upgrade it first")
+
     def add_member(self, by: str, token: str, name: str, roles: Sequence[Role], how: str = "") -> None:
         if name in self.engine.controller.config.host_groups:
             raise XceError(f"{name} is the name of a host group")
@@ -85,12 +93,7 @@ class LeaderRequests:
         if plan != current:
             if not plan.is_newer_than(current) or plan.generation != current.generation + 1:
                 raise XceError("The cluster's servers have changed meanwhile. Run this again")
-            for member in self.members.by_name.values():
-                channel = self.heartbeats.of(member).channel
-                if channel and not channel.level and {"server", "controller"} & {*member.roles}:
-                    raise XceError(
-                        f"{member.name} runs an XCE that cannot follow a change of servers. Upgrade it first"
-                    )
+            self.require_upgraded(["server", "controller"], "follow a change of servers")
             for new in plan.later_servers:
                 self.add_member(context.user, new.token, new.name, new.roles)
             self.members.set_plan(plan.encode())

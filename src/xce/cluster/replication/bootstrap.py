@@ -127,6 +127,9 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
                 membership.update(replace(member, lineage=None))
         plan = Plan.read(node.folder) if (node.folder / PLAN_FILE).exists() else None
         membership.set_plan(plan.encode() if plan and plan.generation else b"")
+        for server in plan.later_servers if plan else ():
+            if server.token not in membership.by_token and server.name not in membership.by_name:
+                membership.add(server.token, server.name, server.roles)
         earlier_text = membership.text
         if config.exists():
             membership.set_text(config.read_bytes())
