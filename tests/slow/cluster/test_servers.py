@@ -15,7 +15,7 @@ def submitting(host):
     acknowledged, done = [], threading.Event()
 
     def submit():
-        while not done.wait(0.1):
+        while not done.wait(0.3):
             if (result := host.attempt("bsub", "-H", "true")).returncode == 0:
                 acknowledged.append(job_id(result.stdout))
 
