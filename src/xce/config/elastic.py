@@ -7,8 +7,10 @@ from msgspec.structs import replace
 from xce.config import values as v
 from xce.config.hosts import read_template_host
 from xce.config.keys import keys_of, table_reader
-from xce.config.schema import Host, HostHardware, Provider, Resource, Template
+from xce.config.schema import ALLOCATION_TYPES, Host, HostHardware, Provider, Resource, Template
 from xce.config.values import Invalid, Table, under
+
+_QUEUE_TIMEOUT = 86400  # an allocation may wait long in the other cluster's queue
 
 
 def read_providers(value: object) -> dict[str, Provider]:
@@ -40,6 +42,11 @@ def read_templates(
                 v.one_of("provider", providers)(given["provider"])
             if not host.slots:
                 raise Invalid("a host without slots could run no job", "slots")
+            if providers[given["provider"]].type in ALLOCATION_TYPES:
+                _require(given, "lifetime")
+                given.setdefault("boot_timeout", _QUEUE_TIMEOUT)
+            elif misplaced := [key for key in ("queue", "arguments", "setup") if key in given]:
+                raise Invalid('this key is only for a provider of type "slurm" or "lsf"', misplaced[0])
             templates.append(Template(name, replace(host, name=name, template=name), **{"id": name, **given}))
     return {template.name: template for template in sorted(templates, key=lambda template: -template.priority)}
 

@@ -29,12 +29,13 @@ BusyAction = Literal["run", "keep_off", "suspend", "evict"]
 Dimension = Literal["user", "group", "queue", "project", "host", "application"]
 PreemptAction = Literal["suspend", "requeue"]
 TerminateCause = Literal["preempt", "window"]
-ProviderType = Literal["resource_connector"]
+ProviderType = Literal["resource_connector", "slurm", "lsf"]
 ResourceType = Literal["number", "boolean", "string"]
 RightSize = Literal["off", "advise", "apply"]
 ShareLevel = Literal["project", "group", "user"]
 SizeUnit = Literal["KB", "MB", "GB", "TB", "PB", "EB"]
 
+ALLOCATION_TYPES = ("slurm", "lsf")  # the providers whose machines are jobs of another cluster
 MAX_SLOTS = 10_000_000
 MAX_CPUS = 8192
 MAX_GPUS = 62
@@ -173,6 +174,8 @@ class Provider(Struct, frozen=True):
     """The folder that holds the plugin's `conf/`: `confPath` in `hostProviders.json`."""
     data_path: Annotated[str | None, Key(v.absolute_path, "`providers/NAME` in the leader's folder")] = None
     """Where the plugin and XCE keep their files about requests. Several controllers must share it."""
+    command_path: Annotated[str | None, Key(v.absolute_path, "found on the leader's `PATH`")] = None
+    """For [allocations](../user/allocations.md): the folder of the other cluster's `sbatch` or `bsub`."""
 
 
 class Template(Struct, frozen=True):
@@ -190,14 +193,20 @@ class Template(Struct, frozen=True):
     """Higher templates are tried first, and equal ones in the file's order."""
     idle_time: Annotated[float, Key(v.duration)] = 600
     """A host that has had no job for this long is returned."""
-    boot_timeout: Annotated[float, Key(v.positive(v.duration))] = 900
+    boot_timeout: Annotated[float, Key(v.positive(v.duration), "15 minutes; for allocations, a day")] = 900
     """A machine that has not joined this long after its request is returned."""
     boot_time: Annotated[float, Key(v.duration)] = 120
     """How long a machine takes to join in simulations."""
-    lifetime: Annotated[int | None, Key(v.whole_seconds, "no limit")] = None
+    lifetime: Annotated[int | None, Key(v.whole_seconds, "no limit; required for allocations")] = None
     """How long a machine is kept. No job starts on it that would run past that."""
     account: Annotated[str, Key(v.name)] = "default"
     """The resource connector's `rc_account`, with which plugins tag machines."""
+    queue: Annotated[str | None, Key(v.text, "the other cluster's default")] = None
+    """For [allocations](../user/allocations.md): the other cluster's partition or queue."""
+    arguments: Annotated[tuple[str, ...], Key(v.arguments)] = ()
+    """For allocations: more arguments for `sbatch` or `bsub`, as a list or as a shell would split them."""
+    setup: Annotated[str | None, Key(v.command)] = None
+    """For allocations: bash commands that run before the node starts, such as `module load python`."""
 
 
 class Flexlm(Struct, frozen=True):

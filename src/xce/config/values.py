@@ -200,6 +200,14 @@ def command(value: object) -> str:
     return text(value).strip()
 
 
+def arguments(value: object) -> tuple[str, ...]:
+    """A command's arguments: a list, or text that is split as a shell would."""
+    try:
+        return tuple(map(text, value) if isinstance(value, list) else shlex.split(text(value)))
+    except ValueError:
+        raise expected("arguments with every quotation mark closed", value) from None
+
+
 def signal_or_command(value: object) -> str:
     written = command(value)
     if re.fullmatch(r"SIG[A-Z0-9]+|[0-9]+|CHKPNT", written) and signal_named(written) is None:
@@ -229,7 +237,7 @@ def _image(value: object) -> str:
 
 
 def _runtime_options(value: object) -> tuple[str, ...]:
-    options = tuple(map(text, value) if isinstance(value, list) else shlex.split(text(value)))
+    options = arguments(value)
     if relative := [option for option in options if option.startswith("@") and not os.path.isabs(option[1:])]:
         raise expected("@ and the absolute path of a script", relative[0])
     return options

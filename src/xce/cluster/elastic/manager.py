@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from msgspec import msgpack
 
+from xce.cluster.elastic.allocations.provider import AllocationProvider
 from xce.cluster.elastic.provider import HostProvider
 from xce.cluster.elastic.resource_connector import ResourceConnector
 from xce.cluster.node import Node
@@ -27,7 +28,11 @@ from xce.util.text import duration
 log = logging.getLogger("xce")
 
 FACT = "elastic"
-PROVIDERS: Mapping[str, Callable[[Provider, Node], HostProvider]] = {"resource_connector": ResourceConnector}
+PROVIDERS: Mapping[str, Callable[[Provider, Node], HostProvider]] = {
+    "resource_connector": ResourceConnector,
+    "slurm": AllocationProvider,
+    "lsf": AllocationProvider,
+}
 
 _LONGEST_TICK = 1.0  # seconds
 _PAUSE_FACTOR = 5  # the pause after a trial is at least this many times its length

@@ -33,6 +33,7 @@ class LeaderMembers:
 
     def set_machine(self, host: Host) -> None:
         self._hosts.set_machine(self._members.by_name[host.name], host)
+        self._hosts.note_change(host.name)
 
     def close(self, name: str) -> None:
         self._hosts.update_availability([name])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from math import inf
 from typing import NamedTuple, Protocol
 
-from xce.config.schema import Config, Host, Template
+from xce.config.schema import ALLOCATION_TYPES, Config, Host, Template
 from xce.core.elastic.hosts import as_template, shortfall
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
@@ -64,6 +64,7 @@ class ElasticPolicy:
         self._members: ClusterMembers
         self._by_host: dict[str, tuple[HostRequest, Machine]] = {}
         self._has_changed = False
+        self._last_wanted: dict[str, float] = {}  # by request: when a job last waited in a queue of its template
 
     def start(self, members: ClusterMembers, stored: ElasticState) -> None:
         """Continue from what was stored. Until then, only the questions may be used."""
@@ -115,6 +116,16 @@ class ElasticPolicy:
         usable = {name for name, template in templates.items() if not self.backoff(name) and self.room(template)}
         queues = {name for name, queue in self._config.queues.items() if usable.intersection(queue.templates)}
         return bool(queues) and any(each.request.queue in queues for each in self._scheduler.pending.classes.values())
+
+    def is_unmatched(self, host: str) -> bool:
+        """Whether a host is a request's, and has yet to get its template's values and its end time.
+
+        A host named after a request, as KEY-NUMBER, is recognised even before its provider has reported it.
+        """
+        if host in self._by_host:
+            return self._by_host[host][1].state == "starting"
+        request = self.state.requests.get(host.rpartition("-")[0])
+        return bool(request and (request.unnamed or any(each.name == host for each in request.held)))
 
     def with_template(self, probed: Host) -> Host:
         """A host as the scheduler sees it: an elastic one has its template's slots, memory and resources."""
@@ -224,6 +235,8 @@ class ElasticPolicy:
             for machine in request.held:
                 if machine.state == "starting":
                     self._review_starting(request, machine)
+            if request.expected and request.provider.type in ALLOCATION_TYPES:
+                self._review_queued(request)
             is_partial = request.expected > 0
             for machine in request.held:
                 if machine.state in ("joined", "draining"):
@@ -231,6 +244,17 @@ class ElasticPolicy:
                 elif machine.is_gone and now >= machine.since + request.template.boot_timeout:
                     self._set_state(machine, "returned")  # a provider may refuse to end what has ended
             self._review_request(request)
+
+    def _review_queued(self, request: HostRequest) -> None:
+        """Cancel allocations that have not joined, once no job has waited for `idle_time`. They may queue for hours."""
+        now, template = self._timers.now, self._config.templates.get(request.template.name, request.template)
+        queues = {name for name, queue in self._config.queues.items() if template.name in queue.templates}
+        if any(each.request.queue in queues for each in self._scheduler.pending.classes.values()):
+            self._last_wanted[request.key] = now
+        elif now >= self._last_wanted.setdefault(request.key, now) + max(template.idle_time, request.provider.interval):
+            for machine in request.held:
+                if machine.state == "starting":
+                    self._return(machine, "no job waits for it")
 
     def _review_request(self, request: HostRequest) -> None:
         now, provider, timeout = self._timers.now, request.provider.name, request.template.boot_timeout
@@ -245,6 +269,7 @@ class ElasticPolicy:
             request.is_complete = True
         if not request.unnamed and not request.held:
             del self.state.requests[request.key]
+            self._last_wanted.pop(request.key, None)
             self._has_changed = True
 
     def _review_starting(self, request: HostRequest, machine: Machine) -> None:

@@ -134,6 +134,18 @@ class LauncherLog:
         return True
 
 
+def holds_jobs(layout: LauncherFiles) -> bool:
+    """Whether a launcher's log has a running job or an unacknowledged result. It changes nothing."""
+    held: set[AttemptId] = set()
+    with suppress(FileNotFoundError):
+        for record in map(msgpack.Decoder(Record).decode, take_frames(bytearray(layout.job_log.read_bytes()))):
+            if isinstance(record, Acknowledge):
+                held.difference_update(record.attempts)
+            else:
+                held.add(record.attempt)
+    return bool(held)
+
+
 def _new_lineage() -> str:
     return os.urandom(8).hex()
 
