@@ -68,6 +68,14 @@ def test_a_new_usage_report_replaces_the_last():
         assert site.free("h1", "mem") == free * GB
 
 
+@pytest.mark.parametrize("rusage", ["", "rusage[mem=8G/host]"])
+def test_the_first_host_of_a_parallel_job_is_charged_only_its_part_of_the_memory_in_use(rusage):
+    site = Site(hosts(4, 4))
+    attempt = AttemptId.of(site.job(site.start(f"-n 2 -R 'span[ptile=1] {rusage}'")))
+    site.controller.report(Running(attempt, Usage(mem=16 * GB)))
+    assert site.free("h1", "mem") == 8 * GB
+
+
 def test_a_job_starts_as_soon_as_a_reservation_has_decayed_enough():
     site = Site(hosts(4))
     site.start("-R 'rusage[mem=16G:duration=8:decay=1]'")

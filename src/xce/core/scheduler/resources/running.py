@@ -240,6 +240,12 @@ class RunningJobs:
             return ()
         mem = self._ledgers.accounts["mem"]
         reserved = sum(amount for account, entry, amount in charges if account == mem and entry == host)
+        if len((allocation := running_job.job.run.allocation).buckets) > 1:
+            # `used` is the sum over all of its hosts. The first one's part is taken to be as its reservation or tasks.
+            if total := allocation.memory:
+                used = used * reserved // total
+            else:
+                used = used * allocation.tasks_by_host().get(allocation.buckets[0].host, 0) // allocation.tasks
         running_job.used_mem = used
         self._used_mem[host] += used
         return [(mem, host, max(0, used - reserved))]
