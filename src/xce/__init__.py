@@ -1,7 +1,5 @@
 """XCE: a batch scheduler that explains itself."""
 
-__version__ = "0.2.0"
-
 # bsub imports this package, so it must load nothing: not even `typing`, whose constant is imitated here.
 TYPE_CHECKING = False
 

@@ -5,11 +5,11 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
-from xce import __version__
 from xce.client import site
 from xce.client.command import PIPE_CLOSED, open_standard_streams
 from xce.client.wire import ClientError
 from xce.model.errors import XceError
+from xce.util.version import __version__
 
 # A command's module is imported only when it is used, so its summary is here. Each returns an exit code or None.
 COMMANDS = {

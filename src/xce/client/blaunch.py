@@ -5,12 +5,12 @@ import shlex
 import shutil
 from typing import NamedTuple
 
-from xce import __version__
 from xce.client import caller_environment, current_directory
 from xce.client.tasks import TaskClient
 from xce.client.wire import ClientError
 from xce.protocol.resumable import START
 from xce.util.encoding import decode
+from xce.util.version import __version__
 
 MAX_TASKS = 100_000
 

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.slow.cluster.harness import Cluster, run
 from tests.waiting import until
-from xce import __version__
+from xce.util.version import __version__
 
 CHECKOUT = Path(__file__).parents[3]
 RULES = CHECKOUT / "examples/prometheus/alerts.yml"

@@ -18,7 +18,8 @@ from tests.slow.cluster import harness
 from tests.slow.cluster.harness import Cluster, Machine, attempt, run
 from tests.slow.cluster.test_monitoring import shows
 from tests.waiting import until
-from xce import __version__, testing
+from xce import testing
+from xce.util.version import __version__
 
 CHECKOUT = Path(__file__).parents[3]
 OLD_COMMIT, OLD = "8077eb8", "0.1.0"
@@ -116,6 +117,11 @@ def test_no_job_is_lost_or_run_twice_or_run_without_what_it_asked_for(tmp_path, 
             assert n2.run("bsub", "-I", "-m", "n2", "echo old").endswith("old\n")
             limited = job_id(n2.run("bsub", "-m", "n2", "-F", "64", "echo $LSB_JOBID >>ran; ulimit -f >limit"))
             assert f"XCE {OLD} does not support -F" in n1.run("xce", "why", limited)
+            (hooks := tmp_path / "hooks").mkdir()
+            path = first.node.config_file
+            path.write_text(path.read_text().replace("[cluster]\n", f'[cluster]\nserver_dir = "{hooks}"\n'))
+            first.run("badmin", "reconfig")
+            assert "Host n2 must be upgraded" in n2.attempt("bsub", "true").stderr
             upgrade(n2)
             assert set(versions(n2).values()) == {__version__}
 

@@ -12,7 +12,6 @@ from typing import Any, Literal
 import psutil
 from msgspec import Struct, json
 
-from xce import __version__
 from xce.admin.doctor import hooks
 from xce.admin.doctor.containers import container_problems
 from xce.client import site, wire
@@ -25,6 +24,7 @@ from xce.model.container import Container
 from xce.model.errors import XceError
 from xce.server.process import journal_host
 from xce.server.process.home import Home, read_config_file
+from xce.util.version import __version__
 from xce.worker.os import cgroups, enforcement
 from xce.worker.os.scope import new_scope
 from xce.worker.probes.hardware import probe_host

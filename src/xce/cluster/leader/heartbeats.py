@@ -8,7 +8,6 @@ from functools import partial
 from itertools import count
 from typing import Protocol
 
-from xce import __version__
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.transport.bus import Bus
@@ -30,6 +29,7 @@ from xce.cluster.transport.messages import (
 )
 from xce.protocol.launcher import encode
 from xce.server.clients.connection import Connection
+from xce.util.version import __version__
 from xce.worker.host_lease import uptime
 
 log = logging.getLogger("xce")

@@ -35,7 +35,8 @@ async def relay(engine: Engine, effect: Peek, reader: Connection, client: Connec
             if kind == wire.OUT and is_resumable:
                 is_resumable = False
                 client.post(wire.RESUME_POINT)
-            await client.send(kind, payload)
+            if effect.last >= 0:  # or else no output is wanted, which a reader of 0.1.0 does not know
+                await client.send(kind, payload)
     except ConnectionClosed:
         why = f"Host {first_host(effect.job)} does not answer"
         if is_resumable and reader.is_cut_off:

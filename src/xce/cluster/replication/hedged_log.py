@@ -1,14 +1,17 @@
 """A stream that is reached through every NATS server, so that a dead or silent one costs only a moment."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Callable, Coroutine
 from itertools import cycle
+from math import inf
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from xce.cluster.node import Node
-from xce.cluster.replication.streams import RETRY_PAUSE, FencedLog
+from xce.cluster.replication.streams import RETRY_PAUSE, TIMEOUT, FencedLog
 from xce.cluster.tasks import first_of
 from xce.cluster.transport.bus import Bus, Unreachable
 from xce.cluster.transport.subjects import Stream
@@ -43,6 +46,7 @@ class HedgedLog:
         """
         pending: dict[asyncio.Task[T], FencedLog] = {}
         logs, problem = cycle([*self._logs]), "JetStream does not answer"
+        warn_at = inf if timeout else time.monotonic() + TIMEOUT
         try:
             async with asyncio.timeout(timeout):
                 while True:
@@ -55,6 +59,9 @@ class HedgedLog:
                             self._logs.insert(0, self._logs.pop(self._logs.index(log)))
                             return task.result()
                         problem = str(error)
+                    if time.monotonic() > warn_at:
+                        warn_at = inf
+                        logging.getLogger("xce").warning("Waiting to write %s: %s", log.name, problem)
                     if done:
                         await asyncio.sleep(RETRY_PAUSE)
         except TimeoutError:

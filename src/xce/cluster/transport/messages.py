@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, msgpack
 
-from xce import __version__
 from xce.config.schema import Host
 from xce.model.orders import AttemptId, Ended, Order, Running
 from xce.protocol.elims import ElimReport, ElimSettings
 from xce.protocol.launcher import Acknowledge, Environment, RemoteUsage, Script, Settings, StartTask
+from xce.util.version import __version__
 
 PROTOCOL = 1
 LEVEL = 1

@@ -6,7 +6,6 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from xce import __version__
 from xce.commands import values
 from xce.commands.command import Command, CommandContext
 from xce.commands.effects import Err, Out, Steps
@@ -20,6 +19,7 @@ from xce.model.errors import XceError
 from xce.protocol.cluster import HostStatus
 from xce.resreq.names import ALIASES, Kind, is_rising
 from xce.util.text import suggestion
+from xce.util.version import __version__
 
 _ALL_LOADS = ("r15s", "r1m", "r15m", "ut", "pg", "io", "ls", "it", "tmp", "swp", "mem")  # in LSF's order
 _LOAD_WIDTHS = {"ut": 4, "ls": 3}

@@ -81,7 +81,7 @@ class CommandRunner:
         self._service = service
         self._engine = service.engine
         self._client = client
-        self._call = _read_call(payload, caller, service)
+        self._caller, self._call = caller, _read_call(payload, caller, service)
         self._view = ClusterView(service.engine, is_crowded=client.is_crowded)
         self._has_changes = False  # whether the command has asked for a change since the last commit
         self._may_warn = self._call.stderr_is_terminal

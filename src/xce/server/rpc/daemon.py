@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from contextlib import suppress
 
-from xce import __version__
 from xce.config.resolver import containers_of
 from xce.model.errors import WrongState
 from xce.model.job import STARTED, WAITING, State
@@ -13,6 +12,7 @@ from xce.model.selection import JobRef, Selection
 from xce.protocol import requests
 from xce.server.pacing import let_others_run
 from xce.server.rpc.context import Context
+from xce.util.version import __version__
 
 _BATCH = 2000  # records between two turns of the event loop
 _KILL_TIMEOUT = 30  # seconds, beyond those that the signals take
