@@ -216,7 +216,8 @@ def audit(site):
         for bucket in run.allocation.buckets:
             own[bucket.host] += sum(hold.amount for hold in bucket.holds if hold.resource == "mem")
         first = run.allocation.buckets[0].host
-        held += own + Counter({first: max(0, used - own[first])})
+        parts = own if own.total() else Counter(run.allocation.tasks_by_host())
+        held += own + Counter({first: max(0, used * parts[first] // parts.total() - own[first])})
         if run.asked_mem:
             peak = job.usage.peak_mem if job.usage else 0
             assert max(run.predicted_mem, min(peak, run.asked_mem)) <= own.total() <= run.asked_mem + len(own)
