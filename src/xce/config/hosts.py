@@ -1,7 +1,7 @@
 """Reads the [hosts] and [host_groups] tables."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import product
 from math import prod
 from typing import Any
@@ -77,22 +77,33 @@ def read_hosts(
 
 def read_members(value: object, resources: Mapping[str, Resource], members: Mapping[str, Host]) -> dict[str, Host]:
     """Read a shared cluster's hosts: those declared, then the other members. A table overrides what was probed."""
-    read = _host_reader(resources)
     hosts: dict[str, Host] = {}
+    for name, (pattern, given) in declared_members(value, resources).items():
+        with under(pattern):
+            hosts[name] = member_host(members.get(name) or Host(name, slots=0, mem=0), given, resources)
+    return hosts | {name: member_host(host, None, resources) for name, host in members.items() if name not in hosts}
+
+
+def declared_members(value: object, resources: Mapping[str, Resource]) -> dict[str, tuple[str, Table]]:
+    """The pattern and the table of each host that a shared cluster's file declares."""
+    read = _host_reader(resources)
+    declared: dict[str, tuple[str, Table]] = {}
     for pattern, table in v.table(value).items():
         with under(pattern):
-            given = read(table)
+            entry = (pattern, read(table))
             for name in expand_names(pattern):
-                if name in hosts:
+                if name in declared:
                     raise Invalid(f"host {name} is declared twice")
-                probed = members.get(name) or Host(name, slots=0, mem=0)
-                base = _with_declared_resources(probed, resources)
-                hosts[name] = _host(given, base, strict=False)  # its GPUs may yet be found
-            if len(hosts) > MAX_HOSTS:
+                declared[name] = entry
+            if len(declared) > MAX_HOSTS:
                 raise Invalid(f"a cluster may have {MAX_HOSTS:,} hosts")
-    return hosts | {
-        name: _with_declared_resources(host, resources) for name, host in members.items() if name not in hosts
-    }
+    return declared
+
+
+def member_host(probed: Host, given: Table | None, resources: Mapping[str, Resource]) -> Host:
+    """A member as it was probed, with its table, if any, over that."""
+    base = _with_declared_resources(probed, resources)
+    return base if given is None else _host(given, base, strict=False)  # its GPUs may yet be found
 
 
 def read_template_host(table: Table, resources: Mapping[str, Resource]) -> Host:
@@ -194,7 +205,7 @@ def _cpus(given: Table, slots: int) -> tuple[Cpu, ...]:
 class HostNames:
     """The host groups, and a reader for lists that name hosts, ranges of hosts and groups."""
 
-    def __init__(self, hosts: Mapping[str, Host], local_name: str, groups: object) -> None:
+    def __init__(self, hosts: Collection[str], local_name: str, groups: object) -> None:
         self._hosts = hosts
         self._local_name = local_name
         self.groups: dict[str, tuple[str, ...]] = {}

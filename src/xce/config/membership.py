@@ -1,10 +1,15 @@
 """A shared cluster's membership, which is needed to load its configuration file."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
+
 from msgspec import Struct
 from msgspec.structs import replace
 
+from xce.config.hosts import LOCAL, HostNames, declared_members, member_host
 from xce.config.loading import read_cluster_config
 from xce.config.schema import Config, Host
+from xce.config.source import Source
 from xce.model.errors import ConfigError
 
 
@@ -31,3 +36,35 @@ class Membership(Struct, frozen=True):
             controllers=self.controllers,
             admins=tuple(dict.fromkeys((*config.admins, self.admin))),
         )
+
+
+class HostTables:
+    """A valid file's `[hosts]` and `[host_groups]`, so that one member can change without reading the file again."""
+
+    def __init__(self, data: bytes, config: Config, members: Iterable[str]) -> None:
+        """`config` was read from `data`, and `members` are its hosts, with the revoked ones."""
+        tables = Source(data, "xce.toml").tables()
+        self._declared = declared_members(tables.get("hosts", {}), config.resources)
+        self._places = {name: place for place, name in enumerate(self._declared)}
+        self._groups = HostNames({*self._declared, *members}, LOCAL, tables.get("host_groups", {})).groups
+
+    def with_member(self, config: Config, probed: Host) -> Config:
+        """The configuration as `Membership.read_config` would give it with this member. May raise `Invalid`."""
+        name = probed.name
+        host = member_host(probed, self._declared[name][1] if name in self._declared else None, config.resources)
+        if name in config.hosts:
+            return config.with_host(host)
+        names, others = [*config.hosts], [*config.hosts.values()]
+        place = bisect_left(names, self._sort_key(name), key=self._sort_key)
+        names.insert(place, name)
+        others.insert(place, host)
+        hosts = dict(zip(names, others, strict=True))
+        groups = {  # those that name a host that was revoked
+            group: tuple([each for each in members if each in hosts])
+            for group, members in self._groups.items()
+            if len(members) > len(config.host_groups[group]) and name in members
+        }
+        return replace(config, hosts=hosts, host_groups=config.host_groups | groups)
+
+    def _sort_key(self, name: str) -> tuple[int, str]:
+        return self._places.get(name, len(self._places)), name

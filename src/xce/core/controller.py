@@ -258,7 +258,7 @@ class Controller(Queries):
 
     def _evict(self, host: str, why: str) -> None:
         """Requeue the jobs of a host that is being returned."""
-        for job in self.started():
+        for job in self.started_on(host):
             can_requeue = not job.ending and not job.spec.program.interactive
             if can_requeue and job.run and host in job.run.allocation.tasks_by_host():
                 self._lifecycles.of(job).vacate_host(job, why, evict=True)

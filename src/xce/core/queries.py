@@ -208,6 +208,10 @@ class Queries:
         """What the hosts run, earliest start first: ordinary jobs and sweeps' chunks."""
         return [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.by_key.values()]
 
+    @property
+    def started_count(self) -> int:
+        return len(self._scheduler.scheduler_state.running_jobs.by_key)
+
     def started_on(self, host: str) -> list[Job]:
         """Those of `started` that have any part on this host, which may have been removed."""
         return [running_job.job for running_job in self._scheduler.scheduler_state.running_jobs.on_host(host)]

@@ -17,6 +17,7 @@ from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.transport.messages import Heartbeat, NodeState, Reports, Setup
 from xce.commands.conf_files import conf_environment, conf_files
 from xce.config.schema import Config, Host
+from xce.config.values import Invalid
 from xce.core import Controller
 from xce.journal import JournalError
 from xce.model.errors import ConfigError
@@ -30,6 +31,8 @@ from xce.server.service import launcher_settings
 log = logging.getLogger("xce")
 
 FULL = "The disk of its folder is full"
+# So many hosts are changed one by one in a turn, and one more for each so many jobs that a rebuild would charge again.
+_FEW_HOSTS, _JOBS_PER_HOST_CHANGE = 32, 200
 
 
 def first_host(job: Job) -> str:
@@ -59,6 +62,7 @@ class HostManager:
         self._new_heartbeats: dict[str, Heartbeat] = {}
         self._with_messages: set[NodeChannel] = set()
         self._members_changed = False
+        members.host_tables(controller.config)  # so that no join has to read the file
         self._earlier_machines: dict[str, Host | None] = {}  # by token, since the configuration was last built
 
     @property
@@ -112,7 +116,7 @@ class HostManager:
         self._changed.add(name)
 
     def note_members_changed(self) -> None:
-        """Have the next turn rebuild the configuration."""
+        """Have the next turn bring the configuration up to date with the members."""
         self._members_changed = True
 
     def apply_heartbeats(self) -> None:
@@ -144,20 +148,22 @@ class HostManager:
         connected, self._connected = [channel for channel in self._connected if not channel.link.is_closed], []
         changed, self._changed = self._changed, set()
         absent = [name for name in changed if self._heartbeats.channel(name) is None]
-        jobs = self.jobs_by_host() if connected or absent else {}
         for channel in connected:
-            self._reconcile(channel, jobs.get(channel.name, []))
+            self._reconcile(channel, self.jobs_of(channel.name))
             changed.add(channel.name)
-        for name in jobs.keys() & absent:
-            self._handle_unreachable(name, jobs[name])
+        for name in absent:
+            if jobs := self.jobs_of(name):
+                self._handle_unreachable(name, jobs)
         if self._members_changed:
             self._members_changed = False
             self._apply_members()
         self.update_availability(changed)
 
     def _apply_members(self) -> None:
-        """Rebuild the configuration. A host whose `[hosts]` table does not fit its hardware is left out, alone."""
+        """Update the configuration. A host whose `[hosts]` table does not fit its hardware is left out, alone."""
         earlier, self._earlier_machines = self._earlier_machines, {}
+        if self._apply_single_hosts():
+            return None
         with suppress(ConfigError):
             return self._rebuild_config()
         members = [self._members.by_token[token] for token in earlier]
@@ -172,6 +178,24 @@ class HostManager:
                 if channel := self._heartbeats.channel(member.name):
                     channel.config_error = f"Fix the configuration, then restart the host's daemon: {error}"
         return self._rebuild_config()
+
+    def _apply_single_hosts(self) -> bool:
+        """Apply each changed host alone, unless a rebuild is needed or quicker. Return whether that is all done."""
+        controller, names = self._controller, self._members.take_changed_hosts()
+        if names is None or len(names) > _FEW_HOSTS + controller.started_count // _JOBS_PER_HOST_CHANGE:
+            return False
+        try:
+            for name in sorted(names):
+                controller.reconfigure_host(self._members.config_with(controller.config, name), name)
+        except Invalid:
+            return False
+        self.update_availability(names)
+        self._send_setups(self.elims.review() | self._with_new_elim_settings(map(self._heartbeats.channel, names)))
+        return True
+
+    def jobs_of(self, name: str) -> list[Job]:
+        """Return the started jobs of which this is the first host."""
+        return [job for job in self._controller.started_on(name) if first_host(job) == name]
 
     def jobs_by_host(self) -> dict[str, list[Job]]:
         """Return the started jobs by their first host."""
@@ -315,12 +339,13 @@ class HostManager:
     def reconfigure(self, before: Config, config: Config) -> None:
         self.update_availability(config.hosts.keys() | before.hosts.keys())
         self.elims.review()
-        self._send_setups(None if _setup(config, "") != _setup(before, "") else self._with_new_elim_settings())
+        is_same = _setup(config, "") == _setup(before, "")
+        self._send_setups(self._with_new_elim_settings(self._heartbeats.channels()) if is_same else None)
 
-    def _with_new_elim_settings(self) -> set[str]:
+    def _with_new_elim_settings(self, channels: Iterable[NodeChannel | None]) -> set[str]:
         return {
             channel.name
-            for channel in self._heartbeats.channels()
+            for channel in filter(None, channels)
             if channel.state and channel.elim_settings != self.elims.settings(channel.name, channel.state.conf_dir)
         }
 

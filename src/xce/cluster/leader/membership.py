@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from xce.cluster.enrolment.records import Records
 from xce.cluster.node import Role
 from xce.cluster.transport.subjects import TOKEN
-from xce.config.membership import Membership
+from xce.config.membership import HostTables, Membership
 from xce.config.schema import Config, Host
 from xce.journal import Journal
 from xce.model.errors import XceError
@@ -52,6 +52,9 @@ class Members:
         self.plan = journal.facts(_PLAN).get(_PLAN, b"")  # plan.json, once the servers have changed
         self.enrolment = Records(journal)
         self._changed: dict[str, bytes] = {}
+        self._host_names = {member.name for member in self.by_token.values() if "host" in member.roles}
+        self._host_tables: HostTables | None = None
+        self._changed_hosts: set[str] | None = set()  # None: more has changed than single hosts
 
     def drain(self) -> dict[str, bytes]:
         """Return and forget the changes since the last call, as facts for the journal."""
@@ -74,7 +77,8 @@ class Members:
         self.update(member)
 
     def update(self, member: Member) -> None:
-        if member != self.by_token.get(member.token):
+        if member != (before := self.by_token.get(member.token)):
+            self._note_change(before, member)
             self.by_token[member.token] = member
             self._changed[_MEMBER + member.token] = msgpack.encode(member)
             if not member.revoked:
@@ -86,8 +90,38 @@ class Members:
         if plan != self.plan:
             self.plan = self._changed[_PLAN] = plan
 
+    def _note_change(self, before: Member | None, member: Member) -> None:
+        is_host = "host" in member.roles
+        if before is None or (before.revoked, before.roles) != (member.revoked, member.roles):
+            roles = (*member.roles, *(before.roles if before else ()))
+            if "controller" in roles or (not is_host and member.name in self._host_names):
+                self._changed_hosts = None
+        elif before.machine == member.machine:
+            return
+        if is_host:
+            self._host_names.add(member.name)
+            if self._changed_hosts is not None:
+                self._changed_hosts.add(member.name)
+
+    def take_changed_hosts(self) -> set[str] | None:
+        """Return and forget the hosts that were added, revoked or probed anew. None: build the whole `config` again."""
+        changed, self._changed_hosts = self._changed_hosts, set()
+        return changed
+
+    def host_tables(self, config: Config) -> HostTables:
+        """Return the tables of the text in force, from which `config` was built."""
+        self._host_tables = self._host_tables or HostTables(self.text, config, self._host_names)
+        return self._host_tables
+
+    def config_with(self, config: Config, name: str) -> Config:
+        """Bring one of the changed hosts up to date in `config`. Raises Invalid if its table does not fit it."""
+        if member := self.by_name.get(name):
+            return self.host_tables(config).with_member(config, member.machine or Host(name, slots=0, mem=0))
+        return config.without_host(name) if name in config.hosts else config
+
     def set_text(self, text: bytes) -> None:
         if text != self.text:
+            self._host_tables = None
             self.text = self._changed[CONFIG] = text
 
     def config(self, admin: str, text: bytes | None = None, source: str = "xce.toml") -> Config:

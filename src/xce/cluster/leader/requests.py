@@ -62,7 +62,7 @@ class LeaderRequests:
     def add_member(self, by: str, token: str, name: str, roles: Sequence[Role], how: str = "") -> None:
         if name in self.engine.controller.config.host_groups:
             raise XceError(f"{name} is the name of a host group")
-        if name not in self.members.by_name and name in self.host_manager.jobs_by_host():
+        if name not in self.members.by_name and self.host_manager.jobs_of(name):
             raise XceError(f"The revoked host {name} may still be running jobs. Add it when its lease has run out")
         is_repeat = token in self.members.by_token
         self.members.add(token, name, roles)

@@ -193,6 +193,7 @@ class Leader(Service):
         differences = describe_differences(checksums(self.members.text), checksums(edit.text))
         self.engine.controller.audit(by, CONFIGURATION, edit.source, "reloaded", comment, differences)
         self.members.set_text(edit.text)
+        self.members.host_tables(self.engine.controller.config)
         await self.engine.committed()
         update_config_file(self.node, edit.text)
         log.info("Loaded the configuration from %s", edit.source)

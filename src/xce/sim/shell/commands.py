@@ -57,7 +57,10 @@ def _change(cluster: VirtualCluster, names: list[str], settings: dict[str, objec
         changed: dict[str, Host] = {}
         for name in names:
             changed |= read_hosts({name: table}, config.resources, config.hosts.get(name), None)
-        controller.reconfigure(replace(config, hosts=config.hosts | changed))
+        if len(changed) == 1:
+            controller.add_host(*changed.values())
+        else:
+            controller.reconfigure(replace(config, hosts=config.hosts | changed))
         dynamic = [key for key in own if config.resources[key].elim and config.resources[key].type == "number"]
         for name, host in changed.items():  # in a copy of a live cluster, the last report would stand
             controller.report_elim(name, {key: float(host.resources[key]) for key in dynamic}, {})

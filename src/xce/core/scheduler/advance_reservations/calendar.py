@@ -81,7 +81,9 @@ class Calendar:
 
     def _read_end_times(self) -> None:
         self.end_times: Floats = self._ledgers.table.derived("end time", float, lambda: _end_time)  # by host
-        self._sorted_end_times: list[float] = np.sort(self.end_times[self.end_times < math.inf]).tolist()
+        ending = np.flatnonzero(self.end_times < math.inf)
+        self._by_end_time = ending[np.argsort(self.end_times[ending])]  # the hosts that have one
+        self._sorted_end_times: list[float] = self.end_times[self._by_end_time].tolist()
 
     def reset_host(self, host: int, name: str, reservations: Mapping[str, AdvanceReservation]) -> None:
         """Follow `HostTable.set_host`. The reservations differ from the earlier ones at most in this host."""
@@ -246,11 +248,10 @@ class Calendar:
                 ceiling[entry.whole] = 0
         return ceiling
 
-    def lasting_until(self, end: float, ceiling: Counts | None = None) -> Counts | None:
-        """Lower a ceiling to nothing on the hosts that end before this time."""
-        if not self._sorted_end_times or end <= self._sorted_end_times[0]:
-            return ceiling
-        return (self._capacity if ceiling is None else ceiling) * (self.end_times >= end)
+    def without_hosts_ending(self, ledger: Ledger, end: float) -> Ledger:
+        """A view of the ledger with no slots on the hosts that end before this time. Without any, the ledger itself."""
+        count = bisect_left(self._sorted_end_times, end)
+        return ledger.without_slots_on(self._by_end_time[:count]) if count else ledger
 
     def _in_use(self, host: int, id: str, after: float, gone: Container[RunningJob]) -> int:
         """The slots that are in use beyond a time by an active reservation's jobs or, without `id`, by all others."""
@@ -275,7 +276,7 @@ class Calendar:
     ) -> Ledger:
         """A view of the ledger with only the slots that the job may use if it starts then. See `ceiling`."""
         ceiling = self.ceiling(self.reservation_of(request), start, start + self.length(request), ended_by, gone)
-        return ledger.with_slots_up_to(self.lasting_until(start + self.longest(request), ceiling))
+        return self.without_hosts_ending(ledger.with_slots_up_to(ceiling), start + self.longest(request))
 
     def free(self, request: Request, now: float) -> Ledger:
         """`narrow` of the live ledger, cached."""
@@ -286,7 +287,7 @@ class Calendar:
         key = (id, passed := bisect_left(self._current.moments, end), self.hosts_ending(request, now))
         if key not in self._views:
             ceiling = self.ceiling(id, now, end) if id else self._ceiling_now(passed, now, end)
-            self._views[key] = live.with_slots_up_to(self.lasting_until(now + self.longest(request), ceiling))
+            self._views[key] = self.without_hosts_ending(live.with_slots_up_to(ceiling), now + self.longest(request))
         return self._views[key]
 
     def _ceiling_now(self, passed: int, now: float, end: float) -> Counts | None:

@@ -56,16 +56,16 @@ def pending(
         return _overlap(calendar, request, *first, now)
     ending = hosts & (calendar.end_times < now + calendar.longest(request))
     if ending.any() and (not own or isinstance(found, Placement) or calendar.stops(compiled, request, now)):
-        return _hosts_end(state, compiled, request, now)
+        return _hosts_end(state, hosts | _allowed(compiled), request, now)
     free_slots = calendar.free(request, now).free_slots
     text = f"needs {counted(compiled.min_tasks, 'slot')}; its advance reservation {own} has {free_slots:,} free"
     return Reason(Code.ADVANCE_RESERVATION_FULL, text, subject=own)
 
 
-def _hosts_end(state: SchedulerState, compiled: CompiledRequest, request: Request, now: float) -> Reason:
-    """The reason that names the last to end of the hosts that end too soon for a job."""
+def _hosts_end(state: SchedulerState, among: Mask, request: Request, now: float) -> Reason:
+    """The reason that names the last to end of those of these hosts that end too soon for a job."""
     calendar, length = state.calendar, state.calendar.longest(request)
-    hosts = np.flatnonzero(_allowed(compiled) & (calendar.end_times < now + length))
+    hosts = np.flatnonzero(among & (calendar.end_times < now + length))
     last = int(hosts[calendar.end_times[hosts].argmax()])
     name, when = state.table.names[last], local_time(calendar.end_times[last], calendar)
     run = f"a run of {duration(length)}"

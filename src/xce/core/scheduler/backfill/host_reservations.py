@@ -239,7 +239,7 @@ class BackfillReservations:
             elif moment < UNKNOWN_END:
                 usable = calendar.narrow(ledger, request, moment, moment)
             else:
-                usable = ledger.with_slots_up_to(calendar.lasting_until(self._now + calendar.longest(request)))
+                usable = calendar.without_hosts_ending(ledger, self._now + calendar.longest(request))
             if usable.free_slots < compiled.min_tasks:
                 last.clear()
                 continue

@@ -182,7 +182,7 @@ class Pruner:
         return ceilings
 
     def _around_advance_reservations(self, ceilings: Ceilings, profile: Profile, ledger: Ledger) -> Ceilings:
-        """Lower ceilings to what advance reservations leave of a ledger, for a few ranges of run times."""
+        """Lower ceilings to what the calendar leaves of a ledger, for a few ranges of run times."""
         calendar, ledgers, now = self._state.calendar, self._ledgers, self._now
         moments = [] if profile.unknown_length else calendar.chief_moments(now, _RUN_TIME_RANGES)
         ends = [math.nextafter(moment, math.inf) for moment in (now, *moments)]  # the earliest of each range
@@ -191,7 +191,7 @@ class Pruner:
         lowered: Ceilings = []
         for end, last in zip(ends, (*moments, math.inf), strict=True):
             slots = calendar.ceiling("", now, end, -math.inf if ledger is ledgers.live else EVERY_JOB)
-            most = profile.ceiling(ledgers, ledger.with_slots_up_to(calendar.lasting_until(end, slots)), ledger)
+            most = profile.ceiling(ledgers, calendar.without_hosts_ending(ledger.with_slots_up_to(slots), end), ledger)
             most[0] = last - now + 1
             lowered += [list(map(min, ceiling, most)) for ceiling in ceilings]
         return lowered

@@ -130,6 +130,14 @@ class Ledger:
         view.free_slots = int(np.maximum(slots, 0).sum())
         return view
 
+    def without_slots_on(self, hosts: Counts) -> Ledger:
+        """A view in which these hosts have no free slots."""
+        view = self.with_accounts(self, [SLOTS])
+        slots = view.vector(SLOTS)
+        view.free_slots -= int(np.maximum(slots[hosts], 0).sum())
+        slots[hosts] = 0
+        return view
+
     def lower_to(self, other: Ledger, charges: Iterable[Charge]) -> None:
         """In the entries that `charges` names, keep only what is free in `other` too."""
         for account, entry, _ in charges:
