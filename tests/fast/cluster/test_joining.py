@@ -39,7 +39,7 @@ class Leader:
         self.controller.reconfigure(self.members.config("boss"))
 
     def probe(self, name, slots):
-        self.hosts._set_machine(self.members.by_name[name], Host(name, slots, 2**32, resources={"gone": True}))
+        self.hosts.set_machine(self.members.by_name[name], Host(name, slots, 2**32, resources={"gone": True}))
 
     def turn(self):
         self.hosts.note_members_changed()
