@@ -14,8 +14,8 @@ from cyclopts import App, Parameter
 from xce.client import wire
 from xce.cluster.node import DEFAULT_FOLDER, Node, Role
 from xce.cluster.transport.messages import release_of
-from xce.config import values
 from xce.config.hosts import expand_names
+from xce.config.times import parse_duration
 from xce.config.values import Invalid
 from xce.model.errors import XceError
 from xce.util.text import columns
@@ -122,8 +122,8 @@ def token(
         Print one JSON object.
     """
     try:
-        seconds = values.duration(expires)
-    except Invalid as invalid:
+        seconds = parse_duration(expires)
+    except ValueError as invalid:
         raise XceError(f"--expires: {invalid}") from None
     node = local_node.require_node(folder)
     made = local_node.ask(node, "create_token", names=names, seconds=seconds, runs_jobs=not no_jobs)

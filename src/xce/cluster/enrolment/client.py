@@ -74,7 +74,8 @@ def apply(token: JoinToken, application: Application, timeout: float = TIMEOUT) 
         )
         if (waited := time.monotonic() - started) > timeout:
             raise XceError(
-                f"Cannot join ({causes}). Check that the cluster is up, and that no firewall blocks this port"
+                f"Cannot join ({causes}). Check that the cluster which made the token is up, "
+                "and that no firewall blocks this port"
             )
         if waited > _QUIET_FOR and not has_spoken:
             has_spoken = True

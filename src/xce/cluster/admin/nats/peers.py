@@ -38,7 +38,13 @@ def remove_server(operator: Node, name: str, others: Collection[str]) -> None:
 
 
 async def _remove(operator: Node, name: str, others: frozenset[str]) -> None:
+    def is_removed(groups: Groups) -> bool:
+        """True at once for a server that never joined, which can be withdrawn even while another is down."""
+        return all(each.peers == others for each in groups.values())
+
     def unready(groups: Groups) -> Iterable[str]:
+        if is_removed(groups):
+            return ()
         return (others - groups[_META].current).union(*(each.peers - each.current - {name} for each in groups.values()))
 
     def uncopied(groups: Groups) -> Iterable[str]:
@@ -47,6 +53,8 @@ async def _remove(operator: Node, name: str, others: frozenset[str]) -> None:
     groups, problem = await _await_groups(operator, unready, _READY_TIMEOUT)
     if problem:
         raise XceError(f"{name} was not removed, because {problem}. The other servers must all be up: see 'xce doctor'")
+    if is_removed(groups):
+        return
     if name in groups[_META].peers:
         answers = await _ask(operator, REMOVE_SERVER, {"peer": name})
         if error := next((answer["error"] for answer in answers if "error" in answer), None):
