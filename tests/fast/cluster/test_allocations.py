@@ -81,7 +81,7 @@ def test_a_new_leader_finds_and_cancels_allocations_in_lsf(xce_cluster, call, tm
 
     request.provider_id = call("find", request)
     report = call("status", request)
-    assert report.is_complete
+    assert report.message.endswith("is PSUSP")
     assert sorted((each.id, each.name, each.is_gone) for each in report.machines) == [
         ("1", "cpu-7-1", False),
         ("2", "cpu-7-2", False),

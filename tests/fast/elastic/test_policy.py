@@ -229,3 +229,37 @@ def test_the_hosts_of_a_removed_provider_finish_their_jobs_and_are_returned():
     world.policy.review()
     world.run(400)
     assert (world.desk.states(1, 2), world.desk.job(1).attempt, world.running) == ("DONE PEND", 1, set())
+
+
+def with_allocations(world):
+    config = world.controller.config
+    world.controller.reconfigure(replace(config, providers={"cloud": replace(config.providers["cloud"], type="slurm")}))
+    return world
+
+
+def test_a_queued_allocation_is_cancelled_once_no_job_waits():
+    world = with_allocations(World(lambda name: name == "never joins"))
+    world.desk.do("bsub -R rusage[mem=6G] sleep 900")
+    world.run(20)
+    world.desk.do("bkill 1")
+    world.run(40)
+    assert world.running == {"i1"}
+    world.members["i1"] = ClusterMember("i1", world.controller.now, None, False)
+    world.run(30)
+    assert (world.running, list(world.members), world.warnings) == (set(), ["h1"], [])
+
+
+def test_a_host_is_unmatched_from_its_request_until_it_has_its_templates_values():
+    policy = (world := with_allocations(World())).policy
+    (request,) = policy.plan({"a": 1})
+    assert (policy.is_unmatched("a-1-1"), policy.is_unmatched("h1"), policy.is_unmatched("a-2-1")) == (
+        True,
+        False,
+        False,
+    )
+    policy.report(request, RequestReport((MachineReport("41", "a-1-1"),), is_complete=True))
+    for machine in (None, Host("a-1-1", 64, 64 * GB)):
+        assert policy.is_unmatched("a-1-1")
+        world.members["a-1-1"] = ClusterMember("a-1-1", world.controller.now, machine, True)
+        policy.review()
+    assert (policy.is_unmatched("a-1-1"), world.controller.config.hosts["a-1-1"].slots) == (False, 2)

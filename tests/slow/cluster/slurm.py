@@ -49,7 +49,7 @@ munged --force --socket=$PWD/munge.sock --key-file=$PWD/key --pid-file=$PWD/mung
 slurmctld -D -c &
 slurmd -D &
 touch booted
-cat
+cat; exit  # as the first process, bash stays to reap orphans
 """
 
 

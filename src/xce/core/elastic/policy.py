@@ -224,6 +224,9 @@ class ElasticPolicy:
         """Record the provider's confirmation that machines have ended."""
         for machine in request.returning:
             if machine.id in ids:
+                late = self._members.find(machine.name) if request.provider.type in ALLOCATION_TYPES else None
+                if late and late.added >= request.time:  # it joined while it was being cancelled
+                    self._members.remove(late.name, machine.note)
                 self._set_state(machine, "returned")
 
     # The passing of time

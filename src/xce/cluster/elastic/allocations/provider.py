@@ -82,7 +82,8 @@ class AllocationProvider:
 
     async def _report(self, request: HostRequest, jobs: dict[str, OuterJob], now: float) -> RequestReport:
         title, machines, is_complete = self._scheduler.title, [], True
-        for id in (request.provider_id or "").split(","):
+        ids = (request.provider_id or "").split(",")
+        for id in ids:
             job, known = jobs.get(id), request.machines.get(id)
             if known and (known.is_gone or known.state == "returned"):
                 continue
@@ -97,8 +98,12 @@ class AllocationProvider:
                 machines.append(MachineReport(id, host, is_gone=True, message=message))
             else:
                 is_complete = False
-        message = self._failures.pop(request.key, "") if is_complete else ""
-        return RequestReport(tuple(machines), is_complete, message)
+        if is_complete and len(ids) < request.count:
+            return RequestReport(tuple(machines), True, self._failures.pop(request.key, ""))
+        # Until its machines have joined, the request stays open, so that `xce why` can quote what they wait for.
+        joined = {id for id, machine in request.machines.items() if machine.state != "starting"}
+        waiting = next((each.message for each in machines if each.id not in joined and not each.is_gone), "")
+        return RequestReport(tuple(machines), is_complete and not waiting, waiting)
 
     def _end(self, request: HostRequest, job: OuterJob, known: Machine | None, now: float) -> float:
         """The earliest time at which an allocation can end. One that waits may join before the next poll."""
