@@ -156,8 +156,12 @@ class AllocationProvider:
 
     async def _withdraw(self, request: HostRequest, hosts: Iterable[str]) -> None:
         """Delete the files that these allocations would start from."""
-        paths = [self._folder / f"{self._job_prefix(request)}{host}.json" for host in hosts]
-        await self._on_disk(lambda: [path.unlink(missing_ok=True) for path in paths])
+
+        def delete() -> None:
+            for host in hosts:
+                (self._folder / f"{self._job_prefix(request)}{host}.json").unlink(missing_ok=True)
+
+        await self._on_disk(delete)
 
     def _prune(self) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
