@@ -24,30 +24,31 @@ _NOT_ABOUT_HOSTS = frozenset(
 
 def outlook(
     controller: Controller, element: JobRef, request: Request, reasons: list[Reason], in_copy: InCopy
-) -> tuple[list[str], bool]:
-    """Sentences for a waiting job, and whether a host is coming or will be asked for."""
+) -> tuple[list[str], str]:
+    """Notes for a waiting job, and a sentence for its summary if a host is coming or will be requested."""
     config, codes = controller.config, {reason.code for reason in reasons}
     queue = config.queues.get(request.queue)
     if not config.templates or queue is None or codes == {Code.NEW}:
-        return [], False
+        return [], ""
     is_blocked = bool(codes & _NOT_ABOUT_HOSTS)
     if not queue.templates:
-        return [] if is_blocked else [f"No host is requested for it: queue {queue.name} has no templates."], False
+        return [] if is_blocked else [f"No host is requested for it: queue {queue.name} has no templates."], ""
     if controller.feasibility is None:
-        return ["No host is requested for it: only a shared cluster has elastic hosts."], False
+        return ["No host is requested for it: only a shared cluster has elastic hosts."], ""
     would_not_help = ["No host is requested for it, because another host would not let it start."]
     if is_blocked:
-        return would_not_help, False
+        return would_not_help, ""
     coming, new = json.loads(in_copy(lambda: json.dumps(_templates_in_trial(controller, element))))
     if coming or new:
         clock = Clock(controller.now, controller.utc_offset)
         notes = [_on_its_way(controller, name, clock) for name in coming]
-        return notes + [_to_be_requested(controller, config.templates[name], clock) for name in new], True
+        notes += [_to_be_requested(controller, config.templates[name], clock) for name in new]
+        return notes, "A new host would start it." if new else "A host is on its way."
     templates = [config.templates[name] for name in queue.templates]
     fitting = [template for template in templates if controller.feasibility.fits(request, template)]
     if not fitting:
-        return [f"No host is requested for it: it does not fit the hosts of {listed(list(queue.templates))}."], False
-    return [_at_maximum(controller, template) for template in fitting], False
+        return [f"No host is requested for it: it does not fit the hosts of {listed(list(queue.templates))}."], ""
+    return [_at_maximum(controller, template) for template in fitting], ""
 
 
 def _templates_in_trial(controller: Controller, element: JobRef) -> tuple[list[str], list[str]]:

@@ -97,18 +97,17 @@ class _PendingExplainer:
             self._add_place()
         if with_picks:
             explanation.picks = [Pick(*host) for host in self._inspector.rank_hosts(self._request, self._reserving)]
-        notes, awaits_host = elastic.outlook(
-            self._controller, self._context.first, self._request, self._reasons, in_copy
-        )
+        notes, new_host = elastic.outlook(self._controller, self._context.first, self._request, self._reasons, in_copy)
         explanation.notes += [*notes, *self._notes()]
+        explanation.summary = f"{explanation.summary} {new_host}".rstrip()
         if self._context.is_privileged:
             most = max(ADVICE_CPU_TIME, watch.cpu_time() + _MIN_CPU_TIME)
             self._add_advice(in_copy, lambda: watch.cpu_time() > most)
         least = watch.cpu_time() + _MIN_CPU_TIME
         self._add_estimate(lambda: watch.elapsed() > ANSWER_DUE and watch.cpu_time() > least)
-        if awaits_host and explanation.start_estimate is None:
+        if new_host and explanation.start_estimate is None:
             explanation.estimate_basis = "it depends on when a new host joins"
-        elif awaits_host:
+        elif new_host:
             explanation.estimate_basis += ", or sooner on a new host"
 
     def _add_reasons(self) -> None:

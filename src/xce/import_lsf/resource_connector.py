@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +44,14 @@ def read_resource_connector(site: Site, folder: ConfFolder, queues: list[Record]
             conf_path, script_path = Path(v.text(given.get("confPath"))), Path(v.text(given.get("scriptPath")))
             top, version = (site.connector_settings.get(key) for key in ("LSF_TOP", "LSF_VERSION"))
             installed = Path(top.text) if top and top.text.startswith("/") else folder.conf.resolve().parent
-            site.providers[v.name(name)] = provider = {
+            site.providers[v.name(name)] = {
                 "type": "resource_connector",
                 "script_path": str(installed / (version.text if version else "10.1") / script_path),
                 "conf_path": str(installed / "conf" / conf_path),
                 "interval": duration_text(interval),
             }
             if given.get("scriptOptions"):
-                provider["environment"] = {"SCRIPT_OPTIONS": v.text(given["scriptOptions"])}
+                site.providers[name]["environment"] = {"SCRIPT_OPTIONS": v.text(given["scriptOptions"])}
             files = sorted((folder.conf / conf_path / "conf").glob("*_templates.json"))
             files = [file for file in files if not file.name.startswith("example")]
             setting.note_difference(_JOIN if files else f"it has no {conf_path}/conf/*_templates.json; add templates")
@@ -58,6 +59,9 @@ def read_resource_connector(site: Site, folder: ConfFolder, queues: list[Record]
                 entry for file in files for entry in _entries(folder, file, "templates", "templateId")
             ):
                 _read_template(site, name, place, template, idle_minutes)
+    if (policies := path.with_name("policy_config.json")).exists():
+        for line in islice(folder.output_lines(policies), 1):
+            folder.setting(line, "File").drop("its limits are not read; set max_hosts for each provider and template")
     for record in queues:
         _read_queue(site, record)
 

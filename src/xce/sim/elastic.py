@@ -42,6 +42,12 @@ class VirtualProviders:
             name: {"hosts": count, "host_hours": round(seconds[name] / 3600, 3)} for name, count in self.started.items()
         }
 
+    def restore_hosts(self) -> None:
+        """Add the elastic hosts again that a new configuration has dropped."""
+        for name, member in self._members.items():
+            if member.machine and name not in self._controller.config.hosts:
+                self.set_machine(self._policy.with_template(member.machine))
+
     def note_change(self) -> None:
         """Call when jobs or hosts have changed, so that the waiting jobs are checked within the providers' interval."""
         if self._next_check == inf and self._policy.may_need_hosts():
@@ -75,6 +81,7 @@ class VirtualProviders:
         copy = Controller(
             controller.config, controller.history, now, controller.snapshot(), controller.utc_offset, self._plugins
         )
+        copy.start_what_if(controller.history)
         copy.elastic.state = self._policy.state
         for request in self._policy.plan(try_new_hosts(copy).wanted):
             template = request.template
@@ -94,8 +101,8 @@ class VirtualProviders:
         self._controller.add_host(host)
         self.peak_slots = max(self.peak_slots, sum(each.slots for each in self._controller.config.hosts.values()))
 
-    def close(self, name: str) -> None:
-        self._controller.set_unavailable(name, self._policy.closed[name])
+    def update_availability(self, name: str) -> None:
+        self._controller.set_unavailable(name, self._policy.why_closed(name))
 
     def remove(self, name: str, why: str) -> None:
         member = self._members.pop(name)

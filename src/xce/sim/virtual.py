@@ -45,7 +45,8 @@ class VirtualCluster:
         )
         self.on_commit: Callable[[Changes], None] | None = None
         self._worker = VirtualWorker(length_of, result_of)
-        self.providers = VirtualProviders(self.controller, plugins or {}) if config.templates else None
+        self.providers: VirtualProviders | None = None  # from when the configuration first has a template
+        self._plugins, self._has_had_templates = plugins or {}, False
         for job in sorted(self.controller.started(), key=lambda job: job.run.started if job.run else now):
             if ended := self._worker.adopt(job, now):
                 self.controller.report(ended)
@@ -57,6 +58,10 @@ class VirtualCluster:
 
     def flush(self) -> None:
         """Execute pending orders, such as a kill, and commit the changes. Call it after using the controller."""
+        if self.controller.config.templates and not self._has_had_templates:
+            self.providers, self._has_had_templates = VirtualProviders(self.controller, self._plugins), True
+        if self.providers:
+            self.providers.restore_hosts()
         self._execute_orders()
         self.record()
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.fast.core.scheduler.site import config_of
+from tests.fast.core.scheduler.site import Site, config_of
 from tests.fast.explain.desk import Desk
 from xce.model.errors import ConfigError
 from xce.sim.study import run_replay, set_up
@@ -93,6 +93,19 @@ def test_a_host_boots_runs_only_its_queues_jobs_and_is_returned_when_idle(desk):
     assert desk.cluster.providers.usage() == {"small": {"hosts": 1, "host_hours": round(17 / 60, 3)}}
 
 
+def test_a_running_sweep_gets_more_hosts(desk):
+    desk.do("map --items 1-40 -- sleep 600", "advance 3m")
+    assert len(desk.controller.started()) > 30
+
+
+def test_templates_can_be_added_later_and_their_hosts_outlast_a_reload():
+    site = Site(FIXED)
+    site.reload(FIXED + CLOUD)
+    site.do("bsub -n 4 -R span[hosts=1] sleep 100", "advance 5m")
+    site.reload(FIXED + CLOUD + "[queues.more]")
+    assert site.where(site.start("-n 4 -R span[hosts=1]")) == "4*small-1-1"
+
+
 def test_a_cluster_needs_no_host_of_its_own():
     desk = Desk(CLOUD)
     assert not desk.controller.never(desk.job(desk.submit("-R 'select[type==any]'", "sleep 60")))
@@ -117,7 +130,7 @@ def test_only_a_job_that_no_template_could_run_is_flagged(desk):
 def test_why_says_that_a_host_is_on_its_way_or_why_none_is(desk):
     desk.do("bsub -n 2 -R rusage[lic=2] sleep 9000", "session", "advance 1", "bsub sleep 9000", "advance 20")
     assert "A host of template small is on its way: provider cloud was asked at" in notes(desk, 2)
-    assert not desk.why(2)["never"]
+    assert desk.why(2)["summary"].endswith(". A host is on its way.")
     desk.do("bsub -R rusage[lic=1] true", "bsub -q local true", "bsub -J a[1-3] -n 16 -R span[hosts=1] sleep 999")
     assert "XCE will ask provider cloud for a host of template big within 10" in notes(desk, "5[1]")
     desk.do("bsub -R rusage[mem=1T] true", "advance 30")

@@ -74,6 +74,10 @@ class World:
                 if ready <= self.controller.now:
                     del self.booting[id]
                     self.members[id] = ClusterMember(id, self.controller.now, host, True)
+                    self.controller.add_host(host)  # as it was probed, and the scheduler runs at once
+                    self.update_availability(id)
+            self.desk.cluster.session()
+            self.check()
             self.policy.review()
             self.desk.cluster.session()
             self.commit()
@@ -127,7 +131,8 @@ class World:
             self.commit()
             ids = set() if self.fault("stuck") else {machine.id for machine in request.returning}
             for id in ids:
-                assert id not in self.controller.config.hosts
+                assert not any(id in job.run.allocation.tasks_by_host() for job in self.controller.started())
+                self.controller.remove_host(id)
                 self.running.discard(id)
                 self.booting.pop(id, None)
                 self.members.pop(id, None)
@@ -138,7 +143,10 @@ class World:
         requests = msgpack.decode(self.stored, type=ElasticState).requests
         known = {id for key, request in requests.items() for id in self.given.get(key, ())}
         assert self.running - self.reclaimed <= known, "a machine has leaked"
-        hosts = [host.template for host in self.controller.config.hosts.values()]
+        configured = self.controller.config.hosts
+        used = {name for job in self.controller.started() for name in job.run.allocation.tasks_by_host()}
+        assert all(configured[name].template for name in used - {"h1"}), "a job started before its host was matched"
+        hosts = [host.template for name, host in configured.items() if host.template or name == "h1"]
         coming = self.policy.on_the_way()
         assert (hosts.count(""), hosts.count("a") + coming["a"] <= 4, hosts.count("b") + coming["b"] <= 2) == (1, 1, 1)
         assert len(hosts) - 1 + coming.total() <= 5
@@ -151,8 +159,8 @@ class World:
     def set_machine(self, host):
         self.controller.add_host(host)
 
-    def close(self, name):
-        self.controller.set_unavailable(name, "It is being returned")
+    def update_availability(self, name):
+        self.controller.set_unavailable(name, self.policy.why_closed(name))
 
     def remove(self, name, why):
         assert name != "h1"

@@ -9,6 +9,7 @@ from tests.waiting import until
 CONFIG = """
 [queues.normal]
 templates = "small"
+[queues.local]
 [providers.cloud]
 type = "resource_connector"
 script_path = "{folder}/plugin"
@@ -34,10 +35,11 @@ def test_a_machine_outlives_its_leader_is_replaced_when_taken_back_and_is_return
     with Cluster(tmp_path / "cluster", founders, jobs=False, config=CONFIG.format(folder=tmp_path)) as cluster:
         hub = cluster.start()["hub"]
         leader = until(hub.leader)
+        hub.run("bsub", "-q", "local", "true")  # a new host must not take it, even before it is matched to its request
         job = "echo $LSB_HOSTS >> ran; until [ -e finish ]; do sleep 0.1; done"
         hub.run("bsub", job)
         until((data / "began").exists)
-        assert "A host of template small is on its way" in hub.run("xce", "why", "1")
+        assert "A host of template small is on its way" in hub.run("xce", "why", "2")
 
         cluster[leader].stop(how=signal.SIGKILL)  # before the provider has answered
         until(lambda: hub.leader() not in (None, leader))
@@ -49,8 +51,9 @@ def test_a_machine_outlives_its_leader_is_replaced_when_taken_back_and_is_return
         (data / "vm1.status").write_text("reclaimed")
         until(lambda: ran.read_text().split() == ["vm1", "vm2"], 120)
         (cluster.folder / "finish").touch()
-        hub.run("bwait", "-w", "done(1)")
+        hub.run("bwait", "-w", "done(2)")
         until(lambda: "Request" not in hub.run("badmin", "rc", "view"))
         assert stand_in.machines(data) == {"vm1": "terminated", "vm2": "terminated"}
         assert "vm" not in hub.attempt("bhosts").stdout
         assert "it was idle" in hub.run("badmin", "hhist", "vm2")
+        assert hub.run("bjobs", "-noheader", "-o", "stat", "1").strip() == "PEND"

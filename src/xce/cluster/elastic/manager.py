@@ -162,11 +162,17 @@ class ElasticManager:
 
     @contextmanager
     def _noting_failure(self, table: Provider, requests: Sequence[HostRequest]) -> Iterator[None]:
+        """Show a call's failure in the requests' notes, until a call succeeds."""
+        prefix = f"provider {table.name} failed: "
         try:
             yield
         except XceError as error:
             for request in requests:
-                self._policy.note(request, f"provider {table.name} failed: {error}")
+                self._policy.note(request, f"{prefix}{error}")
+        else:
+            for request in requests:
+                if request.note.startswith(prefix) and not request.returning:
+                    self._policy.note(request, "")
 
     async def _call(self, table: Provider, call: Callable[[], Awaitable[T]]) -> T:
         """Commit what led to a call, and then make it. A leader that has lost its lease gets no further."""

@@ -119,7 +119,8 @@ class ResourceConnector:
         found = await self._statuses([str(each.provider_id) for each in unfinished])
         reports = {each.key: _report(found[each.provider_id]) for each in unfinished if each.provider_id in found}
         try:
-            ids, names = await self._reclaimed([machine for each in requests for machine in each.held])
+            # A cloud may not list a new machine at once, and a plugin would then report it as ended.
+            ids, names = await self._reclaimed([m for each in requests for m in each.held if m.state != "starting"])
         except XceError as error:
             if not reports:
                 raise
@@ -147,7 +148,8 @@ class ResourceConnector:
             elif status and not status.is_complete and result != "fail":
                 self._returns[request.key, machine] = id
             else:  # the next call asks again
-                failures.append(_text((machine in results and results[machine].message) or (status and status.message)))
+                own = results[machine].message if machine in results else None
+                failures.append(_text(own or (status.message if status else None)))
         if failures and not ended:
             raise XceError("the plugin could not end a machine" + (f' ("{failures[0]}")' if failures[0] else ""))
         return ended
@@ -175,7 +177,7 @@ class ResourceConnector:
         for request in requests:
             if process := self._asking.pop(request.key, None):
                 process.poll()
-        await asyncio.to_thread(lambda: [_remove(self._output_of(request)) for request in requests])
+            await asyncio.to_thread(_remove, self._output_of(request))
 
     async def _call(self, script: str, given: object, kind: type[T]) -> T:
         output = self._data / "xce" / f"{self._provider.name}-{self._node.name}-{script}.out"

@@ -35,7 +35,7 @@ class LeaderMembers:
         self._hosts.set_machine(self._members.by_name[host.name], host)
         self._hosts.note_change(host.name)
 
-    def close(self, name: str) -> None:
+    def update_availability(self, name: str) -> None:
         self._hosts.update_availability([name])
 
     def remove(self, name: str, why: str) -> None:

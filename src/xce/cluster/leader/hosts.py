@@ -219,8 +219,8 @@ class HostManager:
             return "It is in the configuration, and has not been added with 'xce cluster add-host'"
         if not member.runs_jobs:
             return "It is in the configuration, and was added with --no-jobs"
-        if why := self._controller.elastic.closed.get(name):
-            return f"It is being returned: {why}"
+        if why := self._controller.elastic.why_closed(name):
+            return why
         node = self._heartbeats.of(member)
         channel = node.channel
         if channel and channel.is_stopping:

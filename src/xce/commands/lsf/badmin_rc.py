@@ -53,7 +53,7 @@ def _providers(config: Config, state: ElasticState) -> list[dict[str, Any]]:
 
 def _template(name: str, most: int, state: ElasticState) -> dict[str, Any]:
     requests = [each for each in state.requests.values() if each.template.name == name]
-    counts = Counter(machine.state for each in requests for machine in each.held)
+    counts = Counter[str](machine.state for each in requests for machine in each.held)
     counts["starting"] += sum(each.unnamed for each in requests)
     failure = state.failures.get(name)
     return {

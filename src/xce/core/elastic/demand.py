@@ -69,7 +69,7 @@ def _add_closed(controller: Controller, hosts: list[Host]) -> None:
 def _open_gradually(controller: Controller, hosts: list[Host]) -> None:
     """Open one host at a time at first. The step doubles while no job starts, since a parallel job may need many."""
     opened, step = 0, 1
-    while opened < len(hosts) and controller.pending:
+    while opened < len(hosts):
         has_started = _open(controller, hosts[opened : opened + step])
         opened += step
         step = max(1, opened // 16) if has_started else step * 2

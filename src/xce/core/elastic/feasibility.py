@@ -12,11 +12,11 @@ from xce.model.spec import Request
 
 
 class TemplateFeasibility:
-    """Keeps an idle scheduler for each template, which has the permanent hosts and one request's worth of its own."""
+    """Keeps idle schedulers that have one request's worth of a template's hosts, with or without the permanent ones."""
 
     def __init__(self, scheduler: Scheduler, timers: Timers, plugins: Factories) -> None:
         self._scheduler, self._timers, self._plugins = scheduler, timers, plugins
-        self._idle: dict[str, Scheduler] = {}
+        self._idle: dict[tuple[str, bool], Scheduler] = {}
 
     def forget(self) -> None:
         """Call when the configuration has changed."""
@@ -31,15 +31,20 @@ class TemplateFeasibility:
         usable = usable_time(template)
         if usable and (request.run_limit or request.run_estimate or 0) > usable:
             return False
-        if template.name not in self._idle:
-            self._idle[template.name] = self._idle_scheduler(template)
-        return not self._idle[template.name].never(request)
+        is_parallel = bool(request.tasks and request.tasks[0] > 1)
+        return self._fits(request, template, False) or (is_parallel and self._fits(request, template, True))
 
-    def _idle_scheduler(self, template: Template) -> Scheduler:
+    def _fits(self, request: Request, template: Template, with_permanent: bool) -> bool:
+        key = template.name, with_permanent
+        if key not in self._idle:
+            self._idle[key] = self._idle_scheduler(template, with_permanent)
+        return not self._idle[key].never(request)
+
+    def _idle_scheduler(self, template: Template, with_permanent: bool) -> Scheduler:
         config = self._scheduler.config
         most = config.providers[template.provider].max_hosts
         count = min(template.max_hosts, MAX_REQUEST, MAX_REQUEST if most is None else most)
-        hosts = {name: host for name, host in config.hosts.items() if not host.template}
+        hosts = {name: host for name, host in config.hosts.items() if not host.template} if with_permanent else {}
         hosts |= {host.name: host for host in (imagined_host(template, number) for number in range(count))}
         config = replace(config, hosts=hosts, observers=())
         return Scheduler(config, Timers(self._timers.now), ClusterState(), (), self._plugins)

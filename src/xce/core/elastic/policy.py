@@ -45,8 +45,8 @@ class ClusterMembers(Protocol):
     def set_machine(self, host: Host) -> None:
         """Replace what was probed of a host."""
 
-    def close(self, name: str) -> None:
-        """Start no more jobs on a host. `ElasticPolicy.closed` says why."""
+    def update_availability(self, name: str) -> None:
+        """Ask `ElasticPolicy.why_closed` about a host again, and tell the scheduler."""
 
     def remove(self, name: str, why: str) -> None:
         """Take a host out of the cluster. No job starts there after this call."""
@@ -63,6 +63,7 @@ class ElasticPolicy:
         self.closed: dict[str, str] = {}  # draining hosts, with the reason
         self._members: ClusterMembers
         self._by_host: dict[str, tuple[HostRequest, Machine]] = {}
+        self._unmatched: set[str] = set()  # hosts that are closed until it is known whether they are elastic
         self._has_changed = False
         self._last_wanted: dict[str, float] = {}  # by request: when a job last waited in a queue of its template
 
@@ -117,15 +118,25 @@ class ElasticPolicy:
         queues = {name for name, queue in self._config.queues.items() if usable.intersection(queue.templates)}
         return bool(queues) and any(each.request.queue in queues for each in self._scheduler.pending.classes.values())
 
-    def is_unmatched(self, host: str) -> bool:
-        """Whether a host is a request's, and has yet to get its template's values and its end time.
+    def why_closed(self, name: str) -> str | None:
+        """Why a host may start no job: it is draining, or may be an elastic host that lacks its template yet."""
+        if name in self.closed:
+            return f"It is being returned: {self.closed[name]}"
+        if not self.state.requests or (name in self._by_host and self._by_host[name][1].state != "starting"):
+            return None
+        member = self._members.find(name)
+        if member and any(self._may_be_of(request, member) for request in self.state.requests.values()):
+            self._unmatched.add(name)
+            return "It is being matched to a request for elastic hosts"
+        return None
 
-        A host named after a request, as KEY-NUMBER, is recognised even before its provider has reported it.
-        """
-        if host in self._by_host:
-            return self._by_host[host][1].state == "starting"
-        request = self.state.requests.get(host.rpartition("-")[0])
-        return bool(request and (request.unnamed or any(each.name == host for each in request.held)))
+    def _may_be_of(self, request: HostRequest, member: ClusterMember) -> bool:
+        if member.added < request.time:
+            return False
+        return request.unnamed > 0 or any(
+            self._members.find(machine.name) == member if machine.name else machine.state == "starting"
+            for machine in request.held
+        )
 
     def with_template(self, probed: Host) -> Host:
         """A host as the scheduler sees it: an elastic one has its template's slots, memory and resources."""
@@ -169,10 +180,11 @@ class ElasticPolicy:
         self._fail(request, why)
 
     def note(self, request: HostRequest, problem: str) -> None:
-        """Record a problem that changes no plan, such as a status that could not be read."""
+        """Record a problem that changes no plan, such as a status that could not be read. "" clears it."""
         if problem != request.note:
             request.note, self._has_changed = problem, True
-            self._members.warn(f"Request {request.key}: {problem}")
+            if problem:
+                self._members.warn(f"Request {request.key}: {problem}")
 
     def report(self, request: HostRequest, report: RequestReport) -> None:
         """Apply what a provider says about a request."""
@@ -247,6 +259,9 @@ class ElasticPolicy:
                 elif machine.is_gone and now >= machine.since + request.template.boot_timeout:
                     self._set_state(machine, "returned")  # a provider may refuse to end what has ended
             self._review_request(request)
+        unmatched, self._unmatched = self._unmatched, set()
+        for name in sorted(unmatched):
+            self._members.update_availability(name)
 
     def _review_queued(self, request: HostRequest) -> None:
         """Cancel allocations that have not joined, once no job has waited for `idle_time`. They may queue for hours."""
@@ -331,7 +346,7 @@ class ElasticPolicy:
         if machine.state == "joined":
             self._set_state(machine, "draining")
             machine.note = self.closed[machine.host] = why
-            self._members.close(machine.host)
+            self._members.update_availability(machine.host)
         if evict and self._scheduler.host_use().jobs[machine.host]:
             self._evict(machine.host, f"Host {machine.host} is being returned: {why}.")
 

@@ -93,8 +93,8 @@ def describe_comparison(facts: Summary, old: str, new: str) -> str:
     figures = [(name, was, headline(after)[name]) for name, was in headline(before).items()]
     sizes = [(name, f"{before[key]:,}", f"{after[key]:,}") for name, key in (("Slots", "procs"), ("Jobs run", "jobs"))]
     if "elastic" in before or "elastic" in after:
-        hours = (sum(use["host_hours"] for use in each.get("elastic", {}).values()) for each in (before, after))
-        sizes.append(("Elastic host-hours", *(f"{each:,.1f}" for each in hours)))
+        was, now = (sum(use["host_hours"] for use in each.get("elastic", {}).values()) for each in (before, after))
+        sizes.append(("Elastic host-hours", f"{was:,.1f}", f"{now:,.1f}"))
     notes = dict.fromkeys(left_out(before) + left_out(after) + by_reason("Did not run before", before["never_ran"]))
     heading = [f"{before['trace']}: before is {old}, after is {new}", *notes]
     if not before["jobs"] and not after["jobs"]:

@@ -295,7 +295,8 @@ class Compiler:
         permanent = self._table.derived("is permanent", np.bool_, lambda: lambda host: not host.template)
         names = queue.templates
         elastic = self._table.derived(("templates", names), np.bool_, lambda: lambda host: host.template in names)
-        return elastic | (permanent if named is None else permanent & named)
+        usable: Mask = elastic | (permanent if named is None else permanent & named)
+        return usable
 
     def _select(self, condition: Expression, origin: str) -> Filter:
         floor = None
