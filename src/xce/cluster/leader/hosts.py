@@ -231,7 +231,7 @@ class HostManager:
             return channel.config_error
         if node.is_full:  # each job would fail at its first line of output, and the queue would soon be empty
             return FULL
-        if not channel.is_reconciled or self._controller.elastic.is_unmatched(name):
+        if not channel.is_reconciled:
             return (channel.state and channel.state.problem[:500]) or "It is joining"
         return "It is killing jobs that are no longer assigned to it" if channel.known else None
 

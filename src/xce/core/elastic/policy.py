@@ -122,13 +122,23 @@ class ElasticPolicy:
         """Why a host may start no job: it is draining, or may be an elastic host that lacks its template yet."""
         if name in self.closed:
             return f"It is being returned: {self.closed[name]}"
-        if not self.state.requests or (name in self._by_host and self._by_host[name][1].state != "starting"):
+        if not self.is_unmatched(name):
             return None
-        member = self._members.find(name)
-        if member and any(self._may_be_of(request, member) for request in self.state.requests.values()):
-            self._unmatched.add(name)
-            return "It is being matched to a request for elastic hosts"
-        return None
+        self._unmatched.add(name)
+        return "It is being matched to a request for elastic hosts"
+
+    def is_unmatched(self, host: str) -> bool:
+        """Whether a host may be a request's, and has yet to get its template's values and its end time.
+
+        It is if it is named after the request, as KEY-NUMBER, or has joined since and could be one of its machines.
+        """
+        if host in self._by_host:
+            return self._by_host[host][1].state == "starting"
+        named = self.state.requests.get(host.rpartition("-")[0])
+        if named and (named.unnamed or any(each.name == host for each in named.held)):
+            return True
+        member = self._members.find(host) if self.state.requests else None
+        return member is not None and any(self._may_be_of(each, member) for each in self.state.requests.values())
 
     def _may_be_of(self, request: HostRequest, member: ClusterMember) -> bool:
         if member.added < request.time:
