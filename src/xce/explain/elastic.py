@@ -46,6 +46,15 @@ def outlook(
         return notes, "A new host would start it." if new else "A host is on its way."
     templates = [config.templates[name] for name in queue.templates]
     fitting = [template for template in templates if controller.feasibility.fits(request, template)]
+    if all(controller.feasibility.outlasts(request, template) for template in templates):
+        length = request.run_limit or request.run_estimate
+        run = (
+            f"it may run for {duration(length)}"
+            if length
+            else f"without -W it counts as {duration(config.assumed_run_time)}"
+        )
+        lifetime = duration(max(template.lifetime or 0 for template in templates))
+        return [f"No host is requested for it: {run}, and a host lasts under {lifetime}. Give it a shorter -W."], False
     if not fitting:
         return [f"No host is requested for it: it does not fit the hosts of {listed(list(queue.templates))}."], ""
     return [_at_maximum(controller, template) for template in fitting], ""

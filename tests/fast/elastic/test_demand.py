@@ -176,3 +176,10 @@ def test_a_replay_reports_the_wait_for_booting_and_the_host_hours():
 def test_mistakes_in_the_configuration_are_named(old, new, message):
     with pytest.raises(ConfigError, match=message):
         config_of(CLOUD.replace(old, new, 1))
+
+
+def test_why_says_that_a_job_would_outlast_every_template():
+    desk = Desk(CLOUD.replace('["small", "big"]', '["big"]').replace('"2h"', '"1h"') + FIXED)
+    desk.do("bsub -n 8 true", "bsub -n 8 -W 90 true", "advance 30")
+    assert "without -W it counts as 1 h, and a host lasts under 1 h" in notes(desk, 1)
+    assert "it may run for 1 h 30 min" in notes(desk, 2)

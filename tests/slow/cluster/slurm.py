@@ -39,7 +39,7 @@ EnforcePartLimits=ALL
 MessageTimeout=60
 NodeName=login NodeAddr=127.0.0.1 CPUs=6 RealMemory=4000
 PartitionName=debug Nodes=login Default=YES MaxTime=5
-PartitionName=batch Nodes=login MaxTime=60
+PartitionName=batch Nodes=login MaxTime=240
 """
 _BOOT = """
 hostname login && echo 127.0.0.1 localhost login >hosts && chmod 644 hosts && mount --bind hosts /etc/hosts || exit

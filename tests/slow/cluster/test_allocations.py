@@ -33,7 +33,7 @@ def test_jobs_run_in_slurm_allocations_and_outlive_one_that_is_cancelled():
             script = (
                 f"env >{name}.env; echo $LSB_HOSTS | cut -d' ' -f1 >>{name}.hosts; until [ -e go ]; do sleep 0.2; done"
             )
-            return re.search(r"\d+", run("bsub", "-n", "2", "-W", "10", "-o", "/dev/null", script))[0]
+            return re.search(r"\d+", run("bsub", "-r", "-n", "2", "-W", "10", "-o", "/dev/null", script))[0]
 
         run("tee", "xce.toml", input=config)
         quick = f"--dir ~/lab --no-start && echo '{timing}' >>lab/node.toml && xce cluster start --dir ~/lab"
@@ -41,12 +41,12 @@ def test_jobs_run_in_slurm_allocations_and_outlive_one_that_is_cancelled():
         assert "hello\n" in (home / "hello.out").read_text()
         login.variables["XCE_SERVER"] = str(home / "lab/daemon.sock")
 
-        too_long = re.search(r"\d+", run("bsub", "-W", "61", "touch too-long"))[0]
+        too_long = re.search(r"\d+", run("bsub", "-W", "241", "touch too-long"))[0]
         jobs = {name: submit(name) for name in "ab"}
         hosts = {name: host_of_run(name, 1) for name in jobs}
         held = allocations()
         assert sorted(held) == sorted(hosts.values())
-        assert [rest for _, *rest in held.values()] == [["2", "1G", "1:00:00", "batch"]] * 2
+        assert [rest for _, *rest in held.values()] == [["2", "1G", "4:00:00", "batch"]] * 2
         assert run("bhosts", "-noheader", "-o", "max", *held).split() == ["2", "2"]
         assert re.findall(r"(?m)^SLURM\w+", (home / "a.env").read_text()) == ["SLURM_CONF"]  # the submitter's
         assert "xce1." not in run("scontrol", "write", "batch_script", held[hosts["a"]][0], "-") + run("ps", "axww")

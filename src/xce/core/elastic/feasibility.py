@@ -27,9 +27,13 @@ class TemplateFeasibility:
         templates = self._scheduler.config.templates
         return any(self.fits(request, templates[name]) for name in (queue.templates if queue else ()))
 
-    def fits(self, request: Request, template: Template) -> bool:
+    def outlasts(self, request: Request, template: Template) -> bool:
+        """Whether a job may run for longer than a new host of this template lasts."""
         usable = usable_time(template)
-        if usable and (request.run_limit or request.run_estimate or 0) > usable:
+        return bool(usable and self._scheduler.scheduler_state.calendar.longest(request) > usable)
+
+    def fits(self, request: Request, template: Template) -> bool:
+        if self.outlasts(request, template):
             return False
         is_parallel = bool(request.tasks and request.tasks[0] > 1)
         return self._fits(request, template, False) or (is_parallel and self._fits(request, template, True))
