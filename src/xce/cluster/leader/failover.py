@@ -36,6 +36,7 @@ from xce.util.system import user_name, write_atomic
 log = logging.getLogger("xce")
 
 _POLL_INTERVAL = 0.2
+_PROBE_INTERVAL = 1.0
 _DELAY_AFTER_FAILURE = 3.0  # seconds in which another controller can take the lease
 
 
@@ -43,11 +44,25 @@ async def run(node: Node) -> None:
     """Run the controller role of a node until it is cancelled."""
     bus = Bus(node)
     servers, status = ServerConnections(node), StatusServer(bus)
-    connections = asyncio.create_task(first_of(bus.run(), servers.run()))
+    connections = asyncio.create_task(first_of(bus.run(), servers.run(), _leave_isolated_servers(bus, servers)))
     try:
         await first_of(asyncio.shield(connections), _stand_by_and_lead(bus, servers, status), status.run())
     finally:
         connections.cancel()
+
+
+async def _leave_isolated_servers(bus: Bus, servers: ServerConnections) -> None:
+    """Keep asking JetStream through `bus`, which then leaves a server that has lost its peers but answers pings.
+
+    An idle leader would otherwise keep its lease through the other servers, and hear from few hosts.
+    """
+    stream = bus.node.subjects.journal
+    through_any, through_bus = HedgedLog(servers, stream), FencedLog(bus, stream)
+    while True:
+        await asyncio.sleep(_PROBE_INTERVAL)
+        with suppress(XceError):
+            await through_any.ask(FencedLog.extent)  # during an election no server is better than another
+            await through_bus.extent()
 
 
 async def _stand_by_and_lead(bus: Bus, servers: ServerConnections, status: StatusServer) -> None:
@@ -149,7 +164,11 @@ def _log_problem(node: Node, error: Exception) -> None:
 
 async def _take_over(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
     """Fence the previous leader, load the jobs, and lead until an error ends the term."""
-    await replica.catch_up()
+    while True:
+        with suppress(Unreachable):  # `bus` may not have left the old leader's server yet
+            await replica.catch_up()
+            break
+        await asyncio.sleep(_POLL_INTERVAL)
     longest = max(longest_host_lease(replica.journal), bus.node.timing.host_lease)
     facts = {HOST_LEASE: msgpack.encode(longest), LEADER_LEVEL: msgpack.encode(LEVEL)}
     replica.stage(Record(Changes(), facts), taking_over=True)

@@ -46,6 +46,7 @@ from xce.worker.shepherd import main as shepherd
 TIMING = Timing(heartbeat=2, leader_lease=4, host_lease=10)
 SLOWER_POLLS = (  # which save most of a cluster's steps
     (failover, "_POLL_INTERVAL", 1),
+    (failover, "_PROBE_INTERVAL", 5),
     (hedged_log, "_HEDGE_AFTER", 0.5),
     (leader_lease, "_WATCH_INTERVAL", 1.5),
     (controller_monitor, "_POLL_INTERVAL", 0.5),
