@@ -9,12 +9,14 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 from msgspec.structs import replace
+from nats.js import JetStreamContext
+from nats.js.errors import NoStreamResponseError
 
 from tests.slow.cluster.harness import Cluster
 from tests.waiting import until
 from xce.cluster.agent import controller_monitor
 from xce.cluster.node import Node, Timing
-from xce.cluster.replication import bootstrap, leader_lease
+from xce.cluster.replication import bootstrap, leader_lease, streams
 from xce.cluster.replication.chain import BrokenChain, Record
 from xce.cluster.replication.hedged_log import ServerConnections
 from xce.cluster.replication.leader_lease import LeaderLease
@@ -112,6 +114,21 @@ def test_an_append_whose_answer_was_lost_is_stored_once(on_new_streams, monkeypa
         monkeypatch.setattr(FencedLog, "_try_append", lose_the_answer)
         await write(leader, "once")
         assert (await bench.log.extent()).last == leader.position.sequence == leader.position.epoch + 1
+
+    on_new_streams(scenario)
+
+
+def test_an_append_leaves_a_server_that_answers_but_stores_nothing(on_new_streams, monkeypatch):
+    async def no_responders(*_, **__):
+        raise NoStreamResponseError
+
+    async def scenario(bench):
+        leader = await bench.leader("leader")
+        monkeypatch.setattr(streams, "_APPEND_TIMEOUT", 0.2)
+        monkeypatch.setattr(JetStreamContext, "publish", no_responders)
+        monkeypatch.setattr(bench.bus, "change_server", monkeypatch.undo)
+        await asyncio.wait_for(write(leader, "stored"), 60)
+        assert written(await bench.replica("new")) == ["stored"]
 
     on_new_streams(scenario)
 

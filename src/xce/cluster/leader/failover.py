@@ -56,13 +56,13 @@ async def _leave_isolated_servers(bus: Bus, servers: ServerConnections) -> None:
 
     An idle leader would otherwise keep its lease through the other servers, and hear from few hosts.
     """
-    stream = bus.node.subjects.journal
+    stream = bus.node.subjects.lease
     through_any, through_bus = HedgedLog(servers, stream), FencedLog(bus, stream)
     while True:
         await asyncio.sleep(_PROBE_INTERVAL)
         with suppress(XceError):
-            await through_any.ask(FencedLog.extent)  # during an election no server is better than another
-            await through_bus.extent()
+            await through_any.ask(FencedLog.latest)  # during an election no server is better than another
+            await through_bus.latest()
 
 
 async def _stand_by_and_lead(bus: Bus, servers: ServerConnections, status: StatusServer) -> None:

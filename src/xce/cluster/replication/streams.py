@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from hashlib import blake2b
@@ -21,6 +22,7 @@ log = logging.getLogger("xce")
 DATA, MARK = "data", "mark"  # a message's topic, by which the latest of a kind is found
 TIMEOUT = 2  # seconds for one answer
 _SERVER_TIMEOUT = 3.5  # seconds without any answer, after which another server is tried
+_APPEND_TIMEOUT = 7  # the same for an append, since a server that has lost its peers may still answer other requests
 RETRY_PAUSE = 0.1
 _NO_MESSAGE, _NO_STREAM = 10037, 10059
 _WRONG_SEQUENCE = (10071, 10164)
@@ -118,6 +120,7 @@ class FencedLog:
         Never run two at once: if the first is refused, another writer's message could satisfy the second's condition.
         """
         identity, first_error = _identity(after, data), None
+        deadline = time.monotonic() + _APPEND_TIMEOUT
         while True:
             try:
                 if await self._try_append(after, data, topic, identity):
@@ -125,6 +128,9 @@ class FencedLog:
             except Unreachable as error:  # it may have been stored, so resend with the same message id
                 if first_error is None:
                     log.warning("Waiting to write %s: %s", self.name, first_error := error)
+            if time.monotonic() > deadline:
+                self._bus.change_server()
+                deadline = time.monotonic() + _APPEND_TIMEOUT
             await asyncio.sleep(RETRY_PAUSE)
 
     async def append_once(self, after: int, data: bytes) -> int:

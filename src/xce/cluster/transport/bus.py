@@ -149,7 +149,11 @@ class Bus:
         """Note that an answer is due, and change servers if it is overdue: a partitioned one still answers pings."""
         now = time.monotonic()
         self._waiting_since = self._waiting_since or now
-        if self._client and now - self._waiting_since > timeout and len(self.node.settings.servers) > 1:
+        if now - self._waiting_since > timeout:
+            self.change_server()
+
+    def change_server(self) -> None:
+        if self._client and len(self.node.settings.servers) > 1:
             log.info("No answer through this NATS server; trying another")
             abandon(self._client)
             self._client = None

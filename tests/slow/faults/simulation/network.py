@@ -80,6 +80,9 @@ class Bus:
     def expect_answer(self, timeout):
         pass
 
+    def change_server(self):
+        pass
+
     def note_answer(self):
         pass
 
