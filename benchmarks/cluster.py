@@ -1,4 +1,4 @@
-"""Three NATS servers and two controllers on this machine, with the default timing: throughput, failover, many hosts."""
+"""Three NATS servers and two controllers on this machine, with the default timing: throughput, and many hosts."""
 
 import argparse
 import asyncio
@@ -82,19 +82,6 @@ def throughput(cluster, folder, jobs, rounds):
     print(f"; ratio {ours / theirs:.2f}")
 
 
-def failover_seconds(cluster):
-    """From kill -9 until a job that is submitted after it has run."""
-    user = cluster["w1"]
-    leader = cluster[user.leader()]
-    began = time.perf_counter()
-    leader.stop("controller", how=signal.SIGKILL)
-    user.run("bsub", "-K", "-m", "w2", "/bin/true")
-    elapsed = time.perf_counter() - began
-    leader.start("controller")
-    time.sleep(3)
-    return elapsed
-
-
 class SimulatedHost:
     """A real connection, certificate and session. Only its launcher is missing: a job ends as soon as it comes."""
 
@@ -173,7 +160,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2000, help="elements of the array")
     parser.add_argument("--rounds", type=int, default=5, help="arrays on each side")
-    parser.add_argument("--failovers", type=int, default=3)
     parser.add_argument("--hosts", type=int, default=1000, help="simulated ones")
     parser.add_argument("--idle", type=float, default=30, help="seconds to watch the idle leader")
     parser.add_argument("--folder", default="/var/tmp", help="where the journals go: on a disk, not in memory")
@@ -187,9 +173,6 @@ def main():
         print(f"{len(os.sched_getaffinity(0))} cores for all of it, load {os.getloadavg()[0]:.1f}")
         if arguments.rounds:
             throughput(cluster, Path(folder), arguments.jobs, arguments.rounds)
-        if arguments.failovers:
-            times = ", ".join(f"{failover_seconds(cluster):.1f}" for _ in range(arguments.failovers))
-            print(f"from kill -9 of the leader until a new job has run: {times} s")
         if arguments.hosts:
             many_hosts(cluster, arguments.hosts, arguments.idle)
 
