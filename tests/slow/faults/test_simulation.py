@@ -14,6 +14,8 @@ from xce.cluster.leader.hosts import HostManager
 from xce.cluster.replication import leader_lease
 from xce.core.jobs.store import JobStore
 from xce.core.scheduler.scheduler import Scheduler
+from xce.protocol.resumable import Stream
+from xce.server.clients.interactive import InteractiveRelay
 from xce.server.engine import Engine
 from xce.standalone import ports
 from xce.worker.launcher import log
@@ -53,7 +55,16 @@ def leave_out_restored_jobs(scheduler, job, restored=False, enter=Scheduler.ente
         enter(scheduler, job)
 
 
+def garble_unconfirmed_input(stream, socket, attach=Stream.attach):
+    for place, frame in enumerate(list(stream._unconfirmed)):
+        if frame.startswith(b"i") and frame[5:] and stream.received:
+            stream._unconfirmed[place] = b"i\0\0\0\1?"
+    attach(stream, socket)
+
+
 BUGS = {
+    "a resumed stream garbles input": (Stream, "attach", garble_unconfirmed_input, "stream differs"),
+    "a job waits for ever for its client": (InteractiveRelay, "_expect", lambda *_: None, "stuck"),
     "a reply leaves before its commit": (Engine, "committed", answer_before_the_commit, "acknowledged job lost"),
     "a launcher hides that it crashed": (log, "_new_lineage", lambda: "the same", "run twice"),
     "a leader does not wait out a host's lease": (heartbeats, "_with_margin", lambda lease: 3, "run twice"),

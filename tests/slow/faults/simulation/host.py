@@ -77,10 +77,10 @@ def kill_strays(files, shepherds, spare_helpers=False):
             process.execution.signal(signal.SIGKILL)
 
 
-def run_job(context, attempt, job):
+def run_job(execution, context, attempt, job):
     """In place of `xce.worker.shepherd.main._run`. It is called again each time that the shepherd wakes."""
     process = here()
-    process.execution = process.execution or Execution(process, attempt, job)
+    process.execution = process.execution or execution(process, attempt, job)
     result = process.execution.go_on()
     process.execution = None
     return result

@@ -3,6 +3,7 @@
 import shutil
 
 from tests.slow.faults.simulation.admin import Administrator, draw_configuration
+from tests.slow.faults.simulation.interactive import Session
 from tests.slow.faults.simulation.users import Users
 from tests.slow.faults.simulation.world import simulated
 from xce.journal import copy_journal, set_aside
@@ -22,6 +23,8 @@ def play(seed, tell=None):
         storm = random.choice(STORMS)
         for _ in range(random.randint(5, 14)):
             world.loop.call_later(random.uniform(0, storm), users.act)
+        for number in range(random.randint(0, 2)):
+            world.loop.call_later(random.uniform(0, storm / 2), Session, world, users, f"i{number}")
         administrator = Administrator(world, users)
         for _ in range(random.randint(0, 4)):
             world.loop.call_later(random.uniform(0, storm), administrator.act)

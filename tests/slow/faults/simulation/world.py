@@ -20,7 +20,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from tests.slow.faults.simulation import host, kernel, network
+from tests.slow.faults.simulation import host, interactive, kernel, network
 from tests.slow.faults.simulation.checks import Checks
 from tests.slow.faults.simulation.kernel import Machine, here
 from tests.slow.faults.simulation.loop import CURRENT, Killed, Loop, in_thread
@@ -218,7 +218,7 @@ def _stand_ins(world):
         (pool.resource, "setrlimit", nothing),
         (pool.Headroom, "take", lambda *_, **__: None),
         (pool.ShepherdPool, "_fork", host.fork_shepherd),
-        (shepherd, "_run", host.run_job),
+        (shepherd, "_run", partial(host.run_job, interactive.execution)),
         (cleanup, "kill_strays", host.kill_strays),
         (controller_monitor, "_dead_controller", host.dead_controller),
         (controller_monitor, "_is_unlocked", lambda _: not here().machine.living("controller")),
