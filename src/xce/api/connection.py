@@ -53,7 +53,9 @@ class Connection:
                 return impatient.ask(name, is_waiting=True, **arguments)
             except Unreachable as error:
                 why, now = str(error), time.monotonic()
-                if now >= until or not (is_waiting or os.path.lexists(self._site)):  # no node has ever listened there
+                is_refused = why.startswith(wire.NO_LEADER) and not wire.is_without_leader(why)
+                has_no_node = not (is_waiting or os.path.lexists(self._site))
+                if now >= until or is_refused or has_no_node:
                     raise
             began, is_waiting = min(began, now), True
             if now > began + _QUIET and not is_reported:

@@ -136,7 +136,7 @@ class Command:
 
     def _raise_unless_retried(self, error: ClientError, *, is_crash_loop: bool) -> None:
         is_lost, text = isinstance(error, ConnectionLost), str(error)
-        is_outage = is_lost or text.startswith(wire.NO_LEADER) or (text == wire.SHUT_DOWN and self._is_interactive)
+        is_outage = is_lost or wire.is_without_leader(text) or (text == wire.SHUT_DOWN and self._is_interactive)
         if is_outage and self._resume_point is not None and not (is_crash_loop and wire.site_socket() is None):
             self._note_outage(text)
             return

@@ -15,6 +15,8 @@ LOG_NAME = "daemon.log"
 SITE_FILE = "/etc/xce/server"
 SHUT_DOWN = "The cluster was shut down"
 NO_LEADER = "Cannot reach the cluster from"  # the start of a node's error while the cluster has no leader
+REVOKED = "This host has been revoked"  # in such an error, these two mean that waiting will not help
+NOT_A_MEMBER = "This host is not a member of the cluster"
 
 # A connection's first frame says what kind of connection it is. Both sides of a newer XCE say that they can resume
 # where an older daemon does not look: a CALL between the two digits of `terminals`, and a JOB with a final newline.
@@ -70,6 +72,11 @@ class ConnectionLost(ClientError):
 
 class WaitTimedOut(Exception):
     """The command's own time limit has passed during an outage."""
+
+
+def is_without_leader(error: str) -> bool:
+    """Whether a node's error means an outage, which will pass."""
+    return error.startswith(NO_LEADER) and REVOKED not in error and NOT_A_MEMBER not in error
 
 
 def frame(kind: bytes, payload: bytes = b"") -> bytes:

@@ -35,6 +35,11 @@ def test_a_dying_client_takes_its_job_along_even_if_its_input_is_backed_up(numbe
     assert "TERM_OWNER" in described(job)
 
 
+def test_a_job_ends_although_its_input_does_not():
+    with open("/dev/zero", "rb") as endless:
+        assert attempt("bsub", "-I", "head -c 1000000 | wc -c", stdin=endless).stdout.endswith("\n1000000\n")
+
+
 def test_a_dying_client_takes_its_waiting_job_along():
     bsub("-n", "4", gated("a"))
     with background("bsub", "-I", "true") as client:

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Protocol
 
+from xce.client import wire
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.leader.node_channel import NodeChannel
 from xce.cluster.transport.bus import Bus
@@ -189,7 +190,7 @@ class HeartbeatTracker:
 
     def _answer_connect(self, token: str, member: Member | None, request: Connect) -> None:
         if member is None or member.revoked:
-            why = "This host has been revoked" if member else "This host is not a member of the cluster"
+            why = wire.REVOKED if member else wire.NOT_A_MEMBER
             self._send(
                 token, ConnectRefused(request.nonce, f"{why}. Add it with 'xce cluster add-host'", member is not None)
             )

@@ -36,7 +36,7 @@ class Relay:
         self._sized, self._delivered = Event(), Event()
         self._copies: dict[bytes, int] = {}  # by the kind of frame: a file that also gets it
         self._unfed: deque[bytes] = deque()  # input that the job has yet to take; empty at its end
-        self._at_line_start = True
+        self._at_line_start = self._wants_input = True
         self._input: int | None
         self.terminal: bytes | None = None
         if terminal:
@@ -64,6 +64,7 @@ class Relay:
             self._sized.wait(_WINDOW_TIMEOUT)
 
     def close_job_side(self) -> None:
+        self._wants_input = False  # or endless input would keep the stream from ever being confirmed whole
         for fd in set(self.fds.values()):
             os.close(fd)
 
@@ -143,7 +144,7 @@ class Relay:
         elif not self._unfed.popleft():
             os.close(self._input)
             self._input = None
-        elif not (self.link.stream.is_plain or self.link.gone):
+        elif self._wants_input and not (self.link.stream.is_plain or self.link.gone):
             self.link.stream.put(MORE)
 
     def _forward_output(self, fd: int) -> None:

@@ -29,7 +29,7 @@ class Checks:
         self._broken = []
         self._engines = {}  # by process
         self.harmed_hosts = set()  # whose launcher or shepherds were killed, or could not save their state
-        self.without_client = set()  # the names of interactive jobs whose client was killed
+        self.without_client = set()  # the names of interactive jobs whose client was killed, or its host revoked
         self.revoked_hosts = set()  # or about to be
         self.takeovers = []  # when, and by which process
         self._leases = {}  # by process
@@ -185,9 +185,8 @@ class Checks:
         elif job.spec.name in self.without_client and job.outcome.term in (Term.OWNER, Term.LOST):
             pass
         elif job.outcome.term is Term.LOST:
-            has_cause = job.spec.rerunnable or (
-                job.run and job.run.allocation.buckets[0].host in self.harmed_hosts | self.revoked_hosts
-            )
+            lost_hosts = self.harmed_hosts | self.revoked_hosts
+            has_cause = job.spec.rerunnable or (job.run and job.run.allocation.buckets[0].host in lost_hosts)
             self.require(has_cause, "acknowledged job lost", f"{job.label}: {job.outcome.detail}")
         else:
             self.require(was_killed, "wrong outcome", f"{job.label}: {job.outcome}")

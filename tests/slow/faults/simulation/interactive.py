@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from tests.slow.faults.simulation import host
 from tests.slow.faults.simulation.users import connect
-from xce.client import wire
+from xce.client import FAILED, wire
 from xce.protocol.resumable import INPUT, MORE, OUT, RECEIVED, RESUMABLE, Stream
 from xce.server.clients.connection import ConnectionClosed
 from xce.worker.shepherd.client_link import ClientLink
@@ -54,6 +54,7 @@ class Echo(host.Execution):
 
     def __init__(self, process, attempt, job):
         super().__init__(process, attempt, job)
+        process.shepherd.must_exit = True
         relay = process.machine.spawn("relay")
         relay.start(self._relay(relay, ClientLink(attempt)))
 
@@ -133,6 +134,8 @@ class Session:
             kind, payload = await connection.receive(_FROM_DAEMON)
             if kind in (wire.EXIT, wire.RETRY, wire.ERROR):
                 self._said += payload * (kind == wire.ERROR)
+                if kind == wire.ERROR and not wire.is_without_leader(payload.decode()):
+                    return FAILED
                 return int(payload) if kind == wire.EXIT else None
             if kind in (wire.ATTACH, wire.RELEASE):
                 if is_attached := kind == wire.ATTACH:
@@ -158,7 +161,9 @@ class Session:
         self._world.note(f"bsub -I of {self._name} exits with {code}, with {len(self._echoed)} of {len(typed)} bytes")
         require(typed.startswith(self._echoed), "stream differs", f"{self._name} got bytes that it did not type")
         # Whether XCE was right to end or forget the job is judged with the other outcomes.
-        if code is not None and not re.search(rb"<<TERM_|no longer knows|not submitted", self._said):
+        if wire.REVOKED.encode() in self._said:
+            self._world.checks.without_client.add(self._name)
+        elif code is not None and not re.search(rb"<<TERM_|no longer knows|not submitted", self._said):
             require(self._echoed == typed, "stream differs", f"{self._name} lost output")
             require(code == self._code, "wrong outcome", f"bsub of {self._name} exits with {code}: {self._said}")
 
