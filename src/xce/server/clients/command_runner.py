@@ -98,14 +98,13 @@ class CommandRunner:
         try:
             code = await self._run_steps()
         except BaseException as error:
-            if (job_id := self._view.interactive_job) is not None:
-                is_gone = self._has_hung_up or isinstance(error, XceError) or self._call.resume is None
-                self._service.interactive_relay.on_client_lost(job_id, self._client, is_gone=is_gone)
-                if self._service.stopping.is_set() and not self._engine.controller.unfinished(JobRef(job_id)):
-                    raise XceError(f"{wire.SHUT_DOWN}, and the job has ended") from None  # so it waits for no restart
+            job_id = self._view.interactive_job
+            is_gone = self._has_hung_up or isinstance(error, XceError) or self._call.resume is None
+            self._service.interactive_relay.on_client_lost(self._client, is_gone=is_gone and job_id is not None)
+            if job_id and self._service.stopping.is_set() and not self._engine.controller.unfinished(JobRef(job_id)):
+                raise XceError(f"{wire.SHUT_DOWN}, and the job has ended") from None  # so it waits for no restart
             raise
-        finally:
-            self._service.interactive_relay.forget(self._client)
+        self._service.interactive_relay.on_client_lost(self._client, is_gone=False)
         for note in self._service.notes() if self._call.stderr_is_terminal else ():
             self._client.post(wire.ERR, os.fsencode(f"Note: {note}.\n"))
         self._client.post(wire.EXIT, b"%d" % code)

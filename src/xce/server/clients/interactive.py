@@ -68,19 +68,16 @@ class InteractiveRelay:
         self._jobs[client] = job_id
         self._absent.pop(job_id, None)
 
-    def forget(self, client: Connection) -> None:
-        self._jobs.pop(client, None)
-
-    def on_client_lost(self, job_id: int, client: Connection, *, is_gone: bool) -> None:
+    def on_client_lost(self, client: Connection, *, is_gone: bool) -> None:
         """End the job of a client that has exited, or begin to wait for one that was cut off."""
-        self.forget(client)
-        if job_id in self._jobs.values():  # it has reconnected already
+        job_id = self._jobs.pop(client, None)
+        if job_id is None or job_id in self._jobs.values() or not (job := self._unfinished(job_id)):
             return
-        if not is_gone:
-            self._expect(job_id)
-        elif job := self._unfinished(job_id):
+        if is_gone:
             self._engine.current().kill(job.spec.request.user, JobRef(job_id))
             self._abandon(job_id, Term.OWNER, "The interactive client was closed.")
+        else:
+            self._expect(job_id)
 
     async def attach(self, client: Connection, job: Job, can_resume: bool) -> None:
         """Serve the client's connection. Returns when the job has ended and all that it wrote has been passed on."""

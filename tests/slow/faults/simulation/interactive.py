@@ -161,10 +161,10 @@ class Session:
         self._world.note(f"bsub -I of {self._name} exits with {code}, with {len(self._echoed)} of {len(typed)} bytes")
         require(typed.startswith(self._echoed), "stream differs", f"{self._name} got bytes that it did not type")
         # Whether XCE was right to end or forget the job is judged with the other outcomes.
-        if wire.REVOKED.encode() in self._said:
+        if wire.REVOKED.encode() in self._said or b"not recorded" in self._said:  # perhaps after an earlier try was
             self._world.checks.without_client.add(self._name)
         elif code is not None and not re.search(rb"<<TERM_|no longer knows|not submitted", self._said):
-            require(self._echoed == typed, "stream differs", f"{self._name} lost output")
+            require(self._echoed == typed, "stream differs", f"{self._name} lost output: {self._said}")
             require(code == self._code, "wrong outcome", f"bsub of {self._name} exits with {code}: {self._said}")
 
 
