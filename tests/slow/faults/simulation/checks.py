@@ -62,6 +62,10 @@ class Checks:
             begin(engine, *args)
             self._started[engine] = set(map(AttemptId.of, engine.controller.started()))
 
+        def note_roll_back(engine, error, roll_back=Engine._roll_back):
+            roll_back(engine, error)
+            self._started[engine] = set(map(AttemptId.of, engine.controller.started()))
+
         async def check_claim(lease, *args):
             await claim(lease, *args)
             self._leases[CURRENT.get()] = lease
@@ -78,6 +82,7 @@ class Checks:
 
         return [
             (Engine, "__init__", note_engine),
+            (Engine, "_roll_back", note_roll_back),
             (Journal, "stage", check_stage),
             (LeaderLease, "_write", check_claim),
         ]
