@@ -29,11 +29,11 @@ def test_jobs_run_in_slurm_allocations_and_outlive_one_that_is_cancelled():
             path = home / f"{job}.hosts"
             return until(lambda: path.exists() and path.read_text().split()[number - 1 :], 120)[0]
 
-        def submit(name):
+        def submit(name, rerun):
             script = (
                 f"env >{name}.env; echo $LSB_HOSTS | cut -d' ' -f1 >>{name}.hosts; until [ -e go ]; do sleep 0.2; done"
             )
-            return re.search(r"\d+", run("bsub", "-r", "-n", "2", "-W", "10", "-o", "/dev/null", script))[0]
+            return re.search(r"\d+", run("bsub", rerun, "-n", "2", "-W", "10", "-o", "/dev/null", script))[0]
 
         run("tee", "xce.toml", input=config)
         quick = f"--dir ~/lab --no-start && echo '{timing}' >>lab/node.toml && xce cluster start --dir ~/lab"
@@ -42,7 +42,7 @@ def test_jobs_run_in_slurm_allocations_and_outlive_one_that_is_cancelled():
         login.variables["XCE_SERVER"] = str(home / "lab/daemon.sock")
 
         too_long = re.search(r"\d+", run("bsub", "-W", "241", "touch too-long"))[0]
-        jobs = {name: submit(name) for name in "ab"}
+        jobs = {"a": submit("a", "-r"), "b": submit("b", "-rn")}
         hosts = {name: host_of_run(name, 1) for name in jobs}
         held = allocations()
         assert sorted(held) == sorted(hosts.values())
