@@ -16,7 +16,7 @@ from tests.slow.cluster.harness import Cluster
 from tests.waiting import until
 from xce.cluster.agent import controller_monitor
 from xce.cluster.node import Node, Timing
-from xce.cluster.replication import bootstrap, leader_lease, streams
+from xce.cluster.replication import bootstrap, chain, leader_lease, streams
 from xce.cluster.replication.chain import BrokenChain, Record
 from xce.cluster.replication.hedged_log import ServerConnections
 from xce.cluster.replication.leader_lease import LeaderLease
@@ -129,6 +129,17 @@ def test_an_append_leaves_a_server_that_answers_but_stores_nothing(on_new_stream
         monkeypatch.setattr(bench.bus, "change_server", monkeypatch.undo)
         await asyncio.wait_for(write(leader, "stored"), 60)
         assert written(await bench.replica("new")) == ["stored"]
+
+    on_new_streams(scenario)
+
+
+def test_a_snapshot_is_followed_by_a_record_at_which_an_older_controller_stops(on_new_streams, monkeypatch):
+    async def scenario(bench):
+        leader = await bench.leader("leader")
+        await leader.take_snapshot(lambda: write(leader, "after"))
+        monkeypatch.setattr(chain, "FORMAT", chain.FORMAT - 1)
+        with pytest.raises(BrokenChain, match="written by a later XCE"):
+            await bench.replica("older")
 
     on_new_streams(scenario)
 
