@@ -57,7 +57,9 @@ def outlook(
         return [f"No host is requested for it: {run}, and a host lasts under {lifetime}. Give it a shorter -W."], False
     if not fitting:
         return [f"No host is requested for it: it does not fit the hosts of {listed(list(queue.templates))}."], ""
-    return [_at_maximum(controller, template) for template in fitting], ""
+    failures = {each.name: controller.elastic_state.failures.get(each.name) for each in fitting}
+    notes = [f"The latest failure of template {name}: {each.why}." for name, each in failures.items() if each]
+    return [*(_at_maximum(controller, template) for template in fitting), *notes], ""
 
 
 def _templates_in_trial(controller: Controller, element: JobRef) -> tuple[list[str], list[str]]:

@@ -81,8 +81,8 @@ def _entries(folder: ConfFolder, path: Path, key: str, name_key: str) -> Iterato
     with folder.setting(lines[0], "File").reading():
         try:
             document = json.loads("\n".join(line.text for line in lines))
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
         if not isinstance(listed := v.table(document).get(key), list):
             raise ValueError(f'it has no list "{key}"')
         entries = list(map(v.table, listed))
@@ -105,13 +105,13 @@ def _read_template(site: Site, provider: str, setting: Setting, given: Table, id
         template: Table = {
             "provider": provider,
             "id": id,
-            "max_hosts": min(whole(str(given.get("maxNumber", 0))), MAX_TEMPLATE_HOSTS),
-            "slots": whole(attributes.pop("ncpus"), 1, MAX_SLOTS),
-            "mem": f"{whole(attributes.pop('mem'), 1, 10**9)}M",
+            "max_hosts": min(_count("maxNumber", given.get("maxNumber", 0), 0, v.MAX_WHOLE), MAX_TEMPLATE_HOSTS),
+            "slots": _count("ncpus", attributes.pop("ncpus"), 1, MAX_SLOTS),
+            "mem": f"{_count('mem', attributes.pop('mem'), 1, 10**9)}M",
             "idle_time": duration_text(60 * idle_minutes),
         }
         template |= {key: v.text(attributes.pop(key)) for key in ("type", "model") if key in attributes}
-        if gpus := max(whole(attributes.pop(key, "0"), 0, MAX_GPUS) for key in ("ngpus", "ngpus_physical")):
+        if gpus := max(_count(key, attributes.pop(key, "0"), 0, MAX_GPUS) for key in ("ngpus", "ngpus_physical")):
             template["gpus"] = gpus
         if "priority" in given:
             template["priority"] = v.priority(int(str(given["priority"])))
@@ -121,6 +121,13 @@ def _read_template(site: Site, provider: str, setting: Setting, given: Table, id
         site.templates[name] = template
         if others := [key for key in attributes if key not in own and key not in _TOPOLOGY]:
             setting.note_difference(f"these attributes are no host resources in lsf.shared: {' '.join(others)}")
+
+
+def _count(key: str, value: object, least: int, most: int) -> int:
+    try:
+        return whole(str(value).removesuffix(".0"), least, most)
+    except (ValueError, v.Invalid) as error:
+        raise ValueError(f"{key}: {error}") from None
 
 
 def _value(attribute: Any) -> str:

@@ -215,6 +215,15 @@ def test_each_fault_has_its_message(faults, message):
         assert f"would start it, but {message}" in " ".join(world.desk.why(1)["notes"])
 
 
+def test_why_names_the_failure_while_unanswered_requests_fill_the_maximum():
+    world = World(lambda name: name in ("hang", "silent"))
+    world.desk.do("bsub -J a[1-2] -R rusage[mem=20G] sleep 900")
+    world.run(10)
+    notes = " ".join(world.desk.why(1)["notes"])
+    assert "at its maximum of 2 hosts" in notes
+    assert "The latest failure of template b: it did not answer." in notes
+
+
 def test_the_pause_after_a_failure_doubles_and_the_next_template_is_tried():
     world = World(lambda name: name == "refuse")
     world.desk.do("bsub -R rusage[mem=20G] sleep 900")
