@@ -54,7 +54,7 @@ def outlook(
             else f"without -W it counts as {duration(config.assumed_run_time)}"
         )
         lifetime = duration(max(template.lifetime or 0 for template in templates))
-        return [f"No host is requested for it: {run}, and a host lasts under {lifetime}. Give it a shorter -W."], False
+        return [f"No host is requested for it: {run}, and a host lasts under {lifetime}. Give it a shorter -W."], ""
     if not fitting:
         return [f"No host is requested for it: it does not fit the hosts of {listed(list(queue.templates))}."], ""
     failures = {each.name: controller.elastic_state.failures.get(each.name) for each in fitting}

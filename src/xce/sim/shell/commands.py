@@ -58,7 +58,7 @@ def _change(cluster: VirtualCluster, names: list[str], settings: dict[str, objec
         for name in names:
             changed |= read_hosts({name: table}, config.resources, config.hosts.get(name), None)
         if len(changed) == 1:
-            controller.add_host(*changed.values())
+            controller.add_host(next(iter(changed.values())))
         else:
             controller.reconfigure(replace(config, hosts=config.hosts | changed))
         dynamic = [key for key in own if config.resources[key].elim and config.resources[key].type == "number"]
