@@ -635,7 +635,7 @@ class Config(Struct, frozen=True):
     advance_reservation_policies: dict[str, ReservationPolicy] = {}
     assumed_run_time: Annotated[int, Key(v.whole_seconds)] = 3600
     """How long a job without `-W` or `-We` is taken to run, to keep it clear of
-    [advance reservations](../admin/reservations.md)."""
+    [advance reservations](../admin/reservations.md) and of hosts' end times."""
     right_size: Annotated[RightSize, Key(v.choice("mode", RightSize))] = "advise"
     """[Right-sizing](../admin/prediction.md#right-sizing-memory): `"advise"` shows a better memory request, `"apply"`
     also reserves only that much, and `"off"` does neither."""
