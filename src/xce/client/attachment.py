@@ -71,7 +71,7 @@ class Attachment:
             if stream.is_delivered:
                 self._heard_at = time.monotonic()
             elif self.is_resumable and time.monotonic() > self._heard_at + _SILENCE:
-                self.report_outage("The job's host does not answer")
+                self.report_outage("The cluster or the job's host does not answer")
             self._send_input()
             events = select.POLLIN * may_read | select.POLLOUT * (not stream.flush())
             if self.poll(channel, events, None if stream.is_delivered else 1):

@@ -10,7 +10,7 @@ from xce.core.scheduler.inspect import describe_choice, describe_hosts
 from xce.explain.explanation import Cause, Receipt, Use, Wait
 from xce.explain.text import Clock
 from xce.model.container import RUNTIME_FAILED
-from xce.model.job import OUTGROWN, Event, EventKind, Job, State, Term
+from xce.model.job import CLIENT_LOST, OUTGROWN, Event, EventKind, Job, State, Term
 from xce.model.reasons import Code
 from xce.util.text import duration
 
@@ -177,6 +177,8 @@ def events(job: Job, clock: Clock, is_privileged: bool) -> list[str]:
 def why_ended(term: Term, detail: str) -> str:
     if term is Term.PREEMPT and detail.startswith(WINDOW_CLOSED):
         return "its queue's run window closed"
+    if term is Term.LOST and detail.startswith(CLIENT_LOST):
+        return "its bsub did not reconnect after an outage"
     return _ENDED.get(term, "XCE ended it")
 
 

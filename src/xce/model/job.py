@@ -56,6 +56,8 @@ class Term(StrEnum):
         return _MEANINGS[self]
 
 
+CLIENT_LOST = "Its bsub"  # how the detail of an interactive job's TERM_ZOMBIE begins, if its client did not return
+
 _MEANINGS = {
     Term.OWNER: "job killed by owner",
     Term.ADMIN: "job killed by root or an administrator",

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from xce.client import wire
 from xce.model.errors import NotPermitted, XceError
-from xce.model.job import Job, Term
+from xce.model.job import CLIENT_LOST, Job, Term
 from xce.model.orders import AttemptId
 from xce.model.selection import JobRef
 from xce.protocol.resumable import MORE, RECEIVED, RESUMABLE
@@ -182,9 +182,9 @@ class InteractiveRelay:
         absence.total += _CHECK_INTERVAL
         absence.reachable = (absence.reachable + _CHECK_INTERVAL) * self._is_reachable(host)
         if absence.reachable >= CLIENT_TIMEOUT:
-            detail = f"Its bsub on {host} did not reconnect within {duration(CLIENT_TIMEOUT)} after an outage."
+            detail = f"{CLIENT_LOST} on {host} did not reconnect within {duration(CLIENT_TIMEOUT)} after an outage."
         elif absence.total >= CLIENT_HOST_TIMEOUT:
-            detail = f"Host {host}, where its bsub ran, did not answer for {duration(CLIENT_HOST_TIMEOUT)}."
+            detail = f"{CLIENT_LOST} ran on {host}, which did not answer for {duration(CLIENT_HOST_TIMEOUT)}."
         else:
             return
         self._engine.current().end_without_client(job, detail)

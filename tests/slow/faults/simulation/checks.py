@@ -12,7 +12,7 @@ from tests.slow.faults.simulation.loop import CURRENT
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.journal import Journal
 from xce.journal.history import decode_job
-from xce.model.job import STARTED, WAITING, State, Term
+from xce.model.job import CLIENT_LOST, STARTED, WAITING, State, Term
 from xce.model.orders import AttemptId
 from xce.model.selection import Selection
 from xce.resreq.names import scale
@@ -187,8 +187,10 @@ class Checks:
             self.require(status == 0, "wrong outcome", f"{job.label} is DONE, and its status was {status}")
         elif job.outcome.term is None:
             self.require(status == job.outcome.exit_code << 8, "wrong outcome", f"{job.label}: {job.outcome}")
-        elif job.spec.name in self.without_client and job.outcome.term in (Term.OWNER, Term.LOST):
+        elif job.spec.name in self.without_client and job.outcome.term is Term.OWNER:
             pass
+        elif job.outcome.detail.startswith(CLIENT_LOST):
+            self.require(job.spec.name in self.without_client, "acknowledged job lost", f"{job.label} has a client")
         elif job.outcome.term is Term.LOST:
             lost_hosts = self.harmed_hosts | self.revoked_hosts
             has_cause = job.spec.rerunnable or (job.run and job.run.allocation.buckets[0].host in lost_hosts)
