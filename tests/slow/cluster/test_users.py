@@ -221,6 +221,7 @@ def test_every_request_keeps_a_job_from_others(world, anns):
         "trace": {"words": ["on"]},
         "owner": {"say": "busy", "hosts": ["n1"]},
         "program": {"name": "tool"},
+        "enrol": {"secret": "", "name": "n9", "public_key": "", "source": ""},
     }
     showing = {
         "job": {"job": job},
