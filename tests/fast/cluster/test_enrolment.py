@@ -1,5 +1,6 @@
 """Joining by token, through a real enrolment port and journal, up to a real NATS server that admits the host."""
 
+import asyncio
 import base64
 import dataclasses
 import socket
@@ -23,9 +24,13 @@ from xce.cluster.enrolment import client, listener
 from xce.cluster.enrolment.issuer import Issuer
 from xce.cluster.enrolment.token import PREFIX, JoinToken
 from xce.cluster.leader.membership import Members
+from xce.cluster.leader.requests import LeaderRequests
 from xce.journal import Journal
 from xce.model.changes import Changes
-from xce.model.errors import XceError
+from xce.model.errors import NotPermitted, XceError
+from xce.protocol import requests
+from xce.server.clients.connection import Caller
+from xce.server.rpc.context import Context, handlers_in
 
 
 class Leader:
@@ -259,3 +264,29 @@ def test_servers_change_one_at_a_time():
     ]:
         with pytest.raises(XceError, match=cause):
             change()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        requests.CreateToken(names=("*",), seconds=60),
+        requests.RevokeToken("12345678"),
+        requests.AddNode(token="n9-1", host="n9", roles=("controller",)),
+        requests.RevokeNode("n2"),
+        requests.SetServers(""),
+    ],
+    ids=lambda change: type(change).__name__,
+)
+def test_a_host_that_joined_by_token_cannot_change_hosts_tokens_or_servers(leader, tmp_path, change):
+    join.enrol(leader.token("n1"), "n1", tmp_path / "n1")
+    leader.take_over()
+    handle = handlers_in(LeaderRequests(leader.site.head, leader.members, None, None, None))[type(change)]
+    with pytest.raises(NotPermitted, match=r"n1 joined with a token.*such as s0"):
+        asyncio.run(handle(Context(None, Caller("root", "n1", "", is_daemon=True)), change))
+
+
+def test_a_node_that_joined_with_a_bundle_can_change_tokens(leader):
+    handlers = LeaderRequests(leader.site.head, leader.members, None, None, None)
+    context = Context(None, Caller("root", "s0", "", is_daemon=True))
+    with pytest.raises(XceError, match="has no token"):
+        asyncio.run(handlers.revoke_token(context, requests.RevokeToken("12345678")))

@@ -45,6 +45,7 @@ class LeaderRequests:
         return {"leader": self.node.name, "now": time.time(), "members": members, **enrolment}
 
     async def add_node(self, context: Context, request: requests.AddNode) -> None:
+        self._refuse_token_hosts(context)
         self.add_member(context.user, request.token, request.host, request.roles)
         await context.commit()
 
@@ -71,6 +72,7 @@ class LeaderRequests:
         self.host_manager.note_members_changed()
 
     async def revoke_node(self, context: Context, request: requests.RevokeNode) -> None:
+        self._refuse_token_hosts(context)
         name = request.host
         member = self.members.by_name.get(name)
         if member is None:
@@ -86,6 +88,7 @@ class LeaderRequests:
         self.heartbeats.disconnect(member)
 
     async def set_servers(self, context: Context, request: requests.SetServers) -> None:
+        self._refuse_token_hosts(context)
         if not context.caller.is_daemon:
             raise NotPermitted("User permission denied: only the user who runs the node may change the servers")
         plan = Plan.decode(request.plan.encode())
@@ -104,6 +107,7 @@ class LeaderRequests:
                 await self.revoke_node(context, requests.RevokeNode(member.name))
 
     async def create_token(self, context: Context, request: requests.CreateToken) -> object:
+        self._refuse_token_hosts(context)
         roles: list[Role] = ["host"] if request.runs_jobs else []
         id, token = self.issuer.create_token(context.user, request.names, request.seconds, roles)
         await context.commit()
@@ -115,6 +119,7 @@ class LeaderRequests:
         return tokens
 
     async def revoke_token(self, context: Context, request: requests.RevokeToken) -> None:
+        self._refuse_token_hosts(context)
         self.issuer.revoke_token(context.user, request.id)
         await context.commit()
 
@@ -138,6 +143,17 @@ class LeaderRequests:
 
     async def options(self, context: Context, request: requests.StartOptions) -> None:
         raise XceError(_NOT_PRIVATE)
+
+    def _refuse_token_hosts(self, context: Context) -> None:
+        """A node vouches for its own users, so a token's holder could otherwise outlast the token and its patterns."""
+        host = context.caller.host
+        member = self.members.by_name.get(host)
+        if member is None or member.token in self.members.enrolment.enrolments:
+            raise NotPermitted(
+                f"User permission denied: {host} {'joined with a token' if member else 'has been revoked'}, so it may "
+                "not change the cluster's hosts, tokens or servers. Run this on a node that joined with a bundle, "
+                f"such as {self.node.name}"
+            )
 
     def _describe(self, context: Context, member: Member) -> dict[str, object]:
         connection = self.heartbeats.of(member)
