@@ -280,3 +280,38 @@ def test_a_host_is_unmatched_from_its_request_until_it_has_its_templates_values(
         world.members["a-1-1"] = ClusterMember("a-1-1", world.controller.now, machine, True)
         policy.review()
     assert (policy.is_unmatched("a-1-1"), world.controller.config.hosts["a-1-1"].slots) == (False, 2)
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_after_a_long_outage_a_new_leader_asks_the_provider_before_it_gives_up(answers):
+    world = World(lambda name: name == "never joins" or (name == "silent" and not answers))
+    (request,) = world.policy.plan({"a": 1})
+    world.start_machines(request)
+    world.commit()
+    world.recover()
+    world.desk.cluster.advance(3600)
+    world.run(470)
+    assert (world.running, list(world.policy.state.requests)) == ((set(), []) if answers else ({"i1"}, ["a-1"]))
+    world.desk.cluster.advance(20)
+    world.policy.review()
+    assert not world.policy.state.requests
+    assert any("never completed" in text for text in world.warnings) != answers
+
+
+@pytest.mark.parametrize("owner", ["the late machine", "an older host", "a starting machine", "a joined machine"])
+def test_a_machine_that_joins_while_it_is_returned_is_removed_unless_the_name_is_anothers(owner):
+    policy = (world := World()).policy
+    (request,) = policy.plan({"a": 1})
+    report = RequestReport((MachineReport("i1", "ip-1"),), is_complete=True)
+    policy.report(request, report)
+    world.desk.cluster.advance(130)
+    policy.review()
+    assert request.returning
+    added = request.time - 1 if owner == "an older host" else world.controller.now
+    world.members["ip-1"] = ClusterMember("ip-1", added, Host("ip-1", 64, 64 * GB), True)
+    if owner in ("a starting machine", "a joined machine"):
+        policy.report(policy.plan({"b": 1})[0], replace(report, machines=(MachineReport("i2", "ip-1"),)))
+    if owner == "a joined machine":
+        policy.review()
+    policy.returned(request, {"i1"})
+    assert ("ip-1" in world.members) == (owner != "the late machine")

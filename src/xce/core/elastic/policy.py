@@ -66,10 +66,13 @@ class ElasticPolicy:
         self._unmatched: set[str] = set()  # hosts that are closed until it is known whether they are elastic
         self._has_changed = False
         self._last_wanted: dict[str, float] = {}  # by request: when a job last waited in a queue of its template
+        # Earlier leaders' requests that the provider has not reported on in this term, with their first review's time.
+        self._unreported: dict[str, float | None] = {}
 
     def start(self, members: ClusterMembers, stored: ElasticState) -> None:
         """Continue from what was stored. Until then, only the questions may be used."""
         self._members, self.state = members, stored
+        self._unreported = dict.fromkeys(stored.requests)
         self._by_host = {machine.host: (request, machine) for request, machine in self._machines() if machine.host}
         self.closed = {host: machine.note for host, (_, machine) in self._by_host.items() if machine.note}
 
@@ -198,6 +201,7 @@ class ElasticPolicy:
 
     def report(self, request: HostRequest, report: RequestReport) -> None:
         """Apply what a provider says about a request."""
+        self._unreported.pop(request.key, None)
         is_new = any(each.id not in request.machines for each in report.machines)
         others = self._machines() if is_new else ()
         taken = {machine.id for other, machine in others if other.provider.name == request.provider.name}
@@ -246,10 +250,7 @@ class ElasticPolicy:
         """Record the provider's confirmation that machines have ended."""
         for machine in request.returning:
             if machine.id in ids:
-                late = self._members.find(machine.name) if request.provider.type in ALLOCATION_TYPES else None
-                if late and late.added >= request.time:  # it joined while it was being cancelled
-                    self._members.remove(late.name, machine.note)
-                self._set_state(machine, "returned")
+                self._set_returned(request, machine)
 
     # The passing of time
 
@@ -267,7 +268,7 @@ class ElasticPolicy:
                 if machine.state in ("joined", "draining"):
                     self._review_host(request, machine, is_partial)
                 elif machine.is_gone and now >= machine.since + request.template.boot_timeout:
-                    self._set_state(machine, "returned")  # a provider may refuse to end what has ended
+                    self._set_returned(request, machine)  # a provider may refuse to end what has ended
             self._review_request(request)
         unmatched, self._unmatched = self._unmatched, set()
         for name in sorted(unmatched):
@@ -292,12 +293,15 @@ class ElasticPolicy:
                 request, f"provider {provider} has not given {missing} in {duration(timeout)}{_quoted(request.note)}"
             )
             request.is_cancelled = True
-        if request.unnamed and now >= request.time + GIVE_UP * timeout:
+        if (asked_since := self._unreported.get(request.key, request.time)) is None:
+            asked_since = self._unreported[request.key] = now
+        if request.unnamed and now >= asked_since + GIVE_UP * timeout:
             self._fail(request, f"provider {provider} never completed it. Check there whether it left machines running")
             request.is_complete = True
         if not request.unnamed and not request.held:
             del self.state.requests[request.key]
             self._last_wanted.pop(request.key, None)
+            self._unreported.pop(request.key, None)
             self._has_changed = True
 
     def _review_starting(self, request: HostRequest, machine: Machine) -> None:
@@ -368,6 +372,16 @@ class ElasticPolicy:
             self.closed.pop(host, None)
             self._scheduler.host_use().last_end.pop(host, None)
             self._members.remove(host, why)
+
+    def _set_returned(self, request: HostRequest, machine: Machine) -> None:
+        """Record that a machine has ended, and remove its host if that joined while it was being returned."""
+        self._set_state(machine, "returned")
+        late = self._members.find(machine.name) if machine.name else None
+        if late is None or late.added < request.time or late.name in self._by_host:
+            return
+        starting = (each for _, each in self._machines() if each.state == "starting" and each.name)
+        if all(self._members.find(each.name) != late for each in starting):
+            self._members.remove(late.name, machine.note)
 
     def _reject(self, request: HostRequest, machine: Machine, why: str) -> None:
         self._return(machine, why)
