@@ -167,7 +167,7 @@ class Provider(Struct, frozen=True):
     environment: Annotated[dict[str, str], Key(lambda value: v.named(v.text, value))] = {}
     """Variables for its commands: `{ AWS_PROFILE = "batch" }`."""
     host_names: Annotated[tuple[str, ...], Key(v.many(v.word))] = ("*",)
-    """The names that the join token of each request admits, as `xce cluster token` takes them."""
+    """The names or patterns that each request's join token admits. An allocation's admits only its request's hosts."""
     script_path: Annotated[str | None, Key(v.absolute_path, "required for `resource_connector`")] = None
     """The plugin's folder, which holds `scripts/`: `scriptPath` in `hostProviders.json`."""
     conf_path: Annotated[str | None, Key(v.absolute_path, "`script_path`")] = None

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from xce.config.schema import Provider, Template
+from xce.config.schema import ALLOCATION_TYPES, Provider, Template
 
 MachineState = Literal["starting", "joined", "draining", "returning", "returned"]
 
@@ -49,6 +49,18 @@ class HostRequest(Struct, omit_defaults=True):
     def deadline(self) -> float:
         """When its machines must have joined."""
         return self.time + self.template.boot_timeout
+
+    @property
+    def allocation_names(self) -> list[str]:
+        """The host names of its allocations. This form keeps jobs off one that joins before it has been reported."""
+        return [f"{self.key}-{number}" for number in range(1, self.count + 1)]
+
+    @property
+    def token_names(self) -> tuple[str, ...]:
+        """The names that its join token admits."""
+        if self.provider.type in ALLOCATION_TYPES:
+            return (f"{self.key}-[1-{self.count}]",)
+        return self.provider.host_names
 
     @property
     def expected(self) -> int:

@@ -15,6 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.fast.cluster.nats_site import Site
+from tests.fast.cluster.test_allocations import configured
 from tests.slow.cluster.harness import free_port
 from tests.waiting import until
 from xce.cluster.admin import join
@@ -290,3 +291,13 @@ def test_a_node_that_joined_with_a_bundle_can_change_tokens(leader):
     context = Context(None, Caller("root", "s0", "", is_daemon=True))
     with pytest.raises(XceError, match="has no token"):
         asyncio.run(handlers.revoke_token(context, requests.RevokeToken("12345678")))
+
+
+@pytest.mark.parametrize("count", [1, 12])
+def test_the_token_of_a_request_for_allocations_admits_only_its_hosts(leader, tmp_path, count):
+    request = replace(configured(), count=count)
+    token = leader.token(*request.token_names)
+    for name in request.allocation_names:
+        assert join.enrol(token, name, tmp_path / name).name == name
+    for name in ("login1", "cpu-8-1", f"cpu-7-{count + 1}"):
+        assert "admits only hosts named cpu-7-" in refusal(token, name, tmp_path / name)

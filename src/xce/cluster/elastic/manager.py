@@ -139,7 +139,7 @@ class ElasticManager:
     async def _ask(self, table: Provider, provider: HostProvider, request: HostRequest) -> None:
         log.info("Asking provider %s for %d of template %s", table.name, request.count, request.template.name)
         try:
-            token = await self._issue_token(table.host_names, max(1, request.template.boot_timeout))
+            token = await self._issue_token(request.token_names, max(1, request.template.boot_timeout))
             self._policy.accepted(request, await self._call(table, lambda: provider.request(request, token)))
         except XceError as error:
             self._policy.request_failed(request, f"provider {table.name} failed: {error}")

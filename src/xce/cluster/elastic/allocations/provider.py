@@ -48,7 +48,7 @@ class AllocationProvider:
         ticket = allocation_node.Ticket(join_token, "", template.idle_time)
         await self._on_disk(self._prune)
         try:
-            for host in _host_names(request):
+            for host in request.allocation_names:
                 if time.monotonic() - began > self._timeout:
                     self._failures[request.key] = f"{self._scheduler.submit_program} is too slow to submit more at once"
                     break
@@ -71,7 +71,9 @@ class AllocationProvider:
 
     async def find(self, request: HostRequest) -> str | None:
         jobs = self._jobs_of(request, await self._list())
-        await self._withdraw(request, set(_host_names(request)) - {self._host(request, job) for job in jobs.values()})
+        await self._withdraw(
+            request, set(request.allocation_names) - {self._host(request, job) for job in jobs.values()}
+        )
         if not jobs:
             self._failures.pop(request.key, None)
         return ",".join(jobs) or None
@@ -180,8 +182,3 @@ class AllocationProvider:
             return f". It wrote no log: it never ran, or its machine cannot write in {self._folder}"
         own = [line for line in lines if line.startswith(allocation_node.FAILURE)]
         return f". See {path}" + (f": {one_line(own[-1].removeprefix(allocation_node.FAILURE)[:300])}" if own else "")
-
-
-def _host_names(request: HostRequest) -> list[str]:
-    """Names of this form keep jobs off a host that joins before `status` has reported it."""
-    return [f"{request.key}-{number}" for number in range(1, request.count + 1)]
