@@ -256,7 +256,7 @@ class Command:
     def _print_at(self, offset: int, data: bytes) -> None:
         write(1, data)
         self._has_printed, self._outage = True, None
-        if data:
+        if data and self._resume_point:  # each stream gets one, which resets the offset
             self._offset = offset + len(data)
 
     def _print(self, kind: bytes, text: bytes) -> None:

@@ -18,6 +18,7 @@ from xce.model.changes import UtilisationSample
 from xce.model.job import Usage
 from xce.model.orders import AttemptId, Running
 from xce.server.clients.connection import Caller, Connection
+from xce.server.clients.interactive import InteractiveRelay
 from xce.server.clients.listener import serve_connection
 from xce.server.engine import Engine
 from xce.server.unix_groups import UnixGroups
@@ -149,6 +150,7 @@ class _Service:
     def __init__(self, stage):
         self.engine, self.requests, self.stopping = _Engine(stage), {}, asyncio.Event()
         self.unix_groups = UnixGroups(self.engine)
+        self.interactive_relay = InteractiveRelay(self.engine, lambda host: True, is_one_machine=True)
 
     async def peek(self, client, effect):
         await client.send(wire.OUT, b"step 1: converged\n")

@@ -52,7 +52,10 @@ def test_a_short_job_does_not_end_before_the_daemon_has_taken_its_connection(rig
 
 
 def test_a_terminal_is_real(rig):
-    command = "stty size </dev/tty; trap 'stty size' WINCH; echo ready; while :; do sleep 0.05; done"
+    # Without a trap, bash ignores a SIGINT that comes just as its child exits normally.
+    command = (
+        "stty size </dev/tty; trap 'stty size' WINCH; trap 'exit 130' INT; echo ready; while :; do sleep 0.05; done"
+    )
     client = Client(rig, command, "terminal", window=b"31 97")
     assert client.read(until=b"ready")[b"o"].startswith(b"31 97\r\n")
     client.send(b"w", b"40 120")
