@@ -41,10 +41,11 @@ def main(folder: Path, role: str | None) -> None:
 
         server.main(node)
     elif role == "controller":
-        from xce.cluster.leader import failover
         from xce.server.process import journal_host
 
         with journal_host.recorded(node.folder):
+            from xce.cluster.leader import failover  # slow, so it comes after the record, which `reading` waits for
+
             asyncio.run(_until_stopped(first_of(failover.run(node), server_list.until_changed(node))))
     elif role == "agent":
         from xce.cluster.agent.agent import run

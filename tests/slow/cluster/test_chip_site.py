@@ -161,5 +161,7 @@ def test_an_imported_site_runs_a_regression_through_a_failover(monkeypatch):
         assert len(records.splitlines()) == 2 * (SEEDS + 2)
         (cluster.folder / "lsb.acct").write_text(records)
         replay = json.loads(login.run("xce", "sim", "run", "lsb.acct", "--config", "xce.toml", "--json"))
-        assert replay["jobs"] >= 3 and (replay["bad_lines"], replay["never_ran"]) == (0, [])
-        assert replay["jobs"] == 2 * (SEEDS + 2)
+        # The simulations' profile selects on an elim's value, which no log holds.
+        (unrun,) = replay["never_ran"]
+        assert (replay["bad_lines"], replay["jobs"], unrun["jobs"]) == (0, 4, 2 * SEEDS)
+        assert "the simulator runs no elim, and the configuration gives scratch no value" in unrun["reason"]

@@ -7,6 +7,7 @@ writer, since some mounts keep them local, so the writer also records its host's
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from xce.client import wire
 from xce.model.errors import XceError
 
 FILE_NAME = "journal.host"
+_RECORD_TIMEOUT = 3
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}  # mount options of NFS and Lustre
 
 
@@ -58,7 +60,7 @@ def reading(journal: Path) -> Iterator[None]:
                 except FileNotFoundError:
                     continue
                 except BlockingIOError:
-                    if _recorded_host(folder) != os.uname().nodename:
+                    if _await_recorded_host(folder) != os.uname().nodename:
                         raise InUseElsewhere(
                             f"The journal in {folder} is in use by a daemon that does not answer on this host. "
                             "Run this on the daemon's host"
@@ -88,6 +90,14 @@ def _recorded_host(folder: Path) -> str:
         return os.fsdecode((folder / FILE_NAME).read_bytes().strip())
     except FileNotFoundError:
         return ""
+
+
+def _await_recorded_host(folder: Path) -> str:
+    """The recorded host, allowing for a daemon that has just taken its lock."""
+    deadline = time.monotonic() + _RECORD_TIMEOUT
+    while not (host := _recorded_host(folder)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return host
 
 
 def _other_host(folder: Path) -> str:
