@@ -20,6 +20,7 @@ _Seconds = Annotated[float, Meta(ge=0.1, le=86400)]
 
 DEFAULT_FOLDER = Path("/var/lib/xce")
 FILE_NAME = "node.toml"
+IN_ALLOCATION = "XCE_IN_ALLOCATION"  # set in the environment of a node that is another cluster's job
 LEAST_ROOM = 64 * 2**20  # bytes, below which a disk counts as full
 
 

@@ -33,7 +33,9 @@ class HostAgent:
         report_script: ReportScript,
         on_reports: Callable[[list[Report]], None],
         on_launcher_change: Callable[[], None],
+        failure_delay: float = 0,
     ) -> None:
+        self._failure_delay = failure_delay  # seconds for which a job's failure is held back
         self.launcher: LauncherClient | None = None
         self.problem = ""  # why no launcher can be started
         self.results: dict[AttemptId, Ended] = {}  # reported, and not yet acknowledged
@@ -141,7 +143,22 @@ class HostAgent:
         self._environment, self._script = Environment(), Script()
 
     def _take_reports(self, reports: list[Report]) -> None:
+        if self._failure_delay and (failures := list(filter(_is_failure, reports))):
+            asyncio.get_running_loop().call_later(self._failure_delay, self._report_late, self.launcher, failures)
+            reports = [report for report in reports if not _is_failure(report)]
+        self._report(reports)
+
+    def _report_late(self, launcher: LauncherClient | None, failures: list[Report]) -> None:
+        if self.launcher and launcher in (None, self.launcher):  # else the next launcher reports them again
+            self._report(failures)
+
+    def _report(self, reports: list[Report]) -> None:
         for report in reports:
             if isinstance(report, Ended):
                 self.results[report.attempt] = report
         self._on_reports(reports)
+
+
+def _is_failure(report: Report) -> bool:
+    """Whether a job has failed, and XCE did not end it."""
+    return isinstance(report, Ended) and bool(report.outcome.exit_code) and report.outcome.term is None

@@ -30,9 +30,8 @@ def test_jobs_run_in_slurm_allocations_and_outlive_one_that_is_cancelled():
             return until(lambda: path.exists() and path.read_text().split()[number - 1 :], 120)[0]
 
         def submit(name, rerun):
-            script = (
-                f"env >{name}.env; echo $LSB_HOSTS | cut -d' ' -f1 >>{name}.hosts; until [ -e go ]; do sleep 0.2; done"
-            )
+            script = f"echo $$ >{name}.pid; env >{name}.env; echo $LSB_HOSTS | cut -d' ' -f1 >>{name}.hosts; "
+            script += "until [ -e go ]; do sleep 0.2; done"
             return re.search(r"\d+", run("bsub", rerun, "-n", "2", "-W", "10", "-o", "/dev/null", script))[0]
 
         run("tee", "xce.toml", input=config)
@@ -51,7 +50,8 @@ def test_jobs_run_in_slurm_allocations_and_outlive_one_that_is_cancelled():
         assert re.findall(r"(?m)^SLURM\w+", (home / "a.env").read_text()) == ["SLURM_CONF"]  # the submitter's
         assert "xce1." not in run("scontrol", "write", "batch_script", held[hosts["a"]][0], "-") + run("ps", "axww")
 
-        run("scancel", held[hosts["a"]][0])
+        # Slurm may signal the job before the node.
+        run("sh", "-c", f"kill $(cat a.pid) && sleep 0.5 && scancel {held[hosts['a']][0]}")
         assert host_of_run("a", 2) not in held
         assert f"Slurm job {held[hosts['a']][0]} is C" in run("bhist", "-l", jobs["a"]).replace("\n" + " " * 21, "")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from xce.cluster.node import Node
+from xce.cluster.node import IN_ALLOCATION, Node
 from xce.cluster.transport.channel import WINDOW_BYTES, ReliableChannel
 from xce.cluster.transport.messages import Down, NodeState, Reports
 from xce.model.job import Term, Usage
@@ -18,6 +18,7 @@ from xce.worker.probes.report_script import ReportScript
 
 USAGE_INTERVAL = 30  # seconds between two reports on a job whose memory is steady
 _MEMORY_CHANGE = 0.1
+_ALLOCATION_FAILURE_DELAY = 5
 
 
 class JobRelay:
@@ -27,7 +28,9 @@ class JobRelay:
         self._node = node
         script = ReportScript(node.settings.report_script, node.folder, node.timing.heartbeat)
         settings = self._for_this_node(Settings())
-        self.host_agent = HostAgent(node.folder, settings, script, self._forward, on_launcher_change)
+        # An allocation's end signals its processes in any order. A job that dies first must be requeued, not failed.
+        delay = _ALLOCATION_FAILURE_DELAY if IN_ALLOCATION in os.environ else 0
+        self.host_agent = HostAgent(node.folder, settings, script, self._forward, on_launcher_change, delay)
         self._machine = probe_host()
         self._channel: ReliableChannel[Down] | None = None
         self._last_sent: dict[AttemptId, tuple[float, Usage]] = {}

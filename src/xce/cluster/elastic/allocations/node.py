@@ -20,7 +20,7 @@ from msgspec import Struct
 
 from xce.cluster.admin import join
 from xce.cluster.enrolment.token import JoinToken
-from xce.cluster.node import Node
+from xce.cluster.node import IN_ALLOCATION, Node
 from xce.model.errors import XceError
 from xce.server.process.logs import log_to
 from xce.util.text import duration
@@ -62,7 +62,7 @@ def main(path: Path) -> None:
         path.unlink(missing_ok=True)
         log.info("Host %s runs on %s, in %s", node.name, os.uname().nodename, folder)
         command = [sys.executable, "-P", "-X", "utf8", "-m", "xce.cluster", folder]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=os.environ | {IN_ALLOCATION: "1"})
         try:
             _wait(process, node, ticket.idle_time)
         finally:
