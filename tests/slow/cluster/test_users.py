@@ -138,11 +138,13 @@ def test_a_nodes_folder_shows_users_only_its_settings(world, anns):
         for path in host.folder.rglob("*"):
             mode = path.lstat().st_mode
             is_reached = all(folder.stat().st_mode & stat.S_IXOTH for folder in path.parents)
-            is_public = path == host.node.socket or path.is_relative_to(host.node.conf_dir) or path.is_symlink()
+            sockets = (host.node.socket, host.folder / "daemon.sock.controller")  # the second only gives metrics
+            is_public = path in sockets or path.is_relative_to(host.node.conf_dir) or path.is_symlink()
             if is_reached and not is_public and mode & 0o066:
                 found.add(path.name)
                 assert not mode & 0o022, path
-    assert found <= {"node.toml", "node.log", "plan.json", "xce.service", "ca.pem", "node.pem", "server.pem"}
+    certificates = {"ca.pem", "node.pem", "server.pem", "trusted.pem"}
+    assert found <= {"node.toml", "node.log", "plan.json", "xce.service", *certificates}
 
 
 def test_every_command_keeps_a_job_from_others(world, anns):
