@@ -26,7 +26,7 @@ PROFILE = """
 [applications.tool]
 pre_exec = "echo pre $(id -un) >> $HOOKS"
 job_starter = "echo starter $(id -un) >> $HOOKS;"
-terminate_control = "echo terminate $(id -un) >> $HOOKS; kill $LSB_JOBPIDS"
+terminate_control = "echo terminate $(id -un) >> $HOOKS; kill $LSB_JOBPIDS; true"
 post_exec = "echo post $(id -un) >> $HOOKS"
 """
 

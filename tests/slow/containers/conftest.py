@@ -43,7 +43,7 @@ container = {{{{ runtime = "{{runtime}}", image = "{{image}}", options = "--env 
 job_starter = "only-here %USRCMD"
 [applications.controlled]
 suspend_control = "test -e /etc/image || kill -USR1 $LSB_JOBPID"
-terminate_control = "kill -HUP $LSB_JOBPIDS"
+terminate_control = "kill -HUP $LSB_JOBPIDS; true"  # one of them may have ended
 [applications.uninstalled]
 container = {{{{ runtime = "/nowhere/podman", image = "{{image}}" }}}}
 """
