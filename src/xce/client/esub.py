@@ -28,6 +28,7 @@ class HookRunner:
     def __init__(self, show: "Callable[[bytes], object]") -> None:
         self._show = show
         self._answers: dict[str, bytes] = {}
+        self._signal = 0  # that has arrived, and ends the command
 
     def answer(self, kind: bytes, payload: bytes) -> tuple[bytes, bytes]:
         if kind == wire.LIST_HOOKS:
@@ -85,6 +86,8 @@ class HookRunner:
             process, began = _start(argv, environment, stderr.fileno()), time.monotonic()
             try:
                 while True:
+                    if self._signal:
+                        raise _Signalled
                     code = process.poll()
                     if text := messages.read(MAX_MESSAGE_BYTES - messages.tell()):
                         self._show(text)
@@ -112,24 +115,22 @@ class CommandHookRunner(HookRunner):
         import signal
 
         def stop(number: int, _: object) -> None:
-            raise _Signalled(number)
+            self._signal = number  # raising here could abandon a program that is just being started
 
         fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
         try:
-            try:
-                for number in fatal:
-                    signal.signal(number, stop)
-                return super()._run_all(request)
-            finally:
-                for number in fatal:
-                    signal.signal(number, signal.SIG_DFL)
-        except _Signalled as signalled:
-            signal.raise_signal(signalled.args[0])
-            raise
+            for number in fatal:
+                signal.signal(number, stop)
+            return super()._run_all(request)
+        finally:
+            for number in fatal:
+                signal.signal(number, signal.SIG_DFL)
+            if self._signal:
+                signal.raise_signal(self._signal)
 
 
 class _Signalled(BaseException):
-    """A signal that ends the command has arrived. The argument is its number."""
+    """A signal that ends the command has arrived."""
 
 
 class _Failed(Exception):
