@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import re
+from collections import deque
+from functools import partial
 
 import msgspec
 
@@ -19,15 +21,21 @@ class _Pipe(asyncio.Transport):
     def __init__(self, writer, reader, protocol):
         super().__init__()
         self._reader, self._protocol, self._is_closing = reader, protocol, False
+        self._in_flight = deque()
         writer.open_files.append(self)
 
     def write(self, data):
-        self._reader.call_later(0, self._protocol.data_received, bytes(data))
+        self._deliver(self._protocol.data_received, bytes(data))
+
+    def _deliver(self, callback, argument):
+        """Keep the order of a stream, which the loop alone does not when a frozen reader is frozen again."""
+        self._in_flight.append(partial(callback, argument))
+        self._reader.call_later(0, lambda: self._in_flight.popleft()())
 
     def close(self):
         if not self._is_closing:
             self._is_closing = True
-            self._reader.call_later(0, self._protocol.connection_lost, None)
+            self._deliver(self._protocol.connection_lost, None)
 
     abort = close
 
