@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from xce.model.job import Bucket, Hold, Term
@@ -187,8 +188,9 @@ def test_output_is_written_live(rig):
 
 
 def test_the_file_of_a_silent_job_stays_empty_until_it_ends(rig):
-    job = rig.start("touch started; sleep 60", stdout="o")
-    rig.until((rig.work / "started").exists)
+    job = rig.start("echo $$ >&2; exec sleep 60", stdout="o", stderr="e")
+    process = psutil.Process(int(rig.until(lambda: rig.output(job, "stderr"))))
+    rig.until(lambda: process.name() == "sleep")  # bash drops an INT that comes as one of its commands ends
     assert rig.output(job) == b""
     rig.send(Terminate, job, Term.OWNER)
     rig.ended(job)
