@@ -3,7 +3,6 @@
 import gc
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from copy import deepcopy
 from functools import wraps
 from itertools import islice, takewhile
 from typing import Concatenate, ParamSpec, TypeVar
@@ -11,36 +10,17 @@ from typing import Concatenate, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from xce.config.schema import Config, Host
-from xce.core.dependencies.tracker import Dependencies
-from xce.core.elastic.feasibility import TemplateFeasibility
-from xce.core.elastic.policy import ElasticPolicy
-from xce.core.hosts.administration import Administration
-from xce.core.hosts.advance_reservations import AdvanceReservations
-from xce.core.hosts.owner_policy import OwnerPolicies
-from xce.core.hosts.quarantine import Quarantine
-from xce.core.job_groups.administration import GroupAdministration
-from xce.core.job_groups.limits import GroupLimits
-from xce.core.job_groups.tree import GroupTree
-from xce.core.job_kinds import Lifecycles
-from xce.core.jobs.actions import JobActions
-from xce.core.jobs.admission import Admission
-from xce.core.jobs.eligibility import Eligibility
-from xce.core.jobs.modification import JobModifier
-from xce.core.jobs.reruns import Reruns
-from xce.core.jobs.store import JobStore
-from xce.core.outbox import Outbox
-from xce.core.prediction.predictor import Predictor
 from xce.core.queries import Queries
-from xce.core.right_sizing.running import GrowingReservations
+from xce.core.reconfiguration import apply_config, apply_host
 from xce.core.scheduler.diagnostics.trace import TraceRecord
 from xce.core.scheduler.plugins import Factories
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.sweeps.programs import advertise_program
-from xce.core.timers import Timers
+from xce.core.wiring import Parts
 from xce.model.advance_reservation import AdvanceReservation
 from xce.model.audit import HOST, JOB_GROUP, QUEUE, AuditEvent
 from xce.model.changes import Changes, ClusterState, History, Snapshot, UnixMembers
-from xce.model.errors import NotPermitted, XceError
+from xce.model.errors import NotPermitted
 from xce.model.job import Job, Outcome, State, Term
 from xce.model.job_groups import default_group
 from xce.model.licences import FeatureUse
@@ -99,61 +79,29 @@ class Controller(Queries):
         Without `has_providers`, nothing will ask for elastic hosts, so a job that needs one can never run.
         """
         snapshot = snapshot or Snapshot(ClusterState(), ())
-        config = config.with_unix_members(snapshot.unix_members or config.unix_members)
-        state, timers, outbox, store = snapshot.cluster_state, Timers(now), Outbox(), JobStore(history)
-        predictor = Predictor(snapshot.predictions)
-        scheduler = Scheduler(
-            config, timers, state, snapshot.past_use, plugins or {}, polls_licences, has_elims, predictor
+        self._parts = parts = Parts(
+            config,
+            history,
+            now,
+            snapshot,
+            utc_offset,
+            plugins or {},
+            chunks_expire=chunks_expire,
+            review_limit=review_limit,
+            polls_licences=polls_licences,
+            has_elims=has_elims,
+            has_providers=has_providers,
+            audit=self.audit,
+            evict=self._evict,
         )
-        scheduler.utc_offset, scheduler.tracer.settings = utc_offset, state.tracing
-        dependencies = Dependencies(store)
-        groups = GroupTree(snapshot.job_groups, scheduler, timers, outbox)
-        group_limits = GroupLimits(groups, scheduler, timers)
-        store.count_in_group, scheduler.count_in_group = groups.count_unfinished, group_limits.count_started
-        eligibility = Eligibility(store, dependencies, scheduler, timers, group_limits)
-        quarantine = Quarantine(scheduler, state, outbox)
-        lifecycles = Lifecycles(store, eligibility, scheduler, timers, state, outbox, quarantine)
-        lifecycles.sweeps.chunks_expire, lifecycles.review_limit = chunks_expire, review_limit
-        admission = Admission(scheduler, store, state)
-        super().__init__(state, timers, outbox, store, scheduler, dependencies, eligibility, lifecycles, admission)
-        self._actions = JobActions(store, eligibility, lifecycles, admission, scheduler, timers)
-        self._modifier = JobModifier(store, dependencies, eligibility, lifecycles, admission, scheduler, timers)
-        self._reruns = Reruns(store, eligibility, lifecycles, admission, self._actions, scheduler, timers)
-        self._administration = Administration(scheduler, state, outbox, quarantine)
-        self._owners = OwnerPolicies(scheduler, timers, state, lifecycles, outbox)
-        self._job_groups = GroupAdministration(groups, scheduler, outbox)
-        self._job_groups.follow_config()
-        self._stored_reservations = snapshot.advance_reservations
-        self._advance_reservations = AdvanceReservations(
-            self._stored_reservations, scheduler, store, eligibility, lifecycles, timers, outbox, self.audit
-        )
-        self._growing = GrowingReservations(scheduler, store, lifecycles, eligibility.reservations)
-        self.elastic = ElasticPolicy(scheduler, timers, self._evict)
-        self.feasibility = TemplateFeasibility(scheduler, timers, plugins or {}) if has_providers else None
-        if self.feasibility:
-            scheduler.could_run_on_new_hosts = self.feasibility.could_run
-        self._propagate = lifecycles.propagate
+        super().__init__(parts)
+        self._actions, self._modifier, self._reruns = parts.actions, parts.modifier, parts.reruns
+        self._administration, self._owners, self._job_groups = parts.administration, parts.owners, parts.job_groups
+        self._advance_reservations, self._growing = parts.advance_reservations, parts.growing
+        self.feasibility = parts.feasibility
+        self._propagate = parts.lifecycles.propagate
         self._write_count = 0
-        self._restore(list(snapshot.jobs))
-
-    def _restore(self, jobs: list[Job]) -> None:
-        lifecycle_of, admit, now = self._lifecycles.of, self._eligibility.admit, self.now
-        resolver = self._scheduler.resolver
-        for job in jobs:
-            if job.run is None and (job.spec.inherited or resolver.request_defaults):
-                job.spec = resolver.waiting(job.spec)
-            lifecycle_of(job).restore(job)
-        for _, _, job in sorted((job.run.started, job.key, job) for job in jobs if job.run):
-            if lifecycle_of(job).holds_resources:
-                self._scheduler.enter(job, restored=True)
-        for job in jobs:
-            if job.run is None:
-                since = _waits_recorded_until(job) if job.waits or job.events else job.submitted
-                admit(job, since if since < now else now)
-        self._growing.restore(jobs)
-        self._owners.review_all()
-        self._advance_reservations.review()
-        self._propagate()
+        parts.restore(list(snapshot.jobs))
 
     # Time and scheduling
 
@@ -164,6 +112,8 @@ class Controller(Queries):
 
     @property
     def needs_session(self) -> bool:
+        """Whether `schedule` has work: jobs to consider, or what an earlier event has deferred to it."""
+        # Read after every event, so these are plain attributes and not calls.
         return self._scheduler.needs_session or bool(
             self._sweeps.due
             or self._eligibility.postponed
@@ -288,7 +238,7 @@ class Controller(Queries):
 
     def reconfigure(self, config: Config) -> None:
         """Apply a new configuration. A setting that it changes overrides an earlier `badmin` command."""
-        self._reconfigure(config.with_unix_members(config.unix_members | self.config.unix_members))
+        apply_config(self._parts, config.with_unix_members(config.unix_members | self.config.unix_members))
 
     def add_host(self, host: Host, groups: Collection[str] = ()) -> None:
         """Add a host, or change the one of its name. It also joins the host `groups`. `Host.ends_at` is its end time.
@@ -307,51 +257,12 @@ class Controller(Queries):
 
         Unlike `reconfigure`, it takes time only for that host's jobs, and leaves the other hosts their ids.
         """
-        before, after = self.config.hosts.get(name), config.hosts.get(name)
-        if name == config.name:  # the host hides the cluster's name, which stands for every host
-            self._reconfigure(config)
-        elif before or after:
-            self._administration.follow_host(name, before, after)
-            self._advance_reservations.follow_host(config, name)
-            self._scheduler.set_host(config, name, self._advance_reservations.by_id)
-            self._admission.follow_host(name)
-            self._growing.review(name)
-            self._owners.follow_host(name)
-            if self.feasibility and not all(host.template for host in (before, after) if host):
-                self.feasibility.forget()
-            self._propagate()
+        apply_host(self._parts, config, name)
 
     def set_unix_members(self, members: UnixMembers) -> None:
         config = self.config.with_unix_members(members)
         if config.unix_members != self.config.unix_members:
-            self._reconfigure(config)
-
-    def _reconfigure(self, config: Config) -> None:
-        before, state, saved = self.config, self._cluster_state, deepcopy(self._cluster_state)
-        defaults = self._scheduler.resolver.request_defaults
-        self._administration.drop_overridden(before, config)
-        try:
-            self._scheduler.reconfigure(config)
-        except XceError:
-            for field in saved.__struct_fields__:
-                setattr(state, field, getattr(saved, field))
-            raise
-        self._outbox.changes.cluster_state = state
-        if config.unix_members != before.unix_members:
-            self._outbox.changes.unix_members = config.unix_members
-        self._admission.reconfigure()
-        if self.feasibility:
-            self.feasibility.forget()
-        if self._scheduler.resolver.request_defaults != defaults:
-            self._modifier.unresolved = self._store.ids()[::-1]
-            self._modifier.resolve_waiting(limit=self._lifecycles.review_limit)
-        self._advance_reservations.reconfigure()
-        self._eligibility.review_scheduling_delays()
-        self._eligibility.reconfigure_reservations()
-        self._growing.review_all()
-        self._job_groups.follow_config()
-        self._group_limits.reconfigured(before)
-        self._owners.review_all()
+            apply_config(self._parts, config)
 
     def set_tracing(self, settings: TraceSettings | None) -> None:
         """Choose whose decisions the following sessions record. None turns tracing off."""
@@ -631,9 +542,3 @@ class WhatIf:
         self._scheduler.scheduler_state.placer.caching = False
         self.controller.schedule()
         return list(tracer.records)
-
-
-def _waits_recorded_until(job: Job) -> float:
-    """The time up to which a waiting job's `waits` and events cover its wait."""
-    recorded = job.submitted + sum([seconds for _, seconds in job.waits])
-    return max(recorded, job.events[-1].time) if job.events else recorded

@@ -7,28 +7,20 @@ from typing import Protocol
 from xce.config.resolver import Resolver
 from xce.config.schema import Config
 from xce.core import status
-from xce.core.dependencies.tracker import Dependencies
-from xce.core.elastic.policy import ElasticPolicy
 from xce.core.hosts.matching import matching_hosts
 from xce.core.hosts.owner_policy import TAKEN_BACK
-from xce.core.job_kinds import Lifecycles
-from xce.core.jobs.admission import Admission
-from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.lifecycle import WINDOW_CLOSED, orders_for
-from xce.core.jobs.store import JobStore
 from xce.core.jobs.waits import add_waits
-from xce.core.outbox import Outbox
 from xce.core.right_sizing.advice import advise
 from xce.core.scheduler.inspect import Inspector
 from xce.core.scheduler.queue.request_classes import place_of
-from xce.core.scheduler.scheduler import Scheduler
 from xce.core.sweeps.host_selection import Pick
 from xce.core.sweeps.progress import command_name
 from xce.core.sweeps.state import SweepActivity
-from xce.core.timers import Timers
-from xce.model.advance_reservation import AdvanceReservation, StoredReservations
+from xce.core.wiring import Parts
+from xce.model.advance_reservation import AdvanceReservation
 from xce.model.audit import AuditEvent
-from xce.model.changes import ClusterState, History, Snapshot
+from xce.model.changes import History, Snapshot
 from xce.model.dependency import Condition
 from xce.model.job import WAITING, Job, State
 from xce.model.licences import LicenceStatus, OtherHolder
@@ -71,26 +63,13 @@ class Queries:
     that have no docstring here.
     """
 
-    elastic: ElasticPolicy
-
-    def __init__(
-        self,
-        cluster_state: ClusterState,
-        timers: Timers,
-        outbox: Outbox,
-        store: JobStore,
-        scheduler: Scheduler,
-        dependencies: Dependencies,
-        eligibility: Eligibility,
-        lifecycles: Lifecycles,
-        admission: Admission,
-    ) -> None:
-        self._cluster_state, self._timers, self._outbox, self._store = cluster_state, timers, outbox, store
-        self._scheduler, self._dependencies, self._eligibility = scheduler, dependencies, eligibility
-        self._lifecycles, self._sweeps, self._admission = lifecycles, lifecycles.sweeps, admission
-        self._group_limits = eligibility.group_limits
+    def __init__(self, parts: Parts) -> None:
+        self._cluster_state, self._timers, self._outbox = parts.cluster_state, parts.timers, parts.outbox
+        self._store, self._scheduler, self._dependencies = parts.store, parts.scheduler, parts.dependencies
+        self._eligibility, self._admission, self._group_limits = parts.eligibility, parts.admission, parts.group_limits
+        self._lifecycles, self._sweeps = parts.lifecycles, parts.lifecycles.sweeps
+        self._stored_reservations, self.elastic = parts.stored_reservations, parts.elastic
         self._unreachable: set[str] = set()  # hosts
-        self._stored_reservations = StoredReservations()
 
     # The cluster
 
