@@ -192,11 +192,11 @@ def test_the_secret_goes_to_no_server_of_another_authority_or_address(leader, tm
 def test_a_dead_server_is_skipped_or_named_and_a_stray_client_does_no_harm(leader, tmp_path):
     token, dead = leader.token(), Address("127.0.0.1", free_port())
     with pytest.raises(XceError, match=f"{dead.enrolment}: Connection refused.*firewall"):
-        client.apply(dataclasses.replace(token, servers=(dead,)), listener.Application(token.secret, "n1", ""), 0)
+        client.apply(dataclasses.replace(token, servers=(dead,)), listener.JoinRequest(token.secret, "n1", ""), 0)
     with socket.create_connection(("127.0.0.1", leader.address.enrolment.port)) as stray:
         stray.sendall(b"GET / HTTP/1.0\r\n\r\n")
         with pytest.raises(XceError, match="must be a P-256 key"):
-            client.apply(token, listener.Application(token.secret, "n1", "no key"))
+            client.apply(token, listener.JoinRequest(token.secret, "n1", "no key"))
         assert join.enrol(dataclasses.replace(token, servers=(dead, leader.address)), "n1", tmp_path / "n1")
 
 

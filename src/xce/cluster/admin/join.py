@@ -11,7 +11,7 @@ from xce.cluster.admin.local_node import ask, command_for
 from xce.cluster.admin.nats import binary
 from xce.cluster.admin.plan import Address, Plan, host_name
 from xce.cluster.enrolment import client
-from xce.cluster.enrolment.listener import Application
+from xce.cluster.enrolment.listener import JoinRequest
 from xce.cluster.enrolment.token import JoinToken, fingerprint
 from xce.cluster.node import DEFAULT_FOLDER, FILE_NAME, Node
 from xce.model.errors import XceError
@@ -45,8 +45,8 @@ def enrol(token: JoinToken, name: str | None, folder: Path) -> Node:
     key = folder / _NEW_KEY  # kept after a failure, since the cluster may have given the name to this key
     if not key.exists():
         write_atomic(key, certificates.private_pem(certificates.new_key()))
-    application = Application(token.secret, name, certificates.public_key_of(key), present.token if present else "")
-    answer, authority = client.apply(token, application)
+    request = JoinRequest(token.secret, name, certificates.public_key_of(key), present.token if present else "")
+    answer, authority = client.apply(token, request)
     if answer.certificate or not present:
         assert answer.plan
         assert answer.member

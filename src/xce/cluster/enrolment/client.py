@@ -13,7 +13,7 @@ import msgspec
 
 from xce.cluster.admin.bundle import SUFFIX
 from xce.cluster.admin.plan import Address
-from xce.cluster.enrolment.listener import LEADER_TIMEOUT, MAX_LINE, Answer, Application
+from xce.cluster.enrolment.listener import LEADER_TIMEOUT, MAX_LINE, Answer, JoinRequest
 from xce.cluster.enrolment.token import PREFIX, JoinToken, fingerprint, local_time
 from xce.model.errors import XceError
 from xce.util.backoff import Backoff
@@ -44,14 +44,14 @@ def find_token(argument: Path) -> JoinToken | None:
     return next((JoinToken.parse(word) for word in words if word.startswith(PREFIX)), None)
 
 
-def apply(token: JoinToken, application: Application, timeout: float = TIMEOUT) -> tuple[Answer, str]:
+def apply(token: JoinToken, request: JoinRequest, timeout: float = TIMEOUT) -> tuple[Answer, str]:
     """Ask the token's servers in turn until the leader answers. Returns its answer and the authority's certificate."""
     started, backoff, has_spoken = time.monotonic(), Backoff(0.1, 2), False
     problems: dict[Address, Exception] = {}
     for server in cycle(random.sample(token.servers, len(token.servers))):
         try:
             authority = _fetch_authority(server.enrolment, token)
-            answer = _send(server.enrolment, authority, application)
+            answer = _send(server.enrolment, authority, request)
         except (OSError, ValueError, WrongAuthority) as error:
             problems[server] = error
         else:
@@ -98,7 +98,7 @@ def _fetch_authority(address: Address, token: JoinToken) -> str:
     return ssl.DER_cert_to_PEM_cert(ssl.PEM_cert_to_DER_cert(offered))  # only what the fingerprint covers
 
 
-def _send(address: Address, authority: str, application: Application) -> Answer:
+def _send(address: Address, authority: str, request: JoinRequest) -> Answer:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=ssl.PEM_cert_to_DER_cert(authority))
     try:
@@ -111,7 +111,7 @@ def _send(address: Address, authority: str, application: Application) -> Answer:
     with connection, connection.makefile("rb") as lines:
         connection.settimeout(2 * LEADER_TIMEOUT)
         lines.readline(MAX_LINE)
-        connection.sendall(msgspec.json.encode(application) + b"\n")
+        connection.sendall(msgspec.json.encode(request) + b"\n")
         if not (line := lines.readline(MAX_LINE)):
             raise ConnectionError("it closed the connection")
         return msgspec.json.decode(line, type=Answer)

@@ -1,6 +1,6 @@
 """A server's enrolment port, which passes the requests of machines that have no certificate on to the leader.
 
-It speaks lines of JSON over TLS: the authority's certificate, then one `Application` and its `Answer`.
+It speaks lines of JSON over TLS: the authority's certificate, then one `JoinRequest` and its `Answer`.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ _CLIENT_TIMEOUT = 10
 _CHECK_INTERVAL = 0.25
 
 
-class Application(Struct, frozen=True):
+class JoinRequest(Struct, frozen=True):
     """A machine's request to join."""
 
     secret: bytes
@@ -101,8 +101,8 @@ class EnrolmentPort:
                 protocol = asyncio.StreamReaderProtocol(reader)
                 transport, _ = await loop.connect_accepted_socket(lambda: protocol, client, ssl=context)
                 transport.write(greeting)
-                application = msgspec.json.decode(await reader.readline(), type=Application)
-            answer = await asyncio.to_thread(self._ask_leader, application, source)
+                request = msgspec.json.decode(await reader.readline(), type=JoinRequest)
+            answer = await asyncio.to_thread(self._ask_leader, request, source)
             transport.write(msgspec.json.encode(answer) + b"\n")
             async with asyncio.timeout(_CLIENT_TIMEOUT):
                 await reader.read(1)  # until the client hangs up
@@ -112,9 +112,9 @@ class EnrolmentPort:
             if transport:
                 transport.abort()
 
-    def _ask_leader(self, application: Application, source: str) -> Answer:
+    def _ask_leader(self, request: JoinRequest, source: str) -> Answer:
         try:
-            reply = ask(self._node, "enrol", LEADER_TIMEOUT, source=source, **msgspec.to_builtins(application))
+            reply = ask(self._node, "enrol", LEADER_TIMEOUT, source=source, **msgspec.to_builtins(request))
         except XceError as error:
             return Answer(problem=str(error))
         answer = msgspec.convert(reply, Answer)
