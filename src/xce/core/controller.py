@@ -207,9 +207,10 @@ class Controller(Queries):
             self._propagate()
 
     def _evict(self, host: str, why: str) -> None:
-        """Requeue the jobs of a host that is being returned."""
+        """Requeue the jobs of a host that is being returned, except interactive ones and those submitted with -rn."""
         for job in self.started_on(host):
-            can_requeue = not job.ending and not job.spec.program.interactive
+            refuses_rerun = job.spec.rerunnable is False and "rerunnable" not in job.spec.sources()
+            can_requeue = not (job.ending or job.spec.program.interactive or refuses_rerun)
             if can_requeue and job.run and host in job.run.allocation.tasks_by_host():
                 self._lifecycles.of(job).vacate_host(job, why, evict=True)
         self._propagate()

@@ -248,6 +248,23 @@ def test_the_hosts_of_a_removed_provider_finish_their_jobs_and_are_returned():
     assert (world.desk.states(1, 2), world.desk.job(1).attempt, world.running) == ("DONE PEND", 1, set())
 
 
+@pytest.mark.parametrize(
+    ("option", "in_queue", "state"), [("", None, "PEND"), ("", False, "PEND"), ("-rn", True, "RUN")]
+)
+def test_a_host_that_is_taken_back_requeues_its_job_unless_that_was_submitted_with_rn(option, in_queue, state):
+    world = World()
+    config = world.controller.config
+    world.controller.reconfigure(
+        replace(config, queues={"normal": replace(config.queues["normal"], rerunnable=in_queue)})
+    )
+    world.desk.do(f"bsub {option} -R rusage[mem=20G] sleep 900")
+    world.run(60)
+    assert world.desk.states(1) == "RUN"
+    world.reclaimed.add("i1")
+    world.run(30)
+    assert (world.desk.states(1), "i1" in world.members) == (state, state == "RUN")
+
+
 def with_allocations(world):
     config = world.controller.config
     world.controller.reconfigure(replace(config, providers={"cloud": replace(config.providers["cloud"], type="slurm")}))
