@@ -1,15 +1,18 @@
 """A shared cluster's membership, which is needed to load its configuration file."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from xce.config.hosts import LOCAL, HostNames, declared_members, member_host
+from xce.config.hosts import LOCAL, HostNames, declared_members, expand_names, member_host
 from xce.config.loading import read_cluster_config
 from xce.config.schema import Config, Host
 from xce.config.source import Source
+from xce.config.values import Invalid
 from xce.model.errors import ConfigError
 
 
@@ -43,10 +46,15 @@ class HostTables:
 
     def __init__(self, data: bytes, config: Config, members: Iterable[str]) -> None:
         """`config` was read from `data`, and `members` are its hosts, with the revoked ones."""
-        tables = Source(data, "xce.toml").tables()
+        self._tables = tables = Source(data, "xce.toml").tables()
         self._declared = declared_members(tables.get("hosts", {}), config.resources)
         self._places = {name: place for place, name in enumerate(self._declared)}
         self._groups = HostNames({*self._declared, *members}, LOCAL, tables.get("host_groups", {})).groups
+
+    @cached_property
+    def mentioned(self) -> frozenset[str]:
+        """Every name in the file's values that could be a host's. The file is valid without any other member."""
+        return frozenset(_names_in(self._tables))
 
     def with_member(self, config: Config, probed: Host) -> Config:
         """The configuration as `Membership.read_config` would give it with this member. May raise `Invalid`."""
@@ -68,3 +76,12 @@ class HostTables:
 
     def _sort_key(self, name: str) -> tuple[int, str]:
         return self._places.get(name, len(self._places)), name
+
+
+def _names_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _names_in(each)
+    elif isinstance(value, str):
+        with suppress(Invalid):
+            yield from expand_names(value)

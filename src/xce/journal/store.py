@@ -100,8 +100,11 @@ class Journal:
         self.stage(changes, {"lineage": _encode(lineage)} if lineage else {})
         self.commit_staged()
 
-    def stage(self, changes: Changes, facts: Mapping[str, bytes]) -> None:
-        """Write `changes` in an open transaction, which `commit_staged` ends. A failure rolls all of it back."""
+    def stage(self, changes: Changes, facts: Mapping[str, bytes | None]) -> None:
+        """Write `changes` in an open transaction, which `commit_staged` ends. A failure rolls all of it back.
+
+        A fact whose value is None is deleted.
+        """
         latest = {job.key: job for job in changes.jobs}
         live = [(*key, _encode(job)) for key, job in latest.items() if job.state not in FINISHED]
         ended = {key: history.row(job, _encode(job)) for key, job in latest.items() if job.state in FINISHED}
@@ -115,7 +118,7 @@ class Journal:
         if changes.config_checksums is not None:
             facts = {**facts, _CHECKSUMS: _encode(changes.config_checksums)}
         if groups := {_JOB_GROUP + key: group for key, group in changes.job_groups.items()}:
-            facts = {**facts, **{name: _encode(group) for name, group in groups.items() if group}}
+            facts = {**facts, **{name: _encode(group) if group else None for name, group in groups.items()}}
         if changes.advance_reservations:
             facts = {**facts, "advance_reservations": _encode(changes.advance_reservations)}
         past_use = [(use.project, use.group, use.user, float(use.amount), float(use.time)) for use in changes.past_use]
@@ -125,7 +128,7 @@ class Journal:
             for statement, keys in (
                 ("DELETE FROM history WHERE id = ? AND last = ?", changes.revived),
                 ("DELETE FROM contents WHERE digest = ?", [(key,) for key in changes.forgotten]),
-                ("DELETE FROM facts WHERE name = ?", [(name,) for name, group in groups.items() if not group]),
+                ("DELETE FROM facts WHERE name = ?", [(name,) for name, value in facts.items() if value is None]),
             ):
                 if keys:
                     database.executemany(statement, keys)
@@ -137,7 +140,7 @@ class Journal:
             schema.write(database, "contents", changes.contents.items(), "REPLACE" if self._is_damaged else "IGNORE")
             schema.write(database, "submissions", changes.submissions.items())
             schema.write(database, "past_use", past_use)
-            schema.write(database, "facts", facts.items())
+            schema.write(database, "facts", [(name, value) for name, value in facts.items() if value is not None])
             events.write(database, changes)
             if changes.predictions:
                 predictions.write(database, changes.predictions)

@@ -27,7 +27,7 @@ class CommitLog(Protocol):
     can_roll_back: bool
     """Whether the journal holds only durable changes after a failure. If so the engine reloads it; if not, it stops."""
 
-    def append(self, changes: Changes, facts: Mapping[str, bytes]) -> asyncio.Future[None] | None:
+    def append(self, changes: Changes, facts: Mapping[str, bytes | None]) -> asyncio.Future[None] | None:
         """Commit both together. Return None if they are durable already, else a future that is done when they are."""
 
 
@@ -48,7 +48,7 @@ class HostTransport(Protocol):
         `is_degraded` means that a commit has failed, and that the next one is likely to.
         """
 
-    def take_facts(self) -> Mapping[str, bytes]:
+    def take_facts(self) -> Mapping[str, bytes | None]:
         """Return the transport's own state that must be committed with this turn's changes."""
 
     def on_commit_failed(self, orders: list[Order]) -> None:

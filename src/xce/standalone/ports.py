@@ -28,8 +28,9 @@ class JournalLog:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
 
-    def append(self, changes: Changes, facts: Mapping[str, bytes]) -> None:
-        self.journal.commit(changes, facts[_LINEAGE].decode() if facts else None)
+    def append(self, changes: Changes, facts: Mapping[str, bytes | None]) -> None:
+        lineage = facts.get(_LINEAGE)
+        self.journal.commit(changes, lineage.decode() if lineage else None)
 
 
 class LocalTransport:
@@ -70,7 +71,7 @@ class LocalTransport:
             self._missed_orders = reconcile(controller, controller.started(), launcher.known, same_lineage=same_lineage)
             self._missed_orders += orders_for_removed(controller, launcher.known)
 
-    def take_facts(self) -> Mapping[str, bytes]:
+    def take_facts(self) -> Mapping[str, bytes | None]:
         return {_LINEAGE: self._reconciling.lineage.encode()} if self._reconciling else {}
 
     def on_commit_failed(self, orders: list[Order]) -> None:

@@ -1,6 +1,10 @@
 """Elastic hosts from a stand-in resource connector plugin, whose machines are nodes on this machine."""
 
 import signal
+import sqlite3
+from contextlib import closing
+
+from msgspec import msgpack
 
 from tests.fast.elastic import stand_in
 from tests.slow.cluster.harness import Cluster, Machine
@@ -23,6 +27,12 @@ slots = 2
 mem = "256M"
 idle_time = "1s"
 """
+
+
+def stored_members(controller):
+    with closing(sqlite3.connect(f"file:{controller.node.journal}?mode=ro", uri=True)) as database:
+        rows = database.execute("SELECT value FROM facts WHERE name LIKE 'member:%'")
+        return {msgpack.decode(value)["name"] for (value,) in rows}
 
 
 def test_a_machine_outlives_its_leader_is_replaced_when_taken_back_and_is_returned_when_idle(tmp_path):
@@ -55,5 +65,9 @@ def test_a_machine_outlives_its_leader_is_replaced_when_taken_back_and_is_return
         until(lambda: "Request" not in hub.run("badmin", "rc", "view"))
         assert stand_in.machines(data) == {"vm1": "terminated", "vm2": "terminated"}
         assert "vm" not in hub.attempt("bhosts").stdout
+        assert "vm" not in hub.run("xce", "cluster", "hosts")
+        until(
+            lambda: all(stored_members(cluster[name]) == {"hub", "c1", "c2"} for name in {"c1", "c2"} - {leader}), 120
+        )
         assert "it was idle" in hub.run("badmin", "hhist", "vm2")
         assert hub.run("bjobs", "-noheader", "-o", "stat", "1").strip() == "PEND"

@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from msgspec import msgpack
-
 from xce.cluster.elastic.allocations.provider import AllocationProvider
 from xce.cluster.elastic.provider import HostProvider
 from xce.cluster.elastic.resource_connector import ResourceConnector
@@ -17,9 +15,8 @@ from xce.cluster.node import Node
 from xce.config.schema import Provider
 from xce.core import Controller, try_new_hosts
 from xce.explain.forking import Work
-from xce.journal import Journal
 from xce.model.errors import XceError
-from xce.protocol.elastic import ElasticState, HostRequest, RequestReport
+from xce.protocol.elastic import HostRequest, RequestReport
 from xce.server.engine import Engine
 from xce.server.rpc.explain import TIMEOUT, answer_in_copy
 from xce.sim.history import MemoryHistory
@@ -27,7 +24,6 @@ from xce.util.text import duration
 
 log = logging.getLogger("xce")
 
-FACT = "elastic"
 PROVIDERS: Mapping[str, Callable[[Provider, Node], HostProvider]] = {
     "resource_connector": ResourceConnector,
     "slurm": AllocationProvider,
@@ -38,17 +34,6 @@ _LONGEST_TICK = 1.0  # seconds
 _PAUSE_FACTOR = 5  # the pause after a trial is at least this many times its length
 
 T = TypeVar("T")
-
-
-def stored_state(journal: Journal) -> ElasticState:
-    stored = journal.facts(FACT).get(FACT)
-    return msgpack.decode(stored, type=ElasticState) if stored else ElasticState()
-
-
-def changed_facts(controller: Controller) -> dict[str, bytes]:
-    """The policy's state for this commit, if it has changed. It is committed with the members that it has changed."""
-    state = controller.elastic.take_changes()
-    return {} if state is None else {FACT: msgpack.encode(state)}
 
 
 class ElasticManager:

@@ -63,6 +63,10 @@ class Enrolment(Struct, frozen=True, tag="member"):
     time: float = 0  # when it first asked
 
 
+def _fact_name(record: Token | Signer | Enrolment) -> str:
+    return f"{_PREFIX}{record.__struct_config__.tag}:{record.key}"
+
+
 class Records:
     """The tokens, signers and enrolments, with the changes that await a commit."""
 
@@ -70,13 +74,20 @@ class Records:
         self.tokens: dict[str, Token] = {}  # each by its key
         self.signers: dict[str, Signer] = {}
         self.enrolments: dict[str, Enrolment] = {}
-        self._changed: dict[str, bytes] = {}
+        self._changed: dict[str, bytes | None] = {}
         for fact in journal.facts(_PREFIX).values():
             self._index(msgpack.decode(fact, type=Token | Signer | Enrolment))
 
     def put(self, record: Token | Signer | Enrolment) -> None:
         self._index(record)
-        self._changed[f"{_PREFIX}{record.__struct_config__.tag}:{record.key}"] = msgpack.encode(record)
+        self._changed[_fact_name(record)] = msgpack.encode(record)
+
+    def delete_enrolments(self, members: Iterable[str]) -> None:
+        """Delete these members' enrolments, and the signers that have signed for no other member."""
+        for member in self.enrolments.keys() & members:
+            self._changed[_fact_name(self.enrolments.pop(member))] = None
+        for key in self.signers.keys() - {key for each in self.enrolments.values() for key in each.signers}:
+            self._changed[_fact_name(self.signers.pop(key))] = None
 
     def _index(self, record: Token | Signer | Enrolment) -> None:
         match record:
@@ -87,7 +98,7 @@ class Records:
             case Enrolment():
                 self.enrolments[record.key] = record
 
-    def drain(self) -> dict[str, bytes]:
+    def drain(self) -> dict[str, bytes | None]:
         changed, self._changed = self._changed, {}
         return changed
 

@@ -21,6 +21,6 @@ class ReplicatedLog:
         self.journal = replica.journal
         self._replica = replica
 
-    def append(self, changes: Changes, facts: Mapping[str, bytes]) -> asyncio.Future[None]:
+    def append(self, changes: Changes, facts: Mapping[str, bytes | None]) -> asyncio.Future[None]:
         self._replica.stage(Record(changes, dict(facts)))
         return asyncio.create_task(self._replica.commit())

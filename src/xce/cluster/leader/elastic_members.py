@@ -2,8 +2,6 @@
 
 import logging
 
-from msgspec.structs import replace
-
 from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.hosts import HostManager
 from xce.cluster.leader.membership import Members
@@ -41,12 +39,25 @@ class LeaderMembers:
     def remove(self, name: str, why: str) -> None:
         log.info("Returning host %s: %s", name, why)
         if member := self._members.by_name.get(name):
-            self._members.update(member := replace(member, revoked=True, machine=None))
+            self._members.set_returned(member)
             self._engine.controller.audit("", HOST, name, "returned", detail=why)
             self._hosts.update_availability([name])
             self._hosts.note_members_changed()
             self._hosts.note_change(name)
             self._engine.committed().add_done_callback(lambda _: self._heartbeats.disconnect(member))
+
+    def delete_returned(self) -> None:
+        """Delete the returned hosts whose lease is over. Of a name that the configuration needs, one record stays."""
+        members = self._members
+        due = [each for each in members.by_token.values() if each.returned and self._heartbeats.of(each).lease_is_over]
+        if not due:
+            return
+        mentioned = members.host_tables(self._engine.controller.config).mentioned
+        kept = {member.name: member for member in due if member.name in mentioned}
+        if deleted := [member for member in due if kept.get(member.name) is not member]:
+            members.delete(deleted)
+            for member in deleted:
+                self._heartbeats.forget(member)
 
     def warn(self, text: str) -> None:
         log.warning("%s", text)

@@ -170,7 +170,7 @@ async def _take_over(bus: Bus, replica: Replica, lease: LeaderLease) -> None:
             break
         await asyncio.sleep(_POLL_INTERVAL)
     longest = max(longest_host_lease(replica.journal), bus.node.timing.host_lease)
-    facts = {HOST_LEASE: msgpack.encode(longest), LEADER_LEVEL: msgpack.encode(LEVEL)}
+    facts: dict[str, bytes | None] = {HOST_LEASE: msgpack.encode(longest), LEADER_LEVEL: msgpack.encode(LEVEL)}
     replica.stage(Record(Changes(), facts), taking_over=True)
     await replica.commit()
     members = Members(replica.journal, bus.node.settings.cluster)

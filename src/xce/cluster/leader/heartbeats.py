@@ -156,6 +156,11 @@ class HeartbeatTracker:
             self._send(member.token, UnknownSession(channel.link.session, self._epoch))
         self._listener.on_change(member.name)
 
+    def forget(self, member: Member) -> None:
+        """Drop the connection state of a member that has been deleted."""
+        self._nodes.pop(member.token, None)
+        self._warnings.pop(member.token, None)
+
     def _now(self) -> float:
         """Return `clock` including the time since the last tick, so that a silence is never overestimated."""
         return self.clock + min(uptime() - self._ticked_at, self._timing.heartbeat)

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from xce.cluster.elastic.manager import changed_facts
+from xce.cluster.elastic.stored import changed_facts
 from xce.cluster.leader.elims import ElimAssignments
 from xce.cluster.leader.heartbeats import HeartbeatTracker
 from xce.cluster.leader.membership import Member, Members
@@ -54,7 +54,7 @@ class HostManager:
     ) -> None:
         self._controller, self._members, self._heartbeats = controller, members, heartbeats
         self._rebuild_config = rebuild_config
-        self.facts: dict[str, bytes] = {}  # for the next commit
+        self.facts: dict[str, bytes | None] = {}  # for the next commit
         self.multi_host = MultiHostJobs(controller, self)
         self.elims = ElimAssignments(controller, members, heartbeats, leader)
         self._connected: list[NodeChannel] = []
@@ -282,7 +282,7 @@ class HostManager:
 
     # After a session
 
-    def take_facts(self) -> Mapping[str, bytes]:
+    def take_facts(self) -> Mapping[str, bytes | None]:
         facts, self.facts = self.facts | self._members.drain() | changed_facts(self._controller), {}
         return facts
 

@@ -1,7 +1,7 @@
 """The cluster's members and the text of its configuration. Both are stored in the journal, so standbys have them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
     revoked: bool = False
     machine: Host | None = None  # as it was last probed
     lineage: str | None = None  # of the launcher that holds its jobs
+    returned: bool = False  # an elastic host that is revoked, is listed no more and will be deleted
 
     @property
     def runs_jobs(self) -> bool:
@@ -51,12 +52,12 @@ class Members:
         self.text = config_text(journal) or b""
         self.plan = journal.facts(_PLAN).get(_PLAN, b"")  # plan.json, once the servers have changed
         self.enrolment = Records(journal)
-        self._changed: dict[str, bytes] = {}
+        self._changed: dict[str, bytes | None] = {}
         self._host_names = {member.name for member in self.by_token.values() if "host" in member.roles}
         self._host_tables: HostTables | None = None
         self._changed_hosts: set[str] | None = set()  # None: more has changed than single hosts
 
-    def drain(self) -> dict[str, bytes]:
+    def drain(self) -> dict[str, bytes | None]:
         """Return and forget the changes since the last call, as facts for the journal."""
         changed, self._changed = self._changed, {}
         return changed | self.enrolment.drain()
@@ -85,6 +86,17 @@ class Members:
                 self.by_name[member.name] = member
             elif member.name in self.by_name and self.by_name[member.name].token == member.token:
                 del self.by_name[member.name]
+
+    def set_returned(self, member: Member) -> None:
+        self.update(replace(member, revoked=True, returned=True, machine=None))
+
+    def delete(self, returned: Collection[Member]) -> None:
+        """Delete returned hosts. Their certificates stay useless, since NATS and the leader admit only members."""
+        for member in returned:
+            del self.by_token[member.token]
+            self._changed[_MEMBER + member.token] = None
+        self.enrolment.delete_enrolments(member.token for member in returned)
+        self._host_names = {member.name for member in self.by_token.values() if "host" in member.roles}
 
     def set_plan(self, plan: bytes) -> None:
         if plan != self.plan:

@@ -39,7 +39,8 @@ class LeaderRequests:
         self.issuer = Issuer(self.node, self.members, self)
 
     async def list_nodes(self, context: Context, request: requests.ListNodes) -> object:
-        members = [self._describe(context, member) for member in self.members.by_token.values()]
+        # A server remembers every revoked member that it is told of, and refuses those that are not listed.
+        members = [self._describe(context, member) for member in self.members.by_token.values() if not member.returned]
         enrolment = self.issuer.for_servers()
         await context.commit()
         return {"leader": self.node.name, "now": time.time(), "members": members, **enrolment}

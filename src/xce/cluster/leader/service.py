@@ -8,7 +8,8 @@ from msgspec import msgpack
 
 from xce.cluster.agent.config_file import update_config_file
 from xce.cluster.agent.peek import SERVICE as PEEK_SERVICE
-from xce.cluster.elastic.manager import ElasticManager, stored_state
+from xce.cluster.elastic.manager import ElasticManager
+from xce.cluster.elastic.stored import stored_state
 from xce.cluster.leader import peek
 from xce.cluster.leader.commit_log import ReplicatedLog
 from xce.cluster.leader.config_edits import find_edit
@@ -72,8 +73,8 @@ class Leader(Service):
         self.engine = Engine(controller, ReplicatedLog(replica), self.host_manager)
         self.requests = LeaderRequests(self.node, members, self.heartbeats, self.host_manager, self.engine)
         self._handlers = {**HANDLERS, **handlers_in(self.requests)}
-        elastic_members = LeaderMembers(self.engine, members, self.heartbeats, self.host_manager)
-        controller.elastic.start(elastic_members, stored_state(replica.journal))
+        self._elastic_members = LeaderMembers(self.engine, members, self.heartbeats, self.host_manager)
+        controller.elastic.start(self._elastic_members, stored_state(replica.journal))
         self._clients: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -108,6 +109,7 @@ class Leader(Service):
             self.engine.current().set_utc_offset(utc_offset())
             self.host_manager.apply_heartbeats()
             self.host_manager.multi_host.review()
+            self._elastic_members.delete_returned()
             if self._earlier_lease > timing.host_lease and self.heartbeats.has_outlived_earlier_leases:
                 self._earlier_lease = timing.host_lease
                 self.host_manager.facts[HOST_LEASE] = msgpack.encode(timing.host_lease)

@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 from contextlib import closing, suppress
+from math import inf
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 
 from xce.cluster.admin.plan import FILE_NAME as PLAN_FILE
 from xce.cluster.admin.plan import Plan
+from xce.cluster.elastic.stored import stored_state
 from xce.cluster.leader.membership import Member, Members
 from xce.cluster.node import Node
 from xce.cluster.replication.chain import Position
@@ -115,6 +117,9 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         else:
             with closing(Journal(node.journal)) as own:  # hosts that were added or revoked since a backup stay so
                 known = Members(own, node.settings.cluster)
+                for member in _possibly_elastic(membership, journal):
+                    if member.token not in known.by_token:  # it may have been returned, and then deleted
+                        membership.set_returned(member)
                 for member in sorted(known.by_token.values(), key=lambda member: not member.revoked):
                     membership.update(member)
                 membership.enrolment.keep_enrolments_of(known.enrolment)
@@ -143,6 +148,21 @@ def _prepare(node: Node, draft: Path, sequence: int) -> Position:
         journal.stage(Changes(audit=[event]), {**membership.drain(), POSITION: msgpack.encode(position)})
         journal.commit_staged()
     return position
+
+
+def _possibly_elastic(members: Members, journal: Journal) -> list[Member]:
+    """The elastic hosts, and the hosts that joined by token while a request had machines to be matched."""
+    requests = stored_state(journal).requests.values()
+    matched = {machine.host for request in requests for machine in request.held}
+    since = min(
+        (request.time for request in requests if request.unnamed or request.expected or request.returning), default=inf
+    )
+    enrolments = members.enrolment.enrolments
+    return [
+        member
+        for member in members.by_name.values()
+        if member.token in enrolments and (member.name in matched or enrolments[member.token].time >= since)
+    ]
 
 
 async def backup(node: Node, target: Path) -> bool:

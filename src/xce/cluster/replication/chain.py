@@ -27,7 +27,7 @@ class Record(Struct, omit_defaults=True):
     """One commit."""
 
     changes: Changes
-    facts: dict[str, bytes] = {}
+    facts: dict[str, bytes | None] = {}  # None deletes one
 
 
 class Position(Struct, frozen=True):
