@@ -3,30 +3,23 @@
 import signal
 import time
 
-from tests.slow.cluster.harness import Cluster, Machine
 from tests.waiting import until
 
 
-def test_a_reservation_holds_through_a_failover(tmp_path):
-    founders = [Machine("a", server=True, controller=True), Machine("b", controller=True)]
-    with Cluster(tmp_path, founders, jobs=False, config="[hosts.w]\nslots = 2\n") as cluster:
-        cluster["a"].start("agent", "controller", "server")
-        cluster["b"].start("agent", "controller")
-        cluster.await_hosts()
-        worker = cluster.add("w").start()
-        cluster.await_hosts()
+def test_a_reservation_holds_through_a_failover(start_failover_cluster, tmp_path):
+    cluster, worker = start_failover_cluster("[hosts.w]\nslots = 2\n")
 
-        def state(job):
-            return worker.attempt("bjobs", "-noheader", "-o", "stat", job).stdout.strip()
+    def state(job):
+        return worker.attempt("bjobs", "-noheader", "-o", "stat", job).stdout.strip()
 
-        begin, end = (time.strftime("%Y:%m:%d:%H:%M", time.localtime(time.time() + n)) for n in (1800, 7200))
-        worker.run("brsvadd", "-s", "-m", "w", "-b", begin, "-e", end)
-        worker.run("bsub", "-W", "60", "true", cwd=tmp_path)
-        first = worker.leader()
-        cluster[first].stop("controller", how=signal.SIGKILL)
-        until(lambda: worker.leader() not in (None, first))
-        worker.run("bsub", "-K", "-W", "5", "true", cwd=tmp_path)
-        assert "advance reservation (system#0)" in worker.run("bjobs", "-p", "1")
-        worker.run("brsvdel", "system#0")
-        until(lambda: state("1") == "DONE")
-        assert worker.run("badmin", "hist").count("Reservation <system#0>") == 2
+    begin, end = (time.strftime("%Y:%m:%d:%H:%M", time.localtime(time.time() + n)) for n in (1800, 7200))
+    worker.run("brsvadd", "-s", "-m", "w", "-b", begin, "-e", end)
+    worker.run("bsub", "-W", "60", "true", cwd=tmp_path)
+    first = worker.leader()
+    cluster[first].stop("controller", how=signal.SIGKILL)
+    until(lambda: worker.leader() not in (None, first))
+    worker.run("bsub", "-K", "-W", "5", "true", cwd=tmp_path)
+    assert "advance reservation (system#0)" in worker.run("bjobs", "-p", "1")
+    worker.run("brsvdel", "system#0")
+    until(lambda: state("1") == "DONE")
+    assert worker.run("badmin", "hist").count("Reservation <system#0>") == 2

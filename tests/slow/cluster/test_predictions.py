@@ -3,24 +3,17 @@
 import json
 import signal
 
-from tests.slow.cluster.harness import Cluster, Machine
 from tests.waiting import until
 
 
-def test_a_new_leader_makes_the_same_prediction(tmp_path):
-    founders = [Machine("a", server=True, controller=True), Machine("b", controller=True)]
-    with Cluster(tmp_path, founders, jobs=False, config="[hosts.w]\nslots = 4\n") as cluster:
-        cluster["a"].start("agent", "controller", "server")
-        cluster["b"].start("agent", "controller")
-        cluster.await_hosts()
-        worker = cluster.add("w").start()
-        cluster.await_hosts()
-        worker.run("bsub", "-J", "align[1-5]", "true", cwd=tmp_path)
-        worker.run("bwait", "-w", "done(1)")
-        worker.run("bsub", "-H", "-J", "align_7", "true", cwd=tmp_path)
-        before = json.loads(worker.run("xce", "why", "2", "--json"))["prediction"]
-        assert "from your last 5 `align` jobs" in before["text"]
-        first = worker.leader()
-        cluster[first].stop("controller", how=signal.SIGKILL)
-        until(lambda: worker.leader() not in (None, first))
-        assert json.loads(worker.run("xce", "why", "2", "--json"))["prediction"] == before
+def test_a_new_leader_makes_the_same_prediction(start_failover_cluster, tmp_path):
+    cluster, worker = start_failover_cluster("[hosts.w]\nslots = 4\n")
+    worker.run("bsub", "-J", "align[1-5]", "true", cwd=tmp_path)
+    worker.run("bwait", "-w", "done(1)")
+    worker.run("bsub", "-H", "-J", "align_7", "true", cwd=tmp_path)
+    before = json.loads(worker.run("xce", "why", "2", "--json"))["prediction"]
+    assert "from your last 5 `align` jobs" in before["text"]
+    first = worker.leader()
+    cluster[first].stop("controller", how=signal.SIGKILL)
+    until(lambda: worker.leader() not in (None, first))
+    assert json.loads(worker.run("xce", "why", "2", "--json"))["prediction"] == before
