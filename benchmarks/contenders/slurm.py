@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,10 @@ from pathlib import Path
 from harness import SLOTS, run
 
 from contenders import NotInstalled
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from tests.slow.cluster import slurm_files
 
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin"
 _PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "squeue", "cc")
@@ -26,34 +31,20 @@ _EAGER = "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0\nEpilog=/
 _DEFERRING = "SchedulerParameters=defer,batch_sched_delay=600,sched_interval=600"
 _CONFIG = """
 ClusterName=benchmark
-SlurmctldHost=localhost(127.0.0.1)
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-SlurmUser=root
-AuthInfo=socket={home}/munge.sock
-StateSaveLocation={home}/state
-SlurmdSpoolDir={home}/spool
-SlurmctldPidFile={home}/slurmctld.pid
-SlurmdPidFile={home}/slurmd.pid
 SlurmctldLogFile={home}/log
 SlurmdLogFile={home}/log
 SlurmctldDebug=error
 SlurmdDebug=error
-MailProg=/bin/true
 ProctrackType=proctrack/pgid
-TaskPlugin=task/none
-MpiDefault=none
 AccountingStorageType=accounting_storage/none
 JobAcctGatherType=jobacct_gather/none
 JobCompType=jobcomp/none
 PriorityType=priority/basic
-SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SlurmdParameters=config_overrides
 ReturnToService=2
 MinJobAge=2
 MaxJobCount=300000
 MaxArraySize=100001
-MessageTimeout=60
 SchedulerType=sched/builtin
 {scheduling}
 NodeName=localhost NodeAddr=127.0.0.1 CPUs={slots}
@@ -115,14 +106,9 @@ class BackloggedSlurm(Slurm):
 
 def _start_daemons(home, scheduling, stack):
     """Returns slurmctld's process id."""
-    (home / "slurm.conf").write_text(_CONFIG.format(home=home, slots=SLOTS, scheduling=scheduling))
-    version = 2 if Path("/sys/fs/cgroup/cgroup.controllers").exists() else 1
-    (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n" if version == 1 else "IgnoreSystemd=yes\n")
-    (home / "key").touch(0o600)
-    (home / "key").write_bytes(os.urandom(128))
-    for name in ("state", "spool"):
-        (home / name).mkdir()
-    os.environ["SLURM_CONF"] = str(home / "slurm.conf")
+    os.environ.update(
+        slurm_files.write(home, "localhost", _CONFIG.format(home=home, slots=SLOTS, scheduling=scheduling))
+    )
     log = stack.enter_context((home / "log").open("ab"))
 
     def start(name, *words):
@@ -139,8 +125,7 @@ def _start_daemons(home, scheduling, stack):
                 raise SystemExit(f"Slurm did not start:\n{(home / 'log').read_text()[-2000:]}")
             time.sleep(_POLL)
 
-    files = {"socket": "munge.sock", "key-file": "key", "pid-file": "munged.pid", "seed-file": "seed"}
-    start("munged", "--foreground", "--force", *(f"--{option}={home / name}" for option, name in files.items()))
+    start("munged", "--foreground", *slurm_files.munged_options(home))
     await_that((home / "munge.sock").exists)
     pid = start("slurmctld", "-D", "-c")
     start("slurmd", "-D")

@@ -3,7 +3,6 @@
 Its network is only a loopback interface. All its processes end with the first, which waits on a pipe from this one.
 """
 
-import os
 import shutil
 import site
 import subprocess
@@ -12,40 +11,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.slow.cluster import accounts
+from tests.slow.cluster import accounts, slurm_files
 from tests.slow.cluster.harness import require_nats
 from tests.waiting import until
 
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _CONFIG = """
 ClusterName=centre
-SlurmctldHost=login(127.0.0.1)
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-SlurmUser=root
-AuthInfo=socket={folder}/munge.sock
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
-SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 EnforcePartLimits=ALL
-MessageTimeout=60
 NodeName=login NodeAddr=127.0.0.1 CPUs=6 RealMemory=4000
 PartitionName=debug Nodes=login Default=YES MaxTime=5
 PartitionName=batch Nodes=login MaxTime=240
 """
-_BOOT = """
+_BOOT = f"""
 hostname login && echo 127.0.0.1 localhost login >hosts && chmod 644 hosts && mount --bind hosts /etc/hosts || exit
 ip link set lo up && ip address add 127.0.0.2/8 dev lo || exit  # with only 127.0.0.1, getaddrinfo finds no IPv4
-munged --force --socket=$PWD/munge.sock --key-file=$PWD/key --pid-file=$PWD/munged.pid --seed-file=$PWD/seed \
-    --log-file=$PWD/munged.log --origin=127.0.0.1 || exit
+munged {" ".join(slurm_files.munged_options("$PWD"))} --log-file=$PWD/munged.log --origin=127.0.0.1 || exit
 slurmctld -D -c &
 slurmd -D &
 touch booted
@@ -85,15 +69,10 @@ def login():
         )
         (shared.folder / "bin/xce").chmod(0o755)
         shutil.copy(nats, shared.folder / "bin")
-        for each in (folder, folder / "state", folder / "spool", shared.folder / "packages"):
+        for each in (folder, shared.folder / "packages"):
             each.mkdir()
             each.chmod(0o755)
-        (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
-        is_unified = Path("/sys/fs/cgroup/cgroup.controllers").exists()
-        (folder / "cgroup.conf").write_text("IgnoreSystemd=yes\n" if is_unified else "CgroupPlugin=cgroup/v1\n")
-        (folder / "key").touch(0o600)
-        (folder / "key").write_bytes(os.urandom(128))
-        conf = {"SLURM_CONF": str(folder / "slurm.conf")}
+        conf = slurm_files.write(folder, "login", _CONFIG)
         # The user may be unable to enter the folders above root's environment.
         boot = f'mount --bind "$0" {shared.folder}/packages || exit{_BOOT}'
         words = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "bash", "-c", boot]
