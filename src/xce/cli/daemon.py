@@ -100,6 +100,7 @@ def _describe(facts: dict[str, Any]) -> str:
     hosts = facts["hosts"]
     names = [host["name"] for host in hosts[:_HOSTS_SHOWN]]
     more = f" and {len(hosts) - len(names)} more" if len(hosts) > len(names) else ""
+    free = sum(host["free_slots"] for host in hosts if host["status"] == "ok")
     rows = {
         "Problem": facts["problem"],
         "Home": facts["home"],
@@ -107,7 +108,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "Leader": facts.get("leader"),
         "Tracking": "tracking" in facts and (facts["tracking"] or "no launcher is connected"),
         "Hosts": ", ".join(names) + more,
-        "Slots": f"{sum(host['free_slots'] for host in hosts)} free of {sum(host['slots'] for host in hosts)}",
+        "Slots": f"{free} free of {sum(host['slots'] for host in hosts)}",
         "Jobs": ", ".join(f"{count} {state}" for state, count in facts["jobs"].items() if count) or "none unfinished",
     }
     title = f"XCE {facts['version']} is up: cluster {facts['cluster']}, pid {facts['pid']}"

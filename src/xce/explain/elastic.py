@@ -75,6 +75,8 @@ def _on_its_way(controller: Controller, template: str, clock: Clock) -> str:
     requests = controller.elastic_state.requests.values()
     request = next(each for each in requests if each.template.name == template and each.expected)
     said = f" The latest from there: {request.note.rstrip('.')}." if request.note else ""
+    if not said and (failure := controller.elastic_state.failures.get(template)):
+        said = f" Its latest failure: {failure.why.rstrip('.')}."
     return (
         f"A host of template {template} is on its way: provider {request.provider.name} was asked at "
         f"{clock.at(request.time)} (request {request.key}), and has until {clock.at(request.deadline)}.{said}"
@@ -88,7 +90,11 @@ def _to_be_requested(controller: Controller, template: Template, clock: Clock) -
             f"{counted(failure.count, 'failure')} in a row, XCE asks again at {clock.at(failure.retry_at)}."
         )
     interval = duration(controller.config.providers[template.provider].interval)
-    return f"XCE will ask provider {template.provider} for a host of template {template.name} within {interval}."
+    earlier = controller.elastic_state.failures.get(template.name)
+    failed = f" Its latest failure: {earlier.why.rstrip('.')}." if earlier else ""
+    return (
+        f"XCE will ask provider {template.provider} for a host of template {template.name} within {interval}.{failed}"
+    )
 
 
 def _at_maximum(controller: Controller, template: Template) -> str:
@@ -104,4 +110,11 @@ def _at_maximum(controller: Controller, template: Template) -> str:
         if is_own
         else (f"Provider {provider.name}", provider.max_hosts)
     )
-    return f"{whose} is at its maximum of {counted(most or 0, 'host')}, so no other is requested."
+    counting = (
+        each
+        for each in policy.state.requests.values()
+        if (each.template.name == template.name if is_own else each.provider.name == provider.name)
+    )
+    unknown = sum(each.unnamed for each in counting if each.has_failed or each.is_cancelled)
+    why = f" That includes {counted(unknown, 'machine')} that a failed request may have started." if unknown else ""
+    return f"{whose} is at its maximum of {counted(most or 0, 'host')}, so no other is requested.{why}"

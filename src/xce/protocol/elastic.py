@@ -44,6 +44,8 @@ class HostRequest(Struct, omit_defaults=True):
     note: str = ""  # the latest problem, or what the provider said
     has_failed: bool = False  # asking for it failed, and it is not known whether the provider has it
     leader: str = ""  # the controller that made it
+    token_id: str = ""  # of its join token
+    joined: list[str] = []  # hosts that joined with that token, until they are matched to a machine
 
     @property
     def deadline(self) -> float:
@@ -67,6 +69,11 @@ class HostRequest(Struct, omit_defaults=True):
         """The number of machines that are on their way."""
         starting = sum(machine.state == "starting" for machine in self.machines.values())
         return starting + (0 if self.is_cancelled or self.has_failed else self.unnamed)
+
+    @property
+    def lacks_names(self) -> bool:
+        """Whether the provider has yet to say under which names some of its machines join."""
+        return self.unnamed > 0 or any(each.state == "starting" and not each.name for each in self.machines.values())
 
     @property
     def returning(self) -> list[Machine]:

@@ -221,6 +221,7 @@ def test_why_names_the_failure_while_unanswered_requests_fill_the_maximum():
     world.run(10)
     notes = " ".join(world.desk.why(1)["notes"])
     assert "at its maximum of 2 hosts" in notes
+    assert "That includes 2 machines that a failed request may have started." in notes
     assert "The latest failure of template b: it did not answer." in notes
 
 
@@ -332,3 +333,66 @@ def test_a_machine_that_joins_while_it_is_returned_is_removed_unless_the_name_is
         policy.review()
     policy.returned(request, {"i1"})
     assert ("ip-1" in world.members) == (owner != "the late machine")
+
+
+def join(world, name, request=None):
+    """Add a host, with a request's token or else with an administrator's."""
+    world.members[name] = ClusterMember(name, world.controller.now, Host(name, 64, 64 * GB), True)
+    if request:
+        world.policy.joined(request, name)
+
+
+def test_a_host_that_joins_with_a_requests_token_under_another_name_takes_no_job_and_is_removed():
+    policy = (world := World()).policy
+    (request,) = policy.plan({"a": 2})
+    policy.report(request, RequestReport((MachineReport("i1", "ip-1"), MachineReport("i2", "ip-2")), is_complete=True))
+    world.desk.do("bsub -R rusage[mem=6G] sleep 900")
+    join(world, "ip-1", request)
+    join(world, "localhost", request)
+    join(world, "n1")
+    policy.review()
+    world.commit()
+    world.recover()
+    assert [name for name in world.members if policy.why_closed(name)] == ["localhost"]
+    world.desk.cluster.advance(130)
+    policy.review()
+    world.commit()
+    assert list(world.members) == ["h1", "ip-1", "n1"]
+    assert "ip-2 did not join within 2 min; localhost joined with its token" in world.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["ip-1", "ip-2"])
+def test_a_host_with_the_token_of_an_ended_request_stays_only_if_another_request_names_it(name):
+    policy = (world := World()).policy
+    first, second = policy.plan({"a": 1, "b": 1})
+    join(world, "ip-1", first)
+    policy.accepted(first, None)
+    policy.review()
+    assert (list(policy.state.requests), policy.is_unmatched("ip-1")) == ([second.key], True)
+    policy.report(second, RequestReport((MachineReport("i1", name),), is_complete=True))
+    world.desk.cluster.advance(130)
+    policy.review()
+    assert ("ip-1" in world.members) == (name == "ip-1")
+
+
+def test_a_silent_provider_holds_up_only_the_new_hosts_that_match_its_host_names():
+    config = (world := World()).controller.config
+    cloud = replace(config.providers["cloud"], host_names=("ip-*", "vm[1-2]", "bad["))
+    world.controller.reconfigure(replace(config, providers={"cloud": cloud}))
+    world.policy.plan({"a": 1})
+    for name in ("ip-1", "vm2", "vm3"):
+        join(world, name)
+    waits = "It waits for provider cloud to name the machines of request a-1"
+    assert [world.policy.why_closed(name) for name in ("ip-1", "vm2", "vm3")] == [waits, waits, None]
+
+
+def test_a_failure_is_reported_while_the_next_host_is_awaited_and_for_a_day():
+    world = World(lambda name: name == "never joins")
+    world.desk.do("bsub -R rusage[mem=20G] sleep 900")
+    while len(world.asked) < 2:
+        world.run(10)
+    failure = "machine i1 did not join within 2 min"
+    assert f"Its latest failure: {failure}." in " ".join(world.desk.why(1)["notes"])
+    assert world.policy.problems() == [f"Template b, 1 failure in a row: {failure}"]
+    world.desk.cluster.advance(86400)
+    assert not world.policy.problems()

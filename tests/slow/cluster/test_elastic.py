@@ -1,5 +1,6 @@
 """Elastic hosts from a stand-in resource connector plugin, whose machines are nodes on this machine."""
 
+import json
 import signal
 import sqlite3
 from contextlib import closing
@@ -69,5 +70,8 @@ def test_a_machine_outlives_its_leader_is_replaced_when_taken_back_and_is_return
         until(
             lambda: all(stored_members(cluster[name]) == {"hub", "c1", "c2"} for name in {"c1", "c2"} - {leader}), 120
         )
+        token = json.loads((data / "last.json").read_text())["environment"]["XCE_JOIN_TOKEN"]
+        late = hub.attempt("xce", "join", token, "--name", "late", "--dir", str(tmp_path / "late"), "--no-start")
+        assert "a request for elastic hosts that has ended" in late.stderr
         assert "it was idle" in hub.run("badmin", "hhist", "vm2")
         assert hub.run("bjobs", "-noheader", "-o", "stat", "1").strip() == "PEND"

@@ -190,7 +190,7 @@ def _connection_fix(node: Node, plan: Plan, url: str, cause: str) -> str:
     if "authorization" in cause.lower():
         if plan.site_servers:
             return "Give the server the xce-account.conf from the cluster's keys, and reload it"
-        return f"If 'xce cluster hosts' shows {node.name} as revoked, add it again with 'xce cluster add-host'"
+        return f"If 'xce cluster hosts' shows {node.name} as revoked, join it again with a token or a new bundle"
     if "certificate" in cause.lower() or "ssl" in cause.lower():
         return "Run 'xce doctor' on that server, and check that the address leads to this cluster's"
     if "max_payload" in cause:
@@ -244,6 +244,8 @@ def _check_membership(node: Node) -> Iterator[Finding]:
         yield from check_declared_hosts({host["name"]: host["slots"] for host in status["hosts"]}, roster)
         yield from check_licences(status)
         yield from check_elims(status)
+        for problem in status.get("elastic_problems", ()):  # a leader of 0.1.0 has none
+            yield Finding("elastic", "warn", problem, "See 'badmin rc view', and the provider's own log")
         if "host" in node.roles:
             with suppress(XceError):  # a leader of an earlier release has no such request
                 yield from check_containers(convert(ask(node, "containers"), dict[str, Container]))

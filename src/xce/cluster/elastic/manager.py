@@ -40,7 +40,7 @@ class ElasticManager:
     """Asks for machines and returns them, for one term of a leader. Each provider has at most one task at a time."""
 
     def __init__(
-        self, engine: Engine, node: Node, issue_token: Callable[[Sequence[str], float], Awaitable[str]]
+        self, engine: Engine, node: Node, issue_token: Callable[[Sequence[str], float], Awaitable[tuple[str, str]]]
     ) -> None:
         self._engine, self._node, self._issue_token = engine, node, issue_token
         self._policy = engine.controller.elastic
@@ -124,7 +124,8 @@ class ElasticManager:
     async def _ask(self, table: Provider, provider: HostProvider, request: HostRequest) -> None:
         log.info("Asking provider %s for %d of template %s", table.name, request.count, request.template.name)
         try:
-            token = await self._issue_token(request.token_names, max(1, request.template.boot_timeout))
+            id, token = await self._issue_token(request.token_names, max(1, request.template.boot_timeout))
+            self._policy.set_token(request, id)
             self._policy.accepted(request, await self._call(table, lambda: provider.request(request, token)))
         except XceError as error:
             self._policy.request_failed(request, f"provider {table.name} failed: {error}")

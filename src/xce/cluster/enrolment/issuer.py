@@ -38,6 +38,9 @@ class Cluster(Protocol):
 
     def add_member(self, by: str, token: str, name: str, roles: Sequence[Role], how: str = "") -> None: ...
 
+    def add_elastic_member(self, token_id: str, token: str, name: str, how: str) -> None:
+        """Add a host that has the join token of a request for elastic hosts."""
+
 
 class Issuer:
     """Issues join tokens and host certificates. Commit its changes before passing on anything that it returns."""
@@ -116,8 +119,11 @@ class Issuer:
         holder = next((each for each in self._members.by_name.values() if each.name.lower() == lowered), None)
         earlier = self._records.enrolments.get(holder.token) if holder else None
         if holder is None:
-            member = plan.Member.new(name, token.roles)
-            self._cluster.add_member("", member.token, name, member.roles, f"with token {token.id}, from {source}")
+            member, how = plan.Member.new(name, token.roles), f"with token {token.id}, from {source}"
+            if token.creator:
+                self._cluster.add_member("", member.token, name, member.roles, how)
+            else:
+                self._cluster.add_elastic_member(token.id, member.token, name, how)
             self._records.put(replace(token, joined=token.joined + 1))
         else:
             member = plan.Member(holder.token, holder.name, holder.roles)

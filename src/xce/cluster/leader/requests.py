@@ -72,6 +72,13 @@ class LeaderRequests:
             self.audit(by, HOST, name, "added", f"roles: {', '.join(sorted(roles)) or 'none'}{how and '; '}{how}")
         self.host_manager.note_members_changed()
 
+    def add_elastic_member(self, token_id: str, token: str, name: str, how: str) -> None:
+        policy = self.engine.current().elastic
+        if (request := policy.request_with_token(token_id)) is None:
+            raise XceError(f"The token {token_id} was made for a request for elastic hosts that has ended")
+        self.add_member("", token, name, ["host"], how)
+        policy.joined(request, name)
+
     async def revoke_node(self, context: Context, request: requests.RevokeNode) -> None:
         self._refuse_token_hosts(context)
         name = request.host

@@ -208,12 +208,12 @@ class Leader(Service):
         self.engine.controller.check_config(self.members.config(self.user, edit.text, edit.source))
         return None
 
-    async def issue_token(self, names: Sequence[str], seconds: float) -> str:
-        """Make and commit a token for `xce join TOKEN`, for machines that XCE requests. Raises XceError."""
-        _, token = self.requests.issuer.create_token("", names, seconds)
+    async def issue_token(self, names: Sequence[str], seconds: float) -> tuple[str, str]:
+        """Make and commit a join token for machines that XCE requests, and return its id and text. Raises XceError."""
+        id, token = self.requests.issuer.create_token("", names, seconds)
         if failure := await self.engine.committed():
             raise failure
-        return token.text
+        return id, token.text
 
     def elim_problems(self) -> list[str]:
         return self.host_manager.elims.problems()

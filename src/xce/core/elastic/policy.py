@@ -6,10 +6,14 @@ caller stores `take_changes` before each call to a provider, so that a successor
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from math import inf
 from typing import NamedTuple, Protocol
 
+from xce.config.hosts import expand_names
 from xce.config.schema import ALLOCATION_TYPES, Config, Host, Template
+from xce.config.values import Invalid
 from xce.core.elastic.hosts import as_template, shortfall
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
@@ -22,10 +26,11 @@ from xce.protocol.elastic import (
     RequestReport,
     TemplateFailure,
 )
-from xce.util.text import counted, duration
+from xce.util.text import counted, duration, listed
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 3, 180  # in the provider's intervals
 GIVE_UP = 4  # boot timeouts, after which a request that the provider never completes is dropped
+FAILURE_SHOWN = 86400  # seconds after its backoff for which a failure counts as a problem
 
 
 class ClusterMember(NamedTuple):
@@ -114,6 +119,14 @@ class ElasticPolicy:
         failure = self.state.failures.get(template)
         return failure if failure and failure.retry_at > self._timers.now else None
 
+    def problems(self) -> list[str]:
+        """The recent failures of the templates that have got no host since."""
+        return [
+            f"Template {name}, {counted(failure.count, 'failure')} in a row: {failure.why}"
+            for name, failure in self.state.failures.items()
+            if name in self._config.templates and self._timers.now < failure.retry_at + FAILURE_SHOWN
+        ]
+
     def may_need_hosts(self) -> bool:
         """Whether jobs are eligible in a queue that has a template of which machines may be asked for."""
         templates = self._config.templates
@@ -128,12 +141,17 @@ class ElasticPolicy:
         if not self.is_unmatched(name):
             return None
         self._unmatched.add(name)
+        if request := self._possible_request(name):
+            return f"It waits for provider {request.provider.name} to name the machines of request {request.key}"
+        if request := next((each for each in self.state.requests.values() if name in each.joined), None):
+            return f"It joined with the token of request {request.key}, and has not been matched to one of its machines"
         return "It is being matched to a request for elastic hosts"
 
     def is_unmatched(self, host: str) -> bool:
         """Whether a host may be a request's, and has yet to get its template's values and its end time.
 
-        It is if it is named after the request, as KEY-NUMBER, or has joined since and could be one of its machines.
+        It is if it is named after the request, as KEY-NUMBER, has joined with its token, or has joined since and could
+        be one of its machines.
         """
         if host in self._by_host:
             return self._by_host[host][1].state == "starting"
@@ -143,13 +161,26 @@ class ElasticPolicy:
         member = self._members.find(host) if self.state.requests else None
         return member is not None and any(self._may_be_of(each, member) for each in self.state.requests.values())
 
+    def _possible_request(self, host: str) -> HostRequest | None:
+        """A request whose provider may yet name a host."""
+        member = None if host in self._by_host else self._members.find(host)
+        waiting = (each for each in self.state.requests.values() if each.lacks_names)
+        return member and next((each for each in waiting if self._may_be_of(each, member)), None)
+
     def _may_be_of(self, request: HostRequest, member: ClusterMember) -> bool:
+        if member.name in request.joined:
+            return True
         if member.added < request.time:
             return False
-        return request.unnamed > 0 or any(
-            self._members.find(machine.name) == member if machine.name else machine.state == "starting"
-            for machine in request.held
-        )
+        if request.lacks_names and _admits(request, member.name):
+            return True
+        return self._is_named_by(request, member)
+
+    def _is_named_by(self, request: HostRequest, member: ClusterMember) -> bool:
+        return any(machine.name and self._members.find(machine.name) == member for machine in request.held)
+
+    def request_with_token(self, token_id: str) -> HostRequest | None:
+        return next((each for each in self.state.requests.values() if each.token_id == token_id), None)
 
     def with_template(self, probed: Host) -> Host:
         """A host as the scheduler sees it: an elastic one has its template's slots, memory and resources."""
@@ -180,6 +211,14 @@ class ElasticPolicy:
                 planned.append(self.state.requests[key])
                 self._has_changed = True
         return planned
+
+    def set_token(self, request: HostRequest, token_id: str) -> None:
+        request.token_id, self._has_changed = token_id, True
+
+    def joined(self, request: HostRequest, host: str) -> None:
+        """Record that a host has joined with a request's token. It stays only as a provider's machine."""
+        request.joined.append(host)
+        self._has_changed = True
 
     def accepted(self, request: HostRequest, provider_id: str | None) -> None:
         """Record the provider's id of a request or, with None, that the provider is known not to have it."""
@@ -298,11 +337,29 @@ class ElasticPolicy:
         if request.unnamed and now >= asked_since + GIVE_UP * timeout:
             self._fail(request, f"provider {provider} never completed it. Check there whether it left machines running")
             request.is_complete = True
+        self._review_joined(request)
         if not request.unnamed and not request.held:
             del self.state.requests[request.key]
             self._last_wanted.pop(request.key, None)
             self._unreported.pop(request.key, None)
             self._has_changed = True
+
+    def _review_joined(self, request: HostRequest) -> None:
+        """Remove the hosts that joined with a request's token, once no provider can still name them."""
+        is_open = request.unnamed or any(machine.state == "starting" for machine in request.held)
+        kept = []
+        for name in request.joined:
+            if name in self._by_host or (member := self._members.find(name)) is None:
+                continue
+            others = (each for each in self.state.requests.values() if each is not request)
+            if is_open or self._is_named_by(request, member):
+                kept.append(name)
+            elif other := next((each for each in others if self._may_be_of(each, member)), None):
+                other.joined.append(name)
+            else:
+                self._members.remove(name, f"provider {request.provider.name} did not name it in request {request.key}")
+        if kept != request.joined:
+            request.joined, self._has_changed = kept, True
 
     def _review_starting(self, request: HostRequest, machine: Machine) -> None:
         now, template = self._timers.now, request.template
@@ -325,6 +382,8 @@ class ElasticPolicy:
                 self.state.failures.pop(template.name, None)
         elif now >= request.deadline:
             late = f"machine {machine.label} did not join within {duration(template.boot_timeout)}"
+            if misnamed := [name for name in request.joined if name not in self._by_host]:
+                late += f"; {listed(misnamed[:3])} joined with its token, but must join under the provider's name"
             self._reject(request, machine, late)
 
     def _review_host(self, request: HostRequest, machine: Machine, is_partial: bool) -> None:
@@ -397,6 +456,18 @@ class ElasticPolicy:
             count, retry_at = count + 1, now + intervals * request.provider.interval
         self.state.failures[name], self._has_changed = TemplateFailure(count, retry_at, why), True
         self.note(request, why)
+
+
+def _admits(request: HostRequest, name: str) -> bool:
+    return any(fnmatchcase(name, each) if "*" in each else name in _expanded(each) for each in request.token_names)
+
+
+@lru_cache(maxsize=64)
+def _expanded(pattern: str) -> frozenset[str]:
+    try:
+        return frozenset(expand_names(pattern))
+    except Invalid:  # its request fails with that message, when its token is made
+        return frozenset()
 
 
 def _quoted(message: str) -> str:

@@ -36,6 +36,7 @@ async def status(context: Context, request: requests.Status) -> object:
         "problem": engine.failure and str(engine.failure),
         "licences": engine.controller.licences(),
         "elim_problems": service.elim_problems(),
+        "elastic_problems": engine.controller.elastic.problems(),
         "hosts": [
             {"name": each.host.name, "status": each.status, "slots": each.host.slots, "free_slots": each.free["slots"]}
             for each in engine.controller.hosts()
