@@ -8,16 +8,18 @@ import tempfile
 import zipfile
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.slow.cluster.harness import attempt, run
 from xce.admin import create_cluster
 from xce.admin.doctor.machine import VERSION
-from xce.admin.doctor.node import check_certificates, check_members, check_open_to_users
+from xce.admin.doctor.node import check_certificates, check_members, check_open_to_users, check_routes
 from xce.cluster.admin import bundle, service
 from xce.cluster.admin import join as joining
 from xce.cluster.admin.nats import binary
+from xce.cluster.admin.nats.status import Survey
 from xce.cluster.admin.plan import Address, Member, Plan
 from xce.cluster.node import Node
 from xce.model.errors import XceError
@@ -74,8 +76,8 @@ def test_init_for_a_sites_nats_prints_what_to_add():
     [
         ("a.b", ["h"], "not a valid cluster name"),
         ("lab", ["a", "b"], "You named 2"),
-        ("lab", ["a", "b", "a"], "a unique name and a unique address"),
-        ("lab", ["a=h:4222", "b=h:6222", "c"], "a unique name and a unique address"),
+        ("lab", ["a", "b", "a"], "the name a is taken"),
+        ("lab", ["a=h:4222", "b=h:6222", "c"], "the address h:6222 is taken"),
         ("lab", ["../a=h"], "not a valid host name"),
         ("lab", ["192.0.2.1"], "head=192.0.2.1"),
         ("lab", ["localhost"], "name of its own"),
@@ -233,6 +235,15 @@ def test_doctor_names_the_hosts_that_are_out_of_step():
     assert findings["clocks"].detail.endswith(": c1 (+10 s), late (-40 s)")
     assert findings["version"].detail.endswith(f"0.0.1 runs on old; {VERSION} runs on c1, late")
     assert findings["hosts"].detail.endswith(": off")
+
+
+def test_doctor_says_what_is_left_of_a_move_to_three_servers():
+    node = SimpleNamespace(name="a")
+    two = Plan.make("lab", ["a"], (), (), jobs=True).with_server("b", ())
+    for plan, first_step in ((two, "Add a third"), (two.with_server("c", ()), "Join the new servers, and a last")):
+        (finding,) = check_routes(node, plan, Survey())
+        assert "unfinished" in finding.detail
+        assert finding.fix.startswith(first_step)
 
 
 def test_a_token_is_one_word_of_a_subject_and_never_repeats():

@@ -159,6 +159,11 @@ def check_nats(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
 
 def check_routes(node: Node, plan: Plan, found: Survey) -> Iterator[Finding]:
     """Check the routes between XCE's own NATS servers, from this server's errors and each server's count of peers."""
+    if plan.is_standalone(node.name):  # it has no routes until it joins the new servers
+        add = "Add a third with 'xce cluster add-server'. " if len(plan.servers) < 3 else ""
+        fix = f"{add}Join the new servers, and {node.name} last; or revoke them"
+        yield Finding("routes", "warn", f"The move to three servers is unfinished: only {node.name} is in use", fix)
+        return
     problems = list(_own_route_problems(node)) if node.name in plan.servers and lock_holder(node.lock) else []
     is_surveyed = bool(found.settings) and len(found.versions) > 1
     reached = [name for name, address in plan.servers.items() if f"tls://{address}" in found.versions]

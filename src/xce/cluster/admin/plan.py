@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import re
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -235,8 +236,9 @@ def _server(text: str) -> tuple[str, Address]:
 
 def _require_distinct(own: Sequence[tuple[str, Address]], site: Sequence[Address]) -> None:
     taken = [*site, *(each for _, address in own for each in (address, address.enrolment, address.route))]
-    if len(dict(own)) < len(own) or len(set(taken)) < len(taken):
-        raise XceError("Each server needs a unique name and a unique address")
+    for what, values in (("name", [name for name, _ in own]), ("address", list(map(str, taken)))):
+        if repeated := [value for value, count in Counter(values).items() if count > 1]:
+            raise XceError(f"Each server needs a unique name and a unique address: the {what} {repeated[0]} is taken")
 
 
 def _is_ip(host: str) -> bool:
