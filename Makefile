@@ -102,7 +102,7 @@ bench-%: install
 
 # Left out: replay, picker, right_sizing and start_estimates, which need logs, and soak, which is a test.
 bench-all: install
-	for name in peers single_machine scale explaining failures sweeps api pack esub licences dependencies job_groups advance_reservations host_changes prediction_cost picker_scale growth cluster failover; do $(VENV)/bin/python benchmarks/$$name.py || exit; done
+	for name in peers single_machine scale explaining failures sweeps api pack esub licences dependencies job_groups advance_reservations host_changes prediction_cost picker_scale growth cluster many_hosts failover; do $(VENV)/bin/python benchmarks/$$name.py || exit; done
 
 hyperqueue:
 	$(PYTHON) -m venv .venv-hyperqueue
