@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from xce.config import values as v
-from xce.config.hosts import read_template_host
+from xce.config.hosts import check_name_pattern, read_template_host
 from xce.config.keys import keys_of, table_reader
 from xce.config.schema import ALLOCATION_TYPES, Host, HostHardware, Provider, Resource, Template
 from xce.config.values import Invalid, Table, under
@@ -20,6 +20,9 @@ def read_providers(value: object) -> dict[str, Provider]:
             _require(given, "type")
             if given["type"] == "resource_connector":
                 _require(given, "script_path")
+            with under("host_names"):
+                for pattern in given.get("host_names", ()):
+                    check_name_pattern(pattern)
             providers[name] = Provider(name, **given)
     return providers
 

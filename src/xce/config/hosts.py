@@ -1,7 +1,9 @@
 """Reads the [hosts] and [host_groups] tables."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any
@@ -35,6 +37,23 @@ def expand_names(pattern: str) -> list[str]:
     choices = [[piece] for piece in pieces]
     choices[1::2] = [[f"{n:0{width}}" for numbers, width in items for n in numbers] for items in ranges]
     return ["".join(parts) for parts in product(*choices)]
+
+
+def check_name_pattern(pattern: str) -> str:
+    """Check a host name, a range, or a pattern with `*`, and return one name that it matches."""
+    if "*" in pattern and "[" in pattern:
+        raise Invalid("a pattern has ranges or *, not both")
+    return expand_names(pattern.replace("*", "x"))[0]
+
+
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a host name matches one of these patterns, which `check_name_pattern` has passed."""
+    return any(fnmatchcase(name, each) if "*" in each else name in _names_in(each) for each in patterns)
+
+
+@lru_cache(maxsize=64)
+def _names_in(pattern: str) -> frozenset[str]:
+    return frozenset(expand_names(pattern))
 
 
 def _range(item: str) -> tuple[range, int]:

@@ -171,6 +171,7 @@ def test_a_replay_reports_the_wait_for_booting_and_the_host_hours():
         ("slots = 4", "slots = 0", "without slots"),
         ('"small", ', '"smal", ', "unknown template"),
         ('script_path = "/opt/cloud"', "", "script_path is missing"),
+        ('script_path = "/opt/cloud"', 'script_path = "/opt/cloud"\nhost_names = ["ip-[9-1]"]', "host_names.*rises"),
     ],
 )
 def test_mistakes_in_the_configuration_are_named(old, new, message):

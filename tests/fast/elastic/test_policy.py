@@ -377,7 +377,7 @@ def test_a_host_with_the_token_of_an_ended_request_stays_only_if_another_request
 
 def test_a_silent_provider_holds_up_only_the_new_hosts_that_match_its_host_names():
     config = (world := World()).controller.config
-    cloud = replace(config.providers["cloud"], host_names=("ip-*", "vm[1-2]", "bad["))
+    cloud = replace(config.providers["cloud"], host_names=("ip-*", "vm[1-2]"))
     world.controller.reconfigure(replace(config, providers={"cloud": cloud}))
     world.policy.plan({"a": 1})
     for name in ("ip-1", "vm2", "vm3"):

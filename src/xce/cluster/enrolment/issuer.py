@@ -18,7 +18,7 @@ from xce.cluster.enrolment.records import Enrolment, Records, Signer, Token, dig
 from xce.cluster.enrolment.token import SECRET_BYTES, JoinToken, fingerprint, local_time
 from xce.cluster.leader.membership import Members
 from xce.cluster.node import Node, Role
-from xce.config.hosts import expand_names
+from xce.config.hosts import check_name_pattern
 from xce.config.values import Invalid
 from xce.model.audit import JOIN_TOKEN
 from xce.model.errors import XceError
@@ -164,9 +164,7 @@ def _check_patterns(names: Sequence[str]) -> None:
         raise XceError(f"Name the hosts that may join, with 1 to {MAX_PATTERNS:,} patterns such as 'n[01-20]' or 'n*'")
     for pattern in names:
         try:
-            if "*" in pattern and "[" in pattern:
-                raise XceError("it may have ranges or *, but not both")
-            plan.host_name(expand_names(pattern.replace("*", "x"))[0])
+            plan.host_name(check_name_pattern(pattern))
         except (Invalid, XceError) as error:
             raise XceError(f"{pattern[:80]!a} is not a pattern of host names: {error}") from None
 

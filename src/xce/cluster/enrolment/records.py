@@ -2,15 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from functools import lru_cache
 from itertools import count
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from xce.cluster.node import Role
-from xce.config.hosts import expand_names
+from xce.config.hosts import matches_any
 from xce.journal import Journal
 
 KEPT_AFTER_EXPIRY = 86400  # seconds for which an expired token is still listed
@@ -20,11 +18,6 @@ _PREFIX = "enrolment:"
 
 def digest_of(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()
-
-
-@lru_cache(maxsize=64)
-def _expanded(pattern: str) -> frozenset[str]:
-    return frozenset(expand_names(pattern))
 
 
 class Token(Struct, frozen=True, tag="token"):
@@ -44,7 +37,7 @@ class Token(Struct, frozen=True, tag="token"):
         return self.digest[:8]
 
     def admits(self, name: str) -> bool:
-        return any(fnmatchcase(name, each) if "*" in each else name in _expanded(each) for each in self.names)
+        return matches_any(name, self.names)
 
 
 class Signer(Struct, frozen=True, tag="signer"):

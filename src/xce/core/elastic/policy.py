@@ -6,14 +6,11 @@ caller stores `take_changes` before each call to a provider, so that a successor
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from fnmatch import fnmatchcase
-from functools import lru_cache
 from math import inf
 from typing import NamedTuple, Protocol
 
-from xce.config.hosts import expand_names
+from xce.config.hosts import matches_any
 from xce.config.schema import ALLOCATION_TYPES, Config, Host, Template
-from xce.config.values import Invalid
 from xce.core.elastic.hosts import as_template, shortfall
 from xce.core.scheduler.scheduler import Scheduler
 from xce.core.timers import Timers
@@ -172,7 +169,7 @@ class ElasticPolicy:
             return True
         if member.added < request.time:
             return False
-        if request.lacks_names and _admits(request, member.name):
+        if request.lacks_names and matches_any(member.name, request.token_names):
             return True
         return self._is_named_by(request, member)
 
@@ -456,18 +453,6 @@ class ElasticPolicy:
             count, retry_at = count + 1, now + intervals * request.provider.interval
         self.state.failures[name], self._has_changed = TemplateFailure(count, retry_at, why), True
         self.note(request, why)
-
-
-def _admits(request: HostRequest, name: str) -> bool:
-    return any(fnmatchcase(name, each) if "*" in each else name in _expanded(each) for each in request.token_names)
-
-
-@lru_cache(maxsize=64)
-def _expanded(pattern: str) -> frozenset[str]:
-    try:
-        return frozenset(expand_names(pattern))
-    except Invalid:  # its request fails with that message, when its token is made
-        return frozenset()
 
 
 def _quoted(message: str) -> str:
