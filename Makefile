@@ -7,6 +7,7 @@ WORKERS ?= 4
 SEEDS ?= 500
 FUZZ_SECONDS ?= 60
 JOBS ?= 200000
+COMMAND_SOURCES := hatch_build.py tools/build_commands.py src/xce/client/command.py src/xce/client/front_end.c
 
 .PHONY: install demo test test-cluster test-containers test-web nats-server promtool test-install test-clients clients-environment test-vm test-faults test-crashes test-seeds fuzz soak lint bench bench-all hyperqueue
 
@@ -14,7 +15,7 @@ JOBS ?= 200000
 install: $(INSTALLED)
 	@"$(VENV)/bin/python" -m compileall -q src
 
-$(INSTALLED): pyproject.toml constraints.txt hatch_build.py src/xce/client/command.py
+$(INSTALLED): pyproject.toml constraints.txt $(COMMAND_SOURCES)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("XCE needs Python 3.11 or later: try make PYTHON=python3.12")'
 	test -x "$(VENV)/bin/pip" || $(PYTHON) -m venv "$(VENV)"
 	"$(VENV)/bin/python" -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
@@ -56,7 +57,7 @@ test-clients: clients-environment
 
 clients-environment: $(CLIENTS)/.installed $(CLIENTS)/servers/.installed
 
-$(CLIENTS)/.installed: pyproject.toml hatch_build.py src/xce/client/command.py $(addprefix tests/slow/clients/,requirements.txt constraints.txt)
+$(CLIENTS)/.installed: pyproject.toml $(COMMAND_SOURCES) $(addprefix tests/slow/clients/,requirements.txt constraints.txt)
 	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
 		--constraint tests/slow/clients/constraints.txt --requirement tests/slow/clients/requirements.txt

@@ -1,45 +1,45 @@
-"""Makes a script and a man page for each b* command.
+"""Adds the b* commands and their man pages to the wheel."""
 
-pip's own wrappers import `re`, which takes longer than a whole command.
-"""
-
+import runpy
 import shutil
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SCRIPT = """\
-#!python
-from xce.client.command import main
 
-main("{name}")
-"""
-
-
-class CommandScripts(BuildHookInterface):
+class Commands(BuildHookInterface):
     def initialize(self, version, build_data):
+        self._folder = Path(tempfile.mkdtemp())
         sys.path.insert(0, str(Path(self.root, "src")))
         try:
-            from xce.client import battach, blaunch
-            from xce.client.command import COMMANDS
-            from xce.commands.command import Command
-            from xce.commands.help import man_page
-            from xce.commands.parsing import Option
-            from xce.commands.registry import COMMANDS as OPTION_TABLES
+            self._add_commands(build_data)
+            self._add_man_pages(build_data)
         finally:
             sys.path.pop(0)
+
+    def _add_commands(self, build_data):
+        build = runpy.run_path(str(Path(self.root, "tools/build_commands.py")))["build"]
+        if build(self._folder, "python"):  # the installer replaces #!python
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data.update(pure_python=False, tag=f"py3-none-{platform}")  # they do not link to Python
+        build_data["shared_scripts"].update({str(path): path.name for path in sorted(self._folder.iterdir())})
+
+    def _add_man_pages(self, build_data):
+        from xce.client import battach, blaunch
+        from xce.client.command import COMMANDS
+        from xce.commands.command import Command
+        from xce.commands.help import man_page
+        from xce.commands.parsing import Option
+        from xce.commands.registry import COMMANDS as OPTION_TABLES
+
         tables = dict(OPTION_TABLES)
         for name, module in (("battach", battach), ("blaunch", blaunch)):
             options = tuple(Option(*row) for row in module.OPTIONS)
             tables[name] = Command(name, module.OPERANDS, module.SUMMARY, None, options)
-        self._folder = Path(tempfile.mkdtemp())
         for name in COMMANDS:
-            script = self._folder / name
-            script.write_text(SCRIPT.format(name=name))
-            script.chmod(0o755)
-            build_data["shared_scripts"][str(script)] = name
             page = self._folder / f"{name}.1"
             page.write_text(man_page(tables[name], self.metadata.version, COMMANDS))
             build_data["shared_data"][str(page)] = f"share/man/man1/{page.name}"

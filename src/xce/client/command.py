@@ -1,4 +1,7 @@
-"""The entry point of every b* command: sends argv to the daemon, and does the I/O that must be done as the user."""
+"""The Python client of the b* commands: sends argv to the daemon, and does the I/O that must be done as the user.
+
+`front_end.c` does the ordinary cases in the same way, so a change to the call, to `_read` or to connecting needs both.
+"""
 
 import os
 import stat
@@ -12,10 +15,11 @@ TYPE_CHECKING = False  # importing `typing` is slow
 if TYPE_CHECKING:
     from xce.client.attachment import Attachment
     from xce.client.esub import HookRunner
+    from xce.client.handover import Handover
     from xce.client.outage import Outage
     from xce.util.backoff import Backoff
 
-# The build makes a script of each.
+# The build makes a program of each.
 COMMANDS = (
     "bacct", "badmin", "bapp", "battach", "bbot", "bgadd", "bgdel", "bgmod", "bhist", "bhosts", "bjgroup", "bjobs",
     "bkill", "blaunch", "blimits", "blstat", "bmgroup", "bmod", "bparams", "bpeek", "bpost", "bqueues", "bread",
@@ -45,7 +49,19 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
-def main(name: str) -> None:
+def take_over() -> None:
+    """The entry point of xce-client, which continues a command for the C front end."""
+    from xce.client import handover
+
+    if len(sys.argv) < 3 or sys.argv[2] not in COMMANDS:
+        sys.exit(f"{handover.PROGRAM} is run by bsub and the other commands, and has no use of its own")
+    descriptors, name = sys.argv.pop(1), sys.argv.pop(1)
+    handover.name_process(name)
+    main(name, None if descriptors == handover.NOTHING_SENT else descriptors)
+
+
+def main(name: str, handed_over: str | None = None) -> None:
+    """The entry point of a command. `handed_over` has the descriptors of a call that the C front end has begun."""
     open_standard_streams()
     try:
         if name == "blaunch":  # it talks to the job's shepherds, and the daemon has no such command
@@ -56,6 +72,10 @@ def main(name: str) -> None:
             from xce.client import battach
 
             code = battach.run(sys.argv[1:])
+        elif handed_over:
+            from xce.client.handover import Handover
+
+            code = Command(name, sys.argv[1:]).run(Handover(handed_over))
         else:
             code = Command(name, sys.argv[1:]).run()
     except KeyboardInterrupt:
@@ -89,6 +109,7 @@ class Command:
         self._backoff: Backoff | None = None
         self._has_printed = False
         self._printed: list[tuple[bytes, bytes]] = []  # by a resumable command
+        self._written = 0  # bytes of the next frame that the C front end has printed
         self._read: dict[bytes, tuple[bytes, bytes]] = {}
         self._hooks: HookRunner | None = None
         self._resume_point: bytes | None = b"" if name == "bwait" and not _has_timeout(argv) else None
@@ -98,13 +119,9 @@ class Command:
         self._outage: Outage | None = None
         self._is_interactive = False
 
-    def run(self) -> int:
-        if self._name == "bsub" and wire.site_socket() is None and os.path.exists(os.path.dirname(wire.SITE_FILE)):
-            from xce.client.site import before_submitting
-
-            before_submitting("bsub")
+    def run(self, handover: "Handover | None" = None) -> int:
         try:
-            return self._run_with_retries()
+            return self._continue(handover) if handover else self._start()
         except wire.WaitTimedOut:
             write(2, f"{self._name}: The timeout passed while the cluster could not be reached\n".encode())
             return TIMED_OUT
@@ -116,14 +133,26 @@ class Command:
             if self._attachment:
                 self._attachment.restore_terminal()
 
-    def _run_with_retries(self) -> int:
+    def _start(self) -> int:
+        if self._name == "bsub" and wire.site_socket() is None and os.path.exists(os.path.dirname(wire.SITE_FILE)):
+            from xce.client.site import before_submitting
+
+            before_submitting("bsub")
         channel = _connect_for_help() if self._is_help else connect(create=self._name not in _ABOUT_JOBS)
-        identity = wire.cluster_identity(wire.private_home())
+        return self._run_with_retries(channel, wire.cluster_identity(wire.private_home()), has_called=False)
+
+    def _continue(self, handover: "Handover") -> int:
+        self._call, self._read, self._written = handover.call, handover.read, handover.written
+        for kind, text in handover.printed:
+            self._note_printed(kind, text)
+        return self._run_with_retries(handover.channel, handover.identity, has_called=True)
+
+    def _run_with_retries(self, channel: Channel, identity: tuple[int, int] | None, *, has_called: bool) -> int:
         quick_losses, self._began = 0, time.monotonic()
         while True:
             began = time.monotonic()
             try:
-                if (code := self._exchange(channel)) is not None:
+                if (code := self._exchange(channel, has_called=has_called)) is not None:
                     return code
                 channel.close()
                 if not self._outage:
@@ -133,6 +162,7 @@ class Command:
                 quick_losses = quick_losses + 1 if time.monotonic() - began < 1 else 0
                 self._raise_unless_retried(error, is_crash_loop=quick_losses > _MAX_QUICK_LOSSES)
             channel = self._await_cluster(self._outage, identity) if self._outage else _reconnect(identity)
+            has_called = False
 
     def _raise_unless_retried(self, error: ClientError, *, is_crash_loop: bool) -> None:
         is_lost, text = isinstance(error, ConnectionLost), str(error)
@@ -176,11 +206,12 @@ class Command:
         self._backoff = self._backoff or Backoff(0.5, _LONGEST_RETRY_PAUSE, factor=1.2)
         time.sleep(self._backoff.next_delay() * (0.5 + os.urandom(1)[0] / 512))
 
-    def _exchange(self, channel: Channel) -> int | None:
+    def _exchange(self, channel: Channel, *, has_called: bool) -> int | None:
         """Send the call and serve the daemon's frames. Returns the exit code, or None if the daemon says to retry."""
-        already_printed = self._printed.copy()
-        waited = b"\0XCE_WAITED=%d" % (time.monotonic() - self._began) if self._name == "bwait" else b""
-        channel.send(wire.CALL, self._resumed_call() + waited)
+        already_printed = [] if has_called else self._printed.copy()
+        if not has_called:
+            waited = b"\0XCE_WAITED=%d" % (time.monotonic() - self._began) if self._name == "bwait" else b""
+            channel.send(wire.CALL, self._resumed_call() + waited)
         must_resume = self._name == "bpeek" and self._has_printed and self._resume_point is not None
         while True:
             if self._outage:
@@ -259,12 +290,16 @@ class Command:
         if data and self._resume_point:  # each stream gets one, which resets the offset
             self._offset = offset + len(data)
 
-    def _print(self, kind: bytes, text: bytes) -> None:
+    def _note_printed(self, kind: bytes, text: bytes) -> None:
         self._has_printed = True
         if self._name in _RESUMABLE or self._resume_point:
             self._printed.append((kind, text))
+
+    def _print(self, kind: bytes, text: bytes) -> None:
+        self._note_printed(kind, text)
+        written, self._written = self._written, 0
         try:
-            write(1 if kind == wire.OUT else 2, text)
+            write(1 if kind == wire.OUT else 2, text[written:])
         except BrokenPipeError:
             if self._name not in _RESUMABLE + _UNREPEATABLE:  # `bkill 0 | head -1` still kills every job
                 raise

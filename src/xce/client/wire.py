@@ -110,9 +110,9 @@ def private_home() -> str:
 class Channel:
     """A blocking connection to the daemon."""
 
-    def __init__(self, path: str | _socket.socket) -> None:
-        """Connect to a path, or use a socket that is connected."""
-        self._received = bytearray()
+    def __init__(self, path: str | _socket.socket, received: bytes = b"") -> None:
+        """Connect to a path, or use a socket that is connected, and from which `received` has been read."""
+        self._received = bytearray(received)
         if not isinstance(path, str):
             self.socket = path
             return

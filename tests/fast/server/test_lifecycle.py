@@ -240,7 +240,7 @@ def test_a_command_loads_next_to_nothing(xce_cluster):
         report = attempt(sys.executable, "-X", "importtime", *words).stderr
         return {line.rpartition("|")[2].strip() for line in report.splitlines()}
 
-    extra = imports(shutil.which("bsub"), "true") - imports("-c", "pass")
+    extra = imports("-c", "from xce.client.command import main; main('bsub')", "true") - imports("-c", "pass")
     assert extra == {"xce", "xce.client", "xce.client.command", "xce.client.wire", "_socket"}
 
 

@@ -14,7 +14,7 @@ from msgspec import Struct, json
 
 from xce.admin.doctor import hooks
 from xce.admin.doctor.containers import container_problems
-from xce.client import site, wire
+from xce.client import installed, site, wire
 from xce.client.requests import request
 from xce.cluster.node import LEAST_ROOM
 from xce.config import read_config
@@ -193,8 +193,11 @@ def check_commands() -> Finding:
     fix = "Put the folder that holds XCE's xce and bsub first on PATH"
     if found is None:
         return Finding("commands", "warn", "bsub is not on PATH", fix)
+    if kind := installed.command_kind(found):
+        faster = ". Installed where there is a C compiler, it starts faster" if kind == installed.SCRIPT else ""
+        return Finding("commands", "ok", f"bsub is {found}, {kind}{faster}")
     with suppress(OSError), open(found, "rb") as file:
-        if b"xce" in file.read(4096):
+        if b"xce" in file.read(4096):  # a site's wrapper
             return Finding("commands", "ok", f"bsub is {found}")
     return Finding("commands", "warn", f"The first bsub on PATH, {found}, is not XCE's", fix)
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from xce.client.installed import command_kind
 from xce.cluster.elastic.allocations.schedulers import OuterScheduler
 from xce.cluster.node import Node
 from xce.config.schema import Provider
@@ -86,7 +87,7 @@ class OuterCommands:
         folders = [provider.command_path] if provider.command_path else os.get_exec_path(self._environment)
         found = [path for folder in folders if (path := shutil.which(submit, path=os.path.abspath(folder)))]
         for path in found:
-            if self._may_be_xce or not _is_xce(path):
+            if self._may_be_xce or not command_kind(path):
                 return shutil.which(name, path=os.pathsep.join([os.path.dirname(path), *folders])) or name
         where = f"in {provider.command_path}" if provider.command_path else "on the leader's PATH"
         problem = f"the only {submit} {where} is XCE's own" if found else f"there is no {submit} {where}"
@@ -98,9 +99,3 @@ class OuterCommands:
             with suppress(OSError):
                 return Path(folder, self._node.settings.ca).read_bytes() == self._node.ca.read_bytes()
         return False
-
-
-def _is_xce(path: str) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return b"xce.client.command" in file.read(4096)
-    return False
