@@ -207,10 +207,13 @@ class Targets:
             if not job.targets:
                 del self._jobs[target.ref.id]
 
-    def state_changed(self, job: Job) -> None:
-        """Call when a record's state has changed."""
-        if job.id not in self._jobs and job.id not in self._arrays:
-            return
+    def state_changed(self, job: Job) -> bool:
+        """Call when a record's state has changed. Returns whether any condition tests its job."""
+        if is_tested := job.id in self._jobs or job.id in self._arrays:
+            self._update(job)
+        return is_tested
+
+    def _update(self, job: Job) -> None:
         targets, array = self._jobs.get(job.id) or _JobTargets(), self._arrays.get(job.id)
         self.changed.update(dict.fromkeys(targets.whole))
         if job.indices is None:

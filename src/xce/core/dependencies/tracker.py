@@ -122,10 +122,6 @@ class Dependencies:
         self._changed.pop(watch, None)
         watch.close()
 
-    @property
-    def has_changes(self) -> bool:
-        return bool(self._targets.changed or self._changed)
-
     def take_decided(self) -> list[tuple[Job, list[int] | None]]:
         """The waiting records that may now be released or ended, in key order, with their indices if only some may."""
         self._targets.notify_listeners()

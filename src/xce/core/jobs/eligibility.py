@@ -57,6 +57,7 @@ class Eligibility:
         self._blocked: dict[Key, BlockedJob] = {}
         self._limited: dict[int, OrderedDict[Key, Job]] = {}  # by array
         self._changed_arrays: set[int] = set()  # of `_limited`
+        self.needs_review = False  # whether a record that blocked jobs wait on has changed since the last review
         self.postponed: OrderedDict[Key, Job] = OrderedDict()  # still blocked, though their dependencies are decided
         self.orphans: list[Job] = []  # to be ended; they are neither blocked nor queued
         self.changed_sweeps: set[int] = set()  # ids of sweeps that `SweepManager` must review
@@ -171,20 +172,18 @@ class Eligibility:
 
     def state_changed(self, job: Job) -> None:
         """Call when a record's state has changed."""
-        self._dependencies.state_changed(job)
+        if self._dependencies.state_changed(job):
+            self.needs_review = True
         if job.id in self._limited:
             self._changed_arrays.add(job.id)
-
-    @property
-    def needs_review(self) -> bool:
-        """Whether a record that blocked jobs wait on has changed since the last review."""
-        return bool(self._changed_arrays) or self._dependencies.has_changes
+            self.needs_review = True
 
     def review(self, limit: float) -> int:
         """Re-evaluate the blocked jobs that the changes since the last review affect. Returns how many dependants.
 
         Dependants beyond `limit` are postponed, except arrays that wait element by element, whose records split.
         """
+        self.needs_review = False
         decided = self._dependencies.take_decided()
         for number, (job, indices) in enumerate(decided):
             if number >= limit and isinstance(self._blocked[job.key].watch, Watch):

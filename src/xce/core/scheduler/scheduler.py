@@ -466,7 +466,7 @@ class Scheduler:
         if result.version != version_before:
             self._last_change = now
         self._review_at = None
-        if result.by_class or result.barrier or result.skipped_reserved:
+        if self.pending.order_changes and (result.by_class or result.barrier or result.skipped_reserved):
             self._plan_review(now)
         if result.wake_at:
             self._wake_at(result.wake_at)
@@ -480,8 +480,7 @@ class Scheduler:
         The interval doubles for as long as nothing else happens.
         """
         quiet = now - self._last_change
-        pickers = (tier.picker.removeprefix("builtin_") for tier in self.pending.tiers)
-        if quiet < REVIEW_PERIOD and any(picker != "fcfs" for picker in pickers):
+        if quiet < REVIEW_PERIOD:
             self._review_at = moment = now + max(REVIEW_DELAY, quiet)
             self._timers.at(moment, partial(self._review, moment))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Literal, Protocol
 
-from xce.core.scheduler.backfill.host_reservations import describe_reservation, expected_end
+from xce.core.scheduler.backfill.host_reservations import BackfillReservation, describe_reservation, expected_end
 from xce.core.scheduler.backfill.policy import Backfill
 from xce.core.scheduler.diagnostics.session_tracer import SessionTracer
 from xce.core.scheduler.diagnostics.trace import Recorder, TraceRecord
@@ -126,8 +126,8 @@ class Session:
         """Consider a tier's jobs in its picker's order. Returns False if `should_stop` ended the session."""
         if (task_limit := self._task_limit()) == 0 or not tier.size:
             return True
-        blocked, host_state_version = self._backfill.blocked, self._state.host_state_version
-        jobs, next_index = self._jobs_in_order(tier), None
+        backfill, host_state_version = self._backfill, self._state.host_state_version
+        jobs, next_index, reservation = self._jobs_in_order(tier), None, None
         while task_limit:
             try:
                 request_class, index = jobs.send(next_index)
@@ -143,12 +143,34 @@ class Session:
             if compiled.min_tasks > task_limit:  # most jobs on a busy cluster, so this repeats the least of `_block`
                 if request_class.cause is not _SLOTS:
                     request_class.set_wait_reason(_SLOTS, self._now)
-                blocked.append((compiled, request_class.entries[index]))
+                if backfill.reservations_left or compiled.caps:
+                    backfill.blocked.append((compiled, request_class.entries[index]))
+                continue
+            if reservation and self._would_delay(reservation, request_class, compiled, index):
                 continue
             started, next_index = self._consider(request_class, index)
             if started and should_stop and should_stop():
                 return False
             task_limit = self._task_limit()
+            if not backfill.reservations_left and task_limit < math.inf:
+                reservation = backfill.first_reservation()
+        return True
+
+    def _would_delay(
+        self, reservation: BackfillReservation, request_class: RequestClass, compiled: CompiledRequest, index: int
+    ) -> bool:
+        """Leave a simple job pending, as `_consider` would, if it needs slots that are reserved before it would end."""
+        if compiled.min_tasks <= reservation.ledger.free_slots or self._backfill.blocked:
+            return False
+        if compiled.caps or compiled.failure or compiled.volatile or compiled.is_alternative:
+            return False
+        end = expected_end(request_class.entries[index].job, self._now)
+        if end <= reservation.moment:
+            return False
+        self._result.by_class[request_class] = reservation.reason or self._backfill.reason(compiled, end)
+        self._pending.unconsidered.pop(request_class, None)
+        if request_class.cause is not _RESERVED:
+            request_class.set_wait_reason(_RESERVED, self._now)
         return True
 
     def _jobs_in_order(self, tier: PriorityTier) -> JobSequence:
@@ -439,7 +461,8 @@ class Session:
             result.volatile_at = self._state.running_jobs.version
         blocked = self._blocked_jobs.get(request_class, 0) + 1
         if blocked <= backfill.depth and cause is not _PREEMPTING and not backfill.barrier:
-            backfill.blocked.append((compiled, entry))
+            if backfill.reservations_left or compiled.caps:
+                backfill.blocked.append((compiled, entry))
             if trace or backfill.in_order:  # otherwise the reservation is made only once a later job could start
                 reservation = backfill.reserve_for_blocked()
                 result.barrier = backfill.barrier

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 from tests.fast.core.scheduler.site import Site, hosts
 from xce.core.scheduler.resources.end_times import EndTimeIndex, RunningJob
+from xce.core.scheduler.session import Session
 
 SPANS = ("", "span[hosts=1]", "span[ptile=1]", "span[ptile=2]", "span[ptile=3]")
 USAGES = ("", "rusage[mem=3G]", "rusage[mem=1G/task]", "rusage[mem=2G/host,ngpus_physical=1]", "select[mem>4G]")
 
 
-def runs_of_a_busy_day(seed, caching):
+def jobs_of_a_busy_day(seed, caching=True):
     random = Random(seed)
     site = Site(
         f"[cluster]\nreservation_depth = {random.choice([1, 1, 2])}\n"
@@ -29,14 +30,22 @@ def runs_of_a_busy_day(seed, caching):
         jobs.append(site.submit(f"{shape} -W {random.randint(2, 9)}", f"sleep {random.randint(30, 400)}"))
         site.do(f"advance {random.choice([1, 10, 60])}s")
     site.do("advance 1d")
-    return [site.job(job).run for job in jobs]
+    return [site.job(job) for job in jobs]
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_first_plans_and_kept_reservations_change_no_start_and_no_host(seed):
-    runs = runs_of_a_busy_day(seed, caching=True)
+    runs = [job.run for job in jobs_of_a_busy_day(seed)]
     assert any(runs)
-    assert runs == runs_of_a_busy_day(seed, caching=False)
+    assert runs == [job.run for job in jobs_of_a_busy_day(seed, caching=False)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_skipping_the_jobs_that_would_delay_a_reservation_changes_no_start_and_no_cause_of_waiting(seed, monkeypatch):
+    jobs = jobs_of_a_busy_day(seed)
+    assert any("reserved" in dict(job.waits) for job in jobs)
+    monkeypatch.setattr(Session, "_would_delay", lambda *_: False)
+    assert jobs == jobs_of_a_busy_day(seed)
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 5))), st.integers(0, 5))

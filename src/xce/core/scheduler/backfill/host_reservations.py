@@ -229,7 +229,9 @@ class BackfillReservations:
         own = calendar.active.get(request.advance_reservation)
         ledger = self._running_jobs.ledger_at(first) if first > self._now else self._ledgers.live.copy()
         last: list[Unschedulable] = []
-        for moment in self._placer.worth_trying(compiled, ledger, self._future(ledger, first), last):
+        for moment in self._placer.worth_trying(
+            compiled, ledger, self._future(ledger, first, compiled.min_tasks), last
+        ):
             if own and moment >= own.end:
                 break
             if moment < first:
@@ -267,24 +269,29 @@ class BackfillReservations:
         self._views.clear()
         return reservation
 
-    def _future(self, ledger: Ledger, first: float) -> Iterator[tuple[float, Charges | None]]:
+    def _future(self, ledger: Ledger, first: float, slots: int) -> Iterator[tuple[float, Charges | None]]:
         """Advance a ledger in time. Yields each moment of change, with what was freed (None if more than that changed).
 
         If `first` lies ahead, the ledger is already without the running jobs that are due by then.
+        Moments at which fewer than `slots` slots are free may be left out.
         """
         by_end, advance_ends = self._running_jobs.by_end, self._calendar.ends
-        moments: Iterator[_Moment] = by_end.after(first) if first > self._now else by_end.by_moment(self._now)
+        is_large, start = len(self._ledgers.table.ids) > _ENOUGH_CHARGES, self._now
+        may_skip = self._placer.caching and not (self.held or advance_ends or is_large)
+        if may_skip and ledger.free_slots < slots and by_end.ends:
+            start = max(start, by_end.first_with_slots(slots - ledger.free_slots))
+        moments: Iterator[_Moment] = by_end.after(first) if first > self._now else by_end.by_moment(start)
         if self.held or advance_ends:
             moments = self._with_reserved_moments(moments)
-        if returning := self._running_jobs.returning_charges():
-            ledger.give(returning)
+        if self._running_jobs.returning:
+            ledger.give(returning := self._running_jobs.returning_charges())
             if not self.held:
                 yield self._now, returning
         # Thousands may be due at one moment on a large cluster, where the first few usually make room. To leave the
         # others out only understates what is spare.
         # That also holds ahead of the jobs that wait for an advance reservation to end.
         is_alone = not self.held or self.held[0].moment in advance_ends
-        enough = _ENOUGH_CHARGES if len(self._ledgers.table.ids) > _ENOUGH_CHARGES and is_alone else math.inf
+        enough = _ENOUGH_CHARGES if is_large and is_alone else math.inf
         for moment, ending in moments:
             if self.held and moment >= self.held[0].moment:
                 enough = math.inf

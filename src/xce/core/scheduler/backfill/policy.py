@@ -53,6 +53,11 @@ class Backfill:
             self.reserve_for_blocked()
         return self.reservations
 
+    def first_reservation(self) -> BackfillReservation | None:
+        """The earliest reservation of hosts. None also with advance reservations, which are a job's first reason."""
+        held = self.reservations.held
+        return held[0] if held and not self._state.calendar.is_in_use else None
+
     def reserve_for_blocked(self) -> BackfillReservation | ResourceReservation | None:
         """Create reservations for the blocked jobs. Returns the last job's, if it got one."""
         held = None

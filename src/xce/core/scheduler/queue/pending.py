@@ -137,6 +137,7 @@ class PendingQueue:
         self._tier_of, pickers = tier_of, self._state.plugins.pickers
         self._indexable = {queue for queue, tier in tier_of.items() if can_index(pickers[tier.picker])}
         self._tiers, self.indexes = list(tiers.values()), {}
+        self.order_changes = any(picker != "fcfs" for _, _, picker in tiers)  # with time alone
 
     def _finish_rebuild(self, should_stop: Callable[[], bool]) -> bool:
         while self._to_rebuild:

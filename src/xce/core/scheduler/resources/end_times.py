@@ -56,6 +56,15 @@ class EndTimeIndex:
         for end in islice(self.ends, overdue, None):
             yield end, self._due[end]
 
+    def first_with_slots(self, slots: int) -> float:
+        """The first end by which jobs with this many slots in all are due, or else the last end. There must be one."""
+        for end in self.ends:
+            for running_job in self._due[end]:
+                slots -= running_job.slots
+            if slots <= 0:
+                break
+        return end
+
     def after(self, moment: float) -> Iterator[tuple[float, Iterable[RunningJob]]]:
         """As `by_moment`, for only the jobs that end later than this."""
         return ((end, self._due[end]) for end in islice(self.ends, bisect_right(self.ends, moment), None))
