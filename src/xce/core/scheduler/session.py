@@ -423,9 +423,7 @@ class Session:
                 raise
             except Exception as error:
                 raise PluginError(f"a plugin's prepare_allocation failed: {error!r}") from error
-        first = placement.term_placements[0]
-        choice = self._state.ranking.choice(first.term.ask.sections.order, first.host_tasks[0][0])
-        return Run(self._now, placement.allocation, choice)
+        return Run(self._now, placement.allocation, self._state.ranking.choice(placement.order, placement.first_host))
 
     def _start(
         self, request_class: RequestClass, compiled: CompiledRequest, index: int, run: Run, charges: Charges

@@ -332,12 +332,10 @@ def _withheld(placement: Placement, ledger: Ledger, usable: Ledger) -> list[Char
 def _with_floors(placement: Placement) -> list[Charge]:
     """A placement's charges, plus what must also stay free for `select[mem>...]` to hold when the job starts."""
     needed: dict[tuple[int, int], int] = {}
-    for placed in placement.term_placements:
-        for check in placed.term.filters:
-            if check.floor:
-                account, amount = check.floor
-                for host, _ in placed.host_tasks:
-                    needed[account, host] = max(amount, needed.get((account, host), 0))
+    for check, host in placement.checks:
+        if check.floor:
+            account, amount = check.floor
+            needed[account, host] = max(amount, needed.get((account, host), 0))
     if not needed:
         return [*placement.charges]
     for account, host, amount in placement.charges:

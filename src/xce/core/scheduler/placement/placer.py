@@ -3,89 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-import numpy as np
-
 from xce.core.scheduler.diagnostics.pending_reasons import diagnose
 from xce.core.scheduler.diagnostics.trace import Recorder
+from xce.core.scheduler.placement.first_plan import FirstPlan
+from xce.core.scheduler.placement.ranked_hosts import RankedHostSets
 from xce.core.scheduler.placement.runner import Attempt
 from xce.core.scheduler.placement.scoring import Ranking
-from xce.core.scheduler.request.compiled import (
-    CompiledRequest,
-    CompiledTerm,
-    HostTasks,
-    Placement,
-    TermPlacement,
-    Unschedulable,
-)
-from xce.core.scheduler.resources.hosts import Floats, Mask
-from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Charges, Ledger, ResourceLedgers
+from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable
+from xce.core.scheduler.resources.ledger import POOLS, Charges, Ledger, ResourceLedgers
 from xce.core.scheduler.resources.running import RunningJobs
-from xce.model.job import Allocation, Bucket
 from xce.model.reasons import Reason
-
-
-def on_best_hosts(
-    ledgers: ResourceLedgers, ranking: Ranking, compiled: CompiledRequest, ledger: Ledger, filter_ledger: Ledger
-) -> Placement | None:
-    """The fast path: put each bucket of the request's first plan on the best remaining host.
-
-    The result is what the full search would find. None if that plan does not fit.
-    """
-    term = compiled.terms[0]
-    for need in term.pools:
-        if need.rate.total(term.ask.max_tasks, len(compiled.first_plan)) > ledger.free[POOLS][need.pool]:
-            return None
-    scores = ranking.scores(term.ask.sections.order, term.avoided)
-    if (penalty := term.penalty) is not None:
-        scores = scores + penalty
-    host_tasks: HostTasks = []
-    for tasks in compiled.first_plan:
-        if host_tasks:
-            scores = scores.copy() if penalty is None else scores
-            scores[host_tasks[-1][0]] = -np.inf
-        # The best of the hosts that could ever serve usually can now, and then no other is checked.
-        host = int(scores.argmax())
-        if term.room(ledger, filter_ledger, host, not host_tasks) < tasks or (host_tasks and scores[host] == -np.inf):
-            if (found := _best_host_with_room(term, scores, ledger, filter_ledger, tasks, not host_tasks)) is None:
-                return None
-            host = found
-        host_tasks.append((host, tasks))
-    known = compiled.known
-    if known and not term.gpus:
-        if known.term_placements[0].host_tasks == host_tasks:
-            return known
-        if len(host_tasks) == 1 and not compiled.quotas:
-            return _moved(known, host_tasks, ledgers.table.names)
-    placed = term.place_on(host_tasks, ledger, ledgers.table.names)
-    allocation = Allocation(placed.buckets, placed.shared, compiled.alternatives[0].text)
-    compiled.known = Placement(allocation, [placed], ledgers.charges(allocation, compiled.quotas))
-    return compiled.known
-
-
-def _moved(placement: Placement, host_tasks: HostTasks, names: list[str]) -> Placement:
-    """A copy of a one-host placement, on another host."""
-    (host, tasks), before = host_tasks[0], placement.allocation
-    buckets = (Bucket(names[host], tasks, tasks, before.buckets[0].holds),)
-    charges = [(account, entry if account == POOLS else host, amount) for account, entry, amount in placement.charges]
-    placed = TermPlacement(placement.term_placements[0].term, host_tasks, buckets, before.shared)
-    return Placement(Allocation(buckets, before.shared, before.requirement), [placed], tuple(charges))
-
-
-def _best_host_with_room(
-    term: CompiledTerm, scores: Floats, ledger: Ledger, filter_ledger: Ledger, tasks: int, is_first_host: bool
-) -> int | None:
-    """The best host that can take the tasks. Slots are checked first: they are the usual lack, and quick to check."""
-    host = _best_of(ledger.vector(SLOTS) >= tasks, scores)
-    if host is None or term.room(ledger, filter_ledger, host, is_first_host) >= tasks:
-        return host
-    return _best_of(term.rooms(ledger, filter_ledger, is_first_host) >= tasks, scores)
-
-
-def _best_of(able: Mask, scores: Floats) -> int | None:
-    hosts = able.nonzero()[0]
-    best = int(hosts[scores[hosts].argmax()]) if len(hosts) else None
-    return None if best is None or scores[best] == -np.inf else best
-
 
 Step = TypeVar("Step")
 
@@ -98,6 +25,7 @@ class Placer:
 
     def __init__(self, ledgers: ResourceLedgers, ranking: Ranking, running_jobs: RunningJobs) -> None:
         self._ledgers, self._ranking, self._running_jobs = ledgers, ranking, running_jobs
+        self._ranked_hosts = RankedHostSets(ranking)
         self.caching = True
         self._reasons: dict[tuple[CompiledRequest, int], list[Reason]] = {}
         self._reasons_version = -1
@@ -114,8 +42,9 @@ class Placer:
         """Place a request on any ledger, using its first `open_alternatives` alternatives."""
         filter_ledger = filter_ledger or ledger
         if compiled.first_plan and open_alternatives and self.caching and not trace and not cancelled:
-            found = on_best_hosts(self._ledgers, self._ranking, compiled, ledger, filter_ledger)
-            if found:
+            if compiled.fast_path is None:
+                compiled.fast_path = FirstPlan(self._ledgers, self._ranked_hosts.of(compiled.terms[0]), compiled)
+            if found := compiled.fast_path.place(ledger, filter_ledger):
                 return found
         return Attempt(self._ledgers, self._ranking, compiled, ledger, filter_ledger, trace, cancelled).run(
             open_alternatives

@@ -79,7 +79,7 @@ class Attempt:
             else:
                 if term_placements:
                     allocation = self._allocation(alternative, term_placements)
-                    return Placement(allocation, term_placements, self._ledgers.charges(allocation, compiled.quotas))
+                    return Placement.of(term_placements, allocation, self._ledgers.charges(allocation, compiled.quotas))
         shortfalls = [
             max((self._shortfall(term) for term in alternative.terms), key=lambda s: s[0])
             for alternative in alternatives

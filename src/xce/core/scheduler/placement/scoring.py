@@ -67,7 +67,8 @@ class Ranking:
         # What never changes of each host. Alike hosts share one tuple, which then stays in the processor's cache.
         kinds = [*map(_fixed_terms, table.hosts)]
         self._fixed = [*map({kind: kind for kind in kinds}.__getitem__, kinds)]
-        self._score_of = array("d", [0]) * table.size
+        self.score_of = array("d", [0]) * table.size  # the default score, as of `refresh`
+        self.rises = 0  # how often one of those has risen, or the hosts have changed
         self._choices = [Choice(SCORE, ())] * table.size  # the terms of each score
         self._penalties: WeakValueDictionary[bytes, Floats] = WeakValueDictionary()
         self.stale = set(range(table.size))  # hosts that have changed since the columns were read
@@ -82,16 +83,17 @@ class Ranking:
         ledgers = self._ledgers
         self._slots, self._mem = ledgers.live.free[SLOTS], ledgers.live.free[ledgers.accounts["mem"]]
         self._measured = ledgers.table.load["ut"].data
-        self._scores: Floats = np.frombuffer(self._score_of)
+        self._scores: Floats = np.frombuffer(self.score_of)
         self._orders: dict[tuple[OrderKey, ...], Floats] = {}
 
     def reset_host(self, host: int) -> None:
         """Follow `HostTable.set_host`. All scores change if the widest or the fastest host does."""
         table = self._ledgers.table
         size, added = table.size, table.size - len(self._fixed)
+        self.rises += 1
         if added:
             self.stale.difference_update(range(size, len(self._fixed)))
-            self._score_of = self._score_of[:size] + array("d", [0]) * added
+            self.score_of = self.score_of[:size] + array("d", [0]) * added
             self._fixed[size:], self._choices[size:] = [], []
             self._fixed += [_fixed_terms(table.hosts[-1])] if added > 0 else []
             self._choices += [Choice(SCORE, ())] * added
@@ -109,7 +111,7 @@ class Ranking:
             scores = self.scores(order)
             return scores - avoided * (np.ptp(scores) + 1) if len(scores) else scores
         if self.stale:
-            self._refresh()
+            self.refresh()
         if not order:
             return self._scores
         if order not in self._orders:
@@ -149,12 +151,16 @@ class Ranking:
             cpuf,
         )
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
+        """Bring the scores of the `stale` hosts up to date."""
         for host in self.stale:
             perf, load, mem, spread, _, _ = terms = self._terms(host)
             self._choices[host] = Choice(SCORE, terms)
             # Full hosts rank last, so that the best host is nearly always one that can be used.
-            self._score_of[host] = perf + load + mem + spread - (0 if self._slots[host] > 0 else 1e9)
+            score = perf + load + mem + spread - (0.0 if self._slots[host] > 0 else 1e9)
+            if score > self.score_of[host]:
+                self.rises += 1
+            self.score_of[host] = score
         self.stale.clear()
         if self._orders:
             known = self._ledgers.table.known

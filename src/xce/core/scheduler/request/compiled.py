@@ -6,8 +6,9 @@ has filters and supplies. Placing it gives a `Placement` or an `Unschedulable`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -22,7 +23,7 @@ from xce.core.scheduler.resources.ledger import POOLS, SLOTS, Cap, Charges, Ledg
 from xce.model.job import Allocation, Bucket, Hold
 from xce.model.reasons import Reason
 from xce.model.spec import Request
-from xce.resreq.tree import Scope, Usage
+from xce.resreq.tree import OrderKey, Scope, Usage
 
 HostTasks = list[tuple[int, int]]  # (host, tasks), the job's first host first
 
@@ -85,6 +86,15 @@ class CompiledTerm:
             np.minimum(rooms, supply.rooms(ledger, is_first_host), out=rooms)
         np.maximum(rooms, 0, out=rooms)
         return rooms
+
+    def hosts_with_room(self, ledger: Ledger, filter_ledger: Ledger, tasks: int, is_first_host: bool) -> Mask:
+        """Where `room` is at least `tasks`. Comparing is several times faster than working out `rooms`."""
+        able = self.allowed.copy()
+        for check in self.filters:
+            able &= check.passing(filter_ledger, len(able))
+        for supply in self.supplies:
+            able &= supply.has_room(ledger, tasks, is_first_host)
+        return able
 
     @property
     def ties_hosts(self) -> bool:
@@ -166,15 +176,25 @@ class Placement(Struct, frozen=True, gc=False):
     """The hosts and resources that were chosen for a job, and their charges."""
 
     allocation: Allocation
-    term_placements: list[TermPlacement]
     charges: Charges
+    first_host: int
+    order: tuple[OrderKey, ...]  # by which the first host was ranked
+    checks: Sequence[tuple[Filter, int]]  # the filters whose answers change, each with a host that had to pass it
+
+    @classmethod
+    def of(cls, terms: list[TermPlacement], allocation: Allocation, charges: Charges) -> Placement:
+        checks = [(check, host) for each in terms for check in each.term.filters for host, _ in each.host_tasks]
+        return cls(allocation, charges, terms[0].host_tasks[0][0], terms[0].term.ask.sections.order, tuple(checks))
 
     def fits(self, ledger: Ledger) -> bool:
         """Whether this placement is valid on a ledger."""
-        checks = (
-            (check, host) for each in self.term_placements for check in each.term.filters for host, _ in each.host_tasks
-        )
-        return ledger.covers(self.charges) and all(check.test(ledger, host) for check, host in checks)
+        return ledger.covers(self.charges) and all(check.test(ledger, host) for check, host in self.checks)
+
+
+class FastPath(Protocol):
+    """Places one request without a search, or gives None. See `FirstPlan`."""
+
+    def place(self, ledger: Ledger, filter_ledger: Ledger) -> Placement | None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -209,7 +229,7 @@ class CompiledRequest:
     volatile: bool  # whether any change at all might help it, not only more room on a host or in a pool
     hosts_version: int  # of the host table
     first_plan: tuple[int, ...]  # buckets that are sure to be the answer if the best hosts take them, or none
-    known: Placement | None = None  # one of that plan, which later jobs share or copy to another host
+    fast_path: FastPath | None = None  # places that plan; made on first use
     failure: Unschedulable | None = None  # the latest, on the live ledger
     fits_drained: tuple[int, bool] = (-1, False)  # with the `host_version` at which it was found
 

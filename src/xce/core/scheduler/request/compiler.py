@@ -401,7 +401,7 @@ def _sets_tasks(text: str) -> bool:
 def _penalty(ledgers: ResourceLedgers, ranking: Ranking, term: CompiledTerm) -> Floats | None:
     could_serve = term.allowed.copy()
     for supply in term.supplies:
-        could_serve &= supply.rooms(ledgers.idle, False) >= term.smallest
+        could_serve &= supply.has_room(ledgers.idle, term.smallest, False)
     if not term.ask.sections.order:  # the default score already ranks vacant rows last
         could_serve |= ~ledgers.table.present
     return None if could_serve.all() else ranking.penalty(could_serve)

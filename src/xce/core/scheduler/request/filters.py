@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xce.core.scheduler.request.select import EVERY_HOST, Evaluate
 from xce.core.scheduler.resources.hosts import Counts, Mask
@@ -55,6 +56,9 @@ class Supply(Protocol):
 
     def rooms(self, ledger: Ledger, is_first_host: bool) -> Counts: ...
 
+    def has_room(self, ledger: Ledger, tasks: int, is_first_host: bool) -> Mask:
+        """Where `rooms` is at least `tasks`, which is 1 or more."""
+
     def wanted(self, tasks: int, is_first_host: bool) -> str:
         """What a bucket of this size needs: "64 GB of mem"."""
 
@@ -87,6 +91,10 @@ class Rate:
         left = free - fixed if fixed else free
         return left // self.per_task if self.per_task > 1 else left
 
+    def has_room(self, free: NDArray[np.integer], tasks: int, is_first_host: bool) -> Mask:
+        total = self.total(tasks, 1, is_first_host)
+        return free >= total if total else np.ones(len(free), np.bool_)
+
 
 def quantity(resource: str, amount: int) -> str:
     if resource in ("slots", "jobs"):
@@ -108,6 +116,9 @@ class Amount:
 
     def rooms(self, ledger: Ledger, is_first_host: bool) -> Counts:
         return self.rate.rooms(ledger.vector(self.account), is_first_host)
+
+    def has_room(self, ledger: Ledger, tasks: int, is_first_host: bool) -> Mask:
+        return self.rate.has_room(ledger.vector(self.account), tasks, is_first_host)
 
     def wanted(self, tasks: int, is_first_host: bool) -> str:
         return quantity(self.subject, self.rate.total(tasks, is_first_host=is_first_host))
@@ -143,6 +154,9 @@ class HostLimit:
             return np.where(quota.hosts, rooms, UNLIMITED)
         each = self.rate.rooms(ledger.vector(quota.account), is_first_host)
         return each if quota.hosts is None else np.where(quota.hosts, each, UNLIMITED)
+
+    def has_room(self, ledger: Ledger, tasks: int, is_first_host: bool) -> Mask:
+        return self.rooms(ledger, is_first_host) >= tasks
 
     def wanted(self, tasks: int, is_first_host: bool) -> str:
         amount = self.rate.total(tasks, is_first_host=is_first_host)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xce.config.schema import Cpu, Host
-from xce.core.scheduler.resources.hosts import Counts, HostTable, threads_of
+from xce.core.scheduler.resources.hosts import Counts, HostTable, Mask, threads_of
 from xce.core.scheduler.resources.ledger import CPU_BITS, Ledger
 from xce.model.reasons import Code
 from xce.resreq.tree import Affinity, Level
@@ -131,6 +131,9 @@ class Cores:
         for host in ledger.free[CPU_BITS]:
             rooms[host] = self.room(ledger, host, is_first_host)
         return rooms
+
+    def has_room(self, ledger: Ledger, tasks: int, is_first_host: bool) -> Mask:
+        return self.rooms(ledger, is_first_host) >= tasks
 
     def wanted(self, tasks: int, is_first_host: bool) -> str:
         count = tasks * self._spec.count * self._spec.groups

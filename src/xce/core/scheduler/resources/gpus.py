@@ -14,7 +14,7 @@ import numpy as np
 
 from xce.config.schema import Gpu, Host
 from xce.core.scheduler.request.filters import Rate
-from xce.core.scheduler.resources.hosts import Counts, HostTable
+from xce.core.scheduler.resources.hosts import Counts, HostTable, Mask
 from xce.core.scheduler.resources.ledger import GPU_BITS, Ledger
 from xce.model.reasons import Code
 from xce.resreq import format_amount
@@ -75,6 +75,9 @@ class Gpus:
         return self.rate.rooms(
             np.bitwise_count(ledger.vector(GPU_BITS) & self._suitable).astype(np.int64), is_first_host
         )
+
+    def has_room(self, ledger: Ledger, tasks: int, is_first_host: bool) -> Mask:
+        return self.rate.has_room(np.bitwise_count(ledger.vector(GPU_BITS) & self._suitable), tasks, is_first_host)
 
     def wanted(self, tasks: int, is_first_host: bool) -> str:
         usage, count = self._usage, self.rate.total(tasks, is_first_host=is_first_host)
