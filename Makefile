@@ -9,7 +9,7 @@ FUZZ_SECONDS ?= 60
 JOBS ?= 200000
 COMMAND_SOURCES := hatch_build.py tools/build_commands.py src/xce/client/command.py src/xce/client/front_end.c
 
-.PHONY: install demo test test-cluster test-containers test-web nats-server promtool test-install test-clients clients-environment test-vm test-faults test-crashes test-seeds fuzz soak lint bench bench-all hyperqueue
+.PHONY: install demo test test-front-ends test-cluster test-containers test-web nats-server promtool test-install test-clients clients-environment test-vm test-faults test-crashes test-seeds fuzz soak lint bench bench-all hyperqueue
 
 # Compiling matters where Python may not write bytecode itself: a b* command would compile its source at every start.
 install: $(INSTALLED)
@@ -29,6 +29,24 @@ demo: install
 # More workers than cores, since many tests wait for other processes.
 test: install
 	$(VENV)/bin/pytest -n $(WORKERS) --dist worksteal
+
+# The tests of the client again, with the Python scripts and then with the C front end under the sanitizers.
+test-front-ends: install
+	$(call test_commands,python,)
+	$(call test_commands,c,-Werror -g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+
+CLIENT_TESTS := $(addprefix tests/fast/,client/test_calling.py client/test_replies.py \
+	$(addprefix server/test_,commands.py submitting.py file_copies.py interactive.py outages.py))
+
+# A sanitizer's report fails the run even where a test ignores how its command ended.
+# Without -no-pie, older sanitizers crash at random on kernels that randomize many address bits.
+define test_commands
+	set -e; folder=$$(mktemp -d); trap 'cat "$$folder"/report.* 2>/dev/null || :; rm -r "$$folder"' EXIT; \
+	XCE_FRONT_END=$(1) CFLAGS="$(2)" LDFLAGS=-no-pie "$(BIN)/python" -m tools.build_commands "$$folder/bin"; \
+	ASAN_OPTIONS=log_path=$$folder/report UBSAN_OPTIONS=log_path=$$folder/report XCE_TEST_COMMANDS=$$folder/bin \
+		$(VENV)/bin/pytest -n $(WORKERS) --dist worksteal $(CLIENT_TESTS); \
+	test "$$(ls "$$folder")" = bin
+endef
 
 # One test at a time: they hold leases of a few seconds.
 test-cluster: install
@@ -93,6 +111,8 @@ lint: install
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+	folder=$$(mktemp -d); trap 'rm -r "$$folder"' EXIT; \
+	XCE_FRONT_END=c CFLAGS=-Werror $(VENV)/bin/python -m tools.build_commands "$$folder/bin"
 
 # Beside those of Slurm, HyperQueue and xargs that are installed. ARGS goes to the benchmark: try ARGS=--help.
 bench: bench-peers

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import xce
+from xce import testing
 from xce.worker.os import cgroups
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -14,6 +15,11 @@ settings.load_profile("seeded")
 # A shell's background job ignores these, and so would the commands to which tests send them.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+
+# `make test-front-ends` names other b* commands than the installed ones.
+if commands := os.environ.get("XCE_TEST_COMMANDS"):
+    testing._commands_folder = lambda: Path(commands)
+    os.environ["PATH"] = commands + os.pathsep + os.environ["PATH"]
 
 
 def shepherds_groups():

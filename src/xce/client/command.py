@@ -40,6 +40,7 @@ _ABOUT_JOBS = (
     "bstatus", "bstop", "bswitch", "btop", "bwait",
 )  # fmt: skip
 _HELP = (["-h"], ["--help"], ["-V"])
+_UNKNOWN_REPLY = "The daemon sent an unknown reply. It may run another version of XCE"
 _LONGEST_RETRY_PAUSE = 4.0  # seconds
 _MAX_QUICK_LOSSES = 10
 _SITE_TIMEOUT = 60  # seconds for which a command tries to reconnect to a shared cluster
@@ -235,7 +236,7 @@ class Command:
             if self._attachment and (kind, payload) not in already_printed:
                 self._attachment.finish_output()
             if kind == wire.EXIT:
-                return int(payload)
+                return _number(payload)
             if kind == wire.OUTPUT_AT:
                 offset, _, data = payload.partition(b" ")
                 self._print_at(int(offset), data)
@@ -258,7 +259,7 @@ class Command:
                 self._has_printed, self._outage = True, None
                 channel.send(*peek(channel, payload, self._print_at, self._offset))
             else:
-                raise ClientError("The daemon sent an unknown reply. It may run another version of XCE")
+                raise ClientError(_UNKNOWN_REPLY)
 
     def _resumed_call(self) -> bytes:
         if not self._resume_point:
@@ -366,15 +367,24 @@ def _encode_call(name: str, argv: list[str]) -> bytes:
     return b"\0".join([*head, *map(os.fsencode, argv), caller_environment()])
 
 
+def _number(digits: bytes) -> int:
+    if not digits.removeprefix(b"-").isdigit() or len(digits) > 9:
+        raise ClientError(_UNKNOWN_REPLY)
+    return int(digits)
+
+
 def _read(request: bytes) -> tuple[bytes, bytes]:
-    limit, named, path = request.partition(b" ")
+    digits, named, path = request.partition(b" ")
+    limit = _number(digits)
+    if b"\0" in path:
+        return wire.ERROR, b"A file's name cannot contain NUL"
     try:
         if not named:
-            return wire.ANSWER, _read_up_to(0, int(limit))
+            return wire.ANSWER, _read_up_to(0, limit)
         if not stat.S_ISREG(os.stat(path).st_mode):
             return wire.ERROR, b"Not a regular file"
-        with open(path, "rb") as file:
-            return wire.ANSWER if os.access(path, os.X_OK) else wire.NOT_EXECUTABLE, file.read(int(limit))
+        with open(path, "rb", buffering=0) as file:
+            return wire.ANSWER if os.access(path, os.X_OK) else wire.NOT_EXECUTABLE, _read_up_to(file.fileno(), limit)
     except OSError as error:
         return wire.ERROR, str(error.strerror).encode()
 

@@ -49,8 +49,8 @@ enum { HEADER = 5, MAX_FRAME = 32 << 20 };
 enum { FAILED = 255, INTERRUPTED = 130 };
 
 /* The kinds of frame. */
-enum { CALL = 'C', ANSWER = 'A', NOT_EXECUTABLE = 'N', ERROR = '!' }; /* to the daemon */
-enum { OUT = 'o', ERR = 'e', READ = 'r', EXIT = 'x' };                /* from the daemon */
+enum { CALL = 'C', ANSWER = 'A', NOT_EXECUTABLE = 'N', ERROR = '!' };          /* to the daemon */
+enum { OUT = 'o', ERR = 'e', READ = 'r', EXIT = 'x' };                         /* from the daemon */
 enum { IDENTITY = '1', WRITTEN = '2', UNHANDLED = '3', BLOCKED_SIGINT = '4' }; /* only in the record */
 
 struct frame {
@@ -275,7 +275,8 @@ static void connect_private(void)
 
 /* The request and the reply */
 
-static void send_call(void)
+/* The caller frees the payload. */
+static struct frame make_call(void)
 {
     char cwd[PATH_MAX], *payload;
     size_t size;
@@ -302,10 +303,7 @@ static void send_call(void)
         fprintf(call, "%s%c", *entry, 0);
     if (ferror(call) || fclose(call) != 0 || !payload)
         hand_over();
-
-    send_frame((struct frame){CALL, payload, size});
-    has_called = true;
-    free(payload);
+    return (struct frame){CALL, payload, size};
 }
 
 /* Wait until `size` bytes have arrived that are not yet handled. */
@@ -468,11 +466,14 @@ int run_command(const char *name, int argc, char **argv)
     set_up_signals();
     open_record();
 
+    struct frame call = make_call();
     const char *site = site_socket();
     if (site)
         connect_to(site);
     else
         connect_private();
-    send_call();
+    send_frame(call);
+    has_called = true;
+    free((char *)call.payload);
     return serve_reply();
 }

@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import re
 import secrets
 import shutil
 import subprocess
@@ -14,6 +15,8 @@ from pathlib import Path
 import pytest
 
 import xce
+from xce import testing
+from xce.client import handover
 from xce.client.command import COMMANDS
 
 _ASK = """
@@ -60,8 +63,10 @@ class Site:
         if python is None:
             pytest.skip("no Python 3.11 that every user can run")
         (folder / "bin/python-for-all").symlink_to(python)
-        for name in COMMANDS:
-            (folder / "bin" / name).write_text(f"#!{python}\nfrom xce.client.command import main\nmain({name!r})\n")
+        for installed in testing._commands_folder().iterdir():
+            if installed.name in (*COMMANDS, handover.PROGRAM):
+                program = re.sub(rb"\A#!.*", os.fsencode(f"#!{python}"), installed.read_bytes())
+                (folder / "bin" / installed.name).write_bytes(program)
         subprocess.run(["chmod", "-R", "u=rwx,go=rx", folder], check=True)
 
     def group(self, stem):

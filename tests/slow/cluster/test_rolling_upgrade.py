@@ -18,7 +18,6 @@ from tests.slow.cluster import harness
 from tests.slow.cluster.harness import Cluster, Machine, attempt, run
 from tests.slow.cluster.test_monitoring import shows
 from tests.waiting import until
-from xce import testing
 from xce.util.version import __version__
 
 CHECKOUT = Path(__file__).parents[3]
@@ -42,8 +41,10 @@ def old_commands(tmp_path_factory):
     (packages / f"xce-{OLD}.dist-info/METADATA").write_text(f"Name: xce\nVersion: {OLD}\n")
     (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
     for name in ("xce", "bsub", "bjobs", "bwait", "bpeek", "blaunch"):
-        script = (testing._commands_folder() / name).read_text().partition("\n")[2]
-        (folder / "bin" / name).write_text(f"#!{folder}/bin/python\n{script}")
+        main = (
+            "xce.cli import main; exit(main())" if name == "xce" else f"xce.client.command import main; main({name!r})"
+        )
+        (folder / "bin" / name).write_text(f"#!{folder}/bin/python\nfrom {main}\n")
         (folder / "bin" / name).chmod(0o755)
     run(folder / "bin/python", "-m", "compileall", "-q", packages / "xce")
     (folder / "bin/nats-server").symlink_to(harness.require_nats())

@@ -194,7 +194,7 @@ def check_commands() -> Finding:
     if found is None:
         return Finding("commands", "warn", "bsub is not on PATH", fix)
     if kind := installed.command_kind(found):
-        faster = ". Installed where there is a C compiler, it starts faster" if kind == installed.SCRIPT else ""
+        faster = ". Install XCE with a C compiler on PATH for faster commands" if kind == installed.SCRIPT else ""
         return Finding("commands", "ok", f"bsub is {found}, {kind}{faster}")
     with suppress(OSError), open(found, "rb") as file:
         if b"xce" in file.read(4096):  # a site's wrapper
