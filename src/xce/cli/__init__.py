@@ -1,5 +1,6 @@
 """The `xce` command."""
 
+import gc
 import os
 import sys
 
@@ -44,11 +45,14 @@ COMMANDS = {
 FAILED = 1
 USAGE_ERROR = 2
 
+_OBJECTS_PER_COLLECTION = 200_000
+
 
 def main() -> None:
     open_standard_streams()
     if sys.argv[1:2] == ["sim"]:  # only there, since other commands hand their environment on to jobs
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and none would be used
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)  # imports and replays make many objects, and few cycles
     sys.exit(_run(make_app()))
 
 

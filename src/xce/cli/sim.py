@@ -20,8 +20,6 @@ from xce.sim.configs import load_config, on_one_pool
 from xce.sim.readers import read_workload
 from xce.sim.replay import Setup
 from xce.sim.results import files, summary
-from xce.sim.results.compare import compare as compare_setups
-from xce.sim.results.report import write_report
 from xce.sim.study import run_replay, set_up, unlimited_licences
 from xce.sim.virtual import VirtualCluster
 from xce.sim.workload import Workload
@@ -124,7 +122,11 @@ def run(
     wall, cpu = time.perf_counter(), time.process_time()
     if live == (log is not None) or (since and not live):
         raise XceError("Name a log to replay, or give --live, which alone takes --since")
-    writers = [(starts, files.write_starts), (csv, files.write_jobs), (html, write_report)]
+    writers = [(starts, files.write_starts), (csv, files.write_jobs)]
+    if html:
+        from xce.sim.results.report import write_report
+
+        writers.append((html, write_report))
     outputs = [(path.expanduser(), write) for path, write in writers if path]
     _check_outputs([path for path, _ in outputs], [path for path in (log, config) if path])
     if log:
@@ -225,6 +227,8 @@ def show_comparison(
     workload: Workload, old: tuple[str, Setup], new: tuple[str, Setup], tolerance: float | None, json: bool
 ) -> int:
     """Compare two named setups, print the result and return the exit code."""
+    from xce.sim.results.compare import compare as compare_setups
+
     if tolerance is not None and not tolerance >= 0:
         raise XceError("--tolerance is a percentage, 0 or more")
     with progress("Replaying before and after") as show:

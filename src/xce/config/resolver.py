@@ -74,6 +74,8 @@ class JobPolicy:
 
     def filled_in(self, request: Request) -> tuple[Request, tuple[str, ...]]:
         """The request with the defaults that it lacks, and their entries for `JobSpec.inherited`."""
+        if not self._for_request:
+            return request, ()
         missing = {name: each for name, each in self._for_request.items() if getattr(request, name) is None}
         if "tasks" in missing and (request.host_count or any("{" in text for text in request.requirements)):
             del missing["tasks"]  # -nnodes or a compound requirement gives the size

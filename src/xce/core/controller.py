@@ -117,7 +117,8 @@ class Controller(Queries):
         return self._scheduler.needs_session or bool(
             self._sweeps.due
             or self._eligibility.postponed
-            or self._group_limits.needs_review
+            or self._group_limits.changed_gates
+            or self._group_limits.to_requeue
             or self._modifier.unresolved
             or self._eligibility.reservations.outdated
         )
@@ -151,8 +152,8 @@ class Controller(Queries):
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            if self._group_limits.gates or self._group_limits.needs_review:
-                self._group_limits.run_session(self._lifecycles, should_stop)
+            if (limits := self._group_limits).gates or limits.changed_gates or limits.to_requeue:
+                limits.run_session(self._lifecycles, should_stop)
             else:
                 self._scheduler.run_session(self._lifecycles, should_stop)
         finally:
@@ -283,6 +284,12 @@ class Controller(Queries):
 
     # Stored data
 
+    def stop_recording(self) -> None:
+        """Record no job events from now on, and no past use unless a picker reads it. It is for a replay."""
+        state = self._scheduler.scheduler_state
+        self._outbox.has_transitions = False
+        self._scheduler.fair_share.counts_past_use = self._scheduler.fair_share in state.plugins.pickers.values()
+
     def audit(self, by: str, kind: str, name: str, action: str, comment: str = "", detail: str = "") -> None:
         """Add a change that has succeeded to the audit log. `xce.model.audit` has the kinds, and says how it reads."""
         event = AuditEvent(self.now, by, kind, name, action, comment, detail, by in self.config.admins)
@@ -325,7 +332,9 @@ class Controller(Queries):
         self._admission.check_size(spec)
         if (pattern := self._scheduler.config.default_job_group) and not spec.job_group:
             spec = replace(spec, job_group=default_group(pattern, spec.request.user, spec.request.project))
-        job = Job(state.next_id, spec, now, spec.array, State.PSUSP if spec.hold else State.PEND)
+        job = Job(state.next_id, spec, now, spec.array)
+        if spec.hold:
+            job.state = State.PSUSP
         if spec.dependency:
             job.condition = self._dependencies.resolve(spec.request.user, spec.dependency, now, spec.array)
         state.next_id += 1

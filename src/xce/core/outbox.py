@@ -12,3 +12,4 @@ class Outbox:
 
     changes: Changes = field(default_factory=Changes)
     orders: list[Order] = field(default_factory=list)
+    has_transitions: bool = True  # false in a replay, where nothing reads them

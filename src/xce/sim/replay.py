@@ -92,6 +92,7 @@ class Replay:
             snapshot=Snapshot(ClusterState(), (), predictions=workload.predictions),
             history=MemoryHistory() if workload.is_live else NoHistory(),
         )
+        self._cluster.controller.stop_recording()
         if not learns:
             self._cluster.controller.stop_learning()
         self._cluster.on_commit = self._collect

@@ -75,11 +75,12 @@ class VirtualCluster:
     def _execute_orders(self) -> bool:
         """Pass the controller's orders to the worker. Return whether any job ended."""
         controller, ended_some = self.controller, False
-        while orders := controller.take_orders():
-            for order in orders:
-                if ended := self._worker.execute(order, controller.now):
-                    controller.report(ended)
-                    ended_some = True
+        orders = controller.take_orders()
+        for order in orders:
+            if ended := self._worker.execute(order, controller.now):
+                controller.report(ended)
+                orders += controller.take_orders()
+                ended_some = True
         return ended_some
 
     def session(self) -> None:

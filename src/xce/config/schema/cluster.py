@@ -267,7 +267,9 @@ class Config(Struct, frozen=True):
         return user in names or any(user in self.groups[name].members for name in names if name in self.groups)
 
     def may_use(self, user: str, queue: Queue) -> bool:
-        return (not queue.users or self.is_among(user, queue.users)) and not self.is_among(user, queue.except_users)
+        if queue.except_users and self.is_among(user, queue.except_users):
+            return False
+        return not queue.users or self.is_among(user, queue.users)
 
     def groups_of(self, user: str) -> list[str]:
         return [name for name, group in self.groups.items() if user in group.members]

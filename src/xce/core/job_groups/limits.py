@@ -40,9 +40,9 @@ class GroupLimits:
         self.gates = {group: Gate(group) for group in tree.groups.values() if group.record.limit is not None}
         self._needs_refill = False  # a gate's batch has started, so the session must not go on to later jobs
         self._candidates: dict[Key, Candidate] = {}
-        self._changed: dict[Gate, None] = {}
+        self.changed_gates: dict[Gate, None] = {}
         self._crowded: dict[Gate, None] = {}  # they have room, and more requests than they let through
-        self._to_requeue: OrderedDict[Key, Job] = OrderedDict()  # a limit above them was added or removed
+        self.to_requeue: OrderedDict[Key, Job] = OrderedDict()  # a limit above them was added or removed
         self._least_spare = _least_spare(scheduler.config)
         tree.on_limit_change = self._limit_changed
         for gate in self.gates.values():
@@ -103,7 +103,7 @@ class GroupLimits:
     def _forget(self, job: Job) -> None:
         if group := self.tree.find(job.spec.job_group):
             group.eligible.pop(job.key, None)
-        self._to_requeue.pop(job.key, None)
+        self.to_requeue.pop(job.key, None)
         if candidate := self._candidates.pop(job.key, None):
             self._set_level(candidate, 0)
 
@@ -123,7 +123,7 @@ class GroupLimits:
     def _set_level(self, candidate: Candidate, level: int) -> None:
         for gate in candidate.gates[level : candidate.level]:
             gate.remove_passed(candidate)
-            self._changed[gate] = None
+            self.changed_gates[gate] = None
         for gate in candidate.gates[candidate.level : level]:
             gate.add_passed(candidate)
         candidate.level = level
@@ -137,7 +137,7 @@ class GroupLimits:
         candidate.since, candidate.full_before = now, tuple([each.time_full(now) for each in candidate.gates])
         gate.add_waiting(candidate)
         if not gate.group.is_full:
-            self._changed[gate] = None
+            self.changed_gates[gate] = None
 
     # Events
 
@@ -149,24 +149,24 @@ class GroupLimits:
             if gate := self.gates.get(group):
                 gate.update_time_full(self._timers.now)
                 gate.starts += change > 0
-                self._changed[gate] = None
+                self.changed_gates[gate] = None
                 self._needs_refill |= gate.starts >= BATCH and bool(gate.waiting)
 
     def _limit_changed(self, group: Group) -> None:
         had_limit, has_limit = group in self.gates, group.record.limit is not None
         gate = self.gates.setdefault(group, Gate(group)) if has_limit else self.gates.pop(group)
         gate.update_time_full(self._timers.now)
-        self._changed[gate] = None
+        self.changed_gates[gate] = None
         self._crowded.pop(gate, None)
         if had_limit != has_limit:
             for each in group.subtree():
-                self._to_requeue.update(each.eligible)
+                self.to_requeue.update(each.eligible)
 
     def reconfigured(self, before: Config) -> None:
         """Sort the jobs at the gates again if a queue's or a project's priority may have changed."""
         self._least_spare = _least_spare(self._scheduler.config)
         if self._candidates and _priorities(before) != _priorities(self._scheduler.config):
-            self._to_requeue.update({key: candidate.job for key, candidate in self._candidates.items()})
+            self.to_requeue.update({key: candidate.job for key, candidate in self._candidates.items()})
 
     def set_aside(self, job: Job) -> None:
         """Queue a job afresh, so that it waits at the first of its gates."""
@@ -177,7 +177,7 @@ class GroupLimits:
 
     @property
     def needs_review(self) -> bool:
-        return bool(self._changed or self._to_requeue)
+        return bool(self.changed_gates or self.to_requeue)
 
     def run_session(self, dispatcher: Dispatcher, should_stop: Callable[[], bool] | None) -> None:
         """Review the gates and run a session. It begins again whenever a gate's batch has started."""
@@ -199,13 +199,13 @@ class GroupLimits:
         """Let through the jobs that have room, and take back those that have none. Returns False if stopped early."""
         stop, self._needs_refill = throttled(should_stop), False
         while self.needs_review:
-            if self._to_requeue:
-                self.set_aside(next(iter(self._to_requeue.values())))
+            if self.to_requeue:
+                self.set_aside(next(iter(self.to_requeue.values())))
                 moved = 1
             else:
-                gate = self._changed.popitem()[0]
+                gate = self.changed_gates.popitem()[0]
                 moved = 1 + self._review(gate) if self.gates.get(gate.group) is gate else 1
-                self._changed.pop(gate, None)
+                self.changed_gates.pop(gate, None)
             if any(stop() for _ in range(moved)):
                 return not self.needs_review
         return True
@@ -247,9 +247,9 @@ class GroupLimits:
     def _widen(self) -> None:
         """Let more requests compete where a session has left room in a group: many more if slots are free too."""
         most = MAX_SPARE if self._scheduler.scheduler_state.ledgers.live.free_slots else USUAL_SPARE
-        for gate in [gate for gate in self._crowded if gate.spare < most and gate not in self._changed]:
+        for gate in [gate for gate in self._crowded if gate.spare < most and gate not in self.changed_gates]:
             gate.spare = min(max(4 * gate.spare, 4), most)
-            self._changed[gate] = None
+            self.changed_gates[gate] = None
 
     # Questions
 

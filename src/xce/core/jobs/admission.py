@@ -99,7 +99,8 @@ class Admission:
         count, most = len(spec.array) if spec.array else 1, self._config.max_array_size
         if count > most:
             raise XceError(f"Job array index too large: an array may have {most:,} elements; this one has {count:,}")
-        self.check_pending(spec.request.user, count)
+        if self._pending_limits.exist:
+            self.check_pending(spec.request.user, count)
 
     def check_pending(self, user: str, count: int) -> None:
         self._pending_limits.check(user, count, self._store.pending, self._store.pending_by_user)
@@ -163,14 +164,17 @@ class Admission:
             _check_hosts(config, queue, request.hosts)
         if request.application:
             config.known_application(request.application)
-        request = replace(request, queue=queue.name, project=request.project or DEFAULT_PROJECT)
+        if request.queue != queue.name or not request.project:
+            request = replace(request, queue=queue.name, project=request.project or DEFAULT_PROJECT)
         policy = self._scheduler.resolver.policy(request)
         assert policy
         request, inherited = policy.filled_in(request)
-        for name in ("run_limit", "mem_limit"):
+        for name in ("run_limit", "mem_limit") if policy.maxima else ():
             _check_maximum(policy, name, getattr(request, name))
         is_local = "local" in " ".join((*config.site_requirements(request), *request.requirements))
-        request = replace(request, tasks=_cut_tasks(policy, request.tasks), origin=from_host if is_local else "")
+        tasks, origin = _cut_tasks(policy, request.tasks), from_host if is_local else ""
+        if tasks != request.tasks or origin != request.origin:
+            request = replace(request, tasks=tasks, origin=origin)
         with suppress(PluginError):  # not the user's fault: the job waits, and says why
             _check_compiled(queue, policy, self._scheduler.pending.compile_similar(request))
         return _Admitted(request, inherited, policy)
@@ -193,8 +197,8 @@ def _check_hosts(config: Config, queue: Queue, names: tuple[str, ...]) -> None:
 
 def _cut_tasks(policy: JobPolicy, tasks: tuple[int, int] | None) -> tuple[int, int] | None:
     """The part of a range of tasks that the policy allows, or all of it if there is no such part."""
-    if tasks is None:
-        return None
+    if tasks is None or not (policy.min_tasks or policy.maxima):
+        return tasks
     least = max(tasks[0], policy.min_tasks.value) if policy.min_tasks else tasks[0]
     most = min(tasks[1], policy.maxima["tasks"].value) if "tasks" in policy.maxima else tasks[1]
     return (least, most) if least <= most else tasks

@@ -27,6 +27,7 @@ from xce.util.text import duration
 
 UNRECORDED = "unrecorded"  # the cause of a wait whose real cause was lost in a restart
 _TIMED = (Code.BEGIN_TIME, Code.SCHEDULING_DELAY, Code.PRE_EXEC_FAILED, Code.REQUEUED)
+_PSUSP = State.PSUSP  # looking a member up in its enum is slow
 _COMPARED = 64  # of the records that wait at an array's limit, the longest waiting compete for each free place
 _RESIZED_AT_ONCE = 500  # before each session
 _MAX_RUNS = 32  # in the indices of a record that waits element by element: it is written anew for each release
@@ -67,7 +68,7 @@ class Eligibility:
         if job.spec.request.mem_reservation:  # it comes from a stored or copied record
             self.reservations.release(job)
         now, spec = self._timers.now, job.spec
-        if job.state is State.PSUSP:
+        if job.state is _PSUSP:
             self._block(job, Code.HELD, since)
         elif job.condition is not None:
             self._admit_dependent(job, since)

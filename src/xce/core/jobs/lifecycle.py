@@ -66,10 +66,11 @@ class Lifecycle:
 
     def publish(self, job: Job) -> None:
         """Add the job's current state to the event stream, and tell the plugins."""
-        code = job.outcome.exit_code if job.outcome else None
-        self._outbox.changes.transitions.append(
-            Transition(self._timers.now, job.id, job.indices, job.spec.request.user, job.state, code)
-        )
+        if self._outbox.has_transitions:
+            code = job.outcome.exit_code if job.outcome else None
+            self._outbox.changes.transitions.append(
+                Transition(self._timers.now, job.id, job.indices, job.spec.request.user, job.state, code)
+            )
         plugins = self._scheduler.scheduler_state.plugins
         if plugins.hooks["job_updated"]:
             plugins.tell("job_updated", job)
@@ -288,7 +289,7 @@ class Lifecycle:
         elif may_retry and (retry := automatic_retry(job, outcome, self._scheduler)):
             self._retry(job, retry, outcome)
         else:
-            if outcome.term is Term.PRE_EXEC_FAIL and job.pre_exec_failures:
+            if job.pre_exec_failures and outcome.term is Term.PRE_EXEC_FAIL:
                 outcome = replace(outcome, detail=f"{outcome.detail} This was try {job.pre_exec_failures + 1}.".strip())
             job.outcome = outcome
             self.set_state(job, _DONE if succeeded else State.EXIT)

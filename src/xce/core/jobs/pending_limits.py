@@ -16,6 +16,8 @@ class PendingLimits:
             for name, group in config.groups.items()
             if group.max_pending_jobs is not None
         ]
+        limits = (config.max_pending_jobs, config.max_pending_jobs_per_user, *config.user_max_pending_jobs.values())
+        self.exist = bool(self._groups) or any(limit is not None for limit in limits)
 
     def check(self, user: str, count: int, total: int, by_user: Mapping[str, int]) -> None:
         """Raise unless there is room for `count` more of the user's jobs beside those that are pending."""

@@ -69,7 +69,12 @@ def automatic_retry(job: Job, outcome: Outcome, scheduler: Scheduler) -> Retry |
 def _was_killed_on_short_host(job: Job, outcome: Outcome, scheduler: Scheduler) -> bool:
     """Whether the kernel's OOM killer is likely to have ended a job, after right-sizing overcommitted its host."""
     assert job.run
-    if outcome.exit_code != 128 + SIGKILL or outcome.term or job.spec.rerunnable is False:
+    if (
+        not scheduler.short_of_memory
+        or outcome.exit_code != 128 + SIGKILL
+        or outcome.term
+        or job.spec.rerunnable is False
+    ):
         return False
     was_signalled = any(each.what is EventKind.SIGNALLED and each.time >= job.run.started for each in job.events)
     return not was_signalled and not scheduler.short_of_memory.isdisjoint(job.run.allocation.tasks_by_host())

@@ -21,7 +21,7 @@ from xce.core.scheduler.queue.pending import PendingQueue, throttled
 from xce.core.scheduler.queue.pickers import JobSequence
 from xce.core.scheduler.queue.pruning import Pruner
 from xce.core.scheduler.queue.request_classes import PendingJob, PriorityTier, RequestClass, Waits
-from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable
+from xce.core.scheduler.request.compiled import CompiledRequest, Placement, Unschedulable, expected_length
 from xce.core.scheduler.request.compiler import PluginError
 from xce.core.scheduler.resources.ledger import POOLS, Charges, Ledger
 from xce.core.scheduler.session_result import SessionResult
@@ -146,7 +146,7 @@ class Session:
                 if backfill.reservations_left or compiled.caps:
                     backfill.blocked.append((compiled, request_class.entries[index]))
                 continue
-            if reservation and self._would_delay(reservation, request_class, compiled, index):
+            if reservation and self._would_delay(reservation, request_class, compiled):
                 continue
             started, next_index = self._consider(request_class, index)
             if started and should_stop and should_stop():
@@ -157,14 +157,15 @@ class Session:
         return True
 
     def _would_delay(
-        self, reservation: BackfillReservation, request_class: RequestClass, compiled: CompiledRequest, index: int
+        self, reservation: BackfillReservation, request_class: RequestClass, compiled: CompiledRequest
     ) -> bool:
         """Leave a simple job pending, as `_consider` would, if it needs slots that are reserved before it would end."""
         if compiled.min_tasks <= reservation.ledger.free_slots or self._backfill.blocked:
             return False
         if compiled.caps or compiled.failure or compiled.volatile or compiled.is_alternative:
             return False
-        end = expected_end(request_class.entries[index].job, self._now)
+        length = expected_length(request_class.request)
+        end = math.inf if length is None else self._now + length
         if end <= reservation.moment:
             return False
         self._result.by_class[request_class] = reservation.reason or self._backfill.reason(compiled, end)

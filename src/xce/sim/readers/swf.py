@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from math import ceil
 
 from xce.model.job import State, Term
@@ -64,13 +65,19 @@ def read(lines: Iterable[str], workload: Workload) -> Iterator[Arrival]:
                 arrival.started = submit + float(fields[_WAIT])
             if fields[_STATUS] in _ENDINGS:
                 arrival.ending, workload.has_outcomes = _ENDINGS[fields[_STATUS]], True
-            if len(fields) > _PROGRAM and (program := fields[_PROGRAM].removesuffix(".0")).isdecimal():
-                arrival.name = f"program-{program.translate(_LETTERS)}"
+            if len(fields) > _PROGRAM and fields[_PROGRAM] != "-1":
+                arrival.name = _job_name(fields[_PROGRAM])
             if fields[_ASKED_KB] != "-1" and (asked := _kilobytes(fields[_ASKED_KB])):
                 arrival.requirement = f"rusage[mem={ceil(asked / 1024)}/task]"
             if fields[_USED_KB] != "-1" and (used := _kilobytes(fields[_USED_KB])):
                 arrival.peak_mem, workload.has_outcomes = min(round(used * 1024 * size), values.MAX_BYTES), True
             yield arrival
+
+
+@lru_cache(maxsize=4096)
+def _job_name(program: str) -> str:
+    program = program.removesuffix(".0")
+    return f"program-{program.translate(_LETTERS)}" if program.isdecimal() else ""
 
 
 def _kilobytes(text: str) -> float:

@@ -56,6 +56,7 @@ class FairShare:
         accounts = (Account((use.project, use.group, use.user), use.time, use.amount) for use in past)
         self._accounts = {account.path: account for account in accounts}
         self._changed: dict[Account, None] = {}
+        self.counts_past_use = True  # false in a replay under other pickers
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -131,7 +132,7 @@ class FairShare:
 
     def run(self, account: Account, slots: int, now: float | None) -> None:
         """Add running slots to an account, or remove them if negative. `now` is None for jobs restored at a restart."""
-        if now is not None:
+        if self.counts_past_use and now is not None:
             if now != account.time:
                 account.used, account.time = self._used(account, now), now
             self._changed[account] = None
