@@ -128,14 +128,17 @@ def long_queue(folder, sizes):
 
 def long_history(folder, sizes):
     tell(f"Measuring restart ({machine()})")
-    median, _ = restart.measure(folder, sizes.restart, sizes.rounds)
-    name = f"Restart with {sizes.restart:,} pending and as many finished"
-    yield row(name, {"XCE": median}, "{:.1f} s")
+    for name, figures, form in restart.measure(folder, sizes.restart, sizes.rounds):
+        yield row(name, figures, form)
 
 
 def row(name, figures, form):
     """A table's row: each scheduler's figure, then XCE's as a ratio to each of the others'."""
-    ratios = [f"{figures['XCE'] / figure:#.3g} of {peer}'s" for peer, figure in figures.items() if peer != "XCE"]
+    ratios = [
+        f"{figures['XCE'] / figure:#.3g} of {peer}'s" + ("" if peer in COLUMNS else f" {form.format(figure)}")
+        for peer, figure in figures.items()
+        if peer != "XCE"
+    ]
     return [name, *(form.format(figures[column]) if column in figures else "" for column in COLUMNS), "; ".join(ratios)]
 
 

@@ -69,6 +69,7 @@ class Controller(Queries):
         polls_licences: bool = False,
         has_elims: bool = False,
         has_providers: bool = True,
+        packs_jobs: bool = False,
     ) -> None:
         """`chunks_expire` is false with simulated hosts, which send no progress reports for a sweep's chunks.
 
@@ -77,6 +78,7 @@ class Controller(Queries):
         With `polls_licences`, the caller passes licence servers' answers to `report_licence`.
         With `has_elims`, a dynamic resource has no value until `report_elim` gives it one.
         Without `has_providers`, nothing will ask for elastic hosts, so a job that needs one can never run.
+        With `packs_jobs`, the caller calls `pack_jobs` regularly.
         """
         snapshot = snapshot or Snapshot(ClusterState(), ())
         self._parts = parts = Parts(
@@ -101,7 +103,8 @@ class Controller(Queries):
         self.feasibility = parts.feasibility
         self._propagate = parts.lifecycles.propagate
         self._write_count = 0
-        parts.restore(list(snapshot.jobs))
+        self._packer = parts.packer if packs_jobs else None
+        parts.restore(snapshot)
 
     # Time and scheduling
 
@@ -299,6 +302,11 @@ class Controller(Queries):
         """Store them with the audit event about their configuration, so that the next can say what has changed."""
         self._outbox.changes.config_checksums = checksums
 
+    def pack_jobs(self) -> None:
+        """Save memory in a long queue, by packing the pending jobs that have not been used lately."""
+        if self._packer:
+            self._packer.pack()
+
     def reserve_ids(self, last: int) -> None:
         """Give no new job an id up to `last`."""
         if last >= self._cluster_state.next_id:
@@ -343,6 +351,8 @@ class Controller(Queries):
         if key is not None:
             changes.submissions[key] = job.id
         self._lifecycles.of(job).submit(job)
+        if self._packer:
+            self._packer.submitted(job)
         self._propagate()
         return job
 

@@ -13,7 +13,7 @@ from xce.core.jobs.lifecycle import WINDOW_CLOSED, orders_for
 from xce.core.jobs.waits import add_waits
 from xce.core.right_sizing.advice import advise
 from xce.core.scheduler.inspect import Inspector
-from xce.core.scheduler.queue.request_classes import place_of
+from xce.core.scheduler.queue.request_classes import PackedJob, place_of
 from xce.core.sweeps.host_selection import Pick
 from xce.core.sweeps.progress import command_name
 from xce.core.sweeps.state import SweepActivity
@@ -22,7 +22,7 @@ from xce.model.advance_reservation import AdvanceReservation
 from xce.model.audit import AuditEvent
 from xce.model.changes import History, Snapshot
 from xce.model.dependency import Condition
-from xce.model.job import WAITING, Job, State
+from xce.model.job import FINISHED, WAITING, Job, State
 from xce.model.licences import LicenceStatus, OtherHolder
 from xce.model.orders import AttemptId, Order
 from xce.model.prediction import Estimate, MemoryAdvice, Prediction
@@ -178,6 +178,10 @@ class Queries:
         """The unfinished records with lower keys, highest first. The cluster may change between two of them."""
         return self._store.newest(before)
 
+    def unpacked(self) -> Iterator[Job]:
+        """The unfinished records, without most pending ones of a long queue. Interactive jobs are all among them."""
+        return self._store.unpacked()
+
     def running(self, attempt: AttemptId) -> Job | None:
         """The job or chunk, if this attempt is the one under way."""
         job = self._store.holder(attempt.job, attempt.element) or self._sweeps.chunk(attempt.job, attempt.element)
@@ -210,13 +214,19 @@ class Queries:
     def waiting(self) -> Iterator[tuple[str, str, int]]:
         """The current cause, the queue and the size of groups of waiting jobs. The cluster may change between two."""
         for request_class in list(self._scheduler.pending.classes.values()):
-            count = sum([entry.job.count for entry in request_class.entries if not entry.job.chunk])
+            count = sum([e.count for e in request_class.entries if isinstance(e, PackedJob) or not e.job.chunk])
             yield request_class.cause, request_class.request.queue, count
         for request_class in self._group_limits.waiting_classes():
-            count = sum([entry.job.count for entry in request_class.entries if not entry.job.chunk])
+            count = sum([e.count for e in request_class.entries if isinstance(e, PackedJob) or not e.job.chunk])
             yield request_class.cause, request_class.request.queue, count
         for cause, job in self._eligibility.blocked():
             yield cause, job.spec.request.queue, job.count
+
+    def state_counts(self) -> Iterator[tuple[State, int]]:
+        """The state and the size of groups of unfinished jobs. The cluster may change between two."""
+        packed, others = self._store.packed_counts.total(), self._store.unpacked()
+        yield State.PEND, packed
+        yield from ((job.state, job.count) for job in others if job.state not in FINISHED)
 
     def counts(self, job_id: int) -> Mapping[State, int]:
         return self._store.counts(job_id)
@@ -315,7 +325,7 @@ class Queries:
 
     def queues(self, *, count_tasks: bool = True) -> list[QueueStatus]:
         """Highest priority first. Counting their tasks reads every unfinished job."""
-        return status.queues(self._scheduler, self._cluster_state, self._store if count_tasks else ())
+        return status.queues(self._scheduler, self._cluster_state, self._store if count_tasks else None)
 
     def users(self) -> Mapping[str, Mapping[State, int]]:
         return status.tasks_by(lambda request: request.user, self._scheduler, self._store)

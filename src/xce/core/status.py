@@ -1,13 +1,14 @@
 """The status of hosts, queues, users and shared resources, computed on request."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
+from xce.core.jobs.store import JobStore
 from xce.core.scheduler.resources.hosts import SHORT_OF_MEMORY
 from xce.core.scheduler.resources.ledger import POOLS, LedgerKey
 from xce.core.scheduler.scheduler import Scheduler
 from xce.model.changes import ClusterState
-from xce.model.job import Job, State
+from xce.model.job import State
 from xce.model.spec import Request
 from xce.protocol.cluster import HostState, HostStatus, QueueStatus
 from xce.resreq.names import scale
@@ -65,8 +66,8 @@ def _advance_reserved(scheduler: Scheduler) -> tuple[Counter[str], set[str]]:
     return unused, maintenance
 
 
-def queues(scheduler: Scheduler, cluster_state: ClusterState, jobs: Iterable[Job]) -> list[QueueStatus]:
-    tasks = tasks_by(lambda request: request.queue, scheduler, jobs)
+def queues(scheduler: Scheduler, cluster_state: ClusterState, store: JobStore | None) -> list[QueueStatus]:
+    tasks = tasks_by(lambda request: request.queue, scheduler, store) if store else {}
     return [
         QueueStatus(
             queue,
@@ -84,11 +85,13 @@ def _queue_comment(cluster_state: ClusterState, name: str) -> str:
     return "; ".join(dict.fromkeys(filter(None, comments)))
 
 
-def tasks_by(owner: Callable[[Request], str], scheduler: Scheduler, jobs: Iterable[Job]) -> dict[str, Counter[State]]:
+def tasks_by(owner: Callable[[Request], str], scheduler: Scheduler, store: JobStore) -> dict[str, Counter[State]]:
     """A waiting job counts with the fewest tasks that it could start with."""
     tasks: dict[str, Counter[State]] = defaultdict(Counter)
     min_tasks = scheduler.scheduler_state.compiler.min_tasks
-    for job in jobs:
+    for request, count in store.packed_counts.items():
+        tasks[owner(request)][State.PEND] += count * min_tasks(request)
+    for job in store.unpacked():
         request = job.spec.request
         tasks[owner(request)][job.state] += job.run.allocation.tasks if job.run else job.count * min_tasks(request)
     return dict(tasks)
@@ -109,7 +112,7 @@ def shared_demand(scheduler: Scheduler) -> Mapping[str, float]:
     needs: Counter[LedgerKey] = Counter()
     for request_class in scheduler.pending.classes.values():
         if request_class.compiled and request_class.compiled.uses_pools:
-            count = sum([entry.job.count for entry in request_class.entries])
+            count = sum([entry.count for entry in request_class.entries])
             for place, amount in request_class.compiled.alternatives[0].least_needs.items():
                 needs[place] += amount * count
     return {name: needs[POOLS, pool] / scale(name) for name, pool in scheduler.scheduler_state.ledgers.pools.items()}

@@ -18,6 +18,7 @@ from xce.core.jobs.actions import JobActions
 from xce.core.jobs.admission import Admission
 from xce.core.jobs.eligibility import Eligibility
 from xce.core.jobs.modification import JobModifier
+from xce.core.jobs.packing import Packer
 from xce.core.jobs.reruns import Reruns
 from xce.core.jobs.store import JobStore
 from xce.core.outbox import Outbox
@@ -74,6 +75,7 @@ class Parts:
         self.lifecycles = lifecycles = Lifecycles(store, eligibility, scheduler, timers, state, outbox, quarantine)
         lifecycles.sweeps.chunks_expire, lifecycles.review_limit = chunks_expire, review_limit
         self.admission = admission = Admission(scheduler, store, state)
+        self.packer = Packer(store, scheduler)
 
         # Users' requests about jobs
         self.actions = JobActions(store, eligibility, lifecycles, admission, scheduler, timers)
@@ -97,10 +99,11 @@ class Parts:
         if self.feasibility:
             scheduler.could_run_on_new_hosts = self.feasibility.could_run
 
-    def restore(self, jobs: list[Job]) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
         """Take over a snapshot's unfinished jobs. Started ones get their resources before waiting ones are queued."""
         lifecycle_of, admit, now = self.lifecycles.of, self.eligibility.admit, self.timers.now
         resolver = self.scheduler.resolver
+        jobs = [*snapshot.jobs, *self.packer.load(snapshot.records, now)]
         for job in jobs:
             if job.run is None and (job.spec.inherited or resolver.request_defaults):
                 job.spec = resolver.waiting(job.spec)
@@ -112,6 +115,7 @@ class Parts:
             if job.run is None:
                 since = _waits_recorded_until(job) if job.waits or job.events else job.submitted
                 admit(job, since if since < now else now)
+        self.packer.enqueue_loaded()
         self.growing.restore(jobs)
         self.owners.review_all()
         self.advance_reservations.review()

@@ -9,17 +9,14 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from msgspec import msgpack
-
 from xce.journal import schema
+from xce.model.blocks import decode_job
 from xce.model.job import FINISHED, Job, State
 from xce.model.selection import Search, Selection, as_glob, job_name
 
 PAGE = 256
 MAX_INDEX_MATCHES = 10_000  # more matches than this are found by a scan in key order
 NAME_PREFIX = 100  # characters of a name that are indexed; a name may be a whole command
-
-decode_job = msgpack.Decoder(Job).decode
 
 
 class _Filter(NamedTuple):

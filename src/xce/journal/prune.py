@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import msgpack
 
 from xce.journal import schema
-from xce.journal.history import decode_job
+from xce.model.blocks import decode_job
 from xce.model.changes import Expired, Transition
 from xce.model.job import Job
 

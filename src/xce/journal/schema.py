@@ -35,9 +35,22 @@ def stream(database: sqlite3.Connection, table: str, clauses: str = "", *values:
     for stored in database.execute(f"SELECT * FROM {table} {clauses}", values):
         row = stored[:-1]
         if crc32(_encode(row)) != stored[-1]:
-            name = f"job {row[0]!a:.20}" if table in ("live", "history") else f"the row {row[0]!a:.60}"
-            raise sqlite3.DatabaseError(f"{name} in the table {table} does not match its checksum")
+            raise _mismatch(table, row)
         yield row
+
+
+def batches(database: sqlite3.Connection, table: str, clauses: str, size: int) -> Iterator[list[Row]]:
+    """As `stream` for a large table: it yields lists of rows, which still have their checksums."""
+    cursor = database.execute(f"SELECT * FROM {table} {clauses}")
+    while rows := cursor.fetchmany(size):
+        if wrong := [row for row in rows if crc32(_encode(row[:-1])) != row[-1]]:
+            raise _mismatch(table, wrong[0])
+        yield rows
+
+
+def _mismatch(table: str, row: Row) -> sqlite3.DatabaseError:
+    name = f"job {row[0]!a:.20}" if table in ("live", "history") else f"the row {row[0]!a:.60}"
+    return sqlite3.DatabaseError(f"{name} in the table {table} does not match its checksum")
 
 
 def read(database: sqlite3.Connection, table: str, clauses: str = "", *values: object) -> list[Row]:

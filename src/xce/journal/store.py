@@ -5,6 +5,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 from msgspec import msgpack
@@ -23,6 +24,7 @@ from xce.journal.schema import (
 )
 from xce.model.advance_reservation import StoredReservations
 from xce.model.audit import AuditEvent
+from xce.model.blocks import JOBS_IN_BLOCK, decode_job
 from xce.model.changes import Changes, ClusterState, PastUse, Snapshot, Transition, UnixMembers
 from xce.model.job import FINISHED, Job, State
 from xce.model.job_groups import JobGroup
@@ -169,8 +171,11 @@ class Journal:
             database.execute("DELETE FROM facts WHERE name = 'probe'")
         self.commit_staged()
 
-    def snapshot(self) -> Snapshot:
-        """Read the state that a restart needs. Iterate its jobs and predictions before the next commit."""
+    def snapshot(self, *, encoded: bool = False) -> Snapshot:
+        """Read the state that a restart needs. Iterate its jobs and predictions before the next commit.
+
+        With `encoded` it has `records` in place of `jobs`. Raise `damaged` if one of those cannot be decoded.
+        """
         with self._reading() as database:
             check_tables(database, self.path, ("facts", "past_use", "live"))
             events.check_ends(database)
@@ -183,8 +188,14 @@ class Journal:
             }
             stored = self.facts("advance_reservations").get("advance_reservations")
             reservations = msgpack.decode(stored, type=StoredReservations) if stored else StoredReservations()
-        state, jobs = self.cluster_state(), self._live_jobs()
-        return Snapshot(state, jobs, past_use, unix_members, job_groups, reservations, self._predictions())
+        jobs, records = ((), self._live_records()) if encoded else (self._live_jobs(), ())
+        state = self.cluster_state()
+        return Snapshot(state, jobs, past_use, unix_members, job_groups, reservations, self._predictions(), records)
+
+    def damaged(self, cause: object) -> JournalDamaged:
+        """Note that the journal is damaged, and return the error to raise."""
+        self._is_damaged = True
+        return damaged(self.path, cause)
 
     def cluster_state(self) -> ClusterState:
         with self._reading():
@@ -281,11 +292,15 @@ class Journal:
 
     def _live_jobs(self) -> Iterator[Job]:
         share = SpecInterner().share
-        with self._reading() as database:
-            for _, _, record in schema.stream(database, "live", "ORDER BY id, last"):
-                job = history.decode_job(record)
+        with self._reading():
+            for job in map(decode_job, chain.from_iterable(self._live_records())):
                 share(job.spec)
                 yield job
+
+    def _live_records(self) -> Iterator[list[bytes]]:
+        with self._reading() as database:
+            for rows in schema.batches(database, "live", "ORDER BY id, last", JOBS_IN_BLOCK):
+                yield [record for _, _, record, _ in rows]
 
     @contextmanager
     def _reading(self, verb: str = "read") -> Iterator[sqlite3.Connection]:

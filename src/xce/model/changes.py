@@ -111,6 +111,7 @@ class Snapshot(Struct):
     job_groups: dict[str, JobGroup] = {}
     advance_reservations: StoredReservations = field(default_factory=StoredReservations)
     predictions: Iterable[StoredGroup] = ()
+    records: Iterable[list[bytes]] = ()  # in place of `jobs`: the same still encoded, in batches of JOBS_IN_BLOCK
 
 
 class History(Protocol):

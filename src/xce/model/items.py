@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain
@@ -13,12 +12,8 @@ from msgspec import msgpack
 from xce.model.errors import XceError
 from xce.model.spec import digest
 from xce.model.sweep import MAX_ITEMS, MAX_PIECES, Piece
+from xce.util.compression import zstd
 from xce.util.encoding import UTF8, declared_encoding
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 MAX_ITEM_BYTES = 100_000  # the kernel rejects an argument longer than 128 KiB
 MAX_LIST_BYTES = 2**30

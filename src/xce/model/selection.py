@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from xce.model.errors import XceError
 from xce.model.indices import Indices
 from xce.model.job import Job, State
+from xce.model.spec import Request
 
 _REFERENCE = re.compile(r"([0-9]{1,18})(?:\[(.+)\])?")
 _ELEMENTS = re.compile(r"\[([0-9]{1,9})(?:-([0-9]{1,9}))?\]\Z")
@@ -49,14 +50,10 @@ class Selection(Struct, frozen=True):
     advance_reservation: str | None = None
 
     def matches(self, job: Job) -> bool:
-        spec, request = job.spec, job.spec.request
+        spec = job.spec
         return (
-            (self.users is None or request.user in self.users)
-            and (self.states is None or job.state in self.states)
-            and (self.queue is None or request.queue == self.queue)
-            and (self.project is None or request.project == self.project)
-            and (self.application is None or request.application == self.application)
-            and (self.advance_reservation is None or request.advance_reservation == self.advance_reservation)
+            (self.states is None or job.state in self.states)
+            and self.matches_request(spec.request)
             and (self.name is None or fnmatchcase(job_name(job), as_glob(self.name)))
             and (self.job_group is None or f"{spec.job_group}/".startswith(self.job_group.rstrip("/") + "/"))
             and (self.ended_after is None or job.outcome is None or job.outcome.ended >= self.ended_after)
@@ -64,6 +61,15 @@ class Selection(Struct, frozen=True):
                 self.hosts is None
                 or (job.run is not None and any(bucket.host in self.hosts for bucket in job.run.allocation.buckets))
             )
+        )
+
+    def matches_request(self, request: Request) -> bool:
+        return (
+            (self.users is None or request.user in self.users)
+            and (self.queue is None or request.queue == self.queue)
+            and (self.project is None or request.project == self.project)
+            and (self.application is None or request.application == self.application)
+            and (self.advance_reservation is None or request.advance_reservation == self.advance_reservation)
         )
 
 

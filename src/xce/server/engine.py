@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from msgspec import DecodeError
+
 from xce.config.schema import Config
 from xce.core import Controller
 from xce.journal import Journal, JournalError
@@ -235,6 +237,7 @@ class Engine:
             self.wake()
 
     def _drain(self) -> tuple[Changes, list[Order]]:
+        self.controller.pack_jobs()
         changes, orders = self.controller.drain()
         self._prune(changes)
         COLLECTOR.follow(self.controller.pending)
@@ -308,16 +311,19 @@ def load_controller(journal: Journal, config: Config) -> Controller:
             config,
             journal,
             time.time(),
-            journal.snapshot(),
+            journal.snapshot(encoded=True),
             utc_offset(),
             review_limit=REVIEW_LIMIT,
             polls_licences=True,
             has_elims=True,
             has_providers=config.controllers is not None,
+            packs_jobs=True,
         )
         with suppress(JournalError):  # a damaged history must not keep unfinished jobs from running
             controller.seed_predictions(SEED_JOBS)
         return controller
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise journal.damaged(error) from error
     finally:
         gc.freeze()
         gc.enable()

@@ -154,7 +154,8 @@ class AdvanceReservations:
         for job in self._started():
             if matches(job.spec.request):
                 self._release(job, by, why(job), end=end_running)
-        for job in [job for job in self._store if not job.run and matches(job.spec.request)]:
+        self._store.unpack_where(matches)
+        for job in [job for job in self._store.unpacked() if not job.run and matches(job.spec.request)]:
             taken = self._eligibility.withdraw_elements(job, JobRef(job.id))
             self._detach(taken, by, why(taken))
             self._eligibility.admit(taken)

@@ -1,10 +1,12 @@
 """The job records: unfinished ones in memory, and finished ones in the history.
 
 A record is a `Job`. It stands for a plain job, one array element, or many elements that so far share one history.
+Most records of a long queue are packed (`xce.core.jobs.packing`). Asking for one by its id unpacks it, and listings get
+copies.
 """
 
 from bisect import bisect_left, bisect_right, insort
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from heapq import merge
@@ -13,14 +15,17 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from xce.core.scheduler.queue.request_classes import PackedJob
 from xce.model.changes import History
 from xce.model.indices import MAX_INDEX, Indices
 from xce.model.job import FINISHED, STARTED, WAITING, Job, State
 from xce.model.selection import JobRef, Selection, as_glob, job_name
+from xce.model.spec import Request
 
 Key = tuple[int, int]
 
 _KEY = attrgetter("key")
+_JOB_ID = attrgetter("job_id")
 _CACHED_COUNTS = 4096
 RECORDS_IN_PART = 1000  # of an array, which one request changes in about 0.1 s
 
@@ -44,6 +49,9 @@ class JobStore:
     def __init__(self, history: History) -> None:
         self.history = history
         self._live: dict[int, Job | JobArray] = {}
+        self._packed: dict[int, PackedJob] = {}  # pending jobs that are not in `_live`
+        self.packed_counts: Counter[Request] = Counter()
+        self.unpacked_lately: deque[PackedJob] = deque()  # of jobs in `_live` that may be packed, oldest first
         self._changed: dict[Key, Job] = {}  # since the last drain
         self._ended: dict[int, dict[Key, Job]] = {}  # finished, and not yet in the history
         self._revived: set[Key] = set()  # records whose copy in the history is out of date
@@ -86,6 +94,34 @@ class JobStore:
         if self._names is not None:
             self.note_name(job)
 
+    def add_packed(self, packed: list[PackedJob]) -> None:
+        """Take in pending jobs of one request. It is for a restart, before any name has been looked up."""
+        self._packed.update(zip(map(_JOB_ID, packed), packed, strict=True))
+        self.packed_counts[packed[0].request] += len(packed)
+        self._count_pending(packed[0].peek(), len(packed))
+
+    def replace_with_packed(self, packed: PackedJob) -> None:
+        del self._live[packed.job_id]
+        self._packed[packed.job_id] = packed
+        self.packed_counts[packed.request] += 1
+
+    def unpack_where(self, matches: Callable[[Request], bool]) -> None:
+        if requests := set(filter(matches, self.packed_counts)):
+            for job_id in [job_id for job_id, packed in self._packed.items() if packed.request in requests]:
+                self._unpack(job_id)
+
+    def _unpack(self, job_id: int) -> Job | None:
+        """Move a job to `_live`, if it is packed."""
+        packed = self._packed.pop(job_id, None)
+        if packed is None:
+            return None
+        self.packed_counts[packed.request] -= 1
+        if not self.packed_counts[packed.request]:
+            del self.packed_counts[packed.request]
+        self.unpacked_lately.append(packed)
+        job = self._live[job_id] = packed.job
+        return job
+
     def _count_pending(self, job: Job, change: int) -> None:
         user = job.spec.request.user
         self.pending += change
@@ -96,7 +132,7 @@ class JobStore:
         self._changed[job.key] = job
 
     def set_state(self, job: Job, state: State) -> None:
-        key, was, array = job.key, job.state, self._live[job.id]
+        key, was, array = job.key, job.state, self._live.get(job.id) or self._unpack(job.id)
         self._changed[key] = job
         job.state = state
         count = 1 if array is job else job.count
@@ -172,7 +208,7 @@ class JobStore:
 
     def holder(self, job_id: int, index: int) -> Job | None:
         """The unfinished record that stands for an element. A plain job's index is 0."""
-        found = self._live.get(job_id)
+        found = self._live.get(job_id) or self._unpack(job_id)
         if not isinstance(found, JobArray):
             return None if index else found
         if index in found.records:
@@ -185,12 +221,12 @@ class JobStore:
         return None
 
     def any_unfinished(self, job_id: int) -> Job | None:
-        found = self._live.get(job_id)
+        found = self._live.get(job_id) or self._unpack(job_id)
         return next(reversed(found.records.values())) if isinstance(found, JobArray) else found
 
     def unfinished(self, ref: JobRef) -> list[Job]:
         """Whole records, which may stand for more elements than `ref` names."""
-        found = self._live.get(ref.id)
+        found = self._live.get(ref.id) or self._unpack(ref.id)
         if not isinstance(found, JobArray):
             return [found] if found and ref.indices is None else []
         if ref.indices and len(ref.indices) == 1:
@@ -205,7 +241,7 @@ class JobStore:
 
     def finished(self, ref: JobRef) -> list[Job]:
         """Whole finished records, which may stand for more elements than `ref` names."""
-        if isinstance(self._live.get(ref.id), Job):
+        if isinstance(self._live.get(ref.id), Job) or ref.id in self._packed:
             return []
         stored = [job for job in self._stored(ref) if job.key not in self._revived]
         every = sorted([*stored, *self._ended.get(ref.id, {}).values()], key=_KEY)
@@ -220,7 +256,7 @@ class JobStore:
     def parts(self, ref: JobRef, *, with_finished: bool) -> list[JobRef]:
         """`ref` in ascending parts of about `RECORDS_IN_PART` records each. A smaller one is its own only part."""
         found = self._live.get(ref.id)
-        if isinstance(found, Job) or (ref.indices and len(ref.indices) <= RECORDS_IN_PART):
+        if isinstance(found, Job) or ref.id in self._packed or (ref.indices and len(ref.indices) <= RECORDS_IN_PART):
             return [ref]
         keys = [*(found.records if found else ()), *(self.history.last_indices(ref.id) if with_finished else ())]
         if len(keys) <= RECORDS_IN_PART or not ((job := self.any_record(JobRef(ref.id))) and job.spec.array):
@@ -238,7 +274,7 @@ class JobStore:
 
     def failed(self, ref: JobRef) -> Iterator[Job]:
         """The whole records in EXIT that `ref` overlaps. They are read lazily."""
-        if isinstance(self._live.get(ref.id), Job):
+        if isinstance(self._live.get(ref.id), Job) or ref.id in self._packed:
             return
         recent = dict(self._ended.get(ref.id, {}))
         candidates = self._stored(ref) if ref.indices else self.history.failed(ref.id)
@@ -269,6 +305,8 @@ class JobStore:
         found = self._live.get(job_id)
         if isinstance(found, Job):
             return {found.state: 1}
+        if job_id in self._packed:
+            return {State.PEND: 1}
         if found is None:
             counts = self._final_counts.get(job_id) or self._cache_counts(job_id, self._finished_counts(job_id))
             return +counts
@@ -299,22 +337,33 @@ class JobStore:
         return counts
 
     def __iter__(self) -> Iterator[Job]:
-        """The unfinished records in key order. They may change between two steps."""
-        for job_id in sorted(self._live):
-            found = self._live.get(job_id)
+        """The unfinished records in key order, with copies of packed ones. They may change between two steps."""
+        return self._records(chain(self._live, self._packed))
+
+    def unpacked(self) -> Iterator[Job]:
+        """As `__iter__`, without the jobs that `packed_counts` counts now."""
+        return self._records(list(self._live))
+
+    def _records(self, ids: Iterable[int]) -> Iterator[Job]:
+        for job_id in sorted(ids):
+            found = self._live.get(job_id) or self._peek(job_id)
             if isinstance(found, JobArray):
                 yield from [job for _, job in sorted(found.records.items())]
             elif found:
                 yield found
 
+    def _peek(self, job_id: int) -> Job | None:
+        packed = self._packed.get(job_id)
+        return packed.peek() if packed else None
+
     def ids(self) -> list[int]:
-        """The ids of the unfinished jobs."""
-        return list(self._live)
+        """The ids of the unfinished jobs, in order."""
+        return sorted(chain(self._live, self._packed))
 
     def newest(self, before: Key) -> Iterator[Job]:
-        ids = sorted(self._live)
+        ids = self.ids()
         for job_id in reversed(ids[: bisect_right(ids, before[0])]):
-            found = self._live.get(job_id)
+            found = self._live.get(job_id) or self._peek(job_id)
             if isinstance(found, JobArray):
                 yield from [job for _, job in sorted(found.records.items(), reverse=True) if job.key < before]
             elif found and (job_id, 0) < before:
@@ -323,7 +372,7 @@ class JobStore:
     def select(self, selection: Selection) -> Iterator[Job]:
         seen: set[Key] = set()  # those that may finish, and so come up again, while the caller reads on
         if selection.states is None or selection.states - FINISHED:
-            for job in self:
+            for job in self._records(self._ids_for(selection)):
                 if job.state not in FINISHED and selection.matches(job):
                     if job.run:
                         seen.add(job.key)
@@ -335,6 +384,15 @@ class JobStore:
             for job in merge(stored, sorted(recent.values(), key=_KEY), key=_KEY):
                 if job.key not in seen:
                     yield job
+
+    def _ids_for(self, selection: Selection) -> Iterable[int]:
+        """The unfinished jobs, without the packed ones whose state or request rules them out."""
+        if selection.states is not None and State.PEND not in selection.states:
+            return self._live
+        requests = set(filter(selection.matches_request, self.packed_counts))
+        if len(requests) == len(self.packed_counts):
+            return chain(self._live, self._packed)
+        return chain(self._live, [job_id for job_id, packed in self._packed.items() if packed.request in requests])
 
     # Names
 
@@ -348,7 +406,8 @@ class JobStore:
             job_id: name
             for name in (self._names_matching(user, pattern) if "*" in pattern else [pattern])
             for job_id in self._names.get((user, name), ())
-            if (record := self.any_unfinished(job_id)) and job_name(record) == name  # it may have been renamed
+            if (record := self._peek(job_id) or self.any_unfinished(job_id))
+            and job_name(record) == name  # it may have been renamed
         }
 
     def _names_matching(self, user: str, pattern: str) -> Iterator[str]:

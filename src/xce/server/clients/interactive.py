@@ -25,7 +25,6 @@ CLIENT_HOST_TIMEOUT = 3600  # and in all, if that host does not
 
 _CHECK_INTERVAL = 1
 _SCAN_SLICE = 5000  # jobs
-_NO_JOB = 2**62  # above every id
 
 
 @dataclass
@@ -161,7 +160,7 @@ class InteractiveRelay:
 
     async def _expect_earlier_clients(self) -> None:
         """Find the interactive jobs that an earlier daemon or leader accepted."""
-        for count, job in enumerate(self._engine.controller.newest((_NO_JOB, 0)), 1):
+        for count, job in enumerate(self._engine.controller.unpacked(), 1):
             if job.spec.program.interactive and job.id not in self._jobs.values():
                 self._expect(job.id)
             if count % _SCAN_SLICE == 0:

@@ -21,8 +21,8 @@ _KILL_TIMEOUT = 30  # seconds, beyond those that the signals take
 async def status(context: Context, request: requests.Status) -> object:
     service, engine = context.service, context.service.engine
     jobs = Counter({state: 0 for state in State if state in WAITING | STARTED})
-    for count, job in enumerate(engine.current().select(Selection(states=WAITING | STARTED)), 1):
-        jobs[job.state] += job.count
+    for count, (state, size) in enumerate(engine.current().state_counts(), 1):
+        jobs[state] += size
         if count % _BATCH == 0:
             await let_others_run()
     return {

@@ -113,7 +113,8 @@ async def submit(context: Context, request: requests.Submit) -> object:
         raise XceError(f"One call may submit {MAX_JOBS:,} jobs; this one has {len(jobs):,}. An array may have more")
     hooks = await context.run_hooks(find_hooks(engine.controller.config, "bsub", context.caller.conf_dir))
     parser = _RequestParser(context, request, has_esubs=bool(hooks))
-    prepared, checks, admitted = list[Submission](), list[Checked](), list[Job]()
+    prepared, checks, admitted = list[Submission](), list[Checked](), list[int]()
+    with_esubs: list[Job] = []  # only for their report, since a job that is held here cannot be packed
     is_retry = engine.journal.submitted_as(f"{context.user}:{key}:0") is not None
     durable, refusal = 0, None
     try:
@@ -132,7 +133,9 @@ async def submit(context: Context, request: requests.Submit) -> object:
             controller = engine.current()
             try:
                 for submission in batch:
-                    admitted.append(admit(controller, submission))
+                    admitted.append((accepted := admit(controller, submission)).id)
+                    if hooks:
+                        with_esubs.append(accepted)
             finally:
                 await context.commit()
                 durable = len(admitted)
@@ -141,10 +144,10 @@ async def submit(context: Context, request: requests.Submit) -> object:
     failed_index = len(prepared) if len(prepared) < len(jobs) else durable
     if hooks:
         for index, checked in enumerate(checks):  # a job that an esub has accepted shares the fate of its request
-            outcome = admitted[index] if index < durable else refusal
+            outcome = with_esubs[index] if index < durable else refusal
             assert outcome
             await context.run_hooks(hooks.report(checked, outcome, is_own_error=index == failed_index))
-    ids = [job.id for job in admitted[:durable]]
+    ids = admitted[:durable]
     return {"ids": ids, "place": failed_index, "refusal": encode_error(refusal)} if refusal else {"ids": ids}
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tests.fast.core.scheduler.site import Site
 from xce.journal import Journal
-from xce.journal.history import decode_job
 from xce.journal.schema import APPLICATION_ID, FORMAT_VERSION
+from xce.model.blocks import decode_job
 from xce.model.changes import UtilisationSample
 from xce.model.items import Items, parse_ranges
 from xce.model.spec import JobSpec, Program, Request, digest

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tests.slow.faults.simulation.loop import CURRENT
 from xce.cluster.replication.leader_lease import LeaderLease
 from xce.journal import Journal
-from xce.journal.history import decode_job
+from xce.model.blocks import decode_job
 from xce.model.job import CLIENT_LOST, STARTED, WAITING, State, Term
 from xce.model.orders import AttemptId
 from xce.model.selection import Selection

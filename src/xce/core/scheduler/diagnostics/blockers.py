@@ -178,7 +178,7 @@ def queue_position(scheduler: Scheduler, job: Job, index: int, now: float) -> Qu
 
 
 def _count(entries: Iterable[PendingJob]) -> int:
-    return sum([entry.job.count if entry.last_index else 1 for entry in entries])
+    return sum([entry.count for entry in entries])
 
 
 def _before(tier: PriorityTier, request_class: RequestClass, entry: PendingJob) -> int:
@@ -204,7 +204,7 @@ def _walk(picker: JobOrder, tier: PriorityTier, entry: PendingJob, now: float) -
         request_class, index = found
         if request_class.entries[index] is entry:
             return ahead, True
-        ahead += request_class.entries[index].job.count
+        ahead += request_class.entries[index].count
         reply = index + 1 if index + 1 < len(request_class.entries) else None
     return ahead, False
 

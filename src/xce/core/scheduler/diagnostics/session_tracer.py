@@ -175,4 +175,4 @@ class SessionTracer:
 
 
 def _count(entries: list[PendingJob]) -> int:
-    return sum([entry.job.count if entry.last_index else 1 for entry in entries])  # only an array has a last index
+    return sum([entry.count for entry in entries])

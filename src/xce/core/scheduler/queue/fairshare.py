@@ -253,9 +253,7 @@ class FairShare:
         waiting: defaultdict[Consumer, int] = defaultdict(int)
         for request_class in classes:
             if self._tree_of(request_class.request.queue) is tree:
-                waiting[self.consumer(request_class.request)] += sum(
-                    [entry.job.count for entry in request_class.entries]
-                )
+                waiting[self.consumer(request_class.request)] += sum([entry.count for entry in request_class.entries])
         figures: dict[Node, list[float]] = {}  # used, running, pending
         rows = [(a.path, (self._used(a, now), a.running, 0)) for a in self._current]
         for consumer, values in (*rows, *((consumer, (0, 0, jobs)) for consumer, jobs in waiting.items())):

@@ -11,15 +11,17 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
+from typing import ClassVar
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from xce.core.scheduler.queue.bounds import Needs, Profile
 from xce.core.scheduler.request.compiled import CompiledRequest
+from xce.model.blocks import decode_job, records_in
 from xce.model.job import Job
 from xce.model.reasons import Reason
-from xce.model.spec import Request
+from xce.model.spec import Request, SpecInterner
 
 # Room between the positions of two consecutive ids, for the jobs that btop and bbot move.
 PLACES_PER_ID = 2**20
@@ -49,7 +51,7 @@ class WaitClock(Struct, frozen=True, gc=False):
         return waits
 
 
-class PendingJob(Struct, frozen=True, gc=False):
+class QueuedJob(Struct, frozen=True, gc=False):
     """A job in its request class. The garbage collector does not track these, of which there may be a million."""
 
     position: int
@@ -59,6 +61,51 @@ class PendingJob(Struct, frozen=True, gc=False):
     since: float  # when it joined the class
     clock: WaitClock  # the class's, at that time
 
+    @property
+    def count(self) -> int:
+        return self.job.count if self.last_index else 1
+
+
+class PackedJob(Struct, eq=False, gc=False):
+    """As `QueuedJob`, for a job whose record is kept in a compressed block until it is needed.
+
+    It is no array, and has not been moved. `JobStore` has the same object, so both get the same record.
+    """
+
+    job_id: int
+    request: Request
+    content: Job | bytes  # the record, or its block
+    place: int  # in the block
+    since: float
+    clock: WaitClock
+
+    last_index: ClassVar[int] = 0
+    count: ClassVar[int] = 1
+
+    @property
+    def position(self) -> int:
+        return self.job_id * PLACES_PER_ID
+
+    @property
+    def job(self) -> Job:
+        """The record, which stays unpacked from now on."""
+        if isinstance(self.content, bytes):
+            self.content = self.peek()
+            _share(self.content.spec)
+        return self.content
+
+    def peek(self) -> Job:
+        """The record if it is unpacked, or else a copy of it."""
+        if not isinstance(self.content, bytes):
+            return self.content
+        job = decode_job(records_in(self.content)[self.place])
+        force_setattr(job.spec, "request", self.request)
+        return job
+
+
+_share = SpecInterner().share
+
+PendingJob = QueuedJob | PackedJob
 
 # A pending job's sort key within its class.
 job_order: Callable[[PendingJob], tuple[int, int, int]] = attrgetter("position", "job_id", "last_index")
@@ -115,11 +162,28 @@ class RequestClass:
     def add(self, job: Job, since: float) -> None:
         entries = self.entries
         job_id, last = job.key
-        entry = PendingJob(place_of(job), job_id, last, job, since, self.clock)
+        entry = QueuedJob(place_of(job), job_id, last, job, since, self.clock)
         if not entries or entries[-1].position < entry.position or job_order(entries[-1]) < job_order(entry):
             entries.append(entry)
         else:
             entries.insert(bisect_left(entries, job_order(entry), key=job_order), entry)
+
+    def add_packed(self, packed: list[PackedJob]) -> None:
+        """Add jobs that are in first-come order, and all come after the class's first."""
+        for entry in packed:
+            entry.clock = self.clock
+        is_in_order = job_order(self.entries[-1]) < job_order(packed[0])
+        self.entries.extend(packed)
+        if not is_in_order:
+            self.entries = deque(sorted(self.entries, key=job_order))
+
+    def make_last_packable(self, job: Job) -> PackedJob | None:
+        """Give a job a `PackedJob` for its entry, if it is the last of several. Its record stays unpacked."""
+        last = self.entries[-1]
+        if len(self.entries) == 1 or last.job_id != job.id:
+            return None
+        packed = self.entries[-1] = PackedJob(job.id, job.spec.request, job, 0, last.since, last.clock)
+        return packed
 
     def backdate(self, job: Job, since: float, waits: Waits) -> None:
         """Have a job that has just joined count as eligible from `since`, with these waits up to now."""
