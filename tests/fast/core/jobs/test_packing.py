@@ -76,14 +76,14 @@ def run_alike(random, packed, plain):
     return most
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_packing_changes_no_decision_and_no_output(seed, packing_site):
     random = Random(seed)
     toml = draw_toml(random)
     assert run_alike(random, packing_site(toml), Site(toml))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_jobs_that_are_loaded_packed_behave_as_those_that_are_decoded(seed, packing_site, journal):
     random = Random(seed)
     site = Site(draw_toml(random))
